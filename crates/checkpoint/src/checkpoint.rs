@@ -1,0 +1,90 @@
+use std::collections::BTreeSet;
+use std::sync::{Mutex, PoisonError};
+
+use ops::{Error, Float, Result, Role, Source, Stored, Weight, WeightSpec, error};
+
+use crate::containers::{self, Contents};
+use crate::formats::{self, Module};
+use crate::tensor::Tensor;
+use crate::{Config, Folder};
+
+/// Tensors that checkpoints often carry and that no model needs, by the end of their names.
+const LEFTOVERS: &[&str] = &["inv_freq", "cos_cached", "sin_cached", ".attn.bias", ".attn.masked_bias", "position_ids"];
+
+/// The headers of a model's weight files. Nothing more is read until a [`Stored`] is.
+pub struct Checkpoint {
+    contents: Contents,
+    /// What the config says about quantization. Formats ask it only for what their tensors cannot tell.
+    pub(crate) quantization: Config,
+    used: Mutex<BTreeSet<String>>,
+}
+
+impl Checkpoint {
+    /// Gives nothing for a folder with no weight files.
+    pub fn open(
+        folder: &Folder,
+        quantization: Config,
+        warnings: &mut Vec<Error>,
+    ) -> std::result::Result<Option<Self>, Vec<Error>> {
+        Ok(containers::read(folder, warnings)?.map(|contents| Self { contents, quantization, used: Mutex::default() }))
+    }
+
+    /// Downloads the files that are still on the Hub.
+    pub fn fetch(&self) -> Result<()> {
+        self.contents.files.iter().try_for_each(|file| file.fetch())
+    }
+
+    /// Tensors that no model has asked for so far, apart from the usual leftovers and a tied head's copy.
+    pub fn unused(&self) -> Vec<&str> {
+        let used = self.used.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_leftover = |name: &str| name.starts_with("lm_head.") || LEFTOVERS.iter().any(|end| name.ends_with(end));
+        self.contents
+            .tensors
+            .keys()
+            .map(String::as_str)
+            .filter(|name| !used.contains(*name) && !is_leftover(name))
+            .collect()
+    }
+
+    pub(crate) fn tensor(&self, name: &str) -> Option<&Tensor> {
+        let tensor = self.contents.tensors.get(name)?;
+        self.used.lock().unwrap_or_else(PoisonError::into_inner).insert(name.into());
+        Some(tensor)
+    }
+
+    pub(crate) fn metadata(&self, key: &str) -> Option<&str> {
+        self.contents.metadata.get(key).map(String::as_str)
+    }
+
+    /// The tensors whose names go on from `module` with a dot.
+    pub(crate) fn within(&self, module: &str) -> impl Iterator<Item = &Tensor> {
+        self.contents.tensors.range(format!("{module}.")..format!("{module}/")).map(|(_, tensor)| tensor)
+    }
+
+    pub(crate) fn missing(&self, name: &str) -> Error {
+        error!(
+            "missing-tensor",
+            "the checkpoint has no tensor {name}, which config.json calls for; download it again, or mend the config"
+        )
+    }
+}
+
+impl Source for Checkpoint {
+    fn contains(&self, name: &str) -> bool {
+        self.contents.tensors.contains_key(name) || self.within(name).next().is_some()
+    }
+
+    fn matrix(&self, module: &str, outputs: usize, inputs: usize, role: Role) -> Result<Stored> {
+        formats::read(&Module { checkpoint: self, name: module, outputs, inputs, role })
+    }
+
+    fn vector(&self, name: &str, len: usize) -> Result<Stored> {
+        let tensor = self.tensor(name).ok_or_else(|| self.missing(name))?.clone();
+        if tensor.len() != len {
+            return Err(formats::misshapen(&tensor, &[len]));
+        }
+        Ok(Stored::new(tensor.float()?.name(), WeightSpec::dense(len, 1, Float::F32), move |rows, spec| {
+            Ok(Weight::new(spec, Float::F32.encode_all(&tensor.floats(rows)?), Vec::new()))
+        }))
+    }
+}

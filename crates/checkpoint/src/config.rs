@@ -1,0 +1,201 @@
+//! JSON files as people save them, and typed access whose errors name the file and the key.
+
+use ops::{Error, Result, error};
+use serde_json::{Map, Value};
+
+/// Text in UTF-8 or, with a byte order mark, UTF-16. The mark is dropped.
+pub fn decode_text(name: &str, bytes: Vec<u8>) -> Result<String> {
+    let utf16 = |unit: fn([u8; 2]) -> u16| {
+        String::from_utf16(&bytes[2..].as_chunks().0.iter().map(|&pair| unit(pair)).collect::<Vec<_>>()).ok()
+    };
+    let text = match bytes[..] {
+        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
+        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, ..] => String::from_utf8(bytes[3..].to_vec()).ok(),
+        _ => String::from_utf8(bytes).ok(),
+    };
+    text.ok_or_else(|| error!("bad-file", "{name} is not UTF-8 text; save it as UTF-8"))
+}
+
+/// JSON, with the `Infinity` and `NaN` that Python writes. They read as the largest number and as null.
+pub fn parse_json(name: &str, text: &str) -> Result<Value> {
+    serde_json::from_str(text)
+        .or_else(|_| serde_json::from_str(&without_python_constants(text)))
+        .map_err(|cause| error!("bad-json", "{name} is not valid JSON ({cause}); mend it, or download it again"))
+}
+
+fn without_python_constants(text: &str) -> String {
+    let (mut plain, mut rest, mut in_string, mut escaped) = (String::with_capacity(text.len()), text, false, false);
+    while let Some(next) = rest.chars().next() {
+        let constants = [("Infinity", "1.0e308 "), ("NaN", "null")];
+        if let Some((word, stand_in)) = constants.into_iter().find(|(word, _)| !in_string && rest.starts_with(word)) {
+            plain.push_str(stand_in);
+            rest = &rest[word.len()..];
+            continue;
+        }
+        in_string ^= next == '"' && !escaped;
+        escaped = in_string && next == '\\' && !escaped;
+        plain.push(next);
+        rest = &rest[next.len_utf8()..];
+    }
+    plain
+}
+
+/// A JSON object from a model's folder. `null` reads as absent.
+#[derive(Clone, Debug, Default)]
+pub struct Config {
+    /// The file, then the keys that lead here.
+    place: String,
+    map: Map<String, Value>,
+}
+
+/// A type that a config value can have.
+pub trait Field: Sized {
+    fn expected() -> String;
+    fn from_json(value: &Value) -> Option<Self>;
+}
+
+macro_rules! field {
+    ($kind:ty, $expected:literal, $read:expr) => {
+        impl Field for $kind {
+            fn expected() -> String {
+                $expected.into()
+            }
+
+            fn from_json(value: &Value) -> Option<Self> {
+                let read: fn(&Value) -> Option<Self> = $read;
+                read(value)
+            }
+        }
+    };
+}
+
+field!(bool, "true or false", Value::as_bool);
+field!(String, "a string", |value| value.as_str().map(String::from));
+field!(f64, "a number", Value::as_f64);
+field!(i64, "a whole number", |value| value
+    .as_f64()
+    .filter(|number| number.fract() == 0.0)
+    .map(|number| number as i64));
+field!(u32, "a whole number that is not negative", |value| i64::from_json(value)?.try_into().ok());
+// The bound keeps products of two sizes far from overflow.
+field!(usize, "a whole number from 1 to 16777216", |value| {
+    u32::from_json(value).filter(|size| (1..=1 << 24).contains(size)).map(|size| size as usize)
+});
+
+impl<T: Field> Field for Vec<T> {
+    fn expected() -> String {
+        format!("a list in which each item is {}", T::expected())
+    }
+
+    fn from_json(value: &Value) -> Option<Self> {
+        value.as_array()?.iter().map(T::from_json).collect()
+    }
+}
+
+impl Config {
+    pub fn new(name: &str, value: Value) -> Result<Self> {
+        match value {
+            Value::Object(map) => Ok(Self { place: format!("{name}: "), map }),
+            _ => Err(error!("bad-config", "{name} must hold a JSON object")),
+        }
+    }
+
+    pub fn parse(name: &str, text: &str) -> Result<Self> {
+        Self::new(name, parse_json(name, text)?)
+    }
+
+    pub fn raw(&self, key: &str) -> Option<&Value> {
+        self.map.get(key).filter(|value| !value.is_null())
+    }
+
+    /// Whether the key is there, even as `null`.
+    pub fn mentions(&self, key: &str) -> bool {
+        self.map.contains_key(key)
+    }
+
+    pub fn entries(&self) -> &Map<String, Value> {
+        &self.map
+    }
+
+    pub fn get<T: Field>(&self, key: &str) -> Result<Option<T>> {
+        let read = |value| T::from_json(value).ok_or_else(|| self.invalid(key, &T::expected()));
+        self.raw(key).map(read).transpose()
+    }
+
+    pub fn or<T: Field>(&self, key: &str, default: T) -> Result<T> {
+        Ok(self.get(key)?.unwrap_or(default))
+    }
+
+    pub fn require<T: Field>(&self, key: &str) -> Result<T> {
+        self.get(key)?.ok_or_else(|| self.invalid(key, &T::expected()))
+    }
+
+    pub fn positive(&self, key: &str) -> Result<Option<f64>> {
+        match self.get::<f64>(key)? {
+            Some(number) if !(1e-30..1e30).contains(&number) => Err(self.invalid(key, "a number above 0")),
+            number => Ok(number),
+        }
+    }
+
+    /// A value that may be given once or as a list.
+    pub fn one_or_many<T: Field>(&self, key: &str) -> Result<Vec<T>> {
+        match self.raw(key) {
+            Some(Value::Array(_)) => self.require(key),
+            _ => Ok(self.get(key)?.into_iter().collect()),
+        }
+    }
+
+    pub fn section(&self, key: &str) -> Result<Option<Self>> {
+        match self.raw(key) {
+            Some(Value::Object(map)) => Ok(Some(Self { place: format!("{}{key}.", self.place), map: map.clone() })),
+            Some(_) => Err(self.invalid(key, "an object")),
+            None => Ok(None),
+        }
+    }
+
+    /// Replaces keys with those of `other`.
+    pub fn overlay(&mut self, other: &Self) {
+        self.map.extend(other.map.clone());
+    }
+
+    /// Fills in the keys that are left out.
+    pub fn with_defaults(&self, defaults: Value) -> Self {
+        let mut filled = self.clone();
+        for (key, value) in defaults.as_object().into_iter().flatten() {
+            filled.map.entry(key).or_insert_with(|| value.clone());
+        }
+        filled
+    }
+
+    pub fn invalid(&self, key: &str, expected: &str) -> Error {
+        let found =
+            self.raw(key).map_or("missing".into(), |value| value.to_string().chars().take(80).collect::<String>());
+        error!("bad-config", "{}{key} is {found}, but must be {expected}", self.place)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn files_read_as_people_save_them() {
+        let text =
+            "{\r\n \"a\": Infinity, \"b\": \"NaN \\\" Infinity é\", \"c\": NaN, \"d\": -Infinity, \"e\": 8.0}\r\n\r\n";
+        let utf16 = [0xfeff].into_iter().chain(text.encode_utf16()).flat_map(u16::to_le_bytes).collect();
+        for bytes in [text.into(), format!("\u{feff}{text}").into_bytes(), utf16] {
+            let config = Config::parse("c.json", &decode_text("c.json", bytes).unwrap()).unwrap();
+            assert_eq!((config.get("a"), config.get("d")), (Ok(Some(1e308)), Ok(Some(-1e308))));
+            assert_eq!(config.require::<String>("b").unwrap(), "NaN \" Infinity é");
+            assert_eq!((config.or("c", 7usize), config.require("e")), (Ok(7), Ok(8usize)));
+        }
+    }
+
+    #[test]
+    fn errors_name_the_file_the_key_and_the_value() {
+        let config = Config::parse("c.json", r#"{"rope": {"size": 0}}"#).unwrap();
+        let error = config.section("rope").unwrap().unwrap().require::<usize>("size").unwrap_err();
+        assert_eq!(error.message, "c.json: rope.size is 0, but must be a whole number from 1 to 16777216");
+    }
+}

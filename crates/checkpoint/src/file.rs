@@ -1,0 +1,86 @@
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
+
+use ops::{Result, bail, error};
+
+use crate::hub::Repo;
+
+/// A weight file. One that is still on the Hub answers by range requests until it is fetched.
+pub struct File {
+    pub name: String,
+    pub len: u64,
+    local: OnceLock<std::fs::File>,
+    remote: Option<Arc<Repo>>,
+}
+
+impl File {
+    pub fn local(name: &str, path: &Path) -> Result<Self> {
+        let (file, len) = open(path)?;
+        let file = Self { name: name.into(), len, local: file.into(), remote: None };
+        if len < 1024 && file.read(0, len as usize)?.starts_with(b"version https://git-lfs") {
+            bail!(
+                "lfs-pointer",
+                "{} is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder",
+                path.display()
+            );
+        }
+        Ok(file)
+    }
+
+    pub fn remote(name: &str, len: u64, repo: Arc<Repo>) -> Self {
+        Self { name: name.into(), len, local: OnceLock::new(), remote: Some(repo) }
+    }
+
+    pub fn fetch(&self) -> Result<()> {
+        if let (None, Some(repo)) = (self.local.get(), &self.remote) {
+            let (file, _) = open(&repo.download(&self.name)?)?;
+            self.local.get_or_init(|| file);
+        }
+        Ok(())
+    }
+
+    /// Fails unless the file reaches `end`.
+    pub fn expect_len(&self, end: u64) -> Result<()> {
+        if end > self.len {
+            bail!(
+                "truncated-file",
+                "{} is cut short: it has {} bytes of at least {end}; download it again",
+                self.name,
+                self.len
+            );
+        }
+        Ok(())
+    }
+
+    pub fn read(&self, offset: u64, len: usize) -> Result<Vec<u8>> {
+        self.expect_len(offset.saturating_add(len as u64))?;
+        if let (None, Some(repo)) = (self.local.get(), &self.remote) {
+            return repo.read_range(&self.name, offset, len);
+        }
+        let mut bytes = vec![0; len];
+        let read = self.local.get().map_or(Ok(()), |file| file.read_exact_at(&mut bytes, offset));
+        read.map_err(|cause| error!("unreadable-file", "cannot read {}: {cause}", self.name))?;
+        Ok(bytes)
+    }
+}
+
+fn open(path: &Path) -> Result<(std::fs::File, u64)> {
+    let unreadable = |cause: std::io::Error| match std::fs::read_link(path) {
+        Ok(target) if !path.exists() => {
+            error!(
+                "missing-file",
+                "{} links to {}, which is missing; copy the folder with `cp -rL`",
+                path.display(),
+                target.display()
+            )
+        }
+        _ => error!("unreadable-file", "cannot read {}: {cause}", path.display()),
+    };
+    let metadata = path.metadata().map_err(unreadable)?;
+    // Opening a pipe would hang.
+    if !metadata.is_file() {
+        bail!("unreadable-file", "{} is not a regular file", path.display());
+    }
+    Ok((std::fs::File::open(path).map_err(unreadable)?, metadata.len()))
+}

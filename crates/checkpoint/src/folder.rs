@@ -1,0 +1,107 @@
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use ops::{Bytes, Result, bail, error};
+
+use crate::file::File;
+use crate::hub::{self, HubSettings, Repo};
+use crate::{Config, decode_text};
+
+/// The most that a config, tokenizer or template may hold. The largest tokenizers have about 35 MB.
+const MAX_TEXT_BYTES: u64 = 256 << 20;
+
+/// A model's files: a folder here, or a Hub repository that fills its cache folder as files are asked for.
+pub struct Folder {
+    /// As the user gave it.
+    pub name: String,
+    root: PathBuf,
+    names: BTreeSet<String>,
+    repo: Option<Arc<Repo>>,
+}
+
+impl Folder {
+    pub fn open(name: &str, hub: &HubSettings) -> Result<Self> {
+        let path = Path::new(name);
+        if path.is_dir() {
+            return Self::local(name, path.into());
+        }
+        if path.exists() {
+            bail!("not-a-model", "{name} is a file; give the folder that holds it and its config.json");
+        }
+        if !hub::is_repo_name(name) {
+            bail!(
+                "not-a-model",
+                "{name:?} is neither a folder here nor a Hub name such as HuggingFaceTB/SmolLM2-135M-Instruct"
+            );
+        }
+        match hub::find(name, hub)? {
+            hub::Found::Cached(root) => Self::local(name, root),
+            hub::Found::Online(repo, names) => {
+                Ok(Self { name: name.into(), root: repo.snapshot(), names, repo: Some(Arc::new(repo)) })
+            }
+        }
+    }
+
+    fn local(name: &str, root: PathBuf) -> Result<Self> {
+        let entries =
+            root.read_dir().map_err(|cause| error!("unreadable-file", "cannot read {}: {cause}", root.display()))?;
+        let names = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect();
+        Ok(Self { name: name.into(), root, names, repo: None })
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.names.contains(name) || (name.contains('/') && hub::is_relative(name) && self.root.join(name).exists())
+    }
+
+    pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
+        self.names.iter().map(String::as_str)
+    }
+
+    pub(crate) fn file(&self, name: &str) -> Result<File> {
+        let path = self.root.join(name);
+        match &self.repo {
+            Some(repo) if !path.exists() => Ok(File::remote(name, repo.describe(name)?.len, repo.clone())),
+            _ => File::local(name, &path),
+        }
+    }
+
+    pub fn text(&self, name: &str) -> Result<Option<String>> {
+        if !self.has(name) {
+            return Ok(None);
+        }
+        let file = self.file(name)?;
+        if file.len > MAX_TEXT_BYTES {
+            bail!("bad-file", "{name} has {}, over the limit of {}", Bytes(file.len), Bytes(MAX_TEXT_BYTES));
+        }
+        file.fetch()?;
+        decode_text(name, file.read(0, file.len as usize)?).map(Some)
+    }
+
+    pub fn config(&self, name: &str) -> Result<Option<Config>> {
+        self.text(name)?.map(|text| Config::parse(name, &text)).transpose()
+    }
+
+    /// `config.json`, or why this folder is not a model.
+    pub fn model_config(&self) -> Result<Config> {
+        let name = &self.name;
+        if let Some(config) = self.config("config.json")? {
+            return Ok(config);
+        }
+        if let Some(adapter) = self.config("adapter_config.json")? {
+            let base = adapter.or("base_model_name_or_path", String::from("its base model"))?;
+            bail!(
+                "adapter-as-model",
+                "{name} is a LoRA adapter for {base}, not a model: it has adapter_config.json and no config.json. \
+                 Merge it into the base with PEFT's merge_and_unload(), and give that folder"
+            );
+        }
+        if self.names().any(|name| name.ends_with(".gguf")) {
+            bail!(
+                "unknown-format",
+                "{name} holds GGUF files, which are not supported; give the model's safetensors version"
+            );
+        }
+        bail!("missing-file", "{name} has no config.json; give the folder that holds the model's config and weights")
+    }
+}

@@ -1,0 +1,19 @@
+//! Finds a model's files, reads their headers, and turns each stored format into a `Weight`.
+
+mod checkpoint;
+mod config;
+mod containers;
+mod dummy;
+mod file;
+mod folder;
+mod formats;
+mod hub;
+mod on_load;
+mod tensor;
+
+pub use checkpoint::Checkpoint;
+pub use config::{Config, Field, decode_text, parse_json};
+pub use dummy::Dummy;
+pub use folder::Folder;
+pub use hub::{HubSettings, Progress};
+pub use on_load::{OnLoad, Quantization};

@@ -1,0 +1,218 @@
+//! `Backend` for the CPU: owns the memory and the threads, and hands each operation to its kernel.
+
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use bytemuck::cast_slice_mut;
+use ops::{
+    Attention, Backend, Batch, CacheSpec, Device, Experts, Norm, Pick, Picked, Projection, Rank, Result, Rope, Stored,
+};
+
+use crate::attention::Layer;
+use crate::cache::Cache;
+use crate::experts::{Assigned, route};
+use crate::input::{self, Input};
+use crate::level::with_simd;
+use crate::memory::{Arena, Mapping, Tensor};
+use crate::packed::Packed;
+use crate::project::{Linear, Part, project};
+use crate::simd::{LANES, Simd};
+use crate::workers::Workers;
+use crate::{Level, Peers, rowwise, sample};
+
+pub struct Settings {
+    pub level: Level,
+    pub threads: usize,
+    /// The most rows in a step.
+    pub max_rows: usize,
+    /// This rank and the others, if there are any.
+    pub shared: Option<(Rank, Arc<Peers>)>,
+}
+
+pub struct Cpu {
+    settings: Settings,
+    workers: Workers,
+    weights: Arena,
+    prepared: Mapping,
+    cache: Option<Cache>,
+    assigned: Vec<Assigned>,
+    exchanges: usize,
+}
+
+impl Cpu {
+    pub fn new(settings: Settings, weights: Arena) -> Result<Self> {
+        let (workers, prepared) = (Workers::new(settings.level, settings.threads)?, Mapping::new(0)?);
+        Ok(Self { settings, workers, weights, prepared, cache: None, assigned: Vec::new(), exchanges: 0 })
+    }
+
+    fn exchange(&mut self, tensor: &mut Tensor, owned: impl Fn(usize) -> Range<usize>) {
+        if let Some((_, peers)) = &self.settings.shared {
+            // SAFETY: all ranks run the same operations, and `Rank` gives them outputs and heads that do not overlap.
+            unsafe { peers.exchange(self.exchanges, tensor, owned) };
+            self.exchanges += 1;
+        }
+    }
+
+    fn apply(&mut self, input: Input, linear: &Linear, columns: usize, out: &mut Tensor) {
+        assert!(linear.parts.iter().all(|part| part.columns().end <= columns));
+        out.reshape(input.rows(), columns);
+        project(&mut self.workers, self.prepared.bytes_mut(), input, linear, out);
+        if linear.join {
+            self.exchange(out, |_| linear.parts[0].columns());
+        }
+    }
+
+    /// Calls `run` on each row of `out`, with `lines` vectors of space.
+    fn for_each_row(&mut self, out: &mut Tensor, lines: usize, run: impl Fn(usize, &mut [f32], &mut [f32]) + Sync) {
+        let (rows, columns, stride, out) = (out.rows, out.columns, out.stride(), out.disjoint());
+        self.workers.for_each_row(rows, lines, |row, space| {
+            // SAFETY: each row is given to one task.
+            run(row, unsafe { out.slice(row * stride, columns) }, cast_slice_mut(space));
+        });
+    }
+}
+
+impl Device for Cpu {
+    type Tensor = Tensor;
+    type Vector = Vec<f32>;
+    type Linear = Linear;
+
+    fn rank(&self) -> Rank {
+        self.settings.shared.as_ref().map_or(Rank::ONLY, |(rank, _)| *rank)
+    }
+
+    fn tensor(&mut self, max_rows: usize, max_columns: usize) -> Result<Tensor> {
+        Tensor::new(max_rows, max_columns)
+    }
+
+    fn vector(&mut self, values: &Stored) -> Result<Vec<f32>> {
+        values.values()
+    }
+
+    fn linear(&mut self, projection: Projection) -> Result<Linear> {
+        let mut parts: Vec<Part> = Vec::new();
+        for part in projection.parts {
+            let weight = Packed::load(&mut self.workers, &mut self.weights, &part.weight)?;
+            let mut bias = part.bias.map(|bias| bias.values()).transpose()?.unwrap_or_default();
+            bias.resize(bias.len().next_multiple_of(LANES), 0.0);
+            let prepared = self.settings.max_rows * input::row_bytes(&weight.layout);
+            if prepared > self.prepared.len() {
+                self.prepared = Mapping::new(prepared)?;
+            }
+            let reuses_input = parts.last().is_some_and(|last| input::is_shared(&last.weight, &weight));
+            parts.push(Part { weight, bias, column: part.column, reuses_input });
+        }
+        Ok(Linear { parts, combine: projection.combine, join: projection.join })
+    }
+}
+
+impl Backend for Cpu {
+    fn create_cache(&mut self, spec: &CacheSpec, blocks: usize) -> Result<()> {
+        self.cache = Some(Cache::new(spec, blocks, self.settings.level)?);
+        Ok(())
+    }
+
+    fn embed(&mut self, table: &Linear, ids: &[u32], scale: f32, out: &mut Tensor) {
+        let table = &table.parts[0];
+        let (held, columns) = (table.columns(), table.weight.layout.spec.inputs);
+        let is_held = |row: usize| held.contains(&(ids[row] as usize));
+        out.reshape(ids.len(), columns);
+        self.for_each_row(out, 0, |row, values, _| {
+            if is_held(row) {
+                table.weight.row(ids[row] as usize - held.start).dequantize_row(0, values);
+                values.iter_mut().for_each(|value| *value *= scale);
+            }
+        });
+        self.exchange(out, |row| if is_held(row) { 0..columns } else { 0..0 });
+    }
+
+    fn select(&mut self, x: &Tensor, rows: &[u32], out: &mut Tensor) {
+        out.reshape(rows.len(), x.columns);
+        self.for_each_row(out, 0, |row, values, _| values.copy_from_slice(x.row(rows[row] as usize)));
+    }
+
+    fn project(&mut self, x: &Tensor, norm: Option<&Norm<Self>>, linear: &Linear, columns: usize, out: &mut Tensor) {
+        self.apply(Input { tensor: x, subset: None, norm }, linear, columns, out);
+    }
+
+    fn add(&mut self, x: &mut Tensor, update: &Tensor, norm: Option<&Norm<Self>>) {
+        let level = self.settings.level;
+        self.for_each_row(x, update.columns.div_ceil(LANES), |row, values, space| {
+            with_simd!(level, s => s.enter(#[inline(always)] || {
+                let mut update = update.row(row);
+                if let Some(norm) = norm {
+                    let normed = &mut space[..update.len()];
+                    normed.copy_from_slice(update);
+                    rowwise::normalize(s, norm, normed);
+                    update = normed;
+                }
+                rowwise::add(values, update, 1.0);
+            }));
+        });
+    }
+
+    fn angles(&mut self, rope: &Rope, batch: &Batch, out: &mut Tensor) {
+        out.reshape(batch.tokens.len(), 2 * rope.frequencies.len());
+        for (row, (slice, position)) in batch.rows().enumerate() {
+            rope.angles(position, slice.rope_length, out.row_mut(row));
+        }
+    }
+
+    fn attend(
+        &mut self,
+        attention: &Attention<Self>,
+        batch: &Batch,
+        angles: Option<&Tensor>,
+        qkv: &mut Tensor,
+        out: &mut Tensor,
+    ) {
+        let layer =
+            Layer::new(attention, self.cache.as_ref().expect("the cache is created before any step"), self.rank());
+        out.reshape(qkv.rows, attention.heads.query * attention.heads.dim);
+        layer.store(&mut self.workers, batch, angles, qkv);
+        let columns = layer.attend(&mut self.workers, batch, qkv, out);
+        self.exchange(out, |_| columns.clone());
+    }
+
+    fn experts(
+        &mut self,
+        x: &Tensor,
+        norm: &Norm<Self>,
+        experts: &Experts<Self>,
+        scratch: [&mut Tensor; 2],
+        out: &mut Tensor,
+    ) {
+        let ([inner, update], mut assigned) = (scratch, std::mem::take(&mut self.assigned));
+        self.project(x, Some(norm), &experts.router, experts.experts.len(), inner);
+        route(inner, experts.active, experts.normalize, &mut assigned);
+        out.reshape(x.rows, x.columns);
+        self.for_each_row(out, 0, |_, values, _| values.fill(0.0));
+        // Each row adds its experts in their own order, whatever the other rows chose.
+        for (expert, Assigned { rows, weights }) in experts.experts.iter().zip(&assigned) {
+            if !rows.is_empty() {
+                self.apply(Input { tensor: x, subset: Some(rows), norm: Some(norm) }, &expert.up, expert.inner, inner);
+                self.project(inner, None, &expert.down, x.columns, update);
+                for (index, (&row, &weight)) in rows.iter().zip(weights).enumerate() {
+                    rowwise::add(out.row_mut(row as usize), update.row(index), weight);
+                }
+            }
+        }
+        self.assigned = assigned;
+    }
+
+    fn sample(&mut self, logits: &mut Tensor, picks: &[Pick]) -> Vec<Option<Picked>> {
+        let (level, vocabulary, stride, logits) =
+            (self.settings.level, logits.columns, logits.stride(), logits.disjoint());
+        let picked: Vec<_> = picks.iter().map(|_| OnceLock::new()).collect();
+        self.workers.for_each(picks.len(), sample::space_lines(vocabulary), |index, space| {
+            // SAFETY: each row is given to one task, and rows are padded to whole vectors.
+            let row = unsafe { logits.slice(index * stride, vocabulary.next_multiple_of(LANES)) };
+            row[vocabulary..].fill(f32::NEG_INFINITY);
+            let row = cast_slice_mut(row);
+            picked[index].get_or_init(
+                || with_simd!(level, s => s.enter(#[inline(always)] || sample::pick(s, row, &picks[index], space))),
+            );
+        });
+        picked.into_iter().map(|picked| picked.into_inner().flatten()).collect()
+    }
+}

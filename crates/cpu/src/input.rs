@@ -1,0 +1,132 @@
+//! Turns rows of activations into what the tiles broadcast: normed, reordered, padded and rounded, in one pass.
+
+use bytemuck::{Pod, Zeroable, cast_slice_mut};
+use ops::{Float, Norm};
+
+use crate::Cpu;
+use crate::layout::{Codec, Layout};
+use crate::level::with_simd;
+use crate::memory::{Disjoint, Tensor};
+use crate::packed::Packed;
+use crate::rowwise::normalize;
+use crate::simd::{LANES, LINE, ROUNDER, Simd};
+use crate::workers::Workers;
+
+/// What goes with one chunk of int8 activations. These follow the row's codes.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct ChunkScale {
+    pub scale: f32,
+    /// Minus the sum of the codes, which cancels a weight's zero. A pair, so that it is one operand of `dot_halves`.
+    pub negated_sum: [i16; 2],
+    /// The sum of the rounded activations, which a weight's offset multiplies.
+    pub sum: f32,
+}
+
+/// Rows of a tensor, and the norm that they pass through.
+#[derive(Clone, Copy)]
+pub struct Input<'a> {
+    pub tensor: &'a Tensor,
+    /// These rows only, in this order.
+    pub subset: Option<&'a [u32]>,
+    pub norm: Option<&'a Norm<Cpu>>,
+}
+
+impl Input<'_> {
+    pub fn rows(&self) -> usize {
+        self.subset.map_or(self.tensor.rows, <[u32]>::len)
+    }
+}
+
+pub fn codes_bytes(layout: &Layout) -> usize {
+    layout.chunks.padded_inputs() * 4 / layout.codec.operand().inputs_per_line()
+}
+
+/// The distance between prepared rows: an odd number of lines.
+pub fn row_bytes(layout: &Layout) -> usize {
+    let scales = if layout.codec.operand() == Codec::Int8 { layout.chunks.count * size_of::<ChunkScale>() } else { 0 };
+    ((codes_bytes(layout) + scales).div_ceil(LINE) | 1) * LINE
+}
+
+/// Vectors of space that a thread needs to prepare a row.
+pub fn space_lines(layout: &Layout) -> usize {
+    2 * layout.chunks.padded_inputs().div_ceil(LANES)
+}
+
+/// Whether one preparation serves both weights.
+pub fn is_shared(a: &Packed, b: &Packed) -> bool {
+    (a.layout.codec.operand(), a.layout.chunks) == (b.layout.codec.operand(), b.layout.chunks)
+        && a.order() == b.order()
+        && a.input_scale() == b.input_scale()
+}
+
+pub fn prepare(workers: &mut Workers, input: Input, weight: &Packed, prepared: &mut [u8]) {
+    let (level, stride, prepared) = (workers.level, row_bytes(&weight.layout), Disjoint::new(prepared));
+    assert_eq!(input.tensor.columns, weight.layout.spec.inputs);
+    workers.for_each_row(input.rows(), space_lines(&weight.layout), |row, space| {
+        let values = input.tensor.row(input.subset.map_or(row, |subset| subset[row] as usize));
+        // SAFETY: each row is given to one task.
+        let out = unsafe { prepared.slice(row * stride, stride) };
+        with_simd!(level, s => s.enter(#[inline(always)] || prepare_row(s, values, input.norm, weight, cast_slice_mut(space), out)));
+    });
+}
+
+#[inline(always)]
+fn prepare_row<S: Simd>(
+    s: S,
+    row: &[f32],
+    norm: Option<&Norm<Cpu>>,
+    weight: &Packed,
+    space: &mut [f32],
+    out: &mut [u8],
+) {
+    let (layout, inputs, padded) = (&weight.layout, row.len(), weight.layout.chunks.padded_inputs());
+    let (mut values, mut spare) = space.split_at_mut(space.len() / 2);
+    values[..inputs].copy_from_slice(row);
+    if let Some(norm) = norm {
+        normalize(s, norm, &mut values[..inputs]);
+    }
+    for (value, scale) in values.iter_mut().zip(weight.input_scale().unwrap_or_default()) {
+        *value *= scale;
+    }
+    if let Some(order) = weight.order() {
+        for (value, &input) in spare.iter_mut().zip(order) {
+            *value = values[input as usize];
+        }
+        (values, spare) = (spare, values);
+    }
+    if padded != inputs {
+        layout.chunks.pad(&values[..inputs], 1, &mut spare[..padded]);
+        values = spare;
+    }
+    let (codes, scales) = out.split_at_mut(codes_bytes(layout));
+    match layout.codec.operand() {
+        Codec::F32 => Float::F32.encode_into(&values[..padded], codes),
+        Codec::Bf16 => Float::Bf16.encode_into(&values[..padded], codes),
+        _ => {
+            let (len, count) = (layout.chunks.len, layout.chunks.count);
+            let scales: &mut [ChunkScale] = cast_slice_mut(&mut scales[..count * size_of::<ChunkScale>()]);
+            for ((values, codes), scale) in values.chunks_exact(len).zip(codes.chunks_exact_mut(len)).zip(scales) {
+                // Naming the usual length lets it unroll.
+                *scale = if len == 64 { quantize(&values[..64], &mut codes[..64]) } else { quantize(values, codes) };
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn quantize(values: &[f32], codes: &mut [u8]) -> ChunkScale {
+    // Magnitudes order as their bits do, and integer reductions vectorize.
+    let mut largest = 1e-30f32.to_bits();
+    for value in values {
+        largest = largest.max(value.abs().to_bits());
+    }
+    let (scale, factor) = (f32::from_bits(largest) / 127.0, 127.0 / f32::from_bits(largest));
+    let mut sum = 0i32;
+    for (code, value) in codes.iter_mut().zip(values) {
+        let rounded = (value * factor + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
+        *code = rounded as u8;
+        sum = sum.wrapping_add(rounded);
+    }
+    ChunkScale { scale, negated_sum: [sum.wrapping_neg() as i16, 0], sum: sum as f32 * scale }
+}

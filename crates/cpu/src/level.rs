@@ -1,0 +1,99 @@
+use ops::{Result, bail};
+
+const VARIABLE: &str = "TOKENMILL_CPU_LEVEL";
+
+/// An instruction set that the kernels are compiled for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Level {
+    Reference,
+    Avx2,
+    AvxVnni,
+    Avx512,
+    Avx512Bf16,
+}
+
+impl Level {
+    const ALL: [Self; 5] = [Self::Avx512Bf16, Self::Avx512, Self::AvxVnni, Self::Avx2, Self::Reference];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Reference => "reference",
+            Self::Avx2 => "avx2",
+            Self::AvxVnni => "avx-vnni",
+            Self::Avx512 => "avx512",
+            Self::Avx512Bf16 => "avx512-bf16",
+        }
+    }
+
+    /// The levels that this CPU runs, best first.
+    pub fn available() -> Vec<Self> {
+        Self::ALL.into_iter().filter(|level| level.is_available()).collect()
+    }
+
+    /// The best level, or the one that the environment asks for.
+    pub fn chosen() -> Result<Self> {
+        let available = Self::available();
+        let Some(asked) = std::env::var_os(VARIABLE).filter(|name| !name.is_empty()) else {
+            return Ok(available[0]);
+        };
+        match available.iter().find(|level| asked == level.name()) {
+            Some(&level) => Ok(level),
+            None => {
+                let names: Vec<_> = available.iter().map(|level| level.name()).collect();
+                bail!("bad-flag", "{VARIABLE} is {asked:?}, but this CPU runs only: {}", names.join(", "))
+            }
+        }
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    pub(crate) fn is_available(self) -> bool {
+        macro_rules! has {
+            ($($feature:tt),+) => { $(std::is_x86_feature_detected!($feature))&&+ };
+        }
+        match self {
+            Self::Reference => true,
+            Self::Avx2 => has!("avx2", "fma", "f16c"),
+            Self::AvxVnni => Self::Avx2.is_available() && has!("avxvnni"),
+            Self::Avx512 => has!("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"),
+            Self::Avx512Bf16 => Self::Avx512.is_available() && has!("avx512bf16", "avx512vbmi"),
+        }
+    }
+
+    #[cfg(not(target_arch = "x86_64"))]
+    pub(crate) fn is_available(self) -> bool {
+        self == Self::Reference
+    }
+}
+
+/// Evaluates `$body` with `$simd` bound to the instruction set of `$level`.
+macro_rules! with_simd {
+    ($level:expr, $simd:ident => $body:expr) => {
+        match $level {
+            #[cfg(target_arch = "x86_64")]
+            $crate::Level::Avx512Bf16 => {
+                let $simd = $crate::simd::Avx512::<true>::new();
+                $body
+            }
+            #[cfg(target_arch = "x86_64")]
+            $crate::Level::Avx512 => {
+                let $simd = $crate::simd::Avx512::<false>::new();
+                $body
+            }
+            #[cfg(target_arch = "x86_64")]
+            $crate::Level::AvxVnni => {
+                let $simd = $crate::simd::Avx2::<true>::new();
+                $body
+            }
+            #[cfg(target_arch = "x86_64")]
+            $crate::Level::Avx2 => {
+                let $simd = $crate::simd::Avx2::<false>::new();
+                $body
+            }
+            _ => {
+                let $simd = $crate::simd::Reference;
+                $body
+            }
+        }
+    };
+}
+pub(crate) use with_simd;

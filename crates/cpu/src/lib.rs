@@ -1,0 +1,29 @@
+//! The CPU back end. Each kernel is written once over [`simd::Simd`] and compiled for every instruction set.
+
+#![allow(unsafe_code, reason = "kernels and mappings")]
+#![allow(clippy::needless_range_loop, reason = "register tiles are indexed by constants, so that they unroll")]
+
+mod attention;
+mod backend;
+mod cache;
+mod experts;
+mod footprint;
+mod input;
+mod layout;
+mod level;
+mod memory;
+mod packed;
+mod peers;
+mod pool;
+mod project;
+mod rowwise;
+mod sample;
+mod simd;
+mod tile;
+mod workers;
+
+pub use backend::{Cpu, Settings};
+pub use footprint::CpuFootprint;
+pub use level::Level;
+pub use memory::Arena;
+pub use peers::Peers;

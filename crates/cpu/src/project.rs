@@ -1,0 +1,231 @@
+//! Matrix products: cuts a projection into tasks, and a task into tiles.
+
+use std::ops::Range;
+
+use bytemuck::Zeroable;
+use ops::{Activation, Combine};
+
+use crate::input::{self, ChunkScale, Input};
+use crate::layout::Codec;
+use crate::level::with_simd;
+use crate::memory::{Disjoint, Tensor};
+use crate::packed::Packed;
+use crate::rowwise::activate;
+use crate::simd::{LANES, LINE, Simd};
+use crate::tile::{self, STRIPS, Tile, even_pieces, with_codec, with_shape};
+use crate::workers::{Line, Workers};
+
+/// Rows in one task. Their activations stay in the second-level cache while the weights stream past.
+const TASK_ROWS: usize = 192;
+/// Unpacked lines of a strip that all of a task's rows multiply before the next are touched.
+const BLOCK_LINES: usize = 256;
+/// From this many tiles of rows up, lines are unpacked once into the cache, and not in every tile's registers.
+const EXPAND_FROM: usize = 3;
+pub const SPACE_LINES: usize = (TASK_ROWS + BLOCK_LINES) * STRIPS;
+
+pub struct Linear {
+    pub(crate) parts: Vec<Part>,
+    pub(crate) combine: Combine,
+    pub(crate) join: bool,
+}
+
+pub struct Part {
+    pub weight: Packed,
+    /// Padded to whole strips, or empty.
+    pub bias: Vec<f32>,
+    pub column: usize,
+    /// Whether the part before has left this one's activations ready.
+    pub reuses_input: bool,
+}
+
+impl Part {
+    pub fn columns(&self) -> Range<usize> {
+        self.column..self.column + self.weight.layout.spec.outputs
+    }
+}
+
+/// What happens to a finished product on its way out.
+#[derive(Clone, Copy)]
+enum Finish {
+    Store,
+    Activate(Activation),
+    Multiply,
+    SoftCap(f32),
+}
+
+/// One parallel loop over parts that share their activations.
+struct Product<'a> {
+    prepared: &'a [u8],
+    out: Disjoint<'a, f32>,
+    out_stride: usize,
+    wide: bool,
+}
+
+pub fn project(workers: &mut Workers, prepared: &mut [u8], input: Input, linear: &Linear, out: &mut Tensor) {
+    let mut first = 0;
+    for parts in linear.parts.chunk_by(|_, next| next.reuses_input) {
+        let indices = first..first + parts.len();
+        first = indices.end;
+        input::prepare(workers, input, &parts[0].weight, prepared);
+        with_simd!(workers.level, s => multiply(s, workers, prepared, linear, indices, out));
+    }
+}
+
+fn multiply<S: Simd>(
+    s: S,
+    workers: &mut Workers,
+    prepared: &[u8],
+    linear: &Linear,
+    parts: Range<usize>,
+    out: &mut Tensor,
+) {
+    let finish = |part: usize| match linear.combine {
+        Combine::Plain => Finish::Store,
+        Combine::Gate(_) if part == 1 => Finish::Multiply,
+        Combine::Activate(activation) | Combine::Gate(activation) => Finish::Activate(activation),
+        Combine::SoftCap(cap) => Finish::SoftCap(cap),
+    };
+    // A gate's two parts write the same columns, so one task does both, in order.
+    let together = if matches!(linear.combine, Combine::Gate(_)) { parts.len() } else { 1 };
+    let leaders = || parts.clone().step_by(together);
+    let strips = |part: usize| linear.parts[part].weight.layout.strips;
+    let row_blocks = even_pieces(0..out.rows, TASK_ROWS);
+    let plenty = leaders().map(strips).sum::<usize>() * row_blocks.len() >= 2 * STRIPS * workers.threads();
+    let wide = plenty && (out.rows <= S::WIDE_ROWS || S::WIDE_ROWS == tile::ROWS);
+    let tiles = |part: usize| strips(part).div_ceil(if wide { STRIPS } else { 1 });
+    let all_tiles: usize = leaders().map(tiles).sum();
+    let product = Product { prepared, out_stride: out.stride(), out: out.disjoint(), wide };
+    workers.for_each(row_blocks.len() * all_tiles, SPACE_LINES, |task, space| {
+        let rows = row_blocks.clone().nth(task / all_tiles).unwrap_or_default();
+        let (mut leader, mut tile) = (parts.start, task % all_tiles);
+        while tile >= tiles(leader) {
+            (leader, tile) = (leader + together, tile - tiles(leader));
+        }
+        // A tile's strips lie far apart, so that each continues a stream of its own from the tile before.
+        let strips: [usize; STRIPS] = std::array::from_fn(|c| tile + c * tiles(leader));
+        for index in leader..leader + together {
+            let (part, (totals, unpacked)) = (&linear.parts[index], space.split_at_mut(TASK_ROWS * STRIPS));
+            let totals = &mut totals[..rows.len() * STRIPS];
+            product.sum(s, &part.weight, strips, rows.clone(), totals, unpacked);
+            s.enter(
+                #[inline(always)]
+                || product.write(s, part, finish(index), strips, rows.clone(), totals),
+            );
+        }
+    });
+}
+
+impl Product<'_> {
+    fn width(&self) -> usize {
+        if self.wide { STRIPS } else { 1 }
+    }
+
+    fn sum<S: Simd>(
+        &self,
+        s: S,
+        weight: &Packed,
+        strips: [usize; STRIPS],
+        rows: Range<usize>,
+        totals: &mut [Line],
+        unpacked: &mut [Line],
+    ) {
+        let (layout, codec) = (&weight.layout, weight.layout.codec);
+        // Strips past the end repeat the first, and `write` leaves them out.
+        let strips = strips.map(|strip| if strip < layout.strips { strip } else { strips[0] });
+        let (codes, groups) = (strips.map(|strip| weight.codes(strip)), strips.map(|strip| weight.groups(strip)));
+        let most_rows = if codec.operand() == Codec::Int8 { S::INTEGER_ROWS } else { S::FLOAT_ROWS };
+        let row_tiles = even_pieces(0..rows.len(), most_rows);
+        let expanding = codec.operands_per_line() > 1 && row_tiles.len() >= EXPAND_FROM;
+        let (chunk_lines, input_stride) = (layout.lines_per_chunk(), input::row_bytes(layout));
+        let chunk_operands = chunk_lines * codec.operands_per_line();
+        let block_chunks = if row_tiles.len() > 1 { BLOCK_LINES / chunk_operands } else { layout.chunks.count };
+        let inputs = self.prepared[rows.start * input_stride..rows.end * input_stride].as_ptr();
+        totals.fill(Line::zeroed());
+        for chunks in even_pieces(0..layout.chunks.count, block_chunks) {
+            let block = codes.map(|codes| &codes[chunks.start * chunk_lines * LINE..chunks.end * chunk_lines * LINE]);
+            let mut tile = Tile {
+                codes: block.map(<[u8]>::as_ptr),
+                groups: groups
+                    .map(|groups| groups[chunks.start / layout.chunks_per_group * layout.group_bytes()..].as_ptr()),
+                inputs,
+                input_scales: inputs,
+                input_stride,
+                far: inputs,
+                far_step: 0,
+                totals: totals.as_mut_ptr(),
+                chunks: chunks.len(),
+                lines_per_chunk: if expanding { chunk_operands } else { chunk_lines },
+                chunks_per_group: layout.chunks_per_group,
+                into_group: chunks.start % layout.chunks_per_group,
+                group_bytes: layout.group_bytes(),
+                scale: layout.scales_groups().then_some(layout.spec.scale),
+                offsets_at: layout.spec.form.has_offsets().then_some(layout.offsets_at()),
+                zeros_at: layout.zeros_at(),
+                zero: weight.zero,
+                table: weight.table,
+            };
+            if expanding {
+                for (c, out) in unpacked.chunks_mut(BLOCK_LINES).enumerate().take(self.width()) {
+                    with_codec!(S, codec, [F16AsF32 Int4], [Bf16AsF32 Fp8AsF32], |CODEC| {
+                        s.enter(#[inline(always)] || tile::expand(s, CODEC, block[c], weight.table, out))
+                    });
+                    tile.codes[c] = out.as_ptr().cast();
+                }
+            }
+            let codec = if expanding { codec.operand() } else { codec };
+            // While this block is multiplied, the tiles share the work of fetching the next from memory.
+            let shares = (row_tiles.len() / self.width()).clamp(1, 4);
+            let far_step = LINE * chunk_lines / tile.lines_per_chunk / shares;
+            for (index, tile_rows) in row_tiles.clone().enumerate() {
+                (tile.far, tile.far_step) = match block[..self.width()].get(index / shares) {
+                    Some(block) if row_tiles.len() > 1 => {
+                        (block.as_ptr_range().end.wrapping_add(block.len() * (index % shares) / shares), far_step)
+                    }
+                    _ => (inputs, 0),
+                };
+                let row = inputs.wrapping_add(tile_rows.start * input_stride);
+                tile.inputs = row.wrapping_add(chunks.start * chunk_operands * 4);
+                tile.input_scales =
+                    row.wrapping_add(input::codes_bytes(layout) + chunks.start * size_of::<ChunkScale>());
+                tile.totals = totals[tile_rows.start * STRIPS..tile_rows.end * STRIPS].as_mut_ptr();
+                with_codec!(S, codec, [F32 F16AsF32 Int8 Int4], [Bf16AsF32 Fp8AsF32], |CODEC| {
+                    with_shape!(S, tile_rows.len(), self.wide, |R, C| {
+                        // SAFETY: every pointer comes from a slice that covers these rows, strips and chunks.
+                        s.enter(#[inline(always)] || unsafe { tile.multiply::<S, R, C>(s, CODEC) })
+                    })
+                });
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn write<S: Simd>(
+        &self,
+        s: S,
+        part: &Part,
+        finish: Finish,
+        strips: [usize; STRIPS],
+        rows: Range<usize>,
+        totals: &[Line],
+    ) {
+        let layout = &part.weight.layout;
+        for (c, strip) in strips.into_iter().enumerate().take(self.width()).filter(|&(_, strip)| strip < layout.strips)
+        {
+            let scale = s.mul(s.load(part.weight.output_scales(strip)), s.splat(part.weight.gain));
+            let bias = s.load(part.bias.as_chunks().0.get(strip).unwrap_or(&[0.0; LANES]));
+            let lanes = LANES.min(layout.spec.outputs - strip * LANES);
+            for (row, totals) in rows.clone().zip(totals.as_chunks::<STRIPS>().0) {
+                // SAFETY: these rows of this strip belong to this task alone.
+                let out = unsafe { self.out.slice(row * self.out_stride + part.column + strip * LANES, lanes) };
+                let value = s.fma(s.load(&totals[c].0), scale, bias);
+                let value = match finish {
+                    Finish::Store => value,
+                    Finish::Activate(activation) => activate(s, activation, value),
+                    Finish::SoftCap(cap) => s.soft_cap(value, 1.0, cap),
+                    Finish::Multiply => s.mul(value, s.load_padded(out)),
+                };
+                s.store_cut(value, out);
+            }
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! Arithmetic on one row at a time. These inline into a kernel and take its instruction set.
+
+use ops::{Activation, Norm, NormKind};
+
+use crate::Cpu;
+use crate::simd::{LANES, Simd};
+
+/// The sum of `(value - mean)` to the first or second power, in an order that depends only on the length.
+#[inline(always)]
+fn moment<S: Simd>(s: S, values: &[f32], mean: f32, squared: bool) -> f32 {
+    let (vectors, rest) = values.as_chunks::<LANES>();
+    let mut sums = s.splat(0.0);
+    for vector in vectors {
+        let v = s.sub(s.load(vector), s.splat(mean));
+        sums = if squared { s.fma(v, v, sums) } else { s.add(v, sums) };
+    }
+    let mut sum = s.sum(sums);
+    for value in rest {
+        sum += if squared { (value - mean).powi(2) } else { value - mean };
+    }
+    sum
+}
+
+#[inline(always)]
+pub fn normalize<S: Simd>(s: S, norm: &Norm<Cpu>, values: &mut [f32]) {
+    let len = values.len() as f32;
+    let mean = if norm.kind == NormKind::Layer { moment(s, values, 0.0, false) / len } else { 0.0 };
+    let factor = 1.0 / (moment(s, values, mean, true) / len + norm.epsilon).sqrt();
+    let one = if norm.kind == NormKind::RmsFromOne { 1.0 } else { 0.0 };
+    for (value, weight) in values.iter_mut().zip(&norm.weight) {
+        *value = (*value - mean) * factor * (weight + one);
+    }
+    if let Some(bias) = &norm.bias {
+        add(values, bias, 1.0);
+    }
+}
+
+/// `values += weight * update`.
+#[inline(always)]
+pub fn add(values: &mut [f32], update: &[f32], weight: f32) {
+    for (value, update) in values.iter_mut().zip(update) {
+        *value += weight * update;
+    }
+}
+
+/// Rotates the pairs `(i, i + n)` of a head by `n` cosines followed by `n` sines.
+#[inline(always)]
+pub fn rotate(head: &mut [f32], angles: &[f32]) {
+    let (cosines, sines) = angles.split_at(angles.len() / 2);
+    let (firsts, seconds) = head.split_at_mut(cosines.len());
+    for ((x, y), (cos, sin)) in firsts.iter_mut().zip(seconds).zip(cosines.iter().zip(sines)) {
+        (*x, *y) = (*x * cos - *y * sin, *y * cos + *x * sin);
+    }
+}
+
+#[inline(always)]
+pub fn activate<S: Simd>(s: S, activation: Activation, x: S::V) -> S::V {
+    // Both GELUs are x * logistic(an odd polynomial). The exact one's is fitted to the normal distribution.
+    let odd_powers: &[f32] = match activation {
+        Activation::Relu => return s.max(s.splat(0.0), x),
+        Activation::Silu => return s.logistic(x, x),
+        Activation::GeluTanh => &[0.071_354_816, 1.595_769_2],
+        Activation::Gelu => &[2.244450e-06, -6.122554e-05, -2.497460e-04, 7.293872e-02, 1.595655e+00],
+    };
+    let (square, mut factor) = (s.mul(x, x), s.splat(odd_powers[0]));
+    for &coefficient in &odd_powers[1..] {
+        factor = s.fma(factor, square, s.splat(coefficient));
+    }
+    s.logistic(x, s.mul(x, factor))
+}

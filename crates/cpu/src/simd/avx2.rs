@@ -1,0 +1,106 @@
+use std::arch::x86_64::*;
+
+use bytemuck::cast;
+
+use super::{Simd, intrinsics};
+use crate::Level;
+
+#[derive(Clone, Copy)]
+pub struct Avx2<const VNNI: bool>(());
+
+type Pair = [__m256; 2];
+
+impl<const VNNI: bool> Avx2<VNNI> {
+    pub fn new() -> Self {
+        assert!(if VNNI { Level::AvxVnni } else { Level::Avx2 }.is_available());
+        Self(())
+    }
+}
+
+#[inline(never)]
+#[target_feature(enable = "avx2,fma,f16c")]
+fn plain<T>(kernel: impl FnOnce() -> T) -> T {
+    kernel()
+}
+
+#[inline(never)]
+#[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+fn with_vnni<T>(kernel: impl FnOnce() -> T) -> T {
+    kernel()
+}
+
+/// Applies an intrinsic to each half of its operands.
+macro_rules! halves {
+    ($operation:ident($($operand:expr),+)) => {
+        [cast($operation($(cast($operand[0])),+)), cast($operation($(cast($operand[1])),+))]
+    };
+}
+
+impl<const VNNI: bool> Simd for Avx2<VNNI> {
+    type V = Pair;
+
+    const FLOAT_ROWS: usize = 6;
+    const INTEGER_ROWS: usize = if VNNI { 6 } else { 4 };
+    const WIDE_ROWS: usize = 1;
+    const CODE_BIAS: i32 = if VNNI { 0 } else { 128 };
+
+    #[inline(always)]
+    fn enter<T>(self, kernel: impl FnOnce() -> T) -> T {
+        // SAFETY: `new` has checked for these features.
+        unsafe { if VNNI { with_vnni(kernel) } else { plain(kernel) } }
+    }
+
+    intrinsics! {
+        fn splat(value: f32) -> Pair { [_mm256_set1_ps(value); 2] }
+        fn add(a: Pair, b: Pair) -> Pair { halves!(_mm256_add_ps(a, b)) }
+        fn sub(a: Pair, b: Pair) -> Pair { halves!(_mm256_sub_ps(a, b)) }
+        fn mul(a: Pair, b: Pair) -> Pair { halves!(_mm256_mul_ps(a, b)) }
+        fn div(a: Pair, b: Pair) -> Pair { halves!(_mm256_div_ps(a, b)) }
+        fn fma(a: Pair, b: Pair, c: Pair) -> Pair { halves!(_mm256_fmadd_ps(a, b, c)) }
+        fn max(a: Pair, b: Pair) -> Pair { halves!(_mm256_max_ps(a, b)) }
+        fn min(a: Pair, b: Pair) -> Pair { halves!(_mm256_min_ps(a, b)) }
+        fn sum(v: Pair) -> f32 {
+            let [low, high]: [__m128; 2] = cast(_mm256_add_ps(v[0], v[1]));
+            let [a, b, c, d]: [f32; 4] = cast(_mm_add_ps(low, high));
+            (a + c) + (b + d)
+        }
+        fn largest(v: Pair) -> f32 {
+            let [low, high]: [__m128; 2] = cast(_mm256_max_ps(v[0], v[1]));
+            let [a, b, c, d]: [f32; 4] = cast(_mm_max_ps(low, high));
+            a.max(c).max(b.max(d))
+        }
+
+        fn add_integers(a: Pair, b: Pair) -> Pair { halves!(_mm256_add_epi32(a, b)) }
+        fn and(a: Pair, b: Pair) -> Pair { halves!(_mm256_and_ps(a, b)) }
+        fn shift_left(a: Pair, bits: u32) -> Pair { halves!(_mm256_sllv_epi32(a, [[bits; 8]; 2])) }
+        fn shift_right(a: Pair, bits: u32) -> Pair { halves!(_mm256_srlv_epi32(a, [[bits; 8]; 2])) }
+        fn integers_to_floats(a: Pair) -> Pair { halves!(_mm256_cvtepi32_ps(a)) }
+        fn look_up(table: Pair, indices: Pair) -> Pair { halves!(_mm256_shuffle_epi8([table[0]; 2], indices)) }
+
+        fn widen_bytes(bytes: [u8; 16]) -> Pair {
+            let [low, high]: [u64; 2] = cast(bytes);
+            halves!(_mm256_cvtepu8_epi32([[low, 0], [high, 0]]))
+        }
+        fn widen_halves(values: [u16; 16]) -> Pair { halves!(_mm256_cvtepu16_epi32(cast::<_, [__m128i; 2]>(values))) }
+        fn widen_f16(values: [u16; 16]) -> Pair { halves!(_mm256_cvtph_ps(cast::<_, [__m128i; 2]>(values))) }
+        fn widen_fp8(bytes: [u8; 16]) -> Pair {
+            let shifted = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(cast(bytes)));
+            let values: [__m128i; 2] = cast(_mm256_and_si256(shifted, _mm256_set1_epi16(!0x4000)));
+            halves!(_mm256_cvtph_ps(values))
+        }
+
+        fn dot_bytes(sums: Pair, codes: Pair, inputs: Pair) -> Pair {
+            if VNNI {
+                return halves!(_mm256_dpbusd_avx_epi32(sums, codes, inputs));
+            }
+            // Pairs of full-range products overflow 16 bits, so move each weight's sign onto its input.
+            let weights: Pair = halves!(_mm256_xor_si256(codes, [[0x80u8; 32]; 2]));
+            let sizes: Pair = halves!(_mm256_abs_epi8(weights));
+            let signed: Pair = halves!(_mm256_sign_epi8(inputs, weights));
+            let pairs: Pair = halves!(_mm256_maddubs_epi16(sizes, signed));
+            let quads: Pair = halves!(_mm256_madd_epi16(pairs, [[1i16; 16]; 2]));
+            halves!(_mm256_add_epi32(sums, quads))
+        }
+        fn dot_halves(a: Pair, b: Pair) -> Pair { halves!(_mm256_madd_epi16(a, b)) }
+    }
+}

@@ -1,0 +1,178 @@
+//! Sixteen 32-bit lanes, on every instruction set.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod reference;
+
+use bytemuck::{Pod, cast};
+pub use reference::Reference;
+#[cfg(target_arch = "x86_64")]
+pub use {avx2::Avx2, avx512::Avx512};
+
+pub const LANES: usize = 16;
+/// Bytes in a vector, and in a cache line.
+pub const LINE: usize = 64;
+/// Adding this to a small float leaves the nearest integer in the low bits.
+pub const ROUNDER: f32 = 12_582_912.0;
+
+/// A value of this type proves that the CPU has the instructions, which is what makes the methods safe. They compile to
+/// those instructions only when inlined into [`Simd::enter`], so all code between the two is `#[inline(always)]`.
+pub trait Simd: Copy + Send + Sync {
+    /// Floats or integers, as each method says.
+    type V: Pod;
+
+    /// Whether `dot_bf16` and its helpers exist.
+    const BF16: bool = false;
+    /// The most rows whose sums fit in registers, for floats and for integers.
+    const FLOAT_ROWS: usize;
+    const INTEGER_ROWS: usize;
+    /// The most rows for which four strips fit. More rows take one strip at a time.
+    const WIDE_ROWS: usize;
+    /// What `dot_bytes` takes off each code.
+    const CODE_BIAS: i32 = 0;
+
+    fn enter<T>(self, kernel: impl FnOnce() -> T) -> T;
+
+    fn splat(self, value: f32) -> Self::V;
+    fn add(self, a: Self::V, b: Self::V) -> Self::V;
+    fn sub(self, a: Self::V, b: Self::V) -> Self::V;
+    fn mul(self, a: Self::V, b: Self::V) -> Self::V;
+    fn div(self, a: Self::V, b: Self::V) -> Self::V;
+    /// `a * b + c`.
+    fn fma(self, a: Self::V, b: Self::V, c: Self::V) -> Self::V;
+    /// `b` where either is NaN, as for `min`.
+    fn max(self, a: Self::V, b: Self::V) -> Self::V;
+    fn min(self, a: Self::V, b: Self::V) -> Self::V;
+
+    fn add_integers(self, a: Self::V, b: Self::V) -> Self::V;
+    fn and(self, a: Self::V, b: Self::V) -> Self::V;
+    fn shift_left(self, a: Self::V, bits: u32) -> Self::V;
+    fn shift_right(self, a: Self::V, bits: u32) -> Self::V;
+    fn integers_to_floats(self, a: Self::V) -> Self::V;
+    /// Replaces each byte, which is below 16, by that entry of a table repeated four times.
+    fn look_up(self, table: Self::V, indices: Self::V) -> Self::V;
+
+    fn widen_bytes(self, bytes: [u8; 16]) -> Self::V;
+    fn widen_halves(self, halves: [u16; 16]) -> Self::V;
+    fn widen_f16(self, halves: [u16; 16]) -> Self::V;
+    /// FP8 values, divided by 256.
+    fn widen_fp8(self, bytes: [u8; 16]) -> Self::V;
+
+    /// Adds each lane's four products of `code - CODE_BIAS` and a signed byte within ±127.
+    fn dot_bytes(self, sums: Self::V, codes: Self::V, inputs: Self::V) -> Self::V;
+    /// Each lane's sum of two products of signed 16-bit integers.
+    fn dot_halves(self, a: Self::V, b: Self::V) -> Self::V;
+
+    /// Adds each lane's two products of bf16 values.
+    fn dot_bf16(self, _sums: Self::V, _a: Self::V, _b: Self::V) -> Self::V {
+        unreachable!("no layout uses bf16 products at this level")
+    }
+
+    fn narrow_bf16(self, _floats: Self::V) -> [u16; 16] {
+        unreachable!("no layout uses bf16 products at this level")
+    }
+
+    /// The low or the high eight FP8 values of every sixteen, as bf16.
+    fn fp8_to_bf16(self, _bytes: Self::V, _high: bool) -> Self::V {
+        unreachable!("no layout uses bf16 products at this level")
+    }
+
+    fn sum(self, v: Self::V) -> f32;
+    fn largest(self, v: Self::V) -> f32;
+
+    #[inline(always)]
+    fn load(self, lanes: &[f32; LANES]) -> Self::V {
+        cast(*lanes)
+    }
+
+    #[inline(always)]
+    fn lanes(self, v: Self::V) -> [f32; LANES] {
+        cast(v)
+    }
+
+    /// Loads up to sixteen values, with zeros after them.
+    #[inline(always)]
+    fn load_padded(self, values: &[f32]) -> Self::V {
+        if let Some(whole) = values.first_chunk() {
+            return self.load(whole);
+        }
+        let mut lanes = [0.0; LANES];
+        lanes[..values.len()].copy_from_slice(values);
+        self.load(&lanes)
+    }
+
+    /// Stores as many lanes as there is room for.
+    #[inline(always)]
+    fn store_cut(self, v: Self::V, values: &mut [f32]) {
+        match values.first_chunk_mut() {
+            Some(whole) => *whole = self.lanes(v),
+            None => values.copy_from_slice(&self.lanes(v)[..values.len()]),
+        }
+    }
+
+    #[inline(always)]
+    fn splat_bits(self, bits: u32) -> Self::V {
+        self.splat(f32::from_bits(bits))
+    }
+
+    /// `2^x` for `x` up to 127, and exactly 0 from -127 down. Degree 6 is as exact as an f32; 4 is enough for bf16.
+    #[inline(always)]
+    fn exp2<const DEGREE: usize>(self, x: Self::V) -> Self::V {
+        // ln(2)^n / n!
+        const SERIES: [f32; 7] =
+            [1.0, std::f32::consts::LN_2, 0.240_226_5, 0.055_504_11, 0.009_618_129, 0.001_333_355_8, 0.000_154_035_3];
+        let x = self.max(self.splat(-127.0), x);
+        let biased = self.add(x, self.splat(ROUNDER + 127.0));
+        let fraction = self.sub(x, self.sub(biased, self.splat(ROUNDER + 127.0)));
+        let mut power = self.splat(SERIES[DEGREE]);
+        for n in (0..DEGREE).rev() {
+            power = self.fma(power, fraction, self.splat(SERIES[n]));
+        }
+        self.mul(power, self.shift_left(biased, 23))
+    }
+
+    /// `top / (1 + e^-x)`.
+    #[inline(always)]
+    fn logistic(self, top: Self::V, x: Self::V) -> Self::V {
+        let exponent = self.min(self.splat(100.0), self.mul(x, self.splat(-std::f32::consts::LOG2_E)));
+        self.div(top, self.add(self.splat(1.0), self.exp2::<6>(exponent)))
+    }
+
+    /// `cap * tanh(scale * x / cap)`.
+    #[inline(always)]
+    fn soft_cap(self, x: Self::V, scale: f32, cap: f32) -> Self::V {
+        self.sub(self.logistic(self.splat(2.0 * cap), self.mul(x, self.splat(2.0 * scale / cap))), self.splat(cap))
+    }
+}
+
+/// Asks for a line in the first-level cache, or only in the second. Any address will do: nothing is read.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+pub fn prefetch(address: *const u8, first_level: bool) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: SSE is part of x86-64, and a prefetch cannot fault.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
+        if first_level {
+            _mm_prefetch::<_MM_HINT_T0>(address.cast())
+        } else {
+            _mm_prefetch::<_MM_HINT_T1>(address.cast())
+        }
+    }
+}
+
+/// Defines methods of [`Simd`] whose bodies are intrinsics.
+#[cfg(target_arch = "x86_64")]
+macro_rules! intrinsics {
+    ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $result:ty $body:block)+) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $kind),*) -> $result {
+            // SAFETY: `self` exists only where the CPU has these instructions, and none of them touches memory.
+            unsafe { $body }
+        }
+    )+};
+}
+#[cfg(target_arch = "x86_64")]
+use intrinsics;

@@ -1,0 +1,163 @@
+//! The handle that callers hold.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::thread::JoinHandle;
+
+use ops::{Result, bail, error};
+use scheduler::{Id, Stats};
+use text::{Chat, ChatTemplate, Tokenizer};
+
+use crate::defaults::Defaults;
+use crate::run_loop::{Command, RunLoop};
+use crate::{Finish, Invalid, Output, Request};
+
+/// Text up to this size is tokenized even where it cannot fit the context, so that callers can count or cut it.
+const ALWAYS_TOKENIZED_BYTES: usize = 2 << 20;
+
+pub struct Engine {
+    commands: mpsc::Sender<Command>,
+    thread: Option<JoinHandle<()>>,
+    next_id: AtomicU64,
+    stats: Arc<Mutex<Stats>>,
+    tokenizer: Option<Arc<Tokenizer>>,
+    /// A broken template does not stop a model from serving completions.
+    template: Result<Option<ChatTemplate>>,
+    vocabulary: usize,
+    max_model_len: usize,
+    pub(crate) max_logprobs: usize,
+    pub(crate) defaults: Defaults,
+}
+
+/// Submitted requests. Dropping it aborts those that have not finished.
+#[must_use]
+pub struct Ticket {
+    commands: mpsc::Sender<Command>,
+    ids: Range<Id>,
+}
+
+impl Engine {
+    pub(crate) fn spawn(
+        run_loop: RunLoop,
+        template: Result<Option<ChatTemplate>>,
+        defaults: Defaults,
+        vocabulary: usize,
+        max_model_len: usize,
+        max_logprobs: usize,
+    ) -> Result<Self> {
+        let ((commands, inbox), stats, tokenizer) =
+            (mpsc::channel(), run_loop.stats.clone(), run_loop.tokenizer.clone());
+        let thread = std::thread::Builder::new().name("engine".into()).spawn(move || run_loop.run(&inbox));
+        let thread =
+            Some(thread.map_err(|cause| error!("out-of-threads", "cannot start the engine's thread: {cause}"))?);
+        Ok(Self {
+            commands,
+            thread,
+            next_id: 0.into(),
+            stats,
+            tokenizer,
+            template,
+            vocabulary,
+            max_model_len,
+            max_logprobs,
+            defaults,
+        })
+    }
+
+    pub fn max_model_len(&self) -> usize {
+        self.max_model_len
+    }
+
+    pub fn vocabulary(&self) -> usize {
+        self.vocabulary
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.thread.as_ref().is_some_and(|thread| !thread.is_finished())
+    }
+
+    pub fn stats(&self) -> Stats {
+        *self.stats.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The tokenizer, or why `field` cannot do without one.
+    pub fn tokenizer(&self, field: &str) -> std::result::Result<&Tokenizer, Invalid> {
+        self.tokenizer
+            .as_deref()
+            .ok_or_else(|| Invalid::new(field, format!("{field} needs a tokenizer, and this model runs without one")))
+    }
+
+    /// Tokenizes the text of `field`.
+    pub fn encode(&self, field: &str, text: &str, add_special_tokens: bool) -> std::result::Result<Vec<u32>, Invalid> {
+        let (tokenizer, limit) = (self.tokenizer(field)?, self.max_model_len);
+        let most = ALWAYS_TOKENIZED_BYTES.max(limit * tokenizer.longest_token().min(32));
+        if text.len() > most {
+            let message = format!(
+                "This model's maximum context length is {limit} tokens, and {field} may have at most {most} bytes"
+            );
+            return Err(Invalid::new(field, format!("{message}, got {}", text.len())));
+        }
+        tokenizer.encode(text, add_special_tokens).map_err(|error| Invalid::new(field, error.message))
+    }
+
+    /// The prompt that the chat template makes of a conversation.
+    pub fn render(&self, chat: &Chat) -> std::result::Result<String, Invalid> {
+        let absent = || {
+            error!(
+                "no-chat-template",
+                "this model has no chat template; give one with --chat-template, or use completions"
+            )
+        };
+        let template =
+            self.template.as_ref().map_err(Clone::clone).and_then(|template| template.as_ref().ok_or_else(absent));
+        template.and_then(|template| template.render(chat)).map_err(|error| Invalid::new("messages", error.message))
+    }
+
+    /// Queues requests. `sink` runs on the engine's thread, so it must not block; it is dropped once all have finished,
+    /// or earlier if the engine stops.
+    pub fn submit(&self, requests: Vec<Request>, sink: impl Fn(Output) + Send + Sync + 'static) -> Ticket {
+        let first_id = self.next_id.fetch_add(requests.len() as Id, Ordering::Relaxed);
+        let ids = first_id..first_id + requests.len() as Id;
+        self.commands.send(Command::Submit { first_id, requests, sink: Arc::new(sink) }).ok();
+        Ticket { commands: self.commands.clone(), ids }
+    }
+
+    /// Runs requests to their end, calling `each` with their outputs as they come.
+    pub fn run(&self, requests: Vec<Request>, mut each: impl FnMut(Output)) -> Result<()> {
+        let ((sender, outputs), mut unfinished) = (mpsc::channel(), requests.len());
+        let _ticket = self.submit(requests, move |output| drop(sender.send(output)));
+        for output in outputs {
+            if output.finish == Some(Finish::NotFinite) {
+                bail!("not-finite", "the model's logits are not numbers; its weights may be damaged");
+            }
+            unfinished -= usize::from(output.finish.is_some());
+            each(output);
+        }
+        if unfinished > 0 {
+            bail!("engine-stopped", "the engine stopped with {unfinished} requests unfinished");
+        }
+        Ok(())
+    }
+
+    /// Runs requests to their end, and returns their outputs in the requests' order.
+    pub fn generate(&self, requests: Vec<Request>) -> Result<Vec<Output>> {
+        let mut outputs = Vec::new();
+        self.run(requests, |output| outputs.push(output))?;
+        outputs.sort_by_key(|output| output.index);
+        Ok(outputs)
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.commands.send(Command::Stop).ok();
+        self.thread.take().map(JoinHandle::join);
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.commands.send(Command::Abort(self.ids.clone())).ok();
+    }
+}

@@ -1,0 +1,101 @@
+//! One request's progress: what to draw next, and when to stop.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use ops::{Choice, Draw, Penalties, Pick, Picked};
+use text::{OutputText, Tokenizer};
+
+use crate::request::Rules;
+use crate::{Finish, Output, Request};
+
+pub type Sink = Arc<dyn Fn(Output) + Send + Sync>;
+
+pub struct Generation {
+    pub prompt_len: usize,
+    max_tokens: usize,
+    rules: Arc<Rules>,
+    random: fastrand::Rng,
+    /// The draw for the next token. Each token takes one, however its request is scheduled.
+    uniform: f64,
+    generated: usize,
+    seen: HashMap<u32, u32>,
+    text: OutputText,
+    pending: Output,
+    sink: Sink,
+}
+
+impl Generation {
+    pub fn new(request: &Request, index: usize, seed: u64, sink: Sink) -> Self {
+        let (rules, mut random) = (request.rules.clone(), fastrand::Rng::with_seed(seed));
+        let penalized = request.prompt.iter().filter(|_| rules.penalties.repetition != 1.0);
+        Self {
+            prompt_len: request.prompt.len(),
+            max_tokens: request.max_tokens,
+            uniform: random.f64(),
+            random,
+            generated: 0,
+            seen: penalized.map(|&token| (token, 0)).collect(),
+            text: OutputText::new(rules.stops.clone(), rules.keep_stop),
+            pending: Output { index, ..Output::default() },
+            rules,
+            sink,
+        }
+    }
+
+    /// What to do with the logits at `position`, if anything.
+    pub fn pick<'a>(&'a self, tokens: &[u32], position: usize) -> Option<Pick<'a>> {
+        let rules = &*self.rules;
+        if let Some(&next) = tokens.get(position + 1) {
+            return Some(Pick { choice: Choice::Given(next), logprobs: rules.prompt_logprobs });
+        }
+        let draw = Draw {
+            sampling: rules.sampling,
+            uniform: self.uniform,
+            allowed: &rules.allowed,
+            banned: if self.generated < rules.min_tokens { &rules.all_stop_ids } else { &[] },
+            bias: &rules.bias,
+            penalties: rules.penalties,
+            seen: &self.seen,
+        };
+        (self.max_tokens > 0).then_some(Pick { choice: Choice::Draw(draw), logprobs: rules.logprobs })
+    }
+
+    pub fn score_prompt(&mut self, picked: Picked) {
+        self.pending.prompt_logprobs.extend(picked.logprobs);
+    }
+
+    pub fn accept(&mut self, Picked { token, logprobs }: Picked, tokenizer: Option<&Tokenizer>) -> Option<Finish> {
+        let rules = &*self.rules;
+        self.generated += 1;
+        self.uniform = self.random.f64();
+        if rules.penalties != Penalties::NONE {
+            *self.seen.entry(token).or_default() += 1;
+        }
+        self.pending.tokens.push(token);
+        self.pending.logprobs.extend(logprobs);
+        let stop_token =
+            rules.all_stop_ids.binary_search(&token).ok().map(|_| match rules.stop_ids.binary_search(&token) {
+                Ok(_) => Finish::StopToken(token),
+                Err(_) => Finish::EndOfSequence,
+            });
+        let is_shown = |tokenizer: &&Tokenizer| {
+            (stop_token.is_none() || rules.keep_stop) && (rules.keep_special_tokens || !tokenizer.is_special(token))
+        };
+        let bytes = tokenizer.filter(is_shown).map(|tokenizer| tokenizer.bytes(token)).unwrap_or_default();
+        let stop_string = self.text.push(&bytes, self.generated > rules.min_tokens, &mut self.pending.text);
+        let length = (self.generated == self.max_tokens).then_some(Finish::Length);
+        stop_string.map(|stop| Finish::StopString(stop.into())).or(stop_token).or(length)
+    }
+
+    /// Sends what is pending, if the request streams or has finished.
+    pub fn report(&mut self, cached_tokens: usize, finish: Option<Finish>) {
+        if finish.is_some() {
+            self.text.finish(&mut self.pending.text);
+        } else if !self.rules.stream {
+            return;
+        }
+        let next = Output { index: self.pending.index, ..Output::default() };
+        (self.sink)(Output { cached_tokens, finish, ..std::mem::replace(&mut self.pending, next) });
+    }
+}

@@ -1,0 +1,32 @@
+//! The engine: plan, load, and then loop over schedule, execute, sample and update.
+//!
+//! ```no_run
+//! # use tokenmill_engine::{Engine, Options, Params};
+//! let engine = Engine::start(Options::new("HuggingFaceTB/SmolLM2-135M-Instruct"))?;
+//! let prompt = engine.encode("prompt", "The capital of France is", true)?;
+//! let requests = engine.requests(vec![prompt], &Params { max_tokens: Some(8), ..Params::default() })?;
+//! println!("{}", engine.generate(requests)?[0].text);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod defaults;
+mod engine;
+mod generation;
+mod machine;
+mod model;
+mod options;
+mod output;
+mod ranks;
+mod request;
+mod run_loop;
+mod start;
+
+pub use checkpoint::{Config, HubSettings, Quantization, decode_text};
+pub use cpu::Level;
+pub use engine::{Engine, Ticket};
+pub use ops::{Bytes, Error, Float, Logprob, Logprobs, Result};
+pub use options::{GenerationConfig, Options};
+pub use output::{Finish, Output};
+pub use request::{Invalid, Params, Request};
+pub use scheduler::Stats;
+pub use text::{Chat, Tokenizer};

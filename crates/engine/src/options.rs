@@ -1,0 +1,80 @@
+use checkpoint::{Config, HubSettings, Quantization};
+use cpu::Level;
+use ops::Float;
+
+/// Which model to run, and how. Fields are named after the flags that set them.
+#[derive(Clone)]
+pub struct Options {
+    /// A folder or a Hub name.
+    pub model: String,
+    pub tokenizer: Option<String>,
+    pub hub: HubSettings,
+    /// The source of a Jinja template.
+    pub chat_template: Option<String>,
+    pub generation_config: GenerationConfig,
+    pub override_generation_config: Config,
+    pub hf_overrides: Config,
+    pub dummy_weights: bool,
+    /// Whether a folder with no tokenizer will do. Prompts must then be token ids.
+    pub tokenizer_optional: bool,
+    pub skip_tokenizer_init: bool,
+    /// What unquantized weights are converted to.
+    pub dtype: Option<Float>,
+    pub quantization: Option<Quantization>,
+    pub kv_cache_dtype: Float,
+    pub max_model_len: Option<usize>,
+    pub max_num_seqs: usize,
+    pub max_num_batched_tokens: usize,
+    pub enable_prefix_caching: bool,
+    pub max_logprobs: usize,
+    /// Seeds the requests that bring no seed.
+    pub seed: Option<u64>,
+    pub tensor_parallel_size: usize,
+    pub kv_cache_memory_bytes: Option<u64>,
+    /// In all. The default is `TOKENMILL_THREADS`, or one for each core that the process may use.
+    pub threads: Option<usize>,
+    /// The default is `TOKENMILL_CPU_LEVEL`, or the best that the CPU has.
+    pub level: Option<Level>,
+}
+
+/// Where sampling defaults come from. End-of-sequence ids always come from the model.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum GenerationConfig {
+    Model,
+    Neutral,
+    Folder(String),
+}
+
+impl Options {
+    pub const MAX_NUM_SEQS: usize = 256;
+    pub const MAX_NUM_BATCHED_TOKENS: usize = 576;
+    pub const MAX_LOGPROBS: usize = 20;
+
+    pub fn new(model: impl Into<String>) -> Self {
+        Self {
+            model: model.into(),
+            tokenizer: None,
+            hub: HubSettings::from_env(),
+            chat_template: None,
+            generation_config: GenerationConfig::Model,
+            override_generation_config: Config::default(),
+            hf_overrides: Config::default(),
+            dummy_weights: false,
+            tokenizer_optional: false,
+            skip_tokenizer_init: false,
+            dtype: None,
+            quantization: None,
+            kv_cache_dtype: Float::Bf16,
+            max_model_len: None,
+            max_num_seqs: Self::MAX_NUM_SEQS,
+            max_num_batched_tokens: Self::MAX_NUM_BATCHED_TOKENS,
+            enable_prefix_caching: true,
+            max_logprobs: Self::MAX_LOGPROBS,
+            seed: None,
+            tensor_parallel_size: 1,
+            kv_cache_memory_bytes: None,
+            threads: None,
+            level: None,
+        }
+    }
+}

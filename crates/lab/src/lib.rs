@@ -1,0 +1,5 @@
+//! Benchmarks of the whole engine.
+
+mod bench;
+
+pub use bench::{Latency, Throughput, Workload};

@@ -1,0 +1,64 @@
+use checkpoint::Config;
+use ops::{Heads, NormKind, Result};
+use serde_json::json;
+
+use super::{activation, count};
+use crate::architecture::{LayerShape, Names, Up};
+use crate::{Architecture, rope};
+
+pub const NAMES: Names = Names {
+    prefixes: &["model.", ""],
+    embedding: "embed_tokens",
+    positions: "",
+    final_norm: "norm",
+    layers: "layers",
+    attention_norm: "input_layernorm",
+    mlp_norm: "post_attention_layernorm",
+    output_norms: None,
+    attention: "self_attn",
+    qkv: &["q_proj", "k_proj", "v_proj"],
+    attention_out: "o_proj",
+    mlp: "mlp",
+    up: Up::Gated(["gate_proj", "up_proj"]),
+    down: "down_proj",
+    transposed: false,
+};
+
+pub fn read(config: &Config) -> Result<Architecture> {
+    let config = &config.with_defaults(json!({
+        "vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32,
+        "num_attention_heads": 32, "max_position_embeddings": 2048,
+    }));
+    let (hidden, query): (usize, usize) = (config.require("hidden_size")?, config.require("num_attention_heads")?);
+    let heads =
+        Heads { query, kv: config.or("num_key_value_heads", query)?, dim: config.or("head_dim", hidden / query)? };
+    let (rope, context) = rope::read(config, heads.dim, "full_attention")?;
+    let layer = LayerShape {
+        window: None,
+        rope: 0,
+        attention_scale: (heads.dim as f32).sqrt().recip(),
+        inner: config.require("intermediate_size")?,
+        experts: None,
+    };
+    let attention_bias = config.or("attention_bias", false)?;
+    Ok(Architecture {
+        family: "llama",
+        vocabulary: config.require("vocab_size")?,
+        hidden,
+        heads,
+        context,
+        layers: vec![layer; count(config, "num_hidden_layers")?],
+        ropes: vec![rope],
+        positions: None,
+        norm: NormKind::Rms,
+        epsilon: config.positive("rms_norm_eps")?.unwrap_or(1e-6) as f32,
+        activation: activation(config, "hidden_act")?,
+        embedding_scale: 1.0,
+        attention_cap: None,
+        logit_cap: None,
+        qk_norm: false,
+        tied_head: config.or("tie_word_embeddings", false)?,
+        biases: [attention_bias, attention_bias, config.or("mlp_bias", false)?],
+        names: NAMES,
+    })
+}

@@ -1,0 +1,112 @@
+//! Rope settings in both of transformers' spellings, and the scalings.
+
+use std::f64::consts::TAU;
+
+use checkpoint::Config;
+use ops::{LengthRule, Result, Rope};
+
+use crate::Context;
+
+/// The rope of one type of layer, and the context length that it gives.
+pub fn read(config: &Config, head_dim: usize, layer_type: &str) -> Result<(Rope, Context)> {
+    let mut settings = config.section("rope_parameters")?.unwrap_or_default();
+    settings = settings.section(layer_type)?.unwrap_or(settings);
+    // The older spelling wins, because overrides are written in it.
+    if let Some(scaling) = config.section("rope_scaling")? {
+        let kept = ["rope_theta", "partial_rotary_factor"].into_iter();
+        let kept = kept.filter_map(|key| Some((key.to_owned(), settings.raw(key)?.clone()))).collect();
+        settings = scaling.section(layer_type)?.unwrap_or(scaling).with_defaults(serde_json::Value::Object(kept));
+    }
+    scaled(config, &settings, head_dim)
+}
+
+fn scaled(config: &Config, settings: &Config, head_dim: usize) -> Result<(Rope, Context)> {
+    let either = |key: &str| Ok(settings.positive(key)?.or(config.positive(key)?));
+    let theta = either("rope_theta")?.unwrap_or(10_000.0);
+    let pairs = (head_dim as f64 * either("partial_rotary_factor")?.unwrap_or(1.0)) as usize / 2;
+    if !(1..=head_dim / 2).contains(&pairs) {
+        return Err(config.invalid("partial_rotary_factor", &format!("a share of the head's {head_dim} dimensions")));
+    }
+    let plain: Vec<f64> = (0..pairs).map(|pair| theta.powf(-(pair as f64) / pairs as f64)).collect();
+    let each =
+        |scale: &dyn Fn(usize, f64) -> f64| (0..pairs).map(|pair| scale(pair, plain[pair]) as f32).collect::<Vec<_>>();
+    let limit: usize = config.require("max_position_embeddings")?;
+    let key = "original_max_position_embeddings";
+    let original: usize = config.get(key)?.or(settings.get(key)?).unwrap_or(limit);
+    let factor = || settings.positive("factor")?.ok_or_else(|| settings.invalid("factor", "a number above 0"));
+    let implied_factor = settings.positive("factor")?.unwrap_or(limit as f64 / original as f64);
+
+    let mut rope = Rope { frequencies: each(&|_, frequency| frequency), magnitude: 1.0, rule: LengthRule::Fixed };
+    let type_key = if settings.raw("rope_type").is_some() { "rope_type" } else { "type" };
+    let kind = settings.or(type_key, String::from("default"))?;
+    // The length that the scaling stretches, unless max_position_embeddings is known to count it already.
+    let mut stretches = None;
+    match kind.as_str() {
+        "default" => {}
+        "linear" => {
+            let factor = factor()?;
+            rope.frequencies = each(&|_, frequency| frequency / factor);
+            stretches = Some(original);
+        }
+        "dynamic" => {
+            rope.rule = LengthRule::Dynamic { original: limit, factor: factor()? };
+            stretches = Some(limit);
+        }
+        "llama3" => {
+            let (factor, low, high) =
+                (factor()?, settings.or("low_freq_factor", 1.0)?, settings.or("high_freq_factor", 4.0)?);
+            rope.frequencies = each(&|_, frequency| {
+                let kept = ((original as f64 * frequency / TAU - low) / (high - low).max(1e-9)).clamp(0.0, 1.0);
+                frequency * (kept + (1.0 - kept) / factor)
+            });
+        }
+        "yarn" => {
+            let (low, high) = yarn_ramp(settings, theta, pairs, original)?;
+            rope.frequencies = each(&|pair, frequency| {
+                let stretched = ((pair as f64 - low) / (high - low)).clamp(0.0, 1.0);
+                frequency * (1.0 - stretched + stretched / implied_factor)
+            });
+            let magnitude = |weight: f64| 1.0 + 0.1 * weight * implied_factor.max(1.0).ln();
+            let default = match (settings.or("mscale", 0.0)?, settings.or("mscale_all_dim", 0.0)?) {
+                (one, all) if one > 0.0 && all > 0.0 => magnitude(one) / magnitude(all),
+                _ => magnitude(1.0),
+            };
+            rope.magnitude = settings.positive("attention_factor")?.unwrap_or(default) as f32;
+            stretches = Some(original);
+        }
+        "longrope" | "su" => {
+            let divided = |key: &str| match settings.require::<Vec<f64>>(key)? {
+                factors if factors.len() == pairs && factors.iter().all(|&factor| factor > 0.0) => {
+                    Ok(each(&|pair, frequency| frequency / factors[pair]))
+                }
+                _ => Err(settings.invalid(key, &format!("a list of {pairs} numbers above 0"))),
+            };
+            rope.frequencies = divided("short_factor")?;
+            rope.rule = LengthRule::Switch { original, long: divided("long_factor")? };
+            let default = (1.0 + implied_factor.max(1.0).ln() / (original.max(2) as f64).ln()).sqrt();
+            rope.magnitude = settings.positive("attention_factor")?.unwrap_or(default) as f32;
+        }
+        _ => return Err(settings.invalid(type_key, "one of default, linear, dynamic, llama3, yarn and longrope")),
+    }
+    let stretched = stretches.map(|base| (base, (base as f64 * implied_factor).min(f64::from(1 << 24)) as usize));
+    let (length, source) = match stretched {
+        _ if kind == "default" => (limit, "max_position_embeddings, with no rope scaling".into()),
+        Some((base, length)) if length > limit => {
+            (length, format!("{base} positions × {implied_factor} by {kind} rope scaling, already applied"))
+        }
+        _ => (limit, format!("max_position_embeddings, with {kind} rope scaling × {implied_factor} already applied")),
+    };
+    Ok((rope, Context { length, source, is_hard: false }))
+}
+
+/// The pairs between which YaRN goes from keeping a frequency to stretching it.
+fn yarn_ramp(settings: &Config, theta: f64, pairs: usize, original: usize) -> Result<(f64, f64)> {
+    let pair_turning = |turns: f64| pairs as f64 * (original as f64 / (turns * TAU)).ln() / theta.ln();
+    let mut low = pair_turning(settings.positive("beta_fast")?.unwrap_or(32.0));
+    let mut high = pair_turning(settings.positive("beta_slow")?.unwrap_or(1.0));
+    if settings.or("truncate", true)? {
+        (low, high) = (low.floor(), high.ceil());
+    }
+    (low, high) = (low.max(0.0), high.min((2 * pairs - 1) as f64));
+    Ok((low, if high == low { high + 0.001 } else { high }))
+}

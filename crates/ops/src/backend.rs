@@ -1,0 +1,91 @@
+use crate::{
+    Attention, Batch, CacheSpec, Experts, Norm, Pick, Picked, Projection, Rank, Result, Rope, Stored, WeightSpec,
+};
+
+/// The memory half of a back end. A model takes all that it will ever need while it loads, so loading it onto a device
+/// that only counts gives an exact plan.
+pub trait Device: Sized {
+    /// Activations: up to a fixed number of rows, a token each. An operation gives its result the shape it needs.
+    type Tensor: Send;
+    type Vector: Send;
+    type Linear: Send;
+
+    fn rank(&self) -> Rank;
+
+    fn tensor(&mut self, max_rows: usize, max_columns: usize) -> Result<Self::Tensor>;
+
+    fn vector(&mut self, values: &Stored) -> Result<Self::Vector>;
+
+    fn linear(&mut self, projection: Projection) -> Result<Self::Linear>;
+}
+
+/// The computing half. Nothing here can fail: the plan and the load have checked every shape and size.
+///
+/// Every rank makes the same calls in the same order. A rank computes its own outputs of each projection and its own
+/// attention heads, and the operations exchange them, so models never see a shard.
+pub trait Backend: Device {
+    /// Gives the attention layers their cache. Called once, after the model has loaded.
+    fn create_cache(&mut self, spec: &CacheSpec, blocks: usize) -> Result<()>;
+
+    /// `out[i] = scale * table[ids[i]]`, where `table` is a projection that can also serve as a head.
+    fn embed(&mut self, table: &Self::Linear, ids: &[u32], scale: f32, out: &mut Self::Tensor);
+
+    /// `out[i] = x[rows[i]]`.
+    fn select(&mut self, x: &Self::Tensor, rows: &[u32], out: &mut Self::Tensor);
+
+    /// `out = linear(norm(x))`, where the whole result has `columns` columns.
+    fn project(
+        &mut self,
+        x: &Self::Tensor,
+        norm: Option<&Norm<Self>>,
+        linear: &Self::Linear,
+        columns: usize,
+        out: &mut Self::Tensor,
+    );
+
+    /// `x += norm(update)`.
+    fn add(&mut self, x: &mut Self::Tensor, update: &Self::Tensor, norm: Option<&Norm<Self>>);
+
+    /// The cosines and sines of each row's position.
+    fn angles(&mut self, rope: &Rope, batch: &Batch, out: &mut Self::Tensor);
+
+    /// Norms and rotates queries and keys in place, caches keys and values, and attends to all that each row can see.
+    fn attend(
+        &mut self,
+        attention: &Attention<Self>,
+        batch: &Batch,
+        angles: Option<&Self::Tensor>,
+        qkv: &mut Self::Tensor,
+        out: &mut Self::Tensor,
+    );
+
+    /// `out` = the weighted sum of each row's active experts on `norm(x)`.
+    ///
+    /// `scratch` is as wide as the experts' inner width or their number, whichever is more, and as wide as `x`.
+    fn experts(
+        &mut self,
+        x: &Self::Tensor,
+        norm: &Norm<Self>,
+        experts: &Experts<Self>,
+        scratch: [&mut Self::Tensor; 2],
+        out: &mut Self::Tensor,
+    );
+
+    /// Picks a token from each row that holds numbers, and spoils the rows. Only the first rank calls this.
+    fn sample(&mut self, logits: &mut Self::Tensor, picks: &[Pick]) -> Vec<Option<Picked>>;
+}
+
+/// The sizes that a kind of device gives things. Its real allocations use the same answers.
+pub trait Footprint {
+    fn weight(&self, spec: &WeightSpec) -> u64;
+
+    fn tensor(&self, rows: usize, columns: usize) -> u64;
+
+    /// What a projection needs while it runs. One such space, the largest, serves them all.
+    fn workspace(&self, spec: &WeightSpec, rows: usize) -> u64;
+
+    fn cache_block(&self, spec: &CacheSpec) -> u64;
+
+    /// What a rank needs whatever the weights: its threads' own space, and room to exchange its largest tensor.
+    fn overhead(&self, cache: &CacheSpec, vocabulary: usize, largest_tensor: u64) -> u64;
+}

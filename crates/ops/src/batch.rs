@@ -1,0 +1,78 @@
+use std::sync::Arc;
+
+use crate::Float;
+
+/// Positions in one block of the KV cache.
+pub const BLOCK_TOKENS: usize = 32;
+
+/// For each cache group, the block that holds each run of [`BLOCK_TOKENS`] positions. Entries that have left a group's
+/// window are stale and must not be read.
+pub type BlockTables = Arc<Vec<Vec<u32>>>;
+
+/// The tokens of one step: the slices' tokens, one slice after another.
+#[derive(Clone, Debug, Default)]
+pub struct Batch {
+    pub tokens: Vec<u32>,
+    pub slices: Vec<Slice>,
+}
+
+/// Consecutive tokens of one sequence.
+#[derive(Clone, Debug)]
+pub struct Slice {
+    /// The position of the first token.
+    pub start: usize,
+    pub len: usize,
+    /// See [`crate::LengthRule::rope_length`].
+    pub rope_length: usize,
+    pub blocks: BlockTables,
+}
+
+impl Batch {
+    /// Each row's slice and position.
+    pub fn rows(&self) -> impl Iterator<Item = (&Slice, usize)> {
+        self.slices.iter().flat_map(|slice| (slice.start..slice.start + slice.len).map(move |at| (slice, at)))
+    }
+}
+
+/// What one rank keeps for each token.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct CacheSpec {
+    pub heads: usize,
+    pub head_dim: usize,
+    pub float: Float,
+    pub groups: CacheGroups,
+}
+
+/// Layers in groups of equal size and equal window. A block holds the layers of any one group, so one pool serves all
+/// groups, and what a windowed group frees can go to a full one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct CacheGroups {
+    /// How many positions each group can see, the token itself included.
+    pub windows: Vec<Option<usize>>,
+    pub layers_per_group: usize,
+    /// Each layer's group, and its place in that group's blocks.
+    pub places: Vec<(usize, usize)>,
+}
+
+impl CacheGroups {
+    pub fn new(layer_windows: &[Option<usize>]) -> Self {
+        let mut layers: Vec<usize> = (0..layer_windows.len()).collect();
+        layers.sort_by_key(|&layer| layer_windows[layer]);
+        let kinds = || layers.chunk_by(|&a, &b| layer_windows[a] == layer_windows[b]);
+        let divides_all = |size: &usize| kinds().all(|kind| kind.len() % size == 0);
+        let layers_per_group = (1..=layers.len()).rev().find(divides_all).unwrap_or(1);
+        let mut places = vec![(0, 0); layers.len()];
+        for (at, &layer) in layers.iter().enumerate() {
+            places[layer] = (at / layers_per_group, at % layers_per_group);
+        }
+        let windows = layers.chunks(layers_per_group).map(|group| layer_windows[group[0]]).collect();
+        Self { windows, layers_per_group, places }
+    }
+
+    /// The most blocks that a sequence of `length` tokens holds at once, if a step takes up to `step` of them.
+    pub fn blocks_for(&self, length: usize, step: usize) -> usize {
+        let whole = length.div_ceil(BLOCK_TOKENS);
+        let held = |window: usize| whole.min((window - 1 + step).div_ceil(BLOCK_TOKENS) + 1);
+        self.windows.iter().map(|window| window.map_or(whole, held)).sum()
+    }
+}

@@ -1,0 +1,23 @@
+//! What models and back ends say to each other: weights, batches and the operations on them.
+
+mod backend;
+mod batch;
+mod error;
+mod float;
+mod layers;
+mod rank;
+mod rope;
+mod sampling;
+mod stored;
+mod weight;
+
+pub use backend::{Backend, Device, Footprint};
+pub use batch::{BLOCK_TOKENS, Batch, BlockTables, CacheGroups, CacheSpec, Slice};
+pub use error::{Bytes, Error, Result};
+pub use float::Float;
+pub use layers::{Activation, Attention, Combine, Experts, Heads, Mlp, Norm, NormKind, Part, Projection};
+pub use rank::Rank;
+pub use rope::{LengthRule, Rope};
+pub use sampling::{Choice, Draw, Logprob, Logprobs, Penalties, Pick, Picked, Sampling};
+pub use stored::{Role, Source, Stored};
+pub use weight::{Common, Form, Weight, WeightSpec, Zero};

@@ -1,0 +1,57 @@
+/// Rotary position embedding, with any scaling already worked into the frequencies.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rope {
+    /// Radians a position, for each rotated pair `(i, i + frequencies.len())` of a head.
+    pub frequencies: Vec<f32>,
+    /// Multiplies cosines and sines.
+    pub magnitude: f32,
+    pub rule: LengthRule,
+}
+
+/// How the frequencies change once a sequence is longer than `original`.
+#[derive(Clone, Debug, PartialEq)]
+pub enum LengthRule {
+    Fixed,
+    /// Dynamic NTK: the base grows with the length.
+    Dynamic {
+        original: usize,
+        factor: f64,
+    },
+    /// Longrope: another set, at every position.
+    Switch {
+        original: usize,
+        long: Vec<f32>,
+    },
+}
+
+impl LengthRule {
+    /// The length that sets a sequence's frequencies, or 0 where length plays no part. Cached keys can be shared, or
+    /// kept, only while this is the same.
+    pub fn rope_length(&self, prompt: usize, known: usize) -> usize {
+        match *self {
+            Self::Dynamic { original, .. } if prompt > original => prompt,
+            Self::Switch { original, .. } if known > original => original + 1,
+            _ => 0,
+        }
+    }
+}
+
+impl Rope {
+    /// Writes the cosines and then the sines for one position.
+    pub fn angles(&self, position: usize, rope_length: usize, angles: &mut [f32]) {
+        let pairs = self.frequencies.len();
+        let length = rope_length.max(position + 1);
+        for (pair, &plain) in self.frequencies.iter().enumerate() {
+            let frequency = match &self.rule {
+                LengthRule::Dynamic { original, factor } if length > *original && pairs > 1 => {
+                    let stretch = factor * length as f64 / *original as f64 - (factor - 1.0);
+                    (f64::from(plain) * stretch.powf(-(pair as f64) / (pairs - 1) as f64)) as f32
+                }
+                LengthRule::Switch { long, .. } if rope_length > 0 => long[pair],
+                _ => plain,
+            };
+            let (sin, cos) = (position as f32 * frequency).sin_cos();
+            (angles[pair], angles[pairs + pair]) = (cos * self.magnitude, sin * self.magnitude);
+        }
+    }
+}

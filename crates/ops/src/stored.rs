@@ -1,0 +1,70 @@
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::{Result, Weight, WeightSpec};
+
+type Read = dyn Fn(Range<usize>) -> Result<Weight> + Send + Sync;
+
+/// A weight that has been found and checked but not read. Any range of its outputs can be read alone, so a rank reads
+/// only its shard, threads pack in parallel, and loading holds no second copy of a tensor.
+#[derive(Clone)]
+pub struct Stored {
+    pub spec: WeightSpec,
+    /// The format that it came in, for reports.
+    pub format: &'static str,
+    read: Arc<Read>,
+}
+
+impl Stored {
+    /// `read` is given a range of outputs, and the spec of a weight with just those.
+    pub fn new(
+        format: &'static str,
+        spec: WeightSpec,
+        read: impl Fn(Range<usize>, WeightSpec) -> Result<Weight> + Send + Sync + 'static,
+    ) -> Self {
+        let read = move |rows: Range<usize>| read(rows.clone(), WeightSpec { outputs: rows.len(), ..spec });
+        Self { spec, format, read: Arc::new(read) }
+    }
+
+    pub fn read(&self, rows: Range<usize>) -> Result<Weight> {
+        assert!(rows.end <= self.spec.outputs);
+        (self.read)(rows)
+    }
+
+    /// All values, row after row.
+    pub fn values(&self) -> Result<Vec<f32>> {
+        Ok(self.read(0..self.spec.outputs)?.dequantize())
+    }
+
+    /// A shard, or one projection out of a fused one.
+    pub fn rows(&self, rows: Range<usize>) -> Self {
+        let whole = self.clone();
+        let spec = WeightSpec { outputs: rows.len(), ..self.spec };
+        Self::new(self.format, spec, move |part, _| whole.read(rows.start + part.start..rows.start + part.end))
+    }
+}
+
+/// What a matrix is for, which tells a source how it may be stored and how hard it may be quantized.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Projection,
+    /// A projection whose errors cost the most: keys and values.
+    Sensitive,
+    /// A projection stored `[inputs, outputs]` when it is dense, as GPT-2's are.
+    Transposed,
+    /// A row for each token: the embedding or the head.
+    Vocabulary,
+    /// Small and never quantized on load: routers and position tables.
+    Exact,
+}
+
+/// Where a model finds its weights. Shapes come from the config, and the source holds the tensors to them.
+pub trait Source: Sync {
+    /// Whether a tensor has this name, or lies in a module with this name.
+    fn contains(&self, name: &str) -> bool;
+
+    fn matrix(&self, module: &str, outputs: usize, inputs: usize, role: Role) -> Result<Stored>;
+
+    /// A vector, as a weight with one input.
+    fn vector(&self, name: &str, len: usize) -> Result<Stored>;
+}

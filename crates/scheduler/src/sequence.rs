@@ -1,0 +1,157 @@
+//! One request's tokens and blocks.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use ops::{BLOCK_TOKENS, BlockTables};
+
+use crate::pool::{Pool, PrefixHash};
+
+pub type Windows = [Option<usize>];
+
+pub struct Sequence {
+    /// The known tokens.
+    pub tokens: Vec<u32>,
+    /// How many of them are in the cache.
+    pub computed: usize,
+    /// The first position whose logits are still wanted. A prefix hit may not pass it.
+    pub wanted_from: usize,
+    pub rope_length: usize,
+    pub salt: Vec<u8>,
+    /// Prompt tokens that the prefix cache had at the first admission.
+    pub cached: Option<usize>,
+    pub tables: BlockTables,
+    /// In each group, the first block that is still held.
+    first_held: Vec<usize>,
+    hashes: Vec<PrefixHash>,
+}
+
+/// The first block that the token at `position` can see.
+fn first_visible(window: Option<usize>, position: usize) -> usize {
+    window.map_or(0, |window| (position + 1).saturating_sub(window) / BLOCK_TOKENS)
+}
+
+impl Sequence {
+    pub fn new(tokens: Vec<u32>, wanted_from: usize, rope_length: usize, salt: Vec<u8>, groups: usize) -> Self {
+        let (tables, first_held) = (Arc::new(vec![Vec::new(); groups]), vec![0; groups]);
+        Self {
+            tokens,
+            computed: 0,
+            wanted_from,
+            rope_length,
+            salt,
+            cached: None,
+            tables,
+            first_held,
+            hashes: Vec::new(),
+        }
+    }
+
+    pub fn gap(&self) -> usize {
+        self.tokens.len() - self.computed
+    }
+
+    pub fn change_rope(&mut self, rope_length: usize) {
+        self.rope_length = rope_length;
+        self.hashes.clear();
+    }
+
+    fn hash_up_to(&mut self, blocks: usize) {
+        for block in self.hashes.len()..blocks {
+            let mut hasher = blake3::Hasher::new();
+            match self.hashes.last() {
+                Some(parent) => hasher.update(&[1]).update(parent),
+                None => hasher.update(&[0]).update(&(self.rope_length as u64).to_le_bytes()).update(&self.salt),
+            };
+            let tokens = &self.tokens[block * BLOCK_TOKENS..][..BLOCK_TOKENS];
+            hasher.update(&tokens.iter().flat_map(|token| token.to_le_bytes()).collect::<Vec<_>>());
+            self.hashes.push(hasher.finalize().into());
+        }
+    }
+
+    /// The longest run of blocks that need not be computed: each group has those that the token after it can see.
+    pub fn longest_hit(&mut self, pool: &Pool, windows: &Windows) -> usize {
+        let mut hit = self.wanted_from / BLOCK_TOKENS;
+        self.hash_up_to(hit);
+        let first_miss = |hit: usize| {
+            windows.iter().zip(0..).find_map(|(&window, group)| {
+                (first_visible(window, hit * BLOCK_TOKENS)..hit)
+                    .find(|&block| pool.find(&(self.hashes[block], group)).is_none())
+            })
+        };
+        while let Some(miss) = first_miss(hit) {
+            hit = miss;
+        }
+        hit
+    }
+
+    /// The cached blocks that a hit of `hit` blocks uses, with their groups.
+    pub fn hit_blocks(&self, pool: &Pool, windows: &Windows, hit: usize) -> Vec<(usize, u32)> {
+        let of_group = |(group, &window): (usize, &Option<usize>)| {
+            let blocks = first_visible(window, hit * BLOCK_TOKENS)..hit;
+            blocks.filter_map(move |block| Some((group, pool.find(&(self.hashes[block], group as u32))?)))
+        };
+        windows.iter().enumerate().flat_map(of_group).collect()
+    }
+
+    pub fn adopt(&mut self, pool: &mut Pool, windows: &Windows, hit: usize, blocks: &[(usize, u32)]) {
+        self.computed = hit * BLOCK_TOKENS;
+        self.cached.get_or_insert(self.computed);
+        let tables = Arc::make_mut(&mut self.tables);
+        for (group, &window) in windows.iter().enumerate() {
+            self.first_held[group] = first_visible(window, self.computed);
+            tables[group].resize(self.first_held[group], u32::MAX);
+        }
+        for &(group, block) in blocks {
+            pool.share(block);
+            tables[group].push(block);
+        }
+    }
+
+    pub fn release_unseen(&mut self, pool: &mut Pool, windows: &Windows) {
+        for ((first, table), &window) in self.first_held.iter_mut().zip(self.tables.iter()).zip(windows) {
+            let visible = first_visible(window, self.computed).min(table.len());
+            table[*first..visible].iter().for_each(|&block| pool.release(block));
+            *first = visible;
+        }
+    }
+
+    /// How many more blocks the next `count` tokens need.
+    pub fn blocks_wanted(&self, count: usize) -> usize {
+        ((self.computed + count).div_ceil(BLOCK_TOKENS) - self.tables[0].len()) * self.tables.len()
+    }
+
+    /// Takes blocks for the next `count` tokens, counts them as computed, and returns their positions.
+    ///
+    /// Blocks that this fills are published at once. A step writes a layer's keys and values before it reads any, so
+    /// even a request in the same step can share them.
+    pub fn advance(&mut self, pool: &mut Pool, count: usize, publish: bool) -> Range<usize> {
+        let positions = self.computed..self.computed + count;
+        self.computed = positions.end;
+        if positions.end > self.tables[0].len() * BLOCK_TOKENS {
+            for table in Arc::make_mut(&mut self.tables) {
+                table.resize_with(positions.end.div_ceil(BLOCK_TOKENS), || pool.allocate());
+            }
+        }
+        if publish {
+            self.hash_up_to(positions.end / BLOCK_TOKENS);
+            for block in positions.start / BLOCK_TOKENS..positions.end / BLOCK_TOKENS {
+                for (table, group) in self.tables.iter().zip(0..) {
+                    pool.publish(table[block], (self.hashes[block], group));
+                }
+            }
+        }
+        positions
+    }
+
+    /// Later blocks go first, so that they are evicted before the prefixes that lead to them.
+    pub fn release_all(&mut self, pool: &mut Pool) {
+        for block in (0..self.tables[0].len()).rev() {
+            let held = self.tables.iter().zip(&self.first_held).filter(|&(_, &first)| block >= first);
+            held.for_each(|(table, _)| pool.release(table[block]));
+        }
+        Arc::make_mut(&mut self.tables).iter_mut().for_each(Vec::clear);
+        self.first_held.fill(0);
+        self.computed = 0;
+    }
+}

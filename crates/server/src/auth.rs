@@ -1,0 +1,28 @@
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use axum::http::StatusCode;
+use axum::http::header::{AUTHORIZATION, WWW_AUTHENTICATE};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use subtle::ConstantTimeEq;
+
+use crate::App;
+use crate::error::ApiError;
+
+/// Probes and scrapers carry no key.
+const OPEN_PATHS: [&str; 2] = ["/health", "/metrics"];
+
+pub async fn guard(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
+    let keys = &app.settings.api_keys;
+    let header =
+        request.headers().get(AUTHORIZATION).and_then(|value| str::from_utf8(value.as_bytes()).ok()?.split_once(' '));
+    let given = header.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key.as_bytes());
+    let is_known = given.is_some_and(|given| keys.iter().any(|key| key.as_bytes().ct_eq(given).into()));
+    if keys.is_empty() || is_known || OPEN_PATHS.contains(&request.uri().path()) {
+        return next.run(request).await;
+    }
+    let error =
+        ApiError::new(StatusCode::UNAUTHORIZED, "the API key is missing or wrong; send `Authorization: Bearer KEY`");
+    ([(WWW_AUTHENTICATE, "Bearer")], error).into_response()
+}

@@ -1,0 +1,101 @@
+//! A request's conversation, checked and turned into prompt tokens.
+
+use engine::{Chat, Invalid};
+use serde_json::{Map, Value, json};
+
+use crate::App;
+use crate::fields::{Fields, shown};
+
+pub struct Conversation {
+    pub chat: Chat,
+    add_special_tokens: bool,
+}
+
+impl Conversation {
+    pub fn read(app: &App, fields: &mut Fields) -> Result<Self, Invalid> {
+        let messages = fields.require::<Vec<Map<String, Value>>>("messages")?.into_iter().enumerate();
+        let messages = messages.map(|(index, map)| message(Fields::new(format!("messages[{index}]."), map)));
+        let messages: Vec<_> = messages.collect::<Result<_, _>>()?;
+        if messages.is_empty() {
+            return Err(Invalid::value("messages", "at least 1 message", 0));
+        }
+        let continue_final_message = fields.or("continue_final_message", false)?;
+        let add_generation_prompt = fields.or("add_generation_prompt", !continue_final_message)?;
+        if continue_final_message && add_generation_prompt {
+            return Err(Invalid::value("add_generation_prompt", "false when continue_final_message is true", true));
+        }
+        fields.refuse("chat_template", &[], "start the server with --chat-template")?;
+        let mut variables = app.settings.chat_template_kwargs.clone();
+        variables.extend(fields.or("chat_template_kwargs", Map::new())?);
+        for key in ["tools", "documents"] {
+            let list = fields.get::<Vec<Map<String, Value>>>(key)?.filter(|list| !list.is_empty());
+            variables.extend(list.map(|list| (key.into(), list.into())));
+        }
+        variables
+            .extend(fields.get::<String>("reasoning_effort")?.map(|effort| ("reasoning_effort".into(), effort.into())));
+        let chat = Chat { messages, add_generation_prompt, continue_final_message, variables };
+        Ok(Self { chat, add_special_tokens: fields.or("add_special_tokens", false)? })
+    }
+
+    pub fn tokens(&self, app: &App) -> Result<Vec<u32>, Invalid> {
+        app.engine.encode("messages", &app.engine.render(&self.chat)?, self.add_special_tokens)
+    }
+
+    /// The text of the last message, if it is the assistant's.
+    pub fn open_reply(&self) -> String {
+        match self.chat.messages.last().filter(|last| last["role"] == "assistant").map(|last| &last["content"]) {
+            Some(Value::Array(parts)) => {
+                parts.iter().filter_map(|part| part["text"].as_str()).collect::<Vec<_>>().join("\n")
+            }
+            content => content.and_then(Value::as_str).unwrap_or_default().into(),
+        }
+    }
+}
+
+fn message(mut fields: Fields) -> Result<Value, Invalid> {
+    let (role, name) = (fields.require::<String>("role")?, fields.name("content"));
+    let content: Value = match fields.take("content") {
+        Some(Value::String(text)) => text.into(),
+        Some(Value::Array(parts)) => {
+            let parts = parts.into_iter().enumerate().map(|(index, value)| part(&format!("{name}[{index}]"), value));
+            parts.collect::<Result<_, _>>()?
+        }
+        None if role == "assistant" => "".into(),
+        other => {
+            return Err(Invalid::value(
+                &name,
+                "a string or a list of parts",
+                other.as_ref().map_or("nothing".into(), shown),
+            ));
+        }
+    };
+    // All else, such as `name` and `tool_calls`, is for the template.
+    let mut message = fields.into_rest();
+    for call in message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten() {
+        // Clients send arguments as text, and templates expect an object.
+        if let Some(arguments) = call.pointer_mut("/function/arguments")
+            && let Some(parsed @ Value::Object(_)) = arguments.as_str().and_then(|text| serde_json::from_str(text).ok())
+        {
+            *arguments = parsed;
+        }
+    }
+    message.extend([("role".into(), role.into()), ("content".into(), content)]);
+    Ok(message.into())
+}
+
+fn part(name: &str, part: Value) -> Result<Value, Invalid> {
+    let text = match part["type"].as_str() {
+        None => part.as_str(),
+        Some("text" | "input_text" | "output_text") => part["text"].as_str(),
+        Some("refusal") => part["refusal"].as_str(),
+        Some(_) => {
+            return Err(Invalid::value(
+                &format!("{name}.type"),
+                "text, as this model reads nothing else",
+                shown(&part["type"]),
+            ));
+        }
+    };
+    text.map(|text| json!({"type": "text", "text": text}))
+        .ok_or_else(|| Invalid::value(name, r#"a part such as {"type": "text", "text": "…"}"#, shown(&part)))
+}

@@ -1,0 +1,135 @@
+//! The fields that completions and chat completions share.
+
+use engine::{Engine, Invalid, Params};
+use serde_json::{Map, Value, json};
+
+use crate::fields::{Fields, shown};
+
+/// How a reply is written, as against what is generated.
+#[derive(Clone, Copy)]
+pub struct Style {
+    pub stream: bool,
+    pub final_usage: bool,
+    pub continuous_usage: bool,
+    pub token_ids: bool,
+    /// Write tokens in logprobs as `token_id:N`.
+    pub tokens_as_ids: bool,
+}
+
+pub struct Common {
+    pub params: Params,
+    pub style: Style,
+    pub request_id: Option<String>,
+    truncation: Option<Truncation>,
+}
+
+struct Truncation {
+    /// Absent for as many as fit.
+    keep: Option<usize>,
+    from_start: bool,
+}
+
+impl Common {
+    pub fn read(engine: &Engine, fields: &mut Fields) -> Result<Self, Invalid> {
+        let (stream, mut options) = (fields.or("stream", false)?, fields.object("stream_options")?);
+        let final_usage = stream && options.or("include_usage", false)?;
+        let continuous_usage = final_usage && options.or("continuous_usage_stats", false)?;
+        fields.absorb(options);
+        let (token_ids, tokens_as_ids) =
+            (fields.or("return_token_ids", false)?, fields.or("return_tokens_as_token_ids", false)?);
+        let params = Params {
+            n: fields.get("n")?,
+            max_tokens: fields.get("max_tokens")?,
+            default_max_tokens: None,
+            min_tokens: fields.get("min_tokens")?,
+            temperature: fields.get("temperature")?,
+            top_p: fields.get("top_p")?,
+            top_k: fields.get("top_k")?,
+            min_p: fields.get("min_p")?,
+            repetition_penalty: fields.get("repetition_penalty")?,
+            frequency_penalty: fields.get("frequency_penalty")?,
+            presence_penalty: fields.get("presence_penalty")?,
+            logit_bias: logit_bias(fields.or("logit_bias", Map::new())?)?,
+            allowed_token_ids: fields.get("allowed_token_ids")?,
+            seed: fields.get::<i64>("seed")?.filter(|&seed| seed != -1).map(|seed| seed as u64),
+            stop: match fields.peek("stop") {
+                Some(Value::String(_)) => vec![fields.require("stop")?],
+                _ => fields.or("stop", Vec::new())?,
+            },
+            stop_token_ids: fields.or("stop_token_ids", Vec::new())?,
+            ignore_eos: fields.or("ignore_eos", false)?,
+            include_stop_str_in_output: fields.or("include_stop_str_in_output", false)?,
+            keep_special_tokens: !fields.or("skip_special_tokens", true)?,
+            logprobs: None,
+            prompt_logprobs: fields.get("prompt_logprobs")?,
+            cache_salt: fields.or("cache_salt", String::new())?,
+            stream,
+        };
+        if stream && params.prompt_logprobs.is_some() {
+            return Err(Invalid::new("prompt_logprobs", "prompt_logprobs cannot be streamed; set stream to false"));
+        }
+        refuse_unsupported(fields, params.n.unwrap_or(1))?;
+        let style = Style { stream, final_usage, continuous_usage, token_ids, tokens_as_ids };
+        let request_id = fields.get::<String>("request_id")?;
+        if let Some(long) = request_id.as_ref().filter(|id| id.len() > 256) {
+            return Err(Invalid::value("request_id", "at most 256 bytes", long.len()));
+        }
+        Ok(Self { params, style, request_id, truncation: Truncation::read(engine, fields)? })
+    }
+
+    /// Cuts a prompt, if the request asks for that.
+    pub fn truncate(&self, engine: &Engine, mut prompt: Vec<u32>) -> Vec<u32> {
+        if let Some(Truncation { keep, from_start }) = self.truncation {
+            let room = engine.max_model_len().saturating_sub(self.params.max_tokens.unwrap_or(1).max(0) as usize);
+            let keep = keep.unwrap_or(room.max(1)).min(prompt.len());
+            prompt.drain(if from_start { 0..prompt.len() - keep } else { keep..prompt.len() });
+        }
+        prompt
+    }
+}
+
+impl Truncation {
+    fn read(engine: &Engine, fields: &mut Fields) -> Result<Option<Self>, Invalid> {
+        let limit = engine.max_model_len();
+        let keep = match fields.get::<i64>("truncate_prompt_tokens")? {
+            None => return Ok(None),
+            Some(-1) => None,
+            Some(keep) if (1..=limit as i64).contains(&keep) => Some(keep as usize),
+            Some(keep) => {
+                return Err(Invalid::value("truncate_prompt_tokens", format_args!("-1, or from 1 to {limit}"), keep));
+            }
+        };
+        match fields.or("truncation_side", String::from("left"))?.as_str() {
+            side @ ("left" | "right") => Ok(Some(Self { keep, from_start: side == "left" })),
+            side => Err(Invalid::value("truncation_side", "left or right", shown(&side.into()))),
+        }
+    }
+}
+
+fn logit_bias(map: Map<String, Value>) -> Result<Vec<(i64, f64)>, Invalid> {
+    let entry = |(key, bias): (String, Value)| {
+        let malformed = || Invalid::value("logit_bias", "a map from token ids to numbers", shown(&json!({&key: bias})));
+        key.parse().ok().zip(bias.as_f64()).ok_or_else(malformed)
+    };
+    map.into_iter().map(entry).collect()
+}
+
+/// Fields that would change the answer if they were honoured. Those that would not are only reported.
+fn refuse_unsupported(fields: &mut Fields, n: i64) -> Result<(), Invalid> {
+    let unconstrained = "output cannot be constrained, so ask for the format in the prompt";
+    fields.refuse("response_format", &[json!({"type": "text"})], unconstrained)?;
+    for key in
+        ["structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar", "structural_tag"]
+    {
+        fields.refuse(key, &[], unconstrained)?;
+    }
+    fields.refuse("use_beam_search", &[json!(false)], "sample with n")?;
+    fields.refuse("best_of", &[json!(n)], "sample with n and logprobs, and choose")?;
+    fields.refuse("bad_words", &[json!([])], "ban tokens with logit_bias")?;
+    fields.refuse("logprob_token_ids", &[json!([])], "use allowed_token_ids or more logprobs")?;
+    fields.refuse("prompt_embeds", &[], "send text or token ids")?;
+    for key in ["logits_processors", "repetition_detection", "thinking_token_budget", "kv_transfer_params"] {
+        fields.refuse(key, &[], "leave it out")?;
+    }
+    Ok(())
+}

@@ -1,0 +1,84 @@
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use axum::response::IntoResponse;
+use engine::{Invalid, Output};
+use serde_json::{Value, json};
+
+use crate::error::ApiError;
+use crate::fields::{Fields, FromJson, shown};
+use crate::generate::{Context, Job, Shape};
+use crate::params::Common;
+use crate::{App, body};
+
+/// OpenAI's default for this route.
+const MAX_TOKENS: usize = 16;
+
+struct Completion {
+    /// Each prompt's text, if it is echoed.
+    echoes: Vec<String>,
+    logprobs: Option<usize>,
+    prompt_logprobs: Option<usize>,
+    /// Each choice's characters so far.
+    offsets: HashMap<usize, usize>,
+}
+
+pub async fn create(State(app): State<Arc<App>>, request: Request) -> Result<impl IntoResponse, ApiError> {
+    let (ignored, job) = body::read(&app, request, read).await?;
+    Ok((ignored, job.run(app).await?))
+}
+
+fn read(app: &App, fields: &mut Fields) -> Result<Job<Completion>, Invalid> {
+    let (engine, mut common) = (&app.engine, Common::read(&app.engine, fields)?);
+    fields.refuse("suffix", &[json!("")], "write the model's fill-in-the-middle tokens into the prompt")?;
+    let (echo, add_special_tokens) = (fields.or("echo", false)?, fields.or("add_special_tokens", true)?);
+    let params = &mut common.params;
+    params.max_tokens = fields.get("max_completion_tokens")?.or(params.max_tokens);
+    (params.logprobs, params.default_max_tokens) = (fields.get("logprobs")?, Some(MAX_TOKENS));
+    let logprobs = engine.logprob_count("logprobs", params.logprobs)?;
+    let prompt_logprobs = engine.logprob_count("prompt_logprobs", params.prompt_logprobs)?;
+    params.prompt_logprobs = params.prompt_logprobs.max(params.logprobs.filter(|_| echo));
+
+    let malformed =
+        |found: String| Invalid::value("prompt", "a string, a list of token ids, or a list of either", found);
+    let batch = match fields.take("prompt").ok_or_else(|| malformed("nothing".into()))? {
+        Value::Array(items) if items.first().is_some_and(|first| !first.is_number()) => items,
+        single => vec![single],
+    };
+    let (mut prompts, mut echoes) = (Vec::new(), Vec::new());
+    for prompt in batch {
+        let (text, tokens) = match prompt {
+            Value::String(text) => (echo.then(|| text.clone()), engine.encode("prompt", &text, add_special_tokens)?),
+            ids => (None, engine.token_ids("prompt", Vec::from_json(ids).map_err(|found| malformed(shown(&found)))?)?),
+        };
+        let (whole, tokens) = (tokens.len(), common.truncate(engine, tokens));
+        if echo {
+            let decoded = || engine.tokenizer("echo").map(|tokenizer| tokenizer.decode(&tokens)).unwrap_or_default();
+            echoes.push(text.filter(|_| tokens.len() == whole).unwrap_or_else(decoded));
+        }
+        prompts.push(tokens);
+    }
+    Job::new(app, common, prompts, Completion { echoes, logprobs, prompt_logprobs, offsets: HashMap::new() })
+}
+
+impl Shape for Completion {
+    const ID_PREFIX: &str = "cmpl";
+    const OBJECTS: [&str; 2] = ["text_completion"; 2];
+
+    fn choice(&mut self, context: &Context, output: &Output, _envelope: &mut Value) -> Value {
+        let echo = self.echoes.get(context.prompt_index).filter(|_| context.is_first);
+        let logprobs = self.logprobs.map(|count| {
+            let scores = [None].into_iter().chain(output.prompt_logprobs.iter().map(Some));
+            let echoed = context.prompt.iter().copied().zip(scores).filter(|_| echo.is_some());
+            let generated = output.logprobs.iter().map(|logprobs| (logprobs.chosen.token, Some(logprobs)));
+            context.names.columns(echoed.chain(generated), count, self.offsets.entry(output.index).or_default())
+        });
+        json!({
+            "text": format!("{}{}", echo.map_or("", String::as_str), output.text),
+            "logprobs": logprobs,
+            "prompt_logprobs": self.prompt_logprobs.map(|count| context.names.ranked(&output.prompt_logprobs, count)),
+            "prompt_token_ids": (context.style.token_ids && context.is_first).then_some(context.prompt),
+        })
+    }
+}

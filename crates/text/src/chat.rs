@@ -1,0 +1,138 @@
+use checkpoint::{Config, Folder};
+use minijinja::Environment;
+use minijinja::value::Serde;
+use ops::{Error, Result, bail, error};
+use serde_json::{Map, Value, json};
+
+use crate::{Tokenizer, jinja};
+
+/// Text that no template or user writes, to find a place in the rendered prompt.
+const MARK: &str = "TOKENMILL7MARK4E1F";
+const SPECIAL_TOKENS: &[&str] =
+    &["bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token"];
+
+/// A conversation to render.
+#[derive(Clone, Debug, Default)]
+pub struct Chat {
+    /// Objects with a `role`, and a `content` that is a string or a list of text parts.
+    pub messages: Vec<Value>,
+    pub add_generation_prompt: bool,
+    /// Leave the last message open, for the model to go on with.
+    pub continue_final_message: bool,
+    /// More for the template, such as `tools` and `enable_thinking`.
+    pub variables: Map<String, Value>,
+}
+
+pub struct ChatTemplate {
+    environment: Environment<'static>,
+    special_tokens: Map<String, Value>,
+    /// The forms of content that the template understands.
+    takes_strings: bool,
+    takes_parts: bool,
+    knows_developer: bool,
+}
+
+impl ChatTemplate {
+    /// The folder's own template, if it has one.
+    pub fn load(folder: &Folder, tokenizer: &Tokenizer) -> Result<Option<Self>> {
+        if let Some(source) = folder.text("chat_template.jinja")? {
+            return Self::new(&source, tokenizer).map(Some);
+        }
+        let older = folder.config("chat_template.json")?;
+        let configs = [Some(&tokenizer.config), older.as_ref()];
+        let Some(config) = configs.into_iter().flatten().find(|config: &&Config| config.raw("chat_template").is_some())
+        else {
+            return Ok(None);
+        };
+        let source = match config.raw("chat_template") {
+            Some(Value::Array(named)) => {
+                named.iter().find(|entry| entry["name"] == "default").map(|entry| &entry["template"])
+            }
+            single => single,
+        };
+        let source = source
+            .and_then(Value::as_str)
+            .ok_or_else(|| config.invalid("chat_template", "a template, or a list with a default"))?;
+        Self::new(source, tokenizer).map(Some)
+    }
+
+    pub fn new(source: &str, tokenizer: &Tokenizer) -> Result<Self> {
+        let broken = |cause| {
+            error!(
+                "bad-chat-template",
+                "the chat template does not compile ({cause}); give another with --chat-template"
+            )
+        };
+        let mut environment = jinja::environment().map_err(broken)?;
+        environment.add_template_owned("chat", jinja::prepare(source)).map_err(broken)?;
+        let special_tokens =
+            SPECIAL_TOKENS.iter().filter_map(|&role| Some((role.into(), tokenizer.special(role)?.into()))).collect();
+        let knows_developer = source.contains("developer");
+        let mut template =
+            Self { environment, special_tokens, takes_strings: true, takes_parts: false, knows_developer };
+        let shows = |content: Value| {
+            let rendered = template.run(vec![json!({"role": "user", "content": content})], &Chat::default());
+            rendered.is_ok_and(|text| {
+                text.contains(MARK) && !text.contains(&format!("{MARK}'")) && !text.contains(&format!("{MARK}\""))
+            })
+        };
+        (template.takes_strings, template.takes_parts) =
+            (shows(MARK.into()), shows(json!([{"type": "text", "text": MARK}])));
+        Ok(template)
+    }
+
+    pub fn render(&self, chat: &Chat) -> Result<String> {
+        let mut messages: Vec<Value> = chat.messages.iter().map(|message| self.adapt(message.clone())).collect();
+        if !chat.continue_final_message {
+            return self.run(messages, chat);
+        }
+        let last_text = messages.last_mut().and_then(|message| match message.get_mut("content")? {
+            Value::Array(parts) => parts.last_mut()?.get_mut("text"),
+            text => Some(text),
+        });
+        if let Some(Value::String(text)) = last_text {
+            text.push_str(MARK);
+        }
+        let mut prompt = self.run(messages, chat)?;
+        let Some(end) = prompt.rfind(MARK) else {
+            bail!("bad-chat", "continue_final_message is set, but the chat template leaves the last message out");
+        };
+        prompt.truncate(end);
+        Ok(prompt)
+    }
+
+    fn adapt(&self, mut message: Value) -> Value {
+        if message["role"] == "developer" && !self.knows_developer {
+            message["role"] = "system".into();
+        }
+        if let Some(content) = message.get_mut("content") {
+            *content = match content.take() {
+                Value::Array(parts) if !self.takes_parts => {
+                    parts.iter().filter_map(|part| part["text"].as_str()).collect::<Vec<_>>().join("\n").into()
+                }
+                Value::String(text) if self.takes_parts && !self.takes_strings => {
+                    json!([{"type": "text", "text": text}])
+                }
+                content => content,
+            };
+        }
+        message
+    }
+
+    fn run(&self, messages: Vec<Value>, chat: &Chat) -> Result<String> {
+        let mut context = self.special_tokens.clone();
+        context.extend(["tools", "documents"].map(|name| (name.into(), Value::Null)));
+        context.extend(chat.variables.clone());
+        context.insert("messages".into(), messages.into());
+        context.insert("add_generation_prompt".into(), chat.add_generation_prompt.into());
+        self.environment.get_template("chat").and_then(|template| template.render(Serde(context))).map_err(refusal)
+    }
+}
+
+fn refusal(cause: minijinja::Error) -> Error {
+    error!(
+        "bad-chat",
+        "the model's chat template refused these messages: {}",
+        cause.detail().map_or(cause.to_string(), String::from)
+    )
+}

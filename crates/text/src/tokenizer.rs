@@ -1,0 +1,148 @@
+use checkpoint::{Config, Folder};
+use ops::{Result, bail, error};
+use tokenizers::{Decoder, DecoderWrapper, Model};
+
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    /// `tokenizer_config.json`, with `special_tokens_map.json` filling its gaps.
+    pub(crate) config: Config,
+    spelling: Spelling,
+    longest_token: usize,
+    len: usize,
+}
+
+/// How a token's name spells its bytes.
+enum Spelling {
+    /// A printable character for each byte.
+    ByteLevel,
+    /// `<0xE2>` for a lone byte, and otherwise as the decoder says.
+    ByteFallback,
+    Decoder,
+}
+
+impl Tokenizer {
+    /// Fails if the folder has no tokenizer that can be loaded. Reads nothing.
+    pub fn expect_in(folder: &Folder) -> Result<()> {
+        if folder.has("tokenizer.json") {
+            return Ok(());
+        }
+        let fix = match ["tokenizer.model", "vocab.json"].into_iter().find(|name| folder.has(name)) {
+            Some(name) => format!("Convert its {name} with transformers' AutoTokenizer.save_pretrained()"),
+            None => "Copy it from the model that this one was made from".into(),
+        };
+        bail!(
+            "no-tokenizer",
+            "{} has no tokenizer.json. {fix}, or name a folder that has one with --tokenizer",
+            folder.name
+        )
+    }
+
+    pub fn load(folder: &Folder) -> Result<Self> {
+        Self::expect_in(folder)?;
+        let damaged = |cause| error!("bad-tokenizer", "tokenizer.json cannot be read ({cause}); download it again");
+        let text = folder.text("tokenizer.json")?.unwrap_or_default();
+        // The library panics on some malformed files.
+        let parsed = std::panic::catch_unwind(|| text.parse::<tokenizers::Tokenizer>());
+        let mut inner = parsed.unwrap_or_else(|_| Err("it is malformed".into())).map_err(damaged)?;
+        // Training often leaves these on, and they would cut or pad prompts.
+        inner.with_padding(None).with_truncation(None).map_err(damaged)?;
+        let mut config = folder.config("special_tokens_map.json")?.unwrap_or_default();
+        config.overlay(&folder.config("tokenizer_config.json")?.unwrap_or_default());
+        let has = |test: fn(&DecoderWrapper) -> bool| match inner.get_decoder() {
+            Some(DecoderWrapper::Sequence(steps)) => steps.get_decoders().iter().any(test),
+            decoder => decoder.is_some_and(test),
+        };
+        let spelling = if has(|decoder| matches!(decoder, DecoderWrapper::ByteLevel(_))) {
+            Spelling::ByteLevel
+        } else if has(|decoder| matches!(decoder, DecoderWrapper::ByteFallback(_))) {
+            Spelling::ByteFallback
+        } else {
+            Spelling::Decoder
+        };
+        let added = inner.get_added_vocabulary().get_vocab();
+        let names = (0..inner.get_model().get_vocab_size() as u32).chain(added.values().copied());
+        let names = names.filter_map(|id| Some((id, inner.id_to_token(id)?.len())));
+        let (len, longest_token) =
+            names.fold((0, 1), |(len, longest), (id, bytes)| (len.max(id as usize + 1), longest.max(bytes)));
+        Ok(Self { inner, config, spelling, longest_token, len })
+    }
+
+    /// One more than the largest id.
+    pub fn id_limit(&self) -> usize {
+        self.len
+    }
+
+    /// The most bytes of text that one token stands for.
+    pub fn longest_token(&self) -> usize {
+        self.longest_token
+    }
+
+    /// The text of a token that the config names, such as `eos_token`.
+    pub(crate) fn special(&self, role: &str) -> Option<&str> {
+        let token = self.config.raw(role)?;
+        token.as_str().or_else(|| token["content"].as_str())
+    }
+
+    pub fn end_of_sequence(&self) -> Option<u32> {
+        self.inner.token_to_id(self.special("eos_token")?)
+    }
+
+    pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
+        let encoding = self.inner.encode_fast(text, add_special_tokens);
+        let encoding =
+            encoding.map_err(|cause| error!("bad-text", "the tokenizer cannot encode this text: {cause}"))?;
+        let (ids, added) = (encoding.get_ids(), encoding.get_special_tokens_mask());
+        // Text that already begins with BOS gets no second one.
+        let is_doubled = matches!((ids, added), ([first, second, ..], [1, 0, ..]) if first == second);
+        Ok(ids[usize::from(is_doubled)..].to_vec())
+    }
+
+    /// Ids that the tokenizer lacks, as in a padded vocabulary, give no text.
+    pub fn decode(&self, ids: &[u32]) -> String {
+        self.inner.decode(ids, false).unwrap_or_default()
+    }
+
+    /// The token's entry in the vocabulary, such as `Ġthe`.
+    pub fn name(&self, id: u32) -> String {
+        self.inner.id_to_token(id).unwrap_or_default()
+    }
+
+    pub fn is_special(&self, id: u32) -> bool {
+        self.inner.get_added_vocabulary().get_added_tokens_decoder().get(&id).is_some_and(|token| token.special)
+    }
+
+    /// What the token adds to the text before it. That may be part of a character.
+    pub fn bytes(&self, id: u32) -> Vec<u8> {
+        let Some(name) = self.inner.id_to_token(id) else {
+            return Vec::new();
+        };
+        let lone_byte =
+            || u8::from_str_radix(name.strip_prefix("<0x")?.strip_suffix('>').filter(|hex| hex.len() == 2)?, 16).ok();
+        match (&self.spelling, lone_byte()) {
+            _ if self.is_special(id) => name.into(),
+            (Spelling::ByteLevel, _) => name.chars().map(byte_of).collect::<Option<_>>().unwrap_or_else(|| name.into()),
+            (Spelling::ByteFallback, Some(byte)) => vec![byte],
+            _ => {
+                // Decoders strip a space from the start of a text, so decode the token after another.
+                let pair = vec!["a".into(), name];
+                let text = self.inner.get_decoder().map_or(Ok(pair.join(" ")), |decoder| decoder.decode(pair));
+                text.unwrap_or_default().bytes().skip(1).collect()
+            }
+        }
+    }
+
+    pub fn text(&self, id: u32) -> String {
+        String::from_utf8_lossy(&self.bytes(id)).into_owned()
+    }
+}
+
+/// Byte-level vocabularies keep printable Latin-1 as it is, and move the other bytes, in order, up to U+0100.
+fn byte_of(letter: char) -> Option<u8> {
+    match u32::from(letter) {
+        code @ (0x21..=0x7e | 0xa1..=0xac | 0xae..=0xff) => Some(code as u8),
+        code @ 0x100..=0x120 => Some((code - 0x100) as u8),
+        code @ 0x121..=0x142 => Some((code - 0x121 + 0x7f) as u8),
+        0x143 => Some(0xad),
+        _ => None,
+    }
+}

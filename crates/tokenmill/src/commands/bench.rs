@@ -1,0 +1,166 @@
+use std::fmt::Display;
+use std::path::PathBuf;
+
+use clap::{Args, Subcommand};
+use engine::{Engine, Options};
+use lab::Workload;
+use serde_json::Value;
+
+use crate::flags::EngineFlags;
+use crate::flags::values::count;
+use crate::{Outcome, terminal};
+
+const MOST: u64 = 1 << 20;
+
+#[derive(Subcommand)]
+pub enum Bench {
+    /// Tokens a second over many requests
+    Throughput(Throughput),
+    /// The time that one batch takes
+    Latency(Latency),
+}
+
+#[derive(Args)]
+struct Shared {
+    #[command(flatten)]
+    engine: EngineFlags,
+    /// Samples of each prompt
+    #[arg(long, default_value_t = 1, value_parser = count::<1024>)]
+    n: usize,
+    /// Also write the figures to this file
+    #[arg(long, value_name = "FILE")]
+    output_json: Option<PathBuf>,
+    /// Leave the output as tokens
+    #[arg(long)]
+    disable_detokenize: bool,
+}
+
+#[derive(Args)]
+pub struct Throughput {
+    #[command(flatten)]
+    shared: Shared,
+    /// Requests, all submitted at once
+    #[arg(long, value_name = "N", default_value_t = 1000, value_parser = count::<MOST>)]
+    num_prompts: usize,
+    /// Tokens in each prompt
+    #[arg(long, alias = "random-input-len", value_name = "N", default_value_t = 1024, value_parser = count::<MOST>)]
+    input_len: usize,
+    /// Tokens generated for each
+    #[arg(long, alias = "random-output-len", value_name = "N", default_value_t = 128, value_parser = count::<MOST>)]
+    output_len: usize,
+    /// Tokens that all prompts begin with, before their own
+    #[arg(long, alias = "random-prefix-len", value_name = "N", default_value_t = 0)]
+    prefix_len: u32,
+    /// Draw each length from within this share of itself
+    #[arg(long, value_name = "SHARE", default_value_t = 0.0, value_parser = ratio)]
+    random_range_ratio: f64,
+    /// Requests to run before the timed ones
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    num_warmups: u16,
+    /// Prompts are random tokens
+    #[arg(long, value_name = "NAME", value_parser = ["random"])]
+    dataset_name: Option<String>,
+    /// The engine that is measured: this one, under either name
+    #[arg(long, value_name = "NAME", value_parser = ["tokenmill", "vllm"])]
+    backend: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Latency {
+    #[command(flatten)]
+    shared: Shared,
+    /// Requests in the batch
+    #[arg(long, value_name = "N", default_value_t = 8, value_parser = count::<MOST>)]
+    batch_size: usize,
+    /// Tokens in each prompt
+    #[arg(long, value_name = "N", default_value_t = 32, value_parser = count::<MOST>)]
+    input_len: usize,
+    /// Tokens generated for each
+    #[arg(long, value_name = "N", default_value_t = 128, value_parser = count::<MOST>)]
+    output_len: usize,
+    /// Runs before the timed ones
+    #[arg(long, value_name = "N", default_value_t = 10)]
+    num_iters_warmup: u16,
+    /// Timed runs
+    #[arg(long, value_name = "N", default_value_t = 30, value_parser = count::<MOST>)]
+    num_iters: usize,
+}
+
+fn ratio(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|ratio| (0.0..1.0).contains(ratio)).ok_or("expected a number from 0 to below 1")
+}
+
+impl Bench {
+    pub fn run(self) -> Outcome {
+        match self {
+            Self::Throughput(flags) => {
+                let Throughput {
+                    shared,
+                    num_prompts: prompts,
+                    input_len,
+                    output_len,
+                    random_range_ratio: range_ratio,
+                    ..
+                } = flags;
+                let workload = Workload {
+                    prompts,
+                    prefix_len: flags.prefix_len as usize,
+                    input_len,
+                    output_len,
+                    range_ratio,
+                    n: shared.n,
+                };
+                shared.measure(&workload, |engine| {
+                    Workload { prompts: flags.num_warmups.into(), ..workload }.throughput(engine, 1)?;
+                    workload.throughput(engine, 0).map(|result| (result.json(), result))
+                })
+            }
+            Self::Latency(Latency {
+                shared,
+                batch_size: prompts,
+                input_len,
+                output_len,
+                num_iters_warmup,
+                num_iters,
+            }) => {
+                let workload =
+                    Workload { prompts, prefix_len: 0, input_len, output_len, range_ratio: 0.0, n: shared.n };
+                shared.measure(&workload, |engine| {
+                    workload.latency(engine, num_iters_warmup.into(), num_iters).map(|result| (result.json(), result))
+                })
+            }
+        }
+    }
+}
+
+impl Shared {
+    fn measure<R: Display>(
+        self,
+        workload: &Workload,
+        run: impl FnOnce(&Engine) -> engine::Result<(Value, R)>,
+    ) -> Outcome {
+        let options = Options {
+            tokenizer_optional: true,
+            skip_tokenizer_init: self.disable_detokenize,
+            ..self.engine.options()?
+        };
+        let unwritable = |path: &PathBuf, cause| format!("cannot write {}: {cause}", path.display());
+        if let Some(path) = &self.output_json {
+            let existed = path.exists();
+            std::fs::File::options().create(true).append(true).open(path).map_err(|cause| unwritable(path, cause))?;
+            existed.then_some(()).or_else(|| std::fs::remove_file(path).ok());
+        }
+        let (model, engine) = (options.model.clone(), Engine::start(options)?);
+        if workload.longest() > engine.max_model_len() {
+            let (needed, limit) = (workload.longest(), engine.max_model_len());
+            return Err(format!("a request has {needed} tokens, but the context is {limit}; lower --input-len or --output-len, or raise --max-model-len").into());
+        }
+        let (mut json, report) = run(&engine)?;
+        terminal::print(report);
+        if let Some(path) = &self.output_json {
+            json["model_id"] = model.into();
+            std::fs::write(path, format!("{json:#}\n")).map_err(|cause| unwritable(path, cause))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,65 @@
+use std::io::{IsTerminal, stdin};
+
+use clap::Args;
+use engine::{Engine, Params};
+use serde_json::json;
+
+use crate::flags::{EngineFlags, SamplingFlags};
+use crate::{Outcome, terminal};
+
+#[derive(Args)]
+pub struct Chat {
+    #[command(flatten)]
+    engine: EngineFlags,
+    /// The system message
+    #[arg(long, value_name = "TEXT")]
+    system_prompt: Option<String>,
+    /// Answer this one message and exit
+    #[arg(long, value_name = "MESSAGE")]
+    quick: Option<String>,
+    #[command(flatten)]
+    sampling: SamplingFlags,
+}
+
+impl Chat {
+    pub fn run(self) -> Outcome {
+        let (engine, params) = (Engine::start(self.engine.options()?)?, self.sampling.params());
+        let mut chat = engine::Chat { add_generation_prompt: true, ..Default::default() };
+        chat.messages.extend(self.system_prompt.map(|text| json!({"role": "system", "content": text})));
+        if let Some(message) = self.quick {
+            return turn(&engine, &params, &mut chat, &message);
+        }
+        let is_interactive = stdin().is_terminal();
+        if is_interactive {
+            tracing::info!("type a message and press Enter; Ctrl-D ends the chat");
+        }
+        loop {
+            terminal::print(if is_interactive { "> " } else { "" });
+            let Some(line) = stdin().lines().next().transpose()? else {
+                return Ok(());
+            };
+            let message = line.trim_start_matches('\u{feff}').trim();
+            if !message.is_empty() {
+                match turn(&engine, &params, &mut chat, message) {
+                    Err(error) if is_interactive => tracing::error!("{error}"),
+                    outcome => outcome?,
+                }
+            }
+        }
+    }
+}
+
+/// A turn that fails leaves the conversation as it was.
+fn turn(engine: &Engine, params: &Params, chat: &mut engine::Chat, message: &str) -> Outcome {
+    let (mut longer, mut reply) = (chat.clone(), String::new());
+    longer.messages.push(json!({"role": "user", "content": message}));
+    let prompt = engine.encode("messages", &engine.render(&longer)?, false)?;
+    engine.run(engine.requests(vec![prompt], params)?, |output| {
+        terminal::print_generated(&output.text);
+        reply.push_str(&output.text);
+    })?;
+    terminal::print('\n');
+    longer.messages.push(json!({"role": "assistant", "content": reply}));
+    *chat = longer;
+    Ok(())
+}
