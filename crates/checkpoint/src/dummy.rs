@@ -14,15 +14,7 @@ impl Source for Dummy {
     }
 
     fn matrix(&self, module: &str, outputs: usize, inputs: usize, _role: Role) -> Result<Stored> {
-        let (float, seed) = (self.float, seed(module));
-        Ok(Stored::new(float.name(), WeightSpec::dense(outputs, inputs, float), move |rows, spec| {
-            let mut values = Vec::with_capacity(rows.len() * inputs);
-            for row in rows {
-                let (mut random, size) = (fastrand::Rng::with_seed(seed ^ row as u64), 2.0 / (inputs as f32).sqrt());
-                values.extend((0..inputs).map(|_| (random.f32() - 0.5) * size));
-            }
-            Ok(Weight::new(spec, float.encode_all(&values), Vec::new()))
-        }))
+        Ok(Stored::random(self.float.name(), WeightSpec::dense(outputs, inputs, self.float), seed(module)))
     }
 
     fn vector(&self, name: &str, len: usize) -> Result<Stored> {

@@ -55,7 +55,8 @@ pub fn pick<S: Simd>(s: S, row: &[Line], pick: &Pick, space: &mut [Line]) -> Opt
         return Some(Picked { token, logprobs: None });
     };
     let (peak, logits) = (largest(s, row)?, cast_slice::<_, f32>(row));
-    let log_mass = exponentiate(s, row, peak, 1.0, copy).ln();
+    copy.copy_from_slice(row);
+    let log_mass = exponentiate(s, copy, peak, 1.0).ln();
     let entry = |token: u32, rank: usize| Logprob {
         token,
         logprob: logits[token as usize] - peak - log_mass,
@@ -105,12 +106,12 @@ fn draw<S: Simd>(
         }
         return None;
     }
-    // From here on the row holds weights, of which the largest is 1.
-    let (weights, _) = cast_slice_mut::<_, Line>(candidates).split_at_mut(row.len());
-    let mut mass = f64::from(exponentiate(s, row, peak, sampling.temperature, weights));
-    row.copy_from_slice(weights);
-    let mut kept = if sampling.top_k > 0 {
-        let top = likeliest(s, row, sampling.top_k, candidates);
+    // Close logits can round to one weight, so the likeliest are chosen first. From then on the row holds weights.
+    let count = likeliest(s, row, sampling.top_k, candidates).len();
+    let mut mass = f64::from(exponentiate(s, row, peak, sampling.temperature));
+    let mut kept = if count > 0 {
+        let (top, weights) = (&mut candidates[..count], cast_slice::<_, f32>(row));
+        top.iter_mut().for_each(|entry| *entry = Candidate::new(weights[entry.token() as usize], entry.token() as usize));
         top.sort_unstable();
         let count = top.partition_point(|candidate| candidate.value() >= sampling.min_p);
         &mut top[..count]
@@ -171,13 +172,13 @@ fn largest<S: Simd>(s: S, row: &[Line]) -> Option<f32> {
     Some(s.largest(peaks)).filter(|peak| peak.is_finite())
 }
 
-/// Writes `exp((logit - peak) / temperature)`, and returns the sum.
+/// Replaces each logit with `exp((logit - peak) / temperature)`, and returns the sum.
 #[inline(always)]
-fn exponentiate<S: Simd>(s: S, row: &[Line], peak: f32, temperature: f32, weights: &mut [Line]) -> f32 {
+fn exponentiate<S: Simd>(s: S, row: &mut [Line], peak: f32, temperature: f32) -> f32 {
     let mut masses = s.splat(0.0);
-    for (line, weight) in row.iter().zip(weights) {
+    for line in row {
         let value = s.exp2::<6>(s.mul(s.sub(s.load(&line.0), s.splat(peak)), s.splat(LOG2_E / temperature)));
-        (masses, *weight) = (s.add(masses, value), cast(value));
+        (masses, *line) = (s.add(masses, value), cast(value));
     }
     s.sum(masses)
 }
@@ -196,7 +197,7 @@ fn at_least<'a, S: Simd>(s: S, row: &[Line], floor: f32, candidates: &'a mut [Ca
     &mut candidates[..count]
 }
 
-/// The `count` largest finite entries, in no order.
+/// The `count` largest finite entries, in no order, at the start of `candidates`.
 #[inline(always)]
 fn likeliest<'a, S: Simd>(s: S, row: &[Line], count: usize, candidates: &'a mut [Candidate]) -> &'a mut [Candidate] {
     if count == 0 {

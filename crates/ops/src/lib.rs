@@ -5,6 +5,7 @@ mod batch;
 mod error;
 mod float;
 mod layers;
+mod random;
 mod rank;
 mod rope;
 mod sampling;

@@ -29,6 +29,8 @@ enum Command {
     /// Measure speed
     #[command(subcommand)]
     Bench(bench::Bench),
+    /// List the instruction sets that this CPU runs, best first; TOKENMILL_CPU_LEVEL chooses one
+    Levels,
 }
 
 type Outcome = Result<(), Box<dyn std::error::Error>>;
@@ -39,6 +41,10 @@ fn run() -> Outcome {
         Command::Complete(command) => command.run(),
         Command::Chat(command) => command.run(),
         Command::Bench(command) => command.run(),
+        Command::Levels => {
+            engine::Level::available().iter().for_each(|level| terminal::print(format_args!("{}\n", level.name())));
+            Ok(())
+        }
     }
 }
 

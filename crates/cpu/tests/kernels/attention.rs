@@ -1,0 +1,129 @@
+use std::sync::Arc;
+
+use ops::{Attention, BLOCK_TOKENS, Backend, Batch, CacheGroups, CacheSpec, Float, Heads, Slice};
+use proptest::prelude::*;
+use proptest::sample::select;
+use tokenmill_cpu::Level;
+
+use crate::{MAX_ROWS, cases, cpu, random_values, tensor};
+
+const KV_SCALES: [f32; 2] = [0.5, 2.0];
+
+#[derive(Clone, Copy, Debug)]
+struct Case {
+    heads: Heads,
+    len: usize,
+    window: Option<usize>,
+    soft_cap: Option<f32>,
+    float: Float,
+    seed: u64,
+}
+
+fn case() -> impl Strategy<Value = Case> {
+    let heads = (1..3usize, select(vec![1, 2, 3, 7]), select(vec![6, 16, 40, 64, 80]));
+    let window = select(vec![None, None, Some(1), Some(31), Some(64), Some(270)]);
+    let len = prop_oneof![3 => 1..100usize, 1 => 250..600usize];
+    (heads, len, window, select(vec![None, Some(2.0)]), select(vec![Float::Bf16, Float::E4m3]), any::<u64>()).prop_map(
+        |((kv, group, dim), len, window, soft_cap, float, seed)| Case {
+            heads: Heads { query: kv * group, kv, dim },
+            len,
+            window,
+            soft_cap,
+            float,
+            seed,
+        },
+    )
+}
+
+impl Case {
+    fn width(&self) -> usize {
+        self.heads.value_column(self.heads.kv)
+    }
+
+    fn scale(&self) -> f32 {
+        5.0 / (self.heads.dim as f32).sqrt()
+    }
+
+    /// Multiples of 1/8, which the cache holds exactly.
+    fn qkv(&self) -> Vec<f32> {
+        random_values(self.len * self.width(), self.seed).iter().map(|value| (value * 8.0).round() / 8.0).collect()
+    }
+
+    fn run(&self, level: Level, threads: usize, chunk: usize) -> Vec<f32> {
+        let (cpu, blocks, columns) =
+            (&mut cpu(level, threads), self.len.div_ceil(BLOCK_TOKENS), self.heads.query * self.heads.dim);
+        let groups = CacheGroups::new(&[self.window; 2]);
+        cpu.create_cache(
+            &CacheSpec { heads: self.heads.kv, head_dim: self.heads.dim, float: self.float, groups },
+            blocks,
+        )
+        .unwrap();
+        let (kv_scales, soft_cap) = (Some(KV_SCALES.map(|scale| vec![scale])), self.soft_cap);
+        let attention =
+            Attention { layer: 1, heads: self.heads, scale: self.scale(), soft_cap, qk_norms: None, kv_scales };
+        let mut table: Vec<u32> = (0..blocks as u32).collect();
+        fastrand::Rng::with_seed(self.seed).shuffle(&mut table);
+        let (mut qkv, mut out) = (tensor(cpu, self.width(), &[]), tensor(cpu, columns, &[]));
+        let mut attend = |start: usize, values: &[f32]| {
+            let (len, mut table) = (values.len() / self.width(), table.clone());
+            table[..self.window.map_or(0, |window| (start + 1).saturating_sub(window) / BLOCK_TOKENS)].fill(u32::MAX);
+            let slice = Slice { start, len, rope_length: 0, blocks: Arc::new(vec![table]) };
+            qkv.fill(self.width(), values);
+            cpu.attend(&attention, &Batch { tokens: vec![0; len], slices: vec![slice] }, None, &mut qkv, &mut out);
+            (0..len).flat_map(|row| out.row(row).to_vec()).collect::<Vec<_>>()
+        };
+        // What an earlier request left in the blocks must not matter, even if it was not a number.
+        for start in (0..blocks * BLOCK_TOKENS).step_by(BLOCK_TOKENS) {
+            attend(start, &vec![if chunk % 2 == 0 { f32::NAN } else { 3e38 }; BLOCK_TOKENS * self.width()]);
+        }
+        self.qkv()
+            .chunks(chunk * self.width())
+            .enumerate()
+            .flat_map(|(index, values)| attend(index * chunk, values))
+            .collect()
+    }
+
+    fn expected(&self) -> Vec<f64> {
+        let (qkv, Heads { query, dim, .. }, mut out) = (self.qkv(), self.heads, Vec::new());
+        let at = |position: usize, column: usize| {
+            qkv[position * self.width() + column..][..dim].iter().map(|&value| f64::from(value))
+        };
+        for (position, head) in (0..self.len).flat_map(|position| (0..query).map(move |head| (position, head))) {
+            let (kv, seen) = (
+                head / self.heads.queries_per_kv(),
+                self.window.map_or(0, |window| (position + 1).saturating_sub(window))..=position,
+            );
+            let (mut sums, mut mass) = (vec![0.0; dim], 0.0);
+            for other in seen {
+                let score =
+                    at(position, head * dim).zip(at(other, self.heads.key_column(kv))).map(|(q, k)| q * k).sum::<f64>()
+                        * f64::from(self.scale());
+                let weight = self.soft_cap.map(f64::from).map_or(score, |cap| cap * (score / cap).tanh()).exp();
+                sums.iter_mut()
+                    .zip(at(other, self.heads.value_column(kv)))
+                    .for_each(|(sum, value)| *sum += weight * value);
+                mass += weight;
+            }
+            out.extend(sums.iter().map(|sum| sum / mass));
+        }
+        out
+    }
+}
+
+proptest! {
+    #![proptest_config(cases(60))]
+
+    #[test]
+    fn attention_matches_its_definition_and_chunks_change_no_bit(case in case(), chunk in select(vec![1, 2, 7, 33]), threads in 1..4usize) {
+        let expected = case.expected();
+        for level in Level::available() {
+            let whole = case.run(level, 1, MAX_ROWS);
+            // The bf16 level rounds the softmax's weights to 8 bits.
+            let limit = if level == Level::Avx512Bf16 { 1.0 / 256.0 } else { 1e-4 };
+            for (&got, expected) in whole.iter().zip(&expected) {
+                prop_assert!((f64::from(got) - expected).abs() < limit, "{level:?}: {got}, expected {expected}");
+            }
+            prop_assert!(case.run(level, threads, chunk) == whole, "{level:?}");
+        }
+    }
+}

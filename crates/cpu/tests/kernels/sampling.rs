@@ -1,0 +1,103 @@
+use std::collections::HashMap;
+
+use ops::{Backend, Choice, Draw, Penalties, Pick, Picked, Sampling};
+use proptest::prelude::*;
+use proptest::sample::select;
+use tokenmill_cpu::{Cpu, Level};
+
+use crate::{MAX_ROWS, cases, cpu, random_values, tensor};
+
+const GREEDY: Sampling = Sampling { temperature: 0.0, min_p: 0.0, top_k: 0, top_p: 1.0 };
+
+fn draw(sampling: Sampling, uniform: f64, seen: &HashMap<u32, u32>) -> Draw<'_> {
+    Draw { sampling, uniform, allowed: &[], banned: &[], bias: &[], penalties: Penalties::NONE, seen }
+}
+
+fn pick(cpu: &mut Cpu, logits: &[f32], choice: Choice, logprobs: Option<usize>) -> Option<Picked> {
+    let mut logits = tensor(cpu, logits.len(), logits);
+    cpu.sample(&mut logits, &[Pick { choice, logprobs }]).remove(0)
+}
+
+/// The distribution, by sorting.
+fn expected(logits: &[f32], sampling: Sampling) -> Vec<f64> {
+    let mut order: Vec<usize> = (0..logits.len()).collect();
+    order.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
+    let peak = logits[order[0]];
+    let weight = |token: &usize| f64::from((logits[*token] - peak) / sampling.temperature).exp();
+    order.retain(|token| weight(token) >= sampling.min_p.into());
+    order.truncate(if sampling.top_k == 0 { usize::MAX } else { sampling.top_k });
+    let mut left = order.iter().map(weight).sum::<f64>() * f64::from(sampling.top_p);
+    order.retain(|token| {
+        let is_needed = left > 0.0;
+        left -= weight(token);
+        is_needed
+    });
+    let mass: f64 = order.iter().map(weight).sum();
+    (0..logits.len()).map(|token| if order.contains(&token) { weight(&token) / mass } else { 0.0 }).collect()
+}
+
+proptest! {
+    #![proptest_config(cases(150))]
+
+    /// Evenly spaced draws give each token its share to within one draw.
+    #[test]
+    fn draws_follow_the_filtered_distribution(
+        size in 1..400usize, temperature in 0.2..2.0f32, min_p in select(vec![0.0, 0.0, 0.05, 1.0]),
+        top_k in select(vec![0, 0, 1, 5, 50, 1000]), top_p in select(vec![1.0, 1.0, 0.9, 0.3, 1e-6]), seed: u64,
+    ) {
+        let logits: Vec<f32> = random_values(size, seed).iter().map(|value| value.powi(5) * 9.0).collect();
+        let (sampling, seen) = (Sampling { temperature, min_p, top_k, top_p }, HashMap::new());
+        let draws = (0..MAX_ROWS).map(|row| draw(sampling, (row as f64 + 0.5) / MAX_ROWS as f64, &seen));
+        let picks: Vec<_> = draws.map(|draw| Pick { choice: Choice::Draw(draw), logprobs: None }).collect();
+        for level in Level::available() {
+            let (cpu, mut counts) = (&mut cpu(level, 2), vec![0.0; size]);
+            let mut rows = tensor(cpu, size, &logits.repeat(MAX_ROWS));
+            cpu.sample(&mut rows, &picks).into_iter().for_each(|picked| counts[picked.unwrap().token as usize] += 1.0);
+            for (count, share) in counts.into_iter().zip(expected(&logits, sampling)) {
+                prop_assert!((count - share * MAX_ROWS as f64).abs() < 1.01 && (share > 0.0 || count == 0.0), "{level:?}: {count} for {share}");
+            }
+        }
+    }
+
+    #[test]
+    fn logprobs_are_the_log_softmax_with_ranks(size in 1..3000usize, count in 0..21usize, seed: u64) {
+        let logits: Vec<f32> = random_values(size, seed).iter().map(|value| (value * 40.0).round() / 4.0 + 0.125).collect();
+        let log_mass = logits.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln();
+        let mut order: Vec<u32> = (0..size as u32).collect();
+        order.sort_by(|&a, &b| logits[b as usize].total_cmp(&logits[a as usize]));
+        for level in Level::available() {
+            let got = pick(&mut cpu(level, 1), &logits, Choice::Given(0), Some(count)).unwrap().logprobs.unwrap();
+            prop_assert_eq!(got.top.iter().map(|entry| entry.token).collect::<Vec<_>>(), &order[..count.min(size)]);
+            prop_assert_eq!(got.chosen.rank as usize, 1 + order.iter().position(|&token| token == 0).unwrap());
+            for entry in got.top.iter().chain([&got.chosen]) {
+                prop_assert!((f64::from(entry.logprob) - f64::from(logits[entry.token as usize]) + log_mass).abs() < 1e-5);
+            }
+        }
+    }
+}
+
+#[test]
+fn adjustments_move_the_choice() {
+    let (cpu, logits) = (&mut cpu(Level::available()[0], 1), [4.0, 3.0, -1.0, 2.5, -1.5]);
+    // Token 0 was generated twice, and token 1 is only in the prompt.
+    let seen = HashMap::from([(0, 2), (1, 0), (2, 0)]);
+    let plain = || draw(GREEDY, 0.0, &seen);
+    let penalized =
+        |repetition, frequency, presence| Draw { penalties: Penalties { repetition, frequency, presence }, ..plain() };
+    let cases = [
+        (plain(), 0),
+        (Draw { banned: &[0], ..plain() }, 1),
+        (Draw { allowed: &[2, 4], ..plain() }, 2),
+        (Draw { bias: &[(4, 5.6)], ..plain() }, 4),
+        (penalized(2.0, 0.0, 0.0), 3),
+        (Draw { allowed: &[2, 4], ..penalized(2.0, 0.0, 0.0) }, 4),
+        (penalized(1.0, 0.6, 0.0), 1),
+        (penalized(1.0, 0.0, 0.6), 0),
+        (penalized(1.0, 0.0, 1.1), 1),
+    ];
+    for (index, (draw, token)) in cases.into_iter().enumerate() {
+        let picked = pick(cpu, &logits, Choice::Draw(draw), Some(1)).unwrap();
+        assert_eq!((picked.token, picked.logprobs.unwrap().top[0].token), (token, 0), "case {index}");
+    }
+    assert_eq!(pick(cpu, &[f32::NAN; 5], Choice::Draw(plain()), None), None);
+}

@@ -1,0 +1,126 @@
+//! Same request, same bits: nothing about how a request is scheduled may change its tokens or logprobs.
+
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::test_runner::RngSeed;
+use serde_json::{Value, json};
+use tokenmill_engine::{Engine, Level, Options, Output, Params, Quantization};
+
+const LENGTH: usize = 352;
+
+/// What each model adds to a small Llama's config.
+fn models() -> Vec<Value> {
+    vec![
+        json!({}),
+        json!({"torch_dtype": "float16", "num_key_value_heads": 6}),
+        json!({"max_position_embeddings": 100, "rope_scaling": {"type": "dynamic", "factor": 4.0}}),
+    ]
+}
+
+fn folder(model: &Value) -> tempfile::TempDir {
+    let mut config = json!({
+        "model_type": "llama", "vocab_size": 301, "hidden_size": 72, "intermediate_size": 136, "num_hidden_layers": 2,
+        "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 24, "max_position_embeddings": LENGTH,
+    });
+    config.as_object_mut().unwrap().extend(model.as_object().unwrap().clone());
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    folder
+}
+
+fn options(folder: &tempfile::TempDir) -> Options {
+    let options = Options::new(folder.path().to_str().unwrap());
+    Options { dummy_weights: true, tokenizer_optional: true, max_model_len: Some(LENGTH), threads: Some(1), ..options }
+}
+
+type Job = (Vec<u32>, Params);
+
+fn job() -> impl Strategy<Value = Job> {
+    let prompt = (select(vec![0, 70, 70, 250]), prop::collection::vec(0..301u32, 1..40));
+    (prompt, 1..60i64, select(vec![0.0, 1.0]), prop::bool::weighted(0.3), any::<u64>()).prop_map(
+        |((shared, own), max_tokens, temperature, scored, seed)| {
+            let params = Params {
+                max_tokens: Some(max_tokens),
+                temperature: Some(temperature),
+                top_p: Some(0.9),
+                frequency_penalty: Some(0.3),
+                seed: Some(seed),
+                logprobs: Some(2),
+                prompt_logprobs: scored.then_some(1),
+                ..Params::default()
+            };
+            ((0..shared).chain(own).collect(), params)
+        },
+    )
+}
+
+fn run(engine: &Engine, jobs: &[Job]) -> Vec<Output> {
+    let requests = jobs.iter().flat_map(|(prompt, params)| engine.requests(vec![prompt.clone()], params).unwrap());
+    engine.generate(requests.collect()).unwrap()
+}
+
+fn results(outputs: Vec<Output>) -> Vec<Output> {
+    outputs.into_iter().map(|output| Output { index: 0, cached_tokens: 0, ..output }).collect()
+}
+
+/// Each job by itself, in one chunk, on one thread, with no prefix cache.
+fn alone(options: &Options, jobs: &[Job]) -> Vec<Output> {
+    let engine = Engine::start(Options { enable_prefix_caching: false, ..options.clone() }).unwrap();
+    results(jobs.chunks(1).flat_map(|job| run(&engine, job)).collect())
+}
+
+/// The smallest cache that the engine accepts, to the nearest 4 KiB.
+fn tightest(options: &Options) -> Engine {
+    let start =
+        |pages: u64| Engine::start(Options { kv_cache_memory_bytes: Some(pages << 12), ..options.clone() }).ok();
+    (1..1000).find_map(start).unwrap()
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 120, rng_seed: RngSeed::Fixed(5), failure_persistence: None, max_shrink_iters: 20, ..Default::default() })]
+
+    #[test]
+    fn batch_chunks_preemption_prefix_hits_and_threads_change_no_bit(
+        model in select(models()), level in select(Level::available()),
+        quantization in select(vec![None, Some(Quantization::Int8)]),
+        jobs in prop::collection::vec(job(), 2..7), chunk in select(vec![1, 13, 64, 512]), threads in 1..4usize, tight: bool,
+    ) {
+        let folder = folder(&model);
+        let options = Options { level: Some(level), quantization, ..options(&folder) };
+        let expected = alone(&options, &jobs);
+        let options = Options { max_num_batched_tokens: chunk, threads: Some(threads), ..options };
+        let engine = if tight { tightest(&options) } else { Engine::start(options).unwrap() };
+        // The second round finds the first one's prefixes.
+        for _ in 0..2 {
+            prop_assert!(results(run(&engine, &jobs)) == expected);
+        }
+        prop_assert_eq!(engine.stats().used_blocks, 0);
+    }
+}
+
+#[test]
+fn those_conditions_do_preempt_and_do_hit() {
+    let folder = folder(&json!({}));
+    let params = Params { max_tokens: Some(200), temperature: Some(0.0), logprobs: Some(0), ..Params::default() };
+    let jobs: Vec<Job> = (0..4).map(|last| ((0..70).chain([last]).collect(), params.clone())).collect();
+    let engine = tightest(&options(&folder));
+    let outputs = run(&engine, &jobs);
+    assert!(engine.stats().preemptions > 0);
+    assert_eq!(outputs.iter().map(|output| output.cached_tokens).collect::<Vec<_>>(), [0, 64, 64, 64]);
+    assert!(results(outputs) == alone(&options(&folder), &jobs));
+}
+
+#[test]
+fn a_dropped_ticket_frees_its_requests() {
+    let folder = folder(&json!({}));
+    let engine = Engine::start(options(&folder)).unwrap();
+    let requests =
+        engine.requests(vec![vec![1, 2, 3]], &Params { n: Some(2000), stream: true, ..Params::default() }).unwrap();
+    let (sender, outputs) = std::sync::mpsc::channel();
+    let ticket = engine.submit(requests, move |output| sender.send(output).unwrap());
+    outputs.recv().unwrap();
+    drop(ticket);
+    assert!(outputs.iter().filter(|output| output.finish.is_some()).count() < 2000);
+    run(&engine, &[(vec![1], Params { max_tokens: Some(1), ..Params::default() })]);
+    assert_eq!((engine.stats().used_blocks, engine.stats().waiting), (0, 0));
+}

@@ -1,0 +1,157 @@
+//! Drives the scheduler against a cache that remembers what was written where.
+
+use std::collections::HashMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use ops::{BLOCK_TOKENS, CacheGroups};
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::test_runner::RngSeed;
+use tokenmill_scheduler::{Id, Limits, Request, Scheduler, Step};
+
+#[derive(Clone, Debug)]
+struct Job {
+    arrival: usize,
+    prompt: Vec<u32>,
+    new_tokens: usize,
+    scored: bool,
+    salt: u8,
+    /// The length past which its rope changes.
+    switch: usize,
+    aborted_at: Option<usize>,
+}
+
+fn job() -> impl Strategy<Value = Job> {
+    let prompt = (0..2u32, 0..150u32, 1..40u32, any::<u32>());
+    let prompt = prompt.prop_map(|(family, shared, own, seed)| {
+        (0..shared).map(|at| at + family).chain((0..own).map(|at| at ^ seed)).collect()
+    });
+    let rest =
+        (prop::bool::weighted(0.2), 0..2u8, select(vec![100, 999, 999]), prop::option::weighted(0.15, 0..60usize));
+    (0..30usize, prompt, 1..70usize, rest).prop_map(|(arrival, prompt, new_tokens, (scored, salt, switch, abort))| {
+        Job { arrival, prompt, new_tokens, scored, salt, switch, aborted_at: abort.map(|after| arrival + after) }
+    })
+}
+
+/// What a position's key stands for: all that shaped it.
+fn fingerprints(tokens: &[u32], salt: u8, rope_length: usize, group: usize) -> Vec<u64> {
+    let mut hasher = DefaultHasher::new();
+    (salt, rope_length, group).hash(&mut hasher);
+    let add = |token: &u32| {
+        token.hash(&mut hasher);
+        hasher.finish()
+    };
+    tokens.iter().map(add).collect()
+}
+
+/// Writes the step's positions, and then checks all that they can see, as attention does.
+fn execute(
+    step: &Step,
+    scheduler: &Scheduler,
+    jobs: &[Job],
+    windows: &[Option<usize>],
+    cache: &mut [[u64; BLOCK_TOKENS]],
+) {
+    for writing in [true, false] {
+        for ((slice, part), (group, window)) in step
+            .batch
+            .slices
+            .iter()
+            .zip(&step.parts)
+            .flat_map(|pair| windows.iter().enumerate().map(move |group| (pair, group)))
+        {
+            let keys = fingerprints(scheduler.tokens(part.id), jobs[part.id as usize].salt, slice.rope_length, group);
+            let first =
+                if writing { slice.start } else { window.map_or(0, |window| (slice.start + 1).saturating_sub(window)) };
+            for (position, &key) in keys.iter().enumerate().take(slice.start + slice.len).skip(first) {
+                let slot = &mut cache[slice.blocks[group][position / BLOCK_TOKENS] as usize][position % BLOCK_TOKENS];
+                if writing {
+                    *slot = key
+                } else {
+                    assert_eq!(*slot, key, "request {} reads a wrong key at {position}", part.id)
+                }
+            }
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 400, rng_seed: RngSeed::Fixed(3), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn every_request_reads_its_own_keys_none_starves_and_no_block_leaks(
+        jobs in prop::collection::vec(job(), 1..10),
+        layers in select(vec![vec![None], vec![Some(40)], vec![Some(32), None], vec![Some(5), Some(5), None]]),
+        step_tokens in select(vec![3, 16, 50, 500]), sequences in 1..8usize, spare in select(vec![0, 1, 5, 100]), prefix_caching: bool,
+    ) {
+        let groups = CacheGroups::new(&layers);
+        let longest = jobs.iter().map(|job| job.prompt.len() + job.new_tokens).max().unwrap();
+        let (blocks, windows) = (groups.blocks_for(longest, step_tokens) + spare, groups.windows.clone());
+        let mut scheduler = Scheduler::new(Limits { step_tokens, sequences, blocks, groups, prefix_caching });
+        let mut cache = vec![[0; BLOCK_TOKENS]; blocks];
+        let (mut alive, mut next_wanted) = (Vec::<Id>::new(), HashMap::new());
+        for now in 0.. {
+            for (job, id) in jobs.iter().zip(0..) {
+                if job.arrival == now {
+                    let (wanted_from, rope_length) = (if job.scored { 0 } else { job.prompt.len() - 1 }, (job.prompt.len() > job.switch).into());
+                    scheduler.add(id, Request { prompt: job.prompt.clone(), wanted_from, rope_length, salt: vec![job.salt] });
+                    next_wanted.insert(id, wanted_from);
+                    alive.push(id);
+                }
+                if job.aborted_at == Some(now) {
+                    scheduler.remove(id);
+                    alive.retain(|&other| other != id);
+                }
+            }
+            let step = scheduler.schedule();
+            prop_assert_eq!(step.parts.first().map(|part| part.id), alive.first().copied(), "the oldest request must run");
+            prop_assert!(step.batch.tokens.len() <= step_tokens && step.parts.len() <= sequences && now < 10_000);
+            if alive.is_empty() && now >= 30 {
+                break;
+            }
+            execute(&step, &scheduler, &jobs, &windows, &mut cache);
+            for part in step.parts.iter().filter(|part| !part.wanted.is_empty()) {
+                prop_assert_eq!(next_wanted.insert(part.id, part.wanted.end), Some(part.wanted.start), "each logit once, in order");
+                let (job, known) = (&jobs[part.id as usize], scheduler.tokens(part.id).len());
+                if part.wanted.end == job.prompt.len() + job.new_tokens - 1 {
+                    scheduler.remove(part.id);
+                    alive.retain(|&other| other != part.id);
+                } else if part.wanted.end == known {
+                    scheduler.append(part.id, known as u32, (known + 1 > job.switch).into());
+                }
+            }
+        }
+        let stats = scheduler.stats();
+        prop_assert_eq!((stats.used_blocks, stats.running, stats.waiting), (0, 0, 0));
+    }
+}
+
+fn scheduler(layers: &[Option<usize>], step_tokens: usize) -> Scheduler {
+    Scheduler::new(Limits {
+        step_tokens,
+        sequences: 8,
+        blocks: 1000,
+        groups: CacheGroups::new(layers),
+        prefix_caching: true,
+    })
+}
+
+fn request(len: u32) -> Request {
+    Request { prompt: (0..len).collect(), wanted_from: len as usize - 1, rope_length: 0, salt: Vec::new() }
+}
+
+#[test]
+fn samples_of_one_prompt_share_it_within_one_step() {
+    let mut scheduler = scheduler(&[None], 512);
+    (0..3).for_each(|id| scheduler.add(id, request(100)));
+    assert_eq!(scheduler.schedule().batch.tokens.len(), 100 + 4 + 4);
+    assert_eq!((scheduler.cached_tokens(0), scheduler.cached_tokens(2), scheduler.stats().used_blocks), (0, 96, 6));
+}
+
+#[test]
+fn a_windowed_layer_frees_what_it_cannot_see() {
+    let mut scheduler = scheduler(&[Some(64), None], 32);
+    scheduler.add(0, request(3200));
+    (0..100).for_each(|_| drop(scheduler.schedule()));
+    assert_eq!(scheduler.stats().used_blocks, 100 + 3);
+}

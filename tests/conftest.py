@@ -1,0 +1,20 @@
+import openai
+import pytest
+import tiny
+from harness import Server
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    return tiny.write(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def server(model):
+    with Server(model, "--served-model-name", "tiny", "alias") as running:
+        yield running
+
+
+@pytest.fixture
+def client(server):
+    return openai.OpenAI(base_url=f"http://127.0.0.1:{server.port}/v1", api_key="unused", max_retries=0)

@@ -1,0 +1,71 @@
+"""Runs the built binary."""
+
+import http.client
+import json
+import os
+import re
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+BINARY = os.environ.get("TOKENMILL_BINARY", str(ROOT / "target/release/tokenmill"))
+
+
+def run(*words, status=0, env=None, stdin=""):
+    argv = [BINARY, *map(str, words)]
+    done = subprocess.run(argv, input=stdin, capture_output=True, text=True, env=os.environ | (env or {}), timeout=300)
+    assert done.returncode == status, done.stderr
+    assert "panicked" not in done.stderr
+    return done
+
+
+def refusal(*words, **options):
+    """What a command that must fail says."""
+    return run(*words, status=1, **options).stderr
+
+
+class Server:
+    def __init__(self, *words, env=None):
+        self.argv, self.env = [BINARY, "serve", *map(str, words)], os.environ | (env or {})
+        if "--port" not in self.argv:
+            self.argv += ["--port", "0"]
+
+    def __enter__(self):
+        self.file = tempfile.TemporaryFile("a+")
+        self.process = subprocess.Popen(self.argv, stderr=self.file, env=self.env)
+        deadline = time.monotonic() + 300
+        while not (found := re.search(r"serving at http://[\d.]+:(\d+)/", self.log())):
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                self.process.kill()
+                raise AssertionError(self.log())
+            time.sleep(0.005)
+        self.port = int(found[1])
+        return self
+
+    def __exit__(self, *_):
+        self.process.terminate()
+        self.process.wait(30)
+        assert "panicked" not in self.log()
+
+    def log(self):
+        self.file.seek(0)
+        return self.file.read()
+
+    def send(self, path, body=None, headers=None):
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+        data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+        connection.request("GET" if body is None else "POST", path, data, headers or {})
+        return connection.getresponse()
+
+    def post(self, path, **body):
+        reply = self.send(path, body)
+        text = reply.read()
+        assert reply.status == 200, text
+        return json.loads(text)
+
+    def scores(self, tokens):
+        """The logprob of each token but the first."""
+        reply = self.post("/v1/completions", prompt=tokens, max_tokens=0, echo=True, logprobs=0)
+        return reply["choices"][0]["logprobs"]["token_logprobs"][1:]

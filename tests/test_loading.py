@@ -1,0 +1,42 @@
+"""Folders load, and give the textbook's answers."""
+
+import numpy as np
+import pytest
+import tiny
+from harness import Server
+from ml_dtypes import bfloat16
+
+
+def served_scores(folder, *flags, env=None):
+    with Server(folder, *flags, env=env) as server:
+        return server.scores(tiny.TOKENS)
+
+
+@pytest.mark.parametrize("level", ["", "reference"])
+@pytest.mark.parametrize("dtype", [bfloat16, np.float16, np.float32])
+def test_every_float_type(tmp_path, dtype, level):
+    tensors = tiny.weights(dtype=dtype)
+    got = served_scores(tiny.write(tmp_path, tensors=tensors), env={"TOKENMILL_CPU_LEVEL": level})
+    assert tiny.error(got, tiny.scores(tensors)) < 0.02
+
+
+def test_shards(tmp_path, server):
+    folder = tiny.write_shards(tiny.write(tmp_path, tensors={}), tiny.weights())
+    assert served_scores(folder) == server.scores(tiny.TOKENS)
+
+
+def test_int8_on_load(model):
+    assert 0.002 < tiny.error(served_scores(model, "--quantization", "int8"), tiny.scores(tiny.weights())) < 0.08
+
+
+def test_dtype_converts(tmp_path, server):
+    folder = tiny.write(tmp_path, tensors={name: t.astype(np.float32) for name, t in tiny.weights().items()})
+    assert served_scores(folder, "--dtype", "bfloat16") == server.scores(tiny.TOKENS) != served_scores(folder)
+
+
+def test_both_spellings_of_rope(tmp_path, server):
+    scaling = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+    older = tiny.CONFIG | {"rope_scaling": scaling | {"type": "llama3"}}
+    newer = tiny.CONFIG | {"rope_theta": None, "rope_parameters": scaling | {"rope_type": "llama3", "rope_theta": 500}}
+    first, second = (served_scores(tiny.write(tmp_path, config)) for config in (older, newer))
+    assert first == second != server.scores(tiny.TOKENS)
