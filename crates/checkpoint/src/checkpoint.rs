@@ -6,10 +6,21 @@ use ops::{Error, Float, Result, Role, Source, Stored, Weight, WeightSpec, error}
 use crate::containers::{self, Contents};
 use crate::formats::{self, Module};
 use crate::tensor::Tensor;
-use crate::{Config, Folder};
+use crate::{Config, Declared, Folder};
 
 /// Tensors that checkpoints often carry and that no model needs, by the end of their names.
-const LEFTOVERS: &[&str] = &["inv_freq", "cos_cached", "sin_cached", ".attn.bias", ".attn.masked_bias", "position_ids"];
+const LEFTOVERS: &[&str] = &[
+    "inv_freq",
+    "cos_cached",
+    "sin_cached",
+    ".attn.bias",
+    ".attn.masked_bias",
+    "position_ids",
+    ".q_scale",
+    ".prob_scale",
+    ".k_zero_point",
+    ".v_zero_point",
+];
 
 /// The headers of a model's weight files. Nothing more is read until a [`Stored`] is.
 pub struct Checkpoint {
@@ -23,7 +34,7 @@ impl Checkpoint {
     /// Gives nothing for a folder with no weight files.
     pub fn open(
         folder: &Folder,
-        quantization: Config,
+        Declared(quantization): Declared,
         warnings: &mut Vec<Error>,
     ) -> std::result::Result<Option<Self>, Vec<Error>> {
         Ok(containers::read(folder, warnings)?.map(|contents| Self { contents, quantization, used: Mutex::default() }))
@@ -83,8 +94,12 @@ impl Source for Checkpoint {
         if tensor.len() != len {
             return Err(formats::misshapen(&tensor, &[len]));
         }
+        let is_scale = name.ends_with("_scale");
         Ok(Stored::new(tensor.float()?.name(), WeightSpec::dense(len, 1, Float::F32), move |rows, spec| {
-            Ok(Weight::new(spec, Float::F32.encode_all(&tensor.floats(rows)?), Vec::new()))
+            let mut values = tensor.floats(rows)?;
+            // Exporters write 0 or -1 for a KV scale that was never measured.
+            values.iter_mut().filter(|scale| is_scale && **scale < 1e-20).for_each(|scale| *scale = 1.0);
+            Ok(Weight::new(spec, Float::F32.encode_all(&values), Vec::new()))
         }))
     }
 }

@@ -1,11 +1,14 @@
-//! Random weights with the shapes that the config calls for.
+//! Random weights with the shapes and the quantization that the config calls for.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use ops::{Float, Result, Role, Source, Stored, Weight, WeightSpec};
 
+use crate::Declared;
+
 pub struct Dummy {
     pub float: Float,
+    pub declared: Declared,
 }
 
 impl Source for Dummy {
@@ -13,8 +16,12 @@ impl Source for Dummy {
         false
     }
 
-    fn matrix(&self, module: &str, outputs: usize, inputs: usize, _role: Role) -> Result<Stored> {
-        Ok(Stored::random(self.float.name(), WeightSpec::dense(outputs, inputs, self.float), seed(module)))
+    fn matrix(&self, module: &str, outputs: usize, inputs: usize, role: Role) -> Result<Stored> {
+        let dense = (self.float.name(), WeightSpec::dense(outputs, inputs, self.float));
+        let (format, spec) = self.declared.spec(module, outputs, inputs, role)?.unwrap_or(dense);
+        let mut hasher = DefaultHasher::new();
+        module.hash(&mut hasher);
+        Ok(Stored::random(format, spec, hasher.finish()))
     }
 
     fn vector(&self, name: &str, len: usize) -> Result<Stored> {
@@ -23,10 +30,4 @@ impl Source for Dummy {
             Ok(Weight::new(spec, Float::F32.encode_all(&vec![value; rows.len()]), Vec::new()))
         }))
     }
-}
-
-fn seed(name: &str) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    name.hash(&mut hasher);
-    hasher.finish()
 }

@@ -3,6 +3,7 @@
 mod checkpoint;
 mod config;
 mod containers;
+mod declared;
 mod dummy;
 mod file;
 mod folder;
@@ -13,6 +14,7 @@ mod tensor;
 
 pub use checkpoint::Checkpoint;
 pub use config::{Config, Field, decode_text, parse_json};
+pub use declared::Declared;
 pub use dummy::Dummy;
 pub use folder::Folder;
 pub use hub::{HubSettings, Progress};

@@ -1,13 +1,44 @@
 //! Quantizing, or changing the float type of, dense weights as they are read.
 
-use ops::{Float, Form, Result, Role, Source, Stored, Weight, WeightSpec, bail};
+use std::sync::Arc;
+
+use ops::{Common, Float, Form, Result, Role, Source, Stored, Weight, WeightSpec, bail};
+
+use crate::formats::NF4;
 
 /// Adding this to a small float leaves the nearest integer in the low bits.
 const ROUNDER: f32 = 12_582_912.0;
 
+const GROUP: usize = 64;
+/// Fitted by Lloyd's algorithm, together with the search in `to_int4`, to bell-shaped weights with slightly heavy tails.
+/// A group's scale takes the sign of its largest weight, so only one end needs to reach far.
+const INT4_LEVELS: [i8; 16] = [-108, -82, -63, -47, -34, -22, -11, 0, 10, 20, 30, 42, 56, 72, 94, 127];
+/// Where the search tries to put a group's largest weight.
+const INT4_PEAKS: [f32; 3] = [115.0, 127.0, 139.0];
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Quantization {
     Int8,
+    Int4,
+    Fp8,
+    Nf4,
+}
+
+impl Quantization {
+    /// The method that `--quantization` asks for, if it can be applied on load.
+    pub fn named(name: &str) -> Option<Self> {
+        let all = [("int8", Self::Int8), ("int4", Self::Int4), ("fp8", Self::Fp8), ("bitsandbytes", Self::Nf4)];
+        all.into_iter().find(|(known, _)| *known == name).map(|(_, method)| method)
+    }
+
+    /// What a matrix gets, or nothing if it stays as it is.
+    fn for_role(self, role: Role) -> Option<Self> {
+        match (self, role) {
+            (_, Role::Exact) | (Self::Fp8 | Self::Nf4, Role::Vocabulary) => None,
+            (Self::Int4, Role::Sensitive | Role::Vocabulary) => Some(Self::Int8),
+            _ => Some(self),
+        }
+    }
 }
 
 /// A source whose dense weights are converted. Those that are already quantized stay as they are.
@@ -31,51 +62,63 @@ impl Source for OnLoad<'_> {
         let Form::Dense(stored_float) = stored.spec.form else {
             return Ok(stored);
         };
-        Ok(match (self.quantization.filter(|_| role != Role::Exact), self.float) {
-            (Some(Quantization::Int8), _) => {
-                let spec = WeightSpec::quantized(outputs, inputs, Form::symmetric(8), inputs, Float::F32);
-                convert("int8 on load", module, stored, spec, to_int8)
+        let by_row = |form| WeightSpec::quantized(outputs, inputs, form, inputs, Float::F32);
+        let by_group = |scale| WeightSpec::quantized(outputs, inputs, Form::Codebook, GROUP, scale);
+        let from = Dense { module: module.into(), stored, levels: [0.0; 16] };
+        Ok(match (self.quantization.and_then(|method| method.for_role(role)), self.float) {
+            (Some(Quantization::Int8), _) => from.convert("int8 on load", by_row(Form::symmetric(8)), to_int8),
+            (Some(Quantization::Fp8), _) => from.convert("fp8 on load", by_row(Form::Fp8), to_fp8),
+            (Some(Quantization::Int4), _) => {
+                let levels = INT4_LEVELS.map(|level| f32::from(level) / 127.0);
+                Dense { levels, ..from }.convert("int4 on load", by_group(Float::F16), to_int4)
             }
-            (None, Some(float)) if float != stored_float => convert(
-                float.name(),
-                module,
-                stored,
-                WeightSpec::dense(outputs, inputs, float),
-                move |row, _, weight| {
-                    weight.codes.extend(float.encode_all(row));
-                },
-            ),
-            (None, _) => stored,
+            (Some(Quantization::Nf4), _) => {
+                Dense { levels: NF4, ..from }.convert("nf4 on load", by_group(Float::F32), to_nf4)
+            }
+            (None, Some(float)) if float != stored_float => {
+                let append = move |row: &[f32], _, weight: &mut Weight| weight.codes.extend(float.encode_all(row));
+                from.convert(float.name(), WeightSpec::dense(outputs, inputs, float), append)
+            }
+            (None, _) => from.stored,
         })
     }
 }
 
-/// `append` adds one row to the weight, given its values and their largest magnitude.
-fn convert(
-    format: &'static str,
-    module: &str,
-    dense: Stored,
-    spec: WeightSpec,
-    append: impl Fn(&[f32], f32, &mut Weight) + Send + Sync + 'static,
-) -> Stored {
-    let module = module.to_owned();
-    Stored::new(format, spec, move |rows, spec| {
-        let (dense, mut values) = (dense.read(rows)?, vec![0.0; spec.inputs]);
-        let codes = Vec::with_capacity(spec.outputs * spec.inputs * spec.form.bits().div_ceil(8));
-        let mut weight = Weight::new(spec, codes, Vec::new());
-        for row in 0..spec.outputs {
-            dense.dequantize_row(row, &mut values);
-            let largest = largest_magnitude(&values);
-            if !largest.is_finite() {
-                bail!(
-                    "not-finite",
-                    "{module}.weight holds {largest}, so the model's answers would be noise; download it again"
-                );
+struct Dense {
+    module: String,
+    stored: Stored,
+    /// Of the codebook that it is converted to, if any.
+    levels: [f32; 16],
+}
+
+impl Dense {
+    /// `append` adds one row to the weight, given its values and their largest magnitude.
+    fn convert(
+        self,
+        format: &'static str,
+        spec: WeightSpec,
+        append: impl Fn(&[f32], f32, &mut Weight) + Send + Sync + 'static,
+    ) -> Stored {
+        let common = Arc::new(Common { levels: self.levels, ..Common::default() });
+        Stored::new(format, spec, move |rows, spec| {
+            let (dense, mut values) = (self.stored.read(rows)?, vec![0.0; spec.inputs]);
+            let codes = Vec::with_capacity(spec.outputs * spec.inputs * spec.form.bits().div_ceil(8));
+            let mut weight = Weight { common: common.clone(), ..Weight::new(spec, codes, Vec::new()) };
+            for row in 0..spec.outputs {
+                dense.dequantize_row(row, &mut values);
+                let largest = largest_magnitude(&values);
+                if !largest.is_finite() {
+                    bail!(
+                        "not-finite",
+                        "{}.weight holds {largest}, so the model's answers would be noise; download it again",
+                        self.module
+                    );
+                }
+                append(&values, largest, &mut weight);
             }
-            append(&values, largest, &mut weight);
-        }
-        Ok(weight)
-    })
+            Ok(weight)
+        })
+    }
 }
 
 /// NaN if any value is: magnitudes order as their bits do, with NaN above all.
@@ -88,4 +131,109 @@ fn to_int8(row: &[f32], largest: f32, weight: &mut Weight) {
     let factor = 1.0 / scale;
     weight.codes.extend(row.iter().map(|value| (value * factor + (ROUNDER + 128.0)).to_bits() as u8));
     weight.scales.push(scale);
+}
+
+fn to_fp8(row: &[f32], largest: f32, weight: &mut Weight) {
+    let scale = largest.max(1e-30) / 448.0;
+    weight.codes.extend(row.iter().map(|value| Float::E4m3.encode(value / scale) as u8));
+    weight.scales.push(scale);
+}
+
+/// As bitsandbytes does it: each group's largest magnitude is its scale.
+fn to_nf4(row: &[f32], _largest: f32, weight: &mut Weight) {
+    for group in row.chunks(GROUP) {
+        let scale = largest_magnitude(group).max(1e-30);
+        let passed = |value: f32| (1..16).map(|code| u8::from(2.0 * value > NF4[code - 1] + NF4[code])).sum::<u8>();
+        weight.codes.extend(group.iter().map(|value| passed(value / scale)));
+        weight.scales.push(scale);
+    }
+}
+
+/// The nearest code to each number from -256 to 256, which is looked up by its floor, and that code's level.
+const NEAREST: ([u8; 512], [f32; 512]) = {
+    let (mut codes, mut levels, mut at, mut code) = ([0; 512], [0.0; 512], 0, 0);
+    while at < 512 {
+        if code < 15 && 2 * (at as i32 - 256) + 1 > INT4_LEVELS[code] as i32 + INT4_LEVELS[code + 1] as i32 {
+            code += 1;
+        }
+        (codes[at], levels[at], at) = (code as u8, INT4_LEVELS[code] as f32, at + 1);
+    }
+    (codes, levels)
+};
+
+/// Rounds each group in a few ways, gives each its least-squares scale, and keeps the one with the least error.
+fn to_int4(row: &[f32], _largest: f32, weight: &mut Weight) {
+    for group in row.chunks(GROUP) {
+        let mut values = [0.0; GROUP];
+        values[..group.len()].copy_from_slice(group);
+        let largest = largest_magnitude(&values).max(1e-30);
+        let signed =
+            if values.iter().fold(false, |found, &value| found | (value == largest)) { largest } else { -largest };
+        let places = |peak: f32| {
+            values.map(|value| ((value * (peak / signed) - 0.5) + (ROUNDER + 256.0)).to_bits() as u16 % 512)
+        };
+        let (mut best_gain, mut best_scale, mut best_peak) = (0.0, 0.0, INT4_PEAKS[0]);
+        for peak in INT4_PEAKS {
+            let levels = places(peak).map(|place| NEAREST.1[usize::from(place % 512)]);
+            let (along, length) = (dot(&levels, &values), dot(&levels, &levels));
+            if along * along / length > best_gain {
+                (best_gain, best_scale, best_peak) = (along * along / length, along / length, peak);
+            }
+        }
+        weight.codes.extend(places(best_peak)[..group.len()].iter().map(|&place| NEAREST.0[usize::from(place % 512)]));
+        weight.scales.push(Float::F16.round((best_scale * 127.0).clamp(-65504.0, 65504.0)));
+    }
+}
+
+fn dot(a: &[f32; GROUP], b: &[f32; GROUP]) -> f32 {
+    let mut sums = [0.0; 8];
+    for (a, b) in a.as_chunks::<8>().0.iter().zip(b.as_chunks::<8>().0) {
+        sums = std::array::from_fn(|lane| sums[lane] + a[lane] * b[lane]);
+    }
+    sums.iter().sum()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct Bell;
+
+    impl Source for Bell {
+        fn contains(&self, _: &str) -> bool {
+            false
+        }
+
+        fn vector(&self, name: &str, len: usize) -> Result<Stored> {
+            self.matrix(name, len, 1, Role::Exact)
+        }
+
+        /// The first row is zero.
+        fn matrix(&self, _: &str, outputs: usize, inputs: usize, _: Role) -> Result<Stored> {
+            Ok(Stored::new("f32", WeightSpec::dense(outputs, inputs, Float::F32), move |rows, spec| {
+                let mut random = fastrand::Rng::with_seed(1);
+                let bell = |at| (0..12).map(|_| random.f32() - 0.5).sum::<f32>() * f32::from(at >= inputs) / 50.0;
+                let values: Vec<f32> = (0..rows.len() * inputs).map(bell).collect();
+                Ok(Weight::new(spec, Float::F32.encode_all(&values), Vec::new()))
+            }))
+        }
+    }
+
+    fn relative_error(method: Quantization, role: Role) -> f32 {
+        let read =
+            |quantization| OnLoad { source: &Bell, quantization, float: None }.matrix("m", 60, 1000, role)?.values();
+        let (exact, rounded) = (read(None).unwrap(), read(Some(method)).unwrap());
+        let error: f32 = exact.iter().zip(rounded).map(|(exact, rounded)| (exact - rounded).powi(2)).sum();
+        (error / exact.iter().map(|value| value * value).sum::<f32>()).sqrt()
+    }
+
+    #[test]
+    fn each_method_rounds_as_finely_as_its_width_allows() {
+        let methods = [Quantization::Int8, Quantization::Fp8, Quantization::Int4, Quantization::Nf4];
+        let [int8, fp8, int4, nf4] = methods.map(|method| relative_error(method, Role::Projection));
+        assert!(int8 < 0.009 && fp8 < 0.03 && nf4 < 0.095, "{int8} {fp8} {nf4}");
+        assert!(int4 < 0.93 * nf4, "the search must beat plain nf4: {int4} against {nf4}");
+        assert_eq!(relative_error(Quantization::Int4, Role::Sensitive), int8);
+        assert_eq!(relative_error(Quantization::Int4, Role::Exact), 0.0);
+    }
 }

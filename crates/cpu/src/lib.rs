@@ -6,6 +6,7 @@
 mod attention;
 mod backend;
 mod cache;
+mod ceilings;
 mod experts;
 mod footprint;
 mod input;
@@ -23,6 +24,7 @@ mod tile;
 mod workers;
 
 pub use backend::{Cpu, Settings};
+pub use ceilings::{Ceilings, Probe};
 pub use footprint::CpuFootprint;
 pub use level::Level;
 pub use memory::Arena;

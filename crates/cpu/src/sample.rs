@@ -111,7 +111,8 @@ fn draw<S: Simd>(
     let mut mass = f64::from(exponentiate(s, row, peak, sampling.temperature));
     let mut kept = if count > 0 {
         let (top, weights) = (&mut candidates[..count], cast_slice::<_, f32>(row));
-        top.iter_mut().for_each(|entry| *entry = Candidate::new(weights[entry.token() as usize], entry.token() as usize));
+        top.iter_mut()
+            .for_each(|entry| *entry = Candidate::new(weights[entry.token() as usize], entry.token() as usize));
         top.sort_unstable();
         let count = top.partition_point(|candidate| candidate.value() >= sampling.min_p);
         &mut top[..count]

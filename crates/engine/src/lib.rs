@@ -24,6 +24,7 @@ mod start;
 pub use checkpoint::{Config, HubSettings, Quantization, decode_text};
 pub use cpu::Level;
 pub use engine::{Engine, Ticket};
+pub use machine::threads;
 pub use ops::{Bytes, Error, Float, Logprob, Logprobs, Result};
 pub use options::{GenerationConfig, Options};
 pub use output::{Finish, Output};

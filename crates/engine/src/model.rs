@@ -1,6 +1,6 @@
 //! A model as its headers describe it.
 
-use checkpoint::{Checkpoint, Config, Dummy, Folder, OnLoad};
+use checkpoint::{Checkpoint, Config, Declared, Dummy, Folder, OnLoad};
 use models::Architecture;
 use ops::{Error, Float, Result, Source, error};
 
@@ -21,12 +21,12 @@ impl Model {
         let mut config = folder.model_config()?;
         config.overlay(&options.hf_overrides);
         let architecture = Architecture::from_config(&config)?;
-        let quantization = config.section("quantization_config")?.unwrap_or_default();
+        let declared = Declared::read(&folder, &config)?;
         let checkpoint = if options.dummy_weights {
             None
         } else {
             let checkpoint =
-                Checkpoint::open(&folder, quantization, warnings).map_err(|mut errors| errors.remove(0))?;
+                Checkpoint::open(&folder, declared.clone(), warnings).map_err(|mut errors| errors.remove(0))?;
             Some(checkpoint.ok_or_else(|| {
                 error!(
                     "no-weights",
@@ -34,7 +34,7 @@ impl Model {
                 )
             })?)
         };
-        Ok(Self { folder, config, architecture, checkpoint, dummy: Dummy { float: Float::Bf16 } })
+        Ok(Self { folder, config, architecture, checkpoint, dummy: Dummy { float: Float::Bf16, declared } })
     }
 
     pub fn source(&self, options: &Options) -> OnLoad<'_> {

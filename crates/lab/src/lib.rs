@@ -1,5 +1,7 @@
-//! Benchmarks of the whole engine.
+//! Benchmarks of the engine and of its kernels.
 
 mod bench;
+mod kernels;
 
 pub use bench::{Latency, Throughput, Workload};
+pub use kernels::{KernelBench, KernelReport};

@@ -1,6 +1,9 @@
 //! Which files hold the weights, and which tensors are in them.
 
+mod pickle;
 mod safetensors;
+mod state_dict;
+mod torch;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -26,8 +29,10 @@ struct Container {
 }
 
 /// In order of preference.
-const CONTAINERS: &[Container] =
-    &[Container { usual_name: "model.safetensors", extensions: &[".safetensors"], read: safetensors::read }];
+const CONTAINERS: &[Container] = &[
+    Container { usual_name: "model.safetensors", extensions: &[".safetensors"], read: safetensors::read },
+    Container { usual_name: "pytorch_model.bin", extensions: &[".bin", ".pt", ".pth"], read: torch::read },
+];
 
 /// Files that training leaves behind, by the start of their names.
 const NOT_WEIGHTS: &[&str] =

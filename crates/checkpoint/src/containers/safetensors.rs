@@ -23,7 +23,7 @@ pub fn read(file: &Arc<File>) -> Result<Contents> {
     file.expect_len(data.saturating_add(header.data_len() as u64))?;
     let tensors = header.tensors().into_iter().map(|(name, info)| {
         let (shape, offset) = (info.shape.clone(), data + info.data_offsets.0 as u64);
-        (name.clone(), Tensor { name, dtype: dtype(info.dtype), shape, file: file.clone(), offset })
+        (name.clone(), Tensor::new(name, dtype(info.dtype), shape, file.clone(), offset))
     });
     let metadata = header.metadata().clone().into_iter().flatten().collect();
     Ok(Contents { tensors: tensors.collect(), metadata, files: Vec::new() })

@@ -1,58 +1,64 @@
 //! Stored formats. Each recognizes its own tensors in a module, and yields one of the forms without loss.
 
+mod awq;
+mod bitsandbytes;
+mod compressed_tensors;
 mod dense;
+mod fp8;
+mod gptq;
+mod module;
+mod quantized;
+mod torchao;
 
-use ops::{Error, Result, Role, Stored, error};
+pub use bitsandbytes::NF4;
+pub use module::{Module, misshapen};
+use ops::{Float, Form, Result, Stored};
 
-use crate::Checkpoint;
-use crate::tensor::Tensor;
+use crate::Config;
 
-/// Gives nothing if the module is not in this format.
-type Format = fn(&Module) -> Result<Option<Stored>>;
+pub struct Format {
+    /// The values of `quant_method`, and of `--quantization`, that name it. The first is its name in messages.
+    pub methods: &'static [&'static str],
+    /// Gives nothing if the module is not in this format.
+    read: fn(&Module) -> Result<Option<Stored>>,
+    /// What a config with one of those methods says that a module looks like.
+    pub declared: fn(&Config, &str) -> Result<Scheme>,
+}
 
-const FORMATS: &[Format] = &[dense::read];
+/// A format's part of a `WeightSpec`.
+#[derive(Clone, Copy, Debug)]
+pub struct Scheme {
+    pub form: Form,
+    /// Absent for a whole row.
+    pub group: Option<usize>,
+    pub scale: Float,
+    pub permuted: bool,
+    pub input_scaled: bool,
+}
 
-/// The tensors of one projection, and the shape that the config gives it.
-pub struct Module<'a> {
-    pub checkpoint: &'a Checkpoint,
-    pub name: &'a str,
-    pub outputs: usize,
-    pub inputs: usize,
-    pub role: Role,
+impl Scheme {
+    fn new(form: Form, group: Option<usize>, scale: Float) -> Self {
+        Self { form, group, scale, permuted: false, input_scaled: false }
+    }
+}
+
+const FORMATS: &[Format] =
+    &[awq::FORMAT, gptq::FORMAT, bitsandbytes::FORMAT, torchao::FORMAT, fp8::FORMAT, compressed_tensors::FORMAT];
+
+pub fn by_method(method: &str) -> Option<&'static Format> {
+    FORMATS.iter().find(|format| format.methods.iter().any(|name| name.eq_ignore_ascii_case(method)))
+}
+
+pub fn methods() -> impl Iterator<Item = &'static str> {
+    FORMATS.iter().flat_map(|format| format.methods).copied()
 }
 
 pub fn read(module: &Module) -> Result<Stored> {
-    FORMATS.iter().find_map(|format| format(module).transpose()).unwrap_or_else(|| Err(module.unknown()))
+    let mut readers = FORMATS.iter().map(|format| format.read).chain([dense::read as fn(&Module) -> _]);
+    readers.find_map(|read| read(module).transpose()).unwrap_or_else(|| Err(module.unknown()))
 }
 
-pub fn misshapen(tensor: &Tensor, expected: &[usize]) -> Error {
-    error!(
-        "misshapen-tensor",
-        "{tensor} has the shape {:?}, but config.json calls for {expected:?}; use the config that came with these weights",
-        tensor.shape
-    )
-}
-
-impl Module<'_> {
-    fn get(&self, suffix: &str) -> Option<Tensor> {
-        self.checkpoint.tensor(&format!("{}.{suffix}", self.name)).cloned()
-    }
-
-    fn unknown(&self) -> Error {
-        let describe =
-            |tensor: &Tensor| format!("{} ({} {:?})", &tensor.name[self.name.len() + 1..], tensor.dtype, tensor.shape);
-        let tensors = self.checkpoint.within(self.name).filter(|tensor| !tensor.name.ends_with(".bias"));
-        let found: Vec<_> = tensors.take(8).map(describe).collect();
-        if found.is_empty() {
-            return self.checkpoint.missing(&format!("{}.weight", self.name));
-        }
-        let method = self.checkpoint.quantization.raw("quant_method");
-        error!(
-            "unknown-format",
-            "{} is stored as {}, which is not a supported format{}. Use the unquantized model with --quantization int8 or int4",
-            self.name,
-            found.join(", "),
-            method.map_or(String::new(), |method| format!(" (the config says {method})"))
-        )
-    }
+/// A group size in a config, where a number below 1 means a whole row.
+fn declared_group(config: &Config, key: &str) -> Result<Option<usize>> {
+    Ok(config.get::<i64>(key)?.filter(|&size| size > 0).map(|size| size as usize))
 }

@@ -52,7 +52,7 @@ pub fn read(config: &Config) -> Result<Architecture> {
         positions: None,
         norm: NormKind::Rms,
         epsilon: config.positive("rms_norm_eps")?.unwrap_or(1e-6) as f32,
-        activation: activation(config, "hidden_act")?,
+        activation: activation(config, "hidden_act", "silu")?,
         embedding_scale: 1.0,
         attention_cap: None,
         logit_cap: None,

@@ -1,11 +1,21 @@
 //! One file a family: its defaults, and how it differs from Llama.
 
+mod gemma2;
+mod gemma3;
+mod gpt2;
 mod llama;
+mod mistral;
+mod mixtral;
+mod phi3;
+mod qwen2;
+mod qwen3;
+mod qwen3_moe;
 
 use checkpoint::Config;
 use ops::{Activation, Result, bail};
 
 use crate::Architecture;
+use crate::architecture::Routing;
 
 struct Family {
     model_type: &'static str,
@@ -14,7 +24,18 @@ struct Family {
     read: fn(&Config) -> Result<Architecture>,
 }
 
-const FAMILIES: &[Family] = &[Family { model_type: "llama", class: "LlamaForCausalLM", read: llama::read }];
+const FAMILIES: &[Family] = &[
+    Family { model_type: "llama", class: "LlamaForCausalLM", read: llama::read },
+    Family { model_type: "mistral", class: "MistralForCausalLM", read: mistral::read },
+    Family { model_type: "mixtral", class: "MixtralForCausalLM", read: mixtral::read },
+    Family { model_type: "qwen2", class: "Qwen2ForCausalLM", read: qwen2::read },
+    Family { model_type: "qwen3", class: "Qwen3ForCausalLM", read: qwen3::read },
+    Family { model_type: "qwen3_moe", class: "Qwen3MoeForCausalLM", read: qwen3_moe::read },
+    Family { model_type: "gemma2", class: "Gemma2ForCausalLM", read: gemma2::read },
+    Family { model_type: "gemma3_text", class: "Gemma3ForCausalLM", read: gemma3::read },
+    Family { model_type: "phi3", class: "Phi3ForCausalLM", read: phi3::read },
+    Family { model_type: "gpt2", class: "GPT2LMHeadModel", read: gpt2::read },
+];
 
 pub fn read(config: &Config) -> Result<Architecture> {
     let (model_type, classes) = (config.get::<String>("model_type")?, config.one_or_many::<String>("architectures")?);
@@ -37,8 +58,8 @@ pub fn read(config: &Config) -> Result<Architecture> {
     Ok(Architecture { family: family.model_type, ..(family.read)(config)? })
 }
 
-fn activation(config: &Config, key: &str) -> Result<Activation> {
-    match config.or(key, String::from("silu"))?.as_str() {
+fn activation(config: &Config, key: &str, default: &str) -> Result<Activation> {
+    match config.or(key, String::from(default))?.as_str() {
         "silu" | "swish" => Ok(Activation::Silu),
         "gelu" => Ok(Activation::Gelu),
         "gelu_new" | "gelu_fast" | "gelu_pytorch_tanh" => Ok(Activation::GeluTanh),
@@ -50,4 +71,26 @@ fn activation(config: &Config, key: &str) -> Result<Activation> {
 /// A count that sizes a list, so it has a tighter limit than other sizes.
 fn count(config: &Config, key: &str) -> Result<usize> {
     Some(config.require(key)?).filter(|&count| count <= 1024).ok_or_else(|| config.invalid(key, "at most 1024"))
+}
+
+/// Gives `sliding_window` to the layers that `layer_types` marks or, without that list, to those that `slides` does.
+fn set_windows(model: &mut Architecture, config: &Config, slides: impl Fn(usize) -> bool) -> Result<()> {
+    let (window, types) = (config.get("sliding_window")?, config.get::<Vec<String>>("layer_types")?);
+    let is_known = |kind: &String| kind == "sliding_attention" || kind == "full_attention";
+    if types.as_ref().is_some_and(|types| types.len() < model.layers.len() || !types.iter().all(is_known)) {
+        return Err(config.invalid("layer_types", "sliding_attention or full_attention for each layer"));
+    }
+    for (index, layer) in model.layers.iter_mut().enumerate() {
+        layer.window =
+            window.filter(|_| types.as_ref().map_or(slides(index), |types| types[index] == "sliding_attention"));
+    }
+    Ok(())
+}
+
+fn routing(config: &Config, count_key: &str, normalize: bool) -> Result<Routing> {
+    let (count, active) = (count(config, count_key)?, config.require("num_experts_per_tok")?);
+    if active > count {
+        return Err(config.invalid("num_experts_per_tok", &format!("at most {count_key} ({count})")));
+    }
+    Ok(Routing { count, active, normalize })
 }

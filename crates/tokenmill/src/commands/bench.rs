@@ -3,7 +3,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
 use engine::{Engine, Options};
-use lab::Workload;
+use lab::{KernelBench, Workload};
 use serde_json::Value;
 
 use crate::flags::EngineFlags;
@@ -18,6 +18,8 @@ pub enum Bench {
     Throughput(Throughput),
     /// The time that one batch takes
     Latency(Latency),
+    /// Each form's projection kernel, as a share of what this CPU can read and multiply
+    Kernels(Kernels),
 }
 
 #[derive(Args)]
@@ -86,6 +88,25 @@ pub struct Latency {
     num_iters: usize,
 }
 
+#[derive(Args)]
+pub struct Kernels {
+    /// Rows in each product
+    #[arg(long, value_name = "N,…", value_delimiter = ',', default_value = "1,32,576", value_parser = count::<8192>)]
+    rows: Vec<usize>,
+    /// Outputs of each weight
+    #[arg(long, value_name = "N", default_value_t = 4096, value_parser = count::<65536>)]
+    outputs: usize,
+    /// Inputs of each weight
+    #[arg(long, value_name = "N", default_value_t = 2048, value_parser = count::<65536>)]
+    inputs: usize,
+    /// Only the forms whose names contain one of these
+    #[arg(long, value_name = "TEXT,…", value_delimiter = ',')]
+    forms: Vec<String>,
+    /// Turns that each measurement gets; the best counts
+    #[arg(long, value_name = "N", default_value_t = 7, value_parser = count::<1000>)]
+    rounds: usize,
+}
+
 fn ratio(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|ratio| (0.0..1.0).contains(ratio)).ok_or("expected a number from 0 to below 1")
 }
@@ -93,6 +114,10 @@ fn ratio(text: &str) -> Result<f64, &'static str> {
 impl Bench {
     pub fn run(self) -> Outcome {
         match self {
+            Self::Kernels(Kernels { rows, outputs, inputs, forms, rounds }) => {
+                terminal::print(KernelBench { rows, outputs, inputs, forms, rounds }.run()?);
+                Ok(())
+            }
             Self::Throughput(flags) => {
                 let Throughput {
                     shared,

@@ -41,7 +41,7 @@ pub struct EngineFlags {
     #[arg(long, default_value = "auto", value_parser = ["auto", "bfloat16", "float16", "half", "float32", "float"], help_heading = "Model")]
     dtype: String,
     /// Quantize while loading
-    #[arg(long, short, value_name = "METHOD", value_parser = ["int8"], help_heading = "Model")]
+    #[arg(long, short, value_name = "METHOD", value_parser = ["int8", "int4", "fp8", "bitsandbytes"], help_heading = "Model")]
     quantization: Option<String>,
     /// dummy uses random weights
     #[arg(long, value_name = "FORMAT", default_value = "auto", value_parser = ["auto", "dummy"], help_heading = "Model")]
@@ -108,7 +108,7 @@ impl EngineFlags {
                 "float32" | "float" => Some(Float::F32),
                 _ => None,
             },
-            quantization: self.quantization.map(|_| Quantization::Int8),
+            quantization: self.quantization.as_deref().and_then(Quantization::named),
             max_model_len: Some(self.max_model_len).filter(|&length| length > 0),
             kv_cache_memory_bytes: self.kv_cache_memory_bytes,
             max_num_seqs: self.max_num_seqs,

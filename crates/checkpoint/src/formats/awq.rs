@@ -1,0 +1,55 @@
+//! AutoAWQ's GEMM layout: four-bit codes packed along the outputs, in an interleaved order.
+
+use ops::{Float, Form, Result, Stored, Zero};
+
+use super::quantized::{Quantized, Rows, Scales};
+use super::{Format, Module, Scheme, declared_group};
+use crate::Config;
+use crate::tensor::{Dtype, Tensor};
+
+pub const FORMAT: Format = Format { methods: &["awq", "awq_marlin", "auto_awq"], read, declared };
+
+/// The nibble that holds each of eight outputs.
+const NIBBLES: [usize; 8] = [0, 4, 1, 5, 2, 6, 3, 7];
+
+fn declared(config: &Config, _module: &str) -> Result<Scheme> {
+    let group = declared_group(&config.with_defaults(serde_json::json!({"group_size": 128})), "group_size")?;
+    Ok(Scheme::new(Form::Affine { bits: 4, zero: Zero::PerGroup, offset: false }, group, Float::F16))
+}
+
+fn read(module: &Module) -> Result<Option<Stored>> {
+    // GPTQ's tensors have the same names, and a column for each output.
+    let Some(codes) = module.get("qweight").filter(|codes| codes.shape.last() != Some(&module.outputs)) else {
+        return Ok(None);
+    };
+    let version =
+        module.checkpoint.quantization.raw("version").and_then(|version| version.as_str()).unwrap_or_default();
+    if ["gemv", "gemv_fast", "marlin"].iter().any(|other| version.eq_ignore_ascii_case(other)) {
+        return Err(module.unsupported(format_args!("AWQ's {version} layout")));
+    }
+    let words = module.outputs.div_ceil(8);
+    let (codes, scales) = (
+        module.expect(codes, Dtype::I32, &[module.inputs, words])?,
+        Scales::by_column(module, module.require("scales")?)?,
+    );
+    let is_symmetric = !module.checkpoint.quantization.or("zero_point", true)?;
+    let zeros = if is_symmetric { module.get("qzeros") } else { Some(module.require("qzeros")?) };
+    let zeros = zeros
+        .map(|zeros| module.expect(zeros, Dtype::I32, &[module.inputs.div_ceil(scales.group), words]))
+        .transpose()?;
+    Quantized::integers(4, across(codes), scales, zeros.map(across)).into_stored(module, "awq")
+}
+
+/// Turns `[n, outputs / 8]` words into `n` codes for each output.
+fn across(tensor: Tensor) -> Rows<u8> {
+    Box::new(move |rows| {
+        let (mut codes, mut words) = (Vec::new(), (usize::MAX, Vec::new()));
+        for row in rows.clone() {
+            if words.0 != row / 8 {
+                words = (row / 8, tensor.word_column(row / 8)?);
+            }
+            codes.extend(words.1.iter().map(|word| (word >> (4 * NIBBLES[row % 8]) & 15) as u8));
+        }
+        Ok(codes)
+    })
+}

@@ -1,0 +1,118 @@
+//! compressed-tensors, as llm-compressor writes it: plain int8, packed integers and NVFP4.
+
+use ops::{Float, Form, Result, Stored, Zero, bail};
+
+use super::quantized::{Grid, Quantized, Rows, Scales, gather, packed_rows, plain_integers, shifted};
+use super::{Format, Module, Scheme, declared_group};
+use crate::Config;
+use crate::declared::matches_module;
+use crate::tensor::{Dtype, Tensor};
+
+pub const FORMAT: Format = Format { methods: &["compressed-tensors", "compressed_tensors"], read, declared };
+
+const E2M1: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
+
+fn declared(config: &Config, module: &str) -> Result<Scheme> {
+    let groups = config.section("config_groups")?.unwrap_or_default();
+    let mut chosen = None;
+    for name in groups.entries().keys() {
+        let group = groups.section(name)?.unwrap_or_default();
+        let targets: Vec<String> = group.one_or_many("targets")?;
+        // A module's own name outranks its class.
+        if matches_module(&targets, module) || chosen.is_none() && targets.iter().any(|target| target == "Linear") {
+            chosen = group.section("weights")?;
+        }
+    }
+    let Some(weights) = chosen else {
+        return Ok(Scheme::new(Form::Dense(Float::Bf16), None, Float::F32));
+    };
+    let block = weights.get::<Vec<usize>>("block_structure").ok().flatten().and_then(|sizes| sizes.last().copied());
+    let (group, is_float) =
+        (declared_group(&weights, "group_size")?.or(block), weights.or("type", String::new())? == "float");
+    let form = match (weights.or("num_bits", 8usize)?, is_float, weights.or("symmetric", true)?) {
+        (4, true, _) => return Ok(Scheme::new(Form::Codebook, group, Float::E4m3)),
+        (8, true, _) => Form::Fp8,
+        (bits @ (4 | 8), false, true) => Form::symmetric(bits as u8),
+        (bits @ (4 | 8), false, false) => Form::Affine { bits: bits as u8, zero: Zero::PerGroup, offset: false },
+        _ => return Err(weights.invalid("num_bits", "4 or 8")),
+    };
+    let permuted = weights.raw("actorder").is_some_and(|order| order == "group" || order == true);
+    Ok(Scheme { permuted, ..Scheme::new(form, group, Float::Bf16) })
+}
+
+fn read(module: &Module) -> Result<Option<Stored>> {
+    let Some(codes) =
+        module.get("weight_packed").or_else(|| module.get("weight").filter(|codes| codes.dtype == Dtype::I8))
+    else {
+        return Ok(None);
+    };
+    module.skip(&["weight_shape", "input_scale", "input_zero_point", "input_global_scale", "output_scale"]);
+    let (scales, zeros) = (module.require("weight_scale")?, module.get("weight_zero_point"));
+    let (grid, group_of_input) = (Grid::of(module, &scales)?, module.get("weight_g_idx"));
+    let declared = declared(&module.checkpoint.quantization, module.name).ok();
+    if zeros.is_none() && declared.is_some_and(|scheme| scheme.form.has_zeros()) {
+        module.require("weight_zero_point")?;
+    }
+    if group_of_input.is_none() && declared.is_some_and(|scheme| scheme.permuted && grid.columns > 1) {
+        module.require("weight_g_idx")?;
+    }
+    let quantized = match codes.dtype {
+        Dtype::I8 => {
+            plain_integers(grid, [codes.with_shape(&[module.outputs, module.inputs])?, scales], zeros, 128, 8)?
+        }
+        Dtype::I32 => packed_integers(module, grid, [codes, scales], zeros, declared)?,
+        Dtype::U8 if scales.dtype == Dtype::Float(Float::E4m3) => {
+            return nvfp4(module, codes, Scales::on(grid, scales)?);
+        }
+        _ => return Err(module.unknown()),
+    };
+    Quantized { group_of_input, ..quantized }.into_stored(module, "compressed-tensors")
+}
+
+fn packed_integers(
+    module: &Module,
+    grid: Grid,
+    [codes, scales]: [Tensor; 2],
+    zeros: Option<Tensor>,
+    declared: Option<Scheme>,
+) -> Result<Quantized> {
+    let words = |count: usize, bits: u8| (count * usize::from(bits)).div_ceil(32);
+    let bits = match [4, 8].into_iter().find(|&bits| codes.shape.last() == Some(&words(module.inputs, bits))) {
+        Some(bits) => bits,
+        None if declared.is_none() => return Err(module.unknown()),
+        None => 4,
+    };
+    let codes = packed_rows(codes.with_shape(&[module.outputs, words(module.inputs, bits)])?, bits, module.inputs);
+    let zeros = zeros.map(|zeros| -> Result<Rows<u8>> {
+        if zeros.dtype != Dtype::I32 {
+            let zeros = zeros.with_shape(&scales.shape)?;
+            return Ok(grid.rows(move |cells| shifted(&zeros, cells, 1 << (bits - 1), bits)));
+        }
+        let (zeros, per_word) =
+            (zeros.with_shape(&[words(module.outputs, bits), grid.columns])?, 32 / usize::from(bits));
+        Ok(Box::new(move |rows| {
+            let first = rows.start / per_word;
+            let packed = zeros.integers(first * grid.columns..rows.end.div_ceil(per_word) * grid.columns)?;
+            Ok(gather(rows, grid.columns, |row, group| {
+                (packed[(row / per_word - first) * grid.columns + group] >> (row % per_word * usize::from(bits))
+                    & ((1 << bits) - 1)) as u8
+            }))
+        }))
+    });
+    let zeros = zeros.transpose()?;
+    Ok(Quantized::integers(bits, codes, Scales::on(grid, scales)?, zeros))
+}
+
+fn nvfp4(module: &Module, codes: Tensor, scales: Scales) -> Result<Option<Stored>> {
+    let codes = packed_rows(codes.with_shape(&[module.outputs, module.inputs.div_ceil(2)])?, 4, module.inputs);
+    let divisor = module.require("weight_global_scale")?.with_shape(&[1])?;
+    let levels = move || {
+        let factor = divisor.floats(0..1)?[0].recip();
+        if !(6.0 * factor).is_finite() {
+            bail!("not-finite", "{divisor} is zero, so the weights would not be finite; quantize the model again");
+        }
+        Ok(std::array::from_fn(|code| E2M1[code % 8] * if code < 8 { factor } else { -factor }))
+    };
+    Quantized { levels: Some(Box::new(levels)), ..Quantized::new(Form::Codebook, codes, scales) }
+        .into_stored(module, "compressed-tensors nvfp4")
+}

@@ -1,0 +1,118 @@
+//! What the machine can do at best, to hold the kernels against.
+
+use std::hint::black_box;
+use std::time::Instant;
+
+use bytemuck::cast_slice;
+use ops::Result;
+
+use crate::Level;
+use crate::layout::Codec;
+use crate::level::with_simd;
+use crate::memory::Mapping;
+use crate::simd::{LANES, Simd, prefetch};
+use crate::workers::{Line, Workers};
+
+/// Several times the largest caches that a few cores can use.
+const BYTES: usize = 512 << 20;
+const TASKS: usize = 256;
+const STREAMS: usize = 4;
+const STEPS: usize = 30_000;
+
+/// Bytes a second, and operations a second with a multiply and an add counted as two.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Ceilings {
+    pub read: f64,
+    pub f32: f64,
+    /// The same as `f32` at a level without bf16 products.
+    pub bf16: f64,
+    pub int8: f64,
+}
+
+pub struct Probe {
+    workers: Workers,
+    memory: Mapping,
+}
+
+impl Probe {
+    pub fn new(level: Level, threads: usize) -> Result<Self> {
+        let mut memory = Mapping::new(BYTES)?;
+        memory.bytes_mut().fill(1);
+        Ok(Self { workers: Workers::new(level, threads)?, memory })
+    }
+
+    /// Measures once, and raises each of `best` that this beats.
+    pub fn measure(&mut self, best: &mut Ceilings) {
+        let (level, lines, began) = (self.workers.level, cast_slice::<_, Line>(self.memory.bytes()), Instant::now());
+        self.workers.for_each(TASKS, 0, |task, _| {
+            let share = &lines[task * lines.len() / TASKS..][..lines.len() / TASKS];
+            with_simd!(level, s => s.enter(#[inline(always)] || read(s, share)));
+        });
+        best.read = best.read.max(BYTES as f64 / began.elapsed().as_secs_f64());
+        for (best, codec) in [
+            (&mut best.f32, Codec::F32),
+            (&mut best.bf16, Codec::for_float(ops::Float::Bf16, level)),
+            (&mut best.int8, Codec::Int8),
+        ] {
+            let (began, codec) = (Instant::now(), codec.operand());
+            self.workers.for_each(TASKS / 8, 0, |_, _| with_simd!(level, s => multiply(s, codec)));
+            let products =
+                TASKS / 8 * STEPS * with_simd!(level, s => vectors(s, codec)) * LANES * codec.inputs_per_line();
+            *best = best.max(2.0 * products as f64 / began.elapsed().as_secs_f64());
+        }
+    }
+}
+
+#[inline(always)]
+fn read<S: Simd>(s: S, lines: &[Line]) {
+    let (mut sum, run) = (s.splat(0.0), lines.len() / STREAMS);
+    for at in 0..run {
+        for stream in 0..STREAMS {
+            prefetch(lines.as_ptr().wrapping_add(stream * run + at + 16).cast(), true);
+            sum = s.add_integers(sum, s.load(&lines[stream * run + at].0));
+        }
+    }
+    black_box(sum);
+}
+
+/// As many independent sums as a tile has.
+fn vectors<S: Simd>(_: S, codec: Codec) -> usize {
+    let rows = if codec == Codec::Int8 { S::INTEGER_ROWS } else { S::FLOAT_ROWS };
+    if S::WIDE_ROWS >= rows { 4 * rows } else { rows }
+}
+
+fn multiply<S: Simd>(s: S, codec: Codec) {
+    #[inline(always)]
+    fn run<S: Simd>(s: S, codec: Codec) {
+        let (count, operands) = (vectors(s, codec), black_box([1.0f32; 64]));
+        let mut sums: [S::V; 24] = black_box([s.splat(0.0); 24]);
+        let weight = black_box(s.splat(1.0));
+        for step in 0..STEPS {
+            for index in 0..24 {
+                if index < count {
+                    let input = s.splat(operands[step % 32 + index / (count / 6).max(1)]);
+                    sums[index] = match codec {
+                        Codec::F32 => s.fma(weight, input, sums[index]),
+                        Codec::Bf16 => s.dot_bf16(sums[index], weight, input),
+                        _ => s.dot_bytes(sums[index], weight, input),
+                    };
+                }
+            }
+        }
+        black_box(sums);
+    }
+    match codec {
+        Codec::F32 => s.enter(
+            #[inline(always)]
+            || run(s, Codec::F32),
+        ),
+        Codec::Bf16 if S::BF16 => s.enter(
+            #[inline(always)]
+            || run(s, Codec::Bf16),
+        ),
+        _ => s.enter(
+            #[inline(always)]
+            || run(s, Codec::Int8),
+        ),
+    }
+}

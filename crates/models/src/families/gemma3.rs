@@ -1,0 +1,39 @@
+use checkpoint::Config;
+use ops::Result;
+use serde_json::json;
+
+use super::gemma2;
+use crate::{Architecture, Context, rope};
+
+pub fn read(config: &Config) -> Result<Architecture> {
+    let config =
+        &config.with_defaults(json!({"vocab_size": 262208, "max_position_embeddings": 131072, "rope_theta": 1e6}));
+    if config.or("use_bidirectional_attention", false)? {
+        return Err(config.invalid("use_bidirectional_attention", "false: embedding models are not supported"));
+    }
+    let period = config.or("sliding_window_pattern", config.or("_sliding_window_pattern", 6)?)?;
+    // transformers gives this family's attention no soft-cap, whatever the config says.
+    let mut model = Architecture { qk_norm: true, attention_cap: None, ..gemma2::base(config, period)? };
+
+    // Windowed layers have a rope of their own, which the older spelling's scaling does not touch.
+    let mut local = config.clone();
+    let theta = config.positive("rope_local_base_freq")?.unwrap_or(10_000.0);
+    let parameters = config.raw("rope_parameters").and_then(|all| all.get("sliding_attention"));
+    local.overlay(
+        &Config::default()
+            .with_defaults(json!({"rope_theta": theta, "rope_scaling": null, "rope_parameters": parameters})),
+    );
+    model.ropes.push(rope::read(&local, model.heads.dim, "sliding_attention")?.0);
+    model.layers.iter_mut().for_each(|layer| layer.rope = layer.window.is_some().into());
+
+    // Gemma 3's max_position_embeddings already counts its scaling.
+    let length = config.require("max_position_embeddings")?;
+    if length < model.context.length {
+        model.context = Context {
+            length,
+            source: "max_position_embeddings, with rope scaling already applied".into(),
+            is_hard: false,
+        };
+    }
+    Ok(model)
+}
