@@ -1,4 +1,5 @@
 use std::collections::BTreeSet;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Mutex, PoisonError};
 
 use ops::{Error, Float, Result, Role, Source, Stored, Weight, WeightSpec, error};
@@ -43,6 +44,14 @@ impl Checkpoint {
     /// Downloads the files that are still on the Hub.
     pub fn fetch(&self) -> Result<()> {
         self.contents.files.iter().try_for_each(|file| file.fetch())
+    }
+
+    /// Text that differs for any checkpoint that could give other weights. There is none until its files are fetched.
+    pub fn identity(&self) -> Option<String> {
+        let files: Vec<_> = self.contents.files.iter().map(|file| file.identity()).collect::<Option<_>>()?;
+        let mut homes = DefaultHasher::new();
+        self.contents.tensors.values().for_each(|tensor| tensor.file.name.hash(&mut homes));
+        Some(format!("{files:?} {} {:?}", homes.finish(), self.quantization.entries()))
     }
 
     /// Tensors that no model has asked for so far, apart from the usual leftovers and a tied head's copy.

@@ -159,6 +159,10 @@ impl Config {
         self.map.extend(other.map.clone());
     }
 
+    pub fn set(&mut self, key: &str, value: Value) {
+        self.map.insert(key.into(), value);
+    }
+
     /// Fills in the keys that are left out.
     pub fn with_defaults(&self, defaults: Value) -> Self {
         let mut filled = self.clone();

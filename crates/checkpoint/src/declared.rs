@@ -51,6 +51,11 @@ impl Declared {
         self.0.raw("quant_method")?.as_str().map(Self::canonical)
     }
 
+    /// torchao's name for how it was quantized.
+    pub fn recipe(&self) -> Option<&str> {
+        self.0.raw("quant_type")?["default"]["_type"].as_str()
+    }
+
     fn format(&self) -> Result<Option<&'static Format>> {
         let unknown = |method| {
             error!(

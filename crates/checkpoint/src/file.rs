@@ -1,4 +1,4 @@
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
@@ -38,6 +38,13 @@ impl File {
             self.local.get_or_init(|| file);
         }
         Ok(())
+    }
+
+    /// Changes whenever the file's content can have. The change time does even if its modification time is put back.
+    pub fn identity(&self) -> Option<String> {
+        let file = self.local.get()?.metadata().ok()?;
+        let times = [file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()];
+        Some(format!("{:?} {} {} {} {times:?}", self.name, file.len(), file.dev(), file.ino()))
     }
 
     /// Fails unless the file reaches `end`.

@@ -25,10 +25,16 @@ pub enum Quantization {
 }
 
 impl Quantization {
+    const ALL: [(&str, Self); 4] =
+        [("int8", Self::Int8), ("int4", Self::Int4), ("fp8", Self::Fp8), ("bitsandbytes", Self::Nf4)];
+
+    pub fn names() -> impl Iterator<Item = &'static str> {
+        Self::ALL.into_iter().map(|(name, _)| name)
+    }
+
     /// The method that `--quantization` asks for, if it can be applied on load.
     pub fn named(name: &str) -> Option<Self> {
-        let all = [("int8", Self::Int8), ("int4", Self::Int4), ("fp8", Self::Fp8), ("bitsandbytes", Self::Nf4)];
-        all.into_iter().find(|(known, _)| *known == name).map(|(_, method)| method)
+        Self::ALL.into_iter().find(|(known, _)| *known == name).map(|(_, method)| method)
     }
 
     /// What a matrix gets, or nothing if it stays as it is.

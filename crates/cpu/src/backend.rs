@@ -13,12 +13,12 @@ use crate::cache::Cache;
 use crate::experts::{Assigned, route};
 use crate::input::{self, Input};
 use crate::level::with_simd;
-use crate::memory::{Arena, Mapping, Tensor};
+use crate::memory::{Mapping, Tensor};
 use crate::packed::Packed;
 use crate::project::{Linear, Part, project};
 use crate::simd::{LANES, Simd};
 use crate::workers::Workers;
-use crate::{Level, Peers, rowwise, sample};
+use crate::{Arena, Level, Peers, rowwise, sample};
 
 pub struct Settings {
     pub level: Level,
@@ -43,6 +43,10 @@ impl Cpu {
     pub fn new(settings: Settings, weights: Arena) -> Result<Self> {
         let (workers, prepared) = (Workers::new(settings.level, settings.threads)?, Mapping::new(0)?);
         Ok(Self { settings, workers, weights, prepared, cache: None, assigned: Vec::new(), exchanges: 0 })
+    }
+
+    pub fn weights(&self) -> &Arena {
+        &self.weights
     }
 
     fn exchange(&mut self, tensor: &mut Tensor, owned: impl Fn(usize) -> Range<usize>) {

@@ -3,6 +3,8 @@
 #![allow(unsafe_code, reason = "kernels and mappings")]
 #![allow(clippy::needless_range_loop, reason = "register tiles are indexed by constants, so that they unroll")]
 
+mod affinity;
+mod arena;
 mod attention;
 mod backend;
 mod cache;
@@ -23,9 +25,10 @@ mod simd;
 mod tile;
 mod workers;
 
+pub use affinity::{numa_nodes, pin_thread};
+pub use arena::Arena;
 pub use backend::{Cpu, Settings};
 pub use ceilings::{Ceilings, Probe};
 pub use footprint::CpuFootprint;
 pub use level::Level;
-pub use memory::Arena;
 pub use peers::Peers;

@@ -1,11 +1,9 @@
 //! Mappings, which take real memory only as they are written, and the tensors that live in them.
 
 use std::marker::PhantomData;
-use std::ops::Range;
-use std::sync::Arc;
 
 use memmap2::{MmapOptions, MmapRaw};
-use ops::{Bytes, Result, bail, error};
+use ops::{Bytes, Result, error};
 
 use crate::simd::LANES;
 
@@ -28,6 +26,24 @@ impl Mapping {
             map.advise(memmap2::Advice::HugePage).ok();
         }
         Ok(Self { map: map.into(), len })
+    }
+
+    /// Part of a file, whose pages the system may drop and read again.
+    pub fn of_file(file: &std::fs::File, offset: u64, len: usize, writable: bool) -> std::io::Result<Self> {
+        let mut options = MmapOptions::new();
+        options.offset(offset).len(len);
+        if !writable {
+            return Ok(Self { map: options.map_raw_read_only(file)?, len });
+        }
+        // A write to a page that the disk has no room for would end the process, so claim the room first.
+        #[cfg(target_os = "linux")]
+        // SAFETY: the descriptor is open, and the call touches no memory.
+        match unsafe { libc::posix_fallocate(std::os::fd::AsRawFd::as_raw_fd(file), 0, offset as i64 + len as i64) } {
+            0 => {}
+            code => return Err(std::io::Error::from_raw_os_error(code)),
+        }
+        file.set_len(offset + len as u64)?;
+        Ok(Self { map: options.map_raw(file)?, len })
     }
 
     pub fn len(&self) -> usize {
@@ -123,42 +139,5 @@ impl Tensor {
     pub(crate) fn row_mut(&mut self, row: usize) -> &mut [f32] {
         let start = row * self.stride();
         &mut bytemuck::cast_slice_mut(self.memory.bytes_mut())[start..][..self.columns]
-    }
-}
-
-/// One mapping for all of a rank's packed weights, handed out in the order in which they load.
-pub struct Arena {
-    memory: Arc<Mapping>,
-    used: usize,
-}
-
-/// One weight's bytes in an [`Arena`].
-pub struct Blob {
-    memory: Arc<Mapping>,
-    range: Range<usize>,
-}
-
-impl Arena {
-    pub fn new(bytes: u64) -> Result<Self> {
-        Ok(Self { memory: Arc::new(Mapping::new(bytes as usize)?), used: 0 })
-    }
-
-    pub(crate) fn take(&mut self, len: usize, pack: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<Blob> {
-        let range = self.used..self.used + len;
-        if range.end > self.memory.len() {
-            bail!("internal", "the weights take more memory than their plan; please report this");
-        }
-        self.used = range.end;
-        // SAFETY: in bounds, and no earlier blob covers these bytes.
-        pack(unsafe { std::slice::from_raw_parts_mut(self.memory.pointer().add(range.start), len) })?;
-        Ok(Blob { memory: self.memory.clone(), range })
-    }
-}
-
-impl Blob {
-    #[inline]
-    pub fn bytes(&self) -> &[u8] {
-        // SAFETY: in bounds, and never written after `Arena::take` returned.
-        unsafe { std::slice::from_raw_parts(self.memory.pointer().add(self.range.start), self.range.len()) }
     }
 }

@@ -5,8 +5,9 @@ use std::sync::OnceLock;
 use bytemuck::{cast_slice, cast_slice_mut};
 use ops::{Common, Form, Result, Stored, Weight, Zero};
 
+use crate::arena::{Arena, Blob};
 use crate::layout::{Codec, Layout};
-use crate::memory::{Arena, Blob, Disjoint};
+use crate::memory::Disjoint;
 use crate::simd::{LANES, LINE};
 use crate::workers::Workers;
 

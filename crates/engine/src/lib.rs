@@ -9,25 +9,34 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod check;
 mod defaults;
 mod engine;
+mod findings;
 mod generation;
+mod language;
+mod load;
 mod machine;
 mod model;
 mod options;
 mod output;
+mod planning;
 mod ranks;
 mod request;
 mod run_loop;
 mod start;
+mod weight_cache;
 
-pub use checkpoint::{Config, HubSettings, Quantization, decode_text};
+pub use check::Check;
+pub use checkpoint::{Config, HubSettings, decode_text};
 pub use cpu::Level;
 pub use engine::{Engine, Ticket};
-pub use machine::threads;
+pub use machine::{HostMemory, threads};
 pub use ops::{Bytes, Error, Float, Logprob, Logprobs, Result};
-pub use options::{GenerationConfig, Options};
+pub use options::{Device, GenerationConfig, Options, quantization_methods};
 pub use output::{Finish, Output};
+pub use planning::{PlanReport, plan};
 pub use request::{Invalid, Params, Request};
 pub use scheduler::Stats;
 pub use text::{Chat, Tokenizer};
+pub use weight_cache::{CacheEntry, WeightCache};

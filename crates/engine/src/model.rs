@@ -1,44 +1,161 @@
-//! A model as its headers describe it.
+//! A model as its headers describe it, held against its config and the flags.
 
-use checkpoint::{Checkpoint, Config, Declared, Dummy, Folder, OnLoad};
+use checkpoint::{Checkpoint, Config, Declared, Dummy, Folder, HubSettings, OnLoad, Quantization};
 use models::Architecture;
-use ops::{Error, Float, Result, Source, error};
+use ops::{Bytes, Error, Float, Form, Result, Role, Source, bail, error};
+use plan::Survey;
 
 use crate::Options;
+use crate::findings::{Findings, Severity};
 
 pub struct Model {
     pub folder: Folder,
     pub config: Config,
     pub architecture: Architecture,
-    /// Absent with dummy weights.
+    /// Absent with dummy weights, and where only the config is known.
     pub checkpoint: Option<Checkpoint>,
+    pub survey: Survey,
+    /// What `--quantization` does to the weights as they load.
+    pub on_load: Option<Quantization>,
     dummy: Dummy,
 }
 
 impl Model {
-    pub fn open(options: &Options, warnings: &mut Vec<Error>) -> Result<Self> {
-        let folder = Folder::open(&options.model, &options.hub)?;
-        let mut config = folder.model_config()?;
-        config.overlay(&options.hf_overrides);
-        let architecture = Architecture::from_config(&config)?;
-        let declared = Declared::read(&folder, &config)?;
-        let checkpoint = if options.dummy_weights {
-            None
-        } else {
-            let checkpoint =
-                Checkpoint::open(&folder, declared.clone(), warnings).map_err(|mut errors| errors.remove(0))?;
-            Some(checkpoint.ok_or_else(|| {
-                error!(
-                    "no-weights",
-                    "{} has no weight files; download them, or pass --load-format dummy for random ones", folder.name
-                )
-            })?)
+    /// Without `needs_weights`, a folder that has none is described from its config.
+    pub fn open(folder: Folder, options: &Options, needs_weights: bool, findings: &mut Findings) -> Option<Self> {
+        let config = findings.attempt(read_config(&folder, options))?;
+        let architecture = findings.attempt(Architecture::from_config(&config));
+        let declared = findings.attempt(Declared::read(&folder, &config))?;
+        let mut warnings = Vec::new();
+        let checkpoint =
+            if options.dummy_weights { Ok(None) } else { Checkpoint::open(&folder, declared.clone(), &mut warnings) };
+        findings.add(Severity::Warning, warnings);
+        let checkpoint = checkpoint.map_err(|errors| findings.add(Severity::Error, errors)).ok()?;
+        if checkpoint.is_none() && !options.dummy_weights {
+            let (severity, rest) = match needs_weights {
+                true => (Severity::Error, "; download them, or pass --load-format dummy for random ones"),
+                false => (Severity::Notice, ", so their sizes come from its config"),
+            };
+            findings.add(
+                severity,
+                [error!("no-weights", "{} has no weight files (.safetensors or .bin){rest}", folder.name)],
+            );
+        }
+        let float = match config.raw("dtype").or(config.raw("torch_dtype")).and_then(|name| name.as_str()) {
+            Some("float32") => Float::F32,
+            Some("float16") => Float::F16,
+            _ => Float::Bf16,
         };
-        Ok(Self { folder, config, architecture, checkpoint, dummy: Dummy { float: Float::Bf16, declared } })
+        let (architecture, dummy) = (architecture?, Dummy { float, declared });
+        let survey = Survey::take(&architecture, checkpoint.as_ref().map_or(&dummy, |checkpoint| checkpoint));
+        findings.add(Severity::Error, survey.errors.clone());
+        let mut model = Self { folder, config, architecture, checkpoint, survey, on_load: None, dummy };
+        if model.survey.errors.is_empty() {
+            findings.add(Severity::Warning, model.disagreement().into_iter().chain(model.unused()));
+            model.on_load = findings.attempt(model.conversion(options.quantization.as_deref())).flatten();
+        }
+        Some(model)
     }
 
+    /// The weights to load, each of which frees what it has read when it is dropped.
     pub fn source(&self, options: &Options) -> OnLoad<'_> {
         let source: &dyn Source = self.checkpoint.as_ref().map_or(&self.dummy, |checkpoint| checkpoint);
-        OnLoad { source, quantization: options.quantization, float: options.dtype }
+        OnLoad { source, quantization: self.on_load, float: options.dtype }
     }
+
+    /// The format of the first quantized weight, if there is one.
+    pub fn stored_quantization(&self) -> Option<&'static str> {
+        self.survey
+            .matrices()
+            .map(|(entry, _)| &entry.stored)
+            .find(|stored| !matches!(stored.spec.form, Form::Dense(_)))
+            .map(|stored| stored.format)
+    }
+
+    fn conversion(&self, flag: Option<&str>) -> Result<Option<Quantization>> {
+        let Some(method) = flag.map(Declared::canonical) else {
+            return Ok(None);
+        };
+        let is_declared = self.dummy.declared.method() == Some(method);
+        match (self.stored_quantization(), Quantization::named(method)) {
+            (Some(format), _) if is_declared || format.starts_with(method) => Ok(None),
+            (Some(format), _) => bail!(
+                "flag-contradicts",
+                "--quantization {method} contradicts the checkpoint, which is {format}; leave the flag out"
+            ),
+            (None, None) if !is_declared => bail!(
+                "flag-contradicts",
+                "--quantization {method} contradicts the checkpoint, which is not quantized; leave the flag out, or \
+                 quantize on load with int8, int4, fp8 or bitsandbytes"
+            ),
+            (None, on_load) => Ok(on_load),
+        }
+    }
+
+    /// Where the config and the tensors tell different stories about quantization.
+    fn disagreement(&self) -> Option<Error> {
+        let declared = &self.dummy.declared;
+        let (method, format) = match (declared.method(), self.stored_quantization()) {
+            (None, None) => return None,
+            (Some(method), Some(format)) => (method, format),
+            (None, Some(format)) => {
+                return Some(error!(
+                    "undeclared-quantization",
+                    "config.json declares no quantization, but the tensors are {format}, and run as that"
+                ));
+            }
+            (Some(method), None) => {
+                let (float, bytes) = (
+                    self.survey.entries[0].stored.format,
+                    self.survey.entries.iter().map(|entry| entry.stored.spec.bytes()).sum(),
+                );
+                return Some(error!(
+                    "declared-but-plain",
+                    "config.json declares {} quantization, but it was never applied: the tensors are plain {float} ({}), and run \
+                     as an unquantized model. Quantize it again, or pass --quantization int8",
+                    declared.recipe().map_or(method.into(), |recipe| format!("{method} {recipe}")),
+                    Bytes(bytes)
+                ));
+            }
+        };
+        let differs = |(entry, role): (&plan::Entry, Role)| {
+            let stored = entry.stored.spec;
+            let said = declared.spec(&entry.name, stored.outputs, stored.inputs, role).ok()??.1;
+            let is_quantized = !matches!(stored.form, Form::Dense(_));
+            (is_quantized && said.form.bits() != stored.form.bits()).then(|| {
+                error!(
+                    "quantization-mismatch",
+                    "config.json declares {}-bit {method}, but {} is {}-bit {format}, and runs as that",
+                    said.form.bits(),
+                    entry.name,
+                    stored.form.bits()
+                )
+            })
+        };
+        self.survey.matrices().take(32).find_map(differs)
+    }
+
+    fn unused(&self) -> Option<Error> {
+        let unused = self.checkpoint.as_ref()?.unused();
+        (!unused.is_empty()).then(|| {
+            let (count, some) = (unused.len(), unused[..unused.len().min(3)].join(", "));
+            error!("unused-tensors", "the model that config.json describes does not use {count} of the tensors, such as {some}; check that it is the right config")
+        })
+    }
+}
+
+fn read_config(folder: &Folder, options: &Options) -> Result<Config> {
+    let mut config = folder.model_config()?;
+    config.overlay(&options.hf_overrides);
+    Ok(config)
+}
+
+/// The folder that `--tokenizer` names, unless it is the model's own.
+pub fn tokenizer_folder(options: &Options) -> Result<Option<Folder>> {
+    let name = options.tokenizer.as_ref().unwrap_or(&options.model);
+    if *name == options.model && options.tokenizer_revision.is_none() {
+        return Ok(None);
+    }
+    let revision = options.tokenizer_revision.clone().unwrap_or("main".into());
+    Folder::open(name, &HubSettings { revision, ..options.hub.clone() }).map(Some)
 }

@@ -1,6 +1,8 @@
-use checkpoint::{Config, HubSettings, Quantization};
+use checkpoint::{Config, Declared, HubSettings, Quantization};
 use cpu::Level;
 use ops::Float;
+
+use crate::{HostMemory, WeightCache};
 
 /// Which model to run, and how. Fields are named after the flags that set them.
 #[derive(Clone)]
@@ -8,6 +10,7 @@ pub struct Options {
     /// A folder or a Hub name.
     pub model: String,
     pub tokenizer: Option<String>,
+    pub tokenizer_revision: Option<String>,
     pub hub: HubSettings,
     /// The source of a Jinja template.
     pub chat_template: Option<String>,
@@ -20,9 +23,11 @@ pub struct Options {
     pub skip_tokenizer_init: bool,
     /// What unquantized weights are converted to.
     pub dtype: Option<Float>,
-    pub quantization: Option<Quantization>,
+    /// One of [`quantization_methods`].
+    pub quantization: Option<String>,
     pub kv_cache_dtype: Float,
     pub max_model_len: Option<usize>,
+    pub allow_long_max_model_len: bool,
     pub max_num_seqs: usize,
     pub max_num_batched_tokens: usize,
     pub enable_prefix_caching: bool,
@@ -31,10 +36,32 @@ pub struct Options {
     pub seed: Option<u64>,
     pub tensor_parallel_size: usize,
     pub kv_cache_memory_bytes: Option<u64>,
+    pub device: Device,
+    pub memory_limit: Option<u64>,
+    pub memory_utilization: Option<f64>,
+    pub cpu_offload_bytes: u64,
+    pub enforce_eager: bool,
+    pub weight_cache: Option<WeightCache>,
+    /// The default is measured.
+    pub host_memory: Option<HostMemory>,
     /// In all. The default is `TOKENMILL_THREADS`, or one for each core that the process may use.
     pub threads: Option<usize>,
     /// The default is `TOKENMILL_CPU_LEVEL`, or the best that the CPU has.
     pub level: Option<Level>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Device {
+    Cpu,
+    /// Can be planned but not run. `memory` is each card's free memory, or one size for all.
+    Cuda {
+        memory: Vec<u64>,
+    },
+}
+
+/// Those that quantize on load, and then those that only name a checkpoint's own format.
+pub fn quantization_methods() -> impl Iterator<Item = &'static str> {
+    Quantization::names().chain(Declared::methods().filter(|method| Quantization::named(method).is_none()))
 }
 
 /// Where sampling defaults come from. End-of-sequence ids always come from the model.
@@ -73,6 +100,15 @@ impl Options {
             seed: None,
             tensor_parallel_size: 1,
             kv_cache_memory_bytes: None,
+            tokenizer_revision: None,
+            allow_long_max_model_len: false,
+            device: Device::Cpu,
+            memory_limit: None,
+            memory_utilization: None,
+            cpu_offload_bytes: 0,
+            enforce_eager: false,
+            weight_cache: WeightCache::from_env(),
+            host_memory: None,
             threads: None,
             level: None,
         }

@@ -1,24 +1,50 @@
-//! Runs a step on the model.
+//! Runs a step on every rank. The first runs on the engine's thread and samples; the others follow on their own.
 
+use std::sync::{Arc, mpsc};
+use std::thread::JoinHandle;
+
+use cpu::{Cpu, Peers};
 use models::Decoder;
-use ops::{Backend, Batch, Pick, Picked};
+use ops::{Backend, Batch, Pick, Picked, Result, error};
 
 pub trait Execute: Send {
+    /// Called once, on the thread that will execute.
+    fn enter(&self);
+
     /// Runs the batch, and applies one pick to the logits of each of `rows`.
     fn execute(&mut self, batch: Batch, rows: Vec<u32>, picks: &[Pick]) -> Vec<Option<Picked>>;
 }
 
 /// One device and its share of the model.
-pub struct Shard<B: Backend> {
-    pub backend: B,
-    pub decoder: Decoder<B>,
+pub struct Shard {
+    pub backend: Cpu,
+    pub decoder: Decoder<Cpu>,
     pub layers: usize,
     pub logit_rows: usize,
+    /// The CPUs that it keeps to, or none for any.
+    pub cpus: Vec<usize>,
 }
 
-impl<B: Backend> Shard<B> {
+type Work = Arc<(Batch, Vec<u32>)>;
+
+pub struct Ranks {
+    leader: Shard,
+    followers: Vec<(mpsc::Sender<Work>, JoinHandle<()>)>,
+    peers: AbandonOnDrop,
+}
+
+/// However a rank's thread ends, the others must not wait for it.
+struct AbandonOnDrop(Option<Arc<Peers>>);
+
+impl Drop for AbandonOnDrop {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|peers| peers.abandon());
+    }
+}
+
+impl Shard {
     /// Samples only if it is given picks.
-    fn run(&mut self, batch: &Batch, rows: &[u32], picks: &[Pick]) -> Vec<Option<Picked>> {
+    fn run(&mut self, (batch, rows): &(Batch, Vec<u32>), picks: &[Pick]) -> Vec<Option<Picked>> {
         let Self { backend, decoder, .. } = self;
         decoder.embed(backend, batch);
         decoder.layers(backend, batch, 0..self.layers);
@@ -33,8 +59,48 @@ impl<B: Backend> Shard<B> {
     }
 }
 
-impl<B: Backend + Send> Execute for Shard<B> {
+impl Ranks {
+    pub fn start(mut shards: Vec<Shard>, peers: Option<Arc<Peers>>) -> Result<Self> {
+        let mut ranks = Self { leader: shards.remove(0), followers: Vec::new(), peers: AbandonOnDrop(peers.clone()) };
+        for (mut shard, index) in shards.into_iter().zip(1..) {
+            let ((sender, inbox), guard) = (mpsc::channel::<Work>(), AbandonOnDrop(peers.clone()));
+            let thread = std::thread::Builder::new().name(format!("rank-{index}")).spawn(move || {
+                let _guard = guard;
+                cpu::pin_thread(&shard.cpus);
+                inbox.iter().for_each(|work| drop(shard.run(&work, &[])));
+            });
+            ranks.followers.push((
+                sender,
+                thread.map_err(|cause| error!("out-of-threads", "cannot start rank {index}: {cause}"))?,
+            ));
+        }
+        Ok(ranks)
+    }
+}
+
+impl Execute for Ranks {
+    fn enter(&self) {
+        cpu::pin_thread(&self.leader.cpus);
+    }
+
     fn execute(&mut self, batch: Batch, rows: Vec<u32>, picks: &[Pick]) -> Vec<Option<Picked>> {
-        self.run(&batch, &rows, picks)
+        let work = Arc::new((batch, rows));
+        self.followers.iter().for_each(|(follower, _)| drop(follower.send(work.clone())));
+        let picked = self.leader.run(&work, picks);
+        if self.peers.0.as_ref().is_some_and(|peers| peers.is_abandoned()) {
+            // The rank that failed has said why, so this ends the engine without a second message.
+            std::panic::resume_unwind(Box::new(()));
+        }
+        picked
+    }
+}
+
+impl Drop for Ranks {
+    fn drop(&mut self) {
+        self.peers = AbandonOnDrop(None);
+        for (sender, thread) in self.followers.drain(..) {
+            drop(sender);
+            thread.join().ok();
+        }
     }
 }

@@ -31,6 +31,7 @@ pub struct RunLoop {
 
 impl RunLoop {
     pub fn run(mut self, commands: &Receiver<Command>) {
+        self.executor.enter();
         loop {
             self.publish_stats();
             let command =

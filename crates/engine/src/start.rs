@@ -1,108 +1,74 @@
-//! From options to a running engine.
+//! From options to a running engine: plan, and only then load.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
-use checkpoint::{Folder, HubSettings};
-use cpu::{Arena, Cpu, CpuFootprint, Level, Settings};
-use models::Decoder;
-use ops::{BLOCK_TOKENS, Backend, Bytes, Result, bail};
-use plan::{Hardware, Memory, Plan, Wishes};
+use ops::{Bytes, Result, bail};
 use scheduler::{Limits, Scheduler};
-use text::{ChatTemplate, Tokenizer};
+use text::Tokenizer;
 
 use crate::defaults::Defaults;
-use crate::model::Model;
-use crate::ranks::Shard;
+use crate::findings::Findings;
+use crate::language::Language;
+use crate::load::load;
+use crate::planning::Planner;
 use crate::run_loop::RunLoop;
-use crate::{Engine, Options, machine};
+use crate::{Device, Engine, Options};
 
 impl Engine {
     pub fn start(options: Options) -> Result<Self> {
-        let (began, mut warnings) = (Instant::now(), Vec::new());
-        let level = options.level.map_or_else(Level::chosen, Ok)?;
-        let threads = options.threads.map_or_else(machine::threads, Ok)?;
-        let model = Model::open(&options, &mut warnings)?;
-        let (architecture, source) = (&model.architecture, model.source(&options));
-        if let Some(length) = options.max_model_len.filter(|&length| length > architecture.context.length) {
-            bail!("too-long", "--max-model-len {length} is more than the model's {}", architecture.context.length);
-        }
-        let wishes = Wishes {
-            length: options.max_model_len,
-            sequences: options.max_num_seqs,
-            step_tokens: options.max_num_batched_tokens,
-            ranks: 1,
-            kv_float: options.kv_cache_dtype,
-            kv_bytes: options.kv_cache_memory_bytes,
-        };
-        let memory =
-            Memory::Shared { budget: machine::available_memory() / 10 * 9, allowance: 64 << 20, dedicated: false };
-        let hardware = Hardware { footprint: Box::new(CpuFootprint { level, threads, ranks: 1 }), memory };
-        let plan = Plan::new(architecture, &source, &wishes, &hardware)?;
-        if !plan.fits {
+        let (began, mut findings) = (Instant::now(), Findings::default());
+        if options.device != Device::Cpu {
             bail!(
-                "does-not-fit",
-                "the model needs {}; the longest context that fits is {}",
-                Bytes(plan.peak_bytes),
-                plan.longest
+                "no-cuda",
+                "this build has no CUDA back end; leave out --device to run on the CPU, or size the cards with `tokenmill plan`"
             );
         }
-        warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        let planner = Planner::open(&options, true, &mut findings);
+        if let Some(folder) =
+            planner.as_ref().map(Planner::tokenizer_folder).filter(|folder| !Language::is_skipped(folder, &options))
+        {
+            findings.attempt(Tokenizer::expect_in(folder));
+        }
+        let planner = findings.settle(planner)?;
+        let report = planner.report(&options, &mut findings)?;
+        if !report.fits() {
+            return findings.settle(Some(())).and(Err(report.refusal()));
+        }
+        let (model, plan) = (&planner.model.architecture, &report.plan);
+        let language = Language::load(planner.tokenizer_folder(), &options, &mut findings);
+        language.iter().for_each(|language| language.compare(model.vocabulary, &mut findings));
+        let Language { tokenizer, template } = findings.settle(language)?;
+        let defaults = Defaults::read(&planner.model, tokenizer.as_deref(), &options)?;
 
-        let hub = HubSettings { revision: "main".into(), ..options.hub.clone() };
-        let other = options
-            .tokenizer
-            .as_ref()
-            .filter(|&name| *name != options.model)
-            .map(|name| Folder::open(name, &hub))
-            .transpose()?;
-        let folder = other.as_ref().unwrap_or(&model.folder);
-        let skipped =
-            options.skip_tokenizer_init || options.tokenizer_optional && Tokenizer::expect_in(folder).is_err();
-        let tokenizer = if skipped { None } else { Some(Arc::new(Tokenizer::load(folder)?)) };
-        let template = match (&tokenizer, &options.chat_template) {
-            (Some(tokenizer), Some(source)) => Ok(Some(ChatTemplate::new(source, tokenizer)?)),
-            (Some(tokenizer), None) => {
-                ChatTemplate::load(folder, tokenizer).inspect_err(|error| tracing::warn!("{error}"))
-            }
-            (None, _) => Ok(None),
-        };
-        let defaults = Defaults::read(&model, tokenizer.as_deref(), &options)?;
-
-        model.checkpoint.iter().try_for_each(|checkpoint| checkpoint.fetch())?;
-        let rank = &plan.ranks[0];
-        let settings = Settings { level, threads, max_rows: plan.step.rows, shared: None };
-        let mut backend = Cpu::new(settings, Arena::new(rank.packed_bytes)?)?;
-        let decoder = Decoder::load(&mut backend, &source, architecture, plan.step)?;
-        backend.create_cache(&rank.cache, plan.blocks)?;
-        let executor =
-            Box::new(Shard { backend, decoder, layers: architecture.layer_count(), logit_rows: plan.step.logit_rows });
+        let (ranks, was_cached) = load(&planner, &options, &report)?;
         tracing::info!(
-            "loaded {} in {:.2} s: {} of weights, a context of {} tokens, a KV cache of up to {} tokens, {threads} threads, {}",
+            "loaded {}{} in {:.2} s on {}: {} of weights, a context of {} tokens, up to {} of KV cache",
             options.model,
+            if was_cached { " from the cache" } else { "" },
             began.elapsed().as_secs_f64(),
-            Bytes(rank.weights_bytes),
+            report.device,
+            Bytes(plan.ranks.iter().map(|rank| rank.weights_bytes + rank.offloaded_bytes).sum()),
             plan.length,
-            plan.blocks * BLOCK_TOKENS,
-            level.name()
+            Bytes(plan.ranks.iter().map(|rank| plan.kv_cache_bytes(rank)).sum()),
         );
         let limits = Limits {
             step_tokens: plan.step.rows,
             sequences: options.max_num_seqs,
             blocks: plan.blocks,
-            groups: rank.cache.groups.clone(),
+            groups: plan.ranks[0].cache.groups.clone(),
             prefix_caching: options.enable_prefix_caching,
         };
         let run_loop = RunLoop {
             scheduler: Scheduler::new(limits),
-            executor,
+            executor: Box::new(ranks),
             tokenizer,
-            length_rule: architecture.length_rule(),
+            length_rule: model.length_rule(),
             seeds: options.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed),
             generations: HashMap::new(),
             stats: Arc::default(),
         };
-        Self::spawn(run_loop, template, defaults, architecture.vocabulary, plan.length, options.max_logprobs)
+        Self::spawn(run_loop, template, defaults, model.vocabulary, plan.length, options.max_logprobs)
     }
 }

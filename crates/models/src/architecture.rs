@@ -1,5 +1,7 @@
 //! A decoder-only transformer, as plain data.
 
+use std::fmt;
+
 use checkpoint::Config;
 use ops::{Activation, CacheGroups, CacheSpec, Float, Heads, LengthRule, NormKind, Rank, Result, Rope, bail};
 
@@ -126,5 +128,17 @@ impl Architecture {
     pub fn length_rule(&self) -> LengthRule {
         let mut rules = self.ropes.iter().map(|rope| &rope.rule);
         rules.find(|&rule| *rule != LengthRule::Fixed).cloned().unwrap_or(LengthRule::Fixed)
+    }
+}
+
+impl fmt::Display for Architecture {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (Self { family, hidden, layers, .. }, Heads { query, kv, dim }) = (self, self.heads);
+        write!(f, "{family}, {} layers of {hidden}, {query} heads of {dim} ({kv} KV)", layers.len())?;
+        if let Some(Routing { count, active, .. }) = layers.iter().find_map(|layer| layer.experts) {
+            write!(f, ", {active} of {count} experts")?;
+        }
+        let windows: Vec<_> = layers.iter().filter_map(|layer| layer.window).collect();
+        windows.first().map_or(Ok(()), |window| write!(f, ", a window of {window} in {} layers", windows.len()))
     }
 }

@@ -30,9 +30,17 @@ pub struct Hardware {
 
 #[derive(Clone, Debug)]
 pub enum Memory {
-    /// All ranks live in one process, which needs `allowance` for all that is not a tensor. Unless it is `dedicated`,
-    /// the cache leaves half of the spare memory to the machine's other work.
-    Shared { budget: u64, allowance: u64, dedicated: bool },
+    /// All ranks live in one process, which needs `allowance` for all that is not a tensor.
+    Process {
+        budget: u64,
+        allowance: u64,
+        /// If not, the cache leaves half of the spare memory to the machine's other work.
+        dedicated: bool,
+        /// Whether packed weights stay in a file, and take only memory that the system can reclaim.
+        mapped: bool,
+    },
+    /// Each rank has a card, which loses `reserve` to its driver and may keep `offload` bytes of weights on the host.
+    Cards { budgets: Vec<u64>, reserve: u64, offload: u64 },
 }
 
 #[derive(Clone, Debug)]
@@ -42,17 +50,23 @@ pub struct Plan {
     /// The longest context that the memory and the cache's size allow. It may be 0.
     pub longest: usize,
     pub step: StepSize,
-    /// The cache's size on every rank. In a plan that does not fit, what one request needs.
+    /// The cache's size on every rank. In a plan that does not fit, at least what one request needs.
     pub blocks: usize,
     pub blocks_per_request: usize,
+    /// How many blocks the tightest rank has memory for.
+    pub room: usize,
     pub ranks: Vec<RankPlan>,
+    /// Of the process, or of the fullest card.
     pub peak_bytes: u64,
+    pub memory: Memory,
 }
 
 #[derive(Clone, Debug)]
 pub struct RankPlan {
+    /// Without those that are offloaded.
     pub weights_bytes: u64,
-    /// The part of that which is packed projections.
+    pub offloaded_bytes: u64,
+    /// All packed weights, wherever they are.
     pub packed_bytes: u64,
     pub scratch_bytes: u64,
     pub largest_tensor: u64,
@@ -64,29 +78,35 @@ impl RankPlan {
     fn count(
         model: &Architecture,
         source: &dyn Source,
-        wishes: &Wishes,
+        kv_float: Float,
         hardware: &Hardware,
         step: StepSize,
         rank: Rank,
     ) -> Result<Self> {
-        let (footprint, cache) = (&*hardware.footprint, model.cache(rank, wishes.kv_float));
+        let (footprint, cache) = (&*hardware.footprint, model.cache(rank, kv_float));
         let mut counter = Counter::new(footprint, rank, step.rows);
         Decoder::load(&mut counter, source, model, step)?;
         let Counter { weights, vectors, tensors, largest_tensor, workspace, .. } = counter;
-        let packed_bytes = weights.into_iter().fold(0, u64::saturating_add);
-        if packed_bytes > 1 << 50 {
+        let packed_bytes = weights.iter().copied().fold(0, u64::saturating_add);
+        let mut scratch_bytes = tensors + workspace + footprint.overhead(&cache, model.vocabulary, largest_tensor);
+        if packed_bytes.max(scratch_bytes) > 1 << 50 {
             bail!("bad-config", "config.json describes a model of more than 1,024 TiB; check its sizes");
         }
-        let scratch_bytes = tensors + workspace + footprint.overhead(&cache, model.vocabulary, largest_tensor);
-        let block_bytes = footprint.cache_block(&cache);
-        Ok(Self {
-            weights_bytes: packed_bytes + vectors,
-            packed_bytes,
-            scratch_bytes,
-            largest_tensor,
-            cache,
-            block_bytes,
-        })
+        let offloaded_bytes = match hardware.memory {
+            Memory::Process { mapped, .. } => packed_bytes * u64::from(mapped),
+            Memory::Cards { offload, .. } => {
+                // Whole weights go, from the first layer on. The embedding, which loads first, stays.
+                let take = |(total, largest): (u64, u64), &bytes: &u64| {
+                    if total + bytes <= offload { (total + bytes, largest.max(bytes)) } else { (total, largest) }
+                };
+                let (total, largest) = weights[1..].iter().fold((0, 0), take);
+                // One is in use while the next arrives.
+                scratch_bytes += 2 * largest;
+                total
+            }
+        };
+        let (weights_bytes, block_bytes) = (packed_bytes + vectors - offloaded_bytes, footprint.cache_block(&cache));
+        Ok(Self { weights_bytes, offloaded_bytes, packed_bytes, scratch_bytes, largest_tensor, cache, block_bytes })
     }
 
     /// Over all layers, while the token is within every window.
@@ -95,15 +115,41 @@ impl RankPlan {
     }
 }
 
+/// One memory that must hold `fixed` bytes and the cache's blocks.
+struct Space {
+    budget: u64,
+    fixed: u64,
+    block_bytes: u64,
+}
+
+impl Memory {
+    fn spaces(&self, ranks: &[RankPlan]) -> Vec<Space> {
+        let space = |budget, extra: u64, per_block: u64, ranks: &[RankPlan]| Space {
+            budget,
+            fixed: extra + ranks.iter().map(|rank| rank.weights_bytes + rank.scratch_bytes).sum::<u64>(),
+            block_bytes: per_block + ranks.iter().map(|rank| rank.block_bytes).sum::<u64>(),
+        };
+        match self {
+            Self::Process { budget, allowance, .. } => vec![space(*budget, *allowance, BLOCK_RECORD_BYTES, ranks)],
+            Self::Cards { budgets, reserve, .. } => {
+                budgets.iter().zip(ranks.chunks(1)).map(|(&budget, rank)| space(budget, *reserve, 0, rank)).collect()
+            }
+        }
+    }
+}
+
 impl Plan {
     pub fn new(model: &Architecture, source: &dyn Source, wishes: &Wishes, hardware: &Hardware) -> Result<Self> {
         let step = StepSize { rows: wishes.step_tokens, logit_rows: wishes.step_tokens.min(LOGIT_ROWS) };
-        let ranks = Rank::all(wishes.ranks).map(|rank| RankPlan::count(model, source, wishes, hardware, step, rank));
-        let ranks: Vec<_> = ranks.collect::<Result<_>>()?;
-        let Memory::Shared { budget, allowance, dedicated } = hardware.memory;
-        let fixed = allowance + ranks.iter().map(|rank| rank.weights_bytes + rank.scratch_bytes).sum::<u64>();
-        let block_bytes = BLOCK_RECORD_BYTES + ranks.iter().map(|rank| rank.block_bytes).sum::<u64>();
-        let room = (budget.saturating_sub(fixed) / block_bytes) as usize;
+        let ranks =
+            Rank::all(wishes.ranks).map(|rank| RankPlan::count(model, source, wishes.kv_float, hardware, step, rank));
+        let (ranks, memory) = (ranks.collect::<Result<Vec<_>>>()?, hardware.memory.clone());
+        let spaces = memory.spaces(&ranks);
+        let room = spaces
+            .iter()
+            .map(|space| (space.budget.saturating_sub(space.fixed) / space.block_bytes) as usize)
+            .min()
+            .unwrap_or(0);
         let asked =
             wishes.kv_bytes.and_then(|bytes| ranks.iter().map(|rank| (bytes / rank.block_bytes) as usize).min());
         let most = asked.map_or(room, |asked| asked.min(room));
@@ -114,10 +160,31 @@ impl Plan {
         let length = if wishes.length.is_none() && longest > 0 { longest } else { wanted };
         let blocks_per_request = blocks_for(length);
         let useful = blocks_per_request * wishes.sequences.max(64);
-        let blocks = asked.unwrap_or(if dedicated { room } else { room / 2 }.min(useful)).max(blocks_per_request);
+        let by_default = match memory {
+            Memory::Process { dedicated: true, mapped: false, .. } => room.min(useful),
+            Memory::Process { .. } => (room / 2).min(useful),
+            Memory::Cards { .. } => room,
+        };
+        let blocks = asked.unwrap_or(by_default).min(u32::MAX as usize).max(blocks_per_request);
         let fits = length <= longest && blocks <= room;
-        let peak_bytes = fixed.saturating_add((blocks as u64).saturating_mul(block_bytes));
-        Ok(Self { fits, length, longest, step, blocks, blocks_per_request, ranks, peak_bytes })
+        let peak = |space: &Space| space.fixed.saturating_add((blocks as u64).saturating_mul(space.block_bytes));
+        let peak_bytes = spaces.iter().map(peak).max().unwrap_or(0);
+        Ok(Self { fits, length, longest, step, blocks, blocks_per_request, room, ranks, peak_bytes, memory })
+    }
+
+    pub fn kv_cache_bytes(&self, rank: &RankPlan) -> u64 {
+        (self.blocks as u64).saturating_mul(rank.block_bytes)
+    }
+
+    /// How many requests of the full length the cache holds at once.
+    pub fn full_length_requests(&self) -> f64 {
+        self.blocks.min(self.room).min(if self.length <= self.longest { usize::MAX } else { 0 }) as f64
+            / self.blocks_per_request as f64
+    }
+
+    /// What is left for the cache in the process, or on each card. It is negative where the rest does not fit.
+    pub fn spare_bytes(&self) -> Vec<i64> {
+        self.memory.spaces(&self.ranks).iter().map(|space| space.budget as i64 - space.fixed as i64).collect()
     }
 }
 

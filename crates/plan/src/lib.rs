@@ -1,6 +1,11 @@
-//! What fits, decided before a weight is read: the model is loaded onto a device that only counts bytes.
+//! What a checkpoint is and what fits, decided before a weight is read: the model is loaded onto a device that only
+//! counts bytes.
 
 mod counter;
 mod fit;
+mod stored_width;
+mod survey;
 
 pub use fit::{Hardware, Memory, Plan, RankPlan, Wishes};
+pub use stored_width::StoredWidth;
+pub use survey::{Entry, Survey};

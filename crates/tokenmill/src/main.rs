@@ -6,13 +6,13 @@ mod terminal;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::commands::{bench, chat, complete, serve};
+use crate::commands::{bench, cache, chat, complete, inspect, serve};
 
 /// An LLM inference and serving engine that takes vLLM's flags and speaks its protocol.
 #[derive(Parser)]
-#[command(version, infer_long_args = true, args_override_self = true, max_term_width = 120)]
+#[command(version, args_override_self = true, max_term_width = 120)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -22,6 +22,10 @@ struct Cli {
 enum Command {
     /// Serve a model over OpenAI's HTTP protocol
     Serve(serve::Serve),
+    /// Show what fits in memory, from the headers alone
+    Plan(inspect::Plan),
+    /// Say what a checkpoint is, and all that is wrong with it
+    Check(inspect::Check),
     /// Continue a prompt
     Complete(complete::Complete),
     /// Talk to a model in the terminal
@@ -29,18 +33,42 @@ enum Command {
     /// Measure speed
     #[command(subcommand)]
     Bench(bench::Bench),
+    /// Manage the cache of packed weights
+    #[command(subcommand)]
+    Cache(cache::Cache),
+    /// Show what becomes of each of vLLM's flags and variables
+    Flags,
     /// List the instruction sets that this CPU runs, best first; TOKENMILL_CPU_LEVEL chooses one
     Levels,
 }
 
 type Outcome = Result<(), Box<dyn std::error::Error>>;
 
+/// A failure that the command has already explained.
+#[derive(Debug)]
+struct Reported;
+
+impl std::fmt::Display for Reported {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("see above")
+    }
+}
+
+impl std::error::Error for Reported {}
+
 fn run() -> Outcome {
-    match flags::parse::<Cli>(std::env::args_os().collect())?.command {
+    match flags::parse::<Cli>()?.command {
         Command::Serve(command) => command.run(),
         Command::Complete(command) => command.run(),
         Command::Chat(command) => command.run(),
         Command::Bench(command) => command.run(),
+        Command::Plan(command) => command.run(),
+        Command::Check(command) => command.run(),
+        Command::Cache(command) => command.run(),
+        Command::Flags => {
+            Cli::command().find_subcommand("serve").map(flags::document).into_iter().for_each(terminal::print);
+            Ok(())
+        }
         Command::Levels => {
             engine::Level::available().iter().for_each(|level| terminal::print(format_args!("{}\n", level.name())));
             Ok(())
@@ -52,6 +80,7 @@ fn main() -> ExitCode {
     terminal::start_log();
     match run() {
         Ok(()) => ExitCode::SUCCESS,
+        Err(error) if error.is::<Reported>() => ExitCode::FAILURE,
         Err(error) => {
             tracing::error!("{error}");
             ExitCode::FAILURE

@@ -27,7 +27,13 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, F: for<'a> FormatFields<'a> + 'stat
 }
 
 pub fn start_log() {
-    tracing_subscriber::fmt().with_writer(std::io::stderr).log_internal_errors(false).event_format(Plain).init();
+    let level = match std::env::var("VLLM_LOGGING_LEVEL").unwrap_or_default().to_uppercase().as_str() {
+        "WARNING" | "WARN" => Level::WARN,
+        "ERROR" | "CRITICAL" => Level::ERROR,
+        _ => Level::INFO,
+    };
+    let log = tracing_subscriber::fmt().with_max_level(level).with_writer(std::io::stderr).log_internal_errors(false);
+    log.event_format(Plain).init();
 }
 
 /// Writes to standard output at once. If its reader has gone, as `head` does, the process ends quietly.

@@ -17,12 +17,9 @@ pub fn read(config: &Config) -> Result<Architecture> {
 
     // Windowed layers have a rope of their own, which the older spelling's scaling does not touch.
     let mut local = config.clone();
-    let theta = config.positive("rope_local_base_freq")?.unwrap_or(10_000.0);
-    let parameters = config.raw("rope_parameters").and_then(|all| all.get("sliding_attention"));
-    local.overlay(
-        &Config::default()
-            .with_defaults(json!({"rope_theta": theta, "rope_scaling": null, "rope_parameters": parameters})),
-    );
+    local.set("rope_theta", json!(config.positive("rope_local_base_freq")?.unwrap_or(10_000.0)));
+    local.set("rope_scaling", json!(null));
+    local.set("rope_parameters", json!(config.raw("rope_parameters").and_then(|all| all.get("sliding_attention"))));
     model.ropes.push(rope::read(&local, model.heads.dim, "sliding_attention")?.0);
     model.layers.iter_mut().for_each(|layer| layer.rope = layer.window.is_some().into());
 

@@ -11,7 +11,7 @@ pub fn read(config: &Config) -> Result<Architecture> {
         "num_experts": 128, "num_experts_per_tok": 8,
     }));
     // Here a window, if it is on, covers every layer.
-    config.overlay(&Config::default().with_defaults(json!({"max_window_layers": 0})));
+    config.set("max_window_layers", json!(0));
     let mut model = Architecture { qk_norm: true, ..qwen2::base(&config)? };
     let count_key = if config.raw("num_local_experts").is_some() { "num_local_experts" } else { "num_experts" };
     let experts = routing(&config, count_key, config.or("norm_topk_prob", false)?)?;

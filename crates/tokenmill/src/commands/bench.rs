@@ -164,11 +164,8 @@ impl Shared {
         workload: &Workload,
         run: impl FnOnce(&Engine) -> engine::Result<(Value, R)>,
     ) -> Outcome {
-        let options = Options {
-            tokenizer_optional: true,
-            skip_tokenizer_init: self.disable_detokenize,
-            ..self.engine.options()?
-        };
+        let mut options = Options { tokenizer_optional: true, ..self.engine.options()? };
+        options.skip_tokenizer_init |= self.disable_detokenize;
         let unwritable = |path: &PathBuf, cause| format!("cannot write {}: {cause}", path.display());
         if let Some(path) = &self.output_json {
             let existed = path.exists();

@@ -20,7 +20,8 @@ pub struct Complete {
 impl Complete {
     pub fn run(mut self) -> Outcome {
         // With --model, the only positional word is the prompt.
-        let prompt = self.prompt.or_else(|| self.engine.model.as_ref().and_then(|_| self.engine.model_tag.take()));
+        let prompt =
+            self.prompt.or_else(|| self.engine.has_model_flag().then(|| self.engine.model_tag.take()).flatten());
         let prompt = match prompt.ok_or("no prompt is given; write `tokenmill complete MODEL PROMPT`")? {
             dash if dash == "-" => {
                 let text = std::io::read_to_string(std::io::stdin())

@@ -1,4 +1,6 @@
 pub mod bench;
+pub mod cache;
 pub mod chat;
 pub mod complete;
+pub mod inspect;
 pub mod serve;

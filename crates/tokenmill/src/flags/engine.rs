@@ -2,9 +2,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use clap::Args;
-use engine::{Config, Error, Float, GenerationConfig, Options, Quantization, Result};
+use clap::builder::PossibleValuesParser;
+use engine::{Config, Error, Float, GenerationConfig, Options, Result};
+use serde_json::json;
 
-use super::values::{count, length, object, size, template};
+use super::memory::MemoryFlags;
+use super::values::{count, object, template};
 use crate::terminal;
 
 /// The flags of every command that runs a model.
@@ -13,85 +16,144 @@ pub struct EngineFlags {
     /// A folder, or a name on the Hugging Face Hub
     #[arg(value_name = "MODEL")]
     pub model_tag: Option<String>,
+    /// Read flags from a YAML file
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    model: ModelFlags,
+    #[command(flatten)]
+    memory: MemoryFlags,
+    #[command(flatten)]
+    scheduling: SchedulingFlags,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Model")]
+struct ModelFlags {
     /// The model, as a flag
-    #[arg(long, help_heading = "Model")]
-    pub model: Option<String>,
+    #[arg(long)]
+    model: Option<String>,
+    /// The model that `--config` names, which the command line may replace.
+    #[arg(long, hide = true)]
+    configured_model: Option<String>,
     /// A branch, tag or commit on the Hub
-    #[arg(long, default_value = "main", help_heading = "Model")]
-    revision: String,
+    #[arg(long)]
+    revision: Option<String>,
     /// The Hub cache, in place of the standard one
-    #[arg(long, value_name = "DIR", help_heading = "Model")]
+    #[arg(long, value_name = "DIR")]
     download_dir: Option<PathBuf>,
+    /// A Hub token, in place of HF_TOKEN or the saved one
+    #[arg(long, value_name = "TOKEN", num_args = 0..=1)]
+    hf_token: Option<String>,
     /// A folder or Hub name to take the tokenizer from
-    #[arg(long, value_name = "MODEL", help_heading = "Model")]
+    #[arg(long, value_name = "MODEL")]
     tokenizer: Option<String>,
+    /// The revision of the tokenizer
+    #[arg(long, value_name = "REVISION")]
+    tokenizer_revision: Option<String>,
+    /// Load no tokenizer, so that prompts and replies are token ids
+    #[arg(long)]
+    skip_tokenizer_init: bool,
     /// A Jinja file, or its text, in place of the model's chat template
-    #[arg(long, value_name = "FILE", value_parser = template, help_heading = "Model")]
+    #[arg(long, value_name = "FILE", value_parser = template)]
     chat_template: Option<String>,
     /// Where sampling defaults come from: auto (the model), vllm (neutral) or a folder
-    #[arg(long, value_name = "SOURCE", default_value = "auto", help_heading = "Model")]
+    #[arg(long, value_name = "SOURCE", default_value = "auto")]
     generation_config: String,
     /// Sampling defaults that replace those
-    #[arg(long, value_name = "JSON", value_parser = object, help_heading = "Model")]
+    #[arg(long, value_name = "JSON", value_parser = object)]
     override_generation_config: Option<Config>,
     /// Keys that replace those of config.json
-    #[arg(long, value_name = "JSON", value_parser = object, help_heading = "Model")]
+    #[arg(long, value_name = "JSON", value_parser = object)]
     hf_overrides: Option<Config>,
-    /// The type of unquantized weights; auto keeps them as they are stored
-    #[arg(long, default_value = "auto", value_parser = ["auto", "bfloat16", "float16", "half", "float32", "float"], help_heading = "Model")]
+    /// Replaces the config's rope scaling
+    #[arg(long, value_name = "JSON", value_parser = object)]
+    rope_scaling: Option<Config>,
+    /// Replaces the config's rope base
+    #[arg(long, value_name = "BASE")]
+    rope_theta: Option<f64>,
+    /// The type of unquantized weights, where auto keeps them as they are stored
+    #[arg(long, default_value = "auto", value_parser = ["auto", "bfloat16", "float16", "half", "float32", "float"])]
     dtype: String,
-    /// Quantize while loading
-    #[arg(long, short, value_name = "METHOD", value_parser = ["int8", "int4", "fp8", "bitsandbytes"], help_heading = "Model")]
+    /// Quantize on load (the first four), or name the checkpoint's own method
+    #[arg(long, short, value_name = "METHOD", value_parser = PossibleValuesParser::new(engine::quantization_methods().chain(["none", "None"])))]
     quantization: Option<String>,
-    /// dummy uses random weights
-    #[arg(long, value_name = "FORMAT", default_value = "auto", value_parser = ["auto", "dummy"], help_heading = "Model")]
+    /// dummy uses random weights; the others all mean the format that the files have
+    #[arg(long, value_name = "FORMAT", default_value = "auto", value_parser = ["auto", "dummy", "hf", "safetensors", "pt", "bitsandbytes", "fastsafetensors"])]
     load_format: String,
+}
 
-    /// The most tokens in a request, prompt and output together; auto is the model's, or the most that fits
-    #[arg(long, value_name = "N", default_value = "auto", value_parser = length, allow_negative_numbers = true, help_heading = "Memory")]
-    max_model_len: usize,
-    /// The size of each rank's KV cache, such as 4GiB
-    #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "Memory")]
-    kv_cache_memory_bytes: Option<u64>,
-
+#[derive(Args)]
+#[command(next_help_heading = "Scheduling")]
+struct SchedulingFlags {
     /// The most requests that run at once
-    #[arg(long, value_name = "N", default_value_t = Options::MAX_NUM_SEQS, value_parser = count::<65536>, help_heading = "Scheduling")]
+    #[arg(long, value_name = "N", default_value_t = Options::MAX_NUM_SEQS, value_parser = count::<65536>)]
     max_num_seqs: usize,
     /// The most tokens in one step
-    #[arg(long, value_name = "N", default_value_t = Options::MAX_NUM_BATCHED_TOKENS, value_parser = count::<{ 1 << 20 }>, help_heading = "Scheduling")]
+    #[arg(long, value_name = "N", default_value_t = Options::MAX_NUM_BATCHED_TOKENS, value_parser = count::<{ 1 << 20 }>)]
     max_num_batched_tokens: usize,
     /// Reuse the KV cache of prompts that begin alike (the default)
-    #[arg(long, overrides_with = "no_enable_prefix_caching", help_heading = "Scheduling")]
+    #[arg(long, overrides_with = "no_enable_prefix_caching")]
     enable_prefix_caching: bool,
     /// Compute every prompt from its start
-    #[arg(long, help_heading = "Scheduling")]
+    #[arg(long)]
     no_enable_prefix_caching: bool,
     /// The most alternatives that a request may ask logprobs for
-    #[arg(long, value_name = "N", default_value_t = Options::MAX_LOGPROBS as u32, help_heading = "Scheduling")]
+    #[arg(long, value_name = "N", default_value_t = Options::MAX_LOGPROBS as u32)]
     max_logprobs: u32,
     /// Seeds the requests that bring no seed
-    #[arg(long, value_name = "N", help_heading = "Scheduling")]
+    #[arg(long, value_name = "N")]
     seed: Option<u64>,
 }
 
 impl EngineFlags {
+    /// Whether a flag names the model, so that a positional word need not.
+    pub fn has_model_flag(&self) -> bool {
+        self.model.model.is_some() || self.model.configured_model.is_some()
+    }
+
     pub fn options(self) -> Result<Options> {
-        let model = match (self.model_tag, self.model) {
+        let SchedulingFlags {
+            max_num_seqs, max_num_batched_tokens, no_enable_prefix_caching, max_logprobs, seed, ..
+        } = self.scheduling;
+        let (enable_prefix_caching, max_logprobs) = (!no_enable_prefix_caching, max_logprobs as usize);
+        let options = self.memory.apply(self.model.options(self.model_tag)?)?;
+        Ok(Options { max_num_seqs, max_num_batched_tokens, enable_prefix_caching, max_logprobs, seed, ..options })
+    }
+}
+
+impl ModelFlags {
+    fn options(self, positional: Option<String>) -> Result<Options> {
+        let model = match (positional, self.model) {
             (Some(one), Some(other)) if one != other => {
                 return Err(Error::new(
                     "bad-flag",
                     format!("the model is given twice, as {one:?} and as --model {other:?}; keep one"),
                 ));
             }
-            (one, other) => one.or(other).ok_or_else(|| {
+            (one, other) => one.or(other).or(self.configured_model).ok_or_else(|| {
                 Error::new(
                     "bad-flag",
                     "no model is given; name a folder, or a Hub model such as HuggingFaceTB/SmolLM2-135M-Instruct",
                 )
             })?,
         };
+        if self.revision.is_some() && std::path::Path::new(&model).is_dir() {
+            tracing::info!("notice: --revision has no effect: the model is a folder");
+        }
+        if !matches!(self.load_format.as_str(), "auto" | "dummy") {
+            tracing::info!(
+                "notice: --load-format {} has no effect: the format is read from the files",
+                self.load_format
+            );
+        }
+        let mut hf_overrides = self.hf_overrides.unwrap_or_default();
+        self.rope_scaling.into_iter().for_each(|scaling| hf_overrides.set("rope_scaling", json!(scaling.entries())));
+        self.rope_theta.into_iter().for_each(|theta| hf_overrides.set("rope_theta", json!(theta)));
         let mut options = Options {
             tokenizer: self.tokenizer,
+            tokenizer_revision: self.tokenizer_revision,
+            skip_tokenizer_init: self.skip_tokenizer_init,
             chat_template: self.chat_template,
             generation_config: match self.generation_config.as_str() {
                 "auto" => GenerationConfig::Model,
@@ -99,7 +161,7 @@ impl EngineFlags {
                 folder => GenerationConfig::Folder(folder.into()),
             },
             override_generation_config: self.override_generation_config.unwrap_or_default(),
-            hf_overrides: self.hf_overrides.unwrap_or_default(),
+            hf_overrides,
             dummy_weights: self.load_format == "dummy",
             tokenizer_optional: self.load_format == "dummy",
             dtype: match self.dtype.as_str() {
@@ -108,18 +170,12 @@ impl EngineFlags {
                 "float32" | "float" => Some(Float::F32),
                 _ => None,
             },
-            quantization: self.quantization.as_deref().and_then(Quantization::named),
-            max_model_len: Some(self.max_model_len).filter(|&length| length > 0),
-            kv_cache_memory_bytes: self.kv_cache_memory_bytes,
-            max_num_seqs: self.max_num_seqs,
-            max_num_batched_tokens: self.max_num_batched_tokens,
-            enable_prefix_caching: !self.no_enable_prefix_caching,
-            max_logprobs: self.max_logprobs as usize,
-            seed: self.seed,
+            quantization: self.quantization.filter(|method| !method.eq_ignore_ascii_case("none")),
             ..Options::new(model)
         };
-        options.hub.revision = self.revision;
+        options.hub.revision = self.revision.unwrap_or(options.hub.revision);
         options.hub.cache = self.download_dir.unwrap_or(options.hub.cache);
+        options.hub.token = self.hf_token.or(options.hub.token);
         options.hub.progress = Some(Arc::new(terminal::show_download));
         Ok(options)
     }

@@ -1,25 +1,48 @@
 //! vLLM's flags, in all the spellings that it takes.
 
+mod compat;
 mod engine;
+mod memory;
 mod sampling;
+mod spelling;
 pub mod values;
+mod vllm;
 
-use std::ffi::OsString;
-
-use clap::Parser;
+use clap::{Command, Parser};
+pub use compat::document;
 pub use engine::EngineFlags;
+pub use memory::weight_cache;
 pub use sampling::SamplingFlags;
 
 /// Exits on a malformed command line, as `clap` does.
-pub fn parse<T: Parser>(words: Vec<OsString>) -> ::engine::Result<T> {
-    let end = words.iter().position(|word| word == "--").unwrap_or(words.len());
-    Ok(T::parse_from(words.into_iter().enumerate().map(|(at, word)| if at < end { respell(word) } else { word })))
+pub fn parse<T: Parser>() -> Result<T, Box<dyn std::error::Error>> {
+    let words = std::env::args_os().map(|word| word.into_string().map_err(|word| format!("{word:?} is not UTF-8")));
+    let (mut words, mut root) = (words.collect::<Result<Vec<_>, _>>()?, with_vllm_flags(T::command()));
+    let (mut command, mut depth) = (&root, 1);
+    while let Some(inner) = words.get(depth).and_then(|word| command.find_subcommand(word)) {
+        (command, depth) = (inner, depth + 1);
+    }
+    let (runs_a_model, rest) = (runs_a_model(command), words.split_off(depth.min(words.len())));
+    words.extend(spelling::normalize(command, &rest)?);
+    let matches = root.try_get_matches_from_mut(words).unwrap_or_else(|error| error.exit());
+    if runs_a_model {
+        compat::judge(
+            std::iter::successors(Some(&matches), |outer| Some(outer.subcommand()?.1)).last().unwrap_or(&matches),
+        )?;
+    }
+    Ok(T::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()))
 }
 
-fn respell(word: OsString) -> OsString {
-    let Some(text) = word.to_str().filter(|text| text.starts_with("--")) else {
-        return word;
-    };
-    let (name, value) = text.split_at(text.find('=').unwrap_or(text.len()));
-    format!("{}{value}", name.replace('_', "-")).into()
+fn runs_a_model(command: &Command) -> bool {
+    command.get_arguments().any(|argument| argument.get_id() == "model_tag")
+}
+
+fn with_vllm_flags(command: Command) -> Command {
+    let command = command.mut_subcommands(with_vllm_flags);
+    if runs_a_model(&command) { command.args(compat::flags().flat_map(|flag| flag.arguments())) } else { command }
+}
+
+/// Whether one of vLLM's switches is on in the environment.
+fn is_set(variable: &str) -> bool {
+    std::env::var(variable).is_ok_and(|value| matches!(value.trim().to_lowercase().as_str(), "1" | "true"))
 }

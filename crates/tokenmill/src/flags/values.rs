@@ -36,6 +36,18 @@ pub fn length(text: &str) -> Result<usize, String> {
     }
 }
 
+pub fn share(text: &str) -> Result<f64, String> {
+    text.parse()
+        .ok()
+        .filter(|&share| share > 0.0 && share <= 1.0)
+        .ok_or_else(|| "expected a number above 0 and at most 1".into())
+}
+
+pub fn gibibytes(text: &str) -> Result<u64, String> {
+    let size = text.parse::<f64>().ok().filter(|size| (0.0..1e6).contains(size));
+    size.map(|size| (size * f64::from(1 << 30)) as u64).ok_or_else(|| "expected a number of GiB".into())
+}
+
 pub fn object(text: &str) -> Result<Config, String> {
     let value = serde_json::from_str(text).map_err(|cause| format!("expected a JSON object ({cause})"))?;
     Config::new("the command line", value).map_err(|_| "expected a JSON object".into())

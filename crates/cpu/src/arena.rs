@@ -1,0 +1,70 @@
+//! Where packed weights live: fresh memory, a copy of an earlier packing, or a file.
+
+use std::fs::File;
+use std::ops::Range;
+use std::sync::Arc;
+
+use ops::{Result, bail};
+
+use crate::memory::Mapping;
+
+/// One mapping for all of a rank's packed weights, handed out in the order in which they load.
+pub struct Arena {
+    memory: Arc<Mapping>,
+    used: usize,
+    /// Whether it already holds the weights, so that none is read or packed.
+    is_packed: bool,
+}
+
+/// One weight's bytes in an [`Arena`].
+pub struct Blob {
+    memory: Arc<Mapping>,
+    range: Range<usize>,
+}
+
+impl Arena {
+    pub fn new(bytes: u64) -> Result<Self> {
+        Ok(Self { memory: Arc::new(Mapping::new(bytes as usize)?), used: 0, is_packed: false })
+    }
+
+    /// `fill` writes the [`Self::bytes`] of an earlier arena with the same weights, and says whether it could.
+    pub fn restore(bytes: u64, fill: impl FnOnce(&mut [u8]) -> bool) -> Option<Self> {
+        let mut memory = Mapping::new(bytes as usize).ok()?;
+        fill(memory.bytes_mut()).then(|| Self { memory: Arc::new(memory), used: 0, is_packed: true })
+    }
+
+    /// Keeps the weights in a file from `offset` on. If they are not there yet, its space is claimed and they are packed
+    /// into it. Nobody else may write to the file or shorten it.
+    pub fn in_file(file: &File, offset: u64, bytes: u64, is_packed: bool) -> std::io::Result<Self> {
+        Ok(Self { memory: Arc::new(Mapping::of_file(file, offset, bytes as usize, !is_packed)?), used: 0, is_packed })
+    }
+
+    pub fn is_packed(&self) -> bool {
+        self.is_packed
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        self.memory.bytes()
+    }
+
+    pub(crate) fn take(&mut self, len: usize, pack: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<Blob> {
+        let range = self.used..self.used + len;
+        if range.end > self.memory.len() {
+            bail!("internal", "the weights take more memory than their plan; please report this");
+        }
+        self.used = range.end;
+        if !self.is_packed {
+            // SAFETY: in bounds and writable, and no earlier blob covers these bytes.
+            pack(unsafe { std::slice::from_raw_parts_mut(self.memory.pointer().add(range.start), len) })?;
+        }
+        Ok(Blob { memory: self.memory.clone(), range })
+    }
+}
+
+impl Blob {
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: in bounds, and never written after `Arena::take` returned.
+        unsafe { std::slice::from_raw_parts(self.memory.pointer().add(self.range.start), self.range.len()) }
+    }
+}

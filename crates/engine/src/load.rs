@@ -1,0 +1,85 @@
+//! Carries out a plan on the CPU: each rank packs its shard, or finds it in the cache.
+
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+
+use cpu::{Arena, Cpu, Peers, Settings};
+use models::Decoder;
+use ops::{Backend, Rank, Result};
+
+use crate::Options;
+use crate::planning::{PlanReport, Planner};
+use crate::ranks::{Ranks, Shard};
+
+struct Load<'a> {
+    planner: &'a Planner,
+    options: &'a Options,
+    report: &'a PlanReport,
+    peers: Option<Arc<Peers>>,
+}
+
+/// Returns the ranks, and whether all their weights came from the cache.
+pub fn load(planner: &Planner, options: &Options, report: &PlanReport) -> Result<(Ranks, bool)> {
+    planner.model.checkpoint.iter().try_for_each(|checkpoint| checkpoint.fetch())?;
+    let (count, nodes) = (report.plan.ranks.len(), cpu::numa_nodes());
+    let peers = (count > 1).then(|| Peers::new(count, report.plan.ranks[0].largest_tensor)).transpose()?.map(Arc::new);
+    let load = &Load { planner, options, report, peers };
+    // Ranks take nodes in turn, if they share them out evenly.
+    let cpus = |rank: Rank| {
+        if nodes.len() > 1 && count % nodes.len() == 0 { nodes[rank.index % nodes.len()].clone() } else { Vec::new() }
+    };
+    let shards: Result<Vec<_>> = std::thread::scope(|scope| {
+        let loaders: Vec<_> = Rank::all(count).map(|rank| scope.spawn(move || load.shard(rank, cpus(rank)))).collect();
+        loaders
+            .into_iter()
+            .map(|loader| loader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .collect()
+    });
+    let shards = shards?;
+    let was_cached = shards.iter().all(|shard| shard.backend.weights().is_packed());
+    Ok((Ranks::start(shards, load.peers.clone())?, was_cached))
+}
+
+impl Load<'_> {
+    fn shard(&self, rank: Rank, cpus: Vec<usize>) -> Result<Shard> {
+        cpu::pin_thread(&cpus);
+        let (Self { planner: Planner { model, host, .. }, options, report, .. }, plan) = (self, &self.report.plan);
+        let (bytes, identity) = (plan.ranks[rank.index].packed_bytes, self.identity(rank));
+        // Other weights pack about as fast as a cached copy reads.
+        let cache = options.weight_cache.as_ref().filter(|_| model.on_load.is_some() || report.is_mapped());
+        let mut slot = cache.zip(identity.as_ref()).map(|(cache, identity)| {
+            let method = options.quantization.as_deref().unwrap_or("as stored");
+            cache.slot(
+                identity,
+                format!("{} ({method}, rank {} of {}, {})", options.model, rank.index, rank.count, host.level.name()),
+                bytes,
+            )
+        });
+        let arena = match (slot.as_ref().and_then(|slot| slot.restore(report.is_mapped())), &mut slot) {
+            (Some(arena), _) => arena,
+            (None, Some(slot)) if report.is_mapped() => slot.map_new()?,
+            (None, _) => Arena::new(bytes)?,
+        };
+        let shared = self.peers.clone().map(|peers| (rank, peers));
+        let settings =
+            Settings { level: host.level, threads: host.threads_per_rank(options), max_rows: plan.step.rows, shared };
+        let mut backend = Cpu::new(settings, arena)?;
+        let decoder = Decoder::load(&mut backend, &model.source(options), &model.architecture, plan.step)?;
+        backend.create_cache(&plan.ranks[rank.index].cache, plan.blocks)?;
+        // A checkpoint that changed while it was read must not be remembered.
+        if let Some(slot) = slot.filter(|_| !backend.weights().is_packed() && self.identity(rank) == identity) {
+            slot.store(backend.weights());
+        }
+        Ok(Shard { backend, decoder, layers: model.architecture.layer_count(), logit_rows: plan.step.logit_rows, cpus })
+    }
+
+    /// All that shapes a rank's packed weights. Dummy weights have none.
+    fn identity(&self, rank: Rank) -> Option<String> {
+        let Planner { model, host, .. } = self.planner;
+        // Two builds of one version may pack differently.
+        let program = std::env::current_exe().and_then(|path| path.metadata()).ok();
+        let build = (env!("CARGO_PKG_VERSION"), program.map(|file| (file.len(), file.mtime(), file.mtime_nsec())));
+        let (files, flags) = (model.checkpoint.as_ref()?.identity()?, (model.on_load, self.options.dtype));
+        Some(format!("{build:?} {:?} {rank:?} {flags:?} {:?} {files}", host.level, model.config.entries()))
+    }
+}

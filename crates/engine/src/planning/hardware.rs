@@ -1,0 +1,84 @@
+//! The memory that a plan may use.
+
+use checkpoint::Folder;
+use cpu::{CpuFootprint, Level};
+use models::Architecture;
+use ops::{Result, bail};
+use plan::{Hardware, Memory, StoredWidth};
+
+use crate::language::Language;
+use crate::{Device, HostMemory, Options, machine};
+
+const UTILIZATION: f64 = 0.9;
+/// The program itself, and the requests in flight.
+const PROCESS_BYTES: u64 = 28 << 20;
+/// A loaded tokenizer, for each token of its vocabulary.
+const TOKEN_BYTES: u64 = 400;
+/// Estimates of what a card loses to its context and libraries, to graphs, and to collectives.
+const DRIVER_BYTES: u64 = 500 << 20;
+const GRAPH_BYTES: u64 = 300 << 20;
+const COLLECTIVE_BYTES: u64 = 150 << 20;
+
+pub struct Host {
+    pub level: Level,
+    threads: usize,
+    pub memory: HostMemory,
+    allowance: u64,
+}
+
+impl Host {
+    pub fn measure(options: &Options, tokenizer: &Folder, model: &Architecture) -> Result<Self> {
+        let tokens = if Language::is_skipped(tokenizer, options) { 0 } else { model.vocabulary as u64 };
+        Ok(Self {
+            level: options.level.map_or_else(Level::chosen, Ok)?,
+            threads: options.threads.map_or_else(machine::threads, Ok)?,
+            memory: options.host_memory.unwrap_or_else(HostMemory::measure),
+            allowance: PROCESS_BYTES + tokens * TOKEN_BYTES,
+        })
+    }
+
+    pub fn threads_per_rank(&self, options: &Options) -> usize {
+        (self.threads / options.tensor_parallel_size).max(1)
+    }
+
+    pub fn hardware(&self, options: &Options, mapped: bool) -> Result<Hardware> {
+        let (ranks, share) = (options.tensor_parallel_size, |bytes: u64, share: f64| (bytes as f64 * share) as u64);
+        let Device::Cuda { memory } = &options.device else {
+            let HostMemory { total, available } = self.memory;
+            let allowed = match (options.memory_limit, options.memory_utilization) {
+                (Some(limit), None) => limit,
+                (limit, utilization) => share(total.min(limit.unwrap_or(total)), utilization.unwrap_or(UTILIZATION)),
+            };
+            // Even a utilization of 1 leaves the system something to breathe with.
+            let budget = allowed.min(share(available, 0.97));
+            let dedicated = options.memory_limit.is_some() || options.memory_utilization.is_some();
+            let footprint =
+                Box::new(CpuFootprint { level: self.level, threads: self.threads_per_rank(options), ranks });
+            return Ok(Hardware {
+                footprint,
+                memory: Memory::Process { budget, allowance: self.allowance, dedicated, mapped },
+            });
+        };
+        let cards = match memory.len() {
+            0 => bail!("bad-flag", "--device cuda needs the cards' free memory, such as --device-memory 24GiB"),
+            1 => vec![memory[0]; ranks],
+            count if count >= ranks => memory[..ranks].to_vec(),
+            count => bail!(
+                "bad-flag",
+                "--device-memory lists {count} cards for {ranks} ranks; give one size, or one for each"
+            ),
+        };
+        let budget = |bytes| {
+            share(bytes, options.memory_utilization.unwrap_or(UTILIZATION))
+                .min(options.memory_limit.unwrap_or(u64::MAX))
+        };
+        let reserve =
+            DRIVER_BYTES + GRAPH_BYTES * u64::from(!options.enforce_eager) + COLLECTIVE_BYTES * u64::from(ranks > 1);
+        let memory = Memory::Cards {
+            budgets: cards.into_iter().map(budget).collect(),
+            reserve,
+            offload: options.cpu_offload_bytes,
+        };
+        Ok(Hardware { footprint: Box::new(StoredWidth), memory })
+    }
+}

@@ -1,0 +1,257 @@
+//! A plan, for people and for programs.
+
+use std::fmt;
+
+use models::Context;
+use ops::{BLOCK_TOKENS, Bytes, Error, error};
+use plan::{Memory, Plan, RankPlan};
+use serde_json::{Value, json};
+
+use super::Host;
+use crate::findings::{Findings, Severity};
+use crate::model::Model;
+use crate::{Device, Options};
+
+const BAR_WIDTH: u64 = 60;
+
+pub struct PlanReport {
+    pub(crate) plan: Plan,
+    pub(crate) device: String,
+    model: String,
+    context: Context,
+    options: Options,
+    available: u64,
+    /// Flags that would make it fit, each line by itself.
+    remedies: Vec<String>,
+}
+
+impl PlanReport {
+    pub(super) fn new(model: &Model, host: &Host, options: &Options, plan: Plan, remedies: Vec<String>) -> Self {
+        let ranks = options.tensor_parallel_size;
+        let device = match options.device {
+            Device::Cpu if ranks > 1 => {
+                format!("cpu ({}, {ranks} ranks × {} threads)", host.level.name(), host.threads_per_rank(options))
+            }
+            Device::Cpu => format!("cpu ({}, {} threads)", host.level.name(), host.threads_per_rank(options)),
+            Device::Cuda { .. } => format!("{ranks} × cuda, estimated: this build has no CUDA back end"),
+        };
+        let format = match (model.stored_quantization(), model.on_load.and(options.quantization.as_ref())) {
+            (Some(format), _) => format.into(),
+            (None, Some(method)) => format!("{method} on load"),
+            (None, None) => options.dtype.map_or(model.survey.entries[0].stored.format, |float| float.name()).into(),
+        };
+        let (name, context) = (format!("{}; {format}", model.architecture), model.architecture.context.clone());
+        Self {
+            plan,
+            device,
+            model: name,
+            context,
+            options: options.clone(),
+            available: host.memory.available,
+            remedies,
+        }
+    }
+
+    pub fn fits(&self) -> bool {
+        self.plan.fits
+    }
+
+    pub(crate) fn is_mapped(&self) -> bool {
+        matches!(self.plan.memory, Memory::Process { mapped: true, .. })
+    }
+
+    fn total(&self, bytes: impl Fn(&RankPlan) -> u64) -> Bytes {
+        Bytes(self.plan.ranks.iter().map(bytes).fold(0, u64::saturating_add))
+    }
+
+    pub(super) fn add_notices(&self, findings: &mut Findings) {
+        let (length, own) = (self.plan.length, self.context.length);
+        if self.options.max_model_len.is_none() && length < own {
+            let notice = error!(
+                "context-shrunk",
+                "the context is cut from the model's {own} tokens to {length}, the most that fits in memory"
+            );
+            findings.add(Severity::Notice, [notice]);
+        }
+        if self.options.device == Device::Cpu && self.options.memory_limit.is_some_and(|limit| limit > self.available) {
+            let notice = error!(
+                "limit-above-memory",
+                "--memory-limit is more than the {} that is available, which limits the plan",
+                Bytes(self.available)
+            );
+            findings.add(Severity::Notice, [notice]);
+        }
+        if self.is_mapped() {
+            let warning = error!(
+                "weights-mapped",
+                "{} of weights do not fit in the {} of memory that is available, so every step will read them from the cache on \
+                 disk, slowly. A smaller quantization would help",
+                self.total(|rank| rank.packed_bytes),
+                Bytes(self.available)
+            );
+            findings.add(Severity::Warning, [warning]);
+        }
+    }
+
+    fn length_source(&self) -> String {
+        let Context { length, source, .. } = &self.context;
+        match self.options.max_model_len {
+            Some(_) => format!("from --max-model-len; the model's is {length}: {source}"),
+            None if self.plan.length < *length => format!("the most that fits; the model's is {length}: {source}"),
+            None => format!("the model's: {source}"),
+        }
+    }
+
+    /// Why it does not fit, and what would.
+    pub(crate) fn refusal(&self) -> Error {
+        let Plan { length, blocks_per_request, ranks, memory, .. } = &self.plan;
+        let needed = |rank: &RankPlan| (*blocks_per_request as u64).saturating_mul(rank.block_bytes);
+        let left = |spare: i64| {
+            if spare > 0 {
+                format!("{} is left for it", Bytes(spare as u64))
+            } else {
+                format!("{} is lacking even without it", Bytes(spare.unsigned_abs()))
+            }
+        };
+        let most_needed = ranks.iter().map(needed).max().unwrap_or(0);
+        let need = match memory {
+            Memory::Process { .. } => format!("{} of KV cache", self.total(needed)),
+            Memory::Cards { .. } => format!("{} of KV cache a rank", Bytes(most_needed)),
+        };
+        let spare = self.plan.spare_bytes();
+        let mut text = format!(
+            "the model does not fit. A context of {length} tokens ({}) needs {need}",
+            self.length_source()
+        );
+        text += &self
+            .options
+            .kv_cache_memory_bytes
+            .map_or(".".into(), |bytes| format!(", and --kv-cache-memory-bytes asks for {} a rank.", Bytes(bytes)));
+        match memory {
+            Memory::Process { budget, allowance, .. } => {
+                let (weights, scratch) = (self.total(|rank| rank.weights_bytes), self.total(|rank| rank.scratch_bytes));
+                let (budget, allowance, left) = (Bytes(*budget), Bytes(*allowance), left(spare[0]));
+                text += &format!(
+                    "\n  Of a budget of {budget}, weights take {weights}, scratch {scratch} and the program {allowance}: {left}."
+                );
+            }
+            Memory::Cards { budgets, reserve, .. } => {
+                for (index, ((rank, &budget), spare)) in ranks.iter().zip(budgets).zip(spare).enumerate() {
+                    let [budget, weights, scratch, reserve] =
+                        [budget, rank.weights_bytes, rank.scratch_bytes, *reserve].map(Bytes);
+                    text += &format!(
+                        "\n  Rank {index}: of {budget}, weights take {weights}, scratch {scratch} and the reserve {reserve}: {}.",
+                        left(spare)
+                    );
+                }
+            }
+        }
+        text += match self.remedies.len() {
+            0 => "\nNo change of flags makes it fit: it needs more memory, or a smaller checkpoint.",
+            1 => "\nIt fits with:",
+            _ => "\nIt fits with any one of:",
+        };
+        Error::new("does-not-fit", self.remedies.iter().fold(text, |text, flags| text + "\n  " + flags))
+    }
+
+    pub fn json(&self) -> Value {
+        let plan = &self.plan;
+        let rank = |rank: &RankPlan| {
+            json!({
+                "weights_bytes": rank.weights_bytes,
+                "scratch_bytes": rank.scratch_bytes,
+                "kv_cache_bytes": plan.kv_cache_bytes(rank),
+                "kv_bytes_per_token": rank.kv_bytes_per_token(),
+                "offloaded_bytes": rank.offloaded_bytes,
+            })
+        };
+        let (budgets, reserve) = self.budgets();
+        json!({
+            "fits": plan.fits,
+            "max_model_len": plan.length,
+            "max_model_len_source": self.length_source(),
+            "longest_that_fits": plan.longest,
+            "full_length_requests": plan.full_length_requests(),
+            "peak_bytes": plan.peak_bytes,
+            "budget_bytes": budgets,
+            "reserve_bytes": reserve,
+            "ranks": plan.ranks.iter().map(rank).collect::<Value>(),
+            "remedies": self.remedies,
+        })
+    }
+
+    /// The process's or each card's, and what each of those loses to all that is not a tensor.
+    fn budgets(&self) -> (Vec<u64>, u64) {
+        match &self.plan.memory {
+            Memory::Process { budget, allowance, .. } => (vec![*budget], *allowance),
+            Memory::Cards { budgets, reserve, .. } => (budgets.clone(), *reserve),
+        }
+    }
+}
+
+/// Weights, scratch, cache and reserve against a budget, whose end is marked if they pass it.
+fn bar(parts: [u64; 4], budget: u64) -> String {
+    let total = parts.into_iter().fold(0, u64::saturating_add);
+    let column = |bytes: u64| {
+        (u128::from(bytes) * u128::from(BAR_WIDTH)).div_ceil(u128::from(total.max(budget).max(1))) as usize
+    };
+    let (mut cells, mut end) = (Vec::new(), 0u64);
+    for (bytes, letter) in parts.into_iter().zip(['W', 's', 'K', 'r']) {
+        end = end.saturating_add(bytes);
+        cells.resize(column(end), letter);
+    }
+    cells.resize(BAR_WIDTH as usize, '.');
+    cells.insert(column(budget), '|');
+    format!("|{} {} of {}", String::from_iter(cells), Bytes(total), Bytes(budget))
+}
+
+impl fmt::Display for PlanReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (plan, (budgets, reserve)) = (&self.plan, self.budgets());
+        writeln!(f, "model    {}\ndevice   {}\n", self.model, self.device)?;
+        writeln!(f, "rank{:>13}{:>13}{:>13}{:>13}{:>13}", "weights", "scratch", "KV cache", "KV a token", "offloaded")?;
+        for (index, rank) in plan.ranks.iter().enumerate() {
+            write!(f, "{index:4}")?;
+            let cells = [
+                rank.weights_bytes,
+                rank.scratch_bytes,
+                plan.kv_cache_bytes(rank),
+                rank.kv_bytes_per_token(),
+                rank.offloaded_bytes,
+            ];
+            cells.into_iter().try_for_each(|bytes| write!(f, "{:>13}", Bytes(bytes)))?;
+            writeln!(f)?;
+        }
+        writeln!(f)?;
+        let is_process = matches!(plan.memory, Memory::Process { .. });
+        for (index, (ranks, &budget)) in plan.ranks.chunks(plan.ranks.len() / budgets.len()).zip(&budgets).enumerate() {
+            let sum = |bytes: &dyn Fn(&RankPlan) -> u64| ranks.iter().map(bytes).fold(0, u64::saturating_add);
+            let parts = [
+                sum(&|rank| rank.weights_bytes),
+                sum(&|rank| rank.scratch_bytes),
+                sum(&|rank| plan.kv_cache_bytes(rank)),
+                reserve,
+            ];
+            writeln!(
+                f,
+                "{:8} {}",
+                if is_process { "process".into() } else { format!("rank {index}") },
+                bar(parts, budget)
+            )?;
+        }
+        let reserved_for =
+            if is_process { "the program, tokenizer and requests" } else { "the driver, graphs and collectives" };
+        writeln!(f, "         W weights, s scratch, K KV cache, r {} for {reserved_for}\n", Bytes(reserve))?;
+        writeln!(f, "context  {} tokens, {}", plan.length, self.length_source())?;
+        if !plan.fits {
+            let refusal = self.refusal().message;
+            return writeln!(f, "\n{}{}", refusal[..1].to_uppercase(), &refusal[1..]);
+        }
+        let tokens = plan.blocks / plan.ranks[0].cache.groups.windows.len() * BLOCK_TOKENS;
+        writeln!(
+            f,
+            "cache    {tokens} tokens, or {:.1} requests of the full length at once\n\nIt fits.",
+            plan.full_length_requests()
+        )
+    }
+}

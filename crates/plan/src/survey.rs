@@ -1,0 +1,112 @@
+//! Everything that a model asks of its checkpoint, with every fault and not just the first.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::{Mutex, PoisonError};
+
+use models::{Architecture, Decoder, StepSize};
+use ops::{Error, Float, Rank, Result, Role, Source, Stored, WeightSpec, error};
+
+use crate::StoredWidth;
+use crate::counter::Counter;
+
+pub struct Entry {
+    pub name: String,
+    /// Absent for a vector.
+    pub role: Option<Role>,
+    pub stored: Stored,
+}
+
+/// As a source it answers from what it found, so that many plans cost little more than one.
+pub struct Survey {
+    pub entries: Vec<Entry>,
+    pub errors: Vec<Error>,
+    places: HashMap<String, usize>,
+    contained: HashSet<String>,
+}
+
+struct Recorder<'a> {
+    source: &'a dyn Source,
+    survey: Mutex<Survey>,
+}
+
+impl Survey {
+    pub fn take(model: &Architecture, source: &dyn Source) -> Self {
+        let survey =
+            Self { entries: Vec::new(), errors: Vec::new(), places: HashMap::new(), contained: HashSet::new() };
+        let recorder = Recorder { source, survey: Mutex::new(survey) };
+        let outcome = Decoder::load(
+            &mut Counter::new(&StoredWidth, Rank::ONLY, 1),
+            &recorder,
+            model,
+            StepSize { rows: 1, logit_rows: 1 },
+        );
+        let mut survey = recorder.survey.into_inner().unwrap_or_else(PoisonError::into_inner);
+        survey.errors.extend(outcome.err());
+        survey
+    }
+
+    pub fn matrices(&self) -> impl Iterator<Item = (&Entry, Role)> {
+        self.entries.iter().filter_map(|entry| Some((entry, entry.role?)))
+    }
+
+    fn found(&self, name: &str) -> Result<Stored> {
+        let place = self.places.get(name).ok_or_else(|| error!("missing-tensor", "{name} could not be read"))?;
+        Ok(self.entries[*place].stored.clone())
+    }
+}
+
+impl Source for Survey {
+    fn contains(&self, name: &str) -> bool {
+        self.contained.contains(name)
+    }
+
+    fn matrix(&self, module: &str, _outputs: usize, _inputs: usize, _role: Role) -> Result<Stored> {
+        self.found(module)
+    }
+
+    fn vector(&self, name: &str, _len: usize) -> Result<Stored> {
+        self.found(name)
+    }
+}
+
+impl Recorder<'_> {
+    /// Keeps a fault, and lets the load go on with a stand-in.
+    fn record(
+        &self,
+        name: &str,
+        role: Option<Role>,
+        [outputs, inputs]: [usize; 2],
+        found: Result<Stored>,
+    ) -> Result<Stored> {
+        let mut survey = self.survey.lock().unwrap_or_else(PoisonError::into_inner);
+        let stored = match found {
+            Ok(stored) => stored,
+            Err(error) => {
+                survey.errors.push(error);
+                return Ok(Stored::random("missing", WeightSpec::dense(outputs, inputs, Float::Bf16), 0));
+            }
+        };
+        let place = survey.entries.len();
+        survey.places.insert(name.into(), place);
+        survey.entries.push(Entry { name: name.into(), role, stored: stored.clone() });
+        Ok(stored)
+    }
+}
+
+impl Source for Recorder<'_> {
+    fn contains(&self, name: &str) -> bool {
+        let contained = self.source.contains(name);
+        if contained {
+            self.survey.lock().unwrap_or_else(PoisonError::into_inner).contained.insert(name.into());
+        }
+        contained
+    }
+
+    fn matrix(&self, module: &str, outputs: usize, inputs: usize, role: Role) -> Result<Stored> {
+        self.record(module, Some(role), [outputs, inputs], self.source.matrix(module, outputs, inputs, role))
+    }
+
+    fn vector(&self, name: &str, len: usize) -> Result<Stored> {
+        self.record(name, None, [len, 1], self.source.vector(name, len))
+    }
+}
