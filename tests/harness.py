@@ -9,6 +9,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import tiny
+
 ROOT = Path(__file__).resolve().parents[1]
 BINARY = os.environ.get("TOKENMILL_BINARY", str(ROOT / "target/release/tokenmill"))
 
@@ -69,3 +71,15 @@ class Server:
         """The logprob of each token but the first."""
         reply = self.post("/v1/completions", prompt=tokens, max_tokens=0, echo=True, logprobs=0)
         return reply["choices"][0]["logprobs"]["token_logprobs"][1:]
+
+
+def served_scores(folder, *flags, env=None):
+    with Server(folder, *flags, env=env) as server:
+        return server.scores(tiny.TOKENS)
+
+
+def plan(*words):
+    done = subprocess.run([BINARY, "plan", "--json", *map(str, words)], capture_output=True, text=True)
+    report = json.loads(done.stdout or "{}")
+    assert "ranks" in report and done.returncode == (not report["fits"]), done.stderr
+    return report

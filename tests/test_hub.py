@@ -88,6 +88,12 @@ def test_a_damaged_download_is_discarded(hub):
     run(*COMPLETE, env=hub.env)
 
 
+def test_a_plan_and_a_refusal_read_only_headers(hub):
+    assert "It fits" in run("plan", "org/tiny", env=hub.env).stdout
+    assert "does not fit" in refusal(*COMPLETE, "--memory-limit", "1MiB", env=hub.env)
+    assert hub.sent < hub.size / 20
+
+
 def test_tokens_and_revisions(hub):
     hub.token = "secret"
     assert "HF_TOKEN" in refusal(*COMPLETE, env=hub.env)

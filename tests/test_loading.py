@@ -3,13 +3,8 @@
 import numpy as np
 import pytest
 import tiny
-from harness import Server
+from harness import served_scores
 from ml_dtypes import bfloat16
-
-
-def served_scores(folder, *flags, env=None):
-    with Server(folder, *flags, env=env) as server:
-        return server.scores(tiny.TOKENS)
 
 
 @pytest.mark.parametrize("level", ["", "reference"])

@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
-use tokenmill_engine::{Engine, Level, Options, Output, Params, Quantization};
+use tokenmill_engine::{Engine, Float, Level, Options, Output, Params};
 
 const LENGTH: usize = 352;
 
@@ -14,6 +14,17 @@ fn models() -> Vec<Value> {
         json!({}),
         json!({"torch_dtype": "float16", "num_key_value_heads": 6}),
         json!({"max_position_embeddings": 100, "rope_scaling": {"type": "dynamic", "factor": 4.0}}),
+        json!({"model_type": "phi3", "original_max_position_embeddings": 90,
+               "rope_scaling": {"type": "longrope", "short_factor": vec![1.0; 12], "long_factor": vec![3.0; 12]}}),
+        json!({"model_type": "gemma2", "sliding_window": 40}),
+        json!({"model_type": "gemma3_text", "sliding_window": 33, "sliding_window_pattern": 3, "num_hidden_layers": 3}),
+        json!({"model_type": "qwen3_moe", "num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 40}),
+        json!({"model_type": "gpt2", "n_embd": 72, "n_head": 6, "n_layer": 2}),
+        json!({"quantization_config": {"quant_method": "awq", "group_size": 32}}),
+        json!({"quantization_config": {"quant_method": "gptq", "bits": 8, "group_size": 48, "desc_act": true, "sym": false}}),
+        json!({"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}),
+        json!({"quantization_config": {"quant_method": "bitsandbytes"}}),
+        json!({"quantization_config": {"quant_method": "torchao", "quant_type": "AWQConfig(Int4WeightOnlyConfig)"}}),
     ]
 }
 
@@ -77,18 +88,20 @@ fn tightest(options: &Options) -> Engine {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 120, rng_seed: RngSeed::Fixed(5), failure_persistence: None, max_shrink_iters: 20, ..Default::default() })]
+    #![proptest_config(ProptestConfig { cases: 250, rng_seed: RngSeed::Fixed(5), failure_persistence: None, max_shrink_iters: 20, ..Default::default() })]
 
     #[test]
-    fn batch_chunks_preemption_prefix_hits_and_threads_change_no_bit(
+    fn batch_chunks_preemption_prefix_hits_threads_and_ranks_change_no_bit(
         model in select(models()), level in select(Level::available()),
-        quantization in select(vec![None, Some(Quantization::Int8)]),
+        method in select(vec![None, None, Some("int8"), Some("int4")]), kv_cache_dtype in select(vec![Float::Bf16, Float::E4m3]),
+        ranks in select(vec![1, 1, 1, 2, 4]),
         jobs in prop::collection::vec(job(), 2..7), chunk in select(vec![1, 13, 64, 512]), threads in 1..4usize, tight: bool,
     ) {
         let folder = folder(&model);
-        let options = Options { level: Some(level), quantization, ..options(&folder) };
+        let quantization = method.filter(|_| model.get("quantization_config").is_none()).map(String::from);
+        let options = Options { level: Some(level), quantization, kv_cache_dtype, ..options(&folder) };
         let expected = alone(&options, &jobs);
-        let options = Options { max_num_batched_tokens: chunk, threads: Some(threads), ..options };
+        let options = Options { max_num_batched_tokens: chunk, threads: Some(threads), tensor_parallel_size: ranks, ..options };
         let engine = if tight { tightest(&options) } else { Engine::start(options).unwrap() };
         // The second round finds the first one's prefixes.
         for _ in 0..2 {

@@ -119,10 +119,8 @@ impl PlanReport {
             Memory::Cards { .. } => format!("{} of KV cache a rank", Bytes(most_needed)),
         };
         let spare = self.plan.spare_bytes();
-        let mut text = format!(
-            "the model does not fit. A context of {length} tokens ({}) needs {need}",
-            self.length_source()
-        );
+        let mut text =
+            format!("the model does not fit. A context of {length} tokens ({}) needs {need}", self.length_source());
         text += &self
             .options
             .kv_cache_memory_bytes

@@ -1,0 +1,130 @@
+//! Damaged pickles give an error or a weight, and never a panic or a hang. `FUZZ_ROUNDS` sets how many are tried.
+
+use std::io::{Cursor, Write};
+use std::path::Path;
+
+use fastrand::Rng;
+use ops::{Result, Role, Source};
+use tokenmill_checkpoint::{Checkpoint, Declared, Folder, HubSettings};
+
+const DATA: [u8; 32] = *b"0123456789:;<=>?0123456789:;<=>?";
+
+fn text(text: &str) -> Vec<u8> {
+    [&[b'X'], &(text.len() as u32).to_le_bytes()[..], text.as_bytes()].concat()
+}
+
+fn global(name: &str) -> Vec<u8> {
+    let (module, name) = name.rsplit_once('.').unwrap();
+    format!("c{module}\n{name}\n").into_bytes()
+}
+
+fn number(number: u8) -> Vec<u8> {
+    vec![b'K', number]
+}
+
+fn tuple(items: &[Vec<u8>]) -> Vec<u8> {
+    [b"(".to_vec(), items.concat(), b"t".to_vec()].concat()
+}
+
+fn call(name: &str, arguments: &[Vec<u8>]) -> Vec<u8> {
+    [global(name), tuple(arguments), b"Rq\x01".to_vec()].concat()
+}
+
+fn dict(entries: &[(&str, Vec<u8>)]) -> Vec<u8> {
+    [b"}q\x02(".to_vec(), entries.iter().flat_map(|(key, value)| [text(key), value.clone()].concat()).collect(), b"u".to_vec()].concat()
+}
+
+fn tensor(storage: &str, len: u8, shape: [u8; 2], strides: [u8; 2]) -> Vec<u8> {
+    let storage = [tuple(&[text("storage"), global(storage), text("0"), text("cpu"), number(len)]), b"Q".to_vec()].concat();
+    call("torch._utils._rebuild_tensor_v2", &[storage, number(0), tuple(&shape.map(number)), tuple(&strides.map(number))])
+}
+
+/// A transposed dense weight, and a torchao subclass.
+fn state_dict() -> Vec<u8> {
+    let state = dict(&[
+        ("qdata", tensor("torch.CharStorage", 32, [2, 8], [8, 1])),
+        ("scale", tensor("torch.BFloat16Storage", 16, [2, 2], [2, 1])),
+        ("zero_point", tensor("torch.CharStorage", 32, [2, 2], [2, 1])),
+        ("block_size", tuple(&[1, 4].map(number))),
+    ]);
+    let rebuild = global("torch._utils._rebuild_wrapper_subclass");
+    let subclass = call("torch._tensor._rebuild_from_type_v2", &[rebuild, global("torchao.quantization.Int8Tensor"), tuple(&[]), state]);
+    [b"\x80\x02".to_vec(), dict(&[("a.weight", tensor("torch.BFloat16Storage", 16, [2, 8], [1, 2])), ("b.weight", subclass)]), b".".to_vec()].concat()
+}
+
+fn archive(pickle: &[u8]) -> Vec<u8> {
+    let mut zip = zip::ZipWriter::new(Cursor::new(Vec::new()));
+    for (name, bytes) in [("model/data.pkl", pickle), ("model/data/0", &DATA)] {
+        zip.start_file(name, zip::write::SimpleFileOptions::default()).unwrap();
+        zip.write_all(bytes).unwrap();
+    }
+    zip.finish().unwrap().into_inner()
+}
+
+fn sequence(pickle: &[u8]) -> Vec<u8> {
+    [&b"K\x01.K\x02.}."[..], pickle, &tuple(&[text("0")]), b".", &[0; 8], &DATA].concat()
+}
+
+fn load(folder: &Path, file: &[u8], hub: &HubSettings) -> Result<[Vec<f32>; 2]> {
+    std::fs::remove_file(folder.join("pytorch_model.bin")).ok();
+    std::fs::write(folder.join("pytorch_model.bin"), file).unwrap();
+    let folder = Folder::open(folder.to_str().unwrap(), hub)?;
+    let checkpoint = Checkpoint::open(&folder, Declared::default(), &mut Vec::new()).map_err(|mut errors| errors.remove(0))?.unwrap();
+    let [a, b] = ["a", "b"].map(|name| checkpoint.matrix(name, 2, 8, Role::Projection)?.values());
+    Ok([a?, b?])
+}
+
+fn mutate(bytes: &mut Vec<u8>, random: &mut Rng) {
+    for _ in 0..random.usize(1..4) {
+        let (at, from) = (random.usize(..bytes.len()), random.usize(..bytes.len()));
+        let numbers: Vec<_> = (1..bytes.len()).filter(|&at| bytes[at - 1] == b'K').collect();
+        match (random.u8(..7), random.choice(numbers)) {
+            (0, Some(at)) => bytes[at] = random.u8(..20),
+            (1, Some(at)) => drop(bytes.splice(at - 1..=at, [0x8a, 8].into_iter().chain((random.u64(..) >> random.u8(..64)).to_le_bytes()))),
+            (2, _) => bytes[at] = random.u8(..),
+            (3, _) => bytes.insert(at, random.choice(*b"()}]tuesabRQN0hq\x85\x86\x81\x93\x94").unwrap()),
+            (4, _) => drop(bytes.splice(at..at, [b'h', random.u8(1..3)])),
+            (5, _) => drop(bytes.splice(at..at, bytes[from..bytes.len().min(from + random.usize(..200))].to_vec())),
+            _ => drop(bytes.drain(at.max(1)..bytes.len().min(at.max(1) + random.usize(..30)))),
+        }
+    }
+}
+
+#[test]
+fn both_containers_give_the_same_weights() {
+    let (folder, hub) = (tempfile::tempdir().unwrap(), HubSettings::from_env());
+    let [dense, quantized] = load(folder.path(), &archive(&state_dict()), &hub).unwrap();
+    let stored = ops::Float::Bf16.decode_all(&DATA);
+    assert_eq!([dense[1], dense[8], quantized[5]], [stored[2], stored[1], 4.0 * stored[1]]);
+    assert_eq!(load(folder.path(), &sequence(&state_dict()), &hub).unwrap(), [dense, quantized]);
+}
+
+#[test]
+fn mutations_never_panic() {
+    let (folder, hub, mut random) = (tempfile::tempdir().unwrap(), HubSettings::from_env(), Rng::with_seed(11));
+    let rounds = std::env::var("FUZZ_ROUNDS").map_or(20_000, |rounds| rounds.parse().unwrap());
+    let mut loaded = 0;
+    for round in 0..rounds {
+        let (container, mut pickle) = (if round % 2 == 0 { archive } else { sequence }, state_dict());
+        let damages_container = round % 8 < 2;
+        if !damages_container {
+            mutate(&mut pickle, &mut random);
+        }
+        let mut file = container(&pickle);
+        if damages_container {
+            mutate(&mut file, &mut random);
+        }
+        loaded += usize::from(load(folder.path(), &file, &hub).is_ok());
+    }
+    assert!((rounds / 200..rounds / 2).contains(&loaded), "{loaded} loaded: mutations must reach both outcomes");
+}
+
+#[test]
+fn cycles_depth_and_repetition_are_bounded() {
+    let (folder, hub) = (tempfile::tempdir().unwrap(), HubSettings::from_env());
+    let values = [b"]q\x05h\x05a".to_vec(), [&b"N"[..], &[0x85; 100_000]].concat(), [&b"N"[..], &b"q\x050(h\x05h\x05h\x05h\x05t".repeat(22)].concat()];
+    for value in values {
+        let error = load(folder.path(), &archive(&[dict(&[("x", value)]), b".".to_vec()].concat()), &hub).unwrap_err();
+        assert!(error.message.contains("at most 24 levels"), "{error}");
+    }
+}

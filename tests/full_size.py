@@ -1,0 +1,30 @@
+"""The real failures on the shapes and checkpoints in ../shared. `.ci/run` runs these where that folder exists."""
+
+import pytest
+from harness import ROOT, Server, plan, refusal, run
+from test_real_failures import GEMMA_FLAGS
+
+CONFIGS, QUANTIZED = ROOT.parent / "shared/configs", ROOT.parent / "shared/checkpoints/quantized"
+
+
+def test_smoothquant():
+    flags = "--num_prompts 8 --input_len {} --output_len 32 --max_model_len {} --dtype bfloat16"
+    for name, warns in [("torchao-smoothquant-bin", False), ("torchao-smoothquant-declared-but-plain", True)]:
+        done = run("bench", "throughput", "--model", QUANTIZED / name, *flags.format(480, 512).split())
+        assert ("never applied" in done.stderr) == warns
+    flags = [*flags.format(1024, 1056).split(), "--load-format", "dummy"]
+    assert "prompt tokens:  8192" in run("bench", "throughput", "--model", CONFIGS / "llama-3.2-1b", *flags).stdout
+
+
+def test_gemma():
+    with Server("--model", QUANTIZED / "fp8-dynamic-gemma2", *GEMMA_FLAGS) as server:
+        assert len(server.scores([5, 6, 7])) == 2
+    assert plan(CONFIGS / "gemma-2-27b-fp8", *GEMMA_FLAGS, "--device", "cuda", "--device-memory", "24GB,24GB")["fits"]
+
+
+def test_awq():
+    flags = "-tp 2 --max-model-len 512 --kv-cache-memory-bytes 200KiB --port 0".split()
+    assert "--max-model-len 384" in refusal("serve", QUANTIZED / "awq-gemm-4bit", *flags)
+    flags = "-tp 2 --device cuda --device-memory 12GiB,11.3GiB --max-model-len 57344".split()
+    for rank in plan(CONFIGS / "qwen2.5-14b-awq", *flags)["ranks"]:
+        assert rank["kv_bytes_per_token"] == 98304 and rank["weights_bytes"] / 2**30 == pytest.approx(4.7, abs=0.05)
