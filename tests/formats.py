@@ -132,6 +132,22 @@ def torchao_int4(shape, tiled=False):
     return torchao("Int4TilePackedTo4dTensor", [1, 32], weight, qdata=words, scale_and_zero=pairs)
 
 
+def torchao_cpu_int4(shape, block=64, halves=True):
+    """Really quantized, because the order of the codes is told from their values."""
+    groups = random.normal(0, 1.3 / shape[1] ** 0.5, (shape[0], -(-shape[1] // 32), 32))
+    scale = (np.ptp(groups, axis=-1) / 15).astype(bfloat16)
+    offset = (groups.min(-1) + 8 * scale.astype("f8")).astype(bfloat16)
+    step, middle = (cells.astype("f8")[..., None] for cells in (scale, offset))
+    codes = np.clip(np.round((groups - middle) / step) + 8, 0, 15)
+    weight, codes = (
+        t.reshape(shape[0], -1)[:, : shape[1]] for t in ((codes - 8) * step + middle, codes.astype(np.uint8))
+    )
+    blocks = [rows.T for rows in np.split(codes, range(block, shape[0], block))]
+    nibbles = [np.split(b, 2, 1) if halves and b.shape[1] == block else (b[:, ::2], b[:, 1::2]) for b in blocks]
+    stored = np.concatenate([(low | high << 4).ravel() for low, high in nibbles]).reshape(shape[0], -1)
+    return torchao("Int4OpaqueTensor", [1, 32], weight, qdata=stored, scale_and_zero=np.stack([scale.T, offset.T], -1))
+
+
 def write(folder, writers, quantization=None, edit=None):
     """Gives the projections to `writers` in turn, each with a bias. Returns the logprobs to expect."""
     plain, stored, metadata = tiny.weights(), {}, {}

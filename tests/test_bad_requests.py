@@ -81,6 +81,18 @@ def test_bad_bodies_and_routes(server):
     assert server.send("/health").status == 200
 
 
+def test_replies_and_nested_json_are_bounded(server):
+    assert (
+        "3000000 logprobs"
+        in refused(server, "/v1/completions", {"prompt": "a" * 400, "n": 999, "prompt_logprobs": 20})["message"]
+    )
+    call = {"function": {"arguments": json.dumps({"a": [0] * 2_000_001})}}
+    assert (
+        "tool calls"
+        in refused(server, "/tokenize", {"messages": [{"role": "assistant", "tool_calls": [call]}]})["message"]
+    )
+
+
 def test_a_field_with_no_effect_is_reported(server):
     reply = server.send("/v1/completions", {"prompt": "a", "temprature": 0, "a\r\nb": 1})
     assert reply.status == 200 and reply.getheader("x-tokenmill-ignored-fields") == r"temprature, a\r\nb"

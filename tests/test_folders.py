@@ -45,6 +45,7 @@ def windows_json(folder):
 def one_pickle(folder):
     (folder / "model.safetensors").unlink()
     (folder / "training_args.bin").write_text("junk")
+    tiny.save({"v_head.weight": np.zeros(3)}, folder / "value_head.safetensors")
     pickles.save({name: np.asfortranarray(t) for name, t in tiny.weights().items()}, folder / "pytorch_model.bin")
 
 
@@ -69,6 +70,8 @@ def test_a_tied_head_stored_or_not(tmp_path):
     assert tiny.error(got, tiny.scores(tensors)) < 0.02
     tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
     assert served_scores(tiny.write(tmp_path, config, tensors)) == got
+    untied = tensors | {"lm_head.weight": tiny.weights()["lm_head.weight"]}
+    assert tiny.error(served_scores(tiny.write(tmp_path, config, untied)), tiny.scores(untied)) < 0.02
     del tensors["model.embed_tokens.weight"]
     assert served_scores(tiny.write(tmp_path, config, tensors)) == got
 

@@ -28,6 +28,20 @@ CASES = {
     ),
     "bitsandbytes": ([bnb4, partial(bnb4, nested=True), bnb8], {"quant_method": "bitsandbytes"}),
     "torchao": ([torchao_intx, torchao_int4, partial(torchao_int4, tiled=True)], {"quant_method": "torchao"}),
+    "torchao for CPUs": (
+        [partial(formats.torchao_cpu_int4, block=b, halves=h) for b, h in [(64, True), (32, True), (32, False)]],
+        {"quant_method": "torchao"},
+    ),
+    "a size for each module": (
+        [partial(packed, group=group, symmetric=True) for group in [48, 64, 64, 64, 64, 64, 64]],
+        GROUPS
+        | {
+            "config_groups": {
+                "a": {"targets": ["Linear"], "weights": {"group_size": 64}},
+                "b": {"targets": [r"re:.*q_proj\Z"], "weights": {"group_size": 48}},
+            }
+        },
+    ),
     "mixed within q, k and v": ([awq, fp8, partial(gptq, shuffled=True), bnb4, w8a8], GPTQ),
 }
 

@@ -31,11 +31,11 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(401)
         if self.path in ("/api/models/org/tiny/revision/main", "/api/models/org/tiny/revision/refs%2Fpr%2F1"):
             siblings = [{"rfilename": name} for name in [*hub.files, "../escape.safetensors"]]
-            return self.reply(200, json.dumps({"sha": COMMIT, "siblings": siblings}).encode())
+            return self.reply(200, json.dumps({"sha": hub.commit, "siblings": siblings}).encode())
         if name not in hub.files:
             return self.reply(404)
         body = hub.files[name]
-        if self.path.startswith(f"/org/tiny/resolve/{COMMIT}/"):
+        if self.path.startswith(f"/org/tiny/resolve/{hub.commit}/"):
             etag = f'"{hashlib.sha256(body).hexdigest()}"'
             return self.reply(302, Location=f"/storage/{name}", X_Linked_Etag=etag, X_Linked_Size=len(body))
         first, _, last = (self.headers["Range"] or "bytes=0-").removeprefix("bytes=").partition("-")
@@ -52,6 +52,7 @@ def hub(model, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files = {path.name: path.read_bytes() for path in model.iterdir()}
         server.size = sum(map(len, server.files.values()))
+        server.commit = COMMIT
         server.token, server.damaged, server.sent, server.allowance = None, False, 0, 1 << 40
         server.env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
         server.env |= dict.fromkeys(["HF_TOKEN", "HF_HUB_CACHE", "HF_HUB_OFFLINE"], "")
@@ -79,6 +80,13 @@ def test_an_interrupted_download_resumes(hub):
     assert "cannot get org/tiny" in refusal(*COMPLETE, env=hub.env)
     hub.allowance = hub.size * 11 // 10
     run(*COMPLETE, env=hub.env)
+
+
+def test_a_failed_update_leaves_the_old_copy_in_use(hub):
+    expected = run(*COMPLETE, env=hub.env).stdout
+    hub.commit, hub.damaged, hub.files["model.safetensors"] = "1" * 40, True, hub.files["model.safetensors"] + b" "
+    refusal(*COMPLETE, env=hub.env)
+    assert run(*COMPLETE, env=hub.env | {"HF_HUB_OFFLINE": "1"}).stdout == expected
 
 
 def test_a_damaged_download_is_discarded(hub):

@@ -35,3 +35,8 @@ def test_both_spellings_of_rope(tmp_path, server):
     newer = tiny.CONFIG | {"rope_theta": None, "rope_parameters": scaling | {"rope_type": "llama3", "rope_theta": 500}}
     first, second = (served_scores(tiny.write(tmp_path, config)) for config in (older, newer))
     assert first == second != server.scores(tiny.TOKENS)
+    assert (
+        served_scores(tmp_path, "--rope-theta", 9)
+        == served_scores(tiny.write(tmp_path, older), "--rope-theta", 9)
+        != first
+    )

@@ -1,5 +1,6 @@
 """The server as the official client sees it."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -53,7 +54,8 @@ def test_streamed_text_equals_unstreamed_text(client, seed, keep_stop):
 
 
 def test_chat_streams_with_usage(client):
-    fields = {"model": "tiny", "messages": HELLO, "seed": 1, "n": 2, "max_completion_tokens": 9, "extra_body": ENDLESS}
+    fields = {"model": "tiny", "messages": HELLO, "seed": 1, "n": 2, "max_completion_tokens": 9}
+    fields["extra_body"] = ENDLESS | {"skip_special_tokens": False}
     whole = client.chat.completions.create(**fields, logprobs=True, top_logprobs=3)
     *chunks, last = client.chat.completions.create(**fields, stream=True, stream_options={"include_usage": True})
     assert last.choices == [] and last.usage.completion_tokens == whole.usage.completion_tokens == 18
@@ -89,6 +91,21 @@ def test_logprobs_in_every_shape(client, server):
     assert all({1, 2} <= {entry["rank"] for entry in top.values()} for top in rest)
     empty = complete(client, max_tokens=0)
     assert (empty.choices[0].text, empty.choices[0].finish_reason, empty.usage.completion_tokens) == ("", "length", 0)
+
+
+def test_offsets_index_the_text(client):
+    choice = complete(client, "é€a", echo=True, logprobs=0, max_tokens=2, logit_bias={ids("x")[0]: 100}).choices[0]
+    assert (choice.text, choice.logprobs.text_offset) == ("é€axx", [0, 0, 1, 1, 2, 2, 2, 3, 4])
+
+
+def test_a_template_that_trims_and_tokens_that_only_the_config_lists(tmp_path):
+    added = {"content": "<new>", "special": True} | dict.fromkeys(
+        ["lstrip", "rstrip", "normalized", "single_word"], False
+    )
+    (tiny.write(tmp_path) / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": {"259": added}}))
+    with Server(tmp_path, "--chat-template", "<new>{{ messages[0].content | trim }}!") as server:
+        reply = server.post("/tokenize", messages=[{"role": "user", "content": "a "}], continue_final_message=True)
+        assert reply["tokens"] == [259, *ids("a")]
 
 
 def test_ends_of_sequence_and_min_tokens(server):

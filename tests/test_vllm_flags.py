@@ -34,7 +34,7 @@ model: {model}
 max_model_len: 64
 tensor-parallel-size: 2
 enable-prefix-caching: false
-trust-remote-code: true
+trust-remote-code: yes
 served-model-name: [a, b]
 hf-overrides:
   max_position_embeddings: 128

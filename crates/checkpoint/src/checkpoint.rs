@@ -91,7 +91,7 @@ impl Checkpoint {
 
 impl Source for Checkpoint {
     fn contains(&self, name: &str) -> bool {
-        self.contents.tensors.contains_key(name) || self.within(name).next().is_some()
+        self.contents.tensors.contains_key(name) || self.metadata(name).is_some() || self.within(name).next().is_some()
     }
 
     fn matrix(&self, module: &str, outputs: usize, inputs: usize, role: Role) -> Result<Stored> {

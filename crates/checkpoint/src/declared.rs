@@ -1,6 +1,10 @@
 //! What a config says about quantization. The tensors are the truth; this is for checking them, and for when there are none.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
+
 use ops::{Form, Result, Role, WeightSpec, bail, error};
+use regex_lite::Regex;
 use serde_json::json;
 
 use crate::formats::{self, Format};
@@ -89,13 +93,23 @@ impl Declared {
     }
 }
 
+thread_local! {
+    /// A model with experts holds each pattern against many thousands of modules.
+    static COMPILED: RefCell<HashMap<String, Option<Regex>>> = RefCell::default();
+}
+
 /// Whether any pattern names the module: by `re:` and a regular expression, or by whole parts of its path.
 pub(crate) fn matches_module(patterns: &[String], module: &str) -> bool {
     let path = format!(".{module}.");
     patterns.iter().any(|pattern| match pattern.strip_prefix("re:") {
-        Some(expression) => {
-            regex_lite::Regex::new(&format!("^(?:{expression})")).is_ok_and(|regex| regex.is_match(module))
-        }
+        Some(expression) => COMPILED.with_borrow_mut(|compiled| {
+            let compile = || Regex::new(&format!("^(?:{})", expression.replace(r"\Z", r"\z"))).ok();
+            compiled
+                .entry(expression.into())
+                .or_insert_with(compile)
+                .as_ref()
+                .is_some_and(|regex| regex.is_match(module))
+        }),
         None => path.contains(&format!(".{pattern}.")),
     })
 }

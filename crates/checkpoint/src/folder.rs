@@ -38,7 +38,7 @@ impl Folder {
         match hub::find(name, hub)? {
             hub::Found::Cached(root) => Self::local(name, root),
             hub::Found::Online(repo, names) => {
-                Ok(Self { name: name.into(), root: repo.snapshot(), names, repo: Some(Arc::new(repo)) })
+                Ok(Self { name: name.into(), root: repo.snapshot(), names, repo: Some(repo) })
             }
         }
     }
@@ -48,6 +48,11 @@ impl Folder {
             root.read_dir().map_err(|cause| error!("unreadable-file", "cannot read {}: {cause}", root.display()))?;
         let names = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect();
         Ok(Self { name: name.into(), root, names, repo: None })
+    }
+
+    /// Call this once all that is needed has been fetched, so that a failed update leaves the older copy in use offline.
+    pub fn remember_revision(&self) {
+        self.repo.iter().for_each(|repo| repo.remember_revision());
     }
 
     pub fn has(&self, name: &str) -> bool {

@@ -10,7 +10,7 @@ use tokenmill_checkpoint::{Checkpoint, Declared, Folder, HubSettings};
 const DATA: [u8; 32] = *b"0123456789:;<=>?0123456789:;<=>?";
 
 fn text(text: &str) -> Vec<u8> {
-    [&[b'X'], &(text.len() as u32).to_le_bytes()[..], text.as_bytes()].concat()
+    [&b"X"[..], &(text.len() as u32).to_le_bytes()[..], text.as_bytes()].concat()
 }
 
 fn global(name: &str) -> Vec<u8> {
@@ -31,12 +31,21 @@ fn call(name: &str, arguments: &[Vec<u8>]) -> Vec<u8> {
 }
 
 fn dict(entries: &[(&str, Vec<u8>)]) -> Vec<u8> {
-    [b"}q\x02(".to_vec(), entries.iter().flat_map(|(key, value)| [text(key), value.clone()].concat()).collect(), b"u".to_vec()].concat()
+    [
+        b"}q\x02(".to_vec(),
+        entries.iter().flat_map(|(key, value)| [text(key), value.clone()].concat()).collect(),
+        b"u".to_vec(),
+    ]
+    .concat()
 }
 
 fn tensor(storage: &str, len: u8, shape: [u8; 2], strides: [u8; 2]) -> Vec<u8> {
-    let storage = [tuple(&[text("storage"), global(storage), text("0"), text("cpu"), number(len)]), b"Q".to_vec()].concat();
-    call("torch._utils._rebuild_tensor_v2", &[storage, number(0), tuple(&shape.map(number)), tuple(&strides.map(number))])
+    let storage =
+        [tuple(&[text("storage"), global(storage), text("0"), text("cpu"), number(len)]), b"Q".to_vec()].concat();
+    call(
+        "torch._utils._rebuild_tensor_v2",
+        &[storage, number(0), tuple(&shape.map(number)), tuple(&strides.map(number))],
+    )
 }
 
 /// A transposed dense weight, and a torchao subclass.
@@ -48,8 +57,16 @@ fn state_dict() -> Vec<u8> {
         ("block_size", tuple(&[1, 4].map(number))),
     ]);
     let rebuild = global("torch._utils._rebuild_wrapper_subclass");
-    let subclass = call("torch._tensor._rebuild_from_type_v2", &[rebuild, global("torchao.quantization.Int8Tensor"), tuple(&[]), state]);
-    [b"\x80\x02".to_vec(), dict(&[("a.weight", tensor("torch.BFloat16Storage", 16, [2, 8], [1, 2])), ("b.weight", subclass)]), b".".to_vec()].concat()
+    let subclass = call(
+        "torch._tensor._rebuild_from_type_v2",
+        &[rebuild, global("torchao.quantization.Int8Tensor"), tuple(&[]), state],
+    );
+    [
+        b"\x80\x02".to_vec(),
+        dict(&[("a.weight", tensor("torch.BFloat16Storage", 16, [2, 8], [1, 2])), ("b.weight", subclass)]),
+        b".".to_vec(),
+    ]
+    .concat()
 }
 
 fn archive(pickle: &[u8]) -> Vec<u8> {
@@ -69,7 +86,9 @@ fn load(folder: &Path, file: &[u8], hub: &HubSettings) -> Result<[Vec<f32>; 2]> 
     std::fs::remove_file(folder.join("pytorch_model.bin")).ok();
     std::fs::write(folder.join("pytorch_model.bin"), file).unwrap();
     let folder = Folder::open(folder.to_str().unwrap(), hub)?;
-    let checkpoint = Checkpoint::open(&folder, Declared::default(), &mut Vec::new()).map_err(|mut errors| errors.remove(0))?.unwrap();
+    let checkpoint = Checkpoint::open(&folder, Declared::default(), &mut Vec::new())
+        .map_err(|mut errors| errors.remove(0))?
+        .unwrap();
     let [a, b] = ["a", "b"].map(|name| checkpoint.matrix(name, 2, 8, Role::Projection)?.values());
     Ok([a?, b?])
 }
@@ -80,7 +99,12 @@ fn mutate(bytes: &mut Vec<u8>, random: &mut Rng) {
         let numbers: Vec<_> = (1..bytes.len()).filter(|&at| bytes[at - 1] == b'K').collect();
         match (random.u8(..7), random.choice(numbers)) {
             (0, Some(at)) => bytes[at] = random.u8(..20),
-            (1, Some(at)) => drop(bytes.splice(at - 1..=at, [0x8a, 8].into_iter().chain((random.u64(..) >> random.u8(..64)).to_le_bytes()))),
+            (1, Some(at)) => {
+                drop(bytes.splice(
+                    at - 1..=at,
+                    [0x8a, 8].into_iter().chain((random.u64(..) >> random.u8(..64)).to_le_bytes()),
+                ))
+            }
             (2, _) => bytes[at] = random.u8(..),
             (3, _) => bytes.insert(at, random.choice(*b"()}]tuesabRQN0hq\x85\x86\x81\x93\x94").unwrap()),
             (4, _) => drop(bytes.splice(at..at, [b'h', random.u8(1..3)])),
@@ -122,7 +146,11 @@ fn mutations_never_panic() {
 #[test]
 fn cycles_depth_and_repetition_are_bounded() {
     let (folder, hub) = (tempfile::tempdir().unwrap(), HubSettings::from_env());
-    let values = [b"]q\x05h\x05a".to_vec(), [&b"N"[..], &[0x85; 100_000]].concat(), [&b"N"[..], &b"q\x050(h\x05h\x05h\x05h\x05t".repeat(22)].concat()];
+    let values = [
+        b"]q\x05h\x05a".to_vec(),
+        [&b"N"[..], &[0x85; 100_000]].concat(),
+        [&b"N"[..], &b"q\x050(h\x05h\x05h\x05h\x05t".repeat(22)].concat(),
+    ];
     for value in values {
         let error = load(folder.path(), &archive(&[dict(&[("x", value)]), b".".to_vec()].concat()), &hub).unwrap_err();
         assert!(error.message.contains("at most 24 levels"), "{error}");

@@ -60,7 +60,7 @@ pub fn activate<S: Simd>(s: S, activation: Activation, x: S::V) -> S::V {
         Activation::Relu => return s.max(s.splat(0.0), x),
         Activation::Silu => return s.logistic(x, x),
         Activation::GeluTanh => &[0.071_354_816, 1.595_769_2],
-        Activation::Gelu => &[2.244450e-06, -6.122554e-05, -2.497460e-04, 7.293872e-02, 1.595655e+00],
+        Activation::Gelu => &[2.244_45e-6, -6.122_554e-5, -2.497_46e-4, 7.293_872e-2, 1.595_654_7],
     };
     let (square, mut factor) = (s.mul(x, x), s.splat(odd_powers[0]));
     for &coefficient in &odd_powers[1..] {

@@ -129,7 +129,10 @@ impl Engine {
         let _ticket = self.submit(requests, move |output| drop(sender.send(output)));
         for output in outputs {
             if output.finish == Some(Finish::NotFinite) {
-                bail!("not-finite", "the model's logits are not numbers; its weights may be damaged");
+                bail!(
+                    "not-finite",
+                    "the model's logits are not numbers; `tokenmill check --deep` finds damaged weights"
+                );
             }
             unfinished -= usize::from(output.finish.is_some());
             each(output);

@@ -36,7 +36,7 @@ pub use ops::{Bytes, Error, Float, Logprob, Logprobs, Result};
 pub use options::{Device, GenerationConfig, Options, quantization_methods};
 pub use output::{Finish, Output};
 pub use planning::{PlanReport, plan};
-pub use request::{Invalid, Params, Request};
+pub use request::{Invalid, MAX_SEQUENCES, Params, Request};
 pub use scheduler::Stats;
 pub use text::{Chat, Tokenizer};
 pub use weight_cache::{CacheEntry, WeightCache};

@@ -8,11 +8,13 @@ use models::Decoder;
 use ops::{Backend, Rank, Result};
 
 use crate::Options;
-use crate::planning::{PlanReport, Planner};
+use crate::model::Model;
+use crate::planning::{Host, PlanReport, Planner};
 use crate::ranks::{Ranks, Shard};
 
 struct Load<'a> {
-    planner: &'a Planner,
+    model: &'a Model,
+    host: &'a Host,
     options: &'a Options,
     report: &'a PlanReport,
     peers: Option<Arc<Peers>>,
@@ -21,9 +23,10 @@ struct Load<'a> {
 /// Returns the ranks, and whether all their weights came from the cache.
 pub fn load(planner: &Planner, options: &Options, report: &PlanReport) -> Result<(Ranks, bool)> {
     planner.model.checkpoint.iter().try_for_each(|checkpoint| checkpoint.fetch())?;
+    planner.model.folder.remember_revision();
     let (count, nodes) = (report.plan.ranks.len(), cpu::numa_nodes());
     let peers = (count > 1).then(|| Peers::new(count, report.plan.ranks[0].largest_tensor)).transpose()?.map(Arc::new);
-    let load = &Load { planner, options, report, peers };
+    let load = &Load { model: &planner.model, host: &planner.host, options, report, peers };
     // Ranks take nodes in turn, if they share them out evenly.
     let cpus = |rank: Rank| {
         if nodes.len() > 1 && count % nodes.len() == 0 { nodes[rank.index % nodes.len()].clone() } else { Vec::new() }
@@ -43,17 +46,18 @@ pub fn load(planner: &Planner, options: &Options, report: &PlanReport) -> Result
 impl Load<'_> {
     fn shard(&self, rank: Rank, cpus: Vec<usize>) -> Result<Shard> {
         cpu::pin_thread(&cpus);
-        let (Self { planner: Planner { model, host, .. }, options, report, .. }, plan) = (self, &self.report.plan);
-        let (bytes, identity) = (plan.ranks[rank.index].packed_bytes, self.identity(rank));
+        let (Self { model, host, options, report, .. }, plan) = (self, &self.report.plan);
+        let (bytes, identity) = (plan.ranks[rank.index].packed_bytes, self.identity());
         // Other weights pack about as fast as a cached copy reads.
         let cache = options.weight_cache.as_ref().filter(|_| model.on_load.is_some() || report.is_mapped());
         let mut slot = cache.zip(identity.as_ref()).map(|(cache, identity)| {
-            let method = options.quantization.as_deref().unwrap_or("as stored");
-            cache.slot(
-                identity,
-                format!("{} ({method}, rank {} of {}, {})", options.model, rank.index, rank.count, host.level.name()),
-                bytes,
-            )
+            let (method, sizes) = (
+                options.quantization.as_deref().unwrap_or("as stored"),
+                plan.ranks.iter().map(|rank| rank.packed_bytes),
+            );
+            let label =
+                format!("{} ({method}, rank {} of {}, {})", options.model, rank.index, rank.count, host.level.name());
+            cache.slot(identity, label, &sizes.collect::<Vec<_>>(), rank.index)
         });
         let arena = match (slot.as_ref().and_then(|slot| slot.restore(report.is_mapped())), &mut slot) {
             (Some(arena), _) => arena,
@@ -67,19 +71,24 @@ impl Load<'_> {
         let decoder = Decoder::load(&mut backend, &model.source(options), &model.architecture, plan.step)?;
         backend.create_cache(&plan.ranks[rank.index].cache, plan.blocks)?;
         // A checkpoint that changed while it was read must not be remembered.
-        if let Some(slot) = slot.filter(|_| !backend.weights().is_packed() && self.identity(rank) == identity) {
+        if let Some(slot) = slot.filter(|_| !backend.weights().is_packed() && self.identity() == identity) {
             slot.store(backend.weights());
         }
         Ok(Shard { backend, decoder, layers: model.architecture.layer_count(), logit_rows: plan.step.logit_rows, cpus })
     }
 
-    /// All that shapes a rank's packed weights. Dummy weights have none.
-    fn identity(&self, rank: Rank) -> Option<String> {
-        let Planner { model, host, .. } = self.planner;
+    /// All that shapes the ranks' packed weights. Dummy weights have none.
+    fn identity(&self) -> Option<String> {
+        let Self { model, host, .. } = self;
         // Two builds of one version may pack differently.
         let program = std::env::current_exe().and_then(|path| path.metadata()).ok();
         let build = (env!("CARGO_PKG_VERSION"), program.map(|file| (file.len(), file.mtime(), file.mtime_nsec())));
         let (files, flags) = (model.checkpoint.as_ref()?.identity()?, (model.on_load, self.options.dtype));
-        Some(format!("{build:?} {:?} {rank:?} {flags:?} {:?} {files}", host.level, model.config.entries()))
+        Some(format!(
+            "{build:?} {:?} {} {flags:?} {:?} {files}",
+            host.level,
+            self.options.tensor_parallel_size,
+            model.config.entries()
+        ))
     }
 }

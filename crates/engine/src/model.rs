@@ -2,7 +2,7 @@
 
 use checkpoint::{Checkpoint, Config, Declared, Dummy, Folder, HubSettings, OnLoad, Quantization};
 use models::Architecture;
-use ops::{Bytes, Error, Float, Form, Result, Role, Source, bail, error};
+use ops::{Bytes, Error, Float, Form, Result, Role, Source, Stored, WeightSpec, bail, error};
 use plan::Survey;
 
 use crate::Options;
@@ -46,8 +46,18 @@ impl Model {
             Some("float16") => Float::F16,
             _ => Float::Bf16,
         };
-        let (architecture, dummy) = (architecture?, Dummy { float, declared });
-        let survey = Survey::take(&architecture, checkpoint.as_ref().map_or(&dummy, |checkpoint| checkpoint));
+        let (mut architecture, dummy) = (architecture?, Dummy { float, declared });
+        let source: &dyn Source = checkpoint.as_ref().map_or(&dummy, |checkpoint| checkpoint);
+        let mut survey = Survey::take(&architecture, source);
+        if architecture.tied_head && survey.errors.is_empty() && has_own_head(source, &survey.entries[0].stored) {
+            let finding = error!(
+                "untied-head",
+                "config.json ties the head to the embedding, but the stored lm_head differs, and is used"
+            );
+            findings.add(Severity::Warning, [finding]);
+            architecture.tied_head = false;
+            survey = Survey::take(&architecture, source);
+        }
         findings.add(Severity::Error, survey.errors.clone());
         let mut model = Self { folder, config, architecture, checkpoint, survey, on_load: None, dummy };
         if model.survey.errors.is_empty() {
@@ -144,9 +154,41 @@ impl Model {
     }
 }
 
+/// Whether a head is stored that is not a copy of the embedding. Training moves every row, so a few tell.
+fn has_own_head(source: &dyn Source, embedding: &Stored) -> bool {
+    let WeightSpec { outputs, inputs, form, .. } = embedding.spec;
+    let Some(head) =
+        source.contains("lm_head").then(|| source.matrix("lm_head", outputs, inputs, Role::Vocabulary).ok()).flatten()
+    else {
+        return false;
+    };
+    let row =
+        |table: &Stored, row: usize| table.rows(row..row + 1).values().map(|values| Float::Bf16.encode_all(&values));
+    match (form, head.spec.form) {
+        (Form::Dense(_), Form::Dense(_)) => {
+            [0, outputs / 2, outputs - 1].into_iter().any(|at| row(embedding, at) != row(&head, at))
+        }
+        _ => form.bits() != head.spec.form.bits(),
+    }
+}
+
 fn read_config(folder: &Folder, options: &Options) -> Result<Config> {
     let mut config = folder.model_config()?;
     config.overlay(&options.hf_overrides);
+    // In the newer spelling the base lies inside rope_parameters, which would otherwise win.
+    if let (Some(theta), Some(mut parameters)) =
+        (options.hf_overrides.raw("rope_theta"), config.raw("rope_parameters").cloned())
+    {
+        let global = if parameters.get("full_attention").is_some() {
+            parameters.get_mut("full_attention")
+        } else {
+            Some(&mut parameters)
+        };
+        global
+            .and_then(|global| global.as_object_mut())
+            .map(|global| global.insert("rope_theta".into(), theta.clone()));
+        config.set("rope_parameters", parameters);
+    }
     Ok(config)
 }
 

@@ -10,9 +10,11 @@ use crate::Engine;
 const MAX_STOPS: usize = 256;
 const MAX_STOP_BYTES: usize = 1024;
 /// Prompts times `n`, in one call.
-const MAX_SEQUENCES: usize = 16_384;
+pub const MAX_SEQUENCES: usize = 16_384;
 /// Prompt tokens times `n`, in one call.
 const MAX_PROMPT_TOKENS: usize = 1 << 25;
+/// In one call's reply: the tokens that get logprobs, times one more than their alternatives.
+const MAX_LOGPROBS: usize = 3_000_000;
 
 /// Why a request was refused.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -183,7 +185,21 @@ impl Engine {
                 rules: rules.clone(),
             }));
         }
-        Ok(requests)
+        let entries = |tokens: usize, alternatives: Option<usize>| {
+            alternatives.map_or(0, |count| tokens * (count.min(self.vocabulary()) + 1))
+        };
+        let logprobs = requests.iter().map(|request| {
+            entries(request.prompt.len(), rules.prompt_logprobs) + entries(request.max_tokens, rules.logprobs)
+        });
+        match logprobs.fold(0, usize::saturating_add) {
+            ..=MAX_LOGPROBS => Ok(requests),
+            asked => Err(Invalid::new(
+                "logprobs",
+                format!(
+                    "a reply may hold at most {MAX_LOGPROBS} logprobs, got {asked}; lower logprobs, max_tokens or n, or send fewer prompts"
+                ),
+            )),
+        }
     }
 
     fn max_tokens(&self, prompt: usize, min_tokens: usize, params: &Params) -> Result<usize, Invalid> {

@@ -1,6 +1,6 @@
 //! The engine's thread: schedule, execute, update.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 use std::sync::mpsc::{Receiver, TryRecvError};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -19,7 +19,17 @@ pub enum Command {
     Stop,
 }
 
+/// The requests of one call that the scheduler has not been given yet.
+pub struct Call {
+    first_id: Id,
+    requests: std::iter::Enumerate<std::vec::IntoIter<Request>>,
+    sink: Sink,
+}
+
 pub struct RunLoop {
+    /// Calls take turns at the free places, so that a large one does not hold up all that come after it.
+    pub calls: VecDeque<Call>,
+    pub places: usize,
     pub scheduler: Scheduler,
     pub executor: Box<dyn Execute>,
     pub tokenizer: Option<Arc<Tokenizer>>,
@@ -34,16 +44,19 @@ impl RunLoop {
         self.executor.enter();
         loop {
             self.publish_stats();
-            let command =
-                if self.generations.is_empty() { commands.recv().map_err(Into::into) } else { commands.try_recv() };
+            let command = if self.generations.is_empty() && self.calls.is_empty() {
+                commands.recv().map_err(Into::into)
+            } else {
+                commands.try_recv()
+            };
             match command {
                 Ok(Command::Submit { first_id, requests, sink }) => {
-                    requests
-                        .into_iter()
-                        .enumerate()
-                        .for_each(|(index, request)| self.add(first_id, index, request, sink.clone()));
+                    self.calls.push_back(Call { first_id, requests: requests.into_iter().enumerate(), sink });
                 }
-                Ok(Command::Abort(ids)) => ids.for_each(|id| drop(self.remove(id))),
+                Ok(Command::Abort(ids)) => {
+                    self.calls.retain(|call| !ids.contains(&call.first_id));
+                    ids.for_each(|id| drop(self.remove(id)));
+                }
                 Ok(Command::Stop) | Err(TryRecvError::Disconnected) => return,
                 Err(TryRecvError::Empty) => self.step(),
             }
@@ -51,7 +64,20 @@ impl RunLoop {
     }
 
     fn publish_stats(&self) {
-        *self.stats.lock().unwrap_or_else(PoisonError::into_inner) = self.scheduler.stats();
+        let (stats, queued) =
+            (self.scheduler.stats(), self.calls.iter().map(|call| call.requests.len()).sum::<usize>());
+        *self.stats.lock().unwrap_or_else(PoisonError::into_inner) = Stats { waiting: stats.waiting + queued, ..stats };
+    }
+
+    fn fill_places(&mut self) {
+        while self.generations.len() < self.places
+            && let Some(mut call) = self.calls.pop_front()
+        {
+            if let Some((index, request)) = call.requests.next() {
+                self.add(call.first_id, index, request, call.sink.clone());
+            }
+            self.calls.extend((call.requests.len() > 0).then_some(call));
+        }
     }
 
     fn add(&mut self, first_id: Id, index: usize, request: Request, sink: Sink) {
@@ -80,7 +106,11 @@ impl RunLoop {
     }
 
     fn step(&mut self) {
+        self.fill_places();
         let step = self.scheduler.schedule();
+        if step.parts.is_empty() {
+            return;
+        }
         let (mut rows, mut picks, mut owners, mut only_scored) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         let mut first_row = 0;
         for (part, slice) in step.parts.iter().zip(&step.batch.slices) {

@@ -1,6 +1,6 @@
 //! From options to a running engine: plan, and only then load.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -61,6 +61,8 @@ impl Engine {
             prefix_caching: options.enable_prefix_caching,
         };
         let run_loop = RunLoop {
+            calls: VecDeque::new(),
+            places: options.max_num_seqs,
             scheduler: Scheduler::new(limits),
             executor: Box::new(ranks),
             tokenizer,

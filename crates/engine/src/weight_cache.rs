@@ -40,6 +40,10 @@ pub struct CacheEntry {
 pub struct Slot<'a> {
     cache: &'a WeightCache,
     key: blake3::Hash,
+    /// What the names of all the model's ranks begin with. They are admitted together.
+    family: String,
+    all_ranks: u64,
+    name: String,
     label: String,
     bytes: u64,
     draft: Option<NamedTempFile>,
@@ -111,19 +115,26 @@ impl WeightCache {
         }
     }
 
-    fn make_room(&self, mut total: u64) {
-        self.remove_abandoned_drafts(Duration::from_millis(100));
-        for entry in self.entries() {
-            total += entry.bytes;
-            if total > self.limit {
-                fs::remove_file(entry.path).ok();
-            }
-        }
+    /// Whether the folder can be written, and its disk could hold this much once old entries are gone.
+    pub(crate) fn has_room_for(&self, bytes: u64) -> bool {
+        let folder = std::path::absolute(&self.folder).unwrap_or_default();
+        let existing = folder.ancestors().find(|path| path.exists());
+        let writable =
+            existing.filter(|path| path.is_dir() && rustix::fs::access(*path, rustix::fs::Access::WRITE_OK).is_ok());
+        let free = writable
+            .and_then(|path| rustix::fs::statvfs(path).ok())
+            .map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize));
+        free.is_some_and(|free| free.saturating_add(self.entries().iter().map(|entry| entry.bytes).sum()) >= bytes)
     }
 
-    /// `identity` must cover all that shapes the weights.
-    pub(crate) fn slot(&self, identity: &str, label: String, bytes: u64) -> Slot<'_> {
-        Slot { cache: self, key: blake3::hash(identity.as_bytes()), label, bytes, draft: None }
+    /// `identity` must cover all that shapes the weights of the ranks, which take `sizes`.
+    pub(crate) fn slot(&self, identity: &str, label: String, sizes: &[u64], rank: usize) -> Slot<'_> {
+        let (family, key) = (
+            blake3::hash(identity.as_bytes()).to_hex()[..32].to_owned(),
+            blake3::hash(format!("{rank} {identity}").as_bytes()),
+        );
+        let (name, all_ranks) = (format!("{family}-{rank}"), sizes.iter().map(|bytes| HEADER_BYTES + bytes).sum());
+        Slot { cache: self, key, family, name, label, bytes: sizes[rank], all_ranks, draft: None }
     }
 }
 
@@ -133,12 +144,24 @@ fn read_header(file: &File) -> io::Result<[u8; 512]> {
 }
 
 impl Slot<'_> {
-    fn name(&self) -> String {
-        self.key.to_hex()[..32].into()
+    fn path(&self) -> PathBuf {
+        self.cache.folder.join(format!("{}{ENTRY}", self.name))
     }
 
-    fn path(&self) -> PathBuf {
-        self.cache.folder.join(self.name() + ENTRY)
+    /// Deletes what this entry supersedes, and what was used longest ago.
+    fn make_room(&self) {
+        self.cache.remove_abandoned_drafts(Duration::from_millis(100));
+        let is_sibling = |entry: &CacheEntry| {
+            entry.path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(&self.family))
+        };
+        let mut total = self.all_ranks;
+        for entry in self.cache.entries().into_iter().filter(|entry| !is_sibling(entry)) {
+            if entry.label != self.label && total + entry.bytes <= self.cache.limit {
+                total += entry.bytes;
+            } else {
+                fs::remove_file(entry.path).ok();
+            }
+        }
     }
 
     /// The weights, if the entry is there and whole.
@@ -173,8 +196,8 @@ impl Slot<'_> {
     fn begin(&self) -> io::Result<NamedTempFile> {
         fs::create_dir_all(&self.cache.folder)?;
         fs::remove_file(self.path()).ok();
-        self.cache.make_room(HEADER_BYTES + self.bytes);
-        let draft = tempfile::Builder::new().prefix(&self.name()).suffix(DRAFT).tempfile_in(&self.cache.folder)?;
+        self.make_room();
+        let draft = tempfile::Builder::new().prefix(&self.name).suffix(DRAFT).tempfile_in(&self.cache.folder)?;
         draft.as_file().try_lock().ok();
         Ok(draft)
     }
@@ -203,7 +226,7 @@ impl Slot<'_> {
     fn write(&mut self, arena: &Arena) -> io::Result<()> {
         let draft = match self.draft.take() {
             Some(draft) => draft,
-            None if HEADER_BYTES + self.bytes > self.cache.limit => {
+            None if self.all_ranks > self.cache.limit => {
                 return Err(io::Error::other(format!(
                     "they are over its limit of {}, which TOKENMILL_CACHE_SIZE sets",
                     Bytes(self.cache.limit)

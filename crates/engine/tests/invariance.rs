@@ -137,3 +137,14 @@ fn a_dropped_ticket_frees_its_requests() {
     run(&engine, &[(vec![1], Params { max_tokens: Some(1), ..Params::default() })]);
     assert_eq!((engine.stats().used_blocks, engine.stats().waiting), (0, 0));
 }
+
+#[test]
+fn a_large_call_does_not_hold_up_a_later_one() {
+    let folder = folder(&json!({}));
+    let engine = Engine::start(Options { max_num_seqs: 4, ..options(&folder) }).unwrap();
+    let params = Params { max_tokens: Some(50), ..Params::default() };
+    let _large =
+        engine.submit(engine.requests(vec![vec![1]], &Params { n: Some(16_000), ..params.clone() }).unwrap(), drop);
+    run(&engine, &[(vec![2], params)]);
+    assert!(engine.stats().waiting > 0);
+}

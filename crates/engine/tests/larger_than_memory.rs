@@ -12,19 +12,27 @@ fn write_model(folder: &Path) {
     std::fs::write(folder.join("config.json"), config.to_string()).unwrap();
     let matrices = "self_attn.q self_attn.k self_attn.v self_attn.o mlp.gate mlp.up mlp.down".split(' ');
     let shapes = matrices.map(|name| (format!("layers.0.{name}_proj"), vec![512, 512]));
-    let norms = ["layers.0.input_layernorm", "layers.0.post_attention_layernorm", "norm"].map(|name| (name.into(), vec![512]));
+    let norms =
+        ["layers.0.input_layernorm", "layers.0.post_attention_layernorm", "norm"].map(|name| (name.into(), vec![512]));
     let (mut header, mut data, mut random) = (Map::new(), Vec::new(), fastrand::Rng::with_seed(1));
     for (name, shape) in shapes.chain(norms).chain([("embed_tokens".into(), vec![40_000, 512])]) {
         let start = data.len();
-        data.extend((0..shape.iter().product::<usize>()).flat_map(|_| (random.u16(..) & 0x80ff | 0x3d00).to_le_bytes()));
-        header.insert(format!("{name}.weight"), json!({"dtype": "BF16", "shape": shape, "data_offsets": [start, data.len()]}));
+        data.extend(
+            (0..shape.iter().product::<usize>()).flat_map(|_| (random.u16(..) & 0x80ff | 0x3d00).to_le_bytes()),
+        );
+        header.insert(
+            format!("{name}.weight"),
+            json!({"dtype": "BF16", "shape": shape, "data_offsets": [start, data.len()]}),
+        );
     }
     let header = json!(header).to_string();
-    std::fs::write(folder.join("model.safetensors"), [&header.len().to_le_bytes(), header.as_bytes(), &data].concat()).unwrap();
+    std::fs::write(folder.join("model.safetensors"), [&header.len().to_le_bytes(), header.as_bytes(), &data].concat())
+        .unwrap();
 }
 
 fn answer(options: &Options) -> Vec<Output> {
-    let (engine, params) = (Engine::start(options.clone()).unwrap(), Params { seed: Some(1), logprobs: Some(1), ..Params::default() });
+    let (engine, params) =
+        (Engine::start(options.clone()).unwrap(), Params { seed: Some(1), logprobs: Some(1), ..Params::default() });
     engine.generate(engine.requests(vec![vec![5, 6, 7]], &params).unwrap()).unwrap()
 }
 
@@ -34,7 +42,13 @@ fn a_model_larger_than_memory_runs_from_the_cache_with_the_same_answers() {
     write_model(folder.path());
     let cache = WeightCache { folder: folder.path().join("cache"), limit: 1 };
     let (weight_cache, threads) = (Some(cache.clone()), Some(1));
-    let roomy = Options { skip_tokenizer_init: true, max_num_batched_tokens: 8, threads, weight_cache, ..Options::new(folder.path().to_str().unwrap()) };
+    let roomy = Options {
+        skip_tokenizer_init: true,
+        max_num_batched_tokens: 8,
+        threads,
+        weight_cache,
+        ..Options::new(folder.path().to_str().unwrap())
+    };
     let expected = answer(&roomy);
     assert!(cache.entries().is_empty());
 

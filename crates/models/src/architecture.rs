@@ -28,7 +28,7 @@ pub struct Architecture {
     pub(crate) attention_cap: Option<f32>,
     pub(crate) logit_cap: Option<f32>,
     pub(crate) qk_norm: bool,
-    pub(crate) tied_head: bool,
+    pub tied_head: bool,
     /// Whether the q, k and v, the attention output and the MLP projections must have biases. Any may.
     pub(crate) biases: [bool; 3],
     pub(crate) names: Names,

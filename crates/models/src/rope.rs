@@ -12,7 +12,7 @@ pub fn read(config: &Config, head_dim: usize, layer_type: &str) -> Result<(Rope,
     let mut settings = config.section("rope_parameters")?.unwrap_or_default();
     settings = settings.section(layer_type)?.unwrap_or(settings);
     // The older spelling wins, because overrides are written in it.
-    if let Some(scaling) = config.section("rope_scaling")? {
+    if let Some(scaling) = config.section("rope_scaling")?.filter(|scaling| !scaling.entries().is_empty()) {
         let kept = ["rope_theta", "partial_rotary_factor"].into_iter();
         let kept = kept.filter_map(|key| Some((key.to_owned(), settings.raw(key)?.clone()))).collect();
         settings = scaling.section(layer_type)?.unwrap_or(scaling).with_defaults(serde_json::Value::Object(kept));
@@ -42,6 +42,9 @@ fn scaled(config: &Config, settings: &Config, head_dim: usize) -> Result<(Rope, 
     // The length that the scaling stretches, unless max_position_embeddings is known to count it already.
     let mut stretches = None;
     match kind.as_str() {
+        "default" if settings.raw(type_key).is_none() && implied_factor != 1.0 && settings.raw("factor").is_some() => {
+            return Err(settings.invalid("rope_type", "given along with a factor"));
+        }
         "default" => {}
         "linear" => {
             let factor = factor()?;
@@ -60,7 +63,8 @@ fn scaled(config: &Config, settings: &Config, head_dim: usize) -> Result<(Rope, 
                 frequency * (kept + (1.0 - kept) / factor)
             });
         }
-        "yarn" => {
+        // Early Phi-3 configs call longrope "yarn".
+        "yarn" if settings.raw("long_factor").is_none() => {
             let (low, high) = yarn_ramp(settings, theta, pairs, original)?;
             rope.frequencies = each(&|pair, frequency| {
                 let stretched = ((pair as f64 - low) / (high - low)).clamp(0.0, 1.0);
@@ -74,7 +78,7 @@ fn scaled(config: &Config, settings: &Config, head_dim: usize) -> Result<(Rope, 
             rope.magnitude = settings.positive("attention_factor")?.unwrap_or(default) as f32;
             stretches = Some(original);
         }
-        "longrope" | "su" => {
+        "longrope" | "su" | "yarn" => {
             let divided = |key: &str| match settings.require::<Vec<f64>>(key)? {
                 factors if factors.len() == pairs && factors.iter().all(|&factor| factor > 0.0) => {
                     Ok(each(&|pair, frequency| frequency / factors[pair]))

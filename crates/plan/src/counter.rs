@@ -1,22 +1,72 @@
-use ops::{Device, Footprint, Projection, Rank, Result, Stored};
+use std::collections::{BTreeSet, HashMap};
+use std::rc::Rc;
 
-/// A device that holds nothing, and adds up what a real one would.
-pub struct Counter<'a> {
-    footprint: &'a dyn Footprint,
-    rank: Rank,
-    rows: usize,
+use models::{Architecture, Decoder, StepSize};
+use ops::{Device, Footprint, Projection, Rank, Result, Source, Stored};
+
+/// Enough rows to keep the head's product bound by compute. More would only take memory.
+const LOGIT_ROWS: usize = 48;
+
+/// What loading takes on each rank. Counting is the slow part of planning, and most flags do not change it.
+pub struct Counts {
+    pub(crate) step: StepSize,
+    pub(crate) ranks: Vec<Rc<Count>>,
+}
+
+#[derive(Default)]
+pub struct Count {
     /// The size of each packed weight, in order.
     pub weights: Vec<u64>,
     pub vectors: u64,
     pub tensors: u64,
     pub largest_tensor: u64,
     pub workspace: u64,
+    /// The numbers of outputs of the weights that ranks share evenly.
+    pub widths: BTreeSet<usize>,
 }
 
-impl<'a> Counter<'a> {
-    pub fn new(footprint: &'a dyn Footprint, rank: Rank, rows: usize) -> Self {
-        Self { footprint, rank, rows, weights: Vec::new(), vectors: 0, tensors: 0, largest_tensor: 0, workspace: 0 }
+impl Counts {
+    /// `widths` are those of the whole model. Ranks whose shares of them and of the heads are alike are counted once.
+    pub fn new(
+        model: &Architecture,
+        source: &dyn Source,
+        widths: &BTreeSet<usize>,
+        footprint: &dyn Footprint,
+        ranks: usize,
+        step_tokens: usize,
+    ) -> Result<Self> {
+        let (step, mut alike) =
+            (StepSize { rows: step_tokens, logit_rows: step_tokens.min(LOGIT_ROWS) }, HashMap::new());
+        let count = |rank: Rank| {
+            let (queries, kv) = model.heads.share(rank);
+            let shares: Vec<_> =
+                widths.iter().map(|&width| rank.outputs(width).len()).chain([queries.len(), kv.len()]).collect();
+            alike.entry(shares).or_insert_with(|| Count::of(model, source, footprint, rank, step).map(Rc::new)).clone()
+        };
+        Ok(Self { step, ranks: Rank::all(ranks).map(count).collect::<Result<_>>()? })
     }
+}
+
+impl Count {
+    pub fn of(
+        model: &Architecture,
+        source: &dyn Source,
+        footprint: &dyn Footprint,
+        rank: Rank,
+        step: StepSize,
+    ) -> Result<Self> {
+        let mut counter = Counter { footprint, rank, rows: step.rows, count: Self::default() };
+        Decoder::load(&mut counter, source, model, step)?;
+        Ok(counter.count)
+    }
+}
+
+/// A device that holds nothing, and adds up what a real one would.
+struct Counter<'a> {
+    footprint: &'a dyn Footprint,
+    rank: Rank,
+    rows: usize,
+    count: Count,
 }
 
 impl Device for Counter<'_> {
@@ -30,20 +80,21 @@ impl Device for Counter<'_> {
 
     fn tensor(&mut self, max_rows: usize, max_columns: usize) -> Result<()> {
         let bytes = self.footprint.tensor(max_rows, max_columns);
-        self.tensors += bytes;
-        self.largest_tensor = self.largest_tensor.max(bytes);
+        self.count.tensors += bytes;
+        self.count.largest_tensor = self.count.largest_tensor.max(bytes);
         Ok(())
     }
 
     fn vector(&mut self, values: &Stored) -> Result<()> {
-        self.vectors += values.spec.bytes();
+        self.count.vectors += values.spec.bytes();
         Ok(())
     }
 
     fn linear(&mut self, projection: Projection) -> Result<()> {
         for part in projection.parts {
-            self.weights.push(self.footprint.weight(&part.weight.spec));
-            self.workspace = self.workspace.max(self.footprint.workspace(&part.weight.spec, self.rows));
+            self.count.weights.push(self.footprint.weight(&part.weight.spec));
+            self.count.workspace = self.count.workspace.max(self.footprint.workspace(&part.weight.spec, self.rows));
+            self.count.widths.extend(projection.join.then_some(part.weight.spec.outputs));
             part.bias.iter().try_for_each(|bias| self.vector(bias))?;
         }
         Ok(())

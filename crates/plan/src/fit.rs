@@ -1,12 +1,10 @@
 //! Divides memory between weights, scratch and the KV cache.
 
-use models::{Architecture, Decoder, StepSize};
-use ops::{BLOCK_TOKENS, CacheSpec, Float, Footprint, Rank, Result, Source, bail};
+use models::{Architecture, StepSize};
+use ops::{BLOCK_TOKENS, CacheSpec, Float, Footprint, Rank, Result, bail};
 
-use crate::counter::Counter;
+use crate::counter::{Count, Counts};
 
-/// Enough rows to keep the head's product bound by compute. More would only take memory.
-const LOGIT_ROWS: usize = 48;
 /// What the scheduler keeps about a block, at the most.
 const BLOCK_RECORD_BYTES: u64 = 256;
 
@@ -16,8 +14,6 @@ pub struct Wishes {
     /// Absent for the model's own, or the most that fits.
     pub length: Option<usize>,
     pub sequences: usize,
-    pub step_tokens: usize,
-    pub ranks: usize,
     pub kv_float: Float,
     /// For each rank.
     pub kv_bytes: Option<u64>,
@@ -75,18 +71,9 @@ pub struct RankPlan {
 }
 
 impl RankPlan {
-    fn count(
-        model: &Architecture,
-        source: &dyn Source,
-        kv_float: Float,
-        hardware: &Hardware,
-        step: StepSize,
-        rank: Rank,
-    ) -> Result<Self> {
-        let (footprint, cache) = (&*hardware.footprint, model.cache(rank, kv_float));
-        let mut counter = Counter::new(footprint, rank, step.rows);
-        Decoder::load(&mut counter, source, model, step)?;
-        let Counter { weights, vectors, tensors, largest_tensor, workspace, .. } = counter;
+    fn new(model: &Architecture, count: &Count, cache: CacheSpec, hardware: &Hardware) -> Result<Self> {
+        let (footprint, &Count { ref weights, vectors, tensors, largest_tensor, workspace, .. }) =
+            (&*hardware.footprint, count);
         let packed_bytes = weights.iter().copied().fold(0, u64::saturating_add);
         let mut scratch_bytes = tensors + workspace + footprint.overhead(&cache, model.vocabulary, largest_tensor);
         if packed_bytes.max(scratch_bytes) > 1 << 50 {
@@ -139,10 +126,10 @@ impl Memory {
 }
 
 impl Plan {
-    pub fn new(model: &Architecture, source: &dyn Source, wishes: &Wishes, hardware: &Hardware) -> Result<Self> {
-        let step = StepSize { rows: wishes.step_tokens, logit_rows: wishes.step_tokens.min(LOGIT_ROWS) };
+    pub fn new(model: &Architecture, counts: &Counts, wishes: &Wishes, hardware: &Hardware) -> Result<Self> {
+        let (step, ranks) = (counts.step, Rank::all(counts.ranks.len()).zip(&counts.ranks));
         let ranks =
-            Rank::all(wishes.ranks).map(|rank| RankPlan::count(model, source, wishes.kv_float, hardware, step, rank));
+            ranks.map(|(rank, count)| RankPlan::new(model, count, model.cache(rank, wishes.kv_float), hardware));
         let (ranks, memory) = (ranks.collect::<Result<Vec<_>>>()?, hardware.memory.clone());
         let spaces = memory.spaces(&ranks);
         let room = spaces
@@ -161,7 +148,7 @@ impl Plan {
         let blocks_per_request = blocks_for(length);
         let useful = blocks_per_request * wishes.sequences.max(64);
         let by_default = match memory {
-            Memory::Process { dedicated: true, mapped: false, .. } => room.min(useful),
+            Memory::Process { dedicated: true, .. } => room.min(useful),
             Memory::Process { .. } => (room / 2).min(useful),
             Memory::Cards { .. } => room,
         };

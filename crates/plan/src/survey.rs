@@ -1,13 +1,13 @@
 //! Everything that a model asks of its checkpoint, with every fault and not just the first.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::{Mutex, PoisonError};
 
-use models::{Architecture, Decoder, StepSize};
+use models::{Architecture, StepSize};
 use ops::{Error, Float, Rank, Result, Role, Source, Stored, WeightSpec, error};
 
 use crate::StoredWidth;
-use crate::counter::Counter;
+use crate::counter::Count;
 
 pub struct Entry {
     pub name: String,
@@ -17,9 +17,12 @@ pub struct Entry {
 }
 
 /// As a source it answers from what it found, so that many plans cost little more than one.
+#[derive(Default)]
 pub struct Survey {
     pub entries: Vec<Entry>,
     pub errors: Vec<Error>,
+    /// For [`crate::Counts::new`].
+    pub widths: BTreeSet<usize>,
     places: HashMap<String, usize>,
     contained: HashSet<String>,
 }
@@ -31,17 +34,13 @@ struct Recorder<'a> {
 
 impl Survey {
     pub fn take(model: &Architecture, source: &dyn Source) -> Self {
-        let survey =
-            Self { entries: Vec::new(), errors: Vec::new(), places: HashMap::new(), contained: HashSet::new() };
-        let recorder = Recorder { source, survey: Mutex::new(survey) };
-        let outcome = Decoder::load(
-            &mut Counter::new(&StoredWidth, Rank::ONLY, 1),
-            &recorder,
-            model,
-            StepSize { rows: 1, logit_rows: 1 },
-        );
+        let recorder = Recorder { source, survey: Mutex::default() };
+        let count = Count::of(model, &recorder, &StoredWidth, Rank::ONLY, StepSize { rows: 1, logit_rows: 1 });
         let mut survey = recorder.survey.into_inner().unwrap_or_else(PoisonError::into_inner);
-        survey.errors.extend(outcome.err());
+        match count {
+            Ok(count) => survey.widths = count.widths,
+            Err(error) => survey.errors.push(error),
+        }
         survey
     }
 

@@ -16,7 +16,7 @@ use crate::fields::{Fields, shown};
 
 const MAX_BYTES: usize = 32 << 20;
 /// A parsed value takes many times the bytes that spell it.
-const MAX_VALUES: usize = 2_000_000;
+pub const MAX_VALUES: usize = 2_000_000;
 /// A client that is still sending cannot read a reply, so this much of an oversized body is read and dropped.
 const MAX_DRAINED_BYTES: usize = 1 << 30;
 
@@ -44,8 +44,10 @@ pub async fn read<T: Send + 'static>(
     read: fn(&App, &mut Fields) -> Result<T, Invalid>,
 ) -> Result<(Ignored, T), ApiError> {
     let bytes = receive(request).await?;
-    let (_permit, app) = (app.preparing.acquire().await, app.clone());
+    let (permit, app) = (app.preparing.clone().acquire_owned().await, app.clone());
     let prepare = move || {
+        // Held until the work ends, even if its client has gone.
+        let _permit = permit;
         let mut fields = parse(bytes)?;
         if let Some(model) =
             fields.get::<String>("model")?.filter(|name| !name.is_empty() && !app.settings.names.contains(name))
@@ -105,7 +107,7 @@ fn parse(bytes: Vec<u8>) -> Result<Fields, ApiError> {
     }
 }
 
-fn count_values(json: &[u8]) -> usize {
+pub fn count_values(json: &[u8]) -> usize {
     let (mut count, mut in_string, mut escaped) = (0, false, false);
     for &byte in json {
         in_string ^= byte == b'"' && !escaped;

@@ -3,7 +3,6 @@
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use axum::Json;
 use axum::body::Body;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
@@ -113,7 +112,7 @@ impl<S: Shape> Reply<S> {
         match self.outputs.recv().await {
             None => failed("the engine stopped; see the server's log"),
             Some(Output { finish: Some(Finish::NotFinite), .. }) => {
-                failed("the model's logits are not numbers; its weights may be damaged")
+                failed("the model's logits are not numbers; `tokenmill check --deep` finds damaged weights")
             }
             Some(output) => {
                 self.unfinished -= usize::from(output.finish.is_some());
@@ -128,7 +127,7 @@ impl<S: Shape> Reply<S> {
         let (prompt_index, before) = (output.index / n, self.generated[output.index]);
         let generated = before.unwrap_or(0) + output.tokens.len();
         self.generated[output.index] = Some(generated);
-        if output.index % n == 0 {
+        if output.index.is_multiple_of(n) {
             self.cached[prompt_index] = output.cached_tokens;
         }
         let names = Names { tokenizer: self.app.engine.tokenizer("").ok(), as_ids: style.tokens_as_ids };
@@ -160,11 +159,8 @@ impl<S: Shape> Reply<S> {
         (opening, choice)
     }
 
-    fn close(&self, mut envelope: Value, choices: Vec<Value>) -> Value {
-        let (prompt, completion) = (self.prompts.iter().map(Vec::len).sum(), self.generated.iter().flatten().sum());
-        envelope["choices"] = choices.into();
-        envelope["usage"] = usage(prompt, completion, self.cached.iter().sum());
-        envelope
+    fn usage(&self) -> Value {
+        usage(self.prompts.iter().map(Vec::len).sum(), self.generated.iter().flatten().sum(), self.cached.iter().sum())
     }
 
     async fn whole(mut self) -> Result<Response, ApiError> {
@@ -175,9 +171,14 @@ impl<S: Shape> Reply<S> {
         // Many logprobs take long enough to write that streams would notice.
         Ok(tokio::task::block_in_place(|| {
             outputs.sort_by_key(|output| output.index);
-            let mut envelope = self.envelope.take();
-            let choices = outputs.iter().map(|output| self.write(output, &mut envelope).1).collect();
-            Json(self.close(envelope, choices)).into_response()
+            // As text a choice takes a small part of the memory that it does as a value.
+            let (mut envelope, mut body) = (self.envelope.take(), String::from("{\"choices\":["));
+            for output in outputs {
+                body.push_str(if output.index > 0 { "," } else { "" });
+                body.push_str(&self.write(&output, &mut envelope).1.to_string());
+            }
+            envelope["usage"] = self.usage();
+            ([(header::CONTENT_TYPE, "application/json")], body + "]," + &envelope.to_string()[1..]).into_response()
         }))
     }
 
@@ -193,7 +194,8 @@ impl<S: Shape> Reply<S> {
         chunk["choices"] = Value::Array(vec![choice]);
         let mut events = opening.as_ref().map(event).unwrap_or_default() + &event(&chunk);
         if self.unfinished == 0 {
-            events.extend(self.style.final_usage.then(|| event(&self.close(self.envelope.clone(), Vec::new()))));
+            (self.envelope["usage"], self.envelope["choices"]) = (self.usage(), json!([]));
+            events.extend(self.style.final_usage.then(|| event(&self.envelope)));
             events.push_str(DONE);
         }
         (events, self.unfinished > 0)

@@ -40,12 +40,12 @@ struct App {
     engine: Engine,
     settings: Settings,
     started: u64,
-    preparing: Semaphore,
+    preparing: Arc<Semaphore>,
 }
 
 /// Serves until SIGINT or SIGTERM, or fails if the engine does.
 pub fn serve(listener: TcpListener, engine: Engine, settings: Settings) -> io::Result<()> {
-    let app = Arc::new(App { engine, settings, started: unix_time(), preparing: Semaphore::new(PREPARING) });
+    let app = Arc::new(App { engine, settings, started: unix_time(), preparing: Semaphore::new(PREPARING).into() });
     // The kernels want the cores, and one thread writes many thousands of tokens a second.
     let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(16));
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;

@@ -15,6 +15,11 @@ fn value(entry: &Logprob) -> f32 {
     entry.logprob.max(-9999.0)
 }
 
+/// Moves an offset past the characters that begin in `bytes`, and returns where it was.
+fn advance(offset: &mut usize, bytes: &[u8]) -> usize {
+    std::mem::replace(offset, *offset + bytes.iter().filter(|&byte| byte & 0xc0 != 0x80).count())
+}
+
 /// The chosen token, then those of the `count` likeliest that are not it.
 fn entries(logprobs: &Logprobs, count: usize) -> impl Iterator<Item = &Logprob> {
     let others = logprobs.top.iter().take(count).filter(|entry| entry.token != logprobs.chosen.token);
@@ -28,17 +33,40 @@ impl Names<'_> {
             .map_or_else(|| format!("token_id:{token}"), |tokenizer| tokenizer.text(token))
     }
 
-    /// For completions. `offset` counts the characters of the tokens so far.
+    /// Where each token of a prompt begins in its text, which may lack the special ones. Leaves `offset` at its end.
+    pub fn offsets_in(self, text: &str, tokens: &[u32], offset: &mut usize) -> Vec<usize> {
+        let (mut rest, mut at) = (text.as_bytes(), 0);
+        let offsets = tokens.iter().map(|&token| {
+            let bytes = self.tokenizer.map(|tokenizer| tokenizer.bytes(token)).unwrap_or_default();
+            let found = [&bytes[..], bytes.strip_prefix(b" ").unwrap_or(&bytes)]
+                .into_iter()
+                .find(|bytes| rest.starts_with(bytes))
+                .unwrap_or_default();
+            rest = &rest[found.len()..];
+            advance(&mut at, found)
+        });
+        *offset = text.chars().count();
+        offsets.collect()
+    }
+
+    pub fn offsets_after(self, tokens: &[u32], shows_special_tokens: bool, offset: &mut usize) -> Vec<usize> {
+        let shown = |token| {
+            self.tokenizer
+                .filter(|tokenizer| shows_special_tokens || !tokenizer.is_special(token))
+                .map(|tokenizer| tokenizer.bytes(token))
+        };
+        tokens.iter().map(|&token| advance(offset, &shown(token).unwrap_or_default())).collect()
+    }
+
+    /// For completions.
     pub fn columns<'a>(
         self,
         tokens: impl Iterator<Item = (u32, Option<&'a Logprobs>)>,
         count: usize,
-        offset: &mut usize,
+        offsets: Vec<usize>,
     ) -> Value {
-        let (mut offsets, mut values, mut names, mut tops) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        let (mut values, mut names, mut tops) = (Vec::new(), Vec::new(), Vec::new());
         for (token, logprobs) in tokens {
-            offsets.push(*offset);
-            *offset += Self { as_ids: false, ..self }.of(token).chars().count();
             names.push(self.of(token));
             values.push(logprobs.map(|logprobs| value(&logprobs.chosen)));
             tops.push(logprobs.map(|logprobs| {

@@ -4,6 +4,7 @@ use engine::{Chat, Invalid};
 use serde_json::{Map, Value, json};
 
 use crate::App;
+use crate::body::{MAX_VALUES, count_values};
 use crate::fields::{Fields, shown};
 
 pub struct Conversation {
@@ -14,7 +15,9 @@ pub struct Conversation {
 impl Conversation {
     pub fn read(app: &App, fields: &mut Fields) -> Result<Self, Invalid> {
         let messages = fields.require::<Vec<Map<String, Value>>>("messages")?.into_iter().enumerate();
-        let messages = messages.map(|(index, map)| message(Fields::new(format!("messages[{index}]."), map)));
+        let mut values = 0;
+        let messages =
+            messages.map(|(index, map)| message(Fields::new(format!("messages[{index}]."), map), &mut values));
         let messages: Vec<_> = messages.collect::<Result<_, _>>()?;
         if messages.is_empty() {
             return Err(Invalid::value("messages", "at least 1 message", 0));
@@ -52,7 +55,8 @@ impl Conversation {
     }
 }
 
-fn message(mut fields: Fields) -> Result<Value, Invalid> {
+/// `values` counts those in tool calls' arguments, which the body's own count cannot see.
+fn message(mut fields: Fields, values: &mut usize) -> Result<Value, Invalid> {
     let (role, name) = (fields.require::<String>("role")?, fields.name("content"));
     let content: Value = match fields.take("content") {
         Some(Value::String(text)) => text.into(),
@@ -60,7 +64,7 @@ fn message(mut fields: Fields) -> Result<Value, Invalid> {
             let parts = parts.into_iter().enumerate().map(|(index, value)| part(&format!("{name}[{index}]"), value));
             parts.collect::<Result<_, _>>()?
         }
-        None if role == "assistant" => "".into(),
+        None if role == "assistant" || role == "tool" => "".into(),
         other => {
             return Err(Invalid::value(
                 &name,
@@ -72,6 +76,15 @@ fn message(mut fields: Fields) -> Result<Value, Invalid> {
     // All else, such as `name` and `tool_calls`, is for the template.
     let mut message = fields.into_rest();
     for call in message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten() {
+        *values +=
+            call.pointer("/function/arguments").and_then(Value::as_str).map_or(0, |text| count_values(text.as_bytes()));
+        if *values > MAX_VALUES {
+            return Err(Invalid::value(
+                "messages",
+                format_args!("tool calls with at most {MAX_VALUES} JSON values"),
+                values,
+            ));
+        }
         // Clients send arguments as text, and templates expect an object.
         if let Some(arguments) = call.pointer_mut("/function/arguments")
             && let Some(parsed @ Value::Object(_)) = arguments.as_str().and_then(|text| serde_json::from_str(text).ok())

@@ -5,6 +5,8 @@ use serde_json::{Map, Value, json};
 
 use crate::fields::{Fields, shown};
 
+const MAX_ECHO_BYTES: usize = 64 << 20;
+
 /// How a reply is written, as against what is generated.
 #[derive(Clone, Copy)]
 pub struct Style {
@@ -75,6 +77,17 @@ impl Common {
             return Err(Invalid::value("request_id", "at most 256 bytes", long.len()));
         }
         Ok(Self { params, style, request_id, truncation: Truncation::read(engine, fields)? })
+    }
+
+    pub fn limit_echo(&self, bytes: usize) -> Result<(), Invalid> {
+        match bytes.saturating_mul(self.params.n.unwrap_or(1).max(1) as usize) {
+            ..=MAX_ECHO_BYTES => Ok(()),
+            total => Err(Invalid::value(
+                "echo",
+                format_args!("of at most {MAX_ECHO_BYTES} bytes, counting each n times"),
+                total,
+            )),
+        }
     }
 
     /// Cuts a prompt, if the request asks for that.

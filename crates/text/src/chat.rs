@@ -67,17 +67,23 @@ impl ChatTemplate {
         environment.add_template_owned("chat", jinja::prepare(source)).map_err(broken)?;
         let special_tokens =
             SPECIAL_TOKENS.iter().filter_map(|&role| Some((role.into(), tokenizer.special(role)?.into()))).collect();
-        let knows_developer = source.contains("developer");
         let mut template =
-            Self { environment, special_tokens, takes_strings: true, takes_parts: false, knows_developer };
-        let shows = |content: Value| {
-            let rendered = template.run(vec![json!({"role": "user", "content": content})], &Chat::default());
+            Self { environment, special_tokens, takes_strings: true, takes_parts: false, knows_developer: false };
+        let shows = |first: Option<Value>, content: Value| {
+            let rendered = template.run(
+                first.into_iter().chain([json!({"role": "user", "content": content})]).collect(),
+                &Chat::default(),
+            );
             rendered.is_ok_and(|text| {
                 text.contains(MARK) && !text.contains(&format!("{MARK}'")) && !text.contains(&format!("{MARK}\""))
             })
         };
-        (template.takes_strings, template.takes_parts) =
-            (shows(MARK.into()), shows(json!([{"type": "text", "text": MARK}])));
+        let names_developer = source.contains("'developer'") || source.contains("\"developer\"");
+        (template.takes_strings, template.takes_parts, template.knows_developer) = (
+            shows(None, MARK.into()),
+            shows(None, json!([{"type": "text", "text": MARK}])),
+            names_developer && shows(Some(json!({"role": "developer", "content": MARK})), "a".into()),
+        );
         Ok(template)
     }
 
@@ -91,13 +97,15 @@ impl ChatTemplate {
             text => Some(text),
         });
         if let Some(Value::String(text)) = last_text {
-            text.push_str(MARK);
+            // The space shows whether the template trims the message.
+            text.push_str(&format!("{MARK} "));
         }
         let mut prompt = self.run(messages, chat)?;
         let Some(end) = prompt.rfind(MARK) else {
             bail!("bad-chat", "continue_final_message is set, but the chat template leaves the last message out");
         };
-        prompt.truncate(end);
+        let is_trimmed = !prompt[end + MARK.len()..].starts_with(' ');
+        prompt.truncate(if is_trimmed { prompt[..end].trim_end().len() } else { end });
         Ok(prompt)
     }
 
@@ -105,9 +113,11 @@ impl ChatTemplate {
         if message["role"] == "developer" && !self.knows_developer {
             message["role"] = "system".into();
         }
+        // Many templates take parts from the user alone.
+        let keeps_parts = self.takes_parts && (message["role"] == "user" || !self.takes_strings);
         if let Some(content) = message.get_mut("content") {
             *content = match content.take() {
-                Value::Array(parts) if !self.takes_parts => {
+                Value::Array(parts) if !keeps_parts => {
                     parts.iter().filter_map(|part| part["text"].as_str()).collect::<Vec<_>>().join("\n").into()
                 }
                 Value::String(text) if self.takes_parts && !self.takes_strings => {

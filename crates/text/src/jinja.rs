@@ -16,6 +16,8 @@ pub fn environment() -> Result<Environment<'static>, Error> {
     environment.set_auto_escape_callback(|_| AutoEscape::None);
     environment.set_fuel(Some(FUEL));
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    // Python cannot iterate over None.
+    environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_filter("tojson", to_json);
     environment.add_function("raise_exception", |message: String| Err::<Value, _>(failure(message)));
     environment.add_function("strftime_now", |format: &str| {
@@ -123,6 +125,7 @@ mod tests {
             render("a\r\n  {% generation %}\r\n{{ ' b '.strip().upper() }} {%- endgeneration %}\r\n").unwrap(),
             "a\nB"
         );
+        assert_eq!(render("{% for v in [none, x.b] if v is iterable %}{{ v | length }}{% endfor %}").unwrap(), "3");
         assert_eq!(render("{{ strftime_now('%d %b %Y') }}").unwrap().len(), 11);
         assert_eq!(render("{{ raise_exception('no') }}").unwrap_err().detail(), Some("no"));
     }

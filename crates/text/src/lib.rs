@@ -1,5 +1,6 @@
 //! Between text and tokens: the tokenizer, chat templates, and output as it streams.
 
+mod as_transformers;
 mod chat;
 mod jinja;
 mod output;

@@ -1,7 +1,8 @@
 use checkpoint::{Config, Folder};
 use ops::{Result, bail, error};
-use tokenizers::pre_tokenizers::byte_level::ByteLevel;
-use tokenizers::{Decoder, DecoderWrapper, Model, PreTokenizerWrapper};
+use tokenizers::{Decoder, DecoderWrapper, Model};
+
+use crate::as_transformers;
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
@@ -49,9 +50,7 @@ impl Tokenizer {
         inner.with_padding(None).with_truncation(None).map_err(damaged)?;
         let mut config = folder.config("special_tokens_map.json")?.unwrap_or_default();
         config.overlay(&folder.config("tokenizer_config.json")?.unwrap_or_default());
-        if let Some(plain) = gpt2_splitter(&inner, &config) {
-            inner.with_pre_tokenizer(Some(plain));
-        }
+        as_transformers::adjust(&mut inner, &config).map_err(damaged)?;
         let has = |test: fn(&DecoderWrapper) -> bool| match inner.get_decoder() {
             Some(DecoderWrapper::Sequence(steps)) => steps.get_decoders().iter().any(test),
             decoder => decoder.is_some_and(test),
@@ -137,19 +136,6 @@ impl Tokenizer {
 
     pub fn text(&self, id: u32) -> String {
         String::from_utf8_lossy(&self.bytes(id)).into_owned()
-    }
-}
-
-/// transformers 5, and so vLLM, gives a tokenizer of the class `GPT2Tokenizer` GPT-2's split alone, without the steps
-/// that its file puts first. Files with a split of their own keep it.
-fn gpt2_splitter(tokenizer: &tokenizers::Tokenizer, config: &Config) -> Option<ByteLevel> {
-    config.raw("tokenizer_class")?.as_str()?.strip_prefix("GPT2Tokenizer")?;
-    let PreTokenizerWrapper::Sequence(steps) = tokenizer.get_pre_tokenizer()? else {
-        return None;
-    };
-    match steps.as_ref().last()? {
-        PreTokenizerWrapper::ByteLevel(last) if last.use_regex => Some(*last),
-        _ => None,
     }
 }
 

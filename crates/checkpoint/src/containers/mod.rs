@@ -41,8 +41,11 @@ const NOT_WEIGHTS: &[&str] =
 /// Reads the headers of the folder's weight files. Gives nothing if it has none, and every file's error if any has one.
 pub fn read(folder: &Folder, warnings: &mut Vec<Error>) -> std::result::Result<Option<Contents>, Vec<Error>> {
     let mut failure = None;
-    for container in CONTAINERS {
-        match container.files(folder, warnings) {
+    // Files under other names count only where no container has its usual ones.
+    for (any_name, container) in
+        [false, true].into_iter().flat_map(|any_name| CONTAINERS.iter().map(move |container| (any_name, container)))
+    {
+        match container.files(folder, any_name, warnings) {
             Ok(index) if index.files.is_empty() => {}
             Ok(index) => return container.read_all(folder, &index).map(Some),
             // An index whose files are all absent is often left over from another container.
@@ -64,7 +67,7 @@ impl Container {
         format!("{}.index.json", self.usual_name)
     }
 
-    fn files(&self, folder: &Folder, warnings: &mut Vec<Error>) -> Result<Index> {
+    fn files(&self, folder: &Folder, any_name: bool, warnings: &mut Vec<Error>) -> Result<Index> {
         let index_name = self.index_name();
         if let Some(index) = folder.config(&index_name)? {
             let map = index.section("weight_map")?.ok_or_else(|| index.invalid("weight_map", "an object"))?;
@@ -86,7 +89,7 @@ impl Container {
             self.extensions.iter().any(|extension| name.ends_with(extension))
                 && !name.contains('/')
                 && !NOT_WEIGHTS.iter().any(|start| name.starts_with(start))
-                && (*name == self.usual_name || !folder.has(self.usual_name))
+                && (*name == self.usual_name || any_name)
         };
         Ok(Index { files: folder.names().filter(is_weights).map(String::from).collect(), ..Index::default() })
     }
@@ -122,8 +125,10 @@ impl Container {
 
 impl Contents {
     fn merge(&mut self, other: Self, index: &Index) -> Result<()> {
-        for (name, tensor) in other.tensors {
-            match (self.tensors.get(&name), index.homes.get(&name)) {
+        for (stored_name, tensor) in other.tensors {
+            // torch.compile's wrapper leaves its name on every tensor.
+            let name = stored_name.trim_start_matches("_orig_mod.").to_owned();
+            match (self.tensors.get(&name), index.homes.get(&stored_name)) {
                 (Some(_), Some(home)) if *home != tensor.file.name => {}
                 (Some(first), None) => bail!(
                     "duplicate-tensor",

@@ -22,6 +22,7 @@ const TORCH: &str = "collections.OrderedDict torch.Size torch.Tensor torch.devic
 
 /// In any of torchao's modules, since versions move them about.
 const TORCHAO: &str = "AffineQuantizedTensor Float8AQTTensorImpl Float8Layout Float8MMConfig Float8PackingFormat Float8Tensor
+    Int4CPUAQTTensorImpl Int4CPULayout Int4OpaqueTensor QDQTensorImpl
     Int4Tensor Int4TilePackedTo4dTensor Int8Tensor IntxUnpackedToInt8Tensor IntxUnpackedToInt8TensorActivationQuantization
     KernelPreference LinearActivationQuantizedTensor MappingType PerAxis PerBlock PerGroup PerRow PerTensor PerToken
     PlainAQTTensorImpl PlainLayout QDQLayout QuantizeTensorToFloat8Kwargs QuantizeTensorToInt8Kwargs

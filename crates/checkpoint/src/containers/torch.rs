@@ -22,6 +22,12 @@ pub fn read(file: &Arc<File>) -> Result<Contents> {
 
 fn explain(file: &File, fault: Fault) -> Error {
     match fault {
+        Fault::Forbidden(global) if global.starts_with("torchao.") => error!(
+            "forbidden-pickle",
+            "{} holds {global:?}, a torchao layout that is not supported. Quantize the model with a current torchao's \
+             Int8WeightOnlyConfig, IntxWeightOnlyConfig or Float8WeightOnlyConfig",
+            file.name
+        ),
         Fault::Forbidden(global) => error!(
             "forbidden-pickle",
             "{} asks for the Python object {global:?}, which is not one that a supported checkpoint holds. Nothing was run. \

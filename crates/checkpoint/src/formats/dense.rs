@@ -1,6 +1,6 @@
 //! Unquantized weights.
 
-use ops::{Float, Result, Role, Stored, Weight, WeightSpec};
+use ops::{Float, Result, Role, Stored, Weight, WeightSpec, bail};
 
 use super::Module;
 use crate::tensor::Dtype;
@@ -12,6 +12,21 @@ pub fn read(module: &Module) -> Result<Option<Stored>> {
     let Dtype::Float(float @ (Float::F32 | Float::F16 | Float::Bf16)) = tensor.dtype else {
         return Ok(None);
     };
+    // Until it is compressed, a compressed-tensors model keeps its real weights beside the scales that it has measured.
+    let is_uncompressed =
+        module.checkpoint.quantization.raw("quantization_status").is_some_and(|status| status != "compressed");
+    if let Some(scale) = ["weight_scale", "weight_scale_inv"]
+        .into_iter()
+        .find_map(|suffix| module.get(suffix))
+        .filter(|_| !is_uncompressed)
+    {
+        bail!(
+            "unknown-format",
+            "{tensor} is {}, yet it has {}, which may or may not have been applied; use the checkpoint as it was before it was converted",
+            float.name(),
+            scale.name
+        );
+    }
     let (outputs, inputs, transposed) = (module.outputs, module.inputs, module.role == Role::Transposed);
     let tensor = tensor.with_shape(&if transposed { [inputs, outputs] } else { [outputs, inputs] })?;
     Ok(Some(Stored::new(float.name(), WeightSpec::dense(outputs, inputs, float), move |rows, spec| {

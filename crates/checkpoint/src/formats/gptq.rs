@@ -62,19 +62,26 @@ fn read(module: &Module) -> Result<Option<Stored>> {
         let columns = codes.columns(rows.clone())?;
         Ok(trim(unpack(columns, bits), codes.shape[0] * 32 / usize::from(bits), inputs))
     });
-    let quantized = Quantized::integers(bits, codes, scales, Some(read_zeros(zeros, bits, version != "gptq_v2")));
+    // The first version stores each zero less one. GPTQModel subtracts from whole words, so a zero of 0 borrows.
+    let borrows = config.raw("meta").is_some_and(|meta| meta["quantizer"].to_string().contains("gptqmodel"));
+    let is_first_version = version != "gptq_v2";
+    let zeros = read_zeros(zeros, bits, [is_first_version && borrows, is_first_version && !borrows]);
+    let quantized = Quantized::integers(bits, codes, scales, Some(zeros));
     Quantized { group_of_input, ..quantized }.into_stored(module, "gptq")
 }
 
-fn read_zeros(tensor: Tensor, bits: u8, is_first_version: bool) -> Rows<u8> {
-    // The first version stores each zero less one, subtracted from whole words.
+fn read_zeros(tensor: Tensor, bits: u8, [add_to_words, add_to_each]: [bool; 2]) -> Rows<u8> {
     let (per_word, mask) = (32 / usize::from(bits), (1u32 << bits) - 1);
-    let ones = u32::from(is_first_version) * (u32::MAX / mask);
+    let ones = u32::from(add_to_words) * (u32::MAX / mask);
     Box::new(move |rows| {
         let mut zeros = Vec::new();
         for row in rows.clone() {
             let (words, shift) = (tensor.word_column(row / per_word)?, row % per_word * usize::from(bits));
-            zeros.extend(words.into_iter().map(|word| (word.wrapping_add(ones) >> shift & mask) as u8));
+            zeros.extend(
+                words
+                    .into_iter()
+                    .map(|word| ((word.wrapping_add(ones) >> shift & mask) + u32::from(add_to_each)) as u8),
+            );
         }
         Ok(zeros)
     })

@@ -8,6 +8,7 @@ mod fp8;
 mod gptq;
 mod module;
 mod quantized;
+mod torch_cpu_int4;
 mod torchao;
 
 pub use bitsandbytes::NF4;

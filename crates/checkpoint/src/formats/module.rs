@@ -50,11 +50,15 @@ impl Module<'_> {
 
     /// The size of the groups, of which `tensor` has `count` in a row.
     ///
-    /// A count alone can be ambiguous, as two groups in 192 inputs are, so the sizes that the config names come first.
+    /// A count alone can be ambiguous, as two groups in 192 inputs are, so the config's size for this module comes first.
     pub fn group_size(&self, tensor: &Tensor, count: usize) -> Result<usize> {
         let even = Some(self.inputs / count.max(1)).filter(|size| size * count == self.inputs);
-        let declared = self.declared_sizes(1).into_iter();
-        let mut sizes = declared.chain(even).chain((2..24).map(|power| 1 << power));
+        let config = &self.checkpoint.quantization;
+        let format = config.raw("quant_method").and_then(Value::as_str).and_then(super::by_method);
+        let own = format.and_then(|format| (format.declared)(config, self.name).ok()?.group);
+        let mut others = self.declared_sizes(1);
+        others.sort_by_key(|&size| Some(size) != even);
+        let mut sizes = own.into_iter().chain(others).chain(even).chain((2..24).map(|power| 1 << power));
         let size = sizes.find(|&size| self.inputs.div_ceil(size) == count);
         size.ok_or_else(|| {
             error!(

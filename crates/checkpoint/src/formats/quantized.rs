@@ -36,40 +36,51 @@ pub struct Scales {
 #[derive(Clone, Copy)]
 pub struct Grid {
     rows_a_cell: usize,
+    /// Rows of one matrix. In a stack of experts, blocks start again with each.
+    height: usize,
     pub columns: usize,
     pub group: usize,
 }
 
 impl Grid {
+    fn height(module: &Module, tensor: &Tensor) -> usize {
+        let stacked = tensor
+            .shape
+            .first()
+            .filter(|&&count| tensor.shape.len() == 3 && count > 0 && module.outputs.is_multiple_of(count));
+        module.outputs / stacked.unwrap_or(&1)
+    }
+
     pub fn of(module: &Module, tensor: &Tensor) -> Result<Self> {
-        let (outputs, len) = (module.outputs, tensor.len());
+        let height = Self::height(module, tensor);
         let columns = if tensor.shape.len() > 1 { tensor.shape[tensor.shape.len() - 1] } else { 1 };
-        let rows_a_cell = match len.checked_div(columns).unwrap_or(0) {
-            1 => Some(outputs),
-            rows if rows == outputs => Some(1),
-            rows => module.declared_sizes(0).into_iter().chain([128]).find(|&size| outputs.div_ceil(size) == rows),
+        let rows_a_cell = match tensor.len().checked_div(columns * (module.outputs / height)).unwrap_or(0) {
+            1 => Some(height),
+            rows if rows == height => Some(1),
+            rows => module.declared_sizes(0).into_iter().chain([128]).find(|&size| height.div_ceil(size) == rows),
         };
-        let rows_a_cell = rows_a_cell.ok_or_else(|| misshapen(tensor, &[outputs, columns]))?;
-        Ok(Self { rows_a_cell, columns, group: module.group_size(tensor, columns)? })
+        let group = module.group_size(tensor, columns)?;
+        rows_a_cell
+            .and_then(|rows| Self::of_blocks(module, tensor, [rows, group]))
+            .ok_or_else(|| misshapen(tensor, &[module.outputs, columns]))
     }
 
     /// Gives nothing unless the tensor has one value for each such block.
     pub fn of_blocks(module: &Module, tensor: &Tensor, [rows_a_cell, group]: [usize; 2]) -> Option<Self> {
-        let columns = module.inputs.div_ceil(group);
-        (module.outputs.div_ceil(rows_a_cell) * columns == tensor.len()).then_some(Self { rows_a_cell, columns, group })
+        let (height, columns) = (Self::height(module, tensor), module.inputs.div_ceil(group));
+        let cells = module.outputs / height * height.div_ceil(rows_a_cell) * columns;
+        (cells == tensor.len()).then_some(Self { rows_a_cell, height, columns, group })
     }
 
     /// Gives each row its own copy of its cells, which `read` takes from a run of the tensor's elements.
     pub fn rows<T: Copy>(self, read: impl Fn(Range<usize>) -> Result<Vec<T>> + Send + Sync + 'static) -> Rows<T> {
-        let Self { rows_a_cell, columns, .. } = self;
+        let Self { rows_a_cell, height, columns, .. } = self;
+        let start =
+            move |row: usize| (row / height * height.div_ceil(rows_a_cell) + row % height / rows_a_cell) * columns;
         Box::new(move |rows| {
-            let first = rows.start / rows_a_cell;
-            let cells = read(first * columns..rows.end.div_ceil(rows_a_cell) * columns)?;
-            Ok(rows
-                .clone()
-                .flat_map(|row| &cells[(row / rows_a_cell - first) * columns..][..columns])
-                .copied()
-                .collect())
+            let cells =
+                read(start(rows.start)..rows.clone().last().map_or(start(rows.start), |last| start(last) + columns))?;
+            Ok(rows.clone().flat_map(|row| &cells[start(row) - start(rows.start)..][..columns]).copied().collect())
         })
     }
 }

@@ -5,7 +5,7 @@ use ops::{Float, Form, Result, Stored, Zero, bail};
 use serde_json::Value;
 
 use super::quantized::{Grid, Quantized, Rows, Scales, columns, gather, packed_rows, plain_integers};
-use super::{Format, Module, Scheme, fp8, misshapen};
+use super::{Format, Module, Scheme, fp8, misshapen, torch_cpu_int4};
 use crate::Config;
 use crate::tensor::{Dtype, Tensor};
 
@@ -21,7 +21,9 @@ fn declared(config: &Config, _module: &str) -> Result<Scheme> {
         .and_then(|rest| rest.split(|letter: char| !letter.is_ascii_digit()).next());
     let group = digits.and_then(|digits| digits.parse().ok()).filter(|&size| size > 0);
     let scheme = match () {
-        () if recipe.contains("int4") => Scheme::new(TINYGEMM, group.or(Some(128)), Float::Bf16),
+        () if ["int2", "int3", "int4"].iter().any(|narrow| recipe.contains(narrow)) => {
+            Scheme::new(TINYGEMM, group.or(Some(128)), Float::Bf16)
+        }
         () if recipe.contains("float8") => Scheme::new(Form::Fp8, None, Float::F32),
         () if recipe.contains("int8") => Scheme::new(Form::symmetric(8), group, Float::Bf16),
         () => return Err(config.invalid("quant_type", "an int8, int4 or float8 recipe")),
@@ -37,9 +39,13 @@ struct Subclass<'a> {
 }
 
 fn read(module: &Module) -> Result<Option<Stored>> {
-    let description = module.checkpoint.metadata(&format!("{}.weight", module.name));
+    // Stacked experts are a parameter in their own right, and not a module's `weight`.
+    let parameter =
+        module.checkpoint.metadata(module.name).and(module.name.rsplit_once('.')).unwrap_or((module.name, "weight"));
+    let description = module.checkpoint.metadata(&format!("{}.{}", parameter.0, parameter.1));
     let description = description.and_then(|text| serde_json::from_str::<Value>(text).ok()).unwrap_or_default();
-    let mut subclass = Subclass { module, description: &description, prefix: "_weight_".into() };
+    let mut subclass =
+        Subclass { module, description: &description, prefix: format!("{}._{}_", parameter.0, parameter.1) };
     if matches!(subclass.class(), "" | "Tensor") && subclass.get("qdata").is_none() {
         return Ok(None);
     }
@@ -85,11 +91,11 @@ impl<'a> Subclass<'a> {
     }
 
     fn get(&self, name: &str) -> Option<Tensor> {
-        self.module.get(&format!("{}{name}", self.prefix))
+        self.module.checkpoint.tensor(&format!("{}{name}", self.prefix)).cloned()
     }
 
     fn require(&self, name: &str) -> Result<Tensor> {
-        self.module.require(&format!("{}{name}", self.prefix))
+        self.get(name).ok_or_else(|| self.module.checkpoint.missing(&format!("{}{name}", self.prefix)))
     }
 
     fn skip(&self, names: &[&str]) {
@@ -98,10 +104,9 @@ impl<'a> Subclass<'a> {
 
     /// Rows and columns that share a scale.
     fn block(&self) -> Option<[usize; 2]> {
-        let size = |axis: usize| {
-            self.attribute("block_size")[axis].as_u64().filter(|&size| size > 0).map(|size| size as usize)
-        };
-        Some([size(0)?, size(1)?])
+        let sizes = self.attribute("block_size").as_array()?.last_chunk::<2>()?.each_ref();
+        let [rows, columns] = sizes.map(|size| size.as_u64().filter(|&size| size > 0).map(|size| size as usize));
+        Some([rows?, columns?])
     }
 
     /// The scales may have lost their shape, so the subclass's own block size comes first.
@@ -122,7 +127,13 @@ impl<'a> Subclass<'a> {
             ("Float8Tensor", _) => self.floats(self, "qdata"),
             ("Int4Tensor", _) => self.packed_pairs(),
             ("Int4TilePackedTo4dTensor", _) => self.tiled(self.require("qdata")?, self.require("scale_and_zero")?),
-            (_, "PlainAQTTensorImpl") => {
+            ("Int4OpaqueTensor", _) if self.get("qzeros").is_none() => {
+                self.for_cpu(self.require("qdata")?, self.require("scale_and_zero")?)
+            }
+            (_, "Int4CPUAQTTensorImpl") => {
+                self.for_cpu(storage.require("packed_weight")?, storage.require("scale_and_zero")?)
+            }
+            (_, "PlainAQTTensorImpl" | "QDQTensorImpl") => {
                 let (least, most) = (self.attribute("quant_min").as_i64(), self.attribute("quant_max").as_i64());
                 let is_signed = least.map_or(storage.require("int_data")?.dtype != Dtype::U8, |least| least < 0);
                 let is_narrow = least
@@ -191,6 +202,22 @@ impl<'a> Subclass<'a> {
         let codes: Rows<u8> = Box::new(move |rows| Ok(signed(rows)?.into_iter().map(|code| code ^ 8).collect()));
         let offsets = Some(Scales::by_column(self.module, offsets)?.read);
         Ok(Quantized { offsets, ..Quantized::new(TINYGEMM, codes, Scales::by_column(self.module, scales)?) })
+    }
+
+    fn for_cpu(&self, codes: Tensor, pairs: Tensor) -> Result<Quantized> {
+        let (&Module { outputs, inputs, .. }, group) =
+            (self.module, self.block().ok_or_else(|| self.module.unknown())?[1]);
+        if outputs % 2 != 0 || inputs % 2 != 0 {
+            return Err(self.module.unknown());
+        }
+        let (codes, groups) = (self.module.expect(codes, Dtype::U8, &[outputs, inputs / 2])?, inputs.div_ceil(group));
+        let pairs = pairs.with_shape(&[groups, outputs, 2])?;
+        let half = |which: usize| columns(pairs.clone(), groups, outputs * 2, move |row| row * 2 + which);
+        let (codes, scales) = (
+            torch_cpu_int4::codes(codes, group, half(0), half(1)),
+            Scales { group, float: pairs.float()?, read: half(0) },
+        );
+        Ok(Quantized { offsets: Some(half(1)), ..Quantized::new(TINYGEMM, codes, scales) })
     }
 
     /// The order in which a GPU's threads hold tiles of 8 outputs by 16 inputs. Both dimensions may be padded.

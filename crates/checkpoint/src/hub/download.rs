@@ -29,8 +29,7 @@ impl Repo {
         let (blob, link) = (self.root.join("blobs").join(&description.etag), self.snapshot().join(file));
         let locks = self.settings.cache.join(".locks").join(self.root.file_name().unwrap_or_default());
         let lock_path = locks.join(format!("{}.lock", description.etag));
-        let reference = self.root.join("refs").join(&self.settings.revision);
-        [&blob, &link, &lock_path, &reference].into_iter().try_for_each(|path| create_parent(path))?;
+        [&blob, &link, &lock_path].into_iter().try_for_each(|path| create_parent(path))?;
         let lock = File::create(&lock_path).map_err(unwritable(&lock_path))?;
         if lock.try_lock().is_err() {
             tracing::info!("waiting for another process that is downloading {file}");
@@ -48,11 +47,25 @@ impl Repo {
                 .or_else(|_| fs::copy(&blob, &link).map(drop))
                 .map_err(unwritable(&link))?;
         }
-        if self.settings.revision != self.commit && !fs::read(&reference).is_ok_and(|old| old == self.commit.as_bytes())
-        {
-            fs::write(&reference, &self.commit).map_err(unwritable(&reference))?;
+        if !self.reference().exists() {
+            self.remember_revision();
         }
         Ok(link)
+    }
+
+    fn reference(&self) -> PathBuf {
+        self.root.join("refs").join(&self.settings.revision)
+    }
+
+    /// Makes this the commit that the revision means offline. A cache that cannot be written still serves.
+    pub fn remember_revision(&self) {
+        let reference = self.reference();
+        if self.settings.revision != self.commit && !fs::read(&reference).is_ok_and(|old| old == self.commit.as_bytes())
+        {
+            let draft = self.root.join(format!(".ref-{}", std::process::id()));
+            create_parent(&reference).ok();
+            fs::write(&draft, &self.commit).and_then(|()| fs::rename(&draft, &reference)).ok();
+        }
     }
 
     fn complete(&self, file: &str, description: &Description, path: &Path) -> Result<()> {

@@ -79,7 +79,7 @@ fn escape(text: &str, keep: &[u8]) -> String {
 
 pub enum Found {
     Cached(PathBuf),
-    Online(Repo, BTreeSet<String>),
+    Online(Arc<Repo>, BTreeSet<String>),
 }
 
 /// One commit of one repository.
@@ -114,7 +114,7 @@ pub fn find(name: &str, settings: &HubSettings) -> Result<Found> {
     }
     let mut repo = Repo { name: name.into(), commit, root, settings: settings.clone(), agent: agent() };
     match (repo.list(Duration::from_secs(if cached.is_some() { 3 } else { 60 })), cached) {
-        (Ok(names), _) => Ok(Found::Online(repo, names)),
+        (Ok(names), _) => Ok(Found::Online(Arc::new(repo), names)),
         (Err(error), Some(snapshot)) => {
             tracing::warn!("using the cached copy of {name}: {error}");
             Ok(Found::Cached(snapshot))
@@ -180,6 +180,20 @@ impl Repo {
         }
     }
 
+    /// Tries again, a few times, while the Hub says that it is busy.
+    fn patiently(&self, call: impl Fn() -> std::result::Result<Response<Body>, ureq::Error>) -> Result<Response<Body>> {
+        let mut reply = call();
+        for seconds in [1, 2, 4] {
+            let Some(busy) = reply.as_ref().ok().filter(|reply| matches!(reply.status().as_u16(), 429 | 500..)) else {
+                break;
+            };
+            let asked = busy.headers().get("retry-after").and_then(|value| value.to_str().ok()?.parse().ok());
+            std::thread::sleep(Duration::from_secs(asked.unwrap_or(seconds).min(30)));
+            reply = call();
+        }
+        self.accept(reply)
+    }
+
     fn list(&mut self, timeout: Duration) -> Result<BTreeSet<String>> {
         let url = format!(
             "{}/api/models/{}/revision/{}",
@@ -202,7 +216,9 @@ impl Repo {
 
     pub fn describe(&self, file: &str) -> Result<Description> {
         let head = |redirects| {
-            self.accept(self.signed(self.agent.head(self.url(file))).config().max_redirects(redirects).build().call())
+            self.patiently(|| {
+                self.signed(self.agent.head(self.url(file))).config().max_redirects(redirects).build().call()
+            })
         };
         let header = |reply: &Response<Body>, name: &str| Some(reply.headers().get(name)?.to_str().ok()?.to_owned());
         // A large file's own size and hash come with the redirect to its storage.
@@ -225,7 +241,8 @@ impl Repo {
         let mut bytes = vec![0; len];
         if len > 0 {
             let range = format!("bytes={offset}-{}", offset + len as u64 - 1);
-            let reply = self.accept(self.signed(self.agent.get(self.url(file))).header("Range", range).call())?;
+            let reply =
+                self.patiently(|| self.signed(self.agent.get(self.url(file))).header("Range", &range).call())?;
             let skip = if reply.status() == 206 { 0 } else { offset };
             let mut body = reply.into_body().into_reader();
             std::io::copy(&mut body.by_ref().take(skip), &mut std::io::sink())

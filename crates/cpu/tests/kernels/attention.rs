@@ -74,7 +74,7 @@ impl Case {
         };
         // What an earlier request left in the blocks must not matter, even if it was not a number.
         for start in (0..blocks * BLOCK_TOKENS).step_by(BLOCK_TOKENS) {
-            attend(start, &vec![if chunk % 2 == 0 { f32::NAN } else { 3e38 }; BLOCK_TOKENS * self.width()]);
+            attend(start, &vec![if chunk.is_multiple_of(2) { f32::NAN } else { 3e38 }; BLOCK_TOKENS * self.width()]);
         }
         self.qkv()
             .chunks(chunk * self.width())

@@ -51,6 +51,8 @@ impl Host {
             };
             // Even a utilization of 1 leaves the system something to breathe with.
             let budget = allowed.min(share(available, 0.97));
+            // Mapped weights need most of the memory as page cache.
+            let budget = if mapped { budget.min((budget / 4).max(self.allowance + (256 << 20))) } else { budget };
             let dedicated = options.memory_limit.is_some() || options.memory_utilization.is_some();
             let footprint =
                 Box::new(CpuFootprint { level: self.level, threads: self.threads_per_rank(options), ranks });

@@ -4,16 +4,20 @@ mod hardware;
 mod remedies;
 mod report;
 
+use std::cell::RefCell;
+
 use checkpoint::{Folder, OnLoad, Quantization};
 pub use hardware::Host;
 use models::Architecture;
 use ops::{Result, error};
-use plan::{Plan, Wishes};
+use plan::{Counts, Plan, Wishes};
 pub use report::PlanReport;
 
 use crate::findings::{Findings, Severity};
 use crate::model::{Model, tokenizer_folder};
-use crate::{Device, Options};
+use crate::{Device, Options, WeightCache};
+
+type CountKey = (usize, Option<Quantization>);
 
 /// A model, and a machine to fit it on.
 pub struct Planner {
@@ -21,6 +25,8 @@ pub struct Planner {
     /// The tokenizer's folder, where it is not the model's.
     other_folder: Option<Folder>,
     pub host: Host,
+    /// By ranks and quantization. Remedies change nothing else that is counted.
+    counted: RefCell<Vec<(CountKey, Counts)>>,
 }
 
 /// Holds the flags against what the model can do.
@@ -81,40 +87,60 @@ impl Planner {
             other_folder.as_ref().unwrap_or(&model.folder),
             &model.architecture,
         ))?;
-        Some(Self { model, other_folder, host })
+        Some(Self { model, other_folder, host, counted: RefCell::default() })
     }
 
     pub fn tokenizer_folder(&self) -> &Folder {
         self.other_folder.as_ref().unwrap_or(&self.model.folder)
     }
 
-    fn attempt(&self, options: &Options, mapped: bool) -> Result<Plan> {
-        let wishes = Wishes {
-            length: options.max_model_len,
-            sequences: options.max_num_seqs,
-            step_tokens: options.max_num_batched_tokens,
-            ranks: options.tensor_parallel_size,
-            kv_float: options.kv_cache_dtype,
-            kv_bytes: options.kv_cache_memory_bytes,
-        };
+    fn fit(&self, options: &Options, mapped: bool) -> Result<Plan> {
+        let (Model { architecture, survey, .. }, hardware) = (&self.model, self.host.hardware(options, mapped)?);
         let quantization = options
             .quantization
             .as_deref()
             .and_then(Quantization::named)
             .filter(|_| self.model.stored_quantization().is_none());
-        let source = OnLoad { source: &self.model.survey, quantization, float: options.dtype };
-        Plan::new(&self.model.architecture, &source, &wishes, &self.host.hardware(options, mapped)?)
+        let (key, mut counted) = ((options.tensor_parallel_size, quantization), self.counted.borrow_mut());
+        let at = counted.iter().position(|(known, _)| *known == key).unwrap_or(counted.len());
+        if at == counted.len() {
+            let source = OnLoad { source: survey, quantization, float: options.dtype };
+            let counts = Counts::new(
+                architecture,
+                &source,
+                &survey.widths,
+                &*hardware.footprint,
+                key.0,
+                options.max_num_batched_tokens,
+            )?;
+            counted.push((key, counts));
+        }
+        let wishes = Wishes {
+            length: options.max_model_len,
+            sequences: options.max_num_seqs,
+            kv_float: options.kv_cache_dtype,
+            kv_bytes: options.kv_cache_memory_bytes,
+        };
+        Plan::new(architecture, &counted[at].1, &wishes, &hardware)
+    }
+
+    /// Falls back on leaving the weights in the cache's file, where all the machine's memory could not hold them.
+    fn attempt(&self, options: &Options) -> Result<Plan> {
+        let plan = self.fit(options, false)?;
+        // Mapped pages count as resident, so a limit that the user set could not be kept.
+        let may_map =
+            options.device == Device::Cpu && options.memory_limit.is_none() && self.model.checkpoint.is_some();
+        let has_room = |cache: &WeightCache| cache.has_room_for(plan.ranks.iter().map(|rank| rank.packed_bytes).sum());
+        if plan.room > 0 || !may_map || !options.weight_cache.as_ref().is_some_and(has_room) {
+            return Ok(plan);
+        }
+        let is_too_large = self.fit(&Options { memory_utilization: Some(1.0), ..options.clone() }, false)?.room == 0;
+        if is_too_large { self.fit(options, true) } else { Ok(plan) }
     }
 
     pub fn report(&self, options: &Options, findings: &mut Findings) -> Result<PlanReport> {
-        let mut plan = self.attempt(options, false)?;
-        // Mapped pages count as resident, so a limit that the user set could not be kept.
-        let may_map =
-            options.device == Device::Cpu && options.memory_limit.is_none() && options.memory_utilization.is_none();
-        if plan.room == 0 && may_map && options.weight_cache.is_some() && self.model.checkpoint.is_some() {
-            plan = Some(self.attempt(options, true)?).filter(|mapped| mapped.fits).unwrap_or(plan);
-        }
-        let remedies = if plan.fits { Vec::new() } else { self.remedies(options, &plan) };
+        let plan = self.attempt(options)?;
+        let remedies = if plan.fits { Vec::new() } else { self.remedies(options) };
         let report = PlanReport::new(&self.model, &self.host, options, plan, remedies);
         report.add_notices(findings);
         Ok(report)

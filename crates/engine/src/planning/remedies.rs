@@ -1,10 +1,13 @@
 //! Changes to the flags that would make a plan fit. None is offered until it has been planned.
 
 use ops::Float;
-use plan::Plan;
+use plan::{Memory, Plan};
 
 use super::Planner;
 use crate::{Device, Options};
+
+/// The context that remedies make room for when the user has asked for none.
+const MODEST_LENGTH: usize = 4096;
 
 #[derive(Clone, Copy)]
 enum Change {
@@ -15,36 +18,37 @@ enum Change {
     Ranks(usize),
     AllMemory,
     LimitMib(u64),
-    CacheBytes(u64),
+    CacheKib(u64),
     Eager,
-    StepTokens(usize),
 }
 
 impl Change {
     /// Changes the options, and returns the flag that does the same.
     fn apply(self, options: &mut Options) -> String {
         macro_rules! set {
-            ($field:ident = $value:expr, $($flag:tt)+) => {{
+            ($field:ident = $value:expr, $flag:expr) => {{
                 options.$field = $value;
-                format!($($flag)+)
+                $flag.into()
             }};
         }
         match self {
-            Self::Length(length) => set!(max_model_len = Some(length), "--max-model-len {length}"),
-            Self::Fp8Cache => set!(kv_cache_dtype = Float::E4m3, "--kv-cache-dtype {}", "fp8"),
-            Self::Quantize(method) => set!(quantization = Some(method.into()), "--quantization {method}"),
-            Self::OffloadGib(size) => set!(cpu_offload_bytes = size << 30, "--cpu-offload-gb {size}"),
-            Self::AllMemory => set!(memory_utilization = Some(1.0), "--gpu-memory-utilization {:.1}", 1.0),
-            Self::LimitMib(size) => set!(memory_limit = Some(size << 20), "--memory-limit {size}MiB"),
-            Self::CacheBytes(size) => set!(kv_cache_memory_bytes = Some(size), "--kv-cache-memory-bytes {size}"),
-            Self::Eager => set!(enforce_eager = true, "--{}", "enforce-eager"),
-            Self::StepTokens(count) => set!(max_num_batched_tokens = count, "--max-num-batched-tokens {count}"),
+            Self::Length(length) => set!(max_model_len = Some(length), format!("--max-model-len {length}")),
+            Self::Fp8Cache => set!(kv_cache_dtype = Float::E4m3, "--kv-cache-dtype fp8"),
+            Self::Quantize(method) => set!(quantization = Some(method.into()), format!("--quantization {method}")),
+            Self::OffloadGib(size) => set!(cpu_offload_bytes = size << 30, format!("--cpu-offload-gb {size}")),
+            Self::AllMemory => set!(memory_utilization = Some(1.0), "--gpu-memory-utilization 1.0"),
+            Self::LimitMib(size) => set!(memory_limit = Some(size << 20), format!("--memory-limit {size}MiB")),
+            Self::CacheKib(size) => {
+                set!(kv_cache_memory_bytes = Some(size << 10), format!("--kv-cache-memory-bytes {size}KiB"))
+            }
+            Self::Eager => set!(enforce_eager = true, "--enforce-eager"),
             Self::Ranks(ranks) => {
                 options.tensor_parallel_size = ranks;
                 match &mut options.device {
                     Device::Cuda { memory } if (2..ranks).contains(&memory.len()) => {
-                        *memory = memory.iter().copied().min().into_iter().collect();
-                        format!("--tensor-parallel-size {ranks} --device-memory {}MiB", memory[0] >> 20)
+                        let mebibytes = memory.iter().min().map_or(0, |smallest| smallest >> 20);
+                        *memory = vec![mebibytes << 20];
+                        format!("--tensor-parallel-size {ranks} --device-memory {mebibytes}MiB")
                     }
                     _ => format!("--tensor-parallel-size {ranks}"),
                 }
@@ -53,62 +57,114 @@ impl Change {
     }
 }
 
-impl Planner {
-    pub(super) fn remedies(&self, options: &Options, plan: &Plan) -> Vec<String> {
-        let attempt = |changes: &[Change]| {
-            let mut changed = options.clone();
-            let flags: Vec<_> = changes.iter().map(|change| change.apply(&mut changed)).collect();
-            Some((self.attempt(&changed, false).ok()?, flags.join(" ")))
-        };
-        // Where the length was left to the plan, say so if it shrinks.
-        let verified = |changes: &[Change]| {
-            attempt(changes).filter(|(changed, _)| changed.fits).map(|(changed, flags)| match options.max_model_len {
-                None if changed.length < plan.length => format!("{flags} --max-model-len {}", changed.length),
-                _ => flags,
-            })
-        };
-        let can_quantize = self.model.stored_quantization().is_none();
-        let block_bytes = plan.ranks.iter().map(|rank| rank.block_bytes).max().unwrap_or(0);
-        let shrinks: Vec<_> = [Change::Fp8Cache, Change::Quantize("int8"), Change::Quantize("int4")]
-            .into_iter()
-            .take(if can_quantize { 3 } else { 1 })
-            .collect();
+struct Search<'a> {
+    planner: &'a Planner,
+    options: Options,
+}
 
-        // Of each list, the first that fits is offered.
-        let mut choices = vec![Vec::from_iter((plan.longest > 0).then_some(Change::Length(plan.longest)))];
-        choices.extend(shrinks.iter().map(|&change| vec![change]));
-        if options.kv_cache_memory_bytes.is_some() {
-            choices.push(vec![Change::CacheBytes(
-                plan.blocks.min(plan.room).max(plan.blocks_per_request) as u64 * block_bytes,
-            )]);
+impl Search<'_> {
+    fn attempt(&self, changes: &[Change]) -> Option<(Plan, String)> {
+        let mut changed = self.options.clone();
+        let flags: Vec<_> = changes.iter().map(|change| change.apply(&mut changed)).collect();
+        Some((self.planner.attempt(&changed).ok()?, flags.join(" ")))
+    }
+
+    fn verified(&self, changes: &[Change]) -> Option<String> {
+        self.attempt(changes).filter(|(plan, _)| plan.fits).map(|(_, flags)| flags)
+    }
+
+    /// Ways to give a plan the memory that it lacks. Of each list, the first that fits is offered.
+    fn more_memory(&self, plan: &Plan) -> Vec<Vec<Change>> {
+        let Options { tensor_parallel_size: ranks, cpu_offload_bytes, memory_limit, ref device, .. } = self.options;
+        let mut ways = vec![
+            vec![Change::AllMemory],
+            Vec::from_iter(memory_limit.map(|_| Change::LimitMib(plan.peak_bytes.div_ceil(1 << 20)))),
+        ];
+        if self.options.kv_cache_memory_bytes.is_some() {
+            let blocks = plan.blocks.min(plan.room / 10 * 9).max(plan.blocks_per_request) as u64;
+            ways.push(Vec::from_iter(
+                plan.ranks.iter().map(|rank| (blocks * rank.block_bytes).div_ceil(1 << 10)).max().map(Change::CacheKib),
+            ));
         }
-        choices.push(vec![Change::AllMemory]);
-        choices.push(Vec::from_iter(options.memory_limit.map(|_| Change::LimitMib(plan.peak_bytes.div_ceil(1 << 20)))));
-        choices.push(vec![Change::StepTokens(128)]);
-        if options.device != Device::Cpu {
+        if let (Device::Cuda { memory }, Memory::Cards { budgets, reserve, .. }) = (device, &plan.memory) {
             let lack = plan
                 .spare_bytes()
                 .iter()
                 .zip(&plan.ranks)
                 .map(|(spare, rank)| plan.kv_cache_bytes(rank) as i64 - spare)
                 .max();
-            let least = (options.cpu_offload_bytes + lack.unwrap_or(0).max(1) as u64).div_ceil(1 << 30);
-            let more_ranks = (1..=3).map(|doublings| options.tensor_parallel_size << doublings);
-            choices.push(vec![Change::Eager]);
-            choices.push((least..least + 3).map(Change::OffloadGib).collect());
-            choices.push(
-                more_ranks.filter(|&ranks| ranks <= self.model.architecture.heads.query).map(Change::Ranks).collect(),
+            let least = (cpu_offload_bytes + lack.unwrap_or(0).max(1) as u64).div_ceil(1 << 30);
+            let shared: u64 = plan.ranks.iter().map(|rank| rank.weights_bytes + plan.kv_cache_bytes(rank)).sum();
+            let fewest = (shared
+                .div_ceil(budgets.iter().min().map_or(1, |budget| budget.saturating_sub(*reserve).max(1)))
+                as usize)
+                .max(ranks + 1);
+            let counts = [fewest, fewest + 1, (fewest + 2).next_power_of_two()].into_iter();
+            let counts = counts.filter(|&count| count <= self.planner.model.architecture.heads.query);
+            let listed = (memory.len() > ranks).then_some(memory.len());
+            ways.push(vec![Change::Eager]);
+            ways.push((least..least + 3).map(Change::OffloadGib).collect());
+            ways.push(listed.into_iter().chain(counts).map(Change::Ranks).collect());
+        }
+        ways
+    }
+
+    /// Piles `changes` up until they fit, and then leaves out those that are not needed. If all are not enough, tries
+    /// them with more memory, and with a shorter context.
+    fn combined(&self, changes: &[Change]) -> Vec<String> {
+        let Some(count) = (1..=changes.len()).find(|&count| self.verified(&changes[..count]).is_some()) else {
+            let Some((plan, _)) = self.attempt(changes) else {
+                return Vec::new();
+            };
+            let last = self
+                .more_memory(&plan)
+                .concat()
+                .into_iter()
+                .find(|&last| self.verified(&[changes, &[last]].concat()).is_some());
+            let lasts = last.into_iter().chain((plan.longest > 0).then_some(Change::Length(plan.longest)));
+            return lasts.filter_map(|last| self.verified(&[changes, &[last]].concat())).collect();
+        };
+        let mut needed = changes[..count].to_vec();
+        for at in (0..count).rev() {
+            let without = [&needed[..at], &needed[at + 1..]].concat();
+            needed = if self.verified(&without).is_some() { without } else { needed };
+        }
+        Vec::from_iter(self.verified(&needed))
+    }
+}
+
+impl Planner {
+    pub(super) fn remedies(&self, options: &Options) -> Vec<String> {
+        let length = options.max_model_len.unwrap_or(self.model.architecture.context.length.min(MODEST_LENGTH));
+        let search = Search { planner: self, options: Options { max_model_len: Some(length), ..options.clone() } };
+        let Some((plan, _)) = search.attempt(&[]) else {
+            return Vec::new();
+        };
+        let methods = if self.model.stored_quantization().is_none() { &["int8", "int4"][..] } else { &[] };
+        let smaller: Vec<_> =
+            [Change::Fp8Cache].into_iter().chain(methods.iter().map(|method| Change::Quantize(method))).collect();
+        let first_that_fits = |ways: &Vec<Change>| ways.iter().find_map(|&change| search.verified(&[change]));
+        let mut remedies: Vec<_> = smaller.iter().filter_map(|&change| search.verified(&[change])).collect();
+        if remedies.is_empty() {
+            // The cards that are listed cost nothing, and int4 stands for both methods.
+            let listed = match &options.device {
+                Device::Cuda { memory } => (options.tensor_parallel_size + 1..=self.model.architecture.heads.query)
+                    .find(|&count| count == memory.len()),
+                Device::Cpu => None,
+            };
+            let is_new = |change: &&Change| match change {
+                Change::Quantize(method) => *method == "int4" && options.quantization.as_deref() != Some(method),
+                _ => options.kv_cache_dtype != Float::E4m3,
+            };
+            remedies = search.combined(
+                &listed.map(Change::Ranks).iter().chain(smaller.iter().filter(is_new)).copied().collect::<Vec<_>>(),
             );
         }
-        let mut remedies: Vec<_> =
-            choices.iter().filter_map(|choices| choices.iter().find_map(|&change| verified(&[change]))).collect();
-        // Where nothing smaller fits by itself, try everything smaller together.
-        if plan.longest == 0 && shrinks.iter().all(|&change| verified(&[change]).is_none()) {
-            let mut all = vec![Change::Fp8Cache];
-            all.extend(can_quantize.then_some(Change::Quantize("int4")));
-            let shorter = attempt(&all).filter(|(changed, _)| !changed.fits && changed.longest > 0);
-            all.extend(shorter.map(|(changed, _)| Change::Length(changed.longest)));
-            remedies.splice(0..0, verified(&all));
+        remedies.splice(0..0, (plan.longest > 0).then(|| search.verified(&[Change::Length(plan.longest)])).flatten());
+        for remedy in search.more_memory(&plan).iter().filter_map(first_that_fits) {
+            if !remedies.contains(&remedy) {
+                remedies.push(remedy);
+            }
         }
         remedies
     }

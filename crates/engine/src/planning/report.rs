@@ -13,6 +13,8 @@ use crate::model::Model;
 use crate::{Device, Options};
 
 const BAR_WIDTH: u64 = 60;
+/// Too few tokens for most chats.
+const SHORT_CONTEXT: usize = 1024;
 
 pub struct PlanReport {
     pub(crate) plan: Plan,
@@ -71,7 +73,7 @@ impl PlanReport {
                 "context-shrunk",
                 "the context is cut from the model's {own} tokens to {length}, the most that fits in memory"
             );
-            findings.add(Severity::Notice, [notice]);
+            findings.add(if length < SHORT_CONTEXT { Severity::Warning } else { Severity::Notice }, [notice]);
         }
         if self.options.device == Device::Cpu && self.options.memory_limit.is_some_and(|limit| limit > self.available) {
             let notice = error!(
@@ -145,7 +147,7 @@ impl PlanReport {
             }
         }
         text += match self.remedies.len() {
-            0 => "\nNo change of flags makes it fit: it needs more memory, or a smaller checkpoint.",
+            0 => "\nNone of the changes tried makes it fit: it needs more memory, or a smaller checkpoint.",
             1 => "\nIt fits with:",
             _ => "\nIt fits with any one of:",
         };

@@ -28,7 +28,9 @@ fn read(app: &App, fields: &mut Fields) -> Result<Job<ChatCompletion>, Invalid> 
     let (engine, mut common) = (&app.engine, Common::read(&app.engine, fields)?);
     let conversation = Conversation::read(app, fields)?;
     let advice = "tool calls are not parsed, so set tool_choice to \"none\" and read them from the text";
-    if conversation.chat.variables.contains_key("tools") && fields.peek("tool_choice") != Some(&json!("none")) {
+    if conversation.chat.variables.get("tools").is_some_and(|tools| tools.get(0).is_some())
+        && fields.peek("tool_choice") != Some(&json!("none"))
+    {
         return Err(Invalid::new("tool_choice", advice));
     }
     fields.refuse("tool_choice", &[json!("none"), json!("auto")], advice)?;
@@ -44,6 +46,7 @@ fn read(app: &App, fields: &mut Fields) -> Result<Job<ChatCompletion>, Invalid> 
     (params.logprobs, params.max_tokens) = (logprobs.then_some(top_logprobs), newer_limit.or(params.max_tokens));
     let prompt_logprobs = engine.logprob_count("prompt_logprobs", params.prompt_logprobs)?;
     let echo = if fields.or("echo", false)? { conversation.open_reply() } else { String::new() };
+    common.limit_echo(echo.len())?;
     let prompt = common.truncate(engine, conversation.tokens(app)?);
     // Refusals name the field as this request spelled it.
     Job::new(app, common, vec![prompt], ChatCompletion { echo, logprobs, prompt_logprobs }).map_err(|invalid| {

@@ -20,6 +20,7 @@ struct Completion {
     echoes: Vec<String>,
     logprobs: Option<usize>,
     prompt_logprobs: Option<usize>,
+    shows_special_tokens: bool,
     /// Each choice's characters so far.
     offsets: HashMap<usize, usize>,
 }
@@ -46,6 +47,9 @@ fn read(app: &App, fields: &mut Fields) -> Result<Job<Completion>, Invalid> {
         Value::Array(items) if items.first().is_some_and(|first| !first.is_number()) => items,
         single => vec![single],
     };
+    if batch.len() > engine::MAX_SEQUENCES {
+        return Err(Invalid::value("prompt", format_args!("at most {} prompts", engine::MAX_SEQUENCES), batch.len()));
+    }
     let (mut prompts, mut echoes) = (Vec::new(), Vec::new());
     for prompt in batch {
         let (text, tokens) = match prompt {
@@ -57,9 +61,21 @@ fn read(app: &App, fields: &mut Fields) -> Result<Job<Completion>, Invalid> {
             let decoded = || engine.tokenizer("echo").map(|tokenizer| tokenizer.decode(&tokens)).unwrap_or_default();
             echoes.push(text.filter(|_| tokens.len() == whole).unwrap_or_else(decoded));
         }
+        let is_too_long = tokens.len() > engine.max_model_len();
         prompts.push(tokens);
+        // The request will be refused, so the rest need no tokenizing.
+        if is_too_long {
+            break;
+        }
     }
-    Job::new(app, common, prompts, Completion { echoes, logprobs, prompt_logprobs, offsets: HashMap::new() })
+    common.limit_echo(echoes.iter().map(String::len).sum())?;
+    let shows_special_tokens = common.params.keep_special_tokens;
+    Job::new(
+        app,
+        common,
+        prompts,
+        Completion { echoes, logprobs, prompt_logprobs, shows_special_tokens, offsets: HashMap::new() },
+    )
 }
 
 impl Shape for Completion {
@@ -72,7 +88,10 @@ impl Shape for Completion {
             let scores = [None].into_iter().chain(output.prompt_logprobs.iter().map(Some));
             let echoed = context.prompt.iter().copied().zip(scores).filter(|_| echo.is_some());
             let generated = output.logprobs.iter().map(|logprobs| (logprobs.chosen.token, Some(logprobs)));
-            context.names.columns(echoed.chain(generated), count, self.offsets.entry(output.index).or_default())
+            let offset = self.offsets.entry(output.index).or_default();
+            let mut offsets = echo.map_or(Vec::new(), |text| context.names.offsets_in(text, context.prompt, offset));
+            offsets.extend(context.names.offsets_after(&output.tokens, self.shows_special_tokens, offset));
+            context.names.columns(echoed.chain(generated), count, offsets)
         });
         json!({
             "text": format!("{}{}", echo.map_or("", String::as_str), output.text),

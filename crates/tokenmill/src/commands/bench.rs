@@ -172,11 +172,15 @@ impl Shared {
             std::fs::File::options().create(true).append(true).open(path).map_err(|cause| unwritable(path, cause))?;
             existed.then_some(()).or_else(|| std::fs::remove_file(path).ok());
         }
+        let fits = |limit: usize| match workload.longest() {
+            needed if needed > limit => Err(format!(
+                "a request has {needed} tokens, but the context is {limit}; lower --input-len or --output-len, or raise --max-model-len"
+            )),
+            _ => Ok(()),
+        };
+        options.max_model_len.map_or(Ok(()), fits)?;
         let (model, engine) = (options.model.clone(), Engine::start(options)?);
-        if workload.longest() > engine.max_model_len() {
-            let (needed, limit) = (workload.longest(), engine.max_model_len());
-            return Err(format!("a request has {needed} tokens, but the context is {limit}; lower --input-len or --output-len, or raise --max-model-len").into());
-        }
+        fits(engine.max_model_len())?;
         let (mut json, report) = run(&engine)?;
         terminal::print(report);
         if let Some(path) = &self.output_json {

@@ -98,9 +98,9 @@ struct SchedulingFlags {
     /// Compute every prompt from its start
     #[arg(long)]
     no_enable_prefix_caching: bool,
-    /// The most alternatives that a request may ask logprobs for
-    #[arg(long, value_name = "N", default_value_t = Options::MAX_LOGPROBS as u32)]
-    max_logprobs: u32,
+    /// The most alternatives that a request may ask logprobs for; -1 for any number
+    #[arg(long, value_name = "N", default_value_t = Options::MAX_LOGPROBS as i32, value_parser = clap::value_parser!(i32).range(-1..), allow_negative_numbers = true)]
+    max_logprobs: i32,
     /// Seeds the requests that bring no seed
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
@@ -116,7 +116,7 @@ impl EngineFlags {
         let SchedulingFlags {
             max_num_seqs, max_num_batched_tokens, no_enable_prefix_caching, max_logprobs, seed, ..
         } = self.scheduling;
-        let (enable_prefix_caching, max_logprobs) = (!no_enable_prefix_caching, max_logprobs as usize);
+        let (enable_prefix_caching, max_logprobs) = (!no_enable_prefix_caching, max_logprobs as u32 as usize);
         let options = self.memory.apply(self.model.options(self.model_tag)?)?;
         Ok(Options { max_num_seqs, max_num_batched_tokens, enable_prefix_caching, max_logprobs, seed, ..options })
     }

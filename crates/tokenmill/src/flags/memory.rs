@@ -20,7 +20,7 @@ pub struct MemoryFlags {
     #[arg(long, value_name = "SIZE", value_parser = size)]
     kv_cache_memory_bytes: Option<u64>,
     /// The type of the KV cache, where auto is bfloat16
-    #[arg(long, value_name = "TYPE", default_value = "auto", value_parser = ["auto", "bfloat16", "fp8", "fp8_e4m3"])]
+    #[arg(long, value_name = "TYPE", default_value = "auto", value_parser = ["auto", "bfloat16", "float16", "fp8", "fp8_e4m3"])]
     kv_cache_dtype: String,
     /// Ranks that share the model, up to its number of attention heads (also -tp)
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = count::<1024>)]
@@ -29,7 +29,7 @@ pub struct MemoryFlags {
     #[arg(long, default_value = "auto", value_parser = ["auto", "cpu", "cuda"])]
     device: String,
     /// The free memory of each card to plan for, such as 12GiB,11.3GiB
-    #[arg(long, value_name = "SIZE,…", value_delimiter = ',', value_parser = size)]
+    #[arg(long, value_name = "SIZE,…", value_delimiter = ',', action = clap::ArgAction::Set, value_parser = size)]
     device_memory: Vec<u64>,
     /// GiB of weights that each card keeps on the host
     #[arg(long, value_name = "GIB", value_parser = gibibytes)]
@@ -51,7 +51,7 @@ fn variable(name: &str, parse: fn(&str) -> std::result::Result<u64, String>) -> 
 }
 
 pub fn weight_cache() -> Result<Option<WeightCache>> {
-    let limit = variable("TOKENMILL_CACHE_SIZE", size)?;
+    let limit = variable("TOKENMILL_CACHE_SIZE", |text| if text == "0" { Ok(0) } else { size(text) })?;
     Ok(WeightCache::from_env().map(|cache| WeightCache { limit: limit.unwrap_or(cache.limit), ..cache }))
 }
 
@@ -69,6 +69,9 @@ impl MemoryFlags {
         };
         if device == Device::Cpu && (self.enforce_eager || self.no_enforce_eager) {
             tracing::info!("notice: --enforce-eager has no effect: a CPU has no graphs");
+        }
+        if self.kv_cache_dtype == "float16" {
+            tracing::info!("notice: --kv-cache-dtype float16 has no effect: the 16-bit cache is bfloat16");
         }
         let cache_space =
             variable("VLLM_CPU_KVCACHE_SPACE", gibibytes)?.filter(|&bytes| bytes > 0 && device == Device::Cpu);

@@ -21,22 +21,26 @@ pub fn normalize(command: &Command, words: &[String]) -> Result<Vec<String>, Str
         let (name, value) = flag.split_once('=').map_or((flag, None), |(name, value)| (name, Some(value.to_owned())));
         let (name, keys) = name.split_once('.').map_or((name, None), |(name, keys)| (name, Some(keys)));
         let name = full_name(command, &name.replace('_', "-"))?;
-        if name != "config" && keys.is_none() {
+        // A switch that is off by default has no negative of its own, so its negative takes it back.
+        let find = |name: &str| command.get_arguments().find(|argument| argument.get_long() == Some(name));
+        if let Some(on) = name
+            .strip_prefix("no-")
+            .filter(|on| find(&name).is_none() && find(on).is_some_and(|on| !on.get_action().takes_values()))
+        {
+            [&mut plain, &mut from_file]
+                .into_iter()
+                .for_each(|words: &mut Vec<String>| words.retain(|word| *word != format!("--{on}")));
+        } else if name == "help" {
+            plain.push("--help".into());
+        } else if name != "config" && keys.is_none() {
             plain.push(value.map_or(format!("--{name}"), |value| format!("--{name}={value}")));
-            continue;
-        }
-        let value = value.or_else(|| words.next()).ok_or(format!("--{name} needs a value"))?;
-        let Some(keys) = keys else {
-            from_file.extend(read_config(command, &value)?);
-            continue;
-        };
-        let place = keys.split('.').take(32).fold(objects.entry(name).or_insert(Value::Null), |place, key| {
-            if !place.is_object() {
-                *place = Value::Null;
+        } else {
+            let value = value.or_else(|| words.next()).ok_or(format!("--{name} needs a value"))?;
+            match keys {
+                Some(keys) => set_nested(objects.entry(name).or_insert(Value::Null), keys, value),
+                None => from_file.extend(read_config(command, &value)?),
             }
-            &mut place[key]
-        });
-        *place = serde_json::from_str(&value).unwrap_or(Value::String(value));
+        }
     }
     plain.extend(objects.iter().map(|(name, value)| format!("--{name}={value}")));
     // The command line wins, also for flags that gather values, and for the model.
@@ -46,6 +50,16 @@ pub fn normalize(command: &Command, words: &[String]) -> Result<Vec<String>, Str
         .into_iter()
         .map(|word| word.strip_prefix("--model=").map_or(word.clone(), |model| format!("--configured-model={model}")));
     Ok(from_file.chain(plain).chain(literal.iter().cloned()).collect())
+}
+
+fn set_nested(object: &mut Value, keys: &str, value: String) {
+    let place = keys.splitn(32, '.').fold(object, |place, key| {
+        if !place.is_object() {
+            *place = Value::Null;
+        }
+        &mut place[key]
+    });
+    *place = serde_json::from_str(&value).unwrap_or(Value::String(value));
 }
 
 /// vLLM's short flags have several letters, which `clap` would take apart.
@@ -107,6 +121,12 @@ fn read_config(command: &Command, path: &str) -> Result<Vec<String>, String> {
         let is_switch = !argument.get_action().takes_values()
             || argument.get_num_args().is_some_and(|count| count.min_values() == 0);
         let word = |value: &Value| format!("--{name}={}", value.as_str().map_or(value.to_string(), String::from));
+        // vLLM reads YAML 1.1, which has more words for true and false.
+        let value = match value.as_str().map(str::to_lowercase).as_deref() {
+            Some("yes" | "on" | "true") if is_switch => true.into(),
+            Some("no" | "off" | "false") if is_switch => false.into(),
+            _ => value,
+        };
         match value {
             Value::Null => {}
             Value::Bool(true) if is_switch => words.push(format!("--{name}")),

@@ -112,9 +112,10 @@ pub const FLAGS: &[Group] = &[
     ),
     refused(
         "only Hugging Face folders with a tokenizer.json are read; change their config with --hf-overrides",
-        "tokenizer-mode=auto|hf config-format=auto|hf hf-config-path quantization-config model-class-overrides
-        disable-sliding-window!",
+        "tokenizer-mode=auto|hf config-format=auto|hf hf-config-path quantization-config model-class-overrides",
     ),
+    refused("windows work at any length, so leave it out", "disable-sliding-window!"),
+    refused("the server cannot sleep; stop it and start it again, which is quick", "enable-sleep-mode!"),
     refused(
         "an FP8 cache takes the checkpoint's scales, or 1, in every layer; leave it out or use a 16-bit cache",
         "calculate-kv-scales! kv-cache-dtype-skip-layers*",
@@ -144,10 +145,10 @@ pub const FLAGS: &[Group] = &[
         data-parallel-coordinator-startup-timeout-seconds dp-supervisor-probe-interval-s dp-supervisor-probe-timeout-s
         dp-supervisor-probe-failure-threshold enable-elastic-ep! elastic-ep-max-dp-size enable-fault-tolerance!
         fault-tolerance-config headless! headless-client-handshake-address enable-scale-out! kv-transfer-config kv-events-config
-        ec-events-config ec-transfer-config ec-manager-config weight-transfer-config enable-sleep-mode!",
+        ec-events-config ec-transfer-config ec-manager-config weight-transfer-config",
     ),
     refused(
-        "the server speaks plain HTTP on a TCP port and queues in order of arrival; put a reverse proxy in front of it",
+        "the server has no TLS, CORS, other sockets, queue limits or priorities; put a reverse proxy in front of it",
         "ssl-keyfile ssl-certfile ssl-ca-certs enable-ssl-refresh! ssl-cert-reqs=0 ssl-ciphers uds root-path grpc! grpc-port
         allow-credentials! allowed-origins allowed-methods allowed-headers max-num-queued-reqs max-num-queued-tokens
         max-tokenize-tokens scheduling-policy=fcfs",
