@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tiny
 from formats import awq, bnb4, bnb8, fp8, gptq, nvfp4, packed, torchao_int4, torchao_intx, w8a8
-from harness import refusal, run, served_scores
+from harness import plan, refusal, run, served_scores
 
 GPTQ = {"quant_method": "gptq", "group_size": 64}
 GROUPS = {"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": {"group_size": 64}}}}
@@ -108,3 +108,18 @@ def test_a_scale_that_is_not_finite_is_refused(tmp_path):
 def test_other_formats_are_refused_by_name(tmp_path, writer, quantization, words):
     formats.write(tmp_path, [writer], quantization)
     assert words in refusal("complete", tmp_path, "a")
+
+
+@pytest.mark.parametrize("case", ["awq", "gptq act-order", "w4a16", "w8a8", "nvfp4", "fp8", "bitsandbytes", "torchao"])
+def test_weights_stay_near_their_stored_size(tmp_path, monkeypatch, case):
+    config = tiny.CONFIG | {
+        "hidden_size": 504,
+        "intermediate_size": 1000,
+        "num_attention_heads": 3,
+        "num_key_value_heads": 1,
+    }
+    monkeypatch.setattr(tiny, "CONFIG", config)
+    monkeypatch.setattr(tiny, "weights", partial(tiny.weights, config))
+    monkeypatch.setattr(tiny, "scores", lambda _: None)
+    formats.write(tmp_path, *CASES[case])
+    assert plan(tmp_path)["ranks"][0]["weights_bytes"] <= 1.15 * (tmp_path / "model.safetensors").stat().st_size

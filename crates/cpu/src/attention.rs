@@ -15,7 +15,7 @@ use crate::layout::Codec;
 use crate::level::with_simd;
 use crate::memory::{Disjoint, Tensor};
 use crate::rowwise::{normalize, rotate};
-use crate::simd::{LANES, LINE, Simd};
+use crate::simd::{LANES, LINE, Simd, prefetch};
 use crate::tile::{Ahead, ROWS, STRIPS, Streams, accumulate, even_pieces, with_codec, with_shape};
 use crate::workers::{Line, Workers};
 
@@ -134,6 +134,10 @@ impl<'a> Layer<'a> {
                     qkv.slice(row * stride + heads.value_column(task.kv_head), heads.dim),
                 )
             };
+            // The rows lie too far apart for the processor to see that the next ones are coming.
+            for vector in [&*queries, key, value] {
+                vector.chunks(LANES).for_each(|line| prefetch(line.as_ptr().wrapping_add(2 * stride).cast(), true));
+            }
             for (kind, vectors) in [queries, &mut *key].into_iter().enumerate() {
                 for head in vectors.chunks_exact_mut(heads.dim) {
                     if let Some(norms) = &self.attention.qk_norms {
@@ -258,7 +262,7 @@ impl<'a> Layer<'a> {
                 let position = (strip + c).min(strips.end - 1) * LANES;
                 span.pages[position / BLOCK_TOKENS].wrapping_add(position % BLOCK_TOKENS / LANES * key_lines * LINE)
             });
-            let ahead = Ahead::Pages(codes.map(|keys| keys.wrapping_add(half_page)));
+            let ahead = Ahead::Page(half_page);
             let mut streams = Streams { codes, inputs: queries.as_ptr().cast(), input_stride: lines * LINE, ahead };
             let mut sums = [[zero; C]; R];
             // SAFETY: each strip of keys has `key_lines` lines, and each query as many inputs.
@@ -351,10 +355,10 @@ impl<const R: usize> Values<'_, R> {
         let mut sums = [[zero; C]; R];
         let mut inputs = self.weights.as_ptr().cast();
         for block in self.blocks.clone() {
-            let strips = |page: *const u8| std::array::from_fn(|c| page.wrapping_add((strip + c) * value_lines * LINE));
-            let (codes, ahead) =
-                (strips(self.span.pages[block].wrapping_add(self.half_page)), strips(self.span.next[block]));
-            let mut streams = Streams { codes, inputs, input_stride: SCORE_LINES * LINE, ahead: Ahead::Pages(ahead) };
+            let values = self.span.pages[block].wrapping_add(self.half_page);
+            let codes = std::array::from_fn(|c| values.wrapping_add((strip + c) * value_lines * LINE));
+            let ahead = Ahead::Page(self.span.next[block].addr().wrapping_sub(values.addr()));
+            let mut streams = Streams { codes, inputs, input_stride: SCORE_LINES * LINE, ahead };
             // SAFETY: each strip of values has `value_lines` lines, and each row has a weight for each of its blocks.
             unsafe { accumulate(s, codec, zero, &mut streams, value_lines, &mut sums) };
             inputs = streams.inputs;

@@ -78,7 +78,7 @@ fn read<S: Simd>(s: S, lines: &[Line]) {
 /// As many independent sums as a tile has.
 fn vectors<S: Simd>(_: S, codec: Codec) -> usize {
     let rows = if codec == Codec::Int8 { S::INTEGER_ROWS } else { S::FLOAT_ROWS };
-    if S::WIDE_ROWS >= rows { 4 * rows } else { rows }
+    if S::WIDE_ROWS >= rows { 4 * S::WIDE_ROWS } else { rows }
 }
 
 fn multiply<S: Simd>(s: S, codec: Codec) {

@@ -82,6 +82,9 @@ fn prepare_row<S: Simd>(
 ) {
     let (layout, inputs, padded) = (&weight.layout, row.len(), weight.layout.chunks.padded_inputs());
     let (mut values, mut spare) = space.split_at_mut(space.len() / 2);
+    if norm.is_none() && weight.input_scale().is_none() && weight.order().is_none() && padded == inputs {
+        return round(layout, row, out);
+    }
     values[..inputs].copy_from_slice(row);
     if let Some(norm) = norm {
         normalize(s, norm, &mut values[..inputs]);
@@ -99,34 +102,40 @@ fn prepare_row<S: Simd>(
         layout.chunks.pad(&values[..inputs], 1, &mut spare[..padded]);
         values = spare;
     }
-    let (codes, scales) = out.split_at_mut(codes_bytes(layout));
-    match layout.codec.operand() {
-        Codec::F32 => Float::F32.encode_into(&values[..padded], codes),
-        Codec::Bf16 => Float::Bf16.encode_into(&values[..padded], codes),
-        _ => {
-            let (len, count) = (layout.chunks.len, layout.chunks.count);
-            let scales: &mut [ChunkScale] = cast_slice_mut(&mut scales[..count * size_of::<ChunkScale>()]);
-            for ((values, codes), scale) in values.chunks_exact(len).zip(codes.chunks_exact_mut(len)).zip(scales) {
-                // Naming the usual length lets it unroll.
-                *scale = if len == 64 { quantize(&values[..64], &mut codes[..64]) } else { quantize(values, codes) };
-            }
-        }
-    }
+    round(layout, &values[..padded], out);
 }
 
 #[inline(always)]
-fn quantize(values: &[f32], codes: &mut [u8]) -> ChunkScale {
-    // Magnitudes order as their bits do, and integer reductions vectorize.
-    let mut largest = 1e-30f32.to_bits();
-    for value in values {
-        largest = largest.max(value.abs().to_bits());
+fn round(layout: &Layout, values: &[f32], out: &mut [u8]) {
+    let (codes, scales) = out.split_at_mut(codes_bytes(layout));
+    match (layout.codec.operand(), layout.chunks.len) {
+        (Codec::F32, _) => Float::F32.encode_into(values, codes),
+        (Codec::Bf16, _) => Float::Bf16.encode_into(values, codes),
+        // Naming the usual length lets its loops unroll.
+        (_, 64) => quantize(values, 64, codes, scales),
+        (_, len) => quantize(values, len, codes, scales),
     }
-    let (scale, factor) = (f32::from_bits(largest) / 127.0, 127.0 / f32::from_bits(largest));
-    let mut sum = 0i32;
-    for (code, value) in codes.iter_mut().zip(values) {
-        let rounded = (value * factor + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
-        *code = rounded as u8;
-        sum = sum.wrapping_add(rounded);
+}
+
+/// Two passes, so that no chunk's rounding waits on the search for its largest value.
+#[inline(always)]
+fn quantize(values: &[f32], len: usize, codes: &mut [u8], scales: &mut [u8]) {
+    let scales: &mut [ChunkScale] = cast_slice_mut(&mut scales[..values.len() / len * size_of::<ChunkScale>()]);
+    for (values, chunk) in values.chunks_exact(len).zip(scales.iter_mut()) {
+        // Magnitudes order as their bits do, and integer reductions vectorize.
+        let mut largest = 1e-30f32.to_bits();
+        for value in values {
+            largest = largest.max(value.abs().to_bits());
+        }
+        chunk.scale = f32::from_bits(largest) * (1.0 / 127.0);
     }
-    ChunkScale { scale, negated_sum: [sum.wrapping_neg() as i16, 0], sum: sum as f32 * scale }
+    for ((values, codes), chunk) in values.chunks_exact(len).zip(codes.chunks_exact_mut(len)).zip(scales) {
+        let (factor, mut sum) = (chunk.scale.recip(), 0i32);
+        for (code, value) in codes.iter_mut().zip(values) {
+            let rounded = (value * factor + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
+            *code = rounded as u8;
+            sum = sum.wrapping_add(rounded);
+        }
+        (chunk.negated_sum, chunk.sum) = ([sum.wrapping_neg() as i16, 0], sum as f32 * chunk.scale);
+    }
 }

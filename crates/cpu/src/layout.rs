@@ -193,7 +193,7 @@ impl Layout {
     pub fn sections(&self) -> [usize; 4] {
         let quantized = usize::from(self.spec.groups() > 0);
         let per_input = usize::from(self.spec.permuted) + usize::from(self.spec.input_scaled);
-        let common = quantized * LINE + per_input * self.spec.inputs * 4;
+        let common = quantized * LINE + per_input * self.spec.inputs * 4 + usize::from(self.spec.runs_on);
         let per_strip =
             [self.strip_bytes(), self.strip_groups_bytes(), quantized * LINE].map(|bytes| bytes * self.strips);
         [per_strip[0], per_strip[1], per_strip[2], common].map(|bytes| bytes.next_multiple_of(LINE))

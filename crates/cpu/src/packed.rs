@@ -76,6 +76,12 @@ impl Packed {
         self.layout.spec.input_scaled.then(|| cast_slice(self.per_input(self.layout.spec.permuted.into())))
     }
 
+    /// See [`Weight::lead`]. The first output's is the blob's last byte.
+    pub fn lead(&self, output: usize) -> usize {
+        let spec = &self.layout.spec;
+        spec.lead_after(self.blob.bytes().last().copied().unwrap_or(0).into(), output)
+    }
+
     /// Symmetric checkpoints often store zeros all the same, and the kernel is faster without them.
     fn only_zero(&self) -> Option<u8> {
         let layout = &self.layout;
@@ -104,6 +110,7 @@ impl Packed {
             codes.extend(&padded[layout.chunks.place(start) * width..][..len * width]);
         }
         let mut row = Weight::new(ops::WeightSpec { outputs: 1, ..spec }, codes, Vec::new());
+        row.lead = self.lead(output);
         for group in 0..spec.groups() {
             let bytes = &self.groups(strip)[group * layout.group_bytes()..];
             let float = |at: usize| {
@@ -159,16 +166,21 @@ fn pack(workers: &mut Workers, layout: &Layout, stored: &Stored, bytes: &mut [u8
         };
         pack_codes(layout, &weight, codes);
         pack_scales(layout, &weight, groups, cast_slice_mut(scales));
-        shared.get_or_init(|| weight.common);
+        if strip == 0 {
+            shared.get_or_init(|| (weight.common, weight.lead));
+        }
     });
     if let Some(error) = failure.into_inner() {
         return Err(error);
     }
-    if let Some(shared) = shared.get().filter(|_| layout.spec.groups() > 0) {
+    if let Some((shared, lead)) = shared.get().filter(|_| layout.spec.groups() > 0) {
         let order = shared.order.as_deref().unwrap_or_default();
         let input_scale = shared.input_scale.as_deref().unwrap_or_default();
         let joined = [cast_slice::<_, u8>(&shared.levels), cast_slice(order), cast_slice(input_scale)].concat();
         common[..joined.len()].copy_from_slice(&joined);
+        if layout.spec.runs_on {
+            common[common.len() - 1] = *lead as u8;
+        }
     }
     Ok(())
 }

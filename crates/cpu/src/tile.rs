@@ -109,19 +109,32 @@ pub fn expand<S: Simd>(s: S, codec: Codec, lines: &[u8], table: [u8; 16], out: &
     }
 }
 
+/// In unpacked chunks of 64 codebook levels, keeps those before (side 0) or after (side 1) the place where each lane's
+/// group changes, and makes the others zero.
+#[inline(always)]
+pub fn keep_side(lines: &mut [Line], leads: [usize; LANES], side: usize) {
+    let places: [u8; LINE] = std::array::from_fn(|byte| (leads[byte / 4] + byte % 4) as u8);
+    for (index, line) in bytemuck::cast_slice_mut::<_, [u8; LINE]>(lines).iter_mut().enumerate() {
+        for (level, place) in line.iter_mut().zip(places) {
+            *level = if (place + index as u8 % 16 * 4) / 64 == side as u8 { *level } else { 128 };
+        }
+    }
+}
+
 /// Where a product reads, and what it prefetches on the way. All of it advances as lines are multiplied.
 pub struct Streams<const C: usize> {
     pub codes: [*const u8; C],
     pub inputs: *const u8,
     pub input_stride: usize,
-    pub ahead: Ahead<C>,
+    pub ahead: Ahead,
 }
 
-pub enum Ahead<const C: usize> {
-    /// Each strip a little way on, and one more stream that advances by `step` bytes a line.
-    Weights { far: *const u8, step: usize },
-    /// A line from each of these for every line multiplied.
-    Pages([*const u8; C]),
+#[derive(Clone, Copy)]
+pub enum Ahead {
+    /// One stream that advances by `step` bytes a line and, if `near`, each strip a little way on.
+    Weights { near: bool, far: *const u8, step: usize },
+    /// The line this many bytes on, with wrapping, from every line multiplied.
+    Page(usize),
 }
 
 /// Adds the products of `lines` lines to `sums`.
@@ -139,17 +152,16 @@ pub unsafe fn accumulate<S: Simd, const R: usize, const C: usize>(
 ) {
     for _ in 0..lines {
         match &mut streams.ahead {
-            Ahead::Weights { far, step } => {
-                for c in 0..C {
+            Ahead::Weights { near, far, step } => {
+                for c in 0..if *near { C } else { 0 } {
                     prefetch(streams.codes[c].wrapping_add(NEAR), true);
                 }
                 prefetch(*far, false);
                 *far = far.wrapping_add(*step);
             }
-            Ahead::Pages(pages) => {
+            Ahead::Page(distance) => {
                 for c in 0..C {
-                    prefetch(pages[c], false);
-                    pages[c] = pages[c].wrapping_add(LINE);
+                    prefetch(streams.codes[c].wrapping_add(*distance), false);
                 }
             }
         }
@@ -178,17 +190,23 @@ pub unsafe fn accumulate<S: Simd, const R: usize, const C: usize>(
     }
 }
 
-/// A tile's product over a run of chunks. Every pointer is at the first of those chunks.
-pub struct Tile {
+/// The product of a run of chunks with tiles of rows that follow one another. Every pointer is at the first of both.
+pub struct Tiles {
     pub codes: [*const u8; STRIPS],
     pub groups: [*const u8; STRIPS],
     pub inputs: *const u8,
     pub input_scales: *const u8,
     pub input_stride: usize,
-    pub far: *const u8,
-    pub far_step: usize,
     /// [`STRIPS`] vectors a row, which the product is added to.
     pub totals: *mut Line,
+    /// Their places among all the tiles that multiply this block.
+    pub indices: Range<usize>,
+    /// Each strip's next block, which the first tiles prefetch between them: `1 << far_shares` tiles a strip, each a
+    /// share of `far_bytes`.
+    pub far: [*const u8; STRIPS],
+    pub far_shares: u32,
+    pub far_bytes: usize,
+    pub far_step: usize,
     pub chunks: usize,
     pub lines_per_chunk: usize,
     pub chunks_per_group: usize,
@@ -224,18 +242,43 @@ unsafe fn load_floats<S: Simd, const C: usize>(s: S, float: Float, at: [*const u
     vectors
 }
 
-impl Tile {
+impl Tiles {
+    /// `is_resident` says that the codes fit the first-level cache and are used often enough to stay there.
+    ///
     /// # Safety
-    /// The pointers must cover `R` rows, `C` strips and `self.chunks` chunks in `codec`, and `totals` must be exclusive.
+    /// The pointers must cover `R` rows a tile, `C` strips and `self.chunks` chunks in `codec`, and `totals` must be exclusive.
     #[inline(always)]
-    pub unsafe fn multiply<S: Simd, const R: usize, const C: usize>(&self, s: S, codec: Codec) {
+    pub unsafe fn multiply<S: Simd, const R: usize, const C: usize>(&self, s: S, codec: Codec, is_resident: bool) {
+        for (tile, index) in self.indices.clone().enumerate() {
+            let (far, step) = match self.far[..C].get(index >> self.far_shares) {
+                Some(far) => (far.wrapping_add((index & ((1 << self.far_shares) - 1)) * self.far_bytes), self.far_step),
+                None => (self.inputs, 0),
+            };
+            // SAFETY: the caller's promise.
+            unsafe {
+                self.multiply_one::<S, R, C>(s, codec, tile * R, Ahead::Weights { near: !is_resident, far, step })
+            };
+        }
+    }
+
+    /// # Safety
+    /// As for `multiply`, with `row` the first of a tile.
+    #[inline(always)]
+    unsafe fn multiply_one<S: Simd, const R: usize, const C: usize>(
+        &self,
+        s: S,
+        codec: Codec,
+        row: usize,
+        ahead: Ahead,
+    ) {
         let (table, integer): (S::V, _) = (cast([self.table; 4]), codec.operand() == Codec::Int8);
-        let ahead = Ahead::Weights { far: self.far, step: self.far_step };
-        let codes = std::array::from_fn(|c| self.codes[c]);
-        let mut streams = Streams::<C> { codes, inputs: self.inputs, input_stride: self.input_stride, ahead };
+        let (codes, inputs) =
+            (std::array::from_fn(|c| self.codes[c]), self.inputs.wrapping_add(row * self.input_stride));
+        let mut streams = Streams::<C> { codes, inputs, input_stride: self.input_stride, ahead };
         let mut groups: [_; C] = std::array::from_fn(|c| self.groups[c]);
-        let (mut input_scales, mut into_group) = (self.input_scales, self.into_group);
-        let totals = self.totals.cast::<S::V>();
+        let (mut input_scales, mut into_group) =
+            (self.input_scales.wrapping_add(row * self.input_stride), self.into_group);
+        let totals = self.totals.wrapping_add(row * STRIPS).cast::<S::V>();
         let mut sums = [[s.splat(0.0); C]; R];
         macro_rules! each {
             (|$r:ident, $c:ident| $body:expr) => {
@@ -248,9 +291,15 @@ impl Tile {
         }
         // SAFETY: every access is to those rows, strips and chunks.
         unsafe {
+            // Where there are registers for the totals too, rescaling touches no memory.
+            let mut held = sums;
+            let in_registers = integer && R <= S::INTEGER_ROWS && S::WIDE_ROWS == ROWS;
+            if in_registers {
+                each!(|r, c| held[r][c] = *totals.add(r * STRIPS + c));
+            }
             macro_rules! total {
                 ($r:expr, $c:expr) => {
-                    *totals.add($r * STRIPS + $c)
+                    *(if in_registers { &raw mut held[$r][$c] } else { totals.add($r * STRIPS + $c) })
                 };
             }
             macro_rules! input {
@@ -265,6 +314,9 @@ impl Tile {
                 return;
             }
             for _ in 0..self.chunks {
+                for r in R..2 * R {
+                    prefetch(streams.inputs.wrapping_add(r * self.input_stride), true);
+                }
                 // Sums start from -zero * Σ inputs, so that the loop multiplies bare codes.
                 if !integer {
                     sums = [[s.splat(0.0); C]; R];
@@ -283,22 +335,28 @@ impl Tile {
                 accumulate(s, codec, table, &mut streams, self.lines_per_chunk, &mut sums);
                 if let Some(float) = self.scale {
                     let scales = load_floats(s, float, groups, 0);
-                    each!(|r, c| total!(r, c) = if integer {
-                        s.fma(
-                            s.integers_to_floats(sums[r][c]),
-                            s.mul(scales[c], s.splat(input!(r).scale)),
-                            total!(r, c),
-                        )
-                    } else {
-                        s.fma(sums[r][c], scales[c], total!(r, c))
-                    });
+                    for r in 0..R {
+                        let input = if integer { s.splat(input!(r).scale) } else { table };
+                        for c in 0..C {
+                            let (sum, scale) = (sums[r][c], scales[c]);
+                            total!(r, c) = if integer {
+                                s.fma(s.integers_to_floats(sum), s.mul(scale, input), total!(r, c))
+                            } else {
+                                s.fma(sum, scale, total!(r, c))
+                            };
+                        }
+                    }
                     if let Some(at) = self.offsets_at.filter(|_| integer) {
                         let offsets = load_floats(s, float, groups, at);
                         each!(|r, c| total!(r, c) = s.fma(offsets[c], s.splat(input!(r).sum), total!(r, c)));
                     }
                 } else {
-                    each!(|r, c| total!(r, c) =
-                        s.fma(s.integers_to_floats(sums[r][c]), s.splat(input!(r).scale), total!(r, c)));
+                    for r in 0..R {
+                        let input = s.splat(input!(r).scale);
+                        for c in 0..C {
+                            total!(r, c) = s.fma(s.integers_to_floats(sums[r][c]), input, total!(r, c));
+                        }
+                    }
                 }
                 input_scales = input_scales.wrapping_add(size_of::<ChunkScale>());
                 into_group += 1;
@@ -309,6 +367,9 @@ impl Tile {
                         prefetch(groups[c].wrapping_add(LANES * 16), true);
                     }
                 }
+            }
+            if in_registers {
+                each!(|r, c| *totals.add(r * STRIPS + c) = held[r][c]);
             }
         }
     }

@@ -11,7 +11,11 @@ impl Stored {
     pub fn random(format: &'static str, spec: WeightSpec, seed: u64) -> Self {
         let common = LazyLock::new(move || Arc::new(common(&spec, &mut Rng::with_seed(!seed))));
         Self::new(format, spec, move |rows, spec| {
-            let mut weight = Weight { common: common.clone(), ..Weight::new(spec, Vec::new(), Vec::new()) };
+            let mut weight = Weight {
+                common: common.clone(),
+                lead: spec.lead_after(0, rows.start),
+                ..Weight::new(spec, Vec::new(), Vec::new())
+            };
             rows.for_each(|row| append_row(&mut weight, &mut Rng::with_seed(seed ^ (row as u64) << 32)));
             Ok(weight)
         })

@@ -58,6 +58,9 @@ pub struct WeightSpec {
     pub group: usize,
     /// The width at which scales and offsets are kept.
     pub scale: Float,
+    /// Whether groups run on from one row into the next, so that a row may begin within one. Only for a codebook in
+    /// groups of 64.
+    pub runs_on: bool,
     pub permuted: bool,
     pub input_scaled: bool,
 }
@@ -68,12 +71,30 @@ impl WeightSpec {
     }
 
     pub fn quantized(outputs: usize, inputs: usize, form: Form, group: usize, scale: Float) -> Self {
-        Self { outputs, inputs, form, group: group.min(inputs), scale, permuted: false, input_scaled: false }
+        Self {
+            outputs,
+            inputs,
+            form,
+            group: group.min(inputs),
+            scale,
+            runs_on: false,
+            permuted: false,
+            input_scaled: false,
+        }
     }
 
     /// Scales in one output's row.
     pub fn groups(&self) -> usize {
-        if matches!(self.form, Form::Dense(_)) { 0 } else { self.inputs.div_ceil(self.group) }
+        if matches!(self.form, Form::Dense(_)) {
+            0
+        } else {
+            self.inputs.div_ceil(self.group) + usize::from(self.runs_on)
+        }
+    }
+
+    /// The [`Weight::lead`] of the row that comes `rows` after one with `lead`.
+    pub fn lead_after(&self, lead: usize, rows: usize) -> usize {
+        if self.runs_on { (lead + rows * self.inputs) % self.group } else { 0 }
     }
 
     /// Bytes of scale, zero and offset in one group.
@@ -113,12 +134,14 @@ pub struct Weight {
     pub scales: Vec<f32>,
     pub zeros: Vec<u8>,
     pub offsets: Vec<f32>,
+    /// How much of the first row's first group lies before that row.
+    pub lead: usize,
     pub common: Arc<Common>,
 }
 
 impl Weight {
     pub fn new(spec: WeightSpec, codes: Vec<u8>, scales: Vec<f32>) -> Self {
-        Self { spec, codes, scales, zeros: Vec::new(), offsets: Vec::new(), common: Arc::default() }
+        Self { spec, codes, scales, zeros: Vec::new(), offsets: Vec::new(), lead: 0, common: Arc::default() }
     }
 
     pub fn row_codes(&self, row: usize) -> &[u8] {
@@ -132,8 +155,11 @@ impl Weight {
         if let Form::Dense(float) = spec.form {
             float.decode_into(codes, values);
         }
-        let groups = codes.chunks(spec.group).zip(values.chunks_mut(spec.group));
-        for (at, (codes, values)) in (row * spec.groups()..).zip(groups).take(spec.groups()) {
+        let start =
+            |group: usize| (group * spec.group).saturating_sub(spec.lead_after(self.lead, row)).min(spec.inputs);
+        for group in 0..spec.groups() {
+            let (at, inputs) = (row * spec.groups() + group, start(group)..start(group + 1));
+            let (codes, values) = (&codes[inputs.clone()], &mut values[inputs]);
             let scale = self.scales[at];
             let offset = self.offsets.get(at).copied().unwrap_or(0.0);
             let zero = match spec.form {

@@ -75,14 +75,16 @@ fn read_codebook(module: &Module, state: Tensor) -> Result<Quantized> {
         ]),
         _ => None,
     };
-    // Where blocks run on from one row into the next, a row's scales change at multiples of this.
-    let (group, all) = (block.min(1 << inputs.trailing_zeros()), OnceLock::new());
+    // Blocks run on from one row into the next. Devices follow that for the usual size; for others, scales are repeated.
+    let runs_on = block == 64 && inputs > block && inputs % block != 0;
+    let (group, all) = (if runs_on { block } else { block.min(1 << inputs.trailing_zeros()) }, OnceLock::new());
+    let count = inputs.div_ceil(group) + usize::from(runs_on);
     let scales: Rows<f32> = Box::new(move |rows| {
         let all = all
             .get_or_init(|| block_scales(&state, shape, block, &largest, nested.as_ref()))
             .as_ref()
             .map_err(Clone::clone)?;
-        Ok(gather(rows, inputs / group, |row, at| all[(row * inputs + at * group) / block]))
+        Ok(gather(rows, count, |row, at| all[((row * inputs + at * group) / block).min(all.len() - 1)]))
     });
     let codes: Rows<u8> = Box::new(move |rows| {
         let (wanted, per_element) = (rows.start * inputs..rows.end * inputs, 2 * width);
@@ -92,6 +94,7 @@ fn read_codebook(module: &Module, state: Tensor) -> Result<Quantized> {
     });
     let levels = move || levels.floats(0..16).map(|levels| std::array::from_fn(|code| levels[code]));
     Ok(Quantized {
+        runs_on,
         levels: Some(Box::new(levels)),
         ..Quantized::new(Form::Codebook, codes, Scales { group, float: Float::F32, read: scales })
     })

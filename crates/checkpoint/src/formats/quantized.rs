@@ -18,6 +18,8 @@ pub struct Quantized {
     /// A byte for each input, in the inputs' own order.
     pub codes: Rows<u8>,
     pub scales: Scales,
+    /// See [`WeightSpec::runs_on`].
+    pub runs_on: bool,
     pub zeros: Option<Rows<u8>>,
     pub offsets: Option<Rows<f32>>,
     pub levels: Option<Shared<[f32; 16]>>,
@@ -145,7 +147,17 @@ pub fn packed_rows(tensor: Tensor, bits: u8, inputs: usize) -> Rows<u8> {
 
 impl Quantized {
     pub fn new(form: Form, codes: Rows<u8>, scales: Scales) -> Self {
-        Self { form, codes, scales, zeros: None, offsets: None, levels: None, group_of_input: None, input_scale: None }
+        Self {
+            form,
+            codes,
+            scales,
+            runs_on: false,
+            zeros: None,
+            offsets: None,
+            levels: None,
+            group_of_input: None,
+            input_scale: None,
+        }
     }
 
     /// Unsigned codes, around their midpoint unless there are `zeros`.
@@ -161,6 +173,7 @@ impl Quantized {
     pub fn into_stored(mut self, module: &Module, format: &'static str) -> Result<Option<Stored>> {
         self.group_of_input = self.group_of_input.map(|tensor| tensor.with_shape(&[module.inputs])).transpose()?;
         let spec = WeightSpec {
+            runs_on: self.runs_on,
             permuted: self.group_of_input.is_some(),
             input_scaled: self.input_scale.is_some(),
             ..WeightSpec::quantized(module.outputs, module.inputs, self.form, self.scales.group, self.scales.float)
@@ -176,7 +189,15 @@ impl Quantized {
             }
             let zeros = self.zeros.as_ref().map_or(Ok(Vec::new()), |read| read(&rows))?;
             let offsets = self.offsets.as_ref().map_or(Ok(Vec::new()), |read| read(&rows))?;
-            Ok(Weight { spec, codes, scales: (self.scales.read)(&rows)?, zeros, offsets, common })
+            Ok(Weight {
+                spec,
+                codes,
+                scales: (self.scales.read)(&rows)?,
+                zeros,
+                offsets,
+                lead: spec.lead_after(0, rows.start),
+                common,
+            })
         })))
     }
 

@@ -44,7 +44,7 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
 
     const BF16: bool = BF16;
     const FLOAT_ROWS: usize = 6;
-    const INTEGER_ROWS: usize = 6;
+    const INTEGER_ROWS: usize = 3;
     const WIDE_ROWS: usize = 6;
 
     #[inline(always)]

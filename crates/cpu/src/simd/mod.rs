@@ -25,7 +25,7 @@ pub trait Simd: Copy + Send + Sync {
 
     /// Whether `dot_bf16` and its helpers exist.
     const BF16: bool = false;
-    /// The most rows whose sums fit in registers, for floats and for integers.
+    /// The rows in a tile, for floats and for integers. Up to `WIDE_ROWS` rows take one tile in any case.
     const FLOAT_ROWS: usize;
     const INTEGER_ROWS: usize;
     /// The most rows for which four strips fit. More rows take one strip at a time.

@@ -14,7 +14,7 @@ fn specs() -> impl Strategy<Value = WeightSpec> {
         2 => wide().prop_map(Form::Dense),
         3 => affine.prop_map(|(bits, zero, offset)| Form::Affine { bits, zero, offset }),
         1 => Just(Form::symmetric(8)),
-        1 => Just(Form::Codebook),
+        2 => Just(Form::Codebook),
         1 => Just(Form::Fp8),
     ];
     let inputs = prop_oneof![1..300usize, select(vec![64, 256, 1100, 2304])];
@@ -22,6 +22,9 @@ fn specs() -> impl Strategy<Value = WeightSpec> {
     (1..300usize, inputs, form, group, wide(), 0..8u8).prop_map(|(outputs, inputs, form, group, scale, extras)| {
         match form {
             Form::Dense(float) => WeightSpec::dense(outputs, inputs, float),
+            Form::Codebook if inputs > 64 && extras % 2 == 1 => {
+                WeightSpec { runs_on: true, ..WeightSpec::quantized(outputs, inputs, form, 64, scale) }
+            }
             _ => {
                 let scale = if form == Form::Codebook && extras > 4 { Float::E4m3 } else { scale };
                 WeightSpec {
@@ -132,7 +135,7 @@ proptest! {
 
     #[test]
     fn a_gate_may_mix_forms(gate in specs(), up in specs(), rows in 1..20usize, seed: u64) {
-        let up = WeightSpec { outputs: gate.outputs, inputs: gate.inputs, group: up.group.min(gate.inputs), ..up };
+        let up = WeightSpec { outputs: gate.outputs, inputs: gate.inputs, group: up.group.min(gate.inputs), runs_on: false, ..up };
         let (weights, x) = ([gate, up].map(|spec| Stored::random("test", spec, seed)), random_values(rows * gate.inputs, seed));
         let cpu = &mut cpu(Level::available()[0], 2);
         let mut run = |weights: &[&Stored], combine| {
