@@ -39,6 +39,18 @@ def test_bench_latency(model, tmp_path):
     assert len(figures["latencies"]) == 3 and figures["percentiles"]["50"] == sorted(figures["latencies"])[1]
 
 
+def test_bench_gaps_and_kernels(model):
+    assert re.match(r"Gaps between tokens: median \d+ ms", run("bench", "gaps", model, "--input-len", 300).stdout)
+    printed = run("bench", "kernels", "--forms", "AWQ", "--rows", "1,2", "--rounds", 1).stdout
+    assert re.search(r"\(AWQ\) +\d+ +\d+% +\d+ +\d+%\n$", printed)
+
+
+def test_speculation_changes_no_text(model):
+    words = ["complete", model, "abcabcab", "--temperature", 0]
+    assert run(*words, "-sc", '{"method": "ngram"}').stdout == run(*words).stdout
+    assert "has no effect" in run(*words, "--speculative-config.method", "eagle").stderr
+
+
 def test_mistakes_are_explained(model, server):
     assert "no model is given" in refusal("serve")
     assert "given twice" in refusal("serve", model, "--model", "other")

@@ -7,6 +7,7 @@ use ops::{Choice, Draw, Penalties, Pick, Picked};
 use text::{OutputText, Tokenizer};
 
 use crate::request::Rules;
+use crate::speculation::Record;
 use crate::{Finish, Output, Request};
 
 pub type Sink = Arc<dyn Fn(Output) + Send + Sync>;
@@ -15,9 +16,9 @@ pub struct Generation {
     pub prompt_len: usize,
     max_tokens: usize,
     rules: Arc<Rules>,
+    /// Each token takes one number from it, however its request is scheduled.
     random: fastrand::Rng,
-    /// The draw for the next token. Each token takes one, however its request is scheduled.
-    uniform: f64,
+    pub guesses: Record,
     generated: usize,
     seen: HashMap<u32, u32>,
     text: OutputText,
@@ -27,12 +28,12 @@ pub struct Generation {
 
 impl Generation {
     pub fn new(request: &Request, index: usize, seed: u64, sink: Sink) -> Self {
-        let (rules, mut random) = (request.rules.clone(), fastrand::Rng::with_seed(seed));
+        let (rules, random) = (request.rules.clone(), fastrand::Rng::with_seed(seed));
         let penalized = request.prompt.iter().filter(|_| rules.penalties.repetition != 1.0);
         Self {
             prompt_len: request.prompt.len(),
             max_tokens: request.max_tokens,
-            uniform: random.f64(),
+            guesses: Record::default(),
             random,
             generated: 0,
             seen: penalized.map(|&token| (token, 0)).collect(),
@@ -43,17 +44,35 @@ impl Generation {
         }
     }
 
+    pub fn is_decoding(&self) -> bool {
+        self.generated > 0
+    }
+
+    pub fn is_streaming(&self) -> bool {
+        self.is_decoding() && self.rules.stream
+    }
+
+    /// How many tokens may be guessed. Penalties depend on each token before, so they allow none.
+    pub fn room_to_guess(&self) -> usize {
+        if self.is_decoding() && self.rules.penalties == Penalties::NONE {
+            self.max_tokens - self.generated - 1
+        } else {
+            0
+        }
+    }
+
     /// What to do with the logits at `position`, if anything.
     pub fn pick<'a>(&'a self, tokens: &[u32], position: usize) -> Option<Pick<'a>> {
         let rules = &*self.rules;
         if let Some(&next) = tokens.get(position + 1) {
             return Some(Pick { choice: Choice::Given(next), logprobs: rules.prompt_logprobs });
         }
+        let (guessed, mut random) = (position + 1 - tokens.len(), self.random.clone());
         let draw = Draw {
             sampling: rules.sampling,
-            uniform: self.uniform,
+            uniform: (0..=guessed).fold(0.0, |_, _| random.f64()),
             allowed: &rules.allowed,
-            banned: if self.generated < rules.min_tokens { &rules.all_stop_ids } else { &[] },
+            banned: if self.generated + guessed < rules.min_tokens { &rules.all_stop_ids } else { &[] },
             bias: &rules.bias,
             penalties: rules.penalties,
             seen: &self.seen,
@@ -68,7 +87,7 @@ impl Generation {
     pub fn accept(&mut self, Picked { token, logprobs }: Picked, tokenizer: Option<&Tokenizer>) -> Option<Finish> {
         let rules = &*self.rules;
         self.generated += 1;
-        self.uniform = self.random.f64();
+        self.random.f64();
         if rules.penalties != Penalties::NONE {
             *self.seen.entry(token).or_default() += 1;
         }

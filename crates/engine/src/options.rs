@@ -2,7 +2,7 @@ use checkpoint::{Config, Declared, HubSettings, Quantization};
 use cpu::Level;
 use ops::Float;
 
-use crate::{HostMemory, WeightCache};
+use crate::{HostMemory, NgramLookup, WeightCache};
 
 /// Which model to run, and how. Fields are named after the flags that set them.
 #[derive(Clone)]
@@ -31,6 +31,7 @@ pub struct Options {
     pub max_num_seqs: usize,
     pub max_num_batched_tokens: usize,
     pub enable_prefix_caching: bool,
+    pub speculation: Option<NgramLookup>,
     pub max_logprobs: usize,
     /// Seeds the requests that bring no seed.
     pub seed: Option<u64>,
@@ -97,6 +98,7 @@ impl Options {
             max_num_batched_tokens: Self::MAX_NUM_BATCHED_TOKENS,
             enable_prefix_caching: true,
             max_logprobs: Self::MAX_LOGPROBS,
+            speculation: None,
             seed: None,
             tensor_parallel_size: 1,
             kv_cache_memory_bytes: None,

@@ -4,14 +4,19 @@ use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 use std::sync::mpsc::{Receiver, TryRecvError};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Instant;
 
 use ops::{LengthRule, Picked};
-use scheduler::{Id, Scheduler, Stats};
+use scheduler::{Id, Part, Scheduler, Stats, Step};
 use text::Tokenizer;
 
 use crate::generation::{Generation, Sink};
+use crate::pace::Pace;
 use crate::ranks::Execute;
-use crate::{Finish, Request};
+use crate::{Finish, NgramLookup, Request};
+
+/// Up to about this many rows, a step costs little more than reading the weights, so guesses are nearly free.
+const CHEAP_ROWS: usize = 8;
 
 pub enum Command {
     Submit { first_id: Id, requests: Vec<Request>, sink: Sink },
@@ -30,6 +35,8 @@ pub struct RunLoop {
     /// Calls take turns at the free places, so that a large one does not hold up all that come after it.
     pub calls: VecDeque<Call>,
     pub places: usize,
+    pub pace: Pace,
+    pub speculation: Option<NgramLookup>,
     pub scheduler: Scheduler,
     pub executor: Box<dyn Execute>,
     pub tokenizer: Option<Arc<Tokenizer>>,
@@ -105,52 +112,80 @@ impl RunLoop {
         }
     }
 
-    fn step(&mut self) {
+    fn schedule(&mut self) -> Step {
         self.fill_places();
-        let step = self.scheduler.schedule();
-        if step.parts.is_empty() {
+        let Self { scheduler, generations, speculation, length_rule, .. } = self;
+        let decoding = generations.values().filter(|generation| generation.is_decoding()).count();
+        let is_watched = generations.values().any(Generation::is_streaming);
+        let budget = if is_watched { decoding.saturating_add(self.pace.prompt_tokens(decoding)) } else { usize::MAX };
+        let share = (CHEAP_ROWS / generations.len().max(1)).saturating_sub(1);
+        scheduler.schedule(budget, |id, tokens, room| {
+            let Some((lookup, generation)) = speculation.as_ref().zip(generations.get_mut(&id)) else {
+                return Vec::new();
+            };
+            let guess = lookup.guess(tokens, share.min(room).min(generation.room_to_guess()), &mut generation.guesses);
+            let rope = |more: usize| length_rule.rope_length(generation.prompt_len, tokens.len() + more);
+            if rope(guess.len()) == rope(0) { guess } else { Vec::new() }
+        })
+    }
+
+    fn step(&mut self) {
+        let Step { batch, parts, .. } = self.schedule();
+        if parts.is_empty() {
             return;
         }
-        let (mut rows, mut picks, mut owners, mut only_scored) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-        let mut first_row = 0;
-        for (part, slice) in step.parts.iter().zip(&step.batch.slices) {
-            for position in part.wanted.clone() {
-                let Some(pick) = self.generations[&part.id].pick(self.scheduler.tokens(part.id), position) else {
-                    only_scored.push(part.id);
-                    continue;
-                };
-                rows.push((first_row + position - slice.start) as u32);
-                picks.push(pick);
-                owners.push((part.id, position));
-            }
+        let (mut rows, mut picks, mut counts, mut first_row) = (Vec::new(), Vec::new(), Vec::new(), 0);
+        for (part, slice) in parts.iter().zip(&batch.slices) {
+            let (generation, tokens, before) =
+                (&self.generations[&part.id], self.scheduler.tokens(part.id), picks.len());
+            picks.extend(part.wanted.clone().map_while(|position| generation.pick(tokens, position)));
+            counts.push(picks.len() - before);
+            rows.extend(
+                part.wanted
+                    .clone()
+                    .take(picks.len() - before)
+                    .map(|position| (first_row + position - slice.start) as u32),
+            );
             first_row += slice.len;
         }
-        let picked = self.executor.execute(step.batch, rows, &picks);
-        for ((id, position), picked) in owners.into_iter().zip(picked) {
-            self.update(id, position, picked);
-        }
-        for id in only_scored {
-            if self.generations.contains_key(&id) {
-                self.finish(id, Finish::Length);
+        let (tokens, began) = (batch.tokens.len(), Instant::now());
+        let picked = self.executor.execute(batch, rows, &picks);
+        self.pace.note(tokens, parts.len(), began.elapsed());
+        let mut picked = picked.into_iter();
+        for (part, count) in parts.iter().zip(counts) {
+            if let Some(finish) = self.update(part, picked.by_ref().take(count).collect()) {
+                self.finish(part.id, finish);
             }
         }
     }
 
-    fn update(&mut self, id: Id, position: usize, picked: Option<Picked>) {
-        let Some(generation) = self.generations.get_mut(&id) else {
-            return;
-        };
-        let Some(picked) = picked else {
-            return self.finish(id, Finish::NotFinite);
-        };
-        if position + 1 < generation.prompt_len {
-            return generation.score_prompt(picked);
+    /// Takes one request's picks, as far as its guess was right.
+    fn update(&mut self, Part { id, wanted, guess }: &Part, picked: Vec<Option<Picked>>) -> Option<Finish> {
+        let (generation, is_only_scored) = (self.generations.get_mut(id)?, picked.len() < wanted.len());
+        let mut right = 0;
+        for (position, picked) in wanted.clone().zip(picked) {
+            let Some(picked) = picked else {
+                return Some(Finish::NotFinite);
+            };
+            if position + 1 < generation.prompt_len {
+                generation.score_prompt(picked);
+                continue;
+            }
+            let token = picked.token;
+            if let Some(finish) = generation.accept(picked, self.tokenizer.as_deref()) {
+                return Some(finish);
+            }
+            generation.report(self.scheduler.cached_tokens(*id), None);
+            self.scheduler.append(*id, token, self.length_rule.rope_length(generation.prompt_len, position + 2));
+            if guess.get(right) != Some(&token) {
+                break;
+            }
+            self.scheduler.confirm(*id);
+            right += 1;
         }
-        let token = picked.token;
-        if let Some(finish) = generation.accept(picked, self.tokenizer.as_deref()) {
-            return self.finish(id, finish);
+        if !guess.is_empty() {
+            generation.guesses.note(guess.len(), right);
         }
-        generation.report(self.scheduler.cached_tokens(id), None);
-        self.scheduler.append(id, token, self.length_rule.rope_length(generation.prompt_len, position + 2));
+        is_only_scored.then_some(Finish::Length)
     }
 }

@@ -12,6 +12,7 @@ use crate::defaults::Defaults;
 use crate::findings::Findings;
 use crate::language::Language;
 use crate::load::load;
+use crate::pace::Pace;
 use crate::planning::Planner;
 use crate::run_loop::RunLoop;
 use crate::{Device, Engine, Options};
@@ -61,6 +62,8 @@ impl Engine {
             prefix_caching: options.enable_prefix_caching,
         };
         let run_loop = RunLoop {
+            pace: Pace::default(),
+            speculation: options.speculation,
             calls: VecDeque::new(),
             places: options.max_num_seqs,
             scheduler: Scheduler::new(limits),

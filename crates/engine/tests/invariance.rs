@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
-use tokenmill_engine::{Engine, Float, Level, Options, Output, Params};
+use tokenmill_engine::{Config, Engine, Float, Level, NgramLookup, Options, Output, Params};
 
 const LENGTH: usize = 352;
 
@@ -44,6 +44,10 @@ fn options(folder: &tempfile::TempDir) -> Options {
     Options { dummy_weights: true, tokenizer_optional: true, max_model_len: Some(LENGTH), threads: Some(1), ..options }
 }
 
+fn lookup() -> Option<NgramLookup> {
+    NgramLookup::from_config(&Config::new("test", json!({"method": "ngram"})).unwrap()).unwrap()
+}
+
 type Job = (Vec<u32>, Params);
 
 fn job() -> impl Strategy<Value = Job> {
@@ -54,7 +58,11 @@ fn job() -> impl Strategy<Value = Job> {
                 max_tokens: Some(max_tokens),
                 temperature: Some(temperature),
                 top_p: Some(0.9),
-                frequency_penalty: Some(0.3),
+                frequency_penalty: (seed % 3 == 0).then_some(0.3),
+                // Few tokens to choose from make guesses come true.
+                allowed_token_ids: (seed % 3 == 1).then(|| vec![3, 4]),
+                stop_token_ids: if seed % 5 == 0 { vec![4] } else { Vec::new() },
+                min_tokens: Some(max_tokens / 2),
                 seed: Some(seed),
                 logprobs: Some(2),
                 prompt_logprobs: scored.then_some(1),
@@ -91,17 +99,17 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 250, rng_seed: RngSeed::Fixed(5), failure_persistence: None, max_shrink_iters: 20, ..Default::default() })]
 
     #[test]
-    fn batch_chunks_preemption_prefix_hits_threads_and_ranks_change_no_bit(
+    fn batch_chunks_preemption_prefix_hits_threads_ranks_and_guesses_change_no_bit(
         model in select(models()), level in select(Level::available()),
         method in select(vec![None, None, Some("int8"), Some("int4")]), kv_cache_dtype in select(vec![Float::Bf16, Float::E4m3]),
         ranks in select(vec![1, 1, 1, 2, 4]),
-        jobs in prop::collection::vec(job(), 2..7), chunk in select(vec![1, 13, 64, 512]), threads in 1..4usize, tight: bool,
+        jobs in prop::collection::vec(job(), 2..7), chunk in select(vec![1, 13, 64, 512]), threads in 1..4usize, tight: bool, guessing: bool,
     ) {
         let folder = folder(&model);
         let quantization = method.filter(|_| model.get("quantization_config").is_none()).map(String::from);
         let options = Options { level: Some(level), quantization, kv_cache_dtype, ..options(&folder) };
         let expected = alone(&options, &jobs);
-        let options = Options { max_num_batched_tokens: chunk, threads: Some(threads), tensor_parallel_size: ranks, ..options };
+        let options = Options { max_num_batched_tokens: chunk, threads: Some(threads), tensor_parallel_size: ranks, speculation: lookup().filter(|_| guessing), ..options };
         let engine = if tight { tightest(&options) } else { Engine::start(options).unwrap() };
         // The second round finds the first one's prefixes.
         for _ in 0..2 {
@@ -147,4 +155,14 @@ fn a_large_call_does_not_hold_up_a_later_one() {
         engine.submit(engine.requests(vec![vec![1]], &Params { n: Some(16_000), ..params.clone() }).unwrap(), drop);
     run(&engine, &[(vec![2], params)]);
     assert!(engine.stats().waiting > 0);
+}
+
+#[test]
+fn guesses_do_come_true_and_change_no_sample() {
+    let folder = folder(&json!({}));
+    let params = Params { seed: Some(1), allowed_token_ids: Some(vec![3, 4]), logprobs: Some(1), ..Params::default() };
+    let (engine, jobs) =
+        (Engine::start(Options { speculation: lookup(), ..options(&folder) }).unwrap(), [(vec![3, 4, 3], params)]);
+    assert!(results(run(&engine, &jobs)) == alone(&options(&folder), &jobs));
+    assert!(engine.stats().confirmed_guesses > 20);
 }

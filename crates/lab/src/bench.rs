@@ -109,17 +109,9 @@ impl Latency {
         self.seconds.iter().sum::<f64>() / self.seconds.len() as f64
     }
 
-    /// Interpolates between the two nearest runs.
-    fn percentile(&self, percent: u32) -> f64 {
-        let mut sorted = self.seconds.clone();
-        sorted.sort_by(f64::total_cmp);
-        let at = f64::from(percent) / 100.0 * (sorted.len() - 1) as f64;
-        sorted[at as usize] + at.fract() * (sorted[at.ceil() as usize] - sorted[at as usize])
-    }
-
     pub fn json(&self) -> Value {
         let percentiles: Value =
-            PERCENTILES.iter().map(|&percent| (percent.to_string(), self.percentile(percent))).collect();
+            PERCENTILES.iter().map(|&percent| (percent.to_string(), percentile(&self.seconds, percent))).collect();
         json!({"avg_latency": self.mean(), "latencies": self.seconds, "percentiles": percentiles})
     }
 }
@@ -127,8 +119,16 @@ impl Latency {
 impl fmt::Display for Latency {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "Avg latency: {} seconds", self.mean())?;
-        PERCENTILES
-            .iter()
-            .try_for_each(|&percent| writeln!(f, "{percent}% percentile latency: {} seconds", self.percentile(percent)))
+        PERCENTILES.iter().try_for_each(|&percent| {
+            writeln!(f, "{percent}% percentile latency: {} seconds", percentile(&self.seconds, percent))
+        })
     }
+}
+
+/// Interpolates between the two nearest values.
+pub fn percentile(values: &[f64], percent: u32) -> f64 {
+    let mut sorted = values.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    let at = f64::from(percent) / 100.0 * (sorted.len() - 1) as f64;
+    sorted[at as usize] + at.fract() * (sorted[at.ceil() as usize] - sorted[at as usize])
 }

@@ -40,12 +40,21 @@ pub struct Step {
     pub batch: Batch,
     /// One for each of the batch's slices.
     pub parts: Vec<Part>,
+    budget: usize,
+}
+
+impl Step {
+    fn room(&self) -> usize {
+        self.budget - self.batch.tokens.len()
+    }
 }
 
 pub struct Part {
     pub id: Id,
     /// The positions whose logits are wanted. Each is asked for once, even across preemptions.
     pub wanted: Range<usize>,
+    /// The guessed tokens that end the slice. They are not known or computed until each is confirmed.
+    pub guess: Vec<u32>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -54,6 +63,7 @@ pub struct Stats {
     pub waiting: usize,
     pub used_blocks: usize,
     pub preemptions: u64,
+    pub confirmed_guesses: u64,
 }
 
 pub struct Scheduler {
@@ -64,12 +74,21 @@ pub struct Scheduler {
     /// May hold ids that have since been removed.
     waiting: VecDeque<Id>,
     preemptions: u64,
+    confirmed_guesses: u64,
 }
 
 impl Scheduler {
     pub fn new(limits: Limits) -> Self {
         let pool = Pool::new(limits.blocks);
-        Self { limits, pool, sequences: HashMap::new(), running: Vec::new(), waiting: VecDeque::new(), preemptions: 0 }
+        Self {
+            limits,
+            pool,
+            sequences: HashMap::new(),
+            running: Vec::new(),
+            waiting: VecDeque::new(),
+            preemptions: 0,
+            confirmed_guesses: 0,
+        }
     }
 
     /// `id` must be new, and `wanted_from` within the prompt.
@@ -90,6 +109,12 @@ impl Scheduler {
         }
     }
 
+    /// Says that the token just appended is the one that the last step guessed, and so is already computed.
+    pub fn confirm(&mut self, id: Id) {
+        self.confirmed_guesses += 1;
+        sequence(&mut self.sequences, id).advance(&mut self.pool, 1, self.limits.prefix_caching);
+    }
+
     pub fn remove(&mut self, id: Id) {
         if let Some(mut sequence) = self.sequences.remove(&id) {
             sequence.release_all(&mut self.pool);
@@ -108,28 +133,49 @@ impl Scheduler {
 
     pub fn stats(&self) -> Stats {
         let (running, used_blocks) = (self.running.len(), self.limits.blocks - self.pool.free());
-        Stats { running, waiting: self.sequences.len() - running, used_blocks, preemptions: self.preemptions }
+        Stats {
+            running,
+            waiting: self.sequences.len() - running,
+            used_blocks,
+            preemptions: self.preemptions,
+            confirmed_guesses: self.confirmed_guesses,
+        }
     }
 
     /// The next step, whose tokens then count as computed. It is empty only if no request has a gap.
-    pub fn schedule(&mut self) -> Step {
-        let (mut step, preemptions) = (Step::default(), self.preemptions);
+    ///
+    /// It has at most `budget` tokens, which must be at least 1. `guess` is offered each decoding request's tokens and
+    /// the room that is left, and may return tokens that are likely to follow.
+    pub fn schedule(&mut self, budget: usize, mut guess: impl FnMut(Id, &[u32], usize) -> Vec<u32>) -> Step {
+        let (mut step, preemptions) =
+            (Step { budget: budget.min(self.limits.step_tokens), ..Step::default() }, self.preemptions);
         for &id in &self.running {
             sequence(&mut self.sequences, id).release_unseen(&mut self.pool, &self.limits.groups.windows);
         }
         let mut next = 0;
         while let Some(&id) = self.running.get(next) {
-            let count = self.sequences[&id].gap().min(self.limits.step_tokens - step.batch.tokens.len());
+            let count = self.sequences[&id].gap().min(step.room());
             if self.sequences[&id].blocks_wanted(count) > self.pool.free() {
                 self.preempt_newest();
             } else {
-                self.run(id, count, &mut step);
+                // A guess may not take the tokens or the blocks that the requests after it need.
+                let (sequence, others) = (&self.sequences[&id], self.running.len() - next - 1);
+                let is_decoding = count == 1 && sequence.gap() == 1 && sequence.wanted_from == sequence.computed;
+                let mut guess = if is_decoding {
+                    guess(id, &sequence.tokens, step.room().saturating_sub(1 + others))
+                } else {
+                    Vec::new()
+                };
+                if sequence.blocks_wanted(count + guess.len()) + others * sequence.tables.len() > self.pool.free() {
+                    guess.clear();
+                }
+                self.run(id, count, guess, &mut step);
                 next += 1;
             }
         }
         // Admitting just after a preemption would only preempt again.
         while self.preemptions == preemptions
-            && step.batch.tokens.len() < self.limits.step_tokens
+            && step.room() > 0
             && self.running.len() < self.limits.sequences
             && self.admit_oldest(&mut step)
         {}
@@ -160,25 +206,25 @@ impl Scheduler {
             return false;
         }
         sequence.adopt(&mut self.pool, &groups.windows, hit, &blocks);
-        let count = (sequence.tokens.len() - hit * BLOCK_TOKENS).min(step_tokens - step.batch.tokens.len());
+        let count = (sequence.tokens.len() - hit * BLOCK_TOKENS).min(step.room());
         self.waiting.pop_front();
         self.running.push(id);
-        self.run(id, count, step);
+        self.run(id, count, Vec::new(), step);
         true
     }
 
-    fn run(&mut self, id: Id, count: usize, step: &mut Step) {
+    fn run(&mut self, id: Id, count: usize, guess: Vec<u32>, step: &mut Step) {
         if count == 0 {
             return;
         }
         let sequence = sequence(&mut self.sequences, id);
+        let (len, wanted_from) = (count + guess.len(), sequence.wanted_from);
+        sequence.reserve(&mut self.pool, len);
         let positions = sequence.advance(&mut self.pool, count, self.limits.prefix_caching);
-        let wanted = sequence.wanted_from.min(positions.end)..positions.end;
-        sequence.wanted_from = sequence.wanted_from.max(positions.end);
-        step.batch.tokens.extend(&sequence.tokens[positions.clone()]);
+        step.batch.tokens.extend(sequence.tokens[positions.clone()].iter().chain(&guess));
         let (rope_length, blocks) = (sequence.rope_length, sequence.tables.clone());
-        step.batch.slices.push(Slice { start: positions.start, len: count, rope_length, blocks });
-        step.parts.push(Part { id, wanted });
+        step.batch.slices.push(Slice { start: positions.start, len, rope_length, blocks });
+        step.parts.push(Part { id, wanted: wanted_from.min(positions.end)..positions.start + len, guess });
     }
 }
 

@@ -118,21 +118,26 @@ impl Sequence {
 
     /// How many more blocks the next `count` tokens need.
     pub fn blocks_wanted(&self, count: usize) -> usize {
-        ((self.computed + count).div_ceil(BLOCK_TOKENS) - self.tables[0].len()) * self.tables.len()
+        (self.computed + count).div_ceil(BLOCK_TOKENS).saturating_sub(self.tables[0].len()) * self.tables.len()
     }
 
-    /// Takes blocks for the next `count` tokens, counts them as computed, and returns their positions.
+    /// Takes blocks for the next `count` tokens.
+    pub fn reserve(&mut self, pool: &mut Pool, count: usize) {
+        if self.blocks_wanted(count) > 0 {
+            for table in Arc::make_mut(&mut self.tables) {
+                table.resize_with((self.computed + count).div_ceil(BLOCK_TOKENS), || pool.allocate());
+            }
+        }
+    }
+
+    /// Counts the next `count` tokens as computed, and returns their positions.
     ///
     /// Blocks that this fills are published at once. A step writes a layer's keys and values before it reads any, so
     /// even a request in the same step can share them.
     pub fn advance(&mut self, pool: &mut Pool, count: usize, publish: bool) -> Range<usize> {
         let positions = self.computed..self.computed + count;
         self.computed = positions.end;
-        if positions.end > self.tables[0].len() * BLOCK_TOKENS {
-            for table in Arc::make_mut(&mut self.tables) {
-                table.resize_with(positions.end.div_ceil(BLOCK_TOKENS), || pool.allocate());
-            }
-        }
+        self.wanted_from = self.wanted_from.max(positions.end);
         if publish {
             self.hash_up_to(positions.end / BLOCK_TOKENS);
             for block in positions.start / BLOCK_TOKENS..positions.end / BLOCK_TOKENS {

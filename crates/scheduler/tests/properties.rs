@@ -60,7 +60,12 @@ fn execute(
             .zip(&step.parts)
             .flat_map(|pair| windows.iter().enumerate().map(move |group| (pair, group)))
         {
-            let keys = fingerprints(scheduler.tokens(part.id), jobs[part.id as usize].salt, slice.rope_length, group);
+            let keys = fingerprints(
+                &[scheduler.tokens(part.id), &part.guess].concat(),
+                jobs[part.id as usize].salt,
+                slice.rope_length,
+                group,
+            );
             let first =
                 if writing { slice.start } else { window.map_or(0, |window| (slice.start + 1).saturating_sub(window)) };
             for (position, &key) in keys.iter().enumerate().take(slice.start + slice.len).skip(first) {
@@ -83,6 +88,7 @@ proptest! {
         jobs in prop::collection::vec(job(), 1..10),
         layers in select(vec![vec![None], vec![Some(40)], vec![Some(32), None], vec![Some(5), Some(5), None]]),
         step_tokens in select(vec![3, 16, 50, 500]), sequences in 1..8usize, spare in select(vec![0, 1, 5, 100]), prefix_caching: bool,
+        guesses in select(vec![0, 0, 2, 40]),
     ) {
         let groups = CacheGroups::new(&layers);
         let longest = jobs.iter().map(|job| job.prompt.len() + job.new_tokens).max().unwrap();
@@ -103,7 +109,12 @@ proptest! {
                     alive.retain(|&other| other != id);
                 }
             }
-            let step = scheduler.schedule();
+            // The right token for a position is the position, and every third guess is wrong.
+            let step = scheduler.schedule([step_tokens, 2, 9][now % 3], |id, tokens, room| {
+                let left = jobs[id as usize].prompt.len() + jobs[id as usize].new_tokens - 1 - tokens.len();
+                let most = if jobs[id as usize].switch < 999 { 0 } else { guesses.min(room).min(left) };
+                (tokens.len()..).take(most).map(|at| if (at + now) % 3 == 0 { 7777 } else { at as u32 }).collect()
+            });
             prop_assert_eq!(step.parts.first().map(|part| part.id), alive.first().copied(), "the oldest request must run");
             prop_assert!(step.batch.tokens.len() <= step_tokens && step.parts.len() <= sequences && now < 10_000);
             if alive.is_empty() && now >= 30 {
@@ -111,13 +122,20 @@ proptest! {
             }
             execute(&step, &scheduler, &jobs, &windows, &mut cache);
             for part in step.parts.iter().filter(|part| !part.wanted.is_empty()) {
-                prop_assert_eq!(next_wanted.insert(part.id, part.wanted.end), Some(part.wanted.start), "each logit once, in order");
                 let (job, known) = (&jobs[part.id as usize], scheduler.tokens(part.id).len());
-                if part.wanted.end == job.prompt.len() + job.new_tokens - 1 {
+                let right = part.guess.iter().take_while(|&&token| token != 7777).count();
+                let end = part.wanted.end - part.guess.len() + right;
+                prop_assert_eq!(next_wanted.insert(part.id, end), Some(part.wanted.start), "each logit once, in order");
+                if end == job.prompt.len() + job.new_tokens - 1 {
                     scheduler.remove(part.id);
                     alive.retain(|&other| other != part.id);
-                } else if part.wanted.end == known {
-                    scheduler.append(part.id, known as u32, (known + 1 > job.switch).into());
+                    continue;
+                }
+                for position in known..=end {
+                    scheduler.append(part.id, position as u32, (position + 1 > job.switch).into());
+                    if position < end {
+                        scheduler.confirm(part.id);
+                    }
                 }
             }
         }
@@ -144,7 +162,7 @@ fn request(len: u32) -> Request {
 fn samples_of_one_prompt_share_it_within_one_step() {
     let mut scheduler = scheduler(&[None], 512);
     (0..3).for_each(|id| scheduler.add(id, request(100)));
-    assert_eq!(scheduler.schedule().batch.tokens.len(), 100 + 4 + 4);
+    assert_eq!(scheduler.schedule(usize::MAX, |_, _, _| Vec::new()).batch.tokens.len(), 100 + 4 + 4);
     assert_eq!((scheduler.cached_tokens(0), scheduler.cached_tokens(2), scheduler.stats().used_blocks), (0, 96, 6));
 }
 
@@ -152,6 +170,6 @@ fn samples_of_one_prompt_share_it_within_one_step() {
 fn a_windowed_layer_frees_what_it_cannot_see() {
     let mut scheduler = scheduler(&[Some(64), None], 32);
     scheduler.add(0, request(3200));
-    (0..100).for_each(|_| drop(scheduler.schedule()));
+    (0..100).for_each(|_| drop(scheduler.schedule(usize::MAX, |_, _, _| Vec::new())));
     assert_eq!(scheduler.stats().used_blocks, 100 + 3);
 }

@@ -3,7 +3,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
 use engine::{Engine, Options};
-use lab::{KernelBench, Workload};
+use lab::{GapBench, KernelBench, Workload};
 use serde_json::Value;
 
 use crate::flags::EngineFlags;
@@ -18,6 +18,8 @@ pub enum Bench {
     Throughput(Throughput),
     /// The time that one batch takes
     Latency(Latency),
+    /// The time between streams' tokens while long prompts arrive
+    Gaps(Gaps),
     /// Each form's projection kernel, as a share of what this CPU can read and multiply
     Kernels(Kernels),
 }
@@ -89,6 +91,21 @@ pub struct Latency {
 }
 
 #[derive(Args)]
+pub struct Gaps {
+    #[command(flatten)]
+    engine: EngineFlags,
+    /// Streams that are generating
+    #[arg(long, value_name = "N", default_value_t = 8, value_parser = count::<1024>)]
+    streams: usize,
+    /// Prompts that arrive, one after another
+    #[arg(long, value_name = "N", default_value_t = 4, value_parser = count::<MOST>)]
+    num_prompts: usize,
+    /// Tokens in each prompt
+    #[arg(long, value_name = "N", default_value_t = 2000, value_parser = count::<MOST>)]
+    input_len: usize,
+}
+
+#[derive(Args)]
 pub struct Kernels {
     /// Rows in each product
     #[arg(long, value_name = "N,…", value_delimiter = ',', default_value = "1,32,576", value_parser = count::<8192>)]
@@ -114,6 +131,11 @@ fn ratio(text: &str) -> Result<f64, &'static str> {
 impl Bench {
     pub fn run(self) -> Outcome {
         match self {
+            Self::Gaps(Gaps { engine, streams, num_prompts: prompts, input_len }) => {
+                let engine = Engine::start(Options { tokenizer_optional: true, ..engine.options()? })?;
+                terminal::print(GapBench { streams, prompts, input_len }.run(&engine)?);
+                Ok(())
+            }
             Self::Kernels(Kernels { rows, outputs, inputs, forms, rounds }) => {
                 terminal::print(KernelBench { rows, outputs, inputs, forms, rounds }.run()?);
                 Ok(())

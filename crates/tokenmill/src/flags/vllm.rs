@@ -102,8 +102,8 @@ pub const FLAGS: &[Group] = &[
         sleep-preserve-parameter-names*",
     ),
     no_effect(
-        "there is no speculative decoding, which would change only the speed",
-        "speculative-config/-sc spec-method spec-model spec-tokens speculative-model num-speculative-tokens",
+        "speculation changes only the speed; use --speculative-config with the method ngram",
+        "spec-method spec-model spec-tokens speculative-model num-speculative-tokens",
     ),
     refused(
         "only text generation is supported; leave it out",
