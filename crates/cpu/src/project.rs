@@ -21,7 +21,7 @@ const TASK_ROWS: usize = 192;
 const BLOCK_LINES: usize = 256;
 /// The same for wide integer tiles, which have so few rows that they need their block in the first-level cache.
 const RESIDENT_LINES: usize = 96;
-/// Rows in a tile that unpacks its lines in registers. For more than two such tiles, they are unpacked once into the cache.
+/// Rows in a tile that unpacks its lines in registers. For many rows, they are unpacked once into the cache.
 const NARROW_ROWS: usize = 4;
 pub const SPACE_LINES: usize = (TASK_ROWS + BLOCK_LINES) * STRIPS;
 
@@ -151,10 +151,11 @@ impl Product<'_> {
         // While memory is the bound, the fewest passes over the codes are best. Unpacking takes registers from rows.
         let is_narrow = codec.operands_per_line() > 1;
         let tallest = if is_narrow { S::WIDE_ROWS.min(NARROW_ROWS) } else { S::WIDE_ROWS };
-        let is_few = rows.len() <= 2 * tallest && tallest > 1;
+        let expanding =
+            is_narrow && rows.len() > if is_integer { 2 * NARROW_ROWS } else { tile::ROWS } || layout.spec.runs_on;
+        let is_few = rows.len() <= 2 * tallest && tallest > 1 && !expanding;
         let row_tiles = rows.len().div_ceil(if is_few { tallest } else { most_rows });
         let (short, longer) = (rows.len() / row_tiles, rows.len() % row_tiles);
-        let expanding = is_narrow && rows.len() > 2 * NARROW_ROWS || layout.spec.runs_on;
         let is_resident = is_integer && row_tiles >= STRIPS;
         let (chunk_lines, input_stride) = (layout.lines_per_chunk(), input::row_bytes(layout));
         let chunk_operands = chunk_lines * codec.operands_per_line();
@@ -177,6 +178,7 @@ impl Product<'_> {
                 input_scales: inputs,
                 input_stride,
                 indices: 0..0,
+                count: row_tiles,
                 far: if row_tiles > 1 { block.map(|block| block.as_ptr_range().end) } else { [inputs; STRIPS] },
                 far_shares,
                 far_bytes: block[0].len() >> far_shares,

@@ -131,8 +131,8 @@ pub struct Streams<const C: usize> {
 
 #[derive(Clone, Copy)]
 pub enum Ahead {
-    /// One stream that advances by `step` bytes a line and, if `near`, each strip a little way on.
-    Weights { near: bool, far: *const u8, step: usize },
+    /// A stream that advances by `step` bytes a line. If `near`, also a second one, and each strip a little way on.
+    Weights { near: bool, far: *const u8, second: usize, step: usize },
     /// The line this many bytes on, with wrapping, from every line multiplied.
     Page(usize),
 }
@@ -152,9 +152,12 @@ pub unsafe fn accumulate<S: Simd, const R: usize, const C: usize>(
 ) {
     for _ in 0..lines {
         match &mut streams.ahead {
-            Ahead::Weights { near, far, step } => {
+            Ahead::Weights { near, far, second, step } => {
                 for c in 0..if *near { C } else { 0 } {
                     prefetch(streams.codes[c].wrapping_add(NEAR), true);
+                }
+                if *near && R > 1 {
+                    prefetch(far.wrapping_add(*second), false);
                 }
                 prefetch(*far, false);
                 *far = far.wrapping_add(*step);
@@ -199,8 +202,9 @@ pub struct Tiles {
     pub input_stride: usize,
     /// [`STRIPS`] vectors a row, which the product is added to.
     pub totals: *mut Line,
-    /// Their places among all the tiles that multiply this block.
+    /// Their places among the `count` tiles that multiply this block.
     pub indices: Range<usize>,
+    pub count: usize,
     /// Each strip's next block, which the first tiles prefetch between them: `1 << far_shares` tiles a strip, each a
     /// share of `far_bytes`.
     pub far: [*const u8; STRIPS],
@@ -254,9 +258,17 @@ impl Tiles {
                 Some(far) => (far.wrapping_add((index & ((1 << self.far_shares) - 1)) * self.far_bytes), self.far_step),
                 None => (self.inputs, 0),
             };
+            // With fewer tiles than strips, a tile takes on a second strip.
+            let second =
+                self.far[..C].get(index + self.count).map_or(0, |second| second.addr().wrapping_sub(far.addr()));
             // SAFETY: the caller's promise.
             unsafe {
-                self.multiply_one::<S, R, C>(s, codec, tile * R, Ahead::Weights { near: !is_resident, far, step })
+                self.multiply_one::<S, R, C>(
+                    s,
+                    codec,
+                    tile * R,
+                    Ahead::Weights { near: !is_resident, far, second, step },
+                )
             };
         }
     }
