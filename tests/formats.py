@@ -81,9 +81,9 @@ def nvfp4(shape):
     return {"weight_packed": codes, "weight_scale": scale, "weight_global_scale": divisor}, weight
 
 
-def bnb4(shape, nested=False):
+def bnb4(shape, nested=False, block=64):
     codes, levels = random.integers(0, 16, shape).ravel(), (np.linspace(-1, 1, 16) ** 3).astype(np.float32)
-    largest, state = scales(-(-codes.size // 64), shape[1], 0.7, np.float32), {"blocksize": 64, "shape": shape}
+    largest, state = scales(-(-codes.size // block), shape[1], 0.7, np.float32), {"blocksize": block, "shape": shape}
     tensors = {"weight": (codes[::2] << 4 | codes[1::2]).astype(np.uint8)[:, None], "weight.quant_map": levels}
     tensors["weight.absmax"] = largest
     if nested:
@@ -93,7 +93,7 @@ def bnb4(shape, nested=False):
         state |= {"nested_blocksize": 256, "nested_offset": offset}
         largest = table[inner] * np.repeat(outer, 256)[: len(inner)] + offset
     tensors["weight.quant_state.bitsandbytes__nf4"] = np.frombuffer(json.dumps(state).encode(), np.uint8)
-    return tensors, (levels[codes] * np.repeat(largest, 64)[: codes.size]).reshape(shape)
+    return tensors, (levels[codes] * np.repeat(largest, block)[: codes.size]).reshape(shape)
 
 
 def bnb8(shape):

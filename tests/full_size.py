@@ -1,4 +1,4 @@
-"""The real failures on the shapes and checkpoints in ../shared. `.ci/run` runs these where that folder exists."""
+"""The real failures on what ../shared has, and a real model's memory. `.ci/run` runs these where that folder exists."""
 
 import pytest
 from harness import ROOT, Server, plan, refusal, run
@@ -28,3 +28,20 @@ def test_awq():
     flags = "-tp 2 --device cuda --device-memory 12GiB,11.3GiB --max-model-len 57344".split()
     for rank in plan(CONFIGS / "qwen2.5-14b-awq", *flags)["ranks"]:
         assert rank["kv_bytes_per_token"] == 98304 and rank["weights_bytes"] / 2**30 == pytest.approx(4.7, abs=0.05)
+
+
+@pytest.mark.parametrize("flags", [[], ["-q", "int8"], ["-q", "int4"]])
+def test_the_peak_of_a_real_model_is_within_a_tenth_of_its_plan(flags):
+    flags = [
+        "HuggingFaceTB/SmolLM2-360M-Instruct",
+        *flags,
+        "--kv-cache-memory-bytes",
+        "128MiB",
+        "--max-model-len",
+        2048,
+    ]
+    with Server(*flags) as server:
+        prompts = [[first] * 60 for first in range(64)]
+        server.post("/v1/completions", prompt=prompts, max_tokens=8, ignore_eos=True, logprobs=2, top_p=0.9)
+        peak = server.peak_bytes()
+    assert 0.9 <= peak / plan(*flags)["peak_bytes"] <= 1

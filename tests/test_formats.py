@@ -26,7 +26,10 @@ CASES = {
         [partial(fp8, block=(64, 64), name="weight_scale_inv")],
         {"quant_method": "fp8", "weight_block_size": [64, 64]},
     ),
-    "bitsandbytes": ([bnb4, partial(bnb4, nested=True), bnb8], {"quant_method": "bitsandbytes"}),
+    "bitsandbytes": (
+        [bnb4, partial(bnb4, nested=True), bnb8, partial(bnb4, block=128)],
+        {"quant_method": "bitsandbytes"},
+    ),
     "torchao": ([torchao_intx, torchao_int4, partial(torchao_int4, tiled=True)], {"quant_method": "torchao"}),
     "torchao for CPUs": (
         [partial(formats.torchao_cpu_int4, block=b, halves=h) for b, h in [(64, True), (32, True), (32, False)]],

@@ -1,7 +1,5 @@
 import json
-import re
 import sys
-from pathlib import Path
 
 import pytest
 import tiny
@@ -79,6 +77,6 @@ def test_the_peak_is_within_the_plan_and_near_it(medium, flags):
     with Server(*flags) as server:
         server.post("/v1/completions", prompt=[[first] * 5 for first in range(600)], max_tokens=1)
         server.post("/v1/completions", prompt=[[first] * 33 for first in range(600)], max_tokens=1)
-        peak = int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1]) << 10
+        peak = server.peak_bytes()
     # The allowance for requests is most of what a model this small leaves unused.
     assert 0 <= plan(*flags)["peak_bytes"] - peak <= 40 << 20

@@ -163,6 +163,10 @@ impl Layout {
         self.chunks.len / self.codec.inputs_per_line()
     }
 
+    pub fn operands_per_chunk(&self) -> usize {
+        self.lines_per_chunk() * self.codec.operands_per_line()
+    }
+
     pub fn strip_bytes(&self) -> usize {
         self.chunks.count * self.lines_per_chunk() * LINE
     }

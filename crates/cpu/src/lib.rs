@@ -7,6 +7,7 @@ mod affinity;
 mod arena;
 mod attention;
 mod backend;
+mod blocks;
 mod cache;
 mod ceilings;
 mod experts;

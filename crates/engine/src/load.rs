@@ -1,5 +1,6 @@
 //! Carries out a plan on the CPU: each rank packs its shard, or finds it in the cache.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
@@ -27,10 +28,7 @@ pub fn load(planner: &Planner, options: &Options, report: &PlanReport) -> Result
     let (count, nodes) = (report.plan.ranks.len(), cpu::numa_nodes());
     let peers = (count > 1).then(|| Peers::new(count, report.plan.ranks[0].largest_tensor)).transpose()?.map(Arc::new);
     let load = &Load { model: &planner.model, host: &planner.host, options, report, peers };
-    // Ranks take nodes in turn, if they share them out evenly.
-    let cpus = |rank: Rank| {
-        if nodes.len() > 1 && count % nodes.len() == 0 { nodes[rank.index % nodes.len()].clone() } else { Vec::new() }
-    };
+    let cpus = |rank: Rank| cpus_for(rank, &nodes);
     let shards: Result<Vec<_>> = std::thread::scope(|scope| {
         let loaders: Vec<_> = Rank::all(count).map(|rank| scope.spawn(move || load.shard(rank, cpus(rank)))).collect();
         loaders
@@ -55,8 +53,22 @@ impl Load<'_> {
                 options.quantization.as_deref().unwrap_or("as stored"),
                 plan.ranks.iter().map(|rank| rank.packed_bytes),
             );
-            let label =
-                format!("{} ({method}, rank {} of {}, {})", options.model, rank.index, rank.count, host.level.name());
+            // An entry with the same label is for an older state of the same files, and is replaced.
+            let mut settings = DefaultHasher::new();
+            (
+                std::path::absolute(&options.model).ok(),
+                &options.hub.revision,
+                options.dtype,
+                options.hf_overrides.entries(),
+            )
+                .hash(&mut settings);
+            let Rank { index, count } = rank;
+            let label = format!(
+                "{} ({method}, rank {index} of {count}, {}) {:04x}",
+                options.model,
+                host.level.name(),
+                settings.finish() as u16
+            );
             cache.slot(identity, label, &sizes.collect::<Vec<_>>(), rank.index)
         });
         let arena = match (slot.as_ref().and_then(|slot| slot.restore(report.is_mapped())), &mut slot) {
@@ -90,5 +102,33 @@ impl Load<'_> {
             self.options.tensor_parallel_size,
             model.config.entries()
         ))
+    }
+}
+
+/// The CPUs that a rank keeps to: a share of the NUMA nodes, or one that it shares. None if there is only one node.
+fn cpus_for(rank: Rank, nodes: &[Vec<usize>]) -> Vec<usize> {
+    let share = rank.share(nodes.len());
+    if nodes.len() > 1 && rank.count > 1 {
+        nodes[share.start..share.end.max(share.start + 1)].concat()
+    } else {
+        Vec::new()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ranks_share_out_the_nodes() {
+        let cpus = |ranks, nodes| {
+            Rank::all(ranks)
+                .map(|rank| cpus_for(rank, &Vec::from_iter((0..nodes).map(|node| vec![node]))))
+                .collect::<Vec<_>>()
+        };
+        assert_eq!(cpus(2, 4), [[0, 1], [2, 3]]);
+        assert_eq!(cpus(4, 2), [[0], [0], [1], [1]]);
+        assert_eq!(cpus(3, 2), [[0], [0], [1]]);
+        assert!(cpus(2, 1).concat().is_empty() && cpus(1, 2).concat().is_empty());
     }
 }

@@ -16,7 +16,7 @@ use crate::ranks::Execute;
 use crate::{Finish, NgramLookup, Request};
 
 /// Up to about this many rows, a step costs little more than reading the weights, so guesses are nearly free.
-const CHEAP_ROWS: usize = 8;
+pub const CHEAP_ROWS: usize = 8;
 
 pub enum Command {
     Submit { first_id: Id, requests: Vec<Request>, sink: Sink },
@@ -117,7 +117,7 @@ impl RunLoop {
         let Self { scheduler, generations, speculation, length_rule, .. } = self;
         let decoding = generations.values().filter(|generation| generation.is_decoding()).count();
         let is_watched = generations.values().any(Generation::is_streaming);
-        let budget = if is_watched { decoding.saturating_add(self.pace.prompt_tokens(decoding)) } else { usize::MAX };
+        let budget = if is_watched { decoding.saturating_add(self.pace.prompt_tokens()) } else { usize::MAX };
         let share = (CHEAP_ROWS / generations.len().max(1)).saturating_sub(1);
         scheduler.schedule(budget, |id, tokens, room| {
             let Some((lookup, generation)) = speculation.as_ref().zip(generations.get_mut(&id)) else {
@@ -148,9 +148,10 @@ impl RunLoop {
             );
             first_row += slice.len;
         }
-        let (tokens, began) = (batch.tokens.len(), Instant::now());
+        let lens = parts.iter().zip(&batch.slices).map(|(part, slice)| slice.len - part.guess.len());
+        let (prompt_tokens, began) = (lens.filter(|&len| len > 1).sum(), Instant::now());
         let picked = self.executor.execute(batch, rows, &picks);
-        self.pace.note(tokens, parts.len(), began.elapsed());
+        self.pace.note(prompt_tokens, began.elapsed());
         let mut picked = picked.into_iter();
         for (part, count) in parts.iter().zip(counts) {
             if let Some(finish) = self.update(part, picked.by_ref().take(count).collect()) {

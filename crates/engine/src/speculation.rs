@@ -6,6 +6,8 @@
 use checkpoint::Config;
 use ops::Result;
 
+use crate::run_loop::CHEAP_ROWS;
+
 /// The most steps for which a request that keeps guessing wrong stops guessing.
 const LONGEST_PAUSE: u32 = 32;
 
@@ -44,7 +46,11 @@ impl NgramLookup {
         if !(shortest_match..=64).contains(&longest_match) {
             return Err(config.invalid("prompt_lookup_max", "from prompt_lookup_min to 64"));
         }
-        Ok(Some(Self { tokens: config.or("num_speculative_tokens", 7)?, shortest_match, longest_match }))
+        let (tokens, most) = (config.or("num_speculative_tokens", CHEAP_ROWS - 1)?, CHEAP_ROWS - 1);
+        if tokens > most {
+            tracing::info!("notice: num_speculative_tokens has no effect above {most}");
+        }
+        Ok(Some(Self { tokens, shortest_match, longest_match }))
     }
 
     /// Up to `most` tokens that followed the longest, and of those the latest, earlier match.

@@ -115,16 +115,19 @@ impl WeightCache {
         }
     }
 
-    /// Whether the folder can be written, and its disk could hold this much once old entries are gone.
+    /// The room on the folder's disk, if the folder can be written.
+    fn free_bytes(&self) -> Option<u64> {
+        let folder = std::path::absolute(&self.folder).ok()?;
+        let existing = folder.ancestors().find(|path| path.exists()).filter(|path| path.is_dir())?;
+        rustix::fs::access(existing, rustix::fs::Access::WRITE_OK).ok()?;
+        rustix::fs::statvfs(existing).ok().map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize))
+    }
+
+    /// Whether its disk could hold this much, once old entries and drafts are gone.
     pub(crate) fn has_room_for(&self, bytes: u64) -> bool {
-        let folder = std::path::absolute(&self.folder).unwrap_or_default();
-        let existing = folder.ancestors().find(|path| path.exists());
-        let writable =
-            existing.filter(|path| path.is_dir() && rustix::fs::access(*path, rustix::fs::Access::WRITE_OK).is_ok());
-        let free = writable
-            .and_then(|path| rustix::fs::statvfs(path).ok())
-            .map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize));
-        free.is_some_and(|free| free.saturating_add(self.entries().iter().map(|entry| entry.bytes).sum()) >= bytes)
+        let sizes =
+            [ENTRY, DRAFT].into_iter().flat_map(|ending| self.files(ending)).filter_map(|path| path.metadata().ok());
+        self.free_bytes().is_some_and(|free| sizes.fold(free, |free, file| free.saturating_add(file.len())) >= bytes)
     }
 
     /// `identity` must cover all that shapes the weights of the ranks, which take `sizes`.
@@ -154,9 +157,15 @@ impl Slot<'_> {
         let is_sibling = |entry: &CacheEntry| {
             entry.path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(&self.family))
         };
-        let mut total = self.all_ranks;
-        for entry in self.cache.entries().into_iter().filter(|entry| !is_sibling(entry)) {
-            if entry.label != self.label && total + entry.bytes <= self.cache.limit {
+        let others: Vec<_> = self.cache.entries().into_iter().filter(|entry| !is_sibling(entry)).collect();
+        let on_disk = others
+            .iter()
+            .fold(self.cache.free_bytes().unwrap_or(u64::MAX), |room, entry| room.saturating_add(entry.bytes));
+        // Where even an empty cache would not make room on the disk, the others may as well stay.
+        let (mut total, limit) =
+            (self.all_ranks, if on_disk < self.bytes { self.cache.limit } else { self.cache.limit.min(on_disk) });
+        for entry in others {
+            if entry.label != self.label && total + entry.bytes <= limit {
                 total += entry.bytes;
             } else {
                 fs::remove_file(entry.path).ok();

@@ -103,17 +103,22 @@ proptest! {
         model in select(models()), level in select(Level::available()),
         method in select(vec![None, None, Some("int8"), Some("int4")]), kv_cache_dtype in select(vec![Float::Bf16, Float::E4m3]),
         ranks in select(vec![1, 1, 1, 2, 4]),
-        jobs in prop::collection::vec(job(), 2..7), chunk in select(vec![1, 13, 64, 512]), threads in 1..4usize, tight: bool, guessing: bool,
+        jobs in prop::collection::vec(job(), 2..7), chunk in select(vec![1, 13, 64, 512]), threads in 1..4usize, tight: bool, guessing: bool, paced: bool,
     ) {
         let folder = folder(&model);
         let quantization = method.filter(|_| model.get("quantization_config").is_none()).map(String::from);
         let options = Options { level: Some(level), quantization, kv_cache_dtype, ..options(&folder) };
         let expected = alone(&options, &jobs);
+        // A stream beside them has their prompts cut to the measured pace.
+        let stream = Params { stream: true, n: Some(2), ignore_eos: true, max_tokens: Some(40), ..Params::default() };
         let options = Options { max_num_batched_tokens: chunk, threads: Some(threads), tensor_parallel_size: ranks, speculation: lookup().filter(|_| guessing), ..options };
         let engine = if tight { tightest(&options) } else { Engine::start(options).unwrap() };
         // The second round finds the first one's prefixes.
         for _ in 0..2 {
-            prop_assert!(results(run(&engine, &jobs)) == expected);
+            let mut company = jobs.clone();
+            company.splice(0..0, paced.then(|| (vec![9], stream.clone())));
+            let outputs = run(&engine, &company).into_iter().filter(|output| !paced || output.index >= 2);
+            prop_assert!(results(outputs.collect()) == expected);
         }
         prop_assert_eq!(engine.stats().used_blocks, 0);
     }

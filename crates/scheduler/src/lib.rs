@@ -154,12 +154,14 @@ impl Scheduler {
         }
         let mut next = 0;
         while let Some(&id) = self.running.get(next) {
-            let count = self.sequences[&id].gap().min(step.room());
+            // One that is computed again from its start leaves a token for each that comes after it.
+            let others = self.running.len() - next - 1;
+            let count = self.sequences[&id].gap().min(step.room().saturating_sub(others).max(1)).min(step.room());
             if self.sequences[&id].blocks_wanted(count) > self.pool.free() {
                 self.preempt_newest();
             } else {
                 // A guess may not take the tokens or the blocks that the requests after it need.
-                let (sequence, others) = (&self.sequences[&id], self.running.len() - next - 1);
+                let sequence = &self.sequences[&id];
                 let is_decoding = count == 1 && sequence.gap() == 1 && sequence.wanted_from == sequence.computed;
                 let mut guess = if is_decoding {
                     guess(id, &sequence.tokens, step.room().saturating_sub(1 + others))

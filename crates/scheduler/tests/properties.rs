@@ -173,3 +173,14 @@ fn a_windowed_layer_frees_what_it_cannot_see() {
     (0..100).for_each(|_| drop(scheduler.schedule(usize::MAX, |_, _, _| Vec::new())));
     assert_eq!(scheduler.stats().used_blocks, 100 + 3);
 }
+
+#[test]
+fn a_request_that_starts_again_does_not_stop_the_others() {
+    let mut scheduler = scheduler(&[None], 512);
+    [300, 5].into_iter().zip(0..).for_each(|(len, id)| scheduler.add(id, request(len)));
+    scheduler.schedule(usize::MAX, |_, _, _| Vec::new());
+    scheduler.append(0, 9, 1);
+    scheduler.append(1, 9, 0);
+    let step = scheduler.schedule(40, |_, _, _| Vec::new());
+    assert_eq!(step.batch.slices.iter().map(|slice| (slice.start, slice.len)).collect::<Vec<_>>(), [(0, 39), (5, 1)]);
+}

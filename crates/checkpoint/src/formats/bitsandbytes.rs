@@ -75,9 +75,9 @@ fn read_codebook(module: &Module, state: Tensor) -> Result<Quantized> {
         ]),
         _ => None,
     };
-    // Blocks run on from one row into the next. Devices follow that for the usual size; for others, scales are repeated.
-    let runs_on = block == 64 && inputs > block && inputs % block != 0;
-    let (group, all) = (if runs_on { block } else { block.min(1 << inputs.trailing_zeros()) }, OnceLock::new());
+    // Blocks run on from one row into the next. Devices follow that in steps of 64; smaller blocks repeat their scales.
+    let runs_on = block >= 64 && inputs > 64 && inputs % 64 != 0;
+    let (group, all) = (if runs_on { 64 } else { block.min(1 << inputs.trailing_zeros()) }, OnceLock::new());
     let count = inputs.div_ceil(group) + usize::from(runs_on);
     let scales: Rows<f32> = Box::new(move |rows| {
         let all = all

@@ -1,5 +1,7 @@
 //! Changes to the flags that would make a plan fit. None is offered until it has been planned.
 
+use std::collections::HashSet;
+
 use ops::Float;
 use plan::{Memory, Plan};
 
@@ -7,7 +9,7 @@ use super::Planner;
 use crate::{Device, Options};
 
 /// The context that remedies make room for when the user has asked for none.
-const MODEST_LENGTH: usize = 4096;
+pub const MODEST_LENGTH: usize = 4096;
 
 #[derive(Clone, Copy)]
 enum Change {
@@ -122,14 +124,20 @@ impl Search<'_> {
                 .into_iter()
                 .find(|&last| self.verified(&[changes, &[last]].concat()).is_some());
             let lasts = last.into_iter().chain((plan.longest > 0).then_some(Change::Length(plan.longest)));
-            return lasts.filter_map(|last| self.verified(&[changes, &[last]].concat())).collect();
+            return lasts.filter_map(|last| self.pruned([changes, &[last]].concat())).collect();
         };
-        let mut needed = changes[..count].to_vec();
-        for at in (0..count).rev() {
-            let without = [&needed[..at], &needed[at + 1..]].concat();
-            needed = if self.verified(&without).is_some() { without } else { needed };
+        Vec::from_iter(self.pruned(changes[..count].to_vec()))
+    }
+
+    /// Leaves out the changes that the others make needless.
+    fn pruned(&self, mut changes: Vec<Change>) -> Option<String> {
+        for at in (0..changes.len()).rev() {
+            let without = [&changes[..at], &changes[at + 1..]].concat();
+            if self.verified(&without).is_some() {
+                changes = without;
+            }
         }
-        Vec::from_iter(self.verified(&needed))
+        self.verified(&changes)
     }
 }
 
@@ -160,12 +168,10 @@ impl Planner {
                 &listed.map(Change::Ranks).iter().chain(smaller.iter().filter(is_new)).copied().collect::<Vec<_>>(),
             );
         }
-        remedies.splice(0..0, (plan.longest > 0).then(|| search.verified(&[Change::Length(plan.longest)])).flatten());
-        for remedy in search.more_memory(&plan).iter().filter_map(first_that_fits) {
-            if !remedies.contains(&remedy) {
-                remedies.push(remedy);
-            }
-        }
-        remedies
+        let shorter = (plan.longest > 0).then(|| search.verified(&[Change::Length(plan.longest)])).flatten();
+        let more_memory = search.more_memory(&plan);
+        let mut seen = HashSet::new();
+        let all = shorter.into_iter().chain(remedies).chain(more_memory.iter().filter_map(first_that_fits));
+        all.filter(|remedy| seen.insert(remedy.clone())).collect()
     }
 }

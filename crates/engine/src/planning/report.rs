@@ -8,6 +8,7 @@ use plan::{Memory, Plan, RankPlan};
 use serde_json::{Value, json};
 
 use super::Host;
+use super::remedies::MODEST_LENGTH;
 use crate::findings::{Findings, Severity};
 use crate::model::Model;
 use crate::{Device, Options};
@@ -146,10 +147,13 @@ impl PlanReport {
                 }
             }
         }
-        text += match self.remedies.len() {
-            0 => "\nNone of the changes tried makes it fit: it needs more memory, or a smaller checkpoint.",
-            1 => "\nIt fits with:",
-            _ => "\nIt fits with any one of:",
+        let is_shortened = self.options.max_model_len.is_none() && *length > MODEST_LENGTH;
+        let at =
+            if is_shortened { format!(", at a context of {MODEST_LENGTH} tokens or more,") } else { String::new() };
+        text += &match self.remedies.len() {
+            0 => "\nNone of the changes tried makes it fit: it needs more memory, or a smaller checkpoint.".into(),
+            1 => format!("\nIt fits{at} with:"),
+            _ => format!("\nIt fits{at} with any one of:"),
         };
         Error::new("does-not-fit", self.remedies.iter().fold(text, |text, flags| text + "\n  " + flags))
     }
