@@ -45,36 +45,17 @@ impl Load<'_> {
     fn shard(&self, rank: Rank, cpus: Vec<usize>) -> Result<Shard> {
         cpu::pin_thread(&cpus);
         let (Self { model, host, options, report, .. }, plan) = (self, &self.report.plan);
-        let (bytes, identity) = (plan.ranks[rank.index].packed_bytes, self.identity());
+        let sizes: Vec<_> = plan.ranks.iter().map(|rank| rank.packed_bytes).collect();
         // Other weights pack about as fast as a cached copy reads.
         let cache = options.weight_cache.as_ref().filter(|_| model.on_load.is_some() || report.is_mapped());
-        let mut slot = cache.zip(identity.as_ref()).map(|(cache, identity)| {
-            let (method, sizes) = (
-                options.quantization.as_deref().unwrap_or("as stored"),
-                plan.ranks.iter().map(|rank| rank.packed_bytes),
-            );
-            // An entry with the same label is for an older state of the same files, and is replaced.
-            let mut settings = DefaultHasher::new();
-            (
-                std::path::absolute(&options.model).ok(),
-                &options.hub.revision,
-                options.dtype,
-                options.hf_overrides.entries(),
-            )
-                .hash(&mut settings);
-            let Rank { index, count } = rank;
-            let label = format!(
-                "{} ({method}, rank {index} of {count}, {}) {:04x}",
-                options.model,
-                host.level.name(),
-                settings.finish() as u16
-            );
-            cache.slot(identity, label, &sizes.collect::<Vec<_>>(), rank.index)
-        });
+        let identity = cache.and_then(|_| self.identity());
+        let mut slot = cache
+            .zip(identity.as_ref())
+            .map(|(cache, identity)| cache.slot(identity, self.label(rank), &sizes, rank.index));
         let arena = match (slot.as_ref().and_then(|slot| slot.restore(report.is_mapped())), &mut slot) {
             (Some(arena), _) => arena,
             (None, Some(slot)) if report.is_mapped() => slot.map_new()?,
-            (None, _) => Arena::new(bytes)?,
+            (None, _) => Arena::new(sizes[rank.index])?,
         };
         let shared = self.peers.clone().map(|peers| (rank, peers));
         let settings =
@@ -87,6 +68,15 @@ impl Load<'_> {
             slot.store(backend.weights());
         }
         Ok(Shard { backend, decoder, layers: model.architecture.layer_count(), logit_rows: plan.step.logit_rows, cpus })
+    }
+
+    /// An entry with the same label is for an older state of the same files, and is replaced.
+    fn label(&self, Rank { index, count }: Rank) -> String {
+        let Options { model, hub, dtype, hf_overrides, quantization, .. } = self.options;
+        let mut settings = DefaultHasher::new();
+        (std::path::absolute(model).ok(), &hub.revision, dtype, hf_overrides.entries()).hash(&mut settings);
+        let (method, level) = (quantization.as_deref().unwrap_or("as stored"), self.host.level.name());
+        format!("{model} ({method}, rank {index} of {count}, {level}) {:04x}", settings.finish() as u16)
     }
 
     /// All that shapes the ranks' packed weights. Dummy weights have none.

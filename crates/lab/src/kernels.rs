@@ -4,16 +4,13 @@ use std::fmt;
 use std::time::Instant;
 
 use cpu::{Arena, Ceilings, Cpu, CpuFootprint, Level, Probe, Settings};
-use ops::{Backend, Combine, Device, Float, Footprint, Form, Part, Projection, Result, Stored, WeightSpec, Zero, bail};
+use ops::{Backend, Combine, Device, Float, Footprint, Form, Part, Projection, Result, Stored, WeightSpec, bail};
 
 /// For each form, so that a weight has left the caches before its next turn.
 const COLD_BYTES: u64 = 192 << 20;
 /// One timing stops after about this many multiplications, if it has not run out of weights.
 const PRODUCTS: usize = 1 << 34;
 const WHOLE_ROW: usize = usize::MAX;
-const fn with_zeros(bits: u8) -> Form {
-    Form::Affine { bits, zero: Zero::PerGroup, offset: false }
-}
 
 const FORMS: &[(&str, Form, usize, Float)] = &[
     ("bf16", Form::Dense(Float::Bf16), WHOLE_ROW, Float::F32),
@@ -26,7 +23,7 @@ const FORMS: &[(&str, Form, usize, Float)] = &[
     ("codebook by 64 (nf4)", Form::Codebook, 64, Float::F32),
     ("codebook by 16 (NVFP4)", Form::Codebook, 16, Float::E4m3),
     ("int4 by 128 (GPTQ, W4A16)", Form::symmetric(4), 128, Float::F16),
-    ("int4 by 128, zeros (AWQ)", with_zeros(4), 128, Float::F16),
+    ("int4 by 128, zeros (AWQ)", Form::with_zeros(4), 128, Float::F16),
 ];
 
 pub struct KernelBench {

@@ -30,6 +30,11 @@ impl Form {
         Self::Affine { bits, zero: Zero::Fixed(1 << (bits - 1)), offset: false }
     }
 
+    /// Integers with a zero for each group.
+    pub const fn with_zeros(bits: u8) -> Self {
+        Self::Affine { bits, zero: Zero::PerGroup, offset: false }
+    }
+
     pub const fn bits(self) -> usize {
         match self {
             Self::Dense(float) => float.bytes() * 8,

@@ -1,6 +1,6 @@
 //! AutoAWQ's GEMM layout: four-bit codes packed along the outputs, in an interleaved order.
 
-use ops::{Float, Form, Result, Stored, Zero};
+use ops::{Float, Form, Result, Stored};
 
 use super::quantized::{Quantized, Rows, Scales};
 use super::{Format, Module, Scheme, declared_group};
@@ -14,7 +14,7 @@ const NIBBLES: [usize; 8] = [0, 4, 1, 5, 2, 6, 3, 7];
 
 fn declared(config: &Config, _module: &str) -> Result<Scheme> {
     let group = declared_group(&config.with_defaults(serde_json::json!({"group_size": 128})), "group_size")?;
-    Ok(Scheme::new(Form::Affine { bits: 4, zero: Zero::PerGroup, offset: false }, group, Float::F16))
+    Ok(Scheme::new(Form::with_zeros(4), group, Float::F16))
 }
 
 fn read(module: &Module) -> Result<Option<Stored>> {

@@ -1,8 +1,8 @@
 //! compressed-tensors, as llm-compressor writes it: plain int8, packed integers and NVFP4.
 
-use ops::{Float, Form, Result, Stored, Zero, bail};
+use ops::{Float, Form, Result, Stored, bail};
 
-use super::quantized::{Grid, Quantized, Rows, Scales, gather, packed_rows, plain_integers, shifted};
+use super::quantized::{Grid, Quantized, Rows, Scales, gather, packed_rows, plain_integers, shifted, words};
 use super::{Format, Module, Scheme, declared_group};
 use crate::Config;
 use crate::declared::matches_module;
@@ -33,7 +33,7 @@ fn declared(config: &Config, module: &str) -> Result<Scheme> {
         (4, true, _) => return Ok(Scheme::new(Form::Codebook, group, Float::E4m3)),
         (8, true, _) => Form::Fp8,
         (bits @ (4 | 8), false, true) => Form::symmetric(bits as u8),
-        (bits @ (4 | 8), false, false) => Form::Affine { bits: bits as u8, zero: Zero::PerGroup, offset: false },
+        (bits @ (4 | 8), false, false) => Form::with_zeros(bits as u8),
         _ => return Err(weights.invalid("num_bits", "4 or 8")),
     };
     let permuted = weights.raw("actorder").is_some_and(|order| order == "group" || order == true);
@@ -76,7 +76,6 @@ fn packed_integers(
     zeros: Option<Tensor>,
     declared: Option<Scheme>,
 ) -> Result<Quantized> {
-    let words = |count: usize, bits: u8| (count * usize::from(bits)).div_ceil(32);
     let bits = match [4, 8].into_iter().find(|&bits| codes.shape.last() == Some(&words(module.inputs, bits))) {
         Some(bits) => bits,
         None if declared.is_none() => return Err(module.unknown()),

@@ -1,8 +1,8 @@
 //! GPTQ: codes of four or eight bits packed along the inputs, which may be quantized out of order.
 
-use ops::{Float, Form, Result, Stored, Zero};
+use ops::{Float, Form, Result, Stored};
 
-use super::quantized::{Quantized, Rows, Scales, trim, unpack};
+use super::quantized::{Quantized, Rows, Scales, trim, unpack, words};
 use super::{Format, Module, Scheme, declared_group};
 use crate::Config;
 use crate::tensor::{Dtype, Tensor};
@@ -13,11 +13,7 @@ fn declared(config: &Config, _module: &str) -> Result<Scheme> {
     let bits = Some(config.or("bits", 4usize)? as u8)
         .filter(|bits| matches!(bits, 4 | 8))
         .ok_or_else(|| config.invalid("bits", "4 or 8"))?;
-    let form = if config.or("sym", true)? {
-        Form::symmetric(bits)
-    } else {
-        Form::Affine { bits, zero: Zero::PerGroup, offset: false }
-    };
+    let form = if config.or("sym", true)? { Form::symmetric(bits) } else { Form::with_zeros(bits) };
     Ok(Scheme {
         permuted: config.or("desc_act", false)?,
         ..Scheme::new(form, declared_group(config, "group_size")?, Float::F16)
@@ -34,7 +30,6 @@ fn read(module: &Module) -> Result<Option<Stored>> {
     if matches!(&*version, "marlin" | "bitblas") {
         return Err(module.unsupported(format_args!("GPTQ's {version} layout")));
     }
-    let words = |count: usize, bits: u8| (count * usize::from(bits)).div_ceil(32);
     let bits = match (2..=8)
         .rev()
         .filter(|&bits| codes.shape.first() == Some(&words(inputs, bits)))

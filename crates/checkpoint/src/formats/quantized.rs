@@ -128,6 +128,11 @@ pub fn gather<T: Copy + Default>(rows: &Range<usize>, columns: usize, value: imp
     values
 }
 
+/// The 32-bit words that `count` codes of `bits` bits are packed into.
+pub fn words(count: usize, bits: u8) -> usize {
+    (count * usize::from(bits)).div_ceil(32)
+}
+
 /// Splits bytes into codes of `bits` bits, the lowest first.
 pub fn unpack(bytes: Vec<u8>, bits: u8) -> Vec<u8> {
     if bits == 8 { bytes } else { bytes.iter().map(|byte| [byte & 15, byte >> 4]).collect::<Vec<_>>().into_flattened() }
@@ -162,11 +167,7 @@ impl Quantized {
 
     /// Unsigned codes, around their midpoint unless there are `zeros`.
     pub fn integers(bits: u8, codes: Rows<u8>, scales: Scales, zeros: Option<Rows<u8>>) -> Self {
-        let form = if zeros.is_some() {
-            Form::Affine { bits, zero: Zero::PerGroup, offset: false }
-        } else {
-            Form::symmetric(bits)
-        };
+        let form = if zeros.is_some() { Form::with_zeros(bits) } else { Form::symmetric(bits) };
         Self { zeros, ..Self::new(form, codes, scales) }
     }
 

@@ -1,6 +1,6 @@
 //! Rewrites a command line into the one spelling that `clap` is given.
 
-use clap::Command;
+use clap::{Arg, Command};
 use serde_json::{Map, Value};
 
 use super::compat;
@@ -22,11 +22,9 @@ pub fn normalize(command: &Command, words: &[String]) -> Result<Vec<String>, Str
         let (name, keys) = name.split_once('.').map_or((name, None), |(name, keys)| (name, Some(keys)));
         let name = full_name(command, &name.replace('_', "-"))?;
         // A switch that is off by default has no negative of its own, so its negative takes it back.
-        let find = |name: &str| command.get_arguments().find(|argument| argument.get_long() == Some(name));
-        if let Some(on) = name
-            .strip_prefix("no-")
-            .filter(|on| find(&name).is_none() && find(on).is_some_and(|on| !on.get_action().takes_values()))
-        {
+        if let Some(on) = name.strip_prefix("no-").filter(|on| {
+            find(command, &name).is_none() && find(command, on).is_some_and(|on| !on.get_action().takes_values())
+        }) {
             [&mut plain, &mut from_file]
                 .into_iter()
                 .for_each(|words: &mut Vec<String>| words.retain(|word| *word != format!("--{on}")));
@@ -50,6 +48,10 @@ pub fn normalize(command: &Command, words: &[String]) -> Result<Vec<String>, Str
         .into_iter()
         .map(|word| word.strip_prefix("--model=").map_or(word.clone(), |model| format!("--configured-model={model}")));
     Ok(from_file.chain(plain).chain(literal.iter().cloned()).collect())
+}
+
+fn find<'a>(command: &'a Command, name: &str) -> Option<&'a Arg> {
+    command.get_arguments().find(|argument| argument.get_long() == Some(name))
 }
 
 fn set_nested(object: &mut Value, keys: &str, value: String) {
@@ -117,8 +119,7 @@ fn read_config(command: &Command, path: &str) -> Result<Vec<String>, String> {
     let mut words = Vec::new();
     for (key, value) in entries.unwrap_or_default() {
         let name = full_name(command, &key.trim_start_matches('-').replace('_', "-"))?;
-        let find = |name: &str| command.get_arguments().find(|argument| argument.get_long() == Some(name));
-        let argument = find(&name)
+        let argument = find(command, &name)
             .filter(|_| name != "config")
             .ok_or(format!("{path} sets {key:?}, which is not a flag of this command"))?;
         let is_switch = !argument.get_action().takes_values()
@@ -134,7 +135,7 @@ fn read_config(command: &Command, path: &str) -> Result<Vec<String>, String> {
             Value::Null => {}
             Value::Bool(true) if is_switch => words.push(format!("--{name}")),
             Value::Bool(false) if is_switch => {
-                words.extend(find(&format!("no-{name}")).map(|_| format!("--no-{name}")))
+                words.extend(find(command, &format!("no-{name}")).map(|_| format!("--no-{name}")))
             }
             Value::Array(items) => words.extend(items.iter().map(word)),
             value => words.push(word(&value)),
