@@ -2,7 +2,7 @@ import json
 import re
 
 import pytest
-from harness import refusal, run
+from harness import BINARY, refusal, run
 
 
 def test_complete_prints_what_the_server_answers(model, server):
@@ -45,9 +45,25 @@ def test_bench_gaps_and_kernels(model):
     assert re.search(r"\(AWQ\) +\d+ +\d+% +\d+ +\d+%\n$", printed)
 
 
+def test_bench_race(model, tmp_path):
+    serve = f"'{BINARY}' serve '{model}' --port {{port}}"
+    flags = ["--workloads", "2x9:3,1x4:2", "--rounds", 1, "--vocabulary", 200, "--output-json", tmp_path / "out.json"]
+    printed = run("bench", "race", f"plain={serve}", f"small={serve} -q int8", *flags).stdout
+    assert re.search(r"\n2x9:3 +plain +[\d.]+ +[\d.]+ s +[\d.]+ MiB +[\d.]+\n2x9:3 +small ", printed)
+    first = json.loads((tmp_path / "out.json").read_text())["workloads"][0]
+    plain, small = (server["tokens_per_second"] for server in first["servers"])
+    assert first["ratio"] == pytest.approx(plain / small)
+    assert "neither a folder" in refusal("bench", "race", f"lost='{BINARY}' serve ./nowhere --port {{port}}")
+    assert "maximum context length" in refusal("bench", "race", f"short={serve} --max-model-len 8", *flags)
+    assert "{port}" in run("bench", "race", "nameless", status=2).stderr
+
+
 def test_speculation_changes_no_text(model):
     words = ["complete", model, "abcabcab", "--temperature", 0]
     assert run(*words, "-sc", '{"method": "ngram"}').stdout == run(*words).stdout
+    assert run(*words, "--speculative-config.model", model).stdout == run(*words).stdout
+    assert "the draft model of --speculative-config" in refusal(*words, "--speculative-config.model", "./nowhere")
+    assert "for the draft model" in run("plan", model, "--speculative-config.model", model).stdout
     assert "has no effect" in run(*words, "--speculative-config.method", "eagle").stderr
 
 

@@ -8,7 +8,7 @@ use ops::{
     Attention, Backend, Batch, CacheSpec, Device, Experts, Norm, Pick, Picked, Projection, Rank, Result, Rope, Stored,
 };
 
-use crate::attention::Layer;
+use crate::attention::{Layer, partial_bytes};
 use crate::cache::Cache;
 use crate::experts::{Assigned, route};
 use crate::input::{self, Input};
@@ -34,6 +34,7 @@ pub struct Cpu {
     workers: Workers,
     weights: Arena,
     prepared: Mapping,
+    partials: Mapping,
     cache: Option<Cache>,
     assigned: Vec<Assigned>,
     exchanges: usize,
@@ -42,11 +43,17 @@ pub struct Cpu {
 impl Cpu {
     pub fn new(settings: Settings, weights: Arena) -> Result<Self> {
         let (workers, prepared) = (Workers::new(settings.level, settings.threads)?, Mapping::new(0)?);
-        Ok(Self { settings, workers, weights, prepared, cache: None, assigned: Vec::new(), exchanges: 0 })
+        let partials = Mapping::new(partial_bytes(settings.threads))?;
+        Ok(Self { settings, workers, weights, prepared, partials, cache: None, assigned: Vec::new(), exchanges: 0 })
     }
 
     pub fn weights(&self) -> &Arena {
         &self.weights
+    }
+
+    /// Ends its own threads. The two back ends then run their parallel loops one at a time.
+    pub fn use_threads_of(&mut self, other: &Self) {
+        self.workers.use_threads_of(&other.workers);
     }
 
     fn exchange(&mut self, tensor: &mut Tensor, owned: impl Fn(usize) -> Range<usize>) {
@@ -68,10 +75,10 @@ impl Cpu {
 
     /// Calls `run` on each row of `out`, with `lines` vectors of space.
     fn for_each_row(&mut self, out: &mut Tensor, lines: usize, run: impl Fn(usize, &mut [f32], &mut [f32]) + Sync) {
-        let (rows, columns, stride, out) = (out.rows, out.columns, out.stride(), out.disjoint());
+        let (rows, columns, out) = (out.rows, out.columns, out.shared_rows());
         self.workers.for_each_row(rows, lines, |row, space| {
             // SAFETY: each row is given to one task.
-            run(row, unsafe { out.slice(row * stride, columns) }, cast_slice_mut(space));
+            run(row, unsafe { out.slice(row, 0, columns) }, cast_slice_mut(space));
         });
     }
 }
@@ -174,7 +181,7 @@ impl Backend for Cpu {
             Layer::new(attention, self.cache.as_ref().expect("the cache is created before any step"), self.rank());
         out.reshape(qkv.rows, attention.heads.query * attention.heads.dim);
         layer.store(&mut self.workers, batch, angles, qkv);
-        let columns = layer.attend(&mut self.workers, batch, qkv, out);
+        let columns = layer.attend(&mut self.workers, batch, qkv, &mut self.partials, out);
         self.exchange(out, |_| columns.clone());
     }
 
@@ -205,12 +212,11 @@ impl Backend for Cpu {
     }
 
     fn sample(&mut self, logits: &mut Tensor, picks: &[Pick]) -> Vec<Option<Picked>> {
-        let (level, vocabulary, stride, logits) =
-            (self.settings.level, logits.columns, logits.stride(), logits.disjoint());
+        let (level, vocabulary, logits) = (self.settings.level, logits.columns, logits.shared_rows());
         let picked: Vec<_> = picks.iter().map(|_| OnceLock::new()).collect();
         self.workers.for_each(picks.len(), sample::space_lines(vocabulary), |index, space| {
             // SAFETY: each row is given to one task, and rows are padded to whole vectors.
-            let row = unsafe { logits.slice(index * stride, vocabulary.next_multiple_of(LANES)) };
+            let row = unsafe { logits.slice(index, 0, vocabulary.next_multiple_of(LANES)) };
             row[vocabulary..].fill(f32::NEG_INFINITY);
             let row = cast_slice_mut(row);
             picked[index].get_or_init(

@@ -38,6 +38,7 @@ impl Footprint for CpuFootprint {
         let lines =
             project::SPACE_LINES.max(attention::space_lines(cache.head_dim)).max(sample::space_lines(vocabulary));
         let exchange = if self.ranks > 1 { (2 * largest_tensor).div_ceil(self.ranks as u64) } else { 0 };
-        (self.threads * (lines * LINE + THREAD_BYTES) + HUGE_PAGE) as u64 + exchange
+        (self.threads * (lines * LINE + THREAD_BYTES) + attention::partial_bytes(self.threads) + HUGE_PAGE) as u64
+            + exchange
     }
 }

@@ -91,6 +91,23 @@ impl<'a, T> Disjoint<'a, T> {
     }
 }
 
+/// A tensor that the tasks of one parallel loop write to, each in its own places.
+pub struct SharedRows<'a> {
+    values: Disjoint<'a, f32>,
+    pub stride: usize,
+}
+
+impl SharedRows<'_> {
+    /// # Safety
+    /// No two slices that are alive together may overlap.
+    #[inline(always)]
+    #[allow(clippy::mut_from_ref)]
+    pub unsafe fn slice(&self, row: usize, column: usize, len: usize) -> &mut [f32] {
+        // SAFETY: the caller's promise.
+        unsafe { self.values.slice(row * self.stride + column, len) }
+    }
+}
+
 pub struct Tensor {
     memory: Mapping,
     pub(crate) rows: usize,
@@ -120,8 +137,8 @@ impl Tensor {
         Self::stride_for(self.columns)
     }
 
-    pub(crate) fn disjoint(&mut self) -> Disjoint<'_, f32> {
-        Disjoint::new(bytemuck::cast_slice_mut(self.memory.bytes_mut()))
+    pub(crate) fn shared_rows(&mut self) -> SharedRows<'_> {
+        SharedRows { stride: self.stride(), values: Disjoint::new(bytemuck::cast_slice_mut(self.memory.bytes_mut())) }
     }
 
     /// Sets the shape and the values, row after row.

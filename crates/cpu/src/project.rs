@@ -7,7 +7,7 @@ use ops::{Activation, Combine};
 use crate::blocks::{BLOCK_LINES, Task};
 use crate::input::{self, Input};
 use crate::level::with_simd;
-use crate::memory::{Disjoint, Tensor};
+use crate::memory::{SharedRows, Tensor};
 use crate::packed::Packed;
 use crate::rowwise::activate;
 use crate::simd::{LANES, Simd, prefetch};
@@ -51,8 +51,7 @@ enum Finish {
 /// One parallel loop over parts that share their activations.
 struct Product<'a> {
     prepared: &'a [u8],
-    out: Disjoint<'a, f32>,
-    out_stride: usize,
+    out: SharedRows<'a>,
     wide: bool,
 }
 
@@ -89,7 +88,7 @@ fn multiply<S: Simd>(
     let wide = plenty && (out.rows <= S::WIDE_ROWS || S::WIDE_ROWS == tile::ROWS);
     let tiles = |part: usize| strips(part).div_ceil(if wide { STRIPS } else { 1 });
     let all_tiles: usize = leaders().map(tiles).sum();
-    let product = Product { prepared, out_stride: out.stride(), out: out.disjoint(), wide };
+    let product = Product { prepared, out: out.shared_rows(), wide };
     workers.for_each(row_blocks.len() * all_tiles, SPACE_LINES, |task, space| {
         let rows = row_blocks.clone().nth(task / all_tiles).unwrap_or_default();
         let (mut leader, mut tile) = (parts.start, task % all_tiles);
@@ -161,8 +160,8 @@ impl Product<'_> {
             let lanes = LANES.min(layout.spec.outputs - strip * LANES);
             for (row, totals) in rows.clone().zip(totals.as_chunks::<STRIPS>().0) {
                 // SAFETY: these rows of this strip belong to this task alone.
-                let out = unsafe { self.out.slice(row * self.out_stride + part.column + strip * LANES, lanes) };
-                prefetch(out.as_ptr().wrapping_add(12 * self.out_stride).cast(), true);
+                let out = unsafe { self.out.slice(row, part.column + strip * LANES, lanes) };
+                prefetch(out.as_ptr().wrapping_add(12 * self.out.stride).cast(), true);
                 let value = s.fma(s.load(&totals[c].0), scale, bias);
                 let value = match finish {
                     Finish::Store => value,

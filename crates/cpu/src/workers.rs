@@ -1,6 +1,6 @@
 //! The pool's threads, each with scratch space of its own.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use bytemuck::{Pod, Zeroable};
 use ops::Result;
@@ -16,13 +16,22 @@ pub struct Line(pub [f32; LANES]);
 
 pub struct Workers {
     pub level: Level,
-    pool: Pool,
+    pool: Arc<Mutex<Pool>>,
     spaces: Vec<Padded<Mutex<Vec<Line>>>>,
 }
 
 impl Workers {
     pub fn new(level: Level, threads: usize) -> Result<Self> {
-        Ok(Self { level, pool: Pool::new(threads)?, spaces: (0..threads).map(|_| Padded::default()).collect() })
+        Ok(Self {
+            level,
+            pool: Arc::new(Pool::new(threads)?.into()),
+            spaces: (0..threads).map(|_| Padded::default()).collect(),
+        })
+    }
+
+    pub fn use_threads_of(&mut self, other: &Self) {
+        self.pool = other.pool.clone();
+        self.spaces.resize_with(other.threads(), Padded::default);
     }
 
     pub fn threads(&self) -> usize {
@@ -32,7 +41,7 @@ impl Workers {
     /// Calls `run` with each task and `lines` vectors of space, which hold whatever an earlier task left.
     pub fn for_each(&mut self, tasks: usize, lines: usize, run: impl Fn(usize, &mut [Line]) + Sync) {
         let spaces = &self.spaces;
-        self.pool.for_each(tasks, &|task, thread| {
+        self.pool.lock().unwrap_or_else(PoisonError::into_inner).for_each(tasks, &|task, thread| {
             let mut space = spaces[thread].0.lock().unwrap_or_else(PoisonError::into_inner);
             if space.len() < lines {
                 *space = vec![Line::zeroed(); lines];

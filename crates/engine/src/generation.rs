@@ -3,11 +3,10 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use ops::{Choice, Draw, Penalties, Pick, Picked};
+use ops::{Choice, Draw, Penalties, Pick, Picked, Sampling};
 use text::{OutputText, Tokenizer};
 
 use crate::request::Rules;
-use crate::speculation::Record;
 use crate::{Finish, Output, Request};
 
 pub type Sink = Arc<dyn Fn(Output) + Send + Sync>;
@@ -18,7 +17,7 @@ pub struct Generation {
     rules: Arc<Rules>,
     /// Each token takes one number from it, however its request is scheduled.
     random: fastrand::Rng,
-    pub guesses: Record,
+
     generated: usize,
     seen: HashMap<u32, u32>,
     text: OutputText,
@@ -33,7 +32,7 @@ impl Generation {
         Self {
             prompt_len: request.prompt.len(),
             max_tokens: request.max_tokens,
-            guesses: Record::default(),
+
             random,
             generated: 0,
             seen: penalized.map(|&token| (token, 0)).collect(),
@@ -78,6 +77,25 @@ impl Generation {
             seen: &self.seen,
         };
         (self.max_tokens > 0).then_some(Pick { choice: Choice::Draw(draw), logprobs: rules.logprobs })
+    }
+
+    pub fn salt(&self) -> &str {
+        &self.rules.salt
+    }
+
+    /// Asks a draft model with `vocabulary` tokens for the likeliest that the request allows.
+    pub fn draft_pick(&self, vocabulary: u32) -> Pick<'_> {
+        let Rules { allowed, bias, sampling, .. } = &*self.rules;
+        let draw = Draw {
+            sampling: Sampling { temperature: 0.0, ..*sampling },
+            uniform: 0.0,
+            allowed: &allowed[..allowed.partition_point(|&token| token < vocabulary)],
+            banned: &[],
+            bias: if bias.iter().all(|&(token, _)| token < vocabulary) { bias } else { &[] },
+            penalties: Penalties::NONE,
+            seen: &self.seen,
+        };
+        Pick { choice: Choice::Draw(draw), logprobs: Some(0) }
     }
 
     pub fn score_prompt(&mut self, picked: Picked) {

@@ -40,6 +40,6 @@ pub use output::{Finish, Output};
 pub use planning::{PlanReport, plan};
 pub use request::{Invalid, MAX_SEQUENCES, Params, Request};
 pub use scheduler::Stats;
-pub use speculation::NgramLookup;
+pub use speculation::Speculation;
 pub use text::{Chat, Tokenizer};
 pub use weight_cache::{CacheEntry, WeightCache};

@@ -82,7 +82,8 @@ impl Model {
             .map(|stored| stored.format)
     }
 
-    fn conversion(&self, flag: Option<&str>) -> Result<Option<Quantization>> {
+    /// What `--quantization` would do to the weights as they load.
+    pub fn conversion(&self, flag: Option<&str>) -> Result<Option<Quantization>> {
         let Some(method) = flag.map(Declared::canonical) else {
             return Ok(None);
         };

@@ -2,7 +2,7 @@ use checkpoint::{Config, Declared, HubSettings, Quantization};
 use cpu::Level;
 use ops::Float;
 
-use crate::{HostMemory, NgramLookup, WeightCache};
+use crate::{HostMemory, Speculation, WeightCache};
 
 /// Which model to run, and how. Fields are named after the flags that set them.
 #[derive(Clone)]
@@ -31,7 +31,7 @@ pub struct Options {
     pub max_num_seqs: usize,
     pub max_num_batched_tokens: usize,
     pub enable_prefix_caching: bool,
-    pub speculation: Option<NgramLookup>,
+    pub speculation: Option<Speculation>,
     pub max_logprobs: usize,
     /// Seeds the requests that bring no seed.
     pub seed: Option<u64>,

@@ -76,6 +76,11 @@ impl Ranks {
         }
         Ok(ranks)
     }
+
+    /// Runs on the threads of the other's first rank, where two sets would wait for each other's cores.
+    pub fn take_turns_with(&mut self, other: &Self) {
+        self.leader.backend.use_threads_of(&other.leader.backend);
+    }
 }
 
 impl Execute for Ranks {

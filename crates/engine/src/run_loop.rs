@@ -7,16 +7,15 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
 use ops::{LengthRule, Picked};
-use scheduler::{Id, Part, Scheduler, Stats, Step};
+use plan::Plan;
+use scheduler::{Id, Limits, Part, Scheduler, Stats, Step};
 use text::Tokenizer;
 
 use crate::generation::{Generation, Sink};
 use crate::pace::Pace;
 use crate::ranks::Execute;
-use crate::{Finish, NgramLookup, Request};
-
-/// Up to about this many rows, a step costs little more than reading the weights, so guesses are nearly free.
-pub const CHEAP_ROWS: usize = 8;
+use crate::speculation::{Guesser, Stream, Verdict};
+use crate::{Finish, Options, Request};
 
 pub enum Command {
     Submit { first_id: Id, requests: Vec<Request>, sink: Sink },
@@ -25,7 +24,7 @@ pub enum Command {
 }
 
 /// The requests of one call that the scheduler has not been given yet.
-pub struct Call {
+struct Call {
     first_id: Id,
     requests: std::iter::Enumerate<std::vec::IntoIter<Request>>,
     sink: Sink,
@@ -33,20 +32,50 @@ pub struct Call {
 
 pub struct RunLoop {
     /// Calls take turns at the free places, so that a large one does not hold up all that come after it.
-    pub calls: VecDeque<Call>,
-    pub places: usize,
-    pub pace: Pace,
-    pub speculation: Option<NgramLookup>,
-    pub scheduler: Scheduler,
-    pub executor: Box<dyn Execute>,
+    calls: VecDeque<Call>,
+    places: usize,
+    pace: Pace,
+    guesser: Option<Guesser>,
+    scheduler: Scheduler,
+    executor: Box<dyn Execute>,
     pub tokenizer: Option<Arc<Tokenizer>>,
-    pub length_rule: LengthRule,
-    pub seeds: fastrand::Rng,
-    pub generations: HashMap<Id, Generation>,
+    length_rule: LengthRule,
+    seeds: fastrand::Rng,
+    generations: HashMap<Id, Generation>,
     pub stats: Arc<Mutex<Stats>>,
 }
 
 impl RunLoop {
+    pub fn new(
+        options: &Options,
+        plan: &Plan,
+        executor: Box<dyn Execute>,
+        guesser: Option<Guesser>,
+        tokenizer: Option<Arc<Tokenizer>>,
+        length_rule: LengthRule,
+    ) -> Self {
+        let limits = Limits {
+            step_tokens: plan.step.rows,
+            sequences: options.max_num_seqs,
+            blocks: plan.blocks,
+            groups: plan.ranks[0].cache.groups.clone(),
+            prefix_caching: options.enable_prefix_caching,
+        };
+        Self {
+            calls: VecDeque::new(),
+            places: options.max_num_seqs,
+            pace: Pace::default(),
+            guesser,
+            scheduler: Scheduler::new(limits),
+            executor,
+            tokenizer,
+            length_rule,
+            seeds: options.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed),
+            generations: HashMap::new(),
+            stats: Arc::default(),
+        }
+    }
+
     pub fn run(mut self, commands: &Receiver<Command>) {
         self.executor.enter();
         loop {
@@ -101,6 +130,7 @@ impl RunLoop {
 
     fn remove(&mut self, id: Id) -> Option<Generation> {
         self.scheduler.remove(id);
+        self.guesser.iter_mut().for_each(|guesser| guesser.forget(id));
         self.generations.remove(&id)
     }
 
@@ -114,17 +144,20 @@ impl RunLoop {
 
     fn schedule(&mut self) -> Step {
         self.fill_places();
-        let Self { scheduler, generations, speculation, length_rule, .. } = self;
+        let Self { scheduler, generations, guesser, length_rule, .. } = self;
         let decoding = generations.values().filter(|generation| generation.is_decoding()).count();
         let is_watched = generations.values().any(Generation::is_streaming);
         let budget = if is_watched { decoding.saturating_add(self.pace.prompt_tokens()) } else { usize::MAX };
-        let share = (CHEAP_ROWS / generations.len().max(1)).saturating_sub(1);
+        // A step with a prompt in it has no cheap rows.
+        let mut guesses =
+            guesser.as_mut().filter(|_| decoding == generations.len()).map_or_else(HashMap::new, |guesser| {
+                let stream = |(&id, generation)| Stream { id, tokens: scheduler.tokens(id), generation };
+                guesser.guess(&generations.iter().map(stream).collect::<Vec<_>>())
+            });
         scheduler.schedule(budget, |id, tokens, room| {
-            let Some((lookup, generation)) = speculation.as_ref().zip(generations.get_mut(&id)) else {
-                return Vec::new();
-            };
-            let guess = lookup.guess(tokens, share.min(room).min(generation.room_to_guess()), &mut generation.guesses);
-            let rope = |more: usize| length_rule.rope_length(generation.prompt_len, tokens.len() + more);
+            let mut guess = guesses.remove(&id).unwrap_or_default();
+            guess.truncate(room);
+            let rope = |more: usize| length_rule.rope_length(generations[&id].prompt_len, tokens.len() + more);
             if rope(guess.len()) == rope(0) { guess } else { Vec::new() }
         })
     }
@@ -151,19 +184,30 @@ impl RunLoop {
         let lens = parts.iter().zip(&batch.slices).map(|(part, slice)| slice.len - part.guess.len());
         let (prompt_tokens, began) = (lens.filter(|&len| len > 1).sum(), Instant::now());
         let picked = self.executor.execute(batch, rows, &picks);
-        self.pace.note(prompt_tokens, began.elapsed());
-        let mut picked = picked.into_iter();
+        let time = began.elapsed();
+        self.pace.note(prompt_tokens, time);
+        let (mut picked, mut verdicts) = (picked.into_iter(), Vec::new());
         for (part, count) in parts.iter().zip(counts) {
-            if let Some(finish) = self.update(part, picked.by_ref().take(count).collect()) {
+            let mut verdict = Verdict { id: part.id, guessed: part.guess.len(), right: 0 };
+            if let Some(finish) = self.update(part, picked.by_ref().take(count).collect(), &mut verdict.right) {
                 self.finish(part.id, finish);
             }
+            verdicts.push(verdict);
+        }
+        if let Some(guesser) = self.guesser.as_mut().filter(|_| prompt_tokens == 0) {
+            guesser.note(time.as_secs_f64(), &verdicts);
         }
     }
 
-    /// Takes one request's picks, as far as its guess was right.
-    fn update(&mut self, Part { id, wanted, guess }: &Part, picked: Vec<Option<Picked>>) -> Option<Finish> {
+    /// Takes one request's picks, as far as its guess was right, and counts how far that is.
+    fn update(
+        &mut self,
+        Part { id, wanted, guess }: &Part,
+        picked: Vec<Option<Picked>>,
+        right: &mut usize,
+    ) -> Option<Finish> {
         let (generation, is_only_scored) = (self.generations.get_mut(id)?, picked.len() < wanted.len());
-        let mut right = 0;
+
         for (position, picked) in wanted.clone().zip(picked) {
             let Some(picked) = picked else {
                 return Some(Finish::NotFinite);
@@ -178,14 +222,11 @@ impl RunLoop {
             }
             generation.report(self.scheduler.cached_tokens(*id), None);
             self.scheduler.append(*id, token, self.length_rule.rope_length(generation.prompt_len, position + 2));
-            if guess.get(right) != Some(&token) {
+            if guess.get(*right) != Some(&token) {
                 break;
             }
             self.scheduler.confirm(*id);
-            right += 1;
-        }
-        if !guess.is_empty() {
-            generation.guesses.note(guess.len(), right);
+            *right += 1;
         }
         is_only_scored.then_some(Finish::Length)
     }

@@ -1,20 +1,18 @@
 //! From options to a running engine: plan, and only then load.
 
-use std::collections::{HashMap, VecDeque};
-use std::sync::Arc;
 use std::time::Instant;
 
 use ops::{Bytes, Result, bail};
-use scheduler::{Limits, Scheduler};
 use text::Tokenizer;
 
 use crate::defaults::Defaults;
 use crate::findings::Findings;
 use crate::language::Language;
 use crate::load::load;
-use crate::pace::Pace;
-use crate::planning::Planner;
+use crate::planning::{Draft, Planner};
+use crate::ranks::Ranks;
 use crate::run_loop::RunLoop;
+use crate::speculation::{Drafter, Guesser};
 use crate::{Device, Engine, Options};
 
 impl Engine {
@@ -44,6 +42,7 @@ impl Engine {
         let defaults = Defaults::read(&planner.model, tokenizer.as_deref(), &options)?;
 
         let (ranks, was_cached) = load(&planner, &options, &report)?;
+        let drafter = planner.draft.as_ref().map(|draft| load_draft(draft, &ranks, model.vocabulary)).transpose()?;
         tracing::info!(
             "loaded {}{} in {:.2} s on {}: {} of weights, a context of {} tokens, up to {} of KV cache",
             options.model,
@@ -54,26 +53,14 @@ impl Engine {
             plan.length,
             Bytes(plan.ranks.iter().map(|rank| plan.kv_cache_bytes(rank)).sum()),
         );
-        let limits = Limits {
-            step_tokens: plan.step.rows,
-            sequences: options.max_num_seqs,
-            blocks: plan.blocks,
-            groups: plan.ranks[0].cache.groups.clone(),
-            prefix_caching: options.enable_prefix_caching,
-        };
-        let run_loop = RunLoop {
-            pace: Pace::default(),
-            speculation: options.speculation,
-            calls: VecDeque::new(),
-            places: options.max_num_seqs,
-            scheduler: Scheduler::new(limits),
-            executor: Box::new(ranks),
-            tokenizer,
-            length_rule: model.length_rule(),
-            seeds: options.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed),
-            generations: HashMap::new(),
-            stats: Arc::default(),
-        };
+        let guesser = options.speculation.as_ref().and_then(|settings| Guesser::new(settings, drafter));
+        let run_loop = RunLoop::new(&options, plan, Box::new(ranks), guesser, tokenizer, model.length_rule());
         Self::spawn(run_loop, template, defaults, model.vocabulary, plan.length, options.max_logprobs)
     }
+}
+
+fn load_draft(draft: &Draft, target: &Ranks, vocabulary: usize) -> Result<Drafter> {
+    let (mut ranks, _) = load(&draft.planner, &draft.options, &draft.report).map_err(Draft::blame)?;
+    ranks.take_turns_with(target);
+    Ok(Drafter::new(ranks, &draft.report.plan, vocabulary.min(draft.planner.model.architecture.vocabulary)))
 }

@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
-use tokenmill_engine::{Config, Engine, Float, Level, NgramLookup, Options, Output, Params};
+use tokenmill_engine::{Config, Engine, Float, Level, Options, Output, Params, Speculation};
 
 const LENGTH: usize = 352;
 
@@ -44,8 +44,10 @@ fn options(folder: &tempfile::TempDir) -> Options {
     Options { dummy_weights: true, tokenizer_optional: true, max_model_len: Some(LENGTH), threads: Some(1), ..options }
 }
 
-fn lookup() -> Option<NgramLookup> {
-    NgramLookup::from_config(&Config::new("test", json!({"method": "ngram"})).unwrap()).unwrap()
+/// By lookup, or with a draft model.
+fn speculation(draft: Option<&tempfile::TempDir>) -> Option<Speculation> {
+    let settings = draft.map_or(json!({"method": "ngram"}), |folder| json!({"model": folder.path()}));
+    Speculation::from_config(&Config::new("test", settings).unwrap()).unwrap()
 }
 
 type Job = (Vec<u32>, Params);
@@ -103,15 +105,17 @@ proptest! {
         model in select(models()), level in select(Level::available()),
         method in select(vec![None, None, Some("int8"), Some("int4")]), kv_cache_dtype in select(vec![Float::Bf16, Float::E4m3]),
         ranks in select(vec![1, 1, 1, 2, 4]),
-        jobs in prop::collection::vec(job(), 2..7), chunk in select(vec![1, 13, 64, 512]), threads in 1..4usize, tight: bool, guessing: bool, paced: bool,
+        jobs in prop::collection::vec(job(), 2..7), chunk in select(vec![1, 13, 64, 512]), threads in 1..4usize, tight: bool, guessing: bool, drafting: bool, paced: bool,
     ) {
+        // The draft has a few tokens less, a shorter context and a window.
+        let draft = folder(&json!({"model_type": "gemma2", "sliding_window": 64, "vocab_size": 290, "max_position_embeddings": 300}));
         let folder = folder(&model);
         let quantization = method.filter(|_| model.get("quantization_config").is_none()).map(String::from);
         let options = Options { level: Some(level), quantization, kv_cache_dtype, ..options(&folder) };
         let expected = alone(&options, &jobs);
         // A stream beside them has their prompts cut to the measured pace.
         let stream = Params { stream: true, n: Some(2), ignore_eos: true, max_tokens: Some(40), ..Params::default() };
-        let options = Options { max_num_batched_tokens: chunk, threads: Some(threads), tensor_parallel_size: ranks, speculation: lookup().filter(|_| guessing), ..options };
+        let options = Options { max_num_batched_tokens: chunk, threads: Some(threads), tensor_parallel_size: ranks, speculation: speculation(drafting.then_some(&draft)).filter(|_| guessing), ..options };
         let engine = if tight { tightest(&options) } else { Engine::start(options).unwrap() };
         // The second round finds the first one's prefixes.
         for _ in 0..2 {
@@ -166,8 +170,24 @@ fn a_large_call_does_not_hold_up_a_later_one() {
 fn guesses_do_come_true_and_change_no_sample() {
     let folder = folder(&json!({}));
     let params = Params { seed: Some(1), allowed_token_ids: Some(vec![3, 4]), logprobs: Some(1), ..Params::default() };
-    let (engine, jobs) =
-        (Engine::start(Options { speculation: lookup(), ..options(&folder) }).unwrap(), [(vec![3, 4, 3], params)]);
+    let (engine, jobs) = (
+        Engine::start(Options { speculation: speculation(None), ..options(&folder) }).unwrap(),
+        [(vec![3, 4, 3], params)],
+    );
     assert!(results(run(&engine, &jobs)) == alone(&options(&folder), &jobs));
     assert!(engine.stats().confirmed_guesses > 20);
+}
+
+#[test]
+fn a_model_that_drafts_for_itself_is_right() {
+    let folder = folder(&json!({}));
+    let options = Options { quantization: Some("int8".into()), ..options(&folder) };
+    // The first step of decoding is plain, the second guesses one token, and that leaves none to guess.
+    let params = Params { temperature: Some(0.0), max_tokens: Some(4), logprobs: Some(1), ..Params::default() };
+    for prompt in [vec![7], (0..14).collect()] {
+        let engine = Engine::start(Options { speculation: speculation(Some(&folder)), ..options.clone() }).unwrap();
+        let jobs = [(prompt, params.clone())];
+        assert!(results(run(&engine, &jobs)) == alone(&options, &jobs));
+        assert_eq!(engine.stats().confirmed_guesses, 1);
+    }
 }

@@ -3,7 +3,9 @@
 mod bench;
 mod gaps;
 mod kernels;
+mod race;
 
 pub use bench::{Latency, Throughput, Workload};
 pub use gaps::{GapBench, Gaps};
 pub use kernels::{KernelBench, KernelReport};
+pub use race::{Contender, Heat, Race, RaceReport};

@@ -2,6 +2,7 @@
 
 mod commands;
 mod flags;
+mod result_file;
 mod terminal;
 
 use std::process::ExitCode;

@@ -24,6 +24,8 @@ pub struct Host {
     threads: usize,
     pub memory: HostMemory,
     allowance: u64,
+    /// All that a draft model takes, which counts as part of the reserve.
+    pub draft_bytes: u64,
 }
 
 impl Host {
@@ -34,6 +36,7 @@ impl Host {
             threads: options.threads.map_or_else(machine::threads, Ok)?,
             memory: options.host_memory.unwrap_or_else(HostMemory::measure),
             allowance: PROCESS_BYTES + tokens * TOKEN_BYTES,
+            draft_bytes: 0,
         })
     }
 
@@ -44,7 +47,7 @@ impl Host {
     pub fn hardware(&self, options: &Options, mapped: bool) -> Result<Hardware> {
         let (ranks, share) = (options.tensor_parallel_size, |bytes: u64, share: f64| (bytes as f64 * share) as u64);
         let Device::Cuda { memory } = &options.device else {
-            let HostMemory { total, available } = self.memory;
+            let (HostMemory { total, available }, allowance) = (self.memory, self.allowance + self.draft_bytes);
             let allowed = match (options.memory_limit, options.memory_utilization) {
                 (Some(limit), None) => limit,
                 (limit, utilization) => share(total.min(limit.unwrap_or(total)), utilization.unwrap_or(UTILIZATION)),
@@ -52,14 +55,11 @@ impl Host {
             // Even a utilization of 1 leaves the system something to breathe with.
             let budget = allowed.min(share(available, 0.97));
             // Mapped weights need most of the memory as page cache.
-            let budget = if mapped { budget.min((budget / 4).max(self.allowance + (256 << 20))) } else { budget };
+            let budget = if mapped { budget.min((budget / 4).max(allowance + (256 << 20))) } else { budget };
             let dedicated = options.memory_limit.is_some() || options.memory_utilization.is_some();
             let footprint =
                 Box::new(CpuFootprint { level: self.level, threads: self.threads_per_rank(options), ranks });
-            return Ok(Hardware {
-                footprint,
-                memory: Memory::Process { budget, allowance: self.allowance, dedicated, mapped },
-            });
+            return Ok(Hardware { footprint, memory: Memory::Process { budget, allowance, dedicated, mapped } });
         };
         let cards = match memory.len() {
             0 => bail!("bad-flag", "--device cuda needs the cards' free memory, such as --device-memory 24GiB"),
@@ -78,7 +78,7 @@ impl Host {
             DRIVER_BYTES + GRAPH_BYTES * u64::from(!options.enforce_eager) + COLLECTIVE_BYTES * u64::from(ranks > 1);
         let memory = Memory::Cards {
             budgets: cards.into_iter().map(budget).collect(),
-            reserve,
+            reserve: reserve + self.draft_bytes,
             offload: options.cpu_offload_bytes,
         };
         Ok(Hardware { footprint: Box::new(StoredWidth), memory })

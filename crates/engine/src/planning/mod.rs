@@ -1,5 +1,6 @@
 //! From options to a plan, or to the changes that would give one.
 
+mod draft;
 mod hardware;
 mod remedies;
 mod report;
@@ -7,6 +8,7 @@ mod report;
 use std::cell::RefCell;
 
 use checkpoint::{Folder, OnLoad, Quantization};
+pub use draft::Draft;
 pub use hardware::Host;
 use models::Architecture;
 use ops::{Result, error};
@@ -25,6 +27,7 @@ pub struct Planner {
     /// The tokenizer's folder, where it is not the model's.
     other_folder: Option<Folder>,
     pub host: Host,
+    pub draft: Option<Box<Draft>>,
     /// By ranks and quantization. Remedies change nothing else that is counted.
     counted: RefCell<Vec<(CountKey, Counts)>>,
 }
@@ -82,12 +85,18 @@ impl Planner {
         )?;
         check_wishes(&model.architecture, options, findings);
         let other_folder = findings.attempt(tokenizer_folder(options))?;
-        let host = findings.attempt(Host::measure(
+        let mut host = findings.attempt(Host::measure(
             options,
             other_folder.as_ref().unwrap_or(&model.folder),
             &model.architecture,
         ))?;
-        Some(Self { model, other_folder, host, counted: RefCell::default() })
+        let threads = host.threads_per_rank(options);
+        let draft = options.speculation.as_ref().and_then(|speculation| speculation.draft_options(options, threads));
+        let length = options.max_model_len.unwrap_or(model.architecture.context.length);
+        let draft = draft.map(|draft| Draft::plan(draft, &model.architecture, length, needs_weights).map(Box::new));
+        let draft = findings.attempt(draft.transpose())?;
+        host.draft_bytes = draft.as_ref().map_or(0, |draft| draft.bytes());
+        Some(Self { model, other_folder, host, draft, counted: RefCell::default() })
     }
 
     pub fn tokenizer_folder(&self) -> &Folder {
@@ -96,11 +105,7 @@ impl Planner {
 
     fn fit(&self, options: &Options, mapped: bool) -> Result<Plan> {
         let (Model { architecture, survey, .. }, hardware) = (&self.model, self.host.hardware(options, mapped)?);
-        let quantization = options
-            .quantization
-            .as_deref()
-            .and_then(Quantization::named)
-            .filter(|_| self.model.stored_quantization().is_none());
+        let quantization = self.model.conversion(options.quantization.as_deref())?;
         let (key, mut counted) = ((options.tensor_parallel_size, quantization), self.counted.borrow_mut());
         let at = counted.iter().position(|(known, _)| *known == key).unwrap_or(counted.len());
         if at == counted.len() {

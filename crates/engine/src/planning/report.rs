@@ -24,6 +24,7 @@ pub struct PlanReport {
     context: Context,
     options: Options,
     available: u64,
+    draft_bytes: u64,
     /// Flags that would make it fit, each line by itself.
     remedies: Vec<String>,
 }
@@ -51,6 +52,7 @@ impl PlanReport {
             context,
             options: options.clone(),
             available: host.memory.available,
+            draft_bytes: host.draft_bytes,
             remedies,
         }
     }
@@ -96,6 +98,14 @@ impl PlanReport {
         }
     }
 
+    fn draft_share(&self) -> String {
+        if self.draft_bytes > 0 {
+            format!(" (with {} for the draft model)", Bytes(self.draft_bytes))
+        } else {
+            String::new()
+        }
+    }
+
     fn length_source(&self) -> String {
         let Context { length, source, .. } = &self.context;
         match self.options.max_model_len {
@@ -133,7 +143,8 @@ impl PlanReport {
                 let (weights, scratch) = (self.total(|rank| rank.weights_bytes), self.total(|rank| rank.scratch_bytes));
                 let (budget, allowance, left) = (Bytes(*budget), Bytes(*allowance), left(spare[0]));
                 text += &format!(
-                    "\n  Of a budget of {budget}, weights take {weights}, scratch {scratch} and the program {allowance}: {left}."
+                    "\n  Of a budget of {budget}, weights take {weights}, scratch {scratch} and the program {allowance}{}: {left}.",
+                    self.draft_share()
                 );
             }
             Memory::Cards { budgets, reserve, .. } => {
@@ -245,7 +256,12 @@ impl fmt::Display for PlanReport {
         }
         let reserved_for =
             if is_process { "the program, tokenizer and requests" } else { "the driver, graphs and collectives" };
-        writeln!(f, "         W weights, s scratch, K KV cache, r {} for {reserved_for}\n", Bytes(reserve))?;
+        writeln!(
+            f,
+            "         W weights, s scratch, K KV cache, r {} for {reserved_for}{}\n",
+            Bytes(reserve),
+            self.draft_share()
+        )?;
         writeln!(f, "context  {} tokens, {}", plan.length, self.length_source())?;
         if !plan.fits {
             let refusal = self.refusal().message;

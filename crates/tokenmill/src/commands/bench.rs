@@ -3,11 +3,12 @@ use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
 use engine::{Engine, Options};
-use lab::{GapBench, KernelBench, Workload};
+use lab::{Contender, GapBench, Heat, KernelBench, Workload};
 use serde_json::Value;
 
 use crate::flags::EngineFlags;
 use crate::flags::values::count;
+use crate::result_file::ResultFile;
 use crate::{Outcome, terminal};
 
 const MOST: u64 = 1 << 20;
@@ -22,6 +23,8 @@ pub enum Bench {
     Gaps(Gaps),
     /// Each form's projection kernel, as a share of what this CPU can read and multiply
     Kernels(Kernels),
+    /// Servers of OpenAI's protocol against each other, in turns
+    Race(Race),
 }
 
 #[derive(Args)]
@@ -124,6 +127,25 @@ pub struct Kernels {
     rounds: usize,
 }
 
+#[derive(Args)]
+pub struct Race {
+    /// Each server, as in 'ours=tokenmill serve MODEL --port {port}'. The ratio is the first's to the best other's
+    #[arg(value_name = "NAME=COMMAND", required = true)]
+    servers: Vec<Contender>,
+    /// Requests at once, with the tokens in each prompt and reply
+    #[arg(long, value_name = "NxIN:OUT,…", value_delimiter = ',', default_value = "8x1024:32,32x32:512,1x8:256")]
+    workloads: Vec<Heat>,
+    /// Turns that each server gets; the median counts
+    #[arg(long, value_name = "N", default_value_t = 3, value_parser = count::<1000>)]
+    rounds: usize,
+    /// Draw prompts from the token ids below this
+    #[arg(long, value_name = "N", default_value_t = 30_000, value_parser = count::<MOST>)]
+    vocabulary: usize,
+    /// Also write the figures to this file
+    #[arg(long, value_name = "FILE")]
+    output_json: Option<PathBuf>,
+}
+
 fn ratio(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|ratio| (0.0..1.0).contains(ratio)).ok_or("expected a number from 0 to below 1")
 }
@@ -139,6 +161,12 @@ impl Bench {
             Self::Kernels(Kernels { rows, outputs, inputs, forms, rounds }) => {
                 terminal::print(KernelBench { rows, outputs, inputs, forms, rounds }.run()?);
                 Ok(())
+            }
+            Self::Race(Race { servers: contenders, workloads: heats, rounds, vocabulary, output_json }) => {
+                let file = ResultFile::new(output_json)?;
+                let report = lab::Race { contenders, heats, rounds, vocabulary: vocabulary as u32 }.run()?;
+                terminal::print(&report);
+                Ok(file.write(&report.json())?)
             }
             Self::Throughput(flags) => {
                 let Throughput {
@@ -188,12 +216,7 @@ impl Shared {
     ) -> Outcome {
         let mut options = Options { tokenizer_optional: true, ..self.engine.options()? };
         options.skip_tokenizer_init |= self.disable_detokenize;
-        let unwritable = |path: &PathBuf, cause| format!("cannot write {}: {cause}", path.display());
-        if let Some(path) = &self.output_json {
-            let existed = path.exists();
-            std::fs::File::options().create(true).append(true).open(path).map_err(|cause| unwritable(path, cause))?;
-            existed.then_some(()).or_else(|| std::fs::remove_file(path).ok());
-        }
+        let file = ResultFile::new(self.output_json)?;
         let fits = |limit: usize| match workload.longest() {
             needed if needed > limit => Err(format!(
                 "a request has {needed} tokens, but the context is {limit}; lower --input-len or --output-len, or raise --max-model-len"
@@ -205,10 +228,7 @@ impl Shared {
         fits(engine.max_model_len())?;
         let (mut json, report) = run(&engine)?;
         terminal::print(report);
-        if let Some(path) = &self.output_json {
-            json["model_id"] = model.into();
-            std::fs::write(path, format!("{json:#}\n")).map_err(|cause| unwritable(path, cause))?;
-        }
-        Ok(())
+        json["model_id"] = model.into();
+        Ok(file.write(&json)?)
     }
 }

@@ -3,7 +3,7 @@ use std::sync::Arc;
 
 use clap::Args;
 use clap::builder::PossibleValuesParser;
-use engine::{Config, Error, Float, GenerationConfig, NgramLookup, Options, Result};
+use engine::{Config, Error, Float, GenerationConfig, Options, Result, Speculation};
 use serde_json::json;
 
 use super::memory::MemoryFlags;
@@ -101,7 +101,7 @@ struct SchedulingFlags {
     /// The most alternatives that a request may ask logprobs for; -1 for any number
     #[arg(long, value_name = "N", default_value_t = Options::MAX_LOGPROBS as i32, value_parser = clap::value_parser!(i32).range(-1..), allow_negative_numbers = true)]
     max_logprobs: i32,
-    /// Guess tokens from the request's own text, as in {"method": "ngram", "num_speculative_tokens": 7}
+    /// Guess tokens from the request's own text, {"method": "ngram"}, or with a draft model, {"model": "NAME"}
     #[arg(long, value_name = "JSON", value_parser = object)]
     speculative_config: Option<Config>,
     /// Seeds the requests that bring no seed
@@ -121,7 +121,7 @@ impl EngineFlags {
         } = self.scheduling;
         let (enable_prefix_caching, max_logprobs) = (!no_enable_prefix_caching, max_logprobs as u32 as usize);
         let speculation =
-            self.scheduling.speculative_config.as_ref().map(NgramLookup::from_config).transpose()?.flatten();
+            self.scheduling.speculative_config.as_ref().map(Speculation::from_config).transpose()?.flatten();
         let options = self.memory.apply(self.model.options(self.model_tag)?)?;
         Ok(Options {
             max_num_seqs,

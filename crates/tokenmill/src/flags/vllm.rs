@@ -102,7 +102,7 @@ pub const FLAGS: &[Group] = &[
         sleep-preserve-parameter-names*",
     ),
     no_effect(
-        "speculation changes only the speed; use --speculative-config with the method ngram",
+        "speculation changes only the speed; use --speculative-config",
         "spec-method spec-model spec-tokens speculative-model num-speculative-tokens",
     ),
     refused(

@@ -1,20 +1,14 @@
 //! Guesses the next tokens from what the sequence has already said.
-//!
-//! A guess is kept only where it equals the token that would have been drawn anyway, with the same random number. So
-//! speculation changes no output, greedy or sampled.
 
 use checkpoint::Config;
 use ops::Result;
-
-use crate::run_loop::CHEAP_ROWS;
 
 /// The most steps for which a request that keeps guessing wrong stops guessing.
 const LONGEST_PAUSE: u32 = 32;
 
 /// Looks up the sequence's last tokens in its earlier ones, and guesses that the same follows.
 #[derive(Clone, Copy, Debug)]
-pub struct NgramLookup {
-    tokens: usize,
+pub struct Lookup {
     shortest_match: usize,
     longest_match: usize,
 }
@@ -28,34 +22,21 @@ pub struct Record {
     pause: u32,
 }
 
-impl NgramLookup {
-    const KEYS: [&str; 5] = ["method", "model", "num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max"];
+impl Lookup {
+    pub const KEYS: [&str; 2] = ["prompt_lookup_min", "prompt_lookup_max"];
 
-    /// From vLLM's `--speculative-config`. Logs what it has no use for, and gives nothing for other methods.
-    pub fn from_config(config: &Config) -> Result<Option<Self>> {
-        let method = config.get::<String>("method")?.or(config.get("model")?).unwrap_or_default();
-        if !matches!(method.as_str(), "ngram" | "[ngram]" | "ngram_gpu") {
-            tracing::info!("notice: --speculative-config has no effect: only the method \"ngram\" is supported");
-            return Ok(None);
-        }
-        for key in config.entries().keys().filter(|key| !Self::KEYS.contains(&key.as_str())) {
-            tracing::info!("notice: {key:?} in --speculative-config has no effect");
-        }
+    pub fn from_config(config: &Config) -> Result<Self> {
         let longest_match = config.or("prompt_lookup_max", config.or("prompt_lookup_min", 1)?.max(4))?;
         let shortest_match = config.or("prompt_lookup_min", longest_match.min(2))?;
         if !(shortest_match..=64).contains(&longest_match) {
             return Err(config.invalid("prompt_lookup_max", "from prompt_lookup_min to 64"));
         }
-        let (tokens, most) = (config.or("num_speculative_tokens", CHEAP_ROWS - 1)?, CHEAP_ROWS - 1);
-        if tokens > most {
-            tracing::info!("notice: num_speculative_tokens has no effect above {most}");
-        }
-        Ok(Some(Self { tokens, shortest_match, longest_match }))
+        Ok(Self { shortest_match, longest_match })
     }
 
     /// Up to `most` tokens that followed the longest, and of those the latest, earlier match.
-    pub(crate) fn guess(&self, tokens: &[u32], most: usize, record: &mut Record) -> Vec<u32> {
-        let most = most.min(self.tokens).min(2 + record.earned);
+    pub fn guess(&self, tokens: &[u32], most: usize, record: &mut Record) -> Vec<u32> {
+        let most = most.min(2 + record.earned);
         if most == 0 || record.pause > 0 {
             record.pause = record.pause.saturating_sub(1);
             return Vec::new();
@@ -89,12 +70,12 @@ mod tests {
 
     #[test]
     fn guesses_grow_while_they_are_right_and_pause_while_they_are_wrong() {
-        let (lookup, record) = (NgramLookup { tokens: 5, shortest_match: 2, longest_match: 3 }, &mut Record::default());
+        let (lookup, record) = (Lookup { shortest_match: 2, longest_match: 3 }, &mut Record::default());
         let tokens = [1, 2, 3, 4, 5, 6, 7, 8, 2, 3, 9, 1, 2, 3];
         assert!(lookup.guess(&tokens[..9], 9, record).is_empty());
         assert_eq!(lookup.guess(&tokens, 9, record), [4, 5]);
         record.note(2, 2);
-        assert_eq!(lookup.guess(&tokens, 9, record), [4, 5, 6, 7, 8]);
+        assert_eq!(lookup.guess(&tokens, 5, record), [4, 5, 6, 7, 8]);
         (0..3).for_each(|_| record.note(2, 0));
         assert_eq!((0..20).position(|_| !lookup.guess(&tokens, 9, record).is_empty()), Some(6));
     }

@@ -1,0 +1,89 @@
+//! vLLM's `--speculative-config`.
+
+use checkpoint::{Config, HubSettings};
+use ops::Result;
+
+use super::CHEAP_ROWS;
+use super::lookup::Lookup;
+use crate::{Options, quantization_methods};
+
+/// Where guesses come from, and how many there may be.
+#[derive(Clone, Debug)]
+pub struct Speculation {
+    pub(super) tokens: usize,
+    pub(super) method: Method,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Method {
+    Lookup(Lookup),
+    Draft { model: String, revision: Option<String>, quantization: Option<String>, max_model_len: Option<usize> },
+}
+
+impl Speculation {
+    /// Logs what it has no use for, and gives nothing for other methods.
+    pub fn from_config(config: &Config) -> Result<Option<Self>> {
+        let (method, model) = (config.get::<String>("method")?, config.get::<String>("model")?);
+        let (method, keys) = match (method.as_deref(), model.as_deref()) {
+            (Some("ngram" | "ngram_gpu"), _) | (None, Some("ngram" | "[ngram]")) => {
+                (Method::Lookup(Lookup::from_config(config)?), &Lookup::KEYS[..])
+            }
+            (Some("draft_model") | None, _) => {
+                (Method::draft(config)?, &["revision", "quantization", "max_model_len"][..])
+            }
+            (Some(_), _) => {
+                tracing::info!(
+                    "notice: --speculative-config has no effect: only the methods \"ngram\" and \"draft_model\" are supported"
+                );
+                return Ok(None);
+            }
+        };
+        let known = [keys, &["method", "model", "num_speculative_tokens"]].concat();
+        for key in config.entries().keys().filter(|key| !known.contains(&key.as_str())) {
+            tracing::info!("notice: {key:?} in --speculative-config has no effect");
+        }
+        let (tokens, most) = (config.or("num_speculative_tokens", CHEAP_ROWS - 1)?, CHEAP_ROWS - 1);
+        if tokens > most {
+            tracing::info!("notice: num_speculative_tokens has no effect above {most}");
+        }
+        Ok(Some(Self { tokens, method }))
+    }
+
+    /// How the draft model runs, if there is one, beside a model whose ranks have `threads` threads each.
+    pub(crate) fn draft_options(&self, target: &Options, threads: usize) -> Option<Options> {
+        let Method::Draft { model, revision, quantization, max_model_len } = self.method.clone() else {
+            return None;
+        };
+        Some(Options {
+            hub: HubSettings { revision: revision.unwrap_or("main".into()), ..target.hub.clone() },
+            quantization,
+            max_model_len,
+            dummy_weights: target.dummy_weights,
+            skip_tokenizer_init: true,
+            max_num_batched_tokens: 128,
+            device: target.device.clone(),
+            weight_cache: target.weight_cache.clone(),
+            host_memory: target.host_memory,
+            threads: Some(threads),
+            level: target.level,
+            ..Options::new(model)
+        })
+    }
+}
+
+impl Method {
+    fn draft(config: &Config) -> Result<Self> {
+        let model =
+            config.get("model")?.ok_or_else(|| config.invalid("model", "a draft model, unless method is \"ngram\""))?;
+        let quantization = config.get::<String>("quantization")?;
+        if quantization.as_ref().is_some_and(|method| quantization_methods().all(|known| known != method)) {
+            return Err(config.invalid("quantization", "a method that --quantization takes"));
+        }
+        Ok(Self::Draft {
+            model,
+            quantization,
+            revision: config.get("revision")?,
+            max_model_len: config.get("max_model_len")?,
+        })
+    }
+}
