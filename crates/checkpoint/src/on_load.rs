@@ -11,10 +11,11 @@ const ROUNDER: f32 = 12_582_912.0;
 
 const GROUP: usize = 64;
 /// Fitted by Lloyd's algorithm, together with the search in `to_int4`, to bell-shaped weights with slightly heavy tails.
-/// A group's scale takes the sign of its largest weight, so only one end needs to reach far.
-const INT4_LEVELS: [i8; 16] = [-108, -82, -63, -47, -34, -22, -11, 0, 10, 20, 30, 42, 56, 72, 94, 127];
+/// A group's scale takes the sign of its largest weight, so only one end needs to reach far. They are even,
+/// so that they fit the seven bits that AVX2 multiplies fastest.
+const INT4_LEVELS: [i8; 16] = [-108, -82, -62, -46, -34, -22, -10, 0, 10, 20, 30, 42, 56, 72, 94, 126];
 /// Where the search tries to put a group's largest weight.
-const INT4_PEAKS: [f32; 3] = [115.0, 127.0, 139.0];
+const INT4_PEAKS: [f32; 3] = [114.0, 126.0, 138.0];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Quantization {
@@ -75,7 +76,7 @@ impl Source for OnLoad<'_> {
             (Some(Quantization::Int8), _) => from.convert("int8 on load", by_row(Form::symmetric(8)), to_int8),
             (Some(Quantization::Fp8), _) => from.convert("fp8 on load", by_row(Form::Fp8), to_fp8),
             (Some(Quantization::Int4), _) => {
-                let levels = INT4_LEVELS.map(|level| f32::from(level) / 127.0);
+                let levels = INT4_LEVELS.map(|level| f32::from(level) / 126.0);
                 Dense { levels, ..from }.convert("int4 on load", by_group(Float::F16), to_int4)
             }
             (Some(Quantization::Nf4), _) => {
@@ -187,7 +188,7 @@ fn to_int4(row: &[f32], _largest: f32, weight: &mut Weight) {
             }
         }
         weight.codes.extend(places(best_peak)[..group.len()].iter().map(|&place| NEAREST.0[usize::from(place % 512)]));
-        weight.scales.push(Float::F16.round((best_scale * 127.0).clamp(-65504.0, 65504.0)));
+        weight.scales.push(Float::F16.round((best_scale * 126.0).clamp(-65504.0, 65504.0)));
     }
 }
 

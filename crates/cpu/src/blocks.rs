@@ -27,6 +27,9 @@ pub struct Task<'a> {
     /// The task's rows, prepared.
     pub inputs: &'a [u8],
     pub rows: usize,
+    /// What the thread is likely to multiply next, for prefetching.
+    pub next: &'a Packed,
+    pub next_strips: [usize; STRIPS],
 }
 
 struct Cut {
@@ -53,6 +56,16 @@ impl Cut {
 }
 
 impl Task<'_> {
+    /// Where the codes that follow `chunks` begin, for the `c`th strip.
+    #[inline(always)]
+    pub fn codes_after(&self, c: usize, chunks: &Range<usize>) -> *const u8 {
+        if chunks.end < self.weight.layout.chunks.count {
+            self.codes(self.strips[c.min(self.strips.len() - 1)], chunks).as_ptr_range().end
+        } else {
+            self.next.codes(self.next_strips[c]).as_ptr()
+        }
+    }
+
     /// Fills `totals` with [`STRIPS`] vectors a row. `unpacked` has [`BLOCK_LINES`] vectors of space for each strip.
     pub fn sum<S: Simd>(&self, s: S, totals: &mut [Line], unpacked: &mut [Line]) {
         let layout = &self.weight.layout;
@@ -74,7 +87,7 @@ impl Task<'_> {
     }
 
     #[inline]
-    fn codes(&self, strip: usize, chunks: &Range<usize>) -> &[u8] {
+    pub fn codes(&self, strip: usize, chunks: &Range<usize>) -> &[u8] {
         let bytes = self.weight.layout.lines_per_chunk() * LINE;
         &self.weight.codes(strip)[chunks.start * bytes..chunks.end * bytes]
     }
@@ -97,7 +110,7 @@ impl Task<'_> {
             totals: std::ptr::null_mut(),
             indices: 0..0,
             count: cut.tiles,
-            far: if cut.tiles > 1 { block.map(|block| block.as_ptr_range().end) } else { [inputs; STRIPS] },
+            far: if cut.tiles > 1 { std::array::from_fn(|c| self.codes_after(c, chunks)) } else { [inputs; STRIPS] },
             far_shares,
             far_bytes: block[0].len() >> far_shares,
             far_step: if cut.tiles > 1 { line_bytes >> far_shares } else { 0 },

@@ -3,6 +3,7 @@
 //! A block holds a *page* for each of its layers and heads: keys, then values, both in the weights' lines. Keys have
 //! positions across the lanes and values have dimensions across them, so both products run on the weights' tiles.
 
+use bytemuck::{cast, cast_slice_mut};
 use ops::{BLOCK_TOKENS, CacheSpec, Float, Result};
 
 use crate::Level;
@@ -56,8 +57,8 @@ impl Cache {
         self.codec.write_lane(&mut keys[at / LANES * LANES * bytes.len()..], at % LANES, bytes);
         self.encode(value, scales[1], bytes);
         match self.spec.float {
-            Float::E4m3 => write_across(self.codec, 1, values, at, bytes),
-            _ => write_across(Codec::Bf16, 2, values, at, bytes),
+            Float::E4m3 => write_bytes_across(self.codec, values, at, bytes),
+            _ => write_halves_across(values, at, bytes),
         }
     }
 
@@ -65,20 +66,34 @@ impl Cache {
     fn encode(&self, values: &mut [f32], scale: f32, bytes: &mut [u8]) {
         // A later owner of the block multiplies stale values by zero, which must give zero.
         for value in values.iter_mut() {
-            *value = if value.abs() < 1e38 { *value / scale } else { 0.0 };
+            *value = if value.abs() < 1e38 { *value } else { 0.0 };
+        }
+        if scale != 1.0 {
+            values.iter_mut().for_each(|value| *value /= scale);
         }
         self.spec.float.encode_into(values, bytes);
     }
 }
 
-/// Writes one position's values, of `width` bytes each, a lane each in one line of every strip.
+/// Writes one position's values, a lane each in one line of every strip.
 #[inline(always)]
-fn write_across(codec: Codec, width: usize, values: &mut [u8], position: usize, bytes: &[u8]) {
-    let (line, first_byte) = (position * width / 4, position * width % 4);
-    for (strip, bytes) in values.chunks_exact_mut(BLOCK_TOKENS * LANES * width).zip(bytes.chunks_exact(LANES * width)) {
-        let line = &mut strip[line * LINE..][..LINE];
+fn write_bytes_across(codec: Codec, values: &mut [u8], position: usize, bytes: &[u8]) {
+    for (strip, bytes) in values.chunks_exact_mut(BLOCK_TOKENS * LANES).zip(bytes.chunks_exact(LANES)) {
+        let line = &mut strip[position / 4 * LINE..][..LINE];
         for lane in 0..LANES {
-            line[codec.place(lane, first_byte)..][..width].copy_from_slice(&bytes[lane * width..][..width]);
+            line[codec.place(lane, position % 4)] = bytes[lane];
         }
+    }
+}
+
+/// The same for bf16. Whole lanes are rewritten, which takes one instruction a line.
+#[inline(always)]
+fn write_halves_across(values: &mut [u8], position: usize, bytes: &[u8]) {
+    let (shift, lines) = (position as u32 % 2 * 16, cast_slice_mut::<_, [u32; LANES]>(values));
+    for (strip, bytes) in lines.chunks_exact_mut(BLOCK_TOKENS / 2).zip(bytes.as_chunks::<{ 2 * LANES }>().0) {
+        let (line, halves) = (&mut strip[position / 2], cast::<_, [u16; LANES]>(*bytes));
+        *line = std::array::from_fn(|lane| {
+            line[lane] & 0xffff_0000u32.rotate_left(shift) | u32::from(halves[lane]) << shift
+        });
     }
 }

@@ -27,6 +27,8 @@ pub struct Ceilings {
     /// The same as `f32` at a level without bf16 products.
     pub bf16: f64,
     pub int8: f64,
+    /// The same as `int8`, except on AVX2.
+    pub int7: f64,
 }
 
 pub struct Probe {
@@ -51,13 +53,17 @@ impl Probe {
         best.read = best.read.max(BYTES as f64 / began.elapsed().as_secs_f64());
         for (best, codec) in [
             (&mut best.f32, Codec::F32),
-            (&mut best.bf16, Codec::for_float(ops::Float::Bf16, level)),
+            (&mut best.bf16, Codec::for_float(ops::Float::Bf16, level).operand()),
             (&mut best.int8, Codec::Int8),
+            (&mut best.int7, Codec::Int4),
         ] {
-            let (began, codec) = (Instant::now(), codec.operand());
+            let began = Instant::now();
             self.workers.for_each(TASKS / 8, 0, |_, _| with_simd!(level, s => multiply(s, codec)));
-            let products =
-                TASKS / 8 * STEPS * with_simd!(level, s => vectors(s, codec)) * LANES * codec.inputs_per_line();
+            let products = TASKS / 8
+                * STEPS
+                * with_simd!(level, s => vectors(s, codec))
+                * LANES
+                * codec.operand().inputs_per_line();
             *best = best.max(2.0 * products as f64 / began.elapsed().as_secs_f64());
         }
     }
@@ -77,7 +83,7 @@ fn read<S: Simd>(s: S, lines: &[Line]) {
 
 /// As many independent sums as a tile has.
 fn vectors<S: Simd>(_: S, codec: Codec) -> usize {
-    let rows = if codec == Codec::Int8 { S::INTEGER_ROWS } else { S::FLOAT_ROWS };
+    let rows = if codec.operand() == Codec::Int8 { S::INTEGER_ROWS } else { S::FLOAT_ROWS };
     if S::WIDE_ROWS >= rows { 4 * S::WIDE_ROWS } else { rows }
 }
 
@@ -94,6 +100,7 @@ fn multiply<S: Simd>(s: S, codec: Codec) {
                     sums[index] = match codec {
                         Codec::F32 => s.fma(weight, input, sums[index]),
                         Codec::Bf16 => s.dot_bf16(sums[index], weight, input),
+                        Codec::Int4 => s.dot_small_bytes(sums[index], weight, input),
                         _ => s.dot_bytes(sums[index], weight, input),
                     };
                 }
@@ -109,6 +116,10 @@ fn multiply<S: Simd>(s: S, codec: Codec) {
         Codec::Bf16 if S::BF16 => s.enter(
             #[inline(always)]
             || run(s, Codec::Bf16),
+        ),
+        Codec::Int4 if S::CODE_BIAS != 0 => s.enter(
+            #[inline(always)]
+            || run(s, Codec::Int4),
         ),
         _ => s.enter(
             #[inline(always)]

@@ -19,6 +19,8 @@ pub struct ChunkScale {
     pub scale: f32,
     /// Minus the sum of the codes, which cancels a weight's zero. A pair, so that it is one operand of `dot_halves`.
     pub negated_sum: [i16; 2],
+    /// That times 128, the usual zero.
+    pub centring: i32,
     /// The sum of the rounded activations, which a weight's offset multiplies.
     pub sum: f32,
 }
@@ -137,5 +139,6 @@ fn quantize(values: &[f32], len: usize, codes: &mut [u8], scales: &mut [u8]) {
             sum = sum.wrapping_add(rounded);
         }
         (chunk.negated_sum, chunk.sum) = ([sum.wrapping_neg() as i16, 0], sum as f32 * chunk.scale);
+        chunk.centring = sum.wrapping_mul(-128);
     }
 }

@@ -159,36 +159,44 @@ impl Layout {
         Self { spec: *spec, codec, chunks, chunks_per_group, strips: spec.outputs.div_ceil(LANES) }
     }
 
+    #[inline]
     pub fn lines_per_chunk(&self) -> usize {
         self.chunks.len / self.codec.inputs_per_line()
     }
 
+    #[inline]
     pub fn operands_per_chunk(&self) -> usize {
         self.lines_per_chunk() * self.codec.operands_per_line()
     }
 
+    #[inline]
     pub fn strip_bytes(&self) -> usize {
         self.chunks.count * self.lines_per_chunk() * LINE
     }
 
     /// Whether scales change along a row. If not, the one scale is applied at the end, as the output's.
+    #[inline]
     pub fn scales_groups(&self) -> bool {
         self.spec.groups() > 1 || self.spec.form.has_offsets()
     }
 
     /// Within one group of one strip: sixteen scales, then offsets, then zeros, as far as the form has them.
+    #[inline]
     pub fn offsets_at(&self) -> usize {
         if self.scales_groups() { LANES * self.spec.scale.bytes() } else { 0 }
     }
 
+    #[inline]
     pub fn zeros_at(&self) -> usize {
         self.offsets_at() * (1 + usize::from(self.spec.form.has_offsets()))
     }
 
+    #[inline]
     pub fn group_bytes(&self) -> usize {
         self.zeros_at() + LANES * usize::from(self.spec.form.has_zeros())
     }
 
+    #[inline]
     pub fn strip_groups_bytes(&self) -> usize {
         self.spec.groups() * self.group_bytes()
     }

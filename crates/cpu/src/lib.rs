@@ -17,6 +17,7 @@ mod layout;
 mod level;
 mod memory;
 mod packed;
+mod panel;
 mod peers;
 mod pool;
 mod project;

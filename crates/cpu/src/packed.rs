@@ -21,6 +21,9 @@ pub struct Packed {
     pub gain: f32,
     /// The zero of every group, if they all have the same.
     pub zero: Option<u8>,
+    /// Whether 4-bit codes lie within 127 of their zeros, as they do unless a file is very odd, and whether within 64.
+    pub spans_a_byte: bool,
+    pub spans_seven_bits: bool,
     /// Whether the stored order of inputs moves any of them.
     reorders: bool,
 }
@@ -32,7 +35,17 @@ impl Packed {
         let [codes, groups, scales, _] = layout.sections();
         let starts = [0, codes, codes + groups, codes + groups + scales];
         let table = std::array::from_fn(|code| code as u8);
-        let mut packed = Self { layout, blob, starts, table, gain: layout.codec.gain(), zero: None, reorders: true };
+        let mut packed = Self {
+            layout,
+            blob,
+            starts,
+            table,
+            gain: layout.codec.gain(),
+            zero: None,
+            spans_a_byte: false,
+            spans_seven_bits: false,
+            reorders: true,
+        };
         packed.reorders = packed.order().is_some_and(|order| !order.is_sorted());
         match layout.spec.form {
             Form::Affine { zero: Zero::Fixed(zero), .. } => packed.zero = Some(zero),
@@ -40,6 +53,13 @@ impl Packed {
             Form::Codebook => (packed.table, packed.gain, packed.zero) = as_bytes(packed.levels()),
             Form::Dense(_) | Form::Fp8 => {}
         }
+        let reach = match (layout.spec.form, packed.zero) {
+            _ if layout.codec != Codec::Int4 => u8::MAX,
+            (Form::Codebook, _) => packed.table.iter().map(|level| level.abs_diff(128)).fold(0, u8::max),
+            (_, Some(zero)) => zero,
+            (_, None) => packed.zeros().fold(0, u8::max),
+        };
+        (packed.spans_a_byte, packed.spans_seven_bits) = (reach <= 127, reach <= 64);
         Ok(packed)
     }
 
@@ -82,15 +102,22 @@ impl Packed {
         spec.lead_after(self.blob.bytes().last().copied().unwrap_or(0).into(), output)
     }
 
+    fn zeros(&self) -> impl Iterator<Item = u8> {
+        let layout = &self.layout;
+        (0..layout.strips)
+            .flat_map(move |strip| {
+                let lanes = LANES.min(layout.spec.outputs - strip * LANES);
+                self.groups(strip)
+                    .chunks(layout.group_bytes())
+                    .flat_map(move |group| &group[layout.zeros_at()..][..lanes])
+            })
+            .copied()
+    }
+
     /// Symmetric checkpoints often store zeros all the same, and the kernel is faster without them.
     fn only_zero(&self) -> Option<u8> {
-        let layout = &self.layout;
-        let mut zeros = (0..layout.strips).flat_map(|strip| {
-            let lanes = LANES.min(layout.spec.outputs - strip * LANES);
-            self.groups(strip).chunks(layout.group_bytes()).flat_map(move |group| &group[layout.zeros_at()..][..lanes])
-        });
-        let first = *zeros.next()?;
-        zeros.all(|&zero| zero == first).then_some(first)
+        let first = self.zeros().next()?;
+        self.zeros().all(|zero| zero == first).then_some(first)
     }
 
     /// Unpacks one output's row, so that an embedding can be gathered from the head that it is tied to.
@@ -132,12 +159,14 @@ impl Packed {
 }
 
 /// A codebook's levels as bytes around 128, with the step between them: the one at which they round best.
-/// That is exact for E2M1, and within 0.3% of the largest level for nf4.
+/// That is exact for E2M1, and within 0.3% of the largest level for nf4. Of exact steps it takes the longest, since
+/// small codes multiply faster on AVX2.
 fn as_bytes(levels: &[f32]) -> ([u8; 16], f32, Option<u8>) {
     let largest = levels.iter().fold(f32::MIN_POSITIVE, |largest, level| largest.max(level.abs()));
     let error = |step: &f32| levels.iter().map(|level| (level - (level / step).round() * step).powi(2)).sum::<f32>();
-    let steps = (96..=127u8).map(|top| largest / f32::from(top));
-    let step = steps.min_by(|a, b| error(a).total_cmp(&error(b))).unwrap_or(1.0);
+    let steps = (32..=127u8).map(|top| largest / f32::from(top));
+    let exact = steps.clone().find(|step| error(step) < (largest * 1e-6).powi(2));
+    let step = exact.or(steps.min_by(|a, b| error(a).total_cmp(&error(b)))).unwrap_or(1.0);
     (std::array::from_fn(|code| ((levels[code] / step).round() + 128.0) as u8), step, Some(128))
 }
 

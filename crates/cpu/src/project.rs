@@ -9,6 +9,7 @@ use crate::input::{self, Input};
 use crate::level::with_simd;
 use crate::memory::{SharedRows, Tensor};
 use crate::packed::Packed;
+use crate::panel;
 use crate::rowwise::activate;
 use crate::simd::{LANES, Simd, prefetch};
 use crate::tile::{self, STRIPS, even_pieces};
@@ -16,7 +17,12 @@ use crate::workers::{Line, Workers};
 
 /// Rows in one task. Their activations stay in the second-level cache while the weights stream past.
 const TASK_ROWS: usize = 192;
-pub const SPACE_LINES: usize = (TASK_ROWS + BLOCK_LINES) * STRIPS;
+/// Rows that are worth a thread's own pass over the weights, so that their activations need not change cores.
+const OWN_ROWS: usize = 64;
+/// From this many rows on, writing the results costs more than starting new streams of weights.
+const MANY_ROWS: usize = 24;
+pub const SPACE_LINES: usize = (2 * TASK_ROWS + BLOCK_LINES) * STRIPS;
+const _: () = assert!(panel::SPACE_LINES <= BLOCK_LINES * STRIPS);
 
 pub struct Linear {
     pub(crate) parts: Vec<Part>,
@@ -43,131 +49,169 @@ impl Part {
 #[derive(Clone, Copy)]
 enum Finish {
     Store,
+    Add,
     Activate(Activation),
+    /// Both parts of a gate at once.
+    Gate(Activation),
+    /// The second part of a gate, where the first has been written.
     Multiply,
     SoftCap(f32),
 }
 
-/// One parallel loop over parts that share their activations.
+/// One parallel loop over parts that share their activations. A task is some rows of one *tile* of strips.
 struct Product<'a> {
+    parts: &'a [Part],
+    finish: Finish,
     prepared: &'a [u8],
     out: SharedRows<'a>,
-    wide: bool,
+    /// Strips in a tile.
+    width: usize,
+    /// Whether a tile's strips are neighbours. If not, each continues a stream of its own from the tile before.
+    is_adjacent: bool,
 }
 
 pub fn project(workers: &mut Workers, prepared: &mut [u8], input: Input, linear: &Linear, out: &mut Tensor) {
-    let mut first = 0;
-    for parts in linear.parts.chunk_by(|_, next| next.reuses_input) {
-        let indices = first..first + parts.len();
-        first = indices.end;
+    for (index, parts) in linear.parts.chunk_by(|_, next| next.reuses_input).enumerate() {
+        let finish = match linear.combine {
+            Combine::Plain => Finish::Store,
+            Combine::Add => Finish::Add,
+            Combine::Gate(activation) if parts.len() == 2 => Finish::Gate(activation),
+            Combine::Gate(_) if index == 1 => Finish::Multiply,
+            Combine::Activate(activation) | Combine::Gate(activation) => Finish::Activate(activation),
+            Combine::SoftCap(cap) => Finish::SoftCap(cap),
+        };
         input::prepare(workers, input, &parts[0].weight, prepared);
-        with_simd!(workers.level, s => multiply(s, workers, prepared, linear, indices, out));
+        with_simd!(workers.level, s => multiply(s, workers, prepared, parts, finish, out));
     }
 }
 
-fn multiply<S: Simd>(
-    s: S,
-    workers: &mut Workers,
-    prepared: &[u8],
-    linear: &Linear,
-    parts: Range<usize>,
-    out: &mut Tensor,
-) {
-    let finish = |part: usize| match linear.combine {
-        Combine::Plain => Finish::Store,
-        Combine::Gate(_) if part == 1 => Finish::Multiply,
-        Combine::Activate(activation) | Combine::Gate(activation) => Finish::Activate(activation),
-        Combine::SoftCap(cap) => Finish::SoftCap(cap),
-    };
-    // A gate's two parts write the same columns, so one task does both, in order.
-    let together = if matches!(linear.combine, Combine::Gate(_)) { parts.len() } else { 1 };
-    let leaders = || parts.clone().step_by(together);
-    let strips = |part: usize| linear.parts[part].weight.layout.strips;
-    let row_blocks = even_pieces(0..out.rows, TASK_ROWS);
-    let plenty = leaders().map(strips).sum::<usize>() * row_blocks.len() >= 2 * STRIPS * workers.threads();
-    let wide = plenty && (out.rows <= S::WIDE_ROWS || S::WIDE_ROWS == tile::ROWS);
-    let tiles = |part: usize| strips(part).div_ceil(if wide { STRIPS } else { 1 });
-    let all_tiles: usize = leaders().map(tiles).sum();
-    let product = Product { prepared, out: out.shared_rows(), wide };
-    workers.for_each(row_blocks.len() * all_tiles, SPACE_LINES, |task, space| {
-        let rows = row_blocks.clone().nth(task / all_tiles).unwrap_or_default();
-        let (mut leader, mut tile) = (parts.start, task % all_tiles);
-        while tile >= tiles(leader) {
-            (leader, tile) = (leader + together, tile - tiles(leader));
-        }
-        // A tile's strips lie far apart, so that each continues a stream of its own from the tile before.
-        let strips: [usize; STRIPS] = std::array::from_fn(|c| tile + c * tiles(leader));
-        for index in leader..leader + together {
-            let (part, (totals, unpacked)) = (&linear.parts[index], space.split_at_mut(TASK_ROWS * STRIPS));
-            let totals = &mut totals[..rows.len() * STRIPS];
-            product.sum(s, &part.weight, strips, rows.clone(), totals, unpacked);
-            // Naming each finish takes the choice out of the loop.
-            macro_rules! write {
-                ($finish:expr) => {
-                    s.enter(
-                        #[inline(always)]
-                        || product.write(s, part, $finish, strips, rows.clone(), totals),
-                    )
-                };
-            }
-            match finish(index) {
-                Finish::Store => write!(Finish::Store),
-                Finish::Multiply => write!(Finish::Multiply),
-                Finish::Activate(Activation::Silu) => write!(Finish::Activate(Activation::Silu)),
-                other => write!(other),
-            }
-        }
+fn multiply<S: Simd>(s: S, workers: &mut Workers, prepared: &[u8], parts: &[Part], finish: Finish, out: &mut Tensor) {
+    let (rows, threads) = (out.rows, workers.threads());
+    let shared_out = rows.div_ceil(TASK_ROWS).next_multiple_of(threads);
+    let row_blocks =
+        even_pieces(0..rows, if rows >= OWN_ROWS * shared_out.max(1) { rows.div_ceil(shared_out) } else { TASK_ROWS });
+    // A gate's second part writes the same columns as its first, so it has no tasks of its own.
+    let leaders = if matches!(finish, Finish::Gate(_)) { &parts[..1] } else { parts };
+    let strips: usize = leaders.iter().map(|part| part.weight.layout.strips).sum();
+    let is_wide =
+        strips * row_blocks.len() >= 2 * STRIPS * threads && (rows <= S::WIDE_ROWS || S::WIDE_ROWS == tile::ROWS);
+    let width = if is_wide { STRIPS } else { 1 };
+    let product = Product { parts, finish, prepared, out: out.shared_rows(), width, is_adjacent: rows >= MANY_ROWS };
+    let tiles: usize = leaders.iter().map(|part| product.tiles(part)).sum();
+    workers.for_each(row_blocks.len() * tiles, SPACE_LINES, |task, space| {
+        let rows = row_blocks.clone().nth(task / tiles).unwrap_or_default();
+        product.run(s, rows, product.tile(task % tiles), product.tile((task + 1) % tiles), space);
     });
 }
 
 impl Product<'_> {
-    fn width(&self) -> usize {
-        if self.wide { STRIPS } else { 1 }
+    fn tiles(&self, part: &Part) -> usize {
+        part.weight.layout.strips.div_ceil(self.width)
     }
 
-    fn sum<S: Simd>(
+    /// A tile's part and strips. Strips past the part's end repeat the first.
+    fn tile(&self, mut tile: usize) -> (&Part, [usize; STRIPS]) {
+        let mut parts = self.parts;
+        while tile >= self.tiles(&parts[0]) {
+            (tile, parts) = (tile - self.tiles(&parts[0]), &parts[1..]);
+        }
+        let (first, step) = if self.is_adjacent { (tile * self.width, 1) } else { (tile, self.tiles(&parts[0])) };
+        let strip =
+            |c: usize| Some(first + c * step).filter(|&strip| c < self.width && strip < parts[0].weight.layout.strips);
+        (&parts[0], std::array::from_fn(|c| strip(c).unwrap_or(first)))
+    }
+
+    fn run<S: Simd>(
         &self,
         s: S,
-        weight: &Packed,
-        strips: [usize; STRIPS],
         rows: Range<usize>,
-        totals: &mut [Line],
-        unpacked: &mut [Line],
+        (part, strips): (&Part, [usize; STRIPS]),
+        next: (&Part, [usize; STRIPS]),
+        space: &mut [Line],
     ) {
-        // Strips past the end repeat the first, and `write` leaves them out.
-        let strips = strips.map(|strip| if strip < weight.layout.strips { strip } else { strips[0] });
-        strips.iter().for_each(|&strip| prefetch(weight.output_scales(strip).as_ptr().cast(), true));
-        let stride = input::row_bytes(&weight.layout);
+        let (totals, unpacked) = space.split_at_mut(2 * TASK_ROWS * STRIPS);
+        let (first, second) = totals[..2 * rows.len() * STRIPS].split_at_mut(rows.len() * STRIPS);
+        let stride = input::row_bytes(&part.weight.layout);
         let inputs = &self.prepared[rows.start * stride..rows.end * stride];
-        Task { weight, strips: &strips[..self.width()], inputs, rows: rows.len() }.sum(s, totals, unpacked);
+        let mut sum = |part: &Part, (next, next_strips): (&Part, [usize; STRIPS]), totals: &mut [Line]| {
+            let (weight, strips) = (&part.weight, &strips[..self.width]);
+            strips.iter().for_each(|&strip| prefetch(weight.output_scales(strip).as_ptr().cast(), true));
+            let task = Task { weight, strips, inputs, rows: rows.len(), next: &next.weight, next_strips };
+            if panel::suits(weight, task.rows) {
+                panel::sum(s, &task, totals, unpacked)
+            } else {
+                task.sum(s, totals, unpacked)
+            }
+        };
+        if let Finish::Gate(_) = self.finish {
+            sum(part, (&self.parts[1], strips), first);
+            sum(&self.parts[1], next, second);
+        } else {
+            sum(part, next, first);
+        }
+        // Naming each finish, and the usual width, takes the choice out of the loop.
+        macro_rules! write {
+            ($($finish:pat => $named:expr),+) => {
+                match self.finish {
+                    $($finish => s.enter(#[inline(always)] || {
+                        if self.is_adjacent && strips[STRIPS - 1] != strips[0] && (strips[0] + STRIPS) * LANES <= part.columns().len() {
+                            return self.write::<S, STRIPS>(s, part, $named, strips[0], rows.clone(), [first, second]);
+                        }
+                        for c in (0..STRIPS).filter(|&c| c == 0 || strips[c] != strips[0]) {
+                            self.write::<S, 1>(s, part, $named, strips[c], rows.clone(), [&first[c..], &second[c..]]);
+                        }
+                    })),+
+                }
+            };
+        }
+        write!(
+            Finish::Store => Finish::Store,
+            Finish::Add => Finish::Add,
+            Finish::Gate(Activation::Silu) => Finish::Gate(Activation::Silu),
+            Finish::Activate(Activation::GeluTanh) => Finish::Activate(Activation::GeluTanh),
+            _ => self.finish
+        );
     }
 
+    /// Writes `C` neighbouring strips. Only a single one may be cut short by the part's end.
     #[inline(always)]
-    fn write<S: Simd>(
+    fn write<S: Simd, const C: usize>(
         &self,
         s: S,
         part: &Part,
         finish: Finish,
-        strips: [usize; STRIPS],
+        strip: usize,
         rows: Range<usize>,
-        totals: &[Line],
+        totals: [&[Line]; 2],
     ) {
-        let layout = &part.weight.layout;
-        for (c, strip) in strips.into_iter().enumerate().take(self.width()).filter(|&(_, strip)| strip < layout.strips)
+        let (mut scales, mut biases) = ([[s.splat(0.0); C]; 2], [[s.splat(0.0); C]; 2]);
+        for (index, part) in
+            [part, if let Finish::Gate(_) = finish { &self.parts[1] } else { part }].into_iter().enumerate()
         {
-            let scale = s.mul(s.load(part.weight.output_scales(strip)), s.splat(part.weight.gain));
-            let bias = s.load(part.bias.as_chunks().0.get(strip).unwrap_or(&[0.0; LANES]));
-            let lanes = LANES.min(layout.spec.outputs - strip * LANES);
-            for (row, totals) in rows.clone().zip(totals.as_chunks::<STRIPS>().0) {
-                // SAFETY: these rows of this strip belong to this task alone.
-                let out = unsafe { self.out.slice(row, part.column + strip * LANES, lanes) };
-                prefetch(out.as_ptr().wrapping_add(12 * self.out.stride).cast(), true);
-                let value = s.fma(s.load(&totals[c].0), scale, bias);
+            for c in 0..C {
+                scales[index][c] = s.mul(s.load(part.weight.output_scales(strip + c)), s.splat(part.weight.gain));
+                biases[index][c] = s.load(part.bias.as_chunks().0.get(strip + c).unwrap_or(&[0.0; LANES]));
+            }
+        }
+        let lanes = if C > 1 { LANES } else { LANES.min(part.columns().len() - strip * LANES) };
+        for (at, row) in rows.enumerate() {
+            // SAFETY: these rows of these strips belong to this task alone.
+            let out = unsafe { self.out.slice(row, part.column + strip * LANES, C * lanes) };
+            let totals = [&totals[0][at * STRIPS..][..C], &totals[1][at * STRIPS..][..C]];
+            for c in 0..C {
+                let out = &mut out[c * lanes..][..lanes];
+                prefetch(out.as_ptr().wrapping_add((16 / C + 4) * self.out.stride).cast(), true);
+                let value = s.fma(s.load(&totals[0][c].0), scales[0][c], biases[0][c]);
                 let value = match finish {
                     Finish::Store => value,
+                    Finish::Add => s.add(s.load_padded(out), value),
                     Finish::Activate(activation) => activate(s, activation, value),
-                    Finish::SoftCap(cap) => s.soft_cap(value, 1.0, cap),
+                    Finish::Gate(activation) => s.mul(
+                        s.fma(s.load(&totals[1][c].0), scales[1][c], biases[1][c]),
+                        activate(s, activation, value),
+                    ),
                     Finish::Multiply => s.mul(value, s.load_padded(out)),
+                    Finish::SoftCap(cap) => s.soft_cap(value, 1.0, cap),
                 };
                 s.store_cut(value, out);
             }

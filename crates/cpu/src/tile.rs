@@ -70,7 +70,7 @@ pub(crate) use with_codec;
 /// # Safety
 /// `at` must be readable for a `T`.
 #[inline(always)]
-unsafe fn read<T>(at: *const u8) -> T {
+pub unsafe fn read<T>(at: *const u8) -> T {
     // SAFETY: the caller's promise.
     unsafe { at.cast::<T>().read_unaligned() }
 }
@@ -80,7 +80,7 @@ unsafe fn read<T>(at: *const u8) -> T {
 /// # Safety
 /// `line` must be readable for a whole line.
 #[inline(always)]
-unsafe fn unpack<S: Simd>(s: S, codec: Codec, line: *const u8, index: usize, table: S::V) -> S::V {
+pub unsafe fn unpack<S: Simd>(s: S, codec: Codec, line: *const u8, index: usize, table: S::V) -> S::V {
     // SAFETY: every read lies within the line.
     unsafe {
         match codec {
@@ -229,7 +229,7 @@ pub struct Tiles {
 /// # Safety
 /// `at` must be readable for sixteen values.
 #[inline(always)]
-unsafe fn load_floats<S: Simd, const C: usize>(s: S, float: Float, at: [*const u8; C], offset: usize) -> [S::V; C] {
+pub unsafe fn load_floats<S: Simd, const C: usize>(s: S, float: Float, at: [*const u8; C], offset: usize) -> [S::V; C] {
     let mut vectors = [s.splat(0.0); C];
     for c in 0..C {
         // SAFETY: the caller's promise.

@@ -47,10 +47,10 @@ impl Shard {
     fn run(&mut self, (batch, rows): &(Batch, Vec<u32>), picks: &[Pick]) -> Vec<Option<Picked>> {
         let Self { backend, decoder, .. } = self;
         decoder.embed(backend, batch);
-        decoder.layers(backend, batch, 0..self.layers);
+        decoder.layers(backend, batch, 0..self.layers, Some(rows));
         let (mut picked, mut picks) = (Vec::with_capacity(picks.len()), picks.chunks(self.logit_rows));
-        for rows in rows.chunks(self.logit_rows) {
-            let logits = decoder.head(backend, rows);
+        for first in (0..rows.len()).step_by(self.logit_rows) {
+            let logits = decoder.head(backend, first..rows.len().min(first + self.logit_rows));
             if let Some(picks) = picks.next() {
                 picked.extend(backend.sample(logits, picks));
             }

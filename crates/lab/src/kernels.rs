@@ -103,7 +103,7 @@ impl KernelBench {
 
 impl fmt::Display for KernelReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Ceilings { read, f32, bf16, int8 } = self.ceilings;
+        let Ceilings { read, f32, bf16, int8, int7 } = self.ceilings;
         let [read_g, f32_g, bf16_g, int8_g] = [read, f32, bf16, int8].map(|rate| rate / 1e9);
         writeln!(f, "{}, {} threads", self.level.name(), self.threads)?;
         writeln!(f, "Ceilings: {read_g:.1} GB/s read; {f32_g:.0} f32, {bf16_g:.0} bf16 and {int8_g:.0} int8 GOP/s")?;
@@ -115,6 +115,7 @@ impl fmt::Display for KernelReport {
             let rate = match spec.form {
                 Form::Dense(Float::Bf16) | Form::Fp8 => bf16,
                 Form::Dense(_) => f32,
+                Form::Affine { bits: 4, .. } => int7.max(int8),
                 Form::Affine { .. } | Form::Codebook => int8,
             };
             for (rows, seconds) in self.rows.iter().zip(seconds) {

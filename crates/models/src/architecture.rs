@@ -3,7 +3,7 @@
 use std::fmt;
 
 use checkpoint::Config;
-use ops::{Activation, CacheGroups, CacheSpec, Float, Heads, LengthRule, NormKind, Rank, Result, Rope, bail};
+use ops::{Activation, CacheGroups, CacheSpec, Float, Heads, LengthRule, NormKind, Rank, Result, Role, Rope, bail};
 
 use crate::families;
 
@@ -123,6 +123,17 @@ impl Architecture {
             float,
             groups: CacheGroups::new(&windows),
         }
+    }
+
+    /// Values, and then keys, count as sensitive while they are at most a fifteenth of a layer's weights. At 8 bits,
+    /// with the rest at 4.25, that keeps the layer within 4.5 bits a weight.
+    pub(crate) fn kv_roles(&self, layer: usize) -> [Role; 2] {
+        let (Heads { query, kv, dim }, LayerShape { inner, experts, .. }) = (self.heads, self.layers[layer]);
+        let mlp = if matches!(self.names.up, Up::Ungated(_)) { 2 } else { 3 }
+            * inner
+            * experts.map_or(1, |routing| routing.count);
+        let is_small = |parts: usize| 15 * parts * kv * dim <= 2 * (query + kv) * dim + mlp;
+        [2, 1].map(|parts| if is_small(parts) { Role::Sensitive } else { Role::Projection })
     }
 
     pub fn length_rule(&self) -> LengthRule {

@@ -86,24 +86,25 @@ impl<D: Device> Decoder<D> {
 
 impl<D: Device> Layer<D> {
     fn load(load: &mut Loader<D>, layer: &str, index: usize) -> Result<Self> {
-        let Architecture { hidden, heads, biases, ref names, ref layers, .. } = *load.model;
+        let Architecture { hidden, ref names, ref layers, .. } = *load.model;
         let (shape, named) = (layers[index], |name: &str| format!("{layer}.{name}"));
         let attention = named(names.attention);
         let attention_out = format!("{attention}.{}", names.attention_out);
         Ok(Self {
             attention_norm: load.norm(&named(names.attention_norm), hidden)?,
-            qkv: load.qkv(&attention)?,
+            qkv: load.qkv(&attention, index)?,
             attention: load.attention(&attention, index)?,
-            attention_out: load.linear(
-                &attention_out,
-                [hidden, heads.query * heads.dim],
-                Role::Projection,
-                biases[1],
-            )?,
+            attention_out: load.attention_out(&attention_out)?,
             mlp_norm: load.norm(&named(names.mlp_norm), hidden)?,
             feed_forward: match shape.experts {
                 Some(routing) => FeedForward::Routed(load.experts(layer, shape.inner, routing)?),
-                None => FeedForward::Dense(load.mlp(&named(names.mlp), shape.inner, names.up, names.down)?),
+                None => FeedForward::Dense(load.mlp(
+                    &named(names.mlp),
+                    shape.inner,
+                    names.up,
+                    names.down,
+                    load.residual(),
+                )?),
             },
             output_norms: match names.output_norms {
                 Some([first, second]) => {
@@ -125,32 +126,58 @@ impl<B: Backend> Decoder<B> {
         }
     }
 
-    pub fn layers(&mut self, backend: &mut B, batch: &Batch, range: Range<usize>) {
+    /// Given `wanted` rows, in rising order, only those come out of the range's last layer.
+    pub fn layers(&mut self, backend: &mut B, batch: &Batch, range: Range<usize>, wanted: Option<&[u32]>) {
         let Self { model, x, wide, mixed, update, angles, .. } = self;
         for (rope, angles) in model.ropes.iter().zip(angles.iter_mut()) {
             backend.angles(rope, batch, angles);
         }
-        for (layer, shape) in self.layers[range.clone()].iter().zip(&model.layers[range]) {
+        for index in range.clone() {
+            let (layer, shape) = (&self.layers[index], &model.layers[index]);
             backend.project(x, Some(&layer.attention_norm), &layer.qkv, model.heads.value_column(model.heads.kv), wide);
             backend.attend(&layer.attention, batch, angles.get(shape.rope), wide, mixed);
-            backend.project(mixed, None, &layer.attention_out, model.hidden, update);
-            backend.add(x, update, layer.output_norms[0].as_ref());
+            let mut attended = &*mixed;
+            if let Some(rows) = wanted.filter(|rows| index + 1 == range.end && rows.len() < batch.tokens.len()) {
+                backend.select(mixed, rows, wide);
+                backend.select(x, rows, update);
+                std::mem::swap(x, update);
+                attended = wide;
+            }
+            let [after_attention, after_mlp] = &layer.output_norms;
+            add_projected(backend, attended, &layer.attention_out, after_attention, model.hidden, [x, update]);
             match &layer.feed_forward {
                 FeedForward::Dense(mlp) => {
                     backend.project(x, Some(&layer.mlp_norm), &mlp.up, mlp.inner, wide);
-                    backend.project(wide, None, &mlp.down, model.hidden, update);
+                    add_projected(backend, wide, &mlp.down, after_mlp, model.hidden, [x, update]);
                 }
-                FeedForward::Routed(experts) => backend.experts(x, &layer.mlp_norm, experts, [wide, mixed], update),
+                FeedForward::Routed(experts) => {
+                    backend.experts(x, &layer.mlp_norm, experts, [wide, mixed], update);
+                    backend.add(x, update, after_mlp.as_ref());
+                }
             }
-            backend.add(x, update, layer.output_norms[1].as_ref());
         }
     }
 
-    /// The logits of some of the batch's rows.
-    pub fn head(&mut self, backend: &mut B, rows: &[u32]) -> &mut B::Tensor {
+    /// The logits of some of the rows that came out of the layers.
+    pub fn head(&mut self, backend: &mut B, rows: Range<usize>) -> &mut B::Tensor {
         let head = self.head.as_ref().unwrap_or(&self.embedding);
-        backend.select(&self.x, rows, &mut self.update);
+        backend.select(&self.x, &rows.map(|row| row as u32).collect::<Vec<_>>(), &mut self.update);
         backend.project(&self.update, Some(&self.final_norm), head, self.model.vocabulary, &mut self.logits);
         &mut self.logits
+    }
+}
+
+/// `x += norm(linear(from))`. Without a norm, the projection was loaded to do the adding itself.
+fn add_projected<B: Backend>(
+    backend: &mut B,
+    from: &B::Tensor,
+    linear: &B::Linear,
+    norm: &Option<Norm<B>>,
+    columns: usize,
+    [x, update]: [&mut B::Tensor; 2],
+) {
+    backend.project(from, None, linear, columns, if norm.is_some() { update } else { x });
+    if norm.is_some() {
+        backend.add(x, update, norm.as_ref());
     }
 }

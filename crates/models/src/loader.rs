@@ -52,6 +52,17 @@ impl<D: Device> Loader<'_, D> {
         self.shared(&[self.find(module, shape, role, needs_bias)?], Combine::Plain)
     }
 
+    pub fn attention_out(&mut self, module: &str) -> Result<D::Linear> {
+        let Architecture { hidden, heads, biases, .. } = *self.model;
+        let weight = self.find(module, [hidden, heads.query * heads.dim], Role::Projection, biases[1])?;
+        self.shared(&[weight], self.residual())
+    }
+
+    /// A layer's results go straight onto the residual stream, unless a norm lies between.
+    pub fn residual(&self) -> Combine {
+        if self.model.names.output_norms.is_some() { Combine::Plain } else { Combine::Add }
+    }
+
     /// The embedding or the head.
     pub fn vocabulary(&mut self, module: &str) -> Result<D::Linear> {
         let table = self.find(module, [self.model.vocabulary, self.model.hidden], Role::Vocabulary, false)?;
@@ -69,15 +80,15 @@ impl<D: Device> Loader<'_, D> {
     }
 
     /// A rank needs only the projections of its own heads, so nothing is exchanged.
-    pub fn qkv(&mut self, module: &str) -> Result<D::Linear> {
+    pub fn qkv(&mut self, module: &str, layer: usize) -> Result<D::Linear> {
         let Architecture { heads, hidden, names, biases, .. } = self.model;
         let starts = [0, heads.key_column(0), heads.value_column(0), heads.value_column(heads.kv)];
         let find =
             |name: &str, outputs, role| self.find(&format!("{module}.{name}"), [outputs, *hidden], role, biases[0]);
         let fused = (names.qkv.len() == 1).then(|| find(names.qkv[0], starts[3], Role::Projection)).transpose()?;
         let (queries, kv) = heads.share(self.device.rank());
-        let parts =
-            [(&queries, Role::Projection), (&kv, Role::Sensitive), (&kv, Role::Sensitive)].into_iter().enumerate();
+        let [key_role, value_role] = self.model.kv_roles(layer);
+        let parts = [(&queries, Role::Projection), (&kv, key_role), (&kv, value_role)].into_iter().enumerate();
         let parts = parts.map(|(index, (held, role))| {
             let whole = match &fused {
                 Some(fused) => fused.rows(starts[index]..starts[index + 1]),
@@ -103,7 +114,7 @@ impl<D: Device> Loader<'_, D> {
         Ok(Attention { layer, heads, scale, soft_cap: attention_cap, qk_norms, kv_scales })
     }
 
-    pub fn mlp(&mut self, module: &str, inner: usize, up: Up, down: &str) -> Result<Mlp<D>> {
+    pub fn mlp(&mut self, module: &str, inner: usize, up: Up, down: &str, last: Combine) -> Result<Mlp<D>> {
         let Architecture { hidden, biases, .. } = *self.model;
         let find = |name: &str, shape| self.find(&format!("{module}.{name}"), shape, Role::Projection, biases[2]);
         let up = match up {
@@ -112,16 +123,12 @@ impl<D: Device> Loader<'_, D> {
             Up::Ungated(name) => vec![find(name, [inner, hidden])?],
         };
         let down = find(down, [hidden, inner])?;
-        self.assemble(up, down)
+        self.assemble(up, down, last)
     }
 
-    fn assemble(&mut self, up: Vec<Affine>, down: Affine) -> Result<Mlp<D>> {
+    fn assemble(&mut self, up: Vec<Affine>, down: Affine, last: Combine) -> Result<Mlp<D>> {
         let combine = if up.len() == 2 { Combine::Gate } else { Combine::Activate }(self.model.activation);
-        Ok(Mlp {
-            up: self.shared(&up, combine)?,
-            inner: down.weight.spec.inputs,
-            down: self.shared(&[down], Combine::Plain)?,
-        })
+        Ok(Mlp { up: self.shared(&up, combine)?, inner: down.weight.spec.inputs, down: self.shared(&[down], last)? })
     }
 
     pub fn experts(&mut self, layer: &str, inner: usize, routing: Routing) -> Result<Experts<D>> {
@@ -136,12 +143,14 @@ impl<D: Device> Loader<'_, D> {
                 self.find(&format!("{module}.experts.down_proj"), [count * hidden, inner], Role::Projection, false)?;
             let nth = |all: &Affine, expert: usize, rows: usize| all.rows(expert * rows..(expert + 1) * rows);
             (0..count)
-                .map(|e| self.assemble(halves(&nth(&up, e, 2 * inner)), nth(&down, e, *hidden)))
+                .map(|e| self.assemble(halves(&nth(&up, e, 2 * inner)), nth(&down, e, *hidden), Combine::Plain))
                 .collect::<Result<_>>()?
         } else {
             let numbered = self.source.contains(&format!("{module}.experts.0.w1"));
             let (up, down) = if numbered { (Up::Gated(["w1", "w3"]), "w2") } else { (names.up, names.down) };
-            (0..count).map(|e| self.mlp(&format!("{module}.experts.{e}"), inner, up, down)).collect::<Result<_>>()?
+            (0..count)
+                .map(|e| self.mlp(&format!("{module}.experts.{e}"), inner, up, down, Combine::Plain))
+                .collect::<Result<_>>()?
         };
         Ok(Experts { router, experts, active, normalize })
     }

@@ -47,6 +47,8 @@ pub struct Part {
 pub enum Combine {
     /// Each part fills its own columns.
     Plain,
+    /// Adds to what the result already holds.
+    Add,
     Activate(Activation),
     /// `activation(first) * second`, for two parts with the same columns.
     Gate(Activation),

@@ -89,6 +89,7 @@ impl WeightSpec {
     }
 
     /// Scales in one output's row.
+    #[inline]
     pub fn groups(&self) -> usize {
         if matches!(self.form, Form::Dense(_)) {
             0

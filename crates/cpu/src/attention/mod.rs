@@ -61,11 +61,13 @@ impl<'a> Layer<'a> {
         Self { attention, cache, queries, kv_heads, group, place, window, kv_scales }
     }
 
+    #[inline]
     fn queries_of(&self, kv_head: usize) -> Range<usize> {
         let count = self.attention.heads.queries_per_kv();
         self.queries.start.max(kv_head * count)..self.queries.end.min((kv_head + 1) * count)
     }
 
+    #[inline]
     fn page(&self, task: &Task, block: usize) -> *mut u8 {
         self.cache.page(task.slice.blocks[self.group][block], self.place, task.kv_head - self.kv_heads.start)
     }

@@ -97,7 +97,10 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             let weights: Pair = halves!(_mm256_xor_si256(codes, [[0x80u8; 32]; 2]));
             let sizes: Pair = halves!(_mm256_abs_epi8(weights));
             let signed: Pair = halves!(_mm256_sign_epi8(inputs, weights));
-            let pairs: Pair = halves!(_mm256_maddubs_epi16(sizes, signed));
+            Avx2::<false>(()).dot_small_bytes(sums, sizes, signed)
+        }
+        fn dot_small_bytes(sums: Pair, codes: Pair, inputs: Pair) -> Pair {
+            let pairs: Pair = halves!(_mm256_maddubs_epi16(codes, inputs));
             let quads: Pair = halves!(_mm256_madd_epi16(pairs, [[1i16; 16]; 2]));
             halves!(_mm256_add_epi32(sums, quads))
         }

@@ -62,6 +62,12 @@ pub trait Simd: Copy + Send + Sync {
 
     /// Adds each lane's four products of `code - CODE_BIAS` and a signed byte within ±127.
     fn dot_bytes(self, sums: Self::V, codes: Self::V, inputs: Self::V) -> Self::V;
+    /// The same with no bias, for codes of at most 128. It is faster only at a level that has a bias.
+    #[inline(always)]
+    fn dot_small_bytes(self, sums: Self::V, codes: Self::V, inputs: Self::V) -> Self::V {
+        self.dot_bytes(sums, codes, inputs)
+    }
+
     /// Each lane's sum of two products of signed 16-bit integers.
     fn dot_halves(self, a: Self::V, b: Self::V) -> Self::V;
 

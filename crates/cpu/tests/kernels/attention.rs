@@ -22,7 +22,7 @@ struct Case {
 fn case() -> impl Strategy<Value = Case> {
     let heads = (1..3usize, select(vec![1, 2, 3, 7]), select(vec![6, 16, 40, 64, 80]));
     let window = select(vec![None, None, Some(1), Some(31), Some(64), Some(270)]);
-    let len = prop_oneof![3 => 1..100usize, 1 => 250..600usize];
+    let len = prop_oneof![2 => 1..100usize, 1 => 250..800usize];
     (heads, len, window, select(vec![None, Some(2.0)]), select(vec![Float::Bf16, Float::E4m3]), any::<u64>()).prop_map(
         |((kv, group, dim), len, window, soft_cap, float, seed)| Case {
             heads: Heads { query: kv * group, kv, dim },
@@ -114,7 +114,7 @@ proptest! {
     #![proptest_config(cases(60))]
 
     #[test]
-    fn attention_matches_its_definition_and_chunks_change_no_bit(case in case(), chunk in select(vec![1, 2, 7, 33]), threads in 1..4usize) {
+    fn attention_matches_its_definition_and_chunks_change_no_bit(case in case(), chunk in select(vec![1, 2, 7, 33]), threads in 1..5usize) {
         let expected = case.expected();
         for level in Level::available() {
             let whole = case.run(level, 1, MAX_ROWS);

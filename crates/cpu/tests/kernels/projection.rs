@@ -37,6 +37,14 @@ fn specs() -> impl Strategy<Value = WeightSpec> {
     })
 }
 
+/// Those that many rows multiply in panels, and their near misses.
+fn panel_specs() -> impl Strategy<Value = WeightSpec> {
+    let far_zero = Form::Affine { bits: 4, zero: Zero::Fixed(200), offset: false };
+    let form = select(vec![Form::symmetric(8), Form::symmetric(4), Form::with_zeros(4), Form::Codebook, far_zero]);
+    (1..300usize, select(vec![64, 120, 448, 1408]), form, select(vec![64, 128, 192, usize::MAX]))
+        .prop_map(|(outputs, inputs, form, group)| WeightSpec::quantized(outputs, inputs, form, group, Float::F16))
+}
+
 fn rows() -> impl Strategy<Value = usize> {
     prop_oneof![4 => 1..8usize, 3 => 8..40usize, 1 => Just(199)]
 }
@@ -107,7 +115,7 @@ proptest! {
     }
 
     #[test]
-    fn a_row_gets_the_same_bits_in_any_batch_on_any_threads(spec in specs(), rows in rows(), threads in 1..6usize, seed: u64) {
+    fn a_row_gets_the_same_bits_in_any_batch_on_any_threads(spec in prop_oneof![specs(), panel_specs()], rows in rows(), threads in 1..6usize, seed: u64) {
         let (stored, x) = (Stored::random("test", spec, seed), random_values(rows * spec.inputs, seed));
         for level in Level::available() {
             let (many, one) = (&mut cpu(level, threads), &mut cpu(level, 1));
@@ -134,7 +142,18 @@ proptest! {
     }
 
     #[test]
-    fn a_gate_may_mix_forms(gate in specs(), up in specs(), rows in 1..20usize, seed: u64) {
+    fn a_product_may_be_added_to_its_result(spec in specs(), rows in rows(), seed: u64) {
+        let (stored, x) = (Stored::random("test", spec, seed), random_values(rows * spec.inputs, seed));
+        let (cpu, before) = (&mut cpu(Level::available()[0], 2), random_values(rows * spec.outputs, !seed));
+        let [plain, adding] = [Combine::Plain, Combine::Add].map(|combine| load(cpu, &[&stored], combine));
+        let (input, mut out) = (tensor(cpu, spec.inputs, &x), tensor(cpu, spec.outputs, &before));
+        cpu.project(&input, None, &adding, spec.outputs, &mut out);
+        let expected = apply(cpu, &plain, None, &spec, &x).into_iter().zip(before).map(|(a, b)| a + b);
+        prop_assert!((0..rows).flat_map(|row| out.row(row).to_vec()).eq(expected));
+    }
+
+    #[test]
+    fn a_gate_may_mix_forms(gate in specs(), up in specs(), rows in 1..40usize, seed: u64) {
         let up = WeightSpec { outputs: gate.outputs, inputs: gate.inputs, group: up.group.min(gate.inputs), runs_on: false, ..up };
         let (weights, x) = ([gate, up].map(|spec| Stored::random("test", spec, seed)), random_values(rows * gate.inputs, seed));
         let cpu = &mut cpu(Level::available()[0], 2);
