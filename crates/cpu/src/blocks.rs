@@ -60,7 +60,7 @@ impl Task<'_> {
     #[inline(always)]
     pub fn codes_after(&self, c: usize, chunks: &Range<usize>) -> *const u8 {
         if chunks.end < self.weight.layout.chunks.count {
-            self.codes(self.strips[c.min(self.strips.len() - 1)], chunks).as_ptr_range().end
+            self.codes(self.strips[c], chunks).as_ptr_range().end
         } else {
             self.next.codes(self.next_strips[c]).as_ptr()
         }
@@ -86,31 +86,37 @@ impl Task<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn codes(&self, strip: usize, chunks: &Range<usize>) -> &[u8] {
         let bytes = self.weight.layout.lines_per_chunk() * LINE;
         &self.weight.codes(strip)[chunks.start * bytes..chunks.end * bytes]
     }
 
     /// All but which rows.
-    #[inline]
+    #[inline(always)]
     fn tiles(&self, cut: &Cut, chunks: &Range<usize>, side: usize) -> Tiles {
         let (weight, layout, inputs) = (self.weight, &self.weight.layout, self.inputs.as_ptr());
-        let strips: [_; STRIPS] = std::array::from_fn(|c| self.strips[c.min(self.strips.len() - 1)]);
-        let (block, first_group) =
-            (strips.map(|strip| self.codes(strip, chunks)), chunks.start / layout.chunks_per_group + side);
+        let (mut block, mut groups, mut far) = ([&[][..]; STRIPS], [inputs; STRIPS], [inputs; STRIPS]);
+        let first_group = chunks.start / layout.chunks_per_group + side;
+        for (c, &strip) in self.strips.iter().enumerate() {
+            block[c] = self.codes(strip, chunks);
+            groups[c] = weight.groups(strip)[first_group * layout.group_bytes()..].as_ptr();
+            if cut.tiles > 1 {
+                far[c] = self.codes_after(c, chunks);
+            }
+        }
         let far_shares = (cut.tiles / self.strips.len()).clamp(1, 4).ilog2();
         let line_bytes = if cut.expands { LINE / layout.codec.operands_per_line() } else { LINE };
         Tiles {
             codes: block.map(<[u8]>::as_ptr),
-            groups: strips.map(|strip| weight.groups(strip)[first_group * layout.group_bytes()..].as_ptr()),
+            groups: groups,
             inputs,
             input_scales: inputs,
             input_stride: self.inputs.len() / self.rows,
             totals: std::ptr::null_mut(),
             indices: 0..0,
             count: cut.tiles,
-            far: if cut.tiles > 1 { std::array::from_fn(|c| self.codes_after(c, chunks)) } else { [inputs; STRIPS] },
+            far,
             far_shares,
             far_bytes: block[0].len() >> far_shares,
             far_step: if cut.tiles > 1 { line_bytes >> far_shares } else { 0 },

@@ -63,18 +63,18 @@ impl Packed {
         Ok(packed)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn codes(&self, strip: usize) -> &[u8] {
         &self.blob.bytes()[strip * self.layout.strip_bytes()..][..self.layout.strip_bytes()]
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn groups(&self, strip: usize) -> &[u8] {
         let bytes = self.layout.strip_groups_bytes();
         &self.blob.bytes()[self.starts[1] + strip * bytes..][..bytes]
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn output_scales(&self, strip: usize) -> &[f32; LANES] {
         cast_slice(&self.blob.bytes()[self.starts[2]..self.starts[3]]).get(strip).unwrap_or(&[1.0; LANES])
     }

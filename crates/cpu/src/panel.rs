@@ -22,7 +22,7 @@ const CHUNK_LINES: usize = CHUNK / 4;
 /// Chunks in a panel, over all its strips.
 const PANEL_CHUNKS: usize = 20;
 /// Fewer rows cannot prefetch a whole panel in their time.
-const FEWEST_ROWS: usize = 10;
+const FEWEST_ROWS: usize = 9;
 /// The unpacked codes, and then a vector of scales and one of shifts for each chunk.
 pub const SPACE_LINES: usize = PANEL_CHUNKS * (CHUNK_LINES + 2);
 

@@ -98,15 +98,22 @@ fn multiply<S: Simd>(s: S, workers: &mut Workers, prepared: &[u8], parts: &[Part
     let width = if is_wide { STRIPS } else { 1 };
     let product = Product { parts, finish, prepared, out: out.shared_rows(), width, is_adjacent: rows >= MANY_ROWS };
     let tiles: usize = leaders.iter().map(|part| product.tiles(part)).sum();
-    workers.for_each(row_blocks.len() * tiles, SPACE_LINES, |task, space| {
-        let rows = row_blocks.clone().nth(task / tiles).unwrap_or_default();
-        product.run(s, rows, product.tile(task % tiles), product.tile((task + 1) % tiles), space);
+    // A tile of few rows is over so soon that handing it out would be a tenth of its time.
+    let run = if rows < MANY_ROWS { (tiles / (4 * threads)).clamp(1, 4) } else { 1 };
+    let runs = tiles.div_ceil(run);
+    workers.for_each(row_blocks.len() * runs, SPACE_LINES, |task, space| {
+        let (rows, first) = (row_blocks.clone().nth(task / runs).unwrap_or_default(), task % runs * run);
+        let mut tile = product.tile(first);
+        for next in first + 1..=tiles.min(first + run) {
+            let next = product.tile(if next < tiles { next } else { 0 });
+            product.run(s, rows.clone(), std::mem::replace(&mut tile, next), next, space);
+        }
     });
 }
 
 impl Product<'_> {
     fn tiles(&self, part: &Part) -> usize {
-        part.weight.layout.strips.div_ceil(self.width)
+        if self.width == 1 { part.weight.layout.strips } else { part.weight.layout.strips.div_ceil(STRIPS) }
     }
 
     /// A tile's part and strips. Strips past the part's end repeat the first.
@@ -116,9 +123,11 @@ impl Product<'_> {
             (tile, parts) = (tile - self.tiles(&parts[0]), &parts[1..]);
         }
         let (first, step) = if self.is_adjacent { (tile * self.width, 1) } else { (tile, self.tiles(&parts[0])) };
-        let strip =
-            |c: usize| Some(first + c * step).filter(|&strip| c < self.width && strip < parts[0].weight.layout.strips);
-        (&parts[0], std::array::from_fn(|c| strip(c).unwrap_or(first)))
+        let mut strips = [first; STRIPS];
+        for c in 1..self.width {
+            strips[c] = if first + c * step < parts[0].weight.layout.strips { first + c * step } else { first };
+        }
+        (&parts[0], strips)
     }
 
     fn run<S: Simd>(

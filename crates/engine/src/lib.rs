@@ -11,6 +11,7 @@
 
 mod check;
 mod defaults;
+mod digest;
 mod engine;
 mod findings;
 mod generation;

@@ -45,6 +45,7 @@ impl Load<'_> {
     fn shard(&self, rank: Rank, cpus: Vec<usize>) -> Result<Shard> {
         cpu::pin_thread(&cpus);
         let (Self { model, host, options, report, .. }, plan) = (self, &self.report.plan);
+        let threads = host.threads_per_rank(options);
         let sizes: Vec<_> = plan.ranks.iter().map(|rank| rank.packed_bytes).collect();
         // Other weights pack about as fast as a cached copy reads.
         let cache = options.weight_cache.as_ref().filter(|_| model.on_load.is_some() || report.is_mapped());
@@ -52,14 +53,13 @@ impl Load<'_> {
         let mut slot = cache
             .zip(identity.as_ref())
             .map(|(cache, identity)| cache.slot(identity, self.label(rank), &sizes, rank.index));
-        let arena = match (slot.as_ref().and_then(|slot| slot.restore(report.is_mapped())), &mut slot) {
+        let arena = match (slot.as_ref().and_then(|slot| slot.restore(report.is_mapped(), threads)), &mut slot) {
             (Some(arena), _) => arena,
             (None, Some(slot)) if report.is_mapped() => slot.map_new()?,
             (None, _) => Arena::new(sizes[rank.index])?,
         };
         let shared = self.peers.clone().map(|peers| (rank, peers));
-        let settings =
-            Settings { level: host.level, threads: host.threads_per_rank(options), max_rows: plan.step.rows, shared };
+        let settings = Settings { level: host.level, threads, max_rows: plan.step.rows, shared };
         let mut backend = Cpu::new(settings, arena)?;
         let decoder = Decoder::load(&mut backend, &model.source(options), &model.architecture, plan.step)?;
         backend.create_cache(&plan.ranks[rank.index].cache, plan.blocks)?;

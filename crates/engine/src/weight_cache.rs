@@ -13,8 +13,10 @@ use cpu::Arena;
 use ops::{Bytes, Result, error};
 use tempfile::NamedTempFile;
 
+use crate::digest::{digest, read_digesting};
+
 /// Ends in the version of this layout.
-const MAGIC: &[u8; 16] = b"tokenmill-pack-1";
+const MAGIC: &[u8; 16] = b"tokenmill-pack-2";
 /// A multiple of every page size, so that the weights can be mapped.
 const HEADER_BYTES: u64 = 1 << 16;
 const HASH_AT: usize = 48;
@@ -174,7 +176,7 @@ impl Slot<'_> {
     }
 
     /// The weights, if the entry is there and whole.
-    pub fn restore(&self, mapped: bool) -> Option<Arena> {
+    pub fn restore(&self, mapped: bool, threads: usize) -> Option<Arena> {
         let file = Some(self.path()).filter(|path| path.is_file()).and_then(|path| File::open(path).ok())?;
         let header =
             read_header(&file).ok().filter(|header| header[..HASH_AT] == [&MAGIC[..], self.key.as_bytes()].concat());
@@ -185,14 +187,10 @@ impl Slot<'_> {
             if mapped {
                 return Arena::in_file(&file, HEADER_BYTES, self.bytes, true)
                     .ok()
-                    .filter(|arena| is_whole(blake3::hash(arena.bytes())));
+                    .filter(|arena| is_whole(digest(arena.bytes())));
             }
             Arena::restore(self.bytes, |bytes| {
-                // In pieces, so that each is hashed while it is still in the processor's cache.
-                let mut hasher = blake3::Hasher::new();
-                let mut pieces = bytes.chunks_mut(1 << 18).zip((HEADER_BYTES..).step_by(1 << 18));
-                pieces.all(|(piece, at)| file.read_exact_at(piece, at).map(|()| hasher.update(piece)).is_ok())
-                    && is_whole(hasher.finalize())
+                read_digesting(&file, HEADER_BYTES, bytes, threads).is_some_and(is_whole)
             })
         });
         match arena {
@@ -246,10 +244,9 @@ impl Slot<'_> {
                 .and_then(|draft| draft.as_file().write_all_at(arena.bytes(), HEADER_BYTES).map(|()| draft))?,
         };
         let label = &self.label.as_bytes()[self.label.len().saturating_sub(400)..];
-        draft.as_file().write_all_at(
-            &[&MAGIC[..], self.key.as_bytes(), blake3::hash(arena.bytes()).as_bytes(), label].concat(),
-            0,
-        )?;
+        draft
+            .as_file()
+            .write_all_at(&[&MAGIC[..], self.key.as_bytes(), digest(arena.bytes()).as_bytes(), label].concat(), 0)?;
         draft.persist(self.path()).map(drop).map_err(|failure| failure.error)
     }
 }

@@ -23,9 +23,10 @@ impl Stored {
 }
 
 fn common(spec: &WeightSpec, random: &mut Rng) -> Common {
-    // Uneven, as real codebooks are, and whole multiples of one step.
-    let levels =
-        std::array::from_fn(|code| ((code as f32 - 7.0) * (8.0 + (code as f32 - 7.0).abs() * 0.9)).round() / 122.0);
+    // Uneven, as real codebooks are, and whole multiples of one step. Like those, some need seven bits and some eight.
+    let top = if random.bool() { 61.0 } else { 122.0 };
+    let level = |code: f32| (code * (8.0 + code.abs() * 0.9) * top / 121.6).round() / top;
+    let levels = std::array::from_fn(|code| level(code as f32 - 7.0));
     let order = spec.permuted.then(|| {
         let mut order: Vec<u32> = (0..spec.inputs as u32).collect();
         random.shuffle(&mut order);
