@@ -1,6 +1,7 @@
 import openai
 import pytest
 import tiny
+import tiny_vision
 from harness import Server
 
 
@@ -25,3 +26,14 @@ def server(model):
 @pytest.fixture
 def client(server):
     return openai.OpenAI(base_url=f"http://127.0.0.1:{server.port}/v1", api_key="unused", max_retries=0)
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    return tiny_vision.write(tmp_path_factory.mktemp("vision"))
+
+
+@pytest.fixture(scope="session")
+def seeing(vision_model):
+    with Server(vision_model) as running:
+        yield running

@@ -1,7 +1,10 @@
 """The real failures on what ../shared has, and a real model's memory. `.ci/run` runs these where that folder exists."""
 
+import subprocess
+import sys
+
 import pytest
-from harness import ROOT, Server, plan, refusal, run
+from harness import BINARY, ROOT, Server, plan, refusal, run
 from test_real_failures import GEMMA_FLAGS
 
 CONFIGS, QUANTIZED = ROOT.parent / "shared/configs", ROOT.parent / "shared/checkpoints/quantized"
@@ -28,6 +31,16 @@ def test_awq():
     flags = "-tp 2 --device cuda --device-memory 12GiB,11.3GiB --max-model-len 57344".split()
     for rank in plan(CONFIGS / "qwen2.5-14b-awq", *flags)["ranks"]:
         assert rank["kv_bytes_per_token"] == 98304 and rank["weights_bytes"] / 2**30 == pytest.approx(4.7, abs=0.05)
+
+
+def test_bitsandbytes_vision():
+    flags = "--dtype bfloat16 --load_format bitsandbytes --quantization bitsandbytes --cpu-offload-gb 10"
+    serve = f"{BINARY} serve {{model}} --port {{port}} {flags}"
+    judge = [sys.executable, ROOT.parent / "shared/tools/check_checkpoints.py", "--serve", serve]
+    subprocess.run([*judge, QUANTIZED.parent / "architectures/qwen2_5_vl_bnb_nf4"], check=True)
+    card = [CONFIGS / "qwen2.5-vl-32b-bnb", "--device", "cuda", "--device-memory", "24GiB"]
+    offloaded = plan(*card, *flags.split())
+    assert offloaded["fits"] and offloaded["longest_that_fits"] > plan(*card)["longest_that_fits"] + 35_000
 
 
 @pytest.mark.parametrize("flags", [[], ["-q", "int8"], ["-q", "int4"]])

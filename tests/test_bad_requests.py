@@ -59,7 +59,7 @@ def test_a_bad_field_is_named_before_any_stream_starts(server, field, value, wor
         ({"messages": []}, "messages"),
         ({"messages": [{"content": "a"}]}, "messages[0].role"),
         ({"messages": [{"role": "user", "content": 3}]}, "messages[0].content"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),
+        ({"messages": [{"role": "user", "content": [{"type": "video_url"}]}]}, "messages[0].content[0].type"),
         ({"top_logprobs": 2}, "logprobs"),
         ({"max_completion_tokens": 999}, "max_completion_tokens"),
         ({"chat_template": "{{ 1 }}"}, "chat_template"),

@@ -82,11 +82,13 @@ def write_shards(folder, tensors, count=3, name="model-{:05}.safetensors", index
     return folder
 
 
-def scores(tensors, config=CONFIG, tokens=TOKENS):
+def scores(tensors, config=CONFIG, tokens=TOKENS, features=None, positions=None):
+    """`features` replaces embeddings, by their token's index. `positions` has one for each token and rotated pair."""
     w = {name: tensor.astype(np.float64) for name, tensor in tensors.items()}
     n, heads = len(tokens), config["num_attention_heads"]
     dim = config["hidden_size"] // heads
-    angles = np.arange(n)[:, None, None] * config["rope_theta"] ** (-np.arange(0, dim, 2) / dim)
+    positions = np.arange(n)[:, None] if positions is None else positions
+    angles = positions[:, None] * config["rope_theta"] ** (-np.arange(0, dim, 2) / dim)
 
     def norm(x, name):
         return x / np.sqrt((x * x).mean(-1, keepdims=True) + config["rms_norm_eps"]) * w[f"{name}.weight"]
@@ -102,6 +104,8 @@ def scores(tensors, config=CONFIG, tokens=TOKENS):
         return x - np.logaddexp.reduce(x, -1, keepdims=True)
 
     x = w["model.embed_tokens.weight"][tokens]
+    for index, row in (features or {}).items():
+        x[index] = row
     for layer in (f"model.layers.{index}" for index in range(config["num_hidden_layers"])):
         h = norm(x, f"{layer}.input_layernorm")
         q, k, v = (linear(h, f"{layer}.self_attn.{name}_proj").reshape(n, -1, dim) for name in "qkv")

@@ -23,8 +23,6 @@ use crate::{Arena, Level, Peers, rowwise, sample};
 pub struct Settings {
     pub level: Level,
     pub threads: usize,
-    /// The most rows in a step.
-    pub max_rows: usize,
     /// This rank and the others, if there are any.
     pub shared: Option<(Rank, Arc<Peers>)>,
 }
@@ -35,7 +33,6 @@ pub struct Cpu {
     weights: Arena,
     prepared: Mapping,
     partials: Mapping,
-    cache: Option<Cache>,
     assigned: Vec<Assigned>,
     exchanges: usize,
 }
@@ -44,7 +41,7 @@ impl Cpu {
     pub fn new(settings: Settings, weights: Arena) -> Result<Self> {
         let (workers, prepared) = (Workers::new(settings.level, settings.threads)?, Mapping::new(0)?);
         let partials = Mapping::new(partial_bytes(settings.threads))?;
-        Ok(Self { settings, workers, weights, prepared, partials, cache: None, assigned: Vec::new(), exchanges: 0 })
+        Ok(Self { settings, workers, weights, prepared, partials, assigned: Vec::new(), exchanges: 0 })
     }
 
     pub fn weights(&self) -> &Arena {
@@ -87,6 +84,7 @@ impl Device for Cpu {
     type Tensor = Tensor;
     type Vector = Vec<f32>;
     type Linear = Linear;
+    type Cache = Cache;
 
     fn rank(&self) -> Rank {
         self.settings.shared.as_ref().map_or(Rank::ONLY, |(rank, _)| *rank)
@@ -94,6 +92,10 @@ impl Device for Cpu {
 
     fn tensor(&mut self, max_rows: usize, max_columns: usize) -> Result<Tensor> {
         Tensor::new(max_rows, max_columns)
+    }
+
+    fn cache(&mut self, spec: &CacheSpec, blocks: usize) -> Result<Cache> {
+        Cache::new(spec, blocks, self.settings.level)
     }
 
     fn vector(&mut self, values: &Stored) -> Result<Vec<f32>> {
@@ -106,7 +108,7 @@ impl Device for Cpu {
             let weight = Packed::load(&mut self.workers, &mut self.weights, &part.weight)?;
             let mut bias = part.bias.map(|bias| bias.values()).transpose()?.unwrap_or_default();
             bias.resize(bias.len().next_multiple_of(LANES), 0.0);
-            let prepared = self.settings.max_rows * input::row_bytes(&weight.layout);
+            let prepared = projection.max_rows * input::row_bytes(&weight.layout);
             if prepared > self.prepared.len() {
                 self.prepared = Mapping::new(prepared)?;
             }
@@ -118,9 +120,8 @@ impl Device for Cpu {
 }
 
 impl Backend for Cpu {
-    fn create_cache(&mut self, spec: &CacheSpec, blocks: usize) -> Result<()> {
-        self.cache = Some(Cache::new(spec, blocks, self.settings.level)?);
-        Ok(())
+    fn upload(&mut self, values: &[f32], columns: usize, out: &mut Tensor) {
+        out.fill(columns, values);
     }
 
     fn embed(&mut self, table: &Linear, ids: &[u32], scale: f32, out: &mut Tensor) {
@@ -140,6 +141,24 @@ impl Backend for Cpu {
     fn select(&mut self, x: &Tensor, rows: &[u32], out: &mut Tensor) {
         out.reshape(rows.len(), x.columns);
         self.for_each_row(out, 0, |row, values, _| values.copy_from_slice(x.row(rows[row] as usize)));
+    }
+
+    fn place(&mut self, from: &Tensor, pairs: &[(u32, u32)], to: &mut Tensor) {
+        to.reshape(pairs.iter().map(|&(_, row)| row as usize + 1).fold(to.rows, usize::max), from.columns);
+        for &(source, row) in pairs {
+            to.row_mut(row as usize).copy_from_slice(from.row(source as usize));
+        }
+    }
+
+    fn fold(&mut self, x: &Tensor, norm: &Norm<Self>, count: usize, out: &mut Tensor) {
+        let level = self.settings.level;
+        out.reshape(x.rows / count, x.columns * count);
+        self.for_each_row(out, 0, |row, values, _| {
+            for (index, part) in values.chunks_mut(x.columns).enumerate() {
+                part.copy_from_slice(x.row(row * count + index));
+                with_simd!(level, s => s.enter(#[inline(always)] || rowwise::normalize(s, norm, part)));
+            }
+        });
     }
 
     fn project(&mut self, x: &Tensor, norm: Option<&Norm<Self>>, linear: &Linear, columns: usize, out: &mut Tensor) {
@@ -163,25 +182,29 @@ impl Backend for Cpu {
     }
 
     fn angles(&mut self, rope: &Rope, batch: &Batch, out: &mut Tensor) {
-        out.reshape(batch.tokens.len(), 2 * rope.frequencies.len());
-        for (row, (slice, position)) in batch.rows().enumerate() {
-            rope.angles(position, slice.rope_length, out.row_mut(row));
-        }
+        out.reshape(batch.row_count(), 2 * rope.frequencies.len());
+        let rows: Vec<_> = batch.rows().collect();
+        self.for_each_row(out, 0, |row, angles, _| {
+            let (slice, position) = rows[row];
+            rope.angles(batch.coordinates.get(row).copied().unwrap_or([position as u32; 3]), slice.rope_length, angles);
+        });
     }
 
-    fn attend(
+    fn remember(
         &mut self,
         attention: &Attention<Self>,
         batch: &Batch,
         angles: Option<&Tensor>,
         qkv: &mut Tensor,
-        out: &mut Tensor,
+        cache: &mut Cache,
     ) {
-        let layer =
-            Layer::new(attention, self.cache.as_ref().expect("the cache is created before any step"), self.rank());
+        Layer::new(attention, cache, self.rank()).store(&mut self.workers, batch, angles, qkv);
+    }
+
+    fn attend(&mut self, attention: &Attention<Self>, batch: &Batch, qkv: &Tensor, cache: &Cache, out: &mut Tensor) {
         out.reshape(qkv.rows, attention.heads.query * attention.heads.dim);
-        layer.store(&mut self.workers, batch, angles, qkv);
-        let columns = layer.attend(&mut self.workers, batch, qkv, &mut self.partials, out);
+        let columns =
+            Layer::new(attention, cache, self.rank()).attend(&mut self.workers, batch, qkv, &mut self.partials, out);
         self.exchange(out, |_| columns.clone());
     }
 

@@ -109,7 +109,7 @@ impl Task<'_> {
         let line_bytes = if cut.expands { LINE / layout.codec.operands_per_line() } else { LINE };
         Tiles {
             codes: block.map(<[u8]>::as_ptr),
-            groups: groups,
+            groups,
             inputs,
             input_scales: inputs,
             input_stride: self.inputs.len() / self.rows,

@@ -15,31 +15,31 @@ use crate::simd::{LANES, LINE};
 pub const MAX_HEAD_DIM: usize = 512;
 
 pub struct Cache {
-    pub spec: CacheSpec,
-    pub codec: Codec,
+    pub(crate) spec: CacheSpec,
+    pub(crate) codec: Codec,
     memory: Mapping,
 }
 
 impl Cache {
-    pub fn new(spec: &CacheSpec, blocks: usize, level: Level) -> Result<Self> {
+    pub(crate) fn new(spec: &CacheSpec, blocks: usize, level: Level) -> Result<Self> {
         assert!(spec.head_dim <= MAX_HEAD_DIM);
         let memory = Mapping::new(blocks * Self::block_bytes(spec))?;
         Ok(Self { spec: spec.clone(), codec: Codec::for_float(spec.float, level), memory })
     }
 
-    pub fn block_bytes(spec: &CacheSpec) -> usize {
+    pub(crate) fn block_bytes(spec: &CacheSpec) -> usize {
         spec.groups.layers_per_group * spec.heads * 2 * Self::half_page_bytes(spec)
     }
 
     /// The size of a page's keys, and of its values.
     #[inline]
-    pub fn half_page_bytes(spec: &CacheSpec) -> usize {
+    pub(crate) fn half_page_bytes(spec: &CacheSpec) -> usize {
         BLOCK_TOKENS * spec.head_dim.next_multiple_of(LANES) * spec.float.bytes()
     }
 
     /// `place` is the layer's within its group, and `head` counts from this rank's first.
     #[inline]
-    pub fn page(&self, block: u32, place: usize, head: usize) -> *mut u8 {
+    pub(crate) fn page(&self, block: u32, place: usize, head: usize) -> *mut u8 {
         let index = (block as usize * self.spec.groups.layers_per_group + place) * self.spec.heads + head;
         let bytes = 2 * Self::half_page_bytes(&self.spec);
         assert!((index + 1) * bytes <= self.memory.len());
@@ -48,7 +48,7 @@ impl Cache {
 
     /// Writes one position's key and value, which it first divides by `scales`.
     #[inline(always)]
-    pub fn write(&self, page: &mut [u8], position: usize, key: &mut [f32], value: &mut [f32], scales: [f32; 2]) {
+    pub(crate) fn write(&self, page: &mut [u8], position: usize, key: &mut [f32], value: &mut [f32], scales: [f32; 2]) {
         let (keys, values) = page.split_at_mut(page.len() / 2);
         let at = position % BLOCK_TOKENS;
         let mut bytes = [0; MAX_HEAD_DIM * 2];

@@ -26,7 +26,7 @@ impl Defaults {
         };
         config.overlay(&options.override_generation_config);
         let mut end_of_sequence: Vec<u32> = tokenizer.and_then(Tokenizer::end_of_sequence).into_iter().collect();
-        for config in [&model.config, &own, &config] {
+        for config in [&model.config, &model.config.section("text_config")?.unwrap_or_default(), &own, &config] {
             end_of_sequence
                 .extend(config.one_or_many::<i64>("eos_token_id")?.into_iter().filter_map(|id| u32::try_from(id).ok()));
         }

@@ -11,6 +11,7 @@ use text::{Chat, ChatTemplate, Tokenizer};
 
 use crate::defaults::Defaults;
 use crate::run_loop::{Command, RunLoop};
+use crate::sight::Sight;
 use crate::{Finish, Invalid, Output, Request};
 
 /// Text up to this size is tokenized even where it cannot fit the context, so that callers can count or cut it.
@@ -22,12 +23,18 @@ pub struct Engine {
     next_id: AtomicU64,
     stats: Arc<Mutex<Stats>>,
     tokenizer: Option<Arc<Tokenizer>>,
+    pub(crate) setup: Setup,
+}
+
+/// What requests are read and checked against.
+pub(crate) struct Setup {
     /// A broken template does not stop a model from serving completions.
-    template: Result<Option<ChatTemplate>>,
-    vocabulary: usize,
-    max_model_len: usize,
-    pub(crate) max_logprobs: usize,
-    pub(crate) defaults: Defaults,
+    pub template: Result<Option<ChatTemplate>>,
+    pub sight: Option<Sight>,
+    pub vocabulary: usize,
+    pub max_model_len: usize,
+    pub max_logprobs: usize,
+    pub defaults: Defaults,
 }
 
 /// Submitted requests. Dropping it aborts those that have not finished.
@@ -38,39 +45,21 @@ pub struct Ticket {
 }
 
 impl Engine {
-    pub(crate) fn spawn(
-        run_loop: RunLoop,
-        template: Result<Option<ChatTemplate>>,
-        defaults: Defaults,
-        vocabulary: usize,
-        max_model_len: usize,
-        max_logprobs: usize,
-    ) -> Result<Self> {
+    pub(crate) fn spawn(run_loop: RunLoop, setup: Setup) -> Result<Self> {
         let ((commands, inbox), stats, tokenizer) =
             (mpsc::channel(), run_loop.stats.clone(), run_loop.tokenizer.clone());
         let thread = std::thread::Builder::new().name("engine".into()).spawn(move || run_loop.run(&inbox));
         let thread =
             Some(thread.map_err(|cause| error!("out-of-threads", "cannot start the engine's thread: {cause}"))?);
-        Ok(Self {
-            commands,
-            thread,
-            next_id: 0.into(),
-            stats,
-            tokenizer,
-            template,
-            vocabulary,
-            max_model_len,
-            max_logprobs,
-            defaults,
-        })
+        Ok(Self { commands, thread, next_id: 0.into(), stats, tokenizer, setup })
     }
 
     pub fn max_model_len(&self) -> usize {
-        self.max_model_len
+        self.setup.max_model_len
     }
 
     pub fn vocabulary(&self) -> usize {
-        self.vocabulary
+        self.setup.vocabulary
     }
 
     pub fn is_running(&self) -> bool {
@@ -90,7 +79,7 @@ impl Engine {
 
     /// Tokenizes the text of `field`.
     pub fn encode(&self, field: &str, text: &str, add_special_tokens: bool) -> std::result::Result<Vec<u32>, Invalid> {
-        let (tokenizer, limit) = (self.tokenizer(field)?, self.max_model_len);
+        let (tokenizer, limit) = (self.tokenizer(field)?, self.setup.max_model_len);
         let most = ALWAYS_TOKENIZED_BYTES.max(limit * tokenizer.longest_token().min(32));
         if text.len() > most {
             let message = format!(
@@ -109,8 +98,12 @@ impl Engine {
                 "this model has no chat template; give one with --chat-template, or use completions"
             )
         };
-        let template =
-            self.template.as_ref().map_err(Clone::clone).and_then(|template| template.as_ref().ok_or_else(absent));
+        let template = self
+            .setup
+            .template
+            .as_ref()
+            .map_err(Clone::clone)
+            .and_then(|template| template.as_ref().ok_or_else(absent));
         template.and_then(|template| template.render(chat)).map_err(|error| Invalid::new("messages", error.message))
     }
 

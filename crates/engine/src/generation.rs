@@ -3,16 +3,20 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use ops::{Choice, Draw, Penalties, Pick, Picked, Sampling};
+use ops::{Choice, Draw, Penalties, Pick, Picked};
+use scheduler::Id;
 use text::{OutputText, Tokenizer};
 
+use crate::prompt::Placed;
 use crate::request::Rules;
+use crate::speculation::Stream;
 use crate::{Finish, Output, Request};
 
 pub type Sink = Arc<dyn Fn(Output) + Send + Sync>;
 
 pub struct Generation {
     pub prompt_len: usize,
+    pub pictures: Arc<[Placed]>,
     max_tokens: usize,
     rules: Arc<Rules>,
     /// Each token takes one number from it, however its request is scheduled.
@@ -28,9 +32,10 @@ pub struct Generation {
 impl Generation {
     pub fn new(request: &Request, index: usize, seed: u64, sink: Sink) -> Self {
         let (rules, random) = (request.rules.clone(), fastrand::Rng::with_seed(seed));
-        let penalized = request.prompt.iter().filter(|_| rules.penalties.repetition != 1.0);
+        let penalized = request.prompt.tokens.iter().filter(|_| rules.penalties.repetition != 1.0);
         Self {
-            prompt_len: request.prompt.len(),
+            prompt_len: request.prompt.tokens.len(),
+            pictures: request.prompt.pictures.clone(),
             max_tokens: request.max_tokens,
 
             random,
@@ -51,13 +56,12 @@ impl Generation {
         self.is_decoding() && self.rules.stream
     }
 
-    /// How many tokens may be guessed. Penalties depend on each token before, so they allow none.
-    pub fn room_to_guess(&self) -> usize {
-        if self.is_decoding() && self.rules.penalties == Penalties::NONE {
-            self.max_tokens - self.generated - 1
-        } else {
-            0
-        }
+    /// The request, which is decoding, as a guesser sees it.
+    pub fn stream<'a>(&'a self, id: Id, tokens: &'a [u32]) -> Stream<'a> {
+        let Rules { salt, allowed, bias, penalties, .. } = &*self.rules;
+        // Penalties depend on each token before, so they allow no guess.
+        let room = if *penalties == Penalties::NONE { self.max_tokens - self.generated - 1 } else { 0 };
+        Stream { id, tokens, generated: self.generated, room, salt, allowed, bias }
     }
 
     /// What to do with the logits at `position`, if anything.
@@ -79,23 +83,8 @@ impl Generation {
         (self.max_tokens > 0).then_some(Pick { choice: Choice::Draw(draw), logprobs: rules.logprobs })
     }
 
-    pub fn salt(&self) -> &str {
+    pub fn salt(&self) -> &Arc<str> {
         &self.rules.salt
-    }
-
-    /// Asks a draft model with `vocabulary` tokens for the likeliest that the request allows.
-    pub fn draft_pick(&self, vocabulary: u32) -> Pick<'_> {
-        let Rules { allowed, bias, sampling, .. } = &*self.rules;
-        let draw = Draw {
-            sampling: Sampling { temperature: 0.0, ..*sampling },
-            uniform: 0.0,
-            allowed: &allowed[..allowed.partition_point(|&token| token < vocabulary)],
-            banned: &[],
-            bias: if bias.iter().all(|&(token, _)| token < vocabulary) { bias } else { &[] },
-            penalties: Penalties::NONE,
-            seen: &self.seen,
-        };
-        Pick { choice: Choice::Draw(draw), logprobs: Some(0) }
     }
 
     pub fn score_prompt(&mut self, picked: Picked) {

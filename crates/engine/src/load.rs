@@ -5,8 +5,8 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 use cpu::{Arena, Cpu, Peers, Settings};
-use models::Decoder;
-use ops::{Backend, Rank, Result};
+use models::Network;
+use ops::{Device, Rank, Result};
 
 use crate::Options;
 use crate::model::Model;
@@ -59,15 +59,22 @@ impl Load<'_> {
             (None, _) => Arena::new(sizes[rank.index])?,
         };
         let shared = self.peers.clone().map(|peers| (rank, peers));
-        let settings = Settings { level: host.level, threads, max_rows: plan.step.rows, shared };
+        let settings = Settings { level: host.level, threads, shared };
         let mut backend = Cpu::new(settings, arena)?;
-        let decoder = Decoder::load(&mut backend, &model.source(options), &model.architecture, plan.step)?;
-        backend.create_cache(&plan.ranks[rank.index].cache, plan.blocks)?;
+        let network = Network::load(&mut backend, &model.source(options), &model.architecture, plan.step)?;
+        let cache = backend.cache(&plan.ranks[rank.index].cache, plan.blocks)?;
         // A checkpoint that changed while it was read must not be remembered.
         if let Some(slot) = slot.filter(|_| !backend.weights().is_packed() && self.identity() == identity) {
             slot.store(backend.weights());
         }
-        Ok(Shard { backend, decoder, layers: model.architecture.layer_count(), logit_rows: plan.step.logit_rows, cpus })
+        Ok(Shard {
+            backend,
+            network,
+            cache,
+            layers: model.architecture.layer_count(),
+            logit_rows: plan.step.logit_rows,
+            cpus,
+        })
     }
 
     /// An entry with the same label is for an older state of the same files, and is replaced.
@@ -85,7 +92,8 @@ impl Load<'_> {
         // Two builds of one version may pack differently.
         let program = std::env::current_exe().and_then(|path| path.metadata()).ok();
         let build = (env!("CARGO_PKG_VERSION"), program.map(|file| (file.len(), file.mtime(), file.mtime_nsec())));
-        let (files, flags) = (model.checkpoint.as_ref()?.identity()?, (model.on_load, self.options.dtype));
+        let (files, flags) =
+            (model.checkpoint.as_ref()?.identity()?, (model.on_load, self.options.dtype, model.sight.is_some()));
         Some(format!(
             "{build:?} {:?} {} {flags:?} {:?} {files}",
             host.level,

@@ -7,6 +7,7 @@ use plan::Survey;
 
 use crate::Options;
 use crate::findings::{Findings, Severity};
+use crate::sight::Sight;
 
 pub struct Model {
     pub folder: Folder,
@@ -17,6 +18,8 @@ pub struct Model {
     pub survey: Survey,
     /// What `--quantization` does to the weights as they load.
     pub on_load: Option<Quantization>,
+    /// Absent where the model takes no images.
+    pub sight: Option<Sight>,
     dummy: Dummy,
 }
 
@@ -48,7 +51,12 @@ impl Model {
         };
         let (mut architecture, dummy) = (architecture?, Dummy { float, declared });
         let source: &dyn Source = checkpoint.as_ref().map_or(&dummy, |checkpoint| checkpoint);
+        let sight = Sight::open(&folder, &mut architecture, options, findings);
         let mut survey = Survey::take(&architecture, source);
+        // The first survey has counted the tower's tensors as used, so that leaving it out draws no warning.
+        if architecture.vision.take_if(|_| sight.is_none()).is_some() {
+            survey = Survey::take(&architecture, source);
+        }
         if architecture.tied_head && survey.errors.is_empty() && has_own_head(source, &survey.entries[0].stored) {
             let finding = error!(
                 "untied-head",
@@ -59,7 +67,7 @@ impl Model {
             survey = Survey::take(&architecture, source);
         }
         findings.add(Severity::Error, survey.errors.clone());
-        let mut model = Self { folder, config, architecture, checkpoint, survey, on_load: None, dummy };
+        let mut model = Self { folder, config, architecture, checkpoint, survey, on_load: None, sight, dummy };
         if model.survey.errors.is_empty() {
             findings.add(Severity::Warning, model.disagreement().into_iter().chain(model.unused()));
             model.on_load = findings.attempt(model.conversion(options.quantization.as_deref())).flatten();
@@ -175,11 +183,23 @@ fn has_own_head(source: &dyn Source, embedding: &Stored) -> bool {
 
 fn read_config(folder: &Folder, options: &Options) -> Result<Config> {
     let mut config = folder.model_config()?;
-    config.overlay(&options.hf_overrides);
+    // Overrides are written for the decoder, whose config a vision model may nest.
+    if let Some(mut text) = config.section("text_config")? {
+        let mut overrides = options.hf_overrides.clone();
+        overrides.section("text_config")?.into_iter().for_each(|nested| overrides.overlay(&nested));
+        apply_overrides(&mut text, &overrides);
+        config.overlay(&options.hf_overrides);
+        config.set("text_config", text.entries().clone().into());
+    } else {
+        apply_overrides(&mut config, &options.hf_overrides);
+    }
+    Ok(config)
+}
+
+fn apply_overrides(config: &mut Config, overrides: &Config) {
+    config.overlay(overrides);
     // In the newer spelling the base lies inside rope_parameters, which would otherwise win.
-    if let (Some(theta), Some(mut parameters)) =
-        (options.hf_overrides.raw("rope_theta"), config.raw("rope_parameters").cloned())
-    {
+    if let (Some(theta), Some(mut parameters)) = (overrides.raw("rope_theta"), config.raw("rope_parameters").cloned()) {
         let global = if parameters.get("full_attention").is_some() {
             parameters.get_mut("full_attention")
         } else {
@@ -190,7 +210,6 @@ fn read_config(folder: &Folder, options: &Options) -> Result<Config> {
             .map(|global| global.insert("rope_theta".into(), theta.clone()));
         config.set("rope_parameters", parameters);
     }
-    Ok(config)
 }
 
 /// The folder that `--tokenizer` names, unless it is the model's own.

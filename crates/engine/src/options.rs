@@ -1,5 +1,6 @@
 use checkpoint::{Config, Declared, HubSettings, Quantization};
 use cpu::Level;
+use images::MediaAccess;
 use ops::Float;
 
 use crate::{HostMemory, Speculation, WeightCache};
@@ -17,6 +18,7 @@ pub struct Options {
     pub generation_config: GenerationConfig,
     pub override_generation_config: Config,
     pub hf_overrides: Config,
+    pub images: ImageOptions,
     pub dummy_weights: bool,
     /// Whether a folder with no tokenizer will do. Prompts must then be token ids.
     pub tokenizer_optional: bool,
@@ -49,6 +51,16 @@ pub struct Options {
     pub threads: Option<usize>,
     /// The default is `TOKENMILL_CPU_LEVEL`, or the best that the CPU has.
     pub level: Option<Level>,
+}
+
+/// What is absent takes its default.
+#[derive(Clone, Debug, Default)]
+pub struct ImageOptions {
+    /// With 0, the vision tower is not loaded.
+    pub per_prompt: Option<usize>,
+    pub access: Option<MediaAccess>,
+    /// Replaces keys of the model's image processor.
+    pub processor: Option<Config>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -87,6 +99,7 @@ impl Options {
             generation_config: GenerationConfig::Model,
             override_generation_config: Config::default(),
             hf_overrides: Config::default(),
+            images: ImageOptions::default(),
             dummy_weights: false,
             tokenizer_optional: false,
             skip_tokenizer_init: false,

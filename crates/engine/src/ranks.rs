@@ -4,8 +4,8 @@ use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
 use cpu::{Cpu, Peers};
-use models::Decoder;
-use ops::{Backend, Batch, Pick, Picked, Result, error};
+use models::{Network, Patches, Stage};
+use ops::{Backend, Batch, Device, Pick, Picked, Result, error};
 
 pub trait Execute: Send {
     /// Called once, on the thread that will execute.
@@ -13,23 +13,31 @@ pub trait Execute: Send {
 
     /// Runs the batch, and applies one pick to the logits of each of `rows`.
     fn execute(&mut self, batch: Batch, rows: Vec<u32>, picks: &[Pick]) -> Vec<Option<Picked>>;
+
+    /// Runs one of the tower's stages on a picture.
+    fn look(&mut self, patches: Arc<Patches>, stage: Stage);
 }
 
 /// One device and its share of the model.
 pub struct Shard {
     pub backend: Cpu,
-    pub decoder: Decoder<Cpu>,
+    pub network: Network<Cpu>,
+    pub cache: <Cpu as Device>::Cache,
     pub layers: usize,
     pub logit_rows: usize,
     /// The CPUs that it keeps to, or none for any.
     pub cpus: Vec<usize>,
 }
 
-type Work = Arc<(Batch, Vec<u32>)>;
+enum Work {
+    /// With the rows whose logits are wanted.
+    Step(Batch, Vec<u32>),
+    Look(Arc<Patches>, Stage),
+}
 
 pub struct Ranks {
     leader: Shard,
-    followers: Vec<(mpsc::Sender<Work>, JoinHandle<()>)>,
+    followers: Vec<(mpsc::Sender<Arc<Work>>, JoinHandle<()>)>,
     peers: AbandonOnDrop,
 }
 
@@ -44,13 +52,20 @@ impl Drop for AbandonOnDrop {
 
 impl Shard {
     /// Samples only if it is given picks.
-    fn run(&mut self, (batch, rows): &(Batch, Vec<u32>), picks: &[Pick]) -> Vec<Option<Picked>> {
-        let Self { backend, decoder, .. } = self;
-        decoder.embed(backend, batch);
-        decoder.layers(backend, batch, 0..self.layers, Some(rows));
+    fn run(&mut self, work: &Work, picks: &[Pick]) -> Vec<Option<Picked>> {
+        let Self { backend, network, cache, .. } = self;
+        let (batch, rows) = match work {
+            Work::Step(batch, rows) => (batch, rows),
+            Work::Look(patches, stage) => {
+                network.look(backend, patches, *stage);
+                return Vec::new();
+            }
+        };
+        network.embed(backend, batch);
+        network.layers(backend, batch, cache, 0..self.layers, Some(rows));
         let (mut picked, mut picks) = (Vec::with_capacity(picks.len()), picks.chunks(self.logit_rows));
         for first in (0..rows.len()).step_by(self.logit_rows) {
-            let logits = decoder.head(backend, first..rows.len().min(first + self.logit_rows));
+            let logits = network.head(backend, first..rows.len().min(first + self.logit_rows));
             if let Some(picks) = picks.next() {
                 picked.extend(backend.sample(logits, picks));
             }
@@ -63,7 +78,7 @@ impl Ranks {
     pub fn start(mut shards: Vec<Shard>, peers: Option<Arc<Peers>>) -> Result<Self> {
         let mut ranks = Self { leader: shards.remove(0), followers: Vec::new(), peers: AbandonOnDrop(peers.clone()) };
         for (mut shard, index) in shards.into_iter().zip(1..) {
-            let ((sender, inbox), guard) = (mpsc::channel::<Work>(), AbandonOnDrop(peers.clone()));
+            let ((sender, inbox), guard) = (mpsc::channel::<Arc<Work>>(), AbandonOnDrop(peers.clone()));
             let thread = std::thread::Builder::new().name(format!("rank-{index}")).spawn(move || {
                 let _guard = guard;
                 cpu::pin_thread(&shard.cpus);
@@ -89,7 +104,17 @@ impl Execute for Ranks {
     }
 
     fn execute(&mut self, batch: Batch, rows: Vec<u32>, picks: &[Pick]) -> Vec<Option<Picked>> {
-        let work = Arc::new((batch, rows));
+        self.run(Work::Step(batch, rows), picks)
+    }
+
+    fn look(&mut self, patches: Arc<Patches>, stage: Stage) {
+        self.run(Work::Look(patches, stage), &[]);
+    }
+}
+
+impl Ranks {
+    fn run(&mut self, work: Work, picks: &[Pick]) -> Vec<Option<Picked>> {
+        let work = Arc::new(work);
         self.followers.iter().for_each(|(follower, _)| drop(follower.send(work.clone())));
         let picked = self.leader.run(&work, picks);
         if self.peers.0.as_ref().is_some_and(|peers| peers.is_abandoned()) {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ops::{Penalties, Sampling};
 
-use crate::Engine;
+use crate::{Engine, Prompt};
 
 const MAX_STOPS: usize = 256;
 const MAX_STOP_BYTES: usize = 1024;
@@ -74,7 +74,7 @@ pub struct Params {
 
 /// One sequence to generate, known to be valid for the engine that made it.
 pub struct Request {
-    pub(crate) prompt: Vec<u32>,
+    pub(crate) prompt: Prompt,
     pub(crate) max_tokens: usize,
     pub(crate) seed: Option<u64>,
     pub(crate) rules: Arc<Rules>,
@@ -96,7 +96,7 @@ pub(crate) struct Rules {
     pub keep_special_tokens: bool,
     pub logprobs: Option<usize>,
     pub prompt_logprobs: Option<usize>,
-    pub salt: String,
+    pub salt: Arc<str>,
     pub stream: bool,
 }
 
@@ -157,13 +157,14 @@ impl Engine {
 
     /// Checks a number of logprobs against `--max-logprobs`.
     pub fn logprob_count(&self, field: &str, value: Option<i64>) -> Result<Option<usize>, Invalid> {
-        count(field, value, 0, self.max_logprobs)
+        count(field, value, 0, self.setup.max_logprobs)
     }
 
     /// `n` requests for each prompt, prompt after prompt.
-    pub fn requests(&self, prompts: Vec<Vec<u32>>, params: &Params) -> Result<Vec<Request>, Invalid> {
+    pub fn requests(&self, prompts: Vec<impl Into<Prompt>>, params: &Params) -> Result<Vec<Request>, Invalid> {
+        let prompts: Vec<Prompt> = prompts.into_iter().map(Into::into).collect();
         let n = count("n", params.n, 1, MAX_SEQUENCES)?.unwrap_or(1);
-        let tokens = n * prompts.iter().map(Vec::len).sum::<usize>();
+        let tokens = n * prompts.iter().map(|prompt| prompt.tokens.len()).sum::<usize>();
         if n * prompts.len() > MAX_SEQUENCES || tokens > MAX_PROMPT_TOKENS {
             let limit =
                 format_args!("at most {MAX_SEQUENCES} sequences and {MAX_PROMPT_TOKENS} tokens, counting each n times");
@@ -175,8 +176,8 @@ impl Engine {
         }
         let (rules, mut requests) = (Arc::new(self.rules(params)?), Vec::new());
         for prompt in prompts {
-            self.token_ids("prompt", prompt.iter().map(|&id| id.into()))?;
-            let max_tokens = self.max_tokens(prompt.len(), rules.min_tokens, params)?;
+            self.token_ids("prompt", prompt.tokens.iter().map(|&id| id.into()))?;
+            let max_tokens = self.max_tokens(prompt.tokens.len(), rules.min_tokens, params)?;
             let seeds = (0..n as u64).map(|sample| params.seed.map(|seed| seed.wrapping_add(sample)));
             requests.extend(seeds.map(|seed| Request {
                 prompt: prompt.clone(),
@@ -189,7 +190,7 @@ impl Engine {
             alternatives.map_or(0, |count| tokens * (count.min(self.vocabulary()) + 1))
         };
         let logprobs = requests.iter().map(|request| {
-            entries(request.prompt.len(), rules.prompt_logprobs) + entries(request.max_tokens, rules.logprobs)
+            entries(request.prompt.tokens.len(), rules.prompt_logprobs) + entries(request.max_tokens, rules.logprobs)
         });
         match logprobs.fold(0, usize::saturating_add) {
             ..=MAX_LOGPROBS => Ok(requests),
@@ -224,7 +225,7 @@ impl Engine {
             );
             return Err(Invalid::new(field, message));
         }
-        let default = params.default_max_tokens.or(self.defaults.params.default_max_tokens).unwrap_or(limit);
+        let default = params.default_max_tokens.or(self.setup.defaults.params.default_max_tokens).unwrap_or(limit);
         let max_tokens = asked.unwrap_or(default.max(min_tokens).min(limit - prompt));
         if min_tokens > max_tokens {
             return Err(Invalid::value("min_tokens", format_args!("at most max_tokens ({max_tokens})"), min_tokens));
@@ -233,14 +234,14 @@ impl Engine {
     }
 
     fn rules(&self, params: &Params) -> Result<Rules, Invalid> {
-        let (sampling, penalties) = params.distribution(&self.defaults.params)?;
+        let (sampling, penalties) = params.distribution(&self.setup.defaults.params)?;
         let sorted = |mut ids: Vec<u32>| {
             ids.sort_unstable();
             ids.dedup();
             ids
         };
         let stop_ids = sorted(self.token_ids("stop_token_ids", params.stop_token_ids.iter().copied())?);
-        let own_stop_ids = if params.ignore_eos { &[][..] } else { &self.defaults.end_of_sequence };
+        let own_stop_ids = if params.ignore_eos { &[][..] } else { &self.setup.defaults.end_of_sequence };
         let all_stop_ids = sorted([&stop_ids, own_stop_ids].concat());
         let allowed = sorted(self.token_ids("allowed_token_ids", params.allowed_token_ids.iter().flatten().copied())?);
         let min_tokens = count("min_tokens", params.min_tokens, 0, self.max_model_len())?.unwrap_or(0);
@@ -289,7 +290,7 @@ impl Engine {
             keep_special_tokens: params.keep_special_tokens,
             logprobs: self.logprob_count("logprobs", params.logprobs)?,
             prompt_logprobs: self.logprob_count("prompt_logprobs", params.prompt_logprobs)?,
-            salt: params.cache_salt.clone(),
+            salt: params.cache_salt.as_str().into(),
             stream: params.stream,
         })
     }

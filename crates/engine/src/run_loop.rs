@@ -6,15 +6,17 @@ use std::sync::mpsc::{Receiver, TryRecvError};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
+use models::Architecture;
 use ops::{LengthRule, Picked};
 use plan::Plan;
-use scheduler::{Id, Limits, Part, Scheduler, Stats, Step};
+use scheduler::{Advisor, Id, Limits, Part, PictureSpan, Scheduler, Stats, Step};
 use text::Tokenizer;
 
+use crate::gallery::Gallery;
 use crate::generation::{Generation, Sink};
 use crate::pace::Pace;
 use crate::ranks::Execute;
-use crate::speculation::{Guesser, Stream, Verdict};
+use crate::speculation::{Guesser, Verdict};
 use crate::{Finish, Options, Request};
 
 pub enum Command {
@@ -36,6 +38,7 @@ pub struct RunLoop {
     places: usize,
     pace: Pace,
     guesser: Option<Guesser>,
+    gallery: Option<Gallery>,
     scheduler: Scheduler,
     executor: Box<dyn Execute>,
     pub tokenizer: Option<Arc<Tokenizer>>,
@@ -45,14 +48,34 @@ pub struct RunLoop {
     pub stats: Arc<Mutex<Stats>>,
 }
 
+struct Advice<'a> {
+    generations: &'a HashMap<Id, Generation>,
+    guesses: HashMap<Id, Vec<u32>>,
+    gallery: &'a mut Option<Gallery>,
+    length_rule: &'a LengthRule,
+}
+
+impl Advisor for Advice<'_> {
+    fn guess(&mut self, id: Id, tokens: &[u32], room: usize) -> Vec<u32> {
+        let mut guess = self.guesses.remove(&id).unwrap_or_default();
+        guess.truncate(room);
+        let rope = |more: usize| self.length_rule.rope_length(self.generations[&id].prompt_len, tokens.len() + more);
+        if rope(guess.len()) == rope(0) { guess } else { Vec::new() }
+    }
+
+    fn is_ready(&mut self, id: Id, picture: usize) -> bool {
+        self.gallery.as_mut().is_none_or(|gallery| gallery.is_ready(&self.generations[&id], picture))
+    }
+}
+
 impl RunLoop {
     pub fn new(
         options: &Options,
+        model: &Architecture,
         plan: &Plan,
         executor: Box<dyn Execute>,
         guesser: Option<Guesser>,
         tokenizer: Option<Arc<Tokenizer>>,
-        length_rule: LengthRule,
     ) -> Self {
         let limits = Limits {
             step_tokens: plan.step.rows,
@@ -69,7 +92,8 @@ impl RunLoop {
             scheduler: Scheduler::new(limits),
             executor,
             tokenizer,
-            length_rule,
+            length_rule: model.length_rule(),
+            gallery: model.vision.clone().map(|vision| Gallery::new(vision, model.has_spatial_rope())),
             seeds: options.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed),
             generations: HashMap::new(),
             stats: Arc::default(),
@@ -94,7 +118,11 @@ impl RunLoop {
                     ids.for_each(|id| drop(self.remove(id)));
                 }
                 Ok(Command::Stop) | Err(TryRecvError::Disconnected) => return,
-                Err(TryRecvError::Empty) => self.step(),
+                Err(TryRecvError::Empty) => {
+                    let began = Instant::now();
+                    self.step();
+                    self.gallery.iter_mut().for_each(|gallery| gallery.read(&mut *self.executor, began.elapsed()));
+                }
             }
         }
     }
@@ -102,7 +130,9 @@ impl RunLoop {
     fn publish_stats(&self) {
         let (stats, queued) =
             (self.scheduler.stats(), self.calls.iter().map(|call| call.requests.len()).sum::<usize>());
-        *self.stats.lock().unwrap_or_else(PoisonError::into_inner) = Stats { waiting: stats.waiting + queued, ..stats };
+        let pictures_read = self.gallery.as_ref().map_or(0, |gallery| gallery.pictures_read);
+        *self.stats.lock().unwrap_or_else(PoisonError::into_inner) =
+            Stats { waiting: stats.waiting + queued, pictures_read, ..stats };
     }
 
     fn fill_places(&mut self) {
@@ -118,13 +148,20 @@ impl RunLoop {
 
     fn add(&mut self, first_id: Id, index: usize, request: Request, sink: Sink) {
         let mut generation = Generation::new(&request, index, request.seed.unwrap_or_else(|| self.seeds.u64(..)), sink);
-        let (id, len, scored) = (first_id + index as Id, request.prompt.len(), request.rules.prompt_logprobs.is_some());
+        let (id, len, scored) =
+            (first_id + index as Id, request.prompt.tokens.len(), request.rules.prompt_logprobs.is_some());
         if request.max_tokens == 0 && !scored {
             return generation.report(0, Some(Finish::Length));
         }
         let (wanted_from, rope_length) = (if scored { 0 } else { len - 1 }, self.length_rule.rope_length(len, len));
-        let salt = request.rules.salt.clone().into_bytes();
-        self.scheduler.add(id, scheduler::Request { prompt: request.prompt, wanted_from, rope_length, salt });
+        let salt = request.rules.salt.as_bytes().to_vec();
+        let pictures = request
+            .prompt
+            .pictures
+            .iter()
+            .map(|placed| PictureSpan { tokens: placed.tokens.clone(), content: placed.content });
+        let (pictures, prompt) = (pictures.collect(), request.prompt.tokens);
+        self.scheduler.add(id, scheduler::Request { prompt, wanted_from, rope_length, salt, pictures });
         self.generations.insert(id, generation);
     }
 
@@ -144,22 +181,26 @@ impl RunLoop {
 
     fn schedule(&mut self) -> Step {
         self.fill_places();
-        let Self { scheduler, generations, guesser, length_rule, .. } = self;
+        let Self { scheduler, generations, guesser, gallery, length_rule, .. } = self;
         let decoding = generations.values().filter(|generation| generation.is_decoding()).count();
         let is_watched = generations.values().any(Generation::is_streaming);
         let budget = if is_watched { decoding.saturating_add(self.pace.prompt_tokens()) } else { usize::MAX };
         // A step with a prompt in it has no cheap rows.
-        let mut guesses =
-            guesser.as_mut().filter(|_| decoding == generations.len()).map_or_else(HashMap::new, |guesser| {
-                let stream = |(&id, generation)| Stream { id, tokens: scheduler.tokens(id), generation };
-                guesser.guess(&generations.iter().map(stream).collect::<Vec<_>>())
-            });
-        scheduler.schedule(budget, |id, tokens, room| {
-            let mut guess = guesses.remove(&id).unwrap_or_default();
-            guess.truncate(room);
-            let rope = |more: usize| length_rule.rope_length(generations[&id].prompt_len, tokens.len() + more);
-            if rope(guess.len()) == rope(0) { guess } else { Vec::new() }
-        })
+        let guesses = guesser.as_mut().filter(|_| decoding == generations.len()).map_or_else(HashMap::new, |guesser| {
+            guesser.guess(
+                &generations
+                    .iter()
+                    .map(|(&id, generation)| generation.stream(id, scheduler.tokens(id)))
+                    .collect::<Vec<_>>(),
+            )
+        });
+        gallery.iter_mut().for_each(Gallery::begin_step);
+        let mut step = scheduler.schedule(budget, &mut Advice { generations, guesses, gallery, length_rule });
+        if let Some(gallery) = gallery {
+            gallery
+                .illustrate(&mut step.batch, &step.parts.iter().map(|part| &generations[&part.id]).collect::<Vec<_>>());
+        }
+        step
     }
 
     fn step(&mut self) {

@@ -3,9 +3,11 @@
 use std::time::Instant;
 
 use ops::{Bytes, Result, bail};
+use plan::Plan;
 use text::Tokenizer;
 
 use crate::defaults::Defaults;
+use crate::engine::Setup;
 use crate::findings::Findings;
 use crate::language::Language;
 use crate::load::load;
@@ -54,13 +56,21 @@ impl Engine {
             Bytes(plan.ranks.iter().map(|rank| plan.kv_cache_bytes(rank)).sum()),
         );
         let guesser = options.speculation.as_ref().and_then(|settings| Guesser::new(settings, drafter));
-        let run_loop = RunLoop::new(&options, plan, Box::new(ranks), guesser, tokenizer, model.length_rule());
-        Self::spawn(run_loop, template, defaults, model.vocabulary, plan.length, options.max_logprobs)
+        let run_loop = RunLoop::new(&options, model, plan, Box::new(ranks), guesser, tokenizer);
+        let (sight, vocabulary, max_logprobs) = (planner.model.sight.clone(), model.vocabulary, options.max_logprobs);
+        Self::spawn(run_loop, Setup { template, sight, vocabulary, max_model_len: plan.length, max_logprobs, defaults })
     }
 }
 
 fn load_draft(draft: &Draft, target: &Ranks, vocabulary: usize) -> Result<Drafter> {
     let (mut ranks, _) = load(&draft.planner, &draft.options, &draft.report).map_err(Draft::blame)?;
     ranks.take_turns_with(target);
-    Ok(Drafter::new(ranks, &draft.report.plan, vocabulary.min(draft.planner.model.architecture.vocabulary)))
+    let Plan { length, step, ranks: shards, .. } = &draft.report.plan;
+    Ok(Drafter::new(
+        Box::new(ranks),
+        *length,
+        step.rows,
+        shards[0].cache.groups.windows.len(),
+        vocabulary.min(draft.planner.model.architecture.vocabulary),
+    ))
 }

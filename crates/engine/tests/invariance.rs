@@ -184,7 +184,7 @@ fn a_model_that_drafts_for_itself_is_right() {
     let options = Options { quantization: Some("int8".into()), ..options(&folder) };
     // The first step of decoding is plain, the second guesses one token, and that leaves none to guess.
     let params = Params { temperature: Some(0.0), max_tokens: Some(4), logprobs: Some(1), ..Params::default() };
-    for prompt in [vec![7], (0..14).collect()] {
+    for prompt in [vec![7], (0..50).collect()] {
         let engine = Engine::start(Options { speculation: speculation(Some(&folder)), ..options.clone() }).unwrap();
         let jobs = [(prompt, params.clone())];
         assert!(results(run(&engine, &jobs)) == alone(&options, &jobs));

@@ -24,7 +24,7 @@ impl GapBench {
     pub fn run(&self, engine: &Engine) -> Result<Gaps> {
         let mut random = fastrand::Rng::with_seed(0);
         let mut requests = |count: usize, len: usize, params: Params| {
-            let prompts =
+            let prompts: Vec<Vec<u32>> =
                 (0..count).map(|_| (0..len).map(|_| random.u32(..engine.vocabulary() as u32)).collect()).collect();
             engine
                 .requests(prompts, &Params { ignore_eos: true, ..params })

@@ -76,10 +76,10 @@ impl KernelBench {
         let size = |form: &Timed| CpuFootprint { level, threads, ranks: 1 }.weight(&form.spec);
         let copies = |form: &Timed| COLD_BYTES.div_ceil(size(form));
         let arena = Arena::new(forms.iter().map(|form| copies(form) * size(form)).sum())?;
-        let mut cpu = Cpu::new(Settings { level, threads, max_rows, shared: None }, arena)?;
+        let mut cpu = Cpu::new(Settings { level, threads, shared: None }, arena)?;
         let mut load = |form: &Timed, seed| {
             let parts = vec![Part { weight: Stored::random(form.name, form.spec, seed), bias: None, column: 0 }];
-            cpu.linear(Projection { parts, combine: Combine::Plain, join: false })
+            cpu.linear(Projection { parts, combine: Combine::Plain, join: false, max_rows })
         };
         let linears = forms.iter().map(|form| (0..copies(form)).map(|seed| load(form, seed)).collect());
         let linears: Vec<Vec<_>> = linears.collect::<Result<_>>()?;

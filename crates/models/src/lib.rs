@@ -1,11 +1,19 @@
-//! Model architectures. A family's file turns its config into an [`Architecture`], and one [`Decoder`] runs them all on
+//! Model architectures. A family's file turns its config into an [`Architecture`], and one [`Network`] runs them all on
 //! any back end.
 
 mod architecture;
+mod blocks;
 mod decoder;
 mod families;
 mod loader;
+mod network;
+mod patches;
 mod rope;
+mod stack;
+mod tower;
+mod vision;
 
 pub use architecture::{Architecture, Context};
-pub use decoder::{Decoder, StepSize};
+pub use network::{Network, StepSize};
+pub use patches::{Patches, Stage};
+pub use vision::Vision;

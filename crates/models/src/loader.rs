@@ -1,20 +1,24 @@
-//! Finds a decoder's weights by name, takes this rank's rows of each, and hands them to the device.
+//! Finds weights by name, takes this rank's rows of each, and hands them to the device.
 
 use std::ops::Range;
 
 use ops::{Attention, Combine, Device, Experts, Mlp, Norm, NormKind, Part, Projection, Result, Role, Source, Stored};
 
-use crate::Architecture;
-use crate::architecture::{Routing, Up};
+use crate::blocks::{Blocks, Routing, Up};
 
 pub struct Loader<'a, D> {
     pub device: &'a mut D,
-    pub source: &'a dyn Source,
-    pub model: &'a Architecture,
+    source: &'a dyn Source,
+    pub blocks: &'a Blocks,
+    prefix: &'static str,
+    /// The most that a projection is given at once.
+    pub rows: usize,
+    /// A tower's layers take turns at one layer of cache, and are not quantized below 8 bits on load.
+    pub is_tower: bool,
 }
 
 /// A whole weight with its bias.
-struct Affine {
+pub struct Affine {
     weight: Stored,
     bias: Option<Stored>,
 }
@@ -31,10 +35,25 @@ impl Affine {
     }
 }
 
-impl<D: Device> Loader<'_, D> {
-    fn find(&self, module: &str, [outputs, inputs]: [usize; 2], role: Role, needs_bias: bool) -> Result<Affine> {
+impl<'a, D: Device> Loader<'a, D> {
+    pub fn new(device: &'a mut D, source: &'a dyn Source, blocks: &'a Blocks, rows: usize) -> Self {
+        let prefixes = blocks.names.prefixes;
+        let prefix = prefixes.iter().find(|prefix| source.contains(&format!("{prefix}{}", blocks.names.layers)));
+        Self { device, source, blocks, prefix: prefix.unwrap_or(&prefixes[0]), rows, is_tower: false }
+    }
+
+    /// With the prefix that this checkpoint uses.
+    pub fn named(&self, name: &str) -> String {
+        format!("{}{name}", self.prefix)
+    }
+
+    pub fn find(&self, module: &str, [outputs, inputs]: [usize; 2], role: Role, needs_bias: bool) -> Result<Affine> {
         let is_layer = matches!(role, Role::Projection | Role::Sensitive);
-        let role = if is_layer && self.model.names.transposed { Role::Transposed } else { role };
+        let role = match is_layer {
+            true if self.blocks.names.transposed => Role::Transposed,
+            true if self.is_tower => Role::Sensitive,
+            _ => role,
+        };
         let (weight, bias) = (self.source.matrix(module, outputs, inputs, role)?, format!("{module}.bias"));
         let bias =
             (needs_bias || self.source.contains(&bias)).then(|| self.source.vector(&bias, outputs)).transpose()?;
@@ -42,31 +61,14 @@ impl<D: Device> Loader<'_, D> {
     }
 
     /// Each rank computes its share of the outputs, and then all have the whole.
-    fn shared(&mut self, weights: &[Affine], combine: Combine) -> Result<D::Linear> {
+    pub fn shared(&mut self, weights: &[Affine], combine: Combine) -> Result<D::Linear> {
         let rows = self.device.rank().outputs(weights[0].weight.spec.outputs);
         let parts = weights.iter().map(|weight| weight.part(rows.clone(), 0)).collect();
-        self.device.linear(Projection { parts, combine, join: true })
+        self.device.linear(Projection { parts, combine, join: true, max_rows: self.rows })
     }
 
-    pub fn linear(&mut self, module: &str, shape: [usize; 2], role: Role, needs_bias: bool) -> Result<D::Linear> {
-        self.shared(&[self.find(module, shape, role, needs_bias)?], Combine::Plain)
-    }
-
-    pub fn attention_out(&mut self, module: &str) -> Result<D::Linear> {
-        let Architecture { hidden, heads, biases, .. } = *self.model;
-        let weight = self.find(module, [hidden, heads.query * heads.dim], Role::Projection, biases[1])?;
-        self.shared(&[weight], self.residual())
-    }
-
-    /// A layer's results go straight onto the residual stream, unless a norm lies between.
-    pub fn residual(&self) -> Combine {
-        if self.model.names.output_norms.is_some() { Combine::Plain } else { Combine::Add }
-    }
-
-    /// The embedding or the head.
-    pub fn vocabulary(&mut self, module: &str) -> Result<D::Linear> {
-        let table = self.find(module, [self.model.vocabulary, self.model.hidden], Role::Vocabulary, false)?;
-        self.shared(&[table], self.model.logit_cap.map_or(Combine::Plain, Combine::SoftCap))
+    pub fn linear(&mut self, module: &str, shape: [usize; 2], role: Role, combine: Combine) -> Result<D::Linear> {
+        self.shared(&[self.find(module, shape, role, false)?], combine)
     }
 
     fn vector(&mut self, name: &str, len: usize) -> Result<D::Vector> {
@@ -74,20 +76,20 @@ impl<D: Device> Loader<'_, D> {
     }
 
     pub fn norm(&mut self, module: &str, len: usize) -> Result<Norm<D>> {
-        let (kind, weight) = (self.model.norm, self.vector(&format!("{module}.weight"), len)?);
+        let (kind, weight) = (self.blocks.norm, self.vector(&format!("{module}.weight"), len)?);
         let bias = (kind == NormKind::Layer).then(|| self.vector(&format!("{module}.bias"), len)).transpose()?;
-        Ok(Norm { kind, epsilon: self.model.epsilon, weight, bias })
+        Ok(Norm { kind, epsilon: self.blocks.epsilon, weight, bias })
     }
 
     /// A rank needs only the projections of its own heads, so nothing is exchanged.
     pub fn qkv(&mut self, module: &str, layer: usize) -> Result<D::Linear> {
-        let Architecture { heads, hidden, names, biases, .. } = self.model;
+        let Blocks { heads, hidden, names, biases, .. } = self.blocks;
         let starts = [0, heads.key_column(0), heads.value_column(0), heads.value_column(heads.kv)];
         let find =
             |name: &str, outputs, role| self.find(&format!("{module}.{name}"), [outputs, *hidden], role, biases[0]);
         let fused = (names.qkv.len() == 1).then(|| find(names.qkv[0], starts[3], Role::Projection)).transpose()?;
         let (queries, kv) = heads.share(self.device.rank());
-        let [key_role, value_role] = self.model.kv_roles(layer);
+        let [key_role, value_role] = self.blocks.kv_roles(layer);
         let parts = [(&queries, Role::Projection), (&kv, key_role), (&kv, value_role)].into_iter().enumerate();
         let parts = parts.map(|(index, (held, role))| {
             let whole = match &fused {
@@ -97,11 +99,11 @@ impl<D: Device> Loader<'_, D> {
             Ok(whole.part(held.start * heads.dim..held.end * heads.dim, starts[index]))
         });
         let parts = parts.collect::<Result<_>>()?;
-        self.device.linear(Projection { parts, combine: Combine::Plain, join: false })
+        self.device.linear(Projection { parts, combine: Combine::Plain, join: false, max_rows: self.rows })
     }
 
     pub fn attention(&mut self, module: &str, layer: usize) -> Result<Attention<D>> {
-        let Architecture { heads, attention_cap, qk_norm, .. } = *self.model;
+        let Blocks { heads, attention_cap, qk_norm, .. } = *self.blocks;
         let mut norm = |name: &str| self.norm(&format!("{module}.{name}"), heads.dim);
         let qk_norms = if qk_norm { Some([norm("q_norm")?, norm("k_norm")?]) } else { None };
         let spellings = [["k_scale", "v_scale"], ["k_proj.k_scale", "v_proj.v_scale"], ["kv_scale", "kv_scale"]];
@@ -110,47 +112,69 @@ impl<D: Device> Loader<'_, D> {
             Some([key, value]) => Some([self.vector(&key, 1)?, self.vector(&value, 1)?]),
             None => None,
         };
-        let scale = self.model.layers[layer].attention_scale;
-        Ok(Attention { layer, heads, scale, soft_cap: attention_cap, qk_norms, kv_scales })
+        let scale = self.blocks.layers[layer].attention_scale;
+        Ok(Attention {
+            layer: if self.is_tower { 0 } else { layer },
+            heads,
+            scale,
+            soft_cap: attention_cap,
+            qk_norms,
+            kv_scales,
+        })
     }
 
-    pub fn mlp(&mut self, module: &str, inner: usize, up: Up, down: &str, last: Combine) -> Result<Mlp<D>> {
-        let Architecture { hidden, biases, .. } = *self.model;
-        let find = |name: &str, shape| self.find(&format!("{module}.{name}"), shape, Role::Projection, biases[2]);
-        let up = match up {
-            Up::Gated([gate, up]) => vec![find(gate, [inner, hidden])?, find(up, [inner, hidden])?],
-            Up::Fused(name) => halves(&find(name, [2 * inner, hidden])?),
-            Up::Ungated(name) => vec![find(name, [inner, hidden])?],
+    /// The first half of an MLP, with its activation.
+    pub fn up(&mut self, module: &str, inner: usize, up: Up) -> Result<D::Linear> {
+        let Blocks { hidden, biases, .. } = *self.blocks;
+        let find = |name: &str, outputs| {
+            self.find(&format!("{module}.{name}"), [outputs, hidden], Role::Projection, biases[2])
         };
-        let down = find(down, [hidden, inner])?;
-        self.assemble(up, down, last)
+        let up = match up {
+            Up::Gated([gate, up]) => vec![find(gate, inner)?, find(up, inner)?],
+            Up::Fused(name) => halves(&find(name, 2 * inner)?),
+            Up::Ungated(name) => vec![find(name, inner)?],
+        };
+        self.activated(&up)
     }
 
-    fn assemble(&mut self, up: Vec<Affine>, down: Affine, last: Combine) -> Result<Mlp<D>> {
-        let combine = if up.len() == 2 { Combine::Gate } else { Combine::Activate }(self.model.activation);
-        Ok(Mlp { up: self.shared(&up, combine)?, inner: down.weight.spec.inputs, down: self.shared(&[down], last)? })
+    fn activated(&mut self, up: &[Affine]) -> Result<D::Linear> {
+        self.shared(up, if up.len() == 2 { Combine::Gate } else { Combine::Activate }(self.blocks.activation))
     }
 
     pub fn experts(&mut self, layer: &str, inner: usize, routing: Routing) -> Result<Experts<D>> {
-        let (Architecture { hidden, names, .. }, Routing { count, active, normalize }) = (self.model, routing);
+        let (Blocks { hidden, names, .. }, Routing { count, active, normalize }) = (self.blocks, routing);
         let older = format!("{layer}.block_sparse_moe");
         let module = if self.source.contains(&older) { older } else { format!("{layer}.{}", names.mlp) };
-        let router = self.linear(&format!("{module}.gate"), [count, *hidden], Role::Exact, false)?;
+        let router = self.linear(&format!("{module}.gate"), [count, *hidden], Role::Exact, Combine::Plain)?;
         let stacked = format!("{module}.experts.gate_up_proj");
         let experts = if self.source.contains(&stacked) {
             let up = self.find(&stacked, [count * 2 * inner, *hidden], Role::Projection, false)?;
             let down =
                 self.find(&format!("{module}.experts.down_proj"), [count * hidden, inner], Role::Projection, false)?;
             let nth = |all: &Affine, expert: usize, rows: usize| all.rows(expert * rows..(expert + 1) * rows);
-            (0..count)
-                .map(|e| self.assemble(halves(&nth(&up, e, 2 * inner)), nth(&down, e, *hidden), Combine::Plain))
-                .collect::<Result<_>>()?
+            let expert = |e| {
+                let up = self.activated(&halves(&nth(&up, e, 2 * inner)))?;
+                Ok(Mlp { up, down: self.shared(&[nth(&down, e, *hidden)], Combine::Plain)?, inner })
+            };
+            (0..count).map(expert).collect::<Result<_>>()?
         } else {
             let numbered = self.source.contains(&format!("{module}.experts.0.w1"));
             let (up, down) = if numbered { (Up::Gated(["w1", "w3"]), "w2") } else { (names.up, names.down) };
-            (0..count)
-                .map(|e| self.mlp(&format!("{module}.experts.{e}"), inner, up, down, Combine::Plain))
-                .collect::<Result<_>>()?
+            let expert = |e| {
+                let module = format!("{module}.experts.{e}");
+                let up = self.up(&module, inner, up)?;
+                Ok(Mlp {
+                    up,
+                    down: self.linear(
+                        &format!("{module}.{down}"),
+                        [*hidden, inner],
+                        Role::Projection,
+                        Combine::Plain,
+                    )?,
+                    inner,
+                })
+            };
+            (0..count).map(expert).collect::<Result<_>>()?
         };
         Ok(Experts { router, experts, active, normalize })
     }

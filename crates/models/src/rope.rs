@@ -20,6 +20,20 @@ pub fn read(config: &Config, head_dim: usize, layer_type: &str) -> Result<(Rope,
     scaled(config, &settings, head_dim)
 }
 
+/// Gives runs of pairs to time, height and width in turn, as `mrope_section` says.
+pub fn add_axes(config: &Config, rope: &mut Rope) -> Result<()> {
+    let key = "mrope_section";
+    let places = [config.section("rope_scaling")?, config.section("rope_parameters")?].into_iter().flatten();
+    let settings = places.into_iter().find(|settings| settings.raw(key).is_some()).unwrap_or(config.clone());
+    let (sections, pairs) = (settings.or::<Vec<usize>>(key, vec![16, 24, 24])?, rope.frequencies.len());
+    if sections.iter().sum::<usize>() != pairs {
+        return Err(settings.invalid(key, &format!("a list of numbers that add up to {pairs}, half of a head")));
+    }
+    rope.axes =
+        sections.iter().zip([0, 1, 2].into_iter().cycle()).flat_map(|(&count, axis)| vec![axis; count]).collect();
+    Ok(())
+}
+
 fn scaled(config: &Config, settings: &Config, head_dim: usize) -> Result<(Rope, Context)> {
     let either = |key: &str| Ok(settings.positive(key)?.or(config.positive(key)?));
     let theta = either("rope_theta")?.unwrap_or(10_000.0);
@@ -36,9 +50,14 @@ fn scaled(config: &Config, settings: &Config, head_dim: usize) -> Result<(Rope, 
     let factor = || settings.positive("factor")?.ok_or_else(|| settings.invalid("factor", "a number above 0"));
     let implied_factor = settings.positive("factor")?.unwrap_or(limit as f64 / original as f64);
 
-    let mut rope = Rope { frequencies: each(&|_, frequency| frequency), magnitude: 1.0, rule: LengthRule::Fixed };
+    let mut rope = Rope {
+        frequencies: each(&|_, frequency| frequency),
+        axes: Vec::new(),
+        magnitude: 1.0,
+        rule: LengthRule::Fixed,
+    };
     let type_key = if settings.raw("rope_type").is_some() { "rope_type" } else { "type" };
-    let kind = settings.or(type_key, String::from("default"))?;
+    let kind = settings.get::<String>(type_key)?.filter(|kind| kind != "mrope").unwrap_or("default".into());
     // The length that the scaling stretches, unless max_position_embeddings is known to count it already.
     let mut stretches = None;
     match kind.as_str() {

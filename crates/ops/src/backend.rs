@@ -9,10 +9,19 @@ pub trait Device: Sized {
     type Tensor: Send;
     type Vector: Send;
     type Linear: Send;
+    /// Keys and values, in blocks.
+    type Cache: Send;
 
     fn rank(&self) -> Rank;
 
     fn tensor(&mut self, max_rows: usize, max_columns: usize) -> Result<Self::Tensor>;
+
+    /// A tensor that rows are only copied to and from, so that ranks never exchange it.
+    fn shelf(&mut self, max_rows: usize, max_columns: usize) -> Result<Self::Tensor> {
+        self.tensor(max_rows, max_columns)
+    }
+
+    fn cache(&mut self, spec: &CacheSpec, blocks: usize) -> Result<Self::Cache>;
 
     fn vector(&mut self, values: &Stored) -> Result<Self::Vector>;
 
@@ -24,14 +33,20 @@ pub trait Device: Sized {
 /// Every rank makes the same calls in the same order. A rank computes its own outputs of each projection and its own
 /// attention heads, and the operations exchange them, so models never see a shard.
 pub trait Backend: Device {
-    /// Gives the attention layers their cache. Called once, after the model has loaded.
-    fn create_cache(&mut self, spec: &CacheSpec, blocks: usize) -> Result<()>;
+    /// Gives `out` these values, row after row.
+    fn upload(&mut self, values: &[f32], columns: usize, out: &mut Self::Tensor);
 
     /// `out[i] = scale * table[ids[i]]`, where `table` is a projection that can also serve as a head.
     fn embed(&mut self, table: &Self::Linear, ids: &[u32], scale: f32, out: &mut Self::Tensor);
 
     /// `out[i] = x[rows[i]]`.
     fn select(&mut self, x: &Self::Tensor, rows: &[u32], out: &mut Self::Tensor);
+
+    /// `to[b] = from[a]` for each pair `(a, b)`. The other rows of `to` stay as they are.
+    fn place(&mut self, from: &Self::Tensor, pairs: &[(u32, u32)], to: &mut Self::Tensor);
+
+    /// Norms each row of `x`, and joins every `count` of them into one.
+    fn fold(&mut self, x: &Self::Tensor, norm: &Norm<Self>, count: usize, out: &mut Self::Tensor);
 
     /// `out = linear(norm(x))`, where the whole result has `columns` columns.
     fn project(
@@ -49,13 +64,23 @@ pub trait Backend: Device {
     /// The cosines and sines of each row's position.
     fn angles(&mut self, rope: &Rope, batch: &Batch, out: &mut Self::Tensor);
 
-    /// Norms and rotates queries and keys in place, caches keys and values, and attends to all that each row can see.
-    fn attend(
+    /// Norms and rotates queries and keys in place, and caches keys and values.
+    fn remember(
         &mut self,
         attention: &Attention<Self>,
         batch: &Batch,
         angles: Option<&Self::Tensor>,
         qkv: &mut Self::Tensor,
+        cache: &mut Self::Cache,
+    );
+
+    /// Each query attends to all in the cache that it can see.
+    fn attend(
+        &mut self,
+        attention: &Attention<Self>,
+        batch: &Batch,
+        qkv: &Self::Tensor,
+        cache: &Self::Cache,
         out: &mut Self::Tensor,
     );
 

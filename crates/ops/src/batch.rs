@@ -14,6 +14,10 @@ pub type BlockTables = Arc<Vec<Vec<u32>>>;
 pub struct Batch {
     pub tokens: Vec<u32>,
     pub slices: Vec<Slice>,
+    /// Each row's time, height and width for rope, or none where they are all its position.
+    pub coordinates: Vec<[u32; 3]>,
+    /// Rows that stand for part of a picture: the row of the tower's features, and the batch's.
+    pub features: Vec<(u32, u32)>,
 }
 
 /// Consecutive tokens of one sequence.
@@ -25,9 +29,22 @@ pub struct Slice {
     /// See [`crate::LengthRule::rope_length`].
     pub rope_length: usize,
     pub blocks: BlockTables,
+    /// In an encoder, how many positions every token sees. Otherwise each sees those up to its own.
+    pub sees: Option<usize>,
+}
+
+impl Slice {
+    /// A slice of a decoder whose rope does not depend on the length.
+    pub fn causal(start: usize, len: usize, blocks: BlockTables) -> Self {
+        Self { start, len, rope_length: 0, blocks, sees: None }
+    }
 }
 
 impl Batch {
+    pub fn row_count(&self) -> usize {
+        self.slices.iter().map(|slice| slice.len).sum()
+    }
+
     /// Each row's slice and position.
     pub fn rows(&self) -> impl Iterator<Item = (&Slice, usize)> {
         self.slices.iter().flat_map(|slice| (slice.start..slice.start + slice.len).map(move |at| (slice, at)))

@@ -33,6 +33,8 @@ pub struct Projection {
     pub combine: Combine,
     /// Whether ranks exchange their columns afterwards, so that each holds the whole result.
     pub join: bool,
+    /// The most rows that it is given at once.
+    pub max_rows: usize,
 }
 
 /// One rank's rows of one weight.
@@ -86,6 +88,7 @@ impl Heads {
 }
 
 pub struct Attention<D: Device> {
+    /// Its place among the layers of its cache.
     pub layer: usize,
     pub heads: Heads,
     /// Multiplies each query-key product.

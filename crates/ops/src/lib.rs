@@ -5,6 +5,7 @@ mod batch;
 mod error;
 mod float;
 mod layers;
+mod picture;
 mod random;
 mod rank;
 mod rope;
@@ -17,6 +18,7 @@ pub use batch::{BLOCK_TOKENS, Batch, BlockTables, CacheGroups, CacheSpec, Slice}
 pub use error::{Bytes, Error, Result};
 pub use float::Float;
 pub use layers::{Activation, Attention, Combine, Experts, Heads, Mlp, Norm, NormKind, Part, Projection};
+pub use picture::{Picture, PictureShape};
 pub use rank::Rank;
 pub use rope::{LengthRule, Rope};
 pub use sampling::{Choice, Draw, Logprob, Logprobs, Penalties, Pick, Picked, Sampling};

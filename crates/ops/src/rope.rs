@@ -3,6 +3,8 @@
 pub struct Rope {
     /// Radians a position, for each rotated pair `(i, i + frequencies.len())` of a head.
     pub frequencies: Vec<f32>,
+    /// Which of a token's three coordinates turns each pair. Where there is none, the first does.
+    pub axes: Vec<u8>,
     /// Multiplies cosines and sines.
     pub magnitude: f32,
     pub rule: LengthRule,
@@ -37,10 +39,10 @@ impl LengthRule {
 }
 
 impl Rope {
-    /// Writes the cosines and then the sines for one position.
-    pub fn angles(&self, position: usize, rope_length: usize, angles: &mut [f32]) {
+    /// Writes the cosines and then the sines for one token.
+    pub fn angles(&self, coordinates: [u32; 3], rope_length: usize, angles: &mut [f32]) {
         let pairs = self.frequencies.len();
-        let length = rope_length.max(position + 1);
+        let length = rope_length.max(coordinates[0] as usize + 1);
         for (pair, &plain) in self.frequencies.iter().enumerate() {
             let frequency = match &self.rule {
                 LengthRule::Dynamic { original, factor } if length > *original && pairs > 1 => {
@@ -50,6 +52,7 @@ impl Rope {
                 LengthRule::Switch { long, .. } if rope_length > 0 => long[pair],
                 _ => plain,
             };
+            let position = coordinates[self.axes.get(pair).map_or(0, |&axis| axis.into())];
             let (sin, cos) = (position as f32 * frequency).sin_cos();
             (angles[pair], angles[pairs + pair]) = (cos * self.magnitude, sin * self.magnitude);
         }

@@ -48,13 +48,13 @@ impl Stored {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     Projection,
-    /// A projection whose errors cost the most: keys and values.
+    /// A projection whose errors cost the most: keys, values and vision towers.
     Sensitive,
     /// A projection stored `[inputs, outputs]` when it is dense, as GPT-2's are.
     Transposed,
     /// A row for each token: the embedding or the head.
     Vocabulary,
-    /// Small and never quantized on load: routers and position tables.
+    /// Small and never quantized on load: routers, position tables, and convolutions over patches.
     Exact,
 }
 

@@ -1,8 +1,8 @@
 use std::collections::{BTreeSet, HashMap};
 use std::rc::Rc;
 
-use models::{Architecture, Decoder, StepSize};
-use ops::{Device, Footprint, Projection, Rank, Result, Source, Stored};
+use models::{Architecture, Network, StepSize};
+use ops::{CacheSpec, Device, Footprint, Projection, Rank, Result, Source, Stored};
 
 /// Enough rows to keep the head's product bound by compute. More would only take memory.
 const LOGIT_ROWS: usize = 48;
@@ -38,9 +38,10 @@ impl Counts {
         let (step, mut alike) =
             (StepSize { rows: step_tokens, logit_rows: step_tokens.min(LOGIT_ROWS) }, HashMap::new());
         let count = |rank: Rank| {
-            let (queries, kv) = model.heads.share(rank);
-            let shares: Vec<_> =
-                widths.iter().map(|&width| rank.outputs(width).len()).chain([queries.len(), kv.len()]).collect();
+            let heads =
+                model.vision.iter().map(|vision| vision.heads()).chain([model.heads()]).map(|heads| heads.share(rank));
+            let heads = heads.flat_map(|(queries, kv)| [queries.len(), kv.len()]);
+            let shares: Vec<_> = widths.iter().map(|&width| rank.outputs(width).len()).chain(heads).collect();
             alike.entry(shares).or_insert_with(|| Count::of(model, source, footprint, rank, step).map(Rc::new)).clone()
         };
         Ok(Self { step, ranks: Rank::all(ranks).map(count).collect::<Result<_>>()? })
@@ -55,8 +56,8 @@ impl Count {
         rank: Rank,
         step: StepSize,
     ) -> Result<Self> {
-        let mut counter = Counter { footprint, rank, rows: step.rows, count: Self::default() };
-        Decoder::load(&mut counter, source, model, step)?;
+        let mut counter = Counter { footprint, rank, count: Self::default() };
+        Network::load(&mut counter, source, model, step)?;
         Ok(counter.count)
     }
 }
@@ -65,7 +66,6 @@ impl Count {
 struct Counter<'a> {
     footprint: &'a dyn Footprint,
     rank: Rank,
-    rows: usize,
     count: Count,
 }
 
@@ -73,6 +73,7 @@ impl Device for Counter<'_> {
     type Tensor = ();
     type Vector = ();
     type Linear = ();
+    type Cache = ();
 
     fn rank(&self) -> Rank {
         self.rank
@@ -85,6 +86,16 @@ impl Device for Counter<'_> {
         Ok(())
     }
 
+    fn shelf(&mut self, max_rows: usize, max_columns: usize) -> Result<()> {
+        self.count.tensors += self.footprint.tensor(max_rows, max_columns);
+        Ok(())
+    }
+
+    fn cache(&mut self, spec: &CacheSpec, blocks: usize) -> Result<()> {
+        self.count.tensors += self.footprint.cache_block(spec) * blocks as u64;
+        Ok(())
+    }
+
     fn vector(&mut self, values: &Stored) -> Result<()> {
         self.count.vectors += values.spec.bytes();
         Ok(())
@@ -93,7 +104,8 @@ impl Device for Counter<'_> {
     fn linear(&mut self, projection: Projection) -> Result<()> {
         for part in projection.parts {
             self.count.weights.push(self.footprint.weight(&part.weight.spec));
-            self.count.workspace = self.count.workspace.max(self.footprint.workspace(&part.weight.spec, self.rows));
+            self.count.workspace =
+                self.count.workspace.max(self.footprint.workspace(&part.weight.spec, projection.max_rows));
             self.count.widths.extend(projection.join.then_some(part.weight.spec.outputs));
             part.bias.iter().try_for_each(|bias| self.vector(bias))?;
         }

@@ -2,7 +2,7 @@
 //!
 //! A request has tokens that are *known* and tokens that are *computed*, and a step closes that gap within a budget.
 //! Prefill, chunking, decode, prefix hits and preemption are all that one rule. Requests are served in order of
-//! arrival and the newest is preempted first, so the oldest always advances.
+//! arrival and the newest is preempted first, so the oldest always advances, or waits only for its picture.
 
 mod pool;
 mod sequence;
@@ -10,7 +10,7 @@ mod sequence;
 use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 
-use ops::{BLOCK_TOKENS, Batch, CacheGroups, Slice};
+use ops::{Batch, CacheGroups, Slice};
 
 use crate::pool::Pool;
 use crate::sequence::Sequence;
@@ -33,7 +33,31 @@ pub struct Request {
     pub rope_length: usize,
     /// Only requests with the same salt share prefixes.
     pub salt: Vec<u8>,
+    /// In the prompt's order.
+    pub pictures: Vec<PictureSpan>,
 }
+
+/// Prompt tokens that stand for a picture. They are alike for all pictures, so a prefix is also found by `content`.
+#[derive(Clone, Debug)]
+pub struct PictureSpan {
+    pub tokens: Range<usize>,
+    pub content: [u8; 32],
+}
+
+/// What a step needs to know from outside.
+pub trait Advisor {
+    /// Offered a decoding request's tokens and the room that is left, it may return tokens that are likely to follow.
+    fn guess(&mut self, _id: Id, _tokens: &[u32], _room: usize) -> Vec<u32> {
+        Vec::new()
+    }
+
+    /// Whether a request's picture, which it has reached, can go into this step. If not, the request stops before it.
+    fn is_ready(&mut self, _id: Id, _picture: usize) -> bool {
+        true
+    }
+}
+
+impl Advisor for () {}
 
 #[derive(Default)]
 pub struct Step {
@@ -64,6 +88,8 @@ pub struct Stats {
     pub used_blocks: usize,
     pub preemptions: u64,
     pub confirmed_guesses: u64,
+    /// For the engine to fill in.
+    pub pictures_read: u64,
 }
 
 pub struct Scheduler {
@@ -93,9 +119,7 @@ impl Scheduler {
 
     /// `id` must be new, and `wanted_from` within the prompt.
     pub fn add(&mut self, id: Id, request: Request) {
-        let Request { prompt, wanted_from, rope_length, salt } = request;
-        self.sequences
-            .insert(id, Sequence::new(prompt, wanted_from, rope_length, salt, self.limits.groups.windows.len()));
+        self.sequences.insert(id, Sequence::new(request, self.limits.groups.windows.len()));
         self.waiting.push_back(id);
     }
 
@@ -139,14 +163,14 @@ impl Scheduler {
             used_blocks,
             preemptions: self.preemptions,
             confirmed_guesses: self.confirmed_guesses,
+            ..Stats::default()
         }
     }
 
-    /// The next step, whose tokens then count as computed. It is empty only if no request has a gap.
+    /// The next step, whose tokens then count as computed. It has at most `budget` tokens, which must be at least 1.
     ///
-    /// It has at most `budget` tokens, which must be at least 1. `guess` is offered each decoding request's tokens and
-    /// the room that is left, and may return tokens that are likely to follow.
-    pub fn schedule(&mut self, budget: usize, mut guess: impl FnMut(Id, &[u32], usize) -> Vec<u32>) -> Step {
+    /// It is empty only if no request has a gap, or the oldest waits for a picture.
+    pub fn schedule(&mut self, budget: usize, advisor: &mut impl Advisor) -> Step {
         let (mut step, preemptions) =
             (Step { budget: budget.min(self.limits.step_tokens), ..Step::default() }, self.preemptions);
         for &id in &self.running {
@@ -157,6 +181,7 @@ impl Scheduler {
             // One that is computed again from its start leaves a token for each that comes after it.
             let others = self.running.len() - next - 1;
             let count = self.sequences[&id].gap().min(step.room().saturating_sub(others).max(1)).min(step.room());
+            let count = self.sequences[&id].ready(count, |picture| advisor.is_ready(id, picture));
             if self.sequences[&id].blocks_wanted(count) > self.pool.free() {
                 self.preempt_newest();
             } else {
@@ -164,7 +189,7 @@ impl Scheduler {
                 let sequence = &self.sequences[&id];
                 let is_decoding = count == 1 && sequence.gap() == 1 && sequence.wanted_from == sequence.computed;
                 let mut guess = if is_decoding {
-                    guess(id, &sequence.tokens, step.room().saturating_sub(1 + others))
+                    advisor.guess(id, &sequence.tokens, step.room().saturating_sub(1 + others))
                 } else {
                     Vec::new()
                 };
@@ -179,7 +204,7 @@ impl Scheduler {
         while self.preemptions == preemptions
             && step.room() > 0
             && self.running.len() < self.limits.sequences
-            && self.admit_oldest(&mut step)
+            && self.admit_oldest(&mut step, advisor)
         {}
         step
     }
@@ -193,14 +218,18 @@ impl Scheduler {
     }
 
     /// Admits a request only if all that it knows would fit, so that a long prompt is not begun just to be preempted.
-    fn admit_oldest(&mut self, step: &mut Step) -> bool {
+    fn admit_oldest(&mut self, step: &mut Step, advisor: &mut impl Advisor) -> bool {
         let Some(&id) = self.waiting.front() else {
             return false;
         };
+        let Limits { ref groups, step_tokens, prefix_caching, .. } = self.limits;
+        let follows = |own: &Sequence| self.running.iter().any(|other| own.could_follow(&self.sequences[other]));
+        if prefix_caching && self.sequences.get(&id).is_some_and(|own| !own.pictures.is_empty() && follows(own)) {
+            return false;
+        }
         let Some(sequence) = self.sequences.get_mut(&id) else {
             return self.waiting.pop_front().is_some();
         };
-        let Limits { ref groups, step_tokens, prefix_caching, .. } = self.limits;
         let hit = if prefix_caching { sequence.longest_hit(&self.pool, &groups.windows) } else { 0 };
         let blocks = sequence.hit_blocks(&self.pool, &groups.windows, hit);
         let in_use = blocks.iter().filter(|&&(_, block)| !self.pool.is_idle(block)).count();
@@ -208,7 +237,7 @@ impl Scheduler {
             return false;
         }
         sequence.adopt(&mut self.pool, &groups.windows, hit, &blocks);
-        let count = (sequence.tokens.len() - hit * BLOCK_TOKENS).min(step.room());
+        let count = sequence.ready(sequence.gap().min(step.room()), |picture| advisor.is_ready(id, picture));
         self.waiting.pop_front();
         self.running.push(id);
         self.run(id, count, Vec::new(), step);
@@ -225,7 +254,7 @@ impl Scheduler {
         let positions = sequence.advance(&mut self.pool, count, self.limits.prefix_caching);
         step.batch.tokens.extend(sequence.tokens[positions.clone()].iter().chain(&guess));
         let (rope_length, blocks) = (sequence.rope_length, sequence.tables.clone());
-        step.batch.slices.push(Slice { start: positions.start, len, rope_length, blocks });
+        step.batch.slices.push(Slice { rope_length, ..Slice::causal(positions.start, len, blocks) });
         step.parts.push(Part { id, wanted: wanted_from.min(positions.end)..positions.start + len, guess });
     }
 }

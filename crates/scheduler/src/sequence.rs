@@ -6,6 +6,7 @@ use std::sync::Arc;
 use ops::{BLOCK_TOKENS, BlockTables};
 
 use crate::pool::{Pool, PrefixHash};
+use crate::{PictureSpan, Request};
 
 pub type Windows = [Option<usize>];
 
@@ -18,6 +19,7 @@ pub struct Sequence {
     pub wanted_from: usize,
     pub rope_length: usize,
     pub salt: Vec<u8>,
+    pub pictures: Vec<PictureSpan>,
     /// Prompt tokens that the prefix cache had at the first admission.
     pub cached: Option<usize>,
     pub tables: BlockTables,
@@ -32,7 +34,7 @@ fn first_visible(window: Option<usize>, position: usize) -> usize {
 }
 
 impl Sequence {
-    pub fn new(tokens: Vec<u32>, wanted_from: usize, rope_length: usize, salt: Vec<u8>, groups: usize) -> Self {
+    pub fn new(Request { prompt: tokens, wanted_from, rope_length, salt, pictures }: Request, groups: usize) -> Self {
         let (tables, first_held) = (Arc::new(vec![Vec::new(); groups]), vec![0; groups]);
         Self {
             tokens,
@@ -40,6 +42,7 @@ impl Sequence {
             wanted_from,
             rope_length,
             salt,
+            pictures,
             cached: None,
             tables,
             first_held,
@@ -49,6 +52,33 @@ impl Sequence {
 
     pub fn gap(&self) -> usize {
         self.tokens.len() - self.computed
+    }
+
+    /// The pictures that have tokens among `positions`, with their indices.
+    fn pictures_in(&self, positions: Range<usize>) -> impl Iterator<Item = (usize, &PictureSpan)> {
+        let first = self.pictures.partition_point(|picture| picture.tokens.end <= positions.start);
+        (first..).zip(&self.pictures[first..]).take_while(move |(_, picture)| picture.tokens.start < positions.end)
+    }
+
+    /// How many of the next `count` tokens come before a picture that is not ready.
+    ///
+    /// The picture at its very next token is asked about even with no room, so that it is not thrown away.
+    pub fn ready(&self, count: usize, mut is_ready: impl FnMut(usize) -> bool) -> usize {
+        let blocking =
+            self.pictures_in(self.computed..self.computed + count.max(1)).find(|&(index, _)| !is_ready(index));
+        blocking.map_or(count, |(_, picture)| picture.tokens.start.saturating_sub(self.computed))
+    }
+
+    /// Whether `other` has yet to finish a picture that both begin alike up to, so that waiting will give a prefix hit.
+    pub fn could_follow(&self, other: &Self) -> bool {
+        let alike = self
+            .pictures
+            .iter()
+            .zip(&other.pictures)
+            .take_while(|(a, b)| a.content == b.content && a.tokens == b.tokens);
+        let mut open =
+            alike.map(|(picture, _)| picture.tokens.end).filter(|&end| other.computed < end && end <= self.wanted_from);
+        self.salt == other.salt && open.next().is_some_and(|end| self.tokens[..end] == other.tokens[..end])
     }
 
     pub fn change_rope(&mut self, rope_length: usize) {
@@ -65,6 +95,9 @@ impl Sequence {
             };
             let tokens = &self.tokens[block * BLOCK_TOKENS..][..BLOCK_TOKENS];
             hasher.update(&tokens.iter().flat_map(|token| token.to_le_bytes()).collect::<Vec<_>>());
+            for (_, picture) in self.pictures_in(block * BLOCK_TOKENS..(block + 1) * BLOCK_TOKENS) {
+                hasher.update(&picture.content).update(&(picture.tokens.start as u64).to_le_bytes());
+            }
             self.hashes.push(hasher.finalize().into());
         }
     }

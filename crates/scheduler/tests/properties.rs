@@ -7,7 +7,7 @@ use ops::{BLOCK_TOKENS, CacheGroups};
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
-use tokenmill_scheduler::{Id, Limits, Request, Scheduler, Step};
+use tokenmill_scheduler::{Advisor, Id, Limits, PictureSpan, Request, Scheduler, Step};
 
 #[derive(Clone, Debug)]
 struct Job {
@@ -100,7 +100,7 @@ proptest! {
             for (job, id) in jobs.iter().zip(0..) {
                 if job.arrival == now {
                     let (wanted_from, rope_length) = (if job.scored { 0 } else { job.prompt.len() - 1 }, (job.prompt.len() > job.switch).into());
-                    scheduler.add(id, Request { prompt: job.prompt.clone(), wanted_from, rope_length, salt: vec![job.salt] });
+                    scheduler.add(id, Request { prompt: job.prompt.clone(), wanted_from, rope_length, salt: vec![job.salt], pictures: Vec::new() });
                     next_wanted.insert(id, wanted_from);
                     alive.push(id);
                 }
@@ -110,11 +110,11 @@ proptest! {
                 }
             }
             // The right token for a position is the position, and every third guess is wrong.
-            let step = scheduler.schedule([step_tokens, 2, 9][now % 3], |id, tokens, room| {
+            let step = scheduler.schedule([step_tokens, 2, 9][now % 3], &mut Guessing(|id: u64, tokens: &[u32], room: usize| {
                 let left = jobs[id as usize].prompt.len() + jobs[id as usize].new_tokens - 1 - tokens.len();
                 let most = if jobs[id as usize].switch < 999 { 0 } else { guesses.min(room).min(left) };
                 (tokens.len()..).take(most).map(|at| if (at + now) % 3 == 0 { 7777 } else { at as u32 }).collect()
-            });
+            }));
             prop_assert_eq!(step.parts.first().map(|part| part.id), alive.first().copied(), "the oldest request must run");
             prop_assert!(step.batch.tokens.len() <= step_tokens && step.parts.len() <= sequences && now < 10_000);
             if alive.is_empty() && now >= 30 {
@@ -155,14 +155,20 @@ fn scheduler(layers: &[Option<usize>], step_tokens: usize) -> Scheduler {
 }
 
 fn request(len: u32) -> Request {
-    Request { prompt: (0..len).collect(), wanted_from: len as usize - 1, rope_length: 0, salt: Vec::new() }
+    Request {
+        prompt: (0..len).collect(),
+        wanted_from: len as usize - 1,
+        rope_length: 0,
+        salt: Vec::new(),
+        pictures: Vec::new(),
+    }
 }
 
 #[test]
 fn samples_of_one_prompt_share_it_within_one_step() {
     let mut scheduler = scheduler(&[None], 512);
     (0..3).for_each(|id| scheduler.add(id, request(100)));
-    assert_eq!(scheduler.schedule(usize::MAX, |_, _, _| Vec::new()).batch.tokens.len(), 100 + 4 + 4);
+    assert_eq!(scheduler.schedule(usize::MAX, &mut ()).batch.tokens.len(), 100 + 4 + 4);
     assert_eq!((scheduler.cached_tokens(0), scheduler.cached_tokens(2), scheduler.stats().used_blocks), (0, 96, 6));
 }
 
@@ -170,7 +176,7 @@ fn samples_of_one_prompt_share_it_within_one_step() {
 fn a_windowed_layer_frees_what_it_cannot_see() {
     let mut scheduler = scheduler(&[Some(64), None], 32);
     scheduler.add(0, request(3200));
-    (0..100).for_each(|_| drop(scheduler.schedule(usize::MAX, |_, _, _| Vec::new())));
+    (0..100).for_each(|_| drop(scheduler.schedule(usize::MAX, &mut ())));
     assert_eq!(scheduler.stats().used_blocks, 100 + 3);
 }
 
@@ -178,9 +184,49 @@ fn a_windowed_layer_frees_what_it_cannot_see() {
 fn a_request_that_starts_again_does_not_stop_the_others() {
     let mut scheduler = scheduler(&[None], 512);
     [300, 5].into_iter().zip(0..).for_each(|(len, id)| scheduler.add(id, request(len)));
-    scheduler.schedule(usize::MAX, |_, _, _| Vec::new());
+    scheduler.schedule(usize::MAX, &mut ());
     scheduler.append(0, 9, 1);
     scheduler.append(1, 9, 0);
-    let step = scheduler.schedule(40, |_, _, _| Vec::new());
+    let step = scheduler.schedule(40, &mut ());
     assert_eq!(step.batch.slices.iter().map(|slice| (slice.start, slice.len)).collect::<Vec<_>>(), [(0, 39), (5, 1)]);
+}
+
+struct Guessing<F>(F);
+
+impl<F: FnMut(u64, &[u32], usize) -> Vec<u32>> Advisor for Guessing<F> {
+    fn guess(&mut self, id: u64, tokens: &[u32], room: usize) -> Vec<u32> {
+        self.0(id, tokens, room)
+    }
+}
+
+struct NothingReady;
+
+impl Advisor for NothingReady {
+    fn is_ready(&mut self, _: u64, _: usize) -> bool {
+        false
+    }
+}
+
+fn pictured(content: u8) -> Request {
+    Request { pictures: vec![PictureSpan { tokens: 40..70, content: [content; 32] }], ..request(100) }
+}
+
+#[test]
+fn a_request_stops_before_a_picture_that_is_not_ready_and_others_pass_it() {
+    let mut scheduler = scheduler(&[None], 512);
+    scheduler.add(0, pictured(1));
+    scheduler.add(1, request(9));
+    let lens = |step: tokenmill_scheduler::Step| step.batch.slices.iter().map(|slice| slice.len).collect::<Vec<_>>();
+    assert_eq!(lens(scheduler.schedule(usize::MAX, &mut NothingReady)), [40, 9]);
+    assert!(lens(scheduler.schedule(usize::MAX, &mut NothingReady)).is_empty());
+    assert_eq!(lens(scheduler.schedule(usize::MAX, &mut ())), [60]);
+}
+
+#[test]
+fn a_prefix_is_shared_only_as_far_as_its_pictures_are_alike() {
+    let mut scheduler = scheduler(&[None], 512);
+    [1, 1, 2].into_iter().zip(0..).for_each(|(content, id)| scheduler.add(id, pictured(content)));
+    scheduler.schedule(usize::MAX, &mut NothingReady);
+    scheduler.schedule(usize::MAX, &mut ());
+    assert_eq!([0, 1, 2].map(|id| scheduler.cached_tokens(id)), [0, 96, 32]);
 }

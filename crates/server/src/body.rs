@@ -13,6 +13,7 @@ use serde_json::Value;
 use crate::App;
 use crate::error::ApiError;
 use crate::fields::{Fields, shown};
+use crate::messages::has_images;
 
 const MAX_BYTES: usize = 32 << 20;
 /// A parsed value takes many times the bytes that spell it.
@@ -44,11 +45,16 @@ pub async fn read<T: Send + 'static>(
     read: fn(&App, &mut Fields) -> Result<T, Invalid>,
 ) -> Result<(Ignored, T), ApiError> {
     let bytes = receive(request).await?;
-    let (permit, app) = (app.preparing.clone().acquire_owned().await, app.clone());
+    let permit = app.preparing.clone().acquire_owned().await;
+    // A permit is held until the work ends, even if its client has gone.
+    let (mut fields, mut permit) = blocking(move || Ok((parse(bytes)?, permit))).await?;
+    if has_images(&fields) {
+        drop(permit);
+        permit = app.reading_images.clone().acquire_owned().await;
+    }
+    let app = app.clone();
     let prepare = move || {
-        // Held until the work ends, even if its client has gone.
         let _permit = permit;
-        let mut fields = parse(bytes)?;
         if let Some(model) =
             fields.get::<String>("model")?.filter(|name| !name.is_empty() && !app.settings.names.contains(name))
         {
@@ -62,10 +68,16 @@ pub async fn read<T: Send + 'static>(
         let prepared = read(&app, &mut fields)?;
         Ok((Ignored(fields.into_unread()), prepared))
     };
+    blocking(prepare).await
+}
+
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
+) -> Result<T, ApiError> {
     let failed = |_| {
         Err(ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "the request could not be prepared; see the server's log"))
     };
-    tokio::task::spawn_blocking(prepare).await.unwrap_or_else(failed)
+    tokio::task::spawn_blocking(work).await.unwrap_or_else(failed)
 }
 
 async fn receive(request: Request) -> Result<Vec<u8>, ApiError> {

@@ -103,6 +103,11 @@ impl Fields {
         self.map.extend(nested.map.into_iter().map(|(key, value)| (format!("{}{key}", nested.path), value)));
     }
 
+    /// Counts a field that lies deeper among those that were not read.
+    pub fn report(&mut self, name: String) {
+        self.map.insert(name, Value::Null);
+    }
+
     /// Accepts a field only with a value that asks for nothing.
     pub fn refuse(&mut self, key: &str, harmless: &[Value], advice: &str) -> Result<(), Invalid> {
         let is_harmless =
@@ -118,6 +123,6 @@ impl Fields {
     }
 
     pub fn into_unread(self) -> Vec<String> {
-        self.map.into_iter().map(|(key, _)| key).collect()
+        self.map.into_iter().map(|(key, _)| format!("{}{key}", self.path)).collect()
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use axum::body::Body;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use engine::{Finish, Invalid, Output, Request, Ticket};
+use engine::{Finish, Invalid, Output, Prompt, Request, Ticket};
 use serde_json::{Value, json};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
@@ -62,8 +62,10 @@ struct Reply<S> {
 }
 
 impl<S: Shape> Job<S> {
-    pub fn new(app: &App, common: Common, prompts: Vec<Vec<u32>>, shape: S) -> Result<Self, Invalid> {
-        Ok(Self { requests: app.engine.requests(prompts.clone(), &common.params)?, common, prompts, shape })
+    pub fn new(app: &App, common: Common, prompts: Vec<impl Into<Prompt>>, shape: S) -> Result<Self, Invalid> {
+        let whole: Vec<Prompt> = prompts.into_iter().map(Into::into).collect();
+        let prompts = whole.iter().map(|prompt| prompt.tokens().to_vec()).collect();
+        Ok(Self { requests: app.engine.requests(whole, &common.params)?, common, prompts, shape })
     }
 
     pub async fn run(self, app: Arc<App>) -> Result<Response, ApiError> {

@@ -23,6 +23,8 @@ use tokio::sync::Semaphore;
 
 /// Requests that are parsed and tokenized at once, which bounds the memory that this takes.
 const PREPARING: usize = 4;
+/// The same for requests with images, which may wait for a download. They hold up no text.
+const READING_IMAGES: usize = 8;
 
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
@@ -41,11 +43,13 @@ struct App {
     settings: Settings,
     started: u64,
     preparing: Arc<Semaphore>,
+    reading_images: Arc<Semaphore>,
 }
 
 /// Serves until SIGINT or SIGTERM, or fails if the engine does.
 pub fn serve(listener: TcpListener, engine: Engine, settings: Settings) -> io::Result<()> {
-    let app = Arc::new(App { engine, settings, started: unix_time(), preparing: Semaphore::new(PREPARING).into() });
+    let [preparing, reading_images] = [PREPARING, READING_IMAGES].map(|permits| Semaphore::new(permits).into());
+    let app = Arc::new(App { engine, settings, started: unix_time(), preparing, reading_images });
     // The kernels want the cores, and one thread writes many thousands of tokens a second.
     let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(16));
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;

@@ -1,6 +1,6 @@
 //! A request's conversation, checked and turned into prompt tokens.
 
-use engine::{Chat, Invalid};
+use engine::{Chat, Config, Images, Invalid, Prompt};
 use serde_json::{Map, Value, json};
 
 use crate::App;
@@ -9,15 +9,36 @@ use crate::fields::{Fields, shown};
 
 pub struct Conversation {
     pub chat: Chat,
+    images: Images,
     add_special_tokens: bool,
+}
+
+/// What is gathered from all of a request's messages.
+#[derive(Default)]
+struct Gathered {
+    /// JSON values in tool calls' arguments, which the body's own count cannot see.
+    values: usize,
+    urls: Vec<(String, String)>,
+    /// Fields of image parts that have no effect.
+    unread: Vec<String>,
+}
+
+/// Whether preparing this request may wait for downloads and decoders.
+pub fn has_images(fields: &Fields) -> bool {
+    let messages = fields.peek("messages").and_then(Value::as_array).into_iter().flatten();
+    messages.filter_map(|message| message["content"].as_array()).flatten().any(is_image)
+}
+
+fn is_image(part: &Value) -> bool {
+    part["type"].as_str().map_or(part.get("image_url").is_some(), |kind| kind == "image_url" || kind == "input_image")
 }
 
 impl Conversation {
     pub fn read(app: &App, fields: &mut Fields) -> Result<Self, Invalid> {
         let messages = fields.require::<Vec<Map<String, Value>>>("messages")?.into_iter().enumerate();
-        let mut values = 0;
+        let mut gathered = Gathered::default();
         let messages =
-            messages.map(|(index, map)| message(Fields::new(format!("messages[{index}]."), map), &mut values));
+            messages.map(|(index, map)| message(Fields::new(format!("messages[{index}]."), map), &mut gathered));
         let messages: Vec<_> = messages.collect::<Result<_, _>>()?;
         if messages.is_empty() {
             return Err(Invalid::value("messages", "at least 1 message", 0));
@@ -37,11 +58,21 @@ impl Conversation {
         variables
             .extend(fields.get::<String>("reasoning_effort")?.map(|effort| ("reasoning_effort".into(), effort.into())));
         let chat = Chat { messages, add_generation_prompt, continue_final_message, variables };
-        Ok(Self { chat, add_special_tokens: fields.or("add_special_tokens", false)? })
+        gathered.unread.into_iter().for_each(|name| fields.report(name));
+        let settings = Config::new("mm_processor_kwargs", fields.or("mm_processor_kwargs", Map::new())?.into())
+            .unwrap_or_default();
+        Ok(Self {
+            chat,
+            images: Images { urls: gathered.urls, settings },
+            add_special_tokens: fields.or("add_special_tokens", false)?,
+        })
     }
 
-    pub fn tokens(&self, app: &App) -> Result<Vec<u32>, Invalid> {
-        app.engine.encode("messages", &app.engine.render(&self.chat)?, self.add_special_tokens)
+    pub fn prompt(&self, app: &App, fields: &mut Fields) -> Result<Prompt, Invalid> {
+        let (prompt, unused) =
+            app.engine.prompt("messages", &app.engine.render(&self.chat)?, self.add_special_tokens, &self.images)?;
+        unused.into_iter().for_each(|key| fields.report(format!("mm_processor_kwargs.{key}")));
+        Ok(prompt)
     }
 
     /// The text of the last message, if it is the assistant's.
@@ -55,13 +86,13 @@ impl Conversation {
     }
 }
 
-/// `values` counts those in tool calls' arguments, which the body's own count cannot see.
-fn message(mut fields: Fields, values: &mut usize) -> Result<Value, Invalid> {
+fn message(mut fields: Fields, gathered: &mut Gathered) -> Result<Value, Invalid> {
     let (role, name) = (fields.require::<String>("role")?, fields.name("content"));
     let content: Value = match fields.take("content") {
         Some(Value::String(text)) => text.into(),
         Some(Value::Array(parts)) => {
-            let parts = parts.into_iter().enumerate().map(|(index, value)| part(&format!("{name}[{index}]"), value));
+            let parts =
+                parts.into_iter().enumerate().map(|(index, value)| part(&format!("{name}[{index}]"), value, gathered));
             parts.collect::<Result<_, _>>()?
         }
         None if role == "assistant" || role == "tool" => "".into(),
@@ -74,7 +105,7 @@ fn message(mut fields: Fields, values: &mut usize) -> Result<Value, Invalid> {
         }
     };
     // All else, such as `name` and `tool_calls`, is for the template.
-    let mut message = fields.into_rest();
+    let (mut message, values) = (fields.into_rest(), &mut gathered.values);
     for call in message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten() {
         *values +=
             call.pointer("/function/arguments").and_then(Value::as_str).map_or(0, |text| count_values(text.as_bytes()));
@@ -96,17 +127,42 @@ fn message(mut fields: Fields, values: &mut usize) -> Result<Value, Invalid> {
     Ok(message.into())
 }
 
-fn part(name: &str, part: Value) -> Result<Value, Invalid> {
+fn image(mut fields: Fields, gathered: &mut Gathered) -> Result<Value, Invalid> {
+    fields.take("type");
+    let take_detail = |fields: &mut Fields| {
+        fields.peek("detail").is_some_and(|detail| detail == "auto").then(|| fields.take("detail"))
+    };
+    take_detail(&mut fields);
+    let (name, url) = (
+        fields.name("image_url"),
+        match fields.peek("image_url") {
+            Some(Value::String(_)) => fields.require("image_url")?,
+            _ => {
+                let mut inner = fields.object("image_url")?;
+                let url = inner.require("url")?;
+                take_detail(&mut inner);
+                gathered.unread.extend(inner.into_unread());
+                url
+            }
+        },
+    );
+    gathered.urls.push((name, url));
+    gathered.unread.extend(fields.into_unread());
+    Ok(json!({"type": "image"}))
+}
+
+fn part(name: &str, mut part: Value, gathered: &mut Gathered) -> Result<Value, Invalid> {
+    if is_image(&part)
+        && let Some(map) = part.as_object_mut()
+    {
+        return image(Fields::new(format!("{name}."), std::mem::take(map)), gathered);
+    }
     let text = match part["type"].as_str() {
         None => part.as_str(),
         Some("text" | "input_text" | "output_text") => part["text"].as_str(),
         Some("refusal") => part["refusal"].as_str(),
         Some(_) => {
-            return Err(Invalid::value(
-                &format!("{name}.type"),
-                "text, as this model reads nothing else",
-                shown(&part["type"]),
-            ));
+            return Err(Invalid::value(&format!("{name}.type"), "text or image_url", shown(&part["type"])));
         }
     };
     text.map(|text| json!({"type": "text", "text": text}))

@@ -14,7 +14,7 @@ const SPECIAL_TOKENS: &[&str] =
 /// A conversation to render.
 #[derive(Clone, Debug, Default)]
 pub struct Chat {
-    /// Objects with a `role`, and a `content` that is a string or a list of text parts.
+    /// Objects with a `role`, and a `content` that is a string or a list of parts: text, or `{"type": "image"}`.
     pub messages: Vec<Value>,
     pub add_generation_prompt: bool,
     /// Leave the last message open, for the model to go on with.
@@ -114,7 +114,9 @@ impl ChatTemplate {
             message["role"] = "system".into();
         }
         // Many templates take parts from the user alone.
-        let keeps_parts = self.takes_parts && (message["role"] == "user" || !self.takes_strings);
+        let has_image =
+            message["content"].as_array().is_some_and(|parts| parts.iter().any(|part| part["type"] == "image"));
+        let keeps_parts = self.takes_parts && (message["role"] == "user" || !self.takes_strings || has_image);
         if let Some(content) = message.get_mut("content") {
             *content = match content.take() {
                 Value::Array(parts) if !keeps_parts => {

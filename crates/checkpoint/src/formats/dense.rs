@@ -6,7 +6,7 @@ use super::Module;
 use crate::tensor::Dtype;
 
 pub fn read(module: &Module) -> Result<Option<Stored>> {
-    let Some(tensor) = module.weight() else {
+    let Some(mut tensor) = module.weight() else {
         return Ok(None);
     };
     let Dtype::Float(float @ (Float::F32 | Float::F16 | Float::Bf16)) = tensor.dtype else {
@@ -28,6 +28,14 @@ pub fn read(module: &Module) -> Result<Option<Stored>> {
         );
     }
     let (outputs, inputs, transposed) = (module.outputs, module.inputs, module.role == Role::Transposed);
+    // A convolution whose stride is its size is a projection of whole patches.
+    if module.role == Role::Exact
+        && tensor.shape.len() > 2
+        && tensor.shape[0] == outputs
+        && tensor.len() == outputs * inputs
+    {
+        tensor.shape = vec![outputs, inputs];
+    }
     let tensor = tensor.with_shape(&if transposed { [inputs, outputs] } else { [outputs, inputs] })?;
     Ok(Some(Stored::new(float.name(), WeightSpec::dense(outputs, inputs, float), move |rows, spec| {
         let codes = if transposed { tensor.columns(rows)? } else { tensor.rows(&rows, inputs)? };

@@ -117,6 +117,9 @@ impl<'a> Layer<'a> {
     /// The positions that a run of a task's (token, query head) pairs can see.
     #[inline]
     fn seen_by(&self, task: &Task, pairs: Range<usize>) -> Range<usize> {
+        if let Some(count) = task.slice.sees {
+            return 0..count;
+        }
         let heads = self.queries_of(task.kv_head).len();
         let end = |pair: usize| task.slice.start + pair / heads + 1;
         end(pairs.start).saturating_sub(self.window)..end(pairs.end - 1)

@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use ops::{Attention, BLOCK_TOKENS, Backend, Batch, CacheGroups, CacheSpec, Float, Heads, Slice};
+use ops::{Attention, BLOCK_TOKENS, Backend, Batch, CacheGroups, CacheSpec, Device, Float, Heads, Slice};
 use proptest::prelude::*;
 use proptest::sample::select;
 use tokenmill_cpu::Level;
@@ -17,6 +17,7 @@ struct Case {
     soft_cap: Option<f32>,
     float: Float,
     seed: u64,
+    is_encoder: bool,
 }
 
 fn case() -> impl Strategy<Value = Case> {
@@ -31,6 +32,7 @@ fn case() -> impl Strategy<Value = Case> {
             soft_cap,
             float,
             seed,
+            is_encoder: window.is_none() && seed % 2 == 0,
         },
     )
 }
@@ -53,34 +55,44 @@ impl Case {
         let (cpu, blocks, columns) =
             (&mut cpu(level, threads), self.len.div_ceil(BLOCK_TOKENS), self.heads.query * self.heads.dim);
         let groups = CacheGroups::new(&[self.window; 2]);
-        cpu.create_cache(
-            &CacheSpec { heads: self.heads.kv, head_dim: self.heads.dim, float: self.float, groups },
-            blocks,
-        )
-        .unwrap();
+        let spec = CacheSpec { heads: self.heads.kv, head_dim: self.heads.dim, float: self.float, groups };
+        let cache = &mut cpu.cache(&spec, blocks).unwrap();
         let (kv_scales, soft_cap) = (Some(KV_SCALES.map(|scale| vec![scale])), self.soft_cap);
         let attention =
             Attention { layer: 1, heads: self.heads, scale: self.scale(), soft_cap, qk_norms: None, kv_scales };
         let mut table: Vec<u32> = (0..blocks as u32).collect();
         fastrand::Rng::with_seed(self.seed).shuffle(&mut table);
         let (mut qkv, mut out) = (tensor(cpu, self.width(), &[]), tensor(cpu, columns, &[]));
-        let mut attend = |start: usize, values: &[f32]| {
+        let mut attend = |start: usize, values: &[f32], sees| {
             let (len, mut table) = (values.len() / self.width(), table.clone());
             table[..self.window.map_or(0, |window| (start + 1).saturating_sub(window) / BLOCK_TOKENS)].fill(u32::MAX);
-            let slice = Slice { start, len, rope_length: 0, blocks: Arc::new(vec![table]) };
+            let batch = Batch {
+                slices: vec![Slice { sees, ..Slice::causal(start, len, Arc::new(vec![table])) }],
+                ..Batch::default()
+            };
             qkv.fill(self.width(), values);
-            cpu.attend(&attention, &Batch { tokens: vec![0; len], slices: vec![slice] }, None, &mut qkv, &mut out);
+            cpu.remember(&attention, &batch, None, &mut qkv, cache);
+            cpu.attend(&attention, &batch, &qkv, cache, &mut out);
             (0..len).flat_map(|row| out.row(row).to_vec()).collect::<Vec<_>>()
         };
         // What an earlier request left in the blocks must not matter, even if it was not a number.
         for start in (0..blocks * BLOCK_TOKENS).step_by(BLOCK_TOKENS) {
-            attend(start, &vec![if chunk.is_multiple_of(2) { f32::NAN } else { 3e38 }; BLOCK_TOKENS * self.width()]);
+            attend(
+                start,
+                &vec![if chunk.is_multiple_of(2) { f32::NAN } else { 3e38 }; BLOCK_TOKENS * self.width()],
+                None,
+            );
         }
-        self.qkv()
-            .chunks(chunk * self.width())
-            .enumerate()
-            .flat_map(|(index, values)| attend(index * chunk, values))
-            .collect()
+        let mut pass = |sees| {
+            let qkv = self.qkv();
+            qkv.chunks(chunk * self.width())
+                .enumerate()
+                .flat_map(|(index, values)| attend(index * chunk, values, sees))
+                .collect()
+        };
+        // An encoder needs every key in the cache first.
+        let causal = pass(None);
+        if self.is_encoder { pass(Some(self.len)) } else { causal }
     }
 
     fn expected(&self) -> Vec<f64> {
@@ -91,7 +103,11 @@ impl Case {
         for (position, head) in (0..self.len).flat_map(|position| (0..query).map(move |head| (position, head))) {
             let (kv, seen) = (
                 head / self.heads.queries_per_kv(),
-                self.window.map_or(0, |window| (position + 1).saturating_sub(window))..=position,
+                self.window.map_or(0, |window| (position + 1).saturating_sub(window))..if self.is_encoder {
+                    self.len
+                } else {
+                    position + 1
+                },
             );
             let (mut sums, mut mass) = (vec![0.0; dim], 0.0);
             for other in seen {

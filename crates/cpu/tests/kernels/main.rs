@@ -15,7 +15,7 @@ fn cases(cases: u32) -> Config {
 }
 
 fn cpu(level: Level, threads: usize) -> Cpu {
-    Cpu::new(Settings { level, threads, max_rows: MAX_ROWS, shared: None }, Arena::new(64 << 20).unwrap()).unwrap()
+    Cpu::new(Settings { level, threads, shared: None }, Arena::new(64 << 20).unwrap()).unwrap()
 }
 
 fn tensor(cpu: &mut Cpu, columns: usize, values: &[f32]) -> <Cpu as Device>::Tensor {

@@ -2,14 +2,15 @@
 
 use checkpoint::Quantization;
 use models::Architecture;
-use ops::{Error, Result, bail};
+use ops::{BLOCK_TOKENS, Error, Result, bail};
+use plan::Plan;
 
 use super::{PlanReport, Planner};
 use crate::Options;
 use crate::findings::Findings;
 
 /// The tokens that a draft model's cache holds, unless the user asks for more.
-const USUAL_LENGTH: usize = 16_384;
+const USUAL_LENGTH: usize = 8192;
 /// Models of one family may pad their tokenizer's vocabulary by this many tokens.
 const PADDING: usize = 1024;
 
@@ -42,15 +43,23 @@ impl Draft {
         if options.quantization.is_none() && model.stored_quantization().is_none() {
             (options.quantization, model.on_load) = (Some("int8".into()), Some(Quantization::Int8));
         }
-        options.max_model_len.get_or_insert(USUAL_LENGTH.min(length).min(model.architecture.context.length));
+        let usual = USUAL_LENGTH.min(model.architecture.context.length);
+        options.max_model_len = Some(options.max_model_len.unwrap_or(usual).min(length));
         let mut plan = planner.fit(&options, false)?;
-        plan.blocks = plan.blocks_per_request;
-        let report = PlanReport::new(&planner.model, &planner.host, &options, plan, Vec::new());
+        plan.blocks = blocks(&plan, plan.length);
+        let report = PlanReport::new(&planner, &options, plan, Vec::new());
         Ok(Self { planner, options, report })
     }
 
-    pub fn bytes(&self) -> u64 {
-        let plan = &self.report.plan;
-        plan.ranks.iter().map(|rank| rank.weights_bytes + rank.scratch_bytes + plan.kv_cache_bytes(rank)).sum()
+    /// Beside a large model with a context of `length`, if that is known.
+    pub fn bytes(&self, length: Option<usize>) -> u64 {
+        let (plan, rank) = (&self.report.plan, &self.report.plan.ranks[0]);
+        let length = length.map_or(plan.length, |length| length.min(plan.length));
+        rank.weights_bytes + rank.scratch_bytes + blocks(plan, length) as u64 * rank.block_bytes
     }
+}
+
+/// A draft's windows free nothing, since it must be able to go back.
+fn blocks(plan: &Plan, length: usize) -> usize {
+    length.div_ceil(BLOCK_TOKENS) * plan.ranks[0].cache.groups.windows.len()
 }

@@ -24,8 +24,6 @@ pub struct Host {
     threads: usize,
     pub memory: HostMemory,
     allowance: u64,
-    /// All that a draft model takes, which counts as part of the reserve.
-    pub draft_bytes: u64,
 }
 
 impl Host {
@@ -36,7 +34,6 @@ impl Host {
             threads: options.threads.map_or_else(machine::threads, Ok)?,
             memory: options.host_memory.unwrap_or_else(HostMemory::measure),
             allowance: PROCESS_BYTES + tokens * TOKEN_BYTES,
-            draft_bytes: 0,
         })
     }
 
@@ -44,10 +41,11 @@ impl Host {
         (self.threads / options.tensor_parallel_size).max(1)
     }
 
-    pub fn hardware(&self, options: &Options, mapped: bool) -> Result<Hardware> {
+    /// What a draft model takes counts as part of the reserve.
+    pub fn hardware(&self, options: &Options, mapped: bool, draft_bytes: u64) -> Result<Hardware> {
         let (ranks, share) = (options.tensor_parallel_size, |bytes: u64, share: f64| (bytes as f64 * share) as u64);
         let Device::Cuda { memory } = &options.device else {
-            let (HostMemory { total, available }, allowance) = (self.memory, self.allowance + self.draft_bytes);
+            let (HostMemory { total, available }, allowance) = (self.memory, self.allowance + draft_bytes);
             let allowed = match (options.memory_limit, options.memory_utilization) {
                 (Some(limit), None) => limit,
                 (limit, utilization) => share(total.min(limit.unwrap_or(total)), utilization.unwrap_or(UTILIZATION)),
@@ -78,7 +76,7 @@ impl Host {
             DRIVER_BYTES + GRAPH_BYTES * u64::from(!options.enforce_eager) + COLLECTIVE_BYTES * u64::from(ranks > 1);
         let memory = Memory::Cards {
             budgets: cards.into_iter().map(budget).collect(),
-            reserve: reserve + self.draft_bytes,
+            reserve: reserve + draft_bytes,
             offload: options.cpu_offload_bytes,
         };
         Ok(Hardware { footprint: Box::new(StoredWidth), memory })

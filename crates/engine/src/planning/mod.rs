@@ -34,7 +34,7 @@ pub struct Planner {
 
 /// Holds the flags against what the model can do.
 pub fn check_wishes(model: &Architecture, options: &Options, findings: &mut Findings) {
-    let (context, ranks, heads) = (&model.context, options.tensor_parallel_size, model.heads.query);
+    let (context, ranks, heads) = (&model.context, options.tensor_parallel_size, model.heads().query);
     if let Some(length) = options.max_model_len.filter(|&length| length > context.length) {
         let (limit, source) = (context.length, &context.source);
         let (severity, advice) = match (context.is_hard, options.allow_long_max_model_len) {
@@ -85,7 +85,7 @@ impl Planner {
         )?;
         check_wishes(&model.architecture, options, findings);
         let other_folder = findings.attempt(tokenizer_folder(options))?;
-        let mut host = findings.attempt(Host::measure(
+        let host = findings.attempt(Host::measure(
             options,
             other_folder.as_ref().unwrap_or(&model.folder),
             &model.architecture,
@@ -95,7 +95,7 @@ impl Planner {
         let length = options.max_model_len.unwrap_or(model.architecture.context.length);
         let draft = draft.map(|draft| Draft::plan(draft, &model.architecture, length, needs_weights).map(Box::new));
         let draft = findings.attempt(draft.transpose())?;
-        host.draft_bytes = draft.as_ref().map_or(0, |draft| draft.bytes());
+
         Some(Self { model, other_folder, host, draft, counted: RefCell::default() })
     }
 
@@ -103,8 +103,13 @@ impl Planner {
         self.other_folder.as_ref().unwrap_or(&self.model.folder)
     }
 
+    fn draft_bytes(&self, options: &Options) -> u64 {
+        self.draft.as_ref().map_or(0, |draft| draft.bytes(options.max_model_len))
+    }
+
     fn fit(&self, options: &Options, mapped: bool) -> Result<Plan> {
-        let (Model { architecture, survey, .. }, hardware) = (&self.model, self.host.hardware(options, mapped)?);
+        let (Model { architecture, survey, .. }, hardware) =
+            (&self.model, self.host.hardware(options, mapped, self.draft_bytes(options))?);
         let quantization = self.model.conversion(options.quantization.as_deref())?;
         let (key, mut counted) = ((options.tensor_parallel_size, quantization), self.counted.borrow_mut());
         let at = counted.iter().position(|(known, _)| *known == key).unwrap_or(counted.len());
@@ -146,7 +151,7 @@ impl Planner {
     pub fn report(&self, options: &Options, findings: &mut Findings) -> Result<PlanReport> {
         let plan = self.attempt(options)?;
         let remedies = if plan.fits { Vec::new() } else { self.remedies(options) };
-        let report = PlanReport::new(&self.model, &self.host, options, plan, remedies);
+        let report = PlanReport::new(self, options, plan, remedies);
         report.add_notices(findings);
         Ok(report)
     }

@@ -102,7 +102,7 @@ impl Search<'_> {
                 as usize)
                 .max(ranks + 1);
             let counts = [fewest, fewest + 1, (fewest + 2).next_power_of_two()].into_iter();
-            let counts = counts.filter(|&count| count <= self.planner.model.architecture.heads.query);
+            let counts = counts.filter(|&count| count <= self.planner.model.architecture.heads().query);
             let listed = (memory.len() > ranks).then_some(memory.len());
             ways.push(vec![Change::Eager]);
             ways.push((least..least + 3).map(Change::OffloadGib).collect());
@@ -156,7 +156,7 @@ impl Planner {
         if remedies.is_empty() {
             // The cards that are listed cost nothing, and int4 stands for both methods.
             let listed = match &options.device {
-                Device::Cuda { memory } => (options.tensor_parallel_size + 1..=self.model.architecture.heads.query)
+                Device::Cuda { memory } => (options.tensor_parallel_size + 1..=self.model.architecture.heads().query)
                     .find(|&count| count == memory.len()),
                 Device::Cpu => None,
             };

@@ -7,10 +7,9 @@ use ops::{BLOCK_TOKENS, Bytes, Error, error};
 use plan::{Memory, Plan, RankPlan};
 use serde_json::{Value, json};
 
-use super::Host;
+use super::Planner;
 use super::remedies::MODEST_LENGTH;
 use crate::findings::{Findings, Severity};
-use crate::model::Model;
 use crate::{Device, Options};
 
 const BAR_WIDTH: u64 = 60;
@@ -22,6 +21,8 @@ pub struct PlanReport {
     pub(crate) device: String,
     model: String,
     context: Context,
+    /// Of the largest picture, if the model takes images.
+    picture_tokens: Option<usize>,
     options: Options,
     available: u64,
     draft_bytes: u64,
@@ -30,7 +31,8 @@ pub struct PlanReport {
 }
 
 impl PlanReport {
-    pub(super) fn new(model: &Model, host: &Host, options: &Options, plan: Plan, remedies: Vec<String>) -> Self {
+    pub(super) fn new(planner: &Planner, options: &Options, plan: Plan, remedies: Vec<String>) -> Self {
+        let Planner { model, host, .. } = planner;
         let ranks = options.tensor_parallel_size;
         let device = match options.device {
             Device::Cpu if ranks > 1 => {
@@ -50,9 +52,10 @@ impl PlanReport {
             device,
             model: name,
             context,
+            picture_tokens: model.architecture.vision.as_ref().map(|vision| vision.most_tokens),
             options: options.clone(),
             available: host.memory.available,
-            draft_bytes: host.draft_bytes,
+            draft_bytes: planner.draft_bytes(options),
             remedies,
         }
     }
@@ -186,6 +189,7 @@ impl PlanReport {
             "max_model_len": plan.length,
             "max_model_len_source": self.length_source(),
             "longest_that_fits": plan.longest,
+            "largest_image_tokens": self.picture_tokens,
             "full_length_requests": plan.full_length_requests(),
             "peak_bytes": plan.peak_bytes,
             "budget_bytes": budgets,
@@ -263,6 +267,12 @@ impl fmt::Display for PlanReport {
             self.draft_share()
         )?;
         writeln!(f, "context  {} tokens, {}", plan.length, self.length_source())?;
+        if let Some(tokens) = self.picture_tokens {
+            writeln!(
+                f,
+                "images   weights and scratch include the vision tower, for an image or tile of up to {tokens} tokens"
+            )?;
+        }
         if !plan.fits {
             let refusal = self.refusal().message;
             return writeln!(f, "\n{}{}", refusal[..1].to_uppercase(), &refusal[1..]);

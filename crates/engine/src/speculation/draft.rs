@@ -1,45 +1,33 @@
 //! Guesses with a small model, which has a cache of its own and reads a request only when it is to guess for it.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 use std::time::Instant;
 
-use ops::{BLOCK_TOKENS, Batch, BlockTables, Picked, Slice};
-use plan::Plan;
+use ops::{Batch, Choice, Draw, Penalties, Pick, Picked, Sampling};
 use scheduler::Id;
 
 use super::ledger::Ledger;
+use super::texts::Texts;
 use super::{CHEAP_ROWS, Stream, Verdict};
-use crate::ranks::{Execute, Ranks};
+use crate::ranks::Execute;
 
-/// Unread tokens that are worth reading for each token still to come.
-const READ_PER_TOKEN: usize = 16;
+/// A request may have had `1 + generated² / PATIENCE` steps' time for reading its prompt. A short reply to a long prompt
+/// then loses little, and a long one waits little for its first guess.
+const PATIENCE: f64 = 128.0;
 /// How often a draft is right when nothing more is known.
 const USUAL_AGREEMENT: f64 = 0.65;
 /// What one more row adds to a step of the large model, as a share of it.
 const ROW_COST: f64 = 0.05;
 
 pub struct Drafter {
-    model: Ranks,
+    model: Box<dyn Execute>,
     /// Tokens that both models have.
     vocabulary: u32,
-    length: usize,
     step_rows: usize,
-    groups: usize,
-    free: Vec<u32>,
-    /// The least recently claimed first.
-    texts: Vec<Text>,
+    texts: Texts,
     ledger: Ledger,
-}
-
-/// Tokens that the draft's cache holds. They outlast their request, for the next turn of its conversation.
-struct Text {
-    owner: Option<Id>,
-    salt: String,
-    tokens: Vec<u32>,
-    blocks: BlockTables,
-    /// Seconds spent on reading its owner's prompt.
-    invested: f64,
+    /// For each request, the steps' time that went into reading it and that its guesses have not yet earned back.
+    invested: HashMap<Id, f64>,
 }
 
 /// One stream's guess in the making.
@@ -51,24 +39,11 @@ struct Guess<'a> {
     chance: f64,
 }
 
-impl Text {
-    fn shared_with(&self, tokens: &[u32]) -> usize {
-        self.tokens.iter().zip(tokens).take_while(|(a, b)| a == b).count()
-    }
-}
-
 impl Drafter {
-    pub fn new(model: Ranks, plan: &Plan, vocabulary: usize) -> Self {
-        Self {
-            model,
-            vocabulary: vocabulary as u32,
-            length: plan.length,
-            step_rows: plan.step.rows,
-            groups: plan.ranks[0].cache.groups.windows.len(),
-            free: (0..plan.blocks as u32).rev().collect(),
-            texts: Vec::new(),
-            ledger: Ledger::default(),
-        }
+    /// The model's cache holds `length` tokens in each of its `groups`.
+    pub fn new(model: Box<dyn Execute>, length: usize, step_rows: usize, groups: usize, vocabulary: usize) -> Self {
+        let (texts, vocabulary) = (Texts::new(length, groups), vocabulary as u32);
+        Self { model, vocabulary, step_rows, texts, ledger: Ledger::default(), invested: HashMap::new() }
     }
 
     /// Each wish is a stream, of the step's `streams`, and the most tokens to guess for it.
@@ -77,17 +52,16 @@ impl Drafter {
         streams: usize,
         wishes: impl Iterator<Item = (&'a Stream<'a>, usize)>,
     ) -> HashMap<Id, Vec<u32>> {
-        let Some(plain) = self.ledger.permit(streams, self.texts.iter().map(|text| text.invested).sum()) else {
+        let (mut done, Some(plain)) = (HashMap::new(), self.ledger.permit(streams)) else {
             return HashMap::new();
         };
-        let (began, mut done) = (Instant::now(), HashMap::new());
-        let open = wishes.filter(|&(stream, most)| self.catch_up(stream, most));
+        let open = wishes.filter(|&(stream, most)| self.catch_up(stream, most, plain));
         let mut open: Vec<_> =
             open.map(|(stream, most)| Guess { stream, most, tokens: Vec::new(), chance: 1.0 }).collect();
         while !open.is_empty() {
-            let round = Instant::now();
-            let picked = self.next_tokens(&open);
-            let cost = round.elapsed().as_secs_f64() / plain + ROW_COST;
+            let began = Instant::now();
+            let (picked, cost) = (self.next_tokens(&open), began.elapsed().as_secs_f64() / plain);
+            self.ledger.spend(cost);
             for (mut guess, picked) in std::mem::take(&mut open).into_iter().zip(picked) {
                 match picked.and_then(|picked| picked.logprobs).filter(|found| found.chosen.token < self.vocabulary) {
                     Some(found) => {
@@ -97,114 +71,144 @@ impl Drafter {
                     }
                     None => guess.most = 0,
                 }
-                if guess.tokens.len() < guess.most && guess.chance * USUAL_AGREEMENT > cost {
+                if guess.tokens.len() < guess.most && guess.chance * USUAL_AGREEMENT > cost + ROW_COST {
                     open.push(guess);
                 } else {
                     done.insert(guess.stream.id, guess.tokens);
                 }
             }
         }
-        self.ledger.spend(began.elapsed().as_secs_f64());
         done
     }
 
     pub fn note(&mut self, seconds: f64, verdicts: &[Verdict]) {
+        for Verdict { id, right, .. } in verdicts {
+            self.invested.entry(*id).and_modify(|steps| *steps = (*steps - *right as f64).max(0.0));
+        }
         let (guessed, right) = verdicts.iter().fold((0, 0), |sum, next| (sum.0 + next.guessed, sum.1 + next.right));
         self.ledger.note(verdicts.len(), seconds, guessed, right);
     }
 
     pub fn forget(&mut self, id: Id) {
-        for text in self.texts.iter_mut().filter(|text| text.owner == Some(id)) {
-            (text.owner, text.invested) = (None, 0.0);
-        }
+        self.texts.release(id);
+        self.ledger.spend(self.invested.remove(&id).unwrap_or(0.0));
     }
 
-    /// Finds room for a stream and `most` more tokens, and reads all but its last few. Says whether that was worthwhile.
-    fn catch_up(&mut self, stream: &Stream, most: usize) -> bool {
-        let (tokens, mut text) = (stream.tokens, self.claim(stream));
-        let shared = text.shared_with(&tokens[..tokens.len() - 1]);
-        let is_ready = tokens.len() + most <= self.length
-            && tokens.len() - shared <= READ_PER_TOKEN * stream.generation.room_to_guess()
-            && self.reserve(&mut text, tokens.len() + most);
-        if is_ready {
-            text.tokens.truncate(shared);
+    /// Reads a stream on, for no longer than a `plain` step or so. Says whether only its last few tokens are left.
+    fn catch_up(&mut self, stream: &Stream, most: usize, plain: f64) -> bool {
+        let Some(text) = self.texts.claim(stream, most) else {
+            return false;
+        };
+        let invested = self.invested.entry(stream.id).or_default();
+        let allowed = (1.0 + stream.generated.pow(2) as f64 / PATIENCE).min(*invested + 1.0);
+        while text.unread(stream.tokens).len() > CHEAP_ROWS && *invested < allowed {
+            let (began, mut batch, unread) = (Instant::now(), Batch::default(), text.unread(stream.tokens));
+            text.append(&unread[..self.step_rows.min(unread.len() - 1)], self.vocabulary, &mut batch);
+            self.model.execute(batch, Vec::new(), &[]);
+            *invested += began.elapsed().as_secs_f64() / plain;
         }
-        if is_ready && tokens.len() - shared > CHEAP_ROWS {
-            let began = Instant::now();
-            for chunk in tokens[shared..tokens.len() - 1].chunks(self.step_rows) {
-                let mut batch = Batch::default();
-                append(&mut batch, &mut text, chunk, self.vocabulary);
-                self.model.execute(batch, Vec::new(), &[]);
-            }
-            text.invested += began.elapsed().as_secs_f64();
-        }
-        self.texts.push(text);
-        is_ready
+        text.unread(stream.tokens).len() <= CHEAP_ROWS
     }
 
-    /// Takes out the stream's own text, or the idle one that shares the most with it, or a new one.
-    fn claim(&mut self, Stream { id, tokens, generation }: &Stream) -> Text {
-        let salt = generation.salt();
-        let own = self.texts.iter().position(|text| text.owner == Some(*id));
-        let found = own.or_else(|| {
-            let idle = self.texts.iter().enumerate().filter(|(_, text)| text.owner.is_none() && text.salt == salt);
-            idle.max_by_key(|(_, text)| text.shared_with(tokens)).map(|(at, _)| at)
-        });
-        if found.is_none() && self.texts.len() >= CHEAP_ROWS {
-            self.evict();
-        }
-        let owner = Some(*id);
-        match found {
-            Some(at) => Text { owner, ..self.texts.remove(at) },
-            None => {
-                let blocks = Arc::new(vec![Vec::new(); self.groups]);
-                Text { owner, salt: salt.into(), tokens: Vec::new(), blocks, invested: 0.0 }
-            }
-        }
-    }
-
-    /// Gives a text the blocks for `len` tokens, if idle texts can spare them.
-    fn reserve(&mut self, text: &mut Text, len: usize) -> bool {
-        let (wanted, held) = (len.div_ceil(BLOCK_TOKENS), text.blocks[0].len());
-        while self.free.len() < wanted.saturating_sub(held) * self.groups {
-            if !self.evict() {
-                return false;
-            }
-        }
-        for table in Arc::make_mut(&mut text.blocks) {
-            self.free.extend(table.drain(wanted.min(held)..));
-            table.extend(self.free.drain(self.free.len() - wanted.saturating_sub(held)..));
-        }
-        true
-    }
-
-    fn evict(&mut self) -> bool {
-        let idle = self.texts.iter().position(|text| text.owner.is_none()).map(|at| self.texts.remove(at));
-        idle.map(|text| self.free.extend(text.blocks.concat())).is_some()
-    }
-
-    /// One step of the draft model, which gives each guess its likeliest next token.
+    /// One step of the draft model, which gives each guess the likeliest next token that its request allows.
     fn next_tokens(&mut self, guesses: &[Guess]) -> Vec<Option<Picked>> {
-        let (mut batch, mut rows, mut picks) = (Batch::default(), Vec::new(), Vec::new());
+        let (mut batch, mut rows, mut picks, seen) = (Batch::default(), Vec::new(), Vec::new(), &HashMap::new());
         for Guess { stream, tokens, .. } in guesses {
-            let text = self.texts.iter_mut().find(|text| text.owner == Some(stream.id)).expect("it has caught up");
-            let unread = tokens.last().map_or_else(|| &stream.tokens[text.tokens.len()..], std::slice::from_ref);
-            append(&mut batch, text, unread, self.vocabulary);
+            let (text, Stream { allowed, bias, .. }) = (self.texts.of(stream.id), stream);
+            text.append(
+                tokens.last().map_or(text.unread(stream.tokens), std::slice::from_ref),
+                self.vocabulary,
+                &mut batch,
+            );
             rows.push(batch.tokens.len() as u32 - 1);
-            picks.push(stream.generation.draft_pick(self.vocabulary));
+            let draw = Draw {
+                sampling: Sampling { temperature: 0.0, min_p: 0.0, top_k: 0, top_p: 1.0 },
+                uniform: 0.0,
+                allowed: &allowed[..allowed.partition_point(|&token| token < self.vocabulary)],
+                banned: &[],
+                bias: if bias.iter().all(|&(token, _)| token < self.vocabulary) { bias } else { &[] },
+                penalties: Penalties::NONE,
+                seen,
+            };
+            picks.push(Pick { choice: Choice::Draw(draw), logprobs: Some(0) });
         }
         self.model.execute(batch, rows, &picks)
     }
 }
 
-/// Adds the text's next tokens to a batch. Any token will do for one that the draft lacks.
-fn append(batch: &mut Batch, text: &mut Text, tokens: &[u32], vocabulary: u32) {
-    batch.tokens.extend(tokens.iter().map(|token| token % vocabulary));
-    batch.slices.push(Slice {
-        start: text.tokens.len(),
-        len: tokens.len(),
-        rope_length: 0,
-        blocks: text.blocks.clone(),
-    });
-    text.tokens.extend(tokens);
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use ops::{BLOCK_TOKENS, Logprob, Logprobs};
+
+    use super::*;
+
+    const LENGTH: usize = 400;
+
+    fn next_token(tokens: impl Iterator<Item = u32>) -> u32 {
+        tokens.fold(7, |hash, token| (hash * 31 + token) % 997)
+    }
+
+    /// Sure of a token that depends on all that its last group of blocks holds.
+    struct Hashing(Vec<u32>);
+
+    impl Execute for Hashing {
+        fn enter(&self) {}
+
+        fn look(&mut self, _: Arc<models::Patches>, _: models::Stage) {}
+
+        fn execute(&mut self, batch: Batch, rows: Vec<u32>, _: &[Pick]) -> Vec<Option<Picked>> {
+            let place = |table: &[u32], at: usize| table[at / BLOCK_TOKENS] as usize * BLOCK_TOKENS + at % BLOCK_TOKENS;
+            for ((slice, at), &token) in batch.rows().zip(&batch.tokens) {
+                slice.blocks.iter().for_each(|table| self.0[place(table, at)] = token);
+            }
+            let pick = |(slice, last): (&ops::Slice, usize)| {
+                let token = next_token((0..=last).map(|at| self.0[place(&slice.blocks[1], at)]));
+                let chosen = Logprob { token, logprob: 0.0, rank: 1 };
+                Picked { token, logprobs: Some(Logprobs { chosen, top: Vec::new() }) }
+            };
+            rows.iter().map(|&row| batch.rows().nth(row as usize).map(pick)).collect()
+        }
+    }
+
+    #[test]
+    fn guesses_follow_from_the_stream_alone_through_rejections_turns_and_evictions() {
+        let cache = vec![0; 2 * LENGTH.next_multiple_of(BLOCK_TOKENS)];
+        let (mut drafter, mut random) =
+            (Drafter::new(Box::new(Hashing(cache)), LENGTH, 16, 2, 997), fastrand::Rng::with_seed(1));
+        let (mut talks, mut ids, mut checked) = ([vec![1], vec![2], vec![3], vec![4]], [0, 1, 2, 3], 0);
+        for round in 0..3000 {
+            let pair = [round / 50 % 4, (round / 50 + 1) % 4];
+            if round % 50 == 0 {
+                ids.into_iter().for_each(|id| drafter.forget(id));
+                ids = ids.map(|id| id + 4);
+                talks[pair[0]].truncate(random.usize(1..120));
+                talks[pair[0]].extend((0..random.usize(..40)).map(|_| random.u32(..997)));
+            }
+            // Steps that take an hour make all drafting worthwhile.
+            drafter.ledger.note(2, 3600.0, 0, 0);
+            let streams = pair.map(|at| Stream {
+                id: ids[at],
+                tokens: &talks[at],
+                generated: 9,
+                room: 9,
+                salt: "",
+                allowed: &[],
+                bias: &[],
+            });
+            let mut guesses = drafter.guess(2, streams.iter().map(|stream| (stream, 3)));
+            for at in pair {
+                let (guess, kept) = (guesses.remove(&ids[at]).unwrap_or_default(), talks[at].len() + random.usize(..4));
+                for token in guess {
+                    assert_eq!(token, next_token(talks[at].iter().copied()));
+                    talks[at].push(token);
+                    checked += 1;
+                }
+                talks[at].truncate(kept);
+                talks[at].push(random.u32(..997));
+            }
+        }
+        assert!(checked > 6000, "{checked}");
+    }
 }

@@ -2,8 +2,9 @@
 
 /// What each plain step earns for another try. Drafting that never pays loses no more than this share of the time.
 const ALLOWANCE: f64 = 0.01;
-/// Good times are remembered only so far, so that a change for the worse is soon felt.
+/// Good times and bad are remembered only so far, so that a change is soon felt.
 const MOST_CREDIT: f64 = 6.0;
+const MOST_DEBT: f64 = 6.0;
 const FIRST_CREDIT: f64 = 2.0;
 /// A plain step's time is measured again after this many with guesses.
 const FRESH_STEPS: usize = 64;
@@ -22,15 +23,14 @@ impl Default for Ledger {
 }
 
 impl Ledger {
-    /// A plain step's time, if the next step may guess. `invested` seconds have gone into reading the prompts of
-    /// requests that are still running, which have yet to earn them back.
-    pub fn permit(&self, streams: usize, invested: f64) -> Option<f64> {
+    /// A plain step's time, if the next step may guess.
+    pub fn permit(&self, streams: usize) -> Option<f64> {
         let (_, plain) = self.plain.filter(|&(measured, _)| measured == streams && self.since_plain < FRESH_STEPS)?;
-        (self.credit + invested / plain > 0.0).then_some(plain)
+        (self.credit > 0.0).then_some(plain)
     }
 
-    pub fn spend(&mut self, seconds: f64) {
-        self.credit -= self.plain.map_or(0.0, |(_, plain)| seconds / plain);
+    pub fn spend(&mut self, steps: f64) {
+        self.credit = (self.credit - steps).max(-MOST_DEBT);
     }
 
     pub fn note(&mut self, streams: usize, seconds: f64, guessed: usize, right: usize) {
@@ -57,7 +57,7 @@ mod tests {
     fn speed(ledger: &mut Ledger, right: usize) -> f64 {
         let (mut tokens, mut seconds) = (0, 0.0);
         while tokens < 500 {
-            if ledger.permit(1, 0.0).is_some() {
+            if ledger.permit(1).is_some() {
                 ledger.spend(0.4);
                 ledger.note(1, 1.1, 3, right);
                 (tokens, seconds) = (tokens + 1 + right, seconds + 1.5);
@@ -75,13 +75,5 @@ mod tests {
         assert!(speed(ledger, 2) > 1.95);
         assert!(speed(ledger, 0) > 0.97);
         assert!(speed(ledger, 2) > 1.75);
-    }
-
-    #[test]
-    fn reading_a_prompt_counts_against_it_only_once_the_request_has_ended() {
-        let mut ledger = Ledger::default();
-        ledger.note(1, 1.0, 0, 0);
-        ledger.spend(30.0);
-        assert_eq!((ledger.permit(1, 30.0), ledger.permit(1, 0.0), ledger.permit(2, 30.0)), (Some(1.0), None, None));
     }
 }

@@ -7,6 +7,7 @@ mod draft;
 mod ledger;
 mod lookup;
 mod settings;
+mod texts;
 
 use std::collections::HashMap;
 
@@ -16,8 +17,6 @@ use scheduler::Id;
 use settings::Method;
 pub use settings::Speculation;
 
-use crate::generation::Generation;
-
 /// Up to about this many rows, a step costs little more than reading the weights, so guesses are nearly free.
 const CHEAP_ROWS: usize = 8;
 
@@ -25,7 +24,13 @@ const CHEAP_ROWS: usize = 8;
 pub struct Stream<'a> {
     pub id: Id,
     pub tokens: &'a [u32],
-    pub generation: &'a Generation,
+    pub generated: usize,
+    /// The most tokens that may be guessed.
+    pub room: usize,
+    pub salt: &'a str,
+    /// As in [`ops::Draw`].
+    pub allowed: &'a [u32],
+    pub bias: &'a [(u32, f32)],
 }
 
 /// What became of one request's guess.
@@ -58,7 +63,7 @@ impl Guesser {
     /// Guesses for a step that has these streams and nothing else.
     pub fn guess(&mut self, streams: &[Stream]) -> HashMap<Id, Vec<u32>> {
         let share = (CHEAP_ROWS / streams.len().max(1)).saturating_sub(1).min(self.most);
-        let wishes = streams.iter().map(|stream| (stream, share.min(stream.generation.room_to_guess())));
+        let wishes = streams.iter().map(|stream| (stream, share.min(stream.room)));
         let wishes = wishes.filter(|&(_, most)| most > 0);
         match &mut self.source {
             Source::Lookup(lookup, records) => wishes

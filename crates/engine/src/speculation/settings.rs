@@ -5,7 +5,7 @@ use ops::Result;
 
 use super::CHEAP_ROWS;
 use super::lookup::Lookup;
-use crate::{Options, quantization_methods};
+use crate::{ImageOptions, Options, quantization_methods};
 
 /// Where guesses come from, and how many there may be.
 #[derive(Clone, Debug)]
@@ -60,6 +60,7 @@ impl Speculation {
             max_model_len,
             dummy_weights: target.dummy_weights,
             skip_tokenizer_init: true,
+            images: ImageOptions { per_prompt: Some(0), ..ImageOptions::default() },
             max_num_batched_tokens: 128,
             device: target.device.clone(),
             weight_cache: target.weight_cache.clone(),

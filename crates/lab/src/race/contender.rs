@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 const PORT: &str = "{port}";
 /// vLLM takes minutes on a small machine.
 const START_LIMIT: Duration = Duration::from_secs(900);
+const REPLY_LIMIT: Duration = Duration::from_secs(3600);
 const STOP_LIMIT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug)]
@@ -56,7 +57,12 @@ impl Contender {
             .stderr(log.try_clone().map_err(failed)?)
             .spawn()
             .map_err(failed)?;
-        let agent = ureq::Agent::config_builder().proxy(None).http_status_as_error(false).build().into();
+        let agent = ureq::Agent::config_builder()
+            .proxy(None)
+            .timeout_global(Some(REPLY_LIMIT))
+            .http_status_as_error(false)
+            .build()
+            .into();
         let address = format!("http://127.0.0.1:{port}");
         let mut running = Running { name: &self.name, child, log, agent, address, model: Value::Null };
         running.wait_until_healthy()?;

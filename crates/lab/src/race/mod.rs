@@ -72,7 +72,9 @@ impl Race {
         for &heat in &self.heats {
             let mut runs = vec![Vec::new(); self.contenders.len()];
             for round in 0..self.rounds {
-                for (contender, runs) in self.contenders.iter().zip(&mut runs) {
+                // Nobody always runs on a machine that the same other has just left.
+                for at in (0..runs.len()).map(|turn| (turn + round) % self.contenders.len()) {
+                    let (contender, runs) = (&self.contenders[at], &mut runs[at]);
                     let figures = self.time(contender, heat, round as u64)?;
                     tracing::info!(
                         "{heat}, round {}: {} {:.1} tokens/s",

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::{activation, llama, set_windows};
 use crate::Architecture;
-use crate::architecture::Names;
+use crate::blocks::{Blocks, Names};
 
 pub fn read(config: &Config) -> Result<Architecture> {
     base(&config.with_defaults(json!({"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0})), 2)
@@ -20,16 +20,19 @@ pub fn base(config: &Config, period: usize) -> Result<Architecture> {
     let mut model = llama::read(config)?;
     set_windows(&mut model, config, |layer| (layer + 1) % period != 0)?;
     let scale = config.positive("query_pre_attn_scalar")?.unwrap_or(256.0).sqrt().recip() as f32;
-    model.layers.iter_mut().for_each(|layer| layer.attention_scale = scale);
+    model.blocks.layers.iter_mut().for_each(|layer| layer.attention_scale = scale);
     let cap = |key: &str| config.positive(key).map(|cap| cap.map(|cap| cap as f32));
     let output_norms = Some(["post_attention_layernorm", "post_feedforward_layernorm"]);
-    Ok(Architecture {
+    model.blocks = Blocks {
         norm: NormKind::RmsFromOne,
         activation: activation(config, "hidden_activation", "gelu_pytorch_tanh")?,
-        embedding_scale: (model.hidden as f32).sqrt(),
         attention_cap: cap("attn_logit_softcapping")?,
-        logit_cap: cap("final_logit_softcapping")?,
         names: Names { mlp_norm: "pre_feedforward_layernorm", output_norms, ..llama::NAMES },
+        ..model.blocks
+    };
+    Ok(Architecture {
+        embedding_scale: (model.blocks.hidden as f32).sqrt(),
+        logit_cap: cap("final_logit_softcapping")?,
         ..model
     })
 }

@@ -12,16 +12,17 @@ pub fn read(config: &Config) -> Result<Architecture> {
         return Err(config.invalid("use_bidirectional_attention", "false: embedding models are not supported"));
     }
     let period = config.or("sliding_window_pattern", config.or("_sliding_window_pattern", 6)?)?;
+    let mut model = gemma2::base(config, period)?;
     // transformers gives this family's attention no soft-cap, whatever the config says.
-    let mut model = Architecture { qk_norm: true, attention_cap: None, ..gemma2::base(config, period)? };
+    (model.blocks.qk_norm, model.blocks.attention_cap) = (true, None);
 
     // Windowed layers have a rope of their own, which the older spelling's scaling does not touch.
     let mut local = config.clone();
     local.set("rope_theta", json!(config.positive("rope_local_base_freq")?.unwrap_or(10_000.0)));
     local.set("rope_scaling", json!(null));
     local.set("rope_parameters", json!(config.raw("rope_parameters").and_then(|all| all.get("sliding_attention"))));
-    model.ropes.push(rope::read(&local, model.heads.dim, "sliding_attention")?.0);
-    model.layers.iter_mut().for_each(|layer| layer.rope = layer.window.is_some().into());
+    model.blocks.ropes.push(rope::read(&local, model.blocks.heads.dim, "sliding_attention")?.0);
+    model.blocks.layers.iter_mut().for_each(|layer| layer.rope = layer.window.is_some().into());
 
     // Gemma 3's max_position_embeddings already counts its scaling.
     let length = config.require("max_position_embeddings")?;

@@ -3,7 +3,7 @@ use ops::{Heads, NormKind, Result};
 use serde_json::json;
 
 use super::{activation, count};
-use crate::architecture::{LayerShape, Names, Up};
+use crate::blocks::{Blocks, LayerShape, Names, Up};
 use crate::{Architecture, Context};
 
 const NAMES: Names = Names {
@@ -41,24 +41,28 @@ pub fn read(config: &Config) -> Result<Architecture> {
         let attention_scale = if by_depth { scale / depth as f32 } else { scale };
         LayerShape { window: None, rope: 0, attention_scale, inner, experts: None }
     };
-    Ok(Architecture {
-        family: "gpt2",
-        vocabulary: config.or("vocab_size", 50257)?,
+    let blocks = Blocks {
         hidden,
         heads,
-        context: Context { length, source: "n_positions, the size of its table of positions".into(), is_hard: true },
         layers: (1..=count(config, "n_layer")?).map(layer).collect(),
         ropes: Vec::new(),
         positions: Some(length),
         norm: NormKind::Layer,
         epsilon: config.positive("layer_norm_epsilon")?.unwrap_or(1e-5) as f32,
         activation: activation(config, "activation_function", "gelu_new")?,
-        embedding_scale: 1.0,
         attention_cap: None,
-        logit_cap: None,
         qk_norm: false,
-        tied_head: config.or("tie_word_embeddings", true)?,
         biases: [true; 3],
         names: NAMES,
+    };
+    Ok(Architecture {
+        family: "gpt2",
+        vocabulary: config.or("vocab_size", 50257)?,
+        context: Context { length, source: "n_positions, the size of its table of positions".into(), is_hard: true },
+        embedding_scale: 1.0,
+        logit_cap: None,
+        tied_head: config.or("tie_word_embeddings", true)?,
+        blocks,
+        vision: None,
     })
 }

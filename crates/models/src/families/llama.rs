@@ -3,7 +3,7 @@ use ops::{Heads, NormKind, Result};
 use serde_json::json;
 
 use super::{activation, count};
-use crate::architecture::{LayerShape, Names, Up};
+use crate::blocks::{Blocks, LayerShape, Names, Up};
 use crate::{Architecture, rope};
 
 pub const NAMES: Names = Names {
@@ -41,24 +41,28 @@ pub fn read(config: &Config) -> Result<Architecture> {
         experts: None,
     };
     let attention_bias = config.or("attention_bias", false)?;
-    Ok(Architecture {
-        family: "llama",
-        vocabulary: config.require("vocab_size")?,
+    let blocks = Blocks {
         hidden,
         heads,
-        context,
         layers: vec![layer; count(config, "num_hidden_layers")?],
         ropes: vec![rope],
         positions: None,
         norm: NormKind::Rms,
         epsilon: config.positive("rms_norm_eps")?.unwrap_or(1e-6) as f32,
         activation: activation(config, "hidden_act", "silu")?,
-        embedding_scale: 1.0,
         attention_cap: None,
-        logit_cap: None,
         qk_norm: false,
-        tied_head: config.or("tie_word_embeddings", false)?,
         biases: [attention_bias, attention_bias, config.or("mlp_bias", false)?],
         names: NAMES,
+    };
+    Ok(Architecture {
+        family: "llama",
+        vocabulary: config.require("vocab_size")?,
+        context,
+        embedding_scale: 1.0,
+        logit_cap: None,
+        tied_head: config.or("tie_word_embeddings", false)?,
+        blocks,
+        vision: None,
     })
 }

@@ -10,6 +10,6 @@ pub fn read(config: &Config) -> Result<Architecture> {
         "sliding_window": null, "rope_theta": 1e6, "rms_norm_eps": 1e-5, "num_local_experts": 8, "num_experts_per_tok": 2,
     }));
     let (mut model, experts) = (mistral::read(config)?, routing(config, "num_local_experts", true)?);
-    model.layers.iter_mut().for_each(|layer| layer.experts = Some(experts));
+    model.blocks.layers.iter_mut().for_each(|layer| layer.experts = Some(experts));
     Ok(model)
 }

@@ -3,19 +3,21 @@
 mod gemma2;
 mod gemma3;
 mod gpt2;
+mod idefics3;
 mod llama;
 mod mistral;
 mod mixtral;
 mod phi3;
 mod qwen2;
+mod qwen2_5_vl;
 mod qwen3;
 mod qwen3_moe;
 
 use checkpoint::Config;
-use ops::{Activation, Result, bail};
+use ops::{Activation, Heads, Result, bail};
 
 use crate::Architecture;
-use crate::architecture::Routing;
+use crate::blocks::Routing;
 
 struct Family {
     model_type: &'static str,
@@ -35,6 +37,8 @@ const FAMILIES: &[Family] = &[
     Family { model_type: "gemma3_text", class: "Gemma3ForCausalLM", read: gemma3::read },
     Family { model_type: "phi3", class: "Phi3ForCausalLM", read: phi3::read },
     Family { model_type: "gpt2", class: "GPT2LMHeadModel", read: gpt2::read },
+    Family { model_type: "qwen2_5_vl", class: "Qwen2_5_VLForConditionalGeneration", read: qwen2_5_vl::read },
+    Family { model_type: "idefics3", class: "Idefics3ForConditionalGeneration", read: idefics3::read },
 ];
 
 pub fn read(config: &Config) -> Result<Architecture> {
@@ -77,14 +81,28 @@ fn count(config: &Config, key: &str) -> Result<usize> {
 fn set_windows(model: &mut Architecture, config: &Config, slides: impl Fn(usize) -> bool) -> Result<()> {
     let (window, types) = (config.get("sliding_window")?, config.get::<Vec<String>>("layer_types")?);
     let is_known = |kind: &String| kind == "sliding_attention" || kind == "full_attention";
-    if types.as_ref().is_some_and(|types| types.len() < model.layers.len() || !types.iter().all(is_known)) {
+    if types.as_ref().is_some_and(|types| types.len() < model.blocks.layers.len() || !types.iter().all(is_known)) {
         return Err(config.invalid("layer_types", "sliding_attention or full_attention for each layer"));
     }
-    for (index, layer) in model.layers.iter_mut().enumerate() {
+    for (index, layer) in model.blocks.layers.iter_mut().enumerate() {
         layer.window =
             window.filter(|_| types.as_ref().map_or(slides(index), |types| types[index] == "sliding_attention"));
     }
     Ok(())
+}
+
+/// A tower's width and heads.
+fn tower_heads(config: &Config, count_key: &str) -> Result<(usize, Heads)> {
+    let (hidden, count): (usize, usize) = (config.require("hidden_size")?, config.require(count_key)?);
+    if hidden % count != 0 {
+        return Err(config.invalid(count_key, &format!("a divisor of hidden_size ({hidden})")));
+    }
+    for key in ["in_chans", "in_channels", "num_channels"] {
+        if config.or(key, 3usize)? != 3 {
+            return Err(config.invalid(key, "3, for red, green and blue"));
+        }
+    }
+    Ok((hidden, Heads { query: count, kv: count, dim: hidden / count }))
 }
 
 fn routing(config: &Config, count_key: &str, normalize: bool) -> Result<Routing> {

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::{llama, set_windows};
 use crate::Architecture;
-use crate::architecture::{Names, Up};
+use crate::blocks::{Names, Up};
 
 pub fn read(config: &Config) -> Result<Architecture> {
     let config = &config.with_defaults(json!({
@@ -12,5 +12,6 @@ pub fn read(config: &Config) -> Result<Architecture> {
     }));
     let mut model = llama::read(config)?;
     set_windows(&mut model, config, |_| true)?;
-    Ok(Architecture { names: Names { qkv: &["qkv_proj"], up: Up::Fused("gate_up_proj"), ..llama::NAMES }, ..model })
+    model.blocks.names = Names { qkv: &["qkv_proj"], up: Up::Fused("gate_up_proj"), ..llama::NAMES };
+    Ok(model)
 }

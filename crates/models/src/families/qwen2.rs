@@ -6,7 +6,9 @@ use super::{llama, set_windows};
 use crate::Architecture;
 
 pub fn read(config: &Config) -> Result<Architecture> {
-    Ok(Architecture { biases: [true, false, false], ..base(config)? })
+    let mut model = base(config)?;
+    model.blocks.biases = [true, false, false];
+    Ok(model)
 }
 
 /// What the Qwen families share.

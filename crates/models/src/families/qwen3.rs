@@ -6,5 +6,7 @@ use super::qwen2;
 use crate::Architecture;
 
 pub fn read(config: &Config) -> Result<Architecture> {
-    Ok(Architecture { qk_norm: true, ..qwen2::base(&config.with_defaults(json!({"head_dim": 128})))? })
+    let mut model = qwen2::base(&config.with_defaults(json!({"head_dim": 128})))?;
+    model.blocks.qk_norm = true;
+    Ok(model)
 }

@@ -47,7 +47,17 @@ fn read(app: &App, fields: &mut Fields) -> Result<Job<ChatCompletion>, Invalid> 
     let prompt_logprobs = engine.logprob_count("prompt_logprobs", params.prompt_logprobs)?;
     let echo = if fields.or("echo", false)? { conversation.open_reply() } else { String::new() };
     common.limit_echo(echo.len())?;
-    let prompt = common.truncate(engine, conversation.tokens(app)?);
+    let mut prompt = conversation.prompt(app, fields)?;
+    let kept = common.truncate(engine, prompt.tokens().to_vec());
+    if kept.len() < prompt.tokens().len() {
+        if prompt.has_images() {
+            return Err(Invalid::new(
+                "truncate_prompt_tokens",
+                "a prompt with images cannot be truncated; send fewer messages",
+            ));
+        }
+        prompt = kept.into();
+    }
     // Refusals name the field as this request spelled it.
     Job::new(app, common, vec![prompt], ChatCompletion { echo, logprobs, prompt_logprobs }).map_err(|invalid| {
         match &*invalid.field {

@@ -11,7 +11,7 @@ use crate::{App, body};
 pub async fn tokenize(State(app): State<Arc<App>>, request: Request) -> impl IntoResponse {
     body::read(&app, request, |app, fields| {
         let tokens = if fields.peek("messages").is_some() {
-            Conversation::read(app, fields)?.tokens(app)?
+            Conversation::read(app, fields)?.prompt(app, fields)?.tokens().to_vec()
         } else {
             app.engine.encode("prompt", &fields.require::<String>("prompt")?, fields.or("add_special_tokens", true)?)?
         };

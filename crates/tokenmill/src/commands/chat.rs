@@ -1,10 +1,10 @@
 use std::io::{IsTerminal, stdin};
 
 use clap::Args;
-use engine::{Engine, Params};
+use engine::{Engine, Images, Params};
 use serde_json::json;
 
-use crate::flags::{EngineFlags, SamplingFlags};
+use crate::flags::{Attachments, EngineFlags, SamplingFlags, user_message};
 use crate::{Outcome, terminal};
 
 #[derive(Args)]
@@ -18,16 +18,20 @@ pub struct Chat {
     #[arg(long, value_name = "MESSAGE")]
     quick: Option<String>,
     #[command(flatten)]
+    attachments: Attachments,
+    #[command(flatten)]
     sampling: SamplingFlags,
 }
 
 impl Chat {
     pub fn run(self) -> Outcome {
-        let (engine, params) = (Engine::start(self.engine.options()?)?, self.sampling.params());
+        let mut options = self.engine.options()?;
+        let images = self.attachments.admit(&mut options)?;
+        let (engine, params) = (Engine::start(options)?, self.sampling.params());
         let mut chat = engine::Chat { add_generation_prompt: true, ..Default::default() };
         chat.messages.extend(self.system_prompt.map(|text| json!({"role": "system", "content": text})));
         if let Some(message) = self.quick {
-            return turn(&engine, &params, &mut chat, &message);
+            return turn(&engine, &params, &images, &mut chat, &message);
         }
         let is_interactive = stdin().is_terminal();
         if is_interactive {
@@ -40,7 +44,7 @@ impl Chat {
             };
             let message = line.trim_start_matches('\u{feff}').trim();
             if !message.is_empty() {
-                match turn(&engine, &params, &mut chat, message) {
+                match turn(&engine, &params, &images, &mut chat, message) {
                     Err(error) if is_interactive => tracing::error!("{error}"),
                     outcome => outcome?,
                 }
@@ -50,10 +54,11 @@ impl Chat {
 }
 
 /// A turn that fails leaves the conversation as it was.
-fn turn(engine: &Engine, params: &Params, chat: &mut engine::Chat, message: &str) -> Outcome {
+fn turn(engine: &Engine, params: &Params, images: &Images, chat: &mut engine::Chat, message: &str) -> Outcome {
     let (mut longer, mut reply) = (chat.clone(), String::new());
-    longer.messages.push(json!({"role": "user", "content": message}));
-    let prompt = engine.encode("messages", &engine.render(&longer)?, false)?;
+    let is_first = chat.messages.iter().all(|message| message["role"] != "user");
+    longer.messages.push(user_message(if is_first { images.urls.len() } else { 0 }, message));
+    let (prompt, _) = engine.prompt("messages", &engine.render(&longer)?, false, images)?;
     engine.run(engine.requests(vec![prompt], params)?, |output| {
         terminal::print_generated(&output.text);
         reply.push_str(&output.text);

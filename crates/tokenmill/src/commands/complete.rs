@@ -1,7 +1,7 @@
 use clap::Args;
-use engine::{Engine, Params};
+use engine::{Chat, Engine, Params};
 
-use crate::flags::{EngineFlags, SamplingFlags};
+use crate::flags::{Attachments, EngineFlags, SamplingFlags, user_message};
 use crate::{Outcome, terminal};
 
 /// A base model seldom stops by itself.
@@ -13,6 +13,8 @@ pub struct Complete {
     engine: EngineFlags,
     /// The text to continue; - reads it from standard input
     prompt: Option<String>,
+    #[command(flatten)]
+    attachments: Attachments,
     #[command(flatten)]
     sampling: SamplingFlags,
 }
@@ -30,9 +32,19 @@ impl Complete {
             }
             prompt => prompt,
         };
-        let engine = Engine::start(self.engine.options()?)?;
+        let mut options = self.engine.options()?;
+        let (images, engine) = (self.attachments.admit(&mut options)?, Engine::start(options)?);
+        // A prompt that leaves no place for its images is a question about them.
+        let is_question = !images.urls.is_empty()
+            && engine.image_placeholder().is_some_and(|placeholder| !prompt.contains(&placeholder));
+        let chat = || Chat {
+            messages: vec![user_message(images.urls.len(), &prompt)],
+            add_generation_prompt: true,
+            ..Chat::default()
+        };
+        let text = if is_question { engine.render(&chat())? } else { prompt };
         let params = Params { default_max_tokens: Some(MAX_TOKENS), ..self.sampling.params() };
-        let requests = engine.requests(vec![engine.encode("prompt", &prompt, true)?], &params)?;
+        let requests = engine.requests(vec![engine.prompt("prompt", &text, !is_question, &images)?.0], &params)?;
         engine.run(requests, |output| terminal::print_generated(&output.text))?;
         terminal::print('\n');
         Ok(())

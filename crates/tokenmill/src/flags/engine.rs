@@ -6,6 +6,7 @@ use clap::builder::PossibleValuesParser;
 use engine::{Config, Error, Float, GenerationConfig, Options, Result, Speculation};
 use serde_json::json;
 
+use super::images::ImageFlags;
 use super::memory::MemoryFlags;
 use super::values::{count, object, template};
 use crate::terminal;
@@ -25,6 +26,8 @@ pub struct EngineFlags {
     memory: MemoryFlags,
     #[command(flatten)]
     scheduling: SchedulingFlags,
+    #[command(flatten)]
+    images: ImageFlags,
 }
 
 #[derive(Args)]
@@ -130,6 +133,7 @@ impl EngineFlags {
             max_logprobs,
             seed,
             speculation,
+            images: self.images.options()?,
             ..options
         })
     }

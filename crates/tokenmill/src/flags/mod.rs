@@ -1,13 +1,16 @@
 //! vLLM's flags, in all the spellings that it takes.
 
+mod attachments;
 mod compat;
 mod engine;
+mod images;
 mod memory;
 mod sampling;
 mod spelling;
 pub mod values;
 mod vllm;
 
+pub use attachments::{Attachments, user_message};
 use clap::{Command, Parser};
 pub use compat::document;
 pub use engine::EngineFlags;

@@ -78,14 +78,16 @@ pub const FLAGS: &[Group] = &[
     ),
     no_effect("usage always has prompt_tokens_details", "enable-prompt-tokens-details!"),
     no_effect(
-        "only text models are supported",
-        "language-model-only! limit-mm-per-prompt allowed-local-media-path allowed-media-domains* media-io-kwargs
-        mm-processor-kwargs mm-processor-cache-gb mm-processor-cache-type disable-mm-preprocessor-cache! mm-hasher-algorithm
+        "images are read on the request's own thread, and the tower runs on the same kernels and ranks as the model",
+        "mm-processor-cache-gb mm-processor-cache-type disable-mm-preprocessor-cache! mm-hasher-algorithm
         mm-shm-cache-max-object-size-mb mm-shm-cache-buffer-name mm-encoder-tp-mode mm-encoder-attn-backend
         mm-encoder-attn-dtype mm-encoder-fp8-scale-path mm-encoder-fp8-scale-save-path mm-encoder-fp8-scale-save-margin
-        interleave-mm-strings! skip-mm-profiling! video-pruning-rate video-pruning-method mm-tensor-ipc mm-processor-device
-        mm-ipc-gpu-memory-gb mm-device-do-normalize! mm-tensor-refs-config trust-request-mm-kwargs! enable-mm-embeds!
-        disable-chunked-mm-input! encoder-cache-size",
+        skip-mm-profiling! mm-tensor-ipc mm-processor-device
+        mm-ipc-gpu-memory-gb mm-device-do-normalize! mm-tensor-refs-config disable-chunked-mm-input! encoder-cache-size",
+    ),
+    no_effect(
+        "requests bring images by URL, each in its place and on white, with their own settings if they like; video and embeddings are refused",
+        "media-io-kwargs interleave-mm-strings! video-pruning-rate video-pruning-method trust-request-mm-kwargs! enable-mm-embeds!",
     ),
     no_effect(
         "no supported model has recurrent layers",

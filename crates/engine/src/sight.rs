@@ -1,0 +1,188 @@
+//! From a text with placeholders, and images, to a prompt. All that can be refused from their headers is, before any
+//! image is decoded.
+
+use checkpoint::{Config, Folder};
+use images::{ImageFile, MediaAccess, Processor};
+use models::{Architecture, Vision};
+use ops::{Bytes, PictureShape, error};
+
+use crate::findings::{Findings, Severity};
+use crate::{Engine, ImageOptions, Invalid, Options, Prompt};
+
+const PER_PROMPT: usize = 999;
+/// Over all of one prompt's images.
+const MAX_FILE_BYTES: u64 = 4 * images::MAX_FILE_BYTES;
+const MAX_PIXELS: u64 = 1_000_000_000;
+
+/// One prompt's images, in the order of their placeholders.
+#[derive(Clone, Default)]
+pub struct Images {
+    /// The field that gave each, for messages, and its URL.
+    pub urls: Vec<(String, String)>,
+    /// Replaces keys of the image processor.
+    pub settings: Config,
+}
+
+/// How a model takes images.
+#[derive(Clone)]
+pub struct Sight {
+    processor: Processor,
+    shape: PictureShape,
+    token: u32,
+    most_tokens: usize,
+    per_prompt: usize,
+    access: MediaAccess,
+}
+
+impl Sight {
+    /// Also sizes the model's tower for the largest picture. Gives nothing for a model that takes no images.
+    pub fn open(folder: &Folder, model: &mut Architecture, options: &Options, findings: &mut Findings) -> Option<Self> {
+        let ImageOptions { per_prompt, access, processor: overrides } = options.images.clone();
+        let Some(Vision { shape, token, most_tokens, .. }) = model.vision.as_mut().filter(|_| per_prompt != Some(0))
+        else {
+            let flags = [
+                (per_prompt > Some(0), "--limit-mm-per-prompt"),
+                (matches!(access, Some(MediaAccess::Only { .. })), "allowing media domains or paths"),
+                (overrides.is_some(), "--mm-processor-kwargs"),
+            ];
+            let given = flags.into_iter().filter(|&(is_given, _)| is_given);
+            findings.add(
+                Severity::Notice,
+                given.map(|(_, flag)| error!("no-effect", "{flag} has no effect: this model takes no images")),
+            );
+            return None;
+        };
+        let own = Processor::load(folder, *shape);
+        let (processor, unknown) = findings.attempt(own.and_then(|own| own.with(&overrides.unwrap_or_default())))?;
+        findings.add(
+            Severity::Notice,
+            unknown.iter().map(|key| error!("no-effect", "{key:?} in --mm-processor-kwargs has no effect")),
+        );
+        *most_tokens = processor.most_tokens().min(options.max_model_len.unwrap_or(model.context.length)).max(1);
+        let (per_prompt, access) = (per_prompt.unwrap_or(PER_PROMPT), access.unwrap_or_default());
+        Some(Self { processor, shape: *shape, token: *token, most_tokens: *most_tokens, per_prompt, access })
+    }
+
+    fn open_files(&self, field: &str, images: &Images) -> Result<Vec<ImageFile>, Invalid> {
+        if images.urls.len() > self.per_prompt {
+            let limit = format_args!("at most {} image(s), which --limit-mm-per-prompt sets", self.per_prompt);
+            return Err(Invalid::value(field, limit, images.urls.len()));
+        }
+        let (mut files, mut bytes, mut pixels) = (Vec::new(), 0, 0);
+        for (name, url) in &images.urls {
+            let file = self.access.read(url).and_then(ImageFile::open).map_err(unusable(name))?;
+            (bytes, pixels) = (bytes + file.file_bytes(), pixels + file.pixels());
+            if bytes > MAX_FILE_BYTES || pixels > MAX_PIXELS {
+                let message = format!(
+                    "one prompt's images may have at most {} and {MAX_PIXELS} pixels; scale them down",
+                    Bytes(MAX_FILE_BYTES)
+                );
+                return Err(Invalid::new(name, message));
+            }
+            files.push(file);
+        }
+        Ok(files)
+    }
+}
+
+fn unusable(field: &str) -> impl Fn(ops::Error) -> Invalid {
+    move |error| Invalid::new(field, format!("the image in {field} cannot be used: {error}"))
+}
+
+impl Engine {
+    /// The text that stands for an image in a prompt, if the model takes images.
+    pub fn image_placeholder(&self) -> Option<String> {
+        Some(self.tokenizer("").ok()?.name(self.setup.sight.as_ref()?.token)).filter(|name| !name.is_empty())
+    }
+
+    /// Tokenizes the text of `field`, and reads its images. Also gives the keys of their settings that have no effect.
+    ///
+    /// This may wait for a download or decode for a while, on the caller's thread.
+    pub fn prompt(
+        &self,
+        field: &str,
+        text: &str,
+        add_special_tokens: bool,
+        images: &Images,
+    ) -> Result<(Prompt, Vec<String>), Invalid> {
+        let Some((first, _)) = images.urls.first() else {
+            let unused = images.settings.entries().keys().cloned().collect();
+            return Ok((self.encode(field, text, add_special_tokens)?.into(), unused));
+        };
+        let Some((sight, placeholder)) = self.setup.sight.as_ref().zip(self.image_placeholder()) else {
+            return Err(Invalid::new(
+                first,
+                format!("{first} is an image, but this model takes none, or was started without its vision tower"),
+            ));
+        };
+        let between: Vec<_> = text.split(&placeholder).collect();
+        if between.len() != images.urls.len() + 1 {
+            let (found, count) = (between.len() - 1, images.urls.len());
+            let fix = if found > count {
+                "take it out of the text"
+            } else {
+                "use a chat template that writes it for each image"
+            };
+            return Err(Invalid::new(
+                field,
+                format!("the prompt has {placeholder} {found} time(s), for {count} image(s); {fix}"),
+            ));
+        }
+        let (processor, unused) = sight
+            .processor
+            .with(&images.settings)
+            .map_err(|error| Invalid::new("mm_processor_kwargs", error.message))?;
+        let files = sight.open_files(field, images)?;
+        let named = || images.urls.iter().map(|(name, _)| name).zip(&files);
+        let layouts = named().map(|(name, file)| processor.layout(file, &placeholder).map_err(unusable(name)));
+        let layouts = layouts.collect::<Result<Vec<_>, _>>()?;
+
+        let texts = layouts.iter().map(|layout| &*layout.text).chain([""]);
+        let short = self.encode(
+            field,
+            &between.iter().zip(texts).flat_map(|(&own, image)| [own, image]).collect::<String>(),
+            add_special_tokens,
+        )?;
+        let counts: Vec<_> =
+            layouts.iter().flat_map(|layout| layout.sizes()).map(|size| sight.shape.tokens(size)).collect();
+        if short.iter().filter(|&&token| token == sight.token).count() != counts.len() {
+            return Err(Invalid::new(
+                field,
+                format!("the tokenizer does not keep {placeholder} as one token; use the model's own"),
+            ));
+        }
+        self.check_picture_tokens(field, sight, short.len() - counts.len(), &counts)?;
+
+        let mut pictures = Vec::new();
+        for ((name, file), layout) in named().zip(&layouts) {
+            pictures.extend(processor.pictures(file, layout).map_err(unusable(name))?);
+        }
+        let with_grids = pictures.into_iter().map(|picture| {
+            let grid = sight.shape.grid(picture.size);
+            (picture, grid)
+        });
+        Ok((Prompt::expand(&short, sight.token, with_grids), unused))
+    }
+
+    fn check_picture_tokens(&self, field: &str, sight: &Sight, text: usize, pictures: &[usize]) -> Result<(), Invalid> {
+        let (limit, all, most) = (self.max_model_len(), pictures.iter().sum::<usize>(), sight.most_tokens);
+        if text + all > limit {
+            // Clients recognize the first sentence.
+            let message = format!(
+                "This model's maximum context length is {limit} tokens. However, the prompt has {} ({all} for its images). \
+                 Send fewer or smaller images, or lower their size with mm_processor_kwargs.",
+                text + all
+            );
+            return Err(Invalid::new(field, message));
+        }
+        match pictures.iter().find(|&&tokens| tokens > most) {
+            None => Ok(()),
+            Some(tokens) => Err(Invalid::new(
+                "mm_processor_kwargs",
+                format!(
+                    "an image would take {tokens} tokens, but memory is planned for {most}; lower max_pixels, or raise it in the server's --mm-processor-kwargs"
+                ),
+            )),
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! Where an image may come from.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use base64::Engine;
+use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
+use ops::{Bytes, Result, bail, error};
+use percent_encoding::percent_decode_str;
+
+use crate::download::download;
+
+pub const MAX_FILE_BYTES: u64 = 64 << 20;
+const BASE64: GeneralPurpose = GeneralPurpose::new(
+    &base64::alphabet::STANDARD,
+    GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
+);
+
+/// Data URLs are always allowed.
+#[derive(Clone, Debug)]
+pub enum MediaAccess {
+    /// For the user's own command line.
+    Any,
+    Only {
+        /// Host names, each with or without a port.
+        domains: Vec<String>,
+        /// With no links in it.
+        folder: Option<PathBuf>,
+    },
+}
+
+impl Default for MediaAccess {
+    fn default() -> Self {
+        Self::Only { domains: Vec::new(), folder: None }
+    }
+}
+
+impl MediaAccess {
+    pub fn only(domains: Vec<String>, folder: Option<&Path>) -> Result<Self> {
+        if let Some(odd) = domains.iter().find(|domain| domain.is_empty() || domain.contains(['/', '*', ',', ' ', '@']))
+        {
+            bail!(
+                "bad-flag",
+                "--allowed-media-domains has {odd:?}; give whole host names, such as example.org cdn.example.org"
+            );
+        }
+        let resolve = |folder: &Path| {
+            let resolved = folder.canonicalize().ok().filter(|path| path.is_dir());
+            resolved
+                .ok_or_else(|| error!("bad-flag", "--allowed-local-media-path {} is not a folder", folder.display()))
+        };
+        Ok(Self::Only { domains, folder: folder.map(resolve).transpose()? })
+    }
+
+    pub fn read(&self, url: &str) -> Result<Vec<u8>> {
+        let (scheme, rest) = url.trim().split_once(':').unwrap_or_default();
+        match scheme.to_ascii_lowercase().as_str() {
+            "data" => read_data(rest),
+            "http" | "https" => download(url.trim(), |host, port| self.check_host(host, port)),
+            "file" => {
+                let path = rest.strip_prefix("//").unwrap_or(rest);
+                let path = percent_decode_str(path.strip_prefix("localhost").unwrap_or(path)).decode_utf8_lossy();
+                self.read_file(Path::new(&*path))
+            }
+            _ if url.starts_with('/') || matches!(self, Self::Any) => self.read_file(Path::new(url)),
+            _ => bail!("bad-image", "it must be a data, http, https or file URL, such as data:image/png;base64,iVBOR…"),
+        }
+    }
+
+    fn check_host(&self, host: &str, port: u16) -> Result<()> {
+        let names = [host.trim_matches(['[', ']']), &format!("{host}:{port}")];
+        match self {
+            Self::Only { domains, .. }
+                if !domains.iter().any(|domain| names.iter().any(|name| name.eq_ignore_ascii_case(domain))) =>
+            {
+                bail!(
+                    "forbidden-image",
+                    "the server's --allowed-media-domains does not list {host:?}; send the image as a data URL"
+                )
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn read_file(&self, path: &Path) -> Result<Vec<u8>> {
+        let path = match self {
+            Self::Any => path.into(),
+            Self::Only { folder: None, .. } => {
+                bail!(
+                    "forbidden-image",
+                    "the server reads no files without --allowed-local-media-path; send the image as a data URL"
+                )
+            }
+            // One answer for all that is refused, so that it tells nothing about files outside.
+            Self::Only { folder: Some(folder), .. } => {
+                path.canonicalize().ok().filter(|path| path.starts_with(folder) && path.is_file()).ok_or_else(|| {
+                    error!("forbidden-image", "it is not a file within the server's --allowed-local-media-path")
+                })?
+            }
+        };
+        let file = std::fs::File::open(path).map_err(|cause| error!("bad-image", "it cannot be opened: {cause}"))?;
+        read_within_limit(file)
+    }
+}
+
+pub fn read_within_limit(source: impl Read) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let read = source.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes);
+    if read.map_err(|cause| error!("bad-image", "it cannot be read: {cause}"))? as u64 > MAX_FILE_BYTES {
+        bail!("bad-image", "it is over the limit of {}; save it smaller", Bytes(MAX_FILE_BYTES));
+    }
+    Ok(bytes)
+}
+
+/// The stated type is not looked at, since clients often call everything a JPEG.
+fn read_data(rest: &str) -> Result<Vec<u8>> {
+    let Some((_, data)) = rest.split_once(',').filter(|(kind, _)| kind.to_ascii_lowercase().ends_with(";base64"))
+    else {
+        bail!("bad-image", "a data URL must be in base64, as in data:image/png;base64,iVBOR…");
+    };
+    // Tools wrap lines, and some use the alphabet that is meant for URLs.
+    let digits = percent_decode_str(data).filter(|digit| !digit.is_ascii_whitespace()).map(|digit| match digit {
+        b'-' => b'+',
+        b'_' => b'/',
+        digit => digit,
+    });
+    BASE64.decode(digits.collect::<Vec<_>>()).map_err(|cause| error!("bad-image", "its base64 is broken: {cause}"))
+}

@@ -1,0 +1,61 @@
+use std::ops::Range;
+
+use ops::{Backend, Batch, Device, Result, Source};
+
+use crate::decoder::Decoder;
+use crate::tower::Tower;
+use crate::{Architecture, Patches, Stage};
+
+/// The most rows that a step has, and that the head is given at once.
+#[derive(Clone, Copy, Debug)]
+pub struct StepSize {
+    pub rows: usize,
+    pub logit_rows: usize,
+}
+
+/// A model on a device, with all the scratch that it will need.
+pub struct Network<D: Device> {
+    decoder: Decoder<D>,
+    tower: Option<Tower<D>>,
+}
+
+impl<D: Device> Network<D> {
+    pub fn load(device: &mut D, source: &dyn Source, model: &Architecture, step: StepSize) -> Result<Self> {
+        let decoder = Decoder::load(device, source, model, step)?;
+        let tower = model.vision.as_ref().map(|vision| Tower::load(device, source, vision, model.blocks.hidden));
+        Ok(Self { decoder, tower: tower.transpose()? })
+    }
+}
+
+impl<B: Backend> Network<B> {
+    /// Does one of a picture's stages. They must all be done, in order, before another picture is begun.
+    pub fn look(&mut self, backend: &mut B, patches: &Patches, stage: Stage) {
+        self.tower.iter_mut().for_each(|tower| tower.run(backend, patches, stage));
+    }
+
+    pub fn embed(&mut self, backend: &mut B, batch: &Batch) {
+        self.decoder.embed(backend, batch, self.tower.as_ref().map(Tower::features));
+    }
+
+    /// Given `wanted` rows, in rising order, only those come out of the range's last layer.
+    pub fn layers(
+        &mut self,
+        backend: &mut B,
+        batch: &Batch,
+        cache: &mut B::Cache,
+        range: Range<usize>,
+        wanted: Option<&[u32]>,
+    ) {
+        let stack = &mut self.decoder.stack;
+        stack.set_angles(backend, batch);
+        for layer in range.clone() {
+            stack.remember(backend, batch, cache, layer);
+            stack.finish(backend, batch, cache, layer, wanted.filter(|_| layer + 1 == range.end));
+        }
+    }
+
+    /// The logits of some of the rows that came out of the layers.
+    pub fn head(&mut self, backend: &mut B, rows: Range<usize>) -> &mut B::Tensor {
+        self.decoder.head(backend, rows)
+    }
+}

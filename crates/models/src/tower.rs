@@ -1,0 +1,104 @@
+//! From a picture's patches to rows that the decoder takes in place of tokens.
+
+use ops::{Activation, BLOCK_TOKENS, Backend, CacheGroups, CacheSpec, Combine, Device, Float, Result, Role, Source};
+
+use crate::loader::Loader;
+use crate::patches::Work;
+use crate::stack::Stack;
+use crate::{Patches, Stage, Vision};
+
+pub struct Tower<D: Device> {
+    vision: Vision,
+    embedding: D::Linear,
+    stack: Stack<D>,
+    /// Each with its number of outputs.
+    merger: Vec<(D::Linear, usize)>,
+    /// One layer's keys and values.
+    cache: D::Cache,
+    pixels: D::Tensor,
+    /// The residual stream of all chunks, where a picture has several.
+    stream: D::Tensor,
+    merged: [D::Tensor; 2],
+    features: D::Tensor,
+}
+
+impl<D: Device> Tower<D> {
+    /// `outputs` is the decoder's width.
+    pub fn load(device: &mut D, source: &dyn Source, vision: &Vision, outputs: usize) -> Result<Self> {
+        let (blocks, each, tokens) = (&vision.blocks, vision.token_patches(), vision.chunk_tokens());
+        let (rows, all_rows, joined) = (tokens * each, vision.most_tokens * each, blocks.hidden * each);
+        let mut load = Loader::new(device, source, blocks, rows);
+        load.is_tower = true;
+        let shape = [blocks.hidden, vision.patch_values()];
+        let embedding = load.linear(&load.named(blocks.names.embedding), shape, Role::Exact, Combine::Plain)?;
+        let stack = Stack::load(&mut load)?;
+        load.rows = tokens;
+        let merger = vision.merger.iter().enumerate().map(|(index, &name)| {
+            let (width, combine) = match index + 1 < vision.merger.len() {
+                true => (joined, Combine::Activate(Activation::Gelu)),
+                false => (outputs, Combine::Plain),
+            };
+            let module = if vision.holds_merger { load.named(name) } else { name.into() };
+            Ok((load.linear(&module, [width, joined], Role::Projection, combine)?, width))
+        });
+        let merger = merger.collect::<Result<_>>()?;
+
+        let (heads, groups) = (blocks.heads.share(device.rank()).1.len(), CacheGroups::new(&[None]));
+        // Each window begins a block, and at worst has one token.
+        let windowed = vision.window().map_or(0, |_| tokens * each.div_ceil(BLOCK_TOKENS));
+        let spec = CacheSpec { heads, head_dim: blocks.heads.dim, float: Float::Bf16, groups };
+        Ok(Self {
+            cache: device.cache(&spec, all_rows.div_ceil(BLOCK_TOKENS).max(windowed))?,
+            pixels: device.shelf(rows, vision.patch_values())?,
+            stream: device.shelf(if all_rows > rows { all_rows } else { 0 }, blocks.hidden)?,
+            merged: [device.tensor(tokens, joined.max(outputs))?, device.tensor(tokens, joined.max(outputs))?],
+            features: device.shelf(vision.feature_rows(), outputs)?,
+            vision: vision.clone(),
+            embedding,
+            stack,
+            merger,
+        })
+    }
+
+    pub fn features(&self) -> &D::Tensor {
+        &self.features
+    }
+}
+
+impl<B: Backend> Tower<B> {
+    pub fn run(&mut self, backend: &mut B, patches: &Patches, Stage { chunk, work }: Stage) {
+        let Self { vision, stack, cache, stream, .. } = self;
+        let rows = patches.rows(chunk).map(|row| row as u32);
+        if patches.is_chunked() && !matches!(work, Work::Embed) {
+            backend.select(stream, &rows.clone().collect::<Vec<_>>(), &mut stack.x);
+        }
+        match work {
+            Work::Embed => {
+                backend.upload(&patches.values(chunk, vision.frames), vision.patch_values(), &mut self.pixels);
+                backend.project(&self.pixels, None, &self.embedding, vision.blocks.hidden, &mut stack.x);
+                stack.add_positions(backend, patches.positions(chunk));
+            }
+            Work::Remember(layer) | Work::Layer(layer) => {
+                let batch = &patches.batch(chunk, vision.blocks.layers[layer].window.is_some());
+                stack.set_angles(backend, batch);
+                // Projecting a chunk again costs less than keeping the queries of them all.
+                stack.remember(backend, batch, cache, layer);
+                if let Work::Layer(_) = work {
+                    stack.finish(backend, batch, cache, layer, None);
+                }
+            }
+            Work::Merge => {
+                backend.fold(&stack.x, &stack.final_norm, vision.token_patches(), &mut self.merged[0]);
+                for (linear, outputs) in &self.merger {
+                    let [from, to] = &mut self.merged;
+                    backend.project(from, None, linear, *outputs, to);
+                    self.merged.swap(0, 1);
+                }
+                backend.place(&self.merged[0], &patches.destinations(chunk), &mut self.features);
+            }
+        }
+        if patches.is_chunked() && matches!(work, Work::Embed | Work::Layer(_)) {
+            backend.place(&stack.x, &(0..).zip(rows).collect::<Vec<_>>(), stream);
+        }
+    }
+}

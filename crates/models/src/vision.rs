@@ -1,0 +1,81 @@
+//! A vision tower, as plain data.
+
+use ops::{Heads, PictureShape, Result, bail};
+
+use crate::Architecture;
+use crate::blocks::Blocks;
+
+/// Patches that go through a layer at once, unless one window has more.
+const CHUNK_PATCHES: usize = 1024;
+/// Tokens whose features are kept, unless one picture has more. An image that comes again soon need not be read again.
+const KEPT_TOKENS: usize = 2048;
+
+#[derive(Clone, Debug)]
+pub struct Vision {
+    pub shape: PictureShape,
+    /// The token that stands for part of a picture.
+    pub token: u32,
+    /// Of the largest picture. That is for the image processor to say, and the tower's scratch is sized for it.
+    pub most_tokens: usize,
+    /// A layer with a `window` sees squares with that many tokens a side. The others see the whole picture.
+    pub(crate) blocks: Blocks,
+    /// How many times a patch's pixels are repeated, for a tower that also reads video.
+    pub(crate) frames: usize,
+    /// The projections from a token's patches to the decoder, with a GELU after all but the last.
+    pub(crate) merger: &'static [&'static str],
+    /// Whether their names lie under the tower's prefix.
+    pub(crate) holds_merger: bool,
+}
+
+impl Vision {
+    pub(crate) fn check(&self, model: &Architecture) -> Result<()> {
+        let PictureShape { patch, merge, side } = self.shape;
+        if patch > 64 || merge > 16 || self.frames > 8 || self.window().is_some_and(|window| window * merge > 128) {
+            bail!(
+                "bad-config",
+                "config.json: the vision tower may have patches of up to 64 pixels and 8 frames, tokens of 16 patches a side and windows of 128"
+            );
+        }
+        if side.is_some_and(|side| !(1..=128).contains(&(side / patch)) || side / patch % merge != 0) {
+            bail!(
+                "bad-config",
+                "config.json: the vision tower's image_size must hold from 1 to 128 patches a side, and a multiple of {merge}"
+            );
+        }
+        if self.token as usize >= model.vocabulary {
+            bail!(
+                "bad-config",
+                "config.json: image_token_id is {}, but the model has {} tokens",
+                self.token,
+                model.vocabulary
+            );
+        }
+        self.blocks.check()
+    }
+
+    /// The rows of the tower's features, which hold finished pictures.
+    pub fn feature_rows(&self) -> usize {
+        self.most_tokens.max(KEPT_TOKENS)
+    }
+
+    pub fn heads(&self) -> Heads {
+        self.blocks.heads
+    }
+
+    pub(crate) fn window(&self) -> Option<usize> {
+        self.blocks.layers.iter().find_map(|layer| layer.window)
+    }
+
+    pub(crate) fn token_patches(&self) -> usize {
+        self.shape.merge.pow(2)
+    }
+
+    pub(crate) fn patch_values(&self) -> usize {
+        3 * self.frames * self.shape.patch.pow(2)
+    }
+
+    pub(crate) fn chunk_tokens(&self) -> usize {
+        let window = self.window().map_or(1, |side| side * side);
+        CHUNK_PATCHES.div_ceil(self.token_patches()).max(window).min(self.most_tokens)
+    }
+}

@@ -1,0 +1,31 @@
+/// What a vision tower reads at once: a resized image, or a tile of one.
+pub struct Picture {
+    /// Width and height.
+    pub size: [usize; 2],
+    /// Red, green and blue, row after row.
+    pub pixels: Vec<u8>,
+    /// For each channel, what a byte is multiplied by and what is then added.
+    pub scaling: [[f32; 2]; 3],
+}
+
+/// How a tower cuts pictures into tokens.
+#[derive(Clone, Copy, Debug)]
+pub struct PictureShape {
+    /// The side of a patch, in pixels.
+    pub patch: usize,
+    /// The side of a token, in patches.
+    pub merge: usize,
+    /// The side of every picture, if the tower reads only squares of one size.
+    pub side: Option<usize>,
+}
+
+impl PictureShape {
+    /// Tokens across and down.
+    pub fn grid(&self, size: [usize; 2]) -> [usize; 2] {
+        size.map(|side| side / self.patch / self.merge)
+    }
+
+    pub fn tokens(&self, size: [usize; 2]) -> usize {
+        self.grid(size).iter().product()
+    }
+}
