@@ -42,7 +42,7 @@ impl Quantization {
     fn for_role(self, role: Role) -> Option<Self> {
         match (self, role) {
             (_, Role::Exact) | (Self::Fp8 | Self::Nf4, Role::Vocabulary) => None,
-            (Self::Int4, Role::Sensitive | Role::Vocabulary) => Some(Self::Int8),
+            (Self::Int4, Role::Sensitive { is_small: true } | Role::Vocabulary) => Some(Self::Int8),
             _ => Some(self),
         }
     }
@@ -65,8 +65,11 @@ impl Source for OnLoad<'_> {
     }
 
     fn matrix(&self, module: &str, outputs: usize, inputs: usize, role: Role) -> Result<Stored> {
-        let stored = self.source.matrix(module, outputs, inputs, role)?;
+        let mut stored = self.source.matrix(module, outputs, inputs, role)?;
+        // bitsandbytes' levels do not fit 8 bits, and their rounding would add to that of the activations.
+        let precise = matches!(role, Role::Sensitive { .. });
         let Form::Dense(stored_float) = stored.spec.form else {
+            stored.spec.precise = precise && stored.format.starts_with("bitsandbytes");
             return Ok(stored);
         };
         let by_row = |form| WeightSpec::quantized(outputs, inputs, form, inputs, Float::F32);
@@ -79,9 +82,11 @@ impl Source for OnLoad<'_> {
                 let levels = INT4_LEVELS.map(|level| f32::from(level) / 126.0);
                 Dense { levels, ..from }.convert("int4 on load", by_group(Float::F16), to_int4)
             }
-            (Some(Quantization::Nf4), _) => {
-                Dense { levels: NF4, ..from }.convert("nf4 on load", by_group(Float::F32), to_nf4)
-            }
+            (Some(Quantization::Nf4), _) => Dense { levels: NF4, ..from }.convert(
+                "nf4 on load",
+                WeightSpec { precise, ..by_group(Float::F32) },
+                to_nf4,
+            ),
             (None, Some(float)) if float != stored_float => {
                 let append = move |row: &[f32], _, weight: &mut Weight| weight.codes.extend(float.encode_all(row));
                 from.convert(float.name(), WeightSpec::dense(outputs, inputs, float), append)
@@ -240,7 +245,7 @@ mod tests {
         let [int8, fp8, int4, nf4] = methods.map(|method| relative_error(method, Role::Projection));
         assert!(int8 < 0.009 && fp8 < 0.03 && nf4 < 0.095, "{int8} {fp8} {nf4}");
         assert!(int4 < 0.93 * nf4, "the search must beat plain nf4: {int4} against {nf4}");
-        assert_eq!(relative_error(Quantization::Int4, Role::Sensitive), int8);
+        assert_eq!(relative_error(Quantization::Int4, Role::Sensitive { is_small: true }), int8);
         assert_eq!(relative_error(Quantization::Int4, Role::Exact), 0.0);
     }
 }

@@ -41,7 +41,7 @@ struct Cut {
 
 impl Cut {
     fn new<S: Simd>(layout: &Layout, rows: usize, is_wide: bool) -> Self {
-        let (is_integer, is_narrow) = (layout.codec.operand() == Codec::Int8, layout.codec.operands_per_line() > 1);
+        let (is_integer, is_narrow) = (layout.codec.is_integer(), layout.codec.operands_per_line() > 1);
         let expands = layout.spec.runs_on || is_narrow && rows > if is_integer { 2 * NARROW_ROWS } else { ROWS };
         // With few rows memory is the bound, so the fewest passes over the codes are best.
         let tallest = if is_narrow { S::WIDE_ROWS.min(NARROW_ROWS) } else { S::WIDE_ROWS };
@@ -137,7 +137,7 @@ impl Task<'_> {
     fn expand<S: Simd>(&self, s: S, strip: usize, chunks: &Range<usize>, side: usize, out: &mut [Line]) {
         let (weight, codes) = (self.weight, self.codes(strip, chunks));
         let out = &mut out[..chunks.len() * weight.layout.operands_per_chunk()];
-        with_codec!(S, weight.layout.codec, [F16AsF32 Int4], [Bf16AsF32 Fp8AsF32], |CODEC| {
+        with_codec!(S, weight.layout.codec, [F16AsF32 Int4 Int4AsInt16], [Bf16AsF32 Fp8AsF32], |CODEC| {
             s.enter(#[inline(always)] || tile::expand(s, CODEC, codes, weight.table, out))
         });
         if weight.layout.spec.runs_on {
@@ -162,11 +162,11 @@ impl Task<'_> {
             tiles.input_scales = row.wrapping_add(input::codes_bytes(layout) + first_chunk * size_of::<ChunkScale>());
             tiles.totals = totals[first_row * STRIPS..][..indices.len() * height * STRIPS].as_mut_ptr();
             tiles.indices = indices;
-            with_codec!(S, codec, [F32 F16AsF32 Int8 Int4], [Bf16AsF32 Fp8AsF32], |CODEC| {
+            with_codec!(S, codec, [F32 F16AsF32 Int8 Int4 Int16 Int4AsInt16], [Bf16AsF32 Fp8AsF32], |CODEC| {
                 with_shape!(S, height, self.strips.len() == STRIPS, |R, C| {
                     // SAFETY: every pointer comes from a slice that covers these rows, strips and chunks.
                     s.enter(#[inline(always)] || unsafe {
-                        if matches!(CODEC, Codec::Int8) && R <= S::INTEGER_ROWS && cut.tiles >= STRIPS {
+                        if matches!(CODEC, Codec::Int8 | Codec::Int16) && R <= S::INTEGER_ROWS && cut.tiles >= STRIPS {
                             tiles.multiply::<S, R, C>(s, CODEC, true)
                         } else {
                             tiles.multiply::<S, R, C>(s, CODEC, false)

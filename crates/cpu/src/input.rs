@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable, cast_slice_mut};
 use ops::{Float, Norm};
 
 use crate::Cpu;
-use crate::layout::{Codec, Layout};
+use crate::layout::{Codec, Layout, TOP_WORDS, WORD_ORDER};
 use crate::level::with_simd;
 use crate::memory::{Disjoint, Tensor};
 use crate::packed::Packed;
@@ -12,7 +12,7 @@ use crate::rowwise::normalize;
 use crate::simd::{LANES, LINE, ROUNDER, Simd};
 use crate::workers::Workers;
 
-/// What goes with one chunk of int8 activations. These follow the row's codes.
+/// What goes with one chunk of integer activations. These follow the row's codes.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct ChunkScale {
@@ -46,7 +46,7 @@ pub fn codes_bytes(layout: &Layout) -> usize {
 
 /// The distance between prepared rows: an odd number of lines.
 pub fn row_bytes(layout: &Layout) -> usize {
-    let scales = if layout.codec.operand() == Codec::Int8 { layout.chunks.count * size_of::<ChunkScale>() } else { 0 };
+    let scales = if layout.codec.is_integer() { layout.chunks.count * size_of::<ChunkScale>() } else { 0 };
     ((codes_bytes(layout) + scales).div_ceil(LINE) | 1) * LINE
 }
 
@@ -113,15 +113,16 @@ fn round(layout: &Layout, values: &[f32], out: &mut [u8]) {
     match (layout.codec.operand(), layout.chunks.len) {
         (Codec::F32, _) => Float::F32.encode_into(values, codes),
         (Codec::Bf16, _) => Float::Bf16.encode_into(values, codes),
+        (Codec::Int16, len) => quantize_words(values, len, codes, scales),
         // Naming the usual length lets its loops unroll.
         (_, 64) => quantize(values, 64, codes, scales),
         (_, len) => quantize(values, len, codes, scales),
     }
 }
 
-/// Two passes, so that no chunk's rounding waits on the search for its largest value.
+/// A pass of its own, so that no chunk's rounding waits on the search for its largest value, which becomes `top`.
 #[inline(always)]
-fn quantize(values: &[f32], len: usize, codes: &mut [u8], scales: &mut [u8]) {
+fn find_scales<'a>(values: &[f32], len: usize, top: f32, scales: &'a mut [u8]) -> &'a mut [ChunkScale] {
     let scales: &mut [ChunkScale] = cast_slice_mut(&mut scales[..values.len() / len * size_of::<ChunkScale>()]);
     for (values, chunk) in values.chunks_exact(len).zip(scales.iter_mut()) {
         // Magnitudes order as their bits do, and integer reductions vectorize.
@@ -129,8 +130,27 @@ fn quantize(values: &[f32], len: usize, codes: &mut [u8], scales: &mut [u8]) {
         for value in values {
             largest = largest.max(value.abs().to_bits());
         }
-        chunk.scale = f32::from_bits(largest) * (1.0 / 127.0);
+        chunk.scale = f32::from_bits(largest) * (1.0 / top);
     }
+    scales
+}
+
+#[inline(always)]
+fn quantize_words(values: &[f32], len: usize, codes: &mut [u8], scales: &mut [u8]) {
+    let (scales, codes) = (find_scales(values, len, TOP_WORDS[1], scales), cast_slice_mut::<_, [u16; 8]>(codes));
+    for ((values, codes), chunk) in values.chunks_exact(len).zip(codes.chunks_exact_mut(len / 8)).zip(scales) {
+        let factor = chunk.scale.recip();
+        for (codes, values) in codes.iter_mut().zip(values.as_chunks::<8>().0) {
+            for at in 0..8 {
+                codes[at] = (values[WORD_ORDER[at]] * factor + ROUNDER).to_bits() as u16;
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn quantize(values: &[f32], len: usize, codes: &mut [u8], scales: &mut [u8]) {
+    let scales = find_scales(values, len, 127.0, scales);
     for ((values, codes), chunk) in values.chunks_exact(len).zip(codes.chunks_exact_mut(len)).zip(scales) {
         let (factor, mut sum) = (chunk.scale.recip(), 0i32);
         for (code, value) in codes.iter_mut().zip(values) {

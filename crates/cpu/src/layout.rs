@@ -21,7 +21,15 @@ pub enum Codec {
     Int8,
     /// The low nibbles are four inputs' codes, and the high nibbles the next four's.
     Int4,
+    Int16,
+    /// Lies as `Int4` does. Each four bits of a 16-bit half make one operand, which has its inputs in [`WORD_ORDER`].
+    Int4AsInt16,
 }
+
+/// Of eight inputs.
+pub const WORD_ORDER: [usize; 8] = [0, 2, 4, 6, 1, 3, 5, 7];
+/// The largest 16-bit level and activation. A chunk of 64 of their products fits 32 bits.
+pub const TOP_WORDS: [f32; 2] = [4095.0, 8191.0];
 
 impl Codec {
     pub fn for_float(float: Float, level: Level) -> Self {
@@ -42,16 +50,22 @@ impl Codec {
             Self::F32 | Self::F16AsF32 | Self::Bf16AsF32 | Self::Fp8AsF32 => Self::F32,
             Self::Bf16 | Self::Fp8AsBf16 => Self::Bf16,
             Self::Int8 | Self::Int4 => Self::Int8,
+            Self::Int16 | Self::Int4AsInt16 => Self::Int16,
         }
+    }
+
+    #[inline(always)]
+    pub const fn is_integer(self) -> bool {
+        matches!(self.operand(), Self::Int8 | Self::Int16)
     }
 
     #[inline(always)]
     pub const fn inputs_per_line(self) -> usize {
         match self {
             Self::F32 => 1,
-            Self::F16AsF32 | Self::Bf16AsF32 | Self::Bf16 => 2,
+            Self::F16AsF32 | Self::Bf16AsF32 | Self::Bf16 | Self::Int16 => 2,
             Self::Fp8AsF32 | Self::Fp8AsBf16 | Self::Int8 => 4,
-            Self::Int4 => 8,
+            Self::Int4 | Self::Int4AsInt16 => 8,
         }
     }
 
@@ -137,6 +151,7 @@ impl Layout {
         let codec = match spec.form {
             Form::Dense(float) => Codec::for_float(float, level),
             Form::Fp8 => Codec::for_float(Float::E4m3, level),
+            Form::Codebook if spec.precise && !spec.runs_on => Codec::Int4AsInt16,
             _ if spec.form.bits() == 8 => Codec::Int8,
             _ => Codec::Int4,
         };
@@ -144,7 +159,7 @@ impl Layout {
         let even_cut = |longest: usize| group.div_ceil(group.div_ceil(longest)).next_multiple_of(8);
         let len = match codec.operand() {
             // Activations get a scale for each chunk: longer ones lose accuracy to outliers, shorter ones lose speed.
-            Codec::Int8 => even_cut(64),
+            Codec::Int8 | Codec::Int16 => even_cut(64),
             _ if spec.groups() > 1 => even_cut(128),
             _ => codec.inputs_per_line(),
         };

@@ -1,12 +1,13 @@
 //! A weight in the kernels' layout: packing it, and reading a row back.
 
+use std::ops::RangeInclusive;
 use std::sync::OnceLock;
 
-use bytemuck::{cast_slice, cast_slice_mut};
+use bytemuck::{cast, cast_slice, cast_slice_mut};
 use ops::{Common, Form, Result, Stored, Weight, Zero};
 
 use crate::arena::{Arena, Blob};
-use crate::layout::{Codec, Layout};
+use crate::layout::{Codec, Layout, TOP_WORDS};
 use crate::memory::Disjoint;
 use crate::simd::{LANES, LINE};
 use crate::workers::Workers;
@@ -15,8 +16,8 @@ pub struct Packed {
     pub layout: Layout,
     blob: Blob,
     starts: [usize; 4],
-    /// The byte that each 4-bit code stands for.
-    pub table: [u8; 16],
+    /// The integer that each 4-bit code stands for, repeated to fill a line.
+    pub table: [u8; LINE],
     /// What all products are multiplied by.
     pub gain: f32,
     /// The zero of every group, if they all have the same.
@@ -34,7 +35,7 @@ impl Packed {
         let blob = arena.take(layout.bytes(), |bytes| pack(workers, &layout, stored, bytes))?;
         let [codes, groups, scales, _] = layout.sections();
         let starts = [0, codes, codes + groups, codes + groups + scales];
-        let table = std::array::from_fn(|code| code as u8);
+        let table = std::array::from_fn(|code| code as u8 % 16);
         let mut packed = Self {
             layout,
             blob,
@@ -50,6 +51,9 @@ impl Packed {
         match layout.spec.form {
             Form::Affine { zero: Zero::Fixed(zero), .. } => packed.zero = Some(zero),
             Form::Affine { .. } => packed.zero = packed.only_zero(),
+            Form::Codebook if layout.codec == Codec::Int4AsInt16 => {
+                (packed.table, packed.gain) = as_words(packed.levels())
+            }
             Form::Codebook => (packed.table, packed.gain, packed.zero) = as_bytes(packed.levels()),
             Form::Dense(_) | Form::Fp8 => {}
         }
@@ -127,7 +131,9 @@ impl Packed {
         let places = [0, 1, 2, 3].map(|byte| layout.codec.place(lane, byte));
         let words = self.codes(strip).as_chunks::<LINE>().0.iter().map(|line| places.map(|place| line[place]));
         let padded: Vec<u8> = match layout.codec {
-            Codec::Int4 => words.flat_map(|word| [word.map(|b| b & 15), word.map(|b| b >> 4)]).flatten().collect(),
+            Codec::Int4 | Codec::Int4AsInt16 => {
+                words.flat_map(|word| [word.map(|b| b & 15), word.map(|b| b >> 4)]).flatten().collect()
+            }
             _ => words.flatten().collect(),
         };
         let width = spec.form.bits().div_ceil(8);
@@ -158,16 +164,25 @@ impl Packed {
     }
 }
 
-/// A codebook's levels as bytes around 128, with the step between them: the one at which they round best.
-/// That is exact for E2M1, and within 0.3% of the largest level for nf4. Of exact steps it takes the longest, since
-/// small codes multiply faster on AVX2.
-fn as_bytes(levels: &[f32]) -> ([u8; 16], f32, Option<u8>) {
+/// The step in which a codebook's levels round best, if the largest is one of `tops` steps. Of exact steps it takes the
+/// longest, since small codes multiply faster on AVX2.
+fn best_step(levels: &[f32], tops: RangeInclusive<u16>) -> f32 {
     let largest = levels.iter().fold(f32::MIN_POSITIVE, |largest, level| largest.max(level.abs()));
     let error = |step: &f32| levels.iter().map(|level| (level - (level / step).round() * step).powi(2)).sum::<f32>();
-    let steps = (32..=127u8).map(|top| largest / f32::from(top));
+    let steps = tops.map(|top| largest / f32::from(top));
     let exact = steps.clone().find(|step| error(step) < (largest * 1e-6).powi(2));
-    let step = exact.or(steps.min_by(|a, b| error(a).total_cmp(&error(b)))).unwrap_or(1.0);
-    (std::array::from_fn(|code| ((levels[code] / step).round() + 128.0) as u8), step, Some(128))
+    exact.or_else(|| steps.min_by(|a, b| error(a).total_cmp(&error(b)))).unwrap_or(1.0)
+}
+
+/// Levels as bytes around 128, with their step. That is exact for E2M1, and within 0.4% of the largest level for nf4.
+fn as_bytes(levels: &[f32]) -> ([u8; LINE], f32, Option<u8>) {
+    let step = best_step(levels, 32..=127);
+    (std::array::from_fn(|code| ((levels[code % 16] / step).round() + 128.0) as u8), step, Some(128))
+}
+
+fn as_words(levels: &[f32]) -> ([u8; LINE], f32) {
+    let step = best_step(levels, TOP_WORDS[0] as u16 - 127..=TOP_WORDS[0] as u16);
+    (cast::<[i16; LINE / 2], _>(std::array::from_fn(|code| (levels[code % 16] / step).round() as i16)), step)
 }
 
 fn pack(workers: &mut Workers, layout: &Layout, stored: &Stored, bytes: &mut [u8]) -> Result<()> {
@@ -224,7 +239,7 @@ fn pack_codes(layout: &Layout, weight: &Weight, strip: &mut [u8]) {
             layout.chunks.pad(row, width, &mut padded);
             row = &padded;
         }
-        if layout.codec == Codec::Int4 {
+        if layout.spec.form.bits() == 4 {
             nibbles.clear();
             nibbles.extend(row.as_chunks::<8>().0.iter().map(|codes| {
                 let codes = u64::from_le_bytes(*codes) & 0x0f0f_0f0f_0f0f_0f0f;

@@ -37,7 +37,7 @@ pub fn suits(weight: &Packed, rows: usize) -> bool {
 struct Panel<const C: usize, const CENTRE: u8> {
     packed: [*const u8; C],
 
-    table: [u8; 16],
+    table: [u8; LINE],
     space: *mut Line,
     chunks: usize,
     is_first: bool,
@@ -178,7 +178,7 @@ impl<const C: usize, const CENTRE: u8> Panel<C, CENTRE> {
         first_row: usize,
     ) {
         let Self { stride, space, .. } = self;
-        let (table, space): (S::V, _) = (cast([self.table; 4]), space.cast::<S::V>());
+        let (table, space): (S::V, _) = (cast(self.table), space.cast::<S::V>());
         // Where there are registers for the totals too, rescaling touches no memory.
         let in_registers = C == STRIPS && packed.is_none();
         let mut ahead = tiles.start * self.chunks * (CHUNK_LINES / 4) * self.step;

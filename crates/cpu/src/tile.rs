@@ -84,7 +84,8 @@ pub unsafe fn unpack<S: Simd>(s: S, codec: Codec, line: *const u8, index: usize,
     // SAFETY: every read lies within the line.
     unsafe {
         match codec {
-            Codec::F32 | Codec::Bf16 | Codec::Int8 => read(line),
+            Codec::F32 | Codec::Bf16 | Codec::Int8 | Codec::Int16 => read(line),
+            Codec::Int4AsInt16 => s.look_up_words(table, s.shift_right(read(line), 4 * index as u32)),
             Codec::F16AsF32 => s.widen_f16(read(line.add(index * 32))),
             Codec::Fp8AsF32 => s.widen_fp8(read(line.add(index * 16))),
             Codec::Bf16AsF32 if index == 0 => s.shift_left(read(line), 16),
@@ -99,8 +100,8 @@ pub unsafe fn unpack<S: Simd>(s: S, codec: Codec, line: *const u8, index: usize,
 
 /// Unpacks a run of lines once, for many rows to use.
 #[inline(always)]
-pub fn expand<S: Simd>(s: S, codec: Codec, lines: &[u8], table: [u8; 16], out: &mut [Line]) {
-    let table: S::V = cast([table; 4]);
+pub fn expand<S: Simd>(s: S, codec: Codec, lines: &[u8], table: [u8; LINE], out: &mut [Line]) {
+    let table: S::V = cast(table);
     for (line, out) in lines.as_chunks::<LINE>().0.iter().zip(out.chunks_exact_mut(codec.operands_per_line())) {
         for index in 0..codec.operands_per_line() {
             // SAFETY: `line` is a whole line.
@@ -181,6 +182,7 @@ pub unsafe fn accumulate<S: Simd, const R: usize, const C: usize>(
                     sums[r][c] = match codec.operand() {
                         Codec::F32 => s.fma(operands[c], input, sums[r][c]),
                         Codec::Bf16 => s.dot_bf16(sums[r][c], operands[c], input),
+                        Codec::Int16 => s.dot_words(sums[r][c], operands[c], input),
                         _ => s.dot_bytes(sums[r][c], operands[c], input),
                     };
                 }
@@ -223,7 +225,7 @@ pub struct Tiles {
     pub zeros_at: usize,
     /// The zero of all groups. Otherwise each has its own.
     pub zero: Option<u8>,
-    pub table: [u8; 16],
+    pub table: [u8; LINE],
 }
 
 /// # Safety
@@ -283,7 +285,7 @@ impl Tiles {
         row: usize,
         ahead: Ahead,
     ) {
-        let (table, integer): (S::V, _) = (cast([self.table; 4]), codec.operand() == Codec::Int8);
+        let (table, integer): (S::V, _) = (cast(self.table), codec.is_integer());
         let (codes, inputs) =
             (std::array::from_fn(|c| self.codes[c]), self.inputs.wrapping_add(row * self.input_stride));
         let mut streams = Streams::<C> { codes, inputs, input_stride: self.input_stride, ahead };
@@ -330,7 +332,7 @@ impl Tiles {
                     prefetch(streams.inputs.wrapping_add(r * self.input_stride), true);
                 }
                 // Sums start from -zero * Σ inputs, so that the loop multiplies bare codes.
-                if !integer {
+                if codec.operand() != Codec::Int8 {
                     sums = [[s.splat(0.0); C]; R];
                 } else if let Some(zero) = self.zero {
                     let zero = s.splat_bits((i32::from(zero) - S::CODE_BIAS) as u32);

@@ -21,6 +21,7 @@ const FORMS: &[(&str, Form, usize, Float)] = &[
     ("fp8 by 128 (block)", Form::Fp8, 128, Float::F32),
     ("codebook by 64 (on load)", Form::Codebook, 64, Float::F16),
     ("codebook by 64 (nf4)", Form::Codebook, 64, Float::F32),
+    ("codebook by 64 (nf4's q, k, v)", Form::Codebook, 64, Float::F32),
     ("codebook by 16 (NVFP4)", Form::Codebook, 16, Float::E4m3),
     ("int4 by 128 (GPTQ, W4A16)", Form::symmetric(4), 128, Float::F16),
     ("int4 by 128, zeros (AWQ)", Form::with_zeros(4), 128, Float::F16),
@@ -62,7 +63,10 @@ impl KernelBench {
         let mut forms: Vec<_> = wanted
             .map(|&(name, form, group, scale)| Timed {
                 name,
-                spec: WeightSpec::quantized(self.outputs, self.inputs, form, group, scale),
+                spec: WeightSpec {
+                    precise: name.contains("q, k, v"),
+                    ..WeightSpec::quantized(self.outputs, self.inputs, form, group, scale)
+                },
                 seconds: vec![f64::MAX; self.rows.len()],
             })
             .collect();
@@ -116,6 +120,7 @@ impl fmt::Display for KernelReport {
                 Form::Dense(Float::Bf16) | Form::Fp8 => bf16,
                 Form::Dense(_) => f32,
                 Form::Affine { bits: 4, .. } => int7.max(int8),
+                Form::Codebook if spec.precise && self.level != Level::Avx2 => int8 / 2.0,
                 Form::Affine { .. } | Form::Codebook => int8,
             };
             for (rows, seconds) in self.rows.iter().zip(seconds) {

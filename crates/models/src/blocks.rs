@@ -89,7 +89,7 @@ impl Blocks {
         Ok(())
     }
 
-    /// Values, and then keys, count as sensitive while they are at most a fifteenth of a layer's weights. At 8 bits,
+    /// Values, and then keys, count as small while they are at most a fifteenth of a layer's weights. At 8 bits,
     /// with the rest at 4.25, that keeps the layer within 4.5 bits a weight.
     pub fn kv_roles(&self, layer: usize) -> [Role; 2] {
         let (Heads { query, kv, dim }, LayerShape { inner, experts, .. }) = (self.heads, self.layers[layer]);
@@ -97,6 +97,6 @@ impl Blocks {
             * inner
             * experts.map_or(1, |routing| routing.count);
         let is_small = |parts: usize| 15 * parts * kv * dim <= 2 * (query + kv) * dim + mlp;
-        [2, 1].map(|parts| if is_small(parts) { Role::Sensitive } else { Role::Projection })
+        [2, 1].map(|parts| Role::Sensitive { is_small: is_small(parts) })
     }
 }

@@ -48,10 +48,10 @@ impl<'a, D: Device> Loader<'a, D> {
     }
 
     pub fn find(&self, module: &str, [outputs, inputs]: [usize; 2], role: Role, needs_bias: bool) -> Result<Affine> {
-        let is_layer = matches!(role, Role::Projection | Role::Sensitive);
+        let is_layer = matches!(role, Role::Projection | Role::Sensitive { .. });
         let role = match is_layer {
             true if self.blocks.names.transposed => Role::Transposed,
-            true if self.is_tower => Role::Sensitive,
+            true if self.is_tower => Role::Sensitive { is_small: true },
             _ => role,
         };
         let (weight, bias) = (self.source.matrix(module, outputs, inputs, role)?, format!("{module}.bias"));
@@ -90,7 +90,9 @@ impl<'a, D: Device> Loader<'a, D> {
         let fused = (names.qkv.len() == 1).then(|| find(names.qkv[0], starts[3], Role::Projection)).transpose()?;
         let (queries, kv) = heads.share(self.device.rank());
         let [key_role, value_role] = self.blocks.kv_roles(layer);
-        let parts = [(&queries, Role::Projection), (&kv, key_role), (&kv, value_role)].into_iter().enumerate();
+        let parts = [(&queries, Role::Sensitive { is_small: false }), (&kv, key_role), (&kv, value_role)]
+            .into_iter()
+            .enumerate();
         let parts = parts.map(|(index, (held, role))| {
             let whole = match &fused {
                 Some(fused) => fused.rows(starts[index]..starts[index + 1]),

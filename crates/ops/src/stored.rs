@@ -48,8 +48,11 @@ impl Stored {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     Projection,
-    /// A projection whose errors cost the most: keys, values and vision towers.
-    Sensitive,
+    /// A projection whose errors cost the most: those that feed attention, and a vision tower's.
+    Sensitive {
+        /// Whether keeping it at 8 bits adds little to the model.
+        is_small: bool,
+    },
     /// A projection stored `[inputs, outputs]` when it is dense, as GPT-2's are.
     Transposed,
     /// A row for each token: the embedding or the head.

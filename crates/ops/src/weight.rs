@@ -66,6 +66,8 @@ pub struct WeightSpec {
     /// Whether groups run on from one row into the next, so that a row may begin within one. Only for a codebook in
     /// groups of 64.
     pub runs_on: bool,
+    /// Whether a codebook is worth multiplying in more than 8 bits, at half the speed.
+    pub precise: bool,
     pub permuted: bool,
     pub input_scaled: bool,
 }
@@ -83,6 +85,7 @@ impl WeightSpec {
             group: group.min(inputs),
             scale,
             runs_on: false,
+            precise: false,
             permuted: false,
             input_scaled: false,
         }

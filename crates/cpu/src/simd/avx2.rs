@@ -76,6 +76,16 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn shift_right(a: Pair, bits: u32) -> Pair { halves!(_mm256_srlv_epi32(a, [[bits; 8]; 2])) }
         fn integers_to_floats(a: Pair) -> Pair { halves!(_mm256_cvtepi32_ps(a)) }
         fn look_up(table: Pair, indices: Pair) -> Pair { halves!(_mm256_shuffle_epi8([table[0]; 2], indices)) }
+        fn look_up_words(table: Pair, indices: Pair) -> Pair {
+            // A shuffle reaches sixteen bytes, so the entries' low bytes and high bytes get a table each.
+            let apart = _mm256_shuffle_epi8(cast(table[0]), cast([[0u8, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15]; 2]));
+            let (lows, highs) = (_mm256_permute4x64_epi64::<0x88>(apart), _mm256_permute4x64_epi64::<0xdd>(apart));
+            let indices: Pair = halves!(_mm256_and_si256(indices, [[15u16; 16]; 2]));
+            let indices: Pair = halves!(_mm256_or_si256(indices, [[0x8000u16; 16]; 2]));
+            let (lows, highs): (Pair, Pair) = (halves!(_mm256_shuffle_epi8([lows; 2], indices)), halves!(_mm256_shuffle_epi8([highs; 2], indices)));
+            let highs: Pair = halves!(_mm256_sllv_epi32(highs, [[8u32; 8]; 2]));
+            halves!(_mm256_or_si256(lows, highs))
+        }
 
         fn widen_bytes(bytes: [u8; 16]) -> Pair {
             let [low, high]: [u64; 2] = cast(bytes);

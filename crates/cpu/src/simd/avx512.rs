@@ -71,6 +71,7 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
         fn shift_right(a: __m512, bits: u32) -> __m512 { cast(_mm512_srlv_epi32(cast(a), cast([bits; 16]))) }
         fn integers_to_floats(a: __m512) -> __m512 { _mm512_cvtepi32_ps(cast(a)) }
         fn look_up(table: __m512, indices: __m512) -> __m512 { cast(_mm512_shuffle_epi8(cast(table), cast(indices))) }
+        fn look_up_words(table: __m512, indices: __m512) -> __m512 { cast(_mm512_permutexvar_epi16(cast(indices), cast(table))) }
 
         fn widen_bytes(bytes: [u8; 16]) -> __m512 { cast(_mm512_cvtepu8_epi32(cast(bytes))) }
         fn widen_halves(halves: [u16; 16]) -> __m512 { cast(_mm512_cvtepu16_epi32(cast(halves))) }
@@ -83,6 +84,7 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
         fn dot_bytes(sums: __m512, codes: __m512, inputs: __m512) -> __m512 {
             cast(_mm512_dpbusd_epi32(cast(sums), cast(codes), cast(inputs)))
         }
+        fn dot_words(sums: __m512, a: __m512, b: __m512) -> __m512 { cast(_mm512_dpwssd_epi32(cast(sums), cast(a), cast(b))) }
         fn dot_halves(a: __m512, b: __m512) -> __m512 { cast(_mm512_madd_epi16(cast(a), cast(b))) }
 
         fn dot_bf16(sums: __m512, a: __m512, b: __m512) -> __m512 {

@@ -53,6 +53,8 @@ pub trait Simd: Copy + Send + Sync {
     fn integers_to_floats(self, a: Self::V) -> Self::V;
     /// Replaces each byte, which is below 16, by that entry of a table repeated four times.
     fn look_up(self, table: Self::V, indices: Self::V) -> Self::V;
+    /// Replaces each 16-bit half by the entry that its low four bits name, in a table repeated twice.
+    fn look_up_words(self, table: Self::V, indices: Self::V) -> Self::V;
 
     fn widen_bytes(self, bytes: [u8; 16]) -> Self::V;
     fn widen_halves(self, halves: [u16; 16]) -> Self::V;
@@ -70,6 +72,12 @@ pub trait Simd: Copy + Send + Sync {
 
     /// Each lane's sum of two products of signed 16-bit integers.
     fn dot_halves(self, a: Self::V, b: Self::V) -> Self::V;
+
+    /// Adds those to `sums`.
+    #[inline(always)]
+    fn dot_words(self, sums: Self::V, a: Self::V, b: Self::V) -> Self::V {
+        self.add_integers(sums, self.dot_halves(a, b))
+    }
 
     /// Adds each lane's two products of bf16 values.
     fn dot_bf16(self, _sums: Self::V, _a: Self::V, _b: Self::V) -> Self::V {

@@ -63,6 +63,9 @@ impl Simd for Reference {
             let table: &[u8] = bytemuck::bytes_of(&table);
             indices[i].to_le_bytes().map(|index| table[usize::from(index & 15)])
         }
+        fn look_up_words(table: Lanes, indices: Lanes) {
+            cast::<_, [u16; 2]>(indices[i]).map(|index| bytemuck::cast_slice::<_, u16>(&table)[usize::from(index & 15)])
+        }
 
         fn widen_bytes(bytes: [u8; 16]) { u32::from(bytes[i]) }
         fn widen_halves(halves: [u16; 16]) { u32::from(halves[i]) }

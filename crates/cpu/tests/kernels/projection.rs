@@ -28,6 +28,7 @@ fn specs() -> impl Strategy<Value = WeightSpec> {
             _ => {
                 let scale = if form == Form::Codebook && extras > 4 { Float::E4m3 } else { scale };
                 WeightSpec {
+                    precise: outputs % 2 == 0,
                     permuted: extras == 0,
                     input_scaled: extras < 2,
                     ..WeightSpec::quantized(outputs, inputs, form, group, scale)
