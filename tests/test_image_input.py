@@ -98,6 +98,7 @@ def claiming(width, height):
         (encoded(IMAGE, "JPEG")[:-40], "cut short"),
         (encoded(IMAGE, "WEBP")[:-40], "damaged"),
         (encoded(IMAGE, "GIF")[:-40], "damaged"),
+        (b"GIF89a\1\0\1\0" + encoded(Image.new("P", (2000, 2000)), "GIF")[10:], "damaged"),
         (claiming(30000, 30000), "30000 × 30000 pixels"),
         (claiming(201, 1), "at most 200 times"),
         ("data:image/png;base64,%%%", "base64 is broken"),

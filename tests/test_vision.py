@@ -3,6 +3,7 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import formats
 import pytest
 import tiny
 import tiny_vision as vision
@@ -78,6 +79,7 @@ def test_a_request_may_lower_the_size_but_not_pass_the_plan(seeing):
 
     assert count() - count(max_pixels=3200) == 37 * 18 - 50
     assert count(size={"longest_edge": 3200}) == count(max_pixels=3200)
+    assert count(max_pixels=128) == count(max_pixels=3200) - 48, "a limit alone may pass the model's other one"
     body = {"messages": messages(picture(640, 320)), "mm_processor_kwargs": {"max_pixels": 64000}}
     assert "memory is planned for 700" in json.load(seeing.send("/tokenize", body))["error"]["message"]
 
@@ -96,6 +98,9 @@ def test_the_plan_counts_the_tower_at_its_largest_image(vision_model):
     usual, smaller, none = rank(), rank("--mm-processor-kwargs.max_pixels", 4096), rank("--language-model-only")
     assert usual["scratch_bytes"] > smaller["scratch_bytes"] > none["scratch_bytes"]
     assert usual["weights_bytes"] == smaller["weights_bytes"] > none["weights_bytes"]
+    flags = ["--kv-cache-memory-bytes", "1MiB", "--max-model-len", 2048]
+    limit = plan(vision_model, *flags)["peak_bytes"] - 100_000
+    assert "--language-model-only" in plan(vision_model, *flags, "--memory-limit", limit)["remedies"]
     assert plan(vision_model)["largest_image_tokens"] == 700
     assert "does not use" not in run("check", vision_model, "--limit-mm-per-prompt", "image=0").stdout
 
@@ -105,6 +110,17 @@ def test_a_tower_quantizes_on_load(vision_model, seeing):
     for method, least, most in [("int8", 0.001, 0.08), ("bitsandbytes", 0.08, 0.6)]:
         with Server(vision_model, "--quantization", method) as server:
             assert least < tiny.error(vision.served_scores(server, picture(88, 64))[1], exact) < most
+
+
+@pytest.mark.parametrize("writer", [formats.bnb4, formats.awq, formats.fp8])
+def test_a_tower_may_be_stored_quantized(tmp_path, writer):
+    stored, meant = vision.weights(), vision.weights()
+    for name in [name for name in meant if name.startswith("visual.") and meant[name].ndim == 2]:
+        tensors, meant[name] = writer(stored.pop(name).shape)
+        stored |= {f"{name.removesuffix('.weight')}.{suffix}": tensor for suffix, tensor in tensors.items()}
+    with Server(vision.write(tmp_path, tensors=stored), "-tp", 2) as server:
+        tokens, scores = vision.served_scores(server, picture(88, 64))
+    assert tiny.error(scores, vision.scores(tokens, [picture(88, 64)], meant)) < 0.05
 
 
 def test_images_on_the_command_line(vision_model, seeing, tmp_path):
@@ -118,7 +134,8 @@ def test_images_on_the_command_line(vision_model, seeing, tmp_path):
 
 
 def test_mistakes_in_flags_and_configs_are_explained(vision_model, model, tmp_path):
-    assert "at least min_pixels" in refusal("serve", vision_model, "--mm-processor-kwargs.max_pixels", 1)
+    crossed = '{"min_pixels": 900, "max_pixels": 800}'
+    assert "at least min_pixels" in refusal("serve", vision_model, "--mm-processor-kwargs", crossed)
     assert "not a folder" in refusal("serve", vision_model, "--allowed-local-media-path", tmp_path / "absent")
     assert "whole host names" in refusal("serve", vision_model, "--allowed-media-domains", "https://example.org")
     assert "takes no images" in run("plan", model, "--limit-mm-per-prompt", '{"image": 2}').stderr

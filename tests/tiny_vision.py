@@ -62,7 +62,8 @@ def write(folder, config=CONFIG, tensors=None):
     tokenizer = tiny.tokenizer()
     tokenizer.add_special_tokens([PLACEHOLDER])
     tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    # The tokenizer's own template, which knows only text, must lose to this one.
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
     (folder / "preprocessor_config.json").write_text(json.dumps(PROCESSOR))
     return folder
 
@@ -121,8 +122,8 @@ def features(w, image):
     return linear(inner * (1 + np.vectorize(math.erf)(inner / 2**0.5)) / 2, "merger.mlp.2")
 
 
-def scores(tokens, images):
-    tensors, images = weights(), list(images)
+def scores(tokens, images, tensors=None):
+    tensors, images = tensors or weights(), list(images)
     w = {name: tensor.astype(np.float64) for name, tensor in tensors.items()}
     rows, places, time = {}, [], 0
     while len(places) < len(tokens):

@@ -82,7 +82,11 @@ impl Declared {
             return Ok(None);
         };
         for key in IGNORE_KEYS {
-            if matches_module(&self.0.one_or_many::<String>(key)?, module) {
+            // With no tensors to go by, a tower has its older name, and the list may have the newer one.
+            let patterns = self.0.one_or_many::<String>(key)?;
+            if matches_module(&patterns, module)
+                || module.starts_with("visual.") && matches_module(&patterns, &format!("model.{module}"))
+            {
                 return Ok(None);
             }
         }

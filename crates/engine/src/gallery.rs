@@ -28,8 +28,9 @@ pub struct Gallery {
     /// Those that requests have stopped before in this step, the oldest request's first.
     wanted: Vec<(Key, Arc<Picture>)>,
     reading: Option<Reading>,
+    /// Whether the picture that was wanted first found no room.
+    is_starved: bool,
     step: u64,
-    pub pictures_read: u64,
 }
 
 struct Held {
@@ -58,8 +59,8 @@ impl Gallery {
             held: HashMap::new(),
             wanted: Vec::new(),
             reading: None,
+            is_starved: false,
             step: 0,
-            pictures_read: 0,
         }
     }
 
@@ -69,6 +70,10 @@ impl Gallery {
     }
 
     pub fn is_ready(&mut self, generation: &Generation, picture: usize) -> bool {
+        // Later requests must then let go of their pictures, or they could keep an older one waiting for ever.
+        if self.is_starved && !self.wanted.is_empty() {
+            return false;
+        }
         let placed = &generation.pictures[picture];
         let held = self.held.get_mut(&key(generation, placed)).map(|held| held.last_step = self.step);
         self.wanted.extend(held.is_none().then(|| (key(generation, placed), placed.picture.clone())));
@@ -105,7 +110,9 @@ impl Gallery {
         {
             self.free.extend(&*abandoned.rows);
         }
-        let Some(mut reading) = self.reading.take().or_else(|| self.begin_reading()) else {
+        let reading = self.reading.take().or_else(|| self.begin_reading());
+        self.is_starved = reading.is_none() && !self.wanted.is_empty();
+        let Some(mut reading) = reading else {
             return;
         };
         let began = Instant::now();
@@ -117,7 +124,6 @@ impl Gallery {
             }
         }
         self.held.insert(reading.key, Held { rows: reading.rows, last_step: self.step });
-        self.pictures_read += 1;
     }
 
     /// Waits, if room could be made only from pictures that requests are still passing through.

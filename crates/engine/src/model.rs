@@ -185,8 +185,10 @@ fn read_config(folder: &Folder, options: &Options) -> Result<Config> {
     let mut config = folder.model_config()?;
     // Overrides are written for the decoder, whose config a vision model may nest.
     if let Some(mut text) = config.section("text_config")? {
-        let mut overrides = options.hf_overrides.clone();
-        overrides.section("text_config")?.into_iter().for_each(|nested| overrides.overlay(&nested));
+        let is_outer = |key: &String| key.ends_with("_config") || key == "model_type" || key == "architectures";
+        let flat = options.hf_overrides.entries().clone().into_iter().filter(|(key, _)| !is_outer(key));
+        let mut overrides = Config::new("--hf-overrides", flat.collect())?;
+        overrides.overlay(&options.hf_overrides.section("text_config")?.unwrap_or_default());
         apply_overrides(&mut text, &overrides);
         config.overlay(&options.hf_overrides);
         config.set("text_config", text.entries().clone().into());

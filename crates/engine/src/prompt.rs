@@ -33,8 +33,9 @@ impl Prompt {
         &self.tokens
     }
 
-    pub fn has_images(&self) -> bool {
-        !self.pictures.is_empty()
+    /// What its resized images take, for as long as it or one of its requests lives. 0 if it has none.
+    pub fn image_bytes(&self) -> usize {
+        self.pictures.iter().map(|placed| placed.picture.pixels.len()).sum()
     }
 
     /// Repeats each `placeholder` for all the tokens of its picture, which comes with its grid.

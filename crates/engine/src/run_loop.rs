@@ -130,9 +130,7 @@ impl RunLoop {
     fn publish_stats(&self) {
         let (stats, queued) =
             (self.scheduler.stats(), self.calls.iter().map(|call| call.requests.len()).sum::<usize>());
-        let pictures_read = self.gallery.as_ref().map_or(0, |gallery| gallery.pictures_read);
-        *self.stats.lock().unwrap_or_else(PoisonError::into_inner) =
-            Stats { waiting: stats.waiting + queued, pictures_read, ..stats };
+        *self.stats.lock().unwrap_or_else(PoisonError::into_inner) = Stats { waiting: stats.waiting + queued, ..stats };
     }
 
     fn fill_places(&mut self) {

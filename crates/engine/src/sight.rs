@@ -1,6 +1,8 @@
 //! From a text with placeholders, and images, to a prompt. All that can be refused from their headers is, before any
 //! image is decoded.
 
+use std::time::{Duration, Instant};
+
 use checkpoint::{Config, Folder};
 use images::{ImageFile, MediaAccess, Processor};
 use models::{Architecture, Vision};
@@ -9,6 +11,8 @@ use ops::{Bytes, PictureShape, error};
 use crate::findings::{Findings, Severity};
 use crate::{Engine, ImageOptions, Invalid, Options, Prompt};
 
+/// No further image of a prompt is begun after this.
+const FETCH_LIMIT: Duration = Duration::from_secs(45);
 const PER_PROMPT: usize = 999;
 /// Over all of one prompt's images.
 const MAX_FILE_BYTES: u64 = 4 * images::MAX_FILE_BYTES;
@@ -52,6 +56,15 @@ impl Sight {
             );
             return None;
         };
+        if !Processor::FILES.iter().any(|name| folder.has(name)) {
+            let notice = error!(
+                "no-processor",
+                "{} has no preprocessor_config.json, so images get transformers' default sizes. The model's own may be larger; \
+         --mm-processor-kwargs sets them",
+                folder.name
+            );
+            findings.add(Severity::Notice, [notice]);
+        }
         let own = Processor::load(folder, *shape);
         let (processor, unknown) = findings.attempt(own.and_then(|own| own.with(&overrides.unwrap_or_default())))?;
         findings.add(
@@ -68,8 +81,14 @@ impl Sight {
             let limit = format_args!("at most {} image(s), which --limit-mm-per-prompt sets", self.per_prompt);
             return Err(Invalid::value(field, limit, images.urls.len()));
         }
-        let (mut files, mut bytes, mut pixels) = (Vec::new(), 0, 0);
+        let (mut files, mut bytes, mut pixels, began) = (Vec::new(), 0, 0, Instant::now());
         for (name, url) in &images.urls {
+            if began.elapsed() > FETCH_LIMIT {
+                return Err(Invalid::new(
+                    name,
+                    format!("fetching the prompt's images took over {FETCH_LIMIT:?}; send them as data URLs"),
+                ));
+            }
             let file = self.access.read(url).and_then(ImageFile::open).map_err(unusable(name))?;
             (bytes, pixels) = (bytes + file.file_bytes(), pixels + file.pixels());
             if bytes > MAX_FILE_BYTES || pixels > MAX_PIXELS {

@@ -27,9 +27,9 @@ fn broken(cause: impl std::fmt::Display) -> Error {
     error!("bad-image", "it is damaged ({cause}); save it again")
 }
 
-fn decoder(bytes: &[u8], format: ImageFormat) -> Result<impl ImageDecoder> {
+fn decoder(bytes: &[u8], format: ImageFormat, most_bytes: u64) -> Result<impl ImageDecoder> {
     let (mut reader, mut limits) = (ImageReader::with_format(Cursor::new(bytes), format), Limits::no_limits());
-    limits.max_alloc = Some(MAX_DECODED_BYTES);
+    limits.max_alloc = Some(most_bytes);
     reader.limits(limits);
     reader.into_decoder().map_err(broken)
 }
@@ -46,7 +46,7 @@ impl ImageFile {
             bail!("bad-image", "it is not a PNG, JPEG, WebP or GIF file; save it as one of those");
         };
         let ((width, height), decoded_bytes, orientation) = guarded(|| {
-            let mut decoder = decoder(&bytes, format)?;
+            let mut decoder = decoder(&bytes, format, MAX_DECODED_BYTES)?;
             Ok((
                 decoder.dimensions(),
                 decoder.total_bytes(),
@@ -80,7 +80,11 @@ impl ImageFile {
     pub(crate) fn decode<T>(&self, shrink: impl FnOnce(RgbImage) -> Result<T>) -> Result<T> {
         static TURN: Mutex<()> = Mutex::new(());
         let _turn = (self.pixels() > LARGE).then(|| TURN.lock().unwrap_or_else(PoisonError::into_inner));
-        let image = guarded(|| DynamicImage::from_decoder(decoder(&self.bytes, self.format)?).map_err(broken))?;
+        // A GIF's frame has a size of its own, which must not be far beyond the one that was checked.
+        let most_bytes =
+            if self.format == ImageFormat::Gif { 8 * self.pixels() + (1 << 20) } else { MAX_DECODED_BYTES };
+        let image =
+            guarded(|| DynamicImage::from_decoder(decoder(&self.bytes, self.format, most_bytes)?).map_err(broken))?;
         let mut image = DynamicImage::from(if image.color().has_alpha() { on_white(image) } else { image.into_rgb8() });
         image.apply_orientation(self.orientation);
         shrink(image.into_rgb8())

@@ -40,6 +40,7 @@ impl Patches {
     /// `feature_rows` has a row for each of the picture's tokens, which must be at most the tower's `most_tokens`.
     pub fn new(vision: &Vision, picture: Arc<Picture>, feature_rows: Arc<[u32]>) -> Self {
         let ([width, height], side) = (vision.shape.grid(picture.size), vision.window().unwrap_or(1));
+        let most = vision.chunk_tokens_of(width * height);
         let (mut tokens, mut chunks) = (Vec::new(), Vec::<Vec<Range<usize>>>::new());
         for (top, left) in
             (0..height).step_by(side).flat_map(|top| (0..width).step_by(side).map(move |left| (top, left)))
@@ -47,7 +48,7 @@ impl Patches {
             let (start, columns) = (tokens.len(), left..width.min(left + side));
             tokens
                 .extend((top..height.min(top + side)).flat_map(|row| columns.clone().map(move |column| [column, row])));
-            if chunks.last().is_none_or(|windows| tokens.len() - windows[0].start > vision.chunk_tokens()) {
+            if chunks.last().is_none_or(|windows| tokens.len() - windows[0].start > most) {
                 chunks.push(Vec::new());
             }
             chunks.last_mut().into_iter().for_each(|windows| windows.push(start..tokens.len()));

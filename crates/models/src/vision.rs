@@ -74,6 +74,12 @@ impl Vision {
         3 * self.frames * self.shape.patch.pow(2)
     }
 
+    /// A large picture gets smaller chunks, since each attends to all of it.
+    pub(crate) fn chunk_tokens_of(&self, picture_tokens: usize) -> usize {
+        let shrinking = (picture_tokens * self.token_patches() / (8 * CHUNK_PATCHES)).clamp(1, 4);
+        self.chunk_tokens().div_ceil(shrinking)
+    }
+
     pub(crate) fn chunk_tokens(&self) -> usize {
         let window = self.window().map_or(1, |side| side * side);
         CHUNK_PATCHES.div_ceil(self.token_patches()).max(window).min(self.most_tokens)

@@ -88,8 +88,6 @@ pub struct Stats {
     pub used_blocks: usize,
     pub preemptions: u64,
     pub confirmed_guesses: u64,
-    /// For the engine to fill in.
-    pub pictures_read: u64,
 }
 
 pub struct Scheduler {
@@ -163,7 +161,6 @@ impl Scheduler {
             used_blocks,
             preemptions: self.preemptions,
             confirmed_guesses: self.confirmed_guesses,
-            ..Stats::default()
         }
     }
 
@@ -219,26 +216,31 @@ impl Scheduler {
 
     /// Admits a request only if all that it knows would fit, so that a long prompt is not begun just to be preempted.
     fn admit_oldest(&mut self, step: &mut Step, advisor: &mut impl Advisor) -> bool {
-        let Some(&id) = self.waiting.front() else {
+        let Limits { ref groups, step_tokens, prefix_caching, .. } = self.limits;
+        let running = || self.running.iter().map(|id| &self.sequences[id]);
+        // One that will find another's picture in the prefix cache waits for that, and lets others pass.
+        let follows = |own: &Sequence| {
+            prefix_caching && !own.pictures.is_empty() && running().any(|other| own.could_follow(other))
+        };
+        let Some(place) = self.waiting.iter().position(|id| !self.sequences.get(id).is_some_and(follows)) else {
             return false;
         };
-        let Limits { ref groups, step_tokens, prefix_caching, .. } = self.limits;
-        let follows = |own: &Sequence| self.running.iter().any(|other| own.could_follow(&self.sequences[other]));
-        if prefix_caching && self.sequences.get(&id).is_some_and(|own| !own.pictures.is_empty() && follows(own)) {
-            return false;
-        }
+        // Those that wait for a picture have not yet taken the blocks that they were admitted for.
+        let owed = |own: &Sequence| own.blocks_wanted(own.gap()).min(groups.blocks_for(own.tokens.len(), step_tokens));
+        let (id, promised): (_, usize) =
+            (self.waiting[place], running().filter(|own| !own.pictures.is_empty()).map(owed).sum());
         let Some(sequence) = self.sequences.get_mut(&id) else {
-            return self.waiting.pop_front().is_some();
+            return self.waiting.remove(place).is_some();
         };
         let hit = if prefix_caching { sequence.longest_hit(&self.pool, &groups.windows) } else { 0 };
         let blocks = sequence.hit_blocks(&self.pool, &groups.windows, hit);
         let in_use = blocks.iter().filter(|&&(_, block)| !self.pool.is_idle(block)).count();
-        if groups.blocks_for(sequence.tokens.len(), step_tokens) > self.pool.free() + in_use {
+        if groups.blocks_for(sequence.tokens.len(), step_tokens) + promised > self.pool.free() + in_use {
             return false;
         }
         sequence.adopt(&mut self.pool, &groups.windows, hit, &blocks);
         let count = sequence.ready(sequence.gap().min(step.room()), |picture| advisor.is_ready(id, picture));
-        self.waiting.pop_front();
+        self.waiting.remove(place);
         self.running.push(id);
         self.run(id, count, Vec::new(), step);
         true

@@ -226,7 +226,12 @@ fn a_request_stops_before_a_picture_that_is_not_ready_and_others_pass_it() {
 fn a_prefix_is_shared_only_as_far_as_its_pictures_are_alike() {
     let mut scheduler = scheduler(&[None], 512);
     [1, 1, 2].into_iter().zip(0..).for_each(|(content, id)| scheduler.add(id, pictured(content)));
-    scheduler.schedule(usize::MAX, &mut NothingReady);
+    let step = scheduler.schedule(usize::MAX, &mut NothingReady);
+    assert_eq!(
+        step.parts.iter().map(|part| part.id).collect::<Vec<_>>(),
+        [0, 2],
+        "the second waits, and lets the third pass"
+    );
     scheduler.schedule(usize::MAX, &mut ());
     assert_eq!([0, 1, 2].map(|id| scheduler.cached_tokens(id)), [0, 96, 32]);
 }

@@ -8,12 +8,13 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use engine::{Finish, Invalid, Output, Prompt, Request, Ticket};
 use serde_json::{Value, json};
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use crate::error::ApiError;
 use crate::logprobs::Names;
 use crate::params::{Common, Style};
-use crate::{App, unix_time};
+use crate::{App, IMAGE_KIB, unix_time};
 
 /// What differs between the routes that generate.
 pub trait Shape: Send + 'static {
@@ -44,6 +45,7 @@ pub struct Job<S> {
     prompts: Vec<Vec<u32>>,
     requests: Vec<Request>,
     shape: S,
+    image_room: Option<OwnedSemaphorePermit>,
 }
 
 struct Reply<S> {
@@ -59,17 +61,22 @@ struct Reply<S> {
     outputs: UnboundedReceiver<Output>,
     /// Dropped with the connection, which aborts the requests.
     _ticket: Ticket,
+    _image_room: Option<OwnedSemaphorePermit>,
 }
 
 impl<S: Shape> Job<S> {
+    /// With images, this blocks until there is room for them.
     pub fn new(app: &App, common: Common, prompts: Vec<impl Into<Prompt>>, shape: S) -> Result<Self, Invalid> {
         let whole: Vec<Prompt> = prompts.into_iter().map(Into::into).collect();
         let prompts = whole.iter().map(|prompt| prompt.tokens().to_vec()).collect();
-        Ok(Self { requests: app.engine.requests(whole, &common.params)?, common, prompts, shape })
+        let kib = whole.iter().map(Prompt::image_bytes).sum::<usize>().div_ceil(1024).min(IMAGE_KIB) as u32;
+        let requests = app.engine.requests(whole, &common.params)?;
+        let wait = || tokio::runtime::Handle::current().block_on(app.image_room.clone().acquire_many_owned(kib)).ok();
+        Ok(Self { requests, common, prompts, shape, image_room: (kib > 0).then(wait).flatten() })
     }
 
     pub async fn run(self, app: Arc<App>) -> Result<Response, ApiError> {
-        let Self { common: Common { style, request_id, .. }, prompts, requests, shape } = self;
+        let Self { common: Common { style, request_id, .. }, prompts, requests, shape, image_room } = self;
         let id = format!("{}-{}", S::ID_PREFIX, request_id.unwrap_or_else(|| format!("{:032x}", fastrand::u128(..))));
         let (count, (sender, outputs)) = (requests.len(), unbounded_channel());
         if app.settings.log_requests {
@@ -85,6 +92,7 @@ impl<S: Shape> Job<S> {
             cached: vec![0; prompts.len()],
             unfinished: count,
             _ticket: app.engine.submit(requests, move |output| drop(sender.send(output))),
+            _image_room: image_room,
             app,
             shape,
             style,

@@ -25,6 +25,8 @@ use tokio::sync::Semaphore;
 const PREPARING: usize = 4;
 /// The same for requests with images, which may wait for a download. They hold up no text.
 const READING_IMAGES: usize = 8;
+/// KiB of resized images in all unfinished requests. A request with more runs alone.
+const IMAGE_KIB: usize = 256 << 10;
 
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
@@ -44,12 +46,14 @@ struct App {
     started: u64,
     preparing: Arc<Semaphore>,
     reading_images: Arc<Semaphore>,
+    image_room: Arc<Semaphore>,
 }
 
 /// Serves until SIGINT or SIGTERM, or fails if the engine does.
 pub fn serve(listener: TcpListener, engine: Engine, settings: Settings) -> io::Result<()> {
-    let [preparing, reading_images] = [PREPARING, READING_IMAGES].map(|permits| Semaphore::new(permits).into());
-    let app = Arc::new(App { engine, settings, started: unix_time(), preparing, reading_images });
+    let [preparing, reading_images, image_room] =
+        [PREPARING, READING_IMAGES, IMAGE_KIB].map(|permits| Semaphore::new(permits).into());
+    let app = Arc::new(App { engine, settings, started: unix_time(), preparing, reading_images, image_room });
     // The kernels want the cores, and one thread writes many thousands of tokens a second.
     let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(16));
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;

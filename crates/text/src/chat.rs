@@ -38,8 +38,9 @@ impl ChatTemplate {
         if let Some(source) = folder.text("chat_template.jinja")? {
             return Self::new(&source, tokenizer).map(Some);
         }
+        // A vision model's processor has this one, and its tokenizer's may know only text.
         let older = folder.config("chat_template.json")?;
-        let configs = [Some(&tokenizer.config), older.as_ref()];
+        let configs = [older.as_ref(), Some(&tokenizer.config)];
         let Some(config) = configs.into_iter().flatten().find(|config: &&Config| config.raw("chat_template").is_some())
         else {
             return Ok(None);

@@ -19,7 +19,7 @@ use crate::findings::{Findings, Severity};
 use crate::model::{Model, tokenizer_folder};
 use crate::{Device, Options, WeightCache};
 
-type CountKey = (usize, Option<Quantization>);
+type CountKey = (usize, Option<Quantization>, Option<usize>);
 
 /// A model, and a machine to fit it on.
 pub struct Planner {
@@ -28,7 +28,7 @@ pub struct Planner {
     other_folder: Option<Folder>,
     pub host: Host,
     pub draft: Option<Box<Draft>>,
-    /// By ranks and quantization. Remedies change nothing else that is counted.
+    /// By ranks, quantization and the largest picture. Remedies change nothing else that is counted.
     counted: RefCell<Vec<(CountKey, Counts)>>,
 }
 
@@ -111,7 +111,14 @@ impl Planner {
         let (Model { architecture, survey, .. }, hardware) =
             (&self.model, self.host.hardware(options, mapped, self.draft_bytes(options))?);
         let quantization = self.model.conversion(options.quantization.as_deref())?;
-        let (key, mut counted) = ((options.tensor_parallel_size, quantization), self.counted.borrow_mut());
+        let mut architecture = architecture.clone();
+        architecture.vision.take_if(|_| options.images.per_prompt == Some(0));
+        let picture = architecture.vision.as_mut().map(|vision| {
+            vision.most_tokens = vision.most_tokens.min(options.max_model_len.unwrap_or(usize::MAX));
+            vision.most_tokens
+        });
+        let architecture = &architecture;
+        let (key, mut counted) = ((options.tensor_parallel_size, quantization, picture), self.counted.borrow_mut());
         let at = counted.iter().position(|(known, _)| *known == key).unwrap_or(counted.len());
         if at == counted.len() {
             let source = OnLoad { source: survey, quantization, float: options.dtype };

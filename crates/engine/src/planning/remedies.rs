@@ -22,6 +22,7 @@ enum Change {
     LimitMib(u64),
     CacheKib(u64),
     Eager,
+    TextOnly,
 }
 
 impl Change {
@@ -44,6 +45,10 @@ impl Change {
                 set!(kv_cache_memory_bytes = Some(size << 10), format!("--kv-cache-memory-bytes {size}KiB"))
             }
             Self::Eager => set!(enforce_eager = true, "--enforce-eager"),
+            Self::TextOnly => {
+                options.images.per_prompt = Some(0);
+                "--language-model-only".into()
+            }
             Self::Ranks(ranks) => {
                 options.tensor_parallel_size = ranks;
                 match &mut options.device {
@@ -75,9 +80,18 @@ impl Search<'_> {
         self.attempt(changes).filter(|(plan, _)| plan.fits).map(|(_, flags)| flags)
     }
 
+    /// How many cards the user has listed, if that is more than the ranks and the model can use them all.
+    fn listed_cards(&self) -> Option<usize> {
+        let usable = self.options.tensor_parallel_size + 1..=self.planner.model.architecture.heads().query;
+        match &self.options.device {
+            Device::Cuda { memory } => Some(memory.len()).filter(|count| usable.contains(count)),
+            Device::Cpu => None,
+        }
+    }
+
     /// Ways to give a plan the memory that it lacks. Of each list, the first that fits is offered.
     fn more_memory(&self, plan: &Plan) -> Vec<Vec<Change>> {
-        let Options { tensor_parallel_size: ranks, cpu_offload_bytes, memory_limit, ref device, .. } = self.options;
+        let Options { tensor_parallel_size: ranks, cpu_offload_bytes, memory_limit, .. } = self.options;
         let mut ways = vec![
             vec![Change::AllMemory],
             Vec::from_iter(memory_limit.map(|_| Change::LimitMib(plan.peak_bytes.div_ceil(1 << 20)))),
@@ -88,7 +102,7 @@ impl Search<'_> {
                 plan.ranks.iter().map(|rank| (blocks * rank.block_bytes).div_ceil(1 << 10)).max().map(Change::CacheKib),
             ));
         }
-        if let (Device::Cuda { memory }, Memory::Cards { budgets, reserve, .. }) = (device, &plan.memory) {
+        if let Memory::Cards { budgets, reserve, .. } = &plan.memory {
             let lack = plan
                 .spare_bytes()
                 .iter()
@@ -103,11 +117,11 @@ impl Search<'_> {
                 .max(ranks + 1);
             let counts = [fewest, fewest + 1, (fewest + 2).next_power_of_two()].into_iter();
             let counts = counts.filter(|&count| count <= self.planner.model.architecture.heads().query);
-            let listed = (memory.len() > ranks).then_some(memory.len());
             ways.push(vec![Change::Eager]);
             ways.push((least..least + 3).map(Change::OffloadGib).collect());
-            ways.push(listed.into_iter().chain(counts).map(Change::Ranks).collect());
+            ways.push(self.listed_cards().into_iter().chain(counts).map(Change::Ranks).collect());
         }
+        ways.extend(self.planner.model.sight.as_ref().map(|_| vec![Change::TextOnly]));
         ways
     }
 
@@ -155,11 +169,7 @@ impl Planner {
         let mut remedies: Vec<_> = smaller.iter().filter_map(|&change| search.verified(&[change])).collect();
         if remedies.is_empty() {
             // The cards that are listed cost nothing, and int4 stands for both methods.
-            let listed = match &options.device {
-                Device::Cuda { memory } => (options.tensor_parallel_size + 1..=self.model.architecture.heads().query)
-                    .find(|&count| count == memory.len()),
-                Device::Cpu => None,
-            };
+            let listed = search.listed_cards();
             let is_new = |change: &&Change| match change {
                 Change::Quantize(method) => *method == "int4" && options.quantization.as_deref() != Some(method),
                 _ => options.kv_cache_dtype != Float::E4m3,

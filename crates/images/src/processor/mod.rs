@@ -47,13 +47,15 @@ impl Layout {
 }
 
 impl Processor {
+    /// Newer folders nest its config in the first.
+    pub const FILES: [&str; 2] = ["processor_config.json", "preprocessor_config.json"];
+
     /// A folder with no processor config gets transformers' defaults.
     pub fn load(folder: &Folder, shape: PictureShape) -> Result<Self> {
-        let nested =
-            folder.config("processor_config.json")?.map(|config| config.section("image_processor")).transpose()?;
+        let nested = folder.config(Self::FILES[0])?.map(|config| config.section("image_processor")).transpose()?;
         let own = match nested.flatten() {
             Some(nested) => nested,
-            None => folder.config("preprocessor_config.json")?.unwrap_or_default(),
+            None => folder.config(Self::FILES[1])?.unwrap_or_default(),
         };
         Self::new(own, shape)
     }

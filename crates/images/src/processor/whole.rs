@@ -43,11 +43,17 @@ impl Whole {
         Ok(Self { cell: shape.patch * shape.merge, least, most })
     }
 
-    /// Writes its limits so that `overrides` win in either spelling.
+    /// Writes its limits so that `overrides` win in either spelling. A limit that is given alone moves the other with it.
     pub fn spell_as_defaults(self, settings: &mut Map<String, Value>, overrides: &Config) {
-        for (names, pixels) in LIMITS.into_iter().zip([self.least, self.most]) {
-            let is_resized = overrides.raw("size").is_some_and(|size| names.iter().any(|name| !size[name].is_null()));
-            settings.insert(names[0].into(), if is_resized { Value::Null } else { pixels.into() });
+        let size = overrides.raw("size").unwrap_or(&Value::Null);
+        let [least, most] = LIMITS.map(|[name, newer]| {
+            overrides.raw(name).or(size.get(newer)).or(size.get(name)).filter(|value| !value.is_null())
+        });
+        let [given_least, given_most] =
+            [least, most].map(|limit| limit.and_then(Value::as_u64).map(|pixels| pixels as usize));
+        let own = [self.least.min(given_most.unwrap_or(usize::MAX)).max(1), self.most.max(given_least.unwrap_or(0))];
+        for (([name, _], given), own) in LIMITS.into_iter().zip([least, most]).zip(own) {
+            settings.insert(name.into(), given.cloned().unwrap_or(own.into()));
         }
     }
 

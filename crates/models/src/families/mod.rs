@@ -39,6 +39,7 @@ const FAMILIES: &[Family] = &[
     Family { model_type: "gpt2", class: "GPT2LMHeadModel", read: gpt2::read },
     Family { model_type: "qwen2_5_vl", class: "Qwen2_5_VLForConditionalGeneration", read: qwen2_5_vl::read },
     Family { model_type: "idefics3", class: "Idefics3ForConditionalGeneration", read: idefics3::read },
+    Family { model_type: "smolvlm", class: "SmolVLMForConditionalGeneration", read: idefics3::read },
 ];
 
 pub fn read(config: &Config) -> Result<Architecture> {

@@ -50,7 +50,7 @@ fn read(app: &App, fields: &mut Fields) -> Result<Job<ChatCompletion>, Invalid> 
     let mut prompt = conversation.prompt(app, fields)?;
     let kept = common.truncate(engine, prompt.tokens().to_vec());
     if kept.len() < prompt.tokens().len() {
-        if prompt.has_images() {
+        if prompt.image_bytes() > 0 {
             return Err(Invalid::new(
                 "truncate_prompt_tokens",
                 "a prompt with images cannot be truncated; send fewer messages",

@@ -58,6 +58,9 @@ impl ImageFlags {
                 "notice: {key:?} in --limit-mm-per-prompt has no effect: --mm-processor-kwargs sets the largest image"
             );
         }
+        if self.language_model_only && count > Some(0) {
+            tracing::info!("notice: --limit-mm-per-prompt has no effect with --language-model-only");
+        }
         let folder = self.allowed_local_media_path.filter(|path| !path.is_empty()).map(PathBuf::from);
         let is_limited = folder.is_some() || !self.allowed_media_domains.is_empty();
         Ok(ImageOptions {
