@@ -188,13 +188,14 @@ def test_urls_are_fetched_only_from_allowed_hosts(seeing, allowing, site):
     assert "/secret" not in site.visits
 
 
-def test_slow_images_hold_up_no_text(allowing, site):
+def test_slow_downloads_hold_up_no_other_request(allowing, site):
     url = f"http://127.0.0.1:{site.server_port}/slow"
-    clients = [threading.Thread(target=scores, args=(allowing, url)) for _ in range(6)]
+    clients = [threading.Thread(target=scores, args=(allowing, url)) for _ in range(16)]
     for client in clients:
         client.start()
         assert site.waiting.acquire(timeout=10)
     allowing.post("/v1/completions", prompt="a", max_tokens=1)
+    scores(allowing, IMAGE)
     assert all(client.is_alive() for client in clients)
     site.go.set()
     for client in clients:

@@ -78,6 +78,7 @@ def test_a_request_may_lower_the_size_but_not_pass_the_plan(seeing):
         return seeing.post("/tokenize", messages=messages(picture(640, 320)), mm_processor_kwargs=settings)["count"]
 
     assert count() - count(max_pixels=3200) == 37 * 18 - 50
+    assert count(max_pixels=None, image_std=None) == count()
     assert count(size={"longest_edge": 3200}) == count(max_pixels=3200)
     assert count(max_pixels=128) == count(max_pixels=3200) - 48, "a limit alone may pass the model's other one"
     body = {"messages": messages(picture(640, 320)), "mm_processor_kwargs": {"max_pixels": 64000}}

@@ -77,7 +77,7 @@ field!(i64, "a whole number", |value| value
     .as_f64()
     .filter(|number| number.fract() == 0.0)
     .map(|number| number as i64));
-field!(u32, "a whole number that is not negative", |value| i64::from_json(value)?.try_into().ok());
+field!(u32, "a whole number from 0 to 4294967295", |value| i64::from_json(value)?.try_into().ok());
 // The bound keeps products of two sizes far from overflow.
 field!(usize, "a whole number from 1 to 16777216", |value| {
     u32::from_json(value).filter(|size| (1..=1 << 24).contains(size)).map(|size| size as usize)
@@ -133,7 +133,9 @@ impl Config {
 
     pub fn positive(&self, key: &str) -> Result<Option<f64>> {
         match self.get::<f64>(key)? {
-            Some(number) if !(1e-30..1e30).contains(&number) => Err(self.invalid(key, "a number above 0")),
+            Some(number) if !(1e-30..1e30).contains(&number) => {
+                Err(self.invalid(key, "a number above 0 and below 1e30"))
+            }
             number => Ok(number),
         }
     }

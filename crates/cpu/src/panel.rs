@@ -14,7 +14,7 @@ use crate::input::{self, ChunkScale};
 use crate::layout::Codec;
 use crate::packed::Packed;
 use crate::simd::{LANES, LINE, Simd, prefetch};
-use crate::tile::{STRIPS, even_pieces, load_floats, read, unpack, with_shape};
+use crate::tile::{STRIPS, each, even_pieces, load_floats, read, unpack, with_shape};
 use crate::workers::Line;
 
 const CHUNK: usize = 64;
@@ -182,15 +182,6 @@ impl<const C: usize, const CENTRE: u8> Panel<C, CENTRE> {
         // Where there are registers for the totals too, rescaling touches no memory.
         let in_registers = C == STRIPS && packed.is_none();
         let mut ahead = tiles.start * self.chunks * (CHUNK_LINES / 4) * self.step;
-        macro_rules! each {
-            (|$r:ident, $c:ident| $body:expr) => {
-                for $r in 0..R {
-                    for $c in 0..C {
-                        $body;
-                    }
-                }
-            };
-        }
         // SAFETY: every access is to those rows, and to the panel's chunks and space.
         unsafe {
             for row in (first_row..first_row + tiles.len() * R).step_by(R) {
@@ -198,8 +189,8 @@ impl<const C: usize, const CENTRE: u8> Panel<C, CENTRE> {
                     (self.inputs.add(row * stride), self.input_scales.add(row * stride));
                 let (totals, mut held) = (self.totals.add(row * STRIPS).cast::<S::V>(), [[s.splat(0.0); C]; R]);
                 match (in_registers, self.is_first) {
-                    (true, false) => each!(|r, c| held[r][c] = *totals.add(r * STRIPS + c)),
-                    (false, true) => each!(|r, c| *totals.add(r * STRIPS + c) = s.splat(0.0)),
+                    (true, false) => each!(R, C, |r, c| held[r][c] = *totals.add(r * STRIPS + c)),
+                    (false, true) => each!(R, C, |r, c| *totals.add(r * STRIPS + c) = s.splat(0.0)),
                     _ => {}
                 }
                 let mut lines = space;
@@ -250,7 +241,7 @@ impl<const C: usize, const CENTRE: u8> Panel<C, CENTRE> {
                         }
                         (lines, inputs) = (lines.add(4 * C), inputs.add(16));
                     }
-                    each!(|r, c| {
+                    each!(R, C, |r, c| {
                         let input = s.splat(read::<ChunkScale>(input_scales.add(r * stride)).scale);
                         let scale =
                             if is_scaled { s.mul(*space.add(Self::SCALES + chunk * C + c), input) } else { input };
@@ -260,7 +251,7 @@ impl<const C: usize, const CENTRE: u8> Panel<C, CENTRE> {
                     input_scales = input_scales.add(size_of::<ChunkScale>());
                 }
                 if in_registers {
-                    each!(|r, c| *totals.add(r * STRIPS + c) = held[r][c]);
+                    each!(R, C, |r, c| *totals.add(r * STRIPS + c) = held[r][c]);
                 }
             }
         }

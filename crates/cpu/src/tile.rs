@@ -52,6 +52,18 @@ macro_rules! with_shape {
 }
 pub(crate) use with_shape;
 
+/// Runs `$body` for every row and strip of a tile.
+macro_rules! each {
+    ($rows:ident, $strips:ident, |$r:ident, $c:ident| $body:expr) => {
+        for $r in 0..$rows {
+            for $c in 0..$strips {
+                $body;
+            }
+        }
+    };
+}
+pub(crate) use each;
+
 /// Evaluates `$body` with `$codec` as a constant, if it is one of those listed for `$simd`.
 macro_rules! with_codec {
     ($simd:ty, $codec:expr, [$($any:ident)*], [$($plain:ident)*], |$name:ident| $body:expr) => {
@@ -294,22 +306,13 @@ impl Tiles {
             (self.input_scales.wrapping_add(row * self.input_stride), self.into_group);
         let totals = self.totals.wrapping_add(row * STRIPS).cast::<S::V>();
         let mut sums = [[s.splat(0.0); C]; R];
-        macro_rules! each {
-            (|$r:ident, $c:ident| $body:expr) => {
-                for $r in 0..R {
-                    for $c in 0..C {
-                        $body;
-                    }
-                }
-            };
-        }
         // SAFETY: every access is to those rows, strips and chunks.
         unsafe {
             // Where there are registers for the totals too, rescaling touches no memory.
             let mut held = sums;
             let in_registers = integer && R <= S::INTEGER_ROWS && S::WIDE_ROWS == ROWS;
             if in_registers {
-                each!(|r, c| held[r][c] = *totals.add(r * STRIPS + c));
+                each!(R, C, |r, c| held[r][c] = *totals.add(r * STRIPS + c));
             }
             macro_rules! total {
                 ($r:expr, $c:expr) => {
@@ -322,9 +325,9 @@ impl Tiles {
                 };
             }
             if !integer && self.scale.is_none() {
-                each!(|r, c| sums[r][c] = total!(r, c));
+                each!(R, C, |r, c| sums[r][c] = total!(r, c));
                 accumulate(s, codec, table, &mut streams, self.chunks * self.lines_per_chunk, &mut sums);
-                each!(|r, c| total!(r, c) = sums[r][c]);
+                each!(R, C, |r, c| total!(r, c) = sums[r][c]);
                 return;
             }
             for _ in 0..self.chunks {
@@ -336,7 +339,7 @@ impl Tiles {
                     sums = [[s.splat(0.0); C]; R];
                 } else if let Some(zero) = self.zero {
                     let zero = s.splat_bits((i32::from(zero) - S::CODE_BIAS) as u32);
-                    each!(|r, c| sums[r][c] = s.dot_halves(zero, s.splat(cast(input!(r).negated_sum))));
+                    each!(R, C, |r, c| sums[r][c] = s.dot_halves(zero, s.splat(cast(input!(r).negated_sum))));
                 } else {
                     for c in 0..C {
                         let zeros = s.widen_bytes(read(groups[c].add(self.zeros_at)));
@@ -362,7 +365,7 @@ impl Tiles {
                     }
                     if let Some(at) = self.offsets_at.filter(|_| integer) {
                         let offsets = load_floats(s, float, groups, at);
-                        each!(|r, c| total!(r, c) = s.fma(offsets[c], s.splat(input!(r).sum), total!(r, c)));
+                        each!(R, C, |r, c| total!(r, c) = s.fma(offsets[c], s.splat(input!(r).sum), total!(r, c)));
                     }
                 } else {
                     for r in 0..R {
@@ -383,7 +386,7 @@ impl Tiles {
                 }
             }
             if in_registers {
-                each!(|r, c| *totals.add(r * STRIPS + c) = held[r][c]);
+                each!(R, C, |r, c| *totals.add(r * STRIPS + c) = held[r][c]);
             }
         }
     }

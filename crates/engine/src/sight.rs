@@ -78,8 +78,11 @@ impl Sight {
 
     fn open_files(&self, field: &str, images: &Images) -> Result<Vec<ImageFile>, Invalid> {
         if images.urls.len() > self.per_prompt {
-            let limit = format_args!("at most {} image(s), which --limit-mm-per-prompt sets", self.per_prompt);
-            return Err(Invalid::value(field, limit, images.urls.len()));
+            let (count, most) = (images.urls.len(), self.per_prompt);
+            return Err(Invalid::new(
+                field,
+                format!("a prompt may have at most {most} image(s), which --limit-mm-per-prompt sets, got {count}"),
+            ));
         }
         let (mut files, mut bytes, mut pixels, began) = (Vec::new(), 0, 0, Instant::now());
         for (name, url) in &images.urls {
@@ -199,7 +202,7 @@ impl Engine {
             Some(tokens) => Err(Invalid::new(
                 "mm_processor_kwargs",
                 format!(
-                    "an image would take {tokens} tokens, but memory is planned for {most}; lower max_pixels, or raise it in the server's --mm-processor-kwargs"
+                    "an image would take {tokens} tokens, but memory is planned for {most}; lower min_pixels and max_pixels, or raise them in the server's --mm-processor-kwargs"
                 ),
             )),
         }

@@ -43,7 +43,10 @@ impl ImageFile {
     pub fn open(bytes: Vec<u8>) -> Result<Self> {
         use ImageFormat::{Gif, Jpeg, Png, WebP};
         let Ok(format @ (Png | Jpeg | WebP | Gif)) = image::guess_format(&bytes) else {
-            bail!("bad-image", "it is not a PNG, JPEG, WebP or GIF file; save it as one of those");
+            bail!(
+                "bad-image",
+                "it is not a PNG, JPEG, WebP or GIF file; check that it is an image, in one of those formats"
+            );
         };
         let ((width, height), decoded_bytes, orientation) = guarded(|| {
             let mut decoder = decoder(&bytes, format, MAX_DECODED_BYTES)?;

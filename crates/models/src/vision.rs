@@ -30,11 +30,15 @@ pub struct Vision {
 impl Vision {
     pub(crate) fn check(&self, model: &Architecture) -> Result<()> {
         let PictureShape { patch, merge, side } = self.shape;
-        if patch > 64 || merge > 16 || self.frames > 8 || self.window().is_some_and(|window| window * merge > 128) {
-            bail!(
-                "bad-config",
-                "config.json: the vision tower may have patches of up to 64 pixels and 8 frames, tokens of 16 patches a side and windows of 128"
-            );
+        let window = self.window().unwrap_or(1) * merge;
+        let sizes = [
+            ("patch_size", patch, 64),
+            ("merge size", merge, 16),
+            ("temporal_patch_size", self.frames, 8),
+            ("window, in patches,", window, 128),
+        ];
+        if let Some((name, size, most)) = sizes.into_iter().find(|(_, size, most)| size > most) {
+            bail!("bad-config", "config.json: the vision tower's {name} is {size}, but must be at most {most}");
         }
         if side.is_some_and(|side| !(1..=128).contains(&(side / patch)) || side / patch % merge != 0) {
             bail!(

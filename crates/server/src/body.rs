@@ -13,7 +13,7 @@ use serde_json::Value;
 use crate::App;
 use crate::error::ApiError;
 use crate::fields::{Fields, shown};
-use crate::messages::has_images;
+use crate::messages::image_urls;
 
 const MAX_BYTES: usize = 32 << 20;
 /// A parsed value takes many times the bytes that spell it.
@@ -48,9 +48,11 @@ pub async fn read<T: Send + 'static>(
     let permit = app.preparing.clone().acquire_owned().await;
     // A permit is held until the work ends, even if its client has gone.
     let (mut fields, mut permit) = blocking(move || Ok((parse(bytes)?, permit))).await?;
-    if has_images(&fields) {
+    let is_remote = |url: &str| url.trim_start().get(..4).is_some_and(|scheme| scheme.eq_ignore_ascii_case("http"));
+    let downloads = image_urls(&fields).map(is_remote).max();
+    if let Some(downloads) = downloads {
         drop(permit);
-        permit = app.reading_images.clone().acquire_owned().await;
+        permit = if downloads { &app.downloading } else { &app.reading_images }.clone().acquire_owned().await;
     }
     let app = app.clone();
     let prepare = move || {

@@ -23,8 +23,9 @@ use tokio::sync::Semaphore;
 
 /// Requests that are parsed and tokenized at once, which bounds the memory that this takes.
 const PREPARING: usize = 4;
-/// The same for requests with images, which may wait for a download. They hold up no text.
-const READING_IMAGES: usize = 8;
+/// The same for requests with images, and for those that must download them. Neither kind holds up another.
+const READING_IMAGES: usize = 4;
+const DOWNLOADING: usize = 16;
 /// KiB of resized images in all unfinished requests. A request with more runs alone.
 const IMAGE_KIB: usize = 256 << 10;
 
@@ -46,14 +47,16 @@ struct App {
     started: u64,
     preparing: Arc<Semaphore>,
     reading_images: Arc<Semaphore>,
+    downloading: Arc<Semaphore>,
     image_room: Arc<Semaphore>,
 }
 
 /// Serves until SIGINT or SIGTERM, or fails if the engine does.
 pub fn serve(listener: TcpListener, engine: Engine, settings: Settings) -> io::Result<()> {
-    let [preparing, reading_images, image_room] =
-        [PREPARING, READING_IMAGES, IMAGE_KIB].map(|permits| Semaphore::new(permits).into());
-    let app = Arc::new(App { engine, settings, started: unix_time(), preparing, reading_images, image_room });
+    let [preparing, reading_images, downloading, image_room] =
+        [PREPARING, READING_IMAGES, DOWNLOADING, IMAGE_KIB].map(|permits| Semaphore::new(permits).into());
+    let app =
+        Arc::new(App { engine, settings, started: unix_time(), preparing, reading_images, downloading, image_room });
     // The kernels want the cores, and one thread writes many thousands of tokens a second.
     let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(16));
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;

@@ -23,10 +23,10 @@ struct Gathered {
     unread: Vec<String>,
 }
 
-/// Whether preparing this request may wait for downloads and decoders.
-pub fn has_images(fields: &Fields) -> bool {
+pub fn image_urls(fields: &Fields) -> impl Iterator<Item = &str> {
     let messages = fields.peek("messages").and_then(Value::as_array).into_iter().flatten();
-    messages.filter_map(|message| message["content"].as_array()).flatten().any(is_image)
+    let images = messages.filter_map(|message| message["content"].as_array()).flatten().filter(|part| is_image(part));
+    images.filter_map(|part| part["image_url"].as_str().or(part["image_url"]["url"].as_str()))
 }
 
 fn is_image(part: &Value) -> bool {

@@ -140,6 +140,7 @@ fn refuse_unsupported(fields: &mut Fields, n: i64) -> Result<(), Invalid> {
     fields.refuse("best_of", &[json!(n)], "sample with n and logprobs, and choose")?;
     fields.refuse("bad_words", &[json!([])], "ban tokens with logit_bias")?;
     fields.refuse("logprob_token_ids", &[json!([])], "use allowed_token_ids or more logprobs")?;
+    fields.refuse("multi_modal_data", &[], "send images as image_url parts of a chat")?;
     fields.refuse("prompt_embeds", &[], "send text or token ids")?;
     for key in ["logits_processors", "repetition_detection", "thinking_token_budget", "kv_transfer_params"] {
         fields.refuse(key, &[], "leave it out")?;

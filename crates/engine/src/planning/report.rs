@@ -81,6 +81,17 @@ impl PlanReport {
             );
             findings.add(if length < SHORT_CONTEXT { Severity::Warning } else { Severity::Notice }, [notice]);
         }
+        if let Some(tokens) = self
+            .picture_tokens
+            .filter(|&tokens| self.plan.fits && self.options.max_model_len.is_none() && length < tokens.min(own))
+        {
+            let warning = error!(
+                "image-exceeds-context",
+                "an image may take {tokens} tokens, so large ones will not fit the context of {length}; ask for a longer one with \
+         --max-model-len to see what would make room, or lower max_pixels in --mm-processor-kwargs"
+            );
+            findings.add(Severity::Warning, [warning]);
+        }
         if self.options.device == Device::Cpu && self.options.memory_limit.is_some_and(|limit| limit > self.available) {
             let notice = error!(
                 "limit-above-memory",

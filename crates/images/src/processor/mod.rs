@@ -100,7 +100,13 @@ impl Processor {
         if let Rule::Whole(whole) = self.rule {
             whole.spell_as_defaults(&mut earlier, overrides);
         }
-        Ok((Self::new(overrides.with_defaults(earlier.into()), self.shape)?, unknown.cloned().collect()))
+        // Clients send null for what they leave alone.
+        let mut settings = overrides.clone();
+        earlier
+            .into_iter()
+            .filter(|(key, _)| overrides.raw(key).is_none())
+            .for_each(|(key, value)| settings.set(&key, value));
+        Ok((Self::new(settings, self.shape)?, unknown.cloned().collect()))
     }
 
     /// The most tokens that one picture can have.

@@ -81,11 +81,13 @@ impl Running<'_> {
             {
                 return Ok(());
             }
-            if began.elapsed() > START_LIMIT || !matches!(self.child.try_wait(), Ok(None)) {
+            let status = self.child.try_wait().ok().flatten();
+            if began.elapsed() > START_LIMIT || status.is_some() {
+                let how = status.map_or("never answered /health".into(), |status| format!("ended with {status}"));
                 let mut log = Vec::new();
                 self.log.rewind().and_then(|()| self.log.read_to_end(&mut log)).ok();
                 let end = String::from_utf8_lossy(&log[log.len().saturating_sub(1000)..]);
-                bail!("race-failed", "{} never answered /health. Its log ends: {}", self.name, end.trim());
+                bail!("race-failed", "{} {how}. Its log ends: {:?}", self.name, end.trim());
             }
             std::thread::sleep(Duration::from_millis(5));
         }

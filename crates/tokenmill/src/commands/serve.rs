@@ -18,7 +18,7 @@ pub struct Serve {
     /// 0 takes any free port
     #[arg(long, default_value_t = 8000, help_heading = "Server")]
     port: u16,
-    /// Require one of these keys on every route but /health and /metrics
+    /// Require one of these keys on every route but /health
     #[arg(long, value_name = "KEY", num_args = 1.., env = "VLLM_API_KEY", hide_env_values = true, help_heading = "Server")]
     #[arg(value_parser = NonEmptyStringValueParser::new())]
     api_key: Vec<String>,

@@ -51,7 +51,7 @@ impl ImageFlags {
             _ => (limits.get("image")?, Config::default()),
         };
         for kind in limits.entries().keys().filter(|&kind| kind != "image") {
-            tracing::info!("notice: {kind:?} in --limit-mm-per-prompt has no effect: only images are supported");
+            tracing::info!("notice: {kind:?} in --limit-mm-per-prompt has no effect: only \"image\" is supported");
         }
         for key in details.entries().keys().filter(|&key| key != "count") {
             tracing::info!(
