@@ -95,7 +95,6 @@ impl Planner {
         let length = options.max_model_len.unwrap_or(model.architecture.context.length);
         let draft = draft.map(|draft| Draft::plan(draft, &model.architecture, length, needs_weights).map(Box::new));
         let draft = findings.attempt(draft.transpose())?;
-
         Some(Self { model, other_folder, host, draft, counted: RefCell::default() })
     }
 

@@ -88,7 +88,7 @@ impl PlanReport {
             let warning = error!(
                 "image-exceeds-context",
                 "an image may take {tokens} tokens, so large ones will not fit the context of {length}; ask for a longer one with \
-         --max-model-len to see what would make room, or lower max_pixels in --mm-processor-kwargs"
+                 --max-model-len to see what would make room, or lower max_pixels in --mm-processor-kwargs"
             );
             findings.add(Severity::Warning, [warning]);
         }
