@@ -35,7 +35,7 @@ class Server:
             self.argv += ["--port", "0"]
 
     def __enter__(self):
-        self.file = tempfile.TemporaryFile("a+")
+        self.file = tempfile.TemporaryFile()
         self.process = subprocess.Popen(self.argv, stderr=self.file, env=self.env)
         deadline = time.monotonic() + 300
         while not (found := re.search(r"serving at http://[\d.]+:(\d+)/", self.log())):
@@ -52,8 +52,8 @@ class Server:
         assert "panicked" not in self.log()
 
     def log(self):
-        self.file.seek(0)
-        return self.file.read()
+        # The server shares this file's offset, so a seek would make it write over its own lines.
+        return os.pread(self.file.fileno(), os.fstat(self.file.fileno()).st_size, 0).decode(errors="replace")
 
     def peak_bytes(self):
         return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[1]) << 10
