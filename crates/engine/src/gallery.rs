@@ -75,8 +75,9 @@ impl Gallery {
             return false;
         }
         let placed = &generation.pictures[picture];
-        let held = self.held.get_mut(&key(generation, placed)).map(|held| held.last_step = self.step);
-        self.wanted.extend(held.is_none().then(|| (key(generation, placed), placed.picture.clone())));
+        let key = key(generation, placed);
+        let held = self.held.get_mut(&key).map(|held| held.last_step = self.step);
+        self.wanted.extend(held.is_none().then(|| (key, placed.picture.clone())));
         held.is_some()
     }
 

@@ -1,7 +1,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use ops::Picture;
+use ops::{Picture, PictureShape};
 
 /// Tokens, and the pictures that some of them stand for.
 #[derive(Clone, Default)]
@@ -38,19 +38,15 @@ impl Prompt {
         self.pictures.iter().map(|placed| placed.picture.pixels.len()).sum()
     }
 
-    /// Repeats each `placeholder` for all the tokens of its picture, which comes with its grid.
-    pub(crate) fn expand(
-        short: &[u32],
-        placeholder: u32,
-        pictures: impl IntoIterator<Item = (Picture, [usize; 2])>,
-    ) -> Self {
+    /// Repeats each `placeholder` for all the tokens of its picture.
+    pub(crate) fn expand(short: &[u32], placeholder: u32, shape: PictureShape, pictures: Vec<Picture>) -> Self {
         let (mut tokens, mut placed, mut pictures) = (Vec::new(), Vec::new(), pictures.into_iter());
         for &token in short {
-            let Some((picture, grid)) = (token == placeholder).then(|| pictures.next()).flatten() else {
+            let Some(picture) = (token == placeholder).then(|| pictures.next()).flatten() else {
                 tokens.push(token);
                 continue;
             };
-            let mut hasher = blake3::Hasher::new();
+            let (grid, mut hasher) = (shape.grid(picture.size), blake3::Hasher::new());
             hasher.update(format!("{:?}{:?}", picture.size, picture.scaling).as_bytes()).update(&picture.pixels);
             let (start, time) = (tokens.len(), coordinates(&placed, tokens.len())[0] as usize);
             tokens.resize(start + grid[0] * grid[1], token);

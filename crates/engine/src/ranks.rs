@@ -96,6 +96,17 @@ impl Ranks {
     pub fn take_turns_with(&mut self, other: &Self) {
         self.leader.backend.use_threads_of(&other.leader.backend);
     }
+
+    fn run(&mut self, work: Work, picks: &[Pick]) -> Vec<Option<Picked>> {
+        let work = Arc::new(work);
+        self.followers.iter().for_each(|(follower, _)| drop(follower.send(work.clone())));
+        let picked = self.leader.run(&work, picks);
+        if self.peers.0.as_ref().is_some_and(|peers| peers.is_abandoned()) {
+            // The rank that failed has said why, so this ends the engine without a second message.
+            std::panic::resume_unwind(Box::new(()));
+        }
+        picked
+    }
 }
 
 impl Execute for Ranks {
@@ -109,19 +120,6 @@ impl Execute for Ranks {
 
     fn look(&mut self, patches: Arc<Patches>, stage: Stage) {
         self.run(Work::Look(patches, stage), &[]);
-    }
-}
-
-impl Ranks {
-    fn run(&mut self, work: Work, picks: &[Pick]) -> Vec<Option<Picked>> {
-        let work = Arc::new(work);
-        self.followers.iter().for_each(|(follower, _)| drop(follower.send(work.clone())));
-        let picked = self.leader.run(&work, picks);
-        if self.peers.0.as_ref().is_some_and(|peers| peers.is_abandoned()) {
-            // The rank that failed has said why, so this ends the engine without a second message.
-            std::panic::resume_unwind(Box::new(()));
-        }
-        picked
     }
 }
 

@@ -60,7 +60,7 @@ impl Sight {
             let notice = error!(
                 "no-processor",
                 "{} has no preprocessor_config.json, so images get transformers' default sizes. The model's own may be larger; \
-         --mm-processor-kwargs sets them",
+                 --mm-processor-kwargs sets them",
                 folder.name
             );
             findings.add(Severity::Notice, [notice]);
@@ -179,11 +179,7 @@ impl Engine {
         for ((name, file), layout) in named().zip(&layouts) {
             pictures.extend(processor.pictures(file, layout).map_err(unusable(name))?);
         }
-        let with_grids = pictures.into_iter().map(|picture| {
-            let grid = sight.shape.grid(picture.size);
-            (picture, grid)
-        });
-        Ok((Prompt::expand(&short, sight.token, with_grids), unused))
+        Ok((Prompt::expand(&short, sight.token, sight.shape, pictures), unused))
     }
 
     fn check_picture_tokens(&self, field: &str, sight: &Sight, text: usize, pictures: &[usize]) -> Result<(), Invalid> {
