@@ -1,8 +1,10 @@
 import openai
 import pytest
+import stand_in_hub
+import texts
 import tiny
 import tiny_vision
-from harness import Server
+from harness import RECIPES, Server, run
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -36,4 +38,30 @@ def vision_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def seeing(vision_model):
     with Server(vision_model) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def uneven(tmp_path_factory):
+    return tiny.write(tmp_path_factory.mktemp("uneven"), tiny.EVEN, tiny.with_outliers())
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    return texts.write(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture(scope="session")
+def quantized(uneven, tmp_path_factory):
+    """A folder with a checkpoint for each recipe."""
+    folder = tmp_path_factory.mktemp("quantized")
+    (folder / "text.txt").write_text("".join(texts.articles(40)[5:]))
+    for recipe in RECIPES:
+        run("quantize", uneven, "--recipe", recipe, "--output", folder / recipe, "--calibration", folder / "text.txt")
+    return folder
+
+
+@pytest.fixture
+def hub(model, tmp_path):
+    with stand_in_hub.serving(model, tmp_path) as running:
         yield running

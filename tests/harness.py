@@ -81,6 +81,16 @@ def served_scores(folder, *flags, env=None):
         return server.scores(tiny.TOKENS)
 
 
+RECIPES = [
+    *["int8_rowwise", "int8_rowwise_weight_only", "smoothquant_int8", "float8_rowwise"],
+    *["int4_weight_only", "awq_int4_weight_only", "gptq_int4", "nvfp4"],
+]
+
+
+def evaluate(*words, **options):
+    return json.loads(run("eval", *words, "--json", "--log-samples", **options).stdout)
+
+
 def plan(*words):
     done = subprocess.run([BINARY, "plan", "--json", *map(str, words)], capture_output=True, text=True)
     report = json.loads(done.stdout or "{}")

@@ -1,64 +1,9 @@
-"""Downloads, from a stand-in for the Hub on loopback."""
+"""Downloads, from a stand-in for the Hub."""
 
-import hashlib
-import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-
-import pytest
 from harness import refusal, run
+from stand_in_hub import COMMIT
 
-COMMIT = "c0ffee" * 6 + "c0de"
 COMPLETE = ["complete", "org/tiny", "Once", "--temperature", 0, "--max-tokens", 8]
-
-
-class Handler(BaseHTTPRequestHandler):
-    def log_message(self, *_):
-        pass
-
-    def reply(self, status, body=b"", sent=None, **headers):
-        self.send_response(status)
-        for name, value in ({"Content_Length": len(body)} | headers).items():
-            self.send_header(name.replace("_", "-"), str(value))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body[:sent])
-        return len(body[:sent]) if self.command == "GET" else 0
-
-    def do_GET(self):
-        hub, name = self.server, self.path.rsplit("/", 1)[1]
-        if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
-            return self.reply(401)
-        if self.path in ("/api/models/org/tiny/revision/main", "/api/models/org/tiny/revision/refs%2Fpr%2F1"):
-            siblings = [{"rfilename": name} for name in [*hub.files, "../escape.safetensors"]]
-            return self.reply(200, json.dumps({"sha": hub.commit, "siblings": siblings}).encode())
-        if name not in hub.files:
-            return self.reply(404)
-        body = hub.files[name]
-        if self.path.startswith(f"/org/tiny/resolve/{hub.commit}/"):
-            etag = f'"{hashlib.sha256(body).hexdigest()}"'
-            return self.reply(302, Location=f"/storage/{name}", X_Linked_Etag=etag, X_Linked_Size=len(body))
-        first, _, last = (self.headers["Range"] or "bytes=0-").removeprefix("bytes=").partition("-")
-        part = body[int(first) : int(last) + 1 if last else None]
-        if hub.damaged and not last and name == "model.safetensors":
-            part = part[:-1] + bytes([part[-1] ^ 1])
-        hub.sent += self.reply(206 if self.headers["Range"] else 200, part, max(hub.allowance - hub.sent, 0))
-
-    do_HEAD = do_GET
-
-
-@pytest.fixture
-def hub(model, tmp_path):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.files = {path.name: path.read_bytes() for path in model.iterdir()}
-        server.size = sum(map(len, server.files.values()))
-        server.commit = COMMIT
-        server.token, server.damaged, server.sent, server.allowance = None, False, 0, 1 << 40
-        server.env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
-        server.env |= dict.fromkeys(["HF_TOKEN", "HF_HUB_CACHE", "HF_HUB_OFFLINE"], "")
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield server
-        server.shutdown()
 
 
 def test_a_download_fills_the_standard_cache_and_is_not_repeated(hub, model, tmp_path):

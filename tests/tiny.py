@@ -123,3 +123,22 @@ def scores(tensors, config=CONFIG, tokens=TOKENS, features=None, positions=None)
 def error(got, expected):
     """The mean distance between two lists of logprobs. Unrelated models are about 1.5 apart."""
     return np.abs(np.array(got) - expected).mean()
+
+
+# Every width is a multiple of 32, which 4-bit groups must divide.
+EVEN = CONFIG | {"intermediate_size": 160, "dtype": "bfloat16"}
+
+
+def with_outliers(config=EVEN):
+    """As in trained models, a few activations are far larger than the rest. The function is that of `weights`."""
+    tensors = weights(config)
+    for layer in (f"model.layers.{index}" for index in range(config["num_hidden_layers"])):
+        for feeder, readers in [
+            ("input_layernorm", [f"self_attn.{x}_proj" for x in "qkv"]),
+            ("post_attention_layernorm", ["mlp.gate_proj", "mlp.up_proj"]),
+            ("mlp.up_proj", ["mlp.down_proj"]),
+        ]:
+            tensors[f"{layer}.{feeder}.weight"][3::29] *= 16
+            for reader in readers:
+                tensors[f"{layer}.{reader}.weight"][:, 3::29] /= 16
+    return tensors

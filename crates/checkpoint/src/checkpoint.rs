@@ -10,7 +10,7 @@ use crate::tensor::Tensor;
 use crate::{Config, Declared, Folder};
 
 /// Tensors that checkpoints often carry and that no model needs, by the end of their names.
-const LEFTOVERS: &[&str] = &[
+pub const LEFTOVERS: &[&str] = &[
     "inv_freq",
     "cos_cached",
     "sin_cached",
@@ -46,6 +46,11 @@ impl Checkpoint {
         self.contents.files.iter().try_for_each(|file| file.fetch())
     }
 
+    /// The size of its weight files.
+    pub fn file_bytes(&self) -> u64 {
+        self.contents.files.iter().map(|file| file.len).sum()
+    }
+
     /// Text that differs for any checkpoint that could give other weights. There is none until its files are fetched.
     pub fn identity(&self) -> Option<String> {
         let files: Vec<_> = self.contents.files.iter().map(|file| file.identity()).collect::<Option<_>>()?;
@@ -70,6 +75,10 @@ impl Checkpoint {
         let tensor = self.contents.tensors.get(name)?;
         self.used.lock().unwrap_or_else(PoisonError::into_inner).insert(name.into());
         Some(tensor)
+    }
+
+    pub(crate) fn tensors(&self) -> impl Iterator<Item = (&String, &Tensor)> {
+        self.contents.tensors.iter()
     }
 
     pub(crate) fn metadata(&self, key: &str) -> Option<&str> {

@@ -55,6 +55,11 @@ impl Declared {
         self.0.raw("quant_method")?.as_str().map(Self::canonical)
     }
 
+    /// Whether it says that the KV cache is kept in FP8.
+    pub fn has_fp8_cache(&self) -> bool {
+        self.0.raw("kv_cache_scheme").is_some_and(|scheme| scheme["type"] == "float" && scheme["num_bits"] == 8)
+    }
+
     /// torchao's name for how it was quantized.
     pub fn recipe(&self) -> Option<&str> {
         self.0.raw("quant_type")?["default"]["_type"].as_str()

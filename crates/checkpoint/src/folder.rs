@@ -35,7 +35,7 @@ impl Folder {
                 "{name:?} is neither a folder here nor a Hub name such as HuggingFaceTB/SmolLM2-135M-Instruct"
             );
         }
-        match hub::find(name, hub)? {
+        match hub::find(hub::Kind::Model, name, hub)? {
             hub::Found::Cached(root) => Self::local(name, root),
             hub::Found::Online(repo, names) => {
                 Ok(Self { name: name.into(), root: repo.snapshot(), names, repo: Some(repo) })

@@ -1,10 +1,12 @@
 //! Finds a model's files, reads their headers, and turns each stored format into a `Weight`.
 
+mod activations;
 mod checkpoint;
 mod config;
 mod containers;
 mod declared;
 mod dummy;
+mod export;
 mod file;
 mod folder;
 mod formats;
@@ -12,10 +14,12 @@ mod hub;
 mod on_load;
 mod tensor;
 
+pub use activations::AsDeclared;
 pub use checkpoint::Checkpoint;
 pub use config::{Config, Field, decode_text, parse_json};
 pub use declared::Declared;
 pub use dummy::Dummy;
+pub use export::{Export, Scheme};
 pub use folder::Folder;
-pub use hub::{HubSettings, Progress};
+pub use hub::{HubSettings, Progress, dataset_files};
 pub use on_load::{OnLoad, Quantization};

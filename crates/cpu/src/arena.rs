@@ -47,6 +47,14 @@ impl Arena {
         self.memory.bytes()
     }
 
+    pub(crate) fn rewind(&mut self) {
+        assert!(Arc::strong_count(&self.memory) == 1 && !self.is_packed, "the arena's weights are still in use");
+        // Packing relies on padding that is zero.
+        // SAFETY: in bounds, and no blob is left to read these bytes.
+        unsafe { self.memory.pointer().write_bytes(0, self.used) };
+        self.used = 0;
+    }
+
     pub(crate) fn take(&mut self, len: usize, pack: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<Blob> {
         let range = self.used..self.used + len;
         if range.end > self.memory.len() {

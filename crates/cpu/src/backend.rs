@@ -27,6 +27,9 @@ pub struct Settings {
     pub shared: Option<(Rank, Arc<Peers>)>,
 }
 
+/// Is shown the name of each projection that runs, and the rows that it reads.
+pub type Watcher = Box<dyn FnMut(&str, Vec<f32>) + Send>;
+
 pub struct Cpu {
     settings: Settings,
     workers: Workers,
@@ -35,17 +38,27 @@ pub struct Cpu {
     partials: Mapping,
     assigned: Vec<Assigned>,
     exchanges: usize,
+    watcher: Option<Watcher>,
 }
 
 impl Cpu {
     pub fn new(settings: Settings, weights: Arena) -> Result<Self> {
         let (workers, prepared) = (Workers::new(settings.level, settings.threads)?, Mapping::new(0)?);
         let partials = Mapping::new(partial_bytes(settings.threads))?;
-        Ok(Self { settings, workers, weights, prepared, partials, assigned: Vec::new(), exchanges: 0 })
+        Ok(Self { settings, workers, weights, prepared, partials, assigned: Vec::new(), exchanges: 0, watcher: None })
     }
 
     pub fn weights(&self) -> &Arena {
         &self.weights
+    }
+
+    /// Packs the next weights from the start of the arena. All earlier ones must have been dropped.
+    pub fn forget_weights(&mut self) {
+        self.weights.rewind();
+    }
+
+    pub fn watch(&mut self, watcher: Option<Watcher>) {
+        self.watcher = watcher;
     }
 
     /// Ends its own threads. The two back ends then run their parallel loops one at a time.
@@ -63,6 +76,9 @@ impl Cpu {
 
     fn apply(&mut self, input: Input, linear: &Linear, columns: usize, out: &mut Tensor) {
         assert!(linear.parts.iter().all(|part| part.columns().end <= columns));
+        if let Some(watcher) = &mut self.watcher {
+            watcher(&linear.name, input.values(self.settings.level));
+        }
         out.reshape(input.rows(), columns);
         project(&mut self.workers, self.prepared.bytes_mut(), input, linear, out);
         if linear.join {
@@ -103,7 +119,7 @@ impl Device for Cpu {
     }
 
     fn linear(&mut self, projection: Projection) -> Result<Linear> {
-        let mut parts: Vec<Part> = Vec::new();
+        let (name, mut parts) = (projection.parts[0].weight.origin.name.clone(), Vec::<Part>::new());
         for part in projection.parts {
             let weight = Packed::load(&mut self.workers, &mut self.weights, &part.weight)?;
             let mut bias = part.bias.map(|bias| bias.values()).transpose()?.unwrap_or_default();
@@ -115,13 +131,17 @@ impl Device for Cpu {
             let reuses_input = parts.last().is_some_and(|last| input::is_shared(&last.weight, &weight));
             parts.push(Part { weight, bias, column: part.column, reuses_input });
         }
-        Ok(Linear { parts, combine: projection.combine, join: projection.join })
+        Ok(Linear { name, parts, combine: projection.combine, join: projection.join })
     }
 }
 
 impl Backend for Cpu {
     fn upload(&mut self, values: &[f32], columns: usize, out: &mut Tensor) {
         out.fill(columns, values);
+    }
+
+    fn download(&mut self, x: &Tensor, values: &mut Vec<f32>) {
+        (0..x.rows).for_each(|row| values.extend(x.row(row)));
     }
 
     fn embed(&mut self, table: &Linear, ids: &[u32], scale: f32, out: &mut Tensor) {

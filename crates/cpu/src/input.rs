@@ -3,7 +3,6 @@
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
 use ops::{Float, Norm};
 
-use crate::Cpu;
 use crate::layout::{Codec, Layout, TOP_WORDS, WORD_ORDER};
 use crate::level::with_simd;
 use crate::memory::{Disjoint, Tensor};
@@ -11,6 +10,7 @@ use crate::packed::Packed;
 use crate::rowwise::normalize;
 use crate::simd::{LANES, LINE, ROUNDER, Simd};
 use crate::workers::Workers;
+use crate::{Cpu, Level};
 
 /// What goes with one chunk of integer activations. These follow the row's codes.
 #[repr(C)]
@@ -38,6 +38,22 @@ impl Input<'_> {
     pub fn rows(&self) -> usize {
         self.subset.map_or(self.tensor.rows, <[u32]>::len)
     }
+
+    fn row(&self, row: usize) -> &[f32] {
+        self.tensor.row(self.subset.map_or(row, |subset| subset[row] as usize))
+    }
+
+    /// All rows, normed.
+    pub fn values(&self, level: Level) -> Vec<f32> {
+        let mut values = Vec::with_capacity(self.rows() * self.tensor.columns);
+        (0..self.rows()).for_each(|row| values.extend(self.row(row)));
+        if let Some(norm) = self.norm {
+            for row in values.chunks_mut(self.tensor.columns) {
+                with_simd!(level, s => s.enter(#[inline(always)] || normalize(s, norm, row)));
+            }
+        }
+        values
+    }
 }
 
 pub fn codes_bytes(layout: &Layout) -> usize {
@@ -58,6 +74,7 @@ pub fn space_lines(layout: &Layout) -> usize {
 /// Whether one preparation serves both weights.
 pub fn is_shared(a: &Packed, b: &Packed) -> bool {
     (a.layout.codec.operand(), a.layout.chunks) == (b.layout.codec.operand(), b.layout.chunks)
+        && a.rounding == b.rounding
         && a.order() == b.order()
         && a.input_scale() == b.input_scale()
 }
@@ -66,7 +83,7 @@ pub fn prepare(workers: &mut Workers, input: Input, weight: &Packed, prepared: &
     let (level, stride, prepared) = (workers.level, row_bytes(&weight.layout), Disjoint::new(prepared));
     assert_eq!(input.tensor.columns, weight.layout.spec.inputs);
     workers.for_each_row(input.rows(), space_lines(&weight.layout), |row, space| {
-        let values = input.tensor.row(input.subset.map_or(row, |subset| subset[row] as usize));
+        let values = input.row(row);
         // SAFETY: each row is given to one task.
         let out = unsafe { prepared.slice(row * stride, stride) };
         with_simd!(level, s => s.enter(#[inline(always)] || prepare_row(s, values, input.norm, weight, cast_slice_mut(space), out)));
@@ -84,12 +101,16 @@ fn prepare_row<S: Simd>(
 ) {
     let (layout, inputs, padded) = (&weight.layout, row.len(), weight.layout.chunks.padded_inputs());
     let (mut values, mut spare) = space.split_at_mut(space.len() / 2);
-    if norm.is_none() && weight.input_scale().is_none() && weight.order().is_none() && padded == inputs {
+    let is_plain = weight.rounding.is_none() && weight.input_scale().is_none() && weight.order().is_none();
+    if norm.is_none() && is_plain && padded == inputs {
         return round(layout, row, out);
     }
     values[..inputs].copy_from_slice(row);
     if let Some(norm) = norm {
         normalize(s, norm, &mut values[..inputs]);
+    }
+    if let Some(rounding) = &weight.rounding {
+        rounding.apply(&mut values[..inputs]);
     }
     for (value, scale) in values.iter_mut().zip(weight.input_scale().unwrap_or_default()) {
         *value *= scale;

@@ -29,7 +29,7 @@ mod workers;
 
 pub use affinity::{numa_nodes, pin_thread};
 pub use arena::Arena;
-pub use backend::{Cpu, Settings};
+pub use backend::{Cpu, Settings, Watcher};
 pub use ceilings::{Ceilings, Probe};
 pub use footprint::CpuFootprint;
 pub use level::Level;

@@ -1,10 +1,10 @@
 //! A weight in the kernels' layout: packing it, and reading a row back.
 
 use std::ops::RangeInclusive;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use bytemuck::{cast, cast_slice, cast_slice_mut};
-use ops::{Common, Form, Result, Stored, Weight, Zero};
+use ops::{Common, Form, Result, Rounding, Stored, Weight, Zero};
 
 use crate::arena::{Arena, Blob};
 use crate::layout::{Codec, Layout, TOP_WORDS};
@@ -14,6 +14,7 @@ use crate::workers::Workers;
 
 pub struct Packed {
     pub layout: Layout,
+    pub rounding: Option<Arc<Rounding>>,
     blob: Blob,
     starts: [usize; 4],
     /// The integer that each 4-bit code stands for, repeated to fill a line.
@@ -38,6 +39,7 @@ impl Packed {
         let table = std::array::from_fn(|code| code as u8 % 16);
         let mut packed = Self {
             layout,
+            rounding: stored.rounding.clone(),
             blob,
             starts,
             table,

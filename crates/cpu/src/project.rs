@@ -1,6 +1,7 @@
 //! Matrix products: cuts a projection into tasks, and writes their results.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use ops::{Activation, Combine};
 
@@ -25,6 +26,8 @@ pub const SPACE_LINES: usize = (2 * TASK_ROWS + BLOCK_LINES) * STRIPS;
 const _: () = assert!(panel::SPACE_LINES <= BLOCK_LINES * STRIPS);
 
 pub struct Linear {
+    /// That of its first part.
+    pub(crate) name: Arc<str>,
     pub(crate) parts: Vec<Part>,
     pub(crate) combine: Combine,
     pub(crate) join: bool,

@@ -115,7 +115,7 @@ impl Group {
     }
 }
 
-fn describe(format: &str, spec: &WeightSpec) -> String {
+pub fn describe(format: &str, spec: &WeightSpec) -> String {
     let form = match spec.form {
         Form::Dense(_) => return format.into(),
         Form::Affine { bits, .. } => format!("int{bits}"),

@@ -90,6 +90,11 @@ impl Engine {
         tokenizer.encode(text, add_special_tokens).map_err(|error| Invalid::new(field, error.message))
     }
 
+    /// The source of the chat template, if there is one that works.
+    pub fn chat_template(&self) -> Option<&str> {
+        self.setup.template.as_ref().ok()?.as_ref().map(ChatTemplate::source)
+    }
+
     /// The prompt that the chat template makes of a conversation.
     pub fn render(&self, chat: &Chat) -> std::result::Result<String, Invalid> {
         let absent = || {

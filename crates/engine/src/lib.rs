@@ -17,6 +17,7 @@ mod findings;
 mod gallery;
 mod generation;
 mod language;
+pub mod layerwise;
 mod load;
 mod machine;
 mod model;

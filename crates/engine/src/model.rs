@@ -81,6 +81,10 @@ impl Model {
         OnLoad { source, quantization: self.on_load, float: options.dtype }
     }
 
+    pub fn declared(&self) -> &Declared {
+        &self.dummy.declared
+    }
+
     /// The format of the first quantized weight, if there is one.
     pub fn stored_quantization(&self) -> Option<&'static str> {
         self.survey

@@ -82,6 +82,11 @@ impl Throughput {
         count as f64 / self.seconds
     }
 
+    /// Counting prompts and output.
+    pub fn tokens_per_second(&self) -> f64 {
+        self.rate(self.prompt_tokens + self.output_tokens)
+    }
+
     pub fn json(&self) -> Value {
         let tokens = self.prompt_tokens + self.output_tokens;
         json!({

@@ -1,11 +1,21 @@
-//! Benchmarks of the engine and of its kernels.
+//! Quantizes, evaluates and times models.
 
 mod bench;
+mod compare;
+mod data;
+mod eval;
 mod gaps;
 mod kernels;
+mod quantize;
 mod race;
 
 pub use bench::{Latency, Throughput, Workload};
+pub use compare::{Compare, Comparison, Subject};
+pub use eval::{Eval, EvalReport, Task};
 pub use gaps::{GapBench, Gaps};
 pub use kernels::{KernelBench, KernelReport};
+pub use quantize::{Calibration, Quantize, QuantizeReport, Recipe, Tuning};
 pub use race::{Contender, Heat, Race, RaceReport};
+
+/// Is told what is being done, how much of it is done, and how much there is.
+pub type Progress<'a> = &'a dyn Fn(&str, usize, usize);

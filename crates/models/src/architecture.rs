@@ -1,6 +1,7 @@
 //! A model, as plain data: a decoder, and perhaps a vision tower before it.
 
 use std::fmt;
+use std::ops::Range;
 
 use checkpoint::Config;
 use ops::{CacheGroups, CacheSpec, Float, Heads, LengthRule, Rank, Result};
@@ -18,6 +19,19 @@ pub struct Architecture {
     pub(crate) logit_cap: Option<f32>,
     pub tied_head: bool,
     pub vision: Option<Vision>,
+    pub(crate) span: Span,
+}
+
+/// Which part of its model an architecture describes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Span {
+    pub embeds: bool,
+    pub first_layer: usize,
+    pub has_head: bool,
+}
+
+impl Span {
+    pub const WHOLE: Self = Self { embeds: true, first_layer: 0, has_head: true };
 }
 
 /// The longest sequence that the model is made for.
@@ -38,6 +52,19 @@ impl Architecture {
         Ok(architecture)
     }
 
+    /// Some of the decoder's layers, with or without what comes before and after them, as a model of its own.
+    pub fn part(&self, embeds: bool, layers: Range<usize>, has_head: bool) -> Self {
+        let span = Span { embeds, first_layer: self.span.first_layer + layers.start, has_head };
+        let positions = self.blocks.positions.filter(|_| embeds);
+        let blocks = Blocks { layers: self.blocks.layers[layers].into(), positions, ..self.blocks.clone() };
+        Self { blocks, span, vision: None, ..self.clone() }
+    }
+
+    /// The width of the residual stream.
+    pub fn hidden(&self) -> usize {
+        self.blocks.hidden
+    }
+
     pub fn heads(&self) -> Heads {
         self.blocks.heads
     }
@@ -45,6 +72,11 @@ impl Architecture {
     /// Whether rope places a picture's tokens by their height and width.
     pub fn has_spatial_rope(&self) -> bool {
         self.blocks.ropes.iter().any(|rope| !rope.axes.is_empty())
+    }
+
+    /// Whether its projections are transformers' `Conv1D`, and not `Linear`.
+    pub fn has_transposed_projections(&self) -> bool {
+        self.blocks.names.transposed
     }
 
     pub fn layer_count(&self) -> usize {

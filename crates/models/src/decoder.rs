@@ -2,51 +2,59 @@
 
 use std::ops::Range;
 
-use ops::{Backend, Batch, Combine, Device, Result, Role, Source};
+use ops::{Backend, Batch, Combine, Device, Norm, Result, Role, Source};
 
 use crate::loader::Loader;
 use crate::stack::Stack;
 use crate::{Architecture, StepSize};
 
 pub struct Decoder<D: Device> {
-    embedding: D::Linear,
+    embedding: Option<D::Linear>,
     embedding_scale: f32,
     pub stack: Stack<D>,
+    head: Option<Head<D>>,
+}
+
+struct Head<D: Device> {
+    norm: Norm<D>,
     /// Absent when the embedding serves as the head.
-    head: Option<D::Linear>,
+    table: Option<D::Linear>,
     vocabulary: usize,
     logits: D::Tensor,
 }
 
 impl<D: Device> Decoder<D> {
     pub fn load(device: &mut D, source: &dyn Source, model: &Architecture, step: StepSize) -> Result<Self> {
-        let Architecture { vocabulary, embedding_scale, tied_head, ref blocks, .. } = *model;
+        let Architecture { vocabulary, embedding_scale, tied_head, span, ref blocks, .. } = *model;
         let mut load = Loader::new(device, source, blocks, step.rows);
+        load.first_layer = span.first_layer;
         let table = |load: &mut Loader<D>, module: &str| {
-            load.linear(
-                module,
-                [vocabulary, blocks.hidden],
-                Role::Vocabulary,
-                model.logit_cap.map_or(Combine::Plain, Combine::SoftCap),
-            )
+            let combine = model.logit_cap.map_or(Combine::Plain, Combine::SoftCap);
+            load.linear(module, [vocabulary, blocks.hidden], Role::Vocabulary, combine)
         };
         let own = load.named(blocks.names.embedding);
         // Of a tied pair, some exports keep only the head.
         let only_head = tied_head && !source.contains(&own) && source.contains("lm_head");
-        Ok(Self {
-            embedding: table(&mut load, if only_head { "lm_head" } else { &own })?,
-            stack: Stack::load(&mut load)?,
-            head: (!tied_head).then(|| table(&mut load, "lm_head")).transpose()?,
-            logits: device.tensor(step.logit_rows, vocabulary)?,
-            embedding_scale,
-            vocabulary,
-        })
+        let needs_embedding = span.embeds || span.has_head && tied_head;
+        let embedding =
+            needs_embedding.then(|| table(&mut load, if only_head { "lm_head" } else { &own })).transpose()?;
+        let stack = Stack::load(&mut load)?;
+        let head = || -> Result<_> {
+            Ok(Head {
+                norm: load.final_norm()?,
+                table: (!tied_head).then(|| table(&mut load, "lm_head")).transpose()?,
+                logits: load.device.tensor(step.logit_rows, vocabulary)?,
+                vocabulary,
+            })
+        };
+        Ok(Self { embedding, embedding_scale, stack, head: span.has_head.then(head).transpose()? })
     }
 }
 
 impl<B: Backend> Decoder<B> {
     pub fn embed(&mut self, backend: &mut B, batch: &Batch, features: Option<&B::Tensor>) {
-        backend.embed(&self.embedding, &batch.tokens, self.embedding_scale, &mut self.stack.x);
+        let table = self.embedding.as_ref().expect("only the part with the embedding embeds");
+        backend.embed(table, &batch.tokens, self.embedding_scale, &mut self.stack.x);
         if let Some(features) = features.filter(|_| !batch.features.is_empty()) {
             backend.place(features, &batch.features, &mut self.stack.x);
         }
@@ -54,10 +62,12 @@ impl<B: Backend> Decoder<B> {
     }
 
     pub fn head(&mut self, backend: &mut B, rows: Range<usize>) -> &mut B::Tensor {
-        let (head, Stack { x, update, final_norm, .. }) =
-            (self.head.as_ref().unwrap_or(&self.embedding), &mut self.stack);
+        let Head { norm, table, vocabulary, logits } =
+            self.head.as_mut().expect("only the part with the head has logits");
+        let table = table.as_ref().or(self.embedding.as_ref()).expect("a tied head loads the embedding");
+        let Stack { x, update, .. } = &mut self.stack;
         backend.select(x, &rows.map(|row| row as u32).collect::<Vec<_>>(), update);
-        backend.project(update, Some(final_norm), head, self.vocabulary, &mut self.logits);
-        &mut self.logits
+        backend.project(update, Some(norm), table, *vocabulary, logits);
+        logits
     }
 }

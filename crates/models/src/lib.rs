@@ -12,8 +12,10 @@ mod rope;
 mod stack;
 mod tower;
 mod vision;
+mod wiring;
 
 pub use architecture::{Architecture, Context};
 pub use network::{Network, StepSize};
 pub use patches::{Patches, Stage};
 pub use vision::Vision;
+pub use wiring::{Feeder, Link, Wiring};

@@ -15,6 +15,8 @@ pub struct Loader<'a, D> {
     pub rows: usize,
     /// A tower's layers take turns at one layer of cache, and are not quantized below 8 bits on load.
     pub is_tower: bool,
+    /// The number that the checkpoint gives the first of the layers.
+    pub first_layer: usize,
 }
 
 /// A whole weight with its bias.
@@ -39,7 +41,7 @@ impl<'a, D: Device> Loader<'a, D> {
     pub fn new(device: &'a mut D, source: &'a dyn Source, blocks: &'a Blocks, rows: usize) -> Self {
         let prefixes = blocks.names.prefixes;
         let prefix = prefixes.iter().find(|prefix| source.contains(&format!("{prefix}{}", blocks.names.layers)));
-        Self { device, source, blocks, prefix: prefix.unwrap_or(&prefixes[0]), rows, is_tower: false }
+        Self { device, source, blocks, prefix: prefix.unwrap_or(&prefixes[0]), rows, is_tower: false, first_layer: 0 }
     }
 
     /// With the prefix that this checkpoint uses.
@@ -54,10 +56,10 @@ impl<'a, D: Device> Loader<'a, D> {
             true if self.is_tower => Role::Sensitive { is_small: true },
             _ => role,
         };
-        let (weight, bias) = (self.source.matrix(module, outputs, inputs, role)?, format!("{module}.bias"));
-        let bias =
-            (needs_bias || self.source.contains(&bias)).then(|| self.source.vector(&bias, outputs)).transpose()?;
-        Ok(Affine { weight, bias })
+        let (weight, bias) =
+            (self.source.matrix(module, outputs, inputs, role)?.named(module), format!("{module}.bias"));
+        let read = || self.source.vector(&bias, outputs).map(|stored| stored.named(&bias));
+        Ok(Affine { weight, bias: (needs_bias || self.source.contains(&bias)).then(read).transpose()? })
     }
 
     /// Each rank computes its share of the outputs, and then all have the whole.
@@ -72,13 +74,17 @@ impl<'a, D: Device> Loader<'a, D> {
     }
 
     fn vector(&mut self, name: &str, len: usize) -> Result<D::Vector> {
-        self.device.vector(&self.source.vector(name, len)?)
+        self.device.vector(&self.source.vector(name, len)?.named(name))
     }
 
     pub fn norm(&mut self, module: &str, len: usize) -> Result<Norm<D>> {
         let (kind, weight) = (self.blocks.norm, self.vector(&format!("{module}.weight"), len)?);
         let bias = (kind == NormKind::Layer).then(|| self.vector(&format!("{module}.bias"), len)).transpose()?;
         Ok(Norm { kind, epsilon: self.blocks.epsilon, weight, bias })
+    }
+
+    pub fn final_norm(&mut self) -> Result<Norm<D>> {
+        self.norm(&self.named(self.blocks.names.final_norm), self.blocks.hidden)
     }
 
     /// A rank needs only the projections of its own heads, so nothing is exchanged.
@@ -153,10 +159,15 @@ impl<'a, D: Device> Loader<'a, D> {
             let up = self.find(&stacked, [count * 2 * inner, *hidden], Role::Projection, false)?;
             let down =
                 self.find(&format!("{module}.experts.down_proj"), [count * hidden, inner], Role::Projection, false)?;
-            let nth = |all: &Affine, expert: usize, rows: usize| all.rows(expert * rows..(expert + 1) * rows);
+            // Each piece takes the name that it has in checkpoints with a tensor for each.
+            let nth = |all: &Affine, index: usize, rows: usize, expert: usize, name: &str| {
+                let Affine { weight, bias } = all.rows(index * rows..(index + 1) * rows);
+                Affine { weight: weight.named(&format!("{module}.experts.{expert}.{name}")), bias }
+            };
             let expert = |e| {
-                let up = self.activated(&halves(&nth(&up, e, 2 * inner)))?;
-                Ok(Mlp { up, down: self.shared(&[nth(&down, e, *hidden)], Combine::Plain)?, inner })
+                let up = [nth(&up, 2 * e, inner, e, "gate_proj"), nth(&up, 2 * e + 1, inner, e, "up_proj")];
+                let down = [nth(&down, e, *hidden, e, "down_proj")];
+                Ok(Mlp { up: self.activated(&up)?, down: self.shared(&down, Combine::Plain)?, inner })
             };
             (0..count).map(expert).collect::<Result<_>>()?
         } else {

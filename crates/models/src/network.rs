@@ -54,6 +54,11 @@ impl<B: Backend> Network<B> {
         }
     }
 
+    /// The residual stream, which one part of a model hands to the next.
+    pub fn stream(&mut self) -> &mut B::Tensor {
+        &mut self.decoder.stack.x
+    }
+
     /// The logits of some of the rows that came out of the layers.
     pub fn head(&mut self, backend: &mut B, rows: Range<usize>) -> &mut B::Tensor {
         self.decoder.head(backend, rows)

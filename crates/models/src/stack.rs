@@ -9,7 +9,6 @@ pub struct Stack<D: Device> {
     blocks: Blocks,
     positions: Option<D::Linear>,
     layers: Vec<Layer<D>>,
-    pub final_norm: Norm<D>,
     /// The residual stream.
     pub x: D::Tensor,
     /// The wide results: queries, keys and values, and then the inside of the MLP.
@@ -20,23 +19,23 @@ pub struct Stack<D: Device> {
     angles: Vec<D::Tensor>,
 }
 
-struct Layer<D: Device> {
-    attention_norm: Norm<D>,
-    qkv: D::Linear,
+pub struct Layer<D: Device> {
+    pub attention_norm: Norm<D>,
+    pub qkv: D::Linear,
     attention: Attention<D>,
-    attention_out: Residual<D>,
-    mlp_norm: Norm<D>,
-    feed_forward: FeedForward<D>,
+    pub attention_out: Residual<D>,
+    pub mlp_norm: Norm<D>,
+    pub feed_forward: FeedForward<D>,
 }
 
-enum FeedForward<D: Device> {
+pub enum FeedForward<D: Device> {
     Dense { up: D::Linear, down: Residual<D> },
     Routed(Experts<D>),
 }
 
 /// A projection whose result is added to the residual stream. Where no norm lies between, it does the adding itself.
-struct Residual<D: Device> {
-    linear: D::Linear,
+pub struct Residual<D: Device> {
+    pub linear: D::Linear,
     norm: Option<Norm<D>>,
 }
 
@@ -49,7 +48,6 @@ impl<D: Device> Stack<D> {
         Ok(Self {
             positions: blocks.positions.map(table).transpose()?,
             layers: (0..blocks.layers.len()).map(|index| Layer::load(load, index)).collect::<Result<_>>()?,
-            final_norm: load.norm(&load.named(names.final_norm), hidden)?,
             x: load.device.tensor(rows, hidden)?,
             wide: load.device.tensor(rows, inner.fold(heads.value_column(heads.kv), usize::max))?,
             mixed: load.device.tensor(rows, hidden.max(heads.query * heads.dim))?,
@@ -61,9 +59,9 @@ impl<D: Device> Stack<D> {
 }
 
 impl<D: Device> Layer<D> {
-    fn load(load: &mut Loader<D>, index: usize) -> Result<Self> {
+    pub fn load(load: &mut Loader<D>, index: usize) -> Result<Self> {
         let Blocks { hidden, heads, biases, ref names, ref layers, .. } = *load.blocks;
-        let (shape, layer) = (layers[index], load.named(&format!("{}.{index}", names.layers)));
+        let (shape, layer) = (layers[index], load.named(&format!("{}.{}", names.layers, load.first_layer + index)));
         let named = |name: &str| format!("{layer}.{name}");
         let (attention, mlp) = (named(names.attention), named(names.mlp));
         let residual = |load: &mut Loader<D>, module: String, inputs, needs_bias, place: usize| -> Result<_> {

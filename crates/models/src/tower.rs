@@ -1,6 +1,8 @@
 //! From a picture's patches to rows that the decoder takes in place of tokens.
 
-use ops::{Activation, BLOCK_TOKENS, Backend, CacheGroups, CacheSpec, Combine, Device, Float, Result, Role, Source};
+use ops::{
+    Activation, BLOCK_TOKENS, Backend, CacheGroups, CacheSpec, Combine, Device, Float, Norm, Result, Role, Source,
+};
 
 use crate::loader::Loader;
 use crate::patches::Work;
@@ -11,6 +13,7 @@ pub struct Tower<D: Device> {
     vision: Vision,
     embedding: D::Linear,
     stack: Stack<D>,
+    final_norm: Norm<D>,
     /// Each with its number of outputs.
     merger: Vec<(D::Linear, usize)>,
     /// One layer's keys and values.
@@ -31,7 +34,7 @@ impl<D: Device> Tower<D> {
         load.is_tower = true;
         let shape = [blocks.hidden, vision.patch_values()];
         let embedding = load.linear(&load.named(blocks.names.embedding), shape, Role::Exact, Combine::Plain)?;
-        let stack = Stack::load(&mut load)?;
+        let (stack, final_norm) = (Stack::load(&mut load)?, load.final_norm()?);
         load.rows = tokens;
         let merger = vision.merger.iter().enumerate().map(|(index, &name)| {
             let (width, combine) = match index + 1 < vision.merger.len() {
@@ -56,6 +59,7 @@ impl<D: Device> Tower<D> {
             vision: vision.clone(),
             embedding,
             stack,
+            final_norm,
             merger,
         })
     }
@@ -88,7 +92,7 @@ impl<B: Backend> Tower<B> {
                 }
             }
             Work::Merge => {
-                backend.fold(&stack.x, &stack.final_norm, vision.token_patches(), &mut self.merged[0]);
+                backend.fold(&stack.x, &self.final_norm, vision.token_patches(), &mut self.merged[0]);
                 for (linear, outputs) in &self.merger {
                     let [from, to] = &mut self.merged;
                     backend.project(from, None, linear, *outputs, to);

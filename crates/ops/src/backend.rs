@@ -36,6 +36,9 @@ pub trait Backend: Device {
     /// Gives `out` these values, row after row.
     fn upload(&mut self, values: &[f32], columns: usize, out: &mut Self::Tensor);
 
+    /// Appends the values of `x`, row after row.
+    fn download(&mut self, x: &Self::Tensor, values: &mut Vec<f32>);
+
     /// `out[i] = scale * table[ids[i]]`, where `table` is a projection that can also serve as a head.
     fn embed(&mut self, table: &Self::Linear, ids: &[u32], scale: f32, out: &mut Self::Tensor);
 

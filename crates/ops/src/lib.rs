@@ -9,6 +9,7 @@ mod picture;
 mod random;
 mod rank;
 mod rope;
+mod rounding;
 mod sampling;
 mod stored;
 mod weight;
@@ -21,6 +22,7 @@ pub use layers::{Activation, Attention, Combine, Experts, Heads, Mlp, Norm, Norm
 pub use picture::{Picture, PictureShape};
 pub use rank::Rank;
 pub use rope::{LengthRule, Rope};
+pub use rounding::{E2M1, Levels, Rounding, Scaling, nearest};
 pub use sampling::{Choice, Draw, Logprob, Logprobs, Penalties, Pick, Picked, Sampling};
-pub use stored::{Role, Source, Stored};
+pub use stored::{Origin, Role, Source, Stored};
 pub use weight::{Common, Form, Weight, WeightSpec, Zero};

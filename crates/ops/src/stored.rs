@@ -1,7 +1,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::{Result, Weight, WeightSpec};
+use crate::{Float, Result, Rounding, Weight, WeightSpec};
 
 type Read = dyn Fn(Range<usize>) -> Result<Weight> + Send + Sync;
 
@@ -12,7 +12,17 @@ pub struct Stored {
     pub spec: WeightSpec,
     /// The format that it came in, for reports.
     pub format: &'static str,
+    pub origin: Origin,
+    /// What its inputs go through before the device's own rounding.
+    pub rounding: Option<Arc<Rounding>>,
     read: Arc<Read>,
+}
+
+/// Which rows of which module or vector a weight is. A model names its weights as it finds them.
+#[derive(Clone, Debug, Default)]
+pub struct Origin {
+    pub name: Arc<str>,
+    pub first_row: usize,
 }
 
 impl Stored {
@@ -23,7 +33,22 @@ impl Stored {
         read: impl Fn(Range<usize>, WeightSpec) -> Result<Weight> + Send + Sync + 'static,
     ) -> Self {
         let read = move |rows: Range<usize>| read(rows.clone(), WeightSpec { outputs: rows.len(), ..spec });
-        Self { spec, format, read: Arc::new(read) }
+        Self { spec, format, origin: Origin::default(), rounding: None, read: Arc::new(read) }
+    }
+
+    /// A dense weight that keeps the values that `read` gives for a range of rows as `float`.
+    pub fn dense(
+        [outputs, inputs]: [usize; 2],
+        float: Float,
+        read: impl Fn(Range<usize>) -> Result<Vec<f32>> + Send + Sync + 'static,
+    ) -> Self {
+        Self::new(float.name(), WeightSpec::dense(outputs, inputs, float), move |rows, spec| {
+            Ok(Weight::new(spec, float.encode_all(&read(rows)?), Vec::new()))
+        })
+    }
+
+    pub fn named(self, name: &str) -> Self {
+        Self { origin: Origin { name: name.into(), first_row: 0 }, ..self }
     }
 
     pub fn read(&self, rows: Range<usize>) -> Result<Weight> {
@@ -40,7 +65,11 @@ impl Stored {
     pub fn rows(&self, rows: Range<usize>) -> Self {
         let whole = self.clone();
         let spec = WeightSpec { outputs: rows.len(), ..self.spec };
-        Self::new(self.format, spec, move |part, _| whole.read(rows.start + part.start..rows.start + part.end))
+        Self {
+            origin: Origin { first_row: self.origin.first_row + rows.start, ..self.origin.clone() },
+            rounding: self.rounding.clone(),
+            ..Self::new(self.format, spec, move |part, _| whole.read(rows.start + part.start..rows.start + part.end))
+        }
     }
 }
 

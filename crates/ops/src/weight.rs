@@ -1,3 +1,4 @@
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::Float;
@@ -156,6 +157,23 @@ impl Weight {
     pub fn row_codes(&self, row: usize) -> &[u8] {
         let bytes = self.spec.inputs * self.spec.form.bits().div_ceil(8);
         &self.codes[row * bytes..][..bytes]
+    }
+
+    /// A copy of some of its rows.
+    pub fn rows(&self, rows: Range<usize>) -> Self {
+        fn cut<T: Copy>(all: &[T], outputs: usize, rows: &Range<usize>) -> Vec<T> {
+            all[all.len() / outputs * rows.start..all.len() / outputs * rows.end].to_vec()
+        }
+        let outputs = self.spec.outputs;
+        Self {
+            spec: WeightSpec { outputs: rows.len(), ..self.spec },
+            codes: cut(&self.codes, outputs, &rows),
+            scales: cut(&self.scales, outputs, &rows),
+            zeros: cut(&self.zeros, outputs, &rows),
+            offsets: cut(&self.offsets, outputs, &rows),
+            lead: self.spec.lead_after(self.lead, rows.start),
+            common: self.common.clone(),
+        }
     }
 
     /// Writes the numbers that multiply each input in one row. This defines what every form means.

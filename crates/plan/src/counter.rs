@@ -46,6 +46,11 @@ impl Counts {
         };
         Ok(Self { step, ranks: Rank::all(ranks).map(count).collect::<Result<_>>()? })
     }
+
+    /// What the first rank's packed weights take.
+    pub fn packed_bytes(&self) -> u64 {
+        self.ranks[0].weights.iter().sum()
+    }
 }
 
 impl Count {

@@ -8,8 +8,6 @@ use crate::{Tokenizer, jinja};
 
 /// Text that no template or user writes, to find a place in the rendered prompt.
 const MARK: &str = "TOKENMILL7MARK4E1F";
-const SPECIAL_TOKENS: &[&str] =
-    &["bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token"];
 
 /// A conversation to render.
 #[derive(Clone, Debug, Default)]
@@ -25,6 +23,7 @@ pub struct Chat {
 
 pub struct ChatTemplate {
     environment: Environment<'static>,
+    source: String,
     special_tokens: Map<String, Value>,
     /// The forms of content that the template understands.
     takes_strings: bool,
@@ -66,10 +65,15 @@ impl ChatTemplate {
         };
         let mut environment = jinja::environment().map_err(broken)?;
         environment.add_template_owned("chat", jinja::prepare(source)).map_err(broken)?;
-        let special_tokens =
-            SPECIAL_TOKENS.iter().filter_map(|&role| Some((role.into(), tokenizer.special(role)?.into()))).collect();
-        let mut template =
-            Self { environment, special_tokens, takes_strings: true, takes_parts: false, knows_developer: false };
+        let special_tokens = tokenizer.special_tokens();
+        let mut template = Self {
+            environment,
+            source: source.into(),
+            special_tokens,
+            takes_strings: true,
+            takes_parts: false,
+            knows_developer: false,
+        };
         let shows = |first: Option<Value>, content: Value| {
             let rendered = template.run(
                 first.into_iter().chain([json!({"role": "user", "content": content})]).collect(),
@@ -86,6 +90,10 @@ impl ChatTemplate {
             names_developer && shows(Some(json!({"role": "developer", "content": MARK})), "a".into()),
         );
         Ok(template)
+    }
+
+    pub fn source(&self) -> &str {
+        &self.source
     }
 
     pub fn render(&self, chat: &Chat) -> Result<String> {

@@ -1,8 +1,12 @@
 use checkpoint::{Config, Folder};
 use ops::{Result, bail, error};
+use serde_json::{Map, Value};
 use tokenizers::{Decoder, DecoderWrapper, Model};
 
 use crate::as_transformers;
+
+const SPECIAL_TOKENS: [&str; 7] =
+    ["bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token"];
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
@@ -81,13 +85,31 @@ impl Tokenizer {
     }
 
     /// The text of a token that the config names, such as `eos_token`.
-    pub(crate) fn special(&self, role: &str) -> Option<&str> {
+    fn special(&self, role: &str) -> Option<&str> {
         let token = self.config.raw(role)?;
         token.as_str().or_else(|| token["content"].as_str())
     }
 
+    /// The text of each, by its role.
+    pub fn special_tokens(&self) -> Map<String, Value> {
+        SPECIAL_TOKENS.iter().filter_map(|&role| Some((role.into(), self.special(role)?.into()))).collect()
+    }
+
+    /// What `tokenizer_config.json` says, with special tokens as plain text and without paths.
+    pub fn settings(&self) -> Map<String, Value> {
+        let mut settings = self.config.entries().clone();
+        settings.retain(|key, _| !key.ends_with("_file") && key != "name_or_path");
+        settings.extend(self.special_tokens());
+        settings
+    }
+
     pub fn end_of_sequence(&self) -> Option<u32> {
         self.inner.token_to_id(self.special("eos_token")?)
+    }
+
+    /// The token that a text is scored after: BOS, or EOS where there is none.
+    pub fn opening(&self) -> Option<u32> {
+        self.special("bos_token").and_then(|token| self.inner.token_to_id(token)).or(self.end_of_sequence())
     }
 
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {

@@ -9,7 +9,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::commands::{bench, cache, chat, complete, inspect, serve};
+use crate::commands::{bench, cache, chat, complete, inspect, lab, serve};
 
 /// An LLM inference and serving engine that takes vLLM's flags and speaks its protocol.
 #[derive(Parser)]
@@ -31,6 +31,12 @@ enum Command {
     Complete(complete::Complete),
     /// Talk to a model in the terminal
     Chat(chat::Chat),
+    /// Write a quantized copy of a model
+    Quantize(lab::Quantize),
+    /// Score a model on WikiText and WinoGrande
+    Eval(lab::Eval),
+    /// Quantize a model in several ways, and tabulate the size, quality and speed of each
+    Compare(lab::Compare),
     /// Measure speed
     #[command(subcommand)]
     Bench(bench::Bench),
@@ -62,6 +68,9 @@ fn run() -> Outcome {
         Command::Serve(command) => command.run(),
         Command::Complete(command) => command.run(),
         Command::Chat(command) => command.run(),
+        Command::Quantize(command) => command.run(),
+        Command::Eval(command) => command.run(),
+        Command::Compare(command) => command.run(),
         Command::Bench(command) => command.run(),
         Command::Plan(command) => command.run(),
         Command::Check(command) => command.run(),

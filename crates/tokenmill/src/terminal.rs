@@ -3,6 +3,7 @@
 use std::fmt;
 use std::io::{IsTerminal, Write};
 use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use engine::Bytes;
 use indicatif::{ProgressBar, ProgressStyle};
@@ -71,5 +72,29 @@ pub fn show_download(file: &str, done: u64, len: u64) {
     if done >= len {
         bar.finish();
         *current = None;
+    }
+}
+
+/// Shows a step of a long job as a bar or, where there is no terminal, as a line now and then.
+pub fn show_progress(step: &str, done: usize, all: usize) {
+    const PAUSE: Duration = Duration::from_secs(20);
+    static CURRENT: Mutex<Option<(ProgressBar, Instant)>> = Mutex::new(None);
+    let mut current = CURRENT.lock().unwrap_or_else(PoisonError::into_inner);
+    let step = step.escape_debug().to_string();
+    current.take_if(|(bar, _)| bar.message() != step);
+    let (bar, logged) = current.get_or_insert_with(|| {
+        let style = ProgressStyle::with_template("{msg} {wide_bar} {percent}% {eta}");
+        let bar = ProgressBar::new(all as u64).with_style(style.unwrap_or(ProgressStyle::default_bar()));
+        if bar.is_hidden() {
+            tracing::info!("{step}");
+        }
+        (bar.with_message(step.clone()), Instant::now())
+    });
+    bar.set_position(done as u64);
+    if done >= all {
+        *current = None;
+    } else if bar.is_hidden() && logged.elapsed() > PAUSE {
+        *logged = Instant::now();
+        tracing::info!("{step}: {}%", 100 * done / all);
     }
 }

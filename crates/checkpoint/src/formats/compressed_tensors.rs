@@ -1,6 +1,6 @@
 //! compressed-tensors, as llm-compressor writes it: plain int8, packed integers and NVFP4.
 
-use ops::{Float, Form, Result, Stored, bail};
+use ops::{E2M1, Float, Form, Result, Stored, bail};
 
 use super::quantized::{Grid, Quantized, Rows, Scales, gather, packed_rows, plain_integers, shifted, words};
 use super::{Format, Module, Scheme, declared_group};
@@ -10,9 +10,8 @@ use crate::tensor::{Dtype, Tensor};
 
 pub const FORMAT: Format = Format { methods: &["compressed-tensors", "compressed_tensors"], read, declared };
 
-const E2M1: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
-
-fn declared(config: &Config, module: &str) -> Result<Scheme> {
+/// The entry of `config_groups` that covers a module.
+pub fn config_group(config: &Config, module: &str) -> Result<Option<Config>> {
     let groups = config.section("config_groups")?.unwrap_or_default();
     let mut chosen = None;
     for name in groups.entries().keys() {
@@ -20,10 +19,14 @@ fn declared(config: &Config, module: &str) -> Result<Scheme> {
         let targets: Vec<String> = group.one_or_many("targets")?;
         // A module's own name outranks its class.
         if matches_module(&targets, module) || chosen.is_none() && targets.iter().any(|target| target == "Linear") {
-            chosen = group.section("weights")?;
+            chosen = Some(group);
         }
     }
-    let Some(weights) = chosen else {
+    Ok(chosen)
+}
+
+fn declared(config: &Config, module: &str) -> Result<Scheme> {
+    let Some(weights) = config_group(config, module)?.unwrap_or_default().section("weights")? else {
         return Ok(Scheme::new(Form::Dense(Float::Bf16), None, Float::F32));
     };
     let block = weights.get::<Vec<usize>>("block_structure").ok().flatten().and_then(|sizes| sizes.last().copied());

@@ -12,6 +12,7 @@ mod torch_cpu_int4;
 mod torchao;
 
 pub use bitsandbytes::NF4;
+pub use compressed_tensors::config_group;
 pub use module::{Module, misshapen};
 use ops::{Float, Form, Result, Stored};
 

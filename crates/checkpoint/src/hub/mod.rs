@@ -1,5 +1,6 @@
 //! The Hugging Face Hub, and the cache that its other clients share.
 
+mod dataset;
 mod download;
 
 use std::collections::BTreeSet;
@@ -14,6 +15,7 @@ use ureq::http::Response;
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
+pub use self::dataset::dataset_files;
 use crate::Config;
 
 /// Told a file's name, the bytes so far and its size.
@@ -77,6 +79,18 @@ fn escape(text: &str, keep: &[u8]) -> String {
         .collect()
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Model,
+    Dataset,
+}
+
+impl Kind {
+    fn plural(self) -> &'static str {
+        if self == Self::Model { "models" } else { "datasets" }
+    }
+}
+
 pub enum Found {
     Cached(PathBuf),
     Online(Arc<Repo>, BTreeSet<String>),
@@ -84,6 +98,7 @@ pub enum Found {
 
 /// One commit of one repository.
 pub struct Repo {
+    kind: Kind,
     name: String,
     commit: String,
     root: PathBuf,
@@ -97,12 +112,12 @@ pub struct Description {
 }
 
 /// Asks the Hub what the revision holds, and falls back on the cache when it cannot say.
-pub fn find(name: &str, settings: &HubSettings) -> Result<Found> {
+pub fn find(kind: Kind, name: &str, settings: &HubSettings) -> Result<Found> {
     let revision = &settings.revision;
     if !is_relative(revision) {
         bail!("bad-flag", "--revision {revision:?} is not a branch, tag or commit");
     }
-    let root = settings.cache.join(format!("models--{}", name.replace('/', "--")));
+    let root = settings.cache.join(format!("{}--{}", kind.plural(), name.replace('/', "--")));
     let commit =
         std::fs::read_to_string(root.join("refs").join(revision)).unwrap_or(revision.clone()).trim().to_owned();
     let cached = Some(root.join("snapshots").join(&commit)).filter(|snapshot| is_hash(&commit) && snapshot.is_dir());
@@ -112,7 +127,7 @@ pub fn find(name: &str, settings: &HubSettings) -> Result<Found> {
             error!("hub-offline", "{name} ({revision}) is not a folder here or in {cache}, and HF_HUB_OFFLINE is set; unset it to download")
         });
     }
-    let mut repo = Repo { name: name.into(), commit, root, settings: settings.clone(), agent: agent() };
+    let mut repo = Repo { kind, name: name.into(), commit, root, settings: settings.clone(), agent: agent() };
     match (repo.list(Duration::from_secs(if cached.is_some() { 3 } else { 60 })), cached) {
         (Ok(names), _) => Ok(Found::Online(Arc::new(repo), names)),
         (Err(error), Some(snapshot)) => {
@@ -143,7 +158,8 @@ impl Repo {
     }
 
     fn url(&self, file: &str) -> String {
-        format!("{}/{}/resolve/{}/{}", self.settings.endpoint, self.name, self.commit, escape(file, b"/"))
+        let prefix = if self.kind == Kind::Dataset { "datasets/" } else { "" };
+        format!("{}/{prefix}{}/resolve/{}/{}", self.settings.endpoint, self.name, self.commit, escape(file, b"/"))
     }
 
     fn signed<B>(&self, request: ureq::RequestBuilder<B>) -> ureq::RequestBuilder<B> {
@@ -196,8 +212,9 @@ impl Repo {
 
     fn list(&mut self, timeout: Duration) -> Result<BTreeSet<String>> {
         let url = format!(
-            "{}/api/models/{}/revision/{}",
+            "{}/api/{}/{}/revision/{}",
             self.settings.endpoint,
+            self.kind.plural(),
             self.name,
             escape(&self.settings.revision, b"")
         );

@@ -14,9 +14,9 @@ use crate::bench::percentile;
 /// Requests that are sent at once, each with random tokens.
 #[derive(Clone, Copy, Debug)]
 pub struct Heat {
-    requests: usize,
-    input_len: usize,
-    output_len: usize,
+    pub(crate) requests: usize,
+    pub(crate) input_len: usize,
+    pub(crate) output_len: usize,
 }
 
 pub struct Race {

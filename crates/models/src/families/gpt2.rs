@@ -3,6 +3,7 @@ use ops::{Heads, NormKind, Result};
 use serde_json::json;
 
 use super::{activation, count};
+use crate::architecture::Span;
 use crate::blocks::{Blocks, LayerShape, Names, Up};
 use crate::{Architecture, Context};
 
@@ -64,5 +65,6 @@ pub fn read(config: &Config) -> Result<Architecture> {
         tied_head: config.or("tie_word_embeddings", true)?,
         blocks,
         vision: None,
+        span: Span::WHOLE,
     })
 }

@@ -3,8 +3,9 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::{Request, State};
 use axum::response::IntoResponse;
-use serde_json::json;
+use serde_json::{Value, json};
 
+use crate::error::ApiError;
 use crate::messages::Conversation;
 use crate::{App, body};
 
@@ -31,4 +32,11 @@ pub async fn detokenize(State(app): State<Arc<App>>, request: Request) -> impl I
         Ok(Json(json!({"prompt": app.engine.tokenizer("tokens")?.decode(&tokens)})))
     })
     .await
+}
+
+pub async fn info(State(app): State<Arc<App>>) -> Result<Json<Value>, ApiError> {
+    let mut info = app.engine.tokenizer("/tokenizer_info")?.settings();
+    info.entry("tokenizer_class").or_insert("PreTrainedTokenizerFast".into());
+    info.insert("chat_template".into(), app.engine.chat_template().into());
+    Ok(Json(info.into()))
 }

@@ -3,4 +3,5 @@ pub mod cache;
 pub mod chat;
 pub mod complete;
 pub mod inspect;
+pub mod lab;
 pub mod serve;

@@ -1,15 +1,14 @@
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use clap::Args;
 use clap::builder::PossibleValuesParser;
 use engine::{Config, Error, Float, GenerationConfig, Options, Result, Speculation};
 use serde_json::json;
 
+use super::hub::HubFlags;
 use super::images::ImageFlags;
 use super::memory::MemoryFlags;
 use super::values::{count, object, template};
-use crate::terminal;
 
 /// The flags of every command that runs a model.
 #[derive(Args)]
@@ -39,15 +38,8 @@ struct ModelFlags {
     /// The model that `--config` names, which the command line may replace.
     #[arg(long, hide = true)]
     configured_model: Option<String>,
-    /// A branch, tag or commit on the Hub
-    #[arg(long)]
-    revision: Option<String>,
-    /// The Hub cache, in place of the standard one
-    #[arg(long, value_name = "DIR")]
-    download_dir: Option<PathBuf>,
-    /// A Hub token, in place of HF_TOKEN or the saved one
-    #[arg(long, value_name = "TOKEN", num_args = 0..=1)]
-    hf_token: Option<String>,
+    #[command(flatten)]
+    hub: HubFlags,
     /// A folder or Hub name to take the tokenizer from
     #[arg(long, value_name = "MODEL")]
     tokenizer: Option<String>,
@@ -155,9 +147,6 @@ impl ModelFlags {
                 )
             })?,
         };
-        if self.revision.is_some() && std::path::Path::new(&model).is_dir() {
-            tracing::info!("notice: --revision has no effect: the model is a folder");
-        }
         if !matches!(self.load_format.as_str(), "auto" | "dummy") {
             tracing::info!(
                 "notice: --load-format {} has no effect: the format is read from the files",
@@ -167,7 +156,7 @@ impl ModelFlags {
         let mut hf_overrides = self.hf_overrides.unwrap_or_default();
         self.rope_scaling.into_iter().for_each(|scaling| hf_overrides.set("rope_scaling", json!(scaling.entries())));
         self.rope_theta.into_iter().for_each(|theta| hf_overrides.set("rope_theta", json!(theta)));
-        let mut options = Options {
+        Ok(Options {
             tokenizer: self.tokenizer,
             tokenizer_revision: self.tokenizer_revision,
             skip_tokenizer_init: self.skip_tokenizer_init,
@@ -188,12 +177,7 @@ impl ModelFlags {
                 _ => None,
             },
             quantization: self.quantization.filter(|method| !method.eq_ignore_ascii_case("none")),
-            ..Options::new(model)
-        };
-        options.hub.revision = self.revision.unwrap_or(options.hub.revision);
-        options.hub.cache = self.download_dir.unwrap_or(options.hub.cache);
-        options.hub.token = self.hf_token.or(options.hub.token);
-        options.hub.progress = Some(Arc::new(terminal::show_download));
-        Ok(options)
+            ..self.hub.options(model)
+        })
     }
 }

@@ -3,7 +3,9 @@
 mod attachments;
 mod compat;
 mod engine;
+mod hub;
 mod images;
+mod lab;
 mod memory;
 mod sampling;
 mod spelling;
@@ -14,6 +16,7 @@ pub use attachments::{Attachments, user_message};
 use clap::{Command, Parser};
 pub use compat::document;
 pub use engine::EngineFlags;
+pub use lab::{SourceFlags, TaskFlags, TuningFlags};
 pub use memory::weight_cache;
 pub use sampling::SamplingFlags;
 

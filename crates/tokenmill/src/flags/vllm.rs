@@ -73,9 +73,10 @@ pub const FLAGS: &[Group] = &[
     no_effect(
         "the server has no such setting, and its answers are the same",
         "disable-fastapi-docs! enable-offline-docs! h11-max-incomplete-event-size h11-max-header-count sse-keep-alive-interval
-        fingerprint-mode fingerprint-value enable-tokenizer-info-endpoint! cohere-is-reasoning-model! cohere-format
+        fingerprint-mode fingerprint-value cohere-is-reasoning-model! cohere-format
         anthropic-disabled-thinking-effort",
     ),
+    no_effect("/tokenizer_info is always there", "enable-tokenizer-info-endpoint!"),
     no_effect("usage always has prompt_tokens_details", "enable-prompt-tokens-details!"),
     no_effect(
         "images are read on the request's own thread, and the tower runs on the same kernels and ranks as the model",

@@ -1,0 +1,155 @@
+//! Writes a quantized model as a compressed-tensors folder.
+
+mod scheme;
+mod shards;
+
+use std::borrow::Cow;
+use std::collections::BTreeSet;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use ops::{Error, Float, Result, Weight, bail, error};
+pub use scheme::Scheme;
+use serde_json::{Value, json};
+
+use crate::checkpoint::LEFTOVERS;
+use crate::file::File;
+use crate::tensor::{Dtype, Tensor};
+use crate::{Checkpoint, Config, Folder};
+
+/// What a model needs beside its config and weights, by the end of the files' names.
+const COMPANIONS: &[&str] = &[
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "generation_config.json",
+    "processor_config.json",
+    "chat_template.json",
+    ".jinja",
+    "LICENSE",
+    "LICENSE.txt",
+    "LICENSE.md",
+    "NOTICE",
+];
+
+/// A folder that is being written. New tensors wait in a spool file, since a shard's header comes before them.
+pub struct Export {
+    folder: PathBuf,
+    scheme: Scheme,
+    spool: std::fs::File,
+    spooled: Vec<Spooled>,
+}
+
+struct Spooled {
+    name: String,
+    dtype: Dtype,
+    shape: Vec<usize>,
+    len: u64,
+}
+
+fn unwritable(path: &Path, cause: impl std::fmt::Display) -> Error {
+    error!(
+        "unwritable-output",
+        "cannot write {} ({cause}); free some space, or choose another --output",
+        path.display()
+    )
+}
+
+impl Export {
+    const SPOOL: &str = "tensors.spool";
+
+    /// `folder` must be empty.
+    pub fn new(folder: &Path, scheme: Scheme) -> Result<Self> {
+        let spool = std::fs::File::create(folder.join(Self::SPOOL)).map_err(|cause| unwritable(folder, cause))?;
+        Ok(Self { folder: folder.into(), scheme, spool, spooled: Vec::new() })
+    }
+
+    fn add(&mut self, name: String, dtype: Dtype, shape: &[usize], bytes: Cow<[u8]>) -> Result<()> {
+        self.spooled.push(Spooled { name, dtype, shape: shape.into(), len: bytes.len() as u64 });
+        self.spool.write_all(&bytes).map_err(|cause| unwritable(&self.folder, cause))
+    }
+
+    pub fn add_floats(&mut self, name: &str, float: Float, shape: &[usize], values: &[f32]) -> Result<()> {
+        self.add(name.into(), Dtype::Float(float), shape, float.encode_all(values).into())
+    }
+
+    /// `weight` must have the scheme's form.
+    pub fn add_quantized(&mut self, module: &str, weight: &Weight) -> Result<()> {
+        let tensors = self.scheme.tensors(weight);
+        tensors
+            .into_iter()
+            .try_for_each(|(suffix, dtype, shape, bytes)| self.add(format!("{module}.{suffix}"), dtype, &shape, bytes))
+    }
+
+    /// Adds the tensors of `source` that are not in the `replaced` modules and vectors, and the folder's other files.
+    pub fn finish(
+        self,
+        (folder, config, source): (&Folder, &Config, &Checkpoint),
+        replaced: &BTreeSet<String>,
+    ) -> Result<()> {
+        let spool_path = self.folder.join(Self::SPOOL);
+        let (spool, mut offset, mut tensors) = (Arc::new(File::local(Self::SPOOL, &spool_path)?), 0, Vec::new());
+        for Spooled { name, dtype, shape, len } in self.spooled {
+            tensors.push(Tensor::new(name, dtype, shape, spool.clone(), offset));
+            offset += len;
+        }
+        for (name, tensor) in source.tensors() {
+            let is_replaced =
+                replaced.contains(name.strip_suffix(".weight").unwrap_or(name)) || replaced.contains(name);
+            if is_replaced || LEFTOVERS.iter().any(|end| name.ends_with(end)) {
+                continue;
+            }
+            if let Dtype::Other(kind) = tensor.dtype {
+                bail!("bad-tensor", "{tensor} holds {kind}, which cannot be copied; save the model in 16 bits first");
+            }
+            let mut copy = tensor.clone();
+            copy.name.clone_from(name);
+            tensors.push(copy);
+        }
+        let permissions = self.spool.metadata().map_err(|cause| unwritable(&spool_path, cause))?.permissions();
+        shards::write(&self.folder, &tensors, &permissions)?;
+        std::fs::remove_file(&spool_path).map_err(|cause| unwritable(&spool_path, cause))?;
+
+        let mut config = config.entries().clone();
+        config.shift_remove("compression_config");
+        config.insert("quantization_config".into(), self.scheme.config(&ignore_patterns(&tensors)));
+        write(&self.folder.join("config.json"), format!("{:#}\n", json!(config)).as_bytes())?;
+        let is_companion = |name: &&str| !name.contains('/') && COMPANIONS.iter().any(|end| name.ends_with(end));
+        for name in folder.names().filter(is_companion) {
+            let file = folder.file(name)?;
+            file.fetch()?;
+            write(&self.folder.join(name), &file.read(0, file.len as usize)?)?;
+        }
+        Ok(())
+    }
+}
+
+fn write(path: &Path, bytes: &[u8]) -> Result<()> {
+    std::fs::write(path, bytes).map_err(|cause| unwritable(path, cause))
+}
+
+/// Patterns for the plain matrices, under any prefix, since libraries rename the outer parts of a model.
+fn ignore_patterns(tensors: &[Tensor]) -> Value {
+    let pattern = |module: &str, in_any_layer: bool| {
+        let parts = module.trim_start_matches("model.").split('.');
+        let parts: Vec<_> =
+            parts.map(|part| if in_any_layer && part.parse::<u32>().is_ok() { r"\d+" } else { part }).collect();
+        format!("re:.*{}$", parts.join(r"\."))
+    };
+    let quantized: BTreeSet<&str> =
+        tensors.iter().filter_map(|tensor| tensor.name.strip_suffix(".weight_scale")).collect();
+    let taken: BTreeSet<String> = quantized.iter().map(|module| pattern(module, true)).collect();
+    let matrices = tensors
+        .iter()
+        .filter(|tensor| tensor.shape.len() == 2)
+        .filter_map(|tensor| tensor.name.strip_suffix(".weight"));
+    let plain = matrices.filter(|module| !quantized.contains(module) && *module != "lm_head");
+    let patterns: BTreeSet<String> =
+        plain.map(|module| pattern(module, !taken.contains(&pattern(module, true)))).collect();
+    ["lm_head".into()].into_iter().chain(patterns).collect()
+}

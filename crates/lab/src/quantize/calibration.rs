@@ -1,0 +1,126 @@
+//! The tokens that calibration runs on.
+
+use std::path::{Path, PathBuf};
+
+use engine::layerwise::Layerwise;
+use engine::{Engine, GenerationConfig, Options, Params};
+use ops::{Result, bail, error};
+use serde_json::Value;
+
+use crate::Progress;
+use crate::data::{self, Data, Record};
+
+/// With fewer tokens, statistics say more about the text than about the model.
+const FEW_TOKENS: usize = 4096;
+/// Text is read for each sample as if every token took this many bytes.
+const TOKEN_BYTES: usize = 8;
+
+#[derive(Clone, Debug)]
+pub struct Calibration {
+    /// Without one, the model writes its own text.
+    pub file: Option<PathBuf>,
+    pub samples: usize,
+    /// Tokens in each sample, if the context allows.
+    pub length: usize,
+}
+
+impl Calibration {
+    pub const SAMPLES: usize = 64;
+    pub const LENGTH: usize = 512;
+
+    /// The file's text, if there is a file.
+    pub(crate) fn text(&self) -> Result<Option<String>> {
+        let Some(path) = &self.file else {
+            return Ok(None);
+        };
+        let text = match data::read(path)? {
+            Data::Text(text) => text,
+            Data::Records(records) => {
+                records.iter().map(|record| record_text(record, path)).collect::<Result<Vec<_>>>()?.join("\n\n")
+            }
+        };
+        if text.trim().is_empty() {
+            bail!(
+                "bad-data",
+                "{} has no text; give --calibration some pages of what the model will read",
+                path.display()
+            );
+        }
+        Ok(Some(text))
+    }
+
+    pub(crate) fn sequences(&self, model: &Layerwise, progress: Progress) -> Result<Vec<Vec<u32>>> {
+        let length = self.length.min(model.max_model_len());
+        let Some(text) = self.text()? else {
+            return self.written_by(model, length, progress);
+        };
+        let sequences = self.spread_over(&text, model, length)?;
+        let tokens: usize = sequences.iter().map(Vec::len).sum();
+        if tokens < FEW_TOKENS.min(self.samples * length / 2) {
+            tracing::warn!(
+                "the calibration text has only {tokens} tokens; {} would give a better model",
+                self.samples * length
+            );
+        }
+        Ok(sequences)
+    }
+
+    /// Samples from all parts of the text. Only what they need is tokenized, so a large file costs little.
+    fn spread_over(&self, text: &str, model: &Layerwise, length: usize) -> Result<Vec<Vec<u32>>> {
+        if text.len() <= self.samples * length * TOKEN_BYTES {
+            let opening = model.encode("", true)?;
+            let tokens = model.encode(text, false)?;
+            let windows: Vec<_> = tokens.chunks(length.saturating_sub(opening.len()).max(1)).collect();
+            let count = self.samples.min(windows.len());
+            return Ok((0..count)
+                .map(|at| opening.iter().chain(windows[at * windows.len() / count]).copied().take(length).collect())
+                .collect());
+        }
+        let boundary = |at: usize| (at..text.len()).find(|&at| text.is_char_boundary(at)).unwrap_or(text.len());
+        let sample = |at: usize| {
+            let start = at * text.len() / self.samples;
+            let mut tokens = model.encode(&text[boundary(start)..boundary(start + length * TOKEN_BYTES)], true)?;
+            tokens.truncate(length);
+            Ok(tokens)
+        };
+        (0..self.samples).map(sample).collect()
+    }
+
+    /// The model goes on from one random token for each sample, always in the same way.
+    fn written_by(&self, model: &Layerwise, length: usize, progress: Progress) -> Result<Vec<Vec<u32>>> {
+        let engine = Engine::start(Options {
+            quantization: Some("int8".into()),
+            generation_config: GenerationConfig::Neutral,
+            max_model_len: Some(length.max(3)),
+            enable_prefix_caching: false,
+            ..model.options().clone()
+        })?;
+        let (mut random, opening) = (fastrand::Rng::with_seed(0), model.encode("", true)?);
+        let (tokens, mut sequences, mut requests) =
+            (model.tokenizer().id_limit().min(engine.vocabulary()), Vec::new(), Vec::new());
+        for seed in 0..self.samples as u64 {
+            // Low ids are the common tokens.
+            let prompt = [&opening[..opening.len().min(1)], &[random.u32(..tokens.min(8192) as u32)]].concat();
+            let params = Params { seed: Some(seed), ignore_eos: true, stream: true, ..Params::default() };
+            requests.extend(
+                engine.requests(vec![prompt.clone()], &params).map_err(|invalid| error!("bad-flag", "{invalid}"))?,
+            );
+            sequences.push(prompt);
+        }
+        let (mut done, all) = (sequences.iter().map(Vec::len).sum(), self.samples * engine.max_model_len());
+        engine.run(requests, |output| {
+            done += output.tokens.len();
+            sequences[output.index].extend(output.tokens);
+            progress("writing calibration text", done, all);
+        })?;
+        Ok(sequences)
+    }
+}
+
+fn record_text(record: &Record, path: &Path) -> Result<String> {
+    let own = ["text", "page", "content", "prompt"].into_iter().find_map(|key| record.text(key)).map(String::from);
+    let turns = record.fields.get("messages").and_then(Value::as_array);
+    let said =
+        turns.map(|turns| turns.iter().filter_map(|turn| turn["content"].as_str()).collect::<Vec<_>>().join("\n"));
+    own.or(said).ok_or_else(|| record.refusal(path, "text, page, content, prompt or messages"))
+}

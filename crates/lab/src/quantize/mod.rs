@@ -1,0 +1,199 @@
+//! From a plain checkpoint to a quantized one, a layer at a time.
+
+mod calibration;
+mod gptq;
+mod grid;
+mod layer;
+mod observe;
+mod recipe;
+mod smoothing;
+mod staging;
+mod verify;
+
+use std::collections::{BTreeSet, HashMap};
+use std::fmt;
+use std::path::PathBuf;
+use std::time::Instant;
+
+pub use calibration::Calibration;
+use checkpoint::{Export, Scheme};
+use engine::Options;
+use engine::layerwise::{Activations, Layerwise, States, Storage};
+use layer::Layer;
+use ops::{Result, Source, bail, error};
+use recipe::Method;
+pub use recipe::Recipe;
+use serde_json::{Value, json};
+use staging::Staging;
+
+use crate::Progress;
+
+/// The settings that only some recipes read.
+#[derive(Clone, Debug)]
+pub struct Tuning {
+    pub calibration: Calibration,
+    pub alpha: f32,
+    /// By default 128, or the largest power of two that divides every projection's inputs.
+    pub group_size: Option<usize>,
+}
+
+pub struct Quantize {
+    pub model: Options,
+    pub recipe: Recipe,
+    pub tuning: Tuning,
+    pub output: PathBuf,
+    pub force: bool,
+}
+
+pub struct QuantizeReport {
+    recipe: Recipe,
+    output: PathBuf,
+    before: Storage,
+    after: Storage,
+    calibration_tokens: usize,
+    seconds: f64,
+}
+
+impl Tuning {
+    pub const ALPHA: f32 = 0.5;
+}
+
+impl Quantize {
+    pub fn run(&self, progress: Progress) -> Result<QuantizeReport> {
+        self.run_on(&Layerwise::open(&self.model, Activations::Served)?, &mut None, progress)
+    }
+
+    /// `sequences` keeps the calibration's tokens for the next recipe.
+    pub(crate) fn run_on(
+        &self,
+        model: &Layerwise,
+        sequences: &mut Option<Vec<Vec<u32>>>,
+        progress: Progress,
+    ) -> Result<QuantizeReport> {
+        let (began, before, layers) = (Instant::now(), model.storage()?, model.architecture().layer_count());
+        let scheme = self.scheme(model, &before)?;
+        let staging = Staging::new(&self.output, self.force, &self.model.model)?;
+        if self.recipe.is_calibrated() && sequences.is_none() {
+            *sequences = Some(self.tuning.calibration.sequences(model, progress)?);
+        }
+        model.fetch()?;
+        let sequences: Vec<&[u32]> =
+            sequences.iter().flatten().filter(|_| self.recipe.is_calibrated()).map(Vec::as_slice).collect();
+        let mut states = self.recipe.is_calibrated().then(|| model.embed(&sequences)).transpose()?;
+        let (mut export, mut replaced, mut fingerprints) =
+            (Export::new(&staging.folder(), scheme)?, BTreeSet::new(), Vec::new());
+        let threads = rayon::ThreadPoolBuilder::new().num_threads(model.threads()).build();
+        let threads = threads.map_err(|cause| error!("out-of-threads", "cannot start threads: {cause}"))?;
+        for index in 0..layers {
+            progress("quantizing", index, layers);
+            let layer = model.with_source(|source| {
+                threads.install(|| self.layer(model, (index, source), scheme, states.as_mut()))
+            })?;
+            layer.export(&mut export)?;
+            fingerprints.push(verify::fingerprint(model, index, &layer)?);
+            replaced.extend(model.layer_names(index));
+        }
+        progress("quantizing", layers, layers);
+        drop(states);
+        export.finish(model.files()?, &replaced)?;
+        let written = Options { model: staging.folder().display().to_string(), ..self.model.clone() };
+        let after = verify::verify(&written, &fingerprints, &|done| progress("reading back", done, layers))?;
+        staging.publish()?;
+        Ok(QuantizeReport {
+            recipe: self.recipe,
+            output: self.output.clone(),
+            before,
+            after,
+            calibration_tokens: sequences.iter().map(|tokens| tokens.len()).sum(),
+            seconds: began.elapsed().as_secs_f64(),
+        })
+    }
+
+    /// Refuses a model that the recipe cannot be applied to.
+    fn scheme(&self, model: &Layerwise, storage: &Storage) -> Result<Scheme> {
+        let (name, architecture) = (&self.model.model, model.architecture());
+        if storage.quantized > 0 {
+            bail!(
+                "already-quantized",
+                "{name} is already quantized ({}); give the model that it was made from",
+                storage.format
+            );
+        }
+        if architecture.has_transposed_projections() {
+            bail!(
+                "unknown-format",
+                "{name} has Conv1D projections, which compressed-tensors cannot hold; serve it with --quantization int8 or int4"
+            );
+        }
+        let mut widths = Vec::new();
+        for index in 0..architecture.layer_count() {
+            let wiring = model.with_source(|source| architecture.wiring(source, index))?;
+            widths.extend(wiring.matrices.values().map(|stored| stored.spec.inputs));
+        }
+        self.recipe.scheme(self.tuning.group_size, &widths)
+    }
+
+    /// Quantizes one layer, and takes the states past it.
+    fn layer(
+        &self,
+        model: &Layerwise,
+        (index, source): (usize, &dyn Source),
+        scheme: Scheme,
+        states: Option<&mut States>,
+    ) -> Result<Layer> {
+        let (wiring, method, mut products) =
+            (model.architecture().wiring(source, index)?, self.recipe.method, model.products());
+        let mut layer = Layer::new(&wiring, scheme)?;
+        // GPTQ fits each layer to the inputs that it will really get, which have passed through quantized layers.
+        let (mut observed, mut unmoved) = (HashMap::new(), None);
+        match (states, method) {
+            (None, _) => {}
+            (Some(states), Method::Gptq) => {
+                (observed, unmoved) =
+                    (observe::observe(model, (index, source), &mut states.clone(), true)?, Some(states))
+            }
+            (Some(states), _) => observed = observe::observe(model, (index, source), states, method == Method::Awq)?,
+        }
+        for link in &wiring.links {
+            layer.smooth(link, &observed, (method, self.tuning.alpha), &mut products)?;
+        }
+        for modules in wiring.links.iter().flat_map(|link| &link.readers) {
+            layer.quantize(modules, observed.remove(&*modules[0]).as_ref(), method, &mut products)?;
+        }
+        if let Some(states) = unmoved.filter(|_| index + 1 < model.architecture().layer_count()) {
+            model.layer(index, &layer, states, None)?;
+        }
+        Ok(layer)
+    }
+}
+
+impl QuantizeReport {
+    pub fn json(&self) -> Value {
+        json!({
+            "recipe": self.recipe.name,
+            "output": self.output.display().to_string(),
+            "format": self.after.format,
+            "projections": self.after.quantized,
+            "bits_per_weight": self.after.bits_per_weight,
+            "bytes": self.after.file_bytes,
+            "source_bytes": self.before.file_bytes,
+            "calibration_tokens": self.calibration_tokens,
+            "seconds": self.seconds,
+        })
+    }
+}
+
+impl fmt::Display for QuantizeReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { recipe, output, before, after, calibration_tokens, seconds } = self;
+        let calibrated =
+            if recipe.is_calibrated() { format!(", calibrated on {calibration_tokens} tokens") } else { String::new() };
+        writeln!(f, "Wrote {} in {seconds:.1} s: {recipe}{calibrated}", output.display())?;
+        writeln!(
+            f,
+            "Read back {} projections at {:.2} bits a weight ({})",
+            after.quantized, after.bits_per_weight, after.format
+        )?;
+        writeln!(f, "{} of weights, from {}", ops::Bytes(after.file_bytes), ops::Bytes(before.file_bytes))
+    }
+}
