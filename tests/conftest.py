@@ -1,5 +1,5 @@
-import openai
 import pytest
+import scripted
 import stand_in_hub
 import texts
 import tiny
@@ -27,7 +27,13 @@ def server(model):
 
 @pytest.fixture
 def client(server):
-    return openai.OpenAI(base_url=f"http://127.0.0.1:{server.port}/v1", api_key="unused", max_retries=0)
+    return server.openai()
+
+
+@pytest.fixture(scope="session")
+def reciting(tmp_path_factory):
+    with Server(scripted.write(tmp_path_factory.mktemp("scripted")), "--served-model-name", "tiny") as running:
+        yield running
 
 
 @pytest.fixture(scope="session")

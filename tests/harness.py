@@ -9,7 +9,9 @@ import tempfile
 import time
 from pathlib import Path
 
+import openai
 import tiny
+from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).resolve().parents[1]
 BINARY = os.environ.get("TOKENMILL_BINARY", str(ROOT / "target/release/tokenmill"))
@@ -28,6 +30,13 @@ def refusal(*words, **options):
     return run(*words, status=1, **options).stderr
 
 
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
 class Server:
     def __init__(self, *words, env=None):
         self.argv, self.env = [BINARY, "serve", *map(str, words)], os.environ | (env or {})
@@ -38,12 +47,13 @@ class Server:
         self.file = tempfile.TemporaryFile()
         self.process = subprocess.Popen(self.argv, stderr=self.file, env=self.env)
         deadline = time.monotonic() + 300
-        while not (found := re.search(r"serving at http://[\d.]+:(\d+)/", self.log())):
+        while not (found := re.search(r"serving at https?://[\d.]+:(\d+)/", self.log())):
             if self.process.poll() is not None or time.monotonic() > deadline:
                 self.process.kill()
                 raise AssertionError(self.log())
             time.sleep(0.005)
         self.port = int(found[1])
+        self.url = f"http://127.0.0.1:{self.port}"
         return self
 
     def __exit__(self, *_):
@@ -55,8 +65,23 @@ class Server:
         # The server shares this file's offset, so a seek would make it write over its own lines.
         return os.pread(self.file.fileno(), os.fstat(self.file.fileno()).st_size, 0).decode(errors="replace")
 
+    def memory(self, name):
+        return int(re.search(rf"{name}:\s+(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[1]) << 10
+
     def peak_bytes(self):
-        return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[1]) << 10
+        return self.memory("VmHWM")
+
+    def openai(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+
+    def samples(self):
+        families = text_string_to_metric_families(self.send("/metrics").read().decode())
+        return [sample for family in families for sample in family.samples]
+
+    def metric(self, name, **labels):
+        values = [s.value for s in self.samples() if s.name == f"vllm:{name}" and labels.items() <= s.labels.items()]
+        assert values, name
+        return sum(values)
 
     def send(self, path, body=None, headers=None):
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
@@ -70,9 +95,15 @@ class Server:
         assert reply.status == 200, text
         return json.loads(text)
 
-    def scores(self, tokens):
+    def refused(self, path, body, status=400):
+        reply = self.send(path, body)
+        error = json.load(reply)["error"]
+        assert reply.status == error["code"] == status and set(error) == {"message", "type", "param", "code"}
+        return error
+
+    def scores(self, tokens, **fields):
         """The logprob of each token but the first."""
-        reply = self.post("/v1/completions", prompt=tokens, max_tokens=0, echo=True, logprobs=0)
+        reply = self.post("/v1/completions", prompt=tokens, max_tokens=0, echo=True, logprobs=0, **fields)
         return reply["choices"][0]["logprobs"]["token_logprobs"][1:]
 
 

@@ -6,13 +6,6 @@ from harness import Server
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
-def refused(server, path, body, status=400):
-    reply = server.send(path, body)
-    error = json.load(reply)["error"]
-    assert reply.status == error["code"] == status and set(error) == {"message", "type", "param", "code"}
-    return error
-
-
 @pytest.mark.parametrize(
     ("field", "value", "words"),
     [
@@ -43,13 +36,13 @@ def refused(server, path, body, status=400):
         ("prompt", None, "got nothing"),
         pytest.param("prompt", "a" * 600, "601 in the prompt", id="long"),
         pytest.param("prompt", "a" * 3_000_000, "got 3000000", id="huge"),
-        ("response_format", {"type": "json_object"}, "not supported"),
+        ("guided_regex", "(", "guided_regex"),
         ("best_of", 3, "not supported"),
         ("suffix", "end", "not supported"),
     ],
 )
 def test_a_bad_field_is_named_before_any_stream_starts(server, field, value, words):
-    error = refused(server, "/v1/completions", {"prompt": "a", "stream": True, field: value})
+    error = server.refused("/v1/completions", {"prompt": "a", "stream": True, field: value})
     assert error["param"] == field and words in error["message"]
 
 
@@ -63,33 +56,33 @@ def test_a_bad_field_is_named_before_any_stream_starts(server, field, value, wor
         ({"top_logprobs": 2}, "logprobs"),
         ({"max_completion_tokens": 999}, "max_completion_tokens"),
         ({"chat_template": "{{ 1 }}"}, "chat_template"),
-        ({"tools": [{"type": "function"}]}, "tool_choice"),
+        ({"tools": [{"type": "function"}]}, "tools[0]"),
         ({"stream": True, "stream_options": {"include_usage": "yes"}}, "stream_options.include_usage"),
     ],
 )
 def test_bad_chats(server, fields, param):
-    assert refused(server, "/v1/chat/completions", {"messages": HELLO} | fields)["param"] == param
+    assert server.refused("/v1/chat/completions", {"messages": HELLO} | fields)["param"] == param
 
 
 def test_bad_bodies_and_routes(server):
     for body in [b"", b"{", b"[]", b"\xff", b'{"prompt": "\\ud800"}', b"[" * 100_000]:
-        refused(server, "/v1/completions", body)
-    assert "33554432 bytes" in refused(server, "/v1/completions", b" " * (33 << 20), 413)["message"]
-    assert "2000000 JSON values" in refused(server, "/detokenize", {"tokens": [0] * 2_000_001}, 413)["message"]
-    refused(server, "/nothing", None, 404)
-    refused(server, "/v1/completions", None, 405)
+        server.refused("/v1/completions", body)
+    assert "33554432 bytes" in server.refused("/v1/completions", b" " * (33 << 20), 413)["message"]
+    assert "2000000 JSON values" in server.refused("/detokenize", {"tokens": [0] * 2_000_001}, 413)["message"]
+    server.refused("/nothing", None, 404)
+    server.refused("/v1/completions", None, 405)
     assert server.send("/health").status == 200
 
 
 def test_replies_and_nested_json_are_bounded(server):
     assert (
         "3000000 logprobs"
-        in refused(server, "/v1/completions", {"prompt": "a" * 400, "n": 999, "prompt_logprobs": 20})["message"]
+        in server.refused("/v1/completions", {"prompt": "a" * 400, "n": 999, "prompt_logprobs": 20})["message"]
     )
     call = {"function": {"arguments": json.dumps({"a": [0] * 2_000_001})}}
     assert (
         "tool calls"
-        in refused(server, "/tokenize", {"messages": [{"role": "assistant", "tool_calls": [call]}]})["message"]
+        in server.refused("/tokenize", {"messages": [{"role": "assistant", "tool_calls": [call]}]})["message"]
     )
 
 
@@ -106,7 +99,7 @@ def test_truncation_happens_only_on_request(server):
 def test_the_key_guards_every_route_but_health(model):
     with Server(model, "--api-key", "one", "two") as server:
         for path, body in [("/v1/models", None), ("/version", None), ("/tokenize", {}), ("/nothing", None)]:
-            refused(server, path, body, 401)
+            server.refused(path, body, 401)
             assert server.send(path, body, {"Authorization": "Bearer on"}).status == 401
             assert server.send(path, body, {"Authorization": "Bearer two"}).status != 401
         assert server.send("/health").status == 200

@@ -22,7 +22,7 @@ def test_a_flag_without_effect_gets_one_line(model):
 
 
 def test_all_refused_flags_are_named_with_alternatives(model):
-    said = refusal("serve", model, "-pp", 2, "--ssl-keyfile", "key", env={"VLLM_USE_MODELSCOPE": "true"})
+    said = refusal("serve", model, "-pp", 2, "--uds", "socket", env={"VLLM_USE_MODELSCOPE": "true"})
     assert "--tensor-parallel-size" in said and "reverse proxy" in said and "VLLM_USE_MODELSCOPE" in said
 
 

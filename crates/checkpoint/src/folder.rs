@@ -98,7 +98,7 @@ impl Folder {
             bail!(
                 "adapter-as-model",
                 "{name} is a LoRA adapter for {base}, not a model: it has adapter_config.json and no config.json. \
-                 Merge it into the base with PEFT's merge_and_unload(), and give that folder"
+                 Serve the base with --enable-lora --lora-modules NAME={name}"
             );
         }
         if self.names().any(|name| name.ends_with(".gguf")) {

@@ -1,6 +1,7 @@
 //! Finds a model's files, reads their headers, and turns each stored format into a `Weight`.
 
 mod activations;
+mod adapter;
 mod checkpoint;
 mod config;
 mod containers;
@@ -15,6 +16,7 @@ mod on_load;
 mod tensor;
 
 pub use activations::AsDeclared;
+pub use adapter::{Adapter, LowRank};
 pub use checkpoint::Checkpoint;
 pub use config::{Config, Field, decode_text, parse_json};
 pub use declared::Declared;

@@ -5,7 +5,8 @@ use std::sync::{Arc, OnceLock};
 
 use bytemuck::cast_slice_mut;
 use ops::{
-    Attention, Backend, Batch, CacheSpec, Device, Experts, Norm, Pick, Picked, Projection, Rank, Result, Rope, Stored,
+    Addend, Attention, Backend, Batch, CacheSpec, Device, Experts, Norm, Pick, Picked, Projection, Rank, Result, Rope,
+    Stored,
 };
 
 use crate::attention::{Layer, partial_bytes};
@@ -74,13 +75,20 @@ impl Cpu {
         }
     }
 
-    fn apply(&mut self, input: Input, linear: &Linear, columns: usize, out: &mut Tensor) {
+    fn apply(
+        &mut self,
+        input: Input,
+        linear: &Linear,
+        addend: Option<&Addend<Tensor>>,
+        columns: usize,
+        out: &mut Tensor,
+    ) {
         assert!(linear.parts.iter().all(|part| part.columns().end <= columns));
         if let Some(watcher) = &mut self.watcher {
             watcher(&linear.name, input.values(self.settings.level));
         }
         out.reshape(input.rows(), columns);
-        project(&mut self.workers, self.prepared.bytes_mut(), input, linear, out);
+        project(&mut self.workers, self.prepared.bytes_mut(), input, linear, addend, out);
         if linear.join {
             self.exchange(out, |_| linear.parts[0].columns());
         }
@@ -182,7 +190,19 @@ impl Backend for Cpu {
     }
 
     fn project(&mut self, x: &Tensor, norm: Option<&Norm<Self>>, linear: &Linear, columns: usize, out: &mut Tensor) {
-        self.apply(Input { tensor: x, subset: None, norm }, linear, columns, out);
+        self.apply(Input { tensor: x, subset: None, norm }, linear, None, columns, out);
+    }
+
+    fn project_plus(
+        &mut self,
+        x: &Tensor,
+        norm: Option<&Norm<Self>>,
+        linear: &Linear,
+        addend: Addend<Tensor>,
+        columns: usize,
+        out: &mut Tensor,
+    ) {
+        self.apply(Input { tensor: x, subset: None, norm }, linear, Some(&addend), columns, out);
     }
 
     fn add(&mut self, x: &mut Tensor, update: &Tensor, norm: Option<&Norm<Self>>) {
@@ -244,7 +264,13 @@ impl Backend for Cpu {
         // Each row adds its experts in their own order, whatever the other rows chose.
         for (expert, Assigned { rows, weights }) in experts.experts.iter().zip(&assigned) {
             if !rows.is_empty() {
-                self.apply(Input { tensor: x, subset: Some(rows), norm: Some(norm) }, &expert.up, expert.inner, inner);
+                self.apply(
+                    Input { tensor: x, subset: Some(rows), norm: Some(norm) },
+                    &expert.up,
+                    None,
+                    expert.inner,
+                    inner,
+                );
                 self.project(inner, None, &expert.down, x.columns, update);
                 for (index, (&row, &weight)) in rows.iter().zip(weights).enumerate() {
                     rowwise::add(out.row_mut(row as usize), update.row(index), weight);

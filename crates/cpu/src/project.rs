@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use ops::{Activation, Combine};
+use ops::{Activation, Addend, Combine};
 
 use crate::blocks::{BLOCK_LINES, Task};
 use crate::input::{self, Input};
@@ -65,6 +65,7 @@ enum Finish {
 struct Product<'a> {
     parts: &'a [Part],
     finish: Finish,
+    addend: Option<&'a Addend<'a, Tensor>>,
     prepared: &'a [u8],
     out: SharedRows<'a>,
     /// Strips in a tile.
@@ -73,7 +74,14 @@ struct Product<'a> {
     is_adjacent: bool,
 }
 
-pub fn project(workers: &mut Workers, prepared: &mut [u8], input: Input, linear: &Linear, out: &mut Tensor) {
+pub fn project(
+    workers: &mut Workers,
+    prepared: &mut [u8],
+    input: Input,
+    linear: &Linear,
+    addend: Option<&Addend<Tensor>>,
+    out: &mut Tensor,
+) {
     for (index, parts) in linear.parts.chunk_by(|_, next| next.reuses_input).enumerate() {
         let finish = match linear.combine {
             Combine::Plain => Finish::Store,
@@ -84,11 +92,19 @@ pub fn project(workers: &mut Workers, prepared: &mut [u8], input: Input, linear:
             Combine::SoftCap(cap) => Finish::SoftCap(cap),
         };
         input::prepare(workers, input, &parts[0].weight, prepared);
-        with_simd!(workers.level, s => multiply(s, workers, prepared, parts, finish, out));
+        with_simd!(workers.level, s => multiply(s, workers, prepared, parts, finish, addend, out));
     }
 }
 
-fn multiply<S: Simd>(s: S, workers: &mut Workers, prepared: &[u8], parts: &[Part], finish: Finish, out: &mut Tensor) {
+fn multiply<S: Simd>(
+    s: S,
+    workers: &mut Workers,
+    prepared: &[u8],
+    parts: &[Part],
+    finish: Finish,
+    addend: Option<&Addend<Tensor>>,
+    out: &mut Tensor,
+) {
     let (rows, threads) = (out.rows, workers.threads());
     let shared_out = rows.div_ceil(TASK_ROWS).next_multiple_of(threads);
     let row_blocks =
@@ -99,7 +115,8 @@ fn multiply<S: Simd>(s: S, workers: &mut Workers, prepared: &[u8], parts: &[Part
     let is_wide =
         strips * row_blocks.len() >= 2 * STRIPS * threads && (rows <= S::WIDE_ROWS || S::WIDE_ROWS == tile::ROWS);
     let width = if is_wide { STRIPS } else { 1 };
-    let product = Product { parts, finish, prepared, out: out.shared_rows(), width, is_adjacent: rows >= MANY_ROWS };
+    let product =
+        Product { parts, finish, addend, prepared, out: out.shared_rows(), width, is_adjacent: rows >= MANY_ROWS };
     let tiles: usize = leaders.iter().map(|part| product.tiles(part)).sum();
     // A tile of few rows is over so soon that handing it out would be a tenth of its time.
     let run = if rows < MANY_ROWS { (tiles / (4 * threads)).clamp(1, 4) } else { 1 };
@@ -161,16 +178,33 @@ impl Product<'_> {
         } else {
             sum(part, next, first);
         }
+        if self.addend.is_some() {
+            return s.enter(
+                #[inline(always)]
+                || {
+                    for c in (0..STRIPS).filter(|&c| c == 0 || strips[c] != strips[0]) {
+                        self.write::<S, 1, true>(
+                            s,
+                            part,
+                            self.finish,
+                            strips[c],
+                            rows.clone(),
+                            [&first[c..], &second[c..]],
+                        );
+                    }
+                },
+            );
+        }
         // Naming each finish, and the usual width, takes the choice out of the loop.
         macro_rules! write {
             ($($finish:pat => $named:expr),+) => {
                 match self.finish {
                     $($finish => s.enter(#[inline(always)] || {
                         if self.is_adjacent && strips[STRIPS - 1] != strips[0] && (strips[0] + STRIPS) * LANES <= part.columns().len() {
-                            return self.write::<S, STRIPS>(s, part, $named, strips[0], rows.clone(), [first, second]);
+                            return self.write::<S, STRIPS, false>(s, part, $named, strips[0], rows.clone(), [first, second]);
                         }
                         for c in (0..STRIPS).filter(|&c| c == 0 || strips[c] != strips[0]) {
-                            self.write::<S, 1>(s, part, $named, strips[c], rows.clone(), [&first[c..], &second[c..]]);
+                            self.write::<S, 1, false>(s, part, $named, strips[c], rows.clone(), [&first[c..], &second[c..]]);
                         }
                     })),+
                 }
@@ -185,9 +219,16 @@ impl Product<'_> {
         );
     }
 
+    /// What is added to a row, or to the second part of its gate.
+    #[inline(always)]
+    fn addend(&self, row: usize, is_second: bool) -> Option<&[f32]> {
+        let Addend { values, rows } = self.addend?;
+        Some(&values.row(rows[row]? as usize)[if is_second { values.columns / 2 } else { 0 }..])
+    }
+
     /// Writes `C` neighbouring strips. Only a single one may be cut short by the part's end.
     #[inline(always)]
-    fn write<S: Simd, const C: usize>(
+    fn write<S: Simd, const C: usize, const ADDS: bool>(
         &self,
         s: S,
         part: &Part,
@@ -213,15 +254,22 @@ impl Product<'_> {
             for c in 0..C {
                 let out = &mut out[c * lanes..][..lanes];
                 prefetch(out.as_ptr().wrapping_add((16 / C + 4) * self.out.stride).cast(), true);
-                let value = s.fma(s.load(&totals[0][c].0), scales[0][c], biases[0][c]);
+                let mut value = s.fma(s.load(&totals[0][c].0), scales[0][c], biases[0][c]);
+                let column = part.column + (strip + c) * LANES;
+                if ADDS && let Some(addend) = self.addend(row, matches!(finish, Finish::Multiply)) {
+                    value = s.add(value, s.load_padded(&addend[column..][..lanes]));
+                }
                 let value = match finish {
                     Finish::Store => value,
                     Finish::Add => s.add(s.load_padded(out), value),
                     Finish::Activate(activation) => activate(s, activation, value),
-                    Finish::Gate(activation) => s.mul(
-                        s.fma(s.load(&totals[1][c].0), scales[1][c], biases[1][c]),
-                        activate(s, activation, value),
-                    ),
+                    Finish::Gate(activation) => {
+                        let mut second = s.fma(s.load(&totals[1][c].0), scales[1][c], biases[1][c]);
+                        if ADDS && let Some(addend) = self.addend(row, true) {
+                            second = s.add(second, s.load_padded(&addend[column..][..lanes]));
+                        }
+                        s.mul(second, activate(s, activation, value))
+                    }
                     Finish::Multiply => s.mul(value, s.load_padded(out)),
                     Finish::SoftCap(cap) => s.soft_cap(value, 1.0, cap),
                 };

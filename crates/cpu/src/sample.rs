@@ -75,6 +75,11 @@ fn adjust(draw: &Draw, raw: &[f32], logits: &mut [f32]) {
         logits.fill(f32::NEG_INFINITY);
         draw.allowed.iter().for_each(|&token| logits[token as usize] = raw[token as usize]);
     }
+    for (logits, &bits) in logits.chunks_mut(32).zip(draw.mask) {
+        for (bit, logit) in logits.iter_mut().enumerate() {
+            *logit = if bits >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
+        }
+    }
     draw.bias.iter().for_each(|&(token, bias)| logits[token as usize] += bias);
     if draw.penalties != Penalties::NONE {
         let Penalties { repetition, frequency, presence } = draw.penalties;

@@ -2,17 +2,18 @@
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
 use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
 use ops::{Result, bail, error};
 use scheduler::{Id, Stats};
-use text::{Chat, ChatTemplate, Tokenizer};
+use text::{Chat, ChatTemplate, Grammars, Tokenizer};
 
 use crate::defaults::Defaults;
-use crate::run_loop::{Command, RunLoop};
+use crate::run_loop::{Command, RunLoop, Status};
 use crate::sight::Sight;
-use crate::{Finish, Invalid, Output, Request};
+use crate::{Finish, Invalid, Observer, Output, Params, PlanReport, Request};
 
 /// Text up to this size is tokenized even where it cannot fit the context, so that callers can count or cut it.
 const ALWAYS_TOKENIZED_BYTES: usize = 2 << 20;
@@ -21,7 +22,9 @@ pub struct Engine {
     commands: mpsc::Sender<Command>,
     thread: Option<JoinHandle<()>>,
     next_id: AtomicU64,
-    stats: Arc<Mutex<Stats>>,
+    status: Arc<Mutex<Status>>,
+    /// Built when the first request needs them.
+    pub(crate) grammars: OnceLock<Result<Grammars>>,
     tokenizer: Option<Arc<Tokenizer>>,
     pub(crate) setup: Setup,
 }
@@ -35,6 +38,8 @@ pub(crate) struct Setup {
     pub max_model_len: usize,
     pub max_logprobs: usize,
     pub defaults: Defaults,
+    pub adapters: Vec<String>,
+    pub plan: PlanReport,
 }
 
 /// Submitted requests. Dropping it aborts those that have not finished.
@@ -46,12 +51,12 @@ pub struct Ticket {
 
 impl Engine {
     pub(crate) fn spawn(run_loop: RunLoop, setup: Setup) -> Result<Self> {
-        let ((commands, inbox), stats, tokenizer) =
-            (mpsc::channel(), run_loop.stats.clone(), run_loop.tokenizer.clone());
+        let ((commands, inbox), status, tokenizer) =
+            (mpsc::channel(), run_loop.status.clone(), run_loop.tokenizer.clone());
         let thread = std::thread::Builder::new().name("engine".into()).spawn(move || run_loop.run(&inbox));
         let thread =
             Some(thread.map_err(|cause| error!("out-of-threads", "cannot start the engine's thread: {cause}"))?);
-        Ok(Self { commands, thread, next_id: 0.into(), stats, tokenizer, setup })
+        Ok(Self { commands, thread, next_id: 0.into(), status, grammars: OnceLock::new(), tokenizer, setup })
     }
 
     pub fn max_model_len(&self) -> usize {
@@ -67,13 +72,44 @@ impl Engine {
     }
 
     pub fn stats(&self) -> Stats {
-        *self.stats.lock().unwrap_or_else(PoisonError::into_inner)
+        self.status.lock().unwrap_or_else(PoisonError::into_inner).stats
+    }
+
+    /// How long it has been at its current step. Zero while it is idle.
+    pub fn step_time(&self) -> Duration {
+        self.status
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .busy_since
+            .map_or(Duration::ZERO, |since| since.elapsed())
+    }
+
+    pub fn plan(&self) -> &PlanReport {
+        &self.setup.plan
+    }
+
+    /// What a request gets where it does not say.
+    pub fn default_params(&self) -> &Params {
+        &self.setup.defaults.params
+    }
+
+    pub fn adapters(&self) -> &[String] {
+        &self.setup.adapters
+    }
+
+    /// Replaces any earlier observer.
+    pub fn observe(&self, observer: Observer) {
+        self.commands.send(Command::Observe(observer)).ok();
     }
 
     /// The tokenizer, or why `field` cannot do without one.
     pub fn tokenizer(&self, field: &str) -> std::result::Result<&Tokenizer, Invalid> {
+        self.shared_tokenizer(field).map(Arc::as_ref)
+    }
+
+    pub(crate) fn shared_tokenizer(&self, field: &str) -> std::result::Result<&Arc<Tokenizer>, Invalid> {
         self.tokenizer
-            .as_deref()
+            .as_ref()
             .ok_or_else(|| Invalid::new(field, format!("{field} needs a tokenizer, and this model runs without one")))
     }
 
@@ -90,9 +126,9 @@ impl Engine {
         tokenizer.encode(text, add_special_tokens).map_err(|error| Invalid::new(field, error.message))
     }
 
-    /// The source of the chat template, if there is one that works.
-    pub fn chat_template(&self) -> Option<&str> {
-        self.setup.template.as_ref().ok()?.as_ref().map(ChatTemplate::source)
+    /// The chat template, if there is one that works.
+    pub fn chat_template(&self) -> Option<&ChatTemplate> {
+        self.setup.template.as_ref().ok()?.as_ref()
     }
 
     /// The prompt that the chat template makes of a conversation.
@@ -117,7 +153,7 @@ impl Engine {
     pub fn submit(&self, requests: Vec<Request>, sink: impl Fn(Output) + Send + Sync + 'static) -> Ticket {
         let first_id = self.next_id.fetch_add(requests.len() as Id, Ordering::Relaxed);
         let ids = first_id..first_id + requests.len() as Id;
-        self.commands.send(Command::Submit { first_id, requests, sink: Arc::new(sink) }).ok();
+        self.commands.send(Command::Submit { first_id, requests, sink: Arc::new(sink), arrival: Instant::now() }).ok();
         Ticket { commands: self.commands.clone(), ids }
     }
 
@@ -126,12 +162,7 @@ impl Engine {
         let ((sender, outputs), mut unfinished) = (mpsc::channel(), requests.len());
         let _ticket = self.submit(requests, move |output| drop(sender.send(output)));
         for output in outputs {
-            if output.finish == Some(Finish::NotFinite) {
-                bail!(
-                    "not-finite",
-                    "the model's logits are not numbers; `tokenmill check --deep` finds damaged weights"
-                );
-            }
+            output.finish.iter().try_for_each(Finish::check)?;
             unfinished -= usize::from(output.finish.is_some());
             each(output);
         }

@@ -1,16 +1,17 @@
 //! One request's progress: what to draw next, and when to stop.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError};
+use std::time::Instant;
 
 use ops::{Choice, Draw, Penalties, Pick, Picked};
 use scheduler::Id;
-use text::{OutputText, Tokenizer};
+use text::{Guide, OutputText, Tokenizer};
 
 use crate::prompt::Placed;
 use crate::request::Rules;
 use crate::speculation::Stream;
-use crate::{Finish, Output, Request};
+use crate::{Event, Finish, Output, Request};
 
 pub type Sink = Arc<dyn Fn(Output) + Send + Sync>;
 
@@ -21,7 +22,11 @@ pub struct Generation {
     rules: Arc<Rules>,
     /// Each token takes one number from it, however its request is scheduled.
     random: fastrand::Rng,
-
+    guide: Option<Guide>,
+    arrival: Instant,
+    first_step: Option<Instant>,
+    /// When its first and its latest token came.
+    token_times: Option<[Instant; 2]>,
     generated: usize,
     seen: HashMap<u32, u32>,
     text: OutputText,
@@ -30,15 +35,18 @@ pub struct Generation {
 }
 
 impl Generation {
-    pub fn new(request: &Request, index: usize, seed: u64, sink: Sink) -> Self {
+    pub fn new(request: &Request, index: usize, seed: u64, sink: Sink, arrival: Instant) -> Self {
         let (rules, random) = (request.rules.clone(), fastrand::Rng::with_seed(seed));
         let penalized = request.prompt.tokens.iter().filter(|_| rules.penalties.repetition != 1.0);
         Self {
             prompt_len: request.prompt.tokens.len(),
             pictures: request.prompt.pictures.clone(),
             max_tokens: request.max_tokens,
-
             random,
+            guide: rules.guide.as_ref().map(|guide| guide.lock().unwrap_or_else(PoisonError::into_inner).clone()),
+            arrival,
+            first_step: None,
+            token_times: None,
             generated: 0,
             seen: penalized.map(|&token| (token, 0)).collect(),
             text: OutputText::new(rules.stops.clone(), rules.keep_stop),
@@ -59,8 +67,12 @@ impl Generation {
     /// The request, which is decoding, as a guesser sees it.
     pub fn stream<'a>(&'a self, id: Id, tokens: &'a [u32]) -> Stream<'a> {
         let Rules { salt, allowed, bias, penalties, .. } = &*self.rules;
-        // Penalties depend on each token before, so they allow no guess.
-        let room = if *penalties == Penalties::NONE { self.max_tokens - self.generated - 1 } else { 0 };
+        // Penalties and masks depend on each token before, so they allow no guess.
+        let room = if *penalties == Penalties::NONE && self.guide.is_none() {
+            self.max_tokens - self.generated - 1
+        } else {
+            0
+        };
         Stream { id, tokens, generated: self.generated, room, salt, allowed, bias }
     }
 
@@ -75,6 +87,7 @@ impl Generation {
             sampling: rules.sampling,
             uniform: (0..=guessed).fold(0.0, |_, _| random.f64()),
             allowed: &rules.allowed,
+            mask: self.guide.as_ref().map_or(&[], Guide::mask),
             banned: if self.generated + guessed < rules.min_tokens { &rules.all_stop_ids } else { &[] },
             bias: &rules.bias,
             penalties: rules.penalties,
@@ -85,6 +98,36 @@ impl Generation {
 
     pub fn salt(&self) -> &Arc<str> {
         &self.rules.salt
+    }
+
+    /// Notes that it is in a step, and returns its adapter.
+    pub fn enter_step(&mut self, now: Instant) -> Option<usize> {
+        self.first_step.get_or_insert(now);
+        self.rules.adapter
+    }
+
+    pub fn time_token(&mut self, now: Instant, cached_tokens: usize) -> Event<'static> {
+        let first = self.token_times.map_or(now, |[first, _]| first);
+        match self.token_times.replace([first, now]) {
+            None => {
+                Event::FirstToken { since_arrival: now - self.arrival, prompt_tokens: self.prompt_len, cached_tokens }
+            }
+            Some([_, last]) => Event::NextToken { gap: now - last },
+        }
+    }
+
+    pub fn finished<'a>(&self, finish: Option<&'a Finish>) -> Event<'a> {
+        let now = Instant::now();
+        let (first_step, [first, last]) = (self.first_step.unwrap_or(now), self.token_times.unwrap_or([now; 2]));
+        Event::Finished {
+            finish,
+            prompt_tokens: self.prompt_len,
+            generated_tokens: self.generated,
+            max_tokens: self.max_tokens,
+            queued: first_step - self.arrival,
+            prefill: first - first_step,
+            decode: last - first,
+        }
     }
 
     pub fn score_prompt(&mut self, picked: Picked) {
@@ -105,13 +148,18 @@ impl Generation {
                 Ok(_) => Finish::StopToken(token),
                 Err(_) => Finish::EndOfSequence,
             });
-        let is_shown = |tokenizer: &&Tokenizer| {
-            (stop_token.is_none() || rules.keep_stop) && (rules.keep_special_tokens || !tokenizer.is_special(token))
+        let bytes = tokenizer.map(|tokenizer| tokenizer.bytes(token)).unwrap_or_default();
+        let is_hidden = !rules.keep_special_tokens
+            && !rules.markers.contains(&token)
+            && tokenizer.is_some_and(|tokenizer| tokenizer.is_special(token));
+        let shown = if is_hidden || stop_token.is_some() && !rules.keep_stop { &[][..] } else { &bytes };
+        let stop_string = self.text.push(shown, self.generated > rules.min_tokens, &mut self.pending.text);
+        let guided = || match self.guide.as_mut()?.accept(token, &bytes) {
+            Ok(is_complete) => is_complete.then_some(Finish::EndOfSequence),
+            Err(error) => Some(Finish::GrammarFailed(error.message)),
         };
-        let bytes = tokenizer.filter(is_shown).map(|tokenizer| tokenizer.bytes(token)).unwrap_or_default();
-        let stop_string = self.text.push(&bytes, self.generated > rules.min_tokens, &mut self.pending.text);
         let length = (self.generated == self.max_tokens).then_some(Finish::Length);
-        stop_string.map(|stop| Finish::StopString(stop.into())).or(stop_token).or(length)
+        stop_string.map(|stop| Finish::StopString(stop.into())).or(stop_token).or_else(guided).or(length)
     }
 
     /// Sends what is pending, if the request streams or has finished.

@@ -13,6 +13,7 @@ mod check;
 mod defaults;
 mod digest;
 mod engine;
+mod events;
 mod findings;
 mod gallery;
 mod generation;
@@ -38,9 +39,10 @@ pub use check::Check;
 pub use checkpoint::{Config, HubSettings, decode_text};
 pub use cpu::Level;
 pub use engine::{Engine, Ticket};
+pub use events::{Event, Observer};
 pub use images::MediaAccess;
 pub use machine::{HostMemory, threads};
-pub use ops::{Bytes, Error, Float, Logprob, Logprobs, Result};
+pub use ops::{BLOCK_TOKENS, Bytes, Error, Float, Logprob, Logprobs, Result};
 pub use options::{Device, GenerationConfig, ImageOptions, Options, quantization_methods};
 pub use output::{Finish, Output};
 pub use planning::{PlanReport, plan};
@@ -49,5 +51,7 @@ pub use request::{Invalid, MAX_SEQUENCES, Params, Request};
 pub use scheduler::Stats;
 pub use sight::Images;
 pub use speculation::Speculation;
-pub use text::{Chat, Tokenizer};
+pub use text::{
+    CallFormat, Chat, ChatTemplate, Constraint, JsonStyle, Piece, ReplyParser, THINK, Thinking, Tokenizer, Tool, Tools,
+};
 pub use weight_cache::{CacheEntry, WeightCache};

@@ -2,6 +2,7 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use cpu::{Arena, Cpu, Peers, Settings};
@@ -24,6 +25,7 @@ struct Load<'a> {
 /// Returns the ranks, and whether all their weights came from the cache.
 pub fn load(planner: &Planner, options: &Options, report: &PlanReport) -> Result<(Ranks, bool)> {
     planner.model.checkpoint.iter().try_for_each(|checkpoint| checkpoint.fetch())?;
+    planner.model.architecture.adapters.iter().try_for_each(|adapter| adapter.fetch())?;
     planner.model.folder.remember_revision();
     let (count, nodes) = (report.plan.ranks.len(), cpu::numa_nodes());
     let peers = (count > 1).then(|| Peers::new(count, report.plan.ranks[0].largest_tensor)).transpose()?.map(Arc::new);
@@ -79,9 +81,9 @@ impl Load<'_> {
 
     /// An entry with the same label is for an older state of the same files, and is replaced.
     fn label(&self, Rank { index, count }: Rank) -> String {
-        let Options { model, hub, dtype, hf_overrides, quantization, .. } = self.options;
+        let Options { model, hub, dtype, hf_overrides, quantization, adapters, .. } = self.options;
         let mut settings = DefaultHasher::new();
-        (std::path::absolute(model).ok(), &hub.revision, dtype, hf_overrides.entries()).hash(&mut settings);
+        (std::path::absolute(model).ok(), &hub.revision, dtype, hf_overrides.entries(), adapters).hash(&mut settings);
         let (method, level) = (quantization.as_deref().unwrap_or("as stored"), self.host.level.name());
         format!("{model} ({method}, rank {index} of {count}, {level}) {:04x}", settings.finish() as u16)
     }
@@ -90,17 +92,31 @@ impl Load<'_> {
     fn identity(&self) -> Option<String> {
         let Self { model, host, .. } = self;
         // Two builds of one version may pack differently.
-        let program = std::env::current_exe().and_then(|path| path.metadata()).ok();
+        let program = program_file().and_then(|path| path.metadata().ok());
         let build = (env!("CARGO_PKG_VERSION"), program.map(|file| (file.len(), file.mtime(), file.mtime_nsec())));
         let (files, flags) =
             (model.checkpoint.as_ref()?.identity()?, (model.on_load, self.options.dtype, model.sight.is_some()));
+        let adapters: Vec<_> =
+            model.architecture.adapters.iter().map(|adapter| adapter.identity()).collect::<Option<_>>()?;
         Some(format!(
-            "{build:?} {:?} {} {flags:?} {:?} {files}",
+            "{build:?} {:?} {} {flags:?} {:?} {files} {adapters:?}",
             host.level,
             self.options.tensor_parallel_size,
             model.config.entries()
         ))
     }
+}
+
+/// The file that holds this code, which under Python is not the process's executable.
+fn program_file() -> Option<PathBuf> {
+    let (here, maps) =
+        (program_file as fn() -> _ as usize, std::fs::read_to_string("/proc/self/maps").unwrap_or_default());
+    let holder = maps.lines().find_map(|line| {
+        let (start, end) = line.split(' ').next()?.split_once('-')?;
+        let holds = (usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?).contains(&here);
+        holds.then_some(line[line.find('/')?..].into())
+    });
+    holder.or_else(|| std::env::current_exe().ok())
 }
 
 /// The CPUs that a rank keeps to: a share of the NUMA nodes, or one that it shares. None if there is only one node.

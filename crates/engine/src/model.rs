@@ -1,6 +1,8 @@
 //! A model as its headers describe it, held against its config and the flags.
 
-use checkpoint::{Checkpoint, Config, Declared, Dummy, Folder, HubSettings, OnLoad, Quantization};
+use std::sync::Arc;
+
+use checkpoint::{Adapter, Checkpoint, Config, Declared, Dummy, Folder, HubSettings, OnLoad, Quantization};
 use models::Architecture;
 use ops::{Bytes, Error, Float, Form, Result, Role, Source, Stored, WeightSpec, bail, error};
 use plan::Survey;
@@ -52,6 +54,11 @@ impl Model {
         let (mut architecture, dummy) = (architecture?, Dummy { float, declared });
         let source: &dyn Source = checkpoint.as_ref().map_or(&dummy, |checkpoint| checkpoint);
         let sight = Sight::open(&folder, &mut architecture, options, findings);
+        let adapters = options.adapters.iter().map(|(name, folder)| {
+            let folder = Folder::open(folder, &HubSettings { revision: "main".into(), ..options.hub.clone() })?;
+            Adapter::open(name, &folder).map(Arc::new)
+        });
+        architecture.adapters = adapters.filter_map(|adapter| findings.attempt(adapter)).collect();
         let mut survey = Survey::take(&architecture, source);
         // The first survey has counted the tower's tensors as used, so that leaving it out draws no warning.
         if architecture.vision.take_if(|_| sight.is_none()).is_some() {
@@ -69,6 +76,8 @@ impl Model {
         findings.add(Severity::Error, survey.errors.clone());
         let mut model = Self { folder, config, architecture, checkpoint, survey, on_load: None, sight, dummy };
         if model.survey.errors.is_empty() {
+            let adapters = model.architecture.adapters.iter();
+            findings.add(Severity::Error, adapters.filter_map(|adapter| adapter.expect_all_used().err()));
             findings.add(Severity::Warning, model.disagreement().into_iter().chain(model.unused()));
             model.on_load = findings.attempt(model.conversion(options.quantization.as_deref())).flatten();
         }

@@ -19,6 +19,8 @@ pub struct Options {
     pub override_generation_config: Config,
     pub hf_overrides: Config,
     pub images: ImageOptions,
+    /// Each LoRA adapter's name, and its folder or Hub name.
+    pub adapters: Vec<(String, String)>,
     pub dummy_weights: bool,
     /// Whether a folder with no tokenizer will do. Prompts must then be token ids.
     pub tokenizer_optional: bool,
@@ -100,6 +102,7 @@ impl Options {
             override_generation_config: Config::default(),
             hf_overrides: Config::default(),
             images: ImageOptions::default(),
+            adapters: Vec::new(),
             dummy_weights: false,
             tokenizer_optional: false,
             skip_tokenizer_init: false,

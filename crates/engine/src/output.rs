@@ -1,4 +1,5 @@
-use ops::Logprobs;
+use ops::{Logprobs, Result, bail};
+use serde_json::Value;
 
 /// What one request has produced since its last output: all of it, unless it streams.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -25,4 +26,40 @@ pub enum Finish {
     StopString(String),
     /// The model's logits were not numbers.
     NotFinite,
+    /// Its grammar could not go on, for this reason.
+    GrammarFailed(String),
+}
+
+impl Finish {
+    /// Fails if the sequence did.
+    pub fn check(&self) -> Result<()> {
+        match self {
+            Self::NotFinite => bail!(
+                "not-finite",
+                "the model's logits are not numbers; `tokenmill check --deep` finds damaged weights"
+            ),
+            Self::GrammarFailed(cause) => {
+                bail!("bad-grammar", "the output's grammar could not go on ({cause}); simplify it")
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The caller's own token or string that ended it, or null.
+    pub fn stop_reason(&self) -> Value {
+        match self {
+            Self::StopToken(token) => (*token).into(),
+            Self::StopString(stop) => stop.as_str().into(),
+            _ => Value::Null,
+        }
+    }
+
+    /// OpenAI's word for it.
+    pub fn reason(&self) -> &'static str {
+        match self {
+            Self::Length => "length",
+            Self::EndOfSequence | Self::StopToken(_) | Self::StopString(_) => "stop",
+            Self::NotFinite | Self::GrammarFailed(_) => "error",
+        }
+    }
 }

@@ -1,9 +1,10 @@
 //! Requests as callers write them, and the checks that turn them into what the engine trusts.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use ops::{Penalties, Sampling};
+use text::{CallFormat, Constraint, Grammars, Guide, THINK, Thinking};
 
 use crate::{Engine, Prompt};
 
@@ -70,6 +71,16 @@ pub struct Params {
     pub cache_salt: String,
     /// Whether each token is reported as it comes, or all at the end.
     pub stream: bool,
+    /// With the name of the field that asked for it.
+    pub constraint: Option<(String, Constraint)>,
+    /// Given for a model that may reason first. A constraint then holds only after that.
+    pub thinking: Option<Thinking>,
+    /// Whether the tokens that mark reasoning and tool calls are shown, even where they are special.
+    pub keep_markers: bool,
+    /// The name of a LoRA adapter.
+    pub adapter: Option<String>,
+    /// The lowest goes first.
+    pub priority: i64,
 }
 
 /// One sequence to generate, known to be valid for the engine that made it.
@@ -98,6 +109,12 @@ pub(crate) struct Rules {
     pub prompt_logprobs: Option<usize>,
     pub salt: Arc<str>,
     pub stream: bool,
+    /// Each sequence starts from a copy.
+    pub guide: Option<Mutex<Guide>>,
+    /// Special tokens that are shown all the same.
+    pub markers: Vec<u32>,
+    pub adapter: Option<usize>,
+    pub priority: i64,
 }
 
 fn within<T: PartialOrd + fmt::Display + Copy>(field: &str, value: T, low: T, high: T) -> Result<T, Invalid> {
@@ -241,7 +258,11 @@ impl Engine {
             ids
         };
         let stop_ids = sorted(self.token_ids("stop_token_ids", params.stop_token_ids.iter().copied())?);
-        let own_stop_ids = if params.ignore_eos { &[][..] } else { &self.setup.defaults.end_of_sequence };
+        let own_stop_ids = if params.ignore_eos && params.constraint.is_none() {
+            &[][..]
+        } else {
+            &self.setup.defaults.end_of_sequence
+        };
         let all_stop_ids = sorted([&stop_ids, own_stop_ids].concat());
         let allowed = sorted(self.token_ids("allowed_token_ids", params.allowed_token_ids.iter().flatten().copied())?);
         let min_tokens = count("min_tokens", params.min_tokens, 0, self.max_model_len())?.unwrap_or(0);
@@ -277,6 +298,18 @@ impl Engine {
                 params.cache_salt.len(),
             ));
         }
+        let markers = CallFormat::MARKERS.into_iter().chain(THINK).filter(|_| params.keep_markers);
+        let markers = markers.filter_map(|marker| self.tokenizer("").ok()?.special_id(marker));
+        let adapter = |name: &String| {
+            let place = self.adapters().iter().position(|known| known == name);
+            place.ok_or_else(|| {
+                Invalid::value(
+                    "model",
+                    format_args!("one of the adapters {:?}", self.adapters()),
+                    format_args!("{name:?}"),
+                )
+            })
+        };
         Ok(Rules {
             sampling,
             penalties,
@@ -292,6 +325,34 @@ impl Engine {
             prompt_logprobs: self.logprob_count("prompt_logprobs", params.prompt_logprobs)?,
             salt: params.cache_salt.as_str().into(),
             stream: params.stream,
+            markers: markers.collect(),
+            adapter: params.adapter.as_ref().map(adapter).transpose()?,
+            priority: params.priority,
+            guide: self.guide(params)?.map(Mutex::new),
         })
+    }
+
+    /// Compiles the request's grammar, on the caller's thread.
+    fn guide(&self, params: &Params) -> Result<Option<Guide>, Invalid> {
+        let field = match (&params.constraint, params.thinking) {
+            (Some((field, _)), _) => field,
+            (None, Some(Thinking { budget: Some(_), .. })) => "thinking_token_budget",
+            _ => return Ok(None),
+        };
+        // Either could leave no token to draw.
+        if params.allowed_token_ids.is_some()
+            || params.constraint.is_some() && params.min_tokens.is_some_and(|least| least > 0)
+        {
+            let other = if params.allowed_token_ids.is_some() { "allowed_token_ids" } else { "min_tokens" };
+            return Err(Invalid::new(other, format!("{other} cannot be combined with {field}; leave one out")));
+        }
+        let (tokenizer, ends) = (self.shared_tokenizer(field)?, &self.setup.defaults.end_of_sequence);
+        let refused = |error: &ops::Error| Invalid::new(field, format!("{field} cannot be enforced: {error}"));
+        let grammar = params.constraint.as_ref().map(|(_, constraint)| {
+            let grammars = self.grammars.get_or_init(|| Grammars::new(tokenizer.clone(), self.vocabulary(), ends));
+            Ok((grammars.as_ref().map_err(refused)?, constraint))
+        });
+        let guide = Guide::new(grammar.transpose()?, params.thinking, (tokenizer, self.vocabulary(), ends));
+        guide.map(Some).map_err(|error| refused(&error))
     }
 }

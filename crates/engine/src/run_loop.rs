@@ -17,12 +17,20 @@ use crate::generation::{Generation, Sink};
 use crate::pace::Pace;
 use crate::ranks::Execute;
 use crate::speculation::{Guesser, Verdict};
-use crate::{Finish, Options, Request};
+use crate::{Event, Finish, Observer, Options, Request};
 
 pub enum Command {
-    Submit { first_id: Id, requests: Vec<Request>, sink: Sink },
+    Submit { first_id: Id, requests: Vec<Request>, sink: Sink, arrival: Instant },
+    Observe(Observer),
     Abort(Range<Id>),
     Stop,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Status {
+    pub stats: Stats,
+    /// When its current step began, unless it is idle.
+    pub busy_since: Option<Instant>,
 }
 
 /// The requests of one call that the scheduler has not been given yet.
@@ -30,10 +38,12 @@ struct Call {
     first_id: Id,
     requests: std::iter::Enumerate<std::vec::IntoIter<Request>>,
     sink: Sink,
+    priority: i64,
+    arrival: Instant,
 }
 
 pub struct RunLoop {
-    /// Calls take turns at the free places, so that a large one does not hold up all that come after it.
+    /// In order of priority. Equal ones take turns at the free places, so that a large one does not hold up all that come after it.
     calls: VecDeque<Call>,
     places: usize,
     pace: Pace,
@@ -45,7 +55,10 @@ pub struct RunLoop {
     length_rule: LengthRule,
     seeds: fastrand::Rng,
     generations: HashMap<Id, Generation>,
-    pub stats: Arc<Mutex<Stats>>,
+    /// The requests that those calls still hold.
+    queued: usize,
+    observer: Observer,
+    pub status: Arc<Mutex<Status>>,
 }
 
 struct Advice<'a> {
@@ -96,7 +109,9 @@ impl RunLoop {
             gallery: model.vision.clone().map(|vision| Gallery::new(vision, model.has_spatial_rope())),
             seeds: options.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed),
             generations: HashMap::new(),
-            stats: Arc::default(),
+            queued: 0,
+            observer: Box::new(|_| {}),
+            status: Arc::default(),
         }
     }
 
@@ -110,13 +125,16 @@ impl RunLoop {
                 commands.try_recv()
             };
             match command {
-                Ok(Command::Submit { first_id, requests, sink }) => {
-                    self.calls.push_back(Call { first_id, requests: requests.into_iter().enumerate(), sink });
+                Ok(Command::Submit { first_id, requests, sink, arrival }) => {
+                    let priority = requests.first().map_or(0, |request| request.rules.priority);
+                    self.queue(Call { first_id, requests: requests.into_iter().enumerate(), sink, priority, arrival });
                 }
                 Ok(Command::Abort(ids)) => {
                     self.calls.retain(|call| !ids.contains(&call.first_id));
-                    ids.for_each(|id| drop(self.remove(id)));
+                    self.queued = self.calls.iter().map(|call| call.requests.len()).sum();
+                    ids.for_each(|id| drop(self.remove(id, None)));
                 }
+                Ok(Command::Observe(observer)) => self.observer = observer,
                 Ok(Command::Stop) | Err(TryRecvError::Disconnected) => return,
                 Err(TryRecvError::Empty) => {
                     let began = Instant::now();
@@ -128,50 +146,62 @@ impl RunLoop {
     }
 
     fn publish_stats(&self) {
-        let (stats, queued) =
-            (self.scheduler.stats(), self.calls.iter().map(|call| call.requests.len()).sum::<usize>());
-        *self.stats.lock().unwrap_or_else(PoisonError::into_inner) = Stats { waiting: stats.waiting + queued, ..stats };
+        let (stats, is_busy) = (self.scheduler.stats(), !self.generations.is_empty() || !self.calls.is_empty());
+        *self.status.lock().unwrap_or_else(PoisonError::into_inner) = Status {
+            stats: Stats { waiting: stats.waiting + self.queued, ..stats },
+            busy_since: is_busy.then(Instant::now),
+        };
+    }
+
+    fn queue(&mut self, call: Call) {
+        if call.requests.len() > 0 {
+            self.queued += call.requests.len();
+            self.calls.insert(self.calls.partition_point(|other| other.priority <= call.priority), call);
+        }
     }
 
     fn fill_places(&mut self) {
         while self.generations.len() < self.places
             && let Some(mut call) = self.calls.pop_front()
         {
+            self.queued -= call.requests.len();
             if let Some((index, request)) = call.requests.next() {
-                self.add(call.first_id, index, request, call.sink.clone());
+                self.add(&call, index, request);
             }
-            self.calls.extend((call.requests.len() > 0).then_some(call));
+            self.queue(call);
         }
     }
 
-    fn add(&mut self, first_id: Id, index: usize, request: Request, sink: Sink) {
-        let mut generation = Generation::new(&request, index, request.seed.unwrap_or_else(|| self.seeds.u64(..)), sink);
+    fn add(&mut self, &Call { first_id, ref sink, priority, arrival, .. }: &Call, index: usize, request: Request) {
+        let seed = request.seed.unwrap_or_else(|| self.seeds.u64(..));
+        let mut generation = Generation::new(&request, index, seed, sink.clone(), arrival);
         let (id, len, scored) =
             (first_id + index as Id, request.prompt.tokens.len(), request.rules.prompt_logprobs.is_some());
         if request.max_tokens == 0 && !scored {
             return generation.report(0, Some(Finish::Length));
         }
         let (wanted_from, rope_length) = (if scored { 0 } else { len - 1 }, self.length_rule.rope_length(len, len));
-        let salt = request.rules.salt.as_bytes().to_vec();
+        // An adapter changes the keys and values, so each has prefixes of its own.
+        let salt = format!("{:?} {}", request.rules.adapter, request.rules.salt).into_bytes();
         let pictures = request
             .prompt
             .pictures
             .iter()
             .map(|placed| PictureSpan { tokens: placed.tokens.clone(), content: placed.content });
         let (pictures, prompt) = (pictures.collect(), request.prompt.tokens);
-        self.scheduler.add(id, scheduler::Request { prompt, wanted_from, rope_length, salt, pictures });
+        self.scheduler.add(id, scheduler::Request { prompt, wanted_from, rope_length, salt, priority, pictures });
         self.generations.insert(id, generation);
     }
 
-    fn remove(&mut self, id: Id) -> Option<Generation> {
+    fn remove(&mut self, id: Id, finish: Option<&Finish>) -> Option<Generation> {
         self.scheduler.remove(id);
         self.guesser.iter_mut().for_each(|guesser| guesser.forget(id));
-        self.generations.remove(&id)
+        self.generations.remove(&id).inspect(|generation| (self.observer)(generation.finished(finish)))
     }
 
     fn finish(&mut self, id: Id, finish: Finish) {
         let cached = self.scheduler.cached_tokens(id);
-        if let Some(mut generation) = self.remove(id) {
+        if let Some(mut generation) = self.remove(id, Some(&finish)) {
             self.publish_stats();
             generation.report(cached, Some(finish));
         }
@@ -202,10 +232,16 @@ impl RunLoop {
     }
 
     fn step(&mut self) {
-        let Step { batch, parts, .. } = self.schedule();
+        let Step { mut batch, parts, .. } = self.schedule();
         if parts.is_empty() {
             return;
         }
+        self.publish_stats();
+        let now = Instant::now();
+        for (part, slice) in parts.iter().zip(&mut batch.slices) {
+            slice.adapter = self.generations.get_mut(&part.id).and_then(|generation| generation.enter_step(now));
+        }
+        (self.observer)(Event::Step { tokens: batch.tokens.len() });
         let (mut rows, mut picks, mut counts, mut first_row) = (Vec::new(), Vec::new(), Vec::new(), 0);
         for (part, slice) in parts.iter().zip(&batch.slices) {
             let (generation, tokens, before) =
@@ -256,6 +292,7 @@ impl RunLoop {
                 continue;
             }
             let token = picked.token;
+            (self.observer)(generation.time_token(Instant::now(), self.scheduler.cached_tokens(*id)));
             if let Some(finish) = generation.accept(picked, self.tokenizer.as_deref()) {
                 return Some(finish);
             }

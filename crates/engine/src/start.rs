@@ -58,7 +58,11 @@ impl Engine {
         let guesser = options.speculation.as_ref().and_then(|settings| Guesser::new(settings, drafter));
         let run_loop = RunLoop::new(&options, model, plan, Box::new(ranks), guesser, tokenizer);
         let (sight, vocabulary, max_logprobs) = (planner.model.sight.clone(), model.vocabulary, options.max_logprobs);
-        Self::spawn(run_loop, Setup { template, sight, vocabulary, max_model_len: plan.length, max_logprobs, defaults })
+        let (max_model_len, adapters) = (plan.length, options.adapters.into_iter().map(|(name, _)| name).collect());
+        Self::spawn(
+            run_loop,
+            Setup { template, sight, vocabulary, max_model_len, max_logprobs, defaults, adapters, plan: report },
+        )
     }
 }
 

@@ -42,6 +42,11 @@ impl Workload {
         (len as f64 * self.range_ratio) as usize
     }
 
+    /// Draws one request's input and output lengths.
+    pub(crate) fn lengths(&self, random: &mut fastrand::Rng) -> [usize; 2] {
+        [self.input_len, self.output_len].map(|len| random.usize(len - self.spread(len)..=len + self.spread(len)))
+    }
+
     /// Each seed gives other prompts, so that no run finds an earlier one's in the prefix cache.
     pub fn throughput(&self, engine: &Engine, seed: u64) -> Result<Throughput> {
         let mut random = fastrand::Rng::with_seed(seed);
@@ -50,8 +55,7 @@ impl Workload {
         };
         let (prefix, mut requests, mut prompt_tokens) = (tokens(&mut random, self.prefix_len), Vec::new(), 0);
         for _ in 0..self.prompts {
-            let [input, output] = [self.input_len, self.output_len]
-                .map(|len| random.usize(len - self.spread(len)..=len + self.spread(len)));
+            let [input, output] = self.lengths(&mut random);
             let prompt = [prefix.clone(), tokens(&mut random, input)].concat();
             prompt_tokens += prompt.len();
             let params = Params {
@@ -131,9 +135,9 @@ impl fmt::Display for Latency {
 }
 
 /// Interpolates between the two nearest values.
-pub fn percentile(values: &[f64], percent: u32) -> f64 {
+pub fn percentile(values: &[f64], percent: impl Into<f64>) -> f64 {
     let mut sorted = values.to_vec();
     sorted.sort_by(f64::total_cmp);
-    let at = f64::from(percent) / 100.0 * (sorted.len() - 1) as f64;
+    let at = percent.into() / 100.0 * (sorted.len() - 1) as f64;
     sorted[at as usize] + at.fract() * (sorted[at.ceil() as usize] - sorted[at as usize])
 }

@@ -6,6 +6,7 @@ mod data;
 mod eval;
 mod gaps;
 mod kernels;
+mod load;
 mod quantize;
 mod race;
 
@@ -14,6 +15,7 @@ pub use compare::{Compare, Comparison, Subject};
 pub use eval::{Eval, EvalReport, Task};
 pub use gaps::{GapBench, Gaps};
 pub use kernels::{KernelBench, KernelReport};
+pub use load::{Client, LATENCIES, Load, LoadReport, Prompts};
 pub use quantize::{Calibration, Quantize, QuantizeReport, Recipe, Tuning};
 pub use race::{Contender, Heat, Race, RaceReport};
 

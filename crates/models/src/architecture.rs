@@ -2,8 +2,9 @@
 
 use std::fmt;
 use std::ops::Range;
+use std::sync::Arc;
 
-use checkpoint::Config;
+use checkpoint::{Adapter, Config};
 use ops::{CacheGroups, CacheSpec, Float, Heads, LengthRule, Rank, Result};
 
 use crate::blocks::{Blocks, Routing};
@@ -19,6 +20,7 @@ pub struct Architecture {
     pub(crate) logit_cap: Option<f32>,
     pub tied_head: bool,
     pub vision: Option<Vision>,
+    pub adapters: Vec<Arc<Adapter>>,
     pub(crate) span: Span,
 }
 

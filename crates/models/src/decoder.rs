@@ -27,7 +27,7 @@ impl<D: Device> Decoder<D> {
     pub fn load(device: &mut D, source: &dyn Source, model: &Architecture, step: StepSize) -> Result<Self> {
         let Architecture { vocabulary, embedding_scale, tied_head, span, ref blocks, .. } = *model;
         let mut load = Loader::new(device, source, blocks, step.rows);
-        load.first_layer = span.first_layer;
+        (load.first_layer, load.adapters) = (span.first_layer, &model.adapters);
         let table = |load: &mut Loader<D>, module: &str| {
             let combine = model.logit_cap.map_or(Combine::Plain, Combine::SoftCap);
             load.linear(module, [vocabulary, blocks.hidden], Role::Vocabulary, combine)

@@ -1,6 +1,7 @@
 //! Model architectures. A family's file turns its config into an [`Architecture`], and one [`Network`] runs them all on
 //! any back end.
 
+mod adapted;
 mod architecture;
 mod blocks;
 mod decoder;

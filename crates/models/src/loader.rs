@@ -1,9 +1,13 @@
 //! Finds weights by name, takes this rank's rows of each, and hands them to the device.
 
+use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::Arc;
 
+use checkpoint::{Adapter, LowRank};
 use ops::{Attention, Combine, Device, Experts, Mlp, Norm, NormKind, Part, Projection, Result, Role, Source, Stored};
 
+use crate::adapted::{Adapted, Widths};
 use crate::blocks::{Blocks, Routing, Up};
 
 pub struct Loader<'a, D> {
@@ -17,6 +21,10 @@ pub struct Loader<'a, D> {
     pub is_tower: bool,
     /// The number that the checkpoint gives the first of the layers.
     pub first_layer: usize,
+    pub adapters: &'a [Arc<Adapter>],
+    pub adapter_widths: Widths,
+    /// The outputs of each module that an adapter may ask about, of which a rank loads only some.
+    outputs: HashMap<Arc<str>, usize>,
 }
 
 /// A whole weight with its bias.
@@ -41,7 +49,18 @@ impl<'a, D: Device> Loader<'a, D> {
     pub fn new(device: &'a mut D, source: &'a dyn Source, blocks: &'a Blocks, rows: usize) -> Self {
         let prefixes = blocks.names.prefixes;
         let prefix = prefixes.iter().find(|prefix| source.contains(&format!("{prefix}{}", blocks.names.layers)));
-        Self { device, source, blocks, prefix: prefix.unwrap_or(&prefixes[0]), rows, is_tower: false, first_layer: 0 }
+        Self {
+            device,
+            source,
+            blocks,
+            prefix: prefix.unwrap_or(&prefixes[0]),
+            rows,
+            is_tower: false,
+            first_layer: 0,
+            adapters: &[],
+            adapter_widths: Widths::default(),
+            outputs: HashMap::new(),
+        }
     }
 
     /// With the prefix that this checkpoint uses.
@@ -49,7 +68,13 @@ impl<'a, D: Device> Loader<'a, D> {
         format!("{}{name}", self.prefix)
     }
 
-    pub fn find(&self, module: &str, [outputs, inputs]: [usize; 2], role: Role, needs_bias: bool) -> Result<Affine> {
+    pub fn find(
+        &mut self,
+        module: &str,
+        [outputs, inputs]: [usize; 2],
+        role: Role,
+        needs_bias: bool,
+    ) -> Result<Affine> {
         let is_layer = matches!(role, Role::Projection | Role::Sensitive { .. });
         let role = match is_layer {
             true if self.blocks.names.transposed => Role::Transposed,
@@ -58,19 +83,36 @@ impl<'a, D: Device> Loader<'a, D> {
         };
         let (weight, bias) =
             (self.source.matrix(module, outputs, inputs, role)?.named(module), format!("{module}.bias"));
+        if !self.adapters.is_empty() {
+            self.outputs.insert(module.into(), outputs);
+        }
         let read = || self.source.vector(&bias, outputs).map(|stored| stored.named(&bias));
         Ok(Affine { weight, bias: (needs_bias || self.source.contains(&bias)).then(read).transpose()? })
     }
 
     /// Each rank computes its share of the outputs, and then all have the whole.
-    pub fn shared(&mut self, weights: &[Affine], combine: Combine) -> Result<D::Linear> {
+    pub fn shared(&self, weights: &[Affine], combine: Combine) -> Projection {
         let rows = self.device.rank().outputs(weights[0].weight.spec.outputs);
         let parts = weights.iter().map(|weight| weight.part(rows.clone(), 0)).collect();
-        self.device.linear(Projection { parts, combine, join: true, max_rows: self.rows })
+        Projection { parts, combine, join: true, max_rows: self.rows }
     }
 
     pub fn linear(&mut self, module: &str, shape: [usize; 2], role: Role, combine: Combine) -> Result<D::Linear> {
-        self.shared(&[self.find(module, shape, role, false)?], combine)
+        let weight = self.find(module, shape, role, false)?;
+        self.device.linear(self.shared(&[weight], combine))
+    }
+
+    /// Loads a projection whose whole result has `columns` columns, with what each adapter adds to it.
+    pub fn adapted(&mut self, projection: Projection, columns: usize) -> Result<Adapted<D>> {
+        let for_part = |adapter: &Adapter, Part { weight: Stored { origin, spec, .. }, .. }: &Part| {
+            let found = adapter.find(&origin.name[self.prefix.len()..], self.outputs[&origin.name], spec.inputs)?;
+            let rows = origin.first_row..origin.first_row + spec.outputs;
+            Ok(found.map(|LowRank { down, up }| LowRank { down, up: up.rows(rows) }))
+        };
+        let adapters =
+            self.adapters.iter().map(|adapter| projection.parts.iter().map(|part| for_part(adapter, part)).collect());
+        let adapters = adapters.collect::<Result<_>>()?;
+        Adapted::load(self.device, projection, columns, adapters, &mut self.adapter_widths)
     }
 
     fn vector(&mut self, name: &str, len: usize) -> Result<D::Vector> {
@@ -88,14 +130,13 @@ impl<'a, D: Device> Loader<'a, D> {
     }
 
     /// A rank needs only the projections of its own heads, so nothing is exchanged.
-    pub fn qkv(&mut self, module: &str, layer: usize) -> Result<D::Linear> {
+    pub fn qkv(&mut self, module: &str, layer: usize) -> Result<Adapted<D>> {
         let Blocks { heads, hidden, names, biases, .. } = self.blocks;
         let starts = [0, heads.key_column(0), heads.value_column(0), heads.value_column(heads.kv)];
-        let find =
+        let ((queries, kv), [key_role, value_role]) = (heads.share(self.device.rank()), self.blocks.kv_roles(layer));
+        let mut find =
             |name: &str, outputs, role| self.find(&format!("{module}.{name}"), [outputs, *hidden], role, biases[0]);
         let fused = (names.qkv.len() == 1).then(|| find(names.qkv[0], starts[3], Role::Projection)).transpose()?;
-        let (queries, kv) = heads.share(self.device.rank());
-        let [key_role, value_role] = self.blocks.kv_roles(layer);
         let parts = [(&queries, Role::Sensitive { is_small: false }), (&kv, key_role), (&kv, value_role)]
             .into_iter()
             .enumerate();
@@ -107,7 +148,7 @@ impl<'a, D: Device> Loader<'a, D> {
             Ok(whole.part(held.start * heads.dim..held.end * heads.dim, starts[index]))
         });
         let parts = parts.collect::<Result<_>>()?;
-        self.device.linear(Projection { parts, combine: Combine::Plain, join: false, max_rows: self.rows })
+        self.adapted(Projection { parts, combine: Combine::Plain, join: false, max_rows: self.rows }, starts[3])
     }
 
     pub fn attention(&mut self, module: &str, layer: usize) -> Result<Attention<D>> {
@@ -132,9 +173,9 @@ impl<'a, D: Device> Loader<'a, D> {
     }
 
     /// The first half of an MLP, with its activation.
-    pub fn up(&mut self, module: &str, inner: usize, up: Up) -> Result<D::Linear> {
+    pub fn up(&mut self, module: &str, inner: usize, up: Up) -> Result<Projection> {
         let Blocks { hidden, biases, .. } = *self.blocks;
-        let find = |name: &str, outputs| {
+        let mut find = |name: &str, outputs| {
             self.find(&format!("{module}.{name}"), [outputs, hidden], Role::Projection, biases[2])
         };
         let up = match up {
@@ -142,10 +183,10 @@ impl<'a, D: Device> Loader<'a, D> {
             Up::Fused(name) => halves(&find(name, 2 * inner)?),
             Up::Ungated(name) => vec![find(name, inner)?],
         };
-        self.activated(&up)
+        Ok(self.activated(&up))
     }
 
-    fn activated(&mut self, up: &[Affine]) -> Result<D::Linear> {
+    fn activated(&self, up: &[Affine]) -> Projection {
         self.shared(up, if up.len() == 2 { Combine::Gate } else { Combine::Activate }(self.blocks.activation))
     }
 
@@ -167,7 +208,8 @@ impl<'a, D: Device> Loader<'a, D> {
             let expert = |e| {
                 let up = [nth(&up, 2 * e, inner, e, "gate_proj"), nth(&up, 2 * e + 1, inner, e, "up_proj")];
                 let down = [nth(&down, e, *hidden, e, "down_proj")];
-                Ok(Mlp { up: self.activated(&up)?, down: self.shared(&down, Combine::Plain)?, inner })
+                let (up, down) = (self.activated(&up), self.shared(&down, Combine::Plain));
+                Ok(Mlp { up: self.device.linear(up)?, down: self.device.linear(down)?, inner })
             };
             (0..count).map(expert).collect::<Result<_>>()?
         } else {
@@ -177,7 +219,7 @@ impl<'a, D: Device> Loader<'a, D> {
                 let module = format!("{module}.experts.{e}");
                 let up = self.up(&module, inner, up)?;
                 Ok(Mlp {
-                    up,
+                    up: self.device.linear(up)?,
                     down: self.linear(
                         &format!("{module}.{down}"),
                         [*hidden, inner],

@@ -2,6 +2,7 @@
 
 use ops::{Attention, Backend, Batch, Combine, Device, Experts, Norm, Result, Role};
 
+use crate::adapted::{Adapted, AdapterSpace, Adapting};
 use crate::blocks::Blocks;
 use crate::loader::Loader;
 
@@ -17,11 +18,12 @@ pub struct Stack<D: Device> {
     /// As wide as `x`, and free between layers.
     pub update: D::Tensor,
     angles: Vec<D::Tensor>,
+    adapter_space: Option<AdapterSpace<D>>,
 }
 
 pub struct Layer<D: Device> {
     pub attention_norm: Norm<D>,
-    pub qkv: D::Linear,
+    pub qkv: Adapted<D>,
     attention: Attention<D>,
     pub attention_out: Residual<D>,
     pub mlp_norm: Norm<D>,
@@ -29,13 +31,13 @@ pub struct Layer<D: Device> {
 }
 
 pub enum FeedForward<D: Device> {
-    Dense { up: D::Linear, down: Residual<D> },
+    Dense { up: Adapted<D>, down: Residual<D> },
     Routed(Experts<D>),
 }
 
 /// A projection whose result is added to the residual stream. Where no norm lies between, it does the adding itself.
 pub struct Residual<D: Device> {
-    pub linear: D::Linear,
+    pub linear: Adapted<D>,
     norm: Option<Norm<D>>,
 }
 
@@ -53,6 +55,7 @@ impl<D: Device> Stack<D> {
             mixed: load.device.tensor(rows, hidden.max(heads.query * heads.dim))?,
             update: load.device.tensor(rows, hidden)?,
             angles: blocks.ropes.iter().map(|_| load.device.tensor(rows, heads.dim)).collect::<Result<_>>()?,
+            adapter_space: AdapterSpace::new(load.device, rows, load.adapter_widths)?,
             blocks: blocks.clone(),
         })
     }
@@ -67,10 +70,8 @@ impl<D: Device> Layer<D> {
         let residual = |load: &mut Loader<D>, module: String, inputs, needs_bias, place: usize| -> Result<_> {
             let norm = names.output_norms.map(|norms| load.norm(&named(norms[place]), hidden)).transpose()?;
             let weight = load.find(&module, [hidden, inputs], Role::Projection, needs_bias)?;
-            Ok(Residual {
-                linear: load.shared(&[weight], if norm.is_some() { Combine::Plain } else { Combine::Add })?,
-                norm,
-            })
+            let projection = load.shared(&[weight], if norm.is_some() { Combine::Plain } else { Combine::Add });
+            Ok(Residual { linear: load.adapted(projection, hidden)?, norm })
         };
         Ok(Self {
             attention_norm: load.norm(&named(names.attention_norm), hidden)?,
@@ -87,7 +88,7 @@ impl<D: Device> Layer<D> {
             feed_forward: match shape.experts {
                 Some(routing) => FeedForward::Routed(load.experts(&layer, shape.inner, routing)?),
                 None => FeedForward::Dense {
-                    up: load.up(&mlp, shape.inner, names.up)?,
+                    up: load.up(&mlp, shape.inner, names.up).and_then(|up| load.adapted(up, shape.inner))?,
                     down: residual(load, format!("{mlp}.{}", names.down), shape.inner, biases[2], 1)?,
                 },
             },
@@ -114,27 +115,36 @@ impl<B: Backend> Stack<B> {
     pub fn remember(&mut self, backend: &mut B, batch: &Batch, cache: &mut B::Cache, index: usize) {
         let (layer, heads, angles) =
             (&self.layers[index], self.blocks.heads, self.angles.get(self.blocks.layers[index].rope));
-        backend.project(&self.x, Some(&layer.attention_norm), &layer.qkv, heads.value_column(heads.kv), &mut self.wide);
+        let mut adapting = Adapting { backend, space: self.adapter_space.as_mut(), adapters: adapters(batch) };
+        adapting.project(
+            &self.x,
+            Some(&layer.attention_norm),
+            &layer.qkv,
+            heads.value_column(heads.kv),
+            &mut self.wide,
+        );
         backend.remember(&layer.attention, batch, angles, &mut self.wide, cache);
     }
 
     /// The rest of the layer. Given `wanted` rows, in rising order, only those come out.
     pub fn finish(&mut self, backend: &mut B, batch: &Batch, cache: &B::Cache, index: usize, wanted: Option<&[u32]>) {
-        let Self { blocks, layers, x, wide, mixed, update, .. } = self;
+        let Self { blocks, layers, x, wide, mixed, update, adapter_space, .. } = self;
         let (layer, hidden) = (&layers[index], blocks.hidden);
         backend.attend(&layer.attention, batch, wide, cache, mixed);
-        let mut attended = &*mixed;
+        let (mut attended, mut adapters) = (&*mixed, adapters(batch));
         if let Some(rows) = wanted.filter(|rows| rows.len() < batch.row_count()) {
             backend.select(mixed, rows, wide);
             backend.select(x, rows, update);
             std::mem::swap(x, update);
             attended = wide;
+            adapters = rows.iter().filter_map(|&row| adapters.get(row as usize).copied()).collect();
         }
-        layer.attention_out.add(backend, attended, hidden, x, update);
+        let mut adapting = Adapting { backend, space: adapter_space.as_mut(), adapters };
+        layer.attention_out.add(&mut adapting, attended, hidden, x, update);
         match &layer.feed_forward {
             FeedForward::Dense { up, down } => {
-                backend.project(x, Some(&layer.mlp_norm), up, blocks.layers[index].inner, wide);
-                down.add(backend, wide, hidden, x, update);
+                adapting.project(x, Some(&layer.mlp_norm), up, blocks.layers[index].inner, wide);
+                down.add(&mut adapting, wide, hidden, x, update);
             }
             FeedForward::Routed(experts) => {
                 backend.experts(x, &layer.mlp_norm, experts, [wide, mixed], update);
@@ -144,13 +154,26 @@ impl<B: Backend> Stack<B> {
     }
 }
 
+/// Each row's adapter, or nothing if no row has one.
+fn adapters(batch: &Batch) -> Vec<Option<usize>> {
+    let has_any = batch.slices.iter().any(|slice| slice.adapter.is_some());
+    if has_any { batch.rows().map(|(slice, _)| slice.adapter).collect() } else { Vec::new() }
+}
+
 impl<B: Backend> Residual<B> {
-    fn add(&self, backend: &mut B, from: &B::Tensor, hidden: usize, x: &mut B::Tensor, spare: &mut B::Tensor) {
+    fn add(
+        &self,
+        adapting: &mut Adapting<B>,
+        from: &B::Tensor,
+        hidden: usize,
+        x: &mut B::Tensor,
+        spare: &mut B::Tensor,
+    ) {
         match &self.norm {
-            None => backend.project(from, None, &self.linear, hidden, x),
+            None => adapting.project(from, None, &self.linear, hidden, x),
             Some(norm) => {
-                backend.project(from, None, &self.linear, hidden, spare);
-                backend.add(x, spare, Some(norm));
+                adapting.project(from, None, &self.linear, hidden, spare);
+                adapting.backend.add(x, spare, Some(norm));
             }
         }
     }

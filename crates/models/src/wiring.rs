@@ -59,11 +59,14 @@ impl Architecture {
         let after_gate = |up| after_last_part(up, &mut (0..inner)).filter(|_| is_gated);
         let Heads { query, dim, .. } = heads;
         let mut values = (0..query * dim).map(|input| input / dim / heads.queries_per_kv() * dim + input % dim);
-        notes.links.push(link(&layer.qkv, after_norm(&layer.attention_norm)));
-        notes.links.push(link(&layer.attention_out.linear, after_last_part(&layer.qkv, &mut values)));
+        notes.links.push(link(&layer.qkv.base, after_norm(&layer.attention_norm)));
+        notes.links.push(link(&layer.attention_out.linear.base, after_last_part(&layer.qkv.base, &mut values)));
         match &layer.feed_forward {
             FeedForward::Dense { up, down } => {
-                notes.links.extend([link(up, after_norm(&layer.mlp_norm)), link(&down.linear, after_gate(up))]);
+                notes.links.extend([
+                    link(&up.base, after_norm(&layer.mlp_norm)),
+                    link(&down.linear.base, after_gate(&up.base)),
+                ]);
             }
             FeedForward::Routed(experts) => {
                 notes.links.push(Link {

@@ -1,5 +1,6 @@
 use crate::{
-    Attention, Batch, CacheSpec, Experts, Norm, Pick, Picked, Projection, Rank, Result, Rope, Stored, WeightSpec,
+    Addend, Attention, Batch, CacheSpec, Experts, Norm, Pick, Picked, Projection, Rank, Result, Rope, Stored,
+    WeightSpec,
 };
 
 /// The memory half of a back end. A model takes all that it will ever need while it loads, so loading it onto a device
@@ -57,6 +58,17 @@ pub trait Backend: Device {
         x: &Self::Tensor,
         norm: Option<&Norm<Self>>,
         linear: &Self::Linear,
+        columns: usize,
+        out: &mut Self::Tensor,
+    );
+
+    /// As `project`, with `addend` added to the products before they are combined. Rows without one keep their bits.
+    fn project_plus(
+        &mut self,
+        x: &Self::Tensor,
+        norm: Option<&Norm<Self>>,
+        linear: &Self::Linear,
+        addend: Addend<Self::Tensor>,
         columns: usize,
         out: &mut Self::Tensor,
     );

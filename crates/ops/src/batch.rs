@@ -31,12 +31,14 @@ pub struct Slice {
     pub blocks: BlockTables,
     /// In an encoder, how many positions every token sees. Otherwise each sees those up to its own.
     pub sees: Option<usize>,
+    /// Which of the model's adapters it runs with.
+    pub adapter: Option<usize>,
 }
 
 impl Slice {
     /// A slice of a decoder whose rope does not depend on the length.
     pub fn causal(start: usize, len: usize, blocks: BlockTables) -> Self {
-        Self { start, len, rope_length: 0, blocks, sees: None }
+        Self { start, len, rope_length: 0, blocks, sees: None, adapter: None }
     }
 }
 

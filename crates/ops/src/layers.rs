@@ -58,6 +58,14 @@ pub enum Combine {
     SoftCap(f32),
 }
 
+/// What adapters add to a projection's products.
+pub struct Addend<'a, T> {
+    /// In the result's columns. Those of a gate's second part follow the result's last.
+    pub values: &'a T,
+    /// For each row of the result, its row of the values.
+    pub rows: &'a [Option<u32>],
+}
+
 /// A layer's attention heads. A row of their projections is all queries, then all keys, then all values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Heads {

@@ -18,7 +18,7 @@ pub use backend::{Backend, Device, Footprint};
 pub use batch::{BLOCK_TOKENS, Batch, BlockTables, CacheGroups, CacheSpec, Slice};
 pub use error::{Bytes, Error, Result};
 pub use float::Float;
-pub use layers::{Activation, Attention, Combine, Experts, Heads, Mlp, Norm, NormKind, Part, Projection};
+pub use layers::{Activation, Addend, Attention, Combine, Experts, Heads, Mlp, Norm, NormKind, Part, Projection};
 pub use picture::{Picture, PictureShape};
 pub use rank::Rank;
 pub use rope::{LengthRule, Rope};

@@ -41,6 +41,8 @@ pub struct Draw<'a> {
     pub uniform: f64,
     /// If not empty, the only tokens that may be drawn, in rising order.
     pub allowed: &'a [u32],
+    /// If not empty, a bit for each token, which is set if it may be drawn.
+    pub mask: &'a [u32],
     pub banned: &'a [u32],
     pub bias: &'a [(u32, f32)],
     pub penalties: Penalties,

@@ -2,7 +2,7 @@
 //!
 //! A request has tokens that are *known* and tokens that are *computed*, and a step closes that gap within a budget.
 //! Prefill, chunking, decode, prefix hits and preemption are all that one rule. Requests are served in order of
-//! arrival and the newest is preempted first, so the oldest always advances, or waits only for its picture.
+//! priority and then of arrival, and the last is preempted first, so the first always advances, or waits only for its picture.
 
 mod pool;
 mod sequence;
@@ -33,6 +33,8 @@ pub struct Request {
     pub rope_length: usize,
     /// Only requests with the same salt share prefixes.
     pub salt: Vec<u8>,
+    /// The lowest goes first.
+    pub priority: i64,
     /// In the prompt's order.
     pub pictures: Vec<PictureSpan>,
 }
@@ -95,8 +97,8 @@ pub struct Scheduler {
     pool: Pool,
     sequences: HashMap<Id, Sequence>,
     running: Vec<Id>,
-    /// May hold ids that have since been removed.
-    waiting: VecDeque<Id>,
+    /// With their priorities. May hold ids that have since been removed.
+    waiting: VecDeque<(i64, Id)>,
     preemptions: u64,
     confirmed_guesses: u64,
 }
@@ -117,8 +119,9 @@ impl Scheduler {
 
     /// `id` must be new, and `wanted_from` within the prompt.
     pub fn add(&mut self, id: Id, request: Request) {
+        let place = self.waiting.partition_point(|&(other, _)| other <= request.priority);
+        self.waiting.insert(place, (request.priority, id));
         self.sequences.insert(id, Sequence::new(request, self.limits.groups.windows.len()));
-        self.waiting.push_back(id);
     }
 
     /// Adds a sampled token. If it changes `rope_length`, all of the sequence is computed again.
@@ -180,7 +183,7 @@ impl Scheduler {
             let count = self.sequences[&id].gap().min(step.room().saturating_sub(others).max(1)).min(step.room());
             let count = self.sequences[&id].ready(count, |picture| advisor.is_ready(id, picture));
             if self.sequences[&id].blocks_wanted(count) > self.pool.free() {
-                self.preempt_newest();
+                self.preempt_last();
             } else {
                 // A guess may not take the tokens or the blocks that the requests after it need.
                 let sequence = &self.sequences[&id];
@@ -201,33 +204,35 @@ impl Scheduler {
         while self.preemptions == preemptions
             && step.room() > 0
             && self.running.len() < self.limits.sequences
-            && self.admit_oldest(&mut step, advisor)
+            && self.admit_first(&mut step, advisor)
         {}
         step
     }
 
-    fn preempt_newest(&mut self) {
+    fn preempt_last(&mut self) {
         if let Some(id) = self.running.pop() {
-            sequence(&mut self.sequences, id).release_all(&mut self.pool);
-            self.waiting.push_front(id);
+            let sequence = sequence(&mut self.sequences, id);
+            sequence.release_all(&mut self.pool);
+            let place = self.waiting.partition_point(|&(other, _)| other < sequence.priority);
+            self.waiting.insert(place, (sequence.priority, id));
             self.preemptions += 1;
         }
     }
 
     /// Admits a request only if all that it knows would fit, so that a long prompt is not begun just to be preempted.
-    fn admit_oldest(&mut self, step: &mut Step, advisor: &mut impl Advisor) -> bool {
+    fn admit_first(&mut self, step: &mut Step, advisor: &mut impl Advisor) -> bool {
         let Limits { ref groups, step_tokens, prefix_caching, .. } = self.limits;
         let running = || self.running.iter().map(|id| &self.sequences[id]);
         // One that will find another's picture in the prefix cache waits for that, and lets others pass.
         let follows = |own: &Sequence| {
             prefix_caching && !own.pictures.is_empty() && running().any(|other| own.could_follow(other))
         };
-        let Some(place) = self.waiting.iter().position(|id| !self.sequences.get(id).is_some_and(follows)) else {
+        let Some(place) = self.waiting.iter().position(|(_, id)| !self.sequences.get(id).is_some_and(follows)) else {
             return false;
         };
         // Those that wait for a picture have not yet taken the blocks that they were admitted for.
         let owed = |own: &Sequence| own.blocks_wanted(own.gap()).min(groups.blocks_for(own.tokens.len(), step_tokens));
-        let (id, promised): (_, usize) =
+        let ((priority, id), promised): (_, usize) =
             (self.waiting[place], running().filter(|own| !own.pictures.is_empty()).map(owed).sum());
         let Some(sequence) = self.sequences.get_mut(&id) else {
             return self.waiting.remove(place).is_some();
@@ -241,7 +246,8 @@ impl Scheduler {
         sequence.adopt(&mut self.pool, &groups.windows, hit, &blocks);
         let count = sequence.ready(sequence.gap().min(step.room()), |picture| advisor.is_ready(id, picture));
         self.waiting.remove(place);
-        self.running.push(id);
+        let place = self.running.partition_point(|other| self.sequences[other].priority <= priority);
+        self.running.insert(place, id);
         self.run(id, count, Vec::new(), step);
         true
     }

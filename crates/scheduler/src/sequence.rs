@@ -19,6 +19,7 @@ pub struct Sequence {
     pub wanted_from: usize,
     pub rope_length: usize,
     pub salt: Vec<u8>,
+    pub priority: i64,
     pub pictures: Vec<PictureSpan>,
     /// Prompt tokens that the prefix cache had at the first admission.
     pub cached: Option<usize>,
@@ -34,7 +35,10 @@ fn first_visible(window: Option<usize>, position: usize) -> usize {
 }
 
 impl Sequence {
-    pub fn new(Request { prompt: tokens, wanted_from, rope_length, salt, pictures }: Request, groups: usize) -> Self {
+    pub fn new(
+        Request { prompt: tokens, wanted_from, rope_length, salt, priority, pictures }: Request,
+        groups: usize,
+    ) -> Self {
         let (tables, first_held) = (Arc::new(vec![Vec::new(); groups]), vec![0; groups]);
         Self {
             tokens,
@@ -42,6 +46,7 @@ impl Sequence {
             wanted_from,
             rope_length,
             salt,
+            priority,
             pictures,
             cached: None,
             tables,

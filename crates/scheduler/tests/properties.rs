@@ -100,7 +100,7 @@ proptest! {
             for (job, id) in jobs.iter().zip(0..) {
                 if job.arrival == now {
                     let (wanted_from, rope_length) = (if job.scored { 0 } else { job.prompt.len() - 1 }, (job.prompt.len() > job.switch).into());
-                    scheduler.add(id, Request { prompt: job.prompt.clone(), wanted_from, rope_length, salt: vec![job.salt], pictures: Vec::new() });
+                    scheduler.add(id, Request { prompt: job.prompt.clone(), wanted_from, rope_length, salt: vec![job.salt], priority: i64::from(job.salt), pictures: Vec::new() });
                     next_wanted.insert(id, wanted_from);
                     alive.push(id);
                 }
@@ -156,6 +156,7 @@ fn scheduler(layers: &[Option<usize>], step_tokens: usize) -> Scheduler {
 
 fn request(len: u32) -> Request {
     Request {
+        priority: 0,
         prompt: (0..len).collect(),
         wanted_from: len as usize - 1,
         rope_length: 0,

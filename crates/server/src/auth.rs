@@ -10,15 +10,16 @@ use subtle::ConstantTimeEq;
 use crate::App;
 use crate::error::ApiError;
 
-/// Probes and scrapers carry no key.
-const OPEN_PATHS: [&str; 2] = ["/health", "/metrics"];
+/// Probes and scrapers carry no key, and the page and the schema are the same on every server.
+const OPEN_PATHS: [&str; 7] = ["/health", "/ping", "/metrics", "/", "/page.js", "/page.css", "/openapi.json"];
 
 pub async fn guard(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
     let keys = &app.settings.api_keys;
     let header =
         request.headers().get(AUTHORIZATION).and_then(|value| str::from_utf8(value.as_bytes()).ok()?.split_once(' '));
     let given = header.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key.as_bytes());
-    let is_known = given.is_some_and(|given| keys.iter().any(|key| key.as_bytes().ct_eq(given).into()));
+    let mut given = given.into_iter().chain(request.headers().get("x-api-key").map(|key| key.as_bytes()));
+    let is_known = given.any(|given| keys.iter().any(|key| key.as_bytes().ct_eq(given).into()));
     if keys.is_empty() || is_known || OPEN_PATHS.contains(&request.uri().path()) {
         return next.run(request).await;
     }

@@ -1,11 +1,12 @@
-use axum::Json;
 use axum::http::StatusCode;
+use axum::http::header::RETRY_AFTER;
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use engine::Invalid;
 use serde_json::{Value, json};
 
 /// A failure, in OpenAI's shape.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct ApiError {
     pub status: StatusCode,
     pub message: String,
@@ -21,6 +22,8 @@ impl ApiError {
         let kind = match self.status {
             StatusCode::UNAUTHORIZED => "AuthenticationError",
             StatusCode::NOT_FOUND => "NotFoundError",
+            StatusCode::TOO_MANY_REQUESTS => "RateLimitError",
+            StatusCode::SERVICE_UNAVAILABLE => "ServiceUnavailableError",
             status if status.is_client_error() => "BadRequestError",
             _ => "InternalServerError",
         };
@@ -36,6 +39,9 @@ impl From<Invalid> for ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        (self.status, Json(self.body())).into_response()
+        let may_retry = matches!(self.status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE);
+        // The extension lets another protocol's route rewrite it.
+        (self.status, may_retry.then_some([(RETRY_AFTER, "1")]), Extension(self.clone()), Json(self.body()))
+            .into_response()
     }
 }

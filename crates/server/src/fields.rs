@@ -79,6 +79,22 @@ impl Fields {
         self.map.shift_remove(key)
     }
 
+    /// Sets a field of the request that this one is translated into. Nothing leaves it absent.
+    pub fn set(&mut self, key: &str, value: impl Into<Value>) {
+        self.map.extend(Some(value.into()).filter(|value| !value.is_null()).map(|value| (key.into(), value)));
+    }
+
+    pub fn rename(&mut self, key: &str, new: &str) {
+        let value = self.take(key);
+        self.set(new, value);
+    }
+
+    /// A list of objects.
+    pub fn objects(&mut self, key: &str) -> Result<Vec<Self>, Invalid> {
+        let (name, list) = (self.name(key), self.or::<Vec<Map<String, Value>>>(key, Vec::new())?);
+        Ok(list.into_iter().enumerate().map(|(index, map)| Self::new(format!("{name}[{index}]."), map)).collect())
+    }
+
     pub fn get<T: FromJson>(&mut self, key: &str) -> Result<Option<T>, Invalid> {
         self.take(key)
             .map(T::from_json)
@@ -113,7 +129,10 @@ impl Fields {
         let is_harmless =
             |value: &Value| harmless.iter().any(|ok| ok == value || ok.is_number() && ok.as_f64() == value.as_f64());
         match self.take(key).filter(|value| !is_harmless(value)) {
-            Some(value) => Err(Invalid::new(key, format!("{key} is not supported, got {}; {advice}", shown(&value)))),
+            Some(value) => Err(Invalid::new(
+                &self.name(key),
+                format!("{} is not supported, got {}; {advice}", self.name(key), shown(&value)),
+            )),
             None => Ok(()),
         }
     }

@@ -6,6 +6,7 @@ use serde_json::{Map, Value, json};
 use crate::App;
 use crate::body::{MAX_VALUES, count_values};
 use crate::fields::{Fields, shown};
+use crate::tools::Offer;
 
 pub struct Conversation {
     pub chat: Chat,
@@ -23,10 +24,22 @@ struct Gathered {
     unread: Vec<String>,
 }
 
+/// Those of a request in any protocol. An image that is given as data may have an empty one.
 pub fn image_urls(fields: &Fields) -> impl Iterator<Item = &str> {
-    let messages = fields.peek("messages").and_then(Value::as_array).into_iter().flatten();
-    let images = messages.filter_map(|message| message["content"].as_array()).flatten().filter(|part| is_image(part));
-    images.filter_map(|part| part["image_url"].as_str().or(part["image_url"]["url"].as_str()))
+    fn parts(holder: &Value) -> impl Iterator<Item = &Value> {
+        ["content", "output"].into_iter().filter_map(|key| holder[key].as_array()).flatten()
+    }
+    let messages = ["messages", "input"].into_iter().filter_map(|key| fields.peek(key)?.as_array()).flatten();
+    let images = messages
+        .flat_map(parts)
+        .flat_map(|part| parts(part).chain([part]))
+        .filter(|part| is_image(part) || part["type"] == "image");
+    images.map(|part| {
+        [&part["image_url"], &part["image_url"]["url"], &part["source"]["url"]]
+            .into_iter()
+            .find_map(Value::as_str)
+            .unwrap_or_default()
+    })
 }
 
 fn is_image(part: &Value) -> bool {
@@ -34,7 +47,7 @@ fn is_image(part: &Value) -> bool {
 }
 
 impl Conversation {
-    pub fn read(app: &App, fields: &mut Fields) -> Result<Self, Invalid> {
+    pub fn read(app: &App, fields: &mut Fields, may_call_tools: bool) -> Result<Self, Invalid> {
         let messages = fields.require::<Vec<Map<String, Value>>>("messages")?.into_iter().enumerate();
         let mut gathered = Gathered::default();
         let messages =
@@ -57,7 +70,7 @@ impl Conversation {
         }
         variables
             .extend(fields.get::<String>("reasoning_effort")?.map(|effort| ("reasoning_effort".into(), effort.into())));
-        let chat = Chat { messages, add_generation_prompt, continue_final_message, variables };
+        let chat = Chat { messages, add_generation_prompt, continue_final_message, may_call_tools, variables };
         gathered.unread.into_iter().for_each(|name| fields.report(name));
         let settings = Config::new("mm_processor_kwargs", fields.or("mm_processor_kwargs", Map::new())?.into())
             .unwrap_or_default();
@@ -68,11 +81,18 @@ impl Conversation {
         })
     }
 
-    pub fn prompt(&self, app: &App, fields: &mut Fields) -> Result<Prompt, Invalid> {
-        let (prompt, unused) =
-            app.engine.prompt("messages", &app.engine.render(&self.chat)?, self.add_special_tokens, &self.images)?;
+    /// The rendered text, and its tokens with their pictures.
+    pub fn prompt(&self, app: &App, fields: &mut Fields) -> Result<(String, Prompt), Invalid> {
+        let text = app.engine.render(&self.chat)?;
+        let (prompt, unused) = app.engine.prompt("messages", &text, self.add_special_tokens, &self.images)?;
         unused.into_iter().for_each(|key| fields.report(format!("mm_processor_kwargs.{key}")));
-        Ok(prompt)
+        Ok((text, prompt))
+    }
+
+    /// The tokens that a request would be answered from.
+    pub fn tokens(app: &App, fields: &mut Fields) -> Result<Vec<u32>, Invalid> {
+        let may_call_tools = Offer::read(app, fields)?.is_some();
+        Ok(Self::read(app, fields, may_call_tools)?.prompt(app, fields)?.1.tokens().into())
     }
 
     /// The text of the last message, if it is the assistant's.
@@ -122,6 +142,10 @@ fn message(mut fields: Fields, gathered: &mut Gathered) -> Result<Value, Invalid
         {
             *arguments = parsed;
         }
+    }
+    // Templates read the older name.
+    if let Some(reasoning) = message.get("reasoning").cloned() {
+        message.entry("reasoning_content").or_insert(reasoning);
     }
     message.extend([("role".into(), role.into()), ("content".into(), content)]);
     Ok(message.into())

@@ -4,6 +4,7 @@ use engine::{Engine, Invalid, Params};
 use serde_json::{Map, Value, json};
 
 use crate::fields::{Fields, shown};
+use crate::{App, constraints};
 
 const MAX_ECHO_BYTES: usize = 64 << 20;
 
@@ -32,7 +33,8 @@ struct Truncation {
 }
 
 impl Common {
-    pub fn read(engine: &Engine, fields: &mut Fields) -> Result<Self, Invalid> {
+    pub fn read(app: &App, fields: &mut Fields) -> Result<Self, Invalid> {
+        let engine = &app.engine;
         let (stream, mut options) = (fields.or("stream", false)?, fields.object("stream_options")?);
         let final_usage = stream && options.or("include_usage", false)?;
         let continuous_usage = final_usage && options.or("continuous_usage_stats", false)?;
@@ -66,6 +68,15 @@ impl Common {
             prompt_logprobs: fields.get("prompt_logprobs")?,
             cache_salt: fields.or("cache_salt", String::new())?,
             stream,
+            constraint: constraints::read(fields)?,
+            thinking: None,
+            keep_markers: false,
+            adapter: fields.get("model")?.filter(|name| engine.adapters().contains(name)),
+            priority: match app.settings.has_priorities || fields.peek("priority").is_some_and(|priority| priority == 0)
+            {
+                true => fields.or("priority", 0)?,
+                false => 0,
+            },
         };
         if stream && params.prompt_logprobs.is_some() {
             return Err(Invalid::new("prompt_logprobs", "prompt_logprobs cannot be streamed; set stream to false"));
@@ -90,14 +101,12 @@ impl Common {
         }
     }
 
-    /// Cuts a prompt, if the request asks for that.
-    pub fn truncate(&self, engine: &Engine, mut prompt: Vec<u32>) -> Vec<u32> {
-        if let Some(Truncation { keep, from_start }) = self.truncation {
-            let room = engine.max_model_len().saturating_sub(self.params.max_tokens.unwrap_or(1).max(0) as usize);
-            let keep = keep.unwrap_or(room.max(1)).min(prompt.len());
-            prompt.drain(if from_start { 0..prompt.len() - keep } else { keep..prompt.len() });
-        }
-        prompt
+    /// What is kept of a prompt, if the request asks for it to be cut and it is too long.
+    pub fn truncated(&self, engine: &Engine, prompt: &[u32]) -> Option<Vec<u32>> {
+        let Truncation { keep, from_start } = self.truncation.as_ref()?;
+        let room = engine.max_model_len().saturating_sub(self.params.max_tokens.unwrap_or(1).max(0) as usize);
+        let keep = Some(keep.unwrap_or(room.max(1))).filter(|&keep| keep < prompt.len())?;
+        Some(if *from_start { &prompt[prompt.len() - keep..] } else { &prompt[..keep] }.into())
     }
 }
 
@@ -129,20 +138,14 @@ fn logit_bias(map: Map<String, Value>) -> Result<Vec<(i64, f64)>, Invalid> {
 
 /// Fields that would change the answer if they were honoured. Those that would not are only reported.
 fn refuse_unsupported(fields: &mut Fields, n: i64) -> Result<(), Invalid> {
-    let unconstrained = "output cannot be constrained, so ask for the format in the prompt";
-    fields.refuse("response_format", &[json!({"type": "text"})], unconstrained)?;
-    for key in
-        ["structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar", "structural_tag"]
-    {
-        fields.refuse(key, &[], unconstrained)?;
-    }
+    fields.refuse("structural_tag", &[], "use a grammar")?;
     fields.refuse("use_beam_search", &[json!(false)], "sample with n")?;
     fields.refuse("best_of", &[json!(n)], "sample with n and logprobs, and choose")?;
     fields.refuse("bad_words", &[json!([])], "ban tokens with logit_bias")?;
     fields.refuse("logprob_token_ids", &[json!([])], "use allowed_token_ids or more logprobs")?;
     fields.refuse("multi_modal_data", &[], "send images as image_url parts of a chat")?;
     fields.refuse("prompt_embeds", &[], "send text or token ids")?;
-    for key in ["logits_processors", "repetition_detection", "thinking_token_budget", "kv_transfer_params"] {
+    for key in ["logits_processors", "repetition_detection", "kv_transfer_params"] {
         fields.refuse(key, &[], "leave it out")?;
     }
     Ok(())

@@ -4,7 +4,7 @@ use minijinja::value::Serde;
 use ops::{Error, Result, bail, error};
 use serde_json::{Map, Value, json};
 
-use crate::{Tokenizer, jinja};
+use crate::{CallFormat, THINK, Tokenizer, jinja, tools};
 
 /// Text that no template or user writes, to find a place in the rendered prompt.
 const MARK: &str = "TOKENMILL7MARK4E1F";
@@ -17,6 +17,8 @@ pub struct Chat {
     pub add_generation_prompt: bool,
     /// Leave the last message open, for the model to go on with.
     pub continue_final_message: bool,
+    /// Whether `tools` must reach the model even if the template leaves them out.
+    pub may_call_tools: bool,
     /// More for the template, such as `tools` and `enable_thinking`.
     pub variables: Map<String, Value>,
 }
@@ -29,6 +31,7 @@ pub struct ChatTemplate {
     takes_strings: bool,
     takes_parts: bool,
     knows_developer: bool,
+    knows_tools: bool,
 }
 
 impl ChatTemplate {
@@ -73,6 +76,7 @@ impl ChatTemplate {
             takes_strings: true,
             takes_parts: false,
             knows_developer: false,
+            knows_tools: false,
         };
         let shows = |first: Option<Value>, content: Value| {
             let rendered = template.run(
@@ -89,6 +93,11 @@ impl ChatTemplate {
             shows(None, json!([{"type": "text", "text": MARK}])),
             names_developer && shows(Some(json!({"role": "developer", "content": MARK})), "a".into()),
         );
+        let tool = json!({"type": "function", "function": {"name": MARK, "description": "a", "parameters": {"type": "object", "properties": {}}}});
+        let offer = Chat { variables: Map::from_iter([("tools".into(), json!([tool]))]), ..Chat::default() };
+        let rendered = template.run(vec![template.adapt(json!({"role": "user", "content": "a"}))], &offer);
+        template.knows_tools =
+            rendered.is_ok_and(|text| text.contains(MARK)) || CallFormat::of_template(source).is_some();
         Ok(template)
     }
 
@@ -96,8 +105,22 @@ impl ChatTemplate {
         &self.source
     }
 
+    /// How the model writes calls. Absent if its template has tools in a format that is not known.
+    pub fn call_format(&self) -> Option<CallFormat> {
+        if self.knows_tools { CallFormat::of_template(&self.source) } else { Some(CallFormat::Hermes) }
+    }
+
+    pub fn has_reasoning(&self) -> bool {
+        THINK.iter().any(|tag| self.source.contains(tag))
+    }
+
     pub fn render(&self, chat: &Chat) -> Result<String> {
-        let mut messages: Vec<Value> = chat.messages.iter().map(|message| self.adapt(message.clone())).collect();
+        let offered = chat.variables.get("tools").and_then(Value::as_array).filter(|_| chat.may_call_tools);
+        let messages = match offered.filter(|_| !self.knows_tools) {
+            Some(offered) => tools::spell_out(&chat.messages, offered),
+            None => chat.messages.clone(),
+        };
+        let mut messages: Vec<Value> = messages.into_iter().map(|message| self.adapt(message)).collect();
         if !chat.continue_final_message {
             return self.run(messages, chat);
         }

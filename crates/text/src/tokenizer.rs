@@ -122,6 +122,12 @@ impl Tokenizer {
         Ok(ids[usize::from(is_doubled)..].to_vec())
     }
 
+    /// Tokens that spell exactly this in the midst of a text, without the space that some tokenizers put first.
+    pub fn encode_within(&self, text: &str) -> Result<Vec<u32>> {
+        let tokens = self.encode(text, false)?;
+        Ok(tokens.into_iter().skip_while(|&token| self.bytes(token).trim_ascii().is_empty()).collect())
+    }
+
     /// Ids that the tokenizer lacks, as in a padded vocabulary, give no text.
     pub fn decode(&self, ids: &[u32]) -> String {
         self.inner.decode(ids, false).unwrap_or_default()
@@ -130,6 +136,11 @@ impl Tokenizer {
     /// The token's entry in the vocabulary, such as `Ġthe`.
     pub fn name(&self, id: u32) -> String {
         self.inner.id_to_token(id).unwrap_or_default()
+    }
+
+    /// The id of the special token with this name.
+    pub fn special_id(&self, name: &str) -> Option<u32> {
+        self.inner.token_to_id(name).filter(|&id| self.is_special(id))
     }
 
     pub fn is_special(&self, id: u32) -> bool {

@@ -1,4 +1,4 @@
-//! The log, progress bars and standard output.
+//! Progress bars and standard output.
 
 use std::fmt;
 use std::io::{IsTerminal, Write};
@@ -7,35 +7,6 @@ use std::time::{Duration, Instant};
 
 use engine::Bytes;
 use indicatif::{ProgressBar, ProgressStyle};
-use tracing::{Event, Level, Subscriber};
-use tracing_subscriber::fmt::format::Writer;
-use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
-use tracing_subscriber::registry::LookupSpan;
-
-/// One line an event, with no more before it than its severity.
-struct Plain;
-
-impl<S: Subscriber + for<'a> LookupSpan<'a>, F: for<'a> FormatFields<'a> + 'static> FormatEvent<S, F> for Plain {
-    fn format_event(&self, context: &FmtContext<'_, S, F>, mut writer: Writer<'_>, event: &Event<'_>) -> fmt::Result {
-        writer.write_str(match *event.metadata().level() {
-            Level::ERROR => "error: ",
-            Level::WARN => "warning: ",
-            _ => "",
-        })?;
-        context.format_fields(writer.by_ref(), event)?;
-        writeln!(writer)
-    }
-}
-
-pub fn start_log() {
-    let level = match std::env::var("VLLM_LOGGING_LEVEL").unwrap_or_default().to_uppercase().as_str() {
-        "WARNING" | "WARN" => Level::WARN,
-        "ERROR" | "CRITICAL" => Level::ERROR,
-        _ => Level::INFO,
-    };
-    let log = tracing_subscriber::fmt().with_max_level(level).with_writer(std::io::stderr).log_internal_errors(false);
-    log.event_format(Plain).init();
-}
 
 /// Writes to standard output at once. If its reader has gone, as `head` does, the process ends quietly.
 pub fn print(text: impl fmt::Display) {

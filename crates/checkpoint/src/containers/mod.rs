@@ -55,6 +55,18 @@ pub fn read(folder: &Folder, warnings: &mut Vec<Error>) -> std::result::Result<O
     failure.map_or(Ok(None), |error| Err(vec![error]))
 }
 
+type Tensors = BTreeMap<String, Tensor>;
+
+/// An adapter's one file, and the tensors in it.
+pub fn read_adapter(folder: &Folder) -> Result<Option<(Arc<File>, Tensors)>> {
+    let mut names = CONTAINERS.iter().map(|container| (format!("adapter_model{}", container.extensions[0]), container));
+    let Some((name, container)) = names.find(|(name, _)| folder.has(name)) else {
+        return Ok(None);
+    };
+    let file = Arc::new(folder.file(&name)?);
+    Ok(Some((file.clone(), (container.read)(&file)?.tensors)))
+}
+
 #[derive(Default)]
 struct Index {
     files: BTreeSet<String>,

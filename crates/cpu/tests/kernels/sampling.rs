@@ -10,7 +10,7 @@ use crate::{MAX_ROWS, cases, cpu, random_values, tensor};
 const GREEDY: Sampling = Sampling { temperature: 0.0, min_p: 0.0, top_k: 0, top_p: 1.0 };
 
 fn draw(sampling: Sampling, uniform: f64, seen: &HashMap<u32, u32>) -> Draw<'_> {
-    Draw { sampling, uniform, allowed: &[], banned: &[], bias: &[], penalties: Penalties::NONE, seen }
+    Draw { sampling, uniform, allowed: &[], mask: &[], banned: &[], bias: &[], penalties: Penalties::NONE, seen }
 }
 
 fn pick(cpu: &mut Cpu, logits: &[f32], choice: Choice, logprobs: Option<usize>) -> Option<Picked> {
@@ -88,6 +88,7 @@ fn adjustments_move_the_choice() {
         (plain(), 0),
         (Draw { banned: &[0], ..plain() }, 1),
         (Draw { allowed: &[2, 4], ..plain() }, 2),
+        (Draw { mask: &[0b10100], ..plain() }, 2),
         (Draw { bias: &[(4, 5.6)], ..plain() }, 4),
         (penalized(2.0, 0.0, 0.0), 3),
         (Draw { allowed: &[2, 4], ..penalized(2.0, 0.0, 0.0) }, 4),

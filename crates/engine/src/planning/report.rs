@@ -64,6 +64,20 @@ impl PlanReport {
         self.plan.fits
     }
 
+    /// The blocks of the KV cache.
+    pub fn blocks(&self) -> usize {
+        self.plan.blocks
+    }
+
+    pub fn options(&self) -> &Options {
+        &self.options
+    }
+
+    /// The model and the device, in a line each.
+    pub fn summary(&self) -> [&str; 2] {
+        [&self.model, &self.device]
+    }
+
     pub(crate) fn is_mapped(&self) -> bool {
         matches!(self.plan.memory, Memory::Process { mapped: true, .. })
     }

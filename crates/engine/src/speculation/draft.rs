@@ -122,6 +122,7 @@ impl Drafter {
             );
             rows.push(batch.tokens.len() as u32 - 1);
             let draw = Draw {
+                mask: &[],
                 sampling: Sampling { temperature: 0.0, min_p: 0.0, top_k: 0, top_p: 1.0 },
                 uniform: 0.0,
                 allowed: &allowed[..allowed.partition_point(|&token| token < self.vocabulary)],

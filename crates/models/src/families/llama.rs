@@ -65,6 +65,7 @@ pub fn read(config: &Config) -> Result<Architecture> {
         tied_head: config.or("tie_word_embeddings", false)?,
         blocks,
         vision: None,
+        adapters: Vec::new(),
         span: Span::WHOLE,
     })
 }

@@ -1,77 +1,84 @@
-use std::sync::Arc;
+use std::collections::HashMap;
 
-use axum::extract::{Request, State};
-use axum::response::IntoResponse;
 use engine::{Invalid, Output};
 use serde_json::{Value, json};
 
-use crate::error::ApiError;
+use crate::App;
+use crate::blocks::{Blocks, Change, Kind};
+use crate::chat::{ChatRequest, respell};
+use crate::choices::{Choices, Context, Shape};
 use crate::fields::Fields;
-use crate::generate::{Context, Job, Shape};
-use crate::messages::Conversation;
-use crate::params::Common;
-use crate::{App, body};
+use crate::job::Job;
 
-struct ChatCompletion {
-    /// The start of the reply that the request brought, if it is echoed.
+pub struct ChatCompletion {
     echo: String,
     logprobs: bool,
     prompt_logprobs: Option<usize>,
+    fresh: Blocks,
+    /// Of the sequences that have begun and not ended.
+    open: HashMap<usize, Blocks>,
 }
 
-pub async fn create(State(app): State<Arc<App>>, request: Request) -> Result<impl IntoResponse, ApiError> {
-    let (ignored, job) = body::read(&app, request, read).await?;
-    Ok((ignored, job.run(app).await?))
+pub fn read(app: &App, fields: &mut Fields) -> Result<Job<Choices<ChatCompletion>>, Invalid> {
+    let limit = if fields.peek("max_completion_tokens").is_some() { "max_completion_tokens" } else { "max_tokens" };
+    let ChatRequest { common, prompt, blocks: fresh, echo, .. } = ChatRequest::read(app, fields)?;
+    let prompt_logprobs = app.engine.logprob_count("prompt_logprobs", common.params.prompt_logprobs)?;
+    let shape = ChatCompletion {
+        echo,
+        logprobs: common.params.logprobs.is_some(),
+        prompt_logprobs,
+        fresh,
+        open: HashMap::new(),
+    };
+    Job::new(app, common, vec![prompt], Choices(shape))
+        .map_err(|invalid| respell(invalid, &[("prompt", "messages"), ("max_tokens", limit)]))
 }
 
-fn read(app: &App, fields: &mut Fields) -> Result<Job<ChatCompletion>, Invalid> {
-    let (engine, mut common) = (&app.engine, Common::read(&app.engine, fields)?);
-    let conversation = Conversation::read(app, fields)?;
-    let advice = "tool calls are not parsed, so set tool_choice to \"none\" and read them from the text";
-    if conversation.chat.variables.get("tools").is_some_and(|tools| tools.get(0).is_some())
-        && fields.peek("tool_choice") != Some(&json!("none"))
-    {
-        return Err(Invalid::new("tool_choice", advice));
-    }
-    fields.refuse("tool_choice", &[json!("none"), json!("auto")], advice)?;
-    fields.refuse("functions", &[json!([])], advice)?;
-    fields.refuse("modalities", &[json!(["text"])], "only text is generated")?;
-
-    let (logprobs, top_logprobs) = (fields.or("logprobs", false)?, fields.or("top_logprobs", 0)?);
-    if engine.logprob_count("top_logprobs", Some(top_logprobs))? > Some(0) && !logprobs {
-        return Err(Invalid::value("logprobs", "true when top_logprobs is set", false));
-    }
-    let params = &mut common.params;
-    let newer_limit = fields.get("max_completion_tokens")?;
-    (params.logprobs, params.max_tokens) = (logprobs.then_some(top_logprobs), newer_limit.or(params.max_tokens));
-    let prompt_logprobs = engine.logprob_count("prompt_logprobs", params.prompt_logprobs)?;
-    let echo = if fields.or("echo", false)? { conversation.open_reply() } else { String::new() };
-    common.limit_echo(echo.len())?;
-    let mut prompt = conversation.prompt(app, fields)?;
-    let kept = common.truncate(engine, prompt.tokens().to_vec());
-    if kept.len() < prompt.tokens().len() {
-        if prompt.image_bytes() > 0 {
-            return Err(Invalid::new(
-                "truncate_prompt_tokens",
-                "a prompt with images cannot be truncated; send fewer messages",
-            ));
-        }
-        prompt = kept.into();
-    }
-    // Refusals name the field as this request spelled it.
-    Job::new(app, common, vec![prompt], ChatCompletion { echo, logprobs, prompt_logprobs }).map_err(|invalid| {
-        match &*invalid.field {
-            "prompt" => Invalid::new("messages", invalid.message),
-            "max_tokens" if newer_limit.is_some() => {
-                Invalid::new("max_completion_tokens", invalid.message.replace("max_tokens", "max_completion_tokens"))
+/// All that changed, as a message or as a delta.
+fn message(blocks: &Blocks, changes: Vec<Change>, is_delta: bool) -> Value {
+    let (mut content, mut reasoning, mut calls) =
+        (None::<String>, None::<String>, Vec::<(usize, Value, String)>::new());
+    for change in changes {
+        let (index, text, is_new) = match change {
+            Change::Opened(index) => (index, String::new(), true),
+            Change::Grew(index, text) => (index, text, false),
+            Change::Closed(_) => continue,
+        };
+        match (&blocks.list[index].kind, calls.last_mut()) {
+            (Kind::Text, _) => content.get_or_insert_default().push_str(&text),
+            (Kind::Reasoning, _) => reasoning.get_or_insert_default().push_str(&text),
+            (Kind::Call { id, name, number }, _) if is_new => {
+                calls.push((*number, json!({"id": id, "type": "function", "function": {"name": name}}), text));
             }
-            _ => invalid,
+            (Kind::Call { .. }, Some((_, _, arguments))) => arguments.push_str(&text),
+            (Kind::Call { number, .. }, None) => calls.push((*number, json!({}), text)),
         }
-    })
+    }
+    let calls = calls.into_iter().map(|(number, mut call, arguments)| {
+        call["function"]["arguments"] = arguments.into();
+        if is_delta {
+            call["index"] = number.into();
+        }
+        call
+    });
+    let calls: Vec<Value> = calls.collect();
+    let mut message = match is_delta {
+        true if calls.is_empty() && reasoning.is_none() => json!({"content": content.unwrap_or_default()}),
+        true => content.map_or(json!({}), |content| json!({"content": content})),
+        false => json!({"role": "assistant", "content": content, "refusal": null}),
+    };
+    if !is_delta || reasoning.is_some() {
+        // vLLM has the first name now, and had the second.
+        (message["reasoning"], message["reasoning_content"]) = (json!(reasoning), json!(reasoning));
+    }
+    if !is_delta || !calls.is_empty() {
+        message["tool_calls"] = calls.into();
+    }
+    message
 }
 
 impl Shape for ChatCompletion {
-    const ID_PREFIX: &str = "chatcmpl";
+    const ID_PREFIX: &str = "chatcmpl-";
     const OBJECTS: [&str; 2] = ["chat.completion", "chat.completion.chunk"];
 
     fn opening(&self, context: &Context, envelope: &mut Value) -> Option<Value> {
@@ -80,16 +87,23 @@ impl Shape for ChatCompletion {
     }
 
     fn choice(&mut self, context: &Context, output: &Output, envelope: &mut Value) -> Value {
+        let mut blocks = self.open.remove(&output.index).unwrap_or_else(|| self.fresh.clone());
+        let changes = blocks.push(output);
+        let (mut message, finish_reason) =
+            (message(&blocks, changes, context.style.stream), blocks.awaits_results().then_some("tool_calls"));
+        self.open.extend(output.finish.is_none().then_some((output.index, blocks)));
         let logprobs = self.logprobs.then(|| context.names.content(&output.logprobs));
         if context.style.stream {
-            return json!({"delta": {"content": output.text}, "logprobs": logprobs});
+            return json!({"delta": message, "logprobs": logprobs, "finish_reason": finish_reason});
         }
         if output.index == 0 {
             envelope["prompt_logprobs"] =
                 json!(self.prompt_logprobs.map(|count| context.names.ranked(&output.prompt_logprobs, count)));
             envelope["prompt_token_ids"] = json!(context.style.token_ids.then_some(context.prompt));
         }
-        let content = format!("{}{}", self.echo, output.text);
-        json!({"message": {"role": "assistant", "content": content, "refusal": null, "tool_calls": []}, "logprobs": logprobs})
+        if !self.echo.is_empty() {
+            message["content"] = format!("{}{}", self.echo, message["content"].as_str().unwrap_or_default()).into();
+        }
+        json!({"message": message, "logprobs": logprobs, "finish_reason": finish_reason})
     }
 }

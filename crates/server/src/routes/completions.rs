@@ -1,21 +1,18 @@
 use std::collections::HashMap;
-use std::sync::Arc;
 
-use axum::extract::{Request, State};
-use axum::response::IntoResponse;
 use engine::{Invalid, Output};
 use serde_json::{Value, json};
 
-use crate::error::ApiError;
+use crate::App;
+use crate::choices::{Choices, Context, Shape};
 use crate::fields::{Fields, FromJson, shown};
-use crate::generate::{Context, Job, Shape};
+use crate::job::Job;
 use crate::params::Common;
-use crate::{App, body};
 
 /// OpenAI's default for this route.
 const MAX_TOKENS: usize = 16;
 
-struct Completion {
+pub struct Completion {
     /// Each prompt's text, if it is echoed.
     echoes: Vec<String>,
     logprobs: Option<usize>,
@@ -25,13 +22,8 @@ struct Completion {
     offsets: HashMap<usize, usize>,
 }
 
-pub async fn create(State(app): State<Arc<App>>, request: Request) -> Result<impl IntoResponse, ApiError> {
-    let (ignored, job) = body::read(&app, request, read).await?;
-    Ok((ignored, job.run(app).await?))
-}
-
-fn read(app: &App, fields: &mut Fields) -> Result<Job<Completion>, Invalid> {
-    let (engine, mut common) = (&app.engine, Common::read(&app.engine, fields)?);
+pub fn read(app: &App, fields: &mut Fields) -> Result<Job<Choices<Completion>>, Invalid> {
+    let (engine, mut common) = (&app.engine, Common::read(app, fields)?);
     fields.refuse("suffix", &[json!("")], "write the model's fill-in-the-middle tokens into the prompt")?;
     let (echo, add_special_tokens) = (fields.or("echo", false)?, fields.or("add_special_tokens", true)?);
     let params = &mut common.params;
@@ -56,7 +48,7 @@ fn read(app: &App, fields: &mut Fields) -> Result<Job<Completion>, Invalid> {
             Value::String(text) => (echo.then(|| text.clone()), engine.encode("prompt", &text, add_special_tokens)?),
             ids => (None, engine.token_ids("prompt", Vec::from_json(ids).map_err(|found| malformed(shown(&found)))?)?),
         };
-        let (whole, tokens) = (tokens.len(), common.truncate(engine, tokens));
+        let (whole, tokens) = (tokens.len(), common.truncated(engine, &tokens).unwrap_or(tokens));
         if echo {
             let decoded = || engine.tokenizer("echo").map(|tokenizer| tokenizer.decode(&tokens)).unwrap_or_default();
             echoes.push(text.filter(|_| tokens.len() == whole).unwrap_or_else(decoded));
@@ -74,12 +66,12 @@ fn read(app: &App, fields: &mut Fields) -> Result<Job<Completion>, Invalid> {
         app,
         common,
         prompts,
-        Completion { echoes, logprobs, prompt_logprobs, shows_special_tokens, offsets: HashMap::new() },
+        Choices(Completion { echoes, logprobs, prompt_logprobs, shows_special_tokens, offsets: HashMap::new() }),
     )
 }
 
 impl Shape for Completion {
-    const ID_PREFIX: &str = "cmpl";
+    const ID_PREFIX: &str = "cmpl-";
     const OBJECTS: [&str; 2] = ["text_completion"; 2];
 
     fn choice(&mut self, context: &Context, output: &Output, _envelope: &mut Value) -> Value {

@@ -6,6 +6,7 @@ use engine::{Engine, Options};
 use lab::{Contender, GapBench, Heat, KernelBench, Workload};
 use serde_json::Value;
 
+use super::bench_serve::BenchServe;
 use crate::flags::EngineFlags;
 use crate::flags::values::count;
 use crate::result_file::ResultFile;
@@ -19,6 +20,8 @@ pub enum Bench {
     Throughput(Throughput),
     /// The time that one batch takes
     Latency(Latency),
+    /// Throughput and latency percentiles of a running server
+    Serve(BenchServe),
     /// The time between streams' tokens while long prompts arrive
     Gaps(Gaps),
     /// Each form's projection kernel, as a share of what this CPU can read and multiply
@@ -146,13 +149,14 @@ pub struct Race {
     output_json: Option<PathBuf>,
 }
 
-fn ratio(text: &str) -> Result<f64, &'static str> {
+pub fn ratio(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|ratio| (0.0..1.0).contains(ratio)).ok_or("expected a number from 0 to below 1")
 }
 
 impl Bench {
     pub fn run(self) -> Outcome {
         match self {
+            Self::Serve(flags) => flags.run(),
             Self::Gaps(Gaps { engine, streams, num_prompts: prompts, input_len }) => {
                 let engine = Engine::start(Options { tokenizer_optional: true, ..engine.options()? })?;
                 terminal::print(GapBench { streams, prompts, input_len }.run(&engine)?);

@@ -1,4 +1,6 @@
+pub mod batch;
 pub mod bench;
+mod bench_serve;
 pub mod cache;
 pub mod chat;
 pub mod complete;

@@ -5,6 +5,7 @@ use clap::builder::PossibleValuesParser;
 use engine::{Config, Error, Float, GenerationConfig, Options, Result, Speculation};
 use serde_json::json;
 
+use super::adapters::AdapterFlags;
 use super::hub::HubFlags;
 use super::images::ImageFlags;
 use super::memory::MemoryFlags;
@@ -27,6 +28,8 @@ pub struct EngineFlags {
     scheduling: SchedulingFlags,
     #[command(flatten)]
     images: ImageFlags,
+    #[command(flatten)]
+    adapters: AdapterFlags,
 }
 
 #[derive(Args)]
@@ -126,6 +129,7 @@ impl EngineFlags {
             seed,
             speculation,
             images: self.images.options()?,
+            adapters: self.adapters.adapters()?,
             ..options
         })
     }

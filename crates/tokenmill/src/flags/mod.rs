@@ -1,5 +1,6 @@
 //! vLLM's flags, in all the spellings that it takes.
 
+mod adapters;
 mod attachments;
 mod compat;
 mod engine;
@@ -7,6 +8,8 @@ mod hub;
 mod images;
 mod lab;
 mod memory;
+mod network;
+mod replies;
 mod sampling;
 mod spelling;
 pub mod values;
@@ -18,11 +21,13 @@ pub use compat::document;
 pub use engine::EngineFlags;
 pub use lab::{SourceFlags, TaskFlags, TuningFlags};
 pub use memory::weight_cache;
+pub use network::NetworkFlags;
+pub use replies::ReplyFlags;
 pub use sampling::SamplingFlags;
 
-/// Exits on a malformed command line, as `clap` does.
-pub fn parse<T: Parser>() -> Result<T, Box<dyn std::error::Error>> {
-    let words = std::env::args_os().map(|word| word.into_string().map_err(|word| format!("{word:?} is not UTF-8")));
+/// A malformed command line, and a call for help, give a `clap::Error`.
+pub fn parse<T: Parser>(words: impl Iterator<Item = std::ffi::OsString>) -> Result<T, Box<dyn std::error::Error>> {
+    let words = words.map(|word| word.into_string().map_err(|word| format!("{word:?} is not UTF-8")));
     let (mut words, mut root) = (words.collect::<Result<Vec<_>, _>>()?, with_vllm_flags(T::command()));
     let (mut command, mut depth) = (&root, 1);
     while let Some(inner) = words.get(depth).and_then(|word| command.find_subcommand(word)) {
@@ -30,13 +35,15 @@ pub fn parse<T: Parser>() -> Result<T, Box<dyn std::error::Error>> {
     }
     let (runs_a_model, rest) = (runs_a_model(command), words.split_off(depth.min(words.len())));
     words.extend(spelling::normalize(command, &rest)?);
-    let matches = root.try_get_matches_from_mut(words).unwrap_or_else(|error| error.exit());
-    if runs_a_model {
-        compat::judge(
-            std::iter::successors(Some(&matches), |outer| Some(outer.subcommand()?.1)).last().unwrap_or(&matches),
-        )?;
+    let matches = root.try_get_matches_from_mut(words)?;
+    let own = std::iter::successors(Some(&matches), |outer| Some(outer.subcommand()?.1)).last().unwrap_or(&matches);
+    if own.try_get_one::<String>("log_format").is_ok_and(|format| format.is_some_and(|format| format == "json")) {
+        crate::log::use_json();
     }
-    Ok(T::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()))
+    if runs_a_model {
+        compat::judge(own)?;
+    }
+    Ok(T::from_arg_matches(&matches)?)
 }
 
 fn runs_a_model(command: &Command) -> bool {

@@ -59,16 +59,16 @@ pub const FLAGS: &[Group] = &[
         dbo-prefill-token-threshold dbo-schedule dp-sync-interval disable-nccl-for-dp-synchronization! enable-eplb! eplb-config
         expert-placement-strategy enable-shm-tensor-arena! dcp-comm-backend dcp-q-replicate! dcp-kv-cache-interleave-size
         cp-kv-cache-interleave-size api-server-count/-asc disable-frontend-multiprocessing! enable-nccl-comm-suspend!
-        watchdog-config shutdown-timeout fail-on-environ-validation!",
+        watchdog-config fail-on-environ-validation!",
     ),
     no_effect(
-        "requests are logged only with --enable-log-requests, and there are no metrics or traces",
+        "the log never has prompts, /metrics is always there, and there are no traces; see --log-format and --enable-log-requests",
         "disable-log-requests! disable-log-stats! max-log-len enable-log-outputs! enable-log-deltas! log-error-stack!
-        logging-config log-config-file log-level uvicorn-log-level disable-uvicorn-access-log! disable-access-log-for-endpoints
+        logging-config log-config-file log-level uvicorn-log-level disable-access-log-for-endpoints
         aggregate-engine-logging! enable-logging-iteration-details! show-hidden-metrics-for-version otlp-traces-endpoint
         collect-detailed-traces* per-request-spec-decode-metrics kv-cache-metrics! kv-cache-metrics-sample
         custom-histogram-buckets cudagraph-metrics! enable-layerwise-nvtx-tracing! enable-mfu-metrics! profiler-config
-        profile! enable-per-request-metrics! enable-server-load-tracking! enable-request-id-headers!",
+        profile! enable-per-request-metrics! enable-server-load-tracking!",
     ),
     no_effect(
         "the server has no such setting, and its answers are the same",
@@ -76,7 +76,7 @@ pub const FLAGS: &[Group] = &[
         fingerprint-mode fingerprint-value cohere-is-reasoning-model! cohere-format
         anthropic-disabled-thinking-effort",
     ),
-    no_effect("/tokenizer_info is always there", "enable-tokenizer-info-endpoint!"),
+    no_effect("that is always on", "enable-tokenizer-info-endpoint! enable-request-id-headers! enable-auto-tool-choice! enable-reasoning!"),
     no_effect("usage always has prompt_tokens_details", "enable-prompt-tokens-details!"),
     no_effect(
         "images are read on the request's own thread, and the tower runs on the same kernels and ranks as the model",
@@ -97,13 +97,16 @@ pub const FLAGS: &[Group] = &[
         use-replayssm! gdn-prefill-backend kda-prefill-backend kda-decode-backend",
     ),
     no_effect(
-        "it tunes a feature that is not supported, and requests for that feature are refused",
+        "the adapters of --lora-modules are all loaded at start, at their own ranks, and any mix of them runs in one step",
         "max-loras max-lora-rank max-expert-lora-rank lora-split-k-reduction lora-dtype lora-extra-vocab-size max-cpu-loras
-        fully-sharded-loras! lora-target-modules* enable-lora-embedding-modules! enable-tower-connector-lora!
-        specialize-active-lora! enable-mixed-moe-lora-format! enable-moe-shared-loras! max-lora-cls-labels
-        structured-outputs-config guided-decoding-backend tool-strict-level sleep-mode-backend sleep-mode-offload-cudagraph!
-        sleep-preserve-parameter-names*",
+        fully-sharded-loras! enable-lora-embedding-modules! enable-tower-connector-lora! specialize-active-lora!
+        enable-mixed-moe-lora-format! enable-moe-shared-loras! max-lora-cls-labels",
     ),
+    no_effect(
+        "output is always constrained by llguidance, with the settings in each request",
+        "structured-outputs-config guided-decoding-backend tool-strict-level",
+    ),
+    no_effect("the server cannot sleep", "sleep-mode-backend sleep-mode-offload-cudagraph! sleep-preserve-parameter-names*"),
     no_effect(
         "speculation changes only the speed; use --speculative-config",
         "spec-method spec-model spec-tokens speculative-model num-speculative-tokens",
@@ -134,11 +137,10 @@ pub const FLAGS: &[Group] = &[
         "chat-template-content-format=auto trust-request-chat-template! reasoning-effort-map exclude-tools-when-tool-choice-none!",
     ),
     refused(
-        "tool calls and reasoning are not parsed; leave it out, and read them from the reply's text",
-        "enable-auto-tool-choice! tool-call-parser tool-parser-plugin tool-server reasoning-parser reasoning-parser-plugin
-        reasoning-config enable-reasoning!",
+        "only the built-in formats of calls and reasoning are parsed; use --tool-call-parser and --reasoning-parser",
+        "tool-parser-plugin tool-server reasoning-parser-plugin reasoning-config",
     ),
-    refused("adapters are not supported; merge it into the model with PEFT", "enable-lora! lora-modules* default-mm-loras lora-path"),
+    refused("an adapter is applied whole, to the requests that name it; use --lora-modules", "default-mm-loras lora-path lora-target-modules*"),
     refused(
         "one process runs one model; use --tensor-parallel-size, or start several servers behind a router",
         "pipeline-parallel-size/-pp=1 data-parallel-size/-dp=1 nnodes=1 node-rank=0 decode-context-parallel-size/-dcp=1
@@ -151,11 +153,10 @@ pub const FLAGS: &[Group] = &[
         ec-events-config ec-transfer-config ec-manager-config weight-transfer-config",
     ),
     refused(
-        "the server has no TLS, CORS, other sockets, queue limits or priorities; put a reverse proxy in front of it",
-        "ssl-keyfile ssl-certfile ssl-ca-certs enable-ssl-refresh! ssl-cert-reqs=0 ssl-ciphers uds root-path grpc! grpc-port
-        allow-credentials! allowed-origins allowed-methods allowed-headers max-num-queued-reqs max-num-queued-tokens
-        max-tokenize-tokens scheduling-policy=fcfs",
+        "the server has one TCP socket, and reads its certificate at start; put a reverse proxy in front of it",
+        "enable-ssl-refresh! ssl-ciphers uds root-path grpc! grpc-port",
     ),
+    refused("requests are bounded by number and size; use --max-num-queued-reqs and --max-body-size", "max-num-queued-tokens max-tokenize-tokens"),
     refused(
         "Python plug-ins cannot be loaded; leave it out",
         "logits-processors* io-processor-plugin worker-cls=auto worker-extension-cls scheduler-cls middleware additional-config",
@@ -182,7 +183,7 @@ pub const VARIABLES: &[Group] = &[
         "VLLM_SKIP_MODEL_NAME_VALIDATION",
     ),
     refused(
-        "adapters are not supported; merge it into the model with PEFT",
+        "adapters are loaded at start; use --lora-modules",
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING VLLM_LORA_RESOLVER_CACHE_DIR VLLM_LORA_RESOLVER_HF_REPO_LIST",
     ),
     refused(

@@ -1,0 +1,147 @@
+//! Projections with LoRA adapters. Each row of a batch may have its own, or none.
+
+use checkpoint::LowRank;
+use ops::{Addend, Backend, Combine, Device, Float, Norm, Part, Projection, Result, Stored};
+
+pub struct Adapted<D: Device> {
+    pub base: D::Linear,
+    /// One for each of the model's adapters, of which some may leave this projection alone.
+    branches: Vec<Option<Branch<D>>>,
+    /// Of its addend.
+    columns: usize,
+}
+
+/// The low-rank matrices of all of a projection's parts, as two projections.
+struct Branch<D: Device> {
+    down: D::Linear,
+    up: D::Linear,
+    rank: usize,
+}
+
+/// The space that the adapters of all layers share.
+pub struct AdapterSpace<D: Device> {
+    /// An adapter's rows of the input, and then of its product.
+    rows: D::Tensor,
+    low: D::Tensor,
+    addends: D::Tensor,
+}
+
+/// The widest that a projection's branches need.
+#[derive(Clone, Copy, Default)]
+pub struct Widths {
+    columns: usize,
+    rank: usize,
+}
+
+impl<D: Device> AdapterSpace<D> {
+    /// Gives nothing where no projection has an adapter.
+    pub fn new(device: &mut D, rows: usize, Widths { columns, rank }: Widths) -> Result<Option<Self>> {
+        let space = || {
+            Ok(Self {
+                rows: device.shelf(rows, columns)?,
+                low: device.shelf(rows, rank)?,
+                addends: device.shelf(rows, columns)?,
+            })
+        };
+        (rank > 0).then(space).transpose()
+    }
+}
+
+impl<D: Device> Adapted<D> {
+    /// `adapters` has each adapter's matrices for each part, with the part's own rows. The result has `columns` columns.
+    pub fn load(
+        device: &mut D,
+        projection: Projection,
+        columns: usize,
+        adapters: Vec<Vec<Option<LowRank>>>,
+        widths: &mut Widths,
+    ) -> Result<Self> {
+        let Projection { ref parts, combine, max_rows, .. } = projection;
+        let (second, mut branches) = (if matches!(combine, Combine::Gate(_)) { columns } else { 0 }, Vec::new());
+        for matrices in adapters {
+            let (mut downs, mut rank) = (Vec::new(), 0);
+            for LowRank { down, .. } in matrices.iter().flatten() {
+                downs.push(Part { weight: down.clone(), bias: None, column: rank });
+                rank += down.spec.outputs;
+            }
+            let mut starts = downs.iter().map(|down| down.column);
+            let ups = parts.iter().zip(matrices).enumerate().map(|(index, (part, own))| {
+                let own = own.and_then(|LowRank { up, .. }| Some((up, starts.next()?)));
+                Part {
+                    weight: widened(own, part.weight.spec.outputs, rank),
+                    bias: None,
+                    column: part.column + index * second,
+                }
+            });
+            let ups = ups.collect();
+            let mut plain = |parts| device.linear(Projection { parts, combine: Combine::Plain, join: false, max_rows });
+            branches.push(if rank > 0 { Some(Branch { down: plain(downs)?, up: plain(ups)?, rank }) } else { None });
+            let columns = widths.columns.max(columns + second).max(parts[0].weight.spec.inputs);
+            *widths = Widths { columns, rank: widths.rank.max(rank) };
+        }
+        Ok(Self { base: device.linear(projection)?, branches, columns: columns + second })
+    }
+}
+
+/// A matrix at its first column among `rank` of them. All others are zero.
+fn widened(own: Option<(Stored, usize)>, outputs: usize, rank: usize) -> Stored {
+    Stored::dense([outputs, rank], Float::F32, move |rows| {
+        let mut wide = vec![0.0; rows.len() * rank];
+        if let Some((up, start)) = &own {
+            let values = up.rows(rows).values()?;
+            wide.chunks_mut(rank)
+                .zip(values.chunks(up.spec.inputs))
+                .for_each(|(wide, row)| wide[*start..][..row.len()].copy_from_slice(row));
+        }
+        Ok(wide)
+    })
+}
+
+/// What a layer's projections run with.
+pub struct Adapting<'a, B: Backend> {
+    pub backend: &'a mut B,
+    pub space: Option<&'a mut AdapterSpace<B>>,
+    /// Each row's adapter. Empty if no row has one.
+    pub adapters: Vec<Option<usize>>,
+}
+
+impl<B: Backend> Adapting<'_, B> {
+    pub fn project(
+        &mut self,
+        x: &B::Tensor,
+        norm: Option<&Norm<B>>,
+        linear: &Adapted<B>,
+        columns: usize,
+        out: &mut B::Tensor,
+    ) {
+        let Self { backend, space, adapters } = self;
+        let (mut places, mut filled) = (vec![None; adapters.len()], 0);
+        for (index, branch) in linear.branches.iter().enumerate() {
+            let own: Vec<u32> =
+                (0..adapters.len() as u32).filter(|&row| adapters[row as usize] == Some(index)).collect();
+            let (Some(branch), Some(AdapterSpace { rows, low, addends }), false) =
+                (branch, space.as_deref_mut(), own.is_empty())
+            else {
+                continue;
+            };
+            backend.select(x, &own, rows);
+            backend.project(rows, norm, &branch.down, branch.rank, low);
+            backend.project(low, None, &branch.up, linear.columns, rows);
+            let pairs: Vec<(u32, u32)> = (0..own.len() as u32).zip(filled..).collect();
+            backend.place(rows, &pairs, addends);
+            own.iter().zip(filled..).for_each(|(&row, place)| places[row as usize] = Some(place));
+            filled += own.len() as u32;
+        }
+        match space.as_deref().filter(|_| filled > 0) {
+            Some(space) => backend.project_plus(
+                x,
+                norm,
+                &linear.base,
+                Addend { values: &space.addends, rows: &places },
+                columns,
+                out,
+            ),
+            None => backend.project(x, norm, &linear.base, columns, out),
+        }
+    }
+}

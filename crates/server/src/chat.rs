@@ -1,0 +1,78 @@
+//! The checked chat request. Other protocols translate theirs into its fields.
+
+use engine::{ChatTemplate, Invalid, Prompt, ReplyParser, Thinking};
+use serde_json::json;
+
+use crate::App;
+use crate::blocks::Blocks;
+use crate::fields::Fields;
+use crate::messages::Conversation;
+use crate::params::Common;
+use crate::tools::Offer;
+
+pub struct ChatRequest {
+    pub common: Common,
+    pub prompt: Prompt,
+    pub prompt_text: String,
+    /// What each sequence's reply starts from.
+    pub blocks: Blocks,
+    /// The start of the reply that the request brought, if it is echoed.
+    pub echo: String,
+}
+
+impl ChatRequest {
+    pub fn read(app: &App, fields: &mut Fields) -> Result<Self, Invalid> {
+        let (engine, mut common, offer) = (&app.engine, Common::read(app, fields)?, Offer::read(app, fields)?);
+        let conversation = Conversation::read(app, fields, offer.is_some())?;
+        fields.refuse("modalities", &[json!(["text"])], "only text is generated")?;
+        let (logprobs, top_logprobs) = (fields.or("logprobs", false)?, fields.or("top_logprobs", 0)?);
+        if engine.logprob_count("top_logprobs", Some(top_logprobs))? > Some(0) && !logprobs {
+            return Err(Invalid::value("logprobs", "true when top_logprobs is set", false));
+        }
+        let echo = if fields.or("echo", false)? { conversation.open_reply() } else { String::new() };
+        common.limit_echo(echo.len())?;
+        let (prompt_text, mut prompt) = conversation.prompt(app, fields)?;
+
+        let params = &mut common.params;
+        params.logprobs = logprobs.then_some(top_logprobs);
+        params.max_tokens = fields.get("max_completion_tokens")?.or(params.max_tokens);
+        if app.settings.splits_reasoning.unwrap_or(engine.chat_template().is_some_and(ChatTemplate::has_reasoning)) {
+            params.thinking = Thinking::after(&prompt_text, thinking_budget(fields)?);
+        }
+        if let Some(offer) = &offer {
+            params.constraint = offer.constrain(params.constraint.take(), fields)?;
+        }
+        params.keep_markers = offer.is_some() || params.thinking.is_some();
+        let (format, tools) = (offer.as_ref().map(|offer| offer.tools.format), offer.map(|offer| offer.tools));
+        let mut blocks = Blocks::new(ReplyParser::new(params.thinking, tools, params.stream), format);
+        blocks.shows_reasoning = fields.or("include_reasoning", true)?;
+
+        if let Some(kept) = common.truncated(engine, prompt.tokens()) {
+            if prompt.image_bytes() > 0 {
+                let message = "a prompt with images cannot be truncated; send fewer messages";
+                return Err(Invalid::new("truncate_prompt_tokens", message));
+            }
+            prompt = kept.into();
+        }
+        Ok(Self { common, prompt, prompt_text, blocks, echo })
+    }
+}
+
+fn thinking_budget(fields: &mut Fields) -> Result<Option<usize>, Invalid> {
+    match fields.get::<i64>("thinking_token_budget")? {
+        None | Some(-1) => Ok(None),
+        Some(budget) => budget
+            .try_into()
+            .map(Some)
+            .map_err(|_| Invalid::value("thinking_token_budget", "at least 0, or -1 for none", budget)),
+    }
+}
+
+/// Names a refused field as the request's own protocol does. Each pair is the checked request's name, and then that.
+pub fn respell(invalid: Invalid, spellings: &[(&str, &str)]) -> Invalid {
+    match spellings.iter().find(|(ours, _)| invalid.field == *ours) {
+        Some(&("prompt", theirs)) => Invalid::new(theirs, invalid.message),
+        Some((ours, theirs)) => Invalid::new(theirs, invalid.message.replace(ours, theirs)),
+        None => invalid,
+    }
+}

@@ -1,0 +1,193 @@
+//! Runs a checked request, and has its protocol write the reply: whole, or as server-sent events.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::extract::Request as HttpRequest;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use engine::{Finish, Invalid, Output, Prompt, Request, Ticket};
+use serde_json::Value;
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+
+use crate::App;
+use crate::access::RequestId;
+use crate::app::{IMAGE_KIB, random_id, unix_time};
+use crate::body::{self, Admitted, Check};
+use crate::error::ApiError;
+use crate::params::{Common, Style};
+
+/// Outputs that are already waiting go out in one write, up to about this size.
+const WRITE_BYTES: usize = 16 << 10;
+
+pub trait Protocol: Send + 'static {
+    const ID_PREFIX: &str;
+
+    /// The JSON of a reply that is not streamed. The outputs are in order.
+    fn whole(&mut self, turn: &Turn, outputs: Vec<Output>) -> String;
+
+    /// The events for one output. `is_first` is of its own sequence.
+    fn events(&mut self, turn: &Turn, output: &Output, is_first: bool) -> String;
+
+    /// The events after the last output, or after a failure.
+    fn end(&mut self, turn: &Turn, failure: Option<ApiError>) -> String;
+}
+
+pub struct Job<P> {
+    common: Common,
+    prompts: Vec<Vec<u32>>,
+    requests: Vec<Request>,
+    image_bytes: usize,
+    protocol: P,
+}
+
+/// What a protocol knows of the request that it answers.
+pub struct Turn {
+    pub app: Arc<App>,
+    pub id: String,
+    pub model: String,
+    pub created: u64,
+    pub style: Style,
+    pub prompts: Vec<Vec<u32>>,
+    /// For each sequence: tokens so far, or none before its first output.
+    pub generated: Vec<Option<usize>>,
+    cached: Vec<usize>,
+}
+
+/// Tokens, over all of a request's sequences.
+pub struct Usage {
+    pub prompt: usize,
+    pub generated: usize,
+    pub cached: usize,
+}
+
+struct Running<P> {
+    turn: Turn,
+    protocol: P,
+    unfinished: usize,
+    outputs: UnboundedReceiver<Output>,
+    /// Dropped with the connection, which aborts the sequences.
+    _ticket: Ticket,
+    _room: (OwnedSemaphorePermit, Option<OwnedSemaphorePermit>),
+}
+
+impl<P: Protocol> Job<P> {
+    pub fn new(app: &App, common: Common, prompts: Vec<impl Into<Prompt>>, protocol: P) -> Result<Self, Invalid> {
+        let whole: Vec<Prompt> = prompts.into_iter().map(Into::into).collect();
+        let (prompts, image_bytes) = (
+            whole.iter().map(|prompt| prompt.tokens().to_vec()).collect(),
+            whole.iter().map(Prompt::image_bytes).sum(),
+        );
+        Ok(Self { requests: app.engine.requests(whole, &common.params)?, common, prompts, image_bytes, protocol })
+    }
+}
+
+/// The whole life of a request that generates.
+pub async fn answer<P: Protocol>(
+    app: Arc<App>,
+    request: HttpRequest,
+    check: Check<Job<P>>,
+) -> Result<Response, ApiError> {
+    let own_id = request.extensions().get::<RequestId>().map_or_else(random_id, |id| id.0.clone());
+    let Admitted { checked, ignored, place, turn } = body::read(&app, request, check).await?;
+    let Job { common: Common { style, request_id, params, .. }, prompts, requests, image_bytes, protocol } = checked;
+    // It keeps its turn while it waits, so that few decoded images are ever waiting.
+    let kib = image_bytes.div_ceil(1024).min(IMAGE_KIB) as u32;
+    let image_room = if kib > 0 { app.image_room.clone().acquire_many_owned(kib).await.ok() } else { None };
+    drop(turn);
+    let (id, count, (sender, outputs)) =
+        (format!("{}{}", P::ID_PREFIX, request_id.unwrap_or(own_id)), requests.len(), unbounded_channel());
+    if app.settings.log_requests {
+        tracing::info!(
+            "request {id:?}: {count} sequences, {} prompt tokens",
+            prompts.iter().map(Vec::len).sum::<usize>()
+        );
+    }
+    app.metrics.counts.samples.observe((count / prompts.len().max(1)) as f64);
+    let ticket = app.engine.submit(requests, move |output| drop(sender.send(output)));
+    let (model, generated, cached) =
+        (params.adapter.unwrap_or(app.settings.names[0].clone()), vec![None; count], vec![0; prompts.len()]);
+    let turn = Turn { app, id, model, created: unix_time(), style, prompts, generated, cached };
+    let running = Running { turn, protocol, unfinished: count, outputs, _ticket: ticket, _room: (place, image_room) };
+    Ok((ignored, if style.stream { running.stream() } else { running.whole().await? }).into_response())
+}
+
+/// A server-sent event that is named after its `type`.
+pub fn typed_event(data: &Value) -> String {
+    format!("event: {}\ndata: {data}\n\n", data["type"].as_str().unwrap_or_default())
+}
+
+impl Turn {
+    pub fn prompt_index(&self, output: &Output) -> usize {
+        output.index / (self.generated.len() / self.prompts.len())
+    }
+
+    pub fn usage(&self) -> Usage {
+        let (prompt, generated) = (self.prompts.iter().map(Vec::len).sum(), self.generated.iter().flatten().sum());
+        Usage { prompt, generated, cached: self.cached.iter().sum() }
+    }
+}
+
+impl<P: Protocol> Running<P> {
+    /// Counts the next output, and says whether it is its sequence's first.
+    async fn next(&mut self) -> Result<(Output, bool), ApiError> {
+        let stopped = || ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "the engine stopped; see the server's log");
+        let output = self.outputs.recv().await.ok_or_else(stopped)?;
+        output.finish.iter().try_for_each(Finish::check).map_err(|error| {
+            let is_the_requests = matches!(output.finish, Some(Finish::GrammarFailed(_)));
+            ApiError::new(
+                if is_the_requests { StatusCode::BAD_REQUEST } else { StatusCode::INTERNAL_SERVER_ERROR },
+                error.message,
+            )
+        })?;
+        let (before, turn) = (self.turn.generated[output.index], &mut self.turn);
+        turn.generated[output.index] = Some(before.unwrap_or(0) + output.tokens.len());
+        if output.index.is_multiple_of(turn.generated.len() / turn.prompts.len()) {
+            let prompt = turn.prompt_index(&output);
+            turn.cached[prompt] = output.cached_tokens;
+        }
+        self.unfinished -= usize::from(output.finish.is_some());
+        Ok((output, before.is_none()))
+    }
+
+    async fn whole(mut self) -> Result<Response, ApiError> {
+        let mut outputs = Vec::new();
+        while self.unfinished > 0 {
+            outputs.push(self.next().await?.0);
+        }
+        outputs.sort_by_key(|output| output.index);
+        let is_long =
+            outputs.iter().map(|output| 1 + output.logprobs.len() + output.prompt_logprobs.len()).sum::<usize>() > 256;
+        let write = || self.protocol.whole(&self.turn, outputs);
+        // Many logprobs take long enough to write that streams would notice.
+        let body = if is_long { tokio::task::block_in_place(write) } else { write() };
+        Ok(([(header::CONTENT_TYPE, "application/json")], body).into_response())
+    }
+
+    /// The events for the next outputs, and whether more will follow.
+    async fn events(&mut self) -> (String, bool) {
+        let mut events = String::new();
+        while events.is_empty() || !self.outputs.is_empty() && events.len() < WRITE_BYTES {
+            match self.next().await {
+                Ok((output, is_first)) => events += &self.protocol.events(&self.turn, &output, is_first),
+                Err(error) => return (events + &self.protocol.end(&self.turn, Some(error)), false),
+            }
+            if self.unfinished == 0 {
+                return (events + &self.protocol.end(&self.turn, None), false);
+            }
+        }
+        (events, true)
+    }
+
+    fn stream(self) -> Response {
+        let events = futures_util::stream::unfold(Some(self), |running| async {
+            let mut running = running?;
+            let (events, more) = running.events().await;
+            Some((Ok::<_, Infallible>(events), more.then_some(running)))
+        });
+        let headers = [(header::CONTENT_TYPE, "text/event-stream; charset=utf-8"), (header::CACHE_CONTROL, "no-cache")];
+        (headers, Body::from_stream(events)).into_response()
+    }
+}

@@ -1,0 +1,77 @@
+//! Requests from within the process, with the same fields and checks as those over HTTP.
+
+use engine::{Config, Engine, Images, Invalid, Output, Ticket};
+use serde_json::{Map, Value};
+
+use crate::chat::ChatRequest;
+use crate::fields::Fields;
+use crate::messages::Conversation;
+use crate::params::Common;
+use crate::{App, Settings};
+
+pub struct Local(App);
+
+pub struct Submitted {
+    pub ticket: Ticket,
+    pub sequences: usize,
+    /// Absent for a prompt that was given as tokens.
+    pub prompt: Option<String>,
+    pub prompt_tokens: Vec<u32>,
+    /// The fields that had no effect.
+    pub ignored: Vec<String>,
+}
+
+impl Local {
+    pub fn new(engine: Engine, settings: Settings) -> Self {
+        Self(App::new(engine, settings))
+    }
+
+    pub fn engine(&self) -> &Engine {
+        &self.0.engine
+    }
+
+    /// The text that the chat template makes of a body's messages.
+    pub fn render(&self, body: Map<String, Value>) -> Result<String, Invalid> {
+        self.0.engine.render(&Conversation::read(&self.0, &mut Fields::new(String::new(), body), true)?.chat)
+    }
+
+    /// `body` has `messages`, or one `prompt` and perhaps the URLs of its `images`. In both, `logprobs` is a number.
+    pub fn submit(
+        &self,
+        body: Map<String, Value>,
+        sink: impl Fn(Output) + Send + Sync + 'static,
+    ) -> Result<Submitted, Invalid> {
+        let (app, mut fields) = (&self.0, Fields::new(String::new(), body));
+        let logprobs = fields.get("logprobs")?;
+        let (mut common, text, prompt) = match (fields.peek("messages"), fields.peek("prompt")) {
+            (Some(_), _) => {
+                ChatRequest::read(app, &mut fields).map(|chat| (chat.common, Some(chat.prompt_text), chat.prompt))?
+            }
+            (None, Some(Value::Array(_))) => {
+                let tokens = app.engine.token_ids("prompt", fields.require::<Vec<i64>>("prompt")?)?;
+                (Common::read(app, &mut fields)?, None, tokens.into())
+            }
+            (None, _) => {
+                let (text, urls) =
+                    (fields.require::<String>("prompt")?, fields.or::<Vec<String>>("images", Vec::new())?);
+                let settings = Config::new("mm_processor_kwargs", fields.or("mm_processor_kwargs", Map::new())?.into());
+                let images = Images {
+                    urls: urls.into_iter().map(|url| ("image".into(), url)).collect(),
+                    settings: settings.unwrap_or_default(),
+                };
+                let (prompt, unused) =
+                    app.engine.prompt("prompt", &text, fields.or("add_special_tokens", true)?, &images)?;
+                unused.into_iter().for_each(|key| fields.report(format!("mm_processor_kwargs.{key}")));
+                (Common::read(app, &mut fields)?, Some(text), prompt)
+            }
+        };
+        common.params.logprobs = logprobs;
+        let prompt = common
+            .truncated(&app.engine, prompt.tokens())
+            .filter(|_| prompt.image_bytes() == 0)
+            .map_or(prompt, Into::into);
+        let (prompt_tokens, requests) = (prompt.tokens().to_vec(), app.engine.requests(vec![prompt], &common.params)?);
+        let (sequences, ticket) = (requests.len(), app.engine.submit(requests, sink));
+        Ok(Submitted { ticket, sequences, prompt: text, prompt_tokens, ignored: fields.into_unread() })
+    }
+}

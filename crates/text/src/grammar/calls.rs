@@ -1,0 +1,60 @@
+//! Lark rules for tool calls, in each model's own format.
+
+use ops::Result;
+use serde_json::Value;
+
+use super::{JsonStyle, literal};
+use crate::{CallFormat, Tokenizer, Tool, Tools};
+
+const ANY_TEXT: &str = r"/(?s:.*)/";
+
+/// A special token is named by its id, since text cannot spell it.
+fn marker(tokenizer: &Tokenizer, name: &str) -> String {
+    tokenizer.special_id(name).map_or_else(|| literal(name), |id| format!("<[{id}]>"))
+}
+
+/// Defines `calls`, and `opened`, which is what follows a format's opener.
+pub fn rules(
+    tools: &Tools,
+    tokenizer: &Tokenizer,
+    json: &dyn Fn(&Value, &JsonStyle) -> Result<String>,
+) -> Result<String> {
+    let (mut rules, mut choices) = (String::new(), Vec::new());
+    for (index, Tool { name, parameters, is_strict }) in tools.list.iter().enumerate() {
+        let key = if tools.format == CallFormat::Llama3 { "parameters" } else { "arguments" };
+        choices.push(match tools.format {
+            CallFormat::MistralNamed => format!("{} {} arguments_{index}", literal(name), marker(tokenizer, "[ARGS]")),
+            _ => {
+                format!("{} arguments_{index} \"}}\"", literal(&format!("{{\"name\": {}, \"{key}\": ", literal(name))))
+            }
+        });
+        let style = JsonStyle { whitespace: Some(String::new()), is_lenient: !is_strict };
+        rules += &format!("arguments_{index}: {}\n", json(parameters, &style)?);
+    }
+    let opener = marker(tokenizer, tools.format.opener());
+    let more = |next: &str| if tools.parallel { format!("({next})*") } else { String::new() };
+    let (opened, calls) = match tools.format {
+        CallFormat::Hermes => (
+            format!(r#""\n" call "\n" {}"#, marker(tokenizer, "</tool_call>")),
+            format!("{opener} opened {}", more(&format!(r#""\n" {opener} opened"#))),
+        ),
+        CallFormat::Llama3 => (format!("call {}", more(r#""; " call"#)), "opened".into()),
+        CallFormat::Mistral => (format!(r#"" "? "[" call {} "]""#, more(r#"", " call"#)), format!("{opener} opened")),
+        CallFormat::MistralNamed => ("call".into(), format!("{opener} opened {}", more(&format!("{opener} opened")))),
+    };
+    Ok(format!("calls: {calls}\nopened: {opened}\ncall: {}\n{rules}", choices.join(" | ")))
+}
+
+/// A start rule for any text in which whatever opens a call goes on as a valid one.
+pub fn among_text(tools: &Tools, tokenizer: &Tokenizer) -> String {
+    let opener = tools.format.opener();
+    let call = match tokenizer.special_id(opener) {
+        Some(id) => format!("\nlead: {ANY_TEXT} <[{id}]>"),
+        None => format!("\nlead[lazy]: /(?s:.*){}/", regex::escape(opener)),
+    };
+    match (tools.format, tools.parallel) {
+        (CallFormat::Llama3, _) => format!(r"start: calls | /\s*[^{{\s](?s:.*)/ | lead opened{call}"),
+        (_, true) => format!("start: (lead opened)* {ANY_TEXT}{call}"),
+        (_, false) => format!("start: lead opened | {ANY_TEXT}{call}"),
+    }
+}

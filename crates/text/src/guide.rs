@@ -1,0 +1,156 @@
+//! Which tokens a sequence may draw next: those of its grammar, once it has done its thinking.
+
+use std::sync::Arc;
+
+use llguidance::Matcher;
+use ops::Result;
+
+use crate::grammar::refusal;
+use crate::{Constraint, Grammars, Tokenizer};
+
+/// The tags around a model's reasoning.
+pub const THINK: [&str; 2] = ["<think>", "</think>"];
+
+/// Of a model that may reason before it answers.
+#[derive(Clone, Copy, Debug)]
+pub struct Thinking {
+    /// Whether the prompt has already opened the reasoning.
+    pub is_open: bool,
+    /// After this many tokens of it, the closing tag is forced.
+    pub budget: Option<usize>,
+}
+
+#[derive(Clone)]
+pub struct Guide {
+    matcher: Option<Matcher>,
+    phase: Phase,
+    budget: usize,
+    /// The end of the text so far.
+    tail: Vec<u8>,
+    /// Tokens that must come next, the last first.
+    forced: Vec<u32>,
+    mask: Vec<u32>,
+    tokens: Arc<Tokens>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Undecided,
+    Thinking,
+    Answering,
+}
+
+struct Tokens {
+    vocabulary: usize,
+    tags: [Vec<u32>; 2],
+    ends: Vec<u32>,
+}
+
+impl Thinking {
+    /// What a prompt leaves to the model. Nothing if it has closed the reasoning, as one does that turns thinking off.
+    pub fn after(prompt: &str, budget: Option<usize>) -> Option<Self> {
+        let prompt = prompt.trim_end();
+        (!prompt.ends_with(THINK[1])).then_some(Self { is_open: prompt.ends_with(THINK[0]), budget })
+    }
+}
+
+impl Guide {
+    pub fn new(
+        grammar: Option<(&Grammars, &Constraint)>,
+        thinking: Option<Thinking>,
+        (tokenizer, vocabulary, ends): (&Tokenizer, usize, &[u32]),
+    ) -> Result<Self> {
+        let tags = [tokenizer.encode_within(THINK[0])?, tokenizer.encode_within(THINK[1])?];
+        let can_think =
+            tags.iter().all(|tag| !tag.is_empty() && tag.iter().all(|&token| (token as usize) < vocabulary));
+        let mut guide = Self {
+            matcher: grammar.map(|(grammars, constraint)| grammars.compile(constraint)).transpose()?,
+            phase: match thinking.filter(|_| can_think) {
+                None => Phase::Answering,
+                Some(Thinking { is_open: true, .. }) => Phase::Thinking,
+                Some(_) => Phase::Undecided,
+            },
+            budget: thinking.and_then(|thinking| thinking.budget).unwrap_or(usize::MAX),
+            tail: Vec::new(),
+            forced: Vec::new(),
+            mask: Vec::new(),
+            tokens: Arc::new(Tokens { vocabulary, tags, ends: ends.into() }),
+        };
+        guide.update_mask().map(|()| guide)
+    }
+
+    /// A bit for each token, or nothing where any will do.
+    pub fn mask(&self) -> &[u32] {
+        &self.mask
+    }
+
+    /// Takes a token that does not end the sequence. Says whether the grammar is complete, and allows no more.
+    pub fn accept(&mut self, token: u32, bytes: &[u8]) -> Result<bool> {
+        let [open, close] = THINK.map(str::as_bytes);
+        let was_forced = self.forced.pop().is_some();
+        if self.phase != Phase::Answering {
+            self.tail.extend(bytes);
+        }
+        match (self.phase, &mut self.matcher) {
+            (Phase::Thinking, _) if self.tail.windows(close.len()).any(|text| text == close) => {
+                self.phase = Phase::Answering
+            }
+            (Phase::Thinking, _) => {
+                self.tail.drain(..self.tail.len().saturating_sub(close.len()));
+                self.budget = self.budget.saturating_sub(usize::from(!was_forced));
+            }
+            (Phase::Undecided, _) if self.tail.trim_ascii_start().starts_with(open) => self.phase = Phase::Thinking,
+            (Phase::Undecided, None) if open.starts_with(self.tail.trim_ascii_start()) => {}
+            (_, None) => self.phase = Phase::Answering,
+            (phase, Some(matcher)) => {
+                if phase == Phase::Undecided && matcher.validate_tokens(&[token]).map_err(refusal)? == 0 {
+                    // It has begun a tag that takes several tokens.
+                    (self.phase, self.forced) =
+                        (Phase::Thinking, self.tokens.tags[0][1..].iter().rev().copied().collect());
+                } else {
+                    self.phase = Phase::Answering;
+                    matcher.consume_token(token).map_err(refusal)?;
+                    if matcher.is_stopped() {
+                        return Ok(true);
+                    }
+                }
+            }
+        }
+        self.update_mask().map(|()| false)
+    }
+
+    fn update_mask(&mut self) -> Result<()> {
+        let Self { mask, tokens, forced, .. } = self;
+        if self.phase == Phase::Answering {
+            forced.clear();
+        } else if self.phase == Phase::Thinking && self.budget == 0 && forced.is_empty() {
+            forced.extend(tokens.tags[1].iter().rev());
+        }
+        let words = tokens.vocabulary.div_ceil(32);
+        let flip = |mask: &mut Vec<u32>, token: u32, on: bool| {
+            let word = &mut mask[token as usize / 32];
+            *word = *word & !(1 << (token % 32)) | u32::from(on) << (token % 32);
+        };
+        mask.clear();
+        match (forced.last(), &mut self.matcher, self.phase) {
+            (Some(&token), ..) => {
+                mask.resize(words, 0);
+                flip(mask, token, true);
+            }
+            (None, None, _) => {}
+            // It may not end before it has answered.
+            (None, Some(_), Phase::Thinking) => {
+                mask.resize(words, !0);
+                tokens.ends.iter().for_each(|&end| flip(mask, end, false));
+            }
+            (None, Some(matcher), phase) => {
+                mask.extend(matcher.compute_mask_or_eos().map_err(refusal)?.as_slice());
+                mask.resize(words, 0);
+                if phase == Phase::Undecided {
+                    flip(mask, tokens.tags[0][0], true);
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,130 @@
+//! The `tokenmill` command.
+
+mod commands;
+mod flags;
+mod log;
+mod result_file;
+mod terminal;
+
+use std::ffi::OsString;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::commands::{batch, bench, cache, chat, complete, inspect, lab, serve};
+
+/// An LLM inference and serving engine that takes vLLM's flags and speaks its protocol.
+#[derive(Parser)]
+#[command(version, args_override_self = true, max_term_width = 120)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Serve a model over OpenAI's HTTP protocol
+    Serve(serve::Serve),
+    /// Answer the requests in one of OpenAI's batch files
+    RunBatch(batch::RunBatch),
+    /// Show what fits in memory, from the headers alone
+    Plan(inspect::Plan),
+    /// Say what a checkpoint is, and all that is wrong with it
+    Check(inspect::Check),
+    /// Continue a prompt
+    Complete(complete::Complete),
+    /// Talk to a model in the terminal
+    Chat(chat::Chat),
+    /// Write a quantized copy of a model
+    Quantize(lab::Quantize),
+    /// Score a model on WikiText and WinoGrande
+    Eval(lab::Eval),
+    /// Quantize a model in several ways, and tabulate the size, quality and speed of each
+    Compare(lab::Compare),
+    /// Measure speed
+    #[command(subcommand)]
+    Bench(bench::Bench),
+    /// Manage the cache of packed weights
+    #[command(subcommand)]
+    Cache(cache::Cache),
+    /// Show what becomes of each of vLLM's flags and variables
+    Flags,
+    /// List the instruction sets that this CPU runs, best first; TOKENMILL_CPU_LEVEL chooses one
+    Levels,
+}
+
+type Outcome = Result<(), Box<dyn std::error::Error>>;
+
+/// A failure that the command has already explained.
+#[derive(Debug)]
+struct Reported;
+
+impl std::fmt::Display for Reported {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("see above")
+    }
+}
+
+impl std::error::Error for Reported {}
+
+fn dispatch(words: impl Iterator<Item = OsString>) -> Outcome {
+    match flags::parse::<Cli>(words)?.command {
+        Command::RunBatch(command) => command.run(),
+        Command::Serve(command) => command.run(),
+        Command::Complete(command) => command.run(),
+        Command::Chat(command) => command.run(),
+        Command::Quantize(command) => command.run(),
+        Command::Eval(command) => command.run(),
+        Command::Compare(command) => command.run(),
+        Command::Bench(command) => command.run(),
+        Command::Plan(command) => command.run(),
+        Command::Check(command) => command.run(),
+        Command::Cache(command) => command.run(),
+        Command::Flags => {
+            Cli::command().find_subcommand("serve").map(flags::document).into_iter().for_each(terminal::print);
+            Ok(())
+        }
+        Command::Levels => {
+            engine::Level::available().iter().for_each(|level| terminal::print(format_args!("{}\n", level.name())));
+            Ok(())
+        }
+    }
+}
+
+/// Runs a command line, whose first word is the program's name, and returns its exit status.
+pub fn run(words: impl Iterator<Item = OsString>) -> u8 {
+    log::start();
+    let Err(error) = dispatch(words) else {
+        return 0;
+    };
+    if let Some(usage) = error.downcast_ref::<clap::Error>() {
+        usage.print().ok();
+        return usage.exit_code() as u8;
+    }
+    if !error.is::<Reported>() {
+        tracing::error!("{error}");
+    }
+    1
+}
+
+/// A model to call from within the process.
+#[derive(Parser)]
+#[command(name = "LLM", args_override_self = true, disable_help_flag = true)]
+struct Embedded {
+    #[command(flatten)]
+    engine: flags::EngineFlags,
+    #[command(flatten)]
+    replies: flags::ReplyFlags,
+}
+
+/// Starts a model from `serve`'s flags, apart from those of its network side.
+pub fn embed(flags: Vec<String>) -> Result<server::Local, String> {
+    log::start();
+    let words = ["LLM".into()].into_iter().chain(flags).map(OsString::from);
+    let Embedded { engine, replies } = flags::parse(words).map_err(|error| {
+        let text = error.to_string();
+        text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default().to_owned()
+    })?;
+    let options = engine.options().map_err(|error| error.message)?;
+    let settings = replies.settings(&options)?;
+    Ok(server::Local::new(engine::Engine::start(options).map_err(|error| error.message)?, settings))
+}

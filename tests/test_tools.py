@@ -1,0 +1,111 @@
+"""Tool calls and reasoning in chat completions."""
+
+import json
+
+import jsonschema
+import pytest
+import scripted
+from harness import Server
+from scripted import PARAMETERS, PARIS, ROME, TOOLS, asking
+
+
+def both_ways(server, **fields):
+    """The choice of a whole reply, which must be what the client gathers from a stream."""
+    completions, fields = server.openai().chat.completions, {"model": "tiny", "seed": 1} | fields
+    whole = completions.create(**fields).choices[0]
+    content, reasoning, called, chunks = "", "", [], list(completions.create(stream=True, **fields))
+    for delta in (chunk.choices[0].delta for chunk in chunks):
+        content, reasoning = content + (delta.content or ""), reasoning + getattr(delta, "reasoning", "")
+        for call in delta.tool_calls or []:
+            assert bool(call.id) == bool(call.function.name) == (call.index == len(called))
+            called += [[call.function.name, ""]] if call.id else []
+            called[call.index][1] += call.function.arguments
+    assert (content, reasoning) == (whole.message.content or "", whole.message.reasoning or "")
+    assert list(map(tuple, called)) == calls(whole) and chunks[-1].choices[0].finish_reason == whole.finish_reason
+    return whole
+
+
+def calls(choice):
+    return [(call.function.name, call.function.arguments) for call in choice.message.tool_calls]
+
+
+def test_parallel_calls_after_text(reciting):
+    choice = both_ways(reciting, messages=asking("h"), tools=TOOLS)
+    assert (choice.message.content, choice.finish_reason) == ("Let me look.", "tool_calls")
+    assert calls(choice) == [("weather", PARIS), ("weather", ROME)]
+    assert len({call.id for call in choice.message.tool_calls}) == 2
+    assert len(calls(both_ways(reciting, messages=asking("h"), tools=TOOLS, parallel_tool_calls=False))) == 1
+
+
+def test_calls_and_results_go_back_to_the_model(reciting):
+    message = both_ways(reciting, messages=asking("h"), tools=TOOLS).message
+    result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "Clear skies"}
+    choice = both_ways(reciting, messages=[*asking("h"), message, result], tools=TOOLS)
+    assert (choice.message.content, choice.finish_reason, calls(choice)) == ("It is sunny.", "stop", [])
+    tokens = reciting.post("/tokenize", messages=[message.to_dict(), result], tools=TOOLS)["tokens"]
+    prompt = reciting.post("/detokenize", tokens=tokens)["prompt"]
+    assert "[tool]weather" in prompt and "[call]Paris[call]Rôme[tool]Clear skies" in prompt
+
+
+def test_with_no_tool_to_call_a_call_is_text(reciting):
+    for fields in [{}, {"tools": TOOLS, "tool_choice": "none"}]:
+        assert both_ways(reciting, messages=asking("h"), **fields).message.content == scripted.SCRIPTS["h"]
+
+
+@pytest.mark.parametrize(
+    ("cue", "mark", "flags"),
+    [
+        ("l", "<|python_tag|>", []),
+        ("m", "[TOOL_CALLS]", []),
+        ("m", "<tool_call>", ["--tool-call-parser", "mistral", "--enable-auto-tool-choice"]),
+    ],
+)
+def test_formats(tmp_path, cue, mark, flags):
+    with Server(scripted.write(tmp_path, mark), "--served-model-name", "tiny", *flags) as server:
+        choice = both_ways(server, messages=asking(cue), tools=TOOLS)
+        assert calls(choice) == [("weather", PARIS)] and choice.message.content is None
+        forced = both_ways(
+            server, messages=asking("s"), tools=TOOLS[1:], tool_choice="required", parallel_tool_calls=False
+        )
+        assert calls(forced) == [("clock", "{}")]
+
+
+def test_a_model_that_knows_no_tools_can_be_made_to_call_them(server):
+    names = set()
+    for seed in range(12):
+        fields = {"messages": asking("a"), "tools": TOOLS, "seed": seed, "parallel_tool_calls": False}
+        names |= {name for name, _ in calls(both_ways(server, tool_choice="required", **fields))}
+        [(name, arguments)] = calls(both_ways(server, tool_choice=TOOLS[0], **fields))
+        assert name == "weather"
+        jsonschema.validate(json.loads(arguments), PARAMETERS)
+    assert names == {"weather", "clock"}
+
+
+def test_reasoning_is_split_out(reciting):
+    message = both_ways(reciting, messages=asking("t")).message
+    assert (message.reasoning, message.reasoning_content, message.content) == ("Six sevens, so",) * 2 + ("It is 42.",)
+    assert both_ways(reciting, messages=asking("t"), extra_body={"include_reasoning": False}).message.reasoning is None
+    off = {"chat_template_kwargs": {"enable_thinking": False}}
+    assert both_ways(reciting, messages=asking("t"), extra_body=off).message.reasoning is None
+
+
+def test_a_budget_ends_the_reasoning_and_a_grammar_waits_for_that(reciting):
+    fields = {"thinking_token_budget": 2, "guided_choice": ["yes", "no"]}
+    message = both_ways(reciting, messages=asking("t"), extra_body={"thinking_token_budget": 2}).message
+    assert message.reasoning and "Six sevens,".startswith(message.reasoning)
+    message = both_ways(reciting, messages=asking("t"), extra_body=fields).message
+    assert message.content in ["yes", "no"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": TOOLS[:1], "tool_choice": TOOLS[1]}, "tool_choice"),
+        ({"tools": TOOLS * 2}, "tools[2].function.name"),
+        ({"tools": TOOLS, "guided_regex": "a"}, "guided_regex"),
+        ({"thinking_token_budget": -2}, "thinking_token_budget"),
+    ],
+)
+def test_refusals(reciting, fields, param):
+    assert reciting.refused("/v1/chat/completions", {"messages": asking("h")} | fields)["param"] == param
