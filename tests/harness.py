@@ -19,7 +19,7 @@ BINARY = os.environ.get("TOKENMILL_BINARY", str(ROOT / "target/release/tokenmill
 
 def run(*words, status=0, env=None, stdin=""):
     argv = [BINARY, *map(str, words)]
-    done = subprocess.run(argv, input=stdin, capture_output=True, text=True, env=os.environ | (env or {}), timeout=300)
+    done = subprocess.run(argv, input=stdin, capture_output=True, text=True, env=os.environ | (env or {}), timeout=180)
     assert done.returncode == status, done.stderr
     assert "panicked" not in done.stderr
     return done

@@ -89,12 +89,31 @@ def test_reasoning_is_split_out(reciting):
     assert both_ways(reciting, messages=asking("t"), extra_body=off).message.reasoning is None
 
 
-def test_a_budget_ends_the_reasoning_and_a_grammar_waits_for_that(reciting):
-    fields = {"thinking_token_budget": 2, "guided_choice": ["yes", "no"]}
+def test_a_budget_ends_the_reasoning(reciting):
     message = both_ways(reciting, messages=asking("t"), extra_body={"thinking_token_budget": 2}).message
     assert message.reasoning and "Six sevens,".startswith(message.reasoning)
-    message = both_ways(reciting, messages=asking("t"), extra_body=fields).message
-    assert message.content in ["yes", "no"]
+
+
+def test_a_grammar_waits_only_for_reasoning_that_has_begun(reciting):
+    fields = {"thinking_token_budget": 3, "guided_choice": ["yes", "no"], "logit_bias": {"30": 100}}
+    message = both_ways(reciting, messages=asking("s"), extra_body=fields).message
+    assert (message.reasoning, message.content in ["yes", "no"]) == (None, True)
+    begun = [*asking("a"), {"role": "assistant", "content": "<think>Well, s"}]
+    fields |= {"continue_final_message": True, "add_generation_prompt": False, "logit_bias": {}}
+    message = both_ways(reciting, messages=begun, extra_body=fields).message
+    assert message.reasoning.startswith("It is") and message.content in ["yes", "no"]
+
+
+def test_a_tool_that_is_not_strict_may_have_any_pattern(server):
+    code = {"type": "string", "pattern": "^(?!x)a$", "maxLength": 3}
+    tool = {"type": "function", "function": {"name": "f", "parameters": {"properties": {"code": code}}}}
+    assert calls(both_ways(server, messages=asking("a"), tools=[tool], tool_choice=tool))
+
+
+def test_what_the_template_does_not_read_is_reported(server):
+    fields = {"reasoning_effort": "low", "chat_template_kwargs": {"opener": "a", "opner": "a"}, "max_tokens": 1}
+    reply = server.send("/v1/chat/completions", {"messages": asking("a")} | fields)
+    assert reply.getheader("x-tokenmill-ignored-fields") == "chat_template_kwargs.opner, reasoning_effort"
 
 
 @pytest.mark.parametrize(

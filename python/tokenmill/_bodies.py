@@ -35,7 +35,7 @@ def sampling(params: SamplingParams) -> Body:
     if older and body["structured_outputs"]:
         raise ValueError("guided_decoding is the older name of structured_outputs; give one")
     del body["detokenize"]
-    bias = params.logit_bias and {str(token): value for token, value in params.logit_bias.items()}
+    bias = {str(token): value for token, value in (params.logit_bias or {}).items()}
     return body | {"structured_outputs": body["structured_outputs"] or older, "logit_bias": bias}
 
 

@@ -17,6 +17,8 @@ from .sampling_params import SamplingParams
 
 T = TypeVar("T")
 Message = Mapping[str, Any]
+# Of those that earlier calls used, when the model is loaded again.
+KEPT_ADAPTERS = 7
 
 
 class LLM:
@@ -89,25 +91,26 @@ class LLM:
 
     def get_default_sampling_params(self) -> SamplingParams:
         """Those of the model's generation_config.json."""
-        own = json.loads(self._engine_with([]).describe())["sampling"]
+        own = json.loads(self._engine_with([])[0].describe())["sampling"]
         return SamplingParams(**{key: value for key, value in own.items() if value is not None})
 
     def get_tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._engine_with([]))
+        return Tokenizer(self._engine_with([])[0])
 
-    def _engine_with(self, adapters: list[str]) -> _native.Engine:
-        """Adapters are part of the memory plan, so a new one loads the model again."""
+    def _engine_with(self, adapters: list[str]) -> tuple[_native.Engine, list[str]]:
+        """Also returns the engine's adapters. They are part of the memory plan, so a new one loads the model again."""
         if os.getpid() != self._process:
             raise RuntimeError("an LLM's threads do not survive a fork; make the LLM in the process that uses it")
         with self._lock:
-            wanted = list(dict.fromkeys(self._adapters + adapters))
-            if self._engine is None or wanted != self._adapters:
-                self._engine = None
-                self._engine = _native.Engine(
-                    self._flags + [f"--lora-modules={_name(wanted, path)}={path}" for path in wanted]
-                )
-                self._adapters = wanted
-            return self._engine
+            if self._engine is None or not set(adapters) <= set(self._adapters):
+                self._engine, self._adapters = None, list(dict.fromkeys(adapters + self._adapters[:KEPT_ADAPTERS]))
+                try:
+                    modules = [f"--lora-modules={_name(self._adapters, path)}={path}" for path in self._adapters]
+                    self._engine = _native.Engine(self._flags + modules)
+                except BaseException:
+                    self._adapters = []
+                    raise
+            return self._engine, self._adapters
 
     def _run(
         self,
@@ -121,8 +124,8 @@ class LLM:
         params = _each("sampling_params", sampling_params or self.get_default_sampling_params(), count)
         loras: list[LoRARequest | None] = _each("lora_request", lora_request, count)
         priorities: list[int | None] = _each("priority", priority, count)
-        engine = self._engine_with([os.fspath(lora.lora_path) for lora in loras if lora])
-        names = [lora and _name(self._adapters, os.fspath(lora.lora_path)) for lora in loras]
+        engine, adapters = self._engine_with([os.fspath(lora.lora_path) for lora in loras if lora])
+        names = [lora and _name(adapters, os.fspath(lora.lora_path)) for lora in loras]
         whole = zip(bodies, params, names, priorities)
         batch = engine.submit(
             [

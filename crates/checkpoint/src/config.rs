@@ -11,6 +11,9 @@ pub fn decode_text(name: &str, bytes: Vec<u8>) -> Result<String> {
     let text = match bytes[..] {
         [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
         [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
+        [0x1f, 0x8b, ..] | [0x28, 0xb5, 0x2f, 0xfd, ..] => {
+            return Err(error!("bad-file", "{name} is compressed; unpack it first"));
+        }
         [0xef, 0xbb, 0xbf, ..] => String::from_utf8(bytes[3..].to_vec()).ok(),
         _ => String::from_utf8(bytes).ok(),
     };

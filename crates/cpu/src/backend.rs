@@ -39,6 +39,7 @@ pub struct Cpu {
     partials: Mapping,
     assigned: Vec<Assigned>,
     exchanges: usize,
+    picked: Vec<Option<Picked>>,
     watcher: Option<Watcher>,
 }
 
@@ -46,7 +47,17 @@ impl Cpu {
     pub fn new(settings: Settings, weights: Arena) -> Result<Self> {
         let (workers, prepared) = (Workers::new(settings.level, settings.threads)?, Mapping::new(0)?);
         let partials = Mapping::new(partial_bytes(settings.threads))?;
-        Ok(Self { settings, workers, weights, prepared, partials, assigned: Vec::new(), exchanges: 0, watcher: None })
+        Ok(Self {
+            settings,
+            workers,
+            weights,
+            prepared,
+            partials,
+            assigned: Vec::new(),
+            exchanges: 0,
+            picked: Vec::new(),
+            watcher: None,
+        })
     }
 
     pub fn weights(&self) -> &Arena {
@@ -280,7 +291,7 @@ impl Backend for Cpu {
         self.assigned = assigned;
     }
 
-    fn sample(&mut self, logits: &mut Tensor, picks: &[Pick]) -> Vec<Option<Picked>> {
+    fn sample(&mut self, logits: &mut Tensor, picks: &[Pick]) {
         let (level, vocabulary, logits) = (self.settings.level, logits.columns, logits.shared_rows());
         let picked: Vec<_> = picks.iter().map(|_| OnceLock::new()).collect();
         self.workers.for_each(picks.len(), sample::space_lines(vocabulary), |index, space| {
@@ -292,6 +303,14 @@ impl Backend for Cpu {
                 || with_simd!(level, s => s.enter(#[inline(always)] || sample::pick(s, row, &picks[index], space))),
             );
         });
-        picked.into_iter().map(|picked| picked.into_inner().flatten()).collect()
+        self.picked.extend(picked.into_iter().map(|picked| picked.into_inner().flatten()));
+    }
+
+    fn submit(&mut self) -> Result<()> {
+        self.settings.shared.iter().try_for_each(|(_, peers)| peers.failure.check())
+    }
+
+    fn collect(&mut self) -> Result<Vec<Option<Picked>>> {
+        Ok(std::mem::take(&mut self.picked))
     }
 }

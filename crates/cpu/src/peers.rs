@@ -1,10 +1,11 @@
 //! How the ranks of one process exchange their parts of a tensor.
 
 use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
 
-use ops::Result;
+use ops::{Failure, Result};
 
 use crate::memory::{Mapping, Tensor};
 use crate::pool::{Backoff, Padded};
@@ -14,22 +15,18 @@ pub struct Peers {
     /// Two tables, used in turn, so that one barrier is enough for an exchange.
     tables: [Mapping; 2],
     arrivals: Padded<AtomicUsize>,
-    broken: AtomicBool,
+    /// Releases the ranks for good. They finish their step with wrong numbers, and fail to submit it.
+    pub(crate) failure: Arc<Failure>,
 }
 
 impl Peers {
-    pub fn new(count: usize, largest_tensor: u64) -> Result<Self> {
+    pub fn new(count: usize, largest_tensor: u64, failure: Arc<Failure>) -> Result<Self> {
         let table = || Mapping::new(largest_tensor as usize);
-        Ok(Self { count, tables: [table()?, table()?], arrivals: Padded::default(), broken: AtomicBool::new(false) })
+        Ok(Self { count, tables: [table()?, table()?], arrivals: Padded::default(), failure })
     }
 
-    /// Releases the other ranks for good. They finish their step with wrong numbers, which nobody may use.
-    pub fn abandon(&self) {
-        self.broken.store(true, SeqCst);
-    }
-
-    pub fn is_abandoned(&self) -> bool {
-        self.broken.load(SeqCst)
+    fn is_abandoned(&self) -> bool {
+        self.failure.check().is_err()
     }
 
     /// Gives every rank the whole tensor, of which each has computed the columns that its `owned` gives for a row.

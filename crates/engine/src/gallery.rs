@@ -105,8 +105,13 @@ impl Gallery {
         }
     }
 
+    /// Whether the tower has something to do after this step.
+    pub fn is_busy(&self) -> bool {
+        self.reading.is_some() || !self.wanted.is_empty()
+    }
+
     /// Takes the tower's turn, after a step that took `step_time`.
-    pub fn read(&mut self, executor: &mut dyn Execute, step_time: Duration) {
+    pub fn read(&mut self, executor: &mut dyn Execute, step_time: Duration) -> ops::Result<()> {
         if let Some(abandoned) = self.reading.take_if(|reading| self.wanted.iter().all(|(key, _)| *key != reading.key))
         {
             self.free.extend(&*abandoned.rows);
@@ -114,17 +119,18 @@ impl Gallery {
         let reading = self.reading.take().or_else(|| self.begin_reading());
         self.is_starved = reading.is_none() && !self.wanted.is_empty();
         let Some(mut reading) = reading else {
-            return;
+            return Ok(());
         };
         let began = Instant::now();
         while let Some(stage) = reading.stages.next() {
-            executor.look(reading.patches.clone(), stage);
+            executor.look(reading.patches.clone(), stage)?;
             if reading.stages.len() > 0 && began.elapsed() > TURN.max(step_time) {
                 self.reading = Some(reading);
-                return;
+                return Ok(());
             }
         }
         self.held.insert(reading.key, Held { rows: reading.rows, last_step: self.step });
+        Ok(())
     }
 
     /// Waits, if room could be made only from pictures that requests are still passing through.

@@ -64,15 +64,20 @@ impl Generation {
         self.is_decoding() && self.rules.stream
     }
 
+    /// Whether it can draw a token before it has seen the last. Penalties and masks depend on that.
+    pub fn can_draw_ahead(&self) -> bool {
+        self.rules.penalties == Penalties::NONE && self.guide.is_none()
+    }
+
+    /// Whether its length allows another token after the one that is drawn at `position`.
+    pub fn goes_on_after(&self, position: usize) -> bool {
+        position + 2 < self.prompt_len + self.max_tokens
+    }
+
     /// The request, which is decoding, as a guesser sees it.
     pub fn stream<'a>(&'a self, id: Id, tokens: &'a [u32]) -> Stream<'a> {
-        let Rules { salt, allowed, bias, penalties, .. } = &*self.rules;
-        // Penalties and masks depend on each token before, so they allow no guess.
-        let room = if *penalties == Penalties::NONE && self.guide.is_none() {
-            self.max_tokens - self.generated - 1
-        } else {
-            0
-        };
+        let Rules { salt, allowed, bias, .. } = &*self.rules;
+        let room = if self.can_draw_ahead() { self.max_tokens - self.generated - 1 } else { 0 };
         Stream { id, tokens, generated: self.generated, room, salt, allowed, bias }
     }
 
@@ -82,13 +87,13 @@ impl Generation {
         if let Some(&next) = tokens.get(position + 1) {
             return Some(Pick { choice: Choice::Given(next), logprobs: rules.prompt_logprobs });
         }
-        let (guessed, mut random) = (position + 1 - tokens.len(), self.random.clone());
+        let (unseen, mut random) = (position + 1 - self.prompt_len - self.generated, self.random.clone());
         let draw = Draw {
             sampling: rules.sampling,
-            uniform: (0..=guessed).fold(0.0, |_, _| random.f64()),
+            uniform: (0..=unseen).fold(0.0, |_, _| random.f64()),
             allowed: &rules.allowed,
             mask: self.guide.as_ref().map_or(&[], Guide::mask),
-            banned: if self.generated + guessed < rules.min_tokens { &rules.all_stop_ids } else { &[] },
+            banned: if self.generated + unseen < rules.min_tokens { &rules.all_stop_ids } else { &[] },
             bias: &rules.bias,
             penalties: rules.penalties,
             seen: &self.seen,

@@ -11,7 +11,9 @@
 
 mod check;
 mod defaults;
+mod device;
 mod digest;
+pub mod doctor;
 mod engine;
 mod events;
 mod findings;

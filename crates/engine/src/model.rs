@@ -103,6 +103,24 @@ impl Model {
             .map(|stored| stored.format)
     }
 
+    /// Whether it was made for 8-bit activations, as `--quantization fp8` is in vLLM too.
+    pub fn declares_narrow_activations(&self) -> bool {
+        let first = self.survey.matrices().find(|(entry, _)| !matches!(entry.stored.spec.form, Form::Dense(_)));
+        match (first, &self.checkpoint) {
+            (None, _) => self.on_load == Some(Quantization::Fp8),
+            (Some((entry, _)), None) => entry.stored.spec.form == Form::Fp8,
+            (Some((entry, role)), Some(checkpoint)) => {
+                let declared = checkpoint::AsDeclared(checkpoint).matrix(
+                    &entry.name,
+                    entry.stored.spec.outputs,
+                    entry.stored.spec.inputs,
+                    role,
+                );
+                declared.is_ok_and(|stored| stored.rounding.is_some_and(|rounding| rounding.outliers.is_none()))
+            }
+        }
+    }
+
     /// What `--quantization` would do to the weights as they load.
     pub fn conversion(&self, flag: Option<&str>) -> Result<Option<Quantization>> {
         let Some(method) = flag.map(Declared::canonical) else {

@@ -33,7 +33,8 @@ pub struct Options {
     pub max_model_len: Option<usize>,
     pub allow_long_max_model_len: bool,
     pub max_num_seqs: usize,
-    pub max_num_batched_tokens: usize,
+    /// The default suits the device.
+    pub max_num_batched_tokens: Option<usize>,
     pub enable_prefix_caching: bool,
     pub speculation: Option<Speculation>,
     pub max_logprobs: usize,
@@ -67,10 +68,14 @@ pub struct ImageOptions {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Device {
+    /// Cards, if there is one that works.
+    Auto,
     Cpu,
-    /// Can be planned but not run. `memory` is each card's free memory, or one size for all.
     Cuda {
+        /// Each card's free memory, or one size for all. A plan takes it on trust, and a start takes no more than is there.
         memory: Vec<u64>,
+        /// How many there are, once that is known.
+        count: Option<usize>,
     },
 }
 
@@ -89,8 +94,21 @@ pub enum GenerationConfig {
 
 impl Options {
     pub const MAX_NUM_SEQS: usize = 256;
-    pub const MAX_NUM_BATCHED_TOKENS: usize = 576;
+    pub(crate) const CPU_STEP_TOKENS: usize = 576;
     pub const MAX_LOGPROBS: usize = 20;
+
+    pub(crate) fn step_tokens(&self) -> usize {
+        self.max_num_batched_tokens.unwrap_or(match &self.device {
+            Device::Cuda { memory, .. } if memory.iter().all(|&bytes| bytes >= 70 << 30) => 8192,
+            Device::Cuda { .. } => 2048,
+            _ => Self::CPU_STEP_TOKENS,
+        })
+    }
+
+    /// A step that waits for offloaded weights gains nothing from one.
+    pub(crate) fn uses_graphs(&self) -> bool {
+        !self.enforce_eager && self.cpu_offload_bytes == 0
+    }
 
     pub fn new(model: impl Into<String>) -> Self {
         Self {
@@ -111,7 +129,7 @@ impl Options {
             kv_cache_dtype: Float::Bf16,
             max_model_len: None,
             max_num_seqs: Self::MAX_NUM_SEQS,
-            max_num_batched_tokens: Self::MAX_NUM_BATCHED_TOKENS,
+            max_num_batched_tokens: None,
             enable_prefix_caching: true,
             max_logprobs: Self::MAX_LOGPROBS,
             speculation: None,
@@ -120,7 +138,7 @@ impl Options {
             kv_cache_memory_bytes: None,
             tokenizer_revision: None,
             allow_long_max_model_len: false,
-            device: Device::Cpu,
+            device: Device::Auto,
             memory_limit: None,
             memory_utilization: None,
             cpu_offload_bytes: 0,

@@ -2,27 +2,36 @@
 
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
+use std::time::Duration;
 
-use cpu::{Cpu, Peers};
 use models::{Network, Patches, Stage};
-use ops::{Backend, Batch, Device, Pick, Picked, Result, error};
+use ops::{Backend, Batch, Failure, Pick, Picked, Result, error};
+
+/// After this long with no new step, a follower waits for its last, to learn whether that failed.
+const LULL: Duration = Duration::from_millis(100);
 
 pub trait Execute: Send {
     /// Called once, on the thread that will execute.
     fn enter(&self);
 
-    /// Runs the batch, and applies one pick to the logits of each of `rows`.
-    fn execute(&mut self, batch: Batch, rows: Vec<u32>, picks: &[Pick]) -> Vec<Option<Picked>>;
+    /// See [`Backend::STEPS_IN_FLIGHT`].
+    fn steps_in_flight(&self) -> usize;
 
-    /// Runs one of the tower's stages on a picture.
-    fn look(&mut self, patches: Arc<Patches>, stage: Stage);
+    /// Begins to run the batch, and to apply one pick to the logits of each of `rows`.
+    fn submit(&mut self, batch: Batch, rows: Vec<u32>, picks: &[Pick]) -> Result<()>;
+
+    /// Waits for the oldest step.
+    fn collect(&mut self) -> Result<Vec<Option<Picked>>>;
+
+    /// Runs one of the tower's stages on a picture. No step may be in flight.
+    fn look(&mut self, patches: Arc<Patches>, stage: Stage) -> Result<()>;
 }
 
 /// One device and its share of the model.
-pub struct Shard {
-    pub backend: Cpu,
-    pub network: Network<Cpu>,
-    pub cache: <Cpu as Device>::Cache,
+pub struct Shard<B: Backend> {
+    pub backend: B,
+    pub network: Network<B>,
+    pub cache: B::Cache,
     pub layers: usize,
     pub logit_rows: usize,
     /// The CPUs that it keeps to, or none for any.
@@ -35,100 +44,127 @@ enum Work {
     Look(Arc<Patches>, Stage),
 }
 
-pub struct Ranks {
-    leader: Shard,
-    followers: Vec<(mpsc::Sender<Arc<Work>>, JoinHandle<()>)>,
-    peers: AbandonOnDrop,
+/// The fields are dropped in this order, so that no rank waits for one that has gone.
+pub struct Ranks<B: Backend> {
+    _guard: FailOnDrop,
+    inboxes: Vec<mpsc::Sender<Arc<Work>>>,
+    pub leader: Shard<B>,
+    followers: Vec<JoinOnDrop>,
 }
 
-/// However a rank's thread ends, the others must not wait for it.
-struct AbandonOnDrop(Option<Arc<Peers>>);
+struct FailOnDrop(Arc<Failure>);
 
-impl Drop for AbandonOnDrop {
+impl Drop for FailOnDrop {
     fn drop(&mut self) {
-        self.0.iter().for_each(|peers| peers.abandon());
+        self.0.report(error!("engine-stopped", "a rank has ended"));
     }
 }
 
-impl Shard {
+struct JoinOnDrop(Option<JoinHandle<()>>);
+
+impl Drop for JoinOnDrop {
+    fn drop(&mut self) {
+        self.0.take().map(JoinHandle::join);
+    }
+}
+
+impl<B: Backend> Shard<B> {
     /// Samples only if it is given picks.
-    fn run(&mut self, work: &Work, picks: &[Pick]) -> Vec<Option<Picked>> {
+    fn submit(&mut self, work: &Work, picks: &[Pick]) -> Result<()> {
         let Self { backend, network, cache, .. } = self;
-        let (batch, rows) = match work {
-            Work::Step(batch, rows) => (batch, rows),
-            Work::Look(patches, stage) => {
-                network.look(backend, patches, *stage);
-                return Vec::new();
-            }
-        };
-        network.embed(backend, batch);
-        network.layers(backend, batch, cache, 0..self.layers, Some(rows));
-        let (mut picked, mut picks) = (Vec::with_capacity(picks.len()), picks.chunks(self.logit_rows));
-        for first in (0..rows.len()).step_by(self.logit_rows) {
-            let logits = network.head(backend, first..rows.len().min(first + self.logit_rows));
-            if let Some(picks) = picks.next() {
-                picked.extend(backend.sample(logits, picks));
+        match work {
+            Work::Look(patches, stage) => network.look(backend, patches, *stage),
+            Work::Step(batch, rows) => {
+                network.embed(backend, batch);
+                network.layers(backend, batch, cache, 0..self.layers, Some(rows));
+                let mut picks = picks.chunks(self.logit_rows);
+                for first in (0..rows.len()).step_by(self.logit_rows) {
+                    let logits = network.head(backend, first..rows.len().min(first + self.logit_rows));
+                    backend.sample(logits, picks.next().unwrap_or_default());
+                }
             }
         }
-        picked
+        backend.submit()
+    }
+
+    fn follow(&mut self, inbox: &mpsc::Receiver<Arc<Work>>) -> Result<()> {
+        cpu::pin_thread(&self.cpus);
+        let mut in_flight = 0;
+        loop {
+            let work = if in_flight == 0 { inbox.recv().map_err(Into::into) } else { inbox.recv_timeout(LULL) };
+            let kept = match work {
+                Ok(work) => {
+                    self.submit(&work, &[])?;
+                    in_flight += 1;
+                    B::STEPS_IN_FLIGHT - 1
+                }
+                Err(mpsc::RecvTimeoutError::Timeout) => 0,
+                Err(mpsc::RecvTimeoutError::Disconnected) => return Ok(()),
+            };
+            while in_flight > kept {
+                self.backend.collect()?;
+                in_flight -= 1;
+            }
+        }
     }
 }
 
-impl Ranks {
-    pub fn start(mut shards: Vec<Shard>, peers: Option<Arc<Peers>>) -> Result<Self> {
-        let mut ranks = Self { leader: shards.remove(0), followers: Vec::new(), peers: AbandonOnDrop(peers.clone()) };
+impl<B: Backend + Send + 'static> Ranks<B> {
+    /// Loads each rank on a thread of its own. The first to fail ends the others.
+    pub fn start(
+        count: usize,
+        failure: &Arc<Failure>,
+        load: impl Fn(usize) -> Result<Shard<B>> + Sync,
+    ) -> Result<Self> {
+        let load = &|index| load(index).map_err(|error| failure.report(error));
+        let shards: Result<Vec<_>> = std::thread::scope(|scope| {
+            let loaders: Vec<_> = (0..count).map(|index| scope.spawn(move || load(index))).collect();
+            loaders
+                .into_iter()
+                .map(|loader| loader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+                .collect()
+        });
+        let mut shards = shards?;
+        let (guard, leader) = (FailOnDrop(failure.clone()), shards.remove(0));
+        let mut ranks = Self { _guard: guard, inboxes: Vec::new(), leader, followers: Vec::new() };
         for (mut shard, index) in shards.into_iter().zip(1..) {
-            let ((sender, inbox), guard) = (mpsc::channel::<Arc<Work>>(), AbandonOnDrop(peers.clone()));
+            let ((sender, inbox), failure) = (mpsc::channel(), failure.clone());
             let thread = std::thread::Builder::new().name(format!("rank-{index}")).spawn(move || {
-                let _guard = guard;
-                cpu::pin_thread(&shard.cpus);
-                inbox.iter().for_each(|work| drop(shard.run(&work, &[])));
+                let guard = FailOnDrop(failure);
+                shard.follow(&inbox).map_err(|error| guard.0.report(error)).ok();
             });
-            ranks.followers.push((
-                sender,
-                thread.map_err(|cause| error!("out-of-threads", "cannot start rank {index}: {cause}"))?,
-            ));
+            let thread = thread.map_err(|cause| error!("out-of-threads", "cannot start rank {index}: {cause}"))?;
+            ranks.inboxes.push(sender);
+            ranks.followers.push(JoinOnDrop(Some(thread)));
         }
         Ok(ranks)
     }
 
-    /// Runs on the threads of the other's first rank, where two sets would wait for each other's cores.
-    pub fn take_turns_with(&mut self, other: &Self) {
-        self.leader.backend.use_threads_of(&other.leader.backend);
-    }
-
-    fn run(&mut self, work: Work, picks: &[Pick]) -> Vec<Option<Picked>> {
+    fn run(&mut self, work: Work, picks: &[Pick]) -> Result<()> {
         let work = Arc::new(work);
-        self.followers.iter().for_each(|(follower, _)| drop(follower.send(work.clone())));
-        let picked = self.leader.run(&work, picks);
-        if self.peers.0.as_ref().is_some_and(|peers| peers.is_abandoned()) {
-            // The rank that failed has said why, so this ends the engine without a second message.
-            std::panic::resume_unwind(Box::new(()));
-        }
-        picked
+        self.inboxes.iter().for_each(|inbox| drop(inbox.send(work.clone())));
+        self.leader.submit(&work, picks)
     }
 }
 
-impl Execute for Ranks {
+impl<B: Backend + Send + 'static> Execute for Ranks<B> {
     fn enter(&self) {
         cpu::pin_thread(&self.leader.cpus);
     }
 
-    fn execute(&mut self, batch: Batch, rows: Vec<u32>, picks: &[Pick]) -> Vec<Option<Picked>> {
+    fn steps_in_flight(&self) -> usize {
+        B::STEPS_IN_FLIGHT
+    }
+
+    fn submit(&mut self, batch: Batch, rows: Vec<u32>, picks: &[Pick]) -> Result<()> {
         self.run(Work::Step(batch, rows), picks)
     }
 
-    fn look(&mut self, patches: Arc<Patches>, stage: Stage) {
-        self.run(Work::Look(patches, stage), &[]);
+    fn collect(&mut self) -> Result<Vec<Option<Picked>>> {
+        self.leader.backend.collect()
     }
-}
 
-impl Drop for Ranks {
-    fn drop(&mut self) {
-        self.peers = AbandonOnDrop(None);
-        for (sender, thread) in self.followers.drain(..) {
-            drop(sender);
-            thread.join().ok();
-        }
+    fn look(&mut self, patches: Arc<Patches>, stage: Stage) -> Result<()> {
+        self.run(Work::Look(patches, stage), &[]).and_then(|()| self.collect()).map(drop)
     }
 }

@@ -1,4 +1,4 @@
-//! The engine's thread: schedule, execute, update.
+//! The engine's thread: schedule, execute, update. Where the device allows, the next step is scheduled while one runs.
 
 use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
 use models::Architecture;
-use ops::{LengthRule, Picked};
+use ops::{LengthRule, PENDING, Picked, Result};
 use plan::Plan;
 use scheduler::{Advisor, Id, Limits, Part, PictureSpan, Scheduler, Stats, Step};
 use text::Tokenizer;
@@ -42,6 +42,14 @@ struct Call {
     arrival: Instant,
 }
 
+/// A step that has been submitted.
+struct Flight {
+    /// Each with its number of picks.
+    parts: Vec<(Part, usize)>,
+    prompt_tokens: usize,
+    began: Instant,
+}
+
 pub struct RunLoop {
     /// In order of priority. Equal ones take turns at the free places, so that a large one does not hold up all that come after it.
     calls: VecDeque<Call>,
@@ -51,6 +59,7 @@ pub struct RunLoop {
     gallery: Option<Gallery>,
     scheduler: Scheduler,
     executor: Box<dyn Execute>,
+    flights: VecDeque<Flight>,
     pub tokenizer: Option<Arc<Tokenizer>>,
     length_rule: LengthRule,
     seeds: fastrand::Rng,
@@ -104,6 +113,7 @@ impl RunLoop {
             guesser,
             scheduler: Scheduler::new(limits),
             executor,
+            flights: VecDeque::new(),
             tokenizer,
             length_rule: model.length_rule(),
             gallery: model.vision.clone().map(|vision| Gallery::new(vision, model.has_spatial_rope())),
@@ -119,11 +129,7 @@ impl RunLoop {
         self.executor.enter();
         loop {
             self.publish_stats();
-            let command = if self.generations.is_empty() && self.calls.is_empty() {
-                commands.recv().map_err(Into::into)
-            } else {
-                commands.try_recv()
-            };
+            let command = if !self.is_busy() { commands.recv().map_err(Into::into) } else { commands.try_recv() };
             match command {
                 Ok(Command::Submit { first_id, requests, sink, arrival }) => {
                     let priority = requests.first().map_or(0, |request| request.rules.priority);
@@ -137,16 +143,20 @@ impl RunLoop {
                 Ok(Command::Observe(observer)) => self.observer = observer,
                 Ok(Command::Stop) | Err(TryRecvError::Disconnected) => return,
                 Err(TryRecvError::Empty) => {
-                    let began = Instant::now();
-                    self.step();
-                    self.gallery.iter_mut().for_each(|gallery| gallery.read(&mut *self.executor, began.elapsed()));
+                    if let Err(error) = self.step() {
+                        return tracing::error!("{error}");
+                    }
                 }
             }
         }
     }
 
+    fn is_busy(&self) -> bool {
+        !self.generations.is_empty() || !self.calls.is_empty() || !self.flights.is_empty()
+    }
+
     fn publish_stats(&self) {
-        let (stats, is_busy) = (self.scheduler.stats(), !self.generations.is_empty() || !self.calls.is_empty());
+        let (stats, is_busy) = (self.scheduler.stats(), self.is_busy());
         *self.status.lock().unwrap_or_else(PoisonError::into_inner) = Status {
             stats: Stats { waiting: stats.waiting + self.queued, ..stats },
             busy_since: is_busy.then(Instant::now),
@@ -231,10 +241,46 @@ impl RunLoop {
         step
     }
 
-    fn step(&mut self) {
+    fn step(&mut self) -> Result<()> {
+        let began = Instant::now();
+        self.promise_tokens();
+        let is_launched = self.launch()?;
+        let is_looking = self.gallery.as_ref().is_some_and(Gallery::is_busy);
+        let runs_ahead = is_launched
+            && !is_looking
+            && self.guesser.is_none()
+            && self.generations.values().all(Generation::can_draw_ahead);
+        while self.flights.len() > if runs_ahead { self.executor.steps_in_flight() - 1 } else { 0 } {
+            self.land()?;
+        }
+        self.gallery.iter_mut().try_for_each(|gallery| gallery.read(&mut *self.executor, began.elapsed()))
+    }
+
+    /// Gives each request a stand-in for the token that the step in flight draws, so that the next step can have it.
+    fn promise_tokens(&mut self) {
+        let mut picks = 0;
+        for (Part { id, wanted, .. }, count) in
+            self.flights.iter().flat_map(|flight| &flight.parts).filter(|(_, count)| *count > 0)
+        {
+            let position = wanted.start + count - 1;
+            picks += *count as u32;
+            let draws =
+                |generation: &&Generation| position + 1 >= generation.prompt_len && generation.goes_on_after(position);
+            if let Some(generation) = self.generations.get(id).filter(draws) {
+                self.scheduler.append(
+                    *id,
+                    PENDING | (picks - 1),
+                    self.length_rule.rope_length(generation.prompt_len, position + 2),
+                );
+            }
+        }
+    }
+
+    /// Says whether there was a step to submit.
+    fn launch(&mut self) -> Result<bool> {
         let Step { mut batch, parts, .. } = self.schedule();
         if parts.is_empty() {
-            return;
+            return Ok(false);
         }
         self.publish_stats();
         let now = Instant::now();
@@ -258,20 +304,29 @@ impl RunLoop {
         }
         let lens = parts.iter().zip(&batch.slices).map(|(part, slice)| slice.len - part.guess.len());
         let (prompt_tokens, began) = (lens.filter(|&len| len > 1).sum(), Instant::now());
-        let picked = self.executor.execute(batch, rows, &picks);
-        let time = began.elapsed();
-        self.pace.note(prompt_tokens, time);
-        let (mut picked, mut verdicts) = (picked.into_iter(), Vec::new());
-        for (part, count) in parts.iter().zip(counts) {
+        self.executor.submit(batch, rows, &picks)?;
+        self.flights.push_back(Flight { parts: parts.into_iter().zip(counts).collect(), prompt_tokens, began });
+        Ok(true)
+    }
+
+    fn land(&mut self) -> Result<()> {
+        let Some(Flight { parts, prompt_tokens, began }) = self.flights.pop_front() else {
+            return Ok(());
+        };
+        let (mut picked, mut verdicts, now) = (self.executor.collect()?.into_iter(), Vec::new(), Instant::now());
+        self.flights.iter_mut().for_each(|next| next.began = now);
+        self.pace.note(prompt_tokens, now - began);
+        for (part, count) in parts {
             let mut verdict = Verdict { id: part.id, guessed: part.guess.len(), right: 0 };
-            if let Some(finish) = self.update(part, picked.by_ref().take(count).collect(), &mut verdict.right) {
+            if let Some(finish) = self.update(&part, picked.by_ref().take(count).collect(), &mut verdict.right) {
                 self.finish(part.id, finish);
             }
             verdicts.push(verdict);
         }
         if let Some(guesser) = self.guesser.as_mut().filter(|_| prompt_tokens == 0) {
-            guesser.note(time.as_secs_f64(), &verdicts);
+            guesser.note((now - began).as_secs_f64(), &verdicts);
         }
+        Ok(())
     }
 
     /// Takes one request's picks, as far as its guess was right, and counts how far that is.

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use ops::{Bytes, Result, bail};
+use ops::{Bytes, Result};
 use plan::Plan;
 use text::Tokenizer;
 
@@ -10,22 +10,17 @@ use crate::defaults::Defaults;
 use crate::engine::Setup;
 use crate::findings::Findings;
 use crate::language::Language;
-use crate::load::load;
+use crate::load::{Loaded, load};
 use crate::planning::{Draft, Planner};
-use crate::ranks::Ranks;
+use crate::ranks::Execute;
 use crate::run_loop::RunLoop;
 use crate::speculation::{Drafter, Guesser};
-use crate::{Device, Engine, Options};
+use crate::{Engine, Options, device};
 
 impl Engine {
     pub fn start(options: Options) -> Result<Self> {
         let (began, mut findings) = (Instant::now(), Findings::default());
-        if options.device != Device::Cpu {
-            bail!(
-                "no-cuda",
-                "this build has no CUDA back end; leave out --device to run on the CPU, or size the cards with `tokenmill plan`"
-            );
-        }
+        let (options, why) = device::choose(options, true)?;
         let planner = Planner::open(&options, true, &mut findings);
         if let Some(folder) =
             planner.as_ref().map(Planner::tokenizer_folder).filter(|folder| !Language::is_skipped(folder, &options))
@@ -33,7 +28,8 @@ impl Engine {
             findings.attempt(Tokenizer::expect_in(folder));
         }
         let planner = findings.settle(planner)?;
-        let report = planner.report(&options, &mut findings)?;
+        let mut report = planner.report(&options, &mut findings)?;
+        report.device += &why;
         if !report.fits() {
             return findings.settle(Some(())).and(Err(report.refusal()));
         }
@@ -43,8 +39,8 @@ impl Engine {
         let Language { tokenizer, template } = findings.settle(language)?;
         let defaults = Defaults::read(&planner.model, tokenizer.as_deref(), &options)?;
 
-        let (ranks, was_cached) = load(&planner, &options, &report)?;
-        let drafter = planner.draft.as_ref().map(|draft| load_draft(draft, &ranks, model.vocabulary)).transpose()?;
+        let Loaded { model: ranks, draft, was_cached } = load(&planner, &options, &report)?;
+        let drafter = planner.draft.as_ref().zip(draft).map(|(draft, ranks)| drafter(draft, ranks, model.vocabulary));
         tracing::info!(
             "loaded {}{} in {:.2} s on {}: {} of weights, a context of {} tokens, up to {} of KV cache",
             options.model,
@@ -56,7 +52,7 @@ impl Engine {
             Bytes(plan.ranks.iter().map(|rank| plan.kv_cache_bytes(rank)).sum()),
         );
         let guesser = options.speculation.as_ref().and_then(|settings| Guesser::new(settings, drafter));
-        let run_loop = RunLoop::new(&options, model, plan, Box::new(ranks), guesser, tokenizer);
+        let run_loop = RunLoop::new(&options, model, plan, ranks, guesser, tokenizer);
         let (sight, vocabulary, max_logprobs) = (planner.model.sight.clone(), model.vocabulary, options.max_logprobs);
         let (max_model_len, adapters) = (plan.length, options.adapters.into_iter().map(|(name, _)| name).collect());
         Self::spawn(
@@ -66,15 +62,9 @@ impl Engine {
     }
 }
 
-fn load_draft(draft: &Draft, target: &Ranks, vocabulary: usize) -> Result<Drafter> {
-    let (mut ranks, _) = load(&draft.planner, &draft.options, &draft.report).map_err(Draft::blame)?;
-    ranks.take_turns_with(target);
+fn drafter(draft: &Draft, ranks: Box<dyn Execute>, vocabulary: usize) -> Drafter {
     let Plan { length, step, ranks: shards, .. } = &draft.report.plan;
-    Ok(Drafter::new(
-        Box::new(ranks),
-        *length,
-        step.rows,
-        shards[0].cache.groups.windows.len(),
-        vocabulary.min(draft.planner.model.architecture.vocabulary),
-    ))
+    let (groups, vocabulary) =
+        (shards[0].cache.groups.windows.len(), vocabulary.min(draft.planner.model.architecture.vocabulary));
+    Drafter::new(ranks, *length, step.rows, groups, vocabulary)
 }

@@ -1,4 +1,4 @@
-//! Packed weights on disk. The cache is only ever a speed-up: whatever is wrong with an entry costs a rebuild.
+//! Packed weights, and compiled kernels, on disk. The cache is only ever a speed-up: whatever is wrong with an entry costs a rebuild.
 //!
 //! An entry is one file, named by its key. Its header holds [`MAGIC`], the key, the hash of the weights and a label, and
 //! the weights follow. It is written under another name and renamed, and its hash is checked on every use.
@@ -143,6 +143,19 @@ impl WeightCache {
     }
 }
 
+impl cuda::KernelCache for WeightCache {
+    fn find(&self, identity: &str) -> Option<Vec<u8>> {
+        let len = self.slot(identity, String::new(), &[0], 0).path().metadata().ok()?.len();
+        let bytes = len.checked_sub(HEADER_BYTES).filter(|&bytes| bytes < 1 << 30)?;
+        Some(self.slot(identity, String::new(), &[bytes], 0).restore(false, 1)?.bytes().into())
+    }
+
+    fn keep(&self, identity: &str, label: String, code: &[u8]) {
+        // Compiling again takes a few seconds, which is worth no notice.
+        self.slot(identity, label, &[code.len() as u64], 0).write(code).ok();
+    }
+}
+
 fn read_header(file: &File) -> io::Result<[u8; 512]> {
     let mut header = [0; 512];
     file.read_exact_at(&mut header, 0).map(|()| header)
@@ -220,9 +233,9 @@ impl Slot<'_> {
         })
     }
 
-    pub fn store(mut self, arena: &Arena) {
+    pub fn store(mut self, bytes: &[u8]) {
         let folder: &Path = &self.cache.folder;
-        if let Err(cause) = self.write(arena) {
+        if let Err(cause) = self.write(bytes) {
             tracing::info!(
                 "notice: the packed weights are not cached in {} ({cause}), so the next start packs them again",
                 folder.display()
@@ -230,7 +243,7 @@ impl Slot<'_> {
         }
     }
 
-    fn write(&mut self, arena: &Arena) -> io::Result<()> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
         let draft = match self.draft.take() {
             Some(draft) => draft,
             None if self.all_ranks > self.cache.limit => {
@@ -239,14 +252,12 @@ impl Slot<'_> {
                     Bytes(self.cache.limit)
                 )));
             }
-            None => self
-                .begin()
-                .and_then(|draft| draft.as_file().write_all_at(arena.bytes(), HEADER_BYTES).map(|()| draft))?,
+            None => self.begin().and_then(|draft| draft.as_file().write_all_at(bytes, HEADER_BYTES).map(|()| draft))?,
         };
         let label = &self.label.as_bytes()[self.label.len().saturating_sub(400)..];
         draft
             .as_file()
-            .write_all_at(&[&MAGIC[..], self.key.as_bytes(), digest(arena.bytes()).as_bytes(), label].concat(), 0)?;
+            .write_all_at(&[&MAGIC[..], self.key.as_bytes(), digest(bytes).as_bytes(), label].concat(), 0)?;
         draft.persist(self.path()).map(drop).map_err(|failure| failure.error)
     }
 }

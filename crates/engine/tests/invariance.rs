@@ -115,7 +115,7 @@ proptest! {
         let expected = alone(&options, &jobs);
         // A stream beside them has their prompts cut to the measured pace.
         let stream = Params { stream: true, n: Some(2), ignore_eos: true, max_tokens: Some(40), ..Params::default() };
-        let options = Options { max_num_batched_tokens: chunk, threads: Some(threads), tensor_parallel_size: ranks, speculation: speculation(drafting.then_some(&draft)).filter(|_| guessing), ..options };
+        let options = Options { max_num_batched_tokens: Some(chunk), device: tokenmill_engine::Device::Cpu, threads: Some(threads), tensor_parallel_size: ranks, speculation: speculation(drafting.then_some(&draft)).filter(|_| guessing), ..options };
         let engine = if tight { tightest(&options) } else { Engine::start(options).unwrap() };
         // The second round finds the first one's prefixes.
         for _ in 0..2 {

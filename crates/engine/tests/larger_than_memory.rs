@@ -44,7 +44,8 @@ fn a_model_larger_than_memory_runs_from_the_cache_with_the_same_answers() {
     let (weight_cache, threads) = (Some(cache.clone()), Some(1));
     let roomy = Options {
         skip_tokenizer_init: true,
-        max_num_batched_tokens: 8,
+        max_num_batched_tokens: Some(8),
+        device: tokenmill_engine::Device::Cpu,
         threads,
         weight_cache,
         ..Options::new(folder.path().to_str().unwrap())

@@ -1,4 +1,4 @@
-//! Users' data files: plain text, or records in JSON, JSON Lines or Parquet.
+//! Users' data files: plain text, or records in JSON, JSON Lines, CSV or Parquet.
 
 use std::io::Read;
 use std::path::Path;
@@ -57,6 +57,14 @@ pub fn read(path: &Path) -> Result<Data> {
         };
     }
     let text = checkpoint::decode_text(&name, bytes)?.replace("\r\n", "\n").replace('\r', "\n");
+    if text.starts_with("version https://git-lfs.") {
+        bail!("lfs-pointer", "{name} is a Git LFS pointer, and not the data; run `git lfs pull`");
+    }
+    if matches!(&*extension, "csv" | "tsv") {
+        return table_records(&text)
+            .map(Data::Records)
+            .map_err(|cause| error!("bad-data", "{name} must be a table with a header: {cause}"));
+    }
     let is_named_json = matches!(&*extension, "json" | "jsonl" | "ndjson");
     match json_records(&text) {
         Ok(records) if is_named_json || extension != "txt" && !records.is_empty() => Ok(Data::Records(records)),
@@ -65,6 +73,21 @@ pub fn read(path: &Path) -> Result<Data> {
         }
         _ => Ok(Data::Text(text)),
     }
+}
+
+/// Spreadsheets separate by commas, semicolons or tabs, and the header shows which.
+fn table_records(text: &str) -> csv::Result<Vec<Record>> {
+    let header = text.trim_start().lines().next().unwrap_or_default();
+    let delimiter = [b';', b'\t', b','].into_iter().max_by_key(|&mark| header.matches(char::from(mark)).count());
+    let mut reader = csv::ReaderBuilder::new().delimiter(delimiter.unwrap_or(b',')).from_reader(text.as_bytes());
+    let names = reader.headers()?.clone();
+    let record = |(row, number): (csv::Result<csv::StringRecord>, usize)| {
+        Ok(Record {
+            number,
+            fields: names.iter().zip(&row?).map(|(name, value)| (name.trim().into(), value.into())).collect(),
+        })
+    };
+    reader.records().zip(1..).map(record).collect()
 }
 
 fn json_records(text: &str) -> std::result::Result<Vec<Record>, String> {

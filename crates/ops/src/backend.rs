@@ -29,11 +29,15 @@ pub trait Device: Sized {
     fn linear(&mut self, projection: Projection) -> Result<Self::Linear>;
 }
 
-/// The computing half. Nothing here can fail: the plan and the load have checked every shape and size.
+/// The computing half. The plan and the load have checked every shape and size, so only the device itself can fail. It may
+/// run operations later, and says so when a step is submitted or collected.
 ///
 /// Every rank makes the same calls in the same order. A rank computes its own outputs of each projection and its own
 /// attention heads, and the operations exchange them, so models never see a shard.
 pub trait Backend: Device {
+    /// With more than one, a step may be submitted before the last is collected, and may embed [`crate::PENDING`] tokens.
+    const STEPS_IN_FLIGHT: usize = 1;
+
     /// Gives `out` these values, row after row.
     fn upload(&mut self, values: &[f32], columns: usize, out: &mut Self::Tensor);
 
@@ -111,13 +115,23 @@ pub trait Backend: Device {
         out: &mut Self::Tensor,
     );
 
-    /// Picks a token from each row that holds numbers, and spoils the rows. Only the first rank calls this.
-    fn sample(&mut self, logits: &mut Self::Tensor, picks: &[Pick]) -> Vec<Option<Picked>>;
+    /// Picks a token from each row that holds numbers, and spoils the rows. Only the first rank is given picks.
+    fn sample(&mut self, logits: &mut Self::Tensor, picks: &[Pick]);
+
+    /// Ends a step.
+    fn submit(&mut self) -> Result<()>;
+
+    /// Waits for the oldest step that has been submitted, and gives all its picks' tokens.
+    fn collect(&mut self) -> Result<Vec<Option<Picked>>>;
 }
 
 /// The sizes that a kind of device gives things. Its real allocations use the same answers.
 pub trait Footprint {
     fn weight(&self, spec: &WeightSpec) -> u64;
+
+    fn vector(&self, len: usize) -> u64 {
+        4 * len as u64
+    }
 
     fn tensor(&self, rows: usize, columns: usize) -> u64;
 
@@ -128,4 +142,27 @@ pub trait Footprint {
 
     /// What a rank needs whatever the weights: its threads' own space, and room to exchange its largest tensor.
     fn overhead(&self, cache: &CacheSpec, vocabulary: usize, largest_tensor: u64) -> u64;
+
+    /// Enough rows to keep the head's product bound by compute. More would only take memory.
+    fn logit_rows(&self) -> usize {
+        48
+    }
+}
+
+/// Which projections a card leaves on the host: whole ones as they load, up to a limit. The first is the embedding, and stays.
+pub struct Offload {
+    left: u64,
+    has_begun: bool,
+}
+
+impl Offload {
+    pub fn new(limit: u64) -> Self {
+        Self { left: limit, has_begun: false }
+    }
+
+    pub fn takes(&mut self, bytes: u64) -> bool {
+        let takes = std::mem::replace(&mut self.has_begun, true) && bytes <= self.left;
+        self.left -= bytes * u64::from(takes);
+        takes
+    }
 }

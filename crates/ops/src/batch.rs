@@ -5,6 +5,9 @@ use crate::Float;
 /// Positions in one block of the KV cache.
 pub const BLOCK_TOKENS: usize = 32;
 
+/// A token with this bit set has not been drawn yet. Its other bits say which of the last step's picks will give it.
+pub const PENDING: u32 = 1 << 31;
+
 /// For each cache group, the block that holds each run of [`BLOCK_TOKENS`] positions. Entries that have left a group's
 /// window are stale and must not be read.
 pub type BlockTables = Arc<Vec<Vec<u32>>>;

@@ -14,9 +14,9 @@ mod sampling;
 mod stored;
 mod weight;
 
-pub use backend::{Backend, Device, Footprint};
-pub use batch::{BLOCK_TOKENS, Batch, BlockTables, CacheGroups, CacheSpec, Slice};
-pub use error::{Bytes, Error, Result};
+pub use backend::{Backend, Device, Footprint, Offload};
+pub use batch::{BLOCK_TOKENS, Batch, BlockTables, CacheGroups, CacheSpec, PENDING, Slice};
+pub use error::{Bytes, Error, Failure, Result};
 pub use float::Float;
 pub use layers::{Activation, Addend, Attention, Combine, Experts, Heads, Mlp, Norm, NormKind, Part, Projection};
 pub use picture::{Picture, PictureShape};

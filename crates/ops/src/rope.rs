@@ -39,17 +39,24 @@ impl LengthRule {
 }
 
 impl Rope {
+    /// What dynamic scaling multiplies the longest wavelength by, if it does.
+    pub fn stretch(&self, position: u32, rope_length: usize) -> Option<f64> {
+        let length = rope_length.max(position as usize + 1);
+        match self.rule {
+            LengthRule::Dynamic { original, factor } if length > original && self.frequencies.len() > 1 => {
+                Some(factor * length as f64 / original as f64 - (factor - 1.0))
+            }
+            _ => None,
+        }
+    }
+
     /// Writes the cosines and then the sines for one token.
     pub fn angles(&self, coordinates: [u32; 3], rope_length: usize, angles: &mut [f32]) {
-        let pairs = self.frequencies.len();
-        let length = rope_length.max(coordinates[0] as usize + 1);
+        let (pairs, stretch) = (self.frequencies.len(), self.stretch(coordinates[0], rope_length));
         for (pair, &plain) in self.frequencies.iter().enumerate() {
-            let frequency = match &self.rule {
-                LengthRule::Dynamic { original, factor } if length > *original && pairs > 1 => {
-                    let stretch = factor * length as f64 / *original as f64 - (factor - 1.0);
-                    (f64::from(plain) * stretch.powf(-(pair as f64) / (pairs - 1) as f64)) as f32
-                }
-                LengthRule::Switch { long, .. } if rope_length > 0 => long[pair],
+            let frequency = match (&self.rule, stretch) {
+                (_, Some(stretch)) => (f64::from(plain) * stretch.powf(-(pair as f64) / (pairs - 1) as f64)) as f32,
+                (LengthRule::Switch { long, .. }, _) if rope_length > 0 => long[pair],
                 _ => plain,
             };
             let position = coordinates[self.axes.get(pair).map_or(0, |&axis| axis.into())];

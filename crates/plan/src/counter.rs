@@ -4,9 +4,6 @@ use std::rc::Rc;
 use models::{Architecture, Network, StepSize};
 use ops::{CacheSpec, Device, Footprint, Projection, Rank, Result, Source, Stored};
 
-/// Enough rows to keep the head's product bound by compute. More would only take memory.
-const LOGIT_ROWS: usize = 48;
-
 /// What loading takes on each rank. Counting is the slow part of planning, and most flags do not change it.
 pub struct Counts {
     pub(crate) step: StepSize,
@@ -15,7 +12,7 @@ pub struct Counts {
 
 #[derive(Default)]
 pub struct Count {
-    /// The size of each packed weight, in order.
+    /// The size of each packed projection, in order.
     pub weights: Vec<u64>,
     pub vectors: u64,
     pub tensors: u64,
@@ -36,7 +33,7 @@ impl Counts {
         step_tokens: usize,
     ) -> Result<Self> {
         let (step, mut alike) =
-            (StepSize { rows: step_tokens, logit_rows: step_tokens.min(LOGIT_ROWS) }, HashMap::new());
+            (StepSize { rows: step_tokens, logit_rows: step_tokens.min(footprint.logit_rows()) }, HashMap::new());
         let count = |rank: Rank| {
             let heads =
                 model.vision.iter().map(|vision| vision.heads()).chain([model.heads()]).map(|heads| heads.share(rank));
@@ -102,13 +99,14 @@ impl Device for Counter<'_> {
     }
 
     fn vector(&mut self, values: &Stored) -> Result<()> {
-        self.count.vectors += values.spec.bytes();
+        self.count.vectors += self.footprint.vector(values.spec.outputs);
         Ok(())
     }
 
     fn linear(&mut self, projection: Projection) -> Result<()> {
+        let sizes = projection.parts.iter().map(|part| self.footprint.weight(&part.weight.spec));
+        self.count.weights.push(sizes.fold(0, u64::saturating_add));
         for part in projection.parts {
-            self.count.weights.push(self.footprint.weight(&part.weight.spec));
             self.count.workspace =
                 self.count.workspace.max(self.footprint.workspace(&part.weight.spec, projection.max_rows));
             self.count.widths.extend(projection.join.then_some(part.weight.spec.outputs));

@@ -1,7 +1,7 @@
 //! Divides memory between weights, scratch and the KV cache.
 
 use models::{Architecture, StepSize};
-use ops::{BLOCK_TOKENS, CacheSpec, Float, Footprint, Rank, Result, bail};
+use ops::{BLOCK_TOKENS, CacheSpec, Float, Footprint, Offload, Rank, Result, bail};
 
 use crate::counter::{Count, Counts};
 
@@ -65,7 +65,10 @@ pub struct RankPlan {
     /// All packed weights, wherever they are.
     pub packed_bytes: u64,
     pub scratch_bytes: u64,
+    /// These three size parts of the scratch.
+    pub workspace: u64,
     pub largest_tensor: u64,
+    pub largest_offloaded: u64,
     pub cache: CacheSpec,
     pub block_bytes: u64,
 }
@@ -79,21 +82,28 @@ impl RankPlan {
         if packed_bytes.max(scratch_bytes) > 1 << 50 {
             bail!("bad-config", "config.json describes a model of more than 1,024 TiB; check its sizes");
         }
-        let offloaded_bytes = match hardware.memory {
-            Memory::Process { mapped, .. } => packed_bytes * u64::from(mapped),
+        let (offloaded_bytes, largest_offloaded) = match hardware.memory {
+            Memory::Process { mapped, .. } => (packed_bytes * u64::from(mapped), 0),
             Memory::Cards { offload, .. } => {
-                // Whole weights go, from the first layer on. The embedding, which loads first, stays.
-                let take = |(total, largest): (u64, u64), &bytes: &u64| {
-                    if total + bytes <= offload { (total + bytes, largest.max(bytes)) } else { (total, largest) }
-                };
-                let (total, largest) = weights[1..].iter().fold((0, 0), take);
-                // One is in use while the next arrives.
-                scratch_bytes += 2 * largest;
-                total
+                let mut offload = Offload::new(offload);
+                let offloaded = weights.iter().filter(|&&bytes| offload.takes(bytes));
+                offloaded.fold((0, 0), |(total, largest), &bytes| (total + bytes, bytes.max(largest)))
             }
         };
+        // One is in use while the next arrives.
+        scratch_bytes += 2 * largest_offloaded;
         let (weights_bytes, block_bytes) = (packed_bytes + vectors - offloaded_bytes, footprint.cache_block(&cache));
-        Ok(Self { weights_bytes, offloaded_bytes, packed_bytes, scratch_bytes, largest_tensor, cache, block_bytes })
+        Ok(Self {
+            weights_bytes,
+            offloaded_bytes,
+            packed_bytes,
+            scratch_bytes,
+            workspace,
+            largest_tensor,
+            largest_offloaded,
+            cache,
+            block_bytes,
+        })
     }
 
     /// Over all layers, while the token is within every window.

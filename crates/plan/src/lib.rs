@@ -3,10 +3,8 @@
 
 mod counter;
 mod fit;
-mod stored_width;
 mod survey;
 
 pub use counter::Counts;
 pub use fit::{Hardware, Memory, Plan, RankPlan, Wishes};
-pub use stored_width::StoredWidth;
 pub use survey::{Entry, Survey};

@@ -4,9 +4,8 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::{Mutex, PoisonError};
 
 use models::{Architecture, StepSize};
-use ops::{Error, Float, Rank, Result, Role, Source, Stored, WeightSpec, error};
+use ops::{CacheSpec, Error, Float, Footprint, Rank, Result, Role, Source, Stored, WeightSpec, error};
 
-use crate::StoredWidth;
 use crate::counter::Count;
 
 pub struct Entry {
@@ -32,10 +31,35 @@ struct Recorder<'a> {
     survey: Mutex<Survey>,
 }
 
+/// A survey is of no device.
+struct Weightless;
+
+impl Footprint for Weightless {
+    fn weight(&self, _: &WeightSpec) -> u64 {
+        0
+    }
+
+    fn tensor(&self, _: usize, _: usize) -> u64 {
+        0
+    }
+
+    fn workspace(&self, _: &WeightSpec, _: usize) -> u64 {
+        0
+    }
+
+    fn cache_block(&self, _: &CacheSpec) -> u64 {
+        0
+    }
+
+    fn overhead(&self, _: &CacheSpec, _: usize, _: u64) -> u64 {
+        0
+    }
+}
+
 impl Survey {
     pub fn take(model: &Architecture, source: &dyn Source) -> Self {
         let recorder = Recorder { source, survey: Mutex::default() };
-        let count = Count::of(model, &recorder, &StoredWidth, Rank::ONLY, StepSize { rows: 1, logit_rows: 1 });
+        let count = Count::of(model, &recorder, &Weightless, Rank::ONLY, StepSize { rows: 1, logit_rows: 1 });
         let mut survey = recorder.survey.into_inner().unwrap_or_else(PoisonError::into_inner);
         match count {
             Ok(count) => survey.widths = count.widths,

@@ -124,10 +124,10 @@ impl Scheduler {
         self.sequences.insert(id, Sequence::new(request, self.limits.groups.windows.len()));
     }
 
-    /// Adds a sampled token. If it changes `rope_length`, all of the sequence is computed again.
+    /// Adds a sampled token, in place of the last if that is [`ops::PENDING`]. If it changes `rope_length`, all of the sequence is computed again.
     pub fn append(&mut self, id: Id, token: u32, rope_length: usize) {
         let sequence = sequence(&mut self.sequences, id);
-        sequence.tokens.push(token);
+        sequence.append(&mut self.pool, token, self.limits.prefix_caching);
         if rope_length != sequence.rope_length {
             sequence.release_all(&mut self.pool);
             sequence.change_rope(rope_length);

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use ops::{BLOCK_TOKENS, BlockTables};
+use ops::{BLOCK_TOKENS, BlockTables, PENDING};
 
 use crate::pool::{Pool, PrefixHash};
 use crate::{PictureSpan, Request};
@@ -177,14 +177,32 @@ impl Sequence {
         self.computed = positions.end;
         self.wanted_from = self.wanted_from.max(positions.end);
         if publish {
-            self.hash_up_to(positions.end / BLOCK_TOKENS);
-            for block in positions.start / BLOCK_TOKENS..positions.end / BLOCK_TOKENS {
-                for (table, group) in self.tables.iter().zip(0..) {
-                    pool.publish(table[block], (self.hashes[block], group));
-                }
-            }
+            self.publish(pool, positions.clone());
         }
         positions
+    }
+
+    /// Publishes the blocks that end within `positions`, but not yet one that ends in a pending token.
+    fn publish(&mut self, pool: &mut Pool, positions: Range<usize>) {
+        let end = positions.end.min(self.tokens.len() - usize::from(self.is_pending())) / BLOCK_TOKENS;
+        self.hash_up_to(end);
+        for block in positions.start / BLOCK_TOKENS..end {
+            for (table, group) in self.tables.iter().zip(0..) {
+                pool.publish(table[block], (self.hashes[block], group));
+            }
+        }
+    }
+
+    fn is_pending(&self) -> bool {
+        self.tokens.last().is_some_and(|&token| token >= PENDING)
+    }
+
+    pub fn append(&mut self, pool: &mut Pool, token: u32, publish: bool) {
+        self.tokens.truncate(self.tokens.len() - usize::from(self.is_pending()));
+        self.tokens.push(token);
+        if publish && self.gap() == 0 {
+            self.publish(pool, self.computed - 1..self.computed);
+        }
     }
 
     /// Later blocks go first, so that they are evicted before the prefixes that lead to them.

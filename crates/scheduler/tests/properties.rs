@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use ops::{BLOCK_TOKENS, CacheGroups};
+use ops::{BLOCK_TOKENS, CacheGroups, PENDING};
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
@@ -88,7 +88,7 @@ proptest! {
         jobs in prop::collection::vec(job(), 1..10),
         layers in select(vec![vec![None], vec![Some(40)], vec![Some(32), None], vec![Some(5), Some(5), None]]),
         step_tokens in select(vec![3, 16, 50, 500]), sequences in 1..8usize, spare in select(vec![0, 1, 5, 100]), prefix_caching: bool,
-        guesses in select(vec![0, 0, 2, 40]),
+        guesses in select(vec![0, 0, 2, 40]), has_priorities: bool, promises: bool,
     ) {
         let groups = CacheGroups::new(&layers);
         let longest = jobs.iter().map(|job| job.prompt.len() + job.new_tokens).max().unwrap();
@@ -96,11 +96,12 @@ proptest! {
         let mut scheduler = Scheduler::new(Limits { step_tokens, sequences, blocks, groups, prefix_caching });
         let mut cache = vec![[0; BLOCK_TOKENS]; blocks];
         let (mut alive, mut next_wanted) = (Vec::<Id>::new(), HashMap::new());
+        let mut promised = Vec::<(Id, u32, usize)>::new();
         for now in 0.. {
             for (job, id) in jobs.iter().zip(0..) {
                 if job.arrival == now {
                     let (wanted_from, rope_length) = (if job.scored { 0 } else { job.prompt.len() - 1 }, (job.prompt.len() > job.switch).into());
-                    scheduler.add(id, Request { prompt: job.prompt.clone(), wanted_from, rope_length, salt: vec![job.salt], priority: i64::from(job.salt), pictures: Vec::new() });
+                    scheduler.add(id, Request { prompt: job.prompt.clone(), wanted_from, rope_length, salt: vec![job.salt], priority: i64::from(job.salt) * i64::from(has_priorities), pictures: Vec::new() });
                     next_wanted.insert(id, wanted_from);
                     alive.push(id);
                 }
@@ -115,7 +116,11 @@ proptest! {
                 let most = if jobs[id as usize].switch < 999 { 0 } else { guesses.min(room).min(left) };
                 (tokens.len()..).take(most).map(|at| if (at + now) % 3 == 0 { 7777 } else { at as u32 }).collect()
             }));
-            prop_assert_eq!(step.parts.first().map(|part| part.id), alive.first().copied(), "the oldest request must run");
+            prop_assert_eq!(step.parts.is_empty(), alive.is_empty(), "some request must run");
+            prop_assert!(has_priorities || step.parts.first().map(|part| part.id) == alive.first().copied(), "the oldest must run");
+            for (id, token, rope_length) in promised.drain(..).filter(|(id, ..)| alive.contains(id)) {
+                scheduler.append(id, token, rope_length);
+            }
             prop_assert!(step.batch.tokens.len() <= step_tokens && step.parts.len() <= sequences && now < 10_000);
             if alive.is_empty() && now >= 30 {
                 break;
@@ -132,7 +137,10 @@ proptest! {
                     continue;
                 }
                 for position in known..=end {
-                    scheduler.append(part.id, position as u32, (position + 1 > job.switch).into());
+                    let (is_promised, rope_length) = (promises && guesses == 0, (position + 1 > job.switch).into());
+                    let token = position as u32;
+                    scheduler.append(part.id, if is_promised { PENDING } else { token }, rope_length);
+                    promised.extend(is_promised.then_some((part.id, token, rope_length)));
                     if position < end {
                         scheduler.confirm(part.id);
                     }
@@ -235,4 +243,17 @@ fn a_prefix_is_shared_only_as_far_as_its_pictures_are_alike() {
     );
     scheduler.schedule(usize::MAX, &mut ());
     assert_eq!([0, 1, 2].map(|id| scheduler.cached_tokens(id)), [0, 96, 32]);
+}
+
+#[test]
+fn a_block_that_ends_in_a_pending_token_is_published_once_that_is_known() {
+    let mut scheduler = scheduler(&[None], 512);
+    scheduler.add(0, request(31));
+    scheduler.schedule(usize::MAX, &mut ());
+    scheduler.append(0, PENDING, 0);
+    assert_eq!(scheduler.schedule(usize::MAX, &mut ()).batch.tokens, [PENDING]);
+    scheduler.append(0, 31, 0);
+    scheduler.add(1, request(40));
+    scheduler.schedule(usize::MAX, &mut ());
+    assert_eq!((scheduler.tokens(0).len(), scheduler.cached_tokens(1)), (32, 32));
 }

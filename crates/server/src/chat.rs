@@ -37,7 +37,11 @@ impl ChatRequest {
         params.logprobs = logprobs.then_some(top_logprobs);
         params.max_tokens = fields.get("max_completion_tokens")?.or(params.max_tokens);
         if app.settings.splits_reasoning.unwrap_or(engine.chat_template().is_some_and(ChatTemplate::has_reasoning)) {
-            params.thinking = Thinking::after(&prompt_text, thinking_budget(fields)?);
+            let (chat, budget) = (&conversation.chat, thinking_budget(fields)?);
+            let begun = if chat.continue_final_message { conversation.open_reply() } else { String::new() };
+            let is_off = chat.variables.get("enable_thinking").is_some_and(|is_on| is_on == false);
+            // A template that cannot turn it off leaves a budget of nothing to do so.
+            params.thinking = Thinking::after(&prompt_text, &begun, if is_off { Some(0) } else { budget });
         }
         if let Some(offer) = &offer {
             params.constraint = offer.constrain(params.constraint.take(), fields)?;
@@ -68,11 +72,17 @@ fn thinking_budget(fields: &mut Fields) -> Result<Option<usize>, Invalid> {
     }
 }
 
-/// Names a refused field as the request's own protocol does. Each pair is the checked request's name, and then that.
+/// Names a refused field as the request's own protocol does. Each pair is the checked request's name, or what follows
+/// an index in it, and then that.
 pub fn respell(invalid: Invalid, spellings: &[(&str, &str)]) -> Invalid {
-    match spellings.iter().find(|(ours, _)| invalid.field == *ours) {
+    match spellings
+        .iter()
+        .find(|(ours, _)| invalid.field == *ours || ours.starts_with(']') && invalid.field.contains(ours))
+    {
         Some(&("prompt", theirs)) => Invalid::new(theirs, invalid.message),
-        Some((ours, theirs)) => Invalid::new(theirs, invalid.message.replace(ours, theirs)),
+        Some((ours, theirs)) => {
+            Invalid::new(&invalid.field.replace(ours, theirs), invalid.message.replace(ours, theirs))
+        }
         None => invalid,
     }
 }

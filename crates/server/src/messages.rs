@@ -63,13 +63,19 @@ impl Conversation {
         }
         fields.refuse("chat_template", &[], "start the server with --chat-template")?;
         let mut variables = app.settings.chat_template_kwargs.clone();
-        variables.extend(fields.or("chat_template_kwargs", Map::new())?);
+        let mut given = fields.or("chat_template_kwargs", Map::new())?;
+        let is_unread = |key: &str| app.engine.chat_template().is_some_and(|template| !template.source().contains(key));
+        given.keys().filter(|key| is_unread(key)).for_each(|key| fields.report(format!("chat_template_kwargs.{key}")));
         for key in ["tools", "documents"] {
             let list = fields.get::<Vec<Map<String, Value>>>(key)?.filter(|list| !list.is_empty());
-            variables.extend(list.map(|list| (key.into(), list.into())));
+            given.extend(list.map(|list| (key.into(), list.into())));
         }
-        variables
+        given
             .extend(fields.get::<String>("reasoning_effort")?.map(|effort| ("reasoning_effort".into(), effort.into())));
+        let unread =
+            ["documents", "reasoning_effort"].into_iter().filter(|key| given.contains_key(*key) && is_unread(key));
+        unread.for_each(|key| fields.report(key.into()));
+        variables.extend(given);
         let chat = Chat { messages, add_generation_prompt, continue_final_message, may_call_tools, variables };
         gathered.unread.into_iter().for_each(|name| fields.report(name));
         let settings = Config::new("mm_processor_kwargs", fields.or("mm_processor_kwargs", Map::new())?.into())

@@ -47,10 +47,12 @@ struct Tokens {
 }
 
 impl Thinking {
-    /// What a prompt leaves to the model. Nothing if it has closed the reasoning, as one does that turns thinking off.
-    pub fn after(prompt: &str, budget: Option<usize>) -> Option<Self> {
+    /// What a prompt leaves to the model, where it ends in the `begun` part of the reply. Nothing if it has closed the
+    /// reasoning, as one does that turns thinking off.
+    pub fn after(prompt: &str, begun: &str, budget: Option<usize>) -> Option<Self> {
         let prompt = prompt.trim_end();
-        (!prompt.ends_with(THINK[1])).then_some(Self { is_open: prompt.ends_with(THINK[0]), budget })
+        let is_open = prompt.ends_with(THINK[0]) || begun.trim_start().starts_with(THINK[0]);
+        (!prompt.ends_with(THINK[1]) && !begun.contains(THINK[1])).then_some(Self { is_open, budget })
     }
 }
 
@@ -68,6 +70,8 @@ impl Guide {
             phase: match thinking.filter(|_| can_think) {
                 None => Phase::Answering,
                 Some(Thinking { is_open: true, .. }) => Phase::Thinking,
+                // The start of a longer tag may be meant as anything, and would let a model escape its grammar.
+                Some(_) if grammar.is_some() && tags[0].len() > 1 => Phase::Answering,
                 Some(_) => Phase::Undecided,
             },
             budget: thinking.and_then(|thinking| thinking.budget).unwrap_or(usize::MAX),
@@ -102,17 +106,11 @@ impl Guide {
             (Phase::Undecided, _) if self.tail.trim_ascii_start().starts_with(open) => self.phase = Phase::Thinking,
             (Phase::Undecided, None) if open.starts_with(self.tail.trim_ascii_start()) => {}
             (_, None) => self.phase = Phase::Answering,
-            (phase, Some(matcher)) => {
-                if phase == Phase::Undecided && matcher.validate_tokens(&[token]).map_err(refusal)? == 0 {
-                    // It has begun a tag that takes several tokens.
-                    (self.phase, self.forced) =
-                        (Phase::Thinking, self.tokens.tags[0][1..].iter().rev().copied().collect());
-                } else {
-                    self.phase = Phase::Answering;
-                    matcher.consume_token(token).map_err(refusal)?;
-                    if matcher.is_stopped() {
-                        return Ok(true);
-                    }
+            (_, Some(matcher)) => {
+                self.phase = Phase::Answering;
+                matcher.consume_token(token).map_err(refusal)?;
+                if matcher.is_stopped() {
+                    return Ok(true);
                 }
             }
         }

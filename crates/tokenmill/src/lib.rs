@@ -10,7 +10,7 @@ use std::ffi::OsString;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::commands::{batch, bench, cache, chat, complete, inspect, lab, serve};
+use crate::commands::{batch, bench, cache, chat, complete, doctor, inspect, lab, serve};
 
 /// An LLM inference and serving engine that takes vLLM's flags and speaks its protocol.
 #[derive(Parser)]
@@ -43,6 +43,8 @@ enum Command {
     /// Measure speed
     #[command(subcommand)]
     Bench(bench::Bench),
+    /// Describe this machine, and check and time the kernels on its cards
+    Doctor(doctor::Doctor),
     /// Manage the cache of packed weights
     #[command(subcommand)]
     Cache(cache::Cache),
@@ -78,6 +80,7 @@ fn dispatch(words: impl Iterator<Item = OsString>) -> Outcome {
         Command::Bench(command) => command.run(),
         Command::Plan(command) => command.run(),
         Command::Check(command) => command.run(),
+        Command::Doctor(command) => command.run(),
         Command::Cache(command) => command.run(),
         Command::Flags => {
             Cli::command().find_subcommand("serve").map(flags::document).into_iter().for_each(terminal::print);

@@ -15,7 +15,8 @@ fn draw(sampling: Sampling, uniform: f64, seen: &HashMap<u32, u32>) -> Draw<'_> 
 
 fn pick(cpu: &mut Cpu, logits: &[f32], choice: Choice, logprobs: Option<usize>) -> Option<Picked> {
     let mut logits = tensor(cpu, logits.len(), logits);
-    cpu.sample(&mut logits, &[Pick { choice, logprobs }]).remove(0)
+    cpu.sample(&mut logits, &[Pick { choice, logprobs }]);
+    cpu.collect().unwrap().remove(0)
 }
 
 /// The distribution, by sorting.
@@ -52,7 +53,8 @@ proptest! {
         for level in Level::available() {
             let (cpu, mut counts) = (&mut cpu(level, 2), vec![0.0; size]);
             let mut rows = tensor(cpu, size, &logits.repeat(MAX_ROWS));
-            cpu.sample(&mut rows, &picks).into_iter().for_each(|picked| counts[picked.unwrap().token as usize] += 1.0);
+            cpu.sample(&mut rows, &picks);
+ cpu.collect().unwrap().into_iter().for_each(|picked| counts[picked.unwrap().token as usize] += 1.0);
             for (count, share) in counts.into_iter().zip(expected(&logits, sampling)) {
                 prop_assert!((count - share * MAX_ROWS as f64).abs() < 1.01 && (share > 0.0 || count == 0.0), "{level:?}: {count} for {share}");
             }

@@ -19,7 +19,7 @@ use crate::findings::{Findings, Severity};
 use crate::model::{Model, tokenizer_folder};
 use crate::{Options, machine, planning};
 
-const STEP: StepSize = StepSize { rows: Options::MAX_NUM_BATCHED_TOKENS, logit_rows: 96 };
+const STEP: StepSize = StepSize { rows: Options::CPU_STEP_TOKENS, logit_rows: 96 };
 
 /// How the inputs of quantized projections are rounded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

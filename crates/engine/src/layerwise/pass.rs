@@ -111,7 +111,9 @@ impl Head {
         backend.download(tensor, logits);
         let picks: Vec<_> =
             next.iter().map(|&token| Pick { choice: Choice::Given(token), logprobs: Some(1) }).collect();
-        let rows = backend.sample(tensor, &picks).into_iter().zip(logits.chunks(logits.len() / next.len()));
+        backend.sample(tensor, &picks);
+        backend.submit()?;
+        let rows = backend.collect()?.into_iter().zip(logits.chunks(logits.len() / next.len()));
         let scored = rows.map(|(picked, logits)| {
             let Logprobs { chosen, top } = picked?.logprobs?;
             let top = top.first()?;

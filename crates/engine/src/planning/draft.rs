@@ -55,7 +55,9 @@ impl Draft {
     pub fn bytes(&self, length: Option<usize>) -> u64 {
         let (plan, rank) = (&self.report.plan, &self.report.plan.ranks[0]);
         let length = length.map_or(plan.length, |length| length.min(plan.length));
-        rank.weights_bytes + rank.scratch_bytes + blocks(plan, length) as u64 * rank.block_bytes
+        let graphs =
+            if self.options.device != crate::Device::Cpu && self.options.uses_graphs() { cuda::GRAPH_BYTES } else { 0 };
+        graphs + rank.weights_bytes + rank.scratch_bytes + blocks(plan, length) as u64 * rank.block_bytes
     }
 }
 

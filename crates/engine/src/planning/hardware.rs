@@ -2,9 +2,10 @@
 
 use checkpoint::Folder;
 use cpu::{CpuFootprint, Level};
+use cuda::{CardFootprint, GRAPH_BYTES};
 use models::Architecture;
 use ops::{Result, bail};
-use plan::{Hardware, Memory, StoredWidth};
+use plan::{Hardware, Memory};
 
 use crate::language::Language;
 use crate::{Device, HostMemory, Options, machine};
@@ -14,9 +15,8 @@ const UTILIZATION: f64 = 0.9;
 const PROCESS_BYTES: u64 = 28 << 20;
 /// A loaded tokenizer, for each token of its vocabulary.
 const TOKEN_BYTES: u64 = 400;
-/// Estimates of what a card loses to its context and libraries, to graphs, and to collectives.
+/// Estimates of what a card loses to the driver, the libraries and the checks at the start, and to collectives.
 const DRIVER_BYTES: u64 = 500 << 20;
-const GRAPH_BYTES: u64 = 300 << 20;
 const COLLECTIVE_BYTES: u64 = 150 << 20;
 
 pub struct Host {
@@ -44,7 +44,7 @@ impl Host {
     /// What a draft model takes counts as part of the reserve.
     pub fn hardware(&self, options: &Options, mapped: bool, draft_bytes: u64) -> Result<Hardware> {
         let (ranks, share) = (options.tensor_parallel_size, |bytes: u64, share: f64| (bytes as f64 * share) as u64);
-        let Device::Cuda { memory } = &options.device else {
+        let Device::Cuda { memory, .. } = &options.device else {
             let (HostMemory { total, available }, allowance) = (self.memory, self.allowance + draft_bytes);
             let allowed = match (options.memory_limit, options.memory_utilization) {
                 (Some(limit), None) => limit,
@@ -60,7 +60,6 @@ impl Host {
             return Ok(Hardware { footprint, memory: Memory::Process { budget, allowance, dedicated, mapped } });
         };
         let cards = match memory.len() {
-            0 => bail!("bad-flag", "--device cuda needs the cards' free memory, such as --device-memory 24GiB"),
             1 => vec![memory[0]; ranks],
             count if count >= ranks => memory[..ranks].to_vec(),
             count => bail!(
@@ -73,12 +72,12 @@ impl Host {
                 .min(options.memory_limit.unwrap_or(u64::MAX))
         };
         let reserve =
-            DRIVER_BYTES + GRAPH_BYTES * u64::from(!options.enforce_eager) + COLLECTIVE_BYTES * u64::from(ranks > 1);
+            DRIVER_BYTES + GRAPH_BYTES * u64::from(options.uses_graphs()) + COLLECTIVE_BYTES * u64::from(ranks > 1);
         let memory = Memory::Cards {
             budgets: cards.into_iter().map(budget).collect(),
             reserve: reserve + draft_bytes,
             offload: options.cpu_offload_bytes,
         };
-        Ok(Hardware { footprint: Box::new(StoredWidth), memory })
+        Ok(Hardware { footprint: Box::new(CardFootprint), memory })
     }
 }

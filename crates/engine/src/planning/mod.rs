@@ -61,11 +61,26 @@ pub fn check_wishes(model: &Architecture, options: &Options, findings: &mut Find
             )],
         );
     }
-    if options.max_num_seqs == 0 || options.max_num_batched_tokens == 0 || options.max_model_len == Some(0) {
+    if options.max_num_seqs == 0 || options.step_tokens() == 0 || options.max_model_len == Some(0) {
         findings.add(
             Severity::Error,
             [error!("bad-flag", "--max-num-seqs, --max-num-batched-tokens and --max-model-len must be at least 1")],
         );
+    }
+    if matches!(options.device, Device::Cuda { .. }) && options.step_tokens() > cuda::MOST_ROWS {
+        findings.add(
+            Severity::Error,
+            [error!("bad-flag", "--max-num-batched-tokens may be at most {} on a card", cuda::MOST_ROWS)],
+        );
+    }
+    if matches!(options.device, Device::Cuda { .. }) && options.dtype == Some(ops::Float::F32) {
+        findings.add(
+            Severity::Notice,
+            [error!("no-effect", "--dtype float32 has no effect: a card multiplies in bfloat16")],
+        );
+    }
+    if options.device == Device::Cpu && options.enforce_eager {
+        findings.add(Severity::Notice, [error!("no-effect", "--enforce-eager has no effect: a CPU has no graphs")]);
     }
     if options.device == Device::Cpu && options.cpu_offload_bytes > 0 {
         findings.add(
@@ -121,14 +136,8 @@ impl Planner {
         let at = counted.iter().position(|(known, _)| *known == key).unwrap_or(counted.len());
         if at == counted.len() {
             let source = OnLoad { source: survey, quantization, float: options.dtype };
-            let counts = Counts::new(
-                architecture,
-                &source,
-                &survey.widths,
-                &*hardware.footprint,
-                key.0,
-                options.max_num_batched_tokens,
-            )?;
+            let counts =
+                Counts::new(architecture, &source, &survey.widths, &*hardware.footprint, key.0, options.step_tokens())?;
             counted.push((key, counts));
         }
         let wishes = Wishes {
@@ -165,8 +174,9 @@ impl Planner {
 
 /// Plans a model without reading its weights, or even having them. A plan that does not fit is no error.
 pub fn plan(options: &Options) -> Result<PlanReport> {
-    let mut findings = Findings::default();
-    let planner = Planner::open(options, false, &mut findings);
-    let report = findings.settle(planner)?.report(options, &mut findings)?;
+    let ((options, why), mut findings) = (crate::device::choose(options.clone(), false)?, Findings::default());
+    let planner = Planner::open(&options, false, &mut findings);
+    let mut report = findings.settle(planner)?.report(&options, &mut findings)?;
+    report.device += &why;
     findings.settle(Some(report))
 }

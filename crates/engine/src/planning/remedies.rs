@@ -52,7 +52,7 @@ impl Change {
             Self::Ranks(ranks) => {
                 options.tensor_parallel_size = ranks;
                 match &mut options.device {
-                    Device::Cuda { memory } if (2..ranks).contains(&memory.len()) => {
+                    Device::Cuda { memory, .. } if (2..ranks).contains(&memory.len()) => {
                         let mebibytes = memory.iter().min().map_or(0, |smallest| smallest >> 20);
                         *memory = vec![mebibytes << 20];
                         format!("--tensor-parallel-size {ranks} --device-memory {mebibytes}MiB")
@@ -84,8 +84,8 @@ impl Search<'_> {
     fn listed_cards(&self) -> Option<usize> {
         let usable = self.options.tensor_parallel_size + 1..=self.planner.model.architecture.heads().query;
         match &self.options.device {
-            Device::Cuda { memory } => Some(memory.len()).filter(|count| usable.contains(count)),
-            Device::Cpu => None,
+            Device::Cuda { memory, .. } => Some(memory.len()).filter(|count| usable.contains(count)),
+            _ => None,
         }
     }
 
@@ -116,7 +116,9 @@ impl Search<'_> {
                 as usize)
                 .max(ranks + 1);
             let counts = [fewest, fewest + 1, (fewest + 2).next_power_of_two()].into_iter();
-            let counts = counts.filter(|&count| count <= self.planner.model.architecture.heads().query);
+            let present =
+                if let Device::Cuda { count: Some(count), .. } = self.options.device { count } else { usize::MAX };
+            let counts = counts.filter(|&count| count <= self.planner.model.architecture.heads().query.min(present));
             ways.push(vec![Change::Eager]);
             ways.push((least..least + 3).map(Change::OffloadGib).collect());
             ways.push(self.listed_cards().into_iter().chain(counts).map(Change::Ranks).collect());

@@ -39,7 +39,7 @@ impl PlanReport {
                 format!("cpu ({}, {ranks} ranks × {} threads)", host.level.name(), host.threads_per_rank(options))
             }
             Device::Cpu => format!("cpu ({}, {} threads)", host.level.name(), host.threads_per_rank(options)),
-            Device::Cuda { .. } => format!("{ranks} × cuda, estimated: this build has no CUDA back end"),
+            _ => format!("{ranks} × cuda"),
         };
         let format = match (model.stored_quantization(), model.on_load.and(options.quantization.as_ref())) {
             (Some(format), _) => format.into(),

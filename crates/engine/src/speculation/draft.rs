@@ -104,7 +104,7 @@ impl Drafter {
         while text.unread(stream.tokens).len() > CHEAP_ROWS && *invested < allowed {
             let (began, mut batch, unread) = (Instant::now(), Batch::default(), text.unread(stream.tokens));
             text.append(&unread[..self.step_rows.min(unread.len() - 1)], self.vocabulary, &mut batch);
-            self.model.execute(batch, Vec::new(), &[]);
+            execute(&mut *self.model, batch, Vec::new(), &[]);
             *invested += began.elapsed().as_secs_f64() / plain;
         }
         text.unread(stream.tokens).len() <= CHEAP_ROWS
@@ -133,8 +133,13 @@ impl Drafter {
             };
             picks.push(Pick { choice: Choice::Draw(draw), logprobs: Some(0) });
         }
-        self.model.execute(batch, rows, &picks)
+        execute(&mut *self.model, batch, rows, &picks)
     }
+}
+
+/// A device that has failed gives no guesses. The large model's next step will say why.
+fn execute(model: &mut dyn Execute, batch: Batch, rows: Vec<u32>, picks: &[Pick]) -> Vec<Option<Picked>> {
+    model.submit(batch, rows, picks).and_then(|()| model.collect()).unwrap_or_else(|_| vec![None; picks.len()])
 }
 
 #[cfg(test)]
@@ -152,14 +157,24 @@ mod tests {
     }
 
     /// Sure of a token that depends on all that its last group of blocks holds.
-    struct Hashing(Vec<u32>);
+    struct Hashing(Vec<u32>, Vec<Option<Picked>>);
 
     impl Execute for Hashing {
         fn enter(&self) {}
 
-        fn look(&mut self, _: Arc<models::Patches>, _: models::Stage) {}
+        fn look(&mut self, _: Arc<models::Patches>, _: models::Stage) -> ops::Result<()> {
+            Ok(())
+        }
 
-        fn execute(&mut self, batch: Batch, rows: Vec<u32>, _: &[Pick]) -> Vec<Option<Picked>> {
+        fn steps_in_flight(&self) -> usize {
+            1
+        }
+
+        fn collect(&mut self) -> ops::Result<Vec<Option<Picked>>> {
+            Ok(std::mem::take(&mut self.1))
+        }
+
+        fn submit(&mut self, batch: Batch, rows: Vec<u32>, _: &[Pick]) -> ops::Result<()> {
             let place = |table: &[u32], at: usize| table[at / BLOCK_TOKENS] as usize * BLOCK_TOKENS + at % BLOCK_TOKENS;
             for ((slice, at), &token) in batch.rows().zip(&batch.tokens) {
                 slice.blocks.iter().for_each(|table| self.0[place(table, at)] = token);
@@ -169,7 +184,8 @@ mod tests {
                 let chosen = Logprob { token, logprob: 0.0, rank: 1 };
                 Picked { token, logprobs: Some(Logprobs { chosen, top: Vec::new() }) }
             };
-            rows.iter().map(|&row| batch.rows().nth(row as usize).map(pick)).collect()
+            self.1 = rows.iter().map(|&row| batch.rows().nth(row as usize).map(pick)).collect();
+            Ok(())
         }
     }
 
@@ -177,7 +193,7 @@ mod tests {
     fn guesses_follow_from_the_stream_alone_through_rejections_turns_and_evictions() {
         let cache = vec![0; 2 * LENGTH.next_multiple_of(BLOCK_TOKENS)];
         let (mut drafter, mut random) =
-            (Drafter::new(Box::new(Hashing(cache)), LENGTH, 16, 2, 997), fastrand::Rng::with_seed(1));
+            (Drafter::new(Box::new(Hashing(cache, Vec::new())), LENGTH, 16, 2, 997), fastrand::Rng::with_seed(1));
         let (mut talks, mut ids, mut checked) = ([vec![1], vec![2], vec![3], vec![4]], [0, 1, 2, 3], 0);
         for round in 0..3000 {
             let pair = [round / 50 % 4, (round / 50 + 1) % 4];

@@ -27,8 +27,15 @@ fn items(data: Data, path: &Path) -> Result<Vec<Item>> {
         }
         Data::Records(records) => match column(&records, "text")? {
             // The original data set has a record for each line, and an empty one for each blank line.
-            lines if lines.iter().any(|line| line.ends_with(" = \n") && is_title(line)) => {
-                articles(&lines.iter().map(|line| if line.is_empty() { " \n" } else { line }).collect::<String>())
+            lines if lines.iter().any(|line| is_title(line) && !line.trim().contains('\n')) => {
+                let whole = |line: &String| {
+                    if line.is_empty() {
+                        " \n".into()
+                    } else {
+                        format!("{}\n", line.strip_suffix('\n').unwrap_or(line))
+                    }
+                };
+                articles(&lines.iter().map(whole).collect::<String>())
             }
             pages => pages,
         },

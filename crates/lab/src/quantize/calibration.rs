@@ -117,10 +117,16 @@ impl Calibration {
     }
 }
 
+/// A record that has a conversation often repeats only its first turn as a prompt.
 fn record_text(record: &Record, path: &Path) -> Result<String> {
-    let own = ["text", "page", "content", "prompt"].into_iter().find_map(|key| record.text(key)).map(String::from);
-    let turns = record.fields.get("messages").and_then(Value::as_array);
-    let said =
-        turns.map(|turns| turns.iter().filter_map(|turn| turn["content"].as_str()).collect::<Vec<_>>().join("\n"));
-    own.or(said).ok_or_else(|| record.refusal(path, "text, page, content, prompt or messages"))
+    fn said(turn: &Value) -> Vec<&str> {
+        match ["content", "value", "text"].into_iter().find_map(|key| turn.get(key)).unwrap_or(turn) {
+            Value::Array(parts) => parts.iter().flat_map(said).collect(),
+            other => Vec::from_iter(other.as_str()),
+        }
+    }
+    let turns = ["messages", "conversations"].into_iter().find_map(|key| record.fields.get(key)?.as_array());
+    let own = || ["text", "page", "content", "prompt"].into_iter().find_map(|key| record.text(key)).map(String::from);
+    let text = turns.map(|turns| turns.iter().flat_map(said).collect::<Vec<_>>().join("\n")).or_else(own);
+    text.ok_or_else(|| record.refusal(path, "text, page, content, prompt, messages or conversations"))
 }

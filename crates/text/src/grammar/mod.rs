@@ -4,12 +4,13 @@ mod calls;
 mod gbnf;
 mod schema;
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{InferenceCapabilities, TokEnv, TokRxInfo, TokTrie, TokenId, TokenizerEnv};
 use llguidance::{Matcher, ParserFactory};
 use ops::{Error, Result, bail, error};
+use regex::Regex;
 pub use schema::JsonStyle;
 use serde_json::Value;
 
@@ -62,7 +63,14 @@ pub(crate) fn refusal(cause: impl std::fmt::Display) -> Error {
         .fold(&*cause, |cause, trace| cause.split(trace).next().unwrap_or(cause));
     let lines: Vec<_> =
         cause.lines().map(str::trim).filter(|line| !line.contains(" | ") && !line.starts_with('|')).take(6).collect();
-    error!("bad-grammar", "{:.400}", lines.join(" ").trim())
+    static INTERNAL: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r"at \d+\(\d+\):? ?|\s*\^+\s*$|<non-verbose/>").expect("the pattern is fixed"));
+    let text = INTERNAL.replace_all(&lines.join(" "), "").replace("NoExtensionBias", "nothing can match it");
+    error!(
+        "bad-grammar",
+        "{:.400}",
+        if text.contains("coerce_one_of") { "oneOf is not supported; use anyOf" } else { text.trim() }
+    )
 }
 
 impl Grammars {

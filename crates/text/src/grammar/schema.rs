@@ -24,6 +24,9 @@ pub fn rule(schema: &Value, style: &JsonStyle, closes_objects: bool) -> Result<S
     if closes_objects && !schema.to_string().contains("\"allOf\"") {
         close_objects(&mut schema);
     }
+    if style.is_lenient {
+        drop_unknown_patterns(&mut schema);
+    }
     let mut options = match style.whitespace.as_deref().unwrap_or(WHITESPACE) {
         "" => json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": "}),
         pattern => json!({"whitespace_pattern": pattern}),
@@ -58,5 +61,19 @@ fn close_objects(schema: &mut Value) {
             ("items" | "additionalProperties", inner) => close_objects(inner),
             _ => {}
         }
+    }
+}
+
+/// Such as those that look ahead.
+fn drop_unknown_patterns(schema: &mut Value) {
+    match schema {
+        Value::Array(inner) => inner.iter_mut().for_each(drop_unknown_patterns),
+        Value::Object(inner) => {
+            inner.retain(|key, value| {
+                key != "pattern" || value.as_str().is_none_or(|pattern| regex::Regex::new(pattern).is_ok())
+            });
+            inner.values_mut().for_each(drop_unknown_patterns);
+        }
+        _ => {}
     }
 }

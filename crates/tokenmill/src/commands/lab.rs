@@ -1,6 +1,6 @@
 //! `quantize`, `eval` and `compare`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
@@ -86,6 +86,11 @@ pub struct Compare {
     tasks: TaskFlags,
 }
 
+fn is_data(eval: &lab::Eval, path: &Path) -> bool {
+    let files = eval.tasks.iter().filter_map(|task| task.file.as_ref()?.canonicalize().ok());
+    path.canonicalize().is_ok_and(|path| files.into_iter().any(|file| file == path))
+}
+
 impl Quantize {
     pub fn run(self) -> Outcome {
         let Self { recipe, output, force, .. } = self;
@@ -109,9 +114,14 @@ impl Eval {
             options
         });
         let kv_cache_dtype = if self.kv_cache_dtype == "auto" { Float::Bf16 } else { Float::E4m3 };
+        let output = self.output_json.clone();
         let (model, file) =
             (Options { quantization: self.quantization, kv_cache_dtype, ..shared }, ResultFile::new(self.output_json)?);
-        let report = self.tasks.eval()?.run(&model, baseline.as_ref(), &show_progress)?;
+        let eval = self.tasks.eval()?;
+        if output.is_some_and(|output| is_data(&eval, &output)) {
+            return Err("--output-json is one of the data files; name another".into());
+        }
+        let report = eval.run(&model, baseline.as_ref(), &show_progress)?;
         let json = report.json(self.log_samples);
         terminal::print(if self.json { format!("{json:#}\n") } else { report.to_string() });
         Ok(file.write(&json)?)
@@ -128,6 +138,11 @@ impl Compare {
         let tuning = self.tuning.tuning(&recipes.collect::<Vec<_>>());
         let model = Options { max_model_len: self.tasks.max_model_len, ..self.source.options() };
         let compare = lab::Compare { model, subjects, tuning, eval: self.tasks.eval()?, prefill, decode, output };
+        if compare.tuning.calibration.file.as_ref().is_some_and(|file| is_data(&compare.eval, file)) {
+            tracing::warn!(
+                "--calibration is the text that is scored, which flatters the calibrated recipes; give other text"
+            );
+        }
         let comparison = compare.run(&show_progress)?;
         terminal::print(if self.json { format!("{:#}\n", comparison.json()) } else { comparison.to_string() });
         tracing::info!("wrote results.json, report.md and report.html in {}", compare.output.display());

@@ -4,6 +4,7 @@ mod bench_serve;
 pub mod cache;
 pub mod chat;
 pub mod complete;
+pub mod doctor;
 pub mod inspect;
 pub mod lab;
 pub mod serve;

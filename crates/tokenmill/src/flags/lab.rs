@@ -22,7 +22,7 @@ pub struct SourceFlags {
 #[derive(Args)]
 #[command(next_help_heading = "Recipes")]
 pub struct TuningFlags {
-    /// Text, JSON Lines or Parquet to calibrate on; without it, the model writes its own text
+    /// Text, JSON Lines, CSV or Parquet to calibrate on; without it, the model writes its own text
     #[arg(long, value_name = "FILE")]
     calibration: Option<PathBuf>,
     /// Samples that are taken from all parts of the text [default: 64]

@@ -25,21 +25,21 @@ pub struct MemoryFlags {
     /// Ranks that share the model, up to its number of attention heads (also -tp)
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = count::<1024>)]
     tensor_parallel_size: usize,
-    /// Where the model runs; cuda can only be planned
+    /// Where the model runs; auto takes cards, if there is one that works
     #[arg(long, default_value = "auto", value_parser = ["auto", "cpu", "cuda"])]
     device: String,
-    /// The free memory of each card to plan for, such as 12GiB,11.3GiB
+    /// The free memory of each card to plan for, or the most to count on, such as 12GiB,11.3GiB
     #[arg(long, value_name = "SIZE,…", value_delimiter = ',', action = clap::ArgAction::Set, value_parser = size)]
     device_memory: Vec<u64>,
     /// GiB of weights that each card keeps on the host
     #[arg(long, value_name = "GIB", value_parser = gibibytes)]
     cpu_offload_gb: Option<u64>,
-    /// Plan no memory for CUDA graphs
+    /// Use no CUDA graphs
     #[arg(long, overrides_with = "no_enforce_eager")]
     enforce_eager: bool,
     #[arg(long, hide = true)]
     no_enforce_eager: bool,
-    /// Neither read nor write the cache of packed weights
+    /// Neither read nor write the cache of packed weights and compiled kernels
     #[arg(long)]
     no_cache: bool,
 }
@@ -64,17 +64,15 @@ impl MemoryFlags {
                     "--device-memory describes cards; with --device cpu, use --memory-limit",
                 ));
             }
-            ("cuda", _) | (_, false) => Device::Cuda { memory: self.device_memory },
-            _ => Device::Cpu,
+            ("cuda", _) | (_, false) => Device::Cuda { memory: self.device_memory, count: None },
+            ("cpu", _) => Device::Cpu,
+            _ => Device::Auto,
         };
-        if device == Device::Cpu && (self.enforce_eager || self.no_enforce_eager) {
-            tracing::info!("notice: --enforce-eager has no effect: a CPU has no graphs");
-        }
         if self.kv_cache_dtype == "float16" {
             tracing::info!("notice: --kv-cache-dtype float16 has no effect: the 16-bit cache is bfloat16");
         }
-        let cache_space =
-            variable("VLLM_CPU_KVCACHE_SPACE", gibibytes)?.filter(|&bytes| bytes > 0 && device == Device::Cpu);
+        let cache_space = variable("VLLM_CPU_KVCACHE_SPACE", gibibytes)?
+            .filter(|&bytes| bytes > 0 && !matches!(device, Device::Cuda { .. }));
         Ok(Options {
             max_model_len: Some(self.max_model_len).filter(|&length| length > 0),
             allow_long_max_model_len: is_set("VLLM_ALLOW_LONG_MAX_MODEL_LEN"),

@@ -19,7 +19,7 @@ const fn refused(reason: &'static str, names: &'static str) -> Group {
 pub const FLAGS: &[Group] = &[
     no_effect("no code from a checkpoint is ever run", "trust-remote-code! code-revision allow-deprecated-quantization!"),
     no_effect(
-        "nothing is compiled, and kernels are chosen for the CPU at run time",
+        "kernels and graphs are chosen for the device at run time",
         "compilation-config/-cc optimization-level/-O performance-mode attention-backend attention-config/-ac kernel-config
         moe-backend linear-backend cudagraph-capture-sizes* cuda-graph-sizes* max-cudagraph-capture-size max-seq-len-to-capture
         ir-op-priority enable-flashinfer-autotune! monokernel! sparse-indexer-topk-backend disable-cascade-attn!
@@ -52,7 +52,7 @@ pub const FLAGS: &[Group] = &[
         cache-aware-admission-threshold pp-microbatch-min-tokens stream-interval async-engine! prequeue-requests!",
     ),
     no_effect(
-        "ranks are threads of one process, each on a NUMA node where there are several",
+        "ranks are threads of one process, each on a card or on its share of the NUMA nodes",
         "distributed-executor-backend master-addr master-port distributed-timeout-seconds cpu-distributed-timeout-seconds
         numa-bind! numa-bind-nodes* numa-bind-cpus* device-ids* disable-custom-all-reduce! ray-workers-use-nsight!
         enable-expert-parallel!/-ep enable-ep-weight-filter! all2all-backend enable-dbo! ubatch-size dbo-decode-token-threshold

@@ -6,9 +6,11 @@ use serde_json::{Map, Value, json};
 use crate::fields::{Fields, shown};
 
 pub const SPELLINGS: &[(&str, &str)] = &[
+    ("].function", "]"),
     ("prompt", "messages"),
     ("stop", "stop_sequences"),
     ("response_format", "output_config.format"),
+    ("response_format.json_schema.schema", "output_config.format.schema"),
     ("thinking_token_budget", "thinking.budget_tokens"),
 ];
 
@@ -43,6 +45,9 @@ pub fn translate(fields: &mut Fields) -> Result<(), Invalid> {
 
     let (mut thinking, mut output) = (fields.object("thinking")?, fields.object("output_config")?);
     if let Some(kind) = thinking.get::<String>("type")? {
+        if !["enabled", "adaptive", "disabled"].contains(&&*kind) {
+            return Err(Invalid::value("thinking.type", "enabled, adaptive or disabled", shown(&kind.into())));
+        }
         let mut variables = fields.or("chat_template_kwargs", Map::new())?;
         variables.entry("enable_thinking").or_insert((kind != "disabled").into());
         fields.set("chat_template_kwargs", variables);

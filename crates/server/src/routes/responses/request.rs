@@ -6,10 +6,12 @@ use serde_json::{Map, Value, json};
 use crate::fields::{Fields, shown};
 
 pub const SPELLINGS: &[(&str, &str)] = &[
+    ("].function", "]"),
     ("prompt", "input"),
     ("messages", "input"),
     ("max_tokens", "max_output_tokens"),
     ("response_format", "text.format"),
+    ("response_format.json_schema.schema", "text.format.schema"),
 ];
 
 pub fn translate(fields: &mut Fields) -> Result<(), Invalid> {

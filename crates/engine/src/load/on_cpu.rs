@@ -6,8 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use cpu::{Arena, Cpu, Peers, Settings};
-use models::Network;
-use ops::{Device, Rank, Result};
+use ops::{Rank, Result};
 
 use crate::Options;
 use crate::model::Model;
@@ -22,29 +21,16 @@ struct Load<'a> {
     peers: Option<Arc<Peers>>,
 }
 
-/// Returns the ranks, and whether all their weights came from the cache.
-pub fn load(planner: &Planner, options: &Options, report: &PlanReport) -> Result<(Ranks, bool)> {
-    planner.model.checkpoint.iter().try_for_each(|checkpoint| checkpoint.fetch())?;
-    planner.model.architecture.adapters.iter().try_for_each(|adapter| adapter.fetch())?;
-    planner.model.folder.remember_revision();
-    let (count, nodes) = (report.plan.ranks.len(), cpu::numa_nodes());
-    let peers = (count > 1).then(|| Peers::new(count, report.plan.ranks[0].largest_tensor)).transpose()?.map(Arc::new);
-    let load = &Load { model: &planner.model, host: &planner.host, options, report, peers };
-    let cpus = |rank: Rank| cpus_for(rank, &nodes);
-    let shards: Result<Vec<_>> = std::thread::scope(|scope| {
-        let loaders: Vec<_> = Rank::all(count).map(|rank| scope.spawn(move || load.shard(rank, cpus(rank)))).collect();
-        loaders
-            .into_iter()
-            .map(|loader| loader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-            .collect()
-    });
-    let shards = shards?;
-    let was_cached = shards.iter().all(|shard| shard.backend.weights().is_packed());
-    Ok((Ranks::start(shards, load.peers.clone())?, was_cached))
+pub fn load(planner: &Planner, options: &Options, report: &PlanReport) -> Result<Ranks<Cpu>> {
+    let (count, nodes, failure) = (report.plan.ranks.len(), cpu::numa_nodes(), Arc::default());
+    let peers = (count > 1).then(|| Peers::new(count, report.plan.ranks[0].largest_tensor, Arc::clone(&failure)));
+    let load =
+        Load { model: &planner.model, host: &planner.host, options, report, peers: peers.transpose()?.map(Arc::new) };
+    Ranks::start(count, &failure, |index| load.shard(Rank { index, count }, cpus_for(Rank { index, count }, &nodes)))
 }
 
 impl Load<'_> {
-    fn shard(&self, rank: Rank, cpus: Vec<usize>) -> Result<Shard> {
+    fn shard(&self, rank: Rank, cpus: Vec<usize>) -> Result<Shard<Cpu>> {
         cpu::pin_thread(&cpus);
         let (Self { model, host, options, report, .. }, plan) = (self, &self.report.plan);
         let threads = host.threads_per_rank(options);
@@ -62,21 +48,12 @@ impl Load<'_> {
         };
         let shared = self.peers.clone().map(|peers| (rank, peers));
         let settings = Settings { level: host.level, threads, shared };
-        let mut backend = Cpu::new(settings, arena)?;
-        let network = Network::load(&mut backend, &model.source(options), &model.architecture, plan.step)?;
-        let cache = backend.cache(&plan.ranks[rank.index].cache, plan.blocks)?;
+        let shard = super::shard(Cpu::new(settings, arena)?, model, options, plan)?;
         // A checkpoint that changed while it was read must not be remembered.
-        if let Some(slot) = slot.filter(|_| !backend.weights().is_packed() && self.identity() == identity) {
-            slot.store(backend.weights());
+        if let Some(slot) = slot.filter(|_| !shard.backend.weights().is_packed() && self.identity() == identity) {
+            slot.store(shard.backend.weights().bytes());
         }
-        Ok(Shard {
-            backend,
-            network,
-            cache,
-            layers: model.architecture.layer_count(),
-            logit_rows: plan.step.logit_rows,
-            cpus,
-        })
+        Ok(Shard { cpus, ..shard })
     }
 
     /// An entry with the same label is for an older state of the same files, and is replaced.

@@ -1,0 +1,61 @@
+// What surrounds the experts' products. An assignment is one token's choice of one expert, and its slot is its place
+// once all are sorted by expert.
+
+KERNEL(route, Routing, 32) {
+    u32 token = blockIdx.x, first = token * job.active;
+    u64 last = ~0ull;
+    float peak = 0, mass = 0;
+    for (u32 choice = 0; choice < job.active; choice++) {
+        u64 best = 0;
+        for (u32 expert = threadIdx.x; expert < job.count; expert += 32) {
+            u64 key = key_of(get(job.logits, token, expert), expert);
+            if (key < last) best = Largest::of(best, key);
+        }
+        last = reduce<Largest, 32>(best);
+        // Logits that are not numbers choose any expert, and give it such a weight.
+        u32 expert = last ? index_of(last) : 0;
+        float logit = get(job.logits, token, expert);
+        if (choice == 0) peak = logit;
+        mass += expf(logit - peak);
+        if (threadIdx.x == 0) job.chosen[first + choice] = expert, job.weights[first + choice] = expf(logit - peak);
+    }
+    if (!job.normalizes) {
+        mass = 0;
+        for (u32 expert = threadIdx.x; expert < job.count; expert += 32) mass += expf(get(job.logits, token, expert) - peak);
+        mass = reduce<Sum, 32>(mass);
+    }
+    for (u32 choice = 0; choice < job.active && threadIdx.x == 0; choice++) job.weights[first + choice] /= mass;
+}
+
+// One block. The order within an expert varies, and changes no result.
+KERNEL(sort_assignments, Routing, ROW_THREADS) {
+    u32 *counts = (u32*)shared_memory(), *next = counts + job.count, assignments = job.tokens * job.active;
+    for (u32 expert = threadIdx.x; expert < job.count; expert += ROW_THREADS) counts[expert] = 0;
+    for (u32 at = threadIdx.x; at < job.most_runs; at += ROW_THREADS) job.runs[at] = {0, 0, 0};
+    __syncthreads();
+    for (u32 at = threadIdx.x; at < assignments; at += ROW_THREADS) atomicAdd(&counts[job.chosen[at]], 1u);
+    __syncthreads();
+    for (u32 expert = threadIdx.x; expert < job.count; expert += ROW_THREADS) {
+        u32 slot = 0, run = 0;
+        for (u32 other = 0; other < expert; other++) slot += counts[other], run += divide_up(counts[other], job.run_rows);
+        next[expert] = slot;
+        for (u32 done = 0; done < counts[expert]; done += job.run_rows) {
+            job.runs[run++] = {expert, slot + done, least(job.run_rows, counts[expert] - done)};
+        }
+    }
+    __syncthreads();
+    for (u32 at = threadIdx.x; at < assignments; at += ROW_THREADS) {
+        u32 slot = atomicAdd(&next[job.chosen[at]], 1u);
+        job.slots[at] = slot, job.slot_tokens[slot] = at / job.active, job.slot_experts[slot] = job.chosen[at];
+    }
+}
+
+KERNEL(mix_experts, Routing, ROW_THREADS) {
+    u32 token = blockIdx.x, column = blockIdx.y * ROW_THREADS + threadIdx.x;
+    if (column >= job.columns) return;
+    float sum = 0;
+    for (u32 at = token * job.active; at < (token + 1) * job.active; at++) {
+        sum += job.weights[at] * get(job.results, job.slots[at], column);
+    }
+    put(job.out, token, column, sum);
+}

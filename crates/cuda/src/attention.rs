@@ -1,0 +1,191 @@
+//! The KV cache, and how a batch is cut up for attention.
+
+use std::sync::Arc;
+
+use ops::{Attention, BLOCK_TOKENS, Batch, CacheSpec, Device, Float, Footprint, Result, Slice};
+
+use crate::jobs::{Address, Attend, Pages, Remember, Span, View, WIDEST_TILED_HEAD};
+use crate::kernels::{self, Kernel, Program};
+use crate::memory::{Region, Tensor, page_bytes};
+use crate::project::Route;
+use crate::queue::Section;
+use crate::{CardFootprint, Cuda, backend};
+
+/// In a block of one warp.
+const FEW_QUERIES: usize = 16;
+const MOST_SPLITS: usize = 32;
+
+/// In a block of four warps. Wider heads leave no registers for more.
+pub fn many_queries(dim: usize) -> usize {
+    if dim <= 128 { 128 } else { 64 }
+}
+
+pub struct Cache {
+    spec: CacheSpec,
+    region: Region,
+    remember: Kernel,
+    merge: Kernel,
+    simple: Kernel,
+    /// For few queries and for many.
+    tiled: Option<[Kernel; 2]>,
+}
+
+/// What the current message says of a batch, for one group of a cache's layers.
+pub struct Staged {
+    slices: Vec<Slice>,
+    group: (Address, usize),
+    slots: Address,
+    /// Of few queries and of many, with their numbers.
+    spans: [(Address, usize); 2],
+}
+
+fn is_same(a: &Slice, b: &Slice) -> bool {
+    (a.start, a.len, a.sees) == (b.start, b.len, b.sees) && Arc::ptr_eq(&a.blocks, &b.blocks)
+}
+
+impl Cuda {
+    pub(crate) fn load_cache(&mut self, spec: &CacheSpec, blocks: usize) -> Result<Cache> {
+        let (dim, cache) = (spec.head_dim, spec.float);
+        let kernel = kernels::load(self.card, Program::Attend { dim, cache }, self.settings.kernel_cache.as_deref())?;
+        self.heads.extend((!self.heads.contains(&(dim, cache))).then_some((dim, cache)));
+        // The queries and two pages, or the queries, two narrow pages and a widened one.
+        let (width, pitch) = (dim.next_multiple_of(16), 2 * dim.next_multiple_of(16) + 16);
+        let shared = |queries| {
+            (queries * pitch + if cache == Float::E4m3 { 128 * width + 64 * pitch } else { 128 * pitch }) as u32
+        };
+        let tiled = || {
+            Ok([kernel("attend_few", 32, shared(FEW_QUERIES))?, kernel("attend_many", 128, shared(many_queries(dim)))?])
+        };
+        Ok(Cache {
+            spec: spec.clone(),
+            region: self.memory.take(blocks * CardFootprint.cache_block(spec) as usize)?,
+            remember: kernel("remember", 128, 0)?,
+            merge: kernel("merge_splits", 128, 0)?,
+            simple: kernel("attend_simply", 32, 0)?,
+            tiled: (dim <= WIDEST_TILED_HEAD as usize).then(tiled).transpose()?,
+        })
+    }
+
+    fn stage(&mut self, attention: &Attention<Self>, batch: &Batch, cache: &Cache) -> &Staged {
+        let group = cache.spec.groups.places[attention.layer].0;
+        let is_known = |staged: &Staged| {
+            staged.group == (cache.region.address, group)
+                && staged.slices.len() == batch.slices.len()
+                && staged.slices.iter().zip(&batch.slices).all(|(a, b)| is_same(a, b))
+        };
+        if let Some(at) = self.staged.iter().position(is_known) {
+            return &self.staged[at];
+        }
+        let slot = |(slice, at): (&Slice, usize)| {
+            slice.blocks[group][at / BLOCK_TOKENS] * BLOCK_TOKENS as u32 + (at % BLOCK_TOKENS) as u32
+        };
+        let slots = self.queue.put(Section::Steady, &batch.rows().map(slot).collect::<Vec<_>>());
+        let (window, mut spans, mut row) =
+            (cache.spec.groups.windows[group].unwrap_or(usize::MAX), [Vec::new(), Vec::new()], 0);
+        for &Slice { start, len, sees, ref blocks, .. } in &batch.slices {
+            let seen = sees.map_or((start + 1).saturating_sub(window)..start + len, |sees| 0..sees);
+            let (first_page, queries) = (seen.start / BLOCK_TOKENS, len * attention.heads.queries_per_kv());
+            let blocks = self.queue.put(Section::Loose, &blocks[group][first_page..seen.end.div_ceil(BLOCK_TOKENS)]);
+            let is_many = len > 1 && queries > 2 * FEW_QUERIES;
+            let each = if is_many { many_queries(attention.heads.dim) } else { FEW_QUERIES };
+            // The last queries see the most, so they start first.
+            spans[usize::from(is_many)].extend((0..queries).step_by(each).rev().map(|first| Span {
+                blocks,
+                first_page: first_page as u32,
+                row: row as u32,
+                start: start as u32,
+                sees: sees.unwrap_or(0) as u32,
+                first: first as u32,
+                queries: each.min(queries - first) as u32,
+            }));
+            row += len;
+        }
+        let spans = spans.map(|spans| (self.queue.put(Section::Steady, &spans), spans.len()));
+        self.staged.push(Staged { slices: batch.slices.clone(), group: (cache.region.address, group), slots, spans });
+        &self.staged[self.staged.len() - 1]
+    }
+
+    fn pages(&self, attention: &Attention<Self>, cache: &Cache) -> Pages {
+        let (spec, queries) = (&cache.spec, attention.heads.share(self.rank()).0);
+        let [key_scale, value_scale] =
+            attention.kv_scales.as_ref().map_or([0; 2], |scales| scales.each_ref().map(|scale| scale.address));
+        Pages {
+            first: cache.region.address
+                + (spec.groups.places[attention.layer].1 * spec.heads * page_bytes(spec)) as u64,
+            block_bytes: CardFootprint.cache_block(spec),
+            key_scale,
+            value_scale,
+            heads: spec.heads as u32,
+            first_query: queries.start as u32,
+            end_query: queries.end as u32,
+            unused: 0,
+        }
+    }
+
+    pub(crate) fn store(
+        &mut self,
+        attention: &Attention<Self>,
+        batch: &Batch,
+        angles: Option<&Tensor>,
+        qkv: &Tensor,
+        cache: &Cache,
+    ) {
+        let (heads, (queries, kv)) = (attention.heads, attention.heads.share(self.rank()));
+        let [query_norm, key_norm] =
+            [0, 1].map(|at| backend::norm(attention.qk_norms.as_ref().map(|norms| &norms[at])));
+        let job = Remember {
+            qkv: qkv.view(),
+            angles: angles.map(Tensor::view).unwrap_or_default(),
+            pages: self.pages(attention, cache),
+            query_norm,
+            key_norm,
+            slots: self.stage(attention, batch, cache).slots,
+            key_column: heads.key_column(kv.start) as u32,
+            value_column: heads.value_column(kv.start) as u32,
+            pairs: angles.map_or(0, |angles| angles.columns as u32 / 2),
+            unused: 0,
+        };
+        self.queue.launch(cache.remember, [qkv.rows, (queries.len() + 2 * kv.len()).div_ceil(4), 1], job);
+    }
+
+    pub(crate) fn look_back(
+        &mut self,
+        attention: &Attention<Self>,
+        batch: &Batch,
+        qkv: View,
+        cache: &Cache,
+        out: View,
+    ) {
+        let (heads, kv) = (attention.heads, attention.heads.share(self.rank()).1);
+        let window = cache.spec.groups.windows[cache.spec.groups.places[attention.layer].0];
+        let job = Attend {
+            qkv,
+            out,
+            pages: self.pages(attention, cache),
+            spans: 0,
+            partials: self.scratch.spare.address,
+            first_head: kv.start as u32,
+            group: heads.queries_per_kv() as u32,
+            window: window.and_then(|window| window.try_into().ok()).unwrap_or(u32::MAX),
+            splits: 1,
+            scale: attention.scale,
+            cap: attention.soft_cap.unwrap_or(0.0),
+        };
+        let [(few, few_count), (many, many_count)] = self.stage(attention, batch, cache).spans;
+        let [few, many] = [few, many].map(|spans| Attend { spans, ..job });
+        let Some(kernels) = cache.tiled.filter(|_| self.trusts(Route::Attention)) else {
+            self.queue.launch(cache.simple, [few_count, kv.len(), FEW_QUERIES], few);
+            return self.queue.launch(cache.simple, [many_count, kv.len(), many_queries(heads.dim)], many);
+        };
+        self.queue.launch(kernels[1], [many_count, kv.len(), 1], many);
+        // Few queries cannot fill the card, so their contexts are split: not by their lengths, which a graph must not know.
+        let blocks = (few_count * kv.len()).max(1);
+        let room = self.scratch.spare.bytes / (blocks * FEW_QUERIES * (heads.dim + 2) * 4);
+        let splits = (8 * self.card.multiprocessors / blocks).min(room).clamp(1, MOST_SPLITS);
+        let few = Attend { splits: splits as u32, ..few };
+        self.queue.launch(kernels[0], [few_count, kv.len(), splits], few);
+        if splits > 1 {
+            self.queue.launch(cache.merge, [few_count, kv.len(), FEW_QUERIES], few);
+        }
+    }
+}

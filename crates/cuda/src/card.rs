@@ -1,0 +1,114 @@
+//! The cards of this machine.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::{Mutex, PoisonError};
+
+use ops::{Result, bail};
+
+use crate::ffi::driver::{self, Attribute, Context, Module};
+use crate::ffi::{blas, nccl, nvrtc};
+use crate::kernels::Program;
+
+pub struct Card {
+    pub ordinal: usize,
+    pub name: String,
+    /// Its compute capability, as in 86.
+    pub generation: usize,
+    pub multiprocessors: usize,
+    pub(crate) context: Context,
+    pub(crate) modules: Mutex<HashMap<Program, Module>>,
+}
+
+impl Card {
+    /// Fails if there is no driver that works.
+    pub fn count() -> Result<usize> {
+        driver::device_count()
+    }
+
+    /// A card is opened once, since its context takes a while to make.
+    pub fn open(ordinal: usize) -> Result<&'static Self> {
+        static OPEN: Mutex<Vec<&Card>> = Mutex::new(Vec::new());
+        let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(card) = open.iter().find(|card| card.ordinal == ordinal) {
+            return Ok(card);
+        }
+        let context = Context::open(ordinal).map_err(|error| Self::blame(ordinal, error))?;
+        let (name, generation) =
+            (context.name()?, 10 * context.attribute(Attribute::Major)? + context.attribute(Attribute::Minor)?);
+        if generation < 80 {
+            bail!(
+                "old-card",
+                "card {ordinal}, {name}, is sm_{generation}, and sm_80 or later is needed; choose another with CUDA_VISIBLE_DEVICES, or use --device cpu"
+            );
+        }
+        let multiprocessors = context.attribute(Attribute::Multiprocessors)?;
+        let card = Box::leak(Box::new(Self {
+            ordinal,
+            name,
+            generation,
+            multiprocessors,
+            context,
+            modules: Mutex::default(),
+        }));
+        open.push(card);
+        Ok(card)
+    }
+
+    /// Names the card in an error, unless that already names one.
+    pub fn blame(ordinal: usize, error: ops::Error) -> ops::Error {
+        if error.message.starts_with("card ") {
+            error
+        } else {
+            ops::Error::new(error.code, format!("card {ordinal}: {error}"))
+        }
+    }
+
+    /// Free and total bytes. A MIG slice gives its own.
+    pub fn memory(&self) -> Result<[u64; 2]> {
+        self.context.memory()
+    }
+
+    /// Bytes a second, by its memory's clock and width.
+    pub fn bandwidth(&self) -> Result<f64> {
+        Ok(2e3
+            * self.context.attribute(Attribute::MemoryKilohertz)? as f64
+            * self.context.attribute(Attribute::MemoryBusBits)? as f64
+            / 8.0)
+    }
+
+    pub(crate) fn architecture(&self) -> String {
+        format!("sm_{}{}", self.generation, if self.generation == 90 { "a" } else { "" })
+    }
+}
+
+impl fmt::Display for Card {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}, sm_{}", self.name, self.generation)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Library {
+    Driver,
+    Nvrtc,
+    /// Without it, large products are slower.
+    CublasLt,
+    /// Only for several cards.
+    Nccl,
+}
+
+impl Library {
+    pub const ALL: [(Self, &str); 4] =
+        [(Self::Driver, "driver"), (Self::Nvrtc, "NVRTC"), (Self::CublasLt, "cuBLASLt"), (Self::Nccl, "NCCL")];
+
+    /// Or why it cannot be used.
+    pub fn version(self) -> Result<String> {
+        match self {
+            Self::Driver => driver::version().map(|version| format!("CUDA {}.{}", version / 1000, version % 1000 / 10)),
+            Self::Nvrtc => nvrtc::version(),
+            Self::CublasLt => blas::version(),
+            Self::Nccl => nccl::version(),
+        }
+    }
+}

@@ -1,0 +1,287 @@
+//! Small pieces of work, written once for any back end.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use ops::{
+    Attention, Backend, Batch, CacheGroups, CacheSpec, Choice, Combine, Draw, Float, Heads, LengthRule, Norm, NormKind,
+    PENDING, Part, Penalties, Pick, Picked, Projection, Result, Rope, Sampling, Slice, Stored,
+};
+
+use crate::jobs::{TYPE_FP8, TYPE_I8};
+use crate::layout::Format;
+
+const VOCABULARY: usize = 1501;
+const GREEDY: Sampling = Sampling { temperature: 0.0, min_p: 0.0, top_k: 0, top_p: 1.0 };
+
+#[derive(Clone, Copy)]
+pub enum Case {
+    Products {
+        format: Format,
+        rows: usize,
+    },
+    Attention {
+        dim: usize,
+        cache: Float,
+    },
+    Rows,
+    Picks,
+    Draws,
+    /// The same step several times, on other tokens.
+    Steps,
+}
+
+impl Case {
+    /// A few times what rounding to bf16 does, or to 8 bits if the activations are `narrow`.
+    pub fn limit(self, is_narrow: bool) -> f32 {
+        match self {
+            Self::Products { format, .. } => match format.narrow_type().filter(|_| is_narrow) {
+                Some(TYPE_FP8) => 0.4,
+                Some(TYPE_I8) => 0.15,
+                _ => 0.05,
+            },
+            Self::Attention { .. } | Self::Steps => 0.05,
+            Self::Rows | Self::Picks => 0.001,
+            // Back ends lay tokens out in different orders, which can move one draw.
+            Self::Draws => 0.2,
+        }
+    }
+
+    pub fn run<B: Backend>(self, backend: &mut B, is_reference: bool) -> Result<Vec<Vec<f32>>> {
+        let mut bench = Bench { backend, results: Vec::new(), seed: 100 };
+        match self {
+            Self::Products { format, rows } => bench.products(format, rows, is_reference),
+            Self::Attention { dim, cache } => bench.attention(dim, cache),
+            Self::Rows => bench.rows(),
+            Self::Picks => bench.picks(),
+            Self::Draws => bench.draws(),
+            Self::Steps => bench.steps(),
+        }?;
+        Ok(bench.results)
+    }
+}
+
+/// Between -1 and 1.
+pub fn values(count: usize, seed: u64) -> Vec<f32> {
+    let mut random = fastrand::Rng::with_seed(seed);
+    (0..count).map(|_| 2.0 * random.f32() - 1.0).collect()
+}
+
+fn stored(shape: [usize; 2], values: Vec<f32>) -> Stored {
+    Stored::dense(shape, Float::F32, move |rows| Ok(values[rows.start * shape[1]..rows.end * shape[1]].into()))
+}
+
+fn rope(pairs: usize) -> Rope {
+    let frequencies = (0..pairs).map(|pair| 100f32.powf(-(pair as f32) / pairs as f32)).collect();
+    Rope { frequencies, axes: Vec::new(), magnitude: 1.1, rule: LengthRule::Fixed }
+}
+
+fn draw(sampling: Sampling, uniform: f64, seen: &HashMap<u32, u32>) -> Draw<'_> {
+    Draw { sampling, uniform, allowed: &[], mask: &[], banned: &[], bias: &[], penalties: Penalties::NONE, seen }
+}
+
+pub struct Bench<'a, B> {
+    pub backend: &'a mut B,
+    results: Vec<Vec<f32>>,
+    seed: u64,
+}
+
+impl<B: Backend> Bench<'_, B> {
+    /// It also waits for the card, so that what the work used may be dropped.
+    pub fn keep(&mut self, tensor: &B::Tensor) {
+        let mut values = Vec::new();
+        self.backend.download(tensor, &mut values);
+        self.results.push(values);
+    }
+
+    pub fn filled(&mut self, columns: usize, values: &[f32]) -> Result<B::Tensor> {
+        let mut tensor = self.backend.tensor(values.len() / columns, columns)?;
+        self.backend.upload(values, columns, &mut tensor);
+        Ok(tensor)
+    }
+
+    pub fn random(&mut self, rows: usize, columns: usize) -> Result<B::Tensor> {
+        self.seed += 1;
+        self.filled(columns, &values(rows * columns, self.seed))
+    }
+
+    fn vector(&mut self, len: usize, middle: f32) -> Result<B::Vector> {
+        self.seed += 1;
+        self.backend
+            .vector(&stored([len, 1], values(len, self.seed).iter().map(|value| middle + value / 3.0).collect()))
+    }
+
+    pub fn norm(&mut self, kind: NormKind, len: usize) -> Result<Norm<B>> {
+        let bias = (kind == NormKind::Layer).then(|| self.vector(len, 0.0)).transpose()?;
+        Ok(Norm { kind, epsilon: 1e-3, weight: self.vector(len, f32::from(kind != NormKind::RmsFromOne))?, bias })
+    }
+
+    fn sample(&mut self, logits: &[f32], picks: &[Pick]) -> Result<Vec<Option<Picked>>> {
+        let mut logits = self.filled(VOCABULARY, logits)?;
+        self.backend.sample(&mut logits, picks);
+        self.backend.submit().and_then(|()| self.backend.collect())
+    }
+
+    fn attention(&mut self, dim: usize, float: Float) -> Result<()> {
+        let (heads, groups) = (Heads { query: 6, kv: 2, dim }, CacheGroups::new(&[None, Some(40), None, Some(40)]));
+        let mut cache = self.backend.cache(&CacheSpec { heads: heads.kv, head_dim: dim, float, groups }, 16)?;
+        let plain = Attention {
+            layer: 2,
+            heads,
+            scale: 4.0 / (dim as f32).sqrt(),
+            soft_cap: None,
+            qk_norms: None,
+            kv_scales: None,
+        };
+        let qk_norms = Some([self.norm(NormKind::RmsFromOne, dim)?, self.norm(NormKind::Rms, dim)?]);
+        let kv_scales = Some([self.vector(1, 0.5)?, self.vector(1, 2.0)?]);
+        let windowed =
+            Attention { layer: 1, heads, scale: plain.scale / 2.0, soft_cap: Some(2.0), qk_norms, kv_scales };
+        let tables = [&[5, 2, 7, 0][..], &[3], &[6, 1]]
+            .map(|blocks| Arc::new([0, 8].map(|shift| blocks.iter().map(|block| block + shift).collect()).to_vec()));
+        let slice = |sequence: usize, start, len| Slice::causal(start, len, Arc::clone(&tables[sequence]));
+        // Prompts, an encoder's slice, a later chunk, a guess and single tokens.
+        let steps = [
+            vec![slice(0, 0, 61), slice(1, 0, 5), Slice { sees: Some(35), ..slice(2, 0, 35) }],
+            vec![slice(1, 5, 7), slice(0, 61, 50)],
+            vec![slice(0, 111, 1), slice(1, 12, 1)],
+        ];
+        let (mut angles, mut out) = (self.backend.tensor(128, dim)?, self.backend.tensor(128, heads.query * dim)?);
+        for slices in steps {
+            for attention in [&plain, &windowed] {
+                let slices = slices
+                    .iter()
+                    .filter(|slice| slice.sees.is_none() || attention.soft_cap.is_none())
+                    .cloned()
+                    .collect();
+                let batch = Batch { slices, ..Batch::default() };
+                let mut qkv = self.random(batch.row_count(), heads.value_column(heads.kv))?;
+                self.backend.angles(&rope((dim / 2 / attention.layer).max(1)), &batch, &mut angles);
+                self.backend.remember(attention, &batch, (dim > 1).then_some(&angles), &mut qkv, &mut cache);
+                self.backend.attend(attention, &batch, &qkv, &cache, &mut out);
+                self.keep(&out);
+            }
+        }
+        Ok(())
+    }
+
+    fn rows(&mut self) -> Result<()> {
+        let (mut x, update, mut out) = (self.random(6, 301)?, self.random(6, 301)?, self.backend.tensor(6, 903)?);
+        let (layer, gemma) = (self.norm(NormKind::Layer, 301)?, self.norm(NormKind::RmsFromOne, 301)?);
+        self.backend.add(&mut x, &update, Some(&gemma));
+        self.backend.select(&x, &[4, 0, 4], &mut out);
+        self.backend.place(&update, &[(5, 1), (2, 3)], &mut out);
+        self.keep(&out);
+        self.backend.fold(&x, &layer, 3, &mut out);
+        self.keep(&out);
+        let slice = |start, rope_length| Slice { rope_length, ..Slice::causal(start, 2, Arc::default()) };
+        let mut batch = Batch { slices: vec![slice(7, 0), slice(300, 400)], ..Batch::default() };
+        for rule in
+            [LengthRule::Dynamic { original: 8, factor: 2.0 }, LengthRule::Switch { original: 64, long: values(70, 1) }]
+        {
+            self.backend.angles(&Rope { rule, ..rope(70) }, &batch, &mut out);
+            self.keep(&out);
+        }
+        batch.coordinates = (0..4).map(|row| [row, 9 * row, 50 - row]).collect();
+        self.backend.angles(&Rope { axes: vec![0, 1, 1, 2, 2], ..rope(6) }, &batch, &mut out);
+        self.keep(&out);
+        Ok(())
+    }
+
+    fn picks(&mut self) -> Result<()> {
+        let (row, mut order) = (
+            Vec::from_iter(values(VOCABULARY, 1).iter().map(|value| 9.0 * value)),
+            Vec::from_iter(0..VOCABULARY as u32),
+        );
+        order.sort_by(|&a, &b| row[b as usize].total_cmp(&row[a as usize]));
+        let (seen, mask, bias) = (
+            HashMap::from([(order[0], 2), (order[1], 0)]),
+            [0x0101_0000; VOCABULARY.div_ceil(32)],
+            [(order[700], 20.0)],
+        );
+        let greedy = || draw(GREEDY, 0.0, &seen);
+        let draws = [
+            greedy(),
+            Draw { mask: &mask, ..greedy() },
+            Draw { allowed: &[3, 77, 1500], ..greedy() },
+            Draw { banned: &order[..9], ..greedy() },
+            Draw { bias: &bias, ..greedy() },
+            Draw { penalties: Penalties { repetition: 1.2, ..Penalties::NONE }, ..greedy() },
+            Draw { penalties: Penalties { frequency: 1.0, ..Penalties::NONE }, ..greedy() },
+            draw(Sampling { temperature: 2.0, top_k: 1, ..GREEDY }, 0.99, &seen),
+            greedy(),
+        ];
+        let choices = [Choice::Given(1234)].into_iter().chain(draws.map(Choice::Draw));
+        let picks: Vec<_> = choices
+            .enumerate()
+            .map(|(at, choice)| Pick { choice, logprobs: [Some(5), Some(1), None, Some(0)][at % 4] })
+            .collect();
+        // The last row holds no numbers.
+        let picked = self.sample(&[row.repeat(picks.len() - 1), vec![f32::NAN; VOCABULARY]].concat(), &picks)?;
+        for picked in &picked {
+            let logprobs = picked
+                .iter()
+                .flat_map(|picked| &picked.logprobs)
+                .flat_map(|logprobs| [&logprobs.chosen].into_iter().chain(&logprobs.top));
+            let exact = |number: u32| [(number % 40) as f32, (number / 40) as f32];
+            let entries = logprobs.flat_map(|entry| [exact(entry.token), exact(entry.rank), [entry.logprob; 2]]);
+            self.results
+                .push(picked.iter().map(|picked| exact(picked.token)).chain(entries).flatten().chain([1.0]).collect());
+        }
+        let known = picked.iter().flatten().map(|picked| picked.token);
+        let ids: Vec<u32> =
+            if B::STEPS_IN_FLIGHT > 1 { (PENDING..).take(known.count()).collect() } else { known.collect() };
+        let table = stored(
+            [VOCABULARY, 8],
+            values(8 * VOCABULARY, 2).into_iter().map(|value| Float::Bf16.round(value)).collect(),
+        );
+        let (table, mut out) = (
+            self.linear([Part { weight: table, bias: None, column: 0 }], Combine::Plain)?,
+            self.backend.tensor(16, 8)?,
+        );
+        self.backend.embed(&table, &ids, 1.0, &mut out);
+        self.keep(&out);
+        Ok(())
+    }
+
+    /// Counts evenly spaced draws. Four tokens stand out from the rest, which together weigh about as much as one.
+    fn draws(&mut self) -> Result<()> {
+        const DRAWS: usize = 16;
+        let (favourites, mut row, seen) =
+            ([(1100, 8.0), (76, 7.7), (588, 7.4), (1500, 7.1)], values(VOCABULARY, 1), HashMap::new());
+        favourites.iter().for_each(|&(token, logit)| row[token] = logit);
+        let warm = Sampling { temperature: 1.0, ..GREEDY };
+        for sampling in [
+            Sampling { temperature: 0.3, ..warm },
+            Sampling { top_k: 3, ..warm },
+            Sampling { top_p: 0.45, ..warm },
+            Sampling { min_p: 0.5, top_p: 0.9, ..warm },
+        ] {
+            let pick = |at| Pick {
+                choice: Choice::Draw(draw(sampling, (at as f64 + 0.5) / DRAWS as f64, &seen)),
+                logprobs: None,
+            };
+            let (picked, mut counts) =
+                (self.sample(&row.repeat(DRAWS), &Vec::from_iter((0..DRAWS).map(pick)))?, vec![0.0; 5]);
+            let place =
+                |picked: &Picked| favourites.iter().position(|&(token, _)| token == picked.token as usize).unwrap_or(4);
+            picked.iter().flatten().for_each(|picked| counts[place(picked)] += 1.0);
+            self.results.push(counts);
+        }
+        Ok(())
+    }
+
+    fn steps(&mut self) -> Result<()> {
+        let (tokens, width, rows) = (80, 64, 24);
+        let (own, weight) = (self.backend.rank().outputs(tokens), stored([tokens, width], values(tokens * width, 1)));
+        let parts = vec![Part { weight: weight.rows(own.clone()), bias: None, column: own.start }];
+        let table = self.backend.linear(Projection { parts, combine: Combine::Plain, join: true, max_rows: rows })?;
+        let (mut x, mut out) = (self.backend.tensor(rows, width)?, self.backend.tensor(rows, tokens)?);
+        for step in 0..5 {
+            self.backend.embed(&table, &Vec::from_iter((0..rows as u32).map(|row| 3 * row + step)), 1.0, &mut x);
+            self.backend.project(&x, None, &table, tokens, &mut out);
+            self.keep(&out);
+        }
+        Ok(())
+    }
+}

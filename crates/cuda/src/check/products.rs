@@ -1,0 +1,133 @@
+//! The case for one format of weights: each way in which models use a projection, on odd shapes.
+
+use ops::{
+    Activation, Addend, Backend, Combine, Experts, Float, Mlp, NormKind, Part, Projection, Result, Stored, WeightSpec,
+};
+
+use super::cases::{Bench, values};
+use crate::layout::Format;
+
+struct Weights {
+    format: Format,
+    /// The reference multiplies what the codes stand for, in f32.
+    is_reference: bool,
+    seed: u64,
+}
+
+impl Weights {
+    /// About `wanted` inputs, with which a weight keeps its format.
+    fn width(&self, wanted: usize) -> usize {
+        let Format { group, runs_on, is_aligned, .. } = self.format;
+        let width = wanted.max((2 * group).next_multiple_of(128));
+        if runs_on { width.next_multiple_of(8) + usize::from(!is_aligned) * 3 } else { width }
+    }
+
+    fn part(&mut self, [outputs, inputs]: [usize; 2], column: usize, is_shuffled: bool) -> Part {
+        let Format { form, group, scale, runs_on, .. } = self.format;
+        let spec = WeightSpec::quantized(outputs + 1, inputs, form, if group == 0 { inputs } else { group }, scale);
+        self.seed += 1;
+        // Without its first row, as a shard is.
+        let stored = Stored::random(
+            "check",
+            WeightSpec { runs_on, permuted: is_shuffled, input_scaled: is_shuffled, ..spec },
+            self.seed,
+        )
+        .rows(1..outputs + 1);
+        let weight = if self.is_reference {
+            Stored::dense([outputs, inputs], Float::F32, move |rows| stored.rows(rows).values())
+        } else {
+            stored
+        };
+        Part { weight, bias: None, column }
+    }
+
+    fn mlp<B: Backend>(
+        &mut self,
+        bench: &mut Bench<B>,
+        width: usize,
+        is_shuffled: bool,
+        combine: Combine,
+    ) -> Result<Mlp<B>> {
+        let inner = self.width(256);
+        let up = [(); 2].map(|()| self.part([inner, width], 0, is_shuffled));
+        Ok(Mlp {
+            up: bench.linear(up, Combine::Gate(Activation::Silu))?,
+            down: bench.linear([self.part([width, inner], 0, is_shuffled)], combine)?,
+            inner,
+        })
+    }
+}
+
+impl<B: Backend> Bench<'_, B> {
+    pub fn linear(&mut self, parts: impl Into<Vec<Part>>, combine: Combine) -> Result<B::Linear> {
+        self.backend.linear(Projection { parts: parts.into(), combine, join: false, max_rows: 256 })
+    }
+
+    pub fn products(&mut self, format: Format, rows: usize, is_reference: bool) -> Result<()> {
+        let mut weights = Weights { format, is_reference, seed: 0 };
+        let (long, short) = (weights.width(1155), weights.width(136));
+        let (x, addends, mut out) = (
+            self.random(rows, long)?,
+            [self.random(2, 96)?, self.random(2, 2 * 45)?],
+            self.backend.tensor(4 * rows, long)?,
+        );
+        let (norm, places) =
+            (self.norm(NormKind::Rms, long)?, Vec::from_iter((0..rows as u32).map(|row| (row % 3).checked_sub(1))));
+        let addend = |at: usize| Addend { values: &addends[at], rows: &places };
+
+        let mut parts =
+            [(48, 0), (16, 48), (32, 64)].map(|(outputs, column)| weights.part([outputs, long], column, false));
+        parts[1].bias = Some(Stored::dense([16, 1], Float::F32, |rows| Ok(values(16, 1)[rows].into())));
+        let linear = self.linear(parts, Combine::Plain)?;
+        self.backend.project_plus(&x, Some(&norm), &linear, addend(0), 96, &mut out);
+        self.keep(&out);
+
+        for (activation, is_shuffled) in [(Activation::GeluTanh, true), (Activation::Gelu, false)] {
+            let linear =
+                self.linear([(); 2].map(|()| weights.part([45, long], 0, is_shuffled)), Combine::Gate(activation))?;
+            self.backend.project_plus(&x, Some(&norm), &linear, addend(1), 45, &mut out);
+            self.keep(&out);
+        }
+
+        let table = self.linear([weights.part([37, long], 0, true)], Combine::SoftCap(0.7))?;
+        self.backend.project(&x, None, &table, 37, &mut out);
+        self.keep(&out);
+        self.backend.embed(&table, &[36, 0, 17], 3.0, &mut out);
+        self.keep(&out);
+
+        // The stream is small, so that what is added to it counts.
+        let (mut x, norm, mlp) = (
+            self.filled(short, &Vec::from_iter(values(rows * short, 2).iter().map(|value| value / 8.0)))?,
+            self.norm(NormKind::Layer, short)?,
+            weights.mlp(self, short, false, Combine::Add)?,
+        );
+        self.backend.project(&x, Some(&norm), &mlp.up, mlp.inner, &mut out);
+        self.backend.project(&out, None, &mlp.down, short, &mut x);
+        self.keep(&x);
+
+        // The router reads the first inputs, which lie too far apart for rounding to change its choice.
+        let (count, mut inputs) = (3, values(rows * short, 3));
+        inputs
+            .chunks_mut(short)
+            .enumerate()
+            .for_each(|(row, inputs)| (0..count).for_each(|at| inputs[(at + row / 2) % count] = at as f32 - 1.0));
+        let identity = move |rows: std::ops::Range<usize>| {
+            Ok(rows.flat_map(|row| (0..short).map(move |at| f32::from(at == row))).collect())
+        };
+        let router = self.linear(
+            [Part { weight: Stored::dense([count, short], Float::F32, identity), bias: None, column: 0 }],
+            Combine::Plain,
+        )?;
+        let experts =
+            (0..count).map(|index| weights.mlp(self, short, index == 1, Combine::Plain)).collect::<Result<_>>()?;
+        let (experts, norm) = (
+            Experts { router, experts, active: 2, normalize: rows.is_multiple_of(2) },
+            self.norm(NormKind::Rms, short)?,
+        );
+        let (x, mut inner, mut results) =
+            (self.filled(short, &inputs)?, self.backend.tensor(rows, mlp.inner)?, self.backend.tensor(rows, short)?);
+        self.backend.experts(&x, &norm, &experts, [&mut inner, &mut results], &mut out);
+        self.keep(&out);
+        Ok(())
+    }
+}

@@ -1,0 +1,130 @@
+//! NCCL, with a communicator and a thread for each card.
+
+use std::ffi::c_char;
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use ops::{Result, bail};
+
+use super::driver::Stream;
+use super::{Handle, find, functions, string};
+use crate::jobs::Address;
+
+const UINT8: i32 = 1;
+const FLOAT32: i32 = 7;
+const SUM: i32 = 0;
+
+functions!(Nccl {
+    fn ncclGetVersion(*mut i32);
+    fn ncclGetErrorString(i32) -> *const c_char;
+    fn ncclCommInitAll(*mut Handle, i32, *const i32);
+    fn ncclCommGetAsyncError(Handle, *mut i32);
+    fn ncclCommAbort(Handle);
+    fn ncclAllGather(Address, Address, usize, i32, Handle, Handle);
+    fn ncclAllReduce(Address, Address, usize, i32, i32, Handle, Handle);
+    fn ncclBroadcast(Address, Address, usize, i32, i32, Handle, Handle);
+});
+
+static NCCL: LazyLock<Result<Nccl>> =
+    LazyLock::new(|| Nccl::bind(find("nccl", &[2], ["nvidia-nccl-cu13", "nvidia-nccl-cu12"])?, "NCCL"));
+
+fn nccl() -> Result<&'static Nccl> {
+    NCCL.as_ref().map_err(Clone::clone)
+}
+
+fn check(status: i32) -> Result<()> {
+    if status != 0 {
+        // SAFETY: it returns a static string.
+        let cause = unsafe { string((nccl()?.ncclGetErrorString)(status)) };
+        bail!("nccl-failed", "NCCL failed ({cause}); NCCL_DEBUG=WARN says more, and a container needs --ipc=host");
+    }
+    Ok(())
+}
+
+pub fn version() -> Result<String> {
+    let mut version = 0;
+    // SAFETY: it writes one integer.
+    check(unsafe { (nccl()?.ncclGetVersion)(&mut version) })?;
+    Ok(format!("{}.{}", version / 10000, version / 100 % 100))
+}
+
+/// Each works in place.
+#[derive(Clone, Copy, Hash)]
+pub enum Collective {
+    /// Of `bytes` from each rank, in the ranks' order.
+    Gather {
+        all: Address,
+        bytes: usize,
+    },
+    Sum {
+        floats: Address,
+        count: usize,
+    },
+    /// From the first rank.
+    Broadcast {
+        at: Address,
+        bytes: usize,
+    },
+}
+
+pub struct Communicator {
+    /// Zero once it is aborted. Only its rank's thread uses it.
+    handle: AtomicUsize,
+    rank: usize,
+}
+
+impl Communicator {
+    pub fn for_cards(ordinals: &[i32]) -> Result<Vec<Self>> {
+        let mut handles = vec![0; ordinals.len()];
+        // SAFETY: both lists have the length that it is told.
+        check(unsafe { (nccl()?.ncclCommInitAll)(handles.as_mut_ptr(), ordinals.len() as i32, ordinals.as_ptr()) })?;
+        Ok(handles
+            .into_iter()
+            .enumerate()
+            .map(|(rank, handle): (_, Handle)| Self { handle: handle.into(), rank })
+            .collect())
+    }
+
+    pub fn run(&self, collective: Collective, stream: &Stream) -> Result<()> {
+        let (nccl, handle) = (nccl()?, self.handle()?);
+        // SAFETY: the addresses are the card's, and the host never follows them.
+        check(unsafe {
+            match collective {
+                Collective::Gather { all, bytes } => {
+                    (nccl.ncclAllGather)(all + (self.rank * bytes) as u64, all, bytes, UINT8, handle, stream.1)
+                }
+                Collective::Sum { floats, count } => {
+                    (nccl.ncclAllReduce)(floats, floats, count, FLOAT32, SUM, handle, stream.1)
+                }
+                Collective::Broadcast { at, bytes } => (nccl.ncclBroadcast)(at, at, bytes, UINT8, 0, handle, stream.1),
+            }
+        })
+    }
+
+    /// Fails if a collective that is under way has.
+    pub fn poll(&self) -> Result<()> {
+        let mut status = 0;
+        // SAFETY: it writes one integer.
+        check(unsafe { (nccl()?.ncclCommGetAsyncError)(self.handle()?, &mut status) }).and_then(|()| check(status))
+    }
+
+    fn handle(&self) -> Result<Handle> {
+        Some(self.handle.load(Ordering::Relaxed))
+            .filter(|&handle| handle != 0)
+            .ok_or_else(|| ops::error!("nccl-failed", "a rank has ended"))
+    }
+
+    /// Ends the collectives that wait for other ranks, which may never join them. Its graphs must have been dropped.
+    pub fn abort(&self) {
+        if let (Ok(nccl), handle @ 1..) = (nccl(), self.handle.swap(0, Ordering::Relaxed)) {
+            // SAFETY: the handle was its own, and is used no more.
+            unsafe { (nccl.ncclCommAbort)(handle) };
+        }
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        self.abort();
+    }
+}

@@ -1,0 +1,75 @@
+//! The compiler.
+
+use std::ffi::{CString, c_char};
+use std::sync::LazyLock;
+
+use ops::{Result, bail};
+
+use super::{Handle, find, functions, toolkits};
+
+functions!(Nvrtc {
+    fn nvrtcVersion(*mut i32, *mut i32);
+    fn nvrtcCreateProgram(*mut Handle, *const c_char, *const c_char, i32, *const *const c_char, *const *const c_char);
+    fn nvrtcCompileProgram(Handle, i32, *const *const c_char);
+    fn nvrtcGetProgramLogSize(Handle, *mut usize);
+    fn nvrtcGetProgramLog(Handle, *mut u8);
+    fn nvrtcGetCUBINSize(Handle, *mut usize);
+    fn nvrtcGetCUBIN(Handle, *mut u8);
+    fn nvrtcDestroyProgram(*mut Handle);
+});
+
+static NVRTC: LazyLock<Result<Nvrtc>> =
+    LazyLock::new(|| Nvrtc::bind(find("nvrtc", toolkits(), ["nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12"])?, "NVRTC"));
+
+fn nvrtc() -> Result<&'static Nvrtc> {
+    NVRTC.as_ref().map_err(Clone::clone)
+}
+
+pub fn version() -> Result<String> {
+    let (mut major, mut minor) = (0, 0);
+    // SAFETY: it writes two integers.
+    unsafe { (nvrtc()?.nvrtcVersion)(&mut major, &mut minor) };
+    Ok(format!("{major}.{minor}"))
+}
+
+/// Returns machine code and the compiler's log. The source may include one header, which is given by name and text.
+pub fn compile(source: &str, header: [&str; 2], options: &[String]) -> Result<(Vec<u8>, String)> {
+    let (nvrtc, text) = (nvrtc()?, |text: &str| CString::new(text).unwrap_or_default());
+    let (source, [name, header], owned) =
+        (text(source), header.map(text), Vec::from_iter(options.iter().map(|option| text(option))));
+    let (mut program, pointers) = (0, Vec::from_iter(owned.iter().map(|option| option.as_ptr())));
+    // SAFETY: all strings end in a zero and outlive the program, and each output is as large as the library asks.
+    let (status, image, log) = unsafe {
+        let status = (nvrtc.nvrtcCreateProgram)(
+            &mut program,
+            source.as_ptr(),
+            c"kernels.cu".as_ptr(),
+            1,
+            &header.as_ptr(),
+            &name.as_ptr(),
+        );
+        if status != 0 {
+            bail!("cuda-failed", "NVRTC cannot begin a program (error {status}); install it again");
+        }
+        let status = (nvrtc.nvrtcCompileProgram)(program, pointers.len() as i32, pointers.as_ptr());
+        let [image, log] =
+            [(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), (nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)]
+                .map(|(size, get)| {
+                    let mut len = 0;
+                    size(program, &mut len);
+                    let mut bytes = vec![0; len];
+                    if len > 0 && get(program, bytes.as_mut_ptr()) == 0 { bytes } else { Vec::new() }
+                });
+        (nvrtc.nvrtcDestroyProgram)(&mut program);
+        (status, image, String::from_utf8_lossy(&log).replace('\0', ""))
+    };
+    if status != 0 || image.is_empty() {
+        bail!(
+            "cuda-failed",
+            "NVRTC {} cannot compile the kernels with {}; a newer one may. It says: {log:.2000}",
+            version()?,
+            options[0]
+        );
+    }
+    Ok((image, log))
+}
