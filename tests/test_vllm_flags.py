@@ -16,13 +16,15 @@ def test_spellings(model):
 
 
 def test_a_flag_without_effect_gets_one_line(model):
-    flags = "--trust-remote-code --swap-space 4 -O3 -cc.mode=0 -pp 1 --no-enable-lora --cudagraph-capture-sizes 1 2"
+    flags = (
+        "--trust-remote-code --swap-space 4 -O3 -cc.mode=0 --nnodes 1 --no-enable-lora --cudagraph-capture-sizes 1 2"
+    )
     lines = run("plan", model, *flags.split(), env={"VLLM_USE_V1": "1"}).stderr.splitlines()
     assert len(lines) == 8 and all(line.startswith("notice: ") and "has no effect" in line for line in lines)
 
 
 def test_all_refused_flags_are_named_with_alternatives(model):
-    said = refusal("serve", model, "-pp", 2, "--uds", "socket", env={"VLLM_USE_MODELSCOPE": "true"})
+    said = refusal("serve", model, "--nnodes", 2, "--uds", "socket", env={"VLLM_USE_MODELSCOPE": "true"})
     assert "--tensor-parallel-size" in said and "reverse proxy" in said and "VLLM_USE_MODELSCOPE" in said
 
 

@@ -77,6 +77,7 @@ paths:
     get: {summary: Whether the engine is taking steps and the server is not draining, security: [], responses: {"200": {description: It is}, default: *error}}
   /ping: *health
   /version: {get: {summary: The version, responses: *object}}
+  /load: {get: {summary: The number of open requests, responses: *object}}
   /stats: {get: {summary: The memory plan and the present load, responses: *object}}
   /metrics:
     get: {summary: Prometheus metrics, security: [], responses: {"200": {description: The metrics, content: {application/openmetrics-text: {}}}}}

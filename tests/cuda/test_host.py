@@ -18,7 +18,9 @@ def traced(path, word):
     return [list(map(int, line.split()[1:])) for line in path.read_text().splitlines() if line.split()[0] == word]
 
 
-@pytest.mark.parametrize("flags", [[], ["-tp", 3], ["--cpu-offload-gb", 0.0002], ["--kv-cache-dtype", "fp8", "-tp", 2]])
+@pytest.mark.parametrize(
+    "flags", [[], ["-tp", 3], ["--cpu-offload-gb", 0.0002], ["--kv-cache-dtype", "fp8", "-tp", 2], ["-pp", 2]]
+)
 def test_scores_are_right_and_allocations_equal_the_plan(model, tmp_path, flags):
     env = environment(trace=tmp_path / "trace")
     plan = json.loads(run("plan", "--json", model, *SMALL, *flags, env=env).stdout)
@@ -43,7 +45,9 @@ def test_running_ahead_and_graphs_change_no_token(model, tmp_path, ranks):
     for name, flags, more in runs:
         with Server(model, *SMALL, "-tp", ranks, *flags, env=environment(trace=tmp_path / name)) as server:
             # A card's sums depend on the batch, so each prompt runs alone.
-            replies.append([server.post("/v1/completions", **fields | more | {"prompt": p})["choices"] for p in prompts])
+            replies.append(
+                [server.post("/v1/completions", **fields | more | {"prompt": p})["choices"] for p in prompts]
+            )
             assert server.metric("kv_cache_usage_perc") == 0
     assert replies[0] == replies[1] and {choice["finish_reason"] for [choice] in replies[0]} == {"stop", "length"}
     assert sum(nodes > 10 for [nodes] in traced(tmp_path / "ahead", "replay")) > 50
@@ -71,6 +75,12 @@ def test_adapters_grammars_and_a_draft(model, tmp_path):
         assert server.metric("spec_decode_num_accepted_tokens_total") > 0 and "warning" not in server.log()
 
 
+def test_each_replica_has_its_card(model, tmp_path):
+    with Server(model, *SMALL, "-dp", 3, env=environment(trace=tmp_path / "trace")) as server:
+        assert all(tiny.error(server.scores(tiny.TOKENS, data_parallel_rank=at), EXPECTED) < 0.02 for at in range(3))
+    assert {card for card, *_ in traced(tmp_path / "trace", "allocate")} == {0, 1, 2}
+
+
 def test_pictures(vision_model, seeing):
     image = tiny_vision.picture(90, 60)
     with Server(vision_model, *SMALL, "-tp", 2, "--cpu-offload-gb", 1, env=environment()) as server:
@@ -78,8 +88,18 @@ def test_pictures(vision_model, seeing):
     assert tiny.error(ours, theirs) < 0.03
 
 
-@pytest.mark.parametrize(("recipe", "generation", "is_narrow"), [("float8_rowwise", 89, True), ("float8_rowwise", 86, False), ("int8_rowwise", 80, True), ("int8_rowwise_weight_only", 89, False)])
-def test_eight_bit_products_are_for_checkpoints_and_cards_that_have_them(model, tmp_path, recipe, generation, is_narrow):
+@pytest.mark.parametrize(
+    ("recipe", "generation", "is_narrow"),
+    [
+        ("float8_rowwise", 89, True),
+        ("float8_rowwise", 86, False),
+        ("int8_rowwise", 80, True),
+        ("int8_rowwise_weight_only", 89, False),
+    ],
+)
+def test_eight_bit_products_are_for_checkpoints_and_cards_that_have_them(
+    model, tmp_path, recipe, generation, is_narrow
+):
     run("quantize", model, "--recipe", recipe, "--output", tmp_path / "q")
     scores = served_scores(tmp_path / "q", *SMALL, env=environment(generation=generation, trace=tmp_path / "trace"))
     assert ([1, 48] in traced(tmp_path / "trace", "product")) == is_narrow
@@ -87,11 +107,25 @@ def test_eight_bit_products_are_for_checkpoints_and_cards_that_have_them(model, 
 
 
 @pytest.mark.parametrize(
-    "plant", ["blas", "graph", "total += totals[each]=>total -= totals[each]", "float fading = fast_exp2(peaks[row] - peak)=>float fading = 1"]
+    "plant",
+    [
+        "blas",
+        "graph",
+        "total += totals[each]=>total -= totals[each]",
+        "float fading = fast_exp2(peaks[row] - peak)=>float fading = 1",
+    ],
 )
 def test_a_wrong_kernel_gives_way_to_a_simple_one(model, plant):
     with Server(model, *SMALL, env=environment(plant=plant)) as server:
-        reply = server.post("/v1/completions", prompt=tiny.TOKENS, max_tokens=9, ignore_eos=True, echo=True, logprobs=0, return_token_ids=True)
+        reply = server.post(
+            "/v1/completions",
+            prompt=tiny.TOKENS,
+            max_tokens=9,
+            ignore_eos=True,
+            echo=True,
+            logprobs=0,
+            return_token_ids=True,
+        )
     choice = reply["choices"][0]
     expected = tiny.scores(tiny.weights(), tokens=tiny.TOKENS + choice["token_ids"])
     assert tiny.error(choice["logprobs"]["token_logprobs"][1:], expected) < 0.02
@@ -107,7 +141,7 @@ def test_a_wrong_kernel_gives_way_to_a_simple_one(model, plant):
         ({"version": 12040}, [], "libnvrtc.so.12 was not found; run `pip install nvidia-cuda-nvrtc-cu12`"),
         ({"generation": 75}, [], "is sm_75"),
         ({"cards": 0}, [], "sees no card"),
-        ({"cards": 1}, ["-tp", 2], "needs as many cards, and there are 1"),
+        ({"cards": 1}, ["-tp", 2], "need as many cards, and there are 1"),
         ({"without": ["nccl"]}, ["-tp", 2], "libnccl.so.2 was not found"),
         ({"memory": f"{2 << 30},{1 << 30}"}, ["-tp", 2], "Rank 1: of 921.6 MiB"),
         ({"taken": f"1:{2030 << 20}"}, ["-tp", 2], "card 1: cannot allocate"),

@@ -29,7 +29,7 @@ def test_every_kernel_is_right_under_the_sanitizers():
     ("kernel", "plant", "status", "words"),
     [
         ("int4 by 128", "0xc300c300=>0xc301c300", 1, "FAIL  int4 by 128 zeros, few rows"),
-        ("codebook by 16", "0x7362 : 0x5140=>0x5140 : 0x7362", 1, "FAIL  codebook by 16, tiles"),
+        ("codebook by 16", "0x7362 : 0x5140=>0x5140 : 0x7362", 1, "FAIL  codebook by 16, few rows"),
         ("int8 by row", "await_copies<STAGES - 2>=>await_copies<STAGES - 1>", 70, "never awaited"),
         ("int8 by row", "__syncthreads();\n        fetch(=>fetch(", 1, "FAIL  int8 by row, tiles"),
         ("int8 by row", "least(output, matrix->outputs - 1)=>output", 1, "heap-buffer-overflow"),

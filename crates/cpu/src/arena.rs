@@ -39,6 +39,11 @@ impl Arena {
         Ok(Self { memory: Arc::new(Mapping::of_file(file, offset, bytes as usize, !is_packed)?), used: 0, is_packed })
     }
 
+    /// The same weights, for a replica. They must all have been packed.
+    pub fn share(&self) -> Self {
+        Self { memory: self.memory.clone(), used: 0, is_packed: true }
+    }
+
     pub fn is_packed(&self) -> bool {
         self.is_packed
     }

@@ -1,7 +1,7 @@
 //! `Backend` for the CPU: owns the memory and the threads, and hands each operation to its kernel.
 
 use std::ops::Range;
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
 
 use bytemuck::cast_slice_mut;
 use ops::{
@@ -24,8 +24,8 @@ use crate::{Arena, Level, Peers, rowwise, sample};
 pub struct Settings {
     pub level: Level,
     pub threads: usize,
-    /// This rank and the others, if there are any.
-    pub shared: Option<(Rank, Arc<Peers>)>,
+    /// The other ranks, if there are any.
+    pub shared: Option<Peers>,
 }
 
 /// Is shown the name of each projection that runs, and the rows that it reads.
@@ -79,7 +79,7 @@ impl Cpu {
     }
 
     fn exchange(&mut self, tensor: &mut Tensor, owned: impl Fn(usize) -> Range<usize>) {
-        if let Some((_, peers)) = &self.settings.shared {
+        if let Some(peers) = &self.settings.shared {
             // SAFETY: all ranks run the same operations, and `Rank` gives them outputs and heads that do not overlap.
             unsafe { peers.exchange(self.exchanges, tensor, owned) };
             self.exchanges += 1;
@@ -122,7 +122,7 @@ impl Device for Cpu {
     type Cache = Cache;
 
     fn rank(&self) -> Rank {
-        self.settings.shared.as_ref().map_or(Rank::ONLY, |(rank, _)| *rank)
+        self.settings.shared.as_ref().map_or(Rank::ONLY, |peers| peers.link.rank())
     }
 
     fn tensor(&mut self, max_rows: usize, max_columns: usize) -> Result<Tensor> {
@@ -307,7 +307,7 @@ impl Backend for Cpu {
     }
 
     fn submit(&mut self) -> Result<()> {
-        self.settings.shared.iter().try_for_each(|(_, peers)| peers.failure.check())
+        self.settings.shared.iter().try_for_each(|peers| peers.link.check())
     }
 
     fn collect(&mut self) -> Result<Vec<Option<Picked>>> {

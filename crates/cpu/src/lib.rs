@@ -33,4 +33,4 @@ pub use backend::{Cpu, Settings, Watcher};
 pub use ceilings::{Ceilings, Probe};
 pub use footprint::CpuFootprint;
 pub use level::Level;
-pub use peers::Peers;
+pub use peers::{Peers, Tables};

@@ -190,7 +190,7 @@ impl Device for Cuda {
     type Cache = Cache;
 
     fn rank(&self) -> Rank {
-        self.queue.member.as_ref().map_or(Rank::ONLY, |member| member.rank)
+        self.queue.member.as_ref().map_or(Rank::ONLY, |member| member.link.rank())
     }
 
     fn tensor(&mut self, max_rows: usize, max_columns: usize) -> Result<Tensor> {

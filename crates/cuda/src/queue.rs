@@ -128,7 +128,7 @@ impl Queue {
             && let Err(error) = self.card.context.enter().and_then(|()| work(self))
         {
             let error = Card::blame(self.card.ordinal, error);
-            self.failure = Some(self.member.iter().fold(error, |error, member| member.failure.report(error)));
+            self.failure = Some(self.member.iter().fold(error, |error, member| member.link.fail(error)));
             // Freeing memory waits for the card, which must not be left waiting for another.
             self.graphs = None;
             self.member.iter().for_each(|member| member.communicator.abort());
@@ -202,7 +202,7 @@ impl Queue {
             while !self.sent[0].done.is_reached()? {
                 self.member
                     .iter()
-                    .try_for_each(|member| member.failure.check().and_then(|()| member.communicator.poll()))?;
+                    .try_for_each(|member| member.link.check().and_then(|()| member.communicator.poll()))?;
                 std::thread::yield_now();
             }
             let mut packet = self.sent.pop_front().expect("it was sent");

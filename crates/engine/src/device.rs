@@ -13,7 +13,7 @@ pub fn choose(mut options: Options, will_run: bool) -> Result<(Options, String)>
             return Ok((options, ", as described".into()));
         }
         Device::Cuda { memory, .. } => (memory.clone(), ""),
-        Device::Auto => match usable() {
+        Device::Auto => match usable(&options) {
             Ok(()) => (Vec::new(), ", since there is a card"),
             Err(error) => {
                 options.device = Device::Cpu;
@@ -25,24 +25,25 @@ pub fn choose(mut options: Options, will_run: bool) -> Result<(Options, String)>
             }
         },
     };
-    usable().map_err(|mut error| {
+    usable(&options).map_err(|mut error| {
         error.message += if will_run { "" } else { ". --device-memory 24GiB plans for a card that is not here" };
         error
     })?;
-    let (ranks, count) = (options.tensor_parallel_size, Card::count()?);
-    if ranks > count {
+    let (ordinals, count) = (ordinals(&options), Card::count()?);
+    if ordinals.end > count {
         bail!(
             "bad-flag",
-            "--tensor-parallel-size {ranks} needs as many cards, and there are {count}; lower it, check CUDA_VISIBLE_DEVICES, or use --device cpu"
+            "{} ranks on this machine need as many cards, and there are {count}; lower --tensor-parallel-size, check CUDA_VISIBLE_DEVICES, or use --device cpu",
+            ordinals.end
         );
     }
-    if ranks > 1 {
+    if options.tensor_parallel_size > 1 {
         Library::Nccl.version()?;
     }
     if let Err(error) = Library::CublasLt.version() {
         tracing::warn!("prompts will be slower: {error}");
     }
-    let cards = (0..ranks.max(1)).map(Card::open).collect::<Result<Vec<_>>>()?;
+    let cards = ordinals.map(Card::open).collect::<Result<Vec<_>>>()?;
     let free = |card: &&Card| {
         Ok(card.memory()?[0].min(limits.get(card.ordinal).or(limits.last()).copied().unwrap_or(u64::MAX)))
     };
@@ -50,9 +51,16 @@ pub fn choose(mut options: Options, will_run: bool) -> Result<(Options, String)>
     Ok((options, format!(" ({}){why}", cards[0])))
 }
 
-fn usable() -> Result<()> {
+/// Of this process's cards. Under a launcher that shows each process only its own, that is the first.
+pub fn ordinals(options: &Options) -> std::ops::Range<usize> {
+    let first =
+        options.cluster.as_ref().filter(|_| Card::count() != Ok(1)).map_or(0, |cluster| cluster.local_rank().index);
+    first..first + options.ranks_here().max(1)
+}
+
+fn usable(options: &Options) -> Result<()> {
     if Card::count()? == 0 {
         bail!("no-cuda", "NVIDIA's driver sees no card; check nvidia-smi and CUDA_VISIBLE_DEVICES");
     }
-    Card::open(0).and_then(|_| Library::Nvrtc.version()).map(drop)
+    Card::open(ordinals(options).start.min(Card::count()? - 1)).and_then(|_| Library::Nvrtc.version()).map(drop)
 }

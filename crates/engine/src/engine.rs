@@ -2,8 +2,7 @@
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
-use std::thread::JoinHandle;
+use std::sync::{Arc, OnceLock, mpsc};
 use std::time::{Duration, Instant};
 
 use ops::{Result, bail, error};
@@ -11,7 +10,9 @@ use scheduler::{Id, Stats};
 use text::{Chat, ChatTemplate, Grammars, Tokenizer};
 
 use crate::defaults::Defaults;
-use crate::run_loop::{Command, RunLoop, Status};
+use crate::generation::Sink;
+use crate::replicas::{Replica, Replicas};
+use crate::run_loop::{Command, RunLoop};
 use crate::sight::Sight;
 use crate::{Finish, Invalid, Observer, Output, Params, PlanReport, Request};
 
@@ -19,10 +20,8 @@ use crate::{Finish, Invalid, Observer, Output, Params, PlanReport, Request};
 const ALWAYS_TOKENIZED_BYTES: usize = 2 << 20;
 
 pub struct Engine {
-    commands: mpsc::Sender<Command>,
-    thread: Option<JoinHandle<()>>,
+    replicas: Replicas,
     next_id: AtomicU64,
-    status: Arc<Mutex<Status>>,
     /// Built when the first request needs them.
     pub(crate) grammars: OnceLock<Result<Grammars>>,
     tokenizer: Option<Arc<Tokenizer>>,
@@ -45,18 +44,20 @@ pub(crate) struct Setup {
 /// Submitted requests. Dropping it aborts those that have not finished.
 #[must_use]
 pub struct Ticket {
-    commands: mpsc::Sender<Command>,
+    inboxes: Arc<[mpsc::Sender<Command>]>,
     ids: Range<Id>,
 }
 
 impl Engine {
-    pub(crate) fn spawn(run_loop: RunLoop, setup: Setup) -> Result<Self> {
-        let ((commands, inbox), status, tokenizer) =
-            (mpsc::channel(), run_loop.status.clone(), run_loop.tokenizer.clone());
-        let thread = std::thread::Builder::new().name("engine".into()).spawn(move || run_loop.run(&inbox));
-        let thread =
-            Some(thread.map_err(|cause| error!("out-of-threads", "cannot start the engine's thread: {cause}"))?);
-        Ok(Self { commands, thread, next_id: 0.into(), status, grammars: OnceLock::new(), tokenizer, setup })
+    pub(crate) fn spawn(run_loops: Vec<RunLoop>, setup: Setup) -> Result<Self> {
+        let tokenizer = run_loops[0].tokenizer.clone();
+        Ok(Self {
+            replicas: Replicas::spawn(run_loops)?,
+            next_id: 0.into(),
+            grammars: OnceLock::new(),
+            tokenizer,
+            setup,
+        })
     }
 
     pub fn max_model_len(&self) -> usize {
@@ -68,20 +69,32 @@ impl Engine {
     }
 
     pub fn is_running(&self) -> bool {
-        self.thread.as_ref().is_some_and(|thread| !thread.is_finished())
+        self.replicas.all.iter().all(Replica::is_running)
     }
 
+    /// Of all replicas together.
     pub fn stats(&self) -> Stats {
-        self.status.lock().unwrap_or_else(PoisonError::into_inner).stats
+        self.replicas.all.iter().map(|replica| replica.status().stats).fold(Stats::default(), |all, own| Stats {
+            running: all.running + own.running,
+            waiting: all.waiting + own.waiting,
+            used_blocks: all.used_blocks + own.used_blocks,
+            preemptions: all.preemptions + own.preemptions,
+            confirmed_guesses: all.confirmed_guesses + own.confirmed_guesses,
+        })
     }
 
     /// How long it has been at its current step. Zero while it is idle.
     pub fn step_time(&self) -> Duration {
-        self.status
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .busy_since
-            .map_or(Duration::ZERO, |since| since.elapsed())
+        let steps = self.replicas.all.iter().filter_map(|replica| replica.status().busy_since);
+        steps.min().map_or(Duration::ZERO, |since| since.elapsed())
+    }
+
+    pub(crate) fn replica(&self, number: i64) -> std::result::Result<usize, Invalid> {
+        let count = self.replicas.all.len();
+        let known = usize::try_from(number).ok().filter(|&index| index < count);
+        known.ok_or_else(|| {
+            Invalid::value("data_parallel_rank", format_args!("below --data-parallel-size ({count})"), number)
+        })
     }
 
     pub fn plan(&self) -> &PlanReport {
@@ -99,7 +112,7 @@ impl Engine {
 
     /// Replaces any earlier observer.
     pub fn observe(&self, observer: Observer) {
-        self.commands.send(Command::Observe(observer)).ok();
+        self.replicas.inboxes.iter().for_each(|inbox| drop(inbox.send(Command::Observe(observer.clone()))));
     }
 
     /// The tokenizer, or why `field` cannot do without one.
@@ -153,8 +166,16 @@ impl Engine {
     pub fn submit(&self, requests: Vec<Request>, sink: impl Fn(Output) + Send + Sync + 'static) -> Ticket {
         let first_id = self.next_id.fetch_add(requests.len() as Id, Ordering::Relaxed);
         let ids = first_id..first_id + requests.len() as Id;
-        self.commands.send(Command::Submit { first_id, requests, sink: Arc::new(sink), arrival: Instant::now() }).ok();
-        Ticket { commands: self.commands.clone(), ids }
+        let (sink, mut shares): (Sink, _) =
+            (Arc::new(sink), Vec::from_iter(self.replicas.all.iter().map(|_| Vec::new())));
+        for (index, request) in requests.into_iter().enumerate() {
+            let (replica, load) = self.replicas.choose(&request);
+            shares[replica].push((index, request, load));
+        }
+        for (inbox, requests) in self.replicas.inboxes.iter().zip(shares).filter(|(_, requests)| !requests.is_empty()) {
+            inbox.send(Command::Submit { first_id, requests, sink: sink.clone(), arrival: Instant::now() }).ok();
+        }
+        Ticket { inboxes: self.replicas.inboxes.clone(), ids }
     }
 
     /// Runs requests to their end, calling `each` with their outputs as they come.
@@ -181,15 +202,8 @@ impl Engine {
     }
 }
 
-impl Drop for Engine {
-    fn drop(&mut self) {
-        self.commands.send(Command::Stop).ok();
-        self.thread.take().map(JoinHandle::join);
-    }
-}
-
 impl Drop for Ticket {
     fn drop(&mut self) {
-        self.commands.send(Command::Abort(self.ids.clone())).ok();
+        self.inboxes.iter().for_each(|inbox| drop(inbox.send(Command::Abort(self.ids.clone()))));
     }
 }

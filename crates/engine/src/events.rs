@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use crate::Finish;
 
-/// It runs on the engine's thread, so it must not block. It is dropped when the engine stops.
-pub type Observer = Box<dyn FnMut(Event) + Send>;
+/// It runs on the engine's threads, so it must not block. It is dropped when the engine stops.
+pub type Observer = std::sync::Arc<dyn Fn(Event) + Send + Sync>;
 
 #[derive(Debug)]
 pub enum Event<'a> {

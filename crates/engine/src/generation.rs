@@ -9,6 +9,7 @@ use scheduler::Id;
 use text::{Guide, OutputText, Tokenizer};
 
 use crate::prompt::Placed;
+use crate::replicas::Load;
 use crate::request::Rules;
 use crate::speculation::Stream;
 use crate::{Event, Finish, Output, Request};
@@ -32,10 +33,11 @@ pub struct Generation {
     text: OutputText,
     pending: Output,
     sink: Sink,
+    _load: Load,
 }
 
 impl Generation {
-    pub fn new(request: &Request, index: usize, seed: u64, sink: Sink, arrival: Instant) -> Self {
+    pub fn new(request: &Request, index: usize, seed: u64, sink: Sink, arrival: Instant, load: Load) -> Self {
         let (rules, random) = (request.rules.clone(), fastrand::Rng::with_seed(seed));
         let penalized = request.prompt.tokens.iter().filter(|_| rules.penalties.repetition != 1.0);
         Self {
@@ -53,6 +55,7 @@ impl Generation {
             pending: Output { index, ..Output::default() },
             rules,
             sink,
+            _load: load,
         }
     }
 

@@ -9,6 +9,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod agreement;
 mod check;
 mod defaults;
 mod device;
@@ -30,6 +31,7 @@ mod pace;
 mod planning;
 mod prompt;
 mod ranks;
+mod replicas;
 mod request;
 mod run_loop;
 mod sight;
@@ -53,6 +55,7 @@ pub use request::{Invalid, MAX_SEQUENCES, Params, Request};
 pub use scheduler::Stats;
 pub use sight::Images;
 pub use speculation::Speculation;
+pub use start::follow;
 pub use text::{
     CallFormat, Chat, ChatTemplate, Constraint, JsonStyle, Piece, ReplyParser, THINK, Thinking, Tokenizer, Tool, Tools,
 };

@@ -41,6 +41,10 @@ pub struct Options {
     /// Seeds the requests that bring no seed.
     pub seed: Option<u64>,
     pub tensor_parallel_size: usize,
+    pub pipeline_parallel_size: usize,
+    pub data_parallel_size: usize,
+    /// If the ranks are processes, this one's place among them. All but the first must call [`crate::follow`].
+    pub cluster: Option<cluster::Cluster>,
     pub kv_cache_memory_bytes: Option<u64>,
     pub device: Device,
     pub memory_limit: Option<u64>,
@@ -97,6 +101,16 @@ impl Options {
     pub(crate) const CPU_STEP_TOKENS: usize = 576;
     pub const MAX_LOGPROBS: usize = 20;
 
+    /// Of one replica, over all its stages.
+    pub(crate) fn ranks(&self) -> usize {
+        self.tensor_parallel_size * self.pipeline_parallel_size
+    }
+
+    /// Of all replicas, in this process.
+    pub(crate) fn ranks_here(&self) -> usize {
+        if self.cluster.is_some() { 1 } else { self.ranks() * self.data_parallel_size }
+    }
+
     pub(crate) fn step_tokens(&self) -> usize {
         self.max_num_batched_tokens.unwrap_or(match &self.device {
             Device::Cuda { memory, .. } if memory.iter().all(|&bytes| bytes >= 70 << 30) => 8192,
@@ -135,6 +149,9 @@ impl Options {
             speculation: None,
             seed: None,
             tensor_parallel_size: 1,
+            pipeline_parallel_size: 1,
+            data_parallel_size: 1,
+            cluster: None,
             kv_cache_memory_bytes: None,
             tokenizer_revision: None,
             allow_long_max_model_len: false,

@@ -45,6 +45,8 @@ impl std::error::Error for Invalid {}
 /// vLLM's sampling parameters, unchecked. What is `None` takes the model's default.
 #[derive(Clone, Debug, Default)]
 pub struct Params {
+    /// The replica that must run it.
+    pub replica: Option<i64>,
     pub n: Option<i64>,
     /// Refused if the context has no room for it.
     pub max_tokens: Option<i64>,
@@ -93,6 +95,7 @@ pub struct Request {
 
 /// The checked parameters that the requests of one call share.
 pub(crate) struct Rules {
+    pub replica: Option<usize>,
     pub sampling: Sampling,
     pub penalties: Penalties,
     pub bias: Vec<(u32, f32)>,
@@ -328,6 +331,7 @@ impl Engine {
             markers: markers.collect(),
             adapter: params.adapter.as_ref().map(adapter).transpose()?,
             priority: params.priority,
+            replica: params.replica.map(|replica| self.replica(replica)).transpose()?,
             guide: self.guide(params)?.map(Mutex::new),
         })
     }

@@ -15,12 +15,19 @@ use text::Tokenizer;
 use crate::gallery::Gallery;
 use crate::generation::{Generation, Sink};
 use crate::pace::Pace;
-use crate::ranks::Execute;
+use crate::ranks::{Execute, Overlap};
+use crate::replicas::Load;
 use crate::speculation::{Guesser, Verdict};
 use crate::{Event, Finish, Observer, Options, Request};
 
 pub enum Command {
-    Submit { first_id: Id, requests: Vec<Request>, sink: Sink, arrival: Instant },
+    /// Each request has its index in its call.
+    Submit {
+        first_id: Id,
+        requests: Vec<(usize, Request, Load)>,
+        sink: Sink,
+        arrival: Instant,
+    },
     Observe(Observer),
     Abort(Range<Id>),
     Stop,
@@ -36,7 +43,7 @@ pub struct Status {
 /// The requests of one call that the scheduler has not been given yet.
 struct Call {
     first_id: Id,
-    requests: std::iter::Enumerate<std::vec::IntoIter<Request>>,
+    requests: std::vec::IntoIter<(usize, Request, Load)>,
     sink: Sink,
     priority: i64,
     arrival: Instant,
@@ -120,7 +127,7 @@ impl RunLoop {
             seeds: options.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed),
             generations: HashMap::new(),
             queued: 0,
-            observer: Box::new(|_| {}),
+            observer: Arc::new(|_| {}),
             status: Arc::default(),
         }
     }
@@ -132,8 +139,8 @@ impl RunLoop {
             let command = if !self.is_busy() { commands.recv().map_err(Into::into) } else { commands.try_recv() };
             match command {
                 Ok(Command::Submit { first_id, requests, sink, arrival }) => {
-                    let priority = requests.first().map_or(0, |request| request.rules.priority);
-                    self.queue(Call { first_id, requests: requests.into_iter().enumerate(), sink, priority, arrival });
+                    let priority = requests.first().map_or(0, |(_, request, _)| request.rules.priority);
+                    self.queue(Call { first_id, requests: requests.into_iter(), sink, priority, arrival });
                 }
                 Ok(Command::Abort(ids)) => {
                     self.calls.retain(|call| !ids.contains(&call.first_id));
@@ -144,7 +151,10 @@ impl RunLoop {
                 Ok(Command::Stop) | Err(TryRecvError::Disconnected) => return,
                 Err(TryRecvError::Empty) => {
                     if let Err(error) = self.step() {
-                        return tracing::error!("{error}");
+                        if error.code != cluster::REPORTED {
+                            tracing::error!("{error}");
+                        }
+                        return;
                     }
                 }
             }
@@ -175,16 +185,20 @@ impl RunLoop {
             && let Some(mut call) = self.calls.pop_front()
         {
             self.queued -= call.requests.len();
-            if let Some((index, request)) = call.requests.next() {
-                self.add(&call, index, request);
+            if let Some(request) = call.requests.next() {
+                self.add(&call, request);
             }
             self.queue(call);
         }
     }
 
-    fn add(&mut self, &Call { first_id, ref sink, priority, arrival, .. }: &Call, index: usize, request: Request) {
+    fn add(
+        &mut self,
+        &Call { first_id, ref sink, priority, arrival, .. }: &Call,
+        (index, request, load): (usize, Request, Load),
+    ) {
         let seed = request.seed.unwrap_or_else(|| self.seeds.u64(..));
-        let mut generation = Generation::new(&request, index, seed, sink.clone(), arrival);
+        let mut generation = Generation::new(&request, index, seed, sink.clone(), arrival, load);
         let (id, len, scored) =
             (first_id + index as Id, request.prompt.tokens.len(), request.rules.prompt_logprobs.is_some());
         if request.max_tokens == 0 && !scored {
@@ -223,6 +237,15 @@ impl RunLoop {
         let decoding = generations.values().filter(|generation| generation.is_decoding()).count();
         let is_watched = generations.values().any(Generation::is_streaming);
         let budget = if is_watched { decoding.saturating_add(self.pace.prompt_tokens()) } else { usize::MAX };
+        // Streams are shared out among the steps that a pipeline holds, so that no stage waits.
+        let budget = match self.executor.overlap() {
+            Overlap::Stages(stages)
+                if decoding == generations.len() && guesser.is_none() && scheduler.is_only_decoding() =>
+            {
+                decoding.div_ceil(stages).max(1)
+            }
+            _ => budget,
+        };
         // A step with a prompt in it has no cheap rows.
         let guesses = guesser.as_mut().filter(|_| decoding == generations.len()).map_or_else(HashMap::new, |guesser| {
             guesser.guess(
@@ -243,14 +266,23 @@ impl RunLoop {
 
     fn step(&mut self) -> Result<()> {
         let began = Instant::now();
-        self.promise_tokens();
+        if self.executor.overlap() == Overlap::Ahead {
+            self.promise_tokens();
+        }
         let is_launched = self.launch()?;
-        let is_looking = self.gallery.as_ref().is_some_and(Gallery::is_busy);
-        let runs_ahead = is_launched
-            && !is_looking
-            && self.guesser.is_none()
-            && self.generations.values().all(Generation::can_draw_ahead);
-        while self.flights.len() > if runs_ahead { self.executor.steps_in_flight() - 1 } else { 0 } {
+        let kept = match self.executor.overlap() {
+            _ if self.guesser.is_some() || self.gallery.as_ref().is_some_and(Gallery::is_busy) => 0,
+            Overlap::Stages(stages) => {
+                if is_launched {
+                    stages - 1
+                } else {
+                    self.flights.len().saturating_sub(1)
+                }
+            }
+            Overlap::Ahead => usize::from(is_launched && self.generations.values().all(Generation::can_draw_ahead)),
+            Overlap::None => 0,
+        };
+        while self.flights.len() > kept {
             self.land()?;
         }
         self.gallery.iter_mut().try_for_each(|gallery| gallery.read(&mut *self.executor, began.elapsed()))

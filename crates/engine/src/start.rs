@@ -11,36 +11,57 @@ use crate::engine::Setup;
 use crate::findings::Findings;
 use crate::language::Language;
 use crate::load::{Loaded, load};
-use crate::planning::{Draft, Planner};
+use crate::planning::{Draft, PlanReport, Planner};
 use crate::ranks::Execute;
 use crate::run_loop::RunLoop;
 use crate::speculation::{Drafter, Guesser};
-use crate::{Engine, Options, device};
+use crate::{Engine, Options, agreement, device};
+
+/// All that is decided before a weight is read.
+fn decide(options: Options, findings: &mut Findings) -> Result<(Options, Planner, PlanReport)> {
+    let options = options.cluster.clone().iter().try_fold(options, agreement::share_machine)?;
+    let (options, why) = device::choose(options, true)?;
+    let planner = Planner::open(&options, true, findings);
+    if let Some(folder) =
+        planner.as_ref().map(Planner::tokenizer_folder).filter(|folder| !Language::is_skipped(folder, &options))
+    {
+        findings.attempt(Tokenizer::expect_in(folder));
+    }
+    let planner = findings.settle(planner)?;
+    options.cluster.iter().try_for_each(|cluster| agreement::compare(cluster, &planner.model, &options))?;
+    let mut report = planner.report(&options, findings)?;
+    report.device += &why;
+    if !report.fits() {
+        return findings.settle(Some(())).and(Err(report.refusal()));
+    }
+    options.cluster.iter().try_for_each(|cluster| agreement::shrink(cluster, &mut report.plan))?;
+    Ok((options, planner, report))
+}
+
+/// Runs a rank that is a process of its own, and not the first, until the first ends.
+pub fn follow(options: Options) -> Result<()> {
+    let (options, planner, report) =
+        decide(Options { skip_tokenizer_init: true, ..options }, &mut Findings::default())?;
+    let mut loaded = load(&planner, &options, &report)?;
+    drop(planner);
+    options.cluster.iter().try_for_each(agreement::meet)?;
+    loaded.replicas[0].follow()
+}
 
 impl Engine {
     pub fn start(options: Options) -> Result<Self> {
         let (began, mut findings) = (Instant::now(), Findings::default());
-        let (options, why) = device::choose(options, true)?;
-        let planner = Planner::open(&options, true, &mut findings);
-        if let Some(folder) =
-            planner.as_ref().map(Planner::tokenizer_folder).filter(|folder| !Language::is_skipped(folder, &options))
-        {
-            findings.attempt(Tokenizer::expect_in(folder));
-        }
-        let planner = findings.settle(planner)?;
-        let mut report = planner.report(&options, &mut findings)?;
-        report.device += &why;
-        if !report.fits() {
-            return findings.settle(Some(())).and(Err(report.refusal()));
-        }
+        let (options, planner, report) = decide(options, &mut findings)?;
         let (model, plan) = (&planner.model.architecture, &report.plan);
         let language = Language::load(planner.tokenizer_folder(), &options, &mut findings);
         language.iter().for_each(|language| language.compare(model.vocabulary, &mut findings));
         let Language { tokenizer, template } = findings.settle(language)?;
         let defaults = Defaults::read(&planner.model, tokenizer.as_deref(), &options)?;
 
-        let Loaded { model: ranks, draft, was_cached } = load(&planner, &options, &report)?;
-        let drafter = planner.draft.as_ref().zip(draft).map(|(draft, ranks)| drafter(draft, ranks, model.vocabulary));
+        let Loaded { replicas, draft, was_cached } = load(&planner, &options, &report)?;
+        options.cluster.iter().try_for_each(agreement::meet)?;
+        let mut drafter =
+            planner.draft.as_ref().zip(draft).map(|(draft, ranks)| drafter(draft, ranks, model.vocabulary));
         tracing::info!(
             "loaded {}{} in {:.2} s on {}: {} of weights, a context of {} tokens, up to {} of KV cache",
             options.model,
@@ -49,14 +70,18 @@ impl Engine {
             report.device,
             Bytes(plan.ranks.iter().map(|rank| rank.weights_bytes + rank.offloaded_bytes).sum()),
             plan.length,
-            Bytes(plan.ranks.iter().map(|rank| plan.kv_cache_bytes(rank)).sum()),
+            Bytes(plan.ranks.iter().map(|rank| plan.kv_cache_bytes(rank) * options.data_parallel_size as u64).sum()),
         );
-        let guesser = options.speculation.as_ref().and_then(|settings| Guesser::new(settings, drafter));
-        let run_loop = RunLoop::new(&options, model, plan, ranks, guesser, tokenizer);
+        let run_loop = |(ranks, replica)| {
+            let guesser = options.speculation.as_ref().and_then(|settings| Guesser::new(settings, drafter.take()));
+            let options = Options { seed: options.seed.map(|seed| seed.wrapping_add(replica)), ..options.clone() };
+            RunLoop::new(&options, model, plan, ranks, guesser, tokenizer.clone())
+        };
+        let run_loops = replicas.into_iter().zip(0..).map(run_loop).collect();
         let (sight, vocabulary, max_logprobs) = (planner.model.sight.clone(), model.vocabulary, options.max_logprobs);
         let (max_model_len, adapters) = (plan.length, options.adapters.into_iter().map(|(name, _)| name).collect());
         Self::spawn(
-            run_loop,
+            run_loops,
             Setup { template, sight, vocabulary, max_model_len, max_logprobs, defaults, adapters, plan: report },
         )
     }

@@ -62,6 +62,20 @@ impl Architecture {
         Self { blocks, span, vision: None, ..self.clone() }
     }
 
+    /// One of several pipeline stages. The first has the vision tower.
+    pub fn stage(&self, stage: Rank) -> Self {
+        let (embeds, has_head) =
+            (self.span.embeds && stage.index == 0, self.span.has_head && stage.index + 1 == stage.count);
+        let part = self.part(embeds, stage.share(self.layer_count()), has_head);
+        Self { vision: self.vision.clone().filter(|_| stage.index == 0), ..part }
+    }
+
+    /// A stage's cache, whose groups are the whole model's, so that one scheduler serves all stages.
+    pub fn stage_cache(&self, stage: Rank, rank: Rank, float: Float) -> CacheSpec {
+        let whole = self.cache(rank, float);
+        CacheSpec { groups: whole.groups.of_layers(stage.share(self.layer_count())), ..whole }
+    }
+
     /// The width of the residual stream.
     pub fn hidden(&self) -> usize {
         self.blocks.hidden

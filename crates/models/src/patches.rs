@@ -10,6 +10,7 @@ use ops::{BLOCK_TOKENS, Batch, Picture, PictureShape, Slice};
 
 use crate::Vision;
 
+#[derive(serde::Serialize, serde::Deserialize)]
 pub struct Patches {
     picture: Arc<Picture>,
     shape: PictureShape,
@@ -21,13 +22,13 @@ pub struct Patches {
     feature_rows: Arc<[u32]>,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Stage {
     pub(crate) chunk: usize,
     pub(crate) work: Work,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
 pub(crate) enum Work {
     Embed,
     /// Before any chunk attends to the whole picture, all must have cached their keys and values.

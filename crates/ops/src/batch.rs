@@ -13,7 +13,7 @@ pub const PENDING: u32 = 1 << 31;
 pub type BlockTables = Arc<Vec<Vec<u32>>>;
 
 /// The tokens of one step: the slices' tokens, one slice after another.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct Batch {
     pub tokens: Vec<u32>,
     pub slices: Vec<Slice>,
@@ -24,7 +24,7 @@ pub struct Batch {
 }
 
 /// Consecutive tokens of one sequence.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Slice {
     /// The position of the first token.
     pub start: usize,
@@ -84,11 +84,25 @@ impl CacheGroups {
         let divides_all = |size: &usize| kinds().all(|kind| kind.len() % size == 0);
         let layers_per_group = (1..=layers.len()).rev().find(divides_all).unwrap_or(1);
         let mut places = vec![(0, 0); layers.len()];
-        for (at, &layer) in layers.iter().enumerate() {
-            places[layer] = (at / layers_per_group, at % layers_per_group);
+        let mut windows = Vec::new();
+        // Layers are dealt out in turn, so that each pipeline stage has about as many of one group as of another.
+        for kind in kinds() {
+            let (first, groups) = (windows.len(), kind.len() / layers_per_group);
+            kind.iter().enumerate().for_each(|(at, &layer)| places[layer] = (first + at % groups, at / groups));
+            windows.resize(first + groups, layer_windows[kind[0]]);
         }
-        let windows = layers.chunks(layers_per_group).map(|group| layer_windows[group[0]]).collect();
         Self { windows, layers_per_group, places }
+    }
+
+    /// The same groups, with only some of the layers in their blocks.
+    pub fn of_layers(&self, layers: std::ops::Range<usize>) -> Self {
+        let mut counts = vec![0; self.windows.len()];
+        let place = |&(group, _): &(usize, usize)| {
+            counts[group] += 1;
+            (group, counts[group] - 1)
+        };
+        let places = self.places[layers].iter().map(place).collect();
+        Self { windows: self.windows.clone(), layers_per_group: counts.into_iter().max().unwrap_or(0), places }
     }
 
     /// The most blocks that a sequence of `length` tokens holds at once, if a step takes up to `step` of them.

@@ -23,21 +23,6 @@ impl fmt::Display for Error {
 
 impl std::error::Error for Error {}
 
-/// The first error of any rank, which ends them all.
-#[derive(Default)]
-pub struct Failure(std::sync::OnceLock<Error>);
-
-impl Failure {
-    /// Returns the error that came first.
-    pub fn report(&self, error: Error) -> Error {
-        self.0.get_or_init(|| error).clone()
-    }
-
-    pub fn check(&self) -> Result<()> {
-        self.0.get().cloned().map_or(Ok(()), Err)
-    }
-}
-
 /// Builds an [`Error`] from a code and a format string.
 #[macro_export]
 macro_rules! error {

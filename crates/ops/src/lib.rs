@@ -16,11 +16,11 @@ mod weight;
 
 pub use backend::{Backend, Device, Footprint, Offload};
 pub use batch::{BLOCK_TOKENS, Batch, BlockTables, CacheGroups, CacheSpec, PENDING, Slice};
-pub use error::{Bytes, Error, Failure, Result};
+pub use error::{Bytes, Error, Result};
 pub use float::Float;
 pub use layers::{Activation, Addend, Attention, Combine, Experts, Heads, Mlp, Norm, NormKind, Part, Projection};
 pub use picture::{Picture, PictureShape};
-pub use rank::Rank;
+pub use rank::{Link, Rank};
 pub use rope::{LengthRule, Rope};
 pub use rounding::{E2M1, Levels, Rounding, Scaling, nearest};
 pub use sampling::{Choice, Draw, Logprob, Logprobs, Penalties, Pick, Picked, Sampling};

@@ -1,4 +1,5 @@
 /// What a vision tower reads at once: a resized image, or a tile of one.
+#[derive(serde::Serialize, serde::Deserialize)]
 pub struct Picture {
     /// Width and height.
     pub size: [usize; 2],
@@ -9,7 +10,7 @@ pub struct Picture {
 }
 
 /// How a tower cuts pictures into tokens.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
 pub struct PictureShape {
     /// The side of a patch, in pixels.
     pub patch: usize,

@@ -1,10 +1,25 @@
 use std::ops::Range;
 
+use crate::{Error, Result};
+
 /// One of the devices that share a model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rank {
     pub index: usize,
     pub count: usize,
+}
+
+/// How the ranks that share a layer reach each other, wherever they are.
+pub trait Link: Send + Sync {
+    fn rank(&self) -> Rank;
+
+    /// Gives each rank what all have given, in their order.
+    fn gather(&self, own: Vec<u8>) -> Result<Vec<Vec<u8>>>;
+
+    /// Ends all ranks, and returns the error that came first.
+    fn fail(&self, error: Error) -> Error;
+
+    fn check(&self) -> Result<()>;
 }
 
 impl Rank {

@@ -1,7 +1,7 @@
 use std::collections::HashMap;
 
 /// The shape of the distribution that a token is drawn from. Applied in the order of the fields.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Sampling {
     /// 0 takes the likeliest token.
     pub temperature: f32,
@@ -11,7 +11,7 @@ pub struct Sampling {
     pub top_p: f32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Penalties {
     pub repetition: f32,
     pub frequency: f32,
@@ -23,18 +23,21 @@ impl Penalties {
 }
 
 /// What to do with one row of logits.
+#[derive(serde::Serialize)]
 pub struct Pick<'a> {
     pub choice: Choice<'a>,
     /// Report the chosen token's logprob and this many of the likeliest, all before any adjustment.
     pub logprobs: Option<usize>,
 }
 
+#[derive(serde::Serialize)]
 pub enum Choice<'a> {
     /// The next token is known: it is part of a prompt.
     Given(u32),
     Draw(Draw<'a>),
 }
 
+#[derive(serde::Serialize)]
 pub struct Draw<'a> {
     pub sampling: Sampling,
     /// In `[0, 1)`. All randomness comes from here, so a device needs no generator.
@@ -50,7 +53,7 @@ pub struct Draw<'a> {
     pub seen: &'a HashMap<u32, u32>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Logprob {
     pub token: u32,
     pub logprob: f32,
@@ -58,13 +61,13 @@ pub struct Logprob {
     pub rank: u32,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Logprobs {
     pub chosen: Logprob,
     pub top: Vec<Logprob>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Picked {
     pub token: u32,
     pub logprobs: Option<Logprobs>,

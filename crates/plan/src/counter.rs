@@ -7,7 +7,8 @@ use ops::{CacheSpec, Device, Footprint, Projection, Rank, Result, Source, Stored
 /// What loading takes on each rank. Counting is the slow part of planning, and most flags do not change it.
 pub struct Counts {
     pub(crate) step: StepSize,
-    pub(crate) ranks: Vec<Rc<Count>>,
+    /// Stage after stage, each with its stage and its rank within that.
+    pub(crate) ranks: Vec<(Rank, Rank, Rc<Count>)>,
 }
 
 #[derive(Default)]
@@ -29,24 +30,26 @@ impl Counts {
         source: &dyn Source,
         widths: &BTreeSet<usize>,
         footprint: &dyn Footprint,
-        ranks: usize,
+        [stages, ranks]: [usize; 2],
         step_tokens: usize,
     ) -> Result<Self> {
         let (step, mut alike) =
             (StepSize { rows: step_tokens, logit_rows: step_tokens.min(footprint.logit_rows()) }, HashMap::new());
-        let count = |rank: Rank| {
+        let count = |(stage, rank): (Rank, Rank)| {
             let heads =
                 model.vision.iter().map(|vision| vision.heads()).chain([model.heads()]).map(|heads| heads.share(rank));
             let heads = heads.flat_map(|(queries, kv)| [queries.len(), kv.len()]);
             let shares: Vec<_> = widths.iter().map(|&width| rank.outputs(width).len()).chain(heads).collect();
-            alike.entry(shares).or_insert_with(|| Count::of(model, source, footprint, rank, step).map(Rc::new)).clone()
+            let count = || Count::of(&model.stage(stage), source, footprint, rank, step).map(Rc::new);
+            alike.entry((stage.index, shares)).or_insert_with(count).clone().map(|count| (stage, rank, count))
         };
-        Ok(Self { step, ranks: Rank::all(ranks).map(count).collect::<Result<_>>()? })
+        let seats = Rank::all(stages).flat_map(|stage| Rank::all(ranks).map(move |rank| (stage, rank)));
+        Ok(Self { step, ranks: seats.map(count).collect::<Result<_>>()? })
     }
 
     /// What the first rank's packed weights take.
     pub fn packed_bytes(&self) -> u64 {
-        self.ranks[0].weights.iter().sum()
+        self.ranks[0].2.weights.iter().sum()
     }
 }
 

@@ -1,5 +1,7 @@
 //! Divides memory between weights, scratch and the KV cache.
 
+use std::rc::Rc;
+
 use models::{Architecture, StepSize};
 use ops::{BLOCK_TOKENS, CacheSpec, Float, Footprint, Offload, Rank, Result, bail};
 
@@ -34,6 +36,10 @@ pub enum Memory {
         dedicated: bool,
         /// Whether packed weights stay in a file, and take only memory that the system can reclaim.
         mapped: bool,
+        /// Copies of the model, which share their weights.
+        replicas: usize,
+        /// Whether each rank is instead a process of its own, with that budget.
+        apart: bool,
     },
     /// Each rank has a card, which loses `reserve` to its driver and may keep `offload` bytes of weights on the host.
     Cards { budgets: Vec<u64>, reserve: u64, offload: u64 },
@@ -121,15 +127,18 @@ struct Space {
 
 impl Memory {
     fn spaces(&self, ranks: &[RankPlan]) -> Vec<Space> {
-        let space = |budget, extra: u64, per_block: u64, ranks: &[RankPlan]| Space {
+        let space = |budget, extra: u64, per_block: u64, copies: u64, ranks: &[RankPlan]| Space {
             budget,
-            fixed: extra + ranks.iter().map(|rank| rank.weights_bytes + rank.scratch_bytes).sum::<u64>(),
-            block_bytes: per_block + ranks.iter().map(|rank| rank.block_bytes).sum::<u64>(),
+            fixed: extra + ranks.iter().map(|rank| rank.weights_bytes + copies * rank.scratch_bytes).sum::<u64>(),
+            block_bytes: copies * (per_block + ranks.iter().map(|rank| rank.block_bytes).sum::<u64>()),
         };
         match self {
-            Self::Process { budget, allowance, .. } => vec![space(*budget, *allowance, BLOCK_RECORD_BYTES, ranks)],
+            &Self::Process { budget, allowance, replicas, apart, .. } => {
+                let processes = ranks.chunks(if apart { 1 } else { ranks.len() });
+                processes.map(|ranks| space(budget, allowance, BLOCK_RECORD_BYTES, replicas as u64, ranks)).collect()
+            }
             Self::Cards { budgets, reserve, .. } => {
-                budgets.iter().zip(ranks.chunks(1)).map(|(&budget, rank)| space(budget, *reserve, 0, rank)).collect()
+                budgets.iter().zip(ranks.chunks(1)).map(|(&budget, rank)| space(budget, *reserve, 0, 1, rank)).collect()
             }
         }
     }
@@ -137,9 +146,10 @@ impl Memory {
 
 impl Plan {
     pub fn new(model: &Architecture, counts: &Counts, wishes: &Wishes, hardware: &Hardware) -> Result<Self> {
-        let (step, ranks) = (counts.step, Rank::all(counts.ranks.len()).zip(&counts.ranks));
-        let ranks =
-            ranks.map(|(rank, count)| RankPlan::new(model, count, model.cache(rank, wishes.kv_float), hardware));
+        let plan = |(stage, rank, count): &(Rank, Rank, Rc<Count>)| {
+            RankPlan::new(model, count, model.stage_cache(*stage, *rank, wishes.kv_float), hardware)
+        };
+        let (step, ranks) = (counts.step, counts.ranks.iter().map(plan));
         let (ranks, memory) = (ranks.collect::<Result<Vec<_>>>()?, hardware.memory.clone());
         let spaces = memory.spaces(&ranks);
         let room = spaces
@@ -167,6 +177,12 @@ impl Plan {
         let peak = |space: &Space| space.fixed.saturating_add((blocks as u64).saturating_mul(space.block_bytes));
         let peak_bytes = spaces.iter().map(peak).max().unwrap_or(0);
         Ok(Self { fits, length, longest, step, blocks, blocks_per_request, room, ranks, peak_bytes, memory })
+    }
+
+    /// Gives way to another machine's plan, where that is smaller.
+    pub fn shrink_to(&mut self, length: usize, blocks: usize) {
+        (self.length, self.blocks) = (self.length.min(length), self.blocks.min(blocks));
+        self.blocks_per_request = self.ranks[0].cache.groups.blocks_for(self.length, self.step.rows);
     }
 
     pub fn kv_cache_bytes(&self, rank: &RankPlan) -> u64 {

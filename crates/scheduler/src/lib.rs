@@ -156,6 +156,11 @@ impl Scheduler {
         self.sequences[&id].cached.unwrap_or(0)
     }
 
+    /// Whether no running request has more than its last token to compute.
+    pub fn is_only_decoding(&self) -> bool {
+        self.running.iter().all(|id| self.sequences[id].gap() <= 1)
+    }
+
     pub fn stats(&self) -> Stats {
         let (running, used_blocks) = (self.running.len(), self.limits.blocks - self.pool.free());
         Stats {

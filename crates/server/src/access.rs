@@ -13,7 +13,7 @@ use crate::app::random_id;
 
 const HEADER: &str = "x-request-id";
 /// Probes, scrapers and the page ask for these all the time.
-const QUIET_PATHS: [&str; 4] = ["/health", "/ping", "/metrics", "/stats"];
+const QUIET_PATHS: [&str; 5] = ["/load", "/health", "/ping", "/metrics", "/stats"];
 
 #[derive(Clone)]
 pub struct RequestId(pub String);

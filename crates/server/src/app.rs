@@ -100,7 +100,7 @@ impl App {
         let room = |permits| Arc::new(Semaphore::new(permits));
         let (metrics, engine_stopped) = (Metrics::new(&settings.names[0], &engine), Arc::new(Notify::new()));
         let (counts, guard) = (metrics.counts.clone(), NotifyOnDrop(engine_stopped.clone()));
-        engine.observe(Box::new(move |event| {
+        engine.observe(Arc::new(move |event| {
             let _held = &guard;
             counts.observe(event);
         }));

@@ -67,11 +67,18 @@ pub async fn read<T: Send + 'static>(
     request: Request,
     check: Check<T>,
 ) -> Result<Admitted<T>, ApiError> {
+    // A router that knows the replicas names one.
+    let replica = request
+        .headers()
+        .get("x-data-parallel-rank")
+        .and_then(|value| value.to_str().ok())
+        .map(|text| text.parse::<i64>().map_or(text.into(), Value::from));
     let (bytes, room) = receive(app, request).await?;
     let (place, mut turn) = (app.admit()?, wait_for(&app.lanes.plain).await?);
     // A turn is held until the work ends, even if its client has gone.
     let mut fields;
     (fields, turn) = blocking(move || Ok((parse(bytes)?, turn))).await?;
+    replica.into_iter().for_each(|replica| fields.set("data_parallel_rank", replica));
     let lane = lane(app, &fields);
     if !Arc::ptr_eq(lane, &app.lanes.plain) {
         drop(turn);

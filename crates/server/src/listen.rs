@@ -114,18 +114,17 @@ impl Listening {
                 _ = terminate.recv() => false,
             }
         };
-        let is_drained = tokio::select! {
-            () = accept => false,
-            () = app.engine_stopped.notified() => return Err(io::Error::other("the engine stopped; please report the message above")),
-            _ = interrupt.recv() => false,
-            is_drained = drain => is_drained,
+        let (has_failed, are_replies_ending) = tokio::select! {
+            () = accept => (false, false),
+            () = app.engine_stopped.notified() => (true, true),
+            _ = interrupt.recv() => (false, false),
+            is_drained = drain => (false, is_drained),
         };
         drop(listener);
-        if is_drained {
-            // The ends of the last replies are still on their way.
+        if are_replies_ending {
             timeout(Duration::from_secs(2), connections.shutdown()).await.ok();
         }
-        Ok(())
+        if has_failed { Err(io::Error::other("the engine stopped")) } else { Ok(()) }
     }
 }
 

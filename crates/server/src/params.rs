@@ -70,6 +70,7 @@ impl Common {
             stream,
             constraint: constraints::read(fields)?,
             thinking: None,
+            replica: fields.get("data_parallel_rank")?,
             keep_markers: false,
             adapter: fields.get("model")?.filter(|name| engine.adapters().contains(name)),
             priority: match app.settings.has_priorities || fields.peek("priority").is_some_and(|priority| priority == 0)

@@ -69,7 +69,11 @@ impl std::fmt::Display for Reported {
 impl std::error::Error for Reported {}
 
 fn dispatch(words: impl Iterator<Item = OsString>) -> Outcome {
-    match flags::parse::<Cli>(words)?.command {
+    let command = flags::parse::<Cli>(words)?.command;
+    if cluster::launched() > 1 && !matches!(command, Command::Serve(_) | Command::Doctor(_) | Command::Check(_)) {
+        return Err("under mpirun each process would do all of this; only serve shares the work".into());
+    }
+    match command {
         Command::RunBatch(command) => command.run(),
         Command::Serve(command) => command.run(),
         Command::Complete(command) => command.run(),

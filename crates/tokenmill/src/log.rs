@@ -56,6 +56,8 @@ pub fn start() {
     let level = match std::env::var("VLLM_LOGGING_LEVEL").unwrap_or_default().to_uppercase().as_str() {
         "WARNING" | "WARN" => Level::WARN,
         "ERROR" | "CRITICAL" => Level::ERROR,
+        // Every rank would give the same notices.
+        _ if cluster::is_follower() => Level::ERROR,
         _ => Level::INFO,
     };
     let log = tracing_subscriber::fmt().with_max_level(level).with_writer(std::io::stderr).log_internal_errors(false);

@@ -56,11 +56,18 @@ ncclResult_t ncclGetVersion(int* version) { return *version = NCCL_VERSION_CODE,
 
 const char* ncclGetErrorString(ncclResult_t) { return "the stand-in refuses that"; }
 
-ncclResult_t ncclCommInitAll(ncclComm_t* communicators, int count, const int* cards) {
-    auto meeting = std::make_shared<Meeting>();
-    meeting->arriving.resize(count);
-    for (int rank = 0; rank < count; rank++) communicators[rank] = new ncclComm{meeting, rank, cards[rank]};
-    return ncclSuccess;
+// An id is an address, so all ranks must be in one process.
+ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
+    auto meeting = new std::shared_ptr<Meeting>(new Meeting);
+    return *id = {}, memcpy(id->internal + 120, &meeting, 8), ncclSuccess;
+}
+
+ncclResult_t ncclCommInitRank(ncclComm_t* own, int count, ncclUniqueId id, int rank) {
+    std::shared_ptr<Meeting>* meeting;
+    memcpy(&meeting, id.internal + 120, 8);
+    std::unique_lock lock((*meeting)->mutex);
+    (*meeting)->arriving.resize(count);
+    return *own = new ncclComm{*meeting, rank, current_card()}, ncclSuccess;
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t, ncclResult_t* error) { return *error = ncclSuccess; }

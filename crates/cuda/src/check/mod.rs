@@ -113,6 +113,10 @@ impl<'a, R: Backend> Examiner<'a, R> {
                     ("simple", 19, &PRODUCT_ROUTES, None, with_simple),
                 ];
                 for (name, rows, avoided, route, _) in runs.into_iter().filter(|run| run.4) {
+                    // One that has been given up would only test what replaces it.
+                    if route.is_some_and(|route| self.distrusted.contains(&route)) {
+                        continue;
+                    }
                     let fallbacks: &[&[Route]] =
                         if route.is_some() { &[route.as_slice(), &PRODUCT_ROUTES] } else { &[] };
                     self.examine(format!("{format}, {name}"), Case::Products { format, rows }, avoided, fallbacks)?;

@@ -4,7 +4,7 @@ use std::ffi::c_char;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use ops::{Result, bail};
+use ops::{Rank, Result, bail};
 
 use super::driver::Stream;
 use super::{Handle, find, functions, string};
@@ -14,10 +14,14 @@ const UINT8: i32 = 1;
 const FLOAT32: i32 = 7;
 const SUM: i32 = 0;
 
+#[repr(C)]
+struct Id([u8; 128]);
+
 functions!(Nccl {
     fn ncclGetVersion(*mut i32);
     fn ncclGetErrorString(i32) -> *const c_char;
-    fn ncclCommInitAll(*mut Handle, i32, *const i32);
+    fn ncclGetUniqueId(*mut Id);
+    fn ncclCommInitRank(*mut Handle, i32, Id, i32);
     fn ncclCommGetAsyncError(Handle, *mut i32);
     fn ncclCommAbort(Handle);
     fn ncclAllGather(Address, Address, usize, i32, Handle, Handle);
@@ -74,15 +78,19 @@ pub struct Communicator {
 }
 
 impl Communicator {
-    pub fn for_cards(ordinals: &[i32]) -> Result<Vec<Self>> {
-        let mut handles = vec![0; ordinals.len()];
-        // SAFETY: both lists have the length that it is told.
-        check(unsafe { (nccl()?.ncclCommInitAll)(handles.as_mut_ptr(), ordinals.len() as i32, ordinals.as_ptr()) })?;
-        Ok(handles
-            .into_iter()
-            .enumerate()
-            .map(|(rank, handle): (_, Handle)| Self { handle: handle.into(), rank })
-            .collect())
+    /// What the first rank tells the others, so that they find it.
+    pub fn new_id() -> Result<[u8; 128]> {
+        let mut id = Id([0; 128]);
+        // SAFETY: it writes one id.
+        check(unsafe { (nccl()?.ncclGetUniqueId)(&mut id) }).map(|()| id.0)
+    }
+
+    /// For the card whose context is current. It waits for all ranks.
+    pub fn join(id: [u8; 128], Rank { index, count }: Rank) -> Result<Self> {
+        let mut handle = 0;
+        // SAFETY: it writes one handle.
+        check(unsafe { (nccl()?.ncclCommInitRank)(&mut handle, count as i32, Id(id), index as i32) })?;
+        Ok(Self { handle: handle.into(), rank: index })
     }
 
     pub fn run(&self, collective: Collective, stream: &Stream) -> Result<()> {

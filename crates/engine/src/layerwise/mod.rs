@@ -120,7 +120,7 @@ impl Layerwise {
     fn load(&self, part: &Architecture, source: &dyn Source) -> Result<(Cpu, Network<Cpu>)> {
         let Self { level, threads, .. } = *self;
         let footprint = CpuFootprint { level, threads, ranks: 1 };
-        let bytes = Counts::new(part, source, &Default::default(), &footprint, 1, STEP.rows)?.packed_bytes();
+        let bytes = Counts::new(part, source, &Default::default(), &footprint, [1, 1], STEP.rows)?.packed_bytes();
         let mut backend = Cpu::new(Settings { level, threads, shared: None }, Arena::new(bytes)?)?;
         let network = Network::load(&mut backend, source, part, STEP)?;
         Ok((backend, network))

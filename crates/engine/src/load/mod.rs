@@ -10,36 +10,46 @@ use plan::Plan;
 
 use crate::model::Model;
 use crate::planning::{Draft, PlanReport, Planner};
-use crate::ranks::{Execute, Shard};
+use crate::ranks::{Execute, Ranks, Seat, Shard};
 use crate::{Device, Options};
 
 pub struct Loaded {
-    pub model: Box<dyn Execute>,
+    pub replicas: Vec<Box<dyn Execute>>,
     pub draft: Option<Box<dyn Execute>>,
     pub was_cached: bool,
 }
 
 pub fn load(planner: &Planner, options: &Options, report: &PlanReport) -> Result<Loaded> {
+    fn boxed<B: Backend + Send + 'static>(replicas: Vec<Ranks<B>>) -> Vec<Box<dyn Execute>> {
+        replicas.into_iter().map(|ranks| Box::new(ranks) as _).collect()
+    }
     let draft = planner.draft.as_deref();
     fetch(&planner.model)?;
     draft.iter().try_for_each(|draft| fetch(&draft.planner.model)).map_err(Draft::blame)?;
     if options.device != Device::Cpu {
-        let model = Box::new(on_cards::load(planner, options, report)?);
+        let replicas = boxed(on_cards::load(planner, options, report)?);
         let draft = draft.map(|draft| on_cards::load(&draft.planner, &draft.options, &draft.report)).transpose();
         return Ok(Loaded {
-            model,
-            draft: draft.map_err(Draft::blame)?.map(|ranks| Box::new(ranks) as _),
+            replicas,
+            draft: boxed(draft.map_err(Draft::blame)?.unwrap_or_default()).pop(),
             was_cached: false,
         });
     }
-    let model = on_cpu::load(planner, options, report)?;
+    let replicas = on_cpu::load(planner, options, report)?;
     let draft = draft.map(|draft| on_cpu::load(&draft.planner, &draft.options, &draft.report)).transpose();
-    let draft = draft.map_err(Draft::blame)?.map(|mut ranks| {
-        // Two sets of threads would wait for each other's cores.
-        ranks.leader.backend.use_threads_of(&model.leader.backend);
-        Box::new(ranks) as _
-    });
-    Ok(Loaded { was_cached: model.leader.backend.weights().is_packed(), model: Box::new(model), draft })
+    let (mut draft, first) = (draft.map_err(Draft::blame)?.unwrap_or_default(), &replicas[0].first.backend);
+    // Two sets of threads would wait for each other's cores.
+    draft.iter_mut().for_each(|ranks| ranks.first.backend.use_threads_of(first));
+    Ok(Loaded { was_cached: first.weights().is_packed(), replicas: boxed(replicas), draft: boxed(draft).pop() })
+}
+
+/// Those of one replica that are in this process.
+fn seats(options: &Options) -> Vec<Seat> {
+    let posts = options
+        .cluster
+        .as_ref()
+        .map_or_else(|| cluster::within_process(options.ranks()), |cluster| vec![cluster.post.clone()]);
+    posts.into_iter().map(|post| Seat { post, width: options.tensor_parallel_size }).collect()
 }
 
 fn fetch(model: &Model) -> Result<()> {
@@ -49,15 +59,20 @@ fn fetch(model: &Model) -> Result<()> {
     Ok(())
 }
 
-fn shard<B: Backend>(mut backend: B, model: &Model, options: &Options, plan: &Plan) -> Result<Shard<B>> {
-    let network = Network::load(&mut backend, &model.source(options), &model.architecture, plan.step)?;
-    let cache = backend.cache(&plan.ranks[backend.rank().index].cache, plan.blocks)?;
+fn shard<B: Backend>(mut backend: B, seat: &Seat, model: &Model, options: &Options, plan: &Plan) -> Result<Shard<B>> {
+    let stage = model.architecture.stage(seat.stage());
+    let network = Network::load(&mut backend, &model.source(options), &stage, plan.step)?;
+    let (cache, layers, hidden) =
+        (backend.cache(&plan.ranks[seat.index()].cache, plan.blocks)?, stage.layer_count(), stage.hidden());
     Ok(Shard {
         backend,
         network,
         cache,
-        layers: model.architecture.layer_count(),
+        seat: seat.clone(),
+        layers,
+        hidden,
         logit_rows: plan.step.logit_rows,
         cpus: Vec::new(),
+        picture: None,
     })
 }

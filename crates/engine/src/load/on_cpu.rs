@@ -5,35 +5,55 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use cpu::{Arena, Cpu, Peers, Settings};
+use cpu::{Arena, Cpu, Peers, Settings, Tables};
 use ops::{Rank, Result};
 
 use crate::Options;
 use crate::model::Model;
 use crate::planning::{Host, PlanReport, Planner};
-use crate::ranks::{Ranks, Shard};
+use crate::ranks::{Ranks, Seat, Shard, load_shards};
 
 struct Load<'a> {
     model: &'a Model,
     host: &'a Host,
     options: &'a Options,
     report: &'a PlanReport,
-    peers: Option<Arc<Peers>>,
 }
 
-pub fn load(planner: &Planner, options: &Options, report: &PlanReport) -> Result<Ranks<Cpu>> {
-    let (count, nodes, failure) = (report.plan.ranks.len(), cpu::numa_nodes(), Arc::default());
-    let peers = (count > 1).then(|| Peers::new(count, report.plan.ranks[0].largest_tensor, Arc::clone(&failure)));
-    let load =
-        Load { model: &planner.model, host: &planner.host, options, report, peers: peers.transpose()?.map(Arc::new) };
-    Ranks::start(count, &failure, |index| load.shard(Rank { index, count }, cpus_for(Rank { index, count }, &nodes)))
+pub fn load(planner: &Planner, options: &Options, report: &PlanReport) -> Result<Vec<Ranks<Cpu>>> {
+    let (load, nodes) = (Load { model: &planner.model, host: &planner.host, options, report }, cpu::numa_nodes());
+    let (mut replicas, mut shared) = (Vec::new(), Vec::<Arena>::new());
+    for replica in 0..options.data_parallel_size {
+        let (seats, width) = (super::seats(options), options.tensor_parallel_size);
+        let stages = report.plan.ranks.iter().step_by(width).filter(|_| seats.len() > 1 && width > 1);
+        let tables = stages.map(|rank| Tables::new(rank.largest_tensor).map(Arc::new)).collect::<Result<Vec<_>>>()?;
+        let shards = load_shards(&seats, |seat| {
+            let here =
+                Rank { index: replica * seats.len() + seat.index() - seats[0].index(), count: options.ranks_here() };
+            let (cpus, peers) = (
+                cpus_for(here, &nodes),
+                seat.link().map(|link| Peers { link, tables: tables.get(seat.stage().index).cloned() }),
+            );
+            cpu::pin_thread(&cpus);
+            Ok(Shard { cpus, ..load.shard(seat, peers, shared.get(seat.index()).map(Arena::share))? })
+        })?;
+        shared = shards.iter().map(|shard| shard.backend.weights().share()).collect();
+        replicas.push(Ranks::start(shards)?);
+    }
+    Ok(replicas)
 }
 
 impl Load<'_> {
-    fn shard(&self, rank: Rank, cpus: Vec<usize>) -> Result<Shard<Cpu>> {
-        cpu::pin_thread(&cpus);
-        let (Self { model, host, options, report, .. }, plan) = (self, &self.report.plan);
-        let threads = host.threads_per_rank(options);
+    /// `packed` has the weights, if another replica has loaded them.
+    fn shard(&self, seat: &Seat, peers: Option<Peers>, packed: Option<Arena>) -> Result<Shard<Cpu>> {
+        let (Self { model, host, options, report }, plan, rank) = (self, &self.report.plan, seat.post.rank());
+        let (threads, load) = (host.threads_per_rank(options), |settings, arena| {
+            super::shard(Cpu::new(settings, arena)?, seat, model, options, plan)
+        });
+        let settings = Settings { level: host.level, threads, shared: peers };
+        if let Some(arena) = packed {
+            return load(settings, arena);
+        }
         let sizes: Vec<_> = plan.ranks.iter().map(|rank| rank.packed_bytes).collect();
         // Other weights pack about as fast as a cached copy reads.
         let cache = options.weight_cache.as_ref().filter(|_| model.on_load.is_some() || report.is_mapped());
@@ -46,21 +66,27 @@ impl Load<'_> {
             (None, Some(slot)) if report.is_mapped() => slot.map_new()?,
             (None, _) => Arena::new(sizes[rank.index])?,
         };
-        let shared = self.peers.clone().map(|peers| (rank, peers));
-        let settings = Settings { level: host.level, threads, shared };
-        let shard = super::shard(Cpu::new(settings, arena)?, model, options, plan)?;
+        let shard = load(settings, arena)?;
         // A checkpoint that changed while it was read must not be remembered.
         if let Some(slot) = slot.filter(|_| !shard.backend.weights().is_packed() && self.identity() == identity) {
             slot.store(shard.backend.weights().bytes());
         }
-        Ok(Shard { cpus, ..shard })
+        Ok(shard)
     }
 
     /// An entry with the same label is for an older state of the same files, and is replaced.
     fn label(&self, Rank { index, count }: Rank) -> String {
         let Options { model, hub, dtype, hf_overrides, quantization, adapters, .. } = self.options;
         let mut settings = DefaultHasher::new();
-        (std::path::absolute(model).ok(), &hub.revision, dtype, hf_overrides.entries(), adapters).hash(&mut settings);
+        (
+            self.options.pipeline_parallel_size,
+            std::path::absolute(model).ok(),
+            &hub.revision,
+            dtype,
+            hf_overrides.entries(),
+            adapters,
+        )
+            .hash(&mut settings);
         let (method, level) = (quantization.as_deref().unwrap_or("as stored"), self.host.level.name());
         format!("{model} ({method}, rank {index} of {count}, {level}) {:04x}", settings.finish() as u16)
     }
@@ -76,9 +102,9 @@ impl Load<'_> {
         let adapters: Vec<_> =
             model.architecture.adapters.iter().map(|adapter| adapter.identity()).collect::<Option<_>>()?;
         Some(format!(
-            "{build:?} {:?} {} {flags:?} {:?} {files} {adapters:?}",
+            "{build:?} {:?} {:?} {flags:?} {:?} {files} {adapters:?}",
             host.level,
-            self.options.tensor_parallel_size,
+            (self.options.tensor_parallel_size, self.options.pipeline_parallel_size),
             model.config.entries()
         ))
     }

@@ -38,7 +38,7 @@ impl Host {
     }
 
     pub fn threads_per_rank(&self, options: &Options) -> usize {
-        (self.threads / options.tensor_parallel_size).max(1)
+        (self.threads / options.ranks_here()).max(1)
     }
 
     /// What a draft model takes counts as part of the reserve.
@@ -57,14 +57,28 @@ impl Host {
             let dedicated = options.memory_limit.is_some() || options.memory_utilization.is_some();
             let footprint =
                 Box::new(CpuFootprint { level: self.level, threads: self.threads_per_rank(options), ranks });
-            return Ok(Hardware { footprint, memory: Memory::Process { budget, allowance, dedicated, mapped } });
+            return Ok(Hardware {
+                footprint,
+                memory: Memory::Process {
+                    budget,
+                    allowance,
+                    dedicated,
+                    mapped,
+                    replicas: options.data_parallel_size,
+                    apart: options.cluster.is_some(),
+                },
+            });
         };
+        let needed = options.ranks() * options.data_parallel_size;
         let cards = match memory.len() {
-            1 => vec![memory[0]; ranks],
-            count if count >= ranks => memory[..ranks].to_vec(),
+            1 => vec![memory[0]; options.ranks()],
+            // Replicas have one plan, so each rank counts on the least that it has in any of them.
+            count if count >= needed => (0..options.ranks())
+                .filter_map(|rank| memory[rank..needed].iter().step_by(options.ranks()).copied().min())
+                .collect(),
             count => bail!(
                 "bad-flag",
-                "--device-memory lists {count} cards for {ranks} ranks; give one size, or one for each"
+                "--device-memory lists {count} cards for {needed} ranks; give one size, or one for each"
             ),
         };
         let budget = |bytes| {

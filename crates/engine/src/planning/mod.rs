@@ -61,6 +61,24 @@ pub fn check_wishes(model: &Architecture, options: &Options, findings: &mut Find
             )],
         );
     }
+    let (stages, replicas, layers) = (options.pipeline_parallel_size, options.data_parallel_size, model.layer_count());
+    let has_draft =
+        options.speculation.as_ref().is_some_and(|speculation| speculation.draft_options(options, 1).is_some());
+    let refusals = [
+        (
+            !(1..=layers).contains(&stages),
+            format!("--pipeline-parallel-size is {stages}, but must be from 1 to the model's {layers} layers"),
+        ),
+        (replicas == 0, "--data-parallel-size must be at least 1".into()),
+        (
+            has_draft && (stages > 1 || replicas > 1 || options.cluster.is_some()),
+            "a draft model cannot run with stages, replicas or mpirun; use the ngram method".into(),
+        ),
+    ];
+    findings.add(
+        Severity::Error,
+        refusals.into_iter().filter(|(holds, _)| *holds).map(|(_, message)| error!("bad-flag", "{message}")),
+    );
     if options.max_num_seqs == 0 || options.step_tokens() == 0 || options.max_model_len == Some(0) {
         findings.add(
             Severity::Error,
@@ -136,8 +154,14 @@ impl Planner {
         let at = counted.iter().position(|(known, _)| *known == key).unwrap_or(counted.len());
         if at == counted.len() {
             let source = OnLoad { source: survey, quantization, float: options.dtype };
-            let counts =
-                Counts::new(architecture, &source, &survey.widths, &*hardware.footprint, key.0, options.step_tokens())?;
+            let counts = Counts::new(
+                architecture,
+                &source,
+                &survey.widths,
+                &*hardware.footprint,
+                [options.pipeline_parallel_size, key.0],
+                options.step_tokens(),
+            )?;
             counted.push((key, counts));
         }
         let wishes = Wishes {

@@ -118,6 +118,7 @@ impl Search<'_> {
             let counts = [fewest, fewest + 1, (fewest + 2).next_power_of_two()].into_iter();
             let present =
                 if let Device::Cuda { count: Some(count), .. } = self.options.device { count } else { usize::MAX };
+            let present = present / (self.options.pipeline_parallel_size * self.options.data_parallel_size);
             let counts = counts.filter(|&count| count <= self.planner.model.architecture.heads().query.min(present));
             ways.push(vec![Change::Eager]);
             ways.push((least..least + 3).map(Change::OffloadGib).collect());

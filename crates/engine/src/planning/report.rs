@@ -33,13 +33,18 @@ pub struct PlanReport {
 impl PlanReport {
     pub(super) fn new(planner: &Planner, options: &Options, plan: Plan, remedies: Vec<String>) -> Self {
         let Planner { model, host, .. } = planner;
-        let ranks = options.tensor_parallel_size;
-        let device = match options.device {
-            Device::Cpu if ranks > 1 => {
-                format!("cpu ({}, {ranks} ranks × {} threads)", host.level.name(), host.threads_per_rank(options))
-            }
-            Device::Cpu => format!("cpu ({}, {} threads)", host.level.name(), host.threads_per_rank(options)),
-            _ => format!("{ranks} × cuda"),
+        let (threads, level) = (host.threads_per_rank(options), host.level.name());
+        let counts = [
+            (options.data_parallel_size, "replicas"),
+            (options.pipeline_parallel_size, "stages"),
+            (options.tensor_parallel_size, "ranks"),
+        ];
+        let counts: String =
+            counts.iter().filter(|(count, _)| *count > 1).map(|(count, name)| format!("{count} {name} × ")).collect();
+        let device = if options.device == Device::Cpu {
+            format!("cpu ({level}, {counts}{threads} threads)")
+        } else {
+            format!("{counts}cuda")
         };
         let format = match (model.stored_quantization(), model.on_load.and(options.quantization.as_ref())) {
             (Some(format), _) => format.into(),
@@ -64,9 +69,9 @@ impl PlanReport {
         self.plan.fits
     }
 
-    /// The blocks of the KV cache.
+    /// The blocks of all replicas' KV caches.
     pub fn blocks(&self) -> usize {
-        self.plan.blocks
+        self.plan.blocks * self.options.data_parallel_size
     }
 
     pub fn options(&self) -> &Options {
@@ -154,10 +159,11 @@ impl PlanReport {
                 format!("{} is lacking even without it", Bytes(spare.unsigned_abs()))
             }
         };
+        let each = if self.options.data_parallel_size > 1 { " a replica" } else { "" };
         let most_needed = ranks.iter().map(needed).max().unwrap_or(0);
         let need = match memory {
-            Memory::Process { .. } => format!("{} of KV cache", self.total(needed)),
-            Memory::Cards { .. } => format!("{} of KV cache a rank", Bytes(most_needed)),
+            Memory::Process { apart: false, .. } => format!("{} of KV cache{each}", self.total(needed)),
+            _ => format!("{} of KV cache a rank", Bytes(most_needed)),
         };
         let spare = self.plan.spare_bytes();
         let mut text =
@@ -167,15 +173,16 @@ impl PlanReport {
             .kv_cache_memory_bytes
             .map_or(".".into(), |bytes| format!(", and --kv-cache-memory-bytes asks for {} a rank.", Bytes(bytes)));
         match memory {
-            Memory::Process { budget, allowance, .. } => {
+            Memory::Process { budget, allowance, apart: false, .. } => {
                 let (weights, scratch) = (self.total(|rank| rank.weights_bytes), self.total(|rank| rank.scratch_bytes));
                 let (budget, allowance, left) = (Bytes(*budget), Bytes(*allowance), left(spare[0]));
                 text += &format!(
-                    "\n  Of a budget of {budget}, weights take {weights}, scratch {scratch} and the program {allowance}{}: {left}.",
+                    "\n  Of a budget of {budget}, weights take {weights}, scratch {scratch}{each} and the program {allowance}{}: {left}.",
                     self.draft_share()
                 );
             }
-            Memory::Cards { budgets, reserve, .. } => {
+            _ => {
+                let (budgets, reserve) = &self.budgets();
                 for (index, ((rank, &budget), spare)) in ranks.iter().zip(budgets).zip(spare).enumerate() {
                     let [budget, weights, scratch, reserve] =
                         [budget, rank.weights_bytes, rank.scratch_bytes, *reserve].map(Bytes);
@@ -216,6 +223,7 @@ impl PlanReport {
             "longest_that_fits": plan.longest,
             "largest_image_tokens": self.picture_tokens,
             "full_length_requests": plan.full_length_requests(),
+            "replicas": self.options.data_parallel_size,
             "peak_bytes": plan.peak_bytes,
             "budget_bytes": budgets,
             "reserve_bytes": reserve,
@@ -227,7 +235,9 @@ impl PlanReport {
     /// The process's or each card's, and what each of those loses to all that is not a tensor.
     fn budgets(&self) -> (Vec<u64>, u64) {
         match &self.plan.memory {
-            Memory::Process { budget, allowance, .. } => (vec![*budget], *allowance),
+            &Memory::Process { budget, allowance, apart, .. } => {
+                (vec![budget; if apart { self.plan.ranks.len() } else { 1 }], allowance)
+            }
             Memory::Cards { budgets, reserve, .. } => (budgets.clone(), *reserve),
         }
     }
@@ -268,12 +278,13 @@ impl fmt::Display for PlanReport {
         }
         writeln!(f)?;
         let is_process = matches!(plan.memory, Memory::Process { .. });
+        let copies = if is_process { self.options.data_parallel_size as u64 } else { 1 };
         for (index, (ranks, &budget)) in plan.ranks.chunks(plan.ranks.len() / budgets.len()).zip(&budgets).enumerate() {
             let sum = |bytes: &dyn Fn(&RankPlan) -> u64| ranks.iter().map(bytes).fold(0, u64::saturating_add);
             let parts = [
                 sum(&|rank| rank.weights_bytes),
-                sum(&|rank| rank.scratch_bytes),
-                sum(&|rank| plan.kv_cache_bytes(rank)),
+                sum(&|rank| copies * rank.scratch_bytes),
+                sum(&|rank| plan.kv_cache_bytes(rank).saturating_mul(copies)),
                 reserve,
             ];
             writeln!(
@@ -302,11 +313,11 @@ impl fmt::Display for PlanReport {
             let refusal = self.refusal().message;
             return writeln!(f, "\n{}{}", refusal[..1].to_uppercase(), &refusal[1..]);
         }
-        let tokens = plan.blocks / plan.ranks[0].cache.groups.windows.len() * BLOCK_TOKENS;
+        let tokens = self.blocks() / plan.ranks[0].cache.groups.windows.len() * BLOCK_TOKENS;
         writeln!(
             f,
             "cache    {tokens} tokens, or {:.1} requests of the full length at once\n\nIt fits.",
-            plan.full_length_requests()
+            plan.full_length_requests() * self.options.data_parallel_size as f64
         )
     }
 }

@@ -166,8 +166,12 @@ mod tests {
             Ok(())
         }
 
-        fn steps_in_flight(&self) -> usize {
-            1
+        fn overlap(&self) -> crate::ranks::Overlap {
+            crate::ranks::Overlap::None
+        }
+
+        fn follow(&mut self) -> ops::Result<()> {
+            Ok(())
         }
 
         fn collect(&mut self) -> ops::Result<Vec<Option<Picked>>> {

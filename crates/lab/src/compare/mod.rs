@@ -135,6 +135,12 @@ fn fitted(heat: Heat, context: usize) -> Heat {
 }
 
 fn machine(model: &Layerwise) -> Result<String> {
+    let device = engine::plan(model.options()).map(|plan| plan.summary()[1].to_owned());
+    if let Some((cards, _)) =
+        device.as_ref().ok().filter(|device| !device.starts_with("cpu")).and_then(|device| device.split_once(", since"))
+    {
+        return Ok(cards.into());
+    }
     let described = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     let name = described
         .lines()

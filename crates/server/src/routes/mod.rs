@@ -38,6 +38,7 @@ pub fn router(app: Arc<App>) -> Router {
         .route("/ping", get(status::health))
         .route("/version", get(status::version))
         .route("/metrics", get(status::metrics))
+        .route("/load", get(status::load))
         .route("/stats", get(status::stats))
         .route("/openapi.json", get(status::openapi))
         .route("/", file("text/html; charset=utf-8", include_str!("../../page/index.html")))

@@ -29,6 +29,10 @@ pub async fn metrics(State(app): State<Arc<App>>) -> impl IntoResponse {
     )
 }
 
+pub async fn load(State(app): State<Arc<App>>) -> Json<Value> {
+    Json(json!({"server_load": app.open_requests()}))
+}
+
 /// What the page shows.
 pub async fn stats(State(app): State<Arc<App>>) -> Json<Value> {
     let (plan, stats, counts) = (app.engine.plan(), app.engine.stats(), &app.metrics.counts);

@@ -1,8 +1,9 @@
 use clap::Args;
-use engine::Engine;
+use cluster::Cluster;
+use engine::{Engine, Error, Options};
 
-use crate::Outcome;
 use crate::flags::{EngineFlags, NetworkFlags, ReplyFlags};
+use crate::{Outcome, Reported};
 
 #[derive(Args)]
 pub struct Serve {
@@ -16,7 +17,23 @@ pub struct Serve {
 
 impl Serve {
     pub fn run(self) -> Outcome {
-        let options = self.engine.options()?;
+        if cluster::launched() == 1 {
+            return self.serve(None);
+        }
+        let in_cluster = |cluster| {
+            self.serve(Some(cluster)).map_err(|error| {
+                error.downcast().map_or_else(|other| Error::new("failed", other.to_string()), |own| *own)
+            })
+        };
+        cluster::join(in_cluster)
+            .map_err(|error| if error.code == cluster::REPORTED { Reported.into() } else { error.into() })
+    }
+
+    fn serve(self, cluster: Option<Cluster>) -> Outcome {
+        let options = Options { cluster, ..self.engine.options()? };
+        if options.cluster.as_ref().is_some_and(|cluster| cluster.post.rank().index > 0) {
+            return Ok(engine::follow(options)?);
+        }
         let (listening, settings) = self.network.listen(self.replies.settings(&options)?)?;
         Ok(listening.serve(Engine::start(options)?, settings)?)
     }

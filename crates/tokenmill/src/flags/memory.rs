@@ -25,6 +25,12 @@ pub struct MemoryFlags {
     /// Ranks that share the model, up to its number of attention heads (also -tp)
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = count::<1024>)]
     tensor_parallel_size: usize,
+    /// Stages that each hold some of the layers, with that many ranks (also -pp)
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = count::<1024>)]
+    pipeline_parallel_size: usize,
+    /// Replicas behind one port, which on a CPU share their weights (also -dp)
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = count::<1024>)]
+    data_parallel_size: usize,
     /// Where the model runs; auto takes cards, if there is one that works
     #[arg(long, default_value = "auto", value_parser = ["auto", "cpu", "cuda"])]
     device: String,
@@ -81,6 +87,8 @@ impl MemoryFlags {
             kv_cache_memory_bytes: self.kv_cache_memory_bytes.or(cache_space),
             kv_cache_dtype: if self.kv_cache_dtype.starts_with("fp8") { Float::E4m3 } else { Float::Bf16 },
             tensor_parallel_size: self.tensor_parallel_size,
+            pipeline_parallel_size: self.pipeline_parallel_size,
+            data_parallel_size: self.data_parallel_size,
             device,
             cpu_offload_bytes: self.cpu_offload_gb.unwrap_or(0),
             enforce_eager: self.enforce_eager,

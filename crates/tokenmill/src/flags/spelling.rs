@@ -70,10 +70,15 @@ fn long_form(word: &str) -> String {
     if let Some(level) = word.strip_prefix("-O").filter(|level| level.parse::<u8>().is_ok()) {
         return format!("--optimization-level={level}");
     }
-    let own = [("-tp", "tensor-parallel-size"), ("-sc", "speculative-config")]
-        .into_iter()
-        .find(|own| own.0 == short)
-        .map(|own| own.1);
+    let own = [
+        ("-tp", "tensor-parallel-size"),
+        ("-pp", "pipeline-parallel-size"),
+        ("-dp", "data-parallel-size"),
+        ("-sc", "speculative-config"),
+    ]
+    .into_iter()
+    .find(|own| own.0 == short)
+    .map(|own| own.1);
     own.or_else(|| compat::flags().find(|flag| flag.short == Some(short)).map(|flag| flag.name))
         .map_or(word.into(), |name| format!("--{name}{rest}"))
 }

@@ -52,7 +52,7 @@ pub const FLAGS: &[Group] = &[
         cache-aware-admission-threshold pp-microbatch-min-tokens stream-interval async-engine! prequeue-requests!",
     ),
     no_effect(
-        "ranks are threads of one process, each on a card or on its share of the NUMA nodes",
+        "ranks are threads, or processes under mpirun, each on a card or on its share of the NUMA nodes",
         "distributed-executor-backend master-addr master-port distributed-timeout-seconds cpu-distributed-timeout-seconds
         numa-bind! numa-bind-nodes* numa-bind-cpus* device-ids* disable-custom-all-reduce! ray-workers-use-nsight!
         enable-expert-parallel!/-ep enable-ep-weight-filter! all2all-backend enable-dbo! ubatch-size dbo-decode-token-threshold
@@ -68,7 +68,7 @@ pub const FLAGS: &[Group] = &[
         aggregate-engine-logging! enable-logging-iteration-details! show-hidden-metrics-for-version otlp-traces-endpoint
         collect-detailed-traces* per-request-spec-decode-metrics kv-cache-metrics! kv-cache-metrics-sample
         custom-histogram-buckets cudagraph-metrics! enable-layerwise-nvtx-tracing! enable-mfu-metrics! profiler-config
-        profile! enable-per-request-metrics! enable-server-load-tracking!",
+        profile! enable-per-request-metrics!",
     ),
     no_effect(
         "the server has no such setting, and its answers are the same",
@@ -76,7 +76,7 @@ pub const FLAGS: &[Group] = &[
         fingerprint-mode fingerprint-value cohere-is-reasoning-model! cohere-format
         anthropic-disabled-thinking-effort",
     ),
-    no_effect("that is always on", "enable-tokenizer-info-endpoint! enable-request-id-headers! enable-auto-tool-choice! enable-reasoning!"),
+    no_effect("that is always on", "enable-server-load-tracking! enable-tokenizer-info-endpoint! enable-request-id-headers! enable-auto-tool-choice! enable-reasoning!"),
     no_effect("usage always has prompt_tokens_details", "enable-prompt-tokens-details!"),
     no_effect(
         "images are read on the request's own thread, and the tower runs on the same kernels and ranks as the model",
@@ -142,8 +142,8 @@ pub const FLAGS: &[Group] = &[
     ),
     refused("an adapter is applied whole, to the requests that name it; use --lora-modules", "default-mm-loras lora-path lora-target-modules*"),
     refused(
-        "one process runs one model; use --tensor-parallel-size, or start several servers behind a router",
-        "pipeline-parallel-size/-pp=1 data-parallel-size/-dp=1 nnodes=1 node-rank=0 decode-context-parallel-size/-dcp=1
+        "one model spans machines under mpirun, with --tensor-parallel-size or --pipeline-parallel-size; for replicas there, start several servers behind a router",
+        "nnodes=1 node-rank=0 decode-context-parallel-size/-dcp=1
         prefill-context-parallel-size/-pcp=1 data-parallel-rank/-dpn data-parallel-start-rank/-dpr data-parallel-size-local/-dpl=1
         data-parallel-address/-dpa data-parallel-rpc-port/-dpp data-parallel-backend/-dpb data-parallel-hybrid-lb!/-dph
         data-parallel-external-lb!/-dpe data-parallel-multi-port-external-lb!/-dpm data-parallel-supervisor-port

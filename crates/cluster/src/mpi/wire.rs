@@ -1,0 +1,129 @@
+//! MPI's calls. After the start none of them blocks, so a rank that has gone cannot hang another.
+
+#![allow(unsafe_code, reason = "foreign calls")]
+
+use std::collections::VecDeque;
+use std::mem::zeroed;
+use std::ptr::null_mut;
+
+use mpi_sys::*;
+use ops::{Rank, Result, bail};
+
+const HOST_BYTES: usize = 256;
+
+/// MPI uses its bytes until it is done.
+struct Transfer {
+    request: MPI_Request,
+    bytes: Vec<u8>,
+    tag: i32,
+}
+
+/// There is one in a process.
+pub struct Wire {
+    sending: Vec<(usize, Transfer)>,
+    /// For each sender, in the order in which they were sent.
+    arriving: Vec<VecDeque<Transfer>>,
+}
+
+// SAFETY: MPI is started for calls from any one thread at a time, and all of them need `&mut Wire`.
+unsafe impl Send for Wire {}
+
+impl Transfer {
+    /// Nothing if it has failed.
+    fn is_done(&mut self) -> Option<bool> {
+        let mut is_done = 0;
+        // SAFETY: the request is this transfer's own.
+        (unsafe { MPI_Test(&mut self.request, &mut is_done, RSMPI_STATUS_IGNORE) } == 0).then_some(is_done != 0)
+    }
+}
+
+impl Wire {
+    /// Also returns this rank, and each one's host.
+    pub fn open() -> Result<(Self, Rank, Vec<String>)> {
+        let (mut level, mut index, mut count, mut len, mut host) = (0, 0, 0, 0, [0u8; 4096]);
+        // SAFETY: each call writes only what it is given room for. A name is far shorter than its buffer.
+        let hosts = unsafe {
+            if MPI_Init_thread(null_mut(), null_mut(), RSMPI_THREAD_SERIALIZED, &mut level) != 0
+                || level < RSMPI_THREAD_SERIALIZED
+            {
+                bail!("no-mpi", "this MPI cannot be called from several threads; use Open MPI 4 or later");
+            }
+            MPI_Comm_rank(RSMPI_COMM_WORLD, &mut index);
+            MPI_Comm_size(RSMPI_COMM_WORLD, &mut count);
+            MPI_Get_processor_name(host.as_mut_ptr().cast(), &mut len);
+            let (mut hosts, each) = (vec![0u8; HOST_BYTES * count as usize], HOST_BYTES as i32);
+            MPI_Allgather(
+                host.as_ptr().cast(),
+                each,
+                RSMPI_UINT8_T,
+                hosts.as_mut_ptr().cast(),
+                each,
+                RSMPI_UINT8_T,
+                RSMPI_COMM_WORLD,
+            );
+            MPI_Comm_set_errhandler(RSMPI_COMM_WORLD, RSMPI_ERRORS_RETURN);
+            hosts
+        };
+        let hosts = hosts.chunks(HOST_BYTES).map(|host| String::from_utf8_lossy(host).replace(char::is_control, ""));
+        let wire = Self { sending: Vec::new(), arriving: (0..count).map(|_| VecDeque::new()).collect() };
+        Ok((wire, Rank { index: index as usize, count: count as usize }, hosts.collect()))
+    }
+
+    /// Says whether it has begun.
+    pub fn send(&mut self, to: usize, tag: i32, bytes: Vec<u8>) -> bool {
+        // SAFETY: the bytes are kept, and do not move, until the request is done.
+        unsafe {
+            let mut request = zeroed();
+            let begin = |len| {
+                MPI_Isend(bytes.as_ptr().cast(), len, RSMPI_UINT8_T, to as i32, tag, RSMPI_COMM_WORLD, &mut request)
+            };
+            let has_begun = i32::try_from(bytes.len()).map(begin) == Ok(0);
+            self.sending.extend(has_begun.then_some((to, Transfer { request, bytes, tag })));
+            has_begun
+        }
+    }
+
+    pub fn is_busy(&self) -> bool {
+        !self.sending.is_empty() || self.arriving.iter().any(|transfers| !transfers.is_empty())
+    }
+
+    /// Moves all transfers on, and gives `deliver` each message that is whole. Returns a rank that cannot be reached.
+    pub fn progress(&mut self, mut deliver: impl FnMut(usize, i32, Vec<u8>)) -> Option<usize> {
+        // SAFETY: a receive is posted for the message that was probed, with room for all of it, which is kept until it is done.
+        unsafe {
+            let (mut is_there, mut status, mut len) = (0, zeroed::<MPI_Status>(), 0);
+            while MPI_Iprobe(RSMPI_ANY_SOURCE, RSMPI_ANY_TAG, RSMPI_COMM_WORLD, &mut is_there, &mut status) == 0
+                && is_there != 0
+            {
+                MPI_Get_count(&status, RSMPI_UINT8_T, &mut len);
+                let (from, tag, mut bytes, mut request) =
+                    (status.MPI_SOURCE, status.MPI_TAG, vec![0u8; len as usize], zeroed());
+                if MPI_Irecv(bytes.as_mut_ptr().cast(), len, RSMPI_UINT8_T, from, tag, RSMPI_COMM_WORLD, &mut request)
+                    != 0
+                {
+                    return Some(from as usize);
+                }
+                self.arriving[from as usize].push_back(Transfer { request, bytes, tag });
+            }
+        }
+        let mut lost = None;
+        let mut is_done = |rank, transfer: &mut Transfer| {
+            let outcome = transfer.is_done();
+            lost = lost.or(outcome.is_none().then_some(rank));
+            outcome == Some(true)
+        };
+        self.sending.retain_mut(|(to, transfer)| !is_done(*to, transfer));
+        for (from, transfers) in self.arriving.iter_mut().enumerate() {
+            while transfers.front_mut().is_some_and(|first| is_done(from, first)) {
+                transfers.pop_front().into_iter().for_each(|Transfer { bytes, tag, .. }| deliver(from, tag, bytes));
+            }
+        }
+        lost
+    }
+
+    /// Waits for all ranks to do the same.
+    pub fn close(self) {
+        // SAFETY: it takes the only wire, so no call follows.
+        unsafe { MPI_Finalize() };
+    }
+}

@@ -1,0 +1,83 @@
+//! What processes under `mpirun` settle before they load: their shares of a machine, and that they run the same thing.
+
+use cluster::Cluster;
+use ops::{Link, Result, bail};
+use plan::Plan;
+
+use crate::model::Model;
+use crate::ranks::wire::{decode, encode};
+use crate::{Device, HostMemory, Options, machine};
+
+/// Of which one row is compared. Training moves every weight, so a few tell two checkpoints apart.
+const SAMPLED_WEIGHTS: usize = 16;
+
+fn gather<T: serde::Serialize + for<'a> serde::Deserialize<'a>>(cluster: &Cluster, own: T) -> Result<Vec<T>> {
+    cluster.everyone().gather(encode(&own))?.iter().map(|bytes| decode(bytes)).collect()
+}
+
+/// Ranks on one host share its memory, and those that are bound to the same cores share those.
+pub fn share_machine(mut options: Options, cluster: &Cluster) -> Result<Options> {
+    let (ranks, processes) = (options.ranks(), cluster.hosts.len());
+    if ranks != processes || options.data_parallel_size > 1 {
+        bail!(
+            "bad-flag",
+            "mpirun has started {processes} processes, and --tensor-parallel-size × --pipeline-parallel-size is {ranks}; make them \
+             equal. For replicas, start several servers"
+        );
+    }
+    let own = (cluster.hosts[cluster.post.rank().index].clone(), cpu::numa_nodes());
+    let sharing = gather(cluster, own.clone())?.iter().filter(|&other| *other == own).count();
+    if std::env::var_os("TOKENMILL_THREADS").is_none() {
+        options.threads = Some((machine::threads()? / sharing).max(1));
+    }
+    let (HostMemory { total, available }, neighbours) = (HostMemory::measure(), cluster.local_rank().count as u64);
+    Ok(Options {
+        host_memory: Some(HostMemory { total: total / neighbours, available: available / neighbours }),
+        ..options
+    })
+}
+
+/// Fails on a rank that differs from the first.
+pub fn compare(cluster: &Cluster, model: &Model, options: &Options) -> Result<()> {
+    let (entries, mut weights) = (&model.survey.entries, blake3::Hasher::new());
+    for (index, entry) in entries.iter().enumerate() {
+        weights.update(format!("{} {:?}", entry.name, entry.stored.spec).as_bytes());
+        if index % entries.len().div_ceil(SAMPLED_WEIGHTS) == 0 {
+            weights.update(&encode(&entry.stored.rows(0..1).values()?));
+        }
+    }
+    let hashed = |text: String| blake3::hash(text.as_bytes()).to_hex()[..12].to_owned();
+    let facts = [
+        ("version", env!("CARGO_PKG_VERSION").into()),
+        ("device", if options.device == Device::Cpu { "cpu" } else { "cuda" }.into()),
+        ("config.json", hashed(format!("{:?}", model.architecture))),
+        ("checkpoint", weights.finalize().to_hex()[..12].into()),
+        ("--tensor-parallel-size", options.tensor_parallel_size.to_string()),
+        ("--max-num-batched-tokens", options.step_tokens().to_string()),
+        ("--quantization and --dtype", format!("{:?} and {:?}", model.on_load, options.dtype)),
+        ("--kv-cache-dtype", options.kv_cache_dtype.name().into()),
+        ("use of graphs", options.uses_graphs().to_string()),
+    ];
+    let first =
+        gather(cluster, Vec::from_iter(facts.iter().map(|(_, fact): &(_, String)| fact.clone())))?.swap_remove(0);
+    match facts.iter().zip(first).find(|((_, own), first)| own != first) {
+        Some(((name, own), first)) => bail!(
+            "ranks-differ",
+            "its {name} is {own}, and rank 0's is {first}; give all ranks the same files and flags"
+        ),
+        None => Ok(()),
+    }
+}
+
+/// The smallest memory decides.
+pub fn shrink(cluster: &Cluster, plan: &mut Plan) -> Result<()> {
+    gather(cluster, (plan.length, plan.blocks))?
+        .into_iter()
+        .for_each(|(length, blocks)| plan.shrink_to(length, blocks));
+    Ok(())
+}
+
+/// Waits until all have loaded.
+pub fn meet(cluster: &Cluster) -> Result<()> {
+    gather(cluster, ()).map(drop)
+}

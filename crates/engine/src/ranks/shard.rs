@@ -1,0 +1,113 @@
+//! One device and its share of the model: some of the layers, and some of each one's outputs.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use cluster::{Channel, Group, Post};
+use models::{Network, Patches};
+use ops::{Backend, Link, Pick, Rank, Result};
+
+use super::wire::{OwnedPick, Work, decode, encode};
+
+/// After this long with no new step, a follower waits for its last, to learn whether that failed.
+const LULL: Duration = Duration::from_millis(100);
+
+/// A rank's place. Ranks are numbered stage after stage.
+#[derive(Clone)]
+pub struct Seat {
+    pub post: Arc<dyn Post>,
+    /// The ranks in each stage.
+    pub width: usize,
+}
+
+impl Seat {
+    pub fn index(&self) -> usize {
+        self.post.rank().index
+    }
+
+    pub fn stage(&self) -> Rank {
+        Rank { index: self.index() / self.width, count: self.post.rank().count / self.width }
+    }
+
+    /// The first rank of the last stage.
+    pub fn sampler(&self) -> usize {
+        self.post.rank().count - self.width
+    }
+
+    /// To the other ranks of its stage, if there are any.
+    pub fn link(&self) -> Option<Arc<dyn Link>> {
+        let first = self.stage().index * self.width;
+        (self.width > 1).then(|| Arc::new(Group { post: self.post.clone(), ranks: first..first + self.width }) as _)
+    }
+}
+
+pub struct Shard<B: Backend> {
+    pub backend: B,
+    pub network: Network<B>,
+    pub cache: B::Cache,
+    pub seat: Seat,
+    pub layers: usize,
+    pub hidden: usize,
+    pub logit_rows: usize,
+    /// The CPUs that it keeps to, or none for any.
+    pub cpus: Vec<usize>,
+    pub picture: Option<Arc<Patches>>,
+}
+
+impl<B: Backend> Shard<B> {
+    /// Samples only if it is given picks.
+    pub fn submit(&mut self, work: &Work, picks: &[Pick]) -> Result<()> {
+        let Self { backend, network, cache, seat, picture, .. } = self;
+        let (batch, rows) = match work {
+            Work::Step(batch, rows) => (batch, rows),
+            Work::Look(patches, stage) => {
+                *picture = patches.clone().or(picture.take());
+                picture.iter().for_each(|patches| network.look(backend, patches, *stage));
+                return backend.submit();
+            }
+        };
+        if seat.stage().index == 0 {
+            network.embed(backend, batch);
+        } else {
+            let stream = ops::Float::F32.decode_all(&seat.post.receive(seat.index() - seat.width, Channel::Stream)?);
+            backend.upload(&stream, self.hidden, network.stream());
+        }
+        let is_last = seat.index() >= seat.sampler();
+        network.layers(backend, batch, cache, 0..self.layers, is_last.then_some(rows));
+        if !is_last {
+            let mut stream = Vec::new();
+            backend.download(network.stream(), &mut stream);
+            return backend.submit().map(|()| {
+                seat.post.send(seat.index() + seat.width, Channel::Stream, ops::Float::F32.encode_all(&stream))
+            });
+        }
+        let mut picks = picks.chunks(self.logit_rows);
+        for first in (0..rows.len()).step_by(self.logit_rows) {
+            let logits = network.head(backend, first..rows.len().min(first + self.logit_rows));
+            backend.sample(logits, picks.next().unwrap_or_default());
+        }
+        backend.submit()
+    }
+
+    /// Does what the first rank says, until one of them fails or the first ends.
+    pub fn follow(&mut self) -> Result<()> {
+        cpu::pin_thread(&self.cpus);
+        let (post, samples, mut in_flight) = (self.seat.post.clone(), self.seat.index() == self.seat.sampler(), 0);
+        loop {
+            let message = post.receive_within(0, Channel::Work, if in_flight == 0 { Duration::MAX } else { LULL })?;
+            if let Some(message) = &message {
+                let picks: Vec<OwnedPick> =
+                    if samples { decode(&post.receive(0, Channel::Picks)?)? } else { Vec::new() };
+                self.submit(&decode(message)?, &Vec::from_iter(picks.iter().map(OwnedPick::borrowed)))?;
+                in_flight += 1;
+            }
+            while in_flight > if message.is_none() || samples { 0 } else { B::STEPS_IN_FLIGHT - 1 } {
+                let picked = self.backend.collect()?;
+                in_flight -= 1;
+                if samples {
+                    post.send(0, Channel::Picks, encode(&picked));
+                }
+            }
+        }
+    }
+}

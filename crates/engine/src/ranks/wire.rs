@@ -1,0 +1,60 @@
+//! What the first rank tells the others, as bytes.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use models::{Patches, Stage};
+use ops::{Batch, Choice, Draw, Penalties, Pick, Result, Sampling, error};
+use serde::{Deserialize, Serialize};
+
+#[derive(Serialize, Deserialize)]
+pub enum Work {
+    /// With the rows whose logits are wanted.
+    Step(Batch, Vec<u32>),
+    /// A picture is sent only with its first stage.
+    Look(Option<Arc<Patches>>, Stage),
+}
+
+/// These three have the fields of [`Pick`] and its parts, in the same order, and own them.
+#[derive(Deserialize)]
+pub struct OwnedPick(OwnedChoice, Option<usize>);
+
+#[derive(Deserialize)]
+enum OwnedChoice {
+    Given(u32),
+    Draw(OwnedDraw),
+}
+
+#[derive(Deserialize)]
+struct OwnedDraw(Sampling, f64, Vec<u32>, Vec<u32>, Vec<u32>, Vec<(u32, f32)>, Penalties, HashMap<u32, u32>);
+
+impl OwnedPick {
+    pub fn borrowed(&self) -> Pick<'_> {
+        let choice = match &self.0 {
+            OwnedChoice::Given(token) => Choice::Given(*token),
+            OwnedChoice::Draw(OwnedDraw(sampling, uniform, allowed, mask, banned, bias, penalties, seen)) => {
+                Choice::Draw(Draw {
+                    sampling: *sampling,
+                    uniform: *uniform,
+                    allowed,
+                    mask,
+                    banned,
+                    bias,
+                    penalties: *penalties,
+                    seen,
+                })
+            }
+        };
+        Pick { choice, logprobs: self.1 }
+    }
+}
+
+pub fn encode(value: &(impl Serialize + ?Sized)) -> Vec<u8> {
+    postcard::to_stdvec(value).expect("all that is sent has a known length")
+}
+
+pub fn decode<T: for<'a> Deserialize<'a>>(bytes: &[u8]) -> Result<T> {
+    postcard::from_bytes(bytes).map_err(|cause| {
+        error!("ranks-differ", "another rank's message cannot be read ({cause}); run one version everywhere")
+    })
+}

@@ -1,0 +1,103 @@
+"""One model under the real mpirun. The binary must have been built with the feature mpi."""
+
+import os
+import signal
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+import tiny
+import tiny_vision
+from harness import BINARY, Server, until
+from test_scaling import crowd
+
+MPIRUN = ["mpirun", "--oversubscribe", "--bind-to", "none"] + ["--allow-run-as-root"] * (os.geteuid() == 0)
+HOST = socket.gethostname()
+
+
+def launch(*ranks):
+    """Each rank has its own words."""
+    commands = [["-n", "1", BINARY, "serve", "--port", "0", *map(str, words), ":"] for words in ranks]
+    return MPIRUN + sum(commands, [])[:-1]
+
+
+def spread(*ranks):
+    server = Server()
+    server.argv = launch(*ranks)
+    return server
+
+
+def pids(server):
+    children = Path(f"/proc/{server.process.pid}/task/{server.process.pid}/children").read_text().split()
+    rank = {pid: Path(f"/proc/{pid}/environ").read_bytes().split(b"OMPI_COMM_WORLD_RANK=")[1][:1] for pid in children}
+    return [int(pid) for pid in sorted(children, key=rank.get)]
+
+
+def errors(log):
+    return [line for line in log.splitlines() if line.startswith("error: ") and line != "error: the engine stopped"]
+
+
+@pytest.mark.parametrize(("count", "flags"), [(2, "-tp 2"), (2, "-pp 2"), (4, "-tp 2 -pp 2")])
+def test_the_bits_are_those_of_one_process_and_a_drain_ends_all(model, server, count, flags):
+    with spread(*[[model, *flags.split(), "--max-num-batched-tokens", 40]] * count) as ranks:
+        assert crowd(ranks) == crowd(server)
+        os.kill(pids(ranks)[0], signal.SIGTERM)
+        assert ranks.process.wait(10) == 0 and ranks.log().count("loaded ") == 1
+
+
+def test_pictures(vision_model, seeing):
+    image = tiny_vision.picture(90, 60)
+    with spread(*[[vision_model, "-tp", 2]] * 2) as ranks:
+        assert tiny_vision.served_scores(ranks, image) == tiny_vision.served_scores(seeing, image)
+
+
+def test_the_smallest_memory_decides(model):
+    with spread([model, "-pp", 2], [model, "-pp", 2, "--kv-cache-memory-bytes", "16KiB"]) as ranks:
+        assert ranks.openai().models.list().data[0].max_model_len == 128
+        assert len(crowd(ranks)) == 12 and ranks.metric("num_preemptions_total") > 0
+
+
+@pytest.mark.parametrize("flag", ["-tp", "-pp"])
+@pytest.mark.parametrize(("sent", "words"), [(signal.SIGKILL, "it "), (signal.SIGSTOP, "it has not answered")])
+def test_a_rank_that_dies_or_hangs_ends_all(model, flag, sent, words):
+    with spread(*[[model, flag, 2]] * 2) as ranks:
+        body, all_pids = {"prompt": "a", "n": 900, "max_tokens": 500, "ignore_eos": True, "stream": True}, pids(ranks)
+        stream = ranks.send("/v1/completions", body)
+        stream.readline()
+        os.kill(all_pids[1], sent)
+        began = time.monotonic()
+        assert b'"error"' in stream.read()[-300:] and ranks.process.wait(10) != 0
+        until(lambda: not any(Path(f"/proc/{pid}/exe").exists() for pid in all_pids))
+        assert time.monotonic() - began < 10
+    [error] = errors(ranks.log())
+    assert error.startswith(f"error: rank 1 on {HOST}: {words}")
+
+
+@pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGSTOP])
+def test_the_first_rank_is_missed_too(model, sent):
+    with spread(*[[model, "-pp", 2]] * 2) as ranks:
+        os.kill(pids(ranks)[0], sent)
+        assert ranks.process.wait(10) != 0
+    [error] = errors(ranks.log())
+    assert error.startswith(f"error: rank 0 on {HOST}: ")
+
+
+def test_a_start_that_fails_says_why_once(model, tmp_path):
+    other = tiny.write(tmp_path / "other", tensors={name: -tensor for name, tensor in tiny.weights().items()})
+    cut = tiny.write(tmp_path / "cut")
+    (cut / "model.safetensors").write_bytes((model / "model.safetensors").read_bytes()[:-9])
+    for second, words in [
+        ([other], "its checkpoint is"),
+        ([cut], "is cut short"),
+        ([model, "-q", "int8"], "its --quantization"),
+        ([model, "--memory-limit", "1MiB"], "does not fit"),
+    ]:
+        done = subprocess.run(
+            launch([model, "-tp", 2], [*second, "-tp", 2]), capture_output=True, text=True, timeout=10
+        )
+        [error] = errors(done.stderr)
+        assert done.returncode == 1 and error.startswith(f"error: rank 1 on {HOST}: ") and words in error
+    done = subprocess.run(launch([model], [model]), capture_output=True, text=True, timeout=10)
+    assert "has started 2 processes" in errors(done.stderr)[0] and len(errors(done.stderr)) == 1

@@ -1,0 +1,127 @@
+"""The real vllm-router in front of two replicas."""
+
+import http.client
+import json
+import random
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import pytest
+from harness import Server, until
+
+ROUTER = Path(sys.executable).with_name("vllm-router")
+# The router adds these to each request. vLLM has no use for them either.
+ADDED_FOR_SGLANG = {"no_stop_trim", "separate_reasoning", "stream_reasoning", "return_hidden_states"}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@contextmanager
+def routed(model, policy, flags=(), router_flags=(), count=2):
+    with ExitStack() as stack:
+        replicas = [stack.enter_context(Server(model, "--served-model-name", "tiny", *flags)) for _ in range(count)]
+        front = Server()
+        front.port = free_port()
+        words = ["--worker-urls", *(replica.url for replica in replicas), "--policy", policy, "--port", front.port]
+        words += ["--prometheus-port", free_port(), "--worker-startup-check-interval", 1, "--log-level", "error"]
+        router = stack.enter_context(subprocess.Popen([ROUTER, *map(str, words), *router_flags]))
+        stack.callback(router.kill)
+
+        def is_up():
+            with suppress(OSError):
+                return front.send("/v1/models").status == 200
+
+        until(is_up)
+        yield front, replicas
+
+
+def under_load(front, disturb):
+    """Each stream's start and end, and whether it came whole."""
+    is_over, outcomes = threading.Event(), []
+
+    def client(seed):
+        draw = random.Random(seed)
+        while not is_over.is_set():
+            body = {
+                "model": "tiny",
+                "prompt": draw.randbytes(9).hex(),
+                "max_tokens": 300,
+                "ignore_eos": True,
+                "stream": True,
+            }
+            reply = front.send("/v1/completions", body, {"Content-Type": "application/json"})
+            began, events = time.monotonic(), b""
+            with suppress(http.client.HTTPException, OSError):
+                events = reply.read()
+            outcomes.append(
+                (began, time.monotonic(), events.count(b'"finish_reason":"length"') == 1 and b"[DONE]" in events)
+            )
+
+    with ThreadPoolExecutor(16) as pool:
+        clients = [pool.submit(client, seed) for seed in range(16)]
+        try:
+            until(lambda: len(outcomes) > 40)
+            disturb()
+            disturbed, before = time.monotonic(), len(outcomes)
+            until(lambda: len(outcomes) > before + 80)
+        finally:
+            is_over.set()
+    for each in clients:
+        each.result()
+    return disturbed, outcomes
+
+
+def test_killing_a_replica_loses_only_its_open_streams(model):
+    with routed(model, "round_robin") as (front, replicas):
+
+        def kill():
+            until(lambda: replicas[0].metric("num_requests_running") > 3)
+            replicas[0].process.kill()
+
+        killed, outcomes = under_load(front, kill)
+    lost = [(began, ended) for began, ended, is_whole in outcomes if not is_whole]
+    assert 0 < len(lost) <= 16 and all(began < killed + 0.5 for began, _ in lost)
+
+
+@pytest.mark.parametrize("policy", ["cache_aware", "power_of_two"])
+def test_draining_a_replica_loses_nothing(model, policy):
+    with routed(model, policy) as (front, replicas):
+
+        def drain():
+            until(lambda: replicas[0].metric("num_requests_running") > 0)
+            replicas[0].process.terminate()
+
+        _, outcomes = under_load(front, drain)
+        assert replicas[0].process.wait(30) == 0
+    assert all(is_whole for *_, is_whole in outcomes)
+
+
+def hits(model, policy, **options):
+    """Of seven conversations that take turns."""
+    with routed(model, policy, **options) as (front, replicas):
+        for turn in range(3):
+            for talk in range(7):
+                messages = [{"role": "user", "content": random.Random(talk).randbytes(100).hex() + "?" * turn}]
+                body = {"model": "tiny", "messages": messages, "max_tokens": 2}
+                reply = front.send("/v1/chat/completions", body, {"Content-Type": "application/json"})
+                assert reply.status == 200 and json.load(reply)["choices"]
+                assert set(reply.getheader("x-tokenmill-ignored-fields").split(", ")) <= ADDED_FOR_SGLANG
+        return sum(replica.metric("prefix_cache_hits_total") for replica in replicas)
+
+
+def test_the_cache_aware_policy_finds_more_prefixes(model):
+    assert hits(model, "cache_aware") > 1.5 * hits(model, "round_robin")
+
+
+def test_the_router_can_name_the_replicas_of_one_server(model):
+    options = {"count": 1, "flags": ["-dp", 2], "router_flags": ["--intra-node-data-parallel-size", "2"]}
+    assert hits(model, "cache_aware", **options) > 1.5 * hits(model, "round_robin", **options)
