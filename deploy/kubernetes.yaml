@@ -25,7 +25,7 @@ spec:
           resources: {limits: {cpu: "4", memory: 4Gi}}
           # The port opens at once, and answers when the model has loaded.
           startupProbe: {httpGet: {path: /health, port: http}, periodSeconds: 2, failureThreshold: 900}
-          readinessProbe: {httpGet: {path: /health, port: http}, periodSeconds: 2, failureThreshold: 1}
+          readinessProbe: {httpGet: {path: /health, port: http}, periodSeconds: 2, timeoutSeconds: 5, failureThreshold: 1}
           livenessProbe: {httpGet: {path: /health, port: http}, periodSeconds: 10, timeoutSeconds: 5}
           volumeMounts: [{name: cache, mountPath: /cache}]
       volumes: [{name: cache, emptyDir: {}}]
@@ -60,6 +60,7 @@ spec:
     metadata: {labels: {app: tokenmill-router}}
     spec:
       serviceAccountName: tokenmill-router
+      terminationGracePeriodSeconds: 130
       securityContext: {runAsNonRoot: true}
       containers:
         - name: router

@@ -62,6 +62,10 @@ def test_accuracy_comes_with_its_standard_error_in_both_layouts(model, data, tmp
     again = evaluate(model, "--data", f"winogrande={tmp_path / 'split.jsonl'}", "--limit", 5)
     assert again["samples"]["winogrande"] == report["samples"]["winogrande"][:5]
 
+    rows = [texts.choices()[0].keys(), *(item.values() for item in texts.choices())]
+    (tmp_path / "sheet.csv").write_bytes("".join(";".join(row) + "\r\n" for row in rows).encode("utf-8-sig"))
+    assert evaluate(model, "--data", f"winogrande={tmp_path / 'sheet.csv'}")["samples"] == report["samples"]
+
 
 def test_a_model_does_not_diverge_from_itself_and_does_from_another(model, uneven, data, tmp_path):
     same = evaluate(model, "--baseline", model, *data)["results"]
@@ -159,3 +163,9 @@ def test_scoring_a_long_prompt_keeps_no_logits(tmp_path):
         before = server.peak_bytes()
         assert len(server.scores([9] * 4000)) == 3999
         assert server.peak_bytes() - before < 4000 * 60_000 * 4 / 20
+
+
+def test_wikitext_with_a_record_for_each_line_reads_as_articles(model, data, tmp_path):
+    lines = "\n".join(texts.articles()).splitlines()
+    path = texts.write_lines(tmp_path / "lines.jsonl", [{"text": line if line.strip() else ""} for line in lines])
+    assert logprobs(evaluate(model, "--data", f"wikitext={path}"))[:4] == logprobs(evaluate(model, *data[:2]))[:4]

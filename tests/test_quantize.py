@@ -51,7 +51,8 @@ def test_calibration_files_read_alike_however_they_are_saved(uneven, tmp_path):
     (tmp_path / "plain.txt").write_text("\n\n".join(pages))
     (tmp_path / "windows.txt").write_text("\n\n".join(pages), encoding="utf-16", newline="\r\n")
     texts.write_lines(tmp_path / "text.jsonl", [{"text": page} for page in pages])
-    (tmp_path / "chat.json").write_text(json.dumps([{"messages": [{"content": page}]} for page in pages]))
+    chats = [{"prompt": "First turn", "messages": [{"content": [{"text": page}]}]} for page in pages]
+    (tmp_path / "chat.json").write_text(json.dumps(chats))
     (tmp_path / "other.txt").write_text("0123456789" * 99)
     made = []
     for name in ["plain.txt", "windows.txt", "text.jsonl", "chat.json", "other.txt"]:
@@ -104,12 +105,15 @@ def test_what_cannot_be_quantized_is_refused(model, uneven, quantized, tmp_path)
 
 
 def test_memory_does_not_grow_with_depth(quantized, tmp_path):
+    # Otherwise glibc keeps up to 35 MB of freed memory, by the luck of the threads.
+    exact = os.environ | {"MALLOC_MMAP_THRESHOLD_": "262144"}
+
     def peak(layers):
         config = tiny.EVEN | {"hidden_size": 384, "intermediate_size": 1024, "num_hidden_layers": layers}
         folder = tiny.write(tmp_path / str(layers), config)
         flags = ["--calibration", quantized / "text.txt", "--calibration-samples", "2", "--output", f"{folder}-out"]
         # A child's peak would count the memory of this process, from which it is forked.
-        with subprocess.Popen([BINARY, "quantize", folder, "--recipe", "gptq_int4", *flags]) as process:
+        with subprocess.Popen([BINARY, "quantize", folder, "--recipe", "gptq_int4", *flags], env=exact) as process:
             most = 0
             while process.poll() is None:
                 with open(f"/proc/{process.pid}/status") as status:

@@ -1,5 +1,6 @@
 """One model under the real mpirun. The binary must have been built with the feature mpi."""
 
+import ctypes
 import os
 import signal
 import socket
@@ -7,6 +8,7 @@ import subprocess
 import time
 from pathlib import Path
 
+import adapters
 import pytest
 import tiny
 import tiny_vision
@@ -85,7 +87,10 @@ def test_the_first_rank_is_missed_too(model, sent):
 
 
 def test_a_start_that_fails_says_why_once(model, tmp_path):
-    other = tiny.write(tmp_path / "other", tensors={name: -tensor for name, tensor in tiny.weights().items()})
+    other = tiny.write(
+        tmp_path / "other",
+        tensors={name: -tensor if "1.mlp.down" in name else tensor for name, tensor in tiny.weights().items()},
+    )
     cut = tiny.write(tmp_path / "cut")
     (cut / "model.safetensors").write_bytes((model / "model.safetensors").read_bytes()[:-9])
     for second, words in [
@@ -101,3 +106,30 @@ def test_a_start_that_fails_says_why_once(model, tmp_path):
         assert done.returncode == 1 and error.startswith(f"error: rank 1 on {HOST}: ") and words in error
     done = subprocess.run(launch([model], [model]), capture_output=True, text=True, timeout=10)
     assert "has started 2 processes" in errors(done.stderr)[0] and len(errors(done.stderr)) == 1
+
+
+def test_adapters_and_a_length_that_was_asked_for_must_agree(model, tmp_path):
+    for seed in [1, 2]:
+        adapters.write(tmp_path / str(seed), seed)
+    for first, second, words in [
+        (*(["--enable-lora", "--lora-modules", f"a={tmp_path}/{seed}"] for seed in [1, 2]), "--lora-modules"),
+        (["--max-model-len", 500], ["--kv-cache-memory-bytes", "16KiB"], "rank 1 has planned for 128"),
+    ]:
+        argv = launch([model, "-pp", 2, *first], [model, "-pp", 2, *second])
+        [error] = errors(subprocess.run(argv, capture_output=True, text=True, timeout=10).stderr)
+        assert words in error
+
+
+def test_a_rank_whose_work_is_stuck_ends_all(model):
+    libc, seize, interrupt, all_threads = ctypes.CDLL(None), 0x4206, 0x4207, 0x40000000
+    with spread(*[[model, "-pp", 2, "--stall-timeout", 1]] * 2) as ranks:
+        time.sleep(1.5)
+        assert len(crowd(ranks)) == 12, "waiting for work is no stall"
+        # A tracer stops the working thread alone, so the rank still answers the others.
+        worker = pids(ranks)[1]
+        assert libc.ptrace(seize, worker, None, None) == libc.ptrace(interrupt, worker, None, None) == 0
+        began, reply = time.monotonic(), ranks.send("/v1/completions", {"prompt": "a"})
+        while os.WIFSTOPPED(os.waitpid(worker, all_threads)[1]):
+            pass
+        assert reply.status >= 500 and ranks.process.wait(10) != 0 and time.monotonic() - began < 10
+    assert errors(ranks.log())[0].startswith(f"error: rank 1 on {HOST}: it has ")

@@ -93,6 +93,15 @@ impl Adapter {
         Some(format!("{} {:?}", self.file.identity()?, self.config.entries()))
     }
 
+    /// Its alpha and the first values of each matrix, which are the same wherever a copy of it lies.
+    pub fn sample(&self) -> Result<Vec<f32>> {
+        let mut values = vec![self.config.or("lora_alpha", 8.0f64)? as f32];
+        for tensor in self.pairs.values().flat_map(|pair| &pair.tensors) {
+            values.extend(tensor.floats(0..tensor.shape.iter().product::<usize>().min(64))?);
+        }
+        Ok(values)
+    }
+
     /// `module` is a decoder's, from its list of layers on, since what comes before that differs between libraries.
     pub fn find(&self, module: &str, outputs: usize, inputs: usize) -> Result<Option<LowRank>> {
         let is_wanted = |name: &str| {

@@ -34,6 +34,9 @@ pub trait Post: Send + Sync {
     /// Gives nothing only if `patience` runs out.
     fn receive_within(&self, from: usize, channel: Channel, patience: Duration) -> Result<Option<Vec<u8>>>;
 
+    /// While it is set, a process that neither ends its step nor waits for a message counts as stuck.
+    fn set_in_step(&self, _is_in_step: bool) {}
+
     /// Ends all ranks, and returns the error that came first.
     fn fail(&self, error: Error) -> Error;
 
@@ -111,9 +114,9 @@ pub fn is_follower() -> bool {
 
 /// Runs `work` as one of the launched processes. Its failure is logged once, by one of them, and ends them all.
 #[cfg_attr(not(feature = "mpi"), allow(unused_variables))]
-pub fn join(work: impl FnOnce(Cluster) -> Result<()>) -> Result<()> {
+pub fn join(stall_timeout: Duration, work: impl FnOnce(Cluster) -> Result<()>) -> Result<()> {
     #[cfg(feature = "mpi")]
-    return mpi::join(work);
+    return mpi::join(stall_timeout, work);
     #[cfg(not(feature = "mpi"))]
     match is_follower() {
         false => ops::bail!(

@@ -37,12 +37,13 @@ impl Peers {
 
     /// A message has, for each row, the start and end of the rank's columns and then their values.
     fn exchange_by_messages(&self, tensor: &mut Tensor, owned: impl Fn(usize) -> Range<usize>) {
-        let mut message = Vec::new();
+        let mut message = Vec::with_capacity((0..tensor.rows).map(|row| 8 + 4 * owned(row).len()).sum());
         for (row, owned) in (0..tensor.rows).map(|row| (row, owned(row))) {
             message.extend_from_slice(cast_slice(&[owned.start as u32, owned.end as u32]));
             message.extend_from_slice(cast_slice(&tensor.row(row)[owned]));
         }
-        for message in self.link.gather(message).unwrap_or_default() {
+        let messages = self.link.gather(message).unwrap_or_default();
+        for (_, message) in messages.iter().enumerate().filter(|&(rank, _)| rank != self.link.rank().index) {
             (0..tensor.rows).fold(&message[..], |rest, row| {
                 let [start, end] = pod_read_unaligned::<[u32; 2]>(&rest[..8]).map(|column| column as usize);
                 let (values, rest) = rest[8..].split_at(4 * (end - start));

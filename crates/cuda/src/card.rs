@@ -21,6 +21,11 @@ pub struct Card {
 }
 
 impl Card {
+    /// The same in every process, and a MIG slice's own.
+    pub fn identity(&self) -> Result<[u8; 16]> {
+        self.context.uuid()
+    }
+
     /// Fails if there is no driver that works.
     pub fn count() -> Result<usize> {
         driver::device_count()

@@ -6,10 +6,7 @@ use plan::Plan;
 
 use crate::model::Model;
 use crate::ranks::wire::{decode, encode};
-use crate::{Device, HostMemory, Options, machine};
-
-/// Of which one row is compared. Training moves every weight, so a few tell two checkpoints apart.
-const SAMPLED_WEIGHTS: usize = 16;
+use crate::{Device, HostMemory, Options, device, machine};
 
 fn gather<T: serde::Serialize + for<'a> serde::Deserialize<'a>>(cluster: &Cluster, own: T) -> Result<Vec<T>> {
     cluster.everyone().gather(encode(&own))?.iter().map(|bytes| decode(bytes)).collect()
@@ -18,11 +15,16 @@ fn gather<T: serde::Serialize + for<'a> serde::Deserialize<'a>>(cluster: &Cluste
 /// Ranks on one host share its memory, and those that are bound to the same cores share those.
 pub fn share_machine(mut options: Options, cluster: &Cluster) -> Result<Options> {
     let (ranks, processes) = (options.ranks(), cluster.hosts.len());
-    if ranks != processes || options.data_parallel_size > 1 {
+    if options.data_parallel_size > 1 {
         bail!(
             "bad-flag",
-            "mpirun has started {processes} processes, and --tensor-parallel-size × --pipeline-parallel-size is {ranks}; make them \
-             equal. For replicas, start several servers"
+            "mpirun runs one replica; leave out --data-parallel-size, and put several servers behind a router"
+        );
+    }
+    if ranks != processes {
+        bail!(
+            "bad-flag",
+            "mpirun has started {processes} processes, and --tensor-parallel-size × --pipeline-parallel-size is {ranks}; make them equal"
         );
     }
     let own = (cluster.hosts[cluster.post.rank().index].clone(), cpu::numa_nodes());
@@ -37,20 +39,35 @@ pub fn share_machine(mut options: Options, cluster: &Cluster) -> Result<Options>
     })
 }
 
-/// Fails on a rank that differs from the first.
+fn expect_own_card(cluster: &Cluster, options: &Options) -> Result<()> {
+    let (index, card) = (cluster.post.rank().index, cuda::Card::open(device::ordinals(options).start)?);
+    let own = (cluster.hosts[index].clone(), card.identity()?);
+    match gather(cluster, own.clone())?[..index].iter().position(|other| *other == own) {
+        Some(other) => bail!(
+            "bad-flag",
+            "it has the same card as rank {other}; start no more ranks on a host than it has cards, or use --device cpu"
+        ),
+        None => Ok(()),
+    }
+}
+
+/// Fails on a rank that differs from the first, or shares a card.
 pub fn compare(cluster: &Cluster, model: &Model, options: &Options) -> Result<()> {
-    let (entries, mut weights) = (&model.survey.entries, blake3::Hasher::new());
-    for (index, entry) in entries.iter().enumerate() {
+    let (mut weights, mut adapters) = (blake3::Hasher::new(), blake3::Hasher::new());
+    // One row of each weight tells checkpoints apart, and is little to read.
+    for entry in &model.survey.entries {
         weights.update(format!("{} {:?}", entry.name, entry.stored.spec).as_bytes());
-        if index % entries.len().div_ceil(SAMPLED_WEIGHTS) == 0 {
-            weights.update(&encode(&entry.stored.rows(0..1).values()?));
-        }
+        weights.update(&encode(&entry.stored.rows(0..1).values()?));
+    }
+    for adapter in &model.architecture.adapters {
+        adapters.update(&encode(&(&adapter.name, adapter.sample()?)));
     }
     let hashed = |text: String| blake3::hash(text.as_bytes()).to_hex()[..12].to_owned();
     let facts = [
         ("version", env!("CARGO_PKG_VERSION").into()),
         ("device", if options.device == Device::Cpu { "cpu" } else { "cuda" }.into()),
-        ("config.json", hashed(format!("{:?}", model.architecture))),
+        ("set of --lora-modules", adapters.finalize().to_hex()[..12].into()),
+        ("config.json, with the flags that change it or concern images,", hashed(format!("{:?}", model.architecture))),
         ("checkpoint", weights.finalize().to_hex()[..12].into()),
         ("--tensor-parallel-size", options.tensor_parallel_size.to_string()),
         ("--max-num-batched-tokens", options.step_tokens().to_string()),
@@ -65,15 +82,26 @@ pub fn compare(cluster: &Cluster, model: &Model, options: &Options) -> Result<()
             "ranks-differ",
             "its {name} is {own}, and rank 0's is {first}; give all ranks the same files and flags"
         ),
+        None if options.device != Device::Cpu => expect_own_card(cluster, options),
         None => Ok(()),
     }
 }
 
 /// The smallest memory decides.
-pub fn shrink(cluster: &Cluster, plan: &mut Plan) -> Result<()> {
-    gather(cluster, (plan.length, plan.blocks))?
-        .into_iter()
-        .for_each(|(length, blocks)| plan.shrink_to(length, blocks));
+pub fn shrink(cluster: &Cluster, options: &Options, plan: &mut Plan) -> Result<()> {
+    for (rank, (length, blocks)) in gather(cluster, (plan.length, plan.blocks))?.into_iter().enumerate() {
+        if length < plan.length && options.max_model_len.is_some() {
+            bail!(
+                "ranks-differ",
+                "its --max-model-len is {}, and rank {rank} has planned for {length}; give all ranks the same flags",
+                plan.length
+            );
+        }
+        if length < plan.length && cluster.post.rank().index == 0 {
+            tracing::info!("the context is {length} tokens, as rank {rank} on {} has planned", cluster.hosts[rank]);
+        }
+        plan.shrink_to(length, blocks);
+    }
     Ok(())
 }
 

@@ -33,7 +33,7 @@ pub fn choose(mut options: Options, will_run: bool) -> Result<(Options, String)>
     if ordinals.end > count {
         bail!(
             "bad-flag",
-            "{} ranks on this machine need as many cards, and there are {count}; lower --tensor-parallel-size, check CUDA_VISIBLE_DEVICES, or use --device cpu",
+            "{} ranks on this machine need as many cards, and there are {count}; lower -tp × -pp × -dp, check CUDA_VISIBLE_DEVICES, or use --device cpu",
             ordinals.end
         );
     }

@@ -34,7 +34,7 @@ fn decide(options: Options, findings: &mut Findings) -> Result<(Options, Planner
     if !report.fits() {
         return findings.settle(Some(())).and(Err(report.refusal()));
     }
-    options.cluster.iter().try_for_each(|cluster| agreement::shrink(cluster, &mut report.plan))?;
+    options.cluster.iter().try_for_each(|cluster| agreement::shrink(cluster, &options, &mut report.plan))?;
     Ok((options, planner, report))
 }
 

@@ -71,7 +71,10 @@ impl std::error::Error for Reported {}
 fn dispatch(words: impl Iterator<Item = OsString>) -> Outcome {
     let command = flags::parse::<Cli>(words)?.command;
     if cluster::launched() > 1 && !matches!(command, Command::Serve(_) | Command::Doctor(_) | Command::Check(_)) {
-        return Err("under mpirun each process would do all of this; only serve shares the work".into());
+        return match cluster::is_follower() {
+            true => Ok(()),
+            false => Err("under mpirun each process would do all of this; only serve shares the work".into()),
+        };
     }
     match command {
         Command::RunBatch(command) => command.run(),

@@ -11,6 +11,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <sstream>
 #include <thread>
 #include <utility>
@@ -23,7 +24,9 @@ using Lock = std::unique_lock<std::mutex>;
 
 struct CUctx_st {
     int ordinal;
-    size_t total, used = 0, taken = 0;
+    size_t total, place, used = 0, taken = 0;
+    std::mutex streams_mutex;
+    std::set<CUstream> streams;
     std::atomic<long> steps{0};
     std::atomic<bool> has_faulted{false};
     std::map<char*, size_t> allocations, pinned;
@@ -129,7 +132,7 @@ CUresult cuInit(unsigned) {
     std::stringstream all(setting("STAND_IN_MEMORY", "2147483648,2147483648,2147483648")), visible(setting("CUDA_VISIBLE_DEVICES", "0,1,2"));
     for (std::string size; getline(all, size, ',');) sizes.push_back(std::stoul(size));
     for (std::string name; getline(visible, name, ',') && std::stoul(name) < sizes.size();) {
-        cards.push_back(new CUctx_st{(int)cards.size(), sizes[std::stoul(name)]});
+        cards.push_back(new CUctx_st{(int)cards.size(), sizes[std::stoul(name)], std::stoul(name)});
     }
     return cards.empty() ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS;
 }
@@ -143,6 +146,8 @@ CUresult cuDeviceGetCount(int* count) { return give(count, cards.size()); }
 CUresult cuDeviceGet(CUdevice* device, int ordinal) { return ordinal < (int)cards.size() ? give(device, ordinal) : CUDA_ERROR_INVALID_DEVICE; }
 
 CUresult cuDeviceGetName(char* name, int len, CUdevice) { return strncpy(name, "Stand-in", len), CUDA_SUCCESS; }
+
+CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) { return give(uuid, CUuuid{{(char)cards.at(device)->place}}); }
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
     int generation = std::stoi(setting("STAND_IN_GENERATION", "89"));
@@ -176,7 +181,14 @@ CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
     return give(address, allocate(current->allocations, bytes));
 }
 
+// As the real driver does before it frees memory.
+static void await_card() {
+    Lock lock(current->streams_mutex);
+    for (CUstream stream : current->streams) cuStreamSynchronize(stream);
+}
+
 CUresult cuMemFree(CUdeviceptr address) {
+    await_card();
     Lock lock(mutex);
     current->used -= current->allocations.at((char*)address);
     current->allocations.erase((char*)address), free((void*)address);
@@ -191,6 +203,7 @@ CUresult cuMemHostAlloc(void** pointer, size_t bytes, unsigned flags) {
 CUresult cuMemHostGetDevicePointer(CUdeviceptr* address, void* pointer, unsigned) { return give(address, pointer); }
 
 CUresult cuMemFreeHost(void* pointer) {
+    await_card();
     Lock lock(mutex);
     return current->pinned.erase((char*)pointer) ? (free(pointer), CUDA_SUCCESS) : CUDA_ERROR_INVALID_VALUE;
 }
@@ -208,7 +221,10 @@ CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstr
 
 CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream stream) { return copy_later(to, (void*)from, to, bytes, stream); }
 
-CUresult cuStreamCreate(CUstream* stream, unsigned flags) { return flags == CU_STREAM_NON_BLOCKING ? give(stream, new CUstream_st) : CUDA_ERROR_INVALID_VALUE; }
+CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
+    Lock lock(current->streams_mutex);
+    return flags == CU_STREAM_NON_BLOCKING ? give(stream, *current->streams.insert(new CUstream_st).first) : CUDA_ERROR_INVALID_VALUE;
+}
 
 CUresult cuStreamSynchronize(CUstream stream) {
     if (!stream) return status();
@@ -218,7 +234,8 @@ CUresult cuStreamSynchronize(CUstream stream) {
 }
 
 CUresult cuStreamDestroy(CUstream stream) {
-    Lock lock(stream->mutex);
+    Lock all(current->streams_mutex), lock(stream->mutex);
+    current->streams.erase(stream);
     stream->is_ending = true, stream->changed.notify_all(), lock.unlock(), stream->thread.join();
     return delete stream, CUDA_SUCCESS;
 }

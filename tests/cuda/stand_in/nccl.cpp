@@ -1,6 +1,7 @@
 // libnccl. A collective blocks its stream until every rank has joined it, or its own communicator is aborted.
 
 #include <nccl.h>
+#include <unistd.h>
 
 #include <condition_variable>
 #include <cstring>
@@ -59,11 +60,14 @@ const char* ncclGetErrorString(ncclResult_t) { return "the stand-in refuses that
 // An id is an address, so all ranks must be in one process.
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
     auto meeting = new std::shared_ptr<Meeting>(new Meeting);
-    return *id = {}, memcpy(id->internal + 120, &meeting, 8), ncclSuccess;
+    pid_t maker = getpid();
+    return *id = {}, memcpy(id->internal, &maker, sizeof maker), memcpy(id->internal + 120, &meeting, 8), ncclSuccess;
 }
 
 ncclResult_t ncclCommInitRank(ncclComm_t* own, int count, ncclUniqueId id, int rank) {
     std::shared_ptr<Meeting>* meeting;
+    pid_t maker;
+    if (memcpy(&maker, id.internal, sizeof maker), maker != getpid()) return ncclInvalidUsage;
     memcpy(&meeting, id.internal + 120, 8);
     std::unique_lock lock((*meeting)->mutex);
     (*meeting)->arriving.resize(count);

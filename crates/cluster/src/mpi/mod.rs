@@ -34,6 +34,9 @@ struct State {
     /// When each rank was last heard from, until it says goodbye.
     heard: Vec<Option<Instant>>,
     last_work: Instant,
+    is_in_step: bool,
+    /// When the rank last began a step or looked for a message.
+    last_call: Instant,
 }
 
 struct Mpi {
@@ -74,7 +77,7 @@ impl Mpi {
     }
 
     fn progress(&self, state: &mut State) {
-        let State { wire, inbox, heard, last_work } = state;
+        let State { wire, inbox, heard, last_work, .. } = state;
         let deliver = |from: usize, tag, bytes: Vec<u8>| {
             heard[from] = heard[from].filter(|_| tag != BYE).map(|_| Instant::now());
             match tag {
@@ -93,8 +96,8 @@ impl Mpi {
     }
 
     /// Ends the process if that is still there a while after a failure, as it is in the middle of a load.
-    fn watch(&self, is_terminated: &AtomicBool) {
-        let mut beaten = Instant::now();
+    fn watch(&self, is_terminated: &AtomicBool, stall_timeout: Duration) {
+        let (mut beaten, mut held_up, mut terminated) = (Instant::now(), None::<Instant>, None::<Instant>);
         loop {
             let mut state = self.state();
             if state.wire.is_none() {
@@ -104,22 +107,35 @@ impl Mpi {
             if beaten.elapsed() > BEAT_EVERY && self.failure.get().is_none() {
                 // If this process was itself held up, the others' silence means nothing.
                 if beaten.elapsed() > LONGEST_SILENCE / 2 {
+                    held_up = Some(Instant::now());
                     state.heard.iter_mut().flatten().for_each(|heard| *heard = Instant::now());
                 }
                 self.tell_all(&mut state, BEAT, "");
                 beaten = Instant::now();
             }
-            let (limit, cause) = match is_terminated.load(Ordering::Relaxed) {
-                true => (SILENCE_AFTER_SIGTERM, "it has died; see its host's log, for a lack of memory above all"),
-                false => (LONGEST_SILENCE, "it has not answered for 5 s; check that host and the network"),
+            if is_terminated.swap(false, Ordering::Relaxed) {
+                terminated = Some(Instant::now());
+            }
+            if terminated.take_if(|since| since.elapsed() > LONGEST_SILENCE).is_some() && self.rank.index > 0 {
+                tracing::warn!(
+                    "rank {} goes on after SIGTERM; to drain the server, send it to rank 0",
+                    self.rank.index
+                );
+            }
+            let (limit, cause) = match terminated {
+                Some(_) => (SILENCE_AFTER_SIGTERM, "it has died; see its host's log, for a lack of memory above all"),
+                None => (LONGEST_SILENCE, "it has not answered for 5 s; check that host and the network"),
             };
             let silent = self.others().find(|&rank| state.heard[rank].is_some_and(|heard| heard.elapsed() > limit));
-            if let Some(rank) = silent.filter(|_| self.failure.get().is_none()) {
-                self.note_failure(rank, cause, true);
-                // A rank that wakes up later must not blame this one.
-                if self.rank.index == 0 {
-                    self.tell_all(&mut state, FAILED, cause);
-                }
+            if let Some(rank) = silent {
+                // The others have given this one up, and have said so.
+                let is_to_blame = held_up.is_some_and(|since| since.elapsed() < 2 * LONGEST_SILENCE);
+                self.note_failure(if is_to_blame { self.rank.index } else { rank }, cause, true);
+            }
+            if state.is_in_step && state.last_call.elapsed() > stall_timeout && self.failure.get().is_none() {
+                let cause = format!("it has been stuck in one step for {stall_timeout:?}; see --stall-timeout");
+                self.tell_all(&mut state, FAILED, &cause);
+                self.note_failure(self.rank.index, &cause, false);
             }
             if self.failure.get().is_some_and(|(error, since)| {
                 since.elapsed() > if error.code == ENDED { LONGEST_SILENCE } else { GRACE }
@@ -170,6 +186,7 @@ impl Post for Mpi {
         let began = Instant::now();
         loop {
             let mut state = self.state();
+            state.last_call = Instant::now();
             self.progress(&mut state);
             self.check()?;
             let (bytes, lull) =
@@ -180,6 +197,11 @@ impl Post for Mpi {
             drop(state);
             if lull < SPIN { std::thread::yield_now() } else { std::thread::sleep((lull / 100).min(SPIN)) }
         }
+    }
+
+    fn set_in_step(&self, is_in_step: bool) {
+        let mut state = self.state();
+        (state.is_in_step, state.last_call) = (is_in_step, Instant::now());
     }
 
     fn fail(&self, error: Error) -> Error {
@@ -197,13 +219,23 @@ impl Post for Mpi {
     }
 }
 
-pub fn join(work: impl FnOnce(Cluster) -> Result<()>) -> Result<()> {
+pub fn join(stall_timeout: Duration, work: impl FnOnce(Cluster) -> Result<()>) -> Result<()> {
     let ((wire, rank, hosts), is_terminated, now) = (Wire::open()?, Arc::new(AtomicBool::new(false)), Instant::now());
-    let state = State { wire: Some(wire), inbox: Inbox::new(), heard: vec![Some(now); rank.count], last_work: now };
+    let state = State {
+        wire: Some(wire),
+        inbox: Inbox::new(),
+        heard: vec![Some(now); rank.count],
+        last_work: now,
+        is_in_step: false,
+        last_call: now,
+    };
     let mpi = Arc::new(Mpi { rank, hosts: hosts.clone(), state: state.into(), failure: OnceLock::new() });
     let (watched, refused) = (mpi.clone(), |cause| error!("out-of-threads", "cannot watch the other ranks: {cause}"));
     signal_hook::flag::register(signal_hook::consts::SIGTERM, is_terminated.clone()).map_err(refused)?;
-    std::thread::Builder::new().name("watch".into()).spawn(move || watched.watch(&is_terminated)).map_err(refused)?;
+    std::thread::Builder::new()
+        .name("watch".into())
+        .spawn(move || watched.watch(&is_terminated, stall_timeout))
+        .map_err(refused)?;
     let error = mpi.fail(work(Cluster { post: mpi.clone(), hosts }).err().unwrap_or(Error::new(ENDED, "")));
     if error.code == ENDED {
         mpi.leave();

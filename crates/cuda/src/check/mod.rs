@@ -146,7 +146,9 @@ impl Cuda {
             examiner.program(program, false)?;
         }
         examiner.subject.queue.member = self.queue.member.clone();
-        if self.queue.member.is_some() {
+        if let Some(member) = &self.queue.member {
+            // NCCL connects in its first collective, and would wait there for good for a rank that has failed to load.
+            member.link.gather(Vec::new())?;
             examiner.examine("the exchange between cards".into(), Case::Steps, &[Route::Graphs], &[])?;
         }
         if self.queue.graphs.is_some() {

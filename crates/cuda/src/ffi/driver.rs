@@ -29,6 +29,7 @@ functions!(Driver {
     fn cuDeviceGetCount(*mut i32);
     fn cuDeviceGet(*mut i32, i32);
     fn cuDeviceGetName(*mut c_char, i32, i32);
+    fn cuDeviceGetUuid_v2(*mut [u8; 16], i32);
     fn cuDeviceGetAttribute(*mut i32, i32, i32);
     fn cuDevicePrimaryCtxRetain(*mut Handle, i32);
     fn cuCtxSetCurrent(Handle);
@@ -189,6 +190,12 @@ impl Context {
         let mut name = [0; 256];
         // SAFETY: it is told of less room than there is, so the last byte stays zero.
         unsafe { call!(cuDeviceGetName(name.as_mut_ptr(), 255, self.device)).map(|()| string(name.as_ptr())) }
+    }
+
+    pub fn uuid(self) -> Result<[u8; 16]> {
+        let mut uuid = [0; 16];
+        // SAFETY: it writes sixteen bytes.
+        unsafe { call!(cuDeviceGetUuid_v2(&mut uuid, self.device)) }.map(|()| uuid)
     }
 
     pub fn attribute(self, attribute: Attribute) -> Result<usize> {

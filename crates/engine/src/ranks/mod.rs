@@ -107,11 +107,18 @@ impl<B: Backend + Send + 'static> Ranks<B> {
             let message = encode(&work);
             (1..count).for_each(|rank| post.send(rank, Channel::Work, message.clone()));
         }
-        self.first.submit(&work, picks).map_err(|error| post.fail(error))
+        self.watched(|first| first.submit(&work, picks))
+    }
+
+    fn watched<T>(&mut self, work: impl FnOnce(&mut Shard<B>) -> Result<T>) -> Result<T> {
+        self.first.seat.post.set_in_step(true);
+        let outcome = work(&mut self.first);
+        self.first.seat.post.set_in_step(false);
+        outcome.map_err(|error| self.first.seat.post.fail(error))
     }
 
     fn collect_own(&mut self) -> Result<Vec<Option<Picked>>> {
-        self.first.backend.collect().map_err(|error| self.first.seat.post.fail(error))
+        self.watched(|first| first.backend.collect())
     }
 }
 
@@ -150,6 +157,6 @@ impl<B: Backend + Send + 'static> Execute for Ranks<B> {
     }
 
     fn follow(&mut self) -> Result<()> {
-        self.first.follow().map_err(|error| self.first.seat.post.fail(error))
+        self.watched(Shard::follow)
     }
 }

@@ -20,12 +20,13 @@ impl Serve {
         if cluster::launched() == 1 {
             return self.serve(None);
         }
+        let stall_timeout = self.network.stall_timeout();
         let in_cluster = |cluster| {
             self.serve(Some(cluster)).map_err(|error| {
                 error.downcast().map_or_else(|other| Error::new("failed", other.to_string()), |own| *own)
             })
         };
-        cluster::join(in_cluster)
+        cluster::join(stall_timeout, in_cluster)
             .map_err(|error| if error.code == cluster::REPORTED { Reported.into() } else { error.into() })
     }
 

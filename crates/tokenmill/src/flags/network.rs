@@ -81,6 +81,10 @@ fn list(text: &str) -> Result<Vec<String>, &'static str> {
 }
 
 impl NetworkFlags {
+    pub fn stall_timeout(&self) -> Duration {
+        Duration::from_secs_f64(self.stall_timeout)
+    }
+
     /// Does all that can fail, so that a taken port or a wrong key file costs no wait for the model.
     pub fn listen(self, settings: Settings) -> Result<(Listening, Settings), String> {
         let (tls, cors, host, port) = (self.tls()?, self.cors()?, self.host.trim_matches(['[', ']']), self.port);
@@ -91,10 +95,10 @@ impl NetworkFlags {
             _ => format!("cannot listen on {host:?}, port {port} ({cause}); check --host and --port"),
         })?;
         let settings = Settings {
+            stall_timeout: self.stall_timeout(),
             api_keys: self.api_key,
             max_requests: self.max_num_queued_reqs,
             client_timeout: Duration::from_secs_f64(self.client_timeout),
-            stall_timeout: Duration::from_secs_f64(self.stall_timeout),
             log_access: !self.disable_uvicorn_access_log,
             ..settings
         };
