@@ -1,4 +1,4 @@
-# Not built by any test: see docs/scaling.md. From the checkout's root:
+# For CPUs. Not built by any test: see docs/scaling.md. From the checkout's root:
 #   docker build -f deploy/Dockerfile --target server -t tokenmill .
 #   docker build -f deploy/Dockerfile --target router -t vllm-router .
 

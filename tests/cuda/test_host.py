@@ -137,6 +137,7 @@ def test_a_wrong_kernel_gives_way_to_a_simple_one(model, plant):
     [
         ({"plant": "x * cos - y * sin=>x * cos + y * sin"}, [], "card 0: it computes wrong numbers (attention"),
         ({"plant": "nccl"}, ["-tp", 2], "wrong numbers (the exchange between cards"),
+        ({"plant": "wait"}, ["--cpu-offload-gb", 1], "wrong numbers (weights on the host"),
         ({"version": 11080}, [], "runs CUDA 11.8, and 12.0 is needed"),
         ({"version": 12040}, [], "libnvrtc.so.12 was not found; run `pip install nvidia-cuda-nvrtc-cu12`"),
         ({"generation": 75}, [], "is sm_75"),

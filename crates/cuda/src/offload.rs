@@ -36,6 +36,10 @@ impl Conveyor {
         Ok(Self { stream: context.stream()?, slots: [slot()?, slot()?], projections: Vec::new(), last: (None, 0) })
     }
 
+    pub fn is_used(&self) -> bool {
+        !self.projections.is_empty()
+    }
+
     pub fn add(&mut self, weights: Pinned) -> usize {
         self.projections.push((weights, None));
         self.projections.len() - 1

@@ -86,7 +86,7 @@ struct CUstream_st {
     std::mutex mutex;
     std::condition_variable changed;
     std::deque<Work> queue;
-    bool is_ending = false;
+    bool is_ending = false, has_launched = false;
     std::thread thread{[this] {
         current = context;
         for (Lock lock(mutex); changed.wait(lock, [&] { return is_ending || !queue.empty(); }), !queue.empty();) {
@@ -214,6 +214,8 @@ CUresult cuMemcpyDtoH(void* to, CUdeviceptr from, size_t bytes) { return require
 
 static CUresult copy_later(void* to, const void* from, const void* host, size_t bytes, CUstream stream) {
     require_on_card(host == to ? from : to, bytes), require(holds(current->pinned, host, bytes), "a copy would wait, since its memory is not pinned");
+    // A stream that only copies falls behind, so that a missing wait shows.
+    if (setting("STAND_IN_PLANT") == "wait" && !stream->has_launched) enqueue(stream, [] { usleep(300000); });
     return enqueue(stream, [=] { memcpy(to, from, bytes); }), status();
 }
 
@@ -256,6 +258,7 @@ CUresult cuEventQuery(CUevent event) {
 }
 
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
+    if (setting("STAND_IN_PLANT") == "wait") return status();
     return enqueue(stream, [is_reached = event->is_reached] { while (!*is_reached) usleep(50); }), status();
 }
 
@@ -299,6 +302,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z,
                         unsigned shared_bytes, CUstream stream, void** arguments, void**) {
     bool is_valid = function->context == current && x && y && z && y < 65536 && z < 65536 && shared_bytes <= function->shared_bytes;
     if (!is_valid || threads != function->kernel->threads || block_y * block_z != 1) return CUDA_ERROR_INVALID_VALUE;
+    stream->has_launched = true;
     std::vector<char> job((char*)arguments[0], (char*)arguments[0] + function->kernel->job_bytes);
     enqueue(stream, [=] {
         if (function->name == "remember" && x == 1 && current->steps++ == for_card("STAND_IN_FAULT", current->ordinal)) current->has_faulted = true;

@@ -5,7 +5,7 @@
 //   STAND_IN_VERSION      the driver's CUDA, as in 13000
 //   STAND_IN_TAKEN        CARD:BYTES, which another process takes once the card's memory has been measured
 //   STAND_IN_FAULT        CARD:STEPS, after which that card's kernels fault; a step is a launch of `remember` on one row
-//   STAND_IN_PLANT        OLD=>NEW, a change to the kernels' source; or blas, nccl or graph, which then go wrong
+//   STAND_IN_PLANT        OLD=>NEW, a change to the kernels' source; or blas, nccl, graph or wait, which then go wrong
 //   STAND_IN_TRACE        a file that gets a line for each large allocation, graph and product
 #pragma once
 

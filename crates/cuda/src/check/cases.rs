@@ -29,6 +29,8 @@ pub enum Case {
     Draws,
     /// The same step several times, on other tokens.
     Steps,
+    /// Several projections in turn, twice over.
+    Chain,
 }
 
 impl Case {
@@ -40,7 +42,7 @@ impl Case {
                 Some(TYPE_I8) => 0.15,
                 _ => 0.05,
             },
-            Self::Attention { .. } | Self::Steps => 0.05,
+            Self::Attention { .. } | Self::Steps | Self::Chain => 0.05,
             Self::Rows | Self::Picks => 0.001,
             // Back ends lay tokens out in different orders, which can move one draw.
             Self::Draws => 0.2,
@@ -56,6 +58,7 @@ impl Case {
             Self::Picks => bench.picks(),
             Self::Draws => bench.draws(),
             Self::Steps => bench.steps(),
+            Self::Chain => bench.chain(),
         }?;
         Ok(bench.results)
     }
@@ -268,6 +271,27 @@ impl<B: Backend> Bench<'_, B> {
             picked.iter().flatten().for_each(|picked| counts[place(picked)] += 1.0);
             self.results.push(counts);
         }
+        Ok(())
+    }
+
+    fn chain(&mut self) -> Result<()> {
+        let (width, rows, mut links) = (128, 3, Vec::new());
+        for seed in 0..5 {
+            let parts = vec![Part { weight: stored([width; 2], values(width * width, seed)), bias: None, column: 0 }];
+            links.push(self.backend.linear(Projection {
+                parts,
+                combine: Combine::Plain,
+                join: false,
+                max_rows: rows,
+            })?);
+        }
+        let (x, mut outs) = (self.random(rows, width)?, Vec::new());
+        for _ in 0..2 * links.len() {
+            outs.push(self.backend.tensor(rows, width)?);
+        }
+        // Nothing is awaited in between, so that copies overlap products as they do in a step.
+        links.iter().cycle().zip(&mut outs).for_each(|(link, out)| self.backend.project(&x, None, link, width, out));
+        outs.iter().for_each(|out| self.keep(out));
         Ok(())
     }
 

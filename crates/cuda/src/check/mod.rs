@@ -6,7 +6,7 @@ mod products;
 use std::fmt;
 
 use cases::Case;
-use ops::{Backend, Float, Form, Result, Zero, bail};
+use ops::{Backend, Float, Form, Offload, Result, Zero, bail};
 
 use crate::graphs::Graphs;
 use crate::kernels::Program;
@@ -14,7 +14,8 @@ use crate::layout::Format;
 use crate::project::Route;
 use crate::{Card, Cuda, Settings, Sizes};
 
-const SIZES: Sizes = Sizes { total: None, workspace: 8 << 20, largest_tensor: 0, offload: 0, largest_offloaded: 0 };
+const SIZES: Sizes =
+    Sizes { total: None, workspace: 8 << 20, largest_tensor: 0, offload: 0, largest_offloaded: 1 << 20 };
 const PRODUCT_ROUTES: [Route; 3] = [Route::FewRows, Route::Tiles, Route::Library];
 
 pub struct Verdict {
@@ -96,6 +97,13 @@ impl<'a, R: Backend> Examiner<'a, R> {
         Ok(())
     }
 
+    fn offload(&mut self) -> Result<()> {
+        self.subject.offload = Offload::new(u64::MAX);
+        self.examine("weights on the host".into(), Case::Chain, &[], &[])?;
+        self.subject.offload = Offload::new(0);
+        Ok(())
+    }
+
     fn program(&mut self, program: Program, with_simple: bool) -> Result<()> {
         match program {
             Program::Common => {
@@ -144,6 +152,9 @@ impl Cuda {
             .chain([Program::Common])
         {
             examiner.program(program, false)?;
+        }
+        if self.queue.conveyor.is_used() {
+            examiner.offload()?;
         }
         examiner.subject.queue.member = self.queue.member.clone();
         if let Some(member) = &self.queue.member {
@@ -220,6 +231,7 @@ pub fn check_card<R: Backend>(
     for &program in programs {
         examiner.program(program, true)?;
         if program == Program::Common {
+            examiner.offload()?;
             examiner.examine("graphs".into(), Case::Steps, &[], &[&[Route::Graphs]])?;
         }
         examiner.verdicts.drain(..).for_each(&mut *each);
