@@ -13,6 +13,7 @@ import pytest
 import tiny
 import tiny_vision
 from harness import BINARY, Server, until
+from machine import environment
 from test_scaling import crowd
 
 MPIRUN = ["mpirun", "--oversubscribe", "--bind-to", "none"] + ["--allow-run-as-root"] * (os.geteuid() == 0)
@@ -25,8 +26,8 @@ def launch(*ranks):
     return MPIRUN + sum(commands, [])[:-1]
 
 
-def spread(*ranks):
-    server = Server()
+def spread(*ranks, env=None):
+    server = Server(env=env)
     server.argv = launch(*ranks)
     return server
 
@@ -133,3 +134,12 @@ def test_a_rank_whose_work_is_stuck_ends_all(model):
             pass
         assert reply.status >= 500 and ranks.process.wait(10) != 0 and time.monotonic() - began < 10
     assert errors(ranks.log())[0].startswith(f"error: rank 1 on {HOST}: it has ")
+
+
+def test_stages_take_a_stand_in_card_each(model):
+    words = [model, "-pp", 2, "--device", "cuda", "--kv-cache-memory-bytes", "1MiB"]
+    with spread(words, words, env=environment()) as ranks:
+        assert tiny.error(ranks.scores(tiny.TOKENS), tiny.scores(tiny.weights())) < 0.02
+    one_card = os.environ | environment(cards=1)
+    done = subprocess.run(launch(words, words), capture_output=True, text=True, timeout=10, env=one_card)
+    assert "the same card as rank 0" in errors(done.stderr)[0]
