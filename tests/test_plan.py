@@ -67,7 +67,7 @@ def test_offload(medium):
     assert part["weights_bytes"] + part["offloaded_bytes"] == whole["weights_bytes"]
     assert 0.045 < part["offloaded_bytes"] / 2**30 <= 0.05
     assert "no effect" in run("plan", *medium, "--cpu-offload-gb", 1).stderr
-    assert "no CUDA back end" in refusal("serve", *medium, *cards, "--port", 0)
+    assert "NVIDIA's driver" in refusal("serve", *medium, *cards, "--port", 0, env={"CUDA_VISIBLE_DEVICES": ""})
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

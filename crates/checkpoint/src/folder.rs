@@ -5,8 +5,9 @@ use std::sync::Arc;
 use ops::{Bytes, Result, bail, error};
 
 use crate::file::File;
+use crate::gguf::{self, Gguf};
 use crate::hub::{self, HubSettings, Repo};
-use crate::{Config, decode_text};
+use crate::{Config, containers, decode_text};
 
 /// The most that a config, tokenizer or template may hold. The largest tokenizers have about 35 MB.
 const MAX_TEXT_BYTES: u64 = 256 << 20;
@@ -18,16 +19,56 @@ pub struct Folder {
     root: PathBuf,
     names: BTreeSet<String>,
     repo: Option<Arc<Repo>>,
+    /// It stands in for all of the folder's other files.
+    pub(crate) gguf: Option<Gguf>,
 }
 
 impl Folder {
+    /// Also takes a GGUF file, and a folder or repository with a colon and the end of such a file's name.
     pub fn open(name: &str, hub: &HubSettings) -> Result<Self> {
+        let path = Path::new(name);
+        let (mut folder, tag) = match (path.parent().zip(path.file_name()), name.rsplit_once(':')) {
+            (Some((parent, file)), _) if name.ends_with(".gguf") && path.is_file() => {
+                (Self::local(name, Path::new(".").join(parent))?, file.to_str())
+            }
+            (_, Some((place, tag))) if !path.exists() && (hub::is_repo_name(place) || Path::new(place).is_dir()) => {
+                (Self::find(place, hub)?, Some(tag))
+            }
+            _ => (Self::find(name, hub)?, None),
+        };
+        if tag.is_some()
+            || folder.names().any(|name| name.ends_with(".gguf")) && !folder.names().any(containers::is_weights)
+        {
+            let parts = gguf::choose(&folder.name, &folder.with_subfolders(), tag)?;
+            let parts = parts.iter().map(|part| folder.file(part).map(Arc::new)).collect::<Result<_>>()?;
+            (folder.gguf, folder.names) = (Some(Gguf::open(parts)?), BTreeSet::new());
+        }
+        Ok(folder)
+    }
+
+    /// Repositories keep a large model's parts in a folder of their own.
+    fn with_subfolders(&self) -> BTreeSet<String> {
+        let within = |folder: &String| {
+            let entries = self.root.join(folder).read_dir().into_iter().flatten().flatten();
+            Vec::from_iter(entries.map(|entry| format!("{folder}/{}", entry.file_name().display())))
+        };
+        self.names.iter().flat_map(within).chain(self.names.iter().cloned()).collect()
+    }
+
+    pub fn is_gguf(&self) -> bool {
+        self.gguf.is_some()
+    }
+
+    fn find(name: &str, hub: &HubSettings) -> Result<Self> {
         let path = Path::new(name);
         if path.is_dir() {
             return Self::local(name, path.into());
         }
         if path.exists() {
             bail!("not-a-model", "{name} is a file; give the folder that holds it and its config.json");
+        }
+        if name.ends_with(".gguf") {
+            bail!("missing-file", "there is no file {name:?}; for one on the Hub, write OWNER/REPOSITORY:Q4_K_M");
         }
         if !hub::is_repo_name(name) {
             bail!(
@@ -38,7 +79,7 @@ impl Folder {
         match hub::find(hub::Kind::Model, name, hub)? {
             hub::Found::Cached(root) => Self::local(name, root),
             hub::Found::Online(repo, names) => {
-                Ok(Self { name: name.into(), root: repo.snapshot(), names, repo: Some(repo) })
+                Ok(Self { name: name.into(), root: repo.snapshot(), names, repo: Some(repo), gguf: None })
             }
         }
     }
@@ -47,7 +88,7 @@ impl Folder {
         let entries =
             root.read_dir().map_err(|cause| error!("unreadable-file", "cannot read {}: {cause}", root.display()))?;
         let names = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect();
-        Ok(Self { name: name.into(), root, names, repo: None })
+        Ok(Self { name: name.into(), root, names, repo: None, gguf: None })
     }
 
     /// Call this once all that is needed has been fetched, so that a failed update leaves the older copy in use offline.
@@ -56,7 +97,9 @@ impl Folder {
     }
 
     pub fn has(&self, name: &str) -> bool {
-        self.names.contains(name) || (name.contains('/') && hub::is_relative(name) && self.root.join(name).exists())
+        self.gguf.as_ref().is_some_and(|gguf| gguf.has(name))
+            || self.names.contains(name)
+            || (name.contains('/') && hub::is_relative(name) && self.root.join(name).exists())
     }
 
     pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
@@ -74,6 +117,9 @@ impl Folder {
     pub fn text(&self, name: &str) -> Result<Option<String>> {
         if !self.has(name) {
             return Ok(None);
+        }
+        if let Some(gguf) = &self.gguf {
+            return gguf.text(name).map(Some);
         }
         let file = self.file(name)?;
         if file.len > MAX_TEXT_BYTES {
@@ -99,12 +145,6 @@ impl Folder {
                 "adapter-as-model",
                 "{name} is a LoRA adapter for {base}, not a model: it has adapter_config.json and no config.json. \
                  Serve the base with --enable-lora --lora-modules NAME={name}"
-            );
-        }
-        if self.names().any(|name| name.ends_with(".gguf")) {
-            bail!(
-                "unknown-format",
-                "{name} holds GGUF files, which are not supported; give the model's safetensors version"
             );
         }
         bail!("missing-file", "{name} has no config.json; give the folder that holds the model's config and weights")

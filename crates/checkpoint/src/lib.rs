@@ -11,6 +11,7 @@ mod export;
 mod file;
 mod folder;
 mod formats;
+mod gguf;
 mod hub;
 mod on_load;
 mod tensor;

@@ -48,6 +48,8 @@ pub struct Tensor {
     pub dtype: Dtype,
     pub shape: Vec<usize>,
     pub file: Arc<File>,
+    /// What its container has added to every value, and [`Self::floats`] takes off again.
+    pub stored_excess: f32,
     offset: u64,
     /// The size and stride of each dimension, if the elements do not lie row after row.
     scattered: Option<Vec<(usize, usize)>>,
@@ -57,7 +59,7 @@ pub struct Tensor {
 
 impl Tensor {
     pub fn new(name: String, dtype: Dtype, shape: Vec<usize>, file: Arc<File>, offset: u64) -> Self {
-        Self { name, dtype, shape, file, offset, scattered: None, whole: OnceLock::new() }
+        Self { name, dtype, shape, file, stored_excess: 0.0, offset, scattered: None, whole: OnceLock::new() }
     }
 
     pub fn with_strides(mut self, strides: Vec<usize>) -> Self {
@@ -65,6 +67,13 @@ impl Tensor {
         let packed = axes.iter().rev().try_fold(1, |step, &(size, stride)| (stride == step).then_some(step * size));
         self.scattered = (packed.is_none() && self.len() > 0).then_some(axes);
         self
+    }
+
+    /// The matrices of a stack whose elements lie row after row.
+    pub fn unstack(&self) -> Vec<Self> {
+        let bytes = (self.len() / self.shape[0] * self.dtype.bytes()) as u64;
+        let nth = |index| Self { shape: self.shape[1..].into(), offset: self.offset + index * bytes, ..self.clone() };
+        (0..self.shape[0] as u64).map(nth).collect()
     }
 
     /// Holds the tensor to a shape. Dimensions of one do not count, and a stack of matrices counts as their rows.
@@ -104,11 +113,12 @@ impl Tensor {
             let reach = 1 + axes.iter().map(|(size, stride)| (size - 1) * stride).sum::<usize>();
             let (stored, mut bytes) =
                 (self.file.read(self.offset, reach * width)?, Vec::with_capacity(self.len() * width));
-            for index in 0..self.len() {
+            let run = axes.last().filter(|(_, stride)| *stride == 1).map_or(1, |(size, _)| *size);
+            for index in (0..self.len()).step_by(run) {
                 let step = |(rest, at): (usize, usize), (size, stride): &(usize, usize)| {
                     (rest / size, at + rest % size * stride)
                 };
-                bytes.extend(&stored[axes.iter().rev().fold((index, 0), step).1 * width..][..width]);
+                bytes.extend(&stored[axes.iter().rev().fold((index, 0), step).1 * width..][..run * width]);
             }
             Ok(bytes)
         };
@@ -160,7 +170,8 @@ impl Tensor {
 
     /// Values that must all be finite.
     pub fn floats(&self, elements: Range<usize>) -> Result<Vec<f32>> {
-        let values = self.float()?.decode_all(&self.read(elements)?);
+        let mut values = self.float()?.decode_all(&self.read(elements)?);
+        values.iter_mut().for_each(|value| *value -= self.stored_excess);
         if let Some(value) = values.iter().find(|value| !value.is_finite()) {
             bail!(
                 "not-finite",

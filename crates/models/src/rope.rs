@@ -41,7 +41,12 @@ fn scaled(config: &Config, settings: &Config, head_dim: usize) -> Result<(Rope, 
     if !(1..=head_dim / 2).contains(&pairs) {
         return Err(config.invalid("partial_rotary_factor", &format!("a share of the head's {head_dim} dimensions")));
     }
-    let plain: Vec<f64> = (0..pairs).map(|pair| theta.powf(-(pair as f64) / pairs as f64)).collect();
+    // GGUF keeps what Llama 3's scaling does, and not its settings.
+    let divisors = config.or("rope_frequency_divisors", vec![1.0; pairs])?;
+    if divisors.len() != pairs || divisors.iter().any(|&divisor| divisor <= 0.0) {
+        return Err(config.invalid("rope_frequency_divisors", &format!("a list of {pairs} numbers above 0")));
+    }
+    let plain: Vec<f64> = (0..pairs).map(|pair| theta.powf(-(pair as f64) / pairs as f64) / divisors[pair]).collect();
     let each =
         |scale: &dyn Fn(usize, f64) -> f64| (0..pairs).map(|pair| scale(pair, plain[pair]) as f32).collect::<Vec<_>>();
     let limit: usize = config.require("max_position_embeddings")?;

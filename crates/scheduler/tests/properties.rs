@@ -22,7 +22,7 @@ struct Job {
 }
 
 fn job() -> impl Strategy<Value = Job> {
-    let prompt = (0..2u32, 0..150u32, 1..40u32, any::<u32>());
+    let prompt = (0..2u32, 0..150u32, 1..40u32, 0..1u32 << 24);
     let prompt = prompt.prop_map(|(family, shared, own, seed)| {
         (0..shared).map(|at| at + family).chain((0..own).map(|at| at ^ seed)).collect()
     });

@@ -14,7 +14,7 @@ use crate::Folder;
 use crate::file::File;
 use crate::tensor::Tensor;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Contents {
     pub tensors: BTreeMap<String, Tensor>,
     /// Text that a file keeps beside its tensors.
@@ -38,8 +38,15 @@ const CONTAINERS: &[Container] = &[
 const NOT_WEIGHTS: &[&str] =
     &[".", "adapter_", "training_args", "optimizer", "scheduler", "scaler", "rng_state", "openvino_", "tokenizer"];
 
+pub fn is_weights(name: &str) -> bool {
+    CONTAINERS.iter().any(|container| container.holds_weights(name))
+}
+
 /// Reads the headers of the folder's weight files. Gives nothing if it has none, and every file's error if any has one.
 pub fn read(folder: &Folder, warnings: &mut Vec<Error>) -> std::result::Result<Option<Contents>, Vec<Error>> {
+    if let Some(gguf) = &folder.gguf {
+        return Ok(Some(gguf.contents.clone()));
+    }
     let mut failure = None;
     // Files under other names count only where no container has its usual ones.
     for (any_name, container) in
@@ -75,6 +82,12 @@ struct Index {
 }
 
 impl Container {
+    fn holds_weights(&self, name: &str) -> bool {
+        self.extensions.iter().any(|extension| name.ends_with(extension))
+            && !name.contains('/')
+            && !NOT_WEIGHTS.iter().any(|start| name.starts_with(start))
+    }
+
     fn index_name(&self) -> String {
         format!("{}.index.json", self.usual_name)
     }
@@ -97,12 +110,7 @@ impl Container {
                 "none of the files in {index_name} is there, so {} is used; delete the index", self.usual_name
             ));
         }
-        let is_weights = |name: &&str| {
-            self.extensions.iter().any(|extension| name.ends_with(extension))
-                && !name.contains('/')
-                && !NOT_WEIGHTS.iter().any(|start| name.starts_with(start))
-                && (*name == self.usual_name || any_name)
-        };
+        let is_weights = |name: &&str| self.holds_weights(name) && (*name == self.usual_name || any_name);
         Ok(Index { files: folder.names().filter(is_weights).map(String::from).collect(), ..Index::default() })
     }
 

@@ -5,6 +5,7 @@ mod bitsandbytes;
 mod compressed_tensors;
 mod dense;
 mod fp8;
+mod gguf;
 mod gptq;
 mod module;
 mod quantized;
@@ -13,6 +14,7 @@ mod torchao;
 
 pub use bitsandbytes::NF4;
 pub use compressed_tensors::config_group;
+pub use gguf::BLOCK_TYPES;
 pub use module::{Module, misshapen};
 use ops::{Float, Form, Result, Stored};
 
@@ -44,8 +46,15 @@ impl Scheme {
     }
 }
 
-const FORMATS: &[Format] =
-    &[awq::FORMAT, gptq::FORMAT, bitsandbytes::FORMAT, torchao::FORMAT, fp8::FORMAT, compressed_tensors::FORMAT];
+const FORMATS: &[Format] = &[
+    gguf::FORMAT,
+    awq::FORMAT,
+    gptq::FORMAT,
+    bitsandbytes::FORMAT,
+    torchao::FORMAT,
+    fp8::FORMAT,
+    compressed_tensors::FORMAT,
+];
 
 pub fn by_method(method: &str) -> Option<&'static Format> {
     FORMATS.iter().find(|format| format.methods.iter().any(|name| name.eq_ignore_ascii_case(method)))

@@ -119,6 +119,12 @@ impl Quantize {
                 storage.format
             );
         }
+        if model.files()?.0.is_gguf() {
+            bail!(
+                "unknown-format",
+                "{name} is GGUF; give the model's safetensors version, or serve it with --quantization"
+            );
+        }
         if architecture.has_transposed_projections() {
             bail!(
                 "unknown-format",

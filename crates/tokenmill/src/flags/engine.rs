@@ -77,7 +77,7 @@ struct ModelFlags {
     #[arg(long, short, value_name = "METHOD", value_parser = PossibleValuesParser::new(engine::quantization_methods().chain(["none", "None"])))]
     quantization: Option<String>,
     /// dummy uses random weights; the others all mean the format that the files have
-    #[arg(long, value_name = "FORMAT", default_value = "auto", value_parser = ["auto", "dummy", "hf", "safetensors", "pt", "bitsandbytes", "fastsafetensors"])]
+    #[arg(long, value_name = "FORMAT", default_value = "auto", value_parser = ["auto", "dummy", "hf", "safetensors", "pt", "bitsandbytes", "fastsafetensors", "gguf"])]
     load_format: String,
 }
 

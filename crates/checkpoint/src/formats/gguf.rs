@@ -1,0 +1,218 @@
+//! GGUF's blocks. A tensor of them has a row of bytes for each output, and its type's name as its dtype.
+
+use std::sync::Arc;
+
+use ops::{Common, Float, Form, Result, Stored, Weight, WeightSpec, Zero, bail};
+
+use super::{Format, Module, Scheme};
+use crate::Config;
+use crate::tensor::{Dtype, Tensor};
+
+pub const FORMAT: Format = Format { methods: &["gguf"], read, declared };
+
+pub struct BlockType {
+    pub name: &'static str,
+    pub weights: usize,
+    pub bytes: usize,
+    form: Form,
+    group: usize,
+    /// A product of two levels of scale needs f32.
+    scale: Float,
+    levels: [i8; 16],
+    /// Adds one block's codes, scales and offsets.
+    unpack: fn(&[u8], &mut Weight),
+}
+
+const fn with_offsets(bits: u8) -> Form {
+    Form::Affine { bits, zero: Zero::Fixed(0), offset: true }
+}
+
+const Q4_0: BlockType = BlockType {
+    name: "gguf Q4_0",
+    weights: 32,
+    bytes: 18,
+    form: Form::symmetric(4),
+    group: 32,
+    scale: Float::F16,
+    levels: [0; 16],
+    unpack: |block, out| {
+        out.scales.push(half(block));
+        out.codes.extend(nibbles(&block[2..], 16));
+    },
+};
+const Q4_1: BlockType = BlockType {
+    name: "gguf Q4_1",
+    bytes: 20,
+    form: with_offsets(4),
+    unpack: |block, out| {
+        out.scales.push(half(block));
+        out.offsets.push(half(&block[2..]));
+        out.codes.extend(nibbles(&block[4..], 16));
+    },
+    ..Q4_0
+};
+const Q5_0: BlockType = BlockType {
+    name: "gguf Q5_0",
+    bytes: 22,
+    form: Form::symmetric(8),
+    unpack: |block, out| {
+        out.scales.push(half(block));
+        out.codes.extend(five_bits(&block[2..]).map(|code| code + (128 - 16)));
+    },
+    ..Q4_0
+};
+const Q5_1: BlockType = BlockType {
+    name: "gguf Q5_1",
+    bytes: 24,
+    form: with_offsets(8),
+    unpack: |block, out| {
+        out.scales.push(half(block));
+        out.offsets.push(half(&block[2..]));
+        out.codes.extend(five_bits(&block[4..]));
+    },
+    ..Q4_0
+};
+const Q8_0: BlockType = BlockType {
+    name: "gguf Q8_0",
+    bytes: 34,
+    form: Form::symmetric(8),
+    unpack: |block, out| {
+        out.scales.push(half(block));
+        out.codes.extend(block[2..].iter().map(|code| code ^ 128));
+    },
+    ..Q4_0
+};
+const Q4_K: BlockType = BlockType {
+    name: "gguf Q4_K",
+    weights: 256,
+    bytes: 144,
+    form: with_offsets(4),
+    scale: Float::F32,
+    unpack: |block, out| {
+        scales_and_minimums(block, out);
+        out.codes.extend(nibbles(&block[16..], 32));
+    },
+    ..Q4_0
+};
+const Q5_K: BlockType = BlockType {
+    name: "gguf Q5_K",
+    bytes: 176,
+    form: with_offsets(8),
+    unpack: |block, out| {
+        scales_and_minimums(block, out);
+        let high = |at: usize| block[16 + at % 32] >> (at / 32) & 1;
+        out.codes.extend(nibbles(&block[48..], 32).enumerate().map(|(at, low)| high(at) << 4 | low));
+    },
+    ..Q4_K
+};
+const Q6_K: BlockType = BlockType {
+    name: "gguf Q6_K",
+    bytes: 210,
+    form: Form::symmetric(8),
+    group: 16,
+    unpack: |block, out| {
+        out.scales.extend(block[192..208].iter().map(|&scale| half(&block[208..]) * f32::from(scale as i8)));
+        let high = |at: usize| block[128 + at / 128 * 32 + at % 32] >> (at / 32 % 4 * 2) & 3;
+        out.codes.extend(nibbles(&block[..128], 64).enumerate().map(|(at, low)| (high(at) << 4 | low) + (128 - 32)));
+    },
+    ..Q4_K
+};
+const IQ4_NL: BlockType = BlockType {
+    name: "gguf IQ4_NL",
+    form: Form::Codebook,
+    levels: [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113],
+    ..Q4_0
+};
+const IQ4_XS: BlockType = BlockType {
+    name: "gguf IQ4_XS",
+    weights: 256,
+    bytes: 136,
+    scale: Float::F32,
+    unpack: |block, out| {
+        let high = |group: usize| block[2 + group / 4] >> (group % 4 * 2) & 3;
+        let scales = nibbles(&block[4..8], 1).enumerate().map(|(group, low)| f32::from(high(group) << 4 | low) - 32.0);
+        out.scales.extend(scales.map(|scale| half(block) * scale));
+        out.codes.extend(nibbles(&block[8..], 16));
+    },
+    ..IQ4_NL
+};
+const MXFP4: BlockType = BlockType {
+    name: "gguf MXFP4",
+    bytes: 17,
+    scale: Float::Bf16,
+    // Twice E2M1's values, so the scale is halved.
+    levels: [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12],
+    unpack: |block, out| {
+        out.scales.push(2f64.powi(i32::from(block[0]) - 128) as f32);
+        out.codes.extend(nibbles(&block[1..], 16));
+    },
+    ..IQ4_NL
+};
+
+/// By their numbers in a file.
+pub const BLOCK_TYPES: [(u64, BlockType); 11] = [
+    (2, Q4_0),
+    (3, Q4_1),
+    (6, Q5_0),
+    (7, Q5_1),
+    (8, Q8_0),
+    (12, Q4_K),
+    (13, Q5_K),
+    (14, Q6_K),
+    (20, IQ4_NL),
+    (23, IQ4_XS),
+    (39, MXFP4),
+];
+
+fn half(bytes: &[u8]) -> f32 {
+    Float::F16.decode(u16::from_le_bytes([bytes[0], bytes[1]]).into())
+}
+
+/// Of each run of bytes, the low halves and then the high ones.
+fn nibbles(bytes: &[u8], run: usize) -> impl Iterator<Item = u8> {
+    bytes.chunks(run).flat_map(|run| run.iter().map(|byte| byte & 15).chain(run.iter().map(|byte| byte >> 4)))
+}
+
+fn five_bits(bytes: &[u8]) -> impl Iterator<Item = u8> {
+    nibbles(&bytes[4..], 16).enumerate().map(|(at, low)| (bytes[at / 8] >> (at % 8) & 1) << 4 | low)
+}
+
+/// Each has six bits. Those of the last four groups are split between a nibble and the tops of the first four's bytes.
+fn scales_and_minimums(block: &[u8], out: &mut Weight) {
+    let six_bits = |which: usize, group: usize| {
+        let own = block[4 + 4 * which + group % 4];
+        f32::from(if group < 4 { own & 63 } else { own >> 6 << 4 | block[8 + group] >> (4 * which) & 15 })
+    };
+    out.scales.extend((0..8).map(|group| half(block) * six_bits(0, group)));
+    out.offsets.extend((0..8).map(|group| -half(&block[2..]) * six_bits(1, group)));
+}
+
+fn declared(_: &Config, _module: &str) -> Result<Scheme> {
+    bail!(
+        "unknown-format",
+        "only a GGUF file's tensors say how it is quantized; give the file, without --load-format dummy"
+    )
+}
+
+fn read(module: &Module) -> Result<Option<Stored>> {
+    let of_blocks = |tensor: Tensor| {
+        Some((BLOCK_TYPES.into_iter().find(|(_, kind)| tensor.dtype == Dtype::Other(kind.name))?.1, tensor))
+    };
+    let Some((kind, tensor)) = module.get("weight").and_then(of_blocks) else {
+        return Ok(None);
+    };
+    let (width, mut in_weights) = (tensor.shape[tensor.shape.len() - 1], tensor.clone());
+    in_weights.shape = vec![tensor.len() / width, width / kind.bytes * kind.weights];
+    in_weights.with_shape(&[module.outputs, module.inputs])?;
+    let spec = WeightSpec::quantized(module.outputs, module.inputs, kind.form, kind.group, kind.scale);
+    let common = Arc::new(Common { levels: kind.levels.map(f32::from), ..Common::default() });
+    Ok(Some(Stored::new(kind.name, spec, move |rows, spec| {
+        let codes = Vec::with_capacity(rows.len() * spec.inputs);
+        let mut weight = Weight { common: common.clone(), ..Weight::new(spec, codes, Vec::new()) };
+        tensor.rows(&rows, width)?.chunks_exact(kind.bytes).for_each(|block| (kind.unpack)(block, &mut weight));
+        if !weight.scales.iter().chain(&weight.offsets).all(|value| value.is_finite()) {
+            bail!("not-finite", "{tensor} has a scale that is not a number; download or quantize it again");
+        }
+        Ok(weight)
+    })))
+}

@@ -1,0 +1,135 @@
+//! GGUF's tensors under transformers' names, with what the converter did to them undone.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use ops::{Float, Result, bail};
+
+use super::config::Family;
+use super::header::{Entry, damaged};
+use crate::Config;
+use crate::file::File;
+use crate::formats::BLOCK_TYPES;
+use crate::tensor::{Dtype, Tensor};
+
+/// With each expert's counted.
+const MAX_TENSORS: usize = 1 << 18;
+
+const REFUSED: [(u64, &str); 16] = [
+    (9, "Q8_1"),
+    (10, "Q2_K"),
+    (11, "Q3_K"),
+    (15, "Q8_K"),
+    (16, "IQ2_XXS"),
+    (17, "IQ2_XS"),
+    (18, "IQ3_XXS"),
+    (19, "IQ1_S"),
+    (21, "IQ3_S"),
+    (22, "IQ2_S"),
+    (29, "IQ1_M"),
+    (34, "TQ1_0"),
+    (35, "TQ2_0"),
+    (40, "NVFP4"),
+    (41, "Q1_0"),
+    (42, "Q2_0"),
+];
+
+pub fn locate(file: &Arc<File>, Entry { name, mut shape, kind, offset }: Entry) -> Result<Tensor> {
+    let last = shape.len() - 1;
+    let dtype = match (kind, BLOCK_TYPES.into_iter().find(|(number, _)| *number == kind)) {
+        (0, _) => Dtype::Float(Float::F32),
+        (1, _) => Dtype::Float(Float::F16),
+        (30, _) => Dtype::Float(Float::Bf16),
+        (_, Some((_, blocks))) if shape[last].is_multiple_of(blocks.weights) => {
+            shape[last] = shape[last] / blocks.weights * blocks.bytes;
+            Dtype::Other(blocks.name)
+        }
+        (_, Some(_)) => return Err(damaged(file, format_args!("the rows of {name:.80?} end within a block"))),
+        (_, None) => bail!(
+            "unknown-format",
+            "{name:.80?} in {} is {}, which is not supported; use a file of 4 bits or more, such as Q4_K_M",
+            file.name,
+            REFUSED
+                .iter()
+                .find(|(number, _)| *number == kind)
+                .map_or(format!("of type {kind}"), |(_, name)| (*name).into())
+        ),
+    };
+    let tensor = Tensor::new(name, dtype, shape, file.clone(), offset);
+    file.expect_len(offset.saturating_add((tensor.len() * dtype.bytes()) as u64)).map(|()| tensor)
+}
+
+fn within_layer(family: &Family, module: &str) -> Option<&'static str> {
+    Some(match module {
+        "attn_norm" => "input_layernorm",
+        "attn_q" => "self_attn.q_proj",
+        "attn_k" => "self_attn.k_proj",
+        "attn_v" => "self_attn.v_proj",
+        "attn_qkv" => "self_attn.qkv_proj",
+        "attn_q_norm" => "self_attn.q_norm",
+        "attn_k_norm" => "self_attn.k_norm",
+        "attn_output" => "self_attn.o_proj",
+        "post_attention_norm" => "post_attention_layernorm",
+        "ffn_norm" if family.name.starts_with("gemma") => "pre_feedforward_layernorm",
+        "ffn_norm" => "post_attention_layernorm",
+        "post_ffw_norm" => "post_feedforward_layernorm",
+        "ffn_gate" => "mlp.gate_proj",
+        "ffn_up" if family.name == "phi3" => "mlp.gate_up_proj",
+        "ffn_up" => "mlp.up_proj",
+        "ffn_down" => "mlp.down_proj",
+        "ffn_gate_inp" => "mlp.gate",
+        "ffn_gate_exps" => "mlp.experts.#.gate_proj",
+        "ffn_up_exps" => "mlp.experts.#.up_proj",
+        "ffn_down_exps" => "mlp.experts.#.down_proj",
+        _ => return None,
+    })
+}
+
+fn new_name(family: &Family, name: &str) -> Option<String> {
+    Some(match name.split('.').collect::<Vec<_>>()[..] {
+        ["token_embd", part] => format!("model.embed_tokens.{part}"),
+        ["output_norm", part] => format!("model.norm.{part}"),
+        ["output", part] => format!("lm_head.{part}"),
+        ["blk", layer, module, part] => format!("model.layers.{layer}.{}.{part}", within_layer(family, module)?),
+        _ => return None,
+    })
+}
+
+/// A Llama's file has the two rows that rope turns together side by side, and not half a head apart.
+fn with_halves_apart(mut tensor: Tensor, dim: usize) -> Tensor {
+    let (shape, width) = (tensor.shape.clone(), tensor.len() / tensor.shape[0]);
+    if !dim.is_multiple_of(2) || !shape[0].is_multiple_of(dim) {
+        // The model will find that it is misshapen.
+        return tensor;
+    }
+    tensor.shape = vec![shape[0] / dim, 2, dim / 2, width];
+    tensor = tensor.with_strides(vec![dim * width, width, 2 * width, 1]);
+    tensor.shape = shape;
+    tensor
+}
+
+pub fn rename(family: &Family, config: &Config, stored: Vec<Tensor>) -> Result<BTreeMap<String, Tensor>> {
+    let (dim, mut tensors) = (config.require("head_dim")?, BTreeMap::new());
+    // The config has taken in rope's factors.
+    for mut tensor in stored.into_iter().filter(|tensor| !tensor.name.starts_with("rope_f")) {
+        let name = new_name(family, &tensor.name).unwrap_or(tensor.name.clone());
+        if family.name == "llama" && (name.contains(".q_proj.") || name.contains(".k_proj.")) {
+            tensor = with_halves_apart(tensor, dim);
+        }
+        if family.name.starts_with("gemma") && name.ends_with("norm.weight") {
+            tensor.stored_excess = 1.0;
+        }
+        let is_stack = name.contains(".#.") && tensor.shape.len() == 3;
+        if tensors.len() + if is_stack { tensor.shape[0] } else { 1 } > MAX_TENSORS {
+            return Err(damaged(&tensor.file, format_args!("with its experts it has over {MAX_TENSORS} tensors")));
+        }
+        let pieces = if is_stack { tensor.unstack() } else { vec![tensor] };
+        for (expert, mut piece) in pieces.into_iter().enumerate() {
+            piece.name = name.replace('#', &expert.to_string());
+            if let Some(first) = tensors.insert(piece.name.clone(), piece) {
+                bail!("duplicate-tensor", "{first} is there twice; download or convert it again");
+            }
+        }
+    }
+    Ok(tensors)
+}

@@ -1,0 +1,86 @@
+//! Damaged GGUF files must give errors, and never a panic. `FUZZ_ROUNDS` makes it run longer.
+
+use fastrand::Rng;
+use ops::{Result, Role, Source};
+use tokenmill_checkpoint::{Checkpoint, Declared, Folder, HubSettings};
+
+fn long(number: u64) -> Vec<u8> {
+    number.to_le_bytes().into()
+}
+
+fn word(number: u32) -> Vec<u8> {
+    number.to_le_bytes().into()
+}
+
+fn text(text: &str) -> Vec<u8> {
+    [long(text.len() as u64), text.into()].concat()
+}
+
+fn file() -> Vec<u8> {
+    let (number, string) = (|value| [word(4), word(value)].concat(), |value| [word(8), text(value)].concat());
+    let list = |kind, items: [Vec<u8>; 3]| [word(9), word(kind), long(3), items.concat()].concat();
+    let metadata = [
+        ("general.architecture", string("llama")),
+        ("general.alignment", number(8)),
+        ("llama.embedding_length", number(32)),
+        ("llama.attention.head_count", number(8)),
+        ("llama.block_count", number(1)),
+        ("tokenizer.ggml.model", string("llama")),
+        ("tokenizer.ggml.tokens", list(8, ["a", "é", "aé"].map(text))),
+        ("tokenizer.ggml.scores", list(6, [0, 0, 0].map(word))),
+        ("tokenizer.ggml.bos_token_id", number(2)),
+    ];
+    let tensors = [
+        ("blk.0.attn_q.weight", &[32, 8][..], 8),
+        ("blk.0.ffn_up_exps.weight", &[32, 8, 2], 2),
+        ("token_embd.weight", &[32, 8], 1),
+        ("rope_freqs.weight", &[2], 0),
+    ];
+    let mut bytes = [b"GGUF".into(), word(3), long(tensors.len() as u64), long(metadata.len() as u64)].concat();
+    bytes.extend(metadata.into_iter().flat_map(|(key, value)| [text(key), value].concat()));
+    for (name, shape, kind) in tensors {
+        let sizes = shape.iter().flat_map(|&size| long(size)).collect();
+        bytes.extend([text(name), word(shape.len() as u32), sizes, word(kind), long(0)].concat());
+    }
+    bytes.resize(bytes.len() + 600, 1);
+    bytes
+}
+
+fn load(path: &std::path::Path, bytes: &[u8], hub: &HubSettings) -> Result<()> {
+    std::fs::remove_file(path).ok();
+    std::fs::write(path, bytes).unwrap();
+    let folder = Folder::open(path.to_str().unwrap(), hub)?;
+    for name in ["config.json", "tokenizer.json", "tokenizer_config.json", "generation_config.json"] {
+        folder.config(name)?;
+    }
+    let checkpoint = Checkpoint::open(&folder, Declared::default(), &mut Vec::new()).unwrap().unwrap();
+    for module in ["layers.0.self_attn.q_proj", "layers.0.mlp.experts.1.up_proj", "embed_tokens"] {
+        checkpoint.matrix(&format!("model.{module}"), 8, 32, Role::Projection)?.values()?;
+    }
+    Ok(())
+}
+
+#[test]
+fn mutations_never_panic() {
+    let (folder, hub, mut random) = (tempfile::tempdir().unwrap(), HubSettings::from_env(), Rng::with_seed(5));
+    let (path, rounds) =
+        (folder.path().join("a.gguf"), std::env::var("FUZZ_ROUNDS").map_or(20_000, |rounds| rounds.parse().unwrap()));
+    load(&path, &file(), &hub).unwrap();
+    let mut loaded = 0;
+    for _ in 0..rounds {
+        let mut bytes = file();
+        let header = bytes.len() - 600;
+        for _ in 0..random.usize(1..3) {
+            let at = random.usize(..header);
+            match random.u8(..4) {
+                0 => bytes[at] = random.u8(..),
+                1 => bytes[at] = random.u8(..40),
+                2 => bytes[at..at + 8].copy_from_slice(&long(random.u64(..) >> random.u8(..64))),
+                _ => bytes[at..at + 8].fill(255 * random.u8(..2)),
+            }
+        }
+        bytes.truncate(random.usize(..20 * bytes.len()));
+        loaded += usize::from(load(&path, &bytes, &hub).is_ok());
+    }
+    assert!((rounds / 200..rounds / 2).contains(&loaded), "{loaded} loaded: mutations must reach both outcomes");
+}
