@@ -38,7 +38,7 @@ def test_it_carries_the_command(model, monkeypatch):
     monkeypatch.setattr(harness, "BINARY", str(Path(sys.executable).with_name("tokenmill")))
     with harness.Server(model) as server:
         assert tiny.error(server.scores(tiny.TOKENS), tiny.scores(tiny.weights())) < 0.02
-    assert server.process.returncode == 0 and "config.json" in harness.refusal("check", model.parent)
+    assert server.process.returncode == 0 and "config.json" in harness.refusal("plan", model.parent)
 
 
 def test_generate_answers_as_the_server_does(llm, server):
@@ -118,8 +118,10 @@ def test_other_threads_run_meanwhile(llm):
 
 def test_ctrl_c_ends_the_call_and_not_the_engine(model):
     script = """if True:
-        import sys
+        import signal, sys
         from tokenmill import LLM, SamplingParams
+        # A shell's background job inherits an ignored SIGINT.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         llm = LLM(sys.argv[1])
         try:
             print(flush=True)
@@ -131,4 +133,7 @@ def test_ctrl_c_ends_the_call_and_not_the_engine(model):
         process.stdout.readline()
         time.sleep(1)
         process.send_signal(signal.SIGINT)
-        assert process.communicate(timeout=60)[0] == b"True False\n"
+        try:
+            assert process.communicate(timeout=60)[0] == b"True False\n"
+        finally:
+            process.kill()
