@@ -88,7 +88,10 @@ impl Family {
         config["vocab_size"] = tensor("token_embd.weight").map(|table| table.shape[0]).into();
         config["tie_word_embeddings"] = tensor("output.weight").is_none().into();
         config["head_dim"] = dim.into();
-        config["sliding_window"] = config["sliding_window"].take();
+        if self.name == "gemma3" && config.get("sliding_window").is_none() {
+            // Here that means no window, and not the default one.
+            config["sliding_window"] = Value::Null;
+        }
         config["norm_topk_prob"] = true.into();
         // The file does not hold it. Only the 27B models, known by their depth, have one that is not the head's size.
         let is_27b = matches!((self.name, layers), ("gemma2", 46) | ("gemma3", 62));
