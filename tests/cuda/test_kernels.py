@@ -22,7 +22,7 @@ def test_every_kernel_is_right_under_the_sanitizers():
         return run("doctor", "--no-bench", *flags, env=environment(1, sanitized=True)).stdout.count("ok  ")
 
     with ThreadPoolExecutor(2) as pool:
-        assert sum(pool.map(checked, [["f16", "common", "fp8"], ["int", "codebook"]])) == 55
+        assert sum(pool.map(checked, [["f16", "common", "fp8"], ["int", "codebook"]])) == 56
 
 
 @pytest.mark.parametrize(

@@ -258,7 +258,9 @@ CUresult cuEventQuery(CUevent event) {
 }
 
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
-    if (setting("STAND_IN_PLANT") == "wait") return status();
+    // The first four fill both slots, so that a kernel then reads stale weights and not a wild header.
+    static int waits = 0;
+    if (setting("STAND_IN_PLANT") == "wait" && ++waits > 4) return status();
     return enqueue(stream, [is_reached = event->is_reached] { while (!*is_reached) usleep(50); }), status();
 }
 
