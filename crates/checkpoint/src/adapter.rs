@@ -93,13 +93,14 @@ impl Adapter {
         Some(format!("{} {:?}", self.file.identity()?, self.config.entries()))
     }
 
-    /// Its alpha and the first values of each matrix, which are the same wherever a copy of it lies.
-    pub fn sample(&self) -> Result<Vec<f32>> {
-        let mut values = vec![self.config.or("lora_alpha", 8.0f64)? as f32];
-        for tensor in self.pairs.values().flat_map(|pair| &pair.tensors) {
-            values.extend(tensor.floats(0..tensor.shape.iter().product::<usize>().min(64))?);
-        }
-        Ok(values)
+    /// For modules that `alpha_pattern` does not name.
+    pub fn alpha(&self) -> Result<f64> {
+        self.config.or("lora_alpha", 8.0)
+    }
+
+    /// As [`crate::Checkpoint::samples`].
+    pub fn samples(&self) -> impl Iterator<Item = Result<Vec<u8>>> {
+        self.pairs.values().flat_map(|pair| &pair.tensors).map(Tensor::sample)
     }
 
     /// `module` is a decoder's, from its list of layers on, since what comes before that differs between libraries.
@@ -135,10 +136,7 @@ impl Adapter {
             .entries()
             .iter()
             .find(|(key, _)| matches_module(&[format!(r"re:(.*\.)?({})$", key.trim_start_matches('^'))], module));
-        let alpha = own
-            .map(|(_, alpha)| alpha)
-            .and_then(Value::as_f64)
-            .map_or_else(|| self.config.or("lora_alpha", 8.0), Ok)?;
+        let alpha = own.map(|(_, alpha)| alpha).and_then(Value::as_f64).map_or_else(|| self.alpha(), Ok)?;
         let scale = alpha / if self.config.or("use_rslora", false)? { (rank as f64).sqrt() } else { rank as f64 };
         let scaled = |tensor: &Tensor, scale: f32| {
             let (tensor, width) = (tensor.clone(), tensor.shape[1]);

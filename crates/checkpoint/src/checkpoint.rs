@@ -59,6 +59,11 @@ impl Checkpoint {
         Some(format!("{files:?} {} {:?}", homes.finish(), self.quantization.entries()))
     }
 
+    /// The start of each tensor, which is the same wherever a copy of it lies.
+    pub fn samples(&self) -> impl Iterator<Item = Result<Vec<u8>>> {
+        self.contents.tensors.values().map(Tensor::sample)
+    }
+
     /// Tensors that no model has asked for so far, apart from the usual leftovers and a tied head's copy.
     pub fn unused(&self) -> Vec<&str> {
         let used = self.used.lock().unwrap_or_else(PoisonError::into_inner);

@@ -7,6 +7,8 @@ use ops::{Float, Result, bail};
 use crate::file::File;
 use crate::formats::misshapen;
 
+const SAMPLED_ELEMENTS: usize = 1 << 15;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dtype {
     Float(Float),
@@ -98,6 +100,12 @@ impl Tensor {
             Some(_) => Ok(self.whole()?[bytes].to_vec()),
             None => self.file.read(self.offset + bytes.start as u64, bytes.len()),
         }
+    }
+
+    /// Its first bytes as they are stored, which tell it from another's and are little to read in any layout.
+    pub fn sample(&self) -> Result<Vec<u8>> {
+        let len = self.len().min(SAMPLED_ELEMENTS) * self.dtype.bytes();
+        self.file.read(self.offset, len.min(self.file.len.saturating_sub(self.offset) as usize))
     }
 
     pub fn rows(&self, rows: &Range<usize>, width: usize) -> Result<Vec<u8>> {

@@ -1,5 +1,6 @@
 //! What processes under `mpirun` settle before they load: their shares of a machine, and that they run the same thing.
 
+use checkpoint::Checkpoint;
 use cluster::Cluster;
 use ops::{Link, Result, bail};
 use plan::Plan;
@@ -54,13 +55,17 @@ fn expect_own_card(cluster: &Cluster, options: &Options) -> Result<()> {
 /// Fails on a rank that differs from the first, or shares a card.
 pub fn compare(cluster: &Cluster, model: &Model, options: &Options) -> Result<()> {
     let (mut weights, mut adapters) = (blake3::Hasher::new(), blake3::Hasher::new());
-    // One row of each weight tells checkpoints apart, and is little to read.
     for entry in &model.survey.entries {
         weights.update(format!("{} {:?}", entry.name, entry.stored.spec).as_bytes());
-        weights.update(&encode(&entry.stored.rows(0..1).values()?));
+    }
+    for sample in model.checkpoint.iter().flat_map(Checkpoint::samples) {
+        weights.update(&sample?);
     }
     for adapter in &model.architecture.adapters {
-        adapters.update(&encode(&(&adapter.name, adapter.sample()?)));
+        adapters.update(&encode(&(&adapter.name, adapter.alpha()?)));
+        for sample in adapter.samples() {
+            adapters.update(&sample?);
+        }
     }
     let hashed = |text: String| blake3::hash(text.as_bytes()).to_hex()[..12].to_owned();
     let facts = [
