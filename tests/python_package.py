@@ -16,7 +16,7 @@ import pytest
 import scripted
 import tiny
 import tiny_vision
-from tokenmill import LLM, SamplingParams, TokensPrompt
+from tokenmill import LLM, PoolingParams, SamplingParams, TokensPrompt
 from tokenmill.lora.request import LoRARequest
 from tokenmill.sampling_params import StructuredOutputsParams
 
@@ -137,3 +137,14 @@ def test_ctrl_c_ends_the_call_and_not_the_engine(model):
             assert process.communicate(timeout=60)[0] == b"True False\n"
         finally:
             process.kill()
+
+
+def test_embed_and_score(model):
+    llm, texts = LLM(model, runner="pooling"), ["one", "two"]
+    one, two = (output.outputs.embedding for output in llm.embed(texts))
+    assert len(one) == 96 and sum(value * value for value in one) == pytest.approx(1)
+    scores = [output.outputs.score for output in llm.score("one", texts)]
+    assert scores == pytest.approx([1, sum(a * b for a, b in zip(one, two))])
+    assert llm.embed("one", pooling_params=PoolingParams(dimensions=5))[0].outputs.hidden_size == 5
+    with pytest.raises(ValueError, match="does not generate"):
+        llm.generate("one")

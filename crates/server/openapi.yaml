@@ -48,6 +48,41 @@ paths:
       responses: &object
         "200": {description: The answer, content: {application/json: {schema: {type: object}}}}
         default: *error
+  /v1/embeddings:
+    post:
+      summary: Embed texts
+      requestBody: &inputs {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/Inputs"}}}}
+      responses: *object
+  /classify: {post: {summary: Score a classifier's labels for texts, requestBody: *inputs, responses: *object}}
+  /score: &score
+    post:
+      summary: Score pairs of texts
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              allOf:
+                - $ref: "#/components/schemas/Pooling"
+                - required: [text_1, text_2]
+                  properties: {text_1: &texts {anyOf: [{type: string}, *strings]}, text_2: *texts}
+      responses: *object
+  /v1/score: *score
+  /v1/rerank: &rerank
+    post:
+      summary: Rank documents for a query
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              allOf:
+                - $ref: "#/components/schemas/Pooling"
+                - required: [query, documents]
+                  properties: {query: {type: string}, documents: *strings, top_n: {type: integer, minimum: 0}, return_documents: {type: boolean}}
+      responses: *object
+  /v2/rerank: *rerank
+  /rerank: *rerank
   /v1/models: {get: {summary: List the model's names and its adapters, responses: *object}}
   /v1/models/{name}:
     get: {summary: Describe one of them, parameters: [{name: name, in: path, required: true, schema: {type: string}}], responses: *object}
@@ -90,6 +125,22 @@ components:
       type: object
       required: [error]
       properties: {error: {type: object, required: [message, type], properties: {message: {type: string}, type: {type: string}}}}
+    Pooling:
+      type: object
+      properties:
+        truncate_prompt_tokens: {type: integer, minimum: -1}
+        truncation_side: {enum: [left, right]}
+        add_special_tokens: {type: boolean}
+        use_activation: {type: boolean}
+        priority: {type: integer}
+    Inputs:
+      allOf:
+        - $ref: "#/components/schemas/Pooling"
+        - required: [input]
+          properties:
+            input: {anyOf: [{type: string}, *strings, *ids, {type: array, items: *ids}]}
+            dimensions: {type: integer, minimum: 1}
+            encoding_format: {enum: [float, base64]}
     Sampling:
       type: object
       properties:

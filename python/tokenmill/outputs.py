@@ -1,8 +1,11 @@
-"""What `LLM.generate` and `LLM.chat` return."""
+"""What `LLM`'s methods return."""
 
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from .lora.request import LoRARequest
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -42,3 +45,35 @@ class RequestOutput:
     metrics: None = None
     lora_request: LoRARequest | None = None
     num_cached_tokens: int | None = None
+
+
+@dataclass
+class EmbeddingOutput:
+    embedding: list[float]
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
+
+
+@dataclass
+class ClassificationOutput:
+    probs: list[float]
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.probs)
+
+
+@dataclass
+class ScoringOutput:
+    score: float
+
+
+@dataclass
+class PoolingRequestOutput(Generic[T]):
+    request_id: str
+    outputs: T
+    prompt_token_ids: list[int]
+    num_cached_tokens: int = 0
+    finished: bool = True

@@ -13,7 +13,7 @@ def test_every_kernel_compiles_with_no_spills():
         return run("doctor", "--compile-for", architecture, env={"VIRTUAL_ENV": sys.prefix}).stdout
 
     with ThreadPoolExecutor(2) as pool:
-        assert all(said.count("ok  ") == 19 for said in pool.map(compiled, ["sm_80", "sm_86", "sm_89", "sm_90a"]))
+        assert all(said.count("ok  ") == 23 for said in pool.map(compiled, ["sm_80", "sm_86", "sm_89", "sm_90a"]))
 
 
 def test_every_kernel_is_right_under_the_sanitizers():
@@ -22,7 +22,7 @@ def test_every_kernel_is_right_under_the_sanitizers():
         return run("doctor", "--no-bench", *flags, env=environment(1, sanitized=True)).stdout.count("ok  ")
 
     with ThreadPoolExecutor(2) as pool:
-        assert sum(pool.map(checked, [["f16", "common", "fp8"], ["int", "codebook"]])) == 56
+        assert sum(pool.map(checked, [["f16", "common", "fp8"], ["int", "codebook", "delta"]])) == 62
 
 
 @pytest.mark.parametrize(
@@ -35,6 +35,10 @@ def test_every_kernel_is_right_under_the_sanitizers():
         ("int8 by row", "least(output, matrix->outputs - 1)=>output", 1, "heap-buffer-overflow"),
         ("bf16 heads of 72", "position >= query.end=>position > query.end", 1, "FAIL  attention"),
         ("bf16 heads of 72", "at / PIECES % 32 < last.end=>at < 1000000", 1, "FAIL  attention"),
+        ("latents of 48", "LATENT ? 2 * pairs : 0=>LATENT ? 2 * pairs + 2 : 0", 1, "FAIL  attention"),
+        ("bf16 heads of 72", "* LOG2_E - peak) : 0=>- peak) : 0", 1, "FAIL  attention"),
+        ("heads of 22", "matrix[at] * fade + change=>matrix[at] + change", 1, "FAIL  delta rule"),
+        ("int8 by row", "if (job.kept == job.groups) return=>return", 1, "FAIL  int8 by row"),
         ("common", "mass_of(logits) * rule.top_p=>mass_of(logits)", 1, "FAIL  draws"),
     ],
 )

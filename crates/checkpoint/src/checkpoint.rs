@@ -41,6 +41,15 @@ impl Checkpoint {
         Ok(containers::read(folder, warnings)?.map(|contents| Self { contents, quantization, used: Mutex::default() }))
     }
 
+    /// The weights of one of sentence-transformers' modules.
+    pub fn of_module(folder: &Folder, path: &str) -> Result<Self> {
+        Ok(Self {
+            contents: containers::read_within(folder, path)?,
+            quantization: Config::default(),
+            used: Mutex::default(),
+        })
+    }
+
     /// Downloads the files that are still on the Hub.
     pub fn fetch(&self) -> Result<()> {
         self.contents.files.iter().try_for_each(|file| file.fetch())
@@ -67,7 +76,7 @@ impl Checkpoint {
     /// Tensors that no model has asked for so far, apart from the usual leftovers and a tied head's copy.
     pub fn unused(&self) -> Vec<&str> {
         let used = self.used.lock().unwrap_or_else(PoisonError::into_inner);
-        let is_leftover = |name: &str| name.starts_with("lm_head.") || LEFTOVERS.iter().any(|end| name.ends_with(end));
+        let is_leftover = |name: &str| name.contains("lm_head.") || LEFTOVERS.iter().any(|end| name.ends_with(end));
         self.contents
             .tensors
             .keys()
@@ -117,7 +126,7 @@ impl Source for Checkpoint {
         if tensor.len() != len {
             return Err(formats::misshapen(&tensor, &[len]));
         }
-        let is_scale = name.ends_with("_scale");
+        let is_scale = name.ends_with("k_scale") || name.ends_with("v_scale");
         Ok(Stored::new(tensor.float()?.name(), WeightSpec::dense(len, 1, Float::F32), move |rows, spec| {
             let mut values = tensor.floats(rows)?;
             // Exporters write 0 or -1 for a KV scale that was never measured.

@@ -71,6 +71,10 @@ impl Tensor {
         self
     }
 
+    pub fn is_scattered(&self) -> bool {
+        self.scattered.is_some()
+    }
+
     /// The matrices of a stack whose elements lie row after row.
     pub fn unstack(&self) -> Vec<Self> {
         let bytes = (self.len() / self.shape[0] * self.dtype.bytes()) as u64;

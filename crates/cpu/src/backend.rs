@@ -5,8 +5,8 @@ use std::sync::OnceLock;
 
 use bytemuck::cast_slice_mut;
 use ops::{
-    Addend, Attention, Backend, Batch, CacheSpec, Device, Experts, Norm, Pick, Picked, Projection, Rank, Result, Rope,
-    Stored,
+    Addend, Attention, Backend, Batch, CacheSpec, Delta, Device, Experts, Norm, Pick, Picked, Projection, Rank, Result,
+    Rope, Stored,
 };
 
 use crate::attention::{Layer, partial_bytes};
@@ -19,7 +19,7 @@ use crate::packed::Packed;
 use crate::project::{Linear, Part, project};
 use crate::simd::{LANES, Simd};
 use crate::workers::Workers;
-use crate::{Arena, Level, Peers, rowwise, sample};
+use crate::{Arena, Level, Peers, delta, rowwise, sample};
 
 pub struct Settings {
     pub level: Level,
@@ -101,7 +101,7 @@ impl Cpu {
         out.reshape(input.rows(), columns);
         project(&mut self.workers, self.prepared.bytes_mut(), input, linear, addend, out);
         if linear.join {
-            self.exchange(out, |_| linear.parts[0].columns());
+            self.exchange(out, |_| linear.parts[0].column..linear.parts[linear.parts.len() - 1].columns().end);
         }
     }
 
@@ -147,8 +147,10 @@ impl Device for Cpu {
             if prepared > self.prepared.len() {
                 self.prepared = Mapping::new(prepared)?;
             }
-            let reuses_input = parts.last().is_some_and(|last| input::is_shared(&last.weight, &weight));
-            parts.push(Part { weight, bias, column: part.column, reuses_input });
+            let reuses_input = parts
+                .last()
+                .is_some_and(|last| last.first_input == part.first_input && input::is_shared(&last.weight, &weight));
+            parts.push(Part { weight, bias, column: part.column, first_input: part.first_input, reuses_input });
         }
         Ok(Linear { name, parts, combine: projection.combine, join: projection.join })
     }
@@ -180,6 +182,11 @@ impl Backend for Cpu {
     fn select(&mut self, x: &Tensor, rows: &[u32], out: &mut Tensor) {
         out.reshape(rows.len(), x.columns);
         self.for_each_row(out, 0, |row, values, _| values.copy_from_slice(x.row(rows[row] as usize)));
+    }
+
+    fn cut(&mut self, x: &Tensor, columns: Range<usize>, out: &mut Tensor) {
+        out.reshape(x.rows, columns.len());
+        self.for_each_row(out, 0, |row, values, _| values.copy_from_slice(&x.row(row)[columns.clone()]));
     }
 
     fn place(&mut self, from: &Tensor, pairs: &[(u32, u32)], to: &mut Tensor) {
@@ -232,6 +239,10 @@ impl Backend for Cpu {
         });
     }
 
+    fn scale(&mut self, x: &mut Tensor, factor: &Vec<f32>) {
+        self.for_each_row(x, 0, |_, values, _| values.iter_mut().for_each(|value| *value *= factor[0]));
+    }
+
     fn angles(&mut self, rope: &Rope, batch: &Batch, out: &mut Tensor) {
         out.reshape(batch.row_count(), 2 * rope.frequencies.len());
         let rows: Vec<_> = batch.rows().collect();
@@ -259,6 +270,13 @@ impl Backend for Cpu {
         self.exchange(out, |_| columns.clone());
     }
 
+    fn recur(&mut self, delta: &Delta<Self>, batch: &Batch, projected: &Tensor, cache: &mut Cache, out: &mut Tensor) {
+        out.reshape(projected.rows, delta.heads.value * delta.heads.value_dim);
+        let rank = self.rank();
+        let columns = delta::recur(&mut self.workers, delta, rank, batch, projected, cache, out);
+        self.exchange(out, |_| columns.clone());
+    }
+
     fn experts(
         &mut self,
         x: &Tensor,
@@ -268,8 +286,8 @@ impl Backend for Cpu {
         out: &mut Tensor,
     ) {
         let ([inner, update], mut assigned) = (scratch, std::mem::take(&mut self.assigned));
-        self.project(x, Some(norm), &experts.router, experts.experts.len(), inner);
-        route(inner, experts.active, experts.normalize, &mut assigned);
+        self.project(x, experts.router_norm.as_ref().or(Some(norm)), &experts.router, experts.experts.len(), inner);
+        route(inner, experts, &mut assigned);
         out.reshape(x.rows, x.columns);
         self.for_each_row(out, 0, |_, values, _| values.fill(0.0));
         // Each row adds its experts in their own order, whatever the other rows chose.

@@ -2,17 +2,15 @@
 //!
 //! A block holds a *page* for each of its layers and heads: keys, then values, both in the weights' lines. Keys have
 //! positions across the lanes and values have dimensions across them, so both products run on the weights' tiles.
+//! A latent page has only keys, which are unfolded into values as they are read.
 
 use bytemuck::{cast, cast_slice_mut};
-use ops::{BLOCK_TOKENS, CacheSpec, Float, Result};
+use ops::{BLOCK_TOKENS, CacheSpec, Delta, Float, MAX_HEAD_DIM, Pages, Result};
 
-use crate::Level;
 use crate::layout::Codec;
 use crate::memory::Mapping;
 use crate::simd::{LANES, LINE};
-
-/// The widest head that the kernels' buffers hold.
-pub const MAX_HEAD_DIM: usize = 512;
+use crate::{Cpu, Level};
 
 pub struct Cache {
     pub(crate) spec: CacheSpec,
@@ -22,40 +20,60 @@ pub struct Cache {
 
 impl Cache {
     pub(crate) fn new(spec: &CacheSpec, blocks: usize, level: Level) -> Result<Self> {
-        assert!(spec.head_dim <= MAX_HEAD_DIM);
-        let memory = Mapping::new(blocks * Self::block_bytes(spec))?;
+        let memory = Mapping::new(blocks * spec.block_bytes)?;
         Ok(Self { spec: spec.clone(), codec: Codec::for_float(spec.float, level), memory })
     }
 
-    pub(crate) fn block_bytes(spec: &CacheSpec) -> usize {
-        spec.groups.layers_per_group * spec.heads * 2 * Self::half_page_bytes(spec)
-    }
-
-    /// The size of a page's keys, and of its values.
     #[inline]
-    pub(crate) fn half_page_bytes(spec: &CacheSpec) -> usize {
-        BLOCK_TOKENS * spec.head_dim.next_multiple_of(LANES) * spec.float.bytes()
+    fn within(&self, block: u32, offset: usize, bytes: usize) -> *mut u8 {
+        let start = block as usize * self.spec.block_bytes + offset;
+        assert!(offset + bytes <= self.spec.block_bytes && start + bytes <= self.memory.len());
+        self.memory.pointer().wrapping_add(start)
     }
 
-    /// `place` is the layer's within its group, and `head` counts from this rank's first.
+    /// `head` counts from this rank's first.
     #[inline]
-    pub(crate) fn page(&self, block: u32, place: usize, head: usize) -> *mut u8 {
-        let index = (block as usize * self.spec.groups.layers_per_group + place) * self.spec.heads + head;
-        let bytes = 2 * Self::half_page_bytes(&self.spec);
-        assert!((index + 1) * bytes <= self.memory.len());
-        self.memory.pointer().wrapping_add(index * bytes)
+    pub(crate) fn page(&self, block: u32, pages: &Pages, head: usize) -> *mut u8 {
+        self.within(block, pages.offset + head * pages.page_bytes, pages.page_bytes)
     }
 
-    /// Writes one position's key and value, which it first divides by `scales`.
+    /// One head's part of a state. `head` counts from this rank's first.
+    #[inline]
+    pub(crate) fn cell(&self, state: &[u32], delta: &Delta<Cpu>, head: usize) -> *mut u8 {
+        let ((first, per_block), bytes) = (self.spec.cells(delta.layer), delta.heads.cell_bytes());
+        self.within(state[(first + head) / per_block], (first + head) % per_block * bytes, bytes)
+    }
+
+    /// Writes one position's key, which it first divides by `scale`.
     #[inline(always)]
-    pub(crate) fn write(&self, page: &mut [u8], position: usize, key: &mut [f32], value: &mut [f32], scales: [f32; 2]) {
-        let (keys, values) = page.split_at_mut(page.len() / 2);
-        let at = position % BLOCK_TOKENS;
+    pub(crate) fn write_key(&self, keys: &mut [u8], position: usize, key: &mut [f32], scale: f32) {
+        let (at, mut bytes) = (position % BLOCK_TOKENS, [0; MAX_HEAD_DIM * 2]);
+        let bytes = &mut bytes[..keys.len() / BLOCK_TOKENS];
+        self.encode(key, scale, bytes);
+        self.codec.write_lane(&mut keys[at / LANES * LANES * bytes.len()..], at % LANES, bytes);
+    }
+
+    #[inline(always)]
+    pub(crate) fn write_value(&self, values: &mut [u8], position: usize, value: &mut [f32], scale: f32) {
+        let mut bytes = [0; MAX_HEAD_DIM * 2];
+        let bytes = &mut bytes[..values.len() / BLOCK_TOKENS];
+        self.encode(value, scale, bytes);
+        self.write_across(values, position % BLOCK_TOKENS, bytes);
+    }
+
+    /// Lays a page's keys out as values.
+    #[inline(always)]
+    pub(crate) fn unfold(&self, keys: &[u8], values: &mut [u8]) {
         let mut bytes = [0; MAX_HEAD_DIM * 2];
         let bytes = &mut bytes[..keys.len() / BLOCK_TOKENS];
-        self.encode(key, scales[0], bytes);
-        self.codec.write_lane(&mut keys[at / LANES * LANES * bytes.len()..], at % LANES, bytes);
-        self.encode(value, scales[1], bytes);
+        for at in 0..BLOCK_TOKENS {
+            self.codec.read_lane(&keys[at / LANES * LANES * bytes.len()..], at % LANES, bytes);
+            self.write_across(values, at, bytes);
+        }
+    }
+
+    #[inline(always)]
+    fn write_across(&self, values: &mut [u8], at: usize, bytes: &[u8]) {
         match self.spec.float {
             Float::E4m3 => write_bytes_across(self.codec, values, at, bytes),
             _ => write_halves_across(values, at, bytes),
@@ -64,7 +82,7 @@ impl Cache {
 
     #[inline(always)]
     fn encode(&self, values: &mut [f32], scale: f32, bytes: &mut [u8]) {
-        // A later owner of the block multiplies stale values by zero, which must give zero.
+        // Earlier positions multiply this one by zero, which must give zero.
         for value in values.iter_mut() {
             *value = if value.abs() < 1e38 { *value } else { 0.0 };
         }

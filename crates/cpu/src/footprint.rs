@@ -1,6 +1,5 @@
 use ops::{CacheSpec, Footprint, WeightSpec};
 
-use crate::cache::Cache;
 use crate::layout::Layout;
 use crate::memory::{HUGE_PAGE, Tensor};
 use crate::simd::LINE;
@@ -30,13 +29,11 @@ impl Footprint for CpuFootprint {
         (rows * input::row_bytes(&layout) + self.threads * input::space_lines(&layout) * LINE) as u64
     }
 
-    fn cache_block(&self, spec: &CacheSpec) -> u64 {
-        Cache::block_bytes(spec) as u64
-    }
-
     fn overhead(&self, cache: &CacheSpec, vocabulary: usize, largest_tensor: u64) -> u64 {
-        let lines =
-            project::SPACE_LINES.max(attention::space_lines(cache.head_dim)).max(sample::space_lines(vocabulary));
+        let lines = cache
+            .pagings()
+            .map(attention::space_lines)
+            .fold(project::SPACE_LINES.max(sample::space_lines(vocabulary)), usize::max);
         let exchange = if self.ranks > 1 { (2 * largest_tensor).div_ceil(self.ranks as u64) } else { 0 };
         (self.threads * (lines * LINE + THREAD_BYTES) + attention::partial_bytes(self.threads) + HUGE_PAGE) as u64
             + exchange

@@ -79,11 +79,12 @@ pub fn is_shared(a: &Packed, b: &Packed) -> bool {
         && a.input_scale() == b.input_scale()
 }
 
-pub fn prepare(workers: &mut Workers, input: Input, weight: &Packed, prepared: &mut [u8]) {
+pub fn prepare(workers: &mut Workers, input: Input, first: usize, weight: &Packed, prepared: &mut [u8]) {
     let (level, stride, prepared) = (workers.level, row_bytes(&weight.layout), Disjoint::new(prepared));
-    assert_eq!(input.tensor.columns, weight.layout.spec.inputs);
+    let columns = first..first + weight.layout.spec.inputs;
+    assert!(input.norm.is_none() || columns.len() == input.tensor.columns);
     workers.for_each_row(input.rows(), space_lines(&weight.layout), |row, space| {
-        let values = input.row(row);
+        let values = &input.row(row)[columns.clone()];
         // SAFETY: each row is given to one task.
         let out = unsafe { prepared.slice(row * stride, stride) };
         with_simd!(level, s => s.enter(#[inline(always)] || prepare_row(s, values, input.norm, weight, cast_slice_mut(space), out)));

@@ -102,6 +102,19 @@ impl Codec {
             pairs.for_each(|(line, word)| line.as_chunks_mut().0[lane] = *word);
         }
     }
+
+    /// Gathers them again.
+    #[inline(always)]
+    pub fn read_lane(self, strip: &[u8], lane: usize, bytes: &mut [u8]) {
+        let pairs = strip.as_chunks::<LINE>().0.iter().zip(bytes.as_chunks_mut::<4>().0);
+        let lane = lane % LANES;
+        if matches!(self, Self::F16AsF32 | Self::Fp8AsF32 | Self::Fp8AsBf16) {
+            let places = [0, 1, 2, 3].map(|byte| self.place(lane, byte) % LINE);
+            pairs.for_each(|(line, word)| *word = places.map(|place| line[place]));
+        } else {
+            pairs.for_each(|(line, word)| *word = line.as_chunks().0[lane]);
+        }
+    }
 }
 
 /// How inputs are cut into *chunks*, the runs whose products are summed before they are scaled. A group that its chunks

@@ -10,6 +10,7 @@ mod backend;
 mod blocks;
 mod cache;
 mod ceilings;
+mod delta;
 mod experts;
 mod footprint;
 mod input;

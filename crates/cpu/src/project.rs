@@ -11,7 +11,7 @@ use crate::level::with_simd;
 use crate::memory::{SharedRows, Tensor};
 use crate::packed::Packed;
 use crate::panel;
-use crate::rowwise::activate;
+use crate::rowwise::{activate, gated};
 use crate::simd::{LANES, Simd, prefetch};
 use crate::tile::{self, STRIPS, even_pieces};
 use crate::workers::{Line, Workers};
@@ -38,6 +38,7 @@ pub struct Part {
     /// Padded to whole strips, or empty.
     pub bias: Vec<f32>,
     pub column: usize,
+    pub first_input: usize,
     /// Whether the part before has left this one's activations ready.
     pub reuses_input: bool,
 }
@@ -57,7 +58,8 @@ enum Finish {
     /// Both parts of a gate at once.
     Gate(Activation),
     /// The second part of a gate, where the first has been written.
-    Multiply,
+    Multiply(Activation),
+    Scale(Activation),
     SoftCap(f32),
 }
 
@@ -87,11 +89,12 @@ pub fn project(
             Combine::Plain => Finish::Store,
             Combine::Add => Finish::Add,
             Combine::Gate(activation) if parts.len() == 2 => Finish::Gate(activation),
-            Combine::Gate(_) if index == 1 => Finish::Multiply,
+            Combine::Gate(activation) if index == 1 => Finish::Multiply(activation),
+            Combine::Scale(activation) => Finish::Scale(activation),
             Combine::Activate(activation) | Combine::Gate(activation) => Finish::Activate(activation),
             Combine::SoftCap(cap) => Finish::SoftCap(cap),
         };
-        input::prepare(workers, input, &parts[0].weight, prepared);
+        input::prepare(workers, input, parts[0].first_input, &parts[0].weight, prepared);
         with_simd!(workers.level, s => multiply(s, workers, prepared, parts, finish, addend, out));
     }
 }
@@ -256,7 +259,7 @@ impl Product<'_> {
                 prefetch(out.as_ptr().wrapping_add((16 / C + 4) * self.out.stride).cast(), true);
                 let mut value = s.fma(s.load(&totals[0][c].0), scales[0][c], biases[0][c]);
                 let column = part.column + (strip + c) * LANES;
-                if ADDS && let Some(addend) = self.addend(row, matches!(finish, Finish::Multiply)) {
+                if ADDS && let Some(addend) = self.addend(row, matches!(finish, Finish::Multiply(_))) {
                     value = s.add(value, s.load_padded(&addend[column..][..lanes]));
                 }
                 let value = match finish {
@@ -268,9 +271,10 @@ impl Product<'_> {
                         if ADDS && let Some(addend) = self.addend(row, true) {
                             second = s.add(second, s.load_padded(&addend[column..][..lanes]));
                         }
-                        s.mul(second, activate(s, activation, value))
+                        s.mul(gated(s, activation, second), activate(s, activation, value))
                     }
-                    Finish::Multiply => s.mul(value, s.load_padded(out)),
+                    Finish::Multiply(activation) => s.mul(gated(s, activation, value), s.load_padded(out)),
+                    Finish::Scale(activation) => s.mul(activate(s, activation, value), s.load_padded(out)),
                     Finish::SoftCap(cap) => s.soft_cap(value, 1.0, cap),
                 };
                 s.store_cut(value, out);

@@ -7,7 +7,7 @@ use crate::simd::{LANES, Simd};
 
 /// The sum of `(value - mean)` to the first or second power, in an order that depends only on the length.
 #[inline(always)]
-fn moment<S: Simd>(s: S, values: &[f32], mean: f32, squared: bool) -> f32 {
+pub fn moment<S: Simd>(s: S, values: &[f32], mean: f32, squared: bool) -> f32 {
     let (vectors, rest) = values.as_chunks::<LANES>();
     let mut sums = s.splat(0.0);
     for vector in vectors {
@@ -59,6 +59,11 @@ pub fn activate<S: Simd>(s: S, activation: Activation, x: S::V) -> S::V {
     let odd_powers: &[f32] = match activation {
         Activation::Relu => return s.max(s.splat(0.0), x),
         Activation::Silu => return s.logistic(x, x),
+        Activation::Sigmoid => return s.logistic(s.splat(1.0), x),
+        Activation::Clamped { slope, limit } => {
+            let x = s.min(s.splat(limit), x);
+            return s.logistic(x, s.mul(x, s.splat(slope)));
+        }
         Activation::GeluTanh => &[0.071_354_816, 1.595_769_2],
         Activation::Gelu => &[2.244_45e-6, -6.122_554e-5, -2.497_46e-4, 7.293_872e-2, 1.595_654_7],
     };
@@ -67,4 +72,13 @@ pub fn activate<S: Simd>(s: S, activation: Activation, x: S::V) -> S::V {
         factor = s.fma(factor, square, s.splat(coefficient));
     }
     s.logistic(x, s.mul(x, factor))
+}
+
+/// What a gate makes of its second part.
+#[inline(always)]
+pub fn gated<S: Simd>(s: S, activation: Activation, x: S::V) -> S::V {
+    match activation {
+        Activation::Clamped { limit, .. } => s.add(s.max(s.splat(-limit), s.min(s.splat(limit), x)), s.splat(1.0)),
+        _ => x,
+    }
 }

@@ -1,9 +1,11 @@
 // Paged attention for heads of DIM numbers, over a cache of the type CACHE.
 //
-// A page is one head's 32 keys and then its 32 values, padded to WIDTH. The queries of one slice and KV head form a
+// A page is one head's 32 keys and then its 32 values, padded to WIDTH. If LATENT, the keys are the values too.
+// The queries of one slice and KV head form a
 // list, token after token and head after head, and a block takes a span of that.
 
-constexpr u32 WIDTH = (DIM + 15) / 16 * 16, ROW_BYTES = WIDTH * (CACHE == TYPE_FP8 ? 1 : 2), PAGE_BYTES = 64 * ROW_BYTES;
+constexpr u32 WIDTH = (DIM + 15) / 16 * 16, ROW_BYTES = WIDTH * (CACHE == TYPE_FP8 ? 1 : 2);
+constexpr u32 VALUES_AT = LATENT ? 0 : 32 * ROW_BYTES, PAGE_BYTES = VALUES_AT + 32 * ROW_BYTES;
 // In shared memory, where the gap keeps eight rows in different banks.
 constexpr u32 PITCH = 2 * WIDTH + 16;
 constexpr float NO_PEAK = -1e30f;
@@ -16,11 +18,13 @@ DEVICE float scale_of(const float* scale) { return CACHE == TYPE_FP8 && scale ? 
 KERNEL(remember, Remember, 128) {
     const Pages& pages = job.pages;
     u32 row = blockIdx.x, index = 4 * blockIdx.y + threadIdx.x / 32, queries = pages.end_query - pages.first_query;
-    if (index >= queries + 2 * pages.heads) return;
+    if (index >= queries + job.kinds * pages.heads) return;
     bool is_query = index < queries, is_value = index >= queries + pages.heads;
     u32 head = (index - queries) % pages.heads, pairs = is_value ? 0 : job.pairs, slot = job.slots[row];
     u32 first = is_query ? (pages.first_query + index) * DIM : (is_value ? job.value_column : job.key_column) + head * DIM;
-    Normed values = normed<32>(is_value ? Norm{} : is_query ? job.query_norm : job.key_norm, job.qkv, row, first, DIM);
+    u32 unnormed = LATENT ? 2 * pairs : 0;
+    Normed rest = normed<32>(is_value ? job.value_norm : is_query ? job.query_norm : job.key_norm, job.qkv, row, first + unnormed, DIM - unnormed);
+    auto value_at = [&](u32 at) { return at < unnormed ? get(job.qkv, row, first + at) : rest[at - unnormed]; };
     u8* cached = page_of(pages, slot / 32, head) + (32 * is_value + slot % 32) * ROW_BYTES;
     float scale = scale_of(is_value ? pages.value_scale : pages.key_scale);
     auto store = [&](u32 at, float value) {
@@ -34,10 +38,10 @@ KERNEL(remember, Remember, 128) {
     };
     for (u32 at = threadIdx.x % 32; at < WIDTH; at += 32) {
         if (at < pairs) {
-            float x = values[at], y = values[pairs + at], cos = get(job.angles, row, at), sin = get(job.angles, row, pairs + at);
+            float x = value_at(at), y = value_at(pairs + at), cos = get(job.angles, row, at), sin = get(job.angles, row, pairs + at);
             store(at, x * cos - y * sin), store(pairs + at, y * cos + x * sin);
         } else if (at >= 2 * pairs) {
-            store(at, at < DIM ? values[at] : 0);
+            store(at, at < DIM ? value_at(at) : 0);
         }
     }
 }
@@ -59,6 +63,11 @@ DEVICE Query query_of(const Attend& job, const Span& span, u32 index) {
 // In powers of two.
 DEVICE float score_of(const Attend& job, float product, float scale) {
     return job.cap ? job.cap * LOG2_E * (1 - 2 / (1 + fast_exp2(product * (2 * LOG2_E * scale / job.cap)))) : product * (scale * LOG2_E);
+}
+
+// What a query's sink adds to its mass.
+DEVICE float sink_of(const Attend& job, const Query& query, float peak) {
+    return job.sinks ? fast_exp2(job.sinks[query.column / DIM] * LOG2_E - peak) : 0;
 }
 
 // A split's unscaled sums for one query, and then its peak and its mass.
@@ -87,7 +96,7 @@ DEVICE void attend(const Attend& job) {
 #pragma unroll 8
         for (u32 at = threadIdx.x; at < 64 * PIECES; at += THREADS) {
             // What lies past the end may be anything, and zero times that must be zero.
-            copy_async(to + at / PIECES * STAGE_PITCH + at % PIECES * 16, from + 16 * at, 32 * page + at / PIECES % 32 < last.end);
+            copy_async(to + at / PIECES * STAGE_PITCH + at % PIECES * 16, from + 16 * (LATENT ? at % (32 * PIECES) : at), 32 * page + at / PIECES % 32 < last.end);
         }
         commit_copies();
     };
@@ -181,9 +190,10 @@ DEVICE void attend(const Attend& job) {
 
 #pragma unroll
     for (u32 row = 0; row < 2 * TILES; row++) {
-        float mass = reduce<Sum, 4>(masses[row]), factor = scale_of(job.pages.value_scale) / mass;
+        float mass = reduce<Sum, 4>(masses[row]);
         Query query = query_of(job, span, index_at(row));
         if (!query.is_ours) continue;
+        float factor = scale_of(job.pages.value_scale) / (mass + sink_of(job, query, peaks[row]));
         float* partial = WARPS == 1 && job.splits > 1 ? partial_of(job, blockIdx.z, index_at(row)) : nullptr;
         u16* out = (u16*)job.out.values + (u64)query.row * job.out.stride + query.column;
         if (partial && lane % 4 == 0) partial[DIM] = peaks[row], partial[DIM + 1] = mass;
@@ -214,7 +224,7 @@ KERNEL(merge_splits, Attend, 128) {
 #pragma unroll 8
     for (u32 split = 0; split < job.splits; split++) peak = fmaxf(peak, partial_of(job, split, blockIdx.z)[DIM]);
     for (u32 at = threadIdx.x; at < DIM; at += 128) {
-        float sum = 0, mass = 0;
+        float sum = 0, mass = sink_of(job, query, peak);
 #pragma unroll 8
         for (u32 split = 0; split < job.splits; split++) {
             const float* partial = partial_of(job, split, blockIdx.z);
@@ -248,8 +258,9 @@ KERNEL(attend_simply, Attend, 32) {
         float fading = fast_exp2(before - peak), weight = fast_exp2(score - peak);
         mass = mass * fading + weight;
 #pragma unroll
-        for (u32 at = 0; at < EACH; at++) sums[at] = sums[at] * fading + weight * cached(key + 32 * ROW_BYTES, at);
+        for (u32 at = 0; at < EACH; at++) sums[at] = sums[at] * fading + weight * cached(key + VALUES_AT, at);
     }
+    mass += sink_of(job, query, peak);
 #pragma unroll
     for (u32 at = 0; at < EACH; at++) {
         if (column(at) < DIM) put(job.out, query.row, query.column + column(at), sums[at] * scale_of(job.pages.value_scale) / mass);

@@ -29,11 +29,20 @@ DEVICE Work work_of(const Product& job, u32 part, u32 index, u32 most) {
     return {first, is_gated ? job.parts[1] : first, part, index * most, least(most, job.rows - index * most), is_gated};
 }
 
-DEVICE float activate(u32 activation, float x) {
+DEVICE float activate(const Ending& ending, float x) {
+    const u32 activation = ending.activation;
+    if (activation == ACTIVATION_SIGMOID) return 1 / (1 + fast_exp2(-LOG2_E * x));
+    if (activation == ACTIVATION_CLAMPED) return x = x > ending.cap ? ending.cap : x, x / (1 + fast_exp2(-LOG2_E * ending.slope * x));
     if (activation == ACTIVATION_SILU) return x / (1 + fast_exp2(-LOG2_E * x));
     if (activation == ACTIVATION_GELU) return 0.5f * x * (1 + erff(0.70710678f * x));
     if (activation == ACTIVATION_GELU_TANH) return x / (1 + fast_exp2(-LOG2_E * x * (1.5957692f + 0.071354816f * x * x)));
     return x < 0 ? 0 : x;
+}
+
+// What a gate makes of its second part.
+DEVICE float second_of(const Ending& ending, float x) {
+    if (ending.activation != ACTIVATION_CLAMPED) return x;
+    return 1 + (fabsf(x) > ending.cap ? copysignf(ending.cap, x) : x);
 }
 
 // From sums to a result. `gated` is the second matrix's sum.
@@ -44,10 +53,11 @@ DEVICE void emit(const Ending& ending, const Work& work, u32 token, u32 output, 
         return addend == NO_ROW ? bias : bias + get(ending.addend, addend, column + is_second * ending.columns);
     };
     value += extra(work.first, ending.combine == COMBINE_MULTIPLY);
-    if (ending.combine == COMBINE_ACTIVATE || work.is_gated) value = activate(ending.activation, value);
-    if (work.is_gated) value *= gated + extra(work.second, true);
+    if (ending.combine == COMBINE_ACTIVATE || ending.combine == COMBINE_SCALE || work.is_gated) value = activate(ending, value);
+    if (work.is_gated) value *= second_of(ending, gated + extra(work.second, true));
     if (ending.combine == COMBINE_ADD) value += get(ending.out, token, column);
-    if (ending.combine == COMBINE_MULTIPLY) value *= get(ending.out, token, column);
+    if (ending.combine == COMBINE_MULTIPLY) value = second_of(ending, value);
+    if (ending.combine == COMBINE_MULTIPLY || ending.combine == COMBINE_SCALE) value *= get(ending.out, token, column);
     if (ending.combine == COMBINE_SOFT_CAP) value = ending.cap * tanhf(value / ending.cap);
     put(ending.out, token, column, value);
 }

@@ -5,7 +5,8 @@ KERNEL(move_rows, Move, ROW_THREADS) {
     Normed from = normed<ROW_THREADS>(job.norm, job.from, job.from_rows ? job.from_rows[index] : index, 0, job.columns);
     for (u32 at = threadIdx.x; at < job.columns; at += ROW_THREADS) {
         u32 column = index % job.joined * job.columns + at;
-        put(job.to, row, column, job.adds ? get(job.to, row, column) + from[at] : from[at]);
+        float value = job.factor ? from[at] * *job.factor : from[at];
+        put(job.to, row, column, job.adds ? get(job.to, row, column) + value : value);
     }
 }
 

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use ops::{Attention, BLOCK_TOKENS, Batch, CacheSpec, Device, Float, Footprint, Result, Slice};
+use ops::{Attention, BLOCK_TOKENS, Batch, CacheSpec, DeltaHeads, Device, Float, Keys, Paging, Result, Slice};
 
 use crate::jobs::{Address, Attend, Pages, Remember, Span, View, WIDEST_TILED_HEAD};
 use crate::kernels::{self, Kernel, Program};
-use crate::memory::{Region, Tensor, page_bytes};
+use crate::memory::{Region, Tensor};
 use crate::project::Route;
 use crate::queue::Section;
-use crate::{CardFootprint, Cuda, backend};
+use crate::{Cuda, backend};
 
 /// In a block of one warp.
 const FEW_QUERIES: usize = 16;
@@ -21,8 +21,15 @@ pub fn many_queries(dim: usize) -> usize {
 }
 
 pub struct Cache {
-    spec: CacheSpec,
-    region: Region,
+    pub(crate) spec: CacheSpec,
+    pub(crate) region: Region,
+    kernels: Vec<(Paging, Kernels)>,
+    pub(crate) recur: Option<Kernel>,
+}
+
+/// For one kind of page.
+#[derive(Clone, Copy)]
+struct Kernels {
     remember: Kernel,
     merge: Kernel,
     simple: Kernel,
@@ -43,11 +50,43 @@ fn is_same(a: &Slice, b: &Slice) -> bool {
     (a.start, a.len, a.sees) == (b.start, b.len, b.sees) && Arc::ptr_eq(&a.blocks, &b.blocks)
 }
 
+impl Cache {
+    fn kernels(&self, layer: usize) -> Kernels {
+        let paging = self.spec.pages(layer).paging;
+        self.kernels.iter().find(|(own, _)| *own == paging).expect("each kind of page has its kernels").1
+    }
+}
+
 impl Cuda {
+    fn mixing_kernels(&mut self, program: Program) -> Result<impl Fn(&str, u32, u32) -> Result<Kernel> + use<>> {
+        self.mixers.extend((!self.mixers.contains(&program)).then_some(program));
+        kernels::load(self.card, program, self.settings.kernel_cache.as_deref())
+    }
+
     pub(crate) fn load_cache(&mut self, spec: &CacheSpec, blocks: usize) -> Result<Cache> {
-        let (dim, cache) = (spec.head_dim, spec.float);
-        let kernel = kernels::load(self.card, Program::Attend { dim, cache }, self.settings.kernel_cache.as_deref())?;
-        self.heads.extend((!self.heads.contains(&(dim, cache))).then_some((dim, cache)));
+        let mut kernels = Vec::new();
+        for paging in spec.pagings() {
+            if kernels.iter().all(|(known, _)| *known != paging) {
+                kernels.push((paging, self.attention_kernels(paging, spec.float)?));
+            }
+        }
+        let recur = spec.recurrent.map(|DeltaHeads { key_dim, value_dim, taps, .. }| {
+            self.mixing_kernels(Program::Recur { key_dim, value_dim, taps })?(
+                "recur",
+                4 * value_dim.next_multiple_of(16) as u32,
+                0,
+            )
+        });
+        Ok(Cache {
+            recur: recur.transpose()?,
+            spec: spec.clone(),
+            region: self.memory.take(blocks * spec.block_bytes)?,
+            kernels,
+        })
+    }
+
+    fn attention_kernels(&mut self, Paging { heads, is_latent, .. }: Paging, cache: Float) -> Result<Kernels> {
+        let (dim, kernel) = (heads.dim, self.mixing_kernels(Program::Attend { dim: heads.dim, cache, is_latent })?);
         // The queries and two pages, or the queries, two narrow pages and a widened one.
         let (width, pitch) = (dim.next_multiple_of(16), 2 * dim.next_multiple_of(16) + 16);
         let shared = |queries| {
@@ -56,9 +95,7 @@ impl Cuda {
         let tiled = || {
             Ok([kernel("attend_few", 32, shared(FEW_QUERIES))?, kernel("attend_many", 128, shared(many_queries(dim)))?])
         };
-        Ok(Cache {
-            spec: spec.clone(),
-            region: self.memory.take(blocks * CardFootprint.cache_block(spec) as usize)?,
+        Ok(Kernels {
             remember: kernel("remember", 128, 0)?,
             merge: kernel("merge_splits", 128, 0)?,
             simple: kernel("attend_simply", 32, 0)?,
@@ -67,7 +104,7 @@ impl Cuda {
     }
 
     fn stage(&mut self, attention: &Attention<Self>, batch: &Batch, cache: &Cache) -> &Staged {
-        let group = cache.spec.groups.places[attention.layer].0;
+        let group = cache.spec.pages(attention.layer).group;
         let is_known = |staged: &Staged| {
             staged.group == (cache.region.address, group)
                 && staged.slices.len() == batch.slices.len()
@@ -106,16 +143,15 @@ impl Cuda {
     }
 
     fn pages(&self, attention: &Attention<Self>, cache: &Cache) -> Pages {
-        let (spec, queries) = (&cache.spec, attention.heads.share(self.rank()).0);
+        let (spec, (queries, kv)) = (&cache.spec, attention.heads.share(self.rank()));
         let [key_scale, value_scale] =
             attention.kv_scales.as_ref().map_or([0; 2], |scales| scales.each_ref().map(|scale| scale.address));
         Pages {
-            first: cache.region.address
-                + (spec.groups.places[attention.layer].1 * spec.heads * page_bytes(spec)) as u64,
-            block_bytes: CardFootprint.cache_block(spec),
+            first: cache.region.address + spec.pages(attention.layer).offset as u64,
+            block_bytes: spec.block_bytes as u64,
             key_scale,
             value_scale,
-            heads: spec.heads as u32,
+            heads: kv.len() as u32,
             first_query: queries.start as u32,
             end_query: queries.end as u32,
             unused: 0,
@@ -131,21 +167,30 @@ impl Cuda {
         cache: &Cache,
     ) {
         let (heads, (queries, kv)) = (attention.heads, attention.heads.share(self.rank()));
-        let [query_norm, key_norm] =
-            [0, 1].map(|at| backend::norm(attention.qk_norms.as_ref().map(|norms| &norms[at])));
+        let [query_norm, key_norm, value_norm] = attention.norms.each_ref().map(|norm| backend::norm(norm.as_ref()));
+        let kinds = match attention.keys {
+            Keys::Shared => 0,
+            Keys::Latent => 1,
+            Keys::Own => 2,
+        };
         let job = Remember {
             qkv: qkv.view(),
             angles: angles.map(Tensor::view).unwrap_or_default(),
             pages: self.pages(attention, cache),
             query_norm,
             key_norm,
+            value_norm,
             slots: self.stage(attention, batch, cache).slots,
             key_column: heads.key_column(kv.start) as u32,
             value_column: heads.value_column(kv.start) as u32,
             pairs: angles.map_or(0, |angles| angles.columns as u32 / 2),
-            unused: 0,
+            kinds: kinds as u32,
         };
-        self.queue.launch(cache.remember, [qkv.rows, (queries.len() + 2 * kv.len()).div_ceil(4), 1], job);
+        self.queue.launch(
+            cache.kernels(attention.layer).remember,
+            [qkv.rows, (queries.len() + kinds * kv.len()).div_ceil(4), 1],
+            job,
+        );
     }
 
     pub(crate) fn look_back(
@@ -157,13 +202,14 @@ impl Cuda {
         out: View,
     ) {
         let (heads, kv) = (attention.heads, attention.heads.share(self.rank()).1);
-        let window = cache.spec.groups.windows[cache.spec.groups.places[attention.layer].0];
+        let (window, own) = (cache.spec.pages(attention.layer).paging.window, cache.kernels(attention.layer));
         let job = Attend {
             qkv,
             out,
             pages: self.pages(attention, cache),
             spans: 0,
             partials: self.scratch.spare.address,
+            sinks: attention.sinks.as_ref().map_or(0, |sinks| sinks.address),
             first_head: kv.start as u32,
             group: heads.queries_per_kv() as u32,
             window: window.and_then(|window| window.try_into().ok()).unwrap_or(u32::MAX),
@@ -173,9 +219,9 @@ impl Cuda {
         };
         let [(few, few_count), (many, many_count)] = self.stage(attention, batch, cache).spans;
         let [few, many] = [few, many].map(|spans| Attend { spans, ..job });
-        let Some(kernels) = cache.tiled.filter(|_| self.trusts(Route::Attention)) else {
-            self.queue.launch(cache.simple, [few_count, kv.len(), FEW_QUERIES], few);
-            return self.queue.launch(cache.simple, [many_count, kv.len(), many_queries(heads.dim)], many);
+        let Some(kernels) = own.tiled.filter(|_| self.trusts(Route::Attention)) else {
+            self.queue.launch(own.simple, [few_count, kv.len(), FEW_QUERIES], few);
+            return self.queue.launch(own.simple, [many_count, kv.len(), many_queries(heads.dim)], many);
         };
         self.queue.launch(kernels[1], [many_count, kv.len(), 1], many);
         // Few queries cannot fill the card, so their contexts are split: not by their lengths, which a graph must not know.
@@ -185,7 +231,7 @@ impl Cuda {
         let few = Attend { splits: splits as u32, ..few };
         self.queue.launch(kernels[0], [few_count, kv.len(), splits], few);
         if splits > 1 {
-            self.queue.launch(cache.merge, [few_count, kv.len(), FEW_QUERIES], few);
+            self.queue.launch(own.merge, [few_count, kv.len(), FEW_QUERIES], few);
         }
     }
 }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use bytemuck::cast_slice;
 use ops::{
-    Addend, Attention, Backend, Batch, CacheSpec, Device, Experts, Float, LengthRule, Norm, NormKind, Offload, PENDING,
-    Pick, Picked, Projection, Rank, Result, Rope, Stored,
+    Addend, Attention, Backend, Batch, CacheSpec, Combine, Delta, Device, Experts, Float, LengthRule, Norm, NormKind,
+    Offload, PENDING, Pick, Picked, Projection, Rank, Result, Rope, Stored,
 };
 
 use crate::attention::{Cache, Staged};
@@ -15,7 +15,7 @@ use crate::ffi::blas::Blas;
 use crate::ffi::nccl::Collective;
 use crate::graphs::Graphs;
 use crate::jobs::{self, Angles, Embed, Exchange, Move, Place, View};
-use crate::kernels::{CommonKernels, KernelCache};
+use crate::kernels::{CommonKernels, KernelCache, Program};
 use crate::layout::Format;
 use crate::linear::{Linear, ProductKernels};
 use crate::memory::{Memory, Region, Scratch, Tensor};
@@ -58,7 +58,7 @@ pub struct Cuda {
     pub(crate) kernels: CommonKernels,
     /// What it has loaded, and so must check.
     pub(crate) formats: Vec<(Format, ProductKernels)>,
-    pub(crate) heads: Vec<(usize, Float)>,
+    pub(crate) mixers: Vec<Program>,
     pub(crate) distrusted: Vec<Route>,
     pub(crate) staged: Vec<Staged>,
     /// Of the step that is being written.
@@ -101,7 +101,7 @@ impl Cuda {
             offload: Offload::new(sizes.offload),
             kernels,
             formats: Vec::new(),
-            heads: Vec::new(),
+            mixers: Vec::new(),
             distrusted: Vec::new(),
             staged: Vec::new(),
             asked: Vec::new(),
@@ -171,7 +171,8 @@ impl Cuda {
         columns: usize,
         out: &mut Tensor,
     ) {
-        let mut ending = linear.ending(out.reshape(input.rows, columns, linear.is_inner()), columns);
+        let is_half = if let Combine::Scale(_) = linear.combine { out.view().is_half == 1 } else { linear.is_inner() };
+        let mut ending = linear.ending(out.reshape(input.rows, columns, is_half), columns);
         if let Some(Addend { values, rows }) = addend {
             let rows: Vec<_> = rows.iter().map(|row| row.unwrap_or(jobs::NO_ROW)).collect();
             (ending.addend, ending.addend_rows) = (values.view(), self.queue.put(Section::Steady, &rows));
@@ -263,6 +264,11 @@ impl Backend for Cuda {
         );
     }
 
+    fn cut(&mut self, x: &Tensor, columns: Range<usize>, out: &mut Tensor) {
+        let (from, to) = (x.view().skip_columns(columns.start), out.reshape(x.rows, columns.len(), false));
+        self.move_rows(x.rows, Move { from, to, columns: columns.len() as u32, ..Move::default() }, [None; 2]);
+    }
+
     fn place(&mut self, from: &Tensor, pairs: &[(u32, u32)], to: &mut Tensor) {
         let to =
             to.reshape(pairs.iter().map(|&(_, row)| row as usize + 1).fold(to.rows, usize::max), from.columns, false);
@@ -303,6 +309,12 @@ impl Backend for Cuda {
             adds: 1,
             ..Move::default()
         };
+        self.move_rows(x.rows, job, [None; 2]);
+    }
+
+    fn scale(&mut self, x: &mut Tensor, factor: &Region) {
+        let job =
+            Move { from: x.view(), to: x.view(), columns: x.columns as u32, factor: factor.address, ..Move::default() };
         self.move_rows(x.rows, job, [None; 2]);
     }
 
@@ -349,6 +361,13 @@ impl Backend for Cuda {
         self.exchange(out.view(), qkv.rows, |rank| {
             heads.share(rank).0.start * heads.dim..heads.share(rank).0.end * heads.dim
         });
+    }
+
+    fn recur(&mut self, delta: &Delta<Self>, batch: &Batch, projected: &Tensor, cache: &mut Cache, out: &mut Tensor) {
+        let (heads, dim) = (delta.heads.value, delta.heads.value_dim);
+        self.make_room();
+        self.advance(delta, batch, projected.view(), cache, out.reshape(projected.rows, heads * dim, true));
+        self.exchange(out.view(), projected.rows, |rank| rank.share(heads).start * dim..rank.share(heads).end * dim);
     }
 
     fn experts(

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use ops::{
-    Attention, BLOCK_TOKENS, Backend, Batch, CacheGroups, CacheSpec, Combine, Device, Float, Form, Heads, Part,
-    Projection, Result, Slice, Stored, WeightSpec,
+    Attention, BLOCK_TOKENS, Backend, Batch, CacheSpec, Combine, Device, Float, Form, Heads, Kept, Part, Projection,
+    Result, Slice, Stored, WeightSpec,
 };
 
 use crate::layout::Format;
@@ -52,7 +52,12 @@ pub fn time_kernels(card: &'static Card, settings: &Settings, width: usize) -> R
     for (form, group) in forms {
         let spec = WeightSpec::quantized(outputs, width, form, group, Float::F16);
         let mut load = |seed| {
-            let parts = vec![Part { weight: Stored::random("bench", spec, seed as u64), bias: None, column: 0 }];
+            let parts = vec![Part {
+                weight: Stored::random("bench", spec, seed as u64),
+                bias: None,
+                column: 0,
+                first_input: 0,
+            }];
             cuda.linear(Projection { parts, combine: Combine::Plain, join: false, max_rows: most })
         };
         let linears = (0..COPIES).map(&mut load).collect::<Result<Vec<_>>>()?;
@@ -69,9 +74,7 @@ pub fn time_kernels(card: &'static Card, settings: &Settings, width: usize) -> R
 
     let heads = Heads { query: width / 128, kv: if width.is_multiple_of(512) { width / 512 } else { 1 }, dim: 128 };
     let (streams, blocks, columns) = (32, most / BLOCK_TOKENS, heads.value_column(heads.kv));
-    let spec =
-        CacheSpec { heads: heads.kv, head_dim: heads.dim, float: Float::Bf16, groups: CacheGroups::new(&[None]) };
-    let attention = Attention { layer: 0, heads, scale: 0.1, soft_cap: None, qk_norms: None, kv_scales: None };
+    let (spec, attention) = (CacheSpec::whole(&[Kept::pages(heads, None)], Float::Bf16), Attention::new(0, heads, 0.1));
     let slice = |stream: usize, len| {
         Slice::causal(
             most - len,

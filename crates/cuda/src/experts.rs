@@ -1,13 +1,13 @@
 //! Mixtures of experts. Tokens are routed and sorted on the card, and one launch multiplies all experts of one format.
 
-use ops::{Experts, Rank, error};
+use ops::{Experts, Rank, Scoring, error};
 
-use crate::Cuda;
 use crate::jobs::{self, Ending, FEW_TOKENS, Prepare, Product, ROW_THREADS, Routing, Run};
 use crate::linear::Linear;
 use crate::memory::Tensor;
 use crate::project::Input;
 use crate::queue::Section;
+use crate::{Cuda, backend};
 
 pub const MOST_EXPERTS: usize = 4096;
 /// That are sorted at once.
@@ -40,10 +40,15 @@ impl Cuda {
         }
         let list = |index: usize| self.scratch.routing.address + (4 * MOST_ASSIGNMENTS * index) as u64;
         let [chosen, weights, slots, slot_tokens, slot_experts, runs] = std::array::from_fn(list);
+        let (biases, groups, kept) = match &experts.scoring {
+            Scoring::Softmax => (0, 1, 1),
+            Scoring::Sigmoid { bias, groups, kept } => (bias.address, *groups as u32, *kept as u32),
+        };
         for first in (0..x.rows).step_by(room / active) {
             let tokens = (room / active).min(x.rows - first);
             let (assignments, input) = (tokens * active, Input { view: x.view().skip_rows(first), rows: tokens, norm });
-            self.apply(input, &experts.router, None, count, inner);
+            let norm = experts.router_norm.as_ref().map_or(norm, |own| backend::norm(Some(own)));
+            self.apply(Input { norm, ..input }, &experts.router, None, count, inner);
             // Some experts get far more than their share.
             let run_rows = self.block_tokens(2 * assignments / count);
             let routing = Routing {
@@ -63,6 +68,10 @@ impl Cuda {
                 run_rows: run_rows as u32,
                 most_runs: assignments.min(count + assignments / run_rows) as u32,
                 normalizes: experts.normalize.into(),
+                biases,
+                gains: experts.gains.as_ref().map_or(0, |gains| gains.address),
+                groups,
+                kept,
             };
             self.queue.launch(self.kernels.route, [tokens, 1, 1], routing);
             self.queue.launch(self.kernels.sort_assignments, [1; 3], routing);

@@ -33,9 +33,12 @@ constants! {
     FORM_DENSE = 0; FORM_AFFINE = 1; FORM_CODEBOOK = 2; FORM_FP8 = 3;
     NORM_NONE = 0; NORM_RMS = 1; NORM_FROM_ONE = 2; NORM_LAYER = 3;
     ACTIVATION_SILU = 0; ACTIVATION_GELU = 1; ACTIVATION_GELU_TANH = 2; ACTIVATION_RELU = 3;
+    ACTIVATION_SIGMOID = 4;
+    ACTIVATION_CLAMPED = 5;
     COMBINE_PLAIN = 0; COMBINE_ADD = 1; COMBINE_ACTIVATE = 2; COMBINE_GATE = 3; COMBINE_SOFT_CAP = 4;
     /// The second half of a gate whose two matrices cannot share a launch.
     COMBINE_MULTIPLY = 5;
+    COMBINE_SCALE = 6;
     ZERO_PER_GROUP = 256;
     NO_ROW = u32::MAX;
     NO_TOKEN = u32::MAX;
@@ -90,6 +93,7 @@ structures! {
         columns: u32,
         joined: u32,
         adds: u64,
+        factor: Address = "const float* @",
     }
     Prepare {
         from: View,
@@ -111,7 +115,10 @@ structures! {
         columns: u32,
         combine: u32,
         activation: u32,
+        /// Of a soft-cap, or of a clamped gate.
         cap: f32,
+        slope: f32,
+        unused: u32,
     }
     /// Consecutive slots of one expert.
     Run {
@@ -181,6 +188,11 @@ structures! {
         run_rows: u32,
         most_runs: u32,
         normalizes: u64,
+        /// With these, weights are sigmoids and are chosen within groups.
+        biases: Address = "const float* @",
+        gains: Address = "const float* @",
+        groups: u32,
+        kept: u32,
     }
     /// One layer's part of a cache, and this rank's heads.
     Pages {
@@ -199,11 +211,13 @@ structures! {
         pages: Pages,
         query_norm: Norm,
         key_norm: Norm,
+        value_norm: Norm,
         slots: Address = "const u32* @",
         key_column: u32,
         value_column: u32,
         pairs: u32,
-        unused: u32,
+        /// How many of keys and values follow the queries.
+        kinds: u32,
     }
     Span {
         /// From `first_page` on.
@@ -222,12 +236,39 @@ structures! {
         pages: Pages,
         spans: Address = "const Span* @",
         partials: Address = "float* @",
+        sinks: Address = "const float* @",
         first_head: u32,
         group: u32,
         window: u32,
         splits: u32,
         scale: f32,
         cap: f32,
+    }
+    /// One slice's way through a recurrent layer. A state is given by the blocks that hold this layer's cells.
+    Passage {
+        before: Address = "const u32* @",
+        /// For each stop, its count of tokens and then its state.
+        stops: Address = "const u32* @",
+        stop_count: u32,
+        row: u32,
+    }
+    Recur {
+        projected: View,
+        out: View,
+        norm: Norm,
+        convolution: Address = "const float* @",
+        rates: Address = "const float* @",
+        biases: Address = "const float* @",
+        passages: Address = "const Passage* @",
+        cache: Address = "u8* @",
+        block_bytes: u64,
+        /// This rank's first cell, within the first of a state's blocks.
+        first_cell: u32,
+        cells_per_block: u32,
+        state_blocks: u32,
+        first_head: u32,
+        key_heads: u32,
+        value_heads: u32,
     }
     Edit {
         token: u32,
@@ -300,6 +341,10 @@ pub fn type_bytes(kind: u32) -> usize {
 impl View {
     pub fn value_bytes(self) -> usize {
         if self.is_half == 0 { 4 } else { 2 }
+    }
+
+    pub fn skip_columns(self, columns: usize) -> Self {
+        Self { values: self.values + (columns * self.value_bytes()) as u64, ..self }
     }
 
     pub fn skip_rows(self, rows: usize) -> Self {

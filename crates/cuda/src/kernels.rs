@@ -22,7 +22,8 @@ pub trait KernelCache: Send + Sync {
 pub enum Program {
     Common,
     Project(Format),
-    Attend { dim: usize, cache: Float },
+    Attend { dim: usize, cache: Float, is_latent: bool },
+    Recur { key_dim: usize, value_dim: usize, taps: usize },
 }
 
 macro_rules! sources {
@@ -38,10 +39,19 @@ impl Program {
         let (settings, body) = match self {
             Self::Common => (Vec::new(), sources!("rows.cu", "experts.cu", "sample.cu")),
             Self::Project(format) => (format.settings(), sources!("weights.cuh", "project.cu")),
-            Self::Attend { dim, cache } => {
+            Self::Recur { key_dim, value_dim, taps } => (
+                vec![("KEY_DIM", key_dim as u32), ("VALUE_DIM", value_dim as u32), ("TAPS", taps as u32)],
+                sources!("delta.cu"),
+            ),
+            Self::Attend { dim, cache, is_latent } => {
                 let many = crate::attention::many_queries(dim) as u32;
                 (
-                    vec![("DIM", dim as u32), ("CACHE", jobs::type_of(cache)), ("MANY_QUERIES", many)],
+                    vec![
+                        ("DIM", dim as u32),
+                        ("CACHE", jobs::type_of(cache)),
+                        ("MANY_QUERIES", many),
+                        ("LATENT", is_latent.into()),
+                    ],
                     sources!("attention.cu"),
                 )
             }
@@ -132,7 +142,10 @@ impl std::fmt::Display for Program {
         match self {
             Self::Common => f.write_str("common"),
             Self::Project(format) => format.fmt(f),
-            Self::Attend { dim, cache } => write!(f, "attention, {} heads of {dim}", cache.name()),
+            Self::Attend { dim, cache, is_latent } => {
+                write!(f, "attention, {} {} of {dim}", cache.name(), if *is_latent { "latents" } else { "heads" })
+            }
+            Self::Recur { key_dim, value_dim, .. } => write!(f, "delta rule, heads of {key_dim} by {value_dim}"),
         }
     }
 }

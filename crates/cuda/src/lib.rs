@@ -6,6 +6,7 @@ mod backend;
 mod bench;
 mod card;
 mod check;
+mod delta;
 mod experts;
 mod ffi;
 mod graphs;

@@ -41,6 +41,7 @@ pub struct Pass {
     pub combine: u32,
     /// Whether its inputs are neither reordered nor scaled.
     pub reads_plainly: bool,
+    pub first_input: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -60,7 +61,9 @@ impl Linear {
 
     pub(crate) fn ending(&self, out: jobs::View, columns: usize) -> jobs::Ending {
         let activation = match self.combine {
-            Combine::Activate(own) | Combine::Gate(own) => match own {
+            Combine::Activate(own) | Combine::Gate(own) | Combine::Scale(own) => match own {
+                Activation::Sigmoid => jobs::ACTIVATION_SIGMOID,
+                Activation::Clamped { .. } => jobs::ACTIVATION_CLAMPED,
                 Activation::Silu => jobs::ACTIVATION_SILU,
                 Activation::Gelu => jobs::ACTIVATION_GELU,
                 Activation::GeluTanh => jobs::ACTIVATION_GELU_TANH,
@@ -68,8 +71,12 @@ impl Linear {
             },
             _ => 0,
         };
-        let cap = if let Combine::SoftCap(cap) = self.combine { cap } else { 0.0 };
-        jobs::Ending { out, columns: columns as u32, activation, cap, ..Default::default() }
+        let (cap, slope) = match self.combine {
+            Combine::SoftCap(cap) => (cap, 0.0),
+            Combine::Gate(Activation::Clamped { slope, limit }) => (limit, slope),
+            _ => (0.0, 0.0),
+        };
+        jobs::Ending { out, columns: columns as u32, activation, cap, slope, ..Default::default() }
     }
 }
 
@@ -112,7 +119,7 @@ impl Cuda {
                 None => context.write(address + (offset + at) as u64, piece),
             })?;
             let is_alike = |pass: &&mut Pass| {
-                pass.format == layout.format
+                (pass.format, pass.first_input) == (layout.format, part.first_input)
                     && pass.parts.len() < 3
                     && (&before.order, &before.input_scale) == (&common.order, &common.input_scale)
             };
@@ -128,10 +135,12 @@ impl Cuda {
                     combine: match combine {
                         Combine::Plain => jobs::COMBINE_PLAIN,
                         Combine::Add => jobs::COMBINE_ADD,
+                        Combine::Scale(_) => jobs::COMBINE_SCALE,
                         Combine::SoftCap(_) => jobs::COMBINE_SOFT_CAP,
                         Combine::Gate(_) if index > 0 => jobs::COMBINE_MULTIPLY,
                         Combine::Gate(_) | Combine::Activate(_) => jobs::COMBINE_ACTIVATE,
                     },
+                    first_input: part.first_input,
                     reads_plainly: !part.weight.spec.permuted && !part.weight.spec.input_scaled,
                 }),
             }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ops::{BLOCK_TOKENS, CacheSpec, Footprint, Result, WeightSpec, bail};
+use ops::{CacheSpec, Footprint, Result, WeightSpec, bail};
 
 use crate::ffi::blas;
 use crate::ffi::driver::{Buffer, Context};
@@ -124,11 +124,6 @@ impl Scratch {
     }
 }
 
-/// Of one head and layer in one block.
-pub fn page_bytes(spec: &CacheSpec) -> usize {
-    2 * BLOCK_TOKENS * spec.head_dim.next_multiple_of(16) * spec.float.bytes()
-}
-
 /// The same on every card, so a plan needs none.
 pub struct CardFootprint;
 
@@ -147,10 +142,6 @@ impl Footprint for CardFootprint {
 
     fn workspace(&self, spec: &WeightSpec, rows: usize) -> u64 {
         aligned(rows * 2 * Format::of(spec).padded(spec.inputs)) as u64
-    }
-
-    fn cache_block(&self, spec: &CacheSpec) -> u64 {
-        (spec.groups.layers_per_group * spec.heads * page_bytes(spec)) as u64
     }
 
     fn overhead(&self, _cache: &CacheSpec, _vocabulary: usize, largest_tensor: u64) -> u64 {

@@ -32,7 +32,9 @@ impl Input {
     /// Whether a pass can read it where it lies.
     pub fn suits(&self, pass: &Pass, inputs: usize) -> bool {
         let is_plain = self.view.is_half == 1 && self.norm.kind == jobs::NORM_NONE && pass.reads_plainly;
-        is_plain && pass.format.input_type() == jobs::TYPE_BF16 && pass.format.padded(inputs) == inputs
+        is_plain
+            && pass.format.input_type() == jobs::TYPE_BF16
+            && [pass.format.padded(inputs), self.view.stride as usize] == [inputs; 2]
     }
 }
 
@@ -46,6 +48,7 @@ impl Cuda {
             linear.offloaded.map_or((linear.address, Vec::new()), |index| self.queue.conveyor.bring(index));
         commands.into_iter().for_each(|command| self.queue.push(command));
         for pass in &linear.passes {
+            let input = Input { view: input.view.skip_columns(pass.first_input), ..input };
             let (parts, mut headers) = (&linear.parts[pass.parts.clone()], [0; 3]);
             headers.iter_mut().zip(parts).for_each(|(header, part)| *header = address + part.offset);
             let (outputs, padded) =

@@ -66,6 +66,7 @@ impl Check {
         planning::check_wishes(architecture, options, findings);
         let context = format!("{} tokens: {}", architecture.context.length, architecture.context.source);
         self.facts.splice(0..0, [("architecture", architecture.to_string()), ("context", context)]);
+        self.facts.extend(model.pooler.iter().map(|pooler| ("output", pooler.describe())));
         model.survey.matrices().for_each(|(entry, _)| Group::add(&mut self.groups, entry));
         if let Some(checkpoint) = model.checkpoint.as_ref().filter(|_| deep) {
             findings.attempt(checkpoint.fetch())?;

@@ -14,7 +14,7 @@ use crate::generation::Sink;
 use crate::replicas::{Replica, Replicas};
 use crate::run_loop::{Command, RunLoop};
 use crate::sight::Sight;
-use crate::{Finish, Invalid, Observer, Output, Params, PlanReport, Request};
+use crate::{Finish, Invalid, Observer, Output, Params, PlanReport, Pooler, Request};
 
 /// Text up to this size is tokenized even where it cannot fit the context, so that callers can count or cut it.
 const ALWAYS_TOKENIZED_BYTES: usize = 2 << 20;
@@ -33,6 +33,7 @@ pub(crate) struct Setup {
     /// A broken template does not stop a model from serving completions.
     pub template: Result<Option<ChatTemplate>>,
     pub sight: Option<Sight>,
+    pub pooler: Option<Arc<Pooler>>,
     pub vocabulary: usize,
     pub max_model_len: usize,
     pub max_logprobs: usize,
@@ -128,15 +129,22 @@ impl Engine {
 
     /// Tokenizes the text of `field`.
     pub fn encode(&self, field: &str, text: &str, add_special_tokens: bool) -> std::result::Result<Vec<u32>, Invalid> {
+        self.tokenizer_for(field, text.len())?
+            .encode(text, add_special_tokens)
+            .map_err(|error| Invalid::new(field, error.message))
+    }
+
+    /// The tokenizer, unless so many bytes are too many for it.
+    pub(crate) fn tokenizer_for(&self, field: &str, bytes: usize) -> std::result::Result<&Tokenizer, Invalid> {
         let (tokenizer, limit) = (self.tokenizer(field)?, self.setup.max_model_len);
         let most = ALWAYS_TOKENIZED_BYTES.max(limit * tokenizer.longest_token().min(32));
-        if text.len() > most {
+        if bytes > most {
             let message = format!(
                 "This model's maximum context length is {limit} tokens, and {field} may have at most {most} bytes"
             );
-            return Err(Invalid::new(field, format!("{message}, got {}", text.len())));
+            return Err(Invalid::new(field, format!("{message}, got {bytes}")));
         }
-        tokenizer.encode(text, add_special_tokens).map_err(|error| Invalid::new(field, error.message))
+        Ok(tokenizer)
     }
 
     /// The chat template, if there is one that works.
@@ -146,6 +154,7 @@ impl Engine {
 
     /// The prompt that the chat template makes of a conversation.
     pub fn render(&self, chat: &Chat) -> std::result::Result<String, Invalid> {
+        self.expect_generating()?;
         let absent = || {
             error!(
                 "no-chat-template",

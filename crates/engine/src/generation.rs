@@ -12,12 +12,13 @@ use crate::prompt::Placed;
 use crate::replicas::Load;
 use crate::request::Rules;
 use crate::speculation::Stream;
-use crate::{Event, Finish, Output, Request};
+use crate::{Event, Finish, Output, Pooler, Request};
 
 pub type Sink = Arc<dyn Fn(Output) + Send + Sync>;
 
 pub struct Generation {
     pub prompt_len: usize,
+    pub second_text: Option<usize>,
     pub pictures: Arc<[Placed]>,
     max_tokens: usize,
     rules: Arc<Rules>,
@@ -42,6 +43,7 @@ impl Generation {
         let penalized = request.prompt.tokens.iter().filter(|_| rules.penalties.repetition != 1.0);
         Self {
             prompt_len: request.prompt.tokens.len(),
+            second_text: request.second_text,
             pictures: request.prompt.pictures.clone(),
             max_tokens: request.max_tokens,
             random,
@@ -136,6 +138,22 @@ impl Generation {
             prefill: first - first_step,
             decode: last - first,
         }
+    }
+
+    /// Takes the states of the positions that the pooler needs, of those up to `positions.end`.
+    pub fn pool<'a>(
+        &mut self,
+        pooler: &Pooler,
+        positions: std::ops::Range<usize>,
+        states: impl Iterator<Item = &'a [f32]>,
+    ) -> Option<Finish> {
+        let (vector, is_last) = (&mut self.pending.vector, positions.end == self.prompt_len);
+        for (position, state) in positions.filter(|&position| pooler.needs(position)).zip(states) {
+            pooler.add(vector, state, position, self.prompt_len);
+        }
+        let rules = self.rules.pooling.filter(|_| is_last)?;
+        *vector = pooler.finish(std::mem::take(vector), rules);
+        Some(if vector.iter().all(|value| value.is_finite()) { Finish::Length } else { Finish::NotFinite })
     }
 
     pub fn score_prompt(&mut self, picked: Picked) {

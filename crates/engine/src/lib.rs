@@ -29,6 +29,7 @@ mod options;
 mod output;
 mod pace;
 mod planning;
+mod pooling;
 mod prompt;
 mod ranks;
 mod replicas;
@@ -46,10 +47,12 @@ pub use engine::{Engine, Ticket};
 pub use events::{Event, Observer};
 pub use images::MediaAccess;
 pub use machine::{HostMemory, threads};
+pub use models::Task;
 pub use ops::{BLOCK_TOKENS, Bytes, Error, Float, Logprob, Logprobs, Result};
-pub use options::{Device, GenerationConfig, ImageOptions, Options, quantization_methods};
+pub use options::{Device, GenerationConfig, ImageOptions, Options, Runner, quantization_methods};
 pub use output::{Finish, Output};
 pub use planning::{PlanReport, plan};
+pub use pooling::{Pooler, PoolingParams};
 pub use prompt::Prompt;
 pub use request::{Invalid, MAX_SEQUENCES, Params, Request};
 pub use scheduler::Stats;
@@ -57,6 +60,7 @@ pub use sight::Images;
 pub use speculation::Speculation;
 pub use start::follow;
 pub use text::{
-    CallFormat, Chat, ChatTemplate, Constraint, JsonStyle, Piece, ReplyParser, THINK, Thinking, Tokenizer, Tool, Tools,
+    CallFormat, Chat, ChatTemplate, Constraint, Cut, JsonStyle, Passage, Piece, Reasoning, ReplyParser, Thinking,
+    Tokenizer, Tool, Tools,
 };
 pub use weight_cache::{CacheEntry, WeightCache};

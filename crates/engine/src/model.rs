@@ -9,6 +9,7 @@ use plan::Survey;
 
 use crate::Options;
 use crate::findings::{Findings, Severity};
+use crate::pooling::PoolerFiles;
 use crate::sight::Sight;
 
 pub struct Model {
@@ -22,6 +23,8 @@ pub struct Model {
     pub on_load: Option<Quantization>,
     /// Absent where the model takes no images.
     pub sight: Option<Sight>,
+    /// Absent where it generates.
+    pub pooler: Option<PoolerFiles>,
     dummy: Dummy,
 }
 
@@ -53,6 +56,8 @@ impl Model {
         };
         let (mut architecture, dummy) = (architecture?, Dummy { float, declared });
         let source: &dyn Source = checkpoint.as_ref().map_or(&dummy, |checkpoint| checkpoint);
+        let pooler = PoolerFiles::open((&folder, &config, source), &mut architecture, options, findings);
+        let pooler = findings.attempt(pooler)?;
         let sight = Sight::open(&folder, &mut architecture, options, findings);
         let adapters = options.adapters.iter().map(|(name, folder)| {
             let folder = Folder::open(folder, &HubSettings { revision: "main".into(), ..options.hub.clone() })?;
@@ -64,7 +69,11 @@ impl Model {
         if architecture.vision.take_if(|_| sight.is_none()).is_some() {
             survey = Survey::take(&architecture, source);
         }
-        if architecture.tied_head && survey.errors.is_empty() && has_own_head(source, &survey.entries[0].stored) {
+        if architecture.tied_head
+            && pooler.is_none()
+            && survey.errors.is_empty()
+            && has_own_head(source, &survey.entries[0].stored)
+        {
             let finding = error!(
                 "untied-head",
                 "config.json ties the head to the embedding, but the stored lm_head differs, and is used"
@@ -74,11 +83,21 @@ impl Model {
             survey = Survey::take(&architecture, source);
         }
         findings.add(Severity::Error, survey.errors.clone());
-        let mut model = Self { folder, config, architecture, checkpoint, survey, on_load: None, sight, dummy };
+        let mut model = Self { folder, config, architecture, checkpoint, survey, on_load: None, sight, pooler, dummy };
         if model.survey.errors.is_empty() {
             let adapters = model.architecture.adapters.iter();
             findings.add(Severity::Error, adapters.filter_map(|adapter| adapter.expect_all_used().err()));
             findings.add(Severity::Warning, model.disagreement().into_iter().chain(model.unused()));
+            let notice = || {
+                error!(
+                    "text-only",
+                    "only the text part of this model is loaded; requests with images or sound are refused"
+                )
+            };
+            findings.add(
+                Severity::Notice,
+                (model.architecture.is_text_part && options.images.per_prompt != Some(0)).then(notice),
+            );
             model.on_load = findings.attempt(model.conversion(options.quantization.as_deref())).flatten();
         }
         Some(model)
@@ -186,7 +205,8 @@ impl Model {
     }
 
     fn unused(&self) -> Option<Error> {
-        let unused = self.checkpoint.as_ref()?.unused();
+        let mut unused = self.checkpoint.as_ref()?.unused();
+        unused.retain(|name| !self.architecture.left_out.iter().any(|part| name.contains(part)));
         (!unused.is_empty()).then(|| {
             let (count, some) = (unused.len(), unused[..unused.len().min(3)].join(", "));
             error!("unused-tensors", "the model that config.json describes does not use {count} of the tensors, such as {some}; check that it is the right config")

@@ -18,6 +18,8 @@ pub struct Options {
     pub generation_config: GenerationConfig,
     pub override_generation_config: Config,
     pub hf_overrides: Config,
+    pub runner: Runner,
+    pub pooler_config: Config,
     pub images: ImageOptions,
     /// Each LoRA adapter's name, and its folder or Hub name.
     pub adapters: Vec<(String, String)>,
@@ -58,6 +60,18 @@ pub struct Options {
     pub threads: Option<usize>,
     /// The default is `TOKENMILL_CPU_LEVEL`, or the best that the CPU has.
     pub level: Option<Level>,
+}
+
+/// What a model is run for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Runner {
+    /// As its class and its files say.
+    Auto,
+    Generate,
+    /// Scores if it is a classifier, and otherwise embeddings.
+    Pooling,
+    Embed,
+    Classify,
 }
 
 /// What is absent takes its default.
@@ -133,6 +147,8 @@ impl Options {
             generation_config: GenerationConfig::Model,
             override_generation_config: Config::default(),
             hf_overrides: Config::default(),
+            runner: Runner::Auto,
+            pooler_config: Config::default(),
             images: ImageOptions::default(),
             adapters: Vec::new(),
             dummy_weights: false,

@@ -12,6 +12,8 @@ pub struct Output {
     pub logprobs: Vec<Logprobs>,
     /// In the first output, if asked for: one for each prompt token but the first.
     pub prompt_logprobs: Vec<Logprobs>,
+    /// From a model that pools: the embedding, or the labels' scores.
+    pub vector: Vec<f32>,
     /// Prompt tokens that came from the prefix cache.
     pub cached_tokens: usize,
     /// Set in the last output.

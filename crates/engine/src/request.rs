@@ -4,8 +4,9 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 
 use ops::{Penalties, Sampling};
-use text::{CallFormat, Constraint, Grammars, Guide, THINK, Thinking};
+use text::{CallFormat, Constraint, Grammars, Guide, Reasoning, Thinking};
 
+use crate::pooling::PoolingRules;
 use crate::{Engine, Prompt};
 
 const MAX_STOPS: usize = 256;
@@ -88,6 +89,7 @@ pub struct Params {
 /// One sequence to generate, known to be valid for the engine that made it.
 pub struct Request {
     pub(crate) prompt: Prompt,
+    pub(crate) second_text: Option<usize>,
     pub(crate) max_tokens: usize,
     pub(crate) seed: Option<u64>,
     pub(crate) rules: Arc<Rules>,
@@ -95,6 +97,7 @@ pub struct Request {
 
 /// The checked parameters that the requests of one call share.
 pub(crate) struct Rules {
+    pub pooling: Option<PoolingRules>,
     pub replica: Option<usize>,
     pub sampling: Sampling,
     pub penalties: Penalties,
@@ -130,6 +133,15 @@ fn within<T: PartialOrd + fmt::Display + Copy>(field: &str, value: T, low: T, hi
 
 fn count(field: &str, value: Option<i64>, low: usize, high: usize) -> Result<Option<usize>, Invalid> {
     value.map(|value| Ok(within(field, value, low as i64, high as i64)? as usize)).transpose()
+}
+
+pub(crate) fn limit_call(field: &str, sequences: usize, tokens: usize) -> Result<(), Invalid> {
+    if sequences > MAX_SEQUENCES || tokens > MAX_PROMPT_TOKENS {
+        let limit =
+            format_args!("at most {MAX_SEQUENCES} sequences and {MAX_PROMPT_TOKENS} tokens, counting each n times");
+        return Err(Invalid::value(field, limit, format_args!("{sequences} sequences and {tokens} tokens")));
+    }
+    Ok(())
 }
 
 impl Params {
@@ -180,20 +192,18 @@ impl Engine {
         count(field, value, 0, self.setup.max_logprobs)
     }
 
+    /// Fails if the model pools.
+    pub fn expect_generating(&self) -> Result<(), Invalid> {
+        let message = "this model gives embeddings or scores, and does not generate; use /v1/embeddings, /v1/rerank, /score or /classify";
+        self.setup.pooler.as_ref().map_or(Ok(()), |_| Err(Invalid::new("model", message)))
+    }
+
     /// `n` requests for each prompt, prompt after prompt.
     pub fn requests(&self, prompts: Vec<impl Into<Prompt>>, params: &Params) -> Result<Vec<Request>, Invalid> {
+        self.expect_generating()?;
         let prompts: Vec<Prompt> = prompts.into_iter().map(Into::into).collect();
         let n = count("n", params.n, 1, MAX_SEQUENCES)?.unwrap_or(1);
-        let tokens = n * prompts.iter().map(|prompt| prompt.tokens.len()).sum::<usize>();
-        if n * prompts.len() > MAX_SEQUENCES || tokens > MAX_PROMPT_TOKENS {
-            let limit =
-                format_args!("at most {MAX_SEQUENCES} sequences and {MAX_PROMPT_TOKENS} tokens, counting each n times");
-            return Err(Invalid::value(
-                "prompt",
-                limit,
-                format_args!("{} sequences and {tokens} tokens", n * prompts.len()),
-            ));
-        }
+        limit_call("prompt", n * prompts.len(), n * prompts.iter().map(|prompt| prompt.tokens.len()).sum::<usize>())?;
         let (rules, mut requests) = (Arc::new(self.rules(params)?), Vec::new());
         for prompt in prompts {
             self.token_ids("prompt", prompt.tokens.iter().map(|&id| id.into()))?;
@@ -201,6 +211,7 @@ impl Engine {
             let seeds = (0..n as u64).map(|sample| params.seed.map(|seed| seed.wrapping_add(sample)));
             requests.extend(seeds.map(|seed| Request {
                 prompt: prompt.clone(),
+                second_text: None,
                 max_tokens,
                 seed,
                 rules: rules.clone(),
@@ -253,7 +264,7 @@ impl Engine {
         Ok(max_tokens)
     }
 
-    fn rules(&self, params: &Params) -> Result<Rules, Invalid> {
+    pub(crate) fn rules(&self, params: &Params) -> Result<Rules, Invalid> {
         let (sampling, penalties) = params.distribution(&self.setup.defaults.params)?;
         let sorted = |mut ids: Vec<u32>| {
             ids.sort_unstable();
@@ -301,7 +312,7 @@ impl Engine {
                 params.cache_salt.len(),
             ));
         }
-        let markers = CallFormat::MARKERS.into_iter().chain(THINK).filter(|_| params.keep_markers);
+        let markers = CallFormat::MARKERS.into_iter().chain(Reasoning::MARKERS).filter(|_| params.keep_markers);
         let markers = markers.filter_map(|marker| self.tokenizer("").ok()?.special_id(marker));
         let adapter = |name: &String| {
             let place = self.adapters().iter().position(|known| known == name);
@@ -314,6 +325,7 @@ impl Engine {
             })
         };
         Ok(Rules {
+            pooling: None,
             sampling,
             penalties,
             bias: bias.collect::<Result<_, _>>()?,

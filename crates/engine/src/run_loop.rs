@@ -18,7 +18,7 @@ use crate::pace::Pace;
 use crate::ranks::{Execute, Overlap};
 use crate::replicas::Load;
 use crate::speculation::{Guesser, Verdict};
-use crate::{Event, Finish, Observer, Options, Request};
+use crate::{Event, Finish, Observer, Options, Pooler, Request};
 
 pub enum Command {
     /// Each request has its index in its call.
@@ -64,6 +64,7 @@ pub struct RunLoop {
     pace: Pace,
     guesser: Option<Guesser>,
     gallery: Option<Gallery>,
+    pooler: Option<Arc<Pooler>>,
     scheduler: Scheduler,
     executor: Box<dyn Execute>,
     flights: VecDeque<Flight>,
@@ -104,6 +105,7 @@ impl RunLoop {
         plan: &Plan,
         executor: Box<dyn Execute>,
         guesser: Option<Guesser>,
+        pooler: Option<Arc<Pooler>>,
         tokenizer: Option<Arc<Tokenizer>>,
     ) -> Self {
         let limits = Limits {
@@ -111,13 +113,15 @@ impl RunLoop {
             sequences: options.max_num_seqs,
             blocks: plan.blocks,
             groups: plan.ranks[0].cache.groups.clone(),
-            prefix_caching: options.enable_prefix_caching,
+            prefix_caching: options.enable_prefix_caching && !model.is_encoder(),
+            whole_prompts: model.is_encoder(),
         };
         Self {
             calls: VecDeque::new(),
             places: options.max_num_seqs,
             pace: Pace::default(),
             guesser,
+            pooler,
             scheduler: Scheduler::new(limits),
             executor,
             flights: VecDeque::new(),
@@ -201,10 +205,12 @@ impl RunLoop {
         let mut generation = Generation::new(&request, index, seed, sink.clone(), arrival, load);
         let (id, len, scored) =
             (first_id + index as Id, request.prompt.tokens.len(), request.rules.prompt_logprobs.is_some());
-        if request.max_tokens == 0 && !scored {
+        if request.max_tokens == 0 && !scored && self.pooler.is_none() {
             return generation.report(0, Some(Finish::Length));
         }
-        let (wanted_from, rope_length) = (if scored { 0 } else { len - 1 }, self.length_rule.rope_length(len, len));
+        let wanted_from =
+            self.pooler.as_ref().map_or(if scored { 0 } else { len - 1 }, |pooler| pooler.wanted_from(len));
+        let rope_length = self.length_rule.rope_length(len, len);
         // An adapter changes the keys and values, so each has prefixes of its own.
         let salt = format!("{:?} {}", request.rules.adapter, request.rules.salt).into_bytes();
         let pictures = request
@@ -265,6 +271,9 @@ impl RunLoop {
     }
 
     fn step(&mut self) -> Result<()> {
+        if let Some(pooler) = self.pooler.clone() {
+            return self.pool(&pooler);
+        }
         let began = Instant::now();
         if self.executor.overlap() == Overlap::Ahead {
             self.promise_tokens();
@@ -308,18 +317,48 @@ impl RunLoop {
         }
     }
 
-    /// Says whether there was a step to submit.
-    fn launch(&mut self) -> Result<bool> {
-        let Step { mut batch, parts, .. } = self.schedule();
-        if parts.is_empty() {
-            return Ok(false);
-        }
+    /// The next step, unless there is nothing to do.
+    fn begin(&mut self) -> Option<Step> {
+        let mut step = Some(self.schedule()).filter(|step| !step.parts.is_empty())?;
         self.publish_stats();
         let now = Instant::now();
-        for (part, slice) in parts.iter().zip(&mut batch.slices) {
-            slice.adapter = self.generations.get_mut(&part.id).and_then(|generation| generation.enter_step(now));
+        for (part, slice) in step.parts.iter().zip(&mut step.batch.slices) {
+            let generation = self.generations.get_mut(&part.id)?;
+            (slice.adapter, slice.second_text) = (generation.enter_step(now), generation.second_text);
         }
-        (self.observer)(Event::Step { tokens: batch.tokens.len() });
+        (self.observer)(Event::Step { tokens: step.batch.tokens.len() });
+        Some(step)
+    }
+
+    /// A whole step of a model that gives states, and draws nothing.
+    fn pool(&mut self, pooler: &Pooler) -> Result<()> {
+        let Some(Step { batch, parts, .. }) = self.begin() else {
+            return Ok(());
+        };
+        let (mut rows, mut first_row) = (Vec::new(), 0);
+        for (part, slice) in parts.iter().zip(&batch.slices) {
+            rows.extend(
+                part.wanted.clone().filter(|&at| pooler.needs(at)).map(|at| (first_row + at - slice.start) as u32),
+            );
+            first_row += slice.len;
+        }
+        let (count, states) = (rows.len(), self.executor.states(batch, rows)?);
+        let mut states = states.chunks((states.len() / count.max(1)).max(1));
+        for Part { id, wanted, .. } in parts {
+            if let Some(finish) =
+                self.generations.get_mut(&id).and_then(|generation| generation.pool(pooler, wanted, &mut states))
+            {
+                self.finish(id, finish);
+            }
+        }
+        Ok(())
+    }
+
+    /// Says whether there was a step to submit.
+    fn launch(&mut self) -> Result<bool> {
+        let Some(Step { batch, parts, .. }) = self.begin() else {
+            return Ok(false);
+        };
         let (mut rows, mut picks, mut counts, mut first_row) = (Vec::new(), Vec::new(), Vec::new(), 0);
         for (part, slice) in parts.iter().zip(&batch.slices) {
             let (generation, tokens, before) =

@@ -1,5 +1,6 @@
 //! From options to a running engine: plan, and only then load.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use ops::{Bytes, Result};
@@ -72,17 +73,28 @@ impl Engine {
             plan.length,
             Bytes(plan.ranks.iter().map(|rank| plan.kv_cache_bytes(rank) * options.data_parallel_size as u64).sum()),
         );
+        let pooler = planner.model.pooler.as_ref().map(|files| files.read().map(Arc::new)).transpose()?;
         let run_loop = |(ranks, replica)| {
             let guesser = options.speculation.as_ref().and_then(|settings| Guesser::new(settings, drafter.take()));
             let options = Options { seed: options.seed.map(|seed| seed.wrapping_add(replica)), ..options.clone() };
-            RunLoop::new(&options, model, plan, ranks, guesser, tokenizer.clone())
+            RunLoop::new(&options, model, plan, ranks, guesser, pooler.clone(), tokenizer.clone())
         };
         let run_loops = replicas.into_iter().zip(0..).map(run_loop).collect();
         let (sight, vocabulary, max_logprobs) = (planner.model.sight.clone(), model.vocabulary, options.max_logprobs);
         let (max_model_len, adapters) = (plan.length, options.adapters.into_iter().map(|(name, _)| name).collect());
         Self::spawn(
             run_loops,
-            Setup { template, sight, vocabulary, max_model_len, max_logprobs, defaults, adapters, plan: report },
+            Setup {
+                template,
+                sight,
+                pooler,
+                vocabulary,
+                max_model_len,
+                max_logprobs,
+                defaults,
+                adapters,
+                plan: report,
+            },
         )
     }
 }

@@ -19,6 +19,17 @@ fn models() -> Vec<Value> {
         json!({"model_type": "gemma2", "sliding_window": 40}),
         json!({"model_type": "gemma3_text", "sliding_window": 33, "sliding_window_pattern": 3, "num_hidden_layers": 3}),
         json!({"model_type": "qwen3_moe", "num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 40}),
+        recurrent(),
+        json!({"model_type": "qwen3_5_moe_text", "layer_types": ["linear_attention", "full_attention"], "num_experts": 5,
+               "num_experts_per_tok": 2, "moe_intermediate_size": 40, "shared_expert_intermediate_size": 24,
+               "linear_num_key_heads": 4, "linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 80}),
+        json!({"model_type": "gemma4_text", "sliding_window": 40, "num_hidden_layers": 4, "num_kv_shared_layers": 2, "global_head_dim": 48,
+               "layer_types": ["sliding_attention", "full_attention", "sliding_attention", "full_attention"],
+               "hidden_size_per_layer_input": 20, "vocab_size_per_layer_input": 301, "attention_k_eq_v": true, "num_global_key_value_heads": 1,
+               "enable_moe_block": true, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 24}),
+        json!({"model_type": "gpt_oss", "sliding_window": 40, "num_local_experts": 5, "quantization_config": {"quant_method": "mxfp4"}}),
+        json!({"model_type": "deepseek_v3", "q_lora_rank": 40, "kv_lora_rank": 36, "qk_nope_head_dim": 24, "qk_rope_head_dim": 8, "v_head_dim": 20,
+               "first_k_dense_replace": 1, "n_routed_experts": 8, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3, "moe_intermediate_size": 40}),
         json!({"model_type": "gpt2", "n_embd": 72, "n_head": 6, "n_layer": 2}),
         json!({"quantization_config": {"quant_method": "awq", "group_size": 32}}),
         json!({"quantization_config": {"quant_method": "gptq", "bits": 8, "group_size": 48, "desc_act": true, "sym": false}}),
@@ -26,6 +37,11 @@ fn models() -> Vec<Value> {
         json!({"quantization_config": {"quant_method": "bitsandbytes"}}),
         json!({"quantization_config": {"quant_method": "torchao", "quant_type": "AWQConfig(Int4WeightOnlyConfig)"}}),
     ]
+}
+
+fn recurrent() -> Value {
+    json!({"model_type": "qwen3_5_text", "num_hidden_layers": 3, "full_attention_interval": 3,
+           "linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 20, "linear_value_head_dim": 24})
 }
 
 fn folder(model: &Value) -> tempfile::TempDir {
@@ -130,14 +146,15 @@ proptest! {
 
 #[test]
 fn those_conditions_do_preempt_and_do_hit() {
-    let folder = folder(&json!({}));
-    let params = Params { max_tokens: Some(200), temperature: Some(0.0), logprobs: Some(0), ..Params::default() };
-    let jobs: Vec<Job> = (0..4).map(|last| ((0..70).chain([last]).collect(), params.clone())).collect();
-    let engine = tightest(&options(&folder));
-    let outputs = run(&engine, &jobs);
-    assert!(engine.stats().preemptions > 0);
-    assert_eq!(outputs.iter().map(|output| output.cached_tokens).collect::<Vec<_>>(), [0, 64, 64, 64]);
-    assert!(results(outputs) == alone(&options(&folder), &jobs));
+    for folder in [json!({}), recurrent()].map(|model| folder(&model)) {
+        let params = Params { max_tokens: Some(200), temperature: Some(0.0), logprobs: Some(0), ..Params::default() };
+        let jobs: Vec<Job> = (0..4).map(|last| ((0..70).chain([last]).collect(), params.clone())).collect();
+        let (engine, roomy) = (tightest(&options(&folder)), Engine::start(options(&folder)).unwrap());
+        let outputs = run(&engine, &jobs);
+        assert!(engine.stats().preemptions > 0);
+        assert_eq!(run(&roomy, &jobs).iter().map(|output| output.cached_tokens).collect::<Vec<_>>(), [0, 64, 64, 64]);
+        assert!(results(outputs) == alone(&options(&folder), &jobs));
+    }
 }
 
 #[test]
@@ -168,7 +185,7 @@ fn a_large_call_does_not_hold_up_a_later_one() {
 
 #[test]
 fn guesses_do_come_true_and_change_no_sample() {
-    let folder = folder(&json!({}));
+    let folder = folder(&recurrent());
     let params = Params { seed: Some(1), allowed_token_ids: Some(vec![3, 4]), logprobs: Some(1), ..Params::default() };
     let (engine, jobs) = (
         Engine::start(Options { speculation: speculation(None), ..options(&folder) }).unwrap(),

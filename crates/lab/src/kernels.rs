@@ -82,7 +82,12 @@ impl KernelBench {
         let arena = Arena::new(forms.iter().map(|form| copies(form) * size(form)).sum())?;
         let mut cpu = Cpu::new(Settings { level, threads, shared: None }, arena)?;
         let mut load = |form: &Timed, seed| {
-            let parts = vec![Part { weight: Stored::random(form.name, form.spec, seed), bias: None, column: 0 }];
+            let parts = vec![Part {
+                weight: Stored::random(form.name, form.spec, seed),
+                bias: None,
+                column: 0,
+                first_input: 0,
+            }];
             cpu.linear(Projection { parts, combine: Combine::Plain, join: false, max_rows })
         };
         let linears = forms.iter().map(|form| (0..copies(form)).map(|seed| load(form, seed)).collect());

@@ -1,7 +1,7 @@
 //! Projections with LoRA adapters. Each row of a batch may have its own, or none.
 
 use checkpoint::LowRank;
-use ops::{Addend, Backend, Combine, Device, Float, Norm, Part, Projection, Result, Stored};
+use ops::{Addend, Backend, Batch, Combine, Device, Float, Norm, Part, Projection, Result, Stored};
 
 pub struct Adapted<D: Device> {
     pub base: D::Linear,
@@ -61,7 +61,7 @@ impl<D: Device> Adapted<D> {
         for matrices in adapters {
             let (mut downs, mut rank) = (Vec::new(), 0);
             for LowRank { down, .. } in matrices.iter().flatten() {
-                downs.push(Part { weight: down.clone(), bias: None, column: rank });
+                downs.push(Part { weight: down.clone(), bias: None, column: rank, first_input: 0 });
                 rank += down.spec.outputs;
             }
             let mut starts = downs.iter().map(|down| down.column);
@@ -71,6 +71,7 @@ impl<D: Device> Adapted<D> {
                     weight: widened(own, part.weight.spec.outputs, rank),
                     bias: None,
                     column: part.column + index * second,
+                    first_input: 0,
                 }
             });
             let ups = ups.collect();
@@ -100,12 +101,25 @@ fn widened(own: Option<(Stored, usize)>, outputs: usize, rank: usize) -> Stored 
 /// What a layer's projections run with.
 pub struct Adapting<'a, B: Backend> {
     pub backend: &'a mut B,
-    pub space: Option<&'a mut AdapterSpace<B>>,
+    space: Option<&'a mut AdapterSpace<B>>,
     /// Each row's adapter. Empty if no row has one.
-    pub adapters: Vec<Option<usize>>,
+    adapters: Vec<Option<usize>>,
 }
 
-impl<B: Backend> Adapting<'_, B> {
+impl<'a, B: Backend> Adapting<'a, B> {
+    pub fn new(backend: &'a mut B, space: Option<&'a mut AdapterSpace<B>>, batch: &Batch) -> Self {
+        let has_any = batch.slices.iter().any(|slice| slice.adapter.is_some());
+        Self {
+            backend,
+            space,
+            adapters: if has_any { batch.rows().map(|(slice, _)| slice.adapter).collect() } else { Vec::new() },
+        }
+    }
+
+    pub fn keep_rows(&mut self, rows: &[u32]) {
+        self.adapters = rows.iter().filter_map(|&row| self.adapters.get(row as usize).copied()).collect();
+    }
+
     pub fn project(
         &mut self,
         x: &B::Tensor,

@@ -5,9 +5,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use checkpoint::{Adapter, Config};
-use ops::{CacheGroups, CacheSpec, Float, Heads, LengthRule, Rank, Result};
+use ops::{CacheSpec, Float, Heads, LengthRule, Rank, Result};
 
-use crate::blocks::{Blocks, Routing};
+use crate::blocks::{Blocks, Experts, LayerShape, Mixing, Routing};
 use crate::{Vision, families};
 
 #[derive(Clone, Debug)]
@@ -21,7 +21,21 @@ pub struct Architecture {
     pub tied_head: bool,
     pub vision: Option<Vision>,
     pub adapters: Vec<Arc<Adapter>>,
+    pub task: Task,
+    /// For a classifier: the projections from the pooled state, with a tanh between them. The last gives the labels' scores.
+    pub classifier: &'static [&'static str],
+    /// Parts of the names of the tensors that its checkpoints may hold and it has no use for.
+    pub left_out: Vec<String>,
+    /// Whether it is the text part of a model that also takes images or sound.
+    pub is_text_part: bool,
     pub(crate) span: Span,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Task {
+    Generate,
+    Embed,
+    Classify,
 }
 
 /// Which part of its model an architecture describes.
@@ -33,7 +47,7 @@ pub(crate) struct Span {
 }
 
 impl Span {
-    pub const WHOLE: Self = Self { embeds: true, first_layer: 0, has_head: true };
+    const WHOLE: Self = Self { embeds: true, first_layer: 0, has_head: true };
 }
 
 /// The longest sequence that the model is made for.
@@ -47,6 +61,26 @@ pub struct Context {
 }
 
 impl Architecture {
+    /// A decoder with nothing optional.
+    pub(crate) fn new(blocks: Blocks, vocabulary: usize, context: Context, tied_head: bool) -> Self {
+        Self {
+            family: "",
+            vocabulary,
+            context,
+            blocks,
+            embedding_scale: 1.0,
+            logit_cap: None,
+            tied_head,
+            vision: None,
+            adapters: Vec::new(),
+            task: Task::Generate,
+            classifier: &["score"],
+            left_out: Vec::new(),
+            is_text_part: false,
+            span: Span::WHOLE,
+        }
+    }
+
     pub fn from_config(config: &Config) -> Result<Self> {
         let architecture = families::read(config)?;
         architecture.blocks.check()?;
@@ -55,6 +89,7 @@ impl Architecture {
     }
 
     /// Some of the decoder's layers, with or without what comes before and after them, as a model of its own.
+    /// Only for a model that [can be parted](Self::can_be_parted).
     pub fn part(&self, embeds: bool, layers: Range<usize>, has_head: bool) -> Self {
         let span = Span { embeds, first_layer: self.span.first_layer + layers.start, has_head };
         let positions = self.blocks.positions.filter(|_| embeds);
@@ -72,8 +107,37 @@ impl Architecture {
 
     /// A stage's cache, whose groups are the whole model's, so that one scheduler serves all stages.
     pub fn stage_cache(&self, stage: Rank, rank: Rank, float: Float) -> CacheSpec {
-        let whole = self.cache(rank, float);
-        CacheSpec { groups: whole.groups.of_layers(stage.share(self.layer_count())), ..whole }
+        let kept: Vec<_> = self.blocks.layers.iter().map(LayerShape::kept).collect();
+        match self.blocks.encoder {
+            Some(_) => CacheSpec::new(&kept[..1], 0..1, rank, float),
+            None => CacheSpec::new(&kept, stage.share(kept.len()), rank, float),
+        }
+    }
+
+    /// Whether the residual stream is all that passes from one layer to the next.
+    pub fn can_be_parted(&self) -> bool {
+        self.blocks.per_layer.is_none() && !self.has(|layer| matches!(layer.mixing, Mixing::Shared(_)))
+    }
+
+    fn has(&self, is_such: impl Fn(&LayerShape) -> bool) -> bool {
+        self.blocks.layers.iter().any(is_such)
+    }
+
+    pub fn is_recurrent(&self) -> bool {
+        self.has(|layer| matches!(layer.mixing, Mixing::Delta(_)))
+    }
+
+    pub fn is_encoder(&self) -> bool {
+        self.blocks.encoder.is_some()
+    }
+
+    /// Whether each layer is plain attention and then an MLP or plain experts, which is all that [`Self::wiring`] describes.
+    pub(crate) fn has_plain_layers(&self) -> bool {
+        let Blocks { value_norm, gates_attention, per_layer, encoder, .. } = self.blocks;
+        let is_other = |layer: &LayerShape| {
+            layer.mixing != Mixing::Attention || layer.experts.is_some_and(|routing| routing.kind != Experts::Plain)
+        };
+        !(value_norm || gates_attention || per_layer.is_some() || encoder.is_some() || self.has(is_other))
     }
 
     /// The width of the residual stream.
@@ -81,8 +145,21 @@ impl Architecture {
         self.blocks.hidden
     }
 
-    pub fn heads(&self) -> Heads {
-        self.blocks.heads
+    /// Each rank needs a head of each layer.
+    pub fn most_ranks(&self) -> usize {
+        self.blocks.layers.iter().map(|layer| layer.shared_heads().query).min().unwrap_or(1)
+    }
+
+    /// Numbers that are the same for ranks whose shares of all heads take the same memory.
+    pub fn head_shares(&self, rank: Rank) -> Vec<usize> {
+        let layers = self.blocks.layers.iter().chain(self.vision.iter().flat_map(|vision| &vision.blocks.layers));
+        let shares =
+            layers.map(|layer| layer.shared_heads().share(rank)).flat_map(|(queries, kv)| [queries.len(), kv.len()]);
+        let cuts_heads = self.has(|layer| match layer.mixing {
+            Mixing::Latent(latent) => latent.value % 16 != 0 || layer.heads.query % rank.count != 0,
+            _ => false,
+        });
+        shares.chain(cuts_heads.then_some(rank.index)).collect()
     }
 
     /// Whether rope places a picture's tokens by their height and width.
@@ -99,16 +176,6 @@ impl Architecture {
         self.blocks.layers.len()
     }
 
-    pub fn cache(&self, rank: Rank, float: Float) -> CacheSpec {
-        let windows: Vec<_> = self.blocks.layers.iter().map(|layer| layer.window).collect();
-        CacheSpec {
-            heads: self.blocks.heads.share(rank).1.len(),
-            head_dim: self.blocks.heads.dim,
-            float,
-            groups: CacheGroups::new(&windows),
-        }
-    }
-
     pub fn length_rule(&self) -> LengthRule {
         let mut rules = self.blocks.ropes.iter().map(|rope| &rope.rule);
         rules.find(|&rule| *rule != LengthRule::Fixed).cloned().unwrap_or(LengthRule::Fixed)
@@ -117,8 +184,24 @@ impl Architecture {
 
 impl fmt::Display for Architecture {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (family, Blocks { hidden, layers, heads: Heads { query, kv, dim }, .. }) = (self.family, &self.blocks);
-        write!(f, "{family}, {} layers of {hidden}, {query} heads of {dim} ({kv} KV)", layers.len())?;
+        let (family, Blocks { hidden, layers, .. }) = (self.family, &self.blocks);
+        write!(f, "{family}, {} layers of {hidden}", layers.len())?;
+        match layers.iter().find(|layer| !matches!(layer.mixing, Mixing::Delta(_))) {
+            Some(LayerShape { mixing: Mixing::Latent(_), heads, .. }) => {
+                write!(f, ", {} heads on a latent of {}", heads.query, heads.dim)
+            }
+            Some(LayerShape { heads: Heads { query, kv, dim }, .. }) => write!(f, ", {query} heads of {dim} ({kv} KV)"),
+            None => Ok(()),
+        }?;
+        let count = |is_such: fn(Mixing) -> bool| layers.iter().filter(|layer| is_such(layer.mixing)).count();
+        let kinds = [
+            (count(|own| matches!(own, Mixing::Delta(_))), "are recurrent"),
+            (count(|own| matches!(own, Mixing::Shared(_))), "share KV"),
+        ];
+        kinds
+            .iter()
+            .filter(|(count, _)| *count > 0)
+            .try_for_each(|(count, kind)| write!(f, ", {count} layers {kind}"))?;
         if let Some(Routing { count, active, .. }) = layers.iter().find_map(|layer| layer.experts) {
             write!(f, ", {active} of {count} experts")?;
         }

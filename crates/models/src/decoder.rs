@@ -1,22 +1,34 @@
-//! From tokens to the residual stream, and from that to logits.
+//! From tokens to the residual stream, and from that to logits or to the states that are pooled.
 
 use std::ops::Range;
 
 use ops::{Backend, Batch, Combine, Device, Norm, Result, Role, Source};
 
+use crate::blocks::Encoder;
+use crate::layers::{PerLayerInputs, Scratch};
 use crate::loader::Loader;
 use crate::stack::Stack;
-use crate::{Architecture, StepSize};
+use crate::{Architecture, StepSize, Task};
+
+const HEADS: [&str; 2] = ["lm_head", "language_model.lm_head"];
 
 pub struct Decoder<D: Device> {
     embedding: Option<D::Linear>,
     embedding_scale: f32,
+    entrance: Option<Entrance<D>>,
     pub stack: Stack<D>,
+    final_norm: Option<Norm<D>>,
     head: Option<Head<D>>,
 }
 
-struct Head<D: Device> {
+/// What an encoder does to its embeddings.
+struct Entrance<D: Device> {
+    encoder: Encoder,
+    types: D::Linear,
     norm: Norm<D>,
+}
+
+struct Head<D: Device> {
     /// Absent when the embedding serves as the head.
     table: Option<D::Linear>,
     vocabulary: usize,
@@ -32,42 +44,66 @@ impl<D: Device> Decoder<D> {
             let combine = model.logit_cap.map_or(Combine::Plain, Combine::SoftCap);
             load.linear(module, [vocabulary, blocks.hidden], Role::Vocabulary, combine)
         };
-        let own = load.named(blocks.names.embedding);
+        let (own, stored_head) =
+            (load.named(blocks.names.embedding), HEADS.into_iter().find(|name| source.contains(name)));
         // Of a tied pair, some exports keep only the head.
-        let only_head = tied_head && !source.contains(&own) && source.contains("lm_head");
-        let needs_embedding = span.embeds || span.has_head && tied_head;
-        let embedding =
-            needs_embedding.then(|| table(&mut load, if only_head { "lm_head" } else { &own })).transpose()?;
-        let stack = Stack::load(&mut load)?;
+        let only_head = stored_head.filter(|_| tied_head && !source.contains(&own));
+        let has_logits = span.has_head && model.task == Task::Generate;
+        let needs_embedding = span.embeds || has_logits && tied_head;
+        let embedding = needs_embedding.then(|| table(&mut load, only_head.unwrap_or(&own))).transpose()?;
+        let entrance = blocks.encoder.filter(|_| span.embeds).map(|encoder| -> Result<_> {
+            let name = load.named("embeddings.token_type_embeddings");
+            let types = load.linear(&name, [encoder.types, blocks.hidden], Role::Exact, Combine::Plain)?;
+            Ok(Entrance { encoder, types, norm: load.final_norm()? })
+        });
+        let entrance = entrance.transpose()?;
+        let per_layer = blocks.per_layer.map(|width| PerLayerInputs::load(&mut load, width, vocabulary)).transpose()?;
+        let stack = Stack::load(&mut load, per_layer)?;
+        let final_norm = (span.has_head && blocks.encoder.is_none()).then(|| load.final_norm()).transpose()?;
         let head = || -> Result<_> {
             Ok(Head {
-                norm: load.final_norm()?,
-                table: (!tied_head).then(|| table(&mut load, "lm_head")).transpose()?,
+                table: (!tied_head).then(|| table(&mut load, stored_head.unwrap_or(HEADS[0]))).transpose()?,
                 logits: load.device.tensor(step.logit_rows, vocabulary)?,
                 vocabulary,
             })
         };
-        Ok(Self { embedding, embedding_scale, stack, head: span.has_head.then(head).transpose()? })
+        Ok(Self { embedding, embedding_scale, entrance, stack, final_norm, head: has_logits.then(head).transpose()? })
     }
 }
 
 impl<B: Backend> Decoder<B> {
     pub fn embed(&mut self, backend: &mut B, batch: &Batch, features: Option<&B::Tensor>) {
-        let table = self.embedding.as_ref().expect("only the part with the embedding embeds");
-        backend.embed(table, &batch.tokens, self.embedding_scale, &mut self.stack.x);
+        let (table, stack) =
+            (self.embedding.as_ref().expect("only the part with the embedding embeds"), &mut self.stack);
+        backend.embed(table, &batch.tokens, self.embedding_scale, &mut stack.scratch.x);
         if let Some(features) = features.filter(|_| !batch.features.is_empty()) {
-            backend.place(features, &batch.features, &mut self.stack.x);
+            backend.place(features, &batch.features, &mut stack.scratch.x);
         }
-        self.stack.add_positions(backend, batch.rows().map(|(_, position)| position as u32));
+        stack.per_layer.iter_mut().for_each(|inputs| inputs.set(backend, &batch.tokens, &stack.scratch.x));
+        let first = self.entrance.as_ref().map_or(0, |entrance| entrance.encoder.first_position);
+        stack.add_positions(backend, batch.rows().map(|(_, position)| (first + position) as u32));
+        if let Some(Entrance { encoder, types, norm }) = &self.entrance {
+            let Scratch { x, update, .. } = &mut stack.scratch;
+            let is_second =
+                batch.rows().map(|(slice, at)| encoder.types > 1 && slice.second_text.is_some_and(|start| start <= at));
+            backend.embed(types, &is_second.map(u32::from).collect::<Vec<_>>(), 1.0, update);
+            backend.add(update, x, None);
+            backend.fold(update, norm, 1, x);
+        }
     }
 
     pub fn head(&mut self, backend: &mut B, rows: Range<usize>) -> &mut B::Tensor {
-        let Head { norm, table, vocabulary, logits } =
-            self.head.as_mut().expect("only the part with the head has logits");
+        let Head { table, vocabulary, logits } = self.head.as_mut().expect("only the part with the head has logits");
         let table = table.as_ref().or(self.embedding.as_ref()).expect("a tied head loads the embedding");
-        let Stack { x, update, .. } = &mut self.stack;
+        let Scratch { x, update, .. } = &mut self.stack.scratch;
         backend.select(x, &rows.map(|row| row as u32).collect::<Vec<_>>(), update);
-        backend.project(update, Some(norm), table, *vocabulary, logits);
+        backend.project(update, self.final_norm.as_ref(), table, *vocabulary, logits);
         logits
+    }
+
+    pub fn states(&mut self, backend: &mut B, values: &mut Vec<f32>) {
+        let Scratch { x, update, .. } = &mut self.stack.scratch;
+        self.final_norm.iter().for_each(|norm| backend.fold(x, norm, 1, update));
+        backend.download(if self.final_norm.is_some() { update } else { x }, values);
     }
 }

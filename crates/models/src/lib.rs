@@ -6,6 +6,7 @@ mod architecture;
 mod blocks;
 mod decoder;
 mod families;
+mod layers;
 mod loader;
 mod network;
 mod patches;
@@ -15,7 +16,7 @@ mod tower;
 mod vision;
 mod wiring;
 
-pub use architecture::{Architecture, Context};
+pub use architecture::{Architecture, Context, Task};
 pub use network::{Network, StepSize};
 pub use patches::{Patches, Stage};
 pub use vision::Vision;

@@ -46,17 +46,17 @@ impl<B: Backend> Network<B> {
         range: Range<usize>,
         wanted: Option<&[u32]>,
     ) {
-        let stack = &mut self.decoder.stack;
-        stack.set_angles(backend, batch);
-        for layer in range.clone() {
-            stack.remember(backend, batch, cache, layer);
-            stack.finish(backend, batch, cache, layer, wanted.filter(|_| layer + 1 == range.end));
-        }
+        self.decoder.stack.run(backend, batch, cache, range, wanted);
     }
 
     /// The residual stream, which one part of a model hands to the next.
     pub fn stream(&mut self) -> &mut B::Tensor {
-        &mut self.decoder.stack.x
+        &mut self.decoder.stack.scratch.x
+    }
+
+    /// For a model that pools, in place of logits: appends the rows that came out of the layers.
+    pub fn states(&mut self, backend: &mut B, values: &mut Vec<f32>) {
+        self.decoder.states(backend, values);
     }
 
     /// The logits of some of the rows that came out of the layers.

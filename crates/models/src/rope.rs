@@ -7,6 +7,11 @@ use ops::{LengthRule, Result, Rope};
 
 use crate::Context;
 
+/// YaRN's factor on cosines and sines, for a stretch and a weight.
+pub fn yarn_magnitude(factor: f64, weight: f64) -> f64 {
+    1.0 + 0.1 * weight * factor.max(1.0).ln()
+}
+
 /// The rope of one type of layer, and the context length that it gives.
 pub fn read(config: &Config, head_dim: usize, layer_type: &str) -> Result<(Rope, Context)> {
     let mut settings = config.section("rope_parameters")?.unwrap_or_default();
@@ -37,8 +42,12 @@ pub fn add_axes(config: &Config, rope: &mut Rope) -> Result<()> {
 fn scaled(config: &Config, settings: &Config, head_dim: usize) -> Result<(Rope, Context)> {
     let either = |key: &str| Ok(settings.positive(key)?.or(config.positive(key)?));
     let theta = either("rope_theta")?.unwrap_or(10_000.0);
-    let pairs = (head_dim as f64 * either("partial_rotary_factor")?.unwrap_or(1.0)) as usize / 2;
-    if !(1..=head_dim / 2).contains(&pairs) {
+    let type_key = if settings.raw("rope_type").is_some() { "rope_type" } else { "type" };
+    let kind = settings.get::<String>(type_key)?.filter(|kind| kind != "mrope").unwrap_or("default".into());
+    let turning = (head_dim as f64 * either("partial_rotary_factor")?.unwrap_or(1.0)) as usize / 2;
+    // A proportional rope pairs the whole head, and the slowest pairs stand still.
+    let pairs = if kind == "proportional" { head_dim / 2 } else { turning };
+    if !(1..=head_dim / 2).contains(&turning) {
         return Err(config.invalid("partial_rotary_factor", &format!("a share of the head's {head_dim} dimensions")));
     }
     // GGUF keeps what Llama 3's scaling does, and not its settings.
@@ -61,8 +70,7 @@ fn scaled(config: &Config, settings: &Config, head_dim: usize) -> Result<(Rope, 
         magnitude: 1.0,
         rule: LengthRule::Fixed,
     };
-    let type_key = if settings.raw("rope_type").is_some() { "rope_type" } else { "type" };
-    let kind = settings.get::<String>(type_key)?.filter(|kind| kind != "mrope").unwrap_or("default".into());
+
     // The length that the scaling stretches, unless max_position_embeddings is known to count it already.
     let mut stretches = None;
     match kind.as_str() {
@@ -70,6 +78,10 @@ fn scaled(config: &Config, settings: &Config, head_dim: usize) -> Result<(Rope, 
             return Err(settings.invalid("rope_type", "given along with a factor"));
         }
         "default" => {}
+        "proportional" => {
+            let factor = settings.positive("factor")?.unwrap_or(1.0);
+            rope.frequencies = each(&|pair, frequency| if pair < turning { frequency / factor } else { 0.0 });
+        }
         "linear" => {
             let factor = factor()?;
             rope.frequencies = each(&|_, frequency| frequency / factor);
@@ -94,7 +106,7 @@ fn scaled(config: &Config, settings: &Config, head_dim: usize) -> Result<(Rope, 
                 let stretched = ((pair as f64 - low) / (high - low)).clamp(0.0, 1.0);
                 frequency * (1.0 - stretched + stretched / implied_factor)
             });
-            let magnitude = |weight: f64| 1.0 + 0.1 * weight * implied_factor.max(1.0).ln();
+            let magnitude = |weight: f64| yarn_magnitude(implied_factor, weight);
             let default = match (settings.or("mscale", 0.0)?, settings.or("mscale_all_dim", 0.0)?) {
                 (one, all) if one > 0.0 && all > 0.0 => magnitude(one) / magnitude(all),
                 _ => magnitude(1.0),
@@ -114,11 +126,17 @@ fn scaled(config: &Config, settings: &Config, head_dim: usize) -> Result<(Rope, 
             let default = (1.0 + implied_factor.max(1.0).ln() / (original.max(2) as f64).ln()).sqrt();
             rope.magnitude = settings.positive("attention_factor")?.unwrap_or(default) as f32;
         }
-        _ => return Err(settings.invalid(type_key, "one of default, linear, dynamic, llama3, yarn and longrope")),
+        _ => {
+            return Err(
+                settings.invalid(type_key, "one of default, linear, dynamic, llama3, yarn, longrope and proportional")
+            );
+        }
     }
     let stretched = stretches.map(|base| (base, (base as f64 * implied_factor).min(f64::from(1 << 24)) as usize));
     let (length, source) = match stretched {
-        _ if kind == "default" => (limit, "max_position_embeddings, with no rope scaling".into()),
+        _ if kind == "default" || kind == "proportional" => {
+            (limit, "max_position_embeddings, with no rope scaling".into())
+        }
         Some((base, length)) if length > limit => {
             (length, format!("{base} positions × {implied_factor} by {kind} rope scaling, already applied"))
         }

@@ -1,8 +1,6 @@
 //! From a picture's patches to rows that the decoder takes in place of tokens.
 
-use ops::{
-    Activation, BLOCK_TOKENS, Backend, CacheGroups, CacheSpec, Combine, Device, Float, Norm, Result, Role, Source,
-};
+use ops::{Activation, BLOCK_TOKENS, Backend, CacheSpec, Combine, Device, Float, Kept, Norm, Result, Role, Source};
 
 use crate::loader::Loader;
 use crate::patches::Work;
@@ -34,7 +32,7 @@ impl<D: Device> Tower<D> {
         load.is_tower = true;
         let shape = [blocks.hidden, vision.patch_values()];
         let embedding = load.linear(&load.named(blocks.names.embedding), shape, Role::Exact, Combine::Plain)?;
-        let (stack, final_norm) = (Stack::load(&mut load)?, load.final_norm()?);
+        let (stack, final_norm) = (Stack::load(&mut load, None)?, load.final_norm()?);
         load.rows = tokens;
         let merger = vision.merger.iter().enumerate().map(|(index, &name)| {
             let (width, combine) = match index + 1 < vision.merger.len() {
@@ -46,10 +44,9 @@ impl<D: Device> Tower<D> {
         });
         let merger = merger.collect::<Result<_>>()?;
 
-        let (heads, groups) = (blocks.heads.share(device.rank()).1.len(), CacheGroups::new(&[None]));
         // Each window begins a block, and at worst has one token.
         let windowed = vision.window().map_or(0, |_| tokens * each.div_ceil(BLOCK_TOKENS));
-        let spec = CacheSpec { heads, head_dim: blocks.heads.dim, float: Float::Bf16, groups };
+        let spec = CacheSpec::new(&[Kept::pages(vision.heads(), None)], 0..1, device.rank(), Float::Bf16);
         Ok(Self {
             cache: device.cache(&spec, all_rows.div_ceil(BLOCK_TOKENS).max(windowed))?,
             pixels: device.shelf(rows, vision.patch_values())?,
@@ -74,12 +71,12 @@ impl<B: Backend> Tower<B> {
         let Self { vision, stack, cache, stream, .. } = self;
         let rows = patches.rows(chunk).map(|row| row as u32);
         if patches.is_chunked() && !matches!(work, Work::Embed) {
-            backend.select(stream, &rows.clone().collect::<Vec<_>>(), &mut stack.x);
+            backend.select(stream, &rows.clone().collect::<Vec<_>>(), &mut stack.scratch.x);
         }
         match work {
             Work::Embed => {
                 backend.upload(&patches.values(chunk, vision.frames), vision.patch_values(), &mut self.pixels);
-                backend.project(&self.pixels, None, &self.embedding, vision.blocks.hidden, &mut stack.x);
+                backend.project(&self.pixels, None, &self.embedding, vision.blocks.hidden, &mut stack.scratch.x);
                 stack.add_positions(backend, patches.positions(chunk));
             }
             Work::Remember(layer) | Work::Layer(layer) => {
@@ -88,11 +85,11 @@ impl<B: Backend> Tower<B> {
                 // Projecting a chunk again costs less than keeping the queries of them all.
                 stack.remember(backend, batch, cache, layer);
                 if let Work::Layer(_) = work {
-                    stack.finish(backend, batch, cache, layer, None);
+                    stack.finish(backend, batch, cache, layer, [None; 2]);
                 }
             }
             Work::Merge => {
-                backend.fold(&stack.x, &self.final_norm, vision.token_patches(), &mut self.merged[0]);
+                backend.fold(&stack.scratch.x, &self.final_norm, vision.token_patches(), &mut self.merged[0]);
                 for (linear, outputs) in &self.merger {
                     let [from, to] = &mut self.merged;
                     backend.project(from, None, linear, *outputs, to);
@@ -102,7 +99,7 @@ impl<B: Backend> Tower<B> {
             }
         }
         if patches.is_chunked() && matches!(work, Work::Embed | Work::Layer(_)) {
-            backend.place(&stack.x, &(0..).zip(rows).collect::<Vec<_>>(), stream);
+            backend.place(&stack.scratch.x, &(0..).zip(rows).collect::<Vec<_>>(), stream);
         }
     }
 }

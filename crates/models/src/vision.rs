@@ -63,7 +63,7 @@ impl Vision {
     }
 
     pub fn heads(&self) -> Heads {
-        self.blocks.heads
+        self.blocks.layers[0].heads
     }
 
     pub(crate) fn window(&self) -> Option<usize> {

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use ops::{CacheSpec, Device, Heads, Norm, NormKind, Origin, Projection, Rank, Result, Source, Stored};
+use ops::{CacheSpec, Device, Heads, Norm, NormKind, Origin, Projection, Rank, Result, Source, Stored, bail};
 
 use crate::Architecture;
 use crate::blocks::Up;
+use crate::layers::{Dense, FeedForward, Layer, Mixer, Routed};
 use crate::loader::Loader;
-use crate::stack::{FeedForward, Layer};
 
 #[derive(Default)]
 pub struct Wiring {
@@ -40,7 +40,15 @@ impl Architecture {
     pub fn wiring(&self, source: &dyn Source, index: usize) -> Result<Wiring> {
         let mut notes = Wiring::default();
         let layer = Layer::load(&mut Loader::new(&mut notes, source, &self.blocks, 1), index)?;
-        let (heads, inner) = (self.blocks.heads, self.blocks.layers[index].inner);
+        let (Mixer::Attention(attention), true) = (&layer.mixer, self.has_plain_layers()) else {
+            bail!(
+                "unknown-format",
+                "the layers of {} cannot be quantized ahead of time; serve it with --quantization int8 or int4",
+                self.family
+            );
+        };
+        let shape = self.blocks.layers[index];
+        let (heads, inner) = (shape.heads, shape.experts.map_or(shape.inner, |routing| routing.inner));
         let modules = |linear: &Vec<Origin>| {
             let mut names: Vec<_> = linear.iter().map(|origin| origin.name.clone()).collect();
             names.dedup();
@@ -52,27 +60,27 @@ impl Architecture {
             Some(Feeder::Norm { weight: norm.weight.clone(), bias: norm.bias.clone(), one })
         };
         let after_last_part = |linear: &Vec<Origin>, rows: &mut dyn Iterator<Item = usize>| {
-            let Origin { name, first_row } = linear.last()?;
+            let Origin { name, first_row, .. } = linear.last()?;
             Some(Feeder::Rows { module: name.clone(), rows: rows.map(|row| first_row + row).collect() })
         };
         let is_gated = !matches!(self.blocks.names.up, Up::Ungated(_));
         let after_gate = |up| after_last_part(up, &mut (0..inner)).filter(|_| is_gated);
         let Heads { query, dim, .. } = heads;
         let mut values = (0..query * dim).map(|input| input / dim / heads.queries_per_kv() * dim + input % dim);
-        notes.links.push(link(&layer.qkv.base, after_norm(&layer.attention_norm)));
-        notes.links.push(link(&layer.attention_out.linear.base, after_last_part(&layer.qkv.base, &mut values)));
+        notes.links.push(link(&attention.qkv.base, layer.mixer_norm.as_ref().and_then(after_norm)));
+        notes.links.push(link(&layer.mixer_out.linear.base, after_last_part(&attention.qkv.base, &mut values)));
         match &layer.feed_forward {
-            FeedForward::Dense { up, down } => {
+            FeedForward::Dense(norm, Dense { up, down, .. }) => {
                 notes.links.extend([
-                    link(&up.base, after_norm(&layer.mlp_norm)),
+                    link(&up.base, norm.as_ref().and_then(after_norm)),
                     link(&down.linear.base, after_gate(&up.base)),
                 ]);
             }
-            FeedForward::Routed(experts) => {
+            FeedForward::Routed(Routed { norm, experts, .. }) => {
                 notes.links.push(Link {
                     readers: experts.experts.iter().map(|expert| modules(&expert.up)).collect(),
                     router: modules(&experts.router).pop(),
-                    feeder: after_norm(&layer.mlp_norm),
+                    feeder: after_norm(norm),
                 });
                 notes.links.extend(experts.experts.iter().map(|expert| link(&expert.down, after_gate(&expert.up))));
             }

@@ -1,5 +1,7 @@
+use std::ops::Range;
+
 use crate::{
-    Addend, Attention, Batch, CacheSpec, Experts, Norm, Pick, Picked, Projection, Rank, Result, Rope, Stored,
+    Addend, Attention, Batch, CacheSpec, Delta, Experts, Norm, Pick, Picked, Projection, Rank, Result, Rope, Stored,
     WeightSpec,
 };
 
@@ -10,7 +12,7 @@ pub trait Device: Sized {
     type Tensor: Send;
     type Vector: Send;
     type Linear: Send;
-    /// Keys and values, in blocks.
+    /// Keys, values and recurrent states, in blocks.
     type Cache: Send;
 
     fn rank(&self) -> Rank;
@@ -50,6 +52,9 @@ pub trait Backend: Device {
     /// `out[i] = x[rows[i]]`.
     fn select(&mut self, x: &Self::Tensor, rows: &[u32], out: &mut Self::Tensor);
 
+    /// Some of the columns of `x`.
+    fn cut(&mut self, x: &Self::Tensor, columns: Range<usize>, out: &mut Self::Tensor);
+
     /// `to[b] = from[a]` for each pair `(a, b)`. The other rows of `to` stay as they are.
     fn place(&mut self, from: &Self::Tensor, pairs: &[(u32, u32)], to: &mut Self::Tensor);
 
@@ -80,6 +85,9 @@ pub trait Backend: Device {
     /// `x += norm(update)`.
     fn add(&mut self, x: &mut Self::Tensor, update: &Self::Tensor, norm: Option<&Norm<Self>>);
 
+    /// `x *= factor[0]`.
+    fn scale(&mut self, x: &mut Self::Tensor, factor: &Self::Vector);
+
     /// The cosines and sines of each row's position.
     fn angles(&mut self, rope: &Rope, batch: &Batch, out: &mut Self::Tensor);
 
@@ -100,6 +108,16 @@ pub trait Backend: Device {
         batch: &Batch,
         qkv: &Self::Tensor,
         cache: &Self::Cache,
+        out: &mut Self::Tensor,
+    );
+
+    /// Takes each slice's state through its rows of `projected`, and gives what each row reads from it.
+    fn recur(
+        &mut self,
+        delta: &Delta<Self>,
+        batch: &Batch,
+        projected: &Self::Tensor,
+        cache: &mut Self::Cache,
         out: &mut Self::Tensor,
     );
 
@@ -137,8 +155,6 @@ pub trait Footprint {
 
     /// What a projection needs while it runs. One such space, the largest, serves them all.
     fn workspace(&self, spec: &WeightSpec, rows: usize) -> u64;
-
-    fn cache_block(&self, spec: &CacheSpec) -> u64;
 
     /// What a rank needs whatever the weights: its threads' own space, and room to exchange its largest tensor.
     fn overhead(&self, cache: &CacheSpec, vocabulary: usize, largest_tensor: u64) -> u64;

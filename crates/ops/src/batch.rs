@@ -1,7 +1,5 @@
 use std::sync::Arc;
 
-use crate::Float;
-
 /// Positions in one block of the KV cache.
 pub const BLOCK_TOKENS: usize = 32;
 
@@ -36,12 +34,36 @@ pub struct Slice {
     pub sees: Option<usize>,
     /// Which of the model's adapters it runs with.
     pub adapter: Option<usize>,
+    /// In a pair of texts, the position of the second's first token.
+    pub second_text: Option<usize>,
+    pub states: States,
+}
+
+/// The blocks that hold the state of all recurrent layers at one position.
+pub type State = Arc<[u32]>;
+
+/// Where recurrent layers find a slice's state, and where they leave it.
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
+pub struct States {
+    /// Absent at the start of a sequence.
+    pub before: Option<State>,
+    /// Each after so many of the slice's tokens, in rising order. The last is after all of them, and any may be `before`.
+    pub after: Vec<(usize, State)>,
 }
 
 impl Slice {
     /// A slice of a decoder whose rope does not depend on the length.
     pub fn causal(start: usize, len: usize, blocks: BlockTables) -> Self {
-        Self { start, len, rope_length: 0, blocks, sees: None, adapter: None }
+        Self {
+            start,
+            len,
+            rope_length: 0,
+            blocks,
+            sees: None,
+            adapter: None,
+            second_text: None,
+            states: States::default(),
+        }
     }
 }
 
@@ -50,65 +72,20 @@ impl Batch {
         self.slices.iter().map(|slice| slice.len).sum()
     }
 
+    /// Only some of its rows, given in rising order, for layers that keep nothing.
+    pub fn narrowed(&self, rows: &[u32]) -> Self {
+        let (all, mut slices): (Vec<_>, Vec<Slice>) = (self.rows().collect(), Vec::new());
+        for run in rows.chunk_by(|&a, &b| a + 1 == b && std::ptr::eq(all[a as usize].0, all[b as usize].0)) {
+            let (slice, start) = all[run[0] as usize];
+            slices.push(Slice { start, len: run.len(), ..slice.clone() });
+        }
+        let tokens = rows.iter().map(|&row| self.tokens[row as usize]).collect();
+        let coordinates = rows.iter().filter_map(|&row| self.coordinates.get(row as usize).copied()).collect();
+        Self { tokens, slices, coordinates, features: Vec::new() }
+    }
+
     /// Each row's slice and position.
     pub fn rows(&self) -> impl Iterator<Item = (&Slice, usize)> {
         self.slices.iter().flat_map(|slice| (slice.start..slice.start + slice.len).map(move |at| (slice, at)))
-    }
-}
-
-/// What one rank keeps for each token.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct CacheSpec {
-    pub heads: usize,
-    pub head_dim: usize,
-    pub float: Float,
-    pub groups: CacheGroups,
-}
-
-/// Layers in groups of equal size and equal window. A block holds the layers of any one group, so one pool serves all
-/// groups, and what a windowed group frees can go to a full one.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct CacheGroups {
-    /// How many positions each group can see, the token itself included.
-    pub windows: Vec<Option<usize>>,
-    pub layers_per_group: usize,
-    /// Each layer's group, and its place in that group's blocks.
-    pub places: Vec<(usize, usize)>,
-}
-
-impl CacheGroups {
-    pub fn new(layer_windows: &[Option<usize>]) -> Self {
-        let mut layers: Vec<usize> = (0..layer_windows.len()).collect();
-        layers.sort_by_key(|&layer| layer_windows[layer]);
-        let kinds = || layers.chunk_by(|&a, &b| layer_windows[a] == layer_windows[b]);
-        let divides_all = |size: &usize| kinds().all(|kind| kind.len() % size == 0);
-        let layers_per_group = (1..=layers.len()).rev().find(divides_all).unwrap_or(1);
-        let mut places = vec![(0, 0); layers.len()];
-        let mut windows = Vec::new();
-        // Layers are dealt out in turn, so that each pipeline stage has about as many of one group as of another.
-        for kind in kinds() {
-            let (first, groups) = (windows.len(), kind.len() / layers_per_group);
-            kind.iter().enumerate().for_each(|(at, &layer)| places[layer] = (first + at % groups, at / groups));
-            windows.resize(first + groups, layer_windows[kind[0]]);
-        }
-        Self { windows, layers_per_group, places }
-    }
-
-    /// The same groups, with only some of the layers in their blocks.
-    pub fn of_layers(&self, layers: std::ops::Range<usize>) -> Self {
-        let mut counts = vec![0; self.windows.len()];
-        let place = |&(group, _): &(usize, usize)| {
-            counts[group] += 1;
-            (group, counts[group] - 1)
-        };
-        let places = self.places[layers].iter().map(place).collect();
-        Self { windows: self.windows.clone(), layers_per_group: counts.into_iter().max().unwrap_or(0), places }
-    }
-
-    /// The most blocks that a sequence of `length` tokens holds at once, if a step takes up to `step` of them.
-    pub fn blocks_for(&self, length: usize, step: usize) -> usize {
-        let whole = length.div_ceil(BLOCK_TOKENS);
-        let held = |window: usize| whole.min((window - 1 + step).div_ceil(BLOCK_TOKENS) + 1);
-        self.windows.iter().map(|window| window.map_or(whole, held)).sum()
     }
 }

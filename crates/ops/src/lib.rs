@@ -2,6 +2,7 @@
 
 mod backend;
 mod batch;
+mod cache;
 mod error;
 mod float;
 mod layers;
@@ -15,10 +16,14 @@ mod stored;
 mod weight;
 
 pub use backend::{Backend, Device, Footprint, Offload};
-pub use batch::{BLOCK_TOKENS, Batch, BlockTables, CacheGroups, CacheSpec, PENDING, Slice};
+pub use batch::{BLOCK_TOKENS, Batch, BlockTables, PENDING, Slice, State, States};
+pub use cache::{CacheGroups, CacheSpec, Kept, Pages, Paging};
 pub use error::{Bytes, Error, Result};
 pub use float::Float;
-pub use layers::{Activation, Addend, Attention, Combine, Experts, Heads, Mlp, Norm, NormKind, Part, Projection};
+pub use layers::{
+    Activation, Addend, Attention, Combine, Delta, DeltaHeads, Experts, Heads, Keys, MAX_HEAD_DIM, Mlp, Norm, NormKind,
+    Part, Projection, Scoring,
+};
 pub use picture::{Picture, PictureShape};
 pub use rank::{Link, Rank};
 pub use rope::{LengthRule, Rope};

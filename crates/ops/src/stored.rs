@@ -23,6 +23,8 @@ pub struct Stored {
 pub struct Origin {
     pub name: Arc<str>,
     pub first_row: usize,
+    /// The rows that it has been gathered from, which `first_row` then counts in.
+    pub gathered: Option<Arc<[usize]>>,
 }
 
 impl Stored {
@@ -48,7 +50,7 @@ impl Stored {
     }
 
     pub fn named(self, name: &str) -> Self {
-        Self { origin: Origin { name: name.into(), first_row: 0 }, ..self }
+        Self { origin: Origin { name: name.into(), ..Origin::default() }, ..self }
     }
 
     pub fn read(&self, rows: Range<usize>) -> Result<Weight> {
@@ -59,6 +61,31 @@ impl Stored {
     /// All values, row after row.
     pub fn values(&self) -> Result<Vec<f32>> {
         Ok(self.read(0..self.spec.outputs)?.dequantize())
+    }
+
+    /// These rows of a whole module, in this order. Neighbours in the list should lie close together.
+    pub fn gather(&self, rows: impl IntoIterator<Item = usize>) -> Self {
+        let (whole, rows) = (self.clone(), Arc::<[usize]>::from_iter(rows));
+        let origin = Origin { gathered: Some(rows.clone()), ..self.origin.clone() };
+        // Groups that run on between rows cannot be parted, so such a weight gives up its codes.
+        let spec = if self.spec.runs_on { WeightSpec::dense(0, self.spec.inputs, Float::F32) } else { self.spec };
+        let gathered = Self::new(self.format, WeightSpec { outputs: rows.len(), ..spec }, move |part, spec| {
+            let rows = &rows[part];
+            let first = rows.iter().min().copied().unwrap_or(0);
+            let mut span = whole.read(first..rows.iter().max().map_or(0, |last| last + 1))?;
+            if whole.spec.runs_on {
+                let codes = Float::F32.encode_all(&span.dequantize());
+                span = Weight::new(WeightSpec { outputs: span.spec.outputs, ..spec }, codes, Vec::new());
+            }
+            Ok(span.rows(rows.iter().map(|row| row - first)))
+        });
+        Self { origin, rounding: self.rounding.clone(), ..gathered }
+    }
+
+    /// A vector with other values, which `change` makes from its own.
+    pub fn changed(self, change: impl Fn(Vec<f32>) -> Vec<f32> + Send + Sync + 'static) -> Self {
+        let (origin, shape) = (self.origin.clone(), [self.spec.outputs, 1]);
+        Self { origin, ..Self::dense(shape, Float::F32, move |rows| Ok(change(self.values()?)[rows].into())) }
     }
 
     /// A shard, or one projection out of a fused one.

@@ -1,4 +1,3 @@
-use std::ops::Range;
 use std::sync::Arc;
 
 use crate::Float;
@@ -159,19 +158,20 @@ impl Weight {
         &self.codes[row * bytes..][..bytes]
     }
 
-    /// A copy of some of its rows.
-    pub fn rows(&self, rows: Range<usize>) -> Self {
-        fn cut<T: Copy>(all: &[T], outputs: usize, rows: &Range<usize>) -> Vec<T> {
-            all[all.len() / outputs * rows.start..all.len() / outputs * rows.end].to_vec()
+    /// A copy of some of its rows. Where groups run on, they must be consecutive.
+    pub fn rows(&self, rows: impl ExactSizeIterator<Item = usize> + Clone) -> Self {
+        fn cut<T: Copy>(all: &[T], outputs: usize, rows: impl Iterator<Item = usize>) -> Vec<T> {
+            let width = all.len() / outputs.max(1);
+            Vec::from_iter(rows.map(|row| &all[row * width..][..width])).concat()
         }
         let outputs = self.spec.outputs;
         Self {
             spec: WeightSpec { outputs: rows.len(), ..self.spec },
-            codes: cut(&self.codes, outputs, &rows),
-            scales: cut(&self.scales, outputs, &rows),
-            zeros: cut(&self.zeros, outputs, &rows),
-            offsets: cut(&self.offsets, outputs, &rows),
-            lead: self.spec.lead_after(self.lead, rows.start),
+            codes: cut(&self.codes, outputs, rows.clone()),
+            scales: cut(&self.scales, outputs, rows.clone()),
+            zeros: cut(&self.zeros, outputs, rows.clone()),
+            offsets: cut(&self.offsets, outputs, rows.clone()),
+            lead: self.spec.lead_after(self.lead, rows.clone().next().unwrap_or(0)),
             common: self.common.clone(),
         }
     }

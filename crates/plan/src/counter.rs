@@ -36,9 +36,7 @@ impl Counts {
         let (step, mut alike) =
             (StepSize { rows: step_tokens, logit_rows: step_tokens.min(footprint.logit_rows()) }, HashMap::new());
         let count = |(stage, rank): (Rank, Rank)| {
-            let heads =
-                model.vision.iter().map(|vision| vision.heads()).chain([model.heads()]).map(|heads| heads.share(rank));
-            let heads = heads.flat_map(|(queries, kv)| [queries.len(), kv.len()]);
+            let heads = model.head_shares(rank);
             let shares: Vec<_> = widths.iter().map(|&width| rank.outputs(width).len()).chain(heads).collect();
             let count = || Count::of(&model.stage(stage), source, footprint, rank, step).map(Rc::new);
             alike.entry((stage.index, shares)).or_insert_with(count).clone().map(|count| (stage, rank, count))
@@ -97,7 +95,7 @@ impl Device for Counter<'_> {
     }
 
     fn cache(&mut self, spec: &CacheSpec, blocks: usize) -> Result<()> {
-        self.count.tensors += self.footprint.cache_block(spec) * blocks as u64;
+        self.count.tensors += (spec.block_bytes * blocks) as u64;
         Ok(())
     }
 

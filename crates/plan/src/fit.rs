@@ -98,7 +98,7 @@ impl RankPlan {
         };
         // One is in use while the next arrives.
         scratch_bytes += 2 * largest_offloaded;
-        let (weights_bytes, block_bytes) = (packed_bytes + vectors - offloaded_bytes, footprint.cache_block(&cache));
+        let (weights_bytes, block_bytes) = (packed_bytes + vectors - offloaded_bytes, cache.block_bytes as u64);
         Ok(Self {
             weights_bytes,
             offloaded_bytes,
@@ -110,6 +110,11 @@ impl RankPlan {
             cache,
             block_bytes,
         })
+    }
+
+    /// What a request's recurrent layers keep, however long it is.
+    pub fn state_bytes(&self) -> u64 {
+        self.block_bytes * self.cache.groups.state_blocks as u64
     }
 
     /// Over all layers, while the token is within every window.

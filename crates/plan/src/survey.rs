@@ -47,10 +47,6 @@ impl Footprint for Weightless {
         0
     }
 
-    fn cache_block(&self, _: &CacheSpec) -> u64 {
-        0
-    }
-
     fn overhead(&self, _: &CacheSpec, _: usize, _: u64) -> u64 {
         0
     }

@@ -104,14 +104,16 @@ impl Engine {
         python.detach(|| self.0.render(body)).map_err(refused)
     }
 
-    /// JSON of the model's sampling defaults and special tokens.
+    /// JSON of the model's sampling defaults, its number of labels if it classifies, and its special tokens.
     fn describe(&self) -> String {
         let (engine, own) = (self.0.engine(), self.0.engine().default_params());
         let sampling = json!({
             "temperature": own.temperature, "top_p": own.top_p, "top_k": own.top_k, "min_p": own.min_p,
             "repetition_penalty": own.repetition_penalty, "max_tokens": own.default_max_tokens,
         });
-        json!({"sampling": sampling, "special_tokens": engine.tokenizer("").ok().map(|tokenizer| tokenizer.special_tokens())}).to_string()
+        let scores =
+            engine.pooler().ok().filter(|pooler| pooler.task == engine::Task::Classify).map(|pooler| pooler.width);
+        json!({"sampling": sampling, "labels": scores, "special_tokens": engine.tokenizer("").ok().map(|tokenizer| tokenizer.special_tokens())}).to_string()
     }
 }
 
@@ -146,6 +148,7 @@ impl Batch {
             "tokens": output.tokens,
             "logprobs": entries(&output.logprobs),
             "prompt_logprobs": entries(&output.prompt_logprobs),
+            "vector": output.vector,
             "cached_tokens": output.cached_tokens,
             "finish_reason": output.finish.as_ref().map(Finish::reason),
             "stop_reason": output.finish.as_ref().map(Finish::stop_reason),

@@ -5,6 +5,7 @@
 //! priority and then of arrival, and the last is preempted first, so the first always advances, or waits only for its picture.
 
 mod pool;
+mod recurrence;
 mod sequence;
 
 use std::collections::{HashMap, VecDeque};
@@ -24,6 +25,8 @@ pub struct Limits {
     pub blocks: usize,
     pub groups: CacheGroups,
     pub prefix_caching: bool,
+    /// For an encoder, whose tokens see each other: no prompt is cut, so each must fit `step_tokens`.
+    pub whole_prompts: bool,
 }
 
 pub struct Request {
@@ -121,7 +124,7 @@ impl Scheduler {
     pub fn add(&mut self, id: Id, request: Request) {
         let place = self.waiting.partition_point(|&(other, _)| other <= request.priority);
         self.waiting.insert(place, (request.priority, id));
-        self.sequences.insert(id, Sequence::new(request, self.limits.groups.windows.len()));
+        self.sequences.insert(id, Sequence::new(request, &self.limits.groups));
     }
 
     /// Adds a sampled token, in place of the last if that is [`ops::PENDING`]. If it changes `rope_length`, all of the sequence is computed again.
@@ -137,7 +140,9 @@ impl Scheduler {
     /// Says that the token just appended is the one that the last step guessed, and so is already computed.
     pub fn confirm(&mut self, id: Id) {
         self.confirmed_guesses += 1;
-        sequence(&mut self.sequences, id).advance(&mut self.pool, 1, self.limits.prefix_caching);
+        let sequence = sequence(&mut self.sequences, id);
+        sequence.advance(&mut self.pool, 1, self.limits.prefix_caching);
+        sequence.recurrence.confirm_guess();
     }
 
     pub fn remove(&mut self, id: Id) {
@@ -187,7 +192,7 @@ impl Scheduler {
             let others = self.running.len() - next - 1;
             let count = self.sequences[&id].gap().min(step.room().saturating_sub(others).max(1)).min(step.room());
             let count = self.sequences[&id].ready(count, |picture| advisor.is_ready(id, picture));
-            if self.sequences[&id].blocks_wanted(count) > self.pool.free() {
+            if self.sequences[&id].blocks_wanted(count, 0) > self.pool.free() {
                 self.preempt_last();
             } else {
                 // A guess may not take the tokens or the blocks that the requests after it need.
@@ -198,7 +203,7 @@ impl Scheduler {
                 } else {
                     Vec::new()
                 };
-                if sequence.blocks_wanted(count + guess.len()) + others * sequence.tables.len() > self.pool.free() {
+                if sequence.blocks_wanted(count, guess.len()) + others * sequence.tables.len() > self.pool.free() {
                     guess.clear();
                 }
                 self.run(id, count, guess, &mut step);
@@ -211,6 +216,12 @@ impl Scheduler {
             && self.running.len() < self.limits.sequences
             && self.admit_first(&mut step, advisor)
         {}
+        // These come last, so that they take no block that a request needs.
+        if self.limits.prefix_caching && self.limits.groups.state_blocks > 0 {
+            for (part, slice) in step.parts.iter().zip(&mut step.batch.slices) {
+                sequence(&mut self.sequences, part.id).keep_landmarks(&mut self.pool, slice);
+            }
+        }
         step
     }
 
@@ -228,15 +239,18 @@ impl Scheduler {
     fn admit_first(&mut self, step: &mut Step, advisor: &mut impl Advisor) -> bool {
         let Limits { ref groups, step_tokens, prefix_caching, .. } = self.limits;
         let running = || self.running.iter().map(|id| &self.sequences[id]);
-        // One that will find another's picture in the prefix cache waits for that, and lets others pass.
+        // One that will find another's picture or state in the prefix cache waits for that, and lets others pass.
         let follows = |own: &Sequence| {
-            prefix_caching && !own.pictures.is_empty() && running().any(|other| own.could_follow(other))
+            prefix_caching
+                && (!own.pictures.is_empty() || groups.state_blocks > 0)
+                && running().any(|other| own.could_follow(other))
         };
         let Some(place) = self.waiting.iter().position(|(_, id)| !self.sequences.get(id).is_some_and(follows)) else {
             return false;
         };
         // Those that wait for a picture have not yet taken the blocks that they were admitted for.
-        let owed = |own: &Sequence| own.blocks_wanted(own.gap()).min(groups.blocks_for(own.tokens.len(), step_tokens));
+        let owed =
+            |own: &Sequence| own.blocks_wanted(own.gap(), 0).min(groups.blocks_for(own.tokens.len(), step_tokens));
         let ((priority, id), promised): (_, usize) =
             (self.waiting[place], running().filter(|own| !own.pictures.is_empty()).map(owed).sum());
         let Some(sequence) = self.sequences.get_mut(&id) else {
@@ -244,8 +258,12 @@ impl Scheduler {
         };
         let hit = if prefix_caching { sequence.longest_hit(&self.pool, &groups.windows) } else { 0 };
         let blocks = sequence.hit_blocks(&self.pool, &groups.windows, hit);
-        let in_use = blocks.iter().filter(|&&(_, block)| !self.pool.is_idle(block)).count();
-        if groups.blocks_for(sequence.tokens.len(), step_tokens) + promised > self.pool.free() + in_use {
+        let state = sequence.hit_state(&self.pool, hit).unwrap_or_default();
+        let shared = blocks.iter().map(|(_, block)| block).chain(&*state);
+        let in_use = shared.filter(|&&block| !self.pool.is_idle(block)).count();
+        if groups.blocks_for(sequence.tokens.len(), step_tokens) + promised > self.pool.free() + in_use
+            || self.limits.whole_prompts && sequence.gap() > step.room()
+        {
             return false;
         }
         sequence.adopt(&mut self.pool, &groups.windows, hit, &blocks);
@@ -267,7 +285,9 @@ impl Scheduler {
         let positions = sequence.advance(&mut self.pool, count, self.limits.prefix_caching);
         step.batch.tokens.extend(sequence.tokens[positions.clone()].iter().chain(&guess));
         let (rope_length, blocks) = (sequence.rope_length, sequence.tables.clone());
-        step.batch.slices.push(Slice { rope_length, ..Slice::causal(positions.start, len, blocks) });
+        let (states, sees) =
+            (sequence.recurrence.step(&mut self.pool, count, guess.len()), self.limits.whole_prompts.then_some(len));
+        step.batch.slices.push(Slice { rope_length, states, sees, ..Slice::causal(positions.start, len, blocks) });
         step.parts.push(Part { id, wanted: wanted_from.min(positions.end)..positions.start + len, guess });
     }
 }

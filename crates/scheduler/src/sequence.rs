@@ -3,10 +3,14 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use ops::{BLOCK_TOKENS, BlockTables, PENDING};
+use ops::{BLOCK_TOKENS, BlockTables, CacheGroups, PENDING, Slice, State};
 
 use crate::pool::{Pool, PrefixHash};
+use crate::recurrence::Recurrence;
 use crate::{PictureSpan, Request};
+
+/// Blocks between the regular landmarks of a long sequence.
+const LANDMARK_BLOCKS: usize = 64;
 
 pub type Windows = [Option<usize>];
 
@@ -27,6 +31,9 @@ pub struct Sequence {
     /// In each group, the first block that is still held.
     first_held: Vec<usize>,
     hashes: Vec<PrefixHash>,
+    pub recurrence: Recurrence,
+    /// In blocks: its prompt's last whole one, and where its prompt parts from those that came before.
+    landmarks: [usize; 2],
 }
 
 /// The first block that the token at `position` can see.
@@ -37,10 +44,12 @@ fn first_visible(window: Option<usize>, position: usize) -> usize {
 impl Sequence {
     pub fn new(
         Request { prompt: tokens, wanted_from, rope_length, salt, priority, pictures }: Request,
-        groups: usize,
+        CacheGroups { windows, state_blocks }: &CacheGroups,
     ) -> Self {
-        let (tables, first_held) = (Arc::new(vec![Vec::new(); groups]), vec![0; groups]);
+        let (tables, first_held) = (Arc::new(vec![Vec::new(); windows.len()]), vec![0; windows.len()]);
         Self {
+            landmarks: [(tokens.len() - 1) / BLOCK_TOKENS, 0],
+            recurrence: Recurrence::new(*state_blocks),
             tokens,
             computed: 0,
             wanted_from,
@@ -74,16 +83,20 @@ impl Sequence {
         blocking.map_or(count, |(_, picture)| picture.tokens.start.saturating_sub(self.computed))
     }
 
-    /// Whether `other` has yet to finish a picture that both begin alike up to, so that waiting will give a prefix hit.
+    /// Whether `other` has yet to finish a picture or a state that both begin alike up to, so that waiting will give a
+    /// prefix hit.
     pub fn could_follow(&self, other: &Self) -> bool {
         let alike = self
             .pictures
             .iter()
             .zip(&other.pictures)
             .take_while(|(a, b)| a.content == b.content && a.tokens == b.tokens);
-        let mut open =
-            alike.map(|(picture, _)| picture.tokens.end).filter(|&end| other.computed < end && end <= self.wanted_from);
-        self.salt == other.salt && open.next().is_some_and(|end| self.tokens[..end] == other.tokens[..end])
+        let pictures = alike.map(|(picture, _)| picture.tokens.end).filter(|&end| other.computed < end);
+        let states = other.landmarks.iter().map(|blocks| blocks * BLOCK_TOKENS).filter(|&end| {
+            other.recurrence.blocks > 0 && end > 0 && (other.computed < end || other.recurrence.is_about_to_publish())
+        });
+        let mut open = pictures.take(1).chain(states).filter(|&end| end <= self.wanted_from);
+        self.salt == other.salt && open.any(|end| self.tokens[..end] == other.tokens[..end])
     }
 
     pub fn change_rope(&mut self, rope_length: usize) {
@@ -117,10 +130,36 @@ impl Sequence {
                     .find(|&block| pool.find(&(self.hashes[block], group)).is_none())
             })
         };
-        while let Some(miss) = first_miss(hit) {
-            hit = miss;
+        let with_pages = |mut hit: usize| {
+            while let Some(miss) = first_miss(hit) {
+                hit = miss;
+            }
+            hit
+        };
+        hit = with_pages(hit);
+        self.landmarks[1] = hit;
+        while hit > 0 && self.hit_state(pool, hit).is_none() {
+            hit = with_pages((1..hit).rfind(|&hit| self.hit_state(pool, hit).is_some()).unwrap_or(0));
         }
         hit
+    }
+
+    pub fn hit_state(&self, pool: &Pool, hit: usize) -> Option<State> {
+        self.recurrence.find(pool, self.hashes[hit.checked_sub(1)?])
+    }
+
+    /// Has a slice that it has just advanced over leave its states at the landmarks that it passes.
+    pub fn keep_landmarks(&mut self, pool: &mut Pool, slice: &mut Slice) {
+        for blocks in slice.start / BLOCK_TOKENS + 1..=self.hashes.len().min(self.computed / BLOCK_TOKENS) {
+            if self.landmarks.contains(&blocks) || blocks.is_multiple_of(LANDMARK_BLOCKS) {
+                self.recurrence.keep(
+                    pool,
+                    &mut slice.states,
+                    blocks * BLOCK_TOKENS - slice.start,
+                    self.hashes[blocks - 1],
+                );
+            }
+        }
     }
 
     /// The cached blocks that a hit of `hit` blocks uses, with their groups.
@@ -135,6 +174,9 @@ impl Sequence {
     pub fn adopt(&mut self, pool: &mut Pool, windows: &Windows, hit: usize, blocks: &[(usize, u32)]) {
         self.computed = hit * BLOCK_TOKENS;
         self.cached.get_or_insert(self.computed);
+        if let Some(state) = self.hit_state(pool, hit) {
+            self.recurrence.borrow(pool, state);
+        }
         let tables = Arc::make_mut(&mut self.tables);
         for (group, &window) in windows.iter().enumerate() {
             self.first_held[group] = first_visible(window, self.computed);
@@ -147,6 +189,7 @@ impl Sequence {
     }
 
     pub fn release_unseen(&mut self, pool: &mut Pool, windows: &Windows) {
+        self.recurrence.settle(pool);
         for ((first, table), &window) in self.first_held.iter_mut().zip(self.tables.iter()).zip(windows) {
             let visible = first_visible(window, self.computed).min(table.len());
             table[*first..visible].iter().for_each(|&block| pool.release(block));
@@ -154,14 +197,15 @@ impl Sequence {
         }
     }
 
-    /// How many more blocks the next `count` tokens need.
-    pub fn blocks_wanted(&self, count: usize) -> usize {
-        (self.computed + count).div_ceil(BLOCK_TOKENS).saturating_sub(self.tables[0].len()) * self.tables.len()
+    /// How many more blocks the next `count` tokens need, with so many guesses after them.
+    pub fn blocks_wanted(&self, count: usize, guesses: usize) -> usize {
+        let pages = (self.computed + count + guesses).div_ceil(BLOCK_TOKENS).saturating_sub(self.tables[0].len());
+        pages * self.tables.len() + if count > 0 { self.recurrence.blocks_wanted(guesses) } else { 0 }
     }
 
-    /// Takes blocks for the next `count` tokens.
+    /// Takes blocks for the keys and values of the next `count` tokens.
     pub fn reserve(&mut self, pool: &mut Pool, count: usize) {
-        if self.blocks_wanted(count) > 0 {
+        if self.computed + count > self.tables[0].len() * BLOCK_TOKENS {
             for table in Arc::make_mut(&mut self.tables) {
                 table.resize_with((self.computed + count).div_ceil(BLOCK_TOKENS), || pool.allocate());
             }
@@ -212,6 +256,7 @@ impl Sequence {
             held.for_each(|(table, _)| pool.release(table[block]));
         }
         Arc::make_mut(&mut self.tables).iter_mut().for_each(Vec::clear);
+        self.recurrence.release_all(pool);
         self.first_held.fill(0);
         self.computed = 0;
     }

@@ -80,20 +80,47 @@ fn execute(
     }
 }
 
+/// Checks that each slice starts from the state of its own tokens, and leaves others, as recurrent layers do.
+fn recur(step: &Step, scheduler: &Scheduler, jobs: &[Job], cache: &mut [[u64; BLOCK_TOKENS]]) {
+    for (slice, part) in step.batch.slices.iter().zip(&step.parts).filter(|(slice, _)| !slice.states.after.is_empty()) {
+        let keys = fingerprints(
+            &[scheduler.tokens(part.id), &part.guess].concat(),
+            jobs[part.id as usize].salt,
+            slice.rope_length,
+            99,
+        );
+        assert_eq!(slice.states.before.is_some(), slice.start > 0);
+        for (&block, index) in slice.states.before.iter().flat_map(|state| state.iter()).zip(0..) {
+            assert_eq!(
+                cache[block as usize],
+                [keys[slice.start - 1] ^ index; BLOCK_TOKENS],
+                "request {} reads a wrong state",
+                part.id
+            );
+        }
+        for (count, state) in &slice.states.after {
+            state
+                .iter()
+                .zip(0..)
+                .for_each(|(&block, index)| cache[block as usize].fill(keys[slice.start + count - 1] ^ index));
+        }
+    }
+}
+
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 400, rng_seed: RngSeed::Fixed(3), failure_persistence: None, ..Default::default() })]
+    #![proptest_config(ProptestConfig { cases: 800, rng_seed: RngSeed::Fixed(3), failure_persistence: None, ..Default::default() })]
 
     #[test]
     fn every_request_reads_its_own_keys_none_starves_and_no_block_leaks(
         jobs in prop::collection::vec(job(), 1..10),
         layers in select(vec![vec![None], vec![Some(40)], vec![Some(32), None], vec![Some(5), Some(5), None]]),
         step_tokens in select(vec![3, 16, 50, 500]), sequences in 1..8usize, spare in select(vec![0, 1, 5, 100]), prefix_caching: bool,
-        guesses in select(vec![0, 0, 2, 40]), has_priorities: bool, promises: bool,
+        guesses in select(vec![0, 0, 2, 40]), has_priorities: bool, promises: bool, state_blocks in select(vec![0, 0, 1, 3]),
     ) {
-        let groups = CacheGroups::new(&layers);
+        let groups = CacheGroups { windows: layers, state_blocks };
         let longest = jobs.iter().map(|job| job.prompt.len() + job.new_tokens).max().unwrap();
         let (blocks, windows) = (groups.blocks_for(longest, step_tokens) + spare, groups.windows.clone());
-        let mut scheduler = Scheduler::new(Limits { step_tokens, sequences, blocks, groups, prefix_caching });
+        let mut scheduler = Scheduler::new(Limits { step_tokens, sequences, blocks, groups, prefix_caching, whole_prompts: false });
         let mut cache = vec![[0; BLOCK_TOKENS]; blocks];
         let (mut alive, mut next_wanted) = (Vec::<Id>::new(), HashMap::new());
         let mut promised = Vec::<(Id, u32, usize)>::new();
@@ -125,6 +152,7 @@ proptest! {
             if alive.is_empty() && now >= 30 {
                 break;
             }
+            recur(&step, &scheduler, &jobs, &mut cache);
             execute(&step, &scheduler, &jobs, &windows, &mut cache);
             for part in step.parts.iter().filter(|part| !part.wanted.is_empty()) {
                 let (job, known) = (&jobs[part.id as usize], scheduler.tokens(part.id).len());
@@ -157,7 +185,8 @@ fn scheduler(layers: &[Option<usize>], step_tokens: usize) -> Scheduler {
         step_tokens,
         sequences: 8,
         blocks: 1000,
-        groups: CacheGroups::new(layers),
+        groups: CacheGroups { windows: layers.into(), state_blocks: 0 },
+        whole_prompts: false,
         prefix_caching: true,
     })
 }

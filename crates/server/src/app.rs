@@ -27,7 +27,7 @@ pub struct Settings {
     pub chat_template_kwargs: Map<String, Value>,
     /// By default, the chat template's.
     pub call_format: Option<CallFormat>,
-    /// Whether `<think>` is split out. By default, it is where the chat template has it.
+    /// Whether reasoning is split out. By default, it is where the chat template has it.
     pub splits_reasoning: Option<bool>,
     pub has_priorities: bool,
     /// Waiting and running together.

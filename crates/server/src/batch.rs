@@ -19,7 +19,16 @@ use crate::app::{self, random_id};
 use crate::fields::shown;
 use crate::{App, Settings, routes};
 
-const URLS: [&str; 4] = ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"];
+const URLS: [&str; 8] = [
+    "/v1/chat/completions",
+    "/v1/completions",
+    "/v1/responses",
+    "/v1/messages",
+    "/v1/embeddings",
+    "/score",
+    "/rerank",
+    "/classify",
+];
 /// Lines in flight. Results are written in order, so those after a long one wait among these.
 const WINDOW: usize = 2048;
 /// The most bytes of lines in flight, and of a file in UTF-16, which is read whole.

@@ -1,6 +1,6 @@
 //! The checked chat request. Other protocols translate theirs into its fields.
 
-use engine::{ChatTemplate, Invalid, Prompt, ReplyParser, Thinking};
+use engine::{ChatTemplate, Invalid, Prompt, Reasoning, ReplyParser, Thinking};
 use serde_json::json;
 
 use crate::App;
@@ -36,12 +36,18 @@ impl ChatRequest {
         let params = &mut common.params;
         params.logprobs = logprobs.then_some(top_logprobs);
         params.max_tokens = fields.get("max_completion_tokens")?.or(params.max_tokens);
-        if app.settings.splits_reasoning.unwrap_or(engine.chat_template().is_some_and(ChatTemplate::has_reasoning)) {
+        let style = engine.chat_template().and_then(ChatTemplate::reasoning);
+        if app.settings.splits_reasoning.unwrap_or(style.is_some()) {
             let (chat, budget) = (&conversation.chat, thinking_budget(fields)?);
             let begun = if chat.continue_final_message { conversation.open_reply() } else { String::new() };
             let is_off = chat.variables.get("enable_thinking").is_some_and(|is_on| is_on == false);
             // A template that cannot turn it off leaves a budget of nothing to do so.
-            params.thinking = Thinking::after(&prompt_text, &begun, if is_off { Some(0) } else { budget });
+            params.thinking = Thinking::after(
+                style.unwrap_or(Reasoning::Think),
+                &prompt_text,
+                &begun,
+                if is_off { Some(0) } else { budget },
+            );
         }
         if let Some(offer) = &offer {
             params.constraint = offer.constrain(params.constraint.take(), fields)?;

@@ -18,6 +18,7 @@ use crate::app::{IMAGE_KIB, random_id, unix_time};
 use crate::body::{self, Admitted, Check};
 use crate::error::ApiError;
 use crate::params::{Common, Style};
+use crate::pooling::PoolingRequest;
 
 /// Outputs that are already waiting go out in one write, up to about this size.
 const WRITE_BYTES: usize = 16 << 10;
@@ -28,11 +29,15 @@ pub trait Protocol: Send + 'static {
     /// The JSON of a reply that is not streamed. The outputs are in order.
     fn whole(&mut self, turn: &Turn, outputs: Vec<Output>) -> String;
 
-    /// The events for one output. `is_first` is of its own sequence.
-    fn events(&mut self, turn: &Turn, output: &Output, is_first: bool) -> String;
+    /// The events for one output. `is_first` is of its own sequence. A protocol that never streams has none.
+    fn events(&mut self, _turn: &Turn, _output: &Output, _is_first: bool) -> String {
+        String::new()
+    }
 
     /// The events after the last output, or after a failure.
-    fn end(&mut self, turn: &Turn, failure: Option<ApiError>) -> String;
+    fn end(&mut self, _turn: &Turn, _failure: Option<ApiError>) -> String {
+        String::new()
+    }
 }
 
 pub struct Job<P> {
@@ -74,6 +79,12 @@ struct Running<P> {
 }
 
 impl<P: Protocol> Job<P> {
+    pub fn pooling(app: &App, request: PoolingRequest, protocol: P) -> Result<Self, Invalid> {
+        let (requests, prompts) =
+            (request.requests(app)?, request.passages.into_iter().map(|passage| passage.tokens).collect());
+        Ok(Self { common: request.common, prompts, requests, image_bytes: 0, protocol })
+    }
+
     pub fn new(app: &App, common: Common, prompts: Vec<impl Into<Prompt>>, protocol: P) -> Result<Self, Invalid> {
         let whole: Vec<Prompt> = prompts.into_iter().map(Into::into).collect();
         let (prompts, image_bytes) = (
@@ -84,7 +95,7 @@ impl<P: Protocol> Job<P> {
     }
 }
 
-/// The whole life of a request that generates.
+/// The whole life of a request that runs the model.
 pub async fn answer<P: Protocol>(
     app: Arc<App>,
     request: HttpRequest,
@@ -158,8 +169,11 @@ impl<P: Protocol> Running<P> {
             outputs.push(self.next().await?.0);
         }
         outputs.sort_by_key(|output| output.index);
-        let is_long =
-            outputs.iter().map(|output| 1 + output.logprobs.len() + output.prompt_logprobs.len()).sum::<usize>() > 256;
+        let is_long = outputs
+            .iter()
+            .map(|output| 1 + output.vector.len() / 16 + output.logprobs.len() + output.prompt_logprobs.len())
+            .sum::<usize>()
+            > 256;
         let write = || self.protocol.whole(&self.turn, outputs);
         // Many logprobs take long enough to write that streams would notice.
         let body = if is_long { tokio::task::block_in_place(write) } else { write() };

@@ -18,6 +18,7 @@ mod logprobs;
 mod messages;
 mod metrics;
 mod params;
+mod pooling;
 mod routes;
 mod tls;
 mod tools;

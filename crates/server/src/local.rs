@@ -1,12 +1,13 @@
 //! Requests from within the process, with the same fields and checks as those over HTTP.
 
-use engine::{Config, Engine, Images, Invalid, Output, Ticket};
+use engine::{Config, Engine, Images, Invalid, Output, Task, Ticket};
 use serde_json::{Map, Value};
 
 use crate::chat::ChatRequest;
 use crate::fields::Fields;
 use crate::messages::Conversation;
 use crate::params::Common;
+use crate::pooling::PoolingRequest;
 use crate::{App, Settings};
 
 pub struct Local(App);
@@ -36,12 +37,29 @@ impl Local {
     }
 
     /// `body` has `messages`, or one `prompt` and perhaps the URLs of its `images`. In both, `logprobs` is a number.
+    /// With a `task` of embed or classify it asks for a vector, and may have a `second` text.
     pub fn submit(
         &self,
         body: Map<String, Value>,
         sink: impl Fn(Output) + Send + Sync + 'static,
     ) -> Result<Submitted, Invalid> {
         let (app, mut fields) = (&self.0, Fields::new(String::new(), body));
+        if let Some(task) = fields.get::<String>("task")? {
+            let text = fields.peek("prompt").and_then(Value::as_str).map(String::from);
+            let mut request = PoolingRequest::read(
+                app,
+                &mut fields,
+                "prompt",
+                Some(if task == "embed" { Task::Embed } else { Task::Classify }),
+            )?;
+            match fields.get::<String>("second")? {
+                Some(second) => request.add_text(app, &fields.require::<String>("prompt")?, Some(&second))?,
+                None => request.add_inputs(app, &mut fields)?,
+            }
+            let (ticket, prompt_tokens) =
+                (app.engine.submit(request.requests(app)?, sink), request.passages.swap_remove(0).tokens);
+            return Ok(Submitted { ticket, sequences: 1, prompt: text, prompt_tokens, ignored: fields.into_unread() });
+        }
         let logprobs = fields.get("logprobs")?;
         let (mut common, text, prompt) = match (fields.peek("messages"), fields.peek("prompt")) {
             (Some(_), _) => {

@@ -1,6 +1,6 @@
 //! The fields that completions and chat completions share.
 
-use engine::{Engine, Invalid, Params};
+use engine::{Cut, Engine, Invalid, Params};
 use serde_json::{Map, Value, json};
 
 use crate::fields::{Fields, shown};
@@ -9,7 +9,7 @@ use crate::{App, constraints};
 const MAX_ECHO_BYTES: usize = 64 << 20;
 
 /// How a reply is written, as against what is generated.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Style {
     pub stream: bool,
     pub final_usage: bool,
@@ -33,8 +33,31 @@ struct Truncation {
 }
 
 impl Common {
+    /// The fields that say where and when a request runs, and how its prompt is cut, by default on this `side`.
+    pub fn placement(app: &App, fields: &mut Fields, side: &str) -> Result<Self, Invalid> {
+        let is_honoured = app.settings.has_priorities || fields.peek("priority").is_some_and(|priority| priority == 0);
+        let params = Params {
+            cache_salt: fields.or("cache_salt", String::new())?,
+            replica: fields.get("data_parallel_rank")?,
+            adapter: fields.get("model")?.filter(|name| app.engine.adapters().contains(name)),
+            priority: if is_honoured { fields.or("priority", 0)? } else { 0 },
+            ..Params::default()
+        };
+        let request_id = fields.get::<String>("request_id")?;
+        if let Some(long) = request_id.as_ref().filter(|id| id.len() > 256) {
+            return Err(Invalid::value("request_id", "at most 256 bytes", long.len()));
+        }
+        Ok(Self {
+            params,
+            style: Style::default(),
+            request_id,
+            truncation: Truncation::read(&app.engine, fields, side)?,
+        })
+    }
+
     pub fn read(app: &App, fields: &mut Fields) -> Result<Self, Invalid> {
-        let engine = &app.engine;
+        app.engine.expect_generating()?;
+        let placed = Self::placement(app, fields, "left")?;
         let (stream, mut options) = (fields.or("stream", false)?, fields.object("stream_options")?);
         let final_usage = stream && options.or("include_usage", false)?;
         let continuous_usage = final_usage && options.or("continuous_usage_stats", false)?;
@@ -44,7 +67,7 @@ impl Common {
         let params = Params {
             n: fields.get("n")?,
             max_tokens: fields.get("max_tokens")?,
-            default_max_tokens: None,
+
             min_tokens: fields.get("min_tokens")?,
             temperature: fields.get("temperature")?,
             top_p: fields.get("top_p")?,
@@ -64,31 +87,17 @@ impl Common {
             ignore_eos: fields.or("ignore_eos", false)?,
             include_stop_str_in_output: fields.or("include_stop_str_in_output", false)?,
             keep_special_tokens: !fields.or("skip_special_tokens", true)?,
-            logprobs: None,
             prompt_logprobs: fields.get("prompt_logprobs")?,
-            cache_salt: fields.or("cache_salt", String::new())?,
             stream,
             constraint: constraints::read(fields)?,
-            thinking: None,
-            replica: fields.get("data_parallel_rank")?,
-            keep_markers: false,
-            adapter: fields.get("model")?.filter(|name| engine.adapters().contains(name)),
-            priority: match app.settings.has_priorities || fields.peek("priority").is_some_and(|priority| priority == 0)
-            {
-                true => fields.or("priority", 0)?,
-                false => 0,
-            },
+            ..placed.params
         };
         if stream && params.prompt_logprobs.is_some() {
             return Err(Invalid::new("prompt_logprobs", "prompt_logprobs cannot be streamed; set stream to false"));
         }
         refuse_unsupported(fields, params.n.unwrap_or(1))?;
         let style = Style { stream, final_usage, continuous_usage, token_ids, tokens_as_ids };
-        let request_id = fields.get::<String>("request_id")?;
-        if let Some(long) = request_id.as_ref().filter(|id| id.len() > 256) {
-            return Err(Invalid::value("request_id", "at most 256 bytes", long.len()));
-        }
-        Ok(Self { params, style, request_id, truncation: Truncation::read(engine, fields)? })
+        Ok(Self { params, style, ..placed })
     }
 
     pub fn limit_echo(&self, bytes: usize) -> Result<(), Invalid> {
@@ -104,15 +113,23 @@ impl Common {
 
     /// What is kept of a prompt, if the request asks for it to be cut and it is too long.
     pub fn truncated(&self, engine: &Engine, prompt: &[u32]) -> Option<Vec<u32>> {
-        let Truncation { keep, from_start } = self.truncation.as_ref()?;
         let room = engine.max_model_len().saturating_sub(self.params.max_tokens.unwrap_or(1).max(0) as usize);
-        let keep = Some(keep.unwrap_or(room.max(1))).filter(|&keep| keep < prompt.len())?;
-        Some(if *from_start { &prompt[prompt.len() - keep..] } else { &prompt[..keep] }.into())
+        kept(prompt, self.cut(room.max(1))?)
+    }
+
+    /// `room` is the most that fits.
+    pub fn cut(&self, room: usize) -> Option<Cut> {
+        self.truncation.as_ref().map(|&Truncation { keep, from_start }| Cut { keep: keep.unwrap_or(room), from_start })
     }
 }
 
+/// Gives nothing for a prompt that is short enough.
+pub fn kept(prompt: &[u32], Cut { keep, from_start }: Cut) -> Option<Vec<u32>> {
+    (keep < prompt.len()).then(|| if from_start { &prompt[prompt.len() - keep..] } else { &prompt[..keep] }.into())
+}
+
 impl Truncation {
-    fn read(engine: &Engine, fields: &mut Fields) -> Result<Option<Self>, Invalid> {
+    fn read(engine: &Engine, fields: &mut Fields, usual_side: &str) -> Result<Option<Self>, Invalid> {
         let limit = engine.max_model_len();
         let keep = match fields.get::<i64>("truncate_prompt_tokens")? {
             None => return Ok(None),
@@ -122,7 +139,7 @@ impl Truncation {
                 return Err(Invalid::value("truncate_prompt_tokens", format_args!("-1, or from 1 to {limit}"), keep));
             }
         };
-        match fields.or("truncation_side", String::from("left"))?.as_str() {
+        match fields.or("truncation_side", String::from(usual_side))?.as_str() {
             side @ ("left" | "right") => Ok(Some(Self { keep, from_start: side == "left" })),
             side => Err(Invalid::value("truncation_side", "left or right", shown(&side.into()))),
         }

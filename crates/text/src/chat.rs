@@ -4,7 +4,7 @@ use minijinja::value::Serde;
 use ops::{Error, Result, bail, error};
 use serde_json::{Map, Value, json};
 
-use crate::{CallFormat, THINK, Tokenizer, jinja, tools};
+use crate::{CallFormat, Reasoning, Tokenizer, jinja, tools};
 
 /// Text that no template or user writes, to find a place in the rendered prompt.
 const MARK: &str = "TOKENMILL7MARK4E1F";
@@ -110,8 +110,8 @@ impl ChatTemplate {
         if self.knows_tools { CallFormat::of_template(&self.source) } else { Some(CallFormat::Hermes) }
     }
 
-    pub fn has_reasoning(&self) -> bool {
-        THINK.iter().any(|tag| self.source.contains(tag))
+    pub fn reasoning(&self) -> Option<Reasoning> {
+        Reasoning::of_template(&self.source)
     }
 
     pub fn render(&self, chat: &Chat) -> Result<String> {
@@ -145,6 +145,17 @@ impl ChatTemplate {
         if message["role"] == "developer" && !self.knows_developer {
             message["role"] = "system".into();
         }
+        if let Some(fields) = message.as_object_mut() {
+            // Templates take the key to mean that there is a call.
+            fields.retain(|key, calls| key != "tool_calls" || calls.as_array().is_some_and(|calls| !calls.is_empty()));
+        }
+        // Harmony's template has its own name for reasoning, and refuses it together with text before a call.
+        if message["reasoning_content"].is_string()
+            && message["content"].as_str().is_none_or(str::is_empty)
+            && self.reasoning() == Some(Reasoning::Harmony)
+        {
+            message["thinking"] = message["reasoning_content"].clone();
+        }
         // Many templates take parts from the user alone.
         let has_image =
             message["content"].as_array().is_some_and(|parts| parts.iter().any(|part| part["type"] == "image"));
@@ -167,6 +178,15 @@ impl ChatTemplate {
         let mut context = self.special_tokens.clone();
         context.extend(["tools", "documents"].map(|name| (name.into(), Value::Null)));
         context.extend(chat.variables.clone());
+        if self.reasoning() == Some(Reasoning::Harmony) {
+            // Its template fails on a tool that has none.
+            let functions = context["tools"]
+                .as_array_mut()
+                .into_iter()
+                .flatten()
+                .filter_map(|tool| tool.get_mut("function")?.as_object_mut());
+            functions.for_each(|function| _ = function.entry("description").or_insert("".into()));
+        }
         context.insert("messages".into(), messages.into());
         context.insert("add_generation_prompt".into(), chat.add_generation_prompt.into());
         self.environment.get_template("chat").and_then(|template| template.render(Serde(context))).map_err(refusal)

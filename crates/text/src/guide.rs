@@ -6,19 +6,7 @@ use llguidance::Matcher;
 use ops::Result;
 
 use crate::grammar::refusal;
-use crate::{Constraint, Grammars, Tokenizer};
-
-/// The tags around a model's reasoning.
-pub const THINK: [&str; 2] = ["<think>", "</think>"];
-
-/// Of a model that may reason before it answers.
-#[derive(Clone, Copy, Debug)]
-pub struct Thinking {
-    /// Whether the prompt has already opened the reasoning.
-    pub is_open: bool,
-    /// After this many tokens of it, the closing tag is forced.
-    pub budget: Option<usize>,
-}
+use crate::{Constraint, Grammars, Reasoning, Thinking, Tokenizer};
 
 #[derive(Clone)]
 pub struct Guide {
@@ -37,23 +25,17 @@ pub struct Guide {
 enum Phase {
     Undecided,
     Thinking,
+    /// At the fixed tokens that begin an answer.
+    Leading,
     Answering,
 }
 
 struct Tokens {
     vocabulary: usize,
+    style: Reasoning,
     tags: [Vec<u32>; 2],
+    lead: Vec<u32>,
     ends: Vec<u32>,
-}
-
-impl Thinking {
-    /// What a prompt leaves to the model, where it ends in the `begun` part of the reply. Nothing if it has closed the
-    /// reasoning, as one does that turns thinking off.
-    pub fn after(prompt: &str, begun: &str, budget: Option<usize>) -> Option<Self> {
-        let prompt = prompt.trim_end();
-        let is_open = prompt.ends_with(THINK[0]) || begun.trim_start().starts_with(THINK[0]);
-        (!prompt.ends_with(THINK[1]) && !begun.contains(THINK[1])).then_some(Self { is_open, budget })
-    }
 }
 
 impl Guide {
@@ -62,23 +44,31 @@ impl Guide {
         thinking: Option<Thinking>,
         (tokenizer, vocabulary, ends): (&Tokenizer, usize, &[u32]),
     ) -> Result<Self> {
-        let tags = [tokenizer.encode_within(THINK[0])?, tokenizer.encode_within(THINK[1])?];
-        let can_think =
-            tags.iter().all(|tag| !tag.is_empty() && tag.iter().all(|&token| (token as usize) < vocabulary));
+        let style = thinking.map_or(Reasoning::Think, |thinking| thinking.style);
+        let [open, close] = style.tags().map(|tag| tokenizer.encode_within(tag));
+        // A grammar with calls has the lead within it.
+        let needs_lead = grammar
+            .is_some_and(|(_, constraint)| !matches!(constraint, Constraint::Calls(_) | Constraint::CallsOr(..)));
+        let (tags, lead) = ([open?, close?], tokenizer.encode_within(if needs_lead { style.lead() } else { "" })?);
+        let can_think = tags.iter().all(|tag| !tag.is_empty())
+            && tags.iter().flatten().chain(&lead).all(|&token| (token as usize) < vocabulary);
+        // Harmony's answers begin as its reasoning does, so under a grammar it always reasons.
+        let must_think = can_think && style == Reasoning::Harmony && grammar.is_some();
         let mut guide = Self {
             matcher: grammar.map(|(grammars, constraint)| grammars.compile(constraint)).transpose()?,
             phase: match thinking.filter(|_| can_think) {
                 None => Phase::Answering,
                 Some(Thinking { is_open: true, .. }) => Phase::Thinking,
+                Some(_) if must_think => Phase::Thinking,
                 // The start of a longer tag may be meant as anything, and would let a model escape its grammar.
                 Some(_) if grammar.is_some() && tags[0].len() > 1 => Phase::Answering,
                 Some(_) => Phase::Undecided,
             },
             budget: thinking.and_then(|thinking| thinking.budget).unwrap_or(usize::MAX),
             tail: Vec::new(),
-            forced: Vec::new(),
+            forced: tags[0].iter().rev().copied().filter(|_| must_think).collect(),
             mask: Vec::new(),
-            tokens: Arc::new(Tokens { vocabulary, tags, ends: ends.into() }),
+            tokens: Arc::new(Tokens { vocabulary, style, tags, lead, ends: ends.into() }),
         };
         guide.update_mask().map(|()| guide)
     }
@@ -90,15 +80,18 @@ impl Guide {
 
     /// Takes a token that does not end the sequence. Says whether the grammar is complete, and allows no more.
     pub fn accept(&mut self, token: u32, bytes: &[u8]) -> Result<bool> {
-        let [open, close] = THINK.map(str::as_bytes);
+        let [open, close] = self.tokens.style.tags().map(str::as_bytes);
         let was_forced = self.forced.pop().is_some();
         if self.phase != Phase::Answering {
             self.tail.extend(bytes);
         }
         match (self.phase, &mut self.matcher) {
             (Phase::Thinking, _) if self.tail.windows(close.len()).any(|text| text == close) => {
-                self.phase = Phase::Answering
+                self.forced = self.tokens.lead.iter().rev().copied().collect();
+                self.phase = if self.forced.is_empty() { Phase::Answering } else { Phase::Leading };
             }
+            (Phase::Leading, _) if self.forced.is_empty() => self.phase = Phase::Answering,
+            (Phase::Leading, _) => {}
             (Phase::Thinking, _) => {
                 self.tail.drain(..self.tail.len().saturating_sub(close.len()));
                 self.budget = self.budget.saturating_sub(usize::from(!was_forced));

@@ -1,7 +1,9 @@
 use checkpoint::{Config, Folder};
 use ops::{Result, bail, error};
 use serde_json::{Map, Value};
-use tokenizers::{Decoder, DecoderWrapper, Model};
+use tokenizers::{
+    Decoder, DecoderWrapper, Model, PostProcessor, TruncationDirection, TruncationParams, truncate_encodings,
+};
 
 use crate::as_transformers;
 
@@ -15,6 +17,21 @@ pub struct Tokenizer {
     spelling: Spelling,
     longest_token: usize,
     len: usize,
+}
+
+/// The tokens of a text, or of a pair that a model reads together.
+#[derive(Clone, Debug)]
+pub struct Passage {
+    pub tokens: Vec<u32>,
+    /// Where the second text begins, if the tokenizer marks that.
+    pub second_text: Option<usize>,
+}
+
+/// How a long passage is shortened.
+#[derive(Clone, Copy)]
+pub struct Cut {
+    pub keep: usize,
+    pub from_start: bool,
 }
 
 /// How a token's name spells its bytes.
@@ -32,7 +49,10 @@ impl Tokenizer {
         if folder.has("tokenizer.json") {
             return Ok(());
         }
-        let fix = match ["tokenizer.model", "vocab.json"].into_iter().find(|name| folder.has(name)) {
+        let fix = match ["tokenizer.model", "vocab.json", "vocab.txt", "sentencepiece.bpe.model"]
+            .into_iter()
+            .find(|name| folder.has(name))
+        {
             Some(name) => format!("Convert its {name} with transformers' AutoTokenizer.save_pretrained()"),
             None => "Copy it from the model that this one was made from".into(),
         };
@@ -120,6 +140,45 @@ impl Tokenizer {
         // Text that already begins with BOS gets no second one.
         let is_doubled = matches!((ids, added), ([first, second, ..], [1, 0, ..]) if first == second);
         Ok(ids[usize::from(is_doubled)..].to_vec())
+    }
+
+    /// A cut keeps the special tokens, and takes from the longer text first.
+    pub fn passage(
+        &self,
+        text: &str,
+        second: Option<&str>,
+        add_special_tokens: bool,
+        cut: Option<Cut>,
+    ) -> Result<Passage> {
+        let encode = || {
+            let (mut first, mut second) = (
+                self.inner.encode_fast(text, false)?,
+                second.map(|text| self.inner.encode_fast(text, false)).transpose()?,
+            );
+            if let Some(Cut { keep, from_start }) = cut {
+                let added = self
+                    .inner
+                    .get_post_processor()
+                    .filter(|_| add_special_tokens)
+                    .map_or(0, |own| own.added_tokens(second.is_some()));
+                let direction = if from_start { TruncationDirection::Left } else { TruncationDirection::Right };
+                let limits = TruncationParams {
+                    max_length: keep.saturating_sub(added),
+                    direction,
+                    ..TruncationParams::default()
+                };
+                (first, second) = truncate_encodings(first, second, &limits)?;
+                // The library would pair every piece that it cut off with every other.
+                second.iter_mut().chain([&mut first]).for_each(|encoding| drop(encoding.take_overflowing()));
+            }
+            self.inner.post_process(first, second, add_special_tokens)
+        };
+        let encoding =
+            encode().map_err(|cause| error!("bad-text", "the tokenizer cannot encode this text: {cause}"))?;
+        Ok(Passage {
+            tokens: encoding.get_ids().into(),
+            second_text: encoding.get_type_ids().iter().position(|&kind| kind > 0),
+        })
     }
 
     /// Tokens that spell exactly this in the midst of a text, without the space that some tokenizers put first.

@@ -12,6 +12,12 @@ pub enum CallFormat {
     Mistral,
     /// `[TOOL_CALLS]name[ARGS]{…}`.
     MistralNamed,
+    /// `<tool_call><function=name><parameter=key>…`, as Qwen3.5 and Qwen3-Coder write. A grammar has them write as Hermes does.
+    QwenXml,
+    /// `<|tool_call>call:name{key:<|"|>…<|"|>}<tool_call|>`. A grammar has it write the arguments as JSON.
+    Gemma,
+    /// A message `to=functions.name`, which ends the reply.
+    Harmony,
 }
 
 #[derive(Clone, Debug)]
@@ -31,8 +37,17 @@ pub struct Tools {
 
 impl CallFormat {
     /// Tokens that calls are written with, which must be shown even where they are special.
-    pub const MARKERS: [&str; 6] =
-        ["<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"];
+    pub const MARKERS: [&str; 9] = [
+        "<tool_call>",
+        "</tool_call>",
+        "<|python_tag|>",
+        "[TOOL_CALLS]",
+        "[ARGS]",
+        "[CALL_ID]",
+        "<|tool_call>",
+        "<tool_call|>",
+        "<|\"|>",
+    ];
 
     /// The format that a chat template writes calls in.
     pub(crate) fn of_template(source: &str) -> Option<Self> {
@@ -40,6 +55,9 @@ impl CallFormat {
             () if source.contains("[TOOL_CALLS]") => {
                 Some(if source.contains("[ARGS]") { Self::MistralNamed } else { Self::Mistral })
             }
+            () if source.contains("<|channel|>") => Some(Self::Harmony),
+            () if source.contains("<|tool_call>") => Some(Self::Gemma),
+            () if source.contains("<parameter=") && source.contains("<tool_call>") => Some(Self::QwenXml),
             () if source.contains("<function=") || source.contains("<arg_key>") => None,
             () if source.contains("<tool_call>") => Some(Self::Hermes),
             () if source.contains("<|python_tag|>") || source.contains("ipython") => Some(Self::Llama3),
@@ -47,9 +65,15 @@ impl CallFormat {
         }
     }
 
+    pub(crate) fn closer(self) -> &'static str {
+        if self == Self::Gemma { "<tool_call|>" } else { "</tool_call>" }
+    }
+
     pub(crate) fn opener(self) -> &'static str {
         match self {
-            Self::Hermes => "<tool_call>",
+            Self::Hermes | Self::QwenXml => "<tool_call>",
+            Self::Gemma => "<|tool_call>",
+            Self::Harmony => "<|channel|>",
             Self::Llama3 => "<|python_tag|>",
             Self::Mistral | Self::MistralNamed => "[TOOL_CALLS]",
         }

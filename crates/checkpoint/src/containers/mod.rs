@@ -1,5 +1,6 @@
 //! Which files hold the weights, and which tensors are in them.
 
+mod names;
 mod pickle;
 mod safetensors;
 mod state_dict;
@@ -63,6 +64,16 @@ pub fn read(folder: &Folder, warnings: &mut Vec<Error>) -> std::result::Result<O
 }
 
 type Tensors = BTreeMap<String, Tensor>;
+
+/// The one weight file in a subfolder.
+pub fn read_within(folder: &Folder, subfolder: &str) -> Result<Contents> {
+    let mut names = CONTAINERS.iter().map(|container| (format!("{subfolder}/{}", container.usual_name), container));
+    let Some((name, container)) = names.find(|(name, _)| folder.has(name)) else {
+        bail!("missing-file", "{} lacks {subfolder}/model.safetensors; download it again", folder.name);
+    };
+    let file = Arc::new(folder.file(&name)?);
+    Ok(Contents { files: vec![file.clone()], ..(container.read)(&file)? })
+}
 
 /// An adapter's one file, and the tensors in it.
 pub fn read_adapter(folder: &Folder) -> Result<Option<(Arc<File>, Tensors)>> {
@@ -139,6 +150,7 @@ impl Container {
                 }
             });
         }
+        errors.extend(names::unstack_experts(&mut all.tensors).err());
         if errors.is_empty() { Ok(all) } else { Err(errors) }
     }
 }
@@ -146,8 +158,7 @@ impl Container {
 impl Contents {
     fn merge(&mut self, other: Self, index: &Index) -> Result<()> {
         for (stored_name, tensor) in other.tensors {
-            // torch.compile's wrapper leaves its name on every tensor.
-            let name = stored_name.trim_start_matches("_orig_mod.").to_owned();
+            let name = names::usual_name(&stored_name);
             match (self.tensors.get(&name), index.homes.get(&stored_name)) {
                 (Some(_), Some(home)) if *home != tensor.file.name => {}
                 (Some(first), None) => bail!(

@@ -8,6 +8,7 @@ mod fp8;
 mod gguf;
 mod gptq;
 mod module;
+mod mxfp4;
 mod quantized;
 mod torch_cpu_int4;
 mod torchao;
@@ -48,6 +49,7 @@ impl Scheme {
 
 const FORMATS: &[Format] = &[
     gguf::FORMAT,
+    mxfp4::FORMAT,
     awq::FORMAT,
     gptq::FORMAT,
     bitsandbytes::FORMAT,

@@ -10,7 +10,7 @@ mod store;
 
 use std::ops::Range;
 
-use ops::{Attention, BLOCK_TOKENS, Batch, Float, Rank, Slice};
+use ops::{Attention, BLOCK_TOKENS, Batch, Float, Pages, Rank, Slice};
 pub use queries::space_lines;
 use queries::{Queries, TASK_ROWS};
 use split::Split;
@@ -33,8 +33,9 @@ pub struct Layer<'a> {
     cache: &'a Cache,
     queries: Range<usize>,
     kv_heads: Range<usize>,
-    group: usize,
-    place: usize,
+    pages: Pages,
+    /// The size of a page's keys, and of its values.
+    half_page: usize,
     window: usize,
     kv_scales: [f32; 2],
 }
@@ -52,13 +53,14 @@ struct Task<'a> {
 impl<'a> Layer<'a> {
     pub fn new(attention: &'a Attention<Cpu>, cache: &'a Cache, rank: Rank) -> Self {
         let (queries, kv_heads) = attention.heads.share(rank);
-        let (group, place) = cache.spec.groups.places[attention.layer];
+        let pages = cache.spec.pages(attention.layer);
         let kv_scales = match &attention.kv_scales {
             Some([key, value]) if cache.spec.float == Float::E4m3 => [key[0], value[0]],
             _ => [1.0; 2],
         };
-        let window = cache.spec.groups.windows[group].unwrap_or(usize::MAX);
-        Self { attention, cache, queries, kv_heads, group, place, window, kv_scales }
+        let window = pages.paging.window.unwrap_or(usize::MAX);
+        let half_page = pages.page_bytes / if pages.paging.is_latent { 1 } else { 2 };
+        Self { attention, cache, queries, kv_heads, pages, half_page, window, kv_scales }
     }
 
     #[inline]
@@ -69,7 +71,7 @@ impl<'a> Layer<'a> {
 
     #[inline]
     fn page(&self, task: &Task, block: usize) -> *mut u8 {
-        self.cache.page(task.slice.blocks[self.group][block], self.place, task.kv_head - self.kv_heads.start)
+        self.cache.page(task.slice.blocks[self.pages.group][block], &self.pages, task.kv_head - self.kv_heads.start)
     }
 
     fn tasks<'b, I>(&self, batch: &'b Batch, cut: impl Fn(&'b Slice, usize) -> I) -> Vec<Task<'b>>
@@ -98,11 +100,11 @@ impl<'a> Layer<'a> {
         let tasks = self.tasks(batch, |slice, head| even_pieces(0..slice.len * self.queries_of(head).len(), TASK_ROWS));
         let (level, dim, out) = (workers.level, self.attention.heads.dim, out.shared_rows());
         if let Some(split) = Split::new(self, &tasks, workers.threads(), partials) {
-            workers.for_each(split.pieces(), space_lines(dim), |piece, space| {
+            workers.for_each(split.pieces(), space_lines(self.pages.paging), |piece, space| {
                 with_simd!(level, s => s.enter(#[inline(always)] || split.run(s, piece, qkv, &out, space)));
             });
         } else {
-            workers.for_each(tasks.len(), space_lines(dim), |index, space| {
+            workers.for_each(tasks.len(), space_lines(self.pages.paging), |index, space| {
                 let (task, next) = (&tasks[index], tasks.get(index + 1).unwrap_or(&tasks[index]));
                 with_simd!(level, s => s.enter(#[inline(always)] || {
                     let mut queries = Queries::new(s, self, task, qkv, space);

@@ -1,21 +1,25 @@
 //! One task's queries, and their outputs so far.
 
+use std::f32::consts::LOG2_E;
+
 use bytemuck::{Zeroable, cast, cast_slice_mut};
-use ops::Float;
+use ops::{Float, Paging};
 
 use super::span::{Row, SCORE_LINES, Span};
 use super::{Layer, SPAN, Task};
 use crate::layout::Codec;
 use crate::memory::{SharedRows, Tensor};
-use crate::simd::{LANES, Simd};
+use crate::simd::{LANES, LINE, Simd};
 use crate::tile::{ROWS, even_pieces, with_codec, with_shape};
 use crate::workers::Line;
 
 /// Query rows that pass over a span while it is in the cache.
 pub const TASK_ROWS: usize = 96;
 
-pub fn space_lines(head_dim: usize) -> usize {
-    2 * TASK_ROWS * head_dim.div_ceil(LANES) + 2 * ROWS * SCORE_LINES
+pub fn space_lines(paging: Paging) -> usize {
+    let lines = paging.heads.dim.div_ceil(LANES);
+    let unfolded = if paging.is_latent { SPAN * lines * LANES * 2 / LINE } else { 0 };
+    2 * TASK_ROWS * lines + 2 * ROWS * SCORE_LINES + unfolded
 }
 
 pub(super) struct Queries<'a> {
@@ -27,6 +31,8 @@ pub(super) struct Queries<'a> {
     queries: &'a [Line],
     outputs: &'a mut [Line],
     scores: &'a mut [Line],
+    /// A span's values, where the cache has only keys.
+    unfolded: &'a mut [Line],
 }
 
 impl Layer<'_> {
@@ -44,7 +50,8 @@ impl<'a> Queries<'a> {
         let dim = layer.attention.heads.dim;
         let (lines, float) = (dim.div_ceil(LANES), if S::BF16 { Float::Bf16 } else { Float::F32 });
         let (queries, space) = space.split_at_mut(task.range.len() * lines);
-        let (outputs, scores) = space.split_at_mut(queries.len());
+        let (outputs, space) = space.split_at_mut(queries.len());
+        let (scores, unfolded) = space.split_at_mut(2 * ROWS * SCORE_LINES);
         queries.fill(Line::zeroed());
         outputs.fill(Line::zeroed());
         for ((row, column), query) in layer.places(task).zip(queries.chunks_exact_mut(lines)) {
@@ -54,7 +61,7 @@ impl<'a> Queries<'a> {
         for (pair, row) in task.range.clone().zip(&mut rows) {
             *row = Row::new(layer.seen_by(task, pair..pair + 1));
         }
-        Self { layer, task, lines, rows, queries, outputs, scores }
+        Self { layer, task, lines, rows, queries, outputs, scores, unfolded }
     }
 
     /// After the task's last span, the first of `next_task` is prefetched.
@@ -66,7 +73,21 @@ impl<'a> Queries<'a> {
         } else {
             layer.pages(next_task, layer.spans(next_task).start)
         };
-        let span = Span { start: index * SPAN, pages: layer.pages(task, index), next };
+        let keys = layer.pages(task, index);
+        let mut values = keys.map(|keys| keys.wrapping_add(layer.half_page));
+        if layer.pages.paging.is_latent {
+            let room = cast_slice_mut::<_, u8>(self.unfolded).chunks_exact_mut(layer.half_page);
+            for (block, room) in room.enumerate().take(keys.len()) {
+                if block > 0 && keys[block] == keys[block - 1] {
+                    values[block] = values[block - 1];
+                    continue;
+                }
+                // SAFETY: the page is in bounds, and nothing writes to the cache while rows attend.
+                layer.cache.unfold(unsafe { std::slice::from_raw_parts(keys[block], layer.half_page) }, room);
+                values[block] = room.as_ptr();
+            }
+        }
+        let span = Span { start: index * SPAN, keys, values, next };
         for tile in even_pieces(0..task.range.len(), S::FLOAT_ROWS) {
             let (vectors, scores) = (tile.start * lines..tile.end * lines, &mut *self.scores);
             let (queries, outputs, rows) =
@@ -112,7 +133,9 @@ impl<'a> Queries<'a> {
     pub fn write<S: Simd>(&self, s: S, out: &SharedRows) {
         let (layer, outputs) = (self.layer, self.outputs.chunks_exact(self.lines));
         for (((batch_row, column), row), output) in layer.places(self.task).zip(&self.rows).zip(outputs) {
-            let factor = s.splat(layer.kv_scales[1] * layer.cache.codec.gain() / row.mass);
+            let sink = layer.attention.sinks.as_ref().map(|sinks| sinks[column / layer.attention.heads.dim]);
+            let mass = row.mass + sink.map_or(0.0, |sink| (sink * LOG2_E - row.peak).exp2());
+            let factor = s.splat(layer.kv_scales[1] * layer.cache.codec.gain() / mass);
             // SAFETY: each (token, query head) pair belongs to one task, which is written once.
             let out = unsafe { out.slice(batch_row, column, layer.attention.heads.dim) };
             for (out, line) in out.chunks_mut(LANES).zip(output) {

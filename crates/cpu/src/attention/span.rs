@@ -7,7 +7,6 @@ use bytemuck::{Zeroable, cast, cast_slice_mut};
 use ops::BLOCK_TOKENS;
 
 use super::{Layer, SPAN, SPAN_BLOCKS};
-use crate::cache::Cache;
 use crate::layout::Codec;
 use crate::simd::{LANES, LINE, Simd};
 use crate::tile::{Ahead, STRIPS, Streams, accumulate};
@@ -37,7 +36,8 @@ pub struct Factors {
 /// One span's pages, and those to prefetch for the span after it.
 pub struct Span {
     pub start: usize,
-    pub pages: [*const u8; SPAN_BLOCKS],
+    pub keys: [*const u8; SPAN_BLOCKS],
+    pub values: [*const u8; SPAN_BLOCKS],
     pub next: [*const u8; SPAN_BLOCKS],
 }
 
@@ -87,7 +87,7 @@ impl Layer<'_> {
         }
         let blocks = start / BLOCK_TOKENS..end.div_ceil(BLOCK_TOKENS);
         let strips = blocks.start * BLOCK_TOKENS / LANES..blocks.end * BLOCK_TOKENS / LANES;
-        let (lines, half_page) = (queries.len() / R, Cache::half_page_bytes(&self.cache.spec));
+        let (lines, half_page) = (queries.len() / R, self.half_page);
         let (scores, weights) = space[..2 * R * SCORE_LINES].split_at_mut(R * SCORE_LINES);
         let zero = s.splat(0.0);
 
@@ -95,7 +95,7 @@ impl Layer<'_> {
         for strip in strips.clone().step_by(C) {
             let codes: [_; C] = std::array::from_fn(|c| {
                 let position = (strip + c).min(strips.end - 1) * LANES;
-                span.pages[position / BLOCK_TOKENS].wrapping_add(position % BLOCK_TOKENS / LANES * key_lines * LINE)
+                span.keys[position / BLOCK_TOKENS].wrapping_add(position % BLOCK_TOKENS / LANES * key_lines * LINE)
             });
             let ahead = Ahead::Page(half_page);
             let mut streams = Streams { codes, inputs: queries.as_ptr().cast(), input_stride: lines * LINE, ahead };
@@ -116,7 +116,7 @@ impl Layer<'_> {
             factors[r] = self.soften(s, scores, seen, &mut rows[r], &mut weights[r * SCORE_LINES..][..SCORE_LINES]);
         }
 
-        let values = Values { span, blocks, half_page, weights, factors, lines };
+        let values = Values { span, blocks, weights, factors, lines };
         for strip in (0..lines / C * C).step_by(C) {
             values.merge::<S, C>(s, codec, strip, outputs);
         }
@@ -173,7 +173,7 @@ impl Layer<'_> {
 struct Values<'a, const R: usize> {
     span: &'a Span,
     blocks: Range<usize>,
-    half_page: usize,
+
     weights: &'a [Line],
     factors: [Factors; R],
     lines: usize,
@@ -187,7 +187,7 @@ impl<const R: usize> Values<'_, R> {
         let mut sums = [[zero; C]; R];
         let mut inputs = self.weights.as_ptr().cast();
         for block in self.blocks.clone() {
-            let values = self.span.pages[block].wrapping_add(self.half_page);
+            let values = self.span.values[block];
             let codes = std::array::from_fn(|c| values.wrapping_add((strip + c) * value_lines * LINE));
             let ahead = Ahead::Page(self.span.next[block].addr().wrapping_sub(values.addr()));
             let mut streams = Streams { codes, inputs, input_stride: SCORE_LINES * LINE, ahead };

@@ -1,9 +1,8 @@
 //! What comes before attention: queries and keys are normed and rotated, and keys and values cached.
 
-use ops::{BLOCK_TOKENS, Batch};
+use ops::{BLOCK_TOKENS, Batch, Keys};
 
 use super::{Layer, Task};
-use crate::cache::Cache;
 use crate::level::with_simd;
 use crate::memory::{SharedRows, Tensor};
 use crate::rowwise::{normalize, rotate};
@@ -31,35 +30,51 @@ impl Layer<'_> {
 
     #[inline(always)]
     fn store_block<S: Simd>(&self, s: S, task: &Task, angles: Option<&Tensor>, qkv: &SharedRows) {
-        let heads = self.attention.heads;
+        let (heads, norms) = (self.attention.heads, &self.attention.norms);
         let (page, queries) = (self.page(task, task.range.start / BLOCK_TOKENS), self.queries_of(task.kv_head));
-        // SAFETY: the page is in bounds. One sequence writes to a block, and one task to each head's page in it.
-        let page = unsafe { std::slice::from_raw_parts_mut(page, 2 * Cache::half_page_bytes(&self.cache.spec)) };
+        let [key_len, value_len] = match self.attention.keys {
+            Keys::Own => [heads.dim; 2],
+            Keys::Latent => [heads.dim, 0],
+            Keys::Shared => [0; 2],
+        };
+        if key_len > 0 && task.range.start.is_multiple_of(BLOCK_TOKENS) && task.range.len() < BLOCK_TOKENS {
+            // Unwritten values are multiplied by zero, and the block may have held a state, whose bits can read as NaN.
+            // SAFETY: the page is in bounds, belongs to this task, and holds no position yet.
+            unsafe { page.write_bytes(0, self.half_page * (1 + usize::from(value_len > 0))) };
+        }
         for position in task.range.clone() {
             let row = task.first_row + position - task.slice.start;
-            // SAFETY: in these rows, the columns of this KV head and of its queries belong to this task.
-            let (queries, key, value) = unsafe {
-                (
-                    qkv.slice(row, queries.start * heads.dim, queries.len() * heads.dim),
-                    qkv.slice(row, heads.key_column(task.kv_head), heads.dim),
-                    qkv.slice(row, heads.value_column(task.kv_head), heads.dim),
-                )
-            };
-            // The rows lie too far apart for the processor to see that the next ones are coming.
-            for vector in [&*queries, key, value] {
-                vector.chunks(LANES).for_each(|line| prefetch(line.as_ptr().wrapping_add(2 * qkv.stride).cast(), true));
-            }
-            for (kind, vectors) in [queries, &mut *key].into_iter().enumerate() {
-                for head in vectors.chunks_exact_mut(heads.dim) {
-                    if let Some(norms) = &self.attention.qk_norms {
-                        normalize(s, &norms[kind], head);
+            let (angles, parts) = (
+                angles.map(|angles| angles.row(row)),
+                [
+                    (queries.start * heads.dim, queries.len() * heads.dim),
+                    (heads.key_column(task.kv_head), key_len),
+                    (heads.value_column(task.kv_head), value_len),
+                ],
+            );
+            for (kind, (column, len)) in parts.into_iter().enumerate().filter(|(_, (_, len))| *len > 0) {
+                // SAFETY: in these rows, the columns of this KV head and of its queries belong to this task.
+                let part = unsafe { qkv.slice(row, column, len) };
+                // The rows lie too far apart for the processor to see that the next ones are coming.
+                part.chunks(LANES).for_each(|line| prefetch(line.as_ptr().wrapping_add(2 * qkv.stride).cast(), true));
+                for head in part.chunks_exact_mut(heads.dim) {
+                    if let Some(norm) = &norms[kind] {
+                        normalize(s, norm, &mut head[heads.dim - norm.weight.len()..]);
                     }
-                    if let Some(angles) = angles {
-                        rotate(head, angles.row(row));
+                    if let Some(angles) = angles.filter(|_| kind < 2) {
+                        rotate(head, angles);
+                    }
+                }
+                if let Some(half) = kind.checked_sub(1) {
+                    // SAFETY: the page is in bounds. One sequence writes to a block, and one task to each head's page in it.
+                    let room =
+                        unsafe { std::slice::from_raw_parts_mut(page.add(half * self.half_page), self.half_page) };
+                    match half {
+                        0 => self.cache.write_key(room, position, part, self.kv_scales[0]),
+                        _ => self.cache.write_value(room, position, part, self.kv_scales[1]),
                     }
                 }
             }
-            self.cache.write(page, position, key, value, self.kv_scales);
         }
     }
 }

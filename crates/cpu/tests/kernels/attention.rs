@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use ops::{Attention, BLOCK_TOKENS, Backend, Batch, CacheGroups, CacheSpec, Device, Float, Heads, Slice};
+use ops::{Attention, BLOCK_TOKENS, Backend, Batch, CacheSpec, Device, Float, Heads, Kept, Keys, Paging, Slice};
 use proptest::prelude::*;
 use proptest::sample::select;
 use tokenmill_cpu::Level;
@@ -18,6 +18,8 @@ struct Case {
     float: Float,
     seed: u64,
     is_encoder: bool,
+    is_latent: bool,
+    has_sinks: bool,
 }
 
 fn case() -> impl Strategy<Value = Case> {
@@ -33,6 +35,8 @@ fn case() -> impl Strategy<Value = Case> {
             float,
             seed,
             is_encoder: window.is_none() && seed % 2 == 0,
+            is_latent: seed % 3 == 0,
+            has_sinks: seed % 5 < 2,
         },
     )
 }
@@ -54,12 +58,15 @@ impl Case {
     fn run(&self, level: Level, threads: usize, chunk: usize) -> Vec<f32> {
         let (cpu, blocks, columns) =
             (&mut cpu(level, threads), self.len.div_ceil(BLOCK_TOKENS), self.heads.query * self.heads.dim);
-        let groups = CacheGroups::new(&[self.window; 2]);
-        let spec = CacheSpec { heads: self.heads.kv, head_dim: self.heads.dim, float: self.float, groups };
-        let cache = &mut cpu.cache(&spec, blocks).unwrap();
-        let (kv_scales, soft_cap) = (Some(KV_SCALES.map(|scale| vec![scale])), self.soft_cap);
-        let attention =
-            Attention { layer: 1, heads: self.heads, scale: self.scale(), soft_cap, qk_norms: None, kv_scales };
+        let kept = Kept::Pages(Paging { heads: self.heads, window: self.window, is_latent: self.is_latent });
+        let cache = &mut cpu.cache(&CacheSpec::whole(&[kept; 2], self.float), blocks).unwrap();
+        let attention = Attention {
+            keys: if self.is_latent { Keys::Latent } else { Keys::Own },
+            kv_scales: (!self.is_latent).then(|| KV_SCALES.map(|scale| vec![scale])),
+            sinks: self.has_sinks.then(|| (0..self.heads.query).map(|head| head as f32).collect()),
+            soft_cap: self.soft_cap,
+            ..Attention::new(1, self.heads, self.scale())
+        };
         let mut table: Vec<u32> = (0..blocks as u32).collect();
         fastrand::Rng::with_seed(self.seed).shuffle(&mut table);
         let (mut qkv, mut out) = (tensor(cpu, self.width(), &[]), tensor(cpu, columns, &[]));
@@ -109,15 +116,14 @@ impl Case {
                     position + 1
                 },
             );
-            let (mut sums, mut mass) = (vec![0.0; dim], 0.0);
+            let (mut sums, mut mass) = (vec![0.0; dim], if self.has_sinks { (head as f64).exp() } else { 0.0 });
+            let values = if self.is_latent { self.heads.key_column(kv) } else { self.heads.value_column(kv) };
             for other in seen {
                 let score =
                     at(position, head * dim).zip(at(other, self.heads.key_column(kv))).map(|(q, k)| q * k).sum::<f64>()
                         * f64::from(self.scale());
                 let weight = self.soft_cap.map(f64::from).map_or(score, |cap| cap * (score / cap).tanh()).exp();
-                sums.iter_mut()
-                    .zip(at(other, self.heads.value_column(kv)))
-                    .for_each(|(sum, value)| *sum += weight * value);
+                sums.iter_mut().zip(at(other, values)).for_each(|(sum, value)| *sum += weight * value);
                 mass += weight;
             }
             out.extend(sums.iter().map(|sum| sum / mass));

@@ -51,7 +51,8 @@ fn rows() -> impl Strategy<Value = usize> {
 }
 
 fn load(cpu: &mut Cpu, weights: &[&Stored], combine: Combine) -> <Cpu as Device>::Linear {
-    let parts = weights.iter().map(|&weight| Part { weight: weight.clone(), bias: None, column: 0 }).collect();
+    let parts =
+        weights.iter().map(|&weight| Part { weight: weight.clone(), bias: None, column: 0, first_input: 0 }).collect();
     cpu.linear(Projection { parts, combine, join: true, max_rows: crate::MAX_ROWS }).unwrap()
 }
 

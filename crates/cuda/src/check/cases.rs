@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use ops::{
-    Attention, Backend, Batch, CacheGroups, CacheSpec, Choice, Combine, Draw, Float, Heads, LengthRule, Norm, NormKind,
-    PENDING, Part, Penalties, Pick, Picked, Projection, Result, Rope, Sampling, Slice, Stored,
+    Backend, Batch, Choice, Combine, DeltaHeads, Draw, Float, LengthRule, Norm, NormKind, PENDING, Part, Penalties,
+    Pick, Picked, Projection, Result, Rope, Sampling, Slice, Stored,
 };
 
 use crate::jobs::{TYPE_FP8, TYPE_I8};
@@ -23,7 +23,9 @@ pub enum Case {
     Attention {
         dim: usize,
         cache: Float,
+        is_latent: bool,
     },
+    Delta(DeltaHeads),
     Rows,
     Picks,
     Draws,
@@ -42,7 +44,7 @@ impl Case {
                 Some(TYPE_I8) => 0.15,
                 _ => 0.05,
             },
-            Self::Attention { .. } | Self::Steps | Self::Chain => 0.05,
+            Self::Attention { .. } | Self::Delta(_) | Self::Steps | Self::Chain => 0.05,
             Self::Rows | Self::Picks => 0.001,
             // Back ends lay tokens out in different orders, which can move one draw.
             Self::Draws => 0.2,
@@ -53,7 +55,8 @@ impl Case {
         let mut bench = Bench { backend, results: Vec::new(), seed: 100 };
         match self {
             Self::Products { format, rows } => bench.products(format, rows, is_reference),
-            Self::Attention { dim, cache } => bench.attention(dim, cache),
+            Self::Attention { dim, cache, is_latent } => bench.attention(dim, cache, is_latent),
+            Self::Delta(heads) => bench.delta(heads),
             Self::Rows => bench.rows(),
             Self::Picks => bench.picks(),
             Self::Draws => bench.draws(),
@@ -70,11 +73,11 @@ pub fn values(count: usize, seed: u64) -> Vec<f32> {
     (0..count).map(|_| 2.0 * random.f32() - 1.0).collect()
 }
 
-fn stored(shape: [usize; 2], values: Vec<f32>) -> Stored {
+pub fn stored(shape: [usize; 2], values: Vec<f32>) -> Stored {
     Stored::dense(shape, Float::F32, move |rows| Ok(values[rows.start * shape[1]..rows.end * shape[1]].into()))
 }
 
-fn rope(pairs: usize) -> Rope {
+pub fn rope(pairs: usize) -> Rope {
     let frequencies = (0..pairs).map(|pair| 100f32.powf(-(pair as f32) / pairs as f32)).collect();
     Rope { frequencies, axes: Vec::new(), magnitude: 1.1, rule: LengthRule::Fixed }
 }
@@ -108,7 +111,7 @@ impl<B: Backend> Bench<'_, B> {
         self.filled(columns, &values(rows * columns, self.seed))
     }
 
-    fn vector(&mut self, len: usize, middle: f32) -> Result<B::Vector> {
+    pub fn vector(&mut self, len: usize, middle: f32) -> Result<B::Vector> {
         self.seed += 1;
         self.backend
             .vector(&stored([len, 1], values(len, self.seed).iter().map(|value| middle + value / 3.0).collect()))
@@ -125,55 +128,16 @@ impl<B: Backend> Bench<'_, B> {
         self.backend.submit().and_then(|()| self.backend.collect())
     }
 
-    fn attention(&mut self, dim: usize, float: Float) -> Result<()> {
-        let (heads, groups) = (Heads { query: 6, kv: 2, dim }, CacheGroups::new(&[None, Some(40), None, Some(40)]));
-        let mut cache = self.backend.cache(&CacheSpec { heads: heads.kv, head_dim: dim, float, groups }, 16)?;
-        let plain = Attention {
-            layer: 2,
-            heads,
-            scale: 4.0 / (dim as f32).sqrt(),
-            soft_cap: None,
-            qk_norms: None,
-            kv_scales: None,
-        };
-        let qk_norms = Some([self.norm(NormKind::RmsFromOne, dim)?, self.norm(NormKind::Rms, dim)?]);
-        let kv_scales = Some([self.vector(1, 0.5)?, self.vector(1, 2.0)?]);
-        let windowed =
-            Attention { layer: 1, heads, scale: plain.scale / 2.0, soft_cap: Some(2.0), qk_norms, kv_scales };
-        let tables = [&[5, 2, 7, 0][..], &[3], &[6, 1]]
-            .map(|blocks| Arc::new([0, 8].map(|shift| blocks.iter().map(|block| block + shift).collect()).to_vec()));
-        let slice = |sequence: usize, start, len| Slice::causal(start, len, Arc::clone(&tables[sequence]));
-        // Prompts, an encoder's slice, a later chunk, a guess and single tokens.
-        let steps = [
-            vec![slice(0, 0, 61), slice(1, 0, 5), Slice { sees: Some(35), ..slice(2, 0, 35) }],
-            vec![slice(1, 5, 7), slice(0, 61, 50)],
-            vec![slice(0, 111, 1), slice(1, 12, 1)],
-        ];
-        let (mut angles, mut out) = (self.backend.tensor(128, dim)?, self.backend.tensor(128, heads.query * dim)?);
-        for slices in steps {
-            for attention in [&plain, &windowed] {
-                let slices = slices
-                    .iter()
-                    .filter(|slice| slice.sees.is_none() || attention.soft_cap.is_none())
-                    .cloned()
-                    .collect();
-                let batch = Batch { slices, ..Batch::default() };
-                let mut qkv = self.random(batch.row_count(), heads.value_column(heads.kv))?;
-                self.backend.angles(&rope((dim / 2 / attention.layer).max(1)), &batch, &mut angles);
-                self.backend.remember(attention, &batch, (dim > 1).then_some(&angles), &mut qkv, &mut cache);
-                self.backend.attend(attention, &batch, &qkv, &cache, &mut out);
-                self.keep(&out);
-            }
-        }
-        Ok(())
-    }
-
     fn rows(&mut self) -> Result<()> {
         let (mut x, update, mut out) = (self.random(6, 301)?, self.random(6, 301)?, self.backend.tensor(6, 903)?);
         let (layer, gemma) = (self.norm(NormKind::Layer, 301)?, self.norm(NormKind::RmsFromOne, 301)?);
         self.backend.add(&mut x, &update, Some(&gemma));
         self.backend.select(&x, &[4, 0, 4], &mut out);
         self.backend.place(&update, &[(5, 1), (2, 3)], &mut out);
+        self.keep(&out);
+        let factor = self.vector(1, 2.0)?;
+        self.backend.cut(&x, 17..290, &mut out);
+        self.backend.scale(&mut out, &factor);
         self.keep(&out);
         self.backend.fold(&x, &layer, 3, &mut out);
         self.keep(&out);
@@ -239,7 +203,7 @@ impl<B: Backend> Bench<'_, B> {
             values(8 * VOCABULARY, 2).into_iter().map(|value| Float::Bf16.round(value)).collect(),
         );
         let (table, mut out) = (
-            self.linear([Part { weight: table, bias: None, column: 0 }], Combine::Plain)?,
+            self.linear([Part { weight: table, bias: None, column: 0, first_input: 0 }], Combine::Plain)?,
             self.backend.tensor(16, 8)?,
         );
         self.backend.embed(&table, &ids, 1.0, &mut out);
@@ -277,7 +241,12 @@ impl<B: Backend> Bench<'_, B> {
     fn chain(&mut self) -> Result<()> {
         let (width, rows, mut links) = (128, 3, Vec::new());
         for seed in 0..5 {
-            let parts = vec![Part { weight: stored([width; 2], values(width * width, seed)), bias: None, column: 0 }];
+            let parts = vec![Part {
+                weight: stored([width; 2], values(width * width, seed)),
+                bias: None,
+                column: 0,
+                first_input: 0,
+            }];
             links.push(self.backend.linear(Projection {
                 parts,
                 combine: Combine::Plain,
@@ -298,7 +267,7 @@ impl<B: Backend> Bench<'_, B> {
     fn steps(&mut self) -> Result<()> {
         let (tokens, width, rows) = (80, 64, 24);
         let (own, weight) = (self.backend.rank().outputs(tokens), stored([tokens, width], values(tokens * width, 1)));
-        let parts = vec![Part { weight: weight.rows(own.clone()), bias: None, column: own.start }];
+        let parts = vec![Part { weight: weight.rows(own.clone()), bias: None, column: own.start, first_input: 0 }];
         let table = self.backend.linear(Projection { parts, combine: Combine::Plain, join: true, max_rows: rows })?;
         let (mut x, mut out) = (self.backend.tensor(rows, width)?, self.backend.tensor(rows, tokens)?);
         for step in 0..5 {

@@ -1,12 +1,13 @@
 //! Holds kernels against another back end on small cases. One that is wrong gives way to a simpler one, or stops the start.
 
 mod cases;
+mod mixers;
 mod products;
 
 use std::fmt;
 
 use cases::Case;
-use ops::{Backend, Float, Form, Offload, Result, Zero, bail};
+use ops::{Backend, DeltaHeads, Float, Form, Offload, Result, Zero, bail};
 
 use crate::graphs::Graphs;
 use crate::kernels::Program;
@@ -130,8 +131,12 @@ impl<'a, R: Backend> Examiner<'a, R> {
                     self.examine(format!("{format}, {name}"), Case::Products { format, rows }, avoided, fallbacks)?;
                 }
             }
-            Program::Attend { dim, cache } => {
-                let (name, case) = (program.to_string(), Case::Attention { dim, cache });
+            Program::Recur { key_dim, value_dim, taps } => {
+                let heads = DeltaHeads { key: 2, value: 4, key_dim, value_dim, taps };
+                self.examine(program.to_string(), Case::Delta(heads), &[], &[])?;
+            }
+            Program::Attend { dim, cache, is_latent } => {
+                let (name, case) = (program.to_string(), Case::Attention { dim, cache, is_latent });
                 self.examine(name.clone(), case, &[], &[&[Route::Attention]])?;
                 if with_simple {
                     self.examine(format!("{name}, simple"), case, &[Route::Attention], &[])?;
@@ -147,10 +152,7 @@ impl Cuda {
     pub fn check<R: Backend>(&mut self, reference: &dyn Fn() -> Result<R>) -> Result<()> {
         let mut examiner = Examiner::new(self.card, &self.settings, reference)?;
         let formats = self.formats.iter().map(|&(format, _)| Program::Project(format));
-        for program in formats
-            .chain(self.heads.iter().map(|&(dim, cache)| Program::Attend { dim, cache }))
-            .chain([Program::Common])
-        {
+        for program in formats.chain(self.mixers.iter().copied()).chain([Program::Common]) {
             examiner.program(program, false)?;
         }
         if self.queue.conveyor.is_used() {
@@ -214,7 +216,9 @@ pub fn usual_programs() -> Vec<Program> {
     formats
         .map(Program::Project)
         .into_iter()
-        .chain(heads.map(|(dim, cache)| Program::Attend { dim, cache }))
+        .chain(heads.map(|(dim, cache)| Program::Attend { dim, cache, is_latent: false }))
+        .chain([48, 576].map(|dim| Program::Attend { dim, cache: Float::Bf16, is_latent: true }))
+        .chain([(128, 128), (22, 40)].map(|(key_dim, value_dim)| Program::Recur { key_dim, value_dim, taps: 4 }))
         .chain([Program::Common])
         .collect()
 }

@@ -1,11 +1,14 @@
 //! The case for one format of weights: each way in which models use a projection, on odd shapes.
 
 use ops::{
-    Activation, Addend, Backend, Combine, Experts, Float, Mlp, NormKind, Part, Projection, Result, Stored, WeightSpec,
+    Activation, Addend, Backend, Combine, Experts, Float, Mlp, NormKind, Part, Projection, Result, Scoring, Stored,
+    WeightSpec,
 };
 
-use super::cases::{Bench, values};
+use super::cases::{Bench, stored, values};
 use crate::layout::Format;
+
+const CLAMPED: Activation = Activation::Clamped { slope: 1.7, limit: 0.5 };
 
 struct Weights {
     format: Format,
@@ -38,7 +41,7 @@ impl Weights {
         } else {
             stored
         };
-        Part { weight, bias: None, column }
+        Part { weight, bias: None, column, first_input: 0 }
     }
 
     fn mlp<B: Backend>(
@@ -82,13 +85,19 @@ impl<B: Backend> Bench<'_, B> {
         self.backend.project_plus(&x, Some(&norm), &linear, addend(0), 96, &mut out);
         self.keep(&out);
 
-        for (activation, is_shuffled) in [(Activation::GeluTanh, true), (Activation::Gelu, false)] {
+        for (activation, is_shuffled) in [(Activation::GeluTanh, true), (Activation::Gelu, false), (CLAMPED, rows < 32)]
+        {
             let linear =
                 self.linear([(); 2].map(|()| weights.part([45, long], 0, is_shuffled)), Combine::Gate(activation))?;
             self.backend.project_plus(&x, Some(&norm), &linear, addend(1), 45, &mut out);
             self.keep(&out);
         }
 
+        let windows = [(0, 5), (29, long - short)]
+            .map(|(column, first_input)| Part { first_input, ..weights.part([16, short], column, false) });
+        let (wide, linear) = (self.random(rows, long + 5)?, self.linear(windows, Combine::Scale(Activation::Sigmoid))?);
+        self.backend.project(&wide, None, &linear, 45, &mut out);
+        self.keep(&out);
         let table = self.linear([weights.part([37, long], 0, true)], Combine::SoftCap(0.7))?;
         self.backend.project(&x, None, &table, 37, &mut out);
         self.keep(&out);
@@ -106,26 +115,46 @@ impl<B: Backend> Bench<'_, B> {
         self.keep(&x);
 
         // The router reads the first inputs, which lie too far apart for rounding to change its choice.
-        let (count, mut inputs) = (3, values(rows * short, 3));
-        inputs
-            .chunks_mut(short)
-            .enumerate()
-            .for_each(|(row, inputs)| (0..count).for_each(|at| inputs[(at + row / 2) % count] = at as f32 - 1.0));
+        let (count, mut inputs) = (4, values(rows * short, 3));
+        inputs.chunks_mut(short).enumerate().for_each(|(row, inputs)| {
+            (0..count).for_each(|at| inputs[(at + row / 2) % count] = at as f32 * 0.75 - 1.0)
+        });
         let identity = move |rows: std::ops::Range<usize>| {
             Ok(rows.flat_map(|row| (0..short).map(move |at| f32::from(at == row))).collect())
         };
         let router = self.linear(
-            [Part { weight: Stored::dense([count, short], Float::F32, identity), bias: None, column: 0 }],
+            [Part {
+                weight: Stored::dense([count, short], Float::F32, identity),
+                bias: None,
+                column: 0,
+                first_input: 0,
+            }],
             Combine::Plain,
         )?;
         let experts =
             (0..count).map(|index| weights.mlp(self, short, index == 1, Combine::Plain)).collect::<Result<_>>()?;
-        let (experts, norm) = (
-            Experts { router, experts, active: 2, normalize: rows.is_multiple_of(2) },
-            self.norm(NormKind::Rms, short)?,
-        );
+        let normalize = rows.is_multiple_of(2);
+        let mut experts = Experts {
+            router,
+            router_norm: None,
+            scoring: Scoring::Softmax,
+            experts,
+            active: 2,
+            normalize,
+            gains: None,
+        };
+        let norm = self.norm(NormKind::Rms, short)?;
         let (x, mut inner, mut results) =
             (self.filled(short, &inputs)?, self.backend.tensor(rows, mlp.inner)?, self.backend.tensor(rows, short)?);
+        self.backend.experts(&x, &norm, &experts, [&mut inner, &mut results], &mut out);
+        self.keep(&out);
+        let (bias, weight) = (
+            self.backend.vector(&stored([count, 1], vec![0.0, 0.0, 0.3, 0.0]))?,
+            self.backend.vector(&stored([short, 1], vec![0.6; short]))?,
+        );
+        (experts.scoring, experts.gains) =
+            (Scoring::Sigmoid { bias, groups: 2, kept: 1 }, Some(self.vector(count, 1.0)?));
+        experts.router_norm = Some(ops::Norm { kind: NormKind::Rms, epsilon: 1e-3, weight, bias: None });
         self.backend.experts(&x, &norm, &experts, [&mut inner, &mut results], &mut out);
         self.keep(&out);
         Ok(())

@@ -42,10 +42,17 @@ impl Layerwise {
     /// Reads the headers and the tokenizer. Weights that are quantized on load declare nothing, and run as served.
     pub fn open(options: &Options, activations: Activations) -> Result<Self> {
         let (mut options, mut findings) = (options.clone(), Findings::default());
-        options.images.per_prompt = Some(0);
+        (options.images.per_prompt, options.runner) = (Some(0), crate::Runner::Generate);
         let model = Model::open(Folder::open(&options.model, &options.hub)?, &options, true, &mut findings);
         model.iter().for_each(|model| planning::check_wishes(&model.architecture, &options, &mut findings));
         let model = findings.settle(model)?;
+        if !model.architecture.can_be_parted() {
+            return Err(error!(
+                "unknown-architecture",
+                "{}'s layers share more than the residual stream, so it cannot run a layer at a time; serve it with --quantization, and score that with lm_eval",
+                options.model
+            ));
+        }
         let tokenizer = Tokenizer::load(tokenizer_folder(&options)?.as_ref().unwrap_or(&model.folder))?;
         let activations = if model.on_load.is_some() { Activations::Served } else { activations };
         if activations == Activations::Declared && model.declared().has_fp8_cache() {

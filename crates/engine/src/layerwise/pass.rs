@@ -76,14 +76,17 @@ impl Layerwise {
     ) -> Result<()> {
         let (part, hidden) = (self.architecture().part(false, index..index + 1, false), self.architecture().hidden());
         let (mut backend, mut network) = self.load(&part, source)?;
-        let mut cache = backend.cache(&part.cache(Rank::ONLY, self.options.kv_cache_dtype), states.blocks)?;
+        let spec = part.stage_cache(Rank::ONLY, Rank::ONLY, self.options.kv_cache_dtype);
+        let (each, slices) =
+            (spec.groups.state_blocks, states.steps.iter().map(|step| step.slices.len()).max().unwrap_or(1));
+        let mut cache = backend.cache(&spec, if each > 0 { each * slices } else { states.blocks })?;
         backend.watch(watcher);
         let (mut rest, mut after) = (&mut states.values[..], Vec::new());
         for step in states.steps.iter() {
             let values;
             (values, rest) = rest.split_at_mut(step.row_count() * hidden);
             backend.upload(values, hidden, network.stream());
-            network.layers(&mut backend, step, &mut cache, 0..1, None);
+            network.layers(&mut backend, &with_states(step, each), &mut cache, 0..1, None);
             after.clear();
             backend.download(network.stream(), &mut after);
             values.copy_from_slice(&after);
@@ -96,6 +99,17 @@ impl Layerwise {
             self.with_source(|source| self.load(&self.architecture().part(false, 0..0, true), source))?;
         Ok(Head { backend, network, hidden: self.architecture().hidden() })
     }
+}
+
+/// Gives each slice a recurrent state of `blocks` blocks. One that goes on from an earlier step is always the first.
+fn with_states(step: &Batch, blocks: usize) -> Batch {
+    let mut step = step.clone();
+    for (index, slice) in step.slices.iter_mut().enumerate() {
+        let state = ops::State::from_iter((index * blocks..(index + 1) * blocks).map(|block| block as u32));
+        slice.states =
+            ops::States { before: (slice.start > 0).then(|| state.clone()), after: vec![(slice.len, state)] };
+    }
+    step
 }
 
 impl Head {

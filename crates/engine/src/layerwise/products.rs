@@ -45,7 +45,7 @@ impl Products {
         let Space { backend, input, output, .. } =
             self.space([self.footprint.weight(&weight.spec) as usize, depth, columns])?;
         backend.forget_weights();
-        let parts = vec![Part { weight, bias: None, column: 0 }];
+        let parts = vec![Part { weight, bias: None, column: 0, first_input: 0 }];
         let linear = backend.linear(Projection { parts, combine: Combine::Plain, join: false, max_rows: STEP.rows })?;
         for (left, sums) in left.chunks(STEP.rows * depth).zip(sums.chunks_mut(STEP.rows * stride)) {
             backend.upload(left, depth, input);

@@ -74,5 +74,6 @@ fn shard<B: Backend>(mut backend: B, seat: &Seat, model: &Model, options: &Optio
         logit_rows: plan.step.logit_rows,
         cpus: Vec::new(),
         picture: None,
+        states: Vec::new(),
     })
 }

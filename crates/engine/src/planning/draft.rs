@@ -39,6 +39,12 @@ impl Draft {
         if own.abs_diff(other) > PADDING {
             bail!("draft-mismatch", "it has {own} tokens and the model {other}; choose one with the same tokenizer");
         }
+        if model.architecture.is_recurrent() {
+            bail!(
+                "draft-mismatch",
+                "it has recurrent layers, which cannot go back after a wrong guess; use the ngram method"
+            );
+        }
         // Rounding a draft changes no output, and halves its time.
         if options.quantization.is_none() && model.stored_quantization().is_none() {
             (options.quantization, model.on_load) = (Some("int8".into()), Some(Quantization::Int8));

@@ -10,7 +10,7 @@ use std::cell::RefCell;
 use checkpoint::{Folder, OnLoad, Quantization};
 pub use draft::Draft;
 pub use hardware::Host;
-use models::Architecture;
+use models::{Architecture, Task};
 use ops::{Result, error};
 use plan::{Counts, Plan, Wishes};
 pub use report::PlanReport;
@@ -19,7 +19,7 @@ use crate::findings::{Findings, Severity};
 use crate::model::{Model, tokenizer_folder};
 use crate::{Device, Options, WeightCache};
 
-type CountKey = (usize, Option<Quantization>, Option<usize>);
+type CountKey = (usize, Option<Quantization>, Option<usize>, usize);
 
 /// A model, and a machine to fit it on.
 pub struct Planner {
@@ -28,13 +28,18 @@ pub struct Planner {
     other_folder: Option<Folder>,
     pub host: Host,
     pub draft: Option<Box<Draft>>,
-    /// By ranks, quantization and the largest picture. Remedies change nothing else that is counted.
+    /// By ranks, quantization, the largest picture and the step. Remedies change nothing else that is counted.
     counted: RefCell<Vec<(CountKey, Counts)>>,
+}
+
+fn step_tokens(model: &Architecture, options: &Options) -> usize {
+    let whole = if model.is_encoder() { options.max_model_len.unwrap_or(model.context.length) } else { 0 };
+    options.step_tokens().max(whole)
 }
 
 /// Holds the flags against what the model can do.
 pub fn check_wishes(model: &Architecture, options: &Options, findings: &mut Findings) {
-    let (context, ranks, heads) = (&model.context, options.tensor_parallel_size, model.heads().query);
+    let (context, ranks, heads) = (&model.context, options.tensor_parallel_size, model.most_ranks());
     if let Some(length) = options.max_model_len.filter(|&length| length > context.length) {
         let (limit, source) = (context.length, &context.source);
         let (severity, advice) = match (context.is_hard, options.allow_long_max_model_len) {
@@ -69,7 +74,9 @@ pub fn check_wishes(model: &Architecture, options: &Options, findings: &mut Find
             !(1..=layers).contains(&stages),
             format!("--pipeline-parallel-size is {stages}, but must be from 1 to the model's {layers} layers"),
         ),
-        (replicas == 0, "--data-parallel-size must be at least 1".into()),
+        (stages > 1 && (!model.can_be_parted() || model.task != Task::Generate), "this model cannot be cut into pipeline stages, since it pools or its layers share more than the residual stream; use --tensor-parallel-size".into()),
+(model.task != Task::Generate && options.speculation.is_some(), "--speculative-config is for models that generate; leave it out".into()),
+(replicas == 0, "--data-parallel-size must be at least 1".into()),
         (
             has_draft && (stages > 1 || replicas > 1 || options.cluster.is_some()),
             "a draft model cannot run with stages, replicas or mpirun; use the ngram method".into(),
@@ -85,7 +92,7 @@ pub fn check_wishes(model: &Architecture, options: &Options, findings: &mut Find
             [error!("bad-flag", "--max-num-seqs, --max-num-batched-tokens and --max-model-len must be at least 1")],
         );
     }
-    if matches!(options.device, Device::Cuda { .. }) && options.step_tokens() > cuda::MOST_ROWS {
+    if matches!(options.device, Device::Cuda { .. }) && step_tokens(model, options) > cuda::MOST_ROWS {
         findings.add(
             Severity::Error,
             [error!("bad-flag", "--max-num-batched-tokens may be at most {} on a card", cuda::MOST_ROWS)],
@@ -95,6 +102,15 @@ pub fn check_wishes(model: &Architecture, options: &Options, findings: &mut Find
         findings.add(
             Severity::Notice,
             [error!("no-effect", "--dtype float32 has no effect: a card multiplies in bfloat16")],
+        );
+    }
+    if options.max_num_batched_tokens.is_some_and(|tokens| tokens < step_tokens(model, options)) {
+        findings.add(
+            Severity::Notice,
+            [error!(
+                "no-effect",
+                "--max-num-batched-tokens has no effect below the context: an encoder reads a prompt whole"
+            )],
         );
     }
     if options.device == Device::Cpu && options.enforce_eager {
@@ -150,7 +166,10 @@ impl Planner {
             vision.most_tokens
         });
         let architecture = &architecture;
-        let (key, mut counted) = ((options.tensor_parallel_size, quantization, picture), self.counted.borrow_mut());
+        let (key, mut counted) = (
+            (options.tensor_parallel_size, quantization, picture, step_tokens(architecture, options)),
+            self.counted.borrow_mut(),
+        );
         let at = counted.iter().position(|(known, _)| *known == key).unwrap_or(counted.len());
         if at == counted.len() {
             let source = OnLoad { source: survey, quantization, float: options.dtype };
@@ -160,7 +179,7 @@ impl Planner {
                 &survey.widths,
                 &*hardware.footprint,
                 [options.pipeline_parallel_size, key.0],
-                options.step_tokens(),
+                key.3,
             )?;
             counted.push((key, counts));
         }

@@ -82,7 +82,7 @@ impl Search<'_> {
 
     /// How many cards the user has listed, if that is more than the ranks and the model can use them all.
     fn listed_cards(&self) -> Option<usize> {
-        let usable = self.options.tensor_parallel_size + 1..=self.planner.model.architecture.heads().query;
+        let usable = self.options.tensor_parallel_size + 1..=self.planner.model.architecture.most_ranks();
         match &self.options.device {
             Device::Cuda { memory, .. } => Some(memory.len()).filter(|count| usable.contains(count)),
             _ => None,
@@ -119,7 +119,7 @@ impl Search<'_> {
             let present =
                 if let Device::Cuda { count: Some(count), .. } = self.options.device { count } else { usize::MAX };
             let present = present / (self.options.pipeline_parallel_size * self.options.data_parallel_size);
-            let counts = counts.filter(|&count| count <= self.planner.model.architecture.heads().query.min(present));
+            let counts = counts.filter(|&count| count <= self.planner.model.architecture.most_ranks().min(present));
             ways.push(vec![Change::Eager]);
             ways.push((least..least + 3).map(Change::OffloadGib).collect());
             ways.push(self.listed_cards().into_iter().chain(counts).map(Change::Ranks).collect());

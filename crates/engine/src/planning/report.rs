@@ -51,7 +51,8 @@ impl PlanReport {
             (None, Some(method)) => format!("{method} on load"),
             (None, None) => options.dtype.map_or(model.survey.entries[0].stored.format, |float| float.name()).into(),
         };
-        let (name, context) = (format!("{}; {format}", model.architecture), model.architecture.context.clone());
+        let output: String = model.pooler.iter().map(|pooler| format!("; {}", pooler.describe())).collect();
+        let (name, context) = (format!("{}; {format}{output}", model.architecture), model.architecture.context.clone());
         Self {
             plan,
             device,
@@ -212,6 +213,7 @@ impl PlanReport {
                 "scratch_bytes": rank.scratch_bytes,
                 "kv_cache_bytes": plan.kv_cache_bytes(rank),
                 "kv_bytes_per_token": rank.kv_bytes_per_token(),
+                "state_bytes": rank.state_bytes(),
                 "offloaded_bytes": rank.offloaded_bytes,
             })
         };
@@ -307,6 +309,13 @@ impl fmt::Display for PlanReport {
             writeln!(
                 f,
                 "images   weights and scratch include the vision tower, for an image or tile of up to {tokens} tokens"
+            )?;
+        }
+        if plan.ranks[0].cache.groups.state_blocks > 0 {
+            writeln!(
+                f,
+                "state    {} of the cache for each request's recurrent layers",
+                self.total(RankPlan::state_bytes)
             )?;
         }
         if !plan.fits {

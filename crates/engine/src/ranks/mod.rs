@@ -34,6 +34,8 @@ pub trait Execute: Send {
     /// Waits for the oldest step.
     fn collect(&mut self) -> Result<Vec<Option<Picked>>>;
 
+    /// Runs a batch on a model that pools, and gives the states of `rows`. No step may be in flight.
+    fn states(&mut self, batch: Batch, rows: Vec<u32>) -> Result<Vec<f32>>;
     /// Runs one of the tower's stages on a picture. No step may be in flight.
     fn look(&mut self, patches: Arc<Patches>, stage: Stage) -> Result<()>;
 
@@ -148,6 +150,11 @@ impl<B: Backend + Send + 'static> Execute for Ranks<B> {
             (own, 0) => Ok(own),
             (_, sampler) => decode(&self.first.seat.post.receive(sampler, Channel::Picks)?),
         }
+    }
+
+    fn states(&mut self, batch: Batch, rows: Vec<u32>) -> Result<Vec<f32>> {
+        self.run(Work::Pool(batch, rows), self.first.seat.width, &[])?;
+        self.collect_own().map(|_| std::mem::take(&mut self.first.states))
     }
 
     fn look(&mut self, patches: Arc<Patches>, stage: Stage) -> Result<()> {

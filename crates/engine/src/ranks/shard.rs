@@ -52,6 +52,8 @@ pub struct Shard<B: Backend> {
     /// The CPUs that it keeps to, or none for any.
     pub cpus: Vec<usize>,
     pub picture: Option<Arc<Patches>>,
+    /// Those that the last step gave, if the model pools.
+    pub states: Vec<f32>,
 }
 
 impl<B: Backend> Shard<B> {
@@ -59,7 +61,7 @@ impl<B: Backend> Shard<B> {
     pub fn submit(&mut self, work: &Work, picks: &[Pick]) -> Result<()> {
         let Self { backend, network, cache, seat, picture, .. } = self;
         let (batch, rows) = match work {
-            Work::Step(batch, rows) => (batch, rows),
+            Work::Step(batch, rows) | Work::Pool(batch, rows) => (batch, rows),
             Work::Look(patches, stage) => {
                 *picture = patches.clone().or(picture.take());
                 picture.iter().for_each(|patches| network.look(backend, patches, *stage));
@@ -80,6 +82,11 @@ impl<B: Backend> Shard<B> {
             return backend.submit().map(|()| {
                 seat.post.send(seat.index() + seat.width, Channel::Stream, ops::Float::F32.encode_all(&stream))
             });
+        }
+        if let Work::Pool(..) = work {
+            self.states.clear();
+            network.states(backend, &mut self.states);
+            return backend.submit();
         }
         let mut picks = picks.chunks(self.logit_rows);
         for first in (0..rows.len()).step_by(self.logit_rows) {

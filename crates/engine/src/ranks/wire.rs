@@ -11,6 +11,8 @@ use serde::{Deserialize, Serialize};
 pub enum Work {
     /// With the rows whose logits are wanted.
     Step(Batch, Vec<u32>),
+    /// With the rows whose states are wanted.
+    Pool(Batch, Vec<u32>),
     /// A picture is sent only with its first stage.
     Look(Option<Arc<Patches>>, Stage),
 }

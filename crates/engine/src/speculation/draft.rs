@@ -162,6 +162,10 @@ mod tests {
     impl Execute for Hashing {
         fn enter(&self) {}
 
+        fn states(&mut self, _: Batch, _: Vec<u32>) -> ops::Result<Vec<f32>> {
+            unreachable!("a draft does not pool")
+        }
+
         fn look(&mut self, _: Arc<models::Patches>, _: models::Stage) -> ops::Result<()> {
             Ok(())
         }

@@ -60,6 +60,7 @@ impl Speculation {
             max_model_len,
             dummy_weights: target.dummy_weights,
             skip_tokenizer_init: true,
+            runner: crate::Runner::Generate,
             images: ImageOptions { per_prompt: Some(0), ..ImageOptions::default() },
             max_num_batched_tokens: Some(128),
             enforce_eager: target.enforce_eager,

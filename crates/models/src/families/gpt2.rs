@@ -3,7 +3,6 @@ use ops::{Heads, NormKind, Result};
 use serde_json::json;
 
 use super::{activation, count};
-use crate::architecture::Span;
 use crate::blocks::{Blocks, LayerShape, Names, Up};
 use crate::{Architecture, Context};
 
@@ -40,32 +39,16 @@ pub fn read(config: &Config) -> Result<Architecture> {
     let by_depth = config.or("scale_attn_by_inverse_layer_idx", false)?;
     let layer = |depth: usize| {
         let attention_scale = if by_depth { scale / depth as f32 } else { scale };
-        LayerShape { window: None, rope: 0, attention_scale, inner, experts: None }
+        LayerShape { attention_scale, ..LayerShape::new(heads, inner) }
     };
     let blocks = Blocks {
-        hidden,
-        heads,
-        layers: (1..=count(config, "n_layer")?).map(layer).collect(),
-        ropes: Vec::new(),
         positions: Some(length),
         norm: NormKind::Layer,
         epsilon: config.positive("layer_norm_epsilon")?.unwrap_or(1e-5) as f32,
         activation: activation(config, "activation_function", "gelu_new")?,
-        attention_cap: None,
-        qk_norm: false,
         biases: [true; 3],
-        names: NAMES,
+        ..Blocks::new(hidden, (1..=count(config, "n_layer")?).map(layer).collect(), NAMES)
     };
-    Ok(Architecture {
-        family: "gpt2",
-        vocabulary: config.or("vocab_size", 50257)?,
-        context: Context { length, source: "n_positions, the size of its table of positions".into(), is_hard: true },
-        embedding_scale: 1.0,
-        logit_cap: None,
-        tied_head: config.or("tie_word_embeddings", true)?,
-        blocks,
-        vision: None,
-        adapters: Vec::new(),
-        span: Span::WHOLE,
-    })
+    let context = Context { length, source: "n_positions, the size of its table of positions".into(), is_hard: true };
+    Ok(Architecture::new(blocks, config.or("vocab_size", 50257)?, context, config.or("tie_word_embeddings", true)?))
 }

@@ -4,7 +4,7 @@ use checkpoint::Config;
 use ops::{NormKind, PictureShape, Result};
 use serde_json::json;
 
-use super::{activation, count, llama, tower_heads};
+use super::{activation, count, even_heads, llama};
 use crate::blocks::{Blocks, LayerShape, Names, Up};
 use crate::{Architecture, Vision};
 
@@ -36,25 +36,16 @@ fn tower(outer: &Config) -> Result<Vision> {
     let config = &outer.section("vision_config")?.unwrap_or_default().with_defaults(json!({
         "hidden_size": 1152, "num_hidden_layers": 12, "num_attention_heads": 16,
     }));
-    let (hidden, heads) = tower_heads(config, "num_attention_heads")?;
+    let (hidden, heads) = even_heads(config, "num_attention_heads")?;
     let (side, patch): (usize, usize) = (config.or("image_size", 224)?, config.or("patch_size", 32)?);
-    let (attention_scale, inner) = ((heads.dim as f32).sqrt().recip(), config.or("intermediate_size", 3072)?);
+    let layer = LayerShape::new(heads, config.or("intermediate_size", 3072)?);
     let blocks = Blocks {
-        hidden,
-        heads,
-        layers: vec![
-            LayerShape { window: None, rope: 0, attention_scale, inner, experts: None };
-            count(config, "num_hidden_layers")?
-        ],
-        ropes: Vec::new(),
         positions: Some((side / patch).pow(2)),
         norm: NormKind::Layer,
         epsilon: config.positive("layer_norm_eps")?.unwrap_or(1e-6) as f32,
         activation: activation(config, "hidden_act", "gelu_pytorch_tanh")?,
-        attention_cap: None,
-        qk_norm: false,
         biases: [true; 3],
-        names: NAMES,
+        ..Blocks::new(hidden, vec![layer; count(config, "num_hidden_layers")?], NAMES)
     };
     Ok(Vision {
         shape: PictureShape { patch, merge: outer.or("scale_factor", 2)?, side: Some(side) },

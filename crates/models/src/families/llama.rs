@@ -1,9 +1,8 @@
 use checkpoint::Config;
-use ops::{Heads, NormKind, Result};
+use ops::{Heads, Result};
 use serde_json::json;
 
 use super::{activation, count};
-use crate::architecture::Span;
 use crate::blocks::{Blocks, LayerShape, Names, Up};
 use crate::{Architecture, rope};
 
@@ -34,38 +33,14 @@ pub fn read(config: &Config) -> Result<Architecture> {
     let heads =
         Heads { query, kv: config.or("num_key_value_heads", query)?, dim: config.or("head_dim", hidden / query)? };
     let (rope, context) = rope::read(config, heads.dim, "full_attention")?;
-    let layer = LayerShape {
-        window: None,
-        rope: 0,
-        attention_scale: (heads.dim as f32).sqrt().recip(),
-        inner: config.require("intermediate_size")?,
-        experts: None,
-    };
+    let layer = LayerShape::new(heads, config.require("intermediate_size")?);
     let attention_bias = config.or("attention_bias", false)?;
     let blocks = Blocks {
-        hidden,
-        heads,
-        layers: vec![layer; count(config, "num_hidden_layers")?],
         ropes: vec![rope],
-        positions: None,
-        norm: NormKind::Rms,
         epsilon: config.positive("rms_norm_eps")?.unwrap_or(1e-6) as f32,
         activation: activation(config, "hidden_act", "silu")?,
-        attention_cap: None,
-        qk_norm: false,
         biases: [attention_bias, attention_bias, config.or("mlp_bias", false)?],
-        names: NAMES,
+        ..Blocks::new(hidden, vec![layer; count(config, "num_hidden_layers")?], NAMES)
     };
-    Ok(Architecture {
-        family: "llama",
-        vocabulary: config.require("vocab_size")?,
-        context,
-        embedding_scale: 1.0,
-        logit_cap: None,
-        tied_head: config.or("tie_word_embeddings", false)?,
-        blocks,
-        vision: None,
-        adapters: Vec::new(),
-        span: Span::WHOLE,
-    })
+    Ok(Architecture::new(blocks, config.require("vocab_size")?, context, config.or("tie_word_embeddings", false)?))
 }

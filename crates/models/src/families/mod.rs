@@ -1,8 +1,12 @@
 //! One file a family: its defaults, and how it differs from Llama.
 
+mod bert;
+mod deepseek_v3;
 mod gemma2;
 mod gemma3;
+mod gemma4;
 mod gpt2;
+mod gpt_oss;
 mod idefics3;
 mod llama;
 mod mistral;
@@ -11,13 +15,14 @@ mod phi3;
 mod qwen2;
 mod qwen2_5_vl;
 mod qwen3;
+mod qwen3_5;
 mod qwen3_moe;
 
 use checkpoint::Config;
 use ops::{Activation, Heads, Result, bail};
 
-use crate::Architecture;
-use crate::blocks::Routing;
+use crate::blocks::{Experts, Routing};
+use crate::{Architecture, Task};
 
 struct Family {
     model_type: &'static str,
@@ -40,16 +45,33 @@ const FAMILIES: &[Family] = &[
     Family { model_type: "qwen2_5_vl", class: "Qwen2_5_VLForConditionalGeneration", read: qwen2_5_vl::read },
     Family { model_type: "idefics3", class: "Idefics3ForConditionalGeneration", read: idefics3::read },
     Family { model_type: "smolvlm", class: "SmolVLMForConditionalGeneration", read: idefics3::read },
+    Family { model_type: "qwen3_5", class: "Qwen3_5ForConditionalGeneration", read: qwen3_5::read },
+    Family { model_type: "qwen3_5_text", class: "Qwen3_5ForCausalLM", read: qwen3_5::read },
+    Family { model_type: "qwen3_5_moe", class: "Qwen3_5MoeForConditionalGeneration", read: qwen3_5::read_with_experts },
+    Family { model_type: "qwen3_5_moe_text", class: "Qwen3_5MoeForCausalLM", read: qwen3_5::read_with_experts },
+    Family { model_type: "gemma3", class: "Gemma3ForConditionalGeneration", read: gemma3::read },
+    Family { model_type: "gemma4", class: "Gemma4ForConditionalGeneration", read: gemma4::read },
+    Family { model_type: "gemma4_text", class: "Gemma4ForCausalLM", read: gemma4::read },
+    Family { model_type: "gpt_oss", class: "GptOssForCausalLM", read: gpt_oss::read },
+    Family { model_type: "deepseek_v3", class: "DeepseekV3ForCausalLM", read: deepseek_v3::read },
+    Family { model_type: "bert", class: "BertModel", read: bert::read },
+    Family { model_type: "roberta", class: "RobertaModel", read: bert::read_roberta },
+    Family { model_type: "xlm-roberta", class: "XLMRobertaModel", read: bert::read_roberta },
 ];
 
 pub fn read(config: &Config) -> Result<Architecture> {
     let (model_type, classes) = (config.get::<String>("model_type")?, config.one_or_many::<String>("architectures")?);
     let by_class = FAMILIES.iter().find(|family| classes.iter().any(|class| class == family.class));
     let by_type = FAMILIES.iter().find(|family| model_type.as_deref() == Some(family.model_type));
-    // A class that is named but unknown may be a classifier or a variant with code of its own.
+    // A class that is named but unknown may be a variant with code of its own.
     let spelled_otherwise = |family: &&Family| {
-        let stem = family.class.trim_end_matches("ForCausalLM").trim_end_matches("LMHeadModel");
-        classes.iter().all(|class| class.eq_ignore_ascii_case(family.class) || *class == format!("{stem}Model"))
+        let stem = ["ForCausalLM", "ForConditionalGeneration", "LMHeadModel", "Model"]
+            .into_iter()
+            .find_map(|end| family.class.strip_suffix(end));
+        let ends = ["Model", "TextModel", "ForMaskedLM", "ForPreTraining", "ForSequenceClassification"];
+        let is_known =
+            |class: &String| stem.and_then(|stem| class.strip_prefix(stem)).is_some_and(|end| ends.contains(&end));
+        classes.iter().all(|class| class.eq_ignore_ascii_case(family.class) || is_known(class))
     };
     let Some(family) = by_class.or(by_type.filter(spelled_otherwise)) else {
         let supported: Vec<_> = FAMILIES.iter().map(|family| family.class).collect();
@@ -60,7 +82,23 @@ pub fn read(config: &Config) -> Result<Architecture> {
             supported.join(", ")
         );
     };
-    Ok(Architecture { family: family.model_type, ..(family.read)(config)? })
+    let model = (family.read)(config)?;
+    let task = match classes.first() {
+        Some(class) if class.ends_with("ForSequenceClassification") => Task::Classify,
+        Some(class) if class.ends_with("Model") && !class.ends_with("LMHeadModel") => Task::Embed,
+        _ => model.task,
+    };
+    Ok(Architecture { family: family.model_type, task, ..model })
+}
+
+/// Reads a decoder that may lie within a model that also takes images or sound.
+fn text_part(config: &Config, read: fn(&Config) -> Result<Architecture>) -> Result<Architecture> {
+    let text = config.section("text_config")?;
+    let mut model = read(text.as_ref().unwrap_or(config))?;
+    model.blocks.names.prefixes = &["model.", "model.language_model.", "language_model.model.", "language_model.", ""];
+    model.tied_head |= config.or("tie_word_embeddings", false)?;
+    model.left_out.extend(["visual.", "vision", "audio", "multi_modal_projector."].map(String::from));
+    Ok(Architecture { is_text_part: text.is_some(), ..model })
 }
 
 fn activation(config: &Config, key: &str, default: &str) -> Result<Activation> {
@@ -78,22 +116,27 @@ fn count(config: &Config, key: &str) -> Result<usize> {
     Some(config.require(key)?).filter(|&count| count <= 1024).ok_or_else(|| config.invalid(key, "at most 1024"))
 }
 
-/// Gives `sliding_window` to the layers that `layer_types` marks or, without that list, to those that `slides` does.
-fn set_windows(model: &mut Architecture, config: &Config, slides: impl Fn(usize) -> bool) -> Result<()> {
-    let (window, types) = (config.get("sliding_window")?, config.get::<Vec<String>>("layer_types")?);
-    let is_known = |kind: &String| kind == "sliding_attention" || kind == "full_attention";
-    if types.as_ref().is_some_and(|types| types.len() < model.blocks.layers.len() || !types.iter().all(is_known)) {
-        return Err(config.invalid("layer_types", "sliding_attention or full_attention for each layer"));
+/// Which layers are of this kind, and not full attention: as `layer_types` says or, without that list, as `usual` does.
+fn layer_types(model: &Architecture, config: &Config, kind: &str, usual: impl Fn(usize) -> bool) -> Result<Vec<bool>> {
+    match config.get::<Vec<String>>("layer_types")? {
+        None => Ok((0..model.layer_count()).map(usual).collect()),
+        Some(types)
+            if types.len() >= model.layer_count() && types.iter().all(|own| own == kind || own == "full_attention") =>
+        {
+            Ok(types.iter().map(|own| own == kind).collect())
+        }
+        Some(_) => Err(config.invalid("layer_types", &format!("{kind} or full_attention for each layer"))),
     }
-    for (index, layer) in model.blocks.layers.iter_mut().enumerate() {
-        layer.window =
-            window.filter(|_| types.as_ref().map_or(slides(index), |types| types[index] == "sliding_attention"));
-    }
+}
+
+fn set_windows(model: &mut Architecture, config: &Config, usual: impl Fn(usize) -> bool) -> Result<()> {
+    let (window, slides) = (config.get("sliding_window")?, layer_types(model, config, "sliding_attention", usual)?);
+    model.blocks.layers.iter_mut().zip(slides).for_each(|(layer, slides)| layer.window = window.filter(|_| slides));
     Ok(())
 }
 
-/// A tower's width and heads.
-fn tower_heads(config: &Config, count_key: &str) -> Result<(usize, Heads)> {
+/// The width of a tower or an encoder, and the heads that it is cut into.
+fn even_heads(config: &Config, count_key: &str) -> Result<(usize, Heads)> {
     let (hidden, count): (usize, usize) = (config.require("hidden_size")?, config.require(count_key)?);
     if hidden % count != 0 {
         return Err(config.invalid(count_key, &format!("a divisor of hidden_size ({hidden})")));
@@ -106,10 +149,11 @@ fn tower_heads(config: &Config, count_key: &str) -> Result<(usize, Heads)> {
     Ok((hidden, Heads { query: count, kv: count, dim: hidden / count }))
 }
 
-fn routing(config: &Config, count_key: &str, normalize: bool) -> Result<Routing> {
-    let (count, active) = (count(config, count_key)?, config.require("num_experts_per_tok")?);
+/// The keys are for the number of experts, how many are active, and their inner width.
+fn routing(config: &Config, [count_key, active_key, inner_key]: [&str; 3], normalize: bool) -> Result<Routing> {
+    let (count, active) = (count(config, count_key)?, config.require(active_key)?);
     if active > count {
-        return Err(config.invalid("num_experts_per_tok", &format!("at most {count_key} ({count})")));
+        return Err(config.invalid(active_key, &format!("at most {count_key} ({count})")));
     }
-    Ok(Routing { count, active, normalize })
+    Ok(Routing { count, active, normalize, inner: config.require(inner_key)?, kind: Experts::Plain })
 }

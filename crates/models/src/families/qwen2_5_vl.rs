@@ -1,8 +1,8 @@
 use checkpoint::Config;
-use ops::{LengthRule, NormKind, PictureShape, Result, Rope};
+use ops::{LengthRule, PictureShape, Result, Rope};
 use serde_json::json;
 
-use super::{activation, count, llama, qwen2, tower_heads};
+use super::{activation, count, even_heads, llama, qwen2};
 use crate::blocks::{Blocks, LayerShape, Names};
 use crate::{Architecture, Vision, rope};
 
@@ -36,7 +36,7 @@ fn tower(config: &Config, token: u32) -> Result<Vision> {
     let config = &config.with_defaults(json!({
         "depth": 32, "hidden_size": 3584, "intermediate_size": 3420, "num_heads": 16, "window_size": 112,
     }));
-    let (hidden, heads) = tower_heads(config, "num_heads")?;
+    let (hidden, heads) = even_heads(config, "num_heads")?;
     if heads.dim % 4 != 0 {
         return Err(config.invalid("num_heads", "such that a head's width is a multiple of 4"));
     }
@@ -48,13 +48,8 @@ fn tower(config: &Config, token: u32) -> Result<Vision> {
     }
     let (full, inner) =
         (config.or::<Vec<u32>>("fullatt_block_indexes", vec![7, 15, 23, 31])?, config.require("intermediate_size")?);
-    let layer = |index| LayerShape {
-        window: (!full.contains(&index)).then_some(window),
-        rope: 0,
-        attention_scale: (heads.dim as f32).sqrt().recip(),
-        inner,
-        experts: None,
-    };
+    let layer =
+        |index| LayerShape { window: (!full.contains(&index)).then_some(window), ..LayerShape::new(heads, inner) };
     // Half of the pairs turn with the height and half with the width, at the same frequencies.
     let theta = config.section("rope_parameters")?.unwrap_or_default().positive("rope_theta")?.unwrap_or(10_000.0);
     let pairs = heads.dim / 4;
@@ -65,18 +60,10 @@ fn tower(config: &Config, token: u32) -> Result<Vision> {
         rule: LengthRule::Fixed,
     };
     let blocks = Blocks {
-        hidden,
-        heads,
-        layers: (0..count(config, "depth")? as u32).map(layer).collect(),
         ropes: vec![rope],
-        positions: None,
-        norm: NormKind::Rms,
-        epsilon: 1e-6,
         activation: activation(config, "hidden_act", "silu")?,
-        attention_cap: None,
-        qk_norm: false,
         biases: [true; 3],
-        names: NAMES,
+        ..Blocks::new(hidden, (0..count(config, "depth")? as u32).map(layer).collect(), NAMES)
     };
     let (frames, merger) = (config.or("temporal_patch_size", 2)?, &["merger.mlp.0", "merger.mlp.2"]);
     Ok(Vision { shape, token, most_tokens: 1, blocks, frames, merger, holds_merger: true })

@@ -1,7 +1,9 @@
 mod anthropic;
 mod chat;
 mod completions;
+mod embeddings;
 mod responses;
+mod scores;
 mod status;
 mod tokens;
 
@@ -24,10 +26,17 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; c
 
 pub fn router(app: Arc<App>) -> Router {
     Router::new()
-        .route("/v1/completions", generating(completions::read))
-        .route("/v1/chat/completions", generating(chat::read))
-        .route("/v1/responses", generating(responses::read))
-        .route("/v1/messages", generating(anthropic::read))
+        .route("/v1/completions", running(completions::read))
+        .route("/v1/chat/completions", running(chat::read))
+        .route("/v1/responses", running(responses::read))
+        .route("/v1/messages", running(anthropic::read))
+        .route("/v1/embeddings", running(embeddings::embed))
+        .route("/classify", running(embeddings::classify))
+        .route("/score", running(scores::score))
+        .route("/v1/score", running(scores::score))
+        .route("/rerank", running(scores::rerank))
+        .route("/v1/rerank", running(scores::rerank))
+        .route("/v2/rerank", running(scores::rerank))
         .route("/v1/messages/count_tokens", answering(anthropic::count_tokens))
         .route("/v1/models", get(status::models))
         .route("/v1/models/{*name}", get(status::model))
@@ -54,7 +63,7 @@ pub fn router(app: Arc<App>) -> Router {
         .with_state(app)
 }
 
-fn generating<P: Protocol>(check: Check<Job<P>>) -> MethodRouter<Arc<App>> {
+fn running<P: Protocol>(check: Check<Job<P>>) -> MethodRouter<Arc<App>> {
     post(move |State(app), request: Request| job::answer(app, request, check))
 }
 

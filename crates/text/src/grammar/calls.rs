@@ -24,6 +24,14 @@ pub fn rules(
         let key = if tools.format == CallFormat::Llama3 { "parameters" } else { "arguments" };
         choices.push(match tools.format {
             CallFormat::MistralNamed => format!("{} {} arguments_{index}", literal(name), marker(tokenizer, "[ARGS]")),
+            CallFormat::Gemma => format!("{} arguments_{index}", literal(&format!("call:{name}"))),
+            CallFormat::Harmony => {
+                let [constrain, message] = ["<|constrain|>", "<|message|>"].map(|name| marker(tokenizer, name));
+                format!(
+                    r#"{} {constrain} "json" {message} arguments_{index}"#,
+                    literal(&format!("commentary to=functions.{name} "))
+                )
+            }
             _ => {
                 format!("{} arguments_{index} \"}}\"", literal(&format!("{{\"name\": {}, \"{key}\": ", literal(name))))
             }
@@ -34,7 +42,12 @@ pub fn rules(
     let opener = marker(tokenizer, tools.format.opener());
     let more = |next: &str| if tools.parallel { format!("({next})*") } else { String::new() };
     let (opened, calls) = match tools.format {
-        CallFormat::Hermes => (
+        CallFormat::Harmony => ("call".into(), format!("{opener} opened")),
+        CallFormat::Gemma => (
+            format!("call {}", marker(tokenizer, tools.format.closer())),
+            format!("{opener} opened {}", more(&format!("{opener} opened"))),
+        ),
+        CallFormat::Hermes | CallFormat::QwenXml => (
             format!(r#""\n" call "\n" {}"#, marker(tokenizer, "</tool_call>")),
             format!("{opener} opened {}", more(&format!(r#""\n" {opener} opened"#))),
         ),
@@ -45,6 +58,12 @@ pub fn rules(
     Ok(format!("calls: {calls}\nopened: {opened}\ncall: {}\n{rules}", choices.join(" | ")))
 }
 
+/// What an answer that is no call begins with.
+pub fn answer_lead(tools: &Tools, tokenizer: &Tokenizer) -> String {
+    let [channel, message] = ["<|channel|>", "<|message|>"].map(|name| marker(tokenizer, name));
+    if tools.format == CallFormat::Harmony { format!(r#"{channel} "final" {message}"#) } else { String::new() }
+}
+
 /// A start rule for any text in which whatever opens a call goes on as a valid one.
 pub fn among_text(tools: &Tools, tokenizer: &Tokenizer) -> String {
     let opener = tools.format.opener();
@@ -53,6 +72,7 @@ pub fn among_text(tools: &Tools, tokenizer: &Tokenizer) -> String {
         None => format!("\nlead[lazy]: /(?s:.*){}/", regex::escape(opener)),
     };
     match (tools.format, tools.parallel) {
+        (CallFormat::Harmony, _) => format!("start: calls | {} {ANY_TEXT}", answer_lead(tools, tokenizer)),
         (CallFormat::Llama3, _) => format!(r"start: calls | /\s*[^{{\s](?s:.*)/ | lead opened{call}"),
         (_, true) => format!("start: (lead opened)* {ANY_TEXT}{call}"),
         (_, false) => format!("start: lead opened | {ANY_TEXT}{call}"),

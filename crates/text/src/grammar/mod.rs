@@ -124,7 +124,11 @@ impl Grammars {
             Constraint::Calls(tools) => format!("start: calls\n{}", calls::rules(tools, &self.tokenizer, &json)?),
             Constraint::CallsOr(tools, other) => {
                 let start = match other {
-                    Some((schema, style)) => format!("start: calls | other\nother: {}", json(schema, style)?),
+                    Some((schema, style)) => format!(
+                        "start: calls | {} other\nother: {}",
+                        calls::answer_lead(tools, &self.tokenizer),
+                        json(schema, style)?
+                    ),
                     None => calls::among_text(tools, &self.tokenizer),
                 };
                 format!("{start}\n{}", calls::rules(tools, &self.tokenizer, &json)?)

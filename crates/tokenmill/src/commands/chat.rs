@@ -1,7 +1,7 @@
 use std::io::{IsTerminal, stdin};
 
 use clap::Args;
-use engine::{Engine, Images, Params};
+use engine::{ChatTemplate, Engine, Images, Params, Piece, ReplyParser, Thinking};
 use serde_json::json;
 
 use crate::flags::{Attachments, EngineFlags, SamplingFlags, user_message};
@@ -58,10 +58,26 @@ fn turn(engine: &Engine, params: &Params, images: &Images, chat: &mut engine::Ch
     let (mut longer, mut reply) = (chat.clone(), String::new());
     let is_first = chat.messages.iter().all(|message| message["role"] != "user");
     longer.messages.push(user_message(if is_first { images.urls.len() } else { 0 }, message));
-    let (prompt, _) = engine.prompt("messages", &engine.render(&longer)?, false, images)?;
-    engine.run(engine.requests(vec![prompt], params)?, |output| {
-        terminal::print_generated(&output.text);
-        reply.push_str(&output.text);
+    let (text, style) = (engine.render(&longer)?, engine.chat_template().and_then(ChatTemplate::reasoning));
+    let (prompt, _) = engine.prompt("messages", &text, false, images)?;
+    let thinking = style.and_then(|style| Thinking::after(style, &text, "", None));
+    let (params, mut parser) =
+        (Params { keep_markers: thinking.is_some(), ..params.clone() }, ReplyParser::new(thinking, None, true));
+    let mut has_reasoned = false;
+    engine.run(engine.requests(vec![prompt], &params)?, |output| {
+        for piece in parser.push(&output.text, output.finish.is_some()) {
+            match piece {
+                Piece::Text(text) => {
+                    terminal::print(if std::mem::take(&mut has_reasoned) { "\n\n" } else { "" });
+                    terminal::print_generated(&text);
+                    reply.push_str(&text);
+                }
+                Piece::Reasoning(text) | Piece::Call(text) | Piece::Arguments(text) => {
+                    terminal::print(if std::mem::replace(&mut has_reasoned, true) { "" } else { "(thinking) " });
+                    terminal::print_generated(&text);
+                }
+            }
+        }
     })?;
     terminal::print('\n');
     longer.messages.push(json!({"role": "assistant", "content": reply}));

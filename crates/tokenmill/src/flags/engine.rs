@@ -9,6 +9,7 @@ use super::adapters::AdapterFlags;
 use super::hub::HubFlags;
 use super::images::ImageFlags;
 use super::memory::MemoryFlags;
+use super::pooling::PoolingFlags;
 use super::values::{count, object, template};
 
 /// The flags of every command that runs a model.
@@ -30,6 +31,8 @@ pub struct EngineFlags {
     images: ImageFlags,
     #[command(flatten)]
     adapters: AdapterFlags,
+    #[command(flatten)]
+    pooling: PoolingFlags,
 }
 
 #[derive(Args)]
@@ -120,7 +123,7 @@ impl EngineFlags {
         let (enable_prefix_caching, max_logprobs) = (!no_enable_prefix_caching, max_logprobs as u32 as usize);
         let speculation =
             self.scheduling.speculative_config.as_ref().map(Speculation::from_config).transpose()?.flatten();
-        let options = self.memory.apply(self.model.options(self.model_tag)?)?;
+        let options = self.pooling.apply(self.memory.apply(self.model.options(self.model_tag)?)?)?;
         Ok(Options {
             max_num_seqs,
             max_num_batched_tokens,

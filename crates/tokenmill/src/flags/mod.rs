@@ -9,6 +9,7 @@ mod images;
 mod lab;
 mod memory;
 mod network;
+mod pooling;
 mod replies;
 mod sampling;
 mod spelling;

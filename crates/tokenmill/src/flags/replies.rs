@@ -16,10 +16,10 @@ pub struct ReplyFlags {
     #[arg(long, value_name = "JSON", value_parser = object)]
     default_chat_template_kwargs: Option<Config>,
     /// The format of the model's tool calls, in place of the one in its chat template
-    #[arg(long, value_name = "FORMAT", value_parser = ["hermes", "llama3_json", "llama4_json", "mistral"])]
+    #[arg(long, value_name = "FORMAT", value_parser = ["hermes", "llama3_json", "llama4_json", "mistral", "qwen3_coder", "qwen3_xml", "gemma4", "openai"])]
     tool_call_parser: Option<String>,
-    /// Whether `<think>` is split out, which by default it is where the chat template has it; all but none mean that it is
-    #[arg(long, value_name = "FORMAT", value_parser = ["qwen3", "deepseek_r1", "deepseek_v3", "glm45", "none"])]
+    /// Whether reasoning is split out, which by default it is where the chat template has it; all but none mean that it is
+    #[arg(long, value_name = "FORMAT", value_parser = ["qwen3", "deepseek_r1", "deepseek_v3", "glm45", "gemma4", "openai_gptoss", "none"])]
     reasoning_parser: Option<String>,
     /// Whether a request's priority counts, the lowest first
     #[arg(long, value_name = "POLICY", default_value = "fcfs", value_parser = ["fcfs", "priority"])]
@@ -47,6 +47,9 @@ impl ReplyFlags {
             call_format: self.tool_call_parser.map(|name| match name.as_str() {
                 "hermes" => CallFormat::Hermes,
                 "mistral" => CallFormat::Mistral,
+                "qwen3_coder" | "qwen3_xml" => CallFormat::QwenXml,
+                "gemma4" => CallFormat::Gemma,
+                "openai" => CallFormat::Harmony,
                 _ => CallFormat::Llama3,
             }),
             splits_reasoning: self.reasoning_parser.map(|name| name != "none"),

@@ -91,9 +91,9 @@ pub const FLAGS: &[Group] = &[
         "media-io-kwargs interleave-mm-strings! video-pruning-rate video-pruning-method trust-request-mm-kwargs! enable-mm-embeds!",
     ),
     no_effect(
-        "no supported model has recurrent layers",
+        "recurrent states are always kept in float32, in the blocks of the KV cache, and are shared between prompts",
         "mamba-backend mamba-ssu-algorithm mamba-prefill-backend enable-mamba-cache-stochastic-rounding! mamba-cache-philox-rounds
-        mamba-cache-dtype mamba-ssm-cache-dtype mamba-block-size enable-mamba-shared-prefix-checkpoint! replayssm-buffer-len
+        mamba-cache-dtype mamba-ssm-cache-dtype mamba-block-size mamba-cache-mode enable-mamba-shared-prefix-checkpoint! replayssm-buffer-len
         use-replayssm! gdn-prefill-backend kda-prefill-backend kda-decode-backend",
     ),
     no_effect(
@@ -112,8 +112,8 @@ pub const FLAGS: &[Group] = &[
         "spec-method spec-model spec-tokens speculative-model num-speculative-tokens",
     ),
     refused(
-        "only text generation is supported; leave it out",
-        "runner=auto|generate task=auto|generate convert=auto|none pooler-config mm-encoder-only! diffusion-config/-dc
+        "only text is read, and only text or vectors are given; leave it out",
+        "mm-encoder-only! diffusion-config/-dc
         engram-config enable-prompt-embeds! tokens-only!",
     ),
     refused(

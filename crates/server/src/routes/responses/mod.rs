@@ -2,7 +2,7 @@
 
 mod request;
 
-use engine::{Finish, Invalid, Output};
+use engine::{ChatTemplate, Finish, Invalid, Output, Reasoning};
 use serde_json::{Value, json};
 
 use crate::App;
@@ -87,7 +87,8 @@ impl Responses {
         else {
             return 0;
         };
-        let (tag, mut text) = (engine::THINK[1].as_bytes(), Vec::new());
+        let style = turn.app.engine.chat_template().and_then(ChatTemplate::reasoning);
+        let (tag, mut text) = (style.unwrap_or(Reasoning::Think).tags()[1].as_bytes(), Vec::new());
         let closes = |&token: &u32| {
             let from = text.len().saturating_sub(tag.len());
             text.extend(tokenizer.bytes(token));

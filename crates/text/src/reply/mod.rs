@@ -1,13 +1,16 @@
 //! Splits a reply into reasoning, text and tool calls as it streams. How the text is cut does not change the result.
 
+mod harmony;
+mod spelled;
+
 use std::sync::LazyLock;
 
+use harmony::Harmony;
 use regex::Regex;
 use serde_json::Value;
 
-use crate::{CallFormat, THINK, Thinking, Tools};
+use crate::{CallFormat, Reasoning, Thinking, Tools};
 
-const CALL_END: &str = "</tool_call>";
 /// The most bytes between a Mistral call's opener and its arguments.
 const MOST_HEAD_BYTES: usize = 256;
 
@@ -32,6 +35,9 @@ pub enum Piece {
 
 #[derive(Clone)]
 pub struct ReplyParser {
+    style: Reasoning,
+    /// It does all the work, where the format is its own.
+    harmony: Option<Harmony>,
     tools: Option<Tools>,
     /// Whether a call is passed on as it is written. Otherwise it must first prove to be valid JSON.
     is_eager: bool,
@@ -92,10 +98,19 @@ impl Scan {
     }
 }
 
+/// How many of a text's last bytes could be the start of a marker.
+fn begun_marker(text: &str, marker: &str) -> usize {
+    (1..marker.len()).rev().find(|&len| text.ends_with(&marker[..len])).unwrap_or(0)
+}
+
 impl ReplyParser {
     pub fn new(thinking: Option<Thinking>, tools: Option<Tools>, is_eager: bool) -> Self {
         let state = thinking.map_or(State::Answer, |thinking| State::Opening { is_thinking: thinking.is_open });
-        Self { tools, is_eager, state, buffer: String::new(), trims: false, calls: 0 }
+        let style = thinking.map_or(Reasoning::Think, |thinking| thinking.style);
+        let is_harmony =
+            style == Reasoning::Harmony || tools.as_ref().is_some_and(|tools| tools.format == CallFormat::Harmony);
+        let harmony = is_harmony.then(|| Harmony::new(style == Reasoning::Harmony, tools.is_some()));
+        Self { style, harmony, tools, is_eager, state, buffer: String::new(), trims: false, calls: 0 }
     }
 
     /// The calls that have been passed on.
@@ -105,8 +120,11 @@ impl ReplyParser {
 
     /// Returns what can be sent, which is all that is left if `is_last`.
     pub fn push(&mut self, text: &str, is_last: bool) -> Vec<Piece> {
-        self.buffer.push_str(text);
         let mut pieces = Vec::new();
+        match &mut self.harmony {
+            Some(harmony) => harmony.push(text, is_last, &mut pieces),
+            None => self.buffer.push_str(text),
+        }
         while let Some(next) = self.advance(is_last, &mut pieces) {
             self.state = next;
         }
@@ -127,7 +145,7 @@ impl ReplyParser {
     /// Takes the text before a marker, or as much as cannot be the space before one or its start. Says whether it is there.
     fn take_until(&mut self, marker: &str, is_last: bool) -> (String, bool) {
         let found = self.buffer.find(marker);
-        let begun = (1..marker.len()).rev().find(|&len| self.buffer.ends_with(&marker[..len])).unwrap_or(0);
+        let begun = begun_marker(&self.buffer, marker);
         let len = self.buffer[..found.unwrap_or(self.buffer.len() - begun)].trim_end().len();
         (self.take(if is_last && found.is_none() { self.buffer.len() } else { len }), found.is_some())
     }
@@ -144,18 +162,20 @@ impl ReplyParser {
             self.trims = self.buffer.is_empty();
         }
         let (format, start) = (self.tools.as_ref().map(|tools| tools.format), self.buffer.trim_start());
+        let ([open, close], call_end) =
+            ([self.style.opening(), self.style.tags()[1]], format.map_or("", CallFormat::closer));
         let could_be = |marker: &str| !is_last && start.len() < marker.len() && marker.starts_with(start);
         match self.state.clone() {
-            State::Opening { .. } if could_be(THINK[0]) => None,
-            State::Opening { is_thinking } if !start.starts_with(THINK[0]) => {
+            State::Opening { .. } if could_be(open) => None,
+            State::Opening { is_thinking } if !start.starts_with(open) => {
                 self.trims = is_thinking;
                 Some(if is_thinking { State::Reasoning } else { State::Answer })
             }
-            State::Opening { .. } => Some(self.pass(THINK[0], State::Reasoning)),
+            State::Opening { .. } => Some(self.pass(open, State::Reasoning)),
             State::Reasoning => {
-                let (text, is_over) = self.take_until(THINK[1], is_last);
+                let (text, is_over) = self.take_until(close, is_last);
                 pieces.push(Piece::Reasoning(text));
-                is_over.then(|| self.pass(THINK[1], State::Answer))
+                is_over.then(|| self.pass(close, State::Answer))
             }
             State::Answer if format != Some(CallFormat::Llama3) => Some(State::Text),
             State::Answer if could_be("{") => None,
@@ -191,10 +211,12 @@ impl ReplyParser {
                 self.state = State::Unwrapping(scan);
                 end.map(|end| (self.take(end), State::AfterCall).1)
             }
-            State::AfterCall if could_be(CALL_END) || start.is_empty() => None,
-            State::AfterCall => match [CALL_END, ",", ";", "]"].into_iter().find(|mark| start.starts_with(mark)) {
+            State::AfterCall if could_be(call_end) || start.is_empty() => None,
+            State::AfterCall => match [call_end, ",", ";", "]"].into_iter().find(|mark| start.starts_with(mark)) {
                 Some(mark) => Some(self.pass(mark, State::AfterCall)),
-                None if start.starts_with('{') && format != Some(CallFormat::Hermes) => {
+                None if start.starts_with('{')
+                    && matches!(format, Some(CallFormat::Llama3 | CallFormat::Mistral | CallFormat::MistralNamed)) =>
+                {
                     Some(State::Call { lead: self.take_space(), scan: Scan::default() })
                 }
                 None => Some(self.pass("", State::Text)),
@@ -210,6 +232,14 @@ impl ReplyParser {
         next
     }
 
+    /// Passes on a call that took `len` bytes.
+    fn whole_call(&mut self, name: String, arguments: String, len: usize, pieces: &mut Vec<Piece>) -> State {
+        self.take(len);
+        self.push_call(Piece::Call(name), pieces);
+        self.push_call(Piece::Arguments(arguments), pieces);
+        State::AfterCall
+    }
+
     fn call(&mut self, mut lead: String, mut scan: Scan, is_last: bool, pieces: &mut Vec<Piece>) -> Option<State> {
         let tools = self.tools.as_ref()?;
         let (is_mistral, is_marked) =
@@ -220,6 +250,22 @@ impl ReplyParser {
             lead.extend(self.buffer.drain(..self.buffer.len() - rest.len()));
         }
         let is_wrapped = self.buffer.starts_with('{');
+        if matches!(tools.format, CallFormat::QwenXml | CallFormat::Gemma) && !is_wrapped && !self.buffer.is_empty() {
+            let closer = tools.format.closer();
+            let from =
+                (0..=scan.at.saturating_sub(closer.len())).rfind(|&at| self.buffer.is_char_boundary(at)).unwrap_or(0);
+            let Some(end) =
+                self.buffer[from..].find(closer).map(|at| from + at).or(is_last.then_some(self.buffer.len()))
+            else {
+                self.state = State::Call { lead, scan: Scan { at: self.buffer.len(), ..scan } };
+                return None;
+            };
+            let Some((name, arguments)) = spelled::call(tools, &self.buffer[..end]) else {
+                pieces.push(Piece::Text(lead));
+                return Some(State::Text);
+            };
+            return Some(self.whole_call(name, arguments, end, pieces));
+        }
         let brace = self.buffer.find('{').filter(|&brace| is_wrapped || is_mistral && brace < MOST_HEAD_BYTES);
         let end = scan.end_in(&self.buffer).filter(|_| brace.is_some());
         let whole =
@@ -249,10 +295,7 @@ impl ReplyParser {
             ))
         });
         if let Some((name, arguments, end)) = named {
-            self.take(end);
-            self.push_call(Piece::Call(name), pieces);
-            self.push_call(Piece::Arguments(arguments), pieces);
-            return Some(State::AfterCall);
+            return Some(self.whole_call(name, arguments, end, pieces));
         }
         let may_begin = brace.is_some() || self.buffer.is_empty() || is_mistral && self.buffer.len() < MOST_HEAD_BYTES;
         if end.is_none() && may_begin && !is_last {
@@ -265,88 +308,4 @@ impl ReplyParser {
 }
 
 #[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
-
-    use super::*;
-    use crate::Tool;
-
-    const FORMATS: [CallFormat; 3] = [CallFormat::Hermes, CallFormat::Llama3, CallFormat::Mistral];
-
-    /// Reasoning is shown in `«»`, and each call as `⟨name⟩arguments`.
-    fn parsed(format: CallFormat, text: &str, size: usize, is_eager: bool) -> String {
-        let list = vec![Tool { name: "f".into(), parameters: Value::Null, is_strict: false }];
-        let (thinking, tools) = (Thinking { is_open: false, budget: None }, Tools { list, format, parallel: true });
-        let (mut parser, letters) =
-            (ReplyParser::new(Some(thinking), Some(tools), is_eager), Vec::from_iter(text.chars()));
-        let mut pieces: Vec<Piece> =
-            letters.chunks(size).flat_map(|chunk| parser.push(&String::from_iter(chunk), false)).collect();
-        pieces.extend(parser.push("", true));
-        let shown = pieces.into_iter().map(|piece| match piece {
-            Piece::Reasoning(text) => format!("«{text}»"),
-            Piece::Call(name) => format!("⟨{name}⟩"),
-            Piece::Text(text) | Piece::Arguments(text) => text,
-        });
-        shown.collect::<String>().replace("»«", "")
-    }
-
-    #[test]
-    fn each_format_gives_its_calls_however_it_is_cut() {
-        let [hermes, llama, mistral] = FORMATS;
-        let cases = [
-            (
-                hermes,
-                "<think>\nhm <b> \n</think>\n\nOK é\n<tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\": \"}</tool_call>\\\"\"}}\n</tool_call>\n",
-                "«hm <b>»OK é⟨f⟩{\"a\": \"}</tool_call>\\\"\"}",
-            ),
-            (
-                hermes,
-                r#"<tool_call>{"arguments": {"a": 1}, "name": "g"}</tool_call> <tool_call>{"name": "f"}</tool_call> Done"#,
-                r#"⟨g⟩{"a":1}⟨f⟩{}Done"#,
-            ),
-            (hermes, " a <tool_call> is <think> <tool_", " a <tool_call> is <think> <tool_"),
-            (
-                llama,
-                r#"{"name": "f", "parameters": {"a": [{}]}}; {"name": "f", "parameters": {}}"#,
-                r#"⟨f⟩{"a": [{}]}⟨f⟩{}"#,
-            ),
-            (llama, r#"<|python_tag|>{"type": "function", "name": "g", "parameters": "{\"a\": 1}"}"#, r#"⟨g⟩{"a":1}"#),
-            (llama, r#" {"name": "Ann", "parameters": {}} "#, r#" {"name": "Ann", "parameters": {}} "#),
-            (
-                mistral,
-                r#"[TOOL_CALLS] [{"name": "f", "arguments": {}, "id": "}"}, {"name": "g", "arguments": {"a": 1}}]"#,
-                r#"⟨f⟩{}⟨g⟩{"a": 1}"#,
-            ),
-            (mistral, r#"So[TOOL_CALLS]f[ARGS]{"a": 1}[TOOL_CALLS]g{}"#, r#"So⟨f⟩{"a": 1}⟨g⟩{}"#),
-        ];
-        for (format, text, expected) in cases {
-            for (size, is_eager) in [(1, true), (3, true), (1000, true), (1, false), (1000, false)] {
-                assert_eq!(parsed(format, text, size, is_eager), expected, "{size} {is_eager}");
-            }
-        }
-    }
-
-    #[test]
-    fn a_broken_call_stays_text_unless_it_has_been_streamed() {
-        let text = r#"<tool_call>{"name": "f", "arguments": {"a": "#;
-        assert_eq!(parsed(CallFormat::Hermes, text, 1000, false), text);
-        assert_eq!(parsed(CallFormat::Hermes, text, 1, true), r#"⟨f⟩{"a": "#);
-    }
-
-    proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 4000, ..Default::default() })]
-
-        #[test]
-        fn no_cut_changes_the_result(
-            parts in prop::collection::vec(prop::sample::select(vec![
-                "<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>", "{", "}", "{}", "[", "]",
-                ",", " ", "\n", "é", "f", "\"", "\\", "<", r#"{"name": "f", "arguments": "#, r#"{"name": "f"}"#,
-            ]), 0..14),
-            format in 0..3usize, size in 1..5usize, is_eager: bool,
-        ) {
-            let text = parts.concat();
-            prop_assert_eq!(parsed(FORMATS[format], &text, size, is_eager), parsed(FORMATS[format], &text, 1000, is_eager));
-        }
-    }
-}
+mod tests;

@@ -1,0 +1,46 @@
+//! Recurrent layers.
+
+use ops::{Batch, Delta, Device, State};
+
+use crate::attention::Cache;
+use crate::jobs::{Passage, Recur, View};
+use crate::queue::Section;
+use crate::{Cuda, backend};
+
+impl Cuda {
+    pub(crate) fn advance(&mut self, delta: &Delta<Self>, batch: &Batch, projected: View, cache: &Cache, out: View) {
+        let (own, (first, per_block)) = (self.rank().share(delta.heads.value), cache.spec.cells(delta.layer));
+        let blocks = first / per_block..(first + own.len()).div_ceil(per_block);
+        let (mut passages, mut row) = (Vec::new(), 0);
+        for slice in &batch.slices {
+            let stop = |(count, state): &(usize, State)| [&[*count as u32], &state[blocks.clone()]].concat();
+            let before =
+                slice.states.before.as_ref().map_or(0, |state| self.queue.put(Section::Loose, &state[blocks.clone()]));
+            let stops = self.queue.put(Section::Loose, &Vec::from_iter(slice.states.after.iter().flat_map(stop)));
+            passages.push(Passage { before, stops, stop_count: slice.states.after.len() as u32, row });
+            row += slice.len as u32;
+        }
+        let job = Recur {
+            projected,
+            out,
+            norm: backend::norm(Some(&delta.norm)),
+            convolution: delta.convolution.address,
+            rates: delta.rates.address,
+            biases: delta.biases.address,
+            passages: self.queue.put(Section::Steady, &passages),
+            cache: cache.region.address,
+            block_bytes: cache.spec.block_bytes as u64,
+            first_cell: (first % per_block) as u32,
+            cells_per_block: per_block as u32,
+            state_blocks: blocks.len() as u32,
+            first_head: own.start as u32,
+            key_heads: delta.heads.key as u32,
+            value_heads: delta.heads.value as u32,
+        };
+        self.queue.launch(
+            cache.recur.expect("a cache with states has their kernel"),
+            [passages.len(), own.len(), 1],
+            job,
+        );
+    }
+}

@@ -1,0 +1,117 @@
+//! Models that give a vector for each prompt: an embedding, or the scores of labels.
+
+mod files;
+mod request;
+
+pub use files::PoolerFiles;
+use models::Task;
+pub use request::{PoolingParams, PoolingRules};
+
+/// How the states of a prompt's tokens become one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Mode {
+    First,
+    Max,
+    Mean,
+    /// The sum, over the root of the length.
+    RootMean,
+    /// Each token counts as much as its position.
+    WeightedMean,
+    Last,
+}
+
+/// The last thing that is done to a vector, which a request may turn off.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Ending {
+    Normalize,
+    Sigmoid,
+    Softmax,
+}
+
+/// A small projection of the pooled state. `M` holds a matrix or a vector.
+#[derive(Clone)]
+struct Dense<M> {
+    weight: M,
+    bias: Option<M>,
+    has_tanh: bool,
+}
+
+#[derive(Clone)]
+pub struct Pooler<M = Vec<f32>> {
+    pub task: Task,
+    /// Of its vectors.
+    pub width: usize,
+    pub labels: Vec<String>,
+    hidden: usize,
+    /// Their results lie side by side.
+    modes: Vec<Mode>,
+    dense: Vec<Dense<M>>,
+    ending: Ending,
+    /// Whether the ending applies, unless a request says.
+    activates: bool,
+    lowercases: bool,
+}
+
+impl Pooler {
+    /// The first position whose state is needed. All before it may come from the prefix cache.
+    pub(crate) fn wanted_from(&self, len: usize) -> usize {
+        if self.modes == [Mode::Last] { len - 1 } else { 0 }
+    }
+
+    pub(crate) fn needs(&self, position: usize) -> bool {
+        position == 0 || self.modes != [Mode::First]
+    }
+
+    /// Adds the state at `position`, of a prompt of `len` tokens, to `pooled`, which starts out empty.
+    pub(crate) fn add(&self, pooled: &mut Vec<f32>, state: &[f32], position: usize, len: usize) {
+        pooled.resize(self.modes.len() * self.hidden, 0.0);
+        for (mode, pooled) in self.modes.iter().zip(pooled.chunks_mut(self.hidden)) {
+            let weight = match mode {
+                Mode::First | Mode::Max if position == 0 => 1.0,
+                Mode::Last if position + 1 == len => 1.0,
+                Mode::First | Mode::Last => continue,
+                Mode::Max => {
+                    pooled.iter_mut().zip(state).for_each(|(most, &value)| *most = most.max(value));
+                    continue;
+                }
+                Mode::Mean => 1.0 / len as f32,
+                Mode::RootMean => 1.0 / (len as f32).sqrt(),
+                Mode::WeightedMean => 2.0 * (position + 1) as f32 / (len * (len + 1)) as f32,
+            };
+            pooled.iter_mut().zip(state).for_each(|(sum, value)| *sum += weight * value);
+        }
+    }
+
+    pub(crate) fn finish(&self, pooled: Vec<f32>, PoolingRules { width, activates }: PoolingRules) -> Vec<f32> {
+        let mut vector = self.dense.iter().fold(pooled, |inputs, dense| dense.apply(&inputs));
+        vector.truncate(width);
+        let peak = vector.iter().copied().fold(f32::MIN, f32::max);
+        let divisor = match self.ending {
+            _ if !activates => 1.0,
+            Ending::Normalize => dot(&vector, &vector).sqrt().max(1e-12),
+            Ending::Sigmoid => return vector.iter().map(|value| 1.0 / (1.0 + (-value).exp())).collect(),
+            Ending::Softmax => {
+                vector.iter_mut().for_each(|value| *value = (*value - peak).exp());
+                vector.iter().sum()
+            }
+        };
+        vector.iter().map(|value| value / divisor).collect()
+    }
+}
+
+impl Dense<Vec<f32>> {
+    fn apply(&self, inputs: &[f32]) -> Vec<f32> {
+        let sums = self.weight.chunks(inputs.len()).enumerate();
+        let sums = sums.map(|(output, row)| dot(row, inputs) + self.bias.as_ref().map_or(0.0, |bias| bias[output]));
+        sums.map(|sum| if self.has_tanh { sum.tanh() } else { sum }).collect()
+    }
+}
+
+/// With several sums, so that it vectorizes.
+fn dot(a: &[f32], b: &[f32]) -> f32 {
+    let mut sums = [0.0; 16];
+    for (a, b) in a.chunks(16).zip(b.chunks(16)) {
+        sums.iter_mut().zip(a.iter().zip(b)).for_each(|(sum, (a, b))| *sum += a * b);
+    }
+    sums.iter().sum()
+}

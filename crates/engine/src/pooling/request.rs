@@ -1,0 +1,91 @@
+//! Requests for vectors, and their checks.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use models::Task;
+use text::{Cut, Passage};
+
+use super::Pooler;
+use crate::request::Rules;
+use crate::{Engine, Invalid, Params, Request};
+
+/// Unchecked. What is `None` takes the model's default.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PoolingParams {
+    /// Keeps only the first of an embedding's numbers, before it is normalized.
+    pub dimensions: Option<i64>,
+    /// Whether an embedding is normalized, or scores become probabilities.
+    pub use_activation: Option<bool>,
+}
+
+#[derive(Clone, Copy)]
+pub struct PoolingRules {
+    pub(super) width: usize,
+    pub(super) activates: bool,
+}
+
+impl Engine {
+    /// How the model pools, or why it does not.
+    pub fn pooler(&self) -> Result<&Pooler, Invalid> {
+        let message = "this model generates text; for its embeddings, start it with --runner pooling";
+        self.setup.pooler.as_deref().ok_or_else(|| Invalid::new("model", message))
+    }
+
+    /// Tokenizes the text of `field`, or a pair of texts.
+    pub fn passage(
+        &self,
+        field: &str,
+        (text, second): (&str, Option<&str>),
+        add_special_tokens: bool,
+        cut: Option<Cut>,
+    ) -> Result<Passage, Invalid> {
+        let (tokenizer, lowercases) =
+            (self.tokenizer_for(field, text.len() + second.map_or(0, str::len))?, self.pooler()?.lowercases);
+        let cased = |text| if lowercases { Cow::Owned(str::to_lowercase(text)) } else { Cow::Borrowed(text) };
+        let passage = tokenizer.passage(&cased(text), second.map(cased).as_deref(), add_special_tokens, cut);
+        passage.map_err(|error| Invalid::new(field, error.message))
+    }
+
+    /// One request for each passage, whose output has its vector. Of `params`, only those that choose where it runs count.
+    pub fn pooling_requests(
+        &self,
+        field: &str,
+        passages: Vec<Passage>,
+        pooling: PoolingParams,
+        params: &Params,
+    ) -> Result<Vec<Request>, Invalid> {
+        let (pooler, limit) = (self.pooler()?, self.max_model_len());
+        let width = match pooling.dimensions {
+            None => pooler.width,
+            Some(count) if pooler.task == Task::Embed && (1..=pooler.width as i64).contains(&count) => count as usize,
+            Some(count) => {
+                return Err(Invalid::value(
+                    "dimensions",
+                    format_args!("from 1 to {}, for a model that embeds", pooler.width),
+                    count,
+                ));
+            }
+        };
+        crate::request::limit_call(field, passages.len(), passages.iter().map(|passage| passage.tokens.len()).sum())?;
+        let pooling = Some(PoolingRules { width, activates: pooling.use_activation.unwrap_or(pooler.activates) });
+        let rules = Arc::new(Rules { pooling, ..self.rules(params)? });
+        let request = |(index, Passage { tokens, second_text }): (usize, Passage)| {
+            self.token_ids(field, tokens.iter().map(|&id| id.into()))?;
+            match tokens.len() {
+                0 => Err(Invalid::value(field, "at least 1 token", format_args!("none in input {index}"))),
+                // Clients recognize the first sentence.
+                len if len > limit => Err(Invalid::new(
+                    field,
+                    format!(
+                        "This model's maximum context length is {limit} tokens. However, input {index} has {len}. Shorten it, or set truncate_prompt_tokens to -1."
+                    ),
+                )),
+                _ => {
+                    Ok(Request { prompt: tokens.into(), second_text, max_tokens: 0, seed: None, rules: rules.clone() })
+                }
+            }
+        };
+        passages.into_iter().enumerate().map(request).collect()
+    }
+}

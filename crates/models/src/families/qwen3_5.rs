@@ -1,0 +1,57 @@
+//! Qwen3.5: mostly recurrent layers, with gated attention in the rest, and perhaps experts.
+
+use checkpoint::Config;
+use ops::{DeltaHeads, NormKind, Result};
+use serde_json::json;
+
+use super::{layer_types, llama, routing, text_part};
+use crate::Architecture;
+use crate::blocks::{Experts, Mixing, Routing};
+
+pub fn read(config: &Config) -> Result<Architecture> {
+    text_part(config, base)
+}
+
+pub fn read_with_experts(config: &Config) -> Result<Architecture> {
+    text_part(config, |config| {
+        let config = &config.with_defaults(json!({
+            "hidden_size": 2048, "num_hidden_layers": 40, "num_key_value_heads": 2,
+            "num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512,
+        }));
+        let (mut model, inner) = (base(config)?, config.or("shared_expert_intermediate_size", 512)?);
+        let experts = routing(config, ["num_experts", "num_experts_per_tok", "moe_intermediate_size"], true)?;
+        for layer in &mut model.blocks.layers {
+            (layer.experts, layer.inner) = (Some(Routing { kind: Experts::WithGatedMlp, ..experts }), inner);
+        }
+        Ok(model)
+    })
+}
+
+fn base(config: &Config) -> Result<Architecture> {
+    let config = &config.with_defaults(json!({
+        "vocab_size": 248320, "intermediate_size": 12288, "num_attention_heads": 16, "num_key_value_heads": 4,
+        "head_dim": 256, "max_position_embeddings": 32768, "partial_rotary_factor": 0.25,
+    }));
+    let heads = DeltaHeads {
+        key: config.or("linear_num_key_heads", 16)?,
+        value: config.or("linear_num_value_heads", 32)?,
+        key_dim: config.or("linear_key_head_dim", 128)?,
+        value_dim: config.or("linear_value_head_dim", 128)?,
+        taps: config.or("linear_conv_kernel_dim", 4)?,
+    };
+    if heads.taps > 8 {
+        return Err(config.invalid("linear_conv_kernel_dim", "at most 8"));
+    }
+    let (mut model, period) = (llama::read(config)?, config.or("full_attention_interval", 4usize)?);
+    let recurs = layer_types(&model, config, "linear_attention", |layer| (layer + 1) % period != 0)?;
+    model
+        .blocks
+        .layers
+        .iter_mut()
+        .zip(recurs)
+        .filter(|(_, recurs)| *recurs)
+        .for_each(|(layer, _)| layer.mixing = Mixing::Delta(heads));
+    (model.blocks.norm, model.blocks.qk_norm, model.blocks.gates_attention) = (NormKind::RmsFromOne, true, true);
+    model.left_out.push("mtp.".into());
+    Ok(model)
+}

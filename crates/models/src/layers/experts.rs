@@ -1,0 +1,147 @@
+//! A mixture of experts, and the dense MLP that may run beside them.
+
+use ops::{Activation, Backend, Combine, Device, Mlp, Norm, Result, Role, Scoring};
+
+use super::{Dense, Scratch};
+use crate::adapted::{Adapted, Adapting};
+use crate::blocks::{Blocks, Experts, Routing, Up};
+use crate::loader::{Affine, Loader, within};
+
+pub struct Routed<D: Device> {
+    pub norm: Norm<D>,
+    pub experts: ops::Experts<D>,
+    beside: Beside<D>,
+}
+
+enum Beside<D: Device> {
+    Nothing,
+    /// With a gate that scales its inner values, if it has one.
+    Mlp(Dense<D>, Option<Adapted<D>>),
+    /// The norms are before the experts, after them, and on the sum of both halves.
+    NormedMlp(Dense<D>, [Norm<D>; 3]),
+}
+
+impl<D: Device> Routed<D> {
+    /// `inner` is the dense MLP's.
+    pub fn load(load: &mut Loader<D>, layer: &str, inner: usize, routing: Routing) -> Result<Self> {
+        let (Blocks { hidden, names, .. }, Routing { count, active, normalize, kind, .. }) = (load.blocks, routing);
+        let (hidden, in_layer) = (*hidden, |name: &str| within(layer, name));
+        let (module, router) = match kind {
+            Experts::WithNormedMlp => (layer.into(), "router.proj"),
+            Experts::Interleaved => (in_layer(names.mlp), "router"),
+            _ if load.source.contains(&in_layer("block_sparse_moe")) => (in_layer("block_sparse_moe"), "gate"),
+            _ => (in_layer(names.mlp), "gate"),
+        };
+        let (norm, named) = (load.norm(&in_layer(names.mlp_norm), hidden)?, |name: &str| within(&module, name));
+        let router = load.find(&named(router), [count, hidden], Role::Exact, kind == Experts::Interleaved)?;
+        let mut experts = ops::Experts {
+            router: load.device.linear(load.shared(&[router], Combine::Plain))?,
+            router_norm: None,
+            scoring: Scoring::Softmax,
+            experts: each_expert(load, &named("experts"), routing)?,
+            active,
+            normalize,
+            gains: None,
+        };
+        let beside = match kind {
+            Experts::Plain | Experts::Interleaved => Beside::Nothing,
+            Experts::WithGatedMlp => {
+                let mlp = Dense::load(load, &named("shared_expert"), inner, [None, None])?;
+                let gate = load.find(&named("shared_expert_gate"), [1, hidden], Role::Exact, false)?;
+                let gate = gate.gather(std::iter::repeat_n(0, inner));
+                Beside::Mlp(mlp, Some(load.adapted_whole(gate, Combine::Scale(Activation::Sigmoid))?))
+            }
+            Experts::Grouped { groups, kept, gain } => {
+                let bias = load.vector(&named("gate.e_score_correction_bias"), count)?;
+                (experts.scoring, experts.gains) =
+                    (Scoring::Sigmoid { bias, groups, kept }, Some(load.constant(count, gain)?));
+                match inner {
+                    0 => Beside::Nothing,
+                    _ => Beside::Mlp(Dense::load(load, &named("shared_experts"), inner, [None, None])?, None),
+                }
+            }
+            Experts::WithNormedMlp => {
+                experts.router_norm =
+                    Some(load.scaled_norm(&named("router.scale"), hidden, (hidden as f32).sqrt().recip())?);
+                experts.gains = Some(load.vector(&named("router.per_expert_scale"), count)?);
+                let mlp =
+                    Dense::load(load, &named(names.mlp), inner, [Some(named("post_feedforward_layernorm_1")), None])?;
+                let names =
+                    ["pre_feedforward_layernorm_2", "post_feedforward_layernorm_2", "post_feedforward_layernorm"];
+                let [before, after, on_sum] = names.map(|name| load.norm(&named(name), hidden));
+                Beside::NormedMlp(mlp, [before?, after?, on_sum?])
+            }
+        };
+        Ok(Self { norm, experts, beside })
+    }
+}
+
+fn each_expert<D: Device>(
+    load: &mut Loader<D>,
+    module: &str,
+    Routing { count, inner, kind, .. }: Routing,
+) -> Result<Vec<Mlp<D>>> {
+    let (hidden, names) = (load.blocks.hidden, &load.blocks.names);
+    let stacks = load.source.contains(&within(module, "gate_up_proj")).then(|| -> Result<_> {
+        let mut find = |name, shape| load.find(&within(module, name), shape, Role::Projection, false);
+        Ok([find("gate_up_proj", [count * 2 * inner, hidden])?, find("down_proj", [count * hidden, inner])?])
+    });
+    let (stacks, is_numbered) = (stacks.transpose()?, load.source.contains(&within(module, "0.w1")));
+    let expert = |index: usize| {
+        let module = format!("{module}.{index}");
+        let (up, down) = match &stacks {
+            Some([up, down]) => {
+                // Each piece takes the name that it has in checkpoints with a tensor for each.
+                let nth = |all: &Affine, index: usize, rows: usize, name: &str| {
+                    let Affine { weight, bias } = all.rows(index * rows..(index + 1) * rows);
+                    Affine { weight: weight.named(&within(&module, name)), bias }
+                };
+                let halves = vec![nth(up, 2 * index, inner, "gate_proj"), nth(up, 2 * index + 1, inner, "up_proj")];
+                (halves, nth(down, index, hidden, "down_proj"))
+            }
+            None if kind == Experts::Interleaved => {
+                let mut find = |name, shape| load.find(&within(&module, name), shape, Role::Transposed, true);
+                let up = find("gate_up_proj", [2 * inner, hidden])?;
+                (
+                    Vec::from([0, 1].map(|first| up.gather((first..2 * inner).step_by(2)))),
+                    find("down_proj", [hidden, inner])?,
+                )
+            }
+            None => {
+                let (up, down) = if is_numbered { (Up::Gated(["w1", "w3"]), "w2") } else { (names.up, names.down) };
+                (
+                    load.up(&module, inner, up)?,
+                    load.find(&within(&module, down), [hidden, inner], Role::Projection, false)?,
+                )
+            }
+        };
+        let (up, down) = (load.activated(&up), load.shared(&[down], Combine::Plain));
+        Ok(Mlp { up: load.device.linear(up)?, down: load.device.linear(down)?, inner })
+    };
+    (0..count).map(expert).collect()
+}
+
+impl<B: Backend> Routed<B> {
+    pub fn add(&self, run: &mut Adapting<B>, scratch: &mut Scratch<B>) {
+        let Scratch { x, wide, mixed, update, .. } = scratch;
+        let norm = if let Beside::NormedMlp(_, [own, ..]) = &self.beside { own } else { &self.norm };
+        run.backend.experts(x, norm, &self.experts, [wide, mixed], update);
+        if let Beside::Mlp(mlp, _) | Beside::NormedMlp(mlp, _) = &self.beside {
+            mlp.raise(run, scratch, Some(&self.norm));
+        }
+        let Scratch { x, wide, mixed, update, extra } = scratch;
+        match &self.beside {
+            Beside::Nothing => run.backend.add(x, update, None),
+            Beside::Mlp(mlp, gate) => {
+                gate.iter().for_each(|gate| run.project(x, Some(&self.norm), gate, mlp.inner, wide));
+                mlp.down.add(run, wide, x, mixed);
+                run.backend.add(x, update, None);
+            }
+            Beside::NormedMlp(mlp, [_, after, on_sum]) => {
+                run.backend.fold(update, after, 1, extra);
+                mlp.down.add(run, wide, extra, update);
+                run.backend.add(x, extra, Some(on_sum));
+            }
+        }
+    }
+}
