@@ -4,6 +4,8 @@ import http.client
 import json
 import os
 import re
+import resource
+import signal
 import subprocess
 import tempfile
 import time
@@ -28,6 +30,12 @@ def run(*words, status=0, env=None, stdin=""):
 def refusal(*words, **options):
     """What a command that must fail says."""
     return run(*words, status=1, **options).stderr
+
+
+def killed_while_writing(size, *words, **options):
+    """The kernel kills the command, with no warning, as a file passes this size."""
+    argv, limit = [BINARY, *map(str, words)], lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+    assert subprocess.run(argv, preexec_fn=limit, capture_output=True, **options).returncode == -signal.SIGXFSZ
 
 
 def until(condition):

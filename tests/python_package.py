@@ -1,6 +1,9 @@
 """The wheel, installed. `scripts/test-wheel` builds it and runs this."""
 
+import importlib
+import inspect
 import json
+import pkgutil
 import signal
 import subprocess
 import sys
@@ -16,6 +19,7 @@ import pytest
 import scripted
 import tiny
 import tiny_vision
+from snapshots import hold
 from tokenmill import LLM, PoolingParams, SamplingParams, TokensPrompt
 from tokenmill.lora.request import LoRARequest
 from tokenmill.sampling_params import StructuredOutputsParams
@@ -148,3 +152,33 @@ def test_embed_and_score(model):
     assert llm.embed("one", pooling_params=PoolingParams(dimensions=5))[0].outputs.hidden_size == 5
     with pytest.raises(ValueError, match="does not generate"):
         llm.generate("one")
+
+
+def signatures(name, thing):
+    members = [(key, member) for key, member in inspect.getmembers(thing) if not key.startswith("_")]
+    if inspect.isclass(thing) and issubclass(thing, dict):
+        yield from (f"{name}[{key!r}]" for key in thing.__annotations__)
+    elif inspect.isclass(thing) or inspect.isfunction(thing):
+        for at, parameter in enumerate(inspect.signature(thing).parameters.values()):
+            place = "*" if parameter.kind >= parameter.KEYWORD_ONLY else at
+            yield f"{name}({place}: {parameter.replace(annotation=parameter.empty)})"
+        for key, member in members if inspect.isclass(thing) else []:
+            yield from signatures(f"{name}.{key}", member) if inspect.isfunction(member) else [f"{name}.{key}"]
+
+
+def test_signatures_stay_as_they_were_released(llm):
+    package = importlib.import_module("tokenmill")
+    names = [module.name for module in pkgutil.walk_packages(package.__path__, "tokenmill.") if "._" not in module.name]
+    lines = {*names, *(f"tokenmill.{name}" for name in package.__all__), *signatures("LLM", LLM)}
+    for module in map(importlib.import_module, names):
+        for key, thing in inspect.getmembers(module, inspect.isclass):
+            if thing.__module__ == module.__name__ and not key.startswith("_"):
+                lines |= set(signatures(f"{module.__name__.removeprefix('tokenmill.')}.{key}", thing))
+    hold("python", lines | set(signatures("get_tokenizer()", type(llm.get_tokenizer()))))
+
+
+def test_vllms_older_entry_point_serves(model):
+    server = harness.Server("--model", model)
+    server.argv[:2] = [sys.executable, "-m", "tokenmill.entrypoints.openai.api_server"]
+    with server:
+        assert server.send("/health").status == 200

@@ -1,5 +1,6 @@
 import json
 import re
+import subprocess
 
 import pytest
 from harness import BINARY, refusal, run
@@ -65,6 +66,13 @@ def test_speculation_changes_no_text(model):
     assert "the draft model of --speculative-config" in refusal(*words, "--speculative-config.model", "./nowhere")
     assert "for the draft model" in run("plan", model, "--speculative-config.model", model).stdout
     assert "has no effect" in run(*words, "--speculative-config.method", "eagle").stderr
+
+
+def test_completions_work_in_bash():
+    script = run("completions", "bash").stdout
+    ask = "COMP_WORDS=(tokenmill serve --max-model); COMP_CWORD=2; _tokenmill tokenmill --max-model serve"
+    answer = subprocess.run(["bash"], input=f"{script}\n{ask}; echo $COMPREPLY", text=True, capture_output=True)
+    assert answer.stdout == "--max-model-len\n" and "tokenmill plan ./model" in run("plan", "--help").stdout
 
 
 def test_mistakes_are_explained(model, server):

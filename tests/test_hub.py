@@ -1,6 +1,6 @@
 """Downloads, from a stand-in for the Hub."""
 
-from harness import refusal, run
+from harness import killed_while_writing, refusal, run
 from stand_in_hub import COMMIT
 
 COMPLETE = ["complete", "org/tiny", "Once", "--temperature", 0, "--max-tokens", 8]
@@ -25,6 +25,14 @@ def test_an_interrupted_download_resumes(hub):
     assert "cannot get org/tiny" in refusal(*COMPLETE, env=hub.env)
     hub.allowance = hub.size * 11 // 10
     run(*COMPLETE, env=hub.env)
+
+
+def test_a_process_that_is_killed_half_way_loses_nothing(hub, model, tmp_path):
+    half = len(hub.files["model.safetensors"]) // 2
+    killed_while_writing(half, *COMPLETE, env=hub.env, cwd=tmp_path)
+    hub.sent = 0
+    assert run(*COMPLETE, env=hub.env).stdout == run(*COMPLETE[:1], model, *COMPLETE[2:]).stdout
+    assert half <= hub.sent < 1.2 * half and not list(tmp_path.rglob("*.incomplete"))
 
 
 def test_a_failed_update_leaves_the_old_copy_in_use(hub):

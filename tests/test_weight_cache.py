@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tiny
-from harness import Server, run
+from harness import Server, killed_while_writing, run
 
 
 @pytest.fixture
@@ -44,6 +44,15 @@ def test_a_damaged_entry_is_rebuilt(model, cache, damage):
     [entry] = cache.iterdir()
     entry.write_bytes(damage(entry.read_bytes()))
     assert [start(model), start(model)] == [(False, expected), (True, expected)]
+
+
+def test_a_writer_that_is_killed_half_way_leaves_nothing_in_the_way(model, cache, tmp_path):
+    killed_while_writing(100_000, "complete", model, "a", "-q", "int4", cwd=tmp_path)
+    [draft] = cache.iterdir()
+    assert draft.stat().st_size == 100_000
+    _, expected = start(model, "--no-cache")
+    os.utime(draft, (0, 0))
+    assert [start(model), start(model)] == [(False, expected), (True, expected)] and not draft.exists()
 
 
 def test_a_cache_that_cannot_be_written(model, cache):

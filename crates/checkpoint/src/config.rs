@@ -3,6 +3,8 @@
 use ops::{Error, Result, error};
 use serde_json::{Map, Value};
 
+const MAX_VALUES: usize = 2_000_000;
+
 /// Text in UTF-8 or, with a byte order mark, UTF-16. The mark is dropped.
 pub fn decode_text(name: &str, bytes: Vec<u8>) -> Result<String> {
     let utf16 = |unit: fn([u8; 2]) -> u16| {
@@ -20,8 +22,25 @@ pub fn decode_text(name: &str, bytes: Vec<u8>) -> Result<String> {
     text.ok_or_else(|| error!("bad-file", "{name} is not UTF-8 text; save it as UTF-8"))
 }
 
+/// Nearly: commas and openings are counted. Parsed, a value takes about a hundred bytes.
+pub fn count_json_values(json: &[u8]) -> usize {
+    let (mut count, mut in_string, mut escaped) = (0, false, false);
+    for &byte in json {
+        in_string ^= byte == b'"' && !escaped;
+        escaped = in_string && byte == b'\\' && !escaped;
+        count += usize::from(!in_string && matches!(byte, b',' | b'[' | b'{'));
+    }
+    count
+}
+
 /// JSON, with the `Infinity` and `NaN` that Python writes. They read as the largest number and as null.
 pub fn parse_json(name: &str, text: &str) -> Result<Value> {
+    if count_json_values(text.as_bytes()) > MAX_VALUES {
+        return Err(error!(
+            "bad-json",
+            "{name} has more than the limit of {MAX_VALUES} values; check that it is the right file"
+        ));
+    }
     serde_json::from_str(text)
         .or_else(|_| serde_json::from_str(&without_python_constants(text)))
         .map_err(|cause| error!("bad-json", "{name} is not valid JSON ({cause}); mend it, or download it again"))

@@ -19,7 +19,7 @@ mod tensor;
 pub use activations::AsDeclared;
 pub use adapter::{Adapter, LowRank};
 pub use checkpoint::Checkpoint;
-pub use config::{Config, Field, decode_text, parse_json};
+pub use config::{Config, Field, count_json_values, decode_text, parse_json};
 pub use declared::Declared;
 pub use dummy::Dummy;
 pub use export::{Export, Scheme};

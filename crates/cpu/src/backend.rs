@@ -5,18 +5,18 @@ use std::sync::OnceLock;
 
 use bytemuck::cast_slice_mut;
 use ops::{
-    Addend, Attention, Backend, Batch, CacheSpec, Delta, Device, Experts, Norm, Pick, Picked, Projection, Rank, Result,
-    Rope, Stored,
+    Addend, Attention, Backend, Batch, CacheSpec, Delta, Device, Experts, Mlp, Norm, Pick, Picked, Projection, Rank,
+    Result, Rope, Stored,
 };
 
 use crate::attention::{Layer, partial_bytes};
 use crate::cache::Cache;
-use crate::experts::{Assigned, route};
+use crate::experts::{Assigned, route, waves};
 use crate::input::{self, Input};
 use crate::level::with_simd;
 use crate::memory::{Mapping, Tensor};
 use crate::packed::Packed;
-use crate::project::{Linear, Part, project};
+use crate::project::{Group, Linear, Part, project};
 use crate::simd::{LANES, Simd};
 use crate::workers::Workers;
 use crate::{Arena, Level, Peers, delta, rowwise, sample};
@@ -89,17 +89,20 @@ impl Cpu {
     fn apply(
         &mut self,
         input: Input,
-        linear: &Linear,
+        groups: &[Group],
         addend: Option<&Addend<Tensor>>,
         columns: usize,
         out: &mut Tensor,
     ) {
+        let linear = groups[0].linear;
         assert!(linear.parts.iter().all(|part| part.columns().end <= columns));
         if let Some(watcher) = &mut self.watcher {
-            watcher(&linear.name, input.values(self.settings.level));
+            groups
+                .iter()
+                .for_each(|group| watcher(&group.linear.name, input.values(group.rows.clone(), self.settings.level)));
         }
         out.reshape(input.rows(), columns);
-        project(&mut self.workers, self.prepared.bytes_mut(), input, linear, addend, out);
+        project(&mut self.workers, self.prepared.bytes_mut(), input, groups, addend, out);
         if linear.join {
             self.exchange(out, |_| linear.parts[0].column..linear.parts[linear.parts.len() - 1].columns().end);
         }
@@ -152,7 +155,7 @@ impl Device for Cpu {
                 .is_some_and(|last| last.first_input == part.first_input && input::is_shared(&last.weight, &weight));
             parts.push(Part { weight, bias, column: part.column, first_input: part.first_input, reuses_input });
         }
-        Ok(Linear { name, parts, combine: projection.combine, join: projection.join })
+        Ok(Linear { name, parts, combine: projection.combine, join: projection.join, max_rows: projection.max_rows })
     }
 }
 
@@ -208,7 +211,7 @@ impl Backend for Cpu {
     }
 
     fn project(&mut self, x: &Tensor, norm: Option<&Norm<Self>>, linear: &Linear, columns: usize, out: &mut Tensor) {
-        self.apply(Input { tensor: x, subset: None, norm }, linear, None, columns, out);
+        self.apply(Input { tensor: x, subset: None, norm }, &[Group { linear, rows: 0..x.rows }], None, columns, out);
     }
 
     fn project_plus(
@@ -220,7 +223,13 @@ impl Backend for Cpu {
         columns: usize,
         out: &mut Tensor,
     ) {
-        self.apply(Input { tensor: x, subset: None, norm }, linear, Some(&addend), columns, out);
+        self.apply(
+            Input { tensor: x, subset: None, norm },
+            &[Group { linear, rows: 0..x.rows }],
+            Some(&addend),
+            columns,
+            out,
+        );
     }
 
     fn add(&mut self, x: &mut Tensor, update: &Tensor, norm: Option<&Norm<Self>>) {
@@ -290,21 +299,23 @@ impl Backend for Cpu {
         route(inner, experts, &mut assigned);
         out.reshape(x.rows, x.columns);
         self.for_each_row(out, 0, |_, values, _| values.fill(0.0));
-        // Each row adds its experts in their own order, whatever the other rows chose.
-        for (expert, Assigned { rows, weights }) in experts.experts.iter().zip(&assigned) {
-            if !rows.is_empty() {
-                self.apply(
-                    Input { tensor: x, subset: Some(rows), norm: Some(norm) },
-                    &expert.up,
-                    None,
-                    expert.inner,
-                    inner,
-                );
-                self.project(inner, None, &expert.down, x.columns, update);
-                for (index, (&row, &weight)) in rows.iter().zip(weights).enumerate() {
-                    rowwise::add(out.row_mut(row as usize), update.row(index), weight);
+        for wave in waves(experts, &assigned) {
+            let subset: Vec<u32> = wave.iter().flat_map(|share| &share.assigned.rows).copied().collect();
+            let groups = |linear: fn(&Mlp<Self>) -> &Linear| -> Vec<_> {
+                wave.iter().map(|share| Group { linear: linear(share.expert), rows: share.rows.clone() }).collect()
+            };
+            let input = Input { tensor: x, subset: Some(&subset), norm: Some(norm) };
+            self.apply(input, &groups(|expert| &expert.up), None, wave[0].expert.inner, inner);
+            let input = Input { tensor: inner, subset: None, norm: None };
+            self.apply(input, &groups(|expert| &expert.down), None, x.columns, update);
+            // Each row adds its experts in their own order, whatever the other rows chose.
+            self.for_each_row(out, 0, |row, values, _| {
+                for share in &wave {
+                    if let Ok(index) = share.assigned.rows.binary_search(&(row as u32)) {
+                        rowwise::add(values, update.row(share.rows.start + index), share.assigned.weights[index]);
+                    }
                 }
-            }
+            });
         }
         self.assigned = assigned;
     }

@@ -1,6 +1,8 @@
 //! Routing for mixtures of experts.
 
-use ops::{Experts, Scoring};
+use std::ops::Range;
+
+use ops::{Experts, Mlp, Scoring};
 
 use crate::Cpu;
 use crate::memory::Tensor;
@@ -10,6 +12,30 @@ use crate::memory::Tensor;
 pub struct Assigned {
     pub rows: Vec<u32>,
     pub weights: Vec<f32>,
+}
+
+/// An expert's place in a grouped product.
+pub struct Share<'a> {
+    pub expert: &'a Mlp<Cpu>,
+    pub assigned: &'a Assigned,
+    pub rows: Range<usize>,
+}
+
+/// The experts that have rows, in order, with as many in each grouped product as the scratch tensors hold.
+pub fn waves<'a>(experts: &'a Experts<Cpu>, assigned: &'a [Assigned]) -> Vec<Vec<Share<'a>>> {
+    let mut waves: Vec<Vec<Share>> = Vec::new();
+    for (expert, assigned) in experts.experts.iter().zip(assigned).filter(|(_, assigned)| !assigned.rows.is_empty()) {
+        let (count, last) = (assigned.rows.len(), waves.last().and_then(|wave| wave.last()));
+        let has_room = |last: &&Share| last.rows.end + count <= expert.up.max_rows;
+        let is_like = |last: &&Share| last.expert.up.is_like(&expert.up) && last.expert.down.is_like(&expert.down);
+        let start = last.filter(has_room).filter(is_like).map_or(0, |last| last.rows.end);
+        let share = Share { expert, assigned, rows: start..start + count };
+        match waves.last_mut() {
+            Some(wave) if start > 0 => wave.push(share),
+            _ => waves.push(vec![share]),
+        }
+    }
+    waves
 }
 
 /// Sends each row to its active experts.

@@ -1,5 +1,7 @@
 //! Turns rows of activations into what the tiles broadcast: normed, reordered, padded and rounded, in one pass.
 
+use std::ops::Range;
+
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
 use ops::{Float, Norm};
 
@@ -43,10 +45,10 @@ impl Input<'_> {
         self.tensor.row(self.subset.map_or(row, |subset| subset[row] as usize))
     }
 
-    /// All rows, normed.
-    pub fn values(&self, level: Level) -> Vec<f32> {
-        let mut values = Vec::with_capacity(self.rows() * self.tensor.columns);
-        (0..self.rows()).for_each(|row| values.extend(self.row(row)));
+    /// These rows, normed.
+    pub fn values(&self, rows: Range<usize>, level: Level) -> Vec<f32> {
+        let mut values = Vec::with_capacity(rows.len() * self.tensor.columns);
+        rows.for_each(|row| values.extend(self.row(row)));
         if let Some(norm) = self.norm {
             for row in values.chunks_mut(self.tensor.columns) {
                 with_simd!(level, s => s.enter(#[inline(always)] || normalize(s, norm, row)));
@@ -79,11 +81,20 @@ pub fn is_shared(a: &Packed, b: &Packed) -> bool {
         && a.input_scale() == b.input_scale()
 }
 
-pub fn prepare(workers: &mut Workers, input: Input, first: usize, weight: &Packed, prepared: &mut [u8]) {
-    let (level, stride, prepared) = (workers.level, row_bytes(&weight.layout), Disjoint::new(prepared));
-    let columns = first..first + weight.layout.spec.inputs;
+/// `weight` gives each row's. They are all of one size.
+pub fn prepare<'a>(
+    workers: &mut Workers,
+    input: Input,
+    first: usize,
+    weight: impl Fn(usize) -> &'a Packed + Sync,
+    prepared: &mut [u8],
+) {
+    let layout = &weight(0).layout;
+    let (level, stride, prepared) = (workers.level, row_bytes(layout), Disjoint::new(prepared));
+    let columns = first..first + layout.spec.inputs;
     assert!(input.norm.is_none() || columns.len() == input.tensor.columns);
-    workers.for_each_row(input.rows(), space_lines(&weight.layout), |row, space| {
+    workers.for_each_row(input.rows(), space_lines(layout), |row, space| {
+        let weight = weight(row);
         let values = &input.row(row)[columns.clone()];
         // SAFETY: each row is given to one task.
         let out = unsafe { prepared.slice(row * stride, stride) };

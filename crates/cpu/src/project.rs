@@ -31,6 +31,23 @@ pub struct Linear {
     pub(crate) parts: Vec<Part>,
     pub(crate) combine: Combine,
     pub(crate) join: bool,
+    pub(crate) max_rows: usize,
+}
+
+impl Linear {
+    /// Whether the two can be groups of one product.
+    pub(crate) fn is_like(&self, other: &Self) -> bool {
+        let shape = |part: &Part| {
+            (part.columns(), part.reuses_input, input::row_bytes(&part.weight.layout), part.weight.layout.chunks)
+        };
+        self.parts.iter().map(shape).eq(other.parts.iter().map(shape))
+    }
+}
+
+/// Rows that share their weights. The groups of a product follow each other from row 0.
+pub struct Group<'a> {
+    pub linear: &'a Linear,
+    pub rows: Range<usize>,
 }
 
 pub struct Part {
@@ -63,27 +80,38 @@ enum Finish {
     SoftCap(f32),
 }
 
-/// One parallel loop over parts that share their activations. A task is some rows of one *tile* of strips.
+/// A group's tasks over parts that share their activations. A task is some rows of a *run* of *tiles* of strips.
 struct Product<'a> {
     parts: &'a [Part],
     finish: Finish,
     addend: Option<&'a Addend<'a, Tensor>>,
     prepared: &'a [u8],
-    out: SharedRows<'a>,
+    out: &'a SharedRows<'a>,
+    rows: Range<usize>,
+    /// The most rows in a task.
+    task_rows: usize,
     /// Strips in a tile.
     width: usize,
     /// Whether a tile's strips are neighbours. If not, each continues a stream of its own from the tile before.
     is_adjacent: bool,
+    tile_count: usize,
+    /// Tiles in a task.
+    run: usize,
 }
 
+/// All groups share each parallel loop.
 pub fn project(
     workers: &mut Workers,
     prepared: &mut [u8],
     input: Input,
-    linear: &Linear,
+    groups: &[Group],
     addend: Option<&Addend<Tensor>>,
     out: &mut Tensor,
 ) {
+    if input.rows() == 0 {
+        return;
+    }
+    let (linear, out, mut first) = (groups[0].linear, out.shared_rows(), 0);
     for (index, parts) in linear.parts.chunk_by(|_, next| next.reuses_input).enumerate() {
         let finish = match linear.combine {
             Combine::Plain => Finish::Store,
@@ -94,47 +122,69 @@ pub fn project(
             Combine::Activate(activation) | Combine::Gate(activation) => Finish::Activate(activation),
             Combine::SoftCap(cap) => Finish::SoftCap(cap),
         };
-        input::prepare(workers, input, parts[0].first_input, &parts[0].weight, prepared);
-        with_simd!(workers.level, s => multiply(s, workers, prepared, parts, finish, addend, out));
+        let weight = |row| &groups[groups.partition_point(|group| group.rows.end <= row)].linear.parts[first].weight;
+        input::prepare(workers, input, parts[0].first_input, weight, prepared);
+        let products = groups.iter().map(|Group { linear, rows }| Product {
+            parts: &linear.parts[first..][..parts.len()],
+            finish,
+            addend,
+            prepared,
+            out: &out,
+            rows: rows.clone(),
+            task_rows: TASK_ROWS,
+            width: 1,
+            is_adjacent: rows.len() >= MANY_ROWS,
+            tile_count: 0,
+            run: 1,
+        });
+        with_simd!(workers.level, s => multiply(s, workers, products.collect()));
+        first += parts.len();
     }
 }
 
-fn multiply<S: Simd>(
-    s: S,
-    workers: &mut Workers,
-    prepared: &[u8],
-    parts: &[Part],
-    finish: Finish,
-    addend: Option<&Addend<Tensor>>,
-    out: &mut Tensor,
-) {
-    let (rows, threads) = (out.rows, workers.threads());
-    let shared_out = rows.div_ceil(TASK_ROWS).next_multiple_of(threads);
-    let row_blocks =
-        even_pieces(0..rows, if rows >= OWN_ROWS * shared_out.max(1) { rows.div_ceil(shared_out) } else { TASK_ROWS });
-    // A gate's second part writes the same columns as its first, so it has no tasks of its own.
-    let leaders = if matches!(finish, Finish::Gate(_)) { &parts[..1] } else { parts };
-    let strips: usize = leaders.iter().map(|part| part.weight.layout.strips).sum();
-    let is_wide =
-        strips * row_blocks.len() >= 2 * STRIPS * threads && (rows <= S::WIDE_ROWS || S::WIDE_ROWS == tile::ROWS);
-    let width = if is_wide { STRIPS } else { 1 };
-    let product =
-        Product { parts, finish, addend, prepared, out: out.shared_rows(), width, is_adjacent: rows >= MANY_ROWS };
-    let tiles: usize = leaders.iter().map(|part| product.tiles(part)).sum();
-    // A tile of few rows is over so soon that handing it out would be a tenth of its time.
-    let run = if rows < MANY_ROWS { (tiles / (4 * threads)).clamp(1, 4) } else { 1 };
-    let runs = tiles.div_ceil(run);
-    workers.for_each(row_blocks.len() * runs, SPACE_LINES, |task, space| {
-        let (rows, first) = (row_blocks.clone().nth(task / runs).unwrap_or_default(), task % runs * run);
+fn multiply<S: Simd>(s: S, workers: &mut Workers, mut products: Vec<Product>) {
+    let (threads, mut starts) = (workers.threads().div_ceil(products.len()), vec![0]);
+    for product in &mut products {
+        starts.push(starts[starts.len() - 1] + product.cut::<S>(threads));
+    }
+    workers.for_each(starts[products.len()], SPACE_LINES, |task, space| {
+        let group = starts.partition_point(|&start| start <= task) - 1;
+        let (product, task) = (&products[group], task - starts[group]);
+        let (tiles, run) = (product.tile_count, product.run);
+        let (mut row_blocks, runs) = (even_pieces(product.rows.clone(), product.task_rows), tiles.div_ceil(run));
+        let (rows, first) = (row_blocks.nth(task / runs).unwrap_or_default(), task % runs * run);
         let mut tile = product.tile(first);
         for next in first + 1..=tiles.min(first + run) {
-            let next = product.tile(if next < tiles { next } else { 0 });
+            let next =
+                if next < tiles { product.tile(next) } else { products.get(group + 1).unwrap_or(product).tile(0) };
             product.run(s, rows.clone(), std::mem::replace(&mut tile, next), next, space);
         }
     });
 }
 
 impl Product<'_> {
+    /// Chooses the shape of the tasks, and returns their number.
+    fn cut<S: Simd>(&mut self, threads: usize) -> usize {
+        let rows = self.rows.len();
+        let shared_out = rows.div_ceil(TASK_ROWS).next_multiple_of(threads);
+        if rows >= OWN_ROWS * shared_out.max(1) {
+            self.task_rows = rows.div_ceil(shared_out);
+        }
+        // A gate's second part writes the same columns as its first, so it has no tasks of its own.
+        let leaders = if matches!(self.finish, Finish::Gate(_)) { &self.parts[..1] } else { self.parts };
+        let strips: usize = leaders.iter().map(|part| part.weight.layout.strips).sum();
+        let row_blocks = rows.div_ceil(self.task_rows);
+        if strips * row_blocks >= 2 * STRIPS * threads && (rows <= S::WIDE_ROWS || S::WIDE_ROWS == tile::ROWS) {
+            self.width = STRIPS;
+        }
+        self.tile_count = leaders.iter().map(|part| self.tiles(part)).sum();
+        // A tile of few rows is over so soon that handing it out would be a tenth of its time.
+        if rows < MANY_ROWS {
+            self.run = (self.tile_count / (4 * threads)).clamp(1, 4);
+        }
+        row_blocks * self.tile_count.div_ceil(self.run)
+    }
+
     fn tiles(&self, part: &Part) -> usize {
         if self.width == 1 { part.weight.layout.strips } else { part.weight.layout.strips.div_ceil(STRIPS) }
     }

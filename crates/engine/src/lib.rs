@@ -8,12 +8,15 @@
 //! println!("{}", engine.generate(requests)?[0].text);
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
+//!
+//! Later releases keep what `tests/promised_api.rs` uses. Build `Options` and `Params` with `..`, since they gain fields.
 
 mod agreement;
 mod check;
 mod defaults;
 mod device;
 mod digest;
+#[doc(hidden)]
 pub mod doctor;
 mod engine;
 mod events;
@@ -21,6 +24,7 @@ mod findings;
 mod gallery;
 mod generation;
 mod language;
+#[doc(hidden)]
 pub mod layerwise;
 mod load;
 mod machine;
@@ -40,27 +44,34 @@ mod speculation;
 mod start;
 mod weight_cache;
 
-pub use check::Check;
-pub use checkpoint::{Config, HubSettings, decode_text};
-pub use cpu::Level;
 pub use engine::{Engine, Ticket};
-pub use events::{Event, Observer};
-pub use images::MediaAccess;
-pub use machine::{HostMemory, threads};
-pub use models::Task;
-pub use ops::{BLOCK_TOKENS, Bytes, Error, Float, Logprob, Logprobs, Result};
-pub use options::{Device, GenerationConfig, ImageOptions, Options, Runner, quantization_methods};
+pub use ops::{Error, Logprob, Logprobs, Result};
+pub use options::Options;
 pub use output::{Finish, Output};
-pub use planning::{PlanReport, plan};
-pub use pooling::{Pooler, PoolingParams};
-pub use prompt::Prompt;
-pub use request::{Invalid, MAX_SEQUENCES, Params, Request};
-pub use scheduler::Stats;
-pub use sight::Images;
-pub use speculation::Speculation;
-pub use start::follow;
-pub use text::{
-    CallFormat, Chat, ChatTemplate, Constraint, Cut, JsonStyle, Passage, Piece, Reasoning, ReplyParser, Thinking,
-    Tokenizer, Tool, Tools,
+pub use request::{Invalid, Params, Request};
+// For the project's other crates. These may change in any release.
+#[doc(hidden)]
+pub use {
+    check::Check,
+    checkpoint::{Config, HubSettings, count_json_values, decode_text},
+    cpu::Level,
+    events::{Event, Observer},
+    images::MediaAccess,
+    machine::{HostMemory, threads},
+    models::Task,
+    ops::{BLOCK_TOKENS, Bytes, Float},
+    options::{Device, GenerationConfig, ImageOptions, Runner, quantization_methods},
+    planning::{PlanReport, plan},
+    pooling::{Pooler, PoolingParams},
+    prompt::Prompt,
+    request::MAX_SEQUENCES,
+    scheduler::Stats,
+    sight::Images,
+    speculation::Speculation,
+    start::follow,
+    text::{
+        CallFormat, Chat, ChatTemplate, Constraint, Cut, JsonStyle, Passage, Piece, Reasoning, ReplyParser, Thinking,
+        Tokenizer, Tool, Tools,
+    },
+    weight_cache::{CacheEntry, WeightCache},
 };
-pub use weight_cache::{CacheEntry, WeightCache};

@@ -8,47 +8,20 @@ use tokenmill_engine::{Config, Engine, Float, Level, Options, Output, Params, Sp
 
 const LENGTH: usize = 352;
 
-/// What each model adds to a small Llama's config.
+fn configs() -> Value {
+    include_str!("../../../tests/configs.json").parse().unwrap()
+}
+
 fn models() -> Vec<Value> {
-    vec![
-        json!({}),
-        json!({"torch_dtype": "float16", "num_key_value_heads": 6}),
-        json!({"max_position_embeddings": 100, "rope_scaling": {"type": "dynamic", "factor": 4.0}}),
-        json!({"model_type": "phi3", "original_max_position_embeddings": 90,
-               "rope_scaling": {"type": "longrope", "short_factor": vec![1.0; 12], "long_factor": vec![3.0; 12]}}),
-        json!({"model_type": "gemma2", "sliding_window": 40}),
-        json!({"model_type": "gemma3_text", "sliding_window": 33, "sliding_window_pattern": 3, "num_hidden_layers": 3}),
-        json!({"model_type": "qwen3_moe", "num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 40}),
-        recurrent(),
-        json!({"model_type": "qwen3_5_moe_text", "layer_types": ["linear_attention", "full_attention"], "num_experts": 5,
-               "num_experts_per_tok": 2, "moe_intermediate_size": 40, "shared_expert_intermediate_size": 24,
-               "linear_num_key_heads": 4, "linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 80}),
-        json!({"model_type": "gemma4_text", "sliding_window": 40, "num_hidden_layers": 4, "num_kv_shared_layers": 2, "global_head_dim": 48,
-               "layer_types": ["sliding_attention", "full_attention", "sliding_attention", "full_attention"],
-               "hidden_size_per_layer_input": 20, "vocab_size_per_layer_input": 301, "attention_k_eq_v": true, "num_global_key_value_heads": 1,
-               "enable_moe_block": true, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 24}),
-        json!({"model_type": "gpt_oss", "sliding_window": 40, "num_local_experts": 5, "quantization_config": {"quant_method": "mxfp4"}}),
-        json!({"model_type": "deepseek_v3", "q_lora_rank": 40, "kv_lora_rank": 36, "qk_nope_head_dim": 24, "qk_rope_head_dim": 8, "v_head_dim": 20,
-               "first_k_dense_replace": 1, "n_routed_experts": 8, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3, "moe_intermediate_size": 40}),
-        json!({"model_type": "gpt2", "n_embd": 72, "n_head": 6, "n_layer": 2}),
-        json!({"quantization_config": {"quant_method": "awq", "group_size": 32}}),
-        json!({"quantization_config": {"quant_method": "gptq", "bits": 8, "group_size": 48, "desc_act": true, "sym": false}}),
-        json!({"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}),
-        json!({"quantization_config": {"quant_method": "bitsandbytes"}}),
-        json!({"quantization_config": {"quant_method": "torchao", "quant_type": "AWQConfig(Int4WeightOnlyConfig)"}}),
-    ]
+    configs()["decoders"].as_array().unwrap().clone()
 }
 
 fn recurrent() -> Value {
-    json!({"model_type": "qwen3_5_text", "num_hidden_layers": 3, "full_attention_interval": 3,
-           "linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 20, "linear_value_head_dim": 24})
+    models().into_iter().find(|model| model["model_type"] == "qwen3_5_text").unwrap()
 }
 
 fn folder(model: &Value) -> tempfile::TempDir {
-    let mut config = json!({
-        "model_type": "llama", "vocab_size": 301, "hidden_size": 72, "intermediate_size": 136, "num_hidden_layers": 2,
-        "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 24, "max_position_embeddings": LENGTH,
-    });
+    let mut config = configs()["base"].take();
     config.as_object_mut().unwrap().extend(model.as_object().unwrap().clone());
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();

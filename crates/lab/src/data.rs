@@ -11,6 +11,8 @@ use serde_json::{Map, Value};
 /// Also once a Parquet file is unpacked.
 const MAX_BYTES: usize = 1 << 30;
 
+const MAX_VALUES: usize = 16_000_000;
+
 pub enum Data {
     /// With `\n` at the ends of lines.
     Text(String),
@@ -60,15 +62,22 @@ pub fn read(path: &Path) -> Result<Data> {
     if text.starts_with("version https://git-lfs.") {
         bail!("lfs-pointer", "{name} is a Git LFS pointer, and not the data; run `git lfs pull`");
     }
-    if matches!(&*extension, "csv" | "tsv") {
+    let (is_table, is_named_json) =
+        (matches!(&*extension, "csv" | "tsv"), matches!(&*extension, "json" | "jsonl" | "ndjson"));
+    let may_be_json = extension != "txt" && text.trim_start().starts_with(['{', '[']);
+    let marks = if is_table { text.matches([';', '\t', '\n']).count() } else { 0 };
+    if (is_table || is_named_json || may_be_json) && checkpoint::count_json_values(text.as_bytes()) + marks > MAX_VALUES
+    {
+        bail!("bad-data", "{name} has more than the limit of {MAX_VALUES} values; use a part of it");
+    }
+    if is_table {
         return table_records(&text)
             .map(Data::Records)
             .map_err(|cause| error!("bad-data", "{name} must be a table with a header: {cause}"));
     }
-    let is_named_json = matches!(&*extension, "json" | "jsonl" | "ndjson");
-    match json_records(&text) {
-        Ok(records) if is_named_json || extension != "txt" && !records.is_empty() => Ok(Data::Records(records)),
-        Err(cause) if is_named_json => {
+    match (is_named_json || may_be_json).then(|| json_records(&text)) {
+        Some(Ok(records)) if is_named_json || !records.is_empty() => Ok(Data::Records(records)),
+        Some(Err(cause)) if is_named_json => {
             bail!("bad-data", "{name} must hold JSON objects, one to a line or in a list: {cause}")
         }
         _ => Ok(Data::Text(text)),

@@ -73,10 +73,6 @@ impl Recurrence {
         }
     }
 
-    pub fn is_about_to_publish(&self) -> bool {
-        self.spent.iter().any(|(_, prefix)| prefix.is_some())
-    }
-
     pub fn confirm_guess(&mut self) {
         if let Some(next) = self.guessed.pop_front() {
             self.spent.extend(self.current.replace(next).map(|state| (state, None)));

@@ -19,6 +19,8 @@ pub struct Sequence {
     pub tokens: Vec<u32>,
     /// How many of them are in the cache.
     pub computed: usize,
+    /// How many were computed before the step that is being scheduled. States up to there have been published.
+    settled: usize,
     /// The first position whose logits are still wanted. A prefix hit may not pass it.
     pub wanted_from: usize,
     pub rope_length: usize,
@@ -52,6 +54,7 @@ impl Sequence {
             recurrence: Recurrence::new(*state_blocks),
             tokens,
             computed: 0,
+            settled: 0,
             wanted_from,
             rope_length,
             salt,
@@ -92,9 +95,11 @@ impl Sequence {
             .zip(&other.pictures)
             .take_while(|(a, b)| a.content == b.content && a.tokens == b.tokens);
         let pictures = alike.map(|(picture, _)| picture.tokens.end).filter(|&end| other.computed < end);
-        let states = other.landmarks.iter().map(|blocks| blocks * BLOCK_TOKENS).filter(|&end| {
-            other.recurrence.blocks > 0 && end > 0 && (other.computed < end || other.recurrence.is_about_to_publish())
-        });
+        let states = other
+            .landmarks
+            .iter()
+            .map(|blocks| blocks * BLOCK_TOKENS)
+            .filter(|&end| other.recurrence.blocks > 0 && end > 0 && other.settled < end);
         let mut open = pictures.take(1).chain(states).filter(|&end| end <= self.wanted_from);
         self.salt == other.salt && open.any(|end| self.tokens[..end] == other.tokens[..end])
     }
@@ -173,6 +178,7 @@ impl Sequence {
 
     pub fn adopt(&mut self, pool: &mut Pool, windows: &Windows, hit: usize, blocks: &[(usize, u32)]) {
         self.computed = hit * BLOCK_TOKENS;
+        self.settled = self.computed;
         self.cached.get_or_insert(self.computed);
         if let Some(state) = self.hit_state(pool, hit) {
             self.recurrence.borrow(pool, state);
@@ -190,6 +196,7 @@ impl Sequence {
 
     pub fn release_unseen(&mut self, pool: &mut Pool, windows: &Windows) {
         self.recurrence.settle(pool);
+        self.settled = self.computed;
         for ((first, table), &window) in self.first_held.iter_mut().zip(self.tables.iter()).zip(windows) {
             let visible = first_visible(window, self.computed).min(table.len());
             table[*first..visible].iter().for_each(|&block| pool.release(block));

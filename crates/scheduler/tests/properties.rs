@@ -144,7 +144,9 @@ proptest! {
                 (tokens.len()..).take(most).map(|at| if (at + now) % 3 == 0 { 7777 } else { at as u32 }).collect()
             }));
             prop_assert_eq!(step.parts.is_empty(), alive.is_empty(), "some request must run");
-            prop_assert!(has_priorities || step.parts.first().map(|part| part.id) == alive.first().copied(), "the oldest must run");
+            // A request that waits a step for another's recurrent state lets later ones pass.
+            let may_be_passed = has_priorities || state_blocks > 0 && prefix_caching;
+            prop_assert!(may_be_passed || step.parts.first().map(|part| part.id) == alive.first().copied(), "the oldest must run");
             for (id, token, rope_length) in promised.drain(..).filter(|(id, ..)| alive.contains(id)) {
                 scheduler.append(id, token, rope_length);
             }

@@ -16,6 +16,7 @@ use serde_json::{Value, json};
 use tower::ServiceExt;
 
 use crate::app::{self, random_id};
+use crate::body::MAX_VALUES;
 use crate::fields::shown;
 use crate::{App, Settings, routes};
 
@@ -142,6 +143,9 @@ fn unwritable(path: &Path, cause: std::io::Error) -> String {
 }
 
 fn parse(text: &[u8], ids: &mut HashSet<String>) -> Line {
+    if engine::count_json_values(text) > MAX_VALUES {
+        return (Value::Null, Err(format!("it has over {MAX_VALUES} JSON values; send fewer prompts in a line")));
+    }
     let mut line = match serde_json::from_slice::<Value>(text) {
         Ok(line) if line.is_object() => line,
         Ok(other) => return (Value::Null, Err(format!("it must be a JSON object, got {}", shown(&other)))),

@@ -172,7 +172,7 @@ async fn receive(app: &App, request: Request) -> Result<(Vec<u8>, Vec<OwnedSemap
 }
 
 fn parse(bytes: Vec<u8>) -> Result<Fields, ApiError> {
-    let values = count_values(&bytes);
+    let values = engine::count_json_values(&bytes);
     if values > MAX_VALUES {
         let message =
             format!("the body must hold at most {MAX_VALUES} JSON values, got {values}; send fewer prompts at once");
@@ -184,14 +184,4 @@ fn parse(bytes: Vec<u8>) -> Result<Fields, ApiError> {
         Ok(other) => malformed(format!("the body must be a JSON object, got {}", shown(&other))),
         Err(cause) => malformed(format!("the body is not valid JSON: {cause}")),
     }
-}
-
-pub fn count_values(json: &[u8]) -> usize {
-    let (mut count, mut in_string, mut escaped) = (0, false, false);
-    for &byte in json {
-        in_string ^= byte == b'"' && !escaped;
-        escaped = in_string && byte == b'\\' && !escaped;
-        count += usize::from(!in_string && matches!(byte, b',' | b'[' | b'{'));
-    }
-    count
 }

@@ -4,7 +4,7 @@ use engine::{Chat, Config, Images, Invalid, Prompt};
 use serde_json::{Map, Value, json};
 
 use crate::App;
-use crate::body::{MAX_VALUES, count_values};
+use crate::body::MAX_VALUES;
 use crate::fields::{Fields, shown};
 use crate::tools::Offer;
 
@@ -133,8 +133,10 @@ fn message(mut fields: Fields, gathered: &mut Gathered) -> Result<Value, Invalid
     // All else, such as `name` and `tool_calls`, is for the template.
     let (mut message, values) = (fields.into_rest(), &mut gathered.values);
     for call in message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten() {
-        *values +=
-            call.pointer("/function/arguments").and_then(Value::as_str).map_or(0, |text| count_values(text.as_bytes()));
+        *values += call
+            .pointer("/function/arguments")
+            .and_then(Value::as_str)
+            .map_or(0, |text| engine::count_json_values(text.as_bytes()));
         if *values > MAX_VALUES {
             return Err(Invalid::value(
                 "messages",

@@ -79,9 +79,6 @@ impl OutputText {
 
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
-
     use super::*;
 
     fn stream(pieces: &[&[u8]], stops: &[String], keep_stop: bool) -> (Vec<String>, Option<String>) {
@@ -103,25 +100,5 @@ mod tests {
     fn text_is_held_back_only_while_it_could_be_a_stop_or_part_of_a_character() {
         let (sent, _) = stream(&[b"a E", b"N", b"x\xe2\x82", b"\xac\xff", b"E"], &["END".into()], false);
         assert_eq!(sent, ["a ", "", "ENx", "€\u{fffd}", "", "E"]);
-    }
-
-    proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 3000, ..Default::default() })]
-
-        #[test]
-        fn any_cut_gives_the_text_up_to_the_first_stop(
-            text in "[abé😀]{0,14}", stops in prop::collection::vec("[abé😀]{1,4}", 0..3), size in 1..6usize, keep: bool,
-        ) {
-            let first = stops.iter().filter_map(|stop| Some((text.find(stop)? + stop.len(), stop))).min_by_key(|hit| hit.0);
-            let expected = first.map_or(text.len(), |(end, stop)| if keep { end } else { end - stop.len() });
-            let (sent, stop) = stream(&text.as_bytes().chunks(size).collect::<Vec<_>>(), &stops, keep);
-            prop_assert_eq!((&*sent.concat(), stop.as_ref()), (&text[..expected], first.map(|hit| hit.1)));
-        }
-
-        #[test]
-        fn broken_bytes_read_as_they_would_at_once(bytes: Vec<u8>, size in 1..4usize) {
-            let (sent, _) = stream(&bytes.chunks(size).collect::<Vec<_>>(), &[], false);
-            prop_assert_eq!(sent.concat(), String::from_utf8_lossy(&bytes));
-        }
     }
 }

@@ -1,6 +1,7 @@
 //! The `tokenmill` command.
 
 mod commands;
+mod examples;
 mod flags;
 mod log;
 mod result_file;
@@ -52,6 +53,8 @@ enum Command {
     Flags,
     /// List the instruction sets that this CPU runs, best first; TOKENMILL_CPU_LEVEL chooses one
     Levels,
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
 }
 
 type Outcome = Result<(), Box<dyn std::error::Error>>;
@@ -68,8 +71,9 @@ impl std::fmt::Display for Reported {
 
 impl std::error::Error for Reported {}
 
-fn dispatch(words: impl Iterator<Item = OsString>) -> Outcome {
-    let command = flags::parse::<Cli>(words)?.command;
+fn dispatch(words: Vec<OsString>) -> Outcome {
+    let parsed = flags::parse::<Cli>(examples::add(Cli::command(), ""), words.iter().cloned());
+    let command = parsed.inspect_err(|error| inspect::refuse_flags(&words, &**error))?.command;
     if cluster::launched() > 1 && !matches!(command, Command::Serve(_) | Command::Doctor(_) | Command::Check(_)) {
         return match cluster::is_follower() {
             true => Ok(()),
@@ -93,6 +97,12 @@ fn dispatch(words: impl Iterator<Item = OsString>) -> Outcome {
             Cli::command().find_subcommand("serve").map(flags::document).into_iter().for_each(terminal::print);
             Ok(())
         }
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "tokenmill", &mut script);
+            terminal::print(String::from_utf8_lossy(&script));
+            Ok(())
+        }
         Command::Levels => {
             engine::Level::available().iter().for_each(|level| terminal::print(format_args!("{}\n", level.name())));
             Ok(())
@@ -103,7 +113,7 @@ fn dispatch(words: impl Iterator<Item = OsString>) -> Outcome {
 /// Runs a command line, whose first word is the program's name, and returns its exit status.
 pub fn run(words: impl Iterator<Item = OsString>) -> u8 {
     log::start();
-    let Err(error) = dispatch(words) else {
+    let Err(error) = dispatch(words.collect()) else {
         return 0;
     };
     if let Some(usage) = error.downcast_ref::<clap::Error>() {
@@ -127,13 +137,12 @@ struct Embedded {
 }
 
 /// Starts a model from `serve`'s flags, apart from those of its network side.
+#[doc(hidden)]
 pub fn embed(flags: Vec<String>) -> Result<server::Local, String> {
     log::start();
     let words = ["LLM".into()].into_iter().chain(flags).map(OsString::from);
-    let Embedded { engine, replies } = flags::parse(words).map_err(|error| {
-        let text = error.to_string();
-        text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default().to_owned()
-    })?;
+    let Embedded { engine, replies } =
+        flags::parse(Embedded::command(), words).map_err(|error| flags::cause(&*error))?;
     let options = engine.options().map_err(|error| error.message)?;
     let settings = replies.settings(&options)?;
     Ok(server::Local::new(engine::Engine::start(options).map_err(|error| error.message)?, settings))

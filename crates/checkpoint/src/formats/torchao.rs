@@ -43,7 +43,8 @@ fn read(module: &Module) -> Result<Option<Stored>> {
     let parameter =
         module.checkpoint.metadata(module.name).and(module.name.rsplit_once('.')).unwrap_or((module.name, "weight"));
     let description = module.checkpoint.metadata(&format!("{}.{}", parameter.0, parameter.1));
-    let description = description.and_then(|text| serde_json::from_str::<Value>(text).ok()).unwrap_or_default();
+    let description =
+        description.and_then(|text| crate::parse_json("a tensor's description", text).ok()).unwrap_or_default();
     let mut subclass =
         Subclass { module, description: &description, prefix: format!("{}._{}_", parameter.0, parameter.1) };
     if matches!(subclass.class(), "" | "Tensor") && subclass.get("qdata").is_none() {

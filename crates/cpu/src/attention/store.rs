@@ -37,7 +37,8 @@ impl Layer<'_> {
             Keys::Latent => [heads.dim, 0],
             Keys::Shared => [0; 2],
         };
-        if key_len > 0 && task.range.start.is_multiple_of(BLOCK_TOKENS) && task.range.len() < BLOCK_TOKENS {
+        let is_begun = task.range.start.is_multiple_of(BLOCK_TOKENS) && task.range.len() < BLOCK_TOKENS;
+        if is_begun && key_len > 0 && self.cache.spec.groups.state_blocks > 0 {
             // Unwritten values are multiplied by zero, and the block may have held a state, whose bits can read as NaN.
             // SAFETY: the page is in bounds, belongs to this task, and holds no position yet.
             unsafe { page.write_bytes(0, self.half_page * (1 + usize::from(value_len > 0))) };

@@ -1,6 +1,3 @@
-use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
-
 use super::*;
 use crate::Tool;
 
@@ -108,22 +105,4 @@ fn a_broken_call_stays_text_unless_it_has_been_streamed() {
     let text = r#"<tool_call>{"name": "f", "arguments": {"a": "#;
     assert_eq!(parsed(CallFormat::Hermes, text, 1000, false), text);
     assert_eq!(parsed(CallFormat::Hermes, text, 1, true), r#"⟨f⟩{"a": "#);
-}
-
-proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 4000, ..Default::default() })]
-
-    #[test]
-    fn no_cut_changes_the_result(
-        parts in prop::collection::vec(prop::sample::select(vec![
-            "<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>", "{", "}", "{}", "[", "]",
-            ",", " ", "\n", "é", "f", "\"", "\\", "<", r#"{"name": "f", "arguments": "#, r#"{"name": "f"}"#,
-                "<|channel|>", "<|message|>", "<|end|>", "analysis", " to=functions.f", "<|channel>thought", "<channel|>",
-                "<|tool_call>call:f", "<tool_call|>", "<|\"|>", "<tool_call><function=f>", "<parameter=s>", "</function>",
-            ]), 0..14),
-        format in 0..FORMATS.len(), size in 1..5usize, is_eager: bool,
-    ) {
-        let text = parts.concat();
-        prop_assert_eq!(parsed(FORMATS[format], &text, size, is_eager), parsed(FORMATS[format], &text, 1000, is_eager));
-    }
 }

@@ -17,7 +17,7 @@ pub mod values;
 mod vllm;
 
 pub use attachments::{Attachments, user_message};
-use clap::{Command, Parser};
+use clap::{Command, FromArgMatches};
 pub use compat::document;
 pub use engine::EngineFlags;
 pub use lab::{SourceFlags, TaskFlags, TuningFlags};
@@ -27,9 +27,12 @@ pub use replies::ReplyFlags;
 pub use sampling::SamplingFlags;
 
 /// A malformed command line, and a call for help, give a `clap::Error`.
-pub fn parse<T: Parser>(words: impl Iterator<Item = std::ffi::OsString>) -> Result<T, Box<dyn std::error::Error>> {
+pub fn parse<T: FromArgMatches>(
+    command: Command,
+    words: impl Iterator<Item = std::ffi::OsString>,
+) -> Result<T, Box<dyn std::error::Error>> {
     let words = words.map(|word| word.into_string().map_err(|word| format!("{word:?} is not UTF-8")));
-    let (mut words, mut root) = (words.collect::<Result<Vec<_>, _>>()?, with_vllm_flags(T::command()));
+    let (mut words, mut root) = (words.collect::<Result<Vec<_>, _>>()?, with_vllm_flags(command));
     let (mut command, mut depth) = (&root, 1);
     while let Some(inner) = words.get(depth).and_then(|word| command.find_subcommand(word)) {
         (command, depth) = (inner, depth + 1);
@@ -45,6 +48,11 @@ pub fn parse<T: Parser>(words: impl Iterator<Item = std::ffi::OsString>) -> Resu
         compat::judge(own)?;
     }
     Ok(T::from_arg_matches(&matches)?)
+}
+
+/// What `parse` found wrong, without the usage that follows it.
+pub fn cause(error: &dyn std::error::Error) -> String {
+    error.to_string().trim_start_matches("error: ").split("\n\n").next().unwrap_or_default().to_owned()
 }
 
 fn runs_a_model(command: &Command) -> bool {

@@ -6,6 +6,8 @@ use serde_json::{Map, Value};
 use super::compat;
 use super::values::read_text;
 
+const MAX_LEVELS: usize = 128;
+
 /// Expands short flags, underscores, prefixes, dotted keys and `--config`. `words` are those after the subcommand.
 pub fn normalize(command: &Command, words: &[String]) -> Result<Vec<String>, String> {
     let (words, literal) = words.split_at(words.iter().position(|word| word == "--").unwrap_or(words.len()));
@@ -119,8 +121,16 @@ fn read_config(command: &Command, path: &str) -> Result<Vec<String>, String> {
     let malformed = |cause: &dyn std::fmt::Display| {
         format!("--config {path} must be YAML that maps flags to values, such as `port: 8000` ({cause})")
     };
-    let entries: Option<Map<String, Value>> =
-        yaml_serde::from_str(&read_text(path)?).map_err(|cause| malformed(&cause))?;
+        let text = read_text(path)?;
+    // The library has the same limit, but takes quadratic time to reach it.
+    let mut depth = 0usize;
+    for byte in text.bytes() {
+        depth = (depth + usize::from(b"[{".contains(&byte))).saturating_sub(usize::from(b"]}".contains(&byte)));
+        if depth > MAX_LEVELS {
+            return Err(malformed(&format_args!("it is nested past the limit of {MAX_LEVELS} levels")));
+        }
+    }
+    let entries: Option<Map<String, Value>> = yaml_serde::from_str(&text).map_err(|cause| malformed(&cause))?;
     let mut words = Vec::new();
     for (key, value) in entries.unwrap_or_default() {
         let name = full_name(command, &key.trim_start_matches('-').replace('_', "-"))?;

@@ -1,11 +1,13 @@
-//! Damaged pickles give an error or a weight, and never a panic or a hang. `FUZZ_ROUNDS` sets how many are tried.
+//! Damaged pickles give an error or a weight, and never a panic or a hang.
 
 use std::io::{Cursor, Write};
 use std::path::Path;
 
+use checkpoint::{Checkpoint, Declared, Folder, HubSettings};
 use fastrand::Rng;
 use ops::{Result, Role, Source};
-use tokenmill_checkpoint::{Checkpoint, Declared, Folder, HubSettings};
+
+use crate::fuzz;
 
 const DATA: [u8; 32] = *b"0123456789:;<=>?0123456789:;<=>?";
 
@@ -125,22 +127,19 @@ fn both_containers_give_the_same_weights() {
 
 #[test]
 fn mutations_never_panic() {
-    let (folder, hub, mut random) = (tempfile::tempdir().unwrap(), HubSettings::from_env(), Rng::with_seed(11));
-    let rounds = std::env::var("FUZZ_ROUNDS").map_or(20_000, |rounds| rounds.parse().unwrap());
-    let mut loaded = 0;
-    for round in 0..rounds {
-        let (container, mut pickle) = (if round % 2 == 0 { archive } else { sequence }, state_dict());
-        let damages_container = round % 8 < 2;
+    let (folder, hub) = (tempfile::tempdir().unwrap(), HubSettings::from_env());
+    fuzz(20_000, |random| {
+        let (container, mut pickle) = (if random.bool() { archive } else { sequence }, state_dict());
+        let damages_container = random.u8(..4) == 0;
         if !damages_container {
-            mutate(&mut pickle, &mut random);
+            mutate(&mut pickle, random);
         }
         let mut file = container(&pickle);
         if damages_container {
-            mutate(&mut file, &mut random);
+            mutate(&mut file, random);
         }
-        loaded += usize::from(load(folder.path(), &file, &hub).is_ok());
-    }
-    assert!((rounds / 200..rounds / 2).contains(&loaded), "{loaded} loaded: mutations must reach both outcomes");
+        load(folder.path(), &file, &hub).is_ok()
+    });
 }
 
 #[test]

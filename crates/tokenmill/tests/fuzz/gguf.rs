@@ -1,8 +1,9 @@
-//! Damaged GGUF files must give errors, and never a panic. `FUZZ_ROUNDS` makes it run longer.
+//! Damaged GGUF files must give errors, and never a panic.
 
-use fastrand::Rng;
+use checkpoint::{Checkpoint, Declared, Folder, HubSettings};
 use ops::{Result, Role, Source};
-use tokenmill_checkpoint::{Checkpoint, Declared, Folder, HubSettings};
+
+use crate::fuzz;
 
 fn long(number: u64) -> Vec<u8> {
     number.to_le_bytes().into()
@@ -62,12 +63,10 @@ fn load(path: &std::path::Path, bytes: &[u8], hub: &HubSettings) -> Result<()> {
 
 #[test]
 fn mutations_never_panic() {
-    let (folder, hub, mut random) = (tempfile::tempdir().unwrap(), HubSettings::from_env(), Rng::with_seed(5));
-    let (path, rounds) =
-        (folder.path().join("a.gguf"), std::env::var("FUZZ_ROUNDS").map_or(20_000, |rounds| rounds.parse().unwrap()));
+    let (folder, hub) = (tempfile::tempdir().unwrap(), HubSettings::from_env());
+    let path = folder.path().join("a.gguf");
     load(&path, &file(), &hub).unwrap();
-    let mut loaded = 0;
-    for _ in 0..rounds {
+    fuzz(20_000, |random| {
         let mut bytes = file();
         let header = bytes.len() - 600;
         for _ in 0..random.usize(1..3) {
@@ -80,7 +79,6 @@ fn mutations_never_panic() {
             }
         }
         bytes.truncate(random.usize(..20 * bytes.len()));
-        loaded += usize::from(load(&path, &bytes, &hub).is_ok());
-    }
-    assert!((rounds / 200..rounds / 2).contains(&loaded), "{loaded} loaded: mutations must reach both outcomes");
+        load(&path, &bytes, &hub).is_ok()
+    });
 }

@@ -1,0 +1,59 @@
+//! The examples at the end of each `--help`.
+
+use clap::Command;
+
+/// Each is shown by the command that it runs. The top level shows the first few commands.
+const EXAMPLES: &[&str] = &[
+    "serve HuggingFaceTB/SmolLM2-135M-Instruct",
+    "serve ./model --quantization int8 --max-model-len 8192 --host 0.0.0.0 --api-key secret",
+    "serve ./model-Q4_K_M.gguf",
+    "plan ./model -tp 2 --device-memory 24GiB",
+    "plan ./model --memory-limit 8GiB --json",
+    "check ./model --deep",
+    "chat HuggingFaceTB/SmolLM2-135M-Instruct",
+    "complete ./model 'The capital of France is' --max-tokens 8",
+    "run-batch ./model -i requests.jsonl -o results.jsonl",
+    "quantize ./model --recipe gptq_int4 --calibration text.txt --output ./model-int4",
+    "eval ./model-int4 --baseline ./model --tasks wikitext --limit 10",
+    "compare ./model --recipes none,int8_rowwise,gptq_int4",
+    "bench throughput ./model --num-prompts 8 --input-len 1024 --output-len 32",
+    "bench latency ./model --batch-size 1 --num-iters 5",
+    "bench serve --port 8000 --num-prompts 100 --request-rate 2",
+    "bench gaps ./model --streams 4",
+    "bench kernels --rows 1,32 --forms int8",
+    "bench race 'int8=tokenmill serve ./model -q int8 --port {port}' 'bf16=tokenmill serve ./model --port {port}'",
+    "doctor",
+    "cache list",
+    "completions bash > ~/.local/share/bash-completion/completions/tokenmill",
+];
+
+/// `path` has the words that lead to the command, each followed by a space.
+pub fn add(command: Command, path: &str) -> Command {
+    let mut own: Vec<_> = EXAMPLES.iter().filter(|example| format!("{example} ").starts_with(path)).collect();
+    if path.is_empty() {
+        own.dedup_by_key(|example| example.split(' ').next());
+        own.truncate(4);
+    }
+    let lines: String = own.iter().map(|example| format!("\n  tokenmill {example}")).collect();
+    let command = if own.is_empty() { command } else { command.after_help(format!("Examples:{lines}")) };
+    command.mut_subcommands(|inner| {
+        let path = format!("{path}{} ", inner.get_name());
+        add(inner, &path)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use crate::Cli;
+
+    #[test]
+    fn every_example_parses() {
+        for example in super::EXAMPLES {
+            let words = shlex::split(&format!("tokenmill {}", example.split(" > ").next().unwrap())).unwrap();
+            let parsed = crate::flags::parse::<Cli>(Cli::command(), words.into_iter().map(Into::into));
+            assert_eq!(parsed.err().map(|error| error.to_string()), None, "{example}");
+        }
+    }
+}
