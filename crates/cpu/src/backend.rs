@@ -299,7 +299,8 @@ impl Backend for Cpu {
         route(inner, experts, &mut assigned);
         out.reshape(x.rows, x.columns);
         self.for_each_row(out, 0, |_, values, _| values.fill(0.0));
-        for wave in waves(experts, &assigned) {
+        let room = |expert: &Mlp<Self>| expert.up.max_rows.min(inner.room(expert.inner)).min(update.room(x.columns));
+        for wave in waves(experts, &assigned, room) {
             let subset: Vec<u32> = wave.iter().flat_map(|share| &share.assigned.rows).copied().collect();
             let groups = |linear: fn(&Mlp<Self>) -> &Linear| -> Vec<_> {
                 wave.iter().map(|share| Group { linear: linear(share.expert), rows: share.rows.clone() }).collect()

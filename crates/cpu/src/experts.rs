@@ -21,12 +21,16 @@ pub struct Share<'a> {
     pub rows: Range<usize>,
 }
 
-/// The experts that have rows, in order, with as many in each grouped product as the scratch tensors hold.
-pub fn waves<'a>(experts: &'a Experts<Cpu>, assigned: &'a [Assigned]) -> Vec<Vec<Share<'a>>> {
+/// The experts that have rows, in order, with as many in each grouped product as there is `room` for, in rows.
+pub fn waves<'a>(
+    experts: &'a Experts<Cpu>,
+    assigned: &'a [Assigned],
+    room: impl Fn(&Mlp<Cpu>) -> usize,
+) -> Vec<Vec<Share<'a>>> {
     let mut waves: Vec<Vec<Share>> = Vec::new();
     for (expert, assigned) in experts.experts.iter().zip(assigned).filter(|(_, assigned)| !assigned.rows.is_empty()) {
         let (count, last) = (assigned.rows.len(), waves.last().and_then(|wave| wave.last()));
-        let has_room = |last: &&Share| last.rows.end + count <= expert.up.max_rows;
+        let has_room = |last: &&Share| last.rows.end + count <= room(expert);
         let is_like = |last: &&Share| last.expert.up.is_like(&expert.up) && last.expert.down.is_like(&expert.down);
         let start = last.filter(has_room).filter(is_like).map_or(0, |last| last.rows.end);
         let share = Share { expert, assigned, rows: start..start + count };

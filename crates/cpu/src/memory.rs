@@ -133,6 +133,11 @@ impl Tensor {
         (self.rows, self.columns) = (rows, columns);
     }
 
+    /// How many rows of this width it can hold.
+    pub(crate) fn room(&self, columns: usize) -> usize {
+        self.memory.len() / Self::bytes_for(1, columns)
+    }
+
     pub(crate) fn stride(&self) -> usize {
         Self::stride_for(self.columns)
     }

@@ -121,7 +121,7 @@ fn read_config(command: &Command, path: &str) -> Result<Vec<String>, String> {
     let malformed = |cause: &dyn std::fmt::Display| {
         format!("--config {path} must be YAML that maps flags to values, such as `port: 8000` ({cause})")
     };
-        let text = read_text(path)?;
+    let text = read_text(path)?;
     // The library has the same limit, but takes quadratic time to reach it.
     let mut depth = 0usize;
     for byte in text.bytes() {
