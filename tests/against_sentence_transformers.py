@@ -10,6 +10,7 @@ from harness import Server
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling, Transformer
 
+EMBEDDER, RANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 QUERY = "How deep is the lake?"
 TEXTS = [
     "The lake reaches 1,642 metres at its deepest.",
@@ -31,18 +32,27 @@ def cosines(ours, theirs):
 
 
 def test_minilm_embeds_alike():
-    name = "sentence-transformers/all-MiniLM-L6-v2"
-    with Server(name) as server:
-        assert cosines(embeddings(server), SentenceTransformer(name).encode(TEXTS)).min() > 0.9999
+    with Server(EMBEDDER) as server:
+        assert cosines(embeddings(server), SentenceTransformer(EMBEDDER).encode(TEXTS)).min() > 0.9999
 
 
 def test_minilm_ranks_alike():
-    name = "cross-encoder/ms-marco-MiniLM-L6-v2"
-    theirs = CrossEncoder(name).rank(QUERY, TEXTS)
-    with Server(name) as server:
+    theirs = CrossEncoder(RANKER).rank(QUERY, TEXTS)
+    with Server(RANKER) as server:
         ours = server.post("/v1/rerank", query=QUERY, documents=TEXTS, truncate_prompt_tokens=-1)["results"]
     assert [entry["index"] for entry in ours] == [entry["corpus_id"] for entry in theirs]
     assert [entry["relevance_score"] for entry in ours] == pytest.approx([entry["score"] for entry in theirs], abs=0.03)
+
+
+def test_models_that_the_library_has_saved_again_keep_their_length_and_activation(tmp_path):
+    embedder, ranker = SentenceTransformer(EMBEDDER), CrossEncoder(RANKER)
+    embedder.save(str(tmp_path / "embedder"))
+    ranker.save(str(tmp_path / "ranker"))
+    with Server(tmp_path / "embedder") as server:
+        assert cosines(embeddings(server), embedder.encode(TEXTS)).min() > 0.9999
+    with Server(tmp_path / "ranker") as server:
+        score = server.post("/score", text_1=QUERY, text_2=TEXTS[0])["data"][0]["score"]
+    assert score == pytest.approx(ranker.predict((QUERY, TEXTS[0])), abs=0.03)
 
 
 def saved(kind, family, folder, **settings):

@@ -106,6 +106,11 @@ def test_parts_and_choosing_among_files(tmp_path):
     assert "lacks Q4_0/tiny-Q4_0-00003" in refusal("plan", f"{tmp_path}:Q4_0")
 
 
+def test_a_file_with_any_name(tmp_path):
+    write(tmp_path / "sha256-0a")
+    assert "gguf Q8_0" in run("check", tmp_path / "sha256-0a").stdout
+
+
 def test_refusals(tmp_path):
     path = tmp_path / "a.gguf"
     assert "no file" in refusal("plan", path)

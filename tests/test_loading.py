@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import tiny
-from harness import served_scores
+from harness import refusal, run, served_scores
 from ml_dtypes import bfloat16
 
 
@@ -40,3 +40,14 @@ def test_both_spellings_of_rope(tmp_path, server):
         == served_scores(tiny.write(tmp_path, older), "--rope-theta", 9)
         != first
     )
+
+
+@pytest.mark.parametrize("name", ["k_proj", "v_proj"])
+@pytest.mark.parametrize("layer", [0, 1])
+def test_damaged_keys_and_values_give_no_answer(tmp_path, layer, name):
+    tensors = tiny.weights()
+    tensors[f"model.layers.{layer}.self_attn.{name}.weight"][3] = np.nan
+    for level in run("levels").stdout.split():
+        assert "not numbers" in refusal(
+            "complete", tiny.write(tmp_path, tensors=tensors), "Hi", env={"TOKENMILL_CPU_LEVEL": level}
+        )

@@ -106,3 +106,12 @@ def test_what_cannot_work_is_refused_by_the_plan(tmp_path):
     assert "CLS, MEAN or LAST" in refusal("plan", *flags, "--pooler-config", '{"pooling_type": "ALL"}')
     (tmp_path / "modules.json").write_text('[{"type": "sentence_transformers.models.LSTM", "path": "1"}]')
     assert "LSTM" in refusal("plan", *flags)
+
+
+def test_a_reply_of_too_many_numbers_is_refused(tmp_path):
+    with Server(*encoder(tmp_path, hidden_size=768)) as server:
+        assert "at most 10922 inputs" in server.refused("/v1/embeddings", {"input": ["a"] * 11000})["message"]
+
+
+def test_a_decoder_that_looks_both_ways_is_refused(model):
+    assert "is_causal" in refusal("plan", model, "--runner", "pooling", "--hf-overrides", '{"is_causal": false}')

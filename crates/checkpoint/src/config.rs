@@ -162,6 +162,12 @@ impl Config {
         }
     }
 
+    /// Refuses a key that is there with another value.
+    pub fn expect(&self, key: &str, only: impl Into<Value>) -> Result<()> {
+        let only = only.into();
+        self.raw(key).filter(|&value| *value != only).map_or(Ok(()), |_| Err(self.invalid(key, &only.to_string())))
+    }
+
     /// A value that may be given once or as a list.
     pub fn one_or_many<T: Field>(&self, key: &str) -> Result<Vec<T>> {
         match self.raw(key) {

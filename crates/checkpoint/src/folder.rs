@@ -27,6 +27,14 @@ impl Folder {
     /// Also takes a GGUF file, and a folder or repository with a colon and the end of such a file's name.
     pub fn open(name: &str, hub: &HubSettings) -> Result<Self> {
         let path = Path::new(name);
+        // Such as one of Ollama's blobs.
+        if !name.ends_with(".gguf")
+            && let Ok(file) = File::local(name, path)
+            && file.read(0, 4).is_ok_and(|magic| magic == b"GGUF")
+        {
+            let gguf = Some(Gguf::open(vec![Arc::new(file)])?);
+            return Ok(Self { name: name.into(), root: path.into(), names: BTreeSet::new(), repo: None, gguf });
+        }
         let (mut folder, tag) = match (path.parent().zip(path.file_name()), name.rsplit_once(':')) {
             (Some((parent, file)), _) if name.ends_with(".gguf") && path.is_file() => {
                 (Self::local(name, Path::new(".").join(parent))?, file.to_str())

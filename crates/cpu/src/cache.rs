@@ -82,10 +82,6 @@ impl Cache {
 
     #[inline(always)]
     fn encode(&self, values: &mut [f32], scale: f32, bytes: &mut [u8]) {
-        // Earlier positions multiply this one by zero, which must give zero.
-        for value in values.iter_mut() {
-            *value = if value.abs() < 1e38 { *value } else { 0.0 };
-        }
         if scale != 1.0 {
             values.iter_mut().for_each(|value| *value /= scale);
         }

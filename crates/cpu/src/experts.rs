@@ -84,7 +84,11 @@ fn score(logits: &[f32], scoring: &Scoring<Cpu>) -> (Vec<f32>, Vec<f32>) {
 /// The places of the largest values, from the largest. Ties go to the lowest.
 fn best(values: &[f32], count: usize) -> Vec<usize> {
     let mut order: Vec<usize> = (0..values.len()).collect();
-    order.sort_unstable_by(|&a, &b| values[b].total_cmp(&values[a]).then(a.cmp(&b)));
-    order.truncate(count);
+    let descending = |&a: &usize, &b: &usize| values[b].total_cmp(&values[a]).then(a.cmp(&b));
+    if count < order.len() {
+        order.select_nth_unstable_by(count, descending);
+        order.truncate(count);
+    }
+    order.sort_unstable_by(descending);
     order
 }

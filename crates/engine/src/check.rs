@@ -6,18 +6,19 @@ use std::sync::{Mutex, PoisonError};
 use checkpoint::Folder;
 use ops::{Bytes, Error, Form, Result, WeightSpec, bail};
 use plan::Entry;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use crate::defaults::Defaults;
 use crate::findings::{Findings, Severity};
 use crate::language::Language;
 use crate::model::{Model, tokenizer_folder};
-use crate::{Options, machine, planning};
+use crate::{Options, Task, machine, wishes};
 
 #[derive(Default)]
 pub struct Check {
-    /// What was learned, by name.
+    /// What was learned, by name: for people, and for programs.
     facts: Vec<(&'static str, String)>,
+    data: Map<String, Value>,
     groups: Vec<Group>,
     findings: Findings,
 }
@@ -51,25 +52,41 @@ impl Check {
         if let Some(Language { tokenizer: Some(tokenizer), template }) = &language {
             let template = match template {
                 Ok(Some(_)) => "present",
-                Ok(None) => "none, so only completions work",
+                Ok(None) => "absent",
                 Err(_) => "broken",
             };
             self.facts.extend([
                 ("tokenizer", format!("{} tokens", tokenizer.id_limit())),
-                ("chat_template", template.into()),
+                ("chat template", template.into()),
+            ]);
+            self.data.extend([
+                ("tokenizer_size".into(), tokenizer.id_limit().into()),
+                ("chat_template".into(), template.into()),
             ]);
         }
         let mut model = Model::open(folder, options, true, findings)?;
         let architecture = &model.architecture;
         language.iter().for_each(|language| language.compare(architecture.vocabulary, findings));
         findings.attempt(Defaults::read(&model, None, options));
-        planning::check_wishes(architecture, options, findings);
+        wishes::check(architecture, options, findings);
         let context = format!("{} tokens: {}", architecture.context.length, architecture.context.source);
         self.facts.splice(0..0, [("architecture", architecture.to_string()), ("context", context)]);
         self.facts.extend(model.pooler.iter().map(|pooler| ("output", pooler.describe())));
+        let task = match architecture.task {
+            Task::Generate => "generate",
+            Task::Embed => "embed",
+            Task::Classify => "classify",
+        };
+        let data = [
+            ("model_type", json!(architecture.family)),
+            ("task", json!(task)),
+            ("max_model_len", json!(architecture.context.length)),
+        ];
+        self.data.extend(data.map(|(key, value)| (key.into(), value)));
         model.survey.matrices().for_each(|(entry, _)| Group::add(&mut self.groups, entry));
         if let Some(checkpoint) = model.checkpoint.as_ref().filter(|_| deep) {
             findings.attempt(checkpoint.fetch())?;
+            model.pooler.iter().for_each(|pooler| drop(findings.attempt(pooler.fetch().and_then(|()| pooler.read()))));
             findings.add(Severity::Error, read_all(std::mem::take(&mut model.survey.entries)));
         }
         Some(())
@@ -87,7 +104,7 @@ impl Check {
     }
 
     pub fn json(&self) -> Value {
-        let mut json: Value = self.facts.iter().map(|(name, fact)| (*name, fact.as_str())).collect();
+        let mut json = Value::from(self.data.clone());
         let group = |Group { modules, format, count, weights, bytes }: &Group| json!({"modules": modules, "count": count, "format": format, "bits_per_weight": bits(*weights, *bytes)});
         json["groups"] = self.groups.iter().map(group).collect();
         json["bits_per_weight"] = json!(self.totals().map(|(weights, bytes)| bits(weights, bytes)));
@@ -168,11 +185,11 @@ fn read_all(entries: Vec<Entry>) -> Vec<Error> {
 
 impl fmt::Display for Check {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.facts.iter().try_for_each(|(name, fact)| writeln!(f, "{:15}{fact}", name.replace('_', " ")))?;
+        self.facts.iter().try_for_each(|(name, fact)| writeln!(f, "{name:15}{fact}"))?;
         if let Some((weights, bytes)) = self.totals() {
             writeln!(
                 f,
-                "{:15}{:.1} million, in {}: {} bits a weight\n",
+                "{:15}{:.1} million, in {} of memory: {} bits a weight\n",
                 "weights",
                 weights as f64 / 1e6,
                 Bytes(bytes),

@@ -10,7 +10,7 @@ use text::{Guide, OutputText, Tokenizer};
 
 use crate::prompt::Placed;
 use crate::replicas::Load;
-use crate::request::Rules;
+use crate::rules::Rules;
 use crate::speculation::Stream;
 use crate::{Event, Finish, Output, Pooler, Request};
 

@@ -9,7 +9,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! Later releases keep what `tests/promised_api.rs` uses. Build `Options` and `Params` with `..`, since they gain fields.
+//! Later releases keep what `tests/promised_api.rs` uses. Build and match structs with `..`, since they gain fields.
 
 mod agreement;
 mod check;
@@ -23,6 +23,7 @@ mod events;
 mod findings;
 mod gallery;
 mod generation;
+mod kernel_bench;
 mod language;
 #[doc(hidden)]
 pub mod layerwise;
@@ -31,18 +32,22 @@ mod machine;
 mod model;
 mod options;
 mod output;
+mod overrides;
 mod pace;
 mod planning;
 mod pooling;
 mod prompt;
+mod quantization;
 mod ranks;
 mod replicas;
 mod request;
+mod rules;
 mod run_loop;
 mod sight;
 mod speculation;
 mod start;
 mod weight_cache;
+mod wishes;
 
 pub use engine::{Engine, Ticket};
 pub use ops::{Error, Logprob, Logprobs, Result};
@@ -57,6 +62,7 @@ pub use {
     cpu::Level,
     events::{Event, Observer},
     images::MediaAccess,
+    kernel_bench::KernelBench,
     machine::{HostMemory, threads},
     models::Task,
     ops::{BLOCK_TOKENS, Bytes, Float},

@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use checkpoint::{Adapter, Checkpoint, Config, Declared, Dummy, Folder, HubSettings, OnLoad, Quantization};
 use models::Architecture;
-use ops::{Bytes, Error, Float, Form, Result, Role, Source, Stored, WeightSpec, bail, error};
+use ops::{Error, Float, Form, Result, Role, Source, Stored, WeightSpec, error};
 use plan::Survey;
 
 use crate::Options;
 use crate::findings::{Findings, Severity};
+use crate::overrides::read_config;
 use crate::pooling::PoolerFiles;
 use crate::sight::Sight;
 
@@ -58,7 +59,8 @@ impl Model {
         let source: &dyn Source = checkpoint.as_ref().map_or(&dummy, |checkpoint| checkpoint);
         let pooler = PoolerFiles::open((&folder, &config, source), &mut architecture, options, findings);
         let pooler = findings.attempt(pooler)?;
-        let sight = Sight::open(&folder, &mut architecture, options, findings);
+        // A request for vectors has no images.
+        let sight = pooler.is_none().then(|| Sight::open(&folder, &mut architecture, options, findings)).flatten();
         let adapters = options.adapters.iter().map(|(name, folder)| {
             let folder = Folder::open(folder, &HubSettings { revision: "main".into(), ..options.hub.clone() })?;
             Adapter::open(name, &folder).map(Arc::new)
@@ -113,97 +115,6 @@ impl Model {
         &self.dummy.declared
     }
 
-    /// The format of the first quantized weight, if there is one.
-    pub fn stored_quantization(&self) -> Option<&'static str> {
-        self.survey
-            .matrices()
-            .map(|(entry, _)| &entry.stored)
-            .find(|stored| !matches!(stored.spec.form, Form::Dense(_)))
-            .map(|stored| stored.format)
-    }
-
-    /// Whether it was made for 8-bit activations, as `--quantization fp8` is in vLLM too.
-    pub fn declares_narrow_activations(&self) -> bool {
-        let first = self.survey.matrices().find(|(entry, _)| !matches!(entry.stored.spec.form, Form::Dense(_)));
-        match (first, &self.checkpoint) {
-            (None, _) => self.on_load == Some(Quantization::Fp8),
-            (Some((entry, _)), None) => entry.stored.spec.form == Form::Fp8,
-            (Some((entry, role)), Some(checkpoint)) => {
-                let declared = checkpoint::AsDeclared(checkpoint).matrix(
-                    &entry.name,
-                    entry.stored.spec.outputs,
-                    entry.stored.spec.inputs,
-                    role,
-                );
-                declared.is_ok_and(|stored| stored.rounding.is_some_and(|rounding| rounding.outliers.is_none()))
-            }
-        }
-    }
-
-    /// What `--quantization` would do to the weights as they load.
-    pub fn conversion(&self, flag: Option<&str>) -> Result<Option<Quantization>> {
-        let Some(method) = flag.map(Declared::canonical) else {
-            return Ok(None);
-        };
-        let is_declared = self.dummy.declared.method() == Some(method);
-        match (self.stored_quantization(), Quantization::named(method)) {
-            (Some(format), _) if is_declared || format.starts_with(method) => Ok(None),
-            (Some(format), _) => bail!(
-                "flag-contradicts",
-                "--quantization {method} contradicts the checkpoint, which is {format}; leave the flag out"
-            ),
-            (None, None) if !is_declared => bail!(
-                "flag-contradicts",
-                "--quantization {method} contradicts the checkpoint, which is not quantized; leave the flag out, or \
-                 quantize on load with int8, int4, fp8 or bitsandbytes"
-            ),
-            (None, on_load) => Ok(on_load),
-        }
-    }
-
-    /// Where the config and the tensors tell different stories about quantization.
-    fn disagreement(&self) -> Option<Error> {
-        let declared = &self.dummy.declared;
-        let (method, format) = match (declared.method(), self.stored_quantization()) {
-            (None, None) => return None,
-            (Some(method), Some(format)) => (method, format),
-            (None, Some(format)) => {
-                return Some(error!(
-                    "undeclared-quantization",
-                    "config.json declares no quantization, but the tensors are {format}, and run as that"
-                ));
-            }
-            (Some(method), None) => {
-                let (float, bytes) = (
-                    self.survey.entries[0].stored.format,
-                    self.survey.entries.iter().map(|entry| entry.stored.spec.bytes()).sum(),
-                );
-                return Some(error!(
-                    "declared-but-plain",
-                    "config.json declares {} quantization, but it was never applied: the tensors are plain {float} ({}), and run \
-                     as an unquantized model. Quantize it again, or pass --quantization int8",
-                    declared.recipe().map_or(method.into(), |recipe| format!("{method} {recipe}")),
-                    Bytes(bytes)
-                ));
-            }
-        };
-        let differs = |(entry, role): (&plan::Entry, Role)| {
-            let stored = entry.stored.spec;
-            let said = declared.spec(&entry.name, stored.outputs, stored.inputs, role).ok()??.1;
-            let is_quantized = !matches!(stored.form, Form::Dense(_));
-            (is_quantized && said.form.bits() != stored.form.bits()).then(|| {
-                error!(
-                    "quantization-mismatch",
-                    "config.json declares {}-bit {method}, but {} is {}-bit {format}, and runs as that",
-                    said.form.bits(),
-                    entry.name,
-                    stored.form.bits()
-                )
-            })
-        };
-        self.survey.matrices().take(32).find_map(differs)
-    }
-
     fn unused(&self) -> Option<Error> {
         let mut unused = self.checkpoint.as_ref()?.unused();
         unused.retain(|name| !self.architecture.left_out.iter().any(|part| name.contains(part)));
@@ -218,7 +129,7 @@ impl Model {
 fn has_own_head(source: &dyn Source, embedding: &Stored) -> bool {
     let WeightSpec { outputs, inputs, form, .. } = embedding.spec;
     let Some(head) =
-        source.contains("lm_head").then(|| source.matrix("lm_head", outputs, inputs, Role::Vocabulary).ok()).flatten()
+        models::stored_head(source).and_then(|name| source.matrix(name, outputs, inputs, Role::Vocabulary).ok())
     else {
         return false;
     };
@@ -229,39 +140,6 @@ fn has_own_head(source: &dyn Source, embedding: &Stored) -> bool {
             [0, outputs / 2, outputs - 1].into_iter().any(|at| row(embedding, at) != row(&head, at))
         }
         _ => form.bits() != head.spec.form.bits(),
-    }
-}
-
-fn read_config(folder: &Folder, options: &Options) -> Result<Config> {
-    let mut config = folder.model_config()?;
-    // Overrides are written for the decoder, whose config a vision model may nest.
-    if let Some(mut text) = config.section("text_config")? {
-        let is_outer = |key: &String| key.ends_with("_config") || key == "model_type" || key == "architectures";
-        let flat = options.hf_overrides.entries().clone().into_iter().filter(|(key, _)| !is_outer(key));
-        let mut overrides = Config::new("--hf-overrides", flat.collect())?;
-        overrides.overlay(&options.hf_overrides.section("text_config")?.unwrap_or_default());
-        apply_overrides(&mut text, &overrides);
-        config.overlay(&options.hf_overrides);
-        config.set("text_config", text.entries().clone().into());
-    } else {
-        apply_overrides(&mut config, &options.hf_overrides);
-    }
-    Ok(config)
-}
-
-fn apply_overrides(config: &mut Config, overrides: &Config) {
-    config.overlay(overrides);
-    // In the newer spelling the base lies inside rope_parameters, which would otherwise win.
-    if let (Some(theta), Some(mut parameters)) = (overrides.raw("rope_theta"), config.raw("rope_parameters").cloned()) {
-        let global = if parameters.get("full_attention").is_some() {
-            parameters.get_mut("full_attention")
-        } else {
-            Some(&mut parameters)
-        };
-        global
-            .and_then(|global| global.as_object_mut())
-            .map(|global| global.insert("rope_theta".into(), theta.clone()));
-        config.set("rope_parameters", parameters);
     }
 }
 

@@ -3,6 +3,7 @@ use serde_json::Value;
 
 /// What one request has produced since its last output: all of it, unless it streams.
 #[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
 pub struct Output {
     /// The request's place among those submitted with it.
     pub index: usize,
@@ -21,6 +22,7 @@ pub struct Output {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Finish {
     Length,
     EndOfSequence,

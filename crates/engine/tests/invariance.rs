@@ -69,8 +69,9 @@ fn run(engine: &Engine, jobs: &[Job]) -> Vec<Output> {
     engine.generate(requests.collect()).unwrap()
 }
 
-fn results(outputs: Vec<Output>) -> Vec<Output> {
-    outputs.into_iter().map(|output| Output { index: 0, cached_tokens: 0, ..output }).collect()
+fn results(mut outputs: Vec<Output>) -> Vec<Output> {
+    outputs.iter_mut().for_each(|output| (output.index, output.cached_tokens) = (0, 0));
+    outputs
 }
 
 /// Each job by itself, in one chunk, on one thread, with no prefix cache.

@@ -12,6 +12,10 @@ use crate::{Architecture, StepSize, Task};
 
 const HEADS: [&str; 2] = ["lm_head", "language_model.lm_head"];
 
+pub fn stored_head(source: &dyn Source) -> Option<&'static str> {
+    HEADS.into_iter().find(|name| source.contains(name))
+}
+
 pub struct Decoder<D: Device> {
     embedding: Option<D::Linear>,
     embedding_scale: f32,
@@ -44,8 +48,7 @@ impl<D: Device> Decoder<D> {
             let combine = model.logit_cap.map_or(Combine::Plain, Combine::SoftCap);
             load.linear(module, [vocabulary, blocks.hidden], Role::Vocabulary, combine)
         };
-        let (own, stored_head) =
-            (load.named(blocks.names.embedding), HEADS.into_iter().find(|name| source.contains(name)));
+        let (own, stored_head) = (load.named(blocks.names.embedding), stored_head(source));
         // Of a tied pair, some exports keep only the head.
         let only_head = stored_head.filter(|_| tied_head && !source.contains(&own));
         let has_logits = span.has_head && model.task == Task::Generate;

@@ -42,13 +42,17 @@ pub fn add_axes(config: &Config, rope: &mut Rope) -> Result<()> {
 fn scaled(config: &Config, settings: &Config, head_dim: usize) -> Result<(Rope, Context)> {
     let either = |key: &str| Ok(settings.positive(key)?.or(config.positive(key)?));
     let theta = either("rope_theta")?.unwrap_or(10_000.0);
+    if theta <= 1.0 {
+        return Err(if settings.mentions("rope_theta") { settings } else { config }.invalid("rope_theta", "above 1"));
+    }
     let type_key = if settings.raw("rope_type").is_some() { "rope_type" } else { "type" };
     let kind = settings.get::<String>(type_key)?.filter(|kind| kind != "mrope").unwrap_or("default".into());
     let turning = (head_dim as f64 * either("partial_rotary_factor")?.unwrap_or(1.0)) as usize / 2;
     // A proportional rope pairs the whole head, and the slowest pairs stand still.
     let pairs = if kind == "proportional" { head_dim / 2 } else { turning };
     if !(1..=head_dim / 2).contains(&turning) {
-        return Err(config.invalid("partial_rotary_factor", &format!("a share of the head's {head_dim} dimensions")));
+        let place = if settings.mentions("partial_rotary_factor") { settings } else { config };
+        return Err(place.invalid("partial_rotary_factor", &format!("a share of the head's {head_dim} dimensions")));
     }
     // GGUF keeps what Llama 3's scaling does, and not its settings.
     let divisors = config.or("rope_frequency_divisors", vec![1.0; pairs])?;

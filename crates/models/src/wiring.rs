@@ -42,7 +42,7 @@ impl Architecture {
         let layer = Layer::load(&mut Loader::new(&mut notes, source, &self.blocks, 1), index)?;
         let (Mixer::Attention(attention), true) = (&layer.mixer, self.has_plain_layers()) else {
             bail!(
-                "unknown-format",
+                "not-for-this-model",
                 "the layers of {} cannot be quantized ahead of time; serve it with --quantization int8 or int4",
                 self.family
             );

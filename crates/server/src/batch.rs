@@ -46,11 +46,18 @@ pub struct BatchSummary {
     pub failed: usize,
 }
 
-/// A line's `custom_id`, and its route and body or else what is wrong with it.
-type Line = (Value, Result<(&'static str, String), String>);
+struct Call {
+    url: &'static str,
+    body: String,
+    /// What it is taken to hold while it is in flight.
+    bytes: usize,
+}
+
+/// A line's `custom_id`, and its call or else what is wrong with it.
+type Line = (Value, Result<Call, String>);
 
 impl BatchFile {
-    /// Tries both files, and changes neither, so that a mistake costs no wait for the model.
+    /// Tries both files, and erases nothing, so that a mistake costs no wait for the model.
     pub fn open(input_path: &Path, output_path: &Path) -> Result<Self, String> {
         let unreadable = |cause| format!("cannot read {}: {cause}", input_path.display());
         let mut input = BufReader::new(File::open(input_path).map_err(unreadable)?);
@@ -108,8 +115,7 @@ impl BatchFile {
         let held = Arc::new(tokio::sync::Semaphore::new(MOST_HELD_BYTES));
         #[allow(clippy::async_yields_async, reason = "tasks start in order, and are awaited later")]
         let started = stream::iter(lines).then(|line| async {
-            let len =
-                line.as_ref().ok().and_then(|(_, (_, call))| call.as_ref().ok()).map_or(0, |(_, body)| body.len());
+            let len = line.as_ref().ok().and_then(|(_, (_, call))| call.as_ref().ok()).map_or(0, |call| call.bytes);
             let (room, router) =
                 (held.clone().acquire_many_owned(len.min(MOST_HELD_BYTES) as u32).await, router.clone());
             let task = tokio::spawn(async move {
@@ -162,7 +168,12 @@ fn parse(text: &[u8], ids: &mut HashSet<String>) -> Line {
         }
         None => Err(format!("url must be one of {}, got {}", URLS.join(", "), shown(&line["url"]))),
         Some(_) if body["stream"] == true => Err("a batch cannot be streamed; leave out stream".into()),
-        Some(url) => Ok((url, body.to_string())),
+        Some(url) => {
+            let lists = ["input", "prompt", "documents", "text_2"].into_iter().filter_map(|key| body[key].as_array());
+            let sequences = lists.flatten().filter(|item| !item.is_number()).count();
+            let body = body.to_string();
+            Ok(Call { url, bytes: body.len() + sequences * (MOST_HELD_BYTES / WINDOW), body })
+        }
     };
     (id, call)
 }
@@ -174,7 +185,7 @@ async fn answer(router: Router, number: usize, (custom_id, call): Line) -> Value
             400,
             json!({"error": {"message": format!("line {number}: {message}"), "type": "BadRequestError", "code": 400}}),
         ),
-        Ok((url, body)) => {
+        Ok(Call { url, body, .. }) => {
             let request = Request::post(url).header("x-request-id", &id).body(Body::from(body)).unwrap_or_default();
             let Ok(response) = router.oneshot(request).await;
             let (status, bytes) =

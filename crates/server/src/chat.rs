@@ -31,7 +31,7 @@ impl ChatRequest {
         }
         let echo = if fields.or("echo", false)? { conversation.open_reply() } else { String::new() };
         common.limit_echo(echo.len())?;
-        let (prompt_text, mut prompt) = conversation.prompt(app, fields)?;
+        let (prompt_text, prompt) = conversation.prompt(app, fields)?;
 
         let params = &mut common.params;
         params.logprobs = logprobs.then_some(top_logprobs);
@@ -57,13 +57,7 @@ impl ChatRequest {
         let mut blocks = Blocks::new(ReplyParser::new(params.thinking, tools, params.stream), format);
         blocks.shows_reasoning = fields.or("include_reasoning", true)?;
 
-        if let Some(kept) = common.truncated(engine, prompt.tokens()) {
-            if prompt.image_bytes() > 0 {
-                let message = "a prompt with images cannot be truncated; send fewer messages";
-                return Err(Invalid::new("truncate_prompt_tokens", message));
-            }
-            prompt = kept.into();
-        }
+        let prompt = common.truncated_prompt(engine, prompt)?;
         Ok(Self { common, prompt, prompt_text, blocks, echo })
     }
 }

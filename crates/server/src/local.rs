@@ -44,21 +44,11 @@ impl Local {
         sink: impl Fn(Output) + Send + Sync + 'static,
     ) -> Result<Submitted, Invalid> {
         let (app, mut fields) = (&self.0, Fields::new(String::new(), body));
-        if let Some(task) = fields.get::<String>("task")? {
-            let text = fields.peek("prompt").and_then(Value::as_str).map(String::from);
-            let mut request = PoolingRequest::read(
-                app,
-                &mut fields,
-                "prompt",
-                Some(if task == "embed" { Task::Embed } else { Task::Classify }),
-            )?;
-            match fields.get::<String>("second")? {
-                Some(second) => request.add_text(app, &fields.require::<String>("prompt")?, Some(&second))?,
-                None => request.add_inputs(app, &mut fields)?,
-            }
-            let (ticket, prompt_tokens) =
-                (app.engine.submit(request.requests(app)?, sink), request.passages.swap_remove(0).tokens);
-            return Ok(Submitted { ticket, sequences: 1, prompt: text, prompt_tokens, ignored: fields.into_unread() });
+        match fields.get::<String>("task")?.as_deref() {
+            Some("embed") => return self.submit_pooling(Task::Embed, fields, sink),
+            Some("classify") => return self.submit_pooling(Task::Classify, fields, sink),
+            Some(other) => return Err(Invalid::value("task", "embed or classify", other)),
+            None => {}
         }
         let logprobs = fields.get("logprobs")?;
         let (mut common, text, prompt) = match (fields.peek("messages"), fields.peek("prompt")) {
@@ -84,12 +74,27 @@ impl Local {
             }
         };
         common.params.logprobs = logprobs;
-        let prompt = common
-            .truncated(&app.engine, prompt.tokens())
-            .filter(|_| prompt.image_bytes() == 0)
-            .map_or(prompt, Into::into);
+        let prompt = common.truncated_prompt(&app.engine, prompt)?;
         let (prompt_tokens, requests) = (prompt.tokens().to_vec(), app.engine.requests(vec![prompt], &common.params)?);
         let (sequences, ticket) = (requests.len(), app.engine.submit(requests, sink));
         Ok(Submitted { ticket, sequences, prompt: text, prompt_tokens, ignored: fields.into_unread() })
+    }
+
+    fn submit_pooling(
+        &self,
+        task: Task,
+        mut fields: Fields,
+        sink: impl Fn(Output) + Send + Sync + 'static,
+    ) -> Result<Submitted, Invalid> {
+        let app = &self.0;
+        let text = fields.peek("prompt").and_then(Value::as_str).map(String::from);
+        let mut request = PoolingRequest::read(app, &mut fields, "prompt", Some(task))?;
+        match fields.get::<String>("second")? {
+            Some(second) => request.add_text(app, &fields.require::<String>("prompt")?, Some(&second))?,
+            None => request.add_inputs(app, &mut fields)?,
+        }
+        let (ticket, prompt_tokens) =
+            (app.engine.submit(request.requests(app)?, sink), request.passages.swap_remove(0).tokens);
+        Ok(Submitted { ticket, sequences: 1, prompt: text, prompt_tokens, ignored: fields.into_unread() })
     }
 }

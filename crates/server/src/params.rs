@@ -1,6 +1,6 @@
 //! The fields that completions and chat completions share.
 
-use engine::{Cut, Engine, Invalid, Params};
+use engine::{Cut, Engine, Invalid, Params, Prompt};
 use serde_json::{Map, Value, json};
 
 use crate::fields::{Fields, shown};
@@ -112,6 +112,15 @@ impl Common {
     }
 
     /// What is kept of a prompt, if the request asks for it to be cut and it is too long.
+    pub fn truncated_prompt(&self, engine: &Engine, prompt: Prompt) -> Result<Prompt, Invalid> {
+        match self.truncated(engine, prompt.tokens()) {
+            Some(_) if prompt.image_bytes() > 0 => {
+                Err(Invalid::new("truncate_prompt_tokens", "a prompt with images cannot be truncated; send less"))
+            }
+            kept => Ok(kept.map_or(prompt, Into::into)),
+        }
+    }
+
     pub fn truncated(&self, engine: &Engine, prompt: &[u32]) -> Option<Vec<u32>> {
         let room = engine.max_model_len().saturating_sub(self.params.max_tokens.unwrap_or(1).max(0) as usize);
         kept(prompt, self.cut(room.max(1))?)

@@ -61,7 +61,7 @@ impl PoolingRequest {
         let malformed =
             |found: String| Invalid::value(field, "a string, a list of token ids, or a list of either", found);
         let inputs = match fields.take(field).ok_or_else(|| malformed("nothing".into()))? {
-            Value::Array(items) if items.first().is_some_and(|first| !first.is_number()) => items,
+            Value::Array(items) if items.first().is_none_or(|first| !first.is_number()) => items,
             single => vec![single],
         };
         limit_count(field, inputs.len())?;

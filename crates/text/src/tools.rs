@@ -90,8 +90,11 @@ pub fn spell_out(messages: &[Value], tools: &[Value]) -> Vec<Value> {
     for message in messages {
         let is_result = message["role"] == "tool";
         if is_result {
-            let earlier = was_result.then(|| spelled.pop()).flatten().map_or(String::new(), |last| text(&last) + "\n");
-            spelled.push(json!({"role": "user", "content": format!("{earlier}<tool_response>\n{}\n</tool_response>", text(message))}));
+            let result = format!("<tool_response>\n{}\n</tool_response>", text(message));
+            match spelled.last_mut().filter(|_| was_result).map(|last| &mut last["content"]) {
+                Some(Value::String(earlier)) => earlier.extend(["\n", &result]),
+                _ => spelled.push(json!({"role": "user", "content": result})),
+            }
         } else if let Some(calls) = message["tool_calls"].as_array().filter(|calls| !calls.is_empty()) {
             let call =
                 |call: &Value| json!({"name": call["function"]["name"], "arguments": call["function"]["arguments"]});

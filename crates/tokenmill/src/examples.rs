@@ -23,6 +23,8 @@ const EXAMPLES: &[&str] = &[
     "bench kernels --rows 1,32 --forms int8",
     "bench race 'int8=tokenmill serve ./model -q int8 --port {port}' 'bf16=tokenmill serve ./model --port {port}'",
     "doctor",
+    "flags",
+    "levels",
     "cache list",
     "completions bash > ~/.local/share/bash-completion/completions/tokenmill",
 ];

@@ -18,8 +18,9 @@ fn declared(config: &Config, _module: &str) -> Result<Scheme> {
 }
 
 fn read(module: &Module) -> Result<Option<Stored>> {
-    // GPTQ's tensors have the same names, and a column for each output.
-    let Some(codes) = module.get("qweight").filter(|codes| codes.shape.last() != Some(&module.outputs)) else {
+    // GPTQ's tensors have the same names, a column for each output, and often `g_idx`.
+    let is_own = |codes: &Tensor| codes.shape.last() != Some(&module.outputs) && module.get("g_idx").is_none();
+    let Some(codes) = module.get("qweight").filter(is_own) else {
         return Ok(None);
     };
     let version =

@@ -100,8 +100,10 @@ impl Module<'_> {
             |tensor: &Tensor| format!("{} ({} {:?})", &tensor.name[self.name.len() + 1..], tensor.dtype, tensor.shape);
         let mut found: Vec<_> = tensors.take(8).map(describe).collect();
         found.extend(self.checkpoint.tensor(self.name).map(|bare| bare.dtype.to_string()));
+        let has_only_scales =
+            found.iter().all(|tensor| ["scale", "zero", "g_idx"].iter().any(|word| tensor.contains(word)));
         match self.checkpoint.quantization.raw("quant_method") {
-            _ if found.is_empty() => self.checkpoint.missing(&format!("{}.weight", self.name)),
+            _ if has_only_scales => self.checkpoint.missing(&format!("{}.weight", self.name)),
             Some(method) => self.unsupported(format_args!("{} under the quant_method {method}", found.join(", "))),
             None => self.unsupported(found.join(", ")),
         }

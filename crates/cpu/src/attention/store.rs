@@ -53,6 +53,7 @@ impl Layer<'_> {
                     (heads.value_column(task.kv_head), value_len),
                 ],
             );
+            let mut is_damaged = false;
             for (kind, (column, len)) in parts.into_iter().enumerate().filter(|(_, (_, len))| *len > 0) {
                 // SAFETY: in these rows, the columns of this KV head and of its queries belong to this task.
                 let part = unsafe { qkv.slice(row, column, len) };
@@ -67,6 +68,7 @@ impl Layer<'_> {
                     }
                 }
                 if let Some(half) = kind.checked_sub(1) {
+                    is_damaged |= clear_non_finite(part);
                     // SAFETY: the page is in bounds. One sequence writes to a block, and one task to each head's page in it.
                     let room =
                         unsafe { std::slice::from_raw_parts_mut(page.add(half * self.half_page), self.half_page) };
@@ -76,6 +78,21 @@ impl Layer<'_> {
                     }
                 }
             }
+            if is_damaged {
+                // SAFETY: as above.
+                unsafe { qkv.slice(row, parts[0].0, parts[0].1) }.fill(f32::NAN);
+            }
         }
     }
+}
+
+/// Earlier positions multiply this one by zero, which must give zero. So only the token's own query shows the damage.
+#[inline(always)]
+fn clear_non_finite(values: &mut [f32]) -> bool {
+    let mut was_damaged = false;
+    for value in values {
+        let is_finite = value.abs() < 1e38;
+        (*value, was_damaged) = (if is_finite { *value } else { 0.0 }, was_damaged | !is_finite);
+    }
+    was_damaged
 }

@@ -17,7 +17,7 @@ use text::Tokenizer;
 
 use crate::findings::{Findings, Severity};
 use crate::model::{Model, tokenizer_folder};
-use crate::{Options, machine, planning};
+use crate::{Options, machine, wishes};
 
 const STEP: StepSize = StepSize { rows: Options::CPU_STEP_TOKENS, logit_rows: 96 };
 
@@ -44,11 +44,11 @@ impl Layerwise {
         let (mut options, mut findings) = (options.clone(), Findings::default());
         (options.images.per_prompt, options.runner) = (Some(0), crate::Runner::Generate);
         let model = Model::open(Folder::open(&options.model, &options.hub)?, &options, true, &mut findings);
-        model.iter().for_each(|model| planning::check_wishes(&model.architecture, &options, &mut findings));
+        model.iter().for_each(|model| wishes::check(&model.architecture, &options, &mut findings));
         let model = findings.settle(model)?;
         if !model.architecture.can_be_parted() {
             return Err(error!(
-                "unknown-architecture",
+                "not-for-this-model",
                 "{}'s layers share more than the residual stream, so it cannot run a layer at a time; serve it with --quantization, and score that with lm_eval",
                 options.model
             ));

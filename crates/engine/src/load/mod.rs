@@ -55,6 +55,7 @@ fn seats(options: &Options) -> Vec<Seat> {
 fn fetch(model: &Model) -> Result<()> {
     model.checkpoint.iter().try_for_each(|checkpoint| checkpoint.fetch())?;
     model.architecture.adapters.iter().try_for_each(|adapter| adapter.fetch())?;
+    model.pooler.iter().try_for_each(|pooler| pooler.fetch())?;
     model.folder.remember_revision();
     Ok(())
 }

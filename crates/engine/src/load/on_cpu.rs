@@ -85,6 +85,7 @@ impl Load<'_> {
             dtype,
             hf_overrides.entries(),
             adapters,
+            self.model.pooler.is_some(),
         )
             .hash(&mut settings);
         let (method, level) = (quantization.as_deref().unwrap_or("as stored"), self.host.level.name());
@@ -97,8 +98,10 @@ impl Load<'_> {
         // Two builds of one version may pack differently.
         let program = program_file().and_then(|path| path.metadata().ok());
         let build = (env!("CARGO_PKG_VERSION"), program.map(|file| (file.len(), file.mtime(), file.mtime_nsec())));
-        let (files, flags) =
-            (model.checkpoint.as_ref()?.identity()?, (model.on_load, self.options.dtype, model.sight.is_some()));
+        let (files, flags) = (
+            model.checkpoint.as_ref()?.identity()?,
+            (model.on_load, self.options.dtype, model.sight.is_some(), model.architecture.task),
+        );
         let adapters: Vec<_> =
             model.architecture.adapters.iter().map(|adapter| adapter.identity()).collect::<Option<_>>()?;
         Some(format!(

@@ -10,13 +10,13 @@ use std::cell::RefCell;
 use checkpoint::{Folder, OnLoad, Quantization};
 pub use draft::Draft;
 pub use hardware::Host;
-use models::{Architecture, Task};
-use ops::{Result, error};
+use ops::Result;
 use plan::{Counts, Plan, Wishes};
 pub use report::PlanReport;
 
-use crate::findings::{Findings, Severity};
+use crate::findings::Findings;
 use crate::model::{Model, tokenizer_folder};
+use crate::wishes::{self, step_tokens};
 use crate::{Device, Options, WeightCache};
 
 type CountKey = (usize, Option<Quantization>, Option<usize>, usize);
@@ -32,98 +32,6 @@ pub struct Planner {
     counted: RefCell<Vec<(CountKey, Counts)>>,
 }
 
-fn step_tokens(model: &Architecture, options: &Options) -> usize {
-    let whole = if model.is_encoder() { options.max_model_len.unwrap_or(model.context.length) } else { 0 };
-    options.step_tokens().max(whole)
-}
-
-/// Holds the flags against what the model can do.
-pub fn check_wishes(model: &Architecture, options: &Options, findings: &mut Findings) {
-    let (context, ranks, heads) = (&model.context, options.tensor_parallel_size, model.most_ranks());
-    if let Some(length) = options.max_model_len.filter(|&length| length > context.length) {
-        let (limit, source) = (context.length, &context.source);
-        let (severity, advice) = match (context.is_hard, options.allow_long_max_model_len) {
-            (true, _) => (Severity::Error, "Lower it"),
-            (false, true) => (Severity::Warning, "Answers past that length are likely to be poor"),
-            (false, false) => {
-                (Severity::Error, "Lower it, add --rope-scaling, or set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 to try anyway")
-            }
-        };
-        findings.add(
-            severity,
-            [error!(
-                "too-long",
-                "--max-model-len {length} is more than the model's {limit} tokens ({source}). {advice}"
-            )],
-        );
-    }
-    if !(1..=heads).contains(&ranks) {
-        findings.add(
-            Severity::Error,
-            [error!(
-                "bad-flag",
-                "--tensor-parallel-size is {ranks}, but must be from 1 to the model's {heads} attention heads"
-            )],
-        );
-    }
-    let (stages, replicas, layers) = (options.pipeline_parallel_size, options.data_parallel_size, model.layer_count());
-    let has_draft =
-        options.speculation.as_ref().is_some_and(|speculation| speculation.draft_options(options, 1).is_some());
-    let refusals = [
-        (
-            !(1..=layers).contains(&stages),
-            format!("--pipeline-parallel-size is {stages}, but must be from 1 to the model's {layers} layers"),
-        ),
-        (stages > 1 && (!model.can_be_parted() || model.task != Task::Generate), "this model cannot be cut into pipeline stages, since it pools or its layers share more than the residual stream; use --tensor-parallel-size".into()),
-(model.task != Task::Generate && options.speculation.is_some(), "--speculative-config is for models that generate; leave it out".into()),
-(replicas == 0, "--data-parallel-size must be at least 1".into()),
-        (
-            has_draft && (stages > 1 || replicas > 1 || options.cluster.is_some()),
-            "a draft model cannot run with stages, replicas or mpirun; use the ngram method".into(),
-        ),
-    ];
-    findings.add(
-        Severity::Error,
-        refusals.into_iter().filter(|(holds, _)| *holds).map(|(_, message)| error!("bad-flag", "{message}")),
-    );
-    if options.max_num_seqs == 0 || options.step_tokens() == 0 || options.max_model_len == Some(0) {
-        findings.add(
-            Severity::Error,
-            [error!("bad-flag", "--max-num-seqs, --max-num-batched-tokens and --max-model-len must be at least 1")],
-        );
-    }
-    if matches!(options.device, Device::Cuda { .. }) && step_tokens(model, options) > cuda::MOST_ROWS {
-        findings.add(
-            Severity::Error,
-            [error!("bad-flag", "--max-num-batched-tokens may be at most {} on a card", cuda::MOST_ROWS)],
-        );
-    }
-    if matches!(options.device, Device::Cuda { .. }) && options.dtype == Some(ops::Float::F32) {
-        findings.add(
-            Severity::Notice,
-            [error!("no-effect", "--dtype float32 has no effect: a card multiplies in bfloat16")],
-        );
-    }
-    if options.max_num_batched_tokens.is_some_and(|tokens| tokens < step_tokens(model, options)) {
-        findings.add(
-            Severity::Notice,
-            [error!(
-                "no-effect",
-                "--max-num-batched-tokens has no effect below the context: an encoder reads a prompt whole"
-            )],
-        );
-    }
-    if options.device == Device::Cpu && options.enforce_eager {
-        findings.add(Severity::Notice, [error!("no-effect", "--enforce-eager has no effect: a CPU has no graphs")]);
-    }
-    if options.device == Device::Cpu && options.cpu_offload_bytes > 0 {
-        findings.add(
-            Severity::Notice,
-            [error!("no-effect", "--cpu-offload-gb has no effect: on a CPU the weights are already in host memory")],
-        );
-    }
-}
-
 impl Planner {
     pub fn open(options: &Options, needs_weights: bool, findings: &mut Findings) -> Option<Self> {
         let model = Model::open(
@@ -132,7 +40,7 @@ impl Planner {
             needs_weights,
             findings,
         )?;
-        check_wishes(&model.architecture, options, findings);
+        wishes::check(&model.architecture, options, findings);
         let other_folder = findings.attempt(tokenizer_folder(options))?;
         let host = findings.attempt(Host::measure(
             options,
@@ -155,9 +63,16 @@ impl Planner {
         self.draft.as_ref().map_or(0, |draft| draft.bytes(options.max_model_len))
     }
 
+    /// Its weights, and a step's states, which are on the host.
+    fn pooler_bytes(&self, options: &Options) -> u64 {
+        let Model { architecture, pooler, .. } = &self.model;
+        let states = 4 * (step_tokens(architecture, options) * architecture.hidden()) as u64;
+        pooler.as_ref().filter(|_| options.device == Device::Cpu).map_or(0, |pooler| pooler.bytes() + states)
+    }
+
     fn fit(&self, options: &Options, mapped: bool) -> Result<Plan> {
         let (Model { architecture, survey, .. }, hardware) =
-            (&self.model, self.host.hardware(options, mapped, self.draft_bytes(options))?);
+            (&self.model, self.host.hardware(options, mapped, self.draft_bytes(options) + self.pooler_bytes(options))?);
         let quantization = self.model.conversion(options.quantization.as_deref())?;
         let mut architecture = architecture.clone();
         architecture.vision.take_if(|_| options.images.per_prompt == Some(0));

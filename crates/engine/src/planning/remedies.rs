@@ -21,6 +21,7 @@ enum Change {
     AllMemory,
     LimitMib(u64),
     CacheKib(u64),
+    StepTokens(usize),
     Eager,
     TextOnly,
 }
@@ -43,6 +44,9 @@ impl Change {
             Self::LimitMib(size) => set!(memory_limit = Some(size << 20), format!("--memory-limit {size}MiB")),
             Self::CacheKib(size) => {
                 set!(kv_cache_memory_bytes = Some(size << 10), format!("--kv-cache-memory-bytes {size}KiB"))
+            }
+            Self::StepTokens(count) => {
+                set!(max_num_batched_tokens = Some(count), format!("--max-num-batched-tokens {count}"))
             }
             Self::Eager => set!(enforce_eager = true, "--enforce-eager"),
             Self::TextOnly => {
@@ -120,6 +124,9 @@ impl Search<'_> {
                 if let Device::Cuda { count: Some(count), .. } = self.options.device { count } else { usize::MAX };
             let present = present / (self.options.pipeline_parallel_size * self.options.data_parallel_size);
             let counts = counts.filter(|&count| count <= self.planner.model.architecture.most_ranks().min(present));
+            ways.push(
+                [2048, 512].into_iter().filter(|&count| count < plan.step.rows).map(Change::StepTokens).collect(),
+            );
             ways.push(vec![Change::Eager]);
             ways.push((least..least + 3).map(Change::OffloadGib).collect());
             ways.push(self.listed_cards().into_iter().chain(counts).map(Change::Ranks).collect());

@@ -314,7 +314,7 @@ impl fmt::Display for PlanReport {
         if plan.ranks[0].cache.groups.state_blocks > 0 {
             writeln!(
                 f,
-                "state    {} of the cache for each request's recurrent layers",
+                "state    {} of the cache, over all ranks, for each request's recurrent layers",
                 self.total(RankPlan::state_bytes)
             )?;
         }
@@ -322,11 +322,11 @@ impl fmt::Display for PlanReport {
             let refusal = self.refusal().message;
             return writeln!(f, "\n{}{}", refusal[..1].to_uppercase(), &refusal[1..]);
         }
-        let tokens = self.blocks() / plan.ranks[0].cache.groups.windows.len() * BLOCK_TOKENS;
-        writeln!(
-            f,
-            "cache    {tokens} tokens, or {:.1} requests of the full length at once\n\nIt fits.",
-            plan.full_length_requests() * self.options.data_parallel_size as f64
-        )
+        let (windows, requests) =
+            (&plan.ranks[0].cache.groups.windows, plan.full_length_requests() * self.options.data_parallel_size as f64);
+        let tokens = self.blocks() / windows.len() * BLOCK_TOKENS;
+        // A long request takes less for each token, since windowed layers forget.
+        let kind = if windows.iter().flatten().any(|&window| window < plan.length) { " of short requests" } else { "" };
+        writeln!(f, "cache    {tokens} tokens{kind}, or {requests:.1} requests of the full length at once\n\nIt fits.")
     }
 }

@@ -61,16 +61,15 @@ impl PoolerFiles {
         }
         let own = folder.config("sentence_bert_config.json")?.unwrap_or_default();
         files.pooler.lowercases = own.or("do_lower_case", false)?;
-        // It is what the model was trained on, and not a limit, so a flag may ask for more.
-        if let Some(length) = own
-            .get("max_seq_length")?
-            .filter(|&length| length < model.context.length && options.max_model_len.is_none())
+        if let Some((length, source)) = trained_length(folder, &own)?
+            && length < model.context.length
+            && options.max_model_len.is_none()
         {
-            model.context =
-                Context { length, source: "max_seq_length in sentence_bert_config.json".into(), is_hard: false };
+            model.context = Context { length, source: source.into(), is_hard: false };
         }
         if task == Task::Classify {
-            files.add_classifier(config, source, model.classifier)?;
+            let saved = folder.config("config_sentence_transformers.json")?.unwrap_or_default();
+            files.add_classifier(config, saved.get("activation_fn")?, source, model.classifier)?;
         }
         files.apply_flag(&options.pooler_config, findings)?;
         Ok(Some(files))
@@ -136,7 +135,13 @@ impl PoolerFiles {
         Ok(())
     }
 
-    fn add_classifier(&mut self, config: &Config, source: &dyn Source, modules: &[&str]) -> Result<()> {
+    fn add_classifier(
+        &mut self,
+        config: &Config,
+        activation: Option<String>,
+        source: &dyn Source,
+        modules: &[&str],
+    ) -> Result<()> {
         let names = config.section("id2label")?.unwrap_or_default();
         let count = if names.entries().is_empty() { config.or("num_labels", 2)? } else { names.entries().len() };
         for (index, module) in modules.iter().enumerate() {
@@ -146,7 +151,7 @@ impl PoolerFiles {
         self.pooler.labels =
             (0..count).map(|id| names.or(&id.to_string(), format!("LABEL_{id}"))).collect::<Result<_>>()?;
         let newer = config.section("sentence_transformers")?.unwrap_or_default().get::<String>("activation_fn")?;
-        let named = newer.or(config.get("sbert_ce_default_activation_function")?).unwrap_or_default();
+        let named = activation.or(newer).or(config.get("sbert_ce_default_activation_function")?).unwrap_or_default();
         let problem = config.or("problem_type", String::new())?;
         let is_apart = count == 1 || named.ends_with("Sigmoid") || problem == "multi_label_classification";
         self.pooler.ending = if is_apart { Ending::Sigmoid } else { Ending::Softmax };
@@ -193,16 +198,39 @@ impl PoolerFiles {
         }
     }
 
-    /// The model's own files must have been fetched.
+    pub fn fetch(&self) -> Result<()> {
+        self.modules.iter().try_for_each(Checkpoint::fetch)
+    }
+
+    /// In memory.
+    pub fn bytes(&self) -> u64 {
+        self.pooler.dense.iter().map(|dense| 4 * (dense.weight.spec.outputs * dense.weight.spec.inputs) as u64).sum()
+    }
+
+    /// Its own files and the model's must have been fetched.
     pub fn read(&self) -> Result<Pooler> {
-        self.modules.iter().try_for_each(Checkpoint::fetch)?;
         let Pooler { task, width, labels, hidden, modes, dense, ending, activates, lowercases } = self.pooler.clone();
         let read = |Dense { weight, bias, has_tanh }: Dense<Stored>| {
-            Ok(Dense { weight: weight.values()?, bias: bias.map(|bias| bias.values()).transpose()?, has_tanh })
+            let values = |stored: Stored| match stored.values()? {
+                values if values.iter().all(|value| value.is_finite()) => Ok(values),
+                _ => bail!("not-finite", "{} holds values that are not finite; download it again", stored.origin.name),
+            };
+            Ok(Dense { weight: values(weight)?, bias: bias.map(values).transpose()?, has_tanh })
         };
         let dense = dense.into_iter().map(read).collect::<Result<_>>()?;
         Ok(Pooler { task, width, labels, hidden, modes, dense, ending, activates, lowercases })
     }
+}
+
+/// It is no limit, so a flag may ask for more. Since its version 6, sentence-transformers leaves it to the tokenizer.
+fn trained_length(folder: &Folder, own: &Config) -> Result<Option<(usize, &'static str)>> {
+    if let Some(length) = own.get("max_seq_length")? {
+        return Ok(Some((length, "max_seq_length in sentence_bert_config.json")));
+    }
+    let tokenizer = if folder.has(MODULES) { folder.config("tokenizer_config.json")? } else { None };
+    // Tokenizers with no length have an enormous one.
+    let length = tokenizer.and_then(|tokenizer| tokenizer.get("model_max_length").ok().flatten());
+    Ok(length.map(|length| (length, "model_max_length in tokenizer_config.json")))
 }
 
 fn task(folder: &Folder, model: &Architecture, runner: Runner) -> Result<Task> {

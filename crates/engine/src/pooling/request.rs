@@ -7,8 +7,12 @@ use models::Task;
 use text::{Cut, Passage};
 
 use super::Pooler;
-use crate::request::Rules;
+use crate::request::limit_call;
+use crate::rules::Rules;
 use crate::{Engine, Invalid, Params, Request};
+
+/// In the vectors of one call: OpenAI's 2,048 inputs, at a width of 4,096.
+const MAX_NUMBERS: usize = 1 << 23;
 
 /// Unchecked. What is `None` takes the model's default.
 #[derive(Clone, Copy, Debug, Default)]
@@ -67,7 +71,11 @@ impl Engine {
                 ));
             }
         };
-        crate::request::limit_call(field, passages.len(), passages.iter().map(|passage| passage.tokens.len()).sum())?;
+        limit_call(field, passages.len(), passages.iter().map(|passage| passage.tokens.len()).sum())?;
+        if passages.len() * width > MAX_NUMBERS {
+            let most = format!("at most {} inputs, for a reply of {MAX_NUMBERS} numbers", MAX_NUMBERS / width);
+            return Err(Invalid::value(field, most, passages.len()));
+        }
         let pooling = Some(PoolingRules { width, activates: pooling.use_activation.unwrap_or(pooler.activates) });
         let rules = Arc::new(Rules { pooling, ..self.rules(params)? });
         let request = |(index, Passage { tokens, second_text }): (usize, Passage)| {

@@ -121,13 +121,13 @@ impl Quantize {
         }
         if model.files()?.0.is_gguf() {
             bail!(
-                "unknown-format",
+                "not-for-this-model",
                 "{name} is GGUF; give the model's safetensors version, or serve it with --quantization"
             );
         }
         if architecture.has_transposed_projections() {
             bail!(
-                "unknown-format",
+                "not-for-this-model",
                 "{name} has Conv1D projections, which compressed-tensors cannot hold; serve it with --quantization int8 or int4"
             );
         }

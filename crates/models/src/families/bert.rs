@@ -37,11 +37,8 @@ pub fn read_roberta(config: &Config) -> Result<Architecture> {
 
 fn base(config: &Config, first_position: usize) -> Result<Architecture> {
     let config = &config.with_defaults(json!({"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12}));
-    for (key, only) in [("position_embedding_type", json!("absolute")), ("is_decoder", json!(false))] {
-        if config.raw(key).is_some_and(|value| *value != only) {
-            return Err(config.invalid(key, &only.to_string()));
-        }
-    }
+    config.expect("position_embedding_type", "absolute")?;
+    config.expect("is_decoder", false)?;
     let ((hidden, heads), positions) =
         (even_heads(config, "num_attention_heads")?, config.or("max_position_embeddings", 512)?);
     if positions <= first_position {

@@ -45,13 +45,9 @@ pub fn read(config: &Config) -> Result<Architecture> {
 }
 
 fn experts(config: &Config) -> Result<Routing> {
-    for (key, only) in
-        [("scoring_func", json!("sigmoid")), ("topk_method", json!("noaux_tc")), ("moe_layer_freq", json!(1))]
-    {
-        if config.raw(key).is_some_and(|value| *value != only) {
-            return Err(config.invalid(key, &only.to_string()));
-        }
-    }
+    config.expect("scoring_func", "sigmoid")?;
+    config.expect("topk_method", "noaux_tc")?;
+    config.expect("moe_layer_freq", 1)?;
     let keys = ["n_routed_experts", "num_experts_per_tok", "moe_intermediate_size"];
     let experts = routing(config, keys, config.or("norm_topk_prob", true)?)?;
     let (groups, kept): (usize, usize) = (config.or("n_group", 8)?, config.or("topk_group", 4)?);

@@ -23,6 +23,9 @@ fn text(config: &Config) -> Result<Architecture> {
     if config.raw("use_bidirectional_attention").is_some_and(|scope| scope == "all") {
         return Err(config.invalid("use_bidirectional_attention", "null or vision"));
     }
+    if config.section("rope_scaling")?.is_some_and(|own| !own.entries().is_empty() && !own.mentions("full_attention")) {
+        return Err(config.invalid("rope_scaling", "left out, or given for each type of layer: Gemma 4 has two ropes"));
+    }
     let mut model = gemma2::base(config, 6)?;
     let (local, last) = (model.blocks.layers[0].heads, model.layer_count() - 1);
     model.blocks.layers[last].window = None;

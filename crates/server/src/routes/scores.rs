@@ -82,6 +82,7 @@ pub fn score(app: &App, fields: &mut Fields) -> Result<Job<Scores>, Invalid> {
 
 pub fn rerank(app: &App, fields: &mut Fields) -> Result<Job<Ranking>, Invalid> {
     let (query, (key, documents)) = (fields.require::<String>("query")?, texts(fields, &["documents"])?);
+    fields.refuse("max_tokens_per_doc", &[], "use truncate_prompt_tokens")?;
     let most = match fields.or::<i64>("top_n", 0)? {
         0 => usize::MAX,
         count => count.try_into().map_err(|_| Invalid::value("top_n", "at least 0", count))?,

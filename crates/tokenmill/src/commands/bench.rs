@@ -2,8 +2,8 @@ use std::fmt::Display;
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
-use engine::{Engine, Options};
-use lab::{Contender, GapBench, Heat, KernelBench, Workload};
+use engine::{Engine, KernelBench, Options};
+use lab::{Contender, GapBench, Heat, Workload};
 use serde_json::Value;
 
 use super::bench_serve::BenchServe;

@@ -28,6 +28,7 @@ impl Chat {
         let mut options = self.engine.options()?;
         let images = self.attachments.admit(&mut options)?;
         let (engine, params) = (Engine::start(options)?, self.sampling.params());
+        engine.expect_generating()?;
         let mut chat = engine::Chat { add_generation_prompt: true, ..Default::default() };
         chat.messages.extend(self.system_prompt.map(|text| json!({"role": "system", "content": text})));
         if let Some(message) = self.quick {

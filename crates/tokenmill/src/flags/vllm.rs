@@ -117,7 +117,7 @@ pub const FLAGS: &[Group] = &[
         engram-config enable-prompt-embeds! tokens-only!",
     ),
     refused(
-        "only Hugging Face folders with a tokenizer.json are read; change their config with --hf-overrides",
+        "the config and tokenizer.json come with the model or its GGUF file; change them with --tokenizer and --hf-overrides",
         "tokenizer-mode=auto|hf config-format=auto|hf hf-config-path quantization-config model-class-overrides",
     ),
     refused("windows work at any length, so leave it out", "disable-sliding-window!"),

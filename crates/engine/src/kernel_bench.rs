@@ -55,7 +55,7 @@ impl KernelBench {
     /// Forms take turns, so that a machine whose speed drifts treats them alike.
     pub fn run(self) -> Result<KernelReport> {
         let (level, threads, max_rows) =
-            (Level::chosen()?, engine::threads()?, self.rows.iter().copied().max().unwrap_or(1));
+            (Level::chosen()?, crate::threads()?, self.rows.iter().copied().max().unwrap_or(1));
         let (mut probe, mut ceilings) = (Probe::new(level, threads)?, Ceilings::default());
         let wanted = FORMS
             .iter()

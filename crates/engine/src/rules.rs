@@ -1,0 +1,198 @@
+//! Sampling parameters, checked and joined with the model's defaults.
+
+use std::fmt;
+use std::sync::{Arc, Mutex};
+
+use ops::{Penalties, Sampling};
+use text::{CallFormat, Grammars, Guide, Reasoning, Thinking};
+
+use crate::pooling::PoolingRules;
+use crate::{Engine, Invalid, Params};
+
+const MAX_STOPS: usize = 256;
+const MAX_STOP_BYTES: usize = 1024;
+
+/// The checked parameters that the requests of one call share.
+pub(crate) struct Rules {
+    pub pooling: Option<PoolingRules>,
+    pub replica: Option<usize>,
+    pub sampling: Sampling,
+    pub penalties: Penalties,
+    pub bias: Vec<(u32, f32)>,
+    pub allowed: Vec<u32>,
+    pub min_tokens: usize,
+    pub stops: Arc<[String]>,
+    /// The caller's own, in rising order.
+    pub stop_ids: Vec<u32>,
+    /// Those and the model's, in rising order.
+    pub all_stop_ids: Vec<u32>,
+    pub keep_stop: bool,
+    pub keep_special_tokens: bool,
+    pub logprobs: Option<usize>,
+    pub prompt_logprobs: Option<usize>,
+    pub salt: Arc<str>,
+    pub stream: bool,
+    /// Each sequence starts from a copy.
+    pub guide: Option<Mutex<Guide>>,
+    /// Special tokens that are shown all the same.
+    pub markers: Vec<u32>,
+    pub adapter: Option<usize>,
+    pub priority: i64,
+}
+
+fn within<T: PartialOrd + fmt::Display + Copy>(field: &str, value: T, low: T, high: T) -> Result<T, Invalid> {
+    if (low..=high).contains(&value) {
+        Ok(value)
+    } else {
+        Err(Invalid::value(field, format_args!("from {low} to {high}"), value))
+    }
+}
+
+pub(crate) fn count(field: &str, value: Option<i64>, low: usize, high: usize) -> Result<Option<usize>, Invalid> {
+    value.map(|value| Ok(within(field, value, low as i64, high as i64)? as usize)).transpose()
+}
+
+impl Params {
+    pub(crate) fn distribution(&self, defaults: &Self) -> Result<(Sampling, Penalties), Invalid> {
+        macro_rules! read {
+            ($field:ident, $neutral:expr, $low:expr, $high:expr) => {
+                within(stringify!($field), self.$field.or(defaults.$field).unwrap_or($neutral), $low, $high)?
+            };
+            ($field:ident, $neutral:expr, above 0 to $high:expr) => {
+                match self.$field.or(defaults.$field).unwrap_or($neutral) {
+                    value if value > 0.0 && value <= $high => (value as f32).max(f32::MIN_POSITIVE),
+                    value => {
+                        return Err(Invalid::value(
+                            stringify!($field),
+                            format_args!("above 0 and at most {}", $high),
+                            value,
+                        ))
+                    }
+                }
+            };
+        }
+        let temperature = read!(temperature, 1.0, 0.0, 2.0) as f32;
+        let sampling = Sampling {
+            temperature: if temperature < 1e-5 { 0.0 } else { temperature },
+            min_p: read!(min_p, 0.0, 0.0, 1.0) as f32,
+            top_k: read!(top_k, 0, -1, i64::MAX).max(0) as usize,
+            top_p: read!(top_p, 1.0, above 0 to 1.0),
+        };
+        let penalties = Penalties {
+            repetition: read!(repetition_penalty, 1.0, above 0 to 1e6),
+            frequency: read!(frequency_penalty, 0.0, -2.0, 2.0) as f32,
+            presence: read!(presence_penalty, 0.0, -2.0, 2.0) as f32,
+        };
+        Ok((sampling, penalties))
+    }
+}
+
+impl Engine {
+    pub(crate) fn rules(&self, params: &Params) -> Result<Rules, Invalid> {
+        let (sampling, penalties) = params.distribution(&self.setup.defaults.params)?;
+        let sorted = |mut ids: Vec<u32>| {
+            ids.sort_unstable();
+            ids.dedup();
+            ids
+        };
+        let stop_ids = sorted(self.token_ids("stop_token_ids", params.stop_token_ids.iter().copied())?);
+        let own_stop_ids = if params.ignore_eos && params.constraint.is_none() {
+            &[][..]
+        } else {
+            &self.setup.defaults.end_of_sequence
+        };
+        let all_stop_ids = sorted([&stop_ids, own_stop_ids].concat());
+        let allowed = sorted(self.token_ids("allowed_token_ids", params.allowed_token_ids.iter().flatten().copied())?);
+        let min_tokens = count("min_tokens", params.min_tokens, 0, self.max_model_len())?.unwrap_or(0);
+        let goes_on = |id: &u32| min_tokens == 0 || all_stop_ids.binary_search(id).is_err();
+        if params.allowed_token_ids.is_some() && !allowed.iter().any(goes_on)
+            || all_stop_ids.len() == self.vocabulary() && min_tokens > 0
+        {
+            return Err(Invalid::new(
+                "allowed_token_ids",
+                "allowed_token_ids and min_tokens must leave at least 1 token to choose",
+            ));
+        }
+        let biased = self.token_ids("logit_bias", params.logit_bias.iter().map(|&(id, _)| id))?;
+        let bias = biased.into_iter().zip(&params.logit_bias);
+        let bias = bias.map(|(id, &(_, bias))| Ok((id, within("logit_bias", bias, -100.0, 100.0)? as f32)));
+        if params.stop.len() > MAX_STOPS {
+            return Err(Invalid::value("stop", format_args!("at most {MAX_STOPS} strings"), params.stop.len()));
+        }
+        if let Some(stop) = params.stop.iter().find(|stop| !(1..=MAX_STOP_BYTES).contains(&stop.len())) {
+            return Err(Invalid::value(
+                "stop",
+                format_args!("strings of 1 to {MAX_STOP_BYTES} bytes"),
+                format_args!("one of {}", stop.len()),
+            ));
+        }
+        if !params.stop.is_empty() {
+            self.tokenizer("stop")?;
+        }
+        if params.cache_salt.len() > MAX_STOP_BYTES {
+            return Err(Invalid::value(
+                "cache_salt",
+                format_args!("at most {MAX_STOP_BYTES} bytes"),
+                params.cache_salt.len(),
+            ));
+        }
+        let markers = CallFormat::MARKERS.into_iter().chain(Reasoning::MARKERS).filter(|_| params.keep_markers);
+        let markers = markers.filter_map(|marker| self.tokenizer("").ok()?.special_id(marker));
+        let adapter = |name: &String| {
+            let place = self.adapters().iter().position(|known| known == name);
+            place.ok_or_else(|| {
+                Invalid::value(
+                    "model",
+                    format_args!("one of the adapters {:?}", self.adapters()),
+                    format_args!("{name:?}"),
+                )
+            })
+        };
+        Ok(Rules {
+            pooling: None,
+            sampling,
+            penalties,
+            bias: bias.collect::<Result<_, _>>()?,
+            allowed,
+            min_tokens,
+            stops: params.stop.clone().into(),
+            stop_ids,
+            all_stop_ids,
+            keep_stop: params.include_stop_str_in_output,
+            keep_special_tokens: params.keep_special_tokens,
+            logprobs: self.logprob_count("logprobs", params.logprobs)?,
+            prompt_logprobs: self.logprob_count("prompt_logprobs", params.prompt_logprobs)?,
+            salt: params.cache_salt.as_str().into(),
+            stream: params.stream,
+            markers: markers.collect(),
+            adapter: params.adapter.as_ref().map(adapter).transpose()?,
+            priority: params.priority,
+            replica: params.replica.map(|replica| self.replica(replica)).transpose()?,
+            guide: self.guide(params)?.map(Mutex::new),
+        })
+    }
+
+    /// Compiles the request's grammar, on the caller's thread.
+    fn guide(&self, params: &Params) -> Result<Option<Guide>, Invalid> {
+        let field = match (&params.constraint, params.thinking) {
+            (Some((field, _)), _) => field,
+            (None, Some(Thinking { budget: Some(_), .. })) => "thinking_token_budget",
+            _ => return Ok(None),
+        };
+        // Either could leave no token to draw.
+        if params.allowed_token_ids.is_some()
+            || params.constraint.is_some() && params.min_tokens.is_some_and(|least| least > 0)
+        {
+            let other = if params.allowed_token_ids.is_some() { "allowed_token_ids" } else { "min_tokens" };
+            return Err(Invalid::new(other, format!("{other} cannot be combined with {field}; leave one out")));
+        }
+        let (tokenizer, ends) = (self.shared_tokenizer(field)?, &self.setup.defaults.end_of_sequence);
+        let refused = |error: &ops::Error| Invalid::new(field, format!("{field} cannot be enforced: {error}"));
+        let grammar = params.constraint.as_ref().map(|(_, constraint)| {
+            let grammars = self.grammars.get_or_init(|| Grammars::new(tokenizer.clone(), self.vocabulary(), ends));
+            Ok((grammars.as_ref().map_err(refused)?, constraint))
+        });
+        let guide = Guide::new(grammar.transpose()?, params.thinking, (tokenizer, self.vocabulary(), ends));
+        guide.map(Some).map_err(|error| refused(&error))
+    }
+}
