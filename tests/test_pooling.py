@@ -61,7 +61,7 @@ def test_an_embedder_ranks_by_cosine(embedder):
     ("path", "body", "words"),
     [
         ("/v1/embeddings", {}, "input must be"),
-        ("/v1/embeddings", {"input": []}, "at least 1 token"),
+        ("/v1/embeddings", {"input": []}, "from 1 to 16384 inputs"),
         ("/v1/embeddings", {"input": ["a", "b" * 200]}, "input 1 has 201"),
         ("/v1/embeddings", {"input": [259]}, "from 0 to 258"),
         ("/v1/embeddings", {"input": ["a"] * 16385}, "16384"),
