@@ -92,7 +92,7 @@ def test_each_variant_gives_transformers_logprobs(name, tmp_path):
     agree(tmp_path, expected)
     agree(tmp_path, expected, "-tp", 3)
     if name == "shared keys":
-        assert "pipeline stages" in refusal("plan", tmp_path, "-pp", 2)
+        assert "cannot be cut into stages" in refusal("plan", tmp_path, "-pp", 2)
     else:
         agree(tmp_path, expected, "-pp", 2)
 

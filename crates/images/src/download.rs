@@ -7,7 +7,6 @@ use ops::{Result, bail, error};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use ureq::Agent;
 use ureq::http::Uri;
-use ureq::tls::{RootCerts, TlsConfig};
 
 use crate::access::read_within_limit;
 
@@ -15,15 +14,7 @@ const TIME_LIMIT: Duration = Duration::from_secs(15);
 const MAX_REDIRECTS: usize = 5;
 const UNSAFE: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'`');
 
-static AGENT: LazyLock<Agent> = LazyLock::new(|| {
-    Agent::config_builder()
-        .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
-        .http_status_as_error(false)
-        .max_redirects(0)
-        .user_agent(concat!("tokenmill/", env!("CARGO_PKG_VERSION")))
-        .build()
-        .into()
-});
+static AGENT: LazyLock<Agent> = LazyLock::new(|| checkpoint::http_client().max_redirects(0).build().into());
 
 pub fn download(url: &str, check: impl Fn(&str, u16) -> Result<()>) -> Result<Vec<u8>> {
     let (mut url, deadline) = (url.to_owned(), Instant::now() + TIME_LIMIT);

@@ -2,7 +2,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use tokio_rustls::TlsAcceptor;
-use tokio_rustls::rustls::crypto::ring;
+use tokio_rustls::rustls::crypto::aws_lc_rs;
 use tokio_rustls::rustls::pki_types::pem::{self, PemObject};
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::server::WebPkiClientVerifier;
@@ -14,8 +14,7 @@ pub struct Tls(pub(crate) TlsAcceptor);
 impl Tls {
     /// The files are PEM. `clients` names the authorities of clients' certificates, and says whether each must have one.
     pub fn load(certificate: &Path, key: &Path, clients: Option<(&Path, bool)>) -> Result<Self, String> {
-        #[allow(deprecated, reason = "it lacks post-quantum key exchange, but the Hub's client already links it")]
-        let provider = Arc::new(ring::default_provider());
+        let provider = Arc::new(aws_lc_rs::default_provider());
         let builder = ServerConfig::builder_with_provider(provider.clone());
         let builder = builder.with_safe_default_protocol_versions().map_err(|cause| cause.to_string())?;
         let builder = match clients {

@@ -12,11 +12,10 @@ use std::time::Duration;
 use ops::{Error, Result, bail, error};
 use ureq::config::RedirectAuthHeaders;
 use ureq::http::Response;
-use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
 pub use self::dataset::dataset_files;
-use crate::Config;
+use crate::{Config, http_client};
 
 /// Told a file's name, the bytes so far and its size.
 pub type Progress = Arc<dyn Fn(&str, u64, u64) + Send + Sync>;
@@ -139,12 +138,8 @@ pub fn find(kind: Kind, name: &str, settings: &HubSettings) -> Result<Found> {
 }
 
 fn agent() -> Agent {
-    let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
-    Agent::config_builder()
-        .tls_config(tls.build())
-        .http_status_as_error(false)
+    http_client()
         .redirect_auth_headers(RedirectAuthHeaders::SameHost)
-        .user_agent(concat!("tokenmill/", env!("CARGO_PKG_VERSION")))
         .timeout_connect(Some(Duration::from_secs(15)))
         .timeout_recv_response(Some(Duration::from_secs(300)))
         .timeout_per_read(Some(Duration::from_secs(300)))

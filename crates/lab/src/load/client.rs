@@ -5,7 +5,6 @@ use std::time::{Duration, Instant};
 
 use ops::{Error, Result, bail, error};
 use serde_json::{Map, Value, json};
-use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
 pub struct Client {
@@ -26,10 +25,8 @@ pub struct Timing {
 
 impl Client {
     pub fn new(base_url: &str, endpoint: String, headers: Vec<(String, String)>, fields: Map<String, Value>) -> Self {
-        let agent = Agent::config_builder()
-            .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
+        let agent = checkpoint::http_client()
             .proxy(None)
-            .http_status_as_error(false)
             .timeout_connect(Some(Duration::from_secs(30)))
             .input_buffer_size(16 << 10)
             .output_buffer_size(16 << 10);

@@ -57,12 +57,7 @@ impl Contender {
             .stderr(log.try_clone().map_err(failed)?)
             .spawn()
             .map_err(failed)?;
-        let agent = ureq::Agent::config_builder()
-            .proxy(None)
-            .timeout_global(Some(REPLY_LIMIT))
-            .http_status_as_error(false)
-            .build()
-            .into();
+        let agent = checkpoint::http_client().proxy(None).timeout_global(Some(REPLY_LIMIT)).build().into();
         let address = format!("http://127.0.0.1:{port}");
         let mut running = Running { name: &self.name, child, log, agent, address, model: Value::Null };
         running.wait_until_healthy()?;
