@@ -25,7 +25,9 @@ def test_int8_on_load(model):
 
 
 def test_dtype_converts(tmp_path, server):
-    folder = tiny.write(tmp_path, tensors={name: t.astype(np.float32) for name, t in tiny.weights().items()})
+    # Rounding undoes this change, which shows even where the CPU multiplies bf16 weights in float32.
+    changed = {name: t.astype(np.float32) * (1.001 if t.ndim == 2 else 1) for name, t in tiny.weights().items()}
+    folder = tiny.write(tmp_path, tensors=changed)
     assert served_scores(folder, "--dtype", "bfloat16") == server.scores(tiny.TOKENS) != served_scores(folder)
 
 

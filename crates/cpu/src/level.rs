@@ -8,18 +8,20 @@ pub enum Level {
     Reference,
     Avx2,
     AvxVnni,
+    Avx512Bw,
     Avx512,
     Avx512Bf16,
 }
 
 impl Level {
-    const ALL: [Self; 5] = [Self::Avx512Bf16, Self::Avx512, Self::AvxVnni, Self::Avx2, Self::Reference];
+    const ALL: [Self; 6] = [Self::Avx512Bf16, Self::Avx512, Self::Avx512Bw, Self::AvxVnni, Self::Avx2, Self::Reference];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Reference => "reference",
             Self::Avx2 => "avx2",
             Self::AvxVnni => "avx-vnni",
+            Self::Avx512Bw => "avx512-bw",
             Self::Avx512 => "avx512",
             Self::Avx512Bf16 => "avx512-bf16",
         }
@@ -54,7 +56,8 @@ impl Level {
             Self::Reference => true,
             Self::Avx2 => has!("avx2", "fma", "f16c"),
             Self::AvxVnni => Self::Avx2.is_available() && has!("avxvnni"),
-            Self::Avx512 => has!("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"),
+            Self::Avx512Bw => has!("avx512f", "avx512bw", "avx512dq", "avx512vl"),
+            Self::Avx512 => Self::Avx512Bw.is_available() && has!("avx512vnni"),
             Self::Avx512Bf16 => Self::Avx512.is_available() && has!("avx512bf16", "avx512vbmi"),
         }
     }
@@ -71,12 +74,17 @@ macro_rules! with_simd {
         match $level {
             #[cfg(target_arch = "x86_64")]
             $crate::Level::Avx512Bf16 => {
-                let $simd = $crate::simd::Avx512::<true>::new();
+                let $simd = $crate::simd::Avx512::<true, true>::new();
                 $body
             }
             #[cfg(target_arch = "x86_64")]
             $crate::Level::Avx512 => {
-                let $simd = $crate::simd::Avx512::<false>::new();
+                let $simd = $crate::simd::Avx512::<true, false>::new();
+                $body
+            }
+            #[cfg(target_arch = "x86_64")]
+            $crate::Level::Avx512Bw => {
+                let $simd = $crate::simd::Avx512::<false, false>::new();
                 $body
             }
             #[cfg(target_arch = "x86_64")]

@@ -54,6 +54,9 @@ struct Panel<const C: usize, const CENTRE: u8> {
 /// Fills `totals` with [`STRIPS`] vectors a row.
 pub fn sum<S: Simd>(s: S, task: &Task, totals: &mut [Line], space: &mut [Line]) {
     match (task.strips.len(), task.weight.layout.scales_groups()) {
+        (STRIPS, true) if const { S::CODE_BIAS != 0 } && task.weight.spans_seven_bits => {
+            sum_strips::<S, STRIPS, true, 64>(s, task, totals, space)
+        }
         (STRIPS, true) => sum_strips::<S, STRIPS, true, 128>(s, task, totals, space),
         (STRIPS, false) => sum_strips::<S, STRIPS, false, 128>(s, task, totals, space),
         (_, true) if const { S::CODE_BIAS != 0 } && task.weight.spans_seven_bits => {

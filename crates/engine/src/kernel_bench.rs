@@ -125,7 +125,7 @@ impl fmt::Display for KernelReport {
                 Form::Dense(Float::Bf16) | Form::Fp8 => bf16,
                 Form::Dense(_) => f32,
                 Form::Affine { bits: 4, .. } => int7.max(int8),
-                Form::Codebook if spec.precise && self.level != Level::Avx2 => int8 / 2.0,
+                Form::Codebook if spec.precise && !matches!(self.level, Level::Avx2 | Level::Avx512Bw) => int8 / 2.0,
                 Form::Affine { .. } | Form::Codebook => int8,
             };
             for (rows, seconds) in self.rows.iter().zip(seconds) {

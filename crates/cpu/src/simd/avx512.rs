@@ -6,18 +6,29 @@ use super::{Simd, intrinsics};
 use crate::Level;
 
 #[derive(Clone, Copy)]
-pub struct Avx512<const BF16: bool>(());
+pub struct Avx512<const VNNI: bool, const BF16: bool>(());
 
-impl<const BF16: bool> Avx512<BF16> {
+impl<const VNNI: bool, const BF16: bool> Avx512<VNNI, BF16> {
     pub fn new() -> Self {
-        assert!(if BF16 { Level::Avx512Bf16 } else { Level::Avx512 }.is_available());
+        let level = match (VNNI, BF16) {
+            (_, true) => Level::Avx512Bf16,
+            (true, false) => Level::Avx512,
+            (false, false) => Level::Avx512Bw,
+        };
+        assert!(level.is_available());
         Self(())
     }
 }
 
 #[inline(never)]
-#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
 fn plain<T>(kernel: impl FnOnce() -> T) -> T {
+    kernel()
+}
+
+#[inline(never)]
+#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+fn with_vnni<T>(kernel: impl FnOnce() -> T) -> T {
     kernel()
 }
 
@@ -39,18 +50,25 @@ const FP8_AS_BF16: [[u8; 128]; 2] = {
     tables
 };
 
-impl<const BF16: bool> Simd for Avx512<BF16> {
+impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
     type V = __m512;
 
     const BF16: bool = BF16;
     const FLOAT_ROWS: usize = 6;
     const INTEGER_ROWS: usize = 3;
     const WIDE_ROWS: usize = 6;
+    const CODE_BIAS: i32 = if VNNI { 0 } else { 128 };
 
     #[inline(always)]
     fn enter<T>(self, kernel: impl FnOnce() -> T) -> T {
         // SAFETY: `new` has checked for these features.
-        unsafe { if BF16 { with_bf16(kernel) } else { plain(kernel) } }
+        unsafe {
+            match (VNNI, BF16) {
+                (_, true) => with_bf16(kernel),
+                (true, false) => with_vnni(kernel),
+                (false, false) => plain(kernel),
+            }
+        }
     }
 
     intrinsics! {
@@ -82,9 +100,26 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
         }
 
         fn dot_bytes(sums: __m512, codes: __m512, inputs: __m512) -> __m512 {
-            cast(_mm512_dpbusd_epi32(cast(sums), cast(codes), cast(inputs)))
+            if VNNI {
+                return cast(_mm512_dpbusd_epi32(cast(sums), cast(codes), cast(inputs)));
+            }
+            // As with AVX2, each weight's sign moves onto its input.
+            let weights = _mm512_xor_si512(cast(codes), _mm512_set1_epi8(-128));
+            let signed = _mm512_mask_sub_epi8(cast(inputs), _mm512_movepi8_mask(weights), _mm512_setzero_si512(), cast(inputs));
+            Avx512::<false, false>(()).dot_small_bytes(sums, cast(_mm512_abs_epi8(weights)), cast(signed))
         }
-        fn dot_words(sums: __m512, a: __m512, b: __m512) -> __m512 { cast(_mm512_dpwssd_epi32(cast(sums), cast(a), cast(b))) }
+        fn dot_small_bytes(sums: __m512, codes: __m512, inputs: __m512) -> __m512 {
+            let (sums, codes, inputs) = (cast(sums), cast(codes), cast(inputs));
+            cast(if VNNI {
+                _mm512_dpbusd_epi32(sums, codes, inputs)
+            } else {
+                _mm512_add_epi32(sums, _mm512_madd_epi16(_mm512_maddubs_epi16(codes, inputs), _mm512_set1_epi16(1)))
+            })
+        }
+        fn dot_words(sums: __m512, a: __m512, b: __m512) -> __m512 {
+            let (sums, a, b) = (cast(sums), cast(a), cast(b));
+            cast(if VNNI { _mm512_dpwssd_epi32(sums, a, b) } else { _mm512_add_epi32(sums, _mm512_madd_epi16(a, b)) })
+        }
         fn dot_halves(a: __m512, b: __m512) -> __m512 { cast(_mm512_madd_epi16(cast(a), cast(b))) }
 
         fn dot_bf16(sums: __m512, a: __m512, b: __m512) -> __m512 {
