@@ -17,15 +17,20 @@ SHAPE = {"vocab_size": 259, "hidden_size": 64, "intermediate_size": 96, "num_hid
 SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256, "pad_token_id": 0}
 
 
-def their_logprobs(folder, tokens, rounds_activations=True):
+def their_model(folder, rounds_activations=True):
     model, info = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="auto", output_loading_info=True)
     assert not any(info.values()), info
     with torch.no_grad():
         # The first call unpacks the weights.
-        model(torch.tensor([tokens[:2]]))
-        for module in model.modules():
-            module.quantization_enabled = rounds_activations
-        return torch.nn.Module.float(model)(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
+        model(torch.tensor([tiny.TOKENS[:2]]))
+    for module in model.modules():
+        module.quantization_enabled = rounds_activations
+    return torch.nn.Module.float(model)
+
+
+@torch.no_grad()
+def their_logprobs(model, tokens):
+    return model(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
 
 
 def chosen(logprobs, tokens):
@@ -34,14 +39,20 @@ def chosen(logprobs, tokens):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_transformers_loads_each_recipe_and_finds_the_same_damage(quantized, uneven, recipe, tmp_path):
-    text = texts.articles(2)[1].replace("=", "").translate(str.maketrans("", "", ",.@()'\n")).strip()[:450]
-    tokens = [tiny.BOS, *tiny.tokenizer().encode(text).ids]
-    theirs, plain = their_logprobs(quantized / recipe, tokens), their_logprobs(uneven, tokens)
-    (tmp_path / "page.txt").write_text(text)
-    ours = evaluate(quantized / recipe, "--baseline", uneven, "--data", f"wikitext={tmp_path / 'page.txt'}")
-    divergence = (plain.exp() * (plain - theirs)).sum(-1).mean().item()
-    assert ours["results"]["wikitext"]["kl_divergence"] == pytest.approx(divergence, rel=0.15)
-    assert ours["samples"]["wikitext"][0]["logprob"] == pytest.approx(chosen(theirs, tokens).sum(), rel=2e-3)
+    pages = [page.translate(str.maketrans("", "", "=,.@()'\n")).strip()[:450] for page in texts.articles(64)]
+    file = texts.write_lines(tmp_path / "pages.jsonl", [{"page": page} for page in pages])
+    ours = evaluate(quantized / recipe, "--baseline", uneven, "--data", f"wikitext={file}")
+    models, divergences, errors = [their_model(quantized / recipe), their_model(uneven)], [], []
+    for page, sample in zip(pages, ours["samples"]["wikitext"], strict=True):
+        tokens = [tiny.BOS, *tiny.tokenizer().encode(page).ids]
+        theirs, plain = (their_logprobs(model, tokens) for model in models)
+        divergences += (plain.exp() * (plain - theirs)).sum(-1).tolist()
+        errors.append(abs(sample["logprob"] / chosen(theirs, tokens).sum() - 1))
+    assert ours["results"]["wikitext"]["kl_divergence"] == pytest.approx(np.mean(divergences), rel=0.15)
+    # Among outliers, a last bit decides which way an activation rounds. One page's score then moves by about 1e-3, as
+    # transformers' own does when its keys are bf16, so only the mean distance says something about the engine.
+    is_chaotic = recipe in ["int8_rowwise", "float8_rowwise"]
+    assert (np.mean(errors) if is_chaotic else max(errors)) < 2e-3
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -51,7 +62,7 @@ def test_the_server_gives_transformers_logprobs(recipe, tmp_path):
     with Server(tmp_path / "out") as server:
         ours = server.scores(tiny.TOKENS)
     # The server rounds activations in its own finer way. The test above covers the declared one.
-    theirs = their_logprobs(tmp_path / "out", tiny.TOKENS, rounds_activations=False)
+    theirs = their_logprobs(their_model(tmp_path / "out", rounds_activations=False), tiny.TOKENS)
     assert tiny.error(ours, chosen(theirs, tiny.TOKENS)) < 0.04
 
 
@@ -69,7 +80,8 @@ def test_smoothing_keeps_the_function_of_other_families(family, settings, tmp_pa
     model.bfloat16().save_pretrained(tiny.write(tmp_path / "source", tensors={}))
     flags = ["--recipe", "smoothquant_int8", "--alpha", 0.8, "--calibration-samples", 2, "--output", tmp_path / "out"]
     run("quantize", tmp_path / "source", *flags)
-    before, after = (chosen(their_logprobs(tmp_path / name, tiny.TOKENS), tiny.TOKENS) for name in ["source", "out"])
+    models = [their_model(tmp_path / name) for name in ["source", "out"]]
+    before, after = (chosen(their_logprobs(model, tiny.TOKENS), tiny.TOKENS) for model in models)
     assert tiny.error(after, before) < 0.04
 
 
