@@ -12,6 +12,7 @@ import transformers
 from harness import RECIPES, Server, evaluate, run
 from lm_eval.tasks.wikitext import preprocess_wikitext as wikitext
 from lm_eval.tasks.winogrande import preprocess_winogrande as winogrande
+from torch_scores import chosen, their_logprobs, their_scores
 
 SHAPE = {"vocab_size": 259, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 16}
 SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256, "pad_token_id": 0}
@@ -28,15 +29,6 @@ def their_model(folder, rounds_activations=True):
     return torch.nn.Module.float(model)
 
 
-@torch.no_grad()
-def their_logprobs(model, tokens):
-    return model(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
-
-
-def chosen(logprobs, tokens):
-    return logprobs[range(len(tokens) - 1), tokens[1:]].numpy()
-
-
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_transformers_loads_each_recipe_and_finds_the_same_damage(quantized, uneven, recipe, tmp_path):
     pages = [page.translate(str.maketrans("", "", "=,.@()'\n")).strip()[:450] for page in texts.articles(64)]
@@ -50,7 +42,7 @@ def test_transformers_loads_each_recipe_and_finds_the_same_damage(quantized, une
         errors.append(abs(sample["logprob"] / chosen(theirs, tokens).sum() - 1))
     assert ours["results"]["wikitext"]["kl_divergence"] == pytest.approx(np.mean(divergences), rel=0.15)
     # Among outliers, a last bit decides which way an activation rounds. One page's score then moves by about 1e-3, as
-    # transformers' own does when its keys are bf16, so only the mean distance says something about the engine.
+    # transformers' own does with bf16 keys and values, so only the mean distance tells of the engine.
     is_chaotic = recipe in ["int8_rowwise", "float8_rowwise"]
     assert (np.mean(errors) if is_chaotic else max(errors)) < 2e-3
 
@@ -62,8 +54,8 @@ def test_the_server_gives_transformers_logprobs(recipe, tmp_path):
     with Server(tmp_path / "out") as server:
         ours = server.scores(tiny.TOKENS)
     # The server rounds activations in its own finer way. The test above covers the declared one.
-    theirs = their_logprobs(their_model(tmp_path / "out", rounds_activations=False), tiny.TOKENS)
-    assert tiny.error(ours, chosen(theirs, tiny.TOKENS)) < 0.04
+    theirs = their_scores(their_model(tmp_path / "out", rounds_activations=False))
+    assert tiny.error(ours, theirs) < 0.04
 
 
 @pytest.mark.parametrize(
@@ -80,8 +72,7 @@ def test_smoothing_keeps_the_function_of_other_families(family, settings, tmp_pa
     model.bfloat16().save_pretrained(tiny.write(tmp_path / "source", tensors={}))
     flags = ["--recipe", "smoothquant_int8", "--alpha", 0.8, "--calibration-samples", 2, "--output", tmp_path / "out"]
     run("quantize", tmp_path / "source", *flags)
-    models = [their_model(tmp_path / name) for name in ["source", "out"]]
-    before, after = (chosen(their_logprobs(model, tiny.TOKENS), tiny.TOKENS) for model in models)
+    before, after = (their_scores(their_model(tmp_path / name)) for name in ["source", "out"])
     assert tiny.error(after, before) < 0.04
 
 

@@ -9,6 +9,7 @@ import torch
 import transformers
 from harness import Server, evaluate, refusal
 from safetensors.torch import load_file, save_file
+from torch_scores import their_scores
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 SHAPE = {"vocab_size": 259, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "pad_token_id": 0}
@@ -68,12 +69,6 @@ def made(name, folder):
     )
     model.save_pretrained(tiny.write(folder, tensors={}))
     return model
-
-
-def their_scores(model, tokens=tiny.TOKENS):
-    with torch.no_grad():
-        logprobs = model(torch.tensor([tokens]), use_cache=False).logits[0, :-1].log_softmax(-1)
-    return logprobs[range(len(tokens) - 1), tokens[1:]].numpy()
 
 
 def agree(folder, expected, *flags, **fields):
