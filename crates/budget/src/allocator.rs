@@ -1,0 +1,21 @@
+//! Makes glibc's allocator return freed memory to the system. Other allocators do so unasked.
+
+#![allow(unsafe_code)]
+
+/// Left alone, glibc raises its thresholds after each large allocation, until every thread keeps up to 64 MiB.
+pub fn fix_thresholds() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: mallopt takes two integers, and holds the allocator's lock.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 2 << 20);
+    }
+}
+
+pub fn trim() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: malloc_trim takes an integer, and touches only free chunks, under the allocator's locks.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}

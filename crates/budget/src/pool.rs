@@ -1,0 +1,105 @@
+//! The memory that all requests share.
+
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use crate::{Shortage, allocator};
+
+pub struct MemoryPool {
+    usage: Mutex<Usage>,
+    released: Condvar,
+}
+
+struct Usage {
+    capacity: usize,
+    used: usize,
+    /// Released since the last trim, so the allocator may still hold it.
+    untrimmed: usize,
+}
+
+/// A request's wish for more memory.
+#[derive(Clone, Copy)]
+pub(crate) struct Claim {
+    pub bytes: usize,
+    pub already_held: usize,
+    pub is_running: bool,
+}
+
+/// Memory that the pool has given up, for as long as this lives.
+pub struct SetAside {
+    pool: Arc<MemoryPool>,
+    bytes: usize,
+}
+
+impl Usage {
+    /// A request must leave as much free as it holds, up to a quarter of the pool, so smaller ones always find room.
+    /// One that has not started must leave more, so that new arrivals cannot end a reply that is under way.
+    fn check(&self, claim: Claim) -> Result<(), Shortage> {
+        let held = claim.already_held.saturating_add(claim.bytes);
+        let for_running = if claim.is_running { 0 } else { self.capacity / 16 };
+        let usable = self.capacity - held.min(self.capacity / 4) - for_running;
+        if held > usable {
+            Err(Shortage::TooLarge { needed: held, limit: usable })
+        } else if self.used + claim.bytes > usable {
+            Err(Shortage::Busy)
+        } else {
+            Ok(())
+        }
+    }
+}
+
+impl MemoryPool {
+    pub fn new(capacity: usize) -> Arc<Self> {
+        allocator::fix_thresholds();
+        let usage = Usage { capacity, used: 0, untrimmed: 0 };
+        Arc::new(Self { usage: Mutex::new(usage), released: Condvar::new() })
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.usage().capacity
+    }
+
+    pub fn used(&self) -> usize {
+        self.usage().used
+    }
+
+    fn usage(&self) -> MutexGuard<'_, Usage> {
+        self.usage.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn take(&self, claim: Claim) -> Result<(), Shortage> {
+        let mut usage = self.usage();
+        usage.check(claim)?;
+        usage.used += claim.bytes;
+        if usage.used + usage.untrimmed > usage.capacity {
+            usage.untrimmed = 0;
+            drop(usage);
+            allocator::trim();
+        }
+        Ok(())
+    }
+
+    pub(crate) fn release(&self, bytes: usize) {
+        let mut usage = self.usage();
+        usage.used -= bytes;
+        usage.untrimmed += bytes;
+        self.released.notify_all();
+    }
+
+    pub(crate) fn wait_for_release(&self, timeout: Duration) {
+        drop(self.released.wait_timeout(self.usage(), timeout));
+    }
+
+    pub(crate) fn set_aside(self: &Arc<Self>, bytes: usize) -> SetAside {
+        let mut usage = self.usage();
+        let bytes = bytes.min(usage.capacity);
+        usage.capacity -= bytes;
+        SetAside { pool: self.clone(), bytes }
+    }
+}
+
+impl Drop for SetAside {
+    fn drop(&mut self) {
+        self.pool.usage().capacity += self.bytes;
+    }
+}
