@@ -1,0 +1,194 @@
+//! The server's side of the sockets.
+
+use std::ffi::OsString;
+use std::io;
+use std::marker::PhantomData;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{self, Sender};
+use std::sync::{LazyLock, Mutex, OnceLock, PoisonError};
+use std::time::Duration;
+
+use budget::{Budget, Lease, SetAside};
+use ops::{Bytes, Error, Result, bail, error};
+
+use crate::wire::{self, Report};
+use crate::{SUBCOMMAND, Service};
+
+/// A worker starts with this much CPU time, and can save up no more.
+const CPU_LIMIT: Duration = Duration::from_secs(10);
+/// What each call adds to that, so that a long reply can have a mask for every token.
+const CPU_PER_CALL: Duration = Duration::from_millis(50);
+/// Even where the budget has no limit.
+const MEMORY_LIMIT: usize = 2 << 30;
+/// Page tables, kernel stacks and copies of the zygote's pages, which a worker cannot measure.
+const OVERHEAD_BYTES: usize = 512 << 10;
+/// A child that is silent for so long has been stopped from outside.
+const SILENCE_LIMIT: Duration = Duration::from_secs(60);
+
+static PROGRAM: OnceLock<Vec<OsString>> = OnceLock::new();
+
+/// A process inherits the priority of the thread that starts it, so no request's thread may.
+static LAUNCHER: LazyLock<Sender<Launch>> = LazyLock::new(|| {
+    let (sender, launches) = mpsc::channel::<Launch>();
+    let launch_all = move || {
+        for Launch { mut command, child } in launches {
+            child.send(command.spawn()).ok();
+        }
+    };
+    std::thread::Builder::new().name("launcher".into()).spawn(launch_all).ok();
+    sender
+});
+
+struct Launch {
+    command: Command,
+    child: Sender<io::Result<Child>>,
+}
+
+/// Names the command that runs this program again. Given [`SUBCOMMAND`] and a name, it must call `run_zygote`.
+pub fn set_program(words: Vec<OsString>) {
+    PROGRAM.set(words).ok();
+}
+
+/// Its process starts with the first fork, and again if it has died.
+pub struct Zygote<S: Service> {
+    setup: Box<dyn Fn() -> S::Setup + Send + Sync>,
+    /// An estimate of what starting takes, in both processes together.
+    setup_bytes: usize,
+    process: Mutex<Option<Process>>,
+}
+
+struct Process {
+    child: Child,
+    socket: UnixStream,
+    memory: Option<SetAside>,
+}
+
+/// Dropping it ends its process.
+pub struct Worker<S: Service> {
+    socket: UnixStream,
+    budget: Budget,
+    memory: Lease,
+    /// As of its last report.
+    cpu_time: Duration,
+    cpu_time_left: Duration,
+    service: PhantomData<fn(S)>,
+}
+
+fn cannot_start(cause: io::Error) -> Error {
+    error!("no-worker", "a worker process cannot start ({cause}); check the limits on processes and open files")
+}
+
+fn died(_: io::Error) -> Error {
+    error!("over-budget", "it ran out of stack or memory; simplify it")
+}
+
+impl<S: Service> Zygote<S> {
+    pub fn new(setup_bytes: usize, setup: impl Fn() -> S::Setup + Send + Sync + 'static) -> Self {
+        LazyLock::force(&LAUNCHER);
+        Self { setup: Box::new(setup), setup_bytes, process: Mutex::new(None) }
+    }
+
+    /// A new worker, whose memory is charged to `budget`.
+    pub fn fork(&self, budget: &Budget) -> Result<Worker<S>> {
+        let memory = budget.lease(OVERHEAD_BYTES)?;
+        let (socket, workers_end) = UnixStream::pair().map_err(cannot_start)?;
+        socket.set_read_timeout(Some(SILENCE_LIMIT)).map_err(cannot_start)?;
+        let mut process = self.process.lock().unwrap_or_else(PoisonError::into_inner);
+        if process.as_ref().is_none_or(|process| wire::send_socket(&process.socket, &workers_end).is_err()) {
+            *process = None;
+            let started = process.insert(self.start(budget)?);
+            wire::send_socket(&started.socket, &workers_end).map_err(cannot_start)?;
+        }
+        Ok(Worker {
+            socket,
+            budget: budget.clone(),
+            memory,
+            cpu_time: Duration::ZERO,
+            cpu_time_left: CPU_LIMIT,
+            service: PhantomData,
+        })
+    }
+
+    fn start(&self, budget: &Budget) -> Result<Process> {
+        let _memory = budget.lease(self.setup_bytes)?;
+        let mut process = Process::spawn(S::NAME).map_err(cannot_start)?;
+        let started = process.set_up(&(self.setup)()).map_err(cannot_start)?;
+        let bytes = started.map_err(|message| Error::new("no-worker", message))?;
+        process.memory = budget.set_aside(bytes);
+        Ok(process)
+    }
+}
+
+impl Process {
+    fn spawn(service: &str) -> io::Result<Self> {
+        let Some([program, arguments @ ..]) = PROGRAM.get().map(Vec::as_slice) else {
+            return Err(io::Error::other("this program has not said how to run itself"));
+        };
+        let (socket, zygotes_end) = UnixStream::pair()?;
+        socket.set_read_timeout(Some(SILENCE_LIMIT))?;
+        let mut command = Command::new(program);
+        command
+            .args(arguments)
+            .args([SUBCOMMAND, service])
+            .stdin(OwnedFd::from(zygotes_end))
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            // The terminal's signals are for the parent.
+            .process_group(0);
+        let (sender, launched) = mpsc::channel();
+        LAUNCHER.send(Launch { command, child: sender }).ok();
+        let child = launched.recv().map_err(|_| io::Error::other("no thread could be started"))??;
+        Ok(Self { child, socket, memory: None })
+    }
+
+    /// Returns the zygote's memory, or its service's error.
+    fn set_up(&self, setup: &impl serde::Serialize) -> io::Result<std::result::Result<usize, String>> {
+        wire::write_frame(&self.socket, &wire::encode(setup)?)?;
+        wire::decode(&wire::read_frame(&self.socket)?)
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.child.kill().ok();
+        self.child.wait().ok();
+    }
+}
+
+impl<S: Service> Worker<S> {
+    /// Waits for the reply. After an error the worker must be dropped.
+    pub fn call(&mut self, request: &S::Request) -> Result<S::Reply> {
+        self.cpu_time_left = CPU_LIMIT.min(self.cpu_time_left + CPU_PER_CALL);
+        wire::encode(request).and_then(|frame| wire::write_frame(&self.socket, &frame)).map_err(died)?;
+        let reply_bytes = loop {
+            let report = wire::read_frame(&self.socket).and_then(|frame| wire::decode(&frame)).map_err(died)?;
+            self.account_for(report)?;
+            if let Some(bytes) = report.reply_bytes {
+                break bytes;
+            }
+        };
+        // As bytes, and decoded.
+        let _reply_memory = self.budget.lease(2 * reply_bytes)?;
+        let reply: std::result::Result<S::Reply, String> =
+            wire::read_frame(&self.socket).and_then(|frame| wire::decode(&frame)).map_err(died)?;
+        reply.map_err(|message| Error::new("worker-refused", message))
+    }
+
+    fn account_for(&mut self, report: Report) -> Result<()> {
+        self.budget.check_cancelled()?;
+        if report.memory > MEMORY_LIMIT {
+            bail!("over-budget", "it takes over {} of memory; simplify it", Bytes(MEMORY_LIMIT as u64));
+        }
+        self.memory.resize(OVERHEAD_BYTES + report.memory)?;
+        let spent = report.cpu_time.saturating_sub(self.cpu_time);
+        if spent > self.cpu_time_left {
+            bail!("over-budget", "it takes over {CPU_LIMIT:?} of CPU time; simplify it");
+        }
+        self.cpu_time = report.cpu_time;
+        self.cpu_time_left -= spent;
+        Ok(())
+    }
+}
