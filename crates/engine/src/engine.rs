@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock, mpsc};
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use ops::{Result, bail, error};
+use ops::{Result, bail};
 use scheduler::{Id, Stats};
-use text::{Chat, ChatTemplate, Grammars, Tokenizer};
+use text::{ChatTemplate, GrammarCompiler, Tokenizer};
 
 use crate::defaults::Defaults;
 use crate::generation::Sink;
@@ -16,14 +16,11 @@ use crate::run_loop::{Command, RunLoop};
 use crate::sight::Sight;
 use crate::{Finish, Invalid, Observer, Output, Params, PlanReport, Pooler, Request};
 
-/// Text up to this size is tokenized even where it cannot fit the context, so that callers can count or cut it.
-const ALWAYS_TOKENIZED_BYTES: usize = 2 << 20;
-
 pub struct Engine {
     replicas: Replicas,
     next_id: AtomicU64,
-    /// Built when the first request needs them.
-    pub(crate) grammars: OnceLock<Result<Grammars>>,
+    /// Absent without a tokenizer.
+    pub(crate) grammar_compiler: Option<GrammarCompiler>,
     tokenizer: Option<Arc<Tokenizer>>,
     pub(crate) setup: Setup,
 }
@@ -52,13 +49,10 @@ pub struct Ticket {
 impl Engine {
     pub(crate) fn spawn(run_loops: Vec<RunLoop>, setup: Setup) -> Result<Self> {
         let tokenizer = run_loops[0].tokenizer.clone();
-        Ok(Self {
-            replicas: Replicas::spawn(run_loops)?,
-            next_id: 0.into(),
-            grammars: OnceLock::new(),
-            tokenizer,
-            setup,
-        })
+        let grammar_compiler = tokenizer
+            .clone()
+            .map(|tokenizer| GrammarCompiler::new(tokenizer, setup.vocabulary, setup.defaults.end_of_sequence.clone()));
+        Ok(Self { replicas: Replicas::spawn(run_loops)?, next_id: 0.into(), grammar_compiler, tokenizer, setup })
     }
 
     pub fn max_model_len(&self) -> usize {
@@ -118,56 +112,14 @@ impl Engine {
 
     /// The tokenizer, or why `field` cannot do without one.
     pub fn tokenizer(&self, field: &str) -> std::result::Result<&Tokenizer, Invalid> {
-        self.shared_tokenizer(field).map(Arc::as_ref)
-    }
-
-    pub(crate) fn shared_tokenizer(&self, field: &str) -> std::result::Result<&Arc<Tokenizer>, Invalid> {
         self.tokenizer
-            .as_ref()
+            .as_deref()
             .ok_or_else(|| Invalid::new(field, format!("{field} needs a tokenizer, and this model runs without one")))
-    }
-
-    /// Tokenizes the text of `field`.
-    pub fn encode(&self, field: &str, text: &str, add_special_tokens: bool) -> std::result::Result<Vec<u32>, Invalid> {
-        self.tokenizer_for(field, text.len())?
-            .encode(text, add_special_tokens)
-            .map_err(|error| Invalid::new(field, error.message))
-    }
-
-    /// The tokenizer, unless so many bytes are too many for it.
-    pub(crate) fn tokenizer_for(&self, field: &str, bytes: usize) -> std::result::Result<&Tokenizer, Invalid> {
-        let (tokenizer, limit) = (self.tokenizer(field)?, self.setup.max_model_len);
-        let most = ALWAYS_TOKENIZED_BYTES.max(limit * tokenizer.longest_token().min(32));
-        if bytes > most {
-            let message = format!(
-                "This model's maximum context length is {limit} tokens, and {field} may have at most {most} bytes"
-            );
-            return Err(Invalid::new(field, format!("{message}, got {bytes}")));
-        }
-        Ok(tokenizer)
     }
 
     /// The chat template, if there is one that works.
     pub fn chat_template(&self) -> Option<&ChatTemplate> {
         self.setup.template.as_ref().ok()?.as_ref()
-    }
-
-    /// The prompt that the chat template makes of a conversation.
-    pub fn render(&self, chat: &Chat) -> std::result::Result<String, Invalid> {
-        self.expect_generating()?;
-        let absent = || {
-            error!(
-                "no-chat-template",
-                "this model has no chat template; give one with --chat-template, or use completions"
-            )
-        };
-        let template = self
-            .setup
-            .template
-            .as_ref()
-            .map_err(Clone::clone)
-            .and_then(|template| template.as_ref().ok_or_else(absent));
-        template.and_then(|template| template.render(chat)).map_err(|error| Invalid::new("messages", error.message))
     }
 
     /// Queues requests. `sink` runs on the engine's thread, so it must not block; it is dropped once all have finished,

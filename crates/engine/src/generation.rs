@@ -1,12 +1,12 @@
 //! One request's progress: what to draw next, and when to stop.
 
 use std::collections::HashMap;
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 use std::time::Instant;
 
 use ops::{Choice, Draw, Penalties, Pick, Picked};
 use scheduler::Id;
-use text::{Guide, OutputText, Tokenizer};
+use text::{Advance, Guide, OutputText, Tokenizer};
 
 use crate::prompt::Placed;
 use crate::replicas::Load;
@@ -15,6 +15,17 @@ use crate::speculation::Stream;
 use crate::{Event, Finish, Output, Pooler, Request};
 
 pub type Sink = Arc<dyn Fn(Output) + Send + Sync>;
+
+/// What each byte of a reply's text is charged: once here, and again where a protocol parses it.
+const TEXT_COPIES: usize = 4;
+
+/// Where a sequence stands after a token.
+pub enum Progress {
+    Running,
+    /// It can neither go on nor be reported until its grammar has said what may follow.
+    AwaitingMask,
+    Finished(Finish),
+}
 
 pub struct Generation {
     pub prompt_len: usize,
@@ -33,6 +44,8 @@ pub struct Generation {
     seen: HashMap<u32, u32>,
     text: OutputText,
     pending: Output,
+    /// How much of the pending output has been charged.
+    charged_bytes: usize,
     sink: Sink,
     _load: Load,
 }
@@ -47,7 +60,7 @@ impl Generation {
             pictures: request.prompt.pictures.clone(),
             max_tokens: request.max_tokens,
             random,
-            guide: rules.guide.as_ref().map(|guide| guide.lock().unwrap_or_else(PoisonError::into_inner).clone()),
+            guide: rules.guide.clone(),
             arrival,
             first_step: None,
             token_times: None,
@@ -55,6 +68,7 @@ impl Generation {
             seen: penalized.map(|&token| (token, 0)).collect(),
             text: OutputText::new(rules.stops.clone(), rules.keep_stop),
             pending: Output { index, ..Output::default() },
+            charged_bytes: 0,
             rules,
             sink,
             _load: load,
@@ -112,7 +126,10 @@ impl Generation {
 
     /// Notes that it is in a step, and returns its adapter.
     pub fn enter_step(&mut self, now: Instant) -> Option<usize> {
-        self.first_step.get_or_insert(now);
+        if self.first_step.is_none() {
+            self.first_step = Some(now);
+            self.rules.budget.mark_running();
+        }
         self.rules.adapter
     }
 
@@ -153,14 +170,33 @@ impl Generation {
         }
         let rules = self.rules.pooling.filter(|_| is_last)?;
         *vector = pooler.finish(std::mem::take(vector), rules);
-        Some(if vector.iter().all(|value| value.is_finite()) { Finish::Length } else { Finish::NotFinite })
+        if !vector.iter().all(|value| value.is_finite()) {
+            return Some(Finish::NotFinite);
+        }
+        Some(self.charge(0).err().unwrap_or(Finish::Length))
     }
 
-    pub fn score_prompt(&mut self, picked: Picked) {
+    /// Charges what the pending output has grown by, and some new text.
+    fn charge(&mut self, text_bytes: usize) -> Result<(), Finish> {
+        let bytes = self.pending.memory_bytes();
+        let more = bytes - self.charged_bytes + TEXT_COPIES * text_bytes;
+        self.rules.budget.charge(more).map_err(|error| Finish::OverBudget(error.message))?;
+        self.charged_bytes = bytes;
+        Ok(())
+    }
+
+    pub fn score_prompt(&mut self, picked: Picked) -> Option<Finish> {
         self.pending.prompt_logprobs.extend(picked.logprobs);
+        self.charge(0).err()
     }
 
-    pub fn accept(&mut self, Picked { token, logprobs }: Picked, tokenizer: Option<&Tokenizer>) -> Option<Finish> {
+    /// If it then awaits a mask, another thread calls `deliver` with what [`Self::resume`] takes.
+    pub fn accept(
+        &mut self,
+        Picked { token, logprobs }: Picked,
+        tokenizer: Option<&Tokenizer>,
+        deliver: impl FnOnce(Advance) + Send + 'static,
+    ) -> Progress {
         let rules = &*self.rules;
         self.generated += 1;
         self.random.f64();
@@ -180,12 +216,35 @@ impl Generation {
             && tokenizer.is_some_and(|tokenizer| tokenizer.is_special(token));
         let shown = if is_hidden || stop_token.is_some() && !rules.keep_stop { &[][..] } else { &bytes };
         let stop_string = self.text.push(shown, self.generated > rules.min_tokens, &mut self.pending.text);
-        let guided = || match self.guide.as_mut()?.accept(token, &bytes) {
-            Ok(is_complete) => is_complete.then_some(Finish::EndOfSequence),
+        let stop = stop_string.map(|stop| Finish::StopString(stop.into())).or(stop_token);
+        if let Some(finish) = self.charge(bytes.len()).err().or(stop) {
+            return Progress::Finished(finish);
+        }
+        if self.guide.as_mut().is_some_and(|guide| guide.accept(token, &bytes, deliver).is_pending()) {
+            return Progress::AwaitingMask;
+        }
+        self.finish_at_length().map_or(Progress::Running, Progress::Finished)
+    }
+
+    pub fn resume(&mut self, advance: Advance) -> Option<Finish> {
+        match advance {
+            Ok(Some(mask)) => {
+                self.guide.as_mut()?.set_mask(mask);
+                self.finish_at_length()
+            }
+            Ok(None) => Some(Finish::EndOfSequence),
+            Err(error) if self.rules.budget.shortage().is_some() => Some(Finish::OverBudget(error.message)),
             Err(error) => Some(Finish::GrammarFailed(error.message)),
-        };
-        let length = (self.generated == self.max_tokens).then_some(Finish::Length);
-        stop_string.map(|stop| Finish::StopString(stop.into())).or(stop_token).or_else(guided).or(length)
+        }
+    }
+
+    fn finish_at_length(&self) -> Option<Finish> {
+        (self.generated == self.max_tokens).then_some(Finish::Length)
+    }
+
+    /// Its prompt and all that it has drawn.
+    pub fn num_tokens(&self) -> usize {
+        self.prompt_len + self.generated
     }
 
     /// Sends what is pending, if the request streams or has finished.
@@ -195,6 +254,7 @@ impl Generation {
         } else if !self.rules.stream {
             return;
         }
+        self.charged_bytes = 0;
         let next = Output { index: self.pending.index, ..Output::default() };
         (self.sink)(Output { cached_tokens, finish, ..std::mem::replace(&mut self.pending, next) });
     }

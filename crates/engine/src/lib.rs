@@ -29,6 +29,7 @@ mod language;
 pub mod layerwise;
 mod load;
 mod machine;
+mod mask_waits;
 mod model;
 mod options;
 mod output;
@@ -46,6 +47,7 @@ mod run_loop;
 mod sight;
 mod speculation;
 mod start;
+mod text_input;
 mod weight_cache;
 mod wishes;
 
@@ -57,6 +59,7 @@ pub use request::{Invalid, Params, Request};
 // For the project's other crates. These may change in any release.
 #[doc(hidden)]
 pub use {
+    budget::Budget,
     check::Check,
     checkpoint::{Config, HubSettings, count_json_values, decode_text},
     cpu::Level,
@@ -76,8 +79,8 @@ pub use {
     speculation::Speculation,
     start::follow,
     text::{
-        CallFormat, Chat, ChatTemplate, Constraint, Cut, JsonStyle, Passage, Piece, Reasoning, ReplyParser, Thinking,
-        Tokenizer, Tool, Tools,
+        CallFormat, Chat, ChatTemplate, Constraint, Cut, EncodeOptions, JsonStyle, Passage, Piece, Reasoning,
+        ReplyParser, Thinking, Tokenizer, Tool, Tools, is_json, run_if_worker, set_worker_program,
     },
     weight_cache::{CacheEntry, WeightCache},
 };

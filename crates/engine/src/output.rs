@@ -1,4 +1,4 @@
-use ops::{Logprobs, Result, bail};
+use ops::{Logprob, Logprobs, Result, bail};
 use serde_json::Value;
 
 /// What one request has produced since its last output: all of it, unless it streams.
@@ -21,6 +21,21 @@ pub struct Output {
     pub finish: Option<Finish>,
 }
 
+impl Output {
+    /// What it is charged to its request's budget, until a reader refunds that. Its text stays charged.
+    pub fn memory_bytes(&self) -> usize {
+        // A list may have twice the room that it uses.
+        let logprob_bytes = |list: &[Logprobs]| {
+            let alternatives = list.first().map_or(0, |first| first.top.len());
+            list.len() * 2 * (size_of::<Logprobs>() + alternatives * size_of::<Logprob>())
+        };
+        2 * (size_of::<Self>() + size_of_val(&*self.tokens))
+            + size_of_val(&*self.vector)
+            + logprob_bytes(&self.logprobs)
+            + logprob_bytes(&self.prompt_logprobs)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Finish {
@@ -32,6 +47,8 @@ pub enum Finish {
     NotFinite,
     /// Its grammar could not go on, for this reason.
     GrammarFailed(String),
+    /// Its request was denied the memory to go on, for this reason.
+    OverBudget(String),
 }
 
 impl Finish {
@@ -45,6 +62,7 @@ impl Finish {
             Self::GrammarFailed(cause) => {
                 bail!("bad-grammar", "the output's grammar could not go on ({cause}); simplify it")
             }
+            Self::OverBudget(cause) => bail!("over-budget", "the reply could not go on: {cause}"),
             _ => Ok(()),
         }
     }
@@ -63,7 +81,7 @@ impl Finish {
         match self {
             Self::Length => "length",
             Self::EndOfSequence | Self::StopToken(_) | Self::StopString(_) => "stop",
-            Self::NotFinite | Self::GrammarFailed(_) => "error",
+            Self::NotFinite | Self::GrammarFailed(_) | Self::OverBudget(_) => "error",
         }
     }
 }

@@ -33,9 +33,8 @@ impl Prompt {
         &self.tokens
     }
 
-    /// What its resized images take, for as long as it or one of its requests lives. 0 if it has none.
-    pub fn image_bytes(&self) -> usize {
-        self.pictures.iter().map(|placed| placed.picture.pixels.len()).sum()
+    pub fn has_images(&self) -> bool {
+        !self.pictures.is_empty()
     }
 
     /// Repeats each `placeholder` for all the tokens of its picture.

@@ -51,13 +51,13 @@ impl Replica {
 
 impl Replicas {
     pub fn spawn(run_loops: Vec<RunLoop>) -> Result<Self> {
-        let (inboxes, receivers): (Vec<_>, Vec<_>) = run_loops.iter().map(|_| mpsc::channel()).unzip();
-        let mut replicas = Self { all: Vec::new(), inboxes: inboxes.into() };
-        for (run_loop, commands) in run_loops.into_iter().zip(receivers) {
+        let inboxes = run_loops.iter().map(|run_loop| run_loop.inbox.clone()).collect();
+        let mut replicas = Self { all: Vec::new(), inboxes };
+        for run_loop in run_loops {
             let (status, guard) = (run_loop.status.clone(), StopOnDrop(replicas.inboxes.clone()));
             let thread = std::thread::Builder::new().name("engine".into()).spawn(move || {
                 let _guard = guard;
-                run_loop.run(&commands);
+                run_loop.run();
             });
             let thread =
                 thread.map_err(|cause| error!("out-of-threads", "cannot start the engine's thread: {cause}"))?;

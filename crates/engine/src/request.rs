@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use budget::Budget;
 use text::{Constraint, Thinking};
 
 use crate::rules::{Rules, count};
@@ -12,8 +13,12 @@ use crate::{Engine, Prompt};
 pub const MAX_SEQUENCES: usize = 16_384;
 /// Prompt tokens times `n`, in one call.
 const MAX_PROMPT_TOKENS: usize = 1 << 25;
-/// In one call's reply: the tokens that get logprobs, times one more than their alternatives.
+/// In one call's reply: the tokens that are certain to get logprobs, times one more than their alternatives.
 const MAX_LOGPROBS: usize = 3_000_000;
+/// What a queued sequence takes besides its prompt.
+const SEQUENCE_BYTES: usize = 256;
+/// What a repetition penalty keeps for each token of a prompt.
+const PENALTY_BYTES_PER_TOKEN: usize = 20;
 
 /// Why a request was refused.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -69,6 +74,8 @@ pub struct Params {
     pub logprobs: Option<i64>,
     pub prompt_logprobs: Option<i64>,
     pub cache_salt: String,
+    /// Requests of different tenants share no prefix, whatever their salts.
+    pub tenant: usize,
     /// Whether each token is reported as it comes, or all at the end.
     pub stream: bool,
     /// With the name of the field that asked for it.
@@ -81,6 +88,8 @@ pub struct Params {
     pub adapter: Option<String>,
     /// The lowest goes first.
     pub priority: i64,
+    /// What its grammar, its prompts and its outputs are charged to.
+    pub budget: Budget,
 }
 
 /// One sequence to generate, known to be valid for the engine that made it.
@@ -99,6 +108,12 @@ pub(crate) fn limit_call(field: &str, sequences: usize, tokens: usize) -> Result
         return Err(Invalid::value(field, limit, format_args!("{sequences} sequences and {tokens} tokens")));
     }
     Ok(())
+}
+
+pub(crate) fn charge_call(field: &str, rules: &Rules, sequences: usize, tokens: usize) -> Result<(), Invalid> {
+    let penalty_bytes = if rules.penalties.repetition == 1.0 { 0 } else { PENALTY_BYTES_PER_TOKEN };
+    let bytes = sequences * SEQUENCE_BYTES + tokens * (size_of::<u32>() + penalty_bytes);
+    rules.budget.charge(bytes).map_err(|error| Invalid::new(field, error.message))
 }
 
 impl Engine {
@@ -125,8 +140,12 @@ impl Engine {
         self.expect_generating()?;
         let prompts: Vec<Prompt> = prompts.into_iter().map(Into::into).collect();
         let n = count("n", params.n, 1, MAX_SEQUENCES)?.unwrap_or(1);
-        limit_call("prompt", n * prompts.len(), n * prompts.iter().map(|prompt| prompt.tokens.len()).sum::<usize>())?;
-        let (rules, mut requests) = (Arc::new(self.rules(params)?), Vec::new());
+        let sequences = n * prompts.len();
+        let tokens = n * prompts.iter().map(|prompt| prompt.tokens.len()).sum::<usize>();
+        limit_call("prompt", sequences, tokens)?;
+        let rules = Arc::new(self.rules(params)?);
+        charge_call("prompt", &rules, sequences, tokens)?;
+        let mut requests = Vec::new();
         for prompt in prompts {
             self.token_ids("prompt", prompt.tokens.iter().map(|&id| id.into()))?;
             let max_tokens = self.max_tokens(prompt.tokens.len(), rules.min_tokens, params)?;
@@ -143,7 +162,8 @@ impl Engine {
             alternatives.map_or(0, |count| tokens * (count.min(self.vocabulary()) + 1))
         };
         let logprobs = requests.iter().map(|request| {
-            entries(request.prompt.tokens.len(), rules.prompt_logprobs) + entries(request.max_tokens, rules.logprobs)
+            let generated = if rules.may_stop_early() { rules.min_tokens } else { request.max_tokens };
+            entries(request.prompt.tokens.len(), rules.prompt_logprobs) + entries(generated, rules.logprobs)
         });
         match logprobs.fold(0, usize::saturating_add) {
             ..=MAX_LOGPROBS => Ok(requests),

@@ -1,10 +1,11 @@
 //! Sampling parameters, checked and joined with the model's defaults.
 
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
+use budget::Budget;
 use ops::{Penalties, Sampling};
-use text::{CallFormat, Grammars, Guide, Reasoning, Thinking};
+use text::{CallFormat, Guide, Reasoning, Thinking};
 
 use crate::pooling::PoolingRules;
 use crate::{Engine, Invalid, Params};
@@ -30,14 +31,23 @@ pub(crate) struct Rules {
     pub keep_special_tokens: bool,
     pub logprobs: Option<usize>,
     pub prompt_logprobs: Option<usize>,
+    /// The tenant and its `cache_salt`.
     pub salt: Arc<str>,
     pub stream: bool,
     /// Each sequence starts from a copy.
-    pub guide: Option<Mutex<Guide>>,
+    pub guide: Option<Guide>,
     /// Special tokens that are shown all the same.
     pub markers: Vec<u32>,
     pub adapter: Option<usize>,
     pub priority: i64,
+    pub budget: Budget,
+}
+
+impl Rules {
+    /// Whether anything but `max_tokens` can end a sequence.
+    pub fn may_stop_early(&self) -> bool {
+        !self.all_stop_ids.is_empty() || !self.stops.is_empty()
+    }
 }
 
 fn within<T: PartialOrd + fmt::Display + Copy>(field: &str, value: T, low: T, high: T) -> Result<T, Invalid> {
@@ -162,17 +172,18 @@ impl Engine {
             keep_special_tokens: params.keep_special_tokens,
             logprobs: self.logprob_count("logprobs", params.logprobs)?,
             prompt_logprobs: self.logprob_count("prompt_logprobs", params.prompt_logprobs)?,
-            salt: params.cache_salt.as_str().into(),
+            salt: format!("{} {}", params.tenant, params.cache_salt).into(),
             stream: params.stream,
             markers: markers.collect(),
             adapter: params.adapter.as_ref().map(adapter).transpose()?,
             priority: params.priority,
             replica: params.replica.map(|replica| self.replica(replica)).transpose()?,
-            guide: self.guide(params)?.map(Mutex::new),
+            guide: self.guide(params)?,
+            budget: params.budget.clone(),
         })
     }
 
-    /// Compiles the request's grammar, on the caller's thread.
+    /// Waits for the request's grammar to compile.
     fn guide(&self, params: &Params) -> Result<Option<Guide>, Invalid> {
         let field = match (&params.constraint, params.thinking) {
             (Some((field, _)), _) => field,
@@ -186,13 +197,15 @@ impl Engine {
             let other = if params.allowed_token_ids.is_some() { "allowed_token_ids" } else { "min_tokens" };
             return Err(Invalid::new(other, format!("{other} cannot be combined with {field}; leave one out")));
         }
-        let (tokenizer, ends) = (self.shared_tokenizer(field)?, &self.setup.defaults.end_of_sequence);
-        let refused = |error: &ops::Error| Invalid::new(field, format!("{field} cannot be enforced: {error}"));
-        let grammar = params.constraint.as_ref().map(|(_, constraint)| {
-            let grammars = self.grammars.get_or_init(|| Grammars::new(tokenizer.clone(), self.vocabulary(), ends));
-            Ok((grammars.as_ref().map_err(refused)?, constraint))
-        });
-        let guide = Guide::new(grammar.transpose()?, params.thinking, (tokenizer, self.vocabulary(), ends));
-        guide.map(Some).map_err(|error| refused(&error))
+        let tokenizer = self.tokenizer(field)?;
+        let refused = |error: ops::Error| Invalid::new(field, format!("{field} cannot be enforced: {error}"));
+        let grammar = match (&self.grammar_compiler, &params.constraint) {
+            (Some(compiler), Some((_, constraint))) => {
+                Some(compiler.compile(constraint, &params.budget).map_err(refused)?)
+            }
+            _ => None,
+        };
+        let ends = &self.setup.defaults.end_of_sequence;
+        Guide::new(grammar, params.thinking, (tokenizer, self.vocabulary(), ends)).map(Some).map_err(refused)
     }
 }

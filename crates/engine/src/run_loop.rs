@@ -2,18 +2,19 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
-use std::sync::mpsc::{Receiver, TryRecvError};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use models::Architecture;
 use ops::{LengthRule, PENDING, Picked, Result};
 use plan::Plan;
 use scheduler::{Advisor, Id, Limits, Part, PictureSpan, Scheduler, Stats, Step};
-use text::Tokenizer;
+use text::{Advance, Tokenizer};
 
 use crate::gallery::Gallery;
-use crate::generation::{Generation, Sink};
+use crate::generation::{Generation, Progress, Sink};
+use crate::mask_waits::MaskWaits;
 use crate::pace::Pace;
 use crate::ranks::{Execute, Overlap};
 use crate::replicas::Load;
@@ -30,6 +31,8 @@ pub enum Command {
     },
     Observe(Observer),
     Abort(Range<Id>),
+    /// From the grammar of a sequence that awaits it.
+    Mask(Id, Advance),
     Stop,
 }
 
@@ -72,6 +75,11 @@ pub struct RunLoop {
     length_rule: LengthRule,
     seeds: fastrand::Rng,
     generations: HashMap<Id, Generation>,
+    mask_waits: MaskWaits,
+    /// Whether the last step ran nothing, and no command has come since.
+    is_stalled: bool,
+    pub inbox: Sender<Command>,
+    commands: Receiver<Command>,
     /// The requests that those calls still hold.
     queued: usize,
     observer: Observer,
@@ -116,6 +124,7 @@ impl RunLoop {
             prefix_caching: options.enable_prefix_caching && !model.is_encoder(),
             whole_prompts: model.is_encoder(),
         };
+        let (inbox, commands) = std::sync::mpsc::channel();
         Self {
             calls: VecDeque::new(),
             places: options.max_num_seqs,
@@ -130,17 +139,26 @@ impl RunLoop {
             gallery: model.vision.clone().map(|vision| Gallery::new(vision, model.has_spatial_rope())),
             seeds: options.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed),
             generations: HashMap::new(),
+            mask_waits: MaskWaits::default(),
+            is_stalled: false,
+            inbox,
+            commands,
             queued: 0,
             observer: Arc::new(|_| {}),
             status: Arc::default(),
         }
     }
 
-    pub fn run(mut self, commands: &Receiver<Command>) {
+    pub fn run(mut self) {
         self.executor.enter();
         loop {
             self.publish_stats();
-            let command = if !self.is_busy() { commands.recv().map_err(Into::into) } else { commands.try_recv() };
+            let command = if self.is_busy() {
+                self.commands.recv_timeout(self.mask_waits.patience(!self.is_stalled))
+            } else {
+                self.commands.recv().map_err(Into::into)
+            };
+            self.is_stalled = false;
             match command {
                 Ok(Command::Submit { first_id, requests, sink, arrival }) => {
                     let priority = requests.first().map_or(0, |(_, request, _)| request.rules.priority);
@@ -152,8 +170,9 @@ impl RunLoop {
                     ids.for_each(|id| drop(self.remove(id, None)));
                 }
                 Ok(Command::Observe(observer)) => self.observer = observer,
-                Ok(Command::Stop) | Err(TryRecvError::Disconnected) => return,
-                Err(TryRecvError::Empty) => {
+                Ok(Command::Mask(id, advance)) => self.resume(id, advance),
+                Ok(Command::Stop) | Err(RecvTimeoutError::Disconnected) => return,
+                Err(RecvTimeoutError::Timeout) => {
                     if let Err(error) = self.step() {
                         if error.code != cluster::REPORTED {
                             tracing::error!("{error}");
@@ -225,6 +244,7 @@ impl RunLoop {
 
     fn remove(&mut self, id: Id, finish: Option<&Finish>) -> Option<Generation> {
         self.scheduler.remove(id);
+        self.mask_waits.end(id);
         self.guesser.iter_mut().for_each(|guesser| guesser.forget(id));
         self.generations.remove(&id).inspect(|generation| (self.observer)(generation.finished(finish)))
     }
@@ -237,9 +257,20 @@ impl RunLoop {
         }
     }
 
+    fn resume(&mut self, id: Id, advance: Advance) {
+        let Some((generation, token)) = self.generations.get_mut(&id).zip(self.mask_waits.end(id)) else {
+            return;
+        };
+        if let Some(finish) = generation.resume(advance) {
+            return self.finish(id, finish);
+        }
+        generation.report(self.scheduler.cached_tokens(id), None);
+        self.scheduler.append(id, token, self.length_rule.rope_length(generation.prompt_len, generation.num_tokens()));
+    }
+
     fn schedule(&mut self) -> Step {
         self.fill_places();
-        let Self { scheduler, generations, guesser, gallery, length_rule, .. } = self;
+        let Self { scheduler, generations, guesser, gallery, length_rule, mask_waits, .. } = self;
         let decoding = generations.values().filter(|generation| generation.is_decoding()).count();
         let is_watched = generations.values().any(Generation::is_streaming);
         let budget = if is_watched { decoding.saturating_add(self.pace.prompt_tokens()) } else { usize::MAX };
@@ -257,6 +288,7 @@ impl RunLoop {
             guesser.guess(
                 &generations
                     .iter()
+                    .filter(|&(&id, _)| !mask_waits.contains(id))
                     .map(|(&id, generation)| generation.stream(id, scheduler.tokens(id)))
                     .collect::<Vec<_>>(),
             )
@@ -279,6 +311,8 @@ impl RunLoop {
             self.promise_tokens();
         }
         let is_launched = self.launch()?;
+        self.is_stalled =
+            !is_launched && self.flights.is_empty() && !self.gallery.as_ref().is_some_and(Gallery::is_busy);
         let kept = match self.executor.overlap() {
             _ if self.guesser.is_some() || self.gallery.as_ref().is_some_and(Gallery::is_busy) => 0,
             Overlap::Stages(stages) => {
@@ -389,7 +423,8 @@ impl RunLoop {
         self.pace.note(prompt_tokens, now - began);
         for (part, count) in parts {
             let mut verdict = Verdict { id: part.id, guessed: part.guess.len(), right: 0 };
-            if let Some(finish) = self.update(&part, picked.by_ref().take(count).collect(), &mut verdict.right) {
+            let picked = picked.by_ref().take(count).collect();
+            if let Some(finish) = self.update(&part, picked, now - began, &mut verdict.right) {
                 self.finish(part.id, finish);
             }
             verdicts.push(verdict);
@@ -405,6 +440,7 @@ impl RunLoop {
         &mut self,
         Part { id, wanted, guess }: &Part,
         picked: Vec<Option<Picked>>,
+        step_time: Duration,
         right: &mut usize,
     ) -> Option<Finish> {
         let (generation, is_only_scored) = (self.generations.get_mut(id)?, picked.len() < wanted.len());
@@ -414,13 +450,22 @@ impl RunLoop {
                 return Some(Finish::NotFinite);
             };
             if position + 1 < generation.prompt_len {
-                generation.score_prompt(picked);
-                continue;
+                match generation.score_prompt(picked) {
+                    None => continue,
+                    finish => return finish,
+                }
             }
             let token = picked.token;
             (self.observer)(generation.time_token(Instant::now(), self.scheduler.cached_tokens(*id)));
-            if let Some(finish) = generation.accept(picked, self.tokenizer.as_deref()) {
-                return Some(finish);
+            let (inbox, sequence) = (self.inbox.clone(), *id);
+            let deliver = move |advance| drop(inbox.send(Command::Mask(sequence, advance)));
+            match generation.accept(picked, self.tokenizer.as_deref(), deliver) {
+                Progress::Running => {}
+                Progress::AwaitingMask => {
+                    self.mask_waits.begin(*id, token, step_time);
+                    return None;
+                }
+                Progress::Finished(finish) => return Some(finish),
             }
             generation.report(self.scheduler.cached_tokens(*id), None);
             self.scheduler.append(*id, token, self.length_rule.rope_length(generation.prompt_len, position + 2));

@@ -3,10 +3,12 @@
 
 use std::time::{Duration, Instant};
 
+use budget::Budget;
 use checkpoint::{Config, Folder};
 use images::{ImageFile, MediaAccess, Processor};
 use models::{Architecture, Vision};
 use ops::{Bytes, PictureShape, error};
+use text::EncodeOptions;
 
 use crate::findings::{Findings, Severity};
 use crate::{Engine, ImageOptions, Invalid, Options, Prompt};
@@ -76,7 +78,7 @@ impl Sight {
         Some(Self { processor, shape: *shape, token: *token, most_tokens: *most_tokens, per_prompt, access })
     }
 
-    fn open_files(&self, field: &str, images: &Images) -> Result<Vec<ImageFile>, Invalid> {
+    fn open_files(&self, field: &str, images: &Images, budget: &Budget) -> Result<Vec<ImageFile>, Invalid> {
         if images.urls.len() > self.per_prompt {
             let (count, most) = (images.urls.len(), self.per_prompt);
             return Err(Invalid::new(
@@ -92,7 +94,7 @@ impl Sight {
                     format!("fetching the prompt's images took over {FETCH_LIMIT:?}; send them as data URLs"),
                 ));
             }
-            let file = self.access.read(url).and_then(ImageFile::open).map_err(unusable(name))?;
+            let file = self.access.read(url, budget).and_then(ImageFile::open).map_err(unusable(name))?;
             (bytes, pixels) = (bytes + file.file_bytes(), pixels + file.pixels());
             if bytes > MAX_FILE_BYTES || pixels > MAX_PIXELS {
                 let message = format!(
@@ -124,12 +126,12 @@ impl Engine {
         &self,
         field: &str,
         text: &str,
-        add_special_tokens: bool,
         images: &Images,
+        options: &EncodeOptions,
     ) -> Result<(Prompt, Vec<String>), Invalid> {
         let Some((first, _)) = images.urls.first() else {
             let unused = images.settings.entries().keys().cloned().collect();
-            return Ok((self.encode(field, text, add_special_tokens)?.into(), unused));
+            return Ok((self.tokenize(field, text, options)?.into(), unused));
         };
         let Some((sight, placeholder)) = self.setup.sight.as_ref().zip(self.image_placeholder()) else {
             return Err(Invalid::new(
@@ -154,16 +156,16 @@ impl Engine {
             .processor
             .with(&images.settings)
             .map_err(|error| Invalid::new("mm_processor_kwargs", error.message))?;
-        let files = sight.open_files(field, images)?;
+        let files = sight.open_files(field, images, &options.budget)?;
         let named = || images.urls.iter().map(|(name, _)| name).zip(&files);
         let layouts = named().map(|(name, file)| processor.layout(file, &placeholder).map_err(unusable(name)));
         let layouts = layouts.collect::<Result<Vec<_>, _>>()?;
 
         let texts = layouts.iter().map(|layout| &*layout.text).chain([""]);
-        let short = self.encode(
+        let short = self.tokenize(
             field,
             &between.iter().zip(texts).flat_map(|(&own, image)| [own, image]).collect::<String>(),
-            add_special_tokens,
+            options,
         )?;
         let counts: Vec<_> =
             layouts.iter().flat_map(|layout| layout.sizes()).map(|size| sight.shape.tokens(size)).collect();
@@ -177,8 +179,9 @@ impl Engine {
 
         let mut pictures = Vec::new();
         for ((name, file), layout) in named().zip(&layouts) {
-            pictures.extend(processor.pictures(file, layout).map_err(unusable(name))?);
+            pictures.extend(processor.pictures(file, layout, &options.budget).map_err(unusable(name))?);
         }
+        options.budget.refund(files.iter().map(ImageFile::file_bytes).sum::<u64>() as usize);
         Ok((Prompt::expand(&short, sight.token, sight.shape, pictures), unused))
     }
 

@@ -5,12 +5,14 @@ use std::path::{Path, PathBuf};
 
 use base64::Engine;
 use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
+use budget::Budget;
 use ops::{Bytes, Result, bail, error};
 use percent_encoding::percent_decode_str;
 
 use crate::download::download;
 
 pub const MAX_FILE_BYTES: u64 = 64 << 20;
+const READ_BYTES: usize = 256 << 10;
 const BASE64: GeneralPurpose = GeneralPurpose::new(
     &base64::alphabet::STANDARD,
     GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
@@ -52,17 +54,18 @@ impl MediaAccess {
         Ok(Self::Only { domains, folder: folder.map(resolve).transpose()? })
     }
 
-    pub fn read(&self, url: &str) -> Result<Vec<u8>> {
+    /// The bytes stay charged to the budget.
+    pub fn read(&self, url: &str, budget: &Budget) -> Result<Vec<u8>> {
         let (scheme, rest) = url.trim().split_once(':').unwrap_or_default();
         match scheme.to_ascii_lowercase().as_str() {
-            "data" => read_data(rest),
-            "http" | "https" => download(url.trim(), |host, port| self.check_host(host, port)),
+            "data" => read_data(rest, budget),
+            "http" | "https" => download(url.trim(), budget, |host, port| self.check_host(host, port)),
             "file" => {
                 let path = rest.strip_prefix("//").unwrap_or(rest);
                 let path = percent_decode_str(path.strip_prefix("localhost").unwrap_or(path)).decode_utf8_lossy();
-                self.read_file(Path::new(&*path))
+                self.read_file(Path::new(&*path), budget)
             }
-            _ if url.starts_with('/') || matches!(self, Self::Any) => self.read_file(Path::new(url)),
+            _ if url.starts_with('/') || matches!(self, Self::Any) => self.read_file(Path::new(url), budget),
             _ => bail!("bad-image", "it must be a data, http, https or file URL, such as data:image/png;base64,iVBOR…"),
         }
     }
@@ -82,7 +85,7 @@ impl MediaAccess {
         }
     }
 
-    fn read_file(&self, path: &Path) -> Result<Vec<u8>> {
+    fn read_file(&self, path: &Path, budget: &Budget) -> Result<Vec<u8>> {
         let path = match self {
             Self::Any => path.into(),
             Self::Only { folder: None, .. } => {
@@ -99,25 +102,35 @@ impl MediaAccess {
             }
         };
         let file = std::fs::File::open(path).map_err(|cause| error!("bad-image", "it cannot be opened: {cause}"))?;
-        read_within_limit(file)
+        read_within_limit(file, budget)
     }
 }
 
-pub fn read_within_limit(source: impl Read) -> Result<Vec<u8>> {
+pub fn read_within_limit(mut source: impl Read, budget: &Budget) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    let read = source.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes);
-    if read.map_err(|cause| error!("bad-image", "it cannot be read: {cause}"))? as u64 > MAX_FILE_BYTES {
-        bail!("bad-image", "it is over the limit of {}; save it smaller", Bytes(MAX_FILE_BYTES));
+    loop {
+        budget.check_cancelled()?;
+        budget.charge(READ_BYTES)?;
+        let read = source.by_ref().take(READ_BYTES as u64).read_to_end(&mut bytes);
+        let len = read.map_err(|cause| error!("bad-image", "it cannot be read: {cause}"))?;
+        if bytes.len() as u64 > MAX_FILE_BYTES {
+            bail!("bad-image", "it is over the limit of {}; save it smaller", Bytes(MAX_FILE_BYTES));
+        }
+        if len < READ_BYTES {
+            budget.refund(READ_BYTES - len);
+            return Ok(bytes);
+        }
     }
-    Ok(bytes)
 }
 
 /// The stated type is not looked at, since clients often call everything a JPEG.
-fn read_data(rest: &str) -> Result<Vec<u8>> {
+fn read_data(rest: &str, budget: &Budget) -> Result<Vec<u8>> {
     let Some((_, data)) = rest.split_once(',').filter(|(kind, _)| kind.to_ascii_lowercase().ends_with(";base64"))
     else {
         bail!("bad-image", "a data URL must be in base64, as in data:image/png;base64,iVBOR…");
     };
+    budget.lease(data.len() / 4 * 3)?.keep();
+    let _digits_memory = budget.lease(data.len())?;
     // Tools wrap lines, and some use the alphabet that is meant for URLs.
     let digits = percent_decode_str(data).filter(|digit| !digit.is_ascii_whitespace()).map(|digit| match digit {
         b'-' => b'+',

@@ -3,6 +3,7 @@
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
+use budget::Budget;
 use ops::{Result, bail, error};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use ureq::Agent;
@@ -16,7 +17,7 @@ const UNSAFE: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(
 
 static AGENT: LazyLock<Agent> = LazyLock::new(|| checkpoint::http_client().max_redirects(0).build().into());
 
-pub fn download(url: &str, check: impl Fn(&str, u16) -> Result<()>) -> Result<Vec<u8>> {
+pub fn download(url: &str, budget: &Budget, check: impl Fn(&str, u16) -> Result<()>) -> Result<Vec<u8>> {
     let (mut url, deadline) = (url.to_owned(), Instant::now() + TIME_LIMIT);
     for _ in 0..=MAX_REDIRECTS {
         // The value that is checked is the one that is connected to, so no second parser can read it otherwise.
@@ -32,7 +33,7 @@ pub fn download(url: &str, check: impl Fn(&str, u16) -> Result<()>) -> Result<Ve
         let reply = reply.map_err(|cause| error!("bad-image", "it cannot be fetched from {host}: {cause}"))?;
         match reply.headers().get("location").filter(|_| reply.status().is_redirection()) {
             Some(location) => url = resolve(&uri, &String::from_utf8_lossy(location.as_bytes())),
-            None if reply.status().is_success() => return read_within_limit(reply.into_body().into_reader()),
+            None if reply.status().is_success() => return read_within_limit(reply.into_body().into_reader(), budget),
             None => bail!("bad-image", "it cannot be fetched: {host} answered {}", reply.status()),
         }
     }

@@ -1,10 +1,9 @@
 //! An image file whose header has been read and checked.
 
 use std::io::Cursor;
-use std::sync::{Mutex, PoisonError};
 
 use image::metadata::Orientation;
-use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits, RgbImage};
+use image::{ColorType, DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits, RgbImage};
 use ops::{Bytes, Error, Result, bail, error};
 
 use crate::jpeg;
@@ -12,13 +11,17 @@ use crate::jpeg;
 /// A photograph of 108 megapixels passes.
 const MAX_PIXELS: u64 = 120_000_000;
 const MAX_DECODED_BYTES: u64 = 512 << 20;
-/// Images with more pixels are decoded one at a time, which bounds the memory that they take.
-const LARGE: u64 = 4_000_000;
+/// For what a decoder inflates besides pixels, such as a colour profile.
+const MAX_METADATA_BYTES: u64 = 4 << 20;
 
 pub struct ImageFile {
     bytes: Vec<u8>,
     format: ImageFormat,
     orientation: Orientation,
+    /// Of the pixels, in the file's own colour type.
+    decoded_bytes: u64,
+    /// The most that decoding it to RGB holds at once.
+    pub(crate) peak_bytes: usize,
     /// Width and height, as it is meant to be seen.
     pub(crate) size: [usize; 2],
 }
@@ -48,10 +51,11 @@ impl ImageFile {
                 "it is not a PNG, JPEG, WebP or GIF file; check that it is an image, in one of those formats"
             );
         };
-        let ((width, height), decoded_bytes, orientation) = guarded(|| {
-            let mut decoder = decoder(&bytes, format, MAX_DECODED_BYTES)?;
+        let ((width, height), color, decoded_bytes, orientation) = guarded(|| {
+            let mut decoder = decoder(&bytes, format, MAX_METADATA_BYTES + bytes.len() as u64)?;
             Ok((
                 decoder.dimensions(),
+                decoder.color_type(),
                 decoder.total_bytes(),
                 decoder.orientation().unwrap_or(Orientation::NoTransforms),
             ))
@@ -63,12 +67,22 @@ impl ImageFile {
                 Bytes(MAX_DECODED_BYTES)
             );
         }
-        if format == Jpeg && !jpeg::is_whole(&bytes) {
-            return Err(broken("it is cut short"));
-        }
+        let pixels = u64::from(width) * u64::from(height);
+        let decoder_bytes_per_pixel = match format {
+            // With several scans it holds every coefficient, in 16 bits.
+            Jpeg if jpeg::count_scans(&bytes).ok_or_else(|| broken("it is cut short"))? > 1 => 8,
+            WebP | Gif => 8,
+            _ => 0,
+        };
+        let is_converted = color != ColorType::Rgb8 || orientation != Orientation::NoTransforms;
+        let copy_bytes_per_pixel = if is_converted { 4 } else { 0 };
+        let pixel_bytes =
+            decoded_bytes.max(3 * pixels) + pixels * u64::max(decoder_bytes_per_pixel, copy_bytes_per_pixel);
+        // A decoder may copy the file.
+        let peak_bytes = pixel_bytes as usize + bytes.len();
         let is_turned = orientation.to_exif() >= 5;
         let size = if is_turned { [height, width] } else { [width, height] }.map(|side| side as usize);
-        Ok(Self { bytes, format, orientation, size })
+        Ok(Self { bytes, format, orientation, decoded_bytes, peak_bytes, size })
     }
 
     pub fn pixels(&self) -> u64 {
@@ -79,18 +93,15 @@ impl ImageFile {
         self.bytes.len() as u64
     }
 
-    /// Gives `shrink` the first frame, upright and on white.
-    pub(crate) fn decode<T>(&self, shrink: impl FnOnce(RgbImage) -> Result<T>) -> Result<T> {
-        static TURN: Mutex<()> = Mutex::new(());
-        let _turn = (self.pixels() > LARGE).then(|| TURN.lock().unwrap_or_else(PoisonError::into_inner));
+    /// The first frame, upright and on white.
+    pub(crate) fn decode(&self) -> Result<RgbImage> {
         // A GIF's frame has a size of its own, which must not be far beyond the one that was checked.
-        let most_bytes =
-            if self.format == ImageFormat::Gif { 8 * self.pixels() + (1 << 20) } else { MAX_DECODED_BYTES };
+        let most_bytes = 2 * self.decoded_bytes + MAX_METADATA_BYTES + self.file_bytes();
         let image =
             guarded(|| DynamicImage::from_decoder(decoder(&self.bytes, self.format, most_bytes)?).map_err(broken))?;
         let mut image = DynamicImage::from(if image.color().has_alpha() { on_white(image) } else { image.into_rgb8() });
         image.apply_orientation(self.orientation);
-        shrink(image.into_rgb8())
+        Ok(image.into_rgb8())
     }
 }
 

@@ -9,6 +9,8 @@ use crate::counter::{Count, Counts};
 
 /// What the scheduler keeps about a block, at the most.
 const BLOCK_RECORD_BYTES: u64 = 256;
+/// In a dedicated budget, the cache by default leaves a quarter of its room to requests, up to this.
+const MAX_REQUEST_RESERVE: u64 = 512 << 20;
 
 /// What the user asked for.
 #[derive(Clone, Debug)]
@@ -173,7 +175,10 @@ impl Plan {
         let blocks_per_request = blocks_for(length);
         let useful = blocks_per_request * wishes.sequences.max(64);
         let by_default = match memory {
-            Memory::Process { dedicated: true, .. } => room.min(useful),
+            Memory::Process { dedicated: true, .. } => {
+                let for_requests = (room / 4).min((MAX_REQUEST_RESERVE / spaces[0].block_bytes) as usize);
+                (room - for_requests).min(useful)
+            }
             Memory::Process { .. } => (room / 2).min(useful),
             Memory::Cards { .. } => room,
         };

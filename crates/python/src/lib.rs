@@ -24,10 +24,10 @@ fn wait<T: Send>(python: Python, inbox: &Mutex<Receiver<T>>) -> PyResult<Option<
     }
 }
 
-/// Runs `work` on a thread of its own, whose stack suits any grammar. After Ctrl-C it ends unwatched.
+/// Runs `work` on a thread of its own. After Ctrl-C it ends unwatched.
 fn aside<T: Send + 'static>(python: Python, work: impl FnOnce() -> Result<T, String> + Send + 'static) -> PyResult<T> {
     let (sender, inbox) = channel();
-    std::thread::Builder::new().stack_size(64 << 20).spawn(move || drop(sender.send(work())))?;
+    std::thread::Builder::new().stack_size(8 << 20).spawn(move || drop(sender.send(work())))?;
     wait(python, &inbox.into())?.ok_or_else(stopped)?.map_err(PyValueError::new_err)
 }
 
@@ -162,8 +162,21 @@ fn run(python: Python, words: Vec<OsString>) -> u8 {
     python.detach(|| tokenmill::run(words.into_iter()))
 }
 
+/// This interpreter, running the package's command. It is given this process's module paths, which may differ from its own.
+fn worker_program(module: &Bound<PyModule>) -> PyResult<Vec<OsString>> {
+    let sys = module.py().import("sys")?;
+    let mut paths = Vec::new();
+    for path in sys.getattr("path")?.try_iter()? {
+        paths.push(path?.str()?.repr()?.to_string());
+    }
+    let paths = paths.join(", ");
+    let script = format!("import sys; sys.path[:] = [{paths}]; from tokenmill.__main__ import main; main()");
+    Ok(vec![sys.getattr("executable")?.extract().unwrap_or_default(), "-c".into(), script.into()])
+}
+
 #[pymodule]
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
+    engine::set_worker_program(worker_program(module)?);
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<Engine>()?;
     module.add_class::<Batch>()?;

@@ -5,18 +5,16 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime};
 
 use axum::http::StatusCode;
+use budget::MemoryPool;
 use engine::{CallFormat, Engine};
 use serde_json::{Map, Value};
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 
 use crate::error::ApiError;
+use crate::lanes::{Lanes, STACK_BYTES};
 use crate::metrics::Metrics;
-
-/// KiB of resized images in all unfinished requests. A request with more runs alone.
-pub const IMAGE_KIB: usize = 256 << 10;
-/// KiB of bodies that have arrived and are not yet checked.
-const BODY_KIB: usize = 512 << 10;
+use crate::receive::BodyRoom;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -65,23 +63,14 @@ impl Settings {
     }
 }
 
-/// Each bounds how many requests of one kind are checked at once, and so the memory that this takes. No kind holds up
-/// another.
-pub struct Lanes {
-    pub plain: Arc<Semaphore>,
-    pub grammars: Arc<Semaphore>,
-    pub images: Arc<Semaphore>,
-    pub downloads: Arc<Semaphore>,
-}
-
 pub struct App {
     pub engine: Engine,
     pub settings: Settings,
     pub started: u64,
     pub metrics: Metrics,
     pub lanes: Lanes,
-    pub image_room: Arc<Semaphore>,
-    pub body_room: Arc<Semaphore>,
+    pub memory: Arc<MemoryPool>,
+    pub body_room: BodyRoom,
     pub engine_stopped: Arc<Notify>,
     places: Arc<Semaphore>,
     is_draining: AtomicBool,
@@ -97,19 +86,19 @@ impl Drop for NotifyOnDrop {
 
 impl App {
     pub fn new(engine: Engine, settings: Settings) -> Self {
-        let room = |permits| Arc::new(Semaphore::new(permits));
         let (metrics, engine_stopped) = (Metrics::new(&settings.names[0], &engine), Arc::new(Notify::new()));
         let (counts, guard) = (metrics.counts.clone(), NotifyOnDrop(engine_stopped.clone()));
         engine.observe(Arc::new(move |event| {
             let _held = &guard;
             counts.observe(event);
         }));
+        let request_bytes = engine.plan().request_bytes() as usize;
         Self {
             started: unix_time(),
-            lanes: Lanes { plain: room(4), grammars: room(4), images: room(4), downloads: room(16) },
-            image_room: room(IMAGE_KIB),
-            body_room: room(BODY_KIB.max(settings.max_body_bytes / 256)),
-            places: room(settings.max_requests),
+            lanes: Lanes::new(),
+            memory: MemoryPool::new(request_bytes),
+            body_room: BodyRoom::new(request_bytes),
+            places: Arc::new(Semaphore::new(settings.max_requests)),
             is_draining: false.into(),
             engine,
             settings,
@@ -156,11 +145,10 @@ impl App {
 pub fn runtime() -> std::io::Result<Runtime> {
     // The kernels want the cores, and one thread writes many thousands of tokens a second.
     let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(16));
-    // Compiling a grammar recurs as deeply as the grammar nests.
     Builder::new_multi_thread()
         .worker_threads(threads)
         .thread_name("server")
-        .thread_stack_size(64 << 20)
+        .thread_stack_size(STACK_BYTES)
         .enable_all()
         .build()
 }

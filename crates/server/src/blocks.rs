@@ -1,6 +1,6 @@
 //! One sequence's reply as blocks of reasoning, text and tool calls, which every chat protocol is written from.
 
-use engine::{CallFormat, Finish, Output, Piece, ReplyParser};
+use engine::{CallFormat, Finish, Output, Piece, ReplyParser, is_json};
 
 #[derive(Clone)]
 pub struct Blocks {
@@ -35,6 +35,13 @@ pub enum Change {
     Opened(usize),
     Grew(usize, String),
     Closed(usize),
+}
+
+impl Block {
+    /// Whether it is a call whose arguments have not come to their end.
+    pub fn is_cut_call(&self) -> bool {
+        matches!(self.kind, Kind::Call { .. }) && !is_json(&self.text)
+    }
 }
 
 impl Blocks {
@@ -78,9 +85,14 @@ impl Blocks {
         self.list.iter().filter(|block| matches!(block.kind, Kind::Call { .. })).count()
     }
 
+    /// Whether the reply, once it has finished, has a call that it did not write to the end.
+    pub fn has_cut_call(&self) -> bool {
+        self.parser.has_cut_call() || self.list.iter().any(Block::is_cut_call)
+    }
+
     /// Whether it stopped in order to have its calls answered.
     pub fn awaits_results(&self) -> bool {
-        self.finish.as_ref().is_some_and(|finish| *finish != Finish::Length) && self.calls() > 0
+        self.finish.as_ref().is_some_and(|finish| *finish != Finish::Length) && self.calls() > 0 && !self.has_cut_call()
     }
 
     fn call_id(&self) -> String {

@@ -1,37 +1,47 @@
-//! Reads a request's JSON within limits, away from the threads that stream replies.
+//! Parses and checks a request's JSON within its budget, away from the threads that stream replies.
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::extract::Request;
 use axum::http::{HeaderValue, StatusCode};
-use axum::response::{IntoResponseParts, ResponseParts};
+use axum::response::{IntoResponse, IntoResponseParts, Response, ResponseParts};
+use budget::{Budget, CancelOnDrop, Lease};
 use engine::Invalid;
-use futures_util::StreamExt;
 use serde_json::Value;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::OwnedSemaphorePermit;
 
+use crate::auth::Tenant;
+use crate::context::RequestContext;
 use crate::error::ApiError;
 use crate::fields::{Fields, shown};
-use crate::messages::image_urls;
-use crate::{App, constraints};
+use crate::footprint::{CHECK_COPIES, parsed_bytes, value_bytes};
+use crate::lanes::run_blocking;
+use crate::receive::{Received, SMALL_BODY_BYTES, receive};
+use crate::{App, json};
 
 /// A parsed value takes many times the bytes that spell it.
 pub const MAX_VALUES: usize = 2_000_000;
-/// A client that is still sending cannot read a reply, so this much of an oversized body is read and dropped.
-const MAX_DRAINED_BYTES: usize = 1 << 30;
-const SLOWEST_BYTES_A_SECOND: usize = 8 << 10;
+/// Checking turns these fields into tokens. The others may be kept until the request ends, and repeated in its reply.
+const CONSUMED_FIELDS: [&str; 5] = ["prompt", "messages", "input", "system", "tokens"];
+/// Of the fields that had no effect.
+const MAX_IGNORED_NAMES: usize = 16;
 
 /// The fields that a request set and that had no effect. They are named in a header and in the log.
 pub struct Ignored(Vec<String>);
+
+impl Ignored {
+    fn new(names: &[String]) -> Self {
+        let printable = |name: &String| name.chars().take(64).flat_map(char::escape_default).collect();
+        Self(names.iter().take(MAX_IGNORED_NAMES).map(printable).collect())
+    }
+}
 
 impl IntoResponseParts for Ignored {
     type Error = Infallible;
 
     fn into_response_parts(self, mut parts: ResponseParts) -> Result<ResponseParts, Infallible> {
-        let printable = |name: &String| name.chars().take(64).flat_map(char::escape_default).collect::<String>();
-        let names = self.0.iter().take(16).map(printable).collect::<Vec<_>>().join(", ");
+        let names = self.0.join(", ");
         if let Some(value) = HeaderValue::from_str(&names).ok().filter(|_| !self.0.is_empty()) {
             tracing::warn!("these fields of a request have no effect: {names}");
             parts.headers_mut().insert("x-tokenmill-ignored-fields", value);
@@ -46,26 +56,35 @@ pub struct Admitted<T> {
     pub ignored: Ignored,
     /// Its place in the queue.
     pub place: OwnedSemaphorePermit,
-    /// Its turn at being checked.
-    pub turn: OwnedSemaphorePermit,
+    pub client: CancelOnDrop,
 }
 
-pub type Check<T> = fn(&App, &mut Fields) -> Result<T, Invalid>;
+pub type Check<T> = fn(&RequestContext, &mut Fields) -> Result<T, Invalid>;
 
-/// Answers a request that generates nothing.
-pub async fn answer<T: Send + 'static>(
-    app: &Arc<App>,
-    request: Request,
-    check: Check<T>,
-) -> Result<(Ignored, T), ApiError> {
-    read(app, request, check).await.map(|admitted| (admitted.ignored, admitted.checked))
+/// Answers a request that generates nothing, with the JSON that `check` writes.
+pub async fn answer(app: &Arc<App>, request: Request, check: Check<String>) -> Result<Response, ApiError> {
+    let admitted = read(app, request, check).await?;
+    Ok((admitted.ignored, json::response(admitted.checked, admitted.client.0.clone())).into_response())
 }
 
-/// Parses the body, checks its `model`, and gives the fields to `check`.
+/// Parses the body, checks its `model`, and gives the fields to `check`. Dropping the future stops that work.
 pub async fn read<T: Send + 'static>(
     app: &Arc<App>,
     request: Request,
     check: Check<T>,
+) -> Result<Admitted<T>, ApiError> {
+    let budget = Budget::new(&app.memory);
+    let admitted = admit(app, request, check, CancelOnDrop(budget.clone())).await;
+    admitted.map_err(|error| error.given(&budget)).inspect_err(|_| {
+        app.metrics.counts.rejections.inc_by(u64::from(budget.shortage().is_some()));
+    })
+}
+
+async fn admit<T: Send + 'static>(
+    app: &Arc<App>,
+    request: Request,
+    check: Check<T>,
+    client: CancelOnDrop,
 ) -> Result<Admitted<T>, ApiError> {
     // A router that knows the replicas names one.
     let replica = request
@@ -73,43 +92,47 @@ pub async fn read<T: Send + 'static>(
         .get("x-data-parallel-rank")
         .and_then(|value| value.to_str().ok())
         .map(|text| text.parse::<i64>().map_or(text.into(), Value::from));
-    let (bytes, room) = receive(app, request).await?;
-    let (place, mut turn) = (app.admit()?, wait_for(&app.lanes.plain).await?);
+    let tenant = request.extensions().get::<Tenant>().map_or(0, |tenant| tenant.0);
+    let Received { bytes, memory, room } = receive(app, request, &client.0).await?;
+    let place = app.admit()?;
+
+    let lane = if bytes.len() > SMALL_BODY_BYTES { &app.lanes.large } else { &app.lanes.small };
+    let mut is_costly = lane.is_costly;
     // A turn is held until the work ends, even if its client has gone.
-    let mut fields;
-    (fields, turn) = blocking(move || Ok((parse(bytes)?, turn))).await?;
-    replica.into_iter().for_each(|replica| fields.set("data_parallel_rank", replica));
-    let lane = lane(app, &fields);
-    if !Arc::ptr_eq(lane, &app.lanes.plain) {
-        drop(turn);
-        turn = wait_for(lane).await?;
-    }
-    let app = app.clone();
-    let prepare = move || {
-        let _room = room;
-        check_model(&app, &fields)?;
-        let checked = check(&app, &mut fields)?;
-        fields.get::<String>("model")?;
-        Ok(Admitted { checked, ignored: Ignored(fields.into_unread()), place, turn })
+    let turn = lane.turn().await?;
+    let budget = client.0.clone();
+    let parse_body = move || {
+        let _memory = memory;
+        Ok((parse(&bytes, &budget)?, turn))
     };
-    blocking(prepare).await
-}
-
-async fn wait_for(lane: &Arc<Semaphore>) -> Result<OwnedSemaphorePermit, ApiError> {
-    lane.clone()
-        .acquire_owned()
-        .await
-        .map_err(|_| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the server is shutting down"))
-}
-
-fn lane<'a>(app: &'a App, fields: &Fields) -> &'a Arc<Semaphore> {
-    let is_remote = |url: &str| url.trim_start().get(..4).is_some_and(|scheme| scheme.eq_ignore_ascii_case("http"));
-    match image_urls(fields).map(is_remote).max() {
-        Some(true) => &app.lanes.downloads,
-        Some(false) => &app.lanes.images,
-        None if constraints::may_compile(fields) => &app.lanes.grammars,
-        None => &app.lanes.plain,
+    let ((mut fields, parsed), mut turn) = run_blocking(is_costly, parse_body).await?;
+    fields.set("data_parallel_rank", replica);
+    if let Some(lane) = app.lanes.special(&fields) {
+        drop(turn);
+        turn = lane.turn().await?;
+        is_costly |= lane.is_costly;
     }
+
+    let (app, budget) = (app.clone(), client.0.clone());
+    let check_fields = move || {
+        let _held = (room, turn);
+        check_model(&app, &fields)?;
+        // Only a conversation passes through a template.
+        let is_text = fields.peek("prompt").is_some() && fields.peek("messages").is_none();
+        let copies = if is_text { 1 } else { CHECK_COPIES - 1 };
+        let memory = budget.lease(copies * parsed.bytes()).map_err(ApiError::too_large)?;
+        let kept = fields.entries().filter(|(key, _)| !CONSUMED_FIELDS.contains(&key.as_str()));
+        let kept_bytes = kept.map(|(_, value)| value_bytes(value)).sum::<usize>();
+        let context = app.context(budget, tenant);
+        let checked = check(&context, &mut fields)?;
+        fields.get::<String>("model")?;
+        let ignored = Ignored::new(&fields.into_unread());
+        drop((memory, parsed));
+        context.budget.lease(2 * kept_bytes).map_err(ApiError::too_large)?.keep();
+        Ok((checked, ignored))
+    };
+    let (checked, ignored) = run_blocking(is_costly, check_fields).await?;
+    Ok(Admitted { checked, ignored, place, client })
 }
 
 fn check_model(app: &App, fields: &Fields) -> Result<(), ApiError> {
@@ -123,64 +146,18 @@ fn check_model(app: &App, fields: &Fields) -> Result<(), ApiError> {
     }
 }
 
-async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
-) -> Result<T, ApiError> {
-    let failed = |_| {
-        Err(ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "the request could not be prepared; see the server's log"))
-    };
-    tokio::task::spawn_blocking(work).await.unwrap_or_else(failed)
-}
-
-/// Returns the body, and its share of the room for all bodies.
-async fn receive(app: &App, request: Request) -> Result<(Vec<u8>, Vec<OwnedSemaphorePermit>), ApiError> {
-    let (most, patience) = (app.settings.max_body_bytes, app.settings.client_timeout);
-    let too_large = |len| {
-        let message = format!("the body must be at most {most} bytes, got {len} or more; see --max-body-size");
-        ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message)
-    };
-    let declared =
-        request.headers().get("content-length").and_then(|value| value.to_str().ok()?.parse().ok()).unwrap_or(0);
-    if declared > MAX_DRAINED_BYTES.max(most) {
-        return Err(too_large(declared));
-    }
-    let (mut chunks, mut bytes, mut room, mut len) =
-        (request.into_body().into_data_stream(), Vec::new(), Vec::new(), 0);
-    let began = tokio::time::Instant::now();
-    loop {
-        // A body that trickles earns more time only as fast as it comes.
-        let deadline = began + patience + Duration::from_secs((len / SLOWEST_BYTES_A_SECOND) as u64);
-        let chunk = tokio::time::timeout_at(deadline.min(tokio::time::Instant::now() + patience), chunks.next()).await;
-        let chunk = chunk.map_err(|_| {
-            ApiError::new(StatusCode::REQUEST_TIMEOUT, "the body came too slowly; see --client-timeout")
-        })?;
-        let Some(chunk) = chunk.filter(|_| len <= MAX_DRAINED_BYTES.max(most)) else {
-            return if len > most { Err(too_large(len)) } else { Ok((bytes, room)) };
-        };
-        let chunk = chunk
-            .map_err(|cause| ApiError::new(StatusCode::BAD_REQUEST, format!("the body could not be read: {cause}")))?;
-        len += chunk.len();
-        if len.max(declared) <= most {
-            let kib = (len / 1024 - bytes.len() / 1024) as u32;
-            let more = (kib > 0).then(|| app.body_room.clone().try_acquire_many_owned(kib)).transpose();
-            room.extend(more.map_err(|_| {
-                ApiError::new(StatusCode::TOO_MANY_REQUESTS, "too many large bodies are waiting; try again shortly")
-            })?);
-            bytes.extend_from_slice(&chunk);
-        }
-    }
-}
-
-fn parse(bytes: Vec<u8>) -> Result<Fields, ApiError> {
-    let values = engine::count_json_values(&bytes);
+/// Also gives what the fields are charged.
+fn parse(bytes: &[u8], budget: &Budget) -> Result<(Fields, Lease), ApiError> {
+    let values = engine::count_json_values(bytes);
     if values > MAX_VALUES {
         let message =
             format!("the body must hold at most {MAX_VALUES} JSON values, got {values}; send fewer prompts at once");
         return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
     }
+    let memory = budget.lease(parsed_bytes(bytes)).map_err(ApiError::too_large)?;
     let malformed = |message| Err(ApiError::new(StatusCode::BAD_REQUEST, message));
-    match serde_json::from_slice(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes)) {
-        Ok(Value::Object(map)) => Ok(Fields::new(String::new(), map)),
+    match serde_json::from_slice(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes)) {
+        Ok(Value::Object(map)) => Ok((Fields::new(String::new(), map), memory)),
         Ok(other) => malformed(format!("the body must be a JSON object, got {}", shown(&other))),
         Err(cause) => malformed(format!("the body is not valid JSON: {cause}")),
     }

@@ -3,8 +3,8 @@
 use engine::{ChatTemplate, Invalid, Prompt, Reasoning, ReplyParser, Thinking};
 use serde_json::json;
 
-use crate::App;
 use crate::blocks::Blocks;
+use crate::context::RequestContext;
 use crate::fields::Fields;
 use crate::messages::Conversation;
 use crate::params::Common;
@@ -21,23 +21,24 @@ pub struct ChatRequest {
 }
 
 impl ChatRequest {
-    pub fn read(app: &App, fields: &mut Fields) -> Result<Self, Invalid> {
-        let (engine, mut common, offer) = (&app.engine, Common::read(app, fields)?, Offer::read(app, fields)?);
-        let conversation = Conversation::read(app, fields, offer.is_some())?;
+    pub fn read(context: &RequestContext, fields: &mut Fields) -> Result<Self, Invalid> {
+        let (engine, mut common, offer) =
+            (context.engine, Common::read(context, fields)?, Offer::read(context, fields)?);
+        let conversation = Conversation::read(context, fields, offer.is_some())?;
         fields.refuse("modalities", &[json!(["text"])], "only text is generated")?;
         let (logprobs, top_logprobs) = (fields.or("logprobs", false)?, fields.or("top_logprobs", 0)?);
         if engine.logprob_count("top_logprobs", Some(top_logprobs))? > Some(0) && !logprobs {
             return Err(Invalid::value("logprobs", "true when top_logprobs is set", false));
         }
         let echo = if fields.or("echo", false)? { conversation.open_reply() } else { String::new() };
-        common.limit_echo(echo.len())?;
-        let (prompt_text, prompt) = conversation.prompt(app, fields)?;
+        common.charge_echoes(context, std::slice::from_ref(&echo))?;
+        let (prompt_text, prompt) = conversation.prompt(context, fields, !common.truncates())?;
 
         let params = &mut common.params;
         params.logprobs = logprobs.then_some(top_logprobs);
         params.max_tokens = fields.get("max_completion_tokens")?.or(params.max_tokens);
         let style = engine.chat_template().and_then(ChatTemplate::reasoning);
-        if app.settings.splits_reasoning.unwrap_or(style.is_some()) {
+        if context.settings.splits_reasoning.unwrap_or(style.is_some()) {
             let (chat, budget) = (&conversation.chat, thinking_budget(fields)?);
             let begun = if chat.continue_final_message { conversation.open_reply() } else { String::new() };
             let is_off = chat.variables.get("enable_thinking").is_some_and(|is_on| is_on == false);

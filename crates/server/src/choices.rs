@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 
 use crate::error::ApiError;
 use crate::job::{Protocol, Turn, Usage};
+use crate::json::JsonObject;
 use crate::logprobs::Names;
 use crate::params::Style;
 
@@ -14,11 +15,11 @@ pub trait Shape: Send + 'static {
     /// The `object` of a whole reply and of a chunk.
     const OBJECTS: [&str; 2];
 
-    /// The choice for one output. Fields that belong beside the choices go into `envelope`.
-    fn choice(&mut self, context: &Context, output: &Output, envelope: &mut Value) -> Value;
+    /// The choice for one output, with its `finish_reason`. Fields that belong beside the choices go into `envelope`.
+    fn choice(&mut self, context: &Context, output: &Output, envelope: &mut JsonObject) -> JsonObject;
 
     /// A choice that is streamed before the first output's.
-    fn opening(&self, _context: &Context, _envelope: &mut Value) -> Option<Value> {
+    fn opening(&self, _context: &Context, _envelope: &mut JsonObject) -> Option<JsonObject> {
         None
     }
 }
@@ -43,7 +44,7 @@ fn usage(Usage { prompt, generated, cached }: Usage) -> Value {
     })
 }
 
-fn event(data: &Value) -> String {
+fn event(data: String) -> String {
     format!("data: {data}\n\n")
 }
 
@@ -56,18 +57,18 @@ impl<'a> Context<'a> {
 }
 
 impl<S: Shape> Choices<S> {
-    fn envelope(turn: &Turn) -> Value {
-        json!({"id": turn.id, "object": S::OBJECTS[usize::from(turn.style.stream)], "created": turn.created, "model": turn.model})
+    fn envelope(turn: &Turn) -> JsonObject {
+        let mut envelope = JsonObject::default();
+        envelope.set("id", &turn.id).set("object", S::OBJECTS[usize::from(turn.style.stream)]);
+        envelope.set("created", turn.created).set("model", &turn.model);
+        envelope
     }
 
-    fn choice(&mut self, context: &Context, output: &Output, envelope: &mut Value) -> Value {
+    fn choice(&mut self, context: &Context, output: &Output, envelope: &mut JsonObject) -> JsonObject {
         let mut choice = self.0.choice(context, output, envelope);
-        choice["index"] = output.index.into();
-        if choice["finish_reason"].is_null() {
-            choice["finish_reason"] = json!(output.finish.as_ref().map(Finish::reason));
-        }
-        choice["stop_reason"] = output.finish.as_ref().map(Finish::stop_reason).into();
-        choice["token_ids"] = json!(context.style.token_ids.then_some(&output.tokens));
+        choice.set("index", output.index);
+        choice.set("stop_reason", output.finish.as_ref().map(Finish::stop_reason));
+        choice.set("token_ids", context.style.token_ids.then_some(&output.tokens));
         choice
     }
 }
@@ -76,28 +77,28 @@ impl<S: Shape> Protocol for Choices<S> {
     const ID_PREFIX: &str = S::ID_PREFIX;
 
     fn whole(&mut self, turn: &Turn, outputs: Vec<Output>) -> String {
-        // As text a choice takes a small part of the memory that it does as a value.
-        let (mut envelope, mut body) = (Self::envelope(turn), String::from("{\"choices\":["));
-        for output in outputs {
-            body.push_str(if output.index > 0 { "," } else { "" });
-            body.push_str(&self.choice(&Context::new(turn, &output, true), &output, &mut envelope).to_string());
-        }
-        envelope["usage"] = usage(turn.usage());
-        body + "]," + &envelope.to_string()[1..]
+        let mut envelope = Self::envelope(turn);
+        let choice = |output: Output| self.choice(&Context::new(turn, &output, true), &output, &mut envelope);
+        let mut body = JsonObject::default();
+        body.set_objects("choices", outputs.into_iter().map(choice));
+        body.append(envelope);
+        body.set("usage", usage(turn.usage()));
+        body.into_text()
     }
 
     fn events(&mut self, turn: &Turn, output: &Output, is_first: bool) -> String {
         let context = Context::new(turn, output, is_first);
-        let seal = |mut chunk: Value, mut choice: Value, generated| {
-            choice["index"] = output.index.into();
-            chunk["choices"] = Value::Array(vec![choice]);
+        let seal = |mut chunk: JsonObject, choice: JsonObject, generated| {
+            chunk.set_objects("choices", [choice]);
             if turn.style.continuous_usage {
-                chunk["usage"] = usage(Usage { prompt: context.prompt.len(), generated, cached: output.cached_tokens });
+                let so_far = Usage { prompt: context.prompt.len(), generated, cached: output.cached_tokens };
+                chunk.set("usage", usage(so_far));
             }
-            event(&chunk)
+            event(chunk.into_text())
         };
         let opening = is_first.then(|| Self::envelope(turn)).and_then(|mut chunk| {
-            let choice = self.0.opening(&context, &mut chunk)?;
+            let mut choice = self.0.opening(&context, &mut chunk)?;
+            choice.set("index", output.index);
             Some(seal(chunk, choice, 0))
         });
         let mut chunk = Self::envelope(turn);
@@ -108,10 +109,10 @@ impl<S: Shape> Protocol for Choices<S> {
     fn end(&mut self, turn: &Turn, failure: Option<ApiError>) -> String {
         let totals = || {
             let mut chunk = Self::envelope(turn);
-            (chunk["usage"], chunk["choices"]) = (usage(turn.usage()), json!([]));
-            chunk
+            chunk.set("usage", usage(turn.usage())).set_objects("choices", []);
+            chunk.into_text()
         };
-        let last = failure.map(|error| error.body()).or_else(|| turn.style.final_usage.then(totals));
-        last.as_ref().map(event).unwrap_or_default() + "data: [DONE]\n\n"
+        let last = failure.map(|error| error.body().to_string()).or_else(|| turn.style.final_usage.then(totals));
+        last.map(event).unwrap_or_default() + "data: [DONE]\n\n"
     }
 }

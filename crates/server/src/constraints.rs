@@ -3,6 +3,7 @@
 use engine::{Constraint, Invalid, JsonStyle};
 use serde_json::{Value, json};
 
+use crate::context::RequestContext;
 use crate::fields::{Fields, shown};
 
 const KINDS: [&str; 4] = ["json", "regex", "choice", "grammar"];
@@ -15,7 +16,7 @@ pub fn may_compile(fields: &Fields) -> bool {
 }
 
 /// The request's one constraint, with the name of its field.
-pub fn read(fields: &mut Fields) -> Result<Option<(String, Constraint)>, Invalid> {
+pub fn read(context: &RequestContext, fields: &mut Fields) -> Result<Option<(String, Constraint)>, Invalid> {
     let mut own = fields.object("structured_outputs")?;
     let pattern = own.get("whitespace_pattern")?.or(fields.get("guided_whitespace_pattern")?);
     let style = JsonStyle {
@@ -30,10 +31,12 @@ pub fn read(fields: &mut Fields) -> Result<Option<(String, Constraint)>, Invalid
         found.push((own.name("json_object"), Constraint::Json(json!({"type": "object"}), style.clone())));
     }
     for kind in KINDS {
-        found.extend(of_kind(&mut own, kind, kind, &style)?);
-        found.extend(of_kind(fields, &format!("guided_{kind}"), kind, &style)?);
+        found.extend(of_kind(context, &mut own, kind, kind, &style)?);
+        found.extend(of_kind(context, fields, &format!("guided_{kind}"), kind, &style)?);
     }
-    found.extend(response_format(fields)?.map(|schema| ("response_format".into(), Constraint::Json(schema, style))));
+    found.extend(
+        response_format(context, fields)?.map(|schema| ("response_format".into(), Constraint::Json(schema, style))),
+    );
     fields.absorb(own);
     // A schema says all that `json_object` does.
     if found.iter().filter(|(_, constraint)| matches!(constraint, Constraint::Json(..))).count() == 2 {
@@ -51,6 +54,7 @@ pub fn read(fields: &mut Fields) -> Result<Option<(String, Constraint)>, Invalid
 }
 
 fn of_kind(
+    context: &RequestContext,
     fields: &mut Fields,
     key: &str,
     kind: &str,
@@ -60,7 +64,7 @@ fn of_kind(
     let constraint = match kind {
         "json" => fields
             .take(key)
-            .map(|value| schema(&name, value))
+            .map(|value| schema(context, &name, value))
             .transpose()?
             .map(|schema| Constraint::Json(schema, style.clone())),
         "regex" => fields.get(key)?.map(Constraint::Regex),
@@ -71,9 +75,9 @@ fn of_kind(
 }
 
 /// A schema, or the text of one.
-fn schema(name: &str, value: Value) -> Result<Value, Invalid> {
+fn schema(context: &RequestContext, name: &str, value: Value) -> Result<Value, Invalid> {
     let parsed = match &value {
-        Value::String(text) if text.len() <= 1 << 20 => serde_json::from_str(text).unwrap_or_default(),
+        Value::String(text) if text.len() <= 1 << 20 => context.parse_json(name, text)?.unwrap_or_default(),
         other => other.clone(),
     };
     Some(parsed)
@@ -81,7 +85,7 @@ fn schema(name: &str, value: Value) -> Result<Value, Invalid> {
         .ok_or_else(|| Invalid::value(name, "a JSON schema", shown(&value)))
 }
 
-fn response_format(fields: &mut Fields) -> Result<Option<Value>, Invalid> {
+fn response_format(context: &RequestContext, fields: &mut Fields) -> Result<Option<Value>, Invalid> {
     if fields.peek("response_format").is_none() {
         return Ok(None);
     }
@@ -89,13 +93,15 @@ fn response_format(fields: &mut Fields) -> Result<Option<Value>, Invalid> {
     let found = match format.require::<String>("type")?.as_str() {
         "text" => None,
         "json_object" => Some(
-            format.take("schema").map_or(Ok(json!({"type": "object"})), |own| schema("response_format.schema", own))?,
+            format
+                .take("schema")
+                .map_or(Ok(json!({"type": "object"})), |own| schema(context, "response_format.schema", own))?,
         ),
         "json_schema" => {
             let mut described = format.object("json_schema")?;
             // A schema is always enforced, and its name is for the client.
             described.get::<bool>("strict").and(described.get::<String>("name"))?;
-            let found = schema(&described.name("schema"), described.take("schema").unwrap_or_default())?;
+            let found = schema(context, &described.name("schema"), described.take("schema").unwrap_or_default())?;
             fields.absorb(described);
             Some(found)
         }

@@ -2,6 +2,7 @@ use axum::http::StatusCode;
 use axum::http::header::RETRY_AFTER;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
+use budget::{Budget, Shortage};
 use engine::Invalid;
 use serde_json::{Value, json};
 
@@ -16,6 +17,19 @@ pub struct ApiError {
 impl ApiError {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
         Self { status, message: message.into(), field: None }
+    }
+
+    /// For a body that its budget has no memory for.
+    pub fn too_large(error: engine::Error) -> Self {
+        Self::new(StatusCode::PAYLOAD_TOO_LARGE, error.message)
+    }
+
+    /// A request that failed for want of memory that others hold may be tried again.
+    pub fn given(self, budget: &Budget) -> Self {
+        match budget.shortage() {
+            Some(Shortage::Busy) => Self { status: StatusCode::TOO_MANY_REQUESTS, ..self },
+            _ => self,
+        }
     }
 
     pub fn body(&self) -> Value {

@@ -58,7 +58,10 @@ impl<T: FromJson> FromJson for Vec<T> {
 /// A value, cut to a length that suits a message.
 pub fn shown(value: &Value) -> String {
     let text = value.to_string();
-    text.char_indices().nth(80).map_or(text.clone(), |(end, _)| format!("{}…", &text[..end]))
+    match text.char_indices().nth(80) {
+        Some((end, _)) => format!("{}…", &text[..end]),
+        None => text,
+    }
 }
 
 impl Fields {
@@ -73,6 +76,10 @@ impl Fields {
 
     pub fn peek(&self, key: &str) -> Option<&Value> {
         self.map.get(key)
+    }
+
+    pub fn entries(&self) -> impl Iterator<Item = (&String, &Value)> {
+        self.map.iter()
     }
 
     pub fn take(&mut self, key: &str) -> Option<Value> {

@@ -7,21 +7,27 @@ use axum::body::Body;
 use axum::extract::Request as HttpRequest;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use budget::{Budget, CancelOnDrop};
 use engine::{Finish, Invalid, Output, Prompt, Request, Ticket};
 use serde_json::Value;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
-use crate::App;
 use crate::access::RequestId;
-use crate::app::{IMAGE_KIB, random_id, unix_time};
+use crate::app::{random_id, unix_time};
 use crate::body::{self, Admitted, Check};
+use crate::context::RequestContext;
 use crate::error::ApiError;
+use crate::footprint::{NUMBER_BYTES, logprob_token_bytes, output_bytes};
+use crate::lanes::run_blocking;
 use crate::params::{Common, Style};
 use crate::pooling::PoolingRequest;
+use crate::{App, json};
 
 /// Outputs that are already waiting go out in one write, up to about this size.
 const WRITE_BYTES: usize = 16 << 10;
+/// A reply that takes more memory than this to write takes long enough that streams would notice.
+const LONG_REPLY_BYTES: usize = 256 << 10;
 
 pub trait Protocol: Send + 'static {
     const ID_PREFIX: &str;
@@ -44,7 +50,6 @@ pub struct Job<P> {
     common: Common,
     prompts: Vec<Vec<u32>>,
     requests: Vec<Request>,
-    image_bytes: usize,
     protocol: P,
 }
 
@@ -75,23 +80,33 @@ struct Running<P> {
     outputs: UnboundedReceiver<Output>,
     /// Dropped with the connection, which aborts the sequences.
     _ticket: Ticket,
-    _room: (OwnedSemaphorePermit, Option<OwnedSemaphorePermit>),
+    _place: OwnedSemaphorePermit,
+    client: CancelOnDrop,
+    /// What the last events are charged, until the connection asks for more.
+    event_bytes: usize,
 }
 
 impl<P: Protocol> Job<P> {
-    pub fn pooling(app: &App, request: PoolingRequest, protocol: P) -> Result<Self, Invalid> {
-        let (requests, prompts) =
-            (request.requests(app)?, request.passages.into_iter().map(|passage| passage.tokens).collect());
-        Ok(Self { common: request.common, prompts, requests, image_bytes: 0, protocol })
+    pub fn pooling(context: &RequestContext, request: PoolingRequest, protocol: P) -> Result<Self, Invalid> {
+        let requests = request.requests(context)?;
+        let prompts = request.passages.into_iter().map(|passage| passage.tokens).collect();
+        Ok(Self { common: request.common, prompts, requests, protocol })
     }
 
-    pub fn new(app: &App, common: Common, prompts: Vec<impl Into<Prompt>>, protocol: P) -> Result<Self, Invalid> {
+    pub fn new(
+        context: &RequestContext,
+        common: Common,
+        prompts: Vec<impl Into<Prompt>>,
+        protocol: P,
+    ) -> Result<Self, Invalid> {
         let whole: Vec<Prompt> = prompts.into_iter().map(Into::into).collect();
-        let (prompts, image_bytes) = (
-            whole.iter().map(|prompt| prompt.tokens().to_vec()).collect(),
-            whole.iter().map(Prompt::image_bytes).sum(),
-        );
-        Ok(Self { requests: app.engine.requests(whole, &common.params)?, common, prompts, image_bytes, protocol })
+        let prompts: Vec<_> = whole.iter().map(|prompt| prompt.tokens().to_vec()).collect();
+        let requests = context.engine.requests(whole, &common.params)?;
+        let tokens: usize = prompts.iter().map(Vec::len).sum();
+        let samples = requests.len() / prompts.len().max(1);
+        let written = if common.style.token_ids { samples * NUMBER_BYTES } else { 0 };
+        context.charge("prompt", tokens * (size_of::<u32>() + written))?;
+        Ok(Self { common, prompts, requests, protocol })
     }
 }
 
@@ -102,12 +117,8 @@ pub async fn answer<P: Protocol>(
     check: Check<Job<P>>,
 ) -> Result<Response, ApiError> {
     let own_id = request.extensions().get::<RequestId>().map_or_else(random_id, |id| id.0.clone());
-    let Admitted { checked, ignored, place, turn } = body::read(&app, request, check).await?;
-    let Job { common: Common { style, request_id, params, .. }, prompts, requests, image_bytes, protocol } = checked;
-    // It keeps its turn while it waits, so that few decoded images are ever waiting.
-    let kib = image_bytes.div_ceil(1024).min(IMAGE_KIB) as u32;
-    let image_room = if kib > 0 { app.image_room.clone().acquire_many_owned(kib).await.ok() } else { None };
-    drop(turn);
+    let Admitted { checked, ignored, place, client } = body::read(&app, request, check).await?;
+    let Job { common: Common { style, request_id, params, .. }, prompts, requests, protocol } = checked;
     let (id, count, (sender, outputs)) =
         (format!("{}{}", P::ID_PREFIX, request_id.unwrap_or(own_id)), requests.len(), unbounded_channel());
     if app.settings.log_requests {
@@ -121,7 +132,8 @@ pub async fn answer<P: Protocol>(
     let (model, generated, cached) =
         (params.adapter.unwrap_or(app.settings.names[0].clone()), vec![None; count], vec![0; prompts.len()]);
     let turn = Turn { app, id, model, created: unix_time(), style, prompts, generated, cached };
-    let running = Running { turn, protocol, unfinished: count, outputs, _ticket: ticket, _room: (place, image_room) };
+    let running =
+        Running { turn, protocol, unfinished: count, outputs, _ticket: ticket, _place: place, client, event_bytes: 0 };
     Ok((ignored, if style.stream { running.stream() } else { running.whole().await? }).into_response())
 }
 
@@ -141,17 +153,22 @@ impl Turn {
     }
 }
 
+fn over_budget(error: engine::Error, budget: &Budget) -> ApiError {
+    ApiError::new(StatusCode::BAD_REQUEST, format!("the reply cannot be written: {error}")).given(budget)
+}
+
 impl<P: Protocol> Running<P> {
     /// Counts the next output, and says whether it is its sequence's first.
     async fn next(&mut self) -> Result<(Output, bool), ApiError> {
         let stopped = || ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "the engine stopped; see the server's log");
         let output = self.outputs.recv().await.ok_or_else(stopped)?;
         output.finish.iter().try_for_each(Finish::check).map_err(|error| {
-            let is_the_requests = matches!(output.finish, Some(Finish::GrammarFailed(_)));
+            let is_the_requests = matches!(output.finish, Some(Finish::GrammarFailed(_) | Finish::OverBudget(_)));
             ApiError::new(
                 if is_the_requests { StatusCode::BAD_REQUEST } else { StatusCode::INTERNAL_SERVER_ERROR },
                 error.message,
             )
+            .given(&self.client.0)
         })?;
         let (before, turn) = (self.turn.generated[output.index], &mut self.turn);
         turn.generated[output.index] = Some(before.unwrap_or(0) + output.tokens.len());
@@ -169,23 +186,49 @@ impl<P: Protocol> Running<P> {
             outputs.push(self.next().await?.0);
         }
         outputs.sort_by_key(|output| output.index);
-        let is_long = outputs
-            .iter()
-            .map(|output| 1 + output.vector.len() / 16 + output.logprobs.len() + output.prompt_logprobs.len())
-            .sum::<usize>()
-            > 256;
-        let write = || self.protocol.whole(&self.turn, outputs);
-        // Many logprobs take long enough to write that streams would notice.
-        let body = if is_long { tokio::task::block_in_place(write) } else { write() };
-        Ok(([(header::CONTENT_TYPE, "application/json")], body).into_response())
+        let bytes: usize = outputs.iter().map(output_bytes).sum();
+        let budget = self.client.0.clone();
+        if bytes <= LONG_REPLY_BYTES {
+            budget.charge(bytes).map_err(|error| over_budget(error, &budget))?;
+            return Ok(json::response(self.protocol.whole(&self.turn, outputs), budget));
+        }
+        let Self { turn, mut protocol, _place, client: _client, .. } = self;
+        let write = move || {
+            let tokenizer = turn.app.engine.tokenizer("").ok();
+            let token_bytes: usize = outputs.iter().map(|output| logprob_token_bytes(output, tokenizer)).sum();
+            let output_bytes = outputs.iter().map(Output::memory_bytes).sum();
+            let mut memory = budget.lease(bytes + token_bytes).map_err(|error| over_budget(error, &budget))?;
+            let text = protocol.whole(&turn, outputs);
+            budget.refund(output_bytes);
+            memory.resize(text.len().min(memory.bytes())).map_err(|error| over_budget(error, &budget))?;
+            memory.keep();
+            Ok(json::response(text, budget))
+        };
+        run_blocking(true, write).await
+    }
+
+    async fn next_events(&mut self) -> Result<String, ApiError> {
+        let (output, is_first) = self.next().await?;
+        let budget = &self.client.0;
+        let bytes = output_bytes(&output);
+        let mut write = || {
+            let bytes = bytes + logprob_token_bytes(&output, self.turn.app.engine.tokenizer("").ok());
+            budget.charge(bytes).map_err(|error| over_budget(error, budget))?;
+            self.event_bytes += bytes;
+            Ok(self.protocol.events(&self.turn, &output, is_first))
+        };
+        let events = if bytes > LONG_REPLY_BYTES { tokio::task::block_in_place(write) } else { write() };
+        budget.refund(output.memory_bytes());
+        events
     }
 
     /// The events for the next outputs, and whether more will follow.
     async fn events(&mut self) -> (String, bool) {
+        self.client.0.refund(std::mem::take(&mut self.event_bytes));
         let mut events = String::new();
         while events.is_empty() || !self.outputs.is_empty() && events.len() < WRITE_BYTES {
-            match self.next().await {
-                Ok((output, is_first)) => events += &self.protocol.events(&self.turn, &output, is_first),
+            match self.next_events().await {
+                Ok(more) => events += &more,
                 Err(error) => return (events + &self.protocol.end(&self.turn, Some(error)), false),
             }
             if self.unfinished == 0 {
@@ -199,6 +242,7 @@ impl<P: Protocol> Running<P> {
         let events = futures_util::stream::unfold(Some(self), |running| async {
             let mut running = running?;
             let (events, more) = running.events().await;
+            let events = json::charged(events, running.client.0.clone());
             Some((Ok::<_, Infallible>(events), more.then_some(running)))
         });
         let headers = [(header::CONTENT_TYPE, "text/event-stream; charset=utf-8"), (header::CACHE_CONTROL, "no-cache")];

@@ -1,9 +1,11 @@
 //! Requests from within the process, with the same fields and checks as those over HTTP.
 
+use budget::Budget;
 use engine::{Config, Engine, Images, Invalid, Output, Task, Ticket};
 use serde_json::{Map, Value};
 
 use crate::chat::ChatRequest;
+use crate::context::RequestContext;
 use crate::fields::Fields;
 use crate::messages::Conversation;
 use crate::params::Common;
@@ -33,7 +35,14 @@ impl Local {
 
     /// The text that the chat template makes of a body's messages.
     pub fn render(&self, body: Map<String, Value>) -> Result<String, Invalid> {
-        self.0.engine.render(&Conversation::read(&self.0, &mut Fields::new(String::new(), body), true)?.chat)
+        let context = self.context();
+        let conversation = Conversation::read(&context, &mut Fields::new(String::new(), body), true)?;
+        context.engine.render(&conversation.chat, &context.budget)
+    }
+
+    /// The process's own requests have no limits but the machine's.
+    fn context(&self) -> RequestContext<'_> {
+        self.0.context(Budget::default(), 0)
     }
 
     /// `body` has `messages`, or one `prompt` and perhaps the URLs of its `images`. In both, `logprobs` is a number.
@@ -43,7 +52,7 @@ impl Local {
         body: Map<String, Value>,
         sink: impl Fn(Output) + Send + Sync + 'static,
     ) -> Result<Submitted, Invalid> {
-        let (app, mut fields) = (&self.0, Fields::new(String::new(), body));
+        let (context, mut fields) = (&self.context(), Fields::new(String::new(), body));
         match fields.get::<String>("task")?.as_deref() {
             Some("embed") => return self.submit_pooling(Task::Embed, fields, sink),
             Some("classify") => return self.submit_pooling(Task::Classify, fields, sink),
@@ -52,12 +61,11 @@ impl Local {
         }
         let logprobs = fields.get("logprobs")?;
         let (mut common, text, prompt) = match (fields.peek("messages"), fields.peek("prompt")) {
-            (Some(_), _) => {
-                ChatRequest::read(app, &mut fields).map(|chat| (chat.common, Some(chat.prompt_text), chat.prompt))?
-            }
+            (Some(_), _) => ChatRequest::read(context, &mut fields)
+                .map(|chat| (chat.common, Some(chat.prompt_text), chat.prompt))?,
             (None, Some(Value::Array(_))) => {
-                let tokens = app.engine.token_ids("prompt", fields.require::<Vec<i64>>("prompt")?)?;
-                (Common::read(app, &mut fields)?, None, tokens.into())
+                let tokens = context.engine.token_ids("prompt", fields.require::<Vec<i64>>("prompt")?)?;
+                (Common::read(context, &mut fields)?, None, tokens.into())
             }
             (None, _) => {
                 let (text, urls) =
@@ -67,16 +75,17 @@ impl Local {
                     urls: urls.into_iter().map(|url| ("image".into(), url)).collect(),
                     settings: settings.unwrap_or_default(),
                 };
-                let (prompt, unused) =
-                    app.engine.prompt("prompt", &text, fields.or("add_special_tokens", true)?, &images)?;
+                let encoding = context.encode_options(fields.or("add_special_tokens", true)?, false);
+                let (prompt, unused) = context.engine.prompt("prompt", &text, &images, &encoding)?;
                 unused.into_iter().for_each(|key| fields.report(format!("mm_processor_kwargs.{key}")));
-                (Common::read(app, &mut fields)?, Some(text), prompt)
+                (Common::read(context, &mut fields)?, Some(text), prompt)
             }
         };
         common.params.logprobs = logprobs;
-        let prompt = common.truncated_prompt(&app.engine, prompt)?;
-        let (prompt_tokens, requests) = (prompt.tokens().to_vec(), app.engine.requests(vec![prompt], &common.params)?);
-        let (sequences, ticket) = (requests.len(), app.engine.submit(requests, sink));
+        let prompt = common.truncated_prompt(context.engine, prompt)?;
+        let (prompt_tokens, requests) =
+            (prompt.tokens().to_vec(), context.engine.requests(vec![prompt], &common.params)?);
+        let (sequences, ticket) = (requests.len(), context.engine.submit(requests, sink));
         Ok(Submitted { ticket, sequences, prompt: text, prompt_tokens, ignored: fields.into_unread() })
     }
 
@@ -86,15 +95,15 @@ impl Local {
         mut fields: Fields,
         sink: impl Fn(Output) + Send + Sync + 'static,
     ) -> Result<Submitted, Invalid> {
-        let app = &self.0;
+        let context = &self.context();
         let text = fields.peek("prompt").and_then(Value::as_str).map(String::from);
-        let mut request = PoolingRequest::read(app, &mut fields, "prompt", Some(task))?;
+        let mut request = PoolingRequest::read(context, &mut fields, "prompt", Some(task))?;
         match fields.get::<String>("second")? {
-            Some(second) => request.add_text(app, &fields.require::<String>("prompt")?, Some(&second))?,
-            None => request.add_inputs(app, &mut fields)?,
+            Some(second) => request.add_text(context, &fields.require::<String>("prompt")?, Some(&second))?,
+            None => request.add_inputs(context, &mut fields)?,
         }
         let (ticket, prompt_tokens) =
-            (app.engine.submit(request.requests(app)?, sink), request.passages.swap_remove(0).tokens);
+            (context.engine.submit(request.requests(context)?, sink), request.passages.swap_remove(0).tokens);
         Ok(Submitted { ticket, sequences: 1, prompt: text, prompt_tokens, ignored: fields.into_unread() })
     }
 }

@@ -1,7 +1,10 @@
 //! Logprobs in the three shapes that the protocol has.
 
 use engine::{Logprob, Logprobs, Tokenizer};
+use serde::Serialize;
 use serde_json::{Map, Value, json};
+
+use crate::json::LazyList;
 
 /// How tokens are written.
 #[derive(Clone, Copy)]
@@ -10,9 +13,22 @@ pub struct Names<'a> {
     pub as_ids: bool,
 }
 
+#[derive(Serialize)]
+struct Columns<V, N, T> {
+    text_offset: Vec<usize>,
+    token_logprobs: V,
+    tokens: N,
+    top_logprobs: T,
+}
+
+#[derive(Serialize)]
+struct Content<C> {
+    content: C,
+}
+
 /// JSON has no infinity.
-fn value(entry: &Logprob) -> f32 {
-    entry.logprob.max(-9999.0)
+fn value(entry: &Logprob) -> f64 {
+    entry.logprob.max(-9999.0).into()
 }
 
 /// Moves an offset past the characters that begin in `bytes`, and returns where it was.
@@ -61,48 +77,48 @@ impl Names<'_> {
     /// For completions.
     pub fn columns<'a>(
         self,
-        tokens: impl Iterator<Item = (u32, Option<&'a Logprobs>)>,
+        tokens: impl Iterator<Item = (u32, Option<&'a Logprobs>)> + Clone,
         count: usize,
         offsets: Vec<usize>,
-    ) -> Value {
-        let (mut values, mut names, mut tops) = (Vec::new(), Vec::new(), Vec::new());
-        for (token, logprobs) in tokens {
-            names.push(self.of(token));
-            values.push(logprobs.map(|logprobs| value(&logprobs.chosen)));
-            tops.push(logprobs.map(|logprobs| {
-                let mut top = Map::new();
-                for entry in entries(logprobs, count) {
-                    // Parts of characters share a name, and the likeliest keeps it.
-                    let kept = top.entry(self.of(entry.token)).or_insert(Value::Null);
-                    *kept = kept.as_f64().unwrap_or(f64::MIN).max(value(entry).into()).into();
-                }
-                top
-            }));
+    ) -> impl Serialize {
+        let top = move |logprobs: &Logprobs| {
+            let mut top = Map::new();
+            for entry in entries(logprobs, count) {
+                // Parts of characters share a name, and the likeliest keeps it.
+                let kept = top.entry(self.of(entry.token)).or_insert(Value::Null);
+                *kept = kept.as_f64().unwrap_or(f64::MIN).max(value(entry)).into();
+            }
+            top
+        };
+        Columns {
+            text_offset: offsets,
+            token_logprobs: LazyList(tokens.clone().map(|(_, logprobs)| logprobs.map(|own| value(&own.chosen)))),
+            tokens: LazyList(tokens.clone().map(move |(token, _)| self.of(token))),
+            top_logprobs: LazyList(tokens.map(move |(_, logprobs)| logprobs.map(top))),
         }
-        json!({"text_offset": offsets, "token_logprobs": values, "tokens": names, "top_logprobs": tops})
     }
 
     /// For chat completions.
-    pub fn content(self, tokens: &[Logprobs]) -> Value {
-        let describe = |entry: &Logprob| {
+    pub fn content(self, tokens: &[Logprobs]) -> impl Serialize {
+        let describe = move |entry: &Logprob| {
             let bytes = self.tokenizer.map(|tokenizer| tokenizer.bytes(entry.token));
             json!({"token": self.of(entry.token), "logprob": value(entry), "bytes": bytes})
         };
-        let content = tokens.iter().map(|logprobs| {
+        let content = tokens.iter().map(move |logprobs| {
             let mut entry = describe(&logprobs.chosen);
             entry["top_logprobs"] = logprobs.top.iter().map(describe).collect();
             entry
         });
-        json!({"content": content.collect::<Value>()})
+        Content { content: LazyList(content) }
     }
 
     /// For `prompt_logprobs`, whose first token has none.
-    pub fn ranked(self, tokens: &[Logprobs], count: usize) -> Value {
-        let describe = |entry: &Logprob| {
+    pub fn ranked(self, tokens: &[Logprobs], count: usize) -> impl Serialize {
+        let describe = move |entry: &Logprob| {
             let text = self.tokenizer.map(|tokenizer| tokenizer.text(entry.token));
             (entry.token.to_string(), json!({"logprob": value(entry), "rank": entry.rank, "decoded_token": text}))
         };
-        let rest = tokens.iter().map(|logprobs| entries(logprobs, count).map(describe).collect());
-        [Value::Null].into_iter().chain(rest).collect()
+        let rest = tokens.iter().map(move |logprobs| entries(logprobs, count).map(describe).collect());
+        LazyList([Value::Null].into_iter().chain(rest))
     }
 }

@@ -3,8 +3,8 @@
 use engine::{Chat, Config, Images, Invalid, Prompt};
 use serde_json::{Map, Value, json};
 
-use crate::App;
 use crate::body::MAX_VALUES;
+use crate::context::RequestContext;
 use crate::fields::{Fields, shown};
 use crate::tools::Offer;
 
@@ -47,11 +47,11 @@ fn is_image(part: &Value) -> bool {
 }
 
 impl Conversation {
-    pub fn read(app: &App, fields: &mut Fields, may_call_tools: bool) -> Result<Self, Invalid> {
+    pub fn read(context: &RequestContext, fields: &mut Fields, may_call_tools: bool) -> Result<Self, Invalid> {
         let messages = fields.require::<Vec<Map<String, Value>>>("messages")?.into_iter().enumerate();
         let mut gathered = Gathered::default();
-        let messages =
-            messages.map(|(index, map)| message(Fields::new(format!("messages[{index}]."), map), &mut gathered));
+        let messages = messages
+            .map(|(index, map)| message(context, Fields::new(format!("messages[{index}]."), map), &mut gathered));
         let messages: Vec<_> = messages.collect::<Result<_, _>>()?;
         if messages.is_empty() {
             return Err(Invalid::value("messages", "at least 1 message", 0));
@@ -62,9 +62,10 @@ impl Conversation {
             return Err(Invalid::value("add_generation_prompt", "false when continue_final_message is true", true));
         }
         fields.refuse("chat_template", &[], "start the server with --chat-template")?;
-        let mut variables = app.settings.chat_template_kwargs.clone();
+        let mut variables = context.settings.chat_template_kwargs.clone();
         let mut given = fields.or("chat_template_kwargs", Map::new())?;
-        let is_unread = |key: &str| app.engine.chat_template().is_some_and(|template| !template.source().contains(key));
+        let is_unread =
+            |key: &str| context.engine.chat_template().is_some_and(|template| !template.source().contains(key));
         given.keys().filter(|key| is_unread(key)).for_each(|key| fields.report(format!("chat_template_kwargs.{key}")));
         for key in ["tools", "documents"] {
             let list = fields.get::<Vec<Map<String, Value>>>(key)?.filter(|list| !list.is_empty());
@@ -88,17 +89,25 @@ impl Conversation {
     }
 
     /// The rendered text, and its tokens with their pictures.
-    pub fn prompt(&self, app: &App, fields: &mut Fields) -> Result<(String, Prompt), Invalid> {
-        let text = app.engine.render(&self.chat)?;
-        let (prompt, unused) = app.engine.prompt("messages", &text, self.add_special_tokens, &self.images)?;
+    pub fn prompt(
+        &self,
+        context: &RequestContext,
+        fields: &mut Fields,
+        must_fit: bool,
+    ) -> Result<(String, Prompt), Invalid> {
+        let text = context.engine.render(&self.chat, &context.budget)?;
+        // It takes the place of the copies that rendering has dropped.
+        context.budget.refund(text.len());
+        let encoding = context.encode_options(self.add_special_tokens, must_fit);
+        let (prompt, unused) = context.engine.prompt("messages", &text, &self.images, &encoding)?;
         unused.into_iter().for_each(|key| fields.report(format!("mm_processor_kwargs.{key}")));
         Ok((text, prompt))
     }
 
     /// The tokens that a request would be answered from.
-    pub fn tokens(app: &App, fields: &mut Fields) -> Result<Vec<u32>, Invalid> {
-        let may_call_tools = Offer::read(app, fields)?.is_some();
-        Ok(Self::read(app, fields, may_call_tools)?.prompt(app, fields)?.1.tokens().into())
+    pub fn tokens(context: &RequestContext, fields: &mut Fields) -> Result<Vec<u32>, Invalid> {
+        let may_call_tools = Offer::read(context, fields)?.is_some();
+        Ok(Self::read(context, fields, may_call_tools)?.prompt(context, fields, false)?.1.tokens().into())
     }
 
     /// The text of the last message, if it is the assistant's.
@@ -112,7 +121,7 @@ impl Conversation {
     }
 }
 
-fn message(mut fields: Fields, gathered: &mut Gathered) -> Result<Value, Invalid> {
+fn message(context: &RequestContext, mut fields: Fields, gathered: &mut Gathered) -> Result<Value, Invalid> {
     let (role, name) = (fields.require::<String>("role")?, fields.name("content"));
     let content: Value = match fields.take("content") {
         Some(Value::String(text)) => text.into(),
@@ -146,7 +155,8 @@ fn message(mut fields: Fields, gathered: &mut Gathered) -> Result<Value, Invalid
         }
         // Clients send arguments as text, and templates expect an object.
         if let Some(arguments) = call.pointer_mut("/function/arguments")
-            && let Some(parsed @ Value::Object(_)) = arguments.as_str().and_then(|text| serde_json::from_str(text).ok())
+            && let Some(text) = arguments.as_str()
+            && let Some(parsed @ Value::Object(_)) = context.parse_json("messages", text)?
         {
             *arguments = parsed;
         }

@@ -3,8 +3,10 @@
 use engine::{Cut, Engine, Invalid, Params, Prompt};
 use serde_json::{Map, Value, json};
 
+use crate::constraints;
+use crate::context::RequestContext;
 use crate::fields::{Fields, shown};
-use crate::{App, constraints};
+use crate::footprint::text_bytes;
 
 const MAX_ECHO_BYTES: usize = 64 << 20;
 
@@ -34,13 +36,16 @@ struct Truncation {
 
 impl Common {
     /// The fields that say where and when a request runs, and how its prompt is cut, by default on this `side`.
-    pub fn placement(app: &App, fields: &mut Fields, side: &str) -> Result<Self, Invalid> {
-        let is_honoured = app.settings.has_priorities || fields.peek("priority").is_some_and(|priority| priority == 0);
+    pub fn placement(context: &RequestContext, fields: &mut Fields, side: &str) -> Result<Self, Invalid> {
+        let is_honoured =
+            context.settings.has_priorities || fields.peek("priority").is_some_and(|priority| priority == 0);
         let params = Params {
             cache_salt: fields.or("cache_salt", String::new())?,
             replica: fields.get("data_parallel_rank")?,
-            adapter: fields.get("model")?.filter(|name| app.engine.adapters().contains(name)),
+            adapter: fields.get("model")?.filter(|name| context.engine.adapters().contains(name)),
             priority: if is_honoured { fields.or("priority", 0)? } else { 0 },
+            tenant: context.tenant,
+            budget: context.budget.clone(),
             ..Params::default()
         };
         let request_id = fields.get::<String>("request_id")?;
@@ -51,13 +56,13 @@ impl Common {
             params,
             style: Style::default(),
             request_id,
-            truncation: Truncation::read(&app.engine, fields, side)?,
+            truncation: Truncation::read(context.engine, fields, side)?,
         })
     }
 
-    pub fn read(app: &App, fields: &mut Fields) -> Result<Self, Invalid> {
-        app.engine.expect_generating()?;
-        let placed = Self::placement(app, fields, "left")?;
+    pub fn read(context: &RequestContext, fields: &mut Fields) -> Result<Self, Invalid> {
+        context.engine.expect_generating()?;
+        let placed = Self::placement(context, fields, "left")?;
         let (stream, mut options) = (fields.or("stream", false)?, fields.object("stream_options")?);
         let final_usage = stream && options.or("include_usage", false)?;
         let continuous_usage = final_usage && options.or("continuous_usage_stats", false)?;
@@ -89,7 +94,7 @@ impl Common {
             keep_special_tokens: !fields.or("skip_special_tokens", true)?,
             prompt_logprobs: fields.get("prompt_logprobs")?,
             stream,
-            constraint: constraints::read(fields)?,
+            constraint: constraints::read(context, fields)?,
             ..placed.params
         };
         if stream && params.prompt_logprobs.is_some() {
@@ -100,21 +105,24 @@ impl Common {
         Ok(Self { params, style, ..placed })
     }
 
-    pub fn limit_echo(&self, bytes: usize) -> Result<(), Invalid> {
-        match bytes.saturating_mul(self.params.n.unwrap_or(1).max(1) as usize) {
-            ..=MAX_ECHO_BYTES => Ok(()),
-            total => Err(Invalid::value(
-                "echo",
-                format_args!("of at most {MAX_ECHO_BYTES} bytes, counting each n times"),
-                total,
-            )),
+    pub fn charge_echoes(&self, context: &RequestContext, echoes: &[String]) -> Result<(), Invalid> {
+        let samples = self.params.n.unwrap_or(1).max(1) as usize;
+        let total = echoes.iter().map(String::len).sum::<usize>().saturating_mul(samples);
+        if total > MAX_ECHO_BYTES {
+            let limit = format_args!("of at most {MAX_ECHO_BYTES} bytes, counting each n times");
+            return Err(Invalid::value("echo", limit, total));
         }
+        context.charge("echo", echoes.iter().map(|echo| text_bytes(echo)).sum::<usize>() * samples)
+    }
+
+    pub fn truncates(&self) -> bool {
+        self.truncation.is_some()
     }
 
     /// What is kept of a prompt, if the request asks for it to be cut and it is too long.
     pub fn truncated_prompt(&self, engine: &Engine, prompt: Prompt) -> Result<Prompt, Invalid> {
         match self.truncated(engine, prompt.tokens()) {
-            Some(_) if prompt.image_bytes() > 0 => {
+            Some(_) if prompt.has_images() => {
                 Err(Invalid::new("truncate_prompt_tokens", "a prompt with images cannot be truncated; send less"))
             }
             kept => Ok(kept.map_or(prompt, Into::into)),

@@ -1,9 +1,9 @@
 //! The checked request for vectors, which embeddings, scores and rankings are all made from.
 
-use engine::{Cut, Invalid, MAX_SEQUENCES, Passage, PoolingParams, Request, Task};
+use engine::{EncodeOptions, Invalid, MAX_SEQUENCES, Passage, PoolingParams, Request, Task};
 use serde_json::Value;
 
-use crate::App;
+use crate::context::RequestContext;
 use crate::fields::{Fields, FromJson, shown};
 use crate::params::Common;
 
@@ -13,14 +13,18 @@ pub struct PoolingRequest {
     pub passages: Vec<Passage>,
     /// The one that holds its texts.
     field: &'static str,
-    cut: Option<Cut>,
-    add_special_tokens: bool,
+    encoding: EncodeOptions,
 }
 
 impl PoolingRequest {
     /// With no passages yet. Given a `task`, the model must be for that.
-    pub fn read(app: &App, fields: &mut Fields, field: &'static str, task: Option<Task>) -> Result<Self, Invalid> {
-        match (app.engine.pooler()?.task, task) {
+    pub fn read(
+        context: &RequestContext,
+        fields: &mut Fields,
+        field: &'static str,
+        task: Option<Task>,
+    ) -> Result<Self, Invalid> {
+        match (context.engine.pooler()?.task, task) {
             (Task::Classify, Some(Task::Embed)) => {
                 return Err(Invalid::new(
                     "model",
@@ -33,30 +37,33 @@ impl PoolingRequest {
             _ => {}
         }
         fields.refuse("messages", &[], "send text, in the model's own format")?;
-        let (common, mut use_activation) = (Common::placement(app, fields, "right")?, None);
+        let (common, mut use_activation) = (Common::placement(context, fields, "right")?, None);
         for key in ["normalize", "activation", "use_activation"] {
             use_activation = fields.get(key)?.or(use_activation);
         }
+        let cut = common.cut(context.engine.max_model_len());
         Ok(Self {
-            cut: common.cut(app.engine.max_model_len()),
             common,
             params: PoolingParams { dimensions: fields.get("dimensions")?, use_activation },
             passages: Vec::new(),
             field,
-            add_special_tokens: fields.or("add_special_tokens", true)?,
+            encoding: EncodeOptions {
+                cut,
+                ..context.encode_options(fields.or("add_special_tokens", true)?, cut.is_none())
+            },
         })
     }
 
-    pub fn add_text(&mut self, app: &App, text: &str, second: Option<&str>) -> Result<(), Invalid> {
+    pub fn add_text(&mut self, context: &RequestContext, text: &str, second: Option<&str>) -> Result<(), Invalid> {
         // After one that is too long the request will be refused, so the rest need no tokenizing.
-        if self.passages.last().is_none_or(|last| last.tokens.len() <= app.engine.max_model_len()) {
-            self.passages.push(app.engine.passage(self.field, (text, second), self.add_special_tokens, self.cut)?);
+        if self.passages.last().is_none_or(|last| last.tokens.len() <= context.engine.max_model_len()) {
+            self.passages.push(context.engine.passage(self.field, (text, second), &self.encoding)?);
         }
         Ok(())
     }
 
     /// Adds a text or a list of token ids, or a list of those.
-    pub fn add_inputs(&mut self, app: &App, fields: &mut Fields) -> Result<(), Invalid> {
+    pub fn add_inputs(&mut self, context: &RequestContext, fields: &mut Fields) -> Result<(), Invalid> {
         let field = self.field;
         let malformed =
             |found: String| Invalid::value(field, "a string, a list of token ids, or a list of either", found);
@@ -67,19 +74,20 @@ impl PoolingRequest {
         limit_count(field, inputs.len())?;
         for input in inputs {
             if let Value::String(text) = &input {
-                self.add_text(app, text, None)?;
+                self.add_text(context, text, None)?;
                 continue;
             }
             let tokens =
-                app.engine.token_ids(field, Vec::from_json(input).map_err(|found| malformed(shown(&found)))?)?;
-            let tokens = self.cut.and_then(|cut| crate::params::kept(&tokens, cut)).unwrap_or(tokens);
+                context.engine.token_ids(field, Vec::from_json(input).map_err(|found| malformed(shown(&found)))?)?;
+            let tokens = self.encoding.cut.and_then(|cut| crate::params::kept(&tokens, cut)).unwrap_or(tokens);
+            context.charge(field, size_of_val(&*tokens))?;
             self.passages.push(Passage { tokens, second_text: None });
         }
         Ok(())
     }
 
-    pub fn requests(&self, app: &App) -> Result<Vec<Request>, Invalid> {
-        app.engine.pooling_requests(self.field, self.passages.clone(), self.params, &self.common.params)
+    pub fn requests(&self, context: &RequestContext) -> Result<Vec<Request>, Invalid> {
+        context.engine.pooling_requests(self.field, self.passages.clone(), self.params, &self.common.params)
     }
 }
 

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use engine::{CallFormat, ChatTemplate, Constraint, Invalid, Tool, Tools};
 use serde_json::{Map, Value, json};
 
-use crate::App;
+use crate::context::RequestContext;
 use crate::fields::{Fields, shown};
 
 const MAX_TOOLS: usize = 1024;
@@ -17,7 +17,7 @@ pub struct Offer {
 
 impl Offer {
     /// Gives nothing if no tool may be called. It leaves `tools` for the template.
-    pub fn read(app: &App, fields: &mut Fields) -> Result<Option<Self>, Invalid> {
+    pub fn read(context: &RequestContext, fields: &mut Fields) -> Result<Option<Self>, Invalid> {
         fields.refuse("functions", &[json!([])], "use tools")?;
         fields.refuse("function_call", &[json!("none")], "use tool_choice")?;
         let (mut list, parallel) = (list(fields)?, fields.or("parallel_tool_calls", true)?);
@@ -34,15 +34,15 @@ impl Offer {
         if list.is_empty() {
             return Err(Invalid::value("tool_choice", "one that some of the tools can meet", shown(&choice)));
         }
-        let detected = app.engine.chat_template().map_or(Some(CallFormat::Hermes), ChatTemplate::call_format);
-        let format = match (app.settings.call_format, detected) {
+        let detected = context.engine.chat_template().map_or(Some(CallFormat::Hermes), ChatTemplate::call_format);
+        let format = match (context.settings.call_format, detected) {
             (Some(CallFormat::Mistral), Some(CallFormat::MistralNamed)) => detected,
             // A grammar makes the model write a format that is not its own.
             (chosen, detected) => chosen.or(detected).or(must_call.then_some(CallFormat::Hermes)),
         };
         let unknown = "this model's format for tool calls is not known; start the server with --tool-call-parser, or set tool_choice to required or none";
         let format = format.ok_or(Invalid::new("tool_choice", unknown))?;
-        Ok(Some(Self { tools: Tools { list, format, parallel: parallel && named.is_none() }, must_call }))
+        Ok(Some(Self { tools: Tools { list: list.into(), format, parallel: parallel && named.is_none() }, must_call }))
     }
 
     /// What the reply is held to, given what it would be without tools.

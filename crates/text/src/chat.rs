@@ -1,10 +1,10 @@
+use budget::Budget;
 use checkpoint::{Config, Folder};
-use minijinja::Environment;
-use minijinja::value::Serde;
-use ops::{Error, Result, bail, error};
+use ops::{Result, bail, error};
 use serde_json::{Map, Value, json};
 
-use crate::{CallFormat, Reasoning, Tokenizer, jinja, tools};
+use crate::renderer::Renderer;
+use crate::{CallFormat, Reasoning, Tokenizer, tools};
 
 /// Text that no template or user writes, to find a place in the rendered prompt.
 const MARK: &str = "TOKENMILL7MARK4E1F";
@@ -24,7 +24,7 @@ pub struct Chat {
 }
 
 pub struct ChatTemplate {
-    environment: Environment<'static>,
+    renderer: Renderer,
     source: String,
     special_tokens: Map<String, Value>,
     /// The forms of content that the template understands.
@@ -66,11 +66,9 @@ impl ChatTemplate {
                 "the chat template does not compile ({cause}); give another with --chat-template"
             )
         };
-        let mut environment = jinja::environment().map_err(broken)?;
-        environment.add_template_owned("chat", jinja::prepare(source)).map_err(broken)?;
         let special_tokens = tokenizer.special_tokens();
         let mut template = Self {
-            environment,
+            renderer: Renderer::new(source).map_err(broken)?,
             source: source.into(),
             special_tokens,
             takes_strings: true,
@@ -82,6 +80,7 @@ impl ChatTemplate {
             let rendered = template.run(
                 first.into_iter().chain([json!({"role": "user", "content": content})]).collect(),
                 &Chat::default(),
+                &Budget::default(),
             );
             rendered.is_ok_and(|text| {
                 text.contains(MARK) && !text.contains(&format!("{MARK}'")) && !text.contains(&format!("{MARK}\""))
@@ -95,7 +94,8 @@ impl ChatTemplate {
         );
         let tool = json!({"type": "function", "function": {"name": MARK, "description": "a", "parameters": {"type": "object", "properties": {}}}});
         let offer = Chat { variables: Map::from_iter([("tools".into(), json!([tool]))]), ..Chat::default() };
-        let rendered = template.run(vec![template.adapt(json!({"role": "user", "content": "a"}))], &offer);
+        let rendered =
+            template.run(vec![template.adapt(json!({"role": "user", "content": "a"}))], &offer, &Budget::default());
         template.knows_tools =
             rendered.is_ok_and(|text| text.contains(MARK)) || CallFormat::of_template(source).is_some();
         Ok(template)
@@ -114,7 +114,7 @@ impl ChatTemplate {
         Reasoning::of_template(&self.source)
     }
 
-    pub fn render(&self, chat: &Chat) -> Result<String> {
+    pub fn render(&self, chat: &Chat, budget: &Budget) -> Result<String> {
         let offered = chat.variables.get("tools").and_then(Value::as_array).filter(|_| chat.may_call_tools);
         let messages = match offered.filter(|_| !self.knows_tools) {
             Some(offered) => tools::spell_out(&chat.messages, offered),
@@ -122,7 +122,7 @@ impl ChatTemplate {
         };
         let mut messages: Vec<Value> = messages.into_iter().map(|message| self.adapt(message)).collect();
         if !chat.continue_final_message {
-            return self.run(messages, chat);
+            return self.run(messages, chat, budget);
         }
         let last_text = messages.last_mut().and_then(|message| match message.get_mut("content")? {
             Value::Array(parts) => parts.last_mut()?.get_mut("text"),
@@ -132,7 +132,7 @@ impl ChatTemplate {
             // The space shows whether the template trims the message.
             text.push_str(&format!("{MARK} "));
         }
-        let mut prompt = self.run(messages, chat)?;
+        let mut prompt = self.run(messages, chat, budget)?;
         let Some(end) = prompt.rfind(MARK) else {
             bail!("bad-chat", "continue_final_message is set, but the chat template leaves the last message out");
         };
@@ -174,7 +174,7 @@ impl ChatTemplate {
         message
     }
 
-    fn run(&self, messages: Vec<Value>, chat: &Chat) -> Result<String> {
+    fn run(&self, messages: Vec<Value>, chat: &Chat, budget: &Budget) -> Result<String> {
         let mut context = self.special_tokens.clone();
         context.extend(["tools", "documents"].map(|name| (name.into(), Value::Null)));
         context.extend(chat.variables.clone());
@@ -189,14 +189,6 @@ impl ChatTemplate {
         }
         context.insert("messages".into(), messages.into());
         context.insert("add_generation_prompt".into(), chat.add_generation_prompt.into());
-        self.environment.get_template("chat").and_then(|template| template.render(Serde(context))).map_err(refusal)
+        self.renderer.render(&context, budget)
     }
-}
-
-fn refusal(cause: minijinja::Error) -> Error {
-    error!(
-        "bad-chat",
-        "the model's chat template refused these messages: {}",
-        cause.detail().map_or(cause.to_string(), String::from)
-    )
 }

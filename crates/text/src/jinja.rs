@@ -4,17 +4,18 @@ use std::fmt::Write;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, Value};
-use minijinja::{AutoEscape, Environment, Error, ErrorKind};
+use minijinja::{AutoEscape, Environment, Error, ErrorKind, State};
 use serde_json::Value as Json;
 
-/// Instructions that one rendering may run. A conversation of ten thousand messages takes a few million.
-const FUEL: u64 = 50_000_000;
+/// As minijinja charges it.
+pub const BYTES_PER_FUEL: usize = 64;
 
-pub fn environment() -> Result<Environment<'static>, Error> {
+/// `fuel` bounds a rendering's time and memory: one unit pays for an instruction, or for [`BYTES_PER_FUEL`] bytes.
+pub fn environment(fuel: u64) -> Result<Environment<'static>, Error> {
     let mut environment = Environment::new();
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     environment.set_auto_escape_callback(|_| AutoEscape::None);
-    environment.set_fuel(Some(FUEL));
+    environment.set_fuel(Some(fuel));
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     // Python cannot iterate over None.
     environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
@@ -49,19 +50,26 @@ struct Dump {
     indent: Option<usize>,
     separators: [String; 2],
     ascii: bool,
+    /// It stops once it has written more, since indenting can make a value hundreds of times larger.
+    max_bytes: usize,
 }
 
-fn to_json(value: &Value, options: Kwargs) -> Result<String, Error> {
+fn to_json(state: &State, value: &Value, options: Kwargs) -> Result<String, Error> {
     let indent = options.get::<Option<usize>>("indent")?.map(|width| width.min(64));
     let separators = options.get::<Option<Vec<String>>>("separators")?.and_then(|pair| pair.try_into().ok());
     let separators = separators.unwrap_or([if indent.is_some() { "," } else { ", " }.into(), ": ".into()]);
-    let dump = Dump { indent, separators, ascii: options.get::<Option<bool>>("ensure_ascii")?.unwrap_or(false) };
+    let ascii = options.get::<Option<bool>>("ensure_ascii")?.unwrap_or(false);
+    let max_bytes = state.fuel_levels().map_or(usize::MAX, |(_, remaining)| remaining as usize * BYTES_PER_FUEL);
+    let dump = Dump { indent, separators, ascii, max_bytes };
     let (mut json, mut out) = (serde_json::to_value(value).map_err(failure)?, String::new());
     if options.get::<Option<bool>>("sort_keys")?.unwrap_or(false) {
         json.sort_all_objects();
     }
     options.assert_all_used()?;
     dump.write(&json, 0, &mut out);
+    if out.len() > max_bytes {
+        return Err(ErrorKind::OutOfFuel.into());
+    }
     Ok(out)
 }
 
@@ -84,6 +92,9 @@ impl Dump {
             |depth: usize| self.indent.map_or(String::new(), |width| format!("\n{}", " ".repeat(width * depth)));
         out.push(brackets[0]);
         for (index, (key, item)) in items.into_iter().enumerate() {
+            if out.len() > self.max_bytes {
+                return;
+            }
             out.push_str(if index > 0 { &self.separators[0] } else { "" });
             out.push_str(&new_line(depth + 1));
             if let Some(key) = key {
@@ -106,7 +117,7 @@ mod tests {
 
     fn render(source: &str) -> Result<String, Error> {
         let context = json!({"x": {"b": [1, 2.5, null], "a": "é<😀", "c": {}}});
-        environment()?.render_str(&prepare(source), Serde(context))
+        environment(1000)?.render_str(&prepare(source), Serde(context))
     }
 
     #[test]

@@ -1,37 +1,21 @@
 use checkpoint::{Config, Folder};
 use ops::{Result, bail, error};
 use serde_json::{Map, Value};
-use tokenizers::{
-    Decoder, DecoderWrapper, Model, PostProcessor, TruncationDirection, TruncationParams, truncate_encodings,
-};
+use tokenizers::{Decoder, DecoderWrapper, Model};
 
-use crate::as_transformers;
+use crate::grammar::SpecialIds;
+use crate::{EncodeOptions, as_transformers};
 
 const SPECIAL_TOKENS: [&str; 7] =
     ["bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token"];
 
 pub struct Tokenizer {
-    inner: tokenizers::Tokenizer,
+    pub(crate) inner: tokenizers::Tokenizer,
     /// `tokenizer_config.json`, with `special_tokens_map.json` filling its gaps.
     pub(crate) config: Config,
     spelling: Spelling,
     longest_token: usize,
     len: usize,
-}
-
-/// The tokens of a text, or of a pair that a model reads together.
-#[derive(Clone, Debug)]
-pub struct Passage {
-    pub tokens: Vec<u32>,
-    /// Where the second text begins, if the tokenizer marks that.
-    pub second_text: Option<usize>,
-}
-
-/// How a long passage is shortened.
-#[derive(Clone, Copy)]
-pub struct Cut {
-    pub keep: usize,
-    pub from_start: bool,
 }
 
 /// How a token's name spells its bytes.
@@ -132,53 +116,10 @@ impl Tokenizer {
         self.special("bos_token").and_then(|token| self.inner.token_to_id(token)).or(self.end_of_sequence())
     }
 
+    /// For the user's own text, which has no limits.
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
-        let encoding = self.inner.encode_fast(text, add_special_tokens);
-        let encoding =
-            encoding.map_err(|cause| error!("bad-text", "the tokenizer cannot encode this text: {cause}"))?;
-        let (ids, added) = (encoding.get_ids(), encoding.get_special_tokens_mask());
-        // Text that already begins with BOS gets no second one.
-        let is_doubled = matches!((ids, added), ([first, second, ..], [1, 0, ..]) if first == second);
-        Ok(ids[usize::from(is_doubled)..].to_vec())
-    }
-
-    /// A cut keeps the special tokens, and takes from the longer text first.
-    pub fn passage(
-        &self,
-        text: &str,
-        second: Option<&str>,
-        add_special_tokens: bool,
-        cut: Option<Cut>,
-    ) -> Result<Passage> {
-        let encode = || {
-            let (mut first, mut second) = (
-                self.inner.encode_fast(text, false)?,
-                second.map(|text| self.inner.encode_fast(text, false)).transpose()?,
-            );
-            if let Some(Cut { keep, from_start }) = cut {
-                let added = self
-                    .inner
-                    .get_post_processor()
-                    .filter(|_| add_special_tokens)
-                    .map_or(0, |own| own.added_tokens(second.is_some()));
-                let direction = if from_start { TruncationDirection::Left } else { TruncationDirection::Right };
-                let limits = TruncationParams {
-                    max_length: keep.saturating_sub(added),
-                    direction,
-                    ..TruncationParams::default()
-                };
-                (first, second) = truncate_encodings(first, second, &limits)?;
-                // The library would pair every piece that it cut off with every other.
-                second.iter_mut().chain([&mut first]).for_each(|encoding| drop(encoding.take_overflowing()));
-            }
-            self.inner.post_process(first, second, add_special_tokens)
-        };
-        let encoding =
-            encode().map_err(|cause| error!("bad-text", "the tokenizer cannot encode this text: {cause}"))?;
-        Ok(Passage {
-            tokens: encoding.get_ids().into(),
-            second_text: encoding.get_type_ids().iter().position(|&kind| kind > 0),
-        })
+        let options = EncodeOptions { add_special_tokens, ..EncodeOptions::default() };
+        Ok(self.prompt(text, &options)?.tokens)
     }
 
     /// Tokens that spell exactly this in the midst of a text, without the space that some tokenizers put first.
@@ -200,6 +141,11 @@ impl Tokenizer {
     /// The id of the special token with this name.
     pub fn special_id(&self, name: &str) -> Option<u32> {
         self.inner.token_to_id(name).filter(|&id| self.is_special(id))
+    }
+
+    pub(crate) fn special_ids(&self) -> SpecialIds {
+        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
+        added.iter().filter(|(_, token)| token.special).map(|(&id, token)| (token.content.clone(), id)).collect()
     }
 
     pub fn is_special(&self, id: u32) -> bool {

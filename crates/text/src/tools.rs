@@ -1,8 +1,11 @@
 //! Tools that a model may call, and the formats in which models write their calls.
 
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum CallFormat {
     /// `<tool_call>{"name": …, "arguments": …}</tool_call>`, as Qwen writes too.
     Hermes,
@@ -20,7 +23,7 @@ pub enum CallFormat {
     Harmony,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Tool {
     pub name: String,
     /// A JSON schema.
@@ -28,9 +31,9 @@ pub struct Tool {
     pub is_strict: bool,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Tools {
-    pub list: Vec<Tool>,
+    pub list: Arc<[Tool]>,
     pub format: CallFormat,
     pub parallel: bool,
 }

@@ -112,8 +112,12 @@ fn dispatch(words: Vec<OsString>) -> Outcome {
 
 /// Runs a command line, whose first word is the program's name, and returns its exit status.
 pub fn run(words: impl Iterator<Item = OsString>) -> u8 {
+    let words: Vec<OsString> = words.collect();
+    if engine::run_if_worker(&words) {
+        return 0;
+    }
     log::start();
-    let Err(error) = dispatch(words.collect()) else {
+    let Err(error) = dispatch(words) else {
         return 0;
     };
     if let Some(usage) = error.downcast_ref::<clap::Error>() {

@@ -5,16 +5,20 @@ use cpu::{CpuFootprint, Level};
 use cuda::{CardFootprint, GRAPH_BYTES};
 use models::Architecture;
 use ops::{Result, bail};
-use plan::{Hardware, Memory};
+use plan::{Hardware, Memory, Plan};
 
 use crate::language::Language;
 use crate::{Device, HostMemory, Options, machine};
 
 const UTILIZATION: f64 = 0.9;
-/// The program itself, and the requests in flight.
+/// The program itself, and the part of that which is for requests.
 const PROCESS_BYTES: u64 = 28 << 20;
-/// A loaded tokenizer, for each token of its vocabulary.
+const PROCESS_REQUEST_BYTES: u64 = 12 << 20;
+/// A tokenizer while it loads, for each token of its vocabulary.
 const TOKEN_BYTES: u64 = 400;
+/// The part of that which is free again once it has loaded.
+const TOKEN_REQUEST_BYTES: u64 = 150;
+const MAX_REQUEST_BYTES: u64 = 2 << 30;
 /// Estimates of what a card loses to the driver, the libraries and the checks at the start, and to collectives.
 const DRIVER_BYTES: u64 = 500 << 20;
 const COLLECTIVE_BYTES: u64 = 150 << 20;
@@ -24,6 +28,8 @@ pub struct Host {
     threads: usize,
     pub memory: HostMemory,
     allowance: u64,
+    /// The part of the allowance that is for requests.
+    request_allowance: u64,
 }
 
 impl Host {
@@ -34,11 +40,25 @@ impl Host {
             threads: options.threads.map_or_else(machine::threads, Ok)?,
             memory: options.host_memory.unwrap_or_else(HostMemory::measure),
             allowance: PROCESS_BYTES + tokens * TOKEN_BYTES,
+            request_allowance: PROCESS_REQUEST_BYTES + tokens * TOKEN_REQUEST_BYTES,
         })
     }
 
     pub fn threads_per_rank(&self, options: &Options) -> usize {
         (self.threads / options.ranks_here()).max(1)
+    }
+
+    /// The memory that all requests in flight share: their part of the allowance, and what the plan leaves unused.
+    pub fn request_bytes(&self, options: &Options, plan: &Plan) -> u64 {
+        let bytes = match plan.memory {
+            Memory::Process { budget, .. } => {
+                // Only --memory-limit is a hard limit. Other budgets leave a margin, some of which requests may have.
+                let margin = if options.memory_limit.is_some() { 0 } else { self.memory.total / 32 };
+                budget.saturating_sub(plan.peak_bytes) + margin
+            }
+            Memory::Cards { .. } => self.memory.available / 4,
+        };
+        (self.request_allowance + bytes).min(MAX_REQUEST_BYTES)
     }
 
     /// What a draft model takes counts as part of the reserve.

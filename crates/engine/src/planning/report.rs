@@ -26,6 +26,7 @@ pub struct PlanReport {
     options: Options,
     available: u64,
     draft_bytes: u64,
+    request_bytes: u64,
     /// Flags that would make it fit, each line by itself.
     remedies: Vec<String>,
 }
@@ -54,6 +55,7 @@ impl PlanReport {
         let output: String = model.pooler.iter().map(|pooler| format!("; {}", pooler.describe())).collect();
         let (name, context) = (format!("{}; {format}{output}", model.architecture), model.architecture.context.clone());
         Self {
+            request_bytes: host.request_bytes(options, &plan),
             plan,
             device,
             model: name,
@@ -73,6 +75,11 @@ impl PlanReport {
     /// The blocks of all replicas' KV caches.
     pub fn blocks(&self) -> usize {
         self.plan.blocks * self.options.data_parallel_size
+    }
+
+    /// The memory that all requests in flight share.
+    pub fn request_bytes(&self) -> u64 {
+        self.request_bytes
     }
 
     pub fn options(&self) -> &Options {
@@ -229,6 +236,7 @@ impl PlanReport {
             "peak_bytes": plan.peak_bytes,
             "budget_bytes": budgets,
             "reserve_bytes": reserve,
+            "request_bytes": self.request_bytes,
             "ranks": plan.ranks.iter().map(rank).collect::<Value>(),
             "remedies": self.remedies,
         })
@@ -327,6 +335,7 @@ impl fmt::Display for PlanReport {
         let tokens = self.blocks() / windows.len() * BLOCK_TOKENS;
         // A long request takes less for each token, since windowed layers forget.
         let kind = if windows.iter().flatten().any(|&window| window < plan.length) { " of short requests" } else { "" };
-        writeln!(f, "cache    {tokens} tokens{kind}, or {requests:.1} requests of the full length at once\n\nIt fits.")
+        writeln!(f, "cache    {tokens} tokens{kind}, or {requests:.1} requests of the full length at once")?;
+        writeln!(f, "requests {} for their bodies, images, grammars and replies\n\nIt fits.", Bytes(self.request_bytes))
     }
 }

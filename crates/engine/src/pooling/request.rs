@@ -4,10 +4,10 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use models::Task;
-use text::{Cut, Passage};
+use text::{EncodeOptions, Passage};
 
 use super::Pooler;
-use crate::request::limit_call;
+use crate::request::{charge_call, limit_call};
 use crate::rules::Rules;
 use crate::{Engine, Invalid, Params, Request};
 
@@ -41,14 +41,13 @@ impl Engine {
         &self,
         field: &str,
         (text, second): (&str, Option<&str>),
-        add_special_tokens: bool,
-        cut: Option<Cut>,
+        options: &EncodeOptions,
     ) -> Result<Passage, Invalid> {
         let (tokenizer, lowercases) =
             (self.tokenizer_for(field, text.len() + second.map_or(0, str::len))?, self.pooler()?.lowercases);
         let cased = |text| if lowercases { Cow::Owned(str::to_lowercase(text)) } else { Cow::Borrowed(text) };
-        let passage = tokenizer.passage(&cased(text), second.map(cased).as_deref(), add_special_tokens, cut);
-        passage.map_err(|error| Invalid::new(field, error.message))
+        let passage = tokenizer.passage(&cased(text), second.map(cased).as_deref(), options);
+        passage.map_err(|error| self.not_tokenized(field, error))
     }
 
     /// One request for each passage, whose output has its vector. Of `params`, only those that choose where it runs count.
@@ -71,13 +70,15 @@ impl Engine {
                 ));
             }
         };
-        limit_call(field, passages.len(), passages.iter().map(|passage| passage.tokens.len()).sum())?;
+        let tokens = passages.iter().map(|passage| passage.tokens.len()).sum();
+        limit_call(field, passages.len(), tokens)?;
         if passages.len() * width > MAX_NUMBERS {
             let most = format!("at most {} inputs, for a reply of {MAX_NUMBERS} numbers", MAX_NUMBERS / width);
             return Err(Invalid::value(field, most, passages.len()));
         }
         let pooling = Some(PoolingRules { width, activates: pooling.use_activation.unwrap_or(pooler.activates) });
         let rules = Arc::new(Rules { pooling, ..self.rules(params)? });
+        charge_call(field, &rules, passages.len(), tokens)?;
         let request = |(index, Passage { tokens, second_text }): (usize, Passage)| {
             self.token_ids(field, tokens.iter().map(|&id| id.into()))?;
             match tokens.len() {

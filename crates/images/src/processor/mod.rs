@@ -3,6 +3,7 @@
 mod tiles;
 mod whole;
 
+use budget::{Budget, CpuMeter};
 use checkpoint::{Config, Folder};
 use ops::{Picture, PictureShape, Result};
 use tiles::Tiles;
@@ -44,6 +45,21 @@ impl Layout {
     pub fn sizes(&self) -> impl Iterator<Item = [usize; 2]> {
         self.cuts.iter().map(|&(size, _)| size)
     }
+
+    /// The most that resizing an image of this size holds at once. It goes across first, and then down.
+    fn resizing_bytes(&self, mut size: [usize; 2]) -> usize {
+        let mut peak = 0;
+        for next in self.resizes.iter().copied().chain(self.sizes().last()) {
+            let halfway = rgb_bytes([next[0], size[1]]);
+            peak = peak.max(halfway + rgb_bytes(size).max(rgb_bytes(next)));
+            size = next;
+        }
+        peak
+    }
+}
+
+fn rgb_bytes([width, height]: [usize; 2]) -> usize {
+    3 * width * height
 }
 
 impl Processor {
@@ -131,9 +147,16 @@ impl Processor {
         })
     }
 
-    pub fn pictures(&self, file: &ImageFile, layout: &Layout) -> Result<Vec<Picture>> {
-        let mut image =
-            file.decode(|image| layout.resizes.iter().try_fold(image, |image, &size| self.filter.resize(image, size)))?;
+    /// The pictures stay charged to the budget.
+    pub fn pictures(&self, file: &ImageFile, layout: &Layout, budget: &Budget) -> Result<Vec<Picture>> {
+        let picture_bytes = layout.sizes().map(rgb_bytes).sum();
+        let mut memory = budget.lease(file.peak_bytes.max(layout.resizing_bytes(file.size)) + picture_bytes)?;
+        let mut cpu = CpuMeter::start(budget);
+        let mut image = file.decode()?;
+        for &size in &layout.resizes {
+            cpu.check()?;
+            image = self.filter.resize(image, size)?;
+        }
         let cut = |&(size, corner): &([usize; 2], Option<[usize; 2]>)| {
             let pixels = match corner {
                 Some([left, top]) => {
@@ -145,6 +168,10 @@ impl Processor {
             };
             Ok(Picture { size, pixels, scaling: self.scaling })
         };
-        layout.cuts.iter().map(cut).collect()
+        let pictures = layout.cuts.iter().map(cut).collect::<Result<_>>()?;
+        cpu.check()?;
+        memory.resize(picture_bytes)?;
+        memory.keep();
+        Ok(pictures)
     }
 }

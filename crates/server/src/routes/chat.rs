@@ -1,14 +1,15 @@
 use std::collections::HashMap;
 
-use engine::{Invalid, Output};
+use engine::{Finish, Invalid, Output};
 use serde_json::{Value, json};
 
-use crate::App;
 use crate::blocks::{Blocks, Change, Kind};
 use crate::chat::{ChatRequest, respell};
 use crate::choices::{Choices, Context, Shape};
+use crate::context::RequestContext;
 use crate::fields::Fields;
 use crate::job::Job;
+use crate::json::JsonObject;
 
 pub struct ChatCompletion {
     echo: String,
@@ -19,10 +20,10 @@ pub struct ChatCompletion {
     open: HashMap<usize, Blocks>,
 }
 
-pub fn read(app: &App, fields: &mut Fields) -> Result<Job<Choices<ChatCompletion>>, Invalid> {
+pub fn read(context: &RequestContext, fields: &mut Fields) -> Result<Job<Choices<ChatCompletion>>, Invalid> {
     let limit = if fields.peek("max_completion_tokens").is_some() { "max_completion_tokens" } else { "max_tokens" };
-    let ChatRequest { common, prompt, blocks: fresh, echo, .. } = ChatRequest::read(app, fields)?;
-    let prompt_logprobs = app.engine.logprob_count("prompt_logprobs", common.params.prompt_logprobs)?;
+    let ChatRequest { common, prompt, blocks: fresh, echo, .. } = ChatRequest::read(context, fields)?;
+    let prompt_logprobs = context.engine.logprob_count("prompt_logprobs", common.params.prompt_logprobs)?;
     let shape = ChatCompletion {
         echo,
         logprobs: common.params.logprobs.is_some(),
@@ -30,7 +31,7 @@ pub fn read(app: &App, fields: &mut Fields) -> Result<Job<Choices<ChatCompletion
         fresh,
         open: HashMap::new(),
     };
-    Job::new(app, common, vec![prompt], Choices(shape))
+    Job::new(context, common, vec![prompt], Choices(shape))
         .map_err(|invalid| respell(invalid, &[("prompt", "messages"), ("max_tokens", limit)]))
 }
 
@@ -81,29 +82,33 @@ impl Shape for ChatCompletion {
     const ID_PREFIX: &str = "chatcmpl-";
     const OBJECTS: [&str; 2] = ["chat.completion", "chat.completion.chunk"];
 
-    fn opening(&self, context: &Context, envelope: &mut Value) -> Option<Value> {
-        envelope["prompt_token_ids"] = json!(context.style.token_ids.then_some(context.prompt));
-        Some(json!({"delta": {"role": "assistant", "content": self.echo}, "logprobs": null, "finish_reason": null}))
+    fn opening(&self, context: &Context, envelope: &mut JsonObject) -> Option<JsonObject> {
+        envelope.set("prompt_token_ids", context.style.token_ids.then_some(context.prompt));
+        let mut choice = JsonObject::default();
+        choice.set("delta", json!({"role": "assistant", "content": self.echo}));
+        choice.set("logprobs", Value::Null).set("finish_reason", Value::Null);
+        Some(choice)
     }
 
-    fn choice(&mut self, context: &Context, output: &Output, envelope: &mut Value) -> Value {
+    fn choice(&mut self, context: &Context, output: &Output, envelope: &mut JsonObject) -> JsonObject {
         let mut blocks = self.open.remove(&output.index).unwrap_or_else(|| self.fresh.clone());
         let changes = blocks.push(output);
-        let (mut message, finish_reason) =
-            (message(&blocks, changes, context.style.stream), blocks.awaits_results().then_some("tool_calls"));
+        let mut message = message(&blocks, changes, context.style.stream);
+        let finish_reason =
+            if blocks.awaits_results() { Some("tool_calls") } else { output.finish.as_ref().map(Finish::reason) };
         self.open.extend(output.finish.is_none().then_some((output.index, blocks)));
-        let logprobs = self.logprobs.then(|| context.names.content(&output.logprobs));
-        if context.style.stream {
-            return json!({"delta": message, "logprobs": logprobs, "finish_reason": finish_reason});
+        if !context.style.stream && output.index == 0 {
+            let ranked = self.prompt_logprobs.map(|count| context.names.ranked(&output.prompt_logprobs, count));
+            envelope.set("prompt_logprobs", ranked);
+            envelope.set("prompt_token_ids", context.style.token_ids.then_some(context.prompt));
         }
-        if output.index == 0 {
-            envelope["prompt_logprobs"] =
-                json!(self.prompt_logprobs.map(|count| context.names.ranked(&output.prompt_logprobs, count)));
-            envelope["prompt_token_ids"] = json!(context.style.token_ids.then_some(context.prompt));
-        }
-        if !self.echo.is_empty() {
+        if !context.style.stream && !self.echo.is_empty() {
             message["content"] = format!("{}{}", self.echo, message["content"].as_str().unwrap_or_default()).into();
         }
-        json!({"message": message, "logprobs": logprobs, "finish_reason": finish_reason})
+        let mut choice = JsonObject::default();
+        choice.set(if context.style.stream { "delta" } else { "message" }, message);
+        choice.set("logprobs", self.logprobs.then(|| context.names.content(&output.logprobs)));
+        choice.set("finish_reason", finish_reason);
+        choice
     }
 }

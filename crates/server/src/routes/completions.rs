@@ -1,12 +1,13 @@
 use std::collections::HashMap;
 
-use engine::{Invalid, Output};
+use engine::{Finish, Invalid, Output};
 use serde_json::{Value, json};
 
-use crate::App;
 use crate::choices::{Choices, Context, Shape};
+use crate::context::RequestContext;
 use crate::fields::{Fields, FromJson, shown};
 use crate::job::Job;
+use crate::json::JsonObject;
 use crate::params::Common;
 
 /// OpenAI's default for this route.
@@ -22,8 +23,8 @@ pub struct Completion {
     offsets: HashMap<usize, usize>,
 }
 
-pub fn read(app: &App, fields: &mut Fields) -> Result<Job<Choices<Completion>>, Invalid> {
-    let (engine, mut common) = (&app.engine, Common::read(app, fields)?);
+pub fn read(context: &RequestContext, fields: &mut Fields) -> Result<Job<Choices<Completion>>, Invalid> {
+    let (engine, mut common) = (context.engine, Common::read(context, fields)?);
     fields.refuse("suffix", &[json!("")], "write the model's fill-in-the-middle tokens into the prompt")?;
     let (echo, add_special_tokens) = (fields.or("echo", false)?, fields.or("add_special_tokens", true)?);
     let params = &mut common.params;
@@ -42,16 +43,20 @@ pub fn read(app: &App, fields: &mut Fields) -> Result<Job<Choices<Completion>>, 
     if batch.len() > engine::MAX_SEQUENCES {
         return Err(Invalid::value("prompt", format_args!("at most {} prompts", engine::MAX_SEQUENCES), batch.len()));
     }
+    let encoding = context.encode_options(add_special_tokens, !common.truncates());
     let (mut prompts, mut echoes) = (Vec::new(), Vec::new());
     for prompt in batch {
         let (text, tokens) = match prompt {
-            Value::String(text) => (echo.then(|| text.clone()), engine.encode("prompt", &text, add_special_tokens)?),
+            Value::String(text) => (echo.then(|| text.clone()), engine.tokenize("prompt", &text, &encoding)?),
             ids => (None, engine.token_ids("prompt", Vec::from_json(ids).map_err(|found| malformed(shown(&found)))?)?),
         };
         let (whole, tokens) = (tokens.len(), common.truncated(engine, &tokens).unwrap_or(tokens));
         if echo {
-            let decoded = || engine.tokenizer("echo").map(|tokenizer| tokenizer.decode(&tokens)).unwrap_or_default();
-            echoes.push(text.filter(|_| tokens.len() == whole).unwrap_or_else(decoded));
+            echoes.push(match text.filter(|_| tokens.len() == whole) {
+                Some(text) => text,
+                None if engine.tokenizer("echo").is_ok() => context.decode("echo", &tokens)?,
+                None => String::new(),
+            });
         }
         let is_too_long = tokens.len() > engine.max_model_len();
         prompts.push(tokens);
@@ -60,10 +65,10 @@ pub fn read(app: &App, fields: &mut Fields) -> Result<Job<Choices<Completion>>, 
             break;
         }
     }
-    common.limit_echo(echoes.iter().map(String::len).sum())?;
+    common.charge_echoes(context, &echoes)?;
     let shows_special_tokens = common.params.keep_special_tokens;
     Job::new(
-        app,
+        context,
         common,
         prompts,
         Choices(Completion { echoes, logprobs, prompt_logprobs, shows_special_tokens, offsets: HashMap::new() }),
@@ -74,7 +79,7 @@ impl Shape for Completion {
     const ID_PREFIX: &str = "cmpl-";
     const OBJECTS: [&str; 2] = ["text_completion"; 2];
 
-    fn choice(&mut self, context: &Context, output: &Output, _envelope: &mut Value) -> Value {
+    fn choice(&mut self, context: &Context, output: &Output, _envelope: &mut JsonObject) -> JsonObject {
         let echo = self.echoes.get(context.prompt_index).filter(|_| context.is_first);
         let logprobs = self.logprobs.map(|count| {
             let scores = [None].into_iter().chain(output.prompt_logprobs.iter().map(Some));
@@ -85,11 +90,13 @@ impl Shape for Completion {
             offsets.extend(context.names.offsets_after(&output.tokens, self.shows_special_tokens, offset));
             context.names.columns(echoed.chain(generated), count, offsets)
         });
-        json!({
-            "text": format!("{}{}", echo.map_or("", String::as_str), output.text),
-            "logprobs": logprobs,
-            "prompt_logprobs": self.prompt_logprobs.map(|count| context.names.ranked(&output.prompt_logprobs, count)),
-            "prompt_token_ids": (context.style.token_ids && context.is_first).then_some(context.prompt),
-        })
+        let mut choice = JsonObject::default();
+        choice.set("text", format!("{}{}", echo.map_or("", String::as_str), output.text));
+        choice.set("logprobs", logprobs);
+        let ranked = self.prompt_logprobs.map(|count| context.names.ranked(&output.prompt_logprobs, count));
+        choice.set("prompt_logprobs", ranked);
+        choice.set("prompt_token_ids", (context.style.token_ids && context.is_first).then_some(context.prompt));
+        choice.set("finish_reason", output.finish.as_ref().map(Finish::reason));
+        choice
     }
 }

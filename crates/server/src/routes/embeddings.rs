@@ -4,7 +4,7 @@ use base64::Engine as _;
 use engine::{Float, Invalid, Output, Task};
 use serde_json::{Value, json};
 
-use crate::App;
+use crate::context::RequestContext;
 use crate::fields::{Fields, shown};
 use crate::job::{Job, Protocol, Turn};
 use crate::pooling::PoolingRequest;
@@ -15,22 +15,22 @@ pub struct Embeddings {
 
 pub struct Labels(Vec<String>);
 
-pub fn embed(app: &App, fields: &mut Fields) -> Result<Job<Embeddings>, Invalid> {
-    let mut request = PoolingRequest::read(app, fields, "input", Some(Task::Embed))?;
+pub fn embed(context: &RequestContext, fields: &mut Fields) -> Result<Job<Embeddings>, Invalid> {
+    let mut request = PoolingRequest::read(context, fields, "input", Some(Task::Embed))?;
     fields.refuse("embed_dtype", &[json!("float32")], "leave it out")?;
     fields.refuse("endianness", &[json!("little"), json!("native")], "leave it out")?;
     let is_base64 = match fields.or("encoding_format", String::from("float"))?.as_str() {
         known @ ("float" | "base64") => known == "base64",
         other => return Err(Invalid::value("encoding_format", "float or base64", shown(&other.into()))),
     };
-    request.add_inputs(app, fields)?;
-    Job::pooling(app, request, Embeddings { is_base64 })
+    request.add_inputs(context, fields)?;
+    Job::pooling(context, request, Embeddings { is_base64 })
 }
 
-pub fn classify(app: &App, fields: &mut Fields) -> Result<Job<Labels>, Invalid> {
-    let mut request = PoolingRequest::read(app, fields, "input", Some(Task::Classify))?;
-    request.add_inputs(app, fields)?;
-    Job::pooling(app, request, Labels(app.engine.pooler()?.labels.clone()))
+pub fn classify(context: &RequestContext, fields: &mut Fields) -> Result<Job<Labels>, Invalid> {
+    let mut request = PoolingRequest::read(context, fields, "input", Some(Task::Classify))?;
+    request.add_inputs(context, fields)?;
+    Job::pooling(context, request, Labels(context.engine.pooler()?.labels.clone()))
 }
 
 /// All of a reply but its data.

@@ -9,12 +9,11 @@ mod tokens;
 
 use std::sync::Arc;
 
+use axum::Router;
 use axum::extract::{Request, State};
 use axum::http::{Method, StatusCode, Uri, header};
 use axum::middleware::{from_fn, from_fn_with_state};
 use axum::routing::{MethodRouter, get, post};
-use axum::{Json, Router};
-use serde_json::Value;
 
 use crate::body::{self, Check};
 use crate::error::ApiError;
@@ -67,7 +66,7 @@ fn running<P: Protocol>(check: Check<Job<P>>) -> MethodRouter<Arc<App>> {
     post(move |State(app), request: Request| job::answer(app, request, check))
 }
 
-fn answering(check: Check<Json<Value>>) -> MethodRouter<Arc<App>> {
+fn answering(check: Check<String>) -> MethodRouter<Arc<App>> {
     post(move |State(app): State<Arc<App>>, request: Request| async move { body::answer(&app, request, check).await })
 }
 

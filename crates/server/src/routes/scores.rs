@@ -4,7 +4,7 @@ use engine::{Invalid, Output, Task};
 use serde_json::{Value, json};
 
 use super::embeddings::envelope;
-use crate::App;
+use crate::context::RequestContext;
 use crate::fields::{Fields, shown};
 use crate::job::{Job, Protocol, Turn};
 use crate::pooling::{PoolingRequest, limit_count};
@@ -37,18 +37,18 @@ fn texts(fields: &mut Fields, keys: &[&'static str]) -> Result<(&'static str, Ve
 
 /// One query goes with every document, and several go with one each.
 fn pairs(
-    app: &App,
+    context: &RequestContext,
     fields: &mut Fields,
     queries: &[String],
     (key, documents): (&'static str, &[String]),
 ) -> Result<(PoolingRequest, Scores), Invalid> {
-    let (mut request, pooler) = (PoolingRequest::read(app, fields, key, None)?, app.engine.pooler()?);
+    let (mut request, pooler) = (PoolingRequest::read(context, fields, key, None)?, context.engine.pooler()?);
     if queries.len() != 1 && queries.len() != documents.len() {
         return Err(Invalid::value(key, format_args!("{} texts, one for each query", queries.len()), documents.len()));
     }
     if pooler.task == Task::Embed {
         request.params.use_activation = Some(true);
-        queries.iter().chain(documents).try_for_each(|text| request.add_text(app, text, None))?;
+        queries.iter().chain(documents).try_for_each(|text| request.add_text(context, text, None))?;
         return Ok((request, Scores { queries: Some(queries.len()) }));
     }
     if pooler.width != 1 {
@@ -58,10 +58,10 @@ fn pairs(
         ));
     }
     let repeated = queries[0].len().saturating_mul(documents.len());
-    if queries.len() == 1 && repeated > app.settings.max_body_bytes {
+    if queries.len() == 1 && repeated > context.settings.max_body_bytes {
         return Err(Invalid::value(
             key,
-            format_args!("so few that the query, once for each, has at most {} bytes", app.settings.max_body_bytes),
+            format_args!("so few that the query, once for each, has at most {} bytes", context.settings.max_body_bytes),
             repeated,
         ));
     }
@@ -69,27 +69,27 @@ fn pairs(
         .iter()
         .cycle()
         .zip(documents)
-        .try_for_each(|(query, document)| request.add_text(app, query, Some(document)))?;
+        .try_for_each(|(query, document)| request.add_text(context, query, Some(document)))?;
     Ok((request, Scores { queries: None }))
 }
 
-pub fn score(app: &App, fields: &mut Fields) -> Result<Job<Scores>, Invalid> {
+pub fn score(context: &RequestContext, fields: &mut Fields) -> Result<Job<Scores>, Invalid> {
     let (_, queries) = texts(fields, &["text_1", "queries", "data_1"])?;
     let (key, documents) = texts(fields, &["text_2", "documents", "items", "data_2"])?;
-    let (request, scores) = pairs(app, fields, &queries, (key, &documents))?;
-    Job::pooling(app, request, scores)
+    let (request, scores) = pairs(context, fields, &queries, (key, &documents))?;
+    Job::pooling(context, request, scores)
 }
 
-pub fn rerank(app: &App, fields: &mut Fields) -> Result<Job<Ranking>, Invalid> {
+pub fn rerank(context: &RequestContext, fields: &mut Fields) -> Result<Job<Ranking>, Invalid> {
     let (query, (key, documents)) = (fields.require::<String>("query")?, texts(fields, &["documents"])?);
     fields.refuse("max_tokens_per_doc", &[], "use truncate_prompt_tokens")?;
     let most = match fields.or::<i64>("top_n", 0)? {
         0 => usize::MAX,
         count => count.try_into().map_err(|_| Invalid::value("top_n", "at least 0", count))?,
     };
-    let (request, scores) = pairs(app, fields, &[query], (key, &documents))?;
+    let (request, scores) = pairs(context, fields, &[query], (key, &documents))?;
     Job::pooling(
-        app,
+        context,
         request,
         Ranking { scores, documents: fields.or("return_documents", true)?.then_some(documents), most },
     )

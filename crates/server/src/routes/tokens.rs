@@ -6,25 +6,42 @@ use engine::{ChatTemplate, Invalid};
 use serde_json::{Value, json};
 
 use crate::App;
+use crate::context::RequestContext;
 use crate::error::ApiError;
 use crate::fields::Fields;
+use crate::footprint::text_bytes;
+use crate::json::{JsonObject, LazyList};
 use crate::messages::Conversation;
 
-pub fn tokenize(app: &App, fields: &mut Fields) -> Result<Json<Value>, Invalid> {
+/// A token's id as digits, and the commas and quotes of its name.
+const TOKEN_ID_BYTES: usize = 12;
+
+pub fn tokenize(context: &RequestContext, fields: &mut Fields) -> Result<String, Invalid> {
     let tokens = if fields.peek("messages").is_some() {
-        Conversation::tokens(app, fields)?
+        Conversation::tokens(context, fields)?
     } else {
-        app.engine.encode("prompt", &fields.require::<String>("prompt")?, fields.or("add_special_tokens", true)?)?
+        let text = fields.require::<String>("prompt")?;
+        context.engine.tokenize(
+            "prompt",
+            &text,
+            &context.encode_options(fields.or("add_special_tokens", true)?, false),
+        )?
     };
-    let (tokenizer, max_model_len) = (app.engine.tokenizer("prompt")?, app.engine.max_model_len());
-    let names =
-        fields.or("return_token_strs", false)?.then(|| tokens.iter().map(|&id| tokenizer.name(id)).collect::<Vec<_>>());
-    Ok(Json(json!({"count": tokens.len(), "max_model_len": max_model_len, "tokens": tokens, "token_strs": names})))
+    let tokenizer = context.engine.tokenizer("prompt")?;
+    let names = fields.or("return_token_strs", false)?.then(|| tokens.iter().map(|&id| tokenizer.name(id)));
+    let name_bytes: usize = names.clone().into_iter().flatten().map(|name| text_bytes(&name)).sum();
+    context.charge("prompt", tokens.len() * TOKEN_ID_BYTES + name_bytes)?;
+    let mut reply = JsonObject::default();
+    reply.set("count", tokens.len()).set("max_model_len", context.engine.max_model_len());
+    reply.set("tokens", &tokens).set("token_strs", names.map(LazyList));
+    Ok(reply.into_text())
 }
 
-pub fn detokenize(app: &App, fields: &mut Fields) -> Result<Json<Value>, Invalid> {
-    let tokens = app.engine.token_ids("tokens", fields.require::<Vec<i64>>("tokens")?)?;
-    Ok(Json(json!({"prompt": app.engine.tokenizer("tokens")?.decode(&tokens)})))
+pub fn detokenize(context: &RequestContext, fields: &mut Fields) -> Result<String, Invalid> {
+    let tokens = context.engine.token_ids("tokens", fields.require::<Vec<i64>>("tokens")?)?;
+    let text = context.decode("tokens", &tokens)?;
+    context.charge("tokens", text_bytes(&text))?;
+    Ok(json!({"prompt": text}).to_string())
 }
 
 pub async fn info(State(app): State<Arc<App>>) -> Result<Json<Value>, ApiError> {

@@ -3,30 +3,32 @@
 use ops::Result;
 use serde_json::Value;
 
-use super::{JsonStyle, literal};
-use crate::{CallFormat, Tokenizer, Tool, Tools};
+use super::{JsonStyle, SpecialIds, literal};
+use crate::{CallFormat, Tool, Tools};
 
 const ANY_TEXT: &str = r"/(?s:.*)/";
 
 /// A special token is named by its id, since text cannot spell it.
-fn marker(tokenizer: &Tokenizer, name: &str) -> String {
-    tokenizer.special_id(name).map_or_else(|| literal(name), |id| format!("<[{id}]>"))
+fn marker(special_ids: &SpecialIds, name: &str) -> String {
+    special_ids.get(name).map_or_else(|| literal(name), |id| format!("<[{id}]>"))
 }
 
 /// Defines `calls`, and `opened`, which is what follows a format's opener.
 pub fn rules(
     tools: &Tools,
-    tokenizer: &Tokenizer,
+    special_ids: &SpecialIds,
     json: &dyn Fn(&Value, &JsonStyle) -> Result<String>,
 ) -> Result<String> {
     let (mut rules, mut choices) = (String::new(), Vec::new());
     for (index, Tool { name, parameters, is_strict }) in tools.list.iter().enumerate() {
         let key = if tools.format == CallFormat::Llama3 { "parameters" } else { "arguments" };
         choices.push(match tools.format {
-            CallFormat::MistralNamed => format!("{} {} arguments_{index}", literal(name), marker(tokenizer, "[ARGS]")),
+            CallFormat::MistralNamed => {
+                format!("{} {} arguments_{index}", literal(name), marker(special_ids, "[ARGS]"))
+            }
             CallFormat::Gemma => format!("{} arguments_{index}", literal(&format!("call:{name}"))),
             CallFormat::Harmony => {
-                let [constrain, message] = ["<|constrain|>", "<|message|>"].map(|name| marker(tokenizer, name));
+                let [constrain, message] = ["<|constrain|>", "<|message|>"].map(|name| marker(special_ids, name));
                 format!(
                     r#"{} {constrain} "json" {message} arguments_{index}"#,
                     literal(&format!("commentary to=functions.{name} "))
@@ -39,16 +41,16 @@ pub fn rules(
         let style = JsonStyle { whitespace: Some(String::new()), is_lenient: !is_strict };
         rules += &format!("arguments_{index}: {}\n", json(parameters, &style)?);
     }
-    let opener = marker(tokenizer, tools.format.opener());
+    let opener = marker(special_ids, tools.format.opener());
     let more = |next: &str| if tools.parallel { format!("({next})*") } else { String::new() };
     let (opened, calls) = match tools.format {
         CallFormat::Harmony => ("call".into(), format!("{opener} opened")),
         CallFormat::Gemma => (
-            format!("call {}", marker(tokenizer, tools.format.closer())),
+            format!("call {}", marker(special_ids, tools.format.closer())),
             format!("{opener} opened {}", more(&format!("{opener} opened"))),
         ),
         CallFormat::Hermes | CallFormat::QwenXml => (
-            format!(r#""\n" call "\n" {}"#, marker(tokenizer, "</tool_call>")),
+            format!(r#""\n" call "\n" {}"#, marker(special_ids, "</tool_call>")),
             format!("{opener} opened {}", more(&format!(r#""\n" {opener} opened"#))),
         ),
         CallFormat::Llama3 => (format!("call {}", more(r#""; " call"#)), "opened".into()),
@@ -59,20 +61,20 @@ pub fn rules(
 }
 
 /// What an answer that is no call begins with.
-pub fn answer_lead(tools: &Tools, tokenizer: &Tokenizer) -> String {
-    let [channel, message] = ["<|channel|>", "<|message|>"].map(|name| marker(tokenizer, name));
+pub fn answer_lead(tools: &Tools, special_ids: &SpecialIds) -> String {
+    let [channel, message] = ["<|channel|>", "<|message|>"].map(|name| marker(special_ids, name));
     if tools.format == CallFormat::Harmony { format!(r#"{channel} "final" {message}"#) } else { String::new() }
 }
 
 /// A start rule for any text in which whatever opens a call goes on as a valid one.
-pub fn among_text(tools: &Tools, tokenizer: &Tokenizer) -> String {
+pub fn among_text(tools: &Tools, special_ids: &SpecialIds) -> String {
     let opener = tools.format.opener();
-    let call = match tokenizer.special_id(opener) {
+    let call = match special_ids.get(opener) {
         Some(id) => format!("\nlead: {ANY_TEXT} <[{id}]>"),
         None => format!("\nlead[lazy]: /(?s:.*){}/", regex::escape(opener)),
     };
     match (tools.format, tools.parallel) {
-        (CallFormat::Harmony, _) => format!("start: calls | {} {ANY_TEXT}", answer_lead(tools, tokenizer)),
+        (CallFormat::Harmony, _) => format!("start: calls | {} {ANY_TEXT}", answer_lead(tools, special_ids)),
         (CallFormat::Llama3, _) => format!(r"start: calls | /\s*[^{{\s](?s:.*)/ | lead opened{call}"),
         (_, true) => format!("start: (lead opened)* {ANY_TEXT}{call}"),
         (_, false) => format!("start: lead opened | {ANY_TEXT}{call}"),

@@ -1,12 +1,13 @@
 //! JSON schemas, narrowed so that a model cannot ramble within them.
 
 use ops::{Result, bail};
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 /// Enough to indent, and too little to get lost in.
 const WHITESPACE: &str = r"\x20|\n[\x20\t]{0,24}";
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct JsonStyle {
     /// A regular expression for the space between tokens. An empty one leaves only a space after `,` and `:`.
     pub whitespace: Option<String>,

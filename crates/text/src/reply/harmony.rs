@@ -1,6 +1,6 @@
 //! gpt-oss's replies: a run of messages, each with a header that names its channel and perhaps a tool.
 
-use super::{Piece, begun_marker};
+use super::{Piece, begun_marker, is_json};
 
 const CHANNEL: &str = "<|channel|>";
 const MESSAGE: &str = "<|message|>";
@@ -17,11 +17,23 @@ pub struct Harmony {
     /// Whether a message has ended, so that the format is known to be kept.
     has_begun: bool,
     may_call: bool,
+    is_eager: bool,
+    /// The name of a call that is held back until its arguments prove to be JSON.
+    held_call: Option<String>,
+    pub has_cut_call: bool,
 }
 
 impl Harmony {
-    pub fn new(is_at_header: bool, may_call: bool) -> Self {
-        Self { buffer: String::new(), body: (!is_at_header).then_some(Piece::Text), has_begun: false, may_call }
+    pub fn new(is_at_header: bool, may_call: bool, is_eager: bool) -> Self {
+        Self {
+            buffer: String::new(),
+            body: (!is_at_header).then_some(Piece::Text),
+            has_begun: false,
+            may_call,
+            is_eager,
+            held_call: None,
+            has_cut_call: false,
+        }
     }
 
     pub fn push(&mut self, text: &str, is_last: bool, pieces: &mut Vec<Piece>) {
@@ -31,14 +43,29 @@ impl Harmony {
                 return;
             };
             let Some((at, end)) = ENDS.iter().filter_map(|end| Some((self.buffer.find(end)?, *end))).min() else {
+                self.body = Some(piece);
+                if self.held_call.is_some() && !is_last {
+                    return;
+                }
                 let held =
                     ENDS.iter().filter(|_| !is_last).map(|end| begun_marker(&self.buffer, end)).max().unwrap_or(0);
-                self.body = Some(piece);
-                return pieces.push(piece(self.buffer.drain(..self.buffer.len() - held).collect()));
+                return self.pass_on(piece, self.buffer.len() - held, pieces);
             };
-            pieces.push(piece(self.buffer.drain(..at).collect()));
+            self.pass_on(piece, at, pieces);
             self.buffer.drain(..if end == CHANNEL { 0 } else { end.len() });
             (self.body, self.has_begun) = (None, true);
+        }
+    }
+
+    fn pass_on(&mut self, piece: fn(String) -> Piece, len: usize, pieces: &mut Vec<Piece>) {
+        let text: String = self.buffer.drain(..len).collect();
+        match self.held_call.take() {
+            None => pieces.push(piece(text)),
+            Some(name) if is_json(&text) => pieces.extend([Piece::Call(name), Piece::Arguments(text)]),
+            Some(_) => {
+                self.has_cut_call = true;
+                pieces.push(Piece::Text(text));
+            }
         }
     }
 
@@ -61,7 +88,11 @@ impl Harmony {
             .map(|recipient| recipient.strip_prefix("functions.").filter(|name| self.may_call && !name.is_empty()));
         Some(match (tool, word_after(CHANNEL)) {
             (Some(Some(name)), _) => {
-                pieces.push(Piece::Call(name.into()));
+                if self.is_eager {
+                    pieces.push(Piece::Call(name.into()));
+                } else {
+                    self.held_call = Some(name.into());
+                }
                 Piece::Arguments
             }
             // Nobody runs its built-in tools, so what it says to them is only thinking aloud.

@@ -46,6 +46,8 @@ pub struct ReplyParser {
     /// Whether space at the start of the buffer is dropped, as it is next to a tag.
     trims: bool,
     calls: usize,
+    /// Whether the reply ended within a call, which has therefore become text.
+    has_cut_call: bool,
 }
 
 #[derive(Clone)]
@@ -98,6 +100,11 @@ impl Scan {
     }
 }
 
+/// Whether a call's arguments are whole.
+pub fn is_json(text: &str) -> bool {
+    serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok()
+}
+
 /// How many of a text's last bytes could be the start of a marker.
 fn begun_marker(text: &str, marker: &str) -> usize {
     (1..marker.len()).rev().find(|&len| text.ends_with(&marker[..len])).unwrap_or(0)
@@ -109,8 +116,22 @@ impl ReplyParser {
         let style = thinking.map_or(Reasoning::Think, |thinking| thinking.style);
         let is_harmony =
             style == Reasoning::Harmony || tools.as_ref().is_some_and(|tools| tools.format == CallFormat::Harmony);
-        let harmony = is_harmony.then(|| Harmony::new(style == Reasoning::Harmony, tools.is_some()));
-        Self { style, harmony, tools, is_eager, state, buffer: String::new(), trims: false, calls: 0 }
+        let harmony = is_harmony.then(|| Harmony::new(style == Reasoning::Harmony, tools.is_some(), is_eager));
+        Self {
+            style,
+            harmony,
+            tools,
+            is_eager,
+            state,
+            buffer: String::new(),
+            trims: false,
+            calls: 0,
+            has_cut_call: false,
+        }
+    }
+
+    pub fn has_cut_call(&self) -> bool {
+        self.has_cut_call || self.harmony.as_ref().is_some_and(|harmony| harmony.has_cut_call)
     }
 
     /// The calls that have been passed on.
@@ -260,7 +281,9 @@ impl ReplyParser {
                 self.state = State::Call { lead, scan: Scan { at: self.buffer.len(), ..scan } };
                 return None;
             };
-            let Some((name, arguments)) = spelled::call(tools, &self.buffer[..end]) else {
+            let is_closed = end < self.buffer.len();
+            let Some((name, arguments)) = spelled::call(tools, &self.buffer[..end], is_closed) else {
+                self.has_cut_call |= !is_closed;
                 pieces.push(Piece::Text(lead));
                 return Some(State::Text);
             };
@@ -302,6 +325,7 @@ impl ReplyParser {
             self.state = State::Call { lead, scan };
             return None;
         }
+        self.has_cut_call |= end.is_none() && may_begin;
         pieces.push(Piece::Text(lead));
         Some(State::Text)
     }

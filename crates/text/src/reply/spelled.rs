@@ -9,8 +9,16 @@ use crate::{CallFormat, Tools};
 
 const QUOTE: &str = "<|\"|>";
 
-/// The name and the arguments, given all between the call's markers.
-pub fn call(tools: &Tools, text: &str) -> Option<(String, String)> {
+/// The name and the arguments, given all between the call's markers, or up to the reply's end if it is not closed.
+pub fn call(tools: &Tools, text: &str, is_closed: bool) -> Option<(String, String)> {
+    // The reply may have been cut within a value that happens to end as a call does.
+    let ends_within_value = match tools.format {
+        CallFormat::Gemma => text.matches(QUOTE).count() % 2 == 1,
+        _ => text.rfind("<parameter=") > text.rfind("</parameter>"),
+    };
+    if !is_closed && ends_within_value {
+        return None;
+    }
     let (name, arguments) =
         if tools.format == CallFormat::Gemma { gemma(text.trim())? } else { xml(tools, text.trim())? };
     (!name.is_empty()).then(|| (name.into(), Value::from(arguments).to_string()))

@@ -1,7 +1,7 @@
 use std::io::{IsTerminal, stdin};
 
 use clap::Args;
-use engine::{ChatTemplate, Engine, Images, Params, Piece, ReplyParser, Thinking};
+use engine::{Budget, ChatTemplate, EncodeOptions, Engine, Images, Params, Piece, ReplyParser, Thinking};
 use serde_json::json;
 
 use crate::flags::{Attachments, EngineFlags, SamplingFlags, user_message};
@@ -59,8 +59,9 @@ fn turn(engine: &Engine, params: &Params, images: &Images, chat: &mut engine::Ch
     let (mut longer, mut reply) = (chat.clone(), String::new());
     let is_first = chat.messages.iter().all(|message| message["role"] != "user");
     longer.messages.push(user_message(if is_first { images.urls.len() } else { 0 }, message));
-    let (text, style) = (engine.render(&longer)?, engine.chat_template().and_then(ChatTemplate::reasoning));
-    let (prompt, _) = engine.prompt("messages", &text, false, images)?;
+    let (text, style) =
+        (engine.render(&longer, &Budget::default())?, engine.chat_template().and_then(ChatTemplate::reasoning));
+    let (prompt, _) = engine.prompt("messages", &text, images, &EncodeOptions::default())?;
     let thinking = style.and_then(|style| Thinking::after(style, &text, "", None));
     let (params, mut parser) =
         (Params { keep_markers: thinking.is_some(), ..params.clone() }, ReplyParser::new(thinking, None, true));

@@ -1,5 +1,5 @@
 use clap::Args;
-use engine::{Chat, Engine, Params};
+use engine::{Budget, Chat, EncodeOptions, Engine, Params};
 
 use crate::flags::{Attachments, EngineFlags, SamplingFlags, user_message};
 use crate::{Outcome, terminal};
@@ -42,9 +42,10 @@ impl Complete {
             add_generation_prompt: true,
             ..Chat::default()
         };
-        let text = if is_question { engine.render(&chat())? } else { prompt };
+        let text = if is_question { engine.render(&chat(), &Budget::default())? } else { prompt };
         let params = Params { default_max_tokens: Some(MAX_TOKENS), ..self.sampling.params() };
-        let requests = engine.requests(vec![engine.prompt("prompt", &text, !is_question, &images)?.0], &params)?;
+        let encoding = EncodeOptions { add_special_tokens: !is_question, ..EncodeOptions::default() };
+        let requests = engine.requests(vec![engine.prompt("prompt", &text, &images, &encoding)?.0], &params)?;
         engine.run(requests, |output| terminal::print_generated(&output.text))?;
         terminal::print('\n');
         Ok(())

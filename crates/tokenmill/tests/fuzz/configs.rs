@@ -1,6 +1,6 @@
 //! Whatever a folder's JSON files say, a model that has started must answer.
 
-use engine::{Check, Device, Engine, Images, Options, Params, Passage, PoolingParams};
+use engine::{Check, Device, EncodeOptions, Engine, Images, Options, Params, Passage, PoolingParams};
 use serde_json::Value;
 
 use crate::json::{Mutator, NthRandom};
@@ -29,7 +29,7 @@ fn runs(files: &Value, ranks: usize) -> bool {
     let requests = [
         engine.requests(vec![tokens.clone()], &params),
         engine
-            .prompt("prompt", "a<|image_pad|>", true, &images)
+            .prompt("prompt", "a<|image_pad|>", &images, &EncodeOptions::default())
             .and_then(|(prompt, _)| engine.requests(vec![prompt], &params)),
         engine.pooling_requests(
             "input",

@@ -65,7 +65,11 @@ fn no_cut_changes_the_pieces() {
         };
         let thinking = (random.u8(..8) > 0).then(|| Thinking { style, is_open: random.u8(..8) == 0, budget: None });
         let list = vec![Tool { name: "f".into(), parameters: serde_json::json!({}), is_strict: false }];
-        let parser = ReplyParser::new(thinking, Some(Tools { list, format, parallel: random.bool() }), random.bool());
+        let parser = ReplyParser::new(
+            thinking,
+            Some(Tools { list: list.into(), format, parallel: random.bool() }),
+            random.bool(),
+        );
         let letters: Vec<_> = parts.concat().chars().collect();
         let whole = pieces(parser.clone(), &letters, usize::MAX);
         assert_eq!(pieces(parser, &letters, random.usize(1..9)), whole);

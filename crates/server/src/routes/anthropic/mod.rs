@@ -2,7 +2,6 @@
 
 mod request;
 
-use axum::Json;
 use axum::body::Body;
 use axum::extract::Request;
 use axum::http::header::CONTENT_LENGTH;
@@ -11,9 +10,9 @@ use axum::response::Response;
 use engine::{Finish, Invalid, Output};
 use serde_json::{Value, json};
 
-use crate::App;
 use crate::blocks::{Block, Blocks, Change, Kind};
 use crate::chat::{ChatRequest, respell};
+use crate::context::RequestContext;
 use crate::error::ApiError;
 use crate::fields::Fields;
 use crate::job::{Job, Protocol, Turn, Usage, typed_event};
@@ -21,23 +20,23 @@ use crate::messages::Conversation;
 
 pub struct Messages(Blocks);
 
-pub fn read(app: &App, fields: &mut Fields) -> Result<Job<Messages>, Invalid> {
+pub fn read(context: &RequestContext, fields: &mut Fields) -> Result<Job<Messages>, Invalid> {
     let max_tokens = fields.require::<i64>("max_tokens")?;
     request::translate(fields)?;
     fields.set("max_tokens", max_tokens);
-    let job = ChatRequest::read(app, fields).and_then(|ChatRequest { mut common, prompt, blocks, .. }| {
+    let job = ChatRequest::read(context, fields).and_then(|ChatRequest { mut common, prompt, blocks, .. }| {
         // The field is required, so clients send a ceiling that suits much larger models.
         if max_tokens > 0 {
             (common.params.max_tokens, common.params.default_max_tokens) = (None, Some(max_tokens as usize));
         }
-        Job::new(app, common, vec![prompt], Messages(blocks))
+        Job::new(context, common, vec![prompt], Messages(blocks))
     });
     job.map_err(|invalid| respell(invalid, request::SPELLINGS))
 }
 
-pub fn count_tokens(app: &App, fields: &mut Fields) -> Result<Json<Value>, Invalid> {
+pub fn count_tokens(context: &RequestContext, fields: &mut Fields) -> Result<String, Invalid> {
     request::translate(fields)?;
-    Ok(Json(json!({"input_tokens": Conversation::tokens(app, fields)?.len()})))
+    Ok(json!({"input_tokens": Conversation::tokens(context, fields)?.len()}).to_string())
 }
 
 fn error_body(error: &ApiError) -> Value {

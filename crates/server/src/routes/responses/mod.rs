@@ -5,9 +5,9 @@ mod request;
 use engine::{ChatTemplate, Finish, Invalid, Output, Reasoning};
 use serde_json::{Value, json};
 
-use crate::App;
 use crate::blocks::{Block, Blocks, Change, Kind};
 use crate::chat::{ChatRequest, respell};
+use crate::context::RequestContext;
 use crate::error::ApiError;
 use crate::fields::Fields;
 use crate::job::{Job, Protocol, Turn, Usage, typed_event};
@@ -20,7 +20,7 @@ pub struct Responses {
     events: usize,
 }
 
-pub fn read(app: &App, fields: &mut Fields) -> Result<Job<Responses>, Invalid> {
+pub fn read(context: &RequestContext, fields: &mut Fields) -> Result<Job<Responses>, Invalid> {
     let mut repeated = json!({
         "instructions": null, "max_output_tokens": null, "metadata": {}, "parallel_tool_calls": true, "reasoning": null,
         "temperature": null, "text": {"format": {"type": "text"}}, "tool_choice": "auto", "tools": [], "top_p": null,
@@ -29,8 +29,8 @@ pub fn read(app: &App, fields: &mut Fields) -> Result<Job<Responses>, Invalid> {
         fields.peek(key).into_iter().for_each(|given| value.clone_from(given));
     }
     request::translate(fields)?;
-    let job = ChatRequest::read(app, fields).and_then(|ChatRequest { common, prompt, blocks, .. }| {
-        Job::new(app, common, vec![prompt], Responses { repeated, blocks, tokens: Vec::new(), events: 0 })
+    let job = ChatRequest::read(context, fields).and_then(|ChatRequest { common, prompt, blocks, .. }| {
+        Job::new(context, common, vec![prompt], Responses { repeated, blocks, tokens: Vec::new(), events: 0 })
     });
     job.map_err(|invalid| respell(invalid, request::SPELLINGS))
 }
@@ -47,7 +47,7 @@ fn part(kind: &Kind, text: &str) -> (Option<Value>, &'static str) {
 }
 
 impl Responses {
-    fn is_cut_short(&self) -> bool {
+    fn is_at_length(&self) -> bool {
         self.blocks.finish == Some(Finish::Length)
     }
 
@@ -61,7 +61,7 @@ impl Responses {
     }
 
     fn item(&self, turn: &Turn, index: usize, is_done: bool) -> Value {
-        let Block { kind, text } = &self.blocks.list[index];
+        let block @ Block { kind, text } = &self.blocks.list[index];
         let content = Vec::from_iter(part(kind, text).0.filter(|_| is_done));
         let mut item = match kind {
             Kind::Reasoning => json!({"type": "reasoning", "summary": [], "content": content}),
@@ -73,7 +73,8 @@ impl Responses {
         item["id"] = self.item_id(turn, index).into();
         item["status"] = match is_done {
             false => "in_progress",
-            true if self.is_cut_short() && index + 1 == self.blocks.list.len() => "incomplete",
+            true if block.is_cut_call() => "incomplete",
+            true if self.is_at_length() && index + 1 == self.blocks.list.len() => "incomplete",
             true => "completed",
         }
         .into();
@@ -115,7 +116,7 @@ impl Responses {
             "model": turn.model,
             "status": status,
             "error": null,
-            "incomplete_details": (status == "incomplete").then(|| json!({"reason": "max_output_tokens"})),
+            "incomplete_details": (status == "incomplete" && self.is_at_length()).then(|| json!({"reason": "max_output_tokens"})),
             "output": (0..self.blocks.list.len()).map(|index| self.item(turn, index, true)).collect::<Value>(),
             "store": false,
             "usage": is_over.then(usage),
@@ -125,7 +126,7 @@ impl Responses {
     }
 
     fn status(&self) -> &'static str {
-        if self.is_cut_short() { "incomplete" } else { "completed" }
+        if self.is_at_length() || self.blocks.has_cut_call() { "incomplete" } else { "completed" }
     }
 
     fn event(&mut self, kind: &str, mut data: Value) -> String {

@@ -1,0 +1,210 @@
+//! llguidance, as it runs in a worker process. Compiling cannot be interrupted, and recurses as deeply as a grammar nests.
+
+use std::collections::HashMap;
+use std::sync::{Arc, LazyLock};
+
+use llguidance::api::TopLevelGrammar;
+use llguidance::earley::SlicedBiasComputer;
+use llguidance::toktrie::{InferenceCapabilities, TokEnv, TokRxInfo, TokTrie, TokenId, TokenizerEnv};
+use llguidance::{Matcher, ParserFactory};
+use ops::{Error, Result, bail, error};
+use regex::Regex;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use worker::Service;
+
+use super::{Constraint, JsonStyle, Mask, SpecialIds, calls, gbnf, literal, schema};
+use crate::Tokenizer;
+
+const MAX_GRAMMAR_BYTES: usize = 1 << 20;
+
+/// A model's vocabulary, in the form that grammars are matched against.
+#[derive(Serialize, Deserialize)]
+pub struct Vocabulary {
+    token_bytes: Vec<Vec<u8>>,
+    eos_token_ids: Vec<u32>,
+    special_ids: SpecialIds,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    /// A `Constraint` as JSON. The reply is its first mask.
+    Compile(Arc<str>),
+    /// The reply is the sequence's next mask, or nothing once the grammar is complete.
+    Consume {
+        sequence: u64,
+        token: u32,
+    },
+    Forget {
+        sequence: u64,
+    },
+}
+
+/// One compiled grammar, and each sequence's place in it.
+pub struct GrammarService {
+    factory: ParserFactory,
+    special_ids: SpecialIds,
+    start: Option<Matcher>,
+    sequences: HashMap<u64, Matcher>,
+}
+
+impl Vocabulary {
+    pub fn new(tokenizer: &Tokenizer, vocab_size: usize, eos_token_ids: &[u32]) -> Self {
+        let bytes_of = |id: u32| {
+            if tokenizer.is_special(id) || eos_token_ids.contains(&id) {
+                return [&[TokTrie::SPECIAL_TOKEN_MARKER], tokenizer.name(id).as_bytes()].concat();
+            }
+            let bytes = tokenizer.bytes(id);
+            // No text has the marker's byte.
+            if bytes.contains(&TokTrie::SPECIAL_TOKEN_MARKER) { Vec::new() } else { bytes }
+        };
+        Self {
+            token_bytes: (0..vocab_size as u32).map(bytes_of).collect(),
+            eos_token_ids: eos_token_ids.into(),
+            special_ids: tokenizer.special_ids(),
+        }
+    }
+}
+
+struct TrieEnv(TokTrie);
+
+impl TokenizerEnv for TrieEnv {
+    fn tok_trie(&self) -> &TokTrie {
+        &self.0
+    }
+
+    fn tokenize_bytes(&self, bytes: &[u8]) -> Vec<TokenId> {
+        self.0.greedy_tokenize(bytes)
+    }
+
+    /// So no token is ever forced: the model chooses among all that spell what the grammar needs.
+    fn tokenize_is_canonical(&self) -> bool {
+        false
+    }
+}
+
+impl Service for GrammarService {
+    const NAME: &str = "grammar";
+
+    type Setup = Vocabulary;
+    type Request = Request;
+    type Reply = Option<Mask>;
+
+    fn new(vocabulary: Vocabulary) -> std::result::Result<Self, String> {
+        let Vocabulary { token_bytes, eos_token_ids, special_ids } = vocabulary;
+        let Some(&eos) = eos_token_ids.first() else {
+            return Err("the model names no eos_token_id, with which constrained output would end".into());
+        };
+        let info = TokRxInfo::new(token_bytes.len() as u32, eos);
+        let trie = TokTrie::from(&info, &token_bytes).with_eos_tokens(&eos_token_ids);
+        drop(token_bytes);
+        let environment: TokEnv = Arc::new(TrieEnv(trie));
+        let slices = SlicedBiasComputer::general_slices();
+        let mut factory = ParserFactory::new(&environment, InferenceCapabilities::default(), &slices)
+            .map_err(|cause| refusal(cause).message)?;
+        factory.quiet().limits_mut().verbose_errors = false;
+        Ok(Self { factory, special_ids, start: None, sequences: HashMap::new() })
+    }
+
+    fn handle(&mut self, request: Request) -> std::result::Result<Option<Mask>, String> {
+        let reply = match request {
+            Request::Compile(json) => self.load(&json).map(Some),
+            Request::Consume { sequence, token } => self.consume(sequence, token),
+            Request::Forget { sequence } => {
+                self.sequences.remove(&sequence);
+                Ok(None)
+            }
+        };
+        reply.map_err(|error| error.message)
+    }
+}
+
+impl GrammarService {
+    fn load(&mut self, json: &str) -> Result<Mask> {
+        let constraint = serde_json::from_str(json).map_err(refusal)?;
+        let (matcher, mask) = self.compile(&constraint)?;
+        self.start = Some(matcher);
+        Ok(mask)
+    }
+
+    fn consume(&mut self, sequence: u64, token: u32) -> Result<Option<Mask>> {
+        let start = self.start.as_ref().ok_or_else(|| refusal("no grammar has been compiled"))?;
+        let matcher = self.sequences.entry(sequence).or_insert_with(|| start.clone());
+        matcher.consume_token(token).map_err(refusal)?;
+        if matcher.is_stopped() {
+            return Ok(None);
+        }
+        compute_mask(matcher).map(Some)
+    }
+
+    fn compile(&self, constraint: &Constraint) -> Result<(Matcher, Mask)> {
+        // Closing a schema's objects can leave nothing that it allows.
+        let has_schema = matches!(constraint, Constraint::Json(..) | Constraint::Calls(_) | Constraint::CallsOr(..));
+        self.matcher(constraint, true)
+            .or_else(|error| if has_schema { self.matcher(constraint, false) } else { Err(error) })
+    }
+
+    fn matcher(&self, constraint: &Constraint, closes_objects: bool) -> Result<(Matcher, Mask)> {
+        let json = |schema: &Value, style: &JsonStyle| schema::rule(schema, style, closes_objects);
+        let lark = match constraint {
+            Constraint::Json(schema, style) => format!("start: {}", json(schema, style)?),
+            Constraint::Regex(regex) if regex.is_empty() => "start: \"\"".into(),
+            // Whoever writes `\d` and `\w` means ASCII.
+            Constraint::Regex(regex) => format!("start: /{}/", llguidance::regex_to_lark(regex, "dw")),
+            Constraint::Choice(choices) if choices.is_empty() => {
+                bail!("bad-grammar", "there must be at least one choice")
+            }
+            Constraint::Choice(choices) => {
+                format!(
+                    "start: CHOICE\nCHOICE: {}",
+                    choices.iter().map(|choice| literal(choice)).collect::<Vec<_>>().join(" | ")
+                )
+            }
+            Constraint::Grammar(text) if text.len() <= MAX_GRAMMAR_BYTES && gbnf::is_gbnf(text) => gbnf::to_lark(text)?,
+            Constraint::Grammar(text) => text.clone(),
+            Constraint::Calls(tools) => format!("start: calls\n{}", calls::rules(tools, &self.special_ids, &json)?),
+            Constraint::CallsOr(tools, other) => {
+                let start = match other {
+                    Some((schema, style)) => format!(
+                        "start: calls | {} other\nother: {}",
+                        calls::answer_lead(tools, &self.special_ids),
+                        json(schema, style)?
+                    ),
+                    None => calls::among_text(tools, &self.special_ids),
+                };
+                format!("{start}\n{}", calls::rules(tools, &self.special_ids, &json)?)
+            }
+        };
+        if lark.len() > MAX_GRAMMAR_BYTES {
+            bail!("bad-grammar", "it has {} bytes, over the limit of {MAX_GRAMMAR_BYTES}", lark.len());
+        }
+        // A matcher turns the library's panics into errors, but only once it exists.
+        let create = std::panic::AssertUnwindSafe(|| self.factory.create_parser(TopLevelGrammar::from_lark(lark)));
+        let mut matcher = Matcher::new(Ok(llguidance::panic_utils::catch_unwind(create).map_err(refusal)?));
+        // The first mask does the work that the compiler puts off, and finds a grammar that allows nothing.
+        let mask = compute_mask(&mut matcher)?;
+        Ok((matcher, mask))
+    }
+}
+
+fn compute_mask(matcher: &mut Matcher) -> Result<Mask> {
+    Ok(matcher.compute_mask_or_eos().map_err(refusal)?.as_slice().into())
+}
+
+/// The library's message, without its copy of the grammar and its traces.
+fn refusal(cause: impl std::fmt::Display) -> Error {
+    let cause = cause.to_string();
+    let cause = ["<state>", "<backtrace>", "Stack backtrace"]
+        .iter()
+        .fold(&*cause, |cause, trace| cause.split(trace).next().unwrap_or(cause));
+    let lines: Vec<_> =
+        cause.lines().map(str::trim).filter(|line| !line.contains(" | ") && !line.starts_with('|')).take(6).collect();
+    static INTERNAL: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r"at \d+\(\d+\):? ?|\s*\^+\s*$|<non-verbose/>").expect("the pattern is fixed"));
+    let text = INTERNAL.replace_all(&lines.join(" "), "").replace("NoExtensionBias", "nothing can match it");
+    error!(
+        "bad-grammar",
+        "{:.400}",
+        if text.contains("coerce_one_of") { "oneOf is not supported; use anyOf" } else { text.trim() }
+    )
+}
