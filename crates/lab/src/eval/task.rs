@@ -9,7 +9,7 @@ use ops::{Error, Result, bail, error};
 use serde_json::Value;
 
 use super::{wikitext, winogrande};
-use crate::data::{self, Data};
+use crate::data::{self, Data, Wanted};
 
 const KINDS: [&Kind; 2] = [&wikitext::KIND, &winogrande::KIND];
 
@@ -17,6 +17,7 @@ pub struct Kind {
     pub name: &'static str,
     /// The data set on the Hub, its configuration and its split.
     pub hub: [&'static str; 3],
+    pub wanted: Wanted,
     pub items: fn(Data, &Path) -> Result<Vec<Item>>,
     /// Given each item's logprob for each of its texts.
     pub metrics: fn(&[Item], &[Vec<f64>]) -> Vec<Metric>,
@@ -90,7 +91,7 @@ impl Task {
         };
         let mut items = Vec::new();
         for path in &paths {
-            items.extend((self.kind.items)(data::read(path)?, path)?);
+            items.extend((self.kind.items)(data::read(path, &self.kind.wanted)?, path)?);
         }
         if items.is_empty() {
             bail!("bad-data", "{} has nothing to score for {name}; check the file", paths[0].display());

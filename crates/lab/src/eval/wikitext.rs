@@ -8,10 +8,16 @@ use ops::Result;
 use regex::Regex;
 
 use super::task::{Item, Kind, Metric, ratio};
-use crate::data::{Data, Record};
+use crate::data::{Data, Record, Wanted};
 
-pub const KIND: Kind =
-    Kind { name: "wikitext", hub: ["EleutherAI/wikitext_document_level", "wikitext-2-raw-v1", "test"], items, metrics };
+pub const KIND: Kind = Kind {
+    name: "wikitext",
+    hub: ["EleutherAI/wikitext_document_level", "wikitext-2-raw-v1", "test"],
+    // With a row for each line, a blank one is part of the text.
+    wanted: Wanted { columns: &["page", "text"], takes_text: true, keeps_blank_rows: true },
+    items,
+    metrics,
+};
 
 fn items(data: Data, path: &Path) -> Result<Vec<Item>> {
     let column = |records: &[Record], key| -> Result<Vec<String>> {
@@ -22,9 +28,7 @@ fn items(data: Data, path: &Path) -> Result<Vec<Item>> {
     };
     let pages = match data {
         Data::Text(text) => articles(&text),
-        Data::Records(records) if records.first().is_some_and(|first| first.text("page").is_some()) => {
-            column(&records, "page")?
-        }
+        Data::Records(records) if has_pages(&records) => column(&records, "page")?,
         Data::Records(records) => match column(&records, "text")? {
             // The original data set has a record for each line, and an empty one for each blank line.
             lines if lines.iter().any(|line| is_title(line) && !line.trim().contains('\n')) => {
@@ -47,6 +51,13 @@ fn items(data: Data, path: &Path) -> Result<Vec<Item>> {
         Item::Document { words: page.split_whitespace().count() + ends, bytes: page.len(), text: detokenize(page) }
     };
     Ok(pages.into_iter().filter(|page| !page.trim().is_empty()).map(document).collect())
+}
+
+/// A table may have the numbers of pages under that name, beside their text.
+fn has_pages(records: &[Record]) -> bool {
+    let first = records.iter().find(|record| record.text("page").is_none_or(|page| !page.trim().is_empty()));
+    let first = first.or(records.first());
+    first.is_some_and(|first| first.text("page").is_some() && first.count("page").and(first.text("text")).is_none())
 }
 
 fn is_title(line: &str) -> bool {

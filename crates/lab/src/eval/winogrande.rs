@@ -3,20 +3,31 @@
 use std::path::Path;
 
 use ops::{Result, bail};
-use serde_json::Value;
 
 use super::task::{Item, Kind, Metric, ratio};
-use crate::data::{Data, Record};
+use crate::data::{Data, Record, Wanted};
 
-pub const KIND: Kind =
-    Kind { name: "winogrande", hub: ["allenai/winogrande", "winogrande_xl", "validation"], items, metrics };
+pub const KIND: Kind = Kind {
+    name: "winogrande",
+    hub: ["allenai/winogrande", "winogrande_xl", "validation"],
+    wanted: WANTED,
+    items,
+    metrics,
+};
+
+const WANTED: Wanted =
+    Wanted { columns: &["sentence", "option1", "option2", "answer"], takes_text: false, keeps_blank_rows: false };
 
 const NEEDS: &str =
     "a sentence with a _, option1, option2 and an answer of 1 or 2 (or context_options, continuation and gold)";
 
 fn items(data: Data, path: &Path) -> Result<Vec<Item>> {
     let Data::Records(records) = data else {
-        bail!("bad-data", "{} must be JSON Lines or Parquet, in which each record has {NEEDS}", path.display());
+        bail!(
+            "bad-data",
+            "{} must be JSON Lines, Parquet or a table with a header, in which each record has {NEEDS}",
+            path.display()
+        );
     };
     records
         .iter()
@@ -24,14 +35,14 @@ fn items(data: Data, path: &Path) -> Result<Vec<Item>> {
         .collect()
 }
 
-fn number(value: &Value) -> Option<usize> {
-    value.as_u64().map(|number| number as usize).or_else(|| value.as_str()?.trim().parse().ok())
-}
-
 fn with_blank(record: &Record) -> Option<Item> {
-    let (before, after) = record.text("sentence")?.split_once('_')?;
-    let contexts = vec![format!("{before}{}", record.text("option1")?), format!("{before}{}", record.text("option2")?)];
-    let answer = number(record.fields.get("answer")?).filter(|answer| matches!(answer, 1 | 2))? - 1;
+    let text = |key| match record.is_row {
+        true => record.text(key).map(str::trim).filter(|text| !text.is_empty()),
+        false => record.text(key),
+    };
+    let (before, after) = text("sentence")?.split_once('_')?;
+    let contexts = vec![format!("{before}{}", text("option1")?), format!("{before}{}", text("option2")?)];
+    let answer = record.count("answer").filter(|answer| matches!(answer, 1 | 2))? - 1;
     Some(Item::Choice { contexts, continuation: after.trim().into(), answer })
 }
 
@@ -40,7 +51,7 @@ fn already_split(record: &Record) -> Option<Item> {
     let contexts =
         record.fields.get("context_options")?.as_array()?.iter().map(|context| context.as_str().map(String::from));
     let contexts: Vec<String> = contexts.collect::<Option<_>>()?;
-    let answer = number(record.fields.get("gold")?).filter(|&gold| gold < contexts.len())?;
+    let answer = record.count("gold").filter(|&gold| gold < contexts.len())?;
     Some(Item::Choice { contexts, continuation: record.text("continuation")?.trim().into(), answer })
 }
 

@@ -8,11 +8,13 @@ use serde_json::{Value, json};
 
 use super::Client;
 use crate::Workload;
-use crate::data::{self, Data};
+use crate::data::{self, Data, Record, Wanted};
 
 /// With a space before it, each is one token in nearly every vocabulary.
 const WORDS: &str = "the of and to in is that for it as with was on be by at this have from or one had not but what all were \
                      when we there can an your which their said if do will each about how up out them then she many some so";
+
+const WANTED: Wanted = Wanted { columns: &["prompt", "output_tokens"], takes_text: false, keeps_blank_rows: false };
 
 pub enum Prompts {
     Random(Workload),
@@ -67,26 +69,45 @@ fn random_prompts(workload: &Workload, count: usize, client: &Client, random: &m
 }
 
 fn file_prompts(path: &std::path::Path, output_len: Option<usize>) -> Result<Vec<(Value, usize)>> {
-    const BYTES_A_TOKEN: usize = 4;
-    let records = match data::read(path)? {
+    let records = match data::read(path, &WANTED)? {
         Data::Records(records) => records,
         Data::Text(_) => Vec::new(),
     };
-    let prompts = records.iter().filter_map(|record| {
+    let mut prompts = Vec::new();
+    for record in &records {
         if let Some(prompt) = record.text("prompt") {
-            let own = record.fields.get("output_tokens").and_then(Value::as_u64).map(|len| len as usize);
-            return Some((prompt.into(), output_len.or(own).unwrap_or(256)));
+            let len = match output_len {
+                Some(len) => len,
+                None => output_tokens(record, path)?,
+            };
+            prompts.push((prompt.into(), len));
+        } else if let Some((prompt, len)) = first_exchange(record) {
+            prompts.push((prompt.into(), output_len.unwrap_or(len)));
         }
-        let turn = |index: usize| record.fields.get("conversations")?[index]["value"].as_str();
-        let (prompt, reply) = (turn(0)?, turn(1)?);
-        // vLLM's bounds, by a guess at the tokens.
-        let [input, output] = [prompt, reply].map(|text| text.len() / BYTES_A_TOKEN);
-        ((4..=1024).contains(&input) && output >= 4 && input + output <= 2048)
-            .then(|| (prompt.into(), output_len.unwrap_or(output)))
-    });
-    let prompts: Vec<_> = prompts.collect();
+    }
     if prompts.is_empty() {
-        bail!("bad-data", "{} has no JSON record with a prompt, or with ShareGPT's conversations", path.display());
+        bail!("bad-data", "{} has no record with a prompt, or with ShareGPT's conversations", path.display());
     }
     Ok(prompts)
+}
+
+fn output_tokens(record: &Record, path: &std::path::Path) -> Result<usize> {
+    const KEY: &str = "output_tokens";
+    if record.fields.get(KEY).is_none_or(Value::is_null) || record.text(KEY).is_some_and(|text| text.trim().is_empty())
+    {
+        return Ok(256);
+    }
+    record
+        .count(KEY)
+        .ok_or_else(|| record.refusal(path, "a whole number as output_tokens, with no thousands separator"))
+}
+
+/// A ShareGPT conversation's prompt, and about the tokens of its reply.
+fn first_exchange(record: &Record) -> Option<(&str, usize)> {
+    const BYTES_A_TOKEN: usize = 4;
+    let turn = |index: usize| record.fields.get("conversations")?[index]["value"].as_str();
+    let (prompt, reply) = (turn(0)?, turn(1)?);
+    // vLLM's bounds, by a guess at the tokens.
+    let [input, output] = [prompt, reply].map(|text| text.len() / BYTES_A_TOKEN);
+    ((4..=1024).contains(&input) && output >= 4 && input + output <= 2048).then_some((prompt, output))
 }

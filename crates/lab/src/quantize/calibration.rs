@@ -8,12 +8,16 @@ use ops::{Result, bail, error};
 use serde_json::Value;
 
 use crate::Progress;
-use crate::data::{self, Data, Record};
+use crate::data::{self, Data, Record, Wanted};
 
 /// With fewer tokens, statistics say more about the text than about the model.
 const FEW_TOKENS: usize = 4096;
 /// Text is read for each sample as if every token took this many bytes.
 const TOKEN_BYTES: usize = 8;
+
+/// `page` comes last, since a table may have numbers under that name.
+const WANTED: Wanted =
+    Wanted { columns: &["text", "content", "prompt", "page"], takes_text: true, keeps_blank_rows: false };
 
 #[derive(Clone, Debug)]
 pub struct Calibration {
@@ -33,7 +37,7 @@ impl Calibration {
         let Some(path) = &self.file else {
             return Ok(None);
         };
-        let text = match data::read(path)? {
+        let text = match data::read(path, &WANTED)? {
             Data::Text(text) => text,
             Data::Records(records) => {
                 records.iter().map(|record| record_text(record, path)).collect::<Result<Vec<_>>>()?.join("\n\n")
@@ -126,7 +130,7 @@ fn record_text(record: &Record, path: &Path) -> Result<String> {
         }
     }
     let turns = ["messages", "conversations"].into_iter().find_map(|key| record.fields.get(key)?.as_array());
-    let own = || ["text", "page", "content", "prompt"].into_iter().find_map(|key| record.text(key)).map(String::from);
+    let own = || WANTED.columns.iter().find_map(|key| record.text(key)).map(String::from);
     let text = turns.map(|turns| turns.iter().flat_map(said).collect::<Vec<_>>().join("\n")).or_else(own);
     text.ok_or_else(|| record.refusal(path, "text, page, content, prompt, messages or conversations"))
 }

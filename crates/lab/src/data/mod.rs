@@ -1,5 +1,7 @@
 //! Users' data files: plain text, or records in JSON, JSON Lines, CSV or Parquet.
 
+mod table;
+
 use std::io::Read;
 use std::path::Path;
 
@@ -7,11 +9,20 @@ use ops::{Bytes, Error, Result, bail, error};
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::Field;
 use serde_json::{Map, Value};
+use table::Table;
 
 /// Also once a Parquet file is unpacked.
 const MAX_BYTES: usize = 1 << 30;
 
 const MAX_VALUES: usize = 16_000_000;
+
+/// What a reader wants of a file.
+pub struct Wanted {
+    /// The columns that it reads, by which a table's header is found.
+    pub columns: &'static [&'static str],
+    pub takes_text: bool,
+    pub keeps_blank_rows: bool,
+}
 
 pub enum Data {
     /// With `\n` at the ends of lines.
@@ -20,9 +31,11 @@ pub enum Data {
 }
 
 pub struct Record {
-    /// Its line, or its place in a list or table, from 1.
+    /// Its line, or its place in a list or a Parquet file, from 1.
     pub number: usize,
     pub fields: Map<String, Value>,
+    /// Whether a table held it, in which a space at a cell's end cannot be seen.
+    pub is_row: bool,
 }
 
 impl Record {
@@ -30,14 +43,24 @@ impl Record {
         self.fields.get(key)?.as_str()
     }
 
+    /// A whole number, also as a spreadsheet or a column of floats has it: `2`, `2.0` or `2,00`.
+    pub fn count(&self, key: &str) -> Option<usize> {
+        let value = self.fields.get(key)?;
+        let text = value.as_str().map_or_else(|| value.to_string(), String::from);
+        let (whole, decimals) = text.trim().split_once(['.', ',']).unwrap_or((text.trim(), ""));
+        // Three digits may be thousands.
+        whole.parse().ok().filter(|_| decimals.len() != 3 && decimals.bytes().all(|digit| digit == b'0'))
+    }
+
     /// Says what the record lacks.
     pub fn refusal(&self, path: &Path, needs: &str) -> Error {
         let keys: Vec<_> = self.fields.keys().take(12).collect();
-        error!("bad-data", "{}: record {} must have {needs}, and has the fields {keys:?}", path.display(), self.number)
+        let place = if self.is_row { "line" } else { "record" };
+        error!("bad-data", "{}: {place} {} must have {needs}, and has the fields {keys:?}", path.display(), self.number)
     }
 }
 
-pub fn read(path: &Path) -> Result<Data> {
+pub fn read(path: &Path, wanted: &Wanted) -> Result<Data> {
     let (name, mut bytes) = (path.display().to_string(), Vec::new());
     let unreadable = |cause| error!("unreadable-file", "cannot read {name}: {cause}");
     let too_large =
@@ -58,45 +81,63 @@ pub fn read(path: &Path) -> Result<Data> {
             Err(_) => bail!("bad-data", "{name} is a damaged Parquet file; download it again"),
         };
     }
+    if bytes.starts_with(b"PK\x03\x04") || bytes.starts_with(b"\xd0\xcf\x11\xe0") {
+        bail!("bad-data", "{name} is a workbook or an archive; save the sheet as CSV in UTF-8, or unpack it");
+    }
     let text = checkpoint::decode_text(&name, bytes)?.replace("\r\n", "\n").replace('\r', "\n");
     if text.starts_with("version https://git-lfs.") {
         bail!("lfs-pointer", "{name} is a Git LFS pointer, and not the data; run `git lfs pull`");
     }
-    let (is_table, is_named_json) =
-        (matches!(&*extension, "csv" | "tsv"), matches!(&*extension, "json" | "jsonl" | "ndjson"));
+    // UTF-16 with no byte order mark passes for UTF-8 with a zero beside each letter.
+    if text.bytes().take(2).any(|byte| byte == 0) {
+        bail!("bad-data", "{name} is not UTF-8, nor UTF-16 with a byte order mark; save it as UTF-8");
+    }
+    let is_named_table = matches!(&*extension, "csv" | "tsv" | "tab");
+    let is_named_json = matches!(&*extension, "json" | "jsonl" | "ndjson");
     let may_be_json = extension != "txt" && text.trim_start().starts_with(['{', '[']);
-    let marks = if is_table { text.matches([';', '\t', '\n']).count() } else { 0 };
-    if (is_table || is_named_json || may_be_json) && checkpoint::count_json_values(text.as_bytes()) + marks > MAX_VALUES
-    {
-        bail!("bad-data", "{name} has more than the limit of {MAX_VALUES} values; use a part of it");
-    }
-    if is_table {
-        return table_records(&text)
-            .map(Data::Records)
-            .map_err(|cause| error!("bad-data", "{name} must be a table with a header: {cause}"));
-    }
-    match (is_named_json || may_be_json).then(|| json_records(&text)) {
-        Some(Ok(records)) if is_named_json || !records.is_empty() => Ok(Data::Records(records)),
-        Some(Err(cause)) if is_named_json => {
-            bail!("bad-data", "{name} must hold JSON objects, one to a line or in a list: {cause}")
+    if !is_named_table && (is_named_json || may_be_json) {
+        limit_values(&name, checkpoint::count_json_values(text.as_bytes()))?;
+        match json_records(&text) {
+            Ok(records) if is_named_json || !records.is_empty() => return Ok(Data::Records(records)),
+            Err(cause) if is_named_json => {
+                bail!("bad-data", "{name} must hold JSON objects, one to a line or in a list: {cause}")
+            }
+            _ => {}
         }
-        _ => Ok(Data::Text(text)),
     }
+    // Excel saves a table with tabs as .txt, which is also the name of prose.
+    let must_be_table = is_named_table || !wanted.takes_text;
+    let first_line = text.lines().find(|line| !line.is_empty()).unwrap_or_default();
+    if must_be_table || first_line.contains('\t') {
+        let cells = text.matches([',', ';', '\t', '|', '\n']).count();
+        if must_be_table {
+            limit_values(&name, cells)?;
+        }
+        let table = (cells <= MAX_VALUES).then(|| Table::find(&text, wanted)).flatten();
+        if let Some(table) = table.filter(|table| must_be_table || table.has_tabs()) {
+            if table.line() > 1 {
+                tracing::info!("{name} is read from its header on line {}", table.line());
+            }
+            let records = table.records().map_err(|cause| error!("bad-data", "{name} is no sound table: {cause}"))?;
+            return Ok(Data::Records(records));
+        }
+    }
+    if is_named_table {
+        let start: String = first_line.chars().take(80).collect();
+        bail!(
+            "bad-data",
+            "{name} has no header with any of the columns {}; it begins with {start:?}. Name the columns in its first row",
+            wanted.columns.join(", ")
+        );
+    }
+    Ok(Data::Text(text))
 }
 
-/// Spreadsheets separate by commas, semicolons or tabs, and the header shows which.
-fn table_records(text: &str) -> csv::Result<Vec<Record>> {
-    let header = text.trim_start().lines().next().unwrap_or_default();
-    let delimiter = [b';', b'\t', b','].into_iter().max_by_key(|&mark| header.matches(char::from(mark)).count());
-    let mut reader = csv::ReaderBuilder::new().delimiter(delimiter.unwrap_or(b',')).from_reader(text.as_bytes());
-    let names = reader.headers()?.clone();
-    let record = |(row, number): (csv::Result<csv::StringRecord>, usize)| {
-        Ok(Record {
-            number,
-            fields: names.iter().zip(&row?).map(|(name, value)| (name.trim().into(), value.into())).collect(),
-        })
-    };
-    reader.records().zip(1..).map(record).collect()
+fn limit_values(name: &str, count: usize) -> Result<()> {
+    if count > MAX_VALUES {
+        bail!("bad-data", "{name} has more than the limit of {MAX_VALUES} values; use a part of it");
+    }
+    Ok(())
 }
 
 fn json_records(text: &str) -> std::result::Result<Vec<Record>, String> {
@@ -113,7 +154,7 @@ fn json_records(text: &str) -> std::result::Result<Vec<Record>, String> {
             let Value::Object(fields) = item else {
                 return Err(format!("record {number} is not an object"));
             };
-            records.push(Record { number, fields });
+            records.push(Record { number, fields, is_row: false });
         }
     }
     Ok(records)
@@ -124,7 +165,7 @@ fn parquet_records(file: std::fs::File) -> parquet::errors::Result<Option<Vec<Re
     let (reader, mut records, mut bytes) = (SerializedFileReader::new(file)?, Vec::new(), 0);
     for (row, number) in reader.get_row_iter(None)?.zip(1..) {
         let fields = row?.into_columns().into_iter().map(|(name, field)| (name, json(field, &mut bytes))).collect();
-        records.push(Record { number, fields });
+        records.push(Record { number, fields, is_row: false });
         if bytes > MAX_BYTES {
             return Ok(None);
         }
@@ -141,6 +182,8 @@ fn json(field: Field, bytes: &mut usize) -> Value {
         }
         Field::Int(number) => number.into(),
         Field::Long(number) => number.into(),
+        Field::Float(number) => number.into(),
+        Field::Double(number) => number.into(),
         Field::ListInternal(list) => list.elements().iter().map(|item| json(item.clone(), bytes)).collect(),
         Field::Group(row) => row.into_columns().into_iter().map(|(name, field)| (name, json(field, bytes))).collect(),
         _ => Value::Null,
