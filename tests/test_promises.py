@@ -88,9 +88,9 @@ def test_results(model, server, data, tmp_path):
     def printed(command, *words, status=0):
         return shape(f"{command} ", json.loads(run(command, *words, "--json", status=status).stdout))
 
-    def written(name, *words, flag="--output-json"):
-        run(*name.split(), *words, flag, tmp_path / "out")
-        return shape(f"{name} ", json.loads((tmp_path / "out").read_text()))
+    def written(name, *words, flag="--output-json", status=0):
+        run(*name.split(), *words, flag, tmp_path / name, status=status)
+        return shape(f"{name} ", json.loads((tmp_path / name).read_text()))
 
     lines = printed("plan", model) | printed("plan", model, "--memory-limit", "1MiB", status=1)
     lines |= printed("plan", model, "--enable-sleep-mode", status=1) | printed("plan", "--no-such", status=2)
@@ -101,7 +101,7 @@ def test_results(model, server, data, tmp_path):
     lines |= written("bench latency", model, "--num-iters", 2, *sizes)
     lines |= written("bench serve", "--port", server.port, "--num-prompts", 2, *sizes)
     (tmp_path / "in").write_text(json.dumps({"custom_id": "a", "url": "/v1/completions", "body": {"n": -1}}))
-    lines |= written("run-batch", model, "-i", tmp_path / "in", flag="-o")
+    lines |= written("run-batch", model, "-i", tmp_path / "in", flag="-o", status=1)
     workloads = ["--prefill", "1x8:2", "--decode", "1x2:8", "--output", tmp_path / "compared"]
     lines |= printed("compare", model, *data, "--recipes", "none,int8_rowwise", "--limit", 2, *workloads)
     hold("results", lines)

@@ -23,7 +23,7 @@ pub use checkpoint::Checkpoint;
 pub use config::{Config, Field, count_json_values, decode_text, parse_json};
 pub use declared::Declared;
 pub use dummy::Dummy;
-pub use export::{Export, Scheme};
+pub use export::{Companions, Export, Scheme};
 pub use folder::Folder;
 pub use http::http_client;
 pub use hub::{HubSettings, Progress, dataset_files};

@@ -1,8 +1,10 @@
 //! OpenAI's batch files. Each line goes through the server's own routes, and fails alone.
 
+mod requests;
+mod resume;
+
 use std::collections::HashSet;
-use std::fs::File;
-use std::io::{BufRead, BufReader, Cursor, Read, Write};
+use std::io::{self, BufRead};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -12,6 +14,9 @@ use axum::http::Request;
 use engine::Engine;
 use futures_util::{StreamExt, stream};
 use http_body_util::BodyExt;
+use output::{Inputs, OutputFile, Start, Writer};
+use requests::{RawLine, Requests};
+use resume::{Kept, Setup};
 use serde_json::{Value, json};
 use tower::ServiceExt;
 
@@ -36,8 +41,8 @@ const WINDOW: usize = 2048;
 const MOST_HELD_BYTES: usize = 256 << 20;
 
 pub struct BatchFile {
-    input: Box<dyn BufRead + Send>,
-    input_path: PathBuf,
+    requests: Requests,
+    output: OutputFile,
     output_path: PathBuf,
 }
 
@@ -58,60 +63,54 @@ type Line = (Value, Result<Call, String>);
 
 impl BatchFile {
     /// Tries both files, and erases nothing, so that a mistake costs no wait for the model.
-    pub fn open(input_path: &Path, output_path: &Path) -> Result<Self, String> {
-        let unreadable = |cause| format!("cannot read {}: {cause}", input_path.display());
-        let mut input = BufReader::new(File::open(input_path).map_err(unreadable)?);
-        if input_path.canonicalize().ok().is_some_and(|input| output_path.canonicalize().ok() == Some(input)) {
-            return Err("the output file is the input file; name another".into());
-        }
-        File::options().create(true).append(true).open(output_path).map_err(|cause| unwritable(output_path, cause))?;
-        let input: Box<dyn BufRead + Send> = match input.fill_buf().map_err(unreadable)? {
-            [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => {
-                let (name, mut bytes) = (input_path.display().to_string(), Vec::new());
-                if input.take(MOST_HELD_BYTES as u64 + 1).read_to_end(&mut bytes).map_err(unreadable)? > MOST_HELD_BYTES
-                {
-                    return Err(format!("{name} is UTF-16, and over {MOST_HELD_BYTES} bytes; save it as UTF-8"));
-                }
-                Box::new(Cursor::new(engine::decode_text(&name, bytes).map_err(|error| error.message)?))
-            }
-            _ => Box::new(input),
-        };
-        Ok(Self { input, input_path: input_path.into(), output_path: output_path.into() })
+    pub fn open(input_path: &Path, output_path: &Path, inputs: Inputs) -> Result<Self, String> {
+        let inputs = inputs.with([input_path.into()]);
+        let output = OutputFile::claim(output_path, resume::RESULTS, &inputs).map_err(|error| error.message)?;
+        Ok(Self { requests: Requests::open(input_path)?, output, output_path: output_path.into() })
     }
 
     /// Writes a result for each line that is not blank, in order and as soon as it can. `progress` is told how many.
-    pub fn run(mut self, engine: Engine, settings: Settings, progress: impl Fn(usize)) -> Result<BatchSummary, String> {
-        let mut output = File::create(&self.output_path).map_err(|cause| unwritable(&self.output_path, cause))?;
+    /// Those of an interrupted run are kept, if it had the same `setup`. Fails if every line does.
+    pub fn run(
+        self,
+        engine: Engine,
+        settings: Settings,
+        setup: &str,
+        progress: impl Fn(usize),
+    ) -> Result<BatchSummary, String> {
+        let Self { mut requests, output, output_path } = self;
+        let shown = output_path.display();
+        let setup = Setup::new(setup);
         let most = settings.max_body_bytes;
+        let fingerprint = |line: &RawLine| setup.fingerprint(line.text.as_deref().unwrap_or_default());
+        let mut find = |file: &mut dyn BufRead| {
+            let kept =
+                requests.peek(|requests| Kept::find(file, requests.lines(most).map(|line| Ok(fingerprint(&line?)))));
+            kept.map_err(|cause| format!("cannot go on from {shown}: {cause}"))
+        };
+        let in_file = output.earlier().map(|mut file| find(&mut file)).transpose()?;
+        let in_draft = output.unfinished().map(|mut file| find(&mut file)).transpose()?;
+        let (start, kept) = Kept::choose(in_file.unwrap_or_default(), in_draft.unwrap_or_default());
+        if kept.lines > 0 {
+            tracing::info!("resuming after the {} results of an earlier run", kept.lines);
+        }
+        let replaces_answers = !matches!(start, Start::InPlace(_)) && output.earlier().is_some_and(resume::has_answers);
+        if replaces_answers {
+            tracing::info!("{shown} holds earlier results, which stay until this run has ended");
+        }
+        let mut writer = Writer::new(output, start).map_err(|error| error.message)?;
         let router = routes::router(Arc::new(App::new(engine, Settings { max_requests: WINDOW, ..settings })));
-        let (mut number, mut ids) = (0, HashSet::new());
-        let lines = std::iter::from_fn(|| {
-            loop {
-                let mut bytes = Vec::new();
-                number += 1;
-                let read = self.input.by_ref().take(most as u64 + 1).read_until(b'\n', &mut bytes);
-                match read.and_then(|len| {
-                    if len > most && !bytes.ends_with(b"\n") {
-                        self.input.skip_until(b'\n').map(|_| len)
-                    } else {
-                        Ok(len)
-                    }
-                }) {
-                    Ok(0) => return None,
-                    Err(cause) => return Some(Err(format!("cannot read {}: {cause}", self.input_path.display()))),
-                    Ok(len) if len > most => {
-                        return Some(Ok((
-                            number,
-                            (Value::Null, Err(format!("it has over {most} bytes; see --max-body-size"))),
-                        )));
-                    }
-                    Ok(_) => match bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes).trim_ascii() {
-                        [] => {}
-                        text => return Some(Ok((number, parse(text, &mut ids)))),
-                    },
-                }
-            }
+        let mut ids = HashSet::new();
+        let lines = requests.lines(most).map(|line| {
+            let line = line?;
+            let parsed = match &line.text {
+                Some(text) => parse(text, &mut ids),
+                None => (Value::Null, Err(format!("it has over {most} bytes; see --max-body-size"))),
+            };
+            io::Result::Ok(((line.number, fingerprint(&line)), parsed))
         });
+        // Lines that have their results are still parsed, so that no later one can take their custom_id.
+        let lines = lines.map(|line| line.map_err(|cause| cause.to_string())).skip(kept.lines);
         let held = Arc::new(tokio::sync::Semaphore::new(MOST_HELD_BYTES));
         #[allow(clippy::async_yields_async, reason = "tasks start in order, and are awaited later")]
         let started = stream::iter(lines).then(|line| async {
@@ -119,33 +118,47 @@ impl BatchFile {
             let (room, router) =
                 (held.clone().acquire_many_owned(len.min(MOST_HELD_BYTES) as u32).await, router.clone());
             let task = tokio::spawn(async move {
-                let (_room, (number, line)) = (room, line?);
-                Ok::<_, String>(answer(router, number, line).await)
+                let (_room, ((number, fingerprint), line)) = (room, line?);
+                Ok::<_, String>(answer(router, number, &fingerprint, line).await)
             });
             async { task.await.map_err(|cause| cause.to_string())? }
         });
+        let mut summary = BatchSummary { lines: kept.lines, failed: kept.failed };
+        let mut first_error = None;
         let write_all = async {
-            let (mut results, mut summary) =
-                (std::pin::pin!(started.buffered(WINDOW)), BatchSummary { lines: 0, failed: 0 });
+            let mut results = std::pin::pin!(started.buffered(WINDOW));
             while let Some(result) = results.next().await {
                 let result = result?;
-                output
-                    .write_all(format!("{result}\n").as_bytes())
-                    .map_err(|cause| unwritable(&self.output_path, cause))?;
-                summary = BatchSummary {
-                    lines: summary.lines + 1,
-                    failed: summary.failed + usize::from(!result["error"].is_null()),
-                };
+                let written = writer.append(format!("{result}\n").as_bytes());
+                written.map_err(|error| format!("{error}. The same command goes on after result {}", summary.lines))?;
+                summary.lines += 1;
+                if !result["error"].is_null() {
+                    summary.failed += 1;
+                    first_error
+                        .get_or_insert_with(|| result["error"]["message"].as_str().unwrap_or_default().to_owned());
+                }
                 progress(summary.lines);
             }
-            Ok(summary)
+            Ok::<_, String>(())
         };
-        app::runtime().map_err(|cause| cause.to_string())?.block_on(write_all)
-    }
-}
+        app::runtime().map_err(|cause| cause.to_string())?.block_on(write_all)?;
 
-fn unwritable(path: &Path, cause: std::io::Error) -> String {
-    format!("cannot write {}: {cause}", path.display())
+        let has_answers = summary.failed < summary.lines;
+        let failure = match first_error {
+            _ if summary.lines == 0 => "the input has no requests".into(),
+            Some(cause) => format!("every line failed ({cause})"),
+            None => "every line failed".into(),
+        };
+        if !has_answers && replaces_answers {
+            writer.discard();
+            return Err(format!("{failure}, so {shown} keeps its earlier results"));
+        }
+        writer.finish().map_err(|error| error.message)?;
+        if !has_answers && summary.lines > 0 {
+            return Err(format!("{failure}; {shown} has each line's error"));
+        }
+        Ok(summary)
+    }
 }
 
 fn parse(text: &[u8], ids: &mut HashSet<String>) -> Line {
@@ -178,7 +191,7 @@ fn parse(text: &[u8], ids: &mut HashSet<String>) -> Line {
     (id, call)
 }
 
-async fn answer(router: Router, number: usize, (custom_id, call): Line) -> Value {
+async fn answer(router: Router, number: usize, fingerprint: &str, (custom_id, call): Line) -> Value {
     let id = random_id();
     let (status, body) = match call {
         Err(message) => (
@@ -195,5 +208,5 @@ async fn answer(router: Router, number: usize, (custom_id, call): Line) -> Value
     };
     let error = (status != 200).then(|| json!({"code": body["error"]["type"], "message": body["error"]["message"]}));
     let response = json!({"status_code": status, "request_id": id, "body": body});
-    json!({"id": format!("batch_req_{id}"), "custom_id": custom_id, "response": response, "error": error})
+    json!({"id": format!("batch_req_{id}_{fingerprint}"), "custom_id": custom_id, "response": response, "error": error})
 }

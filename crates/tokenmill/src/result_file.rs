@@ -1,27 +1,43 @@
-use std::path::{Path, PathBuf};
+//! The JSON reports of `eval` and `bench`.
 
+use std::fmt::Display;
+use std::io::{self, BufRead};
+use std::path::PathBuf;
+
+use output::{Inputs, Kind, OutputFile};
 use serde_json::Value;
 
-/// A file for a long job's figures, if one was asked for. It is tried before the job, so that no work is lost.
-pub struct ResultFile(Option<PathBuf>);
+use crate::{Outcome, terminal};
 
-fn unwritable(path: &Path, cause: std::io::Error) -> String {
-    format!("cannot write {}: {cause}", path.display())
+const REPORT: Kind = Kind { name: "a report of eval or bench", recognizes };
+
+/// The first keys of the reports of `eval`, and of `bench throughput`, `latency`, `serve` and `race`.
+const FIRST_KEYS: [&[&str]; 5] = [
+    &["format_version", "model", "baseline", "weights"],
+    &["elapsed_time", "num_requests", "total_num_tokens", "requests_per_second", "tokens_per_second", "model_id"],
+    &["avg_latency", "latencies", "percentiles", "model_id"],
+    &["model_id", "num_prompts", "request_rate", "burstiness", "max_concurrency"],
+    &["version", "workloads"],
+];
+
+fn recognizes(file: &mut dyn BufRead) -> io::Result<bool> {
+    let keys = lab::report_keys(file)?;
+    let keys = Vec::from_iter(keys.iter().map(String::as_str));
+    Ok(FIRST_KEYS.iter().any(|first| keys.starts_with(first)))
 }
 
+/// A file for a long job's figures, if one was asked for. It is claimed before the job, so that no work is lost.
+pub struct ResultFile(Option<OutputFile>);
+
 impl ResultFile {
-    pub fn new(path: Option<PathBuf>) -> Result<Self, String> {
-        if let Some(path) = &path {
-            let existed = path.exists();
-            std::fs::File::options().create(true).append(true).open(path).map_err(|cause| unwritable(path, cause))?;
-            existed.then_some(()).or_else(|| std::fs::remove_file(path).ok());
-        }
-        Ok(Self(path))
+    pub fn new(path: Option<PathBuf>, inputs: &Inputs) -> engine::Result<Self> {
+        path.map(|path| OutputFile::claim(&path, REPORT, inputs)).transpose().map(Self)
     }
 
-    pub fn write(&self, json: &Value) -> Result<(), String> {
-        self.0
-            .iter()
-            .try_for_each(|path| std::fs::write(path, format!("{json:#}\n")).map_err(|cause| unwritable(path, cause)))
+    /// Writes the figures and prints the text. A full disk does not cost the text, nor a closed pipe the file.
+    pub fn report(self, json: &Value, text: impl Display) -> Outcome {
+        let written = self.0.map_or(Ok(()), |file| file.write(format!("{json:#}\n").as_bytes()));
+        terminal::print(text);
+        Ok(written?)
     }
 }

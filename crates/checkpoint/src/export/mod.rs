@@ -4,7 +4,7 @@ mod scheme;
 mod shards;
 
 use std::borrow::Cow;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -36,6 +36,9 @@ const COMPANIONS: &[&str] = &[
     "LICENSE.md",
     "NOTICE",
 ];
+
+/// The files that are copied from the source as they are, by name.
+pub type Companions = BTreeMap<String, Vec<u8>>;
 
 /// A folder that is being written. New tensors wait in a spool file, since a shard's header comes before them.
 pub struct Export {
@@ -69,6 +72,34 @@ impl Export {
         Ok(Self { folder: folder.into(), scheme, spool, spooled: Vec::new() })
     }
 
+    pub fn companions(source: &Folder) -> Result<Companions> {
+        let mut companions = Companions::new();
+        for name in source.names().filter(|name| Self::is_companion(name)) {
+            let file = source.file(name)?;
+            file.fetch()?;
+            companions.insert(name.into(), file.read(0, file.len as usize)?);
+        }
+        Ok(companions)
+    }
+
+    pub fn is_companion(name: &str) -> bool {
+        !name.contains('/') && !name.starts_with('.') && COMPANIONS.iter().any(|end| name.ends_with(end))
+    }
+
+    /// Whether an export may give this name to a shard or to their index.
+    pub fn is_weights(name: &str) -> bool {
+        let is_number = |text: &str| text.len() == 5 && text.bytes().all(|digit| digit.is_ascii_digit());
+        let numbers =
+            name.strip_prefix("model-").and_then(|rest| rest.strip_suffix(".safetensors")?.split_once("-of-"));
+        matches!(name, "model.safetensors" | "model.safetensors.index.json")
+            || numbers.is_some_and(|(number, count)| is_number(number) && is_number(count))
+    }
+
+    /// Whether a `config.json` is that of an export.
+    pub fn wrote_config(config: &Value) -> bool {
+        Scheme::wrote(&config["quantization_config"])
+    }
+
     fn add(&mut self, name: String, dtype: Dtype, shape: &[usize], bytes: Cow<[u8]>) -> Result<()> {
         self.spooled.push(Spooled { name, dtype, shape: shape.into(), len: bytes.len() as u64 });
         self.spool.write_all(&bytes).map_err(|cause| unwritable(&self.folder, cause))
@@ -86,10 +117,12 @@ impl Export {
             .try_for_each(|(suffix, dtype, shape, bytes)| self.add(format!("{module}.{suffix}"), dtype, &shape, bytes))
     }
 
-    /// Adds the tensors of `source` that are not in the `replaced` modules and vectors, and the folder's other files.
+    /// Adds the tensors of `source` that are not in the `replaced` modules and vectors, and the other files.
     pub fn finish(
         self,
-        (folder, config, source): (&Folder, &Config, &Checkpoint),
+        config: &Config,
+        source: &Checkpoint,
+        companions: &Companions,
         replaced: &BTreeSet<String>,
     ) -> Result<()> {
         let spool_path = self.folder.join(Self::SPOOL);
@@ -119,11 +152,8 @@ impl Export {
         config.shift_remove("compression_config");
         config.insert("quantization_config".into(), self.scheme.config(&ignore_patterns(&tensors)));
         write(&self.folder.join("config.json"), format!("{:#}\n", json!(config)).as_bytes())?;
-        let is_companion = |name: &&str| !name.contains('/') && COMPANIONS.iter().any(|end| name.ends_with(end));
-        for name in folder.names().filter(is_companion) {
-            let file = folder.file(name)?;
-            file.fetch()?;
-            write(&self.folder.join(name), &file.read(0, file.len as usize)?)?;
+        for (name, bytes) in companions {
+            write(&self.folder.join(name), bytes)?;
         }
         Ok(())
     }

@@ -37,6 +37,14 @@ impl Scheme {
         WeightSpec::quantized(outputs, inputs, form, group, scale)
     }
 
+    /// Whether a `quantization_config` is, key for key, one that `config` gives. Other tools write more keys.
+    /// `quantize --force` knows earlier releases' folders by this, so it must go on taking what they wrote.
+    pub(super) fn wrote(config: &Value) -> bool {
+        let group = config["config_groups"]["group_0"]["weights"]["group_size"].as_u64().unwrap_or_default() as usize;
+        let schemes = [Self::W8A8, Self::W8A16, Self::Fp8, Self::W4A16 { group }, Self::Nvfp4];
+        schemes.into_iter().any(|scheme| scheme.config(&config["ignore"]) == *config)
+    }
+
     pub(super) fn config(self, ignore: &Value) -> Value {
         let numbers = |bits: u8, kind: &str, strategy: &str, group: Option<usize>| {
             json!({

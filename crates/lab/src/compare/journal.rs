@@ -1,53 +1,66 @@
 //! The results so far, on disk after every step, so that an interrupted comparison goes on where it stopped.
 
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{self, BufRead, Read};
 use std::path::{Path, PathBuf};
 
-use ops::{Error, Result, bail, error};
+use ops::{Result, bail};
+use output::{Inputs, Kind, OutputFile};
 use serde_json::{Value, json};
 
 const FILE: &str = "journal.json";
 const FORMAT_VERSION: u64 = 1;
+const MAX_BYTES: u64 = 64 << 20;
+
+const JOURNAL: Kind = Kind { name: "the journal of a comparison", recognizes };
 
 /// Each step's result, under a hash of all that shaped it.
 pub struct Journal {
-    folder: PathBuf,
+    path: PathBuf,
     contents: Value,
     _lock: File,
 }
 
+fn parse(bytes: Vec<u8>) -> Option<Value> {
+    let contents: Value = checkpoint::decode_text(FILE, bytes).ok()?.parse().ok()?;
+    (contents["steps"].is_object() && contents["format_version"].is_u64()).then_some(contents)
+}
+
+/// One that is damaged is known by its start.
+fn recognizes(file: &mut dyn BufRead) -> io::Result<bool> {
+    let mut bytes = Vec::new();
+    file.take(MAX_BYTES).read_to_end(&mut bytes)?;
+    let head = format!(r#"{{"format_version":{FORMAT_VERSION},"steps":{{"#);
+    Ok(bytes.starts_with(head.as_bytes()) || parse(bytes).is_some())
+}
+
 impl Journal {
-    pub fn open(folder: &Path) -> Result<Self> {
-        let (shown, path) = (folder.display(), folder.join(FILE));
-        let lock =
-            fs::create_dir_all(folder).and_then(|()| File::open(folder)).map_err(|cause| unwritable(folder, cause))?;
-        if let Err(fs::TryLockError::WouldBlock) = lock.try_lock() {
-            bail!("output-busy", "another comparison is running in {shown}; wait for it, or choose another --output");
-        }
-        if !path.exists()
-            && fs::read_dir(folder).is_ok_and(|mut entries| {
-                entries.any(|entry| entry.is_ok_and(|entry| !entry.file_name().to_string_lossy().starts_with('.')))
-            })
-        {
+    pub fn open(folder: &Path, inputs: &Inputs) -> Result<Self> {
+        let path = folder.join(FILE);
+        let lock = output::lock_folder(folder)?;
+        if !path.exists() && !output::visible_names(folder)?.is_empty() {
             bail!(
                 "output-exists",
-                "{shown} holds files that no comparison wrote; choose a new or empty folder with --output"
+                "{} holds files that no comparison wrote; choose a new or empty folder with --output",
+                folder.display()
             );
         }
-        let old =
-            fs::read(&path).ok().and_then(|bytes| checkpoint::decode_text(FILE, bytes).ok()?.parse::<Value>().ok());
-        let old = old.filter(|old| old["steps"].is_object());
-        if old.as_ref().is_some_and(|old| old["format_version"] != FORMAT_VERSION) {
-            bail!("bad-file", "{} is from a newer tokenmill; use that, or choose another --output", path.display());
-        }
-        if old.is_none() && path.exists() {
-            tracing::warn!("{} cannot be read, so everything is measured again", path.display());
-        }
-        let contents = old.unwrap_or(json!({"format_version": FORMAT_VERSION, "steps": {}}));
-        let journal = Self { folder: folder.into(), contents, _lock: lock };
-        journal.write(FILE, &journal.contents.to_string())?;
-        Ok(journal)
+        let file = OutputFile::claim(&path, JOURNAL, inputs)?;
+        let contents = match fs::read(&path).ok().and_then(parse) {
+            Some(old) if old["format_version"] == FORMAT_VERSION => old,
+            Some(_) => {
+                bail!("bad-file", "{} is from a newer tokenmill; use that, or choose another --output", path.display())
+            }
+            None => {
+                if path.exists() {
+                    tracing::warn!("{} cannot be read, so everything is measured again", path.display());
+                }
+                let empty = json!({"format_version": FORMAT_VERSION, "steps": {}});
+                file.write(empty.to_string().as_bytes())?;
+                empty
+            }
+        };
+        Ok(Self { path, contents, _lock: lock })
     }
 
     pub fn get(&self, inputs: &str) -> Option<&Value> {
@@ -56,7 +69,7 @@ impl Journal {
 
     pub fn set(&mut self, inputs: &str, result: Value) -> Result<()> {
         self.contents["steps"][blake3::hash(inputs.as_bytes()).to_hex().as_str()] = result;
-        self.write(FILE, &self.contents.to_string())
+        OutputFile::claim(&self.path, JOURNAL, &Inputs::default())?.write(self.contents.to_string().as_bytes())
     }
 
     /// The step's earlier result, or else a new one, which is kept.
@@ -68,24 +81,4 @@ impl Journal {
         let result = run()?;
         self.set(inputs, result.clone()).map(|()| result)
     }
-
-    /// Replaces a file in the folder, whole or not at all.
-    pub fn write(&self, name: &str, text: &str) -> Result<()> {
-        let (path, draft) = (self.folder.join(name), self.folder.join(".draft"));
-        let write = || {
-            let mut file = File::create(&draft)?;
-            file.write_all(text.as_bytes())?;
-            file.sync_all()?;
-            fs::rename(&draft, &path)
-        };
-        write().map_err(|cause| unwritable(&path, cause))
-    }
-}
-
-fn unwritable(path: &Path, cause: std::io::Error) -> Error {
-    error!(
-        "unwritable-output",
-        "cannot write {} ({cause}); free some space, or choose another --output",
-        path.display()
-    )
 }

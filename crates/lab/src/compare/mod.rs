@@ -3,6 +3,7 @@
 mod html;
 mod journal;
 mod plot;
+mod reports;
 mod table;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -13,11 +14,14 @@ use engine::layerwise::{Activations, Layerwise};
 use engine::{Engine, Options};
 use journal::Journal;
 use ops::{Error, Result, bail, error};
+use output::Inputs;
+use reports::Reports;
 use serde_json::{Value, json};
 pub use table::Comparison;
 use table::Row;
 
 use crate::eval::{Baseline, Suite};
+use crate::files::{files_of, model_files};
 use crate::{Eval, Heat, Progress, Quantize, Recipe, Tuning, Workload};
 
 /// What a row of the table measures.
@@ -49,6 +53,7 @@ struct Run<'a> {
     suite: Suite,
     baseline: Baseline<'a>,
     journal: Journal,
+    inputs: Inputs,
     calibration: Option<Vec<Vec<u32>>>,
     progress: Progress<'a>,
 }
@@ -102,9 +107,13 @@ impl Compare {
             self.tuning.calibration.text()?;
         }
         let heats = [self.prefill, self.decode].map(|heat| fitted(heat, model.architecture().context.length));
-        let (suite, journal) = (self.eval.suite(&self.model)?, Journal::open(&self.output)?);
+        let suite = self.eval.suite(&self.model)?;
+        let inputs = self.inputs();
+        let journal = Journal::open(&self.output, &inputs)?;
+        let reports = Reports::claim(&self.output, &inputs)?;
         let baseline = Baseline::new(&model, Some(&self.output));
-        let mut run = Run { compare: self, model: &model, suite, baseline, journal, calibration: None, progress };
+        let mut run =
+            Run { compare: self, model: &model, suite, baseline, journal, inputs, calibration: None, progress };
         let (mut rows, mut scored) = (Vec::new(), Vec::new());
         for subject in &subjects {
             let mut row = Row { name: subject.name().into(), ..Row::default() };
@@ -118,10 +127,18 @@ impl Compare {
             outcome.and_then(|outcome| row.attempt(outcome));
         }
         let comparison = Comparison { model: self.model.model.clone(), machine: machine(&model)?, heats, rows };
-        run.journal.write("results.json", &format!("{:#}\n", comparison.json()))?;
-        run.journal.write("report.md", &comparison.markdown())?;
-        run.journal.write("report.html", &html::page(&comparison))?;
+        reports.write(&comparison)?;
         Ok(comparison)
+    }
+
+    fn inputs(&self) -> Inputs {
+        let mut inputs = self.eval.inputs().with(model_files(&self.model)).with(self.tuning.calibration.file.clone());
+        for subject in &self.subjects {
+            if let Subject::Checkpoint(name) = subject {
+                inputs = inputs.with(files_of(name, &self.model.hub));
+            }
+        }
+        inputs
     }
 }
 
@@ -204,7 +221,7 @@ impl Run<'_> {
         let source = Layerwise::open(&model, Activations::Served)?;
         let job = Quantize { model, recipe, tuning: tuning.clone(), output, force: true };
         let report = job
-            .run_on(&source, &mut self.calibration, &|step, done, all| {
+            .run_on(&source, &self.inputs, &mut self.calibration, &|step, done, all| {
                 progress(&format!("{recipe}: {step}"), done, all)
             })?
             .json();

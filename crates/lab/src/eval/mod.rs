@@ -29,6 +29,11 @@ pub struct Eval {
 pub(crate) struct Suite(pub Vec<(Task, Vec<Item>)>);
 
 impl Eval {
+    /// The data files.
+    pub fn inputs(&self) -> output::Inputs {
+        output::Inputs::default().with(self.tasks.iter().filter_map(|task| task.file.clone()))
+    }
+
     pub fn run(&self, model: &Options, baseline: Option<&Options>, progress: Progress) -> Result<EvalReport> {
         let model = Layerwise::open(model, self.activations)?;
         let other = baseline.map(|options| Layerwise::open(options, self.activations)).transpose()?;

@@ -4,15 +4,15 @@ mod calibration;
 mod gptq;
 mod grid;
 mod layer;
+mod manifest;
 mod observe;
 mod recipe;
 mod smoothing;
-mod staging;
 mod verify;
 
 use std::collections::{BTreeSet, HashMap};
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 pub use calibration::Calibration;
@@ -21,12 +21,12 @@ use engine::Options;
 use engine::layerwise::{Activations, Layerwise, States, Storage};
 use layer::Layer;
 use ops::{Result, Source, bail, error};
+use output::{Inputs, OutputFolder};
 use recipe::Method;
 pub use recipe::Recipe;
 use serde_json::{Value, json};
-use staging::Staging;
 
-use crate::Progress;
+use crate::{Progress, model_files};
 
 /// The settings that only some recipes read.
 #[derive(Clone, Debug)]
@@ -60,19 +60,27 @@ impl Tuning {
 
 impl Quantize {
     pub fn run(&self, progress: Progress) -> Result<QuantizeReport> {
-        self.run_on(&Layerwise::open(&self.model, Activations::Served)?, &mut None, progress)
+        let model = Layerwise::open(&self.model, Activations::Served)?;
+        let inputs = Inputs::default().with(model_files(&self.model)).with(self.tuning.calibration.file.clone());
+        self.run_on(&model, &inputs, &mut None, progress)
     }
 
     /// `sequences` keeps the calibration's tokens for the next recipe.
     pub(crate) fn run_on(
         &self,
         model: &Layerwise,
+        inputs: &Inputs,
         sequences: &mut Option<Vec<Vec<u32>>>,
         progress: Progress,
     ) -> Result<QuantizeReport> {
         let (began, before, layers) = (Instant::now(), model.storage()?, model.architecture().layer_count());
-        let scheme = self.scheme(model, &before)?;
-        let staging = Staging::new(&self.output, self.force, &self.model.model)?;
+        let (scheme, code_bytes) = self.scheme(model, &before)?;
+        let (folder, config, checkpoint) = model.files()?;
+        let companions = Export::companions(folder)?;
+        let staging = self.claim_output()?;
+        manifest::displaced(&self.output, &companions, self.force, inputs)?;
+        // The codes are on the disk twice, while they move from the spool to the shards.
+        staging.expect_room(2 * code_bytes)?;
         if self.recipe.is_calibrated() && sequences.is_none() {
             *sequences = Some(self.tuning.calibration.sequences(model, progress)?);
         }
@@ -81,7 +89,7 @@ impl Quantize {
             sequences.iter().flatten().filter(|_| self.recipe.is_calibrated()).map(Vec::as_slice).collect();
         let mut states = self.recipe.is_calibrated().then(|| model.embed(&sequences)).transpose()?;
         let (mut export, mut replaced, mut fingerprints) =
-            (Export::new(&staging.folder(), scheme)?, BTreeSet::new(), Vec::new());
+            (Export::new(&staging.staged(), scheme)?, BTreeSet::new(), Vec::new());
         let threads = rayon::ThreadPoolBuilder::new().num_threads(model.threads()).build();
         let threads = threads.map_err(|cause| error!("out-of-threads", "cannot start threads: {cause}"))?;
         for index in 0..layers {
@@ -95,10 +103,16 @@ impl Quantize {
         }
         progress("quantizing", layers, layers);
         drop(states);
-        export.finish(model.files()?, &replaced)?;
-        let written = Options { model: staging.folder().display().to_string(), ..self.model.clone() };
+        export.finish(config, checkpoint, &companions, &replaced)?;
+        manifest::write(&staging.staged(), &companions)?;
+        let written = Options { model: staging.staged().display().to_string(), ..self.model.clone() };
         let after = verify::verify(&written, &fingerprints, &|done| progress("reading back", done, layers))?;
-        staging.publish()?;
+        // The folder may have changed since the work began.
+        let displaced = manifest::displaced(&self.output, &companions, self.force, inputs)?;
+        staging.publish(&displaced)?;
+        for (name, aside) in &displaced.renamed {
+            tracing::warn!("{name} may belong to the model that was replaced, so it is now {aside}");
+        }
         Ok(QuantizeReport {
             recipe: self.recipe,
             output: self.output.clone(),
@@ -109,8 +123,18 @@ impl Quantize {
         })
     }
 
-    /// Refuses a model that the recipe cannot be applied to.
-    fn scheme(&self, model: &Layerwise, storage: &Storage) -> Result<Scheme> {
+    fn claim_output(&self) -> Result<OutputFolder> {
+        if let Ok(output) = self.output.canonicalize()
+            && Path::new(&self.model.model).canonicalize().is_ok_and(|source| source.starts_with(output))
+        {
+            let shown = self.output.display();
+            bail!("output-exists", "--output {shown} holds the model that is being quantized; choose another folder");
+        }
+        OutputFolder::claim(&self.output)
+    }
+
+    /// Gives the scheme and the bytes of its codes. Refuses a model that the recipe cannot be applied to.
+    fn scheme(&self, model: &Layerwise, storage: &Storage) -> Result<(Scheme, u64)> {
         let (name, architecture) = (&self.model.model, model.architecture());
         if storage.quantized > 0 {
             bail!(
@@ -132,11 +156,15 @@ impl Quantize {
             );
         }
         let mut widths = Vec::new();
+        let mut weights = 0;
         for index in 0..architecture.layer_count() {
             let wiring = model.with_source(|source| architecture.wiring(source, index))?;
             widths.extend(wiring.matrices.values().map(|stored| stored.spec.inputs));
+            weights += wiring.matrices.values().map(|stored| stored.spec.inputs * stored.spec.outputs).sum::<usize>();
         }
-        self.recipe.scheme(self.tuning.group_size, &widths)
+        let scheme = self.recipe.scheme(self.tuning.group_size, &widths)?;
+        let bits = if matches!(scheme, Scheme::W4A16 { .. } | Scheme::Nvfp4) { 4 } else { 8 };
+        Ok((scheme, weights as u64 * bits / 8))
     }
 
     /// Quantizes one layer, and takes the states past it.

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use clap::{Args, Subcommand};
 use engine::{Engine, KernelBench, Options};
 use lab::{Contender, GapBench, Heat, Workload};
+use output::Inputs;
 use serde_json::Value;
 
 use super::bench_serve::BenchServe;
@@ -167,10 +168,9 @@ impl Bench {
                 Ok(())
             }
             Self::Race(Race { servers: contenders, workloads: heats, rounds, vocabulary, output_json }) => {
-                let file = ResultFile::new(output_json)?;
+                let file = ResultFile::new(output_json, &Inputs::default())?;
                 let report = lab::Race { contenders, heats, rounds, vocabulary: vocabulary as u32 }.run()?;
-                terminal::print(&report);
-                Ok(file.write(&report.json())?)
+                file.report(&report.json(), &report)
             }
             Self::Throughput(flags) => {
                 let Throughput {
@@ -220,7 +220,7 @@ impl Shared {
     ) -> Outcome {
         let mut options = Options { tokenizer_optional: true, ..self.engine.options()? };
         options.skip_tokenizer_init |= self.disable_detokenize;
-        let file = ResultFile::new(self.output_json)?;
+        let file = ResultFile::new(self.output_json, &Inputs::default().with(lab::model_files(&options)))?;
         let fits = |limit: usize| match workload.longest() {
             needed if needed > limit => Err(format!(
                 "a request has {needed} tokens, but the context is {limit}; lower --input-len or --output-len, or raise --max-model-len"
@@ -231,8 +231,7 @@ impl Shared {
         let (model, engine) = (options.model.clone(), Engine::start(options)?);
         fits(engine.max_model_len())?;
         let (mut json, report) = run(&engine)?;
-        terminal::print(report);
         json["model_id"] = model.into();
-        Ok(file.write(&json)?)
+        file.report(&json, report)
     }
 }

@@ -3,6 +3,7 @@ use std::path::PathBuf;
 use clap::Args;
 use engine::Config;
 use lab::{Client, LATENCIES, Load, Prompts, Workload};
+use output::Inputs;
 use serde_json::json;
 
 use super::bench::ratio;
@@ -39,7 +40,7 @@ pub struct BenchServe {
     /// Random words, or the file of --dataset-path
     #[arg(long, value_name = "NAME", default_value = "random", value_parser = ["random", "sharegpt", "custom"])]
     dataset_name: String,
-    /// ShareGPT's JSON, or JSON Lines with a prompt in each
+    /// ShareGPT's JSON, or JSON Lines or CSV with a prompt in each record
     #[arg(long, value_name = "FILE")]
     dataset_path: Option<PathBuf>,
     #[arg(long, value_name = "N", default_value_t = 1000, value_parser = count::<MOST>)]
@@ -187,7 +188,8 @@ impl BenchServe {
         let name = self.result_filename.unwrap_or(format!("{}-{date}.json", self.backend).into());
         // If this fails, so does the file, with the cause.
         self.result_dir.iter().for_each(|folder| drop(std::fs::create_dir_all(folder)));
-        let file = ResultFile::new(is_saved.then(|| self.result_dir.unwrap_or_default().join(name)))?;
+        let path = is_saved.then(|| self.result_dir.unwrap_or_default().join(name));
+        let file = ResultFile::new(path, &Inputs::default().with(self.dataset_path))?;
         let Self { request_rate: rate, max_concurrency, seed, .. } = self;
         let load = Load {
             client,
@@ -201,10 +203,9 @@ impl BenchServe {
         let mut report = load.run(if self.disable_tqdm { &|_, _, _| {} } else { &terminal::show_progress })?;
         (report.latencies, report.percentiles, report.goals) =
             (self.percentile_metrics, self.metric_percentiles, self.goodput);
-        terminal::print(report.table());
         let mut json = report.json();
         (json["date"], json["backend"]) = (date.into(), self.backend.into());
         self.metadata.into_iter().for_each(|(key, value)| json[key] = value.into());
-        Ok(file.write(&json)?)
+        file.report(&json, report.table())
     }
 }

@@ -114,17 +114,13 @@ impl Eval {
             options
         });
         let kv_cache_dtype = if self.kv_cache_dtype == "auto" { Float::Bf16 } else { Float::E4m3 };
-        let output = self.output_json.clone();
-        let (model, file) =
-            (Options { quantization: self.quantization, kv_cache_dtype, ..shared }, ResultFile::new(self.output_json)?);
+        let model = Options { quantization: self.quantization, kv_cache_dtype, ..shared };
         let eval = self.tasks.eval()?;
-        if output.is_some_and(|output| is_data(&eval, &output)) {
-            return Err("--output-json is one of the data files; name another".into());
-        }
+        let inputs = eval.inputs().with(baseline.iter().chain([&model]).flat_map(lab::model_files));
+        let file = ResultFile::new(self.output_json, &inputs)?;
         let report = eval.run(&model, baseline.as_ref(), &show_progress)?;
         let json = report.json(self.log_samples);
-        terminal::print(if self.json { format!("{json:#}\n") } else { report.to_string() });
-        Ok(file.write(&json)?)
+        file.report(&json, if self.json { format!("{json:#}\n") } else { report.to_string() })
     }
 }
 

@@ -1,0 +1,62 @@
+//! The three files that a comparison ends with.
+
+use std::io::{self, BufRead, Read};
+use std::path::Path;
+
+use ops::Result;
+use output::{Inputs, Kind, OutputFile};
+
+use super::{Comparison, html};
+use crate::report_keys;
+
+const MAX_BYTES: u64 = 16 << 20;
+
+pub struct Reports {
+    json: OutputFile,
+    markdown: OutputFile,
+    html: OutputFile,
+}
+
+impl Reports {
+    pub fn claim(folder: &Path, inputs: &Inputs) -> Result<Self> {
+        let claim = |name, recognizes| {
+            OutputFile::claim(&folder.join(name), Kind { name: "the report of a comparison", recognizes }, inputs)
+        };
+        Ok(Self {
+            json: claim("results.json", is_json)?,
+            markdown: claim("report.md", is_markdown)?,
+            html: claim("report.html", is_html)?,
+        })
+    }
+
+    pub fn write(self, comparison: &Comparison) -> Result<()> {
+        self.json.write(format!("{:#}\n", comparison.json()).as_bytes())?;
+        self.markdown.write(comparison.markdown().as_bytes())?;
+        self.html.write(html::page(comparison).as_bytes())
+    }
+}
+
+fn text(file: &mut dyn BufRead) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    file.take(MAX_BYTES).read_to_end(&mut bytes)?;
+    Ok(String::from_utf8(bytes).unwrap_or_default())
+}
+
+fn is_json(file: &mut dyn BufRead) -> io::Result<bool> {
+    Ok(report_keys(file)?.iter().take(4).eq(["format_version", "model", "machine", "workloads"]))
+}
+
+/// A title, the table and the list of notes. With any prose, it has become the user's.
+fn is_markdown(file: &mut dyn BufRead) -> io::Result<bool> {
+    let text = text(file)?;
+    let lines = Vec::from_iter(text.lines().filter(|line| !line.is_empty()));
+    Ok(matches!(&lines[..], [title, header, rest @ ..] if title.starts_with("# ")
+        && header.starts_with("| Recipe |")
+        && rest.iter().all(|line| line.starts_with(['|', '-']))
+        && rest.iter().any(|line| line.starts_with("- Speed counts"))))
+}
+
+fn is_html(file: &mut dyn BufRead) -> io::Result<bool> {
+    let text = text(file)?;
+    Ok(text.contains(": quantization compared</title>") && text.trim_end().ends_with("</html>"))
+}
