@@ -1,5 +1,9 @@
 //! JSON files as people save them, and typed access whose errors name the file and the key.
 
+use std::collections::BTreeSet;
+use std::fmt;
+use std::sync::{Arc, Mutex, PoisonError};
+
 use ops::{Error, Result, error};
 use serde_json::{Map, Value};
 
@@ -64,11 +68,27 @@ fn without_python_constants(text: &str) -> String {
 }
 
 /// A JSON object from a model's folder. `null` reads as absent.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct Config {
     /// The file, then the keys that lead here.
     place: String,
     map: Map<String, Value>,
+    reads: Option<Reads>,
+}
+
+/// The keys that have been asked for, which a config shares with its copies and its sections.
+#[derive(Clone, Default)]
+struct Reads {
+    /// The keys that lead to this section, each followed by a dot.
+    prefix: String,
+    paths: Arc<Mutex<BTreeSet<String>>>,
+}
+
+/// Without the reads, so that equal configs print alike.
+impl fmt::Debug for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Config").field("place", &self.place).field("map", &self.map).finish()
+    }
 }
 
 /// A type that a config value can have.
@@ -118,7 +138,7 @@ impl<T: Field> Field for Vec<T> {
 impl Config {
     pub fn new(name: &str, value: Value) -> Result<Self> {
         match value {
-            Value::Object(map) => Ok(Self { place: format!("{name}: "), map }),
+            Value::Object(map) => Ok(Self { place: format!("{name}: "), map, reads: None }),
             _ => Err(error!("bad-config", "{name} must hold a JSON object")),
         }
     }
@@ -127,7 +147,23 @@ impl Config {
         Self::new(name, parse_json(name, text)?)
     }
 
+    /// From now on, notes which keys are asked for.
+    pub fn track_reads(&mut self) {
+        self.reads = Some(Reads::default());
+    }
+
+    /// The keys asked for since [`Self::track_reads`], such as `text_config.hidden_size`.
+    pub fn read_paths(&self) -> BTreeSet<String> {
+        match &self.reads {
+            Some(reads) => reads.paths.lock().unwrap_or_else(PoisonError::into_inner).clone(),
+            None => BTreeSet::new(),
+        }
+    }
+
     pub fn raw(&self, key: &str) -> Option<&Value> {
+        if let Some(Reads { prefix, paths }) = &self.reads {
+            paths.lock().unwrap_or_else(PoisonError::into_inner).insert(format!("{prefix}{key}"));
+        }
         self.map.get(key).filter(|value| !value.is_null())
     }
 
@@ -168,6 +204,18 @@ impl Config {
         self.raw(key).filter(|&value| *value != only).map_or(Ok(()), |_| Err(self.invalid(key, &only.to_string())))
     }
 
+    /// Whether a setting is on: there, and not false, 0 or empty.
+    pub fn is_on(&self, key: &str) -> bool {
+        match self.raw(key) {
+            None | Some(Value::Null) => false,
+            Some(Value::Bool(is_on)) => *is_on,
+            Some(Value::Number(number)) => number.as_f64() != Some(0.0),
+            Some(Value::String(text)) => !text.is_empty(),
+            Some(Value::Array(items)) => !items.is_empty(),
+            Some(Value::Object(map)) => !map.is_empty(),
+        }
+    }
+
     /// A value that may be given once or as a list.
     pub fn one_or_many<T: Field>(&self, key: &str) -> Result<Vec<T>> {
         match self.raw(key) {
@@ -178,7 +226,10 @@ impl Config {
 
     pub fn section(&self, key: &str) -> Result<Option<Self>> {
         match self.raw(key) {
-            Some(Value::Object(map)) => Ok(Some(Self { place: format!("{}{key}.", self.place), map: map.clone() })),
+            Some(Value::Object(map)) => {
+                let reads = self.reads.clone().map(|own| Reads { prefix: format!("{}{key}.", own.prefix), ..own });
+                Ok(Some(Self { place: format!("{}{key}.", self.place), map: map.clone(), reads }))
+            }
             Some(_) => Err(self.invalid(key, "an object")),
             None => Ok(None),
         }

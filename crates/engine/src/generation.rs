@@ -12,6 +12,7 @@ use crate::prompt::Placed;
 use crate::replicas::Load;
 use crate::rules::Rules;
 use crate::speculation::Stream;
+use crate::suppression::Bans;
 use crate::{Event, Finish, Output, Pooler, Request};
 
 pub type Sink = Arc<dyn Fn(Output) + Send + Sync>;
@@ -31,6 +32,7 @@ pub struct Generation {
     token_times: Option<[Instant; 2]>,
     generated: usize,
     seen: HashMap<u32, u32>,
+    bans: Option<Bans>,
     text: OutputText,
     pending: Output,
     sink: Sink,
@@ -53,6 +55,7 @@ impl Generation {
             token_times: None,
             generated: 0,
             seen: penalized.map(|&token| (token, 0)).collect(),
+            bans: Bans::new(&rules, &request.prompt.tokens),
             text: OutputText::new(rules.stops.clone(), rules.keep_stop),
             pending: Output { index, ..Output::default() },
             rules,
@@ -71,7 +74,9 @@ impl Generation {
 
     /// Whether it can draw a token before it has seen the last. Penalties and masks depend on that.
     pub fn can_draw_ahead(&self) -> bool {
-        self.rules.penalties == Penalties::NONE && self.guide.is_none()
+        self.rules.penalties == Penalties::NONE
+            && self.guide.is_none()
+            && self.bans.as_ref().is_none_or(Bans::is_settled)
     }
 
     /// Whether its length allows another token after the one that is drawn at `position`.
@@ -93,7 +98,7 @@ impl Generation {
             return Some(Pick { choice: Choice::Given(next), logprobs: rules.prompt_logprobs });
         }
         let (unseen, mut random) = (position + 1 - self.prompt_len - self.generated, self.random.clone());
-        let draw = Draw {
+        let mut draw = Draw {
             sampling: rules.sampling,
             uniform: (0..=unseen).fold(0.0, |_, _| random.f64()),
             allowed: &rules.allowed,
@@ -103,6 +108,9 @@ impl Generation {
             penalties: rules.penalties,
             seen: &self.seen,
         };
+        if let Some(bans) = &self.bans {
+            bans.apply(&mut draw);
+        }
         (self.max_tokens > 0).then_some(Pick { choice: Choice::Draw(draw), logprobs: rules.logprobs })
     }
 
@@ -166,6 +174,9 @@ impl Generation {
         self.random.f64();
         if rules.penalties != Penalties::NONE {
             *self.seen.entry(token).or_default() += 1;
+        }
+        if let Some(bans) = &mut self.bans {
+            bans.accept(token);
         }
         self.pending.tokens.push(token);
         self.pending.logprobs.extend(logprobs);

@@ -9,7 +9,7 @@ use plan::Survey;
 
 use crate::Options;
 use crate::findings::{Findings, Severity};
-use crate::overrides::read_config;
+use crate::overrides::{read_config, unread_overrides};
 use crate::pooling::PoolerFiles;
 use crate::sight::Sight;
 
@@ -101,6 +101,7 @@ impl Model {
                 (model.architecture.is_text_part && options.images.per_prompt != Some(0)).then(notice),
             );
             model.on_load = findings.attempt(model.conversion(options.quantization.as_deref())).flatten();
+            findings.add(Severity::Notice, unread_overrides(&model.folder, &model.config, options));
         }
         Some(model)
     }

@@ -180,6 +180,7 @@ impl Engine {
         }
         let default = params.default_max_tokens.or(self.setup.defaults.params.default_max_tokens).unwrap_or(limit);
         let max_tokens = asked.unwrap_or(default.max(min_tokens).min(limit - prompt));
+        let max_tokens = max_tokens.min(self.setup.defaults.max_tokens_ceiling);
         if min_tokens > max_tokens {
             return Err(Invalid::value("min_tokens", format_args!("at most max_tokens ({max_tokens})"), min_tokens));
         }

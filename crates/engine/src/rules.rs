@@ -7,10 +7,11 @@ use ops::{Penalties, Sampling};
 use text::{CallFormat, Grammars, Guide, Reasoning, Thinking};
 
 use crate::pooling::PoolingRules;
+use crate::suppression::Suppression;
 use crate::{Engine, Invalid, Params};
 
-const MAX_STOPS: usize = 256;
-const MAX_STOP_BYTES: usize = 1024;
+pub(crate) const MAX_STOPS: usize = 256;
+pub(crate) const MAX_STOP_BYTES: usize = 1024;
 
 /// The checked parameters that the requests of one call share.
 pub(crate) struct Rules {
@@ -21,6 +22,7 @@ pub(crate) struct Rules {
     pub bias: Vec<(u32, f32)>,
     pub allowed: Vec<u32>,
     pub min_tokens: usize,
+    pub suppression: Option<Arc<Suppression>>,
     pub stops: Arc<[String]>,
     /// The caller's own, in rising order.
     pub stop_ids: Vec<u32>,
@@ -155,7 +157,8 @@ impl Engine {
             bias: bias.collect::<Result<_, _>>()?,
             allowed,
             min_tokens,
-            stops: params.stop.clone().into(),
+            suppression: self.setup.defaults.suppression.clone(),
+            stops: self.setup.defaults.stops(params),
             stop_ids,
             all_stop_ids,
             keep_stop: params.include_stop_str_in_output,
