@@ -1,37 +1,149 @@
 //! What transformers, and so vLLM, changes in a `tokenizer.json` because of `tokenizer_config.json`.
 
-use checkpoint::Config;
-use serde_json::Value;
+use checkpoint::{Config, Folder};
+use serde_json::{Map, Value};
+use tokenizers::normalizers::BertNormalizer;
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 use tokenizers::{AddedToken, NormalizerWrapper, PreTokenizerWrapper, Result, Tokenizer};
 
-pub fn adjust(tokenizer: &mut Tokenizer, config: &Config) -> Result<()> {
-    let class = config.raw("tokenizer_class").and_then(Value::as_str).unwrap_or_default();
-    // This class gets GPT-2's split alone, without the steps that its file puts first. Files with a split of their own keep it.
-    if class.starts_with("GPT2Tokenizer")
-        && let Some(PreTokenizerWrapper::Sequence(steps)) = tokenizer.get_pre_tokenizer()
-        && let Some(&PreTokenizerWrapper::ByteLevel(last)) = steps.as_ref().last()
+/// For these model types, transformers takes the file's own steps, whatever class is named.
+const CLASS_IS_IGNORED: [&str; 3] = ["mistral", "mixtral", "phi3"];
+const EXTRA_TOKENS: [&str; 2] = ["extra_special_tokens", "additional_special_tokens"];
+
+pub fn adjust(tokenizer: &mut Tokenizer, config: &Config, folder: &Folder) -> Result<()> {
+    // llama.cpp has rules of its own, which the tokenizer was built by.
+    if folder.is_gguf() {
+        return Ok(());
+    }
+    // A config.json that cannot be read is reported with the model.
+    let model = folder.config("config.json").ok().flatten().unwrap_or_default();
+    let class = config.raw("tokenizer_class").or(model.raw("tokenizer_class")).and_then(Value::as_str);
+    let is_ignored = model.raw("model_type").is_some_and(|own| CLASS_IS_IGNORED.iter().any(|name| own == name));
+    match class.filter(|_| !is_ignored).unwrap_or_default().trim_end_matches("Fast") {
+        "GPT2Tokenizer" | "RobertaTokenizer" => split_as_gpt2(tokenizer, config),
+        "Qwen2Tokenizer" => prefix_as_qwen2(tokenizer, config),
+        "LlamaTokenizer" => prefix_as_llama(tokenizer, config)?,
+        "BertTokenizer" => normalize_as_bert(tokenizer, config)?,
+        _ => {}
+    }
+    add_listed_tokens(tokenizer, config)?;
+    add_special_tokens(tokenizer, config)?;
+    tokenizer.set_encode_special_tokens(config.is_on("split_special_tokens"));
+    Ok(())
+}
+
+fn switch(config: &Config, key: &str) -> Option<bool> {
+    config.raw(key)?.as_bool()
+}
+
+/// GPT-2's split alone, without the steps that the file puts first. Files with a split of their own keep it.
+fn split_as_gpt2(tokenizer: &mut Tokenizer, config: &Config) {
+    let last = match tokenizer.get_pre_tokenizer() {
+        Some(PreTokenizerWrapper::Sequence(steps)) => steps.as_ref().last(),
+        only => only,
+    };
+    if let Some(&PreTokenizerWrapper::ByteLevel(last)) = last
         && last.use_regex
     {
-        tokenizer.with_pre_tokenizer(Some(last));
+        tokenizer.with_pre_tokenizer(Some(last.add_prefix_space(config.is_on("add_prefix_space"))));
     }
-    // Older files put a space after every special token, which `legacy: false` turns off.
-    if class.starts_with("LlamaTokenizer")
-        && config.raw("legacy") == Some(&false.into())
-        && let Some(NormalizerWrapper::Sequence(steps)) = tokenizer.get_normalizer()
-        && matches!(steps.as_ref().first(), Some(NormalizerWrapper::Prepend(_)))
+}
+
+fn prefix_as_qwen2(tokenizer: &mut Tokenizer, config: &Config) {
+    if let Some(PreTokenizerWrapper::Sequence(mut steps)) = tokenizer.get_pre_tokenizer().cloned()
+        && let Some(PreTokenizerWrapper::ByteLevel(last)) = steps.as_mut().last_mut()
     {
-        tokenizer.with_normalizer(None::<NormalizerWrapper>)?;
-        tokenizer.with_pre_tokenizer(Some(Metaspace::new('▁', PrependScheme::First, false)));
+        last.add_prefix_space = config.is_on("add_prefix_space");
+        tokenizer.with_pre_tokenizer(Some(steps));
     }
-    let listed = config.raw("added_tokens_decoder").and_then(Value::as_object).into_iter().flatten();
-    let mut listed: Vec<(u32, _)> = listed
-        .filter_map(|(id, token)| Some((id.parse().ok()?, serde_json::from_value::<AddedToken>(token.clone()).ok()?)))
-        .collect();
-    listed.retain(|(_, token)| !tokenizer.get_added_vocabulary().get_vocab().contains_key(&token.content));
+}
+
+/// Older files put a space after every special token, which only `legacy` keeps.
+fn prefix_as_llama(tokenizer: &mut Tokenizer, config: &Config) -> Result<()> {
+    let is_older = matches!(
+        tokenizer.get_normalizer(),
+        Some(NormalizerWrapper::Sequence(steps)) if matches!(steps.as_ref().first(), Some(NormalizerWrapper::Prepend(_)))
+    );
+    if !is_older && !matches!(tokenizer.get_pre_tokenizer(), Some(PreTokenizerWrapper::Metaspace(_))) {
+        return Ok(());
+    }
+    let scheme = if switch(config, "add_prefix_space") == Some(false) {
+        PrependScheme::Never
+    } else if config.is_on("legacy") {
+        PrependScheme::Always
+    } else {
+        PrependScheme::First
+    };
+    tokenizer.with_normalizer(None::<NormalizerWrapper>)?;
+    tokenizer.with_pre_tokenizer(Some(Metaspace::new('▁', scheme, false)));
+    Ok(())
+}
+
+fn normalize_as_bert(tokenizer: &mut Tokenizer, config: &Config) -> Result<()> {
+    if let Some(NormalizerWrapper::BertNormalizer(_)) = tokenizer.get_normalizer() {
+        let chinese = switch(config, "tokenize_chinese_chars").unwrap_or(true);
+        let lowercase = switch(config, "do_lower_case").unwrap_or(true);
+        let normalizer = BertNormalizer::new(true, chinese, switch(config, "strip_accents"), lowercase);
+        tokenizer.with_normalizer(Some(normalizer))?;
+    }
+    Ok(())
+}
+
+/// Where both files have a token, the config says how it is matched.
+fn add_listed_tokens(tokenizer: &mut Tokenizer, config: &Config) -> Result<()> {
+    let mut listed = Vec::new();
+    for (id, token) in config.raw("added_tokens_decoder").and_then(Value::as_object).into_iter().flatten() {
+        if let Ok(id) = id.parse::<u32>()
+            && let Ok(token) = serde_json::from_value::<AddedToken>(token.clone())
+            && tokenizer.get_added_vocabulary().get_added_tokens_decoder().get(&id) != Some(&token)
+        {
+            listed.push((id, token));
+        }
+    }
     listed.sort_by_key(|&(id, _)| id);
     if !listed.is_empty() {
         tokenizer.add_tokens(listed.into_iter().map(|(_, token)| token))?;
     }
     Ok(())
+}
+
+/// A token that the config only names is never split either.
+fn add_special_tokens(tokenizer: &mut Tokenizer, config: &Config) -> Result<()> {
+    let named = special_tokens(config);
+    let extra = EXTRA_TOKENS.iter().find(|key| config.is_on(key)).and_then(|key| config.raw(key)?.as_array());
+    let mut missing = Vec::new();
+    for text in named.values().chain(extra.into_iter().flatten()).filter_map(token_text) {
+        if !tokenizer.get_added_vocabulary().get_vocab().contains_key(text) {
+            missing.push(AddedToken::from(text, true));
+        }
+    }
+    if !missing.is_empty() {
+        tokenizer.add_tokens(missing)?;
+    }
+    Ok(())
+}
+
+fn token_text(token: &Value) -> Option<&str> {
+    token.as_str().or_else(|| token["content"].as_str())
+}
+
+/// The text of each token with a role, such as `eos_token` or a model's own `image_token`.
+pub fn special_tokens(config: &Config) -> Map<String, Value> {
+    let usual = ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
+    let own = config.entries().iter().filter(|(role, _)| role.ends_with("_token"));
+    let extra = config.raw("extra_special_tokens").and_then(Value::as_object).into_iter().flatten();
+    // In this order they get their ids, if they have none.
+    let mut tokens = Vec::from_iter(usual.into_iter().filter_map(|role| Some((role, config.raw(role)?))));
+    tokens.extend(own.chain(extra).map(|(role, token)| (role.as_str(), token)));
+    tokens.into_iter().filter_map(|(role, token)| Some((role.into(), token_text(token)?.into()))).collect()
+}
+
+/// A chat template other than the default one, such as `tool_use`.
+pub fn named_template(folder: &Folder, config: &Config, name: &str) -> ops::Result<Option<String>> {
+    let file = folder.text(&format!("additional_chat_templates/{name}.jinja"))?;
+    if file.is_some() || folder.has("chat_template.jinja") {
+        return Ok(file);
+    }
+    let mut listed = config.raw("chat_template").and_then(Value::as_array).into_iter().flatten();
+    Ok(listed.find(|entry| entry["name"] == name).and_then(|entry| entry["template"].as_str()).map(String::from))
 }

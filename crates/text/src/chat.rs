@@ -32,11 +32,30 @@ pub struct ChatTemplate {
     takes_parts: bool,
     knows_developer: bool,
     knows_tools: bool,
+    /// The model's template named `tool_use`, which transformers takes for a chat with tools. If it is broken, only
+    /// those chats fail.
+    tool_use: Option<Box<Result<Self>>>,
 }
 
 impl ChatTemplate {
     /// The folder's own template, if it has one.
     pub fn load(folder: &Folder, tokenizer: &Tokenizer) -> Result<Option<Self>> {
+        let Some(template) = Self::load_default(folder, tokenizer)? else {
+            return Ok(None);
+        };
+        let tool_use = Self::load_named(folder, tokenizer, "tool_use").transpose().map(Box::new);
+        Ok(Some(Self { tool_use, ..template }))
+    }
+
+    pub fn load_named(folder: &Folder, tokenizer: &Tokenizer, name: &str) -> Result<Option<Self>> {
+        if name == "default" {
+            return Self::load_default(folder, tokenizer);
+        }
+        let source = crate::as_transformers::named_template(folder, &tokenizer.config, name)?;
+        source.map(|source| Self::new(&source, tokenizer)).transpose()
+    }
+
+    fn load_default(folder: &Folder, tokenizer: &Tokenizer) -> Result<Option<Self>> {
         if let Some(source) = folder.text("chat_template.jinja")? {
             return Self::new(&source, tokenizer).map(Some);
         }
@@ -77,6 +96,7 @@ impl ChatTemplate {
             takes_parts: false,
             knows_developer: false,
             knows_tools: false,
+            tool_use: None,
         };
         let shows = |first: Option<Value>, content: Value| {
             let rendered = template.run(
@@ -107,6 +127,9 @@ impl ChatTemplate {
 
     /// How the model writes calls. Absent if its template has tools in a format that is not known.
     pub fn call_format(&self) -> Option<CallFormat> {
+        if let Some(Ok(template)) = self.tool_use.as_deref() {
+            return template.call_format();
+        }
         if self.knows_tools { CallFormat::of_template(&self.source) } else { Some(CallFormat::Hermes) }
     }
 
@@ -115,6 +138,11 @@ impl ChatTemplate {
     }
 
     pub fn render(&self, chat: &Chat) -> Result<String> {
+        if let Some(template) = self.tool_use.as_deref()
+            && chat.variables.get("tools").is_some_and(Value::is_array)
+        {
+            return template.as_ref().map_err(Clone::clone)?.render(chat);
+        }
         let offered = chat.variables.get("tools").and_then(Value::as_array).filter(|_| chat.may_call_tools);
         let messages = match offered.filter(|_| !self.knows_tools) {
             Some(offered) => tools::spell_out(&chat.messages, offered),

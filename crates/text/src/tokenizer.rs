@@ -7,9 +7,6 @@ use tokenizers::{
 
 use crate::as_transformers;
 
-const SPECIAL_TOKENS: [&str; 7] =
-    ["bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token"];
-
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     /// `tokenizer_config.json`, with `special_tokens_map.json` filling its gaps.
@@ -74,7 +71,7 @@ impl Tokenizer {
         inner.with_padding(None).with_truncation(None).map_err(damaged)?;
         let mut config = folder.config("special_tokens_map.json")?.unwrap_or_default();
         config.overlay(&folder.config("tokenizer_config.json")?.unwrap_or_default());
-        as_transformers::adjust(&mut inner, &config).map_err(damaged)?;
+        as_transformers::adjust(&mut inner, &config, folder).map_err(damaged)?;
         let has = |test: fn(&DecoderWrapper) -> bool| match inner.get_decoder() {
             Some(DecoderWrapper::Sequence(steps)) => steps.get_decoders().iter().any(test),
             decoder => decoder.is_some_and(test),
@@ -112,7 +109,7 @@ impl Tokenizer {
 
     /// The text of each, by its role.
     pub fn special_tokens(&self) -> Map<String, Value> {
-        SPECIAL_TOKENS.iter().filter_map(|&role| Some((role.into(), self.special(role)?.into()))).collect()
+        as_transformers::special_tokens(&self.config)
     }
 
     /// What `tokenizer_config.json` says, with special tokens as plain text and without paths.
@@ -195,6 +192,11 @@ impl Tokenizer {
     /// The token's entry in the vocabulary, such as `Ġthe`.
     pub fn name(&self, id: u32) -> String {
         self.inner.id_to_token(id).unwrap_or_default()
+    }
+
+    /// The id of the vocabulary's entry with this name.
+    pub fn token_id(&self, name: &str) -> Option<u32> {
+        self.inner.token_to_id(name)
     }
 
     /// The id of the special token with this name.
