@@ -16,7 +16,7 @@ pub fn yarn_magnitude(factor: f64, weight: f64) -> f64 {
 pub fn read(config: &Config, head_dim: usize, layer_type: &str) -> Result<(Rope, Context)> {
     let mut settings = config.section("rope_parameters")?.unwrap_or_default();
     settings = settings.section(layer_type)?.unwrap_or(settings);
-    // The older spelling wins, because overrides are written in it.
+    // As in transformers, the older spelling wins.
     if let Some(scaling) = config.section("rope_scaling")?.filter(|scaling| !scaling.entries().is_empty()) {
         let kept = ["rope_theta", "partial_rotary_factor"].into_iter();
         let kept = kept.filter_map(|key| Some((key.to_owned(), settings.raw(key)?.clone()))).collect();
@@ -136,6 +136,8 @@ fn scaled(config: &Config, settings: &Config, head_dim: usize) -> Result<(Rope, 
             );
         }
     }
+    // GGUF has a factor of its own on cosines and sines.
+    rope.magnitude *= config.positive("rope_magnitude")?.unwrap_or(1.0) as f32;
     let stretched = stretches.map(|base| (base, (base as f64 * implied_factor).min(f64::from(1 << 24)) as usize));
     let (length, source) = match stretched {
         _ if kind == "default" || kind == "proportional" => {

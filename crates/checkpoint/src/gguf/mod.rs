@@ -3,7 +3,10 @@
 mod choice;
 mod config;
 mod header;
+mod pooling;
+mod rope;
 mod tensors;
+mod tokens;
 mod vocabulary;
 
 use std::sync::Arc;
@@ -45,7 +48,7 @@ impl Gguf {
     pub fn has(&self, name: &str) -> bool {
         match name {
             "config.json" | "generation_config.json" => true,
-            "tokenizer.json" | "tokenizer_config.json" => self.metadata.mentions(vocabulary::TOKENS),
+            "tokenizer.json" | "tokenizer_config.json" => self.metadata.mentions(tokens::TOKENS),
             _ => false,
         }
     }

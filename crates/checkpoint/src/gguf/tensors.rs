@@ -90,6 +90,9 @@ fn new_name(family: &Family, name: &str) -> Option<String> {
         ["token_embd", part] => format!("model.embed_tokens.{part}"),
         ["output_norm", part] => format!("model.norm.{part}"),
         ["output", part] => format!("lm_head.{part}"),
+        ["cls", "output", part] => format!("score.{part}"),
+        // Ollama keeps a vision or audio tower in the same file.
+        ["v" | "a" | "mm", ..] => name.into(),
         ["blk", layer, module, part] => format!("model.layers.{layer}.{}.{part}", within_layer(family, module)?),
         _ => return None,
     })
@@ -112,7 +115,19 @@ pub fn rename(family: &Family, config: &Config, stored: Vec<Tensor>) -> Result<B
     let (dim, mut tensors) = (config.require("head_dim")?, BTreeMap::new());
     // The config has taken in rope's factors.
     for mut tensor in stored.into_iter().filter(|tensor| !tensor.name.starts_with("rope_f")) {
-        let name = new_name(family, &tensor.name).unwrap_or(tensor.name.clone());
+        let Some(name) = new_name(family, &tensor.name) else {
+            bail!(
+                "unknown-format",
+                "{} has the tensor {:.80?}, which is not supported in a {} model; use the model's safetensors version",
+                tensor.file.name,
+                tensor.name,
+                family.name
+            );
+        };
+        if name == "score.weight" && tensor.shape.len() == 1 {
+            // A head for one label may have lost its outer dimension.
+            tensor.shape.insert(0, 1);
+        }
         if family.name == "llama" && (name.contains(".q_proj.") || name.contains(".k_proj.")) {
             tensor = with_halves_apart(tensor, dim);
         }

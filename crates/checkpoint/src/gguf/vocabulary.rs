@@ -5,30 +5,12 @@ use std::collections::HashMap;
 use ops::Result;
 use serde_json::{Map, Value, json};
 
+use super::tokens::{NORMAL, Token, Tokens, UNKNOWN, USER_DEFINED};
 use crate::Config;
 
-pub const TOKENS: &str = "tokenizer.ggml.tokens";
-const NORMAL: i64 = 1;
-const UNKNOWN: i64 = 2;
-const CONTROL: i64 = 3;
-const USER_DEFINED: i64 = 4;
 /// Longer pieces get no merges, whose search is quadratic. SentencePiece's own have 16 characters.
 const LONGEST_PIECE: usize = 256;
-/// A file names one end token, and chat models have several.
-const ENDS: [&str; 7] =
-    ["<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<end_of_turn>"];
 const OTHERWISE: &str = "; otherwise name a folder that has tokenizer.json with --tokenizer";
-
-/// Each token's text and type.
-fn tokens(metadata: &Config) -> Result<Vec<(String, i64)>> {
-    let types = metadata.or("tokenizer.ggml.token_type", Vec::new())?.into_iter().chain(std::iter::repeat(NORMAL));
-    Ok(metadata.or(TOKENS, Vec::new())?.into_iter().zip(types).collect())
-}
-
-fn special<'a>(metadata: &Config, tokens: &'a [(String, i64)], role: &str) -> Option<(u64, &'a str)> {
-    let id = metadata.raw(&format!("tokenizer.ggml.{role}_token_id"))?.as_u64()?;
-    Some((id, &tokens.get(id as usize)?.0))
-}
 
 /// How text is cut into words. A file holds only the name of its way.
 fn words(name: &str) -> Option<Value> {
@@ -53,11 +35,12 @@ fn words(name: &str) -> Option<Value> {
 }
 
 /// SentencePiece joins the pair whose result scores best, so its merges are all the ways to cut each piece in two.
-fn merges_by_score(tokens: &[(String, i64)], ids: &HashMap<&str, usize>, scores: Vec<f64>) -> Value {
+fn merges_by_score(tokens: &[Token], ids: &HashMap<&str, usize>, scores: Vec<f64>) -> Value {
     let mut merges = Vec::new();
-    for ((piece, _), score) in
-        tokens.iter().zip(scores).filter(|((piece, kind), _)| *kind == NORMAL && piece.len() <= LONGEST_PIECE)
-    {
+    for (Token { text: piece, kind }, score) in tokens.iter().zip(scores) {
+        if *kind != NORMAL || piece.len() > LONGEST_PIECE {
+            continue;
+        }
         let cuts = piece.char_indices().skip(1).map(|(at, _)| piece.split_at(at));
         merges.extend(
             cuts.filter(|(left, right)| ids.contains_key(left) && ids.contains_key(right)).map(|pair| (score, pair)),
@@ -68,13 +51,15 @@ fn merges_by_score(tokens: &[(String, i64)], ids: &HashMap<&str, usize>, scores:
 }
 
 pub fn tokenizer(metadata: &Config) -> Result<Value> {
-    let (tokens, pre) = (tokens(metadata)?, metadata.or("tokenizer.ggml.pre", String::new())?);
+    let tokens = Tokens::read(metadata)?;
+    let pre = metadata.or("tokenizer.ggml.pre", String::new())?;
     // Of tokens with one text, the first counts.
-    let ids: HashMap<&str, usize> = tokens.iter().enumerate().rev().map(|(id, (text, _))| (&**text, id)).collect();
+    let ids: HashMap<&str, usize> = tokens.all.iter().enumerate().rev().map(|(id, token)| (&*token.text, id)).collect();
     let is_recent = matches!(&*pre, "llama3" | "llama-v3" | "llama-bpe" | "tekken");
     let model = metadata.require::<String>("tokenizer.ggml.model")?;
     let mut file = match &*model {
         "gpt2" => {
+            metadata.expect("tokenizer.ggml.metaspace.prepend_scheme", "never")?;
             let known = format!("gpt-2, smollm, llama-bpe, qwen2 or tekken{OTHERWISE}");
             let merges = metadata.or::<Vec<String>>("tokenizer.ggml.merges", Vec::new())?;
             json!({
@@ -95,58 +80,81 @@ pub fn tokenizer(metadata: &Config) -> Result<Value> {
             json!({
                 "normalizer": {"type": "Sequence", "normalizers": normalizers},
                 "decoder": {"type": "Sequence", "decoders": decoders},
-                "model": {"merges": merges_by_score(&tokens, &ids, metadata.require("tokenizer.ggml.scores")?), "byte_fallback": true},
+                "model": {"merges": merges_by_score(&tokens.all, &ids, metadata.require("tokenizer.ggml.scores")?), "byte_fallback": true},
             })
         }
         _ => return Err(metadata.invalid("tokenizer.ggml.model", &format!("gpt2 or llama{OTHERWISE}"))),
     };
     file["model"]["type"] = "BPE".into();
-    let added = tokens
-        .iter()
-        .enumerate()
-        .filter(|(id, (text, kind))| (UNKNOWN..=USER_DEFINED).contains(kind) && ids[&**text] == *id);
-    let added = added.map(|(id, (text, kind))| {
-        json!({
-            "id": id, "content": text, "special": *kind != USER_DEFINED, "normalized": false, "single_word": false,
-            "lstrip": false, "rstrip": false,
-        })
-    });
-    file["added_tokens"] = added.collect();
-    file["model"]["vocab"] = json!(ids);
-    let adds_bos = metadata.or("tokenizer.ggml.add_bos_token", is_recent || model == "llama")?;
-    if let Some((id, bos)) = special(metadata, &tokens, "bos").filter(|_| adds_bos) {
-        let pieces = json!([{"SpecialToken": {"id": bos, "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]);
-        file["post_processor"] = json!({
-            "type": "TemplateProcessing", "single": pieces, "pair": pieces,
-            "special_tokens": {bos: {"id": bos, "ids": [id], "tokens": [bos]}},
-        });
+    let mut added = Vec::new();
+    for (id, token) in tokens.all.iter().enumerate() {
+        if (UNKNOWN..=USER_DEFINED).contains(&token.kind) && ids[token.text.as_str()] == id {
+            added.push(json!({
+                "id": id, "content": token.text, "special": token.kind != USER_DEFINED, "normalized": false,
+                "single_word": false, "lstrip": false, "rstrip": tokens.strips_after(token),
+            }));
+        }
     }
+    file["added_tokens"] = added.into();
+    file["model"]["vocab"] = json!(ids);
+    file["post_processor"] = post_processor(metadata, &tokens, is_recent || model == "llama")?;
     Ok(file)
 }
 
+/// The tokens that go around a text, and around a reranker's pair.
+fn post_processor(metadata: &Config, tokens: &Tokens, usually_adds_bos: bool) -> Result<Value> {
+    let mut special_tokens = Map::new();
+    let mut added = |name: &str, role: &str, default: bool| -> Result<Option<Value>> {
+        let is_added = metadata.or(&format!("tokenizer.ggml.add_{name}_token"), default)?;
+        let Some(id) = tokens.id(role).filter(|_| is_added) else {
+            return Ok(None);
+        };
+        special_tokens.insert(name.into(), json!({"id": name, "ids": [id], "tokens": [tokens.all[id].text]}));
+        Ok(Some(json!({"SpecialToken": {"id": name, "type_id": 0}})))
+    };
+    let bos = added("bos", "bos", usually_adds_bos)?;
+    let eos = added("eos", "eos", false)?;
+    // The format spells it so.
+    let sep = added("sep", "seperator", false)?;
+    let text = |id: &str| Some(json!({"Sequence": {"id": id, "type_id": 0}}));
+    let single: Value = [bos.clone(), text("A"), eos.clone()].into_iter().flatten().collect();
+    let pair: Value = [bos, text("A"), eos.clone(), sep, text("B"), eos].into_iter().flatten().collect();
+    Ok(json!({"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": special_tokens}))
+}
+
 pub fn settings(metadata: &Config) -> Result<Value> {
-    let tokens = tokens(metadata)?;
-    let text = |role| special(metadata, &tokens, role).map(|(_, text)| text);
+    let tokens = Tokens::read(metadata)?;
+    let mut templates = metadata.raw("tokenizer.chat_template").cloned();
+    if let Some(default) = &templates
+        && let Some(tool_use) = metadata.raw("tokenizer.chat_template.tool_use")
+    {
+        templates = Some(json!([{"name": "default", "template": default}, {"name": "tool_use", "template": tool_use}]));
+    }
     Ok(json!({
-        "bos_token": text("bos"), "eos_token": text("eos"), "unk_token": text("unknown"), "pad_token": text("padding"),
-        "chat_template": metadata.raw("tokenizer.chat_template"),
+        "bos_token": tokens.text("bos"), "eos_token": tokens.text("eos"), "unk_token": tokens.text("unknown"),
+        "pad_token": tokens.text("padding"), "chat_template": templates,
     }))
 }
 
 pub fn generation(metadata: &Config) -> Result<Value> {
-    let tokens = tokens(metadata)?;
-    let named = ["eos", "eot", "eom"].into_iter().filter_map(|role| Some(special(metadata, &tokens, role)?.0));
-    let usual = tokens.iter().zip(0..).filter(|((text, kind), _)| *kind == CONTROL && ENDS.contains(&&**text));
     let keys = [
         ("temp", "temperature"),
         ("top_k", "top_k"),
         ("top_p", "top_p"),
         ("min_p", "min_p"),
         ("penalty_repeat", "repetition_penalty"),
+        ("mirostat", "mirostat"),
+        ("xtc_probability", "xtc_probability"),
     ];
-    let given =
-        |(key, new): (&str, &str)| Some((new.into(), metadata.raw(&format!("general.sampling.{key}"))?.clone()));
-    let mut config: Map<_, _> = keys.into_iter().filter_map(given).collect();
-    config.insert("eos_token_id".into(), named.chain(usual.map(|(_, id)| id)).collect());
-    Ok(config.into())
+    let mut config = json!({
+        "eos_token_id": Tokens::read(metadata)?.ends,
+        "suppress_tokens": metadata.raw("tokenizer.ggml.suppress_tokens"),
+    });
+    for (key, new) in keys {
+        config[new] = metadata.raw(&format!("general.sampling.{key}")).cloned().into();
+    }
+    if metadata.get::<i64>("general.sampling.penalty_last_n")? == Some(0) {
+        config["repetition_penalty"] = Value::Null;
+    }
+    Ok(config)
 }
