@@ -144,7 +144,7 @@ def test_ctrl_c_ends_the_call_and_not_the_engine(model):
 
 
 def test_embed_and_score(model):
-    llm, texts = LLM(model, runner="pooling"), ["one", "two"]
+    llm, texts = LLM(model, runner="pooling", hf_overrides={"is_matryoshka": True}), ["one", "two"]
     one, two = (output.outputs.embedding for output in llm.embed(texts))
     assert len(one) == 96 and sum(value * value for value in one) == pytest.approx(1)
     scores = [output.outputs.score for output in llm.score("one", texts)]

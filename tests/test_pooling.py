@@ -18,7 +18,8 @@ def encoder(folder, **settings):
 
 @pytest.fixture(scope="module")
 def embedder(tmp_path_factory):
-    with Server(*encoder(tmp_path_factory.mktemp("bert")), "--pooler-config", '{"pooling_type": "MEAN"}') as running:
+    flags = encoder(tmp_path_factory.mktemp("bert"), is_matryoshka=True)
+    with Server(*flags, "--pooler-config", '{"pooling_type": "MEAN"}') as running:
         yield running
 
 

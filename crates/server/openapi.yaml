@@ -132,6 +132,8 @@ components:
         truncation_side: {enum: [left, right]}
         add_special_tokens: {type: boolean}
         use_activation: {type: boolean}
+        instruction: {type: string, description: For a score template}
+        chat_template_kwargs: {type: object}
         priority: {type: integer}
     Inputs:
       allOf:
@@ -139,7 +141,7 @@ components:
         - required: [input]
           properties:
             input: {anyOf: [{type: string}, *strings, *ids, {type: array, items: *ids}]}
-            dimensions: {type: integer, minimum: 1}
+            dimensions: {type: integer, minimum: 1, description: Only for a Matryoshka model}
             encoding_format: {enum: [float, base64]}
     Sampling:
       type: object

@@ -43,7 +43,8 @@ impl Check {
     fn examine(&mut self, options: &Options, deep: bool) -> Option<()> {
         let findings = &mut self.findings;
         let folder = findings.attempt(Folder::open(&options.model, &options.hub))?;
-        let language = match findings.attempt(tokenizer_folder(options)) {
+        let other_folder = findings.attempt(tokenizer_folder(options));
+        let language = match &other_folder {
             Some(other) if other.is_some() || folder.has("config.json") => {
                 Language::load(other.as_ref().unwrap_or(&folder), options, findings)
             }
@@ -68,6 +69,10 @@ impl Check {
         let architecture = &model.architecture;
         language.iter().for_each(|language| language.compare(architecture.vocabulary, findings));
         findings.attempt(Defaults::read(&model, None, options));
+        let pooler = model.pooler.as_ref().zip(language.as_ref()).and_then(|(files, language)| {
+            let folder = other_folder.as_ref().and_then(Option::as_ref).unwrap_or(&model.folder);
+            findings.attempt(files.for_tokenizer(language.tokenizer.as_deref(), folder, options))
+        });
         wishes::check(architecture, options, findings);
         let context = format!("{} tokens: {}", architecture.context.length, architecture.context.source);
         self.facts.splice(0..0, [("architecture", architecture.to_string()), ("context", context)]);
@@ -86,7 +91,9 @@ impl Check {
         model.survey.matrices().for_each(|(entry, _)| Group::add(&mut self.groups, entry));
         if let Some(checkpoint) = model.checkpoint.as_ref().filter(|_| deep) {
             findings.attempt(checkpoint.fetch())?;
-            model.pooler.iter().for_each(|pooler| drop(findings.attempt(pooler.fetch().and_then(|()| pooler.read()))));
+            if let Some((files, unread)) = model.pooler.as_ref().zip(pooler) {
+                findings.attempt(files.fetch().and_then(|()| unread.read()));
+            }
             findings.add(Severity::Error, read_all(std::mem::take(&mut model.survey.entries)));
         }
         Some(())

@@ -69,7 +69,7 @@ pub use {
     ops::{BLOCK_TOKENS, Bytes, Float},
     options::{Device, GenerationConfig, ImageOptions, Runner, quantization_methods},
     planning::{PlanReport, plan},
-    pooling::{Pooler, PoolingParams},
+    pooling::{InputOptions, Pooler, PoolingParams},
     prompt::Prompt,
     request::MAX_SEQUENCES,
     scheduler::Stats,

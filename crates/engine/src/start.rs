@@ -58,6 +58,10 @@ impl Engine {
         language.iter().for_each(|language| language.compare(model.vocabulary, &mut findings));
         let Language { tokenizer, template } = findings.settle(language)?;
         let defaults = Defaults::read(&planner.model, tokenizer.as_deref(), &options)?;
+        let pooler = planner.model.pooler.as_ref();
+        let pooler =
+            pooler.map(|files| files.for_tokenizer(tokenizer.as_deref(), planner.tokenizer_folder(), &options));
+        let pooler = pooler.transpose()?;
 
         let Loaded { replicas, draft, was_cached } = load(&planner, &options, &report)?;
         options.cluster.iter().try_for_each(agreement::meet)?;
@@ -73,7 +77,7 @@ impl Engine {
             plan.length,
             Bytes(plan.ranks.iter().map(|rank| plan.kv_cache_bytes(rank) * options.data_parallel_size as u64).sum()),
         );
-        let pooler = planner.model.pooler.as_ref().map(|files| files.read().map(Arc::new)).transpose()?;
+        let pooler = pooler.map(|unread| unread.read().map(Arc::new)).transpose()?;
         let run_loop = |(ranks, replica)| {
             let guesser = options.speculation.as_ref().and_then(|settings| Guesser::new(settings, drafter.take()));
             let options = Options { seed: options.seed.map(|seed| seed.wrapping_add(replica)), ..options.clone() };

@@ -17,7 +17,7 @@ pub struct Architecture {
     pub context: Context,
     pub(crate) blocks: Blocks,
     pub(crate) embedding_scale: f32,
-    pub(crate) logit_cap: Option<f32>,
+    pub logit_cap: Option<f32>,
     pub tied_head: bool,
     pub vision: Option<Vision>,
     pub adapters: Vec<Arc<Adapter>>,

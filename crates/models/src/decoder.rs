@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use ops::{Backend, Batch, Combine, Device, Norm, Result, Role, Source};
+use ops::{Backend, Batch, Combine, Device, Norm, Result, Role, Source, Stored};
 
 use crate::blocks::Encoder;
 use crate::layers::{PerLayerInputs, Scratch};
@@ -14,6 +14,15 @@ const HEADS: [&str; 2] = ["lm_head", "language_model.lm_head"];
 
 pub fn stored_head(source: &dyn Source) -> Option<&'static str> {
     HEADS.into_iter().find(|name| source.contains(name))
+}
+
+/// The weight that gives a language model's logits: its head, or the embedding that is tied to it.
+pub fn head_table(model: &Architecture, source: &dyn Source) -> Result<Stored> {
+    let names = &model.blocks.names;
+    let mut embeddings = names.prefixes.iter().map(|prefix| format!("{prefix}{}", names.embedding));
+    let tied = embeddings.find(|name| model.tied_head && source.contains(name));
+    let name = stored_head(source).or(tied.as_deref()).unwrap_or(HEADS[0]);
+    Ok(source.matrix(name, model.vocabulary, model.hidden(), Role::Vocabulary)?.named(name))
 }
 
 pub struct Decoder<D: Device> {

@@ -17,7 +17,7 @@ mod vision;
 mod wiring;
 
 pub use architecture::{Architecture, Context, Task};
-pub use decoder::stored_head;
+pub use decoder::{head_table, stored_head};
 pub use network::{Network, StepSize};
 pub use patches::{Patches, Stage};
 pub use vision::Vision;

@@ -1,7 +1,7 @@
 //! The checked request for vectors, which embeddings, scores and rankings are all made from.
 
-use engine::{Cut, Invalid, MAX_SEQUENCES, Passage, PoolingParams, Request, Task};
-use serde_json::Value;
+use engine::{InputOptions, Invalid, MAX_SEQUENCES, Passage, PoolingParams, Request, Task};
+use serde_json::{Map, Value};
 
 use crate::App;
 use crate::fields::{Fields, FromJson, shown};
@@ -13,14 +13,14 @@ pub struct PoolingRequest {
     pub passages: Vec<Passage>,
     /// The one that holds its texts.
     field: &'static str,
-    cut: Option<Cut>,
-    add_special_tokens: bool,
+    options: InputOptions,
 }
 
 impl PoolingRequest {
     /// With no passages yet. Given a `task`, the model must be for that.
     pub fn read(app: &App, fields: &mut Fields, field: &'static str, task: Option<Task>) -> Result<Self, Invalid> {
-        match (app.engine.pooler()?.task, task) {
+        let pooler = app.engine.pooler()?;
+        match (pooler.task, task) {
             (Task::Classify, Some(Task::Embed)) => {
                 return Err(Invalid::new(
                     "model",
@@ -33,24 +33,31 @@ impl PoolingRequest {
             _ => {}
         }
         fields.refuse("messages", &[], "send text, in the model's own format")?;
-        let (common, mut use_activation) = (Common::placement(app, fields, "right")?, None);
+        let (common, mut use_activation) = (Common::placement(app, fields, pooler.truncation_side)?, None);
         for key in ["normalize", "activation", "use_activation"] {
             use_activation = fields.get(key)?.or(use_activation);
         }
-        Ok(Self {
+        let options = InputOptions {
+            add_special_tokens: fields.or("add_special_tokens", true)?,
             cut: common.cut(app.engine.max_model_len()),
+            chat_template_kwargs: template_variables(app, fields, task.is_none())?,
+        };
+        if pooler.first_pooled > 0 && !options.add_special_tokens {
+            return Err(Invalid::value("add_special_tokens", "true for a model that does not pool its prompt", false));
+        }
+        Ok(Self {
             common,
             params: PoolingParams { dimensions: fields.get("dimensions")?, use_activation },
             passages: Vec::new(),
             field,
-            add_special_tokens: fields.or("add_special_tokens", true)?,
+            options,
         })
     }
 
     pub fn add_text(&mut self, app: &App, text: &str, second: Option<&str>) -> Result<(), Invalid> {
         // After one that is too long the request will be refused, so the rest need no tokenizing.
         if self.passages.last().is_none_or(|last| last.tokens.len() <= app.engine.max_model_len()) {
-            self.passages.push(app.engine.passage(self.field, (text, second), self.add_special_tokens, self.cut)?);
+            self.passages.push(app.engine.pooling_input(self.field, text, second, &self.options)?);
         }
         Ok(())
     }
@@ -70,9 +77,12 @@ impl PoolingRequest {
                 self.add_text(app, text, None)?;
                 continue;
             }
+            if app.engine.pooler()?.first_pooled > 0 {
+                return Err(Invalid::value(field, "text for a model that does not pool its prompt", shown(&input)));
+            }
             let tokens =
                 app.engine.token_ids(field, Vec::from_json(input).map_err(|found| malformed(shown(&found)))?)?;
-            let tokens = self.cut.and_then(|cut| crate::params::kept(&tokens, cut)).unwrap_or(tokens);
+            let tokens = self.options.cut.and_then(|cut| crate::params::kept(&tokens, cut)).unwrap_or(tokens);
             self.passages.push(Passage { tokens, second_text: None });
         }
         Ok(())
@@ -81,6 +91,25 @@ impl PoolingRequest {
     pub fn requests(&self, app: &App) -> Result<Vec<Request>, Invalid> {
         app.engine.pooling_requests(self.field, self.passages.clone(), self.params, &self.common.params)
     }
+}
+
+/// The variables of a score template. `instruction` is short for the one of that name.
+fn template_variables(app: &App, fields: &mut Fields, is_pair: bool) -> Result<Map<String, Value>, Invalid> {
+    let format = &app.engine.pooler()?.format;
+    let mut variables = app.settings.chat_template_kwargs.clone();
+    if format.reads_variable("instruction", is_pair)
+        && let Some(instruction) = fields.get::<String>("instruction")?
+    {
+        variables.insert("instruction".into(), instruction.into());
+    }
+    for (name, value) in fields.or("chat_template_kwargs", Map::new())? {
+        if format.reads_variable(&name, is_pair) {
+            variables.insert(name, value);
+        } else {
+            fields.report(format!("chat_template_kwargs.{name}"));
+        }
+    }
+    Ok(variables)
 }
 
 pub fn limit_count(field: &str, count: usize) -> Result<(), Invalid> {

@@ -1,30 +1,39 @@
-//! What a model pools and how: from its class, sentence-transformers' files and the flags.
+//! What a model pools and how: from its class, sentence-transformers' files, GGUF's keys and the flags.
 
-use checkpoint::{Checkpoint, Config, Folder, parse_json};
+use checkpoint::{Checkpoint, Config, Folder};
 use models::{Architecture, Context, Task};
 use ops::{Result, Role, Source, Stored, bail, error};
-use serde_json::Value;
+use text::Tokenizer;
 
-use super::{Dense, Ending, Mode, Pooler};
+use super::format::{InputFormat, Layout};
+use super::matryoshka::Matryoshka;
+use super::modules::{Module, class_name};
+use super::saved::{MODULES, Saved};
+use super::token_head::{TokenHead, difference};
+use super::{Dense, Ending, MODES, Mode, Pooler};
 use crate::findings::{Findings, Severity};
 use crate::{Options, Runner};
 
-const MODULES: &str = "modules.json";
-const MAX_MODULES: usize = 16;
-/// Each with its name in sentence-transformers, and the end of its switch in that library's older files.
-const MODES: [(Mode, &str, &str); 6] = [
-    (Mode::First, "cls", "cls_token"),
-    (Mode::Max, "max", "max_tokens"),
-    (Mode::Mean, "mean", "mean_tokens"),
-    (Mode::RootMean, "mean_sqrt_len_tokens", "mean_sqrt_len_tokens"),
-    (Mode::WeightedMean, "weightedmean", "weightedmean_tokens"),
-    (Mode::Last, "lasttoken", "lasttoken"),
-];
+const POOLING_TYPE_KEYS: [&str; 2] = ["pooling_type", "seq_pooling_type"];
 
 /// A pooler whose weights have been found and not read.
 pub struct PoolerFiles {
-    pooler: Pooler<Stored>,
-    modules: Vec<Checkpoint>,
+    pub(super) pooler: Pooler,
+    /// The pooler gets these as they are read.
+    dense: Vec<Dense<Stored>>,
+    pub(super) token_head: Option<TokenHead>,
+    pub(super) modules: Vec<Checkpoint>,
+    /// Whether the default prompt's tokens are pooled with the text's.
+    pub(super) include_prompt: bool,
+    saved: Saved,
+}
+
+/// Where a pooler's settings and weights are found.
+pub(super) struct Origin<'a> {
+    pub folder: &'a Folder,
+    pub config: &'a Config,
+    pub model: &'a Architecture,
+    pub source: &'a dyn Source,
 }
 
 impl PoolerFiles {
@@ -35,157 +44,215 @@ impl PoolerFiles {
         options: &Options,
         findings: &mut Findings,
     ) -> Result<Option<Self>> {
-        model.task = task(folder, model, options.runner)?;
+        let modules = if options.runner == Runner::Generate { Vec::new() } else { Module::list(folder)? };
+        let gguf_type = if folder.is_gguf() { config.get::<String>("pooling_type")? } else { None };
+        model.task = task(folder, model, options.runner, &modules, gguf_type.as_deref())?;
         if model.task == Task::Generate {
             let notice =
                 || error!("no-effect", "--pooler-config has no effect: this model generates; add --runner pooling");
             findings.add(Severity::Notice, (!options.pooler_config.entries().is_empty()).then(notice));
             return Ok(None);
         }
-        let (task, hidden, modes) =
-            (model.task, model.hidden(), vec![if model.is_encoder() { Mode::First } else { Mode::Last }]);
-        let pooler = Pooler {
-            task,
-            width: hidden,
-            labels: Vec::new(),
-            hidden,
-            modes,
-            dense: Vec::new(),
-            ending: Ending::Normalize,
-            activates: true,
-            lowercases: false,
-        };
-        let mut files = Self { pooler, modules: Vec::new() };
-        if let Some(text) = folder.text(MODULES)? {
-            files.add_modules(folder, &parse_json(MODULES, &text)?, task)?;
-        }
-        let own = folder.config("sentence_bert_config.json")?.unwrap_or_default();
-        files.pooler.lowercases = own.or("do_lower_case", false)?;
-        if let Some((length, source)) = trained_length(folder, &own)?
+        let saved = Saved::read(folder, findings)?;
+        // It is no limit, so a flag may ask for more.
+        if let Some((length, source)) = saved.max_seq_length
             && length < model.context.length
             && options.max_model_len.is_none()
         {
             model.context = Context { length, source: source.into(), is_hard: false };
         }
-        if task == Task::Classify {
-            let saved = folder.config("config_sentence_transformers.json")?.unwrap_or_default();
-            files.add_classifier(config, saved.get("activation_fn")?, source, model.classifier)?;
+        let mut files = Self::new(model, saved);
+        let origin = Origin { folder, config, model, source };
+        files.add_modules(&origin, &modules)?;
+        if let Some(kind) = &gguf_type {
+            files.apply_gguf_type(config, kind)?;
+        }
+        if model.task == Task::Classify {
+            files.add_classifier(&origin, gguf_type.as_deref() == Some("RANK"))?;
+            files.choose_pair_layout(&origin, options, findings)?;
+        } else {
+            expect_one_vector(&modules, gguf_type.as_deref(), options)?;
+            files.pooler.matryoshka = Matryoshka::read(config)?;
+            files.pooler.truncate_dim = files.saved.truncate_dim.filter(|&width| width < files.pooler.width);
+        }
+        if options.chat_template.is_some() && !files.scores_pairs() {
+            let notice = error!("no-effect", "--chat-template has no effect: this model does not score pairs of texts");
+            findings.add(Severity::Notice, [notice]);
         }
         files.apply_flag(&options.pooler_config, findings)?;
         Ok(Some(files))
     }
 
-    fn add_modules(&mut self, folder: &Folder, list: &Value, task: Task) -> Result<()> {
-        let Some(list) = list.as_array().filter(|list| list.len() <= MAX_MODULES) else {
-            bail!("bad-config", "{MODULES} must be a list of at most {MAX_MODULES} modules");
+    fn new(model: &Architecture, saved: Saved) -> Self {
+        let pooler = Pooler {
+            task: model.task,
+            width: model.hidden(),
+            labels: Vec::new(),
+            format: InputFormat { prompt: saved.prompt.clone(), layout: Layout::Separated },
+            truncation_side: "right",
+            first_pooled: 0,
+            hidden: model.hidden(),
+            modes: vec![if model.is_encoder() { Mode::First } else { Mode::Last }],
+            dense: Vec::new(),
+            matryoshka: Matryoshka::No,
+            dimensions: None,
+            truncate_dim: None,
+            logit_mean: 0.0,
+            logit_sigma: 1.0,
+            ending: Ending::Normalize,
+            activates: true,
+            lowercases: saved.do_lower_case,
         };
-        self.pooler.activates = false;
-        for (index, module) in list.iter().enumerate() {
-            let module = Config::new(MODULES, module.clone())?;
-            let (kind, path) = (module.require::<String>("type")?, module.or("path", String::new())?);
-            let settings = || {
-                let name = format!("{path}/config.json");
-                folder.config(&name)?.ok_or_else(|| {
-                    error!("missing-file", "{} lacks {name:?}, which {MODULES} names; download it again", folder.name)
-                })
-            };
-            match kind.rsplit('.').next().unwrap_or_default() {
-                "Transformer" if path.is_empty() && index == 0 => {}
-                "Pooling" if self.pooler.dense.is_empty() => {
-                    self.pooler.modes = modes(&settings()?)?;
-                    self.pooler.width = self.pooler.modes.len() * self.pooler.hidden;
-                }
-                "Dense" if task == Task::Embed => {
-                    self.add_module(Checkpoint::of_module(folder, &path)?, &settings()?)?
-                }
-                "Normalize" if index + 1 == list.len() => self.pooler.activates = true,
-                _ => {
-                    return Err(module.invalid(
-                        "type",
-                        "a Transformer in the folder itself, and then Pooling, Dense or a last Normalize",
-                    ));
-                }
-            }
+        Self { pooler, dense: Vec::new(), token_head: None, modules: Vec::new(), include_prompt: true, saved }
+    }
+
+    fn scores_pairs(&self) -> bool {
+        self.pooler.task == Task::Classify && self.pooler.width == 1
+    }
+
+    fn apply_gguf_type(&mut self, config: &Config, kind: &str) -> Result<()> {
+        let key = if kind == "RANK" { "classifier_pooling_type" } else { "pooling_type" };
+        if kind != "NONE" {
+            self.pooler.modes = vec![named_mode(config, key)?];
         }
         Ok(())
     }
 
-    fn add_module(&mut self, weights: Checkpoint, settings: &Config) -> Result<()> {
-        let activation = settings.or("activation_function", String::from("Tanh"))?;
-        if !activation.ends_with("Tanh") && !activation.ends_with("Identity") {
-            return Err(settings.invalid("activation_function", "Tanh or Identity"));
-        }
-        if settings.or("use_residual", false)? {
-            return Err(settings.invalid("use_residual", "false"));
-        }
-        self.add_dense(&weights, "linear", settings.require("out_features")?, activation.ends_with("Tanh"))?;
-        self.modules.push(weights);
-        Ok(())
-    }
-
-    fn add_dense(&mut self, source: &dyn Source, module: &str, outputs: usize, has_tanh: bool) -> Result<()> {
-        let (weight, bias) =
-            (source.matrix(module, outputs, self.pooler.width, Role::Exact)?, format!("{module}.bias"));
+    pub(super) fn add_dense(
+        &mut self,
+        source: &dyn Source,
+        module: &str,
+        outputs: usize,
+        has_tanh: bool,
+    ) -> Result<()> {
+        let weight = source.matrix(module, outputs, self.pooler.width, Role::Exact)?.named(module);
         if outputs * self.pooler.width > 1 << 26 {
             bail!("bad-config", "{module} would have {outputs} × {} weights, and the limit is 2^26", self.pooler.width);
         }
+        let bias = format!("{module}.bias");
         let bias = source.contains(&bias).then(|| source.vector(&bias, outputs)).transpose()?;
-        self.pooler.dense.push(Dense { weight, bias, has_tanh });
+        self.dense.push(Dense { weight, bias, has_tanh });
         self.pooler.width = outputs;
         Ok(())
     }
 
-    fn add_classifier(
-        &mut self,
-        config: &Config,
-        activation: Option<String>,
-        source: &dyn Source,
-        modules: &[&str],
-    ) -> Result<()> {
-        let names = config.section("id2label")?.unwrap_or_default();
-        let count = if names.entries().is_empty() { config.or("num_labels", 2)? } else { names.entries().len() };
-        for (index, module) in modules.iter().enumerate() {
-            let is_last = index + 1 == modules.len();
-            self.add_dense(source, module, if is_last { count } else { self.pooler.hidden }, !is_last)?;
+    fn add_classifier(&mut self, origin: &Origin, is_gguf_reranker: bool) -> Result<()> {
+        let Origin { config, model, source, .. } = *origin;
+        if self.token_head.is_none() {
+            self.token_head = TokenHead::from_config(config, model, source)?;
         }
-        self.pooler.labels =
-            (0..count).map(|id| names.or(&id.to_string(), format!("LABEL_{id}"))).collect::<Result<_>>()?;
+        if self.saved.gives_logits && self.token_head.is_none() {
+            bail!(
+                "bad-config",
+                "sentence_bert_config.json has the task text-generation, so {MODULES} needs a LogitScore"
+            );
+        }
+        let names = config.section("id2label")?.unwrap_or_default();
+        if let Some(head) = &self.token_head {
+            if self.pooler.modes.len() > 1 {
+                bail!("bad-config", "a classifier made of tokens cannot follow several kinds of pooling");
+            }
+            self.pooler.width = head.label_count();
+        } else {
+            let count = if names.entries().is_empty() { config.or("num_labels", 2)? } else { names.entries().len() };
+            for (index, module) in model.classifier.iter().enumerate() {
+                let is_last = index + 1 == model.classifier.len();
+                self.add_dense(source, module, if is_last { count } else { self.pooler.hidden }, !is_last)?;
+            }
+        }
+        // llama.cpp ranks by the first label's share of a softmax over "yes" and "no".
+        if is_gguf_reranker
+            && self.pooler.width == 2
+            && let Some(Dense { weight, bias, .. }) = self.dense.last_mut()
+        {
+            *weight = difference(weight, 0, 1);
+            *bias = bias.as_ref().map(|bias| difference(bias, 0, 1));
+            self.pooler.width = 1;
+        }
+        let label = |id: usize| names.or(&id.to_string(), format!("LABEL_{id}"));
+        self.pooler.labels = (0..self.pooler.width).map(label).collect::<Result<_>>()?;
+        self.choose_activation(config)
+    }
+
+    fn choose_activation(&mut self, config: &Config) -> Result<()> {
         let newer = config.section("sentence_transformers")?.unwrap_or_default().get::<String>("activation_fn")?;
-        let named = activation.or(newer).or(config.get("sbert_ce_default_activation_function")?).unwrap_or_default();
+        let older = config.get("sbert_ce_default_activation_function")?;
+        let named = self.saved.activation_fn.clone().or(newer).or(older).unwrap_or_default();
         let problem = config.or("problem_type", String::new())?;
-        let is_apart = count == 1 || named.ends_with("Sigmoid") || problem == "multi_label_classification";
+        let is_apart = self.pooler.width == 1 || problem == "multi_label_classification";
         self.pooler.ending = if is_apart { Ending::Sigmoid } else { Ending::Softmax };
-        self.pooler.activates = !named.ends_with("Identity") && (problem != "regression" || !named.is_empty());
+        self.pooler.activates = true;
+        match class_name(&named) {
+            "" => self.pooler.activates = problem != "regression",
+            "Identity" => self.pooler.activates = false,
+            "Sigmoid" => self.pooler.ending = Ending::Sigmoid,
+            "Softmax" => {}
+            _ => bail!(
+                "bad-config",
+                "the model's activation_fn is {named:.80?}, but must be Identity, Sigmoid or Softmax; change it in \
+                 config_sentence_transformers.json"
+            ),
+        }
+        Ok(())
+    }
+
+    /// Templates in Jinja need the tokenizer, and replace this layout in [`Self::for_tokenizer`].
+    fn choose_pair_layout(&mut self, origin: &Origin, options: &Options, findings: &mut Findings) -> Result<()> {
+        let config = origin.config;
+        let older = config.get("use_pad_token")?;
+        if !older.unwrap_or(config.or("use_sep_token", self.token_head.is_none())?) {
+            self.pooler.format.layout = Layout::Concatenated;
+        }
+        if let Some(template) = config.get("rerank_template")?.filter(|_| origin.folder.is_gguf()) {
+            self.pooler.format.layout = Layout::Placeholders(template);
+        }
+        let has_template = options.chat_template.is_some() || self.saved.chat_template_kwargs.is_some();
+        if config.is_on("is_original_qwen3_reranker") && !has_template {
+            let warning = error!(
+                "no-chat-template",
+                "this reranker was trained with a prompt around each pair, and scores poorly without it; give vLLM's \
+                 qwen3_reranker.jinja with --chat-template"
+            );
+            findings.add(Severity::Warning, [warning]);
+        }
         Ok(())
     }
 
     fn apply_flag(&mut self, flag: &Config, findings: &mut Findings) -> Result<()> {
-        let (types, switches) = (["pooling_type", "seq_pooling_type"], ["normalize", "activation", "use_activation"]);
-        for key in types.into_iter().filter(|key| flag.raw(key).is_some()) {
-            let mode = match flag.require::<String>(key)?.to_uppercase().as_str() {
-                "CLS" => Mode::First,
-                "MEAN" => Mode::Mean,
-                "LAST" => Mode::Last,
-                _ => return Err(flag.invalid(key, "CLS, MEAN or LAST")),
-            };
+        let mut flag = flag.clone();
+        flag.track_reads();
+        for key in POOLING_TYPE_KEYS.into_iter().filter(|key| flag.raw(key).is_some()) {
+            let mode = named_mode(&flag, key)?;
             if self.pooler.modes.len() > 1 {
                 return Err(flag.invalid(key, "absent for a model that joins several kinds of pooling"));
             }
             self.pooler.modes = vec![mode];
         }
-        for key in switches {
+        for key in ["normalize", "activation", "use_activation"] {
             self.pooler.activates = flag.or(key, self.pooler.activates)?;
         }
-        let unknown =
-            flag.entries().keys().filter(|key| !types.contains(&key.as_str()) && !switches.contains(&key.as_str()));
+        if self.pooler.task == Task::Classify {
+            self.pooler.logit_mean = flag.or("logit_mean", 0.0f64)? as f32;
+            self.pooler.logit_sigma = flag.or("logit_sigma", 1.0f64)? as f32;
+            if !self.pooler.logit_sigma.is_normal() {
+                return Err(flag.invalid("logit_sigma", "a number other than 0"));
+            }
+        } else if let Some(dimensions) = flag.get("dimensions")? {
+            let checked = self.pooler.matryoshka.check(dimensions, self.pooler.width);
+            self.pooler.dimensions =
+                Some(checked.map_err(|invalid| error!("bad-config", "--pooler-config: {invalid}"))?);
+        }
+        let reads = flag.read_paths();
+        let unread = flag.entries().keys().filter(|key| !reads.contains(*key));
         findings
-            .add(Severity::Notice, unknown.map(|key| error!("no-effect", "{key:?} in --pooler-config has no effect")));
+            .add(Severity::Notice, unread.map(|key| error!("no-effect", "{key:?} in --pooler-config has no effect")));
         Ok(())
     }
 
     /// What it gives, for people.
     pub fn describe(&self) -> String {
-        let Pooler { task, width, modes, activates, .. } = &self.pooler;
+        let Pooler { task, width, modes, activates, dimensions, truncate_dim, .. } = &self.pooler;
+        let width = dimensions.or(*truncate_dim).unwrap_or(*width);
         let modes = MODES
             .iter()
             .filter(|(mode, ..)| modes.contains(mode))
@@ -204,36 +271,97 @@ impl PoolerFiles {
 
     /// In memory.
     pub fn bytes(&self) -> u64 {
-        self.pooler.dense.iter().map(|dense| 4 * (dense.weight.spec.outputs * dense.weight.spec.inputs) as u64).sum()
+        let dense: usize = self.dense.iter().map(|dense| dense.weight.spec.outputs * dense.weight.spec.inputs).sum();
+        let head = self.token_head.as_ref().map_or(0, |head| head.label_count() * self.pooler.hidden);
+        4 * (dense + head) as u64
     }
 
-    /// Its own files and the model's must have been fetched.
-    pub fn read(&self) -> Result<Pooler> {
-        let Pooler { task, width, labels, hidden, modes, dense, ending, activates, lowercases } = self.pooler.clone();
-        let read = |Dense { weight, bias, has_tanh }: Dense<Stored>| {
-            let values = |stored: Stored| match stored.values()? {
-                values if values.iter().all(|value| value.is_finite()) => Ok(values),
-                _ => bail!("not-finite", "{} holds values that are not finite; download it again", stored.origin.name),
-            };
-            Ok(Dense { weight: values(weight)?, bias: bias.map(values).transpose()?, has_tanh })
+    /// Settles what depends on the tokenizer, which `folder` holds. Reads no weight.
+    pub fn for_tokenizer(&self, tokenizer: Option<&Tokenizer>, folder: &Folder, options: &Options) -> Result<Unread> {
+        let mut pooler = self.pooler.clone();
+        let mut dense = self.dense.clone();
+        if let Some(head) = &self.token_head {
+            dense.push(Dense { weight: head.weight(tokenizer)?, bias: None, has_tanh: false });
+        }
+        let Some(tokenizer) = tokenizer else {
+            return Ok(Unread { pooler, dense });
         };
-        let dense = dense.into_iter().map(read).collect::<Result<_>>()?;
-        Ok(Pooler { task, width, labels, hidden, modes, dense, ending, activates, lowercases })
+        if tokenizer.settings().get("truncation_side").is_some_and(|side| side == "left") {
+            pooler.truncation_side = "left";
+        }
+        if let Some(source) = options.chat_template.as_ref().filter(|_| self.scores_pairs()) {
+            pooler.format.layout = Layout::score_template(source, tokenizer)?;
+        } else if let Some(variables) = &self.saved.chat_template_kwargs {
+            pooler.format.layout = Layout::messages(folder, tokenizer, variables.clone())?;
+        } else if !self.include_prompt && !self.saved.prompt.is_empty() {
+            let prompt = if pooler.lowercases { self.saved.prompt.to_lowercase() } else { self.saved.prompt.clone() };
+            let tokens = tokenizer.encode(&prompt, true)?;
+            // A special token at the end is the one that follows the whole text.
+            pooler.first_pooled = tokens.len() - usize::from(tokens.last().is_some_and(|&id| tokenizer.is_special(id)));
+        }
+        if self.scores_pairs() {
+            pooler.format.check_pairs()?;
+        }
+        Ok(Unread { pooler, dense })
     }
 }
 
-/// It is no limit, so a flag may ask for more. Since its version 6, sentence-transformers leaves it to the tokenizer.
-fn trained_length(folder: &Folder, own: &Config) -> Result<Option<(usize, &'static str)>> {
-    if let Some(length) = own.get("max_seq_length")? {
-        return Ok(Some((length, "max_seq_length in sentence_bert_config.json")));
-    }
-    let tokenizer = if folder.has(MODULES) { folder.config("tokenizer_config.json")? } else { None };
-    // Tokenizers with no length have an enormous one.
-    let length = tokenizer.and_then(|tokenizer| tokenizer.get("model_max_length").ok().flatten());
-    Ok(length.map(|length| (length, "model_max_length in tokenizer_config.json")))
+/// A pooler that lacks only its weights' values.
+pub struct Unread {
+    pooler: Pooler,
+    dense: Vec<Dense<Stored>>,
 }
 
-fn task(folder: &Folder, model: &Architecture, runner: Runner) -> Result<Task> {
+impl Unread {
+    /// Its own files and the model's must have been fetched.
+    pub fn read(mut self) -> Result<Pooler> {
+        let values = |stored: Stored| match stored.values()? {
+            values if values.iter().all(|value| value.is_finite()) => Ok(values),
+            _ => bail!("not-finite", "{} holds values that are not finite; download it again", stored.origin.name),
+        };
+        for Dense { weight, bias, has_tanh } in self.dense {
+            self.pooler.dense.push(Dense { weight: values(weight)?, bias: bias.map(values).transpose()?, has_tanh });
+        }
+        Ok(self.pooler)
+    }
+}
+
+fn named_mode(config: &Config, key: &str) -> Result<Mode> {
+    match config.require::<String>(key)?.to_uppercase().as_str() {
+        "CLS" => Ok(Mode::First),
+        "MEAN" => Ok(Mode::Mean),
+        "LAST" => Ok(Mode::Last),
+        _ => Err(config.invalid(key, "CLS, MEAN or LAST")),
+    }
+}
+
+/// Refuses a model whose own files give a vector for each token, unless a flag says how to pool them.
+fn expect_one_vector(modules: &[Module], gguf_type: Option<&str>, options: &Options) -> Result<()> {
+    let is_flagged = POOLING_TYPE_KEYS.iter().any(|key| options.pooler_config.raw(key).is_some());
+    let lacks_pooling = !modules.is_empty() && modules.iter().all(|module| module.kind != "Pooling");
+    let cause = match gguf_type {
+        _ if is_flagged => return Ok(()),
+        Some("NONE") => "the file's pooling_type is 0",
+        // A cross-encoder lists none either, and may be converted.
+        _ if lacks_pooling && options.runner != Runner::Embed => "modules.json lists no Pooling",
+        _ => return Ok(()),
+    };
+    bail!(
+        "bad-config",
+        "{cause}, so the model gives a vector for each token and none for a text; to pool them all the same, pass \
+         --pooler-config '{{\"pooling_type\": \"MEAN\"}}'"
+    )
+}
+
+fn task(
+    folder: &Folder,
+    model: &Architecture,
+    runner: Runner,
+    modules: &[Module],
+    gguf_type: Option<&str>,
+) -> Result<Task> {
+    let ranks = gguf_type == Some("RANK") || modules.iter().any(|module| module.kind == "LogitScore");
+    let embeds = gguf_type.is_some_and(|kind| kind != "NONE") || folder.has(MODULES);
     Ok(match (runner, model.task) {
         (Runner::Generate, own) if model.is_encoder() || own == Task::Classify => {
             bail!(
@@ -244,20 +372,10 @@ fn task(folder: &Folder, model: &Architecture, runner: Runner) -> Result<Task> {
         }
         (Runner::Generate, _) => Task::Generate,
         (Runner::Classify, _) => Task::Classify,
-        (Runner::Embed, _) | (Runner::Pooling, Task::Generate) => Task::Embed,
-        (Runner::Auto, Task::Generate) if folder.has(MODULES) => Task::Embed,
+        (Runner::Embed, _) => Task::Embed,
+        _ if ranks => Task::Classify,
+        (Runner::Pooling, Task::Generate) => Task::Embed,
+        (Runner::Auto, Task::Generate) if embeds => Task::Embed,
         (Runner::Auto | Runner::Pooling, own) => own,
     })
-}
-
-fn modes(settings: &Config) -> Result<Vec<Mode>> {
-    let named = |name: &String| MODES.iter().find(|(_, own, _)| own == name).map(|(mode, ..)| *mode);
-    let modes = settings.one_or_many::<String>("pooling_mode")?.iter().map(named).collect::<Option<Vec<_>>>();
-    let unknown =
-        || settings.invalid("pooling_mode", &format!("some of {}", MODES.map(|(_, name, _)| name).join(", ")));
-    let mut modes = modes.filter(|modes| modes.len() <= MODES.len()).ok_or_else(unknown)?;
-    for (mode, _, switch) in MODES.into_iter().filter(|_| settings.raw("pooling_mode").is_none()) {
-        modes.extend(settings.or(&format!("pooling_mode_{switch}"), false)?.then_some(mode));
-    }
-    Ok(if modes.is_empty() { vec![Mode::Mean] } else { modes })
 }

@@ -3,7 +3,6 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use models::Task;
 use text::{Cut, Passage};
 
 use super::Pooler;
@@ -25,7 +24,9 @@ pub struct PoolingParams {
 
 #[derive(Clone, Copy)]
 pub struct PoolingRules {
+    /// The numbers that are normalized, and those of them that are returned.
     pub(super) width: usize,
+    pub(super) final_width: usize,
     pub(super) activates: bool,
 }
 
@@ -60,24 +61,14 @@ impl Engine {
         params: &Params,
     ) -> Result<Vec<Request>, Invalid> {
         let (pooler, limit) = (self.pooler()?, self.max_model_len());
-        let width = match pooling.dimensions {
-            None => pooler.width,
-            Some(count) if pooler.task == Task::Embed && (1..=pooler.width as i64).contains(&count) => count as usize,
-            Some(count) => {
-                return Err(Invalid::value(
-                    "dimensions",
-                    format_args!("from 1 to {}, for a model that embeds", pooler.width),
-                    count,
-                ));
-            }
-        };
+        let pooling = pooler.rules(pooling)?;
+        let width = pooling.width;
         limit_call(field, passages.len(), passages.iter().map(|passage| passage.tokens.len()).sum())?;
         if passages.len() * width > MAX_NUMBERS {
             let most = format!("at most {} inputs, for a reply of {MAX_NUMBERS} numbers", MAX_NUMBERS / width);
             return Err(Invalid::value(field, most, passages.len()));
         }
-        let pooling = Some(PoolingRules { width, activates: pooling.use_activation.unwrap_or(pooler.activates) });
-        let rules = Arc::new(Rules { pooling, ..self.rules(params)? });
+        let rules = Arc::new(Rules { pooling: Some(pooling), ..self.rules(params)? });
         let request = |(index, Passage { tokens, second_text }): (usize, Passage)| {
             self.token_ids(field, tokens.iter().map(|&id| id.into()))?;
             match tokens.len() {
