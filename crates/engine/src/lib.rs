@@ -47,6 +47,7 @@ mod run_loop;
 mod sight;
 mod speculation;
 mod start;
+mod suppression;
 mod text_input;
 mod weight_cache;
 mod wishes;
@@ -71,7 +72,7 @@ pub use {
     ops::{BLOCK_TOKENS, Bytes, Float},
     options::{Device, GenerationConfig, ImageOptions, Runner, quantization_methods},
     planning::{PlanReport, plan},
-    pooling::{Pooler, PoolingParams},
+    pooling::{InputOptions, Pooler, PoolingParams},
     prompt::Prompt,
     request::MAX_SEQUENCES,
     scheduler::Stats,
