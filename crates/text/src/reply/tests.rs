@@ -106,4 +106,18 @@ fn a_broken_call_stays_text_unless_it_has_been_streamed() {
     let text = r#"<tool_call>{"name": "f", "arguments": {"a": "#;
     assert_eq!(parsed(CallFormat::Hermes, text, 1000, false), text);
     assert_eq!(parsed(CallFormat::Hermes, text, 1, true), r#"⟨f⟩{"a": "#);
+    let text = r#"<|channel|>commentary to=functions.f<|message|>{"a": "#;
+    assert_eq!(parsed(CallFormat::Harmony, text, 1, false), r#"{"a": "#);
+    assert_eq!(parsed(CallFormat::Harmony, text, 1, true), r#"⟨f⟩{"a": "#);
+}
+
+#[test]
+fn a_call_that_is_cut_within_a_value_is_no_call() {
+    let cases = [
+        (CallFormat::QwenXml, "<tool_call>\n<function=f>\n<parameter=s>\nIt ends with </function>"),
+        (CallFormat::Gemma, r#"<|tool_call>call:f{s:<|"|>It ends with }"#),
+    ];
+    for (format, text) in cases {
+        assert_eq!(parsed(format, text, 1, true), text);
+    }
 }
