@@ -7,7 +7,7 @@ use ops::{Bytes, Result, bail, error};
 use crate::file::File;
 use crate::gguf::{self, Gguf};
 use crate::hub::{self, HubSettings, Repo};
-use crate::{Config, containers, decode_text};
+use crate::{Config, containers, decode_text, redact};
 
 /// The most that a config, tokenizer or template may hold. The largest tokenizers have about 35 MB.
 const MAX_TEXT_BYTES: u64 = 256 << 20;
@@ -75,13 +75,14 @@ impl Folder {
         if path.exists() {
             bail!("not-a-model", "{name} is a file; give the folder that holds it and its config.json");
         }
+        let shown = redact(name);
         if name.ends_with(".gguf") {
-            bail!("missing-file", "there is no file {name:?}; for one on the Hub, write OWNER/REPOSITORY:Q4_K_M");
+            bail!("missing-file", "there is no file {shown:?}; for one on the Hub, write OWNER/REPOSITORY:Q4_K_M");
         }
         if !hub::is_repo_name(name) {
             bail!(
                 "not-a-model",
-                "{name:?} is neither a folder here nor a Hub name such as HuggingFaceTB/SmolLM2-135M-Instruct"
+                "{shown:?} is neither a folder here nor a Hub name such as HuggingFaceTB/SmolLM2-135M-Instruct"
             );
         }
         match hub::find(hub::Kind::Model, name, hub)? {

@@ -15,6 +15,7 @@ mod gguf;
 mod http;
 mod hub;
 mod on_load;
+mod redact;
 mod tensor;
 
 pub use activations::AsDeclared;
@@ -28,3 +29,4 @@ pub use folder::Folder;
 pub use http::http_client;
 pub use hub::{HubSettings, Progress, dataset_files};
 pub use on_load::{OnLoad, Quantization};
+pub use redact::redact;

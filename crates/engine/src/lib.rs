@@ -58,7 +58,7 @@ pub use request::{Invalid, Params, Request};
 #[doc(hidden)]
 pub use {
     check::Check,
-    checkpoint::{Config, HubSettings, count_json_values, decode_text},
+    checkpoint::{Config, HubSettings, count_json_values, decode_text, redact},
     cpu::Level,
     events::{Event, Observer},
     images::MediaAccess,

@@ -169,7 +169,7 @@ impl Repo {
         error!(
             "hub-unreachable",
             "cannot get {name} from {} ({cause}); check the network and HF_ENDPOINT, or give a folder",
-            settings.endpoint
+            crate::redact(&settings.endpoint)
         )
     }
 

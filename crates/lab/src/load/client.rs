@@ -62,6 +62,10 @@ impl Client {
         let mut reply = reply.map_err(|cause| self.failure(route, cause))?;
         if reply.status() != 200 {
             let (status, text) = (reply.status(), reply.body_mut().read_to_string().unwrap_or_default());
+            // Some servers repeat the key that they refuse.
+            let keys =
+                self.headers.iter().filter_map(|(_, value)| value.rsplit(' ').next()).filter(|key| key.len() > 3);
+            let text = keys.fold(text, |text, key| text.replace(key, "***"));
             bail!("bench-failed", "{route} answered {status}: {:.400}", text.replace(char::is_control, " "));
         }
         Ok(reply.into_body())

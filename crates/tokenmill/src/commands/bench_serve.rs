@@ -152,7 +152,7 @@ impl BenchServe {
         let key = std::env::var("OPENAI_API_KEY")
             .ok()
             .filter(|_| !has_key)
-            .map(|key| ("Authorization".into(), format!("Bearer {key}")));
+            .map(|key| ("Authorization".into(), format!("Bearer {}", key.trim())));
         Client::new(
             &url,
             self.endpoint.clone().unwrap_or(route.into()),

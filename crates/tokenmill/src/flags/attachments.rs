@@ -19,7 +19,7 @@ impl Attachments {
             return Err(format!("--image {missing} does not exist"));
         }
         options.images.access.get_or_insert(MediaAccess::Any);
-        let urls = self.images.into_iter().map(|url| (format!("--image {url:.60}"), url)).collect();
+        let urls = self.images.into_iter().map(|url| (format!("--image {:.60}", engine::redact(&url)), url)).collect();
         Ok(Images { urls, ..Images::default() })
     }
 }
