@@ -113,6 +113,7 @@ fn dispatch(words: Vec<OsString>) -> Outcome {
 /// Runs a command line, whose first word is the program's name, and returns its exit status.
 pub fn run(words: impl Iterator<Item = OsString>) -> u8 {
     log::start();
+    let _flush = log::FlushOnDrop;
     let Err(error) = dispatch(words.collect()) else {
         return 0;
     };

@@ -17,6 +17,7 @@ pub struct Serve {
 
 impl Serve {
     pub fn run(self) -> Outcome {
+        crate::log::never_block()?;
         if cluster::launched() == 1 {
             return self.serve(None);
         }

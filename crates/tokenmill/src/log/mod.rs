@@ -1,14 +1,19 @@
-//! The log: a line for each event on standard error, as text or as JSON.
+//! The log: a line for each event on standard error, as text or as JSON, without the secrets in URLs.
+
+mod queue;
 
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use engine::redact;
 use serde_json::{Value, json};
 use tracing::field::{Field, Visit};
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::registry::LookupSpan;
+
+pub use self::queue::{FlushOnDrop, never_block};
 
 /// The log starts before the flags are read, since reading them may log.
 static IS_JSON: AtomicBool = AtomicBool::new(false);
@@ -19,11 +24,11 @@ struct JsonLine(Value);
 
 impl Visit for JsonLine {
     fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
-        self.0[field.name()] = format!("{value:?}").into();
+        self.0[field.name()] = redact(&format!("{value:?}")).into();
     }
 
     fn record_str(&mut self, field: &Field, value: &str) {
-        self.0[field.name()] = value.into();
+        self.0[field.name()] = redact(value).into();
     }
 
     fn record_u64(&mut self, field: &Field, value: u64) {
@@ -46,8 +51,9 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, F: for<'a> FormatFields<'a> + 'stat
         if level != "info" {
             write!(writer, "{level}: ")?;
         }
-        context.format_fields(writer.by_ref(), event)?;
-        writeln!(writer)
+        let mut fields = String::new();
+        context.format_fields(Writer::new(&mut fields), event)?;
+        writeln!(writer, "{}", redact(&fields))
     }
 }
 
@@ -60,7 +66,7 @@ pub fn start() {
         _ if cluster::is_follower() => Level::ERROR,
         _ => Level::INFO,
     };
-    let log = tracing_subscriber::fmt().with_max_level(level).with_writer(std::io::stderr).log_internal_errors(false);
+    let log = tracing_subscriber::fmt().with_max_level(level).with_writer(|| queue::Sink).log_internal_errors(false);
     log.event_format(Lines).try_init().ok();
 }
 
