@@ -56,7 +56,7 @@ def test_an_urgent_request_passes_the_queue(model, server):
 
 
 def test_slow_clients_are_dropped(model):
-    head = b"POST /v1/completions HTTP/1.1\r\nhost: a\r\n"
+    head = b"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\n"
     with Server(model, "--client-timeout", 0.3, "--max-body-size", 1000) as server:
         for sent, status in [(b"", b""), (head, b""), (head + b"content-length: 9\r\n\r\n{", b"408")]:
             with socket.create_connection(("127.0.0.1", server.port), timeout=30) as connection:

@@ -1,33 +1,27 @@
-//! Accepts connections, and ends them: slow ones at once, and the rest when the server is told to stop.
+//! Accepts connections until the server is told to stop, and then drains them.
 
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Router;
+use axum::Extension;
 use axum::http::{HeaderName, HeaderValue, Method};
 use engine::Engine;
-use hyper::server::conn::http1;
-use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::server::graceful::{GracefulShutdown, Watcher};
-use hyper_util::service::TowerToHyperService;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
-use tokio_io_timeout::TimeoutWriter;
 use tower_http::cors::{AllowHeaders, AllowMethods, AllowOrigin, CorsLayer};
 
-use crate::{App, Settings, Tls, app, routes};
-
-/// The most bytes of a request's head, and of a reply that waits for a slow reader.
-const BUFFER_BYTES: usize = 64 << 10;
+use crate::connection::{Connection, GRACE};
+use crate::{App, Settings, Sites, Tls, app, routes};
 
 pub struct Listening {
     pub listener: std::net::TcpListener,
     pub tls: Option<Tls>,
     pub cors: Option<Cors>,
+    pub sites: Sites,
     /// How long open requests may go on after SIGTERM.
     pub drain_timeout: Duration,
 }
@@ -81,21 +75,24 @@ impl Listening {
             if self.tls.is_some() { "https" } else { "http" },
             listener.local_addr()?
         );
-        let (mut router, connections) = (routes::router(app.clone()), GracefulShutdown::new());
+        let mut router = routes::router(app.clone()).layer(Extension(Arc::new(self.sites)));
         if let Some(Cors(layer)) = self.cors {
             router = router.layer(layer);
         }
+        let closing = watch::Sender::new(false);
+        let close_connections = async || {
+            closing.send_replace(true);
+            closing.closed().await;
+        };
         let accept = async {
             loop {
                 match listener.accept().await {
                     Ok((stream, _)) => {
-                        tokio::spawn(connect(
-                            stream,
-                            self.tls.clone(),
-                            router.clone(),
-                            app.settings.client_timeout,
-                            connections.watcher(),
-                        ));
+                        // Those that come later are only refused, so nothing waits for them.
+                        let is_awaited = !*closing.borrow();
+                        let closing = is_awaited.then(|| closing.subscribe());
+                        let connection = Connection { app: app.clone(), router: router.clone(), closing };
+                        tokio::spawn(connection.serve(stream, self.tls.clone()));
                     }
                     Err(cause) if cause.kind() == io::ErrorKind::ConnectionAborted => {}
                     Err(cause) => {
@@ -109,47 +106,23 @@ impl Listening {
         let drain = async {
             terminate.recv().await;
             tracing::info!("finishing {} open requests; another signal ends the server at once", app.open_requests());
+            let finish = async {
+                app.drain().await;
+                close_connections().await;
+            };
             tokio::select! {
-                drained = timeout(self.drain_timeout, app.drain()) => drained.is_ok(),
-                _ = terminate.recv() => false,
+                _ = timeout(self.drain_timeout, finish) => {}
+                _ = terminate.recv() => {}
             }
         };
-        let (has_failed, are_replies_ending) = tokio::select! {
-            () = accept => (false, false),
-            () = app.engine_stopped.notified() => (true, true),
-            _ = interrupt.recv() => (false, false),
-            is_drained = drain => (false, is_drained),
-        };
-        drop(listener);
-        if are_replies_ending {
-            timeout(Duration::from_secs(2), connections.shutdown()).await.ok();
-        }
-        if has_failed { Err(io::Error::other("the engine stopped")) } else { Ok(()) }
-    }
-}
-
-async fn connect(stream: TcpStream, tls: Option<Tls>, router: Router, patience: Duration, watcher: Watcher) {
-    stream.set_nodelay(true).ok();
-    let mut stream = TimeoutWriter::new(stream);
-    stream.set_timeout(Some(patience));
-    match tls {
-        None => answer(Box::pin(stream), router, patience, watcher).await,
-        Some(Tls(acceptor)) => {
-            if let Ok(Ok(stream)) = timeout(patience, acceptor.accept(Box::pin(stream))).await {
-                answer(stream, router, patience, watcher).await;
+        tokio::select! {
+            () = accept => Ok(()),
+            () = drain => Ok(()),
+            _ = interrupt.recv() => Ok(()),
+            () = app.engine_stopped.notified() => {
+                timeout(GRACE, close_connections()).await.ok();
+                Err(io::Error::other("the engine stopped"))
             }
         }
     }
-}
-
-async fn answer(
-    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    router: Router,
-    patience: Duration,
-    watcher: Watcher,
-) {
-    let mut builder = http1::Builder::new();
-    builder.timer(TokioTimer::new()).header_read_timeout(patience).max_buf_size(BUFFER_BYTES);
-    // A client that goes away is no fault of the server's.
-    watcher.watch(builder.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router))).await.ok();
 }

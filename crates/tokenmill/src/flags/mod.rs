@@ -3,6 +3,7 @@
 mod adapters;
 mod attachments;
 mod compat;
+mod config_file;
 mod engine;
 mod hub;
 mod images;
@@ -12,6 +13,7 @@ mod network;
 mod pooling;
 mod replies;
 mod sampling;
+mod secrets;
 mod spelling;
 pub mod values;
 mod vllm;
@@ -31,7 +33,9 @@ pub fn parse<T: FromArgMatches>(
     command: Command,
     words: impl Iterator<Item = std::ffi::OsString>,
 ) -> Result<T, Box<dyn std::error::Error>> {
-    let words = words.map(|word| word.into_string().map_err(|word| format!("{word:?} is not UTF-8")));
+    let words = words
+        .enumerate()
+        .map(|(at, word)| word.into_string().map_err(|_| format!("word {at} of the command line is not UTF-8")));
     let (mut words, mut root) = (words.collect::<Result<Vec<_>, _>>()?, with_vllm_flags(command));
     let (mut command, mut depth) = (&root, 1);
     while let Some(inner) = words.get(depth).and_then(|word| command.find_subcommand(word)) {
@@ -39,7 +43,7 @@ pub fn parse<T: FromArgMatches>(
     }
     let (runs_a_model, rest) = (runs_a_model(command), words.split_off(depth.min(words.len())));
     words.extend(spelling::normalize(command, &rest)?);
-    let matches = root.try_get_matches_from_mut(words)?;
+    let matches = root.try_get_matches_from_mut(&words).map_err(|error| secrets::hide(error, &words))?;
     let own = std::iter::successors(Some(&matches), |outer| Some(outer.subcommand()?.1)).last().unwrap_or(&matches);
     if own.try_get_one::<String>("log_format").is_ok_and(|format| format.is_some_and(|format| format == "json")) {
         crate::log::use_json();

@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use clap::builder::NonEmptyStringValueParser;
-use server::{Cors, Listening, Settings, Tls};
+use server::{Cors, Listening, Settings, Sites, Tls};
 
+use super::secrets::ApiKeyParser;
 use super::values::count;
 
 #[derive(Args)]
@@ -21,7 +21,7 @@ pub struct NetworkFlags {
     port: u16,
     /// Require one of these keys on every route but /health, /metrics, the page and the schema
     #[arg(long, value_name = "KEY", num_args = 1.., env = "VLLM_API_KEY", hide_env_values = true)]
-    #[arg(value_parser = NonEmptyStringValueParser::new())]
+    #[arg(value_parser = ApiKeyParser)]
     api_key: Vec<String>,
     /// The most requests that wait and run together; more get a 429
     #[arg(long, value_name = "N", default_value_t = Settings::MAX_REQUESTS, value_parser = count::<{ 1 << 24 }>)]
@@ -50,6 +50,9 @@ pub struct NetworkFlags {
     /// Let them send cookies
     #[arg(long)]
     allow_credentials: bool,
+    /// More names that a server with no key on loopback answers to, as a JSON list or with commas; * is any
+    #[arg(long, value_name = "LIST", value_parser = list)]
+    allowed_hosts: Vec<Vec<String>>,
     /// Serve HTTPS with this PEM certificate chain
     #[arg(long, value_name = "FILE")]
     ssl_certfile: Option<PathBuf>,
@@ -94,6 +97,9 @@ impl NetworkFlags {
             }
             _ => format!("cannot listen on {host:?}, port {port} ({cause}); check --host and --port"),
         })?;
+        let is_loopback = listener.local_addr().is_ok_and(|address| address.ip().to_canonical().is_loopback());
+        let sites = self.sites(is_loopback)?;
+        let drain_timeout = Duration::from_secs_f64(self.shutdown_timeout);
         let settings = Settings {
             stall_timeout: self.stall_timeout(),
             api_keys: self.api_key,
@@ -102,7 +108,22 @@ impl NetworkFlags {
             log_access: !self.disable_uvicorn_access_log,
             ..settings
         };
-        Ok((Listening { listener, tls, cors, drain_timeout: Duration::from_secs_f64(self.shutdown_timeout) }, settings))
+        Ok((Listening { listener, tls, cors, sites, drain_timeout }, settings))
+    }
+
+    fn sites(&self, is_loopback: bool) -> Result<Sites, String> {
+        let mut hosts = self.allowed_hosts.concat();
+        if !is_loopback || !self.api_key.is_empty() {
+            if !hosts.is_empty() {
+                tracing::info!(
+                    "notice: --allowed-hosts has no effect: only a server with no key on loopback checks Host"
+                );
+            }
+            hosts = vec!["*".into()];
+        } else if !self.host.contains(':') {
+            hosts.push(self.host.clone());
+        }
+        Sites::new(&self.allowed_origins.concat(), &hosts)
     }
 
     fn tls(&self) -> Result<Option<Tls>, String> {

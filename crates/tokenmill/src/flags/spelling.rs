@@ -4,9 +4,7 @@ use clap::{Arg, Command};
 use serde_json::{Map, Value};
 
 use super::compat;
-use super::values::read_text;
-
-const MAX_LEVELS: usize = 128;
+use super::config_file::read_config;
 
 /// Expands short flags, underscores, prefixes, dotted keys and `--config`. `words` are those after the subcommand.
 pub fn normalize(command: &Command, words: &[String]) -> Result<Vec<String>, String> {
@@ -52,7 +50,7 @@ pub fn normalize(command: &Command, words: &[String]) -> Result<Vec<String>, Str
     Ok(from_file.chain(plain).chain(literal.iter().cloned()).collect())
 }
 
-fn find<'a>(command: &'a Command, name: &str) -> Option<&'a Arg> {
+pub fn find<'a>(command: &'a Command, name: &str) -> Option<&'a Arg> {
     command.get_arguments().find(|argument| argument.get_long() == Some(name))
 }
 
@@ -86,7 +84,7 @@ fn long_form(word: &str) -> String {
 }
 
 /// The flag that a name or a prefix means. Flags that work outrank those that are only recognized.
-fn full_name(command: &Command, given: &str) -> Result<String, String> {
+pub fn full_name(command: &Command, given: &str) -> Result<String, String> {
     let spellings = || {
         command.get_arguments().flat_map(|argument| {
             let names = argument.get_long().into_iter().chain(argument.get_all_aliases().into_iter().flatten());
@@ -114,47 +112,4 @@ fn full_name(command: &Command, given: &str) -> Result<String, String> {
         }
     }
     Ok(given.into())
-}
-
-/// The flags in a YAML file, each as one word.
-fn read_config(command: &Command, path: &str) -> Result<Vec<String>, String> {
-    let malformed = |cause: &dyn std::fmt::Display| {
-        format!("--config {path} must be YAML that maps flags to values, such as `port: 8000` ({cause})")
-    };
-    let text = read_text(path)?;
-    // The library has the same limit, but takes quadratic time to reach it.
-    let mut depth = 0usize;
-    for byte in text.bytes() {
-        depth = (depth + usize::from(b"[{".contains(&byte))).saturating_sub(usize::from(b"]}".contains(&byte)));
-        if depth > MAX_LEVELS {
-            return Err(malformed(&format_args!("it is nested past the limit of {MAX_LEVELS} levels")));
-        }
-    }
-    let entries: Option<Map<String, Value>> = yaml_serde::from_str(&text).map_err(|cause| malformed(&cause))?;
-    let mut words = Vec::new();
-    for (key, value) in entries.unwrap_or_default() {
-        let name = full_name(command, &key.trim_start_matches('-').replace('_', "-"))?;
-        let argument = find(command, &name)
-            .filter(|_| name != "config")
-            .ok_or(format!("{path} sets {key:?}, which is not a flag of this command"))?;
-        let is_switch = !argument.get_action().takes_values()
-            || argument.get_num_args().is_some_and(|count| count.min_values() == 0);
-        let word = |value: &Value| format!("--{name}={}", value.as_str().map_or(value.to_string(), String::from));
-        // vLLM reads YAML 1.1, which has more words for true and false.
-        let value = match value.as_str().map(str::to_lowercase).as_deref() {
-            Some("yes" | "on" | "true") if is_switch => true.into(),
-            Some("no" | "off" | "false") if is_switch => false.into(),
-            _ => value,
-        };
-        match value {
-            Value::Null => {}
-            Value::Bool(true) if is_switch => words.push(format!("--{name}")),
-            Value::Bool(false) if is_switch => {
-                words.extend(find(command, &format!("no-{name}")).map(|_| format!("--no-{name}")))
-            }
-            Value::Array(items) => words.extend(items.iter().map(word)),
-            value => words.push(word(&value)),
-        }
-    }
-    Ok(words)
 }
