@@ -62,7 +62,7 @@ pub use request::{Invalid, Params, Request};
 pub use {
     budget::Budget,
     check::Check,
-    checkpoint::{Config, HubSettings, count_json_values, decode_text},
+    checkpoint::{Config, HubSettings, count_json_values, decode_text, redact},
     cpu::Level,
     events::{Event, Observer},
     images::MediaAccess,

@@ -117,6 +117,7 @@ pub fn run(words: impl Iterator<Item = OsString>) -> u8 {
         return 0;
     }
     log::start();
+    let _flush = log::FlushOnDrop;
     let Err(error) = dispatch(words) else {
         return 0;
     };
