@@ -7,10 +7,11 @@ use std::collections::HashSet;
 use std::io::{self, BufRead};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::Router;
-use axum::body::Body;
-use axum::http::Request;
+use axum::body::{Body, Bytes};
+use axum::http::{Request, StatusCode};
 use engine::Engine;
 use futures_util::{StreamExt, stream};
 use http_body_util::BodyExt;
@@ -23,6 +24,7 @@ use tower::ServiceExt;
 use crate::app::{self, random_id};
 use crate::body::MAX_VALUES;
 use crate::fields::shown;
+use crate::json::JsonObject;
 use crate::{App, Settings, routes};
 
 const URLS: [&str; 8] = [
@@ -39,6 +41,10 @@ const URLS: [&str; 8] = [
 const WINDOW: usize = 2048;
 /// The most bytes of lines in flight, and of a file in UTF-16, which is read whole.
 const MOST_HELD_BYTES: usize = 256 << 20;
+/// Lines in flight also fill at most one part in this many of the requests' memory.
+const HELD_PARTS: usize = 16;
+/// For a line that finds the memory taken by others.
+const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
 pub struct BatchFile {
     requests: Requests,
@@ -53,9 +59,14 @@ pub struct BatchSummary {
 
 struct Call {
     url: &'static str,
-    body: String,
-    /// What it is taken to hold while it is in flight.
-    bytes: usize,
+    body: Bytes,
+    sequences: usize,
+}
+
+/// A result's line, and its error's message.
+struct Answer {
+    text: String,
+    error: Option<String>,
 }
 
 /// A line's `custom_id`, and its call or else what is wrong with it.
@@ -99,6 +110,7 @@ impl BatchFile {
             tracing::info!("{shown} holds earlier results, which stay until this run has ended");
         }
         let mut writer = Writer::new(output, start).map_err(|error| error.message)?;
+        let held_bytes = MOST_HELD_BYTES.min(engine.plan().request_bytes() as usize / HELD_PARTS);
         let router = routes::router(Arc::new(App::new(engine, Settings { max_requests: WINDOW, ..settings })));
         let mut ids = HashSet::new();
         let lines = requests.lines(most).map(|line| {
@@ -111,12 +123,12 @@ impl BatchFile {
         });
         // Lines that have their results are still parsed, so that no later one can take their custom_id.
         let lines = lines.map(|line| line.map_err(|cause| cause.to_string())).skip(kept.lines);
-        let held = Arc::new(tokio::sync::Semaphore::new(MOST_HELD_BYTES));
+        let held = Arc::new(tokio::sync::Semaphore::new(held_bytes));
         #[allow(clippy::async_yields_async, reason = "tasks start in order, and are awaited later")]
         let started = stream::iter(lines).then(|line| async {
-            let len = line.as_ref().ok().and_then(|(_, (_, call))| call.as_ref().ok()).map_or(0, |call| call.bytes);
-            let (room, router) =
-                (held.clone().acquire_many_owned(len.min(MOST_HELD_BYTES) as u32).await, router.clone());
+            let call = line.as_ref().ok().and_then(|(_, (_, call))| call.as_ref().ok());
+            let len = call.map_or(0, |call| call.body.len() + call.sequences * (held_bytes / WINDOW));
+            let (room, router) = (held.clone().acquire_many_owned(len.min(held_bytes) as u32).await, router.clone());
             let task = tokio::spawn(async move {
                 let (_room, ((number, fingerprint), line)) = (room, line?);
                 Ok::<_, String>(answer(router, number, &fingerprint, line).await)
@@ -128,14 +140,13 @@ impl BatchFile {
         let write_all = async {
             let mut results = std::pin::pin!(started.buffered(WINDOW));
             while let Some(result) = results.next().await {
-                let result = result?;
-                let written = writer.append(format!("{result}\n").as_bytes());
+                let Answer { text, error } = result?;
+                let written = writer.append((text + "\n").as_bytes());
                 written.map_err(|error| format!("{error}. The same command goes on after result {}", summary.lines))?;
                 summary.lines += 1;
-                if !result["error"].is_null() {
+                if let Some(message) = error {
                     summary.failed += 1;
-                    first_error
-                        .get_or_insert_with(|| result["error"]["message"].as_str().unwrap_or_default().to_owned());
+                    first_error.get_or_insert(message);
                 }
                 progress(summary.lines);
             }
@@ -184,29 +195,42 @@ fn parse(text: &[u8], ids: &mut HashSet<String>) -> Line {
         Some(url) => {
             let lists = ["input", "prompt", "documents", "text_2"].into_iter().filter_map(|key| body[key].as_array());
             let sequences = lists.flatten().filter(|item| !item.is_number()).count();
-            let body = body.to_string();
-            Ok(Call { url, bytes: body.len() + sequences * (MOST_HELD_BYTES / WINDOW), body })
+            Ok(Call { url, body: body.to_string().into(), sequences })
         }
     };
     (id, call)
 }
 
-async fn answer(router: Router, number: usize, fingerprint: &str, (custom_id, call): Line) -> Value {
+async fn answer(router: Router, number: usize, fingerprint: &str, (custom_id, call): Line) -> Answer {
     let id = random_id();
     let (status, body) = match call {
-        Err(message) => (
-            400,
-            json!({"error": {"message": format!("line {number}: {message}"), "type": "BadRequestError", "code": 400}}),
-        ),
-        Ok(Call { url, body, .. }) => {
-            let request = Request::post(url).header("x-request-id", &id).body(Body::from(body)).unwrap_or_default();
-            let Ok(response) = router.oneshot(request).await;
-            let (status, bytes) =
-                (response.status().as_u16(), response.into_body().collect().await.unwrap_or_default().to_bytes());
-            (status, serde_json::from_slice(&bytes).unwrap_or_default())
+        Ok(call) => send(router, &id, call).await,
+        Err(message) => {
+            let error = json!({"message": format!("line {number}: {message}"), "type": "BadRequestError", "code": 400});
+            (StatusCode::BAD_REQUEST, json!({"error": error}).to_string().into())
         }
     };
-    let error = (status != 200).then(|| json!({"code": body["error"]["type"], "message": body["error"]["message"]}));
-    let response = json!({"status_code": status, "request_id": id, "body": body});
-    json!({"id": format!("batch_req_{id}_{fingerprint}"), "custom_id": custom_id, "response": response, "error": error})
+    let error = (status != StatusCode::OK).then(|| {
+        let body: Value = serde_json::from_slice(&body).unwrap_or_default();
+        json!({"code": body["error"]["type"], "message": body["error"]["message"]})
+    });
+    let mut response = JsonObject::default();
+    response.set("status_code", status.as_u16()).set("request_id", &id).set_text("body", &body);
+    let mut result = JsonObject::default();
+    result.set("id", format!("batch_req_{id}_{fingerprint}")).set("custom_id", custom_id);
+    result.set_text("response", response.into_text().as_bytes()).set("error", &error);
+    let error = error.map(|error| error["message"].as_str().unwrap_or_default().into());
+    Answer { text: result.into_text(), error }
+}
+
+async fn send(router: Router, id: &str, call: Call) -> (StatusCode, Bytes) {
+    loop {
+        let request = Request::post(call.url).header("x-request-id", id).body(Body::from(call.body.clone()));
+        let Ok(response) = router.clone().oneshot(request.unwrap_or_default()).await;
+        if response.status() != StatusCode::TOO_MANY_REQUESTS {
+            return (response.status(), response.into_body().collect().await.unwrap_or_default().to_bytes());
+        }
+        // Lines that failed together must not all come back together.
+        tokio::time::sleep(RETRY_INTERVAL.mul_f64(1.0 + 9.0 * fastrand::f64())).await;
+    }
 }

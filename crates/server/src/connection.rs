@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use axum::Router;
+use budget::Lease;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -17,6 +18,7 @@ use tokio::time::timeout;
 use tokio_io_timeout::TimeoutWriter;
 use tower::ServiceExt;
 
+use crate::metered::Metered;
 use crate::{App, Tls};
 
 /// The most bytes of a request's head, and of a reply that waits for a slow reader.
@@ -32,10 +34,10 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub async fn serve(mut self, mut stream: TcpStream, tls: Option<Tls>) {
+    pub async fn serve(mut self, mut stream: TcpStream, tls: Option<Tls>, memory: Lease) {
         stream.set_nodelay(true).ok();
         let patience = self.app.settings.client_timeout;
-        let mut timed = Box::pin(TimeoutWriter::new(&mut stream));
+        let mut timed = Box::pin(TimeoutWriter::new(Metered::new(&mut stream, memory)));
         timed.as_mut().set_timeout_pinned(Some(patience));
         let is_whole = match tls {
             None => self.answer(timed).await,

@@ -43,6 +43,13 @@ impl JsonObject {
         self.0.push(b']');
     }
 
+    /// `json` must be one valid value, on one line.
+    pub fn set_text(&mut self, key: &'static str, json: &[u8]) -> &mut Self {
+        self.key(key);
+        self.0.extend_from_slice(json);
+        self
+    }
+
     /// Adds the fields of another object. Each must have some.
     pub fn append(&mut self, other: Self) {
         self.0.push(b',');

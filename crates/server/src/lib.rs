@@ -21,6 +21,7 @@ mod listen;
 mod local;
 mod logprobs;
 mod messages;
+mod metered;
 mod metrics;
 mod params;
 mod pooling;

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use axum::Extension;
 use axum::http::{HeaderName, HeaderValue, Method};
+use budget::Budget;
 use engine::Engine;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::TcpListener;
@@ -15,7 +16,7 @@ use tokio::time::{sleep, timeout};
 use tower_http::cors::{AllowHeaders, AllowMethods, AllowOrigin, CorsLayer};
 
 use crate::connection::{Connection, GRACE};
-use crate::{App, Settings, Sites, Tls, app, routes};
+use crate::{App, Settings, Sites, Tls, app, metered, routes};
 
 pub struct Listening {
     pub listener: std::net::TcpListener,
@@ -85,14 +86,17 @@ impl Listening {
             closing.closed().await;
         };
         let accept = async {
+            // With one budget between them, they leave part of the pool to requests.
+            let connections = Budget::new(&app.memory);
             loop {
+                let memory = metered::reserve(&connections, self.tls.is_some()).await;
                 match listener.accept().await {
                     Ok((stream, _)) => {
                         // Those that come later are only refused, so nothing waits for them.
                         let is_awaited = !*closing.borrow();
                         let closing = is_awaited.then(|| closing.subscribe());
                         let connection = Connection { app: app.clone(), router: router.clone(), closing };
-                        tokio::spawn(connection.serve(stream, self.tls.clone()));
+                        tokio::spawn(connection.serve(stream, self.tls.clone(), memory));
                     }
                     Err(cause) if cause.kind() == io::ErrorKind::ConnectionAborted => {}
                     Err(cause) => {

@@ -91,7 +91,8 @@ impl Common {
             stop_token_ids: fields.or("stop_token_ids", Vec::new())?,
             ignore_eos: fields.or("ignore_eos", false)?,
             include_stop_str_in_output: fields.or("include_stop_str_in_output", false)?,
-            keep_special_tokens: !fields.or("skip_special_tokens", !context.engine.default_params().keep_special_tokens)?,
+            keep_special_tokens: !fields
+                .or("skip_special_tokens", !context.engine.default_params().keep_special_tokens)?,
             prompt_logprobs: fields.get("prompt_logprobs")?,
             stream,
             constraint: constraints::read(context, fields)?,
