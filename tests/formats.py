@@ -81,6 +81,26 @@ def nvfp4(shape):
     return {"weight_packed": codes, "weight_scale": scale, "weight_global_scale": divisor}, weight
 
 
+def modelopt_nvfp4(shape):
+    tensors, weight = nvfp4(shape)
+    scales = {"weight_scale": tensors["weight_scale"], "weight_scale_2": 1 / tensors["weight_global_scale"][0]}
+    return {"weight": tensors["weight_packed"], "input_scale": np.float32(0.004)} | scales, weight
+
+
+def modelopt_fp8(shape, block=None):
+    tensors, weight = fp8(shape, block)
+    if block:
+        tensors["weight_scale"] = np.atleast_2d(tensors["weight_scale"])[:, None, :, None]
+    return tensors | {"input_scale": np.float32(0.02)}, weight
+
+
+def with_pre_quant_scale(writer, shape):
+    """ModelOpt's SmoothQuant and AWQ multiply each input first."""
+    tensors, weight = writer(shape)
+    factor = random.uniform(0.3, 1.7, shape[1]).astype(bfloat16)
+    return tensors | {"pre_quant_scale": factor}, weight * factor.astype("f8")
+
+
 def bnb4(shape, nested=False, block=64):
     codes, levels = random.integers(0, 16, shape).ravel(), (np.linspace(-1, 1, 16) ** 3).astype(np.float32)
     largest, state = scales(-(-codes.size // block), shape[1], 0.7, np.float32), {"blocksize": block, "shape": shape}

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ops::{Float, Form, Levels, Result, Role, Rounding, Scaling, Source, Stored, bail};
 use serde_json::Value;
 
-use crate::formats::{Module, config_group};
+use crate::formats::{Module, ModuleSettings, config_group, declared_format, modelopt_algorithm};
 use crate::{Checkpoint, Config};
 
 /// A checkpoint as other engines run it: quantized weights widened to 16 bits, on inputs that are rounded as declared.
@@ -37,7 +37,7 @@ impl Source for AsDeclared<'_> {
 
 fn rounding(module: &Module) -> Result<Option<Rounding>> {
     let config = &module.checkpoint.quantization;
-    match crate::Declared(config.clone()).method() {
+    match declared_format(config).map(|format| format.methods[0]) {
         Some("compressed-tensors") => {
             let inputs = config_group(config, module.name)?.unwrap_or_default().section("input_activations")?;
             inputs.map(|inputs| compressed_tensors(module, &inputs)).transpose()
@@ -54,8 +54,29 @@ fn rounding(module: &Module) -> Result<Option<Rounding>> {
             Ok(Some(Rounding { outliers, ..Rounding::per_token(Levels::INT8) }))
         }
         Some("torchao") => torchao(module, config.raw("quant_type").unwrap_or(&Value::Null)),
+        Some("modelopt") => modelopt(module, &modelopt_algorithm(config, module.name)?),
+        Some("auto-round") if ModuleSettings::of(config, module.name)?.or("act_bits", 16usize)? < 16 => bail!(
+            "unknown-format",
+            "config.json has AutoRound's act_bits, and that rounding is not simulated; pass --activations served"
+        ),
         _ => Ok(None),
     }
+}
+
+fn modelopt(module: &Module, algorithm: &str) -> Result<Option<Rounding>> {
+    let with_fixed_scale = |levels| -> Result<Rounding> {
+        Ok(Rounding { scaling: fixed(module, &["input_scale"], "input_zero_point")?, ..Rounding::per_token(levels) })
+    };
+    Ok(match algorithm {
+        "FP8" | "W4A8_NVFP4_FP8" => Some(with_fixed_scale(Levels::Fp8)?),
+        "W8A8_SQ_PER_CHANNEL" => Some(with_fixed_scale(Levels::INT8)?),
+        "FP8_PER_CHANNEL_PER_TOKEN" => Some(Rounding::per_token(Levels::Fp8)),
+        "NVFP4" | "NVFP4_AWQ" => {
+            let scaling = Scaling::InFp8(number(module, &["input_scale"])?.recip());
+            Some(Rounding { scaling, group: Some(16), ..Rounding::per_token(Levels::Fp4) })
+        }
+        _ => None,
+    })
 }
 
 fn compressed_tensors(module: &Module, inputs: &Config) -> Result<Rounding> {

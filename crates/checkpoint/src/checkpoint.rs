@@ -2,11 +2,11 @@ use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Mutex, PoisonError};
 
-use ops::{Error, Float, Result, Role, Source, Stored, Weight, WeightSpec, error};
+use ops::{Error, Float, Result, Role, Source, Stored, Weight, WeightSpec, bail, error};
 
 use crate::containers::{self, Contents};
 use crate::formats::{self, Module};
-use crate::tensor::Tensor;
+use crate::tensor::{Dtype, Tensor};
 use crate::{Config, Declared, Folder};
 
 /// Tensors that checkpoints often carry and that no model needs, by the end of their names.
@@ -21,6 +21,26 @@ pub const LEFTOVERS: &[&str] = &[
     ".prob_scale",
     ".k_zero_point",
     ".v_zero_point",
+];
+
+/// What was measured for rounding activations and the cache, likewise. Both are kept more exact than that.
+const ACTIVATION_SCALES: &[&str] = &[
+    ".input_scale",
+    ".input_scale_ub",
+    ".input_global_scale",
+    ".input_zero_point",
+    ".activation_scale",
+    "_proj_input_scale",
+    "_proj_activation_scale",
+    ".output_scale",
+    ".output_zero_point",
+    ".prob_output_scale",
+    ".k_scale",
+    ".v_scale",
+    ".kv_scale",
+    ".q_zero_point",
+    // Transformer Engine's history of them.
+    "._extra_state",
 ];
 
 /// The headers of a model's weight files. Nothing more is read until a [`Stored`] is.
@@ -73,10 +93,10 @@ impl Checkpoint {
         self.contents.tensors.values().map(Tensor::sample)
     }
 
-    /// Tensors that no model has asked for so far, apart from the usual leftovers and a tied head's copy.
+    /// Tensors that no model has asked for so far, apart from the usual leftovers.
     pub fn unused(&self) -> Vec<&str> {
         let used = self.used.lock().unwrap_or_else(PoisonError::into_inner);
-        let is_leftover = |name: &str| name.contains("lm_head.") || LEFTOVERS.iter().any(|end| name.ends_with(end));
+        let is_leftover = |name: &str| LEFTOVERS.iter().chain(ACTIVATION_SCALES).any(|end| name.ends_with(end));
         self.contents
             .tensors
             .keys()
@@ -89,6 +109,11 @@ impl Checkpoint {
         let tensor = self.contents.tensors.get(name)?;
         self.used.lock().unwrap_or_else(PoisonError::into_inner).insert(name.into());
         Some(tensor)
+    }
+
+    /// Asking does not count as using the tensor.
+    pub(crate) fn dtype(&self, name: &str) -> Option<Dtype> {
+        self.contents.tensors.get(name).map(|tensor| tensor.dtype)
     }
 
     pub(crate) fn tensors(&self) -> impl Iterator<Item = (&String, &Tensor)> {
@@ -125,6 +150,14 @@ impl Source for Checkpoint {
         let tensor = self.tensor(name).ok_or_else(|| self.missing(name))?.clone();
         if tensor.len() != len {
             return Err(formats::misshapen(&tensor, &[len]));
+        }
+        if name.ends_with("conv1d.weight") && matches!(tensor.shape[..], [_, taps, _] if taps > 1) {
+            bail!(
+                "unknown-format",
+                "{tensor} has the shape {:?}, where PyTorch has [channels, 1, taps]. MLX saves it with the taps second, and \
+                 changes the norms too; use the checkpoint as it was before it was converted",
+                tensor.shape
+            );
         }
         let is_scale = name.ends_with("k_scale") || name.ends_with("v_scale");
         Ok(Stored::new(tensor.float()?.name(), WeightSpec::dense(len, 1, Float::F32), move |rows, spec| {

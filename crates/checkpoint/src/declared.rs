@@ -1,44 +1,73 @@
 //! What a config says about quantization. The tensors are the truth; this is for checking them, and for when there are none.
 
-use std::cell::RefCell;
-use std::collections::HashMap;
-
-use ops::{Form, Result, Role, WeightSpec, bail, error};
-use regex_lite::Regex;
-use serde_json::json;
+use ops::{Error, Form, Result, Role, WeightSpec, bail, error};
+use serde_json::{Value, json};
 
 use crate::formats::{self, Format};
-use crate::{Config, Folder};
+use crate::patterns::matches_module;
+use crate::{Config, Folder, settings};
 
 /// The keys under which libraries list the modules that they leave alone.
-const IGNORE_KEYS: [&str; 4] = ["ignore", "ignored_layers", "modules_to_not_convert", "llm_int8_skip_modules"];
+const IGNORE_KEYS: [&str; 5] =
+    ["ignore", "ignored_layers", "modules_to_not_convert", "llm_int8_skip_modules", "exclude_modules"];
+/// With those, the keys that any method may have.
+const COMMON_KEYS: [&str; 5] = ["quant_method", "group_size", "producer", "provider", "transformers_version"];
+
+/// Files in which a library keeps its settings, beside `config.json` or in its place, and the method of each.
+const OWN_FILES: [(&str, &str); 3] =
+    [("hf_quant_config.json", "modelopt"), ("quantize_config.json", "gptq"), ("quant_config.json", "awq")];
+
+const FIX: &str = "Use the unquantized model with --quantization int8 or int4";
 
 /// The quantization config. Empty if there is none.
 #[derive(Clone, Default)]
 pub struct Declared(pub(crate) Config);
 
 impl Declared {
+    /// Refuses a method or a setting that is not understood.
     pub fn read(folder: &Folder, config: &Config) -> Result<Self> {
-        let mut settings = Config::default();
-        // Older GPTQ and AWQ checkpoints keep their settings in a file of their own.
-        for (file, method) in [("quantize_config.json", "gptq"), ("quant_config.json", "awq")] {
-            settings = folder.config(file)?.map_or(settings, |own| own.with_defaults(json!({"quant_method": method})));
+        let mut sources = Vec::from_iter(in_model_config(config)?);
+        for (file, method) in OWN_FILES {
+            if let Some(own) = folder.config(file)? {
+                sources.push(in_usual_spelling(own, Some(method))?);
+            }
         }
-        if let Some(own) = config.section("quantization_config")?.or(config.section("compression_config")?) {
-            settings = own.with_defaults(settings.entries().clone().into());
+        // AutoRound's copy of what it puts in config.json, which other tools may have dropped from there.
+        if sources.is_empty() {
+            let copy = folder.config("quantization_config.json")?.filter(|own| own.mentions("quant_method"));
+            sources.extend(copy.map(|own| in_usual_spelling(own, None)).transpose()?);
         }
-        if settings.mentions("load_in_4bit") || settings.mentions("load_in_8bit") {
-            settings = settings.with_defaults(json!({"quant_method": "bitsandbytes"}));
+        let mut method = None;
+        for source in &sources {
+            method = method.or(source.get::<String>("quant_method")?);
         }
-        if settings.section("transform_config")?.is_some_and(|transforms| !transforms.entries().is_empty()) {
+        let Some(method) = method else {
+            return sources.first().map_or(Ok(Self::default()), |unnamed| Err(without_method(unnamed)));
+        };
+        let Some(format) = formats::by_method(&method) else {
             bail!(
                 "unknown-format",
-                "config.json has a transform_config: these weights need their activations rotated, which is not supported. \
-                 Quantize the model without transforms"
+                "{} declares the quant_method {method:.80?}, which is not supported. {FIX}",
+                folder.name
             );
+        };
+        // A file for another method is left over from the model that this one was made from.
+        sources.retain(|source| {
+            let own = source.raw("quant_method").and_then(Value::as_str);
+            own.is_none_or(|own| Self::canonical(own) == format.methods[0])
+        });
+        let mut merged: Option<Config> = None;
+        for source in sources {
+            check(&source, format, merged.as_ref())?;
+            merged = Some(match merged {
+                Some(earlier) => earlier.with_defaults(source.entries().clone().into()),
+                None => source,
+            });
         }
-        settings.get::<String>("quant_method")?;
-        Ok(Self(settings))
+        let mut merged = merged.unwrap_or_default();
+        merged.set("quant_method", method.into());
+        formats::index_module_settings(&mut merged);
+        Ok(Self(merged))
     }
 
     /// The names of all supported methods.
@@ -58,6 +87,7 @@ impl Declared {
     /// Whether it says that the KV cache is kept in FP8.
     pub fn has_fp8_cache(&self) -> bool {
         self.0.raw("kv_cache_scheme").is_some_and(|scheme| scheme["type"] == "float" && scheme["num_bits"] == 8)
+            || self.0.raw("kv_cache_quant_algo").is_some_and(|algorithm| algorithm == "FP8")
     }
 
     /// torchao's name for how it was quantized.
@@ -65,14 +95,14 @@ impl Declared {
         self.0.raw("quant_type")?["default"]["_type"].as_str()
     }
 
-    fn format(&self) -> Result<Option<&'static Format>> {
-        let unknown = |method| {
-            error!(
-                "unknown-format",
-                "config.json declares the quant_method {method:?}, which is not supported. Use the unquantized model with --quantization int8 or int4"
-            )
-        };
-        self.method().map(|method| formats::by_method(method).ok_or_else(|| unknown(method))).transpose()
+    fn ignores(&self, module: &str) -> bool {
+        let lists = IGNORE_KEYS.into_iter().filter_map(|key| self.0.raw(key));
+        let patterns = lists.flat_map(|list| list.as_array().map_or(std::slice::from_ref(list), Vec::as_slice));
+        // With no tensors to go by, a tower has its older name, and the list may have the newer one.
+        let newer = module.starts_with("visual.").then(|| format!("model.{module}"));
+        patterns.filter_map(Value::as_str).any(|pattern| {
+            matches_module(pattern, module) || newer.as_ref().is_some_and(|newer| matches_module(pattern, newer))
+        })
     }
 
     /// The format and spec that a module would have, if it were quantized as declared.
@@ -83,17 +113,13 @@ impl Declared {
         inputs: usize,
         role: Role,
     ) -> Result<Option<(&'static str, WeightSpec)>> {
-        let Some(format) = self.format()?.filter(|_| !matches!(role, Role::Vocabulary | Role::Exact)) else {
+        let Some(format) =
+            formats::declared_format(&self.0).filter(|_| !matches!(role, Role::Vocabulary | Role::Exact))
+        else {
             return Ok(None);
         };
-        for key in IGNORE_KEYS {
-            // With no tensors to go by, a tower has its older name, and the list may have the newer one.
-            let patterns = self.0.one_or_many::<String>(key)?;
-            if matches_module(&patterns, module)
-                || module.starts_with("visual.") && matches_module(&patterns, &format!("model.{module}"))
-            {
-                return Ok(None);
-            }
+        if self.ignores(module) {
+            return Ok(None);
         }
         let scheme = (format.declared)(&self.0, module)?;
         let spec = WeightSpec::quantized(outputs, inputs, scheme.form, scheme.group.unwrap_or(inputs), scheme.scale);
@@ -102,23 +128,69 @@ impl Declared {
     }
 }
 
-thread_local! {
-    /// A model with experts holds each pattern against many thousands of modules.
-    static COMPILED: RefCell<HashMap<String, Option<Regex>>> = RefCell::default();
+fn in_model_config(config: &Config) -> Result<Option<Config>> {
+    let text = config.section("text_config")?.unwrap_or_default();
+    let places = [
+        (config, "quantization_config", None),
+        (&text, "quantization_config", None),
+        (config, "compression_config", Some("compressed-tensors")),
+    ];
+    for (holder, key, method) in places {
+        if let Some(own) = holder.section(key)?.filter(|own| own.entries().values().any(settings::is_set)) {
+            return in_usual_spelling(own, method).map(Some);
+        }
+    }
+    // MLX keeps its settings here, and only sometimes copies them to the usual place.
+    match config.raw("quantization").filter(|own| own.get("bits").is_some()) {
+        Some(_) => Ok(config.section("quantization")?),
+        None => Ok(None),
+    }
 }
 
-/// Whether any pattern names the module: by `re:` and a regular expression, or by whole parts of its path.
-pub(crate) fn matches_module(patterns: &[String], module: &str) -> bool {
-    let path = format!(".{module}.");
-    patterns.iter().any(|pattern| match pattern.strip_prefix("re:") {
-        Some(expression) => COMPILED.with_borrow_mut(|compiled| {
-            let compile = || Regex::new(&format!("^(?:{})", expression.replace(r"\Z", r"\z"))).ok();
-            compiled
-                .entry(expression.into())
-                .or_insert_with(compile)
-                .as_ref()
-                .is_some_and(|regex| regex.is_match(module))
-        }),
-        None => path.contains(&format!(".{pattern}.")),
-    })
+/// Undoes older and other ways to write the same settings. `method` is the one that their place implies.
+fn in_usual_spelling(mut own: Config, method: Option<&str>) -> Result<Config> {
+    // ModelOpt and the first compressed-tensors nest theirs.
+    for key in ["quantization", "quantization_config"] {
+        if let Some(inner) = own.section(key)? {
+            own.set(key, Value::Null);
+            own.overlay(&inner);
+        }
+    }
+    let method = match own.get::<String>("quant_method")?.as_deref() {
+        Some("intel/auto-round") => Some("auto-round"),
+        Some("sparseml") => Some("compressed-tensors"),
+        Some(_) => None,
+        None if own.mentions("load_in_4bit") || own.mentions("load_in_8bit") => Some("bitsandbytes"),
+        None if own.mentions("quant_algo") => Some("modelopt"),
+        None => method,
+    };
+    if let Some(method) = method {
+        own.set("quant_method", json!(method));
+    }
+    let is_modelopt = formats::declared_format(&own).is_some_and(|format| format.methods[0] == "modelopt");
+    if let Some(name) = own.raw("kv_cache_scheme").filter(|scheme| is_modelopt && scheme.is_string()).cloned() {
+        own.set("kv_cache_scheme", Value::Null);
+        own.set("kv_cache_quant_algo", name);
+    }
+    Ok(own)
+}
+
+/// Holds one file's settings against their method's, apart from those that an `earlier` file replaces.
+fn check(source: &Config, format: &Format, earlier: Option<&Config>) -> Result<()> {
+    for key in IGNORE_KEYS {
+        source.one_or_many::<String>(key)?;
+    }
+    let earlier = earlier.into_iter().flat_map(Config::entries);
+    let replaced = earlier.filter(|(_, value)| settings::is_set(value)).map(|(key, _)| key.as_str());
+    let mut rest = source.clone();
+    for key in IGNORE_KEYS.into_iter().chain(COMMON_KEYS).chain(replaced) {
+        rest.set(key, Value::Null);
+    }
+    settings::check(&rest, format.settings)
+        .map_err(|cause| error!("unknown-format", "this {} checkpoint cannot run: {cause}. {FIX}", format.methods[0]))
+}
+
+fn without_method(own: &Config) -> Error {
+    let cause = own.invalid("quant_method", "given; MLX's quantization, which has none, is not supported");
+    error!("unknown-format", "{cause}. {FIX}")
 }

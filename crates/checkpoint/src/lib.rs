@@ -15,6 +15,8 @@ mod gguf;
 mod http;
 mod hub;
 mod on_load;
+mod patterns;
+mod settings;
 mod tensor;
 
 pub use activations::AsDeclared;

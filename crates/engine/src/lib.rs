@@ -46,6 +46,7 @@ mod run_loop;
 mod sight;
 mod speculation;
 mod start;
+mod unread;
 mod weight_cache;
 mod wishes;
 

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use checkpoint::{Adapter, Checkpoint, Config, Declared, Dummy, Folder, HubSettings, OnLoad, Quantization};
 use models::Architecture;
-use ops::{Error, Float, Form, Result, Role, Source, Stored, WeightSpec, error};
+use ops::{Float, Form, Result, Role, Source, Stored, WeightSpec, error};
 use plan::Survey;
 
-use crate::Options;
 use crate::findings::{Findings, Severity};
 use crate::overrides::read_config;
 use crate::pooling::PoolerFiles;
 use crate::sight::Sight;
+use crate::{Options, unread};
 
 pub struct Model {
     pub folder: Folder,
@@ -89,7 +89,8 @@ impl Model {
         if model.survey.errors.is_empty() {
             let adapters = model.architecture.adapters.iter();
             findings.add(Severity::Error, adapters.filter_map(|adapter| adapter.expect_all_used().err()));
-            findings.add(Severity::Warning, model.disagreement().into_iter().chain(model.unused()));
+            findings.add(Severity::Warning, model.disagreement());
+            unread::report(&model, findings);
             let notice = || {
                 error!(
                     "text-only",
@@ -113,15 +114,6 @@ impl Model {
 
     pub fn declared(&self) -> &Declared {
         &self.dummy.declared
-    }
-
-    fn unused(&self) -> Option<Error> {
-        let mut unused = self.checkpoint.as_ref()?.unused();
-        unused.retain(|name| !self.architecture.left_out.iter().any(|part| name.contains(part)));
-        (!unused.is_empty()).then(|| {
-            let (count, some) = (unused.len(), unused[..unused.len().min(3)].join(", "));
-            error!("unused-tensors", "the model that config.json describes does not use {count} of the tensors, such as {some}; check that it is the right config")
-        })
     }
 }
 

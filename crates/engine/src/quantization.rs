@@ -85,7 +85,8 @@ impl Model {
             let said = declared.spec(&entry.name, stored.outputs, stored.inputs, role).ok()??.1;
             let (name, bits) = (&entry.name, stored.form.bits());
             // Other methods' configs do not state their groups.
-            let has_groups = matches!(method, "awq" | "gptq" | "fp8" | "compressed-tensors");
+            let has_groups =
+                matches!(method, "awq" | "gptq" | "fp8" | "compressed-tensors" | "modelopt" | "auto-round");
             let difference = match stored.form {
                 Form::Dense(_) => return None,
                 _ if said.form.bits() != bits => {

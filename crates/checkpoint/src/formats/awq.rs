@@ -2,18 +2,42 @@
 
 use ops::{Float, Form, Result, Stored};
 
+use super::per_module::ModuleSettings;
 use super::quantized::{Quantized, Rows, Scales};
-use super::{Format, Module, Scheme, declared_group};
+use super::{Format, Module, Scheme, declared_group, gptq};
 use crate::Config;
+use crate::settings::Setting::{self, AllOf, Any, OneOf};
 use crate::tensor::{Dtype, Tensor};
 
-pub const FORMAT: Format = Format { methods: &["awq", "awq_marlin", "auto_awq"], read, declared };
+pub const FORMAT: Format = Format { methods: &["awq", "awq_marlin", "auto_awq"], settings: SETTINGS, read, declared };
+
+const SETTINGS: &[Setting] = &[
+    OneOf("bits w_bit", "4"),
+    // ExLlama's and IPEX's kernels pack the GEMM layout again as they load it.
+    OneOf("version format checkpoint_format", "gemm exllama ipex"),
+    OneOf(
+        "backend",
+        "auto autoawq auto_trainable auto_awq awq gemm gemm_triton marlin machete exllama_v1 exllama_v2 torch_awq \
+         torch_fused_awq",
+    ),
+    Any("zero_point q_group_size do_fuse fuse_max_seq_len modules_to_fuse"),
+    AllOf(gptq::SETTINGS),
+];
 
 /// The nibble that holds each of eight outputs.
 const NIBBLES: [usize; 8] = [0, 4, 1, 5, 2, 6, 3, 7];
 
-fn declared(config: &Config, _module: &str) -> Result<Scheme> {
-    let group = declared_group(&config.with_defaults(serde_json::json!({"group_size": 128})), "group_size")?;
+fn declared(config: &Config, module: &str) -> Result<Scheme> {
+    let settings = ModuleSettings::of(config, module)?;
+    match settings.or("bits", 4usize)? {
+        4 => {}
+        16.. => return Ok(Scheme::DENSE),
+        _ => return Err(settings.holding("bits").invalid("bits", "4, in AWQ's layout")),
+    }
+    let key =
+        if config.mentions("q_group_size") && !config.mentions("group_size") { "q_group_size" } else { "group_size" };
+    let holder = settings.holding(key);
+    let group = if holder.mentions(key) { declared_group(holder, key)? } else { Some(128) };
     Ok(Scheme::new(Form::with_zeros(4), group, Float::F16))
 }
 
@@ -23,11 +47,6 @@ fn read(module: &Module) -> Result<Option<Stored>> {
     let Some(codes) = module.get("qweight").filter(is_own) else {
         return Ok(None);
     };
-    let version =
-        module.checkpoint.quantization.raw("version").and_then(|version| version.as_str()).unwrap_or_default();
-    if ["gemv", "gemv_fast", "marlin"].iter().any(|other| version.eq_ignore_ascii_case(other)) {
-        return Err(module.unsupported(format_args!("AWQ's {version} layout")));
-    }
     let words = module.outputs.div_ceil(8);
     let (codes, scales) = (
         module.expect(codes, Dtype::I32, &[module.inputs, words])?,

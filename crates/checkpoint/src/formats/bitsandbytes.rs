@@ -7,9 +7,16 @@ use ops::{Float, Form, Result, Stored, bail};
 use super::quantized::{Grid, Quantized, Rows, Scales, gather, plain_integers};
 use super::{Format, Module, Scheme, misshapen};
 use crate::Config;
+use crate::settings::Setting::{self, Any, OneOf};
 use crate::tensor::{Dtype, Tensor};
 
-pub const FORMAT: Format = Format { methods: &["bitsandbytes"], read, declared };
+pub const FORMAT: Format = Format { methods: &["bitsandbytes"], settings: SETTINGS, read, declared };
+
+const SETTINGS: &[Setting] = &[
+    OneOf("bnb_4bit_quant_type", "nf4 fp4"),
+    Any("load_in_4bit load_in_8bit _load_in_4bit _load_in_8bit bnb_4bit_compute_dtype bnb_4bit_quant_storage \
+         bnb_4bit_use_double_quant llm_int8_enable_fp32_cpu_offload llm_int8_has_fp16_weight llm_int8_threshold"),
+];
 
 /// The quantiles of a normal distribution that nf4 uses.
 #[rustfmt::skip]

@@ -1,14 +1,56 @@
 //! compressed-tensors, as llm-compressor writes it: plain int8, packed integers and NVFP4.
 
-use ops::{E2M1, Float, Form, Result, Stored, bail};
+use ops::{Float, Form, Result, Stored};
 
 use super::quantized::{Grid, Quantized, Rows, Scales, gather, packed_rows, plain_integers, shifted, words};
-use super::{Format, Module, Scheme, declared_group};
+use super::{Format, Module, Scheme, declared_group, nvfp4};
 use crate::Config;
-use crate::declared::matches_module;
+use crate::patterns::matches_module;
+use crate::settings::Setting::{self, AllOf, Any, OneOf, Section, Sections, Unsupported};
 use crate::tensor::{Dtype, Tensor};
 
-pub const FORMAT: Format = Format { methods: &["compressed-tensors", "compressed_tensors"], read, declared };
+pub const FORMAT: Format =
+    Format { methods: &["compressed-tensors", "compressed_tensors"], settings: SETTINGS, read, declared };
+
+const SETTINGS: &[Setting] = &[
+    LAYOUT,
+    Sections("config_groups", GROUP),
+    Section("kv_cache_scheme attention_input_activations", NUMBERS),
+    // Dense weights may have zeros anywhere.
+    Section(
+        "sparsity_config",
+        &[
+            OneOf("format", "dense"),
+            Any("global_sparsity ignore registry_requires_subclass sparsity_structure targets"),
+        ],
+    ),
+    OneOf("quantization_status", "initialized calibration frozen compressed decompressed"),
+    Any("version global_compression_ratio run_compressed dequantize use_optimized_inference"),
+    Unsupported("transform_config", "rotates activations"),
+    Unsupported("moe_sparsity_config", "stands in for experts that were removed"),
+];
+
+const LAYOUT: Setting = OneOf(
+    "format",
+    "dense fakequant int-quantized float-quantized naive-quantized pack-quantized nvfp4-pack-quantized mixed-precision",
+);
+
+/// An entry of `config_groups`.
+pub const GROUP: &[Setting] = &[
+    LAYOUT,
+    Any("targets"),
+    Section("weights", &[OneOf("num_bits", "4 8"), AllOf(NUMBERS)]),
+    Section("input_activations output_activations", NUMBERS),
+];
+
+/// The library's `QuantizationArgs`.
+pub const NUMBERS: &[Setting] = &[
+    OneOf("type", "int float"),
+    OneOf("strategy", "tensor channel group block token tensor_group attn_head"),
+    OneOf("actorder", "weight static group dynamic true"),
+    OneOf("dynamic", "true local"),
+    Any("num_bits symmetric group_size block_structure scale_dtype zp_dtype observer observer_kwargs"),
+];
 
 /// The entry of `config_groups` that covers a module.
 pub fn config_group(config: &Config, module: &str) -> Result<Option<Config>> {
@@ -18,7 +60,9 @@ pub fn config_group(config: &Config, module: &str) -> Result<Option<Config>> {
         let group = groups.section(name)?.unwrap_or_default();
         let targets: Vec<String> = group.one_or_many("targets")?;
         // A module's own name outranks its class.
-        if matches_module(&targets, module) || chosen.is_none() && targets.iter().any(|target| target == "Linear") {
+        if targets.iter().any(|target| matches_module(target, module))
+            || chosen.is_none() && targets.iter().any(|target| target == "Linear")
+        {
             chosen = Some(group);
         }
     }
@@ -27,7 +71,7 @@ pub fn config_group(config: &Config, module: &str) -> Result<Option<Config>> {
 
 fn declared(config: &Config, module: &str) -> Result<Scheme> {
     let Some(weights) = config_group(config, module)?.unwrap_or_default().section("weights")? else {
-        return Ok(Scheme::new(Form::Dense(Float::Bf16), None, Float::F32));
+        return Ok(Scheme::DENSE);
     };
     let block = weights.get::<Vec<usize>>("block_structure").ok().flatten().and_then(|sizes| sizes.last().copied());
     let (group, is_float) =
@@ -39,17 +83,17 @@ fn declared(config: &Config, module: &str) -> Result<Scheme> {
         (bits @ (4 | 8), false, false) => Form::with_zeros(bits as u8),
         _ => return Err(weights.invalid("num_bits", "4 or 8")),
     };
-    let permuted = weights.raw("actorder").is_some_and(|order| order == "group" || order == true);
+    let permuted = weights.raw("actorder").is_some_and(|order| order == "group" || order == "dynamic" || order == true);
     Ok(Scheme { permuted, ..Scheme::new(form, group, Float::Bf16) })
 }
 
 fn read(module: &Module) -> Result<Option<Stored>> {
-    let Some(codes) =
-        module.get("weight_packed").or_else(|| module.get("weight").filter(|codes| codes.dtype == Dtype::I8))
-    else {
-        return Ok(None);
+    let codes = match module.get("weight_packed") {
+        Some(codes) => codes,
+        None if module.weight_dtype() == Some(Dtype::I8) => module.require("weight")?,
+        None => return Ok(None),
     };
-    module.skip(&["weight_shape", "input_scale", "input_zero_point", "input_global_scale", "output_scale"]);
+    module.skip(&["weight_shape"]);
     let (scales, zeros) = (module.require("weight_scale")?, module.get("weight_zero_point"));
     let (grid, group_of_input) = (Grid::of(module, &scales)?, module.get("weight_g_idx"));
     let declared = declared(&module.checkpoint.quantization, module.name).ok();
@@ -65,7 +109,9 @@ fn read(module: &Module) -> Result<Option<Stored>> {
         }
         Dtype::I32 => packed_integers(module, grid, [codes, scales], zeros, declared)?,
         Dtype::U8 if scales.dtype == Dtype::Float(Float::E4m3) => {
-            return nvfp4(module, codes, Scales::on(grid, scales)?);
+            let global = nvfp4::GlobalScale::Divisor(module.require("weight_global_scale")?);
+            let quantized = nvfp4::quantized(module, codes, Scales::on(grid, scales)?.without_zeros(zeros), global)?;
+            return Quantized { group_of_input, ..quantized }.into_stored(module, "compressed-tensors nvfp4");
         }
         _ => return Err(module.unknown()),
     };
@@ -103,18 +149,4 @@ fn packed_integers(
     });
     let zeros = zeros.transpose()?;
     Ok(Quantized::integers(bits, codes, Scales::on(grid, scales)?, zeros))
-}
-
-fn nvfp4(module: &Module, codes: Tensor, scales: Scales) -> Result<Option<Stored>> {
-    let codes = packed_rows(codes.with_shape(&[module.outputs, module.inputs.div_ceil(2)])?, 4, module.inputs);
-    let divisor = module.require("weight_global_scale")?.with_shape(&[1])?;
-    let levels = move || {
-        let factor = divisor.floats(0..1)?[0].recip();
-        if !(6.0 * factor).is_finite() {
-            bail!("not-finite", "{divisor} is zero, so the weights would not be finite; quantize the model again");
-        }
-        Ok(std::array::from_fn(|code| E2M1[code % 8] * if code < 8 { factor } else { -factor }))
-    };
-    Quantized { levels: Some(Box::new(levels)), ..Quantized::new(Form::Codebook, codes, scales) }
-        .into_stored(module, "compressed-tensors nvfp4")
 }

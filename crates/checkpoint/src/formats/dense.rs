@@ -27,6 +27,9 @@ pub fn read(module: &Module) -> Result<Option<Stored>> {
             scale.name
         );
     }
+    if is_uncompressed {
+        module.skip(&["weight_scale", "weight_zero_point", "weight_global_scale", "weight_g_idx"]);
+    }
     let (outputs, inputs, transposed) = (module.outputs, module.inputs, module.role == Role::Transposed);
     // A convolution whose stride is its size is a projection of whole patches.
     if module.role == Role::Exact
@@ -34,6 +37,15 @@ pub fn read(module: &Module) -> Result<Option<Stored>> {
         && tensor.shape[0] == outputs
         && tensor.len() == outputs * inputs
     {
+        // MLX and TensorFlow put the channels last.
+        if tensor.shape[1] != 3 && tensor.shape[1] != inputs {
+            bail!(
+                "unknown-format",
+                "{tensor} has the shape {:?}, without its three channels in second place, as PyTorch has them; use the \
+                 checkpoint as it was before it was converted",
+                tensor.shape
+            );
+        }
         tensor.shape = vec![outputs, inputs];
     }
     let tensor = tensor.with_shape(&if transposed { [inputs, outputs] } else { [outputs, inputs] })?;

@@ -6,9 +6,9 @@ use ops::{Common, Float, Form, Result, Stored, Weight, WeightSpec, Zero, bail};
 
 use super::{Format, Module, Scheme};
 use crate::Config;
-use crate::tensor::{Dtype, Tensor};
+use crate::tensor::Dtype;
 
-pub const FORMAT: Format = Format { methods: &["gguf"], read, declared };
+pub const FORMAT: Format = Format { methods: &["gguf"], settings: &[], read, declared };
 
 pub struct BlockType {
     pub name: &'static str,
@@ -195,12 +195,11 @@ fn declared(_: &Config, _module: &str) -> Result<Scheme> {
 }
 
 fn read(module: &Module) -> Result<Option<Stored>> {
-    let of_blocks = |tensor: Tensor| {
-        Some((BLOCK_TYPES.into_iter().find(|(_, kind)| tensor.dtype == Dtype::Other(kind.name))?.1, tensor))
-    };
-    let Some((kind, tensor)) = module.get("weight").and_then(of_blocks) else {
+    let dtype = module.weight_dtype();
+    let Some((_, kind)) = BLOCK_TYPES.into_iter().find(|(_, kind)| dtype == Some(Dtype::Other(kind.name))) else {
         return Ok(None);
     };
+    let tensor = module.require("weight")?;
     let (width, mut in_weights) = (tensor.shape[tensor.shape.len() - 1], tensor.clone());
     in_weights.shape = vec![tensor.len() / width, width / kind.bytes * kind.weights];
     in_weights.with_shape(&[module.outputs, module.inputs])?;

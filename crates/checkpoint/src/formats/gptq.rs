@@ -2,22 +2,89 @@
 
 use ops::{Float, Form, Result, Stored};
 
+use super::per_module::ModuleSettings;
 use super::quantized::{Quantized, Rows, Scales, trim, unpack, words};
-use super::{Format, Module, Scheme, declared_group};
+use super::{Format, Module, Scheme, auto_round, declared_group};
 use crate::Config;
+use crate::settings::Setting::{self, AllOf, Any, OneOf, Sections, Unsupported};
 use crate::tensor::{Dtype, Tensor};
 
-pub const FORMAT: Format = Format { methods: &["gptq", "gptq_marlin", "auto_gptq"], read, declared };
+pub const FORMAT: Format =
+    Format { methods: &["gptq", "gptq_marlin", "auto_gptq"], settings: SETTINGS, read, declared };
 
-fn declared(config: &Config, _module: &str) -> Result<Scheme> {
-    let bits = Some(config.or("bits", 4usize)? as u8)
-        .filter(|bits| matches!(bits, 4 | 8))
-        .ok_or_else(|| config.invalid("bits", "4 or 8"))?;
-    let form = if config.or("sym", true)? { Form::symmetric(bits) } else { Form::with_zeros(bits) };
-    Ok(Scheme {
-        permuted: config.or("desc_act", false)?,
-        ..Scheme::new(form, declared_group(config, "group_size")?, Float::F16)
-    })
+pub const SETTINGS: &[Setting] = &[
+    // The planar format differs from the second version only at widths that are not supported.
+    OneOf("format checkpoint_format", "gptq gptq_v2 gptq_p"),
+    OneOf("method", "gptq awq"),
+    Any("wbits lm_head"),
+    AllOf(MODULE),
+    Sections("dynamic", MODULE),
+    AllOf(auto_round::RECIPE),
+];
+
+/// What single modules may set too.
+const MODULE: &[Setting] = &[
+    Any("bits group_size sym desc_act"),
+    OneOf("pack_dtype", "int32"),
+    Unsupported("rotation", "rotates activations"),
+    Unsupported("adapter", "adds a low-rank correction from another file"),
+    Unsupported("activation", "asks for GPTQModel's 4- and 8-bit activation streams"),
+    Unsupported("is_marlin_format", "asks for Marlin's layout"),
+    AllOf(RECIPE),
+];
+
+/// How the codes were found, and which kernels a library should use, in AutoGPTQ, GPTQModel and transformers.
+pub const RECIPE: &[Setting] = &[Any(
+    "act_group_aware backend batch_size block_name_to_quantize cache_block_outputs damp_auto_increment damp_percent \
+     dataset device disable_exllama disable_exllamav2 exllama_config fallback foem gptaq hessian hyb_act max_input_length meta \
+     model_file_base_name model_name_or_path model_seqlen module_name_preceding_first_block \
+     modules_in_block_to_quantize mse pad_token_id static_groups tokenizer true_sequential use_cuda_fp16 use_exllama",
+)];
+
+/// What was done to the zeros before they were packed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Zeros {
+    AsTheyAre,
+    EachLessOne,
+    /// GPTQModel subtracts from whole words, so a zero of 0 borrows.
+    WordsLessOnes,
+}
+
+impl Zeros {
+    fn of(config: &Config) -> Result<Self> {
+        let is_first_version = |key| -> Result<Option<bool>> {
+            Ok(config.get::<String>(key)?.map(|name| !matches!(&*name.to_lowercase(), "gptq_v2" | "gptq_p")))
+        };
+        let less_one = if auto_round::FORMAT.is_declared(config) {
+            auto_round::stores_zeros_less_one(config)?
+        } else {
+            match (is_first_version("checkpoint_format")?, is_first_version("format")?) {
+                // transformers would go by the first, and GPTQModel by the second.
+                (Some(first), Some(second)) if first != second => {
+                    return Err(config.invalid("format", "the same as checkpoint_format"));
+                }
+                (first, second) => first.or(second).unwrap_or(true),
+            }
+        };
+        let borrows = config.raw("meta").is_some_and(|meta| meta["quantizer"].to_string().contains("gptqmodel"));
+        Ok(match (less_one, borrows) {
+            (false, _) => Self::AsTheyAre,
+            (true, false) => Self::EachLessOne,
+            (true, true) => Self::WordsLessOnes,
+        })
+    }
+}
+
+fn declared(config: &Config, module: &str) -> Result<Scheme> {
+    let settings = ModuleSettings::of(config, module)?;
+    let bits = match settings.or("bits", config.or("wbits", 4usize)?)? {
+        bits @ (4 | 8) => bits as u8,
+        16 => return Ok(Scheme::DENSE),
+        _ => return Err(settings.holding("bits").invalid("bits", "4 or 8")),
+    };
+    let form = if settings.or("sym", true)? { Form::symmetric(bits) } else { Form::with_zeros(bits) };
+    let group = declared_group(settings.holding("group_size"), "group_size")?;
+    Ok(Scheme { permuted: settings.or("desc_act", false)?, ..Scheme::new(form, group, Float::F16) })
 }
 
 fn read(module: &Module) -> Result<Option<Stored>> {
@@ -25,18 +92,14 @@ fn read(module: &Module) -> Result<Option<Stored>> {
         return Ok(None);
     };
     let (config, inputs) = (&module.checkpoint.quantization, module.inputs);
-    let version =
-        config.get::<String>("checkpoint_format")?.or(config.get("format")?).unwrap_or_default().to_lowercase();
-    if matches!(&*version, "marlin" | "bitblas") {
-        return Err(module.unsupported(format_args!("GPTQ's {version} layout")));
-    }
+    let settings = ModuleSettings::of(config, module.name)?;
     let bits = match (2..=8)
         .rev()
         .filter(|&bits| codes.shape.first() == Some(&words(inputs, bits)))
         .min_by_key(|bits| bits % 4)
     {
         Some(bits @ (4 | 8)) => bits,
-        Some(bits) if config.raw("bits") == Some(&bits.into()) => {
+        Some(bits) if settings.holding("bits").raw("bits") == Some(&bits.into()) => {
             return Err(module.unsupported(format_args!("{bits}-bit GPTQ")));
         }
         _ => 4,
@@ -48,7 +111,7 @@ fn read(module: &Module) -> Result<Option<Stored>> {
         Dtype::I32,
         &[inputs.div_ceil(scales.group), words(module.outputs, bits)],
     )?;
-    let group_of_input = if config.or("desc_act", false)? && scales.group < inputs {
+    let group_of_input = if settings.or("desc_act", false)? && scales.group < inputs {
         Some(module.require("g_idx")?)
     } else {
         module.get("g_idx")
@@ -57,26 +120,21 @@ fn read(module: &Module) -> Result<Option<Stored>> {
         let columns = codes.columns(rows.clone())?;
         Ok(trim(unpack(columns, bits), codes.shape[0] * 32 / usize::from(bits), inputs))
     });
-    // The first version stores each zero less one. GPTQModel subtracts from whole words, so a zero of 0 borrows.
-    let borrows = config.raw("meta").is_some_and(|meta| meta["quantizer"].to_string().contains("gptqmodel"));
-    let is_first_version = version != "gptq_v2";
-    let zeros = read_zeros(zeros, bits, [is_first_version && borrows, is_first_version && !borrows]);
+    let zeros = read_zeros(zeros, bits, Zeros::of(config)?);
     let quantized = Quantized::integers(bits, codes, scales, Some(zeros));
     Quantized { group_of_input, ..quantized }.into_stored(module, "gptq")
 }
 
-fn read_zeros(tensor: Tensor, bits: u8, [add_to_words, add_to_each]: [bool; 2]) -> Rows<u8> {
+fn read_zeros(tensor: Tensor, bits: u8, stored: Zeros) -> Rows<u8> {
     let (per_word, mask) = (32 / usize::from(bits), (1u32 << bits) - 1);
-    let ones = u32::from(add_to_words) * (u32::MAX / mask);
+    let ones = u32::from(stored == Zeros::WordsLessOnes) * (u32::MAX / mask);
     Box::new(move |rows| {
         let mut zeros = Vec::new();
         for row in rows.clone() {
             let (words, shift) = (tensor.word_column(row / per_word)?, row % per_word * usize::from(bits));
-            zeros.extend(
-                words
-                    .into_iter()
-                    .map(|word| ((word.wrapping_add(ones) >> shift & mask) + u32::from(add_to_each)) as u8),
-            );
+            zeros.extend(words.into_iter().map(|word| {
+                ((word.wrapping_add(ones) >> shift & mask) + u32::from(stored == Zeros::EachLessOne)) as u8
+            }));
         }
         Ok(zeros)
     })

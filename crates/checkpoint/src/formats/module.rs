@@ -31,11 +31,16 @@ impl Module<'_> {
         self.get("weight").or_else(|| self.checkpoint.tensor(self.name).cloned())
     }
 
+    /// The type of [`Self::weight`], for a format to tell whether it is its own. That does not count as reading it.
+    pub fn weight_dtype(&self) -> Option<Dtype> {
+        self.checkpoint.dtype(&format!("{}.weight", self.name)).or_else(|| self.checkpoint.dtype(self.name))
+    }
+
     pub fn require(&self, suffix: &str) -> Result<Tensor> {
         self.get(suffix).ok_or_else(|| self.checkpoint.missing(&format!("{}.{suffix}", self.name)))
     }
 
-    /// Counts tensors as known although they are not needed, such as the scales of activations that stay more exact.
+    /// Counts tensors as known although they are not needed, such as the scales of a weight that was never rounded.
     pub fn skip(&self, suffixes: &[&str]) {
         suffixes.iter().for_each(|suffix| drop(self.get(suffix)));
     }
@@ -54,11 +59,17 @@ impl Module<'_> {
     pub fn group_size(&self, tensor: &Tensor, count: usize) -> Result<usize> {
         let even = Some(self.inputs / count.max(1)).filter(|size| size * count == self.inputs);
         let config = &self.checkpoint.quantization;
-        let format = config.raw("quant_method").and_then(Value::as_str).and_then(super::by_method);
-        let own = format.and_then(|format| (format.declared)(config, self.name).ok()?.group);
+        let own = super::declared_format(config).and_then(|format| (format.declared)(config, self.name).ok()?.group);
+        if let Some(size) = own.filter(|&size| self.inputs.div_ceil(size) == count) {
+            return Ok(size);
+        }
+        // One group is a whole row, whatever its size is called.
+        if count == 1 && own.is_none() {
+            return Ok(self.inputs);
+        }
         let mut others = self.declared_sizes(1);
         others.sort_by_key(|&size| Some(size) != even);
-        let mut sizes = own.into_iter().chain(others).chain(even).chain((2..24).map(|power| 1 << power));
+        let mut sizes = others.into_iter().chain(even).chain((2..24).map(|power| 1 << power));
         let size = sizes.find(|&size| self.inputs.div_ceil(size) == count);
         size.ok_or_else(|| {
             error!(

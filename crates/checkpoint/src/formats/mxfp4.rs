@@ -5,9 +5,10 @@ use ops::{E2M1, Float, Form, Result, Stored, bail};
 use super::quantized::{Quantized, Scales, packed_rows};
 use super::{Format, Module, Scheme};
 use crate::Config;
+use crate::settings::Setting;
 use crate::tensor::Dtype;
 
-pub const FORMAT: Format = Format { methods: &["mxfp4"], read, declared };
+pub const FORMAT: Format = Format { methods: &["mxfp4"], settings: &[Setting::Any("dequantize")], read, declared };
 
 const BLOCK: usize = 32;
 

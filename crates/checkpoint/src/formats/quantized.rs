@@ -96,6 +96,29 @@ impl Scales {
         Ok(Self { group: grid.group, float: tensor.float()?, read: grid.rows(move |cells| tensor.floats(cells)) })
     }
 
+    /// For a form that has no zero points. Exporters may store some all the same, and those must be 0.
+    pub fn without_zeros(self, zeros: Option<Tensor>) -> Self {
+        let Some(zeros) = zeros else {
+            return self;
+        };
+        let checked = OnceLock::new();
+        let read = self.read;
+        let check = move || {
+            if zeros.integers(0..zeros.len())?.iter().any(|&zero| zero != 0) {
+                bail!(
+                    "unknown-format",
+                    "{zeros} is not 0, as a float format's must be; quantize the model symmetrically"
+                );
+            }
+            Ok(())
+        };
+        let read: Rows<f32> = Box::new(move |rows| {
+            checked.get_or_init(&check).clone()?;
+            read(rows)
+        });
+        Self { read, ..self }
+    }
+
     /// From a tensor that is `[groups, outputs]`.
     pub fn by_column(module: &Module, tensor: Tensor) -> Result<Self> {
         let groups = tensor.shape.first().copied().unwrap_or(1);

@@ -7,9 +7,14 @@ use serde_json::Value;
 use super::quantized::{Grid, Quantized, Rows, Scales, columns, gather, packed_rows, plain_integers};
 use super::{Format, Module, Scheme, fp8, misshapen, torch_cpu_int4};
 use crate::Config;
+use crate::settings::Setting;
 use crate::tensor::{Dtype, Tensor};
 
-pub const FORMAT: Format = Format { methods: &["torchao"], read, declared };
+pub const FORMAT: Format = Format { methods: &["torchao"], settings: SETTINGS, read, declared };
+
+/// The recipe is not held against a list, since each tensor's own description says what it is.
+const SETTINGS: &[Setting] =
+    &[Setting::Any("quant_type quant_type_kwargs include_input_output_embeddings untie_embedding_weights")];
 
 const TINYGEMM: Form = Form::Affine { bits: 4, zero: Zero::Fixed(8), offset: true };
 

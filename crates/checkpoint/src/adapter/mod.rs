@@ -1,33 +1,26 @@
 //! LoRA adapters, as PEFT saves them.
 
+mod config;
+
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use ops::{Error, Float, Result, Stored, bail, error};
-use serde_json::Value;
 
-use crate::declared::matches_module;
+use self::config::LoraConfig;
 use crate::file::File;
 use crate::tensor::Tensor;
-use crate::{Config, Folder, containers};
+use crate::{Folder, containers};
 
 const CONFIG: &str = "adapter_config.json";
-/// Each changes the arithmetic unless it is absent, false or empty.
-const VARIANTS: [&str; 7] = [
-    "use_dora",
-    "use_qalora",
-    "use_bdlora",
-    "lora_bias",
-    "alora_invocation_tokens",
-    "layer_replication",
-    "arrow_config",
-];
+/// Tensors that VeLoRA and MonteCLoRA use only in training.
+const TRAINING_STATE: [&str; 2] = [".lora_velora_embed", ".lora_monteclora_sampler."];
 
 pub struct Adapter {
     pub name: String,
-    config: Config,
+    config: LoraConfig,
     file: Arc<File>,
     /// By their modules' names.
     pairs: BTreeMap<String, Pair>,
@@ -54,19 +47,13 @@ impl Adapter {
         let lacks = |file: &str| {
             error!("missing-file", "{} has no {file}; give the folder that PEFT's save_pretrained() wrote", folder.name)
         };
-        let config = folder.config(CONFIG)?.ok_or_else(|| lacks(CONFIG))?;
-        if !config.or("peft_type", String::from("LORA"))?.eq_ignore_ascii_case("lora") {
-            return Err(config.invalid("peft_type", "LORA"));
-        }
-        let is_on = |key: &&str| {
-            config.raw(key).is_some_and(|value| *value != false && value.as_array().is_none_or(|list| !list.is_empty()))
-        };
-        if let Some(key) = VARIANTS.into_iter().find(is_on) {
-            return Err(unsupported(format_args!("it sets {key}")));
-        }
+        let config = LoraConfig::new(folder.config(CONFIG)?.ok_or_else(|| lacks(CONFIG))?)?;
         let (file, tensors) = containers::read_adapter(folder)?.ok_or_else(|| lacks("adapter_model.safetensors"))?;
         let mut pairs = BTreeMap::new();
         for (name, tensor) in &tensors {
+            if TRAINING_STATE.iter().any(|part| name.contains(part)) {
+                continue;
+            }
             let Some((module, rest)) = name.split_once(".lora_A.").or(name.split_once(".lora_B.")) else {
                 return Err(unsupported(format_args!("it holds {name}, which is no low-rank matrix")));
             };
@@ -76,7 +63,13 @@ impl Adapter {
                     error!("missing-tensor", "{tensor} has no lora_{letter} beside it; save the adapter again")
                 })
             };
-            pairs.insert(module.into(), Pair { tensors: [half('A')?, half('B')?], is_used: false.into() });
+            let pair = Pair { tensors: [half('A')?, half('B')?], is_used: false.into() };
+            let down = pair.tensors[0].name.clone();
+            if let Some(other) = pairs.insert(module.into(), pair).filter(|other: &Pair| other.tensors[0].name != down)
+            {
+                return Err(unsupported(format_args!("it holds both {} and {down}", other.tensors[0].name)));
+            }
+            config.expect_targeted(module)?;
         }
         if pairs.is_empty() {
             bail!("missing-tensor", "{} holds no tensors; save the adapter again", file.name);
@@ -90,12 +83,12 @@ impl Adapter {
 
     /// Text that differs for any adapter that could give other weights.
     pub fn identity(&self) -> Option<String> {
-        Some(format!("{} {:?}", self.file.identity()?, self.config.entries()))
+        Some(format!("{} {:?}", self.file.identity()?, self.config.0.entries()))
     }
 
     /// For modules that `alpha_pattern` does not name.
     pub fn alpha(&self) -> Result<f64> {
-        self.config.or("lora_alpha", 8.0)
+        self.config.alpha()
     }
 
     /// As [`crate::Checkpoint::samples`].
@@ -131,13 +124,7 @@ impl Adapter {
                 up.shape
             );
         }
-        let patterns = self.config.section("alpha_pattern")?.unwrap_or_default();
-        let own = patterns
-            .entries()
-            .iter()
-            .find(|(key, _)| matches_module(&[format!(r"re:(.*\.)?({})$", key.trim_start_matches('^'))], module));
-        let alpha = own.map(|(_, alpha)| alpha).and_then(Value::as_f64).map_or_else(|| self.alpha(), Ok)?;
-        let scale = alpha / if self.config.or("use_rslora", false)? { (rank as f64).sqrt() } else { rank as f64 };
+        let scale = self.config.scale(module, rank)?;
         let scaled = |tensor: &Tensor, scale: f32| {
             let (tensor, width) = (tensor.clone(), tensor.shape[1]);
             Stored::dense([tensor.shape[0], width], Float::F32, move |rows| {

@@ -1,0 +1,111 @@
+//! NVIDIA's Model Optimizer (ModelOpt): FP8, NVFP4 and int8, any of them with a scale on each input.
+
+use ops::{Float, Form, Result, Stored};
+
+use super::per_module::ModuleSettings;
+use super::quantized::{Grid, Quantized, Scales, plain_integers};
+use super::{Format, Module, Scheme, compressed_tensors, declared_group, fp8, nvfp4};
+use crate::Config;
+use crate::settings::Setting::{self, AllOf, Any, OneOf, Section, Sections};
+use crate::tensor::{Dtype, Tensor};
+
+pub const FORMAT: Format = Format {
+    methods: &["modelopt", "modelopt_fp4", "modelopt_int8", "modelopt_mixed"],
+    settings: SETTINGS,
+    read,
+    declared,
+};
+
+const SETTINGS: &[Setting] = &[
+    AllOf(LAYER),
+    Sections("quantized_layers", LAYER),
+    Sections("config_groups", compressed_tensors::GROUP),
+    // Scales that were measured for a 4-bit cache would make an FP8 cache overflow.
+    OneOf("kv_cache_quant_algo", "FP8 INT8"),
+    Section("kv_cache_scheme", &[OneOf("num_bits", "8"), AllOf(compressed_tensors::NUMBERS)]),
+    Sections("kv_cache_quantized_layers", &[OneOf("quant_algo", "FP8 INT8")]),
+    OneOf("kv_cache_schema_version", "1"),
+];
+
+const LAYER: &[Setting] = &[
+    OneOf(
+        "quant_algo",
+        "FP8 FP8_PER_CHANNEL_PER_TOKEN FP8_PB_WO FP8_BLOCK_SCALES W8A16_FP8 NVFP4 NVFP4_AWQ W4A16_NVFP4 W4A8_NVFP4_FP8 \
+         W8A16 W8A8_SQ_PER_CHANNEL INT8_PB_WO MIXED_PRECISION",
+    ),
+    Any("group_size pre_quant_scale"),
+];
+
+/// A module's `quant_algo`, in capitals.
+pub fn algorithm(config: &Config, module: &str) -> Result<String> {
+    Ok(ModuleSettings::of(config, module)?.or("quant_algo", String::new())?.to_uppercase())
+}
+
+fn declared(config: &Config, module: &str) -> Result<Scheme> {
+    let settings = ModuleSettings::of(config, module)?;
+    let group = declared_group(settings.holding("group_size"), "group_size")?;
+    let algorithm = algorithm(config, module)?;
+    let scheme = match algorithm.as_str() {
+        "FP8" | "FP8_PER_CHANNEL_PER_TOKEN" | "W8A16_FP8" => Scheme::new(Form::Fp8, None, Float::F32),
+        "FP8_PB_WO" | "FP8_BLOCK_SCALES" => Scheme::new(Form::Fp8, group.or(Some(128)), Float::F32),
+        "NVFP4" | "NVFP4_AWQ" | "W4A16_NVFP4" | "W4A8_NVFP4_FP8" => {
+            Scheme::new(Form::Codebook, group.or(Some(16)), Float::E4m3)
+        }
+        "W8A16" | "W8A8_SQ_PER_CHANNEL" => Scheme::new(Form::symmetric(8), None, Float::F32),
+        "INT8_PB_WO" => Scheme::new(Form::symmetric(8), group.or(Some(128)), Float::Bf16),
+        // Only the cache is quantized, or a model of mixed precision does not list this module.
+        _ => Scheme::DENSE,
+    };
+    Ok(Scheme { input_scaled: matches!(algorithm.as_str(), "NVFP4_AWQ" | "W8A8_SQ_PER_CHANNEL"), ..scheme })
+}
+
+fn read(module: &Module) -> Result<Option<Stored>> {
+    // Its FP8 and int8 have the tensors of other formats, and NVFP4's second scale is its own.
+    let is_declared = FORMAT.is_declared(&module.checkpoint.quantization);
+    let (mut quantized, format) = match module.weight_dtype() {
+        Some(Dtype::U8) if module.get("weight_scale_2").is_some() || is_declared => {
+            (read_nvfp4(module)?, "modelopt nvfp4")
+        }
+        Some(Dtype::Float(Float::E4m3)) if is_declared => (read_fp8(module)?, "fp8"),
+        Some(Dtype::I8) if is_declared => (read_int8(module)?, "modelopt int8"),
+        _ => return Ok(None),
+    };
+    if let Some(factors) = module.get("pre_quant_scale") {
+        factors.float()?;
+        let factors = factors.with_shape(&[module.inputs])?;
+        quantized.input_scale = Some(Box::new(move || factors.floats(0..factors.len())));
+    }
+    quantized.into_stored(module, format)
+}
+
+fn read_nvfp4(module: &Module) -> Result<Quantized> {
+    let scales = module.require("weight_scale")?;
+    if scales.dtype != Dtype::Float(Float::E4m3) {
+        return Err(module.unknown());
+    }
+    let global = nvfp4::GlobalScale::Factor(module.require("weight_scale_2")?);
+    nvfp4::quantized(module, module.require("weight")?, Scales::grid(module, scales)?, global)
+}
+
+fn read_fp8(module: &Module) -> Result<Quantized> {
+    let codes = module.weight().ok_or_else(|| module.unknown())?;
+    let scales = fp8::scales(module, &codes)?;
+    let scales = match scales.shape[..] {
+        [_, 1, columns, 1] => square_blocks(module, scales, columns)?,
+        _ => Scales::grid(module, scales)?,
+    };
+    Ok(Quantized::new(Form::Fp8, fp8::codes(module, codes)?, scales))
+}
+
+fn square_blocks(module: &Module, scales: Tensor, columns: usize) -> Result<Scales> {
+    let size = module.group_size(&scales, columns)?;
+    let expected = [module.outputs.div_ceil(size), 1, columns, 1];
+    let grid = Grid::of_blocks(module, &scales, [size, size]).ok_or_else(|| super::misshapen(&scales, &expected))?;
+    Scales::on(grid, scales)
+}
+
+fn read_int8(module: &Module) -> Result<Quantized> {
+    let codes = module.require("weight")?.with_shape(&[module.outputs, module.inputs])?;
+    let scales = module.require("weight_scale")?;
+    plain_integers(Grid::of(module, &scales)?, [codes, scales], None, 128, 8)
+}
