@@ -204,7 +204,7 @@ def test_zero_points_of_a_float_format_must_be_zero(tmp_path, writer):
         assert ("weight_zero_point" in run("check", tmp_path, "--deep", status=status).stdout) == bool(status)
 
 
-def test_qwen3_5_as_mlx_saves_it_is_refused(tmp_path):
+def test_qwen3_5_runs_with_its_mtp_layer_and_is_refused_as_mlx_saves_it(tmp_path):
     config = tiny.CONFIG | {"model_type": "qwen3_5_text", "architectures": None, "head_dim": 16}
     config |= {"layer_types": ["linear_attention"] * 2, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
     config |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
@@ -213,11 +213,12 @@ def test_qwen3_5_as_mlx_saves_it_is_refused(tmp_path):
 
     def write(kernel):
         tensors = {name: tensor for name, tensor in tiny.weights().items() if "self_attn" not in name}
+        tensors["mtp.layers.0.input_layernorm.weight"] = np.ones(96, "f4")
         for name, shape in (shapes | {"conv1d.weight": kernel}).items():
             tensors |= {f"model.layers.{layer}.linear_attn.{name}": np.ones(shape, "f4") for layer in range(2)}
         return tiny.write(tmp_path, config, tensors)
 
-    run("plan", write((96, 1, 4)))
+    assert not json.loads(run("check", write((96, 1, 4)), "--json").stdout)["findings"]
     assert "MLX" in refusal("plan", write((96, 4, 1)))
 
 
