@@ -15,7 +15,9 @@ mod gguf;
 mod http;
 mod hub;
 mod on_load;
+mod patterns;
 mod redact;
+mod settings;
 mod tensor;
 
 pub use activations::AsDeclared;

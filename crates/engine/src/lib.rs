@@ -49,6 +49,7 @@ mod speculation;
 mod start;
 mod suppression;
 mod text_input;
+mod unread;
 mod weight_cache;
 mod wishes;
 
