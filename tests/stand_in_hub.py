@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 import threading
 from contextlib import contextmanager
@@ -25,6 +26,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub = self.server
+        hub.requests.append(self)
+        if hub.before(self) is not None:
+            return None
         name = re.sub(r"^/storage/|^.*/resolve/\w+/", "", self.path)
         listings = ["/api/models/org/tiny/revision/main", "/api/models/org/tiny/revision/refs%2Fpr%2F1"]
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
@@ -36,7 +40,10 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(404)
         body = hub.files[name]
         if re.match(f"/(org/tiny|datasets/.*)/resolve/{hub.commit}/", self.path):
-            etag = f'"{hashlib.sha256(body).hexdigest()}"'
+            # As on the Hub, a small file has Git's hash.
+            is_small = name.endswith(".json")
+            digest = hashlib.sha1(b"blob %d\0" % len(body) + body) if is_small else hashlib.sha256(body)
+            etag = f'"{digest.hexdigest()}"'
             return self.reply(302, Location=f"/storage/{name}", X_Linked_Etag=etag, X_Linked_Size=len(body))
         first, _, last = (self.headers["Range"] or "bytes=0-").removeprefix("bytes=").partition("-")
         part = body[int(first) : int(last) + 1 if last else None]
@@ -54,8 +61,12 @@ def serving(model, tmp_path):
         server.size = sum(map(len, server.files.values()))
         server.commit, server.datasets = COMMIT, []
         server.token, server.damaged, server.sent, server.allowance = None, False, 0, 1 << 40
-        server.env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
-        server.env |= dict.fromkeys(["HF_TOKEN", "HF_HUB_CACHE", "HF_HUB_OFFLINE"], "")
+        # `before` sees each request, and may reply in the Hub's place.
+        server.requests, server.before = [], lambda request: None
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        server.env = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path)}
+        server.env |= dict.fromkeys(["HF_TOKEN", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_HUB_DISABLE_IMPLICIT_TOKEN"], "")
+        server.env |= dict.fromkeys([name for name in os.environ if name.lower().endswith("_proxy")], "")
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()

@@ -90,8 +90,14 @@ def test_no_error_repeats_a_secret(model, vision_model, hub, tmp_path):
     url = hub.env["HF_ENDPOINT"].replace("//", f"//me:{SECRET}@")
     check("plan", f"{url}/org/tiny", "--json")
     check("plan", "org/tiny", "--json", "--hf-token", f"{SECRET} é")
+    check("plan", "org/tiny", "--json", HF_ENDPOINT=url.replace("@", "/@"))
+    check("plan", "org/tiny", "--json", HTTP_PROXY=url.replace("@", "/@"))
+    check("serve", model, "--log-format", "json", "--port", 0, "--allowed-hosts", url)
+    hub.before = lambda request: request.reply(400, f"{SECRET} is wrong".encode())
+    check("plan", "org/tiny", "--json", HF_ENDPOINT=url)
+    check("bench", "serve", "--base-url", hub.url, OPENAI_API_KEY=f"{SECRET}\n")
     check("bench", "serve", "--base-url", url.replace("http", "ftp"))
-    check("chat", vision_model, "--image", f"{url}/a.png?signature={SECRET}", "--quick", "hi", "--log-format", "json")
+    check("chat", vision_model, "--image", f"{url}/a.png?signature={SECRET}", "--quick", "hi")
 
 
 @contextmanager

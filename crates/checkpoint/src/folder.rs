@@ -6,7 +6,7 @@ use ops::{Bytes, Result, bail, error};
 
 use crate::file::File;
 use crate::gguf::{self, Gguf};
-use crate::hub::{self, HubSettings, Repo};
+use crate::hub::{self, Found, HubSettings};
 use crate::{Config, containers, decode_text, redact};
 
 /// The most that a config, tokenizer or template may hold. The largest tokenizers have about 35 MB.
@@ -18,7 +18,7 @@ pub struct Folder {
     pub name: String,
     root: PathBuf,
     names: BTreeSet<String>,
-    repo: Option<Arc<Repo>>,
+    hub: Option<Found>,
     /// It stands in for all of the folder's other files.
     pub(crate) gguf: Option<Gguf>,
 }
@@ -33,16 +33,16 @@ impl Folder {
             && file.read(0, 4).is_ok_and(|magic| magic == b"GGUF")
         {
             let gguf = Some(Gguf::open(vec![Arc::new(file)])?);
-            return Ok(Self { name: name.into(), root: path.into(), names: BTreeSet::new(), repo: None, gguf });
+            return Ok(Self { name: name.into(), root: path.into(), names: BTreeSet::new(), hub: None, gguf });
         }
         let (mut folder, tag) = match (path.parent().zip(path.file_name()), name.rsplit_once(':')) {
             (Some((parent, file)), _) if name.ends_with(".gguf") && path.is_file() => {
                 (Self::local(name, Path::new(".").join(parent))?, file.to_str())
             }
             (_, Some((place, tag))) if !path.exists() && (hub::is_repo_name(place) || Path::new(place).is_dir()) => {
-                (Self::find(place, hub)?, Some(tag))
+                (Self::find(place, Some(tag), hub)?, Some(tag))
             }
-            _ => (Self::find(name, hub)?, None),
+            _ => (Self::find(name, None, hub)?, None),
         };
         if tag.is_some()
             || folder.names().any(|name| name.ends_with(".gguf")) && !folder.names().any(containers::is_weights)
@@ -67,7 +67,7 @@ impl Folder {
         self.gguf.is_some()
     }
 
-    fn find(name: &str, hub: &HubSettings) -> Result<Self> {
+    fn find(name: &str, tag: Option<&str>, hub: &HubSettings) -> Result<Self> {
         let path = Path::new(name);
         if path.is_dir() {
             return Self::local(name, path.into());
@@ -85,29 +85,42 @@ impl Folder {
                 "{shown:?} is neither a folder here nor a Hub name such as HuggingFaceTB/SmolLM2-135M-Instruct"
             );
         }
-        match hub::find(hub::Kind::Model, name, hub)? {
-            hub::Found::Cached(root) => Self::local(name, root),
-            hub::Found::Online(repo, names) => {
-                Ok(Self { name: name.into(), root: repo.snapshot(), names, repo: Some(repo), gguf: None })
+        let found = hub::find(hub::Kind::Model, name, hub, |cached| cached.has_model(tag))?;
+        let (root, names) = match &found {
+            Found::Online(repo) => (repo.folder(), repo.files.clone()),
+            Found::Cached(cached) => {
+                if let Some(doubt) = cached.doubt(name) {
+                    tracing::warn!("{doubt}");
+                }
+                (cached.snapshot.path(), cached.names())
             }
-        }
+        };
+        Ok(Self { name: name.into(), root, names, hub: Some(found), gguf: None })
     }
 
     fn local(name: &str, root: PathBuf) -> Result<Self> {
         let entries =
             root.read_dir().map_err(|cause| error!("unreadable-file", "cannot read {}: {cause}", root.display()))?;
         let names = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect();
-        Ok(Self { name: name.into(), root, names, repo: None, gguf: None })
+        Ok(Self { name: name.into(), root, names, hub: None, gguf: None })
     }
 
     /// Call this once all that is needed has been fetched, so that a failed update leaves the older copy in use offline.
     pub fn remember_revision(&self) {
-        self.repo.iter().for_each(|repo| repo.remember_revision());
+        let Some(Found::Online(repo)) = &self.hub else {
+            return;
+        };
+        // The copy must serve every command, since it takes the place of one that may have.
+        match if self.is_gguf() { Ok(()) } else { repo.fetch_settings() } {
+            Ok(()) => repo.remember_revision(),
+            Err(error) => tracing::warn!("the cached copy of {} is not complete: {error}", self.name),
+        }
     }
 
     pub fn has(&self, name: &str) -> bool {
         self.gguf.as_ref().is_some_and(|gguf| gguf.has(name))
             || self.names.contains(name)
+            || matches!(&self.hub, Some(Found::Cached(cached)) if !self.is_gguf() && cached.unfetched.contains(name))
             || (name.contains('/') && hub::is_relative(name) && self.root.join(name).exists())
     }
 
@@ -117,14 +130,22 @@ impl Folder {
 
     pub(crate) fn file(&self, name: &str) -> Result<File> {
         let path = self.root.join(name);
-        match &self.repo {
-            Some(repo) if !path.exists() => Ok(File::remote(name, repo.describe(name)?.len, repo.clone())),
+        match &self.hub {
+            Some(Found::Online(repo)) if !path.exists() => {
+                Ok(File::remote(name, repo.describe(name)?.len, repo.clone()))
+            }
+            Some(Found::Cached(cached)) if !path.exists() => Err(cached.lacks(&self.name, name)),
             _ => File::local(name, &path),
         }
     }
 
     pub fn text(&self, name: &str) -> Result<Option<String>> {
         if !self.has(name) {
+            if let Some(Found::Online(repo)) = &self.hub
+                && !repo.files.contains(name)
+            {
+                repo.mark_absent(name);
+            }
             return Ok(None);
         }
         if let Some(gguf) = &self.gguf {

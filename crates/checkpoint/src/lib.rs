@@ -26,7 +26,7 @@ pub use declared::Declared;
 pub use dummy::Dummy;
 pub use export::{Export, Scheme};
 pub use folder::Folder;
-pub use http::http_client;
+pub use http::{Origin, http_client, parse_url, proxy_for, resolve_location};
 pub use hub::{HubSettings, Progress, dataset_files};
 pub use on_load::{OnLoad, Quantization};
 pub use redact::redact;

@@ -2,31 +2,35 @@ use std::path::PathBuf;
 
 use ops::{Result, bail};
 
-use super::{Found, HubSettings, Kind, find};
+use super::snapshot::has_all_shards;
+use super::{Cached, Found, HubSettings, Kind, find};
 
 /// Downloads the Parquet files of one split of one of a data set's configurations, and gives their paths in order.
 pub fn dataset_files(name: &str, configuration: &str, split: &str, settings: &HubSettings) -> Result<Vec<PathBuf>> {
-    let is_wanted = |file: &str| file.contains(split) && file.ends_with(".parquet");
-    let mut paths = Vec::new();
-    match find(Kind::Dataset, name, &HubSettings { revision: "main".into(), ..settings.clone() })? {
-        Found::Cached(snapshot) => {
-            let entries = snapshot.join(configuration).read_dir().into_iter().flatten().flatten();
-            paths.extend(
-                entries.filter(|entry| is_wanted(&entry.file_name().to_string_lossy())).map(|entry| entry.path()),
-            );
+    let folder = format!("{configuration}/");
+    let is_wanted = |file: &&String| {
+        file.strip_prefix(&folder).is_some_and(|file| file.contains(split) && file.ends_with(".parquet"))
+    };
+    let is_enough = |cached: &Cached| {
+        let mut here = cached.files.iter().filter(is_wanted).peekable();
+        here.peek().is_some()
+            && here.all(|file| has_all_shards(&cached.files, file))
+            && !cached.unfetched.iter().any(|file| is_wanted(&file))
+    };
+    let settings = HubSettings { revision: "main".into(), ..settings.clone() };
+    match find(Kind::Dataset, name, &settings, is_enough)? {
+        Found::Cached(cached) if is_enough(&cached) => {
+            Ok(cached.files.iter().filter(is_wanted).map(|file| cached.snapshot.path().join(file)).collect())
         }
-        Found::Online(repo, files) => {
-            for file in
-                files.iter().filter(|file| file.strip_prefix(&format!("{configuration}/")).is_some_and(is_wanted))
-            {
-                paths.push(repo.download(file)?);
+        Found::Cached(cached) => Err(cached.lacks(name, &format!("files of the {split} split of {configuration}"))),
+        Found::Online(repo) => {
+            let paths: Vec<_> =
+                repo.files.iter().filter(is_wanted).map(|file| repo.download(file)).collect::<Result<_>>()?;
+            if paths.is_empty() {
+                bail!("missing-file", "{name} has no Parquet file for the {split} split of {configuration}");
             }
             repo.remember_revision();
+            Ok(paths)
         }
     }
-    if paths.is_empty() {
-        bail!("missing-file", "{name} has no Parquet file for the {split} split of {configuration}");
-    }
-    paths.sort();
-    Ok(paths)
 }

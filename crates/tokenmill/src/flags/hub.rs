@@ -2,7 +2,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use clap::Args;
-use engine::Options;
+use engine::{HubSettings, Options};
 
 use crate::terminal;
 
@@ -16,7 +16,7 @@ pub struct HubFlags {
     download_dir: Option<PathBuf>,
     /// A Hub token, in place of HF_TOKEN or the saved one
     #[arg(long, value_name = "TOKEN", num_args = 0..=1)]
-    hf_token: Option<String>,
+    hf_token: Option<Option<String>>,
 }
 
 impl HubFlags {
@@ -27,7 +27,12 @@ impl HubFlags {
         let mut options = Options::new(model);
         options.hub.revision = self.revision.unwrap_or(options.hub.revision);
         options.hub.cache = self.download_dir.unwrap_or(options.hub.cache);
-        options.hub.token = self.hf_token.or(options.hub.token);
+        options.hub.token = match self.hf_token {
+            Some(Some(token)) => HubSettings::clean_token(&token).or(options.hub.token),
+            // The bare flag asks for the token that HF_HUB_DISABLE_IMPLICIT_TOKEN holds back.
+            Some(None) => HubSettings::implicit_token(),
+            None => options.hub.token,
+        };
         options.hub.progress = Some(Arc::new(terminal::show_download));
         options
     }
