@@ -94,7 +94,11 @@ def test_texts_that_cannot_fit_wait_their_turn_and_are_not_tokenized_whole(tight
     assert statuses(tight, path, [body] * 24) == {400}
     message = tight.refused(path, body)["message"]
     assert message.startswith("This model's maximum context length is 512 tokens.") and "more than 4608" in message
-    tight.post(path, **body, truncate_prompt_tokens=9)
+
+
+def test_a_long_text_that_is_to_be_cut_is_read_to_its_end(tight):
+    reply = tight.post(COMPLETIONS, prompt=costly.words(99_999) + "end", truncate_prompt_tokens=3, echo=True)
+    assert reply["choices"][0]["text"].startswith("end")
 
 
 def test_replies_that_nobody_reads_stay_within_the_limit(tight):

@@ -38,8 +38,10 @@ impl Usage {
         let held = claim.already_held.saturating_add(claim.bytes);
         let for_running = if claim.is_running { 0 } else { self.capacity / 16 };
         let usable = self.capacity - held.min(self.capacity / 4) - for_running;
-        if held > usable {
-            Err(Shortage::TooLarge { needed: held, limit: usable })
+        // Connections always hold a little, so a request that needs nearly all would be told to retry for ever.
+        let limit = usable - self.capacity / 16;
+        if held > limit {
+            Err(Shortage::TooLarge { needed: held, limit })
         } else if self.used + claim.bytes > usable {
             Err(Shortage::Busy)
         } else {

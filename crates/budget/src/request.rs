@@ -254,7 +254,7 @@ mod tests {
     fn what_could_never_fit_is_refused_without_a_wait() {
         let budget = Budget::new(&MemoryPool::new(16_000));
         assert!(budget.lease(usize::MAX).is_err());
-        assert_eq!(budget.shortage(), Some(Shortage::TooLarge { needed: usize::MAX, limit: 11_000 }));
+        assert_eq!(budget.shortage(), Some(Shortage::TooLarge { needed: usize::MAX, limit: 10_000 }));
     }
 
     #[test]
