@@ -38,7 +38,7 @@ pub const RECIPE: &[Setting] = &[Any(
     "act_group_aware backend batch_size block_name_to_quantize cache_block_outputs damp_auto_increment damp_percent \
      dataset device disable_exllama disable_exllamav2 exllama_config fallback foem gptaq hessian hyb_act max_input_length meta \
      model_file_base_name model_name_or_path model_seqlen module_name_preceding_first_block \
-     modules_in_block_to_quantize mse pad_token_id static_groups tokenizer true_sequential use_cuda_fp16 use_exllama",
+     modules_in_block_to_quantize mse pack_impl pad_token_id static_groups tokenizer true_sequential use_cuda_fp16 use_exllama",
 )];
 
 /// What was done to the zeros before they were packed.
