@@ -12,12 +12,6 @@ pub fn read(config: &Config) -> Result<Architecture> {
 fn text(config: &Config) -> Result<Architecture> {
     let config =
         &config.with_defaults(json!({"vocab_size": 262208, "max_position_embeddings": 131072, "rope_theta": 1e6}));
-    if config.or("use_bidirectional_attention", false)? {
-        return Err(config.invalid(
-            "use_bidirectional_attention",
-            "false: Gemma with attention in both directions is not supported",
-        ));
-    }
     let period = config.or("sliding_window_pattern", config.or("_sliding_window_pattern", 6)?)?;
     let mut model = gemma2::base(config, period)?;
     // transformers gives this family's attention no soft-cap, whatever the config says.

@@ -20,9 +20,6 @@ fn text(config: &Config) -> Result<Architecture> {
             "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
         },
     }));
-    if config.raw("use_bidirectional_attention").is_some_and(|scope| scope == "all") {
-        return Err(config.invalid("use_bidirectional_attention", "null or vision"));
-    }
     if config.section("rope_scaling")?.is_some_and(|own| !own.entries().is_empty() && !own.mentions("full_attention")) {
         return Err(config.invalid("rope_scaling", "left out, or given for each type of layer: Gemma 4 has two ropes"));
     }

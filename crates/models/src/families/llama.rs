@@ -29,9 +29,6 @@ pub fn read(config: &Config) -> Result<Architecture> {
         "vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32,
         "num_attention_heads": 32, "max_position_embeddings": 2048,
     }));
-    if !config.or("is_causal", true)? {
-        return Err(config.invalid("is_causal", "true: a decoder with attention in both directions is not supported"));
-    }
     let (hidden, query): (usize, usize) = (config.require("hidden_size")?, config.require("num_attention_heads")?);
     let heads =
         Heads { query, kv: config.or("num_key_value_heads", query)?, dim: config.or("head_dim", hidden / query)? };

@@ -83,12 +83,30 @@ pub fn read(config: &Config) -> Result<Architecture> {
         );
     };
     let model = (family.read)(config)?;
+    if !model.is_encoder() {
+        expect_causal(config)?;
+        expect_causal(&config.section("text_config")?.unwrap_or_default())?;
+    }
     let task = match classes.first() {
         Some(class) if class.ends_with("ForSequenceClassification") => Task::Classify,
         Some(class) if class.ends_with("Model") && !class.ends_with("LMHeadModel") => Task::Embed,
         _ => model.task,
     };
     Ok(Architecture { family: family.model_type, task, ..model })
+}
+
+/// transformers' masks heed these keys, whatever the family.
+fn expect_causal(config: &Config) -> Result<()> {
+    const WHY: &str = "a decoder with attention in both directions is not supported";
+    if !config.or("is_causal", true)? {
+        return Err(config.invalid("is_causal", &format!("true: {WHY}")));
+    }
+    let key = "use_bidirectional_attention";
+    // Gemma 4's `vision` leaves text causal.
+    if config.is_on(key) && config.raw(key).is_some_and(|scope| scope != "vision") {
+        return Err(config.invalid(key, &format!("false or null: {WHY}")));
+    }
+    Ok(())
 }
 
 /// Reads a decoder that may lie within a model that also takes images or sound.
