@@ -1,6 +1,7 @@
 """generation_config.json and --hf-overrides: each key is honoured, refused or reported."""
 
 import json
+from functools import partial
 
 import pytest
 import tiny
@@ -49,6 +50,16 @@ def test_defaults_for_sampling_and_special_tokens(tmp_path):
         assert reply(server, {}, temperature=None) == reply(server, {})
         assert reply(server, {tiny.BOS: 100}) == "<s>" * 5
         assert reply(server, {tiny.BOS: 100}, skip_special_tokens=True) == ""
+
+
+def test_the_models_config_stands_in_for_a_generation_config(tmp_path):
+    folder = tiny.write(tmp_path, tiny.CONFIG | {"repetition_penalty": 100.0, "num_beams": 2})
+    (folder / "generation_config.json").unlink(missing_ok=True)
+    assert "num_beams" in refusal("complete", folder, "a")
+    with Server(folder, "--hf-overrides", '{"num_beams": 1}') as server:
+        text = partial(reply, server, {}, max_tokens=100, ignore_eos=True)
+        assert text() == text(repetition_penalty=100.0) != text(repetition_penalty=1.0)
+        assert "no effect" not in server.log()
 
 
 def test_only_the_operators_length_is_a_ceiling(tmp_path, model):

@@ -13,8 +13,19 @@ use crate::{GenerationConfig, Options, Params};
 
 const FILE: &str = "generation_config.json";
 const EOS: &str = "eos_token_id";
-/// Without a generation config, transformers takes these from `config.json`.
-const MODEL_CONFIG_KEYS: [&str; 4] = [EOS, "suppress_tokens", "begin_suppress_tokens", "bad_words_ids"];
+/// Without a generation config, transformers takes these from `config.json`, and the unsupported ones too.
+const MODEL_CONFIG_KEYS: [&str; 8] = [
+    EOS,
+    "suppress_tokens",
+    "begin_suppress_tokens",
+    "bad_words_ids",
+    "temperature",
+    "top_p",
+    "top_k",
+    "repetition_penalty",
+];
+/// Older configs state this default of transformers', which vLLM does not apply.
+const DEFAULT_TOP_K: u64 = 50;
 
 /// Ways of choosing tokens that the sampler lacks. The last two are llama.cpp's.
 const UNSUPPORTED: [&str; 17] = [
@@ -49,8 +60,12 @@ pub struct Defaults {
 }
 
 /// The keys of `config.json` that [`Defaults::read`] takes, if they are overridden.
-pub fn keys_of_model_config(folder: &Folder) -> &'static [&'static str] {
-    if folder.has(FILE) { &[EOS] } else { &MODEL_CONFIG_KEYS }
+pub fn keys_of_model_config(folder: &Folder) -> Vec<&'static str> {
+    if folder.has(FILE) { vec![EOS] } else { model_config_keys().collect() }
+}
+
+fn model_config_keys() -> impl Iterator<Item = &'static str> {
+    MODEL_CONFIG_KEYS.into_iter().chain(UNSUPPORTED).chain(UNSUPPORTED_FACTORS)
 }
 
 impl Defaults {
@@ -108,8 +123,10 @@ impl Defaults {
 fn from_model_config(config: &Config) -> Result<Config> {
     let text = config.section("text_config")?.unwrap_or_default();
     let mut generation = Config::new("config.json", serde_json::json!({}))?;
-    for key in MODEL_CONFIG_KEYS {
-        if let Some(value) = config.raw(key).or(text.raw(key)) {
+    for key in model_config_keys() {
+        if let Some(value) = config.raw(key).or(text.raw(key))
+            && (key != "top_k" || value != DEFAULT_TOP_K)
+        {
             generation.set(key, value.clone());
         }
     }

@@ -11,6 +11,7 @@ use crate::{Options, defaults};
 type Object = Map<String, Value>;
 
 const TEXT: &str = "text_config";
+const QUANTIZATION: &str = "quantization_config";
 /// Two names for one setting.
 const ROPE_SPELLINGS: [&str; 2] = ["rope_scaling", "rope_parameters"];
 /// These may also stand beside rope's settings, as older configs have them.
@@ -37,7 +38,10 @@ pub fn read_config(folder: &Folder, options: &Options) -> Result<Config> {
     for (key, value) in overrides.entries() {
         match value {
             Value::Object(_) if key == TEXT => {}
-            Value::Object(given) if is_sub_config(key) => {
+            // vLLM would put part of a quantization config in the place of the whole, and misread the weights.
+            Value::Object(given)
+                if is_sub_config(key) || key == QUANTIZATION && !given.contains_key("quant_method") =>
+            {
                 let mut own = config.section(key)?.unwrap_or_default().entries().clone();
                 merge(&mut own, given);
                 config.set(key, own.into());
@@ -65,7 +69,7 @@ pub fn read_config(folder: &Folder, options: &Options) -> Result<Config> {
 }
 
 fn is_sub_config(key: &str) -> bool {
-    key.ends_with("_config") && key != "quantization_config" && key != "compression_config"
+    key.ends_with("_config") && key != QUANTIZATION && key != "compression_config"
 }
 
 fn merge(own: &mut Object, given: &Object) {
@@ -189,7 +193,7 @@ fn change_rope(rope: &mut Object, given: &Object, objects: Objects) {
 /// A notice for each override that nothing has asked `config` for. Call it once the model has been described.
 pub fn unread_overrides(folder: &Folder, config: &Config, options: &Options) -> Vec<Error> {
     let mut reads = config.read_paths();
-    reads.extend(defaults::keys_of_model_config(folder).iter().map(|&key| key.into()));
+    reads.extend(defaults::keys_of_model_config(folder).into_iter().map(String::from));
     // The decoder's keys count in either place.
     let reads: BTreeSet<&str> = reads.iter().map(|path| path.strip_prefix("text_config.").unwrap_or(path)).collect();
     let mut paths = Vec::new();
