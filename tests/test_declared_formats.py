@@ -49,6 +49,7 @@ CASES = {
             }
         },
     ),
+    "gptqmodel 5": ([gptq], GPTQ | {"sym": False, "pack_impl": "cpu"}),
     "gptq planar": ([partial(gptq, version=2)], GPTQ | {"format": "gptq_p", "sym": False}),
     "gptq with groups for each module": (
         [partial(gptq, group=48), *[gptq] * 6],
@@ -67,6 +68,27 @@ def test_it_gives_the_dequantized_model_and_its_config_alone_plans_the_same(tmp_
     with_weights = weights_bytes(tmp_path)
     (tmp_path / "model.safetensors").unlink()
     assert weights_bytes(tmp_path, *flags) == pytest.approx(with_weights, rel=0.1)
+
+
+def test_an_override_of_one_quantization_setting_keeps_the_others(tmp_path):
+    settings = GPTQ | {"format": "gptq_v2", "sym": False, "novel": 1}
+    expected = formats.write(tmp_path, [partial(gptq, version=2)], settings)
+    scores = served_scores(tmp_path, "--hf-overrides", '{"quantization_config": {"novel": null}}')
+    assert tiny.error(scores, expected) < 0.05
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
+@pytest.mark.parametrize("setting", [{"is_causal": False}, {"use_bidirectional_attention": True}])
+def test_a_decoder_that_attends_both_ways_is_refused(tmp_path, family, setting):
+    config = tiny.CONFIG | {"model_type": family, "architectures": None} | setting
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert "both directions" in refusal("plan", tmp_path)
+
+
+def test_an_embedder_with_custom_code_is_refused(tmp_path):
+    folder = tiny.write(tmp_path, tiny.CONFIG | {"auto_map": {"AutoModel": "modeling.Both"}})
+    assert "modeling.Both" in refusal("plan", folder, "--runner", "pooling")
+    assert plan(folder)["fits"] and plan(folder, "--runner", "pooling", "--hf-overrides", '{"auto_map": null}')["fits"]
 
 
 def test_modelopt_experts_declared_only_in_its_own_file(tmp_path):

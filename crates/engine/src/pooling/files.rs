@@ -53,6 +53,14 @@ impl PoolerFiles {
             findings.add(Severity::Notice, (!options.pooler_config.entries().is_empty()).then(notice));
             return Ok(None);
         }
+        // Such a class often attends or pools otherwise than the one whose name it has.
+        if let Some(class) = config.section("auto_map")?.unwrap_or_default().get::<String>("AutoModel")? {
+            bail!(
+                "bad-config",
+                "config.json's auto_map names custom code, {class:.80?}, which is not run. If it answers as transformers' \
+                 own class does, pass --hf-overrides '{{\"auto_map\": null}}'"
+            );
+        }
         let saved = Saved::read(folder, findings)?;
         // It is no limit, so a flag may ask for more.
         if let Some((length, source)) = saved.max_seq_length
