@@ -141,12 +141,13 @@ def test_a_revision_moves_only_to_a_whole_copy(hub, repo):
     hub.commit = "1" * 40
     run(*PLAN, env=hub.env)
     run(*COMPLETE, "--load-format", "dummy", env=hub.env)
-    hub.files["processor_config.json"] = b"{}"
+    hub.files["processor_config.json"] = hub.files["1_Pooling/config.json"] = b"{}"
     hub.before = lambda request: request.reply(400) if request.path.endswith("processor_config.json") else None
     assert "not complete" in run(*COMPLETE, env=hub.env).stderr and (repo / "refs/main").read_text() == COMMIT
     hub.before = lambda request: None
     run(*COMPLETE, env=hub.env)
     assert (repo / "refs/main").read_text() == hub.commit
+    assert (repo / "snapshots" / hub.commit / "1_Pooling/config.json").exists()
 
 
 def test_a_tokenizer_follows_its_revision(hub, model, repo):

@@ -23,6 +23,15 @@ pub struct Folder {
     pub(crate) gguf: Option<Gguf>,
 }
 
+/// Whether a subfolder is part of a model: its named chat templates, or a sentence-transformers module such as `1_Pooling`.
+pub fn is_part_folder(name: &str) -> bool {
+    name == "additional_chat_templates" || name.split_once('_').is_some_and(|(index, _)| index.parse::<u8>().is_ok())
+}
+
+pub(crate) fn is_in_part_folder(path: &str) -> bool {
+    path.split_once('/').is_some_and(|(folder, name)| is_part_folder(folder) && !name.contains('/'))
+}
+
 impl Folder {
     /// Also takes a GGUF file, and a folder or repository with a colon and the end of such a file's name.
     pub fn open(name: &str, hub: &HubSettings) -> Result<Self> {
@@ -61,6 +70,13 @@ impl Folder {
             Vec::from_iter(entries.map(|entry| format!("{folder}/{}", entry.file_name().display())))
         };
         self.names.iter().flat_map(within).chain(self.names.iter().cloned()).collect()
+    }
+
+    /// Its files' names, with those of its subfolders' files that are part of the model.
+    pub(crate) fn names_with_parts(&self) -> BTreeSet<String> {
+        let mut names = self.with_subfolders();
+        names.retain(|name| !name.contains('/') || is_in_part_folder(name));
+        names
     }
 
     pub fn is_gguf(&self) -> bool {

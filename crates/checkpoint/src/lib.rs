@@ -27,7 +27,7 @@ pub use config::{Config, Field, count_json_values, decode_text, parse_json};
 pub use declared::Declared;
 pub use dummy::Dummy;
 pub use export::{Companions, Export, Scheme};
-pub use folder::Folder;
+pub use folder::{Folder, is_part_folder};
 pub use http::{Origin, http_client, parse_url, proxy_for, resolve_location};
 pub use hub::{HubSettings, Progress, dataset_files};
 pub use on_load::{OnLoad, Quantization};

@@ -56,7 +56,9 @@ pub(crate) fn files_of(name: &str, hub: &HubSettings) -> Vec<PathBuf> {
         let commit = std::fs::read_to_string(repository.join("refs").join(&hub.revision));
         repository.join("snapshots").join(commit.as_deref().unwrap_or(&hub.revision).trim())
     });
-    let entries = folder.read_dir().into_iter().flatten().flatten();
+    let list = |folder: &Path| folder.read_dir().into_iter().flatten().flatten();
+    let parts = list(&folder).filter(|entry| checkpoint::is_part_folder(&entry.file_name().to_string_lossy()));
+    let entries = list(&folder).chain(parts.flat_map(|part| list(&part.path())));
     let own = entries.filter(|entry| is_model_file(&entry.file_name().to_string_lossy()));
     let mut files = Vec::from_iter(own.map(|entry| entry.path()));
     files.sort();

@@ -90,7 +90,15 @@ impl OutputFolder {
         let staged = self.staged();
         for name in names(&staged)? {
             let file = File::open(staged.join(&name))?;
-            if let Ok(old) = File::open(self.path.join(&name)).or_else(|_| File::open(self.path.join(KEYSTONE))) {
+            let mut old = File::open(self.path.join(&name));
+            if file.metadata()?.is_dir() {
+                for within in names(&staged.join(&name))? {
+                    File::open(staged.join(&name).join(within))?.sync_all()?;
+                }
+            } else {
+                old = old.or_else(|_| File::open(self.path.join(KEYSTONE)));
+            }
+            if let Ok(old) = old {
                 system::copy_permissions(&old, &file)?;
             }
             file.sync_all()?;

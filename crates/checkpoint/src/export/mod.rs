@@ -15,6 +15,7 @@ use serde_json::{Value, json};
 
 use crate::checkpoint::LEFTOVERS;
 use crate::file::File;
+use crate::folder::is_in_part_folder;
 use crate::tensor::{Dtype, Tensor};
 use crate::{Checkpoint, Config, Folder};
 
@@ -31,11 +32,17 @@ const COMPANIONS: &[&str] = &[
     "processor_config.json",
     "chat_template.json",
     ".jinja",
+    "modules.json",
+    "config_sentence_transformers.json",
+    "sentence_bert_config.json",
     "LICENSE",
     "LICENSE.txt",
     "LICENSE.md",
     "NOTICE",
 ];
+
+/// The same for its subfolders.
+const PARTS: &[&str] = &[".json", ".jinja", ".safetensors", ".bin"];
 
 /// The files that are copied from the source as they are, by name.
 pub type Companions = BTreeMap<String, Vec<u8>>;
@@ -74,16 +81,21 @@ impl Export {
 
     pub fn companions(source: &Folder) -> Result<Companions> {
         let mut companions = Companions::new();
-        for name in source.names().filter(|name| Self::is_companion(name)) {
-            let file = source.file(name)?;
+        for name in source.names_with_parts().into_iter().filter(|name| Self::is_companion(name)) {
+            let file = source.file(&name)?;
             file.fetch()?;
-            companions.insert(name.into(), file.read(0, file.len as usize)?);
+            companions.insert(name, file.read(0, file.len as usize)?);
         }
         Ok(companions)
     }
 
     pub fn is_companion(name: &str) -> bool {
-        !name.contains('/') && !name.starts_with('.') && COMPANIONS.iter().any(|end| name.ends_with(end))
+        let (ends, file) = match name.split_once('/') {
+            Some((_, file)) if is_in_part_folder(name) => (PARTS, file),
+            Some(_) => return false,
+            None => (COMPANIONS, name),
+        };
+        !file.starts_with('.') && ends.iter().any(|end| file.ends_with(end))
     }
 
     /// Whether an export may give this name to a shard or to their index.
@@ -160,7 +172,8 @@ impl Export {
 }
 
 fn write(path: &Path, bytes: &[u8]) -> Result<()> {
-    std::fs::write(path, bytes).map_err(|cause| unwritable(path, cause))
+    let created = path.parent().map_or(Ok(()), std::fs::create_dir_all);
+    created.and_then(|()| std::fs::write(path, bytes)).map_err(|cause| unwritable(path, cause))
 }
 
 /// Patterns for the plain matrices, under any prefix, since libraries rename the outer parts of a model.

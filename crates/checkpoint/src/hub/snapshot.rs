@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use super::{is_hash, is_relative};
 use crate::containers;
+use crate::folder::is_in_part_folder;
 
 pub type Names = BTreeSet<String>;
 
@@ -21,7 +22,10 @@ pub struct Snapshot {
 pub fn is_setting(name: &str) -> bool {
     const OTHERS: [&str; 5] =
         ["tokenizer.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json", "modules.json"];
-    !name.contains('/') && (OTHERS.contains(&name) || (name.contains("config") && name.ends_with(".json")))
+    if name.contains('/') {
+        return is_in_part_folder(name) && (name.ends_with(".json") || name.ends_with(".jinja"));
+    }
+    OTHERS.contains(&name) || (name.contains("config") && name.ends_with(".json"))
 }
 
 /// Whether `files` has this one, and all its fellows if it is named as in `model-00001-of-00003.safetensors`.

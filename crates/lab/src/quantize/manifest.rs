@@ -1,8 +1,8 @@
 //! Which files of a folder `quantize` wrote, and so may replace.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::Path;
+use std::{fs, io};
 
 use checkpoint::{Companions, Export};
 use ops::{Result, bail, error};
@@ -11,21 +11,35 @@ use serde_json::{Value, json};
 
 use crate::files::is_model_file;
 
-/// Has the hash of each file that was copied from the source. The config and the weights are known by their form.
+/// Has the hash of each file that was written.
 const MANIFEST: &str = ".tokenmill-manifest.json";
 const FORMAT_VERSION: u64 = 1;
 const CONFIG: &str = "config.json";
 const SOLE_SHARD: &str = "model.safetensors";
 
-pub fn write(folder: &Path, companions: &Companions) -> Result<()> {
-    let hashes: BTreeMap<_, _> = companions.iter().map(|(name, bytes)| (name, hash(bytes))).collect();
+pub fn write(folder: &Path) -> Result<()> {
+    let failed = |cause| error!("unwritable-output", "cannot write in {} ({cause}); free some space", folder.display());
+    let mut hashes = BTreeMap::new();
+    for name in output::visible_names(folder)? {
+        for file in files_under(folder, &name) {
+            let hash = hash_file(&folder.join(&file)).map_err(failed)?;
+            hashes.insert(file, hash);
+        }
+    }
     let manifest = json!({"format_version": FORMAT_VERSION, "blake3": hashes});
-    fs::write(folder.join(MANIFEST), format!("{manifest:#}\n"))
-        .map_err(|cause| error!("unwritable-output", "cannot write in {} ({cause}); free some space", folder.display()))
+    fs::write(folder.join(MANIFEST), format!("{manifest:#}\n")).map_err(failed)
 }
 
-fn hash(bytes: &[u8]) -> String {
-    blake3::hash(bytes).to_string()
+/// The name itself, or the paths of what it holds if it is a subfolder.
+fn files_under(folder: &Path, name: &str) -> Vec<String> {
+    match folder.join(name).read_dir() {
+        Ok(entries) => entries.flatten().map(|entry| format!("{name}/{}", entry.file_name().display())).collect(),
+        Err(_) => vec![name.into()],
+    }
+}
+
+fn hash_file(path: &Path) -> io::Result<String> {
+    Ok(blake3::Hasher::new().update_reader(fs::File::open(path)?)?.finalize().to_string())
 }
 
 fn read_json(path: &Path) -> Option<Value> {
@@ -54,20 +68,29 @@ impl<'a> Earlier<'a> {
     }
 
     fn holds(&self, name: &str, expected: &str) -> bool {
-        fs::read(self.folder.join(name)).is_ok_and(|bytes| hash(&bytes) == expected)
+        hash_file(&self.folder.join(name)).is_ok_and(|hash| hash == expected)
     }
 
-    /// With no manifest, the copied files are taken to be those that the new model brings too.
+    /// A subfolder counts only if all its files do.
     fn wrote(&self, name: &str, companions: &Companions) -> bool {
+        let files = files_under(self.folder, name);
+        !self.folder.join(name).is_symlink()
+            && !files.is_empty()
+            && files.iter().all(|file| self.wrote_file(file, companions))
+    }
+
+    /// With no manifest, the config and the weights are known by their form, and the copied files are taken to be those
+    /// that the new model brings too.
+    fn wrote_file(&self, name: &str, companions: &Companions) -> bool {
         if !self.folder.join(name).symlink_metadata().is_ok_and(|metadata| metadata.is_file()) {
             return false;
         }
         match &self.manifest {
-            _ if name == CONFIG || name == SOLE_SHARD => true,
-            // A run writes either one file of weights, or several and their index.
-            _ if Export::is_weights(name) => !self.folder.join(SOLE_SHARD).exists(),
             Some(manifest) => manifest["blake3"][name].as_str().is_some_and(|expected| self.holds(name, expected)),
-            None => companions.contains_key(name),
+            None if name == CONFIG || name == SOLE_SHARD => true,
+            // A run writes either one file of weights, or several and their index.
+            None if Export::is_weights(name) => !self.folder.join(SOLE_SHARD).exists(),
+            None => !name.contains('/') && companions.contains_key(name),
         }
     }
 
@@ -77,7 +100,7 @@ impl<'a> Earlier<'a> {
             && Export::is_companion(name)
             && is_model_file(name)
             && (!name.ends_with(".jinja") || name == "chat_template.jinja")
-            && !companions.iter().all(|(name, bytes)| self.holds(name, &hash(bytes)))
+            && !companions.iter().all(|(name, bytes)| self.holds(name, &blake3::hash(bytes).to_string()))
     }
 }
 
@@ -88,10 +111,11 @@ pub fn displaced(folder: &Path, companions: &Companions, force: bool, inputs: &I
     let earlier = Earlier::find(folder)?;
     let mut displaced = Displaced::default();
     for name in &names {
+        let is_needed = companions.keys().any(|path| path.split('/').next() == Some(name));
         if earlier.as_ref().is_some_and(|earlier| earlier.wrote(name, companions)) {
-            inputs.protect(&folder.join(name))?;
+            files_under(folder, name).iter().try_for_each(|file| inputs.protect(&folder.join(file)))?;
             displaced.removed.push(name.clone());
-        } else if name == CONFIG || Export::is_weights(name) || companions.contains_key(name) {
+        } else if name == CONFIG || Export::is_weights(name) || is_needed {
             bail!(
                 "output-exists",
                 "{} is not as quantize wrote it, so not even --force replaces it; move it away, or choose another --output",

@@ -104,7 +104,7 @@ impl Quantize {
         progress("quantizing", layers, layers);
         drop(states);
         export.finish(config, checkpoint, &companions, &replaced)?;
-        manifest::write(&staging.staged(), &companions)?;
+        manifest::write(&staging.staged())?;
         let written = Options { model: staging.staged().display().to_string(), ..self.model.clone() };
         let after = verify::verify(&written, &fingerprints, &|done| progress("reading back", done, layers))?;
         // The folder may have changed since the work began.
