@@ -70,6 +70,18 @@ def test_a_users_file_is_never_replaced(model, server, scoring, tmp_path):
     assert mine.read_text() == before and sorted(os.listdir(tmp_path)) == ["in", "mine.json"]
 
 
+def test_results_with_additions_or_from_openai_are_not_replaced(model, scoring, tmp_path):
+    words = ["run-batch", model, "-i", batch(tmp_path / "in", 1), "-o", out := tmp_path / "out"]
+    run(*words)
+    own = json.loads(out.read_text())
+    for result in [own | {"grade": 1}, own | {"id": "batch_req_" + "0" * 32}]:
+        out.write_text(json.dumps(result, separators=(",", ":")) + "\n")
+        assert "holds something other than" in refusal(*words)
+    run(*scoring, report := tmp_path / "report")
+    report.write_text(json.dumps(json.loads(report.read_text()) | {"notes": "mine"}, indent=2))
+    assert "holds something other than" in refusal(*scoring, report)
+
+
 @pytest.mark.parametrize("link", [os.link, os.symlink])
 def test_an_input_is_not_replaced_through_a_link(model, scoring, tmp_path, link):
     run("run-batch", model, "-i", batch(tmp_path / "in", 1), "-o", tmp_path / "results")
@@ -144,7 +156,7 @@ def test_a_batch_resumes(model, tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["in", "out"]
 
 
-@pytest.mark.parametrize(("change", "kept"), [("request", 1), ("flag", 0), ("weights", 0), ("release", 0)])
+@pytest.mark.parametrize(("change", "kept"), [("request", 1), ("flag", 0), ("weights", 0), ("part", 0), ("release", 0)])
 def test_a_batch_keeps_only_results_that_still_hold(model, tmp_path, change, kept):
     model, out = shutil.copytree(model, tmp_path / "model"), tmp_path / "model/out.json"
     words = ["run-batch", model, "-o", out, "-i", requests := batch(tmp_path / "in", 4)]
@@ -156,6 +168,9 @@ def test_a_batch_keeps_only_results_that_still_hold(model, tmp_path, change, kep
         words += ["--override-generation-config", '{"temperature": 0}']
     elif change == "weights":
         tiny.write(model)
+    elif change == "part":
+        (model / "additional_chat_templates").mkdir()
+        (model / "additional_chat_templates/tool_use.jinja").write_text("{{ tools }}")
     else:
         results = [result | {"id": result["id"].rsplit("_", 1)[0]} for result in results]
     out.write_text("".join(json.dumps(result, separators=(",", ":")) + "\n" for result in results))
@@ -178,8 +193,8 @@ def test_force_replaces_only_what_quantize_wrote(model, quantizing, tmp_path, ha
     (other / "chat_template.jinja").write_text("of the old model")
     (other / "tokenizer.json").write_text((other / "tokenizer.json").read_text() + "\n")
     run("quantize", other, "--recipe", "float8_rowwise", "--output", out)
-    (out / "model.safetensors").rename(out / "model-00001-of-00001.safetensors")
     if not has_manifest:
+        (out / "model.safetensors").rename(out / "model-00001-of-00001.safetensors")
         (out / MANIFEST).unlink()
     mine = dict.fromkeys(["notes.docx", "LICENSE", "mine.jinja", "backup.safetensors"], b"mine")
     for name, text in mine.items():
@@ -205,10 +220,31 @@ def test_force_replaces_no_input_edit_or_other_model(model, quantizing, tmp_path
     (shard := out / "model-00001-of-00002.safetensors").write_text("mine")
     assert shard.name in refusal(*quantizing, out, "--force")
     shard.unlink()
-    (out / "tokenizer_config.json").write_text("edited")
-    before = contents(out)
-    assert "tokenizer_config.json is not as quantize wrote it" in refusal(*quantizing, out, "--force")
-    assert contents(out) == before
+    for name in ["tokenizer_config.json", "model.safetensors", "config.json"]:
+        (out / name).write_bytes((out / name).read_bytes() + b" ")
+        before = contents(out)
+        assert f"{name} is not as quantize wrote it" in refusal(*quantizing, out, "--force")
+        assert contents(out) == before
+
+
+def test_quantize_copies_the_subfolders_that_shape_answers(model, tmp_path):
+    source, out = shutil.copytree(model, tmp_path / "source"), tmp_path / "out"
+    kinds = {"": "Transformer", "1_Pooling": "Pooling"}
+    modules = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in kinds.items()]
+    parts = {
+        "modules.json": json.dumps(modules),
+        "1_Pooling/config.json": '{"pooling_mode_mean_tokens": true}',
+        "additional_chat_templates/tool_use.jinja": "{{ tools }}",
+    }
+    for name, text in parts.items():
+        (source / name).parent.mkdir(exist_ok=True)
+        (source / name).write_text(text)
+    words = ["quantize", source, "--recipe", "int8_rowwise", "--force", "--output", out]
+    for _ in range(2):
+        run(*words)
+        assert {name: (out / name).read_text() for name in parts} == parts
+    (out / "1_Pooling/notes").write_text("mine")
+    assert "1_Pooling is not as quantize wrote it" in refusal(*words)
 
 
 @pytest.mark.parametrize("stage", ["old", "ready"])
@@ -239,7 +275,7 @@ def test_compare_replaces_only_its_own_files(model, data, tmp_path):
     run(*words)
     assert "kept from the last run" in run(*words).stderr
     for name, own in contents(tmp_path).items():
-        (tmp_path / name).write_bytes(b"[1]" if name == "journal.json" else own + b"\nMy own notes\n")
+        (tmp_path / name).write_bytes(b"[1]" if name == "journal.json" else own + b"\n- Verdict: mine\n")
         before = contents(tmp_path)
         assert f"{name} holds something other" in refusal(*words) and contents(tmp_path) == before
         (tmp_path / name).write_bytes(own)

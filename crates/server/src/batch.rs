@@ -103,7 +103,8 @@ impl BatchFile {
         let in_draft = output.unfinished().map(|mut file| find(&mut file)).transpose()?;
         let (start, kept) = Kept::choose(in_file.unwrap_or_default(), in_draft.unwrap_or_default());
         if kept.lines > 0 {
-            tracing::info!("resuming after the {} results of an earlier run", kept.lines);
+            let place = if matches!(start, Start::Draft(_)) { "the hidden file beside " } else { "" };
+            tracing::info!("resuming after the {} results of an earlier run, in {place}{shown}", kept.lines);
         }
         let replaces_answers = !matches!(start, Start::InPlace(_)) && output.earlier().is_some_and(resume::has_answers);
         if replaces_answers {

@@ -52,8 +52,16 @@ fn is_markdown(file: &mut dyn BufRead) -> io::Result<bool> {
     let lines = Vec::from_iter(text.lines().filter(|line| !line.is_empty()));
     Ok(matches!(&lines[..], [title, header, rest @ ..] if title.starts_with("# ")
         && header.starts_with("| Recipe |")
-        && rest.iter().all(|line| line.starts_with(['|', '-']))
+        && rest.iter().all(|line| line.starts_with('|') || line.strip_prefix("- ").is_some_and(|note| is_note(note, &text)))
         && rest.iter().any(|line| line.starts_with("- Speed counts"))))
+}
+
+/// One that says how the figures were found, or why a recipe failed.
+fn is_note(text: &str, table: &str) -> bool {
+    let starts = ["Accuracy is on ", "Perplexity is per ", "KL and top-1 ", "Size and bits ", "Speed counts "];
+    let label = text.split_once(": ").map(|(label, _)| label);
+    starts.iter().any(|start| text.starts_with(start))
+        || label.is_some_and(|label| table.contains(&format!("\n| {label} |")))
 }
 
 fn is_html(file: &mut dyn BufRead) -> io::Result<bool> {

@@ -51,9 +51,22 @@ fn recognizes(file: &mut dyn BufRead) -> io::Result<bool> {
             let written = head.split(|&byte| byte == 0).next().unwrap_or_default();
             return Ok(HEAD.starts_with(written) && !(is_first && written.is_empty()));
         }
-        file.skip_until(b'\n')?;
+        let mut line = head;
+        file.read_until(b'\n', &mut line)?;
+        if serde_json::from_slice(&line).is_ok_and(|result| !is_as_written(&result)) {
+            return Ok(false);
+        }
         is_first = false;
     }
+}
+
+/// OpenAI's results begin as ours do, and users add their own keys.
+fn is_as_written(result: &Value) -> bool {
+    let has_keys = |value: &Value, keys: &[&str]| value.as_object().is_some_and(|object| object.keys().eq(keys));
+    let own_id = result["id"].as_str().and_then(|id| id.split('_').nth(2));
+    has_keys(result, &["id", "custom_id", "response", "error"])
+        && has_keys(&result["response"], &["status_code", "request_id", "body"])
+        && own_id == result["response"]["request_id"].as_str()
 }
 
 /// Each whole line's length, and its result unless it is damaged.
