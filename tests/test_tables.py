@@ -38,6 +38,7 @@ CHOICES = {
     "titled.csv": table(
         ["Items, 2024"], [], ["By", "Ann"], HEADER, ROWS[0], [""] * 4, ["  "], HEADER, ROWS[1], mark=";"
     ),
+    "key.csv": table(["Answer", "key", "", ""], HEADER, *ROWS),
     "headings.csv": table(["", "SENTENCE", "Option 1", "Option_2", "Answer ", "Notes"], *(["0", *row] for row in ROWS)),
     "spaced.csv": table(HEADER, *ROWS, mark=", ", end="\r"),
     "quoted.csv": table(*([f'"{cell}"' for cell in row] for row in [HEADER, *ROWS])),

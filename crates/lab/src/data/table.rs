@@ -98,7 +98,7 @@ fn stated_separator(text: &str) -> Option<(u8, &str)> {
 }
 
 impl<'a> Table<'a> {
-    /// Finds the first row that names a wanted column, under the separator that gives it the most of them.
+    /// Finds the first row that names the most wanted columns, under any separator.
     pub fn find(text: &'a str, wanted: &'a Wanted) -> Option<Self> {
         let (separators, text, line) = match stated_separator(text) {
             Some((separator, rest)) => (vec![separator], rest, 2),
@@ -107,7 +107,8 @@ impl<'a> Table<'a> {
         let headers = separators.into_iter().rev().filter_map(|separator| {
             let dialect = Dialect { separator, has_quotes: true };
             let top = Vec::from_iter(rows(text, line, dialect).filter(|(_, row)| row.filled() > 0).take(HEADER_ROWS));
-            let mut at = top.iter().position(|(_, row)| row.known(wanted) > 0)?;
+            let most = top.iter().map(|(_, row)| row.known(wanted)).max().filter(|&most| most > 0)?;
+            let mut at = top.iter().position(|(_, row)| row.known(wanted) == most)?;
             // The title may itself be a word such as "Prompt".
             let is_better = |next: &Row| next.known(wanted) > 0 && next.filled() > 1;
             if top[at].1.filled() == 1 && top.get(at + 1).is_some_and(|(_, next)| is_better(next)) {
