@@ -1,5 +1,7 @@
 use checkpoint::{Config, Folder};
 use ops::{Result, bail, error};
+use serde::Deserialize;
+use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 use tokenizers::{Decoder, DecoderWrapper, Model};
 
@@ -42,6 +44,27 @@ impl Tokenizer {
             "{} has no tokenizer.json. {fix}, or name a folder that has one with --tokenizer",
             folder.name
         )
+    }
+
+    /// Builds nothing, so a plan can ask. A file that cannot be read is for `load` to report.
+    pub fn is_unigram_in(folder: &Folder) -> bool {
+        #[derive(Deserialize)]
+        struct File<'a> {
+            #[serde(borrow)]
+            model: FileModel<'a>,
+        }
+        #[derive(Deserialize)]
+        struct FileModel<'a> {
+            #[serde(borrow)]
+            vocab: &'a RawValue,
+        }
+        // No GGUF file's tokenizer becomes one.
+        if folder.is_gguf() {
+            return false;
+        }
+        let text = folder.text("tokenizer.json").ok().flatten().unwrap_or_default();
+        // Older files name no type, but only this one's vocabulary is a list.
+        serde_json::from_str::<File>(&text).is_ok_and(|file| file.model.vocab.get().starts_with('['))
     }
 
     pub fn load(folder: &Folder) -> Result<Self> {

@@ -3,11 +3,12 @@
 use checkpoint::Folder;
 use cpu::{CpuFootprint, Level};
 use cuda::{CardFootprint, GRAPH_BYTES};
-use models::Architecture;
 use ops::{Result, bail};
 use plan::{Hardware, Memory, Plan};
+use text::Tokenizer;
 
 use crate::language::Language;
+use crate::model::Model;
 use crate::{Device, HostMemory, Options, machine};
 
 const UTILIZATION: f64 = 0.9;
@@ -16,8 +17,12 @@ const PROCESS_BYTES: u64 = 28 << 20;
 const PROCESS_REQUEST_BYTES: u64 = 12 << 20;
 /// A tokenizer while it loads, for each token of its vocabulary.
 const TOKEN_BYTES: u64 = 400;
-/// The part of that which is free again once it has loaded.
+/// A Unigram tokenizer also keeps a trie, with a hash map in every node.
+const UNIGRAM_TOKEN_BYTES: u64 = 1800;
+/// The part of either that is free again once it has loaded.
 const TOKEN_REQUEST_BYTES: u64 = 150;
+/// What all grammars share, for each token. Without a hard limit, the margin has room for it.
+const GRAMMAR_TOKEN_BYTES: u64 = 450;
 const MAX_REQUEST_BYTES: u64 = 2 << 30;
 /// Estimates of what a card loses to the driver, the libraries and the checks at the start, and to collectives.
 const DRIVER_BYTES: u64 = 500 << 20;
@@ -33,14 +38,18 @@ pub struct Host {
 }
 
 impl Host {
-    pub fn measure(options: &Options, tokenizer: &Folder, model: &Architecture) -> Result<Self> {
-        let tokens = if Language::is_skipped(tokenizer, options) { 0 } else { model.vocabulary as u64 };
+    pub fn measure(options: &Options, tokenizer: &Folder, model: &Model) -> Result<Self> {
+        let tokens = if Language::is_skipped(tokenizer, options) { 0 } else { model.architecture.vocabulary as u64 };
+        let token_bytes =
+            if tokens > 0 && Tokenizer::is_unigram_in(tokenizer) { UNIGRAM_TOKEN_BYTES } else { TOKEN_BYTES };
+        let plans_grammars = options.memory_limit.is_some() && model.pooler.is_none();
+        let grammar_bytes = if plans_grammars { tokens * GRAMMAR_TOKEN_BYTES } else { 0 };
         Ok(Self {
             level: options.level.map_or_else(Level::chosen, Ok)?,
             threads: options.threads.map_or_else(machine::threads, Ok)?,
             memory: options.host_memory.unwrap_or_else(HostMemory::measure),
-            allowance: PROCESS_BYTES + tokens * TOKEN_BYTES,
-            request_allowance: PROCESS_REQUEST_BYTES + tokens * TOKEN_REQUEST_BYTES,
+            allowance: PROCESS_BYTES + tokens * token_bytes + grammar_bytes,
+            request_allowance: PROCESS_REQUEST_BYTES + tokens * TOKEN_REQUEST_BYTES + grammar_bytes,
         })
     }
 

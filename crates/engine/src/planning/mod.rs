@@ -42,11 +42,7 @@ impl Planner {
         )?;
         wishes::check(&model.architecture, options, findings);
         let other_folder = findings.attempt(tokenizer_folder(options))?;
-        let host = findings.attempt(Host::measure(
-            options,
-            other_folder.as_ref().unwrap_or(&model.folder),
-            &model.architecture,
-        ))?;
+        let host = findings.attempt(Host::measure(options, other_folder.as_ref().unwrap_or(&model.folder), &model))?;
         let threads = host.threads_per_rank(options);
         let draft = options.speculation.as_ref().and_then(|speculation| speculation.draft_options(options, threads));
         let length = options.max_model_len.unwrap_or(model.architecture.context.length);

@@ -15,7 +15,7 @@ use crate::Tokenizer;
 /// Workers that are kept for requests in the queue. Those further back compile again when their turn comes.
 const MAX_IDLE_WORKERS: usize = 64;
 /// What building the token trie takes at its peak, for each token and apart from them.
-const SETUP_BYTES_PER_TOKEN: usize = 320;
+const SETUP_BYTES_PER_TOKEN: usize = 520;
 const SETUP_BYTES: usize = 2 << 20;
 
 /// What follows a token: the next mask, nothing if the grammar is complete, or why it cannot go on.
