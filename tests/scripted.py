@@ -13,6 +13,7 @@ SCRIPTS = {
     f'<tool_call>\n{{"name": "weather", "arguments": {ROME}}}\n</tool_call>',
     "l": f'{{"name": "weather", "parameters": {PARIS}}}',
     "m": f'[TOOL_CALLS][{{"name": "weather", "arguments": {PARIS}}}]',
+    "c": '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo", "days": 1',
     "t": "<think>\nSix sevens, so\n</think>\n\nIt is 42.",
     "s": "It is sunny.",
     "x": '<img src=x onerror="document.title=1"><b>bold</b>',

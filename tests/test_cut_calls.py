@@ -32,12 +32,22 @@ def test_messages(reciting, stop):
 @pytest.mark.parametrize("stop", CUTS)
 def test_responses(reciting, stop):
     body = {"input": asking("h"), "tools": [{"type": "function", **WEATHER}], "stop": stop}
-    streamed = events(reciting, "/v1/responses", **body)[-1]["response"]
+    *before, last = events(reciting, "/v1/responses", **body)
+    assert sum(event["type"].endswith("arguments.done") for event in before) == (stop == "days")
+    streamed = last["response"]
     assert streamed["output"][-1]["status"] == "incomplete"
     for response in [reciting.post("/v1/responses", **body), streamed]:
         assert response["status"] == "incomplete"
         finished = [item for item in response["output"] if "arguments" in item and item["status"] == "completed"]
         assert [json.loads(item["arguments"]) for item in finished] == [{"city": "Paris"}] * (stop == "days")
+
+
+def test_the_model_itself_ends_within_a_call(reciting):
+    body = {"messages": asking("c"), "tools": [{"name": "weather", "input_schema": PARAMETERS}], "max_tokens": 99}
+    assert reciting.post("/v1/messages", **body)["stop_reason"] == "max_tokens"
+    assert events(reciting, "/v1/messages", **body)[-2]["delta"]["stop_reason"] == "max_tokens"
+    reply = reciting.post("/v1/chat/completions", messages=asking("c"), tools=TOOLS)
+    assert reply["choices"][0]["finish_reason"] == "stop"
 
 
 def test_a_stop_after_a_whole_call_leaves_it_finished(reciting):

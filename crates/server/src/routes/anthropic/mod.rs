@@ -85,6 +85,8 @@ impl Messages {
             Some(Finish::Length) => (Some("max_tokens"), None),
             Some(_) if self.0.awaits_results() => (Some("tool_use"), None),
             Some(Finish::StopString(stop)) => (Some("stop_sequence"), Some(stop)),
+            // The protocol has no other way to say that a call is not whole.
+            Some(_) if self.0.has_cut_call() => (Some("max_tokens"), None),
             Some(_) => (Some("end_turn"), None),
         }
     }

@@ -157,6 +157,10 @@ impl Responses {
                 events.extend(part.map(|part| ("content_part.added".into(), within("part", part))));
             }
             Change::Grew(_, more) => events.push((format!("{name}.delta"), within("delta", more.into()))),
+            // Clients run a call when its arguments are done.
+            Change::Closed(_) if self.blocks.list[index].is_cut_call() => {
+                events.push(("output_item.done".into(), item(true)))
+            }
             Change::Closed(_) => {
                 events.push((
                     format!("{name}.done"),
