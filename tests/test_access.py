@@ -21,7 +21,7 @@ def status(server, path="/v1/models", body=None, **headers):
 
 
 def test_a_blank_key_stops_the_start(model, tmp_path):
-    for key in ["", " ", "\n", "[]", f"{SECRET} ", f"{SECRET}\n{SECRET}"]:
+    for key in ["", " ", "\n", "[]", '[""]', f"{SECRET} ", f"{SECRET}\n{SECRET}"]:
         for words, env in [(["--api-key", "good", key], {}), ([], {"VLLM_API_KEY": key})]:
             said = run("serve", model, "--port", 0, *words, env=env, status=2).stderr
             assert "VLLM_API_KEY" in said and SECRET not in said
@@ -55,6 +55,7 @@ def test_other_sites_are_refused(server):
         assert posted(Host=host, Origin=f"http://{host}", Sec_Fetch_Site="same-origin") == 403
     for host in [f"127.0.0.1:{server.port}", "LocalHost:1", "[::1]:8000", "0.0.0.0:8000", "app.localhost"]:
         assert posted(Host=host, Origin=f"http://{host}") == 200
+    assert posted(Origin="chrome-extension://abc", Sec_Fetch_Site="none") == 403
     # The server's own page, behind a proxy that rewrites Host.
     assert posted(Origin="https://llm.example", Sec_Fetch_Site="same-origin") == 200
     assert status(server, "/metrics", Sec_Fetch_Site="cross-site", Sec_Fetch_Mode="no-cors") == 403

@@ -36,7 +36,9 @@ impl Sites {
         let origin = header("origin");
         let is_own = match header("sec-fetch-site") {
             // The browser's word holds also behind a proxy that rewrites Host.
-            Some("same-origin" | "none") => true,
+            Some("same-origin") => true,
+            // The user's own navigation has no Origin, and an extension's request has.
+            Some("none") => origin.is_none(),
             // A link from elsewhere may open the page.
             Some(_) => origin.is_none() && method == Method::GET && header("sec-fetch-mode") == Some("navigate"),
             None => origin.is_none_or(|origin| host.is_some_and(|host| is_origin_of(origin, host))),

@@ -12,7 +12,8 @@ const HIDDEN: &str = "***";
 /// A key without the newline that a file ends with, or what is wrong with it.
 pub fn api_key(text: &str) -> Result<String, &'static str> {
     let key = text.trim_end_matches(['\r', '\n']);
-    if matches!(key.trim(), "" | "[]") {
+    let is_blank_list = key.starts_with('[') && key.chars().all(|mark| "[]\"', ".contains(mark));
+    if key.trim().is_empty() || is_blank_list {
         return Err("is blank; give a key, or leave it out for a server that needs none");
     }
     if key.trim() != key || key.contains(char::is_control) {
