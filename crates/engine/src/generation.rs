@@ -82,6 +82,10 @@ impl Generation {
         self.generated > 0
     }
 
+    pub fn is_guided(&self) -> bool {
+        self.guide.is_some()
+    }
+
     pub fn is_streaming(&self) -> bool {
         self.is_decoding() && self.rules.stream
     }

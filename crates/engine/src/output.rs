@@ -60,7 +60,7 @@ impl Finish {
                 "the model's logits are not numbers; `tokenmill check --deep` finds damaged weights"
             ),
             Self::GrammarFailed(cause) => {
-                bail!("bad-grammar", "the output's grammar could not go on ({cause}); simplify it")
+                bail!("bad-grammar", "the output's grammar could not go on: {cause}")
             }
             Self::OverBudget(cause) => bail!("over-budget", "the reply could not go on: {cause}"),
             _ => Ok(()),

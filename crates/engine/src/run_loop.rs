@@ -205,7 +205,8 @@ impl RunLoop {
 
     fn fill_places(&mut self) {
         while self.generations.len() < self.places
-            && let Some(mut call) = self.calls.pop_front()
+            && let Some(next) = self.calls.iter().position(|call| self.may_take_place(call))
+            && let Some(mut call) = self.calls.remove(next)
         {
             self.queued -= call.requests.len();
             if let Some(request) = call.requests.next() {
@@ -213,6 +214,17 @@ impl RunLoop {
             }
             self.queue(call);
         }
+    }
+
+    /// A sequence keeps its place while it awaits a mask, so one call with a slow grammar could hold them all.
+    fn may_take_place(&self, call: &Call) -> bool {
+        let Some((index, request, _)) = call.requests.as_slice().first() else {
+            return true;
+        };
+        let earlier = call.first_id..call.first_id + *index as Id;
+        request.rules.guide.is_none()
+            || self.generations.values().filter(|generation| generation.is_guided()).count() < self.places.div_ceil(2)
+            || !self.generations.keys().any(|id| earlier.contains(id))
     }
 
     fn add(
