@@ -1,11 +1,14 @@
 //! Serves one connection, and ends it without cutting a reply short.
 
+use std::convert::Infallible;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use axum::Router;
+use axum::http::HeaderValue;
+use axum::http::header::CONNECTION;
 use budget::Lease;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
@@ -18,7 +21,7 @@ use tokio::time::timeout;
 use tokio_io_timeout::TimeoutWriter;
 use tower::ServiceExt;
 
-use crate::metered::Metered;
+use crate::metered::{Metered, Phase};
 use crate::{App, Tls};
 
 /// The most bytes of a request's head, and of a reply that waits for a slow reader.
@@ -37,10 +40,11 @@ impl Connection {
     pub async fn serve(mut self, mut stream: TcpStream, tls: Option<Tls>, memory: Lease) {
         stream.set_nodelay(true).ok();
         let patience = self.app.settings.client_timeout;
-        let mut timed = Box::pin(TimeoutWriter::new(Metered::new(&mut stream, memory)));
+        let phase = Phase::default();
+        let mut timed = Box::pin(TimeoutWriter::new(Metered::new(&mut stream, memory, &phase)));
         timed.as_mut().set_timeout_pinned(Some(patience));
         let is_whole = match tls {
-            None => self.answer(timed).await,
+            None => self.answer(timed, &phase).await,
             Some(Tls(acceptor)) => {
                 let handshake = tokio::select! {
                     handshake = timeout(patience, acceptor.accept(timed)) => handshake,
@@ -49,7 +53,7 @@ impl Connection {
                 let Ok(Ok(encrypted)) = handshake else {
                     return;
                 };
-                self.answer(encrypted).await
+                self.answer(encrypted, &phase).await
             }
         };
         if is_whole && self.app.is_draining() {
@@ -65,13 +69,24 @@ impl Connection {
     }
 
     /// Gives whether it ended in good order. A client that goes away is no fault of the server's.
-    async fn answer(&mut self, stream: impl AsyncRead + AsyncWrite + Unpin) -> bool {
+    async fn answer(&mut self, stream: impl AsyncRead + AsyncWrite + Unpin, phase: &Phase) -> bool {
         let router = self.router.clone();
         let has_reply = &AtomicBool::new(false);
+        let pool = &self.app.memory.clone();
         let service = service_fn(move |request| {
             has_reply.store(false, Ordering::Relaxed);
+            phase.is_in_request.store(true, Ordering::Relaxed);
             let reply = router.clone().oneshot(request);
-            async move { reply.await.inspect(|_| has_reply.store(true, Ordering::Relaxed)) }
+            async move {
+                let Ok(mut response) = reply.await;
+                has_reply.store(true, Ordering::Relaxed);
+                phase.is_in_request.store(false, Ordering::Relaxed);
+                // An idle connection would keep its large buffer from the requests that need the memory.
+                if phase.has_grown.load(Ordering::Relaxed) && pool.used() > pool.capacity() / 3 {
+                    response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+                }
+                Ok::<_, Infallible>(response)
+            }
         });
         let mut builder = http1::Builder::new();
         builder.timer(TokioTimer::new()).max_buf_size(BUFFER_BYTES);
