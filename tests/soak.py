@@ -3,7 +3,9 @@
 As a program it is a benchmark: `python tests/soak.py SECONDS` compares a small request's latency in the two.
 """
 
+import copy
 import json
+import multiprocessing
 import random
 import socket
 import statistics
@@ -11,8 +13,9 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import costly
@@ -51,7 +54,7 @@ def streamed(reader):
     return "".join(json.loads(event)["choices"][0]["text"] for event in events)
 
 
-def client(server, known, seed, deadline):
+def client(server, known, deadline, seed):
     draw, done = random.Random(seed), Counter()
     while time.monotonic() < deadline:
         (body, text), kind = draw.choice(known), draw.choice(["whole", "stream", "slow", "dropped", "malformed"])
@@ -72,7 +75,7 @@ def client(server, known, seed, deadline):
     return done
 
 
-def costly_client(server, seed, deadline):
+def costly_client(server, deadline, seed):
     draw, statuses = random.Random(seed), Counter()
     while time.monotonic() < deadline:
         path, body = draw.choice(list(costly.BODIES.values()))
@@ -102,18 +105,26 @@ def known_answers(server):
     return [(body, server.post(PATH, **body)["choices"][0]["text"]) for body in requests()]
 
 
+def in_threads(count, work):
+    with ThreadPoolExecutor(count + 1) as pool:
+        return sum(pool.map(work, range(count)), Counter())
+
+
 def soak(server, known, seconds, clients, costly_clients):
     deadline, outcome = time.monotonic() + seconds, Outcome()
-    with ThreadPoolExecutor(clients + costly_clients + 1) as pool:
-        rough = [pool.submit(client, server, known, seed, deadline) for seed in range(clients)]
-        heavy = [pool.submit(costly_client, server, seed, deadline) for seed in range(costly_clients)]
-        small = pool.submit(small_client, server, deadline)
+    remote = copy.copy(server)
+    del remote.process, remote.file
+    # Each kind has a process, so that the small requests do not wait for the others' interpreter lock.
+    with ProcessPoolExecutor(3, multiprocessing.get_context("fork")) as pool:
+        rough = pool.submit(in_threads, clients, partial(client, remote, known, deadline))
+        heavy = pool.submit(in_threads, costly_clients, partial(costly_client, remote, deadline))
+        small = pool.submit(small_client, remote, deadline)
         for _ in range(100):
             time.sleep(seconds / 100)
             outcome.memory.append(costly.tree_bytes(server))
         assert server.send("/health").status == 200
-        outcome.kinds = sum((each.result() for each in rough), Counter())
-        outcome.costly_statuses = sum((each.result() for each in heavy), Counter())
+        outcome.kinds = rough.result()
+        outcome.costly_statuses = heavy.result()
         outcome.latencies = small.result()
     assert "status=5" not in server.log()
     return outcome

@@ -2,8 +2,11 @@
 
 import json
 import os
+import random
+import select
 import signal
 import socket
+import string
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -15,6 +18,8 @@ import tiny_vision
 from costly import CHAT, COMPLETIONS, begin, constrained, said, workers
 from harness import Server, plan, run, until
 from PIL import Image
+from tokenizers import Tokenizer
+from tokenizers.models import Unigram
 
 LIMIT = 64 << 20
 FLAGS = ["--memory-limit", LIMIT, "--max-num-batched-tokens", 256]
@@ -60,7 +65,7 @@ def test_grammar_work_holds_up_no_other_and_ends_with_its_client(server, name):
 
 
 def test_a_sequence_that_awaits_its_mask_holds_up_no_other(server):
-    stream = server.send(COMPLETIONS, constrained(regex="[ab]+") | {"stream": True, "max_tokens": 500, "n": 40})
+    stream = server.send(COMPLETIONS, constrained(regex="[ab]+") | {"stream": True, "max_tokens": 500, "n": 256})
     stream.readline()
     (worker,) = workers(server)
     os.kill(worker, signal.SIGSTOP)
@@ -119,6 +124,26 @@ def test_connections_stay_within_the_limit(tight):
     assert answers(tight) and tight.peak_bytes() <= LIMIT
 
 
+def test_clients_that_find_the_memory_taken_are_told_to_retry(tight):
+    body = json.dumps({"prompt": "a", "max_tokens": 1, "user": "a" * 80_000})
+    with ExitStack() as connections, ThreadPoolExecutor(200) as pool:
+
+        def keeping_alive(_):
+            reply = connections.enter_context(closing(begin(tight, COMPLETIONS, body.encode()))).getresponse()
+            reply.read()
+            return reply.status
+
+        assert 200 in (found := set(pool.map(keeping_alive, range(600)))) and found <= {200, 429}
+    assert answers(tight) and tight.peak_bytes() <= LIMIT
+
+
+def test_a_body_cannot_save_up_time_to_trickle(model):
+    with Server(model, "--client-timeout", 1) as server, socket.create_connection(("127.0.0.1", server.port)) as client:
+        client.sendall(b"POST /tokenize HTTP/1.0\r\ncontent-length: 9000000\r\n\r\n" + b" " * 8_000_000)
+        until(lambda: select.select([client], [], [], 0.3)[0] or not client.send(b" "))
+        assert b" 408 " in client.recv(99)
+
+
 def test_images_stay_within_the_limit(vision_model):
     def looking(side):
         return {"messages": tiny_vision.messages(Image.new("RGB", (side, side))), "max_tokens": 1}
@@ -127,6 +152,22 @@ def test_images_stay_within_the_limit(vision_model):
         assert "--memory-limit" in server.refused(CHAT, looking(6000))["message"]
         assert statuses(server, CHAT, [looking(2500)] * 8) == {200}
         assert server.peak_bytes() <= 2 * LIMIT
+
+
+def test_a_context_that_takes_the_whole_limit_leaves_room_for_grammars(tmp_path):
+    flags = [tiny.write(tmp_path, LONG | {"vocab_size": 100_000}), "--memory-limit", "256MiB"]
+    assert plan(*flags)["max_model_len"] < LONG["max_position_embeddings"]
+    with Server(*flags) as server:
+        assert answers(server)
+
+
+def test_a_unigram_tokenizer_is_within_the_plan(tmp_path):
+    flags = [tiny.write(tmp_path, tiny.CONFIG | {"vocab_size": 60_000}), "--kv-cache-memory-bytes", "1MiB"]
+    draw = random.Random(0)
+    pieces = {"".join(draw.choices(string.ascii_lowercase, k=draw.randrange(2, 8))) for _ in range(70_000)}
+    Tokenizer(Unigram([(piece, -1.0) for piece in sorted(pieces)[:60_000]], 0)).save(str(tmp_path / "tokenizer.json"))
+    with Server(*flags) as server:
+        assert server.peak_bytes() <= plan(*flags)["peak_bytes"]
 
 
 def test_a_batch_waits_for_memory_and_fails_no_line(model, tmp_path):

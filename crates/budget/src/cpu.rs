@@ -28,7 +28,7 @@ impl<'a> CpuMeter<'a> {
     }
 }
 
-fn thread_cpu_time() -> Duration {
+pub fn thread_cpu_time() -> Duration {
     clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
 }
 
@@ -50,7 +50,7 @@ impl Priority {
         }
     }
 
-    pub fn apply_to_this_thread(self) {
-        self.apply_to(rustix::thread::gettid());
+    pub fn is_lowered() -> bool {
+        getpriority_process(None).is_ok_and(|niceness| niceness >= Self::Low as i32)
     }
 }

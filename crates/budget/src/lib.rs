@@ -7,7 +7,10 @@ mod allocator;
 mod cpu;
 mod pool;
 mod request;
+mod share;
 
-pub use cpu::{CpuMeter, Priority};
+pub use allocator::trim;
+pub use cpu::{CpuMeter, Priority, thread_cpu_time};
 pub use pool::{MemoryPool, SetAside};
 pub use request::{Budget, CancelOnDrop, Lease, Shortage};
+pub use share::CpuShare;

@@ -1,13 +1,14 @@
 //! The memory that all requests share.
 
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::{Shortage, allocator};
 
+/// Setting memory aside leaves this much, for connections and small requests.
+const MIN_CAPACITY: usize = 6 << 20;
+
 pub struct MemoryPool {
     usage: Mutex<Usage>,
-    released: Condvar,
 }
 
 struct Usage {
@@ -54,7 +55,7 @@ impl MemoryPool {
     pub fn new(capacity: usize) -> Arc<Self> {
         allocator::fix_thresholds();
         let usage = Usage { capacity, used: 0, untrimmed: 0 };
-        Arc::new(Self { usage: Mutex::new(usage), released: Condvar::new() })
+        Arc::new(Self { usage: Mutex::new(usage) })
     }
 
     pub fn capacity(&self) -> usize {
@@ -73,30 +74,54 @@ impl MemoryPool {
         let mut usage = self.usage();
         usage.check(claim)?;
         usage.used += claim.bytes;
-        if usage.used + usage.untrimmed > usage.capacity {
+        drop(usage);
+        self.trim_unless_free(0);
+        Ok(())
+    }
+
+    /// Trimming waits for every thread that is allocating, so costly work does it early, and spares the listener.
+    pub(crate) fn trim_early(&self) {
+        self.trim_unless_free(self.capacity() / 8);
+    }
+
+    fn trim_unless_free(&self, bytes: usize) {
+        let mut usage = self.usage();
+        if usage.untrimmed > bytes && usage.used + usage.untrimmed + bytes > usage.capacity {
             usage.untrimmed = 0;
             drop(usage);
             allocator::trim();
         }
-        Ok(())
     }
 
     pub(crate) fn release(&self, bytes: usize) {
         let mut usage = self.usage();
         usage.used -= bytes;
         usage.untrimmed += bytes;
-        self.released.notify_all();
     }
 
-    pub(crate) fn wait_for_release(&self, timeout: Duration) {
-        drop(self.released.wait_timeout(self.usage(), timeout));
-    }
-
-    pub(crate) fn set_aside(self: &Arc<Self>, bytes: usize) -> SetAside {
+    pub(crate) fn set_aside(self: &Arc<Self>, bytes: usize) -> Result<SetAside, Shortage> {
         let mut usage = self.usage();
-        let bytes = bytes.min(usage.capacity);
+        let limit = usage.capacity.saturating_sub(MIN_CAPACITY);
+        if bytes > limit {
+            return Err(Shortage::TooLarge { needed: bytes, limit });
+        }
+        if usage.used + bytes > usage.capacity {
+            return Err(Shortage::Busy);
+        }
         usage.capacity -= bytes;
-        SetAside { pool: self.clone(), bytes }
+        drop(usage);
+        self.trim_unless_free(0);
+        Ok(SetAside { pool: self.clone(), bytes })
+    }
+}
+
+impl SetAside {
+    /// Puts a measure in the place of an estimate.
+    pub fn resize(&mut self, bytes: usize) {
+        let mut usage = self.pool.usage();
+        let whole = usage.capacity + self.bytes;
+        self.bytes = bytes.min(whole);
+        usage.capacity = whole - self.bytes;
     }
 }
 

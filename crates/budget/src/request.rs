@@ -7,13 +7,14 @@ use std::time::{Duration, Instant};
 use ops::{Bytes, Error, Result, bail, error};
 
 use crate::pool::Claim;
-use crate::{MemoryPool, SetAside};
+use crate::{MemoryPool, Priority, SetAside};
 
 /// For tokenizing and decoding images, in all.
 const CPU_LIMIT: Duration = Duration::from_secs(60);
 /// How long a lease waits for other requests to release memory.
 const LEASE_TIMEOUT: Duration = Duration::from_secs(10);
-const CANCEL_CHECK_INTERVAL: Duration = Duration::from_millis(20);
+/// Waiters poll. Woken at each release, those of low priority would crowd the pool's lock and hold up the engine.
+const RETRY_INTERVAL: Duration = Duration::from_millis(10);
 
 /// Clones share one account, whose charges end when the last is dropped.
 ///
@@ -35,13 +36,15 @@ struct State {
     shortage: Option<Shortage>,
 }
 
-/// Why a request was denied memory.
+/// What a request lacked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shortage {
-    /// Other requests hold it, so a retry may succeed.
+    /// Other requests hold the memory, so a retry may succeed.
     Busy,
     /// It would not fit even alone.
     TooLarge { needed: usize, limit: usize },
+    /// The system would start no process for it.
+    NoWorker,
 }
 
 /// Memory that is charged until this is dropped.
@@ -87,16 +90,26 @@ impl Budget {
     /// Charges memory for a while. It may wait for other requests, so the engine and the listener must not call it.
     pub fn lease(&self, bytes: usize) -> Result<Lease> {
         if let Some(account) = &self.0 {
-            let deadline = Instant::now() + LEASE_TIMEOUT;
-            while let Err(shortage) = account.take(bytes) {
-                if shortage != Shortage::Busy || Instant::now() > deadline {
-                    return Err(account.deny(shortage));
-                }
-                account.pool.wait_for_release(CANCEL_CHECK_INTERVAL);
-                self.check_cancelled()?;
+            self.retry(account, || account.take(bytes))?;
+            if Priority::is_lowered() {
+                account.pool.trim_early();
             }
         }
         Ok(Lease { budget: self.clone(), bytes })
+    }
+
+    /// Tries again while other requests hold the memory.
+    fn retry<T>(&self, account: &Account, attempt: impl Fn() -> std::result::Result<T, Shortage>) -> Result<T> {
+        let deadline = Instant::now() + LEASE_TIMEOUT;
+        loop {
+            match attempt() {
+                Ok(granted) => return Ok(granted),
+                Err(Shortage::Busy) if Instant::now() < deadline => {}
+                Err(shortage) => return Err(account.deny(shortage)),
+            }
+            std::thread::sleep(RETRY_INTERVAL);
+            self.check_cancelled()?;
+        }
     }
 
     /// A lease of nothing, to be resized.
@@ -104,9 +117,9 @@ impl Budget {
         Lease { budget: self.clone(), bytes: 0 }
     }
 
-    /// Takes memory out of the pool, for something that this request made and that later ones share.
-    pub fn set_aside(&self, bytes: usize) -> Option<SetAside> {
-        self.0.as_ref().map(|account| account.pool.set_aside(bytes))
+    /// Takes memory out of the pool, for something that this request makes and later ones share. It may wait.
+    pub fn set_aside(&self, bytes: usize) -> Result<Option<SetAside>> {
+        self.0.as_deref().map(|account| self.retry(account, || account.pool.set_aside(bytes))).transpose()
     }
 
     /// From here on it may use the memory that is kept for replies under way.
@@ -116,7 +129,14 @@ impl Budget {
         }
     }
 
-    /// Why it was last denied memory, if it ever was.
+    /// Notes that its failure is the server's.
+    pub fn note_no_worker(&self) {
+        if let Some(mut state) = self.state() {
+            state.shortage = Some(Shortage::NoWorker);
+        }
+    }
+
+    /// What it last lacked, if anything.
     pub fn shortage(&self) -> Option<Shortage> {
         self.state()?.shortage
     }
@@ -176,6 +196,7 @@ impl fmt::Display for Shortage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
             Self::Busy => write!(f, "other requests hold the memory that this one needs; try again shortly"),
+            Self::NoWorker => write!(f, "a worker process cannot start"),
             Self::TooLarge { needed, limit } => write!(
                 f,
                 "the request needs at least {} of memory, and one request may take {}; ask for less at once, or start \

@@ -16,8 +16,8 @@ use crate::context::RequestContext;
 use crate::error::ApiError;
 use crate::fields::{Fields, shown};
 use crate::footprint::{CHECK_COPIES, parsed_bytes, value_bytes};
-use crate::lanes::run_blocking;
-use crate::receive::{Received, SMALL_BODY_BYTES, receive};
+use crate::lanes::{DropAside, Special, run_blocking};
+use crate::receive::{Received, SMALL_BODY_BYTES, Share, receive};
 use crate::{App, json};
 
 /// A parsed value takes many times the bytes that spell it.
@@ -97,42 +97,71 @@ async fn admit<T: Send + 'static>(
     let place = app.admit()?;
 
     let lane = if bytes.len() > SMALL_BODY_BYTES { &app.lanes.large } else { &app.lanes.small };
-    let mut is_costly = lane.is_costly;
+    let is_costly = lane.is_costly;
     // A turn is held until the work ends, even if its client has gone.
     let turn = lane.turn().await?;
-    let budget = client.0.clone();
+    let (own_app, budget) = (app.clone(), client.0.clone());
     let parse_body = move || {
-        let _memory = memory;
-        Ok((parse(&bytes, &budget)?, turn))
+        let _turn = turn;
+        let (mut fields, parsed_memory) = parse(&bytes, &budget)?;
+        drop((bytes, memory));
+        fields.set("data_parallel_rank", replica);
+        let special = Special::of(&fields);
+        let parsed = Parsed { app: own_app, budget, tenant, fields, memory: parsed_memory, _room: room };
+        match special {
+            // Each change of thread may cost a time slice on a busy machine.
+            None => parsed.check(check).map(|(checked, ignored)| Progress::Checked(checked, ignored)),
+            Some(special) => Ok(Progress::Needs(special, DropAside::new(parsed, is_costly))),
+        }
     };
-    let ((mut fields, parsed), mut turn) = run_blocking(is_costly, parse_body).await?;
-    fields.set("data_parallel_rank", replica);
-    if let Some(lane) = app.lanes.special(&fields) {
-        drop(turn);
-        turn = lane.turn().await?;
-        is_costly |= lane.is_costly;
-    }
+    let (checked, ignored) = match run_blocking(is_costly, parse_body).await? {
+        Progress::Checked(checked, ignored) => (checked, ignored),
+        Progress::Needs(special, parsed) => {
+            let lane = app.lanes.special(special);
+            let turn = lane.turn().await?;
+            let check_fields = move || {
+                let _turn = turn;
+                parsed.into_inner().check(check)
+            };
+            run_blocking(is_costly || lane.is_costly, check_fields).await?
+        }
+    };
+    Ok(Admitted { checked, ignored, place, client })
+}
 
-    let (app, budget) = (app.clone(), client.0.clone());
-    let check_fields = move || {
-        let _held = (room, turn);
-        check_model(&app, &fields)?;
+/// How far a request gets in its first lane.
+enum Progress<T> {
+    Checked(T, Ignored),
+    Needs(Special, DropAside<Parsed>),
+}
+
+struct Parsed {
+    app: Arc<App>,
+    budget: Budget,
+    tenant: usize,
+    fields: Fields,
+    memory: Lease,
+    _room: Share,
+}
+
+impl Parsed {
+    fn check<T>(mut self, check: Check<T>) -> Result<(T, Ignored), ApiError> {
+        let fields = &mut self.fields;
+        check_model(&self.app, fields)?;
         // Only a conversation passes through a template.
         let is_text = fields.peek("prompt").is_some() && fields.peek("messages").is_none();
         let copies = if is_text { 1 } else { CHECK_COPIES - 1 };
-        let memory = budget.lease(copies * parsed.bytes()).map_err(ApiError::too_large)?;
+        let copies_memory = self.budget.lease(copies * self.memory.bytes()).map_err(ApiError::too_large)?;
         let kept = fields.entries().filter(|(key, _)| !CONSUMED_FIELDS.contains(&key.as_str()));
         let kept_bytes = kept.map(|(_, value)| value_bytes(value)).sum::<usize>();
-        let context = app.context(budget, tenant);
-        let checked = check(&context, &mut fields)?;
+        let context = self.app.context(self.budget, self.tenant);
+        let checked = check(&context, fields)?;
         fields.get::<String>("model")?;
-        let ignored = Ignored::new(&fields.into_unread());
-        drop((memory, parsed));
+        let ignored = Ignored::new(&self.fields.into_unread());
+        drop((copies_memory, self.memory));
         context.budget.lease(2 * kept_bytes).map_err(ApiError::too_large)?.keep();
         Ok((checked, ignored))
-    };
-    let (checked, ignored) = run_blocking(is_costly, check_fields).await?;
-    Ok(Admitted { checked, ignored, place, client })
+    }
 }
 
 fn check_model(app: &App, fields: &Fields) -> Result<(), ApiError> {

@@ -10,9 +10,20 @@ const KINDS: [&str; 4] = ["json", "regex", "choice", "grammar"];
 
 /// Whether checking a request, in any protocol, may compile a grammar.
 pub fn may_compile(fields: &Fields) -> bool {
-    let keys =
-        ["response_format", "structured_outputs", "tools", "text", "output_config", "output_format"].map(String::from);
-    keys.into_iter().chain(KINDS.map(|kind| format!("guided_{kind}"))).any(|key| fields.peek(&key).is_some())
+    let peek = |key: &str| fields.peek(key).unwrap_or(&Value::Null);
+    let formats =
+        [peek("response_format"), peek("output_format"), &peek("text")["format"], &peek("output_config")["format"]];
+    let choice = peek("tool_choice");
+    let is_strict = |tool: &Value| tool["strict"] == true || tool["function"]["strict"] == true;
+    let has_call_grammar = match choice.as_str().or(choice["type"].as_str()).unwrap_or("auto") {
+        "none" => false,
+        "auto" => peek("tools").as_array().is_some_and(|tools| tools.iter().any(is_strict)),
+        _ => true,
+    };
+    has_call_grammar
+        || formats.iter().any(|format| !format.is_null() && format["type"] != "text")
+        || !peek("structured_outputs").is_null()
+        || KINDS.iter().any(|kind| !peek(&format!("guided_{kind}")).is_null())
 }
 
 /// The request's one constraint, with the name of its field.

@@ -24,10 +24,11 @@ impl ApiError {
         Self::new(StatusCode::PAYLOAD_TOO_LARGE, error.message)
     }
 
-    /// A request that failed for want of memory that others hold may be tried again.
+    /// A request that failed for want of a process, or of memory that others hold, may be tried again.
     pub fn given(self, budget: &Budget) -> Self {
         match budget.shortage() {
             Some(Shortage::Busy) => Self { status: StatusCode::TOO_MANY_REQUESTS, ..self },
+            Some(Shortage::NoWorker) => Self { status: StatusCode::SERVICE_UNAVAILABLE, ..self },
             _ => self,
         }
     }

@@ -1,10 +1,13 @@
 //! Where requests are checked and long replies are written: never on the threads that stream replies.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
 
 use axum::http::StatusCode;
-use budget::Priority;
+use budget::{CpuShare, Priority, thread_cpu_time};
+use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+use tokio::task::JoinHandle;
 
 use crate::error::ApiError;
 use crate::fields::Fields;
@@ -12,6 +15,9 @@ use crate::{constraints, messages};
 
 /// For JSON and templates that nest as deeply as they may.
 pub const STACK_BYTES: usize = 8 << 20;
+
+/// The cores are the process's, and so is this.
+static COSTLY_SHARE: LazyLock<CpuShare> = LazyLock::new(CpuShare::default);
 
 /// Each bounds how many requests of one kind are checked at once. No kind holds up another.
 pub struct Lanes {
@@ -24,8 +30,22 @@ pub struct Lanes {
 
 pub struct Lane {
     turns: Arc<Semaphore>,
-    /// Whether its work runs below the engine's threads.
+    /// Whether its work may be put below the engine's threads.
     pub is_costly: bool,
+}
+
+/// What a request needs beyond text.
+#[derive(Clone, Copy)]
+pub enum Special {
+    Grammar,
+    Image,
+    Download,
+}
+
+/// A value that takes long to free, and that the listener would be left with if its client went away.
+pub struct DropAside<T: Send + 'static> {
+    value: Option<T>,
+    is_costly: bool,
 }
 
 impl Lanes {
@@ -41,13 +61,41 @@ impl Lanes {
         }
     }
 
-    /// The lane of a request that needs more than text.
-    pub fn special(&self, fields: &Fields) -> Option<&Lane> {
+    pub fn special(&self, special: Special) -> &Lane {
+        match special {
+            Special::Grammar => &self.grammars,
+            Special::Image => &self.images,
+            Special::Download => &self.downloads,
+        }
+    }
+}
+
+impl Special {
+    /// It walks all messages, so the listener must not call it.
+    pub fn of(fields: &Fields) -> Option<Self> {
         let is_remote = |url: &str| url.trim_start().get(..4).is_some_and(|scheme| scheme.eq_ignore_ascii_case("http"));
         match messages::image_urls(fields).map(is_remote).max() {
-            Some(true) => Some(&self.downloads),
-            Some(false) => Some(&self.images),
-            None => constraints::may_compile(fields).then_some(&self.grammars),
+            Some(true) => Some(Self::Download),
+            Some(false) => Some(Self::Image),
+            None => constraints::may_compile(fields).then_some(Self::Grammar),
+        }
+    }
+}
+
+impl<T: Send + 'static> DropAside<T> {
+    pub fn new(value: T, is_costly: bool) -> Self {
+        Self { value: Some(value), is_costly }
+    }
+
+    pub fn into_inner(mut self) -> T {
+        self.value.take().expect("only this and dropping take the value")
+    }
+}
+
+impl<T: Send + 'static> Drop for DropAside<T> {
+    fn drop(&mut self) {
+        if let Some(value) = self.value.take_if(|_| self.is_costly) {
+            spawn_costly(move || drop(value)).ok();
         }
     }
 }
@@ -66,16 +114,44 @@ pub async fn run_blocking<T: Send + 'static>(
     let (sender, outcome) = oneshot::channel();
     let run = move || drop(sender.send(work()));
     if is_costly {
-        // A thread cannot regain its priority, so none is taken from the pool.
-        let thread = std::thread::Builder::new().name("costly".into()).stack_size(STACK_BYTES);
-        let started = thread.spawn(|| {
-            Priority::Low.apply_to_this_thread();
-            run();
-        });
-        started.map_err(|_| ApiError::new(StatusCode::TOO_MANY_REQUESTS, "no thread is free; try again shortly"))?;
+        spawn_costly(run)
+            .map_err(|_| ApiError::new(StatusCode::TOO_MANY_REQUESTS, "no thread is free; try again shortly"))?;
     } else {
         tokio::task::spawn_blocking(run);
     }
     let failed = |_| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "the request failed; see the server's log");
     outcome.await.map_err(failed)?
+}
+
+/// Runs at the engine's priority for as long as the share allows, and then below it.
+fn spawn_costly(work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+    let runtime = Handle::try_current().ok();
+    let run = move || {
+        let grace = COSTLY_SHARE.available();
+        let thread = rustix::thread::gettid();
+        let demotion = runtime.filter(|_| !grace.is_zero()).map(|runtime| {
+            runtime.spawn(async move {
+                tokio::time::sleep(grace).await;
+                COSTLY_SHARE.spend(grace);
+                Priority::Low.apply_to(thread);
+            })
+        });
+        if demotion.is_none() {
+            Priority::Low.apply_to(thread);
+        }
+        work();
+        demotion.inspect(JoinHandle::abort);
+        COSTLY_SHARE.spend(thread_cpu_time());
+    };
+    // A thread cannot regain its priority, so none is taken from the pool.
+    std::thread::Builder::new().name("costly".into()).stack_size(STACK_BYTES).spawn(run).map(drop)
+}
+
+/// Between two pieces of a large body, which only the listener can read. In a flood they come more slowly.
+pub async fn give_way() {
+    if COSTLY_SHARE.available().is_zero() {
+        tokio::time::sleep(Duration::from_millis(1)).await;
+    } else {
+        tokio::task::yield_now().await;
+    }
 }

@@ -10,8 +10,8 @@ use futures_util::StreamExt;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, timeout_at};
 
-use crate::App;
 use crate::error::ApiError;
+use crate::{App, lanes};
 
 /// A body up to this size is checked in a few milliseconds, and never waits for a larger one.
 pub const SMALL_BODY_BYTES: usize = 16 << 10;
@@ -97,11 +97,9 @@ pub async fn receive(app: &App, request: Request, budget: &Budget) -> Result<Rec
     let mut chunks = request.into_body().into_data_stream();
     let mut received = Ok(Received { bytes: Vec::new(), memory: budget.empty_lease(), room: Share::default() });
     let mut len = 0;
-    let mut began = Instant::now();
+    let mut deadline = Instant::now() + patience;
     loop {
-        // A body that trickles earns more time only as fast as it comes.
-        let deadline = began + patience + Duration::from_secs((len / SLOWEST_BYTES_A_SECOND) as u64);
-        let chunk = timeout_at(deadline.min(Instant::now() + patience), chunks.next()).await.map_err(|_| {
+        let chunk = timeout_at(deadline, chunks.next()).await.map_err(|_| {
             ApiError::new(StatusCode::REQUEST_TIMEOUT, "the body came too slowly; see --client-timeout")
         })?;
         let Some(chunk) = chunk.filter(|_| len <= MAX_DRAINED_BYTES.max(most)) else {
@@ -116,7 +114,13 @@ pub async fn receive(app: &App, request: Request, budget: &Budget) -> Result<Rec
             Ok(received) => received.with(&chunk, app).await,
             refused => refused,
         };
+        if len > SMALL_BODY_BYTES {
+            lanes::give_way().await;
+        }
         // A wait for room is no fault of the client's.
-        began += wait_began.elapsed();
+        deadline += wait_began.elapsed();
+        // A body earns time as fast as it comes, and cannot save it up to trickle later.
+        let earned = Duration::from_secs_f64(chunk.len() as f64 / SLOWEST_BYTES_A_SECOND as f64);
+        deadline = (deadline + earned).min(Instant::now() + patience);
     }
 }

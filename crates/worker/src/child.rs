@@ -33,6 +33,7 @@ pub fn run_zygote<S: Service>() -> io::Result<()> {
     setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })?;
 
     let service = S::new(wire::decode(&wire::read_frame(&parent)?)?);
+    budget::trim();
     let memory = service.as_ref().map(|_| MemoryGauge::open().and_then(|gauge| gauge.read()).unwrap_or(0));
     wire::write_frame(&parent, &wire::encode(&memory)?)?;
     let service = service.map_err(io::Error::other)?;
@@ -67,6 +68,11 @@ fn run_worker<S: Service>(mut service: S, socket: &UnixStream) -> io::Result<()>
         Ok(())
     })?;
     let thread_id = thread_id.recv().map_err(io::Error::other)?;
+    let is_lowered: bool = wire::decode(&wire::read_frame(socket)?)?;
+    if is_lowered {
+        Priority::Low.apply_to(thread_id);
+    }
+    wire::write_frame(socket, &[])?;
 
     let mut cheap_time = Duration::ZERO;
     loop {

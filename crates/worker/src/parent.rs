@@ -11,7 +11,7 @@ use std::sync::mpsc::{self, Sender};
 use std::sync::{LazyLock, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
-use budget::{Budget, Lease, SetAside};
+use budget::{Budget, Lease, Priority, SetAside};
 use ops::{Bytes, Error, Result, bail, error};
 
 use crate::wire::{self, Report};
@@ -91,8 +91,16 @@ impl<S: Service> Zygote<S> {
         Self { setup: Box::new(setup), setup_bytes, process: Mutex::new(None) }
     }
 
-    /// A new worker, whose memory is charged to `budget`.
+    /// A new worker, whose memory is charged to `budget`. It has the priority of the calling thread.
     pub fn fork(&self, budget: &Budget) -> Result<Worker<S>> {
+        self.try_fork(budget).inspect_err(|error| {
+            if error.code == "no-worker" {
+                budget.note_no_worker();
+            }
+        })
+    }
+
+    fn try_fork(&self, budget: &Budget) -> Result<Worker<S>> {
         let memory = budget.lease(OVERHEAD_BYTES)?;
         let (socket, workers_end) = UnixStream::pair().map_err(cannot_start)?;
         socket.set_read_timeout(Some(SILENCE_LIMIT)).map_err(cannot_start)?;
@@ -102,6 +110,10 @@ impl<S: Service> Zygote<S> {
             let started = process.insert(self.start(budget)?);
             wire::send_socket(&started.socket, &workers_end).map_err(cannot_start)?;
         }
+        drop((process, workers_end));
+        // Its answer tells a worker that could not start from one that its work will end.
+        let greeting = wire::encode(&Priority::is_lowered()).and_then(|frame| wire::write_frame(&socket, &frame));
+        greeting.and_then(|()| wire::read_frame(&socket)).map_err(cannot_start)?;
         Ok(Worker {
             socket,
             budget: budget.clone(),
@@ -113,11 +125,14 @@ impl<S: Service> Zygote<S> {
     }
 
     fn start(&self, budget: &Budget) -> Result<Process> {
-        let _memory = budget.lease(self.setup_bytes)?;
+        let mut memory = budget.set_aside(self.setup_bytes)?;
         let mut process = Process::spawn(S::NAME).map_err(cannot_start)?;
         let started = process.set_up(&(self.setup)()).map_err(cannot_start)?;
-        let bytes = started.map_err(|message| Error::new("no-worker", message))?;
-        process.memory = budget.set_aside(bytes);
+        let bytes = started.map_err(|message| Error::new("worker-refused", message))?;
+        if let Some(memory) = &mut memory {
+            memory.resize(bytes);
+        }
+        process.memory = memory;
         Ok(process)
     }
 }
