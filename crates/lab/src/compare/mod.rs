@@ -22,6 +22,7 @@ use table::Row;
 
 use crate::eval::{Baseline, Suite};
 use crate::files::{files_of, model_files};
+use crate::quantize::Replace;
 use crate::{Eval, Heat, Progress, Quantize, Recipe, Tuning, Workload};
 
 /// What a row of the table measures.
@@ -221,7 +222,7 @@ impl Run<'_> {
         let source = Layerwise::open(&model, Activations::Served)?;
         let job = Quantize { model, recipe, tuning: tuning.clone(), output, force: true };
         let report = job
-            .run_on(&source, &self.inputs, &mut self.calibration, &|step, done, all| {
+            .run_on(&source, &self.inputs, Replace::ChangedWeightsToo, &mut self.calibration, &|step, done, all| {
                 progress(&format!("{recipe}: {step}"), done, all)
             })?
             .json();

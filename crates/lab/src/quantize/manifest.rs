@@ -47,14 +47,24 @@ fn read_json(path: &Path) -> Option<Value> {
     checkpoint::parse_json("", &checkpoint::decode_text("", bytes).ok()?).ok()
 }
 
+/// Which of an earlier run's files a new one may replace.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Replace {
+    Nothing,
+    Unchanged,
+    /// `compare`'s checkpoints are its own work, which it does again if their weights have changed.
+    ChangedWeightsToo,
+}
+
 /// What an earlier run left in a folder.
 struct Earlier<'a> {
     folder: &'a Path,
     manifest: Option<Value>,
+    replace: Replace,
 }
 
 impl<'a> Earlier<'a> {
-    fn find(folder: &'a Path) -> Result<Option<Self>> {
+    fn find(folder: &'a Path, replace: Replace) -> Result<Option<Self>> {
         let manifest = read_json(&folder.join(MANIFEST));
         if manifest.as_ref().is_some_and(|manifest| manifest["format_version"] != FORMAT_VERSION) {
             bail!("bad-file", "{} is from a newer tokenmill; use that, or choose another --output", folder.display());
@@ -64,7 +74,7 @@ impl<'a> Earlier<'a> {
             Some(config) => Export::wrote_config(&config),
             None => manifest.is_some(),
         };
-        Ok(is_ours.then_some(Self { folder, manifest }))
+        Ok(is_ours.then_some(Self { folder, manifest, replace }))
     }
 
     fn holds(&self, name: &str, expected: &str) -> bool {
@@ -86,6 +96,9 @@ impl<'a> Earlier<'a> {
             return false;
         }
         match &self.manifest {
+            Some(manifest) if self.replace == Replace::ChangedWeightsToo && Export::is_weights(name) => {
+                manifest["blake3"][name].is_string()
+            }
             Some(manifest) => manifest["blake3"][name].as_str().is_some_and(|expected| self.holds(name, expected)),
             None if name == CONFIG || name == SOLE_SHARD => true,
             // A run writes either one file of weights, or several and their index.
@@ -105,10 +118,11 @@ impl<'a> Earlier<'a> {
 }
 
 /// The files that make way for a model with these companions. Fails if an input or a file of the user's would have to.
-pub fn displaced(folder: &Path, companions: &Companions, force: bool, inputs: &Inputs) -> Result<Displaced> {
+pub fn displaced(folder: &Path, companions: &Companions, replace: Replace, inputs: &Inputs) -> Result<Displaced> {
     let shown = folder.display();
     let names = output::visible_names(folder)?;
-    let earlier = Earlier::find(folder)?;
+    let earlier = Earlier::find(folder, replace)?;
+    let force = replace != Replace::Nothing;
     let mut displaced = Displaced::default();
     for name in &names {
         let is_needed = companions.keys().any(|path| path.split('/').next() == Some(name));

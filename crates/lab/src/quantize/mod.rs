@@ -20,6 +20,7 @@ use checkpoint::{Export, Scheme};
 use engine::Options;
 use engine::layerwise::{Activations, Layerwise, States, Storage};
 use layer::Layer;
+pub(crate) use manifest::Replace;
 use ops::{Result, Source, bail, error};
 use output::{Inputs, OutputFolder};
 use recipe::Method;
@@ -62,7 +63,8 @@ impl Quantize {
     pub fn run(&self, progress: Progress) -> Result<QuantizeReport> {
         let model = Layerwise::open(&self.model, Activations::Served)?;
         let inputs = Inputs::default().with(model_files(&self.model)).with(self.tuning.calibration.file.clone());
-        self.run_on(&model, &inputs, &mut None, progress)
+        let replace = if self.force { Replace::Unchanged } else { Replace::Nothing };
+        self.run_on(&model, &inputs, replace, &mut None, progress)
     }
 
     /// `sequences` keeps the calibration's tokens for the next recipe.
@@ -70,6 +72,7 @@ impl Quantize {
         &self,
         model: &Layerwise,
         inputs: &Inputs,
+        replace: Replace,
         sequences: &mut Option<Vec<Vec<u32>>>,
         progress: Progress,
     ) -> Result<QuantizeReport> {
@@ -78,7 +81,7 @@ impl Quantize {
         let (folder, config, checkpoint) = model.files()?;
         let companions = Export::companions(folder)?;
         let staging = self.claim_output()?;
-        manifest::displaced(&self.output, &companions, self.force, inputs)?;
+        manifest::displaced(&self.output, &companions, replace, inputs)?;
         // The codes are on the disk twice, while they move from the spool to the shards.
         staging.expect_room(2 * code_bytes)?;
         if self.recipe.is_calibrated() && sequences.is_none() {
@@ -108,7 +111,7 @@ impl Quantize {
         let written = Options { model: staging.staged().display().to_string(), ..self.model.clone() };
         let after = verify::verify(&written, &fingerprints, &|done| progress("reading back", done, layers))?;
         // The folder may have changed since the work began.
-        let displaced = manifest::displaced(&self.output, &companions, self.force, inputs)?;
+        let displaced = manifest::displaced(&self.output, &companions, replace, inputs)?;
         staging.publish(&displaced)?;
         for (name, aside) in &displaced.renamed {
             tracing::warn!("{name} may belong to the model that was replaced, so it is now {aside}");
