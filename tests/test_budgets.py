@@ -155,7 +155,7 @@ def test_images_stay_within_the_limit(vision_model):
 
 
 def test_a_context_that_takes_the_whole_limit_leaves_room_for_grammars(tmp_path):
-    flags = [tiny.write(tmp_path, LONG | {"vocab_size": 100_000}), "--memory-limit", "256MiB"]
+    flags = [tiny.write(tmp_path, LONG | {"vocab_size": 100_000}), "--memory-limit", "200MiB"]
     assert plan(*flags)["max_model_len"] < LONG["max_position_embeddings"]
     with Server(*flags) as server:
         assert answers(server)
