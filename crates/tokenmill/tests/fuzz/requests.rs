@@ -30,6 +30,7 @@ impl Server {
                 "--load-format=dummy",
                 "--device=cpu",
                 "--disable-access-log",
+                r#"--hf-overrides={"is_matryoshka": true}"#,
             ])
             .env("TOKENMILL_THREADS", "1")
             .stderr(Stdio::piped())
