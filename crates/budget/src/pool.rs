@@ -16,6 +16,8 @@ struct Usage {
     used: usize,
     /// Released since the last trim, so the allocator may still hold it.
     untrimmed: usize,
+    /// By requests that are waiting for more.
+    held_by_waiters: usize,
 }
 
 /// A request's wish for more memory.
@@ -30,6 +32,12 @@ pub(crate) struct Claim {
 pub struct SetAside {
     pool: Arc<MemoryPool>,
     bytes: usize,
+}
+
+/// A request's leave to wait for memory while it holds some.
+pub(crate) struct Waiter<'a> {
+    pool: &'a MemoryPool,
+    held: usize,
 }
 
 impl Usage {
@@ -54,7 +62,7 @@ impl Usage {
 impl MemoryPool {
     pub fn new(capacity: usize) -> Arc<Self> {
         allocator::fix_thresholds();
-        let usage = Usage { capacity, used: 0, untrimmed: 0 };
+        let usage = Usage { capacity, used: 0, untrimmed: 0, held_by_waiters: 0 };
         Arc::new(Self { usage: Mutex::new(usage) })
     }
 
@@ -99,6 +107,16 @@ impl MemoryPool {
         usage.untrimmed += bytes;
     }
 
+    /// Waiters that filled the pool would wait for each other, so together they may hold a quarter of it.
+    pub(crate) fn admit_waiter(&self, held: usize) -> Option<Waiter<'_>> {
+        let mut usage = self.usage();
+        if usage.held_by_waiters > 0 && usage.held_by_waiters + held > usage.capacity / 4 {
+            return None;
+        }
+        usage.held_by_waiters += held;
+        Some(Waiter { pool: self, held })
+    }
+
     pub(crate) fn set_aside(self: &Arc<Self>, bytes: usize) -> Result<SetAside, Shortage> {
         let mut usage = self.usage();
         let limit = usage.capacity.saturating_sub(MIN_CAPACITY);
@@ -122,6 +140,12 @@ impl SetAside {
         let whole = usage.capacity + self.bytes;
         self.bytes = bytes.min(whole);
         usage.capacity = whole - self.bytes;
+    }
+}
+
+impl Drop for Waiter<'_> {
+    fn drop(&mut self) {
+        self.pool.usage().held_by_waiters -= self.held;
     }
 }
 

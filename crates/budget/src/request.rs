@@ -101,11 +101,17 @@ impl Budget {
     /// Tries again while other requests hold the memory.
     fn retry<T>(&self, account: &Account, attempt: impl Fn() -> std::result::Result<T, Shortage>) -> Result<T> {
         let deadline = Instant::now() + LEASE_TIMEOUT;
+        let mut waiter = None;
         loop {
             match attempt() {
                 Ok(granted) => return Ok(granted),
                 Err(Shortage::Busy) if Instant::now() < deadline => {}
                 Err(shortage) => return Err(account.deny(shortage)),
+            }
+            let held = account.state().held;
+            waiter = waiter.or_else(|| account.pool.admit_waiter(held));
+            if waiter.is_none() {
+                return Err(account.deny(Shortage::Busy));
             }
             std::thread::sleep(RETRY_INTERVAL);
             self.check_cancelled()?;
@@ -276,6 +282,19 @@ mod tests {
         let budget = Budget::new(&MemoryPool::new(16_000));
         assert!(budget.lease(usize::MAX).is_err());
         assert_eq!(budget.shortage(), Some(Shortage::TooLarge { needed: usize::MAX, limit: 10_000 }));
+    }
+
+    #[test]
+    fn requests_do_not_wait_for_each_others_memory() {
+        let pool = MemoryPool::new(16_000);
+        let grow = |budget: Budget| std::thread::spawn(move || budget.lease(4000).is_ok());
+        let budgets = [Budget::new(&pool), Budget::new(&pool)];
+        budgets.iter().for_each(|budget| budget.charge(5000).unwrap());
+        let other = pool.admit_waiter(5000);
+        assert!(other.is_some() && pool.admit_waiter(5000).is_none());
+        drop(other);
+        let grew = budgets.map(grow).map(|thread| thread.join().unwrap());
+        assert!(grew[0] != grew[1]);
     }
 
     #[test]
