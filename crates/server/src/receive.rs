@@ -18,6 +18,8 @@ pub const SMALL_BODY_BYTES: usize = 16 << 10;
 /// A client that is still sending cannot read a reply, so this much of a refused body is read and dropped.
 const MAX_DRAINED_BYTES: usize = 1 << 30;
 const SLOWEST_BYTES_A_SECOND: usize = 8 << 10;
+/// How many times its length a body's buffer grows to, if so much is declared.
+const GROWTH: usize = 16;
 /// Large bodies may fill one part in this many of the requests' memory, which leaves enough to check them all.
 const ROOM_PARTS: usize = 12;
 
@@ -70,13 +72,17 @@ impl Share {
 }
 
 impl Received {
-    async fn with(mut self, chunk: &[u8], app: &App) -> Result<Self, ApiError> {
+    async fn with(mut self, chunk: &[u8], declared: usize, app: &App) -> Result<Self, ApiError> {
         let len = self.bytes.len() + chunk.len();
         let deadline = Instant::now() + app.settings.client_timeout;
         timeout_at(deadline, self.room.grow_to(len, &app.body_room)).await.map_err(|_| {
             ApiError::new(StatusCode::TOO_MANY_REQUESTS, "too many large bodies are waiting; try again shortly")
         })?;
         self.memory.resize(len).map_err(ApiError::too_large)?;
+        if len > self.bytes.capacity() {
+            // Growing waits for the lock on the address space, and pages take no memory until they are filled.
+            self.bytes.reserve((GROWTH * len).min(declared).max(len) - self.bytes.len());
+        }
         self.bytes.extend_from_slice(chunk);
         Ok(self)
     }
@@ -111,7 +117,7 @@ pub async fn receive(app: &App, request: Request, budget: &Budget) -> Result<Rec
         let wait_began = Instant::now();
         received = match received {
             _ if len.max(declared) > most => Err(too_large(len.max(declared))),
-            Ok(received) => received.with(&chunk, app).await,
+            Ok(received) => received.with(&chunk, declared, app).await,
             refused => refused,
         };
         if len > SMALL_BODY_BYTES {
