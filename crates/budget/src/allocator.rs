@@ -9,7 +9,7 @@ pub fn fix_thresholds() {
     unsafe {
         libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
         libc::mallopt(libc::M_TRIM_THRESHOLD, 2 << 20);
-        // Each time that a heap grows, it takes the lock on the address space.
+        // Grow heaps in large steps, because each step takes the kernel's mmap_lock.
         libc::mallopt(libc::M_TOP_PAD, 1 << 20);
         // A thread that shares an arena with one of low priority waits for its lock until that one runs again.
         libc::mallopt(libc::M_ARENA_MAX, 256);

@@ -16,7 +16,7 @@ struct Usage {
     used: usize,
     /// Released since the last trim, so the allocator may still hold it.
     untrimmed: usize,
-    /// By requests that are waiting for more.
+    /// The part of `used` that belongs to requests waiting for more memory.
     held_by_waiters: usize,
 }
 
@@ -34,7 +34,7 @@ pub struct SetAside {
     bytes: usize,
 }
 
-/// A request's leave to wait for memory while it holds some.
+/// Counts a waiting request's memory in `held_by_waiters` until it is dropped.
 pub(crate) struct Waiter<'a> {
     pool: &'a MemoryPool,
     held: usize,
@@ -107,7 +107,7 @@ impl MemoryPool {
         usage.untrimmed += bytes;
     }
 
-    /// Waiters that filled the pool would wait for each other, so together they may hold a quarter of it.
+    /// Waiters that filled the pool would deadlock, so together they may hold a quarter of it. The first may hold more.
     pub(crate) fn admit_waiter(&self, held: usize) -> Option<Waiter<'_>> {
         let mut usage = self.usage();
         if usage.held_by_waiters > 0 && usage.held_by_waiters + held > usage.capacity / 4 {

@@ -18,8 +18,8 @@ pub const SMALL_BODY_BYTES: usize = 16 << 10;
 /// A client that is still sending cannot read a reply, so this much of a refused body is read and dropped.
 const MAX_DRAINED_BYTES: usize = 1 << 30;
 const SLOWEST_BYTES_A_SECOND: usize = 8 << 10;
-/// How many times its length a body's buffer grows to, if so much is declared.
-const GROWTH: usize = 16;
+/// A full body buffer grows by this factor, up to the Content-Length.
+const BUFFER_GROWTH_FACTOR: usize = 16;
 /// Large bodies may fill one part in this many of the requests' memory, which leaves enough to check them all.
 const ROOM_PARTS: usize = 12;
 
@@ -80,8 +80,9 @@ impl Received {
         })?;
         self.memory.resize(len).map_err(ApiError::too_large)?;
         if len > self.bytes.capacity() {
-            // Growing waits for the lock on the address space, and pages take no memory until they are filled.
-            self.bytes.reserve((GROWTH * len).min(declared).max(len) - self.bytes.len());
+            // Reallocate rarely, since it takes the kernel's mmap_lock. Untouched pages cost no memory.
+            let capacity = (BUFFER_GROWTH_FACTOR * len).min(declared).max(len);
+            self.bytes.reserve(capacity - self.bytes.len());
         }
         self.bytes.extend_from_slice(chunk);
         Ok(self)
