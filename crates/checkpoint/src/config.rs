@@ -28,7 +28,9 @@ pub fn decode_text(name: &str, bytes: Vec<u8>) -> Result<String> {
 
 /// Nearly: commas and openings are counted. Parsed, a value takes about a hundred bytes.
 pub fn count_json_values(json: &[u8]) -> usize {
-    let (mut count, mut in_string, mut escaped) = (0, false, false);
+    let mut count = 0;
+    let mut in_string = false;
+    let mut escaped = false;
     for &byte in json {
         in_string ^= byte == b'"' && !escaped;
         escaped = in_string && byte == b'\\' && !escaped;
@@ -51,7 +53,10 @@ pub fn parse_json(name: &str, text: &str) -> Result<Value> {
 }
 
 fn without_python_constants(text: &str) -> String {
-    let (mut plain, mut rest, mut in_string, mut escaped) = (String::with_capacity(text.len()), text, false, false);
+    let mut plain = String::with_capacity(text.len());
+    let mut rest = text;
+    let mut in_string = false;
+    let mut escaped = false;
     while let Some(next) = rest.chars().next() {
         let constants = [("Infinity", "1.0e308 "), ("NaN", "null")];
         if let Some((word, stand_in)) = constants.into_iter().find(|(word, _)| !in_string && rest.starts_with(word)) {

@@ -58,7 +58,8 @@ impl Folder {
         {
             let parts = gguf::choose(&folder.name, &folder.with_subfolders(), tag)?;
             let parts = parts.iter().map(|part| folder.file(part).map(Arc::new)).collect::<Result<_>>()?;
-            (folder.gguf, folder.names) = (Some(Gguf::open(parts)?), BTreeSet::new());
+            folder.gguf = Some(Gguf::open(parts)?);
+            folder.names = BTreeSet::new();
         }
         Ok(folder)
     }

@@ -113,7 +113,8 @@ impl Dense {
     ) -> Stored {
         let common = Arc::new(Common { levels: self.levels, ..Common::default() });
         Stored::new(format, spec, move |rows, spec| {
-            let (dense, mut values) = (self.stored.read(rows)?, vec![0.0; spec.inputs]);
+            let dense = self.stored.read(rows)?;
+            let mut values = vec![0.0; spec.inputs];
             let codes = Vec::with_capacity(spec.outputs * spec.inputs * spec.form.bits().div_ceil(8));
             let mut weight = Weight { common: common.clone(), ..Weight::new(spec, codes, Vec::new()) };
             for row in 0..spec.outputs {
@@ -163,12 +164,17 @@ fn to_nf4(row: &[f32], _largest: f32, weight: &mut Weight) {
 
 /// The nearest code to each number from -256 to 256, which is looked up by its floor, and that code's level.
 const NEAREST: ([u8; 512], [f32; 512]) = {
-    let (mut codes, mut levels, mut at, mut code) = ([0; 512], [0.0; 512], 0, 0);
+    let mut codes = [0; 512];
+    let mut levels = [0.0; 512];
+    let mut at = 0;
+    let mut code = 0;
     while at < 512 {
         if code < 15 && 2 * (at as i32 - 256) + 1 > INT4_LEVELS[code] as i32 + INT4_LEVELS[code + 1] as i32 {
             code += 1;
         }
-        (codes[at], levels[at], at) = (code as u8, INT4_LEVELS[code] as f32, at + 1);
+        codes[at] = code as u8;
+        levels[at] = INT4_LEVELS[code] as f32;
+        at = at + 1;
     }
     (codes, levels)
 };
@@ -184,12 +190,17 @@ fn to_int4(row: &[f32], _largest: f32, weight: &mut Weight) {
         let places = |peak: f32| {
             values.map(|value| ((value * (peak / signed) - 0.5) + (ROUNDER + 256.0)).to_bits() as u16 % 512)
         };
-        let (mut best_gain, mut best_scale, mut best_peak) = (0.0, 0.0, INT4_PEAKS[0]);
+        let mut best_gain = 0.0;
+        let mut best_scale = 0.0;
+        let mut best_peak = INT4_PEAKS[0];
         for peak in INT4_PEAKS {
             let levels = places(peak).map(|place| NEAREST.1[usize::from(place % 512)]);
-            let (along, length) = (dot(&levels, &values), dot(&levels, &levels));
+            let along = dot(&levels, &values);
+            let length = dot(&levels, &levels);
             if along * along / length > best_gain {
-                (best_gain, best_scale, best_peak) = (along * along / length, along / length, peak);
+                best_gain = along * along / length;
+                best_scale = along / length;
+                best_peak = peak;
             }
         }
         weight.codes.extend(places(best_peak)[..group.len()].iter().map(|&place| NEAREST.0[usize::from(place % 512)]));
@@ -234,7 +245,8 @@ mod tests {
     fn relative_error(method: Quantization, role: Role) -> f32 {
         let read =
             |quantization| OnLoad { source: &Bell, quantization, float: None }.matrix("m", 60, 1000, role)?.values();
-        let (exact, rounded) = (read(None).unwrap(), read(Some(method)).unwrap());
+        let exact = read(None).unwrap();
+        let rounded = read(Some(method)).unwrap();
         let error: f32 = exact.iter().zip(rounded).map(|(exact, rounded)| (exact - rounded).powi(2)).sum();
         (error / exact.iter().map(|value| value * value).sum::<f32>()).sqrt()
     }

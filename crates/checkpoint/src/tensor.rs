@@ -123,8 +123,8 @@ impl Tensor {
                 return self.read(0..self.len());
             };
             let reach = 1 + axes.iter().map(|(size, stride)| (size - 1) * stride).sum::<usize>();
-            let (stored, mut bytes) =
-                (self.file.read(self.offset, reach * width)?, Vec::with_capacity(self.len() * width));
+            let stored = self.file.read(self.offset, reach * width)?;
+            let mut bytes = Vec::with_capacity(self.len() * width);
             let run = axes.last().filter(|(_, stride)| *stride == 1).map_or(1, |(size, _)| *size);
             for index in (0..self.len()).step_by(run) {
                 let step = |(rest, at): (usize, usize), (size, stride): &(usize, usize)| {

@@ -45,7 +45,8 @@ pub struct Cpu {
 
 impl Cpu {
     pub fn new(settings: Settings, weights: Arena) -> Result<Self> {
-        let (workers, prepared) = (Workers::new(settings.level, settings.threads)?, Mapping::new(0)?);
+        let workers = Workers::new(settings.level, settings.threads)?;
+        let prepared = Mapping::new(0)?;
         let partials = Mapping::new(partial_bytes(settings.threads))?;
         Ok(Self {
             settings,
@@ -110,7 +111,9 @@ impl Cpu {
 
     /// Calls `run` on each row of `out`, with `lines` vectors of space.
     fn for_each_row(&mut self, out: &mut Tensor, lines: usize, run: impl Fn(usize, &mut [f32], &mut [f32]) + Sync) {
-        let (rows, columns, out) = (out.rows, out.columns, out.shared_rows());
+        let rows = out.rows;
+        let columns = out.columns;
+        let out = out.shared_rows();
         self.workers.for_each_row(rows, lines, |row, space| {
             // SAFETY: each row is given to one task.
             run(row, unsafe { out.slice(row, 0, columns) }, cast_slice_mut(space));
@@ -141,7 +144,8 @@ impl Device for Cpu {
     }
 
     fn linear(&mut self, projection: Projection) -> Result<Linear> {
-        let (name, mut parts) = (projection.parts[0].weight.origin.name.clone(), Vec::<Part>::new());
+        let name = projection.parts[0].weight.origin.name.clone();
+        let mut parts = Vec::<Part>::new();
         for part in projection.parts {
             let weight = Packed::load(&mut self.workers, &mut self.weights, &part.weight)?;
             let mut bias = part.bias.map(|bias| bias.values()).transpose()?.unwrap_or_default();
@@ -170,7 +174,8 @@ impl Backend for Cpu {
 
     fn embed(&mut self, table: &Linear, ids: &[u32], scale: f32, out: &mut Tensor) {
         let table = &table.parts[0];
-        let (held, columns) = (table.columns(), table.weight.layout.spec.inputs);
+        let held = table.columns();
+        let columns = table.weight.layout.spec.inputs;
         let is_held = |row: usize| held.contains(&(ids[row] as usize));
         out.reshape(ids.len(), columns);
         self.for_each_row(out, 0, |row, values, _| {
@@ -294,7 +299,8 @@ impl Backend for Cpu {
         scratch: [&mut Tensor; 2],
         out: &mut Tensor,
     ) {
-        let ([inner, update], mut assigned) = (scratch, std::mem::take(&mut self.assigned));
+        let [inner, update] = scratch;
+        let mut assigned = std::mem::take(&mut self.assigned);
         self.project(x, experts.router_norm.as_ref().or(Some(norm)), &experts.router, experts.experts.len(), inner);
         route(inner, experts, &mut assigned);
         out.reshape(x.rows, x.columns);
@@ -322,7 +328,9 @@ impl Backend for Cpu {
     }
 
     fn sample(&mut self, logits: &mut Tensor, picks: &[Pick]) {
-        let (level, vocabulary, logits) = (self.settings.level, logits.columns, logits.shared_rows());
+        let level = self.settings.level;
+        let vocabulary = logits.columns;
+        let logits = logits.shared_rows();
         let picked: Vec<_> = picks.iter().map(|_| OnceLock::new()).collect();
         self.workers.for_each(picks.len(), sample::space_lines(vocabulary), |index, space| {
             // SAFETY: each row is given to one task, and rows are padded to whole vectors.

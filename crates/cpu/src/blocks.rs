@@ -41,7 +41,8 @@ struct Cut {
 
 impl Cut {
     fn new<S: Simd>(layout: &Layout, rows: usize, is_wide: bool) -> Self {
-        let (is_integer, is_narrow) = (layout.codec.is_integer(), layout.codec.operands_per_line() > 1);
+        let is_integer = layout.codec.is_integer();
+        let is_narrow = layout.codec.operands_per_line() > 1;
         let expands = layout.spec.runs_on || is_narrow && rows > if is_integer { 2 * NARROW_ROWS } else { ROWS };
         // With few rows memory is the bound, so the fewest passes over the codes are best.
         let tallest = if is_narrow { S::WIDE_ROWS.min(NARROW_ROWS) } else { S::WIDE_ROWS };
@@ -95,8 +96,12 @@ impl Task<'_> {
     /// All but which rows.
     #[inline(always)]
     fn tiles(&self, cut: &Cut, chunks: &Range<usize>, side: usize) -> Tiles {
-        let (weight, layout, inputs) = (self.weight, &self.weight.layout, self.inputs.as_ptr());
-        let (mut block, mut groups, mut far) = ([&[][..]; STRIPS], [inputs; STRIPS], [inputs; STRIPS]);
+        let weight = self.weight;
+        let layout = &self.weight.layout;
+        let inputs = self.inputs.as_ptr();
+        let mut block = [&[][..]; STRIPS];
+        let mut groups = [inputs; STRIPS];
+        let mut far = [inputs; STRIPS];
         let first_group = chunks.start / layout.chunks_per_group + side;
         for (c, &strip) in self.strips.iter().enumerate() {
             block[c] = self.codes(strip, chunks);
@@ -135,7 +140,8 @@ impl Task<'_> {
 
     #[inline]
     fn expand<S: Simd>(&self, s: S, strip: usize, chunks: &Range<usize>, side: usize, out: &mut [Line]) {
-        let (weight, codes) = (self.weight, self.codes(strip, chunks));
+        let weight = self.weight;
+        let codes = self.codes(strip, chunks);
         let out = &mut out[..chunks.len() * weight.layout.operands_per_chunk()];
         with_codec!(S, weight.layout.codec, [F16AsF32 Int4 Int4AsInt16], [Bf16AsF32 Fp8AsF32], |CODEC| {
             s.enter(#[inline(always)] || tile::expand(s, CODEC, codes, weight.table, out))
@@ -154,7 +160,8 @@ impl Task<'_> {
     fn multiply<S: Simd>(&self, s: S, cut: &Cut, mut tiles: Tiles, first_chunk: usize, totals: &mut [Line]) {
         let layout = &self.weight.layout;
         let codec = if cut.expands { layout.codec.operand() } else { layout.codec };
-        let (short, taller) = (self.rows / cut.tiles, self.rows % cut.tiles);
+        let short = self.rows / cut.tiles;
+        let taller = self.rows % cut.tiles;
         let runs = [(0..taller, short + 1, 0), (taller..cut.tiles, short, taller * (short + 1))];
         for (indices, height, first_row) in runs.into_iter().filter(|(indices, ..)| !indices.is_empty()) {
             let row = self.inputs[first_row * tiles.input_stride..].as_ptr();

@@ -40,14 +40,16 @@ impl Cache {
     /// One head's part of a state. `head` counts from this rank's first.
     #[inline]
     pub(crate) fn cell(&self, state: &[u32], delta: &Delta<Cpu>, head: usize) -> *mut u8 {
-        let ((first, per_block), bytes) = (self.spec.cells(delta.layer), delta.heads.cell_bytes());
+        let (first, per_block) = self.spec.cells(delta.layer);
+        let bytes = delta.heads.cell_bytes();
         self.within(state[(first + head) / per_block], (first + head) % per_block * bytes, bytes)
     }
 
     /// Writes one position's key, which it first divides by `scale`.
     #[inline(always)]
     pub(crate) fn write_key(&self, keys: &mut [u8], position: usize, key: &mut [f32], scale: f32) {
-        let (at, mut bytes) = (position % BLOCK_TOKENS, [0; MAX_HEAD_DIM * 2]);
+        let at = position % BLOCK_TOKENS;
+        let mut bytes = [0; MAX_HEAD_DIM * 2];
         let bytes = &mut bytes[..keys.len() / BLOCK_TOKENS];
         self.encode(key, scale, bytes);
         self.codec.write_lane(&mut keys[at / LANES * LANES * bytes.len()..], at % LANES, bytes);
@@ -103,9 +105,11 @@ fn write_bytes_across(codec: Codec, values: &mut [u8], position: usize, bytes: &
 /// The same for bf16. Whole lanes are rewritten, which takes one instruction a line.
 #[inline(always)]
 fn write_halves_across(values: &mut [u8], position: usize, bytes: &[u8]) {
-    let (shift, lines) = (position as u32 % 2 * 16, cast_slice_mut::<_, [u32; LANES]>(values));
+    let shift = position as u32 % 2 * 16;
+    let lines = cast_slice_mut::<_, [u32; LANES]>(values);
     for (strip, bytes) in lines.chunks_exact_mut(BLOCK_TOKENS / 2).zip(bytes.as_chunks::<{ 2 * LANES }>().0) {
-        let (line, halves) = (&mut strip[position / 2], cast::<_, [u16; LANES]>(*bytes));
+        let line = &mut strip[position / 2];
+        let halves = cast::<_, [u16; LANES]>(*bytes);
         *line = std::array::from_fn(|lane| {
             line[lane] & 0xffff_0000u32.rotate_left(shift) | u32::from(halves[lane]) << shift
         });

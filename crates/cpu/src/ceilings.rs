@@ -45,7 +45,9 @@ impl Probe {
 
     /// Measures once, and raises each of `best` that this beats.
     pub fn measure(&mut self, best: &mut Ceilings) {
-        let (level, lines, began) = (self.workers.level, cast_slice::<_, Line>(self.memory.bytes()), Instant::now());
+        let level = self.workers.level;
+        let lines = cast_slice::<_, Line>(self.memory.bytes());
+        let began = Instant::now();
         self.workers.for_each(TASKS, 0, |task, _| {
             let share = &lines[task * lines.len() / TASKS..][..lines.len() / TASKS];
             with_simd!(level, s => s.enter(#[inline(always)] || read(s, share)));
@@ -71,7 +73,8 @@ impl Probe {
 
 #[inline(always)]
 fn read<S: Simd>(s: S, lines: &[Line]) {
-    let (mut sum, run) = (s.splat(0.0), lines.len() / STREAMS);
+    let mut sum = s.splat(0.0);
+    let run = lines.len() / STREAMS;
     for at in 0..run {
         for stream in 0..STREAMS {
             prefetch(lines.as_ptr().wrapping_add(stream * run + at + 16).cast(), true);
@@ -90,7 +93,8 @@ fn vectors<S: Simd>(_: S, codec: Codec) -> usize {
 fn multiply<S: Simd>(s: S, codec: Codec) {
     #[inline(always)]
     fn run<S: Simd>(s: S, codec: Codec) {
-        let (count, operands) = (vectors(s, codec), black_box([1.0f32; 64]));
+        let count = vectors(s, codec);
+        let operands = black_box([1.0f32; 64]);
         let mut sums: [S::V; 24] = black_box([s.splat(0.0); 24]);
         let weight = black_box(s.splat(1.0));
         for step in 0..STEPS {

@@ -42,12 +42,17 @@ pub fn recur(
     out: &mut Tensor,
 ) -> Range<usize> {
     let DeltaHeads { value, key_dim, value_dim, .. } = delta.heads;
-    let (level, own, out, cache) = (workers.level, rank.share(value), out.shared_rows(), &*cache);
-    let (key_lines, value_lines) = (key_dim.div_ceil(LANES), value_dim.div_ceil(LANES));
+    let level = workers.level;
+    let own = rank.share(value);
+    let out = out.shared_rows();
+    let cache = &*cache;
+    let key_lines = key_dim.div_ceil(LANES);
+    let value_lines = value_dim.div_ceil(LANES);
     let starts = batch.slices.iter().scan(0, |row, slice| Some(std::mem::replace(row, *row + slice.len)));
     let slices: Vec<_> = batch.slices.iter().zip(starts).collect();
     workers.for_each(slices.len() * own.len(), RUN * (2 * key_lines + value_lines), |task, space| {
-        let ((slice, first_row), head) = (slices[task / own.len()], task % own.len());
+        let (slice, first_row) = slices[task / own.len()];
+        let head = task % own.len();
         let cell = |state: &State| cache.cell(state, delta, head).cast::<Line>();
         let head = Head { delta, projected, index: own.start + head, key_lines, value_lines };
         with_simd!(level, s => s.enter(#[inline(always)] || head.run(s, slice, first_row, cell, &out, space)));
@@ -72,7 +77,8 @@ impl Head<'_> {
         out: &SharedRows,
         space: &mut [Line],
     ) {
-        let (lines, after) = (self.delta.heads.cell_bytes() / LINE, &slice.states.after);
+        let lines = self.delta.heads.cell_bytes() / LINE;
+        let after = &slice.states.after;
         let work = cell(&after[after.len() - 1].1);
         // SAFETY: cells are in bounds. Only this task writes its head's cells of the slice's states, and nothing in
         // this step writes a state that another slice reads.
@@ -101,9 +107,11 @@ impl Head<'_> {
     #[inline(always)]
     fn advance<S: Simd>(&self, s: S, rows: Range<usize>, cell: &mut [Line], out: &SharedRows, space: &mut [Line]) {
         let Self { delta, index, key_lines, value_lines, .. } = *self;
-        let (DeltaHeads { key_dim, value_dim, .. }, columns) = (delta.heads, delta.heads.columns());
+        let DeltaHeads { key_dim, value_dim, .. } = delta.heads;
+        let columns = delta.heads.columns();
         let (mut matrix, history) = cell.split_at_mut(key_dim * value_lines);
-        let (tokens, mut steps) = (&mut space[..rows.len() * self.width()], [[0.0; 2]; RUN]);
+        let tokens = &mut space[..rows.len() * self.width()];
+        let mut steps = [[0.0; 2]; RUN];
         for ((row, token), step) in rows.clone().zip(tokens.chunks_exact_mut(self.width())).zip(&mut steps) {
             let row = self.projected.row(row);
             self.convolve(s, row, history, token);
@@ -113,7 +121,8 @@ impl Head<'_> {
         }
         let mut first = 0;
         while first < value_lines {
-            let (width, band) = (if first + BAND <= value_lines { BAND } else { 1 }, std::mem::take(&mut matrix));
+            let width = if first + BAND <= value_lines { BAND } else { 1 };
+            let band = std::mem::take(&mut matrix);
             let (band, rest) = band.split_at_mut(key_dim * width);
             for (token, &step) in tokens.chunks_exact_mut(self.width()).zip(&steps) {
                 let (query_and_key, value) = token.split_at_mut(2 * key_lines);
@@ -124,7 +133,8 @@ impl Head<'_> {
                     update::<S, 1>(s, band, [query, key], step, &mut value[first..]);
                 }
             }
-            (first, matrix) = (first + width, rest);
+            first = first + width;
+            matrix = rest;
         }
         for (row, token) in rows.zip(tokens.chunks_exact_mut(self.width())) {
             let read = &mut cast_slice_mut(&mut token[2 * key_lines..])[..value_dim];
@@ -142,14 +152,16 @@ impl Head<'_> {
     /// Makes a token's query, key and value, and adds its row to the history.
     #[inline(always)]
     fn convolve<S: Simd>(&self, s: S, row: &[f32], history: &mut [Line], token: &mut [Line]) {
-        let (heads @ DeltaHeads { key_dim, value_dim, taps, .. }, columns) =
-            (self.delta.heads, self.delta.heads.columns());
-        let (key, width) = (self.index / heads.grouping().queries_per_kv() * key_dim, self.width());
+        let heads @ DeltaHeads { key_dim, value_dim, taps, .. } = self.delta.heads;
+        let columns = self.delta.heads.columns();
+        let key = self.index / heads.grouping().queries_per_kv() * key_dim;
+        let width = self.width();
         let parts = [(key, key_dim), (columns[1] + key, key_dim), (columns[2] + self.index * value_dim, value_dim)];
         for (part, (first, len)) in parts.into_iter().enumerate() {
             for (line, at) in (part * self.key_lines..).zip((0..len).step_by(LANES)) {
                 let lanes = first + at..first + len.min(at + LANES);
-                let (mut newer, mut sum) = (s.load_padded(&row[lanes.clone()]), s.splat(0.0));
+                let mut newer = s.load_padded(&row[lanes.clone()]);
+                let mut sum = s.splat(0.0);
                 for tap in (0..taps).rev() {
                     sum = s.fma(newer, s.load_padded(&self.delta.convolution[tap * columns[3]..][lanes.clone()]), sum);
                     if tap > 0 {
@@ -176,8 +188,11 @@ fn update<S: Simd, const C: usize>(
     [fade, strength]: [f32; 2],
     value: &mut [Line],
 ) {
-    let (band, fade, zero) = (band.as_chunks_mut::<C>().0, s.splat(fade), s.splat(0.0));
-    let (mut change, mut read) = ([zero; C], [zero; C]);
+    let band = band.as_chunks_mut::<C>().0;
+    let fade = s.splat(fade);
+    let zero = s.splat(0.0);
+    let mut change = [zero; C];
+    let mut read = [zero; C];
     for (row, &key) in band.iter().zip(key) {
         for c in 0..C {
             change[c] = s.fma(s.load(&row[c].0), s.splat(key), change[c]);
@@ -189,7 +204,8 @@ fn update<S: Simd, const C: usize>(
     for ((row, &key), &query) in band.iter_mut().zip(key).zip(query) {
         for c in 0..C {
             let updated = s.fma(change[c], s.splat(key), s.mul(s.load(&row[c].0), fade));
-            (row[c], read[c]) = (cast(updated), s.fma(updated, s.splat(query), read[c]));
+            row[c] = cast(updated);
+            read[c] = s.fma(updated, s.splat(query), read[c]);
         }
     }
     for c in 0..C {

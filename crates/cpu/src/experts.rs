@@ -29,7 +29,8 @@ pub fn waves<'a>(
 ) -> Vec<Vec<Share<'a>>> {
     let mut waves: Vec<Vec<Share>> = Vec::new();
     for (expert, assigned) in experts.experts.iter().zip(assigned).filter(|(_, assigned)| !assigned.rows.is_empty()) {
-        let (count, last) = (assigned.rows.len(), waves.last().and_then(|wave| wave.last()));
+        let count = assigned.rows.len();
+        let last = waves.last().and_then(|wave| wave.last());
         let has_room = |last: &&Share| last.rows.end + count <= room(expert);
         let is_like = |last: &&Share| last.expert.up.is_like(&expert.up) && last.expert.down.is_like(&expert.down);
         let start = last.filter(has_room).filter(is_like).map_or(0, |last| last.rows.end);

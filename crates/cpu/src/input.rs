@@ -90,7 +90,9 @@ pub fn prepare<'a>(
     prepared: &mut [u8],
 ) {
     let layout = &weight(0).layout;
-    let (level, stride, prepared) = (workers.level, row_bytes(layout), Disjoint::new(prepared));
+    let level = workers.level;
+    let stride = row_bytes(layout);
+    let prepared = Disjoint::new(prepared);
     let columns = first..first + layout.spec.inputs;
     assert!(input.norm.is_none() || columns.len() == input.tensor.columns);
     workers.for_each_row(input.rows(), space_lines(layout), |row, space| {
@@ -111,7 +113,9 @@ fn prepare_row<S: Simd>(
     space: &mut [f32],
     out: &mut [u8],
 ) {
-    let (layout, inputs, padded) = (&weight.layout, row.len(), weight.layout.chunks.padded_inputs());
+    let layout = &weight.layout;
+    let inputs = row.len();
+    let padded = weight.layout.chunks.padded_inputs();
     let (mut values, mut spare) = space.split_at_mut(space.len() / 2);
     let is_plain = weight.rounding.is_none() && weight.input_scale().is_none() && weight.order().is_none();
     if norm.is_none() && is_plain && padded == inputs {
@@ -170,7 +174,8 @@ fn find_scales<'a>(values: &[f32], len: usize, top: f32, scales: &'a mut [u8]) -
 
 #[inline(always)]
 fn quantize_words(values: &[f32], len: usize, codes: &mut [u8], scales: &mut [u8]) {
-    let (scales, codes) = (find_scales(values, len, TOP_WORDS[1], scales), cast_slice_mut::<_, [u16; 8]>(codes));
+    let scales = find_scales(values, len, TOP_WORDS[1], scales);
+    let codes = cast_slice_mut::<_, [u16; 8]>(codes);
     for ((values, codes), chunk) in values.chunks_exact(len).zip(codes.chunks_exact_mut(len / 8)).zip(scales) {
         let factor = chunk.scale.recip();
         for (codes, values) in codes.iter_mut().zip(values.as_chunks::<8>().0) {
@@ -185,13 +190,15 @@ fn quantize_words(values: &[f32], len: usize, codes: &mut [u8], scales: &mut [u8
 fn quantize(values: &[f32], len: usize, codes: &mut [u8], scales: &mut [u8]) {
     let scales = find_scales(values, len, 127.0, scales);
     for ((values, codes), chunk) in values.chunks_exact(len).zip(codes.chunks_exact_mut(len)).zip(scales) {
-        let (factor, mut sum) = (chunk.scale.recip(), 0i32);
+        let factor = chunk.scale.recip();
+        let mut sum = 0i32;
         for (code, value) in codes.iter_mut().zip(values) {
             let rounded = (value * factor + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
             *code = rounded as u8;
             sum = sum.wrapping_add(rounded);
         }
-        (chunk.negated_sum, chunk.sum) = ([sum.wrapping_neg() as i16, 0], sum as f32 * chunk.scale);
+        chunk.negated_sum = [sum.wrapping_neg() as i16, 0];
+        chunk.sum = sum as f32 * chunk.scale;
         chunk.centring = sum.wrapping_mul(-128);
     }
 }

@@ -130,7 +130,8 @@ impl Tensor {
 
     pub(crate) fn reshape(&mut self, rows: usize, columns: usize) {
         assert!(Self::bytes_for(rows, columns) <= self.memory.len(), "a tensor is smaller than its use");
-        (self.rows, self.columns) = (rows, columns);
+        self.rows = rows;
+        self.columns = columns;
     }
 
     /// How many rows of this width it can hold.

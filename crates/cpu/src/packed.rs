@@ -65,7 +65,8 @@ impl Packed {
             (_, Some(zero)) => zero,
             (_, None) => packed.zeros().fold(0, u8::max),
         };
-        (packed.spans_a_byte, packed.spans_seven_bits) = (reach <= 127, reach <= 64);
+        packed.spans_a_byte = reach <= 127;
+        packed.spans_seven_bits = reach <= 64;
         Ok(packed)
     }
 
@@ -128,8 +129,10 @@ impl Packed {
 
     /// Unpacks one output's row, so that an embedding can be gathered from the head that it is tied to.
     pub fn row(&self, output: usize) -> Weight {
-        let (layout, spec) = (&self.layout, self.layout.spec);
-        let (strip, lane) = (output / LANES, output % LANES);
+        let layout = &self.layout;
+        let spec = self.layout.spec;
+        let strip = output / LANES;
+        let lane = output % LANES;
         let places = [0, 1, 2, 3].map(|byte| layout.codec.place(lane, byte));
         let words = self.codes(strip).as_chunks::<LINE>().0.iter().map(|line| places.map(|place| line[place]));
         let padded: Vec<u8> = match layout.codec {
@@ -159,7 +162,8 @@ impl Packed {
         }
         if spec.groups() > 0 {
             let levels = std::array::from_fn(|code| self.levels()[code]);
-            let (order, input_scale) = (self.order().map(Vec::from), self.input_scale().map(Vec::from));
+            let order = self.order().map(Vec::from);
+            let input_scale = self.input_scale().map(Vec::from);
             row.common = Common { levels, order, input_scale }.into();
         }
         row
@@ -188,12 +192,16 @@ fn as_words(levels: &[f32]) -> ([u8; LINE], f32) {
 }
 
 fn pack(workers: &mut Workers, layout: &Layout, stored: &Stored, bytes: &mut [u8]) -> Result<()> {
-    let (outputs, [codes_bytes, groups_bytes, scales_bytes, _]) = (layout.spec.outputs, layout.sections());
+    let outputs = layout.spec.outputs;
+    let [codes_bytes, groups_bytes, scales_bytes, _] = layout.sections();
     let (codes, rest) = bytes.split_at_mut(codes_bytes);
     let (groups, rest) = rest.split_at_mut(groups_bytes);
     let (scales, common) = rest.split_at_mut(scales_bytes);
-    let (codes, groups, scales) = (Disjoint::new(codes), Disjoint::new(groups), Disjoint::new(scales));
-    let (shared, failure) = (OnceLock::new(), OnceLock::new());
+    let codes = Disjoint::new(codes);
+    let groups = Disjoint::new(groups);
+    let scales = Disjoint::new(scales);
+    let shared = OnceLock::new();
+    let failure = OnceLock::new();
     workers.for_each(layout.strips, 0, |strip, _| {
         let weight = match failure.get().is_none().then(|| stored.read(strip * LANES..outputs.min((strip + 1) * LANES)))
         {
@@ -254,11 +262,13 @@ fn pack_codes(layout: &Layout, weight: &Weight, strip: &mut [u8]) {
 }
 
 fn pack_scales(layout: &Layout, weight: &Weight, groups: &mut [u8], output_scales: &mut [f32]) {
-    let (count, float) = (layout.spec.groups(), layout.spec.scale);
+    let count = layout.spec.groups();
+    let float = layout.spec.scale;
     output_scales.fill(1.0);
     for lane in 0..weight.spec.outputs {
         for group in 0..count {
-            let (at, bytes) = (lane * count + group, &mut groups[group * layout.group_bytes()..]);
+            let at = lane * count + group;
+            let bytes = &mut groups[group * layout.group_bytes()..];
             if layout.scales_groups() {
                 float.encode_into(&[weight.scales[at]], &mut bytes[lane * float.bytes()..]);
             } else {

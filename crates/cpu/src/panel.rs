@@ -27,7 +27,8 @@ const FEWEST_ROWS: usize = 9;
 pub const SPACE_LINES: usize = PANEL_CHUNKS * (CHUNK_LINES + 2);
 
 pub fn suits(weight: &Packed, rows: usize) -> bool {
-    let (layout, spec) = (&weight.layout, &weight.layout.spec);
+    let layout = &weight.layout;
+    let spec = &weight.layout.spec;
     let is_centred = weight.spans_a_byte || layout.codec == Codec::Int8 && weight.zero == Some(128);
     rows >= FEWEST_ROWS && is_centred && layout.chunks.len == CHUNK && !spec.runs_on && !spec.form.has_offsets()
 }
@@ -76,8 +77,10 @@ fn sum_strips<S: Simd, const C: usize, const SCALED: bool, const CENTRE: u8>(
     assert!(
         totals.len() >= task.rows * STRIPS && space.len() >= SPACE_LINES && (C == 1 || S::WIDE_ROWS >= S::INTEGER_ROWS)
     );
-    let (layout, tiles) = (&task.weight.layout, task.rows.div_ceil(S::INTEGER_ROWS));
-    let (short, taller) = (task.rows / tiles, task.rows % tiles);
+    let layout = &task.weight.layout;
+    let tiles = task.rows.div_ceil(S::INTEGER_ROWS);
+    let short = task.rows / tiles;
+    let taller = task.rows % tiles;
     let first_height = short + usize::from(taller > 0);
     for chunks in even_pieces(0..layout.chunks.count, PANEL_CHUNKS / C) {
         let panel = s.enter(
@@ -110,20 +113,26 @@ impl<const C: usize, const CENTRE: u8> Panel<C, CENTRE> {
 
     #[inline(always)]
     fn new<S: Simd>(s: S, task: &Task, chunks: Range<usize>, totals: &mut [Line], space: &mut [Line]) -> Self {
-        let (weight, layout, tiles) = (task.weight, &task.weight.layout, task.rows.div_ceil(S::INTEGER_ROWS));
-        let (bytes, group_bytes) = (layout.lines_per_chunk() * LINE, layout.group_bytes());
-        let (first_group, into_group) =
-            (chunks.start / layout.chunks_per_group, chunks.start % layout.chunks_per_group);
-        let (mut packed, mut next) = ([std::ptr::null(); C], [std::ptr::null(); C]);
+        let weight = task.weight;
+        let layout = &task.weight.layout;
+        let tiles = task.rows.div_ceil(S::INTEGER_ROWS);
+        let bytes = layout.lines_per_chunk() * LINE;
+        let group_bytes = layout.group_bytes();
+        let first_group = chunks.start / layout.chunks_per_group;
+        let into_group = chunks.start % layout.chunks_per_group;
+        let mut packed = [std::ptr::null(); C];
+        let mut next = [std::ptr::null(); C];
         for c in 0..C {
-            (packed[c], next[c]) = (task.codes(task.strips[c], &chunks).as_ptr(), task.codes_after(c, &chunks));
+            packed[c] = task.codes(task.strips[c], &chunks).as_ptr();
+            next[c] = task.codes_after(c, &chunks);
             if !layout.scales_groups() && layout.codec == Codec::Int8 {
                 continue;
             }
             if chunks.start == 0 {
                 task.next.groups(task.next_strips[c]).chunks(LINE).for_each(|line| prefetch(line.as_ptr(), false));
             }
-            let (mut group, mut into_group) = (&weight.groups(task.strips[c])[first_group * group_bytes..], into_group);
+            let mut group = &weight.groups(task.strips[c])[first_group * group_bytes..];
+            let mut into_group = into_group;
             for at in (c..chunks.len() * C).step_by(C) {
                 if layout.scales_groups() {
                     // SAFETY: the slice has sixteen scales.
@@ -142,7 +151,8 @@ impl<const C: usize, const CENTRE: u8> Panel<C, CENTRE> {
                 }
                 into_group += 1;
                 if into_group == layout.chunks_per_group {
-                    (group, into_group) = (&group[group_bytes..], 0);
+                    group = &group[group_bytes..];
+                    into_group = 0;
                 }
             }
         }
@@ -181,16 +191,18 @@ impl<const C: usize, const CENTRE: u8> Panel<C, CENTRE> {
         first_row: usize,
     ) {
         let Self { stride, space, .. } = self;
-        let (table, space): (S::V, _) = (cast(self.table), space.cast::<S::V>());
+        let table: S::V = cast(self.table);
+        let space = space.cast::<S::V>();
         // Where there are registers for the totals too, rescaling touches no memory.
         let in_registers = C == STRIPS && packed.is_none();
         let mut ahead = tiles.start * self.chunks * (CHUNK_LINES / 4) * self.step;
         // SAFETY: every access is to those rows, and to the panel's chunks and space.
         unsafe {
             for row in (first_row..first_row + tiles.len() * R).step_by(R) {
-                let (mut inputs, mut input_scales) =
-                    (self.inputs.add(row * stride), self.input_scales.add(row * stride));
-                let (totals, mut held) = (self.totals.add(row * STRIPS).cast::<S::V>(), [[s.splat(0.0); C]; R]);
+                let mut inputs = self.inputs.add(row * stride);
+                let mut input_scales = self.input_scales.add(row * stride);
+                let totals = self.totals.add(row * STRIPS).cast::<S::V>();
+                let mut held = [[s.splat(0.0); C]; R];
                 match (in_registers, self.is_first) {
                     (true, false) => each!(R, C, |r, c| held[r][c] = *totals.add(r * STRIPS + c)),
                     (false, true) => each!(R, C, |r, c| *totals.add(r * STRIPS + c) = s.splat(0.0)),
@@ -242,7 +254,8 @@ impl<const C: usize, const CENTRE: u8> Panel<C, CENTRE> {
                                 }
                             }
                         }
-                        (lines, inputs) = (lines.add(4 * C), inputs.add(16));
+                        lines = lines.add(4 * C);
+                        inputs = inputs.add(16);
                     }
                     each!(R, C, |r, c| {
                         let input = s.splat(read::<ChunkScale>(input_scales.add(r * stride)).scale);

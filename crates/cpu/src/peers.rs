@@ -61,14 +61,17 @@ impl Peers {
         let Some(Tables { tables, arrivals }) = self.tables.as_deref() else {
             return self.exchange_by_messages(tensor, owned);
         };
-        let (table, columns, count) = (&tables[round % 2], tensor.columns, self.link.rank().count);
+        let table = &tables[round % 2];
+        let columns = tensor.columns;
+        let count = self.link.rank().count;
         assert!(tensor.rows * columns * size_of::<f32>() <= table.len());
         let table = table.pointer().cast::<f32>();
         if self.is_abandoned() {
             return;
         }
         for row in 0..tensor.rows {
-            let (owned, values) = (owned(row), tensor.row(row));
+            let owned = owned(row);
+            let values = tensor.row(row);
             let values = &values[owned.clone()];
             // SAFETY: in bounds and this rank's alone. All ranks finished reading this table before the last barrier.
             unsafe { table.add(row * columns + owned.start).copy_from_nonoverlapping(values.as_ptr(), values.len()) };

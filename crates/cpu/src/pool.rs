@@ -70,7 +70,8 @@ impl Shared {
         let threads = self.cursors.len();
         let drain = || {
             for owner in (thread..threads).chain(0..thread) {
-                let (cursor, end) = (&self.cursors[owner].0, job.tasks * (owner + 1) / threads);
+                let cursor = &self.cursors[owner].0;
+                let end = job.tasks * (owner + 1) / threads;
                 while cursor.load(Relaxed) < end {
                     let task = cursor.fetch_add(1, Relaxed);
                     if task < end {
@@ -88,7 +89,8 @@ impl Shared {
         let control = &self.control.0;
         let mut seen = 0;
         while !control.stop.load(SeqCst) {
-            let (mut backoff, mut idle_since) = (Backoff::default(), None);
+            let mut backoff = Backoff::default();
+            let mut idle_since = None;
             while control.generation.load(SeqCst) == seen {
                 if backoff.wait() && idle_since.get_or_insert_with(Instant::now).elapsed() > AWAKE_FOR {
                     control.sleepers.fetch_add(1, SeqCst);

@@ -111,7 +111,9 @@ pub fn project(
     if input.rows() == 0 {
         return;
     }
-    let (linear, out, mut first) = (groups[0].linear, out.shared_rows(), 0);
+    let linear = groups[0].linear;
+    let out = out.shared_rows();
+    let mut first = 0;
     for (index, parts) in linear.parts.chunk_by(|_, next| next.reuses_input).enumerate() {
         let finish = match linear.combine {
             Combine::Plain => Finish::Store,
@@ -143,16 +145,21 @@ pub fn project(
 }
 
 fn multiply<S: Simd>(s: S, workers: &mut Workers, mut products: Vec<Product>) {
-    let (threads, mut starts) = (workers.threads().div_ceil(products.len()), vec![0]);
+    let threads = workers.threads().div_ceil(products.len());
+    let mut starts = vec![0];
     for product in &mut products {
         starts.push(starts[starts.len() - 1] + product.cut::<S>(threads));
     }
     workers.for_each(starts[products.len()], SPACE_LINES, |task, space| {
         let group = starts.partition_point(|&start| start <= task) - 1;
-        let (product, task) = (&products[group], task - starts[group]);
-        let (tiles, run) = (product.tile_count, product.run);
-        let (mut row_blocks, runs) = (even_pieces(product.rows.clone(), product.task_rows), tiles.div_ceil(run));
-        let (rows, first) = (row_blocks.nth(task / runs).unwrap_or_default(), task % runs * run);
+        let product = &products[group];
+        let task = task - starts[group];
+        let tiles = product.tile_count;
+        let run = product.run;
+        let mut row_blocks = even_pieces(product.rows.clone(), product.task_rows);
+        let runs = tiles.div_ceil(run);
+        let rows = row_blocks.nth(task / runs).unwrap_or_default();
+        let first = task % runs * run;
         let mut tile = product.tile(first);
         for next in first + 1..=tiles.min(first + run) {
             let next =
@@ -193,7 +200,8 @@ impl Product<'_> {
     fn tile(&self, mut tile: usize) -> (&Part, [usize; STRIPS]) {
         let mut parts = self.parts;
         while tile >= self.tiles(&parts[0]) {
-            (tile, parts) = (tile - self.tiles(&parts[0]), &parts[1..]);
+            tile = tile - self.tiles(&parts[0]);
+            parts = &parts[1..];
         }
         let (first, step) = if self.is_adjacent { (tile * self.width, 1) } else { (tile, self.tiles(&parts[0])) };
         let mut strips = [first; STRIPS];
@@ -216,7 +224,8 @@ impl Product<'_> {
         let stride = input::row_bytes(&part.weight.layout);
         let inputs = &self.prepared[rows.start * stride..rows.end * stride];
         let mut sum = |part: &Part, (next, next_strips): (&Part, [usize; STRIPS]), totals: &mut [Line]| {
-            let (weight, strips) = (&part.weight, &strips[..self.width]);
+            let weight = &part.weight;
+            let strips = &strips[..self.width];
             strips.iter().for_each(|&strip| prefetch(weight.output_scales(strip).as_ptr().cast(), true));
             let task = Task { weight, strips, inputs, rows: rows.len(), next: &next.weight, next_strips };
             if panel::suits(weight, task.rows) {
@@ -290,7 +299,8 @@ impl Product<'_> {
         rows: Range<usize>,
         totals: [&[Line]; 2],
     ) {
-        let (mut scales, mut biases) = ([[s.splat(0.0); C]; 2], [[s.splat(0.0); C]; 2]);
+        let mut scales = [[s.splat(0.0); C]; 2];
+        let mut biases = [[s.splat(0.0); C]; 2];
         for (index, part) in
             [part, if let Finish::Gate(_) = finish { &self.parts[1] } else { part }].into_iter().enumerate()
         {

@@ -67,7 +67,8 @@ pub fn activate<S: Simd>(s: S, activation: Activation, x: S::V) -> S::V {
         Activation::GeluTanh => &[0.071_354_816, 1.595_769_2],
         Activation::Gelu => &[2.244_45e-6, -6.122_554e-5, -2.497_46e-4, 7.293_872e-2, 1.595_654_7],
     };
-    let (square, mut factor) = (s.mul(x, x), s.splat(odd_powers[0]));
+    let square = s.mul(x, x);
+    let mut factor = s.splat(odd_powers[0]);
     for &coefficient in &odd_powers[1..] {
         factor = s.fma(factor, square, s.splat(coefficient));
     }

@@ -54,7 +54,8 @@ pub fn pick<S: Simd>(s: S, row: &[Line], pick: &Pick, space: &mut [Line]) -> Opt
     let Some(count) = pick.logprobs else {
         return Some(Picked { token, logprobs: None });
     };
-    let (peak, logits) = (largest(s, row)?, cast_slice::<_, f32>(row));
+    let peak = largest(s, row)?;
+    let logits = cast_slice::<_, f32>(row);
     copy.copy_from_slice(row);
     let log_mass = exponentiate(s, copy, peak, 1.0).ln();
     let entry = |token: u32, rank: usize| Logprob {
@@ -115,7 +116,8 @@ fn draw<S: Simd>(
     let count = likeliest(s, row, sampling.top_k, candidates).len();
     let mut mass = f64::from(exponentiate(s, row, peak, sampling.temperature));
     let mut kept = if count > 0 {
-        let (top, weights) = (&mut candidates[..count], cast_slice::<_, f32>(row));
+        let top = &mut candidates[..count];
+        let weights = cast_slice::<_, f32>(row);
         top.iter_mut()
             .for_each(|entry| *entry = Candidate::new(weights[entry.token() as usize], entry.token() as usize));
         top.sort_unstable();
@@ -149,7 +151,8 @@ fn choose(weights: impl Iterator<Item = f32> + Clone, uniform: f64) -> Option<(u
         if left < weight {
             return Some((index, left / weight));
         }
-        (left, last) = (left - weight, Some((index, 1.0)));
+        left = left - weight;
+        last = Some((index, 1.0));
     }
     last
 }
@@ -160,7 +163,8 @@ fn total(candidates: &[Candidate]) -> f64 {
 
 /// The fewest candidates whose weights reach `mass`, found by halving.
 fn nucleus(candidates: &mut [Candidate], mut mass: f64) -> &mut [Candidate] {
-    let (mut low, mut high) = (0, candidates.len());
+    let mut low = 0;
+    let mut high = candidates.len();
     while high - low > 1 {
         let half = (high - low) / 2;
         let likelier = total(candidates[low..high].select_nth_unstable(half).0);
@@ -184,7 +188,8 @@ fn exponentiate<S: Simd>(s: S, row: &mut [Line], peak: f32, temperature: f32) ->
     let mut masses = s.splat(0.0);
     for line in row {
         let value = s.exp2::<6>(s.mul(s.sub(s.load(&line.0), s.splat(peak)), s.splat(LOG2_E / temperature)));
-        (masses, *line) = (s.add(masses, value), cast(value));
+        masses = s.add(masses, value);
+        *line = cast(value);
     }
     s.sum(masses)
 }

@@ -20,7 +20,8 @@ const NEAR: usize = 1024;
 /// Cuts rows into the fewest pieces of at most `most`, as even as can be.
 pub fn even_pieces(rows: Range<usize>, most: usize) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
     let count = rows.len().div_ceil(most);
-    let (short, longer) = (rows.len() / count.max(1), rows.len() % count.max(1));
+    let short = rows.len() / count.max(1);
+    let longer = rows.len() % count.max(1);
     (0..count).map(move |piece| {
         let start = rows.start + piece * short + piece.min(longer);
         start..start + short + usize::from(piece < longer)
@@ -297,13 +298,14 @@ impl Tiles {
         row: usize,
         ahead: Ahead,
     ) {
-        let (table, integer): (S::V, _) = (cast(self.table), codec.is_integer());
-        let (codes, inputs) =
-            (std::array::from_fn(|c| self.codes[c]), self.inputs.wrapping_add(row * self.input_stride));
+        let table: S::V = cast(self.table);
+        let integer = codec.is_integer();
+        let codes = std::array::from_fn(|c| self.codes[c]);
+        let inputs = self.inputs.wrapping_add(row * self.input_stride);
         let mut streams = Streams::<C> { codes, inputs, input_stride: self.input_stride, ahead };
         let mut groups: [_; C] = std::array::from_fn(|c| self.groups[c]);
-        let (mut input_scales, mut into_group) =
-            (self.input_scales.wrapping_add(row * self.input_stride), self.into_group);
+        let mut input_scales = self.input_scales.wrapping_add(row * self.input_stride);
+        let mut into_group = self.into_group;
         let totals = self.totals.wrapping_add(row * STRIPS).cast::<S::V>();
         let mut sums = [[s.splat(0.0); C]; R];
         // SAFETY: every access is to those rows, strips and chunks.
@@ -355,7 +357,8 @@ impl Tiles {
                     for r in 0..R {
                         let input = if integer { s.splat(input!(r).scale) } else { table };
                         for c in 0..C {
-                            let (sum, scale) = (sums[r][c], scales[c]);
+                            let sum = sums[r][c];
+                            let scale = scales[c];
                             total!(r, c) = if integer {
                                 s.fma(s.integers_to_floats(sum), s.mul(scale, input), total!(r, c))
                             } else {

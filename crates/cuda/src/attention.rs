@@ -88,7 +88,8 @@ impl Cuda {
     fn attention_kernels(&mut self, Paging { heads, is_latent, .. }: Paging, cache: Float) -> Result<Kernels> {
         let (dim, kernel) = (heads.dim, self.mixing_kernels(Program::Attend { dim: heads.dim, cache, is_latent })?);
         // The queries and two pages, or the queries, two narrow pages and a widened one.
-        let (width, pitch) = (dim.next_multiple_of(16), 2 * dim.next_multiple_of(16) + 16);
+        let width = dim.next_multiple_of(16);
+        let pitch = 2 * dim.next_multiple_of(16) + 16;
         let shared = |queries| {
             (queries * pitch + if cache == Float::E4m3 { 128 * width + 64 * pitch } else { 128 * pitch }) as u32
         };
@@ -117,11 +118,13 @@ impl Cuda {
             slice.blocks[group][at / BLOCK_TOKENS] * BLOCK_TOKENS as u32 + (at % BLOCK_TOKENS) as u32
         };
         let slots = self.queue.put(Section::Steady, &batch.rows().map(slot).collect::<Vec<_>>());
-        let (window, mut spans, mut row) =
-            (cache.spec.groups.windows[group].unwrap_or(usize::MAX), [Vec::new(), Vec::new()], 0);
+        let window = cache.spec.groups.windows[group].unwrap_or(usize::MAX);
+        let mut spans = [Vec::new(), Vec::new()];
+        let mut row = 0;
         for &Slice { start, len, sees, ref blocks, .. } in &batch.slices {
             let seen = sees.map_or((start + 1).saturating_sub(window)..start + len, |sees| 0..sees);
-            let (first_page, queries) = (seen.start / BLOCK_TOKENS, len * attention.heads.queries_per_kv());
+            let first_page = seen.start / BLOCK_TOKENS;
+            let queries = len * attention.heads.queries_per_kv();
             let blocks = self.queue.put(Section::Loose, &blocks[group][first_page..seen.end.div_ceil(BLOCK_TOKENS)]);
             let is_many = len > 1 && queries > 2 * FEW_QUERIES;
             let each = if is_many { many_queries(attention.heads.dim) } else { FEW_QUERIES };
@@ -143,7 +146,8 @@ impl Cuda {
     }
 
     fn pages(&self, attention: &Attention<Self>, cache: &Cache) -> Pages {
-        let (spec, (queries, kv)) = (&cache.spec, attention.heads.share(self.rank()));
+        let spec = &cache.spec;
+        let (queries, kv) = attention.heads.share(self.rank());
         let [key_scale, value_scale] =
             attention.kv_scales.as_ref().map_or([0; 2], |scales| scales.each_ref().map(|scale| scale.address));
         Pages {
@@ -166,7 +170,8 @@ impl Cuda {
         qkv: &Tensor,
         cache: &Cache,
     ) {
-        let (heads, (queries, kv)) = (attention.heads, attention.heads.share(self.rank()));
+        let heads = attention.heads;
+        let (queries, kv) = attention.heads.share(self.rank());
         let [query_norm, key_norm, value_norm] = attention.norms.each_ref().map(|norm| backend::norm(norm.as_ref()));
         let kinds = match attention.keys {
             Keys::Shared => 0,
@@ -201,8 +206,10 @@ impl Cuda {
         cache: &Cache,
         out: View,
     ) {
-        let (heads, kv) = (attention.heads, attention.heads.share(self.rank()).1);
-        let (window, own) = (cache.spec.pages(attention.layer).paging.window, cache.kernels(attention.layer));
+        let heads = attention.heads;
+        let kv = attention.heads.share(self.rank()).1;
+        let window = cache.spec.pages(attention.layer).paging.window;
+        let own = cache.kernels(attention.layer);
         let job = Attend {
             qkv,
             out,

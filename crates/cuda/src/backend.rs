@@ -90,7 +90,8 @@ impl Cuda {
             scratch.messages.address,
             Conveyor::new(card.context, &mut memory, sizes.largest_offloaded)?,
         )?;
-        (queue.graphs, queue.member) = (settings.uses_graphs.then(Graphs::default), member);
+        queue.graphs = settings.uses_graphs.then(Graphs::default);
+        queue.member = member;
         queue.blas = Blas::new(card.context, scratch.blas.address).ok();
         Ok(Self {
             queue,
@@ -150,13 +151,12 @@ impl Cuda {
         let width = Rank::all(ranks).map(|rank| share(rank).len()).max().unwrap_or(0).next_multiple_of(8);
         let starts: Vec<_> = [0].into_iter().chain(Rank::all(ranks).map(|rank| share(rank).end as u32)).collect();
         let shares = View { values: self.scratch.spare.address, stride: width as u32, ..tensor };
-        let (starts, row_bytes) = (self.queue.put(Section::Steady, &starts), width * tensor.value_bytes());
+        let starts = self.queue.put(Section::Steady, &starts);
+        let row_bytes = width * tensor.value_bytes();
         let most = self.scratch.spare.bytes / (ranks * row_bytes);
         for first in (0..rows).step_by(most) {
-            let (rows, job) = (
-                most.min(rows - first),
-                Exchange { tensor: tensor.skip_rows(first), shares, starts, rank: index as u32, gathers: 0 },
-            );
+            let rows = most.min(rows - first);
+            let job = Exchange { tensor: tensor.skip_rows(first), shares, starts, rank: index as u32, gathers: 0 };
             self.queue.launch(self.kernels.exchange, [rows, 1, 1], job);
             self.queue.push(Command::Collective(Collective::Gather { all: shares.values, bytes: rows * row_bytes }));
             self.queue.launch(self.kernels.exchange, [rows, ranks, 1], Exchange { gathers: 1, ..job });
@@ -175,7 +175,8 @@ impl Cuda {
         let mut ending = linear.ending(out.reshape(input.rows, columns, is_half), columns);
         if let Some(Addend { values, rows }) = addend {
             let rows: Vec<_> = rows.iter().map(|row| row.unwrap_or(jobs::NO_ROW)).collect();
-            (ending.addend, ending.addend_rows) = (values.view(), self.queue.put(Section::Steady, &rows));
+            ending.addend = values.view();
+            ending.addend_rows = self.queue.put(Section::Steady, &rows);
         }
         self.multiply(input, linear, ending);
         if linear.join {
@@ -219,7 +220,8 @@ impl Backend for Cuda {
     const STEPS_IN_FLIGHT: usize = 2;
 
     fn upload(&mut self, values: &[f32], columns: usize, out: &mut Tensor) {
-        let (view, context) = (out.reshape(values.len() / columns, columns, false), self.card.context);
+        let view = out.reshape(values.len() / columns, columns, false);
+        let context = self.card.context;
         let mut padded = vec![0.0; out.rows * view.stride as usize];
         padded
             .chunks_mut(view.stride as usize)
@@ -229,9 +231,10 @@ impl Backend for Cuda {
     }
 
     fn download(&mut self, x: &Tensor, values: &mut Vec<f32>) {
-        let (view, context) = (x.view(), self.card.context);
-        let (float, row_bytes) =
-            (if view.is_half == 0 { Float::F32 } else { Float::Bf16 }, view.stride as usize * view.value_bytes());
+        let view = x.view();
+        let context = self.card.context;
+        let float = if view.is_half == 0 { Float::F32 } else { Float::Bf16 };
+        let row_bytes = view.stride as usize * view.value_bytes();
         let mut bytes = vec![0; x.rows * row_bytes];
         self.when_idle(|| context.read(view.values, &mut bytes));
         bytes.chunks(row_bytes).for_each(|row| values.extend(float.decode_all(&row[..x.columns * float.bytes()])));
@@ -239,8 +242,9 @@ impl Backend for Cuda {
 
     fn embed(&mut self, table: &Linear, ids: &[u32], scale: f32, out: &mut Tensor) {
         self.make_room();
-        let (out, picked, is_shared) =
-            (out.reshape(ids.len(), table.inputs, false), self.scratch.picked.address, self.rank().count > 1);
+        let out = out.reshape(ids.len(), table.inputs, false);
+        let picked = self.scratch.picked.address;
+        let is_shared = self.rank().count > 1;
         if let Some(last) = ids.iter().filter_map(|id| id.checked_sub(PENDING)).max().filter(|_| is_shared) {
             self.queue.push(Command::Collective(Collective::Broadcast { at: picked, bytes: 4 * (last as usize + 1) }));
         }
@@ -265,7 +269,8 @@ impl Backend for Cuda {
     }
 
     fn cut(&mut self, x: &Tensor, columns: Range<usize>, out: &mut Tensor) {
-        let (from, to) = (x.view().skip_columns(columns.start), out.reshape(x.rows, columns.len(), false));
+        let from = x.view().skip_columns(columns.start);
+        let to = out.reshape(x.rows, columns.len(), false);
         self.move_rows(x.rows, Move { from, to, columns: columns.len() as u32, ..Move::default() }, [None; 2]);
     }
 
@@ -278,7 +283,8 @@ impl Backend for Cuda {
     }
 
     fn fold(&mut self, x: &Tensor, own: &Norm<Self>, count: usize, out: &mut Tensor) {
-        let (to, columns) = (out.reshape(x.rows / count, x.columns * count, false), x.columns as u32);
+        let to = out.reshape(x.rows / count, x.columns * count, false);
+        let columns = x.columns as u32;
         let job = Move { from: x.view(), to, norm: norm(Some(own)), columns, joined: count as u32, ..Move::default() };
         self.move_rows(out.rows * count, job, [None; 2]);
     }
@@ -330,7 +336,8 @@ impl Backend for Cuda {
                 is_long,
             }
         });
-        let (places, pairs) = (places.collect::<Vec<_>>(), rope.frequencies.len());
+        let places = places.collect::<Vec<_>>();
+        let pairs = rope.frequencies.len();
         let axes: Vec<u32> = (0..pairs).map(|pair| rope.axes.get(pair).map_or(0, |&axis| axis.into())).collect();
         let job = Angles {
             out: out.reshape(places.len(), 2 * pairs, false),
@@ -364,7 +371,8 @@ impl Backend for Cuda {
     }
 
     fn recur(&mut self, delta: &Delta<Self>, batch: &Batch, projected: &Tensor, cache: &mut Cache, out: &mut Tensor) {
-        let (heads, dim) = (delta.heads.value, delta.heads.value_dim);
+        let heads = delta.heads.value;
+        let dim = delta.heads.value_dim;
         self.make_room();
         self.advance(delta, batch, projected.view(), cache, out.reshape(projected.rows, heads * dim, true));
         self.exchange(out.view(), projected.rows, |rank| rank.share(heads).start * dim..rank.share(heads).end * dim);

@@ -35,12 +35,15 @@ fn time(cuda: &mut Cuda, mut work: impl FnMut(&mut Cuda)) -> Result<f64> {
 
 /// For a model whose stream is `width` wide, on up to half as many tokens.
 pub fn time_kernels(card: &'static Card, settings: &Settings, width: usize) -> Result<Vec<Timing>> {
-    let (outputs, most, mut timings) = (4 * width, width / 2, Vec::new());
+    let outputs = 4 * width;
+    let most = width / 2;
+    let mut timings = Vec::new();
     let sizes =
         Sizes { workspace: (2 * most * width) as u64, largest_tensor: (4 * most * outputs) as u64, ..Sizes::default() };
     let mut cuda = Cuda::new(card, settings.clone(), sizes, None)?;
-    let (mut x, mut out, mut random) =
-        (cuda.tensor(most, 3 * width)?, cuda.tensor(most, outputs)?, fastrand::Rng::with_seed(0));
+    let mut x = cuda.tensor(most, 3 * width)?;
+    let mut out = cuda.tensor(most, outputs)?;
+    let mut random = fastrand::Rng::with_seed(0);
     let noise: Vec<f32> = (0..3 * most * width).map(|_| random.f32() - 0.5).collect();
     let forms = [
         (Form::Dense(Float::Bf16), width),
@@ -66,15 +69,18 @@ pub fn time_kernels(card: &'static Card, settings: &Settings, width: usize) -> R
             let seconds = time(&mut cuda, |cuda| {
                 linears.iter().for_each(|linear| cuda.project(&x, None, linear, outputs, &mut out))
             })?;
-            let (name, operations) =
-                (format!("{}, {rows} rows", Format::of(&spec)), 2.0 * (rows * width * outputs) as f64);
+            let name = format!("{}, {rows} rows", Format::of(&spec));
+            let operations = 2.0 * (rows * width * outputs) as f64;
             timings.push(Timing { name, seconds, bytes: spec.bytes() as f64, operations });
         }
     }
 
     let heads = Heads { query: width / 128, kv: if width.is_multiple_of(512) { width / 512 } else { 1 }, dim: 128 };
-    let (streams, blocks, columns) = (32, most / BLOCK_TOKENS, heads.value_column(heads.kv));
-    let (spec, attention) = (CacheSpec::whole(&[Kept::pages(heads, None)], Float::Bf16), Attention::new(0, heads, 0.1));
+    let streams = 32;
+    let blocks = most / BLOCK_TOKENS;
+    let columns = heads.value_column(heads.kv);
+    let spec = CacheSpec::whole(&[Kept::pages(heads, None)], Float::Bf16);
+    let attention = Attention::new(0, heads, 0.1);
     let slice = |stream: usize, len| {
         Slice::causal(
             most - len,
@@ -98,7 +104,8 @@ pub fn time_kernels(card: &'static Card, settings: &Settings, width: usize) -> R
         cuda.upload(&noise[..count * len * columns], columns, &mut x);
         let seconds =
             time(&mut cuda, |cuda| (0..COPIES).for_each(|_| cuda.attend(&attention, &batch, &x, &cache, &mut out)))?;
-        let (bytes, pairs) = (count * most * heads.kv * heads.dim * 4, count * len * (2 * most - len) / 2);
+        let bytes = count * most * heads.kv * heads.dim * 4;
+        let pairs = count * len * (2 * most - len) / 2;
         timings.push(Timing {
             name: format!("attention, {name} {most}"),
             seconds,

@@ -39,8 +39,8 @@ impl Card {
             return Ok(card);
         }
         let context = Context::open(ordinal).map_err(|error| Self::blame(ordinal, error))?;
-        let (name, generation) =
-            (context.name()?, 10 * context.attribute(Attribute::Major)? + context.attribute(Attribute::Minor)?);
+        let name = context.name()?;
+        let generation = 10 * context.attribute(Attribute::Major)? + context.attribute(Attribute::Minor)?;
         if generation < 80 {
             bail!(
                 "old-card",

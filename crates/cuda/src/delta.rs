@@ -9,9 +9,11 @@ use crate::{Cuda, backend};
 
 impl Cuda {
     pub(crate) fn advance(&mut self, delta: &Delta<Self>, batch: &Batch, projected: View, cache: &Cache, out: View) {
-        let (own, (first, per_block)) = (self.rank().share(delta.heads.value), cache.spec.cells(delta.layer));
+        let own = self.rank().share(delta.heads.value);
+        let (first, per_block) = cache.spec.cells(delta.layer);
         let blocks = first / per_block..(first + own.len()).div_ceil(per_block);
-        let (mut passages, mut row) = (Vec::new(), 0);
+        let mut passages = Vec::new();
+        let mut row = 0;
         for slice in &batch.slices {
             let stop = |(count, state): &(usize, State)| [&[*count as u32], &state[blocks.clone()]].concat();
             let before =

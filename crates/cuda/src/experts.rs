@@ -24,8 +24,11 @@ impl Cuda {
         [inner, results]: [&mut Tensor; 2],
         out: &mut Tensor,
     ) {
-        let (count, active, hidden) = (experts.experts.len(), experts.active, x.columns);
-        let (width, out) = (experts.experts[0].inner, out.reshape(x.rows, hidden, false));
+        let count = experts.experts.len();
+        let active = experts.active;
+        let hidden = x.columns;
+        let width = experts.experts[0].inner;
+        let out = out.reshape(x.rows, hidden, false);
         // As many tokens at once as the scratch has room for all the assignments of.
         let room = [(inner.region.bytes, width), (results.region.bytes, hidden)]
             .map(|(bytes, columns)| bytes / (2 * columns.next_multiple_of(8)));
@@ -46,7 +49,8 @@ impl Cuda {
         };
         for first in (0..x.rows).step_by(room / active) {
             let tokens = (room / active).min(x.rows - first);
-            let (assignments, input) = (tokens * active, Input { view: x.view().skip_rows(first), rows: tokens, norm });
+            let assignments = tokens * active;
+            let input = Input { view: x.view().skip_rows(first), rows: tokens, norm };
             let norm = experts.router_norm.as_ref().map_or(norm, |own| backend::norm(Some(own)));
             self.apply(Input { norm, ..input }, &experts.router, None, count, inner);
             // Some experts get far more than their share.
@@ -109,10 +113,12 @@ impl Cuda {
                     })
                 });
                 let table = self.queue.put(Section::Steady, &table.collect::<Vec<_>>());
-                let (stride, mut inputs) = (pass.format.padded(linears[0].inputs) as u32, input.view.values);
+                let stride = pass.format.padded(linears[0].inputs) as u32;
+                let mut inputs = input.view.values;
                 if reads_tokens || !input.suits(pass, linears[0].inputs) {
                     inputs = self.scratch.spare.address;
-                    let (rows, kind) = (if reads_tokens { routing.slot_tokens } else { 0 }, pass.format.input_type());
+                    let rows = if reads_tokens { routing.slot_tokens } else { 0 };
+                    let kind = pass.format.input_type();
                     let job = Prepare {
                         from: input.view,
                         norm: input.norm,

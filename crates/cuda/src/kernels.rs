@@ -84,11 +84,13 @@ pub fn load(
     program: Program,
     cache: Option<&dyn KernelCache>,
 ) -> Result<impl Fn(&str, u32, u32) -> Result<Kernel> + use<>> {
-    let (context, mut modules) = (card.context, card.modules.lock().unwrap_or_else(PoisonError::into_inner));
+    let context = card.context;
+    let mut modules = card.modules.lock().unwrap_or_else(PoisonError::into_inner);
     let module = match modules.get(&program) {
         Some(&module) => module,
         None => {
-            let (source, options) = (program.source(), Program::options(&card.architecture()));
+            let source = program.source();
+            let options = Program::options(&card.architecture());
             let identity = format!("{} {options:?} {} {source}", nvrtc::version()?, HEADER[1]);
             let module = match cache.and_then(|cache| cache.find(&identity)).and_then(|code| context.module(&code).ok())
             {

@@ -98,7 +98,8 @@ pub struct Layout {
 
 impl Layout {
     pub fn new(spec: &WeightSpec) -> Self {
-        let (format, groups) = (Format::of(spec), spec.outputs * spec.groups());
+        let format = Format::of(spec);
+        let groups = spec.outputs * spec.groups();
         let row_bytes = format.padded(spec.inputs) * format.form.bits() / 8;
         let mut end = HEADER_BYTES as usize + spec.outputs * row_bytes;
         let mut section = |is_there: bool, bytes: usize| {
@@ -129,8 +130,9 @@ impl Layout {
         write: &(dyn Fn(usize, &[u8]) -> Result<()> + Sync),
     ) -> Result<Arc<Common>> {
         let WeightSpec { outputs, inputs, .. } = stored.spec;
-        let (rows, next, first) =
-            ((PIECE_WEIGHTS / inputs).max(1), AtomicUsize::new(0), Mutex::new((0, Arc::default())));
+        let rows = (PIECE_WEIGHTS / inputs).max(1);
+        let next = AtomicUsize::new(0);
+        let first = Mutex::new((0, Arc::default()));
         let work = || loop {
             let start = next.fetch_add(rows, Ordering::Relaxed);
             if start >= outputs {
@@ -150,7 +152,8 @@ impl Layout {
         })?;
         let (lead, common): (u32, Arc<Common>) = first.into_inner().unwrap_or_default();
         let mut header = Matrix { lead, levels: common.levels, ..self.header };
-        let (order, scales) = (common.order.as_deref().map(cast_slice), common.input_scale.as_deref().map(cast_slice));
+        let order = common.order.as_deref().map(cast_slice);
+        let scales = common.input_scale.as_deref().map(cast_slice);
         for (offset, values) in [(&mut header.order, order), (&mut header.input_scale, scales)] {
             match values.filter(|_| *offset > 0) {
                 Some(bytes) => write(*offset as usize, bytes)?,
@@ -161,7 +164,8 @@ impl Layout {
     }
 
     fn pack_rows(&self, weight: &Weight, rows: Range<usize>, write: &dyn Fn(usize, &[u8]) -> Result<()>) -> Result<()> {
-        let (spec, Matrix { scales, offsets, zeros, row_bytes, .. }) = (&weight.spec, self.header);
+        let spec = &weight.spec;
+        let Matrix { scales, offsets, zeros, row_bytes, .. } = self.header;
         let mut packed = vec![0; rows.len() * row_bytes as usize];
         for (row, packed) in packed.chunks_mut(row_bytes as usize).enumerate() {
             let codes = weight.row_codes(row);

@@ -99,17 +99,20 @@ impl Cuda {
 
     pub(crate) fn load_linear(&mut self, Projection { parts: given, combine, join, .. }: Projection) -> Result<Linear> {
         let layouts: Vec<_> = given.iter().map(|part| Layout::new(&part.weight.spec)).collect();
-        let (bytes, context) = (layouts.iter().map(|layout| layout.bytes).sum::<usize>(), self.card.context);
+        let bytes = layouts.iter().map(|layout| layout.bytes).sum::<usize>();
+        let context = self.card.context;
         let pinned = self.offload.takes(bytes as u64).then(|| context.pin(bytes)).transpose()?;
         let mut regions = Vec::from_iter(pinned.is_none().then(|| self.memory.take(bytes)).transpose()?);
-        let (address, pinned) =
-            (pinned.as_ref().map_or_else(|| regions[0].address, |pinned| pinned.address), pinned.map(Mutex::new));
-        let (mut parts, mut passes, mut offset, mut before) =
-            (Vec::new(), Vec::<Pass>::new(), 0, Arc::<Common>::default());
+        let address = pinned.as_ref().map_or_else(|| regions[0].address, |pinned| pinned.address);
+        let pinned = pinned.map(Mutex::new);
+        let mut parts = Vec::new();
+        let mut passes = Vec::<Pass>::new();
+        let mut offset = 0;
+        let mut before = Arc::<Common>::default();
         for (index, (part, mut layout)) in given.iter().zip(layouts).enumerate() {
             let bias = part.bias.as_ref().map(|bias| self.vector(bias)).transpose()?;
-            (layout.header.bias, layout.header.column) =
-                (bias.as_ref().map_or(0, |bias| bias.address), part.column as u32);
+            layout.header.bias = bias.as_ref().map_or(0, |bias| bias.address);
+            layout.header.column = part.column as u32;
             let common = layout.pack(&part.weight, self.settings.threads, &|at, piece| match &pinned {
                 Some(pinned) => {
                     pinned.lock().unwrap_or_else(PoisonError::into_inner).bytes()[offset + at..][..piece.len()]
@@ -151,7 +154,8 @@ impl Cuda {
                 has_bias: bias.is_some(),
             });
             regions.extend(bias);
-            (offset, before) = (offset + layout.bytes, common);
+            offset = offset + layout.bytes;
+            before = common;
         }
         let offloaded =
             pinned.map(|pinned| self.queue.conveyor.add(pinned.into_inner().unwrap_or_else(PoisonError::into_inner)));

@@ -55,7 +55,8 @@ impl Memory {
             bail!("plan-mismatch", "loading takes more memory than was planned; please report this");
         }
         let address = *next;
-        (*next, self.unused) = (address + aligned(bytes) as u64, self.unused - aligned(bytes));
+        *next = address + aligned(bytes) as u64;
+        self.unused = self.unused - aligned(bytes);
         Ok(Region { address, bytes, _buffer: buffer.clone() })
     }
 }
@@ -78,7 +79,9 @@ impl Tensor {
     }
 
     pub(crate) fn reshape(&mut self, rows: usize, columns: usize, is_half: bool) -> View {
-        (self.rows, self.columns, self.is_half) = (rows, columns, is_half);
+        self.rows = rows;
+        self.columns = columns;
+        self.is_half = is_half;
         assert!(self.view().skip_rows(rows).values <= self.region.address + self.region.bytes as u64);
         self.view()
     }

@@ -50,7 +50,8 @@ impl Conveyor {
         let slot = self.slots.iter().position(|slot| slot.holds == Some(projection)).unwrap_or(1 - self.last.1);
         self.last.0.iter().for_each(|&last| self.projections[last].1 = Some(projection));
         self.last = (Some(projection), slot);
-        let (mut commands, next) = (Vec::new(), self.projections[projection].1.filter(|&next| next != projection));
+        let mut commands = Vec::new();
+        let next = self.projections[projection].1.filter(|&next| next != projection);
         for (projection, slot) in [(projection, slot)].into_iter().chain(next.map(|next| (next, 1 - slot))) {
             if self.slots[slot].holds.replace(projection) != Some(projection) {
                 commands.push(Command::Fetch { projection, slot });
@@ -61,7 +62,8 @@ impl Conveyor {
     }
 
     pub fn fetch(&self, projection: usize, slot: usize, compute: &Stream) -> Result<()> {
-        let (Slot { region, is_free, is_full, .. }, (weights, _)) = (&self.slots[slot], &self.projections[projection]);
+        let Slot { region, is_free, is_full, .. } = &self.slots[slot];
+        let (weights, _) = &self.projections[projection];
         compute.record(is_free)?;
         self.stream.wait_for(is_free)?;
         self.stream.send(region.address, weights, 0, weights.len)?;

@@ -49,10 +49,11 @@ impl Cuda {
         commands.into_iter().for_each(|command| self.queue.push(command));
         for pass in &linear.passes {
             let input = Input { view: input.view.skip_columns(pass.first_input), ..input };
-            let (parts, mut headers) = (&linear.parts[pass.parts.clone()], [0; 3]);
+            let parts = &linear.parts[pass.parts.clone()];
+            let mut headers = [0; 3];
             headers.iter_mut().zip(parts).for_each(|(header, part)| *header = address + part.offset);
-            let (outputs, padded) =
-                (parts.iter().map(|part| part.outputs).max().unwrap_or(0), pass.format.padded(linear.inputs));
+            let outputs = parts.iter().map(|part| part.outputs).max().unwrap_or(0);
+            let padded = pass.format.padded(linear.inputs);
             let job = Product {
                 ending: Ending { combine: pass.combine, ..ending },
                 parts: headers,
@@ -75,7 +76,8 @@ impl Cuda {
         if kind == jobs::TYPE_BF16 && input.suits(pass, linear.inputs) {
             return input.view.values;
         }
-        let (to, stride) = (self.scratch.inputs.address, job.stride);
+        let to = self.scratch.inputs.address;
+        let stride = job.stride;
         assert!(input.rows * 2 * stride as usize <= self.scratch.inputs.bytes);
         let prepare = Prepare {
             from: input.view,
@@ -105,7 +107,8 @@ impl Cuda {
         outputs: usize,
         runs: Option<(usize, usize)>,
     ) {
-        let (rows, is_gated) = (job.rows as usize, pass.combine == jobs::COMBINE_GATE);
+        let rows = job.rows as usize;
+        let is_gated = pass.combine == jobs::COMBINE_GATE;
         let (count, tokens) = runs.unwrap_or((rows.div_ceil(self.block_tokens(rows)), self.block_tokens(rows)));
         let (lines, parts) =
             if is_gated { (2 * outputs.next_multiple_of(8), 1) } else { (outputs, job.part_count as usize) };
@@ -116,8 +119,8 @@ impl Cuda {
         let tiles = lines.div_ceil(TILE_LINES as usize);
         if runs.is_none() {
             // Too few blocks to fill the card share out the inputs too, with at least four slabs each.
-            let (wanted, slabs) =
-                (2 * self.card.multiprocessors / (count * tiles), job.stride as usize * pass.format.form.bits() / 512);
+            let wanted = 2 * self.card.multiprocessors / (count * tiles);
+            let slabs = job.stride as usize * pass.format.form.bits() / 512;
             let room = self.scratch.spare.bytes / (4 * rows * (job.part_count * job.partial_stride) as usize);
             job.splits = wanted.min(slabs / 4).min(room).clamp(1, 16) as u32;
         }
@@ -142,9 +145,11 @@ impl Cuda {
                 self.settings.rounds_activations && (kind == jobs::TYPE_I8 || self.card.generation >= 89)
             })?,
         };
-        let (parts, Ending { out, addend_rows, .. }) = (&linear.parts[pass.parts.clone()], job.ending);
-        let (stride, is_narrow, adds) =
-            (job.stride as usize, jobs::type_bytes(factor_type) == 1, pass.combine == jobs::COMBINE_ADD);
+        let parts = &linear.parts[pass.parts.clone()];
+        let Ending { out, addend_rows, .. } = job.ending;
+        let stride = job.stride as usize;
+        let is_narrow = jobs::type_bytes(factor_type) == 1;
+        let adds = pass.combine == jobs::COMBINE_ADD;
         // With nothing to be done to the sums, they go straight to the result.
         let is_direct = !is_narrow
             && addend_rows == 0

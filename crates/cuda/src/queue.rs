@@ -110,7 +110,8 @@ impl Queue {
 
     /// Adds values to the message. Their address holds until the next flush.
     pub fn put<T: Pod>(&mut self, section: Section, values: &[T]) -> Address {
-        let (bytes, start) = (&mut self.message[section as usize], section as usize * SECTION_BYTES[0]);
+        let bytes = &mut self.message[section as usize];
+        let start = section as usize * SECTION_BYTES[0];
         bytes.resize(bytes.len().next_multiple_of(16), 0);
         let address = self.base + (start + bytes.len()) as u64;
         bytes.extend_from_slice(cast_slice(values));
@@ -155,7 +156,8 @@ impl Queue {
                 return Err(error!("step-too-large", "a step's tables are too large; lower --max-num-seqs"));
             }
             queue.await_packets((queue.count + 1).saturating_sub(PACKETS as u64))?;
-            let (mut packet, [steady, loose]) = (queue.idle.pop().expect("a packet has arrived"), &queue.message);
+            let mut packet = queue.idle.pop().expect("a packet has arrived");
+            let [steady, loose] = &queue.message;
             if packet.pinned.len < steady.len() + loose.len() {
                 packet.pinned = queue.card.context.pin((steady.len() + loose.len()).next_power_of_two())?;
             }

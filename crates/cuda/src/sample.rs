@@ -34,7 +34,8 @@ fn mask(draw: &Draw, vocabulary: usize) -> Vec<u32> {
 
 /// One for each token that has a bias or a penalty.
 fn edits(draw: &Draw) -> Vec<Edit> {
-    let (Penalties { frequency, presence, .. }, mut biases) = (draw.penalties, HashMap::<u32, f32>::new());
+    let Penalties { frequency, presence, .. } = draw.penalties;
+    let mut biases = HashMap::<u32, f32>::new();
     draw.bias.iter().for_each(|&(token, bias)| *biases.entry(token).or_default() += bias);
     let seen = draw.seen.iter().filter(|_| draw.penalties != Penalties::NONE).map(|(&token, &count)| {
         let penalty = frequency * count as f32 + presence * count.min(1) as f32;
@@ -47,7 +48,8 @@ fn edits(draw: &Draw) -> Vec<Edit> {
 
 impl Cuda {
     pub(crate) fn pick(&mut self, logits: &Tensor, picks: &[Pick]) {
-        let (vocabulary, mut first) = (logits.columns, 0);
+        let vocabulary = logits.columns;
+        let mut first = 0;
         let alternatives = |pick: &Pick| pick.logprobs.map(|count| count.min(vocabulary));
         while first < picks.len() {
             let sizes =
@@ -92,7 +94,9 @@ impl Cuda {
             Choice::Given(given) => return Rule { given: *given, ..Rule::default() },
             Choice::Draw(draw) => draw,
         };
-        let (mask, edits, sampling) = (mask(draw, vocabulary), edits(draw), draw.sampling);
+        let mask = mask(draw, vocabulary);
+        let edits = edits(draw);
+        let sampling = draw.sampling;
         Rule {
             mask: if mask.is_empty() { 0 } else { self.queue.put(Section::Loose, &mask) },
             edits: self.queue.put(Section::Loose, &edits),

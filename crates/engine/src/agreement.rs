@@ -15,7 +15,8 @@ fn gather<T: serde::Serialize + for<'a> serde::Deserialize<'a>>(cluster: &Cluste
 
 /// Ranks on one host share its memory, and those that are bound to the same cores share those.
 pub fn share_machine(mut options: Options, cluster: &Cluster) -> Result<Options> {
-    let (ranks, processes) = (options.ranks(), cluster.hosts.len());
+    let ranks = options.ranks();
+    let processes = cluster.hosts.len();
     if options.data_parallel_size > 1 {
         bail!(
             "bad-flag",
@@ -33,7 +34,8 @@ pub fn share_machine(mut options: Options, cluster: &Cluster) -> Result<Options>
     if std::env::var_os("TOKENMILL_THREADS").is_none() {
         options.threads = Some((machine::threads()? / sharing).max(1));
     }
-    let (HostMemory { total, available }, neighbours) = (HostMemory::measure(), cluster.local_rank().count as u64);
+    let HostMemory { total, available } = HostMemory::measure();
+    let neighbours = cluster.local_rank().count as u64;
     Ok(Options {
         host_memory: Some(HostMemory { total: total / neighbours, available: available / neighbours }),
         ..options
@@ -41,7 +43,8 @@ pub fn share_machine(mut options: Options, cluster: &Cluster) -> Result<Options>
 }
 
 fn expect_own_card(cluster: &Cluster, options: &Options) -> Result<()> {
-    let (index, card) = (cluster.post.rank().index, cuda::Card::open(device::ordinals(options).start)?);
+    let index = cluster.post.rank().index;
+    let card = cuda::Card::open(device::ordinals(options).start)?;
     let own = (cluster.hosts[index].clone(), card.identity()?);
     match gather(cluster, own.clone())?[..index].iter().position(|other| *other == own) {
         Some(other) => bail!(
@@ -54,7 +57,8 @@ fn expect_own_card(cluster: &Cluster, options: &Options) -> Result<()> {
 
 /// Fails on a rank that differs from the first, or shares a card.
 pub fn compare(cluster: &Cluster, model: &Model, options: &Options) -> Result<()> {
-    let (mut weights, mut adapters) = (blake3::Hasher::new(), blake3::Hasher::new());
+    let mut weights = blake3::Hasher::new();
+    let mut adapters = blake3::Hasher::new();
     for entry in &model.survey.entries {
         weights.update(format!("{} {:?}", entry.name, entry.stored.spec).as_bytes());
     }

@@ -127,7 +127,8 @@ fn bits(weights: u64, bytes: u64) -> f64 {
 impl Group {
     fn add(groups: &mut Vec<Self>, Entry { name, stored, .. }: &Entry) {
         let parts = name.split('.').map(|part| if part.parse::<u32>().is_ok() { "*" } else { part });
-        let (modules, format) = (parts.collect::<Vec<_>>().join("."), describe(stored.format, &stored.spec));
+        let modules = parts.collect::<Vec<_>>().join(".");
+        let format = describe(stored.format, &stored.spec);
         let at =
             groups.iter().position(|group| group.modules == modules && group.format == format).unwrap_or_else(|| {
                 groups.push(Self { modules, format, count: 0, weights: 0, bytes: 0 });
@@ -174,7 +175,8 @@ fn read_all(entries: Vec<Entry>) -> Vec<Error> {
         }
         Ok(())
     };
-    let (queue, errors) = (Mutex::new(entries.into_iter().enumerate()), Mutex::new(Vec::new()));
+    let queue = Mutex::new(entries.into_iter().enumerate());
+    let errors = Mutex::new(Vec::new());
     let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).next();
     std::thread::scope(|scope| {
         for _ in 0..machine::threads().unwrap_or(1) {

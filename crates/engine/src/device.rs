@@ -29,7 +29,8 @@ pub fn choose(mut options: Options, will_run: bool) -> Result<(Options, String)>
         error.message += if will_run { "" } else { ". --device-memory 24GiB plans for a card that is not here" };
         error
     })?;
-    let (ordinals, count) = (ordinals(&options), Card::count()?);
+    let ordinals = ordinals(&options);
+    let count = Card::count()?;
     if ordinals.end > count {
         bail!(
             "bad-flag",

@@ -16,8 +16,8 @@ pub struct Doctor {
 
 impl Doctor {
     fn programs(&self) -> Result<Vec<Program>> {
-        let (all, is_named) =
-            (cuda::usual_programs(), |program: &Program, part: &String| program.to_string().contains(part));
+        let all = cuda::usual_programs();
+        let is_named = |program: &Program, part: &String| program.to_string().contains(part);
         if let Some(part) = self.kernels.iter().find(|part| !all.iter().any(|program| is_named(program, part))) {
             bail!(
                 "bad-flag",
@@ -33,7 +33,8 @@ impl Doctor {
 
     /// Gives `say` the report, a line at a time. Returns whether all is well, as it is on a machine with no card.
     pub fn examine(&self, say: &mut dyn FnMut(String)) -> Result<bool> {
-        let (HostMemory { total, available }, programs) = (HostMemory::measure(), self.programs()?);
+        let HostMemory { total, available } = HostMemory::measure();
+        let programs = self.programs()?;
         say(format!("{:10}{} threads, {}", "cpu", machine::threads()?, Level::chosen()?.name()));
         say(format!("{:10}{} available of {}", "memory", Bytes(available), Bytes(total)));
         say(format!(
@@ -59,9 +60,11 @@ impl Doctor {
     }
 
     fn examine_card(&self, ordinal: usize, programs: &[Program], say: &mut dyn FnMut(String)) -> Result<bool> {
-        let (card, settings, mut is_well) =
-            (Card::open(ordinal)?, card_settings(machine::threads()?, self.cache.as_ref()), true);
-        let ([free, total], bandwidth) = (card.memory()?.map(Bytes), card.bandwidth()?);
+        let card = Card::open(ordinal)?;
+        let settings = card_settings(machine::threads()?, self.cache.as_ref());
+        let mut is_well = true;
+        let [free, total] = card.memory()?.map(Bytes);
+        let bandwidth = card.bandwidth()?;
         say(format!(
             "\ncard {ordinal:<5}{card}, {} multiprocessors, {free} free of {total}, {:.0} GB/s",
             card.multiprocessors,
@@ -89,7 +92,8 @@ impl Doctor {
 
     /// Compiles the kernels for each architecture, which needs no card. Returns whether none spills registers.
     pub fn assemble(&self, architectures: &[String], say: &mut dyn FnMut(String)) -> Result<bool> {
-        let (programs, mut is_well) = (self.programs()?, true);
+        let programs = self.programs()?;
+        let mut is_well = true;
         for (architecture, program) in
             architectures.iter().flat_map(|architecture| programs.iter().map(move |program| (architecture, program)))
         {
@@ -101,8 +105,8 @@ impl Doctor {
                     .filter(move |run| run[1..] == *after)
                     .filter_map(|run| run[0].parse::<u32>().ok())
             };
-            let (registers, spills) =
-                (figures(&["registers,"]).max().unwrap_or(0), Vec::from_iter(figures(&["bytes", "spill", "stores,"])));
+            let registers = figures(&["registers,"]).max().unwrap_or(0);
+            let spills = Vec::from_iter(figures(&["bytes", "spill", "stores,"]));
             let is_clean = !spills.is_empty() && spills.iter().all(|&bytes| bytes == 0) && !log.contains("warning");
             let details = if is_clean { String::new() } else { format!("\n{log}") };
             say(format!(

@@ -127,8 +127,8 @@ impl Engine {
     pub fn submit(&self, requests: Vec<Request>, sink: impl Fn(Output) + Send + Sync + 'static) -> Ticket {
         let first_id = self.next_id.fetch_add(requests.len() as Id, Ordering::Relaxed);
         let ids = first_id..first_id + requests.len() as Id;
-        let (sink, mut shares): (Sink, _) =
-            (Arc::new(sink), Vec::from_iter(self.replicas.all.iter().map(|_| Vec::new())));
+        let sink: Sink = Arc::new(sink);
+        let mut shares = Vec::from_iter(self.replicas.all.iter().map(|_| Vec::new()));
         for (index, request) in requests.into_iter().enumerate() {
             let (replica, load) = self.replicas.choose(&request);
             shares[replica].push((index, request, load));
@@ -141,7 +141,8 @@ impl Engine {
 
     /// Runs requests to their end, calling `each` with their outputs as they come.
     pub fn run(&self, requests: Vec<Request>, mut each: impl FnMut(Output)) -> Result<()> {
-        let ((sender, outputs), mut unfinished) = (mpsc::channel(), requests.len());
+        let (sender, outputs) = mpsc::channel();
+        let mut unfinished = requests.len();
         let _ticket = self.submit(requests, move |output| drop(sender.send(output)));
         for output in outputs {
             output.finish.iter().try_for_each(Finish::check)?;

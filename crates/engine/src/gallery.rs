@@ -86,14 +86,13 @@ impl Gallery {
         let is_spatial = self.has_spatial_rope && generations.iter().any(|generation| !generation.pictures.is_empty());
         let mut first_row = 0;
         for (slice, generation) in batch.slices.iter().zip(generations) {
-            let (start, end) = (slice.start, slice.start + slice.len);
+            let start = slice.start;
+            let end = slice.start + slice.len;
             for placed in
                 generation.pictures.iter().filter(|placed| placed.tokens.start < end && start < placed.tokens.end)
             {
-                let (rows, shared) = (
-                    &self.held[&key(generation, placed)].rows,
-                    start.max(placed.tokens.start)..end.min(placed.tokens.end),
-                );
+                let rows = &self.held[&key(generation, placed)].rows;
+                let shared = start.max(placed.tokens.start)..end.min(placed.tokens.end);
                 batch
                     .features
                     .extend(shared.map(|at| (rows[at - placed.tokens.start], (first_row + at - start) as u32)));

@@ -54,7 +54,8 @@ pub struct Generation {
 
 impl Generation {
     pub fn new(request: &Request, index: usize, seed: u64, sink: Sink, arrival: Instant, load: Load) -> Self {
-        let (rules, random) = (request.rules.clone(), fastrand::Rng::with_seed(seed));
+        let rules = request.rules.clone();
+        let random = fastrand::Rng::with_seed(seed);
         let penalized = request.prompt.tokens.iter().filter(|_| rules.penalties.repetition != 1.0);
         Self {
             prompt_len: request.prompt.tokens.len(),
@@ -115,7 +116,8 @@ impl Generation {
         if let Some(&next) = tokens.get(position + 1) {
             return Some(Pick { choice: Choice::Given(next), logprobs: rules.prompt_logprobs });
         }
-        let (unseen, mut random) = (position + 1 - self.prompt_len - self.generated, self.random.clone());
+        let unseen = position + 1 - self.prompt_len - self.generated;
+        let mut random = self.random.clone();
         let mut draw = Draw {
             sampling: rules.sampling,
             uniform: (0..=unseen).fold(0.0, |_, _| random.f64()),
@@ -157,7 +159,8 @@ impl Generation {
 
     pub fn finished<'a>(&self, finish: Option<&'a Finish>) -> Event<'a> {
         let now = Instant::now();
-        let (first_step, [first, last]) = (self.first_step.unwrap_or(now), self.token_times.unwrap_or([now; 2]));
+        let first_step = self.first_step.unwrap_or(now);
+        let [first, last] = self.token_times.unwrap_or([now; 2]);
         Event::Finished {
             finish,
             prompt_tokens: self.prompt_len,
@@ -176,7 +179,8 @@ impl Generation {
         positions: std::ops::Range<usize>,
         states: impl Iterator<Item = &'a [f32]>,
     ) -> Option<Finish> {
-        let (vector, is_last) = (&mut self.pending.vector, positions.end == self.prompt_len);
+        let vector = &mut self.pending.vector;
+        let is_last = positions.end == self.prompt_len;
         for (position, state) in positions.filter(|&position| pooler.needs(position)).zip(states) {
             pooler.add(vector, state, position, self.prompt_len);
         }

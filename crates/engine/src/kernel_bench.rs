@@ -54,9 +54,11 @@ struct Timed {
 impl KernelBench {
     /// Forms take turns, so that a machine whose speed drifts treats them alike.
     pub fn run(self) -> Result<KernelReport> {
-        let (level, threads, max_rows) =
-            (Level::chosen()?, crate::threads()?, self.rows.iter().copied().max().unwrap_or(1));
-        let (mut probe, mut ceilings) = (Probe::new(level, threads)?, Ceilings::default());
+        let level = Level::chosen()?;
+        let threads = crate::threads()?;
+        let max_rows = self.rows.iter().copied().max().unwrap_or(1);
+        let mut probe = Probe::new(level, threads)?;
+        let mut ceilings = Ceilings::default();
         let wanted = FORMS
             .iter()
             .filter(|(name, ..)| self.forms.is_empty() || self.forms.iter().any(|part| name.contains(part)));
@@ -93,7 +95,8 @@ impl KernelBench {
         let linears = forms.iter().map(|form| (0..copies(form)).map(|seed| load(form, seed)).collect());
         let linears: Vec<Vec<_>> = linears.collect::<Result<_>>()?;
         let mut turns: Vec<_> = linears.iter().map(|linears| linears.iter().cycle()).collect();
-        let (mut x, mut out) = (cpu.tensor(max_rows, self.inputs)?, cpu.tensor(max_rows, self.outputs)?);
+        let mut x = cpu.tensor(max_rows, self.inputs)?;
+        let mut out = cpu.tensor(max_rows, self.outputs)?;
         for _ in 0..self.rounds {
             probe.measure(&mut ceilings);
             for (column, &rows) in self.rows.iter().enumerate() {

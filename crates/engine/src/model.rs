@@ -55,7 +55,8 @@ impl Model {
             Some("float16") => Float::F16,
             _ => Float::Bf16,
         };
-        let (mut architecture, dummy) = (architecture?, Dummy { float, declared });
+        let mut architecture = architecture?;
+        let dummy = Dummy { float, declared };
         let source: &dyn Source = checkpoint.as_ref().map_or(&dummy, |checkpoint| checkpoint);
         let pooler = PoolerFiles::open((&folder, &config, source), &mut architecture, options, findings);
         let pooler = findings.attempt(pooler)?;

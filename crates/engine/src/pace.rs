@@ -18,8 +18,8 @@ pub struct Pace {
 
 impl Pace {
     pub fn note(&mut self, prompt_tokens: usize, time: Duration) {
-        let (seconds, blend) =
-            (time.as_secs_f64(), |mean: Option<f64>, new: f64| Some(mean.map_or(new, |mean| (mean + new) / 2.0)));
+        let seconds = time.as_secs_f64();
+        let blend = |mean: Option<f64>, new: f64| Some(mean.map_or(new, |mean| (mean + new) / 2.0));
         if prompt_tokens == 0 {
             self.decode_seconds = blend(self.decode_seconds, seconds);
         } else if prompt_tokens >= FEWEST_TOKENS {

@@ -39,15 +39,19 @@ impl Prompt {
 
     /// Repeats each `placeholder` for all the tokens of its picture.
     pub(crate) fn expand(short: &[u32], placeholder: u32, shape: PictureShape, pictures: Vec<Picture>) -> Self {
-        let (mut tokens, mut placed, mut pictures) = (Vec::new(), Vec::new(), pictures.into_iter());
+        let mut tokens = Vec::new();
+        let mut placed = Vec::new();
+        let mut pictures = pictures.into_iter();
         for &token in short {
             let Some(picture) = (token == placeholder).then(|| pictures.next()).flatten() else {
                 tokens.push(token);
                 continue;
             };
-            let (grid, mut hasher) = (shape.grid(picture.size), blake3::Hasher::new());
+            let grid = shape.grid(picture.size);
+            let mut hasher = blake3::Hasher::new();
             hasher.update(format!("{:?}{:?}", picture.size, picture.scaling).as_bytes()).update(&picture.pixels);
-            let (start, time) = (tokens.len(), coordinates(&placed, tokens.len())[0] as usize);
+            let start = tokens.len();
+            let time = coordinates(&placed, tokens.len())[0] as usize;
             tokens.resize(start + grid[0] * grid[1], token);
             placed.push(Placed {
                 picture: picture.into(),

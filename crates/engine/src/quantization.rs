@@ -67,10 +67,8 @@ impl Model {
                 ));
             }
             (Some(method), None) => {
-                let (float, bytes) = (
-                    self.survey.entries[0].stored.format,
-                    self.survey.entries.iter().map(|entry| entry.stored.spec.bytes()).sum(),
-                );
+                let float = self.survey.entries[0].stored.format;
+                let bytes = self.survey.entries.iter().map(|entry| entry.stored.spec.bytes()).sum();
                 return Some(error!(
                     "declared-but-plain",
                     "config.json declares {} quantization, but it was never applied: the tensors are plain {float} ({}), and run \
@@ -83,7 +81,8 @@ impl Model {
         let differs = |(entry, role): (&plan::Entry, Role)| {
             let stored = entry.stored.spec;
             let said = declared.spec(&entry.name, stored.outputs, stored.inputs, role).ok()??.1;
-            let (name, bits) = (&entry.name, stored.form.bits());
+            let name = &entry.name;
+            let bits = stored.form.bits();
             // Other methods' configs do not state their groups.
             let has_groups =
                 matches!(method, "awq" | "gptq" | "fp8" | "compressed-tensors" | "modelopt" | "auto-round");

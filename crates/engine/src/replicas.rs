@@ -54,7 +54,8 @@ impl Replicas {
         let inboxes = run_loops.iter().map(|run_loop| run_loop.inbox.clone()).collect();
         let mut replicas = Self { all: Vec::new(), inboxes };
         for run_loop in run_loops {
-            let (status, guard) = (run_loop.status.clone(), StopOnDrop(replicas.inboxes.clone()));
+            let status = run_loop.status.clone();
+            let guard = StopOnDrop(replicas.inboxes.clone());
             let thread = std::thread::Builder::new().name("engine".into()).spawn(move || {
                 let _guard = guard;
                 run_loop.run();
@@ -68,7 +69,8 @@ impl Replicas {
 
     /// The replica for a request, and its part of that one's load.
     pub fn choose(&self, request: &Request) -> (usize, Load) {
-        let (tokens, load) = (&request.prompt.tokens, |index: usize| self.all[index].load());
+        let tokens = &request.prompt.tokens;
+        let load = |index: usize| self.all[index].load();
         let prefix = &tokens[..(tokens.len() / BLOCK_TOKENS).min(PREFIX_BLOCKS) * BLOCK_TOKENS];
         let home = BuildHasherDefault::<DefaultHasher>::new().hash_one(prefix) as usize % self.all.len();
         let idlest = (0..self.all.len()).min_by_key(|&index| load(index)).unwrap_or(home);

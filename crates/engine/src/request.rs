@@ -184,7 +184,8 @@ impl Engine {
             Some(negative @ ..0) => return Err(Invalid::value("max_tokens", "at least 0", negative)),
             asked => asked.map(|asked| asked as usize),
         };
-        let (limit, least) = (self.max_model_len(), asked.unwrap_or(1));
+        let limit = self.max_model_len();
+        let least = asked.unwrap_or(1);
         if prompt + least > limit {
             let (field, fix) = match limit.saturating_sub(prompt) {
                 0 => ("prompt", "Shorten the prompt".into()),

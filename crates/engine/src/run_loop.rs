@@ -189,7 +189,8 @@ impl RunLoop {
     }
 
     fn publish_stats(&self) {
-        let (stats, is_busy) = (self.scheduler.stats(), self.is_busy());
+        let stats = self.scheduler.stats();
+        let is_busy = self.is_busy();
         *self.status.lock().unwrap_or_else(PoisonError::into_inner) = Status {
             stats: Stats { waiting: stats.waiting + self.queued, ..stats },
             busy_since: is_busy.then(Instant::now),
@@ -234,8 +235,9 @@ impl RunLoop {
     ) {
         let seed = request.seed.unwrap_or_else(|| self.seeds.u64(..));
         let mut generation = Generation::new(&request, index, seed, sink.clone(), arrival, load);
-        let (id, len, scored) =
-            (first_id + index as Id, request.prompt.tokens.len(), request.rules.prompt_logprobs.is_some());
+        let id = first_id + index as Id;
+        let len = request.prompt.tokens.len();
+        let scored = request.rules.prompt_logprobs.is_some();
         if request.max_tokens == 0 && !scored && self.pooler.is_none() {
             return generation.report(0, Some(Finish::Length));
         }
@@ -249,7 +251,8 @@ impl RunLoop {
             .pictures
             .iter()
             .map(|placed| PictureSpan { tokens: placed.tokens.clone(), content: placed.content });
-        let (pictures, prompt) = (pictures.collect(), request.prompt.tokens);
+        let pictures = pictures.collect();
+        let prompt = request.prompt.tokens;
         self.scheduler.add(id, scheduler::Request { prompt, wanted_from, rope_length, salt, priority, pictures });
         self.generations.insert(id, generation);
     }
@@ -370,7 +373,8 @@ impl RunLoop {
         let now = Instant::now();
         for (part, slice) in step.parts.iter().zip(&mut step.batch.slices) {
             let generation = self.generations.get_mut(&part.id)?;
-            (slice.adapter, slice.second_text) = (generation.enter_step(now), generation.second_text);
+            slice.adapter = generation.enter_step(now);
+            slice.second_text = generation.second_text;
         }
         (self.observer)(Event::Step { tokens: step.batch.tokens.len() });
         Some(step)
@@ -381,14 +385,16 @@ impl RunLoop {
         let Some(Step { batch, parts, .. }) = self.begin() else {
             return Ok(());
         };
-        let (mut rows, mut first_row) = (Vec::new(), 0);
+        let mut rows = Vec::new();
+        let mut first_row = 0;
         for (part, slice) in parts.iter().zip(&batch.slices) {
             rows.extend(
                 part.wanted.clone().filter(|&at| pooler.needs(at)).map(|at| (first_row + at - slice.start) as u32),
             );
             first_row += slice.len;
         }
-        let (count, states) = (rows.len(), self.executor.states(batch, rows)?);
+        let count = rows.len();
+        let states = self.executor.states(batch, rows)?;
         let mut states = states.chunks((states.len() / count.max(1)).max(1));
         for Part { id, wanted, .. } in parts {
             if let Some(finish) =
@@ -405,10 +411,14 @@ impl RunLoop {
         let Some(Step { batch, parts, .. }) = self.begin() else {
             return Ok(false);
         };
-        let (mut rows, mut picks, mut counts, mut first_row) = (Vec::new(), Vec::new(), Vec::new(), 0);
+        let mut rows = Vec::new();
+        let mut picks = Vec::new();
+        let mut counts = Vec::new();
+        let mut first_row = 0;
         for (part, slice) in parts.iter().zip(&batch.slices) {
-            let (generation, tokens, before) =
-                (&self.generations[&part.id], self.scheduler.tokens(part.id), picks.len());
+            let generation = &self.generations[&part.id];
+            let tokens = self.scheduler.tokens(part.id);
+            let before = picks.len();
             picks.extend(part.wanted.clone().map_while(|position| generation.pick(tokens, position)));
             counts.push(picks.len() - before);
             rows.extend(
@@ -420,7 +430,8 @@ impl RunLoop {
             first_row += slice.len;
         }
         let lens = parts.iter().zip(&batch.slices).map(|(part, slice)| slice.len - part.guess.len());
-        let (prompt_tokens, began) = (lens.filter(|&len| len > 1).sum(), Instant::now());
+        let prompt_tokens = lens.filter(|&len| len > 1).sum();
+        let began = Instant::now();
         self.executor.submit(batch, rows, &picks)?;
         self.flights.push_back(Flight { parts: parts.into_iter().zip(counts).collect(), prompt_tokens, began });
         Ok(true)
@@ -430,7 +441,9 @@ impl RunLoop {
         let Some(Flight { parts, prompt_tokens, began }) = self.flights.pop_front() else {
             return Ok(());
         };
-        let (mut picked, mut verdicts, now) = (self.executor.collect()?.into_iter(), Vec::new(), Instant::now());
+        let mut picked = self.executor.collect()?.into_iter();
+        let mut verdicts = Vec::new();
+        let now = Instant::now();
         self.flights.iter_mut().for_each(|next| next.began = now);
         self.pace.note(prompt_tokens, now - began);
         for (part, count) in parts {
@@ -455,7 +468,8 @@ impl RunLoop {
         step_time: Duration,
         right: &mut usize,
     ) -> Option<Finish> {
-        let (generation, is_only_scored) = (self.generations.get_mut(id)?, picked.len() < wanted.len());
+        let generation = self.generations.get_mut(id)?;
+        let is_only_scored = picked.len() < wanted.len();
 
         for (position, picked) in wanted.clone().zip(picked) {
             let Some(picked) = picked else {
@@ -469,7 +483,8 @@ impl RunLoop {
             }
             let token = picked.token;
             (self.observer)(generation.time_token(Instant::now(), self.scheduler.cached_tokens(*id)));
-            let (inbox, sequence) = (self.inbox.clone(), *id);
+            let inbox = self.inbox.clone();
+            let sequence = *id;
             let deliver = move |advance| drop(inbox.send(Command::Mask(sequence, advance)));
             match generation.accept(picked, self.tokenizer.as_deref(), deliver) {
                 Progress::Running => {}

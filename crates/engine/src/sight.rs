@@ -74,19 +74,24 @@ impl Sight {
             unknown.iter().map(|key| error!("no-effect", "{key:?} in --mm-processor-kwargs has no effect")),
         );
         *most_tokens = processor.most_tokens().min(options.max_model_len.unwrap_or(model.context.length)).max(1);
-        let (per_prompt, access) = (per_prompt.unwrap_or(PER_PROMPT), access.unwrap_or_default());
+        let per_prompt = per_prompt.unwrap_or(PER_PROMPT);
+        let access = access.unwrap_or_default();
         Some(Self { processor, shape: *shape, token: *token, most_tokens: *most_tokens, per_prompt, access })
     }
 
     fn open_files(&self, field: &str, images: &Images, budget: &Budget) -> Result<Vec<ImageFile>, Invalid> {
         if images.urls.len() > self.per_prompt {
-            let (count, most) = (images.urls.len(), self.per_prompt);
+            let count = images.urls.len();
+            let most = self.per_prompt;
             return Err(Invalid::new(
                 field,
                 format!("a prompt may have at most {most} image(s), which --limit-mm-per-prompt sets, got {count}"),
             ));
         }
-        let (mut files, mut bytes, mut pixels, began) = (Vec::new(), 0, 0, Instant::now());
+        let mut files = Vec::new();
+        let mut bytes = 0;
+        let mut pixels = 0;
+        let began = Instant::now();
         for (name, url) in &images.urls {
             if began.elapsed() > FETCH_LIMIT {
                 return Err(Invalid::new(
@@ -95,7 +100,8 @@ impl Sight {
                 ));
             }
             let file = self.access.read(url, budget).and_then(ImageFile::open).map_err(unusable(name))?;
-            (bytes, pixels) = (bytes + file.file_bytes(), pixels + file.pixels());
+            bytes = bytes + file.file_bytes();
+            pixels = pixels + file.pixels();
             if bytes > MAX_FILE_BYTES || pixels > MAX_PIXELS {
                 let message = format!(
                     "one prompt's images may have at most {} and {MAX_PIXELS} pixels; scale them down",
@@ -141,7 +147,8 @@ impl Engine {
         };
         let between: Vec<_> = text.split(&placeholder).collect();
         if between.len() != images.urls.len() + 1 {
-            let (found, count) = (between.len() - 1, images.urls.len());
+            let found = between.len() - 1;
+            let count = images.urls.len();
             let fix = if found > count {
                 "take it out of the text"
             } else {
@@ -186,7 +193,9 @@ impl Engine {
     }
 
     fn check_picture_tokens(&self, field: &str, sight: &Sight, text: usize, pictures: &[usize]) -> Result<(), Invalid> {
-        let (limit, all, most) = (self.max_model_len(), pictures.iter().sum::<usize>(), sight.most_tokens);
+        let limit = self.max_model_len();
+        let all = pictures.iter().sum::<usize>();
+        let most = sight.most_tokens;
         if text + all > limit {
             // Clients recognize the first sentence.
             let message = format!(

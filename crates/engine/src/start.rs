@@ -51,9 +51,11 @@ pub fn follow(options: Options) -> Result<()> {
 
 impl Engine {
     pub fn start(options: Options) -> Result<Self> {
-        let (began, mut findings) = (Instant::now(), Findings::default());
+        let began = Instant::now();
+        let mut findings = Findings::default();
         let (options, planner, report) = decide(options, &mut findings)?;
-        let (model, plan) = (&planner.model.architecture, &report.plan);
+        let model = &planner.model.architecture;
+        let plan = &report.plan;
         let language = Language::load(planner.tokenizer_folder(), &options, &mut findings);
         language.iter().for_each(|language| language.compare(model.vocabulary, &mut findings));
         let Language { tokenizer, template } = findings.settle(language)?;
@@ -84,8 +86,11 @@ impl Engine {
             RunLoop::new(&options, model, plan, ranks, guesser, pooler.clone(), tokenizer.clone())
         };
         let run_loops = replicas.into_iter().zip(0..).map(run_loop).collect();
-        let (sight, vocabulary, max_logprobs) = (planner.model.sight.clone(), model.vocabulary, options.max_logprobs);
-        let (max_model_len, adapters) = (plan.length, options.adapters.into_iter().map(|(name, _)| name).collect());
+        let sight = planner.model.sight.clone();
+        let vocabulary = model.vocabulary;
+        let max_logprobs = options.max_logprobs;
+        let max_model_len = plan.length;
+        let adapters = options.adapters.into_iter().map(|(name, _)| name).collect();
         Self::spawn(
             run_loops,
             Setup {
@@ -105,7 +110,7 @@ impl Engine {
 
 fn drafter(draft: &Draft, ranks: Box<dyn Execute>, vocabulary: usize) -> Drafter {
     let Plan { length, step, ranks: shards, .. } = &draft.report.plan;
-    let (groups, vocabulary) =
-        (shards[0].cache.groups.windows.len(), vocabulary.min(draft.planner.model.architecture.vocabulary));
+    let groups = shards[0].cache.groups.windows.len();
+    let vocabulary = vocabulary.min(draft.planner.model.architecture.vocabulary);
     Drafter::new(ranks, *length, step.rows, groups, vocabulary)
 }

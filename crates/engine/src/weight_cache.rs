@@ -134,11 +134,10 @@ impl WeightCache {
 
     /// `identity` must cover all that shapes the weights of the ranks, which take `sizes`.
     pub(crate) fn slot(&self, identity: &str, label: String, sizes: &[u64], rank: usize) -> Slot<'_> {
-        let (family, key) = (
-            blake3::hash(identity.as_bytes()).to_hex()[..32].to_owned(),
-            blake3::hash(format!("{rank} {identity}").as_bytes()),
-        );
-        let (name, all_ranks) = (format!("{family}-{rank}"), sizes.iter().map(|bytes| HEADER_BYTES + bytes).sum());
+        let family = blake3::hash(identity.as_bytes()).to_hex()[..32].to_owned();
+        let key = blake3::hash(format!("{rank} {identity}").as_bytes());
+        let name = format!("{family}-{rank}");
+        let all_ranks = sizes.iter().map(|bytes| HEADER_BYTES + bytes).sum();
         Slot { cache: self, key, family, name, label, bytes: sizes[rank], all_ranks, draft: None }
     }
 }
@@ -177,8 +176,8 @@ impl Slot<'_> {
             .iter()
             .fold(self.cache.free_bytes().unwrap_or(u64::MAX), |room, entry| room.saturating_add(entry.bytes));
         // Where even an empty cache would not make room on the disk, the others may as well stay.
-        let (mut total, limit) =
-            (self.all_ranks, if on_disk < self.bytes { self.cache.limit } else { self.cache.limit.min(on_disk) });
+        let mut total = self.all_ranks;
+        let limit = if on_disk < self.bytes { self.cache.limit } else { self.cache.limit.min(on_disk) };
         for entry in others {
             if entry.label != self.label && total + entry.bytes <= limit {
                 total += entry.bytes;
@@ -228,7 +227,8 @@ impl Slot<'_> {
             .begin()
             .and_then(|draft| Arena::in_file(self.draft.insert(draft).as_file(), HEADER_BYTES, self.bytes, false));
         arena.map_err(|cause| {
-            let (folder, bytes) = (self.cache.folder.display(), Bytes(self.bytes));
+            let folder = self.cache.folder.display();
+let bytes = Bytes(self.bytes);
             error!("unwritable-cache", "the weights fit neither in memory nor in {folder} ({bytes}: {cause}); quantize them, or set TOKENMILL_CACHE_DIR")
         })
     }

@@ -12,9 +12,12 @@ pub fn step_tokens(model: &Architecture, options: &Options) -> usize {
 }
 
 pub fn check(model: &Architecture, options: &Options, findings: &mut Findings) {
-    let (context, ranks, heads) = (&model.context, options.tensor_parallel_size, model.most_ranks());
+    let context = &model.context;
+    let ranks = options.tensor_parallel_size;
+    let heads = model.most_ranks();
     if let Some(length) = options.max_model_len.filter(|&length| length > context.length) {
-        let (limit, source) = (context.length, &context.source);
+        let limit = context.length;
+        let source = &context.source;
         let (severity, advice) = match (context.is_hard, options.allow_long_max_model_len) {
             (true, _) => (Severity::Error, "Lower it"),
             (false, true) => (Severity::Warning, "Answers past that length are likely to be poor"),
@@ -39,7 +42,9 @@ pub fn check(model: &Architecture, options: &Options, findings: &mut Findings) {
             )],
         );
     }
-    let (stages, replicas, layers) = (options.pipeline_parallel_size, options.data_parallel_size, model.layer_count());
+    let stages = options.pipeline_parallel_size;
+    let replicas = options.data_parallel_size;
+    let layers = model.layer_count();
     let has_draft =
         options.speculation.as_ref().is_some_and(|speculation| speculation.draft_options(options, 1).is_some());
     let refusals = [

@@ -123,7 +123,8 @@ fn those_conditions_do_preempt_and_do_hit() {
     for folder in [json!({}), recurrent()].map(|model| folder(&model)) {
         let params = Params { max_tokens: Some(200), temperature: Some(0.0), logprobs: Some(0), ..Params::default() };
         let jobs: Vec<Job> = (0..4).map(|last| ((0..70).chain([last]).collect(), params.clone())).collect();
-        let (engine, roomy) = (tightest(&options(&folder)), Engine::start(options(&folder)).unwrap());
+        let engine = tightest(&options(&folder));
+        let roomy = Engine::start(options(&folder)).unwrap();
         let outputs = run(&engine, &jobs);
         assert!(engine.stats().preemptions > 0);
         assert_eq!(run(&roomy, &jobs).iter().map(|output| output.cached_tokens).collect::<Vec<_>>(), [0, 64, 64, 64]);
@@ -161,10 +162,8 @@ fn a_large_call_does_not_hold_up_a_later_one() {
 fn guesses_do_come_true_and_change_no_sample() {
     let folder = folder(&recurrent());
     let params = Params { seed: Some(1), allowed_token_ids: Some(vec![3, 4]), logprobs: Some(1), ..Params::default() };
-    let (engine, jobs) = (
-        Engine::start(Options { speculation: speculation(None), ..options(&folder) }).unwrap(),
-        [(vec![3, 4, 3], params)],
-    );
+    let engine = Engine::start(Options { speculation: speculation(None), ..options(&folder) }).unwrap();
+    let jobs = [(vec![3, 4, 3], params)];
     assert!(results(run(&engine, &jobs)) == alone(&options(&folder), &jobs));
     assert!(engine.stats().confirmed_guesses > 20);
 }

@@ -14,7 +14,9 @@ fn write_model(folder: &Path) {
     let shapes = matrices.map(|name| (format!("layers.0.{name}_proj"), vec![512, 512]));
     let norms =
         ["layers.0.input_layernorm", "layers.0.post_attention_layernorm", "norm"].map(|name| (name.into(), vec![512]));
-    let (mut header, mut data, mut random) = (Map::new(), Vec::new(), fastrand::Rng::with_seed(1));
+    let mut header = Map::new();
+    let mut data = Vec::new();
+    let mut random = fastrand::Rng::with_seed(1);
     for (name, shape) in shapes.chain(norms).chain([("embed_tokens".into(), vec![40_000, 512])]) {
         let start = data.len();
         data.extend(
@@ -31,8 +33,8 @@ fn write_model(folder: &Path) {
 }
 
 fn answer(options: &Options) -> Vec<Output> {
-    let (engine, params) =
-        (Engine::start(options.clone()).unwrap(), Params { seed: Some(1), logprobs: Some(1), ..Params::default() });
+    let engine = Engine::start(options.clone()).unwrap();
+    let params = Params { seed: Some(1), logprobs: Some(1), ..Params::default() };
     engine.generate(engine.requests(vec![vec![5, 6, 7]], &params).unwrap()).unwrap()
 }
 
@@ -41,7 +43,8 @@ fn a_model_larger_than_memory_runs_from_the_cache_with_the_same_answers() {
     let folder = tempfile::tempdir().unwrap();
     write_model(folder.path());
     let cache = WeightCache { folder: folder.path().join("cache"), limit: 1 };
-    let (weight_cache, threads) = (Some(cache.clone()), Some(1));
+    let weight_cache = Some(cache.clone());
+    let threads = Some(1);
     let roomy = Options {
         skip_tokenizer_init: true,
         max_num_batched_tokens: Some(8),

@@ -16,7 +16,8 @@ const MAX_REDIRECTS: usize = 5;
 static AGENT: LazyLock<Agent> = LazyLock::new(|| checkpoint::http_client().max_redirects(0).build().into());
 
 pub fn download(url: &str, budget: &Budget, check: impl Fn(&str, u16) -> Result<()>) -> Result<Vec<u8>> {
-    let (mut url, deadline) = (url.to_owned(), Instant::now() + TIME_LIMIT);
+    let mut url = url.to_owned();
+    let deadline = Instant::now() + TIME_LIMIT;
     for _ in 0..=MAX_REDIRECTS {
         // The value that is checked is the one that is connected to, so no second parser can read it otherwise.
         let Some((uri, origin)) = parse_url(&url) else {

@@ -31,7 +31,8 @@ fn broken(cause: impl std::fmt::Display) -> Error {
 }
 
 fn decoder(bytes: &[u8], format: ImageFormat, most_bytes: u64) -> Result<impl ImageDecoder> {
-    let (mut reader, mut limits) = (ImageReader::with_format(Cursor::new(bytes), format), Limits::no_limits());
+    let mut reader = ImageReader::with_format(Cursor::new(bytes), format);
+    let mut limits = Limits::no_limits();
     limits.max_alloc = Some(most_bytes);
     reader.limits(limits);
     reader.into_decoder().map_err(broken)

@@ -53,7 +53,9 @@ impl Workload {
         let tokens = |random: &mut fastrand::Rng, len| {
             (0..len).map(|_| random.u32(..engine.vocabulary() as u32)).collect::<Vec<_>>()
         };
-        let (prefix, mut requests, mut prompt_tokens) = (tokens(&mut random, self.prefix_len), Vec::new(), 0);
+        let prefix = tokens(&mut random, self.prefix_len);
+        let mut requests = Vec::new();
+        let mut prompt_tokens = 0;
         for _ in 0..self.prompts {
             let [input, output] = self.lengths(&mut random);
             let prompt = [prefix.clone(), tokens(&mut random, input)].concat();
@@ -70,7 +72,8 @@ impl Workload {
                 engine.requests(vec![prompt], &params).map_err(|invalid| Error::new("bad-flag", invalid.message))?,
             );
         }
-        let (began, mut output_tokens) = (Instant::now(), 0);
+        let began = Instant::now();
+        let mut output_tokens = 0;
         engine.run(requests, |output| output_tokens += output.tokens.len())?;
         Ok(Throughput { seconds: began.elapsed().as_secs_f64(), requests: self.prompts, prompt_tokens, output_tokens })
     }

@@ -57,9 +57,11 @@ impl<D: Device> Adapted<D> {
         widths: &mut Widths,
     ) -> Result<Self> {
         let Projection { ref parts, combine, max_rows, .. } = projection;
-        let (second, mut branches) = (if matches!(combine, Combine::Gate(_)) { columns } else { 0 }, Vec::new());
+        let second = if matches!(combine, Combine::Gate(_)) { columns } else { 0 };
+        let mut branches = Vec::new();
         for matrices in adapters {
-            let (mut downs, mut rank) = (Vec::new(), 0);
+            let mut downs = Vec::new();
+            let mut rank = 0;
             for LowRank { down, .. } in matrices.iter().flatten() {
                 downs.push(Part { weight: down.clone(), bias: None, column: rank, first_input: 0 });
                 rank += down.spec.outputs;
@@ -129,7 +131,8 @@ impl<'a, B: Backend> Adapting<'a, B> {
         out: &mut B::Tensor,
     ) {
         let Self { backend, space, adapters } = self;
-        let (mut places, mut filled) = (vec![None; adapters.len()], 0);
+        let mut places = vec![None; adapters.len()];
+        let mut filled = 0;
         for (index, branch) in linear.branches.iter().enumerate() {
             let own: Vec<u32> =
                 (0..adapters.len() as u32).filter(|&row| adapters[row as usize] == Some(index)).collect();

@@ -99,8 +99,8 @@ impl Architecture {
 
     /// One of several pipeline stages. The first has the vision tower.
     pub fn stage(&self, stage: Rank) -> Self {
-        let (embeds, has_head) =
-            (self.span.embeds && stage.index == 0, self.span.has_head && stage.index + 1 == stage.count);
+        let embeds = self.span.embeds && stage.index == 0;
+        let has_head = self.span.has_head && stage.index + 1 == stage.count;
         let part = self.part(embeds, stage.share(self.layer_count()), has_head);
         Self { vision: self.vision.clone().filter(|_| stage.index == 0), ..part }
     }
@@ -184,7 +184,8 @@ impl Architecture {
 
 impl fmt::Display for Architecture {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (family, Blocks { hidden, layers, .. }) = (self.family, &self.blocks);
+        let family = self.family;
+        let Blocks { hidden, layers, .. } = &self.blocks;
         write!(f, "{family}, {} layers of {hidden}", layers.len())?;
         match layers.iter().find(|layer| !matches!(layer.mixing, Mixing::Delta(_))) {
             Some(LayerShape { mixing: Mixing::Latent(_), heads, .. }) => {

@@ -52,12 +52,14 @@ impl<D: Device> Decoder<D> {
     pub fn load(device: &mut D, source: &dyn Source, model: &Architecture, step: StepSize) -> Result<Self> {
         let Architecture { vocabulary, embedding_scale, tied_head, span, ref blocks, .. } = *model;
         let mut load = Loader::new(device, source, blocks, step.rows);
-        (load.first_layer, load.adapters) = (span.first_layer, &model.adapters);
+        load.first_layer = span.first_layer;
+        load.adapters = &model.adapters;
         let table = |load: &mut Loader<D>, module: &str| {
             let combine = model.logit_cap.map_or(Combine::Plain, Combine::SoftCap);
             load.linear(module, [vocabulary, blocks.hidden], Role::Vocabulary, combine)
         };
-        let (own, stored_head) = (load.named(blocks.names.embedding), stored_head(source));
+        let own = load.named(blocks.names.embedding);
+        let stored_head = stored_head(source);
         // Of a tied pair, some exports keep only the head.
         let only_head = stored_head.filter(|_| tied_head && !source.contains(&own));
         let has_logits = span.has_head && model.task == Task::Generate;
@@ -85,8 +87,8 @@ impl<D: Device> Decoder<D> {
 
 impl<B: Backend> Decoder<B> {
     pub fn embed(&mut self, backend: &mut B, batch: &Batch, features: Option<&B::Tensor>) {
-        let (table, stack) =
-            (self.embedding.as_ref().expect("only the part with the embedding embeds"), &mut self.stack);
+        let table = self.embedding.as_ref().expect("only the part with the embedding embeds");
+        let stack = &mut self.stack;
         backend.embed(table, &batch.tokens, self.embedding_scale, &mut stack.scratch.x);
         if let Some(features) = features.filter(|_| !batch.features.is_empty()) {
             backend.place(features, &batch.features, &mut stack.scratch.x);

@@ -96,8 +96,8 @@ impl<'a, D: Device> Loader<'a, D> {
             true if self.is_tower => Role::Sensitive { is_small: true },
             _ => role,
         };
-        let (weight, bias) =
-            (self.source.matrix(module, outputs, inputs, role)?.named(module), format!("{module}.bias"));
+        let weight = self.source.matrix(module, outputs, inputs, role)?.named(module);
+        let bias = format!("{module}.bias");
         if !self.adapters.is_empty() {
             self.outputs.insert(module.into(), outputs);
         }
@@ -161,7 +161,8 @@ impl<'a, D: Device> Loader<'a, D> {
     }
 
     pub fn norm(&mut self, module: &str, len: usize) -> Result<Norm<D>> {
-        let (kind, weight) = (self.blocks.norm, self.vector(&format!("{module}.weight"), len)?);
+        let kind = self.blocks.norm;
+        let weight = self.vector(&format!("{module}.weight"), len)?;
         let bias = (kind == NormKind::Layer).then(|| self.vector(&format!("{module}.bias"), len)).transpose()?;
         Ok(Norm { kind, epsilon: self.blocks.epsilon, weight, bias })
     }

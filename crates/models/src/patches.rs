@@ -40,13 +40,16 @@ pub(crate) enum Work {
 impl Patches {
     /// `feature_rows` has a row for each of the picture's tokens, which must be at most the tower's `most_tokens`.
     pub fn new(vision: &Vision, picture: Arc<Picture>, feature_rows: Arc<[u32]>) -> Self {
-        let ([width, height], side) = (vision.shape.grid(picture.size), vision.window().unwrap_or(1));
+        let [width, height] = vision.shape.grid(picture.size);
+        let side = vision.window().unwrap_or(1);
         let most = vision.chunk_tokens_of(width * height);
-        let (mut tokens, mut chunks) = (Vec::new(), Vec::<Vec<Range<usize>>>::new());
+        let mut tokens = Vec::new();
+        let mut chunks = Vec::<Vec<Range<usize>>>::new();
         for (top, left) in
             (0..height).step_by(side).flat_map(|top| (0..width).step_by(side).map(move |left| (top, left)))
         {
-            let (start, columns) = (tokens.len(), left..width.min(left + side));
+            let start = tokens.len();
+            let columns = left..width.min(left + side);
             tokens
                 .extend((top..height.min(top + side)).flat_map(|row| columns.clone().map(move |column| [column, row])));
             if chunks.last().is_none_or(|windows| tokens.len() - windows[0].start > most) {
@@ -79,7 +82,8 @@ impl Patches {
 
     /// A chunk's patches, among all of the picture's.
     pub(crate) fn rows(&self, chunk: usize) -> Range<usize> {
-        let (span, each) = (self.span(chunk), self.shape.merge.pow(2));
+        let span = self.span(chunk);
+        let each = self.shape.merge.pow(2);
         span.start * each..span.end * each
     }
 
@@ -99,7 +103,8 @@ impl Patches {
 
     /// For each patch: channel after channel, and within that frame after frame, its pixels.
     pub(crate) fn values(&self, chunk: usize, frames: usize) -> Vec<f32> {
-        let (Picture { size: [width, _], pixels, scaling }, patch) = (&*self.picture, self.shape.patch);
+        let Picture { size: [width, _], pixels, scaling } = &*self.picture;
+        let patch = self.shape.patch;
         let mut values = Vec::with_capacity(self.rows(chunk).len() * 3 * frames * patch * patch);
         for [column, row] in self.places(chunk) {
             for (channel, [factor, offset]) in scaling.iter().enumerate() {
@@ -114,7 +119,8 @@ impl Patches {
 
     /// A chunk as a layer sees it: a slice for each window, or one of the whole picture.
     pub(crate) fn batch(&self, chunk: usize, is_windowed: bool) -> Batch {
-        let (each, mut next_block) = (self.shape.merge.pow(2), 0);
+        let each = self.shape.merge.pow(2);
+        let mut next_block = 0;
         let mut slice = |rows: Range<usize>, seen: usize| {
             let first = next_block;
             next_block += seen.div_ceil(BLOCK_TOKENS) as u32;

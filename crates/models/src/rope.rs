@@ -30,7 +30,8 @@ pub fn add_axes(config: &Config, rope: &mut Rope) -> Result<()> {
     let key = "mrope_section";
     let places = [config.section("rope_scaling")?, config.section("rope_parameters")?].into_iter().flatten();
     let settings = places.into_iter().find(|settings| settings.raw(key).is_some()).unwrap_or(config.clone());
-    let (sections, pairs) = (settings.or::<Vec<usize>>(key, vec![16, 24, 24])?, rope.frequencies.len());
+    let sections = settings.or::<Vec<usize>>(key, vec![16, 24, 24])?;
+    let pairs = rope.frequencies.len();
     if sections.iter().sum::<usize>() != pairs {
         return Err(settings.invalid(key, &format!("a list of numbers that add up to {pairs}, half of a head")));
     }
@@ -96,8 +97,9 @@ fn scaled(config: &Config, settings: &Config, head_dim: usize) -> Result<(Rope, 
             stretches = Some(limit);
         }
         "llama3" => {
-            let (factor, low, high) =
-                (factor()?, settings.or("low_freq_factor", 1.0)?, settings.or("high_freq_factor", 4.0)?);
+            let factor = factor()?;
+            let low = settings.or("low_freq_factor", 1.0)?;
+            let high = settings.or("high_freq_factor", 4.0)?;
             rope.frequencies = each(&|_, frequency| {
                 let kept = ((original as f64 * frequency / TAU - low) / (high - low).max(1e-9)).clamp(0.0, 1.0);
                 frequency * (kept + (1.0 - kept) / factor)
@@ -157,8 +159,10 @@ fn yarn_ramp(settings: &Config, theta: f64, pairs: usize, original: usize) -> Re
     let mut low = pair_turning(settings.positive("beta_fast")?.unwrap_or(32.0));
     let mut high = pair_turning(settings.positive("beta_slow")?.unwrap_or(1.0));
     if settings.or("truncate", true)? {
-        (low, high) = (low.floor(), high.ceil());
+        low = low.floor();
+        high = high.ceil();
     }
-    (low, high) = (low.max(0.0), high.min((2 * pairs - 1) as f64));
+    low = low.max(0.0);
+    high = high.min((2 * pairs - 1) as f64);
     Ok((low, if high == low { high + 0.001 } else { high }))
 }

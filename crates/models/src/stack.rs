@@ -21,7 +21,8 @@ pub struct Stack<D: Device> {
 
 impl<D: Device> Stack<D> {
     pub fn load(load: &mut Loader<D>, per_layer: Option<PerLayerInputs<D>>) -> Result<Self> {
-        let (blocks, rows) = (load.blocks, load.rows);
+        let blocks = load.blocks;
+        let rows = load.rows;
         let table = |count| {
             load.linear(&load.named(blocks.names.positions), [count, blocks.hidden], Role::Exact, Combine::Plain)
         };

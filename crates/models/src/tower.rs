@@ -26,13 +26,18 @@ pub struct Tower<D: Device> {
 impl<D: Device> Tower<D> {
     /// `outputs` is the decoder's width.
     pub fn load(device: &mut D, source: &dyn Source, vision: &Vision, outputs: usize) -> Result<Self> {
-        let (blocks, each, tokens) = (&vision.blocks, vision.token_patches(), vision.chunk_tokens());
-        let (rows, all_rows, joined) = (tokens * each, vision.most_tokens * each, blocks.hidden * each);
+        let blocks = &vision.blocks;
+        let each = vision.token_patches();
+        let tokens = vision.chunk_tokens();
+        let rows = tokens * each;
+        let all_rows = vision.most_tokens * each;
+        let joined = blocks.hidden * each;
         let mut load = Loader::new(device, source, blocks, rows);
         load.is_tower = true;
         let shape = [blocks.hidden, vision.patch_values()];
         let embedding = load.linear(&load.named(blocks.names.embedding), shape, Role::Exact, Combine::Plain)?;
-        let (stack, final_norm) = (Stack::load(&mut load, None)?, load.final_norm()?);
+        let stack = Stack::load(&mut load, None)?;
+        let final_norm = load.final_norm()?;
         load.rows = tokens;
         let merger = vision.merger.iter().enumerate().map(|(index, &name)| {
             let (width, combine) = match index + 1 < vision.merger.len() {

@@ -48,7 +48,8 @@ impl Architecture {
             );
         };
         let shape = self.blocks.layers[index];
-        let (heads, inner) = (shape.heads, shape.experts.map_or(shape.inner, |routing| routing.inner));
+        let heads = shape.heads;
+        let inner = shape.experts.map_or(shape.inner, |routing| routing.inner);
         let modules = |linear: &Vec<Origin>| {
             let mut names: Vec<_> = linear.iter().map(|origin| origin.name.clone()).collect();
             names.dedup();
@@ -88,7 +89,8 @@ impl Architecture {
         for (name, parts) in &mut notes.matrices {
             // Only the last part of a fused module has been kept, and it ends where the module does.
             if parts.origin.first_row > 0 {
-                let (outputs, inputs) = (parts.origin.first_row + parts.spec.outputs, parts.spec.inputs);
+                let outputs = parts.origin.first_row + parts.spec.outputs;
+                let inputs = parts.spec.inputs;
                 *parts = source.matrix(name, outputs, inputs, ops::Role::Projection)?;
             }
         }

@@ -74,7 +74,8 @@ impl Batch {
 
     /// Only some of its rows, given in rising order, for layers that keep nothing.
     pub fn narrowed(&self, rows: &[u32]) -> Self {
-        let (all, mut slices): (Vec<_>, Vec<Slice>) = (self.rows().collect(), Vec::new());
+        let all: Vec<_> = self.rows().collect();
+        let mut slices: Vec<Slice> = Vec::new();
         for run in rows.chunk_by(|&a, &b| a + 1 == b && std::ptr::eq(all[a as usize].0, all[b as usize].0)) {
             let (slice, start) = all[run[0] as usize];
             slices.push(Slice { start, len: run.len(), ..slice.clone() });

@@ -106,7 +106,8 @@ fn group(layers: &[Kept], float: Float) -> (Vec<Option<usize>>, Vec<usize>, usiz
     let blocks = blocks.filter(|&block| sizes.iter().all(|&(bytes, _)| bytes <= block));
     let block = blocks.min_by_key(|&block| (counts(block).sum::<usize>() * block, !block)).unwrap_or(0);
 
-    let (mut windows, mut groups) = (Vec::new(), vec![0; layers.len()]);
+    let mut windows = Vec::new();
+    let mut groups = vec![0; layers.len()];
     // Layers are dealt out in turn, so that each pipeline stage has about as many of one group as of another.
     for ((paging, members), count) in kinds.iter().zip(counts(block)) {
         members.iter().enumerate().for_each(|(at, &layer)| groups[layer] = windows.len() + at % count);
@@ -128,11 +129,14 @@ impl CacheSpec {
         let cell_bytes = layers.iter().find_map(Kept::state).map_or(1, |heads| heads.cell_bytes());
         let state_blocks = all_cells.div_ceil((whole_block / cell_bytes).max(1));
 
-        let (mut filled, mut cells, mut places) = (vec![0; windows.len()], 0, Vec::new());
+        let mut filled = vec![0; windows.len()];
+        let mut cells = 0;
+        let mut places = Vec::new();
         for index in own.clone() {
             places.push(match layers[index] {
                 Kept::Pages(paging) => {
-                    let (group, offset) = (groups[index], filled[groups[index]]);
+                    let group = groups[index];
+                    let offset = filled[groups[index]];
                     filled[group] += paging.bytes(float, rank);
                     Place::Pages(Pages { paging, group, offset, page_bytes: paging.page_bytes(float) })
                 }

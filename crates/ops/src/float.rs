@@ -133,7 +133,8 @@ mod tests {
             [0.001953125, 0.015625, 1.0, 448.0, -1.0]
         );
         for code in 0..0x7e {
-            let (low, high) = (fp8.decode(code), fp8.decode(code + 1));
+            let low = fp8.decode(code);
+            let high = fp8.decode(code + 1);
             let middle = (low + high) / 2.0;
             assert_eq!(fp8.encode(-low), code | 0x80);
             assert_eq!(fp8.encode(middle), code + code % 2);

@@ -171,7 +171,9 @@ impl DeltaHeads {
 
     /// Where each of a row's six parts begins, and where the last ends.
     pub fn columns(&self) -> [usize; 7] {
-        let (keys, values, mut end) = (self.key * self.key_dim, self.value * self.value_dim, 0);
+        let keys = self.key * self.key_dim;
+        let values = self.value * self.value_dim;
+        let mut end = 0;
         [0, keys, keys, values, values, self.value, self.value].map(|width| {
             end += width;
             end

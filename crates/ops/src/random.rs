@@ -40,7 +40,8 @@ fn common(spec: &WeightSpec, random: &mut Rng) -> Common {
 }
 
 fn append_row(weight: &mut Weight, random: &mut Rng) {
-    let (spec, start) = (weight.spec, weight.codes.len());
+    let spec = weight.spec;
+    let start = weight.codes.len();
     let size = (spec.inputs as f32).sqrt().recip();
     weight.codes.resize(start + spec.inputs * spec.form.bits().div_ceil(8), 0);
     let codes = &mut weight.codes[start..];

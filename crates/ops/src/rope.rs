@@ -52,7 +52,8 @@ impl Rope {
 
     /// Writes the cosines and then the sines for one token.
     pub fn angles(&self, coordinates: [u32; 3], rope_length: usize, angles: &mut [f32]) {
-        let (pairs, stretch) = (self.frequencies.len(), self.stretch(coordinates[0], rope_length));
+        let pairs = self.frequencies.len();
+        let stretch = self.stretch(coordinates[0], rope_length);
         for (pair, &plain) in self.frequencies.iter().enumerate() {
             let frequency = match (&self.rule, stretch) {
                 (_, Some(stretch)) => (f64::from(plain) * stretch.powf(-(pair as f64) / (pairs - 1) as f64)) as f32,
@@ -61,7 +62,8 @@ impl Rope {
             };
             let position = coordinates[self.axes.get(pair).map_or(0, |&axis| axis.into())];
             let (sin, cos) = (position as f32 * frequency).sin_cos();
-            (angles[pair], angles[pairs + pair]) = (cos * self.magnitude, sin * self.magnitude);
+            angles[pair] = cos * self.magnitude;
+            angles[pairs + pair] = sin * self.magnitude;
         }
     }
 }

@@ -80,7 +80,8 @@ impl Rounding {
     /// Replaces one token's inputs with the values that they round to.
     #[inline(always)]
     pub fn apply(&self, values: &mut [f32]) {
-        let (factors, limit) = (self.input_scale.as_deref().unwrap_or_default(), self.outliers.unwrap_or(f32::MAX));
+        let factors = self.input_scale.as_deref().unwrap_or_default();
+        let limit = self.outliers.unwrap_or(f32::MAX);
         values.iter_mut().zip(factors).for_each(|(value, factor)| *value *= factor);
         for group in values.chunks_mut(self.group.unwrap_or(usize::MAX)) {
             let (scale, zero) = self.scale_and_zero(group, limit);
@@ -103,7 +104,8 @@ impl Rounding {
             let bits = values.iter().map(|value| if value.abs() < limit { (sign * value).to_bits() as i32 } else { 0 });
             f32::from_bits(bits.fold(0, i32::max) as u32)
         };
-        let (reach, least) = (self.levels.reach(), 1e-30);
+        let reach = self.levels.reach();
+        let least = 1e-30;
         match (self.scaling, self.levels) {
             (Scaling::Fixed { scale, zero }, _) => (scale.max(least), zero),
             (Scaling::Measured, Levels::Integers { symmetric: false, .. }) => {

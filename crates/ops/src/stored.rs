@@ -65,7 +65,8 @@ impl Stored {
 
     /// These rows of a whole module, in this order. Neighbours in the list should lie close together.
     pub fn gather(&self, rows: impl IntoIterator<Item = usize>) -> Self {
-        let (whole, rows) = (self.clone(), Arc::<[usize]>::from_iter(rows));
+        let whole = self.clone();
+        let rows = Arc::<[usize]>::from_iter(rows);
         let origin = Origin { gathered: Some(rows.clone()), ..self.origin.clone() };
         // Groups that run on between rows cannot be parted, so such a weight gives up its codes.
         let spec = if self.spec.runs_on { WeightSpec::dense(0, self.spec.inputs, Float::F32) } else { self.spec };
@@ -84,7 +85,8 @@ impl Stored {
 
     /// A vector with other values, which `change` makes from its own.
     pub fn changed(self, change: impl Fn(Vec<f32>) -> Vec<f32> + Send + Sync + 'static) -> Self {
-        let (origin, shape) = (self.origin.clone(), [self.spec.outputs, 1]);
+        let origin = self.origin.clone();
+        let shape = [self.spec.outputs, 1];
         Self { origin, ..Self::dense(shape, Float::F32, move |rows| Ok(change(self.values()?)[rows].into())) }
     }
 

@@ -178,15 +178,18 @@ impl Weight {
 
     /// Writes the numbers that multiply each input in one row. This defines what every form means.
     pub fn dequantize_row(&self, row: usize, values: &mut [f32]) {
-        let (spec, codes) = (&self.spec, self.row_codes(row));
+        let spec = &self.spec;
+        let codes = self.row_codes(row);
         if let Form::Dense(float) = spec.form {
             float.decode_into(codes, values);
         }
         let start =
             |group: usize| (group * spec.group).saturating_sub(spec.lead_after(self.lead, row)).min(spec.inputs);
         for group in 0..spec.groups() {
-            let (at, inputs) = (row * spec.groups() + group, start(group)..start(group + 1));
-            let (codes, values) = (&codes[inputs.clone()], &mut values[inputs]);
+            let at = row * spec.groups() + group;
+            let inputs = start(group)..start(group + 1);
+            let codes = &codes[inputs.clone()];
+            let values = &mut values[inputs];
             let scale = self.scales[at];
             let offset = self.offsets.get(at).copied().unwrap_or(0.0);
             let zero = match spec.form {

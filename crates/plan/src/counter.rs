@@ -33,8 +33,8 @@ impl Counts {
         [stages, ranks]: [usize; 2],
         step_tokens: usize,
     ) -> Result<Self> {
-        let (step, mut alike) =
-            (StepSize { rows: step_tokens, logit_rows: step_tokens.min(footprint.logit_rows()) }, HashMap::new());
+        let step = StepSize { rows: step_tokens, logit_rows: step_tokens.min(footprint.logit_rows()) };
+        let mut alike = HashMap::new();
         let count = |(stage, rank): (Rank, Rank)| {
             let heads = model.head_shares(rank);
             let shares: Vec<_> = widths.iter().map(|&width| rank.outputs(width).len()).chain(heads).collect();

@@ -83,8 +83,8 @@ pub struct RankPlan {
 
 impl RankPlan {
     fn new(model: &Architecture, count: &Count, cache: CacheSpec, hardware: &Hardware) -> Result<Self> {
-        let (footprint, &Count { ref weights, vectors, tensors, largest_tensor, workspace, .. }) =
-            (&*hardware.footprint, count);
+        let footprint = &*hardware.footprint;
+        let &Count { ref weights, vectors, tensors, largest_tensor, workspace, .. } = count;
         let packed_bytes = weights.iter().copied().fold(0, u64::saturating_add);
         let mut scratch_bytes = tensors + workspace + footprint.overhead(&cache, model.vocabulary, largest_tensor);
         if packed_bytes.max(scratch_bytes) > 1 << 50 {
@@ -100,7 +100,8 @@ impl RankPlan {
         };
         // One is in use while the next arrives.
         scratch_bytes += 2 * largest_offloaded;
-        let (weights_bytes, block_bytes) = (packed_bytes + vectors - offloaded_bytes, cache.block_bytes as u64);
+        let weights_bytes = packed_bytes + vectors - offloaded_bytes;
+        let block_bytes = cache.block_bytes as u64;
         Ok(Self {
             weights_bytes,
             offloaded_bytes,
@@ -156,8 +157,10 @@ impl Plan {
         let plan = |(stage, rank, count): &(Rank, Rank, Rc<Count>)| {
             RankPlan::new(model, count, model.stage_cache(*stage, *rank, wishes.kv_float), hardware)
         };
-        let (step, ranks) = (counts.step, counts.ranks.iter().map(plan));
-        let (ranks, memory) = (ranks.collect::<Result<Vec<_>>>()?, hardware.memory.clone());
+        let step = counts.step;
+        let ranks = counts.ranks.iter().map(plan);
+        let ranks = ranks.collect::<Result<Vec<_>>>()?;
+        let memory = hardware.memory.clone();
         let spaces = memory.spaces(&ranks);
         let room = spaces
             .iter()
@@ -191,7 +194,8 @@ impl Plan {
 
     /// Gives way to another machine's plan, where that is smaller.
     pub fn shrink_to(&mut self, length: usize, blocks: usize) {
-        (self.length, self.blocks) = (self.length.min(length), self.blocks.min(blocks));
+        self.length = self.length.min(length);
+        self.blocks = self.blocks.min(blocks);
         self.blocks_per_request = self.ranks[0].cache.groups.blocks_for(self.length, self.step.rows);
     }
 
@@ -213,7 +217,8 @@ impl Plan {
 
 /// The largest number up to `most` for which `holds` does, given that it then holds for all below.
 fn largest_where(most: usize, holds: impl Fn(usize) -> bool) -> usize {
-    let (mut low, mut high) = (0, most);
+    let mut low = 0;
+    let mut high = most;
     while low < high {
         let middle = (low + high).div_ceil(2);
         if holds(middle) { low = middle } else { high = middle - 1 }

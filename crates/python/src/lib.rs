@@ -59,8 +59,8 @@ fn submit(
     sender: &Sender<(usize, Output)>,
 ) -> Result<(Vec<String>, Vec<Ticket>), String> {
     let one = |(index, body): (usize, &String)| {
-        let (body, sender) =
-            (serde_json::from_str(body).map_err(|cause| format!("prompt {index}: {cause}"))?, sender.clone());
+        let body = serde_json::from_str(body).map_err(|cause| format!("prompt {index}: {cause}"))?;
+        let sender = sender.clone();
         let submitted = local.submit(body, move |output| drop(sender.send((index, output))));
         let Submitted { ticket, sequences, prompt, prompt_tokens, ignored } =
             submitted.map_err(|invalid| format!("prompt {index}: {invalid}"))?;
@@ -81,7 +81,8 @@ impl Engine {
 
     /// If one request is refused, none runs.
     fn submit(&self, python: Python, bodies: Vec<String>) -> PyResult<Batch> {
-        let (local, (sender, outputs)) = (self.0.clone(), channel());
+        let local = self.0.clone();
+        let (sender, outputs) = channel();
         let (prompts, tickets) = aside(python, move || submit(&local, &bodies, &sender))?;
         Ok(Batch { local: self.0.clone(), prompts, tickets: tickets.into(), outputs: outputs.into() })
     }
@@ -106,7 +107,8 @@ impl Engine {
 
     /// JSON of the model's sampling defaults, its number of labels if it classifies, and its special tokens.
     fn describe(&self) -> String {
-        let (engine, own) = (self.0.engine(), self.0.engine().default_params());
+        let engine = self.0.engine();
+        let own = self.0.engine().default_params();
         let sampling = json!({
             "temperature": own.temperature, "top_p": own.top_p, "top_k": own.top_k, "min_p": own.min_p,
             "repetition_penalty": own.repetition_penalty, "max_tokens": own.default_max_tokens,

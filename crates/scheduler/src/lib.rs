@@ -167,7 +167,8 @@ impl Scheduler {
     }
 
     pub fn stats(&self) -> Stats {
-        let (running, used_blocks) = (self.running.len(), self.limits.blocks - self.pool.free());
+        let running = self.running.len();
+        let used_blocks = self.limits.blocks - self.pool.free();
         Stats {
             running,
             waiting: self.sequences.len() - running,
@@ -181,8 +182,8 @@ impl Scheduler {
     ///
     /// It is empty only if no request has a gap, or the oldest waits for a picture.
     pub fn schedule(&mut self, budget: usize, advisor: &mut impl Advisor) -> Step {
-        let (mut step, preemptions) =
-            (Step { budget: budget.min(self.limits.step_tokens), ..Step::default() }, self.preemptions);
+        let mut step = Step { budget: budget.min(self.limits.step_tokens), ..Step::default() };
+        let preemptions = self.preemptions;
         for &id in &self.running {
             sequence(&mut self.sequences, id).release_unseen(&mut self.pool, &self.limits.groups.windows);
         }
@@ -251,8 +252,8 @@ impl Scheduler {
         // Those that wait for a picture have not yet taken the blocks that they were admitted for.
         let owed =
             |own: &Sequence| own.blocks_wanted(own.gap(), 0).min(groups.blocks_for(own.tokens.len(), step_tokens));
-        let ((priority, id), promised): (_, usize) =
-            (self.waiting[place], running().filter(|own| !own.pictures.is_empty()).map(owed).sum());
+        let (priority, id) = self.waiting[place];
+        let promised: usize = running().filter(|own| !own.pictures.is_empty()).map(owed).sum();
         let Some(sequence) = self.sequences.get_mut(&id) else {
             return self.waiting.remove(place).is_some();
         };
@@ -280,13 +281,15 @@ impl Scheduler {
             return;
         }
         let sequence = sequence(&mut self.sequences, id);
-        let (len, wanted_from) = (count + guess.len(), sequence.wanted_from);
+        let len = count + guess.len();
+        let wanted_from = sequence.wanted_from;
         sequence.reserve(&mut self.pool, len);
         let positions = sequence.advance(&mut self.pool, count, self.limits.prefix_caching);
         step.batch.tokens.extend(sequence.tokens[positions.clone()].iter().chain(&guess));
-        let (rope_length, blocks) = (sequence.rope_length, sequence.tables.clone());
-        let (states, sees) =
-            (sequence.recurrence.step(&mut self.pool, count, guess.len()), self.limits.whole_prompts.then_some(len));
+        let rope_length = sequence.rope_length;
+        let blocks = sequence.tables.clone();
+        let states = sequence.recurrence.step(&mut self.pool, count, guess.len());
+        let sees = self.limits.whole_prompts.then_some(len);
         step.batch.slices.push(Slice { rope_length, states, sees, ..Slice::causal(positions.start, len, blocks) });
         step.parts.push(Part { id, wanted: wanted_from.min(positions.end)..positions.start + len, guess });
     }

@@ -39,7 +39,8 @@ impl Recurrence {
 
     pub fn borrow(&mut self, pool: &mut Pool, state: State) {
         state.iter().for_each(|&block| pool.share(block));
-        (self.current, self.is_borrowed) = (Some(state), true);
+        self.current = Some(state);
+        self.is_borrowed = true;
     }
 
     /// How many more blocks a step with so many guesses needs.
@@ -59,7 +60,8 @@ impl Recurrence {
         let before = self.current.take();
         self.spent.extend(before.clone().filter(|_| self.is_borrowed).map(|state| (state, None)));
         let own = before.clone().filter(|_| !self.is_borrowed).unwrap_or_else(|| self.allocate(pool));
-        (self.current, self.is_borrowed) = (Some(own.clone()), false);
+        self.current = Some(own.clone());
+        self.is_borrowed = false;
         self.guessed = (0..guesses).map(|_| self.allocate(pool)).collect();
         States { before, after: (count..).zip([own].into_iter().chain(self.guessed.iter().cloned())).collect() }
     }

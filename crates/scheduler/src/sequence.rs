@@ -48,7 +48,8 @@ impl Sequence {
         Request { prompt: tokens, wanted_from, rope_length, salt, priority, pictures }: Request,
         CacheGroups { windows, state_blocks }: &CacheGroups,
     ) -> Self {
-        let (tables, first_held) = (Arc::new(vec![Vec::new(); windows.len()]), vec![0; windows.len()]);
+        let tables = Arc::new(vec![Vec::new(); windows.len()]);
+        let first_held = vec![0; windows.len()];
         Self {
             landmarks: [(tokens.len() - 1) / BLOCK_TOKENS, 0],
             recurrence: Recurrence::new(*state_blocks),

@@ -119,15 +119,18 @@ proptest! {
     ) {
         let groups = CacheGroups { windows: layers, state_blocks };
         let longest = jobs.iter().map(|job| job.prompt.len() + job.new_tokens).max().unwrap();
-        let (blocks, windows) = (groups.blocks_for(longest, step_tokens) + spare, groups.windows.clone());
+        let blocks = groups.blocks_for(longest, step_tokens) + spare;
+let windows = groups.windows.clone();
         let mut scheduler = Scheduler::new(Limits { step_tokens, sequences, blocks, groups, prefix_caching, whole_prompts: false });
         let mut cache = vec![[0; BLOCK_TOKENS]; blocks];
-        let (mut alive, mut next_wanted) = (Vec::<Id>::new(), HashMap::new());
+        let mut alive = Vec::<Id>::new();
+let mut next_wanted = HashMap::new();
         let mut promised = Vec::<(Id, u32, usize)>::new();
         for now in 0.. {
             for (job, id) in jobs.iter().zip(0..) {
                 if job.arrival == now {
-                    let (wanted_from, rope_length) = (if job.scored { 0 } else { job.prompt.len() - 1 }, (job.prompt.len() > job.switch).into());
+                    let wanted_from = if job.scored { 0 } else { job.prompt.len() - 1 };
+let rope_length = (job.prompt.len() > job.switch).into();
                     scheduler.add(id, Request { prompt: job.prompt.clone(), wanted_from, rope_length, salt: vec![job.salt], priority: i64::from(job.salt) * i64::from(has_priorities), pictures: Vec::new() });
                     next_wanted.insert(id, wanted_from);
                     alive.push(id);
@@ -157,7 +160,8 @@ proptest! {
             recur(&step, &scheduler, &jobs, &mut cache);
             execute(&step, &scheduler, &jobs, &windows, &mut cache);
             for part in step.parts.iter().filter(|part| !part.wanted.is_empty()) {
-                let (job, known) = (&jobs[part.id as usize], scheduler.tokens(part.id).len());
+                let job = &jobs[part.id as usize];
+let known = scheduler.tokens(part.id).len();
                 let right = part.guess.iter().take_while(|&&token| token != 7777).count();
                 let end = part.wanted.end - part.guess.len() + right;
                 prop_assert_eq!(next_wanted.insert(part.id, end), Some(part.wanted.start), "each logit once, in order");
@@ -167,7 +171,8 @@ proptest! {
                     continue;
                 }
                 for position in known..=end {
-                    let (is_promised, rope_length) = (promises && guesses == 0, (position + 1 > job.switch).into());
+                    let is_promised = promises && guesses == 0;
+let rope_length = (position + 1 > job.switch).into();
                     let token = position as u32;
                     scheduler.append(part.id, if is_promised { PENDING } else { token }, rope_length);
                     promised.extend(is_promised.then_some((part.id, token, rope_length)));

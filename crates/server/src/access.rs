@@ -21,12 +21,15 @@ pub struct RequestId(pub String);
 pub async fn record(State(app): State<Arc<App>>, mut request: Request, next: Next) -> Response {
     let given =
         request.headers().get(HEADER).and_then(|value| value.to_str().ok()).filter(|id| (1..=256).contains(&id.len()));
-    let (id, began) = (given.map_or_else(random_id, String::from), Instant::now());
-    let (method, path) = (request.method().clone(), request.uri().path().chars().take(128).collect::<String>());
+    let id = given.map_or_else(random_id, String::from);
+    let began = Instant::now();
+    let method = request.method().clone();
+    let path = request.uri().path().chars().take(128).collect::<String>();
     request.extensions_mut().insert(RequestId(id.clone()));
     let mut response = next.run(request).await;
     if app.settings.log_access && !QUIET_PATHS.contains(&&*path) {
-        let (status, milliseconds) = (response.status().as_u16(), began.elapsed().as_millis() as u64);
+        let status = response.status().as_u16();
+        let milliseconds = began.elapsed().as_millis() as u64;
         tracing::info!(request_id = id, method = method.as_str(), path, status, milliseconds, "answered");
     }
     response

@@ -86,8 +86,10 @@ impl Drop for NotifyOnDrop {
 
 impl App {
     pub fn new(engine: Engine, settings: Settings) -> Self {
-        let (metrics, engine_stopped) = (Metrics::new(&settings.names[0], &engine), Arc::new(Notify::new()));
-        let (counts, guard) = (metrics.counts.clone(), NotifyOnDrop(engine_stopped.clone()));
+        let metrics = Metrics::new(&settings.names[0], &engine);
+        let engine_stopped = Arc::new(Notify::new());
+        let counts = metrics.counts.clone();
+        let guard = NotifyOnDrop(engine_stopped.clone());
         engine.observe(Arc::new(move |event| {
             let _held = &guard;
             counts.observe(event);

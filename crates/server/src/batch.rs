@@ -129,9 +129,11 @@ impl BatchFile {
         let started = stream::iter(lines).then(|line| async {
             let call = line.as_ref().ok().and_then(|(_, (_, call))| call.as_ref().ok());
             let len = call.map_or(0, |call| call.body.len() + call.sequences * (held_bytes / WINDOW));
-            let (room, router) = (held.clone().acquire_many_owned(len.min(held_bytes) as u32).await, router.clone());
+            let room = held.clone().acquire_many_owned(len.min(held_bytes) as u32).await;
+            let router = router.clone();
             let task = tokio::spawn(async move {
-                let (_room, ((number, fingerprint), line)) = (room, line?);
+                let _room = room;
+                let ((number, fingerprint), line) = line?;
                 Ok::<_, String>(answer(router, number, &fingerprint, line).await)
             });
             async { task.await.map_err(|cause| cause.to_string())? }
@@ -182,7 +184,8 @@ fn parse(text: &[u8], ids: &mut HashSet<String>) -> Line {
         Ok(other) => return (Value::Null, Err(format!("it must be a JSON object, got {}", shown(&other)))),
         Err(cause) => return (Value::Null, Err(format!("it is not valid JSON: {cause}"))),
     };
-    let (id, body) = (line["custom_id"].take(), line["body"].take());
+    let id = line["custom_id"].take();
+    let body = line["body"].take();
     let url = URLS.into_iter().find(|url| line["url"].as_str().is_some_and(|given| given.ends_with(url)));
     let call = match url {
         _ if !id.as_str().is_some_and(|id| ids.insert(id.into())) => {

@@ -100,7 +100,8 @@ async fn admit<T: Send + 'static>(
     let is_costly = lane.is_costly;
     // A turn is held until the work ends, even if its client has gone.
     let turn = lane.turn().await?;
-    let (own_app, budget) = (app.clone(), client.0.clone());
+    let own_app = app.clone();
+    let budget = client.0.clone();
     let parse_body = move || {
         let _turn = turn;
         let (mut fields, parsed_memory) = parse(&bytes, &budget)?;

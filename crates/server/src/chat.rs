@@ -22,11 +22,13 @@ pub struct ChatRequest {
 
 impl ChatRequest {
     pub fn read(context: &RequestContext, fields: &mut Fields) -> Result<Self, Invalid> {
-        let (engine, mut common, offer) =
-            (context.engine, Common::read(context, fields)?, Offer::read(context, fields)?);
+        let engine = context.engine;
+        let mut common = Common::read(context, fields)?;
+        let offer = Offer::read(context, fields)?;
         let conversation = Conversation::read(context, fields, offer.is_some())?;
         fields.refuse("modalities", &[json!(["text"])], "only text is generated")?;
-        let (logprobs, top_logprobs) = (fields.or("logprobs", false)?, fields.or("top_logprobs", 0)?);
+        let logprobs = fields.or("logprobs", false)?;
+        let top_logprobs = fields.or("top_logprobs", 0)?;
         if engine.logprob_count("top_logprobs", Some(top_logprobs))? > Some(0) && !logprobs {
             return Err(Invalid::value("logprobs", "true when top_logprobs is set", false));
         }
@@ -39,7 +41,8 @@ impl ChatRequest {
         params.max_tokens = fields.get("max_completion_tokens")?.or(params.max_tokens);
         let style = engine.chat_template().and_then(ChatTemplate::reasoning);
         if context.settings.splits_reasoning.unwrap_or(style.is_some()) {
-            let (chat, budget) = (&conversation.chat, thinking_budget(fields)?);
+            let chat = &conversation.chat;
+            let budget = thinking_budget(fields)?;
             let begun = if chat.continue_final_message { conversation.open_reply() } else { String::new() };
             let is_off = chat.variables.get("enable_thinking").is_some_and(|is_on| is_on == false);
             // A template that cannot turn it off leaves a budget of nothing to do so.
@@ -54,7 +57,8 @@ impl ChatRequest {
             params.constraint = offer.constrain(params.constraint.take(), fields)?;
         }
         params.keep_markers = offer.is_some() || params.thinking.is_some();
-        let (format, tools) = (offer.as_ref().map(|offer| offer.tools.format), offer.map(|offer| offer.tools));
+        let format = offer.as_ref().map(|offer| offer.tools.format);
+        let tools = offer.map(|offer| offer.tools);
         let mut blocks = Blocks::new(ReplyParser::new(params.thinking, tools, params.stream), format);
         blocks.shows_reasoning = fields.or("include_reasoning", true)?;
 

@@ -50,7 +50,8 @@ fn event(data: String) -> String {
 
 impl<'a> Context<'a> {
     fn new(turn: &'a Turn, output: &Output, is_first: bool) -> Self {
-        let (style, prompt_index) = (turn.style, turn.prompt_index(output));
+        let style = turn.style;
+        let prompt_index = turn.prompt_index(output);
         let names = Names { tokenizer: turn.app.engine.tokenizer("").ok(), as_ids: style.tokens_as_ids };
         Self { style, names, prompt: &turn.prompts[prompt_index], prompt_index, is_first }
     }

@@ -98,7 +98,8 @@ impl Fields {
 
     /// A list of objects.
     pub fn objects(&mut self, key: &str) -> Result<Vec<Self>, Invalid> {
-        let (name, list) = (self.name(key), self.or::<Vec<Map<String, Value>>>(key, Vec::new())?);
+        let name = self.name(key);
+        let list = self.or::<Vec<Map<String, Value>>>(key, Vec::new())?;
         Ok(list.into_iter().enumerate().map(|(index, map)| Self::new(format!("{name}[{index}]."), map)).collect())
     }
 

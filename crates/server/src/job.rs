@@ -119,8 +119,9 @@ pub async fn answer<P: Protocol>(
     let own_id = request.extensions().get::<RequestId>().map_or_else(random_id, |id| id.0.clone());
     let Admitted { checked, ignored, place, client } = body::read(&app, request, check).await?;
     let Job { common: Common { style, request_id, params, .. }, prompts, requests, protocol } = checked;
-    let (id, count, (sender, outputs)) =
-        (format!("{}{}", P::ID_PREFIX, request_id.unwrap_or(own_id)), requests.len(), unbounded_channel());
+    let id = format!("{}{}", P::ID_PREFIX, request_id.unwrap_or(own_id));
+    let count = requests.len();
+    let (sender, outputs) = unbounded_channel();
     if app.settings.log_requests {
         tracing::info!(
             "request {id:?}: {count} sequences, {} prompt tokens",
@@ -129,8 +130,9 @@ pub async fn answer<P: Protocol>(
     }
     app.metrics.counts.samples.observe((count / prompts.len().max(1)) as f64);
     let ticket = app.engine.submit(requests, move |output| drop(sender.send(output)));
-    let (model, generated, cached) =
-        (params.adapter.unwrap_or(app.settings.names[0].clone()), vec![None; count], vec![0; prompts.len()]);
+    let model = params.adapter.unwrap_or(app.settings.names[0].clone());
+    let generated = vec![None; count];
+    let cached = vec![0; prompts.len()];
     let turn = Turn { app, id, model, created: unix_time(), style, prompts, generated, cached };
     let running =
         Running { turn, protocol, unfinished: count, outputs, _ticket: ticket, _place: place, client, event_bytes: 0 };
@@ -148,7 +150,8 @@ impl Turn {
     }
 
     pub fn usage(&self) -> Usage {
-        let (prompt, generated) = (self.prompts.iter().map(Vec::len).sum(), self.generated.iter().flatten().sum());
+        let prompt = self.prompts.iter().map(Vec::len).sum();
+        let generated = self.generated.iter().flatten().sum();
         Usage { prompt, generated, cached: self.cached.iter().sum() }
     }
 }
@@ -170,7 +173,8 @@ impl<P: Protocol> Running<P> {
             )
             .given(&self.client.0)
         })?;
-        let (before, turn) = (self.turn.generated[output.index], &mut self.turn);
+        let before = self.turn.generated[output.index];
+        let turn = &mut self.turn;
         turn.generated[output.index] = Some(before.unwrap_or(0) + output.tokens.len());
         if output.index.is_multiple_of(turn.generated.len() / turn.prompts.len()) {
             let prompt = turn.prompt_index(&output);

@@ -59,14 +59,16 @@ impl Listening {
         // Each stream takes a descriptor, and the usual soft limit is 1,024.
         let most = getrlimit(Resource::Nofile).maximum;
         setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }).ok();
-        let (app, runtime) = (Arc::new(App::new(engine, settings)), app::runtime()?);
+        let app = Arc::new(App::new(engine, settings));
+        let runtime = app::runtime()?;
         let outcome = runtime.block_on(self.run(app));
         runtime.shutdown_timeout(Duration::from_secs(1));
         outcome
     }
 
     async fn run(self, app: Arc<App>) -> io::Result<()> {
-        let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        let mut terminate = signal(SignalKind::terminate())?;
         self.listener.set_nonblocking(true)?;
         let listener = TcpListener::from_std(self.listener)?;
         // Listening again replaces the short backlog of the standard library.

@@ -52,7 +52,8 @@ impl Local {
         body: Map<String, Value>,
         sink: impl Fn(Output) + Send + Sync + 'static,
     ) -> Result<Submitted, Invalid> {
-        let (context, mut fields) = (&self.context(), Fields::new(String::new(), body));
+        let context = &self.context();
+        let mut fields = Fields::new(String::new(), body);
         match fields.get::<String>("task")?.as_deref() {
             Some("embed") => return self.submit_pooling(Task::Embed, fields, sink),
             Some("classify") => return self.submit_pooling(Task::Classify, fields, sink),
@@ -68,8 +69,8 @@ impl Local {
                 (Common::read(context, &mut fields)?, None, tokens.into())
             }
             (None, _) => {
-                let (text, urls) =
-                    (fields.require::<String>("prompt")?, fields.or::<Vec<String>>("images", Vec::new())?);
+                let text = fields.require::<String>("prompt")?;
+                let urls = fields.or::<Vec<String>>("images", Vec::new())?;
                 let settings = Config::new("mm_processor_kwargs", fields.or("mm_processor_kwargs", Map::new())?.into());
                 let images = Images {
                     urls: urls.into_iter().map(|url| ("image".into(), url)).collect(),
@@ -83,9 +84,10 @@ impl Local {
         };
         common.params.logprobs = logprobs;
         let prompt = common.truncated_prompt(context.engine, prompt)?;
-        let (prompt_tokens, requests) =
-            (prompt.tokens().to_vec(), context.engine.requests(vec![prompt], &common.params)?);
-        let (sequences, ticket) = (requests.len(), context.engine.submit(requests, sink));
+        let prompt_tokens = prompt.tokens().to_vec();
+        let requests = context.engine.requests(vec![prompt], &common.params)?;
+        let sequences = requests.len();
+        let ticket = context.engine.submit(requests, sink);
         Ok(Submitted { ticket, sequences, prompt: text, prompt_tokens, ignored: fields.into_unread() })
     }
 
@@ -102,8 +104,8 @@ impl Local {
             Some(second) => request.add_text(context, &fields.require::<String>("prompt")?, Some(&second))?,
             None => request.add_inputs(context, &mut fields)?,
         }
-        let (ticket, prompt_tokens) =
-            (context.engine.submit(request.requests(context)?, sink), request.passages.swap_remove(0).tokens);
+        let ticket = context.engine.submit(request.requests(context)?, sink);
+        let prompt_tokens = request.passages.swap_remove(0).tokens;
         Ok(Submitted { ticket, sequences: 1, prompt: text, prompt_tokens, ignored: fields.into_unread() })
     }
 }

@@ -51,7 +51,8 @@ impl Names<'_> {
 
     /// Where each token of a prompt begins in its text, which may lack the special ones. Leaves `offset` at its end.
     pub fn offsets_in(self, text: &str, tokens: &[u32], offset: &mut usize) -> Vec<usize> {
-        let (mut rest, mut at) = (text.as_bytes(), 0);
+        let mut rest = text.as_bytes();
+        let mut at = 0;
         let offsets = tokens.iter().map(|&token| {
             let bytes = self.tokenizer.map(|tokenizer| tokenizer.bytes(token)).unwrap_or_default();
             let found = [&bytes[..], bytes.strip_prefix(b" ").unwrap_or(&bytes)]

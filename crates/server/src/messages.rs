@@ -122,7 +122,8 @@ impl Conversation {
 }
 
 fn message(context: &RequestContext, mut fields: Fields, gathered: &mut Gathered) -> Result<Value, Invalid> {
-    let (role, name) = (fields.require::<String>("role")?, fields.name("content"));
+    let role = fields.require::<String>("role")?;
+    let name = fields.name("content");
     let content: Value = match fields.take("content") {
         Some(Value::String(text)) => text.into(),
         Some(Value::Array(parts)) => {
@@ -140,7 +141,8 @@ fn message(context: &RequestContext, mut fields: Fields, gathered: &mut Gathered
         }
     };
     // All else, such as `name` and `tool_calls`, is for the template.
-    let (mut message, values) = (fields.into_rest(), &mut gathered.values);
+    let mut message = fields.into_rest();
+    let values = &mut gathered.values;
     for call in message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten() {
         *values += call
             .pointer("/function/arguments")
@@ -175,19 +177,17 @@ fn image(mut fields: Fields, gathered: &mut Gathered) -> Result<Value, Invalid> 
         fields.peek("detail").is_some_and(|detail| detail == "auto").then(|| fields.take("detail"))
     };
     take_detail(&mut fields);
-    let (name, url) = (
-        fields.name("image_url"),
-        match fields.peek("image_url") {
-            Some(Value::String(_)) => fields.require("image_url")?,
-            _ => {
-                let mut inner = fields.object("image_url")?;
-                let url = inner.require("url")?;
-                take_detail(&mut inner);
-                gathered.unread.extend(inner.into_unread());
-                url
-            }
-        },
-    );
+    let name = fields.name("image_url");
+    let url = match fields.peek("image_url") {
+        Some(Value::String(_)) => fields.require("image_url")?,
+        _ => {
+            let mut inner = fields.object("image_url")?;
+            let url = inner.require("url")?;
+            take_detail(&mut inner);
+            gathered.unread.extend(inner.into_unread());
+            url
+        }
+    };
     gathered.urls.push((name, url));
     gathered.unread.extend(fields.into_unread());
     Ok(json!({"type": "image"}))

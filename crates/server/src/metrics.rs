@@ -58,7 +58,8 @@ fn histogram(first: i32, last: f64) -> Histogram {
 
 impl Counts {
     fn new(registry: &mut Registry, context: usize) -> Self {
-        let (seconds, tokens) = (|| histogram(-3, 2000.0), || histogram(0, context as f64));
+        let seconds = || histogram(-3, 2000.0);
+        let tokens = || histogram(0, context as f64);
         let sizes = [
             (&["request_prompt_tokens"][..], "Tokens in a prompt"),
             (&["request_generation_tokens", "request_max_num_generation_tokens"], "Tokens that a sequence generated"),
@@ -129,8 +130,8 @@ impl Counts {
                 }
                 // A prompt that is only scored has no first token.
                 self.prompt_tokens.inc_by(if generated_tokens == 0 { prompt_tokens as u64 } else { 0 });
-                let (sizes, each) =
-                    ([prompt_tokens, generated_tokens, max_tokens], decode / (generated_tokens.max(2) - 1) as u32);
+                let sizes = [prompt_tokens, generated_tokens, max_tokens];
+                let each = decode / (generated_tokens.max(2) - 1) as u32;
                 self.sizes.iter().zip(sizes).for_each(|(histogram, size)| histogram.observe(size as f64));
                 let times = [queued, prefill, decode, prefill + decode, queued + prefill + decode, each];
                 self.times.iter().zip(times).for_each(|(histogram, time)| histogram.observe(time.as_secs_f64()));
@@ -142,7 +143,8 @@ impl Counts {
 impl Metrics {
     pub fn new(model: &str, engine: &Engine) -> Self {
         let mut registry = Registry::with_labels([label("engine", 0), label("model_name", model)].into_iter());
-        let (plan, names) = (engine.plan(), engine.adapters().join(","));
+        let plan = engine.plan();
+        let names = engine.adapters().join(",");
         let cache = [
             label("block_size", BLOCK_TOKENS),
             label("num_gpu_blocks", plan.blocks()),
@@ -204,7 +206,8 @@ impl Metrics {
     }
 
     pub fn text(&self, engine: &Engine) -> String {
-        let (stats, mut text) = (engine.stats(), String::new());
+        let stats = engine.stats();
+        let mut text = String::new();
         self.running.set(stats.running as i64);
         self.waiting.set(stats.waiting as i64);
         self.cache_usage.set(stats.used_blocks as f64 / engine.plan().blocks() as f64);

@@ -63,12 +63,13 @@ impl Common {
     pub fn read(context: &RequestContext, fields: &mut Fields) -> Result<Self, Invalid> {
         context.engine.expect_generating()?;
         let placed = Self::placement(context, fields, "left")?;
-        let (stream, mut options) = (fields.or("stream", false)?, fields.object("stream_options")?);
+        let stream = fields.or("stream", false)?;
+        let mut options = fields.object("stream_options")?;
         let final_usage = stream && options.or("include_usage", false)?;
         let continuous_usage = final_usage && options.or("continuous_usage_stats", false)?;
         fields.absorb(options);
-        let (token_ids, tokens_as_ids) =
-            (fields.or("return_token_ids", false)?, fields.or("return_tokens_as_token_ids", false)?);
+        let token_ids = fields.or("return_token_ids", false)?;
+        let tokens_as_ids = fields.or("return_tokens_as_token_ids", false)?;
         let params = Params {
             n: fields.get("n")?,
             max_tokens: fields.get("max_tokens")?,

@@ -38,7 +38,8 @@ impl PoolingRequest {
             _ => {}
         }
         fields.refuse("messages", &[], "send text, in the model's own format")?;
-        let (common, mut use_activation) = (Common::placement(context, fields, pooler.truncation_side)?, None);
+        let common = Common::placement(context, fields, pooler.truncation_side)?;
+        let mut use_activation = None;
         for key in ["normalize", "activation", "use_activation"] {
             use_activation = fields.get(key)?.or(use_activation);
         }

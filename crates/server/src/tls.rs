@@ -28,8 +28,8 @@ impl Tls {
                     .with_client_cert_verifier(verifier.map_err(|cause| format!("{}: {cause}", authorities.display()))?)
             }
         };
-        let (chain, mut keys) =
-            (read(certificate, "certificate")?, read::<PrivateKeyDer>(key, "private key without a password")?);
+        let chain = read(certificate, "certificate")?;
+        let mut keys = read::<PrivateKeyDer>(key, "private key without a password")?;
         let config = builder.with_single_cert(chain, keys.swap_remove(0)).map_err(|cause| {
             format!(
                 "{} and {} cannot be used together ({cause}); give the key that the certificate was made for",

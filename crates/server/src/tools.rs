@@ -20,7 +20,8 @@ impl Offer {
     pub fn read(context: &RequestContext, fields: &mut Fields) -> Result<Option<Self>, Invalid> {
         fields.refuse("functions", &[json!([])], "use tools")?;
         fields.refuse("function_call", &[json!("none")], "use tool_choice")?;
-        let (mut list, parallel) = (list(fields)?, fields.or("parallel_tool_calls", true)?);
+        let mut list = list(fields)?;
+        let parallel = fields.or("parallel_tool_calls", true)?;
         let choice = fields.take("tool_choice").unwrap_or("auto".into());
         let named = choice["function"]["name"].as_str();
         let must_call = match (choice.as_str(), named) {

@@ -107,11 +107,12 @@ impl ChatTemplate {
             })
         };
         let names_developer = source.contains("'developer'") || source.contains("\"developer\"");
-        (template.takes_strings, template.takes_parts, template.knows_developer) = (
-            shows(None, MARK.into()),
-            shows(None, json!([{"type": "text", "text": MARK}])),
-            names_developer && shows(Some(json!({"role": "developer", "content": MARK})), "a".into()),
-        );
+        let takes_strings = shows(None, MARK.into());
+        let takes_parts = shows(None, json!([{"type": "text", "text": MARK}]));
+        let knows_developer = names_developer && shows(Some(json!({"role": "developer", "content": MARK})), "a".into());
+        template.takes_strings = takes_strings;
+        template.takes_parts = takes_parts;
+        template.knows_developer = knows_developer;
         let tool = json!({"type": "function", "function": {"name": MARK, "description": "a", "parameters": {"type": "object", "properties": {}}}});
         let offer = Chat { variables: Map::from_iter([("tools".into(), json!([tool]))]), ..Chat::default() };
         let rendered =

@@ -51,7 +51,8 @@ impl Guide {
         let [open, close] = style.tags().map(|tag| tokenizer.encode_within(tag));
         // A grammar with calls has the lead within it.
         let needs_lead = grammar.as_ref().is_some_and(|grammar| !grammar.has_calls);
-        let (tags, lead) = ([open?, close?], tokenizer.encode_within(if needs_lead { style.lead() } else { "" })?);
+        let tags = [open?, close?];
+        let lead = tokenizer.encode_within(if needs_lead { style.lead() } else { "" })?;
         let can_think = tags.iter().all(|tag| !tag.is_empty())
             && tags.iter().flatten().chain(&lead).all(|&token| (token as usize) < vocabulary);
         // Harmony's answers begin as its reasoning does, so under a grammar it always reasons.

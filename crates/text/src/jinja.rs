@@ -61,7 +61,8 @@ fn to_json(state: &State, value: &Value, options: Kwargs) -> Result<String, Erro
     let ascii = options.get::<Option<bool>>("ensure_ascii")?.unwrap_or(false);
     let max_bytes = state.fuel_levels().map_or(usize::MAX, |(_, remaining)| remaining as usize * BYTES_PER_FUEL);
     let dump = Dump { indent, separators, ascii, max_bytes };
-    let (mut json, mut out) = (serde_json::to_value(value).map_err(failure)?, String::new());
+    let mut json = serde_json::to_value(value).map_err(failure)?;
+    let mut out = String::new();
     if options.get::<Option<bool>>("sort_keys")?.unwrap_or(false) {
         json.sort_all_objects();
     }

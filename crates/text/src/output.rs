@@ -82,7 +82,8 @@ mod tests {
     use super::*;
 
     fn stream(pieces: &[&[u8]], stops: &[String], keep_stop: bool) -> (Vec<String>, Option<String>) {
-        let (mut text, mut sent) = (OutputText::new(stops.into(), keep_stop), Vec::new());
+        let mut text = OutputText::new(stops.into(), keep_stop);
+        let mut sent = Vec::new();
         for piece in pieces {
             let mut out = String::new();
             let stop = text.push(piece, true, &mut out).map(String::from);

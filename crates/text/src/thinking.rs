@@ -66,7 +66,8 @@ impl Thinking {
     /// What a prompt leaves to the model, where it ends in the `begun` part of the reply. Nothing if it has closed the
     /// reasoning, as one does that turns thinking off.
     pub fn after(style: Reasoning, prompt: &str, begun: &str, budget: Option<usize>) -> Option<Self> {
-        let (prompt, [open, close]) = (prompt.trim_end(), style.tags());
+        let prompt = prompt.trim_end();
+        let [open, close] = style.tags();
         let is_open = prompt.ends_with(style.opening()) || begun.trim_start().starts_with(open);
         let is_closed = match style {
             Reasoning::Harmony => !prompt.ends_with("<|start|>assistant"),

@@ -89,7 +89,8 @@ pub fn spell_out(messages: &[Value], tools: &[Value]) -> Vec<Value> {
         Value::Array(parts) => parts.iter().filter_map(|part| part["text"].as_str()).collect::<Vec<_>>().join("\n"),
         content => content.as_str().unwrap_or_default().into(),
     };
-    let (mut spelled, mut was_result) = (Vec::<Value>::new(), false);
+    let mut spelled = Vec::<Value>::new();
+    let mut was_result = false;
     for message in messages {
         let is_result = message["role"] == "tool";
         if is_result {

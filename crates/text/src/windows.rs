@@ -125,7 +125,8 @@ impl Reader<'_> {
             let first = window.tokens.partition_point(|token| token.start < safe.start);
             first..window.tokens.partition_point(|token| token.start < safe.end).max(first)
         };
-        let (left_range, right_range) = (in_overlap(left), in_overlap(right));
+        let left_range = in_overlap(left);
+        let right_range = in_overlap(right);
         let left_tokens = &left.tokens[left_range.clone()];
         let right_tokens = &right.tokens[right_range];
         // BPE's tokens are right exactly if each two neighbours are, so it can also be joined within a word.

@@ -137,7 +137,8 @@ impl Container {
             let file = Arc::new(folder.file(name)?);
             Ok(Contents { files: vec![file.clone()], ..(self.read)(&file)? })
         };
-        let (mut all, mut errors) = (Contents::default(), Vec::new());
+        let mut all = Contents::default();
+        let mut errors = Vec::new();
         // Headers on the Hub cost a few round trips each.
         for names in index.files.iter().collect::<Vec<_>>().chunks(8) {
             std::thread::scope(|scope| {

@@ -162,7 +162,8 @@ impl<'b> Machine<'_, 'b> {
             b'}' => Node::Dict(Vec::new()),
             b'Q' => Node::Persistent(self.pop()?),
             b'c' | b'i' => {
-                let (module, name) = (self.line()?, self.line()?);
+                let module = self.line()?;
+                let name = self.line()?;
                 let global = self.global(&module, &name)?;
                 if opcode == b'i' {
                     return malformed("it makes an instance by a protocol that torch does not write");
@@ -210,7 +211,8 @@ impl<'b> Machine<'_, 'b> {
             b'a' | b's' => self.pop_many(if opcode == b'a' { 1 } else { 2 }).and_then(|items| self.extend(items))?,
             b'e' | b'u' => self.pop_marked().and_then(|items| self.extend(items))?,
             b'b' => {
-                let (new, top) = (self.pop()?, self.top()?);
+                let new = self.pop()?;
+                let top = self.top()?;
                 if let Node::Call { state, .. } = &mut self.nodes[top] {
                     *state = Some(new);
                 }

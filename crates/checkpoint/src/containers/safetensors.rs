@@ -22,7 +22,8 @@ pub fn read(file: &Arc<File>) -> Result<Contents> {
     let data = 8 + header_len;
     file.expect_len(data.saturating_add(header.data_len() as u64))?;
     let tensors = header.tensors().into_iter().map(|(name, info)| {
-        let (shape, offset) = (info.shape.clone(), data + info.data_offsets.0 as u64);
+        let shape = info.shape.clone();
+        let offset = data + info.data_offsets.0 as u64;
         (name.clone(), Tensor::new(name, dtype(info.dtype), shape, file.clone(), offset))
     });
     let metadata = header.metadata().clone().into_iter().flatten().collect();

@@ -203,7 +203,9 @@ impl<'a> StateDict<'a> {
         let storage = pickle.text(key)?;
         self.output += storage.len();
         self.storage_bytes.insert(storage, pickle.size(len)?.saturating_mul(stored.1) as u64);
-        let (first, shape, strides) = (pickle.size(first)?, pickle.sizes(shape)?, pickle.sizes(strides)?);
+        let first = pickle.size(first)?;
+        let shape = pickle.sizes(shape)?;
+        let strides = pickle.sizes(strides)?;
         self.views.insert(name.into(), View { storage, dtype, width, first, shape, strides });
         Ok(Value::Null)
     }

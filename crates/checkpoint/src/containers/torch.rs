@@ -78,7 +78,9 @@ fn read_sequence(file: &Arc<File>) -> std::result::Result<Result<Contents>, Faul
     let mut rest = &head[..];
     let pickles =
         (0..5).map(|_| Pickle::read(&mut rest, state_dict::is_allowed)).collect::<std::result::Result<Vec<_>, _>>()?;
-    let (dict, mut at, mut places) = (StateDict::read(&pickles[3])?, (head.len() - rest.len()) as u64, HashMap::new());
+    let dict = StateDict::read(&pickles[3])?;
+    let mut at = (head.len() - rest.len()) as u64;
+    let mut places = HashMap::new();
     for key in state_dict::texts(&pickles[4])? {
         let len = *dict.storage_bytes.get(key).ok_or_else(|| damaged("it has a storage that no tensor uses"))?;
         places.insert(key, (at.saturating_add(8), len));

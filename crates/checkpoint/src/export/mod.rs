@@ -138,7 +138,9 @@ impl Export {
         replaced: &BTreeSet<String>,
     ) -> Result<()> {
         let spool_path = self.folder.join(Self::SPOOL);
-        let (spool, mut offset, mut tensors) = (Arc::new(File::local(Self::SPOOL, &spool_path)?), 0, Vec::new());
+        let spool = Arc::new(File::local(Self::SPOOL, &spool_path)?);
+        let mut offset = 0;
+        let mut tensors = Vec::new();
         for Spooled { name, dtype, shape, len } in self.spooled {
             tensors.push(Tensor::new(name, dtype, shape, spool.clone(), offset));
             offset += len;

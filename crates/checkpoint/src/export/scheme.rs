@@ -75,7 +75,8 @@ impl Scheme {
     }
 
     pub(super) fn tensors(self, weight: &Weight) -> Vec<Part<'_>> {
-        let (WeightSpec { outputs, inputs, form, scale, .. }, groups) = (weight.spec, weight.spec.groups());
+        let WeightSpec { outputs, inputs, form, scale, .. } = weight.spec;
+        let groups = weight.spec.groups();
         let mut parts: Vec<Part> =
             vec![("weight_scale", Dtype::Float(scale), vec![outputs, groups], scale.encode_all(&weight.scales).into())];
         let packed = |dtype: Dtype| {

@@ -61,13 +61,15 @@ pub fn write(folder: &Path, tensors: &[Tensor], permissions: &Permissions) -> Re
         filled = bytes(next) + if fits { filled } else { 0 };
         fits
     });
-    let (shards, mut homes) = (Vec::from_iter(shards), Map::new());
+    let shards = Vec::from_iter(shards);
+    let mut homes = Map::new();
     for (shard, number) in shards.iter().zip(1..) {
         let name = match shards.len() {
             1 => "model.safetensors".into(),
             count => format!("model-{number:05}-of-{count:05}.safetensors"),
         };
-        let (path, failure) = (folder.join(&name), OnceCell::new());
+        let path = folder.join(&name);
+        let failure = OnceCell::new();
         let views = shard.iter().map(|tensor| (&tensor.name, Unread { tensor, failure: &failure }));
         safetensors::serialize_to_file(views, Some([("format".into(), "pt".into())].into()), &path)
             .map_err(|cause| unwritable(&path, cause))?;

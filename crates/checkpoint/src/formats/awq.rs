@@ -48,10 +48,8 @@ fn read(module: &Module) -> Result<Option<Stored>> {
         return Ok(None);
     };
     let words = module.outputs.div_ceil(8);
-    let (codes, scales) = (
-        module.expect(codes, Dtype::I32, &[module.inputs, words])?,
-        Scales::by_column(module, module.require("scales")?)?,
-    );
+    let codes = module.expect(codes, Dtype::I32, &[module.inputs, words])?;
+    let scales = Scales::by_column(module, module.require("scales")?)?;
     let is_symmetric = !module.checkpoint.quantization.or("zero_point", true)?;
     let zeros = if is_symmetric { module.get("qzeros") } else { Some(module.require("qzeros")?) };
     let zeros = zeros
@@ -63,7 +61,8 @@ fn read(module: &Module) -> Result<Option<Stored>> {
 /// Turns `[n, outputs / 8]` words into `n` codes for each output.
 fn across(tensor: Tensor) -> Rows<u8> {
     Box::new(move |rows| {
-        let (mut codes, mut words) = (Vec::new(), (usize::MAX, Vec::new()));
+        let mut codes = Vec::new();
+        let mut words = (usize::MAX, Vec::new());
         for row in rows.clone() {
             if words.0 != row / 8 {
                 words = (row / 8, tensor.word_column(row / 8)?);

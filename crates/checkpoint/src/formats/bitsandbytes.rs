@@ -50,7 +50,8 @@ fn read(module: &Module) -> Result<Option<Stored>> {
 
 fn read_int8(module: &Module, largest: Tensor) -> Result<Option<Stored>> {
     let codes = module.expect(module.require("weight")?, Dtype::I8, &[module.outputs, module.inputs])?;
-    let (largest, layout) = (largest.with_shape(&[module.outputs])?, module.get("weight_format"));
+    let largest = largest.with_shape(&[module.outputs])?;
+    let layout = module.get("weight_format");
     let mut quantized = plain_integers(Grid::of(module, &largest)?, [codes, largest.clone()], None, 128, 8)?;
     quantized.scales.read = Box::new(move |rows| match &layout {
         Some(layout) if layout.read(0..layout.len())?.iter().any(|&byte| byte != 0) => {
@@ -65,13 +66,15 @@ fn read_int8(module: &Module, largest: Tensor) -> Result<Option<Stored>> {
 }
 
 fn read_codebook(module: &Module, state: Tensor) -> Result<Quantized> {
-    let (shape @ [outputs, inputs], codes) = ([module.outputs, module.inputs], module.require("weight")?);
+    let shape @ [outputs, inputs] = [module.outputs, module.inputs];
+    let codes = module.require("weight")?;
     // Sharded training stores the same bytes under a float type.
     let width = codes.dtype.bytes();
     if codes.len() * width != (outputs * inputs).div_ceil(2) {
         return Err(misshapen(&codes, &[(outputs * inputs).div_ceil(2 * width), 1]));
     }
-    let (largest, levels) = (module.require("weight.absmax")?, module.require("weight.quant_map")?.with_shape(&[16])?);
+    let largest = module.require("weight.absmax")?;
+    let levels = module.require("weight.quant_map")?.with_shape(&[16])?;
     // The state names the block size too, but it lies among the data, and plans read only headers.
     let block = (4..=12).map(|power| 1 << power).find(|&block| (outputs * inputs).div_ceil(block) == largest.len());
     let block: usize = block.ok_or_else(|| misshapen(&largest, &[(outputs * inputs).div_ceil(64)]))?;
@@ -84,7 +87,8 @@ fn read_codebook(module: &Module, state: Tensor) -> Result<Quantized> {
     };
     // Blocks run on from one row into the next. Devices follow that in steps of 64; smaller blocks repeat their scales.
     let runs_on = block >= 64 && inputs > 64 && inputs % 64 != 0;
-    let (group, all) = (if runs_on { 64 } else { block.min(1 << inputs.trailing_zeros()) }, OnceLock::new());
+    let group = if runs_on { 64 } else { block.min(1 << inputs.trailing_zeros()) };
+    let all = OnceLock::new();
     let count = inputs.div_ceil(group) + usize::from(runs_on);
     let scales: Rows<f32> = Box::new(move |rows| {
         let all = all
@@ -94,7 +98,8 @@ fn read_codebook(module: &Module, state: Tensor) -> Result<Quantized> {
         Ok(gather(rows, count, |row, at| all[((row * inputs + at * group) / block).min(all.len() - 1)]))
     });
     let codes: Rows<u8> = Box::new(move |rows| {
-        let (wanted, per_element) = (rows.start * inputs..rows.end * inputs, 2 * width);
+        let wanted = rows.start * inputs..rows.end * inputs;
+        let per_element = 2 * width;
         let bytes = codes.read(wanted.start / per_element..wanted.end.div_ceil(per_element))?;
         let nibbles: Vec<_> = bytes.iter().map(|byte| [byte >> 4, byte & 15]).collect();
         Ok(nibbles.as_flattened()[wanted.start % per_element..][..wanted.len()].to_vec())
@@ -124,14 +129,15 @@ fn block_scales(
     let Some([outer, levels]) = nested else {
         return largest.floats(0..largest.len());
     };
-    let (outer_block, offset) =
-        (state.or("nested_blocksize", 256usize)?, state.require::<f64>("nested_offset")? as f32);
+    let outer_block = state.or("nested_blocksize", 256usize)?;
+    let offset = state.require::<f64>("nested_offset")? as f32;
     if !offset.is_finite() {
         return Err(state.invalid("nested_offset", "finite"));
     }
     let outer = outer.clone().with_shape(&[largest.len().div_ceil(outer_block)])?;
-    let (outer, levels, codes) =
-        (outer.floats(0..outer.len())?, levels.floats(0..256)?, largest.read(0..largest.len())?);
+    let outer = outer.floats(0..outer.len())?;
+    let levels = levels.floats(0..256)?;
+    let codes = largest.read(0..largest.len())?;
     Ok(codes
         .into_iter()
         .enumerate()

@@ -74,8 +74,8 @@ fn declared(config: &Config, module: &str) -> Result<Scheme> {
         return Ok(Scheme::DENSE);
     };
     let block = weights.get::<Vec<usize>>("block_structure").ok().flatten().and_then(|sizes| sizes.last().copied());
-    let (group, is_float) =
-        (declared_group(&weights, "group_size")?.or(block), weights.or("type", String::new())? == "float");
+    let group = declared_group(&weights, "group_size")?.or(block);
+    let is_float = weights.or("type", String::new())? == "float";
     let form = match (weights.or("num_bits", 8usize)?, is_float, weights.or("symmetric", true)?) {
         (4, true, _) => return Ok(Scheme::new(Form::Codebook, group, Float::E4m3)),
         (8, true, _) => Form::Fp8,
@@ -94,8 +94,10 @@ fn read(module: &Module) -> Result<Option<Stored>> {
         None => return Ok(None),
     };
     module.skip(&["weight_shape"]);
-    let (scales, zeros) = (module.require("weight_scale")?, module.get("weight_zero_point"));
-    let (grid, group_of_input) = (Grid::of(module, &scales)?, module.get("weight_g_idx"));
+    let scales = module.require("weight_scale")?;
+    let zeros = module.get("weight_zero_point");
+    let grid = Grid::of(module, &scales)?;
+    let group_of_input = module.get("weight_g_idx");
     let declared = declared(&module.checkpoint.quantization, module.name).ok();
     if zeros.is_none() && declared.is_some_and(|scheme| scheme.form.has_zeros()) {
         module.require("weight_zero_point")?;
@@ -136,8 +138,8 @@ fn packed_integers(
             let zeros = zeros.with_shape(&scales.shape)?;
             return Ok(grid.rows(move |cells| shifted(&zeros, cells, 1 << (bits - 1), bits)));
         }
-        let (zeros, per_word) =
-            (zeros.with_shape(&[words(module.outputs, bits), grid.columns])?, 32 / usize::from(bits));
+        let zeros = zeros.with_shape(&[words(module.outputs, bits), grid.columns])?;
+        let per_word = 32 / usize::from(bits);
         Ok(Box::new(move |rows| {
             let first = rows.start / per_word;
             let packed = zeros.integers(first * grid.columns..rows.end.div_ceil(per_word) * grid.columns)?;

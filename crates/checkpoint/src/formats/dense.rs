@@ -30,7 +30,9 @@ pub fn read(module: &Module) -> Result<Option<Stored>> {
     if is_uncompressed {
         module.skip(&["weight_scale", "weight_zero_point", "weight_global_scale", "weight_g_idx"]);
     }
-    let (outputs, inputs, transposed) = (module.outputs, module.inputs, module.role == Role::Transposed);
+    let outputs = module.outputs;
+    let inputs = module.inputs;
+    let transposed = module.role == Role::Transposed;
     // A convolution whose stride is its size is a projection of whole patches.
     if module.role == Role::Exact
         && tensor.shape.len() > 2

@@ -42,8 +42,8 @@ pub fn scales(module: &Module, codes: &Tensor) -> Result<Tensor> {
 }
 
 pub fn codes(module: &Module, tensor: Tensor) -> Result<Rows<u8>> {
-    let (tensor, inputs) =
-        (module.expect(tensor, Dtype::Float(Float::E4m3), &[module.outputs, module.inputs])?, module.inputs);
+    let tensor = module.expect(tensor, Dtype::Float(Float::E4m3), &[module.outputs, module.inputs])?;
+    let inputs = module.inputs;
     Ok(Box::new(move |rows| {
         let codes = tensor.rows(rows, inputs)?;
         if codes.iter().fold(0, |largest, code| largest.max(code & 0x7f)) == 0x7f {

@@ -200,7 +200,8 @@ fn read(module: &Module) -> Result<Option<Stored>> {
         return Ok(None);
     };
     let tensor = module.require("weight")?;
-    let (width, mut in_weights) = (tensor.shape[tensor.shape.len() - 1], tensor.clone());
+    let width = tensor.shape[tensor.shape.len() - 1];
+    let mut in_weights = tensor.clone();
     in_weights.shape = vec![tensor.len() / width, width / kind.bytes * kind.weights];
     in_weights.with_shape(&[module.outputs, module.inputs])?;
     let spec = WeightSpec::quantized(module.outputs, module.inputs, kind.form, kind.group, kind.scale);

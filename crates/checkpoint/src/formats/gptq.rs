@@ -91,7 +91,8 @@ fn read(module: &Module) -> Result<Option<Stored>> {
     let Some(codes) = module.get("qweight") else {
         return Ok(None);
     };
-    let (config, inputs) = (&module.checkpoint.quantization, module.inputs);
+    let config = &module.checkpoint.quantization;
+    let inputs = module.inputs;
     let settings = ModuleSettings::of(config, module.name)?;
     let bits = match (2..=8)
         .rev()
@@ -126,12 +127,14 @@ fn read(module: &Module) -> Result<Option<Stored>> {
 }
 
 fn read_zeros(tensor: Tensor, bits: u8, stored: Zeros) -> Rows<u8> {
-    let (per_word, mask) = (32 / usize::from(bits), (1u32 << bits) - 1);
+    let per_word = 32 / usize::from(bits);
+    let mask = (1u32 << bits) - 1;
     let ones = u32::from(stored == Zeros::WordsLessOnes) * (u32::MAX / mask);
     Box::new(move |rows| {
         let mut zeros = Vec::new();
         for row in rows.clone() {
-            let (words, shift) = (tensor.word_column(row / per_word)?, row % per_word * usize::from(bits));
+            let words = tensor.word_column(row / per_word)?;
+            let shift = row % per_word * usize::from(bits);
             zeros.extend(words.into_iter().map(|word| {
                 ((word.wrapping_add(ones) >> shift & mask) + u32::from(stored == Zeros::EachLessOne)) as u8
             }));

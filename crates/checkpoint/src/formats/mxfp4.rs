@@ -21,7 +21,8 @@ fn read(module: &Module) -> Result<Option<Stored>> {
     let Some(codes) = module.get("blocks") else {
         return Ok(None);
     };
-    let (outputs, blocks) = (module.outputs, module.inputs.div_ceil(BLOCK));
+    let outputs = module.outputs;
+    let blocks = module.inputs.div_ceil(BLOCK);
     let mut codes = module.expect(codes, Dtype::U8, &[outputs, blocks, BLOCK / 2])?;
     codes.shape = vec![outputs, blocks * BLOCK / 2];
     let exponents = module.expect(module.require("scales")?, Dtype::U8, &[outputs, blocks])?;

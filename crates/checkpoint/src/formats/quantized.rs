@@ -69,7 +69,8 @@ impl Grid {
 
     /// Gives nothing unless the tensor has one value for each such block.
     pub fn of_blocks(module: &Module, tensor: &Tensor, [rows_a_cell, group]: [usize; 2]) -> Option<Self> {
-        let (height, columns) = (Self::height(module, tensor), module.inputs.div_ceil(group));
+        let height = Self::height(module, tensor);
+        let columns = module.inputs.div_ceil(group);
         let cells = module.outputs / height * height.div_ceil(rows_a_cell) * columns;
         (cells == tensor.len()).then_some(Self { rows_a_cell, height, columns, group })
     }
@@ -123,7 +124,8 @@ impl Scales {
     pub fn by_column(module: &Module, tensor: Tensor) -> Result<Self> {
         let groups = tensor.shape.first().copied().unwrap_or(1);
         let tensor = tensor.with_shape(&[groups, module.outputs])?;
-        let (group, float) = (module.group_size(&tensor, groups)?, tensor.float()?);
+        let group = module.group_size(&tensor, groups)?;
+        let float = tensor.float()?;
         Ok(Self { group, float, read: columns(tensor, groups, module.outputs, |row| row) })
     }
 }

@@ -21,10 +21,13 @@ pub fn codes(codes: Tensor, group: usize, scales: Rows<f32>, offsets: Rows<f32>)
 }
 
 fn read(codes: &Tensor, (block, halves): (usize, bool), rows: &Range<usize>) -> Result<Vec<u8>> {
-    let (outputs, inputs, first) = (codes.shape[0], 2 * codes.shape[1], rows.start / block * block);
+    let outputs = codes.shape[0];
+    let inputs = 2 * codes.shape[1];
+    let first = rows.start / block * block;
     let bytes = codes.rows(&(first..rows.end.next_multiple_of(block).min(outputs)), inputs / 2)?;
     Ok(gather(rows, inputs, |row, input| {
-        let (start, lane) = (row / block * block, row % block);
+        let start = row / block * block;
+        let lane = row % block;
         let half = block.min(outputs - start) / 2;
         let (byte, nibble) =
             if halves && 2 * half == block { (lane % half, lane / half) } else { (lane / 2, lane % 2) };
@@ -35,8 +38,10 @@ fn read(codes: &Tensor, (block, halves): (usize, bool), rows: &Range<usize>) -> 
 /// A group's offset is the middle of its range, and its weights average about zero. So with the right order a group's
 /// codes cancel its offset, and with any other they are another group's and do not.
 fn detect(codes: &Tensor, group: usize, scales: &Rows<f32>, offsets: &Rows<f32>) -> Result<(usize, bool)> {
-    let (sample, inputs) = (0..codes.shape[0].min(SAMPLE), 2 * codes.shape[1]);
-    let (scales, offsets) = (scales(&sample)?, offsets(&sample)?);
+    let sample = 0..codes.shape[0].min(SAMPLE);
+    let inputs = 2 * codes.shape[1];
+    let scales = scales(&sample)?;
+    let offsets = offsets(&sample)?;
     let mut readings = Vec::new();
     for order in ORDERS {
         let values = read(codes, order, &sample)?;

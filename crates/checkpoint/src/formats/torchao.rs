@@ -140,7 +140,8 @@ impl<'a> Subclass<'a> {
                 self.for_cpu(storage.require("packed_weight")?, storage.require("scale_and_zero")?)
             }
             (_, "PlainAQTTensorImpl" | "QDQTensorImpl") => {
-                let (least, most) = (self.attribute("quant_min").as_i64(), self.attribute("quant_max").as_i64());
+                let least = self.attribute("quant_min").as_i64();
+                let most = self.attribute("quant_max").as_i64();
                 let is_signed = least.map_or(storage.require("int_data")?.dtype != Dtype::U8, |least| least < 0);
                 let is_narrow = least
                     .zip(most)
@@ -168,11 +169,10 @@ impl<'a> Subclass<'a> {
     }
 
     fn integers(&self, storage: &Self, codes: &str, bits: u8, is_signed: bool) -> Result<Quantized> {
-        let (codes, scales) = (
-            storage.require(codes)?.with_shape(&[self.module.outputs, self.module.inputs])?,
-            storage.require("scale")?,
-        );
-        let (grid, middle) = (self.grid(&scales)?, 1 << (bits - 1));
+        let codes = storage.require(codes)?.with_shape(&[self.module.outputs, self.module.inputs])?;
+        let scales = storage.require("scale")?;
+        let grid = self.grid(&scales)?;
+        let middle = 1 << (bits - 1);
         if matches!(codes.dtype, Dtype::Float(_) | Dtype::Other(_)) {
             return Err(self.module.unknown());
         }
@@ -198,8 +198,8 @@ impl<'a> Subclass<'a> {
     /// Two signed codes a byte, with scales and offsets `[groups, outputs]`.
     fn packed_pairs(&self) -> Result<Quantized> {
         let Module { outputs, inputs, .. } = *self.module;
-        let (codes, scales) =
-            (self.require("qdata")?.with_shape(&[outputs, inputs.div_ceil(2)])?, self.require("scale")?);
+        let codes = self.require("qdata")?.with_shape(&[outputs, inputs.div_ceil(2)])?;
+        let scales = self.require("scale")?;
         let offsets = self.module.expect(self.require("zero_point")?, scales.dtype, &scales.shape)?;
         if codes.dtype.bytes() != 1 {
             return Err(self.module.unknown());
@@ -211,26 +211,26 @@ impl<'a> Subclass<'a> {
     }
 
     fn for_cpu(&self, codes: Tensor, pairs: Tensor) -> Result<Quantized> {
-        let (&Module { outputs, inputs, .. }, group) =
-            (self.module, self.block().ok_or_else(|| self.module.unknown())?[1]);
+        let &Module { outputs, inputs, .. } = self.module;
+        let group = self.block().ok_or_else(|| self.module.unknown())?[1];
         if outputs % 2 != 0 || inputs % 2 != 0 {
             return Err(self.module.unknown());
         }
-        let (codes, groups) = (self.module.expect(codes, Dtype::U8, &[outputs, inputs / 2])?, inputs.div_ceil(group));
+        let codes = self.module.expect(codes, Dtype::U8, &[outputs, inputs / 2])?;
+        let groups = inputs.div_ceil(group);
         let pairs = pairs.with_shape(&[groups, outputs, 2])?;
         let half = |which: usize| columns(pairs.clone(), groups, outputs * 2, move |row| row * 2 + which);
-        let (codes, scales) = (
-            torch_cpu_int4::codes(codes, group, half(0), half(1)),
-            Scales { group, float: pairs.float()?, read: half(0) },
-        );
+        let codes = torch_cpu_int4::codes(codes, group, half(0), half(1));
+        let scales = Scales { group, float: pairs.float()?, read: half(0) };
         Ok(Quantized { offsets: Some(half(1)), ..Quantized::new(TINYGEMM, codes, scales) })
     }
 
     /// The order in which a GPU's threads hold tiles of 8 outputs by 16 inputs. Both dimensions may be padded.
     fn tiled(&self, codes: Tensor, pairs: Tensor) -> Result<Quantized> {
-        let (&Module { outputs, inputs, .. }, group) =
-            (self.module, self.block().ok_or_else(|| self.module.unknown())?[1]);
-        let (tiles, groups) = (outputs.div_ceil(8), inputs.div_ceil(group));
+        let &Module { outputs, inputs, .. } = self.module;
+        let group = self.block().ok_or_else(|| self.module.unknown())?[1];
+        let tiles = outputs.div_ceil(8);
+        let groups = inputs.div_ceil(group);
         let (spans, words) = match codes.shape[..] {
             [rows, spans, 32, words] if rows == tiles && spans * words * 32 >= inputs && codes.dtype == Dtype::I32 => {
                 (spans, words)
@@ -244,7 +244,9 @@ impl<'a> Subclass<'a> {
             let first = rows.start / 8;
             let bytes = codes.rows(&(first..rows.end.div_ceil(8)), spans * 32 * words)?;
             Ok(gather(rows, inputs, |row, input| {
-                let (span, word, thread) = (input / 32 / words, input / 32 % words, row % 8 * 4 + input % 8 / 2);
+                let span = input / 32 / words;
+                let word = input / 32 % words;
+                let thread = row % 8 * 4 + input % 8 / 2;
                 let nibble = input % 32 / 8 + input % 2 * 4;
                 bytes[((((row / 8 - first) * spans + span) * 32 + thread) * words + word) * 4 + nibble / 2]
                     >> (nibble % 2 * 4)

@@ -20,7 +20,8 @@ fn stem(file: &str) -> &str {
 pub fn choose(folder: &str, files: &BTreeSet<String>, tag: Option<&str>) -> Result<Vec<String>> {
     let models = || files.iter().filter(|file| file.ends_with(".gguf") && !file.contains("mmproj"));
     let is_meant = |file: &&String| {
-        let (stem, tag) = (stem(file).to_lowercase(), tag.unwrap_or_default().to_lowercase());
+        let stem = stem(file).to_lowercase();
+        let tag = tag.unwrap_or_default().to_lowercase();
         tag.is_empty()
             || stem.strip_suffix(&tag).is_some_and(|start| start.is_empty() || start.ends_with(['-', '.', '_', '/']))
     };

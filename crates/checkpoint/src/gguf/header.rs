@@ -41,7 +41,9 @@ pub fn damaged(file: &File, cause: impl std::fmt::Display) -> Error {
 
 impl Reader<'_> {
     fn take(&mut self, len: u64) -> Result<&[u8]> {
-        let (start, end, held) = (self.at, len.saturating_add(self.at as u64), self.bytes.len() as u64);
+        let start = self.at;
+        let end = len.saturating_add(self.at as u64);
+        let held = self.bytes.len() as u64;
         if end > MAX_BYTES {
             return Err(damaged(self.file, "its header is over the limit of 256 MiB"));
         }
@@ -67,7 +69,8 @@ impl Reader<'_> {
     }
 
     fn count(&mut self) -> Result<u64> {
-        let (count, file) = (self.unsigned(8)?, self.file);
+        let count = self.unsigned(8)?;
+        let file = self.file;
         let left = self.values_left.checked_sub(count);
         self.values_left = left.ok_or_else(|| damaged(file, format_args!("it has over {MAX_VALUES} values")))?;
         Ok(count)
@@ -99,7 +102,8 @@ impl Reader<'_> {
     }
 
     fn entry(&mut self) -> Result<Entry> {
-        let (name, rank) = (self.text()?, self.unsigned(4)?);
+        let name = self.text()?;
+        let rank = self.unsigned(4)?;
         let shape: Vec<_> = (0..rank.min(4)).map(|_| Ok(self.unsigned(8)? as usize)).collect::<Result<_>>()?;
         let len = shape.iter().fold(1usize, |len, &size| len.saturating_mul(size));
         if !(1..=4).contains(&rank) || !(1..1 << 40).contains(&len) {
@@ -114,7 +118,8 @@ pub fn read(file: &File) -> Result<Header> {
     if reader.take(4)? != b"GGUF" {
         return Err(damaged(file, "it does not begin with GGUF"));
     }
-    let (version, tensors) = (reader.unsigned(4)?, reader.unsigned(8)?);
+    let version = reader.unsigned(4)?;
+    let tensors = reader.unsigned(8)?;
     if !(2..=3).contains(&version) {
         return Err(damaged(file, format_args!("its version is {version}, and only little-endian 2 and 3 are known")));
     }

@@ -34,7 +34,8 @@ impl Gguf {
         if metadata.or("split.count", 0u32)?.max(1) as usize != parts.len() {
             return Err(metadata.invalid("split.count", "the number of its parts, which must keep their names"));
         }
-        let (family, mut stored) = (config::Family::of(&metadata)?, Vec::new());
+        let family = config::Family::of(&metadata)?;
+        let mut stored = Vec::new();
         for (file, header) in parts.iter().zip(headers) {
             for entry in header.entries {
                 stored.push(tensors::locate(file, entry)?);

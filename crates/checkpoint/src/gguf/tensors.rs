@@ -100,7 +100,8 @@ fn new_name(family: &Family, name: &str) -> Option<String> {
 
 /// A Llama's file has the two rows that rope turns together side by side, and not half a head apart.
 fn with_halves_apart(mut tensor: Tensor, dim: usize) -> Tensor {
-    let (shape, width) = (tensor.shape.clone(), tensor.len() / tensor.shape[0]);
+    let shape = tensor.shape.clone();
+    let width = tensor.len() / tensor.shape[0];
     if !dim.is_multiple_of(2) || !shape[0].is_multiple_of(dim) {
         // The model will find that it is misshapen.
         return tensor;
@@ -112,7 +113,8 @@ fn with_halves_apart(mut tensor: Tensor, dim: usize) -> Tensor {
 }
 
 pub fn rename(family: &Family, config: &Config, stored: Vec<Tensor>) -> Result<BTreeMap<String, Tensor>> {
-    let (dim, mut tensors) = (config.require("head_dim")?, BTreeMap::new());
+    let dim = config.require("head_dim")?;
+    let mut tensors = BTreeMap::new();
     // The config has taken in rope's factors.
     for mut tensor in stored.into_iter().filter(|tensor| !tensor.name.starts_with("rope_f")) {
         let Some(name) = new_name(family, &tensor.name) else {

@@ -31,7 +31,8 @@ pub fn parse_url(url: &str) -> Option<(Uri, Origin)> {
 
 /// The URL that a redirect from `base` means.
 pub fn resolve_location(base: &Uri, location: &str) -> String {
-    let (scheme, path) = (base.scheme_str().unwrap_or_default(), base.path());
+    let scheme = base.scheme_str().unwrap_or_default();
+    let path = base.path();
     let origin = format!("{scheme}://{}", base.authority().map_or("", |authority| authority.as_str()));
     match location.find([':', '/', '?']).map(|at| (at, &location[at..])) {
         Some((_, rest)) if rest.starts_with(':') => location.into(),

@@ -97,7 +97,9 @@ impl Mpi {
 
     /// Ends the process if that is still there a while after a failure, as it is in the middle of a load.
     fn watch(&self, is_terminated: &AtomicBool, stall_timeout: Duration) {
-        let (mut beaten, mut held_up, mut terminated) = (Instant::now(), None::<Instant>, None::<Instant>);
+        let mut beaten = Instant::now();
+        let mut held_up = None::<Instant>;
+        let mut terminated = None::<Instant>;
         loop {
             let mut state = self.state();
             if state.wire.is_none() {
@@ -189,8 +191,8 @@ impl Post for Mpi {
             state.last_call = Instant::now();
             self.progress(&mut state);
             self.check()?;
-            let (bytes, lull) =
-                (state.inbox.entry((from, channel)).or_default().pop_front(), state.last_work.elapsed());
+            let bytes = state.inbox.entry((from, channel)).or_default().pop_front();
+            let lull = state.last_work.elapsed();
             if bytes.is_some() || began.elapsed() > patience {
                 return Ok(bytes);
             }
@@ -201,7 +203,8 @@ impl Post for Mpi {
 
     fn set_in_step(&self, is_in_step: bool) {
         let mut state = self.state();
-        (state.is_in_step, state.last_call) = (is_in_step, Instant::now());
+        state.is_in_step = is_in_step;
+        state.last_call = Instant::now();
     }
 
     fn fail(&self, error: Error) -> Error {
@@ -220,7 +223,9 @@ impl Post for Mpi {
 }
 
 pub fn join(stall_timeout: Duration, work: impl FnOnce(Cluster) -> Result<()>) -> Result<()> {
-    let ((wire, rank, hosts), is_terminated, now) = (Wire::open()?, Arc::new(AtomicBool::new(false)), Instant::now());
+    let (wire, rank, hosts) = Wire::open()?;
+    let is_terminated = Arc::new(AtomicBool::new(false));
+    let now = Instant::now();
     let state = State {
         wire: Some(wire),
         inbox: Inbox::new(),
@@ -230,7 +235,8 @@ pub fn join(stall_timeout: Duration, work: impl FnOnce(Cluster) -> Result<()>) -
         last_call: now,
     };
     let mpi = Arc::new(Mpi { rank, hosts: hosts.clone(), state: state.into(), failure: OnceLock::new() });
-    let (watched, refused) = (mpi.clone(), |cause| error!("out-of-threads", "cannot watch the other ranks: {cause}"));
+    let watched = mpi.clone();
+    let refused = |cause| error!("out-of-threads", "cannot watch the other ranks: {cause}");
     signal_hook::flag::register(signal_hook::consts::SIGTERM, is_terminated.clone()).map_err(refused)?;
     std::thread::Builder::new()
         .name("watch".into())

@@ -40,7 +40,11 @@ impl Transfer {
 impl Wire {
     /// Also returns this rank, and each one's host.
     pub fn open() -> Result<(Self, Rank, Vec<String>)> {
-        let (mut level, mut index, mut count, mut len, mut host) = (0, 0, 0, 0, [0u8; 4096]);
+        let mut level = 0;
+        let mut index = 0;
+        let mut count = 0;
+        let mut len = 0;
+        let mut host = [0u8; 4096];
         // SAFETY: each call writes only what it is given room for. A name is far shorter than its buffer.
         let hosts = unsafe {
             if MPI_Init_thread(null_mut(), null_mut(), RSMPI_THREAD_SERIALIZED, &mut level) != 0
@@ -51,7 +55,8 @@ impl Wire {
             MPI_Comm_rank(RSMPI_COMM_WORLD, &mut index);
             MPI_Comm_size(RSMPI_COMM_WORLD, &mut count);
             MPI_Get_processor_name(host.as_mut_ptr().cast(), &mut len);
-            let (mut hosts, each) = (vec![0u8; HOST_BYTES * count as usize], HOST_BYTES as i32);
+            let mut hosts = vec![0u8; HOST_BYTES * count as usize];
+            let each = HOST_BYTES as i32;
             MPI_Allgather(
                 host.as_ptr().cast(),
                 each,
@@ -91,13 +96,17 @@ impl Wire {
     pub fn progress(&mut self, mut deliver: impl FnMut(usize, i32, Vec<u8>)) -> Option<usize> {
         // SAFETY: a receive is posted for the message that was probed, with room for all of it, which is kept until it is done.
         unsafe {
-            let (mut is_there, mut status, mut len) = (0, zeroed::<MPI_Status>(), 0);
+            let mut is_there = 0;
+            let mut status = zeroed::<MPI_Status>();
+            let mut len = 0;
             while MPI_Iprobe(RSMPI_ANY_SOURCE, RSMPI_ANY_TAG, RSMPI_COMM_WORLD, &mut is_there, &mut status) == 0
                 && is_there != 0
             {
                 MPI_Get_count(&status, RSMPI_UINT8_T, &mut len);
-                let (from, tag, mut bytes, mut request) =
-                    (status.MPI_SOURCE, status.MPI_TAG, vec![0u8; len as usize], zeroed());
+                let from = status.MPI_SOURCE;
+                let tag = status.MPI_TAG;
+                let mut bytes = vec![0u8; len as usize];
+                let mut request = zeroed();
                 if MPI_Irecv(bytes.as_mut_ptr().cast(), len, RSMPI_UINT8_T, from, tag, RSMPI_COMM_WORLD, &mut request)
                     != 0
                 {

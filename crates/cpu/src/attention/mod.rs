@@ -78,7 +78,8 @@ impl<'a> Layer<'a> {
     where
         I: Iterator<Item = Range<usize>>,
     {
-        let (mut tasks, mut first_row) = (Vec::new(), 0);
+        let mut tasks = Vec::new();
+        let mut first_row = 0;
         for slice in &batch.slices {
             for kv_head in self.kv_heads.clone() {
                 tasks.extend(cut(slice, kv_head).map(|range| Task { slice, first_row, kv_head, range }));
@@ -98,14 +99,17 @@ impl<'a> Layer<'a> {
         out: &mut Tensor,
     ) -> Range<usize> {
         let tasks = self.tasks(batch, |slice, head| even_pieces(0..slice.len * self.queries_of(head).len(), TASK_ROWS));
-        let (level, dim, out) = (workers.level, self.attention.heads.dim, out.shared_rows());
+        let level = workers.level;
+        let dim = self.attention.heads.dim;
+        let out = out.shared_rows();
         if let Some(split) = Split::new(self, &tasks, workers.threads(), partials) {
             workers.for_each(split.pieces(), space_lines(self.pages.paging), |piece, space| {
                 with_simd!(level, s => s.enter(#[inline(always)] || split.run(s, piece, qkv, &out, space)));
             });
         } else {
             workers.for_each(tasks.len(), space_lines(self.pages.paging), |index, space| {
-                let (task, next) = (&tasks[index], tasks.get(index + 1).unwrap_or(&tasks[index]));
+                let task = &tasks[index];
+                let next = tasks.get(index + 1).unwrap_or(&tasks[index]);
                 with_simd!(level, s => s.enter(#[inline(always)] || {
                     let mut queries = Queries::new(s, self, task, qkv, space);
                     self.spans(task).for_each(#[inline(always)] |span| queries.add_span(s, span, next));
@@ -138,7 +142,8 @@ impl<'a> Layer<'a> {
     #[inline]
     fn pages(&self, task: &Task, span: usize) -> [*const u8; SPAN_BLOCKS] {
         let seen = self.seen_by(task, task.range.clone());
-        let (first, last) = (seen.start / BLOCK_TOKENS, (seen.end - 1) / BLOCK_TOKENS);
+        let first = seen.start / BLOCK_TOKENS;
+        let last = (seen.end - 1) / BLOCK_TOKENS;
         std::array::from_fn(|block| self.page(task, (span * SPAN_BLOCKS + block).clamp(first, last)).cast_const())
     }
 }

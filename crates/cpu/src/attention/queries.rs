@@ -39,7 +39,9 @@ impl Layer<'_> {
     /// The row and the column of each of a task's queries.
     #[inline(always)]
     fn places(&self, task: &Task) -> impl Iterator<Item = (usize, usize)> + use<> {
-        let (heads, dim, first_row) = (self.queries_of(task.kv_head), self.attention.heads.dim, task.first_row);
+        let heads = self.queries_of(task.kv_head);
+        let dim = self.attention.heads.dim;
+        let first_row = task.first_row;
         task.range.clone().map(move |pair| (first_row + pair / heads.len(), (heads.start + pair % heads.len()) * dim))
     }
 }
@@ -48,7 +50,8 @@ impl<'a> Queries<'a> {
     #[inline(always)]
     pub fn new<S: Simd>(_: S, layer: &'a Layer, task: &'a Task, qkv: &Tensor, space: &'a mut [Line]) -> Self {
         let dim = layer.attention.heads.dim;
-        let (lines, float) = (dim.div_ceil(LANES), if S::BF16 { Float::Bf16 } else { Float::F32 });
+        let lines = dim.div_ceil(LANES);
+        let float = if S::BF16 { Float::Bf16 } else { Float::F32 };
         let (queries, space) = space.split_at_mut(task.range.len() * lines);
         let (outputs, space) = space.split_at_mut(queries.len());
         let (scores, unfolded) = space.split_at_mut(2 * ROWS * SCORE_LINES);
@@ -89,9 +92,11 @@ impl<'a> Queries<'a> {
         }
         let span = Span { start: index * SPAN, keys, values, next };
         for tile in even_pieces(0..task.range.len(), S::FLOAT_ROWS) {
-            let (vectors, scores) = (tile.start * lines..tile.end * lines, &mut *self.scores);
-            let (queries, outputs, rows) =
-                (&self.queries[vectors.clone()], &mut self.outputs[vectors], &mut self.rows[tile]);
+            let vectors = tile.start * lines..tile.end * lines;
+            let scores = &mut *self.scores;
+            let queries = &self.queries[vectors.clone()];
+            let outputs = &mut self.outputs[vectors];
+            let rows = &mut self.rows[tile];
             with_codec!(S, layer.cache.codec, [], [Bf16AsF32 Fp8AsF32], |CODEC| {
                 with_shape!(S, rows.len(), rows.len() <= S::WIDE_ROWS, |R, C| {
                     s.enter(#[inline(always)] || layer.attend_span::<S, R, C>(s, CODEC, &span, queries, rows, outputs, scores))
@@ -131,7 +136,8 @@ impl<'a> Queries<'a> {
 
     #[inline(always)]
     pub fn write<S: Simd>(&self, s: S, out: &SharedRows) {
-        let (layer, outputs) = (self.layer, self.outputs.chunks_exact(self.lines));
+        let layer = self.layer;
+        let outputs = self.outputs.chunks_exact(self.lines);
         for (((batch_row, column), row), output) in layer.places(self.task).zip(&self.rows).zip(outputs) {
             let sink = layer.attention.sinks.as_ref().map(|sinks| sinks[column / layer.attention.heads.dim]);
             let mass = row.mass + sink.map_or(0.0, |sink| (sink * LOG2_E - row.peak).exp2());

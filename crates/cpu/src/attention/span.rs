@@ -51,7 +51,8 @@ impl Row {
     pub fn add<S: Simd>(&mut self, s: S, peak: f32, mass: f32) -> Factors {
         let lower = s.lanes(s.exp2::<6>(s.splat(-(peak - self.peak).abs())))[0];
         let (kept, added) = if peak > self.peak { (lower, 1.0) } else { (1.0, lower) };
-        (self.peak, self.mass) = (self.peak.max(peak), self.mass * kept + mass * added);
+        self.peak = self.peak.max(peak);
+        self.mass = self.mass * kept + mass * added;
         Factors { kept, added }
     }
 }
@@ -81,13 +82,15 @@ impl Layer<'_> {
         space: &mut [Line],
     ) {
         let within = |position: usize| position.saturating_sub(span.start).min(SPAN);
-        let (start, end) = (within(rows[0].start), within(rows[R - 1].end));
+        let start = within(rows[0].start);
+        let end = within(rows[R - 1].end);
         if start == end {
             return;
         }
         let blocks = start / BLOCK_TOKENS..end.div_ceil(BLOCK_TOKENS);
         let strips = blocks.start * BLOCK_TOKENS / LANES..blocks.end * BLOCK_TOKENS / LANES;
-        let (lines, half_page) = (queries.len() / R, self.half_page);
+        let lines = queries.len() / R;
+        let half_page = self.half_page;
         let (scores, weights) = space[..2 * R * SCORE_LINES].split_at_mut(R * SCORE_LINES);
         let zero = s.splat(0.0);
 
@@ -183,7 +186,8 @@ impl<const R: usize> Values<'_, R> {
     /// Merges `C` strips of dimensions, from `strip` on, into the rows' outputs.
     #[inline(always)]
     fn merge<S: Simd, const C: usize>(&self, s: S, codec: Codec, strip: usize, outputs: &mut [Line]) {
-        let (zero, value_lines) = (s.splat(0.0), BLOCK_TOKENS / codec.inputs_per_line());
+        let zero = s.splat(0.0);
+        let value_lines = BLOCK_TOKENS / codec.inputs_per_line();
         let mut sums = [[zero; C]; R];
         let mut inputs = self.weights.as_ptr().cast();
         for block in self.blocks.clone() {

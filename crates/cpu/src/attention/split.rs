@@ -38,12 +38,15 @@ fn partial_lines(layer: &Layer, task: &Task) -> usize {
 impl<'a> Split<'a> {
     /// Gives nothing where whole tasks serve as well.
     pub fn new(layer: &'a Layer, tasks: &'a [Task], threads: usize, partials: &'a mut Mapping) -> Option<Self> {
-        let (wanted, spans) =
-            (TASKS_PER_THREAD * threads, tasks.iter().map(|task| layer.spans(task).len()).sum::<usize>());
+        let wanted = TASKS_PER_THREAD * threads;
+        let spans = tasks.iter().map(|task| layer.spans(task).len()).sum::<usize>();
         if tasks.len() >= wanted || spans == tasks.len() {
             return None;
         }
-        let (mut pieces, mut progress, mut used, len) = (Vec::new(), Vec::new(), 0, spans.div_ceil(4 * wanted));
+        let mut pieces = Vec::new();
+        let mut progress = Vec::new();
+        let mut used = 0;
+        let len = spans.div_ceil(4 * wanted);
         for (index, task) in tasks.iter().enumerate() {
             let spans = layer.spans(task);
             pieces.extend(spans.clone().step_by(len).map(|start| (index, start..spans.end.min(start + len))));
@@ -62,9 +65,11 @@ impl<'a> Split<'a> {
     #[inline(always)]
     pub fn run<S: Simd>(&self, s: S, piece: usize, qkv: &Tensor, out: &SharedRows, space: &mut [Line]) {
         let (index, own) = self.pieces[piece].clone();
-        let (task, next) = (&self.tasks[index], self.tasks.get(index + 1).unwrap_or(&self.tasks[index]));
-        let ((first, Padded(left)), spans, len) =
-            (&self.progress[index], self.layer.spans(task), partial_lines(self.layer, task));
+        let task = &self.tasks[index];
+        let next = self.tasks.get(index + 1).unwrap_or(&self.tasks[index]);
+        let (first, Padded(left)) = &self.progress[index];
+        let spans = self.layer.spans(task);
+        let len = partial_lines(self.layer, task);
         let mut queries = Queries::new(s, self.layer, task, qkv, space);
         for span in own.clone() {
             queries.add_span(s, span, next);

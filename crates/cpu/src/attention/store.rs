@@ -20,7 +20,8 @@ impl Layer<'_> {
             blocks.map(move |block| slice.start.max(block * BLOCK_TOKENS)..end.min((block + 1) * BLOCK_TOKENS))
         });
         let together = if qkv.rows * self.kv_heads.len() <= FEW_HEADS { FEW_HEADS } else { 1 };
-        let (level, qkv) = (workers.level, qkv.shared_rows());
+        let level = workers.level;
+        let qkv = qkv.shared_rows();
         workers.for_each(tasks.len().div_ceil(together), 0, |index, _| {
             for task in tasks[index * together..].iter().take(together) {
                 with_simd!(level, s => s.enter(#[inline(always)] || self.store_block(s, task, angles, &qkv)));
@@ -30,8 +31,10 @@ impl Layer<'_> {
 
     #[inline(always)]
     fn store_block<S: Simd>(&self, s: S, task: &Task, angles: Option<&Tensor>, qkv: &SharedRows) {
-        let (heads, norms) = (self.attention.heads, &self.attention.norms);
-        let (page, queries) = (self.page(task, task.range.start / BLOCK_TOKENS), self.queries_of(task.kv_head));
+        let heads = self.attention.heads;
+        let norms = &self.attention.norms;
+        let page = self.page(task, task.range.start / BLOCK_TOKENS);
+        let queries = self.queries_of(task.kv_head);
         let [key_len, value_len] = match self.attention.keys {
             Keys::Own => [heads.dim; 2],
             Keys::Latent => [heads.dim, 0],
@@ -45,14 +48,12 @@ impl Layer<'_> {
         }
         for position in task.range.clone() {
             let row = task.first_row + position - task.slice.start;
-            let (angles, parts) = (
-                angles.map(|angles| angles.row(row)),
-                [
-                    (queries.start * heads.dim, queries.len() * heads.dim),
-                    (heads.key_column(task.kv_head), key_len),
-                    (heads.value_column(task.kv_head), value_len),
-                ],
-            );
+            let angles = angles.map(|angles| angles.row(row));
+            let parts = [
+                (queries.start * heads.dim, queries.len() * heads.dim),
+                (heads.key_column(task.kv_head), key_len),
+                (heads.value_column(task.kv_head), value_len),
+            ];
             let mut is_damaged = false;
             for (kind, (column, len)) in parts.into_iter().enumerate().filter(|(_, (_, len))| *len > 0) {
                 // SAFETY: in these rows, the columns of this KV head and of its queries belong to this task.
@@ -92,7 +93,8 @@ fn clear_non_finite(values: &mut [f32]) -> bool {
     let mut was_damaged = false;
     for value in values {
         let is_finite = value.abs() < 1e38;
-        (*value, was_damaged) = (if is_finite { *value } else { 0.0 }, was_damaged | !is_finite);
+        *value = if is_finite { *value } else { 0.0 };
+        was_damaged = was_damaged | !is_finite;
     }
     was_damaged
 }

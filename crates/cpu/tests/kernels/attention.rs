@@ -56,8 +56,9 @@ impl Case {
     }
 
     fn run(&self, level: Level, threads: usize, chunk: usize) -> Vec<f32> {
-        let (cpu, blocks, columns) =
-            (&mut cpu(level, threads), self.len.div_ceil(BLOCK_TOKENS), self.heads.query * self.heads.dim);
+        let cpu = &mut cpu(level, threads);
+        let blocks = self.len.div_ceil(BLOCK_TOKENS);
+        let columns = self.heads.query * self.heads.dim;
         let kept = Kept::Pages(Paging { heads: self.heads, window: self.window, is_latent: self.is_latent });
         let cache = &mut cpu.cache(&CacheSpec::whole(&[kept; 2], self.float), blocks).unwrap();
         let attention = Attention {
@@ -69,9 +70,11 @@ impl Case {
         };
         let mut table: Vec<u32> = (0..blocks as u32).collect();
         fastrand::Rng::with_seed(self.seed).shuffle(&mut table);
-        let (mut qkv, mut out) = (tensor(cpu, self.width(), &[]), tensor(cpu, columns, &[]));
+        let mut qkv = tensor(cpu, self.width(), &[]);
+        let mut out = tensor(cpu, columns, &[]);
         let mut attend = |start: usize, values: &[f32], sees| {
-            let (len, mut table) = (values.len() / self.width(), table.clone());
+            let len = values.len() / self.width();
+            let mut table = table.clone();
             table[..self.window.map_or(0, |window| (start + 1).saturating_sub(window) / BLOCK_TOKENS)].fill(u32::MAX);
             let batch = Batch {
                 slices: vec![Slice { sees, ..Slice::causal(start, len, Arc::new(vec![table])) }],
@@ -103,20 +106,21 @@ impl Case {
     }
 
     fn expected(&self) -> Vec<f64> {
-        let (qkv, Heads { query, dim, .. }, mut out) = (self.qkv(), self.heads, Vec::new());
+        let qkv = self.qkv();
+        let Heads { query, dim, .. } = self.heads;
+        let mut out = Vec::new();
         let at = |position: usize, column: usize| {
             qkv[position * self.width() + column..][..dim].iter().map(|&value| f64::from(value))
         };
         for (position, head) in (0..self.len).flat_map(|position| (0..query).map(move |head| (position, head))) {
-            let (kv, seen) = (
-                head / self.heads.queries_per_kv(),
-                self.window.map_or(0, |window| (position + 1).saturating_sub(window))..if self.is_encoder {
-                    self.len
-                } else {
-                    position + 1
-                },
-            );
-            let (mut sums, mut mass) = (vec![0.0; dim], if self.has_sinks { (head as f64).exp() } else { 0.0 });
+            let kv = head / self.heads.queries_per_kv();
+            let seen = self.window.map_or(0, |window| (position + 1).saturating_sub(window))..if self.is_encoder {
+                self.len
+            } else {
+                position + 1
+            };
+            let mut sums = vec![0.0; dim];
+            let mut mass = if self.has_sinks { (head as f64).exp() } else { 0.0 };
             let values = if self.is_latent { self.heads.key_column(kv) } else { self.heads.value_column(kv) };
             for other in seen {
                 let score =

@@ -63,7 +63,8 @@ fn apply(
     spec: &WeightSpec,
     x: &[f32],
 ) -> Vec<f32> {
-    let (input, mut out) = (tensor(cpu, spec.inputs, x), tensor(cpu, spec.outputs, &[]));
+    let input = tensor(cpu, spec.inputs, x);
+    let mut out = tensor(cpu, spec.outputs, &[]);
     cpu.project(&input, norm, linear, spec.outputs, &mut out);
     (0..x.len() / spec.inputs).flat_map(|row| out.row(row).to_vec()).collect()
 }
@@ -82,12 +83,14 @@ proptest! {
     #[test]
     fn products_are_exact_on_exact_inputs(spec in specs(), rows in rows(), seed: u64) {
         let stored = Stored::random("test", spec, seed);
-        let (weights, common) = (stored.values().unwrap(), stored.read(0..1).unwrap().common);
+        let weights = stored.values().unwrap();
+let common = stored.read(0..1).unwrap().common;
         let undo_scale = |at: usize| common.input_scale.as_ref().map_or(1.0, |scales| scales[at % spec.inputs]);
         let x = random_values(rows * spec.inputs, seed).into_iter().enumerate();
         let x: Vec<f32> = x.map(|(at, x)| (x * 1.4).round() / undo_scale(at)).collect();
         let terms = |at: usize| {
-            let (x, weights) = (&x[at / spec.outputs * spec.inputs..][..spec.inputs], &weights[at % spec.outputs * spec.inputs..]);
+            let x = &x[at / spec.outputs * spec.inputs..][..spec.inputs];
+let weights = &weights[at % spec.outputs * spec.inputs..];
             x.iter().zip(weights).map(|(&x, &weight)| f64::from(x) * f64::from(weight))
         };
         let expected: Vec<f64> = (0..rows * spec.outputs).map(|at| terms(at).sum()).collect();
@@ -102,7 +105,8 @@ proptest! {
 
     #[test]
     fn products_stay_within_the_rounding_of_their_inputs(spec in specs(), seed: u64) {
-        let (stored, x) = (Stored::random("test", spec, seed), random_values(spec.inputs, seed));
+        let stored = Stored::random("test", spec, seed);
+let x = random_values(spec.inputs, seed);
         let weights = stored.values().unwrap();
         for level in Level::available() {
             let cpu = &mut cpu(level, 1);
@@ -118,9 +122,11 @@ proptest! {
 
     #[test]
     fn a_row_gets_the_same_bits_in_any_batch_on_any_threads(spec in prop_oneof![specs(), panel_specs()], rows in rows(), threads in 1..6usize, seed: u64) {
-        let (stored, x) = (Stored::random("test", spec, seed), random_values(rows * spec.inputs, seed));
+        let stored = Stored::random("test", spec, seed);
+let x = random_values(rows * spec.inputs, seed);
         for level in Level::available() {
-            let (many, one) = (&mut cpu(level, threads), &mut cpu(level, 1));
+            let many = &mut cpu(level, threads);
+let one = &mut cpu(level, 1);
             let linears = [load(many, &[&stored], Combine::Plain), load(one, &[&stored], Combine::Plain)];
             let together = apply(many, &linears[0], None, &spec, &x);
             for row in [0, rows / 2, rows - 1] {
@@ -134,8 +140,10 @@ proptest! {
     fn an_embedding_is_gathered_from_the_packed_head_without_loss(spec in specs(), seed: u64) {
         let stored = Stored::random("test", spec, seed);
         for level in Level::available() {
-            let (cpu, ids) = (&mut cpu(level, 1), [0, spec.outputs / 2, spec.outputs - 1]);
-            let (table, mut out) = (load(cpu, &[&stored], Combine::Plain), tensor(cpu, spec.inputs, &[]));
+            let cpu = &mut cpu(level, 1);
+let ids = [0, spec.outputs / 2, spec.outputs - 1];
+            let table = load(cpu, &[&stored], Combine::Plain);
+let mut out = tensor(cpu, spec.inputs, &[]);
             cpu.embed(&table, &ids.map(|id| id as u32), 1.0, &mut out);
             for (row, id) in ids.into_iter().enumerate() {
                 prop_assert_eq!(out.row(row), stored.rows(id..id + 1).values().unwrap());
@@ -145,10 +153,13 @@ proptest! {
 
     #[test]
     fn a_product_may_be_added_to_its_result(spec in specs(), rows in rows(), seed: u64) {
-        let (stored, x) = (Stored::random("test", spec, seed), random_values(rows * spec.inputs, seed));
-        let (cpu, before) = (&mut cpu(Level::available()[0], 2), random_values(rows * spec.outputs, !seed));
+        let stored = Stored::random("test", spec, seed);
+let x = random_values(rows * spec.inputs, seed);
+        let cpu = &mut cpu(Level::available()[0], 2);
+let before = random_values(rows * spec.outputs, !seed);
         let [plain, adding] = [Combine::Plain, Combine::Add].map(|combine| load(cpu, &[&stored], combine));
-        let (input, mut out) = (tensor(cpu, spec.inputs, &x), tensor(cpu, spec.outputs, &before));
+        let input = tensor(cpu, spec.inputs, &x);
+let mut out = tensor(cpu, spec.outputs, &before);
         cpu.project(&input, None, &adding, spec.outputs, &mut out);
         let expected = apply(cpu, &plain, None, &spec, &x).into_iter().zip(before).map(|(a, b)| a + b);
         prop_assert!((0..rows).flat_map(|row| out.row(row).to_vec()).eq(expected));
@@ -157,13 +168,15 @@ proptest! {
     #[test]
     fn a_gate_may_mix_forms(gate in specs(), up in specs(), rows in 1..40usize, seed: u64) {
         let up = WeightSpec { outputs: gate.outputs, inputs: gate.inputs, group: up.group.min(gate.inputs), runs_on: false, ..up };
-        let (weights, x) = ([gate, up].map(|spec| Stored::random("test", spec, seed)), random_values(rows * gate.inputs, seed));
+        let weights = [gate, up].map(|spec| Stored::random("test", spec, seed));
+let x = random_values(rows * gate.inputs, seed);
         let cpu = &mut cpu(Level::available()[0], 2);
         let mut run = |weights: &[&Stored], combine| {
             let linear = load(cpu, weights, combine);
             apply(cpu, &linear, None, &gate, &x)
         };
-        let (first, second) = (run(&[&weights[0]], Combine::Activate(Activation::Silu)), run(&[&weights[1]], Combine::Plain));
+        let first = run(&[&weights[0]], Combine::Activate(Activation::Silu));
+let second = run(&[&weights[1]], Combine::Plain);
         let expected: Vec<f32> = first.iter().zip(second).map(|(first, second)| first * second).collect();
         prop_assert_eq!(run(&[&weights[0], &weights[1]], Combine::Gate(Activation::Silu)), expected);
     }
@@ -200,10 +213,12 @@ fn activations_match_their_definitions() {
 
 #[test]
 fn norms_match_their_definitions() {
-    let (identity, [x, weight, bias]) = (identity(37), [1, 2, 3].map(|seed| random_values(37, seed)));
+    let identity = identity(37);
+    let [x, weight, bias] = [1, 2, 3].map(|seed| random_values(37, seed));
     for level in Level::available() {
         for kind in [NormKind::Rms, NormKind::RmsFromOne, NormKind::Layer] {
-            let (cpu, is_layer) = (&mut cpu(level, 1), f32::from(kind == NormKind::Layer));
+            let cpu = &mut cpu(level, 1);
+            let is_layer = f32::from(kind == NormKind::Layer);
             let norm = Norm {
                 kind,
                 epsilon: 0.01,

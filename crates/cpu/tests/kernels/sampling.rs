@@ -47,11 +47,13 @@ proptest! {
         top_k in select(vec![0, 0, 1, 5, 50, 1000]), top_p in select(vec![1.0, 1.0, 0.9, 0.3, 1e-6]), seed: u64,
     ) {
         let logits: Vec<f32> = random_values(size, seed).iter().map(|value| value.powi(5) * 9.0).collect();
-        let (sampling, seen) = (Sampling { temperature, min_p, top_k, top_p }, HashMap::new());
+        let sampling = Sampling { temperature, min_p, top_k, top_p };
+let seen = HashMap::new();
         let draws = (0..MAX_ROWS).map(|row| draw(sampling, (row as f64 + 0.5) / MAX_ROWS as f64, &seen));
         let picks: Vec<_> = draws.map(|draw| Pick { choice: Choice::Draw(draw), logprobs: None }).collect();
         for level in Level::available() {
-            let (cpu, mut counts) = (&mut cpu(level, 2), vec![0.0; size]);
+            let cpu = &mut cpu(level, 2);
+let mut counts = vec![0.0; size];
             let mut rows = tensor(cpu, size, &logits.repeat(MAX_ROWS));
             cpu.sample(&mut rows, &picks);
  cpu.collect().unwrap().into_iter().for_each(|picked| counts[picked.unwrap().token as usize] += 1.0);
@@ -80,7 +82,8 @@ proptest! {
 
 #[test]
 fn adjustments_move_the_choice() {
-    let (cpu, logits) = (&mut cpu(Level::available()[0], 1), [4.0, 3.0, -1.0, 2.5, -1.5]);
+    let cpu = &mut cpu(Level::available()[0], 1);
+    let logits = [4.0, 3.0, -1.0, 2.5, -1.5];
     // Token 0 was generated twice, and token 1 is only in the prompt.
     let seen = HashMap::from([(0, 2), (1, 0), (2, 0)]);
     let plain = || draw(GREEDY, 0.0, &seen);

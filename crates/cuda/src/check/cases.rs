@@ -129,8 +129,11 @@ impl<B: Backend> Bench<'_, B> {
     }
 
     fn rows(&mut self) -> Result<()> {
-        let (mut x, update, mut out) = (self.random(6, 301)?, self.random(6, 301)?, self.backend.tensor(6, 903)?);
-        let (layer, gemma) = (self.norm(NormKind::Layer, 301)?, self.norm(NormKind::RmsFromOne, 301)?);
+        let mut x = self.random(6, 301)?;
+        let update = self.random(6, 301)?;
+        let mut out = self.backend.tensor(6, 903)?;
+        let layer = self.norm(NormKind::Layer, 301)?;
+        let gemma = self.norm(NormKind::RmsFromOne, 301)?;
         self.backend.add(&mut x, &update, Some(&gemma));
         self.backend.select(&x, &[4, 0, 4], &mut out);
         self.backend.place(&update, &[(5, 1), (2, 3)], &mut out);
@@ -156,16 +159,12 @@ impl<B: Backend> Bench<'_, B> {
     }
 
     fn picks(&mut self) -> Result<()> {
-        let (row, mut order) = (
-            Vec::from_iter(values(VOCABULARY, 1).iter().map(|value| 9.0 * value)),
-            Vec::from_iter(0..VOCABULARY as u32),
-        );
+        let row = Vec::from_iter(values(VOCABULARY, 1).iter().map(|value| 9.0 * value));
+        let mut order = Vec::from_iter(0..VOCABULARY as u32);
         order.sort_by(|&a, &b| row[b as usize].total_cmp(&row[a as usize]));
-        let (seen, mask, bias) = (
-            HashMap::from([(order[0], 2), (order[1], 0)]),
-            [0x0101_0000; VOCABULARY.div_ceil(32)],
-            [(order[700], 20.0)],
-        );
+        let seen = HashMap::from([(order[0], 2), (order[1], 0)]);
+        let mask = [0x0101_0000; VOCABULARY.div_ceil(32)];
+        let bias = [(order[700], 20.0)];
         let greedy = || draw(GREEDY, 0.0, &seen);
         let draws = [
             greedy(),
@@ -202,10 +201,8 @@ impl<B: Backend> Bench<'_, B> {
             [VOCABULARY, 8],
             values(8 * VOCABULARY, 2).into_iter().map(|value| Float::Bf16.round(value)).collect(),
         );
-        let (table, mut out) = (
-            self.linear([Part { weight: table, bias: None, column: 0, first_input: 0 }], Combine::Plain)?,
-            self.backend.tensor(16, 8)?,
-        );
+        let table = self.linear([Part { weight: table, bias: None, column: 0, first_input: 0 }], Combine::Plain)?;
+        let mut out = self.backend.tensor(16, 8)?;
         self.backend.embed(&table, &ids, 1.0, &mut out);
         self.keep(&out);
         Ok(())
@@ -214,8 +211,9 @@ impl<B: Backend> Bench<'_, B> {
     /// Counts evenly spaced draws. Four tokens stand out from the rest, which together weigh about as much as one.
     fn draws(&mut self) -> Result<()> {
         const DRAWS: usize = 16;
-        let (favourites, mut row, seen) =
-            ([(1100, 8.0), (76, 7.7), (588, 7.4), (1500, 7.1)], values(VOCABULARY, 1), HashMap::new());
+        let favourites = [(1100, 8.0), (76, 7.7), (588, 7.4), (1500, 7.1)];
+        let mut row = values(VOCABULARY, 1);
+        let seen = HashMap::new();
         favourites.iter().for_each(|&(token, logit)| row[token] = logit);
         let warm = Sampling { temperature: 1.0, ..GREEDY };
         for sampling in [
@@ -228,8 +226,8 @@ impl<B: Backend> Bench<'_, B> {
                 choice: Choice::Draw(draw(sampling, (at as f64 + 0.5) / DRAWS as f64, &seen)),
                 logprobs: None,
             };
-            let (picked, mut counts) =
-                (self.sample(&row.repeat(DRAWS), &Vec::from_iter((0..DRAWS).map(pick)))?, vec![0.0; 5]);
+            let picked = self.sample(&row.repeat(DRAWS), &Vec::from_iter((0..DRAWS).map(pick)))?;
+            let mut counts = vec![0.0; 5];
             let place =
                 |picked: &Picked| favourites.iter().position(|&(token, _)| token == picked.token as usize).unwrap_or(4);
             picked.iter().flatten().for_each(|picked| counts[place(picked)] += 1.0);
@@ -239,7 +237,9 @@ impl<B: Backend> Bench<'_, B> {
     }
 
     fn chain(&mut self) -> Result<()> {
-        let (width, rows, mut links) = (128, 3, Vec::new());
+        let width = 128;
+        let rows = 3;
+        let mut links = Vec::new();
         for seed in 0..5 {
             let parts = vec![Part {
                 weight: stored([width; 2], values(width * width, seed)),
@@ -254,7 +254,8 @@ impl<B: Backend> Bench<'_, B> {
                 max_rows: rows,
             })?);
         }
-        let (x, mut outs) = (self.random(rows, width)?, Vec::new());
+        let x = self.random(rows, width)?;
+        let mut outs = Vec::new();
         for _ in 0..2 * links.len() {
             outs.push(self.backend.tensor(rows, width)?);
         }
@@ -265,11 +266,15 @@ impl<B: Backend> Bench<'_, B> {
     }
 
     fn steps(&mut self) -> Result<()> {
-        let (tokens, width, rows) = (80, 64, 24);
-        let (own, weight) = (self.backend.rank().outputs(tokens), stored([tokens, width], values(tokens * width, 1)));
+        let tokens = 80;
+        let width = 64;
+        let rows = 24;
+        let own = self.backend.rank().outputs(tokens);
+        let weight = stored([tokens, width], values(tokens * width, 1));
         let parts = vec![Part { weight: weight.rows(own.clone()), bias: None, column: own.start, first_input: 0 }];
         let table = self.backend.linear(Projection { parts, combine: Combine::Plain, join: true, max_rows: rows })?;
-        let (mut x, mut out) = (self.backend.tensor(rows, width)?, self.backend.tensor(rows, tokens)?);
+        let mut x = self.backend.tensor(rows, width)?;
+        let mut out = self.backend.tensor(rows, tokens)?;
         for step in 0..5 {
             self.backend.embed(&table, &Vec::from_iter((0..rows as u32).map(|row| 3 * row + step)), 1.0, &mut x);
             self.backend.project(&x, None, &table, tokens, &mut out);

@@ -11,11 +11,13 @@ use super::cases::{Bench, rope};
 
 impl<B: Backend> Bench<'_, B> {
     pub fn attention(&mut self, dim: usize, float: Float, is_latent: bool) -> Result<()> {
-        let (heads, keys) = (Heads { query: 6, kv: 2, dim }, if is_latent { Keys::Latent } else { Keys::Own });
+        let heads = Heads { query: 6, kv: 2, dim };
+        let keys = if is_latent { Keys::Latent } else { Keys::Own };
         let [full, narrow] = [None, Some(40)].map(|window| Kept::Pages(Paging { heads, window, is_latent }));
         let mut cache =
             self.backend.cache(&CacheSpec::whole(&[full, narrow, full, narrow, Kept::Shared(1)], float), 16)?;
-        let (scale, turned) = (2.0 / (dim as f32).sqrt(), dim / 4 * 2);
+        let scale = 2.0 / (dim as f32).sqrt();
+        let turned = dim / 4 * 2;
         let plain = Attention { keys, ..Attention::new(2, heads, 2.0 * scale) };
         let mut windowed = Attention { keys, soft_cap: Some(2.0), ..Attention::new(1, heads, scale) };
         if is_latent {
@@ -41,13 +43,14 @@ impl<B: Backend> Bench<'_, B> {
             vec![slice(1, 5, 7), slice(0, 61, 50)],
             vec![slice(0, 111, 1), slice(1, 12, 1)],
         ];
-        let (mut angles, mut out) = (self.backend.tensor(128, dim)?, self.backend.tensor(128, heads.query * dim)?);
+        let mut angles = self.backend.tensor(128, dim)?;
+        let mut out = self.backend.tensor(128, heads.query * dim)?;
         for (step, slices) in steps.iter().enumerate() {
             for attention in [&plain, &windowed].into_iter().chain((step > 0).then_some(&shared)) {
                 let is_plain = attention.layer == plain.layer;
                 let slices = slices.iter().filter(|slice| slice.sees.is_none() || is_plain).cloned().collect();
-                let (batch, pairs) =
-                    (Batch { slices, ..Batch::default() }, if is_plain { dim / 2 } else { turned / 2 });
+                let batch = Batch { slices, ..Batch::default() };
+                let pairs = if is_plain { dim / 2 } else { turned / 2 };
                 let mut qkv = self.random(batch.row_count(), heads.value_column(heads.kv))?;
                 self.backend.angles(&rope(pairs.max(1)), &batch, &mut angles);
                 self.backend.remember(attention, &batch, (pairs > 0).then_some(&angles), &mut qkv, &mut cache);
@@ -63,7 +66,8 @@ impl<B: Backend> Bench<'_, B> {
         let kv = (3 * heads.cell_bytes()).div_ceil(2048);
         let layers = [Kept::State(heads), Kept::State(heads), Kept::pages(Heads { query: kv, kv, dim: 16 }, None)];
         let spec = CacheSpec::new(&layers, 0..2, self.backend.rank(), Float::Bf16);
-        let (blocks, columns) = (spec.groups.state_blocks, heads.columns());
+        let blocks = spec.groups.state_blocks;
+        let columns = heads.columns();
         let mut cache = self.backend.cache(&spec, 4 * blocks)?;
         let delta = Delta {
             layer: 1,

@@ -136,7 +136,8 @@ impl<'a, R: Backend> Examiner<'a, R> {
                 self.examine(program.to_string(), Case::Delta(heads), &[], &[])?;
             }
             Program::Attend { dim, cache, is_latent } => {
-                let (name, case) = (program.to_string(), Case::Attention { dim, cache, is_latent });
+                let name = program.to_string();
+                let case = Case::Attention { dim, cache, is_latent };
                 self.examine(name.clone(), case, &[], &[&[Route::Attention]])?;
                 if with_simple {
                     self.examine(format!("{name}, simple"), case, &[Route::Attention], &[])?;

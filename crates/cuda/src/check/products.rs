@@ -68,14 +68,13 @@ impl<B: Backend> Bench<'_, B> {
 
     pub fn products(&mut self, format: Format, rows: usize, is_reference: bool) -> Result<()> {
         let mut weights = Weights { format, is_reference, seed: 0 };
-        let (long, short) = (weights.width(1155), weights.width(136));
-        let (x, addends, mut out) = (
-            self.random(rows, long)?,
-            [self.random(2, 96)?, self.random(2, 2 * 45)?],
-            self.backend.tensor(4 * rows, long)?,
-        );
-        let (norm, places) =
-            (self.norm(NormKind::Rms, long)?, Vec::from_iter((0..rows as u32).map(|row| (row % 3).checked_sub(1))));
+        let long = weights.width(1155);
+        let short = weights.width(136);
+        let x = self.random(rows, long)?;
+        let addends = [self.random(2, 96)?, self.random(2, 2 * 45)?];
+        let mut out = self.backend.tensor(4 * rows, long)?;
+        let norm = self.norm(NormKind::Rms, long)?;
+        let places = Vec::from_iter((0..rows as u32).map(|row| (row % 3).checked_sub(1)));
         let addend = |at: usize| Addend { values: &addends[at], rows: &places };
 
         let mut parts =
@@ -95,7 +94,8 @@ impl<B: Backend> Bench<'_, B> {
 
         let windows = [(0, 5), (29, long - short)]
             .map(|(column, first_input)| Part { first_input, ..weights.part([16, short], column, false) });
-        let (wide, linear) = (self.random(rows, long + 5)?, self.linear(windows, Combine::Scale(Activation::Sigmoid))?);
+        let wide = self.random(rows, long + 5)?;
+        let linear = self.linear(windows, Combine::Scale(Activation::Sigmoid))?;
         self.backend.project(&wide, None, &linear, 45, &mut out);
         self.keep(&out);
         let table = self.linear([weights.part([37, long], 0, true)], Combine::SoftCap(0.7))?;
@@ -105,17 +105,16 @@ impl<B: Backend> Bench<'_, B> {
         self.keep(&out);
 
         // The stream is small, so that what is added to it counts.
-        let (mut x, norm, mlp) = (
-            self.filled(short, &Vec::from_iter(values(rows * short, 2).iter().map(|value| value / 8.0)))?,
-            self.norm(NormKind::Layer, short)?,
-            weights.mlp(self, short, false, Combine::Add)?,
-        );
+        let mut x = self.filled(short, &Vec::from_iter(values(rows * short, 2).iter().map(|value| value / 8.0)))?;
+        let norm = self.norm(NormKind::Layer, short)?;
+        let mlp = weights.mlp(self, short, false, Combine::Add)?;
         self.backend.project(&x, Some(&norm), &mlp.up, mlp.inner, &mut out);
         self.backend.project(&out, None, &mlp.down, short, &mut x);
         self.keep(&x);
 
         // The router reads the first inputs, which lie too far apart for rounding to change its choice.
-        let (count, mut inputs) = (4, values(rows * short, 3));
+        let count = 4;
+        let mut inputs = values(rows * short, 3);
         inputs.chunks_mut(short).enumerate().for_each(|(row, inputs)| {
             (0..count).for_each(|at| inputs[(at + row / 2) % count] = at as f32 * 0.75 - 1.0)
         });
@@ -144,16 +143,15 @@ impl<B: Backend> Bench<'_, B> {
             gains: None,
         };
         let norm = self.norm(NormKind::Rms, short)?;
-        let (x, mut inner, mut results) =
-            (self.filled(short, &inputs)?, self.backend.tensor(rows, mlp.inner)?, self.backend.tensor(rows, short)?);
+        let x = self.filled(short, &inputs)?;
+        let mut inner = self.backend.tensor(rows, mlp.inner)?;
+        let mut results = self.backend.tensor(rows, short)?;
         self.backend.experts(&x, &norm, &experts, [&mut inner, &mut results], &mut out);
         self.keep(&out);
-        let (bias, weight) = (
-            self.backend.vector(&stored([count, 1], vec![0.0, 0.0, 0.3, 0.0]))?,
-            self.backend.vector(&stored([short, 1], vec![0.6; short]))?,
-        );
-        (experts.scoring, experts.gains) =
-            (Scoring::Sigmoid { bias, groups: 2, kept: 1 }, Some(self.vector(count, 1.0)?));
+        let bias = self.backend.vector(&stored([count, 1], vec![0.0, 0.0, 0.3, 0.0]))?;
+        let weight = self.backend.vector(&stored([short, 1], vec![0.6; short]))?;
+        experts.scoring = Scoring::Sigmoid { bias, groups: 2, kept: 1 };
+        experts.gains = Some(self.vector(count, 1.0)?);
         experts.router_norm = Some(ops::Norm { kind: NormKind::Rms, epsilon: 1e-3, weight, bias: None });
         self.backend.experts(&x, &norm, &experts, [&mut inner, &mut results], &mut out);
         self.keep(&out);

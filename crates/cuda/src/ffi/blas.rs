@@ -109,7 +109,8 @@ fn data_type(kind: u32) -> i32 {
 
 impl Blas {
     pub fn new(context: Context, workspace: Address) -> Result<Self> {
-        let (library, mut handle) = (library()?, 0);
+        let library = library()?;
+        let mut handle = 0;
         context.enter()?;
         // SAFETY: it writes one handle.
         match unsafe { (library.cublasLtCreate)(&mut handle) } {
@@ -130,8 +131,10 @@ impl Blas {
     }
 
     fn plan(&self, Shape { outputs, inputs, rows, result_stride, factor_type, result_type }: Shape) -> Option<Plan> {
-        let (library, ok) = (self.library, |status: i32| (status == 0).then_some(()));
-        let (mut plan, mut preference) = (Plan { library, description: 0, layouts: [0; 3], algorithm: [0; 8] }, 0);
+        let library = self.library;
+        let ok = |status: i32| (status == 0).then_some(());
+        let mut plan = Plan { library, description: 0, layouts: [0; 3], algorithm: [0; 8] };
+        let mut preference = 0;
         let (compute, scale) =
             if factor_type == TYPE_I8 { (COMPUTE_32I, result_type) } else { (COMPUTE_32F, TYPE_F32) };
         let sizes = [
@@ -139,7 +142,8 @@ impl Blas {
             (factor_type, inputs, rows, inputs),
             (result_type, outputs, rows, result_stride),
         ];
-        let (mut found, mut count) = (Heuristic::default(), 0);
+        let mut found = Heuristic::default();
+        let mut count = 0;
         self.context.enter().ok()?;
         // SAFETY: each attribute has the type that the header gives it, and each handle is used only once it is made.
         unsafe {

@@ -70,7 +70,8 @@ static DRIVER: LazyLock<Result<(Driver, i32)>> = LazyLock::new(|| {
             "NVIDIA's driver (libcuda.so.1) was not found; install it, or start the container with --gpus"
         )
     })?;
-    let (mut version, what) = (0, "NVIDIA's driver");
+    let mut version = 0;
+    let what = "NVIDIA's driver";
     // SAFETY: it writes one integer.
     unsafe { (Version::bind(library, what)?.cuDriverGetVersion)(&mut version) };
     if version < OLDEST_VERSION {
@@ -172,7 +173,8 @@ pub struct Graph(Context, Handle);
 
 impl Context {
     pub fn open(ordinal: usize) -> Result<Self> {
-        let (mut device, mut handle) = (0, 0);
+        let mut device = 0;
+        let mut handle = 0;
         // SAFETY: each writes one value.
         unsafe {
             call!(cuDeviceGet(&mut device, ordinal as i32))
@@ -206,7 +208,8 @@ impl Context {
 
     /// Free and total.
     pub fn memory(self) -> Result<[u64; 2]> {
-        let (mut free, mut total) = (0, 0);
+        let mut free = 0;
+        let mut total = 0;
         self.enter()?;
         // SAFETY: it writes two sizes.
         unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total)) }.map(|()| [free as u64, total as u64])
@@ -228,7 +231,8 @@ impl Context {
     }
 
     pub fn pin(self, len: usize) -> Result<Pinned> {
-        let (mut host, mut address) = (0, 0);
+        let mut host = 0;
+        let mut address = 0;
         self.enter()?;
         // SAFETY: it writes one pointer.
         unsafe { call!(cuMemHostAlloc(&mut host, len.max(1), HOST_DEVICE_MAP)) }.map_err(|_| {
@@ -283,7 +287,8 @@ impl Context {
 
     /// A kernel that may take `shared_bytes` of dynamic shared memory.
     pub fn function(self, module: Module, name: &str, shared_bytes: u32) -> Result<Function> {
-        let (mut handle, name) = (0, CString::new(name).unwrap_or_default());
+        let mut handle = 0;
+        let name = CString::new(name).unwrap_or_default();
         self.enter()?;
         // SAFETY: the name ends in a zero, and the module is loaded.
         unsafe {
@@ -356,11 +361,13 @@ impl Stream {
 
     /// Makes a graph of what `work` launches, and runs none of it.
     pub fn capture(&self, work: impl FnOnce() -> Result<()>) -> Result<Graph> {
-        let (mut graph, mut runnable) = (0, 0);
+        let mut graph = 0;
+        let mut runnable = 0;
         // SAFETY: the capture ends on this thread whatever `work` returns, and the graph is freed once it is instantiated.
         unsafe {
             call!(cuStreamBeginCapture_v2(self.1, CAPTURE_THREAD_LOCAL))?;
-            let (worked, ended) = (work(), call!(cuStreamEndCapture(self.1, &mut graph)));
+            let worked = work();
+            let ended = call!(cuStreamEndCapture(self.1, &mut graph));
             let made = worked.and(ended).and_then(|()| call!(cuGraphInstantiateWithFlags(&mut runnable, graph, 0)));
             if graph != 0 {
                 call!(cuGraphDestroy(graph)).ok();

@@ -94,7 +94,8 @@ impl Communicator {
     }
 
     pub fn run(&self, collective: Collective, stream: &Stream) -> Result<()> {
-        let (nccl, handle) = (nccl()?, self.handle()?);
+        let nccl = nccl()?;
+        let handle = self.handle()?;
         // SAFETY: the addresses are the card's, and the host never follows them.
         check(unsafe {
             match collective {

@@ -26,7 +26,8 @@ fn nvrtc() -> Result<&'static Nvrtc> {
 }
 
 pub fn version() -> Result<String> {
-    let (mut major, mut minor) = (0, 0);
+    let mut major = 0;
+    let mut minor = 0;
     // SAFETY: it writes two integers.
     unsafe { (nvrtc()?.nvrtcVersion)(&mut major, &mut minor) };
     Ok(format!("{major}.{minor}"))
@@ -34,10 +35,13 @@ pub fn version() -> Result<String> {
 
 /// Returns machine code and the compiler's log. The source may include one header, which is given by name and text.
 pub fn compile(source: &str, header: [&str; 2], options: &[String]) -> Result<(Vec<u8>, String)> {
-    let (nvrtc, text) = (nvrtc()?, |text: &str| CString::new(text).unwrap_or_default());
-    let (source, [name, header], owned) =
-        (text(source), header.map(text), Vec::from_iter(options.iter().map(|option| text(option))));
-    let (mut program, pointers) = (0, Vec::from_iter(owned.iter().map(|option| option.as_ptr())));
+    let nvrtc = nvrtc()?;
+    let text = |text: &str| CString::new(text).unwrap_or_default();
+    let source = text(source);
+    let [name, header] = header.map(text);
+    let owned = Vec::from_iter(options.iter().map(|option| text(option)));
+    let mut program = 0;
+    let pointers = Vec::from_iter(owned.iter().map(|option| option.as_ptr()));
     // SAFETY: all strings end in a zero and outlive the program, and each output is as large as the library asks.
     let (status, image, log) = unsafe {
         let status = (nvrtc.nvrtcCreateProgram)(

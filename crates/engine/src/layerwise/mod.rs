@@ -41,8 +41,10 @@ pub struct Layerwise {
 impl Layerwise {
     /// Reads the headers and the tokenizer. Weights that are quantized on load declare nothing, and run as served.
     pub fn open(options: &Options, activations: Activations) -> Result<Self> {
-        let (mut options, mut findings) = (options.clone(), Findings::default());
-        (options.images.per_prompt, options.runner) = (Some(0), crate::Runner::Generate);
+        let mut options = options.clone();
+        let mut findings = Findings::default();
+        options.images.per_prompt = Some(0);
+        options.runner = crate::Runner::Generate;
         let model = Model::open(Folder::open(&options.model, &options.hub)?, &options, true, &mut findings);
         model.iter().for_each(|model| wishes::check(&model.architecture, &options, &mut findings));
         let model = findings.settle(model)?;
@@ -59,8 +61,8 @@ impl Layerwise {
             options.kv_cache_dtype = Float::E4m3;
             findings.add(Severity::Notice, [error!("fp8-cache", "the KV cache is FP8, as the checkpoint declares")]);
         }
-        let (level, threads) =
-            (options.level.map_or_else(Level::chosen, Ok)?, options.threads.map_or_else(machine::threads, Ok)?);
+        let level = options.level.map_or_else(Level::chosen, Ok)?;
+        let threads = options.threads.map_or_else(machine::threads, Ok)?;
         findings.settle(Some(Self { model, options, activations, tokenizer, level, threads }))
     }
 
@@ -97,7 +99,8 @@ impl Layerwise {
 
     /// Tokenizes text, and checks that the model has each token.
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
-        let (tokens, vocabulary) = (self.tokenizer.encode(text, add_special_tokens)?, self.architecture().vocabulary);
+        let tokens = self.tokenizer.encode(text, add_special_tokens)?;
+        let vocabulary = self.architecture().vocabulary;
         match tokens.iter().find(|&&token| token as usize >= vocabulary) {
             None => Ok(tokens),
             Some(token) => Err(error!(

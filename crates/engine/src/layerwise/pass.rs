@@ -35,16 +35,21 @@ pub struct Scored {
 impl Layerwise {
     /// Short sequences share a step, and a long one has steps of its own. Each run of steps reuses the same blocks.
     fn steps(&self, sequences: &[&[u32]]) -> (Vec<Batch>, usize) {
-        let (rule, mut steps, mut used, mut most) = (self.architecture().length_rule(), Vec::<Batch>::new(), 0, 1);
+        let rule = self.architecture().length_rule();
+        let mut steps = Vec::<Batch>::new();
+        let mut used = 0;
+        let mut most = 1;
         for tokens in sequences {
             let blocks = tokens.len().div_ceil(BLOCK_TOKENS);
             let joins = steps.last().is_some_and(|step| step.tokens.len() + tokens.len() <= STEP.rows);
             let first = if joins { used } else { 0 };
             let table = Arc::new(vec![(first as u32..(first + blocks) as u32).collect()]);
-            (used, most) = (first + blocks, most.max(first + blocks));
+            used = first + blocks;
+            most = most.max(first + blocks);
             for (chunk, start) in tokens.chunks(STEP.rows).zip((0..).step_by(STEP.rows)) {
                 steps.extend((!joins).then(Batch::default));
-                let (step, rope_length) = (steps.len() - 1, rule.rope_length(tokens.len(), tokens.len()));
+                let step = steps.len() - 1;
+                let rope_length = rule.rope_length(tokens.len(), tokens.len());
                 steps[step].tokens.extend(chunk);
                 steps[step].slices.push(Slice { rope_length, ..Slice::causal(start, chunk.len(), table.clone()) });
             }
@@ -74,14 +79,16 @@ impl Layerwise {
         states: &mut States,
         watcher: Option<Watcher>,
     ) -> Result<()> {
-        let (part, hidden) = (self.architecture().part(false, index..index + 1, false), self.architecture().hidden());
+        let part = self.architecture().part(false, index..index + 1, false);
+        let hidden = self.architecture().hidden();
         let (mut backend, mut network) = self.load(&part, source)?;
         let spec = part.stage_cache(Rank::ONLY, Rank::ONLY, self.options.kv_cache_dtype);
-        let (each, slices) =
-            (spec.groups.state_blocks, states.steps.iter().map(|step| step.slices.len()).max().unwrap_or(1));
+        let each = spec.groups.state_blocks;
+        let slices = states.steps.iter().map(|step| step.slices.len()).max().unwrap_or(1);
         let mut cache = backend.cache(&spec, if each > 0 { each * slices } else { states.blocks })?;
         backend.watch(watcher);
-        let (mut rest, mut after) = (&mut states.values[..], Vec::new());
+        let mut rest = &mut states.values[..];
+        let mut after = Vec::new();
         for step in states.steps.iter() {
             let values;
             (values, rest) = rest.split_at_mut(step.row_count() * hidden);

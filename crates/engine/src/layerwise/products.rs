@@ -65,7 +65,8 @@ impl Products {
             None => {
                 let CpuFootprint { level, threads, .. } = self.footprint;
                 let mut backend = Cpu::new(Settings { level, threads, shared: None }, Arena::new(sizes[0] as u64)?)?;
-                let (input, output) = (backend.tensor(STEP.rows, sizes[1])?, backend.tensor(STEP.rows, sizes[2])?);
+                let input = backend.tensor(STEP.rows, sizes[1])?;
+                let output = backend.tensor(STEP.rows, sizes[2])?;
                 Space { backend, sizes, input, output }
             }
         };

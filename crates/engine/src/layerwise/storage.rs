@@ -19,7 +19,8 @@ pub struct Storage {
 
 impl Layerwise {
     pub fn storage(&self) -> Result<Storage> {
-        let (source, mut projections) = (self.model.source(&self.options), Vec::new());
+        let source = self.model.source(&self.options);
+        let mut projections = Vec::new();
         for (entry, role) in
             self.model.survey.matrices().filter(|(_, role)| !matches!(role, Role::Vocabulary | Role::Exact))
         {

@@ -37,7 +37,8 @@ pub fn load(planner: &Planner, options: &Options, report: &PlanReport) -> Result
     }
     let replicas = on_cpu::load(planner, options, report)?;
     let draft = draft.map(|draft| on_cpu::load(&draft.planner, &draft.options, &draft.report)).transpose();
-    let (mut draft, first) = (draft.map_err(Draft::blame)?.unwrap_or_default(), &replicas[0].first.backend);
+    let mut draft = draft.map_err(Draft::blame)?.unwrap_or_default();
+    let first = &replicas[0].first.backend;
     // Two sets of threads would wait for each other's cores.
     draft.iter_mut().for_each(|ranks| ranks.first.backend.use_threads_of(first));
     Ok(Loaded { was_cached: first.weights().is_packed(), replicas: boxed(replicas), draft: boxed(draft).pop() })
@@ -63,8 +64,9 @@ fn fetch(model: &Model) -> Result<()> {
 fn shard<B: Backend>(mut backend: B, seat: &Seat, model: &Model, options: &Options, plan: &Plan) -> Result<Shard<B>> {
     let stage = model.architecture.stage(seat.stage());
     let network = Network::load(&mut backend, &model.source(options), &stage, plan.step)?;
-    let (cache, layers, hidden) =
-        (backend.cache(&plan.ranks[seat.index()].cache, plan.blocks)?, stage.layer_count(), stage.hidden());
+    let cache = backend.cache(&plan.ranks[seat.index()].cache, plan.blocks)?;
+    let layers = stage.layer_count();
+    let hidden = stage.hidden();
     Ok(Shard {
         backend,
         network,

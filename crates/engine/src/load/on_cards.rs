@@ -31,7 +31,8 @@ pub fn load(Planner { model, host, .. }: &Planner, options: &Options, report: &P
         ..card_settings(host.threads_per_rank(options), options.weight_cache.as_ref())
     };
     let load = |seat: &Seat, card: &'static Card| {
-        let (plan, rank) = (&report.plan, &report.plan.ranks[seat.index()]);
+        let plan = &report.plan;
+        let rank = &report.plan.ranks[seat.index()];
         let sizes = Sizes {
             total: Some(rank.weights_bytes + rank.scratch_bytes + plan.kv_cache_bytes(rank)),
             workspace: rank.workspace,

@@ -21,19 +21,20 @@ struct Load<'a> {
 }
 
 pub fn load(planner: &Planner, options: &Options, report: &PlanReport) -> Result<Vec<Ranks<Cpu>>> {
-    let (load, nodes) = (Load { model: &planner.model, host: &planner.host, options, report }, cpu::numa_nodes());
-    let (mut replicas, mut shared) = (Vec::new(), Vec::<Arena>::new());
+    let load = Load { model: &planner.model, host: &planner.host, options, report };
+    let nodes = cpu::numa_nodes();
+    let mut replicas = Vec::new();
+    let mut shared = Vec::<Arena>::new();
     for replica in 0..options.data_parallel_size {
-        let (seats, width) = (super::seats(options), options.tensor_parallel_size);
+        let seats = super::seats(options);
+        let width = options.tensor_parallel_size;
         let stages = report.plan.ranks.iter().step_by(width).filter(|_| seats.len() > 1 && width > 1);
         let tables = stages.map(|rank| Tables::new(rank.largest_tensor).map(Arc::new)).collect::<Result<Vec<_>>>()?;
         let shards = load_shards(&seats, |seat| {
             let here =
                 Rank { index: replica * seats.len() + seat.index() - seats[0].index(), count: options.ranks_here() };
-            let (cpus, peers) = (
-                cpus_for(here, &nodes),
-                seat.link().map(|link| Peers { link, tables: tables.get(seat.stage().index).cloned() }),
-            );
+            let cpus = cpus_for(here, &nodes);
+            let peers = seat.link().map(|link| Peers { link, tables: tables.get(seat.stage().index).cloned() });
             cpu::pin_thread(&cpus);
             Ok(Shard { cpus, ..load.shard(seat, peers, shared.get(seat.index()).map(Arena::share))? })
         })?;
@@ -46,10 +47,11 @@ pub fn load(planner: &Planner, options: &Options, report: &PlanReport) -> Result
 impl Load<'_> {
     /// `packed` has the weights, if another replica has loaded them.
     fn shard(&self, seat: &Seat, peers: Option<Peers>, packed: Option<Arena>) -> Result<Shard<Cpu>> {
-        let (Self { model, host, options, report }, plan, rank) = (self, &self.report.plan, seat.post.rank());
-        let (threads, load) = (host.threads_per_rank(options), |settings, arena| {
-            super::shard(Cpu::new(settings, arena)?, seat, model, options, plan)
-        });
+        let Self { model, host, options, report } = self;
+        let plan = &self.report.plan;
+        let rank = seat.post.rank();
+        let threads = host.threads_per_rank(options);
+        let load = |settings, arena| super::shard(Cpu::new(settings, arena)?, seat, model, options, plan);
         let settings = Settings { level: host.level, threads, shared: peers };
         if let Some(arena) = packed {
             return load(settings, arena);
@@ -88,7 +90,8 @@ impl Load<'_> {
             self.model.pooler.is_some(),
         )
             .hash(&mut settings);
-        let (method, level) = (quantization.as_deref().unwrap_or("as stored"), self.host.level.name());
+        let method = quantization.as_deref().unwrap_or("as stored");
+        let level = self.host.level.name();
         format!("{model} ({method}, rank {index} of {count}, {level}) {:04x}", settings.finish() as u16)
     }
 
@@ -98,10 +101,8 @@ impl Load<'_> {
         // Two builds of one version may pack differently.
         let program = program_file().and_then(|path| path.metadata().ok());
         let build = (env!("CARGO_PKG_VERSION"), program.map(|file| (file.len(), file.mtime(), file.mtime_nsec())));
-        let (files, flags) = (
-            model.checkpoint.as_ref()?.identity()?,
-            (model.on_load, self.options.dtype, model.sight.is_some(), model.architecture.task),
-        );
+        let files = model.checkpoint.as_ref()?.identity()?;
+        let flags = (model.on_load, self.options.dtype, model.sight.is_some(), model.architecture.task);
         let adapters: Vec<_> =
             model.architecture.adapters.iter().map(|adapter| adapter.identity()).collect::<Option<_>>()?;
         Some(format!(
@@ -115,8 +116,8 @@ impl Load<'_> {
 
 /// The file that holds this code, which under Python is not the process's executable.
 fn program_file() -> Option<PathBuf> {
-    let (here, maps) =
-        (program_file as fn() -> _ as usize, std::fs::read_to_string("/proc/self/maps").unwrap_or_default());
+    let here = program_file as fn() -> _ as usize;
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
     let holder = maps.lines().find_map(|line| {
         let (start, end) = line.split(' ').next()?.split_once('-')?;
         let holds = (usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?).contains(&here);

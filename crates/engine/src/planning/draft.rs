@@ -35,7 +35,8 @@ impl Draft {
         let planner = Planner::open(&options, needs_weights, &mut findings);
         let mut planner = findings.settle(planner)?;
         let model = &mut planner.model;
-        let (own, other) = (model.architecture.vocabulary, target.vocabulary);
+        let own = model.architecture.vocabulary;
+        let other = target.vocabulary;
         if own.abs_diff(other) > PADDING {
             bail!("draft-mismatch", "it has {own} tokens and the model {other}; choose one with the same tokenizer");
         }
@@ -47,7 +48,8 @@ impl Draft {
         }
         // Rounding a draft changes no output, and halves its time.
         if options.quantization.is_none() && model.stored_quantization().is_none() {
-            (options.quantization, model.on_load) = (Some("int8".into()), Some(Quantization::Int8));
+            options.quantization = Some("int8".into());
+            model.on_load = Some(Quantization::Int8);
         }
         let usual = USUAL_LENGTH.min(model.architecture.context.length);
         options.max_model_len = Some(options.max_model_len.unwrap_or(usual).min(length));
@@ -59,7 +61,8 @@ impl Draft {
 
     /// Beside a large model with a context of `length`, if that is known.
     pub fn bytes(&self, length: Option<usize>) -> u64 {
-        let (plan, rank) = (&self.report.plan, &self.report.plan.ranks[0]);
+        let plan = &self.report.plan;
+        let rank = &self.report.plan.ranks[0];
         let length = length.map_or(plan.length, |length| length.min(plan.length));
         let graphs =
             if self.options.device != crate::Device::Cpu && self.options.uses_graphs() { cuda::GRAPH_BYTES } else { 0 };

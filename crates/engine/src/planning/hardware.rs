@@ -72,9 +72,11 @@ impl Host {
 
     /// What a draft model takes counts as part of the reserve.
     pub fn hardware(&self, options: &Options, mapped: bool, draft_bytes: u64) -> Result<Hardware> {
-        let (ranks, share) = (options.tensor_parallel_size, |bytes: u64, share: f64| (bytes as f64 * share) as u64);
+        let ranks = options.tensor_parallel_size;
+        let share = |bytes: u64, share: f64| (bytes as f64 * share) as u64;
         let Device::Cuda { memory, .. } = &options.device else {
-            let (HostMemory { total, available }, allowance) = (self.memory, self.allowance + draft_bytes);
+            let HostMemory { total, available } = self.memory;
+            let allowance = self.allowance + draft_bytes;
             let allowed = match (options.memory_limit, options.memory_utilization) {
                 (Some(limit), None) => limit,
                 (limit, utilization) => share(total.min(limit.unwrap_or(total)), utilization.unwrap_or(UTILIZATION)),

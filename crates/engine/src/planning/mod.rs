@@ -67,8 +67,8 @@ impl Planner {
     }
 
     fn fit(&self, options: &Options, mapped: bool) -> Result<Plan> {
-        let (Model { architecture, survey, .. }, hardware) =
-            (&self.model, self.host.hardware(options, mapped, self.draft_bytes(options) + self.pooler_bytes(options))?);
+        let Model { architecture, survey, .. } = &self.model;
+        let hardware = self.host.hardware(options, mapped, self.draft_bytes(options) + self.pooler_bytes(options))?;
         let quantization = self.model.conversion(options.quantization.as_deref())?;
         let mut architecture = architecture.clone();
         architecture.vision.take_if(|_| options.images.per_prompt == Some(0));
@@ -77,10 +77,8 @@ impl Planner {
             vision.most_tokens
         });
         let architecture = &architecture;
-        let (key, mut counted) = (
-            (options.tensor_parallel_size, quantization, picture, step_tokens(architecture, options)),
-            self.counted.borrow_mut(),
-        );
+        let key = (options.tensor_parallel_size, quantization, picture, step_tokens(architecture, options));
+        let mut counted = self.counted.borrow_mut();
         let at = counted.iter().position(|(known, _)| *known == key).unwrap_or(counted.len());
         if at == counted.len() {
             let source = OnLoad { source: survey, quantization, float: options.dtype };
@@ -128,7 +126,8 @@ impl Planner {
 
 /// Plans a model without reading its weights, or even having them. A plan that does not fit is no error.
 pub fn plan(options: &Options) -> Result<PlanReport> {
-    let ((options, why), mut findings) = (crate::device::choose(options.clone(), false)?, Findings::default());
+    let (options, why) = crate::device::choose(options.clone(), false)?;
+    let mut findings = Findings::default();
     let planner = Planner::open(&options, false, &mut findings);
     let mut report = findings.settle(planner)?.report(&options, &mut findings)?;
     report.device += &why;

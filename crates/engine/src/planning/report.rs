@@ -34,7 +34,8 @@ pub struct PlanReport {
 impl PlanReport {
     pub(super) fn new(planner: &Planner, options: &Options, plan: Plan, remedies: Vec<String>) -> Self {
         let Planner { model, host, .. } = planner;
-        let (threads, level) = (host.threads_per_rank(options), host.level.name());
+        let threads = host.threads_per_rank(options);
+        let level = host.level.name();
         let counts = [
             (options.data_parallel_size, "replicas"),
             (options.pipeline_parallel_size, "stages"),
@@ -53,7 +54,8 @@ impl PlanReport {
             (None, None) => options.dtype.map_or(model.survey.entries[0].stored.format, |float| float.name()).into(),
         };
         let output: String = model.pooler.iter().map(|pooler| format!("; {}", pooler.describe())).collect();
-        let (name, context) = (format!("{}; {format}{output}", model.architecture), model.architecture.context.clone());
+        let name = format!("{}; {format}{output}", model.architecture);
+        let context = model.architecture.context.clone();
         Self {
             request_bytes: host.request_bytes(options, &plan),
             plan,
@@ -100,7 +102,8 @@ impl PlanReport {
     }
 
     pub(super) fn add_notices(&self, findings: &mut Findings) {
-        let (length, own) = (self.plan.length, self.context.length);
+        let length = self.plan.length;
+        let own = self.context.length;
         if self.options.max_model_len.is_none() && length < own {
             let notice = error!(
                 "context-shrunk",
@@ -182,8 +185,11 @@ impl PlanReport {
             .map_or(".".into(), |bytes| format!(", and --kv-cache-memory-bytes asks for {} a rank.", Bytes(bytes)));
         match memory {
             Memory::Process { budget, allowance, apart: false, .. } => {
-                let (weights, scratch) = (self.total(|rank| rank.weights_bytes), self.total(|rank| rank.scratch_bytes));
-                let (budget, allowance, left) = (Bytes(*budget), Bytes(*allowance), left(spare[0]));
+                let weights = self.total(|rank| rank.weights_bytes);
+                let scratch = self.total(|rank| rank.scratch_bytes);
+                let budget = Bytes(*budget);
+                let allowance = Bytes(*allowance);
+                let left = left(spare[0]);
                 text += &format!(
                     "\n  Of a budget of {budget}, weights take {weights}, scratch {scratch}{each} and the program {allowance}{}: {left}.",
                     self.draft_share()
@@ -259,7 +265,8 @@ fn bar(parts: [u64; 4], budget: u64) -> String {
     let column = |bytes: u64| {
         (u128::from(bytes) * u128::from(BAR_WIDTH)).div_ceil(u128::from(total.max(budget).max(1))) as usize
     };
-    let (mut cells, mut end) = (Vec::new(), 0u64);
+    let mut cells = Vec::new();
+    let mut end = 0u64;
     for (bytes, letter) in parts.into_iter().zip(['W', 's', 'K', 'r']) {
         end = end.saturating_add(bytes);
         cells.resize(column(end), letter);
@@ -271,7 +278,8 @@ fn bar(parts: [u64; 4], budget: u64) -> String {
 
 impl fmt::Display for PlanReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (plan, (budgets, reserve)) = (&self.plan, self.budgets());
+        let plan = &self.plan;
+        let (budgets, reserve) = self.budgets();
         writeln!(f, "model    {}\ndevice   {}\n", self.model, self.device)?;
         writeln!(f, "rank{:>13}{:>13}{:>13}{:>13}{:>13}", "weights", "scratch", "KV cache", "KV a token", "offloaded")?;
         for (index, rank) in plan.ranks.iter().enumerate() {
@@ -330,8 +338,8 @@ impl fmt::Display for PlanReport {
             let refusal = self.refusal().message;
             return writeln!(f, "\n{}{}", refusal[..1].to_uppercase(), &refusal[1..]);
         }
-        let (windows, requests) =
-            (&plan.ranks[0].cache.groups.windows, plan.full_length_requests() * self.options.data_parallel_size as f64);
+        let windows = &plan.ranks[0].cache.groups.windows;
+        let requests = plan.full_length_requests() * self.options.data_parallel_size as f64;
         let tokens = self.blocks() / windows.len() * BLOCK_TOKENS;
         // A long request takes less for each token, since windowed layers forget.
         let kind = if windows.iter().flatten().any(|&window| window < plan.length) { " of short requests" } else { "" };

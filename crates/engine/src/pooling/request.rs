@@ -44,8 +44,8 @@ impl Engine {
         (text, second): (&str, Option<&str>),
         options: &EncodeOptions,
     ) -> Result<Passage, Invalid> {
-        let (tokenizer, lowercases) =
-            (self.tokenizer_for(field, text.len() + second.map_or(0, str::len))?, self.pooler()?.lowercases);
+        let tokenizer = self.tokenizer_for(field, text.len() + second.map_or(0, str::len))?;
+        let lowercases = self.pooler()?.lowercases;
         let cased = |text| if lowercases { Cow::Owned(str::to_lowercase(text)) } else { Cow::Borrowed(text) };
         let passage = tokenizer.passage(&cased(text), second.map(cased).as_deref(), options);
         passage.map_err(|error| self.not_tokenized(field, error))
@@ -59,7 +59,8 @@ impl Engine {
         pooling: PoolingParams,
         params: &Params,
     ) -> Result<Vec<Request>, Invalid> {
-        let (pooler, limit) = (self.pooler()?, self.max_model_len());
+        let pooler = self.pooler()?;
+        let limit = self.max_model_len();
         let pooling = pooler.rules(pooling)?;
         let width = pooling.width;
         let tokens = passages.iter().map(|passage| passage.tokens.len()).sum();

@@ -138,7 +138,8 @@ impl<B: Backend + Send + 'static> Execute for Ranks<B> {
     }
 
     fn submit(&mut self, batch: Batch, rows: Vec<u32>, picks: &[Pick]) -> Result<()> {
-        let (sampler, post) = (self.first.seat.sampler(), &self.first.seat.post);
+        let sampler = self.first.seat.sampler();
+        let post = &self.first.seat.post;
         if sampler > 0 {
             post.send(sampler, Channel::Picks, encode(picks));
         }

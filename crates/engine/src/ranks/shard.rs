@@ -99,7 +99,9 @@ impl<B: Backend> Shard<B> {
     /// Does what the first rank says, until one of them fails or the first ends.
     pub fn follow(&mut self) -> Result<()> {
         cpu::pin_thread(&self.cpus);
-        let (post, samples, mut in_flight) = (self.seat.post.clone(), self.seat.index() == self.seat.sampler(), 0);
+        let post = self.seat.post.clone();
+        let samples = self.seat.index() == self.seat.sampler();
+        let mut in_flight = 0;
         loop {
             let message = post.receive_within(0, Channel::Work, if in_flight == 0 { Duration::MAX } else { LULL })?;
             if let Some(message) = &message {

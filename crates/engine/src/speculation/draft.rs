@@ -42,7 +42,8 @@ struct Guess<'a> {
 impl Drafter {
     /// The model's cache holds `length` tokens in each of its `groups`.
     pub fn new(model: Box<dyn Execute>, length: usize, step_rows: usize, groups: usize, vocabulary: usize) -> Self {
-        let (texts, vocabulary) = (Texts::new(length, groups), vocabulary as u32);
+        let texts = Texts::new(length, groups);
+        let vocabulary = vocabulary as u32;
         Self { model, vocabulary, step_rows, texts, ledger: Ledger::default(), invested: HashMap::new() }
     }
 
@@ -60,7 +61,8 @@ impl Drafter {
             open.map(|(stream, most)| Guess { stream, most, tokens: Vec::new(), chance: 1.0 }).collect();
         while !open.is_empty() {
             let began = Instant::now();
-            let (picked, cost) = (self.next_tokens(&open), began.elapsed().as_secs_f64() / plain);
+            let picked = self.next_tokens(&open);
+            let cost = began.elapsed().as_secs_f64() / plain;
             self.ledger.spend(cost);
             for (mut guess, picked) in std::mem::take(&mut open).into_iter().zip(picked) {
                 match picked.and_then(|picked| picked.logprobs).filter(|found| found.chosen.token < self.vocabulary) {
@@ -102,7 +104,9 @@ impl Drafter {
         let invested = self.invested.entry(stream.id).or_default();
         let allowed = (1.0 + stream.generated.pow(2) as f64 / PATIENCE).min(*invested + 1.0);
         while text.unread(stream.tokens).len() > CHEAP_ROWS && *invested < allowed {
-            let (began, mut batch, unread) = (Instant::now(), Batch::default(), text.unread(stream.tokens));
+            let began = Instant::now();
+            let mut batch = Batch::default();
+            let unread = text.unread(stream.tokens);
             text.append(&unread[..self.step_rows.min(unread.len() - 1)], self.vocabulary, &mut batch);
             execute(&mut *self.model, batch, Vec::new(), &[]);
             *invested += began.elapsed().as_secs_f64() / plain;
@@ -112,9 +116,13 @@ impl Drafter {
 
     /// One step of the draft model, which gives each guess the likeliest next token that its request allows.
     fn next_tokens(&mut self, guesses: &[Guess]) -> Vec<Option<Picked>> {
-        let (mut batch, mut rows, mut picks, seen) = (Batch::default(), Vec::new(), Vec::new(), &HashMap::new());
+        let mut batch = Batch::default();
+        let mut rows = Vec::new();
+        let mut picks = Vec::new();
+        let seen = &HashMap::new();
         for Guess { stream, tokens, .. } in guesses {
-            let (text, Stream { allowed, bias, .. }) = (self.texts.of(stream.id), stream);
+            let text = self.texts.of(stream.id);
+            let Stream { allowed, bias, .. } = stream;
             text.append(
                 tokens.last().map_or(text.unread(stream.tokens), std::slice::from_ref),
                 self.vocabulary,
@@ -200,9 +208,11 @@ mod tests {
     #[test]
     fn guesses_follow_from_the_stream_alone_through_rejections_turns_and_evictions() {
         let cache = vec![0; 2 * LENGTH.next_multiple_of(BLOCK_TOKENS)];
-        let (mut drafter, mut random) =
-            (Drafter::new(Box::new(Hashing(cache, Vec::new())), LENGTH, 16, 2, 997), fastrand::Rng::with_seed(1));
-        let (mut talks, mut ids, mut checked) = ([vec![1], vec![2], vec![3], vec![4]], [0, 1, 2, 3], 0);
+        let mut drafter = Drafter::new(Box::new(Hashing(cache, Vec::new())), LENGTH, 16, 2, 997);
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut talks = [vec![1], vec![2], vec![3], vec![4]];
+        let mut ids = [0, 1, 2, 3];
+        let mut checked = 0;
         for round in 0..3000 {
             let pair = [round / 50 % 4, (round / 50 + 1) % 4];
             if round % 50 == 0 {
@@ -224,7 +234,8 @@ mod tests {
             });
             let mut guesses = drafter.guess(2, streams.iter().map(|stream| (stream, 3)));
             for at in pair {
-                let (guess, kept) = (guesses.remove(&ids[at]).unwrap_or_default(), talks[at].len() + random.usize(..4));
+                let guess = guesses.remove(&ids[at]).unwrap_or_default();
+                let kept = talks[at].len() + random.usize(..4);
                 for token in guess {
                     assert_eq!(token, next_token(talks[at].iter().copied()));
                     talks[at].push(token);

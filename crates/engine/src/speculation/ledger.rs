@@ -55,15 +55,18 @@ mod tests {
 
     /// Tokens a second, where a plain step takes 1 and a guess of three adds 0.5.
     fn speed(ledger: &mut Ledger, right: usize) -> f64 {
-        let (mut tokens, mut seconds) = (0, 0.0);
+        let mut tokens = 0;
+        let mut seconds = 0.0;
         while tokens < 500 {
             if ledger.permit(1).is_some() {
                 ledger.spend(0.4);
                 ledger.note(1, 1.1, 3, right);
-                (tokens, seconds) = (tokens + 1 + right, seconds + 1.5);
+                tokens = tokens + 1 + right;
+                seconds = seconds + 1.5;
             } else {
                 ledger.note(1, 1.0, 0, 0);
-                (tokens, seconds) = (tokens + 1, seconds + 1.0);
+                tokens = tokens + 1;
+                seconds = seconds + 1.0;
             }
         }
         tokens as f64 / seconds

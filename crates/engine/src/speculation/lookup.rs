@@ -70,7 +70,8 @@ mod tests {
 
     #[test]
     fn guesses_grow_while_they_are_right_and_pause_while_they_are_wrong() {
-        let (lookup, record) = (Lookup { shortest_match: 2, longest_match: 3 }, &mut Record::default());
+        let lookup = Lookup { shortest_match: 2, longest_match: 3 };
+        let record = &mut Record::default();
         let tokens = [1, 2, 3, 4, 5, 6, 7, 8, 2, 3, 9, 1, 2, 3];
         assert!(lookup.guess(&tokens[..9], 9, record).is_empty());
         assert_eq!(lookup.guess(&tokens, 9, record), [4, 5]);

@@ -23,7 +23,8 @@ pub(super) enum Method {
 impl Speculation {
     /// Logs what it has no use for, and gives nothing for other methods.
     pub fn from_config(config: &Config) -> Result<Option<Self>> {
-        let (method, model) = (config.get::<String>("method")?, config.get::<String>("model")?);
+        let method = config.get::<String>("method")?;
+        let model = config.get::<String>("model")?;
         let (method, keys) = match (method.as_deref(), model.as_deref()) {
             (Some("ngram" | "ngram_gpu"), _) | (None, Some("ngram" | "[ngram]")) => {
                 (Method::Lookup(Lookup::from_config(config)?), &Lookup::KEYS[..])
@@ -42,7 +43,8 @@ impl Speculation {
         for key in config.entries().keys().filter(|key| !known.contains(&key.as_str())) {
             tracing::info!("notice: {key:?} in --speculative-config has no effect");
         }
-        let (tokens, most) = (config.or("num_speculative_tokens", CHEAP_ROWS - 1)?, CHEAP_ROWS - 1);
+        let tokens = config.or("num_speculative_tokens", CHEAP_ROWS - 1)?;
+        let most = CHEAP_ROWS - 1;
         if tokens > most {
             tracing::info!("notice: num_speculative_tokens has no effect above {most}");
         }

@@ -87,7 +87,8 @@ impl Texts {
 
     /// Gives a text the blocks for `len` tokens, if idle texts can spare them.
     fn reserve(&mut self, text: &mut Text, len: usize) -> bool {
-        let (wanted, held) = (len.div_ceil(BLOCK_TOKENS), text.blocks[0].len());
+        let wanted = len.div_ceil(BLOCK_TOKENS);
+        let held = text.blocks[0].len();
         while self.free.len() < wanted.saturating_sub(held) * self.groups {
             let Some(idle) = self.texts.iter().position(|text| text.owner.is_none()) else {
                 return false;

@@ -36,7 +36,8 @@ impl Whole {
             };
             (1..=MOST_PIXELS).contains(&pixels).then_some(pixels as usize).ok_or_else(wrong)
         };
-        let (least, most) = (limit(LIMITS[0], 56 * 56)?, limit(LIMITS[1], 28 * 28 * 1280)?);
+        let least = limit(LIMITS[0], 56 * 56)?;
+        let most = limit(LIMITS[1], 28 * 28 * 1280)?;
         if least > most {
             return Err(config.invalid("max_pixels", &format!("at least min_pixels ({least})")));
         }
@@ -65,8 +66,10 @@ impl Whole {
     }
 
     pub fn layout(self, size: [usize; 2], placeholder: &str) -> Layout {
-        let (sides, cell) = (size.map(|side| side as f64), self.cell as f64);
-        let (area, rounded) = (sides[0] * sides[1], sides.map(|side| (side / cell).round_ties_even()));
+        let sides = size.map(|side| side as f64);
+        let cell = self.cell as f64;
+        let area = sides[0] * sides[1];
+        let rounded = sides.map(|side| (side / cell).round_ties_even());
         let cells = match rounded[0] * rounded[1] * cell * cell {
             pixels if pixels > self.most as f64 => {
                 sides.map(|side| (side / (area / self.most as f64).sqrt() / cell).floor().max(1.0))

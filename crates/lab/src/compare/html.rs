@@ -10,7 +10,9 @@ pub fn escape(text: &str) -> String {
 }
 
 pub fn page(comparison: &Comparison) -> String {
-    let (rows, mut table, mut plots) = (&comparison.rows, String::new(), String::new());
+    let rows = &comparison.rows;
+    let mut table = String::new();
+    let mut plots = String::new();
     for (index, cells) in comparison.cells().iter().enumerate() {
         let (tag, badge) = match index {
             0 => ("th", String::new()),
@@ -22,7 +24,8 @@ pub fn page(comparison: &Comparison) -> String {
     for quality in [PERPLEXITY, DIVERGENCE] {
         for cost in [SIZE, PREFILL, DECODE] {
             let points = rows.iter().zip(1..).filter_map(|(row, number)| {
-                let (x, y) = ((cost.value)(row, &rows[0]), (quality.value)(row, &rows[0]));
+                let x = (cost.value)(row, &rows[0]);
+                let y = (quality.value)(row, &rows[0]);
                 let title =
                     format!("{}: {} {}, {} {}", row.label(), quality.title, quality.show(y), cost.title, cost.show(x));
                 Some(Point { x: x?, y: y?, number, title: escape(&title) })
@@ -34,7 +37,8 @@ pub fn page(comparison: &Comparison) -> String {
             );
         }
     }
-    let (model, notes) = (escape(&comparison.model), comparison.notes());
+    let model = escape(&comparison.model);
+    let notes = comparison.notes();
     let notes: String = notes.iter().map(|note| format!("<li>{}</li>\n", escape(note))).collect();
     format!(
         r#"<!doctype html>

@@ -115,7 +115,8 @@ impl Compare {
         let baseline = Baseline::new(&model, Some(&self.output));
         let mut run =
             Run { compare: self, model: &model, suite, baseline, journal, inputs, calibration: None, progress };
-        let (mut rows, mut scored) = (Vec::new(), Vec::new());
+        let mut rows = Vec::new();
+        let mut scored = Vec::new();
         for subject in &subjects {
             let mut row = Row { name: subject.name().into(), ..Row::default() };
             let outcome = run.score(subject, &mut row);
@@ -179,8 +180,10 @@ impl Run<'_> {
         }
         row.checkpoint = Some(options.model.clone());
         let other = (*subject != Subject::None).then(|| Layerwise::open(&options, eval.activations)).transpose()?;
-        let (model, progress) = (other.as_ref().unwrap_or(self.model), self.progress);
-        let (own, data) = (identity(model)?, self.suite.0.iter().map(|(task, items)| (task.name(), hash(items))));
+        let model = other.as_ref().unwrap_or(self.model);
+        let progress = self.progress;
+        let own = identity(model)?;
+        let data = self.suite.0.iter().map(|(task, items)| (task.name(), hash(items)));
         let inputs = format!(
             "eval {own} {} {:?} {:?} {}",
             identity(self.model)?,
@@ -198,7 +201,8 @@ impl Run<'_> {
     /// Returns the checkpoint's folder, and the report of its making. One that is still as it was made is kept.
     fn quantize(&mut self, recipe: Recipe) -> Result<(String, Value)> {
         let Compare { model, tuning, output, .. } = self.compare;
-        let (output, calibration) = (output.join(recipe.name), &tuning.calibration);
+        let output = output.join(recipe.name);
+        let calibration = &tuning.calibration;
         let folder = output.to_str().ok_or_else(|| error!("bad-flag", "--output is not UTF-8"))?.to_owned();
         let settings = (
             recipe.takes_alpha().then_some(tuning.alpha),
@@ -218,7 +222,8 @@ impl Run<'_> {
             tracing::info!("{recipe}: checkpoint: kept from the last run");
             return Ok((folder.clone(), report.clone()));
         }
-        let (model, progress) = (Options { max_model_len: None, ..model.clone() }, self.progress);
+        let model = Options { max_model_len: None, ..model.clone() };
+        let progress = self.progress;
         let source = Layerwise::open(&model, Activations::Served)?;
         let job = Quantize { model, recipe, tuning: tuning.clone(), output, force: true };
         let report = job
@@ -231,7 +236,8 @@ impl Run<'_> {
     }
 
     fn time(&mut self, row: &mut Row, options: &Options, identity: &str, heats: [Heat; 2]) -> Result<()> {
-        let (label, progress) = (format!("{}: timing", row.name), self.progress);
+        let label = format!("{}: timing", row.name);
+        let progress = self.progress;
         row.speed =
             self.journal.step(&label, &format!("time {identity} {heats:?} {}", machine(self.model)?), || {
                 let workloads = heats.map(|Heat { requests, input_len, output_len }| Workload {
@@ -248,7 +254,8 @@ impl Run<'_> {
                     ..options.clone()
                 };
                 options.images.per_prompt = Some(0);
-                let (engine, mut rates) = (Engine::start(options)?, Vec::new());
+                let engine = Engine::start(options)?;
+                let mut rates = Vec::new();
                 // This touches the memory that the timed runs will use.
                 Workload { prompts: 1, output_len: workloads[0].output_len.min(4), ..workloads[0] }
                     .throughput(&engine, 2)?;

@@ -56,11 +56,10 @@ pub fn scatter(points: &[Point], x_title: &str, y_title: &str) -> String {
     if points.is_empty() {
         return String::new();
     }
-    let ([width, height], [[left, right], [bottom, top]]) = (SIZE, SPANS);
-    let (across, up) = (
-        Axis::new(points.iter().map(|point| point.x), SPANS[0]),
-        Axis::new(points.iter().map(|point| point.y), SPANS[1]),
-    );
+    let [width, height] = SIZE;
+    let [[left, right], [bottom, top]] = SPANS;
+    let across = Axis::new(points.iter().map(|point| point.x), SPANS[0]);
+    let up = Axis::new(points.iter().map(|point| point.y), SPANS[1]);
     let mut svg =
         format!(r#"<svg viewBox="0 0 {width} {height}" role="img" aria-label="{y_title} against {x_title}">"#);
     for (x, label) in across.ticks() {
@@ -79,7 +78,8 @@ pub fn scatter(points: &[Point], x_title: &str, y_title: &str) -> String {
     svg += &format!(r#"<text transform="translate(8 {}) rotate(-90)">{y_title}</text>"#, (top + bottom) / 2.0);
     let mut badges: Vec<[f64; 2]> = Vec::new();
     for Point { x, y, number, title } in points {
-        let (x, y) = (across.place(*x), up.place(*y));
+        let x = across.place(*x);
+        let y = up.place(*y);
         let [badge_x, badge_y] = free_place([x, y], &badges);
         badges.push([badge_x, badge_y]);
         svg += &format!(
@@ -94,7 +94,8 @@ pub fn scatter(points: &[Point], x_title: &str, y_title: &str) -> String {
 fn free_place([x, y]: [f64; 2], taken: &[[f64; 2]]) -> [f64; 2] {
     let [[left, right], [bottom, top]] = SPANS;
     let around = (0..64).map(|at| {
-        let (distance, angle) = (f64::from(3 + at / 8) * RADIUS, f64::from(at) * std::f64::consts::FRAC_PI_4);
+        let distance = f64::from(3 + at / 8) * RADIUS;
+        let angle = f64::from(at) * std::f64::consts::FRAC_PI_4;
         [x + distance * angle.cos(), y - distance * angle.sin()]
     });
     let is_free = |[x, y]: &[f64; 2]| taken.iter().all(|other| (other[0] - x).hypot(other[1] - y) > 2.0 * RADIUS);

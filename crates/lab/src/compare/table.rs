@@ -123,10 +123,12 @@ impl Comparison {
 
     /// How the figures were measured, and what failed.
     pub(super) fn notes(&self) -> Vec<String> {
-        let (eval, [prefill, decode]) = (&self.rows[0].eval, self.heats);
+        let eval = &self.rows[0].eval;
+        let [prefill, decode] = self.heats;
         let mut notes = Vec::new();
         for (task, count) in eval["counts"].as_object().into_iter().flatten() {
-            let (items, tokens) = (&count["items"], &count["tokens"]);
+            let items = &count["items"];
+            let tokens = &count["tokens"];
             notes.push(match eval["results"][task]["acc_stderr"].as_f64() {
                 Some(stderr) => {
                     format!("Accuracy is on {items} items of {task}, with a standard error of {stderr:.3}.")

@@ -61,7 +61,8 @@ impl Record {
 }
 
 pub fn read(path: &Path, wanted: &Wanted) -> Result<Data> {
-    let (name, mut bytes) = (path.display().to_string(), Vec::new());
+    let name = path.display().to_string();
+    let mut bytes = Vec::new();
     let unreadable = |cause| error!("unreadable-file", "cannot read {name}: {cause}");
     let too_large =
         || error!("bad-data", "{name} holds more than the limit of {}; use a part of it", Bytes(MAX_BYTES as u64));
@@ -141,8 +142,10 @@ fn limit_values(name: &str, count: usize) -> Result<()> {
 }
 
 fn json_records(text: &str) -> std::result::Result<Vec<Record>, String> {
-    let (mut values, mut records) = (serde_json::Deserializer::from_str(text).into_iter(), Vec::new());
-    let (mut line, mut counted) = (1, 0);
+    let mut values = serde_json::Deserializer::from_str(text).into_iter();
+    let mut records = Vec::new();
+    let mut line = 1;
+    let mut counted = 0;
     while let Some(value) = values.next() {
         line += text[counted..values.byte_offset()].matches('\n').count();
         counted = values.byte_offset();
@@ -162,7 +165,9 @@ fn json_records(text: &str) -> std::result::Result<Vec<Record>, String> {
 
 /// Gives nothing past the limit of size.
 fn parquet_records(file: std::fs::File) -> parquet::errors::Result<Option<Vec<Record>>> {
-    let (reader, mut records, mut bytes) = (SerializedFileReader::new(file)?, Vec::new(), 0);
+    let reader = SerializedFileReader::new(file)?;
+    let mut records = Vec::new();
+    let mut bytes = 0;
     for (row, number) in reader.get_row_iter(None)?.zip(1..) {
         let fields = row?.into_columns().into_iter().map(|(name, field)| (name, json(field, &mut bytes))).collect();
         records.push(Record { number, fields, is_row: false });

@@ -60,8 +60,8 @@ impl Suite {
         let other = baseline.as_ref().map(|baseline| baseline.model);
         other.iter().try_for_each(|other| check_alike(model, other))?;
         other.into_iter().chain([model]).try_for_each(Layerwise::fetch)?;
-        let (length, mut tasks) =
-            (model.max_model_len().min(other.map_or(usize::MAX, Layerwise::max_model_len)), Vec::new());
+        let length = model.max_model_len().min(other.map_or(usize::MAX, Layerwise::max_model_len));
+        let mut tasks = Vec::new();
         for (task, items) in &self.0 {
             let mut windows = Vec::new();
             for (index, item) in items.iter().enumerate() {
@@ -80,7 +80,8 @@ impl Suite {
                 let mut pairs = vec![(0.0, 0.0); items.len()];
                 for (window, totals) in windows.iter().zip(&totals) {
                     let (top, bottom) = &mut pairs[window.place.0];
-                    (*top, *bottom) = (*top + sum(totals), *bottom + window.scored as f64);
+                    *top = *top + sum(totals);
+                    *bottom = *bottom + window.scored as f64;
                 }
                 let (value, stderr) = ratio(&pairs);
                 Metric { name, value, stderr }
@@ -99,7 +100,8 @@ impl Suite {
                 samples,
             });
         }
-        let (storage, baseline) = (model.storage()?, other.map(|other| other.options().model.clone()));
+        let storage = model.storage()?;
+        let baseline = other.map(|other| other.options().model.clone());
         Ok(EvalReport {
             model: model.options().model.clone(),
             storage,

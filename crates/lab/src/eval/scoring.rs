@@ -72,12 +72,14 @@ fn inputs(windows: &[Window]) -> usize {
 /// What the last layer gives for the positions that are scored.
 fn last_states(model: &Layerwise, batch: &[Window], advance: &mut dyn FnMut(usize)) -> Result<Vec<f32>> {
     let sequences: Vec<&[u32]> = batch.iter().map(|window| &window.tokens[..window.tokens.len() - 1]).collect();
-    let (mut states, hidden) = (model.embed(&sequences)?, model.architecture().hidden());
+    let mut states = model.embed(&sequences)?;
+    let hidden = model.architecture().hidden();
     for index in 0..model.architecture().layer_count() {
         model.with_source(|source| model.layer(index, source, &mut states, None))?;
         advance(inputs(batch));
     }
-    let (mut end, mut kept) = (0, 0);
+    let mut end = 0;
+    let mut kept = 0;
     for window in batch {
         end += window.tokens.len() - 1;
         states.values.copy_within((end - window.scored) * hidden..end * hidden, kept * hidden);
@@ -96,7 +98,9 @@ pub fn score(
 ) -> Result<Vec<Totals>> {
     let other = baseline.as_ref().map(|baseline| baseline.model).filter(|&other| !std::ptr::eq(other, model));
     let layers: usize = other.into_iter().chain([model]).map(|model| model.architecture().layer_count()).sum();
-    let (mut done, all, mut totals) = (0, inputs(windows) * (layers + 1), Vec::new());
+    let mut done = 0;
+    let all = inputs(windows) * (layers + 1);
+    let mut totals = Vec::new();
     let mut advance = |work| {
         done += work;
         progress(done, all);
@@ -155,12 +159,15 @@ fn score_batch(
         window.tokens[window.tokens.len() - window.scored..].iter().map(move |&token| (at, token))
     });
     let (owners, next): (Vec<usize>, Vec<u32>) = targets.unzip();
-    let (mut own, mut other, mut totals) =
-        (Scorer::new(model)?, baseline.map(Scorer::new).transpose()?, vec![Totals::default(); batch.len()]);
+    let mut own = Scorer::new(model)?;
+    let mut other = baseline.map(Scorer::new).transpose()?;
+    let mut totals = vec![Totals::default(); batch.len()];
     for (owners, next) in owners.chunks(Head::ROWS).zip(next.chunks(Head::ROWS)) {
-        let (scored, expected) = (own.score(next)?, other.as_mut().map(|other| other.score(next)).transpose()?);
+        let scored = own.score(next)?;
+        let expected = other.as_mut().map(|other| other.score(next)).transpose()?;
         for (row, (&owner, scored)) in owners.iter().zip(&scored).enumerate() {
-            let (totals, expected) = (&mut totals[owner], expected.as_ref().map_or(scored, |expected| &expected[row]));
+            let totals = &mut totals[owner];
+            let expected = expected.as_ref().map_or(scored, |expected| &expected[row]);
             totals.logprob += f64::from(scored.logprob);
             totals.agreements += f64::from(scored.likeliest == expected.likeliest);
             if let Some(other) = &other {

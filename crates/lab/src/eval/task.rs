@@ -75,7 +75,8 @@ impl Task {
     }
 
     pub(crate) fn items(&self, limit: Option<usize>, hub: &HubSettings) -> Result<Vec<Item>> {
-        let (name, [repository, configuration, split]) = (self.name(), self.kind.hub);
+        let name = self.name();
+        let [repository, configuration, split] = self.kind.hub;
         let paths = match &self.file {
             Some(file) => vec![file.clone()],
             None => checkpoint::dataset_files(repository, configuration, split, hub).map_err(
@@ -156,7 +157,8 @@ impl Item {
 
 /// The ratio of two sums over items, and its standard error with the items as independent draws.
 pub fn ratio(pairs: &[(f64, f64)]) -> (f64, Option<f64>) {
-    let (count, bottom) = (pairs.len() as f64, pairs.iter().map(|pair| pair.1).sum::<f64>().max(1.0));
+    let count = pairs.len() as f64;
+    let bottom = pairs.iter().map(|pair| pair.1).sum::<f64>().max(1.0);
     let value = pairs.iter().map(|pair| pair.0).sum::<f64>() / bottom;
     let squares: f64 = pairs.iter().map(|(top, bottom)| (top - value * bottom).powi(2)).sum();
     (value, (count > 1.0).then(|| (squares * count / (count - 1.0)).sqrt() / bottom))

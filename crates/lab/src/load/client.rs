@@ -61,7 +61,8 @@ impl Client {
         };
         let mut reply = reply.map_err(|cause| self.failure(route, cause))?;
         if reply.status() != 200 {
-            let (status, text) = (reply.status(), reply.body_mut().read_to_string().unwrap_or_default());
+            let status = reply.status();
+            let text = reply.body_mut().read_to_string().unwrap_or_default();
             // Some servers repeat the key that they refuse.
             let keys =
                 self.headers.iter().filter_map(|(_, value)| value.rsplit(' ').next()).filter(|key| key.len() > 3);
@@ -90,9 +91,12 @@ impl Client {
 
     pub(super) fn time(&self, request: &Value) -> Result<Timing> {
         let mut body = request.clone();
-        (body["stream"], body["stream_options"]) = (true.into(), json!({"include_usage": true}));
+        body["stream"] = true.into();
+        body["stream_options"] = json!({"include_usage": true});
         self.fields.iter().for_each(|(key, value)| body[key] = value.clone());
-        let (began, mut arrivals, mut usage) = (Instant::now(), Vec::new(), Value::Null);
+        let began = Instant::now();
+        let mut arrivals = Vec::new();
+        let mut usage = Value::Null;
         for line in BufReader::new(self.send(&self.endpoint, Some(body))?.into_reader()).lines() {
             let line = line.map_err(|cause| self.failure(&self.endpoint, cause))?;
             let Some(chunk) = line.strip_prefix("data:").and_then(|data| data.parse::<Value>().ok()) else {

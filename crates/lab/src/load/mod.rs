@@ -36,9 +36,12 @@ impl Load {
         let requests = self.prompts.draw(&self.client, self.warm_ups, &mut random)?;
         let (warm_ups, requests) = requests.split_at(self.warm_ups);
         warm_ups.iter().try_for_each(|request| self.client.time(request).map(drop))?;
-        let (most, results, began) =
-            (self.max_concurrency.unwrap_or(MOST_OPEN), Mutex::new(Vec::new()), Instant::now());
-        let ((ended, endings), mut due, mut done) = (mpsc::channel(), 0.0, 0);
+        let most = self.max_concurrency.unwrap_or(MOST_OPEN);
+        let results = Mutex::new(Vec::new());
+        let began = Instant::now();
+        let (ended, endings) = mpsc::channel();
+        let mut due = 0.0;
+        let mut done = 0;
         std::thread::scope(|scope| {
             let mut await_one = || {
                 endings.recv().ok();
@@ -51,7 +54,9 @@ impl Load {
                 }
                 std::thread::sleep(Duration::from_secs_f64(due).saturating_sub(began.elapsed()));
                 due += gamma(self.burstiness, &mut random) / (self.burstiness * self.rate);
-                let (client, results, ended) = (&self.client, &results, ended.clone());
+                let client = &self.client;
+                let results = &results;
+                let ended = ended.clone();
                 let run = move || {
                     let result = client.time(request);
                     results.lock().unwrap_or_else(PoisonError::into_inner).push(result);

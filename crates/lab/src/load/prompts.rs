@@ -49,7 +49,8 @@ impl Prompts {
 fn random_prompts(workload: &Workload, count: usize, client: &Client, random: &mut Rng) -> Vec<(Value, usize)> {
     let question = json!({"model": client.fields["model"], "prompt": WORDS, "add_special_tokens": false});
     let ids = (!client.is_chat()).then(|| client.call("/tokenize", Some(question)).ok()?["tokens"].as_array().cloned());
-    let (ids, words) = (ids.flatten().filter(|ids| !ids.is_empty()), WORDS.split(' ').map(Value::from).collect());
+    let ids = ids.flatten().filter(|ids| !ids.is_empty());
+    let words = WORDS.split(' ').map(Value::from).collect();
     let pool: &Vec<Value> = ids.as_ref().unwrap_or(&words);
     let some = |random: &mut Rng, len| (0..len).map(|_| &pool[random.usize(..pool.len())]).collect::<Vec<_>>();
     let prefix = some(random, workload.prefix_len);
@@ -106,7 +107,8 @@ fn output_tokens(record: &Record, path: &std::path::Path) -> Result<usize> {
 fn first_exchange(record: &Record) -> Option<(&str, usize)> {
     const BYTES_A_TOKEN: usize = 4;
     let turn = |index: usize| record.fields.get("conversations")?[index]["value"].as_str();
-    let (prompt, reply) = (turn(0)?, turn(1)?);
+    let prompt = turn(0)?;
+    let reply = turn(1)?;
     // vLLM's bounds, by a guess at the tokens.
     let [input, output] = [prompt, reply].map(|text| text.len() / BYTES_A_TOKEN);
     ((4..=1024).contains(&input) && output >= 4 && input + output <= 2048).then_some((prompt, output))

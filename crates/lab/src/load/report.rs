@@ -31,7 +31,8 @@ pub struct LoadReport {
 
 impl Timing {
     fn milliseconds(&self, latency: &str) -> Vec<f64> {
-        let (first, last) = (self.arrivals[0], self.arrivals[self.arrivals.len() - 1]);
+        let first = self.arrivals[0];
+        let last = self.arrivals[self.arrivals.len() - 1];
         let seconds = match latency {
             "ttft" => vec![first],
             "tpot" => {
@@ -46,7 +47,8 @@ impl Timing {
 
 impl LoadReport {
     pub(super) fn new(load: &Load, results: Vec<Result<Timing>>, seconds: f64) -> Result<Self> {
-        let (mut timings, mut failures) = (Vec::new(), Vec::new());
+        let mut timings = Vec::new();
+        let mut failures = Vec::new();
         results
             .into_iter()
             .for_each(|result| result.map_or_else(|error| failures.push(error), |timing| timings.push(timing)));
@@ -77,7 +79,8 @@ impl LoadReport {
     fn figures(&self) -> Vec<(String, String, Value)> {
         let [input, output] = [|timing: &Timing| timing.prompt_tokens, |timing: &Timing| timing.output_tokens]
             .map(|of| self.timings.iter().map(of).sum::<usize>());
-        let (rate, mut figures) = (|count: usize| json!(count as f64 / self.seconds), Vec::new());
+        let rate = |count: usize| json!(count as f64 / self.seconds);
+        let mut figures = Vec::new();
         let mut add = |label: &str, key: &str, value| figures.push((label.into(), key.into(), value));
         add("Successful requests", "completed", self.timings.len().into());
         add("Failed requests", "failed", self.failures.len().into());

@@ -99,9 +99,11 @@ impl Calibration {
             enable_prefix_caching: false,
             ..model.options().clone()
         })?;
-        let (mut random, opening) = (fastrand::Rng::with_seed(0), model.encode("", true)?);
-        let (tokens, mut sequences, mut requests) =
-            (model.tokenizer().id_limit().min(engine.vocabulary()), Vec::new(), Vec::new());
+        let mut random = fastrand::Rng::with_seed(0);
+        let opening = model.encode("", true)?;
+        let tokens = model.tokenizer().id_limit().min(engine.vocabulary());
+        let mut sequences = Vec::new();
+        let mut requests = Vec::new();
         for seed in 0..self.samples as u64 {
             // Low ids are the common tokens.
             let prompt = [&opening[..opening.len().min(1)], &[random.u32(..tokens.min(8192) as u32)]].concat();
@@ -111,7 +113,8 @@ impl Calibration {
             );
             sequences.push(prompt);
         }
-        let (mut done, all) = (sequences.iter().map(Vec::len).sum(), self.samples * engine.max_model_len());
+        let mut done = sequences.iter().map(Vec::len).sum();
+        let all = self.samples * engine.max_model_len();
         engine.run(requests, |output| {
             done += output.tokens.len();
             sequences[output.index].extend(output.tokens);

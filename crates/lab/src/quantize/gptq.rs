@@ -27,7 +27,8 @@ pub struct Feedback {
 
 impl Feedback {
     pub fn new(observed: &Observed, products: &mut Products) -> Result<Self> {
-        let (energies, width) = (observed.energies(), observed.peaks.len());
+        let energies = observed.energies();
+        let width = observed.peaks.len();
         let mut order: Vec<usize> = (0..width).collect();
         order.sort_by(|&a, &b| energies[a].total_cmp(&energies[b]));
         let mean = (energies.iter().sum::<f32>() / width as f32).max(1e-20);
@@ -51,7 +52,9 @@ impl Feedback {
 
     /// Chooses the codes of `weight` anew, on its own scales and zeros. `values` are what it stands for.
     pub fn apply(&self, values: &[f32], weight: &mut Weight, products: &mut Products) -> Result<()> {
-        let (width, group, groups) = (self.order.len(), weight.spec.group, weight.spec.groups());
+        let width = self.order.len();
+        let group = weight.spec.group;
+        let groups = weight.spec.groups();
         let mut owed = vec![0.0; values.len()];
         for start in (0..width).step_by(BLOCK).rev() {
             let len = BLOCK.min(width - start);
@@ -60,14 +63,14 @@ impl Feedback {
                 owed.par_chunks_mut(width).zip(weight.codes.par_chunks_mut(width)).zip(errors.par_chunks_mut(len));
             rows.enumerate().for_each(|(row, ((owed, codes), errors))| {
                 for at in (start..start + len).rev() {
-                    let (input, cell) = (self.order[at], row * groups + self.order[at] / group);
-                    let (steps, value) = (
-                        Steps { scale: weight.scales[cell], zero: weight.zeros[cell].into() },
-                        values[row * width + input],
-                    );
+                    let input = self.order[at];
+                    let cell = row * groups + self.order[at] / group;
+                    let steps = Steps { scale: weight.scales[cell], zero: weight.zeros[cell].into() };
+                    let value = values[row * width + input];
                     let code = steps.code(value + owed[at]);
                     let error = value - (code - steps.zero) * steps.scale;
-                    (codes[input], errors[at - start]) = (code as u8, error);
+                    codes[input] = code as u8;
+                    errors[at - start] = error;
                     owed[start..at]
                         .iter_mut()
                         .zip(&self.lower[at * width + start..])
@@ -87,7 +90,8 @@ fn factor(matrix: &mut [f32], width: usize, products: &mut Products) -> Result<b
         row[at] = (row[at] - weighted_sum(&row[..at], &above[..at], |value| value)) / above[at];
     };
     for start in (0..width).step_by(BLOCK) {
-        let (len, rows) = (BLOCK.min(width - start), &mut matrix[start * width..]);
+        let len = BLOCK.min(width - start);
+        let rows = &mut matrix[start * width..];
         let known: Vec<f32> = rows.chunks(width).flat_map(|row| &row[..start]).copied().collect();
         let negated = Arc::new(known[..len * start].iter().map(|value| -value).collect());
         products.add((&mut rows[start..], width), &known, negated, start, Float::F32)?;

@@ -30,16 +30,18 @@ impl Steps {
 
     /// Gives up the ends of the range where that lowers the error, weighted by each input's `importance`.
     fn searched(values: &[f32], importance: &[f32], float: Float) -> Self {
-        let (mut ends, mut best) =
-            ([-furthest(values, -1.0), furthest(values, 1.0)], (f32::INFINITY, Self::of_range(values, float)));
+        let mut ends = [-furthest(values, -1.0), furthest(values, 1.0)];
+        let mut best = (f32::INFINITY, Self::of_range(values, float));
         for end in [0, 1] {
-            let (whole, mut tried) = (ends[end], ends);
+            let whole = ends[end];
+            let mut tried = ends;
             for reach in REACHES {
                 tried[end] = whole * reach;
                 let steps = Self::covering(tried[0], tried[1], float);
                 let error = weighted_sum(values, importance, |value| (value - steps.round(value)).powi(2));
                 if error < best.0 {
-                    (best, ends) = ((error, steps), tried);
+                    best = (error, steps);
+                    ends = tried;
                 }
             }
         }
@@ -78,8 +80,9 @@ pub fn largest_magnitude(values: &[f32]) -> f32 {
 /// In eight sums at once, so that it vectorizes.
 #[inline]
 pub fn weighted_sum(values: &[f32], weights: &[f32], term: impl Fn(f32) -> f32) -> f32 {
-    let ((values, last_values), (weights, last_weights), mut sums) =
-        (values.as_chunks::<8>(), weights.as_chunks::<8>(), [0.0; 8]);
+    let (values, last_values) = values.as_chunks::<8>();
+    let (weights, last_weights) = weights.as_chunks::<8>();
+    let mut sums = [0.0; 8];
     for (values, weights) in values.iter().zip(weights) {
         sums = std::array::from_fn(|lane| sums[lane] + weights[lane] * term(values[lane]));
     }
@@ -89,7 +92,8 @@ pub fn weighted_sum(values: &[f32], weights: &[f32], term: impl Fn(f32) -> f32) 
 /// Rounds each value to its nearest code. With `importance` for each input, 4-bit integer groups may clip their ends.
 /// `largest` is the largest magnitude in all the weights that other engines fuse with this one.
 pub fn quantize(values: &[f32], spec: WeightSpec, importance: Option<&[f32]>, largest: f32) -> Weight {
-    let (mut codes, unit) = (vec![0; values.len()], fp4_unit(largest));
+    let mut codes = vec![0; values.len()];
+    let unit = fp4_unit(largest);
     let groups = values.par_chunks(spec.group).zip(codes.par_chunks_mut(spec.group)).enumerate();
     let (scales, zeros): (Vec<f32>, Vec<u8>) = groups
         .map(|(index, (values, codes))| {

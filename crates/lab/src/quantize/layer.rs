@@ -53,7 +53,8 @@ impl Layer {
         let matrices = wiring.matrices.iter().map(|(name, stored)| {
             let WeightSpec { outputs, inputs, form, .. } = stored.spec;
             let float = if let Form::Dense(float) = form { float } else { Float::F32 };
-            let (row_factors, column_factors) = (vec![1.0; outputs], vec![1.0; inputs]);
+            let row_factors = vec![1.0; outputs];
+            let column_factors = vec![1.0; inputs];
             (
                 name.clone(),
                 Matrix { stored: stored.clone().named(name), float, row_factors, column_factors, quantized: None },
@@ -79,7 +80,8 @@ impl Layer {
         (method, alpha): (Method, f32),
         products: &mut Products,
     ) -> Result<()> {
-        let (modules, first) = (link.readers.concat(), &link.readers[0][0]);
+        let modules = link.readers.concat();
+        let first = &link.readers[0][0];
         let (Some(feeder), Some(observed)) = (&link.feeder, observed.get(&**link.router.as_ref().unwrap_or(first)))
         else {
             return Ok(());

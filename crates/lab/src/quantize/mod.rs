@@ -76,7 +76,9 @@ impl Quantize {
         sequences: &mut Option<Vec<Vec<u32>>>,
         progress: Progress,
     ) -> Result<QuantizeReport> {
-        let (began, before, layers) = (Instant::now(), model.storage()?, model.architecture().layer_count());
+        let began = Instant::now();
+        let before = model.storage()?;
+        let layers = model.architecture().layer_count();
         let (scheme, code_bytes) = self.scheme(model, &before)?;
         let (folder, config, checkpoint) = model.files()?;
         let companions = Export::companions(folder)?;
@@ -91,8 +93,9 @@ impl Quantize {
         let sequences: Vec<&[u32]> =
             sequences.iter().flatten().filter(|_| self.recipe.is_calibrated()).map(Vec::as_slice).collect();
         let mut states = self.recipe.is_calibrated().then(|| model.embed(&sequences)).transpose()?;
-        let (mut export, mut replaced, mut fingerprints) =
-            (Export::new(&staging.staged(), scheme)?, BTreeSet::new(), Vec::new());
+        let mut export = Export::new(&staging.staged(), scheme)?;
+        let mut replaced = BTreeSet::new();
+        let mut fingerprints = Vec::new();
         let threads = rayon::ThreadPoolBuilder::new().num_threads(model.threads()).build();
         let threads = threads.map_err(|cause| error!("out-of-threads", "cannot start threads: {cause}"))?;
         for index in 0..layers {
@@ -138,7 +141,8 @@ impl Quantize {
 
     /// Gives the scheme and the bytes of its codes. Refuses a model that the recipe cannot be applied to.
     fn scheme(&self, model: &Layerwise, storage: &Storage) -> Result<(Scheme, u64)> {
-        let (name, architecture) = (&self.model.model, model.architecture());
+        let name = &self.model.model;
+        let architecture = model.architecture();
         if storage.quantized > 0 {
             bail!(
                 "already-quantized",
@@ -178,11 +182,13 @@ impl Quantize {
         scheme: Scheme,
         states: Option<&mut States>,
     ) -> Result<Layer> {
-        let (wiring, method, mut products) =
-            (model.architecture().wiring(source, index)?, self.recipe.method, model.products());
+        let wiring = model.architecture().wiring(source, index)?;
+        let method = self.recipe.method;
+        let mut products = model.products();
         let mut layer = Layer::new(&wiring, scheme)?;
         // GPTQ fits each layer to the inputs that it will really get, which have passed through quantized layers.
-        let (mut observed, mut unmoved) = (HashMap::new(), None);
+        let mut observed = HashMap::new();
+        let mut unmoved = None;
         match (states, method) {
             (None, _) => {}
             (Some(states), Method::Gptq) => {

@@ -36,7 +36,8 @@ pub fn observe(
     let observer =
         Observer { observed: HashMap::new(), products: with_moments.then(|| model.products()), outcome: Ok(()) };
     let observer = Arc::new(Mutex::new(observer));
-    let (shared, widths) = (observer.clone(), model.architecture().wiring(source, index)?.matrices);
+    let shared = observer.clone();
+    let widths = model.architecture().wiring(source, index)?.matrices;
     let watcher = move |name: &str, values: Vec<f32>| {
         shared.lock().unwrap_or_else(PoisonError::into_inner).see(name, &values, widths[name].spec.inputs);
     };

@@ -17,7 +17,8 @@ const MOST: f32 = 256.0;
 
 /// SmoothQuant: `alpha` is the share of the activations' unevenness that moves into the weights.
 pub fn smoothquant(observed: &Observed, weight_peaks: Vec<f32>, feeder: &Feeder, alpha: f32) -> Vec<f32> {
-    let (activations, weights) = (tied(observed.peaks.clone(), feeder, f32::max), tied(weight_peaks, feeder, f32::max));
+    let activations = tied(observed.peaks.clone(), feeder, f32::max);
+    let weights = tied(weight_peaks, feeder, f32::max);
     centred(
         activations
             .iter()

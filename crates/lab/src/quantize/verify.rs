@@ -6,7 +6,8 @@ use ops::{Form, Result, Source, bail};
 
 /// A hash of what a layer's weights hold, and of their forms.
 pub fn fingerprint(model: &Layerwise, index: usize, source: &dyn Source) -> Result<blake3::Hash> {
-    let (wiring, mut hasher) = (model.architecture().wiring(source, index)?, blake3::Hasher::new());
+    let wiring = model.architecture().wiring(source, index)?;
+    let mut hasher = blake3::Hasher::new();
     for (name, stored) in wiring.matrices.iter().chain(&wiring.vectors) {
         let weight = stored.read(0..stored.spec.outputs)?;
         hasher.update(format!("{name} {:?} {:?}", weight.spec.form, weight.spec.group).as_bytes());
@@ -21,7 +22,8 @@ pub fn fingerprint(model: &Layerwise, index: usize, source: &dyn Source) -> Resu
 /// Fails unless every projection is quantized, each layer holds what was meant, and the whole model gives numbers.
 pub fn verify(options: &Options, fingerprints: &[blake3::Hash], progress: &dyn Fn(usize)) -> Result<Storage> {
     let written = Layerwise::open(options, Activations::Served)?;
-    let (storage, mut states) = (written.storage()?, written.embed(&[&[0]])?);
+    let storage = written.storage()?;
+    let mut states = written.embed(&[&[0]])?;
     if storage.quantized != storage.projections {
         let Storage { quantized, projections, .. } = storage;
         bail!(

@@ -89,7 +89,8 @@ impl Running<'_> {
     }
 
     fn call(&self, route: &str, body: Option<Value>) -> Result<Value> {
-        let (url, name) = (format!("{}{route}", self.address), self.name);
+        let url = format!("{}{route}", self.address);
+        let name = self.name;
         let reply = match body {
             Some(body) => self.agent.post(url).content_type("application/json").send(body.to_string()),
             None => self.agent.get(url).call(),
@@ -105,7 +106,8 @@ impl Running<'_> {
     pub fn complete(&self, prompt: &[u32], new: usize) -> Result<()> {
         let body =
             json!({"model": self.model, "prompt": prompt, "max_tokens": new, "temperature": 0, "ignore_eos": true});
-        let (reply, asked) = (self.call("/v1/completions", Some(body))?, prompt.len() + new);
+        let reply = self.call("/v1/completions", Some(body))?;
+        let asked = prompt.len() + new;
         let total = &reply["usage"]["total_tokens"];
         if *total != asked {
             bail!("race-failed", "{} counted {total} tokens of {asked}; give it a long enough context", self.name);
@@ -123,7 +125,8 @@ impl Running<'_> {
 impl Drop for Running<'_> {
     /// Asks first, so that a server can take its workers with it.
     fn drop(&mut self) {
-        let (began, pid) = (Instant::now(), rustix::process::Pid::from_child(&self.child));
+        let began = Instant::now();
+        let pid = rustix::process::Pid::from_child(&self.child);
         if matches!(self.child.try_wait(), Ok(None)) {
             rustix::process::kill_process(pid, rustix::process::Signal::TERM).ok();
         }

@@ -74,7 +74,8 @@ impl Race {
             for round in 0..self.rounds {
                 // Nobody always runs on a machine that the same other has just left.
                 for at in (0..runs.len()).map(|turn| (turn + round) % self.contenders.len()) {
-                    let (contender, runs) = (&self.contenders[at], &mut runs[at]);
+                    let contender = &self.contenders[at];
+                    let runs = &mut runs[at];
                     let figures = self.time(contender, heat, round as u64)?;
                     tracing::info!(
                         "{heat}, round {}: {} {:.1} tokens/s",
@@ -97,7 +98,8 @@ impl Race {
         let server = &contender.start()?;
         let first_token_seconds = began.elapsed().as_secs_f64();
         server.complete(&prompt(heat.input_len.min(64)), heat.output_len.min(4))?;
-        let (prompts, began) = ((0..heat.requests).map(|_| prompt(heat.input_len)).collect::<Vec<_>>(), Instant::now());
+        let prompts = (0..heat.requests).map(|_| prompt(heat.input_len)).collect::<Vec<_>>();
+        let began = Instant::now();
         std::thread::scope(|scope| {
             let clients: Vec<_> =
                 prompts.iter().map(|prompt| scope.spawn(|| server.complete(prompt, heat.output_len))).collect();

@@ -39,8 +39,8 @@ fn base(config: &Config, first_position: usize) -> Result<Architecture> {
     let config = &config.with_defaults(json!({"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12}));
     config.expect("position_embedding_type", "absolute")?;
     config.expect("is_decoder", false)?;
-    let ((hidden, heads), positions) =
-        (even_heads(config, "num_attention_heads")?, config.or("max_position_embeddings", 512)?);
+    let (hidden, heads) = even_heads(config, "num_attention_heads")?;
+    let positions = config.or("max_position_embeddings", 512)?;
     if positions <= first_position {
         return Err(config.invalid("max_position_embeddings", "more than pad_token_id + 1"));
     }

@@ -26,15 +26,17 @@ pub fn read(config: &Config) -> Result<Architecture> {
         return Err(config.invalid("qk_rope_head_dim", "even"));
     }
     config.set("head_dim", json!(latent.turned));
-    let (mut model, experts) = (llama::read(&config)?, experts(&config)?);
+    let mut model = llama::read(&config)?;
+    let experts = experts(&config)?;
     let scaling = config.section("rope_scaling")?.or(config.section("rope_parameters")?).unwrap_or_default();
     let magnitude = rope::yarn_magnitude(scaling.or("factor", 1.0)?, scaling.or("mscale_all_dim", 0.0)?);
     let scale = magnitude.powi(2) / ((latent.unturned + latent.turned) as f64).sqrt();
-    let (first, shared) =
-        (config.or("first_k_dense_replace", 3u32)? as usize, config.or("n_shared_experts", 0u32)?.min(1024));
+    let first = config.or("first_k_dense_replace", 3u32)? as usize;
+    let shared = config.or("n_shared_experts", 0u32)?.min(1024);
     for (index, layer) in model.blocks.layers.iter_mut().enumerate() {
         layer.heads = Heads { kv: 1, dim: latent.turned + latent.rank, ..layer.heads };
-        (layer.mixing, layer.attention_scale) = (Mixing::Latent(latent), scale as f32);
+        layer.mixing = Mixing::Latent(latent);
+        layer.attention_scale = scale as f32;
         if index >= first {
             (layer.experts, layer.inner) = (Some(experts), experts.inner * shared as usize);
         }
@@ -50,7 +52,8 @@ fn experts(config: &Config) -> Result<Routing> {
     config.expect("moe_layer_freq", 1)?;
     let keys = ["n_routed_experts", "num_experts_per_tok", "moe_intermediate_size"];
     let experts = routing(config, keys, config.or("norm_topk_prob", true)?)?;
-    let (groups, kept): (usize, usize) = (config.or("n_group", 8)?, config.or("topk_group", 4)?);
+    let groups: usize = config.or("n_group", 8)?;
+    let kept: usize = config.or("topk_group", 4)?;
     if groups > 32 || experts.count % groups != 0 {
         return Err(config.invalid("n_group", "a divisor of n_routed_experts, and at most 32"));
     }

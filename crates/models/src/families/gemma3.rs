@@ -15,7 +15,8 @@ fn text(config: &Config) -> Result<Architecture> {
     let period = config.or("sliding_window_pattern", config.or("_sliding_window_pattern", 6)?)?;
     let mut model = gemma2::base(config, period)?;
     // transformers gives this family's attention no soft-cap, whatever the config says.
-    (model.blocks.qk_norm, model.blocks.attention_cap) = (true, None);
+    model.blocks.qk_norm = true;
+    model.blocks.attention_cap = None;
 
     // Windowed layers have a rope of their own, which the older spelling's scaling does not touch.
     let mut local = config.clone();

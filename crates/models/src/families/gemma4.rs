@@ -24,17 +24,22 @@ fn text(config: &Config) -> Result<Architecture> {
         return Err(config.invalid("rope_scaling", "left out, or given for each type of layer: Gemma 4 has two ropes"));
     }
     let mut model = gemma2::base(config, 6)?;
-    let (local, last) = (model.blocks.layers[0].heads, model.layer_count() - 1);
+    let local = model.blocks.layers[0].heads;
+    let last = model.layer_count() - 1;
     model.blocks.layers[last].window = None;
-    let (ties_values, global) = (config.or("attention_k_eq_v", false)?, global_heads(config, &model)?);
+    let ties_values = config.or("attention_k_eq_v", false)?;
+    let global = global_heads(config, &model)?;
     let experts = config
         .or("enable_moe_block", false)?
         .then(|| routing(config, ["num_experts", "top_k_experts", "moe_intermediate_size"], true));
     let experts = experts.transpose()?.map(|experts| Routing { kind: Experts::WithNormedMlp, ..experts });
     for layer in &mut model.blocks.layers {
-        (layer.attention_scale, layer.rope, layer.experts) = (1.0, layer.window.is_some().into(), experts);
+        layer.attention_scale = 1.0;
+        layer.rope = layer.window.is_some().into();
+        layer.experts = experts;
         if layer.window.is_none() {
-            (layer.heads, layer.mixing) = (global, if ties_values { Mixing::TiedValues } else { Mixing::Attention });
+            layer.heads = global;
+            layer.mixing = if ties_values { Mixing::TiedValues } else { Mixing::Attention };
         }
     }
     share_keys(config, &mut model)?;
@@ -74,8 +79,8 @@ fn global_heads(config: &Config, model: &Architecture) -> Result<Heads> {
     let invalid =
         || config.invalid("per_layer_config", "one head_dim and num_key_value_heads for all full_attention layers");
     for key in by_layer.entries().keys() {
-        let (own, layer) =
-            (by_layer.section(key)?.unwrap_or_default(), key.parse().ok().and_then(|at: usize| heads.get_mut(at)));
+        let own = by_layer.section(key)?.unwrap_or_default();
+        let layer = key.parse().ok().and_then(|at: usize| heads.get_mut(at));
         *layer.ok_or_else(invalid)? =
             Heads { kv: own.or("num_key_value_heads", local.kv)?, dim: own.or("head_dim", local.dim)?, ..local };
     }
@@ -91,15 +96,17 @@ fn global_heads(config: &Config, model: &Architecture) -> Result<Heads> {
 
 /// Each of the last layers reads the keys and values of the last layer of its kind that has its own.
 fn share_keys(config: &Config, model: &mut Architecture) -> Result<()> {
-    let (layers, count) = (&mut model.blocks.layers, config.or("num_kv_shared_layers", 0u32)? as usize);
-    let (first, widening) =
-        (layers.len().saturating_sub(count), 1 + usize::from(config.or("use_double_wide_mlp", false)?));
+    let layers = &mut model.blocks.layers;
+    let count = config.or("num_kv_shared_layers", 0u32)? as usize;
+    let first = layers.len().saturating_sub(count);
+    let widening = 1 + usize::from(config.or("use_double_wide_mlp", false)?);
     for index in first..layers.len() {
         let source = layers[..first].iter().rposition(|own| own.window == layers[index].window);
         let source = source.ok_or_else(|| {
             config.invalid("num_kv_shared_layers", "such that a layer of each kind comes before them")
         })?;
-        (layers[index].mixing, layers[index].inner) = (Mixing::Shared(source), layers[index].inner * widening);
+        layers[index].mixing = Mixing::Shared(source);
+        layers[index].inner = layers[index].inner * widening;
         model.left_out.extend(["k_", "v_"].map(|start| format!("layers.{index}.self_attn.{start}")));
     }
     Ok(())

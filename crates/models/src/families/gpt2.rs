@@ -29,12 +29,14 @@ pub fn read(config: &Config) -> Result<Architecture> {
     if let Some(key) = ["rope_scaling", "rope_parameters"].into_iter().find(|key| config.raw(key).is_some()) {
         return Err(config.invalid(key, "absent: GPT-2 has learned positions"));
     }
-    let (hidden, query, length) =
-        (config.or("n_embd", 768)?, config.or("n_head", 12)?, config.or("n_positions", 1024)?);
+    let hidden = config.or("n_embd", 768)?;
+    let query = config.or("n_head", 12)?;
+    let length = config.or("n_positions", 1024)?;
     if hidden % query != 0 {
         return Err(config.invalid("n_head", &format!("a divisor of n_embd ({hidden})")));
     }
-    let (heads, inner) = (Heads { query, kv: query, dim: hidden / query }, config.or("n_inner", 4 * hidden)?);
+    let heads = Heads { query, kv: query, dim: hidden / query };
+    let inner = config.or("n_inner", 4 * hidden)?;
     let scale = if config.or("scale_attn_weights", true)? { (heads.dim as f32).sqrt().recip() } else { 1.0 };
     let by_depth = config.or("scale_attn_by_inverse_layer_idx", false)?;
     let layer = |depth: usize| {

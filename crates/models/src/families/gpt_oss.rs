@@ -29,7 +29,7 @@ pub fn read(config: &Config) -> Result<Architecture> {
         .for_each(|layer| layer.experts = Some(Routing { kind: Experts::Interleaved, ..experts }));
     let [slope, limit] =
         [config.positive("swiglu_alpha")?.unwrap_or(1.702), config.positive("swiglu_limit")?.unwrap_or(7.0)];
-    (model.blocks.activation, model.blocks.has_sinks) =
-        (Activation::Clamped { slope: slope as f32, limit: limit as f32 }, true);
+    model.blocks.activation = Activation::Clamped { slope: slope as f32, limit: limit as f32 };
+    model.blocks.has_sinks = true;
     Ok(model)
 }

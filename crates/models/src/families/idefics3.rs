@@ -37,7 +37,8 @@ fn tower(outer: &Config) -> Result<Vision> {
         "hidden_size": 1152, "num_hidden_layers": 12, "num_attention_heads": 16,
     }));
     let (hidden, heads) = even_heads(config, "num_attention_heads")?;
-    let (side, patch): (usize, usize) = (config.or("image_size", 224)?, config.or("patch_size", 32)?);
+    let side: usize = config.or("image_size", 224)?;
+    let patch: usize = config.or("patch_size", 32)?;
     let layer = LayerShape::new(heads, config.or("intermediate_size", 3072)?);
     let blocks = Blocks {
         positions: Some((side / patch).pow(2)),

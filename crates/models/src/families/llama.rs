@@ -29,7 +29,8 @@ pub fn read(config: &Config) -> Result<Architecture> {
         "vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32,
         "num_attention_heads": 32, "max_position_embeddings": 2048,
     }));
-    let (hidden, query): (usize, usize) = (config.require("hidden_size")?, config.require("num_attention_heads")?);
+    let hidden: usize = config.require("hidden_size")?;
+    let query: usize = config.require("num_attention_heads")?;
     let heads =
         Heads { query, kv: config.or("num_key_value_heads", query)?, dim: config.or("head_dim", hidden / query)? };
     let (rope, context) = rope::read(config, heads.dim, "full_attention")?;

@@ -9,10 +9,8 @@ pub fn read(config: &Config) -> Result<Architecture> {
     let config = &config.with_defaults(json!({
         "sliding_window": null, "intermediate_size": 14336, "rope_theta": 1e6, "rms_norm_eps": 1e-5, "num_local_experts": 8, "num_experts_per_tok": 2,
     }));
-    let (mut model, experts) = (
-        mistral::read(config)?,
-        routing(config, ["num_local_experts", "num_experts_per_tok", "intermediate_size"], true)?,
-    );
+    let mut model = mistral::read(config)?;
+    let experts = routing(config, ["num_local_experts", "num_experts_per_tok", "intermediate_size"], true)?;
     model.blocks.layers.iter_mut().for_each(|layer| layer.experts = Some(experts));
     Ok(model)
 }

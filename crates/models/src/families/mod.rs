@@ -60,7 +60,8 @@ const FAMILIES: &[Family] = &[
 ];
 
 pub fn read(config: &Config) -> Result<Architecture> {
-    let (model_type, classes) = (config.get::<String>("model_type")?, config.one_or_many::<String>("architectures")?);
+    let model_type = config.get::<String>("model_type")?;
+    let classes = config.one_or_many::<String>("architectures")?;
     let by_class = FAMILIES.iter().find(|family| classes.iter().any(|class| class == family.class));
     let by_type = FAMILIES.iter().find(|family| model_type.as_deref() == Some(family.model_type));
     // A class that is named but unknown may be a variant with code of its own.
@@ -148,14 +149,16 @@ fn layer_types(model: &Architecture, config: &Config, kind: &str, usual: impl Fn
 }
 
 fn set_windows(model: &mut Architecture, config: &Config, usual: impl Fn(usize) -> bool) -> Result<()> {
-    let (window, slides) = (config.get("sliding_window")?, layer_types(model, config, "sliding_attention", usual)?);
+    let window = config.get("sliding_window")?;
+    let slides = layer_types(model, config, "sliding_attention", usual)?;
     model.blocks.layers.iter_mut().zip(slides).for_each(|(layer, slides)| layer.window = window.filter(|_| slides));
     Ok(())
 }
 
 /// The width of a tower or an encoder, and the heads that it is cut into.
 fn even_heads(config: &Config, count_key: &str) -> Result<(usize, Heads)> {
-    let (hidden, count): (usize, usize) = (config.require("hidden_size")?, config.require(count_key)?);
+    let hidden: usize = config.require("hidden_size")?;
+    let count: usize = config.require(count_key)?;
     if hidden % count != 0 {
         return Err(config.invalid(count_key, &format!("a divisor of hidden_size ({hidden})")));
     }
@@ -169,7 +172,8 @@ fn even_heads(config: &Config, count_key: &str) -> Result<(usize, Heads)> {
 
 /// The keys are for the number of experts, how many are active, and their inner width.
 fn routing(config: &Config, [count_key, active_key, inner_key]: [&str; 3], normalize: bool) -> Result<Routing> {
-    let (count, active) = (count(config, count_key)?, config.require(active_key)?);
+    let count = count(config, count_key)?;
+    let active = config.require(active_key)?;
     if active > count {
         return Err(config.invalid(active_key, &format!("at most {count_key} ({count})")));
     }

@@ -46,8 +46,8 @@ fn tower(config: &Config, token: u32) -> Result<Vision> {
     if window == 0 {
         return Err(config.invalid("window_size", "at least the pixels of one token"));
     }
-    let (full, inner) =
-        (config.or::<Vec<u32>>("fullatt_block_indexes", vec![7, 15, 23, 31])?, config.require("intermediate_size")?);
+    let full = config.or::<Vec<u32>>("fullatt_block_indexes", vec![7, 15, 23, 31])?;
+    let inner = config.require("intermediate_size")?;
     let layer =
         |index| LayerShape { window: (!full.contains(&index)).then_some(window), ..LayerShape::new(heads, inner) };
     // Half of the pairs turn with the height and half with the width, at the same frequencies.
@@ -65,6 +65,7 @@ fn tower(config: &Config, token: u32) -> Result<Vision> {
         biases: [true; 3],
         ..Blocks::new(hidden, (0..count(config, "depth")? as u32).map(layer).collect(), NAMES)
     };
-    let (frames, merger) = (config.or("temporal_patch_size", 2)?, &["merger.mlp.0", "merger.mlp.2"]);
+    let frames = config.or("temporal_patch_size", 2)?;
+    let merger = &["merger.mlp.0", "merger.mlp.2"];
     Ok(Vision { shape, token, most_tokens: 1, blocks, frames, merger, holds_merger: true })
 }

@@ -18,10 +18,12 @@ pub fn read_with_experts(config: &Config) -> Result<Architecture> {
             "hidden_size": 2048, "num_hidden_layers": 40, "num_key_value_heads": 2,
             "num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512,
         }));
-        let (mut model, inner) = (base(config)?, config.or("shared_expert_intermediate_size", 512)?);
+        let mut model = base(config)?;
+        let inner = config.or("shared_expert_intermediate_size", 512)?;
         let experts = routing(config, ["num_experts", "num_experts_per_tok", "moe_intermediate_size"], true)?;
         for layer in &mut model.blocks.layers {
-            (layer.experts, layer.inner) = (Some(Routing { kind: Experts::WithGatedMlp, ..experts }), inner);
+            layer.experts = Some(Routing { kind: Experts::WithGatedMlp, ..experts });
+            layer.inner = inner;
         }
         Ok(model)
     })
@@ -42,7 +44,8 @@ fn base(config: &Config) -> Result<Architecture> {
     if heads.taps > 8 {
         return Err(config.invalid("linear_conv_kernel_dim", "at most 8"));
     }
-    let (mut model, period) = (llama::read(config)?, config.or("full_attention_interval", 4usize)?);
+    let mut model = llama::read(config)?;
+    let period = config.or("full_attention_interval", 4usize)?;
     let recurs = layer_types(&model, config, "linear_attention", |layer| (layer + 1) % period != 0)?;
     model
         .blocks
@@ -51,7 +54,9 @@ fn base(config: &Config) -> Result<Architecture> {
         .zip(recurs)
         .filter(|(_, recurs)| *recurs)
         .for_each(|(layer, _)| layer.mixing = Mixing::Delta(heads));
-    (model.blocks.norm, model.blocks.qk_norm, model.blocks.gates_attention) = (NormKind::RmsFromOne, true, true);
+    model.blocks.norm = NormKind::RmsFromOne;
+    model.blocks.qk_norm = true;
+    model.blocks.gates_attention = true;
     model.left_out.push("mtp.".into());
     Ok(model)
 }

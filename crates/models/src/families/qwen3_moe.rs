@@ -20,11 +20,12 @@ pub fn read(config: &Config) -> Result<Architecture> {
         [count_key, "num_experts_per_tok", "moe_intermediate_size"],
         config.or("norm_topk_prob", false)?,
     )?;
-    let (dense, step): (Vec<u32>, usize) =
-        (config.one_or_many("mlp_only_layers")?, config.or("decoder_sparse_step", 1)?);
+    let dense: Vec<u32> = config.one_or_many("mlp_only_layers")?;
+    let step: usize = config.or("decoder_sparse_step", 1)?;
     for (index, layer) in model.blocks.layers.iter_mut().enumerate() {
         if (index + 1) % step == 0 && !dense.contains(&(index as u32)) {
-            (layer.experts, layer.inner) = (Some(experts), 0);
+            layer.experts = Some(experts);
+            layer.inner = 0;
         }
     }
     Ok(model)

@@ -31,13 +31,16 @@ impl<D: Device> SelfAttention<D> {
 /// Those of the queries and of any keys and values, and that of any gate.
 fn weights<D: Device>(load: &mut Loader<D>, module: &str, index: usize) -> Result<(Vec<Affine>, Option<Affine>)> {
     let Blocks { hidden, biases, gates_attention, ref names, ref layers, .. } = *load.blocks;
-    let (LayerShape { heads, mixing, .. }, [key_role, value_role]) = (layers[index], load.blocks.kv_roles(index));
-    let (dim, queries, keys) = (heads.dim, heads.query * heads.dim, heads.kv * heads.dim);
+    let LayerShape { heads, mixing, .. } = layers[index];
+    let [key_role, value_role] = load.blocks.kv_roles(index);
+    let dim = heads.dim;
+    let queries = heads.query * heads.dim;
+    let keys = heads.kv * heads.dim;
     let mut find =
         |at: usize, outputs, role| load.find(&within(module, names.qkv[at]), [outputs, hidden], role, biases[0]);
     if names.qkv.len() == 1 {
-        let (fused, starts) =
-            (find(0, queries + 2 * keys, Role::Projection)?, [0, queries, queries + keys, queries + 2 * keys]);
+        let fused = find(0, queries + 2 * keys, Role::Projection)?;
+        let starts = [0, queries, queries + keys, queries + 2 * keys];
         return Ok((starts.windows(2).map(|ends| fused.rows(ends[0]..ends[1])).collect(), None));
     }
     let query = find(0, queries << u8::from(gates_attention), Role::Sensitive { is_small: false })?;

@@ -13,8 +13,11 @@ pub struct Recurrent<D: Device> {
 
 impl<D: Device> Recurrent<D> {
     pub fn load(load: &mut Loader<D>, module: &str, layer: usize, heads: DeltaHeads) -> Result<Self> {
-        let (DeltaHeads { value, key_dim, value_dim, taps, .. }, columns) = (heads, heads.columns());
-        let (hidden, channels, named) = (load.blocks.hidden, columns[3], |name: &str| within(module, name));
+        let DeltaHeads { value, key_dim, value_dim, taps, .. } = heads;
+        let columns = heads.columns();
+        let hidden = load.blocks.hidden;
+        let channels = columns[3];
+        let named = |name: &str| within(module, name);
         let (values, keys) = heads.grouping().share(load.device.rank());
         let mut find = |name, outputs, role| load.find(&named(name), [outputs, hidden], role, false);
         let fused = find("in_proj_qkv", channels, Role::Sensitive { is_small: false })?;

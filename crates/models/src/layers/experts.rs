@@ -24,15 +24,18 @@ enum Beside<D: Device> {
 impl<D: Device> Routed<D> {
     /// `inner` is the dense MLP's.
     pub fn load(load: &mut Loader<D>, layer: &str, inner: usize, routing: Routing) -> Result<Self> {
-        let (Blocks { hidden, names, .. }, Routing { count, active, normalize, kind, .. }) = (load.blocks, routing);
-        let (hidden, in_layer) = (*hidden, |name: &str| within(layer, name));
+        let Blocks { hidden, names, .. } = load.blocks;
+        let Routing { count, active, normalize, kind, .. } = routing;
+        let hidden = *hidden;
+        let in_layer = |name: &str| within(layer, name);
         let (module, router) = match kind {
             Experts::WithNormedMlp => (layer.into(), "router.proj"),
             Experts::Interleaved => (in_layer(names.mlp), "router"),
             _ if load.source.contains(&in_layer("block_sparse_moe")) => (in_layer("block_sparse_moe"), "gate"),
             _ => (in_layer(names.mlp), "gate"),
         };
-        let (norm, named) = (load.norm(&in_layer(names.mlp_norm), hidden)?, |name: &str| within(&module, name));
+        let norm = load.norm(&in_layer(names.mlp_norm), hidden)?;
+        let named = |name: &str| within(&module, name);
         let router = load.find(&named(router), [count, hidden], Role::Exact, kind == Experts::Interleaved)?;
         let mut experts = ops::Experts {
             router: load.device.linear(load.shared(&[router], Combine::Plain))?,
@@ -53,8 +56,8 @@ impl<D: Device> Routed<D> {
             }
             Experts::Grouped { groups, kept, gain } => {
                 let bias = load.vector(&named("gate.e_score_correction_bias"), count)?;
-                (experts.scoring, experts.gains) =
-                    (Scoring::Sigmoid { bias, groups, kept }, Some(load.constant(count, gain)?));
+                experts.scoring = Scoring::Sigmoid { bias, groups, kept };
+                experts.gains = Some(load.constant(count, gain)?);
                 match inner {
                     0 => Beside::Nothing,
                     _ => Beside::Mlp(Dense::load(load, &named("shared_experts"), inner, [None, None])?, None),
@@ -81,12 +84,14 @@ fn each_expert<D: Device>(
     module: &str,
     Routing { count, inner, kind, .. }: Routing,
 ) -> Result<Vec<Mlp<D>>> {
-    let (hidden, names) = (load.blocks.hidden, &load.blocks.names);
+    let hidden = load.blocks.hidden;
+    let names = &load.blocks.names;
     let stacks = load.source.contains(&within(module, "gate_up_proj")).then(|| -> Result<_> {
         let mut find = |name, shape| load.find(&within(module, name), shape, Role::Projection, false);
         Ok([find("gate_up_proj", [count * 2 * inner, hidden])?, find("down_proj", [count * hidden, inner])?])
     });
-    let (stacks, is_numbered) = (stacks.transpose()?, load.source.contains(&within(module, "0.w1")));
+    let stacks = stacks.transpose()?;
+    let is_numbered = load.source.contains(&within(module, "0.w1"));
     let expert = |index: usize| {
         let module = format!("{module}.{index}");
         let (up, down) = match &stacks {
@@ -115,7 +120,8 @@ fn each_expert<D: Device>(
                 )
             }
         };
-        let (up, down) = (load.activated(&up), load.shared(&[down], Combine::Plain));
+        let up = load.activated(&up);
+        let down = load.shared(&[down], Combine::Plain);
         Ok(Mlp { up: load.device.linear(up)?, down: load.device.linear(down)?, inner })
     };
     (0..count).map(expert).collect()

@@ -42,7 +42,8 @@ impl Latent {
 
     /// From a head's query to one that suits the cache, given the matrix that would make its keys.
     fn absorbing(self, keys: Stored) -> Stored {
-        let (Self { rank, unturned, turned, .. }, whole) = (self, OnceLock::new());
+        let Self { rank, unturned, turned, .. } = self;
+        let whole = OnceLock::new();
         let float = if let Form::Dense(float) = keys.spec.form { float } else { Float::Bf16 };
         Stored::dense([turned + rank, unturned + turned], float, move |rows| {
             let keys = whole.get_or_init(|| keys.values()).as_ref().map_err(Clone::clone)?;
@@ -60,9 +61,11 @@ impl<D: Device> LatentAttention<D> {
     pub fn load(load: &mut Loader<D>, module: &str, index: usize, latent: Latent) -> Result<Self> {
         let Blocks { hidden, biases, ref layers, .. } = *load.blocks;
         let Latent { query_rank, rank, unturned, turned, value, .. } = latent;
-        let (LayerShape { heads, attention_scale, .. }, named) = (layers[index], |name: &str| within(module, name));
-        let (own, width, role) =
-            (heads.share(load.device.rank()).0, unturned + turned, Role::Sensitive { is_small: true });
+        let LayerShape { heads, attention_scale, .. } = layers[index];
+        let named = |name: &str| within(module, name);
+        let own = heads.share(load.device.rank()).0;
+        let width = unturned + turned;
+        let role = Role::Sensitive { is_small: true };
         let norm = |load: &mut Loader<D>, name, len| {
             load.norm(&named(name), len).map(|norm| Norm { epsilon: EPSILON, ..norm })
         };
@@ -71,8 +74,8 @@ impl<D: Device> LatentAttention<D> {
             let weight = load.find(&named("q_a_proj"), [narrow, hidden], role, biases[0])?;
             Ok((load.adapted_whole(weight, Combine::Plain)?, norm(load, "q_a_layernorm", narrow)?))
         });
-        let (narrowing, name) =
-            (narrowing.transpose()?, named(if query_rank.is_some() { "q_b_proj" } else { "q_proj" }));
+        let narrowing = narrowing.transpose()?;
+        let name = named(if query_rank.is_some() { "q_b_proj" } else { "q_proj" });
         let queries = load.find(&name, [heads.query * width, query_rank.unwrap_or(hidden)], Role::Projection, false)?;
         let queries = load.adapted(load.own(vec![queries.heads(&own, width, 0)]), heads.query * width)?;
 
@@ -117,7 +120,9 @@ impl<D: Device> LatentAttention<D> {
 
 impl<B: Backend> LatentAttention<B> {
     pub fn project(&self, run: &mut Adapting<B>, scratch: &mut Scratch<B>, norm: Option<&Norm<B>>) -> &Attention<B> {
-        let (Scratch { x, wide, mixed, extra, .. }, heads, latent) = (scratch, self.attention.heads, self.latent);
+        let Scratch { x, wide, mixed, extra, .. } = scratch;
+        let heads = self.attention.heads;
+        let latent = self.latent;
         let (from, own_norm) = match self.narrowing.as_ref().zip(latent.query_rank) {
             Some(((narrowing, own_norm), columns)) => {
                 run.project(x, norm, narrowing, columns, extra);

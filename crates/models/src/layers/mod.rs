@@ -64,7 +64,8 @@ pub struct Residual<D: Device> {
 
 impl<D: Device> Scratch<D> {
     pub fn new(device: &mut D, blocks: &Blocks, rows: usize) -> Result<Self> {
-        let (hidden, per_layer) = (blocks.hidden, blocks.per_layer.unwrap_or(0));
+        let hidden = blocks.hidden;
+        let per_layer = blocks.per_layer.unwrap_or(0);
         let widths = blocks.layers.iter().flat_map(|layer| {
             let mixer = match layer.mixing {
                 Mixing::Latent(latent) => latent.widths(layer.heads),
@@ -100,8 +101,9 @@ impl<D: Device> Residual<D> {
     ) -> Result<Self> {
         let hidden = load.blocks.hidden;
         let [norm, sum_norm] = norms.map(|name| name.map(|name| load.norm(&name, hidden)).transpose());
-        let (norm, sum_norm, weight) =
-            (norm?, sum_norm?, load.find(module, [hidden, inputs], Role::Projection, needs_bias)?);
+        let norm = norm?;
+        let sum_norm = sum_norm?;
+        let weight = load.find(module, [hidden, inputs], Role::Projection, needs_bias)?;
         let linear = load.adapted_whole(weight, if norm.is_some() { Combine::Plain } else { Combine::Add })?;
         Ok(Self { linear, hidden, norm, sum_norm })
     }
@@ -111,8 +113,8 @@ impl<D: Device> Layer<D> {
     pub fn load(load: &mut Loader<D>, index: usize) -> Result<Self> {
         let Blocks { hidden, biases, encoder, ref names, ref layers, .. } = *load.blocks;
         let layer = load.named(&format!("{}.{}", names.layers, load.first_layer + index));
-        let (LayerShape { mixing, heads, inner, experts, .. }, named) =
-            (layers[index], |name: &str| within(&layer, name));
+        let LayerShape { mixing, heads, inner, experts, .. } = layers[index];
+        let named = |name: &str| within(&layer, name);
         let own_norms = [names.attention_norm, names.mlp_norm].map(named);
         let before = |load: &mut Loader<D>, half: usize| {
             encoder.is_none().then(|| load.norm(&own_norms[half], hidden)).transpose()
@@ -121,7 +123,8 @@ impl<D: Device> Layer<D> {
             [names.output_norms.map(|norms| named(norms[half])), encoder.map(|_| own_norms[half].clone())]
         };
 
-        let (mixer_norm, module) = (before(load, 0)?, named(names.attention));
+        let mixer_norm = before(load, 0)?;
+        let module = named(names.attention);
         let attention_out = within(&module, names.attention_out);
         let (mixer, out, mixed) = match mixing {
             Mixing::Delta(heads) => {

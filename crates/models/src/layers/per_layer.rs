@@ -28,7 +28,8 @@ pub struct PerLayerGate<D: Device> {
 
 impl<D: Device> PerLayerInputs<D> {
     pub fn load(load: &mut Loader<D>, width: usize, vocabulary: usize) -> Result<Self> {
-        let (hidden, columns) = (load.blocks.hidden, load.blocks.layers.len() * width);
+        let hidden = load.blocks.hidden;
+        let columns = load.blocks.layers.len() * width;
         let mut linear = |name, shape, role| load.linear(&load.named(name), shape, role, Combine::Plain);
         let table = linear("embed_tokens_per_layer", [vocabulary, columns], Role::Vocabulary)?;
         let projection = linear("per_layer_model_projection", [columns, hidden], Role::Sensitive { is_small: true })?;

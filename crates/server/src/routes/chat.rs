@@ -37,8 +37,9 @@ pub fn read(context: &RequestContext, fields: &mut Fields) -> Result<Job<Choices
 
 /// All that changed, as a message or as a delta.
 fn message(blocks: &Blocks, changes: Vec<Change>, is_delta: bool) -> Value {
-    let (mut content, mut reasoning, mut calls) =
-        (None::<String>, None::<String>, Vec::<(usize, Value, String)>::new());
+    let mut content = None::<String>;
+    let mut reasoning = None::<String>;
+    let mut calls = Vec::<(usize, Value, String)>::new();
     for change in changes {
         let (index, text, is_new) = match change {
             Change::Opened(index) => (index, String::new(), true),
@@ -70,7 +71,8 @@ fn message(blocks: &Blocks, changes: Vec<Change>, is_delta: bool) -> Value {
     };
     if !is_delta || reasoning.is_some() {
         // vLLM has the first name now, and had the second.
-        (message["reasoning"], message["reasoning_content"]) = (json!(reasoning), json!(reasoning));
+        message["reasoning"] = json!(reasoning);
+        message["reasoning_content"] = json!(reasoning);
     }
     if !is_delta || !calls.is_empty() {
         message["tool_calls"] = calls.into();

@@ -24,12 +24,15 @@ pub struct Completion {
 }
 
 pub fn read(context: &RequestContext, fields: &mut Fields) -> Result<Job<Choices<Completion>>, Invalid> {
-    let (engine, mut common) = (context.engine, Common::read(context, fields)?);
+    let engine = context.engine;
+    let mut common = Common::read(context, fields)?;
     fields.refuse("suffix", &[json!("")], "write the model's fill-in-the-middle tokens into the prompt")?;
-    let (echo, add_special_tokens) = (fields.or("echo", false)?, fields.or("add_special_tokens", true)?);
+    let echo = fields.or("echo", false)?;
+    let add_special_tokens = fields.or("add_special_tokens", true)?;
     let params = &mut common.params;
     params.max_tokens = fields.get("max_completion_tokens")?.or(params.max_tokens);
-    (params.logprobs, params.default_max_tokens) = (fields.get("logprobs")?, Some(MAX_TOKENS));
+    params.logprobs = fields.get("logprobs")?;
+    params.default_max_tokens = Some(MAX_TOKENS);
     let logprobs = engine.logprob_count("logprobs", params.logprobs)?;
     let prompt_logprobs = engine.logprob_count("prompt_logprobs", params.prompt_logprobs)?;
     params.prompt_logprobs = params.prompt_logprobs.max(params.logprobs.filter(|_| echo));
@@ -44,13 +47,15 @@ pub fn read(context: &RequestContext, fields: &mut Fields) -> Result<Job<Choices
         return Err(Invalid::value("prompt", format_args!("at most {} prompts", engine::MAX_SEQUENCES), batch.len()));
     }
     let encoding = context.encode_options(add_special_tokens, !common.truncates());
-    let (mut prompts, mut echoes) = (Vec::new(), Vec::new());
+    let mut prompts = Vec::new();
+    let mut echoes = Vec::new();
     for prompt in batch {
         let (text, tokens) = match prompt {
             Value::String(text) => (echo.then(|| text.clone()), engine.tokenize("prompt", &text, &encoding)?),
             ids => (None, engine.token_ids("prompt", Vec::from_json(ids).map_err(|found| malformed(shown(&found)))?)?),
         };
-        let (whole, tokens) = (tokens.len(), common.truncated(engine, &tokens).unwrap_or(tokens));
+        let whole = tokens.len();
+        let tokens = common.truncated(engine, &tokens).unwrap_or(tokens);
         if echo {
             echoes.push(match text.filter(|_| tokens.len() == whole) {
                 Some(text) => text,

@@ -42,7 +42,8 @@ fn pairs(
     queries: &[String],
     (key, documents): (&'static str, &[String]),
 ) -> Result<(PoolingRequest, Scores), Invalid> {
-    let (mut request, pooler) = (PoolingRequest::read(context, fields, key, None)?, context.engine.pooler()?);
+    let mut request = PoolingRequest::read(context, fields, key, None)?;
+    let pooler = context.engine.pooler()?;
     if queries.len() != 1 && queries.len() != documents.len() {
         return Err(Invalid::value(key, format_args!("{} texts, one for each query", queries.len()), documents.len()));
     }
@@ -81,7 +82,8 @@ pub fn score(context: &RequestContext, fields: &mut Fields) -> Result<Job<Scores
 }
 
 pub fn rerank(context: &RequestContext, fields: &mut Fields) -> Result<Job<Ranking>, Invalid> {
-    let (query, (key, documents)) = (fields.require::<String>("query")?, texts(fields, &["documents"])?);
+    let query = fields.require::<String>("query")?;
+    let (key, documents) = texts(fields, &["documents"])?;
     fields.refuse("max_tokens_per_doc", &[], "use truncate_prompt_tokens")?;
     let most = match fields.or::<i64>("top_n", 0)? {
         0 => usize::MAX,
@@ -109,7 +111,8 @@ impl Protocol for Scores {
     const ID_PREFIX: &str = "score-";
 
     fn whole(&mut self, turn: &Turn, outputs: Vec<Output>) -> String {
-        let (mut reply, scores) = (envelope(turn), self.of(&outputs).into_iter().enumerate());
+        let mut reply = envelope(turn);
+        let scores = self.of(&outputs).into_iter().enumerate();
         reply["data"] =
             scores.map(|(index, score)| json!({"index": index, "object": "score", "score": score})).collect();
         reply.to_string()
@@ -120,8 +123,8 @@ impl Protocol for Ranking {
     const ID_PREFIX: &str = "rerank-";
 
     fn whole(&mut self, turn: &Turn, outputs: Vec<Output>) -> String {
-        let (mut reply, mut scores) =
-            (envelope(turn), Vec::from_iter(self.scores.of(&outputs).into_iter().enumerate()));
+        let mut reply = envelope(turn);
+        let mut scores = Vec::from_iter(self.scores.of(&outputs).into_iter().enumerate());
         scores.sort_by(|a, b| b.1.total_cmp(&a.1));
         let result = |(index, score): (usize, f32)| {
             let document = self.documents.as_ref().map(|documents| json!({"text": documents[index]}));

@@ -35,7 +35,9 @@ pub async fn load(State(app): State<Arc<App>>) -> Json<Value> {
 
 /// What the page shows.
 pub async fn stats(State(app): State<Arc<App>>) -> Json<Value> {
-    let (plan, stats, counts) = (app.engine.plan(), app.engine.stats(), &app.metrics.counts);
+    let plan = app.engine.plan();
+    let stats = app.engine.stats();
+    let counts = &app.metrics.counts;
     Json(json!({
         "models": app.settings.names[..1].iter().chain(app.engine.adapters()).collect::<Vec<_>>(),
         "summary": plan.summary(),

@@ -19,7 +19,8 @@ pub fn rules(
     special_ids: &SpecialIds,
     json: &dyn Fn(&Value, &JsonStyle) -> Result<String>,
 ) -> Result<String> {
-    let (mut rules, mut choices) = (String::new(), Vec::new());
+    let mut rules = String::new();
+    let mut choices = Vec::new();
     for (index, Tool { name, parameters, is_strict }) in tools.list.iter().enumerate() {
         let key = if tools.format == CallFormat::Llama3 { "parameters" } else { "arguments" };
         choices.push(match tools.format {

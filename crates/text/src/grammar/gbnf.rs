@@ -74,7 +74,9 @@ pub fn to_lark(text: &str) -> Result<String> {
 
 /// Each rule's name, and the tokens of its right side.
 fn rules(text: &str) -> Result<Vec<(&str, Vec<&str>)>> {
-    let (mut rest, mut rules, mut before) = (text, Vec::<(&str, Vec<&str>)>::new(), Vec::new());
+    let mut rest = text;
+    let mut rules = Vec::<(&str, Vec<&str>)>::new();
+    let mut before = Vec::new();
     while !rest.is_empty() {
         let malformed =
             || error!("bad-grammar", "it cannot be read as GBNF at {:?}", rest.chars().take(24).collect::<String>());
@@ -94,7 +96,8 @@ fn rules(text: &str) -> Result<Vec<(&str, Vec<&str>)>> {
 
 /// The characters of a string or a class, and whether each was escaped.
 fn letters(text: &str) -> Result<Vec<(char, bool)>> {
-    let (mut rest, mut letters) = (text.chars(), Vec::new());
+    let mut rest = text.chars();
+    let mut letters = Vec::new();
     while let Some(letter) = rest.next() {
         let escaped = (letter == '\\').then(|| rest.next()).flatten();
         let mut code = |digits| {

@@ -32,7 +32,8 @@ pub fn rule(schema: &Value, style: &JsonStyle, closes_objects: bool) -> Result<S
         "" => json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": "}),
         pattern => json!({"whitespace_pattern": pattern}),
     };
-    (options["lenient"], options["coerce_one_of"]) = (style.is_lenient.into(), style.is_lenient.into());
+    options["lenient"] = style.is_lenient.into();
+    options["coerce_one_of"] = style.is_lenient.into();
     schema["x-guidance"] = options;
     Ok(format!("%json {schema}"))
 }

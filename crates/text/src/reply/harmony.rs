@@ -53,7 +53,8 @@ impl Harmony {
             };
             self.pass_on(piece, at, pieces);
             self.buffer.drain(..if end == CHANNEL { 0 } else { end.len() });
-            (self.body, self.has_begun) = (None, true);
+            self.body = None;
+            self.has_begun = true;
         }
     }
 

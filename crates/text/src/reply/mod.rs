@@ -182,9 +182,10 @@ impl ReplyParser {
             self.take_space();
             self.trims = self.buffer.is_empty();
         }
-        let (format, start) = (self.tools.as_ref().map(|tools| tools.format), self.buffer.trim_start());
-        let ([open, close], call_end) =
-            ([self.style.opening(), self.style.tags()[1]], format.map_or("", CallFormat::closer));
+        let format = self.tools.as_ref().map(|tools| tools.format);
+        let start = self.buffer.trim_start();
+        let [open, close] = [self.style.opening(), self.style.tags()[1]];
+        let call_end = format.map_or("", CallFormat::closer);
         let could_be = |marker: &str| !is_last && start.len() < marker.len() && marker.starts_with(start);
         match self.state.clone() {
             State::Opening { .. } if could_be(open) => None,
@@ -263,8 +264,8 @@ impl ReplyParser {
 
     fn call(&mut self, mut lead: String, mut scan: Scan, is_last: bool, pieces: &mut Vec<Piece>) -> Option<State> {
         let tools = self.tools.as_ref()?;
-        let (is_mistral, is_marked) =
-            (matches!(tools.format, CallFormat::Mistral | CallFormat::MistralNamed), !lead.trim().is_empty());
+        let is_mistral = matches!(tools.format, CallFormat::Mistral | CallFormat::MistralNamed);
+        let is_marked = !lead.trim().is_empty();
         if scan.at == 0 {
             let rest =
                 self.buffer.trim_start_matches(|letter: char| letter.is_whitespace() || is_mistral && letter == '[');
@@ -298,7 +299,8 @@ impl ReplyParser {
         let head =
             HEADS[usize::from(!is_wrapped)].captures(&self.buffer).filter(|head| brace.is_some() && is_known(&head[1]));
         if let Some(head) = head.filter(|_| self.is_eager || whole.is_some()) {
-            let (name, len) = (head[1].to_owned(), head[0].len() - 1);
+            let name = head[1].to_owned();
+            let len = head[0].len() - 1;
             self.take(len);
             self.push_call(Piece::Call(name), pieces);
             return Some(State::Arguments { scan: Scan::default(), is_wrapped });

@@ -44,7 +44,8 @@ fn xml<'a>(tools: &Tools, text: &'a str) -> Option<(&'a str, Map<String, Value>)
         let (key, value) = written.split_once('>')?;
         let value = value.rsplit_once("</parameter>").map_or(value, |(value, _)| value);
         let value = value.strip_prefix('\n').unwrap_or(value);
-        let (value, own) = (value.strip_suffix('\n').unwrap_or(value), &schema["properties"][key]);
+        let value = value.strip_suffix('\n').unwrap_or(value);
+        let own = &schema["properties"][key];
         let kinds = own["anyOf"].as_array().into_iter().flatten().chain([own]).map(|option| option["type"].to_string());
         let kinds: String = kinds.collect();
         let parsed = match value.trim() {

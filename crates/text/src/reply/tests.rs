@@ -22,9 +22,10 @@ fn parsed(format: CallFormat, text: &str, size: usize, is_eager: bool) -> String
         CallFormat::Gemma => Reasoning::Gemma,
         _ => Reasoning::Think,
     };
-    let (thinking, tools) =
-        (Thinking { style, is_open: false, budget: None }, Tools { list: list.into(), format, parallel: true });
-    let (mut parser, letters) = (ReplyParser::new(Some(thinking), Some(tools), is_eager), Vec::from_iter(text.chars()));
+    let thinking = Thinking { style, is_open: false, budget: None };
+    let tools = Tools { list: list.into(), format, parallel: true };
+    let mut parser = ReplyParser::new(Some(thinking), Some(tools), is_eager);
+    let letters = Vec::from_iter(text.chars());
     let mut pieces: Vec<Piece> =
         letters.chunks(size).flat_map(|chunk| parser.push(&String::from_iter(chunk), false)).collect();
     pieces.extend(parser.push("", true));

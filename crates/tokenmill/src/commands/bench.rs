@@ -228,7 +228,8 @@ impl Shared {
             _ => Ok(()),
         };
         options.max_model_len.map_or(Ok(()), fits)?;
-        let (model, engine) = (options.model.clone(), Engine::start(options)?);
+        let model = options.model.clone();
+        let engine = Engine::start(options)?;
         fits(engine.max_model_len())?;
         let (mut json, report) = run(&engine)?;
         json["model_id"] = model.into();

@@ -182,8 +182,9 @@ impl BenchServe {
         if self.tokenizer.is_some() || self.trust_remote_code {
             tracing::info!("notice: --tokenizer and --trust-remote-code have no effect: the server counts the tokens");
         }
-        let (client, prompts, date) =
-            (self.client(), self.prompts()?, jiff::Zoned::now().strftime("%Y%m%d-%H%M%S").to_string());
+        let client = self.client();
+        let prompts = self.prompts()?;
+        let date = jiff::Zoned::now().strftime("%Y%m%d-%H%M%S").to_string();
         let is_saved = self.save_result || self.result_filename.is_some() || self.result_dir.is_some();
         let name = self.result_filename.unwrap_or(format!("{}-{date}.json", self.backend).into());
         // If this fails, so does the file, with the cause.
@@ -201,10 +202,12 @@ impl BenchServe {
             seed,
         };
         let mut report = load.run(if self.disable_tqdm { &|_, _, _| {} } else { &terminal::show_progress })?;
-        (report.latencies, report.percentiles, report.goals) =
-            (self.percentile_metrics, self.metric_percentiles, self.goodput);
+        report.latencies = self.percentile_metrics;
+        report.percentiles = self.metric_percentiles;
+        report.goals = self.goodput;
         let mut json = report.json();
-        (json["date"], json["backend"]) = (date.into(), self.backend.into());
+        json["date"] = date.into();
+        json["backend"] = self.backend.into();
         self.metadata.into_iter().for_each(|(key, value)| json[key] = value.into());
         file.report(&json, report.table())
     }

@@ -27,7 +27,8 @@ impl Chat {
     pub fn run(self) -> Outcome {
         let mut options = self.engine.options()?;
         let images = self.attachments.admit(&mut options)?;
-        let (engine, params) = (Engine::start(options)?, self.sampling.params());
+        let engine = Engine::start(options)?;
+        let params = self.sampling.params();
         engine.expect_generating()?;
         let mut chat = engine::Chat { add_generation_prompt: true, ..Default::default() };
         chat.messages.extend(self.system_prompt.map(|text| json!({"role": "system", "content": text})));
@@ -56,15 +57,16 @@ impl Chat {
 
 /// A turn that fails leaves the conversation as it was.
 fn turn(engine: &Engine, params: &Params, images: &Images, chat: &mut engine::Chat, message: &str) -> Outcome {
-    let (mut longer, mut reply) = (chat.clone(), String::new());
+    let mut longer = chat.clone();
+    let mut reply = String::new();
     let is_first = chat.messages.iter().all(|message| message["role"] != "user");
     longer.messages.push(user_message(if is_first { images.urls.len() } else { 0 }, message));
-    let (text, style) =
-        (engine.render(&longer, &Budget::default())?, engine.chat_template().and_then(ChatTemplate::reasoning));
+    let text = engine.render(&longer, &Budget::default())?;
+    let style = engine.chat_template().and_then(ChatTemplate::reasoning);
     let (prompt, _) = engine.prompt("messages", &text, images, &EncodeOptions::default())?;
     let thinking = style.and_then(|style| Thinking::after(style, &text, "", None));
-    let (params, mut parser) =
-        (Params { keep_markers: thinking.is_some(), ..params.clone() }, ReplyParser::new(thinking, None, true));
+    let params = Params { keep_markers: thinking.is_some(), ..params.clone() };
+    let mut parser = ReplyParser::new(thinking, None, true);
     let mut has_reasoned = false;
     engine.run(engine.requests(vec![prompt], &params)?, |output| {
         for piece in parser.push(&output.text, output.finish.is_some()) {

@@ -33,7 +33,8 @@ impl Complete {
             prompt => prompt,
         };
         let mut options = self.engine.options()?;
-        let (images, engine) = (self.attachments.admit(&mut options)?, Engine::start(options)?);
+        let images = self.attachments.admit(&mut options)?;
+        let engine = Engine::start(options)?;
         // A prompt that leaves no place for its images is a question about them.
         let is_question = !images.urls.is_empty()
             && engine.image_placeholder().is_some_and(|placeholder| !prompt.contains(&placeholder));

@@ -94,7 +94,8 @@ fn is_data(eval: &lab::Eval, path: &Path) -> bool {
 impl Quantize {
     pub fn run(self) -> Outcome {
         let Self { recipe, output, force, .. } = self;
-        let (model, tuning) = (self.source.options(), self.tuning.tuning(&[recipe]));
+        let model = self.source.options();
+        let tuning = self.tuning.tuning(&[recipe]);
         let report = lab::Quantize { model, recipe, tuning, output, force }.run(&show_progress)?;
         terminal::print(if self.json { format!("{:#}\n", report.json()) } else { report.to_string() });
         Ok(())

@@ -47,7 +47,8 @@ impl Flag {
 
     /// Gives a notice if the flag was given, or refuses it.
     fn judge(&self, matches: &ArgMatches) -> Result<Option<String>> {
-        let (Self { name, group: Group { is_refused, reason, .. }, .. }, off) = (self, format!("no-{}", self.name));
+        let Self { name, group: Group { is_refused, reason, .. }, .. } = self;
+        let off = format!("no-{}", self.name);
         if matches.try_contains_id(&off).unwrap_or(false) {
             return Ok(Some(format!(
                 "--{off} has no effect: {}",

@@ -120,7 +120,8 @@ impl EngineFlags {
         let SchedulingFlags {
             max_num_seqs, max_num_batched_tokens, no_enable_prefix_caching, max_logprobs, seed, ..
         } = self.scheduling;
-        let (enable_prefix_caching, max_logprobs) = (!no_enable_prefix_caching, max_logprobs as u32 as usize);
+        let enable_prefix_caching = !no_enable_prefix_caching;
+        let max_logprobs = max_logprobs as u32 as usize;
         let speculation =
             self.scheduling.speculative_config.as_ref().map(Speculation::from_config).transpose()?.flatten();
         let options = self.pooling.apply(self.memory.apply(self.model.options(self.model_tag)?)?)?;

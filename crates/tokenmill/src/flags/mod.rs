@@ -36,12 +36,16 @@ pub fn parse<T: FromArgMatches>(
     let words = words
         .enumerate()
         .map(|(at, word)| word.into_string().map_err(|_| format!("word {at} of the command line is not UTF-8")));
-    let (mut words, mut root) = (words.collect::<Result<Vec<_>, _>>()?, with_vllm_flags(command));
-    let (mut command, mut depth) = (&root, 1);
+    let mut words = words.collect::<Result<Vec<_>, _>>()?;
+    let mut root = with_vllm_flags(command);
+    let mut command = &root;
+    let mut depth = 1;
     while let Some(inner) = words.get(depth).and_then(|word| command.find_subcommand(word)) {
-        (command, depth) = (inner, depth + 1);
+        command = inner;
+        depth = depth + 1;
     }
-    let (runs_a_model, rest) = (runs_a_model(command), words.split_off(depth.min(words.len())));
+    let runs_a_model = runs_a_model(command);
+    let rest = words.split_off(depth.min(words.len()));
     words.extend(spelling::normalize(command, &rest)?);
     let matches = root.try_get_matches_from_mut(&words).map_err(|error| secrets::hide(error, &words))?;
     let own = std::iter::successors(Some(&matches), |outer| Some(outer.subcommand()?.1)).last().unwrap_or(&matches);

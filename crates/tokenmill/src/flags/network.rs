@@ -90,7 +90,10 @@ impl NetworkFlags {
 
     /// Does all that can fail, so that a taken port or a wrong key file costs no wait for the model.
     pub fn listen(self, settings: Settings) -> Result<(Listening, Settings), String> {
-        let (tls, cors, host, port) = (self.tls()?, self.cors()?, self.host.trim_matches(['[', ']']), self.port);
+        let tls = self.tls()?;
+        let cors = self.cors()?;
+        let host = self.host.trim_matches(['[', ']']);
+        let port = self.port;
         let listener = TcpListener::bind((host, port)).map_err(|cause| match cause.kind() {
             std::io::ErrorKind::AddrInUse => {
                 format!("port {port} on {host} is already in use; stop what listens there, or choose another --port")

@@ -9,7 +9,9 @@ use super::config_file::read_config;
 /// Expands short flags, underscores, prefixes, dotted keys and `--config`. `words` are those after the subcommand.
 pub fn normalize(command: &Command, words: &[String]) -> Result<Vec<String>, String> {
     let (words, literal) = words.split_at(words.iter().position(|word| word == "--").unwrap_or(words.len()));
-    let (mut from_file, mut plain, mut objects) = (Vec::new(), Vec::new(), Map::new());
+    let mut from_file = Vec::new();
+    let mut plain = Vec::new();
+    let mut objects = Map::new();
     let mut words = words.iter().map(|word| long_form(word));
     while let Some(word) = words.next() {
         let Some(flag) =

@@ -24,7 +24,8 @@ fn runs(files: &Value, ranks: usize) -> bool {
     };
     Check::run(&options, false).json();
     let Ok(engine) = Engine::start(options) else { return false };
-    let (tokens, params) = ((0..40).collect::<Vec<u32>>(), Params { max_tokens: Some(2), ..Params::default() });
+    let tokens = (0..40).collect::<Vec<u32>>();
+    let params = Params { max_tokens: Some(2), ..Params::default() };
     let images = Images { urls: vec![("image".into(), PICTURE.into())], ..Images::default() };
     let requests = [
         engine.requests(vec![tokens.clone()], &params),

@@ -18,7 +18,8 @@ fn text(text: &str) -> Vec<u8> {
 }
 
 fn file() -> Vec<u8> {
-    let (number, string) = (|value| [word(4), word(value)].concat(), |value| [word(8), text(value)].concat());
+    let number = |value| [word(4), word(value)].concat();
+    let string = |value| [word(8), text(value)].concat();
     let list = |kind, items: [Vec<u8>; 3]| [word(9), word(kind), long(3), items.concat()].concat();
     let metadata = [
         ("general.architecture", string("llama")),
@@ -63,7 +64,8 @@ fn load(path: &std::path::Path, bytes: &[u8], hub: &HubSettings) -> Result<()> {
 
 #[test]
 fn mutations_never_panic() {
-    let (folder, hub) = (tempfile::tempdir().unwrap(), HubSettings::from_env());
+    let folder = tempfile::tempdir().unwrap();
+    let hub = HubSettings::from_env();
     let path = folder.path().join("a.gguf");
     load(&path, &file(), &hub).unwrap();
     fuzz(20_000, |random| {

@@ -33,7 +33,9 @@ fn gather_parts(value: &Value, parts: &mut Vec<(String, Value)>) {
 impl Mutator {
     /// `sources` are within `crates`.
     pub fn new(sources: &[&str], samples: &[Value]) -> Self {
-        let (crates, mut words, mut parts) = (Path::new(env!("CARGO_MANIFEST_DIR")).join(".."), Vec::new(), Vec::new());
+        let crates = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+        let mut words = Vec::new();
+        let mut parts = Vec::new();
         sources.iter().for_each(|source| gather_words(&crates.join(source), &mut words));
         words.sort();
         words.dedup();

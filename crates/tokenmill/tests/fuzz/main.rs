@@ -19,10 +19,15 @@ use fastrand::Rng;
 /// `case` says whether its input was accepted. A run that never reaches one of the outcomes tests too little.
 fn fuzz(usual_cases: u64, mut case: impl FnMut(&mut Rng) -> bool) {
     let setting = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().unwrap());
-    let (first, seconds, began) = (setting("FUZZ_SEED").unwrap_or(0), setting("FUZZ_SECONDS"), Instant::now());
-    let (mut cases, mut accepted, mut failed) = (0, 0, Vec::new());
+    let first = setting("FUZZ_SEED").unwrap_or(0);
+    let seconds = setting("FUZZ_SECONDS");
+    let began = Instant::now();
+    let mut cases = 0;
+    let mut accepted = 0;
+    let mut failed = Vec::new();
     while failed.len() < 20 && seconds.map_or(cases < usual_cases, |seconds| began.elapsed().as_secs() < seconds) {
-        let (seed, case_began) = (first + cases, Instant::now());
+        let seed = first + cases;
+        let case_began = Instant::now();
         match catch_unwind(AssertUnwindSafe(|| case(&mut Rng::with_seed(seed)))) {
             Ok(is_accepted) => accepted += u64::from(is_accepted),
             Err(_) => failed.push(seed),

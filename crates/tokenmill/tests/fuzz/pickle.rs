@@ -97,7 +97,8 @@ fn load(folder: &Path, file: &[u8], hub: &HubSettings) -> Result<[Vec<f32>; 2]> 
 
 fn mutate(bytes: &mut Vec<u8>, random: &mut Rng) {
     for _ in 0..random.usize(1..4) {
-        let (at, from) = (random.usize(..bytes.len()), random.usize(..bytes.len()));
+        let at = random.usize(..bytes.len());
+        let from = random.usize(..bytes.len());
         let numbers: Vec<_> = (1..bytes.len()).filter(|&at| bytes[at - 1] == b'K').collect();
         match (random.u8(..7), random.choice(numbers)) {
             (0, Some(at)) => bytes[at] = random.u8(..20),
@@ -118,7 +119,8 @@ fn mutate(bytes: &mut Vec<u8>, random: &mut Rng) {
 
 #[test]
 fn both_containers_give_the_same_weights() {
-    let (folder, hub) = (tempfile::tempdir().unwrap(), HubSettings::from_env());
+    let folder = tempfile::tempdir().unwrap();
+    let hub = HubSettings::from_env();
     let [dense, quantized] = load(folder.path(), &archive(&state_dict()), &hub).unwrap();
     let stored = ops::Float::Bf16.decode_all(&DATA);
     assert_eq!([dense[1], dense[8], quantized[5]], [stored[2], stored[1], 4.0 * stored[1]]);
@@ -127,9 +129,11 @@ fn both_containers_give_the_same_weights() {
 
 #[test]
 fn mutations_never_panic() {
-    let (folder, hub) = (tempfile::tempdir().unwrap(), HubSettings::from_env());
+    let folder = tempfile::tempdir().unwrap();
+    let hub = HubSettings::from_env();
     fuzz(20_000, |random| {
-        let (container, mut pickle) = (if random.bool() { archive } else { sequence }, state_dict());
+        let container = if random.bool() { archive } else { sequence };
+        let mut pickle = state_dict();
         let damages_container = random.u8(..4) == 0;
         if !damages_container {
             mutate(&mut pickle, random);
@@ -144,7 +148,8 @@ fn mutations_never_panic() {
 
 #[test]
 fn cycles_depth_and_repetition_are_bounded() {
-    let (folder, hub) = (tempfile::tempdir().unwrap(), HubSettings::from_env());
+    let folder = tempfile::tempdir().unwrap();
+    let hub = HubSettings::from_env();
     let values = [
         b"]q\x05h\x05a".to_vec(),
         [&b"N"[..], &[0x85; 100_000]].concat(),

@@ -45,7 +45,8 @@ impl Server {
     fn accepts(&self, agent: &ureq::Agent, route: &str, body: &Value) -> bool {
         let _shown = ShownOnPanic(format!("{route} {body}"));
         let mut reply = agent.post(format!("{}{route}", self.url)).send(body.to_string()).unwrap();
-        let (status, text) = (reply.status().as_u16(), reply.body_mut().with_config().read_to_string().unwrap());
+        let status = reply.status().as_u16();
+        let text = reply.body_mut().with_config().read_to_string().unwrap();
         assert!([200, 400, 404].contains(&status) && !text.contains(r#""code":500"#), "{status} {text}");
         if reply.headers()["content-type"] == "application/json" {
             assert_eq!(text.parse::<Value>().unwrap()["error"].is_object(), status != 200, "{text}");
@@ -67,8 +68,8 @@ impl Drop for Server {
 fn samples() -> Vec<(usize, &'static str, Value)> {
     let schema = json!({"type": "object", "required": ["a"], "$defs": {"n": {"type": "integer", "minimum": 1}}, "properties": {
         "a": {"anyOf": [{"$ref": "#/$defs/n"}, {"enum": ["x"]}]}, "b": {"type": "array", "items": {"type": "string", "pattern": "a+"}}}});
-    let (said, function) =
-        (json!([{"role": "user", "content": "Hi"}]), json!({"name": "f", "parameters": schema, "strict": true}));
+    let said = json!([{"role": "user", "content": "Hi"}]);
+    let function = json!({"name": "f", "parameters": schema, "strict": true});
     let constrained = |format: Value| {
         (0, "/v1/chat/completions", json!({"messages": said, "max_tokens": 4, "structured_outputs": format}))
     };
@@ -139,7 +140,8 @@ fn samples() -> Vec<(usize, &'static str, Value)> {
 
 #[test]
 fn mutations_never_fail_the_server() {
-    let (servers, samples) = (["qwen2_5_vl", "bert", "xlm-roberta"].map(Server::start), samples());
+    let servers = ["qwen2_5_vl", "bert", "xlm-roberta"].map(Server::start);
+    let samples = samples();
     let agent = ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build().into();
     samples.iter().for_each(|(server, route, body)| assert!(servers[*server].accepts(&agent, route, body), "{body}"));
     let bodies: Vec<_> = samples.iter().map(|(.., body)| body.clone()).collect();

@@ -13,7 +13,8 @@ fn text(random: &mut Rng, most: usize) -> String {
 #[test]
 fn the_first_stop_ends_the_text_however_its_bytes_arrive() {
     fuzz(50_000, |random| {
-        let (stops, keeps_stop) = (Vec::from_iter((0..random.u8(..4)).map(|_| text(random, 4))), random.bool());
+        let stops = Vec::from_iter((0..random.u8(..4)).map(|_| text(random, 4)));
+        let keeps_stop = random.bool();
         let mut bytes = text(random, 16).into_bytes();
         (0..random.u8(..3)).for_each(|_| bytes.insert(random.usize(..bytes.len()), random.u8(0x80..)));
         // A last character that may still be completed is not yet text, and so matches nothing.
@@ -25,7 +26,8 @@ fn the_first_stop_ends_the_text_however_its_bytes_arrive() {
         let expected =
             first.map_or(&*whole, |(start, stop)| &start[..start.len() - if keeps_stop { 0 } else { stop.len() }]);
 
-        let (mut output, mut sent) = (OutputText::new(stops.clone().into(), keeps_stop), String::new());
+        let mut output = OutputText::new(stops.clone().into(), keeps_stop);
+        let mut sent = String::new();
         let stopped =
             bytes.chunks(random.usize(1..7)).find_map(|token| output.push(token, true, &mut sent).map(String::from));
         output.finish(&mut sent);

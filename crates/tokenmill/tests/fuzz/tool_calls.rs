@@ -47,7 +47,8 @@ fn no_cut_changes_the_pieces() {
         let (format, reply) = REPLIES.into_iter().nth_random(random);
         let mut parts: Vec<_> = reply.split('¦').map(String::from).collect();
         for _ in 0..random.u8(..5) {
-            let (at, own) = (random.usize(..parts.len()), parts.iter().nth_random(random).clone());
+            let at = random.usize(..parts.len());
+            let own = parts.iter().nth_random(random).clone();
             match random.u8(..16) {
                 0 => parts[at] = own.chars().take(3).collect::<String>().repeat(random.usize(..300)),
                 1..4 => parts[at].clear(),

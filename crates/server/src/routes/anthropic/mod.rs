@@ -92,8 +92,8 @@ impl Messages {
     }
 
     fn message(&self, turn: &Turn) -> Value {
-        let (content, (reason, sequence)) =
-            (self.0.list.iter().map(|Block { kind, text }| block(kind, text)), self.stop());
+        let content = self.0.list.iter().map(|Block { kind, text }| block(kind, text));
+        let (reason, sequence) = self.stop();
         json!({
             "id": turn.id,
             "type": "message",

@@ -43,7 +43,8 @@ pub fn translate(fields: &mut Fields) -> Result<(), Invalid> {
     fields.set("tool_choice", chosen);
     fields.set("parallel_tool_calls", !choice.or("disable_parallel_tool_use", false)?);
 
-    let (mut thinking, mut output) = (fields.object("thinking")?, fields.object("output_config")?);
+    let mut thinking = fields.object("thinking")?;
+    let mut output = fields.object("output_config")?;
     if let Some(kind) = thinking.get::<String>("type")? {
         if !["enabled", "adaptive", "disabled"].contains(&&*kind) {
             return Err(Invalid::value("thinking.type", "enabled, adaptive or disabled", shown(&kind.into())));
@@ -84,7 +85,10 @@ fn blocks(holder: &mut Fields, key: &str) -> Result<Vec<Fields>, Invalid> {
 
 /// Each tool's result is a message of its own, before the rest.
 fn add_message(messages: &mut Vec<Value>, role: &str, content: Vec<Fields>) -> Result<(), Invalid> {
-    let (mut message, mut parts, mut calls, before) = (json!({"role": role}), Vec::new(), Vec::new(), messages.len());
+    let mut message = json!({"role": role});
+    let mut parts = Vec::new();
+    let mut calls = Vec::new();
+    let before = messages.len();
     for mut block in content {
         match block.require::<String>("type")?.as_str() {
             "thinking" => message["reasoning"] = block.require::<String>("thinking")?.into(),

@@ -89,7 +89,8 @@ impl Responses {
             return 0;
         };
         let style = turn.app.engine.chat_template().and_then(ChatTemplate::reasoning);
-        let (tag, mut text) = (style.unwrap_or(Reasoning::Think).tags()[1].as_bytes(), Vec::new());
+        let tag = style.unwrap_or(Reasoning::Think).tags()[1].as_bytes();
+        let mut text = Vec::new();
         let closes = |&token: &u32| {
             let from = text.len().saturating_sub(tag.len());
             text.extend(tokenizer.bytes(token));
@@ -99,7 +100,8 @@ impl Responses {
     }
 
     fn response(&self, turn: &Turn, status: &str) -> Value {
-        let (Usage { prompt, generated, cached }, is_over) = (turn.usage(), status != "in_progress");
+        let Usage { prompt, generated, cached } = turn.usage();
+        let is_over = status != "in_progress";
         let usage = || {
             json!({
                 "input_tokens": prompt,
@@ -130,7 +132,8 @@ impl Responses {
     }
 
     fn event(&mut self, kind: &str, mut data: Value) -> String {
-        (data["type"], data["sequence_number"]) = (format!("response.{kind}").into(), self.events.into());
+        data["type"] = format!("response.{kind}").into();
+        data["sequence_number"] = self.events.into();
         self.events += 1;
         typed_event(&data)
     }

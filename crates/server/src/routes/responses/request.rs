@@ -48,7 +48,8 @@ pub fn translate(fields: &mut Fields) -> Result<(), Invalid> {
     {
         fields.set("tool_choice", json!({"type": "function", "function": {"name": name}}));
     }
-    let (mut text, mut reasoning) = (fields.object("text")?, fields.object("reasoning")?);
+    let mut text = fields.object("text")?;
+    let mut reasoning = fields.object("reasoning")?;
     if let Some(mut format) = text.get::<Map<String, Value>>("format")? {
         let kind = format.shift_remove("type").unwrap_or_default();
         fields.set(
