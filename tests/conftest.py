@@ -11,7 +11,7 @@ from harness import RECIPES, Server, run
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TOKENMILL_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
-        # These tests are of the CPU, also on a machine with a card.
+        # These tests are of the CPU, also on a machine with a GPU.
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
         yield
 

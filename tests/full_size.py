@@ -38,9 +38,9 @@ def test_bitsandbytes_vision():
     serve = f"{BINARY} serve {{model}} --port {{port}} {flags}"
     judge = [sys.executable, ROOT.parent / "shared/tools/check_checkpoints.py", "--serve", serve]
     subprocess.run([*judge, QUANTIZED.parent / "architectures/qwen2_5_vl_bnb_nf4"], check=True)
-    card = [CONFIGS / "qwen2.5-vl-32b-bnb", "--device", "cuda", "--device-memory", "24GiB"]
-    offloaded = plan(*card, *flags.split())
-    assert offloaded["fits"] and offloaded["longest_that_fits"] > plan(*card)["longest_that_fits"] + 35_000
+    gpu = [CONFIGS / "qwen2.5-vl-32b-bnb", "--device", "cuda", "--device-memory", "24GiB"]
+    offloaded = plan(*gpu, *flags.split())
+    assert offloaded["fits"] and offloaded["longest_that_fits"] > plan(*gpu)["longest_that_fits"] + 35_000
 
 
 @pytest.mark.parametrize("flags", [[], ["-q", "int8"], ["-q", "int4"]])

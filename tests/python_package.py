@@ -81,7 +81,7 @@ def test_structured_output(llm):
 
 def test_images(vision_model):
     llm = LLM(vision_model)
-    image = tiny_vision.encoded(tiny_vision.picture(60, 40))
+    image = tiny_vision.encoded(tiny_vision.image(60, 40))
     [chat] = llm.chat([{"role": "user", "content": [{"type": "image_pil", "image_pil": image}]}], GREEDY)
     prompt = {"prompt": chat.prompt, "multi_modal_data": {"image": image}}
     [same] = llm.generate(prompt, GREEDY, tokenization_kwargs={"add_special_tokens": False})

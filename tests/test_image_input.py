@@ -15,9 +15,9 @@ import tiny
 import tiny_vision as vision
 from harness import Server
 from PIL import Image, ImageOps
-from tiny_vision import encoded, messages, picture
+from tiny_vision import encoded, messages, image
 
-IMAGE = picture(48, 32)
+IMAGE = image(48, 32)
 
 
 def scores(server, image):
@@ -32,7 +32,7 @@ def complaint(server, *images, **fields):
 
 def faded(mode):
     image = IMAGE.convert(mode)
-    image.putalpha(picture(48, 32, 5).convert("L"))
+    image.putalpha(image(48, 32, 5).convert("L"))
     return image
 
 
@@ -60,8 +60,8 @@ FILES = {
     "CMYK JPEG": encoded(IMAGE.convert("CMYK"), "JPEG"),
     "WebP": encoded(IMAGE, "WEBP"),
     "WebP with alpha": encoded(faded("RGB"), "WEBP", lossless=True),
-    "animated GIF": encoded(IMAGE, "GIF", save_all=True, append_images=[picture(48, 32, 9)]),
-    "animated WebP": encoded(IMAGE, "WEBP", lossless=True, save_all=True, append_images=[picture(48, 32, 9)]),
+    "animated GIF": encoded(IMAGE, "GIF", save_all=True, append_images=[image(48, 32, 9)]),
+    "animated WebP": encoded(IMAGE, "WEBP", lossless=True, save_all=True, append_images=[image(48, 32, 9)]),
     "turned PNG": encoded(IMAGE, **turned(8)),
     "turned WebP": encoded(IMAGE, "WEBP", lossless=True, **turned(6)),
 } | {f"JPEG in orientation {way}": encoded(IMAGE, "JPEG", **turned(way)) for way in range(2, 9)}

@@ -25,7 +25,7 @@ def adapted(tmp_path_factory):
 def test_an_adapter_gives_what_its_merged_weights_do(model, adapted, more, tolerance):
     flags, merged = adapted
     with Server(model, *flags, *more) as server:
-        assert [card.id for card in server.openai().models.list()] == list(merged)
+        assert [gpu.id for gpu in server.openai().models.list()] == list(merged)
         for name in merged:
             errors = {
                 other: tiny.error(server.scores(tiny.TOKENS, model=name), tiny.scores(merged[other]))

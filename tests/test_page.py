@@ -59,7 +59,7 @@ def test_images_and_the_key(page, vision_model):
         page.keyboard.press("Enter")
         expect(page.locator("#attach")).to_be_visible()
         page.locator("#files").set_input_files(
-            {"name": "a.png", "mimeType": "image/png", "buffer": tiny_vision.encoded(tiny_vision.picture(60, 40))}
+            {"name": "a.png", "mimeType": "image/png", "buffer": tiny_vision.encoded(tiny_vision.image(60, 40))}
         )
         expect(page.locator("#attached img")).to_have_count(1)
         with page.expect_request("**/chat/completions") as sent:

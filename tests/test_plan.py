@@ -62,12 +62,12 @@ def test_any_number_of_ranks_up_to_the_heads(model, server):
 
 
 def test_offload(medium):
-    cards = ["--device", "cuda", "--device-memory", "2GiB"]
-    [whole], [part] = (plan(*medium, *cards, "--cpu-offload-gb", size)["ranks"] for size in (0, 0.05))
+    gpus = ["--device", "cuda", "--device-memory", "2GiB"]
+    [whole], [part] = (plan(*medium, *gpus, "--cpu-offload-gb", size)["ranks"] for size in (0, 0.05))
     assert part["weights_bytes"] + part["offloaded_bytes"] == whole["weights_bytes"]
     assert 0.045 < part["offloaded_bytes"] / 2**30 <= 0.05
     assert "no effect" in run("plan", *medium, "--cpu-offload-gb", 1).stderr
-    assert "NVIDIA's driver" in refusal("serve", *medium, *cards, "--port", 0, env={"CUDA_VISIBLE_DEVICES": ""})
+    assert "NVIDIA's driver" in refusal("serve", *medium, *gpus, "--port", 0, env={"CUDA_VISIBLE_DEVICES": ""})
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -99,7 +99,7 @@ def test_errors_and_keys_are_anthropics(model):
 
 
 def test_every_protocol_sees_the_same_image(seeing):
-    data = base64.b64encode(tiny_vision.encoded(tiny_vision.picture(60, 40))).decode()
+    data = base64.b64encode(tiny_vision.encoded(tiny_vision.image(60, 40))).decode()
     url, greedy = f"data:image/png;base64,{data}", {"temperature": 0}
     parts = [
         {"type": "image_url", "image_url": {"url": url}},

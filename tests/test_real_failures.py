@@ -59,7 +59,7 @@ def test_fp8_gemma_without_kv_scales_starts(tmp_path, cache):
         assert server.post("/v1/completions", prompt="a", ignore_eos=True)["usage"]["completion_tokens"] == 16
 
 
-def test_fp8_gemma_27b_fits_two_24_gb_cards(tmp_path):
+def test_fp8_gemma_27b_fits_two_24_gb_gpus(tmp_path):
     shape(
         tmp_path,
         "gemma2",
@@ -77,7 +77,7 @@ def test_fp8_gemma_27b_fits_two_24_gb_cards(tmp_path):
     assert report["fits"] and report["max_model_len"] == 8192 and report["peak_bytes"] <= 24e9
 
 
-def test_awq_14b_on_two_12_gb_cards(tmp_path):
+def test_awq_14b_on_two_12_gb_gpus(tmp_path):
     shape(tmp_path, "qwen2", 5120, 13824, 48, 40, 8, 152064, 131072, quantization_config={"quant_method": "awq"})
     flags = [tmp_path, *"-tp 2 --device cuda --device-memory 12GiB,11.3GiB --max-model-len 57344".split()]
     report = plan(*flags)

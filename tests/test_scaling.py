@@ -39,8 +39,8 @@ def test_the_bits_are_those_of_one_rank(deep, flags):
         assert spread.metric("kv_cache_usage_perc") == 0
 
 
-def test_stages_with_pictures_adapters_and_guesses(vision_model, seeing, model, tmp_path):
-    image = tiny_vision.picture(90, 60)
+def test_stages_with_images_adapters_and_guesses(vision_model, seeing, model, tmp_path):
+    image = tiny_vision.image(90, 60)
     with Server(vision_model, "-pp", 2, "-tp", 2) as spread:
         assert tiny_vision.served_scores(spread, image) == tiny_vision.served_scores(seeing, image)
     merged = adapters.write(tmp_path / "a", 1)

@@ -9,7 +9,7 @@ import tiny
 import tiny_vision as vision
 from harness import Server, plan, refusal, run
 from PIL import Image
-from tiny_vision import messages, picture
+from tiny_vision import messages, image
 
 
 def ask(server, *images, **fields):
@@ -31,7 +31,7 @@ def cached(reply):
     ids=["whole tokens", "rounded and enlarged", "shrunk to three chunks"],
 )
 def test_scores_match_the_textbook(seeing, sizes):
-    images = [picture(*size) for size, _ in sizes]
+    images = [image(*size) for size, _ in sizes]
     tokens, scores = vision.served_scores(seeing, *images)
     resized = [image.resize(size, Image.BICUBIC) for image, (_, size) in zip(images, sizes, strict=True)]
     assert tokens.count(vision.TOKEN) == sum(image.width * image.height for image in resized) // vision.CELL**2
@@ -51,8 +51,8 @@ def test_scores_match_the_textbook(seeing, sizes):
 )
 def test_scheduling_changes_no_bit(vision_model, seeing, flags):
     # Together they have more tokens than the tower's features hold.
-    large = [[picture(272, 160, seed)] for seed in range(4)]
-    small = [[picture(104, 64, seed), picture(40, 24)] for seed in range(4)]
+    large = [[image(272, 160, seed)] for seed in range(4)]
+    small = [[image(104, 64, seed), image(40, 24)] for seed in range(4)]
     jobs = [*small, [], *large, large[0], small[1]]
 
     def answer(server, images):
@@ -64,7 +64,7 @@ def test_scheduling_changes_no_bit(vision_model, seeing, flags):
 
 
 def test_prefixes_are_found_by_the_content_of_images(seeing):
-    image = picture(104, 64, 77)
+    image = image(104, 64, 77)
     other = image.copy()
     other.putpixel((103, 63), (0, 0, 0))
     first, again = ask(seeing, image), ask(seeing, vision.encoded(image, "WEBP", lossless=True))
@@ -75,18 +75,18 @@ def test_prefixes_are_found_by_the_content_of_images(seeing):
 
 def test_a_request_may_lower_the_size_but_not_pass_the_plan(seeing):
     def count(**settings):
-        return seeing.post("/tokenize", messages=messages(picture(640, 320)), mm_processor_kwargs=settings)["count"]
+        return seeing.post("/tokenize", messages=messages(image(640, 320)), mm_processor_kwargs=settings)["count"]
 
     assert count() - count(max_pixels=3200) == 37 * 18 - 50
     assert count(max_pixels=None, image_std=None) == count()
     assert count(size={"longest_edge": 3200}) == count(max_pixels=3200)
     assert count(max_pixels=128) == count(max_pixels=3200) - 48, "a limit alone may pass the model's other one"
-    body = {"messages": messages(picture(640, 320)), "mm_processor_kwargs": {"max_pixels": 64000}}
+    body = {"messages": messages(image(640, 320)), "mm_processor_kwargs": {"max_pixels": 64000}}
     assert "memory is planned for 700" in json.load(seeing.send("/tokenize", body))["error"]["message"]
 
 
 def test_fields_with_no_effect_are_named(seeing):
-    body = {"messages": messages(picture(16, 16)), "mm_processor_kwargs": {"fps": 2}, "max_tokens": 1}
+    body = {"messages": messages(image(16, 16)), "mm_processor_kwargs": {"fps": 2}, "max_tokens": 1}
     body["messages"][0]["content"][0]["image_url"]["detail"] = "low"
     named = seeing.send("/v1/chat/completions", body).getheader("x-tokenmill-ignored-fields")
     assert named == "messages[0].content[0].image_url.detail, mm_processor_kwargs.fps"
@@ -107,10 +107,10 @@ def test_the_plan_counts_the_tower_at_its_largest_image(vision_model):
 
 
 def test_a_tower_quantizes_on_load(vision_model, seeing):
-    exact = vision.served_scores(seeing, picture(88, 64))[1]
+    exact = vision.served_scores(seeing, image(88, 64))[1]
     for method, least, most in [("int8", 0.001, 0.08), ("bitsandbytes", 0.08, 0.6)]:
         with Server(vision_model, "--quantization", method) as server:
-            assert least < tiny.error(vision.served_scores(server, picture(88, 64))[1], exact) < most
+            assert least < tiny.error(vision.served_scores(server, image(88, 64))[1], exact) < most
 
 
 @pytest.mark.parametrize("writer", [formats.bnb4, formats.awq, formats.fp8])
@@ -120,12 +120,12 @@ def test_a_tower_may_be_stored_quantized(tmp_path, writer):
         tensors, meant[name] = writer(stored.pop(name).shape)
         stored |= {f"{name.removesuffix('.weight')}.{suffix}": tensor for suffix, tensor in tensors.items()}
     with Server(vision.write(tmp_path, tensors=stored), "-tp", 2) as server:
-        tokens, scores = vision.served_scores(server, picture(88, 64))
-    assert tiny.error(scores, vision.scores(tokens, [picture(88, 64)], meant)) < 0.05
+        tokens, scores = vision.served_scores(server, image(88, 64))
+    assert tiny.error(scores, vision.scores(tokens, [image(88, 64)], meant)) < 0.05
 
 
 def test_images_on_the_command_line(vision_model, seeing, tmp_path):
-    image, question = picture(40, 24), messages()[0]["content"][0]["text"]
+    image, question = image(40, 24), messages()[0]["content"][0]["text"]
     image.save(file := tmp_path / "an image.png")
     expected = ask(seeing, image, image, ignore_eos=False)["choices"][0]["message"]["content"] + "\n"
     flags = ["--image", file, "--image", file, "--temperature", 0, "--max-tokens", 6]

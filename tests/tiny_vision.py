@@ -68,7 +68,7 @@ def write(folder, config=CONFIG, tensors=None):
     return folder
 
 
-def picture(width, height, seed=0):
+def image(width, height, seed=0):
     """Coloured blots, smooth enough to survive lossy formats."""
     blots = np.random.default_rng(seed).integers(0, 256, (height // 12 + 2, width // 12 + 2, 3), np.uint8)
     return Image.fromarray(blots).resize((width, height), Image.BILINEAR)

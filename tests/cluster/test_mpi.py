@@ -50,8 +50,8 @@ def test_the_bits_are_those_of_one_process_and_a_drain_ends_all(model, server, c
         assert ranks.process.wait(10) == 0 and ranks.log().count("loaded ") == 1
 
 
-def test_pictures(vision_model, seeing):
-    image = tiny_vision.picture(90, 60)
+def test_images(vision_model, seeing):
+    image = tiny_vision.image(90, 60)
     with spread(*[[vision_model, "-tp", 2]] * 2) as ranks:
         assert tiny_vision.served_scores(ranks, image) == tiny_vision.served_scores(seeing, image)
 
@@ -136,10 +136,10 @@ def test_a_rank_whose_work_is_stuck_ends_all(model):
     assert errors(ranks.log())[0].startswith(f"error: rank 1 on {HOST}: it has ")
 
 
-def test_stages_take_a_stand_in_card_each(model):
+def test_stages_take_a_stand_in_gpu_each(model):
     words = [model, "-pp", 2, "--device", "cuda", "--kv-cache-memory-bytes", "1MiB"]
     with spread(words, words, env=environment()) as ranks:
         assert tiny.error(ranks.scores(tiny.TOKENS), tiny.scores(tiny.weights())) < 0.02
-    one_card = os.environ | environment(cards=1)
-    done = subprocess.run(launch(words, words), capture_output=True, text=True, timeout=10, env=one_card)
-    assert "the same card as rank 0" in errors(done.stderr)[0]
+    one_gpu = os.environ | environment(gpus=1)
+    done = subprocess.run(launch(words, words), capture_output=True, text=True, timeout=10, env=one_gpu)
+    assert "the same GPU as rank 0" in errors(done.stderr)[0]

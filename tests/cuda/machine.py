@@ -30,7 +30,7 @@ def built():
     return folder
 
 
-def environment(cards=3, without=(), sanitized=False, **settings):
+def environment(gpus=3, without=(), sanitized=False, **settings):
     """Each setting is one of stand_in/shared.h's, without its prefix."""
     folders = [str(built() / name) for name in LIBRARIES.values() if name not in without]
     flags = ["-O1", "-g", "-fsanitize=address,alignment,bounds", "-fno-sanitize-recover=all"] if sanitized else ["-O1"]
@@ -42,7 +42,7 @@ def environment(cards=3, without=(), sanitized=False, **settings):
     if sanitized:
         env["LD_PRELOAD"] = subprocess.check_output(["g++", "-print-file-name=libasan.so"], text=True).strip()
         env["ASAN_OPTIONS"] = "detect_leaks=0:detect_stack_use_after_return=0"
-    return env | {"VIRTUAL_ENV": "", "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(cards)))}
+    return env | {"VIRTUAL_ENV": "", "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(gpus)))}
 
 
 if __name__ == "__main__":

@@ -26,9 +26,9 @@ def test_scores_are_right_and_allocations_equal_the_plan(model, tmp_path, flags)
     plan = json.loads(run("plan", "--json", model, *SMALL, *flags, env=env).stdout)
     with Server(model, *SMALL, *flags, env=env) as server:
         assert tiny.error(server.scores(tiny.TOKENS), EXPECTED) < (0.08 if "fp8" in flags else 0.02)
-    assert "Stand-in, sm_89), since there is a card" in server.log() and "warning" not in server.log()
-    for card, rank in enumerate(plan["ranks"]):
-        own = [sizes for ordinal, *sizes in traced(tmp_path / "trace", "allocate") if ordinal == card]
+    assert "Stand-in, sm_89), since there is a GPU" in server.log() and "warning" not in server.log()
+    for gpu, rank in enumerate(plan["ranks"]):
+        own = [sizes for ordinal, *sizes in traced(tmp_path / "trace", "allocate") if ordinal == gpu]
         assert own[0][0] == rank["weights_bytes"] + rank["scratch_bytes"] + rank["kv_cache_bytes"]
         assert max(used for _, used in own) <= plan["peak_bytes"]
         assert (rank["offloaded_bytes"] > 0) == ("--cpu-offload-gb" in flags)
@@ -44,7 +44,7 @@ def test_running_ahead_and_graphs_change_no_token(model, tmp_path, ranks):
     replies = []
     for name, flags, more in runs:
         with Server(model, *SMALL, "-tp", ranks, *flags, env=environment(trace=tmp_path / name)) as server:
-            # A card's sums depend on the batch, so each prompt runs alone.
+            # A GPU's sums depend on the batch, so each prompt runs alone.
             replies.append(
                 [server.post("/v1/completions", **fields | more | {"prompt": p})["choices"] for p in prompts]
             )
@@ -75,14 +75,14 @@ def test_adapters_grammars_and_a_draft(model, tmp_path):
         assert server.metric("spec_decode_num_accepted_tokens_total") > 0 and "warning" not in server.log()
 
 
-def test_each_replica_has_its_card(model, tmp_path):
+def test_each_replica_has_its_gpu(model, tmp_path):
     with Server(model, *SMALL, "-dp", 3, env=environment(trace=tmp_path / "trace")) as server:
         assert all(tiny.error(server.scores(tiny.TOKENS, data_parallel_rank=at), EXPECTED) < 0.02 for at in range(3))
-    assert {card for card, *_ in traced(tmp_path / "trace", "allocate")} == {0, 1, 2}
+    assert {gpu for gpu, *_ in traced(tmp_path / "trace", "allocate")} == {0, 1, 2}
 
 
-def test_pictures(vision_model, seeing):
-    image = tiny_vision.picture(90, 60)
+def test_images(vision_model, seeing):
+    image = tiny_vision.image(90, 60)
     with Server(vision_model, *SMALL, "-tp", 2, "--cpu-offload-gb", 1, env=environment()) as server:
         ours, theirs = (tiny_vision.served_scores(each, image)[1] for each in (server, seeing))
     assert tiny.error(ours, theirs) < 0.03
@@ -97,7 +97,7 @@ def test_pictures(vision_model, seeing):
         ("int8_rowwise_weight_only", 89, False),
     ],
 )
-def test_eight_bit_products_are_for_checkpoints_and_cards_that_have_them(
+def test_eight_bit_products_are_for_checkpoints_and_gpus_that_have_them(
     model, tmp_path, recipe, generation, is_narrow
 ):
     run("quantize", model, "--recipe", recipe, "--output", tmp_path / "q")
@@ -135,17 +135,17 @@ def test_a_wrong_kernel_gives_way_to_a_simple_one(model, plant):
 @pytest.mark.parametrize(
     ("machine", "flags", "words"),
     [
-        ({"plant": "x * cos - y * sin=>x * cos + y * sin"}, [], "card 0: it computes wrong numbers (attention"),
-        ({"plant": "nccl"}, ["-tp", 2], "wrong numbers (the exchange between cards"),
+        ({"plant": "x * cos - y * sin=>x * cos + y * sin"}, [], "GPU 0: it computes wrong numbers (attention"),
+        ({"plant": "nccl"}, ["-tp", 2], "wrong numbers (the exchange between GPUs"),
         ({"plant": "wait"}, ["--cpu-offload-gb", 1], "wrong numbers (weights on the host"),
         ({"version": 11080}, [], "runs CUDA 11.8, and 12.0 is needed"),
         ({"version": 12040}, [], "libnvrtc.so.12 was not found; run `pip install nvidia-cuda-nvrtc-cu12`"),
         ({"generation": 75}, [], "is sm_75"),
-        ({"cards": 0}, [], "sees no card"),
-        ({"cards": 1}, ["-tp", 2], "need as many cards, and there are 1"),
+        ({"gpus": 0}, [], "sees no GPU"),
+        ({"gpus": 1}, ["-tp", 2], "need as many GPUs, and there are 1"),
         ({"without": ["nccl"]}, ["-tp", 2], "libnccl.so.2 was not found"),
         ({"memory": f"{2 << 30},{1 << 30}"}, ["-tp", 2], "Rank 1: of 921.6 MiB"),
-        ({"taken": f"1:{2030 << 20}"}, ["-tp", 2], "card 1: cannot allocate"),
+        ({"taken": f"1:{2030 << 20}"}, ["-tp", 2], "GPU 1: cannot allocate"),
     ],
 )
 def test_a_start_that_fails_says_why_once(model, machine, flags, words):
@@ -160,13 +160,13 @@ def test_what_is_missing_costs_only_speed(model):
         assert tiny.error(server.scores(tiny.TOKENS), EXPECTED) < 0.02 and "libcublasLt.so.13" in server.log()
 
 
-@pytest.mark.parametrize("card", [0, 1])
-def test_a_fault_on_one_card_ends_them_all(model, card):
-    with Server(model, *SMALL, "-tp", 2, env=environment(fault=f"{card}:9")) as server:
+@pytest.mark.parametrize("gpu", [0, 1])
+def test_a_fault_on_one_gpu_ends_them_all(model, gpu):
+    with Server(model, *SMALL, "-tp", 2, env=environment(fault=f"{gpu}:9")) as server:
         began = time.monotonic()
         server.refused("/v1/completions", {"prompt": "a", "max_tokens": 50, "ignore_eos": True}, 500)
         assert server.process.wait(10) == 1 and time.monotonic() - began < 10
-    assert server.log().count("an illegal memory access") == 1 and f"error: card {card}: " in server.log()
+    assert server.log().count("an illegal memory access") == 1 and f"error: GPU {gpu}: " in server.log()
 
 
 def test_kernels_are_cached_and_a_damaged_entry_costs_a_compile(model, tmp_path):

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use local::within_process;
-use ops::{Error, Link, Rank, Result};
+use ops::{Error, ProcessGroup, Rank, Result};
 
 /// The code of the error that ranks end with when all is well.
 pub const ENDED: &str = "ended";
@@ -53,12 +53,12 @@ pub struct Group {
     pub ranks: Range<usize>,
 }
 
-impl Link for Group {
+impl ProcessGroup for Group {
     fn rank(&self) -> Rank {
         Rank { index: self.post.rank().index - self.ranks.start, count: self.ranks.len() }
     }
 
-    fn gather(&self, mut own: Vec<u8>) -> Result<Vec<Vec<u8>>> {
+    fn all_gather(&self, mut own: Vec<u8>) -> Result<Vec<Vec<u8>>> {
         let index = self.post.rank().index;
         self.ranks
             .clone()

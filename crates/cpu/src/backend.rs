@@ -5,8 +5,8 @@ use std::sync::OnceLock;
 
 use bytemuck::cast_slice_mut;
 use ops::{
-    Addend, Attention, Backend, Batch, CacheSpec, Delta, Device, Experts, Mlp, Norm, Pick, Picked, Projection, Rank,
-    Result, Rope, Stored,
+    Addend, Attention, Backend, Batch, CacheSpec, Device, GatedDeltaNet, Mlp, Moe, Norm, Projection, Rank, Result,
+    Rope, SamplerOutput, SamplingMetadata, Stored,
 };
 
 use crate::attention::{Layer, partial_bytes};
@@ -39,7 +39,7 @@ pub struct Cpu {
     partials: Mapping,
     assigned: Vec<Assigned>,
     exchanges: usize,
-    picked: Vec<Option<Picked>>,
+    picked: Vec<Option<SamplerOutput>>,
     watcher: Option<Watcher>,
 }
 
@@ -131,19 +131,19 @@ impl Device for Cpu {
         self.settings.shared.as_ref().map_or(Rank::ONLY, |peers| peers.link.rank())
     }
 
-    fn tensor(&mut self, max_rows: usize, max_columns: usize) -> Result<Tensor> {
+    fn alloc_tensor(&mut self, max_rows: usize, max_columns: usize) -> Result<Tensor> {
         Tensor::new(max_rows, max_columns)
     }
 
-    fn cache(&mut self, spec: &CacheSpec, blocks: usize) -> Result<Cache> {
+    fn alloc_cache(&mut self, spec: &CacheSpec, blocks: usize) -> Result<Cache> {
         Cache::new(spec, blocks, self.settings.level)
     }
 
-    fn vector(&mut self, values: &Stored) -> Result<Vec<f32>> {
+    fn load_vector(&mut self, values: &Stored) -> Result<Vec<f32>> {
         values.values()
     }
 
-    fn linear(&mut self, projection: Projection) -> Result<Linear> {
+    fn load_linear(&mut self, projection: Projection) -> Result<Linear> {
         let name = projection.parts[0].weight.origin.name.clone();
         let mut parts = Vec::<Part>::new();
         for part in projection.parts {
@@ -159,7 +159,13 @@ impl Device for Cpu {
                 .is_some_and(|last| last.first_input == part.first_input && input::is_shared(&last.weight, &weight));
             parts.push(Part { weight, bias, column: part.column, first_input: part.first_input, reuses_input });
         }
-        Ok(Linear { name, parts, combine: projection.combine, join: projection.join, max_rows: projection.max_rows })
+        Ok(Linear {
+            name,
+            parts,
+            combine: projection.epilogue,
+            join: projection.gather_output,
+            max_rows: projection.max_rows,
+        })
     }
 }
 
@@ -187,24 +193,24 @@ impl Backend for Cpu {
         self.exchange(out, |row| if is_held(row) { 0..columns } else { 0..0 });
     }
 
-    fn select(&mut self, x: &Tensor, rows: &[u32], out: &mut Tensor) {
+    fn select_rows(&mut self, x: &Tensor, rows: &[u32], out: &mut Tensor) {
         out.reshape(rows.len(), x.columns);
         self.for_each_row(out, 0, |row, values, _| values.copy_from_slice(x.row(rows[row] as usize)));
     }
 
-    fn cut(&mut self, x: &Tensor, columns: Range<usize>, out: &mut Tensor) {
+    fn select_columns(&mut self, x: &Tensor, columns: Range<usize>, out: &mut Tensor) {
         out.reshape(x.rows, columns.len());
         self.for_each_row(out, 0, |row, values, _| values.copy_from_slice(&x.row(row)[columns.clone()]));
     }
 
-    fn place(&mut self, from: &Tensor, pairs: &[(u32, u32)], to: &mut Tensor) {
+    fn scatter_rows(&mut self, from: &Tensor, pairs: &[(u32, u32)], to: &mut Tensor) {
         to.reshape(pairs.iter().map(|&(_, row)| row as usize + 1).fold(to.rows, usize::max), from.columns);
         for &(source, row) in pairs {
             to.row_mut(row as usize).copy_from_slice(from.row(source as usize));
         }
     }
 
-    fn fold(&mut self, x: &Tensor, norm: &Norm<Self>, count: usize, out: &mut Tensor) {
+    fn norm(&mut self, x: &Tensor, norm: &Norm<Self>, count: usize, out: &mut Tensor) {
         let level = self.settings.level;
         out.reshape(x.rows / count, x.columns * count);
         self.for_each_row(out, 0, |row, values, _| {
@@ -215,11 +221,11 @@ impl Backend for Cpu {
         });
     }
 
-    fn project(&mut self, x: &Tensor, norm: Option<&Norm<Self>>, linear: &Linear, columns: usize, out: &mut Tensor) {
+    fn linear(&mut self, x: &Tensor, norm: Option<&Norm<Self>>, linear: &Linear, columns: usize, out: &mut Tensor) {
         self.apply(Input { tensor: x, subset: None, norm }, &[Group { linear, rows: 0..x.rows }], None, columns, out);
     }
 
-    fn project_plus(
+    fn linear_with_addend(
         &mut self,
         x: &Tensor,
         norm: Option<&Norm<Self>>,
@@ -257,16 +263,20 @@ impl Backend for Cpu {
         self.for_each_row(x, 0, |_, values, _| values.iter_mut().for_each(|value| *value *= factor[0]));
     }
 
-    fn angles(&mut self, rope: &Rope, batch: &Batch, out: &mut Tensor) {
+    fn rope_cos_sin(&mut self, rope: &Rope, batch: &Batch, out: &mut Tensor) {
         out.reshape(batch.row_count(), 2 * rope.frequencies.len());
         let rows: Vec<_> = batch.rows().collect();
         self.for_each_row(out, 0, |row, angles, _| {
             let (slice, position) = rows[row];
-            rope.angles(batch.coordinates.get(row).copied().unwrap_or([position as u32; 3]), slice.rope_length, angles);
+            rope.cos_sin(
+                batch.mrope_positions.get(row).copied().unwrap_or([position as u32; 3]),
+                slice.rope_length,
+                angles,
+            );
         });
     }
 
-    fn remember(
+    fn rope_and_cache_kv(
         &mut self,
         attention: &Attention<Self>,
         batch: &Batch,
@@ -277,42 +287,44 @@ impl Backend for Cpu {
         Layer::new(attention, cache, self.rank()).store(&mut self.workers, batch, angles, qkv);
     }
 
-    fn attend(&mut self, attention: &Attention<Self>, batch: &Batch, qkv: &Tensor, cache: &Cache, out: &mut Tensor) {
+    fn attention(&mut self, attention: &Attention<Self>, batch: &Batch, qkv: &Tensor, cache: &Cache, out: &mut Tensor) {
         out.reshape(qkv.rows, attention.heads.query * attention.heads.dim);
         let columns =
             Layer::new(attention, cache, self.rank()).attend(&mut self.workers, batch, qkv, &mut self.partials, out);
         self.exchange(out, |_| columns.clone());
     }
 
-    fn recur(&mut self, delta: &Delta<Self>, batch: &Batch, projected: &Tensor, cache: &mut Cache, out: &mut Tensor) {
+    fn gated_delta_net(
+        &mut self,
+        delta: &GatedDeltaNet<Self>,
+        batch: &Batch,
+        projected: &Tensor,
+        cache: &mut Cache,
+        out: &mut Tensor,
+    ) {
         out.reshape(projected.rows, delta.heads.value * delta.heads.value_dim);
         let rank = self.rank();
         let columns = delta::recur(&mut self.workers, delta, rank, batch, projected, cache, out);
         self.exchange(out, |_| columns.clone());
     }
 
-    fn experts(
-        &mut self,
-        x: &Tensor,
-        norm: &Norm<Self>,
-        experts: &Experts<Self>,
-        scratch: [&mut Tensor; 2],
-        out: &mut Tensor,
-    ) {
+    fn moe(&mut self, x: &Tensor, norm: &Norm<Self>, experts: &Moe<Self>, scratch: [&mut Tensor; 2], out: &mut Tensor) {
         let [inner, update] = scratch;
         let mut assigned = std::mem::take(&mut self.assigned);
-        self.project(x, experts.router_norm.as_ref().or(Some(norm)), &experts.router, experts.experts.len(), inner);
+        self.linear(x, experts.router_norm.as_ref().or(Some(norm)), &experts.router, experts.experts.len(), inner);
         route(inner, experts, &mut assigned);
         out.reshape(x.rows, x.columns);
         self.for_each_row(out, 0, |_, values, _| values.fill(0.0));
-        let room = |expert: &Mlp<Self>| expert.up.max_rows.min(inner.room(expert.inner)).min(update.room(x.columns));
+        let room = |expert: &Mlp<Self>| {
+            expert.up.max_rows.min(inner.room(expert.intermediate_size)).min(update.room(x.columns))
+        };
         for wave in waves(experts, &assigned, room) {
             let subset: Vec<u32> = wave.iter().flat_map(|share| &share.assigned.rows).copied().collect();
             let groups = |linear: fn(&Mlp<Self>) -> &Linear| -> Vec<_> {
                 wave.iter().map(|share| Group { linear: linear(share.expert), rows: share.rows.clone() }).collect()
             };
             let input = Input { tensor: x, subset: Some(&subset), norm: Some(norm) };
-            self.apply(input, &groups(|expert| &expert.up), None, wave[0].expert.inner, inner);
+            self.apply(input, &groups(|expert| &expert.up), None, wave[0].expert.intermediate_size, inner);
             let input = Input { tensor: inner, subset: None, norm: None };
             self.apply(input, &groups(|expert| &expert.down), None, x.columns, update);
             // Each row adds its experts in their own order, whatever the other rows chose.
@@ -327,7 +339,7 @@ impl Backend for Cpu {
         self.assigned = assigned;
     }
 
-    fn sample(&mut self, logits: &mut Tensor, picks: &[Pick]) {
+    fn sample(&mut self, logits: &mut Tensor, picks: &[SamplingMetadata]) {
         let level = self.settings.level;
         let vocabulary = logits.columns;
         let logits = logits.shared_rows();
@@ -348,7 +360,7 @@ impl Backend for Cpu {
         self.settings.shared.iter().try_for_each(|peers| peers.link.check())
     }
 
-    fn collect(&mut self) -> Result<Vec<Option<Picked>>> {
+    fn collect(&mut self) -> Result<Vec<Option<SamplerOutput>>> {
         Ok(std::mem::take(&mut self.picked))
     }
 }

@@ -5,7 +5,7 @@
 //! A latent page has only keys, which are unfolded into values as they are read.
 
 use bytemuck::{cast, cast_slice_mut};
-use ops::{BLOCK_TOKENS, CacheSpec, Delta, Float, MAX_HEAD_DIM, Pages, Result};
+use ops::{BLOCK_TOKENS, CacheSpec, Float, GatedDeltaNet, MAX_HEAD_DIM, Pages, Result};
 
 use crate::layout::Codec;
 use crate::memory::Mapping;
@@ -39,7 +39,7 @@ impl Cache {
 
     /// One head's part of a state. `head` counts from this rank's first.
     #[inline]
-    pub(crate) fn cell(&self, state: &[u32], delta: &Delta<Cpu>, head: usize) -> *mut u8 {
+    pub(crate) fn cell(&self, state: &[u32], delta: &GatedDeltaNet<Cpu>, head: usize) -> *mut u8 {
         let (first, per_block) = self.spec.cells(delta.layer);
         let bytes = delta.heads.cell_bytes();
         self.within(state[(first + head) / per_block], (first + head) % per_block * bytes, bytes)

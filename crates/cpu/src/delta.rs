@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use bytemuck::{cast, cast_slice, cast_slice_mut};
-use ops::{Batch, Delta, DeltaHeads, Rank, Slice, State};
+use ops::{Batch, GatedDeltaHeads, GatedDeltaNet, Rank, Slice, State};
 
 use crate::Cpu;
 use crate::cache::Cache;
@@ -23,7 +23,7 @@ const BAND: usize = 4;
 const LENGTH_EPSILON: f32 = 1e-6;
 
 struct Head<'a> {
-    delta: &'a Delta<Cpu>,
+    delta: &'a GatedDeltaNet<Cpu>,
     projected: &'a Tensor,
     index: usize,
     /// Vectors in a key and in a value.
@@ -34,16 +34,16 @@ struct Head<'a> {
 /// Fills this rank's columns of `out`, and returns them.
 pub fn recur(
     workers: &mut Workers,
-    delta: &Delta<Cpu>,
+    delta: &GatedDeltaNet<Cpu>,
     rank: Rank,
     batch: &Batch,
     projected: &Tensor,
     cache: &mut Cache,
     out: &mut Tensor,
 ) -> Range<usize> {
-    let DeltaHeads { value, key_dim, value_dim, .. } = delta.heads;
+    let GatedDeltaHeads { value, key_dim, value_dim, .. } = delta.heads;
     let level = workers.level;
-    let own = rank.share(value);
+    let own = rank.shard(value);
     let out = out.shared_rows();
     let cache = &*cache;
     let key_lines = key_dim.div_ceil(LANES);
@@ -107,7 +107,7 @@ impl Head<'_> {
     #[inline(always)]
     fn advance<S: Simd>(&self, s: S, rows: Range<usize>, cell: &mut [Line], out: &SharedRows, space: &mut [Line]) {
         let Self { delta, index, key_lines, value_lines, .. } = *self;
-        let DeltaHeads { key_dim, value_dim, .. } = delta.heads;
+        let GatedDeltaHeads { key_dim, value_dim, .. } = delta.heads;
         let columns = delta.heads.columns();
         let (mut matrix, history) = cell.split_at_mut(key_dim * value_lines);
         let tokens = &mut space[..rows.len() * self.width()];
@@ -152,7 +152,7 @@ impl Head<'_> {
     /// Makes a token's query, key and value, and adds its row to the history.
     #[inline(always)]
     fn convolve<S: Simd>(&self, s: S, row: &[f32], history: &mut [Line], token: &mut [Line]) {
-        let heads @ DeltaHeads { key_dim, value_dim, taps, .. } = self.delta.heads;
+        let heads @ GatedDeltaHeads { key_dim, value_dim, conv_kernel_size: taps, .. } = self.delta.heads;
         let columns = self.delta.heads.columns();
         let key = self.index / heads.grouping().queries_per_kv() * key_dim;
         let width = self.width();

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use ops::{Experts, Mlp, Scoring};
+use ops::{Mlp, Moe, Scoring};
 
 use crate::Cpu;
 use crate::memory::Tensor;
@@ -23,7 +23,7 @@ pub struct Share<'a> {
 
 /// The experts that have rows, in order, with as many in each grouped product as there is `room` for, in rows.
 pub fn waves<'a>(
-    experts: &'a Experts<Cpu>,
+    experts: &'a Moe<Cpu>,
     assigned: &'a [Assigned],
     room: impl Fn(&Mlp<Cpu>) -> usize,
 ) -> Vec<Vec<Share<'a>>> {
@@ -44,7 +44,7 @@ pub fn waves<'a>(
 }
 
 /// Sends each row to its active experts.
-pub fn route(logits: &Tensor, experts: &Experts<Cpu>, assigned: &mut Vec<Assigned>) {
+pub fn route(logits: &Tensor, experts: &Moe<Cpu>, assigned: &mut Vec<Assigned>) {
     assigned.resize_with(logits.columns, Assigned::default);
     for expert in assigned.iter_mut() {
         expert.rows.clear();
@@ -52,8 +52,8 @@ pub fn route(logits: &Tensor, experts: &Experts<Cpu>, assigned: &mut Vec<Assigne
     }
     for row in 0..logits.rows {
         let (weights, merits) = score(logits.row(row), &experts.scoring);
-        let chosen = best(&merits, experts.active);
-        let mass = match (experts.normalize, &experts.scoring) {
+        let chosen = best(&merits, experts.top_k);
+        let mass = match (experts.norm_topk_prob, &experts.scoring) {
             (true, _) => chosen.iter().map(|&expert| weights[expert]).sum::<f32>() + 1e-20,
             (false, Scoring::Softmax) => weights.iter().sum(),
             (false, Scoring::Sigmoid { .. }) => 1.0,

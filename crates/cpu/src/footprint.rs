@@ -31,7 +31,7 @@ impl Footprint for CpuFootprint {
 
     fn overhead(&self, cache: &CacheSpec, vocabulary: usize, largest_tensor: u64) -> u64 {
         let lines = cache
-            .pagings()
+            .attention_specs()
             .map(attention::space_lines)
             .fold(project::SPACE_LINES.max(sample::space_lines(vocabulary)), usize::max);
         let exchange = if self.ranks > 1 { (2 * largest_tensor).div_ceil(self.ranks as u64) } else { 0 };

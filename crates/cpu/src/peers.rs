@@ -6,14 +6,14 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
 use bytemuck::{cast_slice, cast_slice_mut, pod_read_unaligned};
-use ops::{Link, Result};
+use ops::{ProcessGroup, Result};
 
 use crate::memory::{Mapping, Tensor};
 use crate::pool::{Backoff, Padded};
 
 /// Once the link has failed, the ranks finish their step with wrong numbers, and cannot submit it.
 pub struct Peers {
-    pub link: Arc<dyn Link>,
+    pub link: Arc<dyn ProcessGroup>,
     pub tables: Option<Arc<Tables>>,
 }
 
@@ -42,7 +42,7 @@ impl Peers {
             message.extend_from_slice(cast_slice(&[owned.start as u32, owned.end as u32]));
             message.extend_from_slice(cast_slice(&tensor.row(row)[owned]));
         }
-        let messages = self.link.gather(message).unwrap_or_default();
+        let messages = self.link.all_gather(message).unwrap_or_default();
         for (_, message) in messages.iter().enumerate().filter(|&(rank, _)| rank != self.link.rank().index) {
             (0..tensor.rows).fold(&message[..], |rest, row| {
                 let [start, end] = pod_read_unaligned::<[u32; 2]>(&rest[..8]).map(|column| column as usize);

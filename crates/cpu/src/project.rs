@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use ops::{Activation, Addend, Combine};
+use ops::{Activation, Addend, Epilogue};
 
 use crate::blocks::{BLOCK_LINES, Task};
 use crate::input::{self, Input};
@@ -29,7 +29,7 @@ pub struct Linear {
     /// That of its first part.
     pub(crate) name: Arc<str>,
     pub(crate) parts: Vec<Part>,
-    pub(crate) combine: Combine,
+    pub(crate) combine: Epilogue,
     pub(crate) join: bool,
     pub(crate) max_rows: usize,
 }
@@ -116,13 +116,13 @@ pub fn project(
     let mut first = 0;
     for (index, parts) in linear.parts.chunk_by(|_, next| next.reuses_input).enumerate() {
         let finish = match linear.combine {
-            Combine::Plain => Finish::Store,
-            Combine::Add => Finish::Add,
-            Combine::Gate(activation) if parts.len() == 2 => Finish::Gate(activation),
-            Combine::Gate(activation) if index == 1 => Finish::Multiply(activation),
-            Combine::Scale(activation) => Finish::Scale(activation),
-            Combine::Activate(activation) | Combine::Gate(activation) => Finish::Activate(activation),
-            Combine::SoftCap(cap) => Finish::SoftCap(cap),
+            Epilogue::Plain => Finish::Store,
+            Epilogue::Add => Finish::Add,
+            Epilogue::Gate(activation) if parts.len() == 2 => Finish::Gate(activation),
+            Epilogue::Gate(activation) if index == 1 => Finish::Multiply(activation),
+            Epilogue::Scale(activation) => Finish::Scale(activation),
+            Epilogue::Activate(activation) | Epilogue::Gate(activation) => Finish::Activate(activation),
+            Epilogue::SoftCap(cap) => Finish::SoftCap(cap),
         };
         let weight = |row| &groups[groups.partition_point(|group| group.rows.end <= row)].linear.parts[first].weight;
         input::prepare(workers, input, parts[0].first_input, weight, prepared);

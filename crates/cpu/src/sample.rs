@@ -3,7 +3,7 @@
 use std::f32::consts::LOG2_E;
 
 use bytemuck::{cast, cast_slice, cast_slice_mut};
-use ops::{Choice, Draw, Logprob, Logprobs, Penalties, Pick, Picked, Sampling};
+use ops::{Choice, Draw, Logprob, Logprobs, Penalties, SamplerOutput, Sampling, SamplingMetadata};
 
 use crate::simd::{LANES, Simd};
 use crate::workers::Line;
@@ -40,7 +40,7 @@ pub fn space_lines(vocabulary: usize) -> usize {
 
 /// `row` is padded to whole vectors with negative infinity. Gives nothing if it holds no finite number.
 #[inline(always)]
-pub fn pick<S: Simd>(s: S, row: &[Line], pick: &Pick, space: &mut [Line]) -> Option<Picked> {
+pub fn pick<S: Simd>(s: S, row: &[Line], pick: &SamplingMetadata, space: &mut [Line]) -> Option<SamplerOutput> {
     let (copy, candidates) = space.split_at_mut(row.len());
     let candidates: &mut [Candidate] = cast_slice_mut(candidates);
     let token = match &pick.choice {
@@ -52,7 +52,7 @@ pub fn pick<S: Simd>(s: S, row: &[Line], pick: &Pick, space: &mut [Line]) -> Opt
         }
     };
     let Some(count) = pick.logprobs else {
-        return Some(Picked { token, logprobs: None });
+        return Some(SamplerOutput { token, logprobs: None });
     };
     let peak = largest(s, row)?;
     let logits = cast_slice::<_, f32>(row);
@@ -68,7 +68,7 @@ pub fn pick<S: Simd>(s: S, row: &[Line], pick: &Pick, space: &mut [Line]) -> Opt
     let top = likeliest(s, row, count, candidates);
     top.sort_unstable();
     let top = top.iter().zip(1..).map(|(candidate, rank)| entry(candidate.token(), rank)).collect();
-    log_mass.is_finite().then_some(Picked { token, logprobs: Some(Logprobs { chosen, top }) })
+    log_mass.is_finite().then_some(SamplerOutput { token, logprobs: Some(Logprobs { chosen, top }) })
 }
 
 fn adjust(draw: &Draw, raw: &[f32], logits: &mut [f32]) {

@@ -14,7 +14,7 @@ DEVICE float from_bf16(u32 bits) { return __uint_as_float(bits << 16); }
 
 DEVICE float from_fp8(u32 bits) { return __uint_as_float((bits & 0x7f) << 20 | (bits & 0x80) << 24) * 0x1p120f; }
 
-// To the nearest, and saturating. Cards before sm_89 have no instruction for it.
+// To the nearest, and saturating. GPUs before sm_89 have no instruction for it.
 DEVICE u8 to_fp8(float value) {
     float size = fminf(fabsf(value), 448.0f);
     u32 bits = __float_as_uint(size);

@@ -72,7 +72,7 @@ DEVICE u32 draw(const Logits& logits, double uniform) {
             mass += logits.kept_weight(token);
         }
         masses[threadIdx.x] = mass;
-        // Sums in double precision are slow on most cards, and a fixed point is exact.
+        // Sums in double precision are slow on most GPUs, and a fixed point is exact.
         u64 total = reduce<Sum, THREADS>((u64)(mass * 0x1p38f));
         if (threadIdx.x == 0) {
             u64 left = (u64)(uniform * total);

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use ops::{Attention, BLOCK_TOKENS, Batch, CacheSpec, DeltaHeads, Device, Float, Keys, Paging, Result, Slice};
+use ops::{
+    Attention, AttentionSpec, BLOCK_TOKENS, Batch, CacheSpec, Device, Float, GatedDeltaHeads, Keys, Result, Slice,
+};
 
 use crate::jobs::{Address, Attend, Pages, Remember, Span, View, WIDEST_TILED_HEAD};
 use crate::kernels::{self, Kernel, Program};
@@ -23,7 +25,7 @@ pub fn many_queries(dim: usize) -> usize {
 pub struct Cache {
     pub(crate) spec: CacheSpec,
     pub(crate) region: Region,
-    kernels: Vec<(Paging, Kernels)>,
+    kernels: Vec<(AttentionSpec, Kernels)>,
     pub(crate) recur: Option<Kernel>,
 }
 
@@ -47,12 +49,13 @@ pub struct Staged {
 }
 
 fn is_same(a: &Slice, b: &Slice) -> bool {
-    (a.start, a.len, a.sees) == (b.start, b.len, b.sees) && Arc::ptr_eq(&a.blocks, &b.blocks)
+    (a.start, a.len, a.bidirectional_len) == (b.start, b.len, b.bidirectional_len)
+        && Arc::ptr_eq(&a.block_tables, &b.block_tables)
 }
 
 impl Cache {
     fn kernels(&self, layer: usize) -> Kernels {
-        let paging = self.spec.pages(layer).paging;
+        let paging = self.spec.pages(layer).spec;
         self.kernels.iter().find(|(own, _)| *own == paging).expect("each kind of page has its kernels").1
     }
 }
@@ -60,17 +63,17 @@ impl Cache {
 impl Cuda {
     fn mixing_kernels(&mut self, program: Program) -> Result<impl Fn(&str, u32, u32) -> Result<Kernel> + use<>> {
         self.mixers.extend((!self.mixers.contains(&program)).then_some(program));
-        kernels::load(self.card, program, self.settings.kernel_cache.as_deref())
+        kernels::load(self.gpu, program, self.settings.kernel_cache.as_deref())
     }
 
     pub(crate) fn load_cache(&mut self, spec: &CacheSpec, blocks: usize) -> Result<Cache> {
         let mut kernels = Vec::new();
-        for paging in spec.pagings() {
+        for paging in spec.attention_specs() {
             if kernels.iter().all(|(known, _)| *known != paging) {
                 kernels.push((paging, self.attention_kernels(paging, spec.float)?));
             }
         }
-        let recur = spec.recurrent.map(|DeltaHeads { key_dim, value_dim, taps, .. }| {
+        let recur = spec.recurrent.map(|GatedDeltaHeads { key_dim, value_dim, conv_kernel_size: taps, .. }| {
             self.mixing_kernels(Program::Recur { key_dim, value_dim, taps })?(
                 "recur",
                 4 * value_dim.next_multiple_of(16) as u32,
@@ -85,7 +88,11 @@ impl Cuda {
         })
     }
 
-    fn attention_kernels(&mut self, Paging { heads, is_latent, .. }: Paging, cache: Float) -> Result<Kernels> {
+    fn attention_kernels(
+        &mut self,
+        AttentionSpec { heads, is_latent, .. }: AttentionSpec,
+        cache: Float,
+    ) -> Result<Kernels> {
         let (dim, kernel) = (heads.dim, self.mixing_kernels(Program::Attend { dim: heads.dim, cache, is_latent })?);
         // The queries and two pages, or the queries, two narrow pages and a widened one.
         let width = dim.next_multiple_of(16);
@@ -115,13 +122,13 @@ impl Cuda {
             return &self.staged[at];
         }
         let slot = |(slice, at): (&Slice, usize)| {
-            slice.blocks[group][at / BLOCK_TOKENS] * BLOCK_TOKENS as u32 + (at % BLOCK_TOKENS) as u32
+            slice.block_tables[group][at / BLOCK_TOKENS] * BLOCK_TOKENS as u32 + (at % BLOCK_TOKENS) as u32
         };
         let slots = self.queue.put(Section::Steady, &batch.rows().map(slot).collect::<Vec<_>>());
         let window = cache.spec.groups.windows[group].unwrap_or(usize::MAX);
         let mut spans = [Vec::new(), Vec::new()];
         let mut row = 0;
-        for &Slice { start, len, sees, ref blocks, .. } in &batch.slices {
+        for &Slice { start, len, bidirectional_len: sees, block_tables: ref blocks, .. } in &batch.slices {
             let seen = sees.map_or((start + 1).saturating_sub(window)..start + len, |sees| 0..sees);
             let first_page = seen.start / BLOCK_TOKENS;
             let queries = len * attention.heads.queries_per_kv();
@@ -147,7 +154,7 @@ impl Cuda {
 
     fn pages(&self, attention: &Attention<Self>, cache: &Cache) -> Pages {
         let spec = &cache.spec;
-        let (queries, kv) = attention.heads.share(self.rank());
+        let (queries, kv) = attention.heads.shard(self.rank());
         let [key_scale, value_scale] =
             attention.kv_scales.as_ref().map_or([0; 2], |scales| scales.each_ref().map(|scale| scale.address));
         Pages {
@@ -171,7 +178,7 @@ impl Cuda {
         cache: &Cache,
     ) {
         let heads = attention.heads;
-        let (queries, kv) = attention.heads.share(self.rank());
+        let (queries, kv) = attention.heads.shard(self.rank());
         let [query_norm, key_norm, value_norm] = attention.norms.each_ref().map(|norm| backend::norm(norm.as_ref()));
         let kinds = match attention.keys {
             Keys::Shared => 0,
@@ -207,8 +214,8 @@ impl Cuda {
         out: View,
     ) {
         let heads = attention.heads;
-        let kv = attention.heads.share(self.rank()).1;
-        let window = cache.spec.pages(attention.layer).paging.window;
+        let kv = attention.heads.shard(self.rank()).1;
+        let window = cache.spec.pages(attention.layer).spec.window;
         let own = cache.kernels(attention.layer);
         let job = Attend {
             qkv,
@@ -231,10 +238,10 @@ impl Cuda {
             return self.queue.launch(own.simple, [many_count, kv.len(), many_queries(heads.dim)], many);
         };
         self.queue.launch(kernels[1], [many_count, kv.len(), 1], many);
-        // Few queries cannot fill the card, so their contexts are split: not by their lengths, which a graph must not know.
+        // Few queries cannot fill the GPU, so their contexts are split: not by their lengths, which a graph must not know.
         let blocks = (few_count * kv.len()).max(1);
         let room = self.scratch.spare.bytes / (blocks * FEW_QUERIES * (heads.dim + 2) * 4);
-        let splits = (8 * self.card.multiprocessors / blocks).min(room).clamp(1, MOST_SPLITS);
+        let splits = (8 * self.gpu.multiprocessors / blocks).min(room).clamp(1, MOST_SPLITS);
         let few = Attend { splits: splits as u32, ..few };
         self.queue.launch(kernels[0], [few_count, kv.len(), splits], few);
         if splits > 1 {

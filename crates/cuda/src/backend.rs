@@ -1,4 +1,4 @@
-//! `Backend` for a card. Operations only write commands down, and a failure comes out when a step is submitted or collected.
+//! `Backend` for a GPU. Operations only write commands down, and a failure comes out when a step is submitted or collected.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use bytemuck::cast_slice;
 use ops::{
-    Addend, Attention, Backend, Batch, CacheSpec, Combine, Delta, Device, Experts, Float, LengthRule, Norm, NormKind,
-    Offload, PENDING, Pick, Picked, Projection, Rank, Result, Rope, Stored,
+    Addend, Attention, Backend, Batch, CacheSpec, Device, Epilogue, Float, GatedDeltaNet, LengthRule, Moe, Norm,
+    NormKind, Offload, PENDING, Projection, Rank, Result, Rope, SamplerOutput, SamplingMetadata, Stored,
 };
 
 use crate::attention::{Cache, Staged};
@@ -23,7 +23,7 @@ use crate::offload::Conveyor;
 use crate::project::{Input, Route};
 use crate::queue::{Command, Queue, Section};
 use crate::sample::{Asked, read_reply};
-use crate::{Card, Member};
+use crate::{Gpu, Member};
 
 #[derive(Clone)]
 pub struct Settings {
@@ -48,9 +48,9 @@ pub struct Sizes {
 }
 
 pub struct Cuda {
-    /// The first field, so that the card has finished before its memory goes.
+    /// The first field, so that the GPU has finished before its memory goes.
     pub(crate) queue: Queue,
-    pub(crate) card: &'static Card,
+    pub(crate) gpu: &'static Gpu,
     pub(crate) settings: Settings,
     pub(crate) memory: Memory,
     pub(crate) scratch: Scratch,
@@ -81,21 +81,21 @@ pub fn norm(norm: Option<&Norm<Cuda>>) -> jobs::Norm {
 }
 
 impl Cuda {
-    pub fn new(card: &'static Card, settings: Settings, sizes: Sizes, member: Option<Arc<Member>>) -> Result<Self> {
-        let kernels = CommonKernels::load(card, settings.kernel_cache.as_deref())?;
-        let mut memory = Memory::new(card.context, sizes.total)?;
+    pub fn new(gpu: &'static Gpu, settings: Settings, sizes: Sizes, member: Option<Arc<Member>>) -> Result<Self> {
+        let kernels = CommonKernels::load(gpu, settings.kernel_cache.as_deref())?;
+        let mut memory = Memory::new(gpu.context, sizes.total)?;
         let scratch = Scratch::new(&mut memory, sizes.workspace, sizes.largest_tensor)?;
         let mut queue = Queue::new(
-            card,
+            gpu,
             scratch.messages.address,
-            Conveyor::new(card.context, &mut memory, sizes.largest_offloaded)?,
+            Conveyor::new(gpu.context, &mut memory, sizes.largest_offloaded)?,
         )?;
         queue.graphs = settings.uses_graphs.then(Graphs::default);
         queue.member = member;
-        queue.blas = Blas::new(card.context, scratch.blas.address).ok();
+        queue.blas = Blas::new(gpu.context, scratch.blas.address).ok();
         Ok(Self {
             queue,
-            card,
+            gpu,
             settings,
             memory,
             scratch,
@@ -127,7 +127,7 @@ impl Cuda {
         }
     }
 
-    /// Runs `work` once the card has done all that came before.
+    /// Runs `work` once the GPU has done all that came before.
     fn when_idle(&mut self, work: impl FnOnce() -> Result<()>) {
         self.flush();
         self.queue.attempt(|queue| queue.await_packets(queue.count).and_then(|()| work()));
@@ -171,7 +171,7 @@ impl Cuda {
         columns: usize,
         out: &mut Tensor,
     ) {
-        let is_half = if let Combine::Scale(_) = linear.combine { out.view().is_half == 1 } else { linear.is_inner() };
+        let is_half = if let Epilogue::Scale(_) = linear.combine { out.view().is_half == 1 } else { linear.is_inner() };
         let mut ending = linear.ending(out.reshape(input.rows, columns, is_half), columns);
         if let Some(Addend { values, rows }) = addend {
             let rows: Vec<_> = rows.iter().map(|row| row.unwrap_or(jobs::NO_ROW)).collect();
@@ -180,7 +180,7 @@ impl Cuda {
         }
         self.multiply(input, linear, ending);
         if linear.join {
-            self.exchange(out.view(), input.rows, |rank| rank.outputs(columns));
+            self.exchange(out.view(), input.rows, |rank| rank.shard_outputs(columns));
         }
     }
 }
@@ -195,23 +195,23 @@ impl Device for Cuda {
         self.queue.member.as_ref().map_or(Rank::ONLY, |member| member.link.rank())
     }
 
-    fn tensor(&mut self, max_rows: usize, max_columns: usize) -> Result<Tensor> {
+    fn alloc_tensor(&mut self, max_rows: usize, max_columns: usize) -> Result<Tensor> {
         Tensor::new(&mut self.memory, max_rows, max_columns)
     }
 
-    fn cache(&mut self, spec: &CacheSpec, blocks: usize) -> Result<Cache> {
+    fn alloc_cache(&mut self, spec: &CacheSpec, blocks: usize) -> Result<Cache> {
         self.load_cache(spec, blocks)
     }
 
-    fn vector(&mut self, values: &Stored) -> Result<Region> {
+    fn load_vector(&mut self, values: &Stored) -> Result<Region> {
         let region = self.memory.take(4 * values.spec.outputs)?;
         if region.bytes > 0 {
-            self.card.context.write(region.address, cast_slice(&values.values()?))?;
+            self.gpu.context.write(region.address, cast_slice(&values.values()?))?;
         }
         Ok(region)
     }
 
-    fn linear(&mut self, projection: Projection) -> Result<Linear> {
+    fn load_linear(&mut self, projection: Projection) -> Result<Linear> {
         self.load_linear(projection)
     }
 }
@@ -221,7 +221,7 @@ impl Backend for Cuda {
 
     fn upload(&mut self, values: &[f32], columns: usize, out: &mut Tensor) {
         let view = out.reshape(values.len() / columns, columns, false);
-        let context = self.card.context;
+        let context = self.gpu.context;
         let mut padded = vec![0.0; out.rows * view.stride as usize];
         padded
             .chunks_mut(view.stride as usize)
@@ -232,7 +232,7 @@ impl Backend for Cuda {
 
     fn download(&mut self, x: &Tensor, values: &mut Vec<f32>) {
         let view = x.view();
-        let context = self.card.context;
+        let context = self.gpu.context;
         let float = if view.is_half == 0 { Float::F32 } else { Float::Bf16 };
         let row_bytes = view.stride as usize * view.value_bytes();
         let mut bytes = vec![0; x.rows * row_bytes];
@@ -259,7 +259,7 @@ impl Backend for Cuda {
         }
     }
 
-    fn select(&mut self, x: &Tensor, rows: &[u32], out: &mut Tensor) {
+    fn select_rows(&mut self, x: &Tensor, rows: &[u32], out: &mut Tensor) {
         let to = out.reshape(rows.len(), x.columns, x.view().is_half == 1);
         self.move_rows(
             rows.len(),
@@ -268,13 +268,13 @@ impl Backend for Cuda {
         );
     }
 
-    fn cut(&mut self, x: &Tensor, columns: Range<usize>, out: &mut Tensor) {
+    fn select_columns(&mut self, x: &Tensor, columns: Range<usize>, out: &mut Tensor) {
         let from = x.view().skip_columns(columns.start);
         let to = out.reshape(x.rows, columns.len(), false);
         self.move_rows(x.rows, Move { from, to, columns: columns.len() as u32, ..Move::default() }, [None; 2]);
     }
 
-    fn place(&mut self, from: &Tensor, pairs: &[(u32, u32)], to: &mut Tensor) {
+    fn scatter_rows(&mut self, from: &Tensor, pairs: &[(u32, u32)], to: &mut Tensor) {
         let to =
             to.reshape(pairs.iter().map(|&(_, row)| row as usize + 1).fold(to.rows, usize::max), from.columns, false);
         let (sources, rows): (Vec<_>, Vec<_>) = pairs.iter().copied().unzip();
@@ -282,18 +282,18 @@ impl Backend for Cuda {
         self.move_rows(pairs.len(), job, [Some(&sources), Some(&rows)]);
     }
 
-    fn fold(&mut self, x: &Tensor, own: &Norm<Self>, count: usize, out: &mut Tensor) {
+    fn norm(&mut self, x: &Tensor, own: &Norm<Self>, count: usize, out: &mut Tensor) {
         let to = out.reshape(x.rows / count, x.columns * count, false);
         let columns = x.columns as u32;
         let job = Move { from: x.view(), to, norm: norm(Some(own)), columns, joined: count as u32, ..Move::default() };
         self.move_rows(out.rows * count, job, [None; 2]);
     }
 
-    fn project(&mut self, x: &Tensor, own: Option<&Norm<Self>>, linear: &Linear, columns: usize, out: &mut Tensor) {
+    fn linear(&mut self, x: &Tensor, own: Option<&Norm<Self>>, linear: &Linear, columns: usize, out: &mut Tensor) {
         self.apply(Input { view: x.view(), rows: x.rows, norm: norm(own) }, linear, None, columns, out);
     }
 
-    fn project_plus(
+    fn linear_with_addend(
         &mut self,
         x: &Tensor,
         own: Option<&Norm<Self>>,
@@ -324,11 +324,11 @@ impl Backend for Cuda {
         self.move_rows(x.rows, job, [None; 2]);
     }
 
-    fn angles(&mut self, rope: &Rope, batch: &Batch, out: &mut Tensor) {
+    fn rope_cos_sin(&mut self, rope: &Rope, batch: &Batch, out: &mut Tensor) {
         self.make_room();
         let long = if let LengthRule::Switch { long, .. } = &rope.rule { &long[..] } else { &[] };
         let places = batch.rows().enumerate().map(|(row, (slice, position))| {
-            let coordinates = batch.coordinates.get(row).copied().unwrap_or([position as u32; 3]);
+            let coordinates = batch.mrope_positions.get(row).copied().unwrap_or([position as u32; 3]);
             let is_long = (!long.is_empty() && slice.rope_length > 0).into();
             Place {
                 coordinates,
@@ -350,7 +350,7 @@ impl Backend for Cuda {
         self.queue.launch(self.kernels.angles, [places.len(), 1, 1], job);
     }
 
-    fn remember(
+    fn rope_and_cache_kv(
         &mut self,
         attention: &Attention<Self>,
         batch: &Batch,
@@ -362,34 +362,34 @@ impl Backend for Cuda {
         self.store(attention, batch, angles, qkv, cache);
     }
 
-    fn attend(&mut self, attention: &Attention<Self>, batch: &Batch, qkv: &Tensor, cache: &Cache, out: &mut Tensor) {
+    fn attention(&mut self, attention: &Attention<Self>, batch: &Batch, qkv: &Tensor, cache: &Cache, out: &mut Tensor) {
         let heads = attention.heads;
         self.look_back(attention, batch, qkv.view(), cache, out.reshape(qkv.rows, heads.query * heads.dim, true));
         self.exchange(out.view(), qkv.rows, |rank| {
-            heads.share(rank).0.start * heads.dim..heads.share(rank).0.end * heads.dim
+            heads.shard(rank).0.start * heads.dim..heads.shard(rank).0.end * heads.dim
         });
     }
 
-    fn recur(&mut self, delta: &Delta<Self>, batch: &Batch, projected: &Tensor, cache: &mut Cache, out: &mut Tensor) {
+    fn gated_delta_net(
+        &mut self,
+        delta: &GatedDeltaNet<Self>,
+        batch: &Batch,
+        projected: &Tensor,
+        cache: &mut Cache,
+        out: &mut Tensor,
+    ) {
         let heads = delta.heads.value;
         let dim = delta.heads.value_dim;
         self.make_room();
         self.advance(delta, batch, projected.view(), cache, out.reshape(projected.rows, heads * dim, true));
-        self.exchange(out.view(), projected.rows, |rank| rank.share(heads).start * dim..rank.share(heads).end * dim);
+        self.exchange(out.view(), projected.rows, |rank| rank.shard(heads).start * dim..rank.shard(heads).end * dim);
     }
 
-    fn experts(
-        &mut self,
-        x: &Tensor,
-        own: &Norm<Self>,
-        experts: &Experts<Self>,
-        scratch: [&mut Tensor; 2],
-        out: &mut Tensor,
-    ) {
+    fn moe(&mut self, x: &Tensor, own: &Norm<Self>, experts: &Moe<Self>, scratch: [&mut Tensor; 2], out: &mut Tensor) {
         self.mix(x, norm(Some(own)), experts, scratch, out);
     }
 
-    fn sample(&mut self, logits: &mut Tensor, picks: &[Pick]) {
+    fn sample(&mut self, logits: &mut Tensor, picks: &[SamplingMetadata]) {
         self.flush();
         self.pick(logits, picks);
     }
@@ -400,7 +400,7 @@ impl Backend for Cuda {
         self.queue.status()
     }
 
-    fn collect(&mut self) -> Result<Vec<Option<Picked>>> {
+    fn collect(&mut self) -> Result<Vec<Option<SamplerOutput>>> {
         let (packets, asked) = self.steps.pop_front().unwrap_or_default();
         self.queue.attempt(|queue| queue.await_packets(packets));
         self.queue.status()?;

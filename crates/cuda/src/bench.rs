@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use ops::{
-    Attention, BLOCK_TOKENS, Backend, Batch, CacheSpec, Combine, Device, Float, Form, Heads, Kept, Part, Projection,
-    Result, Slice, Stored, WeightSpec,
+    Attention, BLOCK_TOKENS, Backend, Batch, CacheSpec, Device, Epilogue, Float, Form, Heads, LayerCacheSpec, Part,
+    Projection, Result, Slice, Stored, WeightSpec,
 };
 
 use crate::layout::Format;
-use crate::{Card, Cuda, Settings, Sizes};
+use crate::{Cuda, Gpu, Settings, Sizes};
 
 /// Of each weight, so that it has left the second-level cache before its next turn.
 const COPIES: usize = 8;
@@ -34,15 +34,15 @@ fn time(cuda: &mut Cuda, mut work: impl FnMut(&mut Cuda)) -> Result<f64> {
 }
 
 /// For a model whose stream is `width` wide, on up to half as many tokens.
-pub fn time_kernels(card: &'static Card, settings: &Settings, width: usize) -> Result<Vec<Timing>> {
+pub fn time_kernels(gpu: &'static Gpu, settings: &Settings, width: usize) -> Result<Vec<Timing>> {
     let outputs = 4 * width;
     let most = width / 2;
     let mut timings = Vec::new();
     let sizes =
         Sizes { workspace: (2 * most * width) as u64, largest_tensor: (4 * most * outputs) as u64, ..Sizes::default() };
-    let mut cuda = Cuda::new(card, settings.clone(), sizes, None)?;
-    let mut x = cuda.tensor(most, 3 * width)?;
-    let mut out = cuda.tensor(most, outputs)?;
+    let mut cuda = Cuda::new(gpu, settings.clone(), sizes, None)?;
+    let mut x = cuda.alloc_tensor(most, 3 * width)?;
+    let mut out = cuda.alloc_tensor(most, outputs)?;
     let mut random = fastrand::Rng::with_seed(0);
     let noise: Vec<f32> = (0..3 * most * width).map(|_| random.f32() - 0.5).collect();
     let forms = [
@@ -61,13 +61,13 @@ pub fn time_kernels(card: &'static Card, settings: &Settings, width: usize) -> R
                 column: 0,
                 first_input: 0,
             }];
-            cuda.linear(Projection { parts, combine: Combine::Plain, join: false, max_rows: most })
+            cuda.load_linear(Projection { parts, epilogue: Epilogue::Plain, gather_output: false, max_rows: most })
         };
         let linears = (0..COPIES).map(&mut load).collect::<Result<Vec<_>>>()?;
         for rows in [1, 16, 64].into_iter().filter(|&rows| rows < most).chain([most]) {
             cuda.upload(&noise[..rows * width], width, &mut x);
             let seconds = time(&mut cuda, |cuda| {
-                linears.iter().for_each(|linear| cuda.project(&x, None, linear, outputs, &mut out))
+                linears.iter().for_each(|linear| cuda.linear(&x, None, linear, outputs, &mut out))
             })?;
             let name = format!("{}, {rows} rows", Format::of(&spec));
             let operations = 2.0 * (rows * width * outputs) as f64;
@@ -79,7 +79,7 @@ pub fn time_kernels(card: &'static Card, settings: &Settings, width: usize) -> R
     let streams = 32;
     let blocks = most / BLOCK_TOKENS;
     let columns = heads.value_column(heads.kv);
-    let spec = CacheSpec::whole(&[Kept::pages(heads, None)], Float::Bf16);
+    let spec = CacheSpec::whole(&[LayerCacheSpec::pages(heads, None)], Float::Bf16);
     let attention = Attention::new(0, heads, 0.1);
     let slice = |stream: usize, len| {
         Slice::causal(
@@ -88,10 +88,10 @@ pub fn time_kernels(card: &'static Card, settings: &Settings, width: usize) -> R
             Arc::new(vec![(stream * blocks..(stream + 1) * blocks).map(|block| block as u32).collect()]),
         )
     };
-    let mut cache = cuda.cache(&spec, streams * blocks)?;
+    let mut cache = cuda.alloc_cache(&spec, streams * blocks)?;
     cuda.upload(&noise[..most * columns], columns, &mut x);
     for stream in 0..streams {
-        cuda.remember(
+        cuda.rope_and_cache_kv(
             &attention,
             &Batch { slices: vec![slice(stream, most)], ..Batch::default() },
             None,
@@ -103,7 +103,7 @@ pub fn time_kernels(card: &'static Card, settings: &Settings, width: usize) -> R
         let batch = Batch { slices: (0..count).map(|stream| slice(stream, len)).collect(), ..Batch::default() };
         cuda.upload(&noise[..count * len * columns], columns, &mut x);
         let seconds =
-            time(&mut cuda, |cuda| (0..COPIES).for_each(|_| cuda.attend(&attention, &batch, &x, &cache, &mut out)))?;
+            time(&mut cuda, |cuda| (0..COPIES).for_each(|_| cuda.attention(&attention, &batch, &x, &cache, &mut out)))?;
         let bytes = count * most * heads.kv * heads.dim * 4;
         let pairs = count * len * (2 * most - len) / 2;
         timings.push(Timing {

@@ -1,6 +1,6 @@
 //! Recurrent layers.
 
-use ops::{Batch, Delta, Device, State};
+use ops::{Batch, Device, GatedDeltaNet, State};
 
 use crate::attention::Cache;
 use crate::jobs::{Passage, Recur, View};
@@ -8,8 +8,15 @@ use crate::queue::Section;
 use crate::{Cuda, backend};
 
 impl Cuda {
-    pub(crate) fn advance(&mut self, delta: &Delta<Self>, batch: &Batch, projected: View, cache: &Cache, out: View) {
-        let own = self.rank().share(delta.heads.value);
+    pub(crate) fn advance(
+        &mut self,
+        delta: &GatedDeltaNet<Self>,
+        batch: &Batch,
+        projected: View,
+        cache: &Cache,
+        out: View,
+    ) {
+        let own = self.rank().shard(delta.heads.value);
         let (first, per_block) = cache.spec.cells(delta.layer);
         let blocks = first / per_block..(first + own.len()).div_ceil(per_block);
         let mut passages = Vec::new();

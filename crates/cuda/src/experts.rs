@@ -1,6 +1,6 @@
-//! Mixtures of experts. Tokens are routed and sorted on the card, and one launch multiplies all experts of one format.
+//! Mixtures of experts. Tokens are routed and sorted on the GPU, and one launch multiplies all experts of one format.
 
-use ops::{Experts, Rank, Scoring, error};
+use ops::{Moe, Rank, Scoring, error};
 
 use crate::jobs::{self, Ending, FEW_TOKENS, Prepare, Product, ROW_THREADS, Routing, Run};
 use crate::linear::Linear;
@@ -20,14 +20,14 @@ impl Cuda {
         &mut self,
         x: &Tensor,
         norm: jobs::Norm,
-        experts: &Experts<Self>,
+        experts: &Moe<Self>,
         [inner, results]: [&mut Tensor; 2],
         out: &mut Tensor,
     ) {
         let count = experts.experts.len();
-        let active = experts.active;
+        let active = experts.top_k;
         let hidden = x.columns;
-        let width = experts.experts[0].inner;
+        let width = experts.experts[0].intermediate_size;
         let out = out.reshape(x.rows, hidden, false);
         // As many tokens at once as the scratch has room for all the assignments of.
         let room = [(inner.region.bytes, width), (results.region.bytes, hidden)]
@@ -38,7 +38,7 @@ impl Cuda {
             .min(self.scratch.spare.bytes / (2 * hidden.max(width).next_multiple_of(128)));
         if count > MOST_EXPERTS || active > room {
             return self.queue.attempt(|_| {
-                Err(error!("too-many-experts", "a card runs at most 64 of {MOST_EXPERTS} experts; use --device cpu"))
+                Err(error!("too-many-experts", "a GPU runs at most 64 of {MOST_EXPERTS} experts; use --device cpu"))
             });
         }
         let list = |index: usize| self.scratch.routing.address + (4 * MOST_ASSIGNMENTS * index) as u64;
@@ -71,7 +71,7 @@ impl Cuda {
                 active: active as u32,
                 run_rows: run_rows as u32,
                 most_runs: assignments.min(count + assignments / run_rows) as u32,
-                normalizes: experts.normalize.into(),
+                normalizes: experts.norm_topk_prob.into(),
                 biases,
                 gains: experts.gains.as_ref().map_or(0, |gains| gains.address),
                 groups,
@@ -84,12 +84,12 @@ impl Cuda {
                 experts.experts.iter().map(|expert| (&expert.up, &expert.down)).unzip();
             let view = inner.reshape(assignments, width, true);
             self.multiply_runs(Input { rows: assignments, ..input }, true, &ups, ups[0].ending(view, width), &routing);
-            self.exchange(view, assignments, |rank| rank.outputs(width));
+            self.exchange(view, assignments, |rank| rank.shard_outputs(width));
             let input = Input { view, rows: assignments, norm: jobs::Norm::default() };
             self.multiply_runs(input, false, &downs, downs[0].ending(routing.results, hidden), &routing);
             self.queue.launch(self.kernels.mix_experts, [tokens, hidden.div_ceil(ROW_THREADS as usize), 1], routing);
         }
-        self.exchange(out, x.rows, |rank: Rank| rank.outputs(hidden));
+        self.exchange(out, x.rows, |rank: Rank| rank.shard_outputs(hidden));
     }
 
     /// Offloaded experts are read where they lie, since few of them are needed.

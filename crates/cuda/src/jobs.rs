@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use ops::Float;
 
-/// In a card's memory. Zero is null.
+/// In a GPU's memory. Zero is null.
 pub type Address = u64;
 
 macro_rules! constants {

@@ -4,7 +4,7 @@ use std::sync::PoisonError;
 
 use ops::{Float, Result};
 
-use crate::Card;
+use crate::Gpu;
 use crate::ffi::driver::Function;
 use crate::ffi::nvrtc;
 use crate::jobs::{self, ROW_THREADS, SAMPLE_THREADS};
@@ -64,7 +64,7 @@ impl Program {
         vec![format!("--gpu-architecture={architecture}"), "--std=c++17".into(), UNUSED_IS_FINE.into()]
     }
 
-    /// What the assembler says of each kernel's registers and spills. It needs no card.
+    /// What the assembler says of each kernel's registers and spills. It needs no GPU.
     pub fn assemble(self, architecture: &str) -> Result<String> {
         let options = [Self::options(architecture), vec!["--ptxas-options=-v".into()]].concat();
         nvrtc::compile(&self.source(), HEADER, &options).map(|(_, log)| log)
@@ -80,17 +80,17 @@ pub struct Kernel {
 
 /// Gives a kernel of the program by its name, threads and bytes of dynamic shared memory.
 pub fn load(
-    card: &Card,
+    gpu: &Gpu,
     program: Program,
     cache: Option<&dyn KernelCache>,
 ) -> Result<impl Fn(&str, u32, u32) -> Result<Kernel> + use<>> {
-    let context = card.context;
-    let mut modules = card.modules.lock().unwrap_or_else(PoisonError::into_inner);
+    let context = gpu.context;
+    let mut modules = gpu.modules.lock().unwrap_or_else(PoisonError::into_inner);
     let module = match modules.get(&program) {
         Some(&module) => module,
         None => {
             let source = program.source();
-            let options = Program::options(&card.architecture());
+            let options = Program::options(&gpu.architecture());
             let identity = format!("{} {options:?} {} {source}", nvrtc::version()?, HEADER[1]);
             let module = match cache.and_then(|cache| cache.find(&identity)).and_then(|code| context.module(&code).ok())
             {
@@ -98,7 +98,7 @@ pub fn load(
                 None => {
                     let (code, _) = nvrtc::compile(&source, HEADER, &options)?;
                     cache.iter().for_each(|cache| {
-                        cache.keep(&identity, format!("kernels for {}: {program:?}", card.architecture()), &code)
+                        cache.keep(&identity, format!("kernels for {}: {program:?}", gpu.architecture()), &code)
                     });
                     context.module(&code)?
                 }
@@ -124,8 +124,8 @@ pub struct CommonKernels {
 }
 
 impl CommonKernels {
-    pub fn load(card: &Card, cache: Option<&dyn KernelCache>) -> Result<Self> {
-        let kernel = load(card, Program::Common, cache)?;
+    pub fn load(gpu: &Gpu, cache: Option<&dyn KernelCache>) -> Result<Self> {
+        let kernel = load(gpu, Program::Common, cache)?;
         Ok(Self {
             move_rows: kernel("move_rows", ROW_THREADS, 0)?,
             prepare: kernel("prepare", ROW_THREADS, 0)?,

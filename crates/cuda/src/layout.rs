@@ -1,4 +1,4 @@
-//! How a weight lies in a card's memory: a header, plain rows of codes, and then each row's scales.
+//! How a weight lies in a GPU's memory: a header, plain rows of codes, and then each row's scales.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};

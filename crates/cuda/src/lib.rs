@@ -4,11 +4,11 @@
 mod attention;
 mod backend;
 mod bench;
-mod card;
 mod check;
 mod delta;
 mod experts;
 mod ffi;
+mod gpu;
 mod graphs;
 mod jobs;
 mod kernels;
@@ -23,9 +23,9 @@ mod team;
 
 pub use backend::{Cuda, Settings, Sizes};
 pub use bench::{Timing, time_kernels};
-pub use card::{Card, Library};
-pub use check::{Verdict, check_card, usual_programs};
+pub use check::{Verdict, check_gpu, usual_programs};
+pub use gpu::{Gpu, Library};
 pub use graphs::GRAPH_BYTES;
 pub use kernels::{KernelCache, Program};
-pub use memory::{CardFootprint, MOST_ROWS};
+pub use memory::{GpuFootprint, MOST_ROWS};
 pub use team::Member;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use ops::{Activation, Combine, Common, Device, Projection, Result};
+use ops::{Activation, Common, Device, Epilogue, Projection, Result};
 
 use crate::Cuda;
 use crate::jobs::{self, Address, FEW_THREADS, ROW_THREADS, TILE_LINES};
@@ -19,7 +19,7 @@ pub struct Linear {
     pub(crate) parts: Vec<Part>,
     pub(crate) passes: Vec<Pass>,
     pub(crate) inputs: usize,
-    pub(crate) combine: Combine,
+    pub(crate) combine: Epilogue,
     pub(crate) join: bool,
     _regions: Vec<Region>,
 }
@@ -56,12 +56,12 @@ pub struct ProductKernels {
 impl Linear {
     /// Whether only a projection reads its result.
     pub(crate) fn is_inner(&self) -> bool {
-        matches!(self.combine, Combine::Gate(_) | Combine::Activate(_))
+        matches!(self.combine, Epilogue::Gate(_) | Epilogue::Activate(_))
     }
 
     pub(crate) fn ending(&self, out: jobs::View, columns: usize) -> jobs::Ending {
         let activation = match self.combine {
-            Combine::Activate(own) | Combine::Gate(own) | Combine::Scale(own) => match own {
+            Epilogue::Activate(own) | Epilogue::Gate(own) | Epilogue::Scale(own) => match own {
                 Activation::Sigmoid => jobs::ACTIVATION_SIGMOID,
                 Activation::Clamped { .. } => jobs::ACTIVATION_CLAMPED,
                 Activation::Silu => jobs::ACTIVATION_SILU,
@@ -72,8 +72,8 @@ impl Linear {
             _ => 0,
         };
         let (cap, slope) = match self.combine {
-            Combine::SoftCap(cap) => (cap, 0.0),
-            Combine::Gate(Activation::Clamped { slope, limit }) => (limit, slope),
+            Epilogue::SoftCap(cap) => (cap, 0.0),
+            Epilogue::Gate(Activation::Clamped { slope, limit }) => (limit, slope),
             _ => (0.0, 0.0),
         };
         jobs::Ending { out, columns: columns as u32, activation, cap, slope, ..Default::default() }
@@ -85,7 +85,7 @@ impl Cuda {
         if let Some(&(_, kernels)) = self.formats.iter().find(|(own, _)| *own == format) {
             return Ok(kernels);
         }
-        let kernel = kernels::load(self.card, Program::Project(format), self.settings.kernel_cache.as_deref())?;
+        let kernel = kernels::load(self.gpu, Program::Project(format), self.settings.kernel_cache.as_deref())?;
         let kernels = ProductKernels {
             few: kernel("project_few", FEW_THREADS, 0)?,
             tiles: kernel("project_tiles", TILE_LINES, format.tile_shared_bytes())?,
@@ -97,10 +97,13 @@ impl Cuda {
         Ok(kernels)
     }
 
-    pub(crate) fn load_linear(&mut self, Projection { parts: given, combine, join, .. }: Projection) -> Result<Linear> {
+    pub(crate) fn load_linear(
+        &mut self,
+        Projection { parts: given, epilogue: combine, gather_output: join, .. }: Projection,
+    ) -> Result<Linear> {
         let layouts: Vec<_> = given.iter().map(|part| Layout::new(&part.weight.spec)).collect();
         let bytes = layouts.iter().map(|layout| layout.bytes).sum::<usize>();
-        let context = self.card.context;
+        let context = self.gpu.context;
         let pinned = self.offload.takes(bytes as u64).then(|| context.pin(bytes)).transpose()?;
         let mut regions = Vec::from_iter(pinned.is_none().then(|| self.memory.take(bytes)).transpose()?);
         let address = pinned.as_ref().map_or_else(|| regions[0].address, |pinned| pinned.address);
@@ -110,7 +113,7 @@ impl Cuda {
         let mut offset = 0;
         let mut before = Arc::<Common>::default();
         for (index, (part, mut layout)) in given.iter().zip(layouts).enumerate() {
-            let bias = part.bias.as_ref().map(|bias| self.vector(bias)).transpose()?;
+            let bias = part.bias.as_ref().map(|bias| self.load_vector(bias)).transpose()?;
             layout.header.bias = bias.as_ref().map_or(0, |bias| bias.address);
             layout.header.column = part.column as u32;
             let common = layout.pack(&part.weight, self.settings.threads, &|at, piece| match &pinned {
@@ -129,19 +132,19 @@ impl Cuda {
             match passes.last_mut().filter(is_alike) {
                 Some(pass) => {
                     pass.parts.end += 1;
-                    pass.combine = if let Combine::Gate(_) = combine { jobs::COMBINE_GATE } else { pass.combine };
+                    pass.combine = if let Epilogue::Gate(_) = combine { jobs::COMBINE_GATE } else { pass.combine };
                 }
                 None => passes.push(Pass {
                     parts: index..index + 1,
                     format: layout.format,
                     kernels: self.product_kernels(layout.format)?,
                     combine: match combine {
-                        Combine::Plain => jobs::COMBINE_PLAIN,
-                        Combine::Add => jobs::COMBINE_ADD,
-                        Combine::Scale(_) => jobs::COMBINE_SCALE,
-                        Combine::SoftCap(_) => jobs::COMBINE_SOFT_CAP,
-                        Combine::Gate(_) if index > 0 => jobs::COMBINE_MULTIPLY,
-                        Combine::Gate(_) | Combine::Activate(_) => jobs::COMBINE_ACTIVATE,
+                        Epilogue::Plain => jobs::COMBINE_PLAIN,
+                        Epilogue::Add => jobs::COMBINE_ADD,
+                        Epilogue::Scale(_) => jobs::COMBINE_SCALE,
+                        Epilogue::SoftCap(_) => jobs::COMBINE_SOFT_CAP,
+                        Epilogue::Gate(_) if index > 0 => jobs::COMBINE_MULTIPLY,
+                        Epilogue::Gate(_) | Epilogue::Activate(_) => jobs::COMBINE_ACTIVATE,
                     },
                     first_input: part.first_input,
                     reads_plainly: !part.weight.spec.permuted && !part.weight.spec.input_scaled,

@@ -1,4 +1,4 @@
-//! A card's memory, and the sizes that the plan counts.
+//! A GPU's memory, and the sizes that the plan counts.
 
 use std::sync::Arc;
 
@@ -127,10 +127,10 @@ impl Scratch {
     }
 }
 
-/// The same on every card, so a plan needs none.
-pub struct CardFootprint;
+/// The same on every GPU, so a plan needs none.
+pub struct GpuFootprint;
 
-impl Footprint for CardFootprint {
+impl Footprint for GpuFootprint {
     fn weight(&self, spec: &WeightSpec) -> u64 {
         Layout::new(spec).bytes as u64
     }

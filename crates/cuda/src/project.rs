@@ -118,8 +118,8 @@ impl Cuda {
         }
         let tiles = lines.div_ceil(TILE_LINES as usize);
         if runs.is_none() {
-            // Too few blocks to fill the card share out the inputs too, with at least four slabs each.
-            let wanted = 2 * self.card.multiprocessors / (count * tiles);
+            // Too few blocks to fill the GPU share out the inputs too, with at least four slabs each.
+            let wanted = 2 * self.gpu.multiprocessors / (count * tiles);
             let slabs = job.stride as usize * pass.format.form.bits() / 512;
             let room = self.scratch.spare.bytes / (4 * rows * (job.part_count * job.partial_stride) as usize);
             job.splits = wanted.min(slabs / 4).min(room).clamp(1, 16) as u32;
@@ -142,7 +142,7 @@ impl Cuda {
             _ if input.rows <= FEW_TOKENS as usize || !self.trusts(Route::Library) => return None,
             Form::Dense(_) => pass.format.input_type(),
             _ => pass.format.narrow_type().filter(|&kind| {
-                self.settings.rounds_activations && (kind == jobs::TYPE_I8 || self.card.generation >= 89)
+                self.settings.rounds_activations && (kind == jobs::TYPE_I8 || self.gpu.generation >= 89)
             })?,
         };
         let parts = &linear.parts[pass.parts.clone()];

@@ -1,6 +1,6 @@
-//! Operations are written down as commands, and sent to the card in lists.
+//! Operations are written down as commands, and sent to the GPU in lists.
 //!
-//! All that changes from one decode step to the next travels in a message, which is copied to the card before its list.
+//! All that changes from one decode step to the next travels in a message, which is copied to the GPU before its list.
 //! So those steps give equal lists, and a list that has come before is replayed as a graph.
 
 use std::collections::VecDeque;
@@ -17,7 +17,7 @@ use crate::graphs::Graphs;
 use crate::jobs::Address;
 use crate::kernels::Kernel;
 use crate::offload::Conveyor;
-use crate::{Card, Member};
+use crate::{Gpu, Member};
 
 /// Of a message's two sections.
 const SECTION_BYTES: [usize; 2] = [8 << 20, 24 << 20];
@@ -53,7 +53,7 @@ pub enum Command {
 struct Packet {
     pinned: Pinned,
     done: Event,
-    /// How much the card writes back.
+    /// How much the GPU writes back.
     reply_bytes: usize,
 }
 
@@ -64,7 +64,7 @@ pub struct Queue {
     stream: Stream,
     pub conveyor: Conveyor,
     pub blas: Option<Blas>,
-    card: &'static Card,
+    gpu: &'static Gpu,
     commands: Vec<Command>,
     message: [Vec<u8>; 2],
     base: Address,
@@ -78,15 +78,15 @@ pub struct Queue {
 }
 
 impl Queue {
-    pub fn new(card: &'static Card, base: Address, conveyor: Conveyor) -> Result<Self> {
-        let packet = |_| Ok(Packet { pinned: card.context.pin(1 << 20)?, done: card.context.event()?, reply_bytes: 0 });
+    pub fn new(gpu: &'static Gpu, base: Address, conveyor: Conveyor) -> Result<Self> {
+        let packet = |_| Ok(Packet { pinned: gpu.context.pin(1 << 20)?, done: gpu.context.event()?, reply_bytes: 0 });
         Ok(Self {
             graphs: None,
             member: None,
-            stream: card.context.stream()?,
+            stream: gpu.context.stream()?,
             conveyor,
             blas: None,
-            card,
+            gpu,
             commands: Vec::new(),
             message: Default::default(),
             base,
@@ -126,11 +126,11 @@ impl Queue {
     /// Keeps the first failure, after which nothing is sent.
     pub fn attempt(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) {
         if self.failure.is_none()
-            && let Err(error) = self.card.context.enter().and_then(|()| work(self))
+            && let Err(error) = self.gpu.context.enter().and_then(|()| work(self))
         {
-            let error = Card::blame(self.card.ordinal, error);
+            let error = Gpu::blame(self.gpu.ordinal, error);
             self.failure = Some(self.member.iter().fold(error, |error, member| member.link.fail(error)));
-            // Freeing memory waits for the card, which must not be left waiting for another.
+            // Freeing memory waits for the GPU, which must not be left waiting for another.
             self.graphs = None;
             self.member.iter().for_each(|member| member.communicator.abort());
         }
@@ -159,7 +159,7 @@ impl Queue {
             let mut packet = queue.idle.pop().expect("a packet has arrived");
             let [steady, loose] = &queue.message;
             if packet.pinned.len < steady.len() + loose.len() {
-                packet.pinned = queue.card.context.pin((steady.len() + loose.len()).next_power_of_two())?;
+                packet.pinned = queue.gpu.context.pin((steady.len() + loose.len()).next_power_of_two())?;
             }
             let loose_address = queue.base + SECTION_BYTES[0] as u64;
             for (bytes, to, offset) in [(steady, queue.base, 0), (loose, loose_address, steady.len())] {
@@ -168,7 +168,7 @@ impl Queue {
                     queue.stream.send(to, &packet.pinned, offset, bytes.len())?;
                 }
             }
-            // It is kept before anything can fail, since freeing it would wait for the card.
+            // It is kept before anything can fail, since freeing it would wait for the GPU.
             queue.sent.push_back(Packet { reply_bytes, ..packet });
             queue.count += 1;
             work(queue)?;

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use bytemuck::pod_read_unaligned;
-use ops::{Choice, Draw, Logprob, Logprobs, Penalties, Pick, Picked};
+use ops::{Choice, Draw, Logprob, Logprobs, Penalties, SamplerOutput, SamplingMetadata};
 
 use crate::Cuda;
 use crate::jobs::{Alternative, Edit, NO_TOKEN, Outcome, Rule, Sample};
@@ -47,10 +47,10 @@ fn edits(draw: &Draw) -> Vec<Edit> {
 }
 
 impl Cuda {
-    pub(crate) fn pick(&mut self, logits: &Tensor, picks: &[Pick]) {
+    pub(crate) fn pick(&mut self, logits: &Tensor, picks: &[SamplingMetadata]) {
         let vocabulary = logits.columns;
         let mut first = 0;
-        let alternatives = |pick: &Pick| pick.logprobs.map(|count| count.min(vocabulary));
+        let alternatives = |pick: &SamplingMetadata| pick.logprobs.map(|count| count.min(vocabulary));
         while first < picks.len() {
             let sizes =
                 picks[first..].iter().take(self.scratch.spare.bytes / (4 * vocabulary)).scan(0, |bytes, pick| {
@@ -113,7 +113,7 @@ impl Cuda {
     }
 }
 
-pub fn read_reply(asked: &Asked, mut reply: &[u8]) -> Vec<Option<Picked>> {
+pub fn read_reply(asked: &Asked, mut reply: &[u8]) -> Vec<Option<SamplerOutput>> {
     let read = |&asked: &Option<usize>| {
         let (outcome, rest) = reply.split_off(..outcome_bytes(asked))?.split_at(size_of::<Outcome>());
         let Outcome { token, logprob, rank, alternatives } = pod_read_unaligned(outcome);
@@ -125,7 +125,7 @@ pub fn read_reply(asked: &Asked, mut reply: &[u8]) -> Vec<Option<Picked>> {
             .zip(1..)
             .map(|(&Alternative { token, logprob }, rank)| Logprob { token, logprob, rank })
             .collect();
-        (token != NO_TOKEN).then(|| Picked {
+        (token != NO_TOKEN).then(|| SamplerOutput {
             token,
             logprobs: asked.map(|_| Logprobs { chosen: Logprob { token, logprob, rank }, top }),
         })

@@ -2,7 +2,7 @@
 
 use checkpoint::Checkpoint;
 use cluster::Cluster;
-use ops::{Link, Result, bail};
+use ops::{ProcessGroup, Result, bail};
 use plan::Plan;
 
 use crate::model::Model;
@@ -10,7 +10,7 @@ use crate::ranks::wire::{decode, encode};
 use crate::{Device, HostMemory, Options, device, machine};
 
 fn gather<T: serde::Serialize + for<'a> serde::Deserialize<'a>>(cluster: &Cluster, own: T) -> Result<Vec<T>> {
-    cluster.everyone().gather(encode(&own))?.iter().map(|bytes| decode(bytes)).collect()
+    cluster.everyone().all_gather(encode(&own))?.iter().map(|bytes| decode(bytes)).collect()
 }
 
 /// Ranks on one host share its memory, and those that are bound to the same cores share those.
@@ -42,20 +42,20 @@ pub fn share_machine(mut options: Options, cluster: &Cluster) -> Result<Options>
     })
 }
 
-fn expect_own_card(cluster: &Cluster, options: &Options) -> Result<()> {
+fn expect_own_gpu(cluster: &Cluster, options: &Options) -> Result<()> {
     let index = cluster.post.rank().index;
-    let card = cuda::Card::open(device::ordinals(options).start)?;
-    let own = (cluster.hosts[index].clone(), card.identity()?);
+    let gpu = cuda::Gpu::open(device::ordinals(options).start)?;
+    let own = (cluster.hosts[index].clone(), gpu.identity()?);
     match gather(cluster, own.clone())?[..index].iter().position(|other| *other == own) {
         Some(other) => bail!(
             "bad-flag",
-            "it has the same card as rank {other}; start no more ranks on a host than it has cards, or use --device cpu"
+            "it has the same GPU as rank {other}; start no more ranks on a host than it has GPUs, or use --device cpu"
         ),
         None => Ok(()),
     }
 }
 
-/// Fails on a rank that differs from the first, or shares a card.
+/// Fails on a rank that differs from the first, or shares a GPU.
 pub fn compare(cluster: &Cluster, model: &Model, options: &Options) -> Result<()> {
     let mut weights = blake3::Hasher::new();
     let mut adapters = blake3::Hasher::new();
@@ -91,7 +91,7 @@ pub fn compare(cluster: &Cluster, model: &Model, options: &Options) -> Result<()
             "ranks-differ",
             "its {name} is {own}, and rank 0's is {first}; give all ranks the same files and flags"
         ),
-        None if options.device != Device::Cpu => expect_own_card(cluster, options),
+        None if options.device != Device::Cpu => expect_own_gpu(cluster, options),
         None => Ok(()),
     }
 }

@@ -67,7 +67,7 @@ impl Check {
         }
         let mut model = Model::open(folder, options, true, findings)?;
         let architecture = &model.architecture;
-        language.iter().for_each(|language| language.compare(architecture.vocabulary, findings));
+        language.iter().for_each(|language| language.compare(architecture.vocab_size, findings));
         findings.attempt(Defaults::read(&model, None, options));
         let pooler = model.pooler.as_ref().zip(language.as_ref()).and_then(|(files, language)| {
             let folder = other_folder.as_ref().and_then(Option::as_ref).unwrap_or(&model.folder);

@@ -87,7 +87,7 @@ impl Defaults {
         config.track_reads();
         refuse_unsupported(&config)?;
 
-        let vocabulary = model.architecture.vocabulary;
+        let vocabulary = model.architecture.vocab_size;
         let mut end_of_sequence = Vec::from_iter(tokenizer.and_then(Tokenizer::end_of_sequence));
         for config in [&own, &config, &from_model_config(&options.hf_overrides)?] {
             end_of_sequence.extend(token_ids(config, EOS, vocabulary)?);

@@ -1,9 +1,9 @@
-//! What this machine has, and whether its cards compute right and how fast.
+//! What this machine has, and whether its GPUs compute right and how fast.
 
-use cuda::{Card, Library, Program, Timing};
+use cuda::{Gpu, Library, Program, Timing};
 use ops::{Bytes, Result, bail};
 
-use crate::load::{card_settings, reference};
+use crate::load::{gpu_settings, reference};
 use crate::{HostMemory, Level, WeightCache, machine};
 
 pub struct Doctor {
@@ -31,7 +31,7 @@ impl Doctor {
             .collect())
     }
 
-    /// Gives `say` the report, a line at a time. Returns whether all is well, as it is on a machine with no card.
+    /// Gives `say` the report, a line at a time. Returns whether all is well, as it is on a machine with no GPU.
     pub fn examine(&self, say: &mut dyn FnMut(String)) -> Result<bool> {
         let HostMemory { total, available } = HostMemory::measure();
         let programs = self.programs()?;
@@ -42,7 +42,7 @@ impl Doctor {
             "cache",
             self.cache.as_ref().map_or("none".into(), |cache| cache.folder.display().to_string())
         ));
-        if let Err(error) = Card::count() {
+        if let Err(error) = Gpu::count() {
             say(format!("{:10}{error}", "driver"));
             return Ok(error.code == "no-cuda");
         }
@@ -50,27 +50,27 @@ impl Doctor {
             say(format!("{name:10}{}", library.version().unwrap_or_else(|error| error.message)))
         });
         let mut is_well = true;
-        for ordinal in 0..Card::count()? {
-            is_well &= self.examine_card(ordinal, &programs, say).unwrap_or_else(|error| {
-                say(format!("FAIL  {}", Card::blame(ordinal, error)));
+        for ordinal in 0..Gpu::count()? {
+            is_well &= self.examine_gpu(ordinal, &programs, say).unwrap_or_else(|error| {
+                say(format!("FAIL  {}", Gpu::blame(ordinal, error)));
                 false
             });
         }
         Ok(is_well)
     }
 
-    fn examine_card(&self, ordinal: usize, programs: &[Program], say: &mut dyn FnMut(String)) -> Result<bool> {
-        let card = Card::open(ordinal)?;
-        let settings = card_settings(machine::threads()?, self.cache.as_ref());
+    fn examine_gpu(&self, ordinal: usize, programs: &[Program], say: &mut dyn FnMut(String)) -> Result<bool> {
+        let gpu = Gpu::open(ordinal)?;
+        let settings = gpu_settings(machine::threads()?, self.cache.as_ref());
         let mut is_well = true;
-        let [free, total] = card.memory()?.map(Bytes);
-        let bandwidth = card.bandwidth()?;
+        let [free, total] = gpu.memory()?.map(Bytes);
+        let bandwidth = gpu.bandwidth()?;
         say(format!(
-            "\ncard {ordinal:<5}{card}, {} multiprocessors, {free} free of {total}, {:.0} GB/s",
-            card.multiprocessors,
+            "\nGPU {ordinal:<5}{gpu}, {} multiprocessors, {free} free of {total}, {:.0} GB/s",
+            gpu.multiprocessors,
             bandwidth / 1e9
         ));
-        cuda::check_card(card, &settings, programs, &reference, &mut |verdict| {
+        cuda::check_gpu(gpu, &settings, programs, &reference, &mut |verdict| {
             is_well &= verdict.is_pass();
             let remedy = if verdict.has_fallback { "; a slower way works" } else { "" };
             say(format!("{}  {verdict}{remedy}", if verdict.is_pass() { "ok  " } else { "FAIL" }));
@@ -78,7 +78,7 @@ impl Doctor {
         let Some(width) = self.timed_width.filter(|_| is_well) else {
             return Ok(is_well);
         };
-        let timings = cuda::time_kernels(card, &settings, width)?;
+        let timings = cuda::time_kernels(gpu, &settings, width)?;
         let dense = timings.iter().filter(|timing| timing.name.starts_with("bf16"));
         let compute = dense.map(|timing| timing.operations / timing.seconds).fold(0.0, f64::max);
         say(format!("\nAs shares of that bandwidth, and of the best bf16 product's {:.0} TFLOP/s:", compute / 1e12));
@@ -90,7 +90,7 @@ impl Doctor {
         Ok(true)
     }
 
-    /// Compiles the kernels for each architecture, which needs no card. Returns whether none spills registers.
+    /// Compiles the kernels for each architecture, which needs no GPU. Returns whether none spills registers.
     pub fn assemble(&self, architectures: &[String], say: &mut dyn FnMut(String)) -> Result<bool> {
         let programs = self.programs()?;
         let mut is_well = true;

@@ -1,6 +1,6 @@
-//! Which pictures the tower's features hold, and which it reads next.
+//! Which images the tower's features hold, and which it reads next.
 //!
-//! A picture is read only when a request reaches it, so a prefix hit skips it. It is read a few stages at a time,
+//! An image is read only when a request reaches it, so a prefix hit skips it. It is read a few stages at a time,
 //! between steps, and stays until its rows are needed for another.
 
 use std::collections::HashMap;
@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use models::{Patches, Stage, Vision};
-use ops::{Batch, Picture};
+use ops::{Batch, Image};
 
 use crate::generation::Generation;
 use crate::prompt::{Placed, coordinates};
@@ -17,7 +17,7 @@ use crate::ranks::Execute;
 /// The tower's turn between two steps, unless a step takes longer.
 const TURN: Duration = Duration::from_millis(80);
 
-/// A picture's content and its request's salt.
+/// An image's content and its request's salt.
 type Key = ([u8; 32], Arc<str>);
 
 pub struct Gallery {
@@ -26,9 +26,9 @@ pub struct Gallery {
     free: Vec<u32>,
     held: HashMap<Key, Held>,
     /// Those that requests have stopped before in this step, the oldest request's first.
-    wanted: Vec<(Key, Arc<Picture>)>,
+    wanted: Vec<(Key, Arc<Image>)>,
     reading: Option<Reading>,
-    /// Whether the picture that was wanted first found no room.
+    /// Whether the image that was wanted first found no room.
     is_starved: bool,
     step: u64,
 }
@@ -51,7 +51,7 @@ fn key(generation: &Generation, placed: &Placed) -> Key {
 
 impl Gallery {
     pub fn new(vision: Vision, has_spatial_rope: bool) -> Self {
-        let free = (0..vision.feature_rows() as u32).rev().collect();
+        let free = (0..vision.encoder_cache_size() as u32).rev().collect();
         Self {
             vision,
             has_spatial_rope,
@@ -69,36 +69,36 @@ impl Gallery {
         self.wanted.clear();
     }
 
-    pub fn is_ready(&mut self, generation: &Generation, picture: usize) -> bool {
-        // Later requests must then let go of their pictures, or they could keep an older one waiting for ever.
+    pub fn is_ready(&mut self, generation: &Generation, image: usize) -> bool {
+        // Later requests must then let go of their images, or they could keep an older one waiting for ever.
         if self.is_starved && !self.wanted.is_empty() {
             return false;
         }
-        let placed = &generation.pictures[picture];
+        let placed = &generation.images[image];
         let key = key(generation, placed);
         let held = self.held.get_mut(&key).map(|held| held.last_step = self.step);
-        self.wanted.extend(held.is_none().then(|| (key, placed.picture.clone())));
+        self.wanted.extend(held.is_none().then(|| (key, placed.image.clone())));
         held.is_some()
     }
 
-    /// Tells a batch where its pictures are. `generations` has one for each slice.
+    /// Tells a batch where its images are. `generations` has one for each slice.
     pub fn illustrate(&self, batch: &mut Batch, generations: &[&Generation]) {
-        let is_spatial = self.has_spatial_rope && generations.iter().any(|generation| !generation.pictures.is_empty());
+        let is_spatial = self.has_spatial_rope && generations.iter().any(|generation| !generation.images.is_empty());
         let mut first_row = 0;
         for (slice, generation) in batch.slices.iter().zip(generations) {
             let start = slice.start;
             let end = slice.start + slice.len;
             for placed in
-                generation.pictures.iter().filter(|placed| placed.tokens.start < end && start < placed.tokens.end)
+                generation.images.iter().filter(|placed| placed.tokens.start < end && start < placed.tokens.end)
             {
                 let rows = &self.held[&key(generation, placed)].rows;
                 let shared = start.max(placed.tokens.start)..end.min(placed.tokens.end);
                 batch
-                    .features
+                    .mm_embedding_rows
                     .extend(shared.map(|at| (rows[at - placed.tokens.start], (first_row + at - start) as u32)));
             }
             if is_spatial {
-                batch.coordinates.extend((start..end).map(|position| coordinates(&generation.pictures, position)));
+                batch.mrope_positions.extend((start..end).map(|position| coordinates(&generation.images, position)));
             }
             first_row += slice.len;
         }
@@ -132,17 +132,17 @@ impl Gallery {
         Ok(())
     }
 
-    /// Waits, if room could be made only from pictures that requests are still passing through.
+    /// Waits, if room could be made only from images that requests are still passing through.
     fn begin_reading(&mut self) -> Option<Reading> {
-        let (key, picture) = self.wanted.first()?.clone();
-        let tokens = self.vision.shape.tokens(picture.size);
+        let (key, image) = self.wanted.first()?.clone();
+        let tokens = self.vision.shape.tokens(image.size);
         while self.free.len() < tokens {
             let idle = self.held.iter().filter(|(_, held)| held.last_step < self.step);
             let oldest = idle.min_by_key(|(_, held)| held.last_step)?.0.clone();
             self.free.extend(&*self.held.remove(&oldest)?.rows);
         }
         let rows: Arc<[u32]> = self.free.drain(self.free.len() - tokens..).rev().collect();
-        let patches = Patches::new(&self.vision, picture, rows.clone());
+        let patches = Patches::new(&self.vision, image, rows.clone());
         Some(Reading { key, rows, stages: patches.stages(&self.vision).into_iter(), patches: patches.into() })
     }
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
-use ops::{Choice, Draw, Penalties, Pick, Picked};
+use ops::{Choice, Draw, Penalties, SamplerOutput, SamplingMetadata};
 use scheduler::Id;
 use text::{Advance, Guide, OutputText, Tokenizer};
 
@@ -31,7 +31,7 @@ pub enum Progress {
 pub struct Generation {
     pub prompt_len: usize,
     pub second_text: Option<usize>,
-    pub pictures: Arc<[Placed]>,
+    pub images: Arc<[Placed]>,
     max_tokens: usize,
     rules: Arc<Rules>,
     /// Each token takes one number from it, however its request is scheduled.
@@ -60,7 +60,7 @@ impl Generation {
         Self {
             prompt_len: request.prompt.tokens.len(),
             second_text: request.second_text,
-            pictures: request.prompt.pictures.clone(),
+            images: request.prompt.images.clone(),
             max_tokens: request.max_tokens,
             random,
             guide: rules.guide.clone(),
@@ -111,10 +111,10 @@ impl Generation {
     }
 
     /// What to do with the logits at `position`, if anything.
-    pub fn pick<'a>(&'a self, tokens: &[u32], position: usize) -> Option<Pick<'a>> {
+    pub fn pick<'a>(&'a self, tokens: &[u32], position: usize) -> Option<SamplingMetadata<'a>> {
         let rules = &*self.rules;
         if let Some(&next) = tokens.get(position + 1) {
-            return Some(Pick { choice: Choice::Given(next), logprobs: rules.prompt_logprobs });
+            return Some(SamplingMetadata { choice: Choice::Given(next), logprobs: rules.prompt_logprobs });
         }
         let unseen = position + 1 - self.prompt_len - self.generated;
         let mut random = self.random.clone();
@@ -131,7 +131,7 @@ impl Generation {
         if let Some(bans) = &self.bans {
             bans.apply(&mut draw);
         }
-        (self.max_tokens > 0).then_some(Pick { choice: Choice::Draw(draw), logprobs: rules.logprobs })
+        (self.max_tokens > 0).then_some(SamplingMetadata { choice: Choice::Draw(draw), logprobs: rules.logprobs })
     }
 
     pub fn salt(&self) -> &Arc<str> {
@@ -201,7 +201,7 @@ impl Generation {
         Ok(())
     }
 
-    pub fn score_prompt(&mut self, picked: Picked) -> Option<Finish> {
+    pub fn score_prompt(&mut self, picked: SamplerOutput) -> Option<Finish> {
         self.pending.prompt_logprobs.extend(picked.logprobs);
         self.charge(0).err()
     }
@@ -209,7 +209,7 @@ impl Generation {
     /// If it then awaits a mask, another thread calls `deliver` with what [`Self::resume`] takes.
     pub fn accept(
         &mut self,
-        Picked { token, logprobs }: Picked,
+        SamplerOutput { token, logprobs }: SamplerOutput,
         tokenizer: Option<&Tokenizer>,
         deliver: impl FnOnce(Advance) + Send + 'static,
     ) -> Progress {

@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Instant;
 
 use cpu::{Arena, Ceilings, Cpu, CpuFootprint, Level, Probe, Settings};
-use ops::{Backend, Combine, Device, Float, Footprint, Form, Part, Projection, Result, Stored, WeightSpec, bail};
+use ops::{Backend, Device, Epilogue, Float, Footprint, Form, Part, Projection, Result, Stored, WeightSpec, bail};
 
 /// For each form, so that a weight has left the caches before its next turn.
 const COLD_BYTES: u64 = 192 << 20;
@@ -90,13 +90,13 @@ impl KernelBench {
                 column: 0,
                 first_input: 0,
             }];
-            cpu.linear(Projection { parts, combine: Combine::Plain, join: false, max_rows })
+            cpu.load_linear(Projection { parts, epilogue: Epilogue::Plain, gather_output: false, max_rows })
         };
         let linears = forms.iter().map(|form| (0..copies(form)).map(|seed| load(form, seed)).collect());
         let linears: Vec<Vec<_>> = linears.collect::<Result<_>>()?;
         let mut turns: Vec<_> = linears.iter().map(|linears| linears.iter().cycle()).collect();
-        let mut x = cpu.tensor(max_rows, self.inputs)?;
-        let mut out = cpu.tensor(max_rows, self.outputs)?;
+        let mut x = cpu.alloc_tensor(max_rows, self.inputs)?;
+        let mut out = cpu.alloc_tensor(max_rows, self.outputs)?;
         for _ in 0..self.rounds {
             probe.measure(&mut ceilings);
             for (column, &rows) in self.rows.iter().enumerate() {
@@ -104,7 +104,7 @@ impl KernelBench {
                 for (form, turn) in forms.iter_mut().zip(&mut turns) {
                     let count = PRODUCTS.div_ceil(rows * self.inputs * self.outputs).min(copies(form) as usize);
                     let began = Instant::now();
-                    turn.take(count).for_each(|linear| cpu.project(&x, None, linear, self.outputs, &mut out));
+                    turn.take(count).for_each(|linear| cpu.linear(&x, None, linear, self.outputs, &mut out));
                     form.seconds[column] = form.seconds[column].min(began.elapsed().as_secs_f64() / count as f64);
                 }
             }

@@ -72,7 +72,7 @@ impl Model {
         if architecture.vision.take_if(|_| sight.is_none()).is_some() {
             survey = Survey::take(&architecture, source);
         }
-        if architecture.tied_head
+        if architecture.tie_word_embeddings
             && pooler.is_none()
             && survey.errors.is_empty()
             && has_own_head(source, &survey.entries[0].stored)
@@ -82,7 +82,7 @@ impl Model {
                 "config.json ties the head to the embedding, but the stored lm_head differs, and is used"
             );
             findings.add(Severity::Warning, [finding]);
-            architecture.tied_head = false;
+            architecture.tie_word_embeddings = false;
             survey = Survey::take(&architecture, source);
         }
         findings.add(Severity::Error, survey.errors.clone());

@@ -86,11 +86,11 @@ pub struct ImageOptions {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Device {
-    /// Cards, if there is one that works.
+    /// GPUs, if there is one that works.
     Auto,
     Cpu,
     Cuda {
-        /// Each card's free memory, or one size for all. A plan takes it on trust, and a start takes no more than is there.
+        /// Each GPU's free memory, or one size for all. A plan takes it on trust, and a start takes no more than is there.
         memory: Vec<u64>,
         /// How many there are, once that is known.
         count: Option<usize>,

@@ -7,9 +7,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use models::Architecture;
-use ops::{LengthRule, PENDING, Picked, Result};
+use ops::{LengthRule, PENDING, Result, SamplerOutput};
 use plan::Plan;
-use scheduler::{Advisor, Id, Limits, Part, PictureSpan, Scheduler, Stats, Step};
+use scheduler::{Advisor, Id, ImageSpan, Limits, Part, Scheduler, Stats, Step};
 use text::{Advance, Tokenizer};
 
 use crate::gallery::Gallery;
@@ -101,8 +101,8 @@ impl Advisor for Advice<'_> {
         if rope(guess.len()) == rope(0) { guess } else { Vec::new() }
     }
 
-    fn is_ready(&mut self, id: Id, picture: usize) -> bool {
-        self.gallery.as_mut().is_none_or(|gallery| gallery.is_ready(&self.generations[&id], picture))
+    fn is_ready(&mut self, id: Id, image: usize) -> bool {
+        self.gallery.as_mut().is_none_or(|gallery| gallery.is_ready(&self.generations[&id], image))
     }
 }
 
@@ -136,7 +136,7 @@ impl RunLoop {
             flights: VecDeque::new(),
             tokenizer,
             length_rule: model.length_rule(),
-            gallery: model.vision.clone().map(|vision| Gallery::new(vision, model.has_spatial_rope())),
+            gallery: model.vision.clone().map(|vision| Gallery::new(vision, model.uses_mrope())),
             seeds: options.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed),
             generations: HashMap::new(),
             mask_waits: MaskWaits::default(),
@@ -246,14 +246,14 @@ impl RunLoop {
         let rope_length = self.length_rule.rope_length(len, len);
         // An adapter changes the keys and values, so each has prefixes of its own.
         let salt = format!("{:?} {}", request.rules.adapter, request.rules.salt).into_bytes();
-        let pictures = request
+        let images = request
             .prompt
-            .pictures
+            .images
             .iter()
-            .map(|placed| PictureSpan { tokens: placed.tokens.clone(), content: placed.content });
-        let pictures = pictures.collect();
+            .map(|placed| ImageSpan { tokens: placed.tokens.clone(), content: placed.content });
+        let images = images.collect();
         let prompt = request.prompt.tokens;
-        self.scheduler.add(id, scheduler::Request { prompt, wanted_from, rope_length, salt, priority, pictures });
+        self.scheduler.add(id, scheduler::Request { prompt, wanted_from, rope_length, salt, priority, images });
         self.generations.insert(id, generation);
     }
 
@@ -464,7 +464,7 @@ impl RunLoop {
     fn update(
         &mut self,
         Part { id, wanted, guess }: &Part,
-        picked: Vec<Option<Picked>>,
+        picked: Vec<Option<SamplerOutput>>,
         step_time: Duration,
         right: &mut usize,
     ) -> Option<Finish> {

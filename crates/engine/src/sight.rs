@@ -7,7 +7,7 @@ use budget::Budget;
 use checkpoint::{Config, Folder};
 use images::{ImageFile, MediaAccess, Processor};
 use models::{Architecture, Vision};
-use ops::{Bytes, PictureShape, error};
+use ops::{Bytes, ImageShape, error};
 use text::EncodeOptions;
 
 use crate::findings::{Findings, Severity};
@@ -33,7 +33,7 @@ pub struct Images {
 #[derive(Clone)]
 pub struct Sight {
     processor: Processor,
-    shape: PictureShape,
+    shape: ImageShape,
     token: u32,
     most_tokens: usize,
     per_prompt: usize,
@@ -41,10 +41,11 @@ pub struct Sight {
 }
 
 impl Sight {
-    /// Also sizes the model's tower for the largest picture. Gives nothing for a model that takes no images.
+    /// Also sizes the model's tower for the largest image. Gives nothing for a model that takes no images.
     pub fn open(folder: &Folder, model: &mut Architecture, options: &Options, findings: &mut Findings) -> Option<Self> {
         let ImageOptions { per_prompt, access, processor: overrides } = options.images.clone();
-        let Some(Vision { shape, token, most_tokens, .. }) = model.vision.as_mut().filter(|_| per_prompt != Some(0))
+        let Some(Vision { shape, image_token_id: token, max_image_tokens: most_tokens, .. }) =
+            model.vision.as_mut().filter(|_| per_prompt != Some(0))
         else {
             let flags = [
                 (per_prompt > Some(0), "--limit-mm-per-prompt"),
@@ -182,19 +183,19 @@ impl Engine {
                 format!("the tokenizer does not keep {placeholder} as one token; use the model's own"),
             ));
         }
-        self.check_picture_tokens(field, sight, short.len() - counts.len(), &counts)?;
+        self.check_image_tokens(field, sight, short.len() - counts.len(), &counts)?;
 
-        let mut pictures = Vec::new();
+        let mut images = Vec::new();
         for ((name, file), layout) in named().zip(&layouts) {
-            pictures.extend(processor.pictures(file, layout, &options.budget).map_err(unusable(name))?);
+            images.extend(processor.images(file, layout, &options.budget).map_err(unusable(name))?);
         }
         options.budget.refund(files.iter().map(ImageFile::file_bytes).sum::<u64>() as usize);
-        Ok((Prompt::expand(&short, sight.token, sight.shape, pictures), unused))
+        Ok((Prompt::expand(&short, sight.token, sight.shape, images), unused))
     }
 
-    fn check_picture_tokens(&self, field: &str, sight: &Sight, text: usize, pictures: &[usize]) -> Result<(), Invalid> {
+    fn check_image_tokens(&self, field: &str, sight: &Sight, text: usize, images: &[usize]) -> Result<(), Invalid> {
         let limit = self.max_model_len();
-        let all = pictures.iter().sum::<usize>();
+        let all = images.iter().sum::<usize>();
         let most = sight.most_tokens;
         if text + all > limit {
             // Clients recognize the first sentence.
@@ -205,7 +206,7 @@ impl Engine {
             );
             return Err(Invalid::new(field, message));
         }
-        match pictures.iter().find(|&&tokens| tokens > most) {
+        match images.iter().find(|&&tokens| tokens > most) {
             None => Ok(()),
             Some(tokens) => Err(Invalid::new(
                 "mm_processor_kwargs",

@@ -57,7 +57,7 @@ impl Engine {
         let model = &planner.model.architecture;
         let plan = &report.plan;
         let language = Language::load(planner.tokenizer_folder(), &options, &mut findings);
-        language.iter().for_each(|language| language.compare(model.vocabulary, &mut findings));
+        language.iter().for_each(|language| language.compare(model.vocab_size, &mut findings));
         let Language { tokenizer, template } = findings.settle(language)?;
         let defaults = Defaults::read(&planner.model, tokenizer.as_deref(), &options)?;
         let pooler = planner.model.pooler.as_ref();
@@ -68,7 +68,7 @@ impl Engine {
         let Loaded { replicas, draft, was_cached } = load(&planner, &options, &report)?;
         options.cluster.iter().try_for_each(agreement::meet)?;
         let mut drafter =
-            planner.draft.as_ref().zip(draft).map(|(draft, ranks)| drafter(draft, ranks, model.vocabulary));
+            planner.draft.as_ref().zip(draft).map(|(draft, ranks)| drafter(draft, ranks, model.vocab_size));
         tracing::info!(
             "loaded {}{} in {:.2} s on {}: {} of weights, a context of {} tokens, up to {} of KV cache",
             options.model,
@@ -87,7 +87,7 @@ impl Engine {
         };
         let run_loops = replicas.into_iter().zip(0..).map(run_loop).collect();
         let sight = planner.model.sight.clone();
-        let vocabulary = model.vocabulary;
+        let vocabulary = model.vocab_size;
         let max_logprobs = options.max_logprobs;
         let max_model_len = plan.length;
         let adapters = options.adapters.into_iter().map(|(name, _)| name).collect();
@@ -111,6 +111,6 @@ impl Engine {
 fn drafter(draft: &Draft, ranks: Box<dyn Execute>, vocabulary: usize) -> Drafter {
     let Plan { length, step, ranks: shards, .. } = &draft.report.plan;
     let groups = shards[0].cache.groups.windows.len();
-    let vocabulary = vocabulary.min(draft.planner.model.architecture.vocabulary);
+    let vocabulary = vocabulary.min(draft.planner.model.architecture.vocab_size);
     Drafter::new(ranks, *length, step.rows, groups, vocabulary)
 }

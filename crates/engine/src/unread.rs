@@ -29,7 +29,7 @@ impl<'a> Running<'a> {
         }
         // GGUF's tensors keep their own names where transformers has none for them.
         if model.folder.is_gguf() {
-            layers.extend((0..model.architecture.layer_count()).map(|layer| format!("blk.{layer}")));
+            layers.extend((0..model.architecture.num_layers()).map(|layer| format!("blk.{layer}")));
         }
         Self { modules, layers }
     }
@@ -55,7 +55,7 @@ pub fn report(model: &Model, findings: &mut Findings) {
     for name in checkpoint.unused() {
         let module = parents(name).find(|path| running.modules.contains(path));
         let layer = layer_of(name).filter(|layer| running.layers.contains(*layer));
-        let mut left_out = model.architecture.left_out.iter().filter(|part| name.contains(part.as_str()));
+        let mut left_out = model.architecture.unused_tensors.iter().filter(|part| name.contains(part.as_str()));
         let is_left_out = match layer {
             // Only a part that names this layer counts, since a tower that may be left out may also run.
             Some(layer) => left_out.any(|part| layer_of(part).is_some_and(|own| layer.ends_with(own))),

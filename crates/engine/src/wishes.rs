@@ -14,7 +14,7 @@ pub fn step_tokens(model: &Architecture, options: &Options) -> usize {
 pub fn check(model: &Architecture, options: &Options, findings: &mut Findings) {
     let context = &model.context;
     let ranks = options.tensor_parallel_size;
-    let heads = model.most_ranks();
+    let heads = model.max_tensor_parallel_size();
     if let Some(length) = options.max_model_len.filter(|&length| length > context.length) {
         let limit = context.length;
         let source = &context.source;
@@ -44,7 +44,7 @@ pub fn check(model: &Architecture, options: &Options, findings: &mut Findings) {
     }
     let stages = options.pipeline_parallel_size;
     let replicas = options.data_parallel_size;
-    let layers = model.layer_count();
+    let layers = model.num_layers();
     let has_draft =
         options.speculation.as_ref().is_some_and(|speculation| speculation.draft_options(options, 1).is_some());
     let refusals = [
@@ -53,7 +53,7 @@ pub fn check(model: &Architecture, options: &Options, findings: &mut Findings) {
             format!("--pipeline-parallel-size is {stages}, but must be from 1 to the model's {layers} layers"),
         ),
         (
-            stages > 1 && !model.can_be_parted(),
+            stages > 1 && !model.supports_pipeline_parallel(),
             "this model's layers share more than the residual stream, so it cannot be cut into stages; use -tp".into(),
         ),
         (
@@ -83,13 +83,13 @@ pub fn check(model: &Architecture, options: &Options, findings: &mut Findings) {
     if matches!(options.device, Device::Cuda { .. }) && step_tokens(model, options) > cuda::MOST_ROWS {
         findings.add(
             Severity::Error,
-            [error!("bad-flag", "--max-num-batched-tokens may be at most {} on a card", cuda::MOST_ROWS)],
+            [error!("bad-flag", "--max-num-batched-tokens may be at most {} on a GPU", cuda::MOST_ROWS)],
         );
     }
     if matches!(options.device, Device::Cuda { .. }) && options.dtype == Some(ops::Float::F32) {
         findings.add(
             Severity::Notice,
-            [error!("no-effect", "--dtype float32 has no effect: a card multiplies in bfloat16")],
+            [error!("no-effect", "--dtype float32 has no effect: a GPU multiplies in bfloat16")],
         );
     }
     if options.max_num_batched_tokens.is_some_and(|tokens| tokens < step_tokens(model, options)) {

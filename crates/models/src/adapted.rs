@@ -1,7 +1,7 @@
 //! Projections with LoRA adapters. Each row of a batch may have its own, or none.
 
 use checkpoint::LowRank;
-use ops::{Addend, Backend, Batch, Combine, Device, Float, Norm, Part, Projection, Result, Stored};
+use ops::{Addend, Backend, Batch, Device, Epilogue, Float, Norm, Part, Projection, Result, Stored};
 
 pub struct Adapted<D: Device> {
     pub base: D::Linear,
@@ -38,9 +38,9 @@ impl<D: Device> AdapterSpace<D> {
     pub fn new(device: &mut D, rows: usize, Widths { columns, rank }: Widths) -> Result<Option<Self>> {
         let space = || {
             Ok(Self {
-                rows: device.shelf(rows, columns)?,
-                low: device.shelf(rows, rank)?,
-                addends: device.shelf(rows, columns)?,
+                rows: device.alloc_local_tensor(rows, columns)?,
+                low: device.alloc_local_tensor(rows, rank)?,
+                addends: device.alloc_local_tensor(rows, columns)?,
             })
         };
         (rank > 0).then(space).transpose()
@@ -56,8 +56,8 @@ impl<D: Device> Adapted<D> {
         adapters: Vec<Vec<Option<LowRank>>>,
         widths: &mut Widths,
     ) -> Result<Self> {
-        let Projection { ref parts, combine, max_rows, .. } = projection;
-        let second = if matches!(combine, Combine::Gate(_)) { columns } else { 0 };
+        let Projection { ref parts, epilogue: combine, max_rows, .. } = projection;
+        let second = if matches!(combine, Epilogue::Gate(_)) { columns } else { 0 };
         let mut branches = Vec::new();
         for matrices in adapters {
             let mut downs = Vec::new();
@@ -77,12 +77,14 @@ impl<D: Device> Adapted<D> {
                 }
             });
             let ups = ups.collect();
-            let mut plain = |parts| device.linear(Projection { parts, combine: Combine::Plain, join: false, max_rows });
+            let mut plain = |parts| {
+                device.load_linear(Projection { parts, epilogue: Epilogue::Plain, gather_output: false, max_rows })
+            };
             branches.push(if rank > 0 { Some(Branch { down: plain(downs)?, up: plain(ups)?, rank }) } else { None });
             let columns = widths.columns.max(columns + second).max(parts[0].weight.spec.inputs);
             *widths = Widths { columns, rank: widths.rank.max(rank) };
         }
-        Ok(Self { base: device.linear(projection)?, branches, columns: columns + second })
+        Ok(Self { base: device.load_linear(projection)?, branches, columns: columns + second })
     }
 }
 
@@ -141,16 +143,16 @@ impl<'a, B: Backend> Adapting<'a, B> {
             else {
                 continue;
             };
-            backend.select(x, &own, rows);
-            backend.project(rows, norm, &branch.down, branch.rank, low);
-            backend.project(low, None, &branch.up, linear.columns, rows);
+            backend.select_rows(x, &own, rows);
+            backend.linear(rows, norm, &branch.down, branch.rank, low);
+            backend.linear(low, None, &branch.up, linear.columns, rows);
             let pairs: Vec<(u32, u32)> = (0..own.len() as u32).zip(filled..).collect();
-            backend.place(rows, &pairs, addends);
+            backend.scatter_rows(rows, &pairs, addends);
             own.iter().zip(filled..).for_each(|(&row, place)| places[row as usize] = Some(place));
             filled += own.len() as u32;
         }
         match space.as_deref().filter(|_| filled > 0) {
-            Some(space) => backend.project_plus(
+            Some(space) => backend.linear_with_addend(
                 x,
                 norm,
                 &linear.base,
@@ -158,7 +160,7 @@ impl<'a, B: Backend> Adapting<'a, B> {
                 columns,
                 out,
             ),
-            None => backend.project(x, norm, &linear.base, columns, out),
+            None => backend.linear(x, norm, &linear.base, columns, out),
         }
     }
 }

@@ -13,19 +13,19 @@ use crate::{Vision, families};
 #[derive(Clone, Debug)]
 pub struct Architecture {
     pub family: &'static str,
-    pub vocabulary: usize,
+    pub vocab_size: usize,
     pub context: Context,
     pub(crate) blocks: Blocks,
     pub(crate) embedding_scale: f32,
     pub logit_cap: Option<f32>,
-    pub tied_head: bool,
+    pub tie_word_embeddings: bool,
     pub vision: Option<Vision>,
     pub adapters: Vec<Arc<Adapter>>,
     pub task: Task,
     /// For a classifier: the projections from the pooled state, with a tanh between them. The last gives the labels' scores.
     pub classifier: &'static [&'static str],
     /// Parts of the names of the tensors that its checkpoints may hold and it has no use for.
-    pub left_out: Vec<String>,
+    pub unused_tensors: Vec<String>,
     /// Whether it is the text part of a model that also takes images or sound.
     pub is_text_part: bool,
     pub(crate) span: Span,
@@ -65,17 +65,17 @@ impl Architecture {
     pub(crate) fn new(blocks: Blocks, vocabulary: usize, context: Context, tied_head: bool) -> Self {
         Self {
             family: "",
-            vocabulary,
+            vocab_size: vocabulary,
             context,
             blocks,
             embedding_scale: 1.0,
             logit_cap: None,
-            tied_head,
+            tie_word_embeddings: tied_head,
             vision: None,
             adapters: Vec::new(),
             task: Task::Generate,
             classifier: &["score"],
-            left_out: Vec::new(),
+            unused_tensors: Vec::new(),
             is_text_part: false,
             span: Span::WHOLE,
         }
@@ -101,7 +101,7 @@ impl Architecture {
     pub fn stage(&self, stage: Rank) -> Self {
         let embeds = self.span.embeds && stage.index == 0;
         let has_head = self.span.has_head && stage.index + 1 == stage.count;
-        let part = self.part(embeds, stage.share(self.layer_count()), has_head);
+        let part = self.part(embeds, stage.shard(self.num_layers()), has_head);
         Self { vision: self.vision.clone().filter(|_| stage.index == 0), ..part }
     }
 
@@ -110,12 +110,12 @@ impl Architecture {
         let kept: Vec<_> = self.blocks.layers.iter().map(LayerShape::kept).collect();
         match self.blocks.encoder {
             Some(_) => CacheSpec::new(&kept[..1], 0..1, rank, float),
-            None => CacheSpec::new(&kept, stage.share(kept.len()), rank, float),
+            None => CacheSpec::new(&kept, stage.shard(kept.len()), rank, float),
         }
     }
 
     /// Whether the residual stream is all that passes from one layer to the next.
-    pub fn can_be_parted(&self) -> bool {
+    pub fn supports_pipeline_parallel(&self) -> bool {
         self.blocks.per_layer.is_none() && !self.has(|layer| matches!(layer.mixing, Mixing::Shared(_)))
     }
 
@@ -124,7 +124,7 @@ impl Architecture {
     }
 
     pub fn is_recurrent(&self) -> bool {
-        self.has(|layer| matches!(layer.mixing, Mixing::Delta(_)))
+        self.has(|layer| matches!(layer.mixing, Mixing::GatedDeltaNet(_)))
     }
 
     pub fn is_encoder(&self) -> bool {
@@ -141,20 +141,20 @@ impl Architecture {
     }
 
     /// The width of the residual stream.
-    pub fn hidden(&self) -> usize {
+    pub fn hidden_size(&self) -> usize {
         self.blocks.hidden
     }
 
     /// Each rank needs a head of each layer.
-    pub fn most_ranks(&self) -> usize {
+    pub fn max_tensor_parallel_size(&self) -> usize {
         self.blocks.layers.iter().map(|layer| layer.shared_heads().query).min().unwrap_or(1)
     }
 
     /// Numbers that are the same for ranks whose shares of all heads take the same memory.
-    pub fn head_shares(&self, rank: Rank) -> Vec<usize> {
+    pub fn shard_signature(&self, rank: Rank) -> Vec<usize> {
         let layers = self.blocks.layers.iter().chain(self.vision.iter().flat_map(|vision| &vision.blocks.layers));
         let shares =
-            layers.map(|layer| layer.shared_heads().share(rank)).flat_map(|(queries, kv)| [queries.len(), kv.len()]);
+            layers.map(|layer| layer.shared_heads().shard(rank)).flat_map(|(queries, kv)| [queries.len(), kv.len()]);
         let cuts_heads = self.has(|layer| match layer.mixing {
             Mixing::Latent(latent) => latent.value % 16 != 0 || layer.heads.query % rank.count != 0,
             _ => false,
@@ -162,8 +162,8 @@ impl Architecture {
         shares.chain(cuts_heads.then_some(rank.index)).collect()
     }
 
-    /// Whether rope places a picture's tokens by their height and width.
-    pub fn has_spatial_rope(&self) -> bool {
+    /// Whether rope places an image's tokens by their height and width.
+    pub fn uses_mrope(&self) -> bool {
         self.blocks.ropes.iter().any(|rope| !rope.axes.is_empty())
     }
 
@@ -172,7 +172,7 @@ impl Architecture {
         self.blocks.names.transposed
     }
 
-    pub fn layer_count(&self) -> usize {
+    pub fn num_layers(&self) -> usize {
         self.blocks.layers.len()
     }
 
@@ -187,7 +187,7 @@ impl fmt::Display for Architecture {
         let family = self.family;
         let Blocks { hidden, layers, .. } = &self.blocks;
         write!(f, "{family}, {} layers of {hidden}", layers.len())?;
-        match layers.iter().find(|layer| !matches!(layer.mixing, Mixing::Delta(_))) {
+        match layers.iter().find(|layer| !matches!(layer.mixing, Mixing::GatedDeltaNet(_))) {
             Some(LayerShape { mixing: Mixing::Latent(_), heads, .. }) => {
                 write!(f, ", {} heads on a latent of {}", heads.query, heads.dim)
             }
@@ -196,7 +196,7 @@ impl fmt::Display for Architecture {
         }?;
         let count = |is_such: fn(Mixing) -> bool| layers.iter().filter(|layer| is_such(layer.mixing)).count();
         let kinds = [
-            (count(|own| matches!(own, Mixing::Delta(_))), "are recurrent"),
+            (count(|own| matches!(own, Mixing::GatedDeltaNet(_))), "are recurrent"),
             (count(|own| matches!(own, Mixing::Shared(_))), "share KV"),
         ];
         kinds

@@ -1,6 +1,8 @@
 //! The layers of a transformer, as plain data.
 
-use ops::{Activation, DeltaHeads, Heads, Kept, MAX_HEAD_DIM, NormKind, Paging, Result, Role, Rope, bail};
+use ops::{
+    Activation, AttentionSpec, GatedDeltaHeads, Heads, LayerCacheSpec, MAX_HEAD_DIM, NormKind, Result, Role, Rope, bail,
+};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Blocks {
@@ -60,7 +62,7 @@ pub(crate) enum Mixing {
     /// Attention to this earlier layer's keys and values.
     Shared(usize),
     Latent(Latent),
-    Delta(DeltaHeads),
+    GatedDeltaNet(GatedDeltaHeads),
 }
 
 /// The widths in latent attention.
@@ -140,24 +142,28 @@ impl LayerShape {
         Self { mixing: Mixing::Attention, heads, window: None, rope: 0, attention_scale, inner, experts: None }
     }
 
-    pub fn kept(&self) -> Kept {
+    pub fn kept(&self) -> LayerCacheSpec {
         match self.mixing {
-            Mixing::Attention | Mixing::TiedValues => Kept::pages(self.heads, self.window),
-            Mixing::Shared(source) => Kept::Shared(source),
-            Mixing::Latent(_) => Kept::Pages(Paging { heads: self.heads, window: None, is_latent: true }),
-            Mixing::Delta(heads) => Kept::State(heads),
+            Mixing::Attention | Mixing::TiedValues => LayerCacheSpec::pages(self.heads, self.window),
+            Mixing::Shared(source) => LayerCacheSpec::Shared(source),
+            Mixing::Latent(_) => {
+                LayerCacheSpec::Pages(AttentionSpec { heads: self.heads, window: None, is_latent: true })
+            }
+            Mixing::GatedDeltaNet(heads) => LayerCacheSpec::State(heads),
         }
     }
 
     /// The heads that ranks share out.
     pub fn shared_heads(&self) -> Heads {
-        if let Mixing::Delta(heads) = self.mixing { heads.grouping() } else { self.heads }
+        if let Mixing::GatedDeltaNet(heads) = self.mixing { heads.grouping() } else { self.heads }
     }
 
     fn check(&self) -> Result<()> {
         let Heads { query, kv, dim } = self.shared_heads();
         let (names, widths, most) = match self.mixing {
-            Mixing::Delta(heads) => (["linear_num_value_heads", "linear_num_key_heads"], [dim, heads.value_dim], 256),
+            Mixing::GatedDeltaNet(heads) => {
+                (["linear_num_value_heads", "linear_num_key_heads"], [dim, heads.value_dim], 256)
+            }
             Mixing::Latent(own) => (["num_attention_heads"; 2], [dim, own.value.max(own.unturned)], MAX_HEAD_DIM),
             _ => (["num_attention_heads", "num_key_value_heads"], [dim; 2], MAX_HEAD_DIM),
         };

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use ops::{Backend, Batch, Combine, Device, Norm, Result, Role, Source, Stored};
+use ops::{Backend, Batch, Device, Epilogue, Norm, Result, Role, Source, Stored};
 
 use crate::blocks::Encoder;
 use crate::layers::{PerLayerInputs, Scratch};
@@ -20,9 +20,9 @@ pub fn stored_head(source: &dyn Source) -> Option<&'static str> {
 pub fn head_table(model: &Architecture, source: &dyn Source) -> Result<Stored> {
     let names = &model.blocks.names;
     let mut embeddings = names.prefixes.iter().map(|prefix| format!("{prefix}{}", names.embedding));
-    let tied = embeddings.find(|name| model.tied_head && source.contains(name));
+    let tied = embeddings.find(|name| model.tie_word_embeddings && source.contains(name));
     let name = stored_head(source).or(tied.as_deref()).unwrap_or(HEADS[0]);
-    Ok(source.matrix(name, model.vocabulary, model.hidden(), Role::Vocabulary)?.named(name))
+    Ok(source.matrix(name, model.vocab_size, model.hidden_size(), Role::Vocabulary)?.named(name))
 }
 
 pub struct Decoder<D: Device> {
@@ -50,12 +50,19 @@ struct Head<D: Device> {
 
 impl<D: Device> Decoder<D> {
     pub fn load(device: &mut D, source: &dyn Source, model: &Architecture, step: StepSize) -> Result<Self> {
-        let Architecture { vocabulary, embedding_scale, tied_head, span, ref blocks, .. } = *model;
+        let Architecture {
+            vocab_size: vocabulary,
+            embedding_scale,
+            tie_word_embeddings: tied_head,
+            span,
+            ref blocks,
+            ..
+        } = *model;
         let mut load = Loader::new(device, source, blocks, step.rows);
         load.first_layer = span.first_layer;
         load.adapters = &model.adapters;
         let table = |load: &mut Loader<D>, module: &str| {
-            let combine = model.logit_cap.map_or(Combine::Plain, Combine::SoftCap);
+            let combine = model.logit_cap.map_or(Epilogue::Plain, Epilogue::SoftCap);
             load.linear(module, [vocabulary, blocks.hidden], Role::Vocabulary, combine)
         };
         let own = load.named(blocks.names.embedding);
@@ -67,7 +74,7 @@ impl<D: Device> Decoder<D> {
         let embedding = needs_embedding.then(|| table(&mut load, only_head.unwrap_or(&own))).transpose()?;
         let entrance = blocks.encoder.filter(|_| span.embeds).map(|encoder| -> Result<_> {
             let name = load.named("embeddings.token_type_embeddings");
-            let types = load.linear(&name, [encoder.types, blocks.hidden], Role::Exact, Combine::Plain)?;
+            let types = load.linear(&name, [encoder.types, blocks.hidden], Role::Exact, Epilogue::Plain)?;
             Ok(Entrance { encoder, types, norm: load.final_norm()? })
         });
         let entrance = entrance.transpose()?;
@@ -77,7 +84,7 @@ impl<D: Device> Decoder<D> {
         let head = || -> Result<_> {
             Ok(Head {
                 table: (!tied_head).then(|| table(&mut load, stored_head.unwrap_or(HEADS[0]))).transpose()?,
-                logits: load.device.tensor(step.logit_rows, vocabulary)?,
+                logits: load.device.alloc_tensor(step.logit_rows, vocabulary)?,
                 vocabulary,
             })
         };
@@ -90,8 +97,8 @@ impl<B: Backend> Decoder<B> {
         let table = self.embedding.as_ref().expect("only the part with the embedding embeds");
         let stack = &mut self.stack;
         backend.embed(table, &batch.tokens, self.embedding_scale, &mut stack.scratch.x);
-        if let Some(features) = features.filter(|_| !batch.features.is_empty()) {
-            backend.place(features, &batch.features, &mut stack.scratch.x);
+        if let Some(features) = features.filter(|_| !batch.mm_embedding_rows.is_empty()) {
+            backend.scatter_rows(features, &batch.mm_embedding_rows, &mut stack.scratch.x);
         }
         stack.per_layer.iter_mut().for_each(|inputs| inputs.set(backend, &batch.tokens, &stack.scratch.x));
         let first = self.entrance.as_ref().map_or(0, |entrance| entrance.encoder.first_position);
@@ -102,7 +109,7 @@ impl<B: Backend> Decoder<B> {
                 batch.rows().map(|(slice, at)| encoder.types > 1 && slice.second_text.is_some_and(|start| start <= at));
             backend.embed(types, &is_second.map(u32::from).collect::<Vec<_>>(), 1.0, update);
             backend.add(update, x, None);
-            backend.fold(update, norm, 1, x);
+            backend.norm(update, norm, 1, x);
         }
     }
 
@@ -110,14 +117,14 @@ impl<B: Backend> Decoder<B> {
         let Head { table, vocabulary, logits } = self.head.as_mut().expect("only the part with the head has logits");
         let table = table.as_ref().or(self.embedding.as_ref()).expect("a tied head loads the embedding");
         let Scratch { x, update, .. } = &mut self.stack.scratch;
-        backend.select(x, &rows.map(|row| row as u32).collect::<Vec<_>>(), update);
-        backend.project(update, self.final_norm.as_ref(), table, *vocabulary, logits);
+        backend.select_rows(x, &rows.map(|row| row as u32).collect::<Vec<_>>(), update);
+        backend.linear(update, self.final_norm.as_ref(), table, *vocabulary, logits);
         logits
     }
 
     pub fn states(&mut self, backend: &mut B, values: &mut Vec<f32>) {
         let Scratch { x, update, .. } = &mut self.stack.scratch;
-        self.final_norm.iter().for_each(|norm| backend.fold(x, norm, 1, update));
+        self.final_norm.iter().for_each(|norm| backend.norm(x, norm, 1, update));
         backend.download(if self.final_norm.is_some() { update } else { x }, values);
     }
 }

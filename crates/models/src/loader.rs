@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use checkpoint::{Adapter, LowRank};
-use ops::{Combine, Device, Float, Norm, NormKind, Part, Projection, Result, Role, Source, Stored};
+use ops::{Device, Epilogue, Float, Norm, NormKind, Part, Projection, Result, Role, Source, Stored};
 
 use crate::adapted::{Adapted, Widths};
 use crate::blocks::Blocks;
@@ -106,20 +106,20 @@ impl<'a, D: Device> Loader<'a, D> {
     }
 
     /// Each rank computes its share of the outputs, and then all have the whole.
-    pub fn shared(&self, weights: &[Affine], combine: Combine) -> Projection {
-        let rows = self.device.rank().outputs(weights[0].weight.spec.outputs);
+    pub fn shared(&self, weights: &[Affine], combine: Epilogue) -> Projection {
+        let rows = self.device.rank().shard_outputs(weights[0].weight.spec.outputs);
         let parts = weights.iter().map(|weight| weight.part(rows.clone(), 0)).collect();
-        Projection { parts, combine, join: true, max_rows: self.rows }
+        Projection { parts, epilogue: combine, gather_output: true, max_rows: self.rows }
     }
 
     /// A rank computes only what it needs itself, so nothing is exchanged.
     pub fn own(&self, parts: Vec<Part>) -> Projection {
-        Projection { parts, combine: Combine::Plain, join: false, max_rows: self.rows }
+        Projection { parts, epilogue: Epilogue::Plain, gather_output: false, max_rows: self.rows }
     }
 
-    pub fn linear(&mut self, module: &str, shape: [usize; 2], role: Role, combine: Combine) -> Result<D::Linear> {
+    pub fn linear(&mut self, module: &str, shape: [usize; 2], role: Role, combine: Epilogue) -> Result<D::Linear> {
         let weight = self.find(module, shape, role, false)?;
-        self.device.linear(self.shared(&[weight], combine))
+        self.device.load_linear(self.shared(&[weight], combine))
     }
 
     /// Loads a projection whose whole result has `columns` columns, with what each adapter adds to it.
@@ -137,13 +137,13 @@ impl<'a, D: Device> Loader<'a, D> {
     }
 
     /// One weight that ranks share, with its adapters.
-    pub fn adapted_whole(&mut self, weight: Affine, combine: Combine) -> Result<Adapted<D>> {
+    pub fn adapted_whole(&mut self, weight: Affine, combine: Epilogue) -> Result<Adapted<D>> {
         let columns = weight.weight.spec.outputs;
         self.adapted(self.shared(&[weight], combine), columns)
     }
 
     pub fn vector(&mut self, name: &str, len: usize) -> Result<D::Vector> {
-        self.device.vector(&self.source.vector(name, len)?.named(name))
+        self.device.load_vector(&self.source.vector(name, len)?.named(name))
     }
 
     /// A vector whose values are made from the stored ones.
@@ -153,11 +153,11 @@ impl<'a, D: Device> Loader<'a, D> {
         len: usize,
         change: impl Fn(Vec<f32>) -> Vec<f32> + Send + Sync + 'static,
     ) -> Result<D::Vector> {
-        self.device.vector(&self.source.vector(name, len)?.named(name).changed(change))
+        self.device.load_vector(&self.source.vector(name, len)?.named(name).changed(change))
     }
 
     pub fn constant(&mut self, len: usize, value: f32) -> Result<D::Vector> {
-        self.device.vector(&Stored::dense([len, 1], Float::F32, move |rows| Ok(vec![value; rows.len()])))
+        self.device.load_vector(&Stored::dense([len, 1], Float::F32, move |rows| Ok(vec![value; rows.len()])))
     }
 
     pub fn norm(&mut self, module: &str, len: usize) -> Result<Norm<D>> {

@@ -28,8 +28,8 @@ impl<D: Device> Network<D> {
 }
 
 impl<B: Backend> Network<B> {
-    /// Does one of a picture's stages. They must all be done, in order, before another picture is begun.
-    pub fn look(&mut self, backend: &mut B, patches: &Patches, stage: Stage) {
+    /// Does one of an image's stages. They must all be done, in order, before another image is begun.
+    pub fn encode_image(&mut self, backend: &mut B, patches: &Patches, stage: Stage) {
         self.tower.iter_mut().for_each(|tower| tower.run(backend, patches, stage));
     }
 
@@ -50,17 +50,17 @@ impl<B: Backend> Network<B> {
     }
 
     /// The residual stream, which one part of a model hands to the next.
-    pub fn stream(&mut self) -> &mut B::Tensor {
+    pub fn hidden_states(&mut self) -> &mut B::Tensor {
         &mut self.decoder.stack.scratch.x
     }
 
     /// For a model that pools, in place of logits: appends the rows that came out of the layers.
-    pub fn states(&mut self, backend: &mut B, values: &mut Vec<f32>) {
+    pub fn download_final_states(&mut self, backend: &mut B, values: &mut Vec<f32>) {
         self.decoder.states(backend, values);
     }
 
     /// The logits of some of the rows that came out of the layers.
-    pub fn head(&mut self, backend: &mut B, rows: Range<usize>) -> &mut B::Tensor {
+    pub fn compute_logits(&mut self, backend: &mut B, rows: Range<usize>) -> &mut B::Tensor {
         self.decoder.head(backend, rows)
     }
 }

@@ -1,4 +1,4 @@
-//! The order in which a tower reads a picture, and the stages that it takes.
+//! The order in which a tower reads an image, and the stages that it takes.
 //!
 //! Tokens go window by window, and a token's patches stay together. They are cut into *chunks* of whole windows, so that
 //! scratch is as large as a chunk, and no stage holds up other requests for long.
@@ -6,14 +6,14 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use ops::{BLOCK_TOKENS, Batch, Picture, PictureShape, Slice};
+use ops::{BLOCK_TOKENS, Batch, Image, ImageShape, Slice};
 
 use crate::Vision;
 
 #[derive(serde::Serialize, serde::Deserialize)]
 pub struct Patches {
-    picture: Arc<Picture>,
-    shape: PictureShape,
+    image: Arc<Image>,
+    shape: ImageShape,
     /// Each token's column and row, in the tower's order.
     tokens: Vec<[usize; 2]>,
     /// For each chunk, its windows as ranges of `tokens`.
@@ -31,16 +31,16 @@ pub struct Stage {
 #[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
 pub(crate) enum Work {
     Embed,
-    /// Before any chunk attends to the whole picture, all must have cached their keys and values.
+    /// Before any chunk attends to the whole image, all must have cached their keys and values.
     Remember(usize),
     Layer(usize),
     Merge,
 }
 
 impl Patches {
-    /// `feature_rows` has a row for each of the picture's tokens, which must be at most the tower's `most_tokens`.
-    pub fn new(vision: &Vision, picture: Arc<Picture>, feature_rows: Arc<[u32]>) -> Self {
-        let [width, height] = vision.shape.grid(picture.size);
+    /// `feature_rows` has a row for each of the image's tokens, which must be at most the tower's `most_tokens`.
+    pub fn new(vision: &Vision, image: Arc<Image>, feature_rows: Arc<[u32]>) -> Self {
+        let [width, height] = vision.shape.grid(image.size);
         let side = vision.window().unwrap_or(1);
         let most = vision.chunk_tokens_of(width * height);
         let mut tokens = Vec::new();
@@ -57,7 +57,7 @@ impl Patches {
             }
             chunks.last_mut().into_iter().for_each(|windows| windows.push(start..tokens.len()));
         }
-        Self { picture, shape: vision.shape, tokens, chunks, feature_rows }
+        Self { image, shape: vision.shape, tokens, chunks, feature_rows }
     }
 
     pub fn stages(&self, vision: &Vision) -> Vec<Stage> {
@@ -80,7 +80,7 @@ impl Patches {
         windows[0].start..windows[windows.len() - 1].end
     }
 
-    /// A chunk's patches, among all of the picture's.
+    /// A chunk's patches, among all of the image's.
     pub(crate) fn rows(&self, chunk: usize) -> Range<usize> {
         let span = self.span(chunk);
         let each = self.shape.merge.pow(2);
@@ -98,12 +98,12 @@ impl Patches {
 
     /// Each patch's place in reading order.
     pub(crate) fn positions(&self, chunk: usize) -> impl Iterator<Item = u32> {
-        self.places(chunk).map(|[column, row]| (row * (self.picture.size[0] / self.shape.patch) + column) as u32)
+        self.places(chunk).map(|[column, row]| (row * (self.image.size[0] / self.shape.patch) + column) as u32)
     }
 
     /// For each patch: channel after channel, and within that frame after frame, its pixels.
     pub(crate) fn values(&self, chunk: usize, frames: usize) -> Vec<f32> {
-        let Picture { size: [width, _], pixels, scaling } = &*self.picture;
+        let Image { size: [width, _], pixels, scaling } = &*self.image;
         let patch = self.shape.patch;
         let mut values = Vec::with_capacity(self.rows(chunk).len() * 3 * frames * patch * patch);
         for [column, row] in self.places(chunk) {
@@ -117,7 +117,7 @@ impl Patches {
         values
     }
 
-    /// A chunk as a layer sees it: a slice for each window, or one of the whole picture.
+    /// A chunk as a layer sees it: a slice for each window, or one of the whole image.
     pub(crate) fn batch(&self, chunk: usize, is_windowed: bool) -> Batch {
         let each = self.shape.merge.pow(2);
         let mut next_block = 0;
@@ -125,7 +125,7 @@ impl Patches {
             let first = next_block;
             next_block += seen.div_ceil(BLOCK_TOKENS) as u32;
             Slice {
-                sees: Some(seen),
+                bidirectional_len: Some(seen),
                 ..Slice::causal(rows.start, rows.len(), Arc::new(vec![(first..next_block).collect()]))
             }
         };
@@ -136,12 +136,12 @@ impl Patches {
             false => vec![slice(self.rows(chunk), self.tokens.len() * each)],
         };
         let coordinates = self.places(chunk).map(|[column, row]| [0, row as u32, column as u32]).collect();
-        Batch { slices, coordinates, ..Batch::default() }
+        Batch { slices, mrope_positions: coordinates, ..Batch::default() }
     }
 
     /// Each of a chunk's tokens, with its row in the features.
     pub(crate) fn destinations(&self, chunk: usize) -> Vec<(u32, u32)> {
-        let width = self.shape.grid(self.picture.size)[0];
+        let width = self.shape.grid(self.image.size)[0];
         (0..)
             .zip(self.tokens[self.span(chunk)].iter().map(|[column, row]| self.feature_rows[row * width + column]))
             .collect()

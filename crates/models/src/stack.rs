@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use ops::{Backend, Batch, Combine, Device, Result, Role};
+use ops::{Backend, Batch, Device, Epilogue, Result, Role};
 
 use crate::adapted::{AdapterSpace, Adapting};
 use crate::blocks::{Blocks, Mixing};
@@ -24,7 +24,7 @@ impl<D: Device> Stack<D> {
         let blocks = load.blocks;
         let rows = load.rows;
         let table = |count| {
-            load.linear(&load.named(blocks.names.positions), [count, blocks.hidden], Role::Exact, Combine::Plain)
+            load.linear(&load.named(blocks.names.positions), [count, blocks.hidden], Role::Exact, Epilogue::Plain)
         };
         Ok(Self {
             positions: blocks.positions.map(table).transpose()?,
@@ -34,7 +34,7 @@ impl<D: Device> Stack<D> {
             angles: blocks
                 .ropes
                 .iter()
-                .map(|rope| load.device.tensor(rows, 2 * rope.frequencies.len()))
+                .map(|rope| load.device.alloc_tensor(rows, 2 * rope.frequencies.len()))
                 .collect::<Result<_>>()?,
             adapter_space: AdapterSpace::new(load.device, rows, load.adapter_widths)?,
             blocks: blocks.clone(),
@@ -53,7 +53,7 @@ impl<B: Backend> Stack<B> {
 
     pub fn set_angles(&mut self, backend: &mut B, batch: &Batch) {
         for (rope, angles) in self.blocks.ropes.iter().zip(&mut self.angles) {
-            backend.angles(rope, batch, angles);
+            backend.rope_cos_sin(rope, batch, angles);
         }
     }
 

@@ -1,6 +1,8 @@
-//! From a picture's patches to rows that the decoder takes in place of tokens.
+//! From an image's patches to rows that the decoder takes in place of tokens.
 
-use ops::{Activation, BLOCK_TOKENS, Backend, CacheSpec, Combine, Device, Float, Kept, Norm, Result, Role, Source};
+use ops::{
+    Activation, BLOCK_TOKENS, Backend, CacheSpec, Device, Epilogue, Float, LayerCacheSpec, Norm, Result, Role, Source,
+};
 
 use crate::loader::Loader;
 use crate::patches::Work;
@@ -17,7 +19,7 @@ pub struct Tower<D: Device> {
     /// One layer's keys and values.
     cache: D::Cache,
     pixels: D::Tensor,
-    /// The residual stream of all chunks, where a picture has several.
+    /// The residual stream of all chunks, where an image has several.
     stream: D::Tensor,
     merged: [D::Tensor; 2],
     features: D::Tensor,
@@ -30,19 +32,19 @@ impl<D: Device> Tower<D> {
         let each = vision.token_patches();
         let tokens = vision.chunk_tokens();
         let rows = tokens * each;
-        let all_rows = vision.most_tokens * each;
+        let all_rows = vision.max_image_tokens * each;
         let joined = blocks.hidden * each;
         let mut load = Loader::new(device, source, blocks, rows);
         load.is_tower = true;
         let shape = [blocks.hidden, vision.patch_values()];
-        let embedding = load.linear(&load.named(blocks.names.embedding), shape, Role::Exact, Combine::Plain)?;
+        let embedding = load.linear(&load.named(blocks.names.embedding), shape, Role::Exact, Epilogue::Plain)?;
         let stack = Stack::load(&mut load, None)?;
         let final_norm = load.final_norm()?;
         load.rows = tokens;
         let merger = vision.merger.iter().enumerate().map(|(index, &name)| {
             let (width, combine) = match index + 1 < vision.merger.len() {
-                true => (joined, Combine::Activate(Activation::Gelu)),
-                false => (outputs, Combine::Plain),
+                true => (joined, Epilogue::Activate(Activation::Gelu)),
+                false => (outputs, Epilogue::Plain),
             };
             let module = if vision.holds_merger { load.named(name) } else { name.into() };
             Ok((load.linear(&module, [width, joined], Role::Projection, combine)?, width))
@@ -51,13 +53,16 @@ impl<D: Device> Tower<D> {
 
         // Each window begins a block, and at worst has one token.
         let windowed = vision.window().map_or(0, |_| tokens * each.div_ceil(BLOCK_TOKENS));
-        let spec = CacheSpec::new(&[Kept::pages(vision.heads(), None)], 0..1, device.rank(), Float::Bf16);
+        let spec = CacheSpec::new(&[LayerCacheSpec::pages(vision.heads(), None)], 0..1, device.rank(), Float::Bf16);
         Ok(Self {
-            cache: device.cache(&spec, all_rows.div_ceil(BLOCK_TOKENS).max(windowed))?,
-            pixels: device.shelf(rows, vision.patch_values())?,
-            stream: device.shelf(if all_rows > rows { all_rows } else { 0 }, blocks.hidden)?,
-            merged: [device.tensor(tokens, joined.max(outputs))?, device.tensor(tokens, joined.max(outputs))?],
-            features: device.shelf(vision.feature_rows(), outputs)?,
+            cache: device.alloc_cache(&spec, all_rows.div_ceil(BLOCK_TOKENS).max(windowed))?,
+            pixels: device.alloc_local_tensor(rows, vision.patch_values())?,
+            stream: device.alloc_local_tensor(if all_rows > rows { all_rows } else { 0 }, blocks.hidden)?,
+            merged: [
+                device.alloc_tensor(tokens, joined.max(outputs))?,
+                device.alloc_tensor(tokens, joined.max(outputs))?,
+            ],
+            features: device.alloc_local_tensor(vision.encoder_cache_size(), outputs)?,
             vision: vision.clone(),
             embedding,
             stack,
@@ -76,12 +81,12 @@ impl<B: Backend> Tower<B> {
         let Self { vision, stack, cache, stream, .. } = self;
         let rows = patches.rows(chunk).map(|row| row as u32);
         if patches.is_chunked() && !matches!(work, Work::Embed) {
-            backend.select(stream, &rows.clone().collect::<Vec<_>>(), &mut stack.scratch.x);
+            backend.select_rows(stream, &rows.clone().collect::<Vec<_>>(), &mut stack.scratch.x);
         }
         match work {
             Work::Embed => {
                 backend.upload(&patches.values(chunk, vision.frames), vision.patch_values(), &mut self.pixels);
-                backend.project(&self.pixels, None, &self.embedding, vision.blocks.hidden, &mut stack.scratch.x);
+                backend.linear(&self.pixels, None, &self.embedding, vision.blocks.hidden, &mut stack.scratch.x);
                 stack.add_positions(backend, patches.positions(chunk));
             }
             Work::Remember(layer) | Work::Layer(layer) => {
@@ -94,17 +99,17 @@ impl<B: Backend> Tower<B> {
                 }
             }
             Work::Merge => {
-                backend.fold(&stack.scratch.x, &self.final_norm, vision.token_patches(), &mut self.merged[0]);
+                backend.norm(&stack.scratch.x, &self.final_norm, vision.token_patches(), &mut self.merged[0]);
                 for (linear, outputs) in &self.merger {
                     let [from, to] = &mut self.merged;
-                    backend.project(from, None, linear, *outputs, to);
+                    backend.linear(from, None, linear, *outputs, to);
                     self.merged.swap(0, 1);
                 }
-                backend.place(&self.merged[0], &patches.destinations(chunk), &mut self.features);
+                backend.scatter_rows(&self.merged[0], &patches.destinations(chunk), &mut self.features);
             }
         }
         if patches.is_chunked() && matches!(work, Work::Embed | Work::Layer(_)) {
-            backend.place(&stack.scratch.x, &(0..).zip(rows).collect::<Vec<_>>(), stream);
+            backend.scatter_rows(&stack.scratch.x, &(0..).zip(rows).collect::<Vec<_>>(), stream);
         }
     }
 }

@@ -1,23 +1,23 @@
 //! A vision tower, as plain data.
 
-use ops::{Heads, PictureShape, Result, bail};
+use ops::{Heads, ImageShape, Result, bail};
 
 use crate::Architecture;
 use crate::blocks::Blocks;
 
 /// Patches that go through a layer at once, unless one window has more.
 const CHUNK_PATCHES: usize = 1024;
-/// Tokens whose features are kept, unless one picture has more. An image that comes again soon need not be read again.
+/// Tokens whose features are kept, unless one image has more. An image that comes again soon need not be read again.
 const KEPT_TOKENS: usize = 2048;
 
 #[derive(Clone, Debug)]
 pub struct Vision {
-    pub shape: PictureShape,
-    /// The token that stands for part of a picture.
-    pub token: u32,
-    /// Of the largest picture. That is for the image processor to say, and the tower's scratch is sized for it.
-    pub most_tokens: usize,
-    /// A layer with a `window` sees squares with that many tokens a side. The others see the whole picture.
+    pub shape: ImageShape,
+    /// The token that stands for part of an image.
+    pub image_token_id: u32,
+    /// Of the largest image. That is for the image processor to say, and the tower's scratch is sized for it.
+    pub max_image_tokens: usize,
+    /// A layer with a `window` sees squares with that many tokens a side. The others see the whole image.
     pub(crate) blocks: Blocks,
     /// How many times a patch's pixels are repeated, for a tower that also reads video.
     pub(crate) frames: usize,
@@ -29,7 +29,7 @@ pub struct Vision {
 
 impl Vision {
     pub(crate) fn check(&self, model: &Architecture) -> Result<()> {
-        let PictureShape { patch, merge, side } = self.shape;
+        let ImageShape { patch, merge, side } = self.shape;
         let window = self.window().unwrap_or(1) * merge;
         let sizes = [
             ("patch_size", patch, 64),
@@ -46,20 +46,20 @@ impl Vision {
                 "config.json: the vision tower's image_size must hold from 1 to 128 patches a side, and a multiple of {merge}"
             );
         }
-        if self.token as usize >= model.vocabulary {
+        if self.image_token_id as usize >= model.vocab_size {
             bail!(
                 "bad-config",
                 "config.json: image_token_id is {}, but the model has {} tokens",
-                self.token,
-                model.vocabulary
+                self.image_token_id,
+                model.vocab_size
             );
         }
         self.blocks.check()
     }
 
-    /// The rows of the tower's features, which hold finished pictures.
-    pub fn feature_rows(&self) -> usize {
-        self.most_tokens.max(KEPT_TOKENS)
+    /// The rows of the tower's features, which hold finished images.
+    pub fn encoder_cache_size(&self) -> usize {
+        self.max_image_tokens.max(KEPT_TOKENS)
     }
 
     pub fn heads(&self) -> Heads {
@@ -78,14 +78,14 @@ impl Vision {
         3 * self.frames * self.shape.patch.pow(2)
     }
 
-    /// A large picture gets smaller chunks, since each attends to all of it.
-    pub(crate) fn chunk_tokens_of(&self, picture_tokens: usize) -> usize {
-        let shrinking = (picture_tokens * self.token_patches() / (8 * CHUNK_PATCHES)).clamp(1, 4);
+    /// A large image gets smaller chunks, since each attends to all of it.
+    pub(crate) fn chunk_tokens_of(&self, image_tokens: usize) -> usize {
+        let shrinking = (image_tokens * self.token_patches() / (8 * CHUNK_PATCHES)).clamp(1, 4);
         self.chunk_tokens().div_ceil(shrinking)
     }
 
     pub(crate) fn chunk_tokens(&self) -> usize {
         let window = self.window().map_or(1, |side| side * side);
-        CHUNK_PATCHES.div_ceil(self.token_patches()).max(window).min(self.most_tokens)
+        CHUNK_PATCHES.div_ceil(self.token_patches()).max(window).min(self.max_image_tokens)
     }
 }

@@ -111,23 +111,23 @@ impl Device for Wiring {
         Rank::ONLY
     }
 
-    fn tensor(&mut self, _max_rows: usize, _max_columns: usize) -> Result<()> {
+    fn alloc_tensor(&mut self, _max_rows: usize, _max_columns: usize) -> Result<()> {
         Ok(())
     }
 
-    fn cache(&mut self, _spec: &CacheSpec, _blocks: usize) -> Result<()> {
+    fn alloc_cache(&mut self, _spec: &CacheSpec, _blocks: usize) -> Result<()> {
         Ok(())
     }
 
-    fn vector(&mut self, values: &Stored) -> Result<Arc<str>> {
+    fn load_vector(&mut self, values: &Stored) -> Result<Arc<str>> {
         self.vectors.insert(values.origin.name.clone(), values.clone());
         Ok(values.origin.name.clone())
     }
 
-    fn linear(&mut self, projection: Projection) -> Result<Vec<Origin>> {
+    fn load_linear(&mut self, projection: Projection) -> Result<Vec<Origin>> {
         let mut origins = Vec::new();
         for part in projection.parts {
-            part.bias.iter().try_for_each(|bias| self.vector(bias).map(drop))?;
+            part.bias.iter().try_for_each(|bias| self.load_vector(bias).map(drop))?;
             origins.push(part.weight.origin.clone());
             self.matrices.insert(part.weight.origin.name.clone(), part.weight);
         }

@@ -1,8 +1,8 @@
 use std::ops::Range;
 
 use crate::{
-    Addend, Attention, Batch, CacheSpec, Delta, Experts, Norm, Pick, Picked, Projection, Rank, Result, Rope, Stored,
-    WeightSpec,
+    Addend, Attention, Batch, CacheSpec, GatedDeltaNet, Moe, Norm, Projection, Rank, Result, Rope, SamplerOutput,
+    SamplingMetadata, Stored, WeightSpec,
 };
 
 /// The memory half of a back end. A model takes all that it will ever need while it loads, so loading it onto a device
@@ -17,18 +17,18 @@ pub trait Device: Sized {
 
     fn rank(&self) -> Rank;
 
-    fn tensor(&mut self, max_rows: usize, max_columns: usize) -> Result<Self::Tensor>;
+    fn alloc_tensor(&mut self, max_rows: usize, max_columns: usize) -> Result<Self::Tensor>;
 
     /// A tensor that rows are only copied to and from, so that ranks never exchange it.
-    fn shelf(&mut self, max_rows: usize, max_columns: usize) -> Result<Self::Tensor> {
-        self.tensor(max_rows, max_columns)
+    fn alloc_local_tensor(&mut self, max_rows: usize, max_columns: usize) -> Result<Self::Tensor> {
+        self.alloc_tensor(max_rows, max_columns)
     }
 
-    fn cache(&mut self, spec: &CacheSpec, blocks: usize) -> Result<Self::Cache>;
+    fn alloc_cache(&mut self, spec: &CacheSpec, blocks: usize) -> Result<Self::Cache>;
 
-    fn vector(&mut self, values: &Stored) -> Result<Self::Vector>;
+    fn load_vector(&mut self, values: &Stored) -> Result<Self::Vector>;
 
-    fn linear(&mut self, projection: Projection) -> Result<Self::Linear>;
+    fn load_linear(&mut self, projection: Projection) -> Result<Self::Linear>;
 }
 
 /// The computing half. The plan and the load have checked every shape and size, so only the device itself can fail. It may
@@ -50,19 +50,19 @@ pub trait Backend: Device {
     fn embed(&mut self, table: &Self::Linear, ids: &[u32], scale: f32, out: &mut Self::Tensor);
 
     /// `out[i] = x[rows[i]]`.
-    fn select(&mut self, x: &Self::Tensor, rows: &[u32], out: &mut Self::Tensor);
+    fn select_rows(&mut self, x: &Self::Tensor, rows: &[u32], out: &mut Self::Tensor);
 
     /// Some of the columns of `x`.
-    fn cut(&mut self, x: &Self::Tensor, columns: Range<usize>, out: &mut Self::Tensor);
+    fn select_columns(&mut self, x: &Self::Tensor, columns: Range<usize>, out: &mut Self::Tensor);
 
     /// `to[b] = from[a]` for each pair `(a, b)`. The other rows of `to` stay as they are.
-    fn place(&mut self, from: &Self::Tensor, pairs: &[(u32, u32)], to: &mut Self::Tensor);
+    fn scatter_rows(&mut self, from: &Self::Tensor, pairs: &[(u32, u32)], to: &mut Self::Tensor);
 
     /// Norms each row of `x`, and joins every `count` of them into one.
-    fn fold(&mut self, x: &Self::Tensor, norm: &Norm<Self>, count: usize, out: &mut Self::Tensor);
+    fn norm(&mut self, x: &Self::Tensor, norm: &Norm<Self>, count: usize, out: &mut Self::Tensor);
 
     /// `out = linear(norm(x))`, where the whole result has `columns` columns.
-    fn project(
+    fn linear(
         &mut self,
         x: &Self::Tensor,
         norm: Option<&Norm<Self>>,
@@ -72,7 +72,7 @@ pub trait Backend: Device {
     );
 
     /// As `project`, with `addend` added to the products before they are combined. Rows without one keep their bits.
-    fn project_plus(
+    fn linear_with_addend(
         &mut self,
         x: &Self::Tensor,
         norm: Option<&Norm<Self>>,
@@ -89,10 +89,10 @@ pub trait Backend: Device {
     fn scale(&mut self, x: &mut Self::Tensor, factor: &Self::Vector);
 
     /// The cosines and sines of each row's position.
-    fn angles(&mut self, rope: &Rope, batch: &Batch, out: &mut Self::Tensor);
+    fn rope_cos_sin(&mut self, rope: &Rope, batch: &Batch, out: &mut Self::Tensor);
 
     /// Norms and rotates queries and keys in place, and caches keys and values.
-    fn remember(
+    fn rope_and_cache_kv(
         &mut self,
         attention: &Attention<Self>,
         batch: &Batch,
@@ -102,7 +102,7 @@ pub trait Backend: Device {
     );
 
     /// Each query attends to all in the cache that it can see.
-    fn attend(
+    fn attention(
         &mut self,
         attention: &Attention<Self>,
         batch: &Batch,
@@ -112,9 +112,9 @@ pub trait Backend: Device {
     );
 
     /// Takes each slice's state through its rows of `projected`, and gives what each row reads from it.
-    fn recur(
+    fn gated_delta_net(
         &mut self,
-        delta: &Delta<Self>,
+        delta: &GatedDeltaNet<Self>,
         batch: &Batch,
         projected: &Self::Tensor,
         cache: &mut Self::Cache,
@@ -124,23 +124,23 @@ pub trait Backend: Device {
     /// `out` = the weighted sum of each row's active experts on `norm(x)`.
     ///
     /// `scratch` is as wide as the experts' inner width or their number, whichever is more, and as wide as `x`.
-    fn experts(
+    fn moe(
         &mut self,
         x: &Self::Tensor,
         norm: &Norm<Self>,
-        experts: &Experts<Self>,
+        experts: &Moe<Self>,
         scratch: [&mut Self::Tensor; 2],
         out: &mut Self::Tensor,
     );
 
     /// Picks a token from each row that holds numbers, and spoils the rows. Only the first rank is given picks.
-    fn sample(&mut self, logits: &mut Self::Tensor, picks: &[Pick]);
+    fn sample(&mut self, logits: &mut Self::Tensor, picks: &[SamplingMetadata]);
 
     /// Ends a step.
     fn submit(&mut self) -> Result<()>;
 
     /// Waits for the oldest step that has been submitted, and gives all its picks' tokens.
-    fn collect(&mut self) -> Result<Vec<Option<Picked>>>;
+    fn collect(&mut self) -> Result<Vec<Option<SamplerOutput>>>;
 }
 
 /// The sizes that a kind of device gives things. Its real allocations use the same answers.
@@ -165,7 +165,7 @@ pub trait Footprint {
     }
 }
 
-/// Which projections a card leaves on the host: whole ones as they load, up to a limit. The first is the embedding, and stays.
+/// Which projections a GPU leaves on the host: whole ones as they load, up to a limit. The first is the embedding, and stays.
 pub struct Offload {
     left: u64,
     has_begun: bool,

@@ -16,9 +16,9 @@ pub struct Batch {
     pub tokens: Vec<u32>,
     pub slices: Vec<Slice>,
     /// Each row's time, height and width for rope, or none where they are all its position.
-    pub coordinates: Vec<[u32; 3]>,
-    /// Rows that stand for part of a picture: the row of the tower's features, and the batch's.
-    pub features: Vec<(u32, u32)>,
+    pub mrope_positions: Vec<[u32; 3]>,
+    /// Rows that stand for part of an image: the row of the tower's features, and the batch's.
+    pub mm_embedding_rows: Vec<(u32, u32)>,
 }
 
 /// Consecutive tokens of one sequence.
@@ -29,9 +29,9 @@ pub struct Slice {
     pub len: usize,
     /// See [`crate::LengthRule::rope_length`].
     pub rope_length: usize,
-    pub blocks: BlockTables,
+    pub block_tables: BlockTables,
     /// In an encoder, how many positions every token sees. Otherwise each sees those up to its own.
-    pub sees: Option<usize>,
+    pub bidirectional_len: Option<usize>,
     /// Which of the model's adapters it runs with.
     pub adapter: Option<usize>,
     /// In a pair of texts, the position of the second's first token.
@@ -58,8 +58,8 @@ impl Slice {
             start,
             len,
             rope_length: 0,
-            blocks,
-            sees: None,
+            block_tables: blocks,
+            bidirectional_len: None,
             adapter: None,
             second_text: None,
             states: States::default(),
@@ -81,8 +81,8 @@ impl Batch {
             slices.push(Slice { start, len: run.len(), ..slice.clone() });
         }
         let tokens = rows.iter().map(|&row| self.tokens[row as usize]).collect();
-        let coordinates = rows.iter().filter_map(|&row| self.coordinates.get(row as usize).copied()).collect();
-        Self { tokens, slices, coordinates, features: Vec::new() }
+        let coordinates = rows.iter().filter_map(|&row| self.mrope_positions.get(row as usize).copied()).collect();
+        Self { tokens, slices, mrope_positions: coordinates, mm_embedding_rows: Vec::new() }
     }
 
     /// Each row's slice and position.

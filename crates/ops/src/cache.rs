@@ -4,20 +4,20 @@
 
 use std::ops::Range;
 
-use crate::{BLOCK_TOKENS, DeltaHeads, Float, Heads, Rank};
+use crate::{BLOCK_TOKENS, Float, GatedDeltaHeads, Heads, Rank};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kept {
-    Pages(Paging),
+pub enum LayerCacheSpec {
+    Pages(AttentionSpec),
     /// It reads the pages of this earlier layer.
     Shared(usize),
     /// A state of one size, however long the sequence.
-    State(DeltaHeads),
+    State(GatedDeltaHeads),
 }
 
 /// Keys and values for each position.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Paging {
+pub struct AttentionSpec {
     pub heads: Heads,
     /// How many positions a token can see, itself included.
     pub window: Option<usize>,
@@ -41,7 +41,7 @@ pub struct CacheSpec {
     pub groups: CacheGroups,
     pub block_bytes: usize,
     /// Of its recurrent layers.
-    pub recurrent: Option<DeltaHeads>,
+    pub recurrent: Option<GatedDeltaHeads>,
     places: Vec<Place>,
     /// A *cell* is the state of one head in one layer.
     cells_per_block: usize,
@@ -56,41 +56,41 @@ enum Place {
 /// Where a layer's keys and values are. A block has a *page* for each of the rank's KV heads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Pages {
-    pub paging: Paging,
+    pub spec: AttentionSpec,
     pub group: usize,
     /// Of the first page, within a block.
     pub offset: usize,
     pub page_bytes: usize,
 }
 
-impl Paging {
+impl AttentionSpec {
     /// For a head that is padded to sixteen numbers.
     fn page_bytes(&self, float: Float) -> usize {
         BLOCK_TOKENS * self.heads.dim.next_multiple_of(16) * float.bytes() * if self.is_latent { 1 } else { 2 }
     }
 
     fn bytes(&self, float: Float, rank: Rank) -> usize {
-        self.heads.share(rank).1.len() * self.page_bytes(float)
+        self.heads.shard(rank).1.len() * self.page_bytes(float)
     }
 }
 
-impl Kept {
+impl LayerCacheSpec {
     pub fn pages(heads: Heads, window: Option<usize>) -> Self {
-        Self::Pages(Paging { heads, window, is_latent: false })
+        Self::Pages(AttentionSpec { heads, window, is_latent: false })
     }
 
-    fn paging(&self) -> Option<Paging> {
+    fn paging(&self) -> Option<AttentionSpec> {
         if let Self::Pages(paging) = self { Some(*paging) } else { None }
     }
 
-    fn state(&self) -> Option<DeltaHeads> {
+    fn state(&self) -> Option<GatedDeltaHeads> {
         if let Self::State(heads) = self { Some(*heads) } else { None }
     }
 }
 
 /// Sorts layers into groups. Gives the groups, each layer's, and the size of a block on a rank that has everything.
-fn group(layers: &[Kept], float: Float) -> (Vec<Option<usize>>, Vec<usize>, usize) {
-    let mut kinds: Vec<(Paging, Vec<usize>)> = Vec::new();
+fn group(layers: &[LayerCacheSpec], float: Float) -> (Vec<Option<usize>>, Vec<usize>, usize) {
+    let mut kinds: Vec<(AttentionSpec, Vec<usize>)> = Vec::new();
     for (index, paging) in layers.iter().enumerate().filter_map(|(index, kept)| Some((index, kept.paging()?))) {
         match kinds.iter_mut().find(|(own, _)| *own == paging) {
             Some((_, members)) => members.push(index),
@@ -118,15 +118,15 @@ fn group(layers: &[Kept], float: Float) -> (Vec<Option<usize>>, Vec<usize>, usiz
 }
 
 impl CacheSpec {
-    pub fn whole(layers: &[Kept], float: Float) -> Self {
+    pub fn whole(layers: &[LayerCacheSpec], float: Float) -> Self {
         Self::new(layers, 0..layers.len(), Rank::ONLY, float)
     }
 
     /// For a rank that has its share of the `own` layers, which count from 0. All recurrent layers must be alike.
-    pub fn new(layers: &[Kept], own: Range<usize>, rank: Rank, float: Float) -> Self {
+    pub fn new(layers: &[LayerCacheSpec], own: Range<usize>, rank: Rank, float: Float) -> Self {
         let (windows, groups, whole_block) = group(layers, float);
-        let all_cells: usize = layers.iter().filter_map(Kept::state).map(|heads| heads.value).sum();
-        let cell_bytes = layers.iter().find_map(Kept::state).map_or(1, |heads| heads.cell_bytes());
+        let all_cells: usize = layers.iter().filter_map(LayerCacheSpec::state).map(|heads| heads.value).sum();
+        let cell_bytes = layers.iter().find_map(LayerCacheSpec::state).map_or(1, |heads| heads.cell_bytes());
         let state_blocks = all_cells.div_ceil((whole_block / cell_bytes).max(1));
 
         let mut filled = vec![0; windows.len()];
@@ -134,23 +134,23 @@ impl CacheSpec {
         let mut places = Vec::new();
         for index in own.clone() {
             places.push(match layers[index] {
-                Kept::Pages(paging) => {
+                LayerCacheSpec::Pages(paging) => {
                     let group = groups[index];
                     let offset = filled[groups[index]];
                     filled[group] += paging.bytes(float, rank);
-                    Place::Pages(Pages { paging, group, offset, page_bytes: paging.page_bytes(float) })
+                    Place::Pages(Pages { spec: paging, group, offset, page_bytes: paging.page_bytes(float) })
                 }
-                Kept::Shared(source) => places[source - own.start],
-                Kept::State(heads) => {
+                LayerCacheSpec::Shared(source) => places[source - own.start],
+                LayerCacheSpec::State(heads) => {
                     let first = cells;
-                    cells += rank.share(heads.value).len();
+                    cells += rank.shard(heads.value).len();
                     Place::FirstCell(first)
                 }
             });
         }
         let cells_per_block = cells.div_ceil(state_blocks.max(1));
         let block_bytes = filled.into_iter().fold(cells_per_block * cell_bytes, usize::max);
-        let recurrent = layers[own].iter().find_map(Kept::state);
+        let recurrent = layers[own].iter().find_map(LayerCacheSpec::state);
         Self { float, groups: CacheGroups { windows, state_blocks }, block_bytes, recurrent, places, cells_per_block }
     }
 
@@ -161,8 +161,8 @@ impl CacheSpec {
         }
     }
 
-    pub fn pagings(&self) -> impl Iterator<Item = Paging> {
-        self.places.iter().filter_map(|place| if let Place::Pages(pages) = place { Some(pages.paging) } else { None })
+    pub fn attention_specs(&self) -> impl Iterator<Item = AttentionSpec> {
+        self.places.iter().filter_map(|place| if let Place::Pages(pages) = place { Some(pages.spec) } else { None })
     }
 
     /// The number of a layer's first cell, and how many cells each block of a state holds.
@@ -190,8 +190,8 @@ mod tests {
 
     #[test]
     fn layers_of_two_sizes_fill_their_blocks() {
-        let local = Kept::pages(Heads { query: 32, kv: 16, dim: 256 }, Some(1024));
-        let global = Kept::pages(Heads { query: 32, kv: 4, dim: 512 }, None);
+        let local = LayerCacheSpec::pages(Heads { query: 32, kv: 16, dim: 256 }, Some(1024));
+        let global = LayerCacheSpec::pages(Heads { query: 32, kv: 4, dim: 512 }, None);
         let spec = CacheSpec::whole(&[[local; 5].as_slice(), &[global]].concat().repeat(10), Float::Bf16);
         assert_eq!(spec.groups.windows, [vec![None], vec![Some(1024); 10]].concat());
         assert_eq!(spec.block_bytes, 10 * BLOCK_TOKENS * 2 * 4 * 512 * 2);
@@ -199,15 +199,15 @@ mod tests {
 
     #[test]
     fn all_ranks_and_stages_have_the_same_groups_and_room_for_their_cells() {
-        let heads = DeltaHeads { key: 16, value: 32, key_dim: 128, value_dim: 128, taps: 4 };
-        let state = Kept::State(heads);
-        let layers = [state, state, state, Kept::pages(Heads { query: 16, kv: 4, dim: 256 }, None)].repeat(8);
+        let heads = GatedDeltaHeads { key: 16, value: 32, key_dim: 128, value_dim: 128, conv_kernel_size: 4 };
+        let state = LayerCacheSpec::State(heads);
+        let layers = [state, state, state, LayerCacheSpec::pages(Heads { query: 16, kv: 4, dim: 256 }, None)].repeat(8);
         let whole = CacheSpec::whole(&layers, Float::Bf16);
         for (own, rank) in [0..3, 3..32].into_iter().flat_map(|own| Rank::all(7).map(move |rank| (own.clone(), rank))) {
             let spec = CacheSpec::new(&layers, own.clone(), rank, Float::Bf16);
             let (first, each) = spec.cells(own.len() - 2);
             assert_eq!(spec.groups, whole.groups);
-            assert!(first + rank.share(32).len() <= each * spec.groups.state_blocks);
+            assert!(first + rank.shard(32).len() <= each * spec.groups.state_blocks);
             assert!(each * heads.cell_bytes() <= spec.block_bytes);
         }
     }

@@ -36,9 +36,9 @@ pub struct Norm<D: Device> {
 /// Weights that read the same input, as a device is asked to load them.
 pub struct Projection {
     pub parts: Vec<Part>,
-    pub combine: Combine,
+    pub epilogue: Epilogue,
     /// Whether ranks exchange their columns afterwards, so that each holds the whole result.
-    pub join: bool,
+    pub gather_output: bool,
     /// The most rows that it is given at once.
     pub max_rows: usize,
 }
@@ -54,7 +54,7 @@ pub struct Part {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Combine {
+pub enum Epilogue {
     /// Each part fills its own columns.
     Plain,
     /// Adds to what the result already holds.
@@ -93,8 +93,8 @@ impl Heads {
     }
 
     /// A rank's query heads, and the KV heads that they read. Ranks that split a group each keep its KV head.
-    pub fn share(&self, rank: Rank) -> (Range<usize>, Range<usize>) {
-        let queries = rank.share(self.query);
+    pub fn shard(&self, rank: Rank) -> (Range<usize>, Range<usize>) {
+        let queries = rank.shard(self.query);
         let kv = queries.start / self.queries_per_kv()..queries.end.div_ceil(self.queries_per_kv());
         (queries, kv)
     }
@@ -153,17 +153,17 @@ pub enum Keys {
 /// The heads of a recurrent layer. A row of its projections is all queries, keys, values and gates, and then a number
 /// for each value head's strength of writing and one for its decay.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct DeltaHeads {
+pub struct GatedDeltaHeads {
     /// Of queries and of keys.
     pub key: usize,
     pub value: usize,
     pub key_dim: usize,
     pub value_dim: usize,
     /// The positions that its convolution sees.
-    pub taps: usize,
+    pub conv_kernel_size: usize,
 }
 
-impl DeltaHeads {
+impl GatedDeltaHeads {
     /// Value heads share key heads as attention's queries do.
     pub fn grouping(&self) -> Heads {
         Heads { query: self.value, kv: self.key, dim: self.key_dim }
@@ -183,16 +183,16 @@ impl DeltaHeads {
     /// One value head's state: its matrix, and the queries, keys and values that its convolution still sees.
     pub fn cell_bytes(&self) -> usize {
         let [keys, values] = [self.key_dim, self.value_dim].map(|dim| dim.next_multiple_of(16));
-        4 * (self.key_dim * values + (self.taps - 1) * (2 * keys + values))
+        4 * (self.key_dim * values + (self.conv_kernel_size - 1) * (2 * keys + values))
     }
 }
 
 /// The gated delta rule. Queries, keys and values pass a causal convolution and SiLU, and queries and keys get unit
 /// length. Each token fades a head's matrix, moves what it gives for the key toward the value, and reads it with the query.
-pub struct Delta<D: Device> {
+pub struct GatedDeltaNet<D: Device> {
     /// Its place among the layers of its cache.
     pub layer: usize,
-    pub heads: DeltaHeads,
+    pub heads: GatedDeltaHeads,
     /// Tap after tap from the oldest position, each with a number for every column of queries, keys and values.
     pub convolution: D::Vector,
     /// For each value head. Its matrix fades by `exp(-rate * softplus(decay + bias))`.
@@ -206,18 +206,18 @@ pub struct Mlp<D: Device> {
     pub up: D::Linear,
     pub down: D::Linear,
     /// The width between the two.
-    pub inner: usize,
+    pub intermediate_size: usize,
 }
 
-pub struct Experts<D: Device> {
+pub struct Moe<D: Device> {
     pub router: D::Linear,
     /// For a router that does not read the experts' own input.
     pub router_norm: Option<Norm<D>>,
     pub scoring: Scoring<D>,
     pub experts: Vec<Mlp<D>>,
-    pub active: usize,
+    pub top_k: usize,
     /// Whether the active experts' weights are scaled to sum to one.
-    pub normalize: bool,
+    pub norm_topk_prob: bool,
     /// What each expert's weight is multiplied by after that.
     pub gains: Option<D::Vector>,
 }

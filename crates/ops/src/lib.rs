@@ -5,8 +5,8 @@ mod batch;
 mod cache;
 mod error;
 mod float;
+mod image;
 mod layers;
-mod picture;
 mod random;
 mod rank;
 mod rope;
@@ -17,17 +17,17 @@ mod weight;
 
 pub use backend::{Backend, Device, Footprint, Offload};
 pub use batch::{BLOCK_TOKENS, Batch, BlockTables, PENDING, Slice, State, States};
-pub use cache::{CacheGroups, CacheSpec, Kept, Pages, Paging};
+pub use cache::{AttentionSpec, CacheGroups, CacheSpec, LayerCacheSpec, Pages};
 pub use error::{Bytes, Error, Result};
 pub use float::Float;
+pub use image::{Image, ImageShape};
 pub use layers::{
-    Activation, Addend, Attention, Combine, Delta, DeltaHeads, Experts, Heads, Keys, MAX_HEAD_DIM, Mlp, Norm, NormKind,
-    Part, Projection, Scoring,
+    Activation, Addend, Attention, Epilogue, GatedDeltaHeads, GatedDeltaNet, Heads, Keys, MAX_HEAD_DIM, Mlp, Moe, Norm,
+    NormKind, Part, Projection, Scoring,
 };
-pub use picture::{Picture, PictureShape};
-pub use rank::{Link, Rank};
+pub use rank::{ProcessGroup, Rank};
 pub use rope::{LengthRule, Rope};
 pub use rounding::{E2M1, Levels, Rounding, Scaling, nearest};
-pub use sampling::{Choice, Draw, Logprob, Logprobs, Penalties, Pick, Picked, Sampling};
+pub use sampling::{Choice, Draw, Logprob, Logprobs, Penalties, SamplerOutput, Sampling, SamplingMetadata};
 pub use stored::{Origin, Role, Source, Stored};
 pub use weight::{Common, Form, Weight, WeightSpec, Zero};

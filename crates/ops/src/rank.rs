@@ -10,11 +10,11 @@ pub struct Rank {
 }
 
 /// How the ranks that share a layer reach each other, wherever they are.
-pub trait Link: Send + Sync {
+pub trait ProcessGroup: Send + Sync {
     fn rank(&self) -> Rank;
 
     /// Gives each rank what all have given, in their order.
-    fn gather(&self, own: Vec<u8>) -> Result<Vec<Vec<u8>>>;
+    fn all_gather(&self, own: Vec<u8>) -> Result<Vec<Vec<u8>>>;
 
     /// Ends all ranks, and returns the error that came first.
     fn fail(&self, error: Error) -> Error;
@@ -30,13 +30,13 @@ impl Rank {
     }
 
     /// This rank's share of `total` things, as even as it can be.
-    pub fn share(self, total: usize) -> Range<usize> {
+    pub fn shard(self, total: usize) -> Range<usize> {
         total * self.index / self.count..total * (self.index + 1) / self.count
     }
 
     /// This rank's share of a projection's outputs, cut where kernels' tiles end.
-    pub fn outputs(self, total: usize) -> Range<usize> {
-        let tiles = self.share(total.div_ceil(16));
+    pub fn shard_outputs(self, total: usize) -> Range<usize> {
+        let tiles = self.shard(total.div_ceil(16));
         (tiles.start * 16).min(total)..(tiles.end * 16).min(total)
     }
 }

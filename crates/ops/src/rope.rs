@@ -51,7 +51,7 @@ impl Rope {
     }
 
     /// Writes the cosines and then the sines for one token.
-    pub fn angles(&self, coordinates: [u32; 3], rope_length: usize, angles: &mut [f32]) {
+    pub fn cos_sin(&self, coordinates: [u32; 3], rope_length: usize, angles: &mut [f32]) {
         let pairs = self.frequencies.len();
         let stretch = self.stretch(coordinates[0], rope_length);
         for (pair, &plain) in self.frequencies.iter().enumerate() {

@@ -24,7 +24,7 @@ impl Penalties {
 
 /// What to do with one row of logits.
 #[derive(serde::Serialize)]
-pub struct Pick<'a> {
+pub struct SamplingMetadata<'a> {
     pub choice: Choice<'a>,
     /// Report the chosen token's logprob and this many of the likeliest, all before any adjustment.
     pub logprobs: Option<usize>,
@@ -68,7 +68,7 @@ pub struct Logprobs {
 }
 
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
-pub struct Picked {
+pub struct SamplerOutput {
     pub token: u32,
     pub logprobs: Option<Logprobs>,
 }

@@ -36,8 +36,8 @@ impl Counts {
         let step = StepSize { rows: step_tokens, logit_rows: step_tokens.min(footprint.logit_rows()) };
         let mut alike = HashMap::new();
         let count = |(stage, rank): (Rank, Rank)| {
-            let heads = model.head_shares(rank);
-            let shares: Vec<_> = widths.iter().map(|&width| rank.outputs(width).len()).chain(heads).collect();
+            let heads = model.shard_signature(rank);
+            let shares: Vec<_> = widths.iter().map(|&width| rank.shard_outputs(width).len()).chain(heads).collect();
             let count = || Count::of(&model.stage(stage), source, footprint, rank, step).map(Rc::new);
             alike.entry((stage.index, shares)).or_insert_with(count).clone().map(|count| (stage, rank, count))
         };
@@ -82,36 +82,36 @@ impl Device for Counter<'_> {
         self.rank
     }
 
-    fn tensor(&mut self, max_rows: usize, max_columns: usize) -> Result<()> {
+    fn alloc_tensor(&mut self, max_rows: usize, max_columns: usize) -> Result<()> {
         let bytes = self.footprint.tensor(max_rows, max_columns);
         self.count.tensors += bytes;
         self.count.largest_tensor = self.count.largest_tensor.max(bytes);
         Ok(())
     }
 
-    fn shelf(&mut self, max_rows: usize, max_columns: usize) -> Result<()> {
+    fn alloc_local_tensor(&mut self, max_rows: usize, max_columns: usize) -> Result<()> {
         self.count.tensors += self.footprint.tensor(max_rows, max_columns);
         Ok(())
     }
 
-    fn cache(&mut self, spec: &CacheSpec, blocks: usize) -> Result<()> {
+    fn alloc_cache(&mut self, spec: &CacheSpec, blocks: usize) -> Result<()> {
         self.count.tensors += (spec.block_bytes * blocks) as u64;
         Ok(())
     }
 
-    fn vector(&mut self, values: &Stored) -> Result<()> {
+    fn load_vector(&mut self, values: &Stored) -> Result<()> {
         self.count.vectors += self.footprint.vector(values.spec.outputs);
         Ok(())
     }
 
-    fn linear(&mut self, projection: Projection) -> Result<()> {
+    fn load_linear(&mut self, projection: Projection) -> Result<()> {
         let sizes = projection.parts.iter().map(|part| self.footprint.weight(&part.weight.spec));
         self.count.weights.push(sizes.fold(0, u64::saturating_add));
         for part in projection.parts {
             self.count.workspace =
                 self.count.workspace.max(self.footprint.workspace(&part.weight.spec, projection.max_rows));
-            self.count.widths.extend(projection.join.then_some(part.weight.spec.outputs));
-            part.bias.iter().try_for_each(|bias| self.vector(bias))?;
+            self.count.widths.extend(projection.gather_output.then_some(part.weight.spec.outputs));
+            part.bias.iter().try_for_each(|bias| self.load_vector(bias))?;
         }
         Ok(())
     }

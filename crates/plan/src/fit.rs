@@ -43,8 +43,8 @@ pub enum Memory {
         /// Whether each rank is instead a process of its own, with that budget.
         apart: bool,
     },
-    /// Each rank has a card, which loses `reserve` to its driver and may keep `offload` bytes of weights on the host.
-    Cards { budgets: Vec<u64>, reserve: u64, offload: u64 },
+    /// Each rank has a GPU, which loses `reserve` to its driver and may keep `offload` bytes of weights on the host.
+    Gpus { budgets: Vec<u64>, reserve: u64, offload: u64 },
 }
 
 #[derive(Clone, Debug)]
@@ -60,7 +60,7 @@ pub struct Plan {
     /// How many blocks the tightest rank has memory for.
     pub room: usize,
     pub ranks: Vec<RankPlan>,
-    /// Of the process, or of the fullest card.
+    /// Of the process, or of the fullest GPU.
     pub peak_bytes: u64,
     pub memory: Memory,
 }
@@ -86,13 +86,13 @@ impl RankPlan {
         let footprint = &*hardware.footprint;
         let &Count { ref weights, vectors, tensors, largest_tensor, workspace, .. } = count;
         let packed_bytes = weights.iter().copied().fold(0, u64::saturating_add);
-        let mut scratch_bytes = tensors + workspace + footprint.overhead(&cache, model.vocabulary, largest_tensor);
+        let mut scratch_bytes = tensors + workspace + footprint.overhead(&cache, model.vocab_size, largest_tensor);
         if packed_bytes.max(scratch_bytes) > 1 << 50 {
             bail!("bad-config", "config.json describes a model of more than 1,024 TiB; check its sizes");
         }
         let (offloaded_bytes, largest_offloaded) = match hardware.memory {
             Memory::Process { mapped, .. } => (packed_bytes * u64::from(mapped), 0),
-            Memory::Cards { offload, .. } => {
+            Memory::Gpus { offload, .. } => {
                 let mut offload = Offload::new(offload);
                 let offloaded = weights.iter().filter(|&&bytes| offload.takes(bytes));
                 offloaded.fold((0, 0), |(total, largest), &bytes| (total + bytes, bytes.max(largest)))
@@ -145,7 +145,7 @@ impl Memory {
                 let processes = ranks.chunks(if apart { 1 } else { ranks.len() });
                 processes.map(|ranks| space(budget, allowance, BLOCK_RECORD_BYTES, replicas as u64, ranks)).collect()
             }
-            Self::Cards { budgets, reserve, .. } => {
+            Self::Gpus { budgets, reserve, .. } => {
                 budgets.iter().zip(ranks.chunks(1)).map(|(&budget, rank)| space(budget, *reserve, 0, 1, rank)).collect()
             }
         }
@@ -183,7 +183,7 @@ impl Plan {
                 (room - for_requests).min(useful)
             }
             Memory::Process { .. } => (room / 2).min(useful),
-            Memory::Cards { .. } => room,
+            Memory::Gpus { .. } => room,
         };
         let blocks = asked.unwrap_or(by_default).min(u32::MAX as usize).max(blocks_per_request);
         let fits = length <= longest && blocks <= room;
@@ -209,7 +209,7 @@ impl Plan {
             / self.blocks_per_request as f64
     }
 
-    /// What is left for the cache in the process, or on each card. It is negative where the rest does not fit.
+    /// What is left for the cache in the process, or on each GPU. It is negative where the rest does not fit.
     pub fn spare_bytes(&self) -> Vec<i64> {
         self.memory.spaces(&self.ranks).iter().map(|space| space.budget as i64 - space.fixed as i64).collect()
     }

@@ -2,7 +2,7 @@
 //!
 //! A request has tokens that are *known* and tokens that are *computed*, and a step closes that gap within a budget.
 //! Prefill, chunking, decode, prefix hits and preemption are all that one rule. Requests are served in order of
-//! priority and then of arrival, and the last is preempted first, so the first always advances, or waits only for its picture.
+//! priority and then of arrival, and the last is preempted first, so the first always advances, or waits only for its image.
 
 mod pool;
 mod recurrence;
@@ -39,12 +39,12 @@ pub struct Request {
     /// The lowest goes first.
     pub priority: i64,
     /// In the prompt's order.
-    pub pictures: Vec<PictureSpan>,
+    pub images: Vec<ImageSpan>,
 }
 
-/// Prompt tokens that stand for a picture. They are alike for all pictures, so a prefix is also found by `content`.
+/// Prompt tokens that stand for an image. They are alike for all images, so a prefix is also found by `content`.
 #[derive(Clone, Debug)]
-pub struct PictureSpan {
+pub struct ImageSpan {
     pub tokens: Range<usize>,
     pub content: [u8; 32],
 }
@@ -56,8 +56,8 @@ pub trait Advisor {
         Vec::new()
     }
 
-    /// Whether a request's picture, which it has reached, can go into this step. If not, the request stops before it.
-    fn is_ready(&mut self, _id: Id, _picture: usize) -> bool {
+    /// Whether a request's image, which it has reached, can go into this step. If not, the request stops before it.
+    fn is_ready(&mut self, _id: Id, _image: usize) -> bool {
         true
     }
 }
@@ -180,7 +180,7 @@ impl Scheduler {
 
     /// The next step, whose tokens then count as computed. It has at most `budget` tokens, which must be at least 1.
     ///
-    /// It is empty only if no request has a gap, or the oldest waits for a picture.
+    /// It is empty only if no request has a gap, or the oldest waits for an image.
     pub fn schedule(&mut self, budget: usize, advisor: &mut impl Advisor) -> Step {
         let mut step = Step { budget: budget.min(self.limits.step_tokens), ..Step::default() };
         let preemptions = self.preemptions;
@@ -192,7 +192,7 @@ impl Scheduler {
             // One that is computed again from its start leaves a token for each that comes after it.
             let others = self.running.len() - next - 1;
             let count = self.sequences[&id].gap().min(step.room().saturating_sub(others).max(1)).min(step.room());
-            let count = self.sequences[&id].ready(count, |picture| advisor.is_ready(id, picture));
+            let count = self.sequences[&id].ready(count, |image| advisor.is_ready(id, image));
             if self.sequences[&id].blocks_wanted(count, 0) > self.pool.free() {
                 self.preempt_last();
             } else {
@@ -240,20 +240,20 @@ impl Scheduler {
     fn admit_first(&mut self, step: &mut Step, advisor: &mut impl Advisor) -> bool {
         let Limits { ref groups, step_tokens, prefix_caching, .. } = self.limits;
         let running = || self.running.iter().map(|id| &self.sequences[id]);
-        // One that will find another's picture or state in the prefix cache waits for that, and lets others pass.
+        // One that will find another's image or state in the prefix cache waits for that, and lets others pass.
         let follows = |own: &Sequence| {
             prefix_caching
-                && (!own.pictures.is_empty() || groups.state_blocks > 0)
+                && (!own.images.is_empty() || groups.state_blocks > 0)
                 && running().any(|other| own.could_follow(other))
         };
         let Some(place) = self.waiting.iter().position(|(_, id)| !self.sequences.get(id).is_some_and(follows)) else {
             return false;
         };
-        // Those that wait for a picture have not yet taken the blocks that they were admitted for.
+        // Those that wait for an image have not yet taken the blocks that they were admitted for.
         let owed =
             |own: &Sequence| own.blocks_wanted(own.gap(), 0).min(groups.blocks_for(own.tokens.len(), step_tokens));
         let (priority, id) = self.waiting[place];
-        let promised: usize = running().filter(|own| !own.pictures.is_empty()).map(owed).sum();
+        let promised: usize = running().filter(|own| !own.images.is_empty()).map(owed).sum();
         let Some(sequence) = self.sequences.get_mut(&id) else {
             return self.waiting.remove(place).is_some();
         };
@@ -268,7 +268,7 @@ impl Scheduler {
             return false;
         }
         sequence.adopt(&mut self.pool, &groups.windows, hit, &blocks);
-        let count = sequence.ready(sequence.gap().min(step.room()), |picture| advisor.is_ready(id, picture));
+        let count = sequence.ready(sequence.gap().min(step.room()), |image| advisor.is_ready(id, image));
         self.waiting.remove(place);
         let place = self.running.partition_point(|other| self.sequences[other].priority <= priority);
         self.running.insert(place, id);
@@ -290,7 +290,12 @@ impl Scheduler {
         let blocks = sequence.tables.clone();
         let states = sequence.recurrence.step(&mut self.pool, count, guess.len());
         let sees = self.limits.whole_prompts.then_some(len);
-        step.batch.slices.push(Slice { rope_length, states, sees, ..Slice::causal(positions.start, len, blocks) });
+        step.batch.slices.push(Slice {
+            rope_length,
+            states,
+            bidirectional_len: sees,
+            ..Slice::causal(positions.start, len, blocks)
+        });
         step.parts.push(Part { id, wanted: wanted_from.min(positions.end)..positions.start + len, guess });
     }
 }

@@ -7,7 +7,7 @@ use ops::{BLOCK_TOKENS, BlockTables, CacheGroups, PENDING, Slice, State};
 
 use crate::pool::{Pool, PrefixHash};
 use crate::recurrence::Recurrence;
-use crate::{PictureSpan, Request};
+use crate::{ImageSpan, Request};
 
 /// Blocks between the regular landmarks of a long sequence.
 const LANDMARK_BLOCKS: usize = 64;
@@ -26,7 +26,7 @@ pub struct Sequence {
     pub rope_length: usize,
     pub salt: Vec<u8>,
     pub priority: i64,
-    pub pictures: Vec<PictureSpan>,
+    pub images: Vec<ImageSpan>,
     /// Prompt tokens that the prefix cache had at the first admission.
     pub cached: Option<usize>,
     pub tables: BlockTables,
@@ -45,7 +45,7 @@ fn first_visible(window: Option<usize>, position: usize) -> usize {
 
 impl Sequence {
     pub fn new(
-        Request { prompt: tokens, wanted_from, rope_length, salt, priority, pictures }: Request,
+        Request { prompt: tokens, wanted_from, rope_length, salt, priority, images }: Request,
         CacheGroups { windows, state_blocks }: &CacheGroups,
     ) -> Self {
         let tables = Arc::new(vec![Vec::new(); windows.len()]);
@@ -60,7 +60,7 @@ impl Sequence {
             rope_length,
             salt,
             priority,
-            pictures,
+            images,
             cached: None,
             tables,
             first_held,
@@ -72,36 +72,32 @@ impl Sequence {
         self.tokens.len() - self.computed
     }
 
-    /// The pictures that have tokens among `positions`, with their indices.
-    fn pictures_in(&self, positions: Range<usize>) -> impl Iterator<Item = (usize, &PictureSpan)> {
-        let first = self.pictures.partition_point(|picture| picture.tokens.end <= positions.start);
-        (first..).zip(&self.pictures[first..]).take_while(move |(_, picture)| picture.tokens.start < positions.end)
+    /// The images that have tokens among `positions`, with their indices.
+    fn images_in(&self, positions: Range<usize>) -> impl Iterator<Item = (usize, &ImageSpan)> {
+        let first = self.images.partition_point(|image| image.tokens.end <= positions.start);
+        (first..).zip(&self.images[first..]).take_while(move |(_, image)| image.tokens.start < positions.end)
     }
 
-    /// How many of the next `count` tokens come before a picture that is not ready.
+    /// How many of the next `count` tokens come before an image that is not ready.
     ///
-    /// The picture at its very next token is asked about even with no room, so that it is not thrown away.
+    /// The image at its very next token is asked about even with no room, so that it is not thrown away.
     pub fn ready(&self, count: usize, mut is_ready: impl FnMut(usize) -> bool) -> usize {
-        let blocking =
-            self.pictures_in(self.computed..self.computed + count.max(1)).find(|&(index, _)| !is_ready(index));
-        blocking.map_or(count, |(_, picture)| picture.tokens.start.saturating_sub(self.computed))
+        let blocking = self.images_in(self.computed..self.computed + count.max(1)).find(|&(index, _)| !is_ready(index));
+        blocking.map_or(count, |(_, image)| image.tokens.start.saturating_sub(self.computed))
     }
 
-    /// Whether `other` has yet to finish a picture or a state that both begin alike up to, so that waiting will give a
+    /// Whether `other` has yet to finish an image or a state that both begin alike up to, so that waiting will give a
     /// prefix hit.
     pub fn could_follow(&self, other: &Self) -> bool {
-        let alike = self
-            .pictures
-            .iter()
-            .zip(&other.pictures)
-            .take_while(|(a, b)| a.content == b.content && a.tokens == b.tokens);
-        let pictures = alike.map(|(picture, _)| picture.tokens.end).filter(|&end| other.computed < end);
+        let alike =
+            self.images.iter().zip(&other.images).take_while(|(a, b)| a.content == b.content && a.tokens == b.tokens);
+        let images = alike.map(|(image, _)| image.tokens.end).filter(|&end| other.computed < end);
         let states = other
             .landmarks
             .iter()
             .map(|blocks| blocks * BLOCK_TOKENS)
             .filter(|&end| other.recurrence.blocks > 0 && end > 0 && other.settled < end);
-        let mut open = pictures.take(1).chain(states).filter(|&end| end <= self.wanted_from);
+        let mut open = images.take(1).chain(states).filter(|&end| end <= self.wanted_from);
         self.salt == other.salt && open.any(|end| self.tokens[..end] == other.tokens[..end])
     }
 
@@ -119,8 +115,8 @@ impl Sequence {
             };
             let tokens = &self.tokens[block * BLOCK_TOKENS..][..BLOCK_TOKENS];
             hasher.update(&tokens.iter().flat_map(|token| token.to_le_bytes()).collect::<Vec<_>>());
-            for (_, picture) in self.pictures_in(block * BLOCK_TOKENS..(block + 1) * BLOCK_TOKENS) {
-                hasher.update(&picture.content).update(&(picture.tokens.start as u64).to_le_bytes());
+            for (_, image) in self.images_in(block * BLOCK_TOKENS..(block + 1) * BLOCK_TOKENS) {
+                hasher.update(&image.content).update(&(image.tokens.start as u64).to_le_bytes());
             }
             self.hashes.push(hasher.finalize().into());
         }

@@ -7,7 +7,7 @@ use ops::{BLOCK_TOKENS, CacheGroups, PENDING};
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
-use tokenmill_scheduler::{Advisor, Id, Limits, PictureSpan, Request, Scheduler, Step};
+use tokenmill_scheduler::{Advisor, Id, ImageSpan, Limits, Request, Scheduler, Step};
 
 #[derive(Clone, Debug)]
 struct Job {
@@ -69,7 +69,8 @@ fn execute(
             let first =
                 if writing { slice.start } else { window.map_or(0, |window| (slice.start + 1).saturating_sub(window)) };
             for (position, &key) in keys.iter().enumerate().take(slice.start + slice.len).skip(first) {
-                let slot = &mut cache[slice.blocks[group][position / BLOCK_TOKENS] as usize][position % BLOCK_TOKENS];
+                let slot =
+                    &mut cache[slice.block_tables[group][position / BLOCK_TOKENS] as usize][position % BLOCK_TOKENS];
                 if writing {
                     *slot = key
                 } else {
@@ -131,7 +132,7 @@ let mut next_wanted = HashMap::new();
                 if job.arrival == now {
                     let wanted_from = if job.scored { 0 } else { job.prompt.len() - 1 };
 let rope_length = (job.prompt.len() > job.switch).into();
-                    scheduler.add(id, Request { prompt: job.prompt.clone(), wanted_from, rope_length, salt: vec![job.salt], priority: i64::from(job.salt) * i64::from(has_priorities), pictures: Vec::new() });
+                    scheduler.add(id, Request { prompt: job.prompt.clone(), wanted_from, rope_length, salt: vec![job.salt], priority: i64::from(job.salt) * i64::from(has_priorities), images: Vec::new() });
                     next_wanted.insert(id, wanted_from);
                     alive.push(id);
                 }
@@ -205,7 +206,7 @@ fn request(len: u32) -> Request {
         wanted_from: len as usize - 1,
         rope_length: 0,
         salt: Vec::new(),
-        pictures: Vec::new(),
+        images: Vec::new(),
     }
 }
 
@@ -252,14 +253,14 @@ impl Advisor for NothingReady {
     }
 }
 
-fn pictured(content: u8) -> Request {
-    Request { pictures: vec![PictureSpan { tokens: 40..70, content: [content; 32] }], ..request(100) }
+fn with_images(content: u8) -> Request {
+    Request { images: vec![ImageSpan { tokens: 40..70, content: [content; 32] }], ..request(100) }
 }
 
 #[test]
-fn a_request_stops_before_a_picture_that_is_not_ready_and_others_pass_it() {
+fn a_request_stops_before_an_image_that_is_not_ready_and_others_pass_it() {
     let mut scheduler = scheduler(&[None], 512);
-    scheduler.add(0, pictured(1));
+    scheduler.add(0, with_images(1));
     scheduler.add(1, request(9));
     let lens = |step: tokenmill_scheduler::Step| step.batch.slices.iter().map(|slice| slice.len).collect::<Vec<_>>();
     assert_eq!(lens(scheduler.schedule(usize::MAX, &mut NothingReady)), [40, 9]);
@@ -268,9 +269,9 @@ fn a_request_stops_before_a_picture_that_is_not_ready_and_others_pass_it() {
 }
 
 #[test]
-fn a_prefix_is_shared_only_as_far_as_its_pictures_are_alike() {
+fn a_prefix_is_shared_only_as_far_as_its_images_are_alike() {
     let mut scheduler = scheduler(&[None], 512);
-    [1, 1, 2].into_iter().zip(0..).for_each(|(content, id)| scheduler.add(id, pictured(content)));
+    [1, 1, 2].into_iter().zip(0..).for_each(|(content, id)| scheduler.add(id, with_images(content)));
     let step = scheduler.schedule(usize::MAX, &mut NothingReady);
     assert_eq!(
         step.parts.iter().map(|part| part.id).collect::<Vec<_>>(),

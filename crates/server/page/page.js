@@ -8,7 +8,7 @@ function element(tag, className = "", text = "") {
   return Object.assign(document.createElement(tag), { className, textContent: text });
 }
 
-function picture(url) {
+function image(url) {
   return Object.assign(element("img"), { src: url, alt: "An attached image" });
 }
 
@@ -70,7 +70,7 @@ async function send() {
   const question = { role: "user", content: images.length ? parts : text };
   const [asked, answered] = [element("div", "message user"), element("div", "message assistant")];
   const [reasoning, answer, note] = ["reasoning", "answer", "note"].map((name) => element("div", name));
-  asked.append(...images.map(picture), text);
+  asked.append(...images.map(image), text);
   answered.append(reasoning, answer, note);
   byId("messages").append(asked, answered);
   answered.scrollIntoView({ block: "nearest" });
@@ -95,7 +95,7 @@ async function send() {
 function setImages(images) {
   state.images = images;
   const removable = (url, at) =>
-    Object.assign(picture(url), { title: "Remove", onclick: () => setImages(images.filter((_, other) => other !== at)) });
+    Object.assign(image(url), { title: "Remove", onclick: () => setImages(images.filter((_, other) => other !== at)) });
   byId("attached").replaceChildren(...images.map(removable));
 }
 

@@ -88,7 +88,7 @@ impl Conversation {
         })
     }
 
-    /// The rendered text, and its tokens with their pictures.
+    /// The rendered text, and its tokens with their images.
     pub fn prompt(
         &self,
         context: &RequestContext,

@@ -44,7 +44,7 @@ enum Command {
     /// Measure speed
     #[command(subcommand)]
     Bench(bench::Bench),
-    /// Describe this machine, and check and time the kernels on its cards
+    /// Describe this machine, and check and time the kernels on its GPUs
     Doctor(doctor::Doctor),
     /// Manage the cache of packed weights
     #[command(subcommand)]

@@ -71,7 +71,7 @@ cublasStatus_t set(T& attribute, const void* value, size_t bytes) {
 
 size_t cublasLtGetVersion() { return 130100; }
 
-cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) { return make(handle, new int(current_card())); }
+cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) { return make(handle, new int(current_gpu())); }
 
 cublasStatus_t cublasLtDestroy(cublasLtHandle_t handle) { return delete (int*)handle, CUBLAS_STATUS_SUCCESS; }
 
@@ -119,9 +119,9 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc
     memcpy((void*)&promised, algorithm, sizeof promised);
     const void* matrices[] = {A, B, C, D};
     for (int at = 0; at < 4; at++) require((size_t)matrices[at] % promised.alignments[at] == 0, "a matrix is less aligned than was promised");
-    require(*(int*)handle == current_card() && (size_t)workspace % 256 == 0 && workspace_bytes >= promised.workspace, "a product has the wrong handle or workspace");
+    require(*(int*)handle == current_gpu() && (size_t)workspace % 256 == 0 && workspace_bytes >= promised.workspace, "a product has the wrong handle or workspace");
     require(a.rows == b.rows && a.columns == c.rows && b.columns == c.columns, "a product's shapes do not match");
-    require_on_card(A, a.bytes()), require_on_card(B, b.bytes()), require_on_card(D, c.bytes()), require_on_card(workspace, workspace_bytes);
+    require_on_gpu(A, a.bytes()), require_on_gpu(B, b.bytes()), require_on_gpu(D, c.bytes()), require_on_gpu(workspace, workspace_bytes);
     double factor = scalars.get(alpha, 0) * (setting("STAND_IN_PLANT") == "blas" ? -1 : 1), kept = scalars.get(beta, 0);
     trace("product " + std::to_string(a.width()) + " " + std::to_string(c.columns));
     enqueue(stream, [=] {

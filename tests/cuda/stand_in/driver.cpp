@@ -1,4 +1,4 @@
-// libcuda. Streams are threads, a card's memory is the host's, and a module is a twin of its kernels.
+// libcuda. Streams are threads, a GPU's memory is the host's, and a module is a twin of its kernels.
 
 #include <dlfcn.h>
 #include <unistd.h>
@@ -54,11 +54,11 @@ struct CUevent_st {
 namespace {
 
 std::mutex& mutex = *new std::mutex;
-std::vector<CUcontext>& cards = *new std::vector<CUcontext>;
+std::vector<CUcontext>& gpus = *new std::vector<CUcontext>;
 thread_local CUcontext current;
 
-// The number after "CARD:" in a setting, or -1 if that is about another card.
-long for_card(const char* name, int ordinal) {
+// The number after "GPU:" in a setting, or -1 if that is about another GPU.
+long for_gpu(const char* name, int ordinal) {
     std::string text = setting(name), prefix = std::to_string(ordinal) + ":";
     return text.rfind(prefix, 0) == 0 ? std::stol(text.substr(prefix.size())) : -1;
 }
@@ -114,11 +114,11 @@ void enqueue(CUstream stream, Work work) {
 
 bool is_capturing(CUstream stream) { return stream->capture; }
 
-void require_on_card(const void* start, size_t bytes) {
-    require(!bytes || holds(current->allocations, start, bytes), "memory is outside the card's allocations");
+void require_on_gpu(const void* start, size_t bytes) {
+    require(!bytes || holds(current->allocations, start, bytes), "memory is outside the GPU's allocations");
 }
 
-int current_card() { return current->ordinal; }
+int current_gpu() { return current->ordinal; }
 
 static CUresult status() { return !current ? CUDA_ERROR_INVALID_CONTEXT : current->has_faulted ? CUDA_ERROR_ILLEGAL_ADDRESS : CUDA_SUCCESS; }
 
@@ -132,22 +132,22 @@ CUresult cuInit(unsigned) {
     std::stringstream all(setting("STAND_IN_MEMORY", "2147483648,2147483648,2147483648")), visible(setting("CUDA_VISIBLE_DEVICES", "0,1,2"));
     for (std::string size; getline(all, size, ',');) sizes.push_back(std::stoul(size));
     for (std::string name; getline(visible, name, ',') && std::stoul(name) < sizes.size();) {
-        cards.push_back(new CUctx_st{(int)cards.size(), sizes[std::stoul(name)], std::stoul(name)});
+        gpus.push_back(new CUctx_st{(int)gpus.size(), sizes[std::stoul(name)], std::stoul(name)});
     }
-    return cards.empty() ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS;
+    return gpus.empty() ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS;
 }
 
 CUresult cuGetErrorString(CUresult error, const char** text) {
     return give(text, error == CUDA_ERROR_ILLEGAL_ADDRESS ? "an illegal memory access was encountered" : "the stand-in refuses that");
 }
 
-CUresult cuDeviceGetCount(int* count) { return give(count, cards.size()); }
+CUresult cuDeviceGetCount(int* count) { return give(count, gpus.size()); }
 
-CUresult cuDeviceGet(CUdevice* device, int ordinal) { return ordinal < (int)cards.size() ? give(device, ordinal) : CUDA_ERROR_INVALID_DEVICE; }
+CUresult cuDeviceGet(CUdevice* device, int ordinal) { return ordinal < (int)gpus.size() ? give(device, ordinal) : CUDA_ERROR_INVALID_DEVICE; }
 
 CUresult cuDeviceGetName(char* name, int len, CUdevice) { return strncpy(name, "Stand-in", len), CUDA_SUCCESS; }
 
-CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) { return give(uuid, CUuuid{{(char)cards.at(device)->place}}); }
+CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) { return give(uuid, CUuuid{{(char)gpus.at(device)->place}}); }
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
     int generation = std::stoi(setting("STAND_IN_GENERATION", "89"));
@@ -161,14 +161,14 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
     }
 }
 
-CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) { return give(context, cards.at(device)); }
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) { return give(context, gpus.at(device)); }
 
 CUresult cuCtxSetCurrent(CUcontext context) { return give(&current, context); }
 
 CUresult cuMemGetInfo(size_t* free, size_t* total) {
     Lock lock(mutex);
     *free = current->total - current->used - current->taken, *total = current->total;
-    current->taken = std::max(for_card("STAND_IN_TAKEN", current->ordinal), 0l);
+    current->taken = std::max(for_gpu("STAND_IN_TAKEN", current->ordinal), 0l);
     return status();
 }
 
@@ -182,13 +182,13 @@ CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
 }
 
 // As the real driver does before it frees memory.
-static void await_card() {
+static void await_gpu() {
     Lock lock(current->streams_mutex);
     for (CUstream stream : current->streams) cuStreamSynchronize(stream);
 }
 
 CUresult cuMemFree(CUdeviceptr address) {
-    await_card();
+    await_gpu();
     Lock lock(mutex);
     current->used -= current->allocations.at((char*)address);
     current->allocations.erase((char*)address), free((void*)address);
@@ -203,17 +203,17 @@ CUresult cuMemHostAlloc(void** pointer, size_t bytes, unsigned flags) {
 CUresult cuMemHostGetDevicePointer(CUdeviceptr* address, void* pointer, unsigned) { return give(address, pointer); }
 
 CUresult cuMemFreeHost(void* pointer) {
-    await_card();
+    await_gpu();
     Lock lock(mutex);
     return current->pinned.erase((char*)pointer) ? (free(pointer), CUDA_SUCCESS) : CUDA_ERROR_INVALID_VALUE;
 }
 
-CUresult cuMemcpyHtoD(CUdeviceptr to, const void* from, size_t bytes) { return require_on_card((void*)to, bytes), memcpy((void*)to, from, bytes), status(); }
+CUresult cuMemcpyHtoD(CUdeviceptr to, const void* from, size_t bytes) { return require_on_gpu((void*)to, bytes), memcpy((void*)to, from, bytes), status(); }
 
-CUresult cuMemcpyDtoH(void* to, CUdeviceptr from, size_t bytes) { return require_on_card((void*)from, bytes), memcpy(to, (void*)from, bytes), status(); }
+CUresult cuMemcpyDtoH(void* to, CUdeviceptr from, size_t bytes) { return require_on_gpu((void*)from, bytes), memcpy(to, (void*)from, bytes), status(); }
 
 static CUresult copy_later(void* to, const void* from, const void* host, size_t bytes, CUstream stream) {
-    require_on_card(host == to ? from : to, bytes), require(holds(current->pinned, host, bytes), "a copy would wait, since its memory is not pinned");
+    require_on_gpu(host == to ? from : to, bytes), require(holds(current->pinned, host, bytes), "a copy would wait, since its memory is not pinned");
     // A stream that only copies falls behind, so that a missing wait shows.
     if (setting("STAND_IN_PLANT") == "wait" && !stream->has_launched) enqueue(stream, [] { usleep(300000); });
     return enqueue(stream, [=] { memcpy(to, from, bytes); }), status();
@@ -295,7 +295,7 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
 }
 
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
-    // The least that a supported card has: sm_86's.
+    // The least that a supported GPU has: sm_86's.
     bool is_valid = attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && value <= 99 << 10;
     return is_valid ? give(&function->shared_bytes, value) : CUDA_ERROR_INVALID_VALUE;
 }
@@ -307,7 +307,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z,
     stream->has_launched = true;
     std::vector<char> job((char*)arguments[0], (char*)arguments[0] + function->kernel->job_bytes);
     enqueue(stream, [=] {
-        if (function->name == "remember" && x == 1 && current->steps++ == for_card("STAND_IN_FAULT", current->ordinal)) current->has_faulted = true;
+        if (function->name == "remember" && x == 1 && current->steps++ == for_gpu("STAND_IN_FAULT", current->ordinal)) current->has_faulted = true;
         if (!current->has_faulted) twin_launch(*function->kernel, {x, y, z}, shared_bytes, job.data());
     });
     return status();

@@ -30,14 +30,14 @@ struct Meeting {
 
 struct ncclComm {
     std::shared_ptr<Meeting> meeting;
-    int rank, card;
+    int rank, gpu;
     bool is_aborted = false;
 };
 
 static ncclResult_t collective(const std::string& name, const void* from, void* to, size_t bytes, size_t received, ncclComm_t own, cudaStream_t stream,
                                std::function<void(const std::vector<Given>&)> finish) {
-    require(own->card == current_card(), "a communicator is used on another card");
-    require_on_card(from, bytes), require_on_card(to, received);
+    require(own->gpu == current_gpu(), "a communicator is used on another GPU");
+    require_on_gpu(from, bytes), require_on_gpu(to, received);
     enqueue(stream, [=, kind = name + std::to_string(bytes) + (is_capturing(stream) ? " captured" : "")] {
         Meeting& meeting = *own->meeting;
         std::unique_lock lock(meeting.mutex);
@@ -71,7 +71,7 @@ ncclResult_t ncclCommInitRank(ncclComm_t* own, int count, ncclUniqueId id, int r
     memcpy(&meeting, id.internal + 120, 8);
     std::unique_lock lock((*meeting)->mutex);
     (*meeting)->arriving.resize(count);
-    return *own = new ncclComm{*meeting, rank, current_card()}, ncclSuccess;
+    return *own = new ncclComm{*meeting, rank, current_gpu()}, ncclSuccess;
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t, ncclResult_t* error) { return *error = ncclSuccess; }

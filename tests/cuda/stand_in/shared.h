@@ -1,10 +1,10 @@
 // What the stand-in libraries share. Variables of the environment describe the machine and its faults:
 //
-//   STAND_IN_MEMORY       each card's bytes, with commas
+//   STAND_IN_MEMORY       each GPU's bytes, with commas
 //   STAND_IN_GENERATION   as in 86
 //   STAND_IN_VERSION      the driver's CUDA, as in 13000
-//   STAND_IN_TAKEN        CARD:BYTES, which another process takes once the card's memory has been measured
-//   STAND_IN_FAULT        CARD:STEPS, after which that card's kernels fault; a step is a launch of `remember` on one row
+//   STAND_IN_TAKEN        GPU:BYTES, which another process takes once the GPU's memory has been measured
+//   STAND_IN_FAULT        GPU:STEPS, after which that GPU's kernels fault; a step is a launch of `remember` on one row
 //   STAND_IN_PLANT        OLD=>NEW, a change to the kernels' source; or blas, nccl, graph or wait, which then go wrong
 //   STAND_IN_TRACE        a file that gets a line for each large allocation, graph and product
 #pragma once
@@ -27,7 +27,7 @@ void enqueue(CUstream stream, std::function<void()> work);
 
 bool is_capturing(CUstream stream);
 
-// Fails unless the bytes lie in one allocation of the current card's.
-void require_on_card(const void* start, size_t bytes);
+// Fails unless the bytes lie in one allocation of the current GPU's.
+void require_on_gpu(const void* start, size_t bytes);
 
-int current_card();
+int current_gpu();

@@ -52,14 +52,14 @@ struct Task<'a> {
 
 impl<'a> Layer<'a> {
     pub fn new(attention: &'a Attention<Cpu>, cache: &'a Cache, rank: Rank) -> Self {
-        let (queries, kv_heads) = attention.heads.share(rank);
+        let (queries, kv_heads) = attention.heads.shard(rank);
         let pages = cache.spec.pages(attention.layer);
         let kv_scales = match &attention.kv_scales {
             Some([key, value]) if cache.spec.float == Float::E4m3 => [key[0], value[0]],
             _ => [1.0; 2],
         };
-        let window = pages.paging.window.unwrap_or(usize::MAX);
-        let half_page = pages.page_bytes / if pages.paging.is_latent { 1 } else { 2 };
+        let window = pages.spec.window.unwrap_or(usize::MAX);
+        let half_page = pages.page_bytes / if pages.spec.is_latent { 1 } else { 2 };
         Self { attention, cache, queries, kv_heads, pages, half_page, window, kv_scales }
     }
 
@@ -71,7 +71,11 @@ impl<'a> Layer<'a> {
 
     #[inline]
     fn page(&self, task: &Task, block: usize) -> *mut u8 {
-        self.cache.page(task.slice.blocks[self.pages.group][block], &self.pages, task.kv_head - self.kv_heads.start)
+        self.cache.page(
+            task.slice.block_tables[self.pages.group][block],
+            &self.pages,
+            task.kv_head - self.kv_heads.start,
+        )
     }
 
     fn tasks<'b, I>(&self, batch: &'b Batch, cut: impl Fn(&'b Slice, usize) -> I) -> Vec<Task<'b>>
@@ -103,11 +107,11 @@ impl<'a> Layer<'a> {
         let dim = self.attention.heads.dim;
         let out = out.shared_rows();
         if let Some(split) = Split::new(self, &tasks, workers.threads(), partials) {
-            workers.for_each(split.pieces(), space_lines(self.pages.paging), |piece, space| {
+            workers.for_each(split.pieces(), space_lines(self.pages.spec), |piece, space| {
                 with_simd!(level, s => s.enter(#[inline(always)] || split.run(s, piece, qkv, &out, space)));
             });
         } else {
-            workers.for_each(tasks.len(), space_lines(self.pages.paging), |index, space| {
+            workers.for_each(tasks.len(), space_lines(self.pages.spec), |index, space| {
                 let task = &tasks[index];
                 let next = tasks.get(index + 1).unwrap_or(&tasks[index]);
                 with_simd!(level, s => s.enter(#[inline(always)] || {
@@ -123,7 +127,7 @@ impl<'a> Layer<'a> {
     /// The positions that a run of a task's (token, query head) pairs can see.
     #[inline]
     fn seen_by(&self, task: &Task, pairs: Range<usize>) -> Range<usize> {
-        if let Some(count) = task.slice.sees {
+        if let Some(count) = task.slice.bidirectional_len {
             return 0..count;
         }
         let heads = self.queries_of(task.kv_head).len();

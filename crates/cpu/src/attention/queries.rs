@@ -3,7 +3,7 @@
 use std::f32::consts::LOG2_E;
 
 use bytemuck::{Zeroable, cast, cast_slice_mut};
-use ops::{Float, Paging};
+use ops::{AttentionSpec, Float};
 
 use super::span::{Row, SCORE_LINES, Span};
 use super::{Layer, SPAN, Task};
@@ -16,7 +16,7 @@ use crate::workers::Line;
 /// Query rows that pass over a span while it is in the cache.
 pub const TASK_ROWS: usize = 96;
 
-pub fn space_lines(paging: Paging) -> usize {
+pub fn space_lines(paging: AttentionSpec) -> usize {
     let lines = paging.heads.dim.div_ceil(LANES);
     let unfolded = if paging.is_latent { SPAN * lines * LANES * 2 / LINE } else { 0 };
     2 * TASK_ROWS * lines + 2 * ROWS * SCORE_LINES + unfolded
@@ -78,7 +78,7 @@ impl<'a> Queries<'a> {
         };
         let keys = layer.pages(task, index);
         let mut values = keys.map(|keys| keys.wrapping_add(layer.half_page));
-        if layer.pages.paging.is_latent {
+        if layer.pages.spec.is_latent {
             let room = cast_slice_mut::<_, u8>(self.unfolded).chunks_exact_mut(layer.half_page);
             for (block, room) in room.enumerate().take(keys.len()) {
                 if block > 0 && keys[block] == keys[block - 1] {

@@ -1,6 +1,9 @@
 use std::sync::Arc;
 
-use ops::{Attention, BLOCK_TOKENS, Backend, Batch, CacheSpec, Device, Float, Heads, Kept, Keys, Paging, Slice};
+use ops::{
+    Attention, AttentionSpec, BLOCK_TOKENS, Backend, Batch, CacheSpec, Device, Float, Heads, Keys, LayerCacheSpec,
+    Slice,
+};
 use proptest::prelude::*;
 use proptest::sample::select;
 use tokenmill_cpu::Level;
@@ -59,8 +62,9 @@ impl Case {
         let cpu = &mut cpu(level, threads);
         let blocks = self.len.div_ceil(BLOCK_TOKENS);
         let columns = self.heads.query * self.heads.dim;
-        let kept = Kept::Pages(Paging { heads: self.heads, window: self.window, is_latent: self.is_latent });
-        let cache = &mut cpu.cache(&CacheSpec::whole(&[kept; 2], self.float), blocks).unwrap();
+        let kept =
+            LayerCacheSpec::Pages(AttentionSpec { heads: self.heads, window: self.window, is_latent: self.is_latent });
+        let cache = &mut cpu.alloc_cache(&CacheSpec::whole(&[kept; 2], self.float), blocks).unwrap();
         let attention = Attention {
             keys: if self.is_latent { Keys::Latent } else { Keys::Own },
             kv_scales: (!self.is_latent).then(|| KV_SCALES.map(|scale| vec![scale])),
@@ -77,12 +81,12 @@ impl Case {
             let mut table = table.clone();
             table[..self.window.map_or(0, |window| (start + 1).saturating_sub(window) / BLOCK_TOKENS)].fill(u32::MAX);
             let batch = Batch {
-                slices: vec![Slice { sees, ..Slice::causal(start, len, Arc::new(vec![table])) }],
+                slices: vec![Slice { bidirectional_len: sees, ..Slice::causal(start, len, Arc::new(vec![table])) }],
                 ..Batch::default()
             };
             qkv.fill(self.width(), values);
-            cpu.remember(&attention, &batch, None, &mut qkv, cache);
-            cpu.attend(&attention, &batch, &qkv, cache, &mut out);
+            cpu.rope_and_cache_kv(&attention, &batch, None, &mut qkv, cache);
+            cpu.attention(&attention, &batch, &qkv, cache, &mut out);
             (0..len).flat_map(|row| out.row(row).to_vec()).collect::<Vec<_>>()
         };
         // What an earlier request left in the blocks must not matter, even if it was not a number.

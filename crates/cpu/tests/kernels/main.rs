@@ -19,7 +19,7 @@ fn cpu(level: Level, threads: usize) -> Cpu {
 }
 
 fn tensor(cpu: &mut Cpu, columns: usize, values: &[f32]) -> <Cpu as Device>::Tensor {
-    let mut tensor = cpu.tensor(MAX_ROWS, columns).unwrap();
+    let mut tensor = cpu.alloc_tensor(MAX_ROWS, columns).unwrap();
     tensor.fill(columns, values);
     tensor
 }

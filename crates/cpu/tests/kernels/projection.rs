@@ -1,5 +1,5 @@
 use ops::{
-    Activation, Backend, Combine, Device, Float, Form, Norm, NormKind, Part, Projection, Stored, WeightSpec, Zero,
+    Activation, Backend, Device, Epilogue, Float, Form, Norm, NormKind, Part, Projection, Stored, WeightSpec, Zero,
 };
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -50,10 +50,10 @@ fn rows() -> impl Strategy<Value = usize> {
     prop_oneof![4 => 1..8usize, 3 => 8..40usize, 1 => Just(199)]
 }
 
-fn load(cpu: &mut Cpu, weights: &[&Stored], combine: Combine) -> <Cpu as Device>::Linear {
+fn load(cpu: &mut Cpu, weights: &[&Stored], combine: Epilogue) -> <Cpu as Device>::Linear {
     let parts =
         weights.iter().map(|&weight| Part { weight: weight.clone(), bias: None, column: 0, first_input: 0 }).collect();
-    cpu.linear(Projection { parts, combine, join: true, max_rows: crate::MAX_ROWS }).unwrap()
+    cpu.load_linear(Projection { parts, epilogue: combine, gather_output: true, max_rows: crate::MAX_ROWS }).unwrap()
 }
 
 fn apply(
@@ -65,7 +65,7 @@ fn apply(
 ) -> Vec<f32> {
     let input = tensor(cpu, spec.inputs, x);
     let mut out = tensor(cpu, spec.outputs, &[]);
-    cpu.project(&input, norm, linear, spec.outputs, &mut out);
+    cpu.linear(&input, norm, linear, spec.outputs, &mut out);
     (0..x.len() / spec.inputs).flat_map(|row| out.row(row).to_vec()).collect()
 }
 
@@ -96,7 +96,7 @@ let weights = &weights[at % spec.outputs * spec.inputs..];
         let expected: Vec<f64> = (0..rows * spec.outputs).map(|at| terms(at).sum()).collect();
         for level in Level::available() {
             let cpu = &mut cpu(level, 2);
-            let linear = load(cpu, &[&stored], Combine::Plain);
+            let linear = load(cpu, &[&stored], Epilogue::Plain);
             for (got, expected) in apply(cpu, &linear, None, &spec, &x).into_iter().zip(&expected) {
                 prop_assert!((f64::from(got) - expected).abs() < 3e-5, "{level:?}: {got}, expected {expected}");
             }
@@ -110,7 +110,7 @@ let x = random_values(spec.inputs, seed);
         let weights = stored.values().unwrap();
         for level in Level::available() {
             let cpu = &mut cpu(level, 1);
-            let linear = load(cpu, &[&stored], Combine::Plain);
+            let linear = load(cpu, &[&stored], Epilogue::Plain);
             for (got, row) in apply(cpu, &linear, None, &spec, &x).into_iter().zip(weights.chunks(spec.inputs)) {
                 let expected: f32 = row.iter().zip(&x).map(|(weight, x)| weight * x).sum();
                 // Each input is off by at most half a step, 1/254 of the largest, and those errors add as squares do.
@@ -127,7 +127,7 @@ let x = random_values(rows * spec.inputs, seed);
         for level in Level::available() {
             let many = &mut cpu(level, threads);
 let one = &mut cpu(level, 1);
-            let linears = [load(many, &[&stored], Combine::Plain), load(one, &[&stored], Combine::Plain)];
+            let linears = [load(many, &[&stored], Epilogue::Plain), load(one, &[&stored], Epilogue::Plain)];
             let together = apply(many, &linears[0], None, &spec, &x);
             for row in [0, rows / 2, rows - 1] {
                 let alone = apply(one, &linears[1], None, &spec, &x[row * spec.inputs..][..spec.inputs]);
@@ -142,7 +142,7 @@ let one = &mut cpu(level, 1);
         for level in Level::available() {
             let cpu = &mut cpu(level, 1);
 let ids = [0, spec.outputs / 2, spec.outputs - 1];
-            let table = load(cpu, &[&stored], Combine::Plain);
+            let table = load(cpu, &[&stored], Epilogue::Plain);
 let mut out = tensor(cpu, spec.inputs, &[]);
             cpu.embed(&table, &ids.map(|id| id as u32), 1.0, &mut out);
             for (row, id) in ids.into_iter().enumerate() {
@@ -157,10 +157,10 @@ let mut out = tensor(cpu, spec.inputs, &[]);
 let x = random_values(rows * spec.inputs, seed);
         let cpu = &mut cpu(Level::available()[0], 2);
 let before = random_values(rows * spec.outputs, !seed);
-        let [plain, adding] = [Combine::Plain, Combine::Add].map(|combine| load(cpu, &[&stored], combine));
+        let [plain, adding] = [Epilogue::Plain, Epilogue::Add].map(|combine| load(cpu, &[&stored], combine));
         let input = tensor(cpu, spec.inputs, &x);
 let mut out = tensor(cpu, spec.outputs, &before);
-        cpu.project(&input, None, &adding, spec.outputs, &mut out);
+        cpu.linear(&input, None, &adding, spec.outputs, &mut out);
         let expected = apply(cpu, &plain, None, &spec, &x).into_iter().zip(before).map(|(a, b)| a + b);
         prop_assert!((0..rows).flat_map(|row| out.row(row).to_vec()).eq(expected));
     }
@@ -175,10 +175,10 @@ let x = random_values(rows * gate.inputs, seed);
             let linear = load(cpu, weights, combine);
             apply(cpu, &linear, None, &gate, &x)
         };
-        let first = run(&[&weights[0]], Combine::Activate(Activation::Silu));
-let second = run(&[&weights[1]], Combine::Plain);
+        let first = run(&[&weights[0]], Epilogue::Activate(Activation::Silu));
+let second = run(&[&weights[1]], Epilogue::Plain);
         let expected: Vec<f32> = first.iter().zip(second).map(|(first, second)| first * second).collect();
-        prop_assert_eq!(run(&[&weights[0], &weights[1]], Combine::Gate(Activation::Silu)), expected);
+        prop_assert_eq!(run(&[&weights[0], &weights[1]], Epilogue::Gate(Activation::Silu)), expected);
     }
 }
 
@@ -189,14 +189,14 @@ fn activations_match_their_definitions() {
             / 4000.0
             / std::f64::consts::TAU.sqrt()
     };
-    let definitions: [(Combine, &dyn Fn(f64) -> f64); 5] = [
-        (Combine::Activate(Activation::Silu), &|x| x / (1.0 + (-x).exp())),
-        (Combine::Activate(Activation::Gelu), &|x| x * normal(x)),
-        (Combine::Activate(Activation::GeluTanh), &|x| {
+    let definitions: [(Epilogue, &dyn Fn(f64) -> f64); 5] = [
+        (Epilogue::Activate(Activation::Silu), &|x| x / (1.0 + (-x).exp())),
+        (Epilogue::Activate(Activation::Gelu), &|x| x * normal(x)),
+        (Epilogue::Activate(Activation::GeluTanh), &|x| {
             x / 2.0 * (1.0 + (0.797_884_560_8 * (x + 0.044_715 * x.powi(3))).tanh())
         }),
-        (Combine::Activate(Activation::Relu), &|x| x.max(0.0)),
-        (Combine::SoftCap(15.0), &|x| 15.0 * (x / 15.0).tanh()),
+        (Epilogue::Activate(Activation::Relu), &|x| x.max(0.0)),
+        (Epilogue::SoftCap(15.0), &|x| 15.0 * (x / 15.0).tanh()),
     ];
     let x: Vec<f32> = (-49..50).map(|step| step as f32 / 7.0).chain([-300.0, -40.0, 40.0, 300.0]).collect();
     let identity = identity(x.len());
@@ -227,7 +227,7 @@ fn norms_match_their_definitions() {
             };
             let mean = is_layer * x.iter().sum::<f32>() / 37.0;
             let spread = (x.iter().map(|x| (x - mean).powi(2)).sum::<f32>() / 37.0 + 0.01).sqrt();
-            let linear = load(cpu, &[&identity], Combine::Plain);
+            let linear = load(cpu, &[&identity], Epilogue::Plain);
             for (at, got) in apply(cpu, &linear, Some(&norm), &identity.spec, &x).into_iter().enumerate() {
                 let expected = (x[at] - mean) / spread * (weight[at] + f32::from(kind == NormKind::RmsFromOne))
                     + is_layer * bias[at];

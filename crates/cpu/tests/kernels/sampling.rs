@@ -1,6 +1,6 @@
 use std::collections::HashMap;
 
-use ops::{Backend, Choice, Draw, Penalties, Pick, Picked, Sampling};
+use ops::{Backend, Choice, Draw, Penalties, SamplerOutput, Sampling, SamplingMetadata};
 use proptest::prelude::*;
 use proptest::sample::select;
 use tokenmill_cpu::{Cpu, Level};
@@ -13,9 +13,9 @@ fn draw(sampling: Sampling, uniform: f64, seen: &HashMap<u32, u32>) -> Draw<'_> 
     Draw { sampling, uniform, allowed: &[], mask: &[], banned: &[], bias: &[], penalties: Penalties::NONE, seen }
 }
 
-fn pick(cpu: &mut Cpu, logits: &[f32], choice: Choice, logprobs: Option<usize>) -> Option<Picked> {
+fn pick(cpu: &mut Cpu, logits: &[f32], choice: Choice, logprobs: Option<usize>) -> Option<SamplerOutput> {
     let mut logits = tensor(cpu, logits.len(), logits);
-    cpu.sample(&mut logits, &[Pick { choice, logprobs }]);
+    cpu.sample(&mut logits, &[SamplingMetadata { choice, logprobs }]);
     cpu.collect().unwrap().remove(0)
 }
 
@@ -50,7 +50,7 @@ proptest! {
         let sampling = Sampling { temperature, min_p, top_k, top_p };
 let seen = HashMap::new();
         let draws = (0..MAX_ROWS).map(|row| draw(sampling, (row as f64 + 0.5) / MAX_ROWS as f64, &seen));
-        let picks: Vec<_> = draws.map(|draw| Pick { choice: Choice::Draw(draw), logprobs: None }).collect();
+        let picks: Vec<_> = draws.map(|draw| SamplingMetadata { choice: Choice::Draw(draw), logprobs: None }).collect();
         for level in Level::available() {
             let cpu = &mut cpu(level, 2);
 let mut counts = vec![0.0; size];

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use ops::{
-    Backend, Batch, Choice, Combine, DeltaHeads, Draw, Float, LengthRule, Norm, NormKind, PENDING, Part, Penalties,
-    Pick, Picked, Projection, Result, Rope, Sampling, Slice, Stored,
+    Backend, Batch, Choice, Draw, Epilogue, Float, GatedDeltaHeads, LengthRule, Norm, NormKind, PENDING, Part,
+    Penalties, Projection, Result, Rope, SamplerOutput, Sampling, SamplingMetadata, Slice, Stored,
 };
 
 use crate::jobs::{TYPE_FP8, TYPE_I8};
@@ -25,7 +25,7 @@ pub enum Case {
         cache: Float,
         is_latent: bool,
     },
-    Delta(DeltaHeads),
+    GatedDeltaNet(GatedDeltaHeads),
     Rows,
     Picks,
     Draws,
@@ -44,7 +44,7 @@ impl Case {
                 Some(TYPE_I8) => 0.15,
                 _ => 0.05,
             },
-            Self::Attention { .. } | Self::Delta(_) | Self::Steps | Self::Chain => 0.05,
+            Self::Attention { .. } | Self::GatedDeltaNet(_) | Self::Steps | Self::Chain => 0.05,
             Self::Rows | Self::Picks => 0.001,
             // Back ends lay tokens out in different orders, which can move one draw.
             Self::Draws => 0.2,
@@ -56,7 +56,7 @@ impl Case {
         match self {
             Self::Products { format, rows } => bench.products(format, rows, is_reference),
             Self::Attention { dim, cache, is_latent } => bench.attention(dim, cache, is_latent),
-            Self::Delta(heads) => bench.delta(heads),
+            Self::GatedDeltaNet(heads) => bench.delta(heads),
             Self::Rows => bench.rows(),
             Self::Picks => bench.picks(),
             Self::Draws => bench.draws(),
@@ -93,7 +93,7 @@ pub struct Bench<'a, B> {
 }
 
 impl<B: Backend> Bench<'_, B> {
-    /// It also waits for the card, so that what the work used may be dropped.
+    /// It also waits for the GPU, so that what the work used may be dropped.
     pub fn keep(&mut self, tensor: &B::Tensor) {
         let mut values = Vec::new();
         self.backend.download(tensor, &mut values);
@@ -101,7 +101,7 @@ impl<B: Backend> Bench<'_, B> {
     }
 
     pub fn filled(&mut self, columns: usize, values: &[f32]) -> Result<B::Tensor> {
-        let mut tensor = self.backend.tensor(values.len() / columns, columns)?;
+        let mut tensor = self.backend.alloc_tensor(values.len() / columns, columns)?;
         self.backend.upload(values, columns, &mut tensor);
         Ok(tensor)
     }
@@ -114,7 +114,7 @@ impl<B: Backend> Bench<'_, B> {
     pub fn vector(&mut self, len: usize, middle: f32) -> Result<B::Vector> {
         self.seed += 1;
         self.backend
-            .vector(&stored([len, 1], values(len, self.seed).iter().map(|value| middle + value / 3.0).collect()))
+            .load_vector(&stored([len, 1], values(len, self.seed).iter().map(|value| middle + value / 3.0).collect()))
     }
 
     pub fn norm(&mut self, kind: NormKind, len: usize) -> Result<Norm<B>> {
@@ -122,7 +122,7 @@ impl<B: Backend> Bench<'_, B> {
         Ok(Norm { kind, epsilon: 1e-3, weight: self.vector(len, f32::from(kind != NormKind::RmsFromOne))?, bias })
     }
 
-    fn sample(&mut self, logits: &[f32], picks: &[Pick]) -> Result<Vec<Option<Picked>>> {
+    fn sample(&mut self, logits: &[f32], picks: &[SamplingMetadata]) -> Result<Vec<Option<SamplerOutput>>> {
         let mut logits = self.filled(VOCABULARY, logits)?;
         self.backend.sample(&mut logits, picks);
         self.backend.submit().and_then(|()| self.backend.collect())
@@ -131,29 +131,29 @@ impl<B: Backend> Bench<'_, B> {
     fn rows(&mut self) -> Result<()> {
         let mut x = self.random(6, 301)?;
         let update = self.random(6, 301)?;
-        let mut out = self.backend.tensor(6, 903)?;
+        let mut out = self.backend.alloc_tensor(6, 903)?;
         let layer = self.norm(NormKind::Layer, 301)?;
         let gemma = self.norm(NormKind::RmsFromOne, 301)?;
         self.backend.add(&mut x, &update, Some(&gemma));
-        self.backend.select(&x, &[4, 0, 4], &mut out);
-        self.backend.place(&update, &[(5, 1), (2, 3)], &mut out);
+        self.backend.select_rows(&x, &[4, 0, 4], &mut out);
+        self.backend.scatter_rows(&update, &[(5, 1), (2, 3)], &mut out);
         self.keep(&out);
         let factor = self.vector(1, 2.0)?;
-        self.backend.cut(&x, 17..290, &mut out);
+        self.backend.select_columns(&x, 17..290, &mut out);
         self.backend.scale(&mut out, &factor);
         self.keep(&out);
-        self.backend.fold(&x, &layer, 3, &mut out);
+        self.backend.norm(&x, &layer, 3, &mut out);
         self.keep(&out);
         let slice = |start, rope_length| Slice { rope_length, ..Slice::causal(start, 2, Arc::default()) };
         let mut batch = Batch { slices: vec![slice(7, 0), slice(300, 400)], ..Batch::default() };
         for rule in
             [LengthRule::Dynamic { original: 8, factor: 2.0 }, LengthRule::Switch { original: 64, long: values(70, 1) }]
         {
-            self.backend.angles(&Rope { rule, ..rope(70) }, &batch, &mut out);
+            self.backend.rope_cos_sin(&Rope { rule, ..rope(70) }, &batch, &mut out);
             self.keep(&out);
         }
-        batch.coordinates = (0..4).map(|row| [row, 9 * row, 50 - row]).collect();
-        self.backend.angles(&Rope { axes: vec![0, 1, 1, 2, 2], ..rope(6) }, &batch, &mut out);
+        batch.mrope_positions = (0..4).map(|row| [row, 9 * row, 50 - row]).collect();
+        self.backend.rope_cos_sin(&Rope { axes: vec![0, 1, 1, 2, 2], ..rope(6) }, &batch, &mut out);
         self.keep(&out);
         Ok(())
     }
@@ -180,7 +180,7 @@ impl<B: Backend> Bench<'_, B> {
         let choices = [Choice::Given(1234)].into_iter().chain(draws.map(Choice::Draw));
         let picks: Vec<_> = choices
             .enumerate()
-            .map(|(at, choice)| Pick { choice, logprobs: [Some(5), Some(1), None, Some(0)][at % 4] })
+            .map(|(at, choice)| SamplingMetadata { choice, logprobs: [Some(5), Some(1), None, Some(0)][at % 4] })
             .collect();
         // The last row holds no numbers.
         let picked = self.sample(&[row.repeat(picks.len() - 1), vec![f32::NAN; VOCABULARY]].concat(), &picks)?;
@@ -201,8 +201,8 @@ impl<B: Backend> Bench<'_, B> {
             [VOCABULARY, 8],
             values(8 * VOCABULARY, 2).into_iter().map(|value| Float::Bf16.round(value)).collect(),
         );
-        let table = self.linear([Part { weight: table, bias: None, column: 0, first_input: 0 }], Combine::Plain)?;
-        let mut out = self.backend.tensor(16, 8)?;
+        let table = self.linear([Part { weight: table, bias: None, column: 0, first_input: 0 }], Epilogue::Plain)?;
+        let mut out = self.backend.alloc_tensor(16, 8)?;
         self.backend.embed(&table, &ids, 1.0, &mut out);
         self.keep(&out);
         Ok(())
@@ -222,14 +222,15 @@ impl<B: Backend> Bench<'_, B> {
             Sampling { top_p: 0.45, ..warm },
             Sampling { min_p: 0.5, top_p: 0.9, ..warm },
         ] {
-            let pick = |at| Pick {
+            let pick = |at| SamplingMetadata {
                 choice: Choice::Draw(draw(sampling, (at as f64 + 0.5) / DRAWS as f64, &seen)),
                 logprobs: None,
             };
             let picked = self.sample(&row.repeat(DRAWS), &Vec::from_iter((0..DRAWS).map(pick)))?;
             let mut counts = vec![0.0; 5];
-            let place =
-                |picked: &Picked| favourites.iter().position(|&(token, _)| token == picked.token as usize).unwrap_or(4);
+            let place = |picked: &SamplerOutput| {
+                favourites.iter().position(|&(token, _)| token == picked.token as usize).unwrap_or(4)
+            };
             picked.iter().flatten().for_each(|picked| counts[place(picked)] += 1.0);
             self.results.push(counts);
         }
@@ -247,20 +248,20 @@ impl<B: Backend> Bench<'_, B> {
                 column: 0,
                 first_input: 0,
             }];
-            links.push(self.backend.linear(Projection {
+            links.push(self.backend.load_linear(Projection {
                 parts,
-                combine: Combine::Plain,
-                join: false,
+                epilogue: Epilogue::Plain,
+                gather_output: false,
                 max_rows: rows,
             })?);
         }
         let x = self.random(rows, width)?;
         let mut outs = Vec::new();
         for _ in 0..2 * links.len() {
-            outs.push(self.backend.tensor(rows, width)?);
+            outs.push(self.backend.alloc_tensor(rows, width)?);
         }
         // Nothing is awaited in between, so that copies overlap products as they do in a step.
-        links.iter().cycle().zip(&mut outs).for_each(|(link, out)| self.backend.project(&x, None, link, width, out));
+        links.iter().cycle().zip(&mut outs).for_each(|(link, out)| self.backend.linear(&x, None, link, width, out));
         outs.iter().for_each(|out| self.keep(out));
         Ok(())
     }
@@ -269,15 +270,20 @@ impl<B: Backend> Bench<'_, B> {
         let tokens = 80;
         let width = 64;
         let rows = 24;
-        let own = self.backend.rank().outputs(tokens);
+        let own = self.backend.rank().shard_outputs(tokens);
         let weight = stored([tokens, width], values(tokens * width, 1));
         let parts = vec![Part { weight: weight.rows(own.clone()), bias: None, column: own.start, first_input: 0 }];
-        let table = self.backend.linear(Projection { parts, combine: Combine::Plain, join: true, max_rows: rows })?;
-        let mut x = self.backend.tensor(rows, width)?;
-        let mut out = self.backend.tensor(rows, tokens)?;
+        let table = self.backend.load_linear(Projection {
+            parts,
+            epilogue: Epilogue::Plain,
+            gather_output: true,
+            max_rows: rows,
+        })?;
+        let mut x = self.backend.alloc_tensor(rows, width)?;
+        let mut out = self.backend.alloc_tensor(rows, tokens)?;
         for step in 0..5 {
             self.backend.embed(&table, &Vec::from_iter((0..rows as u32).map(|row| 3 * row + step)), 1.0, &mut x);
-            self.backend.project(&x, None, &table, tokens, &mut out);
+            self.backend.linear(&x, None, &table, tokens, &mut out);
             self.keep(&out);
         }
         Ok(())

@@ -7,13 +7,13 @@ mod products;
 use std::fmt;
 
 use cases::Case;
-use ops::{Backend, DeltaHeads, Float, Form, Offload, Result, Zero, bail};
+use ops::{Backend, Float, Form, GatedDeltaHeads, Offload, Result, Zero, bail};
 
 use crate::graphs::Graphs;
 use crate::kernels::Program;
 use crate::layout::Format;
 use crate::project::Route;
-use crate::{Card, Cuda, Settings, Sizes};
+use crate::{Cuda, Gpu, Settings, Sizes};
 
 const SIZES: Sizes =
     Sizes { total: None, workspace: 8 << 20, largest_tensor: 0, offload: 0, largest_offloaded: 1 << 20 };
@@ -58,8 +58,8 @@ struct Examiner<'a, R> {
 }
 
 impl<'a, R: Backend> Examiner<'a, R> {
-    fn new(card: &'static Card, settings: &Settings, reference: &'a dyn Fn() -> Result<R>) -> Result<Self> {
-        let subject = Cuda::new(card, Settings { uses_graphs: false, ..settings.clone() }, SIZES, None)?;
+    fn new(gpu: &'static Gpu, settings: &Settings, reference: &'a dyn Fn() -> Result<R>) -> Result<Self> {
+        let subject = Cuda::new(gpu, Settings { uses_graphs: false, ..settings.clone() }, SIZES, None)?;
         Ok(Self { subject, reference, distrusted: Vec::new(), verdicts: Vec::new() })
     }
 
@@ -132,8 +132,8 @@ impl<'a, R: Backend> Examiner<'a, R> {
                 }
             }
             Program::Recur { key_dim, value_dim, taps } => {
-                let heads = DeltaHeads { key: 2, value: 4, key_dim, value_dim, taps };
-                self.examine(program.to_string(), Case::Delta(heads), &[], &[])?;
+                let heads = GatedDeltaHeads { key: 2, value: 4, key_dim, value_dim, conv_kernel_size: taps };
+                self.examine(program.to_string(), Case::GatedDeltaNet(heads), &[], &[])?;
             }
             Program::Attend { dim, cache, is_latent } => {
                 let name = program.to_string();
@@ -151,7 +151,7 @@ impl<'a, R: Backend> Examiner<'a, R> {
 impl Cuda {
     /// Checks each kernel that has been loaded. All ranks must do so together.
     pub fn check<R: Backend>(&mut self, reference: &dyn Fn() -> Result<R>) -> Result<()> {
-        let mut examiner = Examiner::new(self.card, &self.settings, reference)?;
+        let mut examiner = Examiner::new(self.gpu, &self.settings, reference)?;
         let formats = self.formats.iter().map(|&(format, _)| Program::Project(format));
         for program in formats.chain(self.mixers.iter().copied()).chain([Program::Common]) {
             examiner.program(program, false)?;
@@ -162,8 +162,8 @@ impl Cuda {
         examiner.subject.queue.member = self.queue.member.clone();
         if let Some(member) = &self.queue.member {
             // NCCL connects in its first collective, and would wait there for good for a rank that has failed to load.
-            member.link.gather(Vec::new())?;
-            examiner.examine("the exchange between cards".into(), Case::Steps, &[Route::Graphs], &[])?;
+            member.link.all_gather(Vec::new())?;
+            examiner.examine("the exchange between GPUs".into(), Case::Steps, &[Route::Graphs], &[])?;
         }
         if self.queue.graphs.is_some() {
             examiner.examine("graphs".into(), Case::Steps, &[], &[&[Route::Graphs]])?;
@@ -176,8 +176,8 @@ impl Cuda {
                 );
             }
             tracing::warn!(
-                "card {} failed a check ({verdict}), so a slower way is used; please report this",
-                self.card.ordinal
+                "GPU {} failed a check ({verdict}), so a slower way is used; please report this",
+                self.gpu.ordinal
             );
         }
         self.distrusted = std::mem::take(&mut examiner.distrusted);
@@ -225,14 +225,14 @@ pub fn usual_programs() -> Vec<Program> {
 }
 
 /// Checks the programs, simple kernels too, and tells `each` of the verdicts as they come.
-pub fn check_card<R: Backend>(
-    card: &'static Card,
+pub fn check_gpu<R: Backend>(
+    gpu: &'static Gpu,
     settings: &Settings,
     programs: &[Program],
     reference: &dyn Fn() -> Result<R>,
     each: &mut dyn FnMut(Verdict),
 ) -> Result<()> {
-    let mut examiner = Examiner::new(card, settings, reference)?;
+    let mut examiner = Examiner::new(gpu, settings, reference)?;
     for &program in programs {
         examiner.program(program, true)?;
         if program == Program::Common {

@@ -1,7 +1,7 @@
 //! The case for one format of weights: each way in which models use a projection, on odd shapes.
 
 use ops::{
-    Activation, Addend, Backend, Combine, Experts, Float, Mlp, NormKind, Part, Projection, Result, Scoring, Stored,
+    Activation, Addend, Backend, Epilogue, Float, Mlp, Moe, NormKind, Part, Projection, Result, Scoring, Stored,
     WeightSpec,
 };
 
@@ -49,21 +49,26 @@ impl Weights {
         bench: &mut Bench<B>,
         width: usize,
         is_shuffled: bool,
-        combine: Combine,
+        combine: Epilogue,
     ) -> Result<Mlp<B>> {
         let inner = self.width(256);
         let up = [(); 2].map(|()| self.part([inner, width], 0, is_shuffled));
         Ok(Mlp {
-            up: bench.linear(up, Combine::Gate(Activation::Silu))?,
+            up: bench.linear(up, Epilogue::Gate(Activation::Silu))?,
             down: bench.linear([self.part([width, inner], 0, is_shuffled)], combine)?,
-            inner,
+            intermediate_size: inner,
         })
     }
 }
 
 impl<B: Backend> Bench<'_, B> {
-    pub fn linear(&mut self, parts: impl Into<Vec<Part>>, combine: Combine) -> Result<B::Linear> {
-        self.backend.linear(Projection { parts: parts.into(), combine, join: false, max_rows: 256 })
+    pub fn linear(&mut self, parts: impl Into<Vec<Part>>, combine: Epilogue) -> Result<B::Linear> {
+        self.backend.load_linear(Projection {
+            parts: parts.into(),
+            epilogue: combine,
+            gather_output: false,
+            max_rows: 256,
+        })
     }
 
     pub fn products(&mut self, format: Format, rows: usize, is_reference: bool) -> Result<()> {
@@ -72,7 +77,7 @@ impl<B: Backend> Bench<'_, B> {
         let short = weights.width(136);
         let x = self.random(rows, long)?;
         let addends = [self.random(2, 96)?, self.random(2, 2 * 45)?];
-        let mut out = self.backend.tensor(4 * rows, long)?;
+        let mut out = self.backend.alloc_tensor(4 * rows, long)?;
         let norm = self.norm(NormKind::Rms, long)?;
         let places = Vec::from_iter((0..rows as u32).map(|row| (row % 3).checked_sub(1)));
         let addend = |at: usize| Addend { values: &addends[at], rows: &places };
@@ -80,26 +85,26 @@ impl<B: Backend> Bench<'_, B> {
         let mut parts =
             [(48, 0), (16, 48), (32, 64)].map(|(outputs, column)| weights.part([outputs, long], column, false));
         parts[1].bias = Some(Stored::dense([16, 1], Float::F32, |rows| Ok(values(16, 1)[rows].into())));
-        let linear = self.linear(parts, Combine::Plain)?;
-        self.backend.project_plus(&x, Some(&norm), &linear, addend(0), 96, &mut out);
+        let linear = self.linear(parts, Epilogue::Plain)?;
+        self.backend.linear_with_addend(&x, Some(&norm), &linear, addend(0), 96, &mut out);
         self.keep(&out);
 
         for (activation, is_shuffled) in [(Activation::GeluTanh, true), (Activation::Gelu, false), (CLAMPED, rows < 32)]
         {
             let linear =
-                self.linear([(); 2].map(|()| weights.part([45, long], 0, is_shuffled)), Combine::Gate(activation))?;
-            self.backend.project_plus(&x, Some(&norm), &linear, addend(1), 45, &mut out);
+                self.linear([(); 2].map(|()| weights.part([45, long], 0, is_shuffled)), Epilogue::Gate(activation))?;
+            self.backend.linear_with_addend(&x, Some(&norm), &linear, addend(1), 45, &mut out);
             self.keep(&out);
         }
 
         let windows = [(0, 5), (29, long - short)]
             .map(|(column, first_input)| Part { first_input, ..weights.part([16, short], column, false) });
         let wide = self.random(rows, long + 5)?;
-        let linear = self.linear(windows, Combine::Scale(Activation::Sigmoid))?;
-        self.backend.project(&wide, None, &linear, 45, &mut out);
+        let linear = self.linear(windows, Epilogue::Scale(Activation::Sigmoid))?;
+        self.backend.linear(&wide, None, &linear, 45, &mut out);
         self.keep(&out);
-        let table = self.linear([weights.part([37, long], 0, true)], Combine::SoftCap(0.7))?;
-        self.backend.project(&x, None, &table, 37, &mut out);
+        let table = self.linear([weights.part([37, long], 0, true)], Epilogue::SoftCap(0.7))?;
+        self.backend.linear(&x, None, &table, 37, &mut out);
         self.keep(&out);
         self.backend.embed(&table, &[36, 0, 17], 3.0, &mut out);
         self.keep(&out);
@@ -107,9 +112,9 @@ impl<B: Backend> Bench<'_, B> {
         // The stream is small, so that what is added to it counts.
         let mut x = self.filled(short, &Vec::from_iter(values(rows * short, 2).iter().map(|value| value / 8.0)))?;
         let norm = self.norm(NormKind::Layer, short)?;
-        let mlp = weights.mlp(self, short, false, Combine::Add)?;
-        self.backend.project(&x, Some(&norm), &mlp.up, mlp.inner, &mut out);
-        self.backend.project(&out, None, &mlp.down, short, &mut x);
+        let mlp = weights.mlp(self, short, false, Epilogue::Add)?;
+        self.backend.linear(&x, Some(&norm), &mlp.up, mlp.intermediate_size, &mut out);
+        self.backend.linear(&out, None, &mlp.down, short, &mut x);
         self.keep(&x);
 
         // The router reads the first inputs, which lie too far apart for rounding to change its choice.
@@ -128,32 +133,32 @@ impl<B: Backend> Bench<'_, B> {
                 column: 0,
                 first_input: 0,
             }],
-            Combine::Plain,
+            Epilogue::Plain,
         )?;
         let experts =
-            (0..count).map(|index| weights.mlp(self, short, index == 1, Combine::Plain)).collect::<Result<_>>()?;
+            (0..count).map(|index| weights.mlp(self, short, index == 1, Epilogue::Plain)).collect::<Result<_>>()?;
         let normalize = rows.is_multiple_of(2);
-        let mut experts = Experts {
+        let mut experts = Moe {
             router,
             router_norm: None,
             scoring: Scoring::Softmax,
             experts,
-            active: 2,
-            normalize,
+            top_k: 2,
+            norm_topk_prob: normalize,
             gains: None,
         };
         let norm = self.norm(NormKind::Rms, short)?;
         let x = self.filled(short, &inputs)?;
-        let mut inner = self.backend.tensor(rows, mlp.inner)?;
-        let mut results = self.backend.tensor(rows, short)?;
-        self.backend.experts(&x, &norm, &experts, [&mut inner, &mut results], &mut out);
+        let mut inner = self.backend.alloc_tensor(rows, mlp.intermediate_size)?;
+        let mut results = self.backend.alloc_tensor(rows, short)?;
+        self.backend.moe(&x, &norm, &experts, [&mut inner, &mut results], &mut out);
         self.keep(&out);
-        let bias = self.backend.vector(&stored([count, 1], vec![0.0, 0.0, 0.3, 0.0]))?;
-        let weight = self.backend.vector(&stored([short, 1], vec![0.6; short]))?;
+        let bias = self.backend.load_vector(&stored([count, 1], vec![0.0, 0.0, 0.3, 0.0]))?;
+        let weight = self.backend.load_vector(&stored([short, 1], vec![0.6; short]))?;
         experts.scoring = Scoring::Sigmoid { bias, groups: 2, kept: 1 };
         experts.gains = Some(self.vector(count, 1.0)?);
         experts.router_norm = Some(ops::Norm { kind: NormKind::Rms, epsilon: 1e-3, weight, bias: None });
-        self.backend.experts(&x, &norm, &experts, [&mut inner, &mut results], &mut out);
+        self.backend.moe(&x, &norm, &experts, [&mut inner, &mut results], &mut out);
         self.keep(&out);
         Ok(())
     }

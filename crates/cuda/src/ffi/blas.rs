@@ -119,7 +119,7 @@ impl Blas {
         }
     }
 
-    /// Whether the library has a kernel for the shape on this card.
+    /// Whether the library has a kernel for the shape on this GPU.
     pub fn can_multiply(&mut self, shape: Shape) -> bool {
         if !self.plans.contains_key(&shape) {
             if self.plans.len() == MOST_PLANS {
@@ -220,7 +220,7 @@ impl Blas {
         };
         match self.plans[&shape].as_ref().map_or(-1, multiply) {
             0 => Ok(()),
-            status => bail!("cuda-failed", "cublasLtMatmul failed (error {status}); `tokenmill doctor` tests the card"),
+            status => bail!("cuda-failed", "cublasLtMatmul failed (error {status}); `tokenmill doctor` tests the GPU"),
         }
     }
 }

@@ -86,7 +86,7 @@ static DRIVER: LazyLock<Result<(Driver, i32)>> = LazyLock::new(|| {
     // SAFETY: it takes no pointer.
     match unsafe { (driver.cuInit)(0) } {
         0 => Ok((driver, version)),
-        NO_DEVICE => bail!("no-cuda", "{what} sees no card; check nvidia-smi and CUDA_VISIBLE_DEVICES"),
+        NO_DEVICE => bail!("no-cuda", "{what} sees no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES"),
         status => bail!("bad-driver", "{what} cannot start ({}); check nvidia-smi", describe(&driver, status)),
     }
 });
@@ -107,8 +107,8 @@ fn describe(driver: &Driver, status: i32) -> String {
 fn check(name: &str, status: i32) -> Result<()> {
     match status {
         0 => Ok(()),
-        OUT_OF_MEMORY => bail!("out-of-memory", "the card is out of memory in {name}; lower --gpu-memory-utilization"),
-        _ => bail!("cuda-failed", "{name} failed ({}); `tokenmill doctor` tests the card", describe(driver()?, status)),
+        OUT_OF_MEMORY => bail!("out-of-memory", "the GPU is out of memory in {name}; lower --gpu-memory-utilization"),
+        _ => bail!("cuda-failed", "{name} failed ({}); `tokenmill doctor` tests the GPU", describe(driver()?, status)),
     }
 }
 
@@ -123,7 +123,7 @@ pub fn version() -> Result<i32> {
     DRIVER.as_ref().map(|(_, version)| *version).map_err(Clone::clone)
 }
 
-/// Of the cards and MIG slices that `CUDA_VISIBLE_DEVICES` leaves.
+/// Of the GPUs and MIG slices that `CUDA_VISIBLE_DEVICES` leaves.
 pub fn device_count() -> Result<usize> {
     let mut count = 0;
     // SAFETY: it writes one integer.
@@ -157,7 +157,7 @@ pub struct Buffer {
     pub address: Address,
 }
 
-/// Host memory that the card can read.
+/// Host memory that the GPU can read.
 pub struct Pinned {
     context: Context,
     host: usize,
@@ -300,7 +300,7 @@ impl Context {
 }
 
 impl Pinned {
-    /// The card must not be using it.
+    /// The GPU must not be using it.
     pub fn bytes(&mut self) -> &mut [u8] {
         // SAFETY: it is this value's own allocation.
         unsafe { std::slice::from_raw_parts_mut(self.host as *mut u8, self.len) }
@@ -339,7 +339,7 @@ impl Stream {
 
     pub fn send(&self, to: Address, from: &Pinned, offset: usize, len: usize) -> Result<()> {
         assert!(offset + len <= from.len);
-        // SAFETY: the source is in bounds, and freeing pinned memory waits for the card.
+        // SAFETY: the source is in bounds, and freeing pinned memory waits for the GPU.
         unsafe { call!(cuMemcpyHtoDAsync_v2(to, from.host + offset, len, self.1)) }
     }
 

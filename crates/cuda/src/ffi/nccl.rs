@@ -1,4 +1,4 @@
-//! NCCL, with a communicator and a thread for each card.
+//! NCCL, with a communicator and a thread for each GPU.
 
 use std::ffi::c_char;
 use std::sync::LazyLock;
@@ -85,7 +85,7 @@ impl Communicator {
         check(unsafe { (nccl()?.ncclGetUniqueId)(&mut id) }).map(|()| id.0)
     }
 
-    /// For the card whose context is current. It waits for all ranks.
+    /// For the GPU whose context is current. It waits for all ranks.
     pub fn join(id: [u8; 128], Rank { index, count }: Rank) -> Result<Self> {
         let mut handle = 0;
         // SAFETY: it writes one handle.
@@ -96,7 +96,7 @@ impl Communicator {
     pub fn run(&self, collective: Collective, stream: &Stream) -> Result<()> {
         let nccl = nccl()?;
         let handle = self.handle()?;
-        // SAFETY: the addresses are the card's, and the host never follows them.
+        // SAFETY: the addresses are the GPU's, and the host never follows them.
         check(unsafe {
             match collective {
                 Collective::Gather { all, bytes } => {

@@ -48,7 +48,7 @@ impl Layerwise {
         let model = Model::open(Folder::open(&options.model, &options.hub)?, &options, true, &mut findings);
         model.iter().for_each(|model| wishes::check(&model.architecture, &options, &mut findings));
         let model = findings.settle(model)?;
-        if !model.architecture.can_be_parted() {
+        if !model.architecture.supports_pipeline_parallel() {
             return Err(error!(
                 "not-for-this-model",
                 "{}'s layers share more than the residual stream, so it cannot run a layer at a time; serve it with --quantization, and score that with lm_eval",
@@ -100,7 +100,7 @@ impl Layerwise {
     /// Tokenizes text, and checks that the model has each token.
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
         let tokens = self.tokenizer.encode(text, add_special_tokens)?;
-        let vocabulary = self.architecture().vocabulary;
+        let vocabulary = self.architecture().vocab_size;
         match tokens.iter().find(|&&token| token as usize >= vocabulary) {
             None => Ok(tokens),
             Some(token) => Err(error!(

@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use cpu::{Cpu, Watcher};
 use models::Network;
-use ops::{BLOCK_TOKENS, Backend, Batch, Choice, Device, Logprobs, Pick, Rank, Result, Slice, Source, error};
+use ops::{
+    BLOCK_TOKENS, Backend, Batch, Choice, Device, Logprobs, Rank, Result, SamplingMetadata, Slice, Source, error,
+};
 
 use super::{Layerwise, STEP};
 
@@ -63,10 +65,10 @@ impl Layerwise {
             self.with_source(|source| self.load(&self.architecture().part(true, 0..0, false), source))?;
         let (steps, blocks) = self.steps(sequences);
         let mut values =
-            Vec::with_capacity(steps.iter().map(Batch::row_count).sum::<usize>() * self.architecture().hidden());
+            Vec::with_capacity(steps.iter().map(Batch::row_count).sum::<usize>() * self.architecture().hidden_size());
         for step in &steps {
             network.embed(&mut backend, step);
-            backend.download(network.stream(), &mut values);
+            backend.download(network.hidden_states(), &mut values);
         }
         Ok(States { values, steps: steps.into(), blocks })
     }
@@ -80,22 +82,22 @@ impl Layerwise {
         watcher: Option<Watcher>,
     ) -> Result<()> {
         let part = self.architecture().part(false, index..index + 1, false);
-        let hidden = self.architecture().hidden();
+        let hidden = self.architecture().hidden_size();
         let (mut backend, mut network) = self.load(&part, source)?;
         let spec = part.stage_cache(Rank::ONLY, Rank::ONLY, self.options.kv_cache_dtype);
         let each = spec.groups.state_blocks;
         let slices = states.steps.iter().map(|step| step.slices.len()).max().unwrap_or(1);
-        let mut cache = backend.cache(&spec, if each > 0 { each * slices } else { states.blocks })?;
+        let mut cache = backend.alloc_cache(&spec, if each > 0 { each * slices } else { states.blocks })?;
         backend.watch(watcher);
         let mut rest = &mut states.values[..];
         let mut after = Vec::new();
         for step in states.steps.iter() {
             let values;
             (values, rest) = rest.split_at_mut(step.row_count() * hidden);
-            backend.upload(values, hidden, network.stream());
+            backend.upload(values, hidden, network.hidden_states());
             network.layers(&mut backend, &with_states(step, each), &mut cache, 0..1, None);
             after.clear();
-            backend.download(network.stream(), &mut after);
+            backend.download(network.hidden_states(), &mut after);
             values.copy_from_slice(&after);
         }
         Ok(())
@@ -104,7 +106,7 @@ impl Layerwise {
     pub fn head(&self) -> Result<Head> {
         let (backend, network) =
             self.with_source(|source| self.load(&self.architecture().part(false, 0..0, true), source))?;
-        Ok(Head { backend, network, hidden: self.architecture().hidden() })
+        Ok(Head { backend, network, hidden: self.architecture().hidden_size() })
     }
 }
 
@@ -126,12 +128,12 @@ impl Head {
     /// Scores rows of the last layer's states against the tokens that follow them, and leaves their logits in `logits`.
     pub fn score(&mut self, states: &[f32], next: &[u32], logits: &mut Vec<f32>) -> Result<Vec<Scored>> {
         let Self { backend, network, hidden } = self;
-        backend.upload(states, *hidden, network.stream());
-        let tensor = network.head(backend, 0..next.len());
+        backend.upload(states, *hidden, network.hidden_states());
+        let tensor = network.compute_logits(backend, 0..next.len());
         logits.clear();
         backend.download(tensor, logits);
         let picks: Vec<_> =
-            next.iter().map(|&token| Pick { choice: Choice::Given(token), logprobs: Some(1) }).collect();
+            next.iter().map(|&token| SamplingMetadata { choice: Choice::Given(token), logprobs: Some(1) }).collect();
         backend.sample(tensor, &picks);
         backend.submit()?;
         let rows = backend.collect()?.into_iter().zip(logits.chunks(logits.len() / next.len()));

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use cpu::{Arena, Cpu, CpuFootprint, Level, Settings};
-use ops::{Backend, Combine, Device, Float, Footprint, Part, Projection, Result, Stored};
+use ops::{Backend, Device, Epilogue, Float, Footprint, Part, Projection, Result, Stored};
 
 use super::STEP;
 
@@ -46,10 +46,15 @@ impl Products {
             self.space([self.footprint.weight(&weight.spec) as usize, depth, columns])?;
         backend.forget_weights();
         let parts = vec![Part { weight, bias: None, column: 0, first_input: 0 }];
-        let linear = backend.linear(Projection { parts, combine: Combine::Plain, join: false, max_rows: STEP.rows })?;
+        let linear = backend.load_linear(Projection {
+            parts,
+            epilogue: Epilogue::Plain,
+            gather_output: false,
+            max_rows: STEP.rows,
+        })?;
         for (left, sums) in left.chunks(STEP.rows * depth).zip(sums.chunks_mut(STEP.rows * stride)) {
             backend.upload(left, depth, input);
-            backend.project(input, None, &linear, columns, output);
+            backend.linear(input, None, &linear, columns, output);
             for (row, sums) in sums.chunks_mut(stride).take(left.len() / depth).enumerate() {
                 sums.iter_mut().zip(output.row(row)).for_each(|(sum, product)| *sum += product);
             }
@@ -65,8 +70,8 @@ impl Products {
             None => {
                 let CpuFootprint { level, threads, .. } = self.footprint;
                 let mut backend = Cpu::new(Settings { level, threads, shared: None }, Arena::new(sizes[0] as u64)?)?;
-                let input = backend.tensor(STEP.rows, sizes[1])?;
-                let output = backend.tensor(STEP.rows, sizes[2])?;
+                let input = backend.alloc_tensor(STEP.rows, sizes[1])?;
+                let output = backend.alloc_tensor(STEP.rows, sizes[2])?;
                 Space { backend, sizes, input, output }
             }
         };

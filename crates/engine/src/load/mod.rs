@@ -1,10 +1,10 @@
 //! Carries out a plan.
 
-mod on_cards;
 mod on_cpu;
+mod on_gpus;
 
 use models::Network;
-pub use on_cards::{card_settings, reference};
+pub use on_gpus::{gpu_settings, reference};
 use ops::{Backend, Result};
 use plan::Plan;
 
@@ -27,8 +27,8 @@ pub fn load(planner: &Planner, options: &Options, report: &PlanReport) -> Result
     fetch(&planner.model)?;
     draft.iter().try_for_each(|draft| fetch(&draft.planner.model)).map_err(Draft::blame)?;
     if options.device != Device::Cpu {
-        let replicas = boxed(on_cards::load(planner, options, report)?);
-        let draft = draft.map(|draft| on_cards::load(&draft.planner, &draft.options, &draft.report)).transpose();
+        let replicas = boxed(on_gpus::load(planner, options, report)?);
+        let draft = draft.map(|draft| on_gpus::load(&draft.planner, &draft.options, &draft.report)).transpose();
         return Ok(Loaded {
             replicas,
             draft: boxed(draft.map_err(Draft::blame)?.unwrap_or_default()).pop(),
@@ -64,9 +64,9 @@ fn fetch(model: &Model) -> Result<()> {
 fn shard<B: Backend>(mut backend: B, seat: &Seat, model: &Model, options: &Options, plan: &Plan) -> Result<Shard<B>> {
     let stage = model.architecture.stage(seat.stage());
     let network = Network::load(&mut backend, &model.source(options), &stage, plan.step)?;
-    let cache = backend.cache(&plan.ranks[seat.index()].cache, plan.blocks)?;
-    let layers = stage.layer_count();
-    let hidden = stage.hidden();
+    let cache = backend.alloc_cache(&plan.ranks[seat.index()].cache, plan.blocks)?;
+    let layers = stage.num_layers();
+    let hidden = stage.hidden_size();
     Ok(Shard {
         backend,
         network,
@@ -76,7 +76,7 @@ fn shard<B: Backend>(mut backend: B, seat: &Seat, model: &Model, options: &Optio
         hidden,
         logit_rows: plan.step.logit_rows,
         cpus: Vec::new(),
-        picture: None,
+        image: None,
         states: Vec::new(),
     })
 }

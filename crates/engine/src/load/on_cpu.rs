@@ -128,7 +128,7 @@ fn program_file() -> Option<PathBuf> {
 
 /// The CPUs that a rank keeps to: a share of the NUMA nodes, or one that it shares. None if there is only one node.
 fn cpus_for(rank: Rank, nodes: &[Vec<usize>]) -> Vec<usize> {
-    let share = rank.share(nodes.len());
+    let share = rank.shard(nodes.len());
     if nodes.len() > 1 && rank.count > 1 {
         nodes[share.start..share.end.max(share.start + 1)].concat()
     } else {

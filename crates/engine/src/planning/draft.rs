@@ -35,8 +35,8 @@ impl Draft {
         let planner = Planner::open(&options, needs_weights, &mut findings);
         let mut planner = findings.settle(planner)?;
         let model = &mut planner.model;
-        let own = model.architecture.vocabulary;
-        let other = target.vocabulary;
+        let own = model.architecture.vocab_size;
+        let other = target.vocab_size;
         if own.abs_diff(other) > PADDING {
             bail!("draft-mismatch", "it has {own} tokens and the model {other}; choose one with the same tokenizer");
         }

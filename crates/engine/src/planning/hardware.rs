@@ -2,7 +2,7 @@
 
 use checkpoint::Folder;
 use cpu::{CpuFootprint, Level};
-use cuda::{CardFootprint, GRAPH_BYTES};
+use cuda::{GRAPH_BYTES, GpuFootprint};
 use ops::{Result, bail};
 use plan::{Hardware, Memory, Plan};
 use text::Tokenizer;
@@ -24,7 +24,7 @@ const TOKEN_REQUEST_BYTES: u64 = 150;
 /// What all grammars share, for each token. Without a hard limit, the margin has room for it.
 const GRAMMAR_TOKEN_BYTES: u64 = 450;
 const MAX_REQUEST_BYTES: u64 = 2 << 30;
-/// Estimates of what a card loses to the driver, the libraries and the checks at the start, and to collectives.
+/// Estimates of what a GPU loses to the driver, the libraries and the checks at the start, and to collectives.
 const DRIVER_BYTES: u64 = 500 << 20;
 const COLLECTIVE_BYTES: u64 = 150 << 20;
 
@@ -39,7 +39,7 @@ pub struct Host {
 
 impl Host {
     pub fn measure(options: &Options, tokenizer: &Folder, model: &Model) -> Result<Self> {
-        let tokens = if Language::is_skipped(tokenizer, options) { 0 } else { model.architecture.vocabulary as u64 };
+        let tokens = if Language::is_skipped(tokenizer, options) { 0 } else { model.architecture.vocab_size as u64 };
         let token_bytes =
             if tokens > 0 && Tokenizer::is_unigram_in(tokenizer) { UNIGRAM_TOKEN_BYTES } else { TOKEN_BYTES };
         let plans_grammars = options.memory_limit.is_some() && model.pooler.is_none();
@@ -65,7 +65,7 @@ impl Host {
                 let margin = if options.memory_limit.is_some() { 0 } else { self.memory.total / 32 };
                 budget.saturating_sub(plan.peak_bytes) + margin
             }
-            Memory::Cards { .. } => self.memory.available / 4,
+            Memory::Gpus { .. } => self.memory.available / 4,
         };
         (self.request_allowance + bytes).min(MAX_REQUEST_BYTES)
     }
@@ -101,7 +101,7 @@ impl Host {
             });
         };
         let needed = options.ranks() * options.data_parallel_size;
-        let cards = match memory.len() {
+        let gpus = match memory.len() {
             1 => vec![memory[0]; options.ranks()],
             // Replicas have one plan, so each rank counts on the least that it has in any of them.
             count if count >= needed => (0..options.ranks())
@@ -109,7 +109,7 @@ impl Host {
                 .collect(),
             count => bail!(
                 "bad-flag",
-                "--device-memory lists {count} cards for {needed} ranks; give one size, or one for each"
+                "--device-memory lists {count} GPUs for {needed} ranks; give one size, or one for each"
             ),
         };
         let budget = |bytes| {
@@ -118,11 +118,11 @@ impl Host {
         };
         let reserve =
             DRIVER_BYTES + GRAPH_BYTES * u64::from(options.uses_graphs()) + COLLECTIVE_BYTES * u64::from(ranks > 1);
-        let memory = Memory::Cards {
-            budgets: cards.into_iter().map(budget).collect(),
+        let memory = Memory::Gpus {
+            budgets: gpus.into_iter().map(budget).collect(),
             reserve: reserve + draft_bytes,
             offload: options.cpu_offload_bytes,
         };
-        Ok(Hardware { footprint: Box::new(CardFootprint), memory })
+        Ok(Hardware { footprint: Box::new(GpuFootprint), memory })
     }
 }

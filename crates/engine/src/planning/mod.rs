@@ -28,7 +28,7 @@ pub struct Planner {
     other_folder: Option<Folder>,
     pub host: Host,
     pub draft: Option<Box<Draft>>,
-    /// By ranks, quantization, the largest picture and the step. Remedies change nothing else that is counted.
+    /// By ranks, quantization, the largest image and the step. Remedies change nothing else that is counted.
     counted: RefCell<Vec<(CountKey, Counts)>>,
 }
 
@@ -62,7 +62,7 @@ impl Planner {
     /// Its weights, and a step's states, which are on the host.
     fn pooler_bytes(&self, options: &Options) -> u64 {
         let Model { architecture, pooler, .. } = &self.model;
-        let states = 4 * (step_tokens(architecture, options) * architecture.hidden()) as u64;
+        let states = 4 * (step_tokens(architecture, options) * architecture.hidden_size()) as u64;
         pooler.as_ref().filter(|_| options.device == Device::Cpu).map_or(0, |pooler| pooler.bytes() + states)
     }
 
@@ -72,12 +72,12 @@ impl Planner {
         let quantization = self.model.conversion(options.quantization.as_deref())?;
         let mut architecture = architecture.clone();
         architecture.vision.take_if(|_| options.images.per_prompt == Some(0));
-        let picture = architecture.vision.as_mut().map(|vision| {
-            vision.most_tokens = vision.most_tokens.min(options.max_model_len.unwrap_or(usize::MAX));
-            vision.most_tokens
+        let image = architecture.vision.as_mut().map(|vision| {
+            vision.max_image_tokens = vision.max_image_tokens.min(options.max_model_len.unwrap_or(usize::MAX));
+            vision.max_image_tokens
         });
         let architecture = &architecture;
-        let key = (options.tensor_parallel_size, quantization, picture, step_tokens(architecture, options));
+        let key = (options.tensor_parallel_size, quantization, image, step_tokens(architecture, options));
         let mut counted = self.counted.borrow_mut();
         let at = counted.iter().position(|(known, _)| *known == key).unwrap_or(counted.len());
         if at == counted.len() {

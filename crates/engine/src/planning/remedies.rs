@@ -84,9 +84,9 @@ impl Search<'_> {
         self.attempt(changes).filter(|(plan, _)| plan.fits).map(|(_, flags)| flags)
     }
 
-    /// How many cards the user has listed, if that is more than the ranks and the model can use them all.
-    fn listed_cards(&self) -> Option<usize> {
-        let usable = self.options.tensor_parallel_size + 1..=self.planner.model.architecture.most_ranks();
+    /// How many GPUs the user has listed, if that is more than the ranks and the model can use them all.
+    fn listed_gpus(&self) -> Option<usize> {
+        let usable = self.options.tensor_parallel_size + 1..=self.planner.model.architecture.max_tensor_parallel_size();
         match &self.options.device {
             Device::Cuda { memory, .. } => Some(memory.len()).filter(|count| usable.contains(count)),
             _ => None,
@@ -106,7 +106,7 @@ impl Search<'_> {
                 plan.ranks.iter().map(|rank| (blocks * rank.block_bytes).div_ceil(1 << 10)).max().map(Change::CacheKib),
             ));
         }
-        if let Memory::Cards { budgets, reserve, .. } = &plan.memory {
+        if let Memory::Gpus { budgets, reserve, .. } = &plan.memory {
             let lack = plan
                 .spare_bytes()
                 .iter()
@@ -123,13 +123,14 @@ impl Search<'_> {
             let present =
                 if let Device::Cuda { count: Some(count), .. } = self.options.device { count } else { usize::MAX };
             let present = present / (self.options.pipeline_parallel_size * self.options.data_parallel_size);
-            let counts = counts.filter(|&count| count <= self.planner.model.architecture.most_ranks().min(present));
+            let counts = counts
+                .filter(|&count| count <= self.planner.model.architecture.max_tensor_parallel_size().min(present));
             ways.push(
                 [2048, 512].into_iter().filter(|&count| count < plan.step.rows).map(Change::StepTokens).collect(),
             );
             ways.push(vec![Change::Eager]);
             ways.push((least..least + 3).map(Change::OffloadGib).collect());
-            ways.push(self.listed_cards().into_iter().chain(counts).map(Change::Ranks).collect());
+            ways.push(self.listed_gpus().into_iter().chain(counts).map(Change::Ranks).collect());
         }
         ways.extend(self.planner.model.sight.as_ref().map(|_| vec![Change::TextOnly]));
         ways
@@ -178,8 +179,8 @@ impl Planner {
         let first_that_fits = |ways: &Vec<Change>| ways.iter().find_map(|&change| search.verified(&[change]));
         let mut remedies: Vec<_> = smaller.iter().filter_map(|&change| search.verified(&[change])).collect();
         if remedies.is_empty() {
-            // The cards that are listed cost nothing, and int4 stands for both methods.
-            let listed = search.listed_cards();
+            // The GPUs that are listed cost nothing, and int4 stands for both methods.
+            let listed = search.listed_gpus();
             let is_new = |change: &&Change| match change {
                 Change::Quantize(method) => *method == "int4" && options.quantization.as_deref() != Some(method),
                 _ => options.kv_cache_dtype != Float::E4m3,

@@ -21,8 +21,8 @@ pub struct PlanReport {
     pub(crate) device: String,
     model: String,
     context: Context,
-    /// Of the largest picture, if the model takes images.
-    picture_tokens: Option<usize>,
+    /// Of the largest image, if the model takes images.
+    image_tokens: Option<usize>,
     options: Options,
     available: u64,
     draft_bytes: u64,
@@ -62,7 +62,7 @@ impl PlanReport {
             device,
             model: name,
             context,
-            picture_tokens: model.architecture.vision.as_ref().map(|vision| vision.most_tokens),
+            image_tokens: model.architecture.vision.as_ref().map(|vision| vision.max_image_tokens),
             options: options.clone(),
             available: host.memory.available,
             draft_bytes: planner.draft_bytes(options),
@@ -112,7 +112,7 @@ impl PlanReport {
             findings.add(if length < SHORT_CONTEXT { Severity::Warning } else { Severity::Notice }, [notice]);
         }
         if let Some(tokens) = self
-            .picture_tokens
+            .image_tokens
             .filter(|&tokens| self.plan.fits && self.options.max_model_len.is_none() && length < tokens.min(own))
         {
             let warning = error!(
@@ -236,7 +236,7 @@ impl PlanReport {
             "max_model_len": plan.length,
             "max_model_len_source": self.length_source(),
             "longest_that_fits": plan.longest,
-            "largest_image_tokens": self.picture_tokens,
+            "largest_image_tokens": self.image_tokens,
             "full_length_requests": plan.full_length_requests(),
             "replicas": self.options.data_parallel_size,
             "peak_bytes": plan.peak_bytes,
@@ -248,13 +248,13 @@ impl PlanReport {
         })
     }
 
-    /// The process's or each card's, and what each of those loses to all that is not a tensor.
+    /// The process's or each GPU's, and what each of those loses to all that is not a tensor.
     fn budgets(&self) -> (Vec<u64>, u64) {
         match &self.plan.memory {
             &Memory::Process { budget, allowance, apart, .. } => {
                 (vec![budget; if apart { self.plan.ranks.len() } else { 1 }], allowance)
             }
-            Memory::Cards { budgets, reserve, .. } => (budgets.clone(), *reserve),
+            Memory::Gpus { budgets, reserve, .. } => (budgets.clone(), *reserve),
         }
     }
 }
@@ -321,7 +321,7 @@ impl fmt::Display for PlanReport {
             self.draft_share()
         )?;
         writeln!(f, "context  {} tokens, {}", plan.length, self.length_source())?;
-        if let Some(tokens) = self.picture_tokens {
+        if let Some(tokens) = self.image_tokens {
             writeln!(
                 f,
                 "images   weights and scratch include the vision tower, for an image or tile of up to {tokens} tokens"

@@ -94,12 +94,12 @@ impl PoolerFiles {
     fn new(model: &Architecture, saved: Saved) -> Self {
         let pooler = Pooler {
             task: model.task,
-            width: model.hidden(),
+            width: model.hidden_size(),
             labels: Vec::new(),
             format: InputFormat { prompt: saved.prompt.clone(), layout: Layout::Separated },
             truncation_side: "right",
             first_pooled: 0,
-            hidden: model.hidden(),
+            hidden: model.hidden_size(),
             modes: vec![if model.is_encoder() { Mode::First } else { Mode::Last }],
             dense: Vec::new(),
             matryoshka: Matryoshka::No,

@@ -8,7 +8,7 @@ use std::thread::JoinHandle;
 
 use cluster::{Channel, ENDED, Post};
 use models::{Patches, Stage};
-use ops::{Backend, Batch, Error, Pick, Picked, Result, error};
+use ops::{Backend, Batch, Error, Result, SamplerOutput, SamplingMetadata, error};
 pub use shard::{Seat, Shard};
 use wire::{Work, decode, encode};
 
@@ -29,14 +29,14 @@ pub trait Execute: Send {
     fn overlap(&self) -> Overlap;
 
     /// Begins to run the batch, and to apply one pick to the logits of each of `rows`.
-    fn submit(&mut self, batch: Batch, rows: Vec<u32>, picks: &[Pick]) -> Result<()>;
+    fn submit(&mut self, batch: Batch, rows: Vec<u32>, picks: &[SamplingMetadata]) -> Result<()>;
 
     /// Waits for the oldest step.
-    fn collect(&mut self) -> Result<Vec<Option<Picked>>>;
+    fn collect(&mut self) -> Result<Vec<Option<SamplerOutput>>>;
 
     /// Runs a batch on a model that pools, and gives the states of `rows`. No step may be in flight.
     fn states(&mut self, batch: Batch, rows: Vec<u32>) -> Result<Vec<f32>>;
-    /// Runs one of the tower's stages on a picture. No step may be in flight.
+    /// Runs one of the tower's stages on an image. No step may be in flight.
     fn look(&mut self, patches: Arc<Patches>, stage: Stage) -> Result<()>;
 
     /// For the only rank of a process that is not the first.
@@ -103,7 +103,7 @@ impl<B: Backend + Send + 'static> Ranks<B> {
     }
 
     /// Runs the work on the first `count` ranks.
-    fn run(&mut self, work: Work, count: usize, picks: &[Pick]) -> Result<()> {
+    fn run(&mut self, work: Work, count: usize, picks: &[SamplingMetadata]) -> Result<()> {
         let post = self.first.seat.post.clone();
         if count > 1 {
             let message = encode(&work);
@@ -119,7 +119,7 @@ impl<B: Backend + Send + 'static> Ranks<B> {
         outcome.map_err(|error| self.first.seat.post.fail(error))
     }
 
-    fn collect_own(&mut self) -> Result<Vec<Option<Picked>>> {
+    fn collect_own(&mut self) -> Result<Vec<Option<SamplerOutput>>> {
         self.watched(|first| first.backend.collect())
     }
 }
@@ -137,7 +137,7 @@ impl<B: Backend + Send + 'static> Execute for Ranks<B> {
         }
     }
 
-    fn submit(&mut self, batch: Batch, rows: Vec<u32>, picks: &[Pick]) -> Result<()> {
+    fn submit(&mut self, batch: Batch, rows: Vec<u32>, picks: &[SamplingMetadata]) -> Result<()> {
         let sampler = self.first.seat.sampler();
         let post = &self.first.seat.post;
         if sampler > 0 {
@@ -146,7 +146,7 @@ impl<B: Backend + Send + 'static> Execute for Ranks<B> {
         self.run(Work::Step(batch, rows), post.rank().count, picks)
     }
 
-    fn collect(&mut self) -> Result<Vec<Option<Picked>>> {
+    fn collect(&mut self) -> Result<Vec<Option<SamplerOutput>>> {
         match (self.collect_own()?, self.first.seat.sampler()) {
             (own, 0) => Ok(own),
             (_, sampler) => decode(&self.first.seat.post.receive(sampler, Channel::Picks)?),
@@ -159,7 +159,7 @@ impl<B: Backend + Send + 'static> Execute for Ranks<B> {
     }
 
     fn look(&mut self, patches: Arc<Patches>, stage: Stage) -> Result<()> {
-        let is_new = self.first.picture.as_ref().is_none_or(|last| !Arc::ptr_eq(last, &patches));
+        let is_new = self.first.image.as_ref().is_none_or(|last| !Arc::ptr_eq(last, &patches));
         self.run(Work::Look(is_new.then_some(patches), stage), self.first.seat.width, &[])?;
         self.collect_own().map(drop)
     }

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use cluster::{Channel, Group, Post};
 use models::{Network, Patches};
-use ops::{Backend, Link, Pick, Rank, Result};
+use ops::{Backend, ProcessGroup, Rank, Result, SamplingMetadata};
 
-use super::wire::{OwnedPick, Work, decode, encode};
+use super::wire::{OwnedSamplingMetadata, Work, decode, encode};
 
 /// After this long with no new step, a follower waits for its last, to learn whether that failed.
 const LULL: Duration = Duration::from_millis(100);
@@ -35,7 +35,7 @@ impl Seat {
     }
 
     /// To the other ranks of its stage, if there are any.
-    pub fn link(&self) -> Option<Arc<dyn Link>> {
+    pub fn link(&self) -> Option<Arc<dyn ProcessGroup>> {
         let first = self.stage().index * self.width;
         (self.width > 1).then(|| Arc::new(Group { post: self.post.clone(), ranks: first..first + self.width }) as _)
     }
@@ -51,20 +51,20 @@ pub struct Shard<B: Backend> {
     pub logit_rows: usize,
     /// The CPUs that it keeps to, or none for any.
     pub cpus: Vec<usize>,
-    pub picture: Option<Arc<Patches>>,
+    pub image: Option<Arc<Patches>>,
     /// Those that the last step gave, if the model pools.
     pub states: Vec<f32>,
 }
 
 impl<B: Backend> Shard<B> {
     /// Samples only if it is given picks.
-    pub fn submit(&mut self, work: &Work, picks: &[Pick]) -> Result<()> {
-        let Self { backend, network, cache, seat, picture, .. } = self;
+    pub fn submit(&mut self, work: &Work, picks: &[SamplingMetadata]) -> Result<()> {
+        let Self { backend, network, cache, seat, image, .. } = self;
         let (batch, rows) = match work {
             Work::Step(batch, rows) | Work::Pool(batch, rows) => (batch, rows),
             Work::Look(patches, stage) => {
-                *picture = patches.clone().or(picture.take());
-                picture.iter().for_each(|patches| network.look(backend, patches, *stage));
+                *image = patches.clone().or(image.take());
+                image.iter().for_each(|patches| network.encode_image(backend, patches, *stage));
                 return backend.submit();
             }
         };
@@ -72,25 +72,25 @@ impl<B: Backend> Shard<B> {
             network.embed(backend, batch);
         } else {
             let stream = ops::Float::F32.decode_all(&seat.post.receive(seat.index() - seat.width, Channel::Stream)?);
-            backend.upload(&stream, self.hidden, network.stream());
+            backend.upload(&stream, self.hidden, network.hidden_states());
         }
         let is_last = seat.index() >= seat.sampler();
         network.layers(backend, batch, cache, 0..self.layers, is_last.then_some(rows));
         if !is_last {
             let mut stream = Vec::new();
-            backend.download(network.stream(), &mut stream);
+            backend.download(network.hidden_states(), &mut stream);
             return backend.submit().map(|()| {
                 seat.post.send(seat.index() + seat.width, Channel::Stream, ops::Float::F32.encode_all(&stream))
             });
         }
         if let Work::Pool(..) = work {
             self.states.clear();
-            network.states(backend, &mut self.states);
+            network.download_final_states(backend, &mut self.states);
             return backend.submit();
         }
         let mut picks = picks.chunks(self.logit_rows);
         for first in (0..rows.len()).step_by(self.logit_rows) {
-            let logits = network.head(backend, first..rows.len().min(first + self.logit_rows));
+            let logits = network.compute_logits(backend, first..rows.len().min(first + self.logit_rows));
             backend.sample(logits, picks.next().unwrap_or_default());
         }
         backend.submit()
@@ -105,9 +105,9 @@ impl<B: Backend> Shard<B> {
         loop {
             let message = post.receive_within(0, Channel::Work, if in_flight == 0 { Duration::MAX } else { LULL })?;
             if let Some(message) = &message {
-                let picks: Vec<OwnedPick> =
+                let picks: Vec<OwnedSamplingMetadata> =
                     if samples { decode(&post.receive(0, Channel::Picks)?)? } else { Vec::new() };
-                self.submit(&decode(message)?, &Vec::from_iter(picks.iter().map(OwnedPick::borrowed)))?;
+                self.submit(&decode(message)?, &Vec::from_iter(picks.iter().map(OwnedSamplingMetadata::borrowed)))?;
                 in_flight += 1;
             }
             while in_flight > if message.is_none() || samples { 0 } else { B::STEPS_IN_FLIGHT - 1 } {

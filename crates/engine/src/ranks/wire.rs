@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use models::{Patches, Stage};
-use ops::{Batch, Choice, Draw, Penalties, Pick, Result, Sampling, error};
+use ops::{Batch, Choice, Draw, Penalties, Result, Sampling, SamplingMetadata, error};
 use serde::{Deserialize, Serialize};
 
 #[derive(Serialize, Deserialize)]
@@ -13,13 +13,13 @@ pub enum Work {
     Step(Batch, Vec<u32>),
     /// With the rows whose states are wanted.
     Pool(Batch, Vec<u32>),
-    /// A picture is sent only with its first stage.
+    /// An image is sent only with its first stage.
     Look(Option<Arc<Patches>>, Stage),
 }
 
-/// These three have the fields of [`Pick`] and its parts, in the same order, and own them.
+/// These three have the fields of [`SamplingMetadata`] and its parts, in the same order, and own them.
 #[derive(Deserialize)]
-pub struct OwnedPick(OwnedChoice, Option<usize>);
+pub struct OwnedSamplingMetadata(OwnedChoice, Option<usize>);
 
 #[derive(Deserialize)]
 enum OwnedChoice {
@@ -30,8 +30,8 @@ enum OwnedChoice {
 #[derive(Deserialize)]
 struct OwnedDraw(Sampling, f64, Vec<u32>, Vec<u32>, Vec<u32>, Vec<(u32, f32)>, Penalties, HashMap<u32, u32>);
 
-impl OwnedPick {
-    pub fn borrowed(&self) -> Pick<'_> {
+impl OwnedSamplingMetadata {
+    pub fn borrowed(&self) -> SamplingMetadata<'_> {
         let choice = match &self.0 {
             OwnedChoice::Given(token) => Choice::Given(*token),
             OwnedChoice::Draw(OwnedDraw(sampling, uniform, allowed, mask, banned, bias, penalties, seen)) => {
@@ -47,7 +47,7 @@ impl OwnedPick {
                 })
             }
         };
-        Pick { choice, logprobs: self.1 }
+        SamplingMetadata { choice, logprobs: self.1 }
     }
 }
 

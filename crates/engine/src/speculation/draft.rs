@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::Instant;
 
-use ops::{Batch, Choice, Draw, Penalties, Pick, Picked, Sampling};
+use ops::{Batch, Choice, Draw, Penalties, SamplerOutput, Sampling, SamplingMetadata};
 use scheduler::Id;
 
 use super::ledger::Ledger;
@@ -115,7 +115,7 @@ impl Drafter {
     }
 
     /// One step of the draft model, which gives each guess the likeliest next token that its request allows.
-    fn next_tokens(&mut self, guesses: &[Guess]) -> Vec<Option<Picked>> {
+    fn next_tokens(&mut self, guesses: &[Guess]) -> Vec<Option<SamplerOutput>> {
         let mut batch = Batch::default();
         let mut rows = Vec::new();
         let mut picks = Vec::new();
@@ -139,14 +139,19 @@ impl Drafter {
                 penalties: Penalties::NONE,
                 seen,
             };
-            picks.push(Pick { choice: Choice::Draw(draw), logprobs: Some(0) });
+            picks.push(SamplingMetadata { choice: Choice::Draw(draw), logprobs: Some(0) });
         }
         execute(&mut *self.model, batch, rows, &picks)
     }
 }
 
 /// A device that has failed gives no guesses. The large model's next step will say why.
-fn execute(model: &mut dyn Execute, batch: Batch, rows: Vec<u32>, picks: &[Pick]) -> Vec<Option<Picked>> {
+fn execute(
+    model: &mut dyn Execute,
+    batch: Batch,
+    rows: Vec<u32>,
+    picks: &[SamplingMetadata],
+) -> Vec<Option<SamplerOutput>> {
     model.submit(batch, rows, picks).and_then(|()| model.collect()).unwrap_or_else(|_| vec![None; picks.len()])
 }
 
@@ -165,7 +170,7 @@ mod tests {
     }
 
     /// Sure of a token that depends on all that its last group of blocks holds.
-    struct Hashing(Vec<u32>, Vec<Option<Picked>>);
+    struct Hashing(Vec<u32>, Vec<Option<SamplerOutput>>);
 
     impl Execute for Hashing {
         fn enter(&self) {}
@@ -186,19 +191,19 @@ mod tests {
             Ok(())
         }
 
-        fn collect(&mut self) -> ops::Result<Vec<Option<Picked>>> {
+        fn collect(&mut self) -> ops::Result<Vec<Option<SamplerOutput>>> {
             Ok(std::mem::take(&mut self.1))
         }
 
-        fn submit(&mut self, batch: Batch, rows: Vec<u32>, _: &[Pick]) -> ops::Result<()> {
+        fn submit(&mut self, batch: Batch, rows: Vec<u32>, _: &[SamplingMetadata]) -> ops::Result<()> {
             let place = |table: &[u32], at: usize| table[at / BLOCK_TOKENS] as usize * BLOCK_TOKENS + at % BLOCK_TOKENS;
             for ((slice, at), &token) in batch.rows().zip(&batch.tokens) {
-                slice.blocks.iter().for_each(|table| self.0[place(table, at)] = token);
+                slice.block_tables.iter().for_each(|table| self.0[place(table, at)] = token);
             }
             let pick = |(slice, last): (&ops::Slice, usize)| {
-                let token = next_token((0..=last).map(|at| self.0[place(&slice.blocks[1], at)]));
+                let token = next_token((0..=last).map(|at| self.0[place(&slice.block_tables[1], at)]));
                 let chosen = Logprob { token, logprob: 0.0, rank: 1 };
-                Picked { token, logprobs: Some(Logprobs { chosen, top: Vec::new() }) }
+                SamplerOutput { token, logprobs: Some(Logprobs { chosen, top: Vec::new() }) }
             };
             self.1 = rows.iter().map(|&row| batch.rows().nth(row as usize).map(pick)).collect();
             Ok(())

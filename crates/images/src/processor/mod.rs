@@ -1,11 +1,11 @@
-//! What a model's image processor makes of an image: which pictures, and what text stands for them.
+//! What a model's image processor makes of an image: which images, and what text stands for them.
 
 mod tiles;
 mod whole;
 
 use budget::{Budget, CpuMeter};
 use checkpoint::{Config, Folder};
-use ops::{Picture, PictureShape, Result};
+use ops::{Image, ImageShape, Result};
 use tiles::Tiles;
 use whole::Whole;
 
@@ -18,7 +18,7 @@ const MAX_ASPECT: usize = 200;
 #[derive(Clone)]
 pub struct Processor {
     config: Config,
-    shape: PictureShape,
+    shape: ImageShape,
     rule: Rule,
     filter: Filter,
     /// For each channel, what a byte is multiplied by and what is then added.
@@ -33,11 +33,11 @@ enum Rule {
 
 /// What will become of one image, known from its size alone.
 pub struct Layout {
-    /// Stands for the image in the prompt, with one placeholder for each picture.
+    /// Stands for the image in the prompt, with one placeholder for each image.
     pub text: String,
     /// The sizes that it is resized to, one after another.
     resizes: Vec<[usize; 2]>,
-    /// Each picture's size, and its corner in the resized image. One with no corner shows all of that.
+    /// Each image's size, and its corner in the resized image. One with no corner shows all of that.
     cuts: Vec<([usize; 2], Option<[usize; 2]>)>,
 }
 
@@ -67,7 +67,7 @@ impl Processor {
     pub const FILES: [&str; 2] = ["processor_config.json", "preprocessor_config.json"];
 
     /// A folder with no processor config gets transformers' defaults.
-    pub fn load(folder: &Folder, shape: PictureShape) -> Result<Self> {
+    pub fn load(folder: &Folder, shape: ImageShape) -> Result<Self> {
         let nested = folder.config(Self::FILES[0])?.map(|config| config.section("image_processor")).transpose()?;
         let own = match nested.flatten() {
             Some(nested) => nested,
@@ -76,7 +76,7 @@ impl Processor {
         Self::new(own, shape)
     }
 
-    fn new(config: Config, shape: PictureShape) -> Result<Self> {
+    fn new(config: Config, shape: ImageShape) -> Result<Self> {
         if !config.or("do_resize", true)? {
             return Err(config.invalid("do_resize", "true"));
         }
@@ -125,7 +125,7 @@ impl Processor {
         Ok((Self::new(settings, self.shape)?, unknown.cloned().collect()))
     }
 
-    /// The most tokens that one picture can have.
+    /// The most tokens that one image can have.
     pub fn most_tokens(&self) -> usize {
         match self.rule {
             Rule::Whole(whole) => whole.most_tokens(),
@@ -147,10 +147,10 @@ impl Processor {
         })
     }
 
-    /// The pictures stay charged to the budget.
-    pub fn pictures(&self, file: &ImageFile, layout: &Layout, budget: &Budget) -> Result<Vec<Picture>> {
-        let picture_bytes = layout.sizes().map(rgb_bytes).sum();
-        let mut memory = budget.lease(file.peak_bytes.max(layout.resizing_bytes(file.size)) + picture_bytes)?;
+    /// The images stay charged to the budget.
+    pub fn images(&self, file: &ImageFile, layout: &Layout, budget: &Budget) -> Result<Vec<Image>> {
+        let image_bytes = layout.sizes().map(rgb_bytes).sum();
+        let mut memory = budget.lease(file.peak_bytes.max(layout.resizing_bytes(file.size)) + image_bytes)?;
         let mut cpu = CpuMeter::start(budget);
         let mut image = file.decode()?;
         for &size in &layout.resizes {
@@ -166,12 +166,12 @@ impl Processor {
                 // It comes last.
                 None => self.filter.resize(std::mem::take(&mut image), size)?.into_raw(),
             };
-            Ok(Picture { size, pixels, scaling: self.scaling })
+            Ok(Image { size, pixels, scaling: self.scaling })
         };
-        let pictures = layout.cuts.iter().map(cut).collect::<Result<_>>()?;
+        let images = layout.cuts.iter().map(cut).collect::<Result<_>>()?;
         cpu.check()?;
-        memory.resize(picture_bytes)?;
+        memory.resize(image_bytes)?;
         memory.keep();
-        Ok(pictures)
+        Ok(images)
     }
 }

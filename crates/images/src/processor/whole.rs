@@ -1,7 +1,7 @@
-//! Qwen2-VL's rule: one picture, with the image's proportions, in whole tokens and within two limits on its pixels.
+//! Qwen2-VL's rule: one image, with the image's proportions, in whole tokens and within two limits on its pixels.
 
 use checkpoint::Config;
-use ops::{PictureShape, Result};
+use ops::{ImageShape, Result};
 use serde_json::{Map, Value};
 
 use super::{Layout, MAX_ASPECT};
@@ -24,7 +24,7 @@ impl Whole {
     pub const COLOURS: [[f64; 3]; 2] =
         [[0.481_454_66, 0.457_827_5, 0.408_210_73], [0.268_629_54, 0.261_302_58, 0.275_777_11]];
 
-    pub fn read(config: &Config, shape: PictureShape) -> Result<Self> {
+    pub fn read(config: &Config, shape: ImageShape) -> Result<Self> {
         let size = config.section("size")?.unwrap_or_default();
         let limit = |[name, newer]: [&str; 2], default: u32| {
             let pixels = config.get::<u32>(name)?.or(size.get(newer)?).or(size.get(name)?).unwrap_or(default);

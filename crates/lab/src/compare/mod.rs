@@ -155,10 +155,10 @@ fn fitted(heat: Heat, context: usize) -> Heat {
 
 fn machine(model: &Layerwise) -> Result<String> {
     let device = engine::plan(model.options()).map(|plan| plan.summary()[1].to_owned());
-    if let Some((cards, _)) =
+    if let Some((gpus, _)) =
         device.as_ref().ok().filter(|device| !device.starts_with("cpu")).and_then(|device| device.split_once(", since"))
     {
-        return Ok(cards.into());
+        return Ok(gpus.into());
     }
     let described = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     let name = described

@@ -114,7 +114,7 @@ impl Suite {
 }
 
 fn check_alike(model: &Layerwise, baseline: &Layerwise) -> Result<()> {
-    let [own, other] = [model, baseline].map(|model| model.architecture().vocabulary);
+    let [own, other] = [model, baseline].map(|model| model.architecture().vocab_size);
     let differs = |token: &u32| model.tokenizer().name(*token) != baseline.tokenizer().name(*token);
     if own != other || (0..own as u32).any(|token| differs(&token)) {
         bail!(

@@ -47,10 +47,10 @@ impl<'a> Baseline<'a> {
             let mut states = vec![
                 0.0f32;
                 batch.iter().map(|window| window.scored).sum::<usize>()
-                    * self.model.architecture().hidden()
+                    * self.model.architecture().hidden_size()
             ];
             if file.read_exact_at(bytemuck::cast_slice_mut(&mut states), offset).is_ok() {
-                advance(inputs(batch) * self.model.architecture().layer_count());
+                advance(inputs(batch) * self.model.architecture().num_layers());
                 return Ok(states);
             }
         }
@@ -73,8 +73,8 @@ fn inputs(windows: &[Window]) -> usize {
 fn last_states(model: &Layerwise, batch: &[Window], advance: &mut dyn FnMut(usize)) -> Result<Vec<f32>> {
     let sequences: Vec<&[u32]> = batch.iter().map(|window| &window.tokens[..window.tokens.len() - 1]).collect();
     let mut states = model.embed(&sequences)?;
-    let hidden = model.architecture().hidden();
-    for index in 0..model.architecture().layer_count() {
+    let hidden = model.architecture().hidden_size();
+    for index in 0..model.architecture().num_layers() {
         model.with_source(|source| model.layer(index, source, &mut states, None))?;
         advance(inputs(batch));
     }
@@ -97,7 +97,7 @@ pub fn score(
     progress: &dyn Fn(usize, usize),
 ) -> Result<Vec<Totals>> {
     let other = baseline.as_ref().map(|baseline| baseline.model).filter(|&other| !std::ptr::eq(other, model));
-    let layers: usize = other.into_iter().chain([model]).map(|model| model.architecture().layer_count()).sum();
+    let layers: usize = other.into_iter().chain([model]).map(|model| model.architecture().num_layers()).sum();
     let mut done = 0;
     let all = inputs(windows) * (layers + 1);
     let mut totals = Vec::new();
@@ -140,7 +140,7 @@ impl<'a> Scorer<'a> {
     fn new((model, states): (&Layerwise, &'a [f32])) -> Result<Self> {
         Ok(Self {
             head: model.head()?,
-            states: states.chunks(Head::ROWS * model.architecture().hidden()),
+            states: states.chunks(Head::ROWS * model.architecture().hidden_size()),
             logits: Vec::new(),
         })
     }

@@ -113,7 +113,7 @@ impl Item {
     /// As lm-evaluation-harness cuts them, for a model that reads at most `length` tokens.
     pub fn windows(&self, index: usize, model: &Layerwise, length: usize) -> Result<Vec<Window>> {
         let opening = || {
-            let token = model.tokenizer().opening().filter(|&token| (token as usize) < model.architecture().vocabulary);
+            let token = model.tokenizer().opening().filter(|&token| (token as usize) < model.architecture().vocab_size);
             token.ok_or_else(|| error!("bad-tokenizer", "a text is scored after the bos_token or eos_token, and tokenizer_config.json names neither; add one"))
         };
         let last = |tokens: &[u32], scored: usize, text: usize| {

@@ -78,7 +78,7 @@ impl Quantize {
     ) -> Result<QuantizeReport> {
         let began = Instant::now();
         let before = model.storage()?;
-        let layers = model.architecture().layer_count();
+        let layers = model.architecture().num_layers();
         let (scheme, code_bytes) = self.scheme(model, &before)?;
         let (folder, config, checkpoint) = model.files()?;
         let companions = Export::companions(folder)?;
@@ -164,7 +164,7 @@ impl Quantize {
         }
         let mut widths = Vec::new();
         let mut weights = 0;
-        for index in 0..architecture.layer_count() {
+        for index in 0..architecture.num_layers() {
             let wiring = model.with_source(|source| architecture.wiring(source, index))?;
             widths.extend(wiring.matrices.values().map(|stored| stored.spec.inputs));
             weights += wiring.matrices.values().map(|stored| stored.spec.inputs * stored.spec.outputs).sum::<usize>();
@@ -203,7 +203,7 @@ impl Quantize {
         for modules in wiring.links.iter().flat_map(|link| &link.readers) {
             layer.quantize(modules, observed.remove(&*modules[0]).as_ref(), method, &mut products)?;
         }
-        if let Some(states) = unmoved.filter(|_| index + 1 < model.architecture().layer_count()) {
+        if let Some(states) = unmoved.filter(|_| index + 1 < model.architecture().num_layers()) {
             model.layer(index, &layer, states, None)?;
         }
         Ok(layer)

@@ -58,7 +58,7 @@ fn base(config: &Config, first_position: usize) -> Result<Architecture> {
     let context = Context { length: positions - first_position, source, is_hard: true };
     Ok(Architecture {
         task: Task::Embed,
-        left_out: ["cls.", "pooler.", "token_type_ids"].map(String::from).into(),
+        unused_tensors: ["cls.", "pooler.", "token_type_ids"].map(String::from).into(),
         ..Architecture::new(blocks, config.or("vocab_size", 30522)?, context, false)
     })
 }

@@ -42,7 +42,7 @@ pub fn read(config: &Config) -> Result<Architecture> {
         }
     }
     // The layer after the last predicts further tokens.
-    model.left_out.push(format!("layers.{}.", model.layer_count()));
+    model.unused_tensors.push(format!("layers.{}.", model.num_layers()));
     Ok(model)
 }
 

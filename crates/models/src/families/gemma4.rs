@@ -25,7 +25,7 @@ fn text(config: &Config) -> Result<Architecture> {
     }
     let mut model = gemma2::base(config, 6)?;
     let local = model.blocks.layers[0].heads;
-    let last = model.layer_count() - 1;
+    let last = model.num_layers() - 1;
     model.blocks.layers[last].window = None;
     let ties_values = config.or("attention_k_eq_v", false)?;
     let global = global_heads(config, &model)?;
@@ -47,7 +47,7 @@ fn text(config: &Config) -> Result<Architecture> {
     if per_layer > Some(4096) {
         return Err(config.invalid("hidden_size_per_layer_input", "at most 4096"));
     }
-    if per_layer.is_some() && config.or("vocab_size_per_layer_input", 262_144usize)? != model.vocabulary {
+    if per_layer.is_some() && config.or("vocab_size_per_layer_input", 262_144usize)? != model.vocab_size {
         return Err(config.invalid("vocab_size_per_layer_input", "the same as vocab_size"));
     }
     model.blocks = Blocks {
@@ -75,7 +75,7 @@ fn global_heads(config: &Config, model: &Architecture) -> Result<Heads> {
             .filter(|_| config.raw("attention_k_eq_v").is_none_or(|ties| ties == true));
         return Ok(Heads { kv: kv.unwrap_or(local.kv), dim: config.or("global_head_dim", 512)?, ..local });
     };
-    let mut heads = vec![local; model.layer_count()];
+    let mut heads = vec![local; model.num_layers()];
     let invalid =
         || config.invalid("per_layer_config", "one head_dim and num_key_value_heads for all full_attention layers");
     for key in by_layer.entries().keys() {
@@ -107,7 +107,7 @@ fn share_keys(config: &Config, model: &mut Architecture) -> Result<()> {
         })?;
         layers[index].mixing = Mixing::Shared(source);
         layers[index].inner = layers[index].inner * widening;
-        model.left_out.extend(["k_", "v_"].map(|start| format!("layers.{index}.self_attn.{start}")));
+        model.unused_tensors.extend(["k_", "v_"].map(|start| format!("layers.{index}.self_attn.{start}")));
     }
     Ok(())
 }

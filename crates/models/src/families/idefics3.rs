@@ -1,7 +1,7 @@
 //! SmolVLM's family: a SigLIP tower on square tiles, before a Llama.
 
 use checkpoint::Config;
-use ops::{NormKind, PictureShape, Result};
+use ops::{ImageShape, NormKind, Result};
 use serde_json::json;
 
 use super::{activation, count, even_heads, llama};
@@ -29,7 +29,11 @@ pub fn read(config: &Config) -> Result<Architecture> {
     }
     let mut model = llama::read(&text)?;
     model.blocks.names.prefixes = &["model.text_model."];
-    Ok(Architecture { tied_head: config.or("tie_word_embeddings", false)?, vision: Some(tower(config)?), ..model })
+    Ok(Architecture {
+        tie_word_embeddings: config.or("tie_word_embeddings", false)?,
+        vision: Some(tower(config)?),
+        ..model
+    })
 }
 
 fn tower(outer: &Config) -> Result<Vision> {
@@ -49,9 +53,9 @@ fn tower(outer: &Config) -> Result<Vision> {
         ..Blocks::new(hidden, vec![layer; count(config, "num_hidden_layers")?], NAMES)
     };
     Ok(Vision {
-        shape: PictureShape { patch, merge: outer.or("scale_factor", 2)?, side: Some(side) },
-        token: outer.or("image_token_id", 128_257)?,
-        most_tokens: 1,
+        shape: ImageShape { patch, merge: outer.or("scale_factor", 2)?, side: Some(side) },
+        image_token_id: outer.or("image_token_id", 128_257)?,
+        max_image_tokens: 1,
         blocks,
         frames: 1,
         merger: &["model.connector.modality_projection.proj"],

@@ -115,8 +115,8 @@ fn text_part(config: &Config, read: fn(&Config) -> Result<Architecture>) -> Resu
     let text = config.section("text_config")?;
     let mut model = read(text.as_ref().unwrap_or(config))?;
     model.blocks.names.prefixes = &["model.", "model.language_model.", "language_model.model.", "language_model.", ""];
-    model.tied_head |= config.or("tie_word_embeddings", false)?;
-    model.left_out.extend(["visual.", "vision", "audio", "multi_modal_projector."].map(String::from));
+    model.tie_word_embeddings |= config.or("tie_word_embeddings", false)?;
+    model.unused_tensors.extend(["visual.", "vision", "audio", "multi_modal_projector."].map(String::from));
     Ok(Architecture { is_text_part: text.is_some(), ..model })
 }
 
@@ -138,9 +138,9 @@ fn count(config: &Config, key: &str) -> Result<usize> {
 /// Which layers are of this kind, and not full attention: as `layer_types` says or, without that list, as `usual` does.
 fn layer_types(model: &Architecture, config: &Config, kind: &str, usual: impl Fn(usize) -> bool) -> Result<Vec<bool>> {
     match config.get::<Vec<String>>("layer_types")? {
-        None => Ok((0..model.layer_count()).map(usual).collect()),
+        None => Ok((0..model.num_layers()).map(usual).collect()),
         Some(types)
-            if types.len() >= model.layer_count() && types.iter().all(|own| own == kind || own == "full_attention") =>
+            if types.len() >= model.num_layers() && types.iter().all(|own| own == kind || own == "full_attention") =>
         {
             Ok(types.iter().map(|own| own == kind).collect())
         }

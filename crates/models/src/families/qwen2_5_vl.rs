@@ -1,5 +1,5 @@
 use checkpoint::Config;
-use ops::{LengthRule, PictureShape, Result, Rope};
+use ops::{ImageShape, LengthRule, Result, Rope};
 use serde_json::json;
 
 use super::{activation, count, even_heads, llama, qwen2};
@@ -27,7 +27,7 @@ pub fn read(config: &Config) -> Result<Architecture> {
     let mut model = qwen2::read(&text)?;
     rope::add_axes(&text, &mut model.blocks.ropes[0])?;
     model.blocks.names.prefixes = &["model.", "model.language_model.", "language_model.model.", "language_model."];
-    model.tied_head |= config.or("tie_word_embeddings", false)?;
+    model.tie_word_embeddings |= config.or("tie_word_embeddings", false)?;
     let token = config.get("image_token_id")?.or(text.get("image_token_id")?).unwrap_or(151_655);
     Ok(Architecture { vision: Some(tower(&config.section("vision_config")?.unwrap_or_default(), token)?), ..model })
 }
@@ -41,7 +41,7 @@ fn tower(config: &Config, token: u32) -> Result<Vision> {
         return Err(config.invalid("num_heads", "such that a head's width is a multiple of 4"));
     }
     let shape =
-        PictureShape { patch: config.or("patch_size", 14)?, merge: config.or("spatial_merge_size", 2)?, side: None };
+        ImageShape { patch: config.or("patch_size", 14)?, merge: config.or("spatial_merge_size", 2)?, side: None };
     let window = config.require::<usize>("window_size")? / shape.merge / shape.patch;
     if window == 0 {
         return Err(config.invalid("window_size", "at least the pixels of one token"));
@@ -67,5 +67,5 @@ fn tower(config: &Config, token: u32) -> Result<Vision> {
     };
     let frames = config.or("temporal_patch_size", 2)?;
     let merger = &["merger.mlp.0", "merger.mlp.2"];
-    Ok(Vision { shape, token, most_tokens: 1, blocks, frames, merger, holds_merger: true })
+    Ok(Vision { shape, image_token_id: token, max_image_tokens: 1, blocks, frames, merger, holds_merger: true })
 }

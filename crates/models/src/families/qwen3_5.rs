@@ -1,7 +1,7 @@
 //! Qwen3.5: mostly recurrent layers, with gated attention in the rest, and perhaps experts.
 
 use checkpoint::Config;
-use ops::{DeltaHeads, NormKind, Result};
+use ops::{GatedDeltaHeads, NormKind, Result};
 use serde_json::json;
 
 use super::{layer_types, llama, routing, text_part};
@@ -34,14 +34,14 @@ fn base(config: &Config) -> Result<Architecture> {
         "vocab_size": 248320, "intermediate_size": 12288, "num_attention_heads": 16, "num_key_value_heads": 4,
         "head_dim": 256, "max_position_embeddings": 32768, "partial_rotary_factor": 0.25,
     }));
-    let heads = DeltaHeads {
+    let heads = GatedDeltaHeads {
         key: config.or("linear_num_key_heads", 16)?,
         value: config.or("linear_num_value_heads", 32)?,
         key_dim: config.or("linear_key_head_dim", 128)?,
         value_dim: config.or("linear_value_head_dim", 128)?,
-        taps: config.or("linear_conv_kernel_dim", 4)?,
+        conv_kernel_size: config.or("linear_conv_kernel_dim", 4)?,
     };
-    if heads.taps > 8 {
+    if heads.conv_kernel_size > 8 {
         return Err(config.invalid("linear_conv_kernel_dim", "at most 8"));
     }
     let mut model = llama::read(config)?;
@@ -53,10 +53,10 @@ fn base(config: &Config) -> Result<Architecture> {
         .iter_mut()
         .zip(recurs)
         .filter(|(_, recurs)| *recurs)
-        .for_each(|(layer, _)| layer.mixing = Mixing::Delta(heads));
+        .for_each(|(layer, _)| layer.mixing = Mixing::GatedDeltaNet(heads));
     model.blocks.norm = NormKind::RmsFromOne;
     model.blocks.qk_norm = true;
     model.blocks.gates_attention = true;
-    model.left_out.push("mtp.".into());
+    model.unused_tensors.push("mtp.".into());
     Ok(model)
 }

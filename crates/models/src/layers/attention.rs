@@ -1,6 +1,6 @@
 //! Attention with keys and values for each group of heads.
 
-use ops::{Activation, Attention, Backend, Batch, Combine, Device, Keys, Norm, Result, Role};
+use ops::{Activation, Attention, Backend, Batch, Device, Epilogue, Keys, Norm, Result, Role};
 
 use super::Scratch;
 use crate::adapted::{Adapted, Adapting};
@@ -17,13 +17,13 @@ impl<D: Device> SelfAttention<D> {
     pub fn load(load: &mut Loader<D>, module: &str, index: usize) -> Result<Self> {
         let LayerShape { heads, .. } = load.blocks.layers[index];
         let (weights, gate) = weights(load, module, index)?;
-        let (queries, kv) = heads.share(load.device.rank());
+        let (queries, kv) = heads.shard(load.device.rank());
         let places = [(&queries, 0), (&kv, heads.key_column(0)), (&kv, heads.value_column(0))];
         let parts = weights.iter().zip(places).map(|(weight, (own, column))| weight.heads(own, heads.dim, column));
         Ok(Self {
             qkv: load.adapted(load.own(parts.collect()), heads.value_column(heads.kv))?,
             attention: attention(load, module, index)?,
-            gate: gate.map(|gate| load.adapted_whole(gate, Combine::Scale(Activation::Sigmoid))).transpose()?,
+            gate: gate.map(|gate| load.adapted_whole(gate, Epilogue::Scale(Activation::Sigmoid))).transpose()?,
         })
     }
 }
@@ -97,7 +97,7 @@ impl<B: Backend> SelfAttention<B> {
         batch: &Batch,
         cache: &B::Cache,
     ) {
-        run.backend.attend(&self.attention, batch, &scratch.wide, cache, &mut scratch.mixed);
+        run.backend.attention(&self.attention, batch, &scratch.wide, cache, &mut scratch.mixed);
         if let Some(gate) = &self.gate {
             run.project(&scratch.x, norm, gate, self.attention.heads.key_column(0), &mut scratch.mixed);
         }

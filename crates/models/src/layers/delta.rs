@@ -1,6 +1,6 @@
 //! A recurrent layer, under the gated delta rule.
 
-use ops::{Backend, Batch, Delta, DeltaHeads, Device, Norm, Result, Role};
+use ops::{Backend, Batch, Device, GatedDeltaHeads, GatedDeltaNet, Norm, Result, Role};
 
 use super::Scratch;
 use crate::adapted::{Adapted, Adapting};
@@ -8,17 +8,17 @@ use crate::loader::{Loader, within};
 
 pub struct Recurrent<D: Device> {
     projections: Adapted<D>,
-    delta: Delta<D>,
+    delta: GatedDeltaNet<D>,
 }
 
 impl<D: Device> Recurrent<D> {
-    pub fn load(load: &mut Loader<D>, module: &str, layer: usize, heads: DeltaHeads) -> Result<Self> {
-        let DeltaHeads { value, key_dim, value_dim, taps, .. } = heads;
+    pub fn load(load: &mut Loader<D>, module: &str, layer: usize, heads: GatedDeltaHeads) -> Result<Self> {
+        let GatedDeltaHeads { value, key_dim, value_dim, conv_kernel_size: taps, .. } = heads;
         let columns = heads.columns();
         let hidden = load.blocks.hidden;
         let channels = columns[3];
         let named = |name: &str| within(module, name);
-        let (values, keys) = heads.grouping().share(load.device.rank());
+        let (values, keys) = heads.grouping().shard(load.device.rank());
         let mut find = |name, outputs, role| load.find(&named(name), [outputs, hidden], role, false);
         let fused = find("in_proj_qkv", channels, Role::Sensitive { is_small: false })?;
         let third = |at: usize| fused.rows(columns[at]..columns[at + 1]);
@@ -34,7 +34,7 @@ impl<D: Device> Recurrent<D> {
             move |stored: Vec<f32>| (0..stored.len()).map(|at| stored[at % channels * taps + at / channels]).collect();
         Ok(Self {
             projections: load.adapted(load.own(parts), columns[6])?,
-            delta: Delta {
+            delta: GatedDeltaNet {
                 layer,
                 heads,
                 convolution: load.changed_vector(&named("conv1d.weight"), channels * taps, by_tap)?,
@@ -56,6 +56,6 @@ impl<B: Backend> Recurrent<B> {
         cache: &mut B::Cache,
     ) {
         run.project(&scratch.x, norm, &self.projections, self.delta.heads.columns()[6], &mut scratch.wide);
-        run.backend.recur(&self.delta, batch, &scratch.wide, cache, &mut scratch.mixed);
+        run.backend.gated_delta_net(&self.delta, batch, &scratch.wide, cache, &mut scratch.mixed);
     }
 }

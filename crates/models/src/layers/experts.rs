@@ -1,6 +1,6 @@
 //! A mixture of experts, and the dense MLP that may run beside them.
 
-use ops::{Activation, Backend, Combine, Device, Mlp, Norm, Result, Role, Scoring};
+use ops::{Activation, Backend, Device, Epilogue, Mlp, Norm, Result, Role, Scoring};
 
 use super::{Dense, Scratch};
 use crate::adapted::{Adapted, Adapting};
@@ -9,7 +9,7 @@ use crate::loader::{Affine, Loader, within};
 
 pub struct Routed<D: Device> {
     pub norm: Norm<D>,
-    pub experts: ops::Experts<D>,
+    pub experts: ops::Moe<D>,
     beside: Beside<D>,
 }
 
@@ -37,13 +37,13 @@ impl<D: Device> Routed<D> {
         let norm = load.norm(&in_layer(names.mlp_norm), hidden)?;
         let named = |name: &str| within(&module, name);
         let router = load.find(&named(router), [count, hidden], Role::Exact, kind == Experts::Interleaved)?;
-        let mut experts = ops::Experts {
-            router: load.device.linear(load.shared(&[router], Combine::Plain))?,
+        let mut experts = ops::Moe {
+            router: load.device.load_linear(load.shared(&[router], Epilogue::Plain))?,
             router_norm: None,
             scoring: Scoring::Softmax,
             experts: each_expert(load, &named("experts"), routing)?,
-            active,
-            normalize,
+            top_k: active,
+            norm_topk_prob: normalize,
             gains: None,
         };
         let beside = match kind {
@@ -52,7 +52,7 @@ impl<D: Device> Routed<D> {
                 let mlp = Dense::load(load, &named("shared_expert"), inner, [None, None])?;
                 let gate = load.find(&named("shared_expert_gate"), [1, hidden], Role::Exact, false)?;
                 let gate = gate.gather(std::iter::repeat_n(0, inner));
-                Beside::Mlp(mlp, Some(load.adapted_whole(gate, Combine::Scale(Activation::Sigmoid))?))
+                Beside::Mlp(mlp, Some(load.adapted_whole(gate, Epilogue::Scale(Activation::Sigmoid))?))
             }
             Experts::Grouped { groups, kept, gain } => {
                 let bias = load.vector(&named("gate.e_score_correction_bias"), count)?;
@@ -121,8 +121,8 @@ fn each_expert<D: Device>(
             }
         };
         let up = load.activated(&up);
-        let down = load.shared(&[down], Combine::Plain);
-        Ok(Mlp { up: load.device.linear(up)?, down: load.device.linear(down)?, inner })
+        let down = load.shared(&[down], Epilogue::Plain);
+        Ok(Mlp { up: load.device.load_linear(up)?, down: load.device.load_linear(down)?, intermediate_size: inner })
     };
     (0..count).map(expert).collect()
 }
@@ -131,7 +131,7 @@ impl<B: Backend> Routed<B> {
     pub fn add(&self, run: &mut Adapting<B>, scratch: &mut Scratch<B>) {
         let Scratch { x, wide, mixed, update, .. } = scratch;
         let norm = if let Beside::NormedMlp(_, [own, ..]) = &self.beside { own } else { &self.norm };
-        run.backend.experts(x, norm, &self.experts, [wide, mixed], update);
+        run.backend.moe(x, norm, &self.experts, [wide, mixed], update);
         if let Beside::Mlp(mlp, _) | Beside::NormedMlp(mlp, _) = &self.beside {
             mlp.raise(run, scratch, Some(&self.norm));
         }
@@ -144,7 +144,7 @@ impl<B: Backend> Routed<B> {
                 run.backend.add(x, update, None);
             }
             Beside::NormedMlp(mlp, [_, after, on_sum]) => {
-                run.backend.fold(update, after, 1, extra);
+                run.backend.norm(update, after, 1, extra);
                 mlp.down.add(run, wide, extra, update);
                 run.backend.add(x, extra, Some(on_sum));
             }

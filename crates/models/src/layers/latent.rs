@@ -6,7 +6,7 @@
 use std::sync::OnceLock;
 
 use ops::{
-    Attention, Backend, Batch, Combine, Device, Float, Form, Heads, Keys, Norm, Part, Projection, Result, Role, Stored,
+    Attention, Backend, Batch, Device, Epilogue, Float, Form, Heads, Keys, Norm, Part, Projection, Result, Role, Stored,
 };
 
 use super::Scratch;
@@ -63,7 +63,7 @@ impl<D: Device> LatentAttention<D> {
         let Latent { query_rank, rank, unturned, turned, value, .. } = latent;
         let LayerShape { heads, attention_scale, .. } = layers[index];
         let named = |name: &str| within(module, name);
-        let own = heads.share(load.device.rank()).0;
+        let own = heads.shard(load.device.rank()).0;
         let width = unturned + turned;
         let role = Role::Sensitive { is_small: true };
         let norm = |load: &mut Loader<D>, name, len| {
@@ -72,7 +72,7 @@ impl<D: Device> LatentAttention<D> {
 
         let narrowing = query_rank.map(|narrow| -> Result<_> {
             let weight = load.find(&named("q_a_proj"), [narrow, hidden], role, biases[0])?;
-            Ok((load.adapted_whole(weight, Combine::Plain)?, norm(load, "q_a_layernorm", narrow)?))
+            Ok((load.adapted_whole(weight, Epilogue::Plain)?, norm(load, "q_a_layernorm", narrow)?))
         });
         let narrowing = narrowing.transpose()?;
         let name = named(if query_rank.is_some() { "q_b_proj" } else { "q_proj" });
@@ -89,7 +89,7 @@ impl<D: Device> LatentAttention<D> {
             column: head * heads.dim,
             first_input: head * width,
         });
-        let into_latent = load.device.linear(load.own(absorbing.collect()))?;
+        let into_latent = load.device.load_linear(load.own(absorbing.collect()))?;
 
         let keys = load.find(&named("kv_a_proj_with_mqa"), [rank + turned, hidden], role, biases[0])?;
         let keys = keys.gather((0..turned).map(|at| rank + latent.stored_place(at)).chain(0..rank));
@@ -97,7 +97,7 @@ impl<D: Device> LatentAttention<D> {
         let norms = [None, Some(norm(load, "kv_a_layernorm", rank)?), None];
 
         // Ranks share the outputs as they do any projection's, which may cut through a head.
-        let outputs = load.device.rank().outputs(heads.query * value);
+        let outputs = load.device.rank().shard_outputs(heads.query * value);
         let first_head = (outputs.start / value).min(heads.query - 1);
         let widening = (first_head..outputs.end.div_ceil(value).max(first_head + 1)).map(|head| {
             let [start, end] = [outputs.start, outputs.end].map(|row| row.saturating_sub(head * value).min(value));
@@ -113,7 +113,9 @@ impl<D: Device> LatentAttention<D> {
             into_latent,
             keys,
             attention: Attention { keys: Keys::Latent, norms, ..Attention::new(index, heads, attention_scale) },
-            out_of_latent: load.device.linear(Projection { join: true, ..load.own(widening.collect()) })?,
+            out_of_latent: load
+                .device
+                .load_linear(Projection { gather_output: true, ..load.own(widening.collect()) })?,
         })
     }
 }
@@ -131,15 +133,15 @@ impl<B: Backend> LatentAttention<B> {
             None => (&*x, norm),
         };
         run.project(from, own_norm, &self.queries, heads.query * (latent.unturned + latent.turned), mixed);
-        run.backend.project(mixed, None, &self.into_latent, heads.key_column(1), wide);
+        run.backend.linear(mixed, None, &self.into_latent, heads.key_column(1), wide);
         run.project(x, norm, &self.keys, heads.key_column(1), wide);
         &self.attention
     }
 
     /// Leaves its result in the extra tensor.
     pub fn attend(&self, backend: &mut B, scratch: &mut Scratch<B>, batch: &Batch, cache: &B::Cache) {
-        backend.attend(&self.attention, batch, &scratch.wide, cache, &mut scratch.mixed);
+        backend.attention(&self.attention, batch, &scratch.wide, cache, &mut scratch.mixed);
         let columns = self.attention.heads.query * self.latent.value;
-        backend.project(&scratch.mixed, None, &self.out_of_latent, columns, &mut scratch.extra);
+        backend.linear(&scratch.mixed, None, &self.out_of_latent, columns, &mut scratch.extra);
     }
 }

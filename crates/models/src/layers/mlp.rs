@@ -1,6 +1,6 @@
 //! A dense MLP.
 
-use ops::{Backend, Combine, Device, Norm, Projection, Result, Role};
+use ops::{Backend, Device, Epilogue, Norm, Projection, Result, Role};
 
 use super::{Residual, Scratch};
 use crate::adapted::{Adapted, Adapting};
@@ -29,7 +29,7 @@ impl<D: Device> Loader<'_, D> {
     }
 
     pub(super) fn activated(&self, up: &[Affine]) -> Projection {
-        self.shared(up, if up.len() == 2 { Combine::Gate } else { Combine::Activate }(self.blocks.activation))
+        self.shared(up, if up.len() == 2 { Epilogue::Gate } else { Epilogue::Activate }(self.blocks.activation))
     }
 }
 

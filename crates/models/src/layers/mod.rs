@@ -12,7 +12,7 @@ use delta::Recurrent;
 pub use experts::Routed;
 use latent::LatentAttention;
 pub use mlp::Dense;
-use ops::{Backend, Batch, Combine, Device, Norm, Result, Role};
+use ops::{Backend, Batch, Device, Epilogue, Norm, Result, Role};
 use per_layer::PerLayerGate;
 pub use per_layer::PerLayerInputs;
 
@@ -45,7 +45,7 @@ pub struct Layer<D: Device> {
 pub enum Mixer<D: Device> {
     Attention(SelfAttention<D>),
     Latent(LatentAttention<D>),
-    Delta(Recurrent<D>),
+    GatedDeltaNet(Recurrent<D>),
 }
 
 pub enum FeedForward<D: Device> {
@@ -69,7 +69,7 @@ impl<D: Device> Scratch<D> {
         let widths = blocks.layers.iter().flat_map(|layer| {
             let mixer = match layer.mixing {
                 Mixing::Latent(latent) => latent.widths(layer.heads),
-                Mixing::Delta(heads) => [heads.columns()[6], heads.value * heads.value_dim, 0],
+                Mixing::GatedDeltaNet(heads) => [heads.columns()[6], heads.value * heads.value_dim, 0],
                 _ => [layer.heads.value_column(layer.heads.kv), layer.heads.query * layer.heads.dim, 0],
             };
             let experts = layer.experts.map_or([0; 3], |routing| {
@@ -81,11 +81,11 @@ impl<D: Device> Scratch<D> {
         let [wide, mixed, extra] =
             widths.fold([per_layer, hidden.max(per_layer), 0], |most, own| [0, 1, 2].map(|at| most[at].max(own[at])));
         Ok(Self {
-            x: device.tensor(rows, hidden)?,
-            wide: device.tensor(rows, wide)?,
-            mixed: device.tensor(rows, mixed)?,
-            update: device.tensor(rows, hidden)?,
-            extra: device.tensor(if extra > 0 { rows } else { 0 }, extra)?,
+            x: device.alloc_tensor(rows, hidden)?,
+            wide: device.alloc_tensor(rows, wide)?,
+            mixed: device.alloc_tensor(rows, mixed)?,
+            update: device.alloc_tensor(rows, hidden)?,
+            extra: device.alloc_tensor(if extra > 0 { rows } else { 0 }, extra)?,
         })
     }
 }
@@ -104,7 +104,7 @@ impl<D: Device> Residual<D> {
         let norm = norm?;
         let sum_norm = sum_norm?;
         let weight = load.find(module, [hidden, inputs], Role::Projection, needs_bias)?;
-        let linear = load.adapted_whole(weight, if norm.is_some() { Combine::Plain } else { Combine::Add })?;
+        let linear = load.adapted_whole(weight, if norm.is_some() { Epilogue::Plain } else { Epilogue::Add })?;
         Ok(Self { linear, hidden, norm, sum_norm })
     }
 }
@@ -127,9 +127,9 @@ impl<D: Device> Layer<D> {
         let module = named(names.attention);
         let attention_out = within(&module, names.attention_out);
         let (mixer, out, mixed) = match mixing {
-            Mixing::Delta(heads) => {
+            Mixing::GatedDeltaNet(heads) => {
                 let mixer = Recurrent::load(load, &named("linear_attn"), index, heads)?;
-                (Mixer::Delta(mixer), named("linear_attn.out_proj"), heads.value * heads.value_dim)
+                (Mixer::GatedDeltaNet(mixer), named("linear_attn.out_proj"), heads.value * heads.value_dim)
             }
             Mixing::Latent(latent) => (
                 Mixer::Latent(LatentAttention::load(load, &module, index, latent)?),
@@ -138,7 +138,7 @@ impl<D: Device> Layer<D> {
             ),
             _ => (Mixer::Attention(SelfAttention::load(load, &module, index)?), attention_out, heads.query * heads.dim),
         };
-        let needs_bias = biases[1] && !matches!(mixing, Mixing::Delta(_));
+        let needs_bias = biases[1] && !matches!(mixing, Mixing::GatedDeltaNet(_));
         Ok(Self {
             mixer_norm,
             mixer,
@@ -167,9 +167,9 @@ impl<B: Backend> Layer<B> {
         let attention = match &self.mixer {
             Mixer::Attention(mixer) => mixer.project(run, scratch, norm),
             Mixer::Latent(mixer) => mixer.project(run, scratch, norm),
-            Mixer::Delta(mixer) => return mixer.mix(run, scratch, norm, batch, cache),
+            Mixer::GatedDeltaNet(mixer) => return mixer.mix(run, scratch, norm, batch, cache),
         };
-        run.backend.remember(attention, batch, angles, &mut scratch.wide, cache);
+        run.backend.rope_and_cache_kv(attention, batch, angles, &mut scratch.wide, cache);
     }
 
     /// The rest of the mixer. Given `wanted` rows, in rising order, only those come out.
@@ -184,13 +184,13 @@ impl<B: Backend> Layer<B> {
         match &self.mixer {
             Mixer::Attention(mixer) => mixer.attend(run, scratch, self.mixer_norm.as_ref(), batch, cache),
             Mixer::Latent(mixer) => mixer.attend(run.backend, scratch, batch, cache),
-            Mixer::Delta(_) => {}
+            Mixer::GatedDeltaNet(_) => {}
         }
         let Scratch { x, wide, mixed, update, extra } = scratch;
         let (mut from, mut free) = if let Mixer::Latent(_) = self.mixer { (extra, wide) } else { (mixed, wide) };
         if let Some(rows) = wanted {
-            run.backend.select(from, rows, free);
-            run.backend.select(x, rows, update);
+            run.backend.select_rows(from, rows, free);
+            run.backend.select_rows(x, rows, update);
             std::mem::swap(&mut from, &mut free);
             std::mem::swap(x, update);
             run.keep_rows(rows);
@@ -225,7 +225,7 @@ impl<B: Backend> Residual<B> {
         run.project(from, None, &self.linear, self.hidden, if self.norm.is_some() { spare } else { x });
         self.norm.iter().for_each(|norm| run.backend.add(x, spare, Some(norm)));
         if let Some(norm) = &self.sum_norm {
-            run.backend.fold(x, norm, 1, spare);
+            run.backend.norm(x, norm, 1, spare);
             std::mem::swap(x, spare);
         }
     }

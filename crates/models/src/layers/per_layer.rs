@@ -3,7 +3,7 @@
 use std::f32::consts::FRAC_1_SQRT_2;
 use std::ops::Range;
 
-use ops::{Backend, Combine, Device, Norm, Result, Role};
+use ops::{Backend, Device, Epilogue, Norm, Result, Role};
 
 use super::{Residual, Scratch};
 use crate::adapted::{Adapted, Adapting};
@@ -30,7 +30,7 @@ impl<D: Device> PerLayerInputs<D> {
     pub fn load(load: &mut Loader<D>, width: usize, vocabulary: usize) -> Result<Self> {
         let hidden = load.blocks.hidden;
         let columns = load.blocks.layers.len() * width;
-        let mut linear = |name, shape, role| load.linear(&load.named(name), shape, role, Combine::Plain);
+        let mut linear = |name, shape, role| load.linear(&load.named(name), shape, role, Epilogue::Plain);
         let table = linear("embed_tokens_per_layer", [vocabulary, columns], Role::Vocabulary)?;
         let projection = linear("per_layer_model_projection", [columns, hidden], Role::Sensitive { is_small: true })?;
         let norm = load.scaled_norm(&load.named("per_layer_projection_norm.weight"), width, FRAC_1_SQRT_2)?;
@@ -41,8 +41,8 @@ impl<D: Device> PerLayerInputs<D> {
             norm: Norm { epsilon: norm.epsilon * hidden as f32, ..norm },
             width,
             columns,
-            looked_up: load.device.tensor(load.rows, columns)?,
-            projected: load.device.tensor(load.rows, columns)?,
+            looked_up: load.device.alloc_tensor(load.rows, columns)?,
+            projected: load.device.alloc_tensor(load.rows, columns)?,
         })
     }
 }
@@ -54,7 +54,7 @@ impl<D: Device> PerLayerGate<D> {
         let norms = [Some(within(layer, "post_per_layer_input_norm")), None];
         Ok(Self {
             columns: index * width..(index + 1) * width,
-            gate: load.adapted_whole(gate, Combine::Scale(load.blocks.activation))?,
+            gate: load.adapted_whole(gate, Epilogue::Scale(load.blocks.activation))?,
             out: Residual::load(load, &within(layer, "per_layer_projection"), width, false, norms)?,
         })
     }
@@ -63,7 +63,7 @@ impl<D: Device> PerLayerGate<D> {
 impl<B: Backend> PerLayerInputs<B> {
     pub fn set(&mut self, backend: &mut B, tokens: &[u32], embedded: &B::Tensor) {
         backend.embed(&self.table, tokens, (self.width as f32).sqrt() * FRAC_1_SQRT_2, &mut self.looked_up);
-        backend.project(embedded, None, &self.projection, self.columns, &mut self.projected);
+        backend.linear(embedded, None, &self.projection, self.columns, &mut self.projected);
     }
 }
 
@@ -76,10 +76,10 @@ impl<B: Backend> PerLayerGate<B> {
         kept: Option<&[u32]>,
     ) {
         let Scratch { x, wide, mixed, update, .. } = scratch;
-        run.backend.cut(&inputs.looked_up, self.columns.clone(), wide);
-        run.backend.cut(&inputs.projected, self.columns.clone(), mixed);
+        run.backend.select_columns(&inputs.looked_up, self.columns.clone(), wide);
+        run.backend.select_columns(&inputs.projected, self.columns.clone(), mixed);
         run.backend.add(wide, mixed, Some(&inputs.norm));
-        kept.into_iter().for_each(|rows| run.backend.select(wide, rows, mixed));
+        kept.into_iter().for_each(|rows| run.backend.select_rows(wide, rows, mixed));
         let own = if kept.is_some() { mixed } else { wide };
         run.project(x, None, &self.gate, self.columns.len(), own);
         self.out.add(run, own, x, update);

@@ -66,7 +66,7 @@ pub async fn version() -> Json<Value> {
 }
 
 pub async fn models(State(app): State<Arc<App>>) -> Json<Value> {
-    Json(json!({"object": "list", "data": app.model_names().map(|name| card(&app, name)).collect::<Value>()}))
+    Json(json!({"object": "list", "data": app.model_names().map(|name| gpu(&app, name)).collect::<Value>()}))
 }
 
 pub async fn model(
@@ -74,11 +74,11 @@ pub async fn model(
     name: Result<Path<String>, PathRejection>,
 ) -> Result<Json<Value>, ApiError> {
     let name = name.ok().filter(|name| app.model_names().any(|known| *known == **name));
-    name.map(|name| Json(card(&app, &name)))
+    name.map(|name| Json(gpu(&app, &name)))
         .ok_or_else(|| ApiError::new(StatusCode::NOT_FOUND, "that model does not exist; see /v1/models"))
 }
 
-fn card(app: &App, name: &str) -> Value {
+fn gpu(app: &App, name: &str) -> Value {
     let options = app.engine.plan().options();
     let adapter = options.adapters.iter().find(|(known, _)| known == name);
     json!({

@@ -14,7 +14,7 @@ pub struct Doctor {
     /// The width of the model whose kernels are timed
     #[arg(long, value_name = "N", default_value_t = 4096, value_parser = count::<16384>, conflicts_with = "no_bench")]
     bench_width: usize,
-    /// Only compile the kernels, for cards that need not be here, and fail if one spills registers
+    /// Only compile the kernels, for GPUs that need not be here, and fail if one spills registers
     #[arg(long, value_name = "sm_80,…", value_delimiter = ',', conflicts_with_all = ["no_bench", "bench_width"])]
     compile_for: Vec<String>,
 }

@@ -90,7 +90,7 @@ struct SchedulingFlags {
     /// The most requests that run at once
     #[arg(long, value_name = "N", default_value_t = Options::MAX_NUM_SEQS, value_parser = count::<65536>)]
     max_num_seqs: usize,
-    /// The most tokens in one step; by default 576 on a CPU, 2048 on a card, and 8192 on one with 70 GiB
+    /// The most tokens in one step; by default 576 on a CPU, 2048 on a GPU, and 8192 on one with 70 GiB
     #[arg(long, value_name = "N", value_parser = count::<{ 1 << 20 }>)]
     max_num_batched_tokens: Option<usize>,
     /// Reuse the KV cache of prompts that begin alike (the default)

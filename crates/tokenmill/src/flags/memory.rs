@@ -10,10 +10,10 @@ pub struct MemoryFlags {
     /// The most tokens in a request, prompt and output together; auto is the model's, or the most that fits
     #[arg(long, value_name = "N", default_value = "auto", value_parser = length, allow_negative_numbers = true)]
     max_model_len: usize,
-    /// The most memory that the process, or each card, may take, such as 8GiB
+    /// The most memory that the process, or each GPU, may take, such as 8GiB
     #[arg(long, value_name = "SIZE", value_parser = size)]
     memory_limit: Option<u64>,
-    /// The share of the machine's memory, or each card's, that may be taken; by default 0.9
+    /// The share of the machine's memory, or each GPU's, that may be taken; by default 0.9
     #[arg(long, alias = "device-memory-utilization", value_name = "SHARE", value_parser = share)]
     gpu_memory_utilization: Option<f64>,
     /// The size of each rank's KV cache, such as 4GiB
@@ -31,13 +31,13 @@ pub struct MemoryFlags {
     /// Replicas behind one port, which on a CPU share their weights (also -dp)
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = count::<1024>)]
     data_parallel_size: usize,
-    /// Where the model runs; auto takes cards, if there is one that works
+    /// Where the model runs; auto takes GPUs, if there is one that works
     #[arg(long, default_value = "auto", value_parser = ["auto", "cpu", "cuda"])]
     device: String,
-    /// The free memory of each card to plan for, or the most to count on, such as 12GiB,11.3GiB
+    /// The free memory of each GPU to plan for, or the most to count on, such as 12GiB,11.3GiB
     #[arg(long, value_name = "SIZE,…", value_delimiter = ',', action = clap::ArgAction::Set, value_parser = size)]
     device_memory: Vec<u64>,
-    /// GiB of weights that each card keeps on the host
+    /// GiB of weights that each GPU keeps on the host
     #[arg(long, value_name = "GIB", value_parser = gibibytes)]
     cpu_offload_gb: Option<u64>,
     /// Use no CUDA graphs
@@ -67,7 +67,7 @@ impl MemoryFlags {
             ("cpu", false) => {
                 return Err(Error::new(
                     "bad-flag",
-                    "--device-memory describes cards; with --device cpu, use --memory-limit",
+                    "--device-memory describes GPUs; with --device cpu, use --memory-limit",
                 ));
             }
             ("cuda", _) | (_, false) => Device::Cuda { memory: self.device_memory, count: None },

@@ -52,7 +52,7 @@ pub const FLAGS: &[Group] = &[
         cache-aware-admission-threshold pp-microbatch-min-tokens stream-interval async-engine! prequeue-requests!",
     ),
     no_effect(
-        "ranks are threads, or processes under mpirun, each on a card or on its share of the NUMA nodes",
+        "ranks are threads, or processes under mpirun, each on a GPU or on its share of the NUMA nodes",
         "distributed-executor-backend master-addr master-port distributed-timeout-seconds cpu-distributed-timeout-seconds
         numa-bind! numa-bind-nodes* numa-bind-cpus* device-ids* disable-custom-all-reduce! ray-workers-use-nsight!
         enable-expert-parallel!/-ep enable-ep-weight-filter! all2all-backend enable-dbo! ubatch-size dbo-decode-token-threshold

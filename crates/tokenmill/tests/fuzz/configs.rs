@@ -6,7 +6,7 @@ use serde_json::Value;
 use crate::json::{Mutator, NthRandom};
 use crate::{ShownOnPanic, fuzz, model};
 
-pub const PICTURE: &str = "data:image/gif;base64,R0lGODlhAQABAIAAAAAAAP///ywAAAAAAQABAAACAUwAOw==";
+pub const IMAGE: &str = "data:image/gif;base64,R0lGODlhAQABAIAAAAAAAP///ywAAAAAAQABAAACAUwAOw==";
 
 fn runs(files: &Value, ranks: usize) -> bool {
     let folder = tempfile::tempdir().unwrap();
@@ -26,7 +26,7 @@ fn runs(files: &Value, ranks: usize) -> bool {
     let Ok(engine) = Engine::start(options) else { return false };
     let tokens = (0..40).collect::<Vec<u32>>();
     let params = Params { max_tokens: Some(2), ..Params::default() };
-    let images = Images { urls: vec![("image".into(), PICTURE.into())], ..Images::default() };
+    let images = Images { urls: vec![("image".into(), IMAGE.into())], ..Images::default() };
     let requests = [
         engine.requests(vec![tokens.clone()], &params),
         engine

@@ -5,7 +5,7 @@ use std::process::{Child, Command, Stdio};
 
 use serde_json::{Value, json};
 
-use crate::configs::PICTURE;
+use crate::configs::IMAGE;
 use crate::json::{Mutator, NthRandom};
 use crate::{ShownOnPanic, fuzz, model};
 
@@ -90,7 +90,7 @@ fn samples() -> Vec<(usize, &'static str, Value)> {
             0,
             "/v1/chat/completions",
             json!({"max_tokens": 4, "logprobs": true, "top_logprobs": 1, "mm_processor_kwargs": {"max_pixels": 512},
-            "messages": [{"role": "user", "content": [{"type": "text", "text": "<|image_pad|>"}, {"type": "image_url", "image_url": {"url": PICTURE}}]}]}),
+            "messages": [{"role": "user", "content": [{"type": "text", "text": "<|image_pad|>"}, {"type": "image_url", "image_url": {"url": IMAGE}}]}]}),
         ),
         (
             0,

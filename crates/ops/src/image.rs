@@ -1,6 +1,6 @@
 /// What a vision tower reads at once: a resized image, or a tile of one.
 #[derive(serde::Serialize, serde::Deserialize)]
-pub struct Picture {
+pub struct Image {
     /// Width and height.
     pub size: [usize; 2],
     /// Red, green and blue, row after row.
@@ -9,18 +9,18 @@ pub struct Picture {
     pub scaling: [[f32; 2]; 3],
 }
 
-/// How a tower cuts pictures into tokens.
+/// How a tower cuts images into tokens.
 #[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
-pub struct PictureShape {
+pub struct ImageShape {
     /// The side of a patch, in pixels.
     pub patch: usize,
     /// The side of a token, in patches.
     pub merge: usize,
-    /// The side of every picture, if the tower reads only squares of one size.
+    /// The side of every image, if the tower reads only squares of one size.
     pub side: Option<usize>,
 }
 
-impl PictureShape {
+impl ImageShape {
     /// Tokens across and down.
     pub fn grid(&self, size: [usize; 2]) -> [usize; 2] {
         size.map(|side| side / self.patch / self.merge)

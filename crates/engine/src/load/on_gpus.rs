@@ -1,9 +1,9 @@
-//! Each rank loads its shard onto a card, and checks that card's kernels against the CPU's.
+//! Each rank loads its shard onto a GPU, and checks that GPU's kernels against the CPU's.
 
 use std::sync::Arc;
 
 use cpu::{Arena, Cpu, Level};
-use cuda::{Card, Cuda, Member, Settings, Sizes};
+use cuda::{Cuda, Gpu, Member, Settings, Sizes};
 use ops::{Bytes, Result};
 
 use crate::planning::{PlanReport, Planner};
@@ -15,7 +15,7 @@ pub fn reference() -> Result<Cpu> {
     Cpu::new(cpu::Settings { level: Level::chosen()?, threads: 1, shared: None }, Arena::new(1 << 30)?)
 }
 
-pub fn card_settings(threads: usize, cache: Option<&WeightCache>) -> Settings {
+pub fn gpu_settings(threads: usize, cache: Option<&WeightCache>) -> Settings {
     Settings {
         threads,
         uses_graphs: true,
@@ -28,9 +28,9 @@ pub fn load(Planner { model, host, .. }: &Planner, options: &Options, report: &P
     let settings = Settings {
         uses_graphs: options.uses_graphs(),
         rounds_activations: model.declares_narrow_activations(),
-        ..card_settings(host.threads_per_rank(options), options.weight_cache.as_ref())
+        ..gpu_settings(host.threads_per_rank(options), options.weight_cache.as_ref())
     };
-    let load = |seat: &Seat, card: &'static Card| {
+    let load = |seat: &Seat, gpu: &'static Gpu| {
         let plan = &report.plan;
         let rank = &report.plan.ranks[seat.index()];
         let sizes = Sizes {
@@ -40,22 +40,22 @@ pub fn load(Planner { model, host, .. }: &Planner, options: &Options, report: &P
             offload: options.cpu_offload_bytes,
             largest_offloaded: rank.largest_offloaded,
         };
-        let member = seat.link().map(|link| Member::join(card, link).map(Arc::new)).transpose()?;
-        let mut shard = super::shard(Cuda::new(card, settings.clone(), sizes, member)?, seat, model, options, plan)?;
+        let member = seat.link().map(|link| Member::join(gpu, link).map(Arc::new)).transpose()?;
+        let mut shard = super::shard(Cuda::new(gpu, settings.clone(), sizes, member)?, seat, model, options, plan)?;
         if shard.backend.unused_bytes() > 0 {
             tracing::warn!(
-                "{} of the plan for card {} is unused; please report this",
+                "{} of the plan for GPU {} is unused; please report this",
                 Bytes(shard.backend.unused_bytes() as u64),
-                card.ordinal
+                gpu.ordinal
             );
         }
         shard.backend.check(&reference).map(|()| shard)
     };
-    let replica = |first_card: usize| {
+    let replica = |first_gpu: usize| {
         let seats = super::seats(options);
-        let ordinal = |seat: &Seat| first_card + seat.index() - seats[0].index();
+        let ordinal = |seat: &Seat| first_gpu + seat.index() - seats[0].index();
         Ranks::start(load_shards(&seats, |seat| {
-            load(seat, Card::open(ordinal(seat))?).map_err(|error| Card::blame(ordinal(seat), error))
+            load(seat, Gpu::open(ordinal(seat))?).map_err(|error| Gpu::blame(ordinal(seat), error))
         })?)
     };
     device::ordinals(options).step_by(options.ranks()).map(replica).collect()

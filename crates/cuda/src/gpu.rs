@@ -1,4 +1,4 @@
-//! The cards of this machine.
+//! The GPUs of this machine.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -10,7 +10,7 @@ use crate::ffi::driver::{self, Attribute, Context, Module};
 use crate::ffi::{blas, nccl, nvrtc};
 use crate::kernels::Program;
 
-pub struct Card {
+pub struct Gpu {
     pub ordinal: usize,
     pub name: String,
     /// Its compute capability, as in 86.
@@ -20,7 +20,7 @@ pub struct Card {
     pub(crate) modules: Mutex<HashMap<Program, Module>>,
 }
 
-impl Card {
+impl Gpu {
     /// The same in every process, and a MIG slice's own.
     pub fn identity(&self) -> Result<[u8; 16]> {
         self.context.uuid()
@@ -31,12 +31,12 @@ impl Card {
         driver::device_count()
     }
 
-    /// A card is opened once, since its context takes a while to make.
+    /// A GPU is opened once, since its context takes a while to make.
     pub fn open(ordinal: usize) -> Result<&'static Self> {
-        static OPEN: Mutex<Vec<&Card>> = Mutex::new(Vec::new());
+        static OPEN: Mutex<Vec<&Gpu>> = Mutex::new(Vec::new());
         let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(card) = open.iter().find(|card| card.ordinal == ordinal) {
-            return Ok(card);
+        if let Some(gpu) = open.iter().find(|gpu| gpu.ordinal == ordinal) {
+            return Ok(gpu);
         }
         let context = Context::open(ordinal).map_err(|error| Self::blame(ordinal, error))?;
         let name = context.name()?;
@@ -44,11 +44,11 @@ impl Card {
         if generation < 80 {
             bail!(
                 "old-card",
-                "card {ordinal}, {name}, is sm_{generation}, and sm_80 or later is needed; choose another with CUDA_VISIBLE_DEVICES, or use --device cpu"
+                "GPU {ordinal}, {name}, is sm_{generation}, and sm_80 or later is needed; choose another with CUDA_VISIBLE_DEVICES, or use --device cpu"
             );
         }
         let multiprocessors = context.attribute(Attribute::Multiprocessors)?;
-        let card = Box::leak(Box::new(Self {
+        let gpu = Box::leak(Box::new(Self {
             ordinal,
             name,
             generation,
@@ -56,16 +56,16 @@ impl Card {
             context,
             modules: Mutex::default(),
         }));
-        open.push(card);
-        Ok(card)
+        open.push(gpu);
+        Ok(gpu)
     }
 
-    /// Names the card in an error, unless that already names one.
+    /// Names the GPU in an error, unless that already names one.
     pub fn blame(ordinal: usize, error: ops::Error) -> ops::Error {
-        if error.message.starts_with("card ") {
+        if error.message.starts_with("GPU ") {
             error
         } else {
-            ops::Error::new(error.code, format!("card {ordinal}: {error}"))
+            ops::Error::new(error.code, format!("GPU {ordinal}: {error}"))
         }
     }
 
@@ -87,7 +87,7 @@ impl Card {
     }
 }
 
-impl fmt::Display for Card {
+impl fmt::Display for Gpu {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}, sm_{}", self.name, self.generation)
     }
@@ -99,7 +99,7 @@ pub enum Library {
     Nvrtc,
     /// Without it, large products are slower.
     CublasLt,
-    /// Only for several cards.
+    /// Only for several GPUs.
     Nccl,
 }
 
