@@ -16,7 +16,10 @@ pub struct CpuMeter<'a> {
 
 impl<'a> CpuMeter<'a> {
     pub fn start(budget: &'a Budget) -> Self {
-        Self { budget, last_reading: thread_cpu_time() }
+        Self {
+            budget,
+            last_reading: thread_cpu_time(),
+        }
     }
 
     /// Fails once the request has used all of its time, or its client has left.
@@ -29,7 +32,9 @@ impl<'a> CpuMeter<'a> {
 }
 
 pub fn thread_cpu_time() -> Duration {
-    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
+    clock_gettime(ClockId::ThreadCPUTime)
+        .try_into()
+        .unwrap_or_default()
 }
 
 /// Costly work runs below the engine's threads.

@@ -1,7 +1,7 @@
 //! Input pays for itself: the memory and CPU time that each request may take.
 //!
-//! All requests draw on one [`MemoryPool`], which the plan sizes. Each has a [`Budget`], which is charged before memory
-//! is allocated, and which costly work checks as it goes.
+//! All requests draw on one [`MemoryPool`], which the plan sizes. Each has a [`Budget`], which is
+//! charged before memory is allocated, and which costly work checks as it goes.
 
 mod allocator;
 mod cpu;

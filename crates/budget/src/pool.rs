@@ -41,16 +41,25 @@ pub(crate) struct Waiter<'a> {
 }
 
 impl Usage {
-    /// A request must leave as much free as it holds, up to a quarter of the pool, so smaller ones always find room.
-    /// One that has not started must leave more, so that new arrivals cannot end a reply that is under way.
+    /// A request must leave as much free as it holds, up to a quarter of the pool, so smaller ones
+    /// always find room. One that has not started must leave more, so that new arrivals cannot end
+    /// a reply that is under way.
     fn check(&self, claim: Claim) -> Result<(), Shortage> {
         let held = claim.already_held.saturating_add(claim.bytes);
-        let for_running = if claim.is_running { 0 } else { self.capacity / 16 };
+        let for_running = if claim.is_running {
+            0
+        } else {
+            self.capacity / 16
+        };
         let usable = self.capacity - held.min(self.capacity / 4) - for_running;
-        // Connections always hold a little, so a request that needs nearly all would be told to retry for ever.
+        // Connections always hold a little, so a request that needs nearly all would be told to
+        // retry for ever.
         let limit = usable - self.capacity / 16;
         if held > limit {
-            Err(Shortage::TooLarge { needed: held, limit })
+            Err(Shortage::TooLarge {
+                needed: held,
+                limit,
+            })
         } else if self.used + claim.bytes > usable {
             Err(Shortage::Busy)
         } else {
@@ -62,8 +71,15 @@ impl Usage {
 impl MemoryPool {
     pub fn new(capacity: usize) -> Arc<Self> {
         allocator::fix_thresholds();
-        let usage = Usage { capacity, used: 0, untrimmed: 0, held_by_waiters: 0 };
-        Arc::new(Self { usage: Mutex::new(usage) })
+        let usage = Usage {
+            capacity,
+            used: 0,
+            untrimmed: 0,
+            held_by_waiters: 0,
+        };
+        Arc::new(Self {
+            usage: Mutex::new(usage),
+        })
     }
 
     pub fn capacity(&self) -> usize {
@@ -87,7 +103,8 @@ impl MemoryPool {
         Ok(())
     }
 
-    /// Trimming waits for every thread that is allocating, so costly work does it early, and spares the listener.
+    /// Trimming waits for every thread that is allocating, so costly work does it early, and spares
+    /// the listener.
     pub(crate) fn trim_early(&self) {
         self.trim_unless_free(self.capacity() / 8);
     }
@@ -107,7 +124,8 @@ impl MemoryPool {
         usage.untrimmed += bytes;
     }
 
-    /// Waiters that filled the pool would deadlock, so together they may hold a quarter of it. The first may hold more.
+    /// Waiters that filled the pool would deadlock, so together they may hold a quarter of it. The
+    /// first may hold more.
     pub(crate) fn admit_waiter(&self, held: usize) -> Option<Waiter<'_>> {
         let mut usage = self.usage();
         if usage.held_by_waiters > 0 && usage.held_by_waiters + held > usage.capacity / 4 {
@@ -121,7 +139,10 @@ impl MemoryPool {
         let mut usage = self.usage();
         let limit = usage.capacity.saturating_sub(MIN_CAPACITY);
         if bytes > limit {
-            return Err(Shortage::TooLarge { needed: bytes, limit });
+            return Err(Shortage::TooLarge {
+                needed: bytes,
+                limit,
+            });
         }
         if usage.used + bytes > usage.capacity {
             return Err(Shortage::Busy);
@@ -129,7 +150,10 @@ impl MemoryPool {
         usage.capacity -= bytes;
         drop(usage);
         self.trim_unless_free(0);
-        Ok(SetAside { pool: self.clone(), bytes })
+        Ok(SetAside {
+            pool: self.clone(),
+            bytes,
+        })
     }
 }
 

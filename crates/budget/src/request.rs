@@ -13,7 +13,8 @@ use crate::{MemoryPool, Priority, SetAside};
 const CPU_LIMIT: Duration = Duration::from_secs(60);
 /// How long a lease waits for other requests to release memory.
 const LEASE_TIMEOUT: Duration = Duration::from_secs(10);
-/// Waiters poll. Woken at each release, those of low priority would crowd the pool's lock and hold up the engine.
+/// Waiters poll. Woken at each release, those of low priority would crowd the pool's lock and hold
+/// up the engine.
 const RETRY_INTERVAL: Duration = Duration::from_millis(10);
 
 /// Clones share one account, whose charges end when the last is dropped.
@@ -59,7 +60,10 @@ pub struct CancelOnDrop(pub Budget);
 
 impl Budget {
     pub fn new(pool: &Arc<MemoryPool>) -> Self {
-        Self(Some(Arc::new(Account { pool: pool.clone(), state: Mutex::default() })))
+        Self(Some(Arc::new(Account {
+            pool: pool.clone(),
+            state: Mutex::default(),
+        })))
     }
 
     pub fn is_unlimited(&self) -> bool {
@@ -70,10 +74,13 @@ impl Budget {
         self.0.as_deref().map(Account::state)
     }
 
-    /// Charges memory until it is refunded or the request ends. It never waits, so any thread may call it.
+    /// Charges memory until it is refunded or the request ends. It never waits, so any thread may
+    /// call it.
     pub fn charge(&self, bytes: usize) -> Result<()> {
         match &self.0 {
-            Some(account) => account.take(bytes).map_err(|shortage| account.deny(shortage)),
+            Some(account) => account
+                .take(bytes)
+                .map_err(|shortage| account.deny(shortage)),
             None => Ok(()),
         }
     }
@@ -87,7 +94,8 @@ impl Budget {
         }
     }
 
-    /// Charges memory for a while. It may wait for other requests, so the engine and the listener must not call it.
+    /// Charges memory for a while. It may wait for other requests, so the engine and the listener
+    /// must not call it.
     pub fn lease(&self, bytes: usize) -> Result<Lease> {
         if let Some(account) = &self.0 {
             self.retry(account, || account.take(bytes))?;
@@ -95,11 +103,18 @@ impl Budget {
                 account.pool.trim_early();
             }
         }
-        Ok(Lease { budget: self.clone(), bytes })
+        Ok(Lease {
+            budget: self.clone(),
+            bytes,
+        })
     }
 
     /// Tries again while other requests hold the memory.
-    fn retry<T>(&self, account: &Account, attempt: impl Fn() -> std::result::Result<T, Shortage>) -> Result<T> {
+    fn retry<T>(
+        &self,
+        account: &Account,
+        attempt: impl Fn() -> std::result::Result<T, Shortage>,
+    ) -> Result<T> {
         let deadline = Instant::now() + LEASE_TIMEOUT;
         let mut waiter = None;
         loop {
@@ -120,12 +135,19 @@ impl Budget {
 
     /// A lease of nothing, to be resized.
     pub fn empty_lease(&self) -> Lease {
-        Lease { budget: self.clone(), bytes: 0 }
+        Lease {
+            budget: self.clone(),
+            bytes: 0,
+        }
     }
 
-    /// Takes memory out of the pool, for something that this request makes and later ones share. It may wait.
+    /// Takes memory out of the pool, for something that this request makes and later ones share. It
+    /// may wait.
     pub fn set_aside(&self, bytes: usize) -> Result<Option<SetAside>> {
-        self.0.as_deref().map(|account| self.retry(account, || account.pool.set_aside(bytes))).transpose()
+        self.0
+            .as_deref()
+            .map(|account| self.retry(account, || account.pool.set_aside(bytes)))
+            .transpose()
     }
 
     /// From here on it may use the memory that is kept for replies under way.
@@ -158,7 +180,10 @@ impl Budget {
         if let Some(mut state) = self.state() {
             state.cpu_time += cpu_time;
             if state.cpu_time > CPU_LIMIT {
-                bail!("over-budget", "reading the request took over {CPU_LIMIT:?} of CPU time; send less at once");
+                bail!(
+                    "over-budget",
+                    "reading the request took over {CPU_LIMIT:?} of CPU time; send less at once"
+                );
             }
         }
         self.check_cancelled()
@@ -167,7 +192,9 @@ impl Budget {
 
 impl fmt::Debug for Budget {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Budget").field("held", &self.state().map(|state| state.held)).finish()
+        f.debug_struct("Budget")
+            .field("held", &self.state().map(|state| state.held))
+            .finish()
     }
 }
 
@@ -179,7 +206,11 @@ impl Account {
     fn take(&self, bytes: usize) -> std::result::Result<(), Shortage> {
         let mut state = self.state();
         if bytes > 0 {
-            self.pool.take(Claim { bytes, already_held: state.held, is_running: state.is_running })?;
+            self.pool.take(Claim {
+                bytes,
+                already_held: state.held,
+                is_running: state.is_running,
+            })?;
             state.held += bytes;
         }
         Ok(())
@@ -201,12 +232,16 @@ impl Drop for Account {
 impl fmt::Display for Shortage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
-            Self::Busy => write!(f, "other requests hold the memory that this one needs; try again shortly"),
+            Self::Busy => write!(
+                f,
+                "other requests hold the memory that this one needs; try again shortly"
+            ),
             Self::NoWorker => write!(f, "a worker process cannot start"),
             Self::TooLarge { needed, limit } => write!(
                 f,
-                "the request needs at least {} of memory, and one request may take {}; ask for less at once, or start \
-                 the server with a higher --memory-limit, or a lower --max-model-len or --kv-cache-memory-bytes",
+                "the request needs at least {} of memory, and one request may take {}; ask for \
+                 less at once, or start the server with a higher --memory-limit, or a lower \
+                 --max-model-len or --kv-cache-memory-bytes",
                 Bytes(needed as u64),
                 Bytes(limit as u64)
             ),
@@ -281,7 +316,13 @@ mod tests {
     fn what_could_never_fit_is_refused_without_a_wait() {
         let budget = Budget::new(&MemoryPool::new(16_000));
         assert!(budget.lease(usize::MAX).is_err());
-        assert_eq!(budget.shortage(), Some(Shortage::TooLarge { needed: usize::MAX, limit: 10_000 }));
+        assert_eq!(
+            budget.shortage(),
+            Some(Shortage::TooLarge {
+                needed: usize::MAX,
+                limit: 10_000
+            })
+        );
     }
 
     #[test]
@@ -289,7 +330,9 @@ mod tests {
         let pool = MemoryPool::new(16_000);
         let grow = |budget: Budget| std::thread::spawn(move || budget.lease(4000).is_ok());
         let budgets = [Budget::new(&pool), Budget::new(&pool)];
-        budgets.iter().for_each(|budget| budget.charge(5000).unwrap());
+        budgets
+            .iter()
+            .for_each(|budget| budget.charge(5000).unwrap());
         let other = pool.admit_waiter(5000);
         assert!(other.is_some() && pool.admit_waiter(5000).is_none());
         drop(other);

@@ -1,7 +1,7 @@
 //! The CPU time that costly work may take at the engine's priority.
 //!
-//! An engine on a CPU keeps every core busy, so work below it runs ten times slower. A long conversation now and then should
-//! not pay that, and a flood of costly requests should.
+//! An engine on a CPU keeps every core busy, so work below it runs ten times slower. A long
+//! conversation now and then should not pay that, and a flood of costly requests should.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -20,7 +20,10 @@ struct Balance {
 
 impl Default for CpuShare {
     fn default() -> Self {
-        Self(Mutex::new(Balance { seconds: MAX_BALANCE, as_of: Instant::now() }))
+        Self(Mutex::new(Balance {
+            seconds: MAX_BALANCE,
+            as_of: Instant::now(),
+        }))
     }
 }
 
@@ -39,7 +42,10 @@ impl CpuShare {
     fn balance(&self) -> MutexGuard<'_, Balance> {
         let mut balance = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let earned = RATE * balance.as_of.elapsed().as_secs_f64();
-        *balance = Balance { seconds: (balance.seconds + earned).min(MAX_BALANCE), as_of: Instant::now() };
+        *balance = Balance {
+            seconds: (balance.seconds + earned).min(MAX_BALANCE),
+            as_of: Instant::now(),
+        };
         balance
     }
 }

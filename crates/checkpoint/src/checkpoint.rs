@@ -23,7 +23,8 @@ pub const LEFTOVERS: &[&str] = &[
     ".v_zero_point",
 ];
 
-/// What was measured for rounding activations and the cache, likewise. Both are kept more exact than that.
+/// What was measured for rounding activations and the cache, likewise. Both are kept more exact
+/// than that.
 const ACTIVATION_SCALES: &[&str] = &[
     ".input_scale",
     ".input_scale_ub",
@@ -46,7 +47,8 @@ const ACTIVATION_SCALES: &[&str] = &[
 /// The headers of a model's weight files. Nothing more is read until a [`Stored`] is.
 pub struct Checkpoint {
     contents: Contents,
-    /// What the config says about quantization. Formats ask it only for what their tensors cannot tell.
+    /// What the config says about quantization. Formats ask it only for what their tensors cannot
+    /// tell.
     pub(crate) quantization: Config,
     used: Mutex<BTreeSet<String>>,
 }
@@ -58,7 +60,11 @@ impl Checkpoint {
         Declared(quantization): Declared,
         warnings: &mut Vec<Error>,
     ) -> std::result::Result<Option<Self>, Vec<Error>> {
-        Ok(containers::read(folder, warnings)?.map(|contents| Self { contents, quantization, used: Mutex::default() }))
+        Ok(containers::read(folder, warnings)?.map(|contents| Self {
+            contents,
+            quantization,
+            used: Mutex::default(),
+        }))
     }
 
     /// The weights of one of sentence-transformers' modules.
@@ -80,12 +86,25 @@ impl Checkpoint {
         self.contents.files.iter().map(|file| file.len).sum()
     }
 
-    /// Text that differs for any checkpoint that could give other weights. There is none until its files are fetched.
+    /// Text that differs for any checkpoint that could give other weights. There is none until its
+    /// files are fetched.
     pub fn identity(&self) -> Option<String> {
-        let files: Vec<_> = self.contents.files.iter().map(|file| file.identity()).collect::<Option<_>>()?;
+        let files: Vec<_> = self
+            .contents
+            .files
+            .iter()
+            .map(|file| file.identity())
+            .collect::<Option<_>>()?;
         let mut homes = DefaultHasher::new();
-        self.contents.tensors.values().for_each(|tensor| tensor.file.name.hash(&mut homes));
-        Some(format!("{files:?} {} {:?}", homes.finish(), self.quantization.entries()))
+        self.contents
+            .tensors
+            .values()
+            .for_each(|tensor| tensor.file.name.hash(&mut homes));
+        Some(format!(
+            "{files:?} {} {:?}",
+            homes.finish(),
+            self.quantization.entries()
+        ))
     }
 
     /// The start of each tensor, which is the same wherever a copy of it lies.
@@ -96,7 +115,12 @@ impl Checkpoint {
     /// Tensors that no model has asked for so far, apart from the usual leftovers.
     pub fn unused(&self) -> Vec<&str> {
         let used = self.used.lock().unwrap_or_else(PoisonError::into_inner);
-        let is_leftover = |name: &str| LEFTOVERS.iter().chain(ACTIVATION_SCALES).any(|end| name.ends_with(end));
+        let is_leftover = |name: &str| {
+            LEFTOVERS
+                .iter()
+                .chain(ACTIVATION_SCALES)
+                .any(|end| name.ends_with(end))
+        };
         self.contents
             .tensors
             .keys()
@@ -107,7 +131,10 @@ impl Checkpoint {
 
     pub(crate) fn tensor(&self, name: &str) -> Option<&Tensor> {
         let tensor = self.contents.tensors.get(name)?;
-        self.used.lock().unwrap_or_else(PoisonError::into_inner).insert(name.into());
+        self.used
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .insert(name.into());
         Some(tensor)
     }
 
@@ -126,24 +153,36 @@ impl Checkpoint {
 
     /// The tensors whose names go on from `module` with a dot.
     pub(crate) fn within(&self, module: &str) -> impl Iterator<Item = &Tensor> {
-        self.contents.tensors.range(format!("{module}.")..format!("{module}/")).map(|(_, tensor)| tensor)
+        self.contents
+            .tensors
+            .range(format!("{module}.")..format!("{module}/"))
+            .map(|(_, tensor)| tensor)
     }
 
     pub(crate) fn missing(&self, name: &str) -> Error {
         error!(
             "missing-tensor",
-            "the checkpoint has no tensor {name}, which config.json calls for; download it again, or mend the config"
+            "the checkpoint has no tensor {name}, which config.json calls for; download it again, \
+             or mend the config"
         )
     }
 }
 
 impl Source for Checkpoint {
     fn contains(&self, name: &str) -> bool {
-        self.contents.tensors.contains_key(name) || self.metadata(name).is_some() || self.within(name).next().is_some()
+        self.contents.tensors.contains_key(name)
+            || self.metadata(name).is_some()
+            || self.within(name).next().is_some()
     }
 
     fn matrix(&self, module: &str, outputs: usize, inputs: usize, role: Role) -> Result<Stored> {
-        formats::read(&Module { checkpoint: self, name: module, outputs, inputs, role })
+        formats::read(&Module {
+            checkpoint: self,
+            name: module,
+            outputs,
+            inputs,
+            role,
+        })
     }
 
     fn vector(&self, name: &str, len: usize) -> Result<Stored> {
@@ -154,17 +193,29 @@ impl Source for Checkpoint {
         if name.ends_with("conv1d.weight") && matches!(tensor.shape[..], [_, taps, _] if taps > 1) {
             bail!(
                 "unknown-format",
-                "{tensor} has the shape {:?}, where PyTorch has [channels, 1, taps]. MLX saves it with the taps second, and \
-                 changes the norms too; use the checkpoint as it was before it was converted",
+                "{tensor} has the shape {:?}, where PyTorch has [channels, 1, taps]. MLX saves it \
+                 with the taps second, and changes the norms too; use the checkpoint as it was \
+                 before it was converted",
                 tensor.shape
             );
         }
         let is_scale = name.ends_with("k_scale") || name.ends_with("v_scale");
-        Ok(Stored::new(tensor.float()?.name(), WeightSpec::dense(len, 1, Float::F32), move |rows, spec| {
-            let mut values = tensor.floats(rows)?;
-            // Exporters write 0 or -1 for a KV scale that was never measured.
-            values.iter_mut().filter(|scale| is_scale && **scale < 1e-20).for_each(|scale| *scale = 1.0);
-            Ok(Weight::new(spec, Float::F32.encode_all(&values), Vec::new()))
-        }))
+        Ok(Stored::new(
+            tensor.float()?.name(),
+            WeightSpec::dense(len, 1, Float::F32),
+            move |rows, spec| {
+                let mut values = tensor.floats(rows)?;
+                // Exporters write 0 or -1 for a KV scale that was never measured.
+                values
+                    .iter_mut()
+                    .filter(|scale| is_scale && **scale < 1e-20)
+                    .for_each(|scale| *scale = 1.0);
+                Ok(Weight::new(
+                    spec,
+                    Float::F32.encode_all(&values),
+                    Vec::new(),
+                ))
+            },
+        ))
     }
 }

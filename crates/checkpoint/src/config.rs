@@ -12,7 +12,15 @@ const MAX_VALUES: usize = 2_000_000;
 /// Text in UTF-8 or, with a byte order mark, UTF-16. The mark is dropped.
 pub fn decode_text(name: &str, bytes: Vec<u8>) -> Result<String> {
     let utf16 = |unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&bytes[2..].as_chunks().0.iter().map(|&pair| unit(pair)).collect::<Vec<_>>()).ok()
+        String::from_utf16(
+            &bytes[2..]
+                .as_chunks()
+                .0
+                .iter()
+                .map(|&pair| unit(pair))
+                .collect::<Vec<_>>(),
+        )
+        .ok()
     };
     let text = match bytes[..] {
         [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
@@ -39,17 +47,24 @@ pub fn count_json_values(json: &[u8]) -> usize {
     count
 }
 
-/// JSON, with the `Infinity` and `NaN` that Python writes. They read as the largest number and as null.
+/// JSON, with the `Infinity` and `NaN` that Python writes. They read as the largest number and as
+/// null.
 pub fn parse_json(name: &str, text: &str) -> Result<Value> {
     if count_json_values(text.as_bytes()) > MAX_VALUES {
         return Err(error!(
             "bad-json",
-            "{name} has more than the limit of {MAX_VALUES} values; check that it is the right file"
+            "{name} has more than the limit of {MAX_VALUES} values; check that it is the right \
+             file"
         ));
     }
     serde_json::from_str(text)
         .or_else(|_| serde_json::from_str(&without_python_constants(text)))
-        .map_err(|cause| error!("bad-json", "{name} is not valid JSON ({cause}); mend it, or download it again"))
+        .map_err(|cause| {
+            error!(
+                "bad-json",
+                "{name} is not valid JSON ({cause}); mend it, or download it again"
+            )
+        })
 }
 
 fn without_python_constants(text: &str) -> String {
@@ -59,7 +74,10 @@ fn without_python_constants(text: &str) -> String {
     let mut escaped = false;
     while let Some(next) = rest.chars().next() {
         let constants = [("Infinity", "1.0e308 "), ("NaN", "null")];
-        if let Some((word, stand_in)) = constants.into_iter().find(|(word, _)| !in_string && rest.starts_with(word)) {
+        if let Some((word, stand_in)) = constants
+            .into_iter()
+            .find(|(word, _)| !in_string && rest.starts_with(word))
+        {
             plain.push_str(stand_in);
             rest = &rest[word.len()..];
             continue;
@@ -92,7 +110,10 @@ struct Reads {
 /// Without the reads, so that equal configs print alike.
 impl fmt::Debug for Config {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Config").field("place", &self.place).field("map", &self.map).finish()
+        f.debug_struct("Config")
+            .field("place", &self.place)
+            .field("map", &self.map)
+            .finish()
     }
 }
 
@@ -124,10 +145,14 @@ field!(i64, "a whole number", |value| value
     .as_f64()
     .filter(|number| number.fract() == 0.0)
     .map(|number| number as i64));
-field!(u32, "a whole number from 0 to 4294967295", |value| i64::from_json(value)?.try_into().ok());
+field!(u32, "a whole number from 0 to 4294967295", |value| {
+    i64::from_json(value)?.try_into().ok()
+});
 // The bound keeps products of two sizes far from overflow.
 field!(usize, "a whole number from 1 to 16777216", |value| {
-    u32::from_json(value).filter(|size| (1..=1 << 24).contains(size)).map(|size| size as usize)
+    u32::from_json(value)
+        .filter(|size| (1..=1 << 24).contains(size))
+        .map(|size| size as usize)
 });
 
 impl<T: Field> Field for Vec<T> {
@@ -143,7 +168,11 @@ impl<T: Field> Field for Vec<T> {
 impl Config {
     pub fn new(name: &str, value: Value) -> Result<Self> {
         match value {
-            Value::Object(map) => Ok(Self { place: format!("{name}: "), map, reads: None }),
+            Value::Object(map) => Ok(Self {
+                place: format!("{name}: "),
+                map,
+                reads: None,
+            }),
             _ => Err(error!("bad-config", "{name} must hold a JSON object")),
         }
     }
@@ -160,14 +189,21 @@ impl Config {
     /// The keys asked for since [`Self::track_reads`], such as `text_config.hidden_size`.
     pub fn read_paths(&self) -> BTreeSet<String> {
         match &self.reads {
-            Some(reads) => reads.paths.lock().unwrap_or_else(PoisonError::into_inner).clone(),
+            Some(reads) => reads
+                .paths
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .clone(),
             None => BTreeSet::new(),
         }
     }
 
     pub fn raw(&self, key: &str) -> Option<&Value> {
         if let Some(Reads { prefix, paths }) = &self.reads {
-            paths.lock().unwrap_or_else(PoisonError::into_inner).insert(format!("{prefix}{key}"));
+            paths
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .insert(format!("{prefix}{key}"));
         }
         self.map.get(key).filter(|value| !value.is_null())
     }
@@ -191,7 +227,8 @@ impl Config {
     }
 
     pub fn require<T: Field>(&self, key: &str) -> Result<T> {
-        self.get(key)?.ok_or_else(|| self.invalid(key, &T::expected()))
+        self.get(key)?
+            .ok_or_else(|| self.invalid(key, &T::expected()))
     }
 
     pub fn positive(&self, key: &str) -> Result<Option<f64>> {
@@ -206,7 +243,9 @@ impl Config {
     /// Refuses a key that is there with another value.
     pub fn expect(&self, key: &str, only: impl Into<Value>) -> Result<()> {
         let only = only.into();
-        self.raw(key).filter(|&value| *value != only).map_or(Ok(()), |_| Err(self.invalid(key, &only.to_string())))
+        self.raw(key)
+            .filter(|&value| *value != only)
+            .map_or(Ok(()), |_| Err(self.invalid(key, &only.to_string())))
     }
 
     /// Whether a setting is on: there, and not false, 0 or empty.
@@ -232,8 +271,15 @@ impl Config {
     pub fn section(&self, key: &str) -> Result<Option<Self>> {
         match self.raw(key) {
             Some(Value::Object(map)) => {
-                let reads = self.reads.clone().map(|own| Reads { prefix: format!("{}{key}.", own.prefix), ..own });
-                Ok(Some(Self { place: format!("{}{key}.", self.place), map: map.clone(), reads }))
+                let reads = self.reads.clone().map(|own| Reads {
+                    prefix: format!("{}{key}.", own.prefix),
+                    ..own
+                });
+                Ok(Some(Self {
+                    place: format!("{}{key}.", self.place),
+                    map: map.clone(),
+                    reads,
+                }))
             }
             Some(_) => Err(self.invalid(key, "an object")),
             None => Ok(None),
@@ -259,9 +305,13 @@ impl Config {
     }
 
     pub fn invalid(&self, key: &str, expected: &str) -> Error {
-        let found =
-            self.raw(key).map_or("missing".into(), |value| value.to_string().chars().take(80).collect::<String>());
-        error!("bad-config", "{}{key} is {found}, but must be {expected}", self.place)
+        let found = self.raw(key).map_or("missing".into(), |value| {
+            value.to_string().chars().take(80).collect::<String>()
+        });
+        error!(
+            "bad-config",
+            "{}{key} is {found}, but must be {expected}", self.place
+        )
     }
 }
 
@@ -271,21 +321,39 @@ mod tests {
 
     #[test]
     fn files_read_as_people_save_them() {
-        let text =
-            "{\r\n \"a\": Infinity, \"b\": \"NaN \\\" Infinity é\", \"c\": NaN, \"d\": -Infinity, \"e\": 8.0}\r\n\r\n";
-        let utf16 = [0xfeff].into_iter().chain(text.encode_utf16()).flat_map(u16::to_le_bytes).collect();
+        let text = "{\r\n \"a\": Infinity, \"b\": \"NaN \\\" Infinity é\", \"c\": NaN, \"d\": \
+                    -Infinity, \"e\": 8.0}\r\n\r\n";
+        let utf16 = [0xfeff]
+            .into_iter()
+            .chain(text.encode_utf16())
+            .flat_map(u16::to_le_bytes)
+            .collect();
         for bytes in [text.into(), format!("\u{feff}{text}").into_bytes(), utf16] {
             let config = Config::parse("c.json", &decode_text("c.json", bytes).unwrap()).unwrap();
-            assert_eq!((config.get("a"), config.get("d")), (Ok(Some(1e308)), Ok(Some(-1e308))));
+            assert_eq!(
+                (config.get("a"), config.get("d")),
+                (Ok(Some(1e308)), Ok(Some(-1e308)))
+            );
             assert_eq!(config.require::<String>("b").unwrap(), "NaN \" Infinity é");
-            assert_eq!((config.or("c", 7usize), config.require("e")), (Ok(7), Ok(8usize)));
+            assert_eq!(
+                (config.or("c", 7usize), config.require("e")),
+                (Ok(7), Ok(8usize))
+            );
         }
     }
 
     #[test]
     fn errors_name_the_file_the_key_and_the_value() {
         let config = Config::parse("c.json", r#"{"rope": {"size": 0}}"#).unwrap();
-        let error = config.section("rope").unwrap().unwrap().require::<usize>("size").unwrap_err();
-        assert_eq!(error.message, "c.json: rope.size is 0, but must be a whole number from 1 to 16777216");
+        let error = config
+            .section("rope")
+            .unwrap()
+            .unwrap()
+            .require::<usize>("size")
+            .unwrap_err();
+        assert_eq!(
+            error.message,
+            "c.json: rope.size is 0, but must be a whole number from 1 to 16777216"
+        );
     }
 }

@@ -17,8 +17,17 @@ pub struct File {
 impl File {
     pub fn local(name: &str, path: &Path) -> Result<Self> {
         let (file, len) = open(path)?;
-        let file = Self { name: name.into(), len, local: file.into(), remote: None };
-        if len < 1024 && file.read(0, len as usize)?.starts_with(b"version https://git-lfs") {
+        let file = Self {
+            name: name.into(),
+            len,
+            local: file.into(),
+            remote: None,
+        };
+        if len < 1024
+            && file
+                .read(0, len as usize)?
+                .starts_with(b"version https://git-lfs")
+        {
             bail!(
                 "lfs-pointer",
                 "{} is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder",
@@ -29,7 +38,12 @@ impl File {
     }
 
     pub fn remote(name: &str, len: u64, repo: Arc<Repo>) -> Self {
-        Self { name: name.into(), len, local: OnceLock::new(), remote: Some(repo) }
+        Self {
+            name: name.into(),
+            len,
+            local: OnceLock::new(),
+            remote: Some(repo),
+        }
     }
 
     pub fn fetch(&self) -> Result<()> {
@@ -40,11 +54,23 @@ impl File {
         Ok(())
     }
 
-    /// Changes whenever the file's content can have. The change time does even if its modification time is put back.
+    /// Changes whenever the file's content can have. The change time does even if its modification
+    /// time is put back.
     pub fn identity(&self) -> Option<String> {
         let file = self.local.get()?.metadata().ok()?;
-        let times = [file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()];
-        Some(format!("{:?} {} {} {} {times:?}", self.name, file.len(), file.dev(), file.ino()))
+        let times = [
+            file.mtime(),
+            file.mtime_nsec(),
+            file.ctime(),
+            file.ctime_nsec(),
+        ];
+        Some(format!(
+            "{:?} {} {} {} {times:?}",
+            self.name,
+            file.len(),
+            file.dev(),
+            file.ino()
+        ))
     }
 
     /// Fails unless the file reaches `end`.
@@ -66,7 +92,10 @@ impl File {
             return repo.read_range(&self.name, offset, len);
         }
         let mut bytes = vec![0; len];
-        let read = self.local.get().map_or(Ok(()), |file| file.read_exact_at(&mut bytes, offset));
+        let read = self
+            .local
+            .get()
+            .map_or(Ok(()), |file| file.read_exact_at(&mut bytes, offset));
         read.map_err(|cause| error!("unreadable-file", "cannot read {}: {cause}", self.name))?;
         Ok(bytes)
     }
@@ -87,7 +116,14 @@ fn open(path: &Path) -> Result<(std::fs::File, u64)> {
     let metadata = path.metadata().map_err(unreadable)?;
     // Opening a pipe would hang.
     if !metadata.is_file() {
-        bail!("unreadable-file", "{} is not a regular file", path.display());
+        bail!(
+            "unreadable-file",
+            "{} is not a regular file",
+            path.display()
+        );
     }
-    Ok((std::fs::File::open(path).map_err(unreadable)?, metadata.len()))
+    Ok((
+        std::fs::File::open(path).map_err(unreadable)?,
+        metadata.len(),
+    ))
 }

@@ -12,7 +12,8 @@ use crate::{Config, containers, decode_text, redact};
 /// The most that a config, tokenizer or template may hold. The largest tokenizers have about 35 MB.
 const MAX_TEXT_BYTES: u64 = 256 << 20;
 
-/// A model's files: a folder here, or a Hub repository that fills its cache folder as files are asked for.
+/// A model's files: a folder here, or a Hub repository that fills its cache folder as files are
+/// asked for.
 pub struct Folder {
     /// As the user gave it.
     pub name: String,
@@ -23,17 +24,23 @@ pub struct Folder {
     pub(crate) gguf: Option<Gguf>,
 }
 
-/// Whether a subfolder is part of a model: its named chat templates, or a sentence-transformers module such as `1_Pooling`.
+/// Whether a subfolder is part of a model: its named chat templates, or a sentence-transformers
+/// module such as `1_Pooling`.
 pub fn is_part_folder(name: &str) -> bool {
-    name == "additional_chat_templates" || name.split_once('_').is_some_and(|(index, _)| index.parse::<u8>().is_ok())
+    name == "additional_chat_templates"
+        || name
+            .split_once('_')
+            .is_some_and(|(index, _)| index.parse::<u8>().is_ok())
 }
 
 pub(crate) fn is_in_part_folder(path: &str) -> bool {
-    path.split_once('/').is_some_and(|(folder, name)| is_part_folder(folder) && !name.contains('/'))
+    path.split_once('/')
+        .is_some_and(|(folder, name)| is_part_folder(folder) && !name.contains('/'))
 }
 
 impl Folder {
-    /// Also takes a GGUF file, and a folder or repository with a colon and the end of such a file's name.
+    /// Also takes a GGUF file, and a folder or repository with a colon and the end of such a file's
+    /// name.
     pub fn open(name: &str, hub: &HubSettings) -> Result<Self> {
         let path = Path::new(name);
         // Such as one of Ollama's blobs.
@@ -42,22 +49,35 @@ impl Folder {
             && file.read(0, 4).is_ok_and(|magic| magic == b"GGUF")
         {
             let gguf = Some(Gguf::open(vec![Arc::new(file)])?);
-            return Ok(Self { name: name.into(), root: path.into(), names: BTreeSet::new(), hub: None, gguf });
+            return Ok(Self {
+                name: name.into(),
+                root: path.into(),
+                names: BTreeSet::new(),
+                hub: None,
+                gguf,
+            });
         }
         let (mut folder, tag) = match (path.parent().zip(path.file_name()), name.rsplit_once(':')) {
-            (Some((parent, file)), _) if name.ends_with(".gguf") && path.is_file() => {
-                (Self::local(name, Path::new(".").join(parent))?, file.to_str())
-            }
-            (_, Some((place, tag))) if !path.exists() && (hub::is_repo_name(place) || Path::new(place).is_dir()) => {
+            (Some((parent, file)), _) if name.ends_with(".gguf") && path.is_file() => (
+                Self::local(name, Path::new(".").join(parent))?,
+                file.to_str(),
+            ),
+            (_, Some((place, tag)))
+                if !path.exists() && (hub::is_repo_name(place) || Path::new(place).is_dir()) =>
+            {
                 (Self::find(place, Some(tag), hub)?, Some(tag))
             }
             _ => (Self::find(name, None, hub)?, None),
         };
         if tag.is_some()
-            || folder.names().any(|name| name.ends_with(".gguf")) && !folder.names().any(containers::is_weights)
+            || folder.names().any(|name| name.ends_with(".gguf"))
+                && !folder.names().any(containers::is_weights)
         {
             let parts = gguf::choose(&folder.name, &folder.with_subfolders(), tag)?;
-            let parts = parts.iter().map(|part| folder.file(part).map(Arc::new)).collect::<Result<_>>()?;
+            let parts = parts
+                .iter()
+                .map(|part| folder.file(part).map(Arc::new))
+                .collect::<Result<_>>()?;
             folder.gguf = Some(Gguf::open(parts)?);
             folder.names = BTreeSet::new();
         }
@@ -67,10 +87,20 @@ impl Folder {
     /// Repositories keep a large model's parts in a folder of their own.
     fn with_subfolders(&self) -> BTreeSet<String> {
         let within = |folder: &String| {
-            let entries = self.root.join(folder).read_dir().into_iter().flatten().flatten();
+            let entries = self
+                .root
+                .join(folder)
+                .read_dir()
+                .into_iter()
+                .flatten()
+                .flatten();
             Vec::from_iter(entries.map(|entry| format!("{folder}/{}", entry.file_name().display())))
         };
-        self.names.iter().flat_map(within).chain(self.names.iter().cloned()).collect()
+        self.names
+            .iter()
+            .flat_map(within)
+            .chain(self.names.iter().cloned())
+            .collect()
     }
 
     /// Its files' names, with those of its subfolders' files that are part of the model.
@@ -90,16 +120,23 @@ impl Folder {
             return Self::local(name, path.into());
         }
         if path.exists() {
-            bail!("not-a-model", "{name} is a file; give the folder that holds it and its config.json");
+            bail!(
+                "not-a-model",
+                "{name} is a file; give the folder that holds it and its config.json"
+            );
         }
         let shown = redact(name);
         if name.ends_with(".gguf") {
-            bail!("missing-file", "there is no file {shown:?}; for one on the Hub, write OWNER/REPOSITORY:Q4_K_M");
+            bail!(
+                "missing-file",
+                "there is no file {shown:?}; for one on the Hub, write OWNER/REPOSITORY:Q4_K_M"
+            );
         }
         if !hub::is_repo_name(name) {
             bail!(
                 "not-a-model",
-                "{shown:?} is neither a folder here nor a Hub name such as HuggingFaceTB/SmolLM2-135M-Instruct"
+                "{shown:?} is neither a folder here nor a Hub name such as \
+                 HuggingFaceTB/SmolLM2-135M-Instruct"
             );
         }
         let found = hub::find(hub::Kind::Model, name, hub, |cached| cached.has_model(tag))?;
@@ -112,25 +149,47 @@ impl Folder {
                 (cached.snapshot.path(), cached.names())
             }
         };
-        Ok(Self { name: name.into(), root, names, hub: Some(found), gguf: None })
+        Ok(Self {
+            name: name.into(),
+            root,
+            names,
+            hub: Some(found),
+            gguf: None,
+        })
     }
 
     fn local(name: &str, root: PathBuf) -> Result<Self> {
-        let entries =
-            root.read_dir().map_err(|cause| error!("unreadable-file", "cannot read {}: {cause}", root.display()))?;
-        let names = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect();
-        Ok(Self { name: name.into(), root, names, hub: None, gguf: None })
+        let entries = root.read_dir().map_err(|cause| {
+            error!("unreadable-file", "cannot read {}: {cause}", root.display())
+        })?;
+        let names = entries
+            .filter_map(|entry| entry.ok()?.file_name().into_string().ok())
+            .collect();
+        Ok(Self {
+            name: name.into(),
+            root,
+            names,
+            hub: None,
+            gguf: None,
+        })
     }
 
-    /// Call this once all that is needed has been fetched, so that a failed update leaves the older copy in use offline.
+    /// Call this once all that is needed has been fetched, so that a failed update leaves the older
+    /// copy in use offline.
     pub fn remember_revision(&self) {
         let Some(Found::Online(repo)) = &self.hub else {
             return;
         };
         // The copy must serve every command, since it takes the place of one that may have.
-        match if self.is_gguf() { Ok(()) } else { repo.fetch_settings() } {
+        match if self.is_gguf() {
+            Ok(())
+        } else {
+            repo.fetch_settings()
+        } {
             Ok(()) => repo.remember_revision(),
-            Err(error) => tracing::warn!("the cached copy of {} is not complete: {error}", self.name),
+            Err(error) => {
+                tracing::warn!("the cached copy of {} is not complete: {error}", self.name)
+            }
         }
     }
 
@@ -170,14 +229,21 @@ impl Folder {
         }
         let file = self.file(name)?;
         if file.len > MAX_TEXT_BYTES {
-            bail!("bad-file", "{name} has {}, over the limit of {}", Bytes(file.len), Bytes(MAX_TEXT_BYTES));
+            bail!(
+                "bad-file",
+                "{name} has {}, over the limit of {}",
+                Bytes(file.len),
+                Bytes(MAX_TEXT_BYTES)
+            );
         }
         file.fetch()?;
         decode_text(name, file.read(0, file.len as usize)?).map(Some)
     }
 
     pub fn config(&self, name: &str) -> Result<Option<Config>> {
-        self.text(name)?.map(|text| Config::parse(name, &text)).transpose()
+        self.text(name)?
+            .map(|text| Config::parse(name, &text))
+            .transpose()
     }
 
     /// `config.json`, or why this folder is not a model.
@@ -190,10 +256,13 @@ impl Folder {
             let base = adapter.or("base_model_name_or_path", String::from("its base model"))?;
             bail!(
                 "adapter-as-model",
-                "{name} is a LoRA adapter for {base}, not a model: it has adapter_config.json and no config.json. \
-                 Serve the base with --enable-lora --lora-modules NAME={name}"
+                "{name} is a LoRA adapter for {base}, not a model: it has adapter_config.json and \
+                 no config.json. Serve the base with --enable-lora --lora-modules NAME={name}"
             );
         }
-        bail!("missing-file", "{name} has no config.json; give the folder that holds the model's config and weights")
+        bail!(
+            "missing-file",
+            "{name} has no config.json; give the folder that holds the model's config and weights"
+        )
     }
 }

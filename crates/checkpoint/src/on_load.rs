@@ -10,10 +10,12 @@ use crate::formats::NF4;
 const ROUNDER: f32 = 12_582_912.0;
 
 const GROUP: usize = 64;
-/// Fitted by Lloyd's algorithm, together with the search in `to_int4`, to bell-shaped weights with slightly heavy tails.
-/// A group's scale takes the sign of its largest weight, so only one end needs to reach far. They are even,
-/// so that they fit the seven bits that AVX2 multiplies fastest.
-const INT4_LEVELS: [i8; 16] = [-108, -82, -62, -46, -34, -22, -10, 0, 10, 20, 30, 42, 56, 72, 94, 126];
+/// Fitted by Lloyd's algorithm, together with the search in `to_int4`, to bell-shaped weights with
+/// slightly heavy tails. A group's scale takes the sign of its largest weight, so only one end
+/// needs to reach far. They are even, so that they fit the seven bits that AVX2 multiplies fastest.
+const INT4_LEVELS: [i8; 16] = [
+    -108, -82, -62, -46, -34, -22, -10, 0, 10, 20, 30, 42, 56, 72, 94, 126,
+];
 /// Where the search tries to put a group's largest weight.
 const INT4_PEAKS: [f32; 3] = [114.0, 126.0, 138.0];
 
@@ -26,8 +28,12 @@ pub enum Quantization {
 }
 
 impl Quantization {
-    const ALL: [(&str, Self); 4] =
-        [("int8", Self::Int8), ("int4", Self::Int4), ("fp8", Self::Fp8), ("bitsandbytes", Self::Nf4)];
+    const ALL: [(&str, Self); 4] = [
+        ("int8", Self::Int8),
+        ("int4", Self::Int4),
+        ("fp8", Self::Fp8),
+        ("bitsandbytes", Self::Nf4),
+    ];
 
     pub fn names() -> impl Iterator<Item = &'static str> {
         Self::ALL.into_iter().map(|(name, _)| name)
@@ -35,7 +41,10 @@ impl Quantization {
 
     /// The method that `--quantization` asks for, if it can be applied on load.
     pub fn named(name: &str) -> Option<Self> {
-        Self::ALL.into_iter().find(|(known, _)| *known == name).map(|(_, method)| method)
+        Self::ALL
+            .into_iter()
+            .find(|(known, _)| *known == name)
+            .map(|(_, method)| method)
     }
 
     /// What a matrix gets, or nothing if it stays as it is.
@@ -66,7 +75,8 @@ impl Source for OnLoad<'_> {
 
     fn matrix(&self, module: &str, outputs: usize, inputs: usize, role: Role) -> Result<Stored> {
         let mut stored = self.source.matrix(module, outputs, inputs, role)?;
-        // bitsandbytes' levels do not fit 8 bits, and their rounding would add to that of the activations.
+        // bitsandbytes' levels do not fit 8 bits, and their rounding would add to that of the
+        // activations.
         let precise = matches!(role, Role::Sensitive { .. });
         let Form::Dense(stored_float) = stored.spec.form else {
             stored.spec.precise = precise && stored.format.starts_with("bitsandbytes");
@@ -74,25 +84,51 @@ impl Source for OnLoad<'_> {
         };
         let by_row = |form| WeightSpec::quantized(outputs, inputs, form, inputs, Float::F32);
         let by_group = |scale| WeightSpec::quantized(outputs, inputs, Form::Codebook, GROUP, scale);
-        let from = Dense { module: module.into(), stored, levels: [0.0; 16] };
-        Ok(match (self.quantization.and_then(|method| method.for_role(role)), self.float) {
-            (Some(Quantization::Int8), _) => from.convert("int8 on load", by_row(Form::symmetric(8)), to_int8),
-            (Some(Quantization::Fp8), _) => from.convert("fp8 on load", by_row(Form::Fp8), to_fp8),
-            (Some(Quantization::Int4), _) => {
-                let levels = INT4_LEVELS.map(|level| f32::from(level) / 126.0);
-                Dense { levels, ..from }.convert("int4 on load", by_group(Float::F16), to_int4)
-            }
-            (Some(Quantization::Nf4), _) => Dense { levels: NF4, ..from }.convert(
-                "nf4 on load",
-                WeightSpec { precise, ..by_group(Float::F32) },
-                to_nf4,
-            ),
-            (None, Some(float)) if float != stored_float => {
-                let append = move |row: &[f32], _, weight: &mut Weight| weight.codes.extend(float.encode_all(row));
-                from.convert(float.name(), WeightSpec::dense(outputs, inputs, float), append)
-            }
-            (None, _) => from.stored,
-        })
+        let from = Dense {
+            module: module.into(),
+            stored,
+            levels: [0.0; 16],
+        };
+        Ok(
+            match (
+                self.quantization.and_then(|method| method.for_role(role)),
+                self.float,
+            ) {
+                (Some(Quantization::Int8), _) => {
+                    from.convert("int8 on load", by_row(Form::symmetric(8)), to_int8)
+                }
+                (Some(Quantization::Fp8), _) => {
+                    from.convert("fp8 on load", by_row(Form::Fp8), to_fp8)
+                }
+                (Some(Quantization::Int4), _) => {
+                    let levels = INT4_LEVELS.map(|level| f32::from(level) / 126.0);
+                    Dense { levels, ..from }.convert("int4 on load", by_group(Float::F16), to_int4)
+                }
+                (Some(Quantization::Nf4), _) => Dense {
+                    levels: NF4,
+                    ..from
+                }
+                .convert(
+                    "nf4 on load",
+                    WeightSpec {
+                        precise,
+                        ..by_group(Float::F32)
+                    },
+                    to_nf4,
+                ),
+                (None, Some(float)) if float != stored_float => {
+                    let append = move |row: &[f32], _, weight: &mut Weight| {
+                        weight.codes.extend(float.encode_all(row))
+                    };
+                    from.convert(
+                        float.name(),
+                        WeightSpec::dense(outputs, inputs, float),
+                        append,
+                    )
+                }
+                (None, _) => from.stored,
+            },
+        )
     }
 }
 
@@ -111,19 +147,27 @@ impl Dense {
         spec: WeightSpec,
         append: impl Fn(&[f32], f32, &mut Weight) + Send + Sync + 'static,
     ) -> Stored {
-        let common = Arc::new(Common { levels: self.levels, ..Common::default() });
+        let common = Arc::new(Common {
+            levels: self.levels,
+            ..Common::default()
+        });
         Stored::new(format, spec, move |rows, spec| {
             let dense = self.stored.read(rows)?;
             let mut values = vec![0.0; spec.inputs];
-            let codes = Vec::with_capacity(spec.outputs * spec.inputs * spec.form.bits().div_ceil(8));
-            let mut weight = Weight { common: common.clone(), ..Weight::new(spec, codes, Vec::new()) };
+            let codes =
+                Vec::with_capacity(spec.outputs * spec.inputs * spec.form.bits().div_ceil(8));
+            let mut weight = Weight {
+                common: common.clone(),
+                ..Weight::new(spec, codes, Vec::new())
+            };
             for row in 0..spec.outputs {
                 dense.dequantize_row(row, &mut values);
                 let largest = largest_magnitude(&values);
                 if !largest.is_finite() {
                     bail!(
                         "not-finite",
-                        "{}.weight holds {largest}, so the model's answers would be noise; download it again",
+                        "{}.weight holds {largest}, so the model's answers would be noise; \
+                         download it again",
                         self.module
                     );
                 }
@@ -136,19 +180,30 @@ impl Dense {
 
 /// NaN if any value is: magnitudes order as their bits do, with NaN above all.
 fn largest_magnitude(values: &[f32]) -> f32 {
-    f32::from_bits(values.iter().map(|value| value.abs().to_bits() as i32).fold(0, i32::max) as u32)
+    f32::from_bits(
+        values
+            .iter()
+            .map(|value| value.abs().to_bits() as i32)
+            .fold(0, i32::max) as u32,
+    )
 }
 
 fn to_int8(row: &[f32], largest: f32, weight: &mut Weight) {
     let scale = largest.max(1e-30) / 127.0;
     let factor = 1.0 / scale;
-    weight.codes.extend(row.iter().map(|value| (value * factor + (ROUNDER + 128.0)).to_bits() as u8));
+    weight.codes.extend(
+        row.iter()
+            .map(|value| (value * factor + (ROUNDER + 128.0)).to_bits() as u8),
+    );
     weight.scales.push(scale);
 }
 
 fn to_fp8(row: &[f32], largest: f32, weight: &mut Weight) {
     let scale = largest.max(1e-30) / 448.0;
-    weight.codes.extend(row.iter().map(|value| Float::E4m3.encode(value / scale) as u8));
+    weight.codes.extend(
+        row.iter()
+            .map(|value| Float::E4m3.encode(value / scale) as u8),
+    );
     weight.scales.push(scale);
 }
 
@@ -156,20 +211,29 @@ fn to_fp8(row: &[f32], largest: f32, weight: &mut Weight) {
 fn to_nf4(row: &[f32], _largest: f32, weight: &mut Weight) {
     for group in row.chunks(GROUP) {
         let scale = largest_magnitude(group).max(1e-30);
-        let passed = |value: f32| (1..16).map(|code| u8::from(2.0 * value > NF4[code - 1] + NF4[code])).sum::<u8>();
-        weight.codes.extend(group.iter().map(|value| passed(value / scale)));
+        let passed = |value: f32| {
+            (1..16)
+                .map(|code| u8::from(2.0 * value > NF4[code - 1] + NF4[code]))
+                .sum::<u8>()
+        };
+        weight
+            .codes
+            .extend(group.iter().map(|value| passed(value / scale)));
         weight.scales.push(scale);
     }
 }
 
-/// The nearest code to each number from -256 to 256, which is looked up by its floor, and that code's level.
+/// The nearest code to each number from -256 to 256, which is looked up by its floor, and that
+/// code's level.
 const NEAREST: ([u8; 512], [f32; 512]) = {
     let mut codes = [0; 512];
     let mut levels = [0.0; 512];
     let mut at = 0;
     let mut code = 0;
     while at < 512 {
-        if code < 15 && 2 * (at as i32 - 256) + 1 > INT4_LEVELS[code] as i32 + INT4_LEVELS[code + 1] as i32 {
+        if code < 15
+            && 2 * (at as i32 - 256) + 1 > INT4_LEVELS[code] as i32 + INT4_LEVELS[code + 1] as i32
+        {
             code += 1;
         }
         codes[at] = code as u8;
@@ -179,16 +243,25 @@ const NEAREST: ([u8; 512], [f32; 512]) = {
     (codes, levels)
 };
 
-/// Rounds each group in a few ways, gives each its least-squares scale, and keeps the one with the least error.
+/// Rounds each group in a few ways, gives each its least-squares scale, and keeps the one with the
+/// least error.
 fn to_int4(row: &[f32], _largest: f32, weight: &mut Weight) {
     for group in row.chunks(GROUP) {
         let mut values = [0.0; GROUP];
         values[..group.len()].copy_from_slice(group);
         let largest = largest_magnitude(&values).max(1e-30);
-        let signed =
-            if values.iter().fold(false, |found, &value| found | (value == largest)) { largest } else { -largest };
+        let signed = if values
+            .iter()
+            .fold(false, |found, &value| found | (value == largest))
+        {
+            largest
+        } else {
+            -largest
+        };
         let places = |peak: f32| {
-            values.map(|value| ((value * (peak / signed) - 0.5) + (ROUNDER + 256.0)).to_bits() as u16 % 512)
+            values.map(|value| {
+                ((value * (peak / signed) - 0.5) + (ROUNDER + 256.0)).to_bits() as u16 % 512
+            })
         };
         let mut best_gain = 0.0;
         let mut best_scale = 0.0;
@@ -203,8 +276,14 @@ fn to_int4(row: &[f32], _largest: f32, weight: &mut Weight) {
                 best_peak = peak;
             }
         }
-        weight.codes.extend(places(best_peak)[..group.len()].iter().map(|&place| NEAREST.0[usize::from(place % 512)]));
-        weight.scales.push(Float::F16.round((best_scale * 126.0).clamp(-65504.0, 65504.0)));
+        weight.codes.extend(
+            places(best_peak)[..group.len()]
+                .iter()
+                .map(|&place| NEAREST.0[usize::from(place % 512)]),
+        );
+        weight
+            .scales
+            .push(Float::F16.round((best_scale * 126.0).clamp(-65504.0, 65504.0)));
     }
 }
 
@@ -233,31 +312,67 @@ mod tests {
 
         /// The first row is zero.
         fn matrix(&self, _: &str, outputs: usize, inputs: usize, _: Role) -> Result<Stored> {
-            Ok(Stored::new("f32", WeightSpec::dense(outputs, inputs, Float::F32), move |rows, spec| {
-                let mut random = fastrand::Rng::with_seed(1);
-                let bell = |at| (0..12).map(|_| random.f32() - 0.5).sum::<f32>() * f32::from(at >= inputs) / 50.0;
-                let values: Vec<f32> = (0..rows.len() * inputs).map(bell).collect();
-                Ok(Weight::new(spec, Float::F32.encode_all(&values), Vec::new()))
-            }))
+            Ok(Stored::new(
+                "f32",
+                WeightSpec::dense(outputs, inputs, Float::F32),
+                move |rows, spec| {
+                    let mut random = fastrand::Rng::with_seed(1);
+                    let bell = |at| {
+                        (0..12).map(|_| random.f32() - 0.5).sum::<f32>() * f32::from(at >= inputs)
+                            / 50.0
+                    };
+                    let values: Vec<f32> = (0..rows.len() * inputs).map(bell).collect();
+                    Ok(Weight::new(
+                        spec,
+                        Float::F32.encode_all(&values),
+                        Vec::new(),
+                    ))
+                },
+            ))
         }
     }
 
     fn relative_error(method: Quantization, role: Role) -> f32 {
-        let read =
-            |quantization| OnLoad { source: &Bell, quantization, float: None }.matrix("m", 60, 1000, role)?.values();
+        let read = |quantization| {
+            OnLoad {
+                source: &Bell,
+                quantization,
+                float: None,
+            }
+            .matrix("m", 60, 1000, role)?
+            .values()
+        };
         let exact = read(None).unwrap();
         let rounded = read(Some(method)).unwrap();
-        let error: f32 = exact.iter().zip(rounded).map(|(exact, rounded)| (exact - rounded).powi(2)).sum();
+        let error: f32 = exact
+            .iter()
+            .zip(rounded)
+            .map(|(exact, rounded)| (exact - rounded).powi(2))
+            .sum();
         (error / exact.iter().map(|value| value * value).sum::<f32>()).sqrt()
     }
 
     #[test]
     fn each_method_rounds_as_finely_as_its_width_allows() {
-        let methods = [Quantization::Int8, Quantization::Fp8, Quantization::Int4, Quantization::Nf4];
+        let methods = [
+            Quantization::Int8,
+            Quantization::Fp8,
+            Quantization::Int4,
+            Quantization::Nf4,
+        ];
         let [int8, fp8, int4, nf4] = methods.map(|method| relative_error(method, Role::Projection));
-        assert!(int8 < 0.009 && fp8 < 0.03 && nf4 < 0.095, "{int8} {fp8} {nf4}");
-        assert!(int4 < 0.93 * nf4, "the search must beat plain nf4: {int4} against {nf4}");
-        assert_eq!(relative_error(Quantization::Int4, Role::Sensitive { is_small: true }), int8);
+        assert!(
+            int8 < 0.009 && fp8 < 0.03 && nf4 < 0.095,
+            "{int8} {fp8} {nf4}"
+        );
+        assert!(
+            int4 < 0.93 * nf4,
+            "the search must beat plain nf4: {int4} against {nf4}"
+        );
+        assert_eq!(
+            relative_error(Quantization::Int4, Role::Sensitive { is_small: true }),
+            int8
+        );
         assert_eq!(relative_error(Quantization::Int4, Role::Exact), 0.0);
     }
 }

@@ -10,24 +10,33 @@ thread_local! {
     static COMPILED: RefCell<HashMap<String, Option<Regex>>> = RefCell::default();
 }
 
-/// As Python's `re.match`. Gives nothing for an expression that cannot be compiled, such as one with a lookahead.
+/// As Python's `re.match`. Gives nothing for an expression that cannot be compiled, such as one
+/// with a lookahead.
 pub fn regex_matches(expression: &str, module: &str) -> Option<bool> {
     COMPILED.with_borrow_mut(|compiled| {
         let compile = || Regex::new(&format!("^(?:{})", expression.replace(r"\Z", r"\z"))).ok();
-        let regex = compiled.entry(expression.into()).or_insert_with(compile).as_ref()?;
+        let regex = compiled
+            .entry(expression.into())
+            .or_insert_with(compile)
+            .as_ref()?;
         Some(regex.is_match(module))
     })
 }
 
-/// A module's path without the wrappers that differ between libraries, and that a plan without weights cannot know.
+/// A module's path without the wrappers that differ between libraries, and that a plan without
+/// weights cannot know.
 pub fn short_name(mut module: &str) -> &str {
-    while let Some(rest) = module.strip_prefix("model.").or(module.strip_prefix("language_model.")) {
+    while let Some(rest) = module
+        .strip_prefix("model.")
+        .or(module.strip_prefix("language_model."))
+    {
         module = rest;
     }
     module
 }
 
-/// Whether a pattern names the module: by `re:` and a regular expression, with `*`, or by whole parts of its path.
+/// Whether a pattern names the module: by `re:` and a regular expression, with `*`, or by whole
+/// parts of its path.
 pub fn matches_module(pattern: &str, module: &str) -> bool {
     if let Some(expression) = pattern.strip_prefix("re:") {
         return regex_matches(expression, module) == Some(true);
@@ -39,9 +48,13 @@ pub fn matches_module(pattern: &str, module: &str) -> bool {
     module.match_indices(short).any(|(at, _)| {
         let before = &module[..at];
         let after = &module[at + short.len()..];
-        // A pattern that starts at the top of the model must not name a tower's layer of the same number.
-        let starts =
-            if short == pattern { before.is_empty() || before.ends_with('.') } else { short_name(before).is_empty() };
+        // A pattern that starts at the top of the model must not name a tower's layer of the same
+        // number.
+        let starts = if short == pattern {
+            before.is_empty() || before.ends_with('.')
+        } else {
+            short_name(before).is_empty()
+        };
         starts && (after.is_empty() || after.starts_with('.'))
     })
 }
@@ -68,11 +81,23 @@ mod tests {
     #[test]
     fn patterns_name_modules_under_any_wrapper() {
         let module = "model.layers.1.mlp.up_proj";
-        for pattern in ["up_proj", "model.layers.1", "model.language_model.layers.1.mlp*", "*.mlp.*", r"re:.*up_proj\Z"]
-        {
+        for pattern in [
+            "up_proj",
+            "model.layers.1",
+            "model.language_model.layers.1.mlp*",
+            "*.mlp.*",
+            r"re:.*up_proj\Z",
+        ] {
             assert!(matches_module(pattern, module), "{pattern}");
         }
-        for pattern in ["proj", "model.layers.10", "model.layers.1.self_attn*", "*.mlp", "model.mlp", "re:layers"] {
+        for pattern in [
+            "proj",
+            "model.layers.10",
+            "model.layers.1.self_attn*",
+            "*.mlp",
+            "model.mlp",
+            "re:layers",
+        ] {
             assert!(!matches_module(pattern, module), "{pattern}");
         }
     }

@@ -2,9 +2,12 @@
 
 /// Replaces the user, password and query of each URL in `text` with `***`.
 ///
-/// It parses no URL, since those that reach an error are often malformed, and would rather hide too much.
+/// It parses no URL, since those that reach an error are often malformed, and would rather hide too
+/// much.
 pub fn redact(text: &str) -> String {
-    text.split_inclusive(char::is_whitespace).map(redact_word).collect()
+    text.split_inclusive(char::is_whitespace)
+        .map(redact_word)
+        .collect()
 }
 
 fn redact_word(word: &str) -> String {
@@ -21,7 +24,9 @@ fn redact_word(word: &str) -> String {
     };
     match rest.split_once('?') {
         Some((path, query)) if is_url => {
-            let value = query.trim_end_matches(|letter: char| letter.is_whitespace() || "\"'`),;:".contains(letter));
+            let value = query.trim_end_matches(|letter: char| {
+                letter.is_whitespace() || "\"'`),;:".contains(letter)
+            });
             shown + path + "?***" + &query[value.len()..]
         }
         _ => shown + rest,
@@ -35,11 +40,20 @@ mod tests {
     #[test]
     fn only_secrets_are_hidden() {
         for (text, expected) in [
-            ("from http://me:p@ss/w@a.test:1/b (why)", "from http://***@a.test:1/b (why)"),
+            (
+                "from http://me:p@ss/w@a.test:1/b (why)",
+                "from http://***@a.test:1/b (why)",
+            ),
             ("https://token@a.test", "https://***@a.test"),
             ("me:password@a.test", "***@a.test"),
-            ("\"https://a.test/b?signature=c\", and", "\"https://a.test/b?***\", and"),
-            ("is me@a.test at https://a.test/@me?", "is me@a.test at https://a.test/@me?***"),
+            (
+                "\"https://a.test/b?signature=c\", and",
+                "\"https://a.test/b?***\", and",
+            ),
+            (
+                "is me@a.test at https://a.test/@me?",
+                "is me@a.test at https://a.test/@me?***",
+            ),
             ("what? a: b\n", "what? a: b\n"),
         ] {
             assert_eq!(redact(text), expected);

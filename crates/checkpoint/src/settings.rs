@@ -1,4 +1,5 @@
-//! Holds a config against a table of the settings that are understood. Any other setting may change the answer.
+//! Holds a config against a table of the settings that are understood. Any other setting may change
+//! the answer.
 
 use ops::{Error, Result};
 use serde_json::Value;
@@ -21,7 +22,8 @@ pub enum Setting {
     AllOf(&'static [Setting]),
 }
 
-/// Libraries write every option that they have, and leave those that are off as null, false or empty.
+/// Libraries write every option that they have, and leave those that are off as null, false or
+/// empty.
 pub fn is_set(value: &Value) -> bool {
     match value {
         Value::Null | Value::Bool(false) => false,
@@ -31,7 +33,8 @@ pub fn is_set(value: &Value) -> bool {
     }
 }
 
-/// Fails on the first setting that is on, and that `table` does not allow. The caller adds a code and a fix.
+/// Fails on the first setting that is on, and that `table` does not allow. The caller adds a code
+/// and a fix.
 pub fn check(config: &Config, table: &'static [Setting]) -> Result<()> {
     for (key, value) in config.entries().iter().filter(|(_, value)| is_set(value)) {
         match find(table, key) {
@@ -42,18 +45,29 @@ pub fn check(config: &Config, table: &'static [Setting]) -> Result<()> {
                 }
             }
             Some(Setting::Unsupported(_, effect)) => {
-                return Err(config.invalid(key, &format!("off: it {effect}, which is not supported")));
+                return Err(
+                    config.invalid(key, &format!("off: it {effect}, which is not supported"))
+                );
             }
-            Some(Setting::Section(_, inner)) => check(&config.section(key)?.unwrap_or_default(), inner)?,
+            Some(Setting::Section(_, inner)) => {
+                check(&config.section(key)?.unwrap_or_default(), inner)?
+            }
             Some(Setting::Sections(_, inner)) => {
                 let sections = config.section(key)?.unwrap_or_default();
                 // A list in a section's place only names modules.
-                for (name, _) in sections.entries().iter().filter(|(_, section)| !section.is_array()) {
+                for (name, _) in sections
+                    .entries()
+                    .iter()
+                    .filter(|(_, section)| !section.is_array())
+                {
                     check(&sections.section(name)?.unwrap_or_default(), inner)?;
                 }
             }
             Some(Setting::AllOf(_)) | None => {
-                return Err(config.invalid(key, "left out: this setting is not known, and may change the answers"));
+                return Err(config.invalid(
+                    key,
+                    "left out: this setting is not known, and may change the answers",
+                ));
             }
         }
     }
@@ -67,7 +81,10 @@ fn find(table: &'static [Setting], key: &str) -> Option<&'static Setting> {
         | Setting::OneOf(keys, _)
         | Setting::Unsupported(keys, _)
         | Setting::Section(keys, _)
-        | Setting::Sections(keys, _) => keys.split_whitespace().any(|known| known == key).then_some(setting),
+        | Setting::Sections(keys, _) => keys
+            .split_whitespace()
+            .any(|known| known == key)
+            .then_some(setting),
     })
 }
 
@@ -77,7 +94,9 @@ fn is_one_of(value: &Value, allowed: &str) -> bool {
         Value::String(text) => text.clone(),
         other => other.to_string(),
     };
-    allowed.split_whitespace().any(|word| word.eq_ignore_ascii_case(&text))
+    allowed
+        .split_whitespace()
+        .any(|word| word.eq_ignore_ascii_case(&text))
 }
 
 fn not_one_of(config: &Config, key: &str, allowed: &str) -> Error {

@@ -32,9 +32,15 @@ pub trait Post: Send + Sync {
     fn send(&self, to: usize, channel: Channel, bytes: Vec<u8>);
 
     /// Gives nothing only if `patience` runs out.
-    fn receive_within(&self, from: usize, channel: Channel, patience: Duration) -> Result<Option<Vec<u8>>>;
+    fn receive_within(
+        &self,
+        from: usize,
+        channel: Channel,
+        patience: Duration,
+    ) -> Result<Option<Vec<u8>>>;
 
-    /// While it is set, a process that neither ends its step nor waits for a message counts as stuck.
+    /// While it is set, a process that neither ends its step nor waits for a message counts as
+    /// stuck.
     fn set_in_step(&self, _is_in_step: bool) {}
 
     /// Ends all ranks, and returns the error that came first.
@@ -43,7 +49,8 @@ pub trait Post: Send + Sync {
     fn check(&self) -> Result<()>;
 
     fn receive(&self, from: usize, channel: Channel) -> Result<Vec<u8>> {
-        self.receive_within(from, channel, Duration::MAX).map(Option::unwrap_or_default)
+        self.receive_within(from, channel, Duration::MAX)
+            .map(Option::unwrap_or_default)
     }
 }
 
@@ -55,7 +62,10 @@ pub struct Group {
 
 impl ProcessGroup for Group {
     fn rank(&self) -> Rank {
-        Rank { index: self.post.rank().index - self.ranks.start, count: self.ranks.len() }
+        Rank {
+            index: self.post.rank().index - self.ranks.start,
+            count: self.ranks.len(),
+        }
     }
 
     fn all_gather(&self, mut own: Vec<u8>) -> Result<Vec<Vec<u8>>> {
@@ -64,8 +74,13 @@ impl ProcessGroup for Group {
             .clone()
             .filter(|&rank| rank != index)
             .for_each(|rank| self.post.send(rank, Channel::Gather, own.clone()));
-        let of =
-            |rank| if rank == index { Ok(std::mem::take(&mut own)) } else { self.post.receive(rank, Channel::Gather) };
+        let of = |rank| {
+            if rank == index {
+                Ok(std::mem::take(&mut own))
+            } else {
+                self.post.receive(rank, Channel::Gather)
+            }
+        };
         self.ranks.clone().map(of).collect()
     }
 
@@ -90,12 +105,23 @@ impl Cluster {
     /// Among the ranks on this one's host.
     pub fn local_rank(&self) -> Rank {
         let index = self.post.rank().index;
-        let here = |hosts: &[String]| hosts.iter().filter(|&host| *host == self.hosts[index]).count();
-        Rank { index: here(&self.hosts[..index]), count: here(&self.hosts) }
+        let here = |hosts: &[String]| {
+            hosts
+                .iter()
+                .filter(|&host| *host == self.hosts[index])
+                .count()
+        };
+        Rank {
+            index: here(&self.hosts[..index]),
+            count: here(&self.hosts),
+        }
     }
 
     pub fn everyone(&self) -> Group {
-        Group { post: self.post.clone(), ranks: 0..self.hosts.len() }
+        Group {
+            post: self.post.clone(),
+            ranks: 0..self.hosts.len(),
+        }
     }
 }
 
@@ -109,10 +135,13 @@ pub fn launched() -> usize {
 
 /// Whether this process is one of those, and not the first.
 pub fn is_follower() -> bool {
-    ["OMPI_COMM_WORLD_RANK", "PMI_RANK"].into_iter().any(|name| std::env::var(name).is_ok_and(|rank| rank != "0"))
+    ["OMPI_COMM_WORLD_RANK", "PMI_RANK"]
+        .into_iter()
+        .any(|name| std::env::var(name).is_ok_and(|rank| rank != "0"))
 }
 
-/// Runs `work` as one of the launched processes. Its failure is logged once, by one of them, and ends them all.
+/// Runs `work` as one of the launched processes. Its failure is logged once, by one of them, and
+/// ends them all.
 #[cfg_attr(not(feature = "mpi"), allow(unused_variables))]
 pub fn join(stall_timeout: Duration, work: impl FnOnce(Cluster) -> Result<()>) -> Result<()> {
     #[cfg(feature = "mpi")]
@@ -121,7 +150,8 @@ pub fn join(stall_timeout: Duration, work: impl FnOnce(Cluster) -> Result<()>) -
     match is_follower() {
         false => ops::bail!(
             "no-mpi",
-            "this build has no MPI; install it with `cargo install --features mpi`, or leave out mpirun"
+            "this build has no MPI; install it with `cargo install --features mpi`, or leave out \
+             mpirun"
         ),
         true => Err(Error::new(REPORTED, "")),
     }

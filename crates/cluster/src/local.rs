@@ -20,9 +20,13 @@ struct Local(Rank, Arc<Office>);
 
 /// A post for each of `count` ranks.
 pub fn within_process(count: usize) -> Vec<Arc<dyn Post>> {
-    let office =
-        Arc::new(Office { inboxes: (0..count).map(|_| Default::default()).collect(), failure: OnceLock::new() });
-    Rank::all(count).map(|rank| Arc::new(Local(rank, office.clone())) as _).collect()
+    let office = Arc::new(Office {
+        inboxes: (0..count).map(|_| Default::default()).collect(),
+        failure: OnceLock::new(),
+    });
+    Rank::all(count)
+        .map(|rank| Arc::new(Local(rank, office.clone())) as _)
+        .collect()
 }
 
 impl Post for Local {
@@ -41,13 +45,29 @@ impl Post for Local {
         changed.notify_all();
     }
 
-    fn receive_within(&self, from: usize, channel: Channel, patience: Duration) -> Result<Option<Vec<u8>>> {
+    fn receive_within(
+        &self,
+        from: usize,
+        channel: Channel,
+        patience: Duration,
+    ) -> Result<Option<Vec<u8>>> {
         let (inbox, changed) = &self.1.inboxes[self.0.index];
-        let is_empty = |inbox: &mut Inbox| self.check().is_ok() && inbox.entry((from, channel)).or_default().is_empty();
-        let waited =
-            changed.wait_timeout_while(inbox.lock().unwrap_or_else(PoisonError::into_inner), patience, is_empty);
-        self.check()
-            .map(|()| waited.unwrap_or_else(PoisonError::into_inner).0.entry((from, channel)).or_default().pop_front())
+        let is_empty = |inbox: &mut Inbox| {
+            self.check().is_ok() && inbox.entry((from, channel)).or_default().is_empty()
+        };
+        let waited = changed.wait_timeout_while(
+            inbox.lock().unwrap_or_else(PoisonError::into_inner),
+            patience,
+            is_empty,
+        );
+        self.check().map(|()| {
+            waited
+                .unwrap_or_else(PoisonError::into_inner)
+                .0
+                .entry((from, channel))
+                .or_default()
+                .pop_front()
+        })
     }
 
     fn fail(&self, error: Error) -> Error {

@@ -24,24 +24,41 @@ pub struct Blob {
 
 impl Arena {
     pub fn new(bytes: u64) -> Result<Self> {
-        Ok(Self { memory: Arc::new(Mapping::new(bytes as usize)?), used: 0, is_packed: false })
+        Ok(Self {
+            memory: Arc::new(Mapping::new(bytes as usize)?),
+            used: 0,
+            is_packed: false,
+        })
     }
 
-    /// `fill` writes the [`Self::bytes`] of an earlier arena with the same weights, and says whether it could.
+    /// `fill` writes the [`Self::bytes`] of an earlier arena with the same weights, and says
+    /// whether it could.
     pub fn restore(bytes: u64, fill: impl FnOnce(&mut [u8]) -> bool) -> Option<Self> {
         let mut memory = Mapping::new(bytes as usize).ok()?;
-        fill(memory.bytes_mut()).then(|| Self { memory: Arc::new(memory), used: 0, is_packed: true })
+        fill(memory.bytes_mut()).then(|| Self {
+            memory: Arc::new(memory),
+            used: 0,
+            is_packed: true,
+        })
     }
 
-    /// Keeps the weights in a file from `offset` on. If they are not there yet, its space is claimed and they are packed
-    /// into it. Nobody else may write to the file or shorten it.
+    /// Keeps the weights in a file from `offset` on. If they are not there yet, its space is
+    /// claimed and they are packed into it. Nobody else may write to the file or shorten it.
     pub fn in_file(file: &File, offset: u64, bytes: u64, is_packed: bool) -> std::io::Result<Self> {
-        Ok(Self { memory: Arc::new(Mapping::of_file(file, offset, bytes as usize, !is_packed)?), used: 0, is_packed })
+        Ok(Self {
+            memory: Arc::new(Mapping::of_file(file, offset, bytes as usize, !is_packed)?),
+            used: 0,
+            is_packed,
+        })
     }
 
     /// The same weights, for a replica. They must all have been packed.
     pub fn share(&self) -> Self {
-        Self { memory: self.memory.clone(), used: 0, is_packed: true }
+        Self {
+            memory: self.memory.clone(),
+            used: 0,
+            is_packed: true,
+        }
     }
 
     pub fn is_packed(&self) -> bool {
@@ -53,24 +70,39 @@ impl Arena {
     }
 
     pub(crate) fn rewind(&mut self) {
-        assert!(Arc::strong_count(&self.memory) == 1 && !self.is_packed, "the arena's weights are still in use");
+        assert!(
+            Arc::strong_count(&self.memory) == 1 && !self.is_packed,
+            "the arena's weights are still in use"
+        );
         // Packing relies on padding that is zero.
         // SAFETY: in bounds, and no blob is left to read these bytes.
         unsafe { self.memory.pointer().write_bytes(0, self.used) };
         self.used = 0;
     }
 
-    pub(crate) fn take(&mut self, len: usize, pack: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<Blob> {
+    pub(crate) fn take(
+        &mut self,
+        len: usize,
+        pack: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) -> Result<Blob> {
         let range = self.used..self.used + len;
         if range.end > self.memory.len() {
-            bail!("internal", "the weights take more memory than their plan; please report this");
+            bail!(
+                "internal",
+                "the weights take more memory than their plan; please report this"
+            );
         }
         self.used = range.end;
         if !self.is_packed {
             // SAFETY: in bounds and writable, and no earlier blob covers these bytes.
-            pack(unsafe { std::slice::from_raw_parts_mut(self.memory.pointer().add(range.start), len) })?;
+            pack(unsafe {
+                std::slice::from_raw_parts_mut(self.memory.pointer().add(range.start), len)
+            })?;
         }
-        Ok(Blob { memory: self.memory.clone(), range })
+        Ok(Blob {
+            memory: self.memory.clone(),
+            range,
+        })
     }
 }
 
@@ -78,6 +110,11 @@ impl Blob {
     #[inline]
     pub fn bytes(&self) -> &[u8] {
         // SAFETY: in bounds, and never written after `Arena::take` returned.
-        unsafe { std::slice::from_raw_parts(self.memory.pointer().add(self.range.start), self.range.len()) }
+        unsafe {
+            std::slice::from_raw_parts(
+                self.memory.pointer().add(self.range.start),
+                self.range.len(),
+            )
+        }
     }
 }

@@ -5,8 +5,8 @@ use std::sync::OnceLock;
 
 use bytemuck::cast_slice_mut;
 use ops::{
-    Addend, Attention, Backend, Batch, CacheSpec, Device, GatedDeltaNet, Mlp, Moe, Norm, Projection, Rank, Result,
-    Rope, SamplerOutput, SamplingMetadata, Stored,
+    Addend, Attention, Backend, Batch, CacheSpec, Device, GatedDeltaNet, Mlp, Moe, Norm,
+    Projection, Rank, Result, Rope, SamplerOutput, SamplingMetadata, Stored,
 };
 
 use crate::attention::{Layer, partial_bytes};
@@ -81,7 +81,8 @@ impl Cpu {
 
     fn exchange(&mut self, tensor: &mut Tensor, owned: impl Fn(usize) -> Range<usize>) {
         if let Some(peers) = &self.settings.shared {
-            // SAFETY: all ranks run the same operations, and `Rank` gives them outputs and heads that do not overlap.
+            // SAFETY: all ranks run the same operations, and `Rank` gives them outputs and heads
+            // that do not overlap.
             unsafe { peers.exchange(self.exchanges, tensor, owned) };
             self.exchanges += 1;
         }
@@ -96,27 +97,53 @@ impl Cpu {
         out: &mut Tensor,
     ) {
         let linear = groups[0].linear;
-        assert!(linear.parts.iter().all(|part| part.columns().end <= columns));
-        if let Some(watcher) = &mut self.watcher {
-            groups
+        assert!(
+            linear
+                .parts
                 .iter()
-                .for_each(|group| watcher(&group.linear.name, input.values(group.rows.clone(), self.settings.level)));
+                .all(|part| part.columns().end <= columns)
+        );
+        if let Some(watcher) = &mut self.watcher {
+            groups.iter().for_each(|group| {
+                watcher(
+                    &group.linear.name,
+                    input.values(group.rows.clone(), self.settings.level),
+                )
+            });
         }
         out.reshape(input.rows(), columns);
-        project(&mut self.workers, self.prepared.bytes_mut(), input, groups, addend, out);
+        project(
+            &mut self.workers,
+            self.prepared.bytes_mut(),
+            input,
+            groups,
+            addend,
+            out,
+        );
         if linear.join {
-            self.exchange(out, |_| linear.parts[0].column..linear.parts[linear.parts.len() - 1].columns().end);
+            self.exchange(out, |_| {
+                linear.parts[0].column..linear.parts[linear.parts.len() - 1].columns().end
+            });
         }
     }
 
     /// Calls `run` on each row of `out`, with `lines` vectors of space.
-    fn for_each_row(&mut self, out: &mut Tensor, lines: usize, run: impl Fn(usize, &mut [f32], &mut [f32]) + Sync) {
+    fn for_each_row(
+        &mut self,
+        out: &mut Tensor,
+        lines: usize,
+        run: impl Fn(usize, &mut [f32], &mut [f32]) + Sync,
+    ) {
         let rows = out.rows;
         let columns = out.columns;
         let out = out.shared_rows();
         self.workers.for_each_row(rows, lines, |row, space| {
             // SAFETY: each row is given to one task.
-            run(row, unsafe { out.slice(row, 0, columns) }, cast_slice_mut(space));
+            run(
+                row,
+                unsafe { out.slice(row, 0, columns) },
+                cast_slice_mut(space),
+            );
         });
     }
 }
@@ -128,7 +155,10 @@ impl Device for Cpu {
     type Cache = Cache;
 
     fn rank(&self) -> Rank {
-        self.settings.shared.as_ref().map_or(Rank::ONLY, |peers| peers.link.rank())
+        self.settings
+            .shared
+            .as_ref()
+            .map_or(Rank::ONLY, |peers| peers.link.rank())
     }
 
     fn alloc_tensor(&mut self, max_rows: usize, max_columns: usize) -> Result<Tensor> {
@@ -148,16 +178,26 @@ impl Device for Cpu {
         let mut parts = Vec::<Part>::new();
         for part in projection.parts {
             let weight = Packed::load(&mut self.workers, &mut self.weights, &part.weight)?;
-            let mut bias = part.bias.map(|bias| bias.values()).transpose()?.unwrap_or_default();
+            let mut bias = part
+                .bias
+                .map(|bias| bias.values())
+                .transpose()?
+                .unwrap_or_default();
             bias.resize(bias.len().next_multiple_of(LANES), 0.0);
             let prepared = projection.max_rows * input::row_bytes(&weight.layout);
             if prepared > self.prepared.len() {
                 self.prepared = Mapping::new(prepared)?;
             }
-            let reuses_input = parts
-                .last()
-                .is_some_and(|last| last.first_input == part.first_input && input::is_shared(&last.weight, &weight));
-            parts.push(Part { weight, bias, column: part.column, first_input: part.first_input, reuses_input });
+            let reuses_input = parts.last().is_some_and(|last| {
+                last.first_input == part.first_input && input::is_shared(&last.weight, &weight)
+            });
+            parts.push(Part {
+                weight,
+                bias,
+                column: part.column,
+                first_input: part.first_input,
+                reuses_input,
+            });
         }
         Ok(Linear {
             name,
@@ -186,7 +226,10 @@ impl Backend for Cpu {
         out.reshape(ids.len(), columns);
         self.for_each_row(out, 0, |row, values, _| {
             if is_held(row) {
-                table.weight.row(ids[row] as usize - held.start).dequantize_row(0, values);
+                table
+                    .weight
+                    .row(ids[row] as usize - held.start)
+                    .dequantize_row(0, values);
                 values.iter_mut().for_each(|value| *value *= scale);
             }
         });
@@ -195,18 +238,29 @@ impl Backend for Cpu {
 
     fn select_rows(&mut self, x: &Tensor, rows: &[u32], out: &mut Tensor) {
         out.reshape(rows.len(), x.columns);
-        self.for_each_row(out, 0, |row, values, _| values.copy_from_slice(x.row(rows[row] as usize)));
+        self.for_each_row(out, 0, |row, values, _| {
+            values.copy_from_slice(x.row(rows[row] as usize))
+        });
     }
 
     fn select_columns(&mut self, x: &Tensor, columns: Range<usize>, out: &mut Tensor) {
         out.reshape(x.rows, columns.len());
-        self.for_each_row(out, 0, |row, values, _| values.copy_from_slice(&x.row(row)[columns.clone()]));
+        self.for_each_row(out, 0, |row, values, _| {
+            values.copy_from_slice(&x.row(row)[columns.clone()])
+        });
     }
 
     fn scatter_rows(&mut self, from: &Tensor, pairs: &[(u32, u32)], to: &mut Tensor) {
-        to.reshape(pairs.iter().map(|&(_, row)| row as usize + 1).fold(to.rows, usize::max), from.columns);
+        to.reshape(
+            pairs
+                .iter()
+                .map(|&(_, row)| row as usize + 1)
+                .fold(to.rows, usize::max),
+            from.columns,
+        );
         for &(source, row) in pairs {
-            to.row_mut(row as usize).copy_from_slice(from.row(source as usize));
+            to.row_mut(row as usize)
+                .copy_from_slice(from.row(source as usize));
         }
     }
 
@@ -221,8 +275,28 @@ impl Backend for Cpu {
         });
     }
 
-    fn linear(&mut self, x: &Tensor, norm: Option<&Norm<Self>>, linear: &Linear, columns: usize, out: &mut Tensor) {
-        self.apply(Input { tensor: x, subset: None, norm }, &[Group { linear, rows: 0..x.rows }], None, columns, out);
+    fn linear(
+        &mut self,
+        x: &Tensor,
+        norm: Option<&Norm<Self>>,
+        linear: &Linear,
+        columns: usize,
+        out: &mut Tensor,
+    ) {
+        self.apply(
+            Input {
+                tensor: x,
+                subset: None,
+                norm,
+            },
+            &[Group {
+                linear,
+                rows: 0..x.rows,
+            }],
+            None,
+            columns,
+            out,
+        );
     }
 
     fn linear_with_addend(
@@ -235,8 +309,15 @@ impl Backend for Cpu {
         out: &mut Tensor,
     ) {
         self.apply(
-            Input { tensor: x, subset: None, norm },
-            &[Group { linear, rows: 0..x.rows }],
+            Input {
+                tensor: x,
+                subset: None,
+                norm,
+            },
+            &[Group {
+                linear,
+                rows: 0..x.rows,
+            }],
             Some(&addend),
             columns,
             out,
@@ -260,7 +341,9 @@ impl Backend for Cpu {
     }
 
     fn scale(&mut self, x: &mut Tensor, factor: &Vec<f32>) {
-        self.for_each_row(x, 0, |_, values, _| values.iter_mut().for_each(|value| *value *= factor[0]));
+        self.for_each_row(x, 0, |_, values, _| {
+            values.iter_mut().for_each(|value| *value *= factor[0])
+        });
     }
 
     fn rope_cos_sin(&mut self, rope: &Rope, batch: &Batch, out: &mut Tensor) {
@@ -269,7 +352,11 @@ impl Backend for Cpu {
         self.for_each_row(out, 0, |row, angles, _| {
             let (slice, position) = rows[row];
             rope.cos_sin(
-                batch.mrope_positions.get(row).copied().unwrap_or([position as u32; 3]),
+                batch
+                    .mrope_positions
+                    .get(row)
+                    .copied()
+                    .unwrap_or([position as u32; 3]),
                 slice.rope_length,
                 angles,
             );
@@ -287,10 +374,22 @@ impl Backend for Cpu {
         Layer::new(attention, cache, self.rank()).store(&mut self.workers, batch, angles, qkv);
     }
 
-    fn attention(&mut self, attention: &Attention<Self>, batch: &Batch, qkv: &Tensor, cache: &Cache, out: &mut Tensor) {
+    fn attention(
+        &mut self,
+        attention: &Attention<Self>,
+        batch: &Batch,
+        qkv: &Tensor,
+        cache: &Cache,
+        out: &mut Tensor,
+    ) {
         out.reshape(qkv.rows, attention.heads.query * attention.heads.dim);
-        let columns =
-            Layer::new(attention, cache, self.rank()).attend(&mut self.workers, batch, qkv, &mut self.partials, out);
+        let columns = Layer::new(attention, cache, self.rank()).attend(
+            &mut self.workers,
+            batch,
+            qkv,
+            &mut self.partials,
+            out,
+        );
         self.exchange(out, |_| columns.clone());
     }
 
@@ -308,30 +407,80 @@ impl Backend for Cpu {
         self.exchange(out, |_| columns.clone());
     }
 
-    fn moe(&mut self, x: &Tensor, norm: &Norm<Self>, experts: &Moe<Self>, scratch: [&mut Tensor; 2], out: &mut Tensor) {
+    fn moe(
+        &mut self,
+        x: &Tensor,
+        norm: &Norm<Self>,
+        experts: &Moe<Self>,
+        scratch: [&mut Tensor; 2],
+        out: &mut Tensor,
+    ) {
         let [inner, update] = scratch;
         let mut assigned = std::mem::take(&mut self.assigned);
-        self.linear(x, experts.router_norm.as_ref().or(Some(norm)), &experts.router, experts.experts.len(), inner);
+        self.linear(
+            x,
+            experts.router_norm.as_ref().or(Some(norm)),
+            &experts.router,
+            experts.experts.len(),
+            inner,
+        );
         route(inner, experts, &mut assigned);
         out.reshape(x.rows, x.columns);
         self.for_each_row(out, 0, |_, values, _| values.fill(0.0));
         let room = |expert: &Mlp<Self>| {
-            expert.up.max_rows.min(inner.room(expert.intermediate_size)).min(update.room(x.columns))
+            expert
+                .up
+                .max_rows
+                .min(inner.room(expert.intermediate_size))
+                .min(update.room(x.columns))
         };
         for wave in waves(experts, &assigned, room) {
-            let subset: Vec<u32> = wave.iter().flat_map(|share| &share.assigned.rows).copied().collect();
+            let subset: Vec<u32> = wave
+                .iter()
+                .flat_map(|share| &share.assigned.rows)
+                .copied()
+                .collect();
             let groups = |linear: fn(&Mlp<Self>) -> &Linear| -> Vec<_> {
-                wave.iter().map(|share| Group { linear: linear(share.expert), rows: share.rows.clone() }).collect()
+                wave.iter()
+                    .map(|share| Group {
+                        linear: linear(share.expert),
+                        rows: share.rows.clone(),
+                    })
+                    .collect()
             };
-            let input = Input { tensor: x, subset: Some(&subset), norm: Some(norm) };
-            self.apply(input, &groups(|expert| &expert.up), None, wave[0].expert.intermediate_size, inner);
-            let input = Input { tensor: inner, subset: None, norm: None };
-            self.apply(input, &groups(|expert| &expert.down), None, x.columns, update);
+            let input = Input {
+                tensor: x,
+                subset: Some(&subset),
+                norm: Some(norm),
+            };
+            self.apply(
+                input,
+                &groups(|expert| &expert.up),
+                None,
+                wave[0].expert.intermediate_size,
+                inner,
+            );
+            let input = Input {
+                tensor: inner,
+                subset: None,
+                norm: None,
+            };
+            self.apply(
+                input,
+                &groups(|expert| &expert.down),
+                None,
+                x.columns,
+                update,
+            );
             // Each row adds its experts in their own order, whatever the other rows chose.
             self.for_each_row(out, 0, |row, values, _| {
                 for share in &wave {
                     if let Ok(index) = share.assigned.rows.binary_search(&(row as u32)) {
-                        rowwise::add(values, update.row(share.rows.start + index), share.assigned.weights[index]);
+                        rowwise::add(
+                            values,
+                            update.row(share.rows.start + index),
+                            share.assigned.weights[index],
+                        );
                     }
                 }
             });
@@ -353,11 +502,18 @@ impl Backend for Cpu {
                 || with_simd!(level, s => s.enter(#[inline(always)] || sample::pick(s, row, &picks[index], space))),
             );
         });
-        self.picked.extend(picked.into_iter().map(|picked| picked.into_inner().flatten()));
+        self.picked.extend(
+            picked
+                .into_iter()
+                .map(|picked| picked.into_inner().flatten()),
+        );
     }
 
     fn submit(&mut self) -> Result<()> {
-        self.settings.shared.iter().try_for_each(|peers| peers.link.check())
+        self.settings
+            .shared
+            .iter()
+            .try_for_each(|peers| peers.link.check())
     }
 
     fn collect(&mut self) -> Result<Vec<Option<SamplerOutput>>> {

@@ -1,8 +1,9 @@
 //! The paged KV cache.
 //!
-//! A block holds a *page* for each of its layers and heads: keys, then values, both in the weights' lines. Keys have
-//! positions across the lanes and values have dimensions across them, so both products run on the weights' tiles.
-//! A latent page has only keys, which are unfolded into values as they are read.
+//! A block holds a *page* for each of its layers and heads: keys, then values, both in the weights'
+//! lines. Keys have positions across the lanes and values have dimensions across them, so both
+//! products run on the weights' tiles. A latent page has only keys, which are unfolded into values
+//! as they are read.
 
 use bytemuck::{cast, cast_slice_mut};
 use ops::{BLOCK_TOKENS, CacheSpec, Float, GatedDeltaNet, MAX_HEAD_DIM, Pages, Result};
@@ -21,7 +22,11 @@ pub struct Cache {
 impl Cache {
     pub(crate) fn new(spec: &CacheSpec, blocks: usize, level: Level) -> Result<Self> {
         let memory = Mapping::new(blocks * spec.block_bytes)?;
-        Ok(Self { spec: spec.clone(), codec: Codec::for_float(spec.float, level), memory })
+        Ok(Self {
+            spec: spec.clone(),
+            codec: Codec::for_float(spec.float, level),
+            memory,
+        })
     }
 
     #[inline]
@@ -34,7 +39,11 @@ impl Cache {
     /// `head` counts from this rank's first.
     #[inline]
     pub(crate) fn page(&self, block: u32, pages: &Pages, head: usize) -> *mut u8 {
-        self.within(block, pages.offset + head * pages.page_bytes, pages.page_bytes)
+        self.within(
+            block,
+            pages.offset + head * pages.page_bytes,
+            pages.page_bytes,
+        )
     }
 
     /// One head's part of a state. `head` counts from this rank's first.
@@ -42,7 +51,11 @@ impl Cache {
     pub(crate) fn cell(&self, state: &[u32], delta: &GatedDeltaNet<Cpu>, head: usize) -> *mut u8 {
         let (first, per_block) = self.spec.cells(delta.layer);
         let bytes = delta.heads.cell_bytes();
-        self.within(state[(first + head) / per_block], (first + head) % per_block * bytes, bytes)
+        self.within(
+            state[(first + head) / per_block],
+            (first + head) % per_block * bytes,
+            bytes,
+        )
     }
 
     /// Writes one position's key, which it first divides by `scale`.
@@ -52,11 +65,21 @@ impl Cache {
         let mut bytes = [0; MAX_HEAD_DIM * 2];
         let bytes = &mut bytes[..keys.len() / BLOCK_TOKENS];
         self.encode(key, scale, bytes);
-        self.codec.write_lane(&mut keys[at / LANES * LANES * bytes.len()..], at % LANES, bytes);
+        self.codec.write_lane(
+            &mut keys[at / LANES * LANES * bytes.len()..],
+            at % LANES,
+            bytes,
+        );
     }
 
     #[inline(always)]
-    pub(crate) fn write_value(&self, values: &mut [u8], position: usize, value: &mut [f32], scale: f32) {
+    pub(crate) fn write_value(
+        &self,
+        values: &mut [u8],
+        position: usize,
+        value: &mut [f32],
+        scale: f32,
+    ) {
         let mut bytes = [0; MAX_HEAD_DIM * 2];
         let bytes = &mut bytes[..values.len() / BLOCK_TOKENS];
         self.encode(value, scale, bytes);
@@ -69,7 +92,8 @@ impl Cache {
         let mut bytes = [0; MAX_HEAD_DIM * 2];
         let bytes = &mut bytes[..keys.len() / BLOCK_TOKENS];
         for at in 0..BLOCK_TOKENS {
-            self.codec.read_lane(&keys[at / LANES * LANES * bytes.len()..], at % LANES, bytes);
+            self.codec
+                .read_lane(&keys[at / LANES * LANES * bytes.len()..], at % LANES, bytes);
             self.write_across(values, at, bytes);
         }
     }
@@ -94,7 +118,10 @@ impl Cache {
 /// Writes one position's values, a lane each in one line of every strip.
 #[inline(always)]
 fn write_bytes_across(codec: Codec, values: &mut [u8], position: usize, bytes: &[u8]) {
-    for (strip, bytes) in values.chunks_exact_mut(BLOCK_TOKENS * LANES).zip(bytes.chunks_exact(LANES)) {
+    for (strip, bytes) in values
+        .chunks_exact_mut(BLOCK_TOKENS * LANES)
+        .zip(bytes.chunks_exact(LANES))
+    {
         let line = &mut strip[position / 4 * LINE..][..LINE];
         for lane in 0..LANES {
             line[codec.place(lane, position % 4)] = bytes[lane];
@@ -107,7 +134,10 @@ fn write_bytes_across(codec: Codec, values: &mut [u8], position: usize, bytes: &
 fn write_halves_across(values: &mut [u8], position: usize, bytes: &[u8]) {
     let shift = position as u32 % 2 * 16;
     let lines = cast_slice_mut::<_, [u32; LANES]>(values);
-    for (strip, bytes) in lines.chunks_exact_mut(BLOCK_TOKENS / 2).zip(bytes.as_chunks::<{ 2 * LANES }>().0) {
+    for (strip, bytes) in lines
+        .chunks_exact_mut(BLOCK_TOKENS / 2)
+        .zip(bytes.as_chunks::<{ 2 * LANES }>().0)
+    {
         let line = &mut strip[position / 2];
         let halves = cast::<_, [u16; LANES]>(*bytes);
         *line = std::array::from_fn(|lane| {

@@ -40,7 +40,10 @@ impl Probe {
     pub fn new(level: Level, threads: usize) -> Result<Self> {
         let mut memory = Mapping::new(BYTES)?;
         memory.bytes_mut().fill(1);
-        Ok(Self { workers: Workers::new(level, threads)?, memory })
+        Ok(Self {
+            workers: Workers::new(level, threads)?,
+            memory,
+        })
     }
 
     /// Measures once, and raises each of `best` that this beats.
@@ -55,12 +58,19 @@ impl Probe {
         best.read = best.read.max(BYTES as f64 / began.elapsed().as_secs_f64());
         for (best, codec) in [
             (&mut best.f32, Codec::F32),
-            (&mut best.bf16, Codec::for_float(ops::Float::Bf16, level).operand()),
+            (
+                &mut best.bf16,
+                Codec::for_float(ops::Float::Bf16, level).operand(),
+            ),
             (&mut best.int8, Codec::Int8),
             (&mut best.int7, Codec::Int4),
         ] {
             let began = Instant::now();
-            self.workers.for_each(TASKS / 8, 0, |_, _| with_simd!(level, s => multiply(s, codec)));
+            self.workers.for_each(
+                TASKS / 8,
+                0,
+                |_, _| with_simd!(level, s => multiply(s, codec)),
+            );
             let products = TASKS / 8
                 * STEPS
                 * with_simd!(level, s => vectors(s, codec))
@@ -77,7 +87,10 @@ fn read<S: Simd>(s: S, lines: &[Line]) {
     let run = lines.len() / STREAMS;
     for at in 0..run {
         for stream in 0..STREAMS {
-            prefetch(lines.as_ptr().wrapping_add(stream * run + at + 16).cast(), true);
+            prefetch(
+                lines.as_ptr().wrapping_add(stream * run + at + 16).cast(),
+                true,
+            );
             sum = s.add_integers(sum, s.load(&lines[stream * run + at].0));
         }
     }
@@ -86,8 +99,16 @@ fn read<S: Simd>(s: S, lines: &[Line]) {
 
 /// As many independent sums as a tile has.
 fn vectors<S: Simd>(_: S, codec: Codec) -> usize {
-    let rows = if codec.operand() == Codec::Int8 { S::INTEGER_ROWS } else { S::FLOAT_ROWS };
-    if S::WIDE_ROWS >= rows { 4 * S::WIDE_ROWS } else { rows }
+    let rows = if codec.operand() == Codec::Int8 {
+        S::INTEGER_ROWS
+    } else {
+        S::FLOAT_ROWS
+    };
+    if S::WIDE_ROWS >= rows {
+        4 * S::WIDE_ROWS
+    } else {
+        rows
+    }
 }
 
 fn multiply<S: Simd>(s: S, codec: Codec) {

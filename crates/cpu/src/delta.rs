@@ -1,7 +1,8 @@
 //! The gated delta rule, a token at a time, so that chunks change no bit.
 //!
-//! A task is one value head of one slice. Its cell holds the matrix, in bands of columns that fit the first-level
-//! cache and do not depend on each other, and then the rows that the convolution still sees.
+//! A task is one value head of one slice. Its cell holds the matrix, in bands of columns that fit
+//! the first-level cache and do not depend on each other, and then the rows that the convolution
+//! still sees.
 
 use std::ops::Range;
 
@@ -41,14 +42,21 @@ pub fn recur(
     cache: &mut Cache,
     out: &mut Tensor,
 ) -> Range<usize> {
-    let GatedDeltaHeads { value, key_dim, value_dim, .. } = delta.heads;
+    let GatedDeltaHeads {
+        value,
+        key_dim,
+        value_dim,
+        ..
+    } = delta.heads;
     let level = workers.level;
     let own = rank.shard(value);
     let out = out.shared_rows();
     let cache = &*cache;
     let key_lines = key_dim.div_ceil(LANES);
     let value_lines = value_dim.div_ceil(LANES);
-    let starts = batch.slices.iter().scan(0, |row, slice| Some(std::mem::replace(row, *row + slice.len)));
+    let starts = batch.slices.iter().scan(0, |row, slice| {
+        Some(std::mem::replace(row, *row + slice.len))
+    });
     let slices: Vec<_> = batch.slices.iter().zip(starts).collect();
     workers.for_each(slices.len() * own.len(), RUN * (2 * key_lines + value_lines), |task, space| {
         let (slice, first_row) = slices[task / own.len()];
@@ -80,8 +88,8 @@ impl Head<'_> {
         let lines = self.delta.heads.cell_bytes() / LINE;
         let after = &slice.states.after;
         let work = cell(&after[after.len() - 1].1);
-        // SAFETY: cells are in bounds. Only this task writes its head's cells of the slice's states, and nothing in
-        // this step writes a state that another slice reads.
+        // SAFETY: cells are in bounds. Only this task writes its head's cells of the slice's
+        // states, and nothing in this step writes a state that another slice reads.
         unsafe {
             match slice.states.before.as_ref().map(&cell) {
                 None => work.write_bytes(0, lines),
@@ -94,7 +102,13 @@ impl Head<'_> {
             // SAFETY: as above.
             let own = unsafe { std::slice::from_raw_parts_mut(work, lines) };
             for first in (done..*count).step_by(RUN) {
-                self.advance(s, first_row + first..first_row + (*count).min(first + RUN), own, out, space);
+                self.advance(
+                    s,
+                    first_row + first..first_row + (*count).min(first + RUN),
+                    own,
+                    out,
+                    space,
+                );
             }
             done = *count;
             if cell(state) != work {
@@ -105,19 +119,45 @@ impl Head<'_> {
     }
 
     #[inline(always)]
-    fn advance<S: Simd>(&self, s: S, rows: Range<usize>, cell: &mut [Line], out: &SharedRows, space: &mut [Line]) {
-        let Self { delta, index, key_lines, value_lines, .. } = *self;
-        let GatedDeltaHeads { key_dim, value_dim, .. } = delta.heads;
+    fn advance<S: Simd>(
+        &self,
+        s: S,
+        rows: Range<usize>,
+        cell: &mut [Line],
+        out: &SharedRows,
+        space: &mut [Line],
+    ) {
+        let Self {
+            delta,
+            index,
+            key_lines,
+            value_lines,
+            ..
+        } = *self;
+        let GatedDeltaHeads {
+            key_dim, value_dim, ..
+        } = delta.heads;
         let columns = delta.heads.columns();
         let (mut matrix, history) = cell.split_at_mut(key_dim * value_lines);
         let tokens = &mut space[..rows.len() * self.width()];
         let mut steps = [[0.0; 2]; RUN];
-        for ((row, token), step) in rows.clone().zip(tokens.chunks_exact_mut(self.width())).zip(&mut steps) {
+        for ((row, token), step) in rows
+            .clone()
+            .zip(tokens.chunks_exact_mut(self.width()))
+            .zip(&mut steps)
+        {
             let row = self.projected.row(row);
             self.convolve(s, row, history, token);
             let decay = row[columns[5] + index] + delta.biases[index];
-            let softplus = if decay > 20.0 { decay } else { decay.exp().ln_1p() };
-            *step = [(-delta.rates[index] * softplus).exp(), 1.0 / (1.0 + (-row[columns[4] + index]).exp())];
+            let softplus = if decay > 20.0 {
+                decay
+            } else {
+                decay.exp().ln_1p()
+            };
+            *step = [
+                (-delta.rates[index] * softplus).exp(),
+                1.0 / (1.0 + (-row[columns[4] + index]).exp()),
+            ];
         }
         let mut first = 0;
         while first < value_lines {
@@ -142,7 +182,11 @@ impl Head<'_> {
             let gates = &self.projected.row(row)[columns[3] + index * value_dim..][..value_dim];
             // SAFETY: this head's columns of the slice's rows belong to this task.
             let out = unsafe { out.slice(row, index * value_dim, value_dim) };
-            for ((out, read), gate) in out.chunks_mut(LANES).zip(read.chunks(LANES)).zip(gates.chunks(LANES)) {
+            for ((out, read), gate) in out
+                .chunks_mut(LANES)
+                .zip(read.chunks(LANES))
+                .zip(gates.chunks(LANES))
+            {
                 let gate = s.load_padded(gate);
                 s.store_cut(s.mul(s.load_padded(read), s.logistic(gate, gate)), out);
             }
@@ -152,26 +196,45 @@ impl Head<'_> {
     /// Makes a token's query, key and value, and adds its row to the history.
     #[inline(always)]
     fn convolve<S: Simd>(&self, s: S, row: &[f32], history: &mut [Line], token: &mut [Line]) {
-        let heads @ GatedDeltaHeads { key_dim, value_dim, conv_kernel_size: taps, .. } = self.delta.heads;
+        let heads @ GatedDeltaHeads {
+            key_dim,
+            value_dim,
+            conv_kernel_size: taps,
+            ..
+        } = self.delta.heads;
         let columns = self.delta.heads.columns();
         let key = self.index / heads.grouping().queries_per_kv() * key_dim;
         let width = self.width();
-        let parts = [(key, key_dim), (columns[1] + key, key_dim), (columns[2] + self.index * value_dim, value_dim)];
+        let parts = [
+            (key, key_dim),
+            (columns[1] + key, key_dim),
+            (columns[2] + self.index * value_dim, value_dim),
+        ];
         for (part, (first, len)) in parts.into_iter().enumerate() {
             for (line, at) in (part * self.key_lines..).zip((0..len).step_by(LANES)) {
                 let lanes = first + at..first + len.min(at + LANES);
                 let mut newer = s.load_padded(&row[lanes.clone()]);
                 let mut sum = s.splat(0.0);
                 for tap in (0..taps).rev() {
-                    sum = s.fma(newer, s.load_padded(&self.delta.convolution[tap * columns[3]..][lanes.clone()]), sum);
+                    sum = s.fma(
+                        newer,
+                        s.load_padded(&self.delta.convolution[tap * columns[3]..][lanes.clone()]),
+                        sum,
+                    );
                     if tap > 0 {
-                        newer = cast(std::mem::replace(&mut history[(tap - 1) * width + line], cast(newer)));
+                        newer = cast(std::mem::replace(
+                            &mut history[(tap - 1) * width + line],
+                            cast(newer),
+                        ));
                     }
                 }
                 token[line] = cast(s.logistic(sum, sum));
             }
         }
-        for (vector, gain) in token.chunks_exact_mut(self.key_lines).zip([(key_dim as f32).sqrt().recip(), 1.0]) {
+        for (vector, gain) in token
+            .chunks_exact_mut(self.key_lines)
+            .zip([(key_dim as f32).sqrt().recip(), 1.0])
+        {
             let vector: &mut [f32] = cast_slice_mut(vector);
             let factor = gain / (moment(s, vector, 0.0, true) + LENGTH_EPSILON).sqrt();
             vector.iter_mut().for_each(|value| *value *= factor);
@@ -199,7 +262,10 @@ fn update<S: Simd, const C: usize>(
         }
     }
     for c in 0..C {
-        change[c] = s.mul(s.sub(s.load(&value[c].0), s.mul(change[c], fade)), s.splat(strength));
+        change[c] = s.mul(
+            s.sub(s.load(&value[c].0), s.mul(change[c], fade)),
+            s.splat(strength),
+        );
     }
     for ((row, &key), &query) in band.iter_mut().zip(key).zip(query) {
         for c in 0..C {

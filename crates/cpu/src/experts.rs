@@ -21,20 +21,35 @@ pub struct Share<'a> {
     pub rows: Range<usize>,
 }
 
-/// The experts that have rows, in order, with as many in each grouped product as there is `room` for, in rows.
+/// The experts that have rows, in order, with as many in each grouped product as there is `room`
+/// for, in rows.
 pub fn waves<'a>(
     experts: &'a Moe<Cpu>,
     assigned: &'a [Assigned],
     room: impl Fn(&Mlp<Cpu>) -> usize,
 ) -> Vec<Vec<Share<'a>>> {
     let mut waves: Vec<Vec<Share>> = Vec::new();
-    for (expert, assigned) in experts.experts.iter().zip(assigned).filter(|(_, assigned)| !assigned.rows.is_empty()) {
+    for (expert, assigned) in experts
+        .experts
+        .iter()
+        .zip(assigned)
+        .filter(|(_, assigned)| !assigned.rows.is_empty())
+    {
         let count = assigned.rows.len();
         let last = waves.last().and_then(|wave| wave.last());
         let has_room = |last: &&Share| last.rows.end + count <= room(expert);
-        let is_like = |last: &&Share| last.expert.up.is_like(&expert.up) && last.expert.down.is_like(&expert.down);
-        let start = last.filter(has_room).filter(is_like).map_or(0, |last| last.rows.end);
-        let share = Share { expert, assigned, rows: start..start + count };
+        let is_like = |last: &&Share| {
+            last.expert.up.is_like(&expert.up) && last.expert.down.is_like(&expert.down)
+        };
+        let start = last
+            .filter(has_room)
+            .filter(is_like)
+            .map_or(0, |last| last.rows.end);
+        let share = Share {
+            expert,
+            assigned,
+            rows: start..start + count,
+        };
         match waves.last_mut() {
             Some(wave) if start > 0 => wave.push(share),
             _ => waves.push(vec![share]),
@@ -70,13 +85,33 @@ pub fn route(logits: &Tensor, experts: &Moe<Cpu>, assigned: &mut Vec<Assigned>) 
 fn score(logits: &[f32], scoring: &Scoring<Cpu>) -> (Vec<f32>, Vec<f32>) {
     let Scoring::Sigmoid { bias, groups, kept } = scoring else {
         let peak = logits.iter().copied().fold(f32::MIN, f32::max);
-        return (logits.iter().map(|logit| (logit - peak).exp()).collect(), logits.into());
+        return (
+            logits.iter().map(|logit| (logit - peak).exp()).collect(),
+            logits.into(),
+        );
     };
-    let weights: Vec<f32> = logits.iter().map(|logit| 1.0 / (1.0 + (-logit).exp())).collect();
-    let mut merits: Vec<f32> = weights.iter().zip(bias).map(|(weight, bias)| weight + bias).collect();
+    let weights: Vec<f32> = logits
+        .iter()
+        .map(|logit| 1.0 / (1.0 + (-logit).exp()))
+        .collect();
+    let mut merits: Vec<f32> = weights
+        .iter()
+        .zip(bias)
+        .map(|(weight, bias)| weight + bias)
+        .collect();
     let two_best = |group: &[f32]| best(group, 2).into_iter().map(|expert| group[expert]).sum();
-    let kept = best(&merits.chunks(logits.len() / groups).map(two_best).collect::<Vec<f32>>(), *kept);
-    for (_, group) in merits.chunks_mut(logits.len() / groups).enumerate().filter(|(index, _)| !kept.contains(index)) {
+    let kept = best(
+        &merits
+            .chunks(logits.len() / groups)
+            .map(two_best)
+            .collect::<Vec<f32>>(),
+        *kept,
+    );
+    for (_, group) in merits
+        .chunks_mut(logits.len() / groups)
+        .enumerate()
+        .filter(|(index, _)| !kept.contains(index))
+    {
         group.fill(f32::MIN);
     }
     (weights, merits)

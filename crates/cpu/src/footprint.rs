@@ -26,16 +26,23 @@ impl Footprint for CpuFootprint {
 
     fn workspace(&self, spec: &WeightSpec, rows: usize) -> u64 {
         let layout = Layout::new(spec, self.level);
-        (rows * input::row_bytes(&layout) + self.threads * input::space_lines(&layout) * LINE) as u64
+        (rows * input::row_bytes(&layout) + self.threads * input::space_lines(&layout) * LINE)
+            as u64
     }
 
     fn overhead(&self, cache: &CacheSpec, vocabulary: usize, largest_tensor: u64) -> u64 {
-        let lines = cache
-            .attention_specs()
-            .map(attention::space_lines)
-            .fold(project::SPACE_LINES.max(sample::space_lines(vocabulary)), usize::max);
-        let exchange = if self.ranks > 1 { (2 * largest_tensor).div_ceil(self.ranks as u64) } else { 0 };
-        (self.threads * (lines * LINE + THREAD_BYTES) + attention::partial_bytes(self.threads) + HUGE_PAGE) as u64
+        let lines = cache.attention_specs().map(attention::space_lines).fold(
+            project::SPACE_LINES.max(sample::space_lines(vocabulary)),
+            usize::max,
+        );
+        let exchange = if self.ranks > 1 {
+            (2 * largest_tensor).div_ceil(self.ranks as u64)
+        } else {
+            0
+        };
+        (self.threads * (lines * LINE + THREAD_BYTES)
+            + attention::partial_bytes(self.threads)
+            + HUGE_PAGE) as u64
             + exchange
     }
 }

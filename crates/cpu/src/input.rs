@@ -1,4 +1,5 @@
-//! Turns rows of activations into what the tiles broadcast: normed, reordered, padded and rounded, in one pass.
+//! Turns rows of activations into what the tiles broadcast: normed, reordered, padded and rounded,
+//! in one pass.
 
 use std::ops::Range;
 
@@ -19,7 +20,8 @@ use crate::{Cpu, Level};
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct ChunkScale {
     pub scale: f32,
-    /// Minus the sum of the codes, which cancels a weight's zero. A pair, so that it is one operand of `dot_halves`.
+    /// Minus the sum of the codes, which cancels a weight's zero. A pair, so that it is one operand
+    /// of `dot_halves`.
     pub negated_sum: [i16; 2],
     /// That times 128, the usual zero.
     pub centring: i32,
@@ -42,7 +44,8 @@ impl Input<'_> {
     }
 
     fn row(&self, row: usize) -> &[f32] {
-        self.tensor.row(self.subset.map_or(row, |subset| subset[row] as usize))
+        self.tensor
+            .row(self.subset.map_or(row, |subset| subset[row] as usize))
     }
 
     /// These rows, normed.
@@ -64,7 +67,11 @@ pub fn codes_bytes(layout: &Layout) -> usize {
 
 /// The distance between prepared rows: an odd number of lines.
 pub fn row_bytes(layout: &Layout) -> usize {
-    let scales = if layout.codec.is_integer() { layout.chunks.count * size_of::<ChunkScale>() } else { 0 };
+    let scales = if layout.codec.is_integer() {
+        layout.chunks.count * size_of::<ChunkScale>()
+    } else {
+        0
+    };
     ((codes_bytes(layout) + scales).div_ceil(LINE) | 1) * LINE
 }
 
@@ -117,7 +124,8 @@ fn prepare_row<S: Simd>(
     let inputs = row.len();
     let padded = weight.layout.chunks.padded_inputs();
     let (mut values, mut spare) = space.split_at_mut(space.len() / 2);
-    let is_plain = weight.rounding.is_none() && weight.input_scale().is_none() && weight.order().is_none();
+    let is_plain =
+        weight.rounding.is_none() && weight.input_scale().is_none() && weight.order().is_none();
     if norm.is_none() && is_plain && padded == inputs {
         return round(layout, row, out);
     }
@@ -128,7 +136,10 @@ fn prepare_row<S: Simd>(
     if let Some(rounding) = &weight.rounding {
         rounding.apply(&mut values[..inputs]);
     }
-    for (value, scale) in values.iter_mut().zip(weight.input_scale().unwrap_or_default()) {
+    for (value, scale) in values
+        .iter_mut()
+        .zip(weight.input_scale().unwrap_or_default())
+    {
         *value *= scale;
     }
     if let Some(order) = weight.order() {
@@ -138,7 +149,9 @@ fn prepare_row<S: Simd>(
         (values, spare) = (spare, values);
     }
     if padded != inputs {
-        layout.chunks.pad(&values[..inputs], 1, &mut spare[..padded]);
+        layout
+            .chunks
+            .pad(&values[..inputs], 1, &mut spare[..padded]);
         values = spare;
     }
     round(layout, &values[..padded], out);
@@ -157,10 +170,17 @@ fn round(layout: &Layout, values: &[f32], out: &mut [u8]) {
     }
 }
 
-/// A pass of its own, so that no chunk's rounding waits on the search for its largest value, which becomes `top`.
+/// A pass of its own, so that no chunk's rounding waits on the search for its largest value, which
+/// becomes `top`.
 #[inline(always)]
-fn find_scales<'a>(values: &[f32], len: usize, top: f32, scales: &'a mut [u8]) -> &'a mut [ChunkScale] {
-    let scales: &mut [ChunkScale] = cast_slice_mut(&mut scales[..values.len() / len * size_of::<ChunkScale>()]);
+fn find_scales<'a>(
+    values: &[f32],
+    len: usize,
+    top: f32,
+    scales: &'a mut [u8],
+) -> &'a mut [ChunkScale] {
+    let scales: &mut [ChunkScale] =
+        cast_slice_mut(&mut scales[..values.len() / len * size_of::<ChunkScale>()]);
     for (values, chunk) in values.chunks_exact(len).zip(scales.iter_mut()) {
         // Magnitudes order as their bits do, and integer reductions vectorize.
         let mut largest = 1e-30f32.to_bits();
@@ -176,7 +196,11 @@ fn find_scales<'a>(values: &[f32], len: usize, top: f32, scales: &'a mut [u8]) -
 fn quantize_words(values: &[f32], len: usize, codes: &mut [u8], scales: &mut [u8]) {
     let scales = find_scales(values, len, TOP_WORDS[1], scales);
     let codes = cast_slice_mut::<_, [u16; 8]>(codes);
-    for ((values, codes), chunk) in values.chunks_exact(len).zip(codes.chunks_exact_mut(len / 8)).zip(scales) {
+    for ((values, codes), chunk) in values
+        .chunks_exact(len)
+        .zip(codes.chunks_exact_mut(len / 8))
+        .zip(scales)
+    {
         let factor = chunk.scale.recip();
         for (codes, values) in codes.iter_mut().zip(values.as_chunks::<8>().0) {
             for at in 0..8 {
@@ -189,11 +213,17 @@ fn quantize_words(values: &[f32], len: usize, codes: &mut [u8], scales: &mut [u8
 #[inline(always)]
 fn quantize(values: &[f32], len: usize, codes: &mut [u8], scales: &mut [u8]) {
     let scales = find_scales(values, len, 127.0, scales);
-    for ((values, codes), chunk) in values.chunks_exact(len).zip(codes.chunks_exact_mut(len)).zip(scales) {
+    for ((values, codes), chunk) in values
+        .chunks_exact(len)
+        .zip(codes.chunks_exact_mut(len))
+        .zip(scales)
+    {
         let factor = chunk.scale.recip();
         let mut sum = 0i32;
         for (code, value) in codes.iter_mut().zip(values) {
-            let rounded = (value * factor + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
+            let rounded = (value * factor + ROUNDER)
+                .to_bits()
+                .wrapping_sub(ROUNDER.to_bits()) as i32;
             *code = rounded as u8;
             sum = sum.wrapping_add(rounded);
         }

@@ -1,8 +1,8 @@
 //! How weights lie in memory.
 //!
-//! Outputs are cut into *strips* of sixteen, one to a lane. A strip is a run of 64-byte *lines*, which hold the inputs'
-//! codes in sequence, four bytes to a lane. So a product needs no horizontal sum, and adds its terms in one order
-//! whatever the batch. The KV cache uses the same lines.
+//! Outputs are cut into *strips* of sixteen, one to a lane. A strip is a run of 64-byte *lines*,
+//! which hold the inputs' codes in sequence, four bytes to a lane. So a product needs no horizontal
+//! sum, and adds its terms in one order whatever the batch. The KV cache uses the same lines.
 
 use ops::{Float, Form, WeightSpec};
 
@@ -22,7 +22,8 @@ pub enum Codec {
     /// The low nibbles are four inputs' codes, and the high nibbles the next four's.
     Int4,
     Int16,
-    /// Lies as `Int4` does. Each four bits of a 16-bit half make one operand, which has its inputs in [`WORD_ORDER`].
+    /// Lies as `Int4` does. Each four bits of a 16-bit half make one operand, which has its inputs
+    /// in [`WORD_ORDER`].
     Int4AsInt16,
 }
 
@@ -43,7 +44,8 @@ impl Codec {
         }
     }
 
-    /// The codec of the vectors that a line unpacks into, which is also the type of the activations.
+    /// The codec of the vectors that a line unpacks into, which is also the type of the
+    /// activations.
     #[inline(always)]
     pub const fn operand(self) -> Self {
         match self {
@@ -76,10 +78,15 @@ impl Codec {
 
     /// What products must be multiplied by, to undo a shortcut in unpacking.
     pub const fn gain(self) -> f32 {
-        if matches!(self, Self::Fp8AsF32) { 256.0 } else { 1.0 }
+        if matches!(self, Self::Fp8AsF32) {
+            256.0
+        } else {
+            1.0
+        }
     }
 
-    /// Where in a line one of a lane's four bytes lies, so that unpacking leaves every value in its lane.
+    /// Where in a line one of a lane's four bytes lies, so that unpacking leaves every value in its
+    /// lane.
     #[inline(always)]
     pub const fn place(self, lane: usize, byte: usize) -> usize {
         match self {
@@ -93,7 +100,11 @@ impl Codec {
     /// Spreads one lane's bytes over a strip.
     #[inline(always)]
     pub fn write_lane(self, strip: &mut [u8], lane: usize, bytes: &[u8]) {
-        let pairs = strip.as_chunks_mut::<LINE>().0.iter_mut().zip(bytes.as_chunks::<4>().0);
+        let pairs = strip
+            .as_chunks_mut::<LINE>()
+            .0
+            .iter_mut()
+            .zip(bytes.as_chunks::<4>().0);
         let lane = lane % LANES;
         if matches!(self, Self::F16AsF32 | Self::Fp8AsF32 | Self::Fp8AsBf16) {
             let places = [0, 1, 2, 3].map(|byte| self.place(lane, byte) % LINE);
@@ -106,7 +117,11 @@ impl Codec {
     /// Gathers them again.
     #[inline(always)]
     pub fn read_lane(self, strip: &[u8], lane: usize, bytes: &mut [u8]) {
-        let pairs = strip.as_chunks::<LINE>().0.iter().zip(bytes.as_chunks_mut::<4>().0);
+        let pairs = strip
+            .as_chunks::<LINE>()
+            .0
+            .iter()
+            .zip(bytes.as_chunks_mut::<4>().0);
         let lane = lane % LANES;
         if matches!(self, Self::F16AsF32 | Self::Fp8AsF32 | Self::Fp8AsBf16) {
             let places = [0, 1, 2, 3].map(|byte| self.place(lane, byte) % LINE);
@@ -117,8 +132,8 @@ impl Codec {
     }
 }
 
-/// How inputs are cut into *chunks*, the runs whose products are summed before they are scaled. A group that its chunks
-/// do not fill is padded with zero inputs.
+/// How inputs are cut into *chunks*, the runs whose products are summed before they are scaled. A
+/// group that its chunks do not fill is padded with zero inputs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Chunks {
     pub len: usize,
@@ -135,13 +150,20 @@ impl Chunks {
 
     #[inline]
     pub fn place(&self, input: usize) -> usize {
-        if input < self.run { input } else { input / self.run * self.padded_run + input % self.run }
+        if input < self.run {
+            input
+        } else {
+            input / self.run * self.padded_run + input % self.run
+        }
     }
 
     /// Copies a row into its padded places. `width` is the number of elements an input.
     #[inline(always)]
     pub fn pad<T: Copy + Default>(&self, row: &[T], width: usize, padded: &mut [T]) {
-        for (run, room) in row.chunks(self.run * width).zip(padded.chunks_mut(self.padded_run * width)) {
+        for (run, room) in row
+            .chunks(self.run * width)
+            .zip(padded.chunks_mut(self.padded_run * width))
+        {
             let (used, rest) = room.split_at_mut(run.len());
             used.copy_from_slice(run);
             rest.fill(T::default());
@@ -149,7 +171,8 @@ impl Chunks {
     }
 }
 
-/// The places of everything in one packed weight: codes, groups' scales, outputs' scales, and what all rows share.
+/// The places of everything in one packed weight: codes, groups' scales, outputs' scales, and what
+/// all rows share.
 #[derive(Clone, Copy, Debug)]
 pub struct Layout {
     pub spec: WeightSpec,
@@ -168,10 +191,15 @@ impl Layout {
             _ if spec.form.bits() == 8 => Codec::Int8,
             _ => Codec::Int4,
         };
-        let group = if spec.groups() > 1 { spec.group } else { spec.inputs };
+        let group = if spec.groups() > 1 {
+            spec.group
+        } else {
+            spec.inputs
+        };
         let even_cut = |longest: usize| group.div_ceil(group.div_ceil(longest)).next_multiple_of(8);
         let len = match codec.operand() {
-            // Activations get a scale for each chunk: longer ones lose accuracy to outliers, shorter ones lose speed.
+            // Activations get a scale for each chunk: longer ones lose accuracy to outliers,
+            // shorter ones lose speed.
             Codec::Int8 | Codec::Int16 => even_cut(64),
             _ if spec.groups() > 1 => even_cut(128),
             _ => codec.inputs_per_line(),
@@ -183,8 +211,19 @@ impl Layout {
         } else {
             (group, len * chunks_per_group)
         };
-        let chunks = Chunks { len, count, run, padded_run };
-        Self { spec: *spec, codec, chunks, chunks_per_group, strips: spec.outputs.div_ceil(LANES) }
+        let chunks = Chunks {
+            len,
+            count,
+            run,
+            padded_run,
+        };
+        Self {
+            spec: *spec,
+            codec,
+            chunks,
+            chunks_per_group,
+            strips: spec.outputs.div_ceil(LANES),
+        }
     }
 
     #[inline]
@@ -202,16 +241,22 @@ impl Layout {
         self.chunks.count * self.lines_per_chunk() * LINE
     }
 
-    /// Whether scales change along a row. If not, the one scale is applied at the end, as the output's.
+    /// Whether scales change along a row. If not, the one scale is applied at the end, as the
+    /// output's.
     #[inline]
     pub fn scales_groups(&self) -> bool {
         self.spec.groups() > 1 || self.spec.form.has_offsets()
     }
 
-    /// Within one group of one strip: sixteen scales, then offsets, then zeros, as far as the form has them.
+    /// Within one group of one strip: sixteen scales, then offsets, then zeros, as far as the form
+    /// has them.
     #[inline]
     pub fn offsets_at(&self) -> usize {
-        if self.scales_groups() { LANES * self.spec.scale.bytes() } else { 0 }
+        if self.scales_groups() {
+            LANES * self.spec.scale.bytes()
+        } else {
+            0
+        }
     }
 
     #[inline]
@@ -229,13 +274,19 @@ impl Layout {
         self.spec.groups() * self.group_bytes()
     }
 
-    /// The sizes of the codes, the groups, the outputs' scales and the common part, each a whole number of lines.
+    /// The sizes of the codes, the groups, the outputs' scales and the common part, each a whole
+    /// number of lines.
     pub fn sections(&self) -> [usize; 4] {
         let quantized = usize::from(self.spec.groups() > 0);
         let per_input = usize::from(self.spec.permuted) + usize::from(self.spec.input_scaled);
-        let common = quantized * LINE + per_input * self.spec.inputs * 4 + usize::from(self.spec.runs_on);
-        let per_strip =
-            [self.strip_bytes(), self.strip_groups_bytes(), quantized * LINE].map(|bytes| bytes * self.strips);
+        let common =
+            quantized * LINE + per_input * self.spec.inputs * 4 + usize::from(self.spec.runs_on);
+        let per_strip = [
+            self.strip_bytes(),
+            self.strip_groups_bytes(),
+            quantized * LINE,
+        ]
+        .map(|bytes| bytes * self.strips);
         [per_strip[0], per_strip[1], per_strip[2], common].map(|bytes| bytes.next_multiple_of(LINE))
     }
 

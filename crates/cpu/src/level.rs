@@ -14,7 +14,14 @@ pub enum Level {
 }
 
 impl Level {
-    const ALL: [Self; 6] = [Self::Avx512Bf16, Self::Avx512, Self::Avx512Bw, Self::AvxVnni, Self::Avx2, Self::Reference];
+    const ALL: [Self; 6] = [
+        Self::Avx512Bf16,
+        Self::Avx512,
+        Self::Avx512Bw,
+        Self::AvxVnni,
+        Self::Avx2,
+        Self::Reference,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -29,7 +36,10 @@ impl Level {
 
     /// The levels that this CPU runs, best first.
     pub fn available() -> Vec<Self> {
-        Self::ALL.into_iter().filter(|level| level.is_available()).collect()
+        Self::ALL
+            .into_iter()
+            .filter(|level| level.is_available())
+            .collect()
     }
 
     /// The best level, or the one that the environment asks for.
@@ -42,7 +52,11 @@ impl Level {
             Some(&level) => Ok(level),
             None => {
                 let names: Vec<_> = available.iter().map(|level| level.name()).collect();
-                bail!("bad-flag", "{VARIABLE} is {asked:?}, but this CPU runs only: {}", names.join(", "))
+                bail!(
+                    "bad-flag",
+                    "{VARIABLE} is {asked:?}, but this CPU runs only: {}",
+                    names.join(", ")
+                )
             }
         }
     }

@@ -1,7 +1,11 @@
-//! The CPU back end. Each kernel is written once over [`simd::Simd`] and compiled for every instruction set.
+//! The CPU back end. Each kernel is written once over [`simd::Simd`] and compiled for every
+//! instruction set.
 
 #![allow(unsafe_code, reason = "kernels and mappings")]
-#![allow(clippy::needless_range_loop, reason = "register tiles are indexed by constants, so that they unroll")]
+#![allow(
+    clippy::needless_range_loop,
+    reason = "register tiles are indexed by constants, so that they unroll"
+)]
 
 mod affinity;
 mod arena;

@@ -17,33 +17,62 @@ pub struct Mapping {
 
 impl Mapping {
     pub fn new(len: usize) -> Result<Self> {
-        let map = MmapOptions::new().len(len.max(1)).no_reserve_swap().map_anon().map_err(|cause| {
-            error!("out-of-memory", "the system refused {} of memory ({cause}); check `ulimit -v`", Bytes(len as u64))
-        })?;
+        let map = MmapOptions::new()
+            .len(len.max(1))
+            .no_reserve_swap()
+            .map_anon()
+            .map_err(|cause| {
+                error!(
+                    "out-of-memory",
+                    "the system refused {} of memory ({cause}); check `ulimit -v`",
+                    Bytes(len as u64)
+                )
+            })?;
         // Huge pages read a quarter faster. Where the system has none, small ones work too.
         #[cfg(target_os = "linux")]
         if len >= HUGE_PAGE {
             map.advise(memmap2::Advice::HugePage).ok();
         }
-        Ok(Self { map: map.into(), len })
+        Ok(Self {
+            map: map.into(),
+            len,
+        })
     }
 
     /// Part of a file, whose pages the system may drop and read again.
-    pub fn of_file(file: &std::fs::File, offset: u64, len: usize, writable: bool) -> std::io::Result<Self> {
+    pub fn of_file(
+        file: &std::fs::File,
+        offset: u64,
+        len: usize,
+        writable: bool,
+    ) -> std::io::Result<Self> {
         let mut options = MmapOptions::new();
         options.offset(offset).len(len);
         if !writable {
-            return Ok(Self { map: options.map_raw_read_only(file)?, len });
+            return Ok(Self {
+                map: options.map_raw_read_only(file)?,
+                len,
+            });
         }
-        // A write to a page that the disk has no room for would end the process, so claim the room first.
+        // A write to a page that the disk has no room for would end the process, so claim the room
+        // first.
         #[cfg(target_os = "linux")]
         // SAFETY: the descriptor is open, and the call touches no memory.
-        match unsafe { libc::posix_fallocate(std::os::fd::AsRawFd::as_raw_fd(file), 0, offset as i64 + len as i64) } {
+        match unsafe {
+            libc::posix_fallocate(
+                std::os::fd::AsRawFd::as_raw_fd(file),
+                0,
+                offset as i64 + len as i64,
+            )
+        } {
             0 => {}
             code => return Err(std::io::Error::from_raw_os_error(code)),
         }
         file.set_len(offset + len as u64)?;
-        Ok(Self { map: options.map_raw(file)?, len })
+        Ok(Self {
+            map: options.map_raw(file)?,
+            len,
+        })
     }
 
     pub fn len(&self) -> usize {
@@ -55,7 +84,8 @@ impl Mapping {
     }
 
     pub fn bytes(&self) -> &[u8] {
-        // SAFETY: the mapping has `len` bytes, and whoever writes through `pointer` excludes readers.
+        // SAFETY: the mapping has `len` bytes, and whoever writes through `pointer` excludes
+        // readers.
         unsafe { std::slice::from_raw_parts(self.pointer(), self.len) }
     }
 
@@ -77,7 +107,11 @@ unsafe impl<T: Send> Sync for Disjoint<'_, T> {}
 
 impl<'a, T> Disjoint<'a, T> {
     pub fn new(slice: &'a mut [T]) -> Self {
-        Self { start: slice.as_mut_ptr(), len: slice.len(), borrow: PhantomData }
+        Self {
+            start: slice.as_mut_ptr(),
+            len: slice.len(),
+            borrow: PhantomData,
+        }
     }
 
     /// # Safety
@@ -115,7 +149,8 @@ pub struct Tensor {
 }
 
 impl Tensor {
-    /// Rows start on cache lines, an odd number apart, so that a column does not crowd into one cache set.
+    /// Rows start on cache lines, an odd number apart, so that a column does not crowd into one
+    /// cache set.
     fn stride_for(columns: usize) -> usize {
         (columns.div_ceil(LANES) | 1) * LANES
     }
@@ -125,11 +160,18 @@ impl Tensor {
     }
 
     pub(crate) fn new(max_rows: usize, max_columns: usize) -> Result<Self> {
-        Ok(Self { memory: Mapping::new(Self::bytes_for(max_rows, max_columns))?, rows: 0, columns: 0 })
+        Ok(Self {
+            memory: Mapping::new(Self::bytes_for(max_rows, max_columns))?,
+            rows: 0,
+            columns: 0,
+        })
     }
 
     pub(crate) fn reshape(&mut self, rows: usize, columns: usize) {
-        assert!(Self::bytes_for(rows, columns) <= self.memory.len(), "a tensor is smaller than its use");
+        assert!(
+            Self::bytes_for(rows, columns) <= self.memory.len(),
+            "a tensor is smaller than its use"
+        );
         self.rows = rows;
         self.columns = columns;
     }
@@ -144,13 +186,19 @@ impl Tensor {
     }
 
     pub(crate) fn shared_rows(&mut self) -> SharedRows<'_> {
-        SharedRows { stride: self.stride(), values: Disjoint::new(bytemuck::cast_slice_mut(self.memory.bytes_mut())) }
+        SharedRows {
+            stride: self.stride(),
+            values: Disjoint::new(bytemuck::cast_slice_mut(self.memory.bytes_mut())),
+        }
     }
 
     /// Sets the shape and the values, row after row.
     pub fn fill(&mut self, columns: usize, values: &[f32]) {
         self.reshape(values.len() / columns, columns);
-        values.chunks(columns).enumerate().for_each(|(row, values)| self.row_mut(row).copy_from_slice(values));
+        values
+            .chunks(columns)
+            .enumerate()
+            .for_each(|(row, values)| self.row_mut(row).copy_from_slice(values));
     }
 
     #[inline]

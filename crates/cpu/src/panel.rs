@@ -1,8 +1,10 @@
-//! Integer products for many rows, in the shape that nearly all weights have: chunks of 64 codes around 128.
+//! Integer products for many rows, in the shape that nearly all weights have: chunks of 64 codes
+//! around 128.
 //!
-//! A *panel* is a few chunks of a task's strips, small enough for the first-level cache. The first tile of rows unpacks
-//! it there as it multiplies, which settles all that differs between forms, and the other tiles are straight code. They
-//! add the same terms in the same order as those in `tile.rs`.
+//! A *panel* is a few chunks of a task's strips, small enough for the first-level cache. The first
+//! tile of rows unpacks it there as it multiplies, which settles all that differs between forms,
+//! and the other tiles are straight code. They add the same terms in the same order as those in
+//! `tile.rs`.
 
 use std::ops::Range;
 use std::sync::atomic::{Ordering, compiler_fence};
@@ -30,7 +32,11 @@ pub fn suits(weight: &Packed, rows: usize) -> bool {
     let layout = &weight.layout;
     let spec = &weight.layout.spec;
     let is_centred = weight.spans_a_byte || layout.codec == Codec::Int8 && weight.zero == Some(128);
-    rows >= FEWEST_ROWS && is_centred && layout.chunks.len == CHUNK && !spec.runs_on && !spec.form.has_offsets()
+    rows >= FEWEST_ROWS
+        && is_centred
+        && layout.chunks.len == CHUNK
+        && !spec.runs_on
+        && !spec.form.has_offsets()
 }
 
 /// `C` strips, whose unpacked codes have `CENTRE` for their zero.
@@ -75,7 +81,9 @@ fn sum_strips<S: Simd, const C: usize, const SCALED: bool, const CENTRE: u8>(
     space: &mut [Line],
 ) {
     assert!(
-        totals.len() >= task.rows * STRIPS && space.len() >= SPACE_LINES && (C == 1 || S::WIDE_ROWS >= S::INTEGER_ROWS)
+        totals.len() >= task.rows * STRIPS
+            && space.len() >= SPACE_LINES
+            && (C == 1 || S::WIDE_ROWS >= S::INTEGER_ROWS)
     );
     let layout = &task.weight.layout;
     let tiles = task.rows.div_ceil(S::INTEGER_ROWS);
@@ -90,7 +98,8 @@ fn sum_strips<S: Simd, const C: usize, const SCALED: bool, const CENTRE: u8>(
         macro_rules! multiply {
             ($packed:expr, $height:expr, $tiles:expr, $first_row:expr) => {
                 with_shape!(S, $height, false, |R, _NARROW| if const { R <= S::INTEGER_ROWS && (C == 1 || R <= S::WIDE_ROWS) } {
-                    // SAFETY: the panel is this task's, whose rows these tiles share out, and the first tile runs first.
+                    // SAFETY: the panel is this task's, whose rows these tiles share out, and the
+                    // first tile runs first.
                     s.enter(#[inline(always)] || unsafe { panel.multiply::<S, R>(s, $packed, SCALED, $tiles, $first_row) })
                 } else { unreachable!() })
             };
@@ -99,8 +108,12 @@ fn sum_strips<S: Simd, const C: usize, const SCALED: bool, const CENTRE: u8>(
             Codec::Int4 => multiply!(Some(Codec::Int4), first_height, 0..1, 0),
             _ => multiply!(Some(Codec::Int8), first_height, 0..1, 0),
         }
-        let runs = [(short + 1, 1..taller, first_height), (short, taller.max(1)..tiles, first_height * taller.max(1))];
-        for (height, tiles, first_row) in runs.into_iter().filter(|(_, tiles, _)| !tiles.is_empty()) {
+        let runs = [
+            (short + 1, 1..taller, first_height),
+            (short, taller.max(1)..tiles, first_height * taller.max(1)),
+        ];
+        for (height, tiles, first_row) in runs.into_iter().filter(|(_, tiles, _)| !tiles.is_empty())
+        {
             multiply!(None, height, tiles, first_row);
         }
     }
@@ -112,7 +125,13 @@ impl<const C: usize, const CENTRE: u8> Panel<C, CENTRE> {
     const SHIFTS: usize = Self::SCALES + PANEL_CHUNKS;
 
     #[inline(always)]
-    fn new<S: Simd>(s: S, task: &Task, chunks: Range<usize>, totals: &mut [Line], space: &mut [Line]) -> Self {
+    fn new<S: Simd>(
+        s: S,
+        task: &Task,
+        chunks: Range<usize>,
+        totals: &mut [Line],
+        space: &mut [Line],
+    ) -> Self {
         let weight = task.weight;
         let layout = &task.weight.layout;
         let tiles = task.rows.div_ceil(S::INTEGER_ROWS);
@@ -129,19 +148,29 @@ impl<const C: usize, const CENTRE: u8> Panel<C, CENTRE> {
                 continue;
             }
             if chunks.start == 0 {
-                task.next.groups(task.next_strips[c]).chunks(LINE).for_each(|line| prefetch(line.as_ptr(), false));
+                task.next
+                    .groups(task.next_strips[c])
+                    .chunks(LINE)
+                    .for_each(|line| prefetch(line.as_ptr(), false));
             }
             let mut group = &weight.groups(task.strips[c])[first_group * group_bytes..];
             let mut into_group = into_group;
             for at in (c..chunks.len() * C).step_by(C) {
                 if layout.scales_groups() {
                     // SAFETY: the slice has sixteen scales.
-                    let [scales] =
-                        unsafe { load_floats(s, layout.spec.scale, [group[..layout.offsets_at()].as_ptr()], 0) };
+                    let [scales] = unsafe {
+                        load_floats(
+                            s,
+                            layout.spec.scale,
+                            [group[..layout.offsets_at()].as_ptr()],
+                            0,
+                        )
+                    };
                     space[Self::SCALES + at] = cast(scales);
                 }
                 if layout.codec == Codec::Int4 {
-                    let shift = |zero: u8| (i32::from(CENTRE) - i32::from(zero)).wrapping_mul(0x0101_0101);
+                    let shift =
+                        |zero: u8| (i32::from(CENTRE) - i32::from(zero)).wrapping_mul(0x0101_0101);
                     space[Self::SHIFTS + at] = cast(match weight.zero {
                         Some(zero) => [shift(zero); LANES],
                         None => group[layout.zeros_at()..]
@@ -156,8 +185,11 @@ impl<const C: usize, const CENTRE: u8> Panel<C, CENTRE> {
                 }
             }
         }
-        let next_bytes =
-            if chunks.end < layout.chunks.count { bytes } else { task.next.layout.lines_per_chunk() * LINE };
+        let next_bytes = if chunks.end < layout.chunks.count {
+            bytes
+        } else {
+            task.next.layout.lines_per_chunk() * LINE
+        };
         Self {
             packed,
             next,
@@ -173,14 +205,17 @@ impl<const C: usize, const CENTRE: u8> Panel<C, CENTRE> {
             stride: task.inputs.len() / task.rows,
             totals: totals.as_mut_ptr(),
             // The next panel may be a chunk longer.
-            step: ((chunks.len() + 1) * next_bytes).div_ceil(chunks.len() * tiles * CHUNK_LINES / 4).min(LINE),
+            step: ((chunks.len() + 1) * next_bytes)
+                .div_ceil(chunks.len() * tiles * CHUNK_LINES / 4)
+                .min(LINE),
         }
     }
 
-    /// Tiles of `R` rows from `first_row` on. Given the `packed` codec, a tile unpacks the panel as it goes.
+    /// Tiles of `R` rows from `first_row` on. Given the `packed` codec, a tile unpacks the panel as
+    /// it goes.
     ///
-    /// # Safety
-    /// The panel's task must be alive and have these rows, and without `packed` an earlier tile must have had it.
+    /// # Safety The panel's task must be alive and have these rows, and without `packed` an earlier
+    /// tile must have had it.
     #[inline(always)]
     unsafe fn multiply<S: Simd, const R: usize>(
         self,
@@ -225,19 +260,24 @@ impl<const C: usize, const CENTRE: u8> Panel<C, CENTRE> {
                         }
                         ahead += self.step;
                         for line in 0..4 {
-                            // Otherwise the compiler loads many lines ahead, and runs out of registers.
+                            // Otherwise the compiler loads many lines ahead, and runs out of
+                            // registers.
                             compiler_fence(Ordering::SeqCst);
                             let mut operands = [table; C];
                             for c in 0..C {
                                 let place = lines.add(line * C + c);
                                 if let Some(codec) = packed {
-                                    let (index, share) =
-                                        ((chunk * CHUNK_LINES / 4 + quarter) * 4 + line, codec.operands_per_line());
+                                    let (index, share) = (
+                                        (chunk * CHUNK_LINES / 4 + quarter) * 4 + line,
+                                        codec.operands_per_line(),
+                                    );
                                     let source = self.packed[c].add(index / share * LINE);
                                     operands[c] = unpack(s, codec, source, line % share, table);
                                     if codec == Codec::Int4 {
-                                        operands[c] =
-                                            s.add_integers(operands[c], *space.add(Self::SHIFTS + chunk * C + c));
+                                        operands[c] = s.add_integers(
+                                            operands[c],
+                                            *space.add(Self::SHIFTS + chunk * C + c),
+                                        );
                                     }
                                     *place = operands[c];
                                 } else {
@@ -259,9 +299,16 @@ impl<const C: usize, const CENTRE: u8> Panel<C, CENTRE> {
                     }
                     each!(R, C, |r, c| {
                         let input = s.splat(read::<ChunkScale>(input_scales.add(r * stride)).scale);
-                        let scale =
-                            if is_scaled { s.mul(*space.add(Self::SCALES + chunk * C + c), input) } else { input };
-                        let total = if in_registers { &raw mut held[r][c] } else { totals.add(r * STRIPS + c) };
+                        let scale = if is_scaled {
+                            s.mul(*space.add(Self::SCALES + chunk * C + c), input)
+                        } else {
+                            input
+                        };
+                        let total = if in_registers {
+                            &raw mut held[r][c]
+                        } else {
+                            totals.add(r * STRIPS + c)
+                        };
                         *total = s.fma(s.integers_to_floats(sums[r][c]), scale, *total);
                     });
                     input_scales = input_scales.add(size_of::<ChunkScale>());

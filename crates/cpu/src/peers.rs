@@ -26,7 +26,10 @@ pub struct Tables {
 impl Tables {
     pub fn new(largest_tensor: u64) -> Result<Self> {
         let table = || Mapping::new(largest_tensor as usize);
-        Ok(Self { tables: [table()?, table()?], arrivals: Padded::default() })
+        Ok(Self {
+            tables: [table()?, table()?],
+            arrivals: Padded::default(),
+        })
     }
 }
 
@@ -37,15 +40,21 @@ impl Peers {
 
     /// A message has, for each row, the start and end of the rank's columns and then their values.
     fn exchange_by_messages(&self, tensor: &mut Tensor, owned: impl Fn(usize) -> Range<usize>) {
-        let mut message = Vec::with_capacity((0..tensor.rows).map(|row| 8 + 4 * owned(row).len()).sum());
+        let mut message =
+            Vec::with_capacity((0..tensor.rows).map(|row| 8 + 4 * owned(row).len()).sum());
         for (row, owned) in (0..tensor.rows).map(|row| (row, owned(row))) {
             message.extend_from_slice(cast_slice(&[owned.start as u32, owned.end as u32]));
             message.extend_from_slice(cast_slice(&tensor.row(row)[owned]));
         }
         let messages = self.link.all_gather(message).unwrap_or_default();
-        for (_, message) in messages.iter().enumerate().filter(|&(rank, _)| rank != self.link.rank().index) {
+        for (_, message) in messages
+            .iter()
+            .enumerate()
+            .filter(|&(rank, _)| rank != self.link.rank().index)
+        {
             (0..tensor.rows).fold(&message[..], |rest, row| {
-                let [start, end] = pod_read_unaligned::<[u32; 2]>(&rest[..8]).map(|column| column as usize);
+                let [start, end] =
+                    pod_read_unaligned::<[u32; 2]>(&rest[..8]).map(|column| column as usize);
                 let (values, rest) = rest[8..].split_at(4 * (end - start));
                 cast_slice_mut(&mut tensor.row_mut(row)[start..end]).copy_from_slice(values);
                 rest
@@ -53,11 +62,17 @@ impl Peers {
         }
     }
 
-    /// Gives every rank the whole tensor, of which each has computed the columns that its `owned` gives for a row.
+    /// Gives every rank the whole tensor, of which each has computed the columns that its `owned`
+    /// gives for a row.
     ///
-    /// # Safety
-    /// Every rank must call this with `round` 0, 1, 2 and so on, and in one round no two may own the same element.
-    pub(crate) unsafe fn exchange(&self, round: usize, tensor: &mut Tensor, owned: impl Fn(usize) -> Range<usize>) {
+    /// # Safety Every rank must call this with `round` 0, 1, 2 and so on, and in one round no two
+    /// may own the same element.
+    pub(crate) unsafe fn exchange(
+        &self,
+        round: usize,
+        tensor: &mut Tensor,
+        owned: impl Fn(usize) -> Range<usize>,
+    ) {
         let Some(Tables { tables, arrivals }) = self.tables.as_deref() else {
             return self.exchange_by_messages(tensor, owned);
         };
@@ -73,8 +88,13 @@ impl Peers {
             let owned = owned(row);
             let values = tensor.row(row);
             let values = &values[owned.clone()];
-            // SAFETY: in bounds and this rank's alone. All ranks finished reading this table before the last barrier.
-            unsafe { table.add(row * columns + owned.start).copy_from_nonoverlapping(values.as_ptr(), values.len()) };
+            // SAFETY: in bounds and this rank's alone. All ranks finished reading this table before
+            // the last barrier.
+            unsafe {
+                table
+                    .add(row * columns + owned.start)
+                    .copy_from_nonoverlapping(values.as_ptr(), values.len())
+            };
         }
         arrivals.0.fetch_add(1, SeqCst);
         let mut backoff = Backoff::default();
@@ -85,9 +105,9 @@ impl Peers {
         }
         for row in 0..tensor.rows {
             // SAFETY: in bounds, and nobody writes to this table until after the next barrier.
-            tensor
-                .row_mut(row)
-                .copy_from_slice(unsafe { std::slice::from_raw_parts(table.add(row * columns), columns) });
+            tensor.row_mut(row).copy_from_slice(unsafe {
+                std::slice::from_raw_parts(table.add(row * columns), columns)
+            });
         }
     }
 }

@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 
 use ops::{Result, error};
 
-/// Long enough to bridge the gap between two steps, and short enough that an idle server takes no CPU.
+/// Long enough to bridge the gap between two steps, and short enough that an idle server takes no
+/// CPU.
 const AWAKE_FOR: Duration = Duration::from_millis(2);
 
 /// Keeps a value on cache lines of its own.
@@ -17,7 +18,8 @@ const AWAKE_FOR: Duration = Duration::from_millis(2);
 #[derive(Default)]
 pub struct Padded<T>(pub T);
 
-/// Spins at first, then gives way to other threads, so that waiting stays cheap when cores are oversubscribed.
+/// Spins at first, then gives way to other threads, so that waiting stays cheap when cores are
+/// oversubscribed.
 #[derive(Default)]
 pub struct Backoff(u32);
 
@@ -55,7 +57,8 @@ struct Control {
 
 struct Shared {
     control: Padded<Control>,
-    /// The next task in each thread's share. Neighbouring tasks stay on one thread, which lets it prefetch.
+    /// The next task in each thread's share. Neighbouring tasks stay on one thread, which lets it
+    /// prefetch.
     cursors: Vec<Padded<AtomicUsize>>,
 }
 
@@ -92,7 +95,9 @@ impl Shared {
             let mut backoff = Backoff::default();
             let mut idle_since = None;
             while control.generation.load(SeqCst) == seen {
-                if backoff.wait() && idle_since.get_or_insert_with(Instant::now).elapsed() > AWAKE_FOR {
+                if backoff.wait()
+                    && idle_since.get_or_insert_with(Instant::now).elapsed() > AWAKE_FOR
+                {
                     control.sleepers.fetch_add(1, SeqCst);
                     if control.generation.load(SeqCst) == seen {
                         std::thread::park();
@@ -102,7 +107,8 @@ impl Shared {
             }
             seen = control.generation.load(SeqCst);
             control.inside.fetch_add(1, SeqCst);
-            // SAFETY: `for_each` clears the pointer and then waits until no worker is inside, so the job outlives this.
+            // SAFETY: `for_each` clears the pointer and then waits until no worker is inside, so
+            // the job outlives this.
             if let Some(job) = unsafe { control.job.load(SeqCst).cast::<Job>().as_ref() } {
                 self.work(job, thread);
             }
@@ -115,13 +121,23 @@ impl Pool {
     /// The calling thread counts as one of `threads`.
     pub fn new(threads: usize) -> Result<Self> {
         let cursors = (0..threads).map(|_| Padded::default()).collect();
-        let mut pool = Self { shared: Arc::new(Shared { control: Padded::default(), cursors }), workers: Vec::new() };
+        let mut pool = Self {
+            shared: Arc::new(Shared {
+                control: Padded::default(),
+                cursors,
+            }),
+            workers: Vec::new(),
+        };
         for thread in 1..threads {
             let shared = pool.shared.clone();
-            let spawned =
-                std::thread::Builder::new().name(format!("kernel-{thread}")).spawn(move || shared.serve(thread));
+            let spawned = std::thread::Builder::new()
+                .name(format!("kernel-{thread}"))
+                .spawn(move || shared.serve(thread));
             pool.workers.push(spawned.map_err(|cause| {
-                error!("out-of-threads", "cannot start {threads} threads ({cause}); lower TOKENMILL_THREADS")
+                error!(
+                    "out-of-threads",
+                    "cannot start {threads} threads ({cause}); lower TOKENMILL_THREADS"
+                )
             })?);
         }
         Ok(pool)
@@ -132,12 +148,17 @@ impl Pool {
         if tasks <= 1 || self.workers.is_empty() {
             return (0..tasks).for_each(|task| run(task, 0));
         }
-        let Shared { control: Padded(control), cursors } = &*self.shared;
+        let Shared {
+            control: Padded(control),
+            cursors,
+        } = &*self.shared;
         for (thread, cursor) in cursors.iter().enumerate() {
             cursor.0.store(tasks * thread / cursors.len(), Relaxed);
         }
         let job = Job { tasks, run };
-        control.job.store((&raw const job).cast_mut().cast(), SeqCst);
+        control
+            .job
+            .store((&raw const job).cast_mut().cast(), SeqCst);
         self.wake();
         self.shared.work(&job, 0);
         control.job.store(std::ptr::null_mut(), SeqCst);
@@ -152,7 +173,9 @@ impl Pool {
         let control = &self.shared.control.0;
         control.generation.fetch_add(1, SeqCst);
         if control.sleepers.load(SeqCst) > 0 {
-            self.workers.iter().for_each(|worker| worker.thread().unpark());
+            self.workers
+                .iter()
+                .for_each(|worker| worker.thread().unpark());
         }
     }
 }
@@ -187,6 +210,8 @@ mod tests {
     #[test]
     #[should_panic(expected = "a kernel panicked")]
     fn a_panic_reaches_the_caller() {
-        Pool::new(3).unwrap().for_each(9, &|task, _| assert_ne!(task, 7));
+        Pool::new(3)
+            .unwrap()
+            .for_each(9, &|task, _| assert_ne!(task, 7));
     }
 }

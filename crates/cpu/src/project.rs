@@ -16,9 +16,11 @@ use crate::simd::{LANES, Simd, prefetch};
 use crate::tile::{self, STRIPS, even_pieces};
 use crate::workers::{Line, Workers};
 
-/// Rows in one task. Their activations stay in the second-level cache while the weights stream past.
+/// Rows in one task. Their activations stay in the second-level cache while the weights stream
+/// past.
 const TASK_ROWS: usize = 192;
-/// Rows that are worth a thread's own pass over the weights, so that their activations need not change cores.
+/// Rows that are worth a thread's own pass over the weights, so that their activations need not
+/// change cores.
 const OWN_ROWS: usize = 64;
 /// From this many rows on, writing the results costs more than starting new streams of weights.
 const MANY_ROWS: usize = 24;
@@ -38,9 +40,17 @@ impl Linear {
     /// Whether the two can be groups of one product.
     pub(crate) fn is_like(&self, other: &Self) -> bool {
         let shape = |part: &Part| {
-            (part.columns(), part.reuses_input, input::row_bytes(&part.weight.layout), part.weight.layout.chunks)
+            (
+                part.columns(),
+                part.reuses_input,
+                input::row_bytes(&part.weight.layout),
+                part.weight.layout.chunks,
+            )
         };
-        self.parts.iter().map(shape).eq(other.parts.iter().map(shape))
+        self.parts
+            .iter()
+            .map(shape)
+            .eq(other.parts.iter().map(shape))
     }
 }
 
@@ -80,7 +90,8 @@ enum Finish {
     SoftCap(f32),
 }
 
-/// A group's tasks over parts that share their activations. A task is some rows of a *run* of *tiles* of strips.
+/// A group's tasks over parts that share their activations. A task is some rows of a *run* of
+/// *tiles* of strips.
 struct Product<'a> {
     parts: &'a [Part],
     finish: Finish,
@@ -92,7 +103,8 @@ struct Product<'a> {
     task_rows: usize,
     /// Strips in a tile.
     width: usize,
-    /// Whether a tile's strips are neighbours. If not, each continues a stream of its own from the tile before.
+    /// Whether a tile's strips are neighbours. If not, each continues a stream of its own from the
+    /// tile before.
     is_adjacent: bool,
     tile_count: usize,
     /// Tiles in a task.
@@ -114,17 +126,28 @@ pub fn project(
     let linear = groups[0].linear;
     let out = out.shared_rows();
     let mut first = 0;
-    for (index, parts) in linear.parts.chunk_by(|_, next| next.reuses_input).enumerate() {
+    for (index, parts) in linear
+        .parts
+        .chunk_by(|_, next| next.reuses_input)
+        .enumerate()
+    {
         let finish = match linear.combine {
             Epilogue::Plain => Finish::Store,
             Epilogue::Add => Finish::Add,
             Epilogue::Gate(activation) if parts.len() == 2 => Finish::Gate(activation),
             Epilogue::Gate(activation) if index == 1 => Finish::Multiply(activation),
             Epilogue::Scale(activation) => Finish::Scale(activation),
-            Epilogue::Activate(activation) | Epilogue::Gate(activation) => Finish::Activate(activation),
+            Epilogue::Activate(activation) | Epilogue::Gate(activation) => {
+                Finish::Activate(activation)
+            }
             Epilogue::SoftCap(cap) => Finish::SoftCap(cap),
         };
-        let weight = |row| &groups[groups.partition_point(|group| group.rows.end <= row)].linear.parts[first].weight;
+        let weight = |row| {
+            &groups[groups.partition_point(|group| group.rows.end <= row)]
+                .linear
+                .parts[first]
+                .weight
+        };
         input::prepare(workers, input, parts[0].first_input, weight, prepared);
         let products = groups.iter().map(|Group { linear, rows }| Product {
             parts: &linear.parts[first..][..parts.len()],
@@ -162,9 +185,18 @@ fn multiply<S: Simd>(s: S, workers: &mut Workers, mut products: Vec<Product>) {
         let first = task % runs * run;
         let mut tile = product.tile(first);
         for next in first + 1..=tiles.min(first + run) {
-            let next =
-                if next < tiles { product.tile(next) } else { products.get(group + 1).unwrap_or(product).tile(0) };
-            product.run(s, rows.clone(), std::mem::replace(&mut tile, next), next, space);
+            let next = if next < tiles {
+                product.tile(next)
+            } else {
+                products.get(group + 1).unwrap_or(product).tile(0)
+            };
+            product.run(
+                s,
+                rows.clone(),
+                std::mem::replace(&mut tile, next),
+                next,
+                space,
+            );
         }
     });
 }
@@ -178,10 +210,16 @@ impl Product<'_> {
             self.task_rows = rows.div_ceil(shared_out);
         }
         // A gate's second part writes the same columns as its first, so it has no tasks of its own.
-        let leaders = if matches!(self.finish, Finish::Gate(_)) { &self.parts[..1] } else { self.parts };
+        let leaders = if matches!(self.finish, Finish::Gate(_)) {
+            &self.parts[..1]
+        } else {
+            self.parts
+        };
         let strips: usize = leaders.iter().map(|part| part.weight.layout.strips).sum();
         let row_blocks = rows.div_ceil(self.task_rows);
-        if strips * row_blocks >= 2 * STRIPS * threads && (rows <= S::WIDE_ROWS || S::WIDE_ROWS == tile::ROWS) {
+        if strips * row_blocks >= 2 * STRIPS * threads
+            && (rows <= S::WIDE_ROWS || S::WIDE_ROWS == tile::ROWS)
+        {
             self.width = STRIPS;
         }
         self.tile_count = leaders.iter().map(|part| self.tiles(part)).sum();
@@ -193,7 +231,11 @@ impl Product<'_> {
     }
 
     fn tiles(&self, part: &Part) -> usize {
-        if self.width == 1 { part.weight.layout.strips } else { part.weight.layout.strips.div_ceil(STRIPS) }
+        if self.width == 1 {
+            part.weight.layout.strips
+        } else {
+            part.weight.layout.strips.div_ceil(STRIPS)
+        }
     }
 
     /// A tile's part and strips. Strips past the part's end repeat the first.
@@ -203,10 +245,18 @@ impl Product<'_> {
             tile = tile - self.tiles(&parts[0]);
             parts = &parts[1..];
         }
-        let (first, step) = if self.is_adjacent { (tile * self.width, 1) } else { (tile, self.tiles(&parts[0])) };
+        let (first, step) = if self.is_adjacent {
+            (tile * self.width, 1)
+        } else {
+            (tile, self.tiles(&parts[0]))
+        };
         let mut strips = [first; STRIPS];
         for c in 1..self.width {
-            strips[c] = if first + c * step < parts[0].weight.layout.strips { first + c * step } else { first };
+            strips[c] = if first + c * step < parts[0].weight.layout.strips {
+                first + c * step
+            } else {
+                first
+            };
         }
         (&parts[0], strips)
     }
@@ -223,17 +273,27 @@ impl Product<'_> {
         let (first, second) = totals[..2 * rows.len() * STRIPS].split_at_mut(rows.len() * STRIPS);
         let stride = input::row_bytes(&part.weight.layout);
         let inputs = &self.prepared[rows.start * stride..rows.end * stride];
-        let mut sum = |part: &Part, (next, next_strips): (&Part, [usize; STRIPS]), totals: &mut [Line]| {
-            let weight = &part.weight;
-            let strips = &strips[..self.width];
-            strips.iter().for_each(|&strip| prefetch(weight.output_scales(strip).as_ptr().cast(), true));
-            let task = Task { weight, strips, inputs, rows: rows.len(), next: &next.weight, next_strips };
-            if panel::suits(weight, task.rows) {
-                panel::sum(s, &task, totals, unpacked)
-            } else {
-                task.sum(s, totals, unpacked)
-            }
-        };
+        let mut sum =
+            |part: &Part, (next, next_strips): (&Part, [usize; STRIPS]), totals: &mut [Line]| {
+                let weight = &part.weight;
+                let strips = &strips[..self.width];
+                strips
+                    .iter()
+                    .for_each(|&strip| prefetch(weight.output_scales(strip).as_ptr().cast(), true));
+                let task = Task {
+                    weight,
+                    strips,
+                    inputs,
+                    rows: rows.len(),
+                    next: &next.weight,
+                    next_strips,
+                };
+                if panel::suits(weight, task.rows) {
+                    panel::sum(s, &task, totals, unpacked)
+                } else {
+                    task.sum(s, totals, unpacked)
+                }
+            };
         if let Finish::Gate(_) = self.finish {
             sum(part, (&self.parts[1], strips), first);
             sum(&self.parts[1], next, second);
@@ -301,25 +361,56 @@ impl Product<'_> {
     ) {
         let mut scales = [[s.splat(0.0); C]; 2];
         let mut biases = [[s.splat(0.0); C]; 2];
-        for (index, part) in
-            [part, if let Finish::Gate(_) = finish { &self.parts[1] } else { part }].into_iter().enumerate()
+        for (index, part) in [
+            part,
+            if let Finish::Gate(_) = finish {
+                &self.parts[1]
+            } else {
+                part
+            },
+        ]
+        .into_iter()
+        .enumerate()
         {
             for c in 0..C {
-                scales[index][c] = s.mul(s.load(part.weight.output_scales(strip + c)), s.splat(part.weight.gain));
-                biases[index][c] = s.load(part.bias.as_chunks().0.get(strip + c).unwrap_or(&[0.0; LANES]));
+                scales[index][c] = s.mul(
+                    s.load(part.weight.output_scales(strip + c)),
+                    s.splat(part.weight.gain),
+                );
+                biases[index][c] = s.load(
+                    part.bias
+                        .as_chunks()
+                        .0
+                        .get(strip + c)
+                        .unwrap_or(&[0.0; LANES]),
+                );
             }
         }
-        let lanes = if C > 1 { LANES } else { LANES.min(part.columns().len() - strip * LANES) };
+        let lanes = if C > 1 {
+            LANES
+        } else {
+            LANES.min(part.columns().len() - strip * LANES)
+        };
         for (at, row) in rows.enumerate() {
             // SAFETY: these rows of these strips belong to this task alone.
             let out = unsafe { self.out.slice(row, part.column + strip * LANES, C * lanes) };
-            let totals = [&totals[0][at * STRIPS..][..C], &totals[1][at * STRIPS..][..C]];
+            let totals = [
+                &totals[0][at * STRIPS..][..C],
+                &totals[1][at * STRIPS..][..C],
+            ];
             for c in 0..C {
                 let out = &mut out[c * lanes..][..lanes];
-                prefetch(out.as_ptr().wrapping_add((16 / C + 4) * self.out.stride).cast(), true);
+                prefetch(
+                    out.as_ptr()
+                        .wrapping_add((16 / C + 4) * self.out.stride)
+                        .cast(),
+                    true,
+                );
                 let mut value = s.fma(s.load(&totals[0][c].0), scales[0][c], biases[0][c]);
                 let column = part.column + (strip + c) * LANES;
-                if ADDS && let Some(addend) = self.addend(row, matches!(finish, Finish::Multiply(_))) {
+                if ADDS
+                    && let Some(addend) = self.addend(row, matches!(finish, Finish::Multiply(_)))
+                {
                     value = s.add(value, s.load_padded(&addend[column..][..lanes]));
                 }
                 let value = match finish {
@@ -333,8 +424,12 @@ impl Product<'_> {
                         }
                         s.mul(gated(s, activation, second), activate(s, activation, value))
                     }
-                    Finish::Multiply(activation) => s.mul(gated(s, activation, value), s.load_padded(out)),
-                    Finish::Scale(activation) => s.mul(activate(s, activation, value), s.load_padded(out)),
+                    Finish::Multiply(activation) => {
+                        s.mul(gated(s, activation, value), s.load_padded(out))
+                    }
+                    Finish::Scale(activation) => {
+                        s.mul(activate(s, activation, value), s.load_padded(out))
+                    }
                     Finish::SoftCap(cap) => s.soft_cap(value, 1.0, cap),
                 };
                 s.store_cut(value, out);

@@ -18,7 +18,10 @@ pub const ROWS: usize = 6;
 const NEAR: usize = 1024;
 
 /// Cuts rows into the fewest pieces of at most `most`, as even as can be.
-pub fn even_pieces(rows: Range<usize>, most: usize) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
+pub fn even_pieces(
+    rows: Range<usize>,
+    most: usize,
+) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
     let count = rows.len().div_ceil(most);
     let short = rows.len() / count.max(1);
     let longer = rows.len() % count.max(1);
@@ -28,7 +31,8 @@ pub fn even_pieces(rows: Range<usize>, most: usize) -> impl ExactSizeIterator<It
     })
 }
 
-/// Evaluates `$body` with the tile's shape as constants. Shapes that `$simd` has no registers for are not compiled.
+/// Evaluates `$body` with the tile's shape as constants. Shapes that `$simd` has no registers for
+/// are not compiled.
 macro_rules! with_shape {
     ($simd:ty, $rows:expr, $wide:expr, |$r:ident, $c:ident| $body:expr) => {
         with_shape!(@each $simd, $rows, $wide, $r, $c, $body, 1 2 3 4 5 6)
@@ -93,20 +97,32 @@ pub unsafe fn read<T>(at: *const u8) -> T {
 /// # Safety
 /// `line` must be readable for a whole line.
 #[inline(always)]
-pub unsafe fn unpack<S: Simd>(s: S, codec: Codec, line: *const u8, index: usize, table: S::V) -> S::V {
+pub unsafe fn unpack<S: Simd>(
+    s: S,
+    codec: Codec,
+    line: *const u8,
+    index: usize,
+    table: S::V,
+) -> S::V {
     // SAFETY: every read lies within the line.
     unsafe {
         match codec {
             Codec::F32 | Codec::Bf16 | Codec::Int8 | Codec::Int16 => read(line),
-            Codec::Int4AsInt16 => s.look_up_words(table, s.shift_right(read(line), 4 * index as u32)),
+            Codec::Int4AsInt16 => {
+                s.look_up_words(table, s.shift_right(read(line), 4 * index as u32))
+            }
             Codec::F16AsF32 => s.widen_f16(read(line.add(index * 32))),
             Codec::Fp8AsF32 => s.widen_fp8(read(line.add(index * 16))),
             Codec::Bf16AsF32 if index == 0 => s.shift_left(read(line), 16),
             Codec::Bf16AsF32 => s.and(read(line), s.splat_bits(0xffff_0000)),
             Codec::Fp8AsBf16 => s.fp8_to_bf16(read(line), index == 1),
-            Codec::Int4 => {
-                s.look_up(table, s.and(s.shift_right(read(line), 4 * index as u32), s.splat_bits(0x0f0f_0f0f)))
-            }
+            Codec::Int4 => s.look_up(
+                table,
+                s.and(
+                    s.shift_right(read(line), 4 * index as u32),
+                    s.splat_bits(0x0f0f_0f0f),
+                ),
+            ),
         }
     }
 }
@@ -115,7 +131,12 @@ pub unsafe fn unpack<S: Simd>(s: S, codec: Codec, line: *const u8, index: usize,
 #[inline(always)]
 pub fn expand<S: Simd>(s: S, codec: Codec, lines: &[u8], table: [u8; LINE], out: &mut [Line]) {
     let table: S::V = cast(table);
-    for (line, out) in lines.as_chunks::<LINE>().0.iter().zip(out.chunks_exact_mut(codec.operands_per_line())) {
+    for (line, out) in lines
+        .as_chunks::<LINE>()
+        .0
+        .iter()
+        .zip(out.chunks_exact_mut(codec.operands_per_line()))
+    {
         for index in 0..codec.operands_per_line() {
             // SAFETY: `line` is a whole line.
             out[index] = cast(unsafe { unpack(s, codec, line.as_ptr(), index, table) });
@@ -123,19 +144,27 @@ pub fn expand<S: Simd>(s: S, codec: Codec, lines: &[u8], table: [u8; LINE], out:
     }
 }
 
-/// In unpacked chunks of 64 codebook levels, keeps those before (side 0) or after (side 1) the place where each lane's
-/// group changes, and makes the others zero.
+/// In unpacked chunks of 64 codebook levels, keeps those before (side 0) or after (side 1) the
+/// place where each lane's group changes, and makes the others zero.
 #[inline(always)]
 pub fn keep_side(lines: &mut [Line], leads: [usize; LANES], side: usize) {
     let places: [u8; LINE] = std::array::from_fn(|byte| (leads[byte / 4] + byte % 4) as u8);
-    for (index, line) in bytemuck::cast_slice_mut::<_, [u8; LINE]>(lines).iter_mut().enumerate() {
+    for (index, line) in bytemuck::cast_slice_mut::<_, [u8; LINE]>(lines)
+        .iter_mut()
+        .enumerate()
+    {
         for (level, place) in line.iter_mut().zip(places) {
-            *level = if (place + index as u8 % 16 * 4) / 64 == side as u8 { *level } else { 128 };
+            *level = if (place + index as u8 % 16 * 4) / 64 == side as u8 {
+                *level
+            } else {
+                128
+            };
         }
     }
 }
 
-/// Where a product reads, and what it prefetches on the way. All of it advances as lines are multiplied.
+/// Where a product reads, and what it prefetches on the way. All of it advances as lines are
+/// multiplied.
 pub struct Streams<const C: usize> {
     pub codes: [*const u8; C],
     pub inputs: *const u8,
@@ -145,16 +174,22 @@ pub struct Streams<const C: usize> {
 
 #[derive(Clone, Copy)]
 pub enum Ahead {
-    /// A stream that advances by `step` bytes a line. If `near`, also a second one, and each strip a little way on.
-    Weights { near: bool, far: *const u8, second: usize, step: usize },
+    /// A stream that advances by `step` bytes a line. If `near`, also a second one, and each strip
+    /// a little way on.
+    Weights {
+        near: bool,
+        far: *const u8,
+        second: usize,
+        step: usize,
+    },
     /// The line this many bytes on, with wrapping, from every line multiplied.
     Page(usize),
 }
 
 /// Adds the products of `lines` lines to `sums`.
 ///
-/// # Safety
-/// Each of `streams.codes` must be readable for `lines` lines, and each of `R` rows of inputs for as many inputs.
+/// # Safety Each of `streams.codes` must be readable for `lines` lines, and each of `R` rows of
+/// inputs for as many inputs.
 #[inline(always)]
 pub unsafe fn accumulate<S: Simd, const R: usize, const C: usize>(
     s: S,
@@ -166,7 +201,12 @@ pub unsafe fn accumulate<S: Simd, const R: usize, const C: usize>(
 ) {
     for _ in 0..lines {
         match &mut streams.ahead {
-            Ahead::Weights { near, far, second, step } => {
+            Ahead::Weights {
+                near,
+                far,
+                second,
+                step,
+            } => {
                 for c in 0..if *near { C } else { 0 } {
                     prefetch(streams.codes[c].wrapping_add(NEAR), true);
                 }
@@ -208,7 +248,8 @@ pub unsafe fn accumulate<S: Simd, const R: usize, const C: usize>(
     }
 }
 
-/// The product of a run of chunks with tiles of rows that follow one another. Every pointer is at the first of both.
+/// The product of a run of chunks with tiles of rows that follow one another. Every pointer is at
+/// the first of both.
 pub struct Tiles {
     pub codes: [*const u8; STRIPS],
     pub groups: [*const u8; STRIPS],
@@ -220,8 +261,8 @@ pub struct Tiles {
     /// Their places among the `count` tiles that multiply this block.
     pub indices: Range<usize>,
     pub count: usize,
-    /// Each strip's next block, which the first tiles prefetch between them: `1 << far_shares` tiles a strip, each a
-    /// share of `far_bytes`.
+    /// Each strip's next block, which the first tiles prefetch between them: `1 << far_shares`
+    /// tiles a strip, each a share of `far_bytes`.
     pub far: [*const u8; STRIPS],
     pub far_shares: u32,
     pub far_bytes: usize,
@@ -244,7 +285,12 @@ pub struct Tiles {
 /// # Safety
 /// `at` must be readable for sixteen values.
 #[inline(always)]
-pub unsafe fn load_floats<S: Simd, const C: usize>(s: S, float: Float, at: [*const u8; C], offset: usize) -> [S::V; C] {
+pub unsafe fn load_floats<S: Simd, const C: usize>(
+    s: S,
+    float: Float,
+    at: [*const u8; C],
+    offset: usize,
+) -> [S::V; C] {
     let mut vectors = [s.splat(0.0); C];
     for c in 0..C {
         // SAFETY: the caller's promise.
@@ -262,27 +308,42 @@ pub unsafe fn load_floats<S: Simd, const C: usize>(s: S, float: Float, at: [*con
 }
 
 impl Tiles {
-    /// `is_resident` says that the codes fit the first-level cache and are used often enough to stay there.
+    /// `is_resident` says that the codes fit the first-level cache and are used often enough to
+    /// stay there.
     ///
-    /// # Safety
-    /// The pointers must cover `R` rows a tile, `C` strips and `self.chunks` chunks in `codec`, and `totals` must be exclusive.
+    /// # Safety The pointers must cover `R` rows a tile, `C` strips and `self.chunks` chunks in
+    /// `codec`, and `totals` must be exclusive.
     #[inline(always)]
-    pub unsafe fn multiply<S: Simd, const R: usize, const C: usize>(&self, s: S, codec: Codec, is_resident: bool) {
+    pub unsafe fn multiply<S: Simd, const R: usize, const C: usize>(
+        &self,
+        s: S,
+        codec: Codec,
+        is_resident: bool,
+    ) {
         for (tile, index) in self.indices.clone().enumerate() {
             let (far, step) = match self.far[..C].get(index >> self.far_shares) {
-                Some(far) => (far.wrapping_add((index & ((1 << self.far_shares) - 1)) * self.far_bytes), self.far_step),
+                Some(far) => (
+                    far.wrapping_add((index & ((1 << self.far_shares) - 1)) * self.far_bytes),
+                    self.far_step,
+                ),
                 None => (self.inputs, 0),
             };
             // With fewer tiles than strips, a tile takes on a second strip.
-            let second =
-                self.far[..C].get(index + self.count).map_or(0, |second| second.addr().wrapping_sub(far.addr()));
+            let second = self.far[..C]
+                .get(index + self.count)
+                .map_or(0, |second| second.addr().wrapping_sub(far.addr()));
             // SAFETY: the caller's promise.
             unsafe {
                 self.multiply_one::<S, R, C>(
                     s,
                     codec,
                     tile * R,
-                    Ahead::Weights { near: !is_resident, far, second, step },
+                    Ahead::Weights {
+                        near: !is_resident,
+                        far,
+                        second,
+                        step,
+                    },
                 )
             };
         }
@@ -302,7 +363,12 @@ impl Tiles {
         let integer = codec.is_integer();
         let codes = std::array::from_fn(|c| self.codes[c]);
         let inputs = self.inputs.wrapping_add(row * self.input_stride);
-        let mut streams = Streams::<C> { codes, inputs, input_stride: self.input_stride, ahead };
+        let mut streams = Streams::<C> {
+            codes,
+            inputs,
+            input_stride: self.input_stride,
+            ahead,
+        };
         let mut groups: [_; C] = std::array::from_fn(|c| self.groups[c]);
         let mut input_scales = self.input_scales.wrapping_add(row * self.input_stride);
         let mut into_group = self.into_group;
@@ -318,7 +384,11 @@ impl Tiles {
             }
             macro_rules! total {
                 ($r:expr, $c:expr) => {
-                    *(if in_registers { &raw mut held[$r][$c] } else { totals.add($r * STRIPS + $c) })
+                    *(if in_registers {
+                        &raw mut held[$r][$c]
+                    } else {
+                        totals.add($r * STRIPS + $c)
+                    })
                 };
             }
             macro_rules! input {
@@ -328,7 +398,14 @@ impl Tiles {
             }
             if !integer && self.scale.is_none() {
                 each!(R, C, |r, c| sums[r][c] = total!(r, c));
-                accumulate(s, codec, table, &mut streams, self.chunks * self.lines_per_chunk, &mut sums);
+                accumulate(
+                    s,
+                    codec,
+                    table,
+                    &mut streams,
+                    self.chunks * self.lines_per_chunk,
+                    &mut sums,
+                );
                 each!(R, C, |r, c| total!(r, c) = sums[r][c]);
                 return;
             }
@@ -341,7 +418,8 @@ impl Tiles {
                     sums = [[s.splat(0.0); C]; R];
                 } else if let Some(zero) = self.zero {
                     let zero = s.splat_bits((i32::from(zero) - S::CODE_BIAS) as u32);
-                    each!(R, C, |r, c| sums[r][c] = s.dot_halves(zero, s.splat(cast(input!(r).negated_sum))));
+                    each!(R, C, |r, c| sums[r][c] =
+                        s.dot_halves(zero, s.splat(cast(input!(r).negated_sum))));
                 } else {
                     for c in 0..C {
                         let zeros = s.widen_bytes(read(groups[c].add(self.zeros_at)));
@@ -351,11 +429,22 @@ impl Tiles {
                         }
                     }
                 }
-                accumulate(s, codec, table, &mut streams, self.lines_per_chunk, &mut sums);
+                accumulate(
+                    s,
+                    codec,
+                    table,
+                    &mut streams,
+                    self.lines_per_chunk,
+                    &mut sums,
+                );
                 if let Some(float) = self.scale {
                     let scales = load_floats(s, float, groups, 0);
                     for r in 0..R {
-                        let input = if integer { s.splat(input!(r).scale) } else { table };
+                        let input = if integer {
+                            s.splat(input!(r).scale)
+                        } else {
+                            table
+                        };
                         for c in 0..C {
                             let sum = sums[r][c];
                             let scale = scales[c];
@@ -368,13 +457,15 @@ impl Tiles {
                     }
                     if let Some(at) = self.offsets_at.filter(|_| integer) {
                         let offsets = load_floats(s, float, groups, at);
-                        each!(R, C, |r, c| total!(r, c) = s.fma(offsets[c], s.splat(input!(r).sum), total!(r, c)));
+                        each!(R, C, |r, c| total!(r, c) =
+                            s.fma(offsets[c], s.splat(input!(r).sum), total!(r, c)));
                     }
                 } else {
                     for r in 0..R {
                         let input = s.splat(input!(r).scale);
                         for c in 0..C {
-                            total!(r, c) = s.fma(s.integers_to_floats(sums[r][c]), input, total!(r, c));
+                            total!(r, c) =
+                                s.fma(s.integers_to_floats(sums[r][c]), input, total!(r, c));
                         }
                     }
                 }

@@ -38,20 +38,37 @@ impl Workers {
         self.spaces.len()
     }
 
-    /// Calls `run` with each task and `lines` vectors of space, which hold whatever an earlier task left.
-    pub fn for_each(&mut self, tasks: usize, lines: usize, run: impl Fn(usize, &mut [Line]) + Sync) {
+    /// Calls `run` with each task and `lines` vectors of space, which hold whatever an earlier task
+    /// left.
+    pub fn for_each(
+        &mut self,
+        tasks: usize,
+        lines: usize,
+        run: impl Fn(usize, &mut [Line]) + Sync,
+    ) {
         let spaces = &self.spaces;
-        self.pool.lock().unwrap_or_else(PoisonError::into_inner).for_each(tasks, &|task, thread| {
-            let mut space = spaces[thread].0.lock().unwrap_or_else(PoisonError::into_inner);
-            if space.len() < lines {
-                *space = vec![Line::zeroed(); lines];
-            }
-            run(task, &mut space[..lines]);
-        });
+        self.pool
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .for_each(tasks, &|task, thread| {
+                let mut space = spaces[thread]
+                    .0
+                    .lock()
+                    .unwrap_or_else(PoisonError::into_inner);
+                if space.len() < lines {
+                    *space = vec![Line::zeroed(); lines];
+                }
+                run(task, &mut space[..lines]);
+            });
     }
 
     /// Calls `run` with each row, in tasks long enough to be worth another core's time.
-    pub fn for_each_row(&mut self, rows: usize, lines: usize, run: impl Fn(usize, &mut [Line]) + Sync) {
+    pub fn for_each_row(
+        &mut self,
+        rows: usize,
+        lines: usize,
+        run: impl Fn(usize, &mut [Line]) + Sync,
+    ) {
         const ROWS: usize = 4;
         self.for_each(rows.div_ceil(ROWS), lines, |task, space| {
             (task * ROWS..rows.min((task + 1) * ROWS)).for_each(|row| run(row, space));

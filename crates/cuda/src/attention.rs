@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use ops::{
-    Attention, AttentionSpec, BLOCK_TOKENS, Batch, CacheSpec, Device, Float, GatedDeltaHeads, Keys, Result, Slice,
+    Attention, AttentionSpec, BLOCK_TOKENS, Batch, CacheSpec, Device, Float, GatedDeltaHeads, Keys,
+    Result, Slice,
 };
 
 use crate::jobs::{Address, Attend, Pages, Remember, Span, View, WIDEST_TILED_HEAD};
@@ -56,13 +57,21 @@ fn is_same(a: &Slice, b: &Slice) -> bool {
 impl Cache {
     fn kernels(&self, layer: usize) -> Kernels {
         let paging = self.spec.pages(layer).spec;
-        self.kernels.iter().find(|(own, _)| *own == paging).expect("each kind of page has its kernels").1
+        self.kernels
+            .iter()
+            .find(|(own, _)| *own == paging)
+            .expect("each kind of page has its kernels")
+            .1
     }
 }
 
 impl Cuda {
-    fn mixing_kernels(&mut self, program: Program) -> Result<impl Fn(&str, u32, u32) -> Result<Kernel> + use<>> {
-        self.mixers.extend((!self.mixers.contains(&program)).then_some(program));
+    fn mixing_kernels(
+        &mut self,
+        program: Program,
+    ) -> Result<impl Fn(&str, u32, u32) -> Result<Kernel> + use<>> {
+        self.mixers
+            .extend((!self.mixers.contains(&program)).then_some(program));
         kernels::load(self.gpu, program, self.settings.kernel_cache.as_deref())
     }
 
@@ -73,13 +82,20 @@ impl Cuda {
                 kernels.push((paging, self.attention_kernels(paging, spec.float)?));
             }
         }
-        let recur = spec.recurrent.map(|GatedDeltaHeads { key_dim, value_dim, conv_kernel_size: taps, .. }| {
-            self.mixing_kernels(Program::Recur { key_dim, value_dim, taps })?(
-                "recur",
-                4 * value_dim.next_multiple_of(16) as u32,
-                0,
-            )
-        });
+        let recur = spec.recurrent.map(
+            |GatedDeltaHeads {
+                 key_dim,
+                 value_dim,
+                 conv_kernel_size: taps,
+                 ..
+             }| {
+                self.mixing_kernels(Program::Recur {
+                    key_dim,
+                    value_dim,
+                    taps,
+                })?("recur", 4 * value_dim.next_multiple_of(16) as u32, 0)
+            },
+        );
         Ok(Cache {
             recur: recur.transpose()?,
             spec: spec.clone(),
@@ -90,24 +106,43 @@ impl Cuda {
 
     fn attention_kernels(
         &mut self,
-        AttentionSpec { heads, is_latent, .. }: AttentionSpec,
+        AttentionSpec {
+            heads, is_latent, ..
+        }: AttentionSpec,
         cache: Float,
     ) -> Result<Kernels> {
-        let (dim, kernel) = (heads.dim, self.mixing_kernels(Program::Attend { dim: heads.dim, cache, is_latent })?);
+        let (dim, kernel) = (
+            heads.dim,
+            self.mixing_kernels(Program::Attend {
+                dim: heads.dim,
+                cache,
+                is_latent,
+            })?,
+        );
         // The queries and two pages, or the queries, two narrow pages and a widened one.
         let width = dim.next_multiple_of(16);
         let pitch = 2 * dim.next_multiple_of(16) + 16;
         let shared = |queries| {
-            (queries * pitch + if cache == Float::E4m3 { 128 * width + 64 * pitch } else { 128 * pitch }) as u32
+            (queries * pitch
+                + if cache == Float::E4m3 {
+                    128 * width + 64 * pitch
+                } else {
+                    128 * pitch
+                }) as u32
         };
         let tiled = || {
-            Ok([kernel("attend_few", 32, shared(FEW_QUERIES))?, kernel("attend_many", 128, shared(many_queries(dim)))?])
+            Ok([
+                kernel("attend_few", 32, shared(FEW_QUERIES))?,
+                kernel("attend_many", 128, shared(many_queries(dim)))?,
+            ])
         };
         Ok(Kernels {
             remember: kernel("remember", 128, 0)?,
             merge: kernel("merge_splits", 128, 0)?,
             simple: kernel("attend_simply", 32, 0)?,
-            tiled: (dim <= WIDEST_TILED_HEAD as usize).then(tiled).transpose()?,
+            tiled: (dim <= WIDEST_TILED_HEAD as usize)
+                .then(tiled)
+                .transpose()?,
         })
     }
 
@@ -116,47 +151,78 @@ impl Cuda {
         let is_known = |staged: &Staged| {
             staged.group == (cache.region.address, group)
                 && staged.slices.len() == batch.slices.len()
-                && staged.slices.iter().zip(&batch.slices).all(|(a, b)| is_same(a, b))
+                && staged
+                    .slices
+                    .iter()
+                    .zip(&batch.slices)
+                    .all(|(a, b)| is_same(a, b))
         };
         if let Some(at) = self.staged.iter().position(is_known) {
             return &self.staged[at];
         }
         let slot = |(slice, at): (&Slice, usize)| {
-            slice.block_tables[group][at / BLOCK_TOKENS] * BLOCK_TOKENS as u32 + (at % BLOCK_TOKENS) as u32
+            slice.block_tables[group][at / BLOCK_TOKENS] * BLOCK_TOKENS as u32
+                + (at % BLOCK_TOKENS) as u32
         };
-        let slots = self.queue.put(Section::Steady, &batch.rows().map(slot).collect::<Vec<_>>());
+        let slots = self
+            .queue
+            .put(Section::Steady, &batch.rows().map(slot).collect::<Vec<_>>());
         let window = cache.spec.groups.windows[group].unwrap_or(usize::MAX);
         let mut spans = [Vec::new(), Vec::new()];
         let mut row = 0;
-        for &Slice { start, len, bidirectional_len: sees, block_tables: ref blocks, .. } in &batch.slices {
-            let seen = sees.map_or((start + 1).saturating_sub(window)..start + len, |sees| 0..sees);
+        for &Slice {
+            start,
+            len,
+            bidirectional_len: sees,
+            block_tables: ref blocks,
+            ..
+        } in &batch.slices
+        {
+            let seen = sees.map_or((start + 1).saturating_sub(window)..start + len, |sees| {
+                0..sees
+            });
             let first_page = seen.start / BLOCK_TOKENS;
             let queries = len * attention.heads.queries_per_kv();
-            let blocks = self.queue.put(Section::Loose, &blocks[group][first_page..seen.end.div_ceil(BLOCK_TOKENS)]);
+            let blocks = self.queue.put(
+                Section::Loose,
+                &blocks[group][first_page..seen.end.div_ceil(BLOCK_TOKENS)],
+            );
             let is_many = len > 1 && queries > 2 * FEW_QUERIES;
-            let each = if is_many { many_queries(attention.heads.dim) } else { FEW_QUERIES };
+            let each = if is_many {
+                many_queries(attention.heads.dim)
+            } else {
+                FEW_QUERIES
+            };
             // The last queries see the most, so they start first.
-            spans[usize::from(is_many)].extend((0..queries).step_by(each).rev().map(|first| Span {
-                blocks,
-                first_page: first_page as u32,
-                row: row as u32,
-                start: start as u32,
-                sees: sees.unwrap_or(0) as u32,
-                first: first as u32,
-                queries: each.min(queries - first) as u32,
+            spans[usize::from(is_many)].extend((0..queries).step_by(each).rev().map(|first| {
+                Span {
+                    blocks,
+                    first_page: first_page as u32,
+                    row: row as u32,
+                    start: start as u32,
+                    sees: sees.unwrap_or(0) as u32,
+                    first: first as u32,
+                    queries: each.min(queries - first) as u32,
+                }
             }));
             row += len;
         }
         let spans = spans.map(|spans| (self.queue.put(Section::Steady, &spans), spans.len()));
-        self.staged.push(Staged { slices: batch.slices.clone(), group: (cache.region.address, group), slots, spans });
+        self.staged.push(Staged {
+            slices: batch.slices.clone(),
+            group: (cache.region.address, group),
+            slots,
+            spans,
+        });
         &self.staged[self.staged.len() - 1]
     }
 
     fn pages(&self, attention: &Attention<Self>, cache: &Cache) -> Pages {
         let spec = &cache.spec;
         let (queries, kv) = attention.heads.shard(self.rank());
-        let [key_scale, value_scale] =
-            attention.kv_scales.as_ref().map_or([0; 2], |scales| scales.each_ref().map(|scale| scale.address));
+        let [key_scale, value_scale] = attention.kv_scales.as_ref().map_or([0; 2], |scales| {
+            scales.each_ref().map(|scale| scale.address)
+        });
         Pages {
             first: cache.region.address + spec.pages(attention.layer).offset as u64,
             block_bytes: spec.block_bytes as u64,
@@ -179,7 +245,10 @@ impl Cuda {
     ) {
         let heads = attention.heads;
         let (queries, kv) = attention.heads.shard(self.rank());
-        let [query_norm, key_norm, value_norm] = attention.norms.each_ref().map(|norm| backend::norm(norm.as_ref()));
+        let [query_norm, key_norm, value_norm] = attention
+            .norms
+            .each_ref()
+            .map(|norm| backend::norm(norm.as_ref()));
         let kinds = match attention.keys {
             Keys::Shared => 0,
             Keys::Latent => 1,
@@ -226,7 +295,9 @@ impl Cuda {
             sinks: attention.sinks.as_ref().map_or(0, |sinks| sinks.address),
             first_head: kv.start as u32,
             group: heads.queries_per_kv() as u32,
-            window: window.and_then(|window| window.try_into().ok()).unwrap_or(u32::MAX),
+            window: window
+                .and_then(|window| window.try_into().ok())
+                .unwrap_or(u32::MAX),
             splits: 1,
             scale: attention.scale,
             cap: attention.soft_cap.unwrap_or(0.0),
@@ -234,18 +305,32 @@ impl Cuda {
         let [(few, few_count), (many, many_count)] = self.stage(attention, batch, cache).spans;
         let [few, many] = [few, many].map(|spans| Attend { spans, ..job });
         let Some(kernels) = own.tiled.filter(|_| self.trusts(Route::Attention)) else {
-            self.queue.launch(own.simple, [few_count, kv.len(), FEW_QUERIES], few);
-            return self.queue.launch(own.simple, [many_count, kv.len(), many_queries(heads.dim)], many);
+            self.queue
+                .launch(own.simple, [few_count, kv.len(), FEW_QUERIES], few);
+            return self.queue.launch(
+                own.simple,
+                [many_count, kv.len(), many_queries(heads.dim)],
+                many,
+            );
         };
-        self.queue.launch(kernels[1], [many_count, kv.len(), 1], many);
-        // Few queries cannot fill the GPU, so their contexts are split: not by their lengths, which a graph must not know.
+        self.queue
+            .launch(kernels[1], [many_count, kv.len(), 1], many);
+        // Few queries cannot fill the GPU, so their contexts are split: not by their lengths, which
+        // a graph must not know.
         let blocks = (few_count * kv.len()).max(1);
         let room = self.scratch.spare.bytes / (blocks * FEW_QUERIES * (heads.dim + 2) * 4);
-        let splits = (8 * self.gpu.multiprocessors / blocks).min(room).clamp(1, MOST_SPLITS);
-        let few = Attend { splits: splits as u32, ..few };
-        self.queue.launch(kernels[0], [few_count, kv.len(), splits], few);
+        let splits = (8 * self.gpu.multiprocessors / blocks)
+            .min(room)
+            .clamp(1, MOST_SPLITS);
+        let few = Attend {
+            splits: splits as u32,
+            ..few
+        };
+        self.queue
+            .launch(kernels[0], [few_count, kv.len(), splits], few);
         if splits > 1 {
-            self.queue.launch(own.merge, [few_count, kv.len(), FEW_QUERIES], few);
+            self.queue
+                .launch(own.merge, [few_count, kv.len(), FEW_QUERIES], few);
         }
     }
 }

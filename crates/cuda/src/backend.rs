@@ -1,4 +1,5 @@
-//! `Backend` for a GPU. Operations only write commands down, and a failure comes out when a step is submitted or collected.
+//! `Backend` for a GPU. Operations only write commands down, and a failure comes out when a step is
+//! submitted or collected.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -6,8 +7,9 @@ use std::sync::Arc;
 
 use bytemuck::cast_slice;
 use ops::{
-    Addend, Attention, Backend, Batch, CacheSpec, Device, Epilogue, Float, GatedDeltaNet, LengthRule, Moe, Norm,
-    NormKind, Offload, PENDING, Projection, Rank, Result, Rope, SamplerOutput, SamplingMetadata, Stored,
+    Addend, Attention, Backend, Batch, CacheSpec, Device, Epilogue, Float, GatedDeltaNet,
+    LengthRule, Moe, Norm, NormKind, Offload, PENDING, Projection, Rank, Result, Rope,
+    SamplerOutput, SamplingMetadata, Stored,
 };
 
 use crate::attention::{Cache, Staged};
@@ -81,7 +83,12 @@ pub fn norm(norm: Option<&Norm<Cuda>>) -> jobs::Norm {
 }
 
 impl Cuda {
-    pub fn new(gpu: &'static Gpu, settings: Settings, sizes: Sizes, member: Option<Arc<Member>>) -> Result<Self> {
+    pub fn new(
+        gpu: &'static Gpu,
+        settings: Settings,
+        sizes: Sizes,
+        member: Option<Arc<Member>>,
+    ) -> Result<Self> {
         let kernels = CommonKernels::load(gpu, settings.kernel_cache.as_deref())?;
         let mut memory = Memory::new(gpu.context, sizes.total)?;
         let scratch = Scratch::new(&mut memory, sizes.workspace, sizes.largest_tensor)?;
@@ -130,36 +137,76 @@ impl Cuda {
     /// Runs `work` once the GPU has done all that came before.
     fn when_idle(&mut self, work: impl FnOnce() -> Result<()>) {
         self.flush();
-        self.queue.attempt(|queue| queue.await_packets(queue.count).and_then(|()| work()));
+        self.queue
+            .attempt(|queue| queue.await_packets(queue.count).and_then(|()| work()));
     }
 
     fn move_rows(&mut self, count: usize, job: Move, [from, to]: [Option<&[u32]>; 2]) {
         self.make_room();
-        let [from_rows, to_rows] = [from, to].map(|rows| rows.map_or(0, |rows| self.queue.put(Section::Steady, rows)));
+        let [from_rows, to_rows] =
+            [from, to].map(|rows| rows.map_or(0, |rows| self.queue.put(Section::Steady, rows)));
         self.queue.launch(
             self.kernels.move_rows,
             [count, 1, 1],
-            Move { from_rows, to_rows, joined: job.joined.max(1), ..job },
+            Move {
+                from_rows,
+                to_rows,
+                joined: job.joined.max(1),
+                ..job
+            },
         );
     }
 
     /// Gives every rank all of a tensor, of which each has computed its `share` of the columns.
-    pub(crate) fn exchange(&mut self, tensor: View, rows: usize, share: impl Fn(Rank) -> Range<usize>) {
-        let Rank { index, count: ranks @ 2.. } = self.rank() else {
+    pub(crate) fn exchange(
+        &mut self,
+        tensor: View,
+        rows: usize,
+        share: impl Fn(Rank) -> Range<usize>,
+    ) {
+        let Rank {
+            index,
+            count: ranks @ 2..,
+        } = self.rank()
+        else {
             return;
         };
-        let width = Rank::all(ranks).map(|rank| share(rank).len()).max().unwrap_or(0).next_multiple_of(8);
-        let starts: Vec<_> = [0].into_iter().chain(Rank::all(ranks).map(|rank| share(rank).end as u32)).collect();
-        let shares = View { values: self.scratch.spare.address, stride: width as u32, ..tensor };
+        let width = Rank::all(ranks)
+            .map(|rank| share(rank).len())
+            .max()
+            .unwrap_or(0)
+            .next_multiple_of(8);
+        let starts: Vec<_> = [0]
+            .into_iter()
+            .chain(Rank::all(ranks).map(|rank| share(rank).end as u32))
+            .collect();
+        let shares = View {
+            values: self.scratch.spare.address,
+            stride: width as u32,
+            ..tensor
+        };
         let starts = self.queue.put(Section::Steady, &starts);
         let row_bytes = width * tensor.value_bytes();
         let most = self.scratch.spare.bytes / (ranks * row_bytes);
         for first in (0..rows).step_by(most) {
             let rows = most.min(rows - first);
-            let job = Exchange { tensor: tensor.skip_rows(first), shares, starts, rank: index as u32, gathers: 0 };
+            let job = Exchange {
+                tensor: tensor.skip_rows(first),
+                shares,
+                starts,
+                rank: index as u32,
+                gathers: 0,
+            };
             self.queue.launch(self.kernels.exchange, [rows, 1, 1], job);
-            self.queue.push(Command::Collective(Collective::Gather { all: shares.values, bytes: rows * row_bytes }));
-            self.queue.launch(self.kernels.exchange, [rows, ranks, 1], Exchange { gathers: 1, ..job });
+            self.queue.push(Command::Collective(Collective::Gather {
+                all: shares.values,
+                bytes: rows * row_bytes,
+            }));
+            self.queue.launch(
+                self.kernels.exchange,
+                [rows, ranks, 1],
+                Exchange { gathers: 1, ..job },
+            );
         }
     }
 
@@ -171,7 +218,11 @@ impl Cuda {
         columns: usize,
         out: &mut Tensor,
     ) {
-        let is_half = if let Epilogue::Scale(_) = linear.combine { out.view().is_half == 1 } else { linear.is_inner() };
+        let is_half = if let Epilogue::Scale(_) = linear.combine {
+            out.view().is_half == 1
+        } else {
+            linear.is_inner()
+        };
         let mut ending = linear.ending(out.reshape(input.rows, columns, is_half), columns);
         if let Some(Addend { values, rows }) = addend {
             let rows: Vec<_> = rows.iter().map(|row| row.unwrap_or(jobs::NO_ROW)).collect();
@@ -192,7 +243,10 @@ impl Device for Cuda {
     type Cache = Cache;
 
     fn rank(&self) -> Rank {
-        self.queue.member.as_ref().map_or(Rank::ONLY, |member| member.link.rank())
+        self.queue
+            .member
+            .as_ref()
+            .map_or(Rank::ONLY, |member| member.link.rank())
     }
 
     fn alloc_tensor(&mut self, max_rows: usize, max_columns: usize) -> Result<Tensor> {
@@ -206,7 +260,9 @@ impl Device for Cuda {
     fn load_vector(&mut self, values: &Stored) -> Result<Region> {
         let region = self.memory.take(4 * values.spec.outputs)?;
         if region.bytes > 0 {
-            self.gpu.context.write(region.address, cast_slice(&values.values()?))?;
+            self.gpu
+                .context
+                .write(region.address, cast_slice(&values.values()?))?;
         }
         Ok(region)
     }
@@ -233,11 +289,17 @@ impl Backend for Cuda {
     fn download(&mut self, x: &Tensor, values: &mut Vec<f32>) {
         let view = x.view();
         let context = self.gpu.context;
-        let float = if view.is_half == 0 { Float::F32 } else { Float::Bf16 };
+        let float = if view.is_half == 0 {
+            Float::F32
+        } else {
+            Float::Bf16
+        };
         let row_bytes = view.stride as usize * view.value_bytes();
         let mut bytes = vec![0; x.rows * row_bytes];
         self.when_idle(|| context.read(view.values, &mut bytes));
-        bytes.chunks(row_bytes).for_each(|row| values.extend(float.decode_all(&row[..x.columns * float.bytes()])));
+        bytes
+            .chunks(row_bytes)
+            .for_each(|row| values.extend(float.decode_all(&row[..x.columns * float.bytes()])));
     }
 
     fn embed(&mut self, table: &Linear, ids: &[u32], scale: f32, out: &mut Tensor) {
@@ -245,12 +307,27 @@ impl Backend for Cuda {
         let out = out.reshape(ids.len(), table.inputs, false);
         let picked = self.scratch.picked.address;
         let is_shared = self.rank().count > 1;
-        if let Some(last) = ids.iter().filter_map(|id| id.checked_sub(PENDING)).max().filter(|_| is_shared) {
-            self.queue.push(Command::Collective(Collective::Broadcast { at: picked, bytes: 4 * (last as usize + 1) }));
+        if let Some(last) = ids
+            .iter()
+            .filter_map(|id| id.checked_sub(PENDING))
+            .max()
+            .filter(|_| is_shared)
+        {
+            self.queue.push(Command::Collective(Collective::Broadcast {
+                at: picked,
+                bytes: 4 * (last as usize + 1),
+            }));
         }
-        let job =
-            Embed { out, table: table.address, ids: self.queue.put(Section::Steady, ids), picked, scale, unused: 0 };
-        self.queue.launch(table.passes[0].kernels.embed, [ids.len(), 1, 1], job);
+        let job = Embed {
+            out,
+            table: table.address,
+            ids: self.queue.put(Section::Steady, ids),
+            picked,
+            scale,
+            unused: 0,
+        };
+        self.queue
+            .launch(table.passes[0].kernels.embed, [ids.len(), 1, 1], job);
         if is_shared {
             self.queue.push(Command::Collective(Collective::Sum {
                 floats: out.values,
@@ -263,7 +340,12 @@ impl Backend for Cuda {
         let to = out.reshape(rows.len(), x.columns, x.view().is_half == 1);
         self.move_rows(
             rows.len(),
-            Move { from: x.view(), to, columns: x.columns as u32, ..Move::default() },
+            Move {
+                from: x.view(),
+                to,
+                columns: x.columns as u32,
+                ..Move::default()
+            },
             [Some(rows), None],
         );
     }
@@ -271,26 +353,70 @@ impl Backend for Cuda {
     fn select_columns(&mut self, x: &Tensor, columns: Range<usize>, out: &mut Tensor) {
         let from = x.view().skip_columns(columns.start);
         let to = out.reshape(x.rows, columns.len(), false);
-        self.move_rows(x.rows, Move { from, to, columns: columns.len() as u32, ..Move::default() }, [None; 2]);
+        self.move_rows(
+            x.rows,
+            Move {
+                from,
+                to,
+                columns: columns.len() as u32,
+                ..Move::default()
+            },
+            [None; 2],
+        );
     }
 
     fn scatter_rows(&mut self, from: &Tensor, pairs: &[(u32, u32)], to: &mut Tensor) {
-        let to =
-            to.reshape(pairs.iter().map(|&(_, row)| row as usize + 1).fold(to.rows, usize::max), from.columns, false);
+        let to = to.reshape(
+            pairs
+                .iter()
+                .map(|&(_, row)| row as usize + 1)
+                .fold(to.rows, usize::max),
+            from.columns,
+            false,
+        );
         let (sources, rows): (Vec<_>, Vec<_>) = pairs.iter().copied().unzip();
-        let job = Move { from: from.view(), to, columns: from.columns as u32, ..Move::default() };
+        let job = Move {
+            from: from.view(),
+            to,
+            columns: from.columns as u32,
+            ..Move::default()
+        };
         self.move_rows(pairs.len(), job, [Some(&sources), Some(&rows)]);
     }
 
     fn norm(&mut self, x: &Tensor, own: &Norm<Self>, count: usize, out: &mut Tensor) {
         let to = out.reshape(x.rows / count, x.columns * count, false);
         let columns = x.columns as u32;
-        let job = Move { from: x.view(), to, norm: norm(Some(own)), columns, joined: count as u32, ..Move::default() };
+        let job = Move {
+            from: x.view(),
+            to,
+            norm: norm(Some(own)),
+            columns,
+            joined: count as u32,
+            ..Move::default()
+        };
         self.move_rows(out.rows * count, job, [None; 2]);
     }
 
-    fn linear(&mut self, x: &Tensor, own: Option<&Norm<Self>>, linear: &Linear, columns: usize, out: &mut Tensor) {
-        self.apply(Input { view: x.view(), rows: x.rows, norm: norm(own) }, linear, None, columns, out);
+    fn linear(
+        &mut self,
+        x: &Tensor,
+        own: Option<&Norm<Self>>,
+        linear: &Linear,
+        columns: usize,
+        out: &mut Tensor,
+    ) {
+        self.apply(
+            Input {
+                view: x.view(),
+                rows: x.rows,
+                norm: norm(own),
+            },
+            linear,
+            None,
+            columns,
+            out,
+        );
     }
 
     fn linear_with_addend(
@@ -303,7 +429,17 @@ impl Backend for Cuda {
         out: &mut Tensor,
     ) {
         self.make_room();
-        self.apply(Input { view: x.view(), rows: x.rows, norm: norm(own) }, linear, Some(addend), columns, out);
+        self.apply(
+            Input {
+                view: x.view(),
+                rows: x.rows,
+                norm: norm(own),
+            },
+            linear,
+            Some(addend),
+            columns,
+            out,
+        );
     }
 
     fn add(&mut self, x: &mut Tensor, update: &Tensor, own: Option<&Norm<Self>>) {
@@ -319,35 +455,55 @@ impl Backend for Cuda {
     }
 
     fn scale(&mut self, x: &mut Tensor, factor: &Region) {
-        let job =
-            Move { from: x.view(), to: x.view(), columns: x.columns as u32, factor: factor.address, ..Move::default() };
+        let job = Move {
+            from: x.view(),
+            to: x.view(),
+            columns: x.columns as u32,
+            factor: factor.address,
+            ..Move::default()
+        };
         self.move_rows(x.rows, job, [None; 2]);
     }
 
     fn rope_cos_sin(&mut self, rope: &Rope, batch: &Batch, out: &mut Tensor) {
         self.make_room();
-        let long = if let LengthRule::Switch { long, .. } = &rope.rule { &long[..] } else { &[] };
+        let long = if let LengthRule::Switch { long, .. } = &rope.rule {
+            &long[..]
+        } else {
+            &[]
+        };
         let places = batch.rows().enumerate().map(|(row, (slice, position))| {
-            let coordinates = batch.mrope_positions.get(row).copied().unwrap_or([position as u32; 3]);
+            let coordinates = batch
+                .mrope_positions
+                .get(row)
+                .copied()
+                .unwrap_or([position as u32; 3]);
             let is_long = (!long.is_empty() && slice.rope_length > 0).into();
             Place {
                 coordinates,
-                stretch: rope.stretch(coordinates[0], slice.rope_length).unwrap_or(1.0) as f32,
+                stretch: rope
+                    .stretch(coordinates[0], slice.rope_length)
+                    .unwrap_or(1.0) as f32,
                 is_long,
             }
         });
         let places = places.collect::<Vec<_>>();
         let pairs = rope.frequencies.len();
-        let axes: Vec<u32> = (0..pairs).map(|pair| rope.axes.get(pair).map_or(0, |&axis| axis.into())).collect();
+        let axes: Vec<u32> = (0..pairs)
+            .map(|pair| rope.axes.get(pair).map_or(0, |&axis| axis.into()))
+            .collect();
         let job = Angles {
             out: out.reshape(places.len(), 2 * pairs, false),
             places: self.queue.put(Section::Steady, &places),
-            frequencies: self.queue.put(Section::Steady, &[&rope.frequencies, long].concat()),
+            frequencies: self
+                .queue
+                .put(Section::Steady, &[&rope.frequencies, long].concat()),
             axes: self.queue.put(Section::Steady, &axes),
             pairs: pairs as u32,
             magnitude: rope.magnitude,
         };
-        self.queue.launch(self.kernels.angles, [places.len(), 1, 1], job);
+        self.queue
+            .launch(self.kernels.angles, [places.len(), 1, 1], job);
     }
 
     fn rope_and_cache_kv(
@@ -362,9 +518,22 @@ impl Backend for Cuda {
         self.store(attention, batch, angles, qkv, cache);
     }
 
-    fn attention(&mut self, attention: &Attention<Self>, batch: &Batch, qkv: &Tensor, cache: &Cache, out: &mut Tensor) {
+    fn attention(
+        &mut self,
+        attention: &Attention<Self>,
+        batch: &Batch,
+        qkv: &Tensor,
+        cache: &Cache,
+        out: &mut Tensor,
+    ) {
         let heads = attention.heads;
-        self.look_back(attention, batch, qkv.view(), cache, out.reshape(qkv.rows, heads.query * heads.dim, true));
+        self.look_back(
+            attention,
+            batch,
+            qkv.view(),
+            cache,
+            out.reshape(qkv.rows, heads.query * heads.dim, true),
+        );
         self.exchange(out.view(), qkv.rows, |rank| {
             heads.shard(rank).0.start * heads.dim..heads.shard(rank).0.end * heads.dim
         });
@@ -381,11 +550,26 @@ impl Backend for Cuda {
         let heads = delta.heads.value;
         let dim = delta.heads.value_dim;
         self.make_room();
-        self.advance(delta, batch, projected.view(), cache, out.reshape(projected.rows, heads * dim, true));
-        self.exchange(out.view(), projected.rows, |rank| rank.shard(heads).start * dim..rank.shard(heads).end * dim);
+        self.advance(
+            delta,
+            batch,
+            projected.view(),
+            cache,
+            out.reshape(projected.rows, heads * dim, true),
+        );
+        self.exchange(out.view(), projected.rows, |rank| {
+            rank.shard(heads).start * dim..rank.shard(heads).end * dim
+        });
     }
 
-    fn moe(&mut self, x: &Tensor, own: &Norm<Self>, experts: &Moe<Self>, scratch: [&mut Tensor; 2], out: &mut Tensor) {
+    fn moe(
+        &mut self,
+        x: &Tensor,
+        own: &Norm<Self>,
+        experts: &Moe<Self>,
+        scratch: [&mut Tensor; 2],
+        out: &mut Tensor,
+    ) {
         self.mix(x, norm(Some(own)), experts, scratch, out);
     }
 
@@ -396,7 +580,8 @@ impl Backend for Cuda {
 
     fn submit(&mut self) -> Result<()> {
         self.flush();
-        self.steps.push_back((self.queue.count, std::mem::take(&mut self.asked)));
+        self.steps
+            .push_back((self.queue.count, std::mem::take(&mut self.asked)));
         self.queue.status()
     }
 

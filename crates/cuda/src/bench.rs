@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use ops::{
-    Attention, BLOCK_TOKENS, Backend, Batch, CacheSpec, Device, Epilogue, Float, Form, Heads, LayerCacheSpec, Part,
-    Projection, Result, Slice, Stored, WeightSpec,
+    Attention, BLOCK_TOKENS, Backend, Batch, CacheSpec, Device, Epilogue, Float, Form, Heads,
+    LayerCacheSpec, Part, Projection, Result, Slice, Stored, WeightSpec,
 };
 
 use crate::layout::Format;
@@ -23,7 +23,8 @@ pub struct Timing {
     pub operations: f64,
 }
 
-/// The best time of one of `work`'s `COPIES` operations. The later rounds are graphs, as decode steps are.
+/// The best time of one of `work`'s `COPIES` operations. The later rounds are graphs, as decode
+/// steps are.
 fn time(cuda: &mut Cuda, mut work: impl FnMut(&mut Cuda)) -> Result<f64> {
     (0..ROUNDS).try_fold(f64::MAX, |best, _| {
         let began = Instant::now();
@@ -38,8 +39,11 @@ pub fn time_kernels(gpu: &'static Gpu, settings: &Settings, width: usize) -> Res
     let outputs = 4 * width;
     let most = width / 2;
     let mut timings = Vec::new();
-    let sizes =
-        Sizes { workspace: (2 * most * width) as u64, largest_tensor: (4 * most * outputs) as u64, ..Sizes::default() };
+    let sizes = Sizes {
+        workspace: (2 * most * width) as u64,
+        largest_tensor: (4 * most * outputs) as u64,
+        ..Sizes::default()
+    };
     let mut cuda = Cuda::new(gpu, settings.clone(), sizes, None)?;
     let mut x = cuda.alloc_tensor(most, 3 * width)?;
     let mut out = cuda.alloc_tensor(most, outputs)?;
@@ -61,21 +65,45 @@ pub fn time_kernels(gpu: &'static Gpu, settings: &Settings, width: usize) -> Res
                 column: 0,
                 first_input: 0,
             }];
-            cuda.load_linear(Projection { parts, epilogue: Epilogue::Plain, gather_output: false, max_rows: most })
+            cuda.load_linear(Projection {
+                parts,
+                epilogue: Epilogue::Plain,
+                gather_output: false,
+                max_rows: most,
+            })
         };
         let linears = (0..COPIES).map(&mut load).collect::<Result<Vec<_>>>()?;
-        for rows in [1, 16, 64].into_iter().filter(|&rows| rows < most).chain([most]) {
+        for rows in [1, 16, 64]
+            .into_iter()
+            .filter(|&rows| rows < most)
+            .chain([most])
+        {
             cuda.upload(&noise[..rows * width], width, &mut x);
             let seconds = time(&mut cuda, |cuda| {
-                linears.iter().for_each(|linear| cuda.linear(&x, None, linear, outputs, &mut out))
+                linears
+                    .iter()
+                    .for_each(|linear| cuda.linear(&x, None, linear, outputs, &mut out))
             })?;
             let name = format!("{}, {rows} rows", Format::of(&spec));
             let operations = 2.0 * (rows * width * outputs) as f64;
-            timings.push(Timing { name, seconds, bytes: spec.bytes() as f64, operations });
+            timings.push(Timing {
+                name,
+                seconds,
+                bytes: spec.bytes() as f64,
+                operations,
+            });
         }
     }
 
-    let heads = Heads { query: width / 128, kv: if width.is_multiple_of(512) { width / 512 } else { 1 }, dim: 128 };
+    let heads = Heads {
+        query: width / 128,
+        kv: if width.is_multiple_of(512) {
+            width / 512
+        } else {
+            1
+        },
+        dim: 128,
+    };
     let streams = 32;
     let blocks = most / BLOCK_TOKENS;
     let columns = heads.value_column(heads.kv);
@@ -85,7 +113,11 @@ pub fn time_kernels(gpu: &'static Gpu, settings: &Settings, width: usize) -> Res
         Slice::causal(
             most - len,
             len,
-            Arc::new(vec![(stream * blocks..(stream + 1) * blocks).map(|block| block as u32).collect()]),
+            Arc::new(vec![
+                (stream * blocks..(stream + 1) * blocks)
+                    .map(|block| block as u32)
+                    .collect(),
+            ]),
         )
     };
     let mut cache = cuda.alloc_cache(&spec, streams * blocks)?;
@@ -93,17 +125,24 @@ pub fn time_kernels(gpu: &'static Gpu, settings: &Settings, width: usize) -> Res
     for stream in 0..streams {
         cuda.rope_and_cache_kv(
             &attention,
-            &Batch { slices: vec![slice(stream, most)], ..Batch::default() },
+            &Batch {
+                slices: vec![slice(stream, most)],
+                ..Batch::default()
+            },
             None,
             &mut x,
             &mut cache,
         );
     }
     for (name, count, len) in [("a prompt of", 1, most), ("32 streams at", streams, 1)] {
-        let batch = Batch { slices: (0..count).map(|stream| slice(stream, len)).collect(), ..Batch::default() };
+        let batch = Batch {
+            slices: (0..count).map(|stream| slice(stream, len)).collect(),
+            ..Batch::default()
+        };
         cuda.upload(&noise[..count * len * columns], columns, &mut x);
-        let seconds =
-            time(&mut cuda, |cuda| (0..COPIES).for_each(|_| cuda.attention(&attention, &batch, &x, &cache, &mut out)))?;
+        let seconds = time(&mut cuda, |cuda| {
+            (0..COPIES).for_each(|_| cuda.attention(&attention, &batch, &x, &cache, &mut out))
+        })?;
         let bytes = count * most * heads.kv * heads.dim * 4;
         let pairs = count * len * (2 * most - len) / 2;
         timings.push(Timing {

@@ -22,11 +22,22 @@ impl Cuda {
         let mut passages = Vec::new();
         let mut row = 0;
         for slice in &batch.slices {
-            let stop = |(count, state): &(usize, State)| [&[*count as u32], &state[blocks.clone()]].concat();
-            let before =
-                slice.states.before.as_ref().map_or(0, |state| self.queue.put(Section::Loose, &state[blocks.clone()]));
-            let stops = self.queue.put(Section::Loose, &Vec::from_iter(slice.states.after.iter().flat_map(stop)));
-            passages.push(Passage { before, stops, stop_count: slice.states.after.len() as u32, row });
+            let stop = |(count, state): &(usize, State)| {
+                [&[*count as u32], &state[blocks.clone()]].concat()
+            };
+            let before = slice.states.before.as_ref().map_or(0, |state| {
+                self.queue.put(Section::Loose, &state[blocks.clone()])
+            });
+            let stops = self.queue.put(
+                Section::Loose,
+                &Vec::from_iter(slice.states.after.iter().flat_map(stop)),
+            );
+            passages.push(Passage {
+                before,
+                stops,
+                stop_count: slice.states.after.len() as u32,
+                row,
+            });
             row += slice.len as u32;
         }
         let job = Recur {

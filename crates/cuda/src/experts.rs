@@ -1,4 +1,5 @@
-//! Mixtures of experts. Tokens are routed and sorted on the GPU, and one launch multiplies all experts of one format.
+//! Mixtures of experts. Tokens are routed and sorted on the GPU, and one launch multiplies all
+//! experts of one format.
 
 use ops::{Moe, Rank, Scoring, error};
 
@@ -12,8 +13,8 @@ use crate::{Cuda, backend};
 pub const MOST_EXPERTS: usize = 4096;
 /// That are sorted at once.
 const MOST_ASSIGNMENTS: usize = 16384;
-pub const ROUTING_BYTES: usize =
-    5 * 4 * MOST_ASSIGNMENTS + size_of::<Run>() * (MOST_EXPERTS + MOST_ASSIGNMENTS / FEW_TOKENS as usize);
+pub const ROUTING_BYTES: usize = 5 * 4 * MOST_ASSIGNMENTS
+    + size_of::<Run>() * (MOST_EXPERTS + MOST_ASSIGNMENTS / FEW_TOKENS as usize);
 
 impl Cuda {
     pub(crate) fn mix(
@@ -38,10 +39,14 @@ impl Cuda {
             .min(self.scratch.spare.bytes / (2 * hidden.max(width).next_multiple_of(128)));
         if count > MOST_EXPERTS || active > room {
             return self.queue.attempt(|_| {
-                Err(error!("too-many-experts", "a GPU runs at most 64 of {MOST_EXPERTS} experts; use --device cpu"))
+                Err(error!(
+                    "too-many-experts",
+                    "a GPU runs at most 64 of {MOST_EXPERTS} experts; use --device cpu"
+                ))
             });
         }
-        let list = |index: usize| self.scratch.routing.address + (4 * MOST_ASSIGNMENTS * index) as u64;
+        let list =
+            |index: usize| self.scratch.routing.address + (4 * MOST_ASSIGNMENTS * index) as u64;
         let [chosen, weights, slots, slot_tokens, slot_experts, runs] = std::array::from_fn(list);
         let (biases, groups, kept) = match &experts.scoring {
             Scoring::Softmax => (0, 1, 1),
@@ -50,8 +55,15 @@ impl Cuda {
         for first in (0..x.rows).step_by(room / active) {
             let tokens = (room / active).min(x.rows - first);
             let assignments = tokens * active;
-            let input = Input { view: x.view().skip_rows(first), rows: tokens, norm };
-            let norm = experts.router_norm.as_ref().map_or(norm, |own| backend::norm(Some(own)));
+            let input = Input {
+                view: x.view().skip_rows(first),
+                rows: tokens,
+                norm,
+            };
+            let norm = experts
+                .router_norm
+                .as_ref()
+                .map_or(norm, |own| backend::norm(Some(own)));
             self.apply(Input { norm, ..input }, &experts.router, None, count, inner);
             // Some experts get far more than their share.
             let run_rows = self.block_tokens(2 * assignments / count);
@@ -77,17 +89,45 @@ impl Cuda {
                 groups,
                 kept,
             };
-            self.queue.launch(self.kernels.route, [tokens, 1, 1], routing);
-            self.queue.launch(self.kernels.sort_assignments, [1; 3], routing);
+            self.queue
+                .launch(self.kernels.route, [tokens, 1, 1], routing);
+            self.queue
+                .launch(self.kernels.sort_assignments, [1; 3], routing);
 
-            let (ups, downs): (Vec<_>, Vec<_>) =
-                experts.experts.iter().map(|expert| (&expert.up, &expert.down)).unzip();
+            let (ups, downs): (Vec<_>, Vec<_>) = experts
+                .experts
+                .iter()
+                .map(|expert| (&expert.up, &expert.down))
+                .unzip();
             let view = inner.reshape(assignments, width, true);
-            self.multiply_runs(Input { rows: assignments, ..input }, true, &ups, ups[0].ending(view, width), &routing);
+            self.multiply_runs(
+                Input {
+                    rows: assignments,
+                    ..input
+                },
+                true,
+                &ups,
+                ups[0].ending(view, width),
+                &routing,
+            );
             self.exchange(view, assignments, |rank| rank.shard_outputs(width));
-            let input = Input { view, rows: assignments, norm: jobs::Norm::default() };
-            self.multiply_runs(input, false, &downs, downs[0].ending(routing.results, hidden), &routing);
-            self.queue.launch(self.kernels.mix_experts, [tokens, hidden.div_ceil(ROW_THREADS as usize), 1], routing);
+            let input = Input {
+                view,
+                rows: assignments,
+                norm: jobs::Norm::default(),
+            };
+            self.multiply_runs(
+                input,
+                false,
+                &downs,
+                downs[0].ending(routing.results, hidden),
+                &routing,
+            );
+            self.queue.launch(
+                self.kernels.mix_experts,
+                [tokens, hidden.div_ceil(ROW_THREADS as usize), 1],
+                routing,
+            );
         }
         self.exchange(out, x.rows, |rank: Rank| rank.shard_outputs(hidden));
     }
@@ -102,14 +142,19 @@ impl Cuda {
         routing: &Routing,
     ) {
         for index in 0..2 {
-            let mut left: Vec<_> = linears.iter().map(|linear| linear.passes.get(index)).collect();
+            let mut left: Vec<_> = linears
+                .iter()
+                .map(|linear| linear.passes.get(index))
+                .collect();
             while let Some(pass) = left.iter().find_map(|pass| *pass) {
                 let table = left.iter_mut().zip(linears).map(|(own, linear)| {
                     let own = own.take_if(|own| {
-                        (own.format, own.combine, own.reads_plainly) == (pass.format, pass.combine, pass.reads_plainly)
+                        (own.format, own.combine, own.reads_plainly)
+                            == (pass.format, pass.combine, pass.reads_plainly)
                     });
                     own.map_or([0; 2], |own| {
-                        [own.parts.start, own.parts.end - 1].map(|part| linear.address + linear.parts[part].offset)
+                        [own.parts.start, own.parts.end - 1]
+                            .map(|part| linear.address + linear.parts[part].offset)
                     })
                 });
                 let table = self.queue.put(Section::Steady, &table.collect::<Vec<_>>());
@@ -130,9 +175,13 @@ impl Cuda {
                         kind,
                         ..Prepare::default()
                     };
-                    self.queue.launch(self.kernels.prepare, [input.rows, 1, 1], job);
+                    self.queue
+                        .launch(self.kernels.prepare, [input.rows, 1, 1], job);
                 }
-                let ending = Ending { combine: pass.combine, ..ending };
+                let ending = Ending {
+                    combine: pass.combine,
+                    ..ending
+                };
                 let job = Product {
                     ending,
                     runs: routing.runs,

@@ -40,11 +40,13 @@ impl Gpu {
         }
         let context = Context::open(ordinal).map_err(|error| Self::blame(ordinal, error))?;
         let name = context.name()?;
-        let generation = 10 * context.attribute(Attribute::Major)? + context.attribute(Attribute::Minor)?;
+        let generation =
+            10 * context.attribute(Attribute::Major)? + context.attribute(Attribute::Minor)?;
         if generation < 80 {
             bail!(
                 "old-card",
-                "GPU {ordinal}, {name}, is sm_{generation}, and sm_80 or later is needed; choose another with CUDA_VISIBLE_DEVICES, or use --device cpu"
+                "GPU {ordinal}, {name}, is sm_{generation}, and sm_80 or later is needed; choose \
+                 another with CUDA_VISIBLE_DEVICES, or use --device cpu"
             );
         }
         let multiprocessors = context.attribute(Attribute::Multiprocessors)?;
@@ -83,7 +85,11 @@ impl Gpu {
     }
 
     pub(crate) fn architecture(&self) -> String {
-        format!("sm_{}{}", self.generation, if self.generation == 90 { "a" } else { "" })
+        format!(
+            "sm_{}{}",
+            self.generation,
+            if self.generation == 90 { "a" } else { "" }
+        )
     }
 }
 
@@ -104,13 +110,18 @@ pub enum Library {
 }
 
 impl Library {
-    pub const ALL: [(Self, &str); 4] =
-        [(Self::Driver, "driver"), (Self::Nvrtc, "NVRTC"), (Self::CublasLt, "cuBLASLt"), (Self::Nccl, "NCCL")];
+    pub const ALL: [(Self, &str); 4] = [
+        (Self::Driver, "driver"),
+        (Self::Nvrtc, "NVRTC"),
+        (Self::CublasLt, "cuBLASLt"),
+        (Self::Nccl, "NCCL"),
+    ];
 
     /// Or why it cannot be used.
     pub fn version(self) -> Result<String> {
         match self {
-            Self::Driver => driver::version().map(|version| format!("CUDA {}.{}", version / 1000, version % 1000 / 10)),
+            Self::Driver => driver::version()
+                .map(|version| format!("CUDA {}.{}", version / 1000, version % 1000 / 10)),
             Self::Nvrtc => nvrtc::version(),
             Self::CublasLt => blas::version(),
             Self::Nccl => nccl::version(),

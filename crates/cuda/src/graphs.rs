@@ -8,7 +8,8 @@ use crate::ffi::driver::Graph;
 pub const GRAPH_BYTES: u64 = 300 << 20;
 /// What the driver is taken to keep for each command. NVIDIA gives no figure.
 const NODE_BYTES: u64 = 16 << 10;
-/// A list is captured once it has come this often. Its first run also loads the kernels that cuBLASLt needs for it.
+/// A list is captured once it has come this often. Its first run also loads the kernels that
+/// cuBLASLt needs for it.
 const SIGHTINGS: u32 = 3;
 const MOST_SIGHTED: usize = 4096;
 
@@ -34,7 +35,14 @@ impl Graphs {
         let sightings = self.sightings.entry(key).or_default();
         *sightings = (*sightings + 1) % SIGHTINGS;
         let is_wanted = *sightings == 0 && nodes * NODE_BYTES <= GRAPH_BYTES;
-        while is_wanted && self.kept.iter().fold(nodes, |all, (_, nodes, _)| all + nodes) * NODE_BYTES > GRAPH_BYTES {
+        while is_wanted
+            && self
+                .kept
+                .iter()
+                .fold(nodes, |all, (_, nodes, _)| all + nodes)
+                * NODE_BYTES
+                > GRAPH_BYTES
+        {
             self.kept.remove(0);
         }
         is_wanted

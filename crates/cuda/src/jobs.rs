@@ -1,4 +1,5 @@
-//! What the host tells kernels. Each constant and structure is declared here alone, and its C is generated.
+//! What the host tells kernels. Each constant and structure is declared here alone, and its C is
+//! generated.
 
 use bytemuck::{Pod, Zeroable};
 use ops::Float;
@@ -68,7 +69,8 @@ structures! {
         epsilon: f32,
         kind: u32,
     }
-    /// The header of a packed weight. Its sections are found from its own address, so a copy of the whole works anywhere.
+    /// The header of a packed weight. Its sections are found from its own address, so a copy of the
+    /// whole works anywhere.
     Matrix {
         scales: u64,
         offsets: u64,
@@ -244,7 +246,8 @@ structures! {
         scale: f32,
         cap: f32,
     }
-    /// One slice's way through a recurrent layer. A state is given by the blocks that hold this layer's cells.
+    /// One slice's way through a recurrent layer. A state is given by the blocks that hold this
+    /// layer's cells.
     Passage {
         before: Address = "const u32* @",
         /// For each stop, its count of tokens and then its state.
@@ -313,10 +316,19 @@ structures! {
 
 pub fn declarations() -> String {
     let mut text = String::from("typedef float f32;\ntypedef double f64;\n");
-    text.extend(CONSTANTS.iter().map(|(name, value)| format!("#define {name} {value}u\n")));
+    text.extend(
+        CONSTANTS
+            .iter()
+            .map(|(name, value)| format!("#define {name} {value}u\n")),
+    );
     for (name, size, fields) in STRUCTURES {
-        let fields: String = fields.iter().map(|(field, c)| c.replace('@', field) + "; ").collect();
-        text += &format!("struct {name} {{ {fields}}};\nstatic_assert(sizeof({name}) == {size}, \"\");\n");
+        let fields: String = fields
+            .iter()
+            .map(|(field, c)| c.replace('@', field) + "; ")
+            .collect();
+        text += &format!(
+            "struct {name} {{ {fields}}};\nstatic_assert(sizeof({name}) == {size}, \"\");\n"
+        );
     }
     text
 }
@@ -344,10 +356,16 @@ impl View {
     }
 
     pub fn skip_columns(self, columns: usize) -> Self {
-        Self { values: self.values + (columns * self.value_bytes()) as u64, ..self }
+        Self {
+            values: self.values + (columns * self.value_bytes()) as u64,
+            ..self
+        }
     }
 
     pub fn skip_rows(self, rows: usize) -> Self {
-        Self { values: self.values + (rows * self.stride as usize * self.value_bytes()) as u64, ..self }
+        Self {
+            values: self.values + (rows * self.stride as usize * self.value_bytes()) as u64,
+            ..self
+        }
     }
 }

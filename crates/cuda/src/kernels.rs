@@ -1,4 +1,5 @@
-//! The kernels' sources, each compiled for one format or one kind of head when a model first needs it.
+//! The kernels' sources, each compiled for one format or one kind of head when a model first needs
+//! it.
 
 use std::sync::PoisonError;
 
@@ -22,8 +23,16 @@ pub trait KernelCache: Send + Sync {
 pub enum Program {
     Common,
     Project(Format),
-    Attend { dim: usize, cache: Float, is_latent: bool },
-    Recur { key_dim: usize, value_dim: usize, taps: usize },
+    Attend {
+        dim: usize,
+        cache: Float,
+        is_latent: bool,
+    },
+    Recur {
+        key_dim: usize,
+        value_dim: usize,
+        taps: usize,
+    },
 }
 
 macro_rules! sources {
@@ -39,11 +48,23 @@ impl Program {
         let (settings, body) = match self {
             Self::Common => (Vec::new(), sources!("rows.cu", "experts.cu", "sample.cu")),
             Self::Project(format) => (format.settings(), sources!("weights.cuh", "project.cu")),
-            Self::Recur { key_dim, value_dim, taps } => (
-                vec![("KEY_DIM", key_dim as u32), ("VALUE_DIM", value_dim as u32), ("TAPS", taps as u32)],
+            Self::Recur {
+                key_dim,
+                value_dim,
+                taps,
+            } => (
+                vec![
+                    ("KEY_DIM", key_dim as u32),
+                    ("VALUE_DIM", value_dim as u32),
+                    ("TAPS", taps as u32),
+                ],
                 sources!("delta.cu"),
             ),
-            Self::Attend { dim, cache, is_latent } => {
+            Self::Attend {
+                dim,
+                cache,
+                is_latent,
+            } => {
                 let many = crate::attention::many_queries(dim) as u32;
                 (
                     vec![
@@ -56,17 +77,32 @@ impl Program {
                 )
             }
         };
-        let settings: String = settings.iter().map(|(name, value)| format!("#define {name} {value}u\n")).collect();
-        format!("#include \"ptx.cuh\"\n{settings}{}{}{body}", jobs::declarations(), sources!("common.cuh"))
+        let settings: String = settings
+            .iter()
+            .map(|(name, value)| format!("#define {name} {value}u\n"))
+            .collect();
+        format!(
+            "#include \"ptx.cuh\"\n{settings}{}{}{body}",
+            jobs::declarations(),
+            sources!("common.cuh")
+        )
     }
 
     fn options(architecture: &str) -> Vec<String> {
-        vec![format!("--gpu-architecture={architecture}"), "--std=c++17".into(), UNUSED_IS_FINE.into()]
+        vec![
+            format!("--gpu-architecture={architecture}"),
+            "--std=c++17".into(),
+            UNUSED_IS_FINE.into(),
+        ]
     }
 
     /// What the assembler says of each kernel's registers and spills. It needs no GPU.
     pub fn assemble(self, architecture: &str) -> Result<String> {
-        let options = [Self::options(architecture), vec!["--ptxas-options=-v".into()]].concat();
+        let options = [
+            Self::options(architecture),
+            vec!["--ptxas-options=-v".into()],
+        ]
+        .concat();
         nvrtc::compile(&self.source(), HEADER, &options).map(|(_, log)| log)
     }
 }
@@ -92,13 +128,19 @@ pub fn load(
             let source = program.source();
             let options = Program::options(&gpu.architecture());
             let identity = format!("{} {options:?} {} {source}", nvrtc::version()?, HEADER[1]);
-            let module = match cache.and_then(|cache| cache.find(&identity)).and_then(|code| context.module(&code).ok())
+            let module = match cache
+                .and_then(|cache| cache.find(&identity))
+                .and_then(|code| context.module(&code).ok())
             {
                 Some(module) => module,
                 None => {
                     let (code, _) = nvrtc::compile(&source, HEADER, &options)?;
                     cache.iter().for_each(|cache| {
-                        cache.keep(&identity, format!("kernels for {}: {program:?}", gpu.architecture()), &code)
+                        cache.keep(
+                            &identity,
+                            format!("kernels for {}: {program:?}", gpu.architecture()),
+                            &code,
+                        )
                     });
                     context.module(&code)?
                 }
@@ -107,7 +149,11 @@ pub fn load(
         }
     };
     Ok(move |name: &str, threads, shared_bytes| {
-        Ok(Kernel { function: context.function(module, name, shared_bytes)?, threads, shared_bytes })
+        Ok(Kernel {
+            function: context.function(module, name, shared_bytes)?,
+            threads,
+            shared_bytes,
+        })
     })
 }
 
@@ -132,7 +178,11 @@ impl CommonKernels {
             angles: kernel("angles", 64, 0)?,
             exchange: kernel("exchange", ROW_THREADS, 0)?,
             route: kernel("route", 32, 0)?,
-            sort_assignments: kernel("sort_assignments", ROW_THREADS, 8 * crate::experts::MOST_EXPERTS as u32)?,
+            sort_assignments: kernel(
+                "sort_assignments",
+                ROW_THREADS,
+                8 * crate::experts::MOST_EXPERTS as u32,
+            )?,
             mix_experts: kernel("mix_experts", ROW_THREADS, 0)?,
             sample: kernel("sample", SAMPLE_THREADS, 0)?,
         })
@@ -144,10 +194,21 @@ impl std::fmt::Display for Program {
         match self {
             Self::Common => f.write_str("common"),
             Self::Project(format) => format.fmt(f),
-            Self::Attend { dim, cache, is_latent } => {
-                write!(f, "attention, {} {} of {dim}", cache.name(), if *is_latent { "latents" } else { "heads" })
+            Self::Attend {
+                dim,
+                cache,
+                is_latent,
+            } => {
+                write!(
+                    f,
+                    "attention, {} {} of {dim}",
+                    cache.name(),
+                    if *is_latent { "latents" } else { "heads" }
+                )
             }
-            Self::Recur { key_dim, value_dim, .. } => write!(f, "delta rule, heads of {key_dim} by {value_dim}"),
+            Self::Recur {
+                key_dim, value_dim, ..
+            } => write!(f, "delta rule, heads of {key_dim} by {value_dim}"),
         }
     }
 }

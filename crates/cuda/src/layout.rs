@@ -33,13 +33,24 @@ impl Format {
             spec.form
         };
         let group = if spec.groups() > 1 { spec.group } else { 0 };
-        let is_aligned = group.is_multiple_of(8) && (!spec.runs_on || spec.inputs.is_multiple_of(8));
-        Self { form, group, scale: spec.scale, runs_on: spec.runs_on, is_aligned }
+        let is_aligned =
+            group.is_multiple_of(8) && (!spec.runs_on || spec.inputs.is_multiple_of(8));
+        Self {
+            form,
+            group,
+            scale: spec.scale,
+            runs_on: spec.runs_on,
+            is_aligned,
+        }
     }
 
     /// The type of the activations that our own kernels multiply it by.
     pub(crate) fn input_type(self) -> u32 {
-        if self.form == Form::Dense(Float::F16) { jobs::TYPE_F16 } else { jobs::TYPE_BF16 }
+        if self.form == Form::Dense(Float::F16) {
+            jobs::TYPE_F16
+        } else {
+            jobs::TYPE_BF16
+        }
     }
 
     /// The 8-bit type that cuBLASLt can take its codes as.
@@ -68,7 +79,10 @@ impl Format {
     pub(crate) fn settings(self) -> Vec<(&'static str, u32)> {
         let (form, zero) = match self.form {
             Form::Dense(_) => (jobs::FORM_DENSE, 0),
-            Form::Affine { zero: Zero::Fixed(zero), .. } => (jobs::FORM_AFFINE, zero.into()),
+            Form::Affine {
+                zero: Zero::Fixed(zero),
+                ..
+            } => (jobs::FORM_AFFINE, zero.into()),
             Form::Affine { .. } => (jobs::FORM_AFFINE, jobs::ZERO_PER_GROUP),
             Form::Codebook => (jobs::FORM_CODEBOOK, 0),
             Form::Fp8 => (jobs::FORM_FP8, 0),
@@ -119,17 +133,24 @@ impl Layout {
             groups: spec.groups() as u32,
             ..Matrix::default()
         };
-        Self { format, header, bytes: end.next_multiple_of(256) }
+        Self {
+            format,
+            header,
+            bytes: end.next_multiple_of(256),
+        }
     }
 
-    /// Calls `write` with each piece and its offset, from up to `threads` threads. Returns what all rows have in common.
+    /// Calls `write` with each piece and its offset, from up to `threads` threads. Returns what all
+    /// rows have in common.
     pub fn pack(
         &self,
         stored: &Stored,
         threads: usize,
         write: &(dyn Fn(usize, &[u8]) -> Result<()> + Sync),
     ) -> Result<Arc<Common>> {
-        let WeightSpec { outputs, inputs, .. } = stored.spec;
+        let WeightSpec {
+            outputs, inputs, ..
+        } = stored.spec;
         let rows = (PIECE_WEIGHTS / inputs).max(1);
         let next = AtomicUsize::new(0);
         let first = Mutex::new((0, Arc::default()));
@@ -145,16 +166,29 @@ impl Layout {
             }
         };
         std::thread::scope(|scope| {
-            let others: Vec<_> = (1..threads.min(outputs.div_ceil(rows))).map(|_| scope.spawn(work)).collect();
+            let others: Vec<_> = (1..threads.min(outputs.div_ceil(rows)))
+                .map(|_| scope.spawn(work))
+                .collect();
             others.into_iter().fold(work(), |all: Result<()>, other| {
-                all.and(other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+                all.and(
+                    other
+                        .join()
+                        .unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
+                )
             })
         })?;
         let (lead, common): (u32, Arc<Common>) = first.into_inner().unwrap_or_default();
-        let mut header = Matrix { lead, levels: common.levels, ..self.header };
+        let mut header = Matrix {
+            lead,
+            levels: common.levels,
+            ..self.header
+        };
         let order = common.order.as_deref().map(cast_slice);
         let scales = common.input_scale.as_deref().map(cast_slice);
-        for (offset, values) in [(&mut header.order, order), (&mut header.input_scale, scales)] {
+        for (offset, values) in [
+            (&mut header.order, order),
+            (&mut header.input_scale, scales),
+        ] {
             match values.filter(|_| *offset > 0) {
                 Some(bytes) => write(*offset as usize, bytes)?,
                 None => *offset = 0,
@@ -163,9 +197,20 @@ impl Layout {
         write(0, bytes_of(&header)).map(|()| common)
     }
 
-    fn pack_rows(&self, weight: &Weight, rows: Range<usize>, write: &dyn Fn(usize, &[u8]) -> Result<()>) -> Result<()> {
+    fn pack_rows(
+        &self,
+        weight: &Weight,
+        rows: Range<usize>,
+        write: &dyn Fn(usize, &[u8]) -> Result<()>,
+    ) -> Result<()> {
         let spec = &weight.spec;
-        let Matrix { scales, offsets, zeros, row_bytes, .. } = self.header;
+        let Matrix {
+            scales,
+            offsets,
+            zeros,
+            row_bytes,
+            ..
+        } = self.header;
         let mut packed = vec![0; rows.len() * row_bytes as usize];
         for (row, packed) in packed.chunks_mut(row_bytes as usize).enumerate() {
             let codes = weight.row_codes(row);
@@ -175,22 +220,32 @@ impl Layout {
                 }
                 Form::Dense(_) | Form::Fp8 => packed[..codes.len()].copy_from_slice(codes),
                 // Signed, as cuBLASLt reads them.
-                Form::Affine { bits: 8, .. } => {
-                    packed.iter_mut().zip(codes).for_each(|(byte, code)| *byte = code ^ 0x80)
-                }
-                // Integers are unpacked a pair at a time from the two halves of a word, and a codebook's in their order.
+                Form::Affine { bits: 8, .. } => packed
+                    .iter_mut()
+                    .zip(codes)
+                    .for_each(|(byte, code)| *byte = code ^ 0x80),
+                // Integers are unpacked a pair at a time from the two halves of a word, and a
+                // codebook's in their order.
                 Form::Affine { .. } => pack_nibbles(codes, [0, 16, 4, 20, 8, 24, 12, 28], packed),
                 Form::Codebook => pack_nibbles(codes, [0, 4, 8, 12, 16, 20, 24, 28], packed),
             }
         }
-        write(HEADER_BYTES as usize + rows.start * row_bytes as usize, &packed)?;
+        write(
+            HEADER_BYTES as usize + rows.start * row_bytes as usize,
+            &packed,
+        )?;
         let sections = [
             (scales, spec.scale.encode_all(&weight.scales)),
             (offsets, spec.scale.encode_all(&weight.offsets)),
             (zeros, weight.zeros.clone()),
         ];
         let mut sections = sections.iter().filter(|(offset, _)| *offset > 0);
-        sections.try_for_each(|(offset, bytes)| write(*offset as usize + bytes.len() / rows.len() * rows.start, bytes))
+        sections.try_for_each(|(offset, bytes)| {
+            write(
+                *offset as usize + bytes.len() / rows.len() * rows.start,
+                bytes,
+            )
+        })
     }
 }
 
@@ -200,7 +255,9 @@ fn pack_nibbles(codes: &[u8], shifts: [u32; 8], packed: &mut [u8]) {
         *word = codes
             .iter()
             .zip(shifts)
-            .fold(0u32, |word, (&code, shift)| word | u32::from(code & 15) << shift)
+            .fold(0u32, |word, (&code, shift)| {
+                word | u32::from(code & 15) << shift
+            })
             .to_le_bytes();
     }
 }
@@ -213,13 +270,20 @@ impl std::fmt::Display for Format {
             Form::Codebook => write!(f, "codebook"),
             Form::Fp8 => write!(f, "fp8"),
         }?;
-        if self.group == 0 { write!(f, " by row") } else { write!(f, " by {}", self.group) }?;
+        if self.group == 0 {
+            write!(f, " by row")
+        } else {
+            write!(f, " by {}", self.group)
+        }?;
         let extras = [
             (self.form.has_zeros(), "zeros"),
             (self.form.has_offsets(), "offsets"),
             (self.runs_on, "run-on"),
             (!self.is_aligned, "ragged"),
         ];
-        extras.iter().filter(|(has, _)| *has).try_for_each(|(_, extra)| write!(f, " {extra}"))
+        extras
+            .iter()
+            .filter(|(has, _)| *has)
+            .try_for_each(|(_, extra)| write!(f, " {extra}"))
     }
 }

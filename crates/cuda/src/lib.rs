@@ -1,5 +1,5 @@
-//! The CUDA back end. It loads NVIDIA's libraries at run time and compiles its kernels with NVRTC, so one binary runs with
-//! or without them.
+//! The CUDA back end. It loads NVIDIA's libraries at run time and compiles its kernels with NVRTC,
+//! so one binary runs with or without them.
 
 mod attention;
 mod backend;

@@ -76,7 +76,14 @@ impl Linear {
             Epilogue::Gate(Activation::Clamped { slope, limit }) => (limit, slope),
             _ => (0.0, 0.0),
         };
-        jobs::Ending { out, columns: columns as u32, activation, cap, slope, ..Default::default() }
+        jobs::Ending {
+            out,
+            columns: columns as u32,
+            activation,
+            cap,
+            slope,
+            ..Default::default()
+        }
     }
 }
 
@@ -85,7 +92,11 @@ impl Cuda {
         if let Some(&(_, kernels)) = self.formats.iter().find(|(own, _)| *own == format) {
             return Ok(kernels);
         }
-        let kernel = kernels::load(self.gpu, Program::Project(format), self.settings.kernel_cache.as_deref())?;
+        let kernel = kernels::load(
+            self.gpu,
+            Program::Project(format),
+            self.settings.kernel_cache.as_deref(),
+        )?;
         let kernels = ProductKernels {
             few: kernel("project_few", FEW_THREADS, 0)?,
             tiles: kernel("project_tiles", TILE_LINES, format.tile_shared_bytes())?,
@@ -99,31 +110,62 @@ impl Cuda {
 
     pub(crate) fn load_linear(
         &mut self,
-        Projection { parts: given, epilogue: combine, gather_output: join, .. }: Projection,
+        Projection {
+            parts: given,
+            epilogue: combine,
+            gather_output: join,
+            ..
+        }: Projection,
     ) -> Result<Linear> {
-        let layouts: Vec<_> = given.iter().map(|part| Layout::new(&part.weight.spec)).collect();
+        let layouts: Vec<_> = given
+            .iter()
+            .map(|part| Layout::new(&part.weight.spec))
+            .collect();
         let bytes = layouts.iter().map(|layout| layout.bytes).sum::<usize>();
         let context = self.gpu.context;
-        let pinned = self.offload.takes(bytes as u64).then(|| context.pin(bytes)).transpose()?;
-        let mut regions = Vec::from_iter(pinned.is_none().then(|| self.memory.take(bytes)).transpose()?);
-        let address = pinned.as_ref().map_or_else(|| regions[0].address, |pinned| pinned.address);
+        let pinned = self
+            .offload
+            .takes(bytes as u64)
+            .then(|| context.pin(bytes))
+            .transpose()?;
+        let mut regions = Vec::from_iter(
+            pinned
+                .is_none()
+                .then(|| self.memory.take(bytes))
+                .transpose()?,
+        );
+        let address = pinned
+            .as_ref()
+            .map_or_else(|| regions[0].address, |pinned| pinned.address);
         let pinned = pinned.map(Mutex::new);
         let mut parts = Vec::new();
         let mut passes = Vec::<Pass>::new();
         let mut offset = 0;
         let mut before = Arc::<Common>::default();
         for (index, (part, mut layout)) in given.iter().zip(layouts).enumerate() {
-            let bias = part.bias.as_ref().map(|bias| self.load_vector(bias)).transpose()?;
+            let bias = part
+                .bias
+                .as_ref()
+                .map(|bias| self.load_vector(bias))
+                .transpose()?;
             layout.header.bias = bias.as_ref().map_or(0, |bias| bias.address);
             layout.header.column = part.column as u32;
-            let common = layout.pack(&part.weight, self.settings.threads, &|at, piece| match &pinned {
-                Some(pinned) => {
-                    pinned.lock().unwrap_or_else(PoisonError::into_inner).bytes()[offset + at..][..piece.len()]
-                        .copy_from_slice(piece);
-                    Ok(())
-                }
-                None => context.write(address + (offset + at) as u64, piece),
-            })?;
+            let common =
+                layout.pack(
+                    &part.weight,
+                    self.settings.threads,
+                    &|at, piece| match &pinned {
+                        Some(pinned) => {
+                            pinned
+                                .lock()
+                                .unwrap_or_else(PoisonError::into_inner)
+                                .bytes()[offset + at..][..piece.len()]
+                                .copy_from_slice(piece);
+                            Ok(())
+                        }
+                        None => context.write(address + (offset + at) as u64, piece),
+                    },
+                )?;
             let is_alike = |pass: &&mut Pass| {
                 (pass.format, pass.first_input) == (layout.format, part.first_input)
                     && pass.parts.len() < 3
@@ -132,7 +174,11 @@ impl Cuda {
             match passes.last_mut().filter(is_alike) {
                 Some(pass) => {
                     pass.parts.end += 1;
-                    pass.combine = if let Epilogue::Gate(_) = combine { jobs::COMBINE_GATE } else { pass.combine };
+                    pass.combine = if let Epilogue::Gate(_) = combine {
+                        jobs::COMBINE_GATE
+                    } else {
+                        pass.combine
+                    };
                 }
                 None => passes.push(Pass {
                     parts: index..index + 1,
@@ -160,8 +206,11 @@ impl Cuda {
             offset = offset + layout.bytes;
             before = common;
         }
-        let offloaded =
-            pinned.map(|pinned| self.queue.conveyor.add(pinned.into_inner().unwrap_or_else(PoisonError::into_inner)));
+        let offloaded = pinned.map(|pinned| {
+            self.queue
+                .conveyor
+                .add(pinned.into_inner().unwrap_or_else(PoisonError::into_inner))
+        });
         Ok(Linear {
             address,
             offloaded,

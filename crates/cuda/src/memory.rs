@@ -27,18 +27,22 @@ pub struct Region {
 
 pub struct Memory {
     context: Context,
-    /// All that the plan counts is one allocation, since the driver rounds each up to 2 MiB. Without a plan each region
-    /// is its own, so that a sanitizer sees its bounds.
+    /// All that the plan counts is one allocation, since the driver rounds each up to 2 MiB.
+    /// Without a plan each region is its own, so that a sanitizer sees its bounds.
     planned: Option<(Arc<Buffer>, Address)>,
     pub unused: usize,
 }
 
 impl Memory {
     pub fn new(context: Context, planned: Option<u64>) -> Result<Self> {
-        let buffer = planned.map(|bytes| context.allocate(bytes as usize)).transpose()?;
+        let buffer = planned
+            .map(|bytes| context.allocate(bytes as usize))
+            .transpose()?;
         Ok(Self {
             context,
-            planned: buffer.map(|buffer| (buffer.address, Arc::new(buffer))).map(|(next, buffer)| (buffer, next)),
+            planned: buffer
+                .map(|buffer| (buffer.address, Arc::new(buffer)))
+                .map(|(next, buffer)| (buffer, next)),
             unused: planned.unwrap_or(0) as usize,
         })
     }
@@ -52,12 +56,19 @@ impl Memory {
             });
         };
         if aligned(bytes) > self.unused {
-            bail!("plan-mismatch", "loading takes more memory than was planned; please report this");
+            bail!(
+                "plan-mismatch",
+                "loading takes more memory than was planned; please report this"
+            );
         }
         let address = *next;
         *next = address + aligned(bytes) as u64;
         self.unused = self.unused - aligned(bytes);
-        Ok(Region { address, bytes, _buffer: buffer.clone() })
+        Ok(Region {
+            address,
+            bytes,
+            _buffer: buffer.clone(),
+        })
     }
 }
 
@@ -71,7 +82,12 @@ pub struct Tensor {
 
 impl Tensor {
     pub(crate) fn new(memory: &mut Memory, rows: usize, columns: usize) -> Result<Self> {
-        Ok(Self { region: memory.take(Self::bytes_for(rows, columns))?, rows: 0, columns: 0, is_half: false })
+        Ok(Self {
+            region: memory.take(Self::bytes_for(rows, columns))?,
+            rows: 0,
+            columns: 0,
+            is_half: false,
+        })
     }
 
     fn bytes_for(rows: usize, columns: usize) -> usize {
@@ -82,7 +98,9 @@ impl Tensor {
         self.rows = rows;
         self.columns = columns;
         self.is_half = is_half;
-        assert!(self.view().skip_rows(rows).values <= self.region.address + self.region.bytes as u64);
+        assert!(
+            self.view().skip_rows(rows).values <= self.region.address + self.region.bytes as u64
+        );
         self.view()
     }
 
@@ -99,7 +117,8 @@ impl Tensor {
 pub struct Scratch {
     /// A product's inputs, and then the scales of their rows.
     pub inputs: Region,
-    /// For one operation at a time, which works in pieces that fit: partial sums, ranks' shares, and adjusted logits.
+    /// For one operation at a time, which works in pieces that fit: partial sums, ranks' shares,
+    /// and adjusted logits.
     pub spare: Region,
     /// The token of each pick of the latest step.
     pub picked: Region,
@@ -111,11 +130,18 @@ pub struct Scratch {
 impl Scratch {
     fn sizes(largest_tensor: u64) -> [usize; 5] {
         let spare = aligned(2 * largest_tensor as usize).clamp(4 << 20, 128 << 20);
-        [spare, 4 * MOST_ROWS, experts::ROUTING_BYTES, blas::WORKSPACE_BYTES, queue::MESSAGE_BYTES]
+        [
+            spare,
+            4 * MOST_ROWS,
+            experts::ROUTING_BYTES,
+            blas::WORKSPACE_BYTES,
+            queue::MESSAGE_BYTES,
+        ]
     }
 
     pub fn new(memory: &mut Memory, workspace: u64, largest_tensor: u64) -> Result<Self> {
-        let [spare, picked, routing, blas, messages] = Self::sizes(largest_tensor).map(|bytes| memory.take(bytes));
+        let [spare, picked, routing, blas, messages] =
+            Self::sizes(largest_tensor).map(|bytes| memory.take(bytes));
         Ok(Self {
             inputs: memory.take(workspace as usize)?,
             spare: spare?,
@@ -148,7 +174,10 @@ impl Footprint for GpuFootprint {
     }
 
     fn overhead(&self, _cache: &CacheSpec, _vocabulary: usize, largest_tensor: u64) -> u64 {
-        Scratch::sizes(largest_tensor).map(aligned).iter().sum::<usize>() as u64
+        Scratch::sizes(largest_tensor)
+            .map(aligned)
+            .iter()
+            .sum::<usize>() as u64
     }
 
     /// The head is read once for this many rows.

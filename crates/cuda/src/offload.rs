@@ -1,4 +1,5 @@
-//! Projections that stay in the host's memory. Two slots take turns: one is multiplied while the next arrives.
+//! Projections that stay in the host's memory. Two slots take turns: one is multiplied while the
+//! next arrives.
 
 use ops::Result;
 
@@ -33,7 +34,12 @@ impl Conveyor {
                 is_full: context.event()?,
             })
         };
-        Ok(Self { stream: context.stream()?, slots: [slot()?, slot()?], projections: Vec::new(), last: (None, 0) })
+        Ok(Self {
+            stream: context.stream()?,
+            slots: [slot()?, slot()?],
+            projections: Vec::new(),
+            last: (None, 0),
+        })
     }
 
     pub fn is_used(&self) -> bool {
@@ -47,12 +53,24 @@ impl Conveyor {
 
     /// Where the projection will be once these commands have run.
     pub fn bring(&mut self, projection: usize) -> (Address, Vec<Command>) {
-        let slot = self.slots.iter().position(|slot| slot.holds == Some(projection)).unwrap_or(1 - self.last.1);
-        self.last.0.iter().for_each(|&last| self.projections[last].1 = Some(projection));
+        let slot = self
+            .slots
+            .iter()
+            .position(|slot| slot.holds == Some(projection))
+            .unwrap_or(1 - self.last.1);
+        self.last
+            .0
+            .iter()
+            .for_each(|&last| self.projections[last].1 = Some(projection));
         self.last = (Some(projection), slot);
         let mut commands = Vec::new();
-        let next = self.projections[projection].1.filter(|&next| next != projection);
-        for (projection, slot) in [(projection, slot)].into_iter().chain(next.map(|next| (next, 1 - slot))) {
+        let next = self.projections[projection]
+            .1
+            .filter(|&next| next != projection);
+        for (projection, slot) in [(projection, slot)]
+            .into_iter()
+            .chain(next.map(|next| (next, 1 - slot)))
+        {
             if self.slots[slot].holds.replace(projection) != Some(projection) {
                 commands.push(Command::Fetch { projection, slot });
             }
@@ -62,7 +80,12 @@ impl Conveyor {
     }
 
     pub fn fetch(&self, projection: usize, slot: usize, compute: &Stream) -> Result<()> {
-        let Slot { region, is_free, is_full, .. } = &self.slots[slot];
+        let Slot {
+            region,
+            is_free,
+            is_full,
+            ..
+        } = &self.slots[slot];
         let (weights, _) = &self.projections[projection];
         compute.record(is_free)?;
         self.stream.wait_for(is_free)?;

@@ -50,7 +50,11 @@ impl Check {
             }
             _ => None,
         };
-        if let Some(Language { tokenizer: Some(tokenizer), template }) = &language {
+        if let Some(Language {
+            tokenizer: Some(tokenizer),
+            template,
+        }) = &language
+        {
             let template = match template {
                 Ok(Some(_)) => "present",
                 Ok(None) => "absent",
@@ -67,16 +71,43 @@ impl Check {
         }
         let mut model = Model::open(folder, options, true, findings)?;
         let architecture = &model.architecture;
-        language.iter().for_each(|language| language.compare(architecture.vocab_size, findings));
+        language
+            .iter()
+            .for_each(|language| language.compare(architecture.vocab_size, findings));
         findings.attempt(Defaults::read(&model, None, options));
-        let pooler = model.pooler.as_ref().zip(language.as_ref()).and_then(|(files, language)| {
-            let folder = other_folder.as_ref().and_then(Option::as_ref).unwrap_or(&model.folder);
-            findings.attempt(files.for_tokenizer(language.tokenizer.as_deref(), folder, options))
-        });
+        let pooler = model
+            .pooler
+            .as_ref()
+            .zip(language.as_ref())
+            .and_then(|(files, language)| {
+                let folder = other_folder
+                    .as_ref()
+                    .and_then(Option::as_ref)
+                    .unwrap_or(&model.folder);
+                findings.attempt(files.for_tokenizer(
+                    language.tokenizer.as_deref(),
+                    folder,
+                    options,
+                ))
+            });
         wishes::check(architecture, options, findings);
-        let context = format!("{} tokens: {}", architecture.context.length, architecture.context.source);
-        self.facts.splice(0..0, [("architecture", architecture.to_string()), ("context", context)]);
-        self.facts.extend(model.pooler.iter().map(|pooler| ("output", pooler.describe())));
+        let context = format!(
+            "{} tokens: {}",
+            architecture.context.length, architecture.context.source
+        );
+        self.facts.splice(
+            0..0,
+            [
+                ("architecture", architecture.to_string()),
+                ("context", context),
+            ],
+        );
+        self.facts.extend(
+            model
+                .pooler
+                .iter()
+                .map(|pooler| ("output", pooler.describe())),
+        );
         let task = match architecture.task {
             Task::Generate => "generate",
             Task::Embed => "embed",
@@ -87,14 +118,21 @@ impl Check {
             ("task", json!(task)),
             ("max_model_len", json!(architecture.context.length)),
         ];
-        self.data.extend(data.map(|(key, value)| (key.into(), value)));
-        model.survey.matrices().for_each(|(entry, _)| Group::add(&mut self.groups, entry));
+        self.data
+            .extend(data.map(|(key, value)| (key.into(), value)));
+        model
+            .survey
+            .matrices()
+            .for_each(|(entry, _)| Group::add(&mut self.groups, entry));
         if let Some(checkpoint) = model.checkpoint.as_ref().filter(|_| deep) {
             findings.attempt(checkpoint.fetch())?;
             if let Some((files, unread)) = model.pooler.as_ref().zip(pooler) {
                 findings.attempt(files.fetch().and_then(|()| unread.read()));
             }
-            findings.add(Severity::Error, read_all(std::mem::take(&mut model.survey.entries)));
+            findings.add(
+                Severity::Error,
+                read_all(std::mem::take(&mut model.survey.entries)),
+            );
         }
         Some(())
     }
@@ -112,7 +150,13 @@ impl Check {
 
     pub fn json(&self) -> Value {
         let mut json = Value::from(self.data.clone());
-        let group = |Group { modules, format, count, weights, bytes }: &Group| json!({"modules": modules, "count": count, "format": format, "bits_per_weight": bits(*weights, *bytes)});
+        let group = |Group {
+                         modules,
+                         format,
+                         count,
+                         weights,
+                         bytes,
+                     }: &Group| json!({"modules": modules, "count": count, "format": format, "bits_per_weight": bits(*weights, *bytes)});
         json["groups"] = self.groups.iter().map(group).collect();
         json["bits_per_weight"] = json!(self.totals().map(|(weights, bytes)| bits(weights, bytes)));
         (json["ok"], json["findings"]) = (self.is_ok().into(), self.findings.json());
@@ -126,17 +170,33 @@ fn bits(weights: u64, bytes: u64) -> f64 {
 
 impl Group {
     fn add(groups: &mut Vec<Self>, Entry { name, stored, .. }: &Entry) {
-        let parts = name.split('.').map(|part| if part.parse::<u32>().is_ok() { "*" } else { part });
+        let parts = name.split('.').map(|part| {
+            if part.parse::<u32>().is_ok() {
+                "*"
+            } else {
+                part
+            }
+        });
         let modules = parts.collect::<Vec<_>>().join(".");
         let format = describe(stored.format, &stored.spec);
-        let at =
-            groups.iter().position(|group| group.modules == modules && group.format == format).unwrap_or_else(|| {
-                groups.push(Self { modules, format, count: 0, weights: 0, bytes: 0 });
+        let at = groups
+            .iter()
+            .position(|group| group.modules == modules && group.format == format)
+            .unwrap_or_else(|| {
+                groups.push(Self {
+                    modules,
+                    format,
+                    count: 0,
+                    weights: 0,
+                    bytes: 0,
+                });
                 groups.len() - 1
             });
         let group = &mut groups[at];
         group.count += 1;
-        group.weights = group.weights.saturating_add((stored.spec.outputs * stored.spec.inputs) as u64);
+        group.weights = group
+            .weights
+            .saturating_add((stored.spec.outputs * stored.spec.inputs) as u64);
         group.bytes = group.bytes.saturating_add(stored.spec.bytes());
     }
 }
@@ -148,7 +208,11 @@ pub fn describe(format: &str, spec: &WeightSpec) -> String {
         Form::Codebook => "4-bit codebook".into(),
         Form::Fp8 => "e4m3".into(),
     };
-    let groups = if spec.groups() > 1 { format!("groups of {}", spec.group) } else { "one scale a row".into() };
+    let groups = if spec.groups() > 1 {
+        format!("groups of {}", spec.group)
+    } else {
+        "one scale a row".into()
+    };
     let extras = [
         (spec.form.has_zeros(), ", zeros"),
         (spec.form.has_offsets(), ", offsets"),
@@ -157,7 +221,11 @@ pub fn describe(format: &str, spec: &WeightSpec) -> String {
     ];
     format!(
         "{format}: {form}, {groups}{}",
-        extras.iter().filter(|(has, _)| *has).map(|(_, extra)| *extra).collect::<String>()
+        extras
+            .iter()
+            .filter(|(has, _)| *has)
+            .map(|(_, extra)| *extra)
+            .collect::<String>()
     )
 }
 
@@ -165,11 +233,16 @@ pub fn describe(format: &str, spec: &WeightSpec) -> String {
 fn read_all(entries: Vec<Entry>) -> Vec<Error> {
     let read = |Entry { name, stored, .. }: Entry| -> Result<()> {
         for start in (0..stored.spec.outputs).step_by(64) {
-            if !stored.rows(start..stored.spec.outputs.min(start + 64)).values()?.iter().all(|value| value.is_finite())
+            if !stored
+                .rows(start..stored.spec.outputs.min(start + 64))
+                .values()?
+                .iter()
+                .all(|value| value.is_finite())
             {
                 bail!(
                     "not-finite",
-                    "{name}.weight holds values that are not finite; download or quantize the model again"
+                    "{name}.weight holds values that are not finite; download or quantize the \
+                     model again"
                 );
             }
         }
@@ -181,9 +254,13 @@ fn read_all(entries: Vec<Entry>) -> Vec<Error> {
     std::thread::scope(|scope| {
         for _ in 0..machine::threads().unwrap_or(1) {
             scope.spawn(|| {
-                let failed: Vec<_> =
-                    std::iter::from_fn(next).filter_map(|(at, entry)| Some((at, read(entry).err()?))).collect();
-                errors.lock().unwrap_or_else(PoisonError::into_inner).extend(failed);
+                let failed: Vec<_> = std::iter::from_fn(next)
+                    .filter_map(|(at, entry)| Some((at, read(entry).err()?)))
+                    .collect();
+                errors
+                    .lock()
+                    .unwrap_or_else(PoisonError::into_inner)
+                    .extend(failed);
             });
         }
     });
@@ -194,7 +271,9 @@ fn read_all(entries: Vec<Entry>) -> Vec<Error> {
 
 impl fmt::Display for Check {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.facts.iter().try_for_each(|(name, fact)| writeln!(f, "{name:15}{fact}"))?;
+        self.facts
+            .iter()
+            .try_for_each(|(name, fact)| writeln!(f, "{name:15}{fact}"))?;
         if let Some((weights, bytes)) = self.totals() {
             writeln!(
                 f,
@@ -204,16 +283,45 @@ impl fmt::Display for Check {
                 Bytes(bytes),
                 bits(weights, bytes)
             )?;
-            let width = self.groups.iter().map(|group| group.modules.len()).max().unwrap_or(0);
+            let width = self
+                .groups
+                .iter()
+                .map(|group| group.modules.len())
+                .max()
+                .unwrap_or(0);
             writeln!(f, "{:width$}  count   bits  format", "modules")?;
-            for Group { modules, format, count, weights, bytes } in &self.groups {
-                writeln!(f, "{modules:width$}  {count:5}  {:5.2}  {format}", bits(*weights, *bytes))?;
+            for Group {
+                modules,
+                format,
+                count,
+                weights,
+                bytes,
+            } in &self.groups
+            {
+                writeln!(
+                    f,
+                    "{modules:width$}  {count:5}  {:5.2}  {format}",
+                    bits(*weights, *bytes)
+                )?;
             }
         }
         f.write_str(if self.facts.is_empty() { "" } else { "\n" })?;
         for (severity, Error { code, message }) in self.findings.iter() {
-            writeln!(f, "{} [{code}]: {}", severity.name(), message.replace(char::is_control, " "))?;
+            writeln!(
+                f,
+                "{} [{code}]: {}",
+                severity.name(),
+                message.replace(char::is_control, " ")
+            )?;
         }
-        writeln!(f, "{}", if self.is_ok() { "This checkpoint can run." } else { "This checkpoint cannot run." })
+        writeln!(
+            f,
+            "{}",
+            if self.is_ok() {
+                "This checkpoint can run."
+            } else {
+                "This checkpoint cannot run."
+            }
+        )
     }
 }

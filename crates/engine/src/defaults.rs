@@ -13,7 +13,8 @@ use crate::{GenerationConfig, Options, Params};
 
 const FILE: &str = "generation_config.json";
 const EOS: &str = "eos_token_id";
-/// Without a generation config, transformers takes these from `config.json`, and the unsupported ones too.
+/// Without a generation config, transformers takes these from `config.json`, and the unsupported
+/// ones too.
 const MODEL_CONFIG_KEYS: [&str; 8] = [
     EOS,
     "suppress_tokens",
@@ -48,8 +49,13 @@ const UNSUPPORTED: [&str; 17] = [
     "xtc_probability",
 ];
 /// Likewise, where a value of 1 changes nothing.
-const UNSUPPORTED_FACTORS: [&str; 5] =
-    ["encoder_repetition_penalty", "guidance_scale", "num_beam_groups", "num_beams", "typical_p"];
+const UNSUPPORTED_FACTORS: [&str; 5] = [
+    "encoder_repetition_penalty",
+    "guidance_scale",
+    "num_beam_groups",
+    "num_beams",
+    "typical_p",
+];
 
 pub struct Defaults {
     pub params: Params,
@@ -61,11 +67,18 @@ pub struct Defaults {
 
 /// The keys of `config.json` that [`Defaults::read`] takes, if they are overridden.
 pub fn keys_of_model_config(folder: &Folder) -> Vec<&'static str> {
-    if folder.has(FILE) { vec![EOS] } else { model_config_keys().collect() }
+    if folder.has(FILE) {
+        vec![EOS]
+    } else {
+        model_config_keys().collect()
+    }
 }
 
 fn model_config_keys() -> impl Iterator<Item = &'static str> {
-    MODEL_CONFIG_KEYS.into_iter().chain(UNSUPPORTED).chain(UNSUPPORTED_FACTORS)
+    MODEL_CONFIG_KEYS
+        .into_iter()
+        .chain(UNSUPPORTED)
+        .chain(UNSUPPORTED_FACTORS)
 }
 
 impl Defaults {
@@ -77,10 +90,20 @@ impl Defaults {
             GenerationConfig::Model | GenerationConfig::Neutral => Config::default(),
             GenerationConfig::Folder(name) => Folder::open(name, &options.hub)?
                 .config(FILE)?
-                .ok_or_else(|| error!("missing-file", "--generation-config names {name}, which has no {FILE}"))?,
+                .ok_or_else(|| {
+                    error!(
+                        "missing-file",
+                        "--generation-config names {name}, which has no {FILE}"
+                    )
+                })?,
         };
         // transformers then decodes greedily, whatever temperature the file has.
-        if options.override_generation_config.get("do_sample")?.or(config.get("do_sample")?) == Some(false) {
+        if options
+            .override_generation_config
+            .get("do_sample")?
+            .or(config.get("do_sample")?)
+            == Some(false)
+        {
             config.set("temperature", 0.into());
         }
         config.overlay(&options.override_generation_config);
@@ -101,22 +124,44 @@ impl Defaults {
         let params = params(&config)?;
         // The model's own length is a default, and one that the operator gives is also a ceiling.
         let is_ceiling = matches!(options.generation_config, GenerationConfig::Folder(_))
-            || options.override_generation_config.mentions("max_new_tokens");
-        let max_tokens_ceiling = params.default_max_tokens.filter(|_| is_ceiling).unwrap_or(usize::MAX);
+            || options
+                .override_generation_config
+                .mentions("max_new_tokens");
+        let max_tokens_ceiling = params
+            .default_max_tokens
+            .filter(|_| is_ceiling)
+            .unwrap_or(usize::MAX);
         let suppression = Suppression::read(&config, &end_of_sequence, vocabulary)?.map(Arc::new);
 
         let mut reads = config.read_paths();
         reads.insert("do_sample".into());
-        for key in options.override_generation_config.entries().keys().filter(|key| !reads.contains(*key)) {
+        for key in options
+            .override_generation_config
+            .entries()
+            .keys()
+            .filter(|key| !reads.contains(*key))
+        {
             tracing::info!("notice: {key:.80?} in --override-generation-config has no effect");
         }
-        Ok(Self { params, end_of_sequence, max_tokens_ceiling, suppression })
+        Ok(Self {
+            params,
+            end_of_sequence,
+            max_tokens_ceiling,
+            suppression,
+        })
     }
 
     /// The model's `stop_strings` count among its own ways to end, which `ignore_eos` turns off.
     pub fn stops(&self, params: &Params) -> Arc<[String]> {
-        let is_default = params.stop.is_empty() && !params.ignore_eos && params.constraint.is_none();
-        if is_default { &self.params.stop } else { &params.stop }.as_slice().into()
+        let is_default =
+            params.stop.is_empty() && !params.ignore_eos && params.constraint.is_none();
+        if is_default {
+            &self.params.stop
+        } else {
+            &params.stop
+        }
+        .as_slice()
+        .into()
     }
 }
 
@@ -136,7 +181,10 @@ fn from_model_config(config: &Config) -> Result<Config> {
 /// Without those that the model cannot draw, such as -1.
 pub fn token_ids(config: &Config, key: &str, vocabulary: usize) -> Result<Vec<u32>> {
     let ids = config.one_or_many::<i64>(key)?.into_iter();
-    Ok(ids.filter(|id| (0..vocabulary as i64).contains(id)).map(|id| id as u32).collect())
+    Ok(ids
+        .filter(|id| (0..vocabulary as i64).contains(id))
+        .map(|id| id as u32)
+        .collect())
 }
 
 fn params(config: &Config) -> Result<Params> {
@@ -154,9 +202,17 @@ fn params(config: &Config) -> Result<Params> {
         ..Params::default()
     };
     params.distribution(&Params::default()).map_err(|invalid| {
-        error!("bad-config", "{FILE}: {invalid}; mend it, or pass --generation-config vllm to use neutral defaults")
+        error!(
+            "bad-config",
+            "{FILE}: {invalid}; mend it, or pass --generation-config vllm to use neutral defaults"
+        )
     })?;
-    if params.stop.len() > MAX_STOPS || params.stop.iter().any(|stop| !(1..=MAX_STOP_BYTES).contains(&stop.len())) {
+    if params.stop.len() > MAX_STOPS
+        || params
+            .stop
+            .iter()
+            .any(|stop| !(1..=MAX_STOP_BYTES).contains(&stop.len()))
+    {
         let expected = format!("at most {MAX_STOPS} strings of 1 to {MAX_STOP_BYTES} bytes");
         return Err(config.invalid("stop_strings", &expected));
     }
@@ -182,7 +238,7 @@ fn refuse_unsupported(config: &Config) -> Result<()> {
 fn unsupported(key: &str) -> Error {
     error!(
         "bad-config",
-        "the generation config sets {key}, which is not supported. To generate without it, as vLLM does, pass \
-         --override-generation-config '{{\"{key}\": null}}'"
+        "the generation config sets {key}, which is not supported. To generate without it, as \
+         vLLM does, pass --override-generation-config '{{\"{key}\": null}}'"
     )
 }

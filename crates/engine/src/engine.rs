@@ -49,10 +49,20 @@ pub struct Ticket {
 impl Engine {
     pub(crate) fn spawn(run_loops: Vec<RunLoop>, setup: Setup) -> Result<Self> {
         let tokenizer = run_loops[0].tokenizer.clone();
-        let grammar_compiler = tokenizer
-            .clone()
-            .map(|tokenizer| GrammarCompiler::new(tokenizer, setup.vocabulary, setup.defaults.end_of_sequence.clone()));
-        Ok(Self { replicas: Replicas::spawn(run_loops)?, next_id: 0.into(), grammar_compiler, tokenizer, setup })
+        let grammar_compiler = tokenizer.clone().map(|tokenizer| {
+            GrammarCompiler::new(
+                tokenizer,
+                setup.vocabulary,
+                setup.defaults.end_of_sequence.clone(),
+            )
+        });
+        Ok(Self {
+            replicas: Replicas::spawn(run_loops)?,
+            next_id: 0.into(),
+            grammar_compiler,
+            tokenizer,
+            setup,
+        })
     }
 
     pub fn max_model_len(&self) -> usize {
@@ -69,18 +79,26 @@ impl Engine {
 
     /// Of all replicas together.
     pub fn stats(&self) -> Stats {
-        self.replicas.all.iter().map(|replica| replica.status().stats).fold(Stats::default(), |all, own| Stats {
-            running: all.running + own.running,
-            waiting: all.waiting + own.waiting,
-            used_blocks: all.used_blocks + own.used_blocks,
-            preemptions: all.preemptions + own.preemptions,
-            confirmed_guesses: all.confirmed_guesses + own.confirmed_guesses,
-        })
+        self.replicas
+            .all
+            .iter()
+            .map(|replica| replica.status().stats)
+            .fold(Stats::default(), |all, own| Stats {
+                running: all.running + own.running,
+                waiting: all.waiting + own.waiting,
+                used_blocks: all.used_blocks + own.used_blocks,
+                preemptions: all.preemptions + own.preemptions,
+                confirmed_guesses: all.confirmed_guesses + own.confirmed_guesses,
+            })
     }
 
     /// How long it has been at its current step. Zero while it is idle.
     pub fn step_time(&self) -> Duration {
-        let steps = self.replicas.all.iter().filter_map(|replica| replica.status().busy_since);
+        let steps = self
+            .replicas
+            .all
+            .iter()
+            .filter_map(|replica| replica.status().busy_since);
         steps.min().map_or(Duration::ZERO, |since| since.elapsed())
     }
 
@@ -88,7 +106,11 @@ impl Engine {
         let count = self.replicas.all.len();
         let known = usize::try_from(number).ok().filter(|&index| index < count);
         known.ok_or_else(|| {
-            Invalid::value("data_parallel_rank", format_args!("below --data-parallel-size ({count})"), number)
+            Invalid::value(
+                "data_parallel_rank",
+                format_args!("below --data-parallel-size ({count})"),
+                number,
+            )
         })
     }
 
@@ -107,14 +129,20 @@ impl Engine {
 
     /// Replaces any earlier observer.
     pub fn observe(&self, observer: Observer) {
-        self.replicas.inboxes.iter().for_each(|inbox| drop(inbox.send(Command::Observe(observer.clone()))));
+        self.replicas
+            .inboxes
+            .iter()
+            .for_each(|inbox| drop(inbox.send(Command::Observe(observer.clone()))));
     }
 
     /// The tokenizer, or why `field` cannot do without one.
     pub fn tokenizer(&self, field: &str) -> std::result::Result<&Tokenizer, Invalid> {
-        self.tokenizer
-            .as_deref()
-            .ok_or_else(|| Invalid::new(field, format!("{field} needs a tokenizer, and this model runs without one")))
+        self.tokenizer.as_deref().ok_or_else(|| {
+            Invalid::new(
+                field,
+                format!("{field} needs a tokenizer, and this model runs without one"),
+            )
+        })
     }
 
     /// The chat template, if there is one that works.
@@ -122,10 +150,16 @@ impl Engine {
         self.setup.template.as_ref().ok()?.as_ref()
     }
 
-    /// Queues requests. `sink` runs on the engine's thread, so it must not block; it is dropped once all have finished,
-    /// or earlier if the engine stops.
-    pub fn submit(&self, requests: Vec<Request>, sink: impl Fn(Output) + Send + Sync + 'static) -> Ticket {
-        let first_id = self.next_id.fetch_add(requests.len() as Id, Ordering::Relaxed);
+    /// Queues requests. `sink` runs on the engine's thread, so it must not block; it is dropped
+    /// once all have finished, or earlier if the engine stops.
+    pub fn submit(
+        &self,
+        requests: Vec<Request>,
+        sink: impl Fn(Output) + Send + Sync + 'static,
+    ) -> Ticket {
+        let first_id = self
+            .next_id
+            .fetch_add(requests.len() as Id, Ordering::Relaxed);
         let ids = first_id..first_id + requests.len() as Id;
         let sink: Sink = Arc::new(sink);
         let mut shares = Vec::from_iter(self.replicas.all.iter().map(|_| Vec::new()));
@@ -133,10 +167,26 @@ impl Engine {
             let (replica, load) = self.replicas.choose(&request);
             shares[replica].push((index, request, load));
         }
-        for (inbox, requests) in self.replicas.inboxes.iter().zip(shares).filter(|(_, requests)| !requests.is_empty()) {
-            inbox.send(Command::Submit { first_id, requests, sink: sink.clone(), arrival: Instant::now() }).ok();
+        for (inbox, requests) in self
+            .replicas
+            .inboxes
+            .iter()
+            .zip(shares)
+            .filter(|(_, requests)| !requests.is_empty())
+        {
+            inbox
+                .send(Command::Submit {
+                    first_id,
+                    requests,
+                    sink: sink.clone(),
+                    arrival: Instant::now(),
+                })
+                .ok();
         }
-        Ticket { inboxes: self.replicas.inboxes.clone(), ids }
+        Ticket {
+            inboxes: self.replicas.inboxes.clone(),
+            ids,
+        }
     }
 
     /// Runs requests to their end, calling `each` with their outputs as they come.
@@ -150,7 +200,10 @@ impl Engine {
             each(output);
         }
         if unfinished > 0 {
-            bail!("engine-stopped", "the engine stopped with {unfinished} requests unfinished");
+            bail!(
+                "engine-stopped",
+                "the engine stopped with {unfinished} requests unfinished"
+            );
         }
         Ok(())
     }
@@ -166,6 +219,8 @@ impl Engine {
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        self.inboxes.iter().for_each(|inbox| drop(inbox.send(Command::Abort(self.ids.clone()))));
+        self.inboxes
+            .iter()
+            .for_each(|inbox| drop(inbox.send(Command::Abort(self.ids.clone()))));
     }
 }

@@ -27,7 +27,8 @@ pub enum Event<'a> {
         prompt_tokens: usize,
         generated_tokens: usize,
         max_tokens: usize,
-        /// From its arrival to its first step, from there to its first token, and from there to its last.
+        /// From its arrival to its first step, from there to its first token, and from there to its
+        /// last.
         queued: Duration,
         prefill: Duration,
         decode: Duration,

@@ -30,7 +30,10 @@ impl Findings {
     pub fn add(&mut self, severity: Severity, findings: impl IntoIterator<Item = Error>) {
         let mut groups: Vec<(Vec<Error>, usize)> = Vec::new();
         for finding in findings {
-            match groups.iter_mut().find(|(listed, _)| listed[0].code == finding.code) {
+            match groups
+                .iter_mut()
+                .find(|(listed, _)| listed[0].code == finding.code)
+            {
                 None => groups.push((vec![finding], 0)),
                 Some((listed, _)) if listed.contains(&finding) => {}
                 Some((listed, _)) if listed.len() < MOST_ALIKE => listed.push(finding),
@@ -38,14 +41,22 @@ impl Findings {
             }
         }
         for (listed, more) in groups {
-            let rest = (more > 0).then(|| Error::new(listed[0].code, format!("and {more} more of that kind")));
-            self.0.extend(listed.into_iter().chain(rest).map(|finding| (severity, finding)));
+            let rest = (more > 0)
+                .then(|| Error::new(listed[0].code, format!("and {more} more of that kind")));
+            self.0.extend(
+                listed
+                    .into_iter()
+                    .chain(rest)
+                    .map(|finding| (severity, finding)),
+            );
         }
     }
 
     /// Keeps the error, if there is one.
     pub fn attempt<T>(&mut self, outcome: Result<T>) -> Option<T> {
-        outcome.map_err(|error| self.add(Severity::Error, [error])).ok()
+        outcome
+            .map_err(|error| self.add(Severity::Error, [error]))
+            .ok()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &(Severity, Error)> {
@@ -53,16 +64,23 @@ impl Findings {
     }
 
     fn errors(&self) -> impl Iterator<Item = &Error> {
-        self.0.iter().filter(|(severity, _)| *severity == Severity::Error).map(|(_, error)| error)
+        self.0
+            .iter()
+            .filter(|(severity, _)| *severity == Severity::Error)
+            .map(|(_, error)| error)
     }
 
     pub fn is_ok(&self) -> bool {
         self.errors().next().is_none()
     }
 
-    /// Logs and forgets all but the errors. Returns those as one, or else `value`, which only an error leaves absent.
+    /// Logs and forgets all but the errors. Returns those as one, or else `value`, which only an
+    /// error leaves absent.
     pub fn settle<T>(&mut self, value: Option<T>) -> Result<T> {
-        for (severity, finding) in self.0.extract_if(.., |(severity, _)| *severity != Severity::Error) {
+        for (severity, finding) in self
+            .0
+            .extract_if(.., |(severity, _)| *severity != Severity::Error)
+        {
             if severity == Severity::Warning {
                 tracing::warn!("{finding}")
             } else {
@@ -71,7 +89,9 @@ impl Findings {
         }
         let messages: Vec<_> = self.errors().map(|error| error.message.as_str()).collect();
         let code = self.errors().next().map_or("internal", |first| first.code);
-        value.filter(|_| messages.is_empty()).ok_or_else(|| Error::new(code, messages.join("\nerror: ")))
+        value
+            .filter(|_| messages.is_empty())
+            .ok_or_else(|| Error::new(code, messages.join("\nerror: ")))
     }
 
     pub fn json(&self) -> Value {

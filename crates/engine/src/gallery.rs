@@ -1,7 +1,7 @@
 //! Which images the tower's features hold, and which it reads next.
 //!
-//! An image is read only when a request reaches it, so a prefix hit skips it. It is read a few stages at a time,
-//! between steps, and stays until its rows are needed for another.
+//! An image is read only when a request reaches it, so a prefix hit skips it. It is read a few
+//! stages at a time, between steps, and stays until its rows are needed for another.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -70,35 +70,50 @@ impl Gallery {
     }
 
     pub fn is_ready(&mut self, generation: &Generation, image: usize) -> bool {
-        // Later requests must then let go of their images, or they could keep an older one waiting for ever.
+        // Later requests must then let go of their images, or they could keep an older one waiting
+        // for ever.
         if self.is_starved && !self.wanted.is_empty() {
             return false;
         }
         let placed = &generation.images[image];
         let key = key(generation, placed);
-        let held = self.held.get_mut(&key).map(|held| held.last_step = self.step);
-        self.wanted.extend(held.is_none().then(|| (key, placed.image.clone())));
+        let held = self
+            .held
+            .get_mut(&key)
+            .map(|held| held.last_step = self.step);
+        self.wanted
+            .extend(held.is_none().then(|| (key, placed.image.clone())));
         held.is_some()
     }
 
     /// Tells a batch where its images are. `generations` has one for each slice.
     pub fn illustrate(&self, batch: &mut Batch, generations: &[&Generation]) {
-        let is_spatial = self.has_spatial_rope && generations.iter().any(|generation| !generation.images.is_empty());
+        let is_spatial = self.has_spatial_rope
+            && generations
+                .iter()
+                .any(|generation| !generation.images.is_empty());
         let mut first_row = 0;
         for (slice, generation) in batch.slices.iter().zip(generations) {
             let start = slice.start;
             let end = slice.start + slice.len;
-            for placed in
-                generation.images.iter().filter(|placed| placed.tokens.start < end && start < placed.tokens.end)
+            for placed in generation
+                .images
+                .iter()
+                .filter(|placed| placed.tokens.start < end && start < placed.tokens.end)
             {
                 let rows = &self.held[&key(generation, placed)].rows;
                 let shared = start.max(placed.tokens.start)..end.min(placed.tokens.end);
-                batch
-                    .mm_embedding_rows
-                    .extend(shared.map(|at| (rows[at - placed.tokens.start], (first_row + at - start) as u32)));
+                batch.mm_embedding_rows.extend(shared.map(|at| {
+                    (
+                        rows[at - placed.tokens.start],
+                        (first_row + at - start) as u32,
+                    )
+                }));
             }
             if is_spatial {
-                batch.mrope_positions.extend((start..end).map(|position| coordinates(&generation.images, position)));
+                batch
+                    .mrope_positions
+                    .extend((start..end).map(|position| coordinates(&generation.images, position)));
             }
             first_row += slice.len;
         }
@@ -111,7 +126,9 @@ impl Gallery {
 
     /// Takes the tower's turn, after a step that took `step_time`.
     pub fn read(&mut self, executor: &mut dyn Execute, step_time: Duration) -> ops::Result<()> {
-        if let Some(abandoned) = self.reading.take_if(|reading| self.wanted.iter().all(|(key, _)| *key != reading.key))
+        if let Some(abandoned) = self
+            .reading
+            .take_if(|reading| self.wanted.iter().all(|(key, _)| *key != reading.key))
         {
             self.free.extend(&*abandoned.rows);
         }
@@ -128,7 +145,13 @@ impl Gallery {
                 return Ok(());
             }
         }
-        self.held.insert(reading.key, Held { rows: reading.rows, last_step: self.step });
+        self.held.insert(
+            reading.key,
+            Held {
+                rows: reading.rows,
+                last_step: self.step,
+            },
+        );
         Ok(())
     }
 
@@ -137,12 +160,20 @@ impl Gallery {
         let (key, image) = self.wanted.first()?.clone();
         let tokens = self.vision.shape.tokens(image.size);
         while self.free.len() < tokens {
-            let idle = self.held.iter().filter(|(_, held)| held.last_step < self.step);
+            let idle = self
+                .held
+                .iter()
+                .filter(|(_, held)| held.last_step < self.step);
             let oldest = idle.min_by_key(|(_, held)| held.last_step)?.0.clone();
             self.free.extend(&*self.held.remove(&oldest)?.rows);
         }
         let rows: Arc<[u32]> = self.free.drain(self.free.len() - tokens..).rev().collect();
         let patches = Patches::new(&self.vision, image, rows.clone());
-        Some(Reading { key, rows, stages: patches.stages(&self.vision).into_iter(), patches: patches.into() })
+        Some(Reading {
+            key,
+            rows,
+            stages: patches.stages(&self.vision).into_iter(),
+            patches: patches.into(),
+        })
     }
 }

@@ -53,10 +53,21 @@ pub struct Generation {
 }
 
 impl Generation {
-    pub fn new(request: &Request, index: usize, seed: u64, sink: Sink, arrival: Instant, load: Load) -> Self {
+    pub fn new(
+        request: &Request,
+        index: usize,
+        seed: u64,
+        sink: Sink,
+        arrival: Instant,
+        load: Load,
+    ) -> Self {
         let rules = request.rules.clone();
         let random = fastrand::Rng::with_seed(seed);
-        let penalized = request.prompt.tokens.iter().filter(|_| rules.penalties.repetition != 1.0);
+        let penalized = request
+            .prompt
+            .tokens
+            .iter()
+            .filter(|_| rules.penalties.repetition != 1.0);
         Self {
             prompt_len: request.prompt.tokens.len(),
             second_text: request.second_text,
@@ -71,7 +82,10 @@ impl Generation {
             seen: penalized.map(|&token| (token, 0)).collect(),
             bans: Bans::new(&rules, &request.prompt.tokens),
             text: OutputText::new(rules.stops.clone(), rules.keep_stop),
-            pending: Output { index, ..Output::default() },
+            pending: Output {
+                index,
+                ..Output::default()
+            },
             charged_bytes: 0,
             rules,
             sink,
@@ -105,16 +119,36 @@ impl Generation {
 
     /// The request, which is decoding, as a guesser sees it.
     pub fn stream<'a>(&'a self, id: Id, tokens: &'a [u32]) -> Stream<'a> {
-        let Rules { salt, allowed, bias, .. } = &*self.rules;
-        let room = if self.can_draw_ahead() { self.max_tokens - self.generated - 1 } else { 0 };
-        Stream { id, tokens, generated: self.generated, room, salt, allowed, bias }
+        let Rules {
+            salt,
+            allowed,
+            bias,
+            ..
+        } = &*self.rules;
+        let room = if self.can_draw_ahead() {
+            self.max_tokens - self.generated - 1
+        } else {
+            0
+        };
+        Stream {
+            id,
+            tokens,
+            generated: self.generated,
+            room,
+            salt,
+            allowed,
+            bias,
+        }
     }
 
     /// What to do with the logits at `position`, if anything.
     pub fn pick<'a>(&'a self, tokens: &[u32], position: usize) -> Option<SamplingMetadata<'a>> {
         let rules = &*self.rules;
         if let Some(&next) = tokens.get(position + 1) {
-            return Some(SamplingMetadata { choice: Choice::Given(next), logprobs: rules.prompt_logprobs });
+            return Some(SamplingMetadata {
+                choice: Choice::Given(next),
+                logprobs: rules.prompt_logprobs,
+            });
         }
         let unseen = position + 1 - self.prompt_len - self.generated;
         let mut random = self.random.clone();
@@ -123,7 +157,11 @@ impl Generation {
             uniform: (0..=unseen).fold(0.0, |_, _| random.f64()),
             allowed: &rules.allowed,
             mask: self.guide.as_ref().map_or(&[], Guide::mask),
-            banned: if self.generated + unseen < rules.min_tokens { &rules.all_stop_ids } else { &[] },
+            banned: if self.generated + unseen < rules.min_tokens {
+                &rules.all_stop_ids
+            } else {
+                &[]
+            },
             bias: &rules.bias,
             penalties: rules.penalties,
             seen: &self.seen,
@@ -131,7 +169,10 @@ impl Generation {
         if let Some(bans) = &self.bans {
             bans.apply(&mut draw);
         }
-        (self.max_tokens > 0).then_some(SamplingMetadata { choice: Choice::Draw(draw), logprobs: rules.logprobs })
+        (self.max_tokens > 0).then_some(SamplingMetadata {
+            choice: Choice::Draw(draw),
+            logprobs: rules.logprobs,
+        })
     }
 
     pub fn salt(&self) -> &Arc<str> {
@@ -150,9 +191,11 @@ impl Generation {
     pub fn time_token(&mut self, now: Instant, cached_tokens: usize) -> Event<'static> {
         let first = self.token_times.map_or(now, |[first, _]| first);
         match self.token_times.replace([first, now]) {
-            None => {
-                Event::FirstToken { since_arrival: now - self.arrival, prompt_tokens: self.prompt_len, cached_tokens }
-            }
+            None => Event::FirstToken {
+                since_arrival: now - self.arrival,
+                prompt_tokens: self.prompt_len,
+                cached_tokens,
+            },
             Some([_, last]) => Event::NextToken { gap: now - last },
         }
     }
@@ -181,7 +224,10 @@ impl Generation {
     ) -> Option<Finish> {
         let vector = &mut self.pending.vector;
         let is_last = positions.end == self.prompt_len;
-        for (position, state) in positions.filter(|&position| pooler.needs(position)).zip(states) {
+        for (position, state) in positions
+            .filter(|&position| pooler.needs(position))
+            .zip(states)
+        {
             pooler.add(vector, state, position, self.prompt_len);
         }
         let rules = self.rules.pooling.filter(|_| is_last)?;
@@ -196,7 +242,10 @@ impl Generation {
     fn charge(&mut self, text_bytes: usize) -> Result<(), Finish> {
         let bytes = self.pending.memory_bytes();
         let more = bytes - self.charged_bytes + TEXT_COPIES * text_bytes;
-        self.rules.budget.charge(more).map_err(|error| Finish::OverBudget(error.message))?;
+        self.rules
+            .budget
+            .charge(more)
+            .map_err(|error| Finish::OverBudget(error.message))?;
         self.charged_bytes = bytes;
         Ok(())
     }
@@ -224,25 +273,43 @@ impl Generation {
         }
         self.pending.tokens.push(token);
         self.pending.logprobs.extend(logprobs);
-        let stop_token =
-            rules.all_stop_ids.binary_search(&token).ok().map(|_| match rules.stop_ids.binary_search(&token) {
+        let stop_token = rules.all_stop_ids.binary_search(&token).ok().map(|_| {
+            match rules.stop_ids.binary_search(&token) {
                 Ok(_) => Finish::StopToken(token),
                 Err(_) => Finish::EndOfSequence,
-            });
-        let bytes = tokenizer.map(|tokenizer| tokenizer.bytes(token)).unwrap_or_default();
+            }
+        });
+        let bytes = tokenizer
+            .map(|tokenizer| tokenizer.bytes(token))
+            .unwrap_or_default();
         let is_hidden = !rules.keep_special_tokens
             && !rules.markers.contains(&token)
             && tokenizer.is_some_and(|tokenizer| tokenizer.is_special(token));
-        let shown = if is_hidden || stop_token.is_some() && !rules.keep_stop { &[][..] } else { &bytes };
-        let stop_string = self.text.push(shown, self.generated > rules.min_tokens, &mut self.pending.text);
-        let stop = stop_string.map(|stop| Finish::StopString(stop.into())).or(stop_token);
+        let shown = if is_hidden || stop_token.is_some() && !rules.keep_stop {
+            &[][..]
+        } else {
+            &bytes
+        };
+        let stop_string = self.text.push(
+            shown,
+            self.generated > rules.min_tokens,
+            &mut self.pending.text,
+        );
+        let stop = stop_string
+            .map(|stop| Finish::StopString(stop.into()))
+            .or(stop_token);
         if let Some(finish) = self.charge(bytes.len()).err().or(stop) {
             return Progress::Finished(finish);
         }
-        if self.guide.as_mut().is_some_and(|guide| guide.accept(token, &bytes, deliver).is_pending()) {
+        if self
+            .guide
+            .as_mut()
+            .is_some_and(|guide| guide.accept(token, &bytes, deliver).is_pending())
+        {
             return Progress::AwaitingMask;
         }
-        self.finish_at_length().map_or(Progress::Running, Progress::Finished)
+        self.finish_at_length()
+            .map_or(Progress::Running, Progress::Finished)
     }
 
     pub fn resume(&mut self, advance: Advance) -> Option<Finish> {
@@ -252,7 +319,9 @@ impl Generation {
                 self.finish_at_length()
             }
             Ok(None) => Some(Finish::EndOfSequence),
-            Err(error) if self.rules.budget.shortage().is_some() => Some(Finish::OverBudget(error.message)),
+            Err(error) if self.rules.budget.shortage().is_some() => {
+                Some(Finish::OverBudget(error.message))
+            }
             Err(error) => Some(Finish::GrammarFailed(error.message)),
         }
     }
@@ -274,7 +343,14 @@ impl Generation {
             return;
         }
         self.charged_bytes = 0;
-        let next = Output { index: self.pending.index, ..Output::default() };
-        (self.sink)(Output { cached_tokens, finish, ..std::mem::replace(&mut self.pending, next) });
+        let next = Output {
+            index: self.pending.index,
+            ..Output::default()
+        };
+        (self.sink)(Output {
+            cached_tokens,
+            finish,
+            ..std::mem::replace(&mut self.pending, next)
+        });
     }
 }

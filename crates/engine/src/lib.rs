@@ -9,7 +9,8 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! Later releases keep what `tests/promised_api.rs` uses. Build and match structs with `..`, since they gain fields.
+//! Later releases keep what `tests/promised_api.rs` uses. Build and match structs with `..`, since
+//! they gain fields.
 
 mod agreement;
 mod check;
@@ -81,8 +82,9 @@ pub use {
     speculation::Speculation,
     start::follow,
     text::{
-        CallFormat, Chat, ChatTemplate, Constraint, Cut, EncodeOptions, JsonStyle, Passage, Piece, Reasoning,
-        ReplyParser, Thinking, Tokenizer, Tool, Tools, is_json, run_if_worker, set_worker_program,
+        CallFormat, Chat, ChatTemplate, Constraint, Cut, EncodeOptions, JsonStyle, Passage, Piece,
+        Reasoning, ReplyParser, Thinking, Tokenizer, Tool, Tools, is_json, run_if_worker,
+        set_worker_program,
     },
     weight_cache::{CacheEntry, WeightCache},
 };

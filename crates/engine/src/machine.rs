@@ -9,10 +9,20 @@ const MAX_THREADS: usize = 1024;
 
 /// `TOKENMILL_THREADS`, or the cores that the affinity mask and the cgroup's quota allow.
 pub fn threads() -> Result<usize> {
-    match std::env::var("TOKENMILL_THREADS").ok().filter(|text| !text.is_empty()) {
-        Some(text) => text.parse().ok().filter(|count| (1..=MAX_THREADS).contains(count)).ok_or_else(|| {
-            error!("bad-flag", "TOKENMILL_THREADS is {text:?}, but must be a number from 1 to {MAX_THREADS}")
-        }),
+    match std::env::var("TOKENMILL_THREADS")
+        .ok()
+        .filter(|text| !text.is_empty())
+    {
+        Some(text) => text
+            .parse()
+            .ok()
+            .filter(|count| (1..=MAX_THREADS).contains(count))
+            .ok_or_else(|| {
+                error!(
+                    "bad-flag",
+                    "TOKENMILL_THREADS is {text:?}, but must be a number from 1 to {MAX_THREADS}"
+                )
+            }),
         None => Ok(std::thread::available_parallelism().map_or(1, usize::from)),
     }
 }
@@ -29,34 +39,57 @@ impl HostMemory {
         let mut system = System::new();
         system.refresh_memory();
         let memberships = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-        Self { total: system.total_memory(), available: system.available_memory() }
-            .within_cgroups(&memberships, Path::new("/sys/fs/cgroup"))
+        Self {
+            total: system.total_memory(),
+            available: system.available_memory(),
+        }
+        .within_cgroups(&memberships, Path::new("/sys/fs/cgroup"))
     }
 
-    /// Applies the limit of the process's cgroup and of each above it. (`sysinfo` reads only the root's.)
+    /// Applies the limit of the process's cgroup and of each above it. (`sysinfo` reads only the
+    /// root's.)
     fn within_cgroups(mut self, memberships: &str, root: &Path) -> Self {
         for membership in memberships.lines() {
-            let (mount, path, [limit, usage], prefix) = match membership.splitn(3, ':').collect::<Vec<_>>()[..] {
-                [_, "", path] => (root.into(), path, ["memory.max", "memory.current"], ""),
-                [_, "memory", path] => {
-                    (root.join("memory"), path, ["memory.limit_in_bytes", "memory.usage_in_bytes"], "total_")
-                }
-                _ => continue,
-            };
+            let (mount, path, [limit, usage], prefix) =
+                match membership.splitn(3, ':').collect::<Vec<_>>()[..] {
+                    [_, "", path] => (root.into(), path, ["memory.max", "memory.current"], ""),
+                    [_, "memory", path] => (
+                        root.join("memory"),
+                        path,
+                        ["memory.limit_in_bytes", "memory.usage_in_bytes"],
+                        "total_",
+                    ),
+                    _ => continue,
+                };
             for group in Path::new(path.trim_start_matches('/')).ancestors() {
-                let read = |file: &str| std::fs::read_to_string(mount.join(group).join(file)).unwrap_or_default();
+                let read = |file: &str| {
+                    std::fs::read_to_string(mount.join(group).join(file)).unwrap_or_default()
+                };
                 let number = |file: &str| read(file).trim().parse::<u64>().ok();
-                let Some(limit) = [number(limit), number("memory.high")].into_iter().flatten().min() else {
+                let Some(limit) = [number(limit), number("memory.high")]
+                    .into_iter()
+                    .flatten()
+                    .min()
+                else {
                     continue;
                 };
                 let stat = read("memory.stat");
                 let pages = |kind: &str| {
-                    stat.lines()
-                        .find_map(|line| line.strip_prefix(prefix)?.strip_prefix(kind)?.trim().parse::<u64>().ok())
+                    stat.lines().find_map(|line| {
+                        line.strip_prefix(prefix)?
+                            .strip_prefix(kind)?
+                            .trim()
+                            .parse::<u64>()
+                            .ok()
+                    })
                 };
-                let reclaimable = pages("active_file").unwrap_or(0) + pages("inactive_file").unwrap_or(0);
+                let reclaimable =
+                    pages("active_file").unwrap_or(0) + pages("inactive_file").unwrap_or(0);
                 let used = number(usage).unwrap_or(0).saturating_sub(reclaimable);
-                self = Self { total: self.total.min(limit), available: self.available.min(limit.saturating_sub(used)) };
+                self = Self {
+                    total: self.total.min(limit),
+                    available: self.available.min(limit.saturating_sub(used)),
+                };
             }
         }
         self
@@ -73,7 +106,11 @@ mod tests {
             std::fs::create_dir_all(root.path().join(name).parent().unwrap()).unwrap();
             std::fs::write(root.path().join(name), text).unwrap();
         }
-        let memory = HostMemory { total: 9000, available: 8000 }.within_cgroups(memberships, root.path());
+        let memory = HostMemory {
+            total: 9000,
+            available: 8000,
+        }
+        .within_cgroups(memberships, root.path());
         (memory.total, memory.available)
     }
 
@@ -95,6 +132,9 @@ mod tests {
             ("memory/memory.usage_in_bytes", "250"),
             ("memory/memory.stat", stat),
         ];
-        assert_eq!(within("5:cpu:/x\n4:memory:/docker/abc\n0::/\n", &files), (700, 500));
+        assert_eq!(
+            within("5:cpu:/x\n4:memory:/docker/abc\n0::/\n", &files),
+            (700, 500)
+        );
     }
 }

@@ -1,7 +1,8 @@
-//! The sequences whose grammars are working out their next masks, and how long the loop waits for them.
+//! The sequences whose grammars are working out their next masks, and how long the loop waits for
+//! them.
 //!
-//! A cheap mask arrives in time for the next step. A costly one costs the other sequences a short wait, and its own
-//! sequence sits out steps until it comes.
+//! A cheap mask arrives in time for the next step. A costly one costs the other sequences a short
+//! wait, and its own sequence sits out steps until it comes.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};

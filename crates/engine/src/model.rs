@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use checkpoint::{Adapter, Checkpoint, Config, Declared, Dummy, Folder, HubSettings, OnLoad, Quantization};
+use checkpoint::{
+    Adapter, Checkpoint, Config, Declared, Dummy, Folder, HubSettings, OnLoad, Quantization,
+};
 use models::Architecture;
 use ops::{Float, Form, Result, Role, Source, Stored, WeightSpec, error};
 use plan::Survey;
@@ -31,26 +33,46 @@ pub struct Model {
 
 impl Model {
     /// Without `needs_weights`, a folder that has none is described from its config.
-    pub fn open(folder: Folder, options: &Options, needs_weights: bool, findings: &mut Findings) -> Option<Self> {
+    pub fn open(
+        folder: Folder,
+        options: &Options,
+        needs_weights: bool,
+        findings: &mut Findings,
+    ) -> Option<Self> {
         let config = findings.attempt(read_config(&folder, options))?;
         let architecture = findings.attempt(Architecture::from_config(&config));
         let declared = findings.attempt(Declared::read(&folder, &config))?;
         let mut warnings = Vec::new();
-        let checkpoint =
-            if options.dummy_weights { Ok(None) } else { Checkpoint::open(&folder, declared.clone(), &mut warnings) };
+        let checkpoint = if options.dummy_weights {
+            Ok(None)
+        } else {
+            Checkpoint::open(&folder, declared.clone(), &mut warnings)
+        };
         findings.add(Severity::Warning, warnings);
-        let checkpoint = checkpoint.map_err(|errors| findings.add(Severity::Error, errors)).ok()?;
+        let checkpoint = checkpoint
+            .map_err(|errors| findings.add(Severity::Error, errors))
+            .ok()?;
         if checkpoint.is_none() && !options.dummy_weights {
             let (severity, rest) = match needs_weights {
-                true => (Severity::Error, "; download them, or pass --load-format dummy for random ones"),
+                true => (
+                    Severity::Error,
+                    "; download them, or pass --load-format dummy for random ones",
+                ),
                 false => (Severity::Notice, ", so their sizes come from its config"),
             };
             findings.add(
                 severity,
-                [error!("no-weights", "{} has no weight files (.safetensors or .bin){rest}", folder.name)],
+                [error!(
+                    "no-weights",
+                    "{} has no weight files (.safetensors or .bin){rest}", folder.name
+                )],
             );
         }
-        let float = match config.raw("dtype").or(config.raw("torch_dtype")).and_then(|name| name.as_str()) {
+        let float = match config
+            .raw("dtype")
+            .or(config.raw("torch_dtype"))
+            .and_then(|name| name.as_str())
+        {
             Some("float32") => Float::F32,
             Some("float16") => Float::F16,
             _ => Float::Bf16,
@@ -58,17 +80,34 @@ impl Model {
         let mut architecture = architecture?;
         let dummy = Dummy { float, declared };
         let source: &dyn Source = checkpoint.as_ref().map_or(&dummy, |checkpoint| checkpoint);
-        let pooler = PoolerFiles::open((&folder, &config, source), &mut architecture, options, findings);
+        let pooler = PoolerFiles::open(
+            (&folder, &config, source),
+            &mut architecture,
+            options,
+            findings,
+        );
         let pooler = findings.attempt(pooler)?;
         // A request for vectors has no images.
-        let sight = pooler.is_none().then(|| Sight::open(&folder, &mut architecture, options, findings)).flatten();
+        let sight = pooler
+            .is_none()
+            .then(|| Sight::open(&folder, &mut architecture, options, findings))
+            .flatten();
         let adapters = options.adapters.iter().map(|(name, folder)| {
-            let folder = Folder::open(folder, &HubSettings { revision: "main".into(), ..options.hub.clone() })?;
+            let folder = Folder::open(
+                folder,
+                &HubSettings {
+                    revision: "main".into(),
+                    ..options.hub.clone()
+                },
+            )?;
             Adapter::open(name, &folder).map(Arc::new)
         });
-        architecture.adapters = adapters.filter_map(|adapter| findings.attempt(adapter)).collect();
+        architecture.adapters = adapters
+            .filter_map(|adapter| findings.attempt(adapter))
+            .collect();
         let mut survey = Survey::take(&architecture, source);
-        // The first survey has counted the tower's tensors as used, so that leaving it out draws no warning.
+        // The first survey has counted the tower's tensors as used, so that leaving it out draws no
+        // warning.
         if architecture.vision.take_if(|_| sight.is_none()).is_some() {
             survey = Survey::take(&architecture, source);
         }
@@ -79,39 +118,67 @@ impl Model {
         {
             let finding = error!(
                 "untied-head",
-                "config.json ties the head to the embedding, but the stored lm_head differs, and is used"
+                "config.json ties the head to the embedding, but the stored lm_head differs, and \
+                 is used"
             );
             findings.add(Severity::Warning, [finding]);
             architecture.tie_word_embeddings = false;
             survey = Survey::take(&architecture, source);
         }
         findings.add(Severity::Error, survey.errors.clone());
-        let mut model = Self { folder, config, architecture, checkpoint, survey, on_load: None, sight, pooler, dummy };
+        let mut model = Self {
+            folder,
+            config,
+            architecture,
+            checkpoint,
+            survey,
+            on_load: None,
+            sight,
+            pooler,
+            dummy,
+        };
         if model.survey.errors.is_empty() {
             let adapters = model.architecture.adapters.iter();
-            findings.add(Severity::Error, adapters.filter_map(|adapter| adapter.expect_all_used().err()));
+            findings.add(
+                Severity::Error,
+                adapters.filter_map(|adapter| adapter.expect_all_used().err()),
+            );
             findings.add(Severity::Warning, model.disagreement());
             unread::report(&model, findings);
             let notice = || {
                 error!(
                     "text-only",
-                    "only the text part of this model is loaded; requests with images or sound are refused"
+                    "only the text part of this model is loaded; requests with images or sound \
+                     are refused"
                 )
             };
             findings.add(
                 Severity::Notice,
-                (model.architecture.is_text_part && options.images.per_prompt != Some(0)).then(notice),
+                (model.architecture.is_text_part && options.images.per_prompt != Some(0))
+                    .then(notice),
             );
-            model.on_load = findings.attempt(model.conversion(options.quantization.as_deref())).flatten();
-            findings.add(Severity::Notice, unread_overrides(&model.folder, &model.config, options));
+            model.on_load = findings
+                .attempt(model.conversion(options.quantization.as_deref()))
+                .flatten();
+            findings.add(
+                Severity::Notice,
+                unread_overrides(&model.folder, &model.config, options),
+            );
         }
         Some(model)
     }
 
     /// The weights to load, each of which frees what it has read when it is dropped.
     pub fn source(&self, options: &Options) -> OnLoad<'_> {
-        let source: &dyn Source = self.checkpoint.as_ref().map_or(&self.dummy, |checkpoint| checkpoint);
-        OnLoad { source, quantization: self.on_load, float: options.dtype }
+        let source: &dyn Source = self
+            .checkpoint
+            .as_ref()
+            .map_or(&self.dummy, |checkpoint| checkpoint);
+        OnLoad {
+            source,
+            quantization: self.on_load,
+            float: options.dtype,
+        }
     }
 
     pub fn declared(&self) -> &Declared {
@@ -119,20 +186,30 @@ impl Model {
     }
 }
 
-/// Whether a head is stored that is not a copy of the embedding. Training moves every row, so a few tell.
+/// Whether a head is stored that is not a copy of the embedding. Training moves every row, so a few
+/// tell.
 fn has_own_head(source: &dyn Source, embedding: &Stored) -> bool {
-    let WeightSpec { outputs, inputs, form, .. } = embedding.spec;
-    let Some(head) =
-        models::stored_head(source).and_then(|name| source.matrix(name, outputs, inputs, Role::Vocabulary).ok())
+    let WeightSpec {
+        outputs,
+        inputs,
+        form,
+        ..
+    } = embedding.spec;
+    let Some(head) = models::stored_head(source)
+        .and_then(|name| source.matrix(name, outputs, inputs, Role::Vocabulary).ok())
     else {
         return false;
     };
-    let row =
-        |table: &Stored, row: usize| table.rows(row..row + 1).values().map(|values| Float::Bf16.encode_all(&values));
+    let row = |table: &Stored, row: usize| {
+        table
+            .rows(row..row + 1)
+            .values()
+            .map(|values| Float::Bf16.encode_all(&values))
+    };
     match (form, head.spec.form) {
-        (Form::Dense(_), Form::Dense(_)) => {
-            [0, outputs / 2, outputs - 1].into_iter().any(|at| row(embedding, at) != row(&head, at))
-        }
+        (Form::Dense(_), Form::Dense(_)) => [0, outputs / 2, outputs - 1]
+            .into_iter()
+            .any(|at| row(embedding, at) != row(&head, at)),
         _ => form.bits() != head.spec.form.bits(),
     }
 }
@@ -144,5 +221,12 @@ pub fn tokenizer_folder(options: &Options) -> Result<Option<Folder>> {
         return Ok(None);
     }
     let revision = options.tokenizer_revision.clone().unwrap_or("main".into());
-    Folder::open(name, &HubSettings { revision, ..options.hub.clone() }).map(Some)
+    Folder::open(
+        name,
+        &HubSettings {
+            revision,
+            ..options.hub.clone()
+        },
+    )
+    .map(Some)
 }

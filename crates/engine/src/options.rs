@@ -45,7 +45,8 @@ pub struct Options {
     pub tensor_parallel_size: usize,
     pub pipeline_parallel_size: usize,
     pub data_parallel_size: usize,
-    /// If the ranks are processes, this one's place among them. All but the first must call [`crate::follow`].
+    /// If the ranks are processes, this one's place among them. All but the first must call
+    /// [`crate::follow`].
     pub cluster: Option<cluster::Cluster>,
     pub kv_cache_memory_bytes: Option<u64>,
     pub device: Device,
@@ -90,7 +91,8 @@ pub enum Device {
     Auto,
     Cpu,
     Cuda {
-        /// Each GPU's free memory, or one size for all. A plan takes it on trust, and a start takes no more than is there.
+        /// Each GPU's free memory, or one size for all. A plan takes it on trust, and a start takes
+        /// no more than is there.
         memory: Vec<u64>,
         /// How many there are, once that is known.
         count: Option<usize>,
@@ -99,7 +101,8 @@ pub enum Device {
 
 /// Those that quantize on load, and then those that only name a checkpoint's own format.
 pub fn quantization_methods() -> impl Iterator<Item = &'static str> {
-    Quantization::names().chain(Declared::methods().filter(|method| Quantization::named(method).is_none()))
+    Quantization::names()
+        .chain(Declared::methods().filter(|method| Quantization::named(method).is_none()))
 }
 
 /// Where sampling defaults come from. End-of-sequence ids always come from the model.
@@ -122,7 +125,11 @@ impl Options {
 
     /// Of all replicas, in this process.
     pub(crate) fn ranks_here(&self) -> usize {
-        if self.cluster.is_some() { 1 } else { self.ranks() * self.data_parallel_size }
+        if self.cluster.is_some() {
+            1
+        } else {
+            self.ranks() * self.data_parallel_size
+        }
     }
 
     pub(crate) fn step_tokens(&self) -> usize {

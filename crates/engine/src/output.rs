@@ -22,7 +22,8 @@ pub struct Output {
 }
 
 impl Output {
-    /// What it is charged to its request's budget, until a reader refunds that. Its text stays charged.
+    /// What it is charged to its request's budget, until a reader refunds that. Its text stays
+    /// charged.
     pub fn memory_bytes(&self) -> usize {
         // A list may have twice the room that it uses.
         let logprob_bytes = |list: &[Logprobs]| {
@@ -57,10 +58,14 @@ impl Finish {
         match self {
             Self::NotFinite => bail!(
                 "not-finite",
-                "the model's logits are not numbers; `tokenmill check --deep` finds damaged weights"
+                "the model's logits are not numbers; `tokenmill check --deep` finds damaged \
+                 weights"
             ),
             Self::GrammarFailed(cause) => {
-                bail!("bad-grammar", "the output's grammar could not go on: {cause}")
+                bail!(
+                    "bad-grammar",
+                    "the output's grammar could not go on: {cause}"
+                )
             }
             Self::OverBudget(cause) => bail!("over-budget", "the reply could not go on: {cause}"),
             _ => Ok(()),

@@ -17,7 +17,12 @@ const ROPE_SPELLINGS: [&str; 2] = ["rope_scaling", "rope_parameters"];
 /// These may also stand beside rope's settings, as older configs have them.
 const FLAT_ROPE_KEYS: [&str; 2] = ["rope_theta", "partial_rotary_factor"];
 /// What the model was trained with, which a new scaling leaves as it is.
-const TRAINED_ROPE_KEYS: [&str; 4] = ["rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved"];
+const TRAINED_ROPE_KEYS: [&str; 4] = [
+    "rope_theta",
+    "partial_rotary_factor",
+    "mrope_section",
+    "mrope_interleaved",
+];
 const FULL: &str = "full_attention";
 const LAYER_TYPES: [&str; 2] = [FULL, "sliding_attention"];
 
@@ -38,9 +43,11 @@ pub fn read_config(folder: &Folder, options: &Options) -> Result<Config> {
     for (key, value) in overrides.entries() {
         match value {
             Value::Object(_) if key == TEXT => {}
-            // vLLM would put part of a quantization config in the place of the whole, and misread the weights.
+            // vLLM would put part of a quantization config in the place of the whole, and misread
+            // the weights.
             Value::Object(given)
-                if is_sub_config(key) || key == QUANTIZATION && !given.contains_key("quant_method") =>
+                if is_sub_config(key)
+                    || key == QUANTIZATION && !given.contains_key("quant_method") =>
             {
                 let mut own = config.section(key)?.unwrap_or_default().entries().clone();
                 merge(&mut own, given);
@@ -103,9 +110,13 @@ fn apply(config: &mut Config, overrides: &Object, objects: Objects) -> Result<()
     apply_rope(config, overrides, objects)
 }
 
-/// Leaves rope's settings in `rope_parameters` alone, so that nothing of the file's can win over them.
+/// Leaves rope's settings in `rope_parameters` alone, so that nothing of the file's can win over
+/// them.
 fn apply_rope(config: &mut Config, overrides: &Object, objects: Objects) -> Result<()> {
-    let mut is_per_layer = ROPE_SPELLINGS.iter().filter_map(|key| config.raw(key)?.as_object()).any(has_layer_types);
+    let mut is_per_layer = ROPE_SPELLINGS
+        .iter()
+        .filter_map(|key| config.raw(key)?.as_object())
+        .any(has_layer_types);
     let mut ropes = LAYER_TYPES.map(|layer_type| own_rope(config, layer_type));
     let mut is_changed = false;
     let [full, _] = &mut ropes;
@@ -122,7 +133,10 @@ fn apply_rope(config: &mut Config, overrides: &Object, objects: Objects) -> Resu
             None => continue,
             Some(Value::Null) => Object::new(),
             Some(Value::Object(given)) => given.clone(),
-            Some(_) => bail!("bad-flag", "{spelling} in --hf-overrides must be a JSON object or null"),
+            Some(_) => bail!(
+                "bad-flag",
+                "{spelling} in --hf-overrides must be a JSON object or null"
+            ),
         };
         is_changed = true;
         if has_layer_types(&given) {
@@ -136,23 +150,39 @@ fn apply_rope(config: &mut Config, overrides: &Object, objects: Objects) -> Resu
         }
         let [full, _] = &mut ropes;
         // Such a rope pairs other dimensions than any scaling does.
-        if full.get("rope_type").is_some_and(|kind| kind == "proportional") {
+        if full
+            .get("rope_type")
+            .is_some_and(|kind| kind == "proportional")
+        {
             if given.is_empty() {
                 continue;
             }
             bail!(
                 "bad-flag",
-                "this model has a rope for each type of layer; give {spelling} as {{\"{FULL}\": {{...}}}}"
+                "this model has a rope for each type of layer; give {spelling} as {{\"{FULL}\": \
+                 {{...}}}}"
             );
         }
         let is_turned_off = overrides[spelling].is_null();
-        change_rope(full, &given, if is_turned_off { Objects::Replace } else { objects });
+        change_rope(
+            full,
+            &given,
+            if is_turned_off {
+                Objects::Replace
+            } else {
+                objects
+            },
+        );
     }
     if !is_changed {
         return Ok(());
     }
     let parameters = if is_per_layer {
-        LAYER_TYPES.into_iter().map(String::from).zip(ropes.map(Value::Object)).collect()
+        LAYER_TYPES
+            .into_iter()
+            .map(String::from)
+            .zip(ropes.map(Value::Object))
+            .collect()
     } else {
         let [full, _] = ropes;
         full
@@ -163,7 +193,9 @@ fn apply_rope(config: &mut Config, overrides: &Object, objects: Objects) -> Resu
 }
 
 fn has_layer_types(settings: &Object) -> bool {
-    LAYER_TYPES.iter().any(|layer_type| settings.contains_key(*layer_type))
+    LAYER_TYPES
+        .iter()
+        .any(|layer_type| settings.contains_key(*layer_type))
 }
 
 /// The file's settings for one type of layer. Those that name no type are for full attention.
@@ -190,21 +222,37 @@ fn change_rope(rope: &mut Object, given: &Object, objects: Objects) {
     rope.extend(given.clone());
 }
 
-/// A notice for each override that nothing has asked `config` for. Call it once the model has been described.
+/// A notice for each override that nothing has asked `config` for. Call it once the model has been
+/// described.
 pub fn unread_overrides(folder: &Folder, config: &Config, options: &Options) -> Vec<Error> {
     let mut reads = config.read_paths();
-    reads.extend(defaults::keys_of_model_config(folder).into_iter().map(String::from));
+    reads.extend(
+        defaults::keys_of_model_config(folder)
+            .into_iter()
+            .map(String::from),
+    );
     // The decoder's keys count in either place.
-    let reads: BTreeSet<&str> = reads.iter().map(|path| path.strip_prefix("text_config.").unwrap_or(path)).collect();
+    let reads: BTreeSet<&str> = reads
+        .iter()
+        .map(|path| path.strip_prefix("text_config.").unwrap_or(path))
+        .collect();
     let mut paths = Vec::new();
     find_unread(options.hf_overrides.entries(), "", &reads, &mut paths);
-    let notice =
-        |path: String| error!("no-effect", "{path:.80?} in --hf-overrides has no effect: this model does not read it");
+    let notice = |path: String| {
+        error!(
+            "no-effect",
+            "{path:.80?} in --hf-overrides has no effect: this model does not read it"
+        )
+    };
     paths.into_iter().map(notice).collect()
 }
 
 fn find_unread(overrides: &Object, prefix: &str, reads: &BTreeSet<&str>, unread: &mut Vec<String>) {
-    let is_rope = |path: &str| ROPE_SPELLINGS.iter().any(|spelling| path.contains(spelling));
+    let is_rope = |path: &str| {
+        ROPE_SPELLINGS
+            .iter()
+            .any(|spelling| path.contains(spelling))
+    };
     for (key, value) in overrides {
         let path = format!("{prefix}{key}");
         if let Value::Object(within) = value
@@ -215,7 +263,9 @@ fn find_unread(overrides: &Object, prefix: &str, reads: &BTreeSet<&str>, unread:
         }
         let is_read = if is_rope(prefix) {
             // The merge may have moved it to another spelling, or under a type of layer.
-            reads.iter().any(|read| is_rope(read) && read.rsplit('.').next() == Some(key))
+            reads
+                .iter()
+                .any(|read| is_rope(read) && read.rsplit('.').next() == Some(key))
         } else {
             reads.contains(path.strip_prefix("text_config.").unwrap_or(&path))
         };

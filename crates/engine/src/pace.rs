@@ -31,7 +31,9 @@ impl Pace {
 
     pub fn prompt_tokens(&self) -> usize {
         let allowed = self.decode_seconds.unwrap_or(0.0).max(PROMPT_SECONDS);
-        self.token_seconds.map_or(0, |seconds| (allowed / seconds) as usize).max(FEWEST_TOKENS)
+        self.token_seconds
+            .map_or(0, |seconds| (allowed / seconds) as usize)
+            .max(FEWEST_TOKENS)
     }
 }
 
@@ -41,7 +43,9 @@ mod tests {
 
     fn after(steps: &[(usize, u64)]) -> usize {
         let mut pace = Pace::default();
-        steps.iter().for_each(|&(tokens, millis)| pace.note(tokens, Duration::from_millis(millis)));
+        steps
+            .iter()
+            .for_each(|&(tokens, millis)| pace.note(tokens, Duration::from_millis(millis)));
         pace.prompt_tokens()
     }
 
@@ -50,7 +54,14 @@ mod tests {
         assert_eq!(after(&[(0, 10)]), FEWEST_TOKENS);
         assert_eq!(after(&[(0, 10), (512, 260)]), 204);
         assert_eq!(after(&[(0, 10), (512, 260), (64, 9000)]), FEWEST_TOKENS);
-        assert!(after(&[&[(0, 10), (64, 9000)][..], &[(32, 26); 12]].concat()) > 150, "it recovers from a stall");
-        assert_eq!(after(&[(0, 8000), (32, 8000)]), 256, "a step that waits for the disk takes more");
+        assert!(
+            after(&[&[(0, 10), (64, 9000)][..], &[(32, 26); 12]].concat()) > 150,
+            "it recovers from a stall"
+        );
+        assert_eq!(
+            after(&[(0, 8000), (32, 8000)]),
+            256,
+            "a step that waits for the disk takes more"
+        );
     }
 }

@@ -18,13 +18,17 @@ pub(crate) struct Placed {
     pub tokens: Range<usize>,
     /// Tokens across and down.
     pub grid: [usize; 2],
-    /// Its first token's time, for a spatial rope. There an image lasts only as long as its longer side.
+    /// Its first token's time, for a spatial rope. There an image lasts only as long as its longer
+    /// side.
     pub time: usize,
 }
 
 impl From<Vec<u32>> for Prompt {
     fn from(tokens: Vec<u32>) -> Self {
-        Self { tokens, images: Arc::default() }
+        Self {
+            tokens,
+            images: Arc::default(),
+        }
     }
 }
 
@@ -38,7 +42,12 @@ impl Prompt {
     }
 
     /// Repeats each `placeholder` for all the tokens of its image.
-    pub(crate) fn expand(short: &[u32], placeholder: u32, shape: ImageShape, images: Vec<Image>) -> Self {
+    pub(crate) fn expand(
+        short: &[u32],
+        placeholder: u32,
+        shape: ImageShape,
+        images: Vec<Image>,
+    ) -> Self {
         let mut tokens = Vec::new();
         let mut placed = Vec::new();
         let mut images = images.into_iter();
@@ -49,7 +58,9 @@ impl Prompt {
             };
             let grid = shape.grid(image.size);
             let mut hasher = blake3::Hasher::new();
-            hasher.update(format!("{:?}{:?}", image.size, image.scaling).as_bytes()).update(&image.pixels);
+            hasher
+                .update(format!("{:?}{:?}", image.size, image.scaling).as_bytes())
+                .update(&image.pixels);
             let start = tokens.len();
             let time = coordinates(&placed, tokens.len())[0] as usize;
             tokens.resize(start + grid[0] * grid[1], token);
@@ -61,20 +72,34 @@ impl Prompt {
                 time,
             });
         }
-        Self { tokens, images: placed.into() }
+        Self {
+            tokens,
+            images: placed.into(),
+        }
     }
 }
 
 /// The time, height and width of the token at `position`.
 pub(crate) fn coordinates(images: &[Placed], position: usize) -> [u32; 3] {
-    let coordinates = match images[..images.partition_point(|placed| placed.tokens.start <= position)].last() {
-        None => [position; 3],
-        Some(&Placed { ref tokens, grid: [width, _], time, .. }) if position < tokens.end => {
-            [time, time + (position - tokens.start) / width, time + (position - tokens.start) % width]
-        }
-        Some(&Placed { ref tokens, grid: [width, height], time, .. }) => {
-            [time + width.max(height) + position - tokens.end; 3]
-        }
-    };
+    let coordinates =
+        match images[..images.partition_point(|placed| placed.tokens.start <= position)].last() {
+            None => [position; 3],
+            Some(&Placed {
+                ref tokens,
+                grid: [width, _],
+                time,
+                ..
+            }) if position < tokens.end => [
+                time,
+                time + (position - tokens.start) / width,
+                time + (position - tokens.start) % width,
+            ],
+            Some(&Placed {
+                ref tokens,
+                grid: [width, height],
+                time,
+                ..
+            }) => [time + width.max(height) + position - tokens.end; 3],
+        };
     coordinates.map(|coordinate| coordinate as u32)
 }

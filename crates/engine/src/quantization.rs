@@ -17,7 +17,10 @@ impl Model {
 
     /// Whether it was made for 8-bit activations, as `--quantization fp8` is in vLLM too.
     pub fn declares_narrow_activations(&self) -> bool {
-        let first = self.survey.matrices().find(|(entry, _)| !matches!(entry.stored.spec.form, Form::Dense(_)));
+        let first = self
+            .survey
+            .matrices()
+            .find(|(entry, _)| !matches!(entry.stored.spec.form, Form::Dense(_)));
         match (first, &self.checkpoint) {
             (None, _) => self.on_load == Some(Quantization::Fp8),
             (Some((entry, _)), None) => entry.stored.spec.form == Form::Fp8,
@@ -28,7 +31,11 @@ impl Model {
                     entry.stored.spec.inputs,
                     role,
                 );
-                declared.is_ok_and(|stored| stored.rounding.is_some_and(|rounding| rounding.outliers.is_none()))
+                declared.is_ok_and(|stored| {
+                    stored
+                        .rounding
+                        .is_some_and(|rounding| rounding.outliers.is_none())
+                })
             }
         }
     }
@@ -43,12 +50,13 @@ impl Model {
             (Some(format), _) if is_declared || format.starts_with(method) => Ok(None),
             (Some(format), _) => bail!(
                 "flag-contradicts",
-                "--quantization {method} contradicts the checkpoint, which is {format}; leave the flag out"
+                "--quantization {method} contradicts the checkpoint, which is {format}; leave the \
+                 flag out"
             ),
             (None, None) if !is_declared => bail!(
                 "flag-contradicts",
-                "--quantization {method} contradicts the checkpoint, which is not quantized; leave the flag out, or \
-                 quantize on load with int8, int4, fp8 or bitsandbytes"
+                "--quantization {method} contradicts the checkpoint, which is not quantized; \
+                 leave the flag out, or quantize on load with int8, int4, fp8 or bitsandbytes"
             ),
             (None, on_load) => Ok(on_load),
         }
@@ -63,40 +71,64 @@ impl Model {
             (None, Some(format)) => {
                 return Some(error!(
                     "undeclared-quantization",
-                    "config.json declares no quantization, but the tensors are {format}, and run as that"
+                    "config.json declares no quantization, but the tensors are {format}, and run \
+                     as that"
                 ));
             }
             (Some(method), None) => {
                 let float = self.survey.entries[0].stored.format;
-                let bytes = self.survey.entries.iter().map(|entry| entry.stored.spec.bytes()).sum();
+                let bytes = self
+                    .survey
+                    .entries
+                    .iter()
+                    .map(|entry| entry.stored.spec.bytes())
+                    .sum();
                 return Some(error!(
                     "declared-but-plain",
-                    "config.json declares {} quantization, but it was never applied: the tensors are plain {float} ({}), and run \
-                     as an unquantized model. Quantize it again, or pass --quantization int8",
-                    declared.recipe().map_or(method.into(), |recipe| format!("{method} {recipe}")),
+                    "config.json declares {} quantization, but it was never applied: the tensors \
+                     are plain {float} ({}), and run as an unquantized model. Quantize it again, \
+                     or pass --quantization int8",
+                    declared
+                        .recipe()
+                        .map_or(method.into(), |recipe| format!("{method} {recipe}")),
                     Bytes(bytes)
                 ));
             }
         };
         let differs = |(entry, role): (&plan::Entry, Role)| {
             let stored = entry.stored.spec;
-            let said = declared.spec(&entry.name, stored.outputs, stored.inputs, role).ok()??.1;
+            let said = declared
+                .spec(&entry.name, stored.outputs, stored.inputs, role)
+                .ok()??
+                .1;
             let name = &entry.name;
             let bits = stored.form.bits();
             // Other methods' configs do not state their groups.
-            let has_groups =
-                matches!(method, "awq" | "gptq" | "fp8" | "compressed-tensors" | "modelopt" | "auto-round");
+            let has_groups = matches!(
+                method,
+                "awq" | "gptq" | "fp8" | "compressed-tensors" | "modelopt" | "auto-round"
+            );
             let difference = match stored.form {
                 Form::Dense(_) => return None,
                 _ if said.form.bits() != bits => {
-                    format!("{}-bit {method}, but {name} is {bits}-bit {format}", said.form.bits())
+                    format!(
+                        "{}-bit {method}, but {name} is {bits}-bit {format}",
+                        said.form.bits()
+                    )
                 }
                 _ if has_groups && said.groups() != stored.groups() => {
-                    format!("{} scales a row, but {name} has {}", said.groups(), stored.groups())
+                    format!(
+                        "{} scales a row, but {name} has {}",
+                        said.groups(),
+                        stored.groups()
+                    )
                 }
                 _ => return None,
             };
-            Some(error!("quantization-mismatch", "config.json declares {difference}, and runs as that"))
+            Some(error!(
+                "quantization-mismatch",
+                "config.json declares {difference}, and runs as that"
+            ))
         };
         self.survey.matrices().take(32).find_map(differs)
     }

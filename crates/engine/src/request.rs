@@ -13,7 +13,8 @@ use crate::{Engine, Prompt};
 pub const MAX_SEQUENCES: usize = 16_384;
 /// Prompt tokens times `n`, in one call.
 const MAX_PROMPT_TOKENS: usize = 1 << 25;
-/// In one call's reply: the tokens that are certain to get logprobs, times one more than their alternatives.
+/// In one call's reply: the tokens that are certain to get logprobs, times one more than their
+/// alternatives.
 const MAX_LOGPROBS: usize = 3_000_000;
 /// What a queued sequence takes besides its prompt.
 const SEQUENCE_BYTES: usize = 256;
@@ -29,7 +30,10 @@ pub struct Invalid {
 
 impl Invalid {
     pub fn new(field: &str, message: impl Into<String>) -> Self {
-        Self { field: field.into(), message: message.into() }
+        Self {
+            field: field.into(),
+            message: message.into(),
+        }
     }
 
     pub fn value(field: &str, expected: impl fmt::Display, found: impl fmt::Display) -> Self {
@@ -82,7 +86,8 @@ pub struct Params {
     pub constraint: Option<(String, Constraint)>,
     /// Given for a model that may reason first. A constraint then holds only after that.
     pub thinking: Option<Thinking>,
-    /// Whether the tokens that mark reasoning and tool calls are shown, even where they are special.
+    /// Whether the tokens that mark reasoning and tool calls are shown, even where they are
+    /// special.
     pub keep_markers: bool,
     /// The name of a LoRA adapter.
     pub adapter: Option<String>,
@@ -103,25 +108,55 @@ pub struct Request {
 
 pub(crate) fn limit_call(field: &str, sequences: usize, tokens: usize) -> Result<(), Invalid> {
     if sequences > MAX_SEQUENCES || tokens > MAX_PROMPT_TOKENS {
-        let limit =
-            format_args!("at most {MAX_SEQUENCES} sequences and {MAX_PROMPT_TOKENS} tokens, counting each n times");
-        return Err(Invalid::value(field, limit, format_args!("{sequences} sequences and {tokens} tokens")));
+        let limit = format_args!(
+            "at most {MAX_SEQUENCES} sequences and {MAX_PROMPT_TOKENS} tokens, counting each n \
+             times"
+        );
+        return Err(Invalid::value(
+            field,
+            limit,
+            format_args!("{sequences} sequences and {tokens} tokens"),
+        ));
     }
     Ok(())
 }
 
-pub(crate) fn charge_call(field: &str, rules: &Rules, sequences: usize, tokens: usize) -> Result<(), Invalid> {
-    let penalty_bytes = if rules.penalties.repetition == 1.0 { 0 } else { PENALTY_BYTES_PER_TOKEN };
+pub(crate) fn charge_call(
+    field: &str,
+    rules: &Rules,
+    sequences: usize,
+    tokens: usize,
+) -> Result<(), Invalid> {
+    let penalty_bytes = if rules.penalties.repetition == 1.0 {
+        0
+    } else {
+        PENALTY_BYTES_PER_TOKEN
+    };
     let bytes = sequences * SEQUENCE_BYTES + tokens * (size_of::<u32>() + penalty_bytes);
-    rules.budget.charge(bytes).map_err(|error| Invalid::new(field, error.message))
+    rules
+        .budget
+        .charge(bytes)
+        .map_err(|error| Invalid::new(field, error.message))
 }
 
 impl Engine {
     /// Checks that each number is a token of the model.
-    pub fn token_ids(&self, field: &str, ids: impl IntoIterator<Item = i64>) -> Result<Vec<u32>, Invalid> {
+    pub fn token_ids(
+        &self,
+        field: &str,
+        ids: impl IntoIterator<Item = i64>,
+    ) -> Result<Vec<u32>, Invalid> {
         let last = self.vocabulary() as i64 - 1;
         let outside = |id| Invalid::value(field, format_args!("token ids from 0 to {last}"), id);
-        ids.into_iter().map(|id| if (0..=last).contains(&id) { Ok(id as u32) } else { Err(outside(id)) }).collect()
+        ids.into_iter()
+            .map(|id| {
+                if (0..=last).contains(&id) {
+                    Ok(id as u32)
+                } else {
+                    Err(outside(id))
+                }
+            })
+            .collect()
     }
 
     /// Checks a number of logprobs against `--max-logprobs`.
@@ -131,17 +166,28 @@ impl Engine {
 
     /// Fails if the model pools.
     pub fn expect_generating(&self) -> Result<(), Invalid> {
-        let message = "this model gives embeddings or scores, and does not generate; serve it, and use /v1/embeddings, /v1/rerank, /score or /classify";
-        self.setup.pooler.as_ref().map_or(Ok(()), |_| Err(Invalid::new("model", message)))
+        let message = "this model gives embeddings or scores, and does not generate; serve it, \
+                       and use /v1/embeddings, /v1/rerank, /score or /classify";
+        self.setup
+            .pooler
+            .as_ref()
+            .map_or(Ok(()), |_| Err(Invalid::new("model", message)))
     }
 
     /// `n` requests for each prompt, prompt after prompt.
-    pub fn requests(&self, prompts: Vec<impl Into<Prompt>>, params: &Params) -> Result<Vec<Request>, Invalid> {
+    pub fn requests(
+        &self,
+        prompts: Vec<impl Into<Prompt>>,
+        params: &Params,
+    ) -> Result<Vec<Request>, Invalid> {
         self.expect_generating()?;
         let prompts: Vec<Prompt> = prompts.into_iter().map(Into::into).collect();
         let n = count("n", params.n, 1, MAX_SEQUENCES)?.unwrap_or(1);
         let sequences = n * prompts.len();
-        let tokens = n * prompts.iter().map(|prompt| prompt.tokens.len()).sum::<usize>();
+        let tokens = n * prompts
+            .iter()
+            .map(|prompt| prompt.tokens.len())
+            .sum::<usize>();
         limit_call("prompt", sequences, tokens)?;
         let rules = Arc::new(self.rules(params)?);
         charge_call("prompt", &rules, sequences, tokens)?;
@@ -149,7 +195,8 @@ impl Engine {
         for prompt in prompts {
             self.token_ids("prompt", prompt.tokens.iter().map(|&id| id.into()))?;
             let max_tokens = self.max_tokens(prompt.tokens.len(), rules.min_tokens, params)?;
-            let seeds = (0..n as u64).map(|sample| params.seed.map(|seed| seed.wrapping_add(sample)));
+            let seeds =
+                (0..n as u64).map(|sample| params.seed.map(|seed| seed.wrapping_add(sample)));
             requests.extend(seeds.map(|seed| Request {
                 prompt: prompt.clone(),
                 second_text: None,
@@ -162,26 +209,39 @@ impl Engine {
             alternatives.map_or(0, |count| tokens * (count.min(self.vocabulary()) + 1))
         };
         let logprobs = requests.iter().map(|request| {
-            let generated = if rules.may_stop_early() { rules.min_tokens } else { request.max_tokens };
-            entries(request.prompt.tokens.len(), rules.prompt_logprobs) + entries(generated, rules.logprobs)
+            let generated = if rules.may_stop_early() {
+                rules.min_tokens
+            } else {
+                request.max_tokens
+            };
+            entries(request.prompt.tokens.len(), rules.prompt_logprobs)
+                + entries(generated, rules.logprobs)
         });
         match logprobs.fold(0, usize::saturating_add) {
             ..=MAX_LOGPROBS => Ok(requests),
             asked => Err(Invalid::new(
                 "logprobs",
                 format!(
-                    "a reply may hold at most {MAX_LOGPROBS} logprobs, got {asked}; lower logprobs, max_tokens or n, or send fewer prompts"
+                    "a reply may hold at most {MAX_LOGPROBS} logprobs, got {asked}; lower \
+                     logprobs, max_tokens or n, or send fewer prompts"
                 ),
             )),
         }
     }
 
-    fn max_tokens(&self, prompt: usize, min_tokens: usize, params: &Params) -> Result<usize, Invalid> {
+    fn max_tokens(
+        &self,
+        prompt: usize,
+        min_tokens: usize,
+        params: &Params,
+    ) -> Result<usize, Invalid> {
         if prompt == 0 {
             return Err(Invalid::value("prompt", "at least 1 token", 0));
         }
         let asked = match params.max_tokens {
-            Some(negative @ ..0) => return Err(Invalid::value("max_tokens", "at least 0", negative)),
+            Some(negative @ ..0) => {
+                return Err(Invalid::value("max_tokens", "at least 0", negative));
+            }
             asked => asked.map(|asked| asked as usize),
         };
         let limit = self.max_model_len();
@@ -189,21 +249,31 @@ impl Engine {
         if prompt + least > limit {
             let (field, fix) = match limit.saturating_sub(prompt) {
                 0 => ("prompt", "Shorten the prompt".into()),
-                room => ("max_tokens", format!("Shorten the prompt, or lower max_tokens to {room}")),
+                room => (
+                    "max_tokens",
+                    format!("Shorten the prompt, or lower max_tokens to {room}"),
+                ),
             };
             // Clients recognize the first sentence.
             let message = format!(
-                "This model's maximum context length is {limit} tokens. However, you requested {} tokens \
-                 ({prompt} in the prompt, {least} for the completion). {fix}.",
+                "This model's maximum context length is {limit} tokens. However, you requested {} \
+                 tokens ({prompt} in the prompt, {least} for the completion). {fix}.",
                 prompt + least
             );
             return Err(Invalid::new(field, message));
         }
-        let default = params.default_max_tokens.or(self.setup.defaults.params.default_max_tokens).unwrap_or(limit);
+        let default = params
+            .default_max_tokens
+            .or(self.setup.defaults.params.default_max_tokens)
+            .unwrap_or(limit);
         let max_tokens = asked.unwrap_or(default.max(min_tokens).min(limit - prompt));
         let max_tokens = max_tokens.min(self.setup.defaults.max_tokens_ceiling);
         if min_tokens > max_tokens {
-            return Err(Invalid::value("min_tokens", format_args!("at most max_tokens ({max_tokens})"), min_tokens));
+            return Err(Invalid::value(
+                "min_tokens",
+                format_args!("at most max_tokens ({max_tokens})"),
+                min_tokens,
+            ));
         }
         Ok(max_tokens)
     }

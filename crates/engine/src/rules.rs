@@ -52,23 +52,44 @@ impl Rules {
     }
 }
 
-fn within<T: PartialOrd + fmt::Display + Copy>(field: &str, value: T, low: T, high: T) -> Result<T, Invalid> {
+fn within<T: PartialOrd + fmt::Display + Copy>(
+    field: &str,
+    value: T,
+    low: T,
+    high: T,
+) -> Result<T, Invalid> {
     if (low..=high).contains(&value) {
         Ok(value)
     } else {
-        Err(Invalid::value(field, format_args!("from {low} to {high}"), value))
+        Err(Invalid::value(
+            field,
+            format_args!("from {low} to {high}"),
+            value,
+        ))
     }
 }
 
-pub(crate) fn count(field: &str, value: Option<i64>, low: usize, high: usize) -> Result<Option<usize>, Invalid> {
-    value.map(|value| Ok(within(field, value, low as i64, high as i64)? as usize)).transpose()
+pub(crate) fn count(
+    field: &str,
+    value: Option<i64>,
+    low: usize,
+    high: usize,
+) -> Result<Option<usize>, Invalid> {
+    value
+        .map(|value| Ok(within(field, value, low as i64, high as i64)? as usize))
+        .transpose()
 }
 
 impl Params {
     pub(crate) fn distribution(&self, defaults: &Self) -> Result<(Sampling, Penalties), Invalid> {
         macro_rules! read {
             ($field:ident, $neutral:expr, $low:expr, $high:expr) => {
-                within(stringify!($field), self.$field.or(defaults.$field).unwrap_or($neutral), $low, $high)?
+                within(
+                    stringify!($field),
+                    self.$field.or(defaults.$field).unwrap_or($neutral),
+                    $low,
+                    $high,
+                )?
             };
             ($field:ident, $neutral:expr, above 0 to $high:expr) => {
                 match self.$field.or(defaults.$field).unwrap_or($neutral) {
@@ -107,15 +128,20 @@ impl Engine {
             ids.dedup();
             ids
         };
-        let stop_ids = sorted(self.token_ids("stop_token_ids", params.stop_token_ids.iter().copied())?);
+        let stop_ids =
+            sorted(self.token_ids("stop_token_ids", params.stop_token_ids.iter().copied())?);
         let own_stop_ids = if params.ignore_eos && params.constraint.is_none() {
             &[][..]
         } else {
             &self.setup.defaults.end_of_sequence
         };
         let all_stop_ids = sorted([&stop_ids, own_stop_ids].concat());
-        let allowed = sorted(self.token_ids("allowed_token_ids", params.allowed_token_ids.iter().flatten().copied())?);
-        let min_tokens = count("min_tokens", params.min_tokens, 0, self.max_model_len())?.unwrap_or(0);
+        let allowed = sorted(self.token_ids(
+            "allowed_token_ids",
+            params.allowed_token_ids.iter().flatten().copied(),
+        )?);
+        let min_tokens =
+            count("min_tokens", params.min_tokens, 0, self.max_model_len())?.unwrap_or(0);
         let goes_on = |id: &u32| min_tokens == 0 || all_stop_ids.binary_search(id).is_err();
         if params.allowed_token_ids.is_some() && !allowed.iter().any(goes_on)
             || all_stop_ids.len() == self.vocabulary() && min_tokens > 0
@@ -127,11 +153,20 @@ impl Engine {
         }
         let biased = self.token_ids("logit_bias", params.logit_bias.iter().map(|&(id, _)| id))?;
         let bias = biased.into_iter().zip(&params.logit_bias);
-        let bias = bias.map(|(id, &(_, bias))| Ok((id, within("logit_bias", bias, -100.0, 100.0)? as f32)));
+        let bias = bias
+            .map(|(id, &(_, bias))| Ok((id, within("logit_bias", bias, -100.0, 100.0)? as f32)));
         if params.stop.len() > MAX_STOPS {
-            return Err(Invalid::value("stop", format_args!("at most {MAX_STOPS} strings"), params.stop.len()));
+            return Err(Invalid::value(
+                "stop",
+                format_args!("at most {MAX_STOPS} strings"),
+                params.stop.len(),
+            ));
         }
-        if let Some(stop) = params.stop.iter().find(|stop| !(1..=MAX_STOP_BYTES).contains(&stop.len())) {
+        if let Some(stop) = params
+            .stop
+            .iter()
+            .find(|stop| !(1..=MAX_STOP_BYTES).contains(&stop.len()))
+        {
             return Err(Invalid::value(
                 "stop",
                 format_args!("strings of 1 to {MAX_STOP_BYTES} bytes"),
@@ -148,7 +183,10 @@ impl Engine {
                 params.cache_salt.len(),
             ));
         }
-        let markers = CallFormat::MARKERS.into_iter().chain(Reasoning::MARKERS).filter(|_| params.keep_markers);
+        let markers = CallFormat::MARKERS
+            .into_iter()
+            .chain(Reasoning::MARKERS)
+            .filter(|_| params.keep_markers);
         let markers = markers.filter_map(|marker| self.tokenizer("").ok()?.special_id(marker));
         let adapter = |name: &String| {
             let place = self.adapters().iter().position(|known| known == name);
@@ -180,7 +218,10 @@ impl Engine {
             markers: markers.collect(),
             adapter: params.adapter.as_ref().map(adapter).transpose()?,
             priority: params.priority,
-            replica: params.replica.map(|replica| self.replica(replica)).transpose()?,
+            replica: params
+                .replica
+                .map(|replica| self.replica(replica))
+                .transpose()?,
             guide: self.guide(params)?,
             budget: params.budget.clone(),
         })
@@ -190,25 +231,46 @@ impl Engine {
     fn guide(&self, params: &Params) -> Result<Option<Guide>, Invalid> {
         let field = match (&params.constraint, params.thinking) {
             (Some((field, _)), _) => field,
-            (None, Some(Thinking { budget: Some(_), .. })) => "thinking_token_budget",
+            (
+                None,
+                Some(Thinking {
+                    budget: Some(_), ..
+                }),
+            ) => "thinking_token_budget",
             _ => return Ok(None),
         };
         // Either could leave no token to draw.
         if params.allowed_token_ids.is_some()
             || params.constraint.is_some() && params.min_tokens.is_some_and(|least| least > 0)
         {
-            let other = if params.allowed_token_ids.is_some() { "allowed_token_ids" } else { "min_tokens" };
-            return Err(Invalid::new(other, format!("{other} cannot be combined with {field}; leave one out")));
+            let other = if params.allowed_token_ids.is_some() {
+                "allowed_token_ids"
+            } else {
+                "min_tokens"
+            };
+            return Err(Invalid::new(
+                other,
+                format!("{other} cannot be combined with {field}; leave one out"),
+            ));
         }
         let tokenizer = self.tokenizer(field)?;
-        let refused = |error: ops::Error| Invalid::new(field, format!("{field} cannot be enforced: {error}"));
+        let refused =
+            |error: ops::Error| Invalid::new(field, format!("{field} cannot be enforced: {error}"));
         let grammar = match (&self.grammar_compiler, &params.constraint) {
-            (Some(compiler), Some((_, constraint))) => {
-                Some(compiler.compile(constraint, &params.budget).map_err(refused)?)
-            }
+            (Some(compiler), Some((_, constraint))) => Some(
+                compiler
+                    .compile(constraint, &params.budget)
+                    .map_err(refused)?,
+            ),
             _ => None,
         };
         let ends = &self.setup.defaults.end_of_sequence;
-        Guide::new(grammar, params.thinking, (tokenizer, self.vocabulary(), ends)).map(Some).map_err(refused)
+        Guide::new(
+            grammar,
+            params.thinking,
+            (tokenizer, self.vocabulary(), ends),
+        )
+        .map(Some)
+        .map_err(refused)
     }
 }

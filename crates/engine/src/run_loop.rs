@@ -1,4 +1,5 @@
-//! The engine's thread: schedule, execute, update. Where the device allows, the next step is scheduled while one runs.
+//! The engine's thread: schedule, execute, update. Where the device allows, the next step is
+//! scheduled while one runs.
 
 use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
@@ -61,7 +62,8 @@ struct Flight {
 }
 
 pub struct RunLoop {
-    /// In order of priority. Equal ones take turns at the free places, so that a large one does not hold up all that come after it.
+    /// In order of priority. Equal ones take turns at the free places, so that a large one does not
+    /// hold up all that come after it.
     calls: VecDeque<Call>,
     places: usize,
     pace: Pace,
@@ -97,12 +99,21 @@ impl Advisor for Advice<'_> {
     fn guess(&mut self, id: Id, tokens: &[u32], room: usize) -> Vec<u32> {
         let mut guess = self.guesses.remove(&id).unwrap_or_default();
         guess.truncate(room);
-        let rope = |more: usize| self.length_rule.rope_length(self.generations[&id].prompt_len, tokens.len() + more);
-        if rope(guess.len()) == rope(0) { guess } else { Vec::new() }
+        let rope = |more: usize| {
+            self.length_rule
+                .rope_length(self.generations[&id].prompt_len, tokens.len() + more)
+        };
+        if rope(guess.len()) == rope(0) {
+            guess
+        } else {
+            Vec::new()
+        }
     }
 
     fn is_ready(&mut self, id: Id, image: usize) -> bool {
-        self.gallery.as_mut().is_none_or(|gallery| gallery.is_ready(&self.generations[&id], image))
+        self.gallery
+            .as_mut()
+            .is_none_or(|gallery| gallery.is_ready(&self.generations[&id], image))
     }
 }
 
@@ -136,8 +147,13 @@ impl RunLoop {
             flights: VecDeque::new(),
             tokenizer,
             length_rule: model.length_rule(),
-            gallery: model.vision.clone().map(|vision| Gallery::new(vision, model.uses_mrope())),
-            seeds: options.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed),
+            gallery: model
+                .vision
+                .clone()
+                .map(|vision| Gallery::new(vision, model.uses_mrope())),
+            seeds: options
+                .seed
+                .map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed),
             generations: HashMap::new(),
             mask_waits: MaskWaits::default(),
             is_stalled: false,
@@ -154,15 +170,29 @@ impl RunLoop {
         loop {
             self.publish_stats();
             let command = if self.is_busy() {
-                self.commands.recv_timeout(self.mask_waits.patience(!self.is_stalled))
+                self.commands
+                    .recv_timeout(self.mask_waits.patience(!self.is_stalled))
             } else {
                 self.commands.recv().map_err(Into::into)
             };
             self.is_stalled = false;
             match command {
-                Ok(Command::Submit { first_id, requests, sink, arrival }) => {
-                    let priority = requests.first().map_or(0, |(_, request, _)| request.rules.priority);
-                    self.queue(Call { first_id, requests: requests.into_iter(), sink, priority, arrival });
+                Ok(Command::Submit {
+                    first_id,
+                    requests,
+                    sink,
+                    arrival,
+                }) => {
+                    let priority = requests
+                        .first()
+                        .map_or(0, |(_, request, _)| request.rules.priority);
+                    self.queue(Call {
+                        first_id,
+                        requests: requests.into_iter(),
+                        sink,
+                        priority,
+                        arrival,
+                    });
                 }
                 Ok(Command::Abort(ids)) => {
                     self.calls.retain(|call| !ids.contains(&call.first_id));
@@ -192,7 +222,10 @@ impl RunLoop {
         let stats = self.scheduler.stats();
         let is_busy = self.is_busy();
         *self.status.lock().unwrap_or_else(PoisonError::into_inner) = Status {
-            stats: Stats { waiting: stats.waiting + self.queued, ..stats },
+            stats: Stats {
+                waiting: stats.waiting + self.queued,
+                ..stats
+            },
             busy_since: is_busy.then(Instant::now),
         };
     }
@@ -200,7 +233,11 @@ impl RunLoop {
     fn queue(&mut self, call: Call) {
         if call.requests.len() > 0 {
             self.queued += call.requests.len();
-            self.calls.insert(self.calls.partition_point(|other| other.priority <= call.priority), call);
+            self.calls.insert(
+                self.calls
+                    .partition_point(|other| other.priority <= call.priority),
+                call,
+            );
         }
     }
 
@@ -217,20 +254,32 @@ impl RunLoop {
         }
     }
 
-    /// A sequence keeps its place while it awaits a mask, so one call with a slow grammar could hold them all.
+    /// A sequence keeps its place while it awaits a mask, so one call with a slow grammar could
+    /// hold them all.
     fn may_take_place(&self, call: &Call) -> bool {
         let Some((index, request, _)) = call.requests.as_slice().first() else {
             return true;
         };
         let earlier = call.first_id..call.first_id + *index as Id;
         request.rules.guide.is_none()
-            || self.generations.values().filter(|generation| generation.is_guided()).count() < self.places.div_ceil(2)
+            || self
+                .generations
+                .values()
+                .filter(|generation| generation.is_guided())
+                .count()
+                < self.places.div_ceil(2)
             || !self.generations.keys().any(|id| earlier.contains(id))
     }
 
     fn add(
         &mut self,
-        &Call { first_id, ref sink, priority, arrival, .. }: &Call,
+        &Call {
+            first_id,
+            ref sink,
+            priority,
+            arrival,
+            ..
+        }: &Call,
         (index, request, load): (usize, Request, Load),
     ) {
         let seed = request.seed.unwrap_or_else(|| self.seeds.u64(..));
@@ -241,27 +290,44 @@ impl RunLoop {
         if request.max_tokens == 0 && !scored && self.pooler.is_none() {
             return generation.report(0, Some(Finish::Length));
         }
-        let wanted_from =
-            self.pooler.as_ref().map_or(if scored { 0 } else { len - 1 }, |pooler| pooler.wanted_from(len));
+        let wanted_from = self
+            .pooler
+            .as_ref()
+            .map_or(if scored { 0 } else { len - 1 }, |pooler| {
+                pooler.wanted_from(len)
+            });
         let rope_length = self.length_rule.rope_length(len, len);
         // An adapter changes the keys and values, so each has prefixes of its own.
         let salt = format!("{:?} {}", request.rules.adapter, request.rules.salt).into_bytes();
-        let images = request
-            .prompt
-            .images
-            .iter()
-            .map(|placed| ImageSpan { tokens: placed.tokens.clone(), content: placed.content });
+        let images = request.prompt.images.iter().map(|placed| ImageSpan {
+            tokens: placed.tokens.clone(),
+            content: placed.content,
+        });
         let images = images.collect();
         let prompt = request.prompt.tokens;
-        self.scheduler.add(id, scheduler::Request { prompt, wanted_from, rope_length, salt, priority, images });
+        self.scheduler.add(
+            id,
+            scheduler::Request {
+                prompt,
+                wanted_from,
+                rope_length,
+                salt,
+                priority,
+                images,
+            },
+        );
         self.generations.insert(id, generation);
     }
 
     fn remove(&mut self, id: Id, finish: Option<&Finish>) -> Option<Generation> {
         self.scheduler.remove(id);
         self.mask_waits.end(id);
-        self.guesser.iter_mut().for_each(|guesser| guesser.forget(id));
-        self.generations.remove(&id).inspect(|generation| (self.observer)(generation.finished(finish)))
+        self.guesser
+            .iter_mut()
+            .for_each(|guesser| guesser.forget(id));
+        self.generations
+            .remove(&id)
+            .inspect(|generation| (self.observer)(generation.finished(finish)))
     }
 
     fn finish(&mut self, id: Id, finish: Finish) {
@@ -273,46 +339,86 @@ impl RunLoop {
     }
 
     fn resume(&mut self, id: Id, advance: Advance) {
-        let Some((generation, token)) = self.generations.get_mut(&id).zip(self.mask_waits.end(id)) else {
+        let Some((generation, token)) = self.generations.get_mut(&id).zip(self.mask_waits.end(id))
+        else {
             return;
         };
         if let Some(finish) = generation.resume(advance) {
             return self.finish(id, finish);
         }
         generation.report(self.scheduler.cached_tokens(id), None);
-        self.scheduler.append(id, token, self.length_rule.rope_length(generation.prompt_len, generation.num_tokens()));
+        self.scheduler.append(
+            id,
+            token,
+            self.length_rule
+                .rope_length(generation.prompt_len, generation.num_tokens()),
+        );
     }
 
     fn schedule(&mut self) -> Step {
         self.fill_places();
-        let Self { scheduler, generations, guesser, gallery, length_rule, mask_waits, .. } = self;
-        let decoding = generations.values().filter(|generation| generation.is_decoding()).count();
+        let Self {
+            scheduler,
+            generations,
+            guesser,
+            gallery,
+            length_rule,
+            mask_waits,
+            ..
+        } = self;
+        let decoding = generations
+            .values()
+            .filter(|generation| generation.is_decoding())
+            .count();
         let is_watched = generations.values().any(Generation::is_streaming);
-        let budget = if is_watched { decoding.saturating_add(self.pace.prompt_tokens()) } else { usize::MAX };
+        let budget = if is_watched {
+            decoding.saturating_add(self.pace.prompt_tokens())
+        } else {
+            usize::MAX
+        };
         // Streams are shared out among the steps that a pipeline holds, so that no stage waits.
         let budget = match self.executor.overlap() {
             Overlap::Stages(stages)
-                if decoding == generations.len() && guesser.is_none() && scheduler.is_only_decoding() =>
+                if decoding == generations.len()
+                    && guesser.is_none()
+                    && scheduler.is_only_decoding() =>
             {
                 decoding.div_ceil(stages).max(1)
             }
             _ => budget,
         };
         // A step with a prompt in it has no cheap rows.
-        let guesses = guesser.as_mut().filter(|_| decoding == generations.len()).map_or_else(HashMap::new, |guesser| {
-            guesser.guess(
-                &generations
-                    .iter()
-                    .filter(|&(&id, _)| !mask_waits.contains(id))
-                    .map(|(&id, generation)| generation.stream(id, scheduler.tokens(id)))
-                    .collect::<Vec<_>>(),
-            )
-        });
+        let guesses = guesser
+            .as_mut()
+            .filter(|_| decoding == generations.len())
+            .map_or_else(HashMap::new, |guesser| {
+                guesser.guess(
+                    &generations
+                        .iter()
+                        .filter(|&(&id, _)| !mask_waits.contains(id))
+                        .map(|(&id, generation)| generation.stream(id, scheduler.tokens(id)))
+                        .collect::<Vec<_>>(),
+                )
+            });
         gallery.iter_mut().for_each(Gallery::begin_step);
-        let mut step = scheduler.schedule(budget, &mut Advice { generations, guesses, gallery, length_rule });
+        let mut step = scheduler.schedule(
+            budget,
+            &mut Advice {
+                generations,
+                guesses,
+                gallery,
+                length_rule,
+            },
+        );
         if let Some(gallery) = gallery {
-            gallery
-                .illustrate(&mut step.batch, &step.parts.iter().map(|part| &generations[&part.id]).collect::<Vec<_>>());
+            gallery.illustrate(
+                &mut step.batch,
+                &step
+                    .parts
+                    .iter()
+                    .map(|part| &generations[&part.id])
+                    .collect::<Vec<_>>(),
+            );
         }
         step
     }
@@ -326,8 +432,9 @@ impl RunLoop {
             self.promise_tokens();
         }
         let is_launched = self.launch()?;
-        self.is_stalled =
-            !is_launched && self.flights.is_empty() && !self.gallery.as_ref().is_some_and(Gallery::is_busy);
+        self.is_stalled = !is_launched
+            && self.flights.is_empty()
+            && !self.gallery.as_ref().is_some_and(Gallery::is_busy);
         let kept = match self.executor.overlap() {
             _ if self.guesser.is_some() || self.gallery.as_ref().is_some_and(Gallery::is_busy) => 0,
             Overlap::Stages(stages) => {
@@ -337,30 +444,40 @@ impl RunLoop {
                     self.flights.len().saturating_sub(1)
                 }
             }
-            Overlap::Ahead => usize::from(is_launched && self.generations.values().all(Generation::can_draw_ahead)),
+            Overlap::Ahead => usize::from(
+                is_launched && self.generations.values().all(Generation::can_draw_ahead),
+            ),
             Overlap::None => 0,
         };
         while self.flights.len() > kept {
             self.land()?;
         }
-        self.gallery.iter_mut().try_for_each(|gallery| gallery.read(&mut *self.executor, began.elapsed()))
+        self.gallery
+            .iter_mut()
+            .try_for_each(|gallery| gallery.read(&mut *self.executor, began.elapsed()))
     }
 
-    /// Gives each request a stand-in for the token that the step in flight draws, so that the next step can have it.
+    /// Gives each request a stand-in for the token that the step in flight draws, so that the next
+    /// step can have it.
     fn promise_tokens(&mut self) {
         let mut picks = 0;
-        for (Part { id, wanted, .. }, count) in
-            self.flights.iter().flat_map(|flight| &flight.parts).filter(|(_, count)| *count > 0)
+        for (Part { id, wanted, .. }, count) in self
+            .flights
+            .iter()
+            .flat_map(|flight| &flight.parts)
+            .filter(|(_, count)| *count > 0)
         {
             let position = wanted.start + count - 1;
             picks += *count as u32;
-            let draws =
-                |generation: &&Generation| position + 1 >= generation.prompt_len && generation.goes_on_after(position);
+            let draws = |generation: &&Generation| {
+                position + 1 >= generation.prompt_len && generation.goes_on_after(position)
+            };
             if let Some(generation) = self.generations.get(id).filter(draws) {
                 self.scheduler.append(
                     *id,
                     PENDING | (picks - 1),
-                    self.length_rule.rope_length(generation.prompt_len, position + 2),
+                    self.length_rule
+                        .rope_length(generation.prompt_len, position + 2),
                 );
             }
         }
@@ -376,7 +493,9 @@ impl RunLoop {
             slice.adapter = generation.enter_step(now);
             slice.second_text = generation.second_text;
         }
-        (self.observer)(Event::Step { tokens: step.batch.tokens.len() });
+        (self.observer)(Event::Step {
+            tokens: step.batch.tokens.len(),
+        });
         Some(step)
     }
 
@@ -389,7 +508,10 @@ impl RunLoop {
         let mut first_row = 0;
         for (part, slice) in parts.iter().zip(&batch.slices) {
             rows.extend(
-                part.wanted.clone().filter(|&at| pooler.needs(at)).map(|at| (first_row + at - slice.start) as u32),
+                part.wanted
+                    .clone()
+                    .filter(|&at| pooler.needs(at))
+                    .map(|at| (first_row + at - slice.start) as u32),
             );
             first_row += slice.len;
         }
@@ -397,8 +519,10 @@ impl RunLoop {
         let states = self.executor.states(batch, rows)?;
         let mut states = states.chunks((states.len() / count.max(1)).max(1));
         for Part { id, wanted, .. } in parts {
-            if let Some(finish) =
-                self.generations.get_mut(&id).and_then(|generation| generation.pool(pooler, wanted, &mut states))
+            if let Some(finish) = self
+                .generations
+                .get_mut(&id)
+                .and_then(|generation| generation.pool(pooler, wanted, &mut states))
             {
                 self.finish(id, finish);
             }
@@ -419,7 +543,11 @@ impl RunLoop {
             let generation = &self.generations[&part.id];
             let tokens = self.scheduler.tokens(part.id);
             let before = picks.len();
-            picks.extend(part.wanted.clone().map_while(|position| generation.pick(tokens, position)));
+            picks.extend(
+                part.wanted
+                    .clone()
+                    .map_while(|position| generation.pick(tokens, position)),
+            );
             counts.push(picks.len() - before);
             rows.extend(
                 part.wanted
@@ -429,16 +557,28 @@ impl RunLoop {
             );
             first_row += slice.len;
         }
-        let lens = parts.iter().zip(&batch.slices).map(|(part, slice)| slice.len - part.guess.len());
+        let lens = parts
+            .iter()
+            .zip(&batch.slices)
+            .map(|(part, slice)| slice.len - part.guess.len());
         let prompt_tokens = lens.filter(|&len| len > 1).sum();
         let began = Instant::now();
         self.executor.submit(batch, rows, &picks)?;
-        self.flights.push_back(Flight { parts: parts.into_iter().zip(counts).collect(), prompt_tokens, began });
+        self.flights.push_back(Flight {
+            parts: parts.into_iter().zip(counts).collect(),
+            prompt_tokens,
+            began,
+        });
         Ok(true)
     }
 
     fn land(&mut self) -> Result<()> {
-        let Some(Flight { parts, prompt_tokens, began }) = self.flights.pop_front() else {
+        let Some(Flight {
+            parts,
+            prompt_tokens,
+            began,
+        }) = self.flights.pop_front()
+        else {
             return Ok(());
         };
         let mut picked = self.executor.collect()?.into_iter();
@@ -447,7 +587,11 @@ impl RunLoop {
         self.flights.iter_mut().for_each(|next| next.began = now);
         self.pace.note(prompt_tokens, now - began);
         for (part, count) in parts {
-            let mut verdict = Verdict { id: part.id, guessed: part.guess.len(), right: 0 };
+            let mut verdict = Verdict {
+                id: part.id,
+                guessed: part.guess.len(),
+                right: 0,
+            };
             let picked = picked.by_ref().take(count).collect();
             if let Some(finish) = self.update(&part, picked, now - began, &mut verdict.right) {
                 self.finish(part.id, finish);
@@ -482,7 +626,9 @@ impl RunLoop {
                 }
             }
             let token = picked.token;
-            (self.observer)(generation.time_token(Instant::now(), self.scheduler.cached_tokens(*id)));
+            (self.observer)(
+                generation.time_token(Instant::now(), self.scheduler.cached_tokens(*id)),
+            );
             let inbox = self.inbox.clone();
             let sequence = *id;
             let deliver = move |advance| drop(inbox.send(Command::Mask(sequence, advance)));
@@ -495,7 +641,12 @@ impl RunLoop {
                 Progress::Finished(finish) => return Some(finish),
             }
             generation.report(self.scheduler.cached_tokens(*id), None);
-            self.scheduler.append(*id, token, self.length_rule.rope_length(generation.prompt_len, position + 2));
+            self.scheduler.append(
+                *id,
+                token,
+                self.length_rule
+                    .rope_length(generation.prompt_len, position + 2),
+            );
             if guess.get(*right) != Some(&token) {
                 break;
             }

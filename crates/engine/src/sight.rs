@@ -1,5 +1,5 @@
-//! From a text with placeholders, and images, to a prompt. All that can be refused from their headers is, before any
-//! image is decoded.
+//! From a text with placeholders, and images, to a prompt. All that can be refused from their
+//! headers is, before any image is decoded.
 
 use std::time::{Duration, Instant};
 
@@ -41,52 +41,98 @@ pub struct Sight {
 }
 
 impl Sight {
-    /// Also sizes the model's tower for the largest image. Gives nothing for a model that takes no images.
-    pub fn open(folder: &Folder, model: &mut Architecture, options: &Options, findings: &mut Findings) -> Option<Self> {
-        let ImageOptions { per_prompt, access, processor: overrides } = options.images.clone();
-        let Some(Vision { shape, image_token_id: token, max_image_tokens: most_tokens, .. }) =
-            model.vision.as_mut().filter(|_| per_prompt != Some(0))
+    /// Also sizes the model's tower for the largest image. Gives nothing for a model that takes no
+    /// images.
+    pub fn open(
+        folder: &Folder,
+        model: &mut Architecture,
+        options: &Options,
+        findings: &mut Findings,
+    ) -> Option<Self> {
+        let ImageOptions {
+            per_prompt,
+            access,
+            processor: overrides,
+        } = options.images.clone();
+        let Some(Vision {
+            shape,
+            image_token_id: token,
+            max_image_tokens: most_tokens,
+            ..
+        }) = model.vision.as_mut().filter(|_| per_prompt != Some(0))
         else {
             let flags = [
                 (per_prompt > Some(0), "--limit-mm-per-prompt"),
-                (matches!(access, Some(MediaAccess::Only { .. })), "allowing media domains or paths"),
+                (
+                    matches!(access, Some(MediaAccess::Only { .. })),
+                    "allowing media domains or paths",
+                ),
                 (overrides.is_some(), "--mm-processor-kwargs"),
             ];
             let given = flags.into_iter().filter(|&(is_given, _)| is_given);
             findings.add(
                 Severity::Notice,
-                given.map(|(_, flag)| error!("no-effect", "{flag} has no effect: this model takes no images")),
+                given.map(|(_, flag)| {
+                    error!(
+                        "no-effect",
+                        "{flag} has no effect: this model takes no images"
+                    )
+                }),
             );
             return None;
         };
         if !Processor::FILES.iter().any(|name| folder.has(name)) {
             let notice = error!(
                 "no-processor",
-                "{} has no preprocessor_config.json, so images get transformers' default sizes. The model's own may be larger; \
-                 --mm-processor-kwargs sets them",
+                "{} has no preprocessor_config.json, so images get transformers' default sizes. \
+                 The model's own may be larger; --mm-processor-kwargs sets them",
                 folder.name
             );
             findings.add(Severity::Notice, [notice]);
         }
         let own = Processor::load(folder, *shape);
-        let (processor, unknown) = findings.attempt(own.and_then(|own| own.with(&overrides.unwrap_or_default())))?;
+        let (processor, unknown) =
+            findings.attempt(own.and_then(|own| own.with(&overrides.unwrap_or_default())))?;
         findings.add(
             Severity::Notice,
-            unknown.iter().map(|key| error!("no-effect", "{key:?} in --mm-processor-kwargs has no effect")),
+            unknown.iter().map(|key| {
+                error!(
+                    "no-effect",
+                    "{key:?} in --mm-processor-kwargs has no effect"
+                )
+            }),
         );
-        *most_tokens = processor.most_tokens().min(options.max_model_len.unwrap_or(model.context.length)).max(1);
+        *most_tokens = processor
+            .most_tokens()
+            .min(options.max_model_len.unwrap_or(model.context.length))
+            .max(1);
         let per_prompt = per_prompt.unwrap_or(PER_PROMPT);
         let access = access.unwrap_or_default();
-        Some(Self { processor, shape: *shape, token: *token, most_tokens: *most_tokens, per_prompt, access })
+        Some(Self {
+            processor,
+            shape: *shape,
+            token: *token,
+            most_tokens: *most_tokens,
+            per_prompt,
+            access,
+        })
     }
 
-    fn open_files(&self, field: &str, images: &Images, budget: &Budget) -> Result<Vec<ImageFile>, Invalid> {
+    fn open_files(
+        &self,
+        field: &str,
+        images: &Images,
+        budget: &Budget,
+    ) -> Result<Vec<ImageFile>, Invalid> {
         if images.urls.len() > self.per_prompt {
             let count = images.urls.len();
             let most = self.per_prompt;
             return Err(Invalid::new(
                 field,
-                format!("a prompt may have at most {most} image(s), which --limit-mm-per-prompt sets, got {count}"),
+                format!(
+                    "a prompt may have at most {most} image(s), which --limit-mm-per-prompt sets, \
+                     got {count}"
+                ),
             ));
         }
         let mut files = Vec::new();
@@ -97,15 +143,23 @@ impl Sight {
             if began.elapsed() > FETCH_LIMIT {
                 return Err(Invalid::new(
                     name,
-                    format!("fetching the prompt's images took over {FETCH_LIMIT:?}; send them as data URLs"),
+                    format!(
+                        "fetching the prompt's images took over {FETCH_LIMIT:?}; send them as \
+                         data URLs"
+                    ),
                 ));
             }
-            let file = self.access.read(url, budget).and_then(ImageFile::open).map_err(unusable(name))?;
+            let file = self
+                .access
+                .read(url, budget)
+                .and_then(ImageFile::open)
+                .map_err(unusable(name))?;
             bytes = bytes + file.file_bytes();
             pixels = pixels + file.pixels();
             if bytes > MAX_FILE_BYTES || pixels > MAX_PIXELS {
                 let message = format!(
-                    "one prompt's images may have at most {} and {MAX_PIXELS} pixels; scale them down",
+                    "one prompt's images may have at most {} and {MAX_PIXELS} pixels; scale them \
+                     down",
                     Bytes(MAX_FILE_BYTES)
                 );
                 return Err(Invalid::new(name, message));
@@ -117,16 +171,27 @@ impl Sight {
 }
 
 fn unusable(field: &str) -> impl Fn(ops::Error) -> Invalid {
-    move |error| Invalid::new(field, format!("the image in {field} cannot be used: {error}"))
+    move |error| {
+        Invalid::new(
+            field,
+            format!("the image in {field} cannot be used: {error}"),
+        )
+    }
 }
 
 impl Engine {
     /// The text that stands for an image in a prompt, if the model takes images.
     pub fn image_placeholder(&self) -> Option<String> {
-        Some(self.tokenizer("").ok()?.name(self.setup.sight.as_ref()?.token)).filter(|name| !name.is_empty())
+        Some(
+            self.tokenizer("")
+                .ok()?
+                .name(self.setup.sight.as_ref()?.token),
+        )
+        .filter(|name| !name.is_empty())
     }
 
-    /// Tokenizes the text of `field`, and reads its images. Also gives the keys of their settings that have no effect.
+    /// Tokenizes the text of `field`, and reads its images. Also gives the keys of their settings
+    /// that have no effect.
     ///
     /// This may wait for a download or decode for a while, on the caller's thread.
     pub fn prompt(
@@ -140,10 +205,14 @@ impl Engine {
             let unused = images.settings.entries().keys().cloned().collect();
             return Ok((self.tokenize(field, text, options)?.into(), unused));
         };
-        let Some((sight, placeholder)) = self.setup.sight.as_ref().zip(self.image_placeholder()) else {
+        let Some((sight, placeholder)) = self.setup.sight.as_ref().zip(self.image_placeholder())
+        else {
             return Err(Invalid::new(
                 first,
-                format!("{first} is an image, but this model takes none, or was started without its vision tower"),
+                format!(
+                    "{first} is an image, but this model takes none, or was started without its \
+                     vision tower"
+                ),
             ));
         };
         let between: Vec<_> = text.split(&placeholder).collect();
@@ -157,7 +226,9 @@ impl Engine {
             };
             return Err(Invalid::new(
                 field,
-                format!("the prompt has {placeholder} {found} time(s), for {count} image(s); {fix}"),
+                format!(
+                    "the prompt has {placeholder} {found} time(s), for {count} image(s); {fix}"
+                ),
             ));
         }
         let (processor, unused) = sight
@@ -166,42 +237,68 @@ impl Engine {
             .map_err(|error| Invalid::new("mm_processor_kwargs", error.message))?;
         let files = sight.open_files(field, images, &options.budget)?;
         let named = || images.urls.iter().map(|(name, _)| name).zip(&files);
-        let layouts = named().map(|(name, file)| processor.layout(file, &placeholder).map_err(unusable(name)));
+        let layouts = named()
+            .map(|(name, file)| processor.layout(file, &placeholder).map_err(unusable(name)));
         let layouts = layouts.collect::<Result<Vec<_>, _>>()?;
 
         let texts = layouts.iter().map(|layout| &*layout.text).chain([""]);
         let short = self.tokenize(
             field,
-            &between.iter().zip(texts).flat_map(|(&own, image)| [own, image]).collect::<String>(),
+            &between
+                .iter()
+                .zip(texts)
+                .flat_map(|(&own, image)| [own, image])
+                .collect::<String>(),
             options,
         )?;
-        let counts: Vec<_> =
-            layouts.iter().flat_map(|layout| layout.sizes()).map(|size| sight.shape.tokens(size)).collect();
+        let counts: Vec<_> = layouts
+            .iter()
+            .flat_map(|layout| layout.sizes())
+            .map(|size| sight.shape.tokens(size))
+            .collect();
         if short.iter().filter(|&&token| token == sight.token).count() != counts.len() {
             return Err(Invalid::new(
                 field,
-                format!("the tokenizer does not keep {placeholder} as one token; use the model's own"),
+                format!(
+                    "the tokenizer does not keep {placeholder} as one token; use the model's own"
+                ),
             ));
         }
         self.check_image_tokens(field, sight, short.len() - counts.len(), &counts)?;
 
         let mut images = Vec::new();
         for ((name, file), layout) in named().zip(&layouts) {
-            images.extend(processor.images(file, layout, &options.budget).map_err(unusable(name))?);
+            images.extend(
+                processor
+                    .images(file, layout, &options.budget)
+                    .map_err(unusable(name))?,
+            );
         }
-        options.budget.refund(files.iter().map(ImageFile::file_bytes).sum::<u64>() as usize);
-        Ok((Prompt::expand(&short, sight.token, sight.shape, images), unused))
+        options
+            .budget
+            .refund(files.iter().map(ImageFile::file_bytes).sum::<u64>() as usize);
+        Ok((
+            Prompt::expand(&short, sight.token, sight.shape, images),
+            unused,
+        ))
     }
 
-    fn check_image_tokens(&self, field: &str, sight: &Sight, text: usize, images: &[usize]) -> Result<(), Invalid> {
+    fn check_image_tokens(
+        &self,
+        field: &str,
+        sight: &Sight,
+        text: usize,
+        images: &[usize],
+    ) -> Result<(), Invalid> {
         let limit = self.max_model_len();
         let all = images.iter().sum::<usize>();
         let most = sight.most_tokens;
         if text + all > limit {
             // Clients recognize the first sentence.
             let message = format!(
-                "This model's maximum context length is {limit} tokens. However, the prompt has {} ({all} for its images). \
-                 Send fewer or smaller images, or lower their size with mm_processor_kwargs.",
+                "This model's maximum context length is {limit} tokens. However, the prompt has \
+                 {} ({all} for its images). Send fewer or smaller images, or lower their size \
+                 with mm_processor_kwargs.",
                 text + all
             );
             return Err(Invalid::new(field, message));
@@ -211,7 +308,9 @@ impl Engine {
             Some(tokens) => Err(Invalid::new(
                 "mm_processor_kwargs",
                 format!(
-                    "an image would take {tokens} tokens, but memory is planned for {most}; lower min_pixels and max_pixels, or raise them in the server's --mm-processor-kwargs"
+                    "an image would take {tokens} tokens, but memory is planned for {most}; lower \
+                     min_pixels and max_pixels, or raise them in the server's \
+                     --mm-processor-kwargs"
                 ),
             )),
         }

@@ -1,5 +1,5 @@
-//! Tokens that a generation config rules out: transformers' `suppress_tokens`, `begin_suppress_tokens`, `bad_words_ids`,
-//! `min_new_tokens` and `min_length`.
+//! Tokens that a generation config rules out: transformers' `suppress_tokens`,
+//! `begin_suppress_tokens`, `bad_words_ids`, `min_new_tokens` and `min_length`.
 
 use std::sync::Arc;
 
@@ -33,7 +33,11 @@ struct BadWord {
 
 impl Suppression {
     /// Gives nothing if the config rules nothing out.
-    pub fn read(config: &Config, end_of_sequence: &[u32], vocabulary: usize) -> Result<Option<Self>> {
+    pub fn read(
+        config: &Config,
+        end_of_sequence: &[u32],
+        vocabulary: usize,
+    ) -> Result<Option<Self>> {
         let mut always = token_ids(config, "suppress_tokens", vocabulary)?;
         let mut bad_words = Vec::new();
         for mut start in config.or::<Vec<Vec<u32>>>("bad_words_ids", Vec::new())? {
@@ -47,7 +51,10 @@ impl Suppression {
             }
         }
         if bad_words.len() > MAX_BAD_WORDS {
-            return Err(config.invalid("bad_words_ids", &format!("at most {MAX_BAD_WORDS} words of several tokens")));
+            return Err(config.invalid(
+                "bad_words_ids",
+                &format!("at most {MAX_BAD_WORDS} words of several tokens"),
+            ));
         }
         always.sort_unstable();
         always.dedup();
@@ -63,10 +70,16 @@ impl Suppression {
             end_of_sequence: end_of_sequence.into(),
             min_new_tokens: min_new_tokens.unwrap_or(0) as usize,
             // As in transformers, the newer key replaces the older.
-            min_length: if min_new_tokens.is_some() { 0 } else { min_length as usize },
+            min_length: if min_new_tokens.is_some() {
+                0
+            } else {
+                min_length as usize
+            },
             vocabulary,
         };
-        let has_lists = !(rules.always.is_empty() && rules.at_beginning.is_empty() && rules.bad_words.is_empty());
+        let has_lists = !(rules.always.is_empty()
+            && rules.at_beginning.is_empty()
+            && rules.bad_words.is_empty());
         Ok((has_lists || rules.min_new_tokens > 0 || rules.min_length > 1).then_some(rules))
     }
 }
@@ -88,7 +101,12 @@ impl Bans {
     /// Gives nothing for a model that rules nothing out.
     pub fn new(rules: &Arc<Rules>, prompt: &[u32]) -> Option<Self> {
         let model = rules.suppression.clone()?;
-        let recent_limit = model.bad_words.iter().map(|word| word.start.len()).max().unwrap_or(0);
+        let recent_limit = model
+            .bad_words
+            .iter()
+            .map(|word| word.start.len())
+            .max()
+            .unwrap_or(0);
         let recent = prompt[prompt.len().saturating_sub(recent_limit)..].to_vec();
         let mut bans = Self {
             model,
@@ -123,13 +141,21 @@ impl Bans {
         if self.generated == 0 {
             more.extend(&model.at_beginning);
         }
-        if self.generated < model.min_new_tokens || self.prompt_len + self.generated < model.min_length {
+        if self.generated < model.min_new_tokens
+            || self.prompt_len + self.generated < model.min_length
+        {
             more.extend(&model.end_of_sequence);
         }
         if self.generated < self.rules.min_tokens {
             more.extend(&self.rules.all_stop_ids);
         }
-        more.extend(model.bad_words.iter().filter(|word| self.recent.ends_with(&word.start)).map(|word| word.last));
+        more.extend(
+            model
+                .bad_words
+                .iter()
+                .filter(|word| self.recent.ends_with(&word.start))
+                .map(|word| word.last),
+        );
         self.next = (!more.is_empty()).then(|| {
             more.extend(&model.always);
             more.sort_unstable();
@@ -138,16 +164,22 @@ impl Bans {
         });
     }
 
-    /// Where a request's grammar or `allowed_token_ids` would be left with no token, the request wins.
+    /// Where a request's grammar or `allowed_token_ids` would be left with no token, the request
+    /// wins.
     pub fn apply<'a>(&'a self, draw: &mut Draw<'a>) {
         let banned = self.next.as_ref().unwrap_or(&self.model.always);
         let is_free = |token: &u32| banned.binary_search(token).is_err();
-        let is_in_mask =
-            |token: &u32| draw.mask.get(*token as usize / 32).is_some_and(|bits| bits >> (token % 32) & 1 == 1);
+        let is_in_mask = |token: &u32| {
+            draw.mask
+                .get(*token as usize / 32)
+                .is_some_and(|bits| bits >> (token % 32) & 1 == 1)
+        };
         let leaves_a_token = if !draw.allowed.is_empty() {
             draw.allowed.iter().any(is_free)
         } else if !draw.mask.is_empty() {
-            (0..self.model.vocabulary as u32).filter(is_in_mask).any(|token| is_free(&token))
+            (0..self.model.vocabulary as u32)
+                .filter(is_in_mask)
+                .any(|token| is_free(&token))
         } else {
             banned.len() < self.model.vocabulary
         };

@@ -1,7 +1,9 @@
-//! Packed weights, and compiled kernels, on disk. The cache is only ever a speed-up: whatever is wrong with an entry costs a rebuild.
+//! Packed weights, and compiled kernels, on disk. The cache is only ever a speed-up: whatever is
+//! wrong with an entry costs a rebuild.
 //!
-//! An entry is one file, named by its key. Its header holds [`MAGIC`], the key, the hash of the weights and a label, and
-//! the weights follow. It is written under another name and renamed, and its hash is checked on every use.
+//! An entry is one file, named by its key. Its header holds [`MAGIC`], the key, the hash of the
+//! weights and a label, and the weights follow. It is written under another name and renamed, and
+//! its hash is checked on every use.
 
 use std::fs::{self, File};
 use std::io;
@@ -54,21 +56,46 @@ pub struct Slot<'a> {
 impl WeightCache {
     /// Under `TOKENMILL_CACHE_DIR`, or else the XDG cache.
     pub fn from_env() -> Option<Self> {
-        let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-        let standard = || {
-            Some(variable("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")))?.join("tokenmill"))
+        let variable = |name| {
+            std::env::var_os(name)
+                .filter(|value| !value.is_empty())
+                .map(PathBuf::from)
         };
-        Some(Self { folder: variable("TOKENMILL_CACHE_DIR").or_else(standard)?, limit: 32 << 30 })
+        let standard = || {
+            Some(
+                variable("XDG_CACHE_HOME")
+                    .or_else(|| Some(std::env::home_dir()?.join(".cache")))?
+                    .join("tokenmill"),
+            )
+        };
+        Some(Self {
+            folder: variable("TOKENMILL_CACHE_DIR").or_else(standard)?,
+            limit: 32 << 30,
+        })
     }
 
     fn files(&self, ending: &str) -> Vec<PathBuf> {
-        let paths = self.folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+        let paths = self
+            .folder
+            .read_dir()
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| entry.path());
         // Only names that this code gives, since the folder may hold the user's own files too.
         let is_ours = |name: &str| {
-            name.len() >= 32 && name.bytes().take(32).all(|digit| digit.is_ascii_hexdigit()) && name.ends_with(ending)
+            name.len() >= 32
+                && name.bytes().take(32).all(|digit| digit.is_ascii_hexdigit())
+                && name.ends_with(ending)
         };
         paths
-            .filter(|path| path.is_file() && path.file_name().and_then(|name| name.to_str()).is_some_and(is_ours))
+            .filter(|path| {
+                path.is_file()
+                    && path
+                        .file_name()
+                        .and_then(|name| name.to_str())
+                        .is_some_and(is_ours)
+            })
             .collect()
     }
 
@@ -76,9 +103,13 @@ impl WeightCache {
     pub fn entries(&self) -> Vec<CacheEntry> {
         let describe = |path: PathBuf| {
             let metadata = path.metadata().ok()?;
-            let header =
-                File::open(&path).and_then(|file| read_header(&file)).ok().filter(|header| header.starts_with(MAGIC));
-            let label = header.map(|header| String::from_utf8_lossy(&header[LABEL_AT..]).replace(char::is_control, ""));
+            let header = File::open(&path)
+                .and_then(|file| read_header(&file))
+                .ok()
+                .filter(|header| header.starts_with(MAGIC));
+            let label = header.map(|header| {
+                String::from_utf8_lossy(&header[LABEL_AT..]).replace(char::is_control, "")
+            });
             Some(CacheEntry {
                 label: label.unwrap_or("(damaged, or from another version)".into()),
                 bytes: metadata.len(),
@@ -95,9 +126,11 @@ impl WeightCache {
     pub fn clear(&self) -> Result<u64> {
         self.remove_abandoned_drafts(Duration::ZERO);
         let remove = |entry: CacheEntry| match fs::remove_file(&entry.path) {
-            Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
-                Err(error!("unwritable-cache", "cannot delete {}: {cause}", entry.path.display()))
-            }
+            Err(cause) if cause.kind() != io::ErrorKind::NotFound => Err(error!(
+                "unwritable-cache",
+                "cannot delete {}: {cause}",
+                entry.path.display()
+            )),
             _ => Ok(entry.bytes),
         };
         self.entries().into_iter().map(remove).sum()
@@ -120,38 +153,76 @@ impl WeightCache {
     /// The room on the folder's disk, if the folder can be written.
     fn free_bytes(&self) -> Option<u64> {
         let folder = std::path::absolute(&self.folder).ok()?;
-        let existing = folder.ancestors().find(|path| path.exists()).filter(|path| path.is_dir())?;
+        let existing = folder
+            .ancestors()
+            .find(|path| path.exists())
+            .filter(|path| path.is_dir())?;
         rustix::fs::access(existing, rustix::fs::Access::WRITE_OK).ok()?;
-        rustix::fs::statvfs(existing).ok().map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize))
+        rustix::fs::statvfs(existing)
+            .ok()
+            .map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize))
     }
 
     /// Whether its disk could hold this much, once old entries and drafts are gone.
     pub(crate) fn has_room_for(&self, bytes: u64) -> bool {
-        let sizes =
-            [ENTRY, DRAFT].into_iter().flat_map(|ending| self.files(ending)).filter_map(|path| path.metadata().ok());
-        self.free_bytes().is_some_and(|free| sizes.fold(free, |free, file| free.saturating_add(file.len())) >= bytes)
+        let sizes = [ENTRY, DRAFT]
+            .into_iter()
+            .flat_map(|ending| self.files(ending))
+            .filter_map(|path| path.metadata().ok());
+        self.free_bytes().is_some_and(|free| {
+            sizes.fold(free, |free, file| free.saturating_add(file.len())) >= bytes
+        })
     }
 
     /// `identity` must cover all that shapes the weights of the ranks, which take `sizes`.
-    pub(crate) fn slot(&self, identity: &str, label: String, sizes: &[u64], rank: usize) -> Slot<'_> {
+    pub(crate) fn slot(
+        &self,
+        identity: &str,
+        label: String,
+        sizes: &[u64],
+        rank: usize,
+    ) -> Slot<'_> {
         let family = blake3::hash(identity.as_bytes()).to_hex()[..32].to_owned();
         let key = blake3::hash(format!("{rank} {identity}").as_bytes());
         let name = format!("{family}-{rank}");
         let all_ranks = sizes.iter().map(|bytes| HEADER_BYTES + bytes).sum();
-        Slot { cache: self, key, family, name, label, bytes: sizes[rank], all_ranks, draft: None }
+        Slot {
+            cache: self,
+            key,
+            family,
+            name,
+            label,
+            bytes: sizes[rank],
+            all_ranks,
+            draft: None,
+        }
     }
 }
 
 impl cuda::KernelCache for WeightCache {
     fn find(&self, identity: &str) -> Option<Vec<u8>> {
-        let len = self.slot(identity, String::new(), &[0], 0).path().metadata().ok()?.len();
-        let bytes = len.checked_sub(HEADER_BYTES).filter(|&bytes| bytes < 1 << 30)?;
-        Some(self.slot(identity, String::new(), &[bytes], 0).restore(false, 1)?.bytes().into())
+        let len = self
+            .slot(identity, String::new(), &[0], 0)
+            .path()
+            .metadata()
+            .ok()?
+            .len();
+        let bytes = len
+            .checked_sub(HEADER_BYTES)
+            .filter(|&bytes| bytes < 1 << 30)?;
+        Some(
+            self.slot(identity, String::new(), &[bytes], 0)
+                .restore(false, 1)?
+                .bytes()
+                .into(),
+        )
     }
 
     fn keep(&self, identity: &str, label: String, code: &[u8]) {
         // Compiling again takes a few seconds, which is worth no notice.
-        self.slot(identity, label, &[code.len() as u64], 0).write(code).ok();
+        self.slot(identity, label, &[code.len() as u64], 0)
+            .write(code)
+            .ok();
     }
 }
 
@@ -167,17 +238,31 @@ impl Slot<'_> {
 
     /// Deletes what this entry supersedes, and what was used longest ago.
     fn make_room(&self) {
-        self.cache.remove_abandoned_drafts(Duration::from_millis(100));
+        self.cache
+            .remove_abandoned_drafts(Duration::from_millis(100));
         let is_sibling = |entry: &CacheEntry| {
-            entry.path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(&self.family))
+            entry
+                .path
+                .file_name()
+                .is_some_and(|name| name.to_string_lossy().starts_with(&self.family))
         };
-        let others: Vec<_> = self.cache.entries().into_iter().filter(|entry| !is_sibling(entry)).collect();
-        let on_disk = others
-            .iter()
-            .fold(self.cache.free_bytes().unwrap_or(u64::MAX), |room, entry| room.saturating_add(entry.bytes));
+        let others: Vec<_> = self
+            .cache
+            .entries()
+            .into_iter()
+            .filter(|entry| !is_sibling(entry))
+            .collect();
+        let on_disk = others.iter().fold(
+            self.cache.free_bytes().unwrap_or(u64::MAX),
+            |room, entry| room.saturating_add(entry.bytes),
+        );
         // Where even an empty cache would not make room on the disk, the others may as well stay.
         let mut total = self.all_ranks;
-        let limit = if on_disk < self.bytes { self.cache.limit } else { self.cache.limit.min(on_disk) };
+        let limit = if on_disk < self.bytes {
+            self.cache.limit
+        } else {
+            self.cache.limit.min(on_disk)
+        };
         for entry in others {
             if entry.label != self.label && total + entry.bytes <= limit {
                 total += entry.bytes;
@@ -189,11 +274,16 @@ impl Slot<'_> {
 
     /// The weights, if the entry is there and whole.
     pub fn restore(&self, mapped: bool, threads: usize) -> Option<Arena> {
-        let file = Some(self.path()).filter(|path| path.is_file()).and_then(|path| File::open(path).ok())?;
-        let header =
-            read_header(&file).ok().filter(|header| header[..HASH_AT] == [&MAGIC[..], self.key.as_bytes()].concat());
-        let header =
-            header.filter(|_| file.metadata().is_ok_and(|metadata| metadata.len() == HEADER_BYTES + self.bytes));
+        let file = Some(self.path())
+            .filter(|path| path.is_file())
+            .and_then(|path| File::open(path).ok())?;
+        let header = read_header(&file)
+            .ok()
+            .filter(|header| header[..HASH_AT] == [&MAGIC[..], self.key.as_bytes()].concat());
+        let header = header.filter(|_| {
+            file.metadata()
+                .is_ok_and(|metadata| metadata.len() == HEADER_BYTES + self.bytes)
+        });
         let arena = header.and_then(|header| {
             let is_whole = |hash: blake3::Hash| hash == header[HASH_AT..LABEL_AT];
             if mapped {
@@ -216,20 +306,32 @@ impl Slot<'_> {
         fs::create_dir_all(&self.cache.folder)?;
         fs::remove_file(self.path()).ok();
         self.make_room();
-        let draft = tempfile::Builder::new().prefix(&self.name).suffix(DRAFT).tempfile_in(&self.cache.folder)?;
+        let draft = tempfile::Builder::new()
+            .prefix(&self.name)
+            .suffix(DRAFT)
+            .tempfile_in(&self.cache.folder)?;
         draft.as_file().try_lock().ok();
         Ok(draft)
     }
 
     /// An arena that packs straight into a new entry, for weights that memory cannot hold.
     pub fn map_new(&mut self) -> Result<Arena> {
-        let arena = self
-            .begin()
-            .and_then(|draft| Arena::in_file(self.draft.insert(draft).as_file(), HEADER_BYTES, self.bytes, false));
+        let arena = self.begin().and_then(|draft| {
+            Arena::in_file(
+                self.draft.insert(draft).as_file(),
+                HEADER_BYTES,
+                self.bytes,
+                false,
+            )
+        });
         arena.map_err(|cause| {
             let folder = self.cache.folder.display();
-let bytes = Bytes(self.bytes);
-            error!("unwritable-cache", "the weights fit neither in memory nor in {folder} ({bytes}: {cause}); quantize them, or set TOKENMILL_CACHE_DIR")
+            let bytes = Bytes(self.bytes);
+            error!(
+                "unwritable-cache",
+                "the weights fit neither in memory nor in {folder} ({bytes}: {cause}); quantize \
+                 them, or set TOKENMILL_CACHE_DIR"
+            )
         })
     }
 
@@ -237,7 +339,8 @@ let bytes = Bytes(self.bytes);
         let folder: &Path = &self.cache.folder;
         if let Err(cause) = self.write(bytes) {
             tracing::info!(
-                "notice: the packed weights are not cached in {} ({cause}), so the next start packs them again",
+                "notice: the packed weights are not cached in {} ({cause}), so the next start \
+                 packs them again",
                 folder.display()
             );
         }
@@ -252,12 +355,27 @@ let bytes = Bytes(self.bytes);
                     Bytes(self.cache.limit)
                 )));
             }
-            None => self.begin().and_then(|draft| draft.as_file().write_all_at(bytes, HEADER_BYTES).map(|()| draft))?,
+            None => self.begin().and_then(|draft| {
+                draft
+                    .as_file()
+                    .write_all_at(bytes, HEADER_BYTES)
+                    .map(|()| draft)
+            })?,
         };
         let label = &self.label.as_bytes()[self.label.len().saturating_sub(400)..];
+        draft.as_file().write_all_at(
+            &[
+                &MAGIC[..],
+                self.key.as_bytes(),
+                digest(bytes).as_bytes(),
+                label,
+            ]
+            .concat(),
+            0,
+        )?;
         draft
-            .as_file()
-            .write_all_at(&[&MAGIC[..], self.key.as_bytes(), digest(bytes).as_bytes(), label].concat(), 0)?;
-        draft.persist(self.path()).map(drop).map_err(|failure| failure.error)
+            .persist(self.path())
+            .map(drop)
+            .map_err(|failure| failure.error)
     }
 }

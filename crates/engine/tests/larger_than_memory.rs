@@ -10,17 +10,26 @@ fn write_model(folder: &Path) {
         "num_attention_heads": 8, "max_position_embeddings": 64, "tie_word_embeddings": true,
     });
     std::fs::write(folder.join("config.json"), config.to_string()).unwrap();
-    let matrices = "self_attn.q self_attn.k self_attn.v self_attn.o mlp.gate mlp.up mlp.down".split(' ');
+    let matrices =
+        "self_attn.q self_attn.k self_attn.v self_attn.o mlp.gate mlp.up mlp.down".split(' ');
     let shapes = matrices.map(|name| (format!("layers.0.{name}_proj"), vec![512, 512]));
-    let norms =
-        ["layers.0.input_layernorm", "layers.0.post_attention_layernorm", "norm"].map(|name| (name.into(), vec![512]));
+    let norms = [
+        "layers.0.input_layernorm",
+        "layers.0.post_attention_layernorm",
+        "norm",
+    ]
+    .map(|name| (name.into(), vec![512]));
     let mut header = Map::new();
     let mut data = Vec::new();
     let mut random = fastrand::Rng::with_seed(1);
-    for (name, shape) in shapes.chain(norms).chain([("embed_tokens".into(), vec![40_000, 512])]) {
+    for (name, shape) in shapes
+        .chain(norms)
+        .chain([("embed_tokens".into(), vec![40_000, 512])])
+    {
         let start = data.len();
         data.extend(
-            (0..shape.iter().product::<usize>()).flat_map(|_| (random.u16(..) & 0x80ff | 0x3d00).to_le_bytes()),
+            (0..shape.iter().product::<usize>())
+                .flat_map(|_| (random.u16(..) & 0x80ff | 0x3d00).to_le_bytes()),
         );
         header.insert(
             format!("{name}.weight"),
@@ -28,21 +37,33 @@ fn write_model(folder: &Path) {
         );
     }
     let header = json!(header).to_string();
-    std::fs::write(folder.join("model.safetensors"), [&header.len().to_le_bytes(), header.as_bytes(), &data].concat())
-        .unwrap();
+    std::fs::write(
+        folder.join("model.safetensors"),
+        [&header.len().to_le_bytes(), header.as_bytes(), &data].concat(),
+    )
+    .unwrap();
 }
 
 fn answer(options: &Options) -> Vec<Output> {
     let engine = Engine::start(options.clone()).unwrap();
-    let params = Params { seed: Some(1), logprobs: Some(1), ..Params::default() };
-    engine.generate(engine.requests(vec![vec![5, 6, 7]], &params).unwrap()).unwrap()
+    let params = Params {
+        seed: Some(1),
+        logprobs: Some(1),
+        ..Params::default()
+    };
+    engine
+        .generate(engine.requests(vec![vec![5, 6, 7]], &params).unwrap())
+        .unwrap()
 }
 
 #[test]
 fn a_model_larger_than_memory_runs_from_the_cache_with_the_same_answers() {
     let folder = tempfile::tempdir().unwrap();
     write_model(folder.path());
-    let cache = WeightCache { folder: folder.path().join("cache"), limit: 1 };
+    let cache = WeightCache {
+        folder: folder.path().join("cache"),
+        limit: 1,
+    };
     let weight_cache = Some(cache.clone());
     let threads = Some(1);
     let roomy = Options {
@@ -56,12 +77,32 @@ fn a_model_larger_than_memory_runs_from_the_cache_with_the_same_answers() {
     let expected = answer(&roomy);
     assert!(cache.entries().is_empty());
 
-    let tight = Options { host_memory: Some(HostMemory { total: 1 << 30, available: 40 << 20 }), ..roomy };
+    let tight = Options {
+        host_memory: Some(HostMemory {
+            total: 1 << 30,
+            available: 40 << 20,
+        }),
+        ..roomy
+    };
     assert!(plan(&tight).unwrap().json()["ranks"][0]["offloaded_bytes"].as_u64() > Some(40 << 20));
     for _ in 0..2 {
         assert!(answer(&tight) == expected);
         assert_eq!(cache.entries().len(), 1);
     }
-    assert!(!plan(&Options { weight_cache: None, ..tight.clone() }).unwrap().fits());
-    assert!(!plan(&Options { memory_limit: Some(40 << 20), ..tight }).unwrap().fits());
+    assert!(
+        !plan(&Options {
+            weight_cache: None,
+            ..tight.clone()
+        })
+        .unwrap()
+        .fits()
+    );
+    assert!(
+        !plan(&Options {
+            memory_limit: Some(40 << 20),
+            ..tight
+        })
+        .unwrap()
+        .fits()
+    );
 }

@@ -33,25 +33,39 @@ pub enum MediaAccess {
 
 impl Default for MediaAccess {
     fn default() -> Self {
-        Self::Only { domains: Vec::new(), folder: None }
+        Self::Only {
+            domains: Vec::new(),
+            folder: None,
+        }
     }
 }
 
 impl MediaAccess {
     pub fn only(domains: Vec<String>, folder: Option<&Path>) -> Result<Self> {
-        if let Some(odd) = domains.iter().find(|domain| domain.is_empty() || domain.contains(['/', '*', ',', ' ', '@']))
+        if let Some(odd) = domains
+            .iter()
+            .find(|domain| domain.is_empty() || domain.contains(['/', '*', ',', ' ', '@']))
         {
             bail!(
                 "bad-flag",
-                "--allowed-media-domains has {odd:?}; give whole host names, such as example.org cdn.example.org"
+                "--allowed-media-domains has {odd:?}; give whole host names, such as example.org \
+                 cdn.example.org"
             );
         }
         let resolve = |folder: &Path| {
             let resolved = folder.canonicalize().ok().filter(|path| path.is_dir());
-            resolved
-                .ok_or_else(|| error!("bad-flag", "--allowed-local-media-path {} is not a folder", folder.display()))
+            resolved.ok_or_else(|| {
+                error!(
+                    "bad-flag",
+                    "--allowed-local-media-path {} is not a folder",
+                    folder.display()
+                )
+            })
         };
-        Ok(Self::Only { domains, folder: folder.map(resolve).transpose()? })
+        Ok(Self::Only {
+            domains,
+            folder: folder.map(resolve).transpose()?,
+        })
     }
 
     /// The bytes stay charged to the budget.
@@ -59,14 +73,22 @@ impl MediaAccess {
         let (scheme, rest) = url.trim().split_once(':').unwrap_or_default();
         match scheme.to_ascii_lowercase().as_str() {
             "data" => read_data(rest, budget),
-            "http" | "https" => download(url.trim(), budget, |host, port| self.check_host(host, port)),
+            "http" | "https" => {
+                download(url.trim(), budget, |host, port| self.check_host(host, port))
+            }
             "file" => {
                 let path = rest.strip_prefix("//").unwrap_or(rest);
-                let path = percent_decode_str(path.strip_prefix("localhost").unwrap_or(path)).decode_utf8_lossy();
+                let path = percent_decode_str(path.strip_prefix("localhost").unwrap_or(path))
+                    .decode_utf8_lossy();
                 self.read_file(Path::new(&*path), budget)
             }
-            _ if url.starts_with('/') || matches!(self, Self::Any) => self.read_file(Path::new(url), budget),
-            _ => bail!("bad-image", "it must be a data, http, https or file URL, such as data:image/png;base64,iVBOR…"),
+            _ if url.starts_with('/') || matches!(self, Self::Any) => {
+                self.read_file(Path::new(url), budget)
+            }
+            _ => bail!(
+                "bad-image",
+                "it must be a data, http, https or file URL, such as data:image/png;base64,iVBOR…"
+            ),
         }
     }
 
@@ -74,11 +96,14 @@ impl MediaAccess {
         let names = [host.trim_matches(['[', ']']), &format!("{host}:{port}")];
         match self {
             Self::Only { domains, .. }
-                if !domains.iter().any(|domain| names.iter().any(|name| name.eq_ignore_ascii_case(domain))) =>
+                if !domains
+                    .iter()
+                    .any(|domain| names.iter().any(|name| name.eq_ignore_ascii_case(domain))) =>
             {
                 bail!(
                     "forbidden-image",
-                    "the server's --allowed-media-domains does not list {host:?}; send the image as a data URL"
+                    "the server's --allowed-media-domains does not list {host:?}; send the image \
+                     as a data URL"
                 )
             }
             _ => Ok(()),
@@ -91,17 +116,27 @@ impl MediaAccess {
             Self::Only { folder: None, .. } => {
                 bail!(
                     "forbidden-image",
-                    "the server reads no files without --allowed-local-media-path; send the image as a data URL"
+                    "the server reads no files without --allowed-local-media-path; send the image \
+                     as a data URL"
                 )
             }
             // One answer for all that is refused, so that it tells nothing about files outside.
-            Self::Only { folder: Some(folder), .. } => {
-                path.canonicalize().ok().filter(|path| path.starts_with(folder) && path.is_file()).ok_or_else(|| {
-                    error!("forbidden-image", "it is not a file within the server's --allowed-local-media-path")
-                })?
-            }
+            Self::Only {
+                folder: Some(folder),
+                ..
+            } => path
+                .canonicalize()
+                .ok()
+                .filter(|path| path.starts_with(folder) && path.is_file())
+                .ok_or_else(|| {
+                    error!(
+                        "forbidden-image",
+                        "it is not a file within the server's --allowed-local-media-path"
+                    )
+                })?,
         };
-        let file = std::fs::File::open(path).map_err(|cause| error!("bad-image", "it cannot be opened: {cause}"))?;
+        let file = std::fs::File::open(path)
+            .map_err(|cause| error!("bad-image", "it cannot be opened: {cause}"))?;
         read_within_limit(file, budget)
     }
 }
@@ -111,10 +146,17 @@ pub fn read_within_limit(mut source: impl Read, budget: &Budget) -> Result<Vec<u
     loop {
         budget.check_cancelled()?;
         budget.charge(READ_BYTES)?;
-        let read = source.by_ref().take(READ_BYTES as u64).read_to_end(&mut bytes);
+        let read = source
+            .by_ref()
+            .take(READ_BYTES as u64)
+            .read_to_end(&mut bytes);
         let len = read.map_err(|cause| error!("bad-image", "it cannot be read: {cause}"))?;
         if bytes.len() as u64 > MAX_FILE_BYTES {
-            bail!("bad-image", "it is over the limit of {}; save it smaller", Bytes(MAX_FILE_BYTES));
+            bail!(
+                "bad-image",
+                "it is over the limit of {}; save it smaller",
+                Bytes(MAX_FILE_BYTES)
+            );
         }
         if len < READ_BYTES {
             budget.refund(READ_BYTES - len);
@@ -125,17 +167,26 @@ pub fn read_within_limit(mut source: impl Read, budget: &Budget) -> Result<Vec<u
 
 /// The stated type is not looked at, since clients often call everything a JPEG.
 fn read_data(rest: &str, budget: &Budget) -> Result<Vec<u8>> {
-    let Some((_, data)) = rest.split_once(',').filter(|(kind, _)| kind.to_ascii_lowercase().ends_with(";base64"))
+    let Some((_, data)) = rest
+        .split_once(',')
+        .filter(|(kind, _)| kind.to_ascii_lowercase().ends_with(";base64"))
     else {
-        bail!("bad-image", "a data URL must be in base64, as in data:image/png;base64,iVBOR…");
+        bail!(
+            "bad-image",
+            "a data URL must be in base64, as in data:image/png;base64,iVBOR…"
+        );
     };
     budget.lease(data.len() / 4 * 3)?.keep();
     let _digits_memory = budget.lease(data.len())?;
     // Tools wrap lines, and some use the alphabet that is meant for URLs.
-    let digits = percent_decode_str(data).filter(|digit| !digit.is_ascii_whitespace()).map(|digit| match digit {
-        b'-' => b'+',
-        b'_' => b'/',
-        digit => digit,
-    });
-    BASE64.decode(digits.collect::<Vec<_>>()).map_err(|cause| error!("bad-image", "its base64 is broken: {cause}"))
+    let digits = percent_decode_str(data)
+        .filter(|digit| !digit.is_ascii_whitespace())
+        .map(|digit| match digit {
+            b'-' => b'+',
+            b'_' => b'/',
+            digit => digit,
+        });
+    BASE64
+        .decode(digits.collect::<Vec<_>>())
+        .map_err(|cause| error!("bad-image", "its base64 is broken: {cause}"))
 }

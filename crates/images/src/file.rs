@@ -40,7 +40,8 @@ fn decoder(bytes: &[u8], format: ImageFormat, most_bytes: u64) -> Result<impl Im
 
 /// A decoder's mistake on one file must not reach further than that file.
 fn guarded<T>(read: impl FnOnce() -> Result<T>) -> Result<T> {
-    std::panic::catch_unwind(std::panic::AssertUnwindSafe(read)).unwrap_or_else(|_| Err(broken("its decoder gave up")))
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(read))
+        .unwrap_or_else(|_| Err(broken("its decoder gave up")))
 }
 
 impl ImageFile {
@@ -49,7 +50,8 @@ impl ImageFile {
         let Ok(format @ (Png | Jpeg | WebP | Gif)) = image::guess_format(&bytes) else {
             bail!(
                 "bad-image",
-                "it is not a PNG, JPEG, WebP or GIF file; check that it is an image, in one of those formats"
+                "it is not a PNG, JPEG, WebP or GIF file; check that it is an image, in one of \
+                 those formats"
             );
         };
         let ((width, height), color, decoded_bytes, orientation) = guarded(|| {
@@ -61,10 +63,13 @@ impl ImageFile {
                 decoder.orientation().unwrap_or(Orientation::NoTransforms),
             ))
         })?;
-        if !(1..=MAX_PIXELS).contains(&(u64::from(width) * u64::from(height))) || decoded_bytes > MAX_DECODED_BYTES {
+        if !(1..=MAX_PIXELS).contains(&(u64::from(width) * u64::from(height)))
+            || decoded_bytes > MAX_DECODED_BYTES
+        {
             bail!(
                 "bad-image",
-                "it has {width} × {height} pixels, but must have from 1 to {MAX_PIXELS}, in at most {}; scale it down",
+                "it has {width} × {height} pixels, but must have from 1 to {MAX_PIXELS}, in at \
+                 most {}; scale it down",
                 Bytes(MAX_DECODED_BYTES)
             );
         }
@@ -77,13 +82,25 @@ impl ImageFile {
         };
         let is_converted = color != ColorType::Rgb8 || orientation != Orientation::NoTransforms;
         let copy_bytes_per_pixel = if is_converted { 4 } else { 0 };
-        let pixel_bytes =
-            decoded_bytes.max(3 * pixels) + pixels * u64::max(decoder_bytes_per_pixel, copy_bytes_per_pixel);
+        let pixel_bytes = decoded_bytes.max(3 * pixels)
+            + pixels * u64::max(decoder_bytes_per_pixel, copy_bytes_per_pixel);
         // A decoder may copy the file.
         let peak_bytes = pixel_bytes as usize + bytes.len();
         let is_turned = orientation.to_exif() >= 5;
-        let size = if is_turned { [height, width] } else { [width, height] }.map(|side| side as usize);
-        Ok(Self { bytes, format, orientation, decoded_bytes, peak_bytes, size })
+        let size = if is_turned {
+            [height, width]
+        } else {
+            [width, height]
+        }
+        .map(|side| side as usize);
+        Ok(Self {
+            bytes,
+            format,
+            orientation,
+            decoded_bytes,
+            peak_bytes,
+            size,
+        })
     }
 
     pub fn pixels(&self) -> u64 {
@@ -96,11 +113,18 @@ impl ImageFile {
 
     /// The first frame, upright and on white.
     pub(crate) fn decode(&self) -> Result<RgbImage> {
-        // A GIF's frame has a size of its own, which must not be far beyond the one that was checked.
+        // A GIF's frame has a size of its own, which must not be far beyond the one that was
+        // checked.
         let most_bytes = 2 * self.decoded_bytes + MAX_METADATA_BYTES + self.file_bytes();
-        let image =
-            guarded(|| DynamicImage::from_decoder(decoder(&self.bytes, self.format, most_bytes)?).map_err(broken))?;
-        let mut image = DynamicImage::from(if image.color().has_alpha() { on_white(image) } else { image.into_rgb8() });
+        let image = guarded(|| {
+            DynamicImage::from_decoder(decoder(&self.bytes, self.format, most_bytes)?)
+                .map_err(broken)
+        })?;
+        let mut image = DynamicImage::from(if image.color().has_alpha() {
+            on_white(image)
+        } else {
+            image.into_rgb8()
+        });
         image.apply_orientation(self.orientation);
         Ok(image.into_rgb8())
     }
@@ -110,6 +134,8 @@ fn on_white(image: DynamicImage) -> RgbImage {
     let image = image.into_rgba8();
     RgbImage::from_fn(image.width(), image.height(), |x, y| {
         let [red, green, blue, alpha] = image.get_pixel(x, y).0.map(u32::from);
-        [red, green, blue].map(|value| ((value * alpha + 255 * (255 - alpha) + 127) / 255) as u8).into()
+        [red, green, blue]
+            .map(|value| ((value * alpha + 255 * (255 - alpha) + 127) / 255) as u8)
+            .into()
     })
 }

@@ -1,4 +1,5 @@
-//! From a URL to the images that a vision tower reads: fetch, read the header, plan the sizes, and only then decode.
+//! From a URL to the images that a vision tower reads: fetch, read the header, plan the sizes, and
+//! only then decode.
 
 mod access;
 mod download;

@@ -35,7 +35,11 @@ pub struct Latency {
 impl Workload {
     /// The most tokens that a request has.
     pub fn longest(&self) -> usize {
-        self.prefix_len + self.input_len + self.spread(self.input_len) + self.output_len + self.spread(self.output_len)
+        self.prefix_len
+            + self.input_len
+            + self.spread(self.input_len)
+            + self.output_len
+            + self.spread(self.output_len)
     }
 
     fn spread(&self, len: usize) -> usize {
@@ -44,14 +48,17 @@ impl Workload {
 
     /// Draws one request's input and output lengths.
     pub(crate) fn lengths(&self, random: &mut fastrand::Rng) -> [usize; 2] {
-        [self.input_len, self.output_len].map(|len| random.usize(len - self.spread(len)..=len + self.spread(len)))
+        [self.input_len, self.output_len]
+            .map(|len| random.usize(len - self.spread(len)..=len + self.spread(len)))
     }
 
     /// Each seed gives other prompts, so that no run finds an earlier one's in the prefix cache.
     pub fn throughput(&self, engine: &Engine, seed: u64) -> Result<Throughput> {
         let mut random = fastrand::Rng::with_seed(seed);
         let tokens = |random: &mut fastrand::Rng, len| {
-            (0..len).map(|_| random.u32(..engine.vocabulary() as u32)).collect::<Vec<_>>()
+            (0..len)
+                .map(|_| random.u32(..engine.vocabulary() as u32))
+                .collect::<Vec<_>>()
         };
         let prefix = tokens(&mut random, self.prefix_len);
         let mut requests = Vec::new();
@@ -69,18 +76,28 @@ impl Workload {
                 ..Params::default()
             };
             requests.extend(
-                engine.requests(vec![prompt], &params).map_err(|invalid| Error::new("bad-flag", invalid.message))?,
+                engine
+                    .requests(vec![prompt], &params)
+                    .map_err(|invalid| Error::new("bad-flag", invalid.message))?,
             );
         }
         let began = Instant::now();
         let mut output_tokens = 0;
         engine.run(requests, |output| output_tokens += output.tokens.len())?;
-        Ok(Throughput { seconds: began.elapsed().as_secs_f64(), requests: self.prompts, prompt_tokens, output_tokens })
+        Ok(Throughput {
+            seconds: began.elapsed().as_secs_f64(),
+            requests: self.prompts,
+            prompt_tokens,
+            output_tokens,
+        })
     }
 
     pub fn latency(&self, engine: &Engine, warm_ups: usize, runs: usize) -> Result<Latency> {
-        let seconds = (0..warm_ups + runs).map(|run| Ok(self.throughput(engine, run as u64)?.seconds));
-        Ok(Latency { seconds: seconds.collect::<Result<Vec<_>>>()?.split_off(warm_ups) })
+        let seconds =
+            (0..warm_ups + runs).map(|run| Ok(self.throughput(engine, run as u64)?.seconds));
+        Ok(Latency {
+            seconds: seconds.collect::<Result<Vec<_>>>()?.split_off(warm_ups),
+        })
     }
 }
 
@@ -108,9 +125,17 @@ impl Throughput {
 
 impl fmt::Display for Throughput {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [requests, total, output] =
-            [self.requests, self.prompt_tokens + self.output_tokens, self.output_tokens].map(|count| self.rate(count));
-        writeln!(f, "Throughput: {requests:.2} requests/s, {total:.2} total tokens/s, {output:.2} output tokens/s")?;
+        let [requests, total, output] = [
+            self.requests,
+            self.prompt_tokens + self.output_tokens,
+            self.output_tokens,
+        ]
+        .map(|count| self.rate(count));
+        writeln!(
+            f,
+            "Throughput: {requests:.2} requests/s, {total:.2} total tokens/s, {output:.2} output \
+             tokens/s"
+        )?;
         writeln!(f, "Total num prompt tokens:  {}", self.prompt_tokens)?;
         writeln!(f, "Total num output tokens:  {}", self.output_tokens)
     }
@@ -122,8 +147,10 @@ impl Latency {
     }
 
     pub fn json(&self) -> Value {
-        let percentiles: Value =
-            PERCENTILES.iter().map(|&percent| (percent.to_string(), percentile(&self.seconds, percent))).collect();
+        let percentiles: Value = PERCENTILES
+            .iter()
+            .map(|&percent| (percent.to_string(), percentile(&self.seconds, percent)))
+            .collect();
         json!({"avg_latency": self.mean(), "latencies": self.seconds, "percentiles": percentiles})
     }
 }
@@ -132,7 +159,11 @@ impl fmt::Display for Latency {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "Avg latency: {} seconds", self.mean())?;
         PERCENTILES.iter().try_for_each(|&percent| {
-            writeln!(f, "{percent}% percentile latency: {} seconds", percentile(&self.seconds, percent))
+            writeln!(
+                f,
+                "{percent}% percentile latency: {} seconds",
+                percentile(&self.seconds, percent)
+            )
         })
     }
 }

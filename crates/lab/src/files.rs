@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 use engine::{GenerationConfig, HubSettings, Options};
 
-/// The files that loaders read, by the end of their names. A model's folder may hold results and logs too.
+/// The files that loaders read, by the end of their names. A model's folder may hold results and
+/// logs too.
 const MODEL_FILES: &[&str] = &[
     ".safetensors",
     ".bin",
@@ -41,7 +42,10 @@ pub fn model_files(options: &Options) -> Vec<PathBuf> {
     if let GenerationConfig::Folder(folder) = &options.generation_config {
         names.push(folder);
     }
-    names.into_iter().flat_map(|name| files_of(name, &options.hub)).collect()
+    names
+        .into_iter()
+        .flat_map(|name| files_of(name, &options.hub))
+        .collect()
 }
 
 /// `name` is a file, or a folder or Hub name that may end in a GGUF tag.
@@ -50,14 +54,22 @@ pub(crate) fn files_of(name: &str, hub: &HubSettings) -> Vec<PathBuf> {
         return vec![name.into()];
     }
     let untagged = name.rsplit_once(':').map_or(name, |(place, _)| place);
-    let local = [name, untagged].into_iter().map(PathBuf::from).find(|path| path.is_dir());
+    let local = [name, untagged]
+        .into_iter()
+        .map(PathBuf::from)
+        .find(|path| path.is_dir());
     let folder = local.unwrap_or_else(|| {
-        let repository = hub.cache.join(format!("models--{}", untagged.replace('/', "--")));
+        let repository = hub
+            .cache
+            .join(format!("models--{}", untagged.replace('/', "--")));
         let commit = std::fs::read_to_string(repository.join("refs").join(&hub.revision));
-        repository.join("snapshots").join(commit.as_deref().unwrap_or(&hub.revision).trim())
+        repository
+            .join("snapshots")
+            .join(commit.as_deref().unwrap_or(&hub.revision).trim())
     });
     let list = |folder: &Path| folder.read_dir().into_iter().flatten().flatten();
-    let parts = list(&folder).filter(|entry| checkpoint::is_part_folder(&entry.file_name().to_string_lossy()));
+    let parts = list(&folder)
+        .filter(|entry| checkpoint::is_part_folder(&entry.file_name().to_string_lossy()));
     let entries = list(&folder).chain(parts.flat_map(|part| list(&part.path())));
     let own = entries.filter(|entry| is_model_file(&entry.file_name().to_string_lossy()));
     let mut files = Vec::from_iter(own.map(|entry| entry.path()));
@@ -65,10 +77,15 @@ pub(crate) fn files_of(name: &str, hub: &HubSettings) -> Vec<PathBuf> {
     files
 }
 
-/// The outer keys of a JSON object that is laid out as our reports are. One that was cut short still has its first.
+/// The outer keys of a JSON object that is laid out as our reports are. One that was cut short
+/// still has its first.
 pub fn report_keys(file: &mut dyn BufRead) -> io::Result<Vec<String>> {
     let mut lines = file.take(MAX_REPORT_HEAD).split(b'\n');
-    if lines.next().transpose()?.is_none_or(|first| first.trim_ascii() != b"{") {
+    if lines
+        .next()
+        .transpose()?
+        .is_none_or(|first| first.trim_ascii() != b"{")
+    {
         return Ok(Vec::new());
     }
     let mut keys = Vec::new();
@@ -81,7 +98,10 @@ pub fn report_keys(file: &mut dyn BufRead) -> io::Result<Vec<String>> {
             return Ok(Vec::new());
         }
         has_ended |= line == "}";
-        if let Some((key, _)) = line.strip_prefix("  \"").and_then(|rest| rest.split_once('"')) {
+        if let Some((key, _)) = line
+            .strip_prefix("  \"")
+            .and_then(|rest| rest.split_once('"'))
+        {
             keys.push(key.into());
         }
     }

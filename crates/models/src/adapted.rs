@@ -1,7 +1,9 @@
 //! Projections with LoRA adapters. Each row of a batch may have its own, or none.
 
 use checkpoint::LowRank;
-use ops::{Addend, Backend, Batch, Device, Epilogue, Float, Norm, Part, Projection, Result, Stored};
+use ops::{
+    Addend, Backend, Batch, Device, Epilogue, Float, Norm, Part, Projection, Result, Stored,
+};
 
 pub struct Adapted<D: Device> {
     pub base: D::Linear,
@@ -35,7 +37,11 @@ pub struct Widths {
 
 impl<D: Device> AdapterSpace<D> {
     /// Gives nothing where no projection has an adapter.
-    pub fn new(device: &mut D, rows: usize, Widths { columns, rank }: Widths) -> Result<Option<Self>> {
+    pub fn new(
+        device: &mut D,
+        rows: usize,
+        Widths { columns, rank }: Widths,
+    ) -> Result<Option<Self>> {
         let space = || {
             Ok(Self {
                 rows: device.alloc_local_tensor(rows, columns)?,
@@ -48,7 +54,8 @@ impl<D: Device> AdapterSpace<D> {
 }
 
 impl<D: Device> Adapted<D> {
-    /// `adapters` has each adapter's matrices for each part, with the part's own rows. The result has `columns` columns.
+    /// `adapters` has each adapter's matrices for each part, with the part's own rows. The result
+    /// has `columns` columns.
     pub fn load(
         device: &mut D,
         projection: Projection,
@@ -56,35 +63,76 @@ impl<D: Device> Adapted<D> {
         adapters: Vec<Vec<Option<LowRank>>>,
         widths: &mut Widths,
     ) -> Result<Self> {
-        let Projection { ref parts, epilogue: combine, max_rows, .. } = projection;
-        let second = if matches!(combine, Epilogue::Gate(_)) { columns } else { 0 };
+        let Projection {
+            ref parts,
+            epilogue: combine,
+            max_rows,
+            ..
+        } = projection;
+        let second = if matches!(combine, Epilogue::Gate(_)) {
+            columns
+        } else {
+            0
+        };
         let mut branches = Vec::new();
         for matrices in adapters {
             let mut downs = Vec::new();
             let mut rank = 0;
             for LowRank { down, .. } in matrices.iter().flatten() {
-                downs.push(Part { weight: down.clone(), bias: None, column: rank, first_input: 0 });
+                downs.push(Part {
+                    weight: down.clone(),
+                    bias: None,
+                    column: rank,
+                    first_input: 0,
+                });
                 rank += down.spec.outputs;
             }
             let mut starts = downs.iter().map(|down| down.column);
-            let ups = parts.iter().zip(matrices).enumerate().map(|(index, (part, own))| {
-                let own = own.and_then(|LowRank { up, .. }| Some((up, starts.next()?)));
-                Part {
-                    weight: widened(own, part.weight.spec.outputs, rank),
-                    bias: None,
-                    column: part.column + index * second,
-                    first_input: 0,
-                }
-            });
+            let ups = parts
+                .iter()
+                .zip(matrices)
+                .enumerate()
+                .map(|(index, (part, own))| {
+                    let own = own.and_then(|LowRank { up, .. }| Some((up, starts.next()?)));
+                    Part {
+                        weight: widened(own, part.weight.spec.outputs, rank),
+                        bias: None,
+                        column: part.column + index * second,
+                        first_input: 0,
+                    }
+                });
             let ups = ups.collect();
             let mut plain = |parts| {
-                device.load_linear(Projection { parts, epilogue: Epilogue::Plain, gather_output: false, max_rows })
+                device.load_linear(Projection {
+                    parts,
+                    epilogue: Epilogue::Plain,
+                    gather_output: false,
+                    max_rows,
+                })
             };
-            branches.push(if rank > 0 { Some(Branch { down: plain(downs)?, up: plain(ups)?, rank }) } else { None });
-            let columns = widths.columns.max(columns + second).max(parts[0].weight.spec.inputs);
-            *widths = Widths { columns, rank: widths.rank.max(rank) };
+            branches.push(if rank > 0 {
+                Some(Branch {
+                    down: plain(downs)?,
+                    up: plain(ups)?,
+                    rank,
+                })
+            } else {
+                None
+            });
+            let columns = widths
+                .columns
+                .max(columns + second)
+                .max(parts[0].weight.spec.inputs);
+            *widths = Widths {
+                columns,
+                rank: widths.rank.max(rank),
+            };
         }
-        Ok(Self { base: device.load_linear(projection)?, branches, columns: columns + second })
+        Ok(Self {
+            base: device.load_linear(projection)?,
+            branches,
+            columns: columns + second,
+        })
     }
 }
 
@@ -116,12 +164,19 @@ impl<'a, B: Backend> Adapting<'a, B> {
         Self {
             backend,
             space,
-            adapters: if has_any { batch.rows().map(|(slice, _)| slice.adapter).collect() } else { Vec::new() },
+            adapters: if has_any {
+                batch.rows().map(|(slice, _)| slice.adapter).collect()
+            } else {
+                Vec::new()
+            },
         }
     }
 
     pub fn keep_rows(&mut self, rows: &[u32]) {
-        self.adapters = rows.iter().filter_map(|&row| self.adapters.get(row as usize).copied()).collect();
+        self.adapters = rows
+            .iter()
+            .filter_map(|&row| self.adapters.get(row as usize).copied())
+            .collect();
     }
 
     pub fn project(
@@ -132,12 +187,17 @@ impl<'a, B: Backend> Adapting<'a, B> {
         columns: usize,
         out: &mut B::Tensor,
     ) {
-        let Self { backend, space, adapters } = self;
+        let Self {
+            backend,
+            space,
+            adapters,
+        } = self;
         let mut places = vec![None; adapters.len()];
         let mut filled = 0;
         for (index, branch) in linear.branches.iter().enumerate() {
-            let own: Vec<u32> =
-                (0..adapters.len() as u32).filter(|&row| adapters[row as usize] == Some(index)).collect();
+            let own: Vec<u32> = (0..adapters.len() as u32)
+                .filter(|&row| adapters[row as usize] == Some(index))
+                .collect();
             let (Some(branch), Some(AdapterSpace { rows, low, addends }), false) =
                 (branch, space.as_deref_mut(), own.is_empty())
             else {
@@ -148,7 +208,9 @@ impl<'a, B: Backend> Adapting<'a, B> {
             backend.linear(low, None, &branch.up, linear.columns, rows);
             let pairs: Vec<(u32, u32)> = (0..own.len() as u32).zip(filled..).collect();
             backend.scatter_rows(rows, &pairs, addends);
-            own.iter().zip(filled..).for_each(|(&row, place)| places[row as usize] = Some(place));
+            own.iter()
+                .zip(filled..)
+                .for_each(|(&row, place)| places[row as usize] = Some(place));
             filled += own.len() as u32;
         }
         match space.as_deref().filter(|_| filled > 0) {
@@ -156,7 +218,10 @@ impl<'a, B: Backend> Adapting<'a, B> {
                 x,
                 norm,
                 &linear.base,
-                Addend { values: &space.addends, rows: &places },
+                Addend {
+                    values: &space.addends,
+                    rows: &places,
+                },
                 columns,
                 out,
             ),

@@ -1,7 +1,8 @@
 //! The layers of a transformer, as plain data.
 
 use ops::{
-    Activation, AttentionSpec, GatedDeltaHeads, Heads, LayerCacheSpec, MAX_HEAD_DIM, NormKind, Result, Role, Rope, bail,
+    Activation, AttentionSpec, GatedDeltaHeads, Heads, LayerCacheSpec, MAX_HEAD_DIM, NormKind,
+    Result, Role, Rope, bail,
 };
 
 #[derive(Clone, Debug)]
@@ -26,12 +27,14 @@ pub(crate) struct Blocks {
     /// The width of the input that each layer gets from the token.
     pub per_layer: Option<usize>,
     pub encoder: Option<Encoder>,
-    /// Whether the q, k and v, the attention output and the MLP projections must have biases. Any may.
+    /// Whether the q, k and v, the attention output and the MLP projections must have biases. Any
+    /// may.
     pub biases: [bool; 3],
     pub names: Names,
 }
 
-/// All of an encoder's tokens see each other. Its norms follow the sums into the stream, and the "final" one comes first.
+/// All of an encoder's tokens see each other. Its norms follow the sums into the stream, and the
+/// "final" one comes first.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Encoder {
     /// Rows in the table that tells a pair's second text from its first.
@@ -105,7 +108,8 @@ pub(crate) enum Experts {
     },
 }
 
-/// Where the tensors are. All but the head lie under one of `prefixes`, and those of a layer under `layers` and its index.
+/// Where the tensors are. All but the head lie under one of `prefixes`, and those of a layer under
+/// `layers` and its index.
 #[derive(Clone, Debug)]
 pub(crate) struct Names {
     pub prefixes: &'static [&'static str],
@@ -139,41 +143,76 @@ pub(crate) enum Up {
 impl LayerShape {
     pub fn new(heads: Heads, inner: usize) -> Self {
         let attention_scale = (heads.dim as f32).sqrt().recip();
-        Self { mixing: Mixing::Attention, heads, window: None, rope: 0, attention_scale, inner, experts: None }
+        Self {
+            mixing: Mixing::Attention,
+            heads,
+            window: None,
+            rope: 0,
+            attention_scale,
+            inner,
+            experts: None,
+        }
     }
 
     pub fn kept(&self) -> LayerCacheSpec {
         match self.mixing {
-            Mixing::Attention | Mixing::TiedValues => LayerCacheSpec::pages(self.heads, self.window),
-            Mixing::Shared(source) => LayerCacheSpec::Shared(source),
-            Mixing::Latent(_) => {
-                LayerCacheSpec::Pages(AttentionSpec { heads: self.heads, window: None, is_latent: true })
+            Mixing::Attention | Mixing::TiedValues => {
+                LayerCacheSpec::pages(self.heads, self.window)
             }
+            Mixing::Shared(source) => LayerCacheSpec::Shared(source),
+            Mixing::Latent(_) => LayerCacheSpec::Pages(AttentionSpec {
+                heads: self.heads,
+                window: None,
+                is_latent: true,
+            }),
             Mixing::GatedDeltaNet(heads) => LayerCacheSpec::State(heads),
         }
     }
 
     /// The heads that ranks share out.
     pub fn shared_heads(&self) -> Heads {
-        if let Mixing::GatedDeltaNet(heads) = self.mixing { heads.grouping() } else { self.heads }
+        if let Mixing::GatedDeltaNet(heads) = self.mixing {
+            heads.grouping()
+        } else {
+            self.heads
+        }
     }
 
     fn check(&self) -> Result<()> {
         let Heads { query, kv, dim } = self.shared_heads();
         let (names, widths, most) = match self.mixing {
-            Mixing::GatedDeltaNet(heads) => {
-                (["linear_num_value_heads", "linear_num_key_heads"], [dim, heads.value_dim], 256)
-            }
-            Mixing::Latent(own) => (["num_attention_heads"; 2], [dim, own.value.max(own.unturned)], MAX_HEAD_DIM),
-            _ => (["num_attention_heads", "num_key_value_heads"], [dim; 2], MAX_HEAD_DIM),
+            Mixing::GatedDeltaNet(heads) => (
+                ["linear_num_value_heads", "linear_num_key_heads"],
+                [dim, heads.value_dim],
+                256,
+            ),
+            Mixing::Latent(own) => (
+                ["num_attention_heads"; 2],
+                [dim, own.value.max(own.unturned)],
+                MAX_HEAD_DIM,
+            ),
+            _ => (
+                ["num_attention_heads", "num_key_value_heads"],
+                [dim; 2],
+                MAX_HEAD_DIM,
+            ),
         };
         if query % kv != 0 {
-            bail!("bad-config", "config.json: {} ({query}) must be a multiple of {} ({kv})", names[0], names[1]);
-        }
-        if let Some(dim) = widths.into_iter().find(|dim| !(1..=most).contains(dim) || query > 4096) {
             bail!(
                 "bad-config",
-                "config.json gives {query} attention heads of width {dim}; there may be 4096, and the width must be from 1 to {most}"
+                "config.json: {} ({query}) must be a multiple of {} ({kv})",
+                names[0],
+                names[1]
+            );
+        }
+        if let Some(dim) = widths
+            .into_iter()
+            .find(|dim| !(1..=most).contains(dim) || query > 4096)
+        {
+            bail!(
+                "bad-config",
+                "config.json gives {query} attention heads of width {dim}; there may be 4096, and \
+                 the width must be from 1 to {most}"
             );
         }
         Ok(())
@@ -208,13 +247,24 @@ impl Blocks {
         self.layers.iter().try_for_each(LayerShape::check)
     }
 
-    /// Values, and then keys, count as small while they are at most a fifteenth of a layer's weights. At 8 bits,
-    /// with the rest at 4.25, that keeps the layer within 4.5 bits a weight.
+    /// Values, and then keys, count as small while they are at most a fifteenth of a layer's
+    /// weights. At 8 bits, with the rest at 4.25, that keeps the layer within 4.5 bits a weight.
     pub fn kv_roles(&self, layer: usize) -> [Role; 2] {
-        let LayerShape { heads: Heads { query, kv, dim }, inner, experts, .. } = self.layers[layer];
+        let LayerShape {
+            heads: Heads { query, kv, dim },
+            inner,
+            experts,
+            ..
+        } = self.layers[layer];
         let inner = experts.map_or(inner, |routing| routing.count * routing.inner);
-        let mlp = if matches!(self.names.up, Up::Ungated(_)) { 2 } else { 3 } * inner;
+        let mlp = if matches!(self.names.up, Up::Ungated(_)) {
+            2
+        } else {
+            3
+        } * inner;
         let is_small = |parts: usize| 15 * parts * kv * dim <= 2 * (query + kv) * dim + mlp;
-        [2, 1].map(|parts| Role::Sensitive { is_small: is_small(parts) })
+        [2, 1].map(|parts| Role::Sensitive {
+            is_small: is_small(parts),
+        })
     }
 }

@@ -1,5 +1,5 @@
-//! Model architectures. A family's file turns its config into an [`Architecture`], and one [`Network`] runs them all on
-//! any back end.
+//! Model architectures. A family's file turns its config into an [`Architecture`], and one
+//! [`Network`] runs them all on any back end.
 
 mod adapted;
 mod architecture;

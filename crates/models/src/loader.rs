@@ -5,7 +5,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use checkpoint::{Adapter, LowRank};
-use ops::{Device, Epilogue, Float, Norm, NormKind, Part, Projection, Result, Role, Source, Stored};
+use ops::{
+    Device, Epilogue, Float, Norm, NormKind, Part, Projection, Result, Role, Source, Stored,
+};
 
 use crate::adapted::{Adapted, Widths};
 use crate::blocks::Blocks;
@@ -17,7 +19,8 @@ pub struct Loader<'a, D> {
     prefix: &'static str,
     /// The most that a projection is given at once.
     pub rows: usize,
-    /// A tower's layers take turns at one layer of cache, and are not quantized below 8 bits on load.
+    /// A tower's layers take turns at one layer of cache, and are not quantized below 8 bits on
+    /// load.
     pub is_tower: bool,
     /// The number that the checkpoint gives the first of the layers.
     pub first_layer: usize,
@@ -36,17 +39,28 @@ pub struct Affine {
 
 impl Affine {
     pub fn rows(&self, rows: Range<usize>) -> Self {
-        Self { weight: self.weight.rows(rows.clone()), bias: self.bias.as_ref().map(|bias| bias.rows(rows)) }
+        Self {
+            weight: self.weight.rows(rows.clone()),
+            bias: self.bias.as_ref().map(|bias| bias.rows(rows)),
+        }
     }
 
     pub fn gather(&self, rows: impl Iterator<Item = usize> + Clone) -> Self {
-        Self { weight: self.weight.gather(rows.clone()), bias: self.bias.as_ref().map(|bias| bias.gather(rows)) }
+        Self {
+            weight: self.weight.gather(rows.clone()),
+            bias: self.bias.as_ref().map(|bias| bias.gather(rows)),
+        }
     }
 
     /// These rows, in their place in a result that begins at `first_column`.
     pub fn part(&self, rows: Range<usize>, first_column: usize) -> Part {
         let Self { weight, bias } = self.rows(rows.clone());
-        Part { weight, bias, column: first_column + rows.start, first_input: 0 }
+        Part {
+            weight,
+            bias,
+            column: first_column + rows.start,
+            first_input: 0,
+        }
     }
 
     /// The rows of some heads, likewise.
@@ -57,13 +71,19 @@ impl Affine {
 
 /// A module within another. An empty name is the other itself.
 pub fn within(module: &str, name: &str) -> String {
-    if name.is_empty() { module.into() } else { format!("{module}.{name}") }
+    if name.is_empty() {
+        module.into()
+    } else {
+        format!("{module}.{name}")
+    }
 }
 
 impl<'a, D: Device> Loader<'a, D> {
     pub fn new(device: &'a mut D, source: &'a dyn Source, blocks: &'a Blocks, rows: usize) -> Self {
         let prefixes = blocks.names.prefixes;
-        let prefix = prefixes.iter().find(|prefix| source.contains(&format!("{prefix}{}", blocks.names.layers)));
+        let prefix = prefixes
+            .iter()
+            .find(|prefix| source.contains(&format!("{prefix}{}", blocks.names.layers)));
         Self {
             device,
             source,
@@ -96,44 +116,106 @@ impl<'a, D: Device> Loader<'a, D> {
             true if self.is_tower => Role::Sensitive { is_small: true },
             _ => role,
         };
-        let weight = self.source.matrix(module, outputs, inputs, role)?.named(module);
+        let weight = self
+            .source
+            .matrix(module, outputs, inputs, role)?
+            .named(module);
         let bias = format!("{module}.bias");
         if !self.adapters.is_empty() {
             self.outputs.insert(module.into(), outputs);
         }
-        let read = || self.source.vector(&bias, outputs).map(|stored| stored.named(&bias));
-        Ok(Affine { weight, bias: (needs_bias || self.source.contains(&bias)).then(read).transpose()? })
+        let read = || {
+            self.source
+                .vector(&bias, outputs)
+                .map(|stored| stored.named(&bias))
+        };
+        Ok(Affine {
+            weight,
+            bias: (needs_bias || self.source.contains(&bias))
+                .then(read)
+                .transpose()?,
+        })
     }
 
     /// Each rank computes its share of the outputs, and then all have the whole.
     pub fn shared(&self, weights: &[Affine], combine: Epilogue) -> Projection {
-        let rows = self.device.rank().shard_outputs(weights[0].weight.spec.outputs);
-        let parts = weights.iter().map(|weight| weight.part(rows.clone(), 0)).collect();
-        Projection { parts, epilogue: combine, gather_output: true, max_rows: self.rows }
+        let rows = self
+            .device
+            .rank()
+            .shard_outputs(weights[0].weight.spec.outputs);
+        let parts = weights
+            .iter()
+            .map(|weight| weight.part(rows.clone(), 0))
+            .collect();
+        Projection {
+            parts,
+            epilogue: combine,
+            gather_output: true,
+            max_rows: self.rows,
+        }
     }
 
     /// A rank computes only what it needs itself, so nothing is exchanged.
     pub fn own(&self, parts: Vec<Part>) -> Projection {
-        Projection { parts, epilogue: Epilogue::Plain, gather_output: false, max_rows: self.rows }
+        Projection {
+            parts,
+            epilogue: Epilogue::Plain,
+            gather_output: false,
+            max_rows: self.rows,
+        }
     }
 
-    pub fn linear(&mut self, module: &str, shape: [usize; 2], role: Role, combine: Epilogue) -> Result<D::Linear> {
+    pub fn linear(
+        &mut self,
+        module: &str,
+        shape: [usize; 2],
+        role: Role,
+        combine: Epilogue,
+    ) -> Result<D::Linear> {
         let weight = self.find(module, shape, role, false)?;
         self.device.load_linear(self.shared(&[weight], combine))
     }
 
-    /// Loads a projection whose whole result has `columns` columns, with what each adapter adds to it.
+    /// Loads a projection whose whole result has `columns` columns, with what each adapter adds to
+    /// it.
     pub fn adapted(&mut self, projection: Projection, columns: usize) -> Result<Adapted<D>> {
-        let for_part = |adapter: &Adapter, Part { weight: Stored { origin, spec, .. }, .. }: &Part| {
-            let found = adapter.find(&origin.name[self.prefix.len()..], self.outputs[&origin.name], spec.inputs)?;
-            let gathered = |up: Stored| origin.gathered.iter().fold(up, |up, rows| up.gather(rows.iter().copied()));
+        let for_part = |adapter: &Adapter,
+                        Part {
+                            weight: Stored { origin, spec, .. },
+                            ..
+                        }: &Part| {
+            let found = adapter.find(
+                &origin.name[self.prefix.len()..],
+                self.outputs[&origin.name],
+                spec.inputs,
+            )?;
+            let gathered = |up: Stored| {
+                origin
+                    .gathered
+                    .iter()
+                    .fold(up, |up, rows| up.gather(rows.iter().copied()))
+            };
             let rows = origin.first_row..origin.first_row + spec.outputs;
-            Ok(found.map(|LowRank { down, up }| LowRank { down, up: gathered(up).rows(rows) }))
+            Ok(found.map(|LowRank { down, up }| LowRank {
+                down,
+                up: gathered(up).rows(rows),
+            }))
         };
-        let adapters =
-            self.adapters.iter().map(|adapter| projection.parts.iter().map(|part| for_part(adapter, part)).collect());
+        let adapters = self.adapters.iter().map(|adapter| {
+            projection
+                .parts
+                .iter()
+                .map(|part| for_part(adapter, part))
+                .collect()
+        });
         let adapters = adapters.collect::<Result<_>>()?;
-        Adapted::load(self.device, projection, columns, adapters, &mut self.adapter_widths)
+        Adapted::load(
+            self.device,
+            projection,
+            columns,
+            adapters,
+            &mut self.adapter_widths,
+        )
     }
 
     /// One weight that ranks share, with its adapters.
@@ -143,7 +225,8 @@ impl<'a, D: Device> Loader<'a, D> {
     }
 
     pub fn vector(&mut self, name: &str, len: usize) -> Result<D::Vector> {
-        self.device.load_vector(&self.source.vector(name, len)?.named(name))
+        self.device
+            .load_vector(&self.source.vector(name, len)?.named(name))
     }
 
     /// A vector whose values are made from the stored ones.
@@ -153,37 +236,62 @@ impl<'a, D: Device> Loader<'a, D> {
         len: usize,
         change: impl Fn(Vec<f32>) -> Vec<f32> + Send + Sync + 'static,
     ) -> Result<D::Vector> {
-        self.device.load_vector(&self.source.vector(name, len)?.named(name).changed(change))
+        self.device
+            .load_vector(&self.source.vector(name, len)?.named(name).changed(change))
     }
 
     pub fn constant(&mut self, len: usize, value: f32) -> Result<D::Vector> {
-        self.device.load_vector(&Stored::dense([len, 1], Float::F32, move |rows| Ok(vec![value; rows.len()])))
+        self.device
+            .load_vector(&Stored::dense([len, 1], Float::F32, move |rows| {
+                Ok(vec![value; rows.len()])
+            }))
     }
 
     pub fn norm(&mut self, module: &str, len: usize) -> Result<Norm<D>> {
         let kind = self.blocks.norm;
         let weight = self.vector(&format!("{module}.weight"), len)?;
-        let bias = (kind == NormKind::Layer).then(|| self.vector(&format!("{module}.bias"), len)).transpose()?;
-        Ok(Norm { kind, epsilon: self.blocks.epsilon, weight, bias })
+        let bias = (kind == NormKind::Layer)
+            .then(|| self.vector(&format!("{module}.bias"), len))
+            .transpose()?;
+        Ok(Norm {
+            kind,
+            epsilon: self.blocks.epsilon,
+            weight,
+            bias,
+        })
     }
 
     pub fn rms_norm(&self, weight: D::Vector) -> Norm<D> {
-        Norm { kind: NormKind::Rms, epsilon: self.blocks.epsilon, weight, bias: None }
+        Norm {
+            kind: NormKind::Rms,
+            epsilon: self.blocks.epsilon,
+            weight,
+            bias: None,
+        }
     }
 
     /// An RMS norm whose stored weight is multiplied by `factor`.
     pub fn scaled_norm(&mut self, name: &str, len: usize, factor: f32) -> Result<Norm<D>> {
-        let weight =
-            self.changed_vector(name, len, move |values| values.iter().map(|value| value * factor).collect())?;
+        let weight = self.changed_vector(name, len, move |values| {
+            values.iter().map(|value| value * factor).collect()
+        })?;
         Ok(self.rms_norm(weight))
     }
 
     pub fn final_norm(&mut self) -> Result<Norm<D>> {
-        self.norm(&self.named(self.blocks.names.final_norm), self.blocks.hidden)
+        self.norm(
+            &self.named(self.blocks.names.final_norm),
+            self.blocks.hidden,
+        )
     }
 
-    /// A layer's place in the cache. Where no step reads what another has kept, all layers take turns at one.
+    /// A layer's place in the cache. Where no step reads what another has kept, all layers take
+    /// turns at one.
     pub fn cache_layer(&self, index: usize) -> usize {
-        if self.is_tower || self.blocks.encoder.is_some() { 0 } else { index }
+        if self.is_tower || self.blocks.encoder.is_some() {
+            0
+        } else {
+            index
+        }
     }
 }

@@ -20,21 +20,36 @@ pub struct Network<D: Device> {
 }
 
 impl<D: Device> Network<D> {
-    pub fn load(device: &mut D, source: &dyn Source, model: &Architecture, step: StepSize) -> Result<Self> {
+    pub fn load(
+        device: &mut D,
+        source: &dyn Source,
+        model: &Architecture,
+        step: StepSize,
+    ) -> Result<Self> {
         let decoder = Decoder::load(device, source, model, step)?;
-        let tower = model.vision.as_ref().map(|vision| Tower::load(device, source, vision, model.blocks.hidden));
-        Ok(Self { decoder, tower: tower.transpose()? })
+        let tower = model
+            .vision
+            .as_ref()
+            .map(|vision| Tower::load(device, source, vision, model.blocks.hidden));
+        Ok(Self {
+            decoder,
+            tower: tower.transpose()?,
+        })
     }
 }
 
 impl<B: Backend> Network<B> {
-    /// Does one of an image's stages. They must all be done, in order, before another image is begun.
+    /// Does one of an image's stages. They must all be done, in order, before another image is
+    /// begun.
     pub fn encode_image(&mut self, backend: &mut B, patches: &Patches, stage: Stage) {
-        self.tower.iter_mut().for_each(|tower| tower.run(backend, patches, stage));
+        self.tower
+            .iter_mut()
+            .for_each(|tower| tower.run(backend, patches, stage));
     }
 
     pub fn embed(&mut self, backend: &mut B, batch: &Batch) {
-        self.decoder.embed(backend, batch, self.tower.as_ref().map(Tower::features));
+        self.decoder
+            .embed(backend, batch, self.tower.as_ref().map(Tower::features));
     }
 
     /// Given `wanted` rows, in rising order, only those come out of the range's last layer.

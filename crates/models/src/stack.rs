@@ -24,12 +24,19 @@ impl<D: Device> Stack<D> {
         let blocks = load.blocks;
         let rows = load.rows;
         let table = |count| {
-            load.linear(&load.named(blocks.names.positions), [count, blocks.hidden], Role::Exact, Epilogue::Plain)
+            load.linear(
+                &load.named(blocks.names.positions),
+                [count, blocks.hidden],
+                Role::Exact,
+                Epilogue::Plain,
+            )
         };
         Ok(Self {
             positions: blocks.positions.map(table).transpose()?,
             per_layer,
-            layers: (0..blocks.layers.len()).map(|index| Layer::load(load, index)).collect::<Result<_>>()?,
+            layers: (0..blocks.layers.len())
+                .map(|index| Layer::load(load, index))
+                .collect::<Result<_>>()?,
             scratch: Scratch::new(load.device, blocks, rows)?,
             angles: blocks
                 .ropes
@@ -46,7 +53,12 @@ impl<B: Backend> Stack<B> {
     /// Adds each row's learned position, if the model has those.
     pub fn add_positions(&mut self, backend: &mut B, positions: impl Iterator<Item = u32>) {
         if let Some(table) = &self.positions {
-            backend.embed(table, &positions.collect::<Vec<_>>(), 1.0, &mut self.scratch.update);
+            backend.embed(
+                table,
+                &positions.collect::<Vec<_>>(),
+                1.0,
+                &mut self.scratch.update,
+            );
             backend.add(&mut self.scratch.x, &self.scratch.update, None);
         }
     }
@@ -69,7 +81,8 @@ impl<B: Backend> Stack<B> {
         );
     }
 
-    /// The rest of the layer. It leaves only the `wanted` rows, after which only the step's `kept` rows are left.
+    /// The rest of the layer. It leaves only the `wanted` rows, after which only the step's `kept`
+    /// rows are left.
     pub fn finish(
         &mut self,
         backend: &mut B,
@@ -83,7 +96,8 @@ impl<B: Backend> Stack<B> {
         self.layers[index].feed(&mut run, &mut self.scratch, self.per_layer.as_ref(), kept);
     }
 
-    /// Given `wanted` rows, in rising order, only those come out. The others stop once all that they leave in the cache is there.
+    /// Given `wanted` rows, in rising order, only those come out. The others stop once all that
+    /// they leave in the cache is there.
     pub fn run(
         &mut self,
         backend: &mut B,
@@ -93,14 +107,27 @@ impl<B: Backend> Stack<B> {
         wanted: Option<&[u32]>,
     ) {
         let wanted = wanted.filter(|rows| rows.len() < batch.row_count());
-        let keeps = |&index: &usize| wanted.is_none() || !matches!(self.blocks.layers[index].mixing, Mixing::Shared(_));
-        let end = layers.clone().rfind(keeps).map_or(layers.start, |last| last + 1);
+        let keeps = |&index: &usize| {
+            wanted.is_none() || !matches!(self.blocks.layers[index].mixing, Mixing::Shared(_))
+        };
+        let end = layers
+            .clone()
+            .rfind(keeps)
+            .map_or(layers.start, |last| last + 1);
         self.set_angles(backend, batch);
         for index in layers.start..end {
             self.remember(backend, batch, cache, index);
-            self.finish(backend, batch, cache, index, [wanted.filter(|_| index + 1 == end); 2]);
+            self.finish(
+                backend,
+                batch,
+                cache,
+                index,
+                [wanted.filter(|_| index + 1 == end); 2],
+            );
         }
-        if let Some(batch) = wanted.filter(|rows| end < layers.end && !rows.is_empty()).map(|rows| batch.narrowed(rows))
+        if let Some(batch) = wanted
+            .filter(|rows| end < layers.end && !rows.is_empty())
+            .map(|rows| batch.narrowed(rows))
         {
             self.set_angles(backend, &batch);
             for index in end..layers.end {

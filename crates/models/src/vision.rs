@@ -7,7 +7,8 @@ use crate::blocks::Blocks;
 
 /// Patches that go through a layer at once, unless one window has more.
 const CHUNK_PATCHES: usize = 1024;
-/// Tokens whose features are kept, unless one image has more. An image that comes again soon need not be read again.
+/// Tokens whose features are kept, unless one image has more. An image that comes again soon need
+/// not be read again.
 const KEPT_TOKENS: usize = 2048;
 
 #[derive(Clone, Debug)]
@@ -15,9 +16,11 @@ pub struct Vision {
     pub shape: ImageShape,
     /// The token that stands for part of an image.
     pub image_token_id: u32,
-    /// Of the largest image. That is for the image processor to say, and the tower's scratch is sized for it.
+    /// Of the largest image. That is for the image processor to say, and the tower's scratch is
+    /// sized for it.
     pub max_image_tokens: usize,
-    /// A layer with a `window` sees squares with that many tokens a side. The others see the whole image.
+    /// A layer with a `window` sees squares with that many tokens a side. The others see the whole
+    /// image.
     pub(crate) blocks: Blocks,
     /// How many times a patch's pixels are repeated, for a tower that also reads video.
     pub(crate) frames: usize,
@@ -38,12 +41,18 @@ impl Vision {
             ("window, in patches,", window, 128),
         ];
         if let Some((name, size, most)) = sizes.into_iter().find(|(_, size, most)| size > most) {
-            bail!("bad-config", "config.json: the vision tower's {name} is {size}, but must be at most {most}");
-        }
-        if side.is_some_and(|side| !(1..=128).contains(&(side / patch)) || side / patch % merge != 0) {
             bail!(
                 "bad-config",
-                "config.json: the vision tower's image_size must hold from 1 to 128 patches a side, and a multiple of {merge}"
+                "config.json: the vision tower's {name} is {size}, but must be at most {most}"
+            );
+        }
+        if side
+            .is_some_and(|side| !(1..=128).contains(&(side / patch)) || side / patch % merge != 0)
+        {
+            bail!(
+                "bad-config",
+                "config.json: the vision tower's image_size must hold from 1 to 128 patches a \
+                 side, and a multiple of {merge}"
             );
         }
         if self.image_token_id as usize >= model.vocab_size {
@@ -86,6 +95,9 @@ impl Vision {
 
     pub(crate) fn chunk_tokens(&self) -> usize {
         let window = self.window().map_or(1, |side| side * side);
-        CHUNK_PATCHES.div_ceil(self.token_patches()).max(window).min(self.max_image_tokens)
+        CHUNK_PATCHES
+            .div_ceil(self.token_patches())
+            .max(window)
+            .min(self.max_image_tokens)
     }
 }

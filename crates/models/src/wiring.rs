@@ -1,9 +1,13 @@
-//! A layer's weights, and which of them feed which, found by loading it onto a device that only takes notes.
+//! A layer's weights, and which of them feed which, found by loading it onto a device that only
+//! takes notes.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use ops::{CacheSpec, Device, Heads, Norm, NormKind, Origin, Projection, Rank, Result, Source, Stored, bail};
+use ops::{
+    CacheSpec, Device, Heads, Norm, NormKind, Origin, Projection, Rank, Result, Source, Stored,
+    bail,
+};
 
 use crate::Architecture;
 use crate::blocks::Up;
@@ -12,7 +16,8 @@ use crate::loader::Loader;
 
 #[derive(Default)]
 pub struct Wiring {
-    /// Whole modules, although a fused one loads in parts and stacked experts in pieces of their own.
+    /// Whole modules, although a fused one loads in parts and stacked experts in pieces of their
+    /// own.
     pub matrices: BTreeMap<Arc<str>, Stored>,
     pub vectors: BTreeMap<Arc<str>, Stored>,
     /// Each matrix is in one of these.
@@ -31,7 +36,11 @@ pub struct Link {
 /// Weights that the activations are proportional to, so that they can be scaled at no cost.
 pub enum Feeder {
     /// Input `i` is proportional to `one + weight[i]`, together with the bias.
-    Norm { weight: Arc<str>, bias: Option<Arc<str>>, one: f32 },
+    Norm {
+        weight: Arc<str>,
+        bias: Option<Arc<str>>,
+        one: f32,
+    },
     /// Input `i` is proportional to row `rows[i]` of the module, together with its bias.
     Rows { module: Arc<str>, rows: Vec<usize> },
 }
@@ -43,7 +52,8 @@ impl Architecture {
         let (Mixer::Attention(attention), true) = (&layer.mixer, self.has_plain_layers()) else {
             bail!(
                 "not-for-this-model",
-                "the layers of {} cannot be quantized ahead of time; serve it with --quantization int8 or int4",
+                "the layers of {} cannot be quantized ahead of time; serve it with --quantization \
+                 int8 or int4",
                 self.family
             );
         };
@@ -55,21 +65,45 @@ impl Architecture {
             names.dedup();
             names
         };
-        let link = |linear, feeder| Link { readers: vec![modules(linear)], router: None, feeder };
+        let link = |linear, feeder| Link {
+            readers: vec![modules(linear)],
+            router: None,
+            feeder,
+        };
         let after_norm = |norm: &Norm<Wiring>| {
-            let one = if norm.kind == NormKind::RmsFromOne { 1.0 } else { 0.0 };
-            Some(Feeder::Norm { weight: norm.weight.clone(), bias: norm.bias.clone(), one })
+            let one = if norm.kind == NormKind::RmsFromOne {
+                1.0
+            } else {
+                0.0
+            };
+            Some(Feeder::Norm {
+                weight: norm.weight.clone(),
+                bias: norm.bias.clone(),
+                one,
+            })
         };
         let after_last_part = |linear: &Vec<Origin>, rows: &mut dyn Iterator<Item = usize>| {
-            let Origin { name, first_row, .. } = linear.last()?;
-            Some(Feeder::Rows { module: name.clone(), rows: rows.map(|row| first_row + row).collect() })
+            let Origin {
+                name, first_row, ..
+            } = linear.last()?;
+            Some(Feeder::Rows {
+                module: name.clone(),
+                rows: rows.map(|row| first_row + row).collect(),
+            })
         };
         let is_gated = !matches!(self.blocks.names.up, Up::Ungated(_));
         let after_gate = |up| after_last_part(up, &mut (0..inner)).filter(|_| is_gated);
         let Heads { query, dim, .. } = heads;
-        let mut values = (0..query * dim).map(|input| input / dim / heads.queries_per_kv() * dim + input % dim);
-        notes.links.push(link(&attention.qkv.base, layer.mixer_norm.as_ref().and_then(after_norm)));
-        notes.links.push(link(&layer.mixer_out.linear.base, after_last_part(&attention.qkv.base, &mut values)));
+        let mut values =
+            (0..query * dim).map(|input| input / dim / heads.queries_per_kv() * dim + input % dim);
+        notes.links.push(link(
+            &attention.qkv.base,
+            layer.mixer_norm.as_ref().and_then(after_norm),
+        ));
+        notes.links.push(link(
+            &layer.mixer_out.linear.base,
+            after_last_part(&attention.qkv.base, &mut values),
+        ));
         match &layer.feed_forward {
             FeedForward::Dense(norm, Dense { up, down, .. }) => {
                 notes.links.extend([
@@ -79,22 +113,36 @@ impl Architecture {
             }
             FeedForward::Routed(Routed { norm, experts, .. }) => {
                 notes.links.push(Link {
-                    readers: experts.experts.iter().map(|expert| modules(&expert.up)).collect(),
+                    readers: experts
+                        .experts
+                        .iter()
+                        .map(|expert| modules(&expert.up))
+                        .collect(),
                     router: modules(&experts.router).pop(),
                     feeder: after_norm(norm),
                 });
-                notes.links.extend(experts.experts.iter().map(|expert| link(&expert.down, after_gate(&expert.up))));
+                notes.links.extend(
+                    experts
+                        .experts
+                        .iter()
+                        .map(|expert| link(&expert.down, after_gate(&expert.up))),
+                );
             }
         }
         for (name, parts) in &mut notes.matrices {
-            // Only the last part of a fused module has been kept, and it ends where the module does.
+            // Only the last part of a fused module has been kept, and it ends where the module
+            // does.
             if parts.origin.first_row > 0 {
                 let outputs = parts.origin.first_row + parts.spec.outputs;
                 let inputs = parts.spec.inputs;
                 *parts = source.matrix(name, outputs, inputs, ops::Role::Projection)?;
             }
         }
-        for (name, parts) in notes.vectors.iter_mut().filter(|(_, parts)| parts.origin.first_row > 0) {
+        for (name, parts) in notes
+            .vectors
+            .iter_mut()
+            .filter(|(_, parts)| parts.origin.first_row > 0)
+        {
             *parts = source.vector(name, parts.origin.first_row + parts.spec.outputs)?;
         }
         Ok(notes)
@@ -120,16 +168,20 @@ impl Device for Wiring {
     }
 
     fn load_vector(&mut self, values: &Stored) -> Result<Arc<str>> {
-        self.vectors.insert(values.origin.name.clone(), values.clone());
+        self.vectors
+            .insert(values.origin.name.clone(), values.clone());
         Ok(values.origin.name.clone())
     }
 
     fn load_linear(&mut self, projection: Projection) -> Result<Vec<Origin>> {
         let mut origins = Vec::new();
         for part in projection.parts {
-            part.bias.iter().try_for_each(|bias| self.load_vector(bias).map(drop))?;
+            part.bias
+                .iter()
+                .try_for_each(|bias| self.load_vector(bias).map(drop))?;
             origins.push(part.weight.origin.clone());
-            self.matrices.insert(part.weight.origin.name.clone(), part.weight);
+            self.matrices
+                .insert(part.weight.origin.name.clone(), part.weight);
         }
         Ok(origins)
     }

@@ -1,14 +1,15 @@
 use std::ops::Range;
 
 use crate::{
-    Addend, Attention, Batch, CacheSpec, GatedDeltaNet, Moe, Norm, Projection, Rank, Result, Rope, SamplerOutput,
-    SamplingMetadata, Stored, WeightSpec,
+    Addend, Attention, Batch, CacheSpec, GatedDeltaNet, Moe, Norm, Projection, Rank, Result, Rope,
+    SamplerOutput, SamplingMetadata, Stored, WeightSpec,
 };
 
-/// The memory half of a back end. A model takes all that it will ever need while it loads, so loading it onto a device
-/// that only counts gives an exact plan.
+/// The memory half of a back end. A model takes all that it will ever need while it loads, so
+/// loading it onto a device that only counts gives an exact plan.
 pub trait Device: Sized {
-    /// Activations: up to a fixed number of rows, a token each. An operation gives its result the shape it needs.
+    /// Activations: up to a fixed number of rows, a token each. An operation gives its result the
+    /// shape it needs.
     type Tensor: Send;
     type Vector: Send;
     type Linear: Send;
@@ -31,13 +32,15 @@ pub trait Device: Sized {
     fn load_linear(&mut self, projection: Projection) -> Result<Self::Linear>;
 }
 
-/// The computing half. The plan and the load have checked every shape and size, so only the device itself can fail. It may
-/// run operations later, and says so when a step is submitted or collected.
+/// The computing half. The plan and the load have checked every shape and size, so only the device
+/// itself can fail. It may run operations later, and says so when a step is submitted or collected.
 ///
-/// Every rank makes the same calls in the same order. A rank computes its own outputs of each projection and its own
-/// attention heads, and the operations exchange them, so models never see a shard.
+/// Every rank makes the same calls in the same order. A rank computes its own outputs of each
+/// projection and its own attention heads, and the operations exchange them, so models never see a
+/// shard.
 pub trait Backend: Device {
-    /// With more than one, a step may be submitted before the last is collected, and may embed [`crate::PENDING`] tokens.
+    /// With more than one, a step may be submitted before the last is collected, and may embed
+    /// [`crate::PENDING`] tokens.
     const STEPS_IN_FLIGHT: usize = 1;
 
     /// Gives `out` these values, row after row.
@@ -46,7 +49,8 @@ pub trait Backend: Device {
     /// Appends the values of `x`, row after row.
     fn download(&mut self, x: &Self::Tensor, values: &mut Vec<f32>);
 
-    /// `out[i] = scale * table[ids[i]]`, where `table` is a projection that can also serve as a head.
+    /// `out[i] = scale * table[ids[i]]`, where `table` is a projection that can also serve as a
+    /// head.
     fn embed(&mut self, table: &Self::Linear, ids: &[u32], scale: f32, out: &mut Self::Tensor);
 
     /// `out[i] = x[rows[i]]`.
@@ -71,7 +75,8 @@ pub trait Backend: Device {
         out: &mut Self::Tensor,
     );
 
-    /// As `project`, with `addend` added to the products before they are combined. Rows without one keep their bits.
+    /// As `project`, with `addend` added to the products before they are combined. Rows without one
+    /// keep their bits.
     fn linear_with_addend(
         &mut self,
         x: &Self::Tensor,
@@ -111,7 +116,8 @@ pub trait Backend: Device {
         out: &mut Self::Tensor,
     );
 
-    /// Takes each slice's state through its rows of `projected`, and gives what each row reads from it.
+    /// Takes each slice's state through its rows of `projected`, and gives what each row reads from
+    /// it.
     fn gated_delta_net(
         &mut self,
         delta: &GatedDeltaNet<Self>,
@@ -123,7 +129,8 @@ pub trait Backend: Device {
 
     /// `out` = the weighted sum of each row's active experts on `norm(x)`.
     ///
-    /// `scratch` is as wide as the experts' inner width or their number, whichever is more, and as wide as `x`.
+    /// `scratch` is as wide as the experts' inner width or their number, whichever is more, and as
+    /// wide as `x`.
     fn moe(
         &mut self,
         x: &Self::Tensor,
@@ -133,7 +140,8 @@ pub trait Backend: Device {
         out: &mut Self::Tensor,
     );
 
-    /// Picks a token from each row that holds numbers, and spoils the rows. Only the first rank is given picks.
+    /// Picks a token from each row that holds numbers, and spoils the rows. Only the first rank is
+    /// given picks.
     fn sample(&mut self, logits: &mut Self::Tensor, picks: &[SamplingMetadata]);
 
     /// Ends a step.
@@ -156,7 +164,8 @@ pub trait Footprint {
     /// What a projection needs while it runs. One such space, the largest, serves them all.
     fn workspace(&self, spec: &WeightSpec, rows: usize) -> u64;
 
-    /// What a rank needs whatever the weights: its threads' own space, and room to exchange its largest tensor.
+    /// What a rank needs whatever the weights: its threads' own space, and room to exchange its
+    /// largest tensor.
     fn overhead(&self, cache: &CacheSpec, vocabulary: usize, largest_tensor: u64) -> u64;
 
     /// Enough rows to keep the head's product bound by compute. More would only take memory.
@@ -165,7 +174,8 @@ pub trait Footprint {
     }
 }
 
-/// Which projections a GPU leaves on the host: whole ones as they load, up to a limit. The first is the embedding, and stays.
+/// Which projections a GPU leaves on the host: whole ones as they load, up to a limit. The first is
+/// the embedding, and stays.
 pub struct Offload {
     left: u64,
     has_begun: bool,
@@ -173,7 +183,10 @@ pub struct Offload {
 
 impl Offload {
     pub fn new(limit: u64) -> Self {
-        Self { left: limit, has_begun: false }
+        Self {
+            left: limit,
+            has_begun: false,
+        }
     }
 
     pub fn takes(&mut self, bytes: u64) -> bool {

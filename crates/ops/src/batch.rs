@@ -3,11 +3,12 @@ use std::sync::Arc;
 /// Positions in one block of the KV cache.
 pub const BLOCK_TOKENS: usize = 32;
 
-/// A token with this bit set has not been drawn yet. Its other bits say which of the last step's picks will give it.
+/// A token with this bit set has not been drawn yet. Its other bits say which of the last step's
+/// picks will give it.
 pub const PENDING: u32 = 1 << 31;
 
-/// For each cache group, the block that holds each run of [`BLOCK_TOKENS`] positions. Entries that have left a group's
-/// window are stale and must not be read.
+/// For each cache group, the block that holds each run of [`BLOCK_TOKENS`] positions. Entries that
+/// have left a group's window are stale and must not be read.
 pub type BlockTables = Arc<Vec<Vec<u32>>>;
 
 /// The tokens of one step: the slices' tokens, one slice after another.
@@ -47,7 +48,8 @@ pub type State = Arc<[u32]>;
 pub struct States {
     /// Absent at the start of a sequence.
     pub before: Option<State>,
-    /// Each after so many of the slice's tokens, in rising order. The last is after all of them, and any may be `before`.
+    /// Each after so many of the slice's tokens, in rising order. The last is after all of them,
+    /// and any may be `before`.
     pub after: Vec<(usize, State)>,
 }
 
@@ -76,17 +78,33 @@ impl Batch {
     pub fn narrowed(&self, rows: &[u32]) -> Self {
         let all: Vec<_> = self.rows().collect();
         let mut slices: Vec<Slice> = Vec::new();
-        for run in rows.chunk_by(|&a, &b| a + 1 == b && std::ptr::eq(all[a as usize].0, all[b as usize].0)) {
+        for run in
+            rows.chunk_by(|&a, &b| a + 1 == b && std::ptr::eq(all[a as usize].0, all[b as usize].0))
+        {
             let (slice, start) = all[run[0] as usize];
-            slices.push(Slice { start, len: run.len(), ..slice.clone() });
+            slices.push(Slice {
+                start,
+                len: run.len(),
+                ..slice.clone()
+            });
         }
         let tokens = rows.iter().map(|&row| self.tokens[row as usize]).collect();
-        let coordinates = rows.iter().filter_map(|&row| self.mrope_positions.get(row as usize).copied()).collect();
-        Self { tokens, slices, mrope_positions: coordinates, mm_embedding_rows: Vec::new() }
+        let coordinates = rows
+            .iter()
+            .filter_map(|&row| self.mrope_positions.get(row as usize).copied())
+            .collect();
+        Self {
+            tokens,
+            slices,
+            mrope_positions: coordinates,
+            mm_embedding_rows: Vec::new(),
+        }
     }
 
     /// Each row's slice and position.
     pub fn rows(&self) -> impl Iterator<Item = (&Slice, usize)> {
-        self.slices.iter().flat_map(|slice| (slice.start..slice.start + slice.len).map(move |at| (slice, at)))
+        self.slices
+            .iter()
+            .flat_map(|slice| (slice.start..slice.start + slice.len).map(move |at| (slice, at)))
     }
 }

@@ -1,6 +1,7 @@
 //! What layers keep between steps, and where in the cache's blocks.
 //!
-//! All blocks have one size, so one pool serves every kind of layer, and what a window frees can go to any of them.
+//! All blocks have one size, so one pool serves every kind of layer, and what a window frees can go
+//! to any of them.
 
 use std::ops::Range;
 
@@ -66,7 +67,10 @@ pub struct Pages {
 impl AttentionSpec {
     /// For a head that is padded to sixteen numbers.
     fn page_bytes(&self, float: Float) -> usize {
-        BLOCK_TOKENS * self.heads.dim.next_multiple_of(16) * float.bytes() * if self.is_latent { 1 } else { 2 }
+        BLOCK_TOKENS
+            * self.heads.dim.next_multiple_of(16)
+            * float.bytes()
+            * if self.is_latent { 1 } else { 2 }
     }
 
     fn bytes(&self, float: Float, rank: Rank) -> usize {
@@ -76,41 +80,72 @@ impl AttentionSpec {
 
 impl LayerCacheSpec {
     pub fn pages(heads: Heads, window: Option<usize>) -> Self {
-        Self::Pages(AttentionSpec { heads, window, is_latent: false })
+        Self::Pages(AttentionSpec {
+            heads,
+            window,
+            is_latent: false,
+        })
     }
 
     fn paging(&self) -> Option<AttentionSpec> {
-        if let Self::Pages(paging) = self { Some(*paging) } else { None }
+        if let Self::Pages(paging) = self {
+            Some(*paging)
+        } else {
+            None
+        }
     }
 
     fn state(&self) -> Option<GatedDeltaHeads> {
-        if let Self::State(heads) = self { Some(*heads) } else { None }
+        if let Self::State(heads) = self {
+            Some(*heads)
+        } else {
+            None
+        }
     }
 }
 
-/// Sorts layers into groups. Gives the groups, each layer's, and the size of a block on a rank that has everything.
+/// Sorts layers into groups. Gives the groups, each layer's, and the size of a block on a rank that
+/// has everything.
 fn group(layers: &[LayerCacheSpec], float: Float) -> (Vec<Option<usize>>, Vec<usize>, usize) {
     let mut kinds: Vec<(AttentionSpec, Vec<usize>)> = Vec::new();
-    for (index, paging) in layers.iter().enumerate().filter_map(|(index, kept)| Some((index, kept.paging()?))) {
+    for (index, paging) in layers
+        .iter()
+        .enumerate()
+        .filter_map(|(index, kept)| Some((index, kept.paging()?)))
+    {
         match kinds.iter_mut().find(|(own, _)| *own == paging) {
             Some((_, members)) => members.push(index),
             None => kinds.push((paging, vec![index])),
         }
     }
     kinds.sort_by_key(|(paging, _)| paging.window);
-    let sizes: Vec<_> =
-        kinds.iter().map(|(paging, members)| (paging.bytes(float, Rank::ONLY), members.len())).collect();
-    let counts = |block: usize| sizes.iter().map(move |&(bytes, layers)| layers.div_ceil(block / bytes));
+    let sizes: Vec<_> = kinds
+        .iter()
+        .map(|(paging, members)| (paging.bytes(float, Rank::ONLY), members.len()))
+        .collect();
+    let counts = |block: usize| {
+        sizes
+            .iter()
+            .map(move |&(bytes, layers)| layers.div_ceil(block / bytes))
+    };
     // The largest block among those that waste the least.
-    let blocks = sizes.iter().flat_map(|&(bytes, layers)| (1..=layers).map(move |count| count * bytes));
+    let blocks = sizes
+        .iter()
+        .flat_map(|&(bytes, layers)| (1..=layers).map(move |count| count * bytes));
     let blocks = blocks.filter(|&block| sizes.iter().all(|&(bytes, _)| bytes <= block));
-    let block = blocks.min_by_key(|&block| (counts(block).sum::<usize>() * block, !block)).unwrap_or(0);
+    let block = blocks
+        .min_by_key(|&block| (counts(block).sum::<usize>() * block, !block))
+        .unwrap_or(0);
 
     let mut windows = Vec::new();
     let mut groups = vec![0; layers.len()];
-    // Layers are dealt out in turn, so that each pipeline stage has about as many of one group as of another.
+    // Layers are dealt out in turn, so that each pipeline stage has about as many of one group as
+    // of another.
     for ((paging, members), count) in kinds.iter().zip(counts(block)) {
-        members.iter().enumerate().for_each(|(at, &layer)| groups[layer] = windows.len() + at % count);
+        members
+            .iter()
+            .enumerate()
+            .for_each(|(at, &layer)| groups[layer] = windows.len() + at % count);
         windows.resize(windows.len() + count, paging.window);
     }
     windows.extend(windows.is_empty().then_some(Some(1)));
@@ -122,11 +157,19 @@ impl CacheSpec {
         Self::new(layers, 0..layers.len(), Rank::ONLY, float)
     }
 
-    /// For a rank that has its share of the `own` layers, which count from 0. All recurrent layers must be alike.
+    /// For a rank that has its share of the `own` layers, which count from 0. All recurrent layers
+    /// must be alike.
     pub fn new(layers: &[LayerCacheSpec], own: Range<usize>, rank: Rank, float: Float) -> Self {
         let (windows, groups, whole_block) = group(layers, float);
-        let all_cells: usize = layers.iter().filter_map(LayerCacheSpec::state).map(|heads| heads.value).sum();
-        let cell_bytes = layers.iter().find_map(LayerCacheSpec::state).map_or(1, |heads| heads.cell_bytes());
+        let all_cells: usize = layers
+            .iter()
+            .filter_map(LayerCacheSpec::state)
+            .map(|heads| heads.value)
+            .sum();
+        let cell_bytes = layers
+            .iter()
+            .find_map(LayerCacheSpec::state)
+            .map_or(1, |heads| heads.cell_bytes());
         let state_blocks = all_cells.div_ceil((whole_block / cell_bytes).max(1));
 
         let mut filled = vec![0; windows.len()];
@@ -138,7 +181,12 @@ impl CacheSpec {
                     let group = groups[index];
                     let offset = filled[groups[index]];
                     filled[group] += paging.bytes(float, rank);
-                    Place::Pages(Pages { spec: paging, group, offset, page_bytes: paging.page_bytes(float) })
+                    Place::Pages(Pages {
+                        spec: paging,
+                        group,
+                        offset,
+                        page_bytes: paging.page_bytes(float),
+                    })
                 }
                 LayerCacheSpec::Shared(source) => places[source - own.start],
                 LayerCacheSpec::State(heads) => {
@@ -149,9 +197,21 @@ impl CacheSpec {
             });
         }
         let cells_per_block = cells.div_ceil(state_blocks.max(1));
-        let block_bytes = filled.into_iter().fold(cells_per_block * cell_bytes, usize::max);
+        let block_bytes = filled
+            .into_iter()
+            .fold(cells_per_block * cell_bytes, usize::max);
         let recurrent = layers[own].iter().find_map(LayerCacheSpec::state);
-        Self { float, groups: CacheGroups { windows, state_blocks }, block_bytes, recurrent, places, cells_per_block }
+        Self {
+            float,
+            groups: CacheGroups {
+                windows,
+                state_blocks,
+            },
+            block_bytes,
+            recurrent,
+            places,
+            cells_per_block,
+        }
     }
 
     pub fn pages(&self, layer: usize) -> Pages {
@@ -162,7 +222,13 @@ impl CacheSpec {
     }
 
     pub fn attention_specs(&self) -> impl Iterator<Item = AttentionSpec> {
-        self.places.iter().filter_map(|place| if let Place::Pages(pages) = place { Some(pages.spec) } else { None })
+        self.places.iter().filter_map(|place| {
+            if let Place::Pages(pages) = place {
+                Some(pages.spec)
+            } else {
+                None
+            }
+        })
     }
 
     /// The number of a layer's first cell, and how many cells each block of a state holds.
@@ -175,12 +241,16 @@ impl CacheSpec {
 }
 
 impl CacheGroups {
-    /// The most blocks that a sequence of `length` tokens holds at once, if a step takes up to `step` of them. One that
-    /// goes on from a cached state holds that beside its own.
+    /// The most blocks that a sequence of `length` tokens holds at once, if a step takes up to
+    /// `step` of them. One that goes on from a cached state holds that beside its own.
     pub fn blocks_for(&self, length: usize, step: usize) -> usize {
         let whole = length.div_ceil(BLOCK_TOKENS);
         let held = |window: usize| whole.min((window - 1 + step).div_ceil(BLOCK_TOKENS) + 1);
-        self.windows.iter().map(|window| window.map_or(whole, held)).sum::<usize>() + 2 * self.state_blocks
+        self.windows
+            .iter()
+            .map(|window| window.map_or(whole, held))
+            .sum::<usize>()
+            + 2 * self.state_blocks
     }
 }
 
@@ -190,20 +260,62 @@ mod tests {
 
     #[test]
     fn layers_of_two_sizes_fill_their_blocks() {
-        let local = LayerCacheSpec::pages(Heads { query: 32, kv: 16, dim: 256 }, Some(1024));
-        let global = LayerCacheSpec::pages(Heads { query: 32, kv: 4, dim: 512 }, None);
-        let spec = CacheSpec::whole(&[[local; 5].as_slice(), &[global]].concat().repeat(10), Float::Bf16);
-        assert_eq!(spec.groups.windows, [vec![None], vec![Some(1024); 10]].concat());
+        let local = LayerCacheSpec::pages(
+            Heads {
+                query: 32,
+                kv: 16,
+                dim: 256,
+            },
+            Some(1024),
+        );
+        let global = LayerCacheSpec::pages(
+            Heads {
+                query: 32,
+                kv: 4,
+                dim: 512,
+            },
+            None,
+        );
+        let spec = CacheSpec::whole(
+            &[[local; 5].as_slice(), &[global]].concat().repeat(10),
+            Float::Bf16,
+        );
+        assert_eq!(
+            spec.groups.windows,
+            [vec![None], vec![Some(1024); 10]].concat()
+        );
         assert_eq!(spec.block_bytes, 10 * BLOCK_TOKENS * 2 * 4 * 512 * 2);
     }
 
     #[test]
     fn all_ranks_and_stages_have_the_same_groups_and_room_for_their_cells() {
-        let heads = GatedDeltaHeads { key: 16, value: 32, key_dim: 128, value_dim: 128, conv_kernel_size: 4 };
+        let heads = GatedDeltaHeads {
+            key: 16,
+            value: 32,
+            key_dim: 128,
+            value_dim: 128,
+            conv_kernel_size: 4,
+        };
         let state = LayerCacheSpec::State(heads);
-        let layers = [state, state, state, LayerCacheSpec::pages(Heads { query: 16, kv: 4, dim: 256 }, None)].repeat(8);
+        let layers = [
+            state,
+            state,
+            state,
+            LayerCacheSpec::pages(
+                Heads {
+                    query: 16,
+                    kv: 4,
+                    dim: 256,
+                },
+                None,
+            ),
+        ]
+        .repeat(8);
         let whole = CacheSpec::whole(&layers, Float::Bf16);
-        for (own, rank) in [0..3, 3..32].into_iter().flat_map(|own| Rank::all(7).map(move |rank| (own.clone(), rank))) {
+        for (own, rank) in [0..3, 3..32]
+            .into_iter()
+            .flat_map(|own| Rank::all(7).map(move |rank| (own.clone(), rank)))
+        {
             let spec = CacheSpec::new(&layers, own.clone(), rank, Float::Bf16);
             let (first, each) = spec.cells(own.len() - 2);
             assert_eq!(spec.groups, whole.groups);

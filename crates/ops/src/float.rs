@@ -80,7 +80,12 @@ impl Float {
         #[inline(always)]
         fn each<const N: usize>(kind: Float, bytes: &[u8], values: &mut [f32]) {
             for (value, stored) in values.iter_mut().zip(bytes.as_chunks::<N>().0) {
-                *value = kind.decode(stored.iter().rev().fold(0, |bits, &byte| bits << 8 | u32::from(byte)));
+                *value = kind.decode(
+                    stored
+                        .iter()
+                        .rev()
+                        .fold(0, |bits, &byte| bits << 8 | u32::from(byte)),
+                );
             }
         }
         match self {
@@ -146,10 +151,16 @@ mod tests {
 
     #[test]
     fn bf16_agrees_with_the_half_crate() {
-        for bits in (0..u32::MAX).step_by(32_768 * 7).flat_map(|bits| [bits, bits + 1]) {
+        for bits in (0..u32::MAX)
+            .step_by(32_768 * 7)
+            .flat_map(|bits| [bits, bits + 1])
+        {
             let value = f32::from_bits(bits);
             if !value.is_nan() {
-                assert_eq!(Float::Bf16.encode(value), u32::from(half::bf16::from_f32(value).to_bits()));
+                assert_eq!(
+                    Float::Bf16.encode(value),
+                    u32::from(half::bf16::from_f32(value).to_bits())
+                );
             }
         }
     }

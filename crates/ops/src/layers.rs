@@ -11,7 +11,8 @@ pub enum Activation {
     GeluTanh,
     Relu,
     Sigmoid,
-    /// gpt-oss's gate: `x * sigmoid(slope * x)` with `x` at most `limit`, times one more than a second part within ±`limit`.
+    /// gpt-oss's gate: `x * sigmoid(slope * x)` with `x` at most `limit`, times one more than a
+    /// second part within ±`limit`.
     Clamped {
         slope: f32,
         limit: f32,
@@ -79,7 +80,8 @@ pub struct Addend<'a, T> {
 /// The widest attention head that back ends are asked to run.
 pub const MAX_HEAD_DIM: usize = 640;
 
-/// A layer's attention heads. A row of their projections is all queries, then all keys, then all values.
+/// A layer's attention heads. A row of their projections is all queries, then all keys, then all
+/// values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Heads {
     pub query: usize,
@@ -92,7 +94,8 @@ impl Heads {
         self.query / self.kv
     }
 
-    /// A rank's query heads, and the KV heads that they read. Ranks that split a group each keep its KV head.
+    /// A rank's query heads, and the KV heads that they read. Ranks that split a group each keep
+    /// its KV head.
     pub fn shard(&self, rank: Rank) -> (Range<usize>, Range<usize>) {
         let queries = rank.shard(self.query);
         let kv = queries.start / self.queries_per_kv()..queries.end.div_ceil(self.queries_per_kv());
@@ -146,12 +149,13 @@ pub enum Keys {
     Own,
     /// Nothing: another layer has cached them.
     Shared,
-    /// Keys that are the values too. Their norm leaves out the numbers that rope turns, which come first.
+    /// Keys that are the values too. Their norm leaves out the numbers that rope turns, which come
+    /// first.
     Latent,
 }
 
-/// The heads of a recurrent layer. A row of its projections is all queries, keys, values and gates, and then a number
-/// for each value head's strength of writing and one for its decay.
+/// The heads of a recurrent layer. A row of its projections is all queries, keys, values and gates,
+/// and then a number for each value head's strength of writing and one for its decay.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct GatedDeltaHeads {
     /// Of queries and of keys.
@@ -166,7 +170,11 @@ pub struct GatedDeltaHeads {
 impl GatedDeltaHeads {
     /// Value heads share key heads as attention's queries do.
     pub fn grouping(&self) -> Heads {
-        Heads { query: self.value, kv: self.key, dim: self.key_dim }
+        Heads {
+            query: self.value,
+            kv: self.key,
+            dim: self.key_dim,
+        }
     }
 
     /// Where each of a row's six parts begins, and where the last ends.
@@ -180,20 +188,23 @@ impl GatedDeltaHeads {
         })
     }
 
-    /// One value head's state: its matrix, and the queries, keys and values that its convolution still sees.
+    /// One value head's state: its matrix, and the queries, keys and values that its convolution
+    /// still sees.
     pub fn cell_bytes(&self) -> usize {
         let [keys, values] = [self.key_dim, self.value_dim].map(|dim| dim.next_multiple_of(16));
         4 * (self.key_dim * values + (self.conv_kernel_size - 1) * (2 * keys + values))
     }
 }
 
-/// The gated delta rule. Queries, keys and values pass a causal convolution and SiLU, and queries and keys get unit
-/// length. Each token fades a head's matrix, moves what it gives for the key toward the value, and reads it with the query.
+/// The gated delta rule. Queries, keys and values pass a causal convolution and SiLU, and queries
+/// and keys get unit length. Each token fades a head's matrix, moves what it gives for the key
+/// toward the value, and reads it with the query.
 pub struct GatedDeltaNet<D: Device> {
     /// Its place among the layers of its cache.
     pub layer: usize,
     pub heads: GatedDeltaHeads,
-    /// Tap after tap from the oldest position, each with a number for every column of queries, keys and values.
+    /// Tap after tap from the oldest position, each with a number for every column of queries, keys
+    /// and values.
     pub convolution: D::Vector,
     /// For each value head. Its matrix fades by `exp(-rate * softplus(decay + bias))`.
     pub rates: D::Vector,
@@ -225,7 +236,8 @@ pub struct Moe<D: Device> {
 /// How a router's logits become weights. The largest are chosen, and ties go to the lowest expert.
 pub enum Scoring<D: Device> {
     Softmax,
-    /// The choice goes by weight plus bias, and keeps to the `kept` of the `groups` whose two best add up to the most.
+    /// The choice goes by weight plus bias, and keeps to the `kept` of the `groups` whose two best
+    /// add up to the most.
     Sigmoid {
         bias: D::Vector,
         groups: usize,

@@ -22,12 +22,14 @@ pub use error::{Bytes, Error, Result};
 pub use float::Float;
 pub use image::{Image, ImageShape};
 pub use layers::{
-    Activation, Addend, Attention, Epilogue, GatedDeltaHeads, GatedDeltaNet, Heads, Keys, MAX_HEAD_DIM, Mlp, Moe, Norm,
-    NormKind, Part, Projection, Scoring,
+    Activation, Addend, Attention, Epilogue, GatedDeltaHeads, GatedDeltaNet, Heads, Keys,
+    MAX_HEAD_DIM, Mlp, Moe, Norm, NormKind, Part, Projection, Scoring,
 };
 pub use rank::{ProcessGroup, Rank};
 pub use rope::{LengthRule, Rope};
 pub use rounding::{E2M1, Levels, Rounding, Scaling, nearest};
-pub use sampling::{Choice, Draw, Logprob, Logprobs, Penalties, SamplerOutput, Sampling, SamplingMetadata};
+pub use sampling::{
+    Choice, Draw, Logprob, Logprobs, Penalties, SamplerOutput, Sampling, SamplingMetadata,
+};
 pub use stored::{Origin, Role, Source, Stored};
 pub use weight::{Common, Form, Weight, WeightSpec, Zero};

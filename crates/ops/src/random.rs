@@ -7,7 +7,8 @@ use fastrand::Rng;
 use crate::{Common, Form, Stored, Weight, WeightSpec};
 
 impl Stored {
-    /// Values of about `1 / sqrt(inputs)`, which keep activations in range. A row does not depend on how it is read.
+    /// Values of about `1 / sqrt(inputs)`, which keep activations in range. A row does not depend
+    /// on how it is read.
     pub fn random(format: &'static str, spec: WeightSpec, seed: u64) -> Self {
         let common = LazyLock::new(move || Arc::new(common(&spec, &mut Rng::with_seed(!seed))));
         Self::new(format, spec, move |rows, spec| {
@@ -16,14 +17,17 @@ impl Stored {
                 lead: spec.lead_after(0, rows.start),
                 ..Weight::new(spec, Vec::new(), Vec::new())
             };
-            rows.for_each(|row| append_row(&mut weight, &mut Rng::with_seed(seed ^ (row as u64) << 32)));
+            rows.for_each(|row| {
+                append_row(&mut weight, &mut Rng::with_seed(seed ^ (row as u64) << 32))
+            });
             Ok(weight)
         })
     }
 }
 
 fn common(spec: &WeightSpec, random: &mut Rng) -> Common {
-    // Uneven, as real codebooks are, and whole multiples of one step. Like those, some need seven bits and some eight.
+    // Uneven, as real codebooks are, and whole multiples of one step. Like those, some need seven
+    // bits and some eight.
     let top = if random.bool() { 61.0 } else { 122.0 };
     let level = |code: f32| (code * (8.0 + code.abs() * 0.9) * top / 121.6).round() / top;
     let levels = std::array::from_fn(|code| level(code as f32 - 7.0));
@@ -35,7 +39,9 @@ fn common(spec: &WeightSpec, random: &mut Rng) -> Common {
     Common {
         levels,
         order,
-        input_scale: spec.input_scaled.then(|| (0..spec.inputs).map(|_| 0.5 + random.f32()).collect()),
+        input_scale: spec
+            .input_scaled
+            .then(|| (0..spec.inputs).map(|_| 0.5 + random.f32()).collect()),
     }
 }
 
@@ -43,11 +49,15 @@ fn append_row(weight: &mut Weight, random: &mut Rng) {
     let spec = weight.spec;
     let start = weight.codes.len();
     let size = (spec.inputs as f32).sqrt().recip();
-    weight.codes.resize(start + spec.inputs * spec.form.bits().div_ceil(8), 0);
+    weight
+        .codes
+        .resize(start + spec.inputs * spec.form.bits().div_ceil(8), 0);
     let codes = &mut weight.codes[start..];
     let (mask, largest) = match spec.form {
         Form::Dense(float) => {
-            let values: Vec<f32> = (0..spec.inputs).map(|_| f32::from(random.i16(..)) / 32768.0 * size).collect();
+            let values: Vec<f32> = (0..spec.inputs)
+                .map(|_| f32::from(random.i16(..)) / 32768.0 * size)
+                .collect();
             return float.encode_into(&values, codes);
         }
         Form::Affine { bits: 8, .. } => (0xff, 128.0),
@@ -58,8 +68,16 @@ fn append_row(weight: &mut Weight, random: &mut Rng) {
     random.fill(codes);
     codes.iter_mut().for_each(|code| *code &= mask);
     for _ in 0..spec.groups() {
-        weight.scales.push(spec.scale.round(size / largest * (0.5 + random.f32())));
-        weight.zeros.extend(spec.form.has_zeros().then(|| mask / 2 - 2 + random.u8(..6)));
-        weight.offsets.extend(spec.form.has_offsets().then(|| spec.scale.round(size * (random.f32() - 0.5))));
+        weight
+            .scales
+            .push(spec.scale.round(size / largest * (0.5 + random.f32())));
+        weight
+            .zeros
+            .extend(spec.form.has_zeros().then(|| mask / 2 - 2 + random.u8(..6)));
+        weight.offsets.extend(
+            spec.form
+                .has_offsets()
+                .then(|| spec.scale.round(size * (random.f32() - 0.5))),
+        );
     }
 }

@@ -27,8 +27,8 @@ pub enum LengthRule {
 }
 
 impl LengthRule {
-    /// The length that sets a sequence's frequencies, or 0 where length plays no part. Cached keys can be shared, or
-    /// kept, only while this is the same.
+    /// The length that sets a sequence's frequencies, or 0 where length plays no part. Cached keys
+    /// can be shared, or kept, only while this is the same.
     pub fn rope_length(&self, prompt: usize, known: usize) -> usize {
         match *self {
             Self::Dynamic { original, .. } if prompt > original => prompt,
@@ -43,7 +43,9 @@ impl Rope {
     pub fn stretch(&self, position: u32, rope_length: usize) -> Option<f64> {
         let length = rope_length.max(position as usize + 1);
         match self.rule {
-            LengthRule::Dynamic { original, factor } if length > original && self.frequencies.len() > 1 => {
+            LengthRule::Dynamic { original, factor }
+                if length > original && self.frequencies.len() > 1 =>
+            {
                 Some(factor * length as f64 / original as f64 - (factor - 1.0))
             }
             _ => None,
@@ -56,7 +58,9 @@ impl Rope {
         let stretch = self.stretch(coordinates[0], rope_length);
         for (pair, &plain) in self.frequencies.iter().enumerate() {
             let frequency = match (&self.rule, stretch) {
-                (_, Some(stretch)) => (f64::from(plain) * stretch.powf(-(pair as f64) / (pairs - 1) as f64)) as f32,
+                (_, Some(stretch)) => {
+                    (f64::from(plain) * stretch.powf(-(pair as f64) / (pairs - 1) as f64)) as f32
+                }
                 (LengthRule::Switch { long, .. }, _) if rope_length > 0 => long[pair],
                 _ => plain,
             };

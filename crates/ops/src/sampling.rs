@@ -19,7 +19,11 @@ pub struct Penalties {
 }
 
 impl Penalties {
-    pub const NONE: Self = Self { repetition: 1.0, frequency: 0.0, presence: 0.0 };
+    pub const NONE: Self = Self {
+        repetition: 1.0,
+        frequency: 0.0,
+        presence: 0.0,
+    };
 }
 
 /// What to do with one row of logits.

@@ -5,8 +5,9 @@ use crate::{Float, Result, Rounding, Weight, WeightSpec};
 
 type Read = dyn Fn(Range<usize>) -> Result<Weight> + Send + Sync;
 
-/// A weight that has been found and checked but not read. Any range of its outputs can be read alone, so a rank reads
-/// only its shard, threads pack in parallel, and loading holds no second copy of a tensor.
+/// A weight that has been found and checked but not read. Any range of its outputs can be read
+/// alone, so a rank reads only its shard, threads pack in parallel, and loading holds no second
+/// copy of a tensor.
 #[derive(Clone)]
 pub struct Stored {
     pub spec: WeightSpec,
@@ -34,8 +35,22 @@ impl Stored {
         spec: WeightSpec,
         read: impl Fn(Range<usize>, WeightSpec) -> Result<Weight> + Send + Sync + 'static,
     ) -> Self {
-        let read = move |rows: Range<usize>| read(rows.clone(), WeightSpec { outputs: rows.len(), ..spec });
-        Self { spec, format, origin: Origin::default(), rounding: None, read: Arc::new(read) }
+        let read = move |rows: Range<usize>| {
+            read(
+                rows.clone(),
+                WeightSpec {
+                    outputs: rows.len(),
+                    ..spec
+                },
+            )
+        };
+        Self {
+            spec,
+            format,
+            origin: Origin::default(),
+            rounding: None,
+            read: Arc::new(read),
+        }
     }
 
     /// A dense weight that keeps the values that `read` gives for a range of rows as `float`.
@@ -44,13 +59,27 @@ impl Stored {
         float: Float,
         read: impl Fn(Range<usize>) -> Result<Vec<f32>> + Send + Sync + 'static,
     ) -> Self {
-        Self::new(float.name(), WeightSpec::dense(outputs, inputs, float), move |rows, spec| {
-            Ok(Weight::new(spec, float.encode_all(&read(rows)?), Vec::new()))
-        })
+        Self::new(
+            float.name(),
+            WeightSpec::dense(outputs, inputs, float),
+            move |rows, spec| {
+                Ok(Weight::new(
+                    spec,
+                    float.encode_all(&read(rows)?),
+                    Vec::new(),
+                ))
+            },
+        )
     }
 
     pub fn named(self, name: &str) -> Self {
-        Self { origin: Origin { name: name.into(), ..Origin::default() }, ..self }
+        Self {
+            origin: Origin {
+                name: name.into(),
+                ..Origin::default()
+            },
+            ..self
+        }
     }
 
     pub fn read(&self, rows: Range<usize>) -> Result<Weight> {
@@ -63,46 +92,86 @@ impl Stored {
         Ok(self.read(0..self.spec.outputs)?.dequantize())
     }
 
-    /// These rows of a whole module, in this order. Neighbours in the list should lie close together.
+    /// These rows of a whole module, in this order. Neighbours in the list should lie close
+    /// together.
     pub fn gather(&self, rows: impl IntoIterator<Item = usize>) -> Self {
         let whole = self.clone();
         let rows = Arc::<[usize]>::from_iter(rows);
-        let origin = Origin { gathered: Some(rows.clone()), ..self.origin.clone() };
+        let origin = Origin {
+            gathered: Some(rows.clone()),
+            ..self.origin.clone()
+        };
         // Groups that run on between rows cannot be parted, so such a weight gives up its codes.
-        let spec = if self.spec.runs_on { WeightSpec::dense(0, self.spec.inputs, Float::F32) } else { self.spec };
-        let gathered = Self::new(self.format, WeightSpec { outputs: rows.len(), ..spec }, move |part, spec| {
-            let rows = &rows[part];
-            let first = rows.iter().min().copied().unwrap_or(0);
-            let mut span = whole.read(first..rows.iter().max().map_or(0, |last| last + 1))?;
-            if whole.spec.runs_on {
-                let codes = Float::F32.encode_all(&span.dequantize());
-                span = Weight::new(WeightSpec { outputs: span.spec.outputs, ..spec }, codes, Vec::new());
-            }
-            Ok(span.rows(rows.iter().map(|row| row - first)))
-        });
-        Self { origin, rounding: self.rounding.clone(), ..gathered }
+        let spec = if self.spec.runs_on {
+            WeightSpec::dense(0, self.spec.inputs, Float::F32)
+        } else {
+            self.spec
+        };
+        let gathered = Self::new(
+            self.format,
+            WeightSpec {
+                outputs: rows.len(),
+                ..spec
+            },
+            move |part, spec| {
+                let rows = &rows[part];
+                let first = rows.iter().min().copied().unwrap_or(0);
+                let mut span = whole.read(first..rows.iter().max().map_or(0, |last| last + 1))?;
+                if whole.spec.runs_on {
+                    let codes = Float::F32.encode_all(&span.dequantize());
+                    span = Weight::new(
+                        WeightSpec {
+                            outputs: span.spec.outputs,
+                            ..spec
+                        },
+                        codes,
+                        Vec::new(),
+                    );
+                }
+                Ok(span.rows(rows.iter().map(|row| row - first)))
+            },
+        );
+        Self {
+            origin,
+            rounding: self.rounding.clone(),
+            ..gathered
+        }
     }
 
     /// A vector with other values, which `change` makes from its own.
     pub fn changed(self, change: impl Fn(Vec<f32>) -> Vec<f32> + Send + Sync + 'static) -> Self {
         let origin = self.origin.clone();
         let shape = [self.spec.outputs, 1];
-        Self { origin, ..Self::dense(shape, Float::F32, move |rows| Ok(change(self.values()?)[rows].into())) }
+        Self {
+            origin,
+            ..Self::dense(shape, Float::F32, move |rows| {
+                Ok(change(self.values()?)[rows].into())
+            })
+        }
     }
 
     /// A shard, or one projection out of a fused one.
     pub fn rows(&self, rows: Range<usize>) -> Self {
         let whole = self.clone();
-        let spec = WeightSpec { outputs: rows.len(), ..self.spec };
+        let spec = WeightSpec {
+            outputs: rows.len(),
+            ..self.spec
+        };
         Self {
-            origin: Origin { first_row: self.origin.first_row + rows.start, ..self.origin.clone() },
+            origin: Origin {
+                first_row: self.origin.first_row + rows.start,
+                ..self.origin.clone()
+            },
             rounding: self.rounding.clone(),
-            ..Self::new(self.format, spec, move |part, _| whole.read(rows.start + part.start..rows.start + part.end))
+            ..Self::new(self.format, spec, move |part, _| {
+                whole.read(rows.start + part.start..rows.start + part.end)
+            })
         }
     }
 }
 
-/// What a matrix is for, which tells a source how it may be stored and how hard it may be quantized.
+/// What a matrix is for, which tells a source how it may be stored and how hard it may be
+/// quantized.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     Projection,
@@ -119,7 +188,8 @@ pub enum Role {
     Exact,
 }
 
-/// Where a model finds its weights. Shapes come from the config, and the source holds the tensors to them.
+/// Where a model finds its weights. Shapes come from the config, and the source holds the tensors
+/// to them.
 pub trait Source: Sync {
     /// Whether a tensor has this name, or lies in a module with this name.
     fn contains(&self, name: &str) -> bool;

@@ -6,7 +6,8 @@ use crate::Float;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Form {
     Dense(Float),
-    /// `(code - zero) * scale`, plus a float offset a group if `offset`. Codes are unsigned, of 4 or 8 bits.
+    /// `(code - zero) * scale`, plus a float offset a group if `offset`. Codes are unsigned, of 4
+    /// or 8 bits.
     Affine {
         bits: u8,
         zero: Zero,
@@ -27,12 +28,20 @@ pub enum Zero {
 impl Form {
     /// Signed integers, stored with half their range added.
     pub const fn symmetric(bits: u8) -> Self {
-        Self::Affine { bits, zero: Zero::Fixed(1 << (bits - 1)), offset: false }
+        Self::Affine {
+            bits,
+            zero: Zero::Fixed(1 << (bits - 1)),
+            offset: false,
+        }
     }
 
     /// Integers with a zero for each group.
     pub const fn with_zeros(bits: u8) -> Self {
-        Self::Affine { bits, zero: Zero::PerGroup, offset: false }
+        Self::Affine {
+            bits,
+            zero: Zero::PerGroup,
+            offset: false,
+        }
     }
 
     pub const fn bits(self) -> usize {
@@ -45,7 +54,13 @@ impl Form {
     }
 
     pub const fn has_zeros(self) -> bool {
-        matches!(self, Self::Affine { zero: Zero::PerGroup, .. })
+        matches!(
+            self,
+            Self::Affine {
+                zero: Zero::PerGroup,
+                ..
+            }
+        )
     }
 
     pub const fn has_offsets(self) -> bool {
@@ -63,8 +78,8 @@ pub struct WeightSpec {
     pub group: usize,
     /// The width at which scales and offsets are kept.
     pub scale: Float,
-    /// Whether groups run on from one row into the next, so that a row may begin within one. Only for a codebook in
-    /// groups of 64.
+    /// Whether groups run on from one row into the next, so that a row may begin within one. Only
+    /// for a codebook in groups of 64.
     pub runs_on: bool,
     /// Whether a codebook is worth multiplying in more than 8 bits, at half the speed.
     pub precise: bool,
@@ -77,7 +92,13 @@ impl WeightSpec {
         Self::quantized(outputs, inputs, Form::Dense(float), inputs, Float::F32)
     }
 
-    pub fn quantized(outputs: usize, inputs: usize, form: Form, group: usize, scale: Float) -> Self {
+    pub fn quantized(
+        outputs: usize,
+        inputs: usize,
+        form: Form,
+        group: usize,
+        scale: Float,
+    ) -> Self {
         Self {
             outputs,
             inputs,
@@ -103,12 +124,17 @@ impl WeightSpec {
 
     /// The [`Weight::lead`] of the row that comes `rows` after one with `lead`.
     pub fn lead_after(&self, lead: usize, rows: usize) -> usize {
-        if self.runs_on { (lead + rows * self.inputs) % self.group } else { 0 }
+        if self.runs_on {
+            (lead + rows * self.inputs) % self.group
+        } else {
+            0
+        }
     }
 
     /// Bytes of scale, zero and offset in one group.
     pub fn group_bytes(&self) -> usize {
-        self.scale.bytes() * (1 + usize::from(self.form.has_offsets())) + usize::from(self.form.has_zeros())
+        self.scale.bytes() * (1 + usize::from(self.form.has_offsets()))
+            + usize::from(self.form.has_zeros())
     }
 
     /// The size with no padding, which is the least that any device needs.
@@ -130,10 +156,12 @@ pub struct Common {
     pub input_scale: Option<Vec<f32>>,
 }
 
-/// Rows of a projection with all their quantization state, on the way from a checkpoint to a device.
+/// Rows of a projection with all their quantization state, on the way from a checkpoint to a
+/// device.
 ///
-/// It is read a few rows at a time and dropped once packed, so it favours ease over size: a 4-bit code takes a byte and
-/// scales are `f32`. Devices keep both at the widths in `spec`, which lose nothing.
+/// It is read a few rows at a time and dropped once packed, so it favours ease over size: a 4-bit
+/// code takes a byte and scales are `f32`. Devices keep both at the widths in `spec`, which lose
+/// nothing.
 #[derive(Clone, Debug)]
 pub struct Weight {
     pub spec: WeightSpec,
@@ -150,7 +178,15 @@ pub struct Weight {
 
 impl Weight {
     pub fn new(spec: WeightSpec, codes: Vec<u8>, scales: Vec<f32>) -> Self {
-        Self { spec, codes, scales, zeros: Vec::new(), offsets: Vec::new(), lead: 0, common: Arc::default() }
+        Self {
+            spec,
+            codes,
+            scales,
+            zeros: Vec::new(),
+            offsets: Vec::new(),
+            lead: 0,
+            common: Arc::default(),
+        }
     }
 
     pub fn row_codes(&self, row: usize) -> &[u8] {
@@ -166,12 +202,17 @@ impl Weight {
         }
         let outputs = self.spec.outputs;
         Self {
-            spec: WeightSpec { outputs: rows.len(), ..self.spec },
+            spec: WeightSpec {
+                outputs: rows.len(),
+                ..self.spec
+            },
             codes: cut(&self.codes, outputs, rows.clone()),
             scales: cut(&self.scales, outputs, rows.clone()),
             zeros: cut(&self.zeros, outputs, rows.clone()),
             offsets: cut(&self.offsets, outputs, rows.clone()),
-            lead: self.spec.lead_after(self.lead, rows.clone().next().unwrap_or(0)),
+            lead: self
+                .spec
+                .lead_after(self.lead, rows.clone().next().unwrap_or(0)),
             common: self.common.clone(),
         }
     }
@@ -183,8 +224,11 @@ impl Weight {
         if let Form::Dense(float) = spec.form {
             float.decode_into(codes, values);
         }
-        let start =
-            |group: usize| (group * spec.group).saturating_sub(spec.lead_after(self.lead, row)).min(spec.inputs);
+        let start = |group: usize| {
+            (group * spec.group)
+                .saturating_sub(spec.lead_after(self.lead, row))
+                .min(spec.inputs)
+        };
         for group in 0..spec.groups() {
             let at = row * spec.groups() + group;
             let inputs = start(group)..start(group + 1);
@@ -193,7 +237,10 @@ impl Weight {
             let scale = self.scales[at];
             let offset = self.offsets.get(at).copied().unwrap_or(0.0);
             let zero = match spec.form {
-                Form::Affine { zero: Zero::Fixed(zero), .. } => zero,
+                Form::Affine {
+                    zero: Zero::Fixed(zero),
+                    ..
+                } => zero,
                 _ => self.zeros.get(at).copied().unwrap_or(0),
             };
             for (value, &code) in values.iter_mut().zip(codes) {
@@ -210,7 +257,10 @@ impl Weight {
             }
         }
         if let Some(scales) = &self.common.input_scale {
-            values.iter_mut().zip(scales).for_each(|(value, scale)| *value *= scale);
+            values
+                .iter_mut()
+                .zip(scales)
+                .for_each(|(value, scale)| *value *= scale);
         }
     }
 

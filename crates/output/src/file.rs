@@ -48,21 +48,33 @@ pub(crate) struct Disk {
 }
 
 impl OutputFile {
-    /// Fails if the path is an input, holds anything else than `kind`, is being written, or cannot be. It erases nothing.
+    /// Fails if the path is an input, holds anything else than `kind`, is being written, or cannot
+    /// be. It erases nothing.
     pub fn claim(path: &Path, kind: Kind, inputs: &Inputs) -> Result<Self> {
         inputs.protect(path)?;
         let existing = path.metadata().ok();
-        if existing.as_ref().is_some_and(Metadata::is_dir) || path.to_string_lossy().ends_with('/') {
-            bail!("output-exists", "{} is a folder; name a file in it", path.display());
+        if existing.as_ref().is_some_and(Metadata::is_dir) || path.to_string_lossy().ends_with('/')
+        {
+            bail!(
+                "output-exists",
+                "{} is a folder; name a file in it",
+                path.display()
+            );
         }
-        if existing.as_ref().is_some_and(|existing| existing.file_type().is_block_device()) {
+        if existing
+            .as_ref()
+            .is_some_and(|existing| existing.file_type().is_block_device())
+        {
             bail!("output-exists", "{} is a disk; name a file", path.display());
         }
         let place = match existing.and_then(|existing| open_stream(path, &existing)) {
             Some(stream) => Place::Stream(stream.map_err(|cause| unwritable(path, cause))?),
             None => Place::Disk(Disk::claim(path, kind)?),
         };
-        Ok(Self { name: path.into(), place })
+        Ok(Self {
+            name: path.into(),
+            place,
+        })
     }
 
     /// What is at the path, from its start.
@@ -115,10 +127,18 @@ impl Disk {
         let beside = system::hidden_beside(&path, "tokenmill-partial");
         let (draft, draft_path) = match system::open_locked(&beside) {
             Ok(draft) => (draft, Some(beside)),
-            Err(cause) if is_forbidden(&cause) && path.exists() => (tempfile::tempfile().map_err(failed)?, None),
+            Err(cause) if is_forbidden(&cause) && path.exists() => {
+                (tempfile::tempfile().map_err(failed)?, None)
+            }
             Err(cause) => return Err(failed(cause)),
         };
-        let mut disk = Self { path, kind, target: None, draft, draft_path };
+        let mut disk = Self {
+            path,
+            kind,
+            target: None,
+            draft,
+            draft_path,
+        };
         disk.open_target(name)?;
         system::reserve(&disk.draft, FIRST_BYTES).map_err(failed)?;
         if let Some(target) = &disk.target {
@@ -138,10 +158,13 @@ impl Disk {
         };
         system::lock(&target).map_err(failed)?;
         let mut contents = BufReader::new(&target);
-        if !contents.fill_buf().map_err(failed)?.is_empty() && !(self.kind.recognizes)(&mut contents).map_err(failed)? {
+        if !contents.fill_buf().map_err(failed)?.is_empty()
+            && !(self.kind.recognizes)(&mut contents).map_err(failed)?
+        {
             bail!(
                 "output-exists",
-                "{} holds something other than {}, so it is not replaced; move it away, or choose another output",
+                "{} holds something other than {}, so it is not replaced; move it away, or choose \
+                 another output",
                 name.display(),
                 self.kind.name
             );
@@ -154,11 +177,14 @@ impl Disk {
     /// Puts the draft in the file's place. If that fails, the draft stays.
     pub fn publish(&mut self, name: &Path) -> Result<()> {
         // The work may have taken hours, in which the path can have got another file.
-        let outcome = self.open_target(name).and_then(|()| self.replace().map_err(|cause| unwritable(name, cause)));
+        let outcome = self
+            .open_target(name)
+            .and_then(|()| self.replace().map_err(|cause| unwritable(name, cause)));
         match (outcome, &self.draft_path) {
-            (Err(cause), Some(draft)) => {
-                Err(Error { message: format!("{cause}. The new results are in {}", draft.display()), ..cause })
-            }
+            (Err(cause), Some(draft)) => Err(Error {
+                message: format!("{cause}. The new results are in {}", draft.display()),
+                ..cause
+            }),
             (outcome, _) => outcome,
         }
     }
@@ -175,8 +201,11 @@ impl Disk {
                 system::sync_folder(self.path.parent().unwrap_or(&self.path));
                 Ok(())
             }
-            // Nothing can be renamed over a mount point, or over another user's file in a sticky folder.
-            (Err(cause), Some(target)) if cause.kind() == ErrorKind::ResourceBusy || is_forbidden(&cause) => {
+            // Nothing can be renamed over a mount point, or over another user's file in a sticky
+            // folder.
+            (Err(cause), Some(target))
+                if cause.kind() == ErrorKind::ResourceBusy || is_forbidden(&cause) =>
+            {
                 overwrite(target, &self.draft)?;
                 self.draft.set_len(0)
             }
@@ -197,7 +226,10 @@ impl Drop for Disk {
 }
 
 fn is_forbidden(cause: &io::Error) -> bool {
-    matches!(cause.kind(), ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem)
+    matches!(
+        cause.kind(),
+        ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem
+    )
 }
 
 /// The room is taken first, so that a full disk leaves the file as it was.

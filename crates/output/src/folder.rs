@@ -10,7 +10,8 @@ use rustix::fs::Access;
 
 use crate::{system, unwritable};
 
-/// Without this file no loader takes a folder for a model. It leaves first and arrives last, so no mixture ever loads.
+/// Without this file no loader takes a folder for a model. It leaves first and arrives last, so no
+/// mixture ever loads.
 const KEYSTONE: &str = "config.json";
 
 // What the work folder holds.
@@ -21,7 +22,8 @@ const OLD: &str = "old";
 /// The staged files, once all the old ones have left.
 const READY: &str = "ready";
 
-/// The sole right to write a folder. Its hidden work folder is removed when this is dropped, or else by the next run.
+/// The sole right to write a folder. Its hidden work folder is removed when this is dropped, or
+/// else by the next run.
 pub struct OutputFolder {
     /// As the user gave it.
     name: PathBuf,
@@ -41,10 +43,16 @@ pub struct Displaced {
 impl OutputFolder {
     pub fn claim(name: &Path) -> Result<Self> {
         let failed = |cause| unwritable(name, cause);
-        let path =
-            name.canonicalize().or_else(|_| system::follow_links(name.components().as_path())).map_err(failed)?;
+        let path = name
+            .canonicalize()
+            .or_else(|_| system::follow_links(name.components().as_path()))
+            .map_err(failed)?;
         if path.exists() && !path.is_dir() {
-            bail!("output-exists", "{} is not a folder; choose another output", name.display());
+            bail!(
+                "output-exists",
+                "{} is not a folder; choose another output",
+                name.display()
+            );
         }
         let folder_lock = path.exists().then(|| lock_folder(name)).transpose()?;
         let work = match path.exists() && !is_reached_from_beside(&path) {
@@ -53,8 +61,16 @@ impl OutputFolder {
         };
         fs::create_dir_all(&work).map_err(failed)?;
         let lock = system::open_locked(&work.join(LOCK)).map_err(failed)?;
-        let folder = Self { name: name.into(), path, work, _locks: (lock, folder_lock) };
-        folder.settle().and_then(|()| fs::create_dir(folder.staged())).map_err(failed)?;
+        let folder = Self {
+            name: name.into(),
+            path,
+            work,
+            _locks: (lock, folder_lock),
+        };
+        folder
+            .settle()
+            .and_then(|()| fs::create_dir(folder.staged()))
+            .map_err(failed)?;
         Ok(folder)
     }
 
@@ -65,14 +81,18 @@ impl OutputFolder {
 
     /// Fails if the disk is known to lack the room.
     pub fn expect_room(&self, bytes: u64) -> Result<()> {
-        let Some(disk) = rustix::fs::statvfs(&self.work).ok().filter(|disk| disk.f_blocks > 0) else {
+        let Some(disk) = rustix::fs::statvfs(&self.work)
+            .ok()
+            .filter(|disk| disk.f_blocks > 0)
+        else {
             return Ok(());
         };
         let free = disk.f_bfree.saturating_mul(disk.f_frsize);
         if free < bytes {
             bail!(
                 "unwritable-output",
-                "writing {} takes at least {}, and its disk has {} free; free some space, or choose another output",
+                "writing {} takes at least {}, and its disk has {} free; free some space, or \
+                 choose another output",
                 self.name.display(),
                 Bytes(bytes),
                 Bytes(free)
@@ -83,7 +103,8 @@ impl OutputFolder {
 
     /// A folder that is there stays itself, with its permissions, its mount and its other files.
     pub fn publish(self, displaced: &Displaced) -> Result<()> {
-        self.move_in(displaced).map_err(|cause| unwritable(&self.name, cause))
+        self.move_in(displaced)
+            .map_err(|cause| unwritable(&self.name, cause))
     }
 
     fn move_in(&self, displaced: &Displaced) -> io::Result<()> {
@@ -125,7 +146,11 @@ impl OutputFolder {
 
     /// Finishes or undoes a replacement that has begun, and then empties the work folder.
     fn settle(&self) -> io::Result<()> {
-        if let Some(source) = [READY, OLD].map(|name| self.work.join(name)).into_iter().find(|path| path.exists()) {
+        if let Some(source) = [READY, OLD]
+            .map(|name| self.work.join(name))
+            .into_iter()
+            .find(|path| path.exists())
+        {
             fs::create_dir_all(&self.path)?;
             let mut names = names(&source)?;
             names.sort_by_key(|name| name == KEYSTONE);
@@ -163,7 +188,8 @@ pub fn lock_folder(folder: &Path) -> Result<File> {
     open().map_err(|cause| unwritable(folder, cause))
 }
 
-/// What a folder holds, apart from hidden files and what a new volume has. One that is absent holds nothing.
+/// What a folder holds, apart from hidden files and what a new volume has. One that is absent holds
+/// nothing.
 pub fn visible_names(folder: &Path) -> Result<Vec<String>> {
     let mut names = match names(folder) {
         Err(cause) if cause.kind() == ErrorKind::NotFound => Vec::new(),
@@ -175,7 +201,9 @@ pub fn visible_names(folder: &Path) -> Result<Vec<String>> {
 }
 
 fn names(folder: &Path) -> io::Result<Vec<String>> {
-    fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
+    fs::read_dir(folder)?
+        .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()))
+        .collect()
 }
 
 /// A rename that replaces nothing.
@@ -187,13 +215,15 @@ fn move_file(from: &Path, to: &Path) -> io::Result<()> {
     fs::rename(from, to)
 }
 
-/// Whether files can be written beside a folder and renamed into it, as they cannot into a mount point.
+/// Whether files can be written beside a folder and renamed into it, as they cannot into a mount
+/// point.
 fn is_reached_from_beside(folder: &Path) -> bool {
     let Some(parent) = folder.parent() else {
         return false;
     };
     let device = |path: &Path| path.metadata().ok().map(|metadata| metadata.dev());
-    // A bind mount has its parent's device. Linux compares a rename's mounts before it looks for the file.
+    // A bind mount has its parent's device. Linux compares a rename's mounts before it looks for
+    // the file.
     let absent = ".tokenmill-absent";
     let probe = fs::rename(parent.join(absent), folder.join(absent));
     probe.is_err_and(|cause| cause.kind() == ErrorKind::NotFound)

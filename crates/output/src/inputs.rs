@@ -21,7 +21,12 @@ impl Inputs {
         };
         for input in &self.0 {
             if input.metadata().is_ok_and(|read| is_same(&read, &written)) {
-                bail!("output-exists", "{} is the input {}; choose another output", output.display(), input.display());
+                bail!(
+                    "output-exists",
+                    "{} is the input {}; choose another output",
+                    output.display(),
+                    input.display()
+                );
             }
         }
         Ok(())

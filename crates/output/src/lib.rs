@@ -1,4 +1,5 @@
-//! Every command's results reach the disk through here: locked, atomically, and over nothing but earlier results.
+//! Every command's results reach the disk through here: locked, atomically, and over nothing but
+//! earlier results.
 //!
 //! An output is claimed before the work starts, so that a mistake costs no wait.
 
@@ -21,11 +22,17 @@ fn unwritable(path: &Path, cause: io::Error) -> Error {
     let shown = path.display();
     let fix = match cause.kind() {
         ErrorKind::WouldBlock => {
-            return error!("output-busy", "another process is writing {shown}; wait for it, or choose another output");
+            return error!(
+                "output-busy",
+                "another process is writing {shown}; wait for it, or choose another output"
+            );
         }
         ErrorKind::StorageFull | ErrorKind::QuotaExceeded => "free some space",
         ErrorKind::NotFound => "create its folder",
         _ => "check its permissions and its disk",
     };
-    error!("unwritable-output", "cannot write {shown} ({cause}); {fix}, or choose another output")
+    error!(
+        "unwritable-output",
+        "cannot write {shown} ({cause}); {fix}, or choose another output"
+    )
 }

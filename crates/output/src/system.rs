@@ -20,7 +20,8 @@ pub fn is_same(one: &Metadata, other: &Metadata) -> bool {
 
 /// Whether the path still leads to the open file.
 pub fn is_at(file: &File, path: &Path) -> bool {
-    path.metadata().is_ok_and(|named| file.metadata().is_ok_and(|open| is_same(&open, &named)))
+    path.metadata()
+        .is_ok_and(|named| file.metadata().is_ok_and(|open| is_same(&open, &named)))
 }
 
 /// Where symbolic links lead, even if nothing is there yet.
@@ -37,7 +38,10 @@ pub fn follow_links(path: &Path) -> io::Result<PathBuf> {
 
 /// A hidden name beside the path, which is the same for every run.
 pub fn hidden_beside(path: &Path, ending: &str) -> PathBuf {
-    let name = path.file_name().map(OsStr::to_string_lossy).unwrap_or_default();
+    let name = path
+        .file_name()
+        .map(OsStr::to_string_lossy)
+        .unwrap_or_default();
     let hidden = format!(".{name}.{ending}");
     if hidden.len() > MAX_NAME_BYTES {
         return path.with_file_name(format!(".{}.{ending}", blake3::hash(name.as_bytes())));
@@ -45,7 +49,8 @@ pub fn hidden_beside(path: &Path, ending: &str) -> PathBuf {
     path.with_file_name(hidden)
 }
 
-/// Fails with `WouldBlock` if another process has the lock. A file system without locks is written all the same.
+/// Fails with `WouldBlock` if another process has the lock. A file system without locks is written
+/// all the same.
 pub fn lock(file: &File) -> io::Result<()> {
     match file.try_lock() {
         Err(TryLockError::WouldBlock) => Err(ErrorKind::WouldBlock.into()),
@@ -65,7 +70,8 @@ pub fn open_locked(path: &Path) -> io::Result<File> {
     Ok(file)
 }
 
-/// Takes room for the file's first bytes, where the file system can, and leaves its length as it is.
+/// Takes room for the file's first bytes, where the file system can, and leaves its length as it
+/// is.
 pub fn reserve(file: &File, len: u64) -> io::Result<()> {
     match rustix::fs::fallocate(file, FallocateFlags::KEEP_SIZE, 0, len) {
         Err(cause @ (Errno::NOSPC | Errno::DQUOT)) => Err(cause.into()),

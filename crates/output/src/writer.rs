@@ -36,13 +36,21 @@ impl Writer {
         if let Place::Disk(disk) = &mut output.place {
             prepare(disk, start).map_err(|cause| unwritable(&output.name, cause))?;
         }
-        Ok(Self { output, is_in_place: matches!(start, Start::InPlace(_)), len, synced: Instant::now() })
+        Ok(Self {
+            output,
+            is_in_place: matches!(start, Start::InPlace(_)),
+            len,
+            synced: Instant::now(),
+        })
     }
 
     fn file(&self) -> &File {
         match &self.output.place {
             Place::Stream(stream) => stream,
-            Place::Disk(Disk { target: Some(target), .. }) if self.is_in_place => target,
+            Place::Disk(Disk {
+                target: Some(target),
+                ..
+            }) if self.is_in_place => target,
             Place::Disk(disk) => &disk.draft,
         }
     }
@@ -58,14 +66,20 @@ impl Writer {
         }
         self.len += record.len() as u64;
         if is_on_disk && self.synced.elapsed() > SYNC_PERIOD {
-            self.file().sync_data().map_err(|cause| unwritable(&self.output.name, cause))?;
+            self.file()
+                .sync_data()
+                .map_err(|cause| unwritable(&self.output.name, cause))?;
             self.synced = Instant::now();
         }
         Ok(())
     }
 
     pub fn finish(self) -> Result<()> {
-        let OutputFile { name, place: Place::Disk(mut disk) } = self.output else {
+        let OutputFile {
+            name,
+            place: Place::Disk(mut disk),
+        } = self.output
+        else {
             return Ok(());
         };
         if let Some(target) = disk.target.as_ref().filter(|_| self.is_in_place) {

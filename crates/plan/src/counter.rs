@@ -4,7 +4,8 @@ use std::rc::Rc;
 use models::{Architecture, Network, StepSize};
 use ops::{CacheSpec, Device, Footprint, Projection, Rank, Result, Source, Stored};
 
-/// What loading takes on each rank. Counting is the slow part of planning, and most flags do not change it.
+/// What loading takes on each rank. Counting is the slow part of planning, and most flags do not
+/// change it.
 pub struct Counts {
     pub(crate) step: StepSize,
     /// Stage after stage, each with its stage and its rank within that.
@@ -24,7 +25,8 @@ pub struct Count {
 }
 
 impl Counts {
-    /// `widths` are those of the whole model. Ranks whose shares of them and of the heads are alike are counted once.
+    /// `widths` are those of the whole model. Ranks whose shares of them and of the heads are alike
+    /// are counted once.
     pub fn new(
         model: &Architecture,
         source: &dyn Source,
@@ -33,16 +35,32 @@ impl Counts {
         [stages, ranks]: [usize; 2],
         step_tokens: usize,
     ) -> Result<Self> {
-        let step = StepSize { rows: step_tokens, logit_rows: step_tokens.min(footprint.logit_rows()) };
+        let step = StepSize {
+            rows: step_tokens,
+            logit_rows: step_tokens.min(footprint.logit_rows()),
+        };
         let mut alike = HashMap::new();
         let count = |(stage, rank): (Rank, Rank)| {
             let heads = model.shard_signature(rank);
-            let shares: Vec<_> = widths.iter().map(|&width| rank.shard_outputs(width).len()).chain(heads).collect();
-            let count = || Count::of(&model.stage(stage), source, footprint, rank, step).map(Rc::new);
-            alike.entry((stage.index, shares)).or_insert_with(count).clone().map(|count| (stage, rank, count))
+            let shares: Vec<_> = widths
+                .iter()
+                .map(|&width| rank.shard_outputs(width).len())
+                .chain(heads)
+                .collect();
+            let count =
+                || Count::of(&model.stage(stage), source, footprint, rank, step).map(Rc::new);
+            alike
+                .entry((stage.index, shares))
+                .or_insert_with(count)
+                .clone()
+                .map(|count| (stage, rank, count))
         };
-        let seats = Rank::all(stages).flat_map(|stage| Rank::all(ranks).map(move |rank| (stage, rank)));
-        Ok(Self { step, ranks: seats.map(count).collect::<Result<_>>()? })
+        let seats =
+            Rank::all(stages).flat_map(|stage| Rank::all(ranks).map(move |rank| (stage, rank)));
+        Ok(Self {
+            step,
+            ranks: seats.map(count).collect::<Result<_>>()?,
+        })
     }
 
     /// What the first rank's packed weights take.
@@ -59,7 +77,11 @@ impl Count {
         rank: Rank,
         step: StepSize,
     ) -> Result<Self> {
-        let mut counter = Counter { footprint, rank, count: Self::default() };
+        let mut counter = Counter {
+            footprint,
+            rank,
+            count: Self::default(),
+        };
         Network::load(&mut counter, source, model, step)?;
         Ok(counter.count)
     }
@@ -105,13 +127,22 @@ impl Device for Counter<'_> {
     }
 
     fn load_linear(&mut self, projection: Projection) -> Result<()> {
-        let sizes = projection.parts.iter().map(|part| self.footprint.weight(&part.weight.spec));
+        let sizes = projection
+            .parts
+            .iter()
+            .map(|part| self.footprint.weight(&part.weight.spec));
         self.count.weights.push(sizes.fold(0, u64::saturating_add));
         for part in projection.parts {
-            self.count.workspace =
-                self.count.workspace.max(self.footprint.workspace(&part.weight.spec, projection.max_rows));
-            self.count.widths.extend(projection.gather_output.then_some(part.weight.spec.outputs));
-            part.bias.iter().try_for_each(|bias| self.load_vector(bias))?;
+            self.count.workspace = self.count.workspace.max(
+                self.footprint
+                    .workspace(&part.weight.spec, projection.max_rows),
+            );
+            self.count
+                .widths
+                .extend(projection.gather_output.then_some(part.weight.spec.outputs));
+            part.bias
+                .iter()
+                .try_for_each(|bias| self.load_vector(bias))?;
         }
         Ok(())
     }

@@ -9,7 +9,8 @@ use crate::counter::{Count, Counts};
 
 /// What the scheduler keeps about a block, at the most.
 const BLOCK_RECORD_BYTES: u64 = 256;
-/// In a dedicated budget, the cache by default leaves a quarter of its room to requests, up to this.
+/// In a dedicated budget, the cache by default leaves a quarter of its room to requests, up to
+/// this.
 const MAX_REQUEST_RESERVE: u64 = 512 << 20;
 
 /// What the user asked for.
@@ -43,8 +44,13 @@ pub enum Memory {
         /// Whether each rank is instead a process of its own, with that budget.
         apart: bool,
     },
-    /// Each rank has a GPU, which loses `reserve` to its driver and may keep `offload` bytes of weights on the host.
-    Gpus { budgets: Vec<u64>, reserve: u64, offload: u64 },
+    /// Each rank has a GPU, which loses `reserve` to its driver and may keep `offload` bytes of
+    /// weights on the host.
+    Gpus {
+        budgets: Vec<u64>,
+        reserve: u64,
+        offload: u64,
+    },
 }
 
 #[derive(Clone, Debug)]
@@ -54,7 +60,8 @@ pub struct Plan {
     /// The longest context that the memory and the cache's size allow. It may be 0.
     pub longest: usize,
     pub step: StepSize,
-    /// The cache's size on every rank. In a plan that does not fit, at least what one request needs.
+    /// The cache's size on every rank. In a plan that does not fit, at least what one request
+    /// needs.
     pub blocks: usize,
     pub blocks_per_request: usize,
     /// How many blocks the tightest rank has memory for.
@@ -82,20 +89,38 @@ pub struct RankPlan {
 }
 
 impl RankPlan {
-    fn new(model: &Architecture, count: &Count, cache: CacheSpec, hardware: &Hardware) -> Result<Self> {
+    fn new(
+        model: &Architecture,
+        count: &Count,
+        cache: CacheSpec,
+        hardware: &Hardware,
+    ) -> Result<Self> {
         let footprint = &*hardware.footprint;
-        let &Count { ref weights, vectors, tensors, largest_tensor, workspace, .. } = count;
+        let &Count {
+            ref weights,
+            vectors,
+            tensors,
+            largest_tensor,
+            workspace,
+            ..
+        } = count;
         let packed_bytes = weights.iter().copied().fold(0, u64::saturating_add);
-        let mut scratch_bytes = tensors + workspace + footprint.overhead(&cache, model.vocab_size, largest_tensor);
+        let mut scratch_bytes =
+            tensors + workspace + footprint.overhead(&cache, model.vocab_size, largest_tensor);
         if packed_bytes.max(scratch_bytes) > 1 << 50 {
-            bail!("bad-config", "config.json describes a model of more than 1,024 TiB; check its sizes");
+            bail!(
+                "bad-config",
+                "config.json describes a model of more than 1,024 TiB; check its sizes"
+            );
         }
         let (offloaded_bytes, largest_offloaded) = match hardware.memory {
             Memory::Process { mapped, .. } => (packed_bytes * u64::from(mapped), 0),
             Memory::Gpus { offload, .. } => {
                 let mut offload = Offload::new(offload);
                 let offloaded = weights.iter().filter(|&&bytes| offload.takes(bytes));
-                offloaded.fold((0, 0), |(total, largest), &bytes| (total + bytes, bytes.max(largest)))
+                offloaded.fold((0, 0), |(total, largest), &bytes| {
+                    (total + bytes, bytes.max(largest))
+                })
             }
         };
         // One is in use while the next arrives.
@@ -137,25 +162,60 @@ impl Memory {
     fn spaces(&self, ranks: &[RankPlan]) -> Vec<Space> {
         let space = |budget, extra: u64, per_block: u64, copies: u64, ranks: &[RankPlan]| Space {
             budget,
-            fixed: extra + ranks.iter().map(|rank| rank.weights_bytes + copies * rank.scratch_bytes).sum::<u64>(),
-            block_bytes: copies * (per_block + ranks.iter().map(|rank| rank.block_bytes).sum::<u64>()),
+            fixed: extra
+                + ranks
+                    .iter()
+                    .map(|rank| rank.weights_bytes + copies * rank.scratch_bytes)
+                    .sum::<u64>(),
+            block_bytes: copies
+                * (per_block + ranks.iter().map(|rank| rank.block_bytes).sum::<u64>()),
         };
         match self {
-            &Self::Process { budget, allowance, replicas, apart, .. } => {
+            &Self::Process {
+                budget,
+                allowance,
+                replicas,
+                apart,
+                ..
+            } => {
                 let processes = ranks.chunks(if apart { 1 } else { ranks.len() });
-                processes.map(|ranks| space(budget, allowance, BLOCK_RECORD_BYTES, replicas as u64, ranks)).collect()
+                processes
+                    .map(|ranks| {
+                        space(
+                            budget,
+                            allowance,
+                            BLOCK_RECORD_BYTES,
+                            replicas as u64,
+                            ranks,
+                        )
+                    })
+                    .collect()
             }
-            Self::Gpus { budgets, reserve, .. } => {
-                budgets.iter().zip(ranks.chunks(1)).map(|(&budget, rank)| space(budget, *reserve, 0, 1, rank)).collect()
-            }
+            Self::Gpus {
+                budgets, reserve, ..
+            } => budgets
+                .iter()
+                .zip(ranks.chunks(1))
+                .map(|(&budget, rank)| space(budget, *reserve, 0, 1, rank))
+                .collect(),
         }
     }
 }
 
 impl Plan {
-    pub fn new(model: &Architecture, counts: &Counts, wishes: &Wishes, hardware: &Hardware) -> Result<Self> {
+    pub fn new(
+        model: &Architecture,
+        counts: &Counts,
+        wishes: &Wishes,
+        hardware: &Hardware,
+    ) -> Result<Self> {
         let plan = |(stage, rank, count): &(Rank, Rank, Rc<Count>)| {
-            RankPlan::new(model, count, model.stage_cache(*stage, *rank, wishes.kv_float), hardware)
+            RankPlan::new(
+                model,
+                count,
+                model.stage_cache(*stage, *rank, wishes.kv_float),
+                hardware,
+            )
         };
         let step = counts.step;
         let ranks = counts.ranks.iter().map(plan);
@@ -167,36 +227,70 @@ impl Plan {
             .map(|space| (space.budget.saturating_sub(space.fixed) / space.block_bytes) as usize)
             .min()
             .unwrap_or(0);
-        let asked =
-            wishes.kv_bytes.and_then(|bytes| ranks.iter().map(|rank| (bytes / rank.block_bytes) as usize).min());
+        let asked = wishes.kv_bytes.and_then(|bytes| {
+            ranks
+                .iter()
+                .map(|rank| (bytes / rank.block_bytes) as usize)
+                .min()
+        });
         let most = asked.map_or(room, |asked| asked.min(room));
 
         let blocks_for = |length: usize| ranks[0].cache.groups.blocks_for(length, step.rows);
         let wanted = wishes.length.unwrap_or(model.context.length);
-        let longest = largest_where(wanted.max(model.context.length), |length| blocks_for(length) <= most);
-        let length = if wishes.length.is_none() && longest > 0 { longest } else { wanted };
+        let longest = largest_where(wanted.max(model.context.length), |length| {
+            blocks_for(length) <= most
+        });
+        let length = if wishes.length.is_none() && longest > 0 {
+            longest
+        } else {
+            wanted
+        };
         let blocks_per_request = blocks_for(length);
         let useful = blocks_per_request * wishes.sequences.max(64);
         let by_default = match memory {
-            Memory::Process { dedicated: true, .. } => {
-                let for_requests = (room / 4).min((MAX_REQUEST_RESERVE / spaces[0].block_bytes) as usize);
+            Memory::Process {
+                dedicated: true, ..
+            } => {
+                let for_requests =
+                    (room / 4).min((MAX_REQUEST_RESERVE / spaces[0].block_bytes) as usize);
                 (room - for_requests).min(useful)
             }
             Memory::Process { .. } => (room / 2).min(useful),
             Memory::Gpus { .. } => room,
         };
-        let blocks = asked.unwrap_or(by_default).min(u32::MAX as usize).max(blocks_per_request);
+        let blocks = asked
+            .unwrap_or(by_default)
+            .min(u32::MAX as usize)
+            .max(blocks_per_request);
         let fits = length <= longest && blocks <= room;
-        let peak = |space: &Space| space.fixed.saturating_add((blocks as u64).saturating_mul(space.block_bytes));
+        let peak = |space: &Space| {
+            space
+                .fixed
+                .saturating_add((blocks as u64).saturating_mul(space.block_bytes))
+        };
         let peak_bytes = spaces.iter().map(peak).max().unwrap_or(0);
-        Ok(Self { fits, length, longest, step, blocks, blocks_per_request, room, ranks, peak_bytes, memory })
+        Ok(Self {
+            fits,
+            length,
+            longest,
+            step,
+            blocks,
+            blocks_per_request,
+            room,
+            ranks,
+            peak_bytes,
+            memory,
+        })
     }
 
     /// Gives way to another machine's plan, where that is smaller.
     pub fn shrink_to(&mut self, length: usize, blocks: usize) {
         self.length = self.length.min(length);
         self.blocks = self.blocks.min(blocks);
-        self.blocks_per_request = self.ranks[0].cache.groups.blocks_for(self.length, self.step.rows);
+        self.blocks_per_request = self.ranks[0]
+            .cache
+            .groups
+            .blocks_for(self.length, self.step.rows);
     }
 
     pub fn kv_cache_bytes(&self, rank: &RankPlan) -> u64 {
@@ -205,13 +299,24 @@ impl Plan {
 
     /// How many requests of the full length the cache holds at once.
     pub fn full_length_requests(&self) -> f64 {
-        self.blocks.min(self.room).min(if self.length <= self.longest { usize::MAX } else { 0 }) as f64
+        self.blocks
+            .min(self.room)
+            .min(if self.length <= self.longest {
+                usize::MAX
+            } else {
+                0
+            }) as f64
             / self.blocks_per_request as f64
     }
 
-    /// What is left for the cache in the process, or on each GPU. It is negative where the rest does not fit.
+    /// What is left for the cache in the process, or on each GPU. It is negative where the rest
+    /// does not fit.
     pub fn spare_bytes(&self) -> Vec<i64> {
-        self.memory.spaces(&self.ranks).iter().map(|space| space.budget as i64 - space.fixed as i64).collect()
+        self.memory
+            .spaces(&self.ranks)
+            .iter()
+            .map(|space| space.budget as i64 - space.fixed as i64)
+            .collect()
     }
 }
 
@@ -221,7 +326,11 @@ fn largest_where(most: usize, holds: impl Fn(usize) -> bool) -> usize {
     let mut high = most;
     while low < high {
         let middle = (low + high).div_ceil(2);
-        if holds(middle) { low = middle } else { high = middle - 1 }
+        if holds(middle) {
+            low = middle
+        } else {
+            high = middle - 1
+        }
     }
     low
 }

@@ -1,5 +1,5 @@
-//! What a checkpoint is and what fits, decided before a weight is read: the model is loaded onto a device that only
-//! counts bytes.
+//! What a checkpoint is and what fits, decided before a weight is read: the model is loaded onto a
+//! device that only counts bytes.
 
 mod counter;
 mod fit;

@@ -4,7 +4,9 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::{Mutex, PoisonError};
 
 use models::{Architecture, StepSize};
-use ops::{CacheSpec, Error, Float, Footprint, Rank, Result, Role, Source, Stored, WeightSpec, error};
+use ops::{
+    CacheSpec, Error, Float, Footprint, Rank, Result, Role, Source, Stored, WeightSpec, error,
+};
 
 use crate::counter::Count;
 
@@ -54,9 +56,24 @@ impl Footprint for Weightless {
 
 impl Survey {
     pub fn take(model: &Architecture, source: &dyn Source) -> Self {
-        let recorder = Recorder { source, survey: Mutex::default() };
-        let count = Count::of(model, &recorder, &Weightless, Rank::ONLY, StepSize { rows: 1, logit_rows: 1 });
-        let mut survey = recorder.survey.into_inner().unwrap_or_else(PoisonError::into_inner);
+        let recorder = Recorder {
+            source,
+            survey: Mutex::default(),
+        };
+        let count = Count::of(
+            model,
+            &recorder,
+            &Weightless,
+            Rank::ONLY,
+            StepSize {
+                rows: 1,
+                logit_rows: 1,
+            },
+        );
+        let mut survey = recorder
+            .survey
+            .into_inner()
+            .unwrap_or_else(PoisonError::into_inner);
         match count {
             Ok(count) => survey.widths = count.widths,
             Err(error) => survey.errors.push(error),
@@ -65,11 +82,16 @@ impl Survey {
     }
 
     pub fn matrices(&self) -> impl Iterator<Item = (&Entry, Role)> {
-        self.entries.iter().filter_map(|entry| Some((entry, entry.role?)))
+        self.entries
+            .iter()
+            .filter_map(|entry| Some((entry, entry.role?)))
     }
 
     fn found(&self, name: &str) -> Result<Stored> {
-        let place = self.places.get(name).ok_or_else(|| error!("missing-tensor", "{name} could not be read"))?;
+        let place = self
+            .places
+            .get(name)
+            .ok_or_else(|| error!("missing-tensor", "{name} could not be read"))?;
         Ok(self.entries[*place].stored.clone())
     }
 }
@@ -102,12 +124,20 @@ impl Recorder<'_> {
             Ok(stored) => stored,
             Err(error) => {
                 survey.errors.push(error);
-                return Ok(Stored::random("missing", WeightSpec::dense(outputs, inputs, Float::Bf16), 0));
+                return Ok(Stored::random(
+                    "missing",
+                    WeightSpec::dense(outputs, inputs, Float::Bf16),
+                    0,
+                ));
             }
         };
         let place = survey.entries.len();
         survey.places.insert(name.into(), place);
-        survey.entries.push(Entry { name: name.into(), role, stored: stored.clone() });
+        survey.entries.push(Entry {
+            name: name.into(),
+            role,
+            stored: stored.clone(),
+        });
         Ok(stored)
     }
 }
@@ -116,13 +146,22 @@ impl Source for Recorder<'_> {
     fn contains(&self, name: &str) -> bool {
         let contained = self.source.contains(name);
         if contained {
-            self.survey.lock().unwrap_or_else(PoisonError::into_inner).contained.insert(name.into());
+            self.survey
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .contained
+                .insert(name.into());
         }
         contained
     }
 
     fn matrix(&self, module: &str, outputs: usize, inputs: usize, role: Role) -> Result<Stored> {
-        self.record(module, Some(role), [outputs, inputs], self.source.matrix(module, outputs, inputs, role))
+        self.record(
+            module,
+            Some(role),
+            [outputs, inputs],
+            self.source.matrix(module, outputs, inputs, role),
+        )
     }
 
     fn vector(&self, name: &str, len: usize) -> Result<Stored> {

@@ -1,8 +1,9 @@
 //! Who runs next, and in which KV blocks. No I/O, no clock and no tensors.
 //!
-//! A request has tokens that are *known* and tokens that are *computed*, and a step closes that gap within a budget.
-//! Prefill, chunking, decode, prefix hits and preemption are all that one rule. Requests are served in order of
-//! priority and then of arrival, and the last is preempted first, so the first always advances, or waits only for its image.
+//! A request has tokens that are *known* and tokens that are *computed*, and a step closes that gap
+//! within a budget. Prefill, chunking, decode, prefix hits and preemption are all that one rule.
+//! Requests are served in order of priority and then of arrival, and the last is preempted first,
+//! so the first always advances, or waits only for its image.
 
 mod pool;
 mod recurrence;
@@ -25,13 +26,15 @@ pub struct Limits {
     pub blocks: usize,
     pub groups: CacheGroups,
     pub prefix_caching: bool,
-    /// For an encoder, whose tokens see each other: no prompt is cut, so each must fit `step_tokens`.
+    /// For an encoder, whose tokens see each other: no prompt is cut, so each must fit
+    /// `step_tokens`.
     pub whole_prompts: bool,
 }
 
 pub struct Request {
     pub prompt: Vec<u32>,
-    /// The first position whose logits are wanted: the prompt's last, unless the prompt itself is scored.
+    /// The first position whose logits are wanted: the prompt's last, unless the prompt itself is
+    /// scored.
     pub wanted_from: usize,
     pub rope_length: usize,
     /// Only requests with the same salt share prefixes.
@@ -42,7 +45,8 @@ pub struct Request {
     pub images: Vec<ImageSpan>,
 }
 
-/// Prompt tokens that stand for an image. They are alike for all images, so a prefix is also found by `content`.
+/// Prompt tokens that stand for an image. They are alike for all images, so a prefix is also found
+/// by `content`.
 #[derive(Clone, Debug)]
 pub struct ImageSpan {
     pub tokens: Range<usize>,
@@ -51,12 +55,14 @@ pub struct ImageSpan {
 
 /// What a step needs to know from outside.
 pub trait Advisor {
-    /// Offered a decoding request's tokens and the room that is left, it may return tokens that are likely to follow.
+    /// Offered a decoding request's tokens and the room that is left, it may return tokens that are
+    /// likely to follow.
     fn guess(&mut self, _id: Id, _tokens: &[u32], _room: usize) -> Vec<u32> {
         Vec::new()
     }
 
-    /// Whether a request's image, which it has reached, can go into this step. If not, the request stops before it.
+    /// Whether a request's image, which it has reached, can go into this step. If not, the request
+    /// stops before it.
     fn is_ready(&mut self, _id: Id, _image: usize) -> bool {
         true
     }
@@ -82,7 +88,8 @@ pub struct Part {
     pub id: Id,
     /// The positions whose logits are wanted. Each is asked for once, even across preemptions.
     pub wanted: Range<usize>,
-    /// The guessed tokens that end the slice. They are not known or computed until each is confirmed.
+    /// The guessed tokens that end the slice. They are not known or computed until each is
+    /// confirmed.
     pub guess: Vec<u32>,
 }
 
@@ -122,12 +129,16 @@ impl Scheduler {
 
     /// `id` must be new, and `wanted_from` within the prompt.
     pub fn add(&mut self, id: Id, request: Request) {
-        let place = self.waiting.partition_point(|&(other, _)| other <= request.priority);
+        let place = self
+            .waiting
+            .partition_point(|&(other, _)| other <= request.priority);
         self.waiting.insert(place, (request.priority, id));
-        self.sequences.insert(id, Sequence::new(request, &self.limits.groups));
+        self.sequences
+            .insert(id, Sequence::new(request, &self.limits.groups));
     }
 
-    /// Adds a sampled token, in place of the last if that is [`ops::PENDING`]. If it changes `rope_length`, all of the sequence is computed again.
+    /// Adds a sampled token, in place of the last if that is [`ops::PENDING`]. If it changes
+    /// `rope_length`, all of the sequence is computed again.
     pub fn append(&mut self, id: Id, token: u32, rope_length: usize) {
         let sequence = sequence(&mut self.sequences, id);
         sequence.append(&mut self.pool, token, self.limits.prefix_caching);
@@ -137,7 +148,8 @@ impl Scheduler {
         }
     }
 
-    /// Says that the token just appended is the one that the last step guessed, and so is already computed.
+    /// Says that the token just appended is the one that the last step guessed, and so is already
+    /// computed.
     pub fn confirm(&mut self, id: Id) {
         self.confirmed_guesses += 1;
         let sequence = sequence(&mut self.sequences, id);
@@ -178,33 +190,45 @@ impl Scheduler {
         }
     }
 
-    /// The next step, whose tokens then count as computed. It has at most `budget` tokens, which must be at least 1.
+    /// The next step, whose tokens then count as computed. It has at most `budget` tokens, which
+    /// must be at least 1.
     ///
     /// It is empty only if no request has a gap, or the oldest waits for an image.
     pub fn schedule(&mut self, budget: usize, advisor: &mut impl Advisor) -> Step {
-        let mut step = Step { budget: budget.min(self.limits.step_tokens), ..Step::default() };
+        let mut step = Step {
+            budget: budget.min(self.limits.step_tokens),
+            ..Step::default()
+        };
         let preemptions = self.preemptions;
         for &id in &self.running {
-            sequence(&mut self.sequences, id).release_unseen(&mut self.pool, &self.limits.groups.windows);
+            sequence(&mut self.sequences, id)
+                .release_unseen(&mut self.pool, &self.limits.groups.windows);
         }
         let mut next = 0;
         while let Some(&id) = self.running.get(next) {
-            // One that is computed again from its start leaves a token for each that comes after it.
+            // One that is computed again from its start leaves a token for each that comes after
+            // it.
             let others = self.running.len() - next - 1;
-            let count = self.sequences[&id].gap().min(step.room().saturating_sub(others).max(1)).min(step.room());
+            let count = self.sequences[&id]
+                .gap()
+                .min(step.room().saturating_sub(others).max(1))
+                .min(step.room());
             let count = self.sequences[&id].ready(count, |image| advisor.is_ready(id, image));
             if self.sequences[&id].blocks_wanted(count, 0) > self.pool.free() {
                 self.preempt_last();
             } else {
                 // A guess may not take the tokens or the blocks that the requests after it need.
                 let sequence = &self.sequences[&id];
-                let is_decoding = count == 1 && sequence.gap() == 1 && sequence.wanted_from == sequence.computed;
+                let is_decoding =
+                    count == 1 && sequence.gap() == 1 && sequence.wanted_from == sequence.computed;
                 let mut guess = if is_decoding {
                     advisor.guess(id, &sequence.tokens, step.room().saturating_sub(1 + others))
                 } else {
                     Vec::new()
                 };
-                if sequence.blocks_wanted(count, guess.len()) + others * sequence.tables.len() > self.pool.free() {
+                if sequence.blocks_wanted(count, guess.len()) + others * sequence.tables.len()
+                    > self.pool.free()
+                {
                     guess.clear();
                 }
                 self.run(id, count, guess, &mut step);
@@ -230,47 +254,74 @@ impl Scheduler {
         if let Some(id) = self.running.pop() {
             let sequence = sequence(&mut self.sequences, id);
             sequence.release_all(&mut self.pool);
-            let place = self.waiting.partition_point(|&(other, _)| other < sequence.priority);
+            let place = self
+                .waiting
+                .partition_point(|&(other, _)| other < sequence.priority);
             self.waiting.insert(place, (sequence.priority, id));
             self.preemptions += 1;
         }
     }
 
-    /// Admits a request only if all that it knows would fit, so that a long prompt is not begun just to be preempted.
+    /// Admits a request only if all that it knows would fit, so that a long prompt is not begun
+    /// just to be preempted.
     fn admit_first(&mut self, step: &mut Step, advisor: &mut impl Advisor) -> bool {
-        let Limits { ref groups, step_tokens, prefix_caching, .. } = self.limits;
+        let Limits {
+            ref groups,
+            step_tokens,
+            prefix_caching,
+            ..
+        } = self.limits;
         let running = || self.running.iter().map(|id| &self.sequences[id]);
-        // One that will find another's image or state in the prefix cache waits for that, and lets others pass.
+        // One that will find another's image or state in the prefix cache waits for that, and lets
+        // others pass.
         let follows = |own: &Sequence| {
             prefix_caching
                 && (!own.images.is_empty() || groups.state_blocks > 0)
                 && running().any(|other| own.could_follow(other))
         };
-        let Some(place) = self.waiting.iter().position(|(_, id)| !self.sequences.get(id).is_some_and(follows)) else {
+        let Some(place) = self
+            .waiting
+            .iter()
+            .position(|(_, id)| !self.sequences.get(id).is_some_and(follows))
+        else {
             return false;
         };
         // Those that wait for an image have not yet taken the blocks that they were admitted for.
-        let owed =
-            |own: &Sequence| own.blocks_wanted(own.gap(), 0).min(groups.blocks_for(own.tokens.len(), step_tokens));
+        let owed = |own: &Sequence| {
+            own.blocks_wanted(own.gap(), 0)
+                .min(groups.blocks_for(own.tokens.len(), step_tokens))
+        };
         let (priority, id) = self.waiting[place];
-        let promised: usize = running().filter(|own| !own.images.is_empty()).map(owed).sum();
+        let promised: usize = running()
+            .filter(|own| !own.images.is_empty())
+            .map(owed)
+            .sum();
         let Some(sequence) = self.sequences.get_mut(&id) else {
             return self.waiting.remove(place).is_some();
         };
-        let hit = if prefix_caching { sequence.longest_hit(&self.pool, &groups.windows) } else { 0 };
+        let hit = if prefix_caching {
+            sequence.longest_hit(&self.pool, &groups.windows)
+        } else {
+            0
+        };
         let blocks = sequence.hit_blocks(&self.pool, &groups.windows, hit);
         let state = sequence.hit_state(&self.pool, hit).unwrap_or_default();
         let shared = blocks.iter().map(|(_, block)| block).chain(&*state);
         let in_use = shared.filter(|&&block| !self.pool.is_idle(block)).count();
-        if groups.blocks_for(sequence.tokens.len(), step_tokens) + promised > self.pool.free() + in_use
+        if groups.blocks_for(sequence.tokens.len(), step_tokens) + promised
+            > self.pool.free() + in_use
             || self.limits.whole_prompts && sequence.gap() > step.room()
         {
             return false;
         }
         sequence.adopt(&mut self.pool, &groups.windows, hit, &blocks);
-        let count = sequence.ready(sequence.gap().min(step.room()), |image| advisor.is_ready(id, image));
+        let count = sequence.ready(sequence.gap().min(step.room()), |image| {
+            advisor.is_ready(id, image)
+        });
         self.waiting.remove(place);
-        let place = self.running.partition_point(|other| self.sequences[other].priority <= priority);
+        let place = self
+            .running
+            .partition_point(|other| self.sequences[other].priority <= priority);
         self.running.insert(place, id);
         self.run(id, count, Vec::new(), step);
         true
@@ -285,7 +336,9 @@ impl Scheduler {
         let wanted_from = sequence.wanted_from;
         sequence.reserve(&mut self.pool, len);
         let positions = sequence.advance(&mut self.pool, count, self.limits.prefix_caching);
-        step.batch.tokens.extend(sequence.tokens[positions.clone()].iter().chain(&guess));
+        step.batch
+            .tokens
+            .extend(sequence.tokens[positions.clone()].iter().chain(&guess));
         let rope_length = sequence.rope_length;
         let blocks = sequence.tables.clone();
         let states = sequence.recurrence.step(&mut self.pool, count, guess.len());
@@ -296,7 +349,11 @@ impl Scheduler {
             bidirectional_len: sees,
             ..Slice::causal(positions.start, len, blocks)
         });
-        step.parts.push(Part { id, wanted: wanted_from.min(positions.end)..positions.start + len, guess });
+        step.parts.push(Part {
+            id,
+            wanted: wanted_from.min(positions.end)..positions.start + len,
+            guess,
+        });
     }
 }
 

@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-/// A hash of every token up to the end of a block, and of all else that shaped their keys and values.
+/// A hash of every token up to the end of a block, and of all else that shaped their keys and
+/// values.
 pub type PrefixHash = [u8; 32];
 /// A prefix and a cache group.
 pub type Key = (PrefixHash, u32);
@@ -50,7 +51,10 @@ impl Pool {
                 return self.blocks.len() as u32 - 1;
             }
             let (_, block) = self.idle.pop_first().expect("a block is free");
-            self.blocks[block as usize].key.take().map(|key| self.by_key.remove(&key));
+            self.blocks[block as usize]
+                .key
+                .take()
+                .map(|key| self.by_key.remove(&key));
             block
         });
         self.blocks[block as usize].holders = 1;

@@ -1,7 +1,7 @@
 //! One request's recurrent states.
 //!
-//! A state cannot be cut back, so one is kept wherever a request may have to go on from: after each guessed token, and
-//! at a few *landmarks* of its prompt, where the prefix cache takes it.
+//! A state cannot be cut back, so one is kept wherever a request may have to go on from: after each
+//! guessed token, and at a few *landmarks* of its prompt, where the prefix cache takes it.
 
 use std::collections::VecDeque;
 
@@ -30,11 +30,16 @@ fn key(prefix: PrefixHash, index: usize) -> Key {
 
 impl Recurrence {
     pub fn new(blocks: usize) -> Self {
-        Self { blocks, ..Self::default() }
+        Self {
+            blocks,
+            ..Self::default()
+        }
     }
 
     pub fn find(&self, pool: &Pool, prefix: PrefixHash) -> Option<State> {
-        (0..self.blocks).map(|index| pool.find(&key(prefix, index))).collect()
+        (0..self.blocks)
+            .map(|index| pool.find(&key(prefix, index)))
+            .collect()
     }
 
     pub fn borrow(&mut self, pool: &mut Pool, state: State) {
@@ -58,41 +63,67 @@ impl Recurrence {
             return States::default();
         }
         let before = self.current.take();
-        self.spent.extend(before.clone().filter(|_| self.is_borrowed).map(|state| (state, None)));
-        let own = before.clone().filter(|_| !self.is_borrowed).unwrap_or_else(|| self.allocate(pool));
+        self.spent.extend(
+            before
+                .clone()
+                .filter(|_| self.is_borrowed)
+                .map(|state| (state, None)),
+        );
+        let own = before
+            .clone()
+            .filter(|_| !self.is_borrowed)
+            .unwrap_or_else(|| self.allocate(pool));
         self.current = Some(own.clone());
         self.is_borrowed = false;
         self.guessed = (0..guesses).map(|_| self.allocate(pool)).collect();
-        States { before, after: (count..).zip([own].into_iter().chain(self.guessed.iter().cloned())).collect() }
+        States {
+            before,
+            after: (count..)
+                .zip([own].into_iter().chain(self.guessed.iter().cloned()))
+                .collect(),
+        }
     }
 
-    /// Has the step also leave its state after `count` tokens for the prefix cache, if there is room.
+    /// Has the step also leave its state after `count` tokens for the prefix cache, if there is
+    /// room.
     pub fn keep(&mut self, pool: &mut Pool, states: &mut States, count: usize, prefix: PrefixHash) {
         if pool.free() >= self.blocks && self.find(pool, prefix).is_none() {
             let state = self.allocate(pool);
-            states.after.insert(states.after.partition_point(|(other, _)| *other < count), (count, state.clone()));
+            states.after.insert(
+                states.after.partition_point(|(other, _)| *other < count),
+                (count, state.clone()),
+            );
             self.spent.push((state, Some(prefix)));
         }
     }
 
     pub fn confirm_guess(&mut self) {
         if let Some(next) = self.guessed.pop_front() {
-            self.spent.extend(self.current.replace(next).map(|state| (state, None)));
+            self.spent
+                .extend(self.current.replace(next).map(|state| (state, None)));
         }
     }
 
-    /// Called between steps. Unlike keys and values, a state cannot be read in the step that writes it.
+    /// Called between steps. Unlike keys and values, a state cannot be read in the step that writes
+    /// it.
     pub fn settle(&mut self, pool: &mut Pool) {
-        for (state, prefix) in self.spent.drain(..).chain(self.guessed.drain(..).map(|state| (state, None))) {
+        for (state, prefix) in self
+            .spent
+            .drain(..)
+            .chain(self.guessed.drain(..).map(|state| (state, None)))
+        {
             for (index, &block) in state.iter().enumerate() {
-                prefix.into_iter().for_each(|prefix| pool.publish(block, key(prefix, index)));
+                prefix
+                    .into_iter()
+                    .for_each(|prefix| pool.publish(block, key(prefix, index)));
                 pool.release(block);
             }
         }
     }
 
     pub fn release_all(&mut self, pool: &mut Pool) {
-        self.spent.extend(self.current.take().map(|state| (state, None)));
+        self.spent
+            .extend(self.current.take().map(|state| (state, None)));
         self.settle(pool);
     }
 }

@@ -24,13 +24,28 @@ struct Job {
 fn job() -> impl Strategy<Value = Job> {
     let prompt = (0..2u32, 0..150u32, 1..40u32, 0..1u32 << 24);
     let prompt = prompt.prop_map(|(family, shared, own, seed)| {
-        (0..shared).map(|at| at + family).chain((0..own).map(|at| at ^ seed)).collect()
+        (0..shared)
+            .map(|at| at + family)
+            .chain((0..own).map(|at| at ^ seed))
+            .collect()
     });
-    let rest =
-        (prop::bool::weighted(0.2), 0..2u8, select(vec![100, 999, 999]), prop::option::weighted(0.15, 0..60usize));
-    (0..30usize, prompt, 1..70usize, rest).prop_map(|(arrival, prompt, new_tokens, (scored, salt, switch, abort))| {
-        Job { arrival, prompt, new_tokens, scored, salt, switch, aborted_at: abort.map(|after| arrival + after) }
-    })
+    let rest = (
+        prop::bool::weighted(0.2),
+        0..2u8,
+        select(vec![100, 999, 999]),
+        prop::option::weighted(0.15, 0..60usize),
+    );
+    (0..30usize, prompt, 1..70usize, rest).prop_map(
+        |(arrival, prompt, new_tokens, (scored, salt, switch, abort))| Job {
+            arrival,
+            prompt,
+            new_tokens,
+            scored,
+            salt,
+            switch,
+            aborted_at: abort.map(|after| arrival + after),
+        },
+    )
 }
 
 /// What a position's key stands for: all that shaped it.
@@ -66,24 +81,43 @@ fn execute(
                 slice.rope_length,
                 group,
             );
-            let first =
-                if writing { slice.start } else { window.map_or(0, |window| (slice.start + 1).saturating_sub(window)) };
-            for (position, &key) in keys.iter().enumerate().take(slice.start + slice.len).skip(first) {
-                let slot =
-                    &mut cache[slice.block_tables[group][position / BLOCK_TOKENS] as usize][position % BLOCK_TOKENS];
+            let first = if writing {
+                slice.start
+            } else {
+                window.map_or(0, |window| (slice.start + 1).saturating_sub(window))
+            };
+            for (position, &key) in keys
+                .iter()
+                .enumerate()
+                .take(slice.start + slice.len)
+                .skip(first)
+            {
+                let slot = &mut cache[slice.block_tables[group][position / BLOCK_TOKENS] as usize]
+                    [position % BLOCK_TOKENS];
                 if writing {
                     *slot = key
                 } else {
-                    assert_eq!(*slot, key, "request {} reads a wrong key at {position}", part.id)
+                    assert_eq!(
+                        *slot, key,
+                        "request {} reads a wrong key at {position}",
+                        part.id
+                    )
                 }
             }
         }
     }
 }
 
-/// Checks that each slice starts from the state of its own tokens, and leaves others, as recurrent layers do.
+/// Checks that each slice starts from the state of its own tokens, and leaves others, as recurrent
+/// layers do.
 fn recur(step: &Step, scheduler: &Scheduler, jobs: &[Job], cache: &mut [[u64; BLOCK_TOKENS]]) {
-    for (slice, part) in step.batch.slices.iter().zip(&step.parts).filter(|(slice, _)| !slice.states.after.is_empty()) {
+    for (slice, part) in step
+        .batch
+        .slices
+        .iter()
+        .zip(&step.parts)
+        .filter(|(slice, _)| !slice.states.after.is_empty())
+    {
         let keys = fingerprints(
             &[scheduler.tokens(part.id), &part.guess].concat(),
             jobs[part.id as usize].salt,
@@ -91,7 +125,13 @@ fn recur(step: &Step, scheduler: &Scheduler, jobs: &[Job], cache: &mut [[u64; BL
             99,
         );
         assert_eq!(slice.states.before.is_some(), slice.start > 0);
-        for (&block, index) in slice.states.before.iter().flat_map(|state| state.iter()).zip(0..) {
+        for (&block, index) in slice
+            .states
+            .before
+            .iter()
+            .flat_map(|state| state.iter())
+            .zip(0..)
+        {
             assert_eq!(
                 cache[block as usize],
                 [keys[slice.start - 1] ^ index; BLOCK_TOKENS],
@@ -100,10 +140,9 @@ fn recur(step: &Step, scheduler: &Scheduler, jobs: &[Job], cache: &mut [[u64; BL
             );
         }
         for (count, state) in &slice.states.after {
-            state
-                .iter()
-                .zip(0..)
-                .for_each(|(&block, index)| cache[block as usize].fill(keys[slice.start + count - 1] ^ index));
+            state.iter().zip(0..).for_each(|(&block, index)| {
+                cache[block as usize].fill(keys[slice.start + count - 1] ^ index)
+            });
         }
     }
 }
@@ -193,7 +232,10 @@ fn scheduler(layers: &[Option<usize>], step_tokens: usize) -> Scheduler {
         step_tokens,
         sequences: 8,
         blocks: 1000,
-        groups: CacheGroups { windows: layers.into(), state_blocks: 0 },
+        groups: CacheGroups {
+            windows: layers.into(),
+            state_blocks: 0,
+        },
         whole_prompts: false,
         prefix_caching: true,
     })
@@ -214,8 +256,18 @@ fn request(len: u32) -> Request {
 fn samples_of_one_prompt_share_it_within_one_step() {
     let mut scheduler = scheduler(&[None], 512);
     (0..3).for_each(|id| scheduler.add(id, request(100)));
-    assert_eq!(scheduler.schedule(usize::MAX, &mut ()).batch.tokens.len(), 100 + 4 + 4);
-    assert_eq!((scheduler.cached_tokens(0), scheduler.cached_tokens(2), scheduler.stats().used_blocks), (0, 96, 6));
+    assert_eq!(
+        scheduler.schedule(usize::MAX, &mut ()).batch.tokens.len(),
+        100 + 4 + 4
+    );
+    assert_eq!(
+        (
+            scheduler.cached_tokens(0),
+            scheduler.cached_tokens(2),
+            scheduler.stats().used_blocks
+        ),
+        (0, 96, 6)
+    );
 }
 
 #[test]
@@ -229,12 +281,22 @@ fn a_windowed_layer_frees_what_it_cannot_see() {
 #[test]
 fn a_request_that_starts_again_does_not_stop_the_others() {
     let mut scheduler = scheduler(&[None], 512);
-    [300, 5].into_iter().zip(0..).for_each(|(len, id)| scheduler.add(id, request(len)));
+    [300, 5]
+        .into_iter()
+        .zip(0..)
+        .for_each(|(len, id)| scheduler.add(id, request(len)));
     scheduler.schedule(usize::MAX, &mut ());
     scheduler.append(0, 9, 1);
     scheduler.append(1, 9, 0);
     let step = scheduler.schedule(40, &mut ());
-    assert_eq!(step.batch.slices.iter().map(|slice| (slice.start, slice.len)).collect::<Vec<_>>(), [(0, 39), (5, 1)]);
+    assert_eq!(
+        step.batch
+            .slices
+            .iter()
+            .map(|slice| (slice.start, slice.len))
+            .collect::<Vec<_>>(),
+        [(0, 39), (5, 1)]
+    );
 }
 
 struct Guessing<F>(F);
@@ -254,7 +316,13 @@ impl Advisor for NothingReady {
 }
 
 fn with_images(content: u8) -> Request {
-    Request { images: vec![ImageSpan { tokens: 40..70, content: [content; 32] }], ..request(100) }
+    Request {
+        images: vec![ImageSpan {
+            tokens: 40..70,
+            content: [content; 32],
+        }],
+        ..request(100)
+    }
 }
 
 #[test]
@@ -262,8 +330,17 @@ fn a_request_stops_before_an_image_that_is_not_ready_and_others_pass_it() {
     let mut scheduler = scheduler(&[None], 512);
     scheduler.add(0, with_images(1));
     scheduler.add(1, request(9));
-    let lens = |step: tokenmill_scheduler::Step| step.batch.slices.iter().map(|slice| slice.len).collect::<Vec<_>>();
-    assert_eq!(lens(scheduler.schedule(usize::MAX, &mut NothingReady)), [40, 9]);
+    let lens = |step: tokenmill_scheduler::Step| {
+        step.batch
+            .slices
+            .iter()
+            .map(|slice| slice.len)
+            .collect::<Vec<_>>()
+    };
+    assert_eq!(
+        lens(scheduler.schedule(usize::MAX, &mut NothingReady)),
+        [40, 9]
+    );
     assert!(lens(scheduler.schedule(usize::MAX, &mut NothingReady)).is_empty());
     assert_eq!(lens(scheduler.schedule(usize::MAX, &mut ())), [60]);
 }
@@ -271,7 +348,10 @@ fn a_request_stops_before_an_image_that_is_not_ready_and_others_pass_it() {
 #[test]
 fn a_prefix_is_shared_only_as_far_as_its_images_are_alike() {
     let mut scheduler = scheduler(&[None], 512);
-    [1, 1, 2].into_iter().zip(0..).for_each(|(content, id)| scheduler.add(id, with_images(content)));
+    [1, 1, 2]
+        .into_iter()
+        .zip(0..)
+        .for_each(|(content, id)| scheduler.add(id, with_images(content)));
     let step = scheduler.schedule(usize::MAX, &mut NothingReady);
     assert_eq!(
         step.parts.iter().map(|part| part.id).collect::<Vec<_>>(),
@@ -288,9 +368,15 @@ fn a_block_that_ends_in_a_pending_token_is_published_once_that_is_known() {
     scheduler.add(0, request(31));
     scheduler.schedule(usize::MAX, &mut ());
     scheduler.append(0, PENDING, 0);
-    assert_eq!(scheduler.schedule(usize::MAX, &mut ()).batch.tokens, [PENDING]);
+    assert_eq!(
+        scheduler.schedule(usize::MAX, &mut ()).batch.tokens,
+        [PENDING]
+    );
     scheduler.append(0, 31, 0);
     scheduler.add(1, request(40));
     scheduler.schedule(usize::MAX, &mut ());
-    assert_eq!((scheduler.tokens(0).len(), scheduler.cached_tokens(1)), (32, 32));
+    assert_eq!(
+        (scheduler.tokens(0).len(), scheduler.cached_tokens(1)),
+        (32, 32)
+    );
 }

@@ -19,8 +19,11 @@ const QUIET_PATHS: [&str; 5] = ["/load", "/health", "/ping", "/metrics", "/stats
 pub struct RequestId(pub String);
 
 pub async fn record(State(app): State<Arc<App>>, mut request: Request, next: Next) -> Response {
-    let given =
-        request.headers().get(HEADER).and_then(|value| value.to_str().ok()).filter(|id| (1..=256).contains(&id.len()));
+    let given = request
+        .headers()
+        .get(HEADER)
+        .and_then(|value| value.to_str().ok())
+        .filter(|id| (1..=256).contains(&id.len()));
     let id = given.map_or_else(random_id, String::from);
     let began = Instant::now();
     let method = request.method().clone();
@@ -30,10 +33,19 @@ pub async fn record(State(app): State<Arc<App>>, mut request: Request, next: Nex
     if app.settings.log_access && !QUIET_PATHS.contains(&&*path) {
         let status = response.status().as_u16();
         let milliseconds = began.elapsed().as_millis() as u64;
-        tracing::info!(request_id = id, method = method.as_str(), path, status, milliseconds, "answered");
+        tracing::info!(
+            request_id = id,
+            method = method.as_str(),
+            path,
+            status,
+            milliseconds,
+            "answered"
+        );
     }
-    response
-        .headers_mut()
-        .extend(HeaderValue::from_str(&id).ok().map(|id| (axum::http::HeaderName::from_static(HEADER), id)));
+    response.headers_mut().extend(
+        HeaderValue::from_str(&id)
+            .ok()
+            .map(|id| (axum::http::HeaderName::from_static(HEADER), id)),
+    );
     response
 }

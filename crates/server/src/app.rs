@@ -112,7 +112,10 @@ impl App {
     /// A place in the queue, for as long as the request lasts.
     pub fn admit(&self) -> Result<OwnedSemaphorePermit, ApiError> {
         if self.is_draining() {
-            return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the server is shutting down; try another"));
+            return Err(ApiError::new(
+                StatusCode::SERVICE_UNAVAILABLE,
+                "the server is shutting down; try another",
+            ));
         }
         self.places.clone().try_acquire_owned().map_err(|_| {
             self.metrics.counts.rejections.inc();
@@ -135,7 +138,11 @@ impl App {
     /// Admits no more, and waits for those that are open.
     pub async fn drain(&self) {
         self.is_draining.store(true, Ordering::Relaxed);
-        drop(self.places.acquire_many(self.settings.max_requests as u32).await);
+        drop(
+            self.places
+                .acquire_many(self.settings.max_requests as u32)
+                .await,
+        );
     }
 
     /// The model's own names, and then its adapters'.
@@ -156,7 +163,9 @@ pub fn runtime() -> std::io::Result<Runtime> {
 }
 
 pub fn unix_time() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs())
+    SystemTime::UNIX_EPOCH
+        .elapsed()
+        .map_or(0, |time| time.as_secs())
 }
 
 pub fn random_id() -> String {

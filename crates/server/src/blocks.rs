@@ -1,4 +1,5 @@
-//! One sequence's reply as blocks of reasoning, text and tool calls, which every chat protocol is written from.
+//! One sequence's reply as blocks of reasoning, text and tool calls, which every chat protocol is
+//! written from.
 
 use engine::{CallFormat, Finish, Output, Piece, ReplyParser, is_json};
 
@@ -46,7 +47,13 @@ impl Block {
 
 impl Blocks {
     pub fn new(parser: ReplyParser, format: Option<CallFormat>) -> Self {
-        Self { parser, format, shows_reasoning: true, list: Vec::new(), finish: None }
+        Self {
+            parser,
+            format,
+            shows_reasoning: true,
+            list: Vec::new(),
+            finish: None,
+        }
     }
 
     pub fn push(&mut self, output: &Output) -> Vec<Change> {
@@ -56,15 +63,25 @@ impl Blocks {
                 Piece::Reasoning(_) if !self.shows_reasoning => continue,
                 Piece::Reasoning(text) => (Some(Kind::Reasoning), text),
                 Piece::Text(text) => (Some(Kind::Text), text),
-                Piece::Call(name) => {
-                    (Some(Kind::Call { id: self.call_id(), name, number: self.calls() }), String::new())
-                }
+                Piece::Call(name) => (
+                    Some(Kind::Call {
+                        id: self.call_id(),
+                        name,
+                        number: self.calls(),
+                    }),
+                    String::new(),
+                ),
                 Piece::Arguments(text) => (None, text),
             };
-            if let Some(kind) = kind.filter(|kind| self.list.last().is_none_or(|last| last.kind != *kind)) {
+            if let Some(kind) =
+                kind.filter(|kind| self.list.last().is_none_or(|last| last.kind != *kind))
+            {
                 changes.extend(self.list.len().checked_sub(1).map(Change::Closed));
                 changes.push(Change::Opened(self.list.len()));
-                self.list.push(Block { kind, text: String::new() });
+                self.list.push(Block {
+                    kind,
+                    text: String::new(),
+                });
             }
             if let Some(index) = self.list.len().checked_sub(1).filter(|_| !text.is_empty()) {
                 self.list[index].text += &text;
@@ -75,14 +92,24 @@ impl Blocks {
         // A reply with nothing in it still has its text.
         if self.finish.is_some() && self.list.is_empty() {
             changes.push(Change::Opened(0));
-            self.list.push(Block { kind: Kind::Text, text: String::new() });
+            self.list.push(Block {
+                kind: Kind::Text,
+                text: String::new(),
+            });
         }
-        changes.extend(self.finish.as_ref().map(|_| Change::Closed(self.list.len() - 1)));
+        changes.extend(
+            self.finish
+                .as_ref()
+                .map(|_| Change::Closed(self.list.len() - 1)),
+        );
         changes
     }
 
     fn calls(&self) -> usize {
-        self.list.iter().filter(|block| matches!(block.kind, Kind::Call { .. })).count()
+        self.list
+            .iter()
+            .filter(|block| matches!(block.kind, Kind::Call { .. }))
+            .count()
     }
 
     /// Whether the reply, once it has finished, has a call that it did not write to the end.
@@ -92,11 +119,19 @@ impl Blocks {
 
     /// Whether it stopped in order to have its calls answered.
     pub fn awaits_results(&self) -> bool {
-        self.finish.as_ref().is_some_and(|finish| *finish != Finish::Length) && self.calls() > 0 && !self.has_cut_call()
+        self.finish
+            .as_ref()
+            .is_some_and(|finish| *finish != Finish::Length)
+            && self.calls() > 0
+            && !self.has_cut_call()
     }
 
     fn call_id(&self) -> String {
-        let letters = |count| std::iter::repeat_with(fastrand::alphanumeric).take(count).collect::<String>();
+        let letters = |count| {
+            std::iter::repeat_with(fastrand::alphanumeric)
+                .take(count)
+                .collect::<String>()
+        };
         match self.format {
             // Mistral's templates refuse any other kind.
             Some(CallFormat::Mistral | CallFormat::MistralNamed) => letters(9),

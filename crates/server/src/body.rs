@@ -22,7 +22,8 @@ use crate::{App, json};
 
 /// A parsed value takes many times the bytes that spell it.
 pub const MAX_VALUES: usize = 2_000_000;
-/// Checking turns these fields into tokens. The others may be kept until the request ends, and repeated in its reply.
+/// Checking turns these fields into tokens. The others may be kept until the request ends, and
+/// repeated in its reply.
 const CONSUMED_FIELDS: [&str; 5] = ["prompt", "messages", "input", "system", "tokens"];
 /// Of the fields that had no effect.
 const MAX_IGNORED_NAMES: usize = 16;
@@ -32,8 +33,19 @@ pub struct Ignored(Vec<String>);
 
 impl Ignored {
     fn new(names: &[String]) -> Self {
-        let printable = |name: &String| name.chars().take(64).flat_map(char::escape_default).collect();
-        Self(names.iter().take(MAX_IGNORED_NAMES).map(printable).collect())
+        let printable = |name: &String| {
+            name.chars()
+                .take(64)
+                .flat_map(char::escape_default)
+                .collect()
+        };
+        Self(
+            names
+                .iter()
+                .take(MAX_IGNORED_NAMES)
+                .map(printable)
+                .collect(),
+        )
     }
 }
 
@@ -42,9 +54,14 @@ impl IntoResponseParts for Ignored {
 
     fn into_response_parts(self, mut parts: ResponseParts) -> Result<ResponseParts, Infallible> {
         let names = self.0.join(", ");
-        if let Some(value) = HeaderValue::from_str(&names).ok().filter(|_| !self.0.is_empty()) {
+        if let Some(value) = HeaderValue::from_str(&names)
+            .ok()
+            .filter(|_| !self.0.is_empty())
+        {
             tracing::warn!("these fields of a request have no effect: {names}");
-            parts.headers_mut().insert("x-tokenmill-ignored-fields", value);
+            parts
+                .headers_mut()
+                .insert("x-tokenmill-ignored-fields", value);
         }
         Ok(parts)
     }
@@ -62,12 +79,21 @@ pub struct Admitted<T> {
 pub type Check<T> = fn(&RequestContext, &mut Fields) -> Result<T, Invalid>;
 
 /// Answers a request that generates nothing, with the JSON that `check` writes.
-pub async fn answer(app: &Arc<App>, request: Request, check: Check<String>) -> Result<Response, ApiError> {
+pub async fn answer(
+    app: &Arc<App>,
+    request: Request,
+    check: Check<String>,
+) -> Result<Response, ApiError> {
     let admitted = read(app, request, check).await?;
-    Ok((admitted.ignored, json::response(admitted.checked, admitted.client.0.clone())).into_response())
+    Ok((
+        admitted.ignored,
+        json::response(admitted.checked, admitted.client.0.clone()),
+    )
+        .into_response())
 }
 
-/// Parses the body, checks its `model`, and gives the fields to `check`. Dropping the future stops that work.
+/// Parses the body, checks its `model`, and gives the fields to `check`. Dropping the future stops
+/// that work.
 pub async fn read<T: Send + 'static>(
     app: &Arc<App>,
     request: Request,
@@ -75,9 +101,14 @@ pub async fn read<T: Send + 'static>(
 ) -> Result<Admitted<T>, ApiError> {
     let budget = Budget::new(&app.memory);
     let admitted = admit(app, request, check, CancelOnDrop(budget.clone())).await;
-    admitted.map_err(|error| error.given(&budget)).inspect_err(|_| {
-        app.metrics.counts.rejections.inc_by(u64::from(budget.shortage().is_some()));
-    })
+    admitted
+        .map_err(|error| error.given(&budget))
+        .inspect_err(|_| {
+            app.metrics
+                .counts
+                .rejections
+                .inc_by(u64::from(budget.shortage().is_some()));
+        })
 }
 
 async fn admit<T: Send + 'static>(
@@ -92,11 +123,22 @@ async fn admit<T: Send + 'static>(
         .get("x-data-parallel-rank")
         .and_then(|value| value.to_str().ok())
         .map(|text| text.parse::<i64>().map_or(text.into(), Value::from));
-    let tenant = request.extensions().get::<Tenant>().map_or(0, |tenant| tenant.0);
-    let Received { bytes, memory, room } = receive(app, request, &client.0).await?;
+    let tenant = request
+        .extensions()
+        .get::<Tenant>()
+        .map_or(0, |tenant| tenant.0);
+    let Received {
+        bytes,
+        memory,
+        room,
+    } = receive(app, request, &client.0).await?;
     let place = app.admit()?;
 
-    let lane = if bytes.len() > SMALL_BODY_BYTES { &app.lanes.large } else { &app.lanes.small };
+    let lane = if bytes.len() > SMALL_BODY_BYTES {
+        &app.lanes.large
+    } else {
+        &app.lanes.small
+    };
     let is_costly = lane.is_costly;
     // A turn is held until the work ends, even if its client has gone.
     let turn = lane.turn().await?;
@@ -108,10 +150,19 @@ async fn admit<T: Send + 'static>(
         drop((bytes, memory));
         fields.set("data_parallel_rank", replica);
         let special = Special::of(&fields);
-        let parsed = Parsed { app: own_app, budget, tenant, fields, memory: parsed_memory, _room: room };
+        let parsed = Parsed {
+            app: own_app,
+            budget,
+            tenant,
+            fields,
+            memory: parsed_memory,
+            _room: room,
+        };
         match special {
             // Each change of thread may cost a time slice on a busy machine.
-            None => parsed.check(check).map(|(checked, ignored)| Progress::Checked(checked, ignored)),
+            None => parsed
+                .check(check)
+                .map(|(checked, ignored)| Progress::Checked(checked, ignored)),
             Some(special) => Ok(Progress::Needs(special, DropAside::new(parsed, is_costly))),
         }
     };
@@ -127,7 +178,12 @@ async fn admit<T: Send + 'static>(
             run_blocking(is_costly || lane.is_costly, check_fields).await?
         }
     };
-    Ok(Admitted { checked, ignored, place, client })
+    Ok(Admitted {
+        checked,
+        ignored,
+        place,
+        client,
+    })
 }
 
 /// How far a request gets in its first lane.
@@ -152,25 +208,44 @@ impl Parsed {
         // Only a conversation passes through a template.
         let is_text = fields.peek("prompt").is_some() && fields.peek("messages").is_none();
         let copies = if is_text { 1 } else { CHECK_COPIES - 1 };
-        let copies_memory = self.budget.lease(copies * self.memory.bytes()).map_err(ApiError::too_large)?;
-        let kept = fields.entries().filter(|(key, _)| !CONSUMED_FIELDS.contains(&key.as_str()));
+        let copies_memory = self
+            .budget
+            .lease(copies * self.memory.bytes())
+            .map_err(ApiError::too_large)?;
+        let kept = fields
+            .entries()
+            .filter(|(key, _)| !CONSUMED_FIELDS.contains(&key.as_str()));
         let kept_bytes = kept.map(|(_, value)| value_bytes(value)).sum::<usize>();
         let context = self.app.context(self.budget, self.tenant);
         let checked = check(&context, fields)?;
         fields.get::<String>("model")?;
         let ignored = Ignored::new(&self.fields.into_unread());
         drop((copies_memory, self.memory));
-        context.budget.lease(2 * kept_bytes).map_err(ApiError::too_large)?.keep();
+        context
+            .budget
+            .lease(2 * kept_bytes)
+            .map_err(ApiError::too_large)?
+            .keep();
         Ok((checked, ignored))
     }
 }
 
 fn check_model(app: &App, fields: &Fields) -> Result<(), ApiError> {
     match fields.peek("model") {
-        Some(model @ Value::String(name)) if !name.is_empty() && !app.model_names().any(|known| known == name) => {
+        Some(model @ Value::String(name))
+            if !name.is_empty() && !app.model_names().any(|known| known == name) =>
+        {
             let known: Vec<&str> = app.model_names().map(String::as_str).collect();
-            let message = format!("The model {} does not exist. This server has: {}", shown(model), known.join(", "));
-            Err(ApiError { status: StatusCode::NOT_FOUND, message, field: Some("model".into()) })
+            let message = format!(
+                "The model {} does not exist. This server has: {}",
+                shown(model),
+                known.join(", ")
+            );
+            Err(ApiError {
+                status: StatusCode::NOT_FOUND,
+                message,
+                field: Some("model".into()),
+            })
         }
         _ => Ok(()),
     }
@@ -180,15 +255,22 @@ fn check_model(app: &App, fields: &Fields) -> Result<(), ApiError> {
 fn parse(bytes: &[u8], budget: &Budget) -> Result<(Fields, Lease), ApiError> {
     let values = engine::count_json_values(bytes);
     if values > MAX_VALUES {
-        let message =
-            format!("the body must hold at most {MAX_VALUES} JSON values, got {values}; send fewer prompts at once");
+        let message = format!(
+            "the body must hold at most {MAX_VALUES} JSON values, got {values}; send fewer \
+             prompts at once"
+        );
         return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
     }
-    let memory = budget.lease(parsed_bytes(bytes)).map_err(ApiError::too_large)?;
+    let memory = budget
+        .lease(parsed_bytes(bytes))
+        .map_err(ApiError::too_large)?;
     let malformed = |message| Err(ApiError::new(StatusCode::BAD_REQUEST, message));
     match serde_json::from_slice(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes)) {
         Ok(Value::Object(map)) => Ok((Fields::new(String::new(), map), memory)),
-        Ok(other) => malformed(format!("the body must be a JSON object, got {}", shown(&other))),
+        Ok(other) => malformed(format!(
+            "the body must be a JSON object, got {}",
+            shown(&other)
+        )),
         Err(cause) => malformed(format!("the body is not valid JSON: {cause}")),
     }
 }

@@ -41,7 +41,11 @@ impl Connection {
         stream.set_nodelay(true).ok();
         let patience = self.app.settings.client_timeout;
         let phase = Phase::default();
-        let mut timed = Box::pin(TimeoutWriter::new(Metered::new(&mut stream, memory, &phase)));
+        let mut timed = Box::pin(TimeoutWriter::new(Metered::new(
+            &mut stream,
+            memory,
+            &phase,
+        )));
         timed.as_mut().set_timeout_pinned(Some(patience));
         let is_whole = match tls {
             None => self.answer(timed, &phase).await,
@@ -81,9 +85,12 @@ impl Connection {
                 let Ok(mut response) = reply.await;
                 has_reply.store(true, Ordering::Relaxed);
                 phase.is_in_request.store(false, Ordering::Relaxed);
-                // An idle connection would keep its large buffer from the requests that need the memory.
+                // An idle connection would keep its large buffer from the requests that need the
+                // memory.
                 if phase.has_grown.load(Ordering::Relaxed) && pool.used() > pool.capacity() / 3 {
-                    response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+                    response
+                        .headers_mut()
+                        .insert(CONNECTION, HeaderValue::from_static("close"));
                 }
                 Ok::<_, Infallible>(response)
             }
@@ -104,7 +111,8 @@ impl Connection {
     }
 }
 
-/// Waits until the client has what the kernel still holds, since a container's network ends with its process.
+/// Waits until the client has what the kernel still holds, since a container's network ends with
+/// its process.
 async fn linger(stream: TcpStream, patience: Duration) {
     if let Ok(stream) = stream.into_std() {
         set_socket_linger(&stream, Some(patience)).ok();

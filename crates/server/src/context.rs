@@ -17,14 +17,23 @@ pub struct RequestContext<'a> {
 
 impl App {
     pub fn context(&self, budget: Budget, tenant: usize) -> RequestContext<'_> {
-        RequestContext { engine: &self.engine, settings: &self.settings, budget, tenant }
+        RequestContext {
+            engine: &self.engine,
+            settings: &self.settings,
+            budget,
+            tenant,
+        }
     }
 }
 
 impl RequestContext<'_> {
-    /// Charges the memory that `field` is about to take, until the request ends. It may wait for other requests.
+    /// Charges the memory that `field` is about to take, until the request ends. It may wait for
+    /// other requests.
     pub fn charge(&self, field: &str, bytes: usize) -> Result<(), Invalid> {
-        self.budget.lease(bytes).map_err(|error| Invalid::new(field, error.message))?.keep();
+        self.budget
+            .lease(bytes)
+            .map_err(|error| Invalid::new(field, error.message))?
+            .keep();
         Ok(())
     }
 
@@ -36,8 +45,10 @@ impl RequestContext<'_> {
 
     pub fn decode(&self, field: &str, tokens: &[u32]) -> Result<String, Invalid> {
         let tokenizer = self.engine.tokenizer(field)?;
-        let _memory =
-            self.budget.lease(decoding_bytes(tokens, tokenizer)).map_err(|error| Invalid::new(field, error.message))?;
+        let _memory = self
+            .budget
+            .lease(decoding_bytes(tokens, tokenizer))
+            .map_err(|error| Invalid::new(field, error.message))?;
         Ok(tokenizer.decode(tokens))
     }
 

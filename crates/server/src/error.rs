@@ -16,7 +16,11 @@ pub struct ApiError {
 
 impl ApiError {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, message: message.into(), field: None }
+        Self {
+            status,
+            message: message.into(),
+            field: None,
+        }
     }
 
     /// For a body that its budget has no memory for.
@@ -24,11 +28,18 @@ impl ApiError {
         Self::new(StatusCode::PAYLOAD_TOO_LARGE, error.message)
     }
 
-    /// A request that failed for want of a process, or of memory that others hold, may be tried again.
+    /// A request that failed for want of a process, or of memory that others hold, may be tried
+    /// again.
     pub fn given(self, budget: &Budget) -> Self {
         match budget.shortage() {
-            Some(Shortage::Busy) => Self { status: StatusCode::TOO_MANY_REQUESTS, ..self },
-            Some(Shortage::NoWorker) => Self { status: StatusCode::SERVICE_UNAVAILABLE, ..self },
+            Some(Shortage::Busy) => Self {
+                status: StatusCode::TOO_MANY_REQUESTS,
+                ..self
+            },
+            Some(Shortage::NoWorker) => Self {
+                status: StatusCode::SERVICE_UNAVAILABLE,
+                ..self
+            },
             _ => self,
         }
     }
@@ -48,15 +59,27 @@ impl ApiError {
 
 impl From<Invalid> for ApiError {
     fn from(Invalid { field, message }: Invalid) -> Self {
-        Self { status: StatusCode::BAD_REQUEST, message, field: Some(field) }
+        Self {
+            status: StatusCode::BAD_REQUEST,
+            message,
+            field: Some(field),
+        }
     }
 }
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        let may_retry = matches!(self.status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE);
+        let may_retry = matches!(
+            self.status,
+            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE
+        );
         // The extension lets another protocol's route rewrite it.
-        (self.status, may_retry.then_some([(RETRY_AFTER, "1")]), Extension(self.clone()), Json(self.body()))
+        (
+            self.status,
+            may_retry.then_some([(RETRY_AFTER, "1")]),
+            Extension(self.clone()),
+            Json(self.body()),
+        )
             .into_response()
     }
 }

@@ -1,4 +1,5 @@
-//! Typed reading of a JSON object. `null` is absent, an error names the field, and what nobody reads is reported.
+//! Typed reading of a JSON object. `null` is absent, an error names the field, and what nobody
+//! reads is reported.
 
 use engine::Invalid;
 use serde_json::{Map, Value};
@@ -88,7 +89,11 @@ impl Fields {
 
     /// Sets a field of the request that this one is translated into. Nothing leaves it absent.
     pub fn set(&mut self, key: &str, value: impl Into<Value>) {
-        self.map.extend(Some(value.into()).filter(|value| !value.is_null()).map(|value| (key.into(), value)));
+        self.map.extend(
+            Some(value.into())
+                .filter(|value| !value.is_null())
+                .map(|value| (key.into(), value)),
+        );
     }
 
     pub fn rename(&mut self, key: &str, new: &str) {
@@ -100,7 +105,11 @@ impl Fields {
     pub fn objects(&mut self, key: &str) -> Result<Vec<Self>, Invalid> {
         let name = self.name(key);
         let list = self.or::<Vec<Map<String, Value>>>(key, Vec::new())?;
-        Ok(list.into_iter().enumerate().map(|(index, map)| Self::new(format!("{name}[{index}]."), map)).collect())
+        Ok(list
+            .into_iter()
+            .enumerate()
+            .map(|(index, map)| Self::new(format!("{name}[{index}]."), map))
+            .collect())
     }
 
     pub fn get<T: FromJson>(&mut self, key: &str) -> Result<Option<T>, Invalid> {
@@ -115,16 +124,25 @@ impl Fields {
     }
 
     pub fn require<T: FromJson>(&mut self, key: &str) -> Result<T, Invalid> {
-        self.get(key)?.ok_or_else(|| Invalid::value(&self.name(key), T::expected(), "nothing"))
+        self.get(key)?
+            .ok_or_else(|| Invalid::value(&self.name(key), T::expected(), "nothing"))
     }
 
     pub fn object(&mut self, key: &str) -> Result<Self, Invalid> {
-        Ok(Self::new(format!("{}.", self.name(key)), self.or(key, Map::new())?))
+        Ok(Self::new(
+            format!("{}.", self.name(key)),
+            self.or(key, Map::new())?,
+        ))
     }
 
     /// Keeps what was not read of a nested object, to be reported with the rest.
     pub fn absorb(&mut self, nested: Self) {
-        self.map.extend(nested.map.into_iter().map(|(key, value)| (format!("{}{key}", nested.path), value)));
+        self.map.extend(
+            nested
+                .map
+                .into_iter()
+                .map(|(key, value)| (format!("{}{key}", nested.path), value)),
+        );
     }
 
     /// Counts a field that lies deeper among those that were not read.
@@ -134,12 +152,19 @@ impl Fields {
 
     /// Accepts a field only with a value that asks for nothing.
     pub fn refuse(&mut self, key: &str, harmless: &[Value], advice: &str) -> Result<(), Invalid> {
-        let is_harmless =
-            |value: &Value| harmless.iter().any(|ok| ok == value || ok.is_number() && ok.as_f64() == value.as_f64());
+        let is_harmless = |value: &Value| {
+            harmless
+                .iter()
+                .any(|ok| ok == value || ok.is_number() && ok.as_f64() == value.as_f64())
+        };
         match self.take(key).filter(|value| !is_harmless(value)) {
             Some(value) => Err(Invalid::new(
                 &self.name(key),
-                format!("{} is not supported, got {}; {advice}", self.name(key), shown(&value)),
+                format!(
+                    "{} is not supported, got {}; {advice}",
+                    self.name(key),
+                    shown(&value)
+                ),
             )),
             None => Ok(()),
         }
@@ -150,6 +175,9 @@ impl Fields {
     }
 
     pub fn into_unread(self) -> Vec<String> {
-        self.map.into_iter().map(|(key, _)| format!("{}{key}", self.path)).collect()
+        self.map
+            .into_iter()
+            .map(|(key, _)| format!("{}{key}", self.path))
+            .collect()
     }
 }

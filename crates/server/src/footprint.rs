@@ -1,9 +1,11 @@
-//! Upper estimates of the memory that JSON takes, so that a request can be charged before it is allocated.
+//! Upper estimates of the memory that JSON takes, so that a request can be charged before it is
+//! allocated.
 
 use engine::{Logprobs, Output, Tokenizer};
 use serde_json::Value;
 
-/// A body is copied as it is translated, adapted to the template and rendered. With the original, this many exist at once.
+/// A body is copied as it is translated, adapted to the template and rendered. With the original,
+/// this many exist at once.
 pub const CHECK_COPIES: usize = 4;
 
 /// A value in a list, and its share of the list's spare room.
@@ -48,9 +50,17 @@ pub fn parsed_bytes(json: &[u8]) -> usize {
 pub fn value_bytes(value: &Value) -> usize {
     match value {
         Value::String(text) => STRING_BYTES + text.len(),
-        Value::Array(items) => CONTAINER_BYTES + items.iter().map(|item| ITEM_BYTES + value_bytes(item)).sum::<usize>(),
+        Value::Array(items) => {
+            CONTAINER_BYTES
+                + items
+                    .iter()
+                    .map(|item| ITEM_BYTES + value_bytes(item))
+                    .sum::<usize>()
+        }
         Value::Object(map) => {
-            let entries = map.iter().map(|(key, value)| ITEM_BYTES + KEY_BYTES + key.len() + value_bytes(value));
+            let entries = map
+                .iter()
+                .map(|(key, value)| ITEM_BYTES + KEY_BYTES + key.len() + value_bytes(value));
             CONTAINER_BYTES + entries.sum::<usize>()
         }
         _ => 0,
@@ -59,18 +69,26 @@ pub fn value_bytes(value: &Value) -> usize {
 
 /// The tokenizer makes a string of each token for each step of its decoder.
 pub fn decoding_bytes(tokens: &[u32], tokenizer: &Tokenizer) -> usize {
-    tokens.iter().map(|&token| 2 * (size_of::<String>() + STRING_BYTES) + 4 * tokenizer.name(token).len()).sum()
+    tokens
+        .iter()
+        .map(|&token| 2 * (size_of::<String>() + STRING_BYTES) + 4 * tokenizer.name(token).len())
+        .sum()
 }
 
 /// What a text takes in a reply: as it is, and escaped in each of two copies.
 pub fn text_bytes(text: &str) -> usize {
-    let escapes = text.bytes().filter(|byte| byte.is_ascii_control() || b"\"\\".contains(byte)).count();
+    let escapes = text
+        .bytes()
+        .filter(|byte| byte.is_ascii_control() || b"\"\\".contains(byte))
+        .count();
     3 * text.len() + 2 * 5 * escapes
 }
 
 /// What writing an output takes, apart from its logprobs' tokens.
 pub fn output_bytes(output: &Output) -> usize {
-    let logprobs: usize = all_logprobs(output).map(|logprobs| 1 + logprobs.top.len()).sum();
+    let logprobs: usize = all_logprobs(output)
+        .map(|logprobs| 1 + logprobs.top.len())
+        .sum();
     CHOICE_BYTES
         + text_bytes(&output.text) * TEXT_COPIES
         + (output.tokens.len() + output.vector.len()) * NUMBER_BYTES
@@ -82,8 +100,11 @@ pub fn logprob_token_bytes(output: &Output, tokenizer: Option<&Tokenizer>) -> us
     let Some(tokenizer) = tokenizer else {
         return 0;
     };
-    let entries = all_logprobs(output).flat_map(|logprobs| logprobs.top.iter().chain([&logprobs.chosen]));
-    entries.map(|entry| tokenizer.name(entry.token).len() * LOGPROB_BYTES_PER_TOKEN_BYTE).sum()
+    let entries =
+        all_logprobs(output).flat_map(|logprobs| logprobs.top.iter().chain([&logprobs.chosen]));
+    entries
+        .map(|entry| tokenizer.name(entry.token).len() * LOGPROB_BYTES_PER_TOKEN_BYTE)
+        .sum()
 }
 
 fn all_logprobs(output: &Output) -> impl Iterator<Item = &Logprobs> {

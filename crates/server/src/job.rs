@@ -35,7 +35,8 @@ pub trait Protocol: Send + 'static {
     /// The JSON of a reply that is not streamed. The outputs are in order.
     fn whole(&mut self, turn: &Turn, outputs: Vec<Output>) -> String;
 
-    /// The events for one output. `is_first` is of its own sequence. A protocol that never streams has none.
+    /// The events for one output. `is_first` is of its own sequence. A protocol that never streams
+    /// has none.
     fn events(&mut self, _turn: &Turn, _output: &Output, _is_first: bool) -> String {
         String::new()
     }
@@ -87,10 +88,23 @@ struct Running<P> {
 }
 
 impl<P: Protocol> Job<P> {
-    pub fn pooling(context: &RequestContext, request: PoolingRequest, protocol: P) -> Result<Self, Invalid> {
+    pub fn pooling(
+        context: &RequestContext,
+        request: PoolingRequest,
+        protocol: P,
+    ) -> Result<Self, Invalid> {
         let requests = request.requests(context)?;
-        let prompts = request.passages.into_iter().map(|passage| passage.tokens).collect();
-        Ok(Self { common: request.common, prompts, requests, protocol })
+        let prompts = request
+            .passages
+            .into_iter()
+            .map(|passage| passage.tokens)
+            .collect();
+        Ok(Self {
+            common: request.common,
+            prompts,
+            requests,
+            protocol,
+        })
     }
 
     pub fn new(
@@ -100,13 +114,25 @@ impl<P: Protocol> Job<P> {
         protocol: P,
     ) -> Result<Self, Invalid> {
         let whole: Vec<Prompt> = prompts.into_iter().map(Into::into).collect();
-        let prompts: Vec<_> = whole.iter().map(|prompt| prompt.tokens().to_vec()).collect();
+        let prompts: Vec<_> = whole
+            .iter()
+            .map(|prompt| prompt.tokens().to_vec())
+            .collect();
         let requests = context.engine.requests(whole, &common.params)?;
         let tokens: usize = prompts.iter().map(Vec::len).sum();
         let samples = requests.len() / prompts.len().max(1);
-        let written = if common.style.token_ids { samples * NUMBER_BYTES } else { 0 };
+        let written = if common.style.token_ids {
+            samples * NUMBER_BYTES
+        } else {
+            0
+        };
         context.charge("prompt", tokens * (size_of::<u32>() + written))?;
-        Ok(Self { common, prompts, requests, protocol })
+        Ok(Self {
+            common,
+            prompts,
+            requests,
+            protocol,
+        })
     }
 }
 
@@ -116,9 +142,28 @@ pub async fn answer<P: Protocol>(
     request: HttpRequest,
     check: Check<Job<P>>,
 ) -> Result<Response, ApiError> {
-    let own_id = request.extensions().get::<RequestId>().map_or_else(random_id, |id| id.0.clone());
-    let Admitted { checked, ignored, place, client } = body::read(&app, request, check).await?;
-    let Job { common: Common { style, request_id, params, .. }, prompts, requests, protocol } = checked;
+    let own_id = request
+        .extensions()
+        .get::<RequestId>()
+        .map_or_else(random_id, |id| id.0.clone());
+    let Admitted {
+        checked,
+        ignored,
+        place,
+        client,
+    } = body::read(&app, request, check).await?;
+    let Job {
+        common:
+            Common {
+                style,
+                request_id,
+                params,
+                ..
+            },
+        prompts,
+        requests,
+        protocol,
+    } = checked;
     let id = format!("{}{}", P::ID_PREFIX, request_id.unwrap_or(own_id));
     let count = requests.len();
     let (sender, outputs) = unbounded_channel();
@@ -128,20 +173,53 @@ pub async fn answer<P: Protocol>(
             prompts.iter().map(Vec::len).sum::<usize>()
         );
     }
-    app.metrics.counts.samples.observe((count / prompts.len().max(1)) as f64);
-    let ticket = app.engine.submit(requests, move |output| drop(sender.send(output)));
+    app.metrics
+        .counts
+        .samples
+        .observe((count / prompts.len().max(1)) as f64);
+    let ticket = app
+        .engine
+        .submit(requests, move |output| drop(sender.send(output)));
     let model = params.adapter.unwrap_or(app.settings.names[0].clone());
     let generated = vec![None; count];
     let cached = vec![0; prompts.len()];
-    let turn = Turn { app, id, model, created: unix_time(), style, prompts, generated, cached };
-    let running =
-        Running { turn, protocol, unfinished: count, outputs, _ticket: ticket, _place: place, client, event_bytes: 0 };
-    Ok((ignored, if style.stream { running.stream() } else { running.whole().await? }).into_response())
+    let turn = Turn {
+        app,
+        id,
+        model,
+        created: unix_time(),
+        style,
+        prompts,
+        generated,
+        cached,
+    };
+    let running = Running {
+        turn,
+        protocol,
+        unfinished: count,
+        outputs,
+        _ticket: ticket,
+        _place: place,
+        client,
+        event_bytes: 0,
+    };
+    Ok((
+        ignored,
+        if style.stream {
+            running.stream()
+        } else {
+            running.whole().await?
+        },
+    )
+        .into_response())
 }
 
 /// A server-sent event that is named after its `type`.
 pub fn typed_event(data: &Value) -> String {
-    format!("event: {}\ndata: {data}\n\n", data["type"].as_str().unwrap_or_default())
+    format!(
+        "event: {}\ndata: {data}\n\n",
+        data["type"].as_str().unwrap_or_default()
+    )
 }
 
 impl Turn {
@@ -152,31 +230,58 @@ impl Turn {
     pub fn usage(&self) -> Usage {
         let prompt = self.prompts.iter().map(Vec::len).sum();
         let generated = self.generated.iter().flatten().sum();
-        Usage { prompt, generated, cached: self.cached.iter().sum() }
+        Usage {
+            prompt,
+            generated,
+            cached: self.cached.iter().sum(),
+        }
     }
 }
 
 fn over_budget(error: engine::Error, budget: &Budget) -> ApiError {
-    ApiError::new(StatusCode::BAD_REQUEST, format!("the reply cannot be written: {error}")).given(budget)
+    ApiError::new(
+        StatusCode::BAD_REQUEST,
+        format!("the reply cannot be written: {error}"),
+    )
+    .given(budget)
 }
 
 impl<P: Protocol> Running<P> {
     /// Counts the next output, and says whether it is its sequence's first.
     async fn next(&mut self) -> Result<(Output, bool), ApiError> {
-        let stopped = || ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "the engine stopped; see the server's log");
-        let output = self.outputs.recv().await.ok_or_else(stopped)?;
-        output.finish.iter().try_for_each(Finish::check).map_err(|error| {
-            let is_the_requests = matches!(output.finish, Some(Finish::GrammarFailed(_) | Finish::OverBudget(_)));
+        let stopped = || {
             ApiError::new(
-                if is_the_requests { StatusCode::BAD_REQUEST } else { StatusCode::INTERNAL_SERVER_ERROR },
-                error.message,
+                StatusCode::INTERNAL_SERVER_ERROR,
+                "the engine stopped; see the server's log",
             )
-            .given(&self.client.0)
-        })?;
+        };
+        let output = self.outputs.recv().await.ok_or_else(stopped)?;
+        output
+            .finish
+            .iter()
+            .try_for_each(Finish::check)
+            .map_err(|error| {
+                let is_the_requests = matches!(
+                    output.finish,
+                    Some(Finish::GrammarFailed(_) | Finish::OverBudget(_))
+                );
+                ApiError::new(
+                    if is_the_requests {
+                        StatusCode::BAD_REQUEST
+                    } else {
+                        StatusCode::INTERNAL_SERVER_ERROR
+                    },
+                    error.message,
+                )
+                .given(&self.client.0)
+            })?;
         let before = self.turn.generated[output.index];
         let turn = &mut self.turn;
         turn.generated[output.index] = Some(before.unwrap_or(0) + output.tokens.len());
-        if output.index.is_multiple_of(turn.generated.len() / turn.prompts.len()) {
+        if output
+            .index
+            .is_multiple_of(turn.generated.len() / turn.prompts.len())
+        {
             let prompt = turn.prompt_index(&output);
             turn.cached[prompt] = output.cached_tokens;
         }
@@ -193,18 +298,36 @@ impl<P: Protocol> Running<P> {
         let bytes: usize = outputs.iter().map(output_bytes).sum();
         let budget = self.client.0.clone();
         if bytes <= LONG_REPLY_BYTES {
-            budget.charge(bytes).map_err(|error| over_budget(error, &budget))?;
-            return Ok(json::response(self.protocol.whole(&self.turn, outputs), budget));
+            budget
+                .charge(bytes)
+                .map_err(|error| over_budget(error, &budget))?;
+            return Ok(json::response(
+                self.protocol.whole(&self.turn, outputs),
+                budget,
+            ));
         }
-        let Self { turn, mut protocol, _place, client: _client, .. } = self;
+        let Self {
+            turn,
+            mut protocol,
+            _place,
+            client: _client,
+            ..
+        } = self;
         let write = move || {
             let tokenizer = turn.app.engine.tokenizer("").ok();
-            let token_bytes: usize = outputs.iter().map(|output| logprob_token_bytes(output, tokenizer)).sum();
+            let token_bytes: usize = outputs
+                .iter()
+                .map(|output| logprob_token_bytes(output, tokenizer))
+                .sum();
             let output_bytes = outputs.iter().map(Output::memory_bytes).sum();
-            let mut memory = budget.lease(bytes + token_bytes).map_err(|error| over_budget(error, &budget))?;
+            let mut memory = budget
+                .lease(bytes + token_bytes)
+                .map_err(|error| over_budget(error, &budget))?;
             let text = protocol.whole(&turn, outputs);
             budget.refund(output_bytes);
-            memory.resize(text.len().min(memory.bytes())).map_err(|error| over_budget(error, &budget))?;
+            memory
+                .resize(text.len().min(memory.bytes()))
+                .map_err(|error| over_budget(error, &budget))?;
             memory.keep();
             Ok(json::response(text, budget))
         };
@@ -216,12 +339,19 @@ impl<P: Protocol> Running<P> {
         let budget = &self.client.0;
         let bytes = output_bytes(&output);
         let mut write = || {
-            let bytes = bytes + logprob_token_bytes(&output, self.turn.app.engine.tokenizer("").ok());
-            budget.charge(bytes).map_err(|error| over_budget(error, budget))?;
+            let bytes =
+                bytes + logprob_token_bytes(&output, self.turn.app.engine.tokenizer("").ok());
+            budget
+                .charge(bytes)
+                .map_err(|error| over_budget(error, budget))?;
             self.event_bytes += bytes;
             Ok(self.protocol.events(&self.turn, &output, is_first))
         };
-        let events = if bytes > LONG_REPLY_BYTES { tokio::task::block_in_place(write) } else { write() };
+        let events = if bytes > LONG_REPLY_BYTES {
+            tokio::task::block_in_place(write)
+        } else {
+            write()
+        };
         budget.refund(output.memory_bytes());
         events
     }
@@ -249,7 +379,10 @@ impl<P: Protocol> Running<P> {
             let events = json::charged(events, running.client.0.clone());
             Some((Ok::<_, Infallible>(events), more.then_some(running)))
         });
-        let headers = [(header::CONTENT_TYPE, "text/event-stream; charset=utf-8"), (header::CACHE_CONTROL, "no-cache")];
+        let headers = [
+            (header::CONTENT_TYPE, "text/event-stream; charset=utf-8"),
+            (header::CACHE_CONTROL, "no-cache"),
+        ];
         (headers, Body::from_stream(events)).into_response()
     }
 }

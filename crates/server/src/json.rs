@@ -1,4 +1,5 @@
-//! Writes JSON as it is made. As `Value`s, logprobs and token ids would take ten times the memory of their text.
+//! Writes JSON as it is made. As `Value`s, logprobs and token ids would take ten times the memory
+//! of their text.
 
 use axum::body::{Body, Bytes};
 use axum::http::header::CONTENT_TYPE;
@@ -21,7 +22,8 @@ struct ChargedText {
 
 impl JsonObject {
     fn key(&mut self, key: &'static str) {
-        self.0.extend_from_slice(if self.0.is_empty() { b"\"" } else { b",\"" });
+        self.0
+            .extend_from_slice(if self.0.is_empty() { b"\"" } else { b",\"" });
         self.0.extend_from_slice(key.as_bytes());
         self.0.extend_from_slice(b"\":");
     }
@@ -36,7 +38,8 @@ impl JsonObject {
         self.key(key);
         self.0.push(b'[');
         for (index, object) in objects.into_iter().enumerate() {
-            self.0.extend_from_slice(if index == 0 { b"{" } else { b",{" });
+            self.0
+                .extend_from_slice(if index == 0 { b"{" } else { b",{" });
             self.0.extend(object.0);
             self.0.push(b'}');
         }
@@ -76,9 +79,16 @@ impl AsRef<[u8]> for ChargedText {
 }
 
 pub fn charged(text: String, budget: Budget) -> Bytes {
-    Bytes::from_owner(ChargedText { text, _budget: budget })
+    Bytes::from_owner(ChargedText {
+        text,
+        _budget: budget,
+    })
 }
 
 pub fn response(text: String, budget: Budget) -> Response {
-    ([(CONTENT_TYPE, "application/json")], Body::from(charged(text, budget))).into_response()
+    (
+        [(CONTENT_TYPE, "application/json")],
+        Body::from(charged(text, budget)),
+    )
+        .into_response()
 }

@@ -1,4 +1,5 @@
-//! Where requests are checked and long replies are written: never on the threads that stream replies.
+//! Where requests are checked and long replies are written: never on the threads that stream
+//! replies.
 
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
@@ -42,7 +43,8 @@ pub enum Special {
     Download,
 }
 
-/// A value that takes long to free, and that the listener would be left with if its client went away.
+/// A value that takes long to free, and that the listener would be left with if its client went
+/// away.
 pub struct DropAside<T: Send + 'static> {
     value: Option<T>,
     is_costly: bool,
@@ -50,7 +52,10 @@ pub struct DropAside<T: Send + 'static> {
 
 impl Lanes {
     pub fn new() -> Self {
-        let lane = |turns, is_costly| Lane { turns: Arc::new(Semaphore::new(turns)), is_costly };
+        let lane = |turns, is_costly| Lane {
+            turns: Arc::new(Semaphore::new(turns)),
+            is_costly,
+        };
         Self {
             small: lane(8, false),
             large: lane(4, true),
@@ -73,7 +78,11 @@ impl Lanes {
 impl Special {
     /// It walks all messages, so the listener must not call it.
     pub fn of(fields: &Fields) -> Option<Self> {
-        let is_remote = |url: &str| url.trim_start().get(..4).is_some_and(|scheme| scheme.eq_ignore_ascii_case("http"));
+        let is_remote = |url: &str| {
+            url.trim_start()
+                .get(..4)
+                .is_some_and(|scheme| scheme.eq_ignore_ascii_case("http"))
+        };
         match messages::image_urls(fields).map(is_remote).max() {
             Some(true) => Some(Self::Download),
             Some(false) => Some(Self::Image),
@@ -84,11 +93,16 @@ impl Special {
 
 impl<T: Send + 'static> DropAside<T> {
     pub fn new(value: T, is_costly: bool) -> Self {
-        Self { value: Some(value), is_costly }
+        Self {
+            value: Some(value),
+            is_costly,
+        }
     }
 
     pub fn into_inner(mut self) -> T {
-        self.value.take().expect("only this and dropping take the value")
+        self.value
+            .take()
+            .expect("only this and dropping take the value")
     }
 }
 
@@ -103,7 +117,12 @@ impl<T: Send + 'static> Drop for DropAside<T> {
 impl Lane {
     pub async fn turn(&self) -> Result<OwnedSemaphorePermit, ApiError> {
         let turn = self.turns.clone().acquire_owned().await;
-        turn.map_err(|_| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the server is shutting down"))
+        turn.map_err(|_| {
+            ApiError::new(
+                StatusCode::SERVICE_UNAVAILABLE,
+                "the server is shutting down",
+            )
+        })
     }
 }
 
@@ -114,12 +133,21 @@ pub async fn run_blocking<T: Send + 'static>(
     let (sender, outcome) = oneshot::channel();
     let run = move || drop(sender.send(work()));
     if is_costly {
-        spawn_costly(run)
-            .map_err(|_| ApiError::new(StatusCode::TOO_MANY_REQUESTS, "no thread is free; try again shortly"))?;
+        spawn_costly(run).map_err(|_| {
+            ApiError::new(
+                StatusCode::TOO_MANY_REQUESTS,
+                "no thread is free; try again shortly",
+            )
+        })?;
     } else {
         tokio::task::spawn_blocking(run);
     }
-    let failed = |_| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "the request failed; see the server's log");
+    let failed = |_| {
+        ApiError::new(
+            StatusCode::INTERNAL_SERVER_ERROR,
+            "the request failed; see the server's log",
+        )
+    };
     outcome.await.map_err(failed)?
 }
 
@@ -144,10 +172,15 @@ fn spawn_costly(work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
         COSTLY_SHARE.spend(thread_cpu_time());
     };
     // A thread cannot regain its priority, so none is taken from the pool.
-    std::thread::Builder::new().name("costly".into()).stack_size(STACK_BYTES).spawn(run).map(drop)
+    std::thread::Builder::new()
+        .name("costly".into())
+        .stack_size(STACK_BYTES)
+        .spawn(run)
+        .map(drop)
 }
 
-/// Between two pieces of a large body, which only the listener can read. In a flood they come more slowly.
+/// Between two pieces of a large body, which only the listener can read. In a flood they come more
+/// slowly.
 pub async fn give_way() {
     if COSTLY_SHARE.available().is_zero() {
         tokio::time::sleep(Duration::from_millis(1)).await;

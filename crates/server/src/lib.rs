@@ -1,4 +1,5 @@
-//! OpenAI's and Anthropic's protocols in vLLM's dialect: over HTTP, from batch files, and within a process.
+//! OpenAI's and Anthropic's protocols in vLLM's dialect: over HTTP, from batch files, and within a
+//! process.
 
 mod access;
 mod app;

@@ -31,34 +31,64 @@ pub struct Cors(CorsLayer);
 
 impl Cors {
     /// In each list, `*` allows any.
-    pub fn new([origins, methods, headers]: [&[String]; 3], allows_credentials: bool) -> Result<Self, String> {
-        fn parsed<T: std::str::FromStr>(flag: &str, list: &[String]) -> Result<Option<Vec<T>>, String> {
+    pub fn new(
+        [origins, methods, headers]: [&[String]; 3],
+        allows_credentials: bool,
+    ) -> Result<Self, String> {
+        fn parsed<T: std::str::FromStr>(
+            flag: &str,
+            list: &[String],
+        ) -> Result<Option<Vec<T>>, String> {
             let parse = |item: &String| {
-                item.trim_end_matches('/').parse().map_err(|_| format!("--allowed-{flag} cannot hold {item:?}"))
+                item.trim_end_matches('/')
+                    .parse()
+                    .map_err(|_| format!("--allowed-{flag} cannot hold {item:?}"))
             };
-            list.iter().all(|item| item != "*").then(|| list.iter().map(parse).collect()).transpose()
+            list.iter()
+                .all(|item| item != "*")
+                .then(|| list.iter().map(parse).collect())
+                .transpose()
         }
         // Browsers take no wildcard together with credentials.
-        let any_origin = if allows_credentials { AllowOrigin::mirror_request() } else { AllowOrigin::any() };
+        let any_origin = if allows_credentials {
+            AllowOrigin::mirror_request()
+        } else {
+            AllowOrigin::any()
+        };
         let layer = CorsLayer::new()
-            .allow_origin(parsed::<HeaderValue>("origins", origins)?.map_or(any_origin, AllowOrigin::list))
+            .allow_origin(
+                parsed::<HeaderValue>("origins", origins)?.map_or(any_origin, AllowOrigin::list),
+            )
             .allow_methods(
-                parsed::<Method>("methods", methods)?.map_or(AllowMethods::mirror_request(), AllowMethods::list),
+                parsed::<Method>("methods", methods)?
+                    .map_or(AllowMethods::mirror_request(), AllowMethods::list),
             )
             .allow_headers(
-                parsed::<HeaderName>("headers", headers)?.map_or(AllowHeaders::mirror_request(), AllowHeaders::list),
+                parsed::<HeaderName>("headers", headers)?
+                    .map_or(AllowHeaders::mirror_request(), AllowHeaders::list),
             )
-            .expose_headers(["x-request-id", "x-tokenmill-ignored-fields", "retry-after"].map(HeaderName::from_static));
+            .expose_headers(
+                ["x-request-id", "x-tokenmill-ignored-fields", "retry-after"]
+                    .map(HeaderName::from_static),
+            );
         Ok(Self(layer.allow_credentials(allows_credentials)))
     }
 }
 
 impl Listening {
-    /// Serves until SIGINT, or until SIGTERM and the end of the open requests. Fails if the engine does.
+    /// Serves until SIGINT, or until SIGTERM and the end of the open requests. Fails if the engine
+    /// does.
     pub fn serve(self, engine: Engine, settings: Settings) -> io::Result<()> {
         // Each stream takes a descriptor, and the usual soft limit is 1,024.
         let most = getrlimit(Resource::Nofile).maximum;
-        setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }).ok();
+        setrlimit(
+            Resource::Nofile,
+            Rlimit {
+                current: most,
+                maximum: most,
+            },
+        )
+        .ok();
         let app = Arc::new(App::new(engine, settings));
         let runtime = app::runtime()?;
         let outcome = runtime.block_on(self.run(app));
@@ -97,7 +127,11 @@ impl Listening {
                         // Those that come later are only refused, so nothing waits for them.
                         let is_awaited = !*closing.borrow();
                         let closing = is_awaited.then(|| closing.subscribe());
-                        let connection = Connection { app: app.clone(), router: router.clone(), closing };
+                        let connection = Connection {
+                            app: app.clone(),
+                            router: router.clone(),
+                            closing,
+                        };
                         tokio::spawn(connection.serve(stream, self.tls.clone(), memory));
                     }
                     Err(cause) if cause.kind() == io::ErrorKind::ConnectionAborted => {}
@@ -111,7 +145,10 @@ impl Listening {
         // It goes on answering while it drains, so that probes and routers learn to go elsewhere.
         let drain = async {
             terminate.recv().await;
-            tracing::info!("finishing {} open requests; another signal ends the server at once", app.open_requests());
+            tracing::info!(
+                "finishing {} open requests; another signal ends the server at once",
+                app.open_requests()
+            );
             let finish = async {
                 app.drain().await;
                 close_connections().await;

@@ -36,7 +36,8 @@ impl Local {
     /// The text that the chat template makes of a body's messages.
     pub fn render(&self, body: Map<String, Value>) -> Result<String, Invalid> {
         let context = self.context();
-        let conversation = Conversation::read(&context, &mut Fields::new(String::new(), body), true)?;
+        let conversation =
+            Conversation::read(&context, &mut Fields::new(String::new(), body), true)?;
         context.engine.render(&conversation.chat, &context.budget)
     }
 
@@ -45,8 +46,9 @@ impl Local {
         self.0.context(Budget::default(), 0)
     }
 
-    /// `body` has `messages`, or one `prompt` and perhaps the URLs of its `images`. In both, `logprobs` is a number.
-    /// With a `task` of embed or classify it asks for a vector, and may have a `second` text.
+    /// `body` has `messages`, or one `prompt` and perhaps the URLs of its `images`. In both,
+    /// `logprobs` is a number. With a `task` of embed or classify it asks for a vector, and may
+    /// have a `second` text.
     pub fn submit(
         &self,
         body: Map<String, Value>,
@@ -65,20 +67,29 @@ impl Local {
             (Some(_), _) => ChatRequest::read(context, &mut fields)
                 .map(|chat| (chat.common, Some(chat.prompt_text), chat.prompt))?,
             (None, Some(Value::Array(_))) => {
-                let tokens = context.engine.token_ids("prompt", fields.require::<Vec<i64>>("prompt")?)?;
+                let tokens = context
+                    .engine
+                    .token_ids("prompt", fields.require::<Vec<i64>>("prompt")?)?;
                 (Common::read(context, &mut fields)?, None, tokens.into())
             }
             (None, _) => {
                 let text = fields.require::<String>("prompt")?;
                 let urls = fields.or::<Vec<String>>("images", Vec::new())?;
-                let settings = Config::new("mm_processor_kwargs", fields.or("mm_processor_kwargs", Map::new())?.into());
+                let settings = Config::new(
+                    "mm_processor_kwargs",
+                    fields.or("mm_processor_kwargs", Map::new())?.into(),
+                );
                 let images = Images {
                     urls: urls.into_iter().map(|url| ("image".into(), url)).collect(),
                     settings: settings.unwrap_or_default(),
                 };
-                let encoding = context.encode_options(fields.or("add_special_tokens", true)?, false);
-                let (prompt, unused) = context.engine.prompt("prompt", &text, &images, &encoding)?;
-                unused.into_iter().for_each(|key| fields.report(format!("mm_processor_kwargs.{key}")));
+                let encoding =
+                    context.encode_options(fields.or("add_special_tokens", true)?, false);
+                let (prompt, unused) =
+                    context.engine.prompt("prompt", &text, &images, &encoding)?;
+                unused
+                    .into_iter()
+                    .for_each(|key| fields.report(format!("mm_processor_kwargs.{key}")));
                 (Common::read(context, &mut fields)?, Some(text), prompt)
             }
         };
@@ -88,7 +99,13 @@ impl Local {
         let requests = context.engine.requests(vec![prompt], &common.params)?;
         let sequences = requests.len();
         let ticket = context.engine.submit(requests, sink);
-        Ok(Submitted { ticket, sequences, prompt: text, prompt_tokens, ignored: fields.into_unread() })
+        Ok(Submitted {
+            ticket,
+            sequences,
+            prompt: text,
+            prompt_tokens,
+            ignored: fields.into_unread(),
+        })
     }
 
     fn submit_pooling(
@@ -98,14 +115,25 @@ impl Local {
         sink: impl Fn(Output) + Send + Sync + 'static,
     ) -> Result<Submitted, Invalid> {
         let context = &self.context();
-        let text = fields.peek("prompt").and_then(Value::as_str).map(String::from);
+        let text = fields
+            .peek("prompt")
+            .and_then(Value::as_str)
+            .map(String::from);
         let mut request = PoolingRequest::read(context, &mut fields, "prompt", Some(task))?;
         match fields.get::<String>("second")? {
-            Some(second) => request.add_text(context, &fields.require::<String>("prompt")?, Some(&second))?,
+            Some(second) => {
+                request.add_text(context, &fields.require::<String>("prompt")?, Some(&second))?
+            }
             None => request.add_inputs(context, &mut fields)?,
         }
         let ticket = context.engine.submit(request.requests(context)?, sink);
         let prompt_tokens = request.passages.swap_remove(0).tokens;
-        Ok(Submitted { ticket, sequences: 1, prompt: text, prompt_tokens, ignored: fields.into_unread() })
+        Ok(Submitted {
+            ticket,
+            sequences: 1,
+            prompt: text,
+            prompt_tokens,
+            ignored: fields.into_unread(),
+        })
     }
 }

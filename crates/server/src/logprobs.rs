@@ -33,28 +33,40 @@ fn value(entry: &Logprob) -> f64 {
 
 /// Moves an offset past the characters that begin in `bytes`, and returns where it was.
 fn advance(offset: &mut usize, bytes: &[u8]) -> usize {
-    std::mem::replace(offset, *offset + bytes.iter().filter(|&byte| byte & 0xc0 != 0x80).count())
+    std::mem::replace(
+        offset,
+        *offset + bytes.iter().filter(|&byte| byte & 0xc0 != 0x80).count(),
+    )
 }
 
 /// The chosen token, then those of the `count` likeliest that are not it.
 fn entries(logprobs: &Logprobs, count: usize) -> impl Iterator<Item = &Logprob> {
-    let others = logprobs.top.iter().take(count).filter(|entry| entry.token != logprobs.chosen.token);
+    let others = logprobs
+        .top
+        .iter()
+        .take(count)
+        .filter(|entry| entry.token != logprobs.chosen.token);
     [&logprobs.chosen].into_iter().chain(others)
 }
 
 impl Names<'_> {
     fn of(self, token: u32) -> String {
-        self.tokenizer
-            .filter(|_| !self.as_ids)
-            .map_or_else(|| format!("token_id:{token}"), |tokenizer| tokenizer.text(token))
+        self.tokenizer.filter(|_| !self.as_ids).map_or_else(
+            || format!("token_id:{token}"),
+            |tokenizer| tokenizer.text(token),
+        )
     }
 
-    /// Where each token of a prompt begins in its text, which may lack the special ones. Leaves `offset` at its end.
+    /// Where each token of a prompt begins in its text, which may lack the special ones. Leaves
+    /// `offset` at its end.
     pub fn offsets_in(self, text: &str, tokens: &[u32], offset: &mut usize) -> Vec<usize> {
         let mut rest = text.as_bytes();
         let mut at = 0;
         let offsets = tokens.iter().map(|&token| {
-            let bytes = self.tokenizer.map(|tokenizer| tokenizer.bytes(token)).unwrap_or_default();
+            let bytes = self
+                .tokenizer
+                .map(|tokenizer| tokenizer.bytes(token))
+                .unwrap_or_default();
             let found = [&bytes[..], bytes.strip_prefix(b" ").unwrap_or(&bytes)]
                 .into_iter()
                 .find(|bytes| rest.starts_with(bytes))
@@ -66,13 +78,21 @@ impl Names<'_> {
         offsets.collect()
     }
 
-    pub fn offsets_after(self, tokens: &[u32], shows_special_tokens: bool, offset: &mut usize) -> Vec<usize> {
+    pub fn offsets_after(
+        self,
+        tokens: &[u32],
+        shows_special_tokens: bool,
+        offset: &mut usize,
+    ) -> Vec<usize> {
         let shown = |token| {
             self.tokenizer
                 .filter(|tokenizer| shows_special_tokens || !tokenizer.is_special(token))
                 .map(|tokenizer| tokenizer.bytes(token))
         };
-        tokens.iter().map(|&token| advance(offset, &shown(token).unwrap_or_default())).collect()
+        tokens
+            .iter()
+            .map(|&token| advance(offset, &shown(token).unwrap_or_default()))
+            .collect()
     }
 
     /// For completions.
@@ -93,7 +113,11 @@ impl Names<'_> {
         };
         Columns {
             text_offset: offsets,
-            token_logprobs: LazyList(tokens.clone().map(|(_, logprobs)| logprobs.map(|own| value(&own.chosen)))),
+            token_logprobs: LazyList(
+                tokens
+                    .clone()
+                    .map(|(_, logprobs)| logprobs.map(|own| value(&own.chosen))),
+            ),
             tokens: LazyList(tokens.clone().map(move |(token, _)| self.of(token))),
             top_logprobs: LazyList(tokens.map(move |(_, logprobs)| logprobs.map(top))),
         }
@@ -110,16 +134,23 @@ impl Names<'_> {
             entry["top_logprobs"] = logprobs.top.iter().map(describe).collect();
             entry
         });
-        Content { content: LazyList(content) }
+        Content {
+            content: LazyList(content),
+        }
     }
 
     /// For `prompt_logprobs`, whose first token has none.
     pub fn ranked(self, tokens: &[Logprobs], count: usize) -> impl Serialize {
         let describe = move |entry: &Logprob| {
             let text = self.tokenizer.map(|tokenizer| tokenizer.text(entry.token));
-            (entry.token.to_string(), json!({"logprob": value(entry), "rank": entry.rank, "decoded_token": text}))
+            (
+                entry.token.to_string(),
+                json!({"logprob": value(entry), "rank": entry.rank, "decoded_token": text}),
+            )
         };
-        let rest = tokens.iter().map(move |logprobs| entries(logprobs, count).map(describe).collect());
+        let rest = tokens
+            .iter()
+            .map(move |logprobs| entries(logprobs, count).map(describe).collect());
         LazyList([Value::Null].into_iter().chain(rest))
     }
 }

@@ -40,7 +40,10 @@ pub struct Phase {
 /// Waits for the memory of one more connection. Until then, clients wait in the kernel's backlog.
 pub async fn reserve(connections: &Budget, has_tls: bool) -> Lease {
     let mut memory = connections.empty_lease();
-    while memory.resize(IDLE_BYTES + if has_tls { TLS_BYTES } else { 0 }).is_err() {
+    while memory
+        .resize(IDLE_BYTES + if has_tls { TLS_BYTES } else { 0 })
+        .is_err()
+    {
         sleep(RETRY_INTERVAL).await;
     }
     memory
@@ -48,21 +51,38 @@ pub async fn reserve(connections: &Budget, has_tls: bool) -> Lease {
 
 impl<'a, S> Metered<'a, S> {
     pub fn new(stream: S, memory: Lease, phase: &'a Phase) -> Self {
-        Self { stream, idle_bytes: memory.bytes(), memory, phase, read_since_reply: 0, retry: None }
+        Self {
+            stream,
+            idle_bytes: memory.bytes(),
+            memory,
+            phase,
+            read_since_reply: 0,
+            retry: None,
+        }
     }
 
     /// Charges for the buffer, which doubles as it grows and is kept for the next request.
     fn may_grow(&mut self) -> bool {
         let growth = MAX_READ_BYTES.min(2 * self.read_since_reply.saturating_sub(SMALL_READ_BYTES));
-        let is_paid = self.memory.resize(self.memory.bytes().max(self.idle_bytes + growth)).is_ok();
-        self.phase.has_grown.store(self.memory.bytes() > self.idle_bytes, Ordering::Relaxed);
+        let is_paid = self
+            .memory
+            .resize(self.memory.bytes().max(self.idle_bytes + growth))
+            .is_ok();
+        self.phase
+            .has_grown
+            .store(self.memory.bytes() > self.idle_bytes, Ordering::Relaxed);
         is_paid
     }
 }
 
 impl<S: AsyncRead + Unpin> AsyncRead for Metered<'_, S> {
-    /// While memory is short, a body is read in small pieces, and a long head, which is held whole, waits.
-    fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+    /// While memory is short, a body is read in small pieces, and a long head, which is held whole,
+    /// waits.
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        buffer: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
         let before = buffer.filled().len();
         loop {
             if self.may_grow() {
@@ -70,13 +90,20 @@ impl<S: AsyncRead + Unpin> AsyncRead for Metered<'_, S> {
                 break;
             }
             if self.phase.is_in_request.load(Ordering::Relaxed) {
-                let mut piece = ReadBuf::new(buffer.initialize_unfilled_to(SMALL_READ_BYTES.min(buffer.remaining())));
+                let mut piece = ReadBuf::new(
+                    buffer.initialize_unfilled_to(SMALL_READ_BYTES.min(buffer.remaining())),
+                );
                 ready!(Pin::new(&mut self.stream).poll_read(context, &mut piece))?;
                 let len = piece.filled().len();
                 buffer.advance(len);
                 break;
             }
-            ready!(self.retry.get_or_insert_with(|| Box::pin(sleep(RETRY_INTERVAL))).as_mut().poll(context));
+            ready!(
+                self.retry
+                    .get_or_insert_with(|| Box::pin(sleep(RETRY_INTERVAL)))
+                    .as_mut()
+                    .poll(context)
+            );
             self.retry = None;
         }
         self.read_since_reply += buffer.filled().len() - before;
@@ -85,7 +112,11 @@ impl<S: AsyncRead + Unpin> AsyncRead for Metered<'_, S> {
 }
 
 impl<S: AsyncWrite + Unpin> AsyncWrite for Metered<'_, S> {
-    fn poll_write(self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        context: &mut Context,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
         self.poll_write_vectored(context, &[IoSlice::new(bytes)])
     }
 

@@ -1,6 +1,8 @@
 //! The checked request for vectors, which embeddings, scores and rankings are all made from.
 
-use engine::{EncodeOptions, InputOptions, Invalid, MAX_SEQUENCES, Passage, PoolingParams, Request, Task};
+use engine::{
+    EncodeOptions, InputOptions, Invalid, MAX_SEQUENCES, Passage, PoolingParams, Request, Task,
+};
 use serde_json::{Map, Value};
 
 use crate::context::RequestContext;
@@ -29,11 +31,15 @@ impl PoolingRequest {
             (Task::Classify, Some(Task::Embed)) => {
                 return Err(Invalid::new(
                     "model",
-                    "this model is a classifier; use /score, /v1/rerank or /classify, or start it with --convert embed",
+                    "this model is a classifier; use /score, /v1/rerank or /classify, or start it \
+                     with --convert embed",
                 ));
             }
             (Task::Embed, Some(Task::Classify)) => {
-                return Err(Invalid::new("model", "this model has no classifier; use /v1/embeddings"));
+                return Err(Invalid::new(
+                    "model",
+                    "this model has no classifier; use /v1/embeddings",
+                ));
             }
             _ => {}
         }
@@ -44,37 +50,71 @@ impl PoolingRequest {
             use_activation = fields.get(key)?.or(use_activation);
         }
         let cut = common.cut(context.engine.max_model_len());
-        let encoding = context.encode_options(fields.or("add_special_tokens", true)?, cut.is_none());
+        let encoding =
+            context.encode_options(fields.or("add_special_tokens", true)?, cut.is_none());
         let options = InputOptions {
             encoding: EncodeOptions { cut, ..encoding },
             chat_template_kwargs: template_variables(context, fields, task.is_none())?,
         };
         if pooler.first_pooled > 0 && !options.encoding.add_special_tokens {
-            return Err(Invalid::value("add_special_tokens", "true for a model that does not pool its prompt", false));
+            return Err(Invalid::value(
+                "add_special_tokens",
+                "true for a model that does not pool its prompt",
+                false,
+            ));
         }
         Ok(Self {
             common,
-            params: PoolingParams { dimensions: fields.get("dimensions")?, use_activation },
+            params: PoolingParams {
+                dimensions: fields.get("dimensions")?,
+                use_activation,
+            },
             passages: Vec::new(),
             field,
             options,
         })
     }
 
-    pub fn add_text(&mut self, context: &RequestContext, text: &str, second: Option<&str>) -> Result<(), Invalid> {
+    pub fn add_text(
+        &mut self,
+        context: &RequestContext,
+        text: &str,
+        second: Option<&str>,
+    ) -> Result<(), Invalid> {
         // After one that is too long the request will be refused, so the rest need no tokenizing.
-        if self.passages.last().is_none_or(|last| last.tokens.len() <= context.engine.max_model_len()) {
-            self.passages.push(context.engine.pooling_input(self.field, text, second, &self.options)?);
+        if self
+            .passages
+            .last()
+            .is_none_or(|last| last.tokens.len() <= context.engine.max_model_len())
+        {
+            self.passages.push(context.engine.pooling_input(
+                self.field,
+                text,
+                second,
+                &self.options,
+            )?);
         }
         Ok(())
     }
 
     /// Adds a text or a list of token ids, or a list of those.
-    pub fn add_inputs(&mut self, context: &RequestContext, fields: &mut Fields) -> Result<(), Invalid> {
+    pub fn add_inputs(
+        &mut self,
+        context: &RequestContext,
+        fields: &mut Fields,
+    ) -> Result<(), Invalid> {
         let field = self.field;
-        let malformed =
-            |found: String| Invalid::value(field, "a string, a list of token ids, or a list of either", found);
-        let inputs = match fields.take(field).ok_or_else(|| malformed("nothing".into()))? {
+        let malformed = |found: String| {
+            Invalid::value(
+                field,
+                "a string, a list of token ids, or a list of either",
+                found,
+            )
+        };
+        let inputs = match fields
+            .take(field)
+            .ok_or_else(|| malformed("nothing".into()))?
+        {
             Value::Array(items) if items.first().is_none_or(|first| !first.is_number()) => items,
             single => vec![single],
         };
@@ -85,19 +125,38 @@ impl PoolingRequest {
                 continue;
             }
             if context.engine.pooler()?.first_pooled > 0 {
-                return Err(Invalid::value(field, "text for a model that does not pool its prompt", shown(&input)));
+                return Err(Invalid::value(
+                    field,
+                    "text for a model that does not pool its prompt",
+                    shown(&input),
+                ));
             }
-            let tokens =
-                context.engine.token_ids(field, Vec::from_json(input).map_err(|found| malformed(shown(&found)))?)?;
-            let tokens = self.options.encoding.cut.and_then(|cut| crate::params::kept(&tokens, cut)).unwrap_or(tokens);
+            let tokens = context.engine.token_ids(
+                field,
+                Vec::from_json(input).map_err(|found| malformed(shown(&found)))?,
+            )?;
+            let tokens = self
+                .options
+                .encoding
+                .cut
+                .and_then(|cut| crate::params::kept(&tokens, cut))
+                .unwrap_or(tokens);
             context.charge(field, size_of_val(&*tokens))?;
-            self.passages.push(Passage { tokens, second_text: None });
+            self.passages.push(Passage {
+                tokens,
+                second_text: None,
+            });
         }
         Ok(())
     }
 
     pub fn requests(&self, context: &RequestContext) -> Result<Vec<Request>, Invalid> {
-        context.engine.pooling_requests(self.field, self.passages.clone(), self.params, &self.common.params)
+        context.engine.pooling_requests(
+            self.field,
+            self.passages.clone(),
+            self.params,
+            &self.common.params,
+        )
     }
 }
 
@@ -127,6 +186,10 @@ fn template_variables(
 pub fn limit_count(field: &str, count: usize) -> Result<(), Invalid> {
     match count {
         1..=MAX_SEQUENCES => Ok(()),
-        _ => Err(Invalid::value(field, format_args!("from 1 to {MAX_SEQUENCES} inputs"), count)),
+        _ => Err(Invalid::value(
+            field,
+            format_args!("from 1 to {MAX_SEQUENCES} inputs"),
+            count,
+        )),
     }
 }

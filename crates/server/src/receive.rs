@@ -15,19 +15,22 @@ use crate::{App, lanes};
 
 /// A body up to this size is checked in a few milliseconds, and never waits for a larger one.
 pub const SMALL_BODY_BYTES: usize = 16 << 10;
-/// A client that is still sending cannot read a reply, so this much of a refused body is read and dropped.
+/// A client that is still sending cannot read a reply, so this much of a refused body is read and
+/// dropped.
 const MAX_DRAINED_BYTES: usize = 1 << 30;
 const SLOWEST_BYTES_A_SECOND: usize = 8 << 10;
 /// A full body buffer grows by this factor, up to the Content-Length.
 const BUFFER_GROWTH_FACTOR: usize = 16;
-/// Large bodies may fill one part in this many of the requests' memory, which leaves enough to check them all.
+/// Large bodies may fill one part in this many of the requests' memory, which leaves enough to
+/// check them all.
 const ROOM_PARTS: usize = 12;
 
 /// Bounds the large bodies that are not yet checked. The rest wait in their sockets.
 pub struct BodyRoom {
     /// A permit for each KiB.
     kib: Arc<Semaphore>,
-    /// Lets one body go past that, so that bodies which have partly arrived cannot all wait for each other.
+    /// Lets one body go past that, so that bodies which have partly arrived cannot all wait for
+    /// each other.
     overdraft: Arc<Semaphore>,
 }
 
@@ -55,7 +58,10 @@ impl BodyRoom {
 
 impl Share {
     async fn grow_to(&mut self, len: usize, room: &BodyRoom) {
-        let held = self.kib.as_ref().map_or(0, OwnedSemaphorePermit::num_permits);
+        let held = self
+            .kib
+            .as_ref()
+            .map_or(0, OwnedSemaphorePermit::num_permits);
         let more = len.saturating_sub(SMALL_BODY_BYTES) / 1024 - held;
         if more == 0 || self.overdraft.is_some() {
             return;
@@ -75,12 +81,18 @@ impl Received {
     async fn with(mut self, chunk: &[u8], declared: usize, app: &App) -> Result<Self, ApiError> {
         let len = self.bytes.len() + chunk.len();
         let deadline = Instant::now() + app.settings.client_timeout;
-        timeout_at(deadline, self.room.grow_to(len, &app.body_room)).await.map_err(|_| {
-            ApiError::new(StatusCode::TOO_MANY_REQUESTS, "too many large bodies are waiting; try again shortly")
-        })?;
+        timeout_at(deadline, self.room.grow_to(len, &app.body_room))
+            .await
+            .map_err(|_| {
+                ApiError::new(
+                    StatusCode::TOO_MANY_REQUESTS,
+                    "too many large bodies are waiting; try again shortly",
+                )
+            })?;
         self.memory.resize(len).map_err(ApiError::too_large)?;
         if len > self.bytes.capacity() {
-            // Reallocate rarely, since it takes the kernel's mmap_lock. Untouched pages cost no memory.
+            // Reallocate rarely, since it takes the kernel's mmap_lock. Untouched pages cost no
+            // memory.
             let capacity = (BUFFER_GROWTH_FACTOR * len).min(declared).max(len);
             self.bytes.reserve(capacity - self.bytes.len());
         }
@@ -93,27 +105,43 @@ pub async fn receive(app: &App, request: Request, budget: &Budget) -> Result<Rec
     let most = app.settings.max_body_bytes;
     let patience = app.settings.client_timeout;
     let too_large = |len| {
-        let message = format!("the body must be at most {most} bytes, got {len} or more; see --max-body-size");
+        let message = format!(
+            "the body must be at most {most} bytes, got {len} or more; see --max-body-size"
+        );
         ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message)
     };
-    let declared =
-        request.headers().get("content-length").and_then(|value| value.to_str().ok()?.parse().ok()).unwrap_or(0);
+    let declared = request
+        .headers()
+        .get("content-length")
+        .and_then(|value| value.to_str().ok()?.parse().ok())
+        .unwrap_or(0);
     if declared > MAX_DRAINED_BYTES.max(most) {
         return Err(too_large(declared));
     }
     let mut chunks = request.into_body().into_data_stream();
-    let mut received = Ok(Received { bytes: Vec::new(), memory: budget.empty_lease(), room: Share::default() });
+    let mut received = Ok(Received {
+        bytes: Vec::new(),
+        memory: budget.empty_lease(),
+        room: Share::default(),
+    });
     let mut len = 0;
     let mut deadline = Instant::now() + patience;
     loop {
         let chunk = timeout_at(deadline, chunks.next()).await.map_err(|_| {
-            ApiError::new(StatusCode::REQUEST_TIMEOUT, "the body came too slowly; see --client-timeout")
+            ApiError::new(
+                StatusCode::REQUEST_TIMEOUT,
+                "the body came too slowly; see --client-timeout",
+            )
         })?;
         let Some(chunk) = chunk.filter(|_| len <= MAX_DRAINED_BYTES.max(most)) else {
             return received;
         };
-        let chunk = chunk
-            .map_err(|cause| ApiError::new(StatusCode::BAD_REQUEST, format!("the body could not be read: {cause}")))?;
+        let chunk = chunk.map_err(|cause| {
+            ApiError::new(
+                StatusCode::BAD_REQUEST,
+                format!("the body could not be read: {cause}"),
+            )
+        })?;
         len += chunk.len();
         let wait_began = Instant::now();
         received = match received {

@@ -1,4 +1,5 @@
-//! Refuses cross-site requests (CSRF) and DNS rebinding. CORS alone only keeps a page from reading the reply.
+//! Refuses cross-site requests (CSRF) and DNS rebinding. CORS alone only keeps a page from reading
+//! the reply.
 
 use std::net::IpAddr;
 
@@ -17,21 +18,34 @@ impl Sites {
     pub fn new(origins: &[String], hosts: &[String]) -> Result<Self, String> {
         let parse = |host: &String| {
             let authority = host.parse().ok().filter(|_| !host.contains(['*', '@']));
-            authority.ok_or(format!("--allowed-hosts cannot hold {host:?}; give whole names, such as llm.example.org"))
+            authority.ok_or(format!(
+                "--allowed-hosts cannot hold {host:?}; give whole names, such as llm.example.org"
+            ))
         };
         let is_limited = hosts.iter().all(|host| host != "*");
         Ok(Self {
-            origins: origins.iter().map(|origin| origin.trim_end_matches('/').into()).collect(),
-            hosts: is_limited.then(|| hosts.iter().map(parse).collect()).transpose()?,
+            origins: origins
+                .iter()
+                .map(|origin| origin.trim_end_matches('/').into())
+                .collect(),
+            hosts: is_limited
+                .then(|| hosts.iter().map(parse).collect())
+                .transpose()?,
         })
     }
 
     pub(crate) fn check(&self, method: &Method, headers: &HeaderMap) -> Result<(), &'static str> {
-        let header = |name: &str| headers.get(name).map(|value| value.to_str().unwrap_or_default());
+        let header = |name: &str| {
+            headers
+                .get(name)
+                .map(|value| value.to_str().unwrap_or_default())
+        };
         let host = header("host");
         if host.is_some_and(|host| !self.answers_to(host)) {
-            return Err("the server has no API key, and so answers only to loopback's names; \
-                        start it with --api-key, or with this request's Host in --allowed-hosts");
+            return Err(
+                "the server has no API key, and so answers only to loopback's names; start it \
+                 with --api-key, or with this request's Host in --allowed-hosts",
+            );
         }
         let origin = header("origin");
         let is_own = match header("sec-fetch-site") {
@@ -40,15 +54,23 @@ impl Sites {
             // The user's own navigation has no Origin, and an extension's request has.
             Some("none") => origin.is_none(),
             // A link from elsewhere may open the page.
-            Some(_) => origin.is_none() && method == Method::GET && header("sec-fetch-mode") == Some("navigate"),
+            Some(_) => {
+                origin.is_none()
+                    && method == Method::GET
+                    && header("sec-fetch-mode") == Some("navigate")
+            }
             None => origin.is_none_or(|origin| host.is_some_and(|host| is_origin_of(origin, host))),
         };
-        let is_listed =
-            |listed: &String| listed == "*" || origin.is_some_and(|origin| origin.eq_ignore_ascii_case(listed));
+        let is_listed = |listed: &String| {
+            listed == "*" || origin.is_some_and(|origin| origin.eq_ignore_ascii_case(listed))
+        };
         if is_own || self.origins.iter().any(is_listed) {
             return Ok(());
         }
-        Err("the request comes from another site's page; start the server with its Origin in --allowed-origins")
+        Err(
+            "the request comes from another site's page; start the server with its Origin in \
+             --allowed-origins",
+        )
     }
 
     fn answers_to(&self, host: &str) -> bool {
@@ -60,8 +82,13 @@ impl Sites {
         };
         let name = given.host().trim_end_matches('.').to_ascii_lowercase();
         let is_listed = |listed: &Authority| {
-            listed.host().trim_end_matches('.').eq_ignore_ascii_case(&name)
-                && listed.port_u16().is_none_or(|port| given.port_u16() == Some(port))
+            listed
+                .host()
+                .trim_end_matches('.')
+                .eq_ignore_ascii_case(&name)
+                && listed
+                    .port_u16()
+                    .is_none_or(|port| given.port_u16() == Some(port))
         };
         !host.contains('@') && (is_loopback(&name) || allowed.iter().any(is_listed))
     }
@@ -82,5 +109,7 @@ fn is_origin_of(origin: &str, host: &str) -> bool {
         Some(("https", authority)) => (authority, ":443"),
         _ => return false,
     };
-    authority.trim_end_matches(default_port).eq_ignore_ascii_case(host.trim_end_matches(default_port))
+    authority
+        .trim_end_matches(default_port)
+        .eq_ignore_ascii_case(host.trim_end_matches(default_port))
 }

@@ -29,21 +29,44 @@ impl Offer {
             (Some("auto"), _) if list.is_empty() => return Ok(None),
             (Some("auto"), _) => false,
             (Some("required"), _) | (_, Some(_)) => true,
-            _ => return Err(Invalid::value("tool_choice", "none, auto, required or a named function", shown(&choice))),
+            _ => {
+                return Err(Invalid::value(
+                    "tool_choice",
+                    "none, auto, required or a named function",
+                    shown(&choice),
+                ));
+            }
         };
         list.retain(|tool| named.is_none_or(|name| tool.name == name));
         if list.is_empty() {
-            return Err(Invalid::value("tool_choice", "one that some of the tools can meet", shown(&choice)));
+            return Err(Invalid::value(
+                "tool_choice",
+                "one that some of the tools can meet",
+                shown(&choice),
+            ));
         }
-        let detected = context.engine.chat_template().map_or(Some(CallFormat::Hermes), ChatTemplate::call_format);
+        let detected = context
+            .engine
+            .chat_template()
+            .map_or(Some(CallFormat::Hermes), ChatTemplate::call_format);
         let format = match (context.settings.call_format, detected) {
             (Some(CallFormat::Mistral), Some(CallFormat::MistralNamed)) => detected,
             // A grammar makes the model write a format that is not its own.
-            (chosen, detected) => chosen.or(detected).or(must_call.then_some(CallFormat::Hermes)),
+            (chosen, detected) => chosen
+                .or(detected)
+                .or(must_call.then_some(CallFormat::Hermes)),
         };
-        let unknown = "this model's format for tool calls is not known; start the server with --tool-call-parser, or set tool_choice to required or none";
+        let unknown = "this model's format for tool calls is not known; start the server with \
+                       --tool-call-parser, or set tool_choice to required or none";
         let format = format.ok_or(Invalid::new("tool_choice", unknown))?;
-        Ok(Some(Self { tools: Tools { list: list.into(), format, parallel: parallel && named.is_none() }, must_call }))
+        Ok(Some(Self {
+            tools: Tools {
+                list: list.into(),
+                format,
+                parallel: parallel && named.is_none(),
+            },
+            must_call,
+        }))
     }
 
     /// What the reply is held to, given what it would be without tools.
@@ -59,7 +82,10 @@ impl Offer {
                 Constraint::Calls(tools)
             }
             Some((name, Constraint::Json(schema, style))) => {
-                return Ok(Some((format!("{name} with tools"), Constraint::CallsOr(tools, Some((schema, style))))));
+                return Ok(Some((
+                    format!("{name} with tools"),
+                    Constraint::CallsOr(tools, Some((schema, style))),
+                )));
             }
             Some((name, _)) => {
                 return Err(Invalid::new(
@@ -67,7 +93,9 @@ impl Offer {
                     format!("{name} cannot be combined with tools; set tool_choice to none"),
                 ));
             }
-            None if tools.list.iter().any(|tool| tool.is_strict) => Constraint::CallsOr(tools, None),
+            None if tools.list.iter().any(|tool| tool.is_strict) => {
+                Constraint::CallsOr(tools, None)
+            }
             None => return Ok(None),
         };
         Ok(Some(("tools".into(), constraint)))
@@ -75,14 +103,22 @@ impl Offer {
 }
 
 fn list(fields: &Fields) -> Result<Vec<Tool>, Invalid> {
-    let given = fields.peek("tools").and_then(Value::as_array).map_or(&[][..], Vec::as_slice);
+    let given = fields
+        .peek("tools")
+        .and_then(Value::as_array)
+        .map_or(&[][..], Vec::as_slice);
     if given.len() > MAX_TOOLS {
-        return Err(Invalid::value("tools", format_args!("at most {MAX_TOOLS} tools"), given.len()));
+        return Err(Invalid::value(
+            "tools",
+            format_args!("at most {MAX_TOOLS} tools"),
+            given.len(),
+        ));
     }
     let mut names = HashSet::new();
     let tool = |(index, tool): (usize, &Value)| {
-        let Some(function) =
-            tool["function"].as_object().filter(|_| tool.get("type").is_none_or(|kind| kind == "function"))
+        let Some(function) = tool["function"]
+            .as_object()
+            .filter(|_| tool.get("type").is_none_or(|kind| kind == "function"))
         else {
             return Err(Invalid::value(
                 &format!("tools[{index}]"),
@@ -93,7 +129,9 @@ fn list(fields: &Fields) -> Result<Vec<Tool>, Invalid> {
         let mut function = Fields::new(format!("tools[{index}].function."), function.clone());
         let name: String = function.require("name")?;
         let is_plain = (1..=128).contains(&name.len())
-            && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.".contains(&byte));
+            && name
+                .bytes()
+                .all(|byte| byte.is_ascii_alphanumeric() || b"_-.".contains(&byte));
         if !is_plain || !names.insert(name.clone()) {
             return Err(Invalid::value(
                 &function.name("name"),
@@ -106,9 +144,17 @@ fn list(fields: &Fields) -> Result<Vec<Tool>, Invalid> {
             parameters.insert("properties".into(), json!({}));
         }
         if *parameters.entry("type").or_insert("object".into()) != "object" {
-            return Err(Invalid::value(&function.name("parameters.type"), "object", shown(&parameters["type"])));
+            return Err(Invalid::value(
+                &function.name("parameters.type"),
+                "object",
+                shown(&parameters["type"]),
+            ));
         }
-        Ok(Tool { name, parameters: parameters.into(), is_strict: function.or("strict", false)? })
+        Ok(Tool {
+            name,
+            parameters: parameters.into(),
+            is_strict: function.or("strict", false)?,
+        })
     };
     given.iter().enumerate().map(tool).collect()
 }

@@ -1,4 +1,5 @@
-//! What transformers, and so vLLM, changes in a `tokenizer.json` because of `tokenizer_config.json`.
+//! What transformers, and so vLLM, changes in a `tokenizer.json` because of
+//! `tokenizer_config.json`.
 
 use checkpoint::{Config, Folder};
 use serde_json::{Map, Value};
@@ -16,10 +17,23 @@ pub fn adjust(tokenizer: &mut Tokenizer, config: &Config, folder: &Folder) -> Re
         return Ok(());
     }
     // A config.json that cannot be read is reported with the model.
-    let model = folder.config("config.json").ok().flatten().unwrap_or_default();
-    let class = config.raw("tokenizer_class").or(model.raw("tokenizer_class")).and_then(Value::as_str);
-    let is_ignored = model.raw("model_type").is_some_and(|own| CLASS_IS_IGNORED.iter().any(|name| own == name));
-    match class.filter(|_| !is_ignored).unwrap_or_default().trim_end_matches("Fast") {
+    let model = folder
+        .config("config.json")
+        .ok()
+        .flatten()
+        .unwrap_or_default();
+    let class = config
+        .raw("tokenizer_class")
+        .or(model.raw("tokenizer_class"))
+        .and_then(Value::as_str);
+    let is_ignored = model
+        .raw("model_type")
+        .is_some_and(|own| CLASS_IS_IGNORED.iter().any(|name| own == name));
+    match class
+        .filter(|_| !is_ignored)
+        .unwrap_or_default()
+        .trim_end_matches("Fast")
+    {
         "GPT2Tokenizer" | "RobertaTokenizer" => split_as_gpt2(tokenizer, config),
         "Qwen2Tokenizer" => prefix_as_qwen2(tokenizer, config),
         "LlamaTokenizer" => prefix_as_llama(tokenizer, config)?,
@@ -36,7 +50,8 @@ fn switch(config: &Config, key: &str) -> Option<bool> {
     config.raw(key)?.as_bool()
 }
 
-/// GPT-2's split alone, without the steps that the file puts first. Files with a split of their own keep it.
+/// GPT-2's split alone, without the steps that the file puts first. Files with a split of their own
+/// keep it.
 fn split_as_gpt2(tokenizer: &mut Tokenizer, config: &Config) {
     let last = match tokenizer.get_pre_tokenizer() {
         Some(PreTokenizerWrapper::Sequence(steps)) => steps.as_ref().last(),
@@ -45,7 +60,9 @@ fn split_as_gpt2(tokenizer: &mut Tokenizer, config: &Config) {
     if let Some(&PreTokenizerWrapper::ByteLevel(last)) = last
         && last.use_regex
     {
-        tokenizer.with_pre_tokenizer(Some(last.add_prefix_space(config.is_on("add_prefix_space"))));
+        tokenizer.with_pre_tokenizer(Some(
+            last.add_prefix_space(config.is_on("add_prefix_space")),
+        ));
     }
 }
 
@@ -64,7 +81,12 @@ fn prefix_as_llama(tokenizer: &mut Tokenizer, config: &Config) -> Result<()> {
         tokenizer.get_normalizer(),
         Some(NormalizerWrapper::Sequence(steps)) if matches!(steps.as_ref().first(), Some(NormalizerWrapper::Prepend(_)))
     );
-    if !is_older && !matches!(tokenizer.get_pre_tokenizer(), Some(PreTokenizerWrapper::Metaspace(_))) {
+    if !is_older
+        && !matches!(
+            tokenizer.get_pre_tokenizer(),
+            Some(PreTokenizerWrapper::Metaspace(_))
+        )
+    {
         return Ok(());
     }
     let scheme = if switch(config, "add_prefix_space") == Some(false) {
@@ -83,7 +105,8 @@ fn normalize_as_bert(tokenizer: &mut Tokenizer, config: &Config) -> Result<()> {
     if let Some(NormalizerWrapper::BertNormalizer(_)) = tokenizer.get_normalizer() {
         let chinese = switch(config, "tokenize_chinese_chars").unwrap_or(true);
         let lowercase = switch(config, "do_lower_case").unwrap_or(true);
-        let normalizer = BertNormalizer::new(true, chinese, switch(config, "strip_accents"), lowercase);
+        let normalizer =
+            BertNormalizer::new(true, chinese, switch(config, "strip_accents"), lowercase);
         tokenizer.with_normalizer(Some(normalizer))?;
     }
     Ok(())
@@ -92,10 +115,19 @@ fn normalize_as_bert(tokenizer: &mut Tokenizer, config: &Config) -> Result<()> {
 /// Where both files have a token, the config says how it is matched.
 fn add_listed_tokens(tokenizer: &mut Tokenizer, config: &Config) -> Result<()> {
     let mut listed = Vec::new();
-    for (id, token) in config.raw("added_tokens_decoder").and_then(Value::as_object).into_iter().flatten() {
+    for (id, token) in config
+        .raw("added_tokens_decoder")
+        .and_then(Value::as_object)
+        .into_iter()
+        .flatten()
+    {
         if let Ok(id) = id.parse::<u32>()
             && let Ok(token) = serde_json::from_value::<AddedToken>(token.clone())
-            && tokenizer.get_added_vocabulary().get_added_tokens_decoder().get(&id) != Some(&token)
+            && tokenizer
+                .get_added_vocabulary()
+                .get_added_tokens_decoder()
+                .get(&id)
+                != Some(&token)
         {
             listed.push((id, token));
         }
@@ -110,10 +142,21 @@ fn add_listed_tokens(tokenizer: &mut Tokenizer, config: &Config) -> Result<()> {
 /// A token that the config only names is never split either.
 fn add_special_tokens(tokenizer: &mut Tokenizer, config: &Config) -> Result<()> {
     let named = special_tokens(config);
-    let extra = EXTRA_TOKENS.iter().find(|key| config.is_on(key)).and_then(|key| config.raw(key)?.as_array());
+    let extra = EXTRA_TOKENS
+        .iter()
+        .find(|key| config.is_on(key))
+        .and_then(|key| config.raw(key)?.as_array());
     let mut missing = Vec::new();
-    for text in named.values().chain(extra.into_iter().flatten()).filter_map(token_text) {
-        if !tokenizer.get_added_vocabulary().get_vocab().contains_key(text) {
+    for text in named
+        .values()
+        .chain(extra.into_iter().flatten())
+        .filter_map(token_text)
+    {
+        if !tokenizer
+            .get_added_vocabulary()
+            .get_vocab()
+            .contains_key(text)
+        {
             missing.push(AddedToken::from(text, true));
         }
     }
@@ -129,13 +172,35 @@ fn token_text(token: &Value) -> Option<&str> {
 
 /// The text of each token with a role, such as `eos_token` or a model's own `image_token`.
 pub fn special_tokens(config: &Config) -> Map<String, Value> {
-    let usual = ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
-    let own = config.entries().iter().filter(|(role, _)| role.ends_with("_token"));
-    let extra = config.raw("extra_special_tokens").and_then(Value::as_object).into_iter().flatten();
+    let usual = [
+        "bos_token",
+        "eos_token",
+        "unk_token",
+        "sep_token",
+        "pad_token",
+        "cls_token",
+        "mask_token",
+    ];
+    let own = config
+        .entries()
+        .iter()
+        .filter(|(role, _)| role.ends_with("_token"));
+    let extra = config
+        .raw("extra_special_tokens")
+        .and_then(Value::as_object)
+        .into_iter()
+        .flatten();
     // In this order they get their ids, if they have none.
-    let mut tokens = Vec::from_iter(usual.into_iter().filter_map(|role| Some((role, config.raw(role)?))));
+    let mut tokens = Vec::from_iter(
+        usual
+            .into_iter()
+            .filter_map(|role| Some((role, config.raw(role)?))),
+    );
     tokens.extend(own.chain(extra).map(|(role, token)| (role.as_str(), token)));
-    tokens.into_iter().filter_map(|(role, token)| Some((role.into(), token_text(token)?.into()))).collect()
+    tokens
+        .into_iter()
+        .filter_map(|(role, token)| Some((role.into(), token_text(token)?.into())))
+        .collect()
 }
 
 /// A chat template other than the default one, such as `tool_use`.
@@ -144,6 +209,13 @@ pub fn named_template(folder: &Folder, config: &Config, name: &str) -> ops::Resu
     if file.is_some() || folder.has("chat_template.jinja") {
         return Ok(file);
     }
-    let mut listed = config.raw("chat_template").and_then(Value::as_array).into_iter().flatten();
-    Ok(listed.find(|entry| entry["name"] == name).and_then(|entry| entry["template"].as_str()).map(String::from))
+    let mut listed = config
+        .raw("chat_template")
+        .and_then(Value::as_array)
+        .into_iter()
+        .flatten();
+    Ok(listed
+        .find(|entry| entry["name"] == name)
+        .and_then(|entry| entry["template"].as_str())
+        .map(String::from))
 }

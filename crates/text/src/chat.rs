@@ -12,7 +12,8 @@ const MARK: &str = "TOKENMILL7MARK4E1F";
 /// A conversation to render.
 #[derive(Clone, Debug, Default)]
 pub struct Chat {
-    /// Objects with a `role`, and a `content` that is a string or a list of parts: text, or `{"type": "image"}`.
+    /// Objects with a `role`, and a `content` that is a string or a list of parts: text, or
+    /// `{"type": "image"}`.
     pub messages: Vec<Value>,
     pub add_generation_prompt: bool,
     /// Leave the last message open, for the model to go on with.
@@ -32,8 +33,8 @@ pub struct ChatTemplate {
     takes_parts: bool,
     knows_developer: bool,
     knows_tools: bool,
-    /// The model's template named `tool_use`, which transformers takes for a chat with tools. If it is broken, only
-    /// those chats fail.
+    /// The model's template named `tool_use`, which transformers takes for a chat with tools. If it
+    /// is broken, only those chats fail.
     tool_use: Option<Box<Result<Self>>>,
 }
 
@@ -43,8 +44,13 @@ impl ChatTemplate {
         let Some(template) = Self::load_default(folder, tokenizer)? else {
             return Ok(None);
         };
-        let tool_use = Self::load_named(folder, tokenizer, "tool_use").transpose().map(Box::new);
-        Ok(Some(Self { tool_use, ..template }))
+        let tool_use = Self::load_named(folder, tokenizer, "tool_use")
+            .transpose()
+            .map(Box::new);
+        Ok(Some(Self {
+            tool_use,
+            ..template
+        }))
     }
 
     pub fn load_named(folder: &Folder, tokenizer: &Tokenizer, name: &str) -> Result<Option<Self>> {
@@ -52,7 +58,9 @@ impl ChatTemplate {
             return Self::load_default(folder, tokenizer);
         }
         let source = crate::as_transformers::named_template(folder, &tokenizer.config, name)?;
-        source.map(|source| Self::new(&source, tokenizer)).transpose()
+        source
+            .map(|source| Self::new(&source, tokenizer))
+            .transpose()
     }
 
     fn load_default(folder: &Folder, tokenizer: &Tokenizer) -> Result<Option<Self>> {
@@ -62,19 +70,23 @@ impl ChatTemplate {
         // A vision model's processor has this one, and its tokenizer's may know only text.
         let older = folder.config("chat_template.json")?;
         let configs = [older.as_ref(), Some(&tokenizer.config)];
-        let Some(config) = configs.into_iter().flatten().find(|config: &&Config| config.raw("chat_template").is_some())
+        let Some(config) = configs
+            .into_iter()
+            .flatten()
+            .find(|config: &&Config| config.raw("chat_template").is_some())
         else {
             return Ok(None);
         };
         let source = match config.raw("chat_template") {
-            Some(Value::Array(named)) => {
-                named.iter().find(|entry| entry["name"] == "default").map(|entry| &entry["template"])
-            }
+            Some(Value::Array(named)) => named
+                .iter()
+                .find(|entry| entry["name"] == "default")
+                .map(|entry| &entry["template"]),
             single => single,
         };
-        let source = source
-            .and_then(Value::as_str)
-            .ok_or_else(|| config.invalid("chat_template", "a template, or a list with a default"))?;
+        let source = source.and_then(Value::as_str).ok_or_else(|| {
+            config.invalid("chat_template", "a template, or a list with a default")
+        })?;
         Self::new(source, tokenizer).map(Some)
     }
 
@@ -98,27 +110,42 @@ impl ChatTemplate {
         };
         let shows = |first: Option<Value>, content: Value| {
             let rendered = template.run(
-                first.into_iter().chain([json!({"role": "user", "content": content})]).collect(),
+                first
+                    .into_iter()
+                    .chain([json!({"role": "user", "content": content})])
+                    .collect(),
                 &Chat::default(),
                 &Budget::default(),
             );
             rendered.is_ok_and(|text| {
-                text.contains(MARK) && !text.contains(&format!("{MARK}'")) && !text.contains(&format!("{MARK}\""))
+                text.contains(MARK)
+                    && !text.contains(&format!("{MARK}'"))
+                    && !text.contains(&format!("{MARK}\""))
             })
         };
         let names_developer = source.contains("'developer'") || source.contains("\"developer\"");
         let takes_strings = shows(None, MARK.into());
         let takes_parts = shows(None, json!([{"type": "text", "text": MARK}]));
-        let knows_developer = names_developer && shows(Some(json!({"role": "developer", "content": MARK})), "a".into());
+        let knows_developer = names_developer
+            && shows(
+                Some(json!({"role": "developer", "content": MARK})),
+                "a".into(),
+            );
         template.takes_strings = takes_strings;
         template.takes_parts = takes_parts;
         template.knows_developer = knows_developer;
         let tool = json!({"type": "function", "function": {"name": MARK, "description": "a", "parameters": {"type": "object", "properties": {}}}});
-        let offer = Chat { variables: Map::from_iter([("tools".into(), json!([tool]))]), ..Chat::default() };
-        let rendered =
-            template.run(vec![template.adapt(json!({"role": "user", "content": "a"}))], &offer, &Budget::default());
-        template.knows_tools =
-            rendered.is_ok_and(|text| text.contains(MARK)) || CallFormat::of_template(source).is_some();
+        let offer = Chat {
+            variables: Map::from_iter([("tools".into(), json!([tool]))]),
+            ..Chat::default()
+        };
+        let rendered = template.run(
+            vec![template.adapt(json!({"role": "user", "content": "a"}))],
+            &offer,
+            &Budget::default(),
+        );
+        template.knows_tools = rendered.is_ok_and(|text| text.contains(MARK))
+            || CallFormat::of_template(source).is_some();
         Ok(template)
     }
 
@@ -131,7 +158,11 @@ impl ChatTemplate {
         if let Some(Ok(template)) = self.tool_use.as_deref() {
             return template.call_format();
         }
-        if self.knows_tools { CallFormat::of_template(&self.source) } else { Some(CallFormat::Hermes) }
+        if self.knows_tools {
+            CallFormat::of_template(&self.source)
+        } else {
+            Some(CallFormat::Hermes)
+        }
     }
 
     pub fn reasoning(&self) -> Option<Reasoning> {
@@ -142,31 +173,51 @@ impl ChatTemplate {
         if let Some(template) = self.tool_use.as_deref()
             && chat.variables.get("tools").is_some_and(Value::is_array)
         {
-            return template.as_ref().map_err(Clone::clone)?.render(chat, budget);
+            return template
+                .as_ref()
+                .map_err(Clone::clone)?
+                .render(chat, budget);
         }
-        let offered = chat.variables.get("tools").and_then(Value::as_array).filter(|_| chat.may_call_tools);
+        let offered = chat
+            .variables
+            .get("tools")
+            .and_then(Value::as_array)
+            .filter(|_| chat.may_call_tools);
         let messages = match offered.filter(|_| !self.knows_tools) {
             Some(offered) => tools::spell_out(&chat.messages, offered),
             None => chat.messages.clone(),
         };
-        let mut messages: Vec<Value> = messages.into_iter().map(|message| self.adapt(message)).collect();
+        let mut messages: Vec<Value> = messages
+            .into_iter()
+            .map(|message| self.adapt(message))
+            .collect();
         if !chat.continue_final_message {
             return self.run(messages, chat, budget);
         }
-        let last_text = messages.last_mut().and_then(|message| match message.get_mut("content")? {
-            Value::Array(parts) => parts.last_mut()?.get_mut("text"),
-            text => Some(text),
-        });
+        let last_text =
+            messages
+                .last_mut()
+                .and_then(|message| match message.get_mut("content")? {
+                    Value::Array(parts) => parts.last_mut()?.get_mut("text"),
+                    text => Some(text),
+                });
         if let Some(Value::String(text)) = last_text {
             // The space shows whether the template trims the message.
             text.push_str(&format!("{MARK} "));
         }
         let mut prompt = self.run(messages, chat, budget)?;
         let Some(end) = prompt.rfind(MARK) else {
-            bail!("bad-chat", "continue_final_message is set, but the chat template leaves the last message out");
+            bail!(
+                "bad-chat",
+                "continue_final_message is set, but the chat template leaves the last message out"
+            );
         };
         let is_trimmed = !prompt[end + MARK.len()..].starts_with(' ');
-        prompt.truncate(if is_trimmed { prompt[..end].trim_end().len() } else { end });
+        prompt.truncate(if is_trimmed {
+            prompt[..end].trim_end().len()
+        } else {
+            end
+        });
         Ok(prompt)
     }
 
@@ -176,9 +227,12 @@ impl ChatTemplate {
         }
         if let Some(fields) = message.as_object_mut() {
             // Templates take the key to mean that there is a call.
-            fields.retain(|key, calls| key != "tool_calls" || calls.as_array().is_some_and(|calls| !calls.is_empty()));
+            fields.retain(|key, calls| {
+                key != "tool_calls" || calls.as_array().is_some_and(|calls| !calls.is_empty())
+            });
         }
-        // Harmony's template has its own name for reasoning, and refuses it together with text before a call.
+        // Harmony's template has its own name for reasoning, and refuses it together with text
+        // before a call.
         if message["reasoning_content"].is_string()
             && message["content"].as_str().is_none_or(str::is_empty)
             && self.reasoning() == Some(Reasoning::Harmony)
@@ -186,14 +240,19 @@ impl ChatTemplate {
             message["thinking"] = message["reasoning_content"].clone();
         }
         // Many templates take parts from the user alone.
-        let has_image =
-            message["content"].as_array().is_some_and(|parts| parts.iter().any(|part| part["type"] == "image"));
-        let keeps_parts = self.takes_parts && (message["role"] == "user" || !self.takes_strings || has_image);
+        let has_image = message["content"]
+            .as_array()
+            .is_some_and(|parts| parts.iter().any(|part| part["type"] == "image"));
+        let keeps_parts =
+            self.takes_parts && (message["role"] == "user" || !self.takes_strings || has_image);
         if let Some(content) = message.get_mut("content") {
             *content = match content.take() {
-                Value::Array(parts) if !keeps_parts => {
-                    parts.iter().filter_map(|part| part["text"].as_str()).collect::<Vec<_>>().join("\n").into()
-                }
+                Value::Array(parts) if !keeps_parts => parts
+                    .iter()
+                    .filter_map(|part| part["text"].as_str())
+                    .collect::<Vec<_>>()
+                    .join("\n")
+                    .into(),
                 Value::String(text) if self.takes_parts && !self.takes_strings => {
                     json!([{"type": "text", "text": text}])
                 }
@@ -217,7 +276,10 @@ impl ChatTemplate {
             functions.for_each(|function| _ = function.entry("description").or_insert("".into()));
         }
         context.insert("messages".into(), messages.into());
-        context.insert("add_generation_prompt".into(), chat.add_generation_prompt.into());
+        context.insert(
+            "add_generation_prompt".into(),
+            chat.add_generation_prompt.into(),
+        );
         self.renderer.render(&context, budget)
     }
 }

@@ -54,7 +54,11 @@ impl Guide {
         let tags = [open?, close?];
         let lead = tokenizer.encode_within(if needs_lead { style.lead() } else { "" })?;
         let can_think = tags.iter().all(|tag| !tag.is_empty())
-            && tags.iter().flatten().chain(&lead).all(|&token| (token as usize) < vocabulary);
+            && tags
+                .iter()
+                .flatten()
+                .chain(&lead)
+                .all(|&token| (token as usize) < vocabulary);
         // Harmony's answers begin as its reasoning does, so under a grammar it always reasons.
         let must_think = can_think && style == Reasoning::Harmony && grammar.is_some();
         let mut guide = Self {
@@ -62,15 +66,29 @@ impl Guide {
                 None => Phase::Answering,
                 Some(Thinking { is_open: true, .. }) => Phase::Thinking,
                 Some(_) if must_think => Phase::Thinking,
-                // The start of a longer tag may be meant as anything, and would let a model escape its grammar.
+                // The start of a longer tag may be meant as anything, and would let a model escape
+                // its grammar.
                 Some(_) if grammar.is_some() && tags[0].len() > 1 => Phase::Answering,
                 Some(_) => Phase::Undecided,
             },
-            budget: thinking.and_then(|thinking| thinking.budget).unwrap_or(usize::MAX),
+            budget: thinking
+                .and_then(|thinking| thinking.budget)
+                .unwrap_or(usize::MAX),
             tail: Vec::new(),
-            forced: tags[0].iter().rev().copied().filter(|_| must_think).collect(),
+            forced: tags[0]
+                .iter()
+                .rev()
+                .copied()
+                .filter(|_| must_think)
+                .collect(),
             mask: Vec::new(),
-            tokens: Arc::new(Tokens { vocabulary, style, tags, lead, ends: ends.into() }),
+            tokens: Arc::new(Tokens {
+                vocabulary,
+                style,
+                tags,
+                lead,
+                ends: ends.into(),
+            }),
             grammar,
             matcher: None,
         };
@@ -89,9 +107,14 @@ impl Guide {
         self.mask.resize(self.tokens.vocabulary.div_ceil(32), 0);
     }
 
-    /// Takes a token that does not end the sequence. It never waits: where the grammar must work out what may follow, it
-    /// returns `Pending`, and another thread calls `deliver` later.
-    pub fn accept(&mut self, token: u32, bytes: &[u8], deliver: impl FnOnce(Advance) + Send + 'static) -> Poll<()> {
+    /// Takes a token that does not end the sequence. It never waits: where the grammar must work
+    /// out what may follow, it returns `Pending`, and another thread calls `deliver` later.
+    pub fn accept(
+        &mut self,
+        token: u32,
+        bytes: &[u8],
+        deliver: impl FnOnce(Advance) + Send + 'static,
+    ) -> Poll<()> {
         let [open, close] = self.tokens.style.tags().map(str::as_bytes);
         let was_forced = self.forced.pop().is_some();
         if self.phase != Phase::Answering {
@@ -100,20 +123,29 @@ impl Guide {
         match (self.phase, &self.grammar) {
             (Phase::Thinking, _) if self.tail.windows(close.len()).any(|text| text == close) => {
                 self.forced = self.tokens.lead.iter().rev().copied().collect();
-                self.phase = if self.forced.is_empty() { Phase::Answering } else { Phase::Leading };
+                self.phase = if self.forced.is_empty() {
+                    Phase::Answering
+                } else {
+                    Phase::Leading
+                };
             }
             (Phase::Leading, _) if self.forced.is_empty() => self.phase = Phase::Answering,
             (Phase::Leading, _) => {}
             (Phase::Thinking, _) => {
-                self.tail.drain(..self.tail.len().saturating_sub(close.len()));
+                self.tail
+                    .drain(..self.tail.len().saturating_sub(close.len()));
                 self.budget = self.budget.saturating_sub(usize::from(!was_forced));
             }
-            (Phase::Undecided, _) if self.tail.trim_ascii_start().starts_with(open) => self.phase = Phase::Thinking,
+            (Phase::Undecided, _) if self.tail.trim_ascii_start().starts_with(open) => {
+                self.phase = Phase::Thinking
+            }
             (Phase::Undecided, None) if open.starts_with(self.tail.trim_ascii_start()) => {}
             (_, None) => self.phase = Phase::Answering,
             (_, Some(grammar)) => {
                 self.phase = Phase::Answering;
-                self.matcher.get_or_insert_with(|| Arc::new(grammar.matcher())).consume(token, Box::new(deliver));
+                self.matcher
+                    .get_or_insert_with(|| Arc::new(grammar.matcher()))
+                    .consume(token, Box::new(deliver));
                 return Poll::Pending;
             }
         }
@@ -123,7 +155,12 @@ impl Guide {
 
     /// For as long as the grammar has had no token.
     fn update_mask(&mut self) {
-        let Self { mask, tokens, forced, .. } = self;
+        let Self {
+            mask,
+            tokens,
+            forced,
+            ..
+        } = self;
         if self.phase == Phase::Answering {
             forced.clear();
         } else if self.phase == Phase::Thinking && self.budget == 0 && forced.is_empty() {

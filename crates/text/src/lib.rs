@@ -26,14 +26,17 @@ pub use tools::{CallFormat, Tool, Tools};
 use worker::Service;
 pub use worker::set_program as set_worker_program;
 
-/// If a command line is that of a worker process, does its work and returns true. The process must then exit.
+/// If a command line is that of a worker process, does its work and returns true. The process must
+/// then exit.
 ///
 /// Call it before starting any thread.
 pub fn run_if_worker(words: &[std::ffi::OsString]) -> bool {
     let outcome = match words {
         [_, subcommand, name] if subcommand == worker::SUBCOMMAND => match name.to_str() {
             Some(grammar::GrammarService::NAME) => worker::run_zygote::<grammar::GrammarService>(),
-            Some(renderer::TemplateService::NAME) => worker::run_zygote::<renderer::TemplateService>(),
+            Some(renderer::TemplateService::NAME) => {
+                worker::run_zygote::<renderer::TemplateService>()
+            }
             _ => return false,
         },
         _ => return false,

@@ -1,5 +1,6 @@
-//! Renders a Jinja template within a budget. Most renderings are quick and run here. The rest move to a worker process,
-//! which is charged for the memory that it really takes, and ends when its client leaves.
+//! Renders a Jinja template within a budget. Most renderings are quick and run here. The rest move
+//! to a worker process, which is charged for the memory that it really takes, and ends when its
+//! client leaves.
 
 use std::sync::Arc;
 
@@ -34,7 +35,11 @@ impl Renderer {
         let mut quick = full.clone();
         quick.set_fuel(Some(QUICK_FUEL));
         let source: Arc<str> = source.into();
-        Ok(Self { full, quick, zygote: Zygote::new(SETUP_BYTES, move || source.clone()) })
+        Ok(Self {
+            full,
+            quick,
+            zygote: Zygote::new(SETUP_BYTES, move || source.clone()),
+        })
     }
 
     /// The text stays charged to the budget.
@@ -57,10 +62,16 @@ impl Renderer {
         let json = serde_json::to_string(context).map_err(|cause| error!("bad-chat", "{cause}"))?;
         // As text, and as the message that carries it.
         let _memory = budget.lease(2 * json.len())?;
-        self.zygote.fork(budget)?.call(&json).map_err(|error| match error.code {
-            "over-budget" => error!("over-budget", "the chat template cannot render this request: {error}"),
-            _ => error,
-        })
+        self.zygote
+            .fork(budget)?
+            .call(&json)
+            .map_err(|error| match error.code {
+                "over-budget" => error!(
+                    "over-budget",
+                    "the chat template cannot render this request: {error}"
+                ),
+                _ => error,
+            })
     }
 }
 
@@ -73,11 +84,14 @@ impl Service for TemplateService {
     type Reply = String;
 
     fn new(source: Arc<str>) -> std::result::Result<Self, String> {
-        compile(&source).map(Self).map_err(|cause| cause.to_string())
+        compile(&source)
+            .map(Self)
+            .map_err(|cause| cause.to_string())
     }
 
     fn handle(&mut self, json: String) -> std::result::Result<String, String> {
-        let context = serde_json::from_str(&json).map_err(|cause| format!("the messages cannot be read: {cause}"))?;
+        let context = serde_json::from_str(&json)
+            .map_err(|cause| format!("the messages cannot be read: {cause}"))?;
         drop(json);
         render(&self.0, &context).map_err(|cause| refusal(cause).message)
     }
@@ -89,8 +103,13 @@ fn compile(source: &str) -> std::result::Result<Environment<'static>, minijinja:
     Ok(environment)
 }
 
-fn render(environment: &Environment, context: &Map<String, Value>) -> std::result::Result<String, minijinja::Error> {
-    environment.get_template(TEMPLATE_NAME)?.render(Serde(context))
+fn render(
+    environment: &Environment,
+    context: &Map<String, Value>,
+) -> std::result::Result<String, minijinja::Error> {
+    environment
+        .get_template(TEMPLATE_NAME)?
+        .render(Serde(context))
 }
 
 fn is_out_of_fuel(error: &minijinja::Error) -> bool {
@@ -100,8 +119,16 @@ fn is_out_of_fuel(error: &minijinja::Error) -> bool {
 
 fn refusal(cause: minijinja::Error) -> Error {
     if is_out_of_fuel(&cause) {
-        return error!("bad-chat", "the chat template runs over {FUEL} instructions on these messages; send fewer");
+        return error!(
+            "bad-chat",
+            "the chat template runs over {FUEL} instructions on these messages; send fewer"
+        );
     }
-    let detail = cause.detail().map_or_else(|| cause.to_string(), String::from);
-    error!("bad-chat", "the model's chat template refused these messages: {detail:.1000}")
+    let detail = cause
+        .detail()
+        .map_or_else(|| cause.to_string(), String::from);
+    error!(
+        "bad-chat",
+        "the model's chat template refused these messages: {detail:.1000}"
+    )
 }

@@ -38,7 +38,11 @@ impl Reasoning {
         match () {
             () if source.contains("<|channel|>") => Some(Self::Harmony),
             () if source.contains("<channel|>") => Some(Self::Gemma),
-            () => Self::Think.tags().iter().any(|tag| source.contains(tag)).then_some(Self::Think),
+            () => Self::Think
+                .tags()
+                .iter()
+                .any(|tag| source.contains(tag))
+                .then_some(Self::Think),
         }
     }
 
@@ -47,25 +51,41 @@ impl Reasoning {
         match self {
             Self::Think => ["<think>", "</think>"],
             Self::Gemma => ["<|channel>", "<channel|>"],
-            Self::Harmony => ["<|channel|>analysis<|message|>", "<|end|><|start|>assistant"],
+            Self::Harmony => [
+                "<|channel|>analysis<|message|>",
+                "<|end|><|start|>assistant",
+            ],
         }
     }
 
     /// All that comes before its text.
     pub(crate) fn opening(self) -> &'static str {
-        if self == Self::Gemma { "<|channel>thought" } else { self.tags()[0] }
+        if self == Self::Gemma {
+            "<|channel>thought"
+        } else {
+            self.tags()[0]
+        }
     }
 
     /// What comes between it and the text of an answer.
     pub(crate) fn lead(self) -> &'static str {
-        if self == Self::Harmony { "<|channel|>final<|message|>" } else { "" }
+        if self == Self::Harmony {
+            "<|channel|>final<|message|>"
+        } else {
+            ""
+        }
     }
 }
 
 impl Thinking {
-    /// What a prompt leaves to the model, where it ends in the `begun` part of the reply. Nothing if it has closed the
-    /// reasoning, as one does that turns thinking off.
-    pub fn after(style: Reasoning, prompt: &str, begun: &str, budget: Option<usize>) -> Option<Self> {
+    /// What a prompt leaves to the model, where it ends in the `begun` part of the reply. Nothing
+    /// if it has closed the reasoning, as one does that turns thinking off.
+    pub fn after(
+        style: Reasoning,
+        prompt: &str,
+        begun: &str,
+        budget: Option<usize>,
+    ) -> Option<Self> {
         let prompt = prompt.trim_end();
         let [open, close] = style.tags();
         let is_open = prompt.ends_with(style.opening()) || begun.trim_start().starts_with(open);
@@ -73,6 +93,10 @@ impl Thinking {
             Reasoning::Harmony => !prompt.ends_with("<|start|>assistant"),
             _ => prompt.ends_with(close) || begun.contains(close),
         };
-        (!is_closed).then_some(Self { style, is_open, budget })
+        (!is_closed).then_some(Self {
+            style,
+            is_open,
+            budget,
+        })
     }
 }

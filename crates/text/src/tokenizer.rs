@@ -32,11 +32,18 @@ impl Tokenizer {
         if folder.has("tokenizer.json") {
             return Ok(());
         }
-        let fix = match ["tokenizer.model", "vocab.json", "vocab.txt", "sentencepiece.bpe.model"]
-            .into_iter()
-            .find(|name| folder.has(name))
+        let fix = match [
+            "tokenizer.model",
+            "vocab.json",
+            "vocab.txt",
+            "sentencepiece.bpe.model",
+        ]
+        .into_iter()
+        .find(|name| folder.has(name))
         {
-            Some(name) => format!("Convert its {name} with transformers' AutoTokenizer.save_pretrained()"),
+            Some(name) => {
+                format!("Convert its {name} with transformers' AutoTokenizer.save_pretrained()")
+            }
             None => "Copy it from the model that this one was made from".into(),
         };
         bail!(
@@ -62,21 +69,38 @@ impl Tokenizer {
         if folder.is_gguf() {
             return false;
         }
-        let text = folder.text("tokenizer.json").ok().flatten().unwrap_or_default();
+        let text = folder
+            .text("tokenizer.json")
+            .ok()
+            .flatten()
+            .unwrap_or_default();
         // Older files name no type, but only this one's vocabulary is a list.
-        serde_json::from_str::<File>(&text).is_ok_and(|file| file.model.vocab.get().starts_with('['))
+        serde_json::from_str::<File>(&text)
+            .is_ok_and(|file| file.model.vocab.get().starts_with('['))
     }
 
     pub fn load(folder: &Folder) -> Result<Self> {
         Self::expect_in(folder)?;
-        let damaged = |cause| error!("bad-tokenizer", "tokenizer.json cannot be read ({cause}); download it again");
+        let damaged = |cause| {
+            error!(
+                "bad-tokenizer",
+                "tokenizer.json cannot be read ({cause}); download it again"
+            )
+        };
         let text = folder.text("tokenizer.json")?.unwrap_or_default();
         // The library panics on some malformed files.
         let parsed = std::panic::catch_unwind(|| text.parse::<tokenizers::Tokenizer>());
-        let mut inner = parsed.unwrap_or_else(|_| Err("it is malformed".into())).map_err(damaged)?;
+        let mut inner = parsed
+            .unwrap_or_else(|_| Err("it is malformed".into()))
+            .map_err(damaged)?;
         // Training often leaves these on, and they would cut or pad prompts.
-        inner.with_padding(None).with_truncation(None).map_err(damaged)?;
-        let mut config = folder.config("special_tokens_map.json")?.unwrap_or_default();
+        inner
+            .with_padding(None)
+            .with_truncation(None)
+            .map_err(damaged)?;
+        let mut config = folder
+            .config("special_tokens_map.json")?
+            .unwrap_or_default();
         config.overlay(&folder.config("tokenizer_config.json")?.unwrap_or_default());
         as_transformers::adjust(&mut inner, &config, folder).map_err(damaged)?;
         let has = |test: fn(&DecoderWrapper) -> bool| match inner.get_decoder() {
@@ -93,9 +117,16 @@ impl Tokenizer {
         let added = inner.get_added_vocabulary().get_vocab();
         let names = (0..inner.get_model().get_vocab_size() as u32).chain(added.values().copied());
         let names = names.filter_map(|id| Some((id, inner.id_to_token(id)?.len())));
-        let (len, longest_token) =
-            names.fold((0, 1), |(len, longest), (id, bytes)| (len.max(id as usize + 1), longest.max(bytes)));
-        Ok(Self { inner, config, spelling, longest_token, len })
+        let (len, longest_token) = names.fold((0, 1), |(len, longest), (id, bytes)| {
+            (len.max(id as usize + 1), longest.max(bytes))
+        });
+        Ok(Self {
+            inner,
+            config,
+            spelling,
+            longest_token,
+            len,
+        })
     }
 
     /// One more than the largest id.
@@ -133,19 +164,28 @@ impl Tokenizer {
 
     /// The token that a text is scored after: BOS, or EOS where there is none.
     pub fn opening(&self) -> Option<u32> {
-        self.special("bos_token").and_then(|token| self.inner.token_to_id(token)).or(self.end_of_sequence())
+        self.special("bos_token")
+            .and_then(|token| self.inner.token_to_id(token))
+            .or(self.end_of_sequence())
     }
 
     /// For the user's own text, which has no limits.
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
-        let options = EncodeOptions { add_special_tokens, ..EncodeOptions::default() };
+        let options = EncodeOptions {
+            add_special_tokens,
+            ..EncodeOptions::default()
+        };
         Ok(self.prompt(text, &options)?.tokens)
     }
 
-    /// Tokens that spell exactly this in the midst of a text, without the space that some tokenizers put first.
+    /// Tokens that spell exactly this in the midst of a text, without the space that some
+    /// tokenizers put first.
     pub fn encode_within(&self, text: &str) -> Result<Vec<u32>> {
         let tokens = self.encode(text, false)?;
-        Ok(tokens.into_iter().skip_while(|&token| self.bytes(token).trim_ascii().is_empty()).collect())
+        Ok(tokens
+            .into_iter()
+            .skip_while(|&token| self.bytes(token).trim_ascii().is_empty())
+            .collect())
     }
 
     /// Ids that the tokenizer lacks, as in a padded vocabulary, give no text.
@@ -165,16 +205,26 @@ impl Tokenizer {
 
     /// The id of the special token with this name.
     pub fn special_id(&self, name: &str) -> Option<u32> {
-        self.inner.token_to_id(name).filter(|&id| self.is_special(id))
+        self.inner
+            .token_to_id(name)
+            .filter(|&id| self.is_special(id))
     }
 
     pub(crate) fn special_ids(&self) -> SpecialIds {
         let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
-        added.iter().filter(|(_, token)| token.special).map(|(&id, token)| (token.content.clone(), id)).collect()
+        added
+            .iter()
+            .filter(|(_, token)| token.special)
+            .map(|(&id, token)| (token.content.clone(), id))
+            .collect()
     }
 
     pub fn is_special(&self, id: u32) -> bool {
-        self.inner.get_added_vocabulary().get_added_tokens_decoder().get(&id).is_some_and(|token| token.special)
+        self.inner
+            .get_added_vocabulary()
+            .get_added_tokens_decoder()
+            .get(&id)
+            .is_some_and(|token| token.special)
     }
 
     /// What the token adds to the text before it. That may be part of a character.
@@ -182,16 +232,31 @@ impl Tokenizer {
         let Some(name) = self.inner.id_to_token(id) else {
             return Vec::new();
         };
-        let lone_byte =
-            || u8::from_str_radix(name.strip_prefix("<0x")?.strip_suffix('>').filter(|hex| hex.len() == 2)?, 16).ok();
+        let lone_byte = || {
+            u8::from_str_radix(
+                name.strip_prefix("<0x")?
+                    .strip_suffix('>')
+                    .filter(|hex| hex.len() == 2)?,
+                16,
+            )
+            .ok()
+        };
         match (&self.spelling, lone_byte()) {
             _ if self.is_special(id) => name.into(),
-            (Spelling::ByteLevel, _) => name.chars().map(byte_of).collect::<Option<_>>().unwrap_or_else(|| name.into()),
+            (Spelling::ByteLevel, _) => name
+                .chars()
+                .map(byte_of)
+                .collect::<Option<_>>()
+                .unwrap_or_else(|| name.into()),
             (Spelling::ByteFallback, Some(byte)) => vec![byte],
             _ => {
-                // Decoders strip a space from the start of a text, so decode the token after another.
+                // Decoders strip a space from the start of a text, so decode the token after
+                // another.
                 let pair = vec!["a".into(), name];
-                let text = self.inner.get_decoder().map_or(Ok(pair.join(" ")), |decoder| decoder.decode(pair));
+                let text = self
+                    .inner
+                    .get_decoder()
+                    .map_or(Ok(pair.join(" ")), |decoder| decoder.decode(pair));
                 text.unwrap_or_default().bytes().skip(1).collect()
             }
         }
@@ -202,7 +267,8 @@ impl Tokenizer {
     }
 }
 
-/// Byte-level vocabularies keep printable Latin-1 as it is, and move the other bytes, in order, up to U+0100.
+/// Byte-level vocabularies keep printable Latin-1 as it is, and move the other bytes, in order, up
+/// to U+0100.
 fn byte_of(letter: char) -> Option<u8> {
     match u32::from(letter) {
         code @ (0x21..=0x7e | 0xa1..=0xac | 0xae..=0xff) => Some(code as u8),

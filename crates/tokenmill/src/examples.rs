@@ -21,7 +21,8 @@ const EXAMPLES: &[&str] = &[
     "bench serve --port 8000 --num-prompts 100 --request-rate 2",
     "bench gaps ./model --streams 4",
     "bench kernels --rows 1,32 --forms int8",
-    "bench race 'int8=tokenmill serve ./model -q int8 --port {port}' 'bf16=tokenmill serve ./model --port {port}'",
+    "bench race 'int8=tokenmill serve ./model -q int8 --port {port}' 'bf16=tokenmill serve \
+     ./model --port {port}'",
     "doctor",
     "flags",
     "levels",
@@ -31,13 +32,23 @@ const EXAMPLES: &[&str] = &[
 
 /// `path` has the words that lead to the command, each followed by a space.
 pub fn add(command: Command, path: &str) -> Command {
-    let mut own: Vec<_> = EXAMPLES.iter().filter(|example| format!("{example} ").starts_with(path)).collect();
+    let mut own: Vec<_> = EXAMPLES
+        .iter()
+        .filter(|example| format!("{example} ").starts_with(path))
+        .collect();
     if path.is_empty() {
         own.dedup_by_key(|example| example.split(' ').next());
         own.truncate(4);
     }
-    let lines: String = own.iter().map(|example| format!("\n  tokenmill {example}")).collect();
-    let command = if own.is_empty() { command } else { command.after_help(format!("Examples:{lines}")) };
+    let lines: String = own
+        .iter()
+        .map(|example| format!("\n  tokenmill {example}"))
+        .collect();
+    let command = if own.is_empty() {
+        command
+    } else {
+        command.after_help(format!("Examples:{lines}"))
+    };
     command.mut_subcommands(|inner| {
         let path = format!("{path}{} ", inner.get_name());
         add(inner, &path)
@@ -53,9 +64,18 @@ mod tests {
     #[test]
     fn every_example_parses() {
         for example in super::EXAMPLES {
-            let words = shlex::split(&format!("tokenmill {}", example.split(" > ").next().unwrap())).unwrap();
-            let parsed = crate::flags::parse::<Cli>(Cli::command(), words.into_iter().map(Into::into));
-            assert_eq!(parsed.err().map(|error| error.to_string()), None, "{example}");
+            let words = shlex::split(&format!(
+                "tokenmill {}",
+                example.split(" > ").next().unwrap()
+            ))
+            .unwrap();
+            let parsed =
+                crate::flags::parse::<Cli>(Cli::command(), words.into_iter().map(Into::into));
+            assert_eq!(
+                parsed.err().map(|error| error.to_string()),
+                None,
+                "{example}"
+            );
         }
     }
 }

@@ -73,11 +73,20 @@ impl std::error::Error for Reported {}
 
 fn dispatch(words: Vec<OsString>) -> Outcome {
     let parsed = flags::parse::<Cli>(examples::add(Cli::command(), ""), words.iter().cloned());
-    let command = parsed.inspect_err(|error| inspect::refuse_flags(&words, &**error))?.command;
-    if cluster::launched() > 1 && !matches!(command, Command::Serve(_) | Command::Doctor(_) | Command::Check(_)) {
+    let command = parsed
+        .inspect_err(|error| inspect::refuse_flags(&words, &**error))?
+        .command;
+    if cluster::launched() > 1
+        && !matches!(
+            command,
+            Command::Serve(_) | Command::Doctor(_) | Command::Check(_)
+        )
+    {
         return match cluster::is_follower() {
             true => Ok(()),
-            false => Err("under mpirun each process would do all of this; only serve shares the work".into()),
+            false => Err(
+                "under mpirun each process would do all of this; only serve shares the work".into(),
+            ),
         };
     }
     match command {
@@ -94,7 +103,11 @@ fn dispatch(words: Vec<OsString>) -> Outcome {
         Command::Doctor(command) => command.run(),
         Command::Cache(command) => command.run(),
         Command::Flags => {
-            Cli::command().find_subcommand("serve").map(flags::document).into_iter().for_each(terminal::print);
+            Cli::command()
+                .find_subcommand("serve")
+                .map(flags::document)
+                .into_iter()
+                .for_each(terminal::print);
             Ok(())
         }
         Command::Completions { shell } => {
@@ -104,7 +117,9 @@ fn dispatch(words: Vec<OsString>) -> Outcome {
             Ok(())
         }
         Command::Levels => {
-            engine::Level::available().iter().for_each(|level| terminal::print(format_args!("{}\n", level.name())));
+            engine::Level::available()
+                .iter()
+                .for_each(|level| terminal::print(format_args!("{}\n", level.name())));
             Ok(())
         }
     }
@@ -150,5 +165,8 @@ pub fn embed(flags: Vec<String>) -> Result<server::Local, String> {
         flags::parse(Embedded::command(), words).map_err(|error| flags::cause(&*error))?;
     let options = engine.options().map_err(|error| error.message)?;
     let settings = replies.settings(&options)?;
-    Ok(server::Local::new(engine::Engine::start(options).map_err(|error| error.message)?, settings))
+    Ok(server::Local::new(
+        engine::Engine::start(options).map_err(|error| error.message)?,
+        settings,
+    ))
 }

@@ -9,16 +9,41 @@ use serde_json::Value;
 
 use crate::{Outcome, terminal};
 
-const REPORT: Kind = Kind { name: "a report of eval or bench", recognizes };
+const REPORT: Kind = Kind {
+    name: "a report of eval or bench",
+    recognizes,
+};
 
 /// The keys of `eval`'s report. Any other is the user's.
-const EVAL_KEYS: [&str; 9] =
-    ["format_version", "model", "baseline", "weights", "activations", "max_model_len", "results", "counts", "samples"];
+const EVAL_KEYS: [&str; 9] = [
+    "format_version",
+    "model",
+    "baseline",
+    "weights",
+    "activations",
+    "max_model_len",
+    "results",
+    "counts",
+    "samples",
+];
 /// The first keys of the reports of `bench throughput`, `latency`, `serve` and `race`.
 const FIRST_KEYS: [&[&str]; 4] = [
-    &["elapsed_time", "num_requests", "total_num_tokens", "requests_per_second", "tokens_per_second", "model_id"],
+    &[
+        "elapsed_time",
+        "num_requests",
+        "total_num_tokens",
+        "requests_per_second",
+        "tokens_per_second",
+        "model_id",
+    ],
     &["avg_latency", "latencies", "percentiles", "model_id"],
-    &["model_id", "num_prompts", "request_rate", "burstiness", "max_concurrency"],
+    &[
+        "model_id",
+        "num_prompts",
+        "request_rate",
+        "burstiness",
+        "max_concurrency",
+    ],
     &["version", "workloads"],
 ];
 
@@ -29,17 +54,23 @@ fn recognizes(file: &mut dyn BufRead) -> io::Result<bool> {
     Ok(is_of_eval || FIRST_KEYS.iter().any(|first| keys.starts_with(first)))
 }
 
-/// A file for a long job's figures, if one was asked for. It is claimed before the job, so that no work is lost.
+/// A file for a long job's figures, if one was asked for. It is claimed before the job, so that no
+/// work is lost.
 pub struct ResultFile(Option<OutputFile>);
 
 impl ResultFile {
     pub fn new(path: Option<PathBuf>, inputs: &Inputs) -> engine::Result<Self> {
-        path.map(|path| OutputFile::claim(&path, REPORT, inputs)).transpose().map(Self)
+        path.map(|path| OutputFile::claim(&path, REPORT, inputs))
+            .transpose()
+            .map(Self)
     }
 
-    /// Writes the figures and prints the text. A full disk does not cost the text, nor a closed pipe the file.
+    /// Writes the figures and prints the text. A full disk does not cost the text, nor a closed
+    /// pipe the file.
     pub fn report(self, json: &Value, text: impl Display) -> Outcome {
-        let written = self.0.map_or(Ok(()), |file| file.write(format!("{json:#}\n").as_bytes()));
+        let written = self
+            .0
+            .map_or(Ok(()), |file| file.write(format!("{json:#}\n").as_bytes()));
         terminal::print(text);
         Ok(written?)
     }

@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 use engine::Bytes;
 use indicatif::{ProgressBar, ProgressStyle};
 
-/// Writes to standard output at once. If its reader has gone, as `head` does, the process ends quietly.
+/// Writes to standard output at once. If its reader has gone, as `head` does, the process ends
+/// quietly.
 pub fn print(text: impl fmt::Display) {
     let mut out = std::io::stdout().lock();
     match write!(out, "{text}").and_then(|()| out.flush()) {
@@ -24,7 +25,10 @@ pub fn print(text: impl fmt::Display) {
 /// Prints a model's text. On a terminal, control characters that could steer it are left out.
 pub fn print_generated(text: &str) {
     let is_terminal = std::io::stdout().is_terminal();
-    print(text.replace(|letter: char| is_terminal && letter.is_control() && !matches!(letter, '\n' | '\t'), ""));
+    print(text.replace(
+        |letter: char| is_terminal && letter.is_control() && !matches!(letter, '\n' | '\t'),
+        "",
+    ));
 }
 
 /// Shows a download as a bar, or as one line where there is no terminal.
@@ -32,8 +36,12 @@ pub fn show_download(file: &str, done: u64, len: u64) {
     static CURRENT: Mutex<Option<ProgressBar>> = Mutex::new(None);
     let mut current = CURRENT.lock().unwrap_or_else(PoisonError::into_inner);
     let bar = current.get_or_insert_with(|| {
-        let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}");
-        let bar = ProgressBar::new(len).with_style(style.unwrap_or(ProgressStyle::default_bar())).with_position(done);
+        let style = ProgressStyle::with_template(
+            "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}",
+        );
+        let bar = ProgressBar::new(len)
+            .with_style(style.unwrap_or(ProgressStyle::default_bar()))
+            .with_position(done);
         if bar.is_hidden() {
             tracing::info!("downloading {file} ({})", Bytes(len));
         }
@@ -55,7 +63,8 @@ pub fn show_progress(step: &str, done: usize, all: usize) {
     current.take_if(|(bar, _)| bar.message() != step);
     let (bar, logged) = current.get_or_insert_with(|| {
         let style = ProgressStyle::with_template("{msg} {wide_bar} {percent}% {eta}");
-        let bar = ProgressBar::new(all as u64).with_style(style.unwrap_or(ProgressStyle::default_bar()));
+        let bar =
+            ProgressBar::new(all as u64).with_style(style.unwrap_or(ProgressStyle::default_bar()));
         if bar.is_hidden() {
             tracing::info!("{step}");
         }

@@ -22,19 +22,32 @@ const REPORT_INTERVAL: Duration = Duration::from_millis(5);
 /// A worker that needs no more than this for each call keeps the engine's priority.
 const CHEAP_CALL: Duration = Duration::from_millis(2);
 /// CPU time beyond that, after which its priority is lowered.
-const DEMOTIONS: [(Duration, Priority); 2] =
-    [(Duration::from_millis(10), Priority::Low), (Duration::from_millis(500), Priority::Lowest)];
+const DEMOTIONS: [(Duration, Priority); 2] = [
+    (Duration::from_millis(10), Priority::Low),
+    (Duration::from_millis(500), Priority::Lowest),
+];
 
-/// Forks a worker for each socket that arrives on standard input. It returns in every process, which must then exit.
+/// Forks a worker for each socket that arrives on standard input. It returns in every process,
+/// which must then exit.
 pub fn run_zygote<S: Service>() -> io::Result<()> {
     let parent = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     ffi::ignore_signals();
     // A worker that overflows its stack is no bug to be examined.
-    setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })?;
+    setrlimit(
+        Resource::Core,
+        Rlimit {
+            current: Some(0),
+            maximum: Some(0),
+        },
+    )?;
 
     let service = S::new(wire::decode(&wire::read_frame(&parent)?)?);
     budget::trim();
-    let memory = service.as_ref().map(|_| MemoryGauge::open().and_then(|gauge| gauge.read()).unwrap_or(0));
+    let memory = service.as_ref().map(|_| {
+        MemoryGauge::open()
+            .and_then(|gauge| gauge.read())
+            .unwrap_or(0)
+    });
     wire::write_frame(&parent, &wire::encode(&memory)?)?;
     let service = service.map_err(io::Error::other)?;
     loop {
@@ -49,24 +62,31 @@ pub fn run_zygote<S: Service>() -> io::Result<()> {
     }
 }
 
-/// The work has a thread of its own, so that this one can report on it and notice that the socket has closed.
+/// The work has a thread of its own, so that this one can report on it and notice that the socket
+/// has closed.
 fn run_worker<S: Service>(mut service: S, socket: &UnixStream) -> io::Result<()> {
     let gauge = MemoryGauge::open()?;
     let inherited = gauge.read()?;
     let (requests, request_inbox) = mpsc::channel::<Vec<u8>>();
     let (reply_outbox, replies) = mpsc::channel();
     let (id_outbox, thread_id) = mpsc::channel::<Pid>();
-    std::thread::Builder::new().stack_size(STACK_BYTES).spawn(move || -> io::Result<()> {
-        id_outbox.send(rustix::thread::gettid()).map_err(io::Error::other)?;
-        for frame in request_inbox {
-            let request = wire::decode(&frame)?;
-            drop(frame);
-            reply_outbox.send(wire::encode(&service.handle(request))?).map_err(io::Error::other)?;
-        }
-        // Freeing it would only copy the pages that it shares with the zygote.
-        std::mem::forget(service);
-        Ok(())
-    })?;
+    std::thread::Builder::new()
+        .stack_size(STACK_BYTES)
+        .spawn(move || -> io::Result<()> {
+            id_outbox
+                .send(rustix::thread::gettid())
+                .map_err(io::Error::other)?;
+            for frame in request_inbox {
+                let request = wire::decode(&frame)?;
+                drop(frame);
+                reply_outbox
+                    .send(wire::encode(&service.handle(request))?)
+                    .map_err(io::Error::other)?;
+            }
+            // Freeing it would only copy the pages that it shares with the zygote.
+            std::mem::forget(service);
+            Ok(())
+        })?;
     let thread_id = thread_id.recv().map_err(io::Error::other)?;
     let is_lowered: bool = wire::decode(&wire::read_frame(socket)?)?;
     if is_lowered {
@@ -76,16 +96,22 @@ fn run_worker<S: Service>(mut service: S, socket: &UnixStream) -> io::Result<()>
 
     let mut cheap_time = Duration::ZERO;
     loop {
-        requests.send(wire::read_frame(socket)?).map_err(io::Error::other)?;
+        requests
+            .send(wire::read_frame(socket)?)
+            .map_err(io::Error::other)?;
         cheap_time += CHEAP_CALL;
         loop {
             let reply = match replies.recv_timeout(REPORT_INTERVAL) {
                 Ok(reply) => Some(reply),
                 Err(RecvTimeoutError::Timeout) => None,
-                Err(RecvTimeoutError::Disconnected) => return Err(io::Error::other("the work panicked")),
+                Err(RecvTimeoutError::Disconnected) => {
+                    return Err(io::Error::other("the work panicked"));
+                }
             };
             let report = Report {
-                cpu_time: clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default(),
+                cpu_time: clock_gettime(ClockId::ProcessCPUTime)
+                    .try_into()
+                    .unwrap_or_default(),
                 memory: gauge.read()?.saturating_sub(inherited),
                 reply_bytes: reply.as_ref().map(Vec::len),
             };
@@ -114,7 +140,10 @@ impl MemoryGauge {
         let mut line = [0; 256];
         let len = self.0.read_at(&mut line, 0)?;
         let line = String::from_utf8_lossy(&line[..len]);
-        let pages: Vec<usize> = line.split_whitespace().filter_map(|field| field.parse().ok()).collect();
+        let pages: Vec<usize> = line
+            .split_whitespace()
+            .filter_map(|field| field.parse().ok())
+            .collect();
         let [_, resident, file_backed, ..] = pages[..] else {
             return Err(io::ErrorKind::InvalidData.into());
         };

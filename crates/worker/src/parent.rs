@@ -38,7 +38,10 @@ static LAUNCHER: LazyLock<Sender<Launch>> = LazyLock::new(|| {
             child.send(command.spawn()).ok();
         }
     };
-    std::thread::Builder::new().name("launcher".into()).spawn(launch_all).ok();
+    std::thread::Builder::new()
+        .name("launcher".into())
+        .spawn(launch_all)
+        .ok();
     sender
 });
 
@@ -47,7 +50,8 @@ struct Launch {
     child: Sender<io::Result<Child>>,
 }
 
-/// Names the command that runs this program again. Given [`SUBCOMMAND`] and a name, it must call `run_zygote`.
+/// Names the command that runs this program again. Given [`SUBCOMMAND`] and a name, it must call
+/// `run_zygote`.
 pub fn set_program(words: Vec<OsString>) {
     PROGRAM.set(words).ok();
 }
@@ -78,7 +82,10 @@ pub struct Worker<S: Service> {
 }
 
 fn cannot_start(cause: io::Error) -> Error {
-    error!("no-worker", "a worker process cannot start ({cause}); check the limits on processes and open files")
+    error!(
+        "no-worker",
+        "a worker process cannot start ({cause}); check the limits on processes and open files"
+    )
 }
 
 fn died(_: io::Error) -> Error {
@@ -88,10 +95,15 @@ fn died(_: io::Error) -> Error {
 impl<S: Service> Zygote<S> {
     pub fn new(setup_bytes: usize, setup: impl Fn() -> S::Setup + Send + Sync + 'static) -> Self {
         LazyLock::force(&LAUNCHER);
-        Self { setup: Box::new(setup), setup_bytes, process: Mutex::new(None) }
+        Self {
+            setup: Box::new(setup),
+            setup_bytes,
+            process: Mutex::new(None),
+        }
     }
 
-    /// A new worker, whose memory is charged to `budget`. It has the priority of the calling thread.
+    /// A new worker, whose memory is charged to `budget`. It has the priority of the calling
+    /// thread.
     pub fn fork(&self, budget: &Budget) -> Result<Worker<S>> {
         self.try_fork(budget).inspect_err(|error| {
             if error.code == "no-worker" {
@@ -103,17 +115,25 @@ impl<S: Service> Zygote<S> {
     fn try_fork(&self, budget: &Budget) -> Result<Worker<S>> {
         let memory = budget.lease(OVERHEAD_BYTES)?;
         let (socket, workers_end) = UnixStream::pair().map_err(cannot_start)?;
-        socket.set_read_timeout(Some(SILENCE_LIMIT)).map_err(cannot_start)?;
+        socket
+            .set_read_timeout(Some(SILENCE_LIMIT))
+            .map_err(cannot_start)?;
         let mut process = self.process.lock().unwrap_or_else(PoisonError::into_inner);
-        if process.as_ref().is_none_or(|process| wire::send_socket(&process.socket, &workers_end).is_err()) {
+        if process
+            .as_ref()
+            .is_none_or(|process| wire::send_socket(&process.socket, &workers_end).is_err())
+        {
             *process = None;
             let started = process.insert(self.start(budget)?);
             wire::send_socket(&started.socket, &workers_end).map_err(cannot_start)?;
         }
         drop((process, workers_end));
         // Its answer tells a worker that could not start from one that its work will end.
-        let greeting = wire::encode(&Priority::is_lowered()).and_then(|frame| wire::write_frame(&socket, &frame));
-        greeting.and_then(|()| wire::read_frame(&socket)).map_err(cannot_start)?;
+        let greeting = wire::encode(&Priority::is_lowered())
+            .and_then(|frame| wire::write_frame(&socket, &frame));
+        greeting
+            .and_then(|()| wire::read_frame(&socket))
+            .map_err(cannot_start)?;
         Ok(Worker {
             socket,
             budget: budget.clone(),
@@ -140,7 +160,9 @@ impl<S: Service> Zygote<S> {
 impl Process {
     fn spawn(service: &str) -> io::Result<Self> {
         let Some([program, arguments @ ..]) = PROGRAM.get().map(Vec::as_slice) else {
-            return Err(io::Error::other("this program has not said how to run itself"));
+            return Err(io::Error::other(
+                "this program has not said how to run itself",
+            ));
         };
         let (socket, zygotes_end) = UnixStream::pair()?;
         socket.set_read_timeout(Some(SILENCE_LIMIT))?;
@@ -154,13 +176,27 @@ impl Process {
             // The terminal's signals are for the parent.
             .process_group(0);
         let (sender, launched) = mpsc::channel();
-        LAUNCHER.send(Launch { command, child: sender }).ok();
-        let child = launched.recv().map_err(|_| io::Error::other("no thread could be started"))??;
-        Ok(Self { child, socket, memory: None })
+        LAUNCHER
+            .send(Launch {
+                command,
+                child: sender,
+            })
+            .ok();
+        let child = launched
+            .recv()
+            .map_err(|_| io::Error::other("no thread could be started"))??;
+        Ok(Self {
+            child,
+            socket,
+            memory: None,
+        })
     }
 
     /// Returns the zygote's memory, or its service's error.
-    fn set_up(&self, setup: &impl serde::Serialize) -> io::Result<std::result::Result<usize, String>> {
+    fn set_up(
+        &self,
+        setup: &impl serde::Serialize,
+    ) -> io::Result<std::result::Result<usize, String>> {
         wire::write_frame(&self.socket, &wire::encode(setup)?)?;
         wire::decode(&wire::read_frame(&self.socket)?)
     }
@@ -177,9 +213,13 @@ impl<S: Service> Worker<S> {
     /// Waits for the reply. After an error the worker must be dropped.
     pub fn call(&mut self, request: &S::Request) -> Result<S::Reply> {
         self.cpu_time_left = CPU_LIMIT.min(self.cpu_time_left + CPU_PER_CALL);
-        wire::encode(request).and_then(|frame| wire::write_frame(&self.socket, &frame)).map_err(died)?;
+        wire::encode(request)
+            .and_then(|frame| wire::write_frame(&self.socket, &frame))
+            .map_err(died)?;
         let reply_bytes = loop {
-            let report = wire::read_frame(&self.socket).and_then(|frame| wire::decode(&frame)).map_err(died)?;
+            let report = wire::read_frame(&self.socket)
+                .and_then(|frame| wire::decode(&frame))
+                .map_err(died)?;
             self.account_for(report)?;
             if let Some(bytes) = report.reply_bytes {
                 break bytes;
@@ -187,20 +227,28 @@ impl<S: Service> Worker<S> {
         };
         // As bytes, and decoded.
         let _reply_memory = self.budget.lease(2 * reply_bytes)?;
-        let reply: std::result::Result<S::Reply, String> =
-            wire::read_frame(&self.socket).and_then(|frame| wire::decode(&frame)).map_err(died)?;
+        let reply: std::result::Result<S::Reply, String> = wire::read_frame(&self.socket)
+            .and_then(|frame| wire::decode(&frame))
+            .map_err(died)?;
         reply.map_err(|message| Error::new("worker-refused", message))
     }
 
     fn account_for(&mut self, report: Report) -> Result<()> {
         self.budget.check_cancelled()?;
         if report.memory > MEMORY_LIMIT {
-            bail!("over-budget", "it takes over {} of memory; simplify it", Bytes(MEMORY_LIMIT as u64));
+            bail!(
+                "over-budget",
+                "it takes over {} of memory; simplify it",
+                Bytes(MEMORY_LIMIT as u64)
+            );
         }
         self.memory.resize(OVERHEAD_BYTES + report.memory)?;
         let spent = report.cpu_time.saturating_sub(self.cpu_time);
         if spent > self.cpu_time_left {
-            bail!("over-budget", "it takes over {CPU_LIMIT:?} of CPU time; simplify it");
+            bail!(
+                "over-budget",
+                "it takes over {CPU_LIMIT:?} of CPU time; simplify it"
+            );
         }
         self.cpu_time = report.cpu_time;
         self.cpu_time_left -= spent;

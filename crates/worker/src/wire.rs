@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use rustix::io::retry_on_intr;
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags,
 };
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -54,7 +55,14 @@ pub fn send_socket(through: &UnixStream, socket: &UnixStream) -> io::Result<()> 
     let descriptors = [socket.as_fd()];
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(&descriptors));
-    retry_on_intr(|| rustix::net::sendmsg(through, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL))?;
+    retry_on_intr(|| {
+        rustix::net::sendmsg(
+            through,
+            &[IoSlice::new(&[0])],
+            &mut control,
+            SendFlags::NOSIGNAL,
+        )
+    })?;
     Ok(())
 }
 
@@ -62,7 +70,12 @@ pub fn receive_socket(through: &UnixStream) -> io::Result<UnixStream> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     retry_on_intr(|| {
-        rustix::net::recvmsg(through, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::empty())
+        rustix::net::recvmsg(
+            through,
+            &mut [IoSliceMut::new(&mut [0])],
+            &mut control,
+            RecvFlags::empty(),
+        )
     })?;
     if let Some(RecvAncillaryMessage::ScmRights(mut descriptors)) = control.drain().next()
         && let Some(descriptor) = descriptors.next()

@@ -45,36 +45,66 @@ impl Adapter {
 
     fn read(name: &str, folder: &Folder) -> Result<Self> {
         let lacks = |file: &str| {
-            error!("missing-file", "{} has no {file}; give the folder that PEFT's save_pretrained() wrote", folder.name)
+            error!(
+                "missing-file",
+                "{} has no {file}; give the folder that PEFT's save_pretrained() wrote",
+                folder.name
+            )
         };
         let config = LoraConfig::new(folder.config(CONFIG)?.ok_or_else(|| lacks(CONFIG))?)?;
-        let (file, tensors) = containers::read_adapter(folder)?.ok_or_else(|| lacks("adapter_model.safetensors"))?;
+        let (file, tensors) =
+            containers::read_adapter(folder)?.ok_or_else(|| lacks("adapter_model.safetensors"))?;
         let mut pairs = BTreeMap::new();
         for (name, tensor) in &tensors {
             if TRAINING_STATE.iter().any(|part| name.contains(part)) {
                 continue;
             }
-            let Some((module, rest)) = name.split_once(".lora_A.").or(name.split_once(".lora_B.")) else {
-                return Err(unsupported(format_args!("it holds {name}, which is no low-rank matrix")));
+            let Some((module, rest)) = name.split_once(".lora_A.").or(name.split_once(".lora_B."))
+            else {
+                return Err(unsupported(format_args!(
+                    "it holds {name}, which is no low-rank matrix"
+                )));
             };
             let half = |letter| {
-                let other = tensors.get(&format!("{module}.lora_{letter}.{rest}")).cloned();
+                let other = tensors
+                    .get(&format!("{module}.lora_{letter}.{rest}"))
+                    .cloned();
                 other.ok_or_else(|| {
-                    error!("missing-tensor", "{tensor} has no lora_{letter} beside it; save the adapter again")
+                    error!(
+                        "missing-tensor",
+                        "{tensor} has no lora_{letter} beside it; save the adapter again"
+                    )
                 })
             };
-            let pair = Pair { tensors: [half('A')?, half('B')?], is_used: false.into() };
+            let pair = Pair {
+                tensors: [half('A')?, half('B')?],
+                is_used: false.into(),
+            };
             let down = pair.tensors[0].name.clone();
-            if let Some(other) = pairs.insert(module.into(), pair).filter(|other: &Pair| other.tensors[0].name != down)
+            if let Some(other) = pairs
+                .insert(module.into(), pair)
+                .filter(|other: &Pair| other.tensors[0].name != down)
             {
-                return Err(unsupported(format_args!("it holds both {} and {down}", other.tensors[0].name)));
+                return Err(unsupported(format_args!(
+                    "it holds both {} and {down}",
+                    other.tensors[0].name
+                )));
             }
             config.expect_targeted(module)?;
         }
         if pairs.is_empty() {
-            bail!("missing-tensor", "{} holds no tensors; save the adapter again", file.name);
+            bail!(
+                "missing-tensor",
+                "{} holds no tensors; save the adapter again",
+                file.name
+            );
         }
-        Ok(Self { name: name.into(), config, file, pairs })
+        Ok(Self {
+            name: name.into(),
+            config,
+            file,
+            pairs,
+        })
     }
 
     pub fn fetch(&self) -> Result<()> {
@@ -83,7 +113,11 @@ impl Adapter {
 
     /// Text that differs for any adapter that could give other weights.
     pub fn identity(&self) -> Option<String> {
-        Some(format!("{} {:?}", self.file.identity()?, self.config.0.entries()))
+        Some(format!(
+            "{} {:?}",
+            self.file.identity()?,
+            self.config.0.entries()
+        ))
     }
 
     /// For modules that `alpha_pattern` does not name.
@@ -93,33 +127,48 @@ impl Adapter {
 
     /// As [`crate::Checkpoint::samples`].
     pub fn samples(&self) -> impl Iterator<Item = Result<Vec<u8>>> {
-        self.pairs.values().flat_map(|pair| &pair.tensors).map(Tensor::sample)
+        self.pairs
+            .values()
+            .flat_map(|pair| &pair.tensors)
+            .map(Tensor::sample)
     }
 
-    /// `module` is a decoder's, from its list of layers on, since what comes before that differs between libraries.
+    /// `module` is a decoder's, from its list of layers on, since what comes before that differs
+    /// between libraries.
     pub fn find(&self, module: &str, outputs: usize, inputs: usize) -> Result<Option<LowRank>> {
         let is_wanted = |name: &str| {
-            name.strip_suffix(module)
-                .is_some_and(|start| (start.is_empty() || start.ends_with('.')) && !start.contains("vis"))
+            name.strip_suffix(module).is_some_and(|start| {
+                (start.is_empty() || start.ends_with('.')) && !start.contains("vis")
+            })
         };
         let Some((name, pair)) = self.pairs.iter().find(|(name, _)| is_wanted(name)) else {
             return Ok(None);
         };
         pair.is_used.store(true, Ordering::Relaxed);
-        self.low_rank(name, pair, [outputs, inputs]).map(Some).map_err(|error| blame(&self.name, error))
+        self.low_rank(name, pair, [outputs, inputs])
+            .map(Some)
+            .map_err(|error| blame(&self.name, error))
     }
 
     fn low_rank(
         &self,
         module: &str,
-        Pair { tensors: [down, up], .. }: &Pair,
+        Pair {
+            tensors: [down, up],
+            ..
+        }: &Pair,
         [outputs, inputs]: [usize; 2],
     ) -> Result<LowRank> {
         let rank = down.shape.first().copied().unwrap_or(0);
-        if down.shape != [rank, inputs] || up.shape != [outputs, rank] || !(1..=1024).contains(&rank) {
+        if down.shape != [rank, inputs]
+            || up.shape != [outputs, rank]
+            || !(1..=1024).contains(&rank)
+        {
             bail!(
                 "misshapen-tensor",
-                "{module} has the shapes {:?} and {:?}, which do not fit a projection from {inputs} to {outputs} at a rank of up to 1024; use the model that it was trained on",
+                "{module} has the shapes {:?} and {:?}, which do not fit a projection from \
+                 {inputs} to {outputs} at a rank of up to 1024; use the model that it was trained \
+                 on",
                 down.shape,
                 up.shape
             );
@@ -136,16 +185,25 @@ impl Adapter {
             })
         };
         down.float().and(up.float())?;
-        Ok(LowRank { down: scaled(down, 1.0), up: scaled(up, scale as f32) })
+        Ok(LowRank {
+            down: scaled(down, 1.0),
+            up: scaled(up, scale as f32),
+        })
     }
 
     /// Fails if the model has not asked for all of its matrices.
     pub fn expect_all_used(&self) -> Result<()> {
-        match self.pairs.iter().find(|(_, pair)| !pair.is_used.load(Ordering::Relaxed)) {
+        match self
+            .pairs
+            .iter()
+            .find(|(_, pair)| !pair.is_used.load(Ordering::Relaxed))
+        {
             None => Ok(()),
             Some((module, _)) => {
-                let cause =
-                    format!("it adapts {module}, which is no attention or MLP projection of this model's decoder");
+                let cause = format!(
+                    "it adapts {module}, which is no attention or MLP projection of this model's \
+                     decoder"
+                );
                 Err(blame(&self.name, unsupported(cause)))
             }
         }

@@ -7,20 +7,31 @@ use super::Tensors;
 const MAX_TENSORS: usize = 1 << 18;
 
 pub fn usual_name(stored: &str) -> String {
-    // torch.compile's wrapper leaves its name on every tensor, and the first BERTs kept TensorFlow's names.
+    // torch.compile's wrapper leaves its name on every tensor, and the first BERTs kept
+    // TensorFlow's names.
     stored
         .trim_start_matches("_orig_mod.")
         .replace("LayerNorm.gamma", "LayerNorm.weight")
         .replace("LayerNorm.beta", "LayerNorm.bias")
 }
 
-/// gpt-oss stacks its experts' weights, biases and scales, each in a layout of its own. This gives each expert a module.
+/// gpt-oss stacks its experts' weights, biases and scales, each in a layout of its own. This gives
+/// each expert a module.
 pub fn unstack_experts(tensors: &mut Tensors) -> Result<()> {
-    let stacks = tensors.keys().filter_map(|name| name.strip_suffix("_bias")?.rsplit_once(".experts."));
-    let stacks: Vec<(String, String)> =
-        stacks.filter(|(_, own)| !own.contains('.')).map(|(mlp, own)| (mlp.into(), own.into())).collect();
+    let stacks = tensors
+        .keys()
+        .filter_map(|name| name.strip_suffix("_bias")?.rsplit_once(".experts."));
+    let stacks: Vec<(String, String)> = stacks
+        .filter(|(_, own)| !own.contains('.'))
+        .map(|(mlp, own)| (mlp.into(), own.into()))
+        .collect();
     for (mlp, projection) in stacks {
-        for (end, part) in [("", "weight"), ("_bias", "bias"), ("_blocks", "blocks"), ("_scales", "scales")] {
+        for (end, part) in [
+            ("", "weight"),
+            ("_bias", "bias"),
+            ("_blocks", "blocks"),
+            ("_scales", "scales"),
+        ] {
             let Some(stack) = tensors.remove(&format!("{mlp}.experts.{projection}{end}")) else {
                 continue;
             };
@@ -31,7 +42,8 @@ pub fn unstack_experts(tensors: &mut Tensors) -> Result<()> {
             {
                 bail!(
                     "bad-tensor",
-                    "{stack} must be a contiguous stack of experts, with at most {MAX_TENSORS} tensors in all; save it again"
+                    "{stack} must be a contiguous stack of experts, with at most {MAX_TENSORS} \
+                     tensors in all; save it again"
                 );
             }
             for (expert, mut piece) in stack.unstack().into_iter().enumerate() {

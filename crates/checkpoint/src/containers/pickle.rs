@@ -1,5 +1,5 @@
-//! Reads a pickle as data. Nothing is imported or called: a call is recorded as its name and arguments, and a name that
-//! is not on the caller's list ends the read.
+//! Reads a pickle as data. Nothing is imported or called: a call is recorded as its name and
+//! arguments, and a name that is not on the caller's list ends the read.
 
 use std::collections::HashMap;
 
@@ -67,14 +67,24 @@ impl Pickle {
             memo: HashMap::new(),
         };
         loop {
-            if [machine.nodes.len(), machine.stack.len(), machine.marks.len(), machine.memo.len()]
-                .iter()
-                .any(|&len| len > MAX_NODES)
+            if [
+                machine.nodes.len(),
+                machine.stack.len(),
+                machine.marks.len(),
+                machine.memo.len(),
+            ]
+            .iter()
+            .any(|&len| len > MAX_NODES)
             {
                 return malformed(&format!("it has more than {MAX_NODES} objects"));
             }
             match machine.take(1)?[0] {
-                b'.' => return Ok(Self { root: machine.pop()?, nodes: machine.nodes }),
+                b'.' => {
+                    return Ok(Self {
+                        root: machine.pop()?,
+                        nodes: machine.nodes,
+                    });
+                }
                 opcode => machine.step(opcode)?,
             }
         }
@@ -83,18 +93,29 @@ impl Pickle {
 
 impl<'b> Machine<'_, 'b> {
     fn take(&mut self, len: u64) -> Result<&'b [u8], Fault> {
-        self.input.split_off(..len as usize).map_or_else(|| malformed("it ends early"), Ok)
+        self.input
+            .split_off(..len as usize)
+            .map_or_else(|| malformed("it ends early"), Ok)
     }
 
     fn unsigned(&mut self, len: u64) -> Result<u64, Fault> {
-        Ok(self.take(len)?.iter().rev().fold(0, |number, &byte| number << 8 | u64::from(byte)))
+        Ok(self
+            .take(len)?
+            .iter()
+            .rev()
+            .fold(0, |number, &byte| number << 8 | u64::from(byte)))
     }
 
     /// The low 64 bits of a signed integer.
     fn signed(&mut self, len: u64) -> Result<Node, Fault> {
         let bytes = self.take(len)?;
         let sign = -i64::from(bytes.last().is_some_and(|&last| last >= 0x80));
-        Ok(Node::Int(bytes.iter().rev().fold(sign, |number, &byte| number << 8 | i64::from(byte))))
+        Ok(Node::Int(
+            bytes
+                .iter()
+                .rev()
+                .fold(sign, |number, &byte| number << 8 | i64::from(byte)),
+        ))
     }
 
     fn text(&mut self, len_bytes: u64) -> Result<Node, Fault> {
@@ -103,7 +124,11 @@ impl<'b> Machine<'_, 'b> {
     }
 
     fn line(&mut self) -> Result<String, Fault> {
-        let len = self.input.iter().position(|&byte| byte == b'\n').unwrap_or(self.input.len());
+        let len = self
+            .input
+            .iter()
+            .position(|&byte| byte == b'\n')
+            .unwrap_or(self.input.len());
         Ok(String::from_utf8_lossy(&self.take(len as u64 + 1)?[..len]).into())
     }
 
@@ -112,24 +137,33 @@ impl<'b> Machine<'_, 'b> {
     }
 
     fn pop_many(&mut self, count: usize) -> Result<Vec<Id>, Fault> {
-        self.stack
-            .len()
-            .checked_sub(count)
-            .map_or_else(|| malformed("its stack runs out"), |start| Ok(self.stack.split_off(start)))
+        self.stack.len().checked_sub(count).map_or_else(
+            || malformed("its stack runs out"),
+            |start| Ok(self.stack.split_off(start)),
+        )
     }
 
     fn pop_marked(&mut self) -> Result<Vec<Id>, Fault> {
         let mark = self.marks.pop().filter(|&mark| mark <= self.stack.len());
-        mark.map_or_else(|| malformed("it lacks a mark"), |mark| Ok(self.stack.split_off(mark)))
+        mark.map_or_else(
+            || malformed("it lacks a mark"),
+            |mark| Ok(self.stack.split_off(mark)),
+        )
     }
 
     fn top(&self) -> Result<Id, Fault> {
-        self.stack.last().map_or_else(|| malformed("its stack runs out"), |&top| Ok(top))
+        self.stack
+            .last()
+            .map_or_else(|| malformed("its stack runs out"), |&top| Ok(top))
     }
 
     fn global(&self, module: &str, name: &str) -> Result<Node, Fault> {
         let name = format!("{:.200}.{name:.200}", module);
-        if (self.is_allowed)(&name) { Ok(Node::Global(name)) } else { Err(Fault::Forbidden(name)) }
+        if (self.is_allowed)(&name) {
+            Ok(Node::Global(name))
+        } else {
+            Err(Fault::Forbidden(name))
+        }
     }
 
     /// Adds items, or keys and values in turn, to the container on top of the stack.
@@ -166,12 +200,19 @@ impl<'b> Machine<'_, 'b> {
                 let name = self.line()?;
                 let global = self.global(&module, &name)?;
                 if opcode == b'i' {
-                    return malformed("it makes an instance by a protocol that torch does not write");
+                    return malformed(
+                        "it makes an instance by a protocol that torch does not write",
+                    );
                 } else {
                     global
                 }
             }
-            0x93 => match self.pop_many(2)?.iter().map(|&id| &self.nodes[id]).collect::<Vec<_>>()[..] {
+            0x93 => match self
+                .pop_many(2)?
+                .iter()
+                .map(|&id| &self.nodes[id])
+                .collect::<Vec<_>>()[..]
+            {
                 [Node::Text(module), Node::Text(name)] => self.global(module, name)?,
                 _ => return malformed("a global's name is not text"),
             },
@@ -179,7 +220,11 @@ impl<'b> Machine<'_, 'b> {
                 (_, callee) if matches!(&self.nodes[callee], Node::Global(name) if name == "collections.OrderedDict") => {
                     Node::Dict(Vec::new())
                 }
-                (arguments, callee) => Node::Call { callee, arguments, state: None },
+                (arguments, callee) => Node::Call {
+                    callee,
+                    arguments,
+                    state: None,
+                },
             },
             _ => return self.rearrange(opcode),
         };
@@ -205,10 +250,16 @@ impl<'b> Machine<'_, 'b> {
             }
             b'h' | b'j' => {
                 let slot = self.unsigned(if opcode == b'h' { 1 } else { 4 })?;
-                self.stack
-                    .push(*self.memo.get(&slot).map_or_else(|| malformed("it recalls what it never stored"), Ok)?);
+                self.stack.push(
+                    *self
+                        .memo
+                        .get(&slot)
+                        .map_or_else(|| malformed("it recalls what it never stored"), Ok)?,
+                );
             }
-            b'a' | b's' => self.pop_many(if opcode == b'a' { 1 } else { 2 }).and_then(|items| self.extend(items))?,
+            b'a' | b's' => self
+                .pop_many(if opcode == b'a' { 1 } else { 2 })
+                .and_then(|items| self.extend(items))?,
             b'e' | b'u' => self.pop_marked().and_then(|items| self.extend(items))?,
             b'b' => {
                 let new = self.pop()?;
@@ -217,7 +268,11 @@ impl<'b> Machine<'_, 'b> {
                     *state = Some(new);
                 }
             }
-            _ => return malformed(&format!("it has the opcode {opcode:#04x}, which torch does not write")),
+            _ => {
+                return malformed(&format!(
+                    "it has the opcode {opcode:#04x}, which torch does not write"
+                ));
+            }
         }
         Ok(())
     }

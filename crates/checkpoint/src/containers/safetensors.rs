@@ -11,23 +11,40 @@ use crate::tensor::{Dtype, Tensor};
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
 pub fn read(file: &Arc<File>) -> Result<Contents> {
-    let damaged =
-        |cause: String| error!("bad-file", "{} is not a safetensors file ({cause}); download it again", file.name);
-    let header_len = file.read(0, 8)?.iter().rev().fold(0, |len, &byte| len << 8 | u64::from(byte));
+    let damaged = |cause: String| {
+        error!(
+            "bad-file",
+            "{} is not a safetensors file ({cause}); download it again", file.name
+        )
+    };
+    let header_len = file
+        .read(0, 8)?
+        .iter()
+        .rev()
+        .fold(0, |len, &byte| len << 8 | u64::from(byte));
     if header_len > MAX_HEADER_BYTES {
-        return Err(damaged(format!("its header claims {header_len} bytes, and the limit is {MAX_HEADER_BYTES}")));
+        return Err(damaged(format!(
+            "its header claims {header_len} bytes, and the limit is {MAX_HEADER_BYTES}"
+        )));
     }
-    let header: Metadata =
-        serde_json::from_slice(&file.read(8, header_len as usize)?).map_err(|cause| damaged(cause.to_string()))?;
+    let header: Metadata = serde_json::from_slice(&file.read(8, header_len as usize)?)
+        .map_err(|cause| damaged(cause.to_string()))?;
     let data = 8 + header_len;
     file.expect_len(data.saturating_add(header.data_len() as u64))?;
     let tensors = header.tensors().into_iter().map(|(name, info)| {
         let shape = info.shape.clone();
         let offset = data + info.data_offsets.0 as u64;
-        (name.clone(), Tensor::new(name, dtype(info.dtype), shape, file.clone(), offset))
+        (
+            name.clone(),
+            Tensor::new(name, dtype(info.dtype), shape, file.clone(), offset),
+        )
     });
     let metadata = header.metadata().clone().into_iter().flatten().collect();
-    Ok(Contents { tensors: tensors.collect(), metadata, files: Vec::new() })
+    Ok(Contents {
+        tensors: tensors.collect(),
+        metadata,
+        files: Vec::new(),
+    })
 }
 
 fn dtype(stored: Stored) -> Dtype {

@@ -15,18 +15,27 @@ const MAX_DEPTH: usize = 24;
 /// Bytes of names and descriptions. Sharing lets a small pickle describe a vast tree.
 const MAX_OUTPUT: usize = 64 << 20;
 
-const TORCH: &str = "collections.OrderedDict torch.Size torch.Tensor torch.device torch.nn.parameter.Parameter
-    torch.serialization._get_layout torch.storage.UntypedStorage torch._tensor._rebuild_from_type_v2
-    torch._utils._rebuild_parameter torch._utils._rebuild_parameter_with_state torch._utils._rebuild_tensor
-    torch._utils._rebuild_tensor_v2 torch._utils._rebuild_tensor_v3 torch._utils._rebuild_wrapper_subclass";
+const TORCH: &str = "collections.OrderedDict torch.Size torch.Tensor torch.device \
+                     torch.nn.parameter.Parameter
+    torch.serialization._get_layout torch.storage.UntypedStorage \
+                     torch._tensor._rebuild_from_type_v2
+    torch._utils._rebuild_parameter torch._utils._rebuild_parameter_with_state \
+                     torch._utils._rebuild_tensor
+    torch._utils._rebuild_tensor_v2 torch._utils._rebuild_tensor_v3 \
+                     torch._utils._rebuild_wrapper_subclass";
 
 /// In any of torchao's modules, since versions move them about.
-const TORCHAO: &str = "AffineQuantizedTensor Float8AQTTensorImpl Float8Layout Float8MMConfig Float8PackingFormat Float8Tensor
+const TORCHAO: &str = "AffineQuantizedTensor Float8AQTTensorImpl Float8Layout Float8MMConfig \
+                       Float8PackingFormat Float8Tensor
     Int4CPUAQTTensorImpl Int4CPULayout Int4OpaqueTensor QDQTensorImpl
-    Int4Tensor Int4TilePackedTo4dTensor Int8Tensor IntxUnpackedToInt8Tensor IntxUnpackedToInt8TensorActivationQuantization
-    KernelPreference LinearActivationQuantizedTensor MappingType PerAxis PerBlock PerGroup PerRow PerTensor PerToken
-    PlainAQTTensorImpl PlainLayout QDQLayout QuantizeTensorToFloat8Kwargs QuantizeTensorToInt8Kwargs
-    TensorCoreTiledAQTTensorImpl TensorCoreTiledLayout WeightTensorWithLinearActivationQuantizationMetadata
+    Int4Tensor Int4TilePackedTo4dTensor Int8Tensor IntxUnpackedToInt8Tensor \
+                       IntxUnpackedToInt8TensorActivationQuantization
+    KernelPreference LinearActivationQuantizedTensor MappingType PerAxis PerBlock PerGroup PerRow \
+                       PerTensor PerToken
+    PlainAQTTensorImpl PlainLayout QDQLayout QuantizeTensorToFloat8Kwargs \
+                       QuantizeTensorToInt8Kwargs
+    TensorCoreTiledAQTTensorImpl TensorCoreTiledLayout \
+                       WeightTensorWithLinearActivationQuantizationMetadata
     WeightTensorWithLinearActivationScaleMetadata ZeroPointDomain _input_activation_quant_func_fp8
     _int8_asymm_per_token_quant _int8_symm_per_token_quant _int8_symm_per_token_reduced_range_quant
     _int8_symm_per_token_reduced_range_quant_noop_decode _uint8_asymm_per_token_quant";
@@ -57,7 +66,9 @@ fn element(global: &str) -> Option<(Dtype, usize)> {
         "float64" | "DoubleStorage" => return Some((Dtype::Other("f64"), 8)),
         "bool" | "BoolStorage" => Dtype::Other("bool"),
         "float8_e5m2" | "float8_e4m3fnuz" => Dtype::Other("another kind of fp8"),
-        "int1" | "int2" | "int3" | "int4" | "int5" | "int6" | "int7" | "uint4" => Dtype::Other("part of a byte"),
+        "int1" | "int2" | "int3" | "int4" | "int5" | "int6" | "int7" | "uint4" => {
+            Dtype::Other("part of a byte")
+        }
         _ => return None,
     };
     Some((dtype, dtype.bytes()))
@@ -71,25 +82,42 @@ fn expected(what: &str) -> Fault {
 
 /// The items of a pickle that is a list of strings.
 pub fn texts(pickle: &Pickle) -> Result<Vec<&str>> {
-    pickle.list(pickle.root)?.iter().map(|&item| pickle.text(item)).collect()
+    pickle
+        .list(pickle.root)?
+        .iter()
+        .map(|&item| pickle.text(item))
+        .collect()
 }
 
 impl Pickle {
     fn list(&self, id: Id) -> Result<&[Id]> {
-        if let Node::List(items) = &self.nodes[id] { Ok(items) } else { Err(expected("a tuple")) }
+        if let Node::List(items) = &self.nodes[id] {
+            Ok(items)
+        } else {
+            Err(expected("a tuple"))
+        }
     }
 
     fn text(&self, id: Id) -> Result<&str> {
-        if let Node::Text(text) | Node::Global(text) = &self.nodes[id] { Ok(text) } else { Err(expected("a name")) }
+        if let Node::Text(text) | Node::Global(text) = &self.nodes[id] {
+            Ok(text)
+        } else {
+            Err(expected("a name"))
+        }
     }
 
     fn size(&self, id: Id) -> Result<usize> {
-        if let Node::Int(size @ 0..) = self.nodes[id] { Ok(size as usize) } else { Err(expected("a size")) }
+        if let Node::Int(size @ 0..) = self.nodes[id] {
+            Ok(size as usize)
+        } else {
+            Err(expected("a size"))
+        }
     }
 
     fn sizes(&self, id: Id) -> Result<Vec<usize>> {
-        let items =
-            Some(self.list(id)?).filter(|items| items.len() <= 8).ok_or_else(|| expected("at most 8 dimensions"))?;
+        let items = Some(self.list(id)?)
+            .filter(|items| items.len() <= 8)
+            .ok_or_else(|| expected("at most 8 dimensions"))?;
         items.iter().map(|&item| self.size(item)).collect()
     }
 }
@@ -113,7 +141,8 @@ pub struct StateDict<'a> {
 }
 
 impl<'a> StateDict<'a> {
-    /// A subclass at `module.weight` becomes tensors `module._weight_*` and a description, as in torchao's safetensors.
+    /// A subclass at `module.weight` becomes tensors `module._weight_*` and a description, as in
+    /// torchao's safetensors.
     pub fn read(pickle: &'a Pickle) -> Result<Self> {
         let mut dict = Self {
             pickle,
@@ -127,21 +156,28 @@ impl<'a> StateDict<'a> {
         };
         for &(key, value) in entries {
             let name = pickle.text(key)?;
-            let prefix =
-                name.rsplit_once('.').map_or(format!("_{name}_"), |(module, last)| format!("{module}._{last}_"));
+            let prefix = name
+                .rsplit_once('.')
+                .map_or(format!("_{name}_"), |(module, last)| {
+                    format!("{module}._{last}_")
+                });
             if let description @ Value::Object(_) = dict.visit(value, name, &prefix, 0)? {
-                dict.descriptions.insert(name.into(), description.to_string());
+                dict.descriptions
+                    .insert(name.into(), description.to_string());
             }
         }
         Ok(dict)
     }
 
-    /// Describes a node. If it is a tensor it is recorded as `name`, and tensors inside it are named from `prefix`.
+    /// Describes a node. If it is a tensor it is recorded as `name`, and tensors inside it are
+    /// named from `prefix`.
     fn visit(&mut self, id: Id, name: &str, prefix: &str, depth: usize) -> Result<Value> {
         let pickle = self.pickle;
         self.output += 32 + name.len() + pickle.text(id).map_or(0, str::len);
         if depth > MAX_DEPTH || self.output > MAX_OUTPUT {
-            return Err(expected(&format!("at most {MAX_DEPTH} levels and {MAX_OUTPUT} bytes of descriptions")));
+            return Err(expected(&format!(
+                "at most {MAX_DEPTH} levels and {MAX_OUTPUT} bytes of descriptions"
+            )));
         }
         let mut visit = |id: Id| self.visit(id, name, prefix, depth + 1);
         Ok(match &pickle.nodes[id] {
@@ -151,37 +187,46 @@ impl<'a> StateDict<'a> {
             Node::Float(number) => json!(number),
             Node::Text(text) => json!(text),
             Node::Global(global) => json!({"_type": "global", "_data": last_name(global)}),
-            Node::List(items) => items.iter().map(|&item| visit(item)).collect::<Result<_>>()?,
+            Node::List(items) => items
+                .iter()
+                .map(|&item| visit(item))
+                .collect::<Result<_>>()?,
             Node::Dict(entries) => {
                 let mut map = Map::new();
                 for &(key, value) in entries {
                     let key = pickle.text(key)?;
                     map.insert(
                         key.into(),
-                        self.visit(value, &format!("{prefix}{key}"), &format!("{prefix}{key}."), depth + 1)?,
+                        self.visit(
+                            value,
+                            &format!("{prefix}{key}"),
+                            &format!("{prefix}{key}."),
+                            depth + 1,
+                        )?,
                     );
                 }
                 map.into()
             }
-            &Node::Call { callee, arguments, state } => {
-                match (last_name(pickle.text(callee)?), pickle.list(arguments)?) {
-                    ("_rebuild_tensor" | "_rebuild_tensor_v2" | "_rebuild_tensor_v3", arguments) => {
-                        self.record(name, arguments)?
-                    }
-                    ("_rebuild_parameter" | "_rebuild_parameter_with_state", &[inner, ..]) | ("Size", &[inner]) => {
-                        visit(inner)?
-                    }
-                    ("_rebuild_from_type_v2", &[rebuild, _, arguments, _])
-                        if pickle.text(rebuild)?.contains("_rebuild_tensor") =>
-                    {
-                        self.record(name, pickle.list(arguments)?)?
-                    }
-                    ("_rebuild_from_type_v2", &[_, class, _, state]) => {
-                        json!({"_type": last_name(pickle.text(class)?), "_data": visit(state)?})
-                    }
-                    (class, _) => json!({"_type": class, "_data": visit(state.unwrap_or(arguments))?}),
+            &Node::Call {
+                callee,
+                arguments,
+                state,
+            } => match (last_name(pickle.text(callee)?), pickle.list(arguments)?) {
+                ("_rebuild_tensor" | "_rebuild_tensor_v2" | "_rebuild_tensor_v3", arguments) => {
+                    self.record(name, arguments)?
                 }
-            }
+                ("_rebuild_parameter" | "_rebuild_parameter_with_state", &[inner, ..])
+                | ("Size", &[inner]) => visit(inner)?,
+                ("_rebuild_from_type_v2", &[rebuild, _, arguments, _])
+                    if pickle.text(rebuild)?.contains("_rebuild_tensor") =>
+                {
+                    self.record(name, pickle.list(arguments)?)?
+                }
+                ("_rebuild_from_type_v2", &[_, class, _, state]) => {
+                    json!({"_type": last_name(pickle.text(class)?), "_data": visit(state)?})
+                }
+                (class, _) => json!({"_type": class, "_data": visit(state.unwrap_or(arguments))?}),
+            },
         })
     }
 
@@ -199,35 +244,83 @@ impl<'a> StateDict<'a> {
         let element_at = |id: Id| pickle.text(id).ok().and_then(element);
         let stored = element_at(class).ok_or_else(|| expected("a storage's type"))?;
         // Newer dtypes have no storage class, and come as an argument.
-        let (dtype, width) = rest.get(2).and_then(|&dtype| element_at(dtype)).unwrap_or(stored);
+        let (dtype, width) = rest
+            .get(2)
+            .and_then(|&dtype| element_at(dtype))
+            .unwrap_or(stored);
         let storage = pickle.text(key)?;
         self.output += storage.len();
-        self.storage_bytes.insert(storage, pickle.size(len)?.saturating_mul(stored.1) as u64);
+        self.storage_bytes
+            .insert(storage, pickle.size(len)?.saturating_mul(stored.1) as u64);
         let first = pickle.size(first)?;
         let shape = pickle.sizes(shape)?;
         let strides = pickle.sizes(strides)?;
-        self.views.insert(name.into(), View { storage, dtype, width, first, shape, strides });
+        self.views.insert(
+            name.into(),
+            View {
+                storage,
+                dtype,
+                width,
+                first,
+                shape,
+                strides,
+            },
+        );
         Ok(Value::Null)
     }
 
     /// `locate` gives a storage's offset and length in the file.
-    pub fn place(self, file: &Arc<File>, locate: impl Fn(&str) -> Option<(u64, u64)>) -> Result<ops::Result<Contents>> {
-        let mut contents = Contents { metadata: self.descriptions, ..Contents::default() };
-        for (name, View { storage, dtype, width, first, shape, strides }) in self.views {
-            let (start, len) =
-                locate(storage).ok_or_else(|| Fault::Malformed(format!("the data of {name:?} is missing")))?;
+    pub fn place(
+        self,
+        file: &Arc<File>,
+        locate: impl Fn(&str) -> Option<(u64, u64)>,
+    ) -> Result<ops::Result<Contents>> {
+        let mut contents = Contents {
+            metadata: self.descriptions,
+            ..Contents::default()
+        };
+        for (
+            name,
+            View {
+                storage,
+                dtype,
+                width,
+                first,
+                shape,
+                strides,
+            },
+        ) in self.views
+        {
+            let (start, len) = locate(storage)
+                .ok_or_else(|| Fault::Malformed(format!("the data of {name:?} is missing")))?;
             if let Err(truncated) = file.expect_len(start.saturating_add(len)) {
                 return Ok(Err(truncated));
             }
             let reach = |end: usize, (&size, &stride): (&usize, &usize)| {
                 end.saturating_add(size.saturating_sub(1).saturating_mul(stride))
             };
-            let count = shape.iter().fold(1, |count: usize, &size| count.saturating_mul(size.max(1)));
-            let end = shape.iter().zip(&strides).fold(first.saturating_add(usize::from(!shape.contains(&0))), reach);
-            if shape.len() != strides.len() || end.saturating_mul(width) as u64 > len || count as u64 > file.len {
-                return Err(Fault::Malformed(format!("{name:?} reaches outside its data")));
+            let count = shape
+                .iter()
+                .fold(1, |count: usize, &size| count.saturating_mul(size.max(1)));
+            let end = shape.iter().zip(&strides).fold(
+                first.saturating_add(usize::from(!shape.contains(&0))),
+                reach,
+            );
+            if shape.len() != strides.len()
+                || end.saturating_mul(width) as u64 > len
+                || count as u64 > file.len
+            {
+                return Err(Fault::Malformed(format!(
+                    "{name:?} reaches outside its data"
+                )));
             }
-            let tensor = Tensor::new(name.clone(), dtype, shape, file.clone(), start + (first * width) as u64);
+            let tensor = Tensor::new(
+                name.clone(),
+                dtype,
+                shape,
+                file.clone(),
+                start + (first * width) as u64,
+            );
             contents.tensors.insert(name, tensor.with_strides(strides));
         }
         Ok(Ok(contents))

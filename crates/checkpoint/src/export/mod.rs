@@ -47,7 +47,8 @@ const PARTS: &[&str] = &[".json", ".jinja", ".safetensors", ".bin"];
 /// The files that are copied from the source as they are, by name.
 pub type Companions = BTreeMap<String, Vec<u8>>;
 
-/// A folder that is being written. New tensors wait in a spool file, since a shard's header comes before them.
+/// A folder that is being written. New tensors wait in a spool file, since a shard's header comes
+/// before them.
 pub struct Export {
     folder: PathBuf,
     scheme: Scheme,
@@ -75,13 +76,23 @@ impl Export {
 
     /// `folder` must be empty.
     pub fn new(folder: &Path, scheme: Scheme) -> Result<Self> {
-        let spool = std::fs::File::create(folder.join(Self::SPOOL)).map_err(|cause| unwritable(folder, cause))?;
-        Ok(Self { folder: folder.into(), scheme, spool, spooled: Vec::new() })
+        let spool = std::fs::File::create(folder.join(Self::SPOOL))
+            .map_err(|cause| unwritable(folder, cause))?;
+        Ok(Self {
+            folder: folder.into(),
+            scheme,
+            spool,
+            spooled: Vec::new(),
+        })
     }
 
     pub fn companions(source: &Folder) -> Result<Companions> {
         let mut companions = Companions::new();
-        for name in source.names_with_parts().into_iter().filter(|name| Self::is_companion(name)) {
+        for name in source
+            .names_with_parts()
+            .into_iter()
+            .filter(|name| Self::is_companion(name))
+        {
             let file = source.file(&name)?;
             file.fetch()?;
             companions.insert(name, file.read(0, file.len as usize)?);
@@ -100,9 +111,11 @@ impl Export {
 
     /// Whether an export may give this name to a shard or to their index.
     pub fn is_weights(name: &str) -> bool {
-        let is_number = |text: &str| text.len() == 5 && text.bytes().all(|digit| digit.is_ascii_digit());
-        let numbers =
-            name.strip_prefix("model-").and_then(|rest| rest.strip_suffix(".safetensors")?.split_once("-of-"));
+        let is_number =
+            |text: &str| text.len() == 5 && text.bytes().all(|digit| digit.is_ascii_digit());
+        let numbers = name
+            .strip_prefix("model-")
+            .and_then(|rest| rest.strip_suffix(".safetensors")?.split_once("-of-"));
         matches!(name, "model.safetensors" | "model.safetensors.index.json")
             || numbers.is_some_and(|(number, count)| is_number(number) && is_number(count))
     }
@@ -113,12 +126,30 @@ impl Export {
     }
 
     fn add(&mut self, name: String, dtype: Dtype, shape: &[usize], bytes: Cow<[u8]>) -> Result<()> {
-        self.spooled.push(Spooled { name, dtype, shape: shape.into(), len: bytes.len() as u64 });
-        self.spool.write_all(&bytes).map_err(|cause| unwritable(&self.folder, cause))
+        self.spooled.push(Spooled {
+            name,
+            dtype,
+            shape: shape.into(),
+            len: bytes.len() as u64,
+        });
+        self.spool
+            .write_all(&bytes)
+            .map_err(|cause| unwritable(&self.folder, cause))
     }
 
-    pub fn add_floats(&mut self, name: &str, float: Float, shape: &[usize], values: &[f32]) -> Result<()> {
-        self.add(name.into(), Dtype::Float(float), shape, float.encode_all(values).into())
+    pub fn add_floats(
+        &mut self,
+        name: &str,
+        float: Float,
+        shape: &[usize],
+        values: &[f32],
+    ) -> Result<()> {
+        self.add(
+            name.into(),
+            Dtype::Float(float),
+            shape,
+            float.encode_all(values).into(),
+        )
     }
 
     /// `weight` must have the scheme's form.
@@ -126,10 +157,13 @@ impl Export {
         let tensors = self.scheme.tensors(weight);
         tensors
             .into_iter()
-            .try_for_each(|(suffix, dtype, shape, bytes)| self.add(format!("{module}.{suffix}"), dtype, &shape, bytes))
+            .try_for_each(|(suffix, dtype, shape, bytes)| {
+                self.add(format!("{module}.{suffix}"), dtype, &shape, bytes)
+            })
     }
 
-    /// Adds the tensors of `source` that are not in the `replaced` modules and vectors, and the other files.
+    /// Adds the tensors of `source` that are not in the `replaced` modules and vectors, and the
+    /// other files.
     pub fn finish(
         self,
         config: &Config,
@@ -141,31 +175,51 @@ impl Export {
         let spool = Arc::new(File::local(Self::SPOOL, &spool_path)?);
         let mut offset = 0;
         let mut tensors = Vec::new();
-        for Spooled { name, dtype, shape, len } in self.spooled {
+        for Spooled {
+            name,
+            dtype,
+            shape,
+            len,
+        } in self.spooled
+        {
             tensors.push(Tensor::new(name, dtype, shape, spool.clone(), offset));
             offset += len;
         }
         for (name, tensor) in source.tensors() {
-            let is_replaced =
-                replaced.contains(name.strip_suffix(".weight").unwrap_or(name)) || replaced.contains(name);
+            let is_replaced = replaced.contains(name.strip_suffix(".weight").unwrap_or(name))
+                || replaced.contains(name);
             if is_replaced || LEFTOVERS.iter().any(|end| name.ends_with(end)) {
                 continue;
             }
             if let Dtype::Other(kind) = tensor.dtype {
-                bail!("bad-tensor", "{tensor} holds {kind}, which cannot be copied; save the model in 16 bits first");
+                bail!(
+                    "bad-tensor",
+                    "{tensor} holds {kind}, which cannot be copied; save the model in 16 bits \
+                     first"
+                );
             }
             let mut copy = tensor.clone();
             copy.name.clone_from(name);
             tensors.push(copy);
         }
-        let permissions = self.spool.metadata().map_err(|cause| unwritable(&spool_path, cause))?.permissions();
+        let permissions = self
+            .spool
+            .metadata()
+            .map_err(|cause| unwritable(&spool_path, cause))?
+            .permissions();
         shards::write(&self.folder, &tensors, &permissions)?;
         std::fs::remove_file(&spool_path).map_err(|cause| unwritable(&spool_path, cause))?;
 
         let mut config = config.entries().clone();
         config.shift_remove("compression_config");
-        config.insert("quantization_config".into(), self.scheme.config(&ignore_patterns(&tensors)));
-        write(&self.folder.join("config.json"), format!("{:#}\n", json!(config)).as_bytes())?;
+        config.insert(
+            "quantization_config".into(),
+            self.scheme.config(&ignore_patterns(&tensors)),
+        );
+        write(
+            &self.folder.join("config.json"),
+            format!("{:#}\n", json!(config)).as_bytes(),
+        )?;
         for (name, bytes) in companions {
             write(&self.folder.join(name), bytes)?;
         }
@@ -175,26 +229,42 @@ impl Export {
 
 fn write(path: &Path, bytes: &[u8]) -> Result<()> {
     let created = path.parent().map_or(Ok(()), std::fs::create_dir_all);
-    created.and_then(|()| std::fs::write(path, bytes)).map_err(|cause| unwritable(path, cause))
+    created
+        .and_then(|()| std::fs::write(path, bytes))
+        .map_err(|cause| unwritable(path, cause))
 }
 
-/// Patterns for the plain matrices, under any prefix, since libraries rename the outer parts of a model.
+/// Patterns for the plain matrices, under any prefix, since libraries rename the outer parts of a
+/// model.
 fn ignore_patterns(tensors: &[Tensor]) -> Value {
     let pattern = |module: &str, in_any_layer: bool| {
         let parts = module.trim_start_matches("model.").split('.');
-        let parts: Vec<_> =
-            parts.map(|part| if in_any_layer && part.parse::<u32>().is_ok() { r"\d+" } else { part }).collect();
+        let parts: Vec<_> = parts
+            .map(|part| {
+                if in_any_layer && part.parse::<u32>().is_ok() {
+                    r"\d+"
+                } else {
+                    part
+                }
+            })
+            .collect();
         format!("re:.*{}$", parts.join(r"\."))
     };
-    let quantized: BTreeSet<&str> =
-        tensors.iter().filter_map(|tensor| tensor.name.strip_suffix(".weight_scale")).collect();
-    let taken: BTreeSet<String> = quantized.iter().map(|module| pattern(module, true)).collect();
+    let quantized: BTreeSet<&str> = tensors
+        .iter()
+        .filter_map(|tensor| tensor.name.strip_suffix(".weight_scale"))
+        .collect();
+    let taken: BTreeSet<String> = quantized
+        .iter()
+        .map(|module| pattern(module, true))
+        .collect();
     let matrices = tensors
         .iter()
         .filter(|tensor| tensor.shape.len() == 2)
         .filter_map(|tensor| tensor.name.strip_suffix(".weight"));
     let plain = matrices.filter(|module| !quantized.contains(module) && *module != "lm_head");
-    let patterns: BTreeSet<String> =
-        plain.map(|module| pattern(module, !taken.contains(&pattern(module, true)))).collect();
+    let patterns: BTreeSet<String> = plain
+        .map(|module| pattern(module, !taken.contains(&pattern(module, true))))
+        .collect();
     ["lm_head".into()].into_iter().chain(patterns).collect()
 }

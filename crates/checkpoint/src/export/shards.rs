@@ -46,7 +46,9 @@ impl View for Unread<'_> {
     fn data(&self) -> Cow<'_, [u8]> {
         // A clone frees what it has gathered of a strided tensor.
         let read = self.tensor.clone().read(0..self.tensor.len());
-        read.map_err(|error| self.failure.set(error)).unwrap_or_default().into()
+        read.map_err(|error| self.failure.set(error))
+            .unwrap_or_default()
+            .into()
     }
 
     fn data_len(&self) -> usize {
@@ -70,17 +72,32 @@ pub fn write(folder: &Path, tensors: &[Tensor], permissions: &Permissions) -> Re
         };
         let path = folder.join(&name);
         let failure = OnceCell::new();
-        let views = shard.iter().map(|tensor| (&tensor.name, Unread { tensor, failure: &failure }));
+        let views = shard.iter().map(|tensor| {
+            (
+                &tensor.name,
+                Unread {
+                    tensor,
+                    failure: &failure,
+                },
+            )
+        });
         safetensors::serialize_to_file(views, Some([("format".into(), "pt".into())].into()), &path)
             .map_err(|cause| unwritable(&path, cause))?;
         failure.into_inner().map_or(Ok(()), Err)?;
         // The library leaves the file readable by its owner alone.
         std::fs::set_permissions(&path, permissions.clone()).ok();
-        homes.extend(shard.iter().map(|tensor| (tensor.name.clone(), name.as_str().into())));
+        homes.extend(
+            shard
+                .iter()
+                .map(|tensor| (tensor.name.clone(), name.as_str().into())),
+        );
     }
     if shards.len() == 1 {
         return Ok(());
     }
     let index = json!({"metadata": {"total_size": tensors.iter().map(bytes).sum::<usize>()}, "weight_map": homes});
-    super::write(&folder.join("model.safetensors.index.json"), format!("{index:#}\n").as_bytes())
+    super::write(
+        &folder.join("model.safetensors.index.json"),
+        format!("{index:#}\n").as_bytes(),
+    )
 }

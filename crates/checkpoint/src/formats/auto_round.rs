@@ -1,4 +1,5 @@
-//! Intel's AutoRound. It has no layout of its own: `packing_format` says which other format's reader takes its tensors.
+//! Intel's AutoRound. It has no layout of its own: `packing_format` says which other format's
+//! reader takes its tensors.
 
 use ops::{Float, Form, Result, bail};
 use serde_json::Value;
@@ -9,14 +10,19 @@ use crate::Config;
 use crate::patterns::short_name;
 use crate::settings::Setting::{self, AllOf, Any, OneOf, Sections, Unsupported};
 
-pub const FORMAT: Format =
-    Format { methods: &["auto-round", "auto_round", "inc"], settings: SETTINGS, read: |_| Ok(None), declared };
+pub const FORMAT: Format = Format {
+    methods: &["auto-round", "auto_round", "inc"],
+    settings: SETTINGS,
+    read: |_| Ok(None),
+    declared,
+};
 
 const SETTINGS: &[Setting] = &[
     OneOf(
         "packing_format",
-        "auto auto_round auto_round:auto_gptq auto_round:gptq auto_round:gptqmodel auto_round:auto_awq auto_round:awq \
-         auto_round:fp8 auto_round:fp8_static auto_round:fp8_block auto_round:llm_compressor auto_round:fake",
+        "auto auto_round auto_round:auto_gptq auto_round:gptq auto_round:gptqmodel \
+         auto_round:auto_awq auto_round:awq auto_round:fp8 auto_round:fp8_static \
+         auto_round:fp8_block auto_round:llm_compressor auto_round:fake",
     ),
     OneOf("fmt", "e4m3"),
     OneOf("activation_scheme", "dynamic static"),
@@ -29,32 +35,48 @@ const SETTINGS: &[Setting] = &[
 pub const RECIPE: &[Setting] = &[
     AllOf(NUMBERS),
     Sections("extra_config", NUMBERS),
-    Any("amp autoround_version batch_size block_name_to_quantize dataset enable_full_range enable_minmax_tuning \
-         enable_norm_bias_tuning enable_quanted_input enable_torch_compile gradient_accumulate_steps iters \
-         low_gpu_mem_usage lr minmax_lr model_free n_blocks n_samples nblocks nsamples \
-         quant_block_list regex_config seqlen supported_types to_quant_block_names train_bs use_quant_input \
-         static_attention_dtype static_attention_granularity static_kv_dtype static_kv_granularity"),
+    Any(
+        "amp autoround_version batch_size block_name_to_quantize dataset enable_full_range \
+         enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input enable_torch_compile \
+         gradient_accumulate_steps iters low_gpu_mem_usage lr minmax_lr model_free n_blocks \
+         n_samples nblocks nsamples quant_block_list regex_config seqlen supported_types \
+         to_quant_block_names train_bs use_quant_input static_attention_dtype \
+         static_attention_granularity static_kv_dtype static_kv_granularity",
+    ),
 ];
 
 /// How a model or a module is rounded.
 const NUMBERS: &[Setting] = &[
-    Any("bits group_size sym scale_dtype act_bits act_data_type act_dynamic act_group_size act_sym"),
-    OneOf("data_type", "int int_sym int_asym fp fp8 nv_fp nv_fp4 float fp32 float32 fp16 float16 bf16 bfloat16"),
-    Unsupported("rotation_config rotation_configs spinquant_config hadamard_config", "rotates activations"),
+    Any(
+        "bits group_size sym scale_dtype act_bits act_data_type act_dynamic act_group_size act_sym",
+    ),
+    OneOf(
+        "data_type",
+        "int int_sym int_asym fp fp8 nv_fp nv_fp4 float fp32 float32 fp16 float16 bf16 bfloat16",
+    ),
+    Unsupported(
+        "rotation_config rotation_configs spinquant_config hadamard_config",
+        "rotates activations",
+    ),
 ];
 
 /// Whether tensors in GPTQ's layout hold each zero less one, as GPTQ's first version does.
 pub fn stores_zeros_less_one(config: &Config) -> Result<bool> {
     if let Some(packing) = config.get::<String>("packing_format")? {
-        return Ok(!matches!(packing.to_lowercase().as_str(), "auto_round" | "auto_round:gptqmodel"));
+        return Ok(!matches!(
+            packing.to_lowercase().as_str(),
+            "auto_round" | "auto_round:gptqmodel"
+        ));
     }
     // The first releases named the packing in `backend`, which later ones do not read that way.
     let backend = config.or("backend", String::new())?;
-    if backend.starts_with("auto_round") && (!backend.contains("gptq") || backend.contains("gptqmodel")) {
+    if backend.starts_with("auto_round")
+        && (!backend.contains("gptq") || backend.contains("gptqmodel"))
+    {
         bail!(
             "unknown-format",
-            "config.json has AutoRound's backend {backend:.80?} and no packing_format, so it does not say how zeros \
-             are stored; quantize the model again with a current AutoRound"
+            "config.json has AutoRound's backend {backend:.80?} and no packing_format, so it does \
+             not say how zeros are stored; quantize the model again with a current AutoRound"
         );
     }
     Ok(true)
@@ -70,8 +92,15 @@ fn declared(config: &Config, module: &str) -> Result<Scheme> {
     match settings.or("data_type", String::new())?.as_str() {
         "nv_fp" | "nv_fp4" => Ok(Scheme::new(Form::Codebook, Some(16), Float::E4m3)),
         "fp" | "fp8" => {
-            let block = config.raw("weight_block_size").and_then(|sizes| sizes[1].as_u64()).filter(|&size| size > 0);
-            Ok(Scheme::new(Form::Fp8, block.map(|size| size as usize), Float::F32))
+            let block = config
+                .raw("weight_block_size")
+                .and_then(|sizes| sizes[1].as_u64())
+                .filter(|&size| size > 0);
+            Ok(Scheme::new(
+                Form::Fp8,
+                block.map(|size| size as usize),
+                Float::F32,
+            ))
         }
         _ if packing.ends_with("awq") => (awq::FORMAT.declared)(config, module),
         _ => (gptq::FORMAT.declared)(config, module),
@@ -84,5 +113,8 @@ fn is_in_quantized_blocks(config: &Config, module: &str) -> bool {
         Some(Value::Array(names)) => names.iter().filter_map(Value::as_str).collect(),
         _ => Vec::new(),
     };
-    blocks.is_empty() || blocks.iter().any(|block| short_name(module).starts_with(short_name(block.trim())))
+    blocks.is_empty()
+        || blocks
+            .iter()
+            .any(|block| short_name(module).starts_with(short_name(block.trim())))
 }

@@ -2,15 +2,21 @@
 
 use ops::{Float, Form, Result, Stored};
 
-use super::quantized::{Grid, Quantized, Rows, Scales, gather, packed_rows, plain_integers, shifted, words};
+use super::quantized::{
+    Grid, Quantized, Rows, Scales, gather, packed_rows, plain_integers, shifted, words,
+};
 use super::{Format, Module, Scheme, declared_group, nvfp4};
 use crate::Config;
 use crate::patterns::matches_module;
 use crate::settings::Setting::{self, AllOf, Any, OneOf, Section, Sections, Unsupported};
 use crate::tensor::{Dtype, Tensor};
 
-pub const FORMAT: Format =
-    Format { methods: &["compressed-tensors", "compressed_tensors"], settings: SETTINGS, read, declared };
+pub const FORMAT: Format = Format {
+    methods: &["compressed-tensors", "compressed_tensors"],
+    settings: SETTINGS,
+    read,
+    declared,
+};
 
 const SETTINGS: &[Setting] = &[
     LAYOUT,
@@ -24,15 +30,22 @@ const SETTINGS: &[Setting] = &[
             Any("global_sparsity ignore registry_requires_subclass sparsity_structure targets"),
         ],
     ),
-    OneOf("quantization_status", "initialized calibration frozen compressed decompressed"),
+    OneOf(
+        "quantization_status",
+        "initialized calibration frozen compressed decompressed",
+    ),
     Any("version global_compression_ratio run_compressed dequantize use_optimized_inference"),
     Unsupported("transform_config", "rotates activations"),
-    Unsupported("moe_sparsity_config", "stands in for experts that were removed"),
+    Unsupported(
+        "moe_sparsity_config",
+        "stands in for experts that were removed",
+    ),
 ];
 
 const LAYOUT: Setting = OneOf(
     "format",
-    "dense fakequant int-quantized float-quantized naive-quantized pack-quantized nvfp4-pack-quantized mixed-precision",
+    "dense fakequant int-quantized float-quantized naive-quantized pack-quantized \
+     nvfp4-pack-quantized mixed-precision",
 );
 
 /// An entry of `config_groups`.
@@ -46,10 +59,16 @@ pub const GROUP: &[Setting] = &[
 /// The library's `QuantizationArgs`.
 pub const NUMBERS: &[Setting] = &[
     OneOf("type", "int float"),
-    OneOf("strategy", "tensor channel group block token tensor_group attn_head"),
+    OneOf(
+        "strategy",
+        "tensor channel group block token tensor_group attn_head",
+    ),
     OneOf("actorder", "weight static group dynamic true"),
     OneOf("dynamic", "true local"),
-    Any("num_bits symmetric group_size block_structure scale_dtype zp_dtype observer observer_kwargs"),
+    Any(
+        "num_bits symmetric group_size block_structure scale_dtype zp_dtype observer \
+         observer_kwargs",
+    ),
 ];
 
 /// The entry of `config_groups` that covers a module.
@@ -70,21 +89,37 @@ pub fn config_group(config: &Config, module: &str) -> Result<Option<Config>> {
 }
 
 fn declared(config: &Config, module: &str) -> Result<Scheme> {
-    let Some(weights) = config_group(config, module)?.unwrap_or_default().section("weights")? else {
+    let Some(weights) = config_group(config, module)?
+        .unwrap_or_default()
+        .section("weights")?
+    else {
         return Ok(Scheme::DENSE);
     };
-    let block = weights.get::<Vec<usize>>("block_structure").ok().flatten().and_then(|sizes| sizes.last().copied());
+    let block = weights
+        .get::<Vec<usize>>("block_structure")
+        .ok()
+        .flatten()
+        .and_then(|sizes| sizes.last().copied());
     let group = declared_group(&weights, "group_size")?.or(block);
     let is_float = weights.or("type", String::new())? == "float";
-    let form = match (weights.or("num_bits", 8usize)?, is_float, weights.or("symmetric", true)?) {
+    let form = match (
+        weights.or("num_bits", 8usize)?,
+        is_float,
+        weights.or("symmetric", true)?,
+    ) {
         (4, true, _) => return Ok(Scheme::new(Form::Codebook, group, Float::E4m3)),
         (8, true, _) => Form::Fp8,
         (bits @ (4 | 8), false, true) => Form::symmetric(bits as u8),
         (bits @ (4 | 8), false, false) => Form::with_zeros(bits as u8),
         _ => return Err(weights.invalid("num_bits", "4 or 8")),
     };
-    let permuted = weights.raw("actorder").is_some_and(|order| order == "group" || order == "dynamic" || order == true);
-    Ok(Scheme { permuted, ..Scheme::new(form, group, Float::Bf16) })
+    let permuted = weights
+        .raw("actorder")
+        .is_some_and(|order| order == "group" || order == "dynamic" || order == true);
+    Ok(Scheme {
+        permuted,
+        ..Scheme::new(form, group, Float::Bf16)
+    })
 }
 
 fn read(module: &Module) -> Result<Option<Stored>> {
@@ -102,22 +137,41 @@ fn read(module: &Module) -> Result<Option<Stored>> {
     if zeros.is_none() && declared.is_some_and(|scheme| scheme.form.has_zeros()) {
         module.require("weight_zero_point")?;
     }
-    if group_of_input.is_none() && declared.is_some_and(|scheme| scheme.permuted && grid.columns > 1) {
+    if group_of_input.is_none()
+        && declared.is_some_and(|scheme| scheme.permuted && grid.columns > 1)
+    {
         module.require("weight_g_idx")?;
     }
     let quantized = match codes.dtype {
-        Dtype::I8 => {
-            plain_integers(grid, [codes.with_shape(&[module.outputs, module.inputs])?, scales], zeros, 128, 8)?
-        }
+        Dtype::I8 => plain_integers(
+            grid,
+            [codes.with_shape(&[module.outputs, module.inputs])?, scales],
+            zeros,
+            128,
+            8,
+        )?,
         Dtype::I32 => packed_integers(module, grid, [codes, scales], zeros, declared)?,
         Dtype::U8 if scales.dtype == Dtype::Float(Float::E4m3) => {
             let global = nvfp4::GlobalScale::Divisor(module.require("weight_global_scale")?);
-            let quantized = nvfp4::quantized(module, codes, Scales::on(grid, scales)?.without_zeros(zeros), global)?;
-            return Quantized { group_of_input, ..quantized }.into_stored(module, "compressed-tensors nvfp4");
+            let quantized = nvfp4::quantized(
+                module,
+                codes,
+                Scales::on(grid, scales)?.without_zeros(zeros),
+                global,
+            )?;
+            return Quantized {
+                group_of_input,
+                ..quantized
+            }
+            .into_stored(module, "compressed-tensors nvfp4");
         }
         _ => return Err(module.unknown()),
     };
-    Quantized { group_of_input, ..quantized }.into_stored(module, "compressed-tensors")
+    Quantized {
+        group_of_input,
+        ..quantized
+    }
+    .into_stored(module, "compressed-tensors")
 }
 
 fn packed_integers(
@@ -127,12 +181,19 @@ fn packed_integers(
     zeros: Option<Tensor>,
     declared: Option<Scheme>,
 ) -> Result<Quantized> {
-    let bits = match [4, 8].into_iter().find(|&bits| codes.shape.last() == Some(&words(module.inputs, bits))) {
+    let bits = match [4, 8]
+        .into_iter()
+        .find(|&bits| codes.shape.last() == Some(&words(module.inputs, bits)))
+    {
         Some(bits) => bits,
         None if declared.is_none() => return Err(module.unknown()),
         None => 4,
     };
-    let codes = packed_rows(codes.with_shape(&[module.outputs, words(module.inputs, bits)])?, bits, module.inputs);
+    let codes = packed_rows(
+        codes.with_shape(&[module.outputs, words(module.inputs, bits)])?,
+        bits,
+        module.inputs,
+    );
     let zeros = zeros.map(|zeros| -> Result<Rows<u8>> {
         if zeros.dtype != Dtype::I32 {
             let zeros = zeros.with_shape(&scales.shape)?;
@@ -142,13 +203,20 @@ fn packed_integers(
         let per_word = 32 / usize::from(bits);
         Ok(Box::new(move |rows| {
             let first = rows.start / per_word;
-            let packed = zeros.integers(first * grid.columns..rows.end.div_ceil(per_word) * grid.columns)?;
+            let packed =
+                zeros.integers(first * grid.columns..rows.end.div_ceil(per_word) * grid.columns)?;
             Ok(gather(rows, grid.columns, |row, group| {
-                (packed[(row / per_word - first) * grid.columns + group] >> (row % per_word * usize::from(bits))
+                (packed[(row / per_word - first) * grid.columns + group]
+                    >> (row % per_word * usize::from(bits))
                     & ((1 << bits) - 1)) as u8
             }))
         }))
     });
     let zeros = zeros.transpose()?;
-    Ok(Quantized::integers(bits, codes, Scales::on(grid, scales)?, zeros))
+    Ok(Quantized::integers(
+        bits,
+        codes,
+        Scales::on(grid, scales)?,
+        zeros,
+    ))
 }

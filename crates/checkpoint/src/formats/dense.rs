@@ -12,9 +12,13 @@ pub fn read(module: &Module) -> Result<Option<Stored>> {
     let Dtype::Float(float @ (Float::F32 | Float::F16 | Float::Bf16)) = tensor.dtype else {
         return Ok(None);
     };
-    // Until it is compressed, a compressed-tensors model keeps its real weights beside the scales that it has measured.
-    let is_uncompressed =
-        module.checkpoint.quantization.raw("quantization_status").is_some_and(|status| status != "compressed");
+    // Until it is compressed, a compressed-tensors model keeps its real weights beside the scales
+    // that it has measured.
+    let is_uncompressed = module
+        .checkpoint
+        .quantization
+        .raw("quantization_status")
+        .is_some_and(|status| status != "compressed");
     if let Some(scale) = ["weight_scale", "weight_scale_inv"]
         .into_iter()
         .find_map(|suffix| module.get(suffix))
@@ -22,13 +26,19 @@ pub fn read(module: &Module) -> Result<Option<Stored>> {
     {
         bail!(
             "unknown-format",
-            "{tensor} is {}, yet it has {}, which may or may not have been applied; use the checkpoint as it was before it was converted",
+            "{tensor} is {}, yet it has {}, which may or may not have been applied; use the \
+             checkpoint as it was before it was converted",
             float.name(),
             scale.name
         );
     }
     if is_uncompressed {
-        module.skip(&["weight_scale", "weight_zero_point", "weight_global_scale", "weight_g_idx"]);
+        module.skip(&[
+            "weight_scale",
+            "weight_zero_point",
+            "weight_global_scale",
+            "weight_g_idx",
+        ]);
     }
     let outputs = module.outputs;
     let inputs = module.inputs;
@@ -43,16 +53,28 @@ pub fn read(module: &Module) -> Result<Option<Stored>> {
         if tensor.shape[1] != 3 && tensor.shape[1] != inputs {
             bail!(
                 "unknown-format",
-                "{tensor} has the shape {:?}, without its three channels in second place, as PyTorch has them; use the \
-                 checkpoint as it was before it was converted",
+                "{tensor} has the shape {:?}, without its three channels in second place, as \
+                 PyTorch has them; use the checkpoint as it was before it was converted",
                 tensor.shape
             );
         }
         tensor.shape = vec![outputs, inputs];
     }
-    let tensor = tensor.with_shape(&if transposed { [inputs, outputs] } else { [outputs, inputs] })?;
-    Ok(Some(Stored::new(float.name(), WeightSpec::dense(outputs, inputs, float), move |rows, spec| {
-        let codes = if transposed { tensor.columns(rows)? } else { tensor.rows(&rows, inputs)? };
-        Ok(Weight::new(spec, codes, Vec::new()))
-    })))
+    let tensor = tensor.with_shape(&if transposed {
+        [inputs, outputs]
+    } else {
+        [outputs, inputs]
+    })?;
+    Ok(Some(Stored::new(
+        float.name(),
+        WeightSpec::dense(outputs, inputs, float),
+        move |rows, spec| {
+            let codes = if transposed {
+                tensor.columns(rows)?
+            } else {
+                tensor.rows(&rows, inputs)?
+            };
+            Ok(Weight::new(spec, codes, Vec::new()))
+        },
+    )))
 }

@@ -1,4 +1,5 @@
-//! GGUF's blocks. A tensor of them has a row of bytes for each output, and its type's name as its dtype.
+//! GGUF's blocks. A tensor of them has a row of bytes for each output, and its type's name as its
+//! dtype.
 
 use std::sync::Arc;
 
@@ -8,7 +9,12 @@ use super::{Format, Module, Scheme};
 use crate::Config;
 use crate::tensor::Dtype;
 
-pub const FORMAT: Format = Format { methods: &["gguf"], settings: &[], read, declared };
+pub const FORMAT: Format = Format {
+    methods: &["gguf"],
+    settings: &[],
+    read,
+    declared,
+};
 
 pub struct BlockType {
     pub name: &'static str,
@@ -24,7 +30,11 @@ pub struct BlockType {
 }
 
 const fn with_offsets(bits: u8) -> Form {
-    Form::Affine { bits, zero: Zero::Fixed(0), offset: true }
+    Form::Affine {
+        bits,
+        zero: Zero::Fixed(0),
+        offset: true,
+    }
 }
 
 const Q4_0: BlockType = BlockType {
@@ -57,7 +67,8 @@ const Q5_0: BlockType = BlockType {
     form: Form::symmetric(8),
     unpack: |block, out| {
         out.scales.push(half(block));
-        out.codes.extend(five_bits(&block[2..]).map(|code| code + (128 - 16)));
+        out.codes
+            .extend(five_bits(&block[2..]).map(|code| code + (128 - 16)));
     },
     ..Q4_0
 };
@@ -101,7 +112,11 @@ const Q5_K: BlockType = BlockType {
     unpack: |block, out| {
         scales_and_minimums(block, out);
         let high = |at: usize| block[16 + at % 32] >> (at / 32) & 1;
-        out.codes.extend(nibbles(&block[48..], 32).enumerate().map(|(at, low)| high(at) << 4 | low));
+        out.codes.extend(
+            nibbles(&block[48..], 32)
+                .enumerate()
+                .map(|(at, low)| high(at) << 4 | low),
+        );
     },
     ..Q4_K
 };
@@ -111,16 +126,26 @@ const Q6_K: BlockType = BlockType {
     form: Form::symmetric(8),
     group: 16,
     unpack: |block, out| {
-        out.scales.extend(block[192..208].iter().map(|&scale| half(&block[208..]) * f32::from(scale as i8)));
+        out.scales.extend(
+            block[192..208]
+                .iter()
+                .map(|&scale| half(&block[208..]) * f32::from(scale as i8)),
+        );
         let high = |at: usize| block[128 + at / 128 * 32 + at % 32] >> (at / 32 % 4 * 2) & 3;
-        out.codes.extend(nibbles(&block[..128], 64).enumerate().map(|(at, low)| (high(at) << 4 | low) + (128 - 32)));
+        out.codes.extend(
+            nibbles(&block[..128], 64)
+                .enumerate()
+                .map(|(at, low)| (high(at) << 4 | low) + (128 - 32)),
+        );
     },
     ..Q4_K
 };
 const IQ4_NL: BlockType = BlockType {
     name: "gguf IQ4_NL",
     form: Form::Codebook,
-    levels: [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113],
+    levels: [
+        -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113,
+    ],
     ..Q4_0
 };
 const IQ4_XS: BlockType = BlockType {
@@ -130,7 +155,9 @@ const IQ4_XS: BlockType = BlockType {
     scale: Float::F32,
     unpack: |block, out| {
         let high = |group: usize| block[2 + group / 4] >> (group % 4 * 2) & 3;
-        let scales = nibbles(&block[4..8], 1).enumerate().map(|(group, low)| f32::from(high(group) << 4 | low) - 32.0);
+        let scales = nibbles(&block[4..8], 1)
+            .enumerate()
+            .map(|(group, low)| f32::from(high(group) << 4 | low) - 32.0);
         out.scales.extend(scales.map(|scale| half(block) * scale));
         out.codes.extend(nibbles(&block[8..], 16));
     },
@@ -170,33 +197,50 @@ fn half(bytes: &[u8]) -> f32 {
 
 /// Of each run of bytes, the low halves and then the high ones.
 fn nibbles(bytes: &[u8], run: usize) -> impl Iterator<Item = u8> {
-    bytes.chunks(run).flat_map(|run| run.iter().map(|byte| byte & 15).chain(run.iter().map(|byte| byte >> 4)))
+    bytes.chunks(run).flat_map(|run| {
+        run.iter()
+            .map(|byte| byte & 15)
+            .chain(run.iter().map(|byte| byte >> 4))
+    })
 }
 
 fn five_bits(bytes: &[u8]) -> impl Iterator<Item = u8> {
-    nibbles(&bytes[4..], 16).enumerate().map(|(at, low)| (bytes[at / 8] >> (at % 8) & 1) << 4 | low)
+    nibbles(&bytes[4..], 16)
+        .enumerate()
+        .map(|(at, low)| (bytes[at / 8] >> (at % 8) & 1) << 4 | low)
 }
 
-/// Each has six bits. Those of the last four groups are split between a nibble and the tops of the first four's bytes.
+/// Each has six bits. Those of the last four groups are split between a nibble and the tops of the
+/// first four's bytes.
 fn scales_and_minimums(block: &[u8], out: &mut Weight) {
     let six_bits = |which: usize, group: usize| {
         let own = block[4 + 4 * which + group % 4];
-        f32::from(if group < 4 { own & 63 } else { own >> 6 << 4 | block[8 + group] >> (4 * which) & 15 })
+        f32::from(if group < 4 {
+            own & 63
+        } else {
+            own >> 6 << 4 | block[8 + group] >> (4 * which) & 15
+        })
     };
-    out.scales.extend((0..8).map(|group| half(block) * six_bits(0, group)));
-    out.offsets.extend((0..8).map(|group| -half(&block[2..]) * six_bits(1, group)));
+    out.scales
+        .extend((0..8).map(|group| half(block) * six_bits(0, group)));
+    out.offsets
+        .extend((0..8).map(|group| -half(&block[2..]) * six_bits(1, group)));
 }
 
 fn declared(_: &Config, _module: &str) -> Result<Scheme> {
     bail!(
         "unknown-format",
-        "only a GGUF file's tensors say how it is quantized; give the file, without --load-format dummy"
+        "only a GGUF file's tensors say how it is quantized; give the file, without --load-format \
+         dummy"
     )
 }
 
 fn read(module: &Module) -> Result<Option<Stored>> {
     let dtype = module.weight_dtype();
-    let Some((_, kind)) = BLOCK_TYPES.into_iter().find(|(_, kind)| dtype == Some(Dtype::Other(kind.name))) else {
+    let Some((_, kind)) = BLOCK_TYPES
+        .into_iter()
+        .find(|(_, kind)| dtype == Some(Dtype::Other(kind.name)))
+    else {
         return Ok(None);
     };
     let tensor = module.require("weight")?;
@@ -204,14 +248,37 @@ fn read(module: &Module) -> Result<Option<Stored>> {
     let mut in_weights = tensor.clone();
     in_weights.shape = vec![tensor.len() / width, width / kind.bytes * kind.weights];
     in_weights.with_shape(&[module.outputs, module.inputs])?;
-    let spec = WeightSpec::quantized(module.outputs, module.inputs, kind.form, kind.group, kind.scale);
-    let common = Arc::new(Common { levels: kind.levels.map(f32::from), ..Common::default() });
+    let spec = WeightSpec::quantized(
+        module.outputs,
+        module.inputs,
+        kind.form,
+        kind.group,
+        kind.scale,
+    );
+    let common = Arc::new(Common {
+        levels: kind.levels.map(f32::from),
+        ..Common::default()
+    });
     Ok(Some(Stored::new(kind.name, spec, move |rows, spec| {
         let codes = Vec::with_capacity(rows.len() * spec.inputs);
-        let mut weight = Weight { common: common.clone(), ..Weight::new(spec, codes, Vec::new()) };
-        tensor.rows(&rows, width)?.chunks_exact(kind.bytes).for_each(|block| (kind.unpack)(block, &mut weight));
-        if !weight.scales.iter().chain(&weight.offsets).all(|value| value.is_finite()) {
-            bail!("not-finite", "{tensor} has a scale that is not a number; download or quantize it again");
+        let mut weight = Weight {
+            common: common.clone(),
+            ..Weight::new(spec, codes, Vec::new())
+        };
+        tensor
+            .rows(&rows, width)?
+            .chunks_exact(kind.bytes)
+            .for_each(|block| (kind.unpack)(block, &mut weight));
+        if !weight
+            .scales
+            .iter()
+            .chain(&weight.offsets)
+            .all(|value| value.is_finite())
+        {
+            bail!(
+                "not-finite",
+                "{tensor} has a scale that is not a number; download or quantize it again"
+            );
         }
         Ok(weight)
     })))

@@ -9,8 +9,12 @@ use crate::Config;
 use crate::settings::Setting::{self, AllOf, Any, OneOf, Sections, Unsupported};
 use crate::tensor::{Dtype, Tensor};
 
-pub const FORMAT: Format =
-    Format { methods: &["gptq", "gptq_marlin", "auto_gptq"], settings: SETTINGS, read, declared };
+pub const FORMAT: Format = Format {
+    methods: &["gptq", "gptq_marlin", "auto_gptq"],
+    settings: SETTINGS,
+    read,
+    declared,
+};
 
 pub const SETTINGS: &[Setting] = &[
     // The planar format differs from the second version only at widths that are not supported.
@@ -28,18 +32,26 @@ const MODULE: &[Setting] = &[
     OneOf("pack_dtype", "int32"),
     Unsupported("rotation", "rotates activations"),
     Unsupported("adapter", "adds a low-rank correction from another file"),
-    Unsupported("activation", "asks for GPTQModel's 4- and 8-bit activation streams"),
+    Unsupported(
+        "activation",
+        "asks for GPTQModel's 4- and 8-bit activation streams",
+    ),
     Unsupported("is_marlin_format", "asks for Marlin's layout"),
     AllOf(RECIPE),
 ];
 
-/// How the codes were found, and which kernels a library should use, in AutoGPTQ, GPTQModel and transformers.
-pub const RECIPE: &[Setting] = &[Any(
-    "act_group_aware backend batch_size block_name_to_quantize cache_block_outputs damp_auto_increment damp_percent \
-     dataset device disable_exllama disable_exllamav2 exllama_config fallback foem gptaq hessian hyb_act max_input_length meta \
-     model_file_base_name model_name_or_path model_seqlen module_name_preceding_first_block \
-     modules_in_block_to_quantize mse pack_impl pad_token_id static_groups tokenizer true_sequential use_cuda_fp16 use_exllama",
-)];
+/// How the codes were found, and which kernels a library should use, in AutoGPTQ, GPTQModel and
+/// transformers.
+pub const RECIPE: &[Setting] = &[Any("act_group_aware backend batch_size \
+                                      block_name_to_quantize cache_block_outputs \
+                                      damp_auto_increment damp_percent dataset device \
+                                      disable_exllama disable_exllamav2 exllama_config \
+                                      fallback foem gptaq hessian hyb_act max_input_length \
+                                      meta model_file_base_name model_name_or_path \
+                                      model_seqlen module_name_preceding_first_block \
+                                      modules_in_block_to_quantize mse pack_impl \
+                                      pad_token_id static_groups tokenizer true_sequential \
+                                      use_cuda_fp16 use_exllama")];
 
 /// What was done to the zeros before they were packed.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -53,12 +65,17 @@ enum Zeros {
 impl Zeros {
     fn of(config: &Config) -> Result<Self> {
         let is_first_version = |key| -> Result<Option<bool>> {
-            Ok(config.get::<String>(key)?.map(|name| !matches!(&*name.to_lowercase(), "gptq_v2" | "gptq_p")))
+            Ok(config
+                .get::<String>(key)?
+                .map(|name| !matches!(&*name.to_lowercase(), "gptq_v2" | "gptq_p")))
         };
         let less_one = if auto_round::FORMAT.is_declared(config) {
             auto_round::stores_zeros_less_one(config)?
         } else {
-            match (is_first_version("checkpoint_format")?, is_first_version("format")?) {
+            match (
+                is_first_version("checkpoint_format")?,
+                is_first_version("format")?,
+            ) {
                 // transformers would go by the first, and GPTQModel by the second.
                 (Some(first), Some(second)) if first != second => {
                     return Err(config.invalid("format", "the same as checkpoint_format"));
@@ -66,7 +83,9 @@ impl Zeros {
                 (first, second) => first.or(second).unwrap_or(true),
             }
         };
-        let borrows = config.raw("meta").is_some_and(|meta| meta["quantizer"].to_string().contains("gptqmodel"));
+        let borrows = config
+            .raw("meta")
+            .is_some_and(|meta| meta["quantizer"].to_string().contains("gptqmodel"));
         Ok(match (less_one, borrows) {
             (false, _) => Self::AsTheyAre,
             (true, false) => Self::EachLessOne,
@@ -82,9 +101,16 @@ fn declared(config: &Config, module: &str) -> Result<Scheme> {
         16 => return Ok(Scheme::DENSE),
         _ => return Err(settings.holding("bits").invalid("bits", "4 or 8")),
     };
-    let form = if settings.or("sym", true)? { Form::symmetric(bits) } else { Form::with_zeros(bits) };
+    let form = if settings.or("sym", true)? {
+        Form::symmetric(bits)
+    } else {
+        Form::with_zeros(bits)
+    };
     let group = declared_group(settings.holding("group_size"), "group_size")?;
-    Ok(Scheme { permuted: settings.or("desc_act", false)?, ..Scheme::new(form, group, Float::F16) })
+    Ok(Scheme {
+        permuted: settings.or("desc_act", false)?,
+        ..Scheme::new(form, group, Float::F16)
+    })
 }
 
 fn read(module: &Module) -> Result<Option<Stored>> {
@@ -119,11 +145,19 @@ fn read(module: &Module) -> Result<Option<Stored>> {
     };
     let codes: Rows<u8> = Box::new(move |rows| {
         let columns = codes.columns(rows.clone())?;
-        Ok(trim(unpack(columns, bits), codes.shape[0] * 32 / usize::from(bits), inputs))
+        Ok(trim(
+            unpack(columns, bits),
+            codes.shape[0] * 32 / usize::from(bits),
+            inputs,
+        ))
     });
     let zeros = read_zeros(zeros, bits, Zeros::of(config)?);
     let quantized = Quantized::integers(bits, codes, scales, Some(zeros));
-    Quantized { group_of_input, ..quantized }.into_stored(module, "gptq")
+    Quantized {
+        group_of_input,
+        ..quantized
+    }
+    .into_stored(module, "gptq")
 }
 
 fn read_zeros(tensor: Tensor, bits: u8, stored: Zeros) -> Rows<u8> {
@@ -136,7 +170,8 @@ fn read_zeros(tensor: Tensor, bits: u8, stored: Zeros) -> Rows<u8> {
             let words = tensor.word_column(row / per_word)?;
             let shift = row % per_word * usize::from(bits);
             zeros.extend(words.into_iter().map(|word| {
-                ((word.wrapping_add(ones) >> shift & mask) + u32::from(stored == Zeros::EachLessOne)) as u8
+                ((word.wrapping_add(ones) >> shift & mask)
+                    + u32::from(stored == Zeros::EachLessOne)) as u8
             }));
         }
         Ok(zeros)

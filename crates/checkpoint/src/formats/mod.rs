@@ -1,4 +1,5 @@
-//! Stored formats. Each recognizes its own tensors in a module, and yields one of the forms without loss.
+//! Stored formats. Each recognizes its own tensors in a module, and yields one of the forms without
+//! loss.
 
 mod auto_round;
 mod awq;
@@ -29,7 +30,8 @@ use crate::Config;
 use crate::settings::Setting;
 
 pub struct Format {
-    /// The values of `quant_method`, and of `--quantization`, that name it. The first is its name in messages.
+    /// The values of `quant_method`, and of `--quantization`, that name it. The first is its name
+    /// in messages.
     pub methods: &'static [&'static str],
     /// What its config may say. Anything else stops the start.
     pub settings: &'static [Setting],
@@ -61,7 +63,13 @@ impl Scheme {
     const DENSE: Self = Self::new(Form::Dense(Float::Bf16), None, Float::F32);
 
     const fn new(form: Form, group: Option<usize>, scale: Float) -> Self {
-        Self { form, group, scale, permuted: false, input_scaled: false }
+        Self {
+            form,
+            group,
+            scale,
+            permuted: false,
+            input_scaled: false,
+        }
     }
 }
 
@@ -79,7 +87,12 @@ const FORMATS: &[Format] = &[
 ];
 
 pub fn by_method(method: &str) -> Option<&'static Format> {
-    FORMATS.iter().find(|format| format.methods.iter().any(|name| name.eq_ignore_ascii_case(method)))
+    FORMATS.iter().find(|format| {
+        format
+            .methods
+            .iter()
+            .any(|name| name.eq_ignore_ascii_case(method))
+    })
 }
 
 pub fn declared_format(config: &Config) -> Option<&'static Format> {
@@ -91,11 +104,19 @@ pub fn methods() -> impl Iterator<Item = &'static str> {
 }
 
 pub fn read(module: &Module) -> Result<Stored> {
-    let mut readers = FORMATS.iter().map(|format| format.read).chain([dense::read as fn(&Module) -> _]);
-    readers.find_map(|read| read(module).transpose()).unwrap_or_else(|| Err(module.unknown()))
+    let mut readers = FORMATS
+        .iter()
+        .map(|format| format.read)
+        .chain([dense::read as fn(&Module) -> _]);
+    readers
+        .find_map(|read| read(module).transpose())
+        .unwrap_or_else(|| Err(module.unknown()))
 }
 
 /// A group size in a config, where a number below 1 means a whole row.
 fn declared_group(config: &Config, key: &str) -> Result<Option<usize>> {
-    Ok(config.get::<i64>(key)?.filter(|&size| size > 0).map(|size| size as usize))
+    Ok(config
+        .get::<i64>(key)?
+        .filter(|&size| size > 0)
+        .map(|size| size as usize))
 }

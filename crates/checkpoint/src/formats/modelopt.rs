@@ -1,4 +1,5 @@
-//! NVIDIA's Model Optimizer (ModelOpt): FP8, NVFP4 and int8, any of them with a scale on each input.
+//! NVIDIA's Model Optimizer (ModelOpt): FP8, NVFP4 and int8, any of them with a scale on each
+//! input.
 
 use ops::{Float, Form, Result, Stored};
 
@@ -10,7 +11,12 @@ use crate::settings::Setting::{self, AllOf, Any, OneOf, Section, Sections};
 use crate::tensor::{Dtype, Tensor};
 
 pub const FORMAT: Format = Format {
-    methods: &["modelopt", "modelopt_fp4", "modelopt_int8", "modelopt_mixed"],
+    methods: &[
+        "modelopt",
+        "modelopt_fp4",
+        "modelopt_int8",
+        "modelopt_mixed",
+    ],
     settings: SETTINGS,
     read,
     declared,
@@ -22,23 +28,31 @@ const SETTINGS: &[Setting] = &[
     Sections("config_groups", compressed_tensors::GROUP),
     // Scales that were measured for a 4-bit cache would make an FP8 cache overflow.
     OneOf("kv_cache_quant_algo", "FP8 INT8"),
-    Section("kv_cache_scheme", &[OneOf("num_bits", "8"), AllOf(compressed_tensors::NUMBERS)]),
-    Sections("kv_cache_quantized_layers", &[OneOf("quant_algo", "FP8 INT8")]),
+    Section(
+        "kv_cache_scheme",
+        &[OneOf("num_bits", "8"), AllOf(compressed_tensors::NUMBERS)],
+    ),
+    Sections(
+        "kv_cache_quantized_layers",
+        &[OneOf("quant_algo", "FP8 INT8")],
+    ),
     OneOf("kv_cache_schema_version", "1"),
 ];
 
 const LAYER: &[Setting] = &[
     OneOf(
         "quant_algo",
-        "FP8 FP8_PER_CHANNEL_PER_TOKEN FP8_PB_WO FP8_BLOCK_SCALES W8A16_FP8 NVFP4 NVFP4_AWQ W4A16_NVFP4 W4A8_NVFP4_FP8 \
-         W8A16 W8A8_SQ_PER_CHANNEL INT8_PB_WO MIXED_PRECISION",
+        "FP8 FP8_PER_CHANNEL_PER_TOKEN FP8_PB_WO FP8_BLOCK_SCALES W8A16_FP8 NVFP4 NVFP4_AWQ \
+         W4A16_NVFP4 W4A8_NVFP4_FP8 W8A16 W8A8_SQ_PER_CHANNEL INT8_PB_WO MIXED_PRECISION",
     ),
     Any("group_size pre_quant_scale"),
 ];
 
 /// A module's `quant_algo`, in capitals.
 pub fn algorithm(config: &Config, module: &str) -> Result<String> {
-    Ok(ModuleSettings::of(config, module)?.or("quant_algo", String::new())?.to_uppercase())
+    Ok(ModuleSettings::of(config, module)?
+        .or("quant_algo", String::new())?
+        .to_uppercase())
 }
 
 fn declared(config: &Config, module: &str) -> Result<Scheme> {
@@ -46,7 +60,9 @@ fn declared(config: &Config, module: &str) -> Result<Scheme> {
     let group = declared_group(settings.holding("group_size"), "group_size")?;
     let algorithm = algorithm(config, module)?;
     let scheme = match algorithm.as_str() {
-        "FP8" | "FP8_PER_CHANNEL_PER_TOKEN" | "W8A16_FP8" => Scheme::new(Form::Fp8, None, Float::F32),
+        "FP8" | "FP8_PER_CHANNEL_PER_TOKEN" | "W8A16_FP8" => {
+            Scheme::new(Form::Fp8, None, Float::F32)
+        }
         "FP8_PB_WO" | "FP8_BLOCK_SCALES" => Scheme::new(Form::Fp8, group.or(Some(128)), Float::F32),
         "NVFP4" | "NVFP4_AWQ" | "W4A16_NVFP4" | "W4A8_NVFP4_FP8" => {
             Scheme::new(Form::Codebook, group.or(Some(16)), Float::E4m3)
@@ -56,7 +72,10 @@ fn declared(config: &Config, module: &str) -> Result<Scheme> {
         // Only the cache is quantized, or a model of mixed precision does not list this module.
         _ => Scheme::DENSE,
     };
-    Ok(Scheme { input_scaled: matches!(algorithm.as_str(), "NVFP4_AWQ" | "W8A8_SQ_PER_CHANNEL"), ..scheme })
+    Ok(Scheme {
+        input_scaled: matches!(algorithm.as_str(), "NVFP4_AWQ" | "W8A8_SQ_PER_CHANNEL"),
+        ..scheme
+    })
 }
 
 fn read(module: &Module) -> Result<Option<Stored>> {
@@ -84,7 +103,12 @@ fn read_nvfp4(module: &Module) -> Result<Quantized> {
         return Err(module.unknown());
     }
     let global = nvfp4::GlobalScale::Factor(module.require("weight_scale_2")?);
-    nvfp4::quantized(module, module.require("weight")?, Scales::grid(module, scales)?, global)
+    nvfp4::quantized(
+        module,
+        module.require("weight")?,
+        Scales::grid(module, scales)?,
+        global,
+    )
 }
 
 fn read_fp8(module: &Module) -> Result<Quantized> {
@@ -94,18 +118,25 @@ fn read_fp8(module: &Module) -> Result<Quantized> {
         [_, 1, columns, 1] => square_blocks(module, scales, columns)?,
         _ => Scales::grid(module, scales)?,
     };
-    Ok(Quantized::new(Form::Fp8, fp8::codes(module, codes)?, scales))
+    Ok(Quantized::new(
+        Form::Fp8,
+        fp8::codes(module, codes)?,
+        scales,
+    ))
 }
 
 fn square_blocks(module: &Module, scales: Tensor, columns: usize) -> Result<Scales> {
     let size = module.group_size(&scales, columns)?;
     let expected = [module.outputs.div_ceil(size), 1, columns, 1];
-    let grid = Grid::of_blocks(module, &scales, [size, size]).ok_or_else(|| super::misshapen(&scales, &expected))?;
+    let grid = Grid::of_blocks(module, &scales, [size, size])
+        .ok_or_else(|| super::misshapen(&scales, &expected))?;
     Scales::on(grid, scales)
 }
 
 fn read_int8(module: &Module) -> Result<Quantized> {
-    let codes = module.require("weight")?.with_shape(&[module.outputs, module.inputs])?;
+    let codes = module
+        .require("weight")?
+        .with_shape(&[module.outputs, module.inputs])?;
     let scales = module.require("weight_scale")?;
     plain_integers(Grid::of(module, &scales)?, [codes, scales], None, 128, 8)
 }

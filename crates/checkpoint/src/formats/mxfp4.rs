@@ -1,4 +1,5 @@
-//! MXFP4, as gpt-oss stores its experts: FP4 codes in blocks of 32, each with a power of two for its scale.
+//! MXFP4, as gpt-oss stores its experts: FP4 codes in blocks of 32, each with a power of two for
+//! its scale.
 
 use ops::{E2M1, Float, Form, Result, Stored, bail};
 
@@ -8,12 +9,21 @@ use crate::Config;
 use crate::settings::Setting;
 use crate::tensor::Dtype;
 
-pub const FORMAT: Format = Format { methods: &["mxfp4"], settings: &[Setting::Any("dequantize")], read, declared };
+pub const FORMAT: Format = Format {
+    methods: &["mxfp4"],
+    settings: &[Setting::Any("dequantize")],
+    read,
+    declared,
+};
 
 const BLOCK: usize = 32;
 
 fn declared(_: &Config, module: &str) -> Result<Scheme> {
-    let form = if module.contains(".experts.") { Form::Codebook } else { Form::Dense(Float::Bf16) };
+    let form = if module.contains(".experts.") {
+        Form::Codebook
+    } else {
+        Form::Dense(Float::Bf16)
+    };
     Ok(Scheme::new(form, Some(BLOCK), Float::Bf16))
 }
 
@@ -29,12 +39,30 @@ fn read(module: &Module) -> Result<Option<Stored>> {
     let read = move |rows: &_| {
         let stored = exponents.rows(rows, blocks)?;
         if stored.contains(&u8::MAX) {
-            bail!("not-finite", "{exponents} has a scale that is not a number; download or quantize it again");
+            bail!(
+                "not-finite",
+                "{exponents} has a scale that is not a number; download or quantize it again"
+            );
         }
-        Ok(stored.into_iter().map(|exponent| 2f64.powi(i32::from(exponent) - 127) as f32).collect())
+        Ok(stored
+            .into_iter()
+            .map(|exponent| 2f64.powi(i32::from(exponent) - 127) as f32)
+            .collect())
     };
-    let scales = Scales { group: BLOCK, float: Float::Bf16, read: Box::new(read) };
-    let levels = || Ok(std::array::from_fn(|code| if code < 8 { E2M1[code] } else { -E2M1[code - 8] }));
+    let scales = Scales {
+        group: BLOCK,
+        float: Float::Bf16,
+        read: Box::new(read),
+    };
+    let levels = || {
+        Ok(std::array::from_fn(|code| {
+            if code < 8 {
+                E2M1[code]
+            } else {
+                -E2M1[code - 8]
+            }
+        }))
+    };
     Quantized {
         levels: Some(Box::new(levels)),
         ..Quantized::new(Form::Codebook, packed_rows(codes, 4, module.inputs), scales)

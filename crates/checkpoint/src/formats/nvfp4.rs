@@ -13,8 +13,17 @@ pub enum GlobalScale {
     Divisor(Tensor),
 }
 
-pub fn quantized(module: &Module, codes: Tensor, scales: Scales, global: GlobalScale) -> Result<Quantized> {
-    let codes = packed_rows(codes.with_shape(&[module.outputs, module.inputs.div_ceil(2)])?, 4, module.inputs);
+pub fn quantized(
+    module: &Module,
+    codes: Tensor,
+    scales: Scales,
+    global: GlobalScale,
+) -> Result<Quantized> {
+    let codes = packed_rows(
+        codes.with_shape(&[module.outputs, module.inputs.div_ceil(2)])?,
+        4,
+        module.inputs,
+    );
     let divides = matches!(global, GlobalScale::Divisor(_));
     let (GlobalScale::Factor(tensor) | GlobalScale::Divisor(tensor)) = global;
     let tensor = tensor.with_shape(&[1])?;
@@ -22,9 +31,18 @@ pub fn quantized(module: &Module, codes: Tensor, scales: Scales, global: GlobalS
         let stored = tensor.floats(0..1)?[0];
         let factor = if divides { stored.recip() } else { stored };
         if !(6.0 * factor).is_finite() {
-            bail!("not-finite", "{tensor} is {stored}, so the weights would not be finite; quantize the model again");
+            bail!(
+                "not-finite",
+                "{tensor} is {stored}, so the weights would not be finite; quantize the model \
+                 again"
+            );
         }
-        Ok(std::array::from_fn(|code| E2M1[code % 8] * if code < 8 { factor } else { -factor }))
+        Ok(std::array::from_fn(|code| {
+            E2M1[code % 8] * if code < 8 { factor } else { -factor }
+        }))
     };
-    Ok(Quantized { levels: Some(Box::new(levels)), ..Quantized::new(Form::Codebook, codes, scales) })
+    Ok(Quantized {
+        levels: Some(Box::new(levels)),
+        ..Quantized::new(Form::Codebook, codes, scales)
+    })
 }

@@ -1,5 +1,5 @@
-//! Settings that single modules have of their own: GPTQModel's `dynamic`, AutoRound's `extra_config` and ModelOpt's
-//! `quantized_layers`.
+//! Settings that single modules have of their own: GPTQModel's `dynamic`, AutoRound's
+//! `extra_config` and ModelOpt's `quantized_layers`.
 
 use ops::Result;
 use serde_json::{Map, Value, json};
@@ -12,7 +12,13 @@ const BY_PATTERN: &str = "settings by pattern";
 
 /// Gives the three one form, in which a module is quick to find among many thousands.
 pub fn index(config: &mut Config) {
-    let entries = |key: &str| config.raw(key).and_then(Value::as_object).into_iter().flatten();
+    let entries = |key: &str| {
+        config
+            .raw(key)
+            .and_then(Value::as_object)
+            .into_iter()
+            .flatten()
+    };
     let mut by_name = Map::new();
     let mut by_pattern = Map::new();
     for (pattern, own) in entries("dynamic") {
@@ -59,9 +65,19 @@ pub struct ModuleSettings<'a> {
 impl<'a> ModuleSettings<'a> {
     /// `config` must have been through [`index`].
     pub fn of(config: &'a Config, module: &str) -> Result<Self> {
-        let own = by_name(config, module).or_else(|| by_pattern(config, module)).filter(|own| own.is_object());
-        let own = own.map(|own| Config::new(&format!("the quantization config, for {module}"), own.clone()));
-        Ok(Self { own: own.transpose()?, shared: config })
+        let own = by_name(config, module)
+            .or_else(|| by_pattern(config, module))
+            .filter(|own| own.is_object());
+        let own = own.map(|own| {
+            Config::new(
+                &format!("the quantization config, for {module}"),
+                own.clone(),
+            )
+        });
+        Ok(Self {
+            own: own.transpose()?,
+            shared: config,
+        })
     }
 
     pub fn has_own(&self) -> bool {
@@ -70,7 +86,10 @@ impl<'a> ModuleSettings<'a> {
 
     /// The config that has the say on a key.
     pub fn holding(&self, key: &str) -> &Config {
-        self.own.as_ref().filter(|own| own.raw(key).is_some()).unwrap_or(self.shared)
+        self.own
+            .as_ref()
+            .filter(|own| own.raw(key).is_some())
+            .unwrap_or(self.shared)
     }
 
     pub fn or<T: Field>(&self, key: &str, default: T) -> Result<T> {
@@ -81,11 +100,15 @@ impl<'a> ModuleSettings<'a> {
 /// An entry may also name a module's parent, such as all of a layer's experts.
 fn by_name<'a>(config: &'a Config, module: &str) -> Option<&'a Value> {
     let names = config.raw(BY_NAME)?;
-    let mut paths = std::iter::successors(Some(short_name(module)), |path| Some(path.rsplit_once('.')?.0));
+    let mut paths = std::iter::successors(Some(short_name(module)), |path| {
+        Some(path.rsplit_once('.')?.0)
+    });
     paths.find_map(|path| names.get(path))
 }
 
 fn by_pattern<'a>(config: &'a Config, module: &str) -> Option<&'a Value> {
     let mut patterns = config.raw(BY_PATTERN)?.as_object()?.iter();
-    patterns.find(|(pattern, _)| regex_matches(pattern, module) == Some(true)).map(|(_, own)| own)
+    patterns
+        .find(|(pattern, _)| regex_matches(pattern, module) == Some(true))
+        .map(|(_, own)| own)
 }

@@ -83,17 +83,23 @@ impl Family {
     pub fn of(metadata: &Config) -> Result<Self> {
         let named: String = metadata.require("general.architecture")?;
         let known = FAMILIES.into_iter().find(|(name, _)| *name == named);
-        known.map(|(name, model_type)| Self { name, model_type }).ok_or_else(|| {
-            error!(
-                "unknown-architecture",
-                "the GGUF architecture {named:.80?} is not supported. Use the model's safetensors version, or one of: {}",
-                FAMILIES.map(|(name, _)| name).join(", ")
-            )
-        })
+        known
+            .map(|(name, model_type)| Self { name, model_type })
+            .ok_or_else(|| {
+                error!(
+                    "unknown-architecture",
+                    "the GGUF architecture {named:.80?} is not supported. Use the model's \
+                     safetensors version, or one of: {}",
+                    FAMILIES.map(|(name, _)| name).join(", ")
+                )
+            })
     }
 
     pub fn config(&self, metadata: &Config, tensors: &[Tensor]) -> Result<Value> {
-        let keys = Keys { metadata, architecture: self.name };
+        let keys = Keys {
+            metadata,
+            architecture: self.name,
+        };
         let hidden = keys.size("embedding_length")?;
         let heads = keys.size("attention.head_count")?;
         let layers = keys.size("block_count")?;
@@ -109,8 +115,15 @@ impl Family {
             }
         }
         let is_mixtral = self.name == "llama" && config.get("num_local_experts").is_some();
-        config["model_type"] = if is_mixtral { "mixtral" } else { self.model_type }.into();
-        config["vocab_size"] = tensor("token_embd.weight").map(|table| table.shape[0]).into();
+        config["model_type"] = if is_mixtral {
+            "mixtral"
+        } else {
+            self.model_type
+        }
+        .into();
+        config["vocab_size"] = tensor("token_embd.weight")
+            .map(|table| table.shape[0])
+            .into();
         config["tie_word_embeddings"] = tensor("output.weight").is_none().into();
         config["head_dim"] = dim.into();
         if self.name == "gemma3" && config.get("sliding_window").is_none() {
@@ -121,12 +134,16 @@ impl Family {
             config["layer_types"] = layer_types(&keys, layers)?.into();
         }
         config["norm_topk_prob"] = true.into();
-        // The file does not hold it. Only the 27B models, known by their depth, have one that is not the head's size.
+        // The file does not hold it. Only the 27B models, known by their depth, have one that is
+        // not the head's size.
         let is_27b = matches!((self.name, layers), ("gemma2", 46) | ("gemma3", 62));
         config["query_pre_attn_scalar"] = if is_27b { hidden / heads } else { dim }.into();
         rope::add(&mut config, &keys, tensors, dim)?;
         pooling::add(&mut config, &keys, tensor("cls.output.weight"))?;
-        if tensors.iter().any(|tensor| matches!(tensor.dtype, Dtype::Other(_))) {
+        if tensors
+            .iter()
+            .any(|tensor| matches!(tensor.dtype, Dtype::Other(_)))
+        {
             config["quantization_config"] = json!({"quant_method": "gguf"});
         }
         Ok(config)
@@ -150,13 +167,19 @@ fn refuse_other_arithmetic(keys: &Keys, hidden: usize, dim: usize) -> Result<()>
     ];
     for (key, only) in sizes {
         if keys.nonzero(key)?.is_some_and(|size| size != only as f64) {
-            return Err(keys.invalid(key, &format!("{only}: no other is supported for this architecture")));
+            return Err(keys.invalid(
+                key,
+                &format!("{only}: no other is supported for this architecture"),
+            ));
         }
     }
     let mut refused = Vec::from(REFUSED_KEYS.map(|key| keys.full(key)));
     refused.push("prism.hadamard.version".into());
     match refused.iter().find(|key| keys.metadata.is_on(key)) {
-        Some(key) => Err(keys.metadata.invalid(key, "absent: it is not supported. Use another file of this model")),
+        Some(key) => Err(keys.metadata.invalid(
+            key,
+            "absent: it is not supported. Use another file of this model",
+        )),
         None => Ok(()),
     }
 }
@@ -169,14 +192,30 @@ fn layer_types(keys: &Keys, layers: usize) -> Result<Option<Vec<&'static str>>> 
     }
     let slides: Vec<bool> = match keys.raw(key) {
         None => return Ok(None),
-        Some(Value::Array(flags)) if flags.len() == layers => {
-            flags.iter().map(|flag| *flag != false && *flag != 0).collect()
+        Some(Value::Array(flags)) if flags.len() == layers => flags
+            .iter()
+            .map(|flag| *flag != false && *flag != 0)
+            .collect(),
+        Some(Value::Array(_)) => {
+            return Err(keys.invalid(key, "a number, or a flag for each layer"));
         }
-        Some(Value::Array(_)) => return Err(keys.invalid(key, "a number, or a flag for each layer")),
         Some(_) => {
             let period = keys.get::<u32>(key)?.unwrap_or(0) as usize;
-            (1..=layers).map(|depth| period == 0 || depth % period != 0).collect()
+            (1..=layers)
+                .map(|depth| period == 0 || depth % period != 0)
+                .collect()
         }
     };
-    Ok(Some(slides.into_iter().map(|slides| if slides { "sliding_attention" } else { "full_attention" }).collect()))
+    Ok(Some(
+        slides
+            .into_iter()
+            .map(|slides| {
+                if slides {
+                    "sliding_attention"
+                } else {
+                    "full_attention"
+                }
+            })
+            .collect(),
+    ))
 }

@@ -36,7 +36,10 @@ struct Reader<'a> {
 }
 
 pub fn damaged(file: &File, cause: impl std::fmt::Display) -> Error {
-    error!("bad-file", "{} cannot be read as GGUF ({cause}); download or convert it again", file.name)
+    error!(
+        "bad-file",
+        "{} cannot be read as GGUF ({cause}); download or convert it again", file.name
+    )
 }
 
 impl Reader<'_> {
@@ -45,7 +48,10 @@ impl Reader<'_> {
         let end = len.saturating_add(self.at as u64);
         let held = self.bytes.len() as u64;
         if end > MAX_BYTES {
-            return Err(damaged(self.file, "its header is over the limit of 256 MiB"));
+            return Err(damaged(
+                self.file,
+                "its header is over the limit of 256 MiB",
+            ));
         }
         if end > held {
             let wanted = self.file.len.min(held + CHUNK_BYTES).max(end) - held;
@@ -56,7 +62,11 @@ impl Reader<'_> {
     }
 
     fn unsigned(&mut self, bytes: u64) -> Result<u64> {
-        Ok(self.take(bytes)?.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte)))
+        Ok(self
+            .take(bytes)?
+            .iter()
+            .rev()
+            .fold(0, |value, &byte| value << 8 | u64::from(byte)))
     }
 
     fn signed(&mut self, bytes: u64) -> Result<i64> {
@@ -72,7 +82,8 @@ impl Reader<'_> {
         let count = self.unsigned(8)?;
         let file = self.file;
         let left = self.values_left.checked_sub(count);
-        self.values_left = left.ok_or_else(|| damaged(file, format_args!("it has over {MAX_VALUES} values")))?;
+        self.values_left =
+            left.ok_or_else(|| damaged(file, format_args!("it has over {MAX_VALUES} values")))?;
         Ok(count)
     }
 
@@ -87,7 +98,12 @@ impl Reader<'_> {
             11 => self.signed(8)?.into(),
             12 => f64::from_bits(self.unsigned(8)?).into(),
             ARRAY => return Err(damaged(self.file, "it has a list within a list")),
-            _ => return Err(damaged(self.file, format_args!("a value has the unknown type {kind}"))),
+            _ => {
+                return Err(damaged(
+                    self.file,
+                    format_args!("a value has the unknown type {kind}"),
+                ));
+            }
         })
     }
 
@@ -104,34 +120,65 @@ impl Reader<'_> {
     fn entry(&mut self) -> Result<Entry> {
         let name = self.text()?;
         let rank = self.unsigned(4)?;
-        let shape: Vec<_> = (0..rank.min(4)).map(|_| Ok(self.unsigned(8)? as usize)).collect::<Result<_>>()?;
-        let len = shape.iter().fold(1usize, |len, &size| len.saturating_mul(size));
+        let shape: Vec<_> = (0..rank.min(4))
+            .map(|_| Ok(self.unsigned(8)? as usize))
+            .collect::<Result<_>>()?;
+        let len = shape
+            .iter()
+            .fold(1usize, |len, &size| len.saturating_mul(size));
         if !(1..=4).contains(&rank) || !(1..1 << 40).contains(&len) {
-            return Err(damaged(self.file, format_args!("{name:.80?} has {rank} dimensions and {len} values")));
+            return Err(damaged(
+                self.file,
+                format_args!("{name:.80?} has {rank} dimensions and {len} values"),
+            ));
         }
-        Ok(Entry { name, shape: shape.into_iter().rev().collect(), kind: self.unsigned(4)?, offset: self.unsigned(8)? })
+        Ok(Entry {
+            name,
+            shape: shape.into_iter().rev().collect(),
+            kind: self.unsigned(4)?,
+            offset: self.unsigned(8)?,
+        })
     }
 }
 
 pub fn read(file: &File) -> Result<Header> {
-    let mut reader = Reader { file, bytes: Vec::new(), at: 0, values_left: MAX_VALUES };
+    let mut reader = Reader {
+        file,
+        bytes: Vec::new(),
+        at: 0,
+        values_left: MAX_VALUES,
+    };
     if reader.take(4)? != b"GGUF" {
         return Err(damaged(file, "it does not begin with GGUF"));
     }
     let version = reader.unsigned(4)?;
     let tensors = reader.unsigned(8)?;
     if !(2..=3).contains(&version) {
-        return Err(damaged(file, format_args!("its version is {version}, and only little-endian 2 and 3 are known")));
+        return Err(damaged(
+            file,
+            format_args!("its version is {version}, and only little-endian 2 and 3 are known"),
+        ));
     }
     if tensors > MAX_TENSORS {
-        return Err(damaged(file, format_args!("it has {tensors} tensors, and the limit is {MAX_TENSORS}")));
+        return Err(damaged(
+            file,
+            format_args!("it has {tensors} tensors, and the limit is {MAX_TENSORS}"),
+        ));
     }
-    let metadata: Map<_, _> =
-        (0..reader.count()?).map(|_| Ok((reader.text()?, reader.value()?))).collect::<Result<_>>()?;
-    let mut entries: Vec<_> = (0..tensors).map(|_| reader.entry()).collect::<Result<_>>()?;
-    let alignment = metadata.get("general.alignment").map_or(Some(32), Value::as_u64);
-    let data = alignment.and_then(|alignment| (reader.at as u64).checked_next_multiple_of(alignment));
+    let metadata: Map<_, _> = (0..reader.count()?)
+        .map(|_| Ok((reader.text()?, reader.value()?)))
+        .collect::<Result<_>>()?;
+    let mut entries: Vec<_> = (0..tensors)
+        .map(|_| reader.entry())
+        .collect::<Result<_>>()?;
+    let alignment = metadata
+        .get("general.alignment")
+        .map_or(Some(32), Value::as_u64);
+    let data =
+        alignment.and_then(|alignment| (reader.at as u64).checked_next_multiple_of(alignment));
     let data = data.ok_or_else(|| damaged(file, "general.alignment is not a number above 0"))?;
-    entries.iter_mut().for_each(|entry| entry.offset = entry.offset.saturating_add(data));
+    entries
+        .iter_mut()
+        .for_each(|entry| entry.offset = entry.offset.saturating_add(data));
     Ok(Header { metadata, entries })
 }

@@ -29,10 +29,19 @@ pub struct Gguf {
 impl Gguf {
     /// There is at least one part.
     pub fn open(parts: Vec<Arc<File>>) -> Result<Self> {
-        let mut headers = parts.iter().map(|file| header::read(file)).collect::<Result<Vec<_>>>()?;
-        let metadata = Config::new(&parts[0].name, std::mem::take(&mut headers[0].metadata).into())?;
+        let mut headers = parts
+            .iter()
+            .map(|file| header::read(file))
+            .collect::<Result<Vec<_>>>()?;
+        let metadata = Config::new(
+            &parts[0].name,
+            std::mem::take(&mut headers[0].metadata).into(),
+        )?;
         if metadata.or("split.count", 0u32)?.max(1) as usize != parts.len() {
-            return Err(metadata.invalid("split.count", "the number of its parts, which must keep their names"));
+            return Err(metadata.invalid(
+                "split.count",
+                "the number of its parts, which must keep their names",
+            ));
         }
         let family = config::Family::of(&metadata)?;
         let mut stored = Vec::new();
@@ -42,8 +51,20 @@ impl Gguf {
             }
         }
         let config = family.config(&metadata, &stored)?;
-        let tensors = tensors::rename(&family, &Config::new(&parts[0].name, config.clone())?, stored)?;
-        Ok(Self { metadata, config, contents: Contents { tensors, files: parts, ..Contents::default() } })
+        let tensors = tensors::rename(
+            &family,
+            &Config::new(&parts[0].name, config.clone())?,
+            stored,
+        )?;
+        Ok(Self {
+            metadata,
+            config,
+            contents: Contents {
+                tensors,
+                files: parts,
+                ..Contents::default()
+            },
+        })
     }
 
     pub fn has(&self, name: &str) -> bool {

@@ -25,18 +25,37 @@ pub fn add(config: &mut Value, keys: &Keys, head: Option<&Tensor>) -> Result<()>
         return Ok(());
     }
     let Some(head) = head.filter(|_| keys.architecture == "qwen3") else {
-        let expected = "from 0 to 3: only a qwen3 file with the tensor cls.output can rank. Convert it again";
+        let expected =
+            "from 0 to 3: only a qwen3 file with the tensor cls.output can rank. Convert it again";
         return Err(keys.invalid("pooling_type", expected));
     };
     config["classifier_pooling_type"] = match pooling_type(keys, "classifier.pooling_type")? {
         None | Some("LAST") => "LAST".into(),
         Some("MEAN") => "MEAN".into(),
-        Some(_) => return Err(keys.invalid("classifier.pooling_type", "1 for the mean, or 3 for the last token")),
+        Some(_) => {
+            return Err(keys.invalid(
+                "classifier.pooling_type",
+                "1 for the mean, or 3 for the last token",
+            ));
+        }
     };
-    config["num_labels"] = if head.shape.len() == 1 { 1 } else { head.shape[0] }.into();
-    let labels = keys.get::<Vec<String>>("classifier.output_labels")?.unwrap_or_default();
-    let labels = labels.into_iter().enumerate().map(|(id, label)| (id.to_string(), label.into()));
+    config["num_labels"] = if head.shape.len() == 1 {
+        1
+    } else {
+        head.shape[0]
+    }
+    .into();
+    let labels = keys
+        .get::<Vec<String>>("classifier.output_labels")?
+        .unwrap_or_default();
+    let labels = labels
+        .into_iter()
+        .enumerate()
+        .map(|(id, label)| (id.to_string(), label.into()));
     config["id2label"] = Map::from_iter(labels).into();
-    config["rerank_template"] = keys.metadata.get::<String>("tokenizer.chat_template.rerank")?.into();
+    config["rerank_template"] = keys
+        .metadata
+        .get::<String>("tokenizer.chat_template.rerank")?
+        .into();
     Ok(())
 }

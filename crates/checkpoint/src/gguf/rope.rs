@@ -8,7 +8,10 @@ use crate::tensor::Tensor;
 
 /// Keys that only change their names. GGUF's follow `rope.scaling.`.
 const SCALING_KEYS: [(&str, &str); 5] = [
-    ("original_context_length", "original_max_position_embeddings"),
+    (
+        "original_context_length",
+        "original_max_position_embeddings",
+    ),
     ("yarn_attn_factor", "attention_factor"),
     ("yarn_beta_fast", "beta_fast"),
     ("yarn_beta_slow", "beta_slow"),
@@ -19,15 +22,24 @@ const DEFAULT_BASE: f64 = 10_000.0;
 pub fn add(config: &mut Value, keys: &Keys, tensors: &[Tensor], head_dim: usize) -> Result<()> {
     let factors = |name: &str| {
         let tensor = tensors.iter().find(|tensor| tensor.name == name);
-        tensor.map(|tensor| tensor.floats(0..tensor.len().min(4096))).transpose()
+        tensor
+            .map(|tensor| tensor.floats(0..tensor.len().min(4096)))
+            .transpose()
     };
     let base = keys.nonzero("rope.freq_base")?.unwrap_or(DEFAULT_BASE);
     // Ollama's Gemma 3 files have no such key, and mean that family's own base.
     if keys.architecture != "gemma3" {
         config["rope_theta"] = base.into();
     }
-    if keys.architecture == "gemma2" && keys.nonzero("rope.freq_base_swa")?.is_some_and(|local| local != base) {
-        return Err(keys.invalid("rope.freq_base_swa", &format!("{base}: Gemma 2 has one rope for all layers")));
+    if keys.architecture == "gemma2"
+        && keys
+            .nonzero("rope.freq_base_swa")?
+            .is_some_and(|local| local != base)
+    {
+        return Err(keys.invalid(
+            "rope.freq_base_swa",
+            &format!("{base}: Gemma 2 has one rope for all layers"),
+        ));
     }
     let rotated: usize = keys.get("rope.dimension_count")?.unwrap_or(head_dim);
     if rotated != head_dim {
@@ -38,15 +50,26 @@ pub fn add(config: &mut Value, keys: &Keys, tensors: &[Tensor], head_dim: usize)
 
     let mut scaling = json!({});
     for (key, new) in SCALING_KEYS {
-        if let Some(value) = keys.raw(&format!("rope.scaling.{key}")).filter(|value| value.as_f64() != Some(0.0)) {
+        if let Some(value) = keys
+            .raw(&format!("rope.scaling.{key}"))
+            .filter(|value| value.as_f64() != Some(0.0))
+        {
             scaling[new] = value.clone();
         }
     }
     // Older files give a factor and no type.
-    let kind = keys.get::<String>("rope.scaling.type")?.unwrap_or("linear".into());
-    let factor_key =
-        if keys.raw("rope.scaling.factor").is_some() { "rope.scaling.factor" } else { "rope.scale_linear" };
-    let factor = keys.nonzero(factor_key)?.filter(|_| kind != "none").unwrap_or(1.0);
+    let kind = keys
+        .get::<String>("rope.scaling.type")?
+        .unwrap_or("linear".into());
+    let factor_key = if keys.raw("rope.scaling.factor").is_some() {
+        "rope.scaling.factor"
+    } else {
+        "rope.scale_linear"
+    };
+    let factor = keys
+        .nonzero(factor_key)?
+        .filter(|_| kind != "none")
+        .unwrap_or(1.0);
     let magnitude = keys.nonzero("rope.scaling.attn_factor")?;
 
     if let Some(short) = factors("rope_factors_short.weight")?
@@ -63,7 +86,10 @@ pub fn add(config: &mut Value, keys: &Keys, tensors: &[Tensor], head_dim: usize)
         return Ok(());
     }
     if !["none", "linear", "yarn"].contains(&kind.as_str()) {
-        return Err(keys.invalid("rope.scaling.type", "none, linear or yarn, in a file without longrope's factors"));
+        return Err(keys.invalid(
+            "rope.scaling.type",
+            "none, linear or yarn, in a file without longrope's factors",
+        ));
     }
     // This comes on top of YaRN's own factor, and also applies with no scaling.
     config["rope_magnitude"] = magnitude.into();

@@ -34,9 +34,20 @@ const REFUSED: [(u64, &str); 16] = [
     (42, "Q2_0"),
 ];
 
-pub fn locate(file: &Arc<File>, Entry { name, mut shape, kind, offset }: Entry) -> Result<Tensor> {
+pub fn locate(
+    file: &Arc<File>,
+    Entry {
+        name,
+        mut shape,
+        kind,
+        offset,
+    }: Entry,
+) -> Result<Tensor> {
     let last = shape.len() - 1;
-    let dtype = match (kind, BLOCK_TYPES.into_iter().find(|(number, _)| *number == kind)) {
+    let dtype = match (
+        kind,
+        BLOCK_TYPES.into_iter().find(|(number, _)| *number == kind),
+    ) {
         (0, _) => Dtype::Float(Float::F32),
         (1, _) => Dtype::Float(Float::F16),
         (30, _) => Dtype::Float(Float::Bf16),
@@ -44,10 +55,16 @@ pub fn locate(file: &Arc<File>, Entry { name, mut shape, kind, offset }: Entry) 
             shape[last] = shape[last] / blocks.weights * blocks.bytes;
             Dtype::Other(blocks.name)
         }
-        (_, Some(_)) => return Err(damaged(file, format_args!("the rows of {name:.80?} end within a block"))),
+        (_, Some(_)) => {
+            return Err(damaged(
+                file,
+                format_args!("the rows of {name:.80?} end within a block"),
+            ));
+        }
         (_, None) => bail!(
             "unknown-format",
-            "{name:.80?} in {} is {}, which is not supported; use a file of 4 bits or more, such as Q4_K_M",
+            "{name:.80?} in {} is {}, which is not supported; use a file of 4 bits or more, such \
+             as Q4_K_M",
             file.name,
             REFUSED
                 .iter()
@@ -56,7 +73,8 @@ pub fn locate(file: &Arc<File>, Entry { name, mut shape, kind, offset }: Entry) 
         ),
     };
     let tensor = Tensor::new(name, dtype, shape, file.clone(), offset);
-    file.expect_len(offset.saturating_add((tensor.len() * dtype.bytes()) as u64)).map(|()| tensor)
+    file.expect_len(offset.saturating_add((tensor.len() * dtype.bytes()) as u64))
+        .map(|()| tensor)
 }
 
 fn within_layer(family: &Family, module: &str) -> Option<&'static str> {
@@ -93,12 +111,16 @@ fn new_name(family: &Family, name: &str) -> Option<String> {
         ["cls", "output", part] => format!("score.{part}"),
         // Ollama keeps a vision or audio tower in the same file.
         ["v" | "a" | "mm", ..] => name.into(),
-        ["blk", layer, module, part] => format!("model.layers.{layer}.{}.{part}", within_layer(family, module)?),
+        ["blk", layer, module, part] => format!(
+            "model.layers.{layer}.{}.{part}",
+            within_layer(family, module)?
+        ),
         _ => return None,
     })
 }
 
-/// A Llama's file has the two rows that rope turns together side by side, and not half a head apart.
+/// A Llama's file has the two rows that rope turns together side by side, and not half a head
+/// apart.
 fn with_halves_apart(mut tensor: Tensor, dim: usize) -> Tensor {
     let shape = tensor.shape.clone();
     let width = tensor.len() / tensor.shape[0];
@@ -112,15 +134,23 @@ fn with_halves_apart(mut tensor: Tensor, dim: usize) -> Tensor {
     tensor
 }
 
-pub fn rename(family: &Family, config: &Config, stored: Vec<Tensor>) -> Result<BTreeMap<String, Tensor>> {
+pub fn rename(
+    family: &Family,
+    config: &Config,
+    stored: Vec<Tensor>,
+) -> Result<BTreeMap<String, Tensor>> {
     let dim = config.require("head_dim")?;
     let mut tensors = BTreeMap::new();
     // The config has taken in rope's factors.
-    for mut tensor in stored.into_iter().filter(|tensor| !tensor.name.starts_with("rope_f")) {
+    for mut tensor in stored
+        .into_iter()
+        .filter(|tensor| !tensor.name.starts_with("rope_f"))
+    {
         let Some(name) = new_name(family, &tensor.name) else {
             bail!(
                 "unknown-format",
-                "{} has the tensor {:.80?}, which is not supported in a {} model; use the model's safetensors version",
+                "{} has the tensor {:.80?}, which is not supported in a {} model; use the model's \
+                 safetensors version",
                 tensor.file.name,
                 tensor.name,
                 family.name
@@ -138,13 +168,23 @@ pub fn rename(family: &Family, config: &Config, stored: Vec<Tensor>) -> Result<B
         }
         let is_stack = name.contains(".#.") && tensor.shape.len() == 3;
         if tensors.len() + if is_stack { tensor.shape[0] } else { 1 } > MAX_TENSORS {
-            return Err(damaged(&tensor.file, format_args!("with its experts it has over {MAX_TENSORS} tensors")));
+            return Err(damaged(
+                &tensor.file,
+                format_args!("with its experts it has over {MAX_TENSORS} tensors"),
+            ));
         }
-        let pieces = if is_stack { tensor.unstack() } else { vec![tensor] };
+        let pieces = if is_stack {
+            tensor.unstack()
+        } else {
+            vec![tensor]
+        };
         for (expert, mut piece) in pieces.into_iter().enumerate() {
             piece.name = name.replace('#', &expert.to_string());
             if let Some(first) = tensors.insert(piece.name.clone(), piece) {
-                bail!("duplicate-tensor", "{first} is there twice; download or convert it again");
+                bail!(
+                    "duplicate-tensor",
+                    "{first} is there twice; download or convert it again"
+                );
             }
         }
     }

@@ -1,4 +1,5 @@
-//! A GGUF vocabulary's tokens, with the roles that llama.cpp gives them by key, by text and by the model's name.
+//! A GGUF vocabulary's tokens, with the roles that llama.cpp gives them by key, by text and by the
+//! model's name.
 
 use std::collections::BTreeSet;
 
@@ -90,13 +91,27 @@ const MARKERS: [Marker; 6] = [
         ],
         is_end: false,
     },
-    Marker { roles: &["fim_pad"], texts: &["<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"], is_end: true },
     Marker {
-        roles: &["fim_rep"],
-        texts: &["<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"],
+        roles: &["fim_pad"],
+        texts: &["<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"],
         is_end: true,
     },
-    Marker { roles: &["fim_sep"], texts: &["<|file_sep|>", "<|plamo:file_separator|>"], is_end: true },
+    Marker {
+        roles: &["fim_rep"],
+        texts: &[
+            "<|fim_repo|>",
+            "<|repo_name|>",
+            "<fim-repo>",
+            "<REPO>",
+            "<reponame>",
+        ],
+        is_end: true,
+    },
+    Marker {
+        roles: &["fim_sep"],
+        texts: &["<|file_sep|>", "<|plamo:file_separator|>"],
+        is_end: true,
+    },
 ];
 
 pub struct Token {
@@ -115,11 +130,23 @@ pub struct Tokens<'a> {
 impl<'a> Tokens<'a> {
     pub fn read(metadata: &'a Config) -> Result<Self> {
         let texts: Vec<String> = metadata.or(TOKENS, Vec::new())?;
-        let kinds = metadata.or("tokenizer.ggml.token_type", Vec::new())?.into_iter().chain(std::iter::repeat(NORMAL));
-        let all = texts.into_iter().zip(kinds).map(|(text, kind)| Token { text, kind }).collect();
+        let kinds = metadata
+            .or("tokenizer.ggml.token_type", Vec::new())?
+            .into_iter()
+            .chain(std::iter::repeat(NORMAL));
+        let all = texts
+            .into_iter()
+            .zip(kinds)
+            .map(|(text, kind)| Token { text, kind })
+            .collect();
         let name = metadata.or("general.name", String::new())?.to_lowercase();
         let is_phi3 = name.contains("phi-3") || name.contains("phi3");
-        let mut tokens = Self { metadata, all, ends: BTreeSet::new(), is_phi3 };
+        let mut tokens = Self {
+            metadata,
+            all,
+            ends: BTreeSet::new(),
+            is_phi3,
+        };
         tokens.find_markers();
         tokens.find_ends();
         Ok(tokens)
@@ -127,10 +154,21 @@ impl<'a> Tokens<'a> {
 
     /// The id of the token with a role such as `bos`.
     pub fn id(&self, role: &str) -> Option<usize> {
-        let is_sentencepiece = self.metadata.raw("tokenizer.ggml.model").is_some_and(|model| model == "llama");
-        let usual = ["unknown", "bos", "eos"].iter().position(|&own| is_sentencepiece && own == role);
-        let given = self.metadata.raw(&format!("tokenizer.ggml.{role}_token_id")).and_then(|id| id.as_u64());
-        [given.map(|id| id as usize), usual].into_iter().flatten().find(|&id| id < self.all.len())
+        let is_sentencepiece = self
+            .metadata
+            .raw("tokenizer.ggml.model")
+            .is_some_and(|model| model == "llama");
+        let usual = ["unknown", "bos", "eos"]
+            .iter()
+            .position(|&own| is_sentencepiece && own == role);
+        let given = self
+            .metadata
+            .raw(&format!("tokenizer.ggml.{role}_token_id"))
+            .and_then(|id| id.as_u64());
+        [given.map(|id| id as usize), usual]
+            .into_iter()
+            .flatten()
+            .find(|&id| id < self.all.len())
     }
 
     pub fn text(&self, role: &str) -> Option<&str> {
@@ -138,11 +176,18 @@ impl<'a> Tokens<'a> {
     }
 
     fn find(&self, texts: &[&str]) -> Option<usize> {
-        self.all.iter().position(|token| texts.contains(&token.text.as_str()))
+        self.all
+            .iter()
+            .position(|token| texts.contains(&token.text.as_str()))
     }
 
     fn find_markers(&mut self) {
-        for Marker { roles, texts, is_end } in MARKERS {
+        for Marker {
+            roles,
+            texts,
+            is_end,
+        } in MARKERS
+        {
             let mut id = roles.iter().find_map(|role| self.id(role));
             if id.is_none()
                 && let Some(found) = self.find(texts)
@@ -159,7 +204,11 @@ impl<'a> Tokens<'a> {
         // In harmony and its like, <|end|> only ends one message of a reply.
         let has_channels = has(&["<|call|>", "<|calls|>"]) && has(&["<|return|>", "<|flush|>"]);
         // These vocabularies have </s> as a piece of HTML.
-        let has_html = has(&["<|tool_response>", "<|plamo:eos|>", "<rfl:parameter name=\""]);
+        let has_html = has(&[
+            "<|tool_response>",
+            "<|plamo:eos|>",
+            "<rfl:parameter name=\"",
+        ]);
         let named = ["eos", "eot", "eom"].map(|role| self.id(role));
         self.ends.extend(named.into_iter().flatten());
         for (id, token) in self.all.iter_mut().enumerate() {
@@ -177,7 +226,8 @@ impl<'a> Tokens<'a> {
         }
     }
 
-    /// Whether a special token swallows the whitespace after it. Phi-3's do, which only the model's name tells.
+    /// Whether a special token swallows the whitespace after it. Phi-3's do, which only the model's
+    /// name tells.
     pub fn strips_after(&self, token: &Token) -> bool {
         self.is_phi3 && !["<unk>", "<s>", "<|endoftext|>"].contains(&token.text.as_str())
     }

@@ -16,8 +16,9 @@ const OTHERWISE: &str = "; otherwise name a folder that has tokenizer.json with 
 fn words(name: &str) -> Option<Value> {
     let bytes = |use_regex| json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": use_regex});
     let split = |letters: &str, digits: &str, after_marks: &str| {
-        let pattern =
-            format!(r"{letters}|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n{after_marks}]*|\s*[\r\n]+|\s+(?!\S)|\s+");
+        let pattern = format!(
+            r"{letters}|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n{after_marks}]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+        );
         json!([{"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false}, bytes(false)])
     };
     let lead = r"[^\r\n\p{L}\p{N}]?";
@@ -29,22 +30,31 @@ fn words(name: &str) -> Option<Value> {
         "smollm" => json!([{"type": "Digits", "individual_digits": true}, bytes(true)]),
         "llama3" | "llama-v3" | "llama-bpe" => split(&letters, "{1,3}", ""),
         "qwen2" | "deepseek-r1-qwen" => split(&letters, "", ""),
-        "tekken" => split(&format!("{lead}{upper}*{lower}+|{lead}{upper}+{lower}*"), "", "/"),
+        "tekken" => split(
+            &format!("{lead}{upper}*{lower}+|{lead}{upper}+{lower}*"),
+            "",
+            "/",
+        ),
         _ => return None,
     };
     Some(json!({"type": "Sequence", "pretokenizers": steps}))
 }
 
-/// SentencePiece joins the pair whose result scores best, so its merges are all the ways to cut each piece in two.
+/// SentencePiece joins the pair whose result scores best, so its merges are all the ways to cut
+/// each piece in two.
 fn merges_by_score(tokens: &[Token], ids: &HashMap<&str, usize>, scores: Vec<f64>) -> Value {
     let mut merges = Vec::new();
     for (Token { text: piece, kind }, score) in tokens.iter().zip(scores) {
         if *kind != NORMAL || piece.len() > LONGEST_PIECE {
             continue;
         }
-        let cuts = piece.char_indices().skip(1).map(|(at, _)| piece.split_at(at));
+        let cuts = piece
+            .char_indices()
+            .skip(1)
+            .map(|(at, _)| piece.split_at(at));
         merges.extend(
-            cuts.filter(|(left, right)| ids.contains_key(left) && ids.contains_key(right)).map(|pair| (score, pair)),
+            cuts.filter(|(left, right)| ids.contains_key(left) && ids.contains_key(right))
+                .map(|pair| (score, pair)),
         );
     }
     merges.sort_by(|a, b| b.0.total_cmp(&a.0));
@@ -55,7 +65,13 @@ pub fn tokenizer(metadata: &Config) -> Result<Value> {
     let tokens = Tokens::read(metadata)?;
     let pre = metadata.or("tokenizer.ggml.pre", String::new())?;
     // Of tokens with one text, the first counts.
-    let ids: HashMap<&str, usize> = tokens.all.iter().enumerate().rev().map(|(id, token)| (&*token.text, id)).collect();
+    let ids: HashMap<&str, usize> = tokens
+        .all
+        .iter()
+        .enumerate()
+        .rev()
+        .map(|(id, token)| (&*token.text, id))
+        .collect();
     let is_recent = matches!(&*pre, "llama3" | "llama-v3" | "llama-bpe" | "tekken");
     let model = metadata.require::<String>("tokenizer.ggml.model")?;
     let mut file = match &*model {
@@ -73,7 +89,11 @@ pub fn tokenizer(metadata: &Config) -> Result<Value> {
         "llama" => {
             let replace = |old: &str, new: &str| json!({"type": "Replace", "pattern": {"String": old}, "content": new});
             let mut normalizers = vec![replace(" ", "▁")];
-            let mut decoders = vec![replace("▁", " "), json!({"type": "ByteFallback"}), json!({"type": "Fuse"})];
+            let mut decoders = vec![
+                replace("▁", " "),
+                json!({"type": "ByteFallback"}),
+                json!({"type": "Fuse"}),
+            ];
             if metadata.or("tokenizer.ggml.add_space_prefix", true)? {
                 normalizers.insert(0, json!({"type": "Prepend", "prepend": "▁"}));
                 decoders.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
@@ -84,7 +104,11 @@ pub fn tokenizer(metadata: &Config) -> Result<Value> {
                 "model": {"merges": merges_by_score(&tokens.all, &ids, metadata.require("tokenizer.ggml.scores")?), "byte_fallback": true},
             })
         }
-        _ => return Err(metadata.invalid("tokenizer.ggml.model", &format!("gpt2 or llama{OTHERWISE}"))),
+        _ => {
+            return Err(
+                metadata.invalid("tokenizer.ggml.model", &format!("gpt2 or llama{OTHERWISE}"))
+            );
+        }
     };
     file["model"]["type"] = "BPE".into();
     let mut added = Vec::new();
@@ -110,7 +134,10 @@ fn post_processor(metadata: &Config, tokens: &Tokens, usually_adds_bos: bool) ->
         let Some(id) = tokens.id(role).filter(|_| is_added) else {
             return Ok(None);
         };
-        special_tokens.insert(name.into(), json!({"id": name, "ids": [id], "tokens": [tokens.all[id].text]}));
+        special_tokens.insert(
+            name.into(),
+            json!({"id": name, "ids": [id], "tokens": [tokens.all[id].text]}),
+        );
         Ok(Some(json!({"SpecialToken": {"id": name, "type_id": 0}})))
     };
     let bos = added("bos", "bos", usually_adds_bos)?;
@@ -118,9 +145,17 @@ fn post_processor(metadata: &Config, tokens: &Tokens, usually_adds_bos: bool) ->
     // The format spells it so.
     let sep = added("sep", "seperator", false)?;
     let text = |id: &str| Some(json!({"Sequence": {"id": id, "type_id": 0}}));
-    let single: Value = [bos.clone(), text("A"), eos.clone()].into_iter().flatten().collect();
-    let pair: Value = [bos, text("A"), eos.clone(), sep, text("B"), eos].into_iter().flatten().collect();
-    Ok(json!({"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": special_tokens}))
+    let single: Value = [bos.clone(), text("A"), eos.clone()]
+        .into_iter()
+        .flatten()
+        .collect();
+    let pair: Value = [bos, text("A"), eos.clone(), sep, text("B"), eos]
+        .into_iter()
+        .flatten()
+        .collect();
+    Ok(
+        json!({"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": special_tokens}),
+    )
 }
 
 pub fn settings(metadata: &Config) -> Result<Value> {
@@ -129,7 +164,9 @@ pub fn settings(metadata: &Config) -> Result<Value> {
     if let Some(default) = &templates
         && let Some(tool_use) = metadata.raw("tokenizer.chat_template.tool_use")
     {
-        templates = Some(json!([{"name": "default", "template": default}, {"name": "tool_use", "template": tool_use}]));
+        templates = Some(
+            json!([{"name": "default", "template": default}, {"name": "tool_use", "template": tool_use}]),
+        );
     }
     Ok(json!({
         "bos_token": tokens.text("bos"), "eos_token": tokens.text("eos"), "unk_token": tokens.text("unknown"),
@@ -152,7 +189,10 @@ pub fn generation(metadata: &Config) -> Result<Value> {
         "suppress_tokens": metadata.raw("tokenizer.ggml.suppress_tokens"),
     });
     for (key, new) in keys {
-        config[new] = metadata.raw(&format!("general.sampling.{key}")).cloned().into();
+        config[new] = metadata
+            .raw(&format!("general.sampling.{key}"))
+            .cloned()
+            .into();
     }
     if metadata.get::<i64>("general.sampling.penalty_last_n")? == Some(0) {
         config["repetition_penalty"] = Value::Null;

@@ -1,4 +1,5 @@
-//! Requests to the Hub. Redirects are followed one at a time, so that each gets its own proxy, and a token only if it may.
+//! Requests to the Hub. Redirects are followed one at a time, so that each gets its own proxy, and
+//! a token only if it may.
 
 use std::fmt::Display;
 use std::io::{self, ErrorKind, Read};
@@ -50,14 +51,29 @@ impl Client {
     pub fn new(name: &str, settings: &HubSettings) -> Result<Self> {
         let given = settings.endpoint.trim().trim_end_matches('/');
         let Some((uri, origin)) = parse_url(given) else {
-            bail!("bad-flag", "HF_ENDPOINT is not a URL such as https://huggingface.co; percent-encode its password");
+            bail!(
+                "bad-flag",
+                "HF_ENDPOINT is not a URL such as https://huggingface.co; percent-encode its \
+                 password"
+            );
         };
-        if settings.token.as_ref().is_some_and(|token| !token.bytes().all(|byte| byte.is_ascii_graphic())) {
-            bail!("bad-flag", "the Hub token has a space or a character that is not ASCII; copy it again");
+        if settings
+            .token
+            .as_ref()
+            .is_some_and(|token| !token.bytes().all(|byte| byte.is_ascii_graphic()))
+        {
+            bail!(
+                "bad-flag",
+                "the Hub token has a space or a character that is not ASCII; copy it again"
+            );
         }
         let authority = uri.authority().map_or("", |authority| authority.as_str());
         let (user, host) = authority.rsplit_once('@').unwrap_or(("", authority));
-        let credentials = if user.contains(':') { user.into() } else { format!("{user}:") };
+        let credentials = if user.contains(':') {
+            user.into()
+        } else {
+            format!("{user}:")
+        };
         let credentials = BASE64_STANDARD.encode(Vec::from_iter(percent_decode_str(&credentials)));
         let agent = http_client()
             .max_redirects(0)
@@ -67,10 +83,17 @@ impl Client {
         Ok(Self {
             name: name.into(),
             revision: settings.revision.clone(),
-            endpoint: format!("{}://{host}{}", uri.scheme_str().unwrap_or_default(), uri.path().trim_end_matches('/')),
+            endpoint: format!(
+                "{}://{host}{}",
+                uri.scheme_str().unwrap_or_default(),
+                uri.path().trim_end_matches('/')
+            ),
             origin,
             basic: (!user.is_empty()).then(|| format!("Basic {credentials}")),
-            bearer: settings.token.as_ref().map(|token| format!("Bearer {token}")),
+            bearer: settings
+                .token
+                .as_ref()
+                .map(|token| format!("Bearer {token}")),
             has_answered: false.into(),
             agent: agent.build().into(),
         })
@@ -79,7 +102,10 @@ impl Client {
     pub fn unreachable(&self, cause: impl Display, retry: Retry) -> Failure {
         let Self { name, endpoint, .. } = self;
         let message = redact(&format!("cannot get {name} from {endpoint} ({cause})"));
-        let error = error!("hub-unreachable", "{message}; check the network and HF_ENDPOINT, or give a folder");
+        let error = error!(
+            "hub-unreachable",
+            "{message}; check the network and HF_ENDPOINT, or give a folder"
+        );
         Failure { error, retry }
     }
 
@@ -97,7 +123,10 @@ impl Client {
         let mut has_left = false;
         for _ in 0..=MAX_REDIRECTS {
             let Some((uri, origin)) = parse_url(&url) else {
-                return Err(self.unreachable("it redirects to what is not an http or https URL", Retry::Never));
+                return Err(self.unreachable(
+                    "it redirects to what is not an http or https URL",
+                    Retry::Never,
+                ));
             };
             // Once a request has left the Hub, another server chooses its path.
             let authorization = self.authorization(&origin).filter(|_| !has_left);
@@ -111,9 +140,16 @@ impl Client {
             };
             url = resolve_location(&uri, &String::from_utf8_lossy(location.as_bytes()));
             // A connection is used again only if its reply was read.
-            io::copy(&mut reply.into_body().into_reader().take(1 << 16), &mut io::sink()).ok();
+            io::copy(
+                &mut reply.into_body().into_reader().take(1 << 16),
+                &mut io::sink(),
+            )
+            .ok();
         }
-        Err(self.unreachable(format!("it redirects more than {MAX_REDIRECTS} times"), Retry::Never))
+        Err(self.unreachable(
+            format!("it redirects more than {MAX_REDIRECTS} times"),
+            Retry::Never,
+        ))
     }
 
     fn authorization(&self, to: &Origin) -> Option<&String> {
@@ -123,7 +159,9 @@ impl Client {
         if to == own || is_upgrade {
             return self.basic.as_ref().or(self.bearer.as_ref());
         }
-        self.bearer.as_ref().filter(|_| is_usual_https && HUB_HOSTS.contains(&&*to.host))
+        self.bearer
+            .as_ref()
+            .filter(|_| is_usual_https && HUB_HOSTS.contains(&&*to.host))
     }
 
     fn call(
@@ -133,7 +171,11 @@ impl Client {
         to: &Origin,
         authorization: Option<&String>,
     ) -> Attempt<Response<Body>> {
-        let mut builder = if request.method == Method::HEAD { self.agent.head(uri) } else { self.agent.get(uri) };
+        let mut builder = if request.method == Method::HEAD {
+            self.agent.head(uri)
+        } else {
+            self.agent.get(uri)
+        };
         // Sizes and ranges are those of the file itself.
         builder = builder.header("Accept-Encoding", "identity");
         if let Some(authorization) = authorization {
@@ -143,7 +185,12 @@ impl Client {
             builder = builder.header("Range", range);
         }
         let proxy = proxy_for(to)?;
-        let reply = builder.config().proxy(proxy.clone()).timeout_global(request.timeout).build().call();
+        let reply = builder
+            .config()
+            .proxy(proxy.clone())
+            .timeout_global(request.timeout)
+            .build()
+            .call();
         let reply = reply.map_err(|cause| {
             let retry = self.retry_after(&cause);
             let mut cause = cause.to_string();
@@ -161,16 +208,24 @@ impl Client {
 
     fn retry_after(&self, cause: &ureq::Error) -> Retry {
         use ureq::Error as Cause;
-        let no_connection = if self.has_answered.load(Ordering::Relaxed) { Retry::Backoff } else { Retry::Unreachable };
+        let no_connection = if self.has_answered.load(Ordering::Relaxed) {
+            Retry::Backoff
+        } else {
+            Retry::Unreachable
+        };
         match cause {
             Cause::Io(cause) => match cause.kind() {
                 // Such as a certificate that is not trusted.
                 ErrorKind::InvalidData => Retry::Never,
-                ErrorKind::ConnectionReset | ErrorKind::BrokenPipe | ErrorKind::UnexpectedEof => Retry::Backoff,
+                ErrorKind::ConnectionReset | ErrorKind::BrokenPipe | ErrorKind::UnexpectedEof => {
+                    Retry::Backoff
+                }
                 _ => no_connection,
             },
             Cause::Timeout(Timeout::Resolve | Timeout::Connect) => no_connection,
-            Cause::HostNotFound | Cause::ConnectionFailed | Cause::ConnectProxyFailed(_) => no_connection,
+            Cause::HostNotFound | Cause::ConnectionFailed | Cause::ConnectProxyFailed(_) => {
+                no_connection
+            }
             Cause::Timeout(_) | Cause::Protocol(_) => Retry::Backoff,
             _ => Retry::Never,
         }
@@ -184,18 +239,22 @@ impl Client {
             (..=399, _) => return Ok(reply),
             (401 | 403, _) => Failure::from(error!(
                 "hub-refused",
-                "{name} is not a folder here, and the Hub refused it ({status}). Check the name; for a private or gated \
-                 model, accept its terms and set HF_TOKEN or --hf-token"
+                "{name} is not a folder here, and the Hub refused it ({status}). Check the name; \
+                 for a private or gated model, accept its terms and set HF_TOKEN or --hf-token"
             )),
             (404, _) => Failure::from(error!(
                 "hub-not-found",
-                "{name} is not a folder here, and the Hub has no such model at revision {revision}; check both"
+                "{name} is not a folder here, and the Hub has no such model at revision \
+                 {revision}; check both"
             )),
             (407, _) => Failure::from(error!(
                 "bad-proxy",
-                "the proxy wants a user and password (407); put them into its URL in HTTP_PROXY or ALL_PROXY"
+                "the proxy wants a user and password (407); put them into its URL in HTTP_PROXY \
+                 or ALL_PROXY"
             )),
-            (_, Retry::After(seconds)) => self.unreachable(format!("status {status}, busy for {seconds} s"), retry),
+            (_, Retry::After(seconds)) => {
+                self.unreachable(format!("status {status}, busy for {seconds} s"), retry)
+            }
             _ => self.unreachable(format!("status {status}"), retry),
         })
     }

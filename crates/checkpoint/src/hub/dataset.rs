@@ -5,11 +5,18 @@ use ops::{Result, bail};
 use super::snapshot::has_all_shards;
 use super::{Cached, Found, HubSettings, Kind, find};
 
-/// Downloads the Parquet files of one split of one of a data set's configurations, and gives their paths in order.
-pub fn dataset_files(name: &str, configuration: &str, split: &str, settings: &HubSettings) -> Result<Vec<PathBuf>> {
+/// Downloads the Parquet files of one split of one of a data set's configurations, and gives their
+/// paths in order.
+pub fn dataset_files(
+    name: &str,
+    configuration: &str,
+    split: &str,
+    settings: &HubSettings,
+) -> Result<Vec<PathBuf>> {
     let folder = format!("{configuration}/");
     let is_wanted = |file: &&String| {
-        file.strip_prefix(&folder).is_some_and(|file| file.contains(split) && file.ends_with(".parquet"))
+        file.strip_prefix(&folder)
+            .is_some_and(|file| file.contains(split) && file.ends_with(".parquet"))
     };
     let is_enough = |cached: &Cached| {
         let mut here = cached.files.iter().filter(is_wanted).peekable();
@@ -17,17 +24,33 @@ pub fn dataset_files(name: &str, configuration: &str, split: &str, settings: &Hu
             && here.all(|file| has_all_shards(&cached.files, file))
             && !cached.unfetched.iter().any(|file| is_wanted(&file))
     };
-    let settings = HubSettings { revision: "main".into(), ..settings.clone() };
+    let settings = HubSettings {
+        revision: "main".into(),
+        ..settings.clone()
+    };
     match find(Kind::Dataset, name, &settings, is_enough)? {
-        Found::Cached(cached) if is_enough(&cached) => {
-            Ok(cached.files.iter().filter(is_wanted).map(|file| cached.snapshot.path().join(file)).collect())
-        }
-        Found::Cached(cached) => Err(cached.lacks(name, &format!("files of the {split} split of {configuration}"))),
+        Found::Cached(cached) if is_enough(&cached) => Ok(cached
+            .files
+            .iter()
+            .filter(is_wanted)
+            .map(|file| cached.snapshot.path().join(file))
+            .collect()),
+        Found::Cached(cached) => Err(cached.lacks(
+            name,
+            &format!("files of the {split} split of {configuration}"),
+        )),
         Found::Online(repo) => {
-            let paths: Vec<_> =
-                repo.files.iter().filter(is_wanted).map(|file| repo.download(file)).collect::<Result<_>>()?;
+            let paths: Vec<_> = repo
+                .files
+                .iter()
+                .filter(is_wanted)
+                .map(|file| repo.download(file))
+                .collect::<Result<_>>()?;
             if paths.is_empty() {
-                bail!("missing-file", "{name} has no Parquet file for the {split} split of {configuration}");
+                bail!(
+                    "missing-file",
+                    "{name} has no Parquet file for the {split} split of {configuration}"
+                );
             }
             repo.remember_revision();
             Ok(paths)

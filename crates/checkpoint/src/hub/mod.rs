@@ -26,14 +26,19 @@ use self::snapshot::Snapshot;
 pub fn is_repo_name(name: &str) -> bool {
     let is_part = |part: &str| {
         part.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '_')
-            && part.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter))
+            && part
+                .chars()
+                .all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter))
     };
     name.split('/').count() <= 2 && name.split('/').all(is_part)
 }
 
 /// Whether a path stays inside the folder that it is joined to.
 pub fn is_relative(name: &str) -> bool {
-    !name.is_empty() && Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
+    !name.is_empty()
+        && Path::new(name)
+            .components()
+            .all(|part| matches!(part, Component::Normal(_)))
 }
 
 fn is_hash(text: &str) -> bool {
@@ -41,9 +46,16 @@ fn is_hash(text: &str) -> bool {
 }
 
 fn escape(text: &str, keep: &[u8]) -> String {
-    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte) || keep.contains(&byte);
+    let is_plain =
+        |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte) || keep.contains(&byte);
     text.bytes()
-        .map(|byte| if is_plain(byte) { char::from(byte).to_string() } else { format!("%{byte:02X}") })
+        .map(|byte| {
+            if is_plain(byte) {
+                char::from(byte).to_string()
+            } else {
+                format!("%{byte:02X}")
+            }
+        })
         .collect()
 }
 
@@ -55,7 +67,11 @@ pub enum Kind {
 
 impl Kind {
     fn plural(self) -> &'static str {
-        if self == Self::Model { "models" } else { "datasets" }
+        if self == Self::Model {
+            "models"
+        } else {
+            "datasets"
+        }
     }
 }
 
@@ -64,20 +80,34 @@ pub enum Found {
     Online(Arc<Repo>),
 }
 
-/// Asks the Hub what the revision holds, and falls back on the cache when it cannot say. The Hub gets only a moment
-/// where the cached copy `is_enough`.
-pub fn find(kind: Kind, name: &str, settings: &HubSettings, is_enough: impl Fn(&Cached) -> bool) -> Result<Found> {
+/// Asks the Hub what the revision holds, and falls back on the cache when it cannot say. The Hub
+/// gets only a moment where the cached copy `is_enough`.
+pub fn find(
+    kind: Kind,
+    name: &str,
+    settings: &HubSettings,
+    is_enough: impl Fn(&Cached) -> bool,
+) -> Result<Found> {
     let revision = &settings.revision;
     if !is_relative(revision) {
-        bail!("bad-flag", "--revision {revision:?} is not a branch, tag or commit");
+        bail!(
+            "bad-flag",
+            "--revision {revision:?} is not a branch, tag or commit"
+        );
     }
-    let root = settings.cache.join(format!("{}--{}", kind.plural(), name.replace('/', "--")));
+    let root = settings
+        .cache
+        .join(format!("{}--{}", kind.plural(), name.replace('/', "--")));
     let offline = error!("hub-offline", "HF_HUB_OFFLINE is set; unset it to download");
-    let cached = Snapshot::of_revision(&root, revision).map(|snapshot| Cached::new(snapshot, offline.clone()));
+    let cached = Snapshot::of_revision(&root, revision)
+        .map(|snapshot| Cached::new(snapshot, offline.clone()));
     if settings.offline {
         let cache = settings.cache.display();
         return cached.map(Found::Cached).ok_or_else(|| {
-            error!("hub-offline", "{name} ({revision}) is not a folder here or in {cache}, and {offline}")
+            error!(
+                "hub-offline",
+                "{name} ({revision}) is not a folder here or in {cache}, and {offline}"
+            )
         });
     }
     let client = Client::new(name, settings)?;
@@ -90,8 +120,11 @@ pub fn find(kind: Kind, name: &str, settings: &HubSettings, is_enough: impl Fn(&
         None => retrying(|| list(Duration::from_secs(60))),
     };
     match (listed, cached) {
-        (Ok(listing), _) => Ok(Found::Online(Arc::new(Repo::new(client, kind, name, root, listing, settings)))),
-        // Even a part may be all that is needed, as it is for a tokenizer. A file that it lacks is an error when asked for.
+        (Ok(listing), _) => Ok(Found::Online(Arc::new(Repo::new(
+            client, kind, name, root, listing, settings,
+        )))),
+        // Even a part may be all that is needed, as it is for a tokenizer. A file that it lacks is
+        // an error when asked for.
         (Err(cause), Some(cached)) => {
             tracing::warn!("using the cached copy of {name}: {cause}");
             Ok(Found::Cached(Cached { cause, ..cached }))

@@ -30,7 +30,10 @@ pub struct Failure {
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        Self { error, retry: Retry::Never }
+        Self {
+            error,
+            retry: Retry::Never,
+        }
     }
 }
 
@@ -42,8 +45,12 @@ impl Retry {
         if !matches!(status, 408 | 429 | 500 | 502..) {
             return Self::Never;
         }
-        let reset = header(reply, "ratelimit").filter(|_| status == 429).and_then(seconds_to_reset);
-        reset.or_else(|| header(reply, "retry-after")?.parse().ok()).map_or(Self::Backoff, Self::After)
+        let reset = header(reply, "ratelimit")
+            .filter(|_| status == 429)
+            .and_then(seconds_to_reset);
+        reset
+            .or_else(|| header(reply, "retry-after")?.parse().ok())
+            .map_or(Self::Backoff, Self::After)
     }
 
     /// The seconds to wait after `retries` earlier ones, unless it is time to give up.
@@ -63,11 +70,17 @@ impl Retry {
 /// From a header such as `"api";r=0;t=55`, if one of its limits has no requests remaining.
 fn seconds_to_reset(limits: &str) -> Option<u64> {
     let parameter = |limit: &str, name: &str| {
-        let (_, value) =
-            limit.split(';').filter_map(|part| part.split_once('=')).find(|(key, _)| key.trim() == name)?;
+        let (_, value) = limit
+            .split(';')
+            .filter_map(|part| part.split_once('='))
+            .find(|(key, _)| key.trim() == name)?;
         value.trim().parse::<u64>().ok()
     };
-    limits.split(',').filter(|limit| parameter(limit, "r") == Some(0)).filter_map(|limit| parameter(limit, "t")).max()
+    limits
+        .split(',')
+        .filter(|limit| parameter(limit, "r") == Some(0))
+        .filter_map(|limit| parameter(limit, "t"))
+        .max()
 }
 
 pub fn retrying<T>(mut attempt: impl FnMut() -> Attempt<T>) -> Result<T> {
@@ -80,7 +93,10 @@ pub fn retrying<T>(mut attempt: impl FnMut() -> Attempt<T>) -> Result<T> {
         let Some(seconds) = retry.pause(retries) else {
             return Err(error);
         };
-        let cause = error.message.rsplit_once("; ").map_or(&*error.message, |(cause, _)| cause);
+        let cause = error
+            .message
+            .rsplit_once("; ")
+            .map_or(&*error.message, |(cause, _)| cause);
         tracing::warn!("{cause}; trying again in {seconds} s");
         std::thread::sleep(Duration::from_secs(seconds));
         retries += 1;

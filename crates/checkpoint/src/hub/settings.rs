@@ -24,8 +24,14 @@ impl HubSettings {
     pub fn from_env() -> Self {
         Self {
             endpoint: variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".into()),
-            cache: path("HF_HUB_CACHE").or_else(|| path("HUGGINGFACE_HUB_CACHE")).unwrap_or(home().join("hub")),
-            token: if is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN") { None } else { Self::implicit_token() },
+            cache: path("HF_HUB_CACHE")
+                .or_else(|| path("HUGGINGFACE_HUB_CACHE"))
+                .unwrap_or(home().join("hub")),
+            token: if is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN") {
+                None
+            } else {
+                Self::implicit_token()
+            },
             offline: is_on("HF_HUB_OFFLINE") || is_on("TRANSFORMERS_OFFLINE"),
             revision: "main".into(),
             progress: None,
@@ -36,7 +42,8 @@ impl HubSettings {
     pub fn implicit_token() -> Option<String> {
         let given = variable("HF_TOKEN").or_else(|| variable("HUGGING_FACE_HUB_TOKEN"));
         given.as_deref().and_then(Self::clean_token).or_else(|| {
-            let bytes = std::fs::read(path("HF_TOKEN_PATH").unwrap_or(home().join("token"))).ok()?;
+            let bytes =
+                std::fs::read(path("HF_TOKEN_PATH").unwrap_or(home().join("token"))).ok()?;
             Self::clean_token(&decode_text("the token", bytes).ok()?)
         })
     }
@@ -58,12 +65,22 @@ fn is_on(name: &str) -> bool {
 /// With `~` and `$NAME` expanded, which a container's or a service's settings leave as they are.
 fn path(name: &str) -> Option<PathBuf> {
     let given = variable(name)?;
-    let value_of = |found: &Captures| std::env::var(found[1].trim_matches(['{', '}'])).unwrap_or(found[0].into());
-    let path = PathBuf::from(&*Regex::new(r"\$(\w+|\{[^}]*\})").ok()?.replace_all(&given, value_of));
-    Some(path.strip_prefix("~").map_or(path.clone(), |rest| std::env::home_dir().unwrap_or_default().join(rest)))
+    let value_of = |found: &Captures| {
+        std::env::var(found[1].trim_matches(['{', '}'])).unwrap_or(found[0].into())
+    };
+    let path = PathBuf::from(
+        &*Regex::new(r"\$(\w+|\{[^}]*\})")
+            .ok()?
+            .replace_all(&given, value_of),
+    );
+    Some(path.strip_prefix("~").map_or(path.clone(), |rest| {
+        std::env::home_dir().unwrap_or_default().join(rest)
+    }))
 }
 
 fn home() -> PathBuf {
-    let caches = || path("XDG_CACHE_HOME").unwrap_or(std::env::home_dir().unwrap_or_default().join(".cache"));
+    let caches = || {
+        path("XDG_CACHE_HOME").unwrap_or(std::env::home_dir().unwrap_or_default().join(".cache"))
+    };
     path("HF_HOME").unwrap_or_else(|| caches().join("huggingface"))
 }

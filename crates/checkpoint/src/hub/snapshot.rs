@@ -1,4 +1,5 @@
-//! One commit in the cache: which files are here, which exist on the Hub, and whether a revision means it.
+//! One commit in the cache: which files are here, which exist on the Hub, and whether a revision
+//! means it.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -20,34 +21,51 @@ pub struct Snapshot {
 
 /// Whether it is one of the small files that describe a model, any of which may change its answers.
 pub fn is_setting(name: &str) -> bool {
-    const OTHERS: [&str; 5] =
-        ["tokenizer.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json", "modules.json"];
+    const OTHERS: [&str; 5] = [
+        "tokenizer.json",
+        "special_tokens_map.json",
+        "chat_template.jinja",
+        "chat_template.json",
+        "modules.json",
+    ];
     if name.contains('/') {
         return is_in_part_folder(name) && (name.ends_with(".json") || name.ends_with(".jinja"));
     }
     OTHERS.contains(&name) || (name.contains("config") && name.ends_with(".json"))
 }
 
-/// Whether `files` has this one, and all its fellows if it is named as in `model-00001-of-00003.safetensors`.
+/// Whether `files` has this one, and all its fellows if it is named as in
+/// `model-00001-of-00003.safetensors`.
 pub fn has_all_shards(files: &Names, name: &str) -> bool {
     fn family(name: &str) -> Option<(&str, &str)> {
         let (start, end) = name.rsplit_once("-of-")?;
-        Some((start.trim_end_matches(|letter: char| letter.is_ascii_digit()), end))
+        Some((
+            start.trim_end_matches(|letter: char| letter.is_ascii_digit()),
+            end,
+        ))
     }
     let own = family(name);
     let count = own.and_then(|(_, end)| end.split(['.', '-']).next()?.parse::<usize>().ok());
-    files.contains(name) && count.is_none_or(|count| files.iter().filter(|file| family(file) == own).count() >= count)
+    files.contains(name)
+        && count
+            .is_none_or(|count| files.iter().filter(|file| family(file) == own).count() >= count)
 }
 
 fn has_weights(files: &Names) -> bool {
-    files.iter().any(|name| (containers::is_weights(name) || name.ends_with(".gguf")) && has_all_shards(files, name))
+    files.iter().any(|name| {
+        (containers::is_weights(name) || name.ends_with(".gguf")) && has_all_shards(files, name)
+    })
 }
 
 impl Snapshot {
     /// The one that a revision means offline.
     pub fn of_revision(root: &Path, revision: &str) -> Option<Self> {
-        let commit = fs::read_to_string(root.join("refs").join(revision)).unwrap_or(revision.into());
-        let snapshot = Self { root: root.into(), commit: commit.trim().into() };
+        let commit =
+            fs::read_to_string(root.join("refs").join(revision)).unwrap_or(revision.into());
+        let snapshot = Self {
+            root: root.into(),
+            commit: commit.trim().into(),
+        };
         (is_hash(&snapshot.commit) && snapshot.path().is_dir()).then_some(snapshot)
     }
 
@@ -60,7 +78,14 @@ impl Snapshot {
         let mut files = Names::new();
         let mut folders = vec![String::new()];
         while let Some(folder) = folders.pop() {
-            for entry in self.path().join(&folder).read_dir().into_iter().flatten().flatten() {
+            for entry in self
+                .path()
+                .join(&folder)
+                .read_dir()
+                .into_iter()
+                .flatten()
+                .flatten()
+            {
                 let name = format!("{folder}{}", entry.file_name().display());
                 if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
                     folders.push(name + "/");
@@ -75,18 +100,31 @@ impl Snapshot {
     /// All of the commit's files, if we or huggingface_hub have noted them.
     pub fn listing(&self) -> Option<Names> {
         ["listings", "trees"].into_iter().find_map(|folder| {
-            let noted: Value = serde_json::from_slice(&fs::read(self.listing_path(folder)).ok()?).ok()?;
-            let files = noted["files"].as_object().filter(|_| noted["format_version"] == 1)?;
-            Some(files.keys().filter(|name| is_relative(name)).cloned().collect())
+            let noted: Value =
+                serde_json::from_slice(&fs::read(self.listing_path(folder)).ok()?).ok()?;
+            let files = noted["files"]
+                .as_object()
+                .filter(|_| noted["format_version"] == 1)?;
+            Some(
+                files
+                    .keys()
+                    .filter(|name| is_relative(name))
+                    .cloned()
+                    .collect(),
+            )
         })
     }
 
-    /// huggingface_hub's `trees` must hold each file's hash, which we do not have, so ours are kept apart.
+    /// huggingface_hub's `trees` must hold each file's hash, which we do not have, so ours are kept
+    /// apart.
     pub fn note_listing(&self, names: &Names) {
         let path = self.listing_path("listings");
         if !path.exists() {
             let files = Value::from_iter(names.iter().map(|name| (name.clone(), json!({}))));
-            self.replace(&path, &json!({"format_version": 1, "files": files}).to_string());
+            self.replace(
+                &path,
+                &json!({"format_version": 1, "files": files}).to_string(),
+            );
         }
     }
 
@@ -109,8 +147,9 @@ impl Snapshot {
         self.root.join(".no_exist").join(&self.commit).join(name)
     }
 
-    /// Makes the revision mean this commit offline, unless that would lose a model that is cached. Before `is_complete`,
-    /// which a tokenizer's or an adapter's repository never is, it must have each file that the older one has.
+    /// Makes the revision mean this commit offline, unless that would lose a model that is cached.
+    /// Before `is_complete`, which a tokenizer's or an adapter's repository never is, it must have
+    /// each file that the older one has.
     pub fn become_revision(&self, revision: &str, is_complete: bool) {
         if let Some(older) = Self::of_revision(&self.root, revision) {
             if older.commit == self.commit {
@@ -133,8 +172,15 @@ impl Snapshot {
 
     /// Atomically. A cache that cannot be written still serves.
     fn replace(&self, path: &Path, text: &str) {
-        let draft = self.root.join(format!(".draft-{}-{:?}", std::process::id(), std::thread::current().id()));
-        let written = path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::write(&draft, text));
+        let draft = self.root.join(format!(
+            ".draft-{}-{:?}",
+            std::process::id(),
+            std::thread::current().id()
+        ));
+        let written = path
+            .parent()
+            .map_or(Ok(()), fs::create_dir_all)
+            .and_then(|()| fs::write(&draft, text));
         if written.and_then(|()| fs::rename(&draft, path)).is_err() {
             fs::remove_file(&draft).ok();
         }

@@ -1,4 +1,5 @@
-//! Ranks that are processes. Each has a thread that moves its messages on while it computes, and watches the others.
+//! Ranks that are processes. Each has a thread that moves its messages on while it computes, and
+//! watches the others.
 
 mod wire;
 
@@ -13,7 +14,12 @@ use crate::local::Inbox;
 use crate::{Channel, Cluster, ENDED, Post, REPORTED};
 
 /// A channel's tag is its place here. The other tags follow.
-const CHANNELS: [Channel; 4] = [Channel::Work, Channel::Stream, Channel::Picks, Channel::Gather];
+const CHANNELS: [Channel; 4] = [
+    Channel::Work,
+    Channel::Stream,
+    Channel::Picks,
+    Channel::Gather,
+];
 const BEAT: i32 = 4;
 /// With the cause as text.
 const FAILED: i32 = 5;
@@ -57,7 +63,10 @@ impl Mpi {
 
     fn tell_all(&self, state: &mut State, tag: i32, text: &str) {
         for rank in self.others() {
-            state.wire.as_mut().map(|wire| wire.send(rank, tag, text.into()));
+            state
+                .wire
+                .as_mut()
+                .map(|wire| wire.send(rank, tag, text.into()));
         }
     }
 
@@ -73,11 +82,18 @@ impl Mpi {
     }
 
     fn note_end(&self) {
-        self.failure.get_or_init(|| (Error::new(ENDED, ""), Instant::now()));
+        self.failure
+            .get_or_init(|| (Error::new(ENDED, ""), Instant::now()));
     }
 
     fn progress(&self, state: &mut State) {
-        let State { wire, inbox, heard, last_work, .. } = state;
+        let State {
+            wire,
+            inbox,
+            heard,
+            last_work,
+            ..
+        } = state;
         let deliver = |from: usize, tag, bytes: Vec<u8>| {
             heard[from] = heard[from].filter(|_| tag != BYE).map(|_| Instant::now());
             match tag {
@@ -85,7 +101,10 @@ impl Mpi {
                 BYE => self.note_end(),
                 FAILED => self.note_failure(from, &String::from_utf8_lossy(&bytes), false),
                 _ => {
-                    inbox.entry((from, CHANNELS[tag as usize])).or_default().push_back(bytes);
+                    inbox
+                        .entry((from, CHANNELS[tag as usize]))
+                        .or_default()
+                        .push_back(bytes);
                     *last_work = Instant::now();
                 }
             }
@@ -95,7 +114,8 @@ impl Mpi {
         }
     }
 
-    /// Ends the process if that is still there a while after a failure, as it is in the middle of a load.
+    /// Ends the process if that is still there a while after a failure, as it is in the middle of a
+    /// load.
     fn watch(&self, is_terminated: &AtomicBool, stall_timeout: Duration) {
         let mut beaten = Instant::now();
         let mut held_up = None::<Instant>;
@@ -110,7 +130,11 @@ impl Mpi {
                 // If this process was itself held up, the others' silence means nothing.
                 if beaten.elapsed() > LONGEST_SILENCE / 2 {
                     held_up = Some(Instant::now());
-                    state.heard.iter_mut().flatten().for_each(|heard| *heard = Instant::now());
+                    state
+                        .heard
+                        .iter_mut()
+                        .flatten()
+                        .for_each(|heard| *heard = Instant::now());
                 }
                 self.tell_all(&mut state, BEAT, "");
                 beaten = Instant::now();
@@ -118,44 +142,75 @@ impl Mpi {
             if is_terminated.swap(false, Ordering::Relaxed) {
                 terminated = Some(Instant::now());
             }
-            if terminated.take_if(|since| since.elapsed() > LONGEST_SILENCE).is_some() && self.rank.index > 0 {
+            if terminated
+                .take_if(|since| since.elapsed() > LONGEST_SILENCE)
+                .is_some()
+                && self.rank.index > 0
+            {
                 tracing::warn!(
                     "rank {} goes on after SIGTERM; to drain the server, send it to rank 0",
                     self.rank.index
                 );
             }
             let (limit, cause) = match terminated {
-                Some(_) => (SILENCE_AFTER_SIGTERM, "it has died; see its host's log, for a lack of memory above all"),
-                None => (LONGEST_SILENCE, "it has not answered for 5 s; check that host and the network"),
+                Some(_) => (
+                    SILENCE_AFTER_SIGTERM,
+                    "it has died; see its host's log, for a lack of memory above all",
+                ),
+                None => (
+                    LONGEST_SILENCE,
+                    "it has not answered for 5 s; check that host and the network",
+                ),
             };
-            let silent = self.others().find(|&rank| state.heard[rank].is_some_and(|heard| heard.elapsed() > limit));
+            let silent = self
+                .others()
+                .find(|&rank| state.heard[rank].is_some_and(|heard| heard.elapsed() > limit));
             if let Some(rank) = silent {
                 // The others have given this one up, and have said so.
-                let is_to_blame = held_up.is_some_and(|since| since.elapsed() < 2 * LONGEST_SILENCE);
-                self.note_failure(if is_to_blame { self.rank.index } else { rank }, cause, true);
+                let is_to_blame =
+                    held_up.is_some_and(|since| since.elapsed() < 2 * LONGEST_SILENCE);
+                self.note_failure(
+                    if is_to_blame { self.rank.index } else { rank },
+                    cause,
+                    true,
+                );
             }
-            if state.is_in_step && state.last_call.elapsed() > stall_timeout && self.failure.get().is_none() {
-                let cause = format!("it has been stuck in one step for {stall_timeout:?}; see --stall-timeout");
+            if state.is_in_step
+                && state.last_call.elapsed() > stall_timeout
+                && self.failure.get().is_none()
+            {
+                let cause = format!(
+                    "it has been stuck in one step for {stall_timeout:?}; see --stall-timeout"
+                );
                 self.tell_all(&mut state, FAILED, &cause);
                 self.note_failure(self.rank.index, &cause, false);
             }
             if self.failure.get().is_some_and(|(error, since)| {
-                since.elapsed() > if error.code == ENDED { LONGEST_SILENCE } else { GRACE }
+                since.elapsed()
+                    > if error.code == ENDED {
+                        LONGEST_SILENCE
+                    } else {
+                        GRACE
+                    }
             }) {
                 signal_hook::low_level::exit(1);
             }
-            let is_active =
-                state.wire.as_ref().is_some_and(Wire::is_busy) && state.last_work.elapsed() < LONGEST_SILENCE;
+            let is_active = state.wire.as_ref().is_some_and(Wire::is_busy)
+                && state.last_work.elapsed() < LONGEST_SILENCE;
             drop(state);
             std::thread::sleep(Duration::from_micros(if is_active { 300 } else { 5000 }));
         }
     }
 
-    /// MPI must have no transfer open when it is closed, so each rank says goodbye and waits to hear the same.
+    /// MPI must have no transfer open when it is closed, so each rank says goodbye and waits to
+    /// hear the same.
     fn leave(&self) {
         self.note_end();
         for rank in self.others() {
-            self.state().wire.as_mut().map(|wire| wire.send(rank, BYE, Vec::new()));
+            self.state()
+                .wire
+                .as_mut()
+                .map(|wire| wire.send(rank, BYE, Vec::new()));
         }
         loop {
             let mut state = self.state();
@@ -179,12 +234,22 @@ impl Post for Mpi {
     fn send(&self, to: usize, channel: Channel, bytes: Vec<u8>) {
         let mut state = self.state();
         state.last_work = Instant::now();
-        if self.check().is_ok() && state.wire.as_mut().is_some_and(|wire| !wire.send(to, channel as i32, bytes)) {
+        if self.check().is_ok()
+            && state
+                .wire
+                .as_mut()
+                .is_some_and(|wire| !wire.send(to, channel as i32, bytes))
+        {
             self.note_failure(to, "it cannot be reached, or a step is over 2 GiB", true);
         }
     }
 
-    fn receive_within(&self, from: usize, channel: Channel, patience: Duration) -> Result<Option<Vec<u8>>> {
+    fn receive_within(
+        &self,
+        from: usize,
+        channel: Channel,
+        patience: Duration,
+    ) -> Result<Option<Vec<u8>>> {
         let began = Instant::now();
         loop {
             let mut state = self.state();
@@ -197,7 +262,11 @@ impl Post for Mpi {
                 return Ok(bytes);
             }
             drop(state);
-            if lull < SPIN { std::thread::yield_now() } else { std::thread::sleep((lull / 100).min(SPIN)) }
+            if lull < SPIN {
+                std::thread::yield_now()
+            } else {
+                std::thread::sleep((lull / 100).min(SPIN))
+            }
         }
     }
 
@@ -218,7 +287,9 @@ impl Post for Mpi {
     }
 
     fn check(&self) -> Result<()> {
-        self.failure.get().map_or(Ok(()), |(error, _)| Err(error.clone()))
+        self.failure
+            .get()
+            .map_or(Ok(()), |(error, _)| Err(error.clone()))
     }
 }
 
@@ -234,15 +305,28 @@ pub fn join(stall_timeout: Duration, work: impl FnOnce(Cluster) -> Result<()>) -
         is_in_step: false,
         last_call: now,
     };
-    let mpi = Arc::new(Mpi { rank, hosts: hosts.clone(), state: state.into(), failure: OnceLock::new() });
+    let mpi = Arc::new(Mpi {
+        rank,
+        hosts: hosts.clone(),
+        state: state.into(),
+        failure: OnceLock::new(),
+    });
     let watched = mpi.clone();
     let refused = |cause| error!("out-of-threads", "cannot watch the other ranks: {cause}");
-    signal_hook::flag::register(signal_hook::consts::SIGTERM, is_terminated.clone()).map_err(refused)?;
+    signal_hook::flag::register(signal_hook::consts::SIGTERM, is_terminated.clone())
+        .map_err(refused)?;
     std::thread::Builder::new()
         .name("watch".into())
         .spawn(move || watched.watch(&is_terminated, stall_timeout))
         .map_err(refused)?;
-    let error = mpi.fail(work(Cluster { post: mpi.clone(), hosts }).err().unwrap_or(Error::new(ENDED, "")));
+    let error = mpi.fail(
+        work(Cluster {
+            post: mpi.clone(),
+            hosts,
+        })
+        .err()
+        .unwrap_or(Error::new(ENDED, "")),
+    );
     if error.code == ENDED {
         mpi.leave();
         return Ok(());

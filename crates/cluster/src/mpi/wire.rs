@@ -33,7 +33,8 @@ impl Transfer {
     fn is_done(&mut self) -> Option<bool> {
         let mut is_done = 0;
         // SAFETY: the request is this transfer's own.
-        (unsafe { MPI_Test(&mut self.request, &mut is_done, RSMPI_STATUS_IGNORE) } == 0).then_some(is_done != 0)
+        (unsafe { MPI_Test(&mut self.request, &mut is_done, RSMPI_STATUS_IGNORE) } == 0)
+            .then_some(is_done != 0)
     }
 }
 
@@ -45,12 +46,16 @@ impl Wire {
         let mut count = 0;
         let mut len = 0;
         let mut host = [0u8; 4096];
-        // SAFETY: each call writes only what it is given room for. A name is far shorter than its buffer.
+        // SAFETY: each call writes only what it is given room for. A name is far shorter than its
+        // buffer.
         let hosts = unsafe {
             if MPI_Init_thread(null_mut(), null_mut(), RSMPI_THREAD_SERIALIZED, &mut level) != 0
                 || level < RSMPI_THREAD_SERIALIZED
             {
-                bail!("no-mpi", "this MPI cannot be called from several threads; use Open MPI 4 or later");
+                bail!(
+                    "no-mpi",
+                    "this MPI cannot be called from several threads; use Open MPI 4 or later"
+                );
             }
             MPI_Comm_rank(RSMPI_COMM_WORLD, &mut index);
             MPI_Comm_size(RSMPI_COMM_WORLD, &mut count);
@@ -69,9 +74,21 @@ impl Wire {
             MPI_Comm_set_errhandler(RSMPI_COMM_WORLD, RSMPI_ERRORS_RETURN);
             hosts
         };
-        let hosts = hosts.chunks(HOST_BYTES).map(|host| String::from_utf8_lossy(host).replace(char::is_control, ""));
-        let wire = Self { sending: Vec::new(), arriving: (0..count).map(|_| VecDeque::new()).collect() };
-        Ok((wire, Rank { index: index as usize, count: count as usize }, hosts.collect()))
+        let hosts = hosts
+            .chunks(HOST_BYTES)
+            .map(|host| String::from_utf8_lossy(host).replace(char::is_control, ""));
+        let wire = Self {
+            sending: Vec::new(),
+            arriving: (0..count).map(|_| VecDeque::new()).collect(),
+        };
+        Ok((
+            wire,
+            Rank {
+                index: index as usize,
+                count: count as usize,
+            },
+            hosts.collect(),
+        ))
     }
 
     /// Says whether it has begun.
@@ -80,10 +97,25 @@ impl Wire {
         unsafe {
             let mut request = zeroed();
             let begin = |len| {
-                MPI_Isend(bytes.as_ptr().cast(), len, RSMPI_UINT8_T, to as i32, tag, RSMPI_COMM_WORLD, &mut request)
+                MPI_Isend(
+                    bytes.as_ptr().cast(),
+                    len,
+                    RSMPI_UINT8_T,
+                    to as i32,
+                    tag,
+                    RSMPI_COMM_WORLD,
+                    &mut request,
+                )
             };
             let has_begun = i32::try_from(bytes.len()).map(begin) == Ok(0);
-            self.sending.extend(has_begun.then_some((to, Transfer { request, bytes, tag })));
+            self.sending.extend(has_begun.then_some((
+                to,
+                Transfer {
+                    request,
+                    bytes,
+                    tag,
+                },
+            )));
             has_begun
         }
     }
@@ -92,14 +124,22 @@ impl Wire {
         !self.sending.is_empty() || self.arriving.iter().any(|transfers| !transfers.is_empty())
     }
 
-    /// Moves all transfers on, and gives `deliver` each message that is whole. Returns a rank that cannot be reached.
+    /// Moves all transfers on, and gives `deliver` each message that is whole. Returns a rank that
+    /// cannot be reached.
     pub fn progress(&mut self, mut deliver: impl FnMut(usize, i32, Vec<u8>)) -> Option<usize> {
-        // SAFETY: a receive is posted for the message that was probed, with room for all of it, which is kept until it is done.
+        // SAFETY: a receive is posted for the message that was probed, with room for all of it,
+        // which is kept until it is done.
         unsafe {
             let mut is_there = 0;
             let mut status = zeroed::<MPI_Status>();
             let mut len = 0;
-            while MPI_Iprobe(RSMPI_ANY_SOURCE, RSMPI_ANY_TAG, RSMPI_COMM_WORLD, &mut is_there, &mut status) == 0
+            while MPI_Iprobe(
+                RSMPI_ANY_SOURCE,
+                RSMPI_ANY_TAG,
+                RSMPI_COMM_WORLD,
+                &mut is_there,
+                &mut status,
+            ) == 0
                 && is_there != 0
             {
                 MPI_Get_count(&status, RSMPI_UINT8_T, &mut len);
@@ -107,12 +147,23 @@ impl Wire {
                 let tag = status.MPI_TAG;
                 let mut bytes = vec![0u8; len as usize];
                 let mut request = zeroed();
-                if MPI_Irecv(bytes.as_mut_ptr().cast(), len, RSMPI_UINT8_T, from, tag, RSMPI_COMM_WORLD, &mut request)
-                    != 0
+                if MPI_Irecv(
+                    bytes.as_mut_ptr().cast(),
+                    len,
+                    RSMPI_UINT8_T,
+                    from,
+                    tag,
+                    RSMPI_COMM_WORLD,
+                    &mut request,
+                ) != 0
                 {
                     return Some(from as usize);
                 }
-                self.arriving[from as usize].push_back(Transfer { request, bytes, tag });
+                self.arriving[from as usize].push_back(Transfer {
+                    request,
+                    bytes,
+                    tag,
+                });
             }
         }
         let mut lost = None;
@@ -121,10 +172,17 @@ impl Wire {
             lost = lost.or(outcome.is_none().then_some(rank));
             outcome == Some(true)
         };
-        self.sending.retain_mut(|(to, transfer)| !is_done(*to, transfer));
+        self.sending
+            .retain_mut(|(to, transfer)| !is_done(*to, transfer));
         for (from, transfers) in self.arriving.iter_mut().enumerate() {
-            while transfers.front_mut().is_some_and(|first| is_done(from, first)) {
-                transfers.pop_front().into_iter().for_each(|Transfer { bytes, tag, .. }| deliver(from, tag, bytes));
+            while transfers
+                .front_mut()
+                .is_some_and(|first| is_done(from, first))
+            {
+                transfers
+                    .pop_front()
+                    .into_iter()
+                    .for_each(|Transfer { bytes, tag, .. }| deliver(from, tag, bytes));
             }
         }
         lost

@@ -1,7 +1,8 @@
 //! Paged attention, with one arithmetic for prefill and decode.
 //!
-//! A row's context is cut into *spans* at absolute positions. Each span's softmax starts from nothing, and spans merge
-//! in order, so the result does not depend on which rows share a tile or a step, nor on which thread takes a span.
+//! A row's context is cut into *spans* at absolute positions. Each span's softmax starts from
+//! nothing, and spans merge in order, so the result does not depend on which rows share a tile or a
+//! step, nor on which thread takes a span.
 
 mod queries;
 mod span;
@@ -60,7 +61,16 @@ impl<'a> Layer<'a> {
         };
         let window = pages.spec.window.unwrap_or(usize::MAX);
         let half_page = pages.page_bytes / if pages.spec.is_latent { 1 } else { 2 };
-        Self { attention, cache, queries, kv_heads, pages, half_page, window, kv_scales }
+        Self {
+            attention,
+            cache,
+            queries,
+            kv_heads,
+            pages,
+            half_page,
+            window,
+            kv_scales,
+        }
     }
 
     #[inline]
@@ -86,7 +96,12 @@ impl<'a> Layer<'a> {
         let mut first_row = 0;
         for slice in &batch.slices {
             for kv_head in self.kv_heads.clone() {
-                tasks.extend(cut(slice, kv_head).map(|range| Task { slice, first_row, kv_head, range }));
+                tasks.extend(cut(slice, kv_head).map(|range| Task {
+                    slice,
+                    first_row,
+                    kv_head,
+                    range,
+                }));
             }
             first_row += slice.len;
         }
@@ -102,7 +117,9 @@ impl<'a> Layer<'a> {
         partials: &mut Mapping,
         out: &mut Tensor,
     ) -> Range<usize> {
-        let tasks = self.tasks(batch, |slice, head| even_pieces(0..slice.len * self.queries_of(head).len(), TASK_ROWS));
+        let tasks = self.tasks(batch, |slice, head| {
+            even_pieces(0..slice.len * self.queries_of(head).len(), TASK_ROWS)
+        });
         let level = workers.level;
         let dim = self.attention.heads.dim;
         let out = out.shared_rows();
@@ -148,6 +165,9 @@ impl<'a> Layer<'a> {
         let seen = self.seen_by(task, task.range.clone());
         let first = seen.start / BLOCK_TOKENS;
         let last = (seen.end - 1) / BLOCK_TOKENS;
-        std::array::from_fn(|block| self.page(task, (span * SPAN_BLOCKS + block).clamp(first, last)).cast_const())
+        std::array::from_fn(|block| {
+            self.page(task, (span * SPAN_BLOCKS + block).clamp(first, last))
+                .cast_const()
+        })
     }
 }

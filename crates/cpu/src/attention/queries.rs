@@ -18,7 +18,11 @@ pub const TASK_ROWS: usize = 96;
 
 pub fn space_lines(paging: AttentionSpec) -> usize {
     let lines = paging.heads.dim.div_ceil(LANES);
-    let unfolded = if paging.is_latent { SPAN * lines * LANES * 2 / LINE } else { 0 };
+    let unfolded = if paging.is_latent {
+        SPAN * lines * LANES * 2 / LINE
+    } else {
+        0
+    };
     2 * TASK_ROWS * lines + 2 * ROWS * SCORE_LINES + unfolded
 }
 
@@ -42,13 +46,24 @@ impl Layer<'_> {
         let heads = self.queries_of(task.kv_head);
         let dim = self.attention.heads.dim;
         let first_row = task.first_row;
-        task.range.clone().map(move |pair| (first_row + pair / heads.len(), (heads.start + pair % heads.len()) * dim))
+        task.range.clone().map(move |pair| {
+            (
+                first_row + pair / heads.len(),
+                (heads.start + pair % heads.len()) * dim,
+            )
+        })
     }
 }
 
 impl<'a> Queries<'a> {
     #[inline(always)]
-    pub fn new<S: Simd>(_: S, layer: &'a Layer, task: &'a Task, qkv: &Tensor, space: &'a mut [Line]) -> Self {
+    pub fn new<S: Simd>(
+        _: S,
+        layer: &'a Layer,
+        task: &'a Task,
+        qkv: &Tensor,
+        space: &'a mut [Line],
+    ) -> Self {
         let dim = layer.attention.heads.dim;
         let lines = dim.div_ceil(LANES);
         let float = if S::BF16 { Float::Bf16 } else { Float::F32 };
@@ -64,13 +79,24 @@ impl<'a> Queries<'a> {
         for (pair, row) in task.range.clone().zip(&mut rows) {
             *row = Row::new(layer.seen_by(task, pair..pair + 1));
         }
-        Self { layer, task, lines, rows, queries, outputs, scores, unfolded }
+        Self {
+            layer,
+            task,
+            lines,
+            rows,
+            queries,
+            outputs,
+            scores,
+            unfolded,
+        }
     }
 
     /// After the task's last span, the first of `next_task` is prefetched.
     #[inline(always)]
     pub fn add_span<S: Simd>(&mut self, s: S, index: usize, next_task: &Task) {
-        let Self { layer, task, lines, .. } = *self;
+        let Self {
+            layer, task, lines, ..
+        } = *self;
         let next = if index + 1 < layer.spans(task).end {
             layer.pages(task, index + 1)
         } else {
@@ -86,11 +112,19 @@ impl<'a> Queries<'a> {
                     continue;
                 }
                 // SAFETY: the page is in bounds, and nothing writes to the cache while rows attend.
-                layer.cache.unfold(unsafe { std::slice::from_raw_parts(keys[block], layer.half_page) }, room);
+                layer.cache.unfold(
+                    unsafe { std::slice::from_raw_parts(keys[block], layer.half_page) },
+                    room,
+                );
                 values[block] = room.as_ptr();
             }
         }
-        let span = Span { start: index * SPAN, keys, values, next };
+        let span = Span {
+            start: index * SPAN,
+            keys,
+            values,
+            next,
+        };
         for tile in even_pieces(0..task.range.len(), S::FLOAT_ROWS) {
             let vectors = tile.start * lines..tile.end * lines;
             let scores = &mut *self.scores;
@@ -105,12 +139,16 @@ impl<'a> Queries<'a> {
         }
     }
 
-    /// Moves what has been added to `partial`, and starts again from nothing. There, each query has a vector with its
-    /// peak and mass, and then its output.
+    /// Moves what has been added to `partial`, and starts again from nothing. There, each query has
+    /// a vector with its peak and mass, and then its output.
     #[inline(always)]
     pub fn move_to(&mut self, partial: &mut [Line]) {
         let outputs = self.outputs.chunks_exact_mut(self.lines);
-        for ((row, output), partial) in self.rows.iter_mut().zip(outputs).zip(partial.chunks_exact_mut(1 + self.lines))
+        for ((row, output), partial) in self
+            .rows
+            .iter_mut()
+            .zip(outputs)
+            .zip(partial.chunks_exact_mut(1 + self.lines))
         {
             partial[0].0[..2].copy_from_slice(&[row.peak, row.mass]);
             partial[1..].copy_from_slice(output);
@@ -123,7 +161,12 @@ impl<'a> Queries<'a> {
     #[inline(always)]
     pub fn add_partial<S: Simd>(&mut self, s: S, partial: &[Line]) {
         let outputs = self.outputs.chunks_exact_mut(self.lines);
-        for ((row, output), partial) in self.rows.iter_mut().zip(outputs).zip(partial.chunks_exact(1 + self.lines)) {
+        for ((row, output), partial) in self
+            .rows
+            .iter_mut()
+            .zip(outputs)
+            .zip(partial.chunks_exact(1 + self.lines))
+        {
             let [peak, mass, ..] = partial[0].0;
             if mass != 0.0 {
                 let factors = row.add(s, peak, mass);
@@ -138,8 +181,14 @@ impl<'a> Queries<'a> {
     pub fn write<S: Simd>(&self, s: S, out: &SharedRows) {
         let layer = self.layer;
         let outputs = self.outputs.chunks_exact(self.lines);
-        for (((batch_row, column), row), output) in layer.places(self.task).zip(&self.rows).zip(outputs) {
-            let sink = layer.attention.sinks.as_ref().map(|sinks| sinks[column / layer.attention.heads.dim]);
+        for (((batch_row, column), row), output) in
+            layer.places(self.task).zip(&self.rows).zip(outputs)
+        {
+            let sink = layer
+                .attention
+                .sinks
+                .as_ref()
+                .map(|sinks| sinks[column / layer.attention.heads.dim]);
             let mass = row.mass + sink.map_or(0.0, |sink| (sink * LOG2_E - row.peak).exp2());
             let factor = s.splat(layer.kv_scales[1] * layer.cache.codec.gain() / mass);
             // SAFETY: each (token, query head) pair belongs to one task, which is written once.

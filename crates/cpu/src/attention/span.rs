@@ -44,13 +44,22 @@ pub struct Span {
 impl Row {
     #[inline(always)]
     pub fn new(seen: Range<usize>) -> Self {
-        Self { start: seen.start, end: seen.end, peak: f32::MIN, mass: 0.0 }
+        Self {
+            start: seen.start,
+            end: seen.end,
+            peak: f32::MIN,
+            mass: 0.0,
+        }
     }
 
     #[inline(always)]
     pub fn add<S: Simd>(&mut self, s: S, peak: f32, mass: f32) -> Factors {
         let lower = s.lanes(s.exp2::<6>(s.splat(-(peak - self.peak).abs())))[0];
-        let (kept, added) = if peak > self.peak { (lower, 1.0) } else { (1.0, lower) };
+        let (kept, added) = if peak > self.peak {
+            (lower, 1.0)
+        } else {
+            (1.0, lower)
+        };
         self.peak = self.peak.max(peak);
         self.mass = self.mass * kept + mass * added;
         Factors { kept, added }
@@ -58,12 +67,19 @@ impl Row {
 }
 
 impl Factors {
-    const UNSEEN: Self = Self { kept: 1.0, added: 0.0 };
+    const UNSEEN: Self = Self {
+        kept: 1.0,
+        added: 0.0,
+    };
 
     #[inline(always)]
     pub fn blend<S: Simd>(self, s: S, output: &mut Line, sum: S::V) {
         if self.added != 0.0 {
-            *output = cast(s.fma(sum, s.splat(self.added), s.mul(s.load(&output.0), s.splat(self.kept))));
+            *output = cast(s.fma(
+                sum,
+                s.splat(self.added),
+                s.mul(s.load(&output.0), s.splat(self.kept)),
+            ));
         }
     }
 }
@@ -98,10 +114,16 @@ impl Layer<'_> {
         for strip in strips.clone().step_by(C) {
             let codes: [_; C] = std::array::from_fn(|c| {
                 let position = (strip + c).min(strips.end - 1) * LANES;
-                span.keys[position / BLOCK_TOKENS].wrapping_add(position % BLOCK_TOKENS / LANES * key_lines * LINE)
+                span.keys[position / BLOCK_TOKENS]
+                    .wrapping_add(position % BLOCK_TOKENS / LANES * key_lines * LINE)
             });
             let ahead = Ahead::Page(half_page);
-            let mut streams = Streams { codes, inputs: queries.as_ptr().cast(), input_stride: lines * LINE, ahead };
+            let mut streams = Streams {
+                codes,
+                inputs: queries.as_ptr().cast(),
+                input_stride: lines * LINE,
+                ahead,
+            };
             let mut sums = [[zero; C]; R];
             // SAFETY: each strip of keys has `key_lines` lines, and each query as many inputs.
             unsafe { accumulate(s, codec, zero, &mut streams, key_lines, &mut sums) };
@@ -114,12 +136,25 @@ impl Layer<'_> {
 
         let mut factors = [Factors::UNSEEN; R];
         for r in 0..R {
-            let seen = within(rows[r].start) - strips.start * LANES..within(rows[r].end) - strips.start * LANES;
+            let seen = within(rows[r].start) - strips.start * LANES
+                ..within(rows[r].end) - strips.start * LANES;
             let scores = &mut scores[r * SCORE_LINES..][strips.clone()];
-            factors[r] = self.soften(s, scores, seen, &mut rows[r], &mut weights[r * SCORE_LINES..][..SCORE_LINES]);
+            factors[r] = self.soften(
+                s,
+                scores,
+                seen,
+                &mut rows[r],
+                &mut weights[r * SCORE_LINES..][..SCORE_LINES],
+            );
         }
 
-        let values = Values { span, blocks, weights, factors, lines };
+        let values = Values {
+            span,
+            blocks,
+            weights,
+            factors,
+            lines,
+        };
         for strip in (0..lines / C * C).step_by(C) {
             values.merge::<S, C>(s, codec, strip, outputs);
         }
@@ -185,22 +220,38 @@ struct Values<'a, const R: usize> {
 impl<const R: usize> Values<'_, R> {
     /// Merges `C` strips of dimensions, from `strip` on, into the rows' outputs.
     #[inline(always)]
-    fn merge<S: Simd, const C: usize>(&self, s: S, codec: Codec, strip: usize, outputs: &mut [Line]) {
+    fn merge<S: Simd, const C: usize>(
+        &self,
+        s: S,
+        codec: Codec,
+        strip: usize,
+        outputs: &mut [Line],
+    ) {
         let zero = s.splat(0.0);
         let value_lines = BLOCK_TOKENS / codec.inputs_per_line();
         let mut sums = [[zero; C]; R];
         let mut inputs = self.weights.as_ptr().cast();
         for block in self.blocks.clone() {
             let values = self.span.values[block];
-            let codes = std::array::from_fn(|c| values.wrapping_add((strip + c) * value_lines * LINE));
+            let codes =
+                std::array::from_fn(|c| values.wrapping_add((strip + c) * value_lines * LINE));
             let ahead = Ahead::Page(self.span.next[block].addr().wrapping_sub(values.addr()));
-            let mut streams = Streams { codes, inputs, input_stride: SCORE_LINES * LINE, ahead };
-            // SAFETY: each strip of values has `value_lines` lines, and each row has a weight for each of its blocks.
+            let mut streams = Streams {
+                codes,
+                inputs,
+                input_stride: SCORE_LINES * LINE,
+                ahead,
+            };
+            // SAFETY: each strip of values has `value_lines` lines, and each row has a weight for
+            // each of its blocks.
             unsafe { accumulate(s, codec, zero, &mut streams, value_lines, &mut sums) };
             inputs = streams.inputs;
         }
         for r in 0..R {
-            for (output, sum) in outputs[r * self.lines + strip..][..C].iter_mut().zip(sums[r]) {
+            for (output, sum) in outputs[r * self.lines + strip..][..C]
+                .iter_mut()
+                .zip(sums[r])
+            {
                 self.factors[r].blend(s, output, sum);
             }
         }

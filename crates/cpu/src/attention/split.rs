@@ -37,9 +37,17 @@ fn partial_lines(layer: &Layer, task: &Task) -> usize {
 
 impl<'a> Split<'a> {
     /// Gives nothing where whole tasks serve as well.
-    pub fn new(layer: &'a Layer, tasks: &'a [Task], threads: usize, partials: &'a mut Mapping) -> Option<Self> {
+    pub fn new(
+        layer: &'a Layer,
+        tasks: &'a [Task],
+        threads: usize,
+        partials: &'a mut Mapping,
+    ) -> Option<Self> {
         let wanted = TASKS_PER_THREAD * threads;
-        let spans = tasks.iter().map(|task| layer.spans(task).len()).sum::<usize>();
+        let spans = tasks
+            .iter()
+            .map(|task| layer.spans(task).len())
+            .sum::<usize>();
         if tasks.len() >= wanted || spans == tasks.len() {
             return None;
         }
@@ -49,12 +57,23 @@ impl<'a> Split<'a> {
         let len = spans.div_ceil(4 * wanted);
         for (index, task) in tasks.iter().enumerate() {
             let spans = layer.spans(task);
-            pieces.extend(spans.clone().step_by(len).map(|start| (index, start..spans.end.min(start + len))));
+            pieces.extend(
+                spans
+                    .clone()
+                    .step_by(len)
+                    .map(|start| (index, start..spans.end.min(start + len))),
+            );
             progress.push((used, Padded(spans.len().into())));
             used += spans.len() * partial_lines(layer, task);
         }
         let partials = Disjoint::new(cast_slice_mut(partials.bytes_mut()).get_mut(..used)?);
-        Some(Self { layer, tasks, pieces, progress, partials })
+        Some(Self {
+            layer,
+            tasks,
+            pieces,
+            progress,
+            partials,
+        })
     }
 
     pub fn pieces(&self) -> usize {
@@ -63,7 +82,14 @@ impl<'a> Split<'a> {
 
     /// Whichever thread finishes a task's last piece merges them all.
     #[inline(always)]
-    pub fn run<S: Simd>(&self, s: S, piece: usize, qkv: &Tensor, out: &SharedRows, space: &mut [Line]) {
+    pub fn run<S: Simd>(
+        &self,
+        s: S,
+        piece: usize,
+        qkv: &Tensor,
+        out: &SharedRows,
+        space: &mut [Line],
+    ) {
         let (index, own) = self.pieces[piece].clone();
         let task = &self.tasks[index];
         let next = self.tasks.get(index + 1).unwrap_or(&self.tasks[index]);
@@ -74,11 +100,14 @@ impl<'a> Split<'a> {
         for span in own.clone() {
             queries.add_span(s, span, next);
             // SAFETY: each span of a task belongs to one piece.
-            queries.move_to(unsafe { self.partials.slice(first + (span - spans.start) * len, len) });
+            queries
+                .move_to(unsafe { self.partials.slice(first + (span - spans.start) * len, len) });
         }
         if left.fetch_sub(own.len(), Ordering::AcqRel) == own.len() {
             // SAFETY: every other piece of the task has finished with them.
-            for partial in unsafe { self.partials.slice(*first, spans.len() * len) }.chunks_exact(len) {
+            for partial in
+                unsafe { self.partials.slice(*first, spans.len() * len) }.chunks_exact(len)
+            {
                 queries.add_partial(s, partial);
             }
             queries.write(s, out);

@@ -1,4 +1,5 @@
-//! What comes before attention: queries and keys are normed and rotated, and keys and values cached.
+//! What comes before attention: queries and keys are normed and rotated, and keys and values
+//! cached.
 
 use ops::{BLOCK_TOKENS, Batch, Keys};
 
@@ -13,13 +14,25 @@ use crate::workers::Workers;
 const FEW_HEADS: usize = 8;
 
 impl Layer<'_> {
-    pub fn store(&self, workers: &mut Workers, batch: &Batch, angles: Option<&Tensor>, qkv: &mut Tensor) {
+    pub fn store(
+        &self,
+        workers: &mut Workers,
+        batch: &Batch,
+        angles: Option<&Tensor>,
+        qkv: &mut Tensor,
+    ) {
         let tasks = self.tasks(batch, |slice, _| {
             let end = slice.start + slice.len;
             let blocks = slice.start / BLOCK_TOKENS..end.div_ceil(BLOCK_TOKENS);
-            blocks.map(move |block| slice.start.max(block * BLOCK_TOKENS)..end.min((block + 1) * BLOCK_TOKENS))
+            blocks.map(move |block| {
+                slice.start.max(block * BLOCK_TOKENS)..end.min((block + 1) * BLOCK_TOKENS)
+            })
         });
-        let together = if qkv.rows * self.kv_heads.len() <= FEW_HEADS { FEW_HEADS } else { 1 };
+        let together = if qkv.rows * self.kv_heads.len() <= FEW_HEADS {
+            FEW_HEADS
+        } else {
+            1
+        };
         let level = workers.level;
         let qkv = qkv.shared_rows();
         workers.for_each(tasks.len().div_ceil(together), 0, |index, _| {
@@ -40,9 +53,11 @@ impl Layer<'_> {
             Keys::Latent => [heads.dim, 0],
             Keys::Shared => [0; 2],
         };
-        let is_begun = task.range.start.is_multiple_of(BLOCK_TOKENS) && task.range.len() < BLOCK_TOKENS;
+        let is_begun =
+            task.range.start.is_multiple_of(BLOCK_TOKENS) && task.range.len() < BLOCK_TOKENS;
         if is_begun && key_len > 0 && self.cache.spec.groups.state_blocks > 0 {
-            // Unwritten values are multiplied by zero, and the block may have held a state, whose bits can read as NaN.
+            // Unwritten values are multiplied by zero, and the block may have held a state, whose
+            // bits can read as NaN.
             // SAFETY: the page is in bounds, belongs to this task, and holds no position yet.
             unsafe { page.write_bytes(0, self.half_page * (1 + usize::from(value_len > 0))) };
         }
@@ -55,11 +70,19 @@ impl Layer<'_> {
                 (heads.value_column(task.kv_head), value_len),
             ];
             let mut is_damaged = false;
-            for (kind, (column, len)) in parts.into_iter().enumerate().filter(|(_, (_, len))| *len > 0) {
-                // SAFETY: in these rows, the columns of this KV head and of its queries belong to this task.
+            for (kind, (column, len)) in parts
+                .into_iter()
+                .enumerate()
+                .filter(|(_, (_, len))| *len > 0)
+            {
+                // SAFETY: in these rows, the columns of this KV head and of its queries belong to
+                // this task.
                 let part = unsafe { qkv.slice(row, column, len) };
-                // The rows lie too far apart for the processor to see that the next ones are coming.
-                part.chunks(LANES).for_each(|line| prefetch(line.as_ptr().wrapping_add(2 * qkv.stride).cast(), true));
+                // The rows lie too far apart for the processor to see that the next ones are
+                // coming.
+                part.chunks(LANES).for_each(|line| {
+                    prefetch(line.as_ptr().wrapping_add(2 * qkv.stride).cast(), true)
+                });
                 for head in part.chunks_exact_mut(heads.dim) {
                     if let Some(norm) = &norms[kind] {
                         normalize(s, norm, &mut head[heads.dim - norm.weight.len()..]);
@@ -70,12 +93,21 @@ impl Layer<'_> {
                 }
                 if let Some(half) = kind.checked_sub(1) {
                     is_damaged |= clear_non_finite(part);
-                    // SAFETY: the page is in bounds. One sequence writes to a block, and one task to each head's page in it.
-                    let room =
-                        unsafe { std::slice::from_raw_parts_mut(page.add(half * self.half_page), self.half_page) };
+                    // SAFETY: the page is in bounds. One sequence writes to a block, and one task
+                    // to each head's page in it.
+                    let room = unsafe {
+                        std::slice::from_raw_parts_mut(
+                            page.add(half * self.half_page),
+                            self.half_page,
+                        )
+                    };
                     match half {
-                        0 => self.cache.write_key(room, position, part, self.kv_scales[0]),
-                        _ => self.cache.write_value(room, position, part, self.kv_scales[1]),
+                        0 => self
+                            .cache
+                            .write_key(room, position, part, self.kv_scales[0]),
+                        _ => self
+                            .cache
+                            .write_value(room, position, part, self.kv_scales[1]),
                     }
                 }
             }
@@ -87,7 +119,8 @@ impl Layer<'_> {
     }
 }
 
-/// Earlier positions multiply this one by zero, which must give zero. So only the token's own query shows the damage.
+/// Earlier positions multiply this one by zero, which must give zero. So only the token's own query
+/// shows the damage.
 #[inline(always)]
 fn clear_non_finite(values: &mut [f32]) -> bool {
     let mut was_damaged = false;

@@ -47,7 +47,13 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     #[inline(always)]
     fn enter<T>(self, kernel: impl FnOnce() -> T) -> T {
         // SAFETY: `new` has checked for these features.
-        unsafe { if VNNI { with_vnni(kernel) } else { plain(kernel) } }
+        unsafe {
+            if VNNI {
+                with_vnni(kernel)
+            } else {
+                plain(kernel)
+            }
+        }
     }
 
     intrinsics! {
@@ -77,7 +83,8 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             fn integers_to_floats(a: Pair) -> Pair { halves!(_mm256_cvtepi32_ps(a)) }
             fn look_up(table: Pair, indices: Pair) -> Pair { halves!(_mm256_shuffle_epi8([table[0]; 2], indices)) }
             fn look_up_words(table: Pair, indices: Pair) -> Pair {
-                // A shuffle reaches sixteen bytes, so the entries' low bytes and high bytes get a table each.
+                // A shuffle reaches sixteen bytes, so the entries' low bytes and high bytes get a
+                // table each.
                 let apart = _mm256_shuffle_epi8(cast(table[0]), cast([[0u8, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15]; 2]));
                 let lows = _mm256_permute4x64_epi64::<0x88>(apart);
     let highs = _mm256_permute4x64_epi64::<0xdd>(apart);
@@ -105,7 +112,8 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
                 if VNNI {
                     return halves!(_mm256_dpbusd_avx_epi32(sums, codes, inputs));
                 }
-                // Pairs of full-range products overflow 16 bits, so move each weight's sign onto its input.
+                // Pairs of full-range products overflow 16 bits, so move each weight's sign onto
+                // its input.
                 let weights: Pair = halves!(_mm256_xor_si256(codes, [[0x80u8; 32]; 2]));
                 let sizes: Pair = halves!(_mm256_abs_epi8(weights));
                 let signed: Pair = halves!(_mm256_sign_epi8(inputs, weights));

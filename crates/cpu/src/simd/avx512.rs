@@ -43,7 +43,11 @@ const FP8_AS_BF16: [[u8; 128]; 2] = {
     let mut tables = [[0; 128]; 2];
     let mut code = 0;
     while code < 128 {
-        let bits = if code < 8 { (code as f32 / 512.0).to_bits() >> 16 } else { (code as u32 + (120 << 3)) << 4 };
+        let bits = if code < 8 {
+            (code as f32 / 512.0).to_bits() >> 16
+        } else {
+            (code as u32 + (120 << 3)) << 4
+        };
         tables[0][code] = bits as u8;
         tables[1][code] = (bits >> 8) as u8;
         code += 1;

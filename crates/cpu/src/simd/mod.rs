@@ -17,15 +17,17 @@ pub const LINE: usize = 64;
 /// Adding this to a small float leaves the nearest integer in the low bits.
 pub const ROUNDER: f32 = 12_582_912.0;
 
-/// A value of this type proves that the CPU has the instructions, which is what makes the methods safe. They compile to
-/// those instructions only when inlined into [`Simd::enter`], so all code between the two is `#[inline(always)]`.
+/// A value of this type proves that the CPU has the instructions, which is what makes the methods
+/// safe. They compile to those instructions only when inlined into [`Simd::enter`], so all code
+/// between the two is `#[inline(always)]`.
 pub trait Simd: Copy + Send + Sync {
     /// Floats or integers, as each method says.
     type V: Pod;
 
     /// Whether `dot_bf16` and its helpers exist.
     const BF16: bool = false;
-    /// The rows in a tile, for floats and for integers. Up to `WIDE_ROWS` rows take one tile in any case.
+    /// The rows in a tile, for floats and for integers. Up to `WIDE_ROWS` rows take one tile in any
+    /// case.
     const FLOAT_ROWS: usize;
     const INTEGER_ROWS: usize;
     /// The most rows for which four strips fit. More rows take one strip at a time.
@@ -53,7 +55,8 @@ pub trait Simd: Copy + Send + Sync {
     fn integers_to_floats(self, a: Self::V) -> Self::V;
     /// Replaces each byte, which is below 16, by that entry of a table repeated four times.
     fn look_up(self, table: Self::V, indices: Self::V) -> Self::V;
-    /// Replaces each 16-bit half by the entry that its low four bits name, in a table repeated twice.
+    /// Replaces each 16-bit half by the entry that its low four bits name, in a table repeated
+    /// twice.
     fn look_up_words(self, table: Self::V, indices: Self::V) -> Self::V;
 
     fn widen_bytes(self, bytes: [u8; 16]) -> Self::V;
@@ -64,7 +67,8 @@ pub trait Simd: Copy + Send + Sync {
 
     /// Adds each lane's four products of `code - CODE_BIAS` and a signed byte within ±127.
     fn dot_bytes(self, sums: Self::V, codes: Self::V, inputs: Self::V) -> Self::V;
-    /// The same with no bias, for codes of at most 128. It is faster only at a level that has a bias.
+    /// The same with no bias, for codes of at most 128. It is faster only at a level that has a
+    /// bias.
     #[inline(always)]
     fn dot_small_bytes(self, sums: Self::V, codes: Self::V, inputs: Self::V) -> Self::V {
         self.dot_bytes(sums, codes, inputs)
@@ -131,12 +135,20 @@ pub trait Simd: Copy + Send + Sync {
         self.splat(f32::from_bits(bits))
     }
 
-    /// `2^x` for `x` up to 127, and exactly 0 from -127 down. Degree 6 is as exact as an f32; 4 is enough for bf16.
+    /// `2^x` for `x` up to 127, and exactly 0 from -127 down. Degree 6 is as exact as an f32; 4 is
+    /// enough for bf16.
     #[inline(always)]
     fn exp2<const DEGREE: usize>(self, x: Self::V) -> Self::V {
         // ln(2)^n / n!
-        const SERIES: [f32; 7] =
-            [1.0, std::f32::consts::LN_2, 0.240_226_5, 0.055_504_11, 0.009_618_129, 0.001_333_355_8, 0.000_154_035_3];
+        const SERIES: [f32; 7] = [
+            1.0,
+            std::f32::consts::LN_2,
+            0.240_226_5,
+            0.055_504_11,
+            0.009_618_129,
+            0.001_333_355_8,
+            0.000_154_035_3,
+        ];
         let x = self.max(self.splat(-127.0), x);
         let biased = self.add(x, self.splat(ROUNDER + 127.0));
         let fraction = self.sub(x, self.sub(biased, self.splat(ROUNDER + 127.0)));
@@ -150,18 +162,28 @@ pub trait Simd: Copy + Send + Sync {
     /// `top / (1 + e^-x)`.
     #[inline(always)]
     fn logistic(self, top: Self::V, x: Self::V) -> Self::V {
-        let exponent = self.min(self.splat(100.0), self.mul(x, self.splat(-std::f32::consts::LOG2_E)));
+        let exponent = self.min(
+            self.splat(100.0),
+            self.mul(x, self.splat(-std::f32::consts::LOG2_E)),
+        );
         self.div(top, self.add(self.splat(1.0), self.exp2::<6>(exponent)))
     }
 
     /// `cap * tanh(scale * x / cap)`.
     #[inline(always)]
     fn soft_cap(self, x: Self::V, scale: f32, cap: f32) -> Self::V {
-        self.sub(self.logistic(self.splat(2.0 * cap), self.mul(x, self.splat(2.0 * scale / cap))), self.splat(cap))
+        self.sub(
+            self.logistic(
+                self.splat(2.0 * cap),
+                self.mul(x, self.splat(2.0 * scale / cap)),
+            ),
+            self.splat(cap),
+        )
     }
 }
 
-/// Asks for a line in the first-level cache, or only in the second. Any address will do: nothing is read.
+/// Asks for a line in the first-level cache, or only in the second. Any address will do: nothing is
+/// read.
 #[inline(always)]
 #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
 pub fn prefetch(address: *const u8, first_level: bool) {
@@ -183,7 +205,8 @@ macro_rules! intrinsics {
     ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $result:ty $body:block)+) => {$(
         #[inline(always)]
         fn $name(self, $($argument: $kind),*) -> $result {
-            // SAFETY: `self` exists only where the CPU has these instructions, and none of them touches memory.
+            // SAFETY: `self` exists only where the CPU has these instructions, and none of them
+            // touches memory.
             unsafe { $body }
         }
     )+};

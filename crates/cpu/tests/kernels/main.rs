@@ -11,11 +11,24 @@ use tokenmill_cpu::{Arena, Cpu, Level, Settings};
 const MAX_ROWS: usize = 512;
 
 fn cases(cases: u32) -> Config {
-    Config { cases, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() }
+    Config {
+        cases,
+        rng_seed: RngSeed::Fixed(7),
+        failure_persistence: None,
+        ..Config::default()
+    }
 }
 
 fn cpu(level: Level, threads: usize) -> Cpu {
-    Cpu::new(Settings { level, threads, shared: None }, Arena::new(64 << 20).unwrap()).unwrap()
+    Cpu::new(
+        Settings {
+            level,
+            threads,
+            shared: None,
+        },
+        Arena::new(64 << 20).unwrap(),
+    )
+    .unwrap()
 }
 
 fn tensor(cpu: &mut Cpu, columns: usize, values: &[f32]) -> <Cpu as Device>::Tensor {

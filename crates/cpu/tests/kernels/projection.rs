@@ -1,5 +1,6 @@
 use ops::{
-    Activation, Backend, Device, Epilogue, Float, Form, Norm, NormKind, Part, Projection, Stored, WeightSpec, Zero,
+    Activation, Backend, Device, Epilogue, Float, Form, Norm, NormKind, Part, Projection, Stored,
+    WeightSpec, Zero,
 };
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -9,7 +10,11 @@ use crate::{cases, cpu, random_values, tensor};
 
 fn specs() -> impl Strategy<Value = WeightSpec> {
     let wide = || select(vec![Float::F32, Float::F16, Float::Bf16]);
-    let affine = (select(vec![4u8, 8]), select(vec![Zero::PerGroup, Zero::Fixed(8), Zero::Fixed(3)]), any::<bool>());
+    let affine = (
+        select(vec![4u8, 8]),
+        select(vec![Zero::PerGroup, Zero::Fixed(8), Zero::Fixed(3)]),
+        any::<bool>(),
+    );
     let form = prop_oneof![
         2 => wide().prop_map(Form::Dense),
         3 => affine.prop_map(|(bits, zero, offset)| Form::Affine { bits, zero, offset }),
@@ -19,14 +24,19 @@ fn specs() -> impl Strategy<Value = WeightSpec> {
     ];
     let inputs = prop_oneof![1..300usize, select(vec![64, 256, 1100, 2304])];
     let group = select(vec![4, 16, 20, 32, 48, 64, 100, 128, 320, usize::MAX]);
-    (1..300usize, inputs, form, group, wide(), 0..8u8).prop_map(|(outputs, inputs, form, group, scale, extras)| {
-        match form {
+    (1..300usize, inputs, form, group, wide(), 0..8u8).prop_map(
+        |(outputs, inputs, form, group, scale, extras)| match form {
             Form::Dense(float) => WeightSpec::dense(outputs, inputs, float),
-            Form::Codebook if inputs > 64 && extras % 2 == 1 => {
-                WeightSpec { runs_on: true, ..WeightSpec::quantized(outputs, inputs, form, 64, scale) }
-            }
+            Form::Codebook if inputs > 64 && extras % 2 == 1 => WeightSpec {
+                runs_on: true,
+                ..WeightSpec::quantized(outputs, inputs, form, 64, scale)
+            },
             _ => {
-                let scale = if form == Form::Codebook && extras > 4 { Float::E4m3 } else { scale };
+                let scale = if form == Form::Codebook && extras > 4 {
+                    Float::E4m3
+                } else {
+                    scale
+                };
                 WeightSpec {
                     precise: outputs % 2 == 0,
                     permuted: extras == 0,
@@ -34,16 +44,33 @@ fn specs() -> impl Strategy<Value = WeightSpec> {
                     ..WeightSpec::quantized(outputs, inputs, form, group, scale)
                 }
             }
-        }
-    })
+        },
+    )
 }
 
 /// Those that many rows multiply in panels, and their near misses.
 fn panel_specs() -> impl Strategy<Value = WeightSpec> {
-    let far_zero = Form::Affine { bits: 4, zero: Zero::Fixed(200), offset: false };
-    let form = select(vec![Form::symmetric(8), Form::symmetric(4), Form::with_zeros(4), Form::Codebook, far_zero]);
-    (1..300usize, select(vec![64, 120, 448, 1408]), form, select(vec![64, 128, 192, usize::MAX]))
-        .prop_map(|(outputs, inputs, form, group)| WeightSpec::quantized(outputs, inputs, form, group, Float::F16))
+    let far_zero = Form::Affine {
+        bits: 4,
+        zero: Zero::Fixed(200),
+        offset: false,
+    };
+    let form = select(vec![
+        Form::symmetric(8),
+        Form::symmetric(4),
+        Form::with_zeros(4),
+        Form::Codebook,
+        far_zero,
+    ]);
+    (
+        1..300usize,
+        select(vec![64, 120, 448, 1408]),
+        form,
+        select(vec![64, 128, 192, usize::MAX]),
+    )
+        .prop_map(|(outputs, inputs, form, group)| {
+            WeightSpec::quantized(outputs, inputs, form, group, Float::F16)
+        })
 }
 
 fn rows() -> impl Strategy<Value = usize> {
@@ -51,9 +78,22 @@ fn rows() -> impl Strategy<Value = usize> {
 }
 
 fn load(cpu: &mut Cpu, weights: &[&Stored], combine: Epilogue) -> <Cpu as Device>::Linear {
-    let parts =
-        weights.iter().map(|&weight| Part { weight: weight.clone(), bias: None, column: 0, first_input: 0 }).collect();
-    cpu.load_linear(Projection { parts, epilogue: combine, gather_output: true, max_rows: crate::MAX_ROWS }).unwrap()
+    let parts = weights
+        .iter()
+        .map(|&weight| Part {
+            weight: weight.clone(),
+            bias: None,
+            column: 0,
+            first_input: 0,
+        })
+        .collect();
+    cpu.load_linear(Projection {
+        parts,
+        epilogue: combine,
+        gather_output: true,
+        max_rows: crate::MAX_ROWS,
+    })
+    .unwrap()
 }
 
 fn apply(
@@ -66,20 +106,33 @@ fn apply(
     let input = tensor(cpu, spec.inputs, x);
     let mut out = tensor(cpu, spec.outputs, &[]);
     cpu.linear(&input, norm, linear, spec.outputs, &mut out);
-    (0..x.len() / spec.inputs).flat_map(|row| out.row(row).to_vec()).collect()
+    (0..x.len() / spec.inputs)
+        .flat_map(|row| out.row(row).to_vec())
+        .collect()
 }
 
 fn identity(size: usize) -> Stored {
-    Stored::new("test", WeightSpec::dense(size, size, Float::F32), move |rows, spec| {
-        let values: Vec<f32> = rows.flat_map(|row| (0..size).map(move |column| f32::from(row == column))).collect();
-        Ok(ops::Weight::new(spec, Float::F32.encode_all(&values), Vec::new()))
-    })
+    Stored::new(
+        "test",
+        WeightSpec::dense(size, size, Float::F32),
+        move |rows, spec| {
+            let values: Vec<f32> = rows
+                .flat_map(|row| (0..size).map(move |column| f32::from(row == column)))
+                .collect();
+            Ok(ops::Weight::new(
+                spec,
+                Float::F32.encode_all(&values),
+                Vec::new(),
+            ))
+        },
+    )
 }
 
 proptest! {
     #![proptest_config(cases(300))]
 
-    /// Inputs of -1, 0 and 1 survive every rounding, so all that is left is the error of summing in `f32`.
+    /// Inputs of -1, 0 and 1 survive every rounding, so all that is left is the error of summing in
+    /// `f32`.
     #[test]
     fn products_are_exact_on_exact_inputs(spec in specs(), rows in rows(), seed: u64) {
         let stored = Stored::random("test", spec, seed);
@@ -113,7 +166,8 @@ let x = random_values(spec.inputs, seed);
             let linear = load(cpu, &[&stored], Epilogue::Plain);
             for (got, row) in apply(cpu, &linear, None, &spec, &x).into_iter().zip(weights.chunks(spec.inputs)) {
                 let expected: f32 = row.iter().zip(&x).map(|(weight, x)| weight * x).sum();
-                // Each input is off by at most half a step, 1/254 of the largest, and those errors add as squares do.
+                // Each input is off by at most half a step, 1/254 of the largest, and those errors
+                // add as squares do.
                 let limit = 4.0 / 254.0 * row.iter().map(|weight| weight * weight).sum::<f32>().sqrt() + 1e-6;
                 prop_assert!((got - expected).abs() <= limit, "{level:?}: {got}, expected {expected}");
             }
@@ -185,12 +239,17 @@ let second = run(&[&weights[1]], Epilogue::Plain);
 #[test]
 fn activations_match_their_definitions() {
     let normal = |x: f64| {
-        0.5 + (0..4000).map(|step| (-(x * (f64::from(step) + 0.5) / 4000.0).powi(2) / 2.0).exp()).sum::<f64>() * x
+        0.5 + (0..4000)
+            .map(|step| (-(x * (f64::from(step) + 0.5) / 4000.0).powi(2) / 2.0).exp())
+            .sum::<f64>()
+            * x
             / 4000.0
             / std::f64::consts::TAU.sqrt()
     };
     let definitions: [(Epilogue, &dyn Fn(f64) -> f64); 5] = [
-        (Epilogue::Activate(Activation::Silu), &|x| x / (1.0 + (-x).exp())),
+        (Epilogue::Activate(Activation::Silu), &|x| {
+            x / (1.0 + (-x).exp())
+        }),
         (Epilogue::Activate(Activation::Gelu), &|x| x * normal(x)),
         (Epilogue::Activate(Activation::GeluTanh), &|x| {
             x / 2.0 * (1.0 + (0.797_884_560_8 * (x + 0.044_715 * x.powi(3))).tanh())
@@ -198,14 +257,20 @@ fn activations_match_their_definitions() {
         (Epilogue::Activate(Activation::Relu), &|x| x.max(0.0)),
         (Epilogue::SoftCap(15.0), &|x| 15.0 * (x / 15.0).tanh()),
     ];
-    let x: Vec<f32> = (-49..50).map(|step| step as f32 / 7.0).chain([-300.0, -40.0, 40.0, 300.0]).collect();
+    let x: Vec<f32> = (-49..50)
+        .map(|step| step as f32 / 7.0)
+        .chain([-300.0, -40.0, 40.0, 300.0])
+        .collect();
     let identity = identity(x.len());
     for level in Level::available() {
         for (combine, definition) in definitions {
             let cpu = &mut cpu(level, 1);
             let linear = load(cpu, &[&identity], combine);
             for (&x, got) in x.iter().zip(apply(cpu, &linear, None, &identity.spec, &x)) {
-                assert!((f64::from(got) - definition(x.into())).abs() < 1e-5, "{level:?} {combine:?} of {x} is {got}");
+                assert!(
+                    (f64::from(got) - definition(x.into())).abs() < 1e-5,
+                    "{level:?} {combine:?} of {x} is {got}"
+                );
             }
         }
     }
@@ -228,10 +293,17 @@ fn norms_match_their_definitions() {
             let mean = is_layer * x.iter().sum::<f32>() / 37.0;
             let spread = (x.iter().map(|x| (x - mean).powi(2)).sum::<f32>() / 37.0 + 0.01).sqrt();
             let linear = load(cpu, &[&identity], Epilogue::Plain);
-            for (at, got) in apply(cpu, &linear, Some(&norm), &identity.spec, &x).into_iter().enumerate() {
-                let expected = (x[at] - mean) / spread * (weight[at] + f32::from(kind == NormKind::RmsFromOne))
+            for (at, got) in apply(cpu, &linear, Some(&norm), &identity.spec, &x)
+                .into_iter()
+                .enumerate()
+            {
+                let expected = (x[at] - mean) / spread
+                    * (weight[at] + f32::from(kind == NormKind::RmsFromOne))
                     + is_layer * bias[at];
-                assert!((got - expected).abs() < 1e-5, "{level:?} {kind:?}: {got}, expected {expected}");
+                assert!(
+                    (got - expected).abs() < 1e-5,
+                    "{level:?} {kind:?}: {got}, expected {expected}"
+                );
             }
         }
     }

@@ -7,13 +7,32 @@ use tokenmill_cpu::{Cpu, Level};
 
 use crate::{MAX_ROWS, cases, cpu, random_values, tensor};
 
-const GREEDY: Sampling = Sampling { temperature: 0.0, min_p: 0.0, top_k: 0, top_p: 1.0 };
+const GREEDY: Sampling = Sampling {
+    temperature: 0.0,
+    min_p: 0.0,
+    top_k: 0,
+    top_p: 1.0,
+};
 
 fn draw(sampling: Sampling, uniform: f64, seen: &HashMap<u32, u32>) -> Draw<'_> {
-    Draw { sampling, uniform, allowed: &[], mask: &[], banned: &[], bias: &[], penalties: Penalties::NONE, seen }
+    Draw {
+        sampling,
+        uniform,
+        allowed: &[],
+        mask: &[],
+        banned: &[],
+        bias: &[],
+        penalties: Penalties::NONE,
+        seen,
+    }
 }
 
-fn pick(cpu: &mut Cpu, logits: &[f32], choice: Choice, logprobs: Option<usize>) -> Option<SamplerOutput> {
+fn pick(
+    cpu: &mut Cpu,
+    logits: &[f32],
+    choice: Choice,
+    logprobs: Option<usize>,
+) -> Option<SamplerOutput> {
     let mut logits = tensor(cpu, logits.len(), logits);
     cpu.sample(&mut logits, &[SamplingMetadata { choice, logprobs }]);
     cpu.collect().unwrap().remove(0)
@@ -26,7 +45,11 @@ fn expected(logits: &[f32], sampling: Sampling) -> Vec<f64> {
     let peak = logits[order[0]];
     let weight = |token: &usize| f64::from((logits[*token] - peak) / sampling.temperature).exp();
     order.retain(|token| weight(token) >= sampling.min_p.into());
-    order.truncate(if sampling.top_k == 0 { usize::MAX } else { sampling.top_k });
+    order.truncate(if sampling.top_k == 0 {
+        usize::MAX
+    } else {
+        sampling.top_k
+    });
     let mut left = order.iter().map(weight).sum::<f64>() * f64::from(sampling.top_p);
     order.retain(|token| {
         let is_needed = left > 0.0;
@@ -34,7 +57,15 @@ fn expected(logits: &[f32], sampling: Sampling) -> Vec<f64> {
         is_needed
     });
     let mass: f64 = order.iter().map(weight).sum();
-    (0..logits.len()).map(|token| if order.contains(&token) { weight(&token) / mass } else { 0.0 }).collect()
+    (0..logits.len())
+        .map(|token| {
+            if order.contains(&token) {
+                weight(&token) / mass
+            } else {
+                0.0
+            }
+        })
+        .collect()
 }
 
 proptest! {
@@ -87,23 +118,63 @@ fn adjustments_move_the_choice() {
     // Token 0 was generated twice, and token 1 is only in the prompt.
     let seen = HashMap::from([(0, 2), (1, 0), (2, 0)]);
     let plain = || draw(GREEDY, 0.0, &seen);
-    let penalized =
-        |repetition, frequency, presence| Draw { penalties: Penalties { repetition, frequency, presence }, ..plain() };
+    let penalized = |repetition, frequency, presence| Draw {
+        penalties: Penalties {
+            repetition,
+            frequency,
+            presence,
+        },
+        ..plain()
+    };
     let cases = [
         (plain(), 0),
-        (Draw { banned: &[0], ..plain() }, 1),
-        (Draw { allowed: &[2, 4], ..plain() }, 2),
-        (Draw { mask: &[0b10100], ..plain() }, 2),
-        (Draw { bias: &[(4, 5.6)], ..plain() }, 4),
+        (
+            Draw {
+                banned: &[0],
+                ..plain()
+            },
+            1,
+        ),
+        (
+            Draw {
+                allowed: &[2, 4],
+                ..plain()
+            },
+            2,
+        ),
+        (
+            Draw {
+                mask: &[0b10100],
+                ..plain()
+            },
+            2,
+        ),
+        (
+            Draw {
+                bias: &[(4, 5.6)],
+                ..plain()
+            },
+            4,
+        ),
         (penalized(2.0, 0.0, 0.0), 3),
-        (Draw { allowed: &[2, 4], ..penalized(2.0, 0.0, 0.0) }, 4),
+        (
+            Draw {
+                allowed: &[2, 4],
+                ..penalized(2.0, 0.0, 0.0)
+            },
+            4,
+        ),
         (penalized(1.0, 0.6, 0.0), 1),
         (penalized(1.0, 0.0, 0.6), 0),
         (penalized(1.0, 0.0, 1.1), 1),
     ];
     for (index, (draw, token)) in cases.into_iter().enumerate() {
         let picked = pick(cpu, &logits, Choice::Draw(draw), Some(1)).unwrap();
-        assert_eq!((picked.token, picked.logprobs.unwrap().top[0].token), (token, 0), "case {index}");
+        assert_eq!(
+            (picked.token, picked.logprobs.unwrap().top[0].token),
+            (token, 0),
+            "case {index}"
+        );
     }
     assert_eq!(pick(cpu, &[f32::NAN; 5], Choice::Draw(plain()), None), None);
 }

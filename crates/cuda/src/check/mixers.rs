@@ -3,30 +3,50 @@
 use std::sync::Arc;
 
 use ops::{
-    Attention, AttentionSpec, Backend, Batch, CacheSpec, Float, GatedDeltaHeads, GatedDeltaNet, Heads, Keys,
-    LayerCacheSpec, NormKind, Result, Slice, State, States,
+    Attention, AttentionSpec, Backend, Batch, CacheSpec, Float, GatedDeltaHeads, GatedDeltaNet,
+    Heads, Keys, LayerCacheSpec, NormKind, Result, Slice, State, States,
 };
 
 use super::cases::{Bench, rope};
 
 impl<B: Backend> Bench<'_, B> {
     pub fn attention(&mut self, dim: usize, float: Float, is_latent: bool) -> Result<()> {
-        let heads = Heads { query: 6, kv: 2, dim };
+        let heads = Heads {
+            query: 6,
+            kv: 2,
+            dim,
+        };
         let keys = if is_latent { Keys::Latent } else { Keys::Own };
-        let [full, narrow] =
-            [None, Some(40)].map(|window| LayerCacheSpec::Pages(AttentionSpec { heads, window, is_latent }));
-        let mut cache = self
-            .backend
-            .alloc_cache(&CacheSpec::whole(&[full, narrow, full, narrow, LayerCacheSpec::Shared(1)], float), 16)?;
+        let [full, narrow] = [None, Some(40)].map(|window| {
+            LayerCacheSpec::Pages(AttentionSpec {
+                heads,
+                window,
+                is_latent,
+            })
+        });
+        let mut cache = self.backend.alloc_cache(
+            &CacheSpec::whole(
+                &[full, narrow, full, narrow, LayerCacheSpec::Shared(1)],
+                float,
+            ),
+            16,
+        )?;
         let scale = 2.0 / (dim as f32).sqrt();
         let turned = dim / 4 * 2;
-        let plain = Attention { keys, ..Attention::new(2, heads, 2.0 * scale) };
-        let mut windowed = Attention { keys, soft_cap: Some(2.0), ..Attention::new(1, heads, scale) };
+        let plain = Attention {
+            keys,
+            ..Attention::new(2, heads, 2.0 * scale)
+        };
+        let mut windowed = Attention {
+            keys,
+            soft_cap: Some(2.0),
+            ..Attention::new(1, heads, scale)
+        };
         if is_latent {
             windowed.norms[1] = Some(self.norm(NormKind::Rms, dim - turned)?);
         } else {
-            let [query, key, value] =
-                [NormKind::RmsFromOne, NormKind::Rms, NormKind::Rms].map(|kind| self.norm(kind, dim));
+            let [query, key, value] = [NormKind::RmsFromOne, NormKind::Rms, NormKind::Rms]
+                .map(|kind| self.norm(kind, dim));
             windowed.norms = [query?, key?, value?].map(Some);
             windowed.kv_scales = Some([self.vector(1, 0.5)?, self.vector(1, 2.0)?]);
         }
@@ -36,28 +56,58 @@ impl<B: Backend> Bench<'_, B> {
             ..Attention::new(4, heads, scale)
         };
 
-        let tables = [&[5, 2, 7, 0][..], &[3], &[6, 1]]
-            .map(|blocks| Arc::new([0, 8].map(|shift| blocks.iter().map(|block| block + shift).collect()).to_vec()));
-        let slice = |sequence: usize, start, len| Slice::causal(start, len, Arc::clone(&tables[sequence]));
+        let tables = [&[5, 2, 7, 0][..], &[3], &[6, 1]].map(|blocks| {
+            Arc::new(
+                [0, 8]
+                    .map(|shift| blocks.iter().map(|block| block + shift).collect())
+                    .to_vec(),
+            )
+        });
+        let slice =
+            |sequence: usize, start, len| Slice::causal(start, len, Arc::clone(&tables[sequence]));
         // Prompts, an encoder's slice, a later chunk, a guess and single tokens.
         let steps = [
-            vec![slice(0, 0, 61), slice(1, 0, 5), Slice { bidirectional_len: Some(35), ..slice(2, 0, 35) }],
+            vec![
+                slice(0, 0, 61),
+                slice(1, 0, 5),
+                Slice {
+                    bidirectional_len: Some(35),
+                    ..slice(2, 0, 35)
+                },
+            ],
             vec![slice(1, 5, 7), slice(0, 61, 50)],
             vec![slice(0, 111, 1), slice(1, 12, 1)],
         ];
         let mut angles = self.backend.alloc_tensor(128, dim)?;
         let mut out = self.backend.alloc_tensor(128, heads.query * dim)?;
         for (step, slices) in steps.iter().enumerate() {
-            for attention in [&plain, &windowed].into_iter().chain((step > 0).then_some(&shared)) {
+            for attention in [&plain, &windowed]
+                .into_iter()
+                .chain((step > 0).then_some(&shared))
+            {
                 let is_plain = attention.layer == plain.layer;
-                let slices =
-                    slices.iter().filter(|slice| slice.bidirectional_len.is_none() || is_plain).cloned().collect();
-                let batch = Batch { slices, ..Batch::default() };
+                let slices = slices
+                    .iter()
+                    .filter(|slice| slice.bidirectional_len.is_none() || is_plain)
+                    .cloned()
+                    .collect();
+                let batch = Batch {
+                    slices,
+                    ..Batch::default()
+                };
                 let pairs = if is_plain { dim / 2 } else { turned / 2 };
                 let mut qkv = self.random(batch.row_count(), heads.value_column(heads.kv))?;
-                self.backend.rope_cos_sin(&rope(pairs.max(1)), &batch, &mut angles);
-                self.backend.rope_and_cache_kv(attention, &batch, (pairs > 0).then_some(&angles), &mut qkv, &mut cache);
-                self.backend.attention(attention, &batch, &qkv, &cache, &mut out);
+                self.backend
+                    .rope_cos_sin(&rope(pairs.max(1)), &batch, &mut angles);
+                self.backend.rope_and_cache_kv(
+                    attention,
+                    &batch,
+                    (pairs > 0).then_some(&angles),
+                    &mut qkv,
+                    &mut cache,
+                );
+                self.backend
+                    .attention(attention, &batch, &qkv, &cache, &mut out);
                 self.keep(&out);
             }
         }
@@ -65,12 +115,20 @@ impl<B: Backend> Bench<'_, B> {
     }
 
     pub fn delta(&mut self, heads: GatedDeltaHeads) -> Result<()> {
-        // Another stage's pages make a block large enough for three cells, so that a layer begins within one.
+        // Another stage's pages make a block large enough for three cells, so that a layer begins
+        // within one.
         let kv = (3 * heads.cell_bytes()).div_ceil(2048);
         let layers = [
             LayerCacheSpec::State(heads),
             LayerCacheSpec::State(heads),
-            LayerCacheSpec::pages(Heads { query: kv, kv, dim: 16 }, None),
+            LayerCacheSpec::pages(
+                Heads {
+                    query: kv,
+                    kv,
+                    dim: 16,
+                },
+                None,
+            ),
         ];
         let spec = CacheSpec::new(&layers, 0..2, self.backend.rank(), Float::Bf16);
         let blocks = spec.groups.state_blocks;
@@ -84,25 +142,40 @@ impl<B: Backend> Bench<'_, B> {
             biases: self.vector(heads.value, 0.0)?,
             norm: self.norm(NormKind::Rms, heads.value_dim)?,
         };
-        let state =
-            |index: usize| State::from_iter((index * blocks..(index + 1) * blocks).rev().map(|block| block as u32));
+        let state = |index: usize| {
+            State::from_iter(
+                (index * blocks..(index + 1) * blocks)
+                    .rev()
+                    .map(|block| block as u32),
+            )
+        };
         let slice = |before: Option<usize>, after: &[(usize, usize)]| Slice {
             states: States {
                 before: before.map(state),
-                after: after.iter().map(|&(count, at)| (count, state(at))).collect(),
+                after: after
+                    .iter()
+                    .map(|&(count, at)| (count, state(at)))
+                    .collect(),
             },
             ..Slice::causal(0, after[after.len() - 1].0, Arc::default())
         };
-        // Two prompts, of which one leaves a state on its way; then one goes on, and another starts from that state.
+        // Two prompts, of which one leaves a state on its way; then one goes on, and another starts
+        // from that state.
         let steps = [
             vec![slice(None, &[(5, 1), (9, 0)]), slice(None, &[(2, 2)])],
             vec![slice(Some(2), &[(1, 2)]), slice(Some(1), &[(3, 3)])],
         ];
-        let mut out = self.backend.alloc_tensor(16, heads.value * heads.value_dim)?;
+        let mut out = self
+            .backend
+            .alloc_tensor(16, heads.value * heads.value_dim)?;
         for slices in steps {
-            let batch = Batch { slices, ..Batch::default() };
+            let batch = Batch {
+                slices,
+                ..Batch::default()
+            };
             let projected = self.random(batch.row_count(), columns[6])?;
-            self.backend.gated_delta_net(&delta, &batch, &projected, &mut cache, &mut out);
+            self.backend
+                .gated_delta_net(&delta, &batch, &projected, &mut cache, &mut out);
             self.keep(&out);
         }
         Ok(())

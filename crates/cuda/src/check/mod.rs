@@ -1,4 +1,5 @@
-//! Holds kernels against another back end on small cases. One that is wrong gives way to a simpler one, or stops the start.
+//! Holds kernels against another back end on small cases. One that is wrong gives way to a simpler
+//! one, or stops the start.
 
 mod cases;
 mod mixers;
@@ -15,8 +16,13 @@ use crate::layout::Format;
 use crate::project::Route;
 use crate::{Cuda, Gpu, Settings, Sizes};
 
-const SIZES: Sizes =
-    Sizes { total: None, workspace: 8 << 20, largest_tensor: 0, offload: 0, largest_offloaded: 1 << 20 };
+const SIZES: Sizes = Sizes {
+    total: None,
+    workspace: 8 << 20,
+    largest_tensor: 0,
+    offload: 0,
+    largest_offloaded: 1 << 20,
+};
 const PRODUCT_ROUTES: [Route; 3] = [Route::FewRows, Route::Tiles, Route::Library];
 
 pub struct Verdict {
@@ -36,15 +42,31 @@ impl Verdict {
 
 impl fmt::Display for Verdict {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: off by {:.4}, where {} is allowed", self.name, self.error, self.limit)
+        write!(
+            f,
+            "{}: off by {:.4}, where {} is allowed",
+            self.name, self.error, self.limit
+        )
     }
 }
 
 fn distance(ours: &[Vec<f32>], theirs: &[Vec<f32>]) -> f32 {
     let of_one = |(ours, theirs): (&Vec<f32>, &Vec<f32>)| {
-        let typical = (theirs.iter().map(|value| value * value).sum::<f32>() / theirs.len() as f32).sqrt().max(1e-9);
-        let errors = ours.iter().zip(theirs).map(|(a, b)| ((a - b).abs() / (typical + b.abs())).min(f32::INFINITY));
-        errors.fold(if ours.len() == theirs.len() { 0.0 } else { f32::INFINITY }, f32::max)
+        let typical = (theirs.iter().map(|value| value * value).sum::<f32>() / theirs.len() as f32)
+            .sqrt()
+            .max(1e-9);
+        let errors = ours
+            .iter()
+            .zip(theirs)
+            .map(|(a, b)| ((a - b).abs() / (typical + b.abs())).min(f32::INFINITY));
+        errors.fold(
+            if ours.len() == theirs.len() {
+                0.0
+            } else {
+                f32::INFINITY
+            },
+            f32::max,
+        )
     };
     ours.iter().zip(theirs).map(of_one).fold(0.0, f32::max)
 }
@@ -58,9 +80,26 @@ struct Examiner<'a, R> {
 }
 
 impl<'a, R: Backend> Examiner<'a, R> {
-    fn new(gpu: &'static Gpu, settings: &Settings, reference: &'a dyn Fn() -> Result<R>) -> Result<Self> {
-        let subject = Cuda::new(gpu, Settings { uses_graphs: false, ..settings.clone() }, SIZES, None)?;
-        Ok(Self { subject, reference, distrusted: Vec::new(), verdicts: Vec::new() })
+    fn new(
+        gpu: &'static Gpu,
+        settings: &Settings,
+        reference: &'a dyn Fn() -> Result<R>,
+    ) -> Result<Self> {
+        let subject = Cuda::new(
+            gpu,
+            Settings {
+                uses_graphs: false,
+                ..settings.clone()
+            },
+            SIZES,
+            None,
+        )?;
+        Ok(Self {
+            subject,
+            reference,
+            distrusted: Vec::new(),
+            verdicts: Vec::new(),
+        })
     }
 
     /// Without the routes that have failed, and without `avoided`.
@@ -74,14 +113,23 @@ impl<'a, R: Backend> Examiner<'a, R> {
         // Ranks must all come to the same verdict.
         let member = self.subject.queue.member.as_ref();
         member.map_or(Ok(error), |member| {
-            member.agree(0, error.to_bits().into()).map(|(_, bits)| f32::from_bits(bits as u32))
+            member
+                .agree(0, error.to_bits().into())
+                .map(|(_, bits)| f32::from_bits(bits as u32))
         })
     }
 
     /// On a failure, gives up one list of `fallbacks` after another until the case passes.
-    fn examine(&mut self, name: String, case: Case, avoided: &[Route], fallbacks: &[&[Route]]) -> Result<()> {
+    fn examine(
+        &mut self,
+        name: String,
+        case: Case,
+        avoided: &[Route],
+        fallbacks: &[&[Route]],
+    ) -> Result<()> {
         let expected = case.run(&mut (self.reference)()?, true)?;
-        let is_narrow = self.subject.settings.rounds_activations && !avoided.contains(&Route::Library);
+        let is_narrow =
+            self.subject.settings.rounds_activations && !avoided.contains(&Route::Library);
         let mut verdict = Verdict {
             name,
             error: self.error(case, avoided, &expected)?,
@@ -108,7 +156,11 @@ impl<'a, R: Backend> Examiner<'a, R> {
     fn program(&mut self, program: Program, with_simple: bool) -> Result<()> {
         match program {
             Program::Common => {
-                for (name, case) in [("rows and angles", Case::Rows), ("picks", Case::Picks), ("draws", Case::Draws)] {
+                for (name, case) in [
+                    ("rows and angles", Case::Rows),
+                    ("picks", Case::Picks),
+                    ("draws", Case::Draws),
+                ] {
                     self.examine(name.into(), case, &[], &[])?;
                 }
             }
@@ -116,9 +168,21 @@ impl<'a, R: Backend> Examiner<'a, R> {
                 let has_library = matches!(format.form, Form::Dense(_))
                     || format.narrow_type().is_some() && self.subject.settings.rounds_activations;
                 let runs = [
-                    ("few rows", 11, &PRODUCT_ROUTES[2..], Some(Route::FewRows), true),
+                    (
+                        "few rows",
+                        11,
+                        &PRODUCT_ROUTES[2..],
+                        Some(Route::FewRows),
+                        true,
+                    ),
                     ("tiles", 70, &PRODUCT_ROUTES[2..], Some(Route::Tiles), true),
-                    ("cuBLASLt", 40, &[], Some(Route::Library), has_library && self.subject.queue.blas.is_some()),
+                    (
+                        "cuBLASLt",
+                        40,
+                        &[],
+                        Some(Route::Library),
+                        has_library && self.subject.queue.blas.is_some(),
+                    ),
                     ("simple", 19, &PRODUCT_ROUTES, None, with_simple),
                 ];
                 for (name, rows, avoided, route, _) in runs.into_iter().filter(|run| run.4) {
@@ -126,18 +190,44 @@ impl<'a, R: Backend> Examiner<'a, R> {
                     if route.is_some_and(|route| self.distrusted.contains(&route)) {
                         continue;
                     }
-                    let fallbacks: &[&[Route]] =
-                        if route.is_some() { &[route.as_slice(), &PRODUCT_ROUTES] } else { &[] };
-                    self.examine(format!("{format}, {name}"), Case::Products { format, rows }, avoided, fallbacks)?;
+                    let fallbacks: &[&[Route]] = if route.is_some() {
+                        &[route.as_slice(), &PRODUCT_ROUTES]
+                    } else {
+                        &[]
+                    };
+                    self.examine(
+                        format!("{format}, {name}"),
+                        Case::Products { format, rows },
+                        avoided,
+                        fallbacks,
+                    )?;
                 }
             }
-            Program::Recur { key_dim, value_dim, taps } => {
-                let heads = GatedDeltaHeads { key: 2, value: 4, key_dim, value_dim, conv_kernel_size: taps };
+            Program::Recur {
+                key_dim,
+                value_dim,
+                taps,
+            } => {
+                let heads = GatedDeltaHeads {
+                    key: 2,
+                    value: 4,
+                    key_dim,
+                    value_dim,
+                    conv_kernel_size: taps,
+                };
                 self.examine(program.to_string(), Case::GatedDeltaNet(heads), &[], &[])?;
             }
-            Program::Attend { dim, cache, is_latent } => {
+            Program::Attend {
+                dim,
+                cache,
+                is_latent,
+            } => {
                 let name = program.to_string();
-                let case = Case::Attention { dim, cache, is_latent };
+                let case = Case::Attention {
+                    dim,
+                    cache,
+                    is_latent,
+                };
                 self.examine(name.clone(), case, &[], &[&[Route::Attention]])?;
                 if with_simple {
                     self.examine(format!("{name}, simple"), case, &[Route::Attention], &[])?;
@@ -152,8 +242,14 @@ impl Cuda {
     /// Checks each kernel that has been loaded. All ranks must do so together.
     pub fn check<R: Backend>(&mut self, reference: &dyn Fn() -> Result<R>) -> Result<()> {
         let mut examiner = Examiner::new(self.gpu, &self.settings, reference)?;
-        let formats = self.formats.iter().map(|&(format, _)| Program::Project(format));
-        for program in formats.chain(self.mixers.iter().copied()).chain([Program::Common]) {
+        let formats = self
+            .formats
+            .iter()
+            .map(|&(format, _)| Program::Project(format));
+        for program in formats
+            .chain(self.mixers.iter().copied())
+            .chain([Program::Common])
+        {
             examiner.program(program, false)?;
         }
         if self.queue.conveyor.is_used() {
@@ -161,18 +257,29 @@ impl Cuda {
         }
         examiner.subject.queue.member = self.queue.member.clone();
         if let Some(member) = &self.queue.member {
-            // NCCL connects in its first collective, and would wait there for good for a rank that has failed to load.
+            // NCCL connects in its first collective, and would wait there for good for a rank that
+            // has failed to load.
             member.link.all_gather(Vec::new())?;
-            examiner.examine("the exchange between GPUs".into(), Case::Steps, &[Route::Graphs], &[])?;
+            examiner.examine(
+                "the exchange between GPUs".into(),
+                Case::Steps,
+                &[Route::Graphs],
+                &[],
+            )?;
         }
         if self.queue.graphs.is_some() {
             examiner.examine("graphs".into(), Case::Steps, &[], &[&[Route::Graphs]])?;
         }
-        for verdict in examiner.verdicts.iter().filter(|verdict| !verdict.is_pass()) {
+        for verdict in examiner
+            .verdicts
+            .iter()
+            .filter(|verdict| !verdict.is_pass())
+        {
             if !verdict.has_fallback {
                 bail!(
                     "wrong-kernel",
-                    "it computes wrong numbers ({verdict}); use --device cpu, and please report what `tokenmill doctor` says"
+                    "it computes wrong numbers ({verdict}); use --device cpu, and please report \
+                     what `tokenmill doctor` says"
                 );
             }
             tracing::warn!(
@@ -190,8 +297,13 @@ impl Cuda {
 
 /// Between them they take every path through the sources.
 pub fn usual_programs() -> Vec<Program> {
-    let format =
-        |form, group: usize, scale| Format { form, group, scale, runs_on: false, is_aligned: group.is_multiple_of(8) };
+    let format = |form, group: usize, scale| Format {
+        form,
+        group,
+        scale,
+        runs_on: false,
+        is_aligned: group.is_multiple_of(8),
+    };
     let formats = [
         format(Form::Dense(Float::Bf16), 0, Float::F32),
         format(Form::Dense(Float::F16), 0, Float::F32),
@@ -200,10 +312,25 @@ pub fn usual_programs() -> Vec<Program> {
         format(Form::Fp8, 0, Float::F32),
         format(Form::Fp8, 128, Float::F32),
         format(Form::with_zeros(4), 128, Float::F16),
-        format(Form::Affine { bits: 4, zero: Zero::Fixed(8), offset: true }, 24, Float::Bf16),
+        format(
+            Form::Affine {
+                bits: 4,
+                zero: Zero::Fixed(8),
+                offset: true,
+            },
+            24,
+            Float::Bf16,
+        ),
         format(Form::Codebook, 16, Float::E4m3),
-        Format { runs_on: true, ..format(Form::Codebook, 64, Float::F32) },
-        Format { runs_on: true, is_aligned: false, ..format(Form::Codebook, 64, Float::F32) },
+        Format {
+            runs_on: true,
+            ..format(Form::Codebook, 64, Float::F32)
+        },
+        Format {
+            runs_on: true,
+            is_aligned: false,
+            ..format(Form::Codebook, 64, Float::F32)
+        },
     ];
     let heads = [
         (128, Float::Bf16),
@@ -217,9 +344,23 @@ pub fn usual_programs() -> Vec<Program> {
     formats
         .map(Program::Project)
         .into_iter()
-        .chain(heads.map(|(dim, cache)| Program::Attend { dim, cache, is_latent: false }))
-        .chain([48, 576].map(|dim| Program::Attend { dim, cache: Float::Bf16, is_latent: true }))
-        .chain([(128, 128), (22, 40)].map(|(key_dim, value_dim)| Program::Recur { key_dim, value_dim, taps: 4 }))
+        .chain(heads.map(|(dim, cache)| Program::Attend {
+            dim,
+            cache,
+            is_latent: false,
+        }))
+        .chain([48, 576].map(|dim| Program::Attend {
+            dim,
+            cache: Float::Bf16,
+            is_latent: true,
+        }))
+        .chain(
+            [(128, 128), (22, 40)].map(|(key_dim, value_dim)| Program::Recur {
+                key_dim,
+                value_dim,
+                taps: 4,
+            }),
+        )
         .chain([Program::Common])
         .collect()
 }

@@ -1,14 +1,17 @@
 //! The case for one format of weights: each way in which models use a projection, on odd shapes.
 
 use ops::{
-    Activation, Addend, Backend, Epilogue, Float, Mlp, Moe, NormKind, Part, Projection, Result, Scoring, Stored,
-    WeightSpec,
+    Activation, Addend, Backend, Epilogue, Float, Mlp, Moe, NormKind, Part, Projection, Result,
+    Scoring, Stored, WeightSpec,
 };
 
 use super::cases::{Bench, stored, values};
 use crate::layout::Format;
 
-const CLAMPED: Activation = Activation::Clamped { slope: 1.7, limit: 0.5 };
+const CLAMPED: Activation = Activation::Clamped {
+    slope: 1.7,
+    limit: 0.5,
+};
 
 struct Weights {
     format: Format,
@@ -20,28 +23,61 @@ struct Weights {
 impl Weights {
     /// About `wanted` inputs, with which a weight keeps its format.
     fn width(&self, wanted: usize) -> usize {
-        let Format { group, runs_on, is_aligned, .. } = self.format;
+        let Format {
+            group,
+            runs_on,
+            is_aligned,
+            ..
+        } = self.format;
         let width = wanted.max((2 * group).next_multiple_of(128));
-        if runs_on { width.next_multiple_of(8) + usize::from(!is_aligned) * 3 } else { width }
+        if runs_on {
+            width.next_multiple_of(8) + usize::from(!is_aligned) * 3
+        } else {
+            width
+        }
     }
 
     fn part(&mut self, [outputs, inputs]: [usize; 2], column: usize, is_shuffled: bool) -> Part {
-        let Format { form, group, scale, runs_on, .. } = self.format;
-        let spec = WeightSpec::quantized(outputs + 1, inputs, form, if group == 0 { inputs } else { group }, scale);
+        let Format {
+            form,
+            group,
+            scale,
+            runs_on,
+            ..
+        } = self.format;
+        let spec = WeightSpec::quantized(
+            outputs + 1,
+            inputs,
+            form,
+            if group == 0 { inputs } else { group },
+            scale,
+        );
         self.seed += 1;
         // Without its first row, as a shard is.
         let stored = Stored::random(
             "check",
-            WeightSpec { runs_on, permuted: is_shuffled, input_scaled: is_shuffled, ..spec },
+            WeightSpec {
+                runs_on,
+                permuted: is_shuffled,
+                input_scaled: is_shuffled,
+                ..spec
+            },
             self.seed,
         )
         .rows(1..outputs + 1);
         let weight = if self.is_reference {
-            Stored::dense([outputs, inputs], Float::F32, move |rows| stored.rows(rows).values())
+            Stored::dense([outputs, inputs], Float::F32, move |rows| {
+                stored.rows(rows).values()
+            })
         } else {
             stored
         };
-        Part { weight, bias: None, column, first_input: 0 }
+        Part {
+            weight,
+            bias: None,
+            column,
+            first_input: 0,
+        }
     }
 
     fn mlp<B: Backend>(
@@ -72,7 +108,11 @@ impl<B: Backend> Bench<'_, B> {
     }
 
     pub fn products(&mut self, format: Format, rows: usize, is_reference: bool) -> Result<()> {
-        let mut weights = Weights { format, is_reference, seed: 0 };
+        let mut weights = Weights {
+            format,
+            is_reference,
+            seed: 0,
+        };
         let long = weights.width(1155);
         let short = weights.width(136);
         let x = self.random(rows, long)?;
@@ -80,25 +120,39 @@ impl<B: Backend> Bench<'_, B> {
         let mut out = self.backend.alloc_tensor(4 * rows, long)?;
         let norm = self.norm(NormKind::Rms, long)?;
         let places = Vec::from_iter((0..rows as u32).map(|row| (row % 3).checked_sub(1)));
-        let addend = |at: usize| Addend { values: &addends[at], rows: &places };
+        let addend = |at: usize| Addend {
+            values: &addends[at],
+            rows: &places,
+        };
 
-        let mut parts =
-            [(48, 0), (16, 48), (32, 64)].map(|(outputs, column)| weights.part([outputs, long], column, false));
-        parts[1].bias = Some(Stored::dense([16, 1], Float::F32, |rows| Ok(values(16, 1)[rows].into())));
+        let mut parts = [(48, 0), (16, 48), (32, 64)]
+            .map(|(outputs, column)| weights.part([outputs, long], column, false));
+        parts[1].bias = Some(Stored::dense([16, 1], Float::F32, |rows| {
+            Ok(values(16, 1)[rows].into())
+        }));
         let linear = self.linear(parts, Epilogue::Plain)?;
-        self.backend.linear_with_addend(&x, Some(&norm), &linear, addend(0), 96, &mut out);
+        self.backend
+            .linear_with_addend(&x, Some(&norm), &linear, addend(0), 96, &mut out);
         self.keep(&out);
 
-        for (activation, is_shuffled) in [(Activation::GeluTanh, true), (Activation::Gelu, false), (CLAMPED, rows < 32)]
-        {
-            let linear =
-                self.linear([(); 2].map(|()| weights.part([45, long], 0, is_shuffled)), Epilogue::Gate(activation))?;
-            self.backend.linear_with_addend(&x, Some(&norm), &linear, addend(1), 45, &mut out);
+        for (activation, is_shuffled) in [
+            (Activation::GeluTanh, true),
+            (Activation::Gelu, false),
+            (CLAMPED, rows < 32),
+        ] {
+            let linear = self.linear(
+                [(); 2].map(|()| weights.part([45, long], 0, is_shuffled)),
+                Epilogue::Gate(activation),
+            )?;
+            self.backend
+                .linear_with_addend(&x, Some(&norm), &linear, addend(1), 45, &mut out);
             self.keep(&out);
         }
 
-        let windows = [(0, 5), (29, long - short)]
-            .map(|(column, first_input)| Part { first_input, ..weights.part([16, short], column, false) });
+        let windows = [(0, 5), (29, long - short)].map(|(column, first_input)| Part {
+            first_input,
+            ..weights.part([16, short], column, false)
+        });
         let wide = self.random(rows, long + 5)?;
         let linear = self.linear(windows, Epilogue::Scale(Activation::Sigmoid))?;
         self.backend.linear(&wide, None, &linear, 45, &mut out);
@@ -110,21 +164,31 @@ impl<B: Backend> Bench<'_, B> {
         self.keep(&out);
 
         // The stream is small, so that what is added to it counts.
-        let mut x = self.filled(short, &Vec::from_iter(values(rows * short, 2).iter().map(|value| value / 8.0)))?;
+        let mut x = self.filled(
+            short,
+            &Vec::from_iter(values(rows * short, 2).iter().map(|value| value / 8.0)),
+        )?;
         let norm = self.norm(NormKind::Layer, short)?;
         let mlp = weights.mlp(self, short, false, Epilogue::Add)?;
-        self.backend.linear(&x, Some(&norm), &mlp.up, mlp.intermediate_size, &mut out);
+        self.backend
+            .linear(&x, Some(&norm), &mlp.up, mlp.intermediate_size, &mut out);
         self.backend.linear(&out, None, &mlp.down, short, &mut x);
         self.keep(&x);
 
-        // The router reads the first inputs, which lie too far apart for rounding to change its choice.
+        // The router reads the first inputs, which lie too far apart for rounding to change its
+        // choice.
         let count = 4;
         let mut inputs = values(rows * short, 3);
-        inputs.chunks_mut(short).enumerate().for_each(|(row, inputs)| {
-            (0..count).for_each(|at| inputs[(at + row / 2) % count] = at as f32 * 0.75 - 1.0)
-        });
+        inputs
+            .chunks_mut(short)
+            .enumerate()
+            .for_each(|(row, inputs)| {
+                (0..count).for_each(|at| inputs[(at + row / 2) % count] = at as f32 * 0.75 - 1.0)
+            });
         let identity = move |rows: std::ops::Range<usize>| {
-            Ok(rows.flat_map(|row| (0..short).map(move |at| f32::from(at == row))).collect())
+            Ok(rows
+                .flat_map(|row| (0..short).map(move |at| f32::from(at == row)))
+                .collect())
         };
         let router = self.linear(
             [Part {
@@ -135,8 +199,9 @@ impl<B: Backend> Bench<'_, B> {
             }],
             Epilogue::Plain,
         )?;
-        let experts =
-            (0..count).map(|index| weights.mlp(self, short, index == 1, Epilogue::Plain)).collect::<Result<_>>()?;
+        let experts = (0..count)
+            .map(|index| weights.mlp(self, short, index == 1, Epilogue::Plain))
+            .collect::<Result<_>>()?;
         let normalize = rows.is_multiple_of(2);
         let mut experts = Moe {
             router,
@@ -151,14 +216,29 @@ impl<B: Backend> Bench<'_, B> {
         let x = self.filled(short, &inputs)?;
         let mut inner = self.backend.alloc_tensor(rows, mlp.intermediate_size)?;
         let mut results = self.backend.alloc_tensor(rows, short)?;
-        self.backend.moe(&x, &norm, &experts, [&mut inner, &mut results], &mut out);
+        self.backend
+            .moe(&x, &norm, &experts, [&mut inner, &mut results], &mut out);
         self.keep(&out);
-        let bias = self.backend.load_vector(&stored([count, 1], vec![0.0, 0.0, 0.3, 0.0]))?;
-        let weight = self.backend.load_vector(&stored([short, 1], vec![0.6; short]))?;
-        experts.scoring = Scoring::Sigmoid { bias, groups: 2, kept: 1 };
+        let bias = self
+            .backend
+            .load_vector(&stored([count, 1], vec![0.0, 0.0, 0.3, 0.0]))?;
+        let weight = self
+            .backend
+            .load_vector(&stored([short, 1], vec![0.6; short]))?;
+        experts.scoring = Scoring::Sigmoid {
+            bias,
+            groups: 2,
+            kept: 1,
+        };
         experts.gains = Some(self.vector(count, 1.0)?);
-        experts.router_norm = Some(ops::Norm { kind: NormKind::Rms, epsilon: 1e-3, weight, bias: None });
-        self.backend.moe(&x, &norm, &experts, [&mut inner, &mut results], &mut out);
+        experts.router_norm = Some(ops::Norm {
+            kind: NormKind::Rms,
+            epsilon: 1e-3,
+            weight,
+            bias: None,
+        });
+        self.backend
+            .moe(&x, &norm, &experts, [&mut inner, &mut results], &mut out);
         self.keep(&out);
         Ok(())
     }

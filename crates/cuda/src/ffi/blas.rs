@@ -1,5 +1,5 @@
-//! cuBLASLt. Its matrices are column-major, so our rows are its columns: it computes `weights`ᵀ × `inputs`, which is
-//! also the only arrangement that its FP8 and int8 kernels take.
+//! cuBLASLt. Its matrices are column-major, so our rows are its columns: it computes `weights`ᵀ ×
+//! `inputs`, which is also the only arrangement that its FP8 and int8 kernels take.
 
 use std::collections::HashMap;
 use std::ffi::c_void;
@@ -48,8 +48,16 @@ functions!(Library {
     fn cublasLtMatmul(Handle, Handle, *const u32, Address, Handle, Address, Handle, *const u32, Address, Handle, Address, Handle, *const [u64; 8], Address, usize, Handle);
 });
 
-static LIBRARY: LazyLock<Result<Library>> =
-    LazyLock::new(|| Library::bind(find("cublasLt", toolkits(), ["nvidia-cublas", "nvidia-cublas-cu12"])?, "cuBLASLt"));
+static LIBRARY: LazyLock<Result<Library>> = LazyLock::new(|| {
+    Library::bind(
+        find(
+            "cublasLt",
+            toolkits(),
+            ["nvidia-cublas", "nvidia-cublas-cu12"],
+        )?,
+        "cuBLASLt",
+    )
+});
 
 fn library() -> Result<&'static Library> {
     LIBRARY.as_ref().map_err(Clone::clone)
@@ -114,8 +122,17 @@ impl Blas {
         context.enter()?;
         // SAFETY: it writes one handle.
         match unsafe { (library.cublasLtCreate)(&mut handle) } {
-            0 => Ok(Self { library, context, handle, workspace, plans: HashMap::new() }),
-            status => bail!("cuda-failed", "cuBLASLt cannot start (error {status}); install it again"),
+            0 => Ok(Self {
+                library,
+                context,
+                handle,
+                workspace,
+                plans: HashMap::new(),
+            }),
+            status => bail!(
+                "cuda-failed",
+                "cuBLASLt cannot start (error {status}); install it again"
+            ),
         }
     }
 
@@ -130,13 +147,31 @@ impl Blas {
         self.plans[&shape].is_some()
     }
 
-    fn plan(&self, Shape { outputs, inputs, rows, result_stride, factor_type, result_type }: Shape) -> Option<Plan> {
+    fn plan(
+        &self,
+        Shape {
+            outputs,
+            inputs,
+            rows,
+            result_stride,
+            factor_type,
+            result_type,
+        }: Shape,
+    ) -> Option<Plan> {
         let library = self.library;
         let ok = |status: i32| (status == 0).then_some(());
-        let mut plan = Plan { library, description: 0, layouts: [0; 3], algorithm: [0; 8] };
+        let mut plan = Plan {
+            library,
+            description: 0,
+            layouts: [0; 3],
+            algorithm: [0; 8],
+        };
         let mut preference = 0;
-        let (compute, scale) =
-            if factor_type == TYPE_I8 { (COMPUTE_32I, result_type) } else { (COMPUTE_32F, TYPE_F32) };
+        let (compute, scale) = if factor_type == TYPE_I8 {
+            (COMPUTE_32I, result_type)
+        } else {
+            (COMPUTE_32F, TYPE_F32)
+        };
         let sizes = [
             (factor_type, inputs, outputs, inputs),
             (factor_type, inputs, rows, inputs),
@@ -145,9 +180,14 @@ impl Blas {
         let mut found = Heuristic::default();
         let mut count = 0;
         self.context.enter().ok()?;
-        // SAFETY: each attribute has the type that the header gives it, and each handle is used only once it is made.
+        // SAFETY: each attribute has the type that the header gives it, and each handle is used
+        // only once it is made.
         unsafe {
-            ok((library.cublasLtMatmulDescCreate)(&mut plan.description, compute, data_type(scale)))?;
+            ok((library.cublasLtMatmulDescCreate)(
+                &mut plan.description,
+                compute,
+                data_type(scale),
+            ))?;
             ok((library.cublasLtMatmulDescSetAttribute)(
                 plan.description,
                 DESCRIPTION_TRANSPOSE_A,
@@ -167,10 +207,14 @@ impl Blas {
             let prefer = |attribute, value, len| {
                 (library.cublasLtMatmulPreferenceSetAttribute)(preference, attribute, value, len)
             };
-            let mut status = prefer(PREFERENCE_WORKSPACE, std::ptr::from_ref(&(WORKSPACE_BYTES as u64)).cast(), 8);
-            PREFERENCE_ALIGNMENTS
-                .iter()
-                .for_each(|&attribute| status |= prefer(attribute, std::ptr::from_ref(&ALIGNMENT).cast(), 4));
+            let mut status = prefer(
+                PREFERENCE_WORKSPACE,
+                std::ptr::from_ref(&(WORKSPACE_BYTES as u64)).cast(),
+                8,
+            );
+            PREFERENCE_ALIGNMENTS.iter().for_each(|&attribute| {
+                status |= prefer(attribute, std::ptr::from_ref(&ALIGNMENT).cast(), 4)
+            });
             let [a, b, c] = plan.layouts;
             status |= (library.cublasLtMatmulAlgoGetHeuristic)(
                 self.handle,
@@ -191,12 +235,32 @@ impl Blas {
         (count > 0).then_some(plan)
     }
 
-    pub fn multiply(&mut self, &Gemm { shape, weights, inputs, result, adds }: &Gemm, stream: &Stream) -> Result<()> {
+    pub fn multiply(
+        &mut self,
+        &Gemm {
+            shape,
+            weights,
+            inputs,
+            result,
+            adds,
+        }: &Gemm,
+        stream: &Stream,
+    ) -> Result<()> {
         self.can_multiply(shape);
-        let one = if shape.factor_type == TYPE_I8 { 1 } else { 1f32.to_bits() };
-        let multiply = |&Plan { description, layouts: [a, b, c], ref algorithm, .. }: &Plan| {
+        let one = if shape.factor_type == TYPE_I8 {
+            1
+        } else {
+            1f32.to_bits()
+        };
+        let multiply = |&Plan {
+                            description,
+                            layouts: [a, b, c],
+                            ref algorithm,
+                            ..
+                        }: &Plan| {
             let kept = if adds { one } else { 0 };
-            // SAFETY: the plan is for this shape, and the two scalars are read before the call returns.
+            // SAFETY: the plan is for this shape, and the two scalars are read before the call
+            // returns.
             unsafe {
                 (self.library.cublasLtMatmul)(
                     self.handle,
@@ -220,7 +284,10 @@ impl Blas {
         };
         match self.plans[&shape].as_ref().map_or(-1, multiply) {
             0 => Ok(()),
-            status => bail!("cuda-failed", "cublasLtMatmul failed (error {status}); `tokenmill doctor` tests the GPU"),
+            status => bail!(
+                "cuda-failed",
+                "cublasLtMatmul failed (error {status}); `tokenmill doctor` tests the GPU"
+            ),
         }
     }
 }

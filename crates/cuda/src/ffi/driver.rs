@@ -1,4 +1,5 @@
-//! The driver API. Each object enters its context before it is used or freed, so any thread may hold it.
+//! The driver API. Each object enters its context before it is used or freed, so any thread may
+//! hold it.
 
 use std::ffi::{CString, c_char, c_void};
 use std::ptr::null_mut;
@@ -67,7 +68,8 @@ static DRIVER: LazyLock<Result<(Driver, i32)>> = LazyLock::new(|| {
     let library = load("libcuda.so.1".as_ref()).map_err(|_| {
         error!(
             "no-cuda",
-            "NVIDIA's driver (libcuda.so.1) was not found; install it, or start the container with --gpus"
+            "NVIDIA's driver (libcuda.so.1) was not found; install it, or start the container \
+             with --gpus"
         )
     })?;
     let mut version = 0;
@@ -86,13 +88,23 @@ static DRIVER: LazyLock<Result<(Driver, i32)>> = LazyLock::new(|| {
     // SAFETY: it takes no pointer.
     match unsafe { (driver.cuInit)(0) } {
         0 => Ok((driver, version)),
-        NO_DEVICE => bail!("no-cuda", "{what} sees no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES"),
-        status => bail!("bad-driver", "{what} cannot start ({}); check nvidia-smi", describe(&driver, status)),
+        NO_DEVICE => bail!(
+            "no-cuda",
+            "{what} sees no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES"
+        ),
+        status => bail!(
+            "bad-driver",
+            "{what} cannot start ({}); check nvidia-smi",
+            describe(&driver, status)
+        ),
     }
 });
 
 fn driver() -> Result<&'static Driver> {
-    DRIVER.as_ref().map(|(driver, _)| driver).map_err(Clone::clone)
+    DRIVER
+        .as_ref()
+        .map(|(driver, _)| driver)
+        .map_err(Clone::clone)
 }
 
 fn describe(driver: &Driver, status: i32) -> String {
@@ -107,8 +119,15 @@ fn describe(driver: &Driver, status: i32) -> String {
 fn check(name: &str, status: i32) -> Result<()> {
     match status {
         0 => Ok(()),
-        OUT_OF_MEMORY => bail!("out-of-memory", "the GPU is out of memory in {name}; lower --gpu-memory-utilization"),
-        _ => bail!("cuda-failed", "{name} failed ({}); `tokenmill doctor` tests the GPU", describe(driver()?, status)),
+        OUT_OF_MEMORY => bail!(
+            "out-of-memory",
+            "the GPU is out of memory in {name}; lower --gpu-memory-utilization"
+        ),
+        _ => bail!(
+            "cuda-failed",
+            "{name} failed ({}); `tokenmill doctor` tests the GPU",
+            describe(driver()?, status)
+        ),
     }
 }
 
@@ -120,7 +139,10 @@ macro_rules! call {
 
 /// The newest CUDA that the driver runs, as 1000 × major + 10 × minor.
 pub fn version() -> Result<i32> {
-    DRIVER.as_ref().map(|(_, version)| *version).map_err(Clone::clone)
+    DRIVER
+        .as_ref()
+        .map(|(_, version)| *version)
+        .map_err(Clone::clone)
 }
 
 /// Of the GPUs and MIG slices that `CUDA_VISIBLE_DEVICES` leaves.
@@ -191,7 +213,10 @@ impl Context {
     pub fn name(self) -> Result<String> {
         let mut name = [0; 256];
         // SAFETY: it is told of less room than there is, so the last byte stays zero.
-        unsafe { call!(cuDeviceGetName(name.as_mut_ptr(), 255, self.device)).map(|()| string(name.as_ptr())) }
+        unsafe {
+            call!(cuDeviceGetName(name.as_mut_ptr(), 255, self.device))
+                .map(|()| string(name.as_ptr()))
+        }
     }
 
     pub fn uuid(self) -> Result<[u8; 16]> {
@@ -203,7 +228,14 @@ impl Context {
     pub fn attribute(self, attribute: Attribute) -> Result<usize> {
         let mut value = 0;
         // SAFETY: it writes one integer.
-        unsafe { call!(cuDeviceGetAttribute(&mut value, attribute as i32, self.device)) }.map(|()| value as usize)
+        unsafe {
+            call!(cuDeviceGetAttribute(
+                &mut value,
+                attribute as i32,
+                self.device
+            ))
+        }
+        .map(|()| value as usize)
     }
 
     /// Free and total.
@@ -212,7 +244,8 @@ impl Context {
         let mut total = 0;
         self.enter()?;
         // SAFETY: it writes two sizes.
-        unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total)) }.map(|()| [free as u64, total as u64])
+        unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total)) }
+            .map(|()| [free as u64, total as u64])
     }
 
     pub fn allocate(self, bytes: usize) -> Result<Buffer> {
@@ -222,11 +255,15 @@ impl Context {
         match unsafe { call!(cuMemAlloc_v2(&mut address, bytes.max(1))) } {
             Err(error) if error.code == "out-of-memory" => bail!(
                 "out-of-memory",
-                "cannot allocate {}, with {} free. Another process may have taken memory since the plan was made; lower --gpu-memory-utilization",
+                "cannot allocate {}, with {} free. Another process may have taken memory since \
+                 the plan was made; lower --gpu-memory-utilization",
                 Bytes(bytes as u64),
                 Bytes(self.memory()?[0])
             ),
-            outcome => outcome.map(|()| Buffer { context: self, address }),
+            outcome => outcome.map(|()| Buffer {
+                context: self,
+                address,
+            }),
         }
     }
 
@@ -242,7 +279,12 @@ impl Context {
                 Bytes(len as u64)
             )
         })?;
-        let mut pinned = Pinned { context: self, host, address, len };
+        let mut pinned = Pinned {
+            context: self,
+            host,
+            address,
+            len,
+        };
         // SAFETY: the memory was allocated to be mapped.
         unsafe { call!(cuMemHostGetDevicePointer_v2(&mut address, host, 0))? };
         pinned.address = address;
@@ -252,9 +294,12 @@ impl Context {
     /// Returns once the bytes have arrived. No stream may be using that memory.
     pub fn write(self, to: Address, bytes: &[u8]) -> Result<()> {
         self.enter()?;
-        // SAFETY: the source is a slice, and the driver checks the destination. The copy may return once the bytes are
-        // staged, so the null stream, which it runs on, is awaited.
-        unsafe { call!(cuMemcpyHtoD_v2(to, bytes.as_ptr(), bytes.len())).and_then(|()| call!(cuStreamSynchronize(0))) }
+        // SAFETY: the source is a slice, and the driver checks the destination. The copy may return
+        // once the bytes are staged, so the null stream, which it runs on, is awaited.
+        unsafe {
+            call!(cuMemcpyHtoD_v2(to, bytes.as_ptr(), bytes.len()))
+                .and_then(|()| call!(cuStreamSynchronize(0)))
+        }
     }
 
     pub fn read(self, from: Address, bytes: &mut [u8]) -> Result<()> {
@@ -267,14 +312,16 @@ impl Context {
         let mut handle = 0;
         self.enter()?;
         // SAFETY: it writes one handle.
-        unsafe { call!(cuStreamCreate(&mut handle, STREAM_NON_BLOCKING)) }.map(|()| Stream(self, handle))
+        unsafe { call!(cuStreamCreate(&mut handle, STREAM_NON_BLOCKING)) }
+            .map(|()| Stream(self, handle))
     }
 
     pub fn event(self) -> Result<Event> {
         let mut handle = 0;
         self.enter()?;
         // SAFETY: it writes one handle.
-        unsafe { call!(cuEventCreate(&mut handle, EVENT_DISABLE_TIMING)) }.map(|()| Event(self, handle))
+        unsafe { call!(cuEventCreate(&mut handle, EVENT_DISABLE_TIMING)) }
+            .map(|()| Event(self, handle))
     }
 
     /// It is never unloaded.
@@ -293,7 +340,11 @@ impl Context {
         // SAFETY: the name ends in a zero, and the module is loaded.
         unsafe {
             call!(cuModuleGetFunction(&mut handle, module.0, name.as_ptr()))?;
-            call!(cuFuncSetAttribute(handle, MAX_DYNAMIC_SHARED_BYTES, shared_bytes as i32))?;
+            call!(cuFuncSetAttribute(
+                handle,
+                MAX_DYNAMIC_SHARED_BYTES,
+                shared_bytes as i32
+            ))?;
         }
         Ok(Function(handle))
     }
@@ -307,7 +358,8 @@ impl Pinned {
     }
 }
 
-/// These need the stream's context to have been entered. What they are given must live until the stream has run them.
+/// These need the stream's context to have been entered. What they are given must live until the
+/// stream has run them.
 impl Stream {
     /// `job` is the kernel's one argument.
     pub fn launch(
@@ -319,7 +371,8 @@ impl Stream {
         job: &[u8],
     ) -> Result<()> {
         let mut arguments = [job.as_ptr().cast::<c_void>()];
-        // SAFETY: the driver copies as many bytes as the kernel's structure has, which is generated from the job's type.
+        // SAFETY: the driver copies as many bytes as the kernel's structure has, which is generated
+        // from the job's type.
         unsafe {
             call!(cuLaunchKernel(
                 function.0,
@@ -363,12 +416,15 @@ impl Stream {
     pub fn capture(&self, work: impl FnOnce() -> Result<()>) -> Result<Graph> {
         let mut graph = 0;
         let mut runnable = 0;
-        // SAFETY: the capture ends on this thread whatever `work` returns, and the graph is freed once it is instantiated.
+        // SAFETY: the capture ends on this thread whatever `work` returns, and the graph is freed
+        // once it is instantiated.
         unsafe {
             call!(cuStreamBeginCapture_v2(self.1, CAPTURE_THREAD_LOCAL))?;
             let worked = work();
             let ended = call!(cuStreamEndCapture(self.1, &mut graph));
-            let made = worked.and(ended).and_then(|()| call!(cuGraphInstantiateWithFlags(&mut runnable, graph, 0)));
+            let made = worked
+                .and(ended)
+                .and_then(|()| call!(cuGraphInstantiateWithFlags(&mut runnable, graph, 0)));
             if graph != 0 {
                 call!(cuGraphDestroy(graph)).ok();
             }

@@ -29,8 +29,12 @@ functions!(Nccl {
     fn ncclBroadcast(Address, Address, usize, i32, i32, Handle, Handle);
 });
 
-static NCCL: LazyLock<Result<Nccl>> =
-    LazyLock::new(|| Nccl::bind(find("nccl", &[2], ["nvidia-nccl-cu13", "nvidia-nccl-cu12"])?, "NCCL"));
+static NCCL: LazyLock<Result<Nccl>> = LazyLock::new(|| {
+    Nccl::bind(
+        find("nccl", &[2], ["nvidia-nccl-cu13", "nvidia-nccl-cu12"])?,
+        "NCCL",
+    )
+});
 
 fn nccl() -> Result<&'static Nccl> {
     NCCL.as_ref().map_err(Clone::clone)
@@ -40,7 +44,10 @@ fn check(status: i32) -> Result<()> {
     if status != 0 {
         // SAFETY: it returns a static string.
         let cause = unsafe { string((nccl()?.ncclGetErrorString)(status)) };
-        bail!("nccl-failed", "NCCL failed ({cause}); NCCL_DEBUG=WARN says more, and a container needs --ipc=host");
+        bail!(
+            "nccl-failed",
+            "NCCL failed ({cause}); NCCL_DEBUG=WARN says more, and a container needs --ipc=host"
+        );
     }
     Ok(())
 }
@@ -89,8 +96,13 @@ impl Communicator {
     pub fn join(id: [u8; 128], Rank { index, count }: Rank) -> Result<Self> {
         let mut handle = 0;
         // SAFETY: it writes one handle.
-        check(unsafe { (nccl()?.ncclCommInitRank)(&mut handle, count as i32, Id(id), index as i32) })?;
-        Ok(Self { handle: handle.into(), rank: index })
+        check(unsafe {
+            (nccl()?.ncclCommInitRank)(&mut handle, count as i32, Id(id), index as i32)
+        })?;
+        Ok(Self {
+            handle: handle.into(),
+            rank: index,
+        })
     }
 
     pub fn run(&self, collective: Collective, stream: &Stream) -> Result<()> {
@@ -99,13 +111,20 @@ impl Communicator {
         // SAFETY: the addresses are the GPU's, and the host never follows them.
         check(unsafe {
             match collective {
-                Collective::Gather { all, bytes } => {
-                    (nccl.ncclAllGather)(all + (self.rank * bytes) as u64, all, bytes, UINT8, handle, stream.1)
-                }
+                Collective::Gather { all, bytes } => (nccl.ncclAllGather)(
+                    all + (self.rank * bytes) as u64,
+                    all,
+                    bytes,
+                    UINT8,
+                    handle,
+                    stream.1,
+                ),
                 Collective::Sum { floats, count } => {
                     (nccl.ncclAllReduce)(floats, floats, count, FLOAT32, SUM, handle, stream.1)
                 }
-                Collective::Broadcast { at, bytes } => (nccl.ncclBroadcast)(at, at, bytes, UINT8, 0, handle, stream.1),
+                Collective::Broadcast { at, bytes } => {
+                    (nccl.ncclBroadcast)(at, at, bytes, UINT8, 0, handle, stream.1)
+                }
             }
         })
     }
@@ -114,7 +133,8 @@ impl Communicator {
     pub fn poll(&self) -> Result<()> {
         let mut status = 0;
         // SAFETY: it writes one integer.
-        check(unsafe { (nccl()?.ncclCommGetAsyncError)(self.handle()?, &mut status) }).and_then(|()| check(status))
+        check(unsafe { (nccl()?.ncclCommGetAsyncError)(self.handle()?, &mut status) })
+            .and_then(|()| check(status))
     }
 
     fn handle(&self) -> Result<Handle> {
@@ -123,7 +143,8 @@ impl Communicator {
             .ok_or_else(|| ops::error!("nccl-failed", "a rank has ended"))
     }
 
-    /// Ends the collectives that wait for other ranks, which may never join them. Its graphs must have been dropped.
+    /// Ends the collectives that wait for other ranks, which may never join them. Its graphs must
+    /// have been dropped.
     pub fn abort(&self) {
         if let (Ok(nccl), handle @ 1..) = (nccl(), self.handle.swap(0, Ordering::Relaxed)) {
             // SAFETY: the handle was its own, and is used no more.

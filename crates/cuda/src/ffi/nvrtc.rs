@@ -18,8 +18,16 @@ functions!(Nvrtc {
     fn nvrtcDestroyProgram(*mut Handle);
 });
 
-static NVRTC: LazyLock<Result<Nvrtc>> =
-    LazyLock::new(|| Nvrtc::bind(find("nvrtc", toolkits(), ["nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12"])?, "NVRTC"));
+static NVRTC: LazyLock<Result<Nvrtc>> = LazyLock::new(|| {
+    Nvrtc::bind(
+        find(
+            "nvrtc",
+            toolkits(),
+            ["nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12"],
+        )?,
+        "NVRTC",
+    )
+});
 
 fn nvrtc() -> Result<&'static Nvrtc> {
     NVRTC.as_ref().map_err(Clone::clone)
@@ -33,7 +41,8 @@ pub fn version() -> Result<String> {
     Ok(format!("{major}.{minor}"))
 }
 
-/// Returns machine code and the compiler's log. The source may include one header, which is given by name and text.
+/// Returns machine code and the compiler's log. The source may include one header, which is given
+/// by name and text.
 pub fn compile(source: &str, header: [&str; 2], options: &[String]) -> Result<(Vec<u8>, String)> {
     let nvrtc = nvrtc()?;
     let text = |text: &str| CString::new(text).unwrap_or_default();
@@ -42,7 +51,8 @@ pub fn compile(source: &str, header: [&str; 2], options: &[String]) -> Result<(V
     let owned = Vec::from_iter(options.iter().map(|option| text(option)));
     let mut program = 0;
     let pointers = Vec::from_iter(owned.iter().map(|option| option.as_ptr()));
-    // SAFETY: all strings end in a zero and outlive the program, and each output is as large as the library asks.
+    // SAFETY: all strings end in a zero and outlive the program, and each output is as large as the
+    // library asks.
     let (status, image, log) = unsafe {
         let status = (nvrtc.nvrtcCreateProgram)(
             &mut program,
@@ -53,19 +63,32 @@ pub fn compile(source: &str, header: [&str; 2], options: &[String]) -> Result<(V
             &name.as_ptr(),
         );
         if status != 0 {
-            bail!("cuda-failed", "NVRTC cannot begin a program (error {status}); install it again");
+            bail!(
+                "cuda-failed",
+                "NVRTC cannot begin a program (error {status}); install it again"
+            );
         }
         let status = (nvrtc.nvrtcCompileProgram)(program, pointers.len() as i32, pointers.as_ptr());
-        let [image, log] =
-            [(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), (nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)]
-                .map(|(size, get)| {
-                    let mut len = 0;
-                    size(program, &mut len);
-                    let mut bytes = vec![0; len];
-                    if len > 0 && get(program, bytes.as_mut_ptr()) == 0 { bytes } else { Vec::new() }
-                });
+        let [image, log] = [
+            (nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN),
+            (nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog),
+        ]
+        .map(|(size, get)| {
+            let mut len = 0;
+            size(program, &mut len);
+            let mut bytes = vec![0; len];
+            if len > 0 && get(program, bytes.as_mut_ptr()) == 0 {
+                bytes
+            } else {
+                Vec::new()
+            }
+        });
         (nvrtc.nvrtcDestroyProgram)(&mut program);
-        (status, image, String::from_utf8_lossy(&log).replace('\0', ""))
+        (
+            status,
+            image,
+            String::from_utf8_lossy(&log).replace('\0', ""),
+        )
     };
     if status != 0 || image.is_empty() {
         bail!(

@@ -1,5 +1,6 @@
-//! A model that runs a layer at a time over many sequences, for calibration and evaluation. Only one layer's weights
-//! are in memory at once, so memory does not grow with depth. The arithmetic is the server's.
+//! A model that runs a layer at a time over many sequences, for calibration and evaluation. Only
+//! one layer's weights are in memory at once, so memory does not grow with depth. The arithmetic is
+//! the server's.
 
 mod pass;
 mod products;
@@ -19,7 +20,10 @@ use crate::findings::{Findings, Severity};
 use crate::model::{Model, tokenizer_folder};
 use crate::{Options, machine, wishes};
 
-const STEP: StepSize = StepSize { rows: Options::CPU_STEP_TOKENS, logit_rows: 96 };
+const STEP: StepSize = StepSize {
+    rows: Options::CPU_STEP_TOKENS,
+    logit_rows: 96,
+};
 
 /// How the inputs of quantized projections are rounded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,36 +43,69 @@ pub struct Layerwise {
 }
 
 impl Layerwise {
-    /// Reads the headers and the tokenizer. Weights that are quantized on load declare nothing, and run as served.
+    /// Reads the headers and the tokenizer. Weights that are quantized on load declare nothing, and
+    /// run as served.
     pub fn open(options: &Options, activations: Activations) -> Result<Self> {
         let mut options = options.clone();
         let mut findings = Findings::default();
         options.images.per_prompt = Some(0);
         options.runner = crate::Runner::Generate;
-        let model = Model::open(Folder::open(&options.model, &options.hub)?, &options, true, &mut findings);
-        model.iter().for_each(|model| wishes::check(&model.architecture, &options, &mut findings));
+        let model = Model::open(
+            Folder::open(&options.model, &options.hub)?,
+            &options,
+            true,
+            &mut findings,
+        );
+        model
+            .iter()
+            .for_each(|model| wishes::check(&model.architecture, &options, &mut findings));
         let model = findings.settle(model)?;
         if !model.architecture.supports_pipeline_parallel() {
             return Err(error!(
                 "not-for-this-model",
-                "{}'s layers share more than the residual stream, so it cannot run a layer at a time; serve it with --quantization, and score that with lm_eval",
+                "{}'s layers share more than the residual stream, so it cannot run a layer at a \
+                 time; serve it with --quantization, and score that with lm_eval",
                 options.model
             ));
         }
-        let tokenizer = Tokenizer::load(tokenizer_folder(&options)?.as_ref().unwrap_or(&model.folder))?;
-        let activations = if model.on_load.is_some() { Activations::Served } else { activations };
+        let tokenizer = Tokenizer::load(
+            tokenizer_folder(&options)?
+                .as_ref()
+                .unwrap_or(&model.folder),
+        )?;
+        let activations = if model.on_load.is_some() {
+            Activations::Served
+        } else {
+            activations
+        };
         if activations == Activations::Declared && model.declared().has_fp8_cache() {
             options.kv_cache_dtype = Float::E4m3;
-            findings.add(Severity::Notice, [error!("fp8-cache", "the KV cache is FP8, as the checkpoint declares")]);
+            findings.add(
+                Severity::Notice,
+                [error!(
+                    "fp8-cache",
+                    "the KV cache is FP8, as the checkpoint declares"
+                )],
+            );
         }
         let level = options.level.map_or_else(Level::chosen, Ok)?;
         let threads = options.threads.map_or_else(machine::threads, Ok)?;
-        findings.settle(Some(Self { model, options, activations, tokenizer, level, threads }))
+        findings.settle(Some(Self {
+            model,
+            options,
+            activations,
+            tokenizer,
+            level,
+            threads,
+        }))
     }
 
     /// Downloads the weights, if they are still on the Hub.
     pub fn fetch(&self) -> Result<()> {
-        self.model.checkpoint.iter().try_for_each(Checkpoint::fetch)?;
+        self.model
+            .checkpoint
+            .iter()
+            .try_for_each(Checkpoint::fetch)?;
         self.model.folder.remember_revision();
         Ok(())
     }
@@ -94,7 +131,9 @@ impl Layerwise {
     }
 
     pub fn max_model_len(&self) -> usize {
-        self.options.max_model_len.unwrap_or(self.model.architecture.context.length)
+        self.options
+            .max_model_len
+            .unwrap_or(self.model.architecture.context.length)
     }
 
     /// Tokenizes text, and checks that the model has each token.
@@ -105,13 +144,18 @@ impl Layerwise {
             None => Ok(tokens),
             Some(token) => Err(error!(
                 "tokenizer-too-large",
-                "the tokenizer gave token {token}, and the model has only {vocabulary}; check that it is this model's tokenizer"
+                "the tokenizer gave token {token}, and the model has only {vocabulary}; check \
+                 that it is this model's tokenizer"
             )),
         }
     }
 
     pub fn files(&self) -> Result<(&Folder, &Config, &Checkpoint)> {
-        let checkpoint = self.model.checkpoint.as_ref().ok_or(error!("no-weights", "dummy weights have no files"))?;
+        let checkpoint = self
+            .model
+            .checkpoint
+            .as_ref()
+            .ok_or(error!("no-weights", "dummy weights have no files"))?;
         Ok((&self.model.folder, &self.model.config, checkpoint))
     }
 
@@ -129,9 +173,28 @@ impl Layerwise {
 
     fn load(&self, part: &Architecture, source: &dyn Source) -> Result<(Cpu, Network<Cpu>)> {
         let Self { level, threads, .. } = *self;
-        let footprint = CpuFootprint { level, threads, ranks: 1 };
-        let bytes = Counts::new(part, source, &Default::default(), &footprint, [1, 1], STEP.rows)?.packed_bytes();
-        let mut backend = Cpu::new(Settings { level, threads, shared: None }, Arena::new(bytes)?)?;
+        let footprint = CpuFootprint {
+            level,
+            threads,
+            ranks: 1,
+        };
+        let bytes = Counts::new(
+            part,
+            source,
+            &Default::default(),
+            &footprint,
+            [1, 1],
+            STEP.rows,
+        )?
+        .packed_bytes();
+        let mut backend = Cpu::new(
+            Settings {
+                level,
+                threads,
+                shared: None,
+            },
+            Arena::new(bytes)?,
+        )?;
         let network = Network::load(&mut backend, source, part, STEP)?;
         Ok((backend, network))
     }

@@ -23,11 +23,18 @@ struct Space {
 
 impl Products {
     pub(super) fn new(level: Level, threads: usize) -> Self {
-        Self { footprint: CpuFootprint { level, threads, ranks: 1 }, space: None }
+        Self {
+            footprint: CpuFootprint {
+                level,
+                threads,
+                ranks: 1,
+            },
+            space: None,
+        }
     }
 
-    /// Adds the product of row `i` of `left` and row `j` of `right` to `sums[i * stride + j]`. Rows have `depth` values,
-    /// and are multiplied with at least the precision of `float`.
+    /// Adds the product of row `i` of `left` and row `j` of `right` to `sums[i * stride + j]`. Rows
+    /// have `depth` values, and are multiplied with at least the precision of `float`.
     pub fn add(
         &mut self,
         (sums, stride): (&mut [f32], usize),
@@ -40,23 +47,38 @@ impl Products {
             return Ok(());
         }
         let columns = right.len() / depth;
-        let weight =
-            Stored::dense([columns, depth], float, move |rows| Ok(right[rows.start * depth..rows.end * depth].into()));
-        let Space { backend, input, output, .. } =
-            self.space([self.footprint.weight(&weight.spec) as usize, depth, columns])?;
+        let weight = Stored::dense([columns, depth], float, move |rows| {
+            Ok(right[rows.start * depth..rows.end * depth].into())
+        });
+        let Space {
+            backend,
+            input,
+            output,
+            ..
+        } = self.space([self.footprint.weight(&weight.spec) as usize, depth, columns])?;
         backend.forget_weights();
-        let parts = vec![Part { weight, bias: None, column: 0, first_input: 0 }];
+        let parts = vec![Part {
+            weight,
+            bias: None,
+            column: 0,
+            first_input: 0,
+        }];
         let linear = backend.load_linear(Projection {
             parts,
             epilogue: Epilogue::Plain,
             gather_output: false,
             max_rows: STEP.rows,
         })?;
-        for (left, sums) in left.chunks(STEP.rows * depth).zip(sums.chunks_mut(STEP.rows * stride)) {
+        for (left, sums) in left
+            .chunks(STEP.rows * depth)
+            .zip(sums.chunks_mut(STEP.rows * stride))
+        {
             backend.upload(left, depth, input);
             backend.linear(input, None, &linear, columns, output);
             for (row, sums) in sums.chunks_mut(stride).take(left.len() / depth).enumerate() {
-                sums.iter_mut().zip(output.row(row)).for_each(|(sum, product)| *sum += product);
+                sums.iter_mut()
+                    .zip(output.row(row))
+                    .for_each(|(sum, product)| *sum += product);
             }
         }
         Ok(())
@@ -69,10 +91,22 @@ impl Products {
             Some(space) => space,
             None => {
                 let CpuFootprint { level, threads, .. } = self.footprint;
-                let mut backend = Cpu::new(Settings { level, threads, shared: None }, Arena::new(sizes[0] as u64)?)?;
+                let mut backend = Cpu::new(
+                    Settings {
+                        level,
+                        threads,
+                        shared: None,
+                    },
+                    Arena::new(sizes[0] as u64)?,
+                )?;
                 let input = backend.alloc_tensor(STEP.rows, sizes[1])?;
                 let output = backend.alloc_tensor(STEP.rows, sizes[2])?;
-                Space { backend, sizes, input, output }
+                Space {
+                    backend,
+                    sizes,
+                    input,
+                    output,
+                }
             }
         };
         Ok(self.space.insert(space))

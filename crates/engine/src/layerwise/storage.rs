@@ -21,17 +21,31 @@ impl Layerwise {
     pub fn storage(&self) -> Result<Storage> {
         let source = self.model.source(&self.options);
         let mut projections = Vec::new();
-        for (entry, role) in
-            self.model.survey.matrices().filter(|(_, role)| !matches!(role, Role::Vocabulary | Role::Exact))
+        for (entry, role) in self
+            .model
+            .survey
+            .matrices()
+            .filter(|(_, role)| !matches!(role, Role::Vocabulary | Role::Exact))
         {
-            let stored = source.matrix(&entry.name, entry.stored.spec.outputs, entry.stored.spec.inputs, role)?;
+            let stored = source.matrix(
+                &entry.name,
+                entry.stored.spec.outputs,
+                entry.stored.spec.inputs,
+                role,
+            )?;
             projections.push((stored.format, stored.spec));
         }
-        let quantized: Vec<_> = projections.iter().filter(|(_, spec)| !matches!(spec.form, Form::Dense(_))).collect();
-        let total = |of: fn(&WeightSpec) -> f64| projections.iter().map(|(_, spec)| of(spec)).sum::<f64>();
+        let quantized: Vec<_> = projections
+            .iter()
+            .filter(|(_, spec)| !matches!(spec.form, Form::Dense(_)))
+            .collect();
+        let total =
+            |of: fn(&WeightSpec) -> f64| projections.iter().map(|(_, spec)| of(spec)).sum::<f64>();
         let typical = quantized.first().copied().or(projections.first());
         Ok(Storage {
-            format: typical.map(|(format, spec)| describe(format, spec)).unwrap_or_default(),
+            format: typical
+                .map(|(format, spec)| describe(format, spec))
+                .unwrap_or_default(),
             projections: projections.len(),
             quantized: quantized.len(),
             bits_per_weight: total(|spec| 8.0 * spec.bytes() as f64)

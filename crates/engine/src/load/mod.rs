@@ -21,14 +21,22 @@ pub struct Loaded {
 
 pub fn load(planner: &Planner, options: &Options, report: &PlanReport) -> Result<Loaded> {
     fn boxed<B: Backend + Send + 'static>(replicas: Vec<Ranks<B>>) -> Vec<Box<dyn Execute>> {
-        replicas.into_iter().map(|ranks| Box::new(ranks) as _).collect()
+        replicas
+            .into_iter()
+            .map(|ranks| Box::new(ranks) as _)
+            .collect()
     }
     let draft = planner.draft.as_deref();
     fetch(&planner.model)?;
-    draft.iter().try_for_each(|draft| fetch(&draft.planner.model)).map_err(Draft::blame)?;
+    draft
+        .iter()
+        .try_for_each(|draft| fetch(&draft.planner.model))
+        .map_err(Draft::blame)?;
     if options.device != Device::Cpu {
         let replicas = boxed(on_gpus::load(planner, options, report)?);
-        let draft = draft.map(|draft| on_gpus::load(&draft.planner, &draft.options, &draft.report)).transpose();
+        let draft = draft
+            .map(|draft| on_gpus::load(&draft.planner, &draft.options, &draft.report))
+            .transpose();
         return Ok(Loaded {
             replicas,
             draft: boxed(draft.map_err(Draft::blame)?.unwrap_or_default()).pop(),
@@ -36,32 +44,59 @@ pub fn load(planner: &Planner, options: &Options, report: &PlanReport) -> Result
         });
     }
     let replicas = on_cpu::load(planner, options, report)?;
-    let draft = draft.map(|draft| on_cpu::load(&draft.planner, &draft.options, &draft.report)).transpose();
+    let draft = draft
+        .map(|draft| on_cpu::load(&draft.planner, &draft.options, &draft.report))
+        .transpose();
     let mut draft = draft.map_err(Draft::blame)?.unwrap_or_default();
     let first = &replicas[0].first.backend;
     // Two sets of threads would wait for each other's cores.
-    draft.iter_mut().for_each(|ranks| ranks.first.backend.use_threads_of(first));
-    Ok(Loaded { was_cached: first.weights().is_packed(), replicas: boxed(replicas), draft: boxed(draft).pop() })
+    draft
+        .iter_mut()
+        .for_each(|ranks| ranks.first.backend.use_threads_of(first));
+    Ok(Loaded {
+        was_cached: first.weights().is_packed(),
+        replicas: boxed(replicas),
+        draft: boxed(draft).pop(),
+    })
 }
 
 /// Those of one replica that are in this process.
 fn seats(options: &Options) -> Vec<Seat> {
-    let posts = options
-        .cluster
-        .as_ref()
-        .map_or_else(|| cluster::within_process(options.ranks()), |cluster| vec![cluster.post.clone()]);
-    posts.into_iter().map(|post| Seat { post, width: options.tensor_parallel_size }).collect()
+    let posts = options.cluster.as_ref().map_or_else(
+        || cluster::within_process(options.ranks()),
+        |cluster| vec![cluster.post.clone()],
+    );
+    posts
+        .into_iter()
+        .map(|post| Seat {
+            post,
+            width: options.tensor_parallel_size,
+        })
+        .collect()
 }
 
 fn fetch(model: &Model) -> Result<()> {
-    model.checkpoint.iter().try_for_each(|checkpoint| checkpoint.fetch())?;
-    model.architecture.adapters.iter().try_for_each(|adapter| adapter.fetch())?;
+    model
+        .checkpoint
+        .iter()
+        .try_for_each(|checkpoint| checkpoint.fetch())?;
+    model
+        .architecture
+        .adapters
+        .iter()
+        .try_for_each(|adapter| adapter.fetch())?;
     model.pooler.iter().try_for_each(|pooler| pooler.fetch())?;
     model.folder.remember_revision();
     Ok(())
 }
 
-fn shard<B: Backend>(mut backend: B, seat: &Seat, model: &Model, options: &Options, plan: &Plan) -> Result<Shard<B>> {
+fn shard<B: Backend>(
+    mut backend: B,
+    seat: &Seat,
+    model: &Model,
+    options: &Options,
+    plan: &Plan,
+) -> Result<Shard<B>> {
     let stage = model.architecture.stage(seat.stage());
     let network = Network::load(&mut backend, &model.source(options), &stage, plan.step)?;
     let cache = backend.alloc_cache(&plan.ranks[seat.index()].cache, plan.blocks)?;

@@ -12,7 +12,14 @@ use crate::{Options, WeightCache, device};
 
 /// For one of the checks' cases. What it does not use takes no memory.
 pub fn reference() -> Result<Cpu> {
-    Cpu::new(cpu::Settings { level: Level::chosen()?, threads: 1, shared: None }, Arena::new(1 << 30)?)
+    Cpu::new(
+        cpu::Settings {
+            level: Level::chosen()?,
+            threads: 1,
+            shared: None,
+        },
+        Arena::new(1 << 30)?,
+    )
 }
 
 pub fn gpu_settings(threads: usize, cache: Option<&WeightCache>) -> Settings {
@@ -24,11 +31,18 @@ pub fn gpu_settings(threads: usize, cache: Option<&WeightCache>) -> Settings {
     }
 }
 
-pub fn load(Planner { model, host, .. }: &Planner, options: &Options, report: &PlanReport) -> Result<Vec<Ranks<Cuda>>> {
+pub fn load(
+    Planner { model, host, .. }: &Planner,
+    options: &Options,
+    report: &PlanReport,
+) -> Result<Vec<Ranks<Cuda>>> {
     let settings = Settings {
         uses_graphs: options.uses_graphs(),
         rounds_activations: model.declares_narrow_activations(),
-        ..gpu_settings(host.threads_per_rank(options), options.weight_cache.as_ref())
+        ..gpu_settings(
+            host.threads_per_rank(options),
+            options.weight_cache.as_ref(),
+        )
     };
     let load = |seat: &Seat, gpu: &'static Gpu| {
         let plan = &report.plan;
@@ -40,8 +54,17 @@ pub fn load(Planner { model, host, .. }: &Planner, options: &Options, report: &P
             offload: options.cpu_offload_bytes,
             largest_offloaded: rank.largest_offloaded,
         };
-        let member = seat.link().map(|link| Member::join(gpu, link).map(Arc::new)).transpose()?;
-        let mut shard = super::shard(Cuda::new(gpu, settings.clone(), sizes, member)?, seat, model, options, plan)?;
+        let member = seat
+            .link()
+            .map(|link| Member::join(gpu, link).map(Arc::new))
+            .transpose()?;
+        let mut shard = super::shard(
+            Cuda::new(gpu, settings.clone(), sizes, member)?,
+            seat,
+            model,
+            options,
+            plan,
+        )?;
         if shard.backend.unused_bytes() > 0 {
             tracing::warn!(
                 "{} of the plan for GPU {} is unused; please report this",
@@ -58,5 +81,8 @@ pub fn load(Planner { model, host, .. }: &Planner, options: &Options, report: &P
             load(seat, Gpu::open(ordinal(seat))?).map_err(|error| Gpu::blame(ordinal(seat), error))
         })?)
     };
-    device::ordinals(options).step_by(options.ranks()).map(replica).collect()
+    device::ordinals(options)
+        .step_by(options.ranks())
+        .map(replica)
+        .collect()
 }

@@ -22,15 +22,28 @@ pub struct Draft {
 
 impl Draft {
     /// `length` is the large model's context.
-    pub fn plan(options: Options, target: &Architecture, length: usize, needs_weights: bool) -> Result<Self> {
+    pub fn plan(
+        options: Options,
+        target: &Architecture,
+        length: usize,
+        needs_weights: bool,
+    ) -> Result<Self> {
         Self::attempt(options, target, length, needs_weights).map_err(Self::blame)
     }
 
     pub fn blame(error: Error) -> Error {
-        Error::new(error.code, format!("the draft model of --speculative-config: {error}"))
+        Error::new(
+            error.code,
+            format!("the draft model of --speculative-config: {error}"),
+        )
     }
 
-    fn attempt(mut options: Options, target: &Architecture, length: usize, needs_weights: bool) -> Result<Self> {
+    fn attempt(
+        mut options: Options,
+        target: &Architecture,
+        length: usize,
+        needs_weights: bool,
+    ) -> Result<Self> {
         let mut findings = Findings::default();
         let planner = Planner::open(&options, needs_weights, &mut findings);
         let mut planner = findings.settle(planner)?;
@@ -38,12 +51,16 @@ impl Draft {
         let own = model.architecture.vocab_size;
         let other = target.vocab_size;
         if own.abs_diff(other) > PADDING {
-            bail!("draft-mismatch", "it has {own} tokens and the model {other}; choose one with the same tokenizer");
+            bail!(
+                "draft-mismatch",
+                "it has {own} tokens and the model {other}; choose one with the same tokenizer"
+            );
         }
         if model.architecture.is_recurrent() {
             bail!(
                 "draft-mismatch",
-                "it has recurrent layers, which cannot go back after a wrong guess; use the ngram method"
+                "it has recurrent layers, which cannot go back after a wrong guess; use the ngram \
+                 method"
             );
         }
         // Rounding a draft changes no output, and halves its time.
@@ -56,7 +73,11 @@ impl Draft {
         let mut plan = planner.fit(&options, false)?;
         plan.blocks = blocks(&plan, plan.length);
         let report = PlanReport::new(&planner, &options, plan, Vec::new());
-        Ok(Self { planner, options, report })
+        Ok(Self {
+            planner,
+            options,
+            report,
+        })
     }
 
     /// Beside a large model with a context of `length`, if that is known.
@@ -64,9 +85,15 @@ impl Draft {
         let plan = &self.report.plan;
         let rank = &self.report.plan.ranks[0];
         let length = length.map_or(plan.length, |length| length.min(plan.length));
-        let graphs =
-            if self.options.device != crate::Device::Cpu && self.options.uses_graphs() { cuda::GRAPH_BYTES } else { 0 };
-        graphs + rank.weights_bytes + rank.scratch_bytes + blocks(plan, length) as u64 * rank.block_bytes
+        let graphs = if self.options.device != crate::Device::Cpu && self.options.uses_graphs() {
+            cuda::GRAPH_BYTES
+        } else {
+            0
+        };
+        graphs
+            + rank.weights_bytes
+            + rank.scratch_bytes
+            + blocks(plan, length) as u64 * rank.block_bytes
     }
 }
 

@@ -24,7 +24,8 @@ const TOKEN_REQUEST_BYTES: u64 = 150;
 /// What all grammars share, for each token. Without a hard limit, the margin has room for it.
 const GRAMMAR_TOKEN_BYTES: u64 = 450;
 const MAX_REQUEST_BYTES: u64 = 2 << 30;
-/// Estimates of what a GPU loses to the driver, the libraries and the checks at the start, and to collectives.
+/// Estimates of what a GPU loses to the driver, the libraries and the checks at the start, and to
+/// collectives.
 const DRIVER_BYTES: u64 = 500 << 20;
 const COLLECTIVE_BYTES: u64 = 150 << 20;
 
@@ -39,11 +40,22 @@ pub struct Host {
 
 impl Host {
     pub fn measure(options: &Options, tokenizer: &Folder, model: &Model) -> Result<Self> {
-        let tokens = if Language::is_skipped(tokenizer, options) { 0 } else { model.architecture.vocab_size as u64 };
-        let token_bytes =
-            if tokens > 0 && Tokenizer::is_unigram_in(tokenizer) { UNIGRAM_TOKEN_BYTES } else { TOKEN_BYTES };
+        let tokens = if Language::is_skipped(tokenizer, options) {
+            0
+        } else {
+            model.architecture.vocab_size as u64
+        };
+        let token_bytes = if tokens > 0 && Tokenizer::is_unigram_in(tokenizer) {
+            UNIGRAM_TOKEN_BYTES
+        } else {
+            TOKEN_BYTES
+        };
         let plans_grammars = options.memory_limit.is_some() && model.pooler.is_none();
-        let grammar_bytes = if plans_grammars { tokens * GRAMMAR_TOKEN_BYTES } else { 0 };
+        let grammar_bytes = if plans_grammars {
+            tokens * GRAMMAR_TOKEN_BYTES
+        } else {
+            0
+        };
         Ok(Self {
             level: options.level.map_or_else(Level::chosen, Ok)?,
             threads: options.threads.map_or_else(machine::threads, Ok)?,
@@ -57,12 +69,18 @@ impl Host {
         (self.threads / options.ranks_here()).max(1)
     }
 
-    /// The memory that all requests in flight share: their part of the allowance, and what the plan leaves unused.
+    /// The memory that all requests in flight share: their part of the allowance, and what the plan
+    /// leaves unused.
     pub fn request_bytes(&self, options: &Options, plan: &Plan) -> u64 {
         let bytes = match plan.memory {
             Memory::Process { budget, .. } => {
-                // Only --memory-limit is a hard limit. Other budgets leave a margin, some of which requests may have.
-                let margin = if options.memory_limit.is_some() { 0 } else { self.memory.total / 32 };
+                // Only --memory-limit is a hard limit. Other budgets leave a margin, some of which
+                // requests may have.
+                let margin = if options.memory_limit.is_some() {
+                    0
+                } else {
+                    self.memory.total / 32
+                };
                 budget.saturating_sub(plan.peak_bytes) + margin
             }
             Memory::Gpus { .. } => self.memory.available / 4,
@@ -79,15 +97,25 @@ impl Host {
             let allowance = self.allowance + draft_bytes;
             let allowed = match (options.memory_limit, options.memory_utilization) {
                 (Some(limit), None) => limit,
-                (limit, utilization) => share(total.min(limit.unwrap_or(total)), utilization.unwrap_or(UTILIZATION)),
+                (limit, utilization) => share(
+                    total.min(limit.unwrap_or(total)),
+                    utilization.unwrap_or(UTILIZATION),
+                ),
             };
             // Even a utilization of 1 leaves the system something to breathe with.
             let budget = allowed.min(share(available, 0.97));
             // Mapped weights need most of the memory as page cache.
-            let budget = if mapped { budget.min((budget / 4).max(allowance + (256 << 20))) } else { budget };
+            let budget = if mapped {
+                budget.min((budget / 4).max(allowance + (256 << 20)))
+            } else {
+                budget
+            };
             let dedicated = options.memory_limit.is_some() || options.memory_utilization.is_some();
-            let footprint =
-                Box::new(CpuFootprint { level: self.level, threads: self.threads_per_rank(options), ranks });
+            let footprint = Box::new(CpuFootprint {
+                level: self.level,
+                threads: self.threads_per_rank(options),
+                ranks,
+            });
             return Ok(Hardware {
                 footprint,
                 memory: Memory::Process {
@@ -105,24 +133,35 @@ impl Host {
             1 => vec![memory[0]; options.ranks()],
             // Replicas have one plan, so each rank counts on the least that it has in any of them.
             count if count >= needed => (0..options.ranks())
-                .filter_map(|rank| memory[rank..needed].iter().step_by(options.ranks()).copied().min())
+                .filter_map(|rank| {
+                    memory[rank..needed]
+                        .iter()
+                        .step_by(options.ranks())
+                        .copied()
+                        .min()
+                })
                 .collect(),
             count => bail!(
                 "bad-flag",
-                "--device-memory lists {count} GPUs for {needed} ranks; give one size, or one for each"
+                "--device-memory lists {count} GPUs for {needed} ranks; give one size, or one for \
+                 each"
             ),
         };
         let budget = |bytes| {
             share(bytes, options.memory_utilization.unwrap_or(UTILIZATION))
                 .min(options.memory_limit.unwrap_or(u64::MAX))
         };
-        let reserve =
-            DRIVER_BYTES + GRAPH_BYTES * u64::from(options.uses_graphs()) + COLLECTIVE_BYTES * u64::from(ranks > 1);
+        let reserve = DRIVER_BYTES
+            + GRAPH_BYTES * u64::from(options.uses_graphs())
+            + COLLECTIVE_BYTES * u64::from(ranks > 1);
         let memory = Memory::Gpus {
             budgets: gpus.into_iter().map(budget).collect(),
             reserve: reserve + draft_bytes,
             offload: options.cpu_offload_bytes,
         };
-        Ok(Hardware { footprint: Box::new(GpuFootprint), memory })
+        Ok(Hardware {
+            footprint: Box::new(GpuFootprint),
+            memory,
+        })
     }
 }

@@ -28,7 +28,8 @@ pub struct Planner {
     other_folder: Option<Folder>,
     pub host: Host,
     pub draft: Option<Box<Draft>>,
-    /// By ranks, quantization, the largest image and the step. Remedies change nothing else that is counted.
+    /// By ranks, quantization, the largest image and the step. Remedies change nothing else that is
+    /// counted.
     counted: RefCell<Vec<(CountKey, Counts)>>,
 }
 
@@ -42,13 +43,30 @@ impl Planner {
         )?;
         wishes::check(&model.architecture, options, findings);
         let other_folder = findings.attempt(tokenizer_folder(options))?;
-        let host = findings.attempt(Host::measure(options, other_folder.as_ref().unwrap_or(&model.folder), &model))?;
+        let host = findings.attempt(Host::measure(
+            options,
+            other_folder.as_ref().unwrap_or(&model.folder),
+            &model,
+        ))?;
         let threads = host.threads_per_rank(options);
-        let draft = options.speculation.as_ref().and_then(|speculation| speculation.draft_options(options, threads));
-        let length = options.max_model_len.unwrap_or(model.architecture.context.length);
-        let draft = draft.map(|draft| Draft::plan(draft, &model.architecture, length, needs_weights).map(Box::new));
+        let draft = options
+            .speculation
+            .as_ref()
+            .and_then(|speculation| speculation.draft_options(options, threads));
+        let length = options
+            .max_model_len
+            .unwrap_or(model.architecture.context.length);
+        let draft = draft.map(|draft| {
+            Draft::plan(draft, &model.architecture, length, needs_weights).map(Box::new)
+        });
         let draft = findings.attempt(draft.transpose())?;
-        Some(Self { model, other_folder, host, draft, counted: RefCell::default() })
+        Some(Self {
+            model,
+            other_folder,
+            host,
+            draft,
+            counted: RefCell::default(),
+        })
     }
 
     pub fn tokenizer_folder(&self) -> &Folder {
@@ -56,32 +74,65 @@ impl Planner {
     }
 
     fn draft_bytes(&self, options: &Options) -> u64 {
-        self.draft.as_ref().map_or(0, |draft| draft.bytes(options.max_model_len))
+        self.draft
+            .as_ref()
+            .map_or(0, |draft| draft.bytes(options.max_model_len))
     }
 
     /// Its weights, and a step's states, which are on the host.
     fn pooler_bytes(&self, options: &Options) -> u64 {
-        let Model { architecture, pooler, .. } = &self.model;
+        let Model {
+            architecture,
+            pooler,
+            ..
+        } = &self.model;
         let states = 4 * (step_tokens(architecture, options) * architecture.hidden_size()) as u64;
-        pooler.as_ref().filter(|_| options.device == Device::Cpu).map_or(0, |pooler| pooler.bytes() + states)
+        pooler
+            .as_ref()
+            .filter(|_| options.device == Device::Cpu)
+            .map_or(0, |pooler| pooler.bytes() + states)
     }
 
     fn fit(&self, options: &Options, mapped: bool) -> Result<Plan> {
-        let Model { architecture, survey, .. } = &self.model;
-        let hardware = self.host.hardware(options, mapped, self.draft_bytes(options) + self.pooler_bytes(options))?;
+        let Model {
+            architecture,
+            survey,
+            ..
+        } = &self.model;
+        let hardware = self.host.hardware(
+            options,
+            mapped,
+            self.draft_bytes(options) + self.pooler_bytes(options),
+        )?;
         let quantization = self.model.conversion(options.quantization.as_deref())?;
         let mut architecture = architecture.clone();
-        architecture.vision.take_if(|_| options.images.per_prompt == Some(0));
+        architecture
+            .vision
+            .take_if(|_| options.images.per_prompt == Some(0));
         let image = architecture.vision.as_mut().map(|vision| {
-            vision.max_image_tokens = vision.max_image_tokens.min(options.max_model_len.unwrap_or(usize::MAX));
+            vision.max_image_tokens = vision
+                .max_image_tokens
+                .min(options.max_model_len.unwrap_or(usize::MAX));
             vision.max_image_tokens
         });
         let architecture = &architecture;
-        let key = (options.tensor_parallel_size, quantization, image, step_tokens(architecture, options));
+        let key = (
+            options.tensor_parallel_size,
+            quantization,
+            image,
+            step_tokens(architecture, options),
+        );
         let mut counted = self.counted.borrow_mut();
-        let at = counted.iter().position(|(known, _)| *known == key).unwrap_or(counted.len());
+        let at = counted
+            .iter()
+            .position(|(known, _)| *known == key)
+            .unwrap_or(counted.len());
         if at == counted.len() {
-            let source = OnLoad { source: survey, quantization, float: options.dtype };
+            let source = OnLoad {
+                source: survey,
+                quantization,
+                float: options.dtype,
+            };
             let counts = Counts::new(
                 architecture,
                 &source,
@@ -101,30 +152,52 @@ impl Planner {
         Plan::new(architecture, &counted[at].1, &wishes, &hardware)
     }
 
-    /// Falls back on leaving the weights in the cache's file, where all the machine's memory could not hold them.
+    /// Falls back on leaving the weights in the cache's file, where all the machine's memory could
+    /// not hold them.
     fn attempt(&self, options: &Options) -> Result<Plan> {
         let plan = self.fit(options, false)?;
         // Mapped pages count as resident, so a limit that the user set could not be kept.
-        let may_map =
-            options.device == Device::Cpu && options.memory_limit.is_none() && self.model.checkpoint.is_some();
-        let has_room = |cache: &WeightCache| cache.has_room_for(plan.ranks.iter().map(|rank| rank.packed_bytes).sum());
+        let may_map = options.device == Device::Cpu
+            && options.memory_limit.is_none()
+            && self.model.checkpoint.is_some();
+        let has_room = |cache: &WeightCache| {
+            cache.has_room_for(plan.ranks.iter().map(|rank| rank.packed_bytes).sum())
+        };
         if plan.room > 0 || !may_map || !options.weight_cache.as_ref().is_some_and(has_room) {
             return Ok(plan);
         }
-        let is_too_large = self.fit(&Options { memory_utilization: Some(1.0), ..options.clone() }, false)?.room == 0;
-        if is_too_large { self.fit(options, true) } else { Ok(plan) }
+        let is_too_large = self
+            .fit(
+                &Options {
+                    memory_utilization: Some(1.0),
+                    ..options.clone()
+                },
+                false,
+            )?
+            .room
+            == 0;
+        if is_too_large {
+            self.fit(options, true)
+        } else {
+            Ok(plan)
+        }
     }
 
     pub fn report(&self, options: &Options, findings: &mut Findings) -> Result<PlanReport> {
         let plan = self.attempt(options)?;
-        let remedies = if plan.fits { Vec::new() } else { self.remedies(options) };
+        let remedies = if plan.fits {
+            Vec::new()
+        } else {
+            self.remedies(options)
+        };
         let report = PlanReport::new(self, options, plan, remedies);
         report.add_notices(findings);
         Ok(report)
     }
 }
 
-/// Plans a model without reading its weights, or even having them. A plan that does not fit is no error.
+/// Plans a model without reading its weights, or even having them. A plan that does not fit is no
+/// error.
 pub fn plan(options: &Options) -> Result<PlanReport> {
     let (options, why) = crate::device::choose(options.clone(), false)?;
     let mut findings = Findings::default();

@@ -1,4 +1,5 @@
-//! What a model pools and how: from its class, sentence-transformers' files, GGUF's keys and the flags.
+//! What a model pools and how: from its class, sentence-transformers' files, GGUF's keys and the
+//! flags.
 
 use checkpoint::{Checkpoint, Config, Folder};
 use models::{Architecture, Context, Task};
@@ -44,21 +45,47 @@ impl PoolerFiles {
         options: &Options,
         findings: &mut Findings,
     ) -> Result<Option<Self>> {
-        let modules = if options.runner == Runner::Generate { Vec::new() } else { Module::list(folder)? };
-        let gguf_type = if folder.is_gguf() { config.get::<String>("pooling_type")? } else { None };
-        model.task = task(folder, model, options.runner, &modules, gguf_type.as_deref())?;
+        let modules = if options.runner == Runner::Generate {
+            Vec::new()
+        } else {
+            Module::list(folder)?
+        };
+        let gguf_type = if folder.is_gguf() {
+            config.get::<String>("pooling_type")?
+        } else {
+            None
+        };
+        model.task = task(
+            folder,
+            model,
+            options.runner,
+            &modules,
+            gguf_type.as_deref(),
+        )?;
         if model.task == Task::Generate {
-            let notice =
-                || error!("no-effect", "--pooler-config has no effect: this model generates; add --runner pooling");
-            findings.add(Severity::Notice, (!options.pooler_config.entries().is_empty()).then(notice));
+            let notice = || {
+                error!(
+                    "no-effect",
+                    "--pooler-config has no effect: this model generates; add --runner pooling"
+                )
+            };
+            findings.add(
+                Severity::Notice,
+                (!options.pooler_config.entries().is_empty()).then(notice),
+            );
             return Ok(None);
         }
         // Such a class often attends or pools otherwise than the one whose name it has.
-        if let Some(class) = config.section("auto_map")?.unwrap_or_default().get::<String>("AutoModel")? {
+        if let Some(class) = config
+            .section("auto_map")?
+            .unwrap_or_default()
+            .get::<String>("AutoModel")?
+        {
             bail!(
                 "bad-config",
-                "config.json's auto_map names custom code, {class:.80?}, which is not run. If it answers as transformers' \
-                 own class does, pass --hf-overrides '{{\"auto_map\": null}}'"
+                "config.json's auto_map names custom code, {class:.80?}, which is not run. If it \
+                 answers as transformers' own class does, pass --hf-overrides '{{\"auto_map\": \
+                 null}}'"
             );
         }
         let saved = Saved::read(folder, findings)?;
@@ -67,10 +94,19 @@ impl PoolerFiles {
             && length < model.context.length
             && options.max_model_len.is_none()
         {
-            model.context = Context { length, source: source.into(), is_hard: false };
+            model.context = Context {
+                length,
+                source: source.into(),
+                is_hard: false,
+            };
         }
         let mut files = Self::new(model, saved);
-        let origin = Origin { folder, config, model, source };
+        let origin = Origin {
+            folder,
+            config,
+            model,
+            source,
+        };
         files.add_modules(&origin, &modules)?;
         if let Some(kind) = &gguf_type {
             files.apply_gguf_type(config, kind)?;
@@ -81,10 +117,16 @@ impl PoolerFiles {
         } else {
             expect_one_vector(&modules, gguf_type.as_deref(), options)?;
             files.pooler.matryoshka = Matryoshka::read(config)?;
-            files.pooler.truncate_dim = files.saved.truncate_dim.filter(|&width| width < files.pooler.width);
+            files.pooler.truncate_dim = files
+                .saved
+                .truncate_dim
+                .filter(|&width| width < files.pooler.width);
         }
         if options.chat_template.is_some() && !files.scores_pairs() {
-            let notice = error!("no-effect", "--chat-template has no effect: this model does not score pairs of texts");
+            let notice = error!(
+                "no-effect",
+                "--chat-template has no effect: this model does not score pairs of texts"
+            );
             findings.add(Severity::Notice, [notice]);
         }
         files.apply_flag(&options.pooler_config, findings)?;
@@ -96,11 +138,18 @@ impl PoolerFiles {
             task: model.task,
             width: model.hidden_size(),
             labels: Vec::new(),
-            format: InputFormat { prompt: saved.prompt.clone(), layout: Layout::Separated },
+            format: InputFormat {
+                prompt: saved.prompt.clone(),
+                layout: Layout::Separated,
+            },
             truncation_side: "right",
             first_pooled: 0,
             hidden: model.hidden_size(),
-            modes: vec![if model.is_encoder() { Mode::First } else { Mode::Last }],
+            modes: vec![if model.is_encoder() {
+                Mode::First
+            } else {
+                Mode::Last
+            }],
             dense: Vec::new(),
             matryoshka: Matryoshka::No,
             dimensions: None,
@@ -111,7 +160,14 @@ impl PoolerFiles {
             activates: true,
             lowercases: saved.do_lower_case,
         };
-        Self { pooler, dense: Vec::new(), token_head: None, modules: Vec::new(), include_prompt: true, saved }
+        Self {
+            pooler,
+            dense: Vec::new(),
+            token_head: None,
+            modules: Vec::new(),
+            include_prompt: true,
+            saved,
+        }
     }
 
     fn scores_pairs(&self) -> bool {
@@ -119,7 +175,11 @@ impl PoolerFiles {
     }
 
     fn apply_gguf_type(&mut self, config: &Config, kind: &str) -> Result<()> {
-        let key = if kind == "RANK" { "classifier_pooling_type" } else { "pooling_type" };
+        let key = if kind == "RANK" {
+            "classifier_pooling_type"
+        } else {
+            "pooling_type"
+        };
         if kind != "NONE" {
             self.pooler.modes = vec![named_mode(config, key)?];
         }
@@ -133,39 +193,70 @@ impl PoolerFiles {
         outputs: usize,
         has_tanh: bool,
     ) -> Result<()> {
-        let weight = source.matrix(module, outputs, self.pooler.width, Role::Exact)?.named(module);
+        let weight = source
+            .matrix(module, outputs, self.pooler.width, Role::Exact)?
+            .named(module);
         if outputs * self.pooler.width > 1 << 26 {
-            bail!("bad-config", "{module} would have {outputs} × {} weights, and the limit is 2^26", self.pooler.width);
+            bail!(
+                "bad-config",
+                "{module} would have {outputs} × {} weights, and the limit is 2^26",
+                self.pooler.width
+            );
         }
         let bias = format!("{module}.bias");
-        let bias = source.contains(&bias).then(|| source.vector(&bias, outputs)).transpose()?;
-        self.dense.push(Dense { weight, bias, has_tanh });
+        let bias = source
+            .contains(&bias)
+            .then(|| source.vector(&bias, outputs))
+            .transpose()?;
+        self.dense.push(Dense {
+            weight,
+            bias,
+            has_tanh,
+        });
         self.pooler.width = outputs;
         Ok(())
     }
 
     fn add_classifier(&mut self, origin: &Origin, is_gguf_reranker: bool) -> Result<()> {
-        let Origin { config, model, source, .. } = *origin;
+        let Origin {
+            config,
+            model,
+            source,
+            ..
+        } = *origin;
         if self.token_head.is_none() {
             self.token_head = TokenHead::from_config(config, model, source)?;
         }
         if self.saved.gives_logits && self.token_head.is_none() {
             bail!(
                 "bad-config",
-                "sentence_bert_config.json has the task text-generation, so {MODULES} needs a LogitScore"
+                "sentence_bert_config.json has the task text-generation, so {MODULES} needs a \
+                 LogitScore"
             );
         }
         let names = config.section("id2label")?.unwrap_or_default();
         if let Some(head) = &self.token_head {
             if self.pooler.modes.len() > 1 {
-                bail!("bad-config", "a classifier made of tokens cannot follow several kinds of pooling");
+                bail!(
+                    "bad-config",
+                    "a classifier made of tokens cannot follow several kinds of pooling"
+                );
             }
             self.pooler.width = head.label_count();
         } else {
-            let count = if names.entries().is_empty() { config.or("num_labels", 2)? } else { names.entries().len() };
+            let count = if names.entries().is_empty() {
+                config.or("num_labels", 2)?
+            } else {
+                names.entries().len()
+            };
             for (index, module) in model.classifier.iter().enumerate() {
                 let is_last = index + 1 == model.classifier.len();
-                self.add_dense(source, module, if is_last { count } else { self.pooler.hidden }, !is_last)?;
+                self.add_dense(
+                    source,
+                    module,
+                    if is_last { count } else { self.pooler.hidden },
+                    !is_last,
+                )?;
             }
         }
         // llama.cpp ranks by the first label's share of a softmax over "yes" and "no".
@@ -183,12 +274,25 @@ impl PoolerFiles {
     }
 
     fn choose_activation(&mut self, config: &Config) -> Result<()> {
-        let newer = config.section("sentence_transformers")?.unwrap_or_default().get::<String>("activation_fn")?;
+        let newer = config
+            .section("sentence_transformers")?
+            .unwrap_or_default()
+            .get::<String>("activation_fn")?;
         let older = config.get("sbert_ce_default_activation_function")?;
-        let named = self.saved.activation_fn.clone().or(newer).or(older).unwrap_or_default();
+        let named = self
+            .saved
+            .activation_fn
+            .clone()
+            .or(newer)
+            .or(older)
+            .unwrap_or_default();
         let problem = config.or("problem_type", String::new())?;
         let is_apart = self.pooler.width == 1 || problem == "multi_label_classification";
-        self.pooler.ending = if is_apart { Ending::Sigmoid } else { Ending::Softmax };
+        self.pooler.ending = if is_apart {
+            Ending::Sigmoid
+        } else {
+            Ending::Softmax
+        };
         self.pooler.activates = true;
         match class_name(&named) {
             "" => self.pooler.activates = problem != "regression",
@@ -197,29 +301,38 @@ impl PoolerFiles {
             "Softmax" => {}
             _ => bail!(
                 "bad-config",
-                "the model's activation_fn is {named:.80?}, but must be Identity, Sigmoid or Softmax; change it in \
-                 config_sentence_transformers.json"
+                "the model's activation_fn is {named:.80?}, but must be Identity, Sigmoid or \
+                 Softmax; change it in config_sentence_transformers.json"
             ),
         }
         Ok(())
     }
 
     /// Templates in Jinja need the tokenizer, and replace this layout in [`Self::for_tokenizer`].
-    fn choose_pair_layout(&mut self, origin: &Origin, options: &Options, findings: &mut Findings) -> Result<()> {
+    fn choose_pair_layout(
+        &mut self,
+        origin: &Origin,
+        options: &Options,
+        findings: &mut Findings,
+    ) -> Result<()> {
         let config = origin.config;
         let older = config.get("use_pad_token")?;
         if !older.unwrap_or(config.or("use_sep_token", self.token_head.is_none())?) {
             self.pooler.format.layout = Layout::Concatenated;
         }
-        if let Some(template) = config.get("rerank_template")?.filter(|_| origin.folder.is_gguf()) {
+        if let Some(template) = config
+            .get("rerank_template")?
+            .filter(|_| origin.folder.is_gguf())
+        {
             self.pooler.format.layout = Layout::Placeholders(template);
         }
-        let has_template = options.chat_template.is_some() || self.saved.chat_template_kwargs.is_some();
+        let has_template =
+            options.chat_template.is_some() || self.saved.chat_template_kwargs.is_some();
         if config.is_on("is_original_qwen3_reranker") && !has_template {
             let warning = error!(
                 "no-chat-template",
-                "this reranker was trained with a prompt around each pair, and scores poorly without it; give vLLM's \
-                 qwen3_reranker.jinja with --chat-template"
+                "this reranker was trained with a prompt around each pair, and scores poorly \
+                 without it; give vLLM's qwen3_reranker.jinja with --chat-template"
             );
             findings.add(Severity::Warning, [warning]);
         }
@@ -229,10 +342,16 @@ impl PoolerFiles {
     fn apply_flag(&mut self, flag: &Config, findings: &mut Findings) -> Result<()> {
         let mut flag = flag.clone();
         flag.track_reads();
-        for key in POOLING_TYPE_KEYS.into_iter().filter(|key| flag.raw(key).is_some()) {
+        for key in POOLING_TYPE_KEYS
+            .into_iter()
+            .filter(|key| flag.raw(key).is_some())
+        {
             let mode = named_mode(&flag, key)?;
             if self.pooler.modes.len() > 1 {
-                return Err(flag.invalid(key, "absent for a model that joins several kinds of pooling"));
+                return Err(flag.invalid(
+                    key,
+                    "absent for a model that joins several kinds of pooling",
+                ));
             }
             self.pooler.modes = vec![mode];
         }
@@ -247,19 +366,30 @@ impl PoolerFiles {
             }
         } else if let Some(dimensions) = flag.get("dimensions")? {
             let checked = self.pooler.matryoshka.check(dimensions, self.pooler.width);
-            self.pooler.dimensions =
-                Some(checked.map_err(|invalid| error!("bad-config", "--pooler-config: {invalid}"))?);
+            self.pooler.dimensions = Some(
+                checked.map_err(|invalid| error!("bad-config", "--pooler-config: {invalid}"))?,
+            );
         }
         let reads = flag.read_paths();
         let unread = flag.entries().keys().filter(|key| !reads.contains(*key));
-        findings
-            .add(Severity::Notice, unread.map(|key| error!("no-effect", "{key:?} in --pooler-config has no effect")));
+        findings.add(
+            Severity::Notice,
+            unread.map(|key| error!("no-effect", "{key:?} in --pooler-config has no effect")),
+        );
         Ok(())
     }
 
     /// What it gives, for people.
     pub fn describe(&self) -> String {
-        let Pooler { task, width, modes, activates, dimensions, truncate_dim, .. } = &self.pooler;
+        let Pooler {
+            task,
+            width,
+            modes,
+            activates,
+            dimensions,
+            truncate_dim,
+            ..
+        } = &self.pooler;
         let width = dimensions.or(*truncate_dim).unwrap_or(*width);
         let modes = MODES
             .iter()
@@ -269,7 +399,10 @@ impl PoolerFiles {
             .join(" and ");
         match task {
             Task::Classify => format!("{width} score(s) a prompt, by {modes} pooling"),
-            _ => format!("{}embeddings of {width}, by {modes} pooling", if *activates { "normalized " } else { "" }),
+            _ => format!(
+                "{}embeddings of {width}, by {modes} pooling",
+                if *activates { "normalized " } else { "" }
+            ),
         }
     }
 
@@ -279,33 +412,62 @@ impl PoolerFiles {
 
     /// In memory.
     pub fn bytes(&self) -> u64 {
-        let dense: usize = self.dense.iter().map(|dense| dense.weight.spec.outputs * dense.weight.spec.inputs).sum();
-        let head = self.token_head.as_ref().map_or(0, |head| head.label_count() * self.pooler.hidden);
+        let dense: usize = self
+            .dense
+            .iter()
+            .map(|dense| dense.weight.spec.outputs * dense.weight.spec.inputs)
+            .sum();
+        let head = self
+            .token_head
+            .as_ref()
+            .map_or(0, |head| head.label_count() * self.pooler.hidden);
         4 * (dense + head) as u64
     }
 
     /// Settles what depends on the tokenizer, which `folder` holds. Reads no weight.
-    pub fn for_tokenizer(&self, tokenizer: Option<&Tokenizer>, folder: &Folder, options: &Options) -> Result<Unread> {
+    pub fn for_tokenizer(
+        &self,
+        tokenizer: Option<&Tokenizer>,
+        folder: &Folder,
+        options: &Options,
+    ) -> Result<Unread> {
         let mut pooler = self.pooler.clone();
         let mut dense = self.dense.clone();
         if let Some(head) = &self.token_head {
-            dense.push(Dense { weight: head.weight(tokenizer)?, bias: None, has_tanh: false });
+            dense.push(Dense {
+                weight: head.weight(tokenizer)?,
+                bias: None,
+                has_tanh: false,
+            });
         }
         let Some(tokenizer) = tokenizer else {
             return Ok(Unread { pooler, dense });
         };
-        if tokenizer.settings().get("truncation_side").is_some_and(|side| side == "left") {
+        if tokenizer
+            .settings()
+            .get("truncation_side")
+            .is_some_and(|side| side == "left")
+        {
             pooler.truncation_side = "left";
         }
-        if let Some(source) = options.chat_template.as_ref().filter(|_| self.scores_pairs()) {
+        if let Some(source) = options
+            .chat_template
+            .as_ref()
+            .filter(|_| self.scores_pairs())
+        {
             pooler.format.layout = Layout::score_template(source, tokenizer)?;
         } else if let Some(variables) = &self.saved.chat_template_kwargs {
             pooler.format.layout = Layout::messages(folder, tokenizer, variables.clone())?;
         } else if !self.include_prompt && !self.saved.prompt.is_empty() {
-            let prompt = if pooler.lowercases { self.saved.prompt.to_lowercase() } else { self.saved.prompt.clone() };
+            let prompt = if pooler.lowercases {
+                self.saved.prompt.to_lowercase()
+            } else {
+                self.saved.prompt.clone()
+            };
             let tokens = tokenizer.encode(&prompt, true)?;
             // A special token at the end is the one that follows the whole text.
-            pooler.first_pooled = tokens.len() - usize::from(tokens.last().is_some_and(|&id| tokenizer.is_special(id)));
+            pooler.first_pooled = tokens.len()
+                - usize::from(tokens.last().is_some_and(|&id| tokenizer.is_special(id)));
         }
         if self.scores_pairs() {
             pooler.format.check_pairs()?;
@@ -325,10 +487,23 @@ impl Unread {
     pub fn read(mut self) -> Result<Pooler> {
         let values = |stored: Stored| match stored.values()? {
             values if values.iter().all(|value| value.is_finite()) => Ok(values),
-            _ => bail!("not-finite", "{} holds values that are not finite; download it again", stored.origin.name),
+            _ => bail!(
+                "not-finite",
+                "{} holds values that are not finite; download it again",
+                stored.origin.name
+            ),
         };
-        for Dense { weight, bias, has_tanh } in self.dense {
-            self.pooler.dense.push(Dense { weight: values(weight)?, bias: bias.map(values).transpose()?, has_tanh });
+        for Dense {
+            weight,
+            bias,
+            has_tanh,
+        } in self.dense
+        {
+            self.pooler.dense.push(Dense {
+                weight: values(weight)?,
+                bias: bias.map(values).transpose()?,
+                has_tanh,
+            });
         }
         Ok(self.pooler)
     }
@@ -343,10 +518,14 @@ fn named_mode(config: &Config, key: &str) -> Result<Mode> {
     }
 }
 
-/// Refuses a model whose own files give a vector for each token, unless a flag says how to pool them.
+/// Refuses a model whose own files give a vector for each token, unless a flag says how to pool
+/// them.
 fn expect_one_vector(modules: &[Module], gguf_type: Option<&str>, options: &Options) -> Result<()> {
-    let is_flagged = POOLING_TYPE_KEYS.iter().any(|key| options.pooler_config.raw(key).is_some());
-    let lacks_pooling = !modules.is_empty() && modules.iter().all(|module| module.kind != "Pooling");
+    let is_flagged = POOLING_TYPE_KEYS
+        .iter()
+        .any(|key| options.pooler_config.raw(key).is_some());
+    let lacks_pooling =
+        !modules.is_empty() && modules.iter().all(|module| module.kind != "Pooling");
     let cause = match gguf_type {
         _ if is_flagged => return Ok(()),
         Some("NONE") => "the file's pooling_type is 0",
@@ -356,8 +535,8 @@ fn expect_one_vector(modules: &[Module], gguf_type: Option<&str>, options: &Opti
     };
     bail!(
         "bad-config",
-        "{cause}, so the model gives a vector for each token and none for a text; to pool them all the same, pass \
-         --pooler-config '{{\"pooling_type\": \"MEAN\"}}'"
+        "{cause}, so the model gives a vector for each token and none for a text; to pool them \
+         all the same, pass --pooler-config '{{\"pooling_type\": \"MEAN\"}}'"
     )
 }
 
@@ -368,13 +547,15 @@ fn task(
     modules: &[Module],
     gguf_type: Option<&str>,
 ) -> Result<Task> {
-    let ranks = gguf_type == Some("RANK") || modules.iter().any(|module| module.kind == "LogitScore");
+    let ranks =
+        gguf_type == Some("RANK") || modules.iter().any(|module| module.kind == "LogitScore");
     let embeds = gguf_type.is_some_and(|kind| kind != "NONE") || folder.has(MODULES);
     Ok(match (runner, model.task) {
         (Runner::Generate, own) if model.is_encoder() || own == Task::Classify => {
             bail!(
                 "cannot-generate",
-                "{} gives embeddings or scores, and cannot generate or score text; choose a language model",
+                "{} gives embeddings or scores, and cannot generate or score text; choose a \
+                 language model",
                 folder.name
             )
         }

@@ -15,7 +15,8 @@ const DOCUMENT_MARK: &str = "tokenmill7document4e1f";
 
 #[derive(Clone, Default)]
 pub struct InputFormat {
-    /// sentence-transformers' default prompt. It goes before a text or a query, or is a template's system message.
+    /// sentence-transformers' default prompt. It goes before a text or a query, or is a template's
+    /// system message.
     pub(super) prompt: String,
     pub(super) layout: Layout,
 }
@@ -31,8 +32,12 @@ pub(super) enum Layout {
     Placeholders(String),
     /// vLLM's score template, which leaves single texts as they are.
     ScoreTemplate(Arc<ChatTemplate>),
-    /// sentence-transformers' messages, for single texts too. The template writes all special tokens.
-    Messages { template: Arc<ChatTemplate>, variables: Map<String, Value> },
+    /// sentence-transformers' messages, for single texts too. The template writes all special
+    /// tokens.
+    Messages {
+        template: Arc<ChatTemplate>,
+        variables: Map<String, Value>,
+    },
 }
 
 /// What a request says about how its texts are read.
@@ -44,21 +49,32 @@ pub struct InputOptions {
 
 impl Layout {
     pub fn score_template(source: &str, tokenizer: &Tokenizer) -> Result<Self> {
-        Ok(Self::ScoreTemplate(Arc::new(ChatTemplate::new(source, tokenizer)?)))
+        Ok(Self::ScoreTemplate(Arc::new(ChatTemplate::new(
+            source, tokenizer,
+        )?)))
     }
 
-    /// `variables` are those that sentence-transformers saved, and may name one of the folder's templates.
-    pub fn messages(folder: &Folder, tokenizer: &Tokenizer, mut variables: Map<String, Value>) -> Result<Self> {
+    /// `variables` are those that sentence-transformers saved, and may name one of the folder's
+    /// templates.
+    pub fn messages(
+        folder: &Folder,
+        tokenizer: &Tokenizer,
+        mut variables: Map<String, Value>,
+    ) -> Result<Self> {
         let name = variables.remove("chat_template");
         let name = name.as_ref().and_then(Value::as_str).unwrap_or("default");
         let Some(template) = ChatTemplate::load_named(folder, tokenizer, name)? else {
             bail!(
                 "no-chat-template",
-                "sentence_bert_config.json asks for the chat template {name:.80?}, which {} lacks; download it again",
+                "sentence_bert_config.json asks for the chat template {name:.80?}, which {} \
+                 lacks; download it again",
                 folder.name
             );
         };
-        Ok(Self::Messages { template: Arc::new(template), variables })
+        Ok(Self::Messages {
+            template: Arc::new(template),
+            variables,
+        })
     }
 }
 
@@ -77,27 +93,44 @@ impl InputFormat {
         let refused = |cause: &str| {
             error!(
                 "bad-chat-template",
-                "the score template {cause}; give --chat-template one that writes the messages of the roles query and \
-                 document"
+                "the score template {cause}; give --chat-template one that writes the messages of \
+                 the roles query and document"
             )
         };
         match self.render(QUERY_MARK, Some(DOCUMENT_MARK), &InputOptions::default()) {
-            Ok(Some(text)) if !text.to_lowercase().contains(QUERY_MARK) => Err(refused("leaves out the query")),
-            Ok(Some(text)) if !text.to_lowercase().contains(DOCUMENT_MARK) => Err(refused("leaves out the document")),
+            Ok(Some(text)) if !text.to_lowercase().contains(QUERY_MARK) => {
+                Err(refused("leaves out the query"))
+            }
+            Ok(Some(text)) if !text.to_lowercase().contains(DOCUMENT_MARK) => {
+                Err(refused("leaves out the document"))
+            }
             // A template that fails may need a variable that requests will give.
             _ => Ok(()),
         }
     }
 
     /// Gives nothing where no template applies.
-    fn render(&self, text: &str, document: Option<&str>, options: &InputOptions) -> Result<Option<String>> {
+    fn render(
+        &self,
+        text: &str,
+        document: Option<&str>,
+        options: &InputOptions,
+    ) -> Result<Option<String>> {
         let (template, mut variables) = match (&self.layout, document) {
             (Layout::Placeholders(template), Some(document)) => {
-                let pieces = template.split("{query}").map(|piece| piece.replace("{document}", document));
+                let pieces = template
+                    .split("{query}")
+                    .map(|piece| piece.replace("{document}", document));
                 return Ok(Some(pieces.collect::<Vec<_>>().join(text)));
             }
             (Layout::ScoreTemplate(template), Some(_)) => (template, Map::new()),
-            (Layout::Messages { template, variables }, _) => (template, variables.clone()),
+            (
+                Layout::Messages {
+                    template,
+                    variables,
+                },
+                _,
+            ) => (template, variables.clone()),
             _ => return Ok(None),
         };
         let mut messages = Vec::new();
@@ -111,11 +144,21 @@ impl InputFormat {
             messages.push(json!({"role": "user", "content": text}));
         }
         variables.extend(options.chat_template_kwargs.clone());
-        let add_generation_prompt = variables.get("add_generation_prompt").is_some_and(|is_on| is_on == true);
-        let chat = Chat { messages, add_generation_prompt, variables, ..Chat::default() };
+        let add_generation_prompt = variables
+            .get("add_generation_prompt")
+            .is_some_and(|is_on| is_on == true);
+        let chat = Chat {
+            messages,
+            add_generation_prompt,
+            variables,
+            ..Chat::default()
+        };
         let budget = &options.encoding.budget;
         // The caller soon drops it, and is charged for its tokens.
-        template.render(&chat, budget).inspect(|text| budget.refund(text.len())).map(Some)
+        template
+            .render(&chat, budget)
+            .inspect(|text| budget.refund(text.len()))
+            .map(Some)
     }
 }
 
@@ -140,14 +183,33 @@ impl Engine {
             return self.passage(field, (&first, second), &options.encoding);
         };
         let encoding = &options.encoding;
-        let add_special_tokens = encoding.add_special_tokens && matches!(format.layout, Layout::ScoreTemplate(_));
+        let add_special_tokens =
+            encoding.add_special_tokens && matches!(format.layout, Layout::ScoreTemplate(_));
         let tokenize = |text: &str, cut| {
-            self.passage(field, (text, None), &EncodeOptions { add_special_tokens, cut, ..encoding.clone() })
+            self.passage(
+                field,
+                (text, None),
+                &EncodeOptions {
+                    add_special_tokens,
+                    cut,
+                    ..encoding.clone()
+                },
+            )
         };
-        let Some(Cut { keep, from_start: false }) = encoding.cut else {
+        let Some(Cut {
+            keep,
+            from_start: false,
+        }) = encoding.cut
+        else {
             return tokenize(&rendered, encoding.cut);
         };
-        let mut passage = tokenize(&rendered, Some(Cut { keep: keep + 1, from_start: false }))?;
+        let mut passage = tokenize(
+            &rendered,
+            Some(Cut {
+                keep: keep + 1,
+                from_start: false,
+            }),
+        )?;
         if passage.tokens.len() <= keep {
             return Ok(passage);
         }
@@ -157,13 +219,26 @@ impl Engine {
             None => render(DOCUMENT_MARK, None)?,
         };
         let marked = marked.unwrap_or_default();
-        let ending = tokenize(marked.rsplit_once(DOCUMENT_MARK).map_or("", |(_, ending)| ending), None)?.tokens;
+        let ending = tokenize(
+            marked
+                .rsplit_once(DOCUMENT_MARK)
+                .map_or("", |(_, ending)| ending),
+            None,
+        )?
+        .tokens;
         // Without what the tokenizer puts first.
         let opening = tokenize("", None)?.tokens;
-        let shared = opening.iter().zip(&passage.tokens).take_while(|(a, b)| a == b).count();
+        let shared = opening
+            .iter()
+            .zip(&passage.tokens)
+            .take_while(|(a, b)| a == b)
+            .count();
         let ending = ending.get(shared..).unwrap_or_default();
         if ending.len() >= keep {
-            let expected = format_args!("above the {} tokens that end the model's template", ending.len());
+            let expected = format_args!(
+                "above the {} tokens that end the model's template",
+                ending.len()
+            );
             return Err(Invalid::value("truncate_prompt_tokens", expected, keep));
         }
         passage.tokens.truncate(keep - ending.len());

@@ -30,12 +30,17 @@ enum Mode {
     Last,
 }
 
-/// Each with its name in sentence-transformers, and the end of its switch in that library's older files.
+/// Each with its name in sentence-transformers, and the end of its switch in that library's older
+/// files.
 const MODES: [(Mode, &str, &str); 6] = [
     (Mode::First, "cls", "cls_token"),
     (Mode::Max, "max", "max_tokens"),
     (Mode::Mean, "mean", "mean_tokens"),
-    (Mode::RootMean, "mean_sqrt_len_tokens", "mean_sqrt_len_tokens"),
+    (
+        Mode::RootMean,
+        "mean_sqrt_len_tokens",
+        "mean_sqrt_len_tokens",
+    ),
     (Mode::WeightedMean, "weightedmean", "weightedmean_tokens"),
     (Mode::Last, "lasttoken", "lasttoken"),
 ];
@@ -88,14 +93,19 @@ pub struct Pooler {
 impl Pooler {
     /// The first position whose state is needed. All before it may come from the prefix cache.
     pub(crate) fn wanted_from(&self, len: usize) -> usize {
-        if self.modes == [Mode::Last] { len - 1 } else { 0 }
+        if self.modes == [Mode::Last] {
+            len - 1
+        } else {
+            0
+        }
     }
 
     pub(crate) fn needs(&self, position: usize) -> bool {
         position <= self.first_pooled || self.modes != [Mode::First]
     }
 
-    /// Adds the state at `position`, of a prompt of `len` tokens, to `pooled`, which starts out empty.
+    /// Adds the state at `position`, of a prompt of `len` tokens, to `pooled`, which starts out
+    /// empty.
     pub(crate) fn add(&self, pooled: &mut Vec<f32>, state: &[f32], position: usize, len: usize) {
         pooled.resize(self.modes.len() * self.hidden, 0.0);
         let first = self.first_pooled.min(len - 1);
@@ -109,14 +119,22 @@ impl Pooler {
                 Mode::Last if position + 1 == len => 1.0,
                 Mode::First | Mode::Last => continue,
                 Mode::Max => {
-                    pooled.iter_mut().zip(state).for_each(|(most, &value)| *most = most.max(value));
+                    pooled
+                        .iter_mut()
+                        .zip(state)
+                        .for_each(|(most, &value)| *most = most.max(value));
                     continue;
                 }
                 Mode::Mean => 1.0 / count,
                 Mode::RootMean => 1.0 / count.sqrt(),
-                Mode::WeightedMean => 2.0 * (position + 1) as f32 / (len * (len + 1) - first * (first + 1)) as f32,
+                Mode::WeightedMean => {
+                    2.0 * (position + 1) as f32 / (len * (len + 1) - first * (first + 1)) as f32
+                }
             };
-            pooled.iter_mut().zip(state).for_each(|(sum, value)| *sum += weight * value);
+            pooled
+                .iter_mut()
+                .zip(state)
+                .for_each(|(sum, value)| *sum += weight * value);
         }
     }
 
@@ -124,21 +142,40 @@ impl Pooler {
     fn rules(&self, params: PoolingParams) -> Result<PoolingRules, Invalid> {
         let dimensions = match params.dimensions {
             None => self.dimensions,
-            Some(count) if self.task == Task::Embed => Some(self.matryoshka.check(count, self.width)?),
-            Some(count) => return Err(Invalid::value("dimensions", "unset for a classifier", count)),
+            Some(count) if self.task == Task::Embed => {
+                Some(self.matryoshka.check(count, self.width)?)
+            }
+            Some(count) => {
+                return Err(Invalid::value(
+                    "dimensions",
+                    "unset for a classifier",
+                    count,
+                ));
+            }
         };
         let final_width = dimensions.or(self.truncate_dim).unwrap_or(self.width);
         let is_cut_first = dimensions.is_some() || params.use_activation.is_some();
         Ok(PoolingRules {
-            width: if is_cut_first { final_width } else { self.width },
+            width: if is_cut_first {
+                final_width
+            } else {
+                self.width
+            },
             final_width,
             activates: params.use_activation.unwrap_or(self.activates),
         })
     }
 
     pub(crate) fn finish(&self, pooled: Vec<f32>, rules: PoolingRules) -> Vec<f32> {
-        let PoolingRules { width, final_width, activates } = rules;
-        let mut vector = self.dense.iter().fold(pooled, |inputs, dense| dense.apply(&inputs));
+        let PoolingRules {
+            width,
+            final_width,
+            activates,
+        } = rules;
+        let mut vector = self
+            .dense
+            .iter()
+            .fold(pooled, |inputs, dense| dense.apply(&inputs));
         vector.truncate(width);
         for value in &mut vector {
             *value = (*value - self.logit_mean) / self.logit_sigma;
@@ -147,21 +184,35 @@ impl Pooler {
         let divisor = match self.ending {
             _ if !activates => 1.0,
             Ending::Normalize => dot(&vector, &vector).sqrt().max(1e-12),
-            Ending::Sigmoid => return vector.iter().map(|value| 1.0 / (1.0 + (-value).exp())).collect(),
+            Ending::Sigmoid => {
+                return vector
+                    .iter()
+                    .map(|value| 1.0 / (1.0 + (-value).exp()))
+                    .collect();
+            }
             Ending::Softmax => {
-                vector.iter_mut().for_each(|value| *value = (*value - peak).exp());
+                vector
+                    .iter_mut()
+                    .for_each(|value| *value = (*value - peak).exp());
                 vector.iter().sum()
             }
         };
-        vector.iter().take(final_width).map(|value| value / divisor).collect()
+        vector
+            .iter()
+            .take(final_width)
+            .map(|value| value / divisor)
+            .collect()
     }
 }
 
 impl Dense<Vec<f32>> {
     fn apply(&self, inputs: &[f32]) -> Vec<f32> {
         let sums = self.weight.chunks(inputs.len()).enumerate();
-        let sums = sums.map(|(output, row)| dot(row, inputs) + self.bias.as_ref().map_or(0.0, |bias| bias[output]));
-        sums.map(|sum| if self.has_tanh { sum.tanh() } else { sum }).collect()
+        let sums = sums.map(|(output, row)| {
+            dot(row, inputs) + self.bias.as_ref().map_or(0.0, |bias| bias[output])
+        });
+        sums.map(|sum| if self.has_tanh { sum.tanh() } else { sum })
+            .collect()
     }
 }
 
@@ -169,7 +220,9 @@ impl Dense<Vec<f32>> {
 fn dot(a: &[f32], b: &[f32]) -> f32 {
     let mut sums = [0.0; 16];
     for (a, b) in a.chunks(16).zip(b.chunks(16)) {
-        sums.iter_mut().zip(a.iter().zip(b)).for_each(|(sum, (a, b))| *sum += a * b);
+        sums.iter_mut()
+            .zip(a.iter().zip(b))
+            .for_each(|(sum, (a, b))| *sum += a * b);
     }
     sums.iter().sum()
 }

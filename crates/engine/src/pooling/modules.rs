@@ -27,7 +27,10 @@ impl Module {
         };
         let list = parse_json(MODULES, &text)?;
         let Some(list) = list.as_array().filter(|list| list.len() <= MAX_MODULES) else {
-            bail!("bad-config", "{MODULES} must be a list of at most {MAX_MODULES} modules");
+            bail!(
+                "bad-config",
+                "{MODULES} must be a list of at most {MAX_MODULES} modules"
+            );
         };
         let mut modules = Vec::new();
         for entry in list {
@@ -35,9 +38,16 @@ impl Module {
             let class = entry.require::<String>("type")?;
             // Another package's class may have the same name, and do something else.
             if !class.starts_with("sentence_transformers.") {
-                return Err(entry.invalid("type", "one of sentence-transformers' own modules: custom code is not run"));
+                return Err(entry.invalid(
+                    "type",
+                    "one of sentence-transformers' own modules: custom code is not run",
+                ));
             }
-            modules.push(Self { kind: class_name(&class).into(), path: entry.or("path", String::new())?, entry });
+            modules.push(Self {
+                kind: class_name(&class).into(),
+                path: entry.or("path", String::new())?,
+                entry,
+            });
         }
         Ok(modules)
     }
@@ -45,7 +55,10 @@ impl Module {
     fn settings(&self, folder: &Folder) -> Result<Config> {
         let name = format!("{}/config.json", self.path);
         folder.config(&name)?.ok_or_else(|| {
-            error!("missing-file", "{} lacks {name:?}, which {MODULES} names; download it again", folder.name)
+            error!(
+                "missing-file",
+                "{} lacks {name:?}, which {MODULES} names; download it again", folder.name
+            )
         })
     }
 }
@@ -62,7 +75,9 @@ impl PoolerFiles {
         for (index, module) in modules.iter().enumerate() {
             let is_last = index + 1 == modules.len();
             match module.kind.as_str() {
-                "Transformer" if module.path.is_empty() && index == 0 => self.pooler.activates = false,
+                "Transformer" if module.path.is_empty() && index == 0 => {
+                    self.pooler.activates = false
+                }
                 "Pooling" if !is_pooled => {
                     let settings = module.settings(folder)?;
                     self.pooler.modes = modes(&settings)?;
@@ -70,7 +85,9 @@ impl PoolerFiles {
                     self.include_prompt = settings.or("include_prompt", true)?;
                     is_pooled = true;
                 }
-                "Dense" if is_pooled && self.pooler.task == Task::Embed => self.add_dense_module(folder, module)?,
+                "Dense" if is_pooled && self.pooler.task == Task::Embed => {
+                    self.add_dense_module(folder, module)?
+                }
                 "Dropout" => {}
                 "Normalize" if is_last => {
                     // Older versions save no settings for it.
@@ -80,13 +97,17 @@ impl PoolerFiles {
                 }
                 "LogitScore" if is_last && index == 1 => {
                     if self.pooler.task == Task::Classify {
-                        let head = TokenHead::from_module(&module.settings(folder)?, origin.model, origin.source)?;
+                        let head = TokenHead::from_module(
+                            &module.settings(folder)?,
+                            origin.model,
+                            origin.source,
+                        )?;
                         self.token_head = Some(head);
                     }
                 }
                 _ => {
-                    let expected = "a Transformer in the folder itself, and then either a LogitScore, or Pooling, any \
-                                    Dense and a last Normalize";
+                    let expected = "a Transformer in the folder itself, and then either a \
+                                    LogitScore, or Pooling, any Dense and a last Normalize";
                     return Err(module.entry.invalid("type", expected));
                 }
             }
@@ -97,14 +118,20 @@ impl PoolerFiles {
     fn add_dense_module(&mut self, folder: &Folder, module: &Module) -> Result<()> {
         let settings = module.settings(folder)?;
         let weights = Checkpoint::of_module(folder, &module.path)?;
-        let has_tanh = match class_name(&settings.or("activation_function", String::from("Tanh"))?) {
+        let has_tanh = match class_name(&settings.or("activation_function", String::from("Tanh"))?)
+        {
             "Tanh" => true,
             "Identity" => false,
             _ => return Err(settings.invalid("activation_function", "Tanh or Identity")),
         };
         settings.expect("use_residual", false)?;
         expect_pooled(&settings)?;
-        self.add_dense(&weights, "linear", settings.require("out_features")?, has_tanh)?;
+        self.add_dense(
+            &weights,
+            "linear",
+            settings.require("out_features")?,
+            has_tanh,
+        )?;
         self.modules.push(weights);
         Ok(())
     }
@@ -117,13 +144,39 @@ fn expect_pooled(settings: &Config) -> Result<()> {
 }
 
 fn modes(settings: &Config) -> Result<Vec<Mode>> {
-    let named = |name: &String| MODES.iter().find(|(_, own, _)| own == name).map(|(mode, ..)| *mode);
-    let modes = settings.one_or_many::<String>("pooling_mode")?.iter().map(named).collect::<Option<Vec<_>>>();
-    let unknown =
-        || settings.invalid("pooling_mode", &format!("some of {}", MODES.map(|(_, name, _)| name).join(", ")));
-    let mut modes = modes.filter(|modes| modes.len() <= MODES.len()).ok_or_else(unknown)?;
-    for (mode, _, switch) in MODES.into_iter().filter(|_| settings.raw("pooling_mode").is_none()) {
-        modes.extend(settings.or(&format!("pooling_mode_{switch}"), false)?.then_some(mode));
+    let named = |name: &String| {
+        MODES
+            .iter()
+            .find(|(_, own, _)| own == name)
+            .map(|(mode, ..)| *mode)
+    };
+    let modes = settings
+        .one_or_many::<String>("pooling_mode")?
+        .iter()
+        .map(named)
+        .collect::<Option<Vec<_>>>();
+    let unknown = || {
+        settings.invalid(
+            "pooling_mode",
+            &format!("some of {}", MODES.map(|(_, name, _)| name).join(", ")),
+        )
+    };
+    let mut modes = modes
+        .filter(|modes| modes.len() <= MODES.len())
+        .ok_or_else(unknown)?;
+    for (mode, _, switch) in MODES
+        .into_iter()
+        .filter(|_| settings.raw("pooling_mode").is_none())
+    {
+        modes.extend(
+            settings
+                .or(&format!("pooling_mode_{switch}"), false)?
+                .then_some(mode),
+        );
     }
-    Ok(if modes.is_empty() { vec![Mode::Mean] } else { modes })
+    Ok(if modes.is_empty() {
+        vec![Mode::Mean]
+    } else {
+        modes
+    })
 }

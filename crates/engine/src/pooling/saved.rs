@@ -9,11 +9,20 @@ use crate::findings::{Findings, Severity};
 pub const MODULES: &str = "modules.json";
 const MODEL_FILE: &str = "config_sentence_transformers.json";
 /// Early versions named the file after the architecture.
-const TRANSFORMER_FILES: [&str; 3] =
-    ["sentence_bert_config.json", "sentence_roberta_config.json", "sentence_xlm-roberta_config.json"];
+const TRANSFORMER_FILES: [&str; 3] = [
+    "sentence_bert_config.json",
+    "sentence_roberta_config.json",
+    "sentence_xlm-roberta_config.json",
+];
 /// Arguments that the library passes on to transformers, under their older and newer names.
-const LOADING_ARGUMENTS: [&str; 6] =
-    ["model_args", "model_kwargs", "tokenizer_args", "processor_kwargs", "config_args", "config_kwargs"];
+const LOADING_ARGUMENTS: [&str; 6] = [
+    "model_args",
+    "model_kwargs",
+    "tokenizer_args",
+    "processor_kwargs",
+    "config_args",
+    "config_kwargs",
+];
 /// Those, and the tokenizer's arguments, that do not change one text's answer.
 const HARMLESS_ARGUMENTS: [&str; 13] = [
     "add_pooling_layer",
@@ -50,13 +59,17 @@ pub struct Saved {
 impl Saved {
     pub fn read(folder: &Folder, findings: &mut Findings) -> Result<Self> {
         let model = folder.config(MODEL_FILE)?.unwrap_or_default();
-        let name = TRANSFORMER_FILES.into_iter().find(|name| folder.has(name)).unwrap_or(TRANSFORMER_FILES[0]);
+        let name = TRANSFORMER_FILES
+            .into_iter()
+            .find(|name| folder.has(name))
+            .unwrap_or(TRANSFORMER_FILES[0]);
         let transformer = folder.config(name)?.unwrap_or_default();
         let length = transformer.get("max_seq_length")?;
         let mut saved = Self {
             activation_fn: model.get("activation_fn")?,
             do_lower_case: transformer.or("do_lower_case", false)?,
-            max_seq_length: length.map(|length| (length, "max_seq_length in sentence_bert_config.json")),
+            max_seq_length: length
+                .map(|length| (length, "max_seq_length in sentence_bert_config.json")),
             ..Self::default()
         };
         if !folder.has(MODULES) {
@@ -78,22 +91,30 @@ impl Saved {
     fn read_model(&mut self, model: &Config, findings: &mut Findings) -> Result<()> {
         let kind = model.get::<String>("model_type")?;
         if kind.is_some_and(|kind| kind != "SentenceTransformer" && kind != "CrossEncoder") {
-            let expected = "SentenceTransformer or CrossEncoder: sparse and multi-vector models are not supported";
+            let expected = "SentenceTransformer or CrossEncoder: sparse and multi-vector models \
+                            are not supported";
             return Err(model.invalid("model_type", expected));
         }
         if let Some(name) = model.get::<String>("default_prompt_name")? {
             let prompts = model.section("prompts")?.unwrap_or_default();
             // The library has these two in any case, empty.
             if !prompts.mentions(&name) && name != "query" && name != "document" {
-                return Err(model.invalid("default_prompt_name", "null, or the name of one of its prompts"));
+                return Err(model.invalid(
+                    "default_prompt_name",
+                    "null, or the name of one of its prompts",
+                ));
             }
             self.prompt = prompts.or(&name, String::new())?;
         }
         self.truncate_dim = model.get("truncate_dim")?;
-        if let Some(name) = model.get::<String>("similarity_fn_name")?.filter(|name| name != "cosine") {
+        if let Some(name) = model
+            .get::<String>("similarity_fn_name")?
+            .filter(|name| name != "cosine")
+        {
             let notice = error!(
                 "no-effect",
-                "similarity_fn_name {name:.40?} in {MODEL_FILE} has no effect: as in vLLM, scores are cosines"
+                "similarity_fn_name {name:.40?} in {MODEL_FILE} has no effect: as in vLLM, scores \
+                 are cosines"
             );
             findings.add(Severity::Notice, [notice]);
         }
@@ -114,14 +135,24 @@ impl Saved {
         self.gives_logits = task == "text-generation";
         transformer.expect("module_output_name", module_output)?;
         if transformer.is_on("query_expansion") {
-            return Err(transformer.invalid("query_expansion", "absent: multi-vector models are not supported"));
+            return Err(transformer.invalid(
+                "query_expansion",
+                "absent: multi-vector models are not supported",
+            ));
         }
         let modalities = transformer.section("modality_config")?.unwrap_or_default();
         let message = modalities.section("message")?;
-        let processing = transformer.section("processing_kwargs")?.unwrap_or_default();
+        let processing = transformer
+            .section("processing_kwargs")?
+            .unwrap_or_default();
         if message.is_some() {
-            self.chat_template_kwargs =
-                Some(processing.section("chat_template")?.unwrap_or_default().entries().clone());
+            self.chat_template_kwargs = Some(
+                processing
+                    .section("chat_template")?
+                    .unwrap_or_default()
+                    .entries()
+                    .clone(),
+            );
         }
         if let Some(call) = message.or(modalities.section("text")?) {
             call.expect("method", "forward")?;
@@ -142,12 +173,18 @@ impl Saved {
         for key in arguments.entries().keys().map(String::as_str) {
             if LENGTH_ARGUMENTS.contains(&key) {
                 if let Some(length) = arguments.get(key)? {
-                    self.max_seq_length = Some((length, "the tokenizer's arguments in sentence_bert_config.json"));
+                    self.max_seq_length = Some((
+                        length,
+                        "the tokenizer's arguments in sentence_bert_config.json",
+                    ));
                 }
             } else if key == "add_special_tokens" {
                 arguments.expect(key, true)?;
             } else if !HARMLESS_ARGUMENTS.contains(&key) && arguments.raw(key).is_some() {
-                return Err(arguments.invalid(key, "absent: it is not supported, and may change the answer"));
+                return Err(arguments.invalid(
+                    key,
+                    "absent: it is not supported, and may change the answer",
+                ));
             }
         }
         Ok(())

@@ -1,4 +1,5 @@
-//! A classifier made of some rows of a language model's head, as rerankers that answer "yes" or "no" have.
+//! A classifier made of some rows of a language model's head, as rerankers that answer "yes" or
+//! "no" have.
 
 use checkpoint::Config;
 use models::Architecture;
@@ -22,12 +23,21 @@ pub struct TokenHead {
 
 impl TokenHead {
     /// As vLLM's keys describe it. Gives nothing for a model with a classifier of its own.
-    pub fn from_config(config: &Config, model: &Architecture, source: &dyn Source) -> Result<Option<Self>> {
+    pub fn from_config(
+        config: &Config,
+        model: &Architecture,
+        source: &dyn Source,
+    ) -> Result<Option<Self>> {
         let is_qwen3_reranker = config.or("is_original_qwen3_reranker", false)?;
-        let text = config.section("text_config")?.filter(|text| text.mentions(TOKENS));
+        let text = config
+            .section("text_config")?
+            .filter(|text| text.mentions(TOKENS));
         let config = text.as_ref().unwrap_or(config);
         let method = config.get::<String>("method")?;
-        if !is_qwen3_reranker && method.is_none() && (!config.mentions(TOKENS) || source.contains("score")) {
+        if !is_qwen3_reranker
+            && method.is_none()
+            && (!config.mentions(TOKENS) || source.contains("score"))
+        {
             return Ok(None);
         }
         let is_two_way = match method.as_deref() {
@@ -44,27 +54,50 @@ impl TokenHead {
             return Err(config.invalid(TOKENS, &format!("from 1 to {MAX_LABELS} tokens")));
         }
         let tokens = tokens.into_iter().map(Token::Text).collect();
-        Ok(Some(Self { table: models::head_table(model, source)?, tokens, is_two_way }))
+        Ok(Some(Self {
+            table: models::head_table(model, source)?,
+            tokens,
+            is_two_way,
+        }))
     }
 
     /// As sentence-transformers' LogitScore module describes it.
-    pub fn from_module(settings: &Config, model: &Architecture, source: &dyn Source) -> Result<Self> {
+    pub fn from_module(
+        settings: &Config,
+        model: &Architecture,
+        source: &dyn Source,
+    ) -> Result<Self> {
         settings.expect("module_input_name", "causal_logits")?;
         if model.logit_cap.is_some() {
-            bail!("bad-config", "a LogitScore module is not supported on a model with final_logit_softcapping");
+            bail!(
+                "bad-config",
+                "a LogitScore module is not supported on a model with final_logit_softcapping"
+            );
         }
         let mut tokens = Vec::from_iter(settings.get("false_token_id")?.map(Token::Id));
         tokens.push(Token::Id(settings.require("true_token_id")?));
-        Ok(Self { table: models::head_table(model, source)?, is_two_way: tokens.len() == 2, tokens })
+        Ok(Self {
+            table: models::head_table(model, source)?,
+            is_two_way: tokens.len() == 2,
+            tokens,
+        })
     }
 
     pub fn label_count(&self) -> usize {
-        if self.is_two_way { 1 } else { self.tokens.len() }
+        if self.is_two_way {
+            1
+        } else {
+            self.tokens.len()
+        }
     }
 
     /// A row for each label.
     pub fn weight(&self, tokenizer: Option<&Tokenizer>) -> Result<Stored> {
-        let ids = self.tokens.iter().map(|token| self.id(token, tokenizer)).collect::<Result<Vec<_>>>()?;
+        let ids = self
+            .tokens
+            .iter()
+            .map(|token| self.id(token, tokenizer))
+            .collect::<Result<Vec<_>>>()?;
         if self.is_two_way {
             return Ok(difference(&self.table, ids[1], ids[0]));
         }
@@ -82,15 +115,23 @@ impl TokenHead {
             (Token::Text(text), Some(tokenizer)) => tokenizer.token_id(text).ok_or_else(|| {
                 error!(
                     "bad-config",
-                    "{TOKENS} has {text:.80?}, which is not one token; spell it as the vocabulary does"
+                    "{TOKENS} has {text:.80?}, which is not one token; spell it as the vocabulary \
+                     does"
                 )
             })?,
             (Token::Text(_), None) => {
-                bail!("no-tokenizer", "{TOKENS} needs a tokenizer, and this model runs without one")
+                bail!(
+                    "no-tokenizer",
+                    "{TOKENS} needs a tokenizer, and this model runs without one"
+                )
             }
         };
         if id as usize >= self.table.spec.outputs {
-            bail!("bad-config", "the classifier's token {id} is not among the model's {}", self.table.spec.outputs);
+            bail!(
+                "bad-config",
+                "the classifier's token {id} is not among the model's {}",
+                self.table.spec.outputs
+            );
         }
         Ok(id as usize)
     }
@@ -101,7 +142,12 @@ pub fn difference(weight: &Stored, positive: usize, negative: usize) -> Stored {
     let positive = weight.gather([positive]);
     let negative = weight.gather([negative]);
     let difference = Stored::dense([1, weight.spec.inputs], Float::F32, move |_| {
-        Ok(positive.values()?.iter().zip(negative.values()?).map(|(positive, negative)| positive - negative).collect())
+        Ok(positive
+            .values()?
+            .iter()
+            .zip(negative.values()?)
+            .map(|(positive, negative)| positive - negative)
+            .collect())
     });
     difference.named(&weight.origin.name)
 }

@@ -1,4 +1,5 @@
-//! Runs a step on every rank. The first runs on the engine's thread; the others follow, on threads or in other processes.
+//! Runs a step on every rank. The first runs on the engine's thread; the others follow, on threads
+//! or in other processes.
 
 mod shard;
 pub mod wire;
@@ -34,7 +35,8 @@ pub trait Execute: Send {
     /// Waits for the oldest step.
     fn collect(&mut self) -> Result<Vec<Option<SamplerOutput>>>;
 
-    /// Runs a batch on a model that pools, and gives the states of `rows`. No step may be in flight.
+    /// Runs a batch on a model that pools, and gives the states of `rows`. No step may be in
+    /// flight.
     fn states(&mut self, batch: Batch, rows: Vec<u32>) -> Result<Vec<f32>>;
     /// Runs one of the tower's stages on an image. No step may be in flight.
     fn look(&mut self, patches: Arc<Patches>, stage: Stage) -> Result<()>;
@@ -77,10 +79,17 @@ pub fn load_shards<B: Backend + Send>(
 ) -> Result<Vec<Shard<B>>> {
     let load = &|seat: &Seat| load(seat).map_err(|error| seat.post.fail(error));
     std::thread::scope(|scope| {
-        let loaders: Vec<_> = seats.iter().map(|seat| scope.spawn(move || load(seat))).collect();
+        let loaders: Vec<_> = seats
+            .iter()
+            .map(|seat| scope.spawn(move || load(seat)))
+            .collect();
         loaders
             .into_iter()
-            .map(|loader| loader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .map(|loader| {
+                loader
+                    .join()
+                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            })
             .collect()
     })
 }
@@ -89,14 +98,21 @@ impl<B: Backend + Send + 'static> Ranks<B> {
     /// `shards` are those of this process.
     pub fn start(mut shards: Vec<Shard<B>>) -> Result<Self> {
         let first = shards.remove(0);
-        let mut ranks = Self { _guard: EndOnDrop(first.seat.post.clone()), first, followers: Vec::new() };
+        let mut ranks = Self {
+            _guard: EndOnDrop(first.seat.post.clone()),
+            first,
+            followers: Vec::new(),
+        };
         for mut shard in shards {
             let index = shard.seat.index();
-            let thread = std::thread::Builder::new().name(format!("rank-{index}")).spawn(move || {
-                let guard = EndOnDrop(shard.seat.post.clone());
-                shard.follow().map_err(|error| guard.0.fail(error)).ok();
-            });
-            let thread = thread.map_err(|cause| error!("out-of-threads", "cannot start rank {index}: {cause}"))?;
+            let thread = std::thread::Builder::new()
+                .name(format!("rank-{index}"))
+                .spawn(move || {
+                    let guard = EndOnDrop(shard.seat.post.clone());
+                    shard.follow().map_err(|error| guard.0.fail(error)).ok();
+                });
+            let thread = thread
+                .map_err(|cause| error!("out-of-threads", "cannot start rank {index}: {cause}"))?;
             ranks.followers.push(JoinOnDrop(Some(thread)));
         }
         Ok(ranks)
@@ -155,12 +171,21 @@ impl<B: Backend + Send + 'static> Execute for Ranks<B> {
 
     fn states(&mut self, batch: Batch, rows: Vec<u32>) -> Result<Vec<f32>> {
         self.run(Work::Pool(batch, rows), self.first.seat.width, &[])?;
-        self.collect_own().map(|_| std::mem::take(&mut self.first.states))
+        self.collect_own()
+            .map(|_| std::mem::take(&mut self.first.states))
     }
 
     fn look(&mut self, patches: Arc<Patches>, stage: Stage) -> Result<()> {
-        let is_new = self.first.image.as_ref().is_none_or(|last| !Arc::ptr_eq(last, &patches));
-        self.run(Work::Look(is_new.then_some(patches), stage), self.first.seat.width, &[])?;
+        let is_new = self
+            .first
+            .image
+            .as_ref()
+            .is_none_or(|last| !Arc::ptr_eq(last, &patches));
+        self.run(
+            Work::Look(is_new.then_some(patches), stage),
+            self.first.seat.width,
+            &[],
+        )?;
         self.collect_own().map(drop)
     }
 

@@ -26,7 +26,10 @@ impl Seat {
     }
 
     pub fn stage(&self) -> Rank {
-        Rank { index: self.index() / self.width, count: self.post.rank().count / self.width }
+        Rank {
+            index: self.index() / self.width,
+            count: self.post.rank().count / self.width,
+        }
     }
 
     /// The first rank of the last stage.
@@ -37,7 +40,12 @@ impl Seat {
     /// To the other ranks of its stage, if there are any.
     pub fn link(&self) -> Option<Arc<dyn ProcessGroup>> {
         let first = self.stage().index * self.width;
-        (self.width > 1).then(|| Arc::new(Group { post: self.post.clone(), ranks: first..first + self.width }) as _)
+        (self.width > 1).then(|| {
+            Arc::new(Group {
+                post: self.post.clone(),
+                ranks: first..first + self.width,
+            }) as _
+        })
     }
 }
 
@@ -59,28 +67,51 @@ pub struct Shard<B: Backend> {
 impl<B: Backend> Shard<B> {
     /// Samples only if it is given picks.
     pub fn submit(&mut self, work: &Work, picks: &[SamplingMetadata]) -> Result<()> {
-        let Self { backend, network, cache, seat, image, .. } = self;
+        let Self {
+            backend,
+            network,
+            cache,
+            seat,
+            image,
+            ..
+        } = self;
         let (batch, rows) = match work {
             Work::Step(batch, rows) | Work::Pool(batch, rows) => (batch, rows),
             Work::Look(patches, stage) => {
                 *image = patches.clone().or(image.take());
-                image.iter().for_each(|patches| network.encode_image(backend, patches, *stage));
+                image
+                    .iter()
+                    .for_each(|patches| network.encode_image(backend, patches, *stage));
                 return backend.submit();
             }
         };
         if seat.stage().index == 0 {
             network.embed(backend, batch);
         } else {
-            let stream = ops::Float::F32.decode_all(&seat.post.receive(seat.index() - seat.width, Channel::Stream)?);
+            let stream = ops::Float::F32.decode_all(
+                &seat
+                    .post
+                    .receive(seat.index() - seat.width, Channel::Stream)?,
+            );
             backend.upload(&stream, self.hidden, network.hidden_states());
         }
         let is_last = seat.index() >= seat.sampler();
-        network.layers(backend, batch, cache, 0..self.layers, is_last.then_some(rows));
+        network.layers(
+            backend,
+            batch,
+            cache,
+            0..self.layers,
+            is_last.then_some(rows),
+        );
         if !is_last {
             let mut stream = Vec::new();
             backend.download(network.hidden_states(), &mut stream);
             return backend.submit().map(|()| {
-                seat.post.send(seat.index() + seat.width, Channel::Stream, ops::Float::F32.encode_all(&stream))
+                seat.post.send(
+                    seat.index() + seat.width,
+                    Channel::Stream,
+                    ops::Float::F32.encode_all(&stream),
+                )
             });
         }
         if let Work::Pool(..) = work {
@@ -90,7 +121,8 @@ impl<B: Backend> Shard<B> {
         }
         let mut picks = picks.chunks(self.logit_rows);
         for first in (0..rows.len()).step_by(self.logit_rows) {
-            let logits = network.compute_logits(backend, first..rows.len().min(first + self.logit_rows));
+            let logits =
+                network.compute_logits(backend, first..rows.len().min(first + self.logit_rows));
             backend.sample(logits, picks.next().unwrap_or_default());
         }
         backend.submit()
@@ -103,14 +135,30 @@ impl<B: Backend> Shard<B> {
         let samples = self.seat.index() == self.seat.sampler();
         let mut in_flight = 0;
         loop {
-            let message = post.receive_within(0, Channel::Work, if in_flight == 0 { Duration::MAX } else { LULL })?;
+            let message = post.receive_within(
+                0,
+                Channel::Work,
+                if in_flight == 0 { Duration::MAX } else { LULL },
+            )?;
             if let Some(message) = &message {
-                let picks: Vec<OwnedSamplingMetadata> =
-                    if samples { decode(&post.receive(0, Channel::Picks)?)? } else { Vec::new() };
-                self.submit(&decode(message)?, &Vec::from_iter(picks.iter().map(OwnedSamplingMetadata::borrowed)))?;
+                let picks: Vec<OwnedSamplingMetadata> = if samples {
+                    decode(&post.receive(0, Channel::Picks)?)?
+                } else {
+                    Vec::new()
+                };
+                self.submit(
+                    &decode(message)?,
+                    &Vec::from_iter(picks.iter().map(OwnedSamplingMetadata::borrowed)),
+                )?;
                 in_flight += 1;
             }
-            while in_flight > if message.is_none() || samples { 0 } else { B::STEPS_IN_FLIGHT - 1 } {
+            while in_flight
+                > if message.is_none() || samples {
+                    0
+                } else {
+                    B::STEPS_IN_FLIGHT - 1
+                }
+            {
                 let picked = self.backend.collect()?;
                 in_flight -= 1;
                 if samples {

@@ -17,7 +17,8 @@ pub enum Work {
     Look(Option<Arc<Patches>>, Stage),
 }
 
-/// These three have the fields of [`SamplingMetadata`] and its parts, in the same order, and own them.
+/// These three have the fields of [`SamplingMetadata`] and its parts, in the same order, and own
+/// them.
 #[derive(Deserialize)]
 pub struct OwnedSamplingMetadata(OwnedChoice, Option<usize>);
 
@@ -28,26 +29,45 @@ enum OwnedChoice {
 }
 
 #[derive(Deserialize)]
-struct OwnedDraw(Sampling, f64, Vec<u32>, Vec<u32>, Vec<u32>, Vec<(u32, f32)>, Penalties, HashMap<u32, u32>);
+struct OwnedDraw(
+    Sampling,
+    f64,
+    Vec<u32>,
+    Vec<u32>,
+    Vec<u32>,
+    Vec<(u32, f32)>,
+    Penalties,
+    HashMap<u32, u32>,
+);
 
 impl OwnedSamplingMetadata {
     pub fn borrowed(&self) -> SamplingMetadata<'_> {
         let choice = match &self.0 {
             OwnedChoice::Given(token) => Choice::Given(*token),
-            OwnedChoice::Draw(OwnedDraw(sampling, uniform, allowed, mask, banned, bias, penalties, seen)) => {
-                Choice::Draw(Draw {
-                    sampling: *sampling,
-                    uniform: *uniform,
-                    allowed,
-                    mask,
-                    banned,
-                    bias,
-                    penalties: *penalties,
-                    seen,
-                })
-            }
+            OwnedChoice::Draw(OwnedDraw(
+                sampling,
+                uniform,
+                allowed,
+                mask,
+                banned,
+                bias,
+                penalties,
+                seen,
+            )) => Choice::Draw(Draw {
+                sampling: *sampling,
+                uniform: *uniform,
+                allowed,
+                mask,
+                banned,
+                bias,
+                penalties: *penalties,
+                seen,
+            }),
         };
-        SamplingMetadata { choice, logprobs: self.1 }
+        SamplingMetadata {
+            choice,
+            logprobs: self.1,
+        }
     }
 }
 
@@ -57,6 +77,9 @@ pub fn encode(value: &(impl Serialize + ?Sized)) -> Vec<u8> {
 
 pub fn decode<T: for<'a> Deserialize<'a>>(bytes: &[u8]) -> Result<T> {
     postcard::from_bytes(bytes).map_err(|cause| {
-        error!("ranks-differ", "another rank's message cannot be read ({cause}); run one version everywhere")
+        error!(
+            "ranks-differ",
+            "another rank's message cannot be read ({cause}); run one version everywhere"
+        )
     })
 }

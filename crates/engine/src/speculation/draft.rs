@@ -1,4 +1,5 @@
-//! Guesses with a small model, which has a cache of its own and reads a request only when it is to guess for it.
+//! Guesses with a small model, which has a cache of its own and reads a request only when it is to
+//! guess for it.
 
 use std::collections::HashMap;
 use std::time::Instant;
@@ -11,8 +12,8 @@ use super::texts::Texts;
 use super::{CHEAP_ROWS, Stream, Verdict};
 use crate::ranks::Execute;
 
-/// A request may have had `1 + generated² / PATIENCE` steps' time for reading its prompt. A short reply to a long prompt
-/// then loses little, and a long one waits little for its first guess.
+/// A request may have had `1 + generated² / PATIENCE` steps' time for reading its prompt. A short
+/// reply to a long prompt then loses little, and a long one waits little for its first guess.
 const PATIENCE: f64 = 128.0;
 /// How often a draft is right when nothing more is known.
 const USUAL_AGREEMENT: f64 = 0.65;
@@ -26,7 +27,8 @@ pub struct Drafter {
     step_rows: usize,
     texts: Texts,
     ledger: Ledger,
-    /// For each request, the steps' time that went into reading it and that its guesses have not yet earned back.
+    /// For each request, the steps' time that went into reading it and that its guesses have not
+    /// yet earned back.
     invested: HashMap<Id, f64>,
 }
 
@@ -41,10 +43,23 @@ struct Guess<'a> {
 
 impl Drafter {
     /// The model's cache holds `length` tokens in each of its `groups`.
-    pub fn new(model: Box<dyn Execute>, length: usize, step_rows: usize, groups: usize, vocabulary: usize) -> Self {
+    pub fn new(
+        model: Box<dyn Execute>,
+        length: usize,
+        step_rows: usize,
+        groups: usize,
+        vocabulary: usize,
+    ) -> Self {
         let texts = Texts::new(length, groups);
         let vocabulary = vocabulary as u32;
-        Self { model, vocabulary, step_rows, texts, ledger: Ledger::default(), invested: HashMap::new() }
+        Self {
+            model,
+            vocabulary,
+            step_rows,
+            texts,
+            ledger: Ledger::default(),
+            invested: HashMap::new(),
+        }
     }
 
     /// Each wish is a stream, of the step's `streams`, and the most tokens to guess for it.
@@ -57,23 +72,35 @@ impl Drafter {
             return HashMap::new();
         };
         let open = wishes.filter(|&(stream, most)| self.catch_up(stream, most, plain));
-        let mut open: Vec<_> =
-            open.map(|(stream, most)| Guess { stream, most, tokens: Vec::new(), chance: 1.0 }).collect();
+        let mut open: Vec<_> = open
+            .map(|(stream, most)| Guess {
+                stream,
+                most,
+                tokens: Vec::new(),
+                chance: 1.0,
+            })
+            .collect();
         while !open.is_empty() {
             let began = Instant::now();
             let picked = self.next_tokens(&open);
             let cost = began.elapsed().as_secs_f64() / plain;
             self.ledger.spend(cost);
             for (mut guess, picked) in std::mem::take(&mut open).into_iter().zip(picked) {
-                match picked.and_then(|picked| picked.logprobs).filter(|found| found.chosen.token < self.vocabulary) {
+                match picked
+                    .and_then(|picked| picked.logprobs)
+                    .filter(|found| found.chosen.token < self.vocabulary)
+                {
                     Some(found) => {
                         guess.tokens.push(found.chosen.token);
-                        // Two models agree on the likeliest token more often than either would draw it.
+                        // Two models agree on the likeliest token more often than either would draw
+                        // it.
                         guess.chance *= f64::from(found.chosen.logprob / 2.0).exp();
                     }
                     None => guess.most = 0,
                 }
-                if guess.tokens.len() < guess.most && guess.chance * USUAL_AGREEMENT > cost + ROW_COST {
+                if guess.tokens.len() < guess.most
+                    && guess.chance * USUAL_AGREEMENT > cost + ROW_COST
+                {
                     open.push(guess);
                 } else {
                     done.insert(guess.stream.id, guess.tokens);
@@ -85,9 +112,13 @@ impl Drafter {
 
     pub fn note(&mut self, seconds: f64, verdicts: &[Verdict]) {
         for Verdict { id, right, .. } in verdicts {
-            self.invested.entry(*id).and_modify(|steps| *steps = (*steps - *right as f64).max(0.0));
+            self.invested
+                .entry(*id)
+                .and_modify(|steps| *steps = (*steps - *right as f64).max(0.0));
         }
-        let (guessed, right) = verdicts.iter().fold((0, 0), |sum, next| (sum.0 + next.guessed, sum.1 + next.right));
+        let (guessed, right) = verdicts.iter().fold((0, 0), |sum, next| {
+            (sum.0 + next.guessed, sum.1 + next.right)
+        });
         self.ledger.note(verdicts.len(), seconds, guessed, right);
     }
 
@@ -96,7 +127,8 @@ impl Drafter {
         self.ledger.spend(self.invested.remove(&id).unwrap_or(0.0));
     }
 
-    /// Reads a stream on, for no longer than a `plain` step or so. Says whether only its last few tokens are left.
+    /// Reads a stream on, for no longer than a `plain` step or so. Says whether only its last few
+    /// tokens are left.
     fn catch_up(&mut self, stream: &Stream, most: usize, plain: f64) -> bool {
         let Some(text) = self.texts.claim(stream, most) else {
             return false;
@@ -107,14 +139,19 @@ impl Drafter {
             let began = Instant::now();
             let mut batch = Batch::default();
             let unread = text.unread(stream.tokens);
-            text.append(&unread[..self.step_rows.min(unread.len() - 1)], self.vocabulary, &mut batch);
+            text.append(
+                &unread[..self.step_rows.min(unread.len() - 1)],
+                self.vocabulary,
+                &mut batch,
+            );
             execute(&mut *self.model, batch, Vec::new(), &[]);
             *invested += began.elapsed().as_secs_f64() / plain;
         }
         text.unread(stream.tokens).len() <= CHEAP_ROWS
     }
 
-    /// One step of the draft model, which gives each guess the likeliest next token that its request allows.
+    /// One step of the draft model, which gives each guess the likeliest next token that its
+    /// request allows.
     fn next_tokens(&mut self, guesses: &[Guess]) -> Vec<Option<SamplerOutput>> {
         let mut batch = Batch::default();
         let mut rows = Vec::new();
@@ -124,22 +161,36 @@ impl Drafter {
             let text = self.texts.of(stream.id);
             let Stream { allowed, bias, .. } = stream;
             text.append(
-                tokens.last().map_or(text.unread(stream.tokens), std::slice::from_ref),
+                tokens
+                    .last()
+                    .map_or(text.unread(stream.tokens), std::slice::from_ref),
                 self.vocabulary,
                 &mut batch,
             );
             rows.push(batch.tokens.len() as u32 - 1);
             let draw = Draw {
                 mask: &[],
-                sampling: Sampling { temperature: 0.0, min_p: 0.0, top_k: 0, top_p: 1.0 },
+                sampling: Sampling {
+                    temperature: 0.0,
+                    min_p: 0.0,
+                    top_k: 0,
+                    top_p: 1.0,
+                },
                 uniform: 0.0,
                 allowed: &allowed[..allowed.partition_point(|&token| token < self.vocabulary)],
                 banned: &[],
-                bias: if bias.iter().all(|&(token, _)| token < self.vocabulary) { bias } else { &[] },
+                bias: if bias.iter().all(|&(token, _)| token < self.vocabulary) {
+                    bias
+                } else {
+                    &[]
+                },
                 penalties: Penalties::NONE,
                 seen,
             };
-            picks.push(SamplingMetadata { choice: Choice::Draw(draw), logprobs: Some(0) });
+            picks.push(SamplingMetadata {
+                choice: Choice::Draw(draw),
+                logprobs: Some(0),
+            });
         }
         execute(&mut *self.model, batch, rows, &picks)
     }
@@ -152,7 +203,10 @@ fn execute(
     rows: Vec<u32>,
     picks: &[SamplingMetadata],
 ) -> Vec<Option<SamplerOutput>> {
-    model.submit(batch, rows, picks).and_then(|()| model.collect()).unwrap_or_else(|_| vec![None; picks.len()])
+    model
+        .submit(batch, rows, picks)
+        .and_then(|()| model.collect())
+        .unwrap_or_else(|_| vec![None; picks.len()])
 }
 
 #[cfg(test)]
@@ -195,17 +249,41 @@ mod tests {
             Ok(std::mem::take(&mut self.1))
         }
 
-        fn submit(&mut self, batch: Batch, rows: Vec<u32>, _: &[SamplingMetadata]) -> ops::Result<()> {
-            let place = |table: &[u32], at: usize| table[at / BLOCK_TOKENS] as usize * BLOCK_TOKENS + at % BLOCK_TOKENS;
+        fn submit(
+            &mut self,
+            batch: Batch,
+            rows: Vec<u32>,
+            _: &[SamplingMetadata],
+        ) -> ops::Result<()> {
+            let place = |table: &[u32], at: usize| {
+                table[at / BLOCK_TOKENS] as usize * BLOCK_TOKENS + at % BLOCK_TOKENS
+            };
             for ((slice, at), &token) in batch.rows().zip(&batch.tokens) {
-                slice.block_tables.iter().for_each(|table| self.0[place(table, at)] = token);
+                slice
+                    .block_tables
+                    .iter()
+                    .for_each(|table| self.0[place(table, at)] = token);
             }
             let pick = |(slice, last): (&ops::Slice, usize)| {
-                let token = next_token((0..=last).map(|at| self.0[place(&slice.block_tables[1], at)]));
-                let chosen = Logprob { token, logprob: 0.0, rank: 1 };
-                SamplerOutput { token, logprobs: Some(Logprobs { chosen, top: Vec::new() }) }
+                let token =
+                    next_token((0..=last).map(|at| self.0[place(&slice.block_tables[1], at)]));
+                let chosen = Logprob {
+                    token,
+                    logprob: 0.0,
+                    rank: 1,
+                };
+                SamplerOutput {
+                    token,
+                    logprobs: Some(Logprobs {
+                        chosen,
+                        top: Vec::new(),
+                    }),
+                }
             };
-            self.1 = rows.iter().map(|&row| batch.rows().nth(row as usize).map(pick)).collect();
+            self.1 = rows
+                .iter()
+                .map(|&row| batch.rows().nth(row as usize).map(pick))
+                .collect();
             Ok(())
         }
     }

@@ -1,6 +1,8 @@
-//! Whether drafting pays: what it has saved, less what it has cost, counted in steps without guesses.
+//! Whether drafting pays: what it has saved, less what it has cost, counted in steps without
+//! guesses.
 
-/// What each plain step earns for another try. Drafting that never pays loses no more than this share of the time.
+/// What each plain step earns for another try. Drafting that never pays loses no more than this
+/// share of the time.
 const ALLOWANCE: f64 = 0.01;
 /// Good times and bad are remembered only so far, so that a change is soon felt.
 const MOST_CREDIT: f64 = 6.0;
@@ -18,14 +20,20 @@ pub struct Ledger {
 
 impl Default for Ledger {
     fn default() -> Self {
-        Self { credit: FIRST_CREDIT, plain: None, since_plain: 0 }
+        Self {
+            credit: FIRST_CREDIT,
+            plain: None,
+            since_plain: 0,
+        }
     }
 }
 
 impl Ledger {
     /// A plain step's time, if the next step may guess.
     pub fn permit(&self, streams: usize) -> Option<f64> {
-        let (_, plain) = self.plain.filter(|&(measured, _)| measured == streams && self.since_plain < FRESH_STEPS)?;
+        let (_, plain) = self
+            .plain
+            .filter(|&(measured, _)| measured == streams && self.since_plain < FRESH_STEPS)?;
         (self.credit > 0.0).then_some(plain)
     }
 
@@ -34,9 +42,15 @@ impl Ledger {
     }
 
     pub fn note(&mut self, streams: usize, seconds: f64, guessed: usize, right: usize) {
-        let plain = self.plain.filter(|&(measured, _)| measured == streams).map(|(_, plain)| plain);
+        let plain = self
+            .plain
+            .filter(|&(measured, _)| measured == streams)
+            .map(|(_, plain)| plain);
         if guessed == 0 {
-            self.plain = Some((streams, plain.map_or(seconds, |plain| (plain + seconds.min(2.0 * plain)) / 2.0)));
+            self.plain = Some((
+                streams,
+                plain.map_or(seconds, |plain| (plain + seconds.min(2.0 * plain)) / 2.0),
+            ));
             self.since_plain = 0;
             self.credit += ALLOWANCE;
         } else if let Some(plain) = plain {

@@ -26,12 +26,18 @@ impl Lookup {
     pub const KEYS: [&str; 2] = ["prompt_lookup_min", "prompt_lookup_max"];
 
     pub fn from_config(config: &Config) -> Result<Self> {
-        let longest_match = config.or("prompt_lookup_max", config.or("prompt_lookup_min", 1)?.max(4))?;
+        let longest_match = config.or(
+            "prompt_lookup_max",
+            config.or("prompt_lookup_min", 1)?.max(4),
+        )?;
         let shortest_match = config.or("prompt_lookup_min", longest_match.min(2))?;
         if !(shortest_match..=64).contains(&longest_match) {
             return Err(config.invalid("prompt_lookup_max", "from prompt_lookup_min to 64"));
         }
-        Ok(Self { shortest_match, longest_match })
+        Ok(Self {
+            shortest_match,
+            longest_match,
+        })
     }
 
     /// Up to `most` tokens that followed the longest, and of those the latest, earlier match.
@@ -50,17 +56,28 @@ impl Lookup {
                 .take_while(|(a, b)| a == b)
                 .count()
         };
-        let best =
-            (1..tokens.len()).map(|end| (matched(end), end)).max().filter(|&(len, _)| len >= self.shortest_match);
-        best.map_or(Vec::new(), |(_, end)| tokens[end..].iter().cycle().take(most).copied().collect())
+        let best = (1..tokens.len())
+            .map(|end| (matched(end), end))
+            .max()
+            .filter(|&(len, _)| len >= self.shortest_match);
+        best.map_or(Vec::new(), |(_, end)| {
+            tokens[end..].iter().cycle().take(most).copied().collect()
+        })
     }
 }
 
 impl Record {
     pub fn note(&mut self, guessed: usize, right: usize) {
         self.earned = if right == guessed { 2 * guessed } else { right };
-        self.misses = if right > 0 { 0 } else { self.misses.saturating_add(1) };
-        self.pause = 2u32.saturating_pow(self.misses).min(LONGEST_PAUSE + 2).saturating_sub(2);
+        self.misses = if right > 0 {
+            0
+        } else {
+            self.misses.saturating_add(1)
+        };
+        self.pause = 2u32
+            .saturating_pow(self.misses)
+            .min(LONGEST_PAUSE + 2)
+            .saturating_sub(2);
     }
 }
 
@@ -70,7 +87,10 @@ mod tests {
 
     #[test]
     fn guesses_grow_while_they_are_right_and_pause_while_they_are_wrong() {
-        let lookup = Lookup { shortest_match: 2, longest_match: 3 };
+        let lookup = Lookup {
+            shortest_match: 2,
+            longest_match: 3,
+        };
         let record = &mut Record::default();
         let tokens = [1, 2, 3, 4, 5, 6, 7, 8, 2, 3, 9, 1, 2, 3];
         assert!(lookup.guess(&tokens[..9], 9, record).is_empty());
@@ -78,6 +98,9 @@ mod tests {
         record.note(2, 2);
         assert_eq!(lookup.guess(&tokens, 5, record), [4, 5, 6, 7, 8]);
         (0..3).for_each(|_| record.note(2, 0));
-        assert_eq!((0..20).position(|_| !lookup.guess(&tokens, 9, record).is_empty()), Some(6));
+        assert_eq!(
+            (0..20).position(|_| !lookup.guess(&tokens, 9, record).is_empty()),
+            Some(6)
+        );
     }
 }

@@ -1,7 +1,7 @@
 //! Guesses the next tokens, so that one step can check several.
 //!
-//! A guess is kept only where it equals the token that would have been drawn anyway, with the same random number. So
-//! speculation changes no output, greedy or sampled.
+//! A guess is kept only where it equals the token that would have been drawn anyway, with the same
+//! random number. So speculation changes no output, greedy or sampled.
 
 mod draft;
 mod ledger;
@@ -17,7 +17,8 @@ use scheduler::Id;
 use settings::Method;
 pub use settings::Speculation;
 
-/// Up to about this many rows, a step costs little more than reading the weights, so guesses are nearly free.
+/// Up to about this many rows, a step costs little more than reading the weights, so guesses are
+/// nearly free.
 const CHEAP_ROWS: usize = 8;
 
 /// A request that is decoding.
@@ -57,30 +58,43 @@ impl Guesser {
             Method::Lookup(lookup) => Source::Lookup(lookup, HashMap::new()),
             Method::Draft { .. } => Source::Draft(Box::new(drafter?)),
         };
-        Some(Self { most: settings.tokens, source })
+        Some(Self {
+            most: settings.tokens,
+            source,
+        })
     }
 
     /// Guesses for a step that has these streams and nothing else.
     pub fn guess(&mut self, streams: &[Stream]) -> HashMap<Id, Vec<u32>> {
-        let share = (CHEAP_ROWS / streams.len().max(1)).saturating_sub(1).min(self.most);
-        let wishes = streams.iter().map(|stream| (stream, share.min(stream.room)));
+        let share = (CHEAP_ROWS / streams.len().max(1))
+            .saturating_sub(1)
+            .min(self.most);
+        let wishes = streams
+            .iter()
+            .map(|stream| (stream, share.min(stream.room)));
         let wishes = wishes.filter(|&(_, most)| most > 0);
         match &mut self.source {
             Source::Lookup(lookup, records) => wishes
                 .map(|(&Stream { id, tokens, .. }, most)| {
-                    (id, lookup.guess(tokens, most, records.entry(id).or_default()))
+                    (
+                        id,
+                        lookup.guess(tokens, most, records.entry(id).or_default()),
+                    )
                 })
                 .collect(),
             Source::Draft(drafter) => drafter.guess(streams.len(), wishes),
         }
     }
 
-    /// Takes the outcome of a step of `seconds` that only decoded, with a verdict for each of its streams.
+    /// Takes the outcome of a step of `seconds` that only decoded, with a verdict for each of its
+    /// streams.
     pub fn note(&mut self, seconds: f64, verdicts: &[Verdict]) {
         match &mut self.source {
             Source::Lookup(_, records) => {
                 for verdict in verdicts.iter().filter(|verdict| verdict.guessed > 0) {
-                    records.entry(verdict.id).and_modify(|record| record.note(verdict.guessed, verdict.right));
+                    records
+                        .entry(verdict.id)
+                        .and_modify(|record| record.note(verdict.guessed, verdict.right));
                 }
             }
             Source::Draft(drafter) => drafter.note(seconds, verdicts),

@@ -17,7 +17,12 @@ pub struct Speculation {
 #[derive(Clone, Debug)]
 pub(super) enum Method {
     Lookup(Lookup),
-    Draft { model: String, revision: Option<String>, quantization: Option<String>, max_model_len: Option<usize> },
+    Draft {
+        model: String,
+        revision: Option<String>,
+        quantization: Option<String>,
+        max_model_len: Option<usize>,
+    },
 }
 
 impl Speculation {
@@ -26,21 +31,28 @@ impl Speculation {
         let method = config.get::<String>("method")?;
         let model = config.get::<String>("model")?;
         let (method, keys) = match (method.as_deref(), model.as_deref()) {
-            (Some("ngram" | "ngram_gpu"), _) | (None, Some("ngram" | "[ngram]")) => {
-                (Method::Lookup(Lookup::from_config(config)?), &Lookup::KEYS[..])
-            }
-            (Some("draft_model") | None, _) => {
-                (Method::draft(config)?, &["revision", "quantization", "max_model_len"][..])
-            }
+            (Some("ngram" | "ngram_gpu"), _) | (None, Some("ngram" | "[ngram]")) => (
+                Method::Lookup(Lookup::from_config(config)?),
+                &Lookup::KEYS[..],
+            ),
+            (Some("draft_model") | None, _) => (
+                Method::draft(config)?,
+                &["revision", "quantization", "max_model_len"][..],
+            ),
             (Some(_), _) => {
                 tracing::info!(
-                    "notice: --speculative-config has no effect: only the methods \"ngram\" and \"draft_model\" are supported"
+                    "notice: --speculative-config has no effect: only the methods \"ngram\" and \
+                     \"draft_model\" are supported"
                 );
                 return Ok(None);
             }
         };
         let known = [keys, &["method", "model", "num_speculative_tokens"]].concat();
-        for key in config.entries().keys().filter(|key| !known.contains(&key.as_str())) {
+        for key in config
+            .entries()
+            .keys()
+            .filter(|key| !known.contains(&key.as_str()))
+        {
             tracing::info!("notice: {key:?} in --speculative-config has no effect");
         }
         let tokens = config.or("num_speculative_tokens", CHEAP_ROWS - 1)?;
@@ -51,19 +63,32 @@ impl Speculation {
         Ok(Some(Self { tokens, method }))
     }
 
-    /// How the draft model runs, if there is one, beside a model whose ranks have `threads` threads each.
+    /// How the draft model runs, if there is one, beside a model whose ranks have `threads` threads
+    /// each.
     pub(crate) fn draft_options(&self, target: &Options, threads: usize) -> Option<Options> {
-        let Method::Draft { model, revision, quantization, max_model_len } = self.method.clone() else {
+        let Method::Draft {
+            model,
+            revision,
+            quantization,
+            max_model_len,
+        } = self.method.clone()
+        else {
             return None;
         };
         Some(Options {
-            hub: HubSettings { revision: revision.unwrap_or("main".into()), ..target.hub.clone() },
+            hub: HubSettings {
+                revision: revision.unwrap_or("main".into()),
+                ..target.hub.clone()
+            },
             quantization,
             max_model_len,
             dummy_weights: target.dummy_weights,
             skip_tokenizer_init: true,
             runner: crate::Runner::Generate,
-            images: ImageOptions { per_prompt: Some(0), ..ImageOptions::default() },
+            images: ImageOptions {
+                per_prompt: Some(0),
+                ..ImageOptions::default()
+            },
             max_num_batched_tokens: Some(128),
             enforce_eager: target.enforce_eager,
             device: target.device.clone(),
@@ -78,10 +103,14 @@ impl Speculation {
 
 impl Method {
     fn draft(config: &Config) -> Result<Self> {
-        let model =
-            config.get("model")?.ok_or_else(|| config.invalid("model", "a draft model, unless method is \"ngram\""))?;
+        let model = config
+            .get("model")?
+            .ok_or_else(|| config.invalid("model", "a draft model, unless method is \"ngram\""))?;
         let quantization = config.get::<String>("quantization")?;
-        if quantization.as_ref().is_some_and(|method| quantization_methods().all(|known| known != method)) {
+        if quantization
+            .as_ref()
+            .is_some_and(|method| quantization_methods().all(|known| known != method))
+        {
             return Err(config.invalid("quantization", "a method that --quantization takes"));
         }
         Ok(Self::Draft {

@@ -37,7 +37,8 @@ pub struct Layout {
     pub text: String,
     /// The sizes that it is resized to, one after another.
     resizes: Vec<[usize; 2]>,
-    /// Each image's size, and its corner in the resized image. One with no corner shows all of that.
+    /// Each image's size, and its corner in the resized image. One with no corner shows all of
+    /// that.
     cuts: Vec<([usize; 2], Option<[usize; 2]>)>,
 }
 
@@ -46,7 +47,8 @@ impl Layout {
         self.cuts.iter().map(|&(size, _)| size)
     }
 
-    /// The most that resizing an image of this size holds at once. It goes across first, and then down.
+    /// The most that resizing an image of this size holds at once. It goes across first, and then
+    /// down.
     fn resizing_bytes(&self, mut size: [usize; 2]) -> usize {
         let mut peak = 0;
         for next in self.resizes.iter().copied().chain(self.sizes().last()) {
@@ -68,7 +70,10 @@ impl Processor {
 
     /// A folder with no processor config gets transformers' defaults.
     pub fn load(folder: &Folder, shape: ImageShape) -> Result<Self> {
-        let nested = folder.config(Self::FILES[0])?.map(|config| config.section("image_processor")).transpose()?;
+        let nested = folder
+            .config(Self::FILES[0])?
+            .map(|config| config.section("image_processor"))
+            .transpose()?;
         let own = match nested.flatten() {
             Some(nested) => nested,
             None => folder.config(Self::FILES[1])?.unwrap_or_default(),
@@ -81,17 +86,29 @@ impl Processor {
             return Err(config.invalid("do_resize", "true"));
         }
         let (rule, resample, [mean, spread]) = match shape.side {
-            None => (Rule::Whole(Whole::read(&config, shape)?), Whole::RESAMPLE, Whole::COLOURS),
-            Some(side) => (Rule::Tiles(Tiles::read(&config, side)?), Tiles::RESAMPLE, Tiles::COLOURS),
+            None => (
+                Rule::Whole(Whole::read(&config, shape)?),
+                Whole::RESAMPLE,
+                Whole::COLOURS,
+            ),
+            Some(side) => (
+                Rule::Tiles(Tiles::read(&config, side)?),
+                Tiles::RESAMPLE,
+                Tiles::COLOURS,
+            ),
         };
-        let channels = |key: &str, default: [f64; 3], least: f64| match config.one_or_many::<f64>(key)?[..] {
-            [] => Ok(default),
-            [all] if all >= least => Ok([all; 3]),
-            [red, green, blue] if red.min(green).min(blue) >= least => Ok([red, green, blue]),
-            _ => Err(config.invalid(key, &format!("one number or three, of at least {least}"))),
-        };
+        let channels =
+            |key: &str, default: [f64; 3], least: f64| match config.one_or_many::<f64>(key)?[..] {
+                [] => Ok(default),
+                [all] if all >= least => Ok([all; 3]),
+                [red, green, blue] if red.min(green).min(blue) >= least => Ok([red, green, blue]),
+                _ => Err(config.invalid(key, &format!("one number or three, of at least {least}"))),
+            };
         let (mean, spread) = match config.or("do_normalize", true)? {
-            true => (channels("image_mean", mean, 0.0)?, channels("image_std", spread, 0.001)?),
+            true => (
+                channels("image_mean", mean, 0.0)?,
+                channels("image_std", spread, 0.001)?,
+            ),
             false => ([0.0; 3], [1.0; 3]),
         };
         let factor = if config.or("do_rescale", true)? {
@@ -99,8 +116,15 @@ impl Processor {
         } else {
             1.0
         };
-        let scaling = [0, 1, 2].map(|channel| [factor, -mean[channel]].map(|value| (value / spread[channel]) as f32));
-        Ok(Self { filter: Filter::read(&config, resample)?, config, shape, rule, scaling })
+        let scaling = [0, 1, 2]
+            .map(|channel| [factor, -mean[channel]].map(|value| (value / spread[channel]) as f32));
+        Ok(Self {
+            filter: Filter::read(&config, resample)?,
+            config,
+            shape,
+            rule,
+            scaling,
+        })
     }
 
     /// With `--mm-processor-kwargs`, or a request's. Also gives the keys that have no effect.
@@ -109,9 +133,19 @@ impl Processor {
             Rule::Whole(_) => Whole::KEYS,
             Rule::Tiles(_) => Tiles::KEYS,
         };
-        let shared =
-            ["do_resize", "do_rescale", "do_normalize", "rescale_factor", "image_mean", "image_std", "resample"];
-        let unknown = overrides.entries().keys().filter(|key| !own.iter().chain(&shared).any(|known| known == key));
+        let shared = [
+            "do_resize",
+            "do_rescale",
+            "do_normalize",
+            "rescale_factor",
+            "image_mean",
+            "image_std",
+            "resample",
+        ];
+        let unknown = overrides
+            .entries()
+            .keys()
+            .filter(|key| !own.iter().chain(&shared).any(|known| known == key));
         let mut earlier = self.config.entries().clone();
         if let Rule::Whole(whole) = self.rule {
             whole.spell_as_defaults(&mut earlier, overrides);
@@ -138,7 +172,8 @@ impl Processor {
         if width.max(height) > MAX_ASPECT * width.min(height) {
             ops::bail!(
                 "bad-image",
-                "it has {width} × {height} pixels, but one side may be at most {MAX_ASPECT} times the other; crop it"
+                "it has {width} × {height} pixels, but one side may be at most {MAX_ASPECT} times \
+                 the other; crop it"
             );
         }
         Ok(match self.rule {
@@ -150,7 +185,8 @@ impl Processor {
     /// The images stay charged to the budget.
     pub fn images(&self, file: &ImageFile, layout: &Layout, budget: &Budget) -> Result<Vec<Image>> {
         let image_bytes = layout.sizes().map(rgb_bytes).sum();
-        let mut memory = budget.lease(file.peak_bytes.max(layout.resizing_bytes(file.size)) + image_bytes)?;
+        let mut memory =
+            budget.lease(file.peak_bytes.max(layout.resizing_bytes(file.size)) + image_bytes)?;
         let mut cpu = CpuMeter::start(budget);
         let mut image = file.decode()?;
         for &size in &layout.resizes {
@@ -160,13 +196,25 @@ impl Processor {
         let cut = |&(size, corner): &([usize; 2], Option<[usize; 2]>)| {
             let pixels = match corner {
                 Some([left, top]) => {
-                    let rows = image.chunks(3 * image.width() as usize).skip(top).take(size[1]);
-                    rows.map(|row| &row[3 * left..][..3 * size[0]]).collect::<Vec<_>>().concat()
+                    let rows = image
+                        .chunks(3 * image.width() as usize)
+                        .skip(top)
+                        .take(size[1]);
+                    rows.map(|row| &row[3 * left..][..3 * size[0]])
+                        .collect::<Vec<_>>()
+                        .concat()
                 }
                 // It comes last.
-                None => self.filter.resize(std::mem::take(&mut image), size)?.into_raw(),
+                None => self
+                    .filter
+                    .resize(std::mem::take(&mut image), size)?
+                    .into_raw(),
             };
-            Ok(Image { size, pixels, scaling: self.scaling })
+            Ok(Image {
+                size,
+                pixels,
+                scaling: self.scaling,
+            })
         };
         let images = layout.cuts.iter().map(cut).collect::<Result<_>>()?;
         cpu.check()?;

@@ -6,7 +6,10 @@ use super::table::{Comparison, DECODE, DIVERGENCE, PERPLEXITY, PREFILL, SIZE};
 const STYLE: &str = include_str!("report.css");
 
 pub fn escape(text: &str) -> String {
-    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
+    text.replace('&', "&amp;")
+        .replace('<', "&lt;")
+        .replace('>', "&gt;")
+        .replace('"', "&quot;")
 }
 
 pub fn page(comparison: &Comparison) -> String {
@@ -16,19 +19,42 @@ pub fn page(comparison: &Comparison) -> String {
     for (index, cells) in comparison.cells().iter().enumerate() {
         let (tag, badge) = match index {
             0 => ("th", String::new()),
-            _ => ("td", format!(r#"<span class="badge c{}">{index}</span>"#, plot::colour(index))),
+            _ => (
+                "td",
+                format!(
+                    r#"<span class="badge c{}">{index}</span>"#,
+                    plot::colour(index)
+                ),
+            ),
         };
-        let figures: String = cells[1..].iter().map(|cell| format!("<{tag}>{}</{tag}>", escape(cell))).collect();
-        table += &format!("<tr><{tag}>{badge}{}</{tag}>{figures}</tr>\n", escape(&cells[0]));
+        let figures: String = cells[1..]
+            .iter()
+            .map(|cell| format!("<{tag}>{}</{tag}>", escape(cell)))
+            .collect();
+        table += &format!(
+            "<tr><{tag}>{badge}{}</{tag}>{figures}</tr>\n",
+            escape(&cells[0])
+        );
     }
     for quality in [PERPLEXITY, DIVERGENCE] {
         for cost in [SIZE, PREFILL, DECODE] {
             let points = rows.iter().zip(1..).filter_map(|(row, number)| {
                 let x = (cost.value)(row, &rows[0]);
                 let y = (quality.value)(row, &rows[0]);
-                let title =
-                    format!("{}: {} {}, {} {}", row.label(), quality.title, quality.show(y), cost.title, cost.show(x));
-                Some(Point { x: x?, y: y?, number, title: escape(&title) })
+                let title = format!(
+                    "{}: {} {}, {} {}",
+                    row.label(),
+                    quality.title,
+                    quality.show(y),
+                    cost.title,
+                    cost.show(x)
+                );
+                Some(Point {
+                    x: x?,
+                    y: y?,
+                    number,
+                    title: escape(&title),
+                })
             });
             plots += &plot::scatter(
                 &points.collect::<Vec<_>>(),
@@ -39,7 +65,10 @@ pub fn page(comparison: &Comparison) -> String {
     }
     let model = escape(&comparison.model);
     let notes = comparison.notes();
-    let notes: String = notes.iter().map(|note| format!("<li>{}</li>\n", escape(note))).collect();
+    let notes: String = notes
+        .iter()
+        .map(|note| format!("<li>{}</li>\n", escape(note)))
+        .collect();
     format!(
         r#"<!doctype html>
 <html lang="en">

@@ -1,4 +1,5 @@
-//! The results so far, on disk after every step, so that an interrupted comparison goes on where it stopped.
+//! The results so far, on disk after every step, so that an interrupted comparison goes on where it
+//! stopped.
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, Read};
@@ -12,7 +13,10 @@ const FILE: &str = "journal.json";
 const FORMAT_VERSION: u64 = 1;
 const MAX_BYTES: u64 = 64 << 20;
 
-const JOURNAL: Kind = Kind { name: "the journal of a comparison", recognizes };
+const JOURNAL: Kind = Kind {
+    name: "the journal of a comparison",
+    recognizes,
+};
 
 /// Each step's result, under a hash of all that shaped it.
 pub struct Journal {
@@ -41,7 +45,8 @@ impl Journal {
         if !path.exists() && !output::visible_names(folder)?.is_empty() {
             bail!(
                 "output-exists",
-                "{} holds files that no comparison wrote; choose a new or empty folder with --output",
+                "{} holds files that no comparison wrote; choose a new or empty folder with \
+                 --output",
                 folder.display()
             );
         }
@@ -49,18 +54,29 @@ impl Journal {
         let contents = match fs::read(&path).ok().and_then(parse) {
             Some(old) if old["format_version"] == FORMAT_VERSION => old,
             Some(_) => {
-                bail!("bad-file", "{} is from a newer tokenmill; use that, or choose another --output", path.display())
+                bail!(
+                    "bad-file",
+                    "{} is from a newer tokenmill; use that, or choose another --output",
+                    path.display()
+                )
             }
             None => {
                 if path.exists() {
-                    tracing::warn!("{} cannot be read, so everything is measured again", path.display());
+                    tracing::warn!(
+                        "{} cannot be read, so everything is measured again",
+                        path.display()
+                    );
                 }
                 let empty = json!({"format_version": FORMAT_VERSION, "steps": {}});
                 file.write(empty.to_string().as_bytes())?;
                 empty
             }
         };
-        Ok(Self { path, contents, _lock: lock })
+        Ok(Self {
+            path,
+            contents,
+            _lock: lock,
+        })
     }
 
     pub fn get(&self, inputs: &str) -> Option<&Value> {
@@ -69,11 +85,17 @@ impl Journal {
 
     pub fn set(&mut self, inputs: &str, result: Value) -> Result<()> {
         self.contents["steps"][blake3::hash(inputs.as_bytes()).to_hex().as_str()] = result;
-        OutputFile::claim(&self.path, JOURNAL, &Inputs::default())?.write(self.contents.to_string().as_bytes())
+        OutputFile::claim(&self.path, JOURNAL, &Inputs::default())?
+            .write(self.contents.to_string().as_bytes())
     }
 
     /// The step's earlier result, or else a new one, which is kept.
-    pub fn step(&mut self, label: &str, inputs: &str, run: impl FnOnce() -> Result<Value>) -> Result<Value> {
+    pub fn step(
+        &mut self,
+        label: &str,
+        inputs: &str,
+        run: impl FnOnce() -> Result<Value>,
+    ) -> Result<Value> {
         if let Some(result) = self.get(inputs) {
             tracing::info!("{label}: kept from the last run");
             return Ok(result.clone());

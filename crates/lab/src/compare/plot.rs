@@ -29,22 +29,39 @@ struct Axis {
 
 impl Axis {
     fn new(values: impl Iterator<Item = f64>, span: [f64; 2]) -> Self {
-        let (low, high) = values.fold((f64::MAX, f64::MIN), |(low, high), value| (low.min(value), high.max(value)));
+        let (low, high) = values.fold((f64::MAX, f64::MIN), |(low, high), value| {
+            (low.min(value), high.max(value))
+        });
         let rough = ((high - low) / 4.0).max(high.abs() * 1e-3).max(1e-6);
         let power = 10f64.powf(rough.log10().floor());
-        let step =
-            [1.0, 2.0, 5.0].map(|digit| digit * power).into_iter().find(|&step| step >= rough).unwrap_or(10.0 * power);
+        let step = [1.0, 2.0, 5.0]
+            .map(|digit| digit * power)
+            .into_iter()
+            .find(|&step| step >= rough)
+            .unwrap_or(10.0 * power);
         let first = (low / step).floor() * step;
-        Self { first, step, steps: (((high - first) / step).ceil() as usize).clamp(1, 8), span }
+        Self {
+            first,
+            step,
+            steps: (((high - first) / step).ceil() as usize).clamp(1, 8),
+            span,
+        }
     }
 
     fn place(&self, value: f64) -> f64 {
-        self.span[0] + (value - self.first) / (self.step * self.steps as f64) * (self.span[1] - self.span[0])
+        self.span[0]
+            + (value - self.first) / (self.step * self.steps as f64) * (self.span[1] - self.span[0])
     }
 
     fn ticks(&self) -> impl Iterator<Item = (f64, String)> {
         let digits = (-self.step.log10().floor()).max(0.0) as usize;
-        let label = move |value: f64| if value < 1e6 { format!("{value:.digits$}") } else { format!("{value:.1e}") };
+        let label = move |value: f64| {
+            if value < 1e6 {
+                format!("{value:.digits$}")
+            } else {
+                format!("{value:.1e}")
+            }
+        };
         (0..=self.steps)
             .map(|at| self.first + at as f64 * self.step)
             .map(move |value| (self.place(value), label(value)))
@@ -60,8 +77,9 @@ pub fn scatter(points: &[Point], x_title: &str, y_title: &str) -> String {
     let [[left, right], [bottom, top]] = SPANS;
     let across = Axis::new(points.iter().map(|point| point.x), SPANS[0]);
     let up = Axis::new(points.iter().map(|point| point.y), SPANS[1]);
-    let mut svg =
-        format!(r#"<svg viewBox="0 0 {width} {height}" role="img" aria-label="{y_title} against {x_title}">"#);
+    let mut svg = format!(
+        r#"<svg viewBox="0 0 {width} {height}" role="img" aria-label="{y_title} against {x_title}">"#
+    );
     for (x, label) in across.ticks() {
         svg += &format!(
             r#"<path class="grid" d="M{x:.1} {top}V{bottom}"/><text x="{x:.1}" y="{}">{label}</text>"#,
@@ -74,10 +92,23 @@ pub fn scatter(points: &[Point], x_title: &str, y_title: &str) -> String {
             left - 11.0
         );
     }
-    svg += &format!(r#"<text x="{}" y="{}">{x_title}</text>"#, (left + right) / 2.0, height - 9.0);
-    svg += &format!(r#"<text transform="translate(8 {}) rotate(-90)">{y_title}</text>"#, (top + bottom) / 2.0);
+    svg += &format!(
+        r#"<text x="{}" y="{}">{x_title}</text>"#,
+        (left + right) / 2.0,
+        height - 9.0
+    );
+    svg += &format!(
+        r#"<text transform="translate(8 {}) rotate(-90)">{y_title}</text>"#,
+        (top + bottom) / 2.0
+    );
     let mut badges: Vec<[f64; 2]> = Vec::new();
-    for Point { x, y, number, title } in points {
+    for Point {
+        x,
+        y,
+        number,
+        title,
+    } in points
+    {
         let x = across.place(*x);
         let y = up.place(*y);
         let [badge_x, badge_y] = free_place([x, y], &badges);
@@ -90,7 +121,8 @@ pub fn scatter(points: &[Point], x_title: &str, y_title: &str) -> String {
     svg + "</svg>\n"
 }
 
-/// The point itself or, where a badge is already there, the nearest free place around it. A line then joins the two.
+/// The point itself or, where a badge is already there, the nearest free place around it. A line
+/// then joins the two.
 fn free_place([x, y]: [f64; 2], taken: &[[f64; 2]]) -> [f64; 2] {
     let [[left, right], [bottom, top]] = SPANS;
     let around = (0..64).map(|at| {
@@ -98,7 +130,15 @@ fn free_place([x, y]: [f64; 2], taken: &[[f64; 2]]) -> [f64; 2] {
         let angle = f64::from(at) * std::f64::consts::FRAC_PI_4;
         [x + distance * angle.cos(), y - distance * angle.sin()]
     });
-    let is_free = |[x, y]: &[f64; 2]| taken.iter().all(|other| (other[0] - x).hypot(other[1] - y) > 2.0 * RADIUS);
+    let is_free = |[x, y]: &[f64; 2]| {
+        taken
+            .iter()
+            .all(|other| (other[0] - x).hypot(other[1] - y) > 2.0 * RADIUS)
+    };
     let inside = around.filter(|[x, y]| (left..=right).contains(x) && (top..=bottom).contains(y));
-    [[x, y]].into_iter().chain(inside).find(is_free).unwrap_or([x, y])
+    [[x, y]]
+        .into_iter()
+        .chain(inside)
+        .find(is_free)
+        .unwrap_or([x, y])
 }

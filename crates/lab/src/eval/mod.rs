@@ -34,18 +34,31 @@ impl Eval {
         output::Inputs::default().with(self.tasks.iter().filter_map(|task| task.file.clone()))
     }
 
-    pub fn run(&self, model: &Options, baseline: Option<&Options>, progress: Progress) -> Result<EvalReport> {
+    pub fn run(
+        &self,
+        model: &Options,
+        baseline: Option<&Options>,
+        progress: Progress,
+    ) -> Result<EvalReport> {
         let model = Layerwise::open(model, self.activations)?;
-        let other = baseline.map(|options| Layerwise::open(options, self.activations)).transpose()?;
+        let other = baseline
+            .map(|options| Layerwise::open(options, self.activations))
+            .transpose()?;
         self.suite(model.options())?.run(
             &model,
-            other.as_ref().map(|other| Baseline::new(other, None)).as_mut(),
+            other
+                .as_ref()
+                .map(|other| Baseline::new(other, None))
+                .as_mut(),
             progress,
         )
     }
 
     pub(crate) fn suite(&self, options: &Options) -> Result<Suite> {
-        let tasks = self.tasks.iter().map(|task| Ok((task.clone(), task.items(self.limit, &options.hub)?)));
+        let tasks = self
+            .tasks
+            .iter()
+            .map(|task| Ok((task.clone(), task.items(self.limit, &options.hub)?)));
         tasks.collect::<Result<_>>().map(Suite)
     }
 }
@@ -58,23 +71,34 @@ impl Suite {
         progress: Progress,
     ) -> Result<EvalReport> {
         let other = baseline.as_ref().map(|baseline| baseline.model);
-        other.iter().try_for_each(|other| check_alike(model, other))?;
-        other.into_iter().chain([model]).try_for_each(Layerwise::fetch)?;
-        let length = model.max_model_len().min(other.map_or(usize::MAX, Layerwise::max_model_len));
+        other
+            .iter()
+            .try_for_each(|other| check_alike(model, other))?;
+        other
+            .into_iter()
+            .chain([model])
+            .try_for_each(Layerwise::fetch)?;
+        let length = model
+            .max_model_len()
+            .min(other.map_or(usize::MAX, Layerwise::max_model_len));
         let mut tasks = Vec::new();
         for (task, items) in &self.0 {
             let mut windows = Vec::new();
             for (index, item) in items.iter().enumerate() {
-                windows.extend(item.windows(index, model, length)?.into_iter().filter(|window| window.scored > 0));
+                windows.extend(
+                    item.windows(index, model, length)?
+                        .into_iter()
+                        .filter(|window| window.scored > 0),
+                );
             }
             let totals = scoring::score(model, baseline.as_deref_mut(), &windows, &|done, all| {
                 progress(task.name(), done, all)
             })?;
-            let mut logprobs: Vec<Vec<f64>> = items.iter().map(|item| vec![0.0; item.texts()]).collect();
-            windows
-                .iter()
-                .zip(&totals)
-                .for_each(|(window, totals)| logprobs[window.place.0][window.place.1] += totals.logprob);
+            let mut logprobs: Vec<Vec<f64>> =
+                items.iter().map(|item| vec![0.0; item.texts()]).collect();
+            windows.iter().zip(&totals).for_each(|(window, totals)| {
+                logprobs[window.place.0][window.place.1] += totals.logprob
+            });
             let mut metrics = (task.kind.metrics)(items, &logprobs);
             let by_token = |name, sum: fn(&Totals) -> f64| {
                 let mut pairs = vec![(0.0, 0.0); items.len()];
@@ -84,7 +108,11 @@ impl Suite {
                     *bottom = *bottom + window.scored as f64;
                 }
                 let (value, stderr) = ratio(&pairs);
-                Metric { name, value, stderr }
+                Metric {
+                    name,
+                    value,
+                    stderr,
+                }
             };
             if other.is_some() {
                 metrics.extend([
@@ -92,7 +120,11 @@ impl Suite {
                     by_token("top1_agreement", |totals| totals.agreements),
                 ]);
             }
-            let samples = items.iter().zip(&logprobs).map(|(item, logprobs)| item.sample(logprobs)).collect();
+            let samples = items
+                .iter()
+                .zip(&logprobs)
+                .map(|(item, logprobs)| item.sample(logprobs))
+                .collect();
             tasks.push(TaskReport {
                 name: task.name(),
                 tokens: windows.iter().map(|window| window.scored).sum(),
@@ -119,7 +151,8 @@ fn check_alike(model: &Layerwise, baseline: &Layerwise) -> Result<()> {
     if own != other || (0..own as u32).any(|token| differs(&token)) {
         bail!(
             "baseline-differs",
-            "{} and its baseline {} have different vocabularies ({own} and {other} tokens), so their logits cannot be compared; choose a baseline with the same tokenizer",
+            "{} and its baseline {} have different vocabularies ({own} and {other} tokens), so \
+             their logits cannot be compared; choose a baseline with the same tokenizer",
             model.options().model,
             baseline.options().model
         );

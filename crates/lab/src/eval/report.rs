@@ -25,7 +25,13 @@ pub struct TaskReport {
 impl EvalReport {
     /// What the tensors hold, which is what was scored.
     fn format(&self) -> String {
-        let Storage { format, quantized, projections, is_only_declared, .. } = &self.storage;
+        let Storage {
+            format,
+            quantized,
+            projections,
+            is_only_declared,
+            ..
+        } = &self.storage;
         match () {
             () if *is_only_declared => format!("{format}, NOT quantized as its config says"),
             () if *quantized > 0 && quantized < projections => {
@@ -36,15 +42,30 @@ impl EvalReport {
     }
 
     fn activations(&self) -> &'static str {
-        if self.activations == Activations::Declared { "declared" } else { "served" }
+        if self.activations == Activations::Declared {
+            "declared"
+        } else {
+            "served"
+        }
     }
 
     /// `with_samples` adds each item's logprobs.
     pub fn json(&self, with_samples: bool) -> Value {
-        let by_task =
-            |of: &dyn Fn(&TaskReport) -> Value| self.tasks.iter().map(|task| (task.name, of(task))).collect::<Value>();
-        let metric = |Metric { name, value, stderr }: &Metric| {
-            [(name.to_string(), json!(value)), (format!("{name}_stderr"), json!(stderr))]
+        let by_task = |of: &dyn Fn(&TaskReport) -> Value| {
+            self.tasks
+                .iter()
+                .map(|task| (task.name, of(task)))
+                .collect::<Value>()
+        };
+        let metric = |Metric {
+                          name,
+                          value,
+                          stderr,
+                      }: &Metric| {
+            [
+                (name.to_string(), json!(value)),
+                (format!("{name}_stderr"), json!(stderr)),
+            ]
         };
         let mut json = json!({
             "format_version": 1,
@@ -72,13 +93,40 @@ impl EvalReport {
 impl fmt::Display for EvalReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "Model        {}", self.model)?;
-        writeln!(f, "Weights      {}; {:.2} bits a projection weight", self.format(), self.storage.bits_per_weight)?;
-        writeln!(f, "Activations  as {}, in windows of up to {} tokens", self.activations(), self.length)?;
-        self.baseline.iter().try_for_each(|baseline| writeln!(f, "Baseline     {baseline}"))?;
-        writeln!(f, "\n{:<12}{:>7}  {:<17}{:>12}{:>12}", "Task", "Items", "Metric", "Value", "Stderr")?;
+        writeln!(
+            f,
+            "Weights      {}; {:.2} bits a projection weight",
+            self.format(),
+            self.storage.bits_per_weight
+        )?;
+        writeln!(
+            f,
+            "Activations  as {}, in windows of up to {} tokens",
+            self.activations(),
+            self.length
+        )?;
+        self.baseline
+            .iter()
+            .try_for_each(|baseline| writeln!(f, "Baseline     {baseline}"))?;
+        writeln!(
+            f,
+            "\n{:<12}{:>7}  {:<17}{:>12}{:>12}",
+            "Task", "Items", "Metric", "Value", "Stderr"
+        )?;
         for task in &self.tasks {
-            for Metric { name, value, stderr } in &task.metrics {
-                let shown = |number: f64| if number < 1e6 { format!("{number:.4}") } else { format!("{number:.3e}") };
+            for Metric {
+                name,
+                value,
+                stderr,
+            } in &task.metrics
+            {
+                let shown = |number: f64| {
+                    if number < 1e6 {
+                        format!("{number:.4}")
+                    } else {
+                        format!("{number:.3e}")
+                    }
+                };
                 writeln!(
                     f,
                     "{:<12}{:>7}  {name:<17}{:>12}{:>12}",

@@ -1,4 +1,5 @@
-//! Runs a model over windows, in batches that bound its memory, and holds its logits against a baseline's.
+//! Runs a model over windows, in batches that bound its memory, and holds its logits against a
+//! baseline's.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -26,30 +27,46 @@ pub struct Totals {
 
 pub struct Baseline<'a> {
     pub model: &'a Layerwise,
-    /// A file of its last states, and where each batch's lie, so that it runs once for any number of models.
+    /// A file of its last states, and where each batch's lie, so that it runs once for any number
+    /// of models.
     kept: Option<(File, HashMap<blake3::Hash, u64>)>,
 }
 
 impl<'a> Baseline<'a> {
     pub fn new(model: &'a Layerwise, keep_in: Option<&Path>) -> Self {
-        Self { model, kept: keep_in.and_then(|folder| Some((tempfile::tempfile_in(folder).ok()?, HashMap::new()))) }
+        Self {
+            model,
+            kept: keep_in
+                .and_then(|folder| Some((tempfile::tempfile_in(folder).ok()?, HashMap::new()))),
+        }
     }
 
     /// A file that fails only costs the time to run again.
-    fn last_states(&mut self, batch: &[Window], advance: &mut dyn FnMut(usize)) -> Result<Vec<f32>> {
+    fn last_states(
+        &mut self,
+        batch: &[Window],
+        advance: &mut dyn FnMut(usize),
+    ) -> Result<Vec<f32>> {
         let mut hasher = blake3::Hasher::new();
         batch.iter().for_each(|window| {
-            _ = hasher.update(&window.scored.to_le_bytes()).update(bytemuck::cast_slice(&window.tokens))
+            _ = hasher
+                .update(&window.scored.to_le_bytes())
+                .update(bytemuck::cast_slice(&window.tokens))
         });
-        if let Some((file, Some(&offset))) =
-            self.kept.as_ref().map(|(file, offsets)| (file, offsets.get(&hasher.finalize())))
+        if let Some((file, Some(&offset))) = self
+            .kept
+            .as_ref()
+            .map(|(file, offsets)| (file, offsets.get(&hasher.finalize())))
         {
             let mut states = vec![
                 0.0f32;
                 batch.iter().map(|window| window.scored).sum::<usize>()
                     * self.model.architecture().hidden_size()
             ];
-            if file.read_exact_at(bytemuck::cast_slice_mut(&mut states), offset).is_ok() {
+            if file
+                .read_exact_at(bytemuck::cast_slice_mut(&mut states), offset)
+                .is_ok()
+            {
                 advance(inputs(batch) * self.model.architecture().num_layers());
                 return Ok(states);
             }
@@ -70,8 +87,15 @@ fn inputs(windows: &[Window]) -> usize {
 }
 
 /// What the last layer gives for the positions that are scored.
-fn last_states(model: &Layerwise, batch: &[Window], advance: &mut dyn FnMut(usize)) -> Result<Vec<f32>> {
-    let sequences: Vec<&[u32]> = batch.iter().map(|window| &window.tokens[..window.tokens.len() - 1]).collect();
+fn last_states(
+    model: &Layerwise,
+    batch: &[Window],
+    advance: &mut dyn FnMut(usize),
+) -> Result<Vec<f32>> {
+    let sequences: Vec<&[u32]> = batch
+        .iter()
+        .map(|window| &window.tokens[..window.tokens.len() - 1])
+        .collect();
     let mut states = model.embed(&sequences)?;
     let hidden = model.architecture().hidden_size();
     for index in 0..model.architecture().num_layers() {
@@ -82,7 +106,9 @@ fn last_states(model: &Layerwise, batch: &[Window], advance: &mut dyn FnMut(usiz
     let mut kept = 0;
     for window in batch {
         end += window.tokens.len() - 1;
-        states.values.copy_within((end - window.scored) * hidden..end * hidden, kept * hidden);
+        states
+            .values
+            .copy_within((end - window.scored) * hidden..end * hidden, kept * hidden);
         kept += window.scored;
     }
     states.values.truncate(kept * hidden);
@@ -96,8 +122,15 @@ pub fn score(
     windows: &[Window],
     progress: &dyn Fn(usize, usize),
 ) -> Result<Vec<Totals>> {
-    let other = baseline.as_ref().map(|baseline| baseline.model).filter(|&other| !std::ptr::eq(other, model));
-    let layers: usize = other.into_iter().chain([model]).map(|model| model.architecture().num_layers()).sum();
+    let other = baseline
+        .as_ref()
+        .map(|baseline| baseline.model)
+        .filter(|&other| !std::ptr::eq(other, model));
+    let layers: usize = other
+        .into_iter()
+        .chain([model])
+        .map(|model| model.architecture().num_layers())
+        .sum();
     let mut done = 0;
     let all = inputs(windows) * (layers + 1);
     let mut totals = Vec::new();
@@ -112,18 +145,26 @@ pub fn score(
         fits
     });
     for batch in batches {
-        let expected = baseline.as_mut().map(|baseline| baseline.last_states(batch, &mut advance)).transpose()?;
+        let expected = baseline
+            .as_mut()
+            .map(|baseline| baseline.last_states(batch, &mut advance))
+            .transpose()?;
         let (states, expected) = match (expected, other) {
             (Some(own), None) => (own, None),
             (expected, _) => (last_states(model, batch, &mut advance)?, expected),
         };
-        totals.extend(score_batch(batch, (model, &states), other.zip(expected.as_deref()))?);
+        totals.extend(score_batch(
+            batch,
+            (model, &states),
+            other.zip(expected.as_deref()),
+        )?);
         advance(inputs(batch));
     }
     if totals.iter().any(|totals| !totals.logprob.is_finite()) {
         return Err(error!(
             "not-finite",
-            "the model gives the text no probability; `tokenmill check --deep` finds damaged weights"
+            "the model gives the text no probability; `tokenmill check --deep` finds damaged \
+             weights"
         ));
     }
     Ok(totals)
@@ -146,7 +187,11 @@ impl<'a> Scorer<'a> {
     }
 
     fn score(&mut self, next: &[u32]) -> Result<Vec<Scored>> {
-        self.head.score(self.states.next().unwrap_or_default(), next, &mut self.logits)
+        self.head.score(
+            self.states.next().unwrap_or_default(),
+            next,
+            &mut self.logits,
+        )
     }
 }
 
@@ -156,7 +201,9 @@ fn score_batch(
     baseline: Option<(&Layerwise, &[f32])>,
 ) -> Result<Vec<Totals>> {
     let targets = batch.iter().enumerate().flat_map(|(at, window)| {
-        window.tokens[window.tokens.len() - window.scored..].iter().map(move |&token| (at, token))
+        window.tokens[window.tokens.len() - window.scored..]
+            .iter()
+            .map(move |&token| (at, token))
     });
     let (owners, next): (Vec<usize>, Vec<u32>) = targets.unzip();
     let mut own = Scorer::new(model)?;
@@ -171,8 +218,13 @@ fn score_batch(
             totals.logprob += f64::from(scored.logprob);
             totals.agreements += f64::from(scored.likeliest == expected.likeliest);
             if let Some(other) = &other {
-                let [own, other] = [&own, other]
-                    .map(|scorer| scorer.logits.chunks(scorer.logits.len() / next.len()).nth(row).unwrap_or_default());
+                let [own, other] = [&own, other].map(|scorer| {
+                    scorer
+                        .logits
+                        .chunks(scorer.logits.len() / next.len())
+                        .nth(row)
+                        .unwrap_or_default()
+                });
                 totals.divergence += divergence((other, expected.log_mass), (own, scored.log_mass));
             }
         }
@@ -182,7 +234,10 @@ fn score_batch(
 
 /// KL(expected ‖ got), each given as logits and their log mass.
 fn divergence((expected, expected_mass): (&[f32], f32), (got, got_mass): (&[f32], f32)) -> f64 {
-    let logprobs = expected.iter().zip(got).map(|(expected, got)| (expected - expected_mass, got - got_mass));
+    let logprobs = expected
+        .iter()
+        .zip(got)
+        .map(|(expected, got)| (expected - expected_mass, got - got_mass));
     let terms = logprobs
         .filter(|(expected, _)| *expected > NEGLIGIBLE_LOGPROB)
         .map(|(expected, got)| expected.exp() * (expected - got));

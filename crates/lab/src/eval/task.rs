@@ -26,9 +26,17 @@ pub struct Kind {
 #[derive(Debug, Hash)]
 pub enum Item {
     /// Scored whole, and measured by the words and bytes that it had before it was cleaned.
-    Document { text: String, words: usize, bytes: usize },
+    Document {
+        text: String,
+        words: usize,
+        bytes: usize,
+    },
     /// One continuation, scored after each context.
-    Choice { contexts: Vec<String>, continuation: String, answer: usize },
+    Choice {
+        contexts: Vec<String>,
+        continuation: String,
+        answer: usize,
+    },
 }
 
 #[derive(Clone, Debug)]
@@ -60,7 +68,11 @@ impl FromStr for Task {
     fn from_str(name: &str) -> Result<Self> {
         let kind = KINDS.into_iter().find(|kind| kind.name == name.trim());
         kind.map(|kind| Self { kind, file: None }).ok_or_else(|| {
-            error!("bad-flag", "{name:?} is not a task; choose from {}", KINDS.map(|kind| kind.name).join(", "))
+            error!(
+                "bad-flag",
+                "{name:?} is not a task; choose from {}",
+                KINDS.map(|kind| kind.name).join(", ")
+            )
         })
     }
 }
@@ -81,21 +93,33 @@ impl Task {
             Some(file) => vec![file.clone()],
             None => checkpoint::dataset_files(repository, configuration, split, hub).map_err(
                 |Error { code, message }| {
-                    let cause =
-                        message.split_once("; ").or(message.split_once(". ")).map_or(&*message, |(cause, _)| cause);
+                    let cause = message
+                        .split_once("; ")
+                        .or(message.split_once(". "))
+                        .map_or(&*message, |(cause, _)| cause);
                     Error::new(
                         code,
-                        format!("the data of {name} cannot be had: {cause}. Give a file with --data {name}=FILE"),
+                        format!(
+                            "the data of {name} cannot be had: {cause}. Give a file with --data \
+                             {name}=FILE"
+                        ),
                     )
                 },
             )?,
         };
         let mut items = Vec::new();
         for path in &paths {
-            items.extend((self.kind.items)(data::read(path, &self.kind.wanted)?, path)?);
+            items.extend((self.kind.items)(
+                data::read(path, &self.kind.wanted)?,
+                path,
+            )?);
         }
         if items.is_empty() {
-            bail!("bad-data", "{} has nothing to score for {name}; check the file", paths[0].display());
+            bail!(
+                "bad-data",
+                "{} has nothing to score for {name}; check the file",
+                paths[0].display()
+            );
         }
         items.truncate(limit.unwrap_or(usize::MAX));
         Ok(items)
@@ -113,20 +137,41 @@ impl Item {
     /// As lm-evaluation-harness cuts them, for a model that reads at most `length` tokens.
     pub fn windows(&self, index: usize, model: &Layerwise, length: usize) -> Result<Vec<Window>> {
         let opening = || {
-            let token = model.tokenizer().opening().filter(|&token| (token as usize) < model.architecture().vocab_size);
-            token.ok_or_else(|| error!("bad-tokenizer", "a text is scored after the bos_token or eos_token, and tokenizer_config.json names neither; add one"))
+            let token = model
+                .tokenizer()
+                .opening()
+                .filter(|&token| (token as usize) < model.architecture().vocab_size);
+            token.ok_or_else(|| {
+                error!(
+                    "bad-tokenizer",
+                    "a text is scored after the bos_token or eos_token, and tokenizer_config.json \
+                     names neither; add one"
+                )
+            })
         };
         let last = |tokens: &[u32], scored: usize, text: usize| {
             let tokens = tokens[tokens.len().saturating_sub(length + 1)..].to_vec();
-            Window { scored: scored.min(tokens.len() - 1), tokens, place: (index, text) }
+            Window {
+                scored: scored.min(tokens.len() - 1),
+                tokens,
+                place: (index, text),
+            }
         };
         match self {
             Self::Document { text, .. } => {
                 let tokens = [vec![opening()?], model.encode(text, true)?].concat();
-                let ends = (1..tokens.len()).step_by(length).map(|start| (start, tokens.len().min(start + length)));
-                Ok(ends.map(|(start, end)| last(&tokens[..end], end - start, 0)).collect())
+                let ends = (1..tokens.len())
+                    .step_by(length)
+                    .map(|start| (start, tokens.len().min(start + length)));
+                Ok(ends
+                    .map(|(start, end)| last(&tokens[..end], end - start, 0))
+                    .collect())
             }
-            Self::Choice { contexts, continuation, .. } => {
+            Self::Choice {
+                contexts,
+                continuation,
+                ..
+            } => {
                 let window = |(text, context): (usize, &String)| {
                     let mut tokens = model.encode(context.trim_end(), true)?;
                     let whole = model.encode(&format!("{context} {continuation}"), true)?;
@@ -160,6 +205,12 @@ pub fn ratio(pairs: &[(f64, f64)]) -> (f64, Option<f64>) {
     let count = pairs.len() as f64;
     let bottom = pairs.iter().map(|pair| pair.1).sum::<f64>().max(1.0);
     let value = pairs.iter().map(|pair| pair.0).sum::<f64>() / bottom;
-    let squares: f64 = pairs.iter().map(|(top, bottom)| (top - value * bottom).powi(2)).sum();
-    (value, (count > 1.0).then(|| (squares * count / (count - 1.0)).sqrt() / bottom))
+    let squares: f64 = pairs
+        .iter()
+        .map(|(top, bottom)| (top - value * bottom).powi(2))
+        .sum();
+    (
+        value,
+        (count > 1.0).then(|| (squares * count / (count - 1.0)).sqrt() / bottom),
+    )
 }

@@ -33,9 +33,13 @@ impl Load {
     pub fn run(mut self, progress: Progress) -> Result<LoadReport> {
         self.client.find_model()?;
         let mut random = fastrand::Rng::with_seed(self.seed);
-        let requests = self.prompts.draw(&self.client, self.warm_ups, &mut random)?;
+        let requests = self
+            .prompts
+            .draw(&self.client, self.warm_ups, &mut random)?;
         let (warm_ups, requests) = requests.split_at(self.warm_ups);
-        warm_ups.iter().try_for_each(|request| self.client.time(request).map(drop))?;
+        warm_ups
+            .iter()
+            .try_for_each(|request| self.client.time(request).map(drop))?;
         let most = self.max_concurrency.unwrap_or(MOST_OPEN);
         let results = Mutex::new(Vec::new());
         let began = Instant::now();
@@ -59,12 +63,20 @@ impl Load {
                 let ended = ended.clone();
                 let run = move || {
                     let result = client.time(request);
-                    results.lock().unwrap_or_else(PoisonError::into_inner).push(result);
+                    results
+                        .lock()
+                        .unwrap_or_else(PoisonError::into_inner)
+                        .push(result);
                     ended.send(()).ok();
                 };
-                let thread = std::thread::Builder::new().stack_size(256 << 10).spawn_scoped(scope, run);
+                let thread = std::thread::Builder::new()
+                    .stack_size(256 << 10)
+                    .spawn_scoped(scope, run);
                 thread.map_err(|cause| {
-                    error!("out-of-threads", "cannot start a thread ({cause}); lower --max-concurrency")
+                    error!(
+                        "out-of-threads",
+                        "cannot start a thread ({cause}); lower --max-concurrency"
+                    )
                 })?;
             }
             (0..most.min(requests.len())).for_each(|_| await_one());
@@ -80,12 +92,18 @@ impl Load {
 
 /// A draw with this shape and a scale of 1, by Marsaglia and Tsang's method.
 fn gamma(shape: f64, random: &mut fastrand::Rng) -> f64 {
-    let boost = if shape < 1.0 { random.f64().powf(shape.recip()) } else { 1.0 };
+    let boost = if shape < 1.0 {
+        random.f64().powf(shape.recip())
+    } else {
+        1.0
+    };
     let size = if shape < 1.0 { shape + 1.0 } else { shape } - 1.0 / 3.0;
     loop {
-        let normal = (-2.0 * (1.0 - random.f64()).ln()).sqrt() * (std::f64::consts::TAU * random.f64()).cos();
+        let normal = (-2.0 * (1.0 - random.f64()).ln()).sqrt()
+            * (std::f64::consts::TAU * random.f64()).cos();
         let cube = (1.0 + normal / (9.0 * size).sqrt()).powi(3);
-        if cube > 0.0 && random.f64().ln() < normal * normal / 2.0 + size * (1.0 - cube + cube.ln()) {
+        if cube > 0.0 && random.f64().ln() < normal * normal / 2.0 + size * (1.0 - cube + cube.ln())
+        {
             return size * cube * boost;
         }
     }
@@ -97,9 +115,20 @@ mod tests {
     fn gaps_have_the_mean_and_variance_of_their_shape() {
         for shape in [0.3, 1.0, 4.0] {
             let mut random = fastrand::Rng::with_seed(1);
-            let draws: Vec<f64> = (0..40_000).map(|_| super::gamma(shape, &mut random)).collect();
-            let moment = |power| draws.iter().map(|draw| (draw - shape).powi(power)).sum::<f64>() / 40_000.0;
-            assert!(moment(1).abs() < 0.03 * shape && (moment(2) / shape - 1.0).abs() < 0.08, "{shape}");
+            let draws: Vec<f64> = (0..40_000)
+                .map(|_| super::gamma(shape, &mut random))
+                .collect();
+            let moment = |power| {
+                draws
+                    .iter()
+                    .map(|draw| (draw - shape).powi(power))
+                    .sum::<f64>()
+                    / 40_000.0
+            };
+            assert!(
+                moment(1).abs() < 0.03 * shape && (moment(2) / shape - 1.0).abs() < 0.08,
+                "{shape}"
+            );
         }
     }
 }

@@ -35,10 +35,14 @@ impl Timing {
         let last = self.arrivals[self.arrivals.len() - 1];
         let seconds = match latency {
             "ttft" => vec![first],
-            "tpot" => {
-                Vec::from_iter((self.output_tokens > 1).then(|| (last - first) / (self.output_tokens - 1) as f64))
-            }
-            "itl" => self.arrivals.windows(2).map(|pair| pair[1] - pair[0]).collect(),
+            "tpot" => Vec::from_iter(
+                (self.output_tokens > 1).then(|| (last - first) / (self.output_tokens - 1) as f64),
+            ),
+            "itl" => self
+                .arrivals
+                .windows(2)
+                .map(|pair| pair[1] - pair[0])
+                .collect(),
             _ => vec![last],
         };
         seconds.into_iter().map(|seconds| seconds * 1e3).collect()
@@ -49,12 +53,17 @@ impl LoadReport {
     pub(super) fn new(load: &Load, results: Vec<Result<Timing>>, seconds: f64) -> Result<Self> {
         let mut timings = Vec::new();
         let mut failures = Vec::new();
-        results
-            .into_iter()
-            .for_each(|result| result.map_or_else(|error| failures.push(error), |timing| timings.push(timing)));
+        results.into_iter().for_each(|result| {
+            result.map_or_else(|error| failures.push(error), |timing| timings.push(timing))
+        });
         match failures.first() {
-            Some(first) if timings.is_empty() => return Err(error!("bench-failed", "every request failed: {first}")),
-            Some(first) => tracing::warn!("{} requests failed, the first because {first}", failures.len()),
+            Some(first) if timings.is_empty() => {
+                return Err(error!("bench-failed", "every request failed: {first}"));
+            }
+            Some(first) => tracing::warn!(
+                "{} requests failed, the first because {first}",
+                failures.len()
+            ),
             None => {}
         }
         let settings = json!({
@@ -77,39 +86,82 @@ impl LoadReport {
 
     /// Each figure's label, key and value. One without a key is a heading.
     fn figures(&self) -> Vec<(String, String, Value)> {
-        let [input, output] = [|timing: &Timing| timing.prompt_tokens, |timing: &Timing| timing.output_tokens]
-            .map(|of| self.timings.iter().map(of).sum::<usize>());
+        let [input, output] = [
+            |timing: &Timing| timing.prompt_tokens,
+            |timing: &Timing| timing.output_tokens,
+        ]
+        .map(|of| self.timings.iter().map(of).sum::<usize>());
         let rate = |count: usize| json!(count as f64 / self.seconds);
         let mut figures = Vec::new();
-        let mut add = |label: &str, key: &str, value| figures.push((label.into(), key.into(), value));
-        add("Successful requests", "completed", self.timings.len().into());
+        let mut add =
+            |label: &str, key: &str, value| figures.push((label.into(), key.into(), value));
+        add(
+            "Successful requests",
+            "completed",
+            self.timings.len().into(),
+        );
         add("Failed requests", "failed", self.failures.len().into());
         add("Benchmark duration (s)", "duration", self.seconds.into());
         add("Total input tokens", "total_input_tokens", input.into());
-        add("Total generated tokens", "total_output_tokens", output.into());
-        add("Request throughput (req/s)", "request_throughput", rate(self.timings.len()));
+        add(
+            "Total generated tokens",
+            "total_output_tokens",
+            output.into(),
+        );
+        add(
+            "Request throughput (req/s)",
+            "request_throughput",
+            rate(self.timings.len()),
+        );
         if !self.goals.is_empty() {
             let is_good = |timing: &&Timing| {
-                self.goals.iter().all(|(name, most)| timing.milliseconds(name).iter().all(|time| time <= most))
+                self.goals
+                    .iter()
+                    .all(|(name, most)| timing.milliseconds(name).iter().all(|time| time <= most))
             };
-            add("Request goodput (req/s)", "request_goodput", rate(self.timings.iter().filter(is_good).count()));
+            add(
+                "Request goodput (req/s)",
+                "request_goodput",
+                rate(self.timings.iter().filter(is_good).count()),
+            );
         }
-        add("Output token throughput (tok/s)", "output_throughput", rate(output));
-        add("Total token throughput (tok/s)", "total_token_throughput", rate(input + output));
-        for (name, title) in LATENCIES.into_iter().filter(|(name, _)| self.latencies.iter().any(|shown| shown == name))
+        add(
+            "Output token throughput (tok/s)",
+            "output_throughput",
+            rate(output),
+        );
+        add(
+            "Total token throughput (tok/s)",
+            "total_token_throughput",
+            rate(input + output),
+        );
+        for (name, title) in LATENCIES
+            .into_iter()
+            .filter(|(name, _)| self.latencies.iter().any(|shown| shown == name))
         {
-            let times: Vec<f64> = self.timings.iter().flat_map(|timing| timing.milliseconds(name)).collect();
+            let times: Vec<f64> = self
+                .timings
+                .iter()
+                .flat_map(|timing| timing.milliseconds(name))
+                .collect();
             if times.is_empty() {
                 continue;
             }
             let mean = times.iter().sum::<f64>() / times.len() as f64;
-            let deviation = (times.iter().map(|time| (time - mean).powi(2)).sum::<f64>() / times.len() as f64).sqrt();
-            let usual = [("Mean".into(), mean), ("Median".into(), percentile(&times, 50)), ("Std".into(), deviation)];
+            let deviation = (times.iter().map(|time| (time - mean).powi(2)).sum::<f64>()
+                / times.len() as f64)
+                .sqrt();
+            let usual = [
+                ("Mean".into(), mean),
+                ("Median".into(), percentile(&times, 50)),
+                ("Std".into(), deviation),
+            ];
             add(title, "", Value::Null);
-            for (kind, value) in usual
-                .into_iter()
-                .chain(self.percentiles.iter().map(|&share| (format!("P{share}"), percentile(&times, share))))
-            {
+            for (kind, value) in usual.into_iter().chain(
+                self.percentiles
+                    .iter()
+                    .map(|&share| (format!("P{share}"), percentile(&times, share))),
+            ) {
                 add(
                     &format!("{kind} {} (ms)", name.to_uppercase()),
                     &format!("{}_{name}_ms", kind.to_lowercase()),
@@ -122,7 +174,10 @@ impl LoadReport {
 
     pub fn json(&self) -> Value {
         let mut json = self.settings.clone();
-        self.figures().into_iter().filter(|(_, key, _)| !key.is_empty()).for_each(|(_, key, value)| json[key] = value);
+        self.figures()
+            .into_iter()
+            .filter(|(_, key, _)| !key.is_empty())
+            .for_each(|(_, key, value)| json[key] = value);
         json
     }
 

@@ -16,8 +16,11 @@ const FEW_TOKENS: usize = 4096;
 const TOKEN_BYTES: usize = 8;
 
 /// `page` comes last, since a table may have numbers under that name.
-const WANTED: Wanted =
-    Wanted { columns: &["text", "content", "prompt", "page"], takes_text: true, keeps_blank_rows: false };
+const WANTED: Wanted = Wanted {
+    columns: &["text", "content", "prompt", "page"],
+    takes_text: true,
+    keeps_blank_rows: false,
+};
 
 #[derive(Clone, Debug)]
 pub struct Calibration {
@@ -39,9 +42,11 @@ impl Calibration {
         };
         let text = match data::read(path, &WANTED)? {
             Data::Text(text) => text,
-            Data::Records(records) => {
-                records.iter().map(|record| record_text(record, path)).collect::<Result<Vec<_>>>()?.join("\n\n")
-            }
+            Data::Records(records) => records
+                .iter()
+                .map(|record| record_text(record, path))
+                .collect::<Result<Vec<_>>>()?
+                .join("\n\n"),
         };
         if text.trim().is_empty() {
             bail!(
@@ -69,21 +74,38 @@ impl Calibration {
         Ok(sequences)
     }
 
-    /// Samples from all parts of the text. Only what they need is tokenized, so a large file costs little.
+    /// Samples from all parts of the text. Only what they need is tokenized, so a large file costs
+    /// little.
     fn spread_over(&self, text: &str, model: &Layerwise, length: usize) -> Result<Vec<Vec<u32>>> {
         if text.len() <= self.samples * length * TOKEN_BYTES {
             let opening = model.encode("", true)?;
             let tokens = model.encode(text, false)?;
-            let windows: Vec<_> = tokens.chunks(length.saturating_sub(opening.len()).max(1)).collect();
+            let windows: Vec<_> = tokens
+                .chunks(length.saturating_sub(opening.len()).max(1))
+                .collect();
             let count = self.samples.min(windows.len());
             return Ok((0..count)
-                .map(|at| opening.iter().chain(windows[at * windows.len() / count]).copied().take(length).collect())
+                .map(|at| {
+                    opening
+                        .iter()
+                        .chain(windows[at * windows.len() / count])
+                        .copied()
+                        .take(length)
+                        .collect()
+                })
                 .collect());
         }
-        let boundary = |at: usize| (at..text.len()).find(|&at| text.is_char_boundary(at)).unwrap_or(text.len());
+        let boundary = |at: usize| {
+            (at..text.len())
+                .find(|&at| text.is_char_boundary(at))
+                .unwrap_or(text.len())
+        };
         let sample = |at: usize| {
             let start = at * text.len() / self.samples;
-            let mut tokens = model.encode(&text[boundary(start)..boundary(start + length * TOKEN_BYTES)], true)?;
+            let mut tokens = model.encode(
+                &text[boundary(start)..boundary(start + length * TOKEN_BYTES)],
+                true,
+            )?;
             tokens.truncate(length);
             Ok(tokens)
         };
@@ -91,7 +113,12 @@ impl Calibration {
     }
 
     /// The model goes on from one random token for each sample, always in the same way.
-    fn written_by(&self, model: &Layerwise, length: usize, progress: Progress) -> Result<Vec<Vec<u32>>> {
+    fn written_by(
+        &self,
+        model: &Layerwise,
+        length: usize,
+        progress: Progress,
+    ) -> Result<Vec<Vec<u32>>> {
         let engine = Engine::start(Options {
             quantization: Some("int8".into()),
             generation_config: GenerationConfig::Neutral,
@@ -106,10 +133,21 @@ impl Calibration {
         let mut requests = Vec::new();
         for seed in 0..self.samples as u64 {
             // Low ids are the common tokens.
-            let prompt = [&opening[..opening.len().min(1)], &[random.u32(..tokens.min(8192) as u32)]].concat();
-            let params = Params { seed: Some(seed), ignore_eos: true, stream: true, ..Params::default() };
+            let prompt = [
+                &opening[..opening.len().min(1)],
+                &[random.u32(..tokens.min(8192) as u32)],
+            ]
+            .concat();
+            let params = Params {
+                seed: Some(seed),
+                ignore_eos: true,
+                stream: true,
+                ..Params::default()
+            };
             requests.extend(
-                engine.requests(vec![prompt.clone()], &params).map_err(|invalid| error!("bad-flag", "{invalid}"))?,
+                engine
+                    .requests(vec![prompt.clone()], &params)
+                    .map_err(|invalid| error!("bad-flag", "{invalid}"))?,
             );
             sequences.push(prompt);
         }
@@ -127,13 +165,32 @@ impl Calibration {
 /// A record that has a conversation often repeats only its first turn as a prompt.
 fn record_text(record: &Record, path: &Path) -> Result<String> {
     fn said(turn: &Value) -> Vec<&str> {
-        match ["content", "value", "text"].into_iter().find_map(|key| turn.get(key)).unwrap_or(turn) {
+        match ["content", "value", "text"]
+            .into_iter()
+            .find_map(|key| turn.get(key))
+            .unwrap_or(turn)
+        {
             Value::Array(parts) => parts.iter().flat_map(said).collect(),
             other => Vec::from_iter(other.as_str()),
         }
     }
-    let turns = ["messages", "conversations"].into_iter().find_map(|key| record.fields.get(key)?.as_array());
-    let own = || WANTED.columns.iter().find_map(|key| record.text(key)).map(String::from);
-    let text = turns.map(|turns| turns.iter().flat_map(said).collect::<Vec<_>>().join("\n")).or_else(own);
-    text.ok_or_else(|| record.refusal(path, "text, page, content, prompt, messages or conversations"))
+    let turns = ["messages", "conversations"]
+        .into_iter()
+        .find_map(|key| record.fields.get(key)?.as_array());
+    let own = || {
+        WANTED
+            .columns
+            .iter()
+            .find_map(|key| record.text(key))
+            .map(String::from)
+    };
+    let text = turns
+        .map(|turns| turns.iter().flat_map(said).collect::<Vec<_>>().join("\n"))
+        .or_else(own);
+    text.ok_or_else(|| {
+        record.refusal(
+            path,
+            "text, page, content, prompt, messages or conversations",
+        )
+    })
 }

@@ -18,7 +18,13 @@ const CONFIG: &str = "config.json";
 const SOLE_SHARD: &str = "model.safetensors";
 
 pub fn write(folder: &Path) -> Result<()> {
-    let failed = |cause| error!("unwritable-output", "cannot write in {} ({cause}); free some space", folder.display());
+    let failed = |cause| {
+        error!(
+            "unwritable-output",
+            "cannot write in {} ({cause}); free some space",
+            folder.display()
+        )
+    };
     let mut hashes = BTreeMap::new();
     for name in output::visible_names(folder)? {
         for file in files_under(folder, &name) {
@@ -33,13 +39,19 @@ pub fn write(folder: &Path) -> Result<()> {
 /// The name itself, or the paths of what it holds if it is a subfolder.
 fn files_under(folder: &Path, name: &str) -> Vec<String> {
     match folder.join(name).read_dir() {
-        Ok(entries) => entries.flatten().map(|entry| format!("{name}/{}", entry.file_name().display())).collect(),
+        Ok(entries) => entries
+            .flatten()
+            .map(|entry| format!("{name}/{}", entry.file_name().display()))
+            .collect(),
         Err(_) => vec![name.into()],
     }
 }
 
 fn hash_file(path: &Path) -> io::Result<String> {
-    Ok(blake3::Hasher::new().update_reader(fs::File::open(path)?)?.finalize().to_string())
+    Ok(blake3::Hasher::new()
+        .update_reader(fs::File::open(path)?)?
+        .finalize()
+        .to_string())
 }
 
 fn read_json(path: &Path) -> Option<Value> {
@@ -66,15 +78,26 @@ struct Earlier<'a> {
 impl<'a> Earlier<'a> {
     fn find(folder: &'a Path, replace: Replace) -> Result<Option<Self>> {
         let manifest = read_json(&folder.join(MANIFEST));
-        if manifest.as_ref().is_some_and(|manifest| manifest["format_version"] != FORMAT_VERSION) {
-            bail!("bad-file", "{} is from a newer tokenmill; use that, or choose another --output", folder.display());
+        if manifest
+            .as_ref()
+            .is_some_and(|manifest| manifest["format_version"] != FORMAT_VERSION)
+        {
+            bail!(
+                "bad-file",
+                "{} is from a newer tokenmill; use that, or choose another --output",
+                folder.display()
+            );
         }
         // A hidden manifest can outlive its model, so the config decides wherever it can be read.
         let is_ours = match read_json(&folder.join(CONFIG)) {
             Some(config) => Export::wrote_config(&config),
             None => manifest.is_some(),
         };
-        Ok(is_ours.then_some(Self { folder, manifest, replace }))
+        Ok(is_ours.then_some(Self {
+            folder,
+            manifest,
+            replace,
+        }))
     }
 
     fn holds(&self, name: &str, expected: &str) -> bool {
@@ -89,17 +112,26 @@ impl<'a> Earlier<'a> {
             && files.iter().all(|file| self.wrote_file(file, companions))
     }
 
-    /// With no manifest, the config and the weights are known by their form, and the copied files are taken to be those
-    /// that the new model brings too.
+    /// With no manifest, the config and the weights are known by their form, and the copied files
+    /// are taken to be those that the new model brings too.
     fn wrote_file(&self, name: &str, companions: &Companions) -> bool {
-        if !self.folder.join(name).symlink_metadata().is_ok_and(|metadata| metadata.is_file()) {
+        if !self
+            .folder
+            .join(name)
+            .symlink_metadata()
+            .is_ok_and(|metadata| metadata.is_file())
+        {
             return false;
         }
         match &self.manifest {
-            Some(manifest) if self.replace == Replace::ChangedWeightsToo && Export::is_weights(name) => {
+            Some(manifest)
+                if self.replace == Replace::ChangedWeightsToo && Export::is_weights(name) =>
+            {
                 manifest["blake3"][name].is_string()
             }
-            Some(manifest) => manifest["blake3"][name].as_str().is_some_and(|expected| self.holds(name, expected)),
+            Some(manifest) => manifest["blake3"][name]
+                .as_str()
+                .is_some_and(|expected| self.holds(name, expected)),
             None if name == CONFIG || name == SOLE_SHARD => true,
             // A run writes either one file of weights, or several and their index.
             None if Export::is_weights(name) => !self.folder.join(SOLE_SHARD).exists(),
@@ -107,35 +139,55 @@ impl<'a> Earlier<'a> {
         }
     }
 
-    /// Whether a file that stays may have come with another source, whose template or tokens would be wrong for this one.
+    /// Whether a file that stays may have come with another source, whose template or tokens would
+    /// be wrong for this one.
     fn may_be_stale(&self, name: &str, companions: &Companions) -> bool {
         self.manifest.is_none()
             && Export::is_companion(name)
             && is_model_file(name)
             && (!name.ends_with(".jinja") || name == "chat_template.jinja")
-            && !companions.iter().all(|(name, bytes)| self.holds(name, &blake3::hash(bytes).to_string()))
+            && !companions
+                .iter()
+                .all(|(name, bytes)| self.holds(name, &blake3::hash(bytes).to_string()))
     }
 }
 
-/// The files that make way for a model with these companions. Fails if an input or a file of the user's would have to.
-pub fn displaced(folder: &Path, companions: &Companions, replace: Replace, inputs: &Inputs) -> Result<Displaced> {
+/// The files that make way for a model with these companions. Fails if an input or a file of the
+/// user's would have to.
+pub fn displaced(
+    folder: &Path,
+    companions: &Companions,
+    replace: Replace,
+    inputs: &Inputs,
+) -> Result<Displaced> {
     let shown = folder.display();
     let names = output::visible_names(folder)?;
     let earlier = Earlier::find(folder, replace)?;
     let force = replace != Replace::Nothing;
     let mut displaced = Displaced::default();
     for name in &names {
-        let is_needed = companions.keys().any(|path| path.split('/').next() == Some(name));
-        if earlier.as_ref().is_some_and(|earlier| earlier.wrote(name, companions)) {
-            files_under(folder, name).iter().try_for_each(|file| inputs.protect(&folder.join(file)))?;
+        let is_needed = companions
+            .keys()
+            .any(|path| path.split('/').next() == Some(name));
+        if earlier
+            .as_ref()
+            .is_some_and(|earlier| earlier.wrote(name, companions))
+        {
+            files_under(folder, name)
+                .iter()
+                .try_for_each(|file| inputs.protect(&folder.join(file)))?;
             displaced.removed.push(name.clone());
         } else if name == CONFIG || Export::is_weights(name) || is_needed {
             bail!(
                 "output-exists",
-                "{} is not as quantize wrote it, so not even --force replaces it; move it away, or choose another --output",
+                "{} is not as quantize wrote it, so not even --force replaces it; move it away, \
+                 or choose another --output",
                 folder.join(name).display()
             );
-        } else if earlier.as_ref().is_some_and(|earlier| earlier.may_be_stale(name, companions)) {
+        } else if earlier
+            .as_ref()
+            .is_some_and(|earlier| earlier.may_be_stale(name, companions))
+        {
             inputs.protect(&folder.join(name))?;
             let mut aside = format!("{name}.old");
             while names.contains(&aside) {
@@ -145,15 +197,22 @@ pub fn displaced(folder: &Path, companions: &Companions, replace: Replace, input
         }
     }
     if earlier.is_none() && names.iter().any(|name| folder.join(name).is_dir()) {
-        bail!("output-exists", "{shown} holds more than a model's files, and no model; name a new folder in it");
+        bail!(
+            "output-exists",
+            "{shown} holds more than a model's files, and no model; name a new folder in it"
+        );
     }
     if !force && !displaced.removed.is_empty() {
-        bail!("output-exists", "{shown} already holds a model; pass --force to replace it, or choose another --output");
+        bail!(
+            "output-exists",
+            "{shown} already holds a model; pass --force to replace it, or choose another --output"
+        );
     }
     if !force && !names.is_empty() {
         bail!(
             "output-exists",
-            "{shown} is not empty; pass --force to write beside its files, or choose another --output"
+            "{shown} is not empty; pass --force to write beside its files, or choose another \
+             --output"
         );
     }
     if folder.join(MANIFEST).exists() {

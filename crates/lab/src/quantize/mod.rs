@@ -62,8 +62,14 @@ impl Tuning {
 impl Quantize {
     pub fn run(&self, progress: Progress) -> Result<QuantizeReport> {
         let model = Layerwise::open(&self.model, Activations::Served)?;
-        let inputs = Inputs::default().with(model_files(&self.model)).with(self.tuning.calibration.file.clone());
-        let replace = if self.force { Replace::Unchanged } else { Replace::Nothing };
+        let inputs = Inputs::default()
+            .with(model_files(&self.model))
+            .with(self.tuning.calibration.file.clone());
+        let replace = if self.force {
+            Replace::Unchanged
+        } else {
+            Replace::Nothing
+        };
         self.run_on(&model, &inputs, replace, &mut None, progress)
     }
 
@@ -90,14 +96,25 @@ impl Quantize {
             *sequences = Some(self.tuning.calibration.sequences(model, progress)?);
         }
         model.fetch()?;
-        let sequences: Vec<&[u32]> =
-            sequences.iter().flatten().filter(|_| self.recipe.is_calibrated()).map(Vec::as_slice).collect();
-        let mut states = self.recipe.is_calibrated().then(|| model.embed(&sequences)).transpose()?;
+        let sequences: Vec<&[u32]> = sequences
+            .iter()
+            .flatten()
+            .filter(|_| self.recipe.is_calibrated())
+            .map(Vec::as_slice)
+            .collect();
+        let mut states = self
+            .recipe
+            .is_calibrated()
+            .then(|| model.embed(&sequences))
+            .transpose()?;
         let mut export = Export::new(&staging.staged(), scheme)?;
         let mut replaced = BTreeSet::new();
         let mut fingerprints = Vec::new();
-        let threads = rayon::ThreadPoolBuilder::new().num_threads(model.threads()).build();
-        let threads = threads.map_err(|cause| error!("out-of-threads", "cannot start threads: {cause}"))?;
+        let threads = rayon::ThreadPoolBuilder::new()
+            .num_threads(model.threads())
+            .build();
+        let threads =
+            threads.map_err(|cause| error!("out-of-threads", "cannot start threads: {cause}"))?;
         for index in 0..layers {
             progress("quantizing", index, layers);
             let layer = model.with_source(|source| {
@@ -111,13 +128,20 @@ impl Quantize {
         drop(states);
         export.finish(config, checkpoint, &companions, &replaced)?;
         manifest::write(&staging.staged())?;
-        let written = Options { model: staging.staged().display().to_string(), ..self.model.clone() };
-        let after = verify::verify(&written, &fingerprints, &|done| progress("reading back", done, layers))?;
+        let written = Options {
+            model: staging.staged().display().to_string(),
+            ..self.model.clone()
+        };
+        let after = verify::verify(&written, &fingerprints, &|done| {
+            progress("reading back", done, layers)
+        })?;
         // The folder may have changed since the work began.
         let displaced = manifest::displaced(&self.output, &companions, replace, inputs)?;
         staging.publish(&displaced)?;
         for (name, aside) in &displaced.renamed {
-            tracing::warn!("{name} may belong to the model that was replaced, so it is now {aside}");
+            tracing::warn!(
+                "{name} may belong to the model that was replaced, so it is now {aside}"
+            );
         }
         Ok(QuantizeReport {
             recipe: self.recipe,
@@ -131,15 +155,21 @@ impl Quantize {
 
     fn claim_output(&self) -> Result<OutputFolder> {
         if let Ok(output) = self.output.canonicalize()
-            && Path::new(&self.model.model).canonicalize().is_ok_and(|source| source.starts_with(output))
+            && Path::new(&self.model.model)
+                .canonicalize()
+                .is_ok_and(|source| source.starts_with(output))
         {
             let shown = self.output.display();
-            bail!("output-exists", "--output {shown} holds the model that is being quantized; choose another folder");
+            bail!(
+                "output-exists",
+                "--output {shown} holds the model that is being quantized; choose another folder"
+            );
         }
         OutputFolder::claim(&self.output)
     }
 
-    /// Gives the scheme and the bytes of its codes. Refuses a model that the recipe cannot be applied to.
+    /// Gives the scheme and the bytes of its codes. Refuses a model that the recipe cannot be
+    /// applied to.
     fn scheme(&self, model: &Layerwise, storage: &Storage) -> Result<(Scheme, u64)> {
         let name = &self.model.model;
         let architecture = model.architecture();
@@ -153,13 +183,15 @@ impl Quantize {
         if model.files()?.0.is_gguf() {
             bail!(
                 "not-for-this-model",
-                "{name} is GGUF; give the model's safetensors version, or serve it with --quantization"
+                "{name} is GGUF; give the model's safetensors version, or serve it with \
+                 --quantization"
             );
         }
         if architecture.has_transposed_projections() {
             bail!(
                 "not-for-this-model",
-                "{name} has Conv1D projections, which compressed-tensors cannot hold; serve it with --quantization int8 or int4"
+                "{name} has Conv1D projections, which compressed-tensors cannot hold; serve it \
+                 with --quantization int8 or int4"
             );
         }
         let mut widths = Vec::new();
@@ -167,10 +199,18 @@ impl Quantize {
         for index in 0..architecture.num_layers() {
             let wiring = model.with_source(|source| architecture.wiring(source, index))?;
             widths.extend(wiring.matrices.values().map(|stored| stored.spec.inputs));
-            weights += wiring.matrices.values().map(|stored| stored.spec.inputs * stored.spec.outputs).sum::<usize>();
+            weights += wiring
+                .matrices
+                .values()
+                .map(|stored| stored.spec.inputs * stored.spec.outputs)
+                .sum::<usize>();
         }
         let scheme = self.recipe.scheme(self.tuning.group_size, &widths)?;
-        let bits = if matches!(scheme, Scheme::W4A16 { .. } | Scheme::Nvfp4) { 4 } else { 8 };
+        let bits = if matches!(scheme, Scheme::W4A16 { .. } | Scheme::Nvfp4) {
+            4
+        } else {
+            8
+        };
         Ok((scheme, weights as u64 * bits / 8))
     }
 
@@ -186,22 +226,32 @@ impl Quantize {
         let method = self.recipe.method;
         let mut products = model.products();
         let mut layer = Layer::new(&wiring, scheme)?;
-        // GPTQ fits each layer to the inputs that it will really get, which have passed through quantized layers.
+        // GPTQ fits each layer to the inputs that it will really get, which have passed through
+        // quantized layers.
         let mut observed = HashMap::new();
         let mut unmoved = None;
         match (states, method) {
             (None, _) => {}
             (Some(states), Method::Gptq) => {
-                (observed, unmoved) =
-                    (observe::observe(model, (index, source), &mut states.clone(), true)?, Some(states))
+                (observed, unmoved) = (
+                    observe::observe(model, (index, source), &mut states.clone(), true)?,
+                    Some(states),
+                )
             }
-            (Some(states), _) => observed = observe::observe(model, (index, source), states, method == Method::Awq)?,
+            (Some(states), _) => {
+                observed = observe::observe(model, (index, source), states, method == Method::Awq)?
+            }
         }
         for link in &wiring.links {
             layer.smooth(link, &observed, (method, self.tuning.alpha), &mut products)?;
         }
         for modules in wiring.links.iter().flat_map(|link| &link.readers) {
-            layer.quantize(modules, observed.remove(&*modules[0]).as_ref(), method, &mut products)?;
+            layer.quantize(
+                modules,
+                observed.remove(&*modules[0]).as_ref(),
+                method,
+                &mut products,
+            )?;
         }
         if let Some(states) = unmoved.filter(|_| index + 1 < model.architecture().num_layers()) {
             model.layer(index, &layer, states, None)?;
@@ -228,15 +278,34 @@ impl QuantizeReport {
 
 impl fmt::Display for QuantizeReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { recipe, output, before, after, calibration_tokens, seconds } = self;
-        let calibrated =
-            if recipe.is_calibrated() { format!(", calibrated on {calibration_tokens} tokens") } else { String::new() };
-        writeln!(f, "Wrote {} in {seconds:.1} s: {recipe}{calibrated}", output.display())?;
+        let Self {
+            recipe,
+            output,
+            before,
+            after,
+            calibration_tokens,
+            seconds,
+        } = self;
+        let calibrated = if recipe.is_calibrated() {
+            format!(", calibrated on {calibration_tokens} tokens")
+        } else {
+            String::new()
+        };
+        writeln!(
+            f,
+            "Wrote {} in {seconds:.1} s: {recipe}{calibrated}",
+            output.display()
+        )?;
         writeln!(
             f,
             "Read back {} projections at {:.2} bits a weight ({})",
             after.quantized, after.bits_per_weight, after.format
         )?;
-        writeln!(f, "{} of weights, from {}", ops::Bytes(after.file_bytes), ops::Bytes(before.file_bytes))
+        writeln!(
+            f,
+            "{} of weights, from {}",
+            ops::Bytes(after.file_bytes),
+            ops::Bytes(before.file_bytes)
+        )
     }
 }

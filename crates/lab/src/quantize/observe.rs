@@ -33,22 +33,39 @@ pub fn observe(
     states: &mut States,
     with_moments: bool,
 ) -> Result<HashMap<String, Observed>> {
-    let observer =
-        Observer { observed: HashMap::new(), products: with_moments.then(|| model.products()), outcome: Ok(()) };
+    let observer = Observer {
+        observed: HashMap::new(),
+        products: with_moments.then(|| model.products()),
+        outcome: Ok(()),
+    };
     let observer = Arc::new(Mutex::new(observer));
     let shared = observer.clone();
     let widths = model.architecture().wiring(source, index)?.matrices;
     let watcher = move |name: &str, values: Vec<f32>| {
-        shared.lock().unwrap_or_else(PoisonError::into_inner).see(name, &values, widths[name].spec.inputs);
+        shared.lock().unwrap_or_else(PoisonError::into_inner).see(
+            name,
+            &values,
+            widths[name].spec.inputs,
+        );
     };
     model.layer(index, source, states, Some(Box::new(watcher)))?;
-    let Observer { observed, products, outcome } = &mut *observer.lock().unwrap_or_else(PoisonError::into_inner);
+    let Observer {
+        observed,
+        products,
+        outcome,
+    } = &mut *observer.lock().unwrap_or_else(PoisonError::into_inner);
     outcome.clone()?;
     for (name, observed) in observed.iter_mut() {
         if !observed.peaks.iter().all(|peak| *peak < 1e15) {
-            bail!("not-finite", "the inputs of {name} are not numbers; `tokenmill check --deep` finds damaged weights");
+            bail!(
+                "not-finite",
+                "the inputs of {name} are not numbers; `tokenmill check --deep` finds damaged \
+                 weights"
+            );
         }
-        products.iter_mut().try_for_each(|products| observed.multiply(products))?;
+        products
+            .iter_mut()
+            .try_for_each(|products| observed.multiply(products))?;
     }
     Ok(std::mem::take(observed))
 }
@@ -62,11 +79,17 @@ impl Observer {
             let larger = |peak: f32, value: f32| {
                 f32::from_bits((peak.to_bits() as i32).max(value.abs().to_bits() as i32) as u32)
             };
-            observed.peaks.iter_mut().zip(row).for_each(|(peak, &value)| *peak = larger(*peak, value));
+            observed
+                .peaks
+                .iter_mut()
+                .zip(row)
+                .for_each(|(peak, &value)| *peak = larger(*peak, value));
         }
         if let Some(products) = self.products.as_mut().filter(|_| self.outcome.is_ok()) {
             // Both sides of the product then hold the same numbers, whatever the kernel.
-            observed.waiting.extend(values.iter().map(|&value| Float::Bf16.round(value)));
+            observed
+                .waiting
+                .extend(values.iter().map(|&value| Float::Bf16.round(value)));
             if observed.waiting.len() >= TOKENS * width {
                 self.outcome = observed.multiply(products);
             }
@@ -81,12 +104,22 @@ impl Observed {
         let tokens = self.waiting.len() / width;
         self.waiting.clear();
         self.moments.resize(width * width, 0.0);
-        products.add((&mut self.moments, width), &by_input, by_input.clone(), tokens, Float::Bf16)
+        products.add(
+            (&mut self.moments, width),
+            &by_input,
+            by_input.clone(),
+            tokens,
+            Float::Bf16,
+        )
     }
 
     /// Each input's sum of squares.
     pub fn energies(&self) -> Vec<f32> {
-        self.moments.iter().step_by(self.peaks.len() + 1).copied().collect()
+        self.moments
+            .iter()
+            .step_by(self.peaks.len() + 1)
+            .copied()
+            .collect()
     }
 }
 
@@ -95,10 +128,16 @@ pub fn transpose(values: &[f32], stride: usize, columns: usize) -> Vec<f32> {
     const BAND: usize = 16;
     let rows = values.len().div_ceil(stride);
     let mut turned = vec![0.0; rows * columns];
-    turned.par_chunks_mut((BAND * rows).max(1)).enumerate().for_each(|(band, turned)| {
-        for (row, values) in values.chunks(stride).enumerate() {
-            turned.chunks_exact_mut(rows).zip(&values[band * BAND..]).for_each(|(column, &value)| column[row] = value);
-        }
-    });
+    turned
+        .par_chunks_mut((BAND * rows).max(1))
+        .enumerate()
+        .for_each(|(band, turned)| {
+            for (row, values) in values.chunks(stride).enumerate() {
+                turned
+                    .chunks_exact_mut(rows)
+                    .zip(&values[band * BAND..])
+                    .for_each(|(column, &value)| column[row] = value);
+            }
+        });
     turned
 }

@@ -24,16 +24,50 @@ pub enum Method {
 }
 
 impl Recipe {
-    const INT4: Scheme = Scheme::W4A16 { group: LARGEST_DEFAULT_GROUP };
+    const INT4: Scheme = Scheme::W4A16 {
+        group: LARGEST_DEFAULT_GROUP,
+    };
     pub const ALL: [Self; 8] = [
-        Self { name: "int8_rowwise", scheme: Scheme::W8A8, method: Method::Nearest },
-        Self { name: "int8_rowwise_weight_only", scheme: Scheme::W8A16, method: Method::Nearest },
-        Self { name: "smoothquant_int8", scheme: Scheme::W8A8, method: Method::SmoothQuant },
-        Self { name: "float8_rowwise", scheme: Scheme::Fp8, method: Method::Nearest },
-        Self { name: "int4_weight_only", scheme: Self::INT4, method: Method::Nearest },
-        Self { name: "awq_int4_weight_only", scheme: Self::INT4, method: Method::Awq },
-        Self { name: "gptq_int4", scheme: Self::INT4, method: Method::Gptq },
-        Self { name: "nvfp4", scheme: Scheme::Nvfp4, method: Method::Nearest },
+        Self {
+            name: "int8_rowwise",
+            scheme: Scheme::W8A8,
+            method: Method::Nearest,
+        },
+        Self {
+            name: "int8_rowwise_weight_only",
+            scheme: Scheme::W8A16,
+            method: Method::Nearest,
+        },
+        Self {
+            name: "smoothquant_int8",
+            scheme: Scheme::W8A8,
+            method: Method::SmoothQuant,
+        },
+        Self {
+            name: "float8_rowwise",
+            scheme: Scheme::Fp8,
+            method: Method::Nearest,
+        },
+        Self {
+            name: "int4_weight_only",
+            scheme: Self::INT4,
+            method: Method::Nearest,
+        },
+        Self {
+            name: "awq_int4_weight_only",
+            scheme: Self::INT4,
+            method: Method::Awq,
+        },
+        Self {
+            name: "gptq_int4",
+            scheme: Self::INT4,
+            method: Method::Gptq,
+        },
+        Self {
+            name: "nvfp4",
+            scheme: Scheme::Nvfp4,
+            method: Method::Nearest,
+        },
     ];
 
     pub fn is_calibrated(self) -> bool {
@@ -48,9 +82,13 @@ impl Recipe {
         self.scheme == Self::INT4
     }
 
-    /// `widths` are the numbers of inputs of the model's projections. Other engines need whole groups in each.
+    /// `widths` are the numbers of inputs of the model's projections. Other engines need whole
+    /// groups in each.
     pub(super) fn scheme(self, group_size: Option<usize>, widths: &[usize]) -> Result<Scheme> {
-        let natural = widths.iter().map(|width| 1 << width.trailing_zeros()).fold(LARGEST_DEFAULT_GROUP, usize::min);
+        let natural = widths
+            .iter()
+            .map(|width| 1 << width.trailing_zeros())
+            .fold(LARGEST_DEFAULT_GROUP, usize::min);
         let (scheme, group) = match (self.scheme, group_size.unwrap_or(natural.max(8))) {
             (Scheme::W4A16 { .. }, group) => (Scheme::W4A16 { group }, group),
             (Scheme::Nvfp4, _) => (Scheme::Nvfp4, 16),
@@ -64,7 +102,8 @@ impl Recipe {
             };
             bail!(
                 "bad-group-size",
-                "{self} has groups of {group}, which do not divide a projection's {width} inputs; {fix}"
+                "{self} has groups of {group}, which do not divide a projection's {width} inputs; \
+                 {fix}"
             );
         }
         Ok(scheme)
@@ -75,13 +114,16 @@ impl FromStr for Recipe {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        Self::ALL.into_iter().find(|recipe| recipe.name == name).ok_or_else(|| {
-            error!(
-                "bad-flag",
-                "{name:?} is not a recipe; choose from {}",
-                Self::ALL.map(|recipe| recipe.name).join(", ")
-            )
-        })
+        Self::ALL
+            .into_iter()
+            .find(|recipe| recipe.name == name)
+            .ok_or_else(|| {
+                error!(
+                    "bad-flag",
+                    "{name:?} is not a recipe; choose from {}",
+                    Self::ALL.map(|recipe| recipe.name).join(", ")
+                )
+            })
     }
 }
 

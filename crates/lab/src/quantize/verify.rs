@@ -11,7 +11,10 @@ pub fn fingerprint(model: &Layerwise, index: usize, source: &dyn Source) -> Resu
     for (name, stored) in wiring.matrices.iter().chain(&wiring.vectors) {
         let weight = stored.read(0..stored.spec.outputs)?;
         hasher.update(format!("{name} {:?} {:?}", weight.spec.form, weight.spec.group).as_bytes());
-        hasher.update(&weight.codes).update(&weight.zeros).update(bytemuck::cast_slice(&weight.scales));
+        hasher
+            .update(&weight.codes)
+            .update(&weight.zeros)
+            .update(bytemuck::cast_slice(&weight.scales));
         if weight.spec.form == Form::Codebook {
             hasher.update(bytemuck::cast_slice(&weight.common.levels));
         }
@@ -19,28 +22,41 @@ pub fn fingerprint(model: &Layerwise, index: usize, source: &dyn Source) -> Resu
     Ok(hasher.finalize())
 }
 
-/// Fails unless every projection is quantized, each layer holds what was meant, and the whole model gives numbers.
-pub fn verify(options: &Options, fingerprints: &[blake3::Hash], progress: &dyn Fn(usize)) -> Result<Storage> {
+/// Fails unless every projection is quantized, each layer holds what was meant, and the whole model
+/// gives numbers.
+pub fn verify(
+    options: &Options,
+    fingerprints: &[blake3::Hash],
+    progress: &dyn Fn(usize),
+) -> Result<Storage> {
     let written = Layerwise::open(options, Activations::Served)?;
     let storage = written.storage()?;
     let mut states = written.embed(&[&[0]])?;
     if storage.quantized != storage.projections {
-        let Storage { quantized, projections, .. } = storage;
+        let Storage {
+            quantized,
+            projections,
+            ..
+        } = storage;
         bail!(
             "internal",
-            "only {quantized} of the {projections} projections were written quantized; please report this"
+            "only {quantized} of the {projections} projections were written quantized; please \
+             report this"
         );
     }
     for (index, expected) in fingerprints.iter().enumerate() {
         if written.with_source(|source| fingerprint(&written, index, source))? != *expected {
             bail!(
                 "corrupt-output",
-                "layer {index} does not read back as it was written; check the disk, and run this again"
+                "layer {index} does not read back as it was written; check the disk, and run this \
+                 again"
             );
         }
         written.with_source(|source| written.layer(index, source, &mut states, None))?;
         progress(index + 1);
     }
-    written.head()?.score(&states.values, &[0], &mut Vec::new())?;
+    written
+        .head()?
+        .score(&states.values, &[0], &mut Vec::new())?;
     Ok(storage)
 }

@@ -1,4 +1,5 @@
-//! Servers take turns at the same workloads, so that a machine whose speed drifts treats them alike.
+//! Servers take turns at the same workloads, so that a machine whose speed drifts treats them
+//! alike.
 
 mod contender;
 
@@ -45,7 +46,11 @@ impl std::str::FromStr for Heat {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let number = |text: &str, most| text.parse().ok().filter(|number| (1..=most).contains(number));
+        let number = |text: &str, most| {
+            text.parse()
+                .ok()
+                .filter(|number| (1..=most).contains(number))
+        };
         let heat = text.split_once('x').and_then(|(requests, rest)| {
             let (input, output) = rest.split_once(':')?;
             Some(Self {
@@ -55,14 +60,20 @@ impl std::str::FromStr for Heat {
             })
         });
         heat.ok_or_else(|| {
-            error!("bad-flag", "expected REQUESTSxINPUT:OUTPUT, such as 8x1024:32, with at most 1024 requests")
+            error!(
+                "bad-flag",
+                "expected REQUESTSxINPUT:OUTPUT, such as 8x1024:32, with at most 1024 requests"
+            )
         })
     }
 }
 
 impl fmt::Display for Heat {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("{}x{}:{}", self.requests, self.input_len, self.output_len))
+        f.pad(&format!(
+            "{}x{}:{}",
+            self.requests, self.input_len, self.output_len
+        ))
     }
 }
 
@@ -86,36 +97,61 @@ impl Race {
                     runs.push(figures);
                 }
             }
-            heats.push((heat, runs.iter().map(|runs| Figures::median(runs)).collect()));
+            heats.push((
+                heat,
+                runs.iter().map(|runs| Figures::median(runs)).collect(),
+            ));
         }
-        Ok(RaceReport { names: self.contenders.into_iter().map(|contender| contender.name).collect(), heats })
+        Ok(RaceReport {
+            names: self
+                .contenders
+                .into_iter()
+                .map(|contender| contender.name)
+                .collect(),
+            heats,
+        })
     }
 
     fn time(&self, contender: &Contender, heat: Heat, seed: u64) -> Result<Figures> {
         let mut random = fastrand::Rng::with_seed(seed);
-        let mut prompt = |len| (0..len).map(|_| random.u32(..self.vocabulary)).collect::<Vec<_>>();
+        let mut prompt = |len| {
+            (0..len)
+                .map(|_| random.u32(..self.vocabulary))
+                .collect::<Vec<_>>()
+        };
         let began = Instant::now();
         let server = &contender.start()?;
         let first_token_seconds = began.elapsed().as_secs_f64();
         server.complete(&prompt(heat.input_len.min(64)), heat.output_len.min(4))?;
-        let prompts = (0..heat.requests).map(|_| prompt(heat.input_len)).collect::<Vec<_>>();
+        let prompts = (0..heat.requests)
+            .map(|_| prompt(heat.input_len))
+            .collect::<Vec<_>>();
         let began = Instant::now();
         std::thread::scope(|scope| {
-            let clients: Vec<_> =
-                prompts.iter().map(|prompt| scope.spawn(|| server.complete(prompt, heat.output_len))).collect();
-            clients
-                .into_iter()
-                .try_for_each(|client| client.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            let clients: Vec<_> = prompts
+                .iter()
+                .map(|prompt| scope.spawn(|| server.complete(prompt, heat.output_len)))
+                .collect();
+            clients.into_iter().try_for_each(|client| {
+                client
+                    .join()
+                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            })
         })?;
-        let tokens_per_second =
-            (heat.requests * (heat.input_len + heat.output_len)) as f64 / began.elapsed().as_secs_f64();
-        Ok(Figures { tokens_per_second, first_token_seconds, peak_bytes: server.peak_bytes() })
+        let tokens_per_second = (heat.requests * (heat.input_len + heat.output_len)) as f64
+            / began.elapsed().as_secs_f64();
+        Ok(Figures {
+            tokens_per_second,
+            first_token_seconds,
+            peak_bytes: server.peak_bytes(),
+        })
     }
 }
 
 impl Figures {
     fn median(runs: &[Self]) -> Self {
-        let median = |figure: fn(&Self) -> f64| percentile(&runs.iter().map(figure).collect::<Vec<_>>(), 50);
+        let median =
+            |figure: fn(&Self) -> f64| percentile(&runs.iter().map(figure).collect::<Vec<_>>(), 50);
         Self {
             tokens_per_second: median(|run| run.tokens_per_second),
             first_token_seconds: median(|run| run.first_token_seconds),
@@ -157,17 +193,29 @@ impl RaceReport {
 
 impl fmt::Display for RaceReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let width = self.names.iter().map(String::len).fold("server".len(), usize::max);
-        writeln!(f, "{:16}{:width$}  tokens/s  first token  peak memory  ratio", "workload", "server")?;
+        let width = self
+            .names
+            .iter()
+            .map(String::len)
+            .fold("server".len(), usize::max);
+        writeln!(
+            f,
+            "{:16}{:width$}  tokens/s  first token  peak memory  ratio",
+            "workload", "server"
+        )?;
         for (heat, figures) in &self.heats {
             for (index, (name, own)) in self.names.iter().zip(figures).enumerate() {
-                let peak = own.peak_bytes.map_or("unknown".into(), |bytes| Bytes(bytes as u64).to_string());
+                let peak = own
+                    .peak_bytes
+                    .map_or("unknown".into(), |bytes| Bytes(bytes as u64).to_string());
                 write!(
                     f,
                     "{heat:16}{name:width$}{:10.1}{:11.2} s{peak:>13}",
                     own.tokens_per_second, own.first_token_seconds
                 )?;
-                ratio(figures).filter(|_| index == 0).map_or(Ok(()), |ratio| write!(f, "{ratio:7.2}"))?;
+                ratio(figures)
+                    .filter(|_| index == 0)
+                    .map_or(Ok(()), |ratio| write!(f, "{ratio:7.2}"))?;
                 writeln!(f)?;
             }
         }

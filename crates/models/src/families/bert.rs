@@ -27,16 +27,24 @@ const NAMES: Names = Names {
 };
 
 pub fn read(config: &Config) -> Result<Architecture> {
-    Ok(Architecture { classifier: &["bert.pooler.dense", "classifier"], ..base(config, 0)? })
+    Ok(Architecture {
+        classifier: &["bert.pooler.dense", "classifier"],
+        ..base(config, 0)?
+    })
 }
 
 pub fn read_roberta(config: &Config) -> Result<Architecture> {
     let model = base(config, config.or("pad_token_id", 1u32)? as usize + 1)?;
-    Ok(Architecture { classifier: &["classifier.dense", "classifier.out_proj"], ..model })
+    Ok(Architecture {
+        classifier: &["classifier.dense", "classifier.out_proj"],
+        ..model
+    })
 }
 
 fn base(config: &Config, first_position: usize) -> Result<Architecture> {
-    let config = &config.with_defaults(json!({"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12}));
+    let config = &config.with_defaults(
+        json!({"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12}),
+    );
     config.expect("position_embedding_type", "absolute")?;
     config.expect("is_decoder", false)?;
     let (hidden, heads) = even_heads(config, "num_attention_heads")?;
@@ -50,15 +58,28 @@ fn base(config: &Config, first_position: usize) -> Result<Architecture> {
         norm: NormKind::Layer,
         epsilon: config.positive("layer_norm_eps")?.unwrap_or(1e-12) as f32,
         activation: activation(config, "hidden_act", "gelu")?,
-        encoder: Some(Encoder { types: config.or("type_vocab_size", 2)?, first_position }),
+        encoder: Some(Encoder {
+            types: config.or("type_vocab_size", 2)?,
+            first_position,
+        }),
         biases: [true; 3],
-        ..Blocks::new(hidden, vec![layer; count(config, "num_hidden_layers")?], NAMES)
+        ..Blocks::new(
+            hidden,
+            vec![layer; count(config, "num_hidden_layers")?],
+            NAMES,
+        )
     };
     let source = "max_position_embeddings, the size of its table of positions".into();
-    let context = Context { length: positions - first_position, source, is_hard: true };
+    let context = Context {
+        length: positions - first_position,
+        source,
+        is_hard: true,
+    };
     Ok(Architecture {
         task: Task::Embed,
-        unused_tensors: ["cls.", "pooler.", "token_type_ids"].map(String::from).into(),
+        unused_tensors: ["cls.", "pooler.", "token_type_ids"]
+            .map(String::from)
+            .into(),
         ..Architecture::new(blocks, config.or("vocab_size", 30522)?, context, false)
     })
 }

@@ -28,13 +28,23 @@ pub fn read(config: &Config) -> Result<Architecture> {
     config.set("head_dim", json!(latent.turned));
     let mut model = llama::read(&config)?;
     let experts = experts(&config)?;
-    let scaling = config.section("rope_scaling")?.or(config.section("rope_parameters")?).unwrap_or_default();
-    let magnitude = rope::yarn_magnitude(scaling.or("factor", 1.0)?, scaling.or("mscale_all_dim", 0.0)?);
+    let scaling = config
+        .section("rope_scaling")?
+        .or(config.section("rope_parameters")?)
+        .unwrap_or_default();
+    let magnitude = rope::yarn_magnitude(
+        scaling.or("factor", 1.0)?,
+        scaling.or("mscale_all_dim", 0.0)?,
+    );
     let scale = magnitude.powi(2) / ((latent.unturned + latent.turned) as f64).sqrt();
     let first = config.or("first_k_dense_replace", 3u32)? as usize;
     let shared = config.or("n_shared_experts", 0u32)?.min(1024);
     for (index, layer) in model.blocks.layers.iter_mut().enumerate() {
-        layer.heads = Heads { kv: 1, dim: latent.turned + latent.rank, ..layer.heads };
+        layer.heads = Heads {
+            kv: 1,
+            dim: latent.turned + latent.rank,
+            ..layer.heads
+        };
         layer.mixing = Mixing::Latent(latent);
         layer.attention_scale = scale as f32;
         if index >= first {
@@ -42,7 +52,9 @@ pub fn read(config: &Config) -> Result<Architecture> {
         }
     }
     // The layer after the last predicts further tokens.
-    model.unused_tensors.push(format!("layers.{}.", model.num_layers()));
+    model
+        .unused_tensors
+        .push(format!("layers.{}.", model.num_layers()));
     Ok(model)
 }
 
@@ -50,7 +62,11 @@ fn experts(config: &Config) -> Result<Routing> {
     config.expect("scoring_func", "sigmoid")?;
     config.expect("topk_method", "noaux_tc")?;
     config.expect("moe_layer_freq", 1)?;
-    let keys = ["n_routed_experts", "num_experts_per_tok", "moe_intermediate_size"];
+    let keys = [
+        "n_routed_experts",
+        "num_experts_per_tok",
+        "moe_intermediate_size",
+    ];
     let experts = routing(config, keys, config.or("norm_topk_prob", true)?)?;
     let groups: usize = config.or("n_group", 8)?;
     let kept: usize = config.or("topk_group", 4)?;
@@ -58,8 +74,14 @@ fn experts(config: &Config) -> Result<Routing> {
         return Err(config.invalid("n_group", "a divisor of n_routed_experts, and at most 32"));
     }
     if kept > groups || kept * (experts.count / groups) < experts.active {
-        return Err(config.invalid("topk_group", "at most n_group, and enough to hold num_experts_per_tok"));
+        return Err(config.invalid(
+            "topk_group",
+            "at most n_group, and enough to hold num_experts_per_tok",
+        ));
     }
     let gain = config.positive("routed_scaling_factor")?.unwrap_or(2.5) as f32;
-    Ok(Routing { kind: Experts::Grouped { groups, kept, gain }, ..experts })
+    Ok(Routing {
+        kind: Experts::Grouped { groups, kept, gain },
+        ..experts
+    })
 }

@@ -23,8 +23,13 @@ const NAMES: Names = Names {
 };
 
 pub fn read(config: &Config) -> Result<Architecture> {
-    let text = config.section("text_config")?.unwrap_or(Config::new("config.json", json!({"rms_norm_eps": 1e-5}))?);
-    if text.get::<String>("model_type")?.is_some_and(|kind| kind != "llama") {
+    let text = config
+        .section("text_config")?
+        .unwrap_or(Config::new("config.json", json!({"rms_norm_eps": 1e-5}))?);
+    if text
+        .get::<String>("model_type")?
+        .is_some_and(|kind| kind != "llama")
+    {
         return Err(text.invalid("model_type", "llama"));
     }
     let mut model = llama::read(&text)?;
@@ -37,9 +42,12 @@ pub fn read(config: &Config) -> Result<Architecture> {
 }
 
 fn tower(outer: &Config) -> Result<Vision> {
-    let config = &outer.section("vision_config")?.unwrap_or_default().with_defaults(json!({
-        "hidden_size": 1152, "num_hidden_layers": 12, "num_attention_heads": 16,
-    }));
+    let config = &outer
+        .section("vision_config")?
+        .unwrap_or_default()
+        .with_defaults(json!({
+            "hidden_size": 1152, "num_hidden_layers": 12, "num_attention_heads": 16,
+        }));
     let (hidden, heads) = even_heads(config, "num_attention_heads")?;
     let side: usize = config.or("image_size", 224)?;
     let patch: usize = config.or("patch_size", 32)?;
@@ -50,10 +58,18 @@ fn tower(outer: &Config) -> Result<Vision> {
         epsilon: config.positive("layer_norm_eps")?.unwrap_or(1e-6) as f32,
         activation: activation(config, "hidden_act", "gelu_pytorch_tanh")?,
         biases: [true; 3],
-        ..Blocks::new(hidden, vec![layer; count(config, "num_hidden_layers")?], NAMES)
+        ..Blocks::new(
+            hidden,
+            vec![layer; count(config, "num_hidden_layers")?],
+            NAMES,
+        )
     };
     Ok(Vision {
-        shape: ImageShape { patch, merge: outer.or("scale_factor", 2)?, side: Some(side) },
+        shape: ImageShape {
+            patch,
+            merge: outer.or("scale_factor", 2)?,
+            side: Some(side),
+        },
         image_token_id: outer.or("image_token_id", 128_257)?,
         max_image_tokens: 1,
         blocks,

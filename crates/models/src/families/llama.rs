@@ -31,8 +31,11 @@ pub fn read(config: &Config) -> Result<Architecture> {
     }));
     let hidden: usize = config.require("hidden_size")?;
     let query: usize = config.require("num_attention_heads")?;
-    let heads =
-        Heads { query, kv: config.or("num_key_value_heads", query)?, dim: config.or("head_dim", hidden / query)? };
+    let heads = Heads {
+        query,
+        kv: config.or("num_key_value_heads", query)?,
+        dim: config.or("head_dim", hidden / query)?,
+    };
     let (rope, context) = rope::read(config, heads.dim, "full_attention")?;
     let layer = LayerShape::new(heads, config.require("intermediate_size")?);
     let attention_bias = config.or("attention_bias", false)?;
@@ -40,8 +43,21 @@ pub fn read(config: &Config) -> Result<Architecture> {
         ropes: vec![rope],
         epsilon: config.positive("rms_norm_eps")?.unwrap_or(1e-6) as f32,
         activation: activation(config, "hidden_act", "silu")?,
-        biases: [attention_bias, attention_bias, config.or("mlp_bias", false)?],
-        ..Blocks::new(hidden, vec![layer; count(config, "num_hidden_layers")?], NAMES)
+        biases: [
+            attention_bias,
+            attention_bias,
+            config.or("mlp_bias", false)?,
+        ],
+        ..Blocks::new(
+            hidden,
+            vec![layer; count(config, "num_hidden_layers")?],
+            NAMES,
+        )
     };
-    Ok(Architecture::new(blocks, config.require("vocab_size")?, context, config.or("tie_word_embeddings", false)?))
+    Ok(Architecture::new(
+        blocks,
+        config.require("vocab_size")?,
+        context,
+        config.or("tie_word_embeddings", false)?,
+    ))
 }

@@ -12,6 +12,10 @@ pub fn read(config: &Config) -> Result<Architecture> {
     }));
     let mut model = llama::read(config)?;
     set_windows(&mut model, config, |_| true)?;
-    model.blocks.names = Names { qkv: &["qkv_proj"], up: Up::Fused("gate_up_proj"), ..llama::NAMES };
+    model.blocks.names = Names {
+        qkv: &["qkv_proj"],
+        up: Up::Fused("gate_up_proj"),
+        ..llama::NAMES
+    };
     Ok(model)
 }

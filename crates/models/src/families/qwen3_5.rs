@@ -20,9 +20,20 @@ pub fn read_with_experts(config: &Config) -> Result<Architecture> {
         }));
         let mut model = base(config)?;
         let inner = config.or("shared_expert_intermediate_size", 512)?;
-        let experts = routing(config, ["num_experts", "num_experts_per_tok", "moe_intermediate_size"], true)?;
+        let experts = routing(
+            config,
+            [
+                "num_experts",
+                "num_experts_per_tok",
+                "moe_intermediate_size",
+            ],
+            true,
+        )?;
         for layer in &mut model.blocks.layers {
-            layer.experts = Some(Routing { kind: Experts::WithGatedMlp, ..experts });
+            layer.experts = Some(Routing {
+                kind: Experts::WithGatedMlp,
+                ..experts
+            });
             layer.inner = inner;
         }
         Ok(model)
@@ -46,7 +57,9 @@ fn base(config: &Config) -> Result<Architecture> {
     }
     let mut model = llama::read(config)?;
     let period = config.or("full_attention_interval", 4usize)?;
-    let recurs = layer_types(&model, config, "linear_attention", |layer| (layer + 1) % period != 0)?;
+    let recurs = layer_types(&model, config, "linear_attention", |layer| {
+        (layer + 1) % period != 0
+    })?;
     model
         .blocks
         .layers

@@ -14,7 +14,11 @@ pub fn read(config: &Config) -> Result<Architecture> {
     config.set("max_window_layers", json!(0));
     let mut model = qwen2::base(&config)?;
     model.blocks.qk_norm = true;
-    let count_key = if config.raw("num_local_experts").is_some() { "num_local_experts" } else { "num_experts" };
+    let count_key = if config.raw("num_local_experts").is_some() {
+        "num_local_experts"
+    } else {
+        "num_experts"
+    };
     let experts = routing(
         &config,
         [count_key, "num_experts_per_tok", "moe_intermediate_size"],

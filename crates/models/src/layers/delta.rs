@@ -12,33 +12,55 @@ pub struct Recurrent<D: Device> {
 }
 
 impl<D: Device> Recurrent<D> {
-    pub fn load(load: &mut Loader<D>, module: &str, layer: usize, heads: GatedDeltaHeads) -> Result<Self> {
-        let GatedDeltaHeads { value, key_dim, value_dim, conv_kernel_size: taps, .. } = heads;
+    pub fn load(
+        load: &mut Loader<D>,
+        module: &str,
+        layer: usize,
+        heads: GatedDeltaHeads,
+    ) -> Result<Self> {
+        let GatedDeltaHeads {
+            value,
+            key_dim,
+            value_dim,
+            conv_kernel_size: taps,
+            ..
+        } = heads;
         let columns = heads.columns();
         let hidden = load.blocks.hidden;
         let channels = columns[3];
         let named = |name: &str| within(module, name);
         let (values, keys) = heads.grouping().shard(load.device.rank());
-        let mut find = |name, outputs, role| load.find(&named(name), [outputs, hidden], role, false);
+        let mut find =
+            |name, outputs, role| load.find(&named(name), [outputs, hidden], role, false);
         let fused = find("in_proj_qkv", channels, Role::Sensitive { is_small: false })?;
         let third = |at: usize| fused.rows(columns[at]..columns[at + 1]);
         let parts = vec![
             third(0).heads(&keys, key_dim, 0),
             third(1).heads(&keys, key_dim, columns[1]),
             third(2).heads(&values, value_dim, columns[2]),
-            find("in_proj_z", value * value_dim, Role::Projection)?.heads(&values, value_dim, columns[3]),
+            find("in_proj_z", value * value_dim, Role::Projection)?
+                .heads(&values, value_dim, columns[3]),
             find("in_proj_b", value, Role::Exact)?.heads(&values, 1, columns[4]),
             find("in_proj_a", value, Role::Exact)?.heads(&values, 1, columns[5]),
         ];
-        let by_tap =
-            move |stored: Vec<f32>| (0..stored.len()).map(|at| stored[at % channels * taps + at / channels]).collect();
+        let by_tap = move |stored: Vec<f32>| {
+            (0..stored.len())
+                .map(|at| stored[at % channels * taps + at / channels])
+                .collect()
+        };
         Ok(Self {
             projections: load.adapted(load.own(parts), columns[6])?,
             delta: GatedDeltaNet {
                 layer,
                 heads,
-                convolution: load.changed_vector(&named("conv1d.weight"), channels * taps, by_tap)?,
-                rates: load.changed_vector(&named("A_log"), value, |logs| logs.into_iter().map(f32::exp).collect())?,
+                convolution: load.changed_vector(
+                    &named("conv1d.weight"),
+                    channels * taps,
+                    by_tap,
+                )?,
+                rates: load.changed_vector(&named("A_log"), value, |logs| {
+                    logs.into_iter().map(f32::exp).collect()
+                })?,
                 biases: load.vector(&named("dt_bias"), value)?,
                 norm: load.scaled_norm(&named("norm.weight"), value_dim, 1.0)?,
             },
@@ -55,7 +77,14 @@ impl<B: Backend> Recurrent<B> {
         batch: &Batch,
         cache: &mut B::Cache,
     ) {
-        run.project(&scratch.x, norm, &self.projections, self.delta.heads.columns()[6], &mut scratch.wide);
-        run.backend.gated_delta_net(&self.delta, batch, &scratch.wide, cache, &mut scratch.mixed);
+        run.project(
+            &scratch.x,
+            norm,
+            &self.projections,
+            self.delta.heads.columns()[6],
+            &mut scratch.wide,
+        );
+        run.backend
+            .gated_delta_net(&self.delta, batch, &scratch.wide, cache, &mut scratch.mixed);
     }
 }

@@ -1,4 +1,5 @@
-//! One layer on a device: a mixer, through which tokens learn of each other, and then a feed-forward part.
+//! One layer on a device: a mixer, through which tokens learn of each other, and then a
+//! feed-forward part.
 
 mod attention;
 mod delta;
@@ -53,7 +54,8 @@ pub enum FeedForward<D: Device> {
     Routed(Routed<D>),
 }
 
-/// A projection whose result is added to the residual stream. Where no norm lies between, it does the adding itself.
+/// A projection whose result is added to the residual stream. Where no norm lies between, it does
+/// the adding itself.
 pub struct Residual<D: Device> {
     pub linear: Adapted<D>,
     hidden: usize,
@@ -69,17 +71,33 @@ impl<D: Device> Scratch<D> {
         let widths = blocks.layers.iter().flat_map(|layer| {
             let mixer = match layer.mixing {
                 Mixing::Latent(latent) => latent.widths(layer.heads),
-                Mixing::GatedDeltaNet(heads) => [heads.columns()[6], heads.value * heads.value_dim, 0],
-                _ => [layer.heads.value_column(layer.heads.kv), layer.heads.query * layer.heads.dim, 0],
+                Mixing::GatedDeltaNet(heads) => {
+                    [heads.columns()[6], heads.value * heads.value_dim, 0]
+                }
+                _ => [
+                    layer.heads.value_column(layer.heads.kv),
+                    layer.heads.query * layer.heads.dim,
+                    0,
+                ],
             };
             let experts = layer.experts.map_or([0; 3], |routing| {
-                [routing.inner.max(routing.count), 0, if routing.kind == Experts::WithNormedMlp { hidden } else { 0 }]
+                [
+                    routing.inner.max(routing.count),
+                    0,
+                    if routing.kind == Experts::WithNormedMlp {
+                        hidden
+                    } else {
+                        0
+                    },
+                ]
             });
             // With only some rows wanted, those of the mixer's result move into the wide tensor.
             [mixer, experts, [layer.inner.max(mixer[1]), 0, 0]]
         });
-        let [wide, mixed, extra] =
-            widths.fold([per_layer, hidden.max(per_layer), 0], |most, own| [0, 1, 2].map(|at| most[at].max(own[at])));
+        let [wide, mixed, extra] = widths
+            .fold([per_layer, hidden.max(per_layer), 0], |most, own| {
+                [0, 1, 2].map(|at| most[at].max(own[at]))
+            });
         Ok(Self {
             x: device.alloc_tensor(rows, hidden)?,
             wide: device.alloc_tensor(rows, wide)?,
@@ -100,27 +118,59 @@ impl<D: Device> Residual<D> {
         norms: [Option<String>; 2],
     ) -> Result<Self> {
         let hidden = load.blocks.hidden;
-        let [norm, sum_norm] = norms.map(|name| name.map(|name| load.norm(&name, hidden)).transpose());
+        let [norm, sum_norm] =
+            norms.map(|name| name.map(|name| load.norm(&name, hidden)).transpose());
         let norm = norm?;
         let sum_norm = sum_norm?;
         let weight = load.find(module, [hidden, inputs], Role::Projection, needs_bias)?;
-        let linear = load.adapted_whole(weight, if norm.is_some() { Epilogue::Plain } else { Epilogue::Add })?;
-        Ok(Self { linear, hidden, norm, sum_norm })
+        let linear = load.adapted_whole(
+            weight,
+            if norm.is_some() {
+                Epilogue::Plain
+            } else {
+                Epilogue::Add
+            },
+        )?;
+        Ok(Self {
+            linear,
+            hidden,
+            norm,
+            sum_norm,
+        })
     }
 }
 
 impl<D: Device> Layer<D> {
     pub fn load(load: &mut Loader<D>, index: usize) -> Result<Self> {
-        let Blocks { hidden, biases, encoder, ref names, ref layers, .. } = *load.blocks;
+        let Blocks {
+            hidden,
+            biases,
+            encoder,
+            ref names,
+            ref layers,
+            ..
+        } = *load.blocks;
         let layer = load.named(&format!("{}.{}", names.layers, load.first_layer + index));
-        let LayerShape { mixing, heads, inner, experts, .. } = layers[index];
+        let LayerShape {
+            mixing,
+            heads,
+            inner,
+            experts,
+            ..
+        } = layers[index];
         let named = |name: &str| within(&layer, name);
         let own_norms = [names.attention_norm, names.mlp_norm].map(named);
         let before = |load: &mut Loader<D>, half: usize| {
-            encoder.is_none().then(|| load.norm(&own_norms[half], hidden)).transpose()
+            encoder
+                .is_none()
+                .then(|| load.norm(&own_norms[half], hidden))
+                .transpose()
         };
         let after = |half: usize| {
-            [names.output_norms.map(|norms| named(norms[half])), encoder.map(|_| own_norms[half].clone())]
+            [
+                names.output_norms.map(|norms| named(norms[half])),
+                encoder.map(|_| own_norms[half].clone()),
+            ]
         };
 
         let mixer_norm = before(load, 0)?;
@@ -129,14 +179,22 @@ impl<D: Device> Layer<D> {
         let (mixer, out, mixed) = match mixing {
             Mixing::GatedDeltaNet(heads) => {
                 let mixer = Recurrent::load(load, &named("linear_attn"), index, heads)?;
-                (Mixer::GatedDeltaNet(mixer), named("linear_attn.out_proj"), heads.value * heads.value_dim)
+                (
+                    Mixer::GatedDeltaNet(mixer),
+                    named("linear_attn.out_proj"),
+                    heads.value * heads.value_dim,
+                )
             }
             Mixing::Latent(latent) => (
                 Mixer::Latent(LatentAttention::load(load, &module, index, latent)?),
                 attention_out,
                 heads.query * latent.value,
             ),
-            _ => (Mixer::Attention(SelfAttention::load(load, &module, index)?), attention_out, heads.query * heads.dim),
+            _ => (
+                Mixer::Attention(SelfAttention::load(load, &module, index)?),
+                attention_out,
+                heads.query * heads.dim,
+            ),
         };
         let needs_bias = biases[1] && !matches!(mixing, Mixing::GatedDeltaNet(_));
         Ok(Self {
@@ -145,10 +203,21 @@ impl<D: Device> Layer<D> {
             mixer_out: Residual::load(load, &out, mixed, needs_bias, after(0))?,
             feed_forward: match experts {
                 Some(routing) => FeedForward::Routed(Routed::load(load, &layer, inner, routing)?),
-                None => FeedForward::Dense(before(load, 1)?, Dense::load(load, &named(names.mlp), inner, after(1))?),
+                None => FeedForward::Dense(
+                    before(load, 1)?,
+                    Dense::load(load, &named(names.mlp), inner, after(1))?,
+                ),
             },
-            per_layer: load.blocks.per_layer.map(|width| PerLayerGate::load(load, &layer, index, width)).transpose()?,
-            factor: load.blocks.scales_layers.then(|| load.vector(&named("layer_scalar"), 1)).transpose()?,
+            per_layer: load
+                .blocks
+                .per_layer
+                .map(|width| PerLayerGate::load(load, &layer, index, width))
+                .transpose()?,
+            factor: load
+                .blocks
+                .scales_layers
+                .then(|| load.vector(&named("layer_scalar"), 1))
+                .transpose()?,
         })
     }
 }
@@ -169,7 +238,8 @@ impl<B: Backend> Layer<B> {
             Mixer::Latent(mixer) => mixer.project(run, scratch, norm),
             Mixer::GatedDeltaNet(mixer) => return mixer.mix(run, scratch, norm, batch, cache),
         };
-        run.backend.rope_and_cache_kv(attention, batch, angles, &mut scratch.wide, cache);
+        run.backend
+            .rope_and_cache_kv(attention, batch, angles, &mut scratch.wide, cache);
     }
 
     /// The rest of the mixer. Given `wanted` rows, in rising order, only those come out.
@@ -182,12 +252,24 @@ impl<B: Backend> Layer<B> {
         wanted: Option<&[u32]>,
     ) {
         match &self.mixer {
-            Mixer::Attention(mixer) => mixer.attend(run, scratch, self.mixer_norm.as_ref(), batch, cache),
+            Mixer::Attention(mixer) => {
+                mixer.attend(run, scratch, self.mixer_norm.as_ref(), batch, cache)
+            }
             Mixer::Latent(mixer) => mixer.attend(run.backend, scratch, batch, cache),
             Mixer::GatedDeltaNet(_) => {}
         }
-        let Scratch { x, wide, mixed, update, extra } = scratch;
-        let (mut from, mut free) = if let Mixer::Latent(_) = self.mixer { (extra, wide) } else { (mixed, wide) };
+        let Scratch {
+            x,
+            wide,
+            mixed,
+            update,
+            extra,
+        } = scratch;
+        let (mut from, mut free) = if let Mixer::Latent(_) = self.mixer {
+            (extra, wide)
+        } else {
+            (mixed, wide)
+        };
         if let Some(rows) = wanted {
             run.backend.select_rows(from, rows, free);
             run.backend.select_rows(x, rows, update);
@@ -209,21 +291,38 @@ impl<B: Backend> Layer<B> {
         match &self.feed_forward {
             FeedForward::Dense(norm, mlp) => {
                 mlp.raise(run, scratch, norm.as_ref());
-                mlp.down.add(run, &scratch.wide, &mut scratch.x, &mut scratch.update);
+                mlp.down
+                    .add(run, &scratch.wide, &mut scratch.x, &mut scratch.update);
             }
             FeedForward::Routed(routed) => routed.add(run, scratch),
         }
         if let Some((gate, inputs)) = self.per_layer.as_ref().zip(inputs) {
             gate.add(run, scratch, inputs, kept);
         }
-        self.factor.iter().for_each(|factor| run.backend.scale(&mut scratch.x, factor));
+        self.factor
+            .iter()
+            .for_each(|factor| run.backend.scale(&mut scratch.x, factor));
     }
 }
 
 impl<B: Backend> Residual<B> {
-    fn add(&self, run: &mut Adapting<B>, from: &B::Tensor, x: &mut B::Tensor, spare: &mut B::Tensor) {
-        run.project(from, None, &self.linear, self.hidden, if self.norm.is_some() { spare } else { x });
-        self.norm.iter().for_each(|norm| run.backend.add(x, spare, Some(norm)));
+    fn add(
+        &self,
+        run: &mut Adapting<B>,
+        from: &B::Tensor,
+        x: &mut B::Tensor,
+        spare: &mut B::Tensor,
+    ) {
+        run.project(
+            from,
+            None,
+            &self.linear,
+            self.hidden,
+            if self.norm.is_some() { spare } else { x },
+        );
+        self.norm
+            .iter()
+            .for_each(|norm| run.backend.add(x, spare, Some(norm)));
         if let Some(norm) = &self.sum_norm {
             run.backend.norm(x, norm, 1, spare);
             std::mem::swap(x, spare);

@@ -29,15 +29,26 @@ impl Requests {
         let source: Box<dyn Source> = match file.fill_buf().map_err(unreadable)? {
             [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => {
                 let mut bytes = Vec::new();
-                if file.take(MOST_HELD_BYTES as u64 + 1).read_to_end(&mut bytes).map_err(unreadable)? > MOST_HELD_BYTES
+                if file
+                    .take(MOST_HELD_BYTES as u64 + 1)
+                    .read_to_end(&mut bytes)
+                    .map_err(unreadable)?
+                    > MOST_HELD_BYTES
                 {
-                    return Err(format!("{name} is UTF-16, and over {MOST_HELD_BYTES} bytes; save it as UTF-8"));
+                    return Err(format!(
+                        "{name} is UTF-16, and over {MOST_HELD_BYTES} bytes; save it as UTF-8"
+                    ));
                 }
-                Box::new(Cursor::new(engine::decode_text(&name, bytes).map_err(|error| error.message)?))
+                Box::new(Cursor::new(
+                    engine::decode_text(&name, bytes).map_err(|error| error.message)?,
+                ))
             }
             _ => Box::new(file),
         };
-        Ok(Self { source, path: path.into() })
+        Ok(Self {
+            source,
+            path: path.into(),
+        })
     }
 
     /// Those that are not blank, of at most `most` bytes each.
@@ -45,7 +56,10 @@ impl Requests {
         let mut number = 0;
         std::iter::from_fn(move || {
             let line = self.next_line(&mut number, most);
-            line.map_err(|cause| io::Error::other(format!("cannot read {}: {cause}", self.path.display()))).transpose()
+            line.map_err(|cause| {
+                io::Error::other(format!("cannot read {}: {cause}", self.path.display()))
+            })
+            .transpose()
         })
     }
 
@@ -53,7 +67,11 @@ impl Requests {
         loop {
             let mut bytes = Vec::new();
             *number += 1;
-            let len = self.source.by_ref().take(most as u64 + 1).read_until(b'\n', &mut bytes)?;
+            let len = self
+                .source
+                .by_ref()
+                .take(most as u64 + 1)
+                .read_until(b'\n', &mut bytes)?;
             if len == 0 {
                 return Ok(None);
             }
@@ -61,16 +79,26 @@ impl Requests {
                 if !bytes.ends_with(b"\n") {
                     self.source.skip_until(b'\n')?;
                 }
-                return Ok(Some(RawLine { number: *number, text: None }));
+                return Ok(Some(RawLine {
+                    number: *number,
+                    text: None,
+                }));
             }
-            let text = bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes).trim_ascii();
+            let text = bytes
+                .strip_prefix(b"\xef\xbb\xbf")
+                .unwrap_or(&bytes)
+                .trim_ascii();
             if !text.is_empty() {
-                return Ok(Some(RawLine { number: *number, text: Some(text.into()) }));
+                return Ok(Some(RawLine {
+                    number: *number,
+                    text: Some(text.into()),
+                }));
             }
         }
     }
 
-    /// Lets `read` take lines that are then read again. For that, a pipe is first copied to a temporary file.
+    /// Lets `read` take lines that are then read again. For that, a pipe is first copied to a
+    /// temporary file.
     pub fn peek<T>(&mut self, read: impl FnOnce(&mut Self) -> io::Result<T>) -> io::Result<T> {
         if self.source.stream_position().is_err() {
             let mut copy = tempfile::tempfile()?;

@@ -20,10 +20,25 @@ pub struct ChatCompletion {
     open: HashMap<usize, Blocks>,
 }
 
-pub fn read(context: &RequestContext, fields: &mut Fields) -> Result<Job<Choices<ChatCompletion>>, Invalid> {
-    let limit = if fields.peek("max_completion_tokens").is_some() { "max_completion_tokens" } else { "max_tokens" };
-    let ChatRequest { common, prompt, blocks: fresh, echo, .. } = ChatRequest::read(context, fields)?;
-    let prompt_logprobs = context.engine.logprob_count("prompt_logprobs", common.params.prompt_logprobs)?;
+pub fn read(
+    context: &RequestContext,
+    fields: &mut Fields,
+) -> Result<Job<Choices<ChatCompletion>>, Invalid> {
+    let limit = if fields.peek("max_completion_tokens").is_some() {
+        "max_completion_tokens"
+    } else {
+        "max_tokens"
+    };
+    let ChatRequest {
+        common,
+        prompt,
+        blocks: fresh,
+        echo,
+        ..
+    } = ChatRequest::read(context, fields)?;
+    let prompt_logprobs = context
+        .engine
+        .logprob_count("prompt_logprobs", common.params.prompt_logprobs)?;
     let shape = ChatCompletion {
         echo,
         logprobs: common.params.logprobs.is_some(),
@@ -50,7 +65,11 @@ fn message(blocks: &Blocks, changes: Vec<Change>, is_delta: bool) -> Value {
             (Kind::Text, _) => content.get_or_insert_default().push_str(&text),
             (Kind::Reasoning, _) => reasoning.get_or_insert_default().push_str(&text),
             (Kind::Call { id, name, number }, _) if is_new => {
-                calls.push((*number, json!({"id": id, "type": "function", "function": {"name": name}}), text));
+                calls.push((
+                    *number,
+                    json!({"id": id, "type": "function", "function": {"name": name}}),
+                    text,
+                ));
             }
             (Kind::Call { .. }, Some((_, _, arguments))) => arguments.push_str(&text),
             (Kind::Call { number, .. }, None) => calls.push((*number, json!({}), text)),
@@ -65,7 +84,9 @@ fn message(blocks: &Blocks, changes: Vec<Change>, is_delta: bool) -> Value {
     });
     let calls: Vec<Value> = calls.collect();
     let mut message = match is_delta {
-        true if calls.is_empty() && reasoning.is_none() => json!({"content": content.unwrap_or_default()}),
+        true if calls.is_empty() && reasoning.is_none() => {
+            json!({"content": content.unwrap_or_default()})
+        }
         true => content.map_or(json!({}), |content| json!({"content": content})),
         false => json!({"role": "assistant", "content": content, "refusal": null}),
     };
@@ -85,31 +106,69 @@ impl Shape for ChatCompletion {
     const OBJECTS: [&str; 2] = ["chat.completion", "chat.completion.chunk"];
 
     fn opening(&self, context: &Context, envelope: &mut JsonObject) -> Option<JsonObject> {
-        envelope.set("prompt_token_ids", context.style.token_ids.then_some(context.prompt));
+        envelope.set(
+            "prompt_token_ids",
+            context.style.token_ids.then_some(context.prompt),
+        );
         let mut choice = JsonObject::default();
         choice.set("delta", json!({"role": "assistant", "content": self.echo}));
-        choice.set("logprobs", Value::Null).set("finish_reason", Value::Null);
+        choice
+            .set("logprobs", Value::Null)
+            .set("finish_reason", Value::Null);
         Some(choice)
     }
 
-    fn choice(&mut self, context: &Context, output: &Output, envelope: &mut JsonObject) -> JsonObject {
-        let mut blocks = self.open.remove(&output.index).unwrap_or_else(|| self.fresh.clone());
+    fn choice(
+        &mut self,
+        context: &Context,
+        output: &Output,
+        envelope: &mut JsonObject,
+    ) -> JsonObject {
+        let mut blocks = self
+            .open
+            .remove(&output.index)
+            .unwrap_or_else(|| self.fresh.clone());
         let changes = blocks.push(output);
         let mut message = message(&blocks, changes, context.style.stream);
-        let finish_reason =
-            if blocks.awaits_results() { Some("tool_calls") } else { output.finish.as_ref().map(Finish::reason) };
-        self.open.extend(output.finish.is_none().then_some((output.index, blocks)));
+        let finish_reason = if blocks.awaits_results() {
+            Some("tool_calls")
+        } else {
+            output.finish.as_ref().map(Finish::reason)
+        };
+        self.open
+            .extend(output.finish.is_none().then_some((output.index, blocks)));
         if !context.style.stream && output.index == 0 {
-            let ranked = self.prompt_logprobs.map(|count| context.names.ranked(&output.prompt_logprobs, count));
+            let ranked = self
+                .prompt_logprobs
+                .map(|count| context.names.ranked(&output.prompt_logprobs, count));
             envelope.set("prompt_logprobs", ranked);
-            envelope.set("prompt_token_ids", context.style.token_ids.then_some(context.prompt));
+            envelope.set(
+                "prompt_token_ids",
+                context.style.token_ids.then_some(context.prompt),
+            );
         }
         if !context.style.stream && !self.echo.is_empty() {
-            message["content"] = format!("{}{}", self.echo, message["content"].as_str().unwrap_or_default()).into();
+            message["content"] = format!(
+                "{}{}",
+                self.echo,
+                message["content"].as_str().unwrap_or_default()
+            )
+            .into();
         }
         let mut choice = JsonObject::default();
-        choice.set(if context.style.stream { "delta" } else { "message" }, message);
-        choice.set("logprobs", self.logprobs.then(|| context.names.content(&output.logprobs)));
+        choice.set(
+            if context.style.stream {
+                "delta"
+            } else {
+                "message"
+            },
+            message,
+        );
+        choice.set(
+            "logprobs",
+            self.logprobs
+                .then(|| context.names.content(&output.logprobs)),
+        );
         choice.set("finish_reason", finish_reason);
         choice
     }

@@ -18,10 +18,23 @@ pub struct Labels(Vec<String>);
 pub fn embed(context: &RequestContext, fields: &mut Fields) -> Result<Job<Embeddings>, Invalid> {
     let mut request = PoolingRequest::read(context, fields, "input", Some(Task::Embed))?;
     fields.refuse("embed_dtype", &[json!("float32")], "leave it out")?;
-    fields.refuse("endianness", &[json!("little"), json!("native")], "leave it out")?;
-    let is_base64 = match fields.or("encoding_format", String::from("float"))?.as_str() {
+    fields.refuse(
+        "endianness",
+        &[json!("little"), json!("native")],
+        "leave it out",
+    )?;
+    let is_base64 = match fields
+        .or("encoding_format", String::from("float"))?
+        .as_str()
+    {
         known @ ("float" | "base64") => known == "base64",
-        other => return Err(Invalid::value("encoding_format", "float or base64", shown(&other.into()))),
+        other => {
+            return Err(Invalid::value(
+                "encoding_format",
+                "float or base64",
+                shown(&other.into()),
+            ));
+        }
     };
     request.add_inputs(context, fields)?;
     Job::pooling(context, request, Embeddings { is_base64 })
@@ -30,7 +43,11 @@ pub fn embed(context: &RequestContext, fields: &mut Fields) -> Result<Job<Embedd
 pub fn classify(context: &RequestContext, fields: &mut Fields) -> Result<Job<Labels>, Invalid> {
     let mut request = PoolingRequest::read(context, fields, "input", Some(Task::Classify))?;
     request.add_inputs(context, fields)?;
-    Job::pooling(context, request, Labels(context.engine.pooler()?.labels.clone()))
+    Job::pooling(
+        context,
+        request,
+        Labels(context.engine.pooler()?.labels.clone()),
+    )
 }
 
 /// All of a reply but its data.
@@ -47,7 +64,10 @@ impl Protocol for Embeddings {
         // As values the numbers would take several times the memory, and twice the digits.
         let entry = |Output { index, vector, .. }: Output| {
             let numbers = match self.is_base64 {
-                true => format!("\"{}\"", base64::prelude::BASE64_STANDARD.encode(Float::F32.encode_all(&vector))),
+                true => format!(
+                    "\"{}\"",
+                    base64::prelude::BASE64_STANDARD.encode(Float::F32.encode_all(&vector))
+                ),
                 false => serde_json::to_string(&vector).unwrap_or_default(),
             };
             format!(r#"{{"index":{index},"object":"embedding","embedding":{numbers}}}"#)
@@ -65,7 +85,12 @@ impl Protocol for Labels {
 
     fn whole(&mut self, turn: &Turn, outputs: Vec<Output>) -> String {
         let entry = |Output { index, vector, .. }: Output| {
-            let label = self.0.iter().zip(&vector).max_by(|a, b| a.1.total_cmp(b.1)).map(|(label, _)| label);
+            let label = self
+                .0
+                .iter()
+                .zip(&vector)
+                .max_by(|a, b| a.1.total_cmp(b.1))
+                .map(|(label, _)| label);
             json!({"index": index, "label": label, "probs": vector, "num_classes": vector.len()})
         };
         let mut reply = envelope(turn);

@@ -21,7 +21,8 @@ use crate::job::{self, Job, Protocol};
 use crate::{App, access, auth};
 
 /// The page runs only its own script, and talks only to this server.
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; frame-ancestors 'none'";
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src \
+                      'self'; img-src data:; frame-ancestors 'none'";
 
 pub fn router(app: Arc<App>) -> Router {
     Router::new()
@@ -36,7 +37,10 @@ pub fn router(app: Arc<App>) -> Router {
         .route("/rerank", running(scores::rerank))
         .route("/v1/rerank", running(scores::rerank))
         .route("/v2/rerank", running(scores::rerank))
-        .route("/v1/messages/count_tokens", answering(anthropic::count_tokens))
+        .route(
+            "/v1/messages/count_tokens",
+            answering(anthropic::count_tokens),
+        )
         .route("/v1/models", get(status::models))
         .route("/v1/models/{*name}", get(status::model))
         .route("/tokenize", answering(tokens::tokenize))
@@ -49,12 +53,38 @@ pub fn router(app: Arc<App>) -> Router {
         .route("/load", get(status::load))
         .route("/stats", get(status::stats))
         .route("/openapi.json", get(status::openapi))
-        .route("/", file("text/html; charset=utf-8", include_str!("../../page/index.html")))
-        .route("/page.js", file("text/javascript; charset=utf-8", include_str!("../../page/page.js")))
-        .route("/page.css", file("text/css; charset=utf-8", include_str!("../../page/page.css")))
-        .fallback(async |uri: Uri| ApiError::new(StatusCode::NOT_FOUND, format!("there is no route {}", uri.path())))
+        .route(
+            "/",
+            file(
+                "text/html; charset=utf-8",
+                include_str!("../../page/index.html"),
+            ),
+        )
+        .route(
+            "/page.js",
+            file(
+                "text/javascript; charset=utf-8",
+                include_str!("../../page/page.js"),
+            ),
+        )
+        .route(
+            "/page.css",
+            file(
+                "text/css; charset=utf-8",
+                include_str!("../../page/page.css"),
+            ),
+        )
+        .fallback(async |uri: Uri| {
+            ApiError::new(
+                StatusCode::NOT_FOUND,
+                format!("there is no route {}", uri.path()),
+            )
+        })
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
-            ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
+            ApiError::new(
+                StatusCode::METHOD_NOT_ALLOWED,
+                format!("{} does not take {method}", uri.path()),
+            )
         })
         .layer(from_fn_with_state(app.clone(), auth::guard))
         .layer(from_fn(anthropic::reshape_errors))
@@ -67,11 +97,18 @@ fn running<P: Protocol>(check: Check<Job<P>>) -> MethodRouter<Arc<App>> {
 }
 
 fn answering(check: Check<String>) -> MethodRouter<Arc<App>> {
-    post(move |State(app): State<Arc<App>>, request: Request| async move { body::answer(&app, request, check).await })
+    post(
+        move |State(app): State<Arc<App>>, request: Request| async move {
+            body::answer(&app, request, check).await
+        },
+    )
 }
 
 fn file(kind: &'static str, text: &'static str) -> MethodRouter<Arc<App>> {
-    let headers =
-        [(header::CONTENT_TYPE, kind), (header::CONTENT_SECURITY_POLICY, POLICY), (header::CACHE_CONTROL, "no-cache")];
+    let headers = [
+        (header::CONTENT_TYPE, kind),
+        (header::CONTENT_SECURITY_POLICY, POLICY),
+        (header::CACHE_CONTROL, "no-cache"),
+    ];
     get(move || async move { (headers, text) })
 }

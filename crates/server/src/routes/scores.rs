@@ -1,4 +1,5 @@
-//! Scores of pairs of texts, and rankings by them. A cross-encoder reads each pair, and an embedder gives their cosine.
+//! Scores of pairs of texts, and rankings by them. A cross-encoder reads each pair, and an embedder
+//! gives their cosine.
 
 use engine::{Invalid, Output, Task};
 use serde_json::{Value, json};
@@ -20,9 +21,17 @@ pub struct Ranking {
     most: usize,
 }
 
-/// From the first of these keys that is there: a text, or a list of texts or of objects that hold one.
-fn texts(fields: &mut Fields, keys: &[&'static str]) -> Result<(&'static str, Vec<String>), Invalid> {
-    let key = keys.iter().copied().find(|key| fields.peek(key).is_some()).unwrap_or(keys[0]);
+/// From the first of these keys that is there: a text, or a list of texts or of objects that hold
+/// one.
+fn texts(
+    fields: &mut Fields,
+    keys: &[&'static str],
+) -> Result<(&'static str, Vec<String>), Invalid> {
+    let key = keys
+        .iter()
+        .copied()
+        .find(|key| fields.peek(key).is_some())
+        .unwrap_or(keys[0]);
     let items = match fields.take(key).unwrap_or_default() {
         Value::Array(items) => items,
         single => vec![single],
@@ -45,24 +54,42 @@ fn pairs(
     let mut request = PoolingRequest::read(context, fields, key, None)?;
     let pooler = context.engine.pooler()?;
     if queries.len() != 1 && queries.len() != documents.len() {
-        return Err(Invalid::value(key, format_args!("{} texts, one for each query", queries.len()), documents.len()));
+        return Err(Invalid::value(
+            key,
+            format_args!("{} texts, one for each query", queries.len()),
+            documents.len(),
+        ));
     }
     if pooler.task == Task::Embed {
         request.params.use_activation = Some(true);
-        queries.iter().chain(documents).try_for_each(|text| request.add_text(context, text, None))?;
-        return Ok((request, Scores { queries: Some(queries.len()) }));
+        queries
+            .iter()
+            .chain(documents)
+            .try_for_each(|text| request.add_text(context, text, None))?;
+        return Ok((
+            request,
+            Scores {
+                queries: Some(queries.len()),
+            },
+        ));
     }
     if pooler.width != 1 {
         return Err(Invalid::new(
             "model",
-            format!("this model has {} labels, and scoring needs one; use /classify", pooler.width),
+            format!(
+                "this model has {} labels, and scoring needs one; use /classify",
+                pooler.width
+            ),
         ));
     }
     let repeated = queries[0].len().saturating_mul(documents.len());
     if queries.len() == 1 && repeated > context.settings.max_body_bytes {
         return Err(Invalid::value(
             key,
-            format_args!("so few that the query, once for each, has at most {} bytes", context.settings.max_body_bytes),
+            format_args!(
+                "so few that the query, once for each, has at most {} bytes",
+                context.settings.max_body_bytes
+            ),
             repeated,
         ));
     }
@@ -87,13 +114,19 @@ pub fn rerank(context: &RequestContext, fields: &mut Fields) -> Result<Job<Ranki
     fields.refuse("max_tokens_per_doc", &[], "use truncate_prompt_tokens")?;
     let most = match fields.or::<i64>("top_n", 0)? {
         0 => usize::MAX,
-        count => count.try_into().map_err(|_| Invalid::value("top_n", "at least 0", count))?,
+        count => count
+            .try_into()
+            .map_err(|_| Invalid::value("top_n", "at least 0", count))?,
     };
     let (request, scores) = pairs(context, fields, &[query], (key, &documents))?;
     Job::pooling(
         context,
         request,
-        Ranking { scores, documents: fields.or("return_documents", true)?.then_some(documents), most },
+        Ranking {
+            scores,
+            documents: fields.or("return_documents", true)?.then_some(documents),
+            most,
+        },
     )
 }
 
@@ -102,7 +135,8 @@ impl Scores {
         let Some((queries, documents)) = self.queries.map(|count| outputs.split_at(count)) else {
             return outputs.iter().map(|output| output.vector[0]).collect();
         };
-        let cosine = |(a, b): (&Output, &Output)| a.vector.iter().zip(&b.vector).map(|(a, b)| a * b).sum();
+        let cosine =
+            |(a, b): (&Output, &Output)| a.vector.iter().zip(&b.vector).map(|(a, b)| a * b).sum();
         queries.iter().cycle().zip(documents).map(cosine).collect()
     }
 }
@@ -113,8 +147,9 @@ impl Protocol for Scores {
     fn whole(&mut self, turn: &Turn, outputs: Vec<Output>) -> String {
         let mut reply = envelope(turn);
         let scores = self.of(&outputs).into_iter().enumerate();
-        reply["data"] =
-            scores.map(|(index, score)| json!({"index": index, "object": "score", "score": score})).collect();
+        reply["data"] = scores
+            .map(|(index, score)| json!({"index": index, "object": "score", "score": score}))
+            .collect();
         reply.to_string()
     }
 }
@@ -127,7 +162,10 @@ impl Protocol for Ranking {
         let mut scores = Vec::from_iter(self.scores.of(&outputs).into_iter().enumerate());
         scores.sort_by(|a, b| b.1.total_cmp(&a.1));
         let result = |(index, score): (usize, f32)| {
-            let document = self.documents.as_ref().map(|documents| json!({"text": documents[index]}));
+            let document = self
+                .documents
+                .as_ref()
+                .map(|documents| json!({"text": documents[index]}));
             json!({"index": index, "document": document, "relevance_score": score})
         };
         reply["results"] = scores.into_iter().take(self.most).map(result).collect();

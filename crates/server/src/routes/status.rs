@@ -24,7 +24,10 @@ pub async fn health(State(app): State<Arc<App>>) -> Result<(), ApiError> {
 
 pub async fn metrics(State(app): State<Arc<App>>) -> impl IntoResponse {
     (
-        [(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],
+        [(
+            header::CONTENT_TYPE,
+            "application/openmetrics-text; version=1.0.0; charset=utf-8",
+        )],
         app.metrics.text(&app.engine),
     )
 }
@@ -54,7 +57,8 @@ pub async fn stats(State(app): State<Arc<App>>) -> Json<Value> {
 
 pub async fn openapi() -> Json<Value> {
     static SCHEMA: LazyLock<Value> = LazyLock::new(|| {
-        let mut schema: Value = yaml_serde::from_str(include_str!("../../openapi.yaml")).expect("the schema is fixed");
+        let mut schema: Value =
+            yaml_serde::from_str(include_str!("../../openapi.yaml")).expect("the schema is fixed");
         schema["info"]["version"] = env!("CARGO_PKG_VERSION").into();
         schema
     });
@@ -66,16 +70,24 @@ pub async fn version() -> Json<Value> {
 }
 
 pub async fn models(State(app): State<Arc<App>>) -> Json<Value> {
-    Json(json!({"object": "list", "data": app.model_names().map(|name| gpu(&app, name)).collect::<Value>()}))
+    Json(
+        json!({"object": "list", "data": app.model_names().map(|name| gpu(&app, name)).collect::<Value>()}),
+    )
 }
 
 pub async fn model(
     State(app): State<Arc<App>>,
     name: Result<Path<String>, PathRejection>,
 ) -> Result<Json<Value>, ApiError> {
-    let name = name.ok().filter(|name| app.model_names().any(|known| *known == **name));
-    name.map(|name| Json(gpu(&app, &name)))
-        .ok_or_else(|| ApiError::new(StatusCode::NOT_FOUND, "that model does not exist; see /v1/models"))
+    let name = name
+        .ok()
+        .filter(|name| app.model_names().any(|known| *known == **name));
+    name.map(|name| Json(gpu(&app, &name))).ok_or_else(|| {
+        ApiError::new(
+            StatusCode::NOT_FOUND,
+            "that model does not exist; see /v1/models",
+        )
+    })
 }
 
 fn gpu(app: &App, name: &str) -> Value {

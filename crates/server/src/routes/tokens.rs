@@ -28,17 +28,30 @@ pub fn tokenize(context: &RequestContext, fields: &mut Fields) -> Result<String,
         )?
     };
     let tokenizer = context.engine.tokenizer("prompt")?;
-    let names = fields.or("return_token_strs", false)?.then(|| tokens.iter().map(|&id| tokenizer.name(id)));
-    let name_bytes: usize = names.clone().into_iter().flatten().map(|name| text_bytes(&name)).sum();
+    let names = fields
+        .or("return_token_strs", false)?
+        .then(|| tokens.iter().map(|&id| tokenizer.name(id)));
+    let name_bytes: usize = names
+        .clone()
+        .into_iter()
+        .flatten()
+        .map(|name| text_bytes(&name))
+        .sum();
     context.charge("prompt", tokens.len() * TOKEN_ID_BYTES + name_bytes)?;
     let mut reply = JsonObject::default();
-    reply.set("count", tokens.len()).set("max_model_len", context.engine.max_model_len());
-    reply.set("tokens", &tokens).set("token_strs", names.map(LazyList));
+    reply
+        .set("count", tokens.len())
+        .set("max_model_len", context.engine.max_model_len());
+    reply
+        .set("tokens", &tokens)
+        .set("token_strs", names.map(LazyList));
     Ok(reply.into_text())
 }
 
 pub fn detokenize(context: &RequestContext, fields: &mut Fields) -> Result<String, Invalid> {
-    let tokens = context.engine.token_ids("tokens", fields.require::<Vec<i64>>("tokens")?)?;
+    let tokens = context
+        .engine
+        .token_ids("tokens", fields.require::<Vec<i64>>("tokens")?)?;
     let text = context.decode("tokens", &tokens)?;
     context.charge("tokens", text_bytes(&text))?;
     Ok(json!({"prompt": text}).to_string())
@@ -46,7 +59,11 @@ pub fn detokenize(context: &RequestContext, fields: &mut Fields) -> Result<Strin
 
 pub async fn info(State(app): State<Arc<App>>) -> Result<Json<Value>, ApiError> {
     let mut info = app.engine.tokenizer("/tokenizer_info")?.settings();
-    info.entry("tokenizer_class").or_insert("PreTrainedTokenizerFast".into());
-    info.insert("chat_template".into(), app.engine.chat_template().map(ChatTemplate::source).into());
+    info.entry("tokenizer_class")
+        .or_insert("PreTrainedTokenizerFast".into());
+    info.insert(
+        "chat_template".into(),
+        app.engine.chat_template().map(ChatTemplate::source).into(),
+    );
     Ok(Json(info.into()))
 }

@@ -12,7 +12,8 @@ use super::service::{GrammarService, Request, Vocabulary};
 use super::{Constraint, Mask};
 use crate::Tokenizer;
 
-/// Workers that are kept for requests in the queue. Those further back compile again when their turn comes.
+/// Workers that are kept for requests in the queue. Those further back compile again when their
+/// turn comes.
 const MAX_IDLE_WORKERS: usize = 64;
 /// What building the token trie takes at its peak, for each token and apart from them.
 const SETUP_BYTES_PER_TOKEN: usize = 520;
@@ -61,15 +62,25 @@ struct Job {
 impl GrammarCompiler {
     pub fn new(tokenizer: Arc<Tokenizer>, vocab_size: usize, eos_token_ids: Vec<u32>) -> Self {
         let setup_bytes = SETUP_BYTES + vocab_size * SETUP_BYTES_PER_TOKEN;
-        let zygote = Zygote::new(setup_bytes, move || Vocabulary::new(&tokenizer, vocab_size, &eos_token_ids));
-        Self { zygote: Arc::new(zygote), idle_workers: Arc::default() }
+        let zygote = Zygote::new(setup_bytes, move || {
+            Vocabulary::new(&tokenizer, vocab_size, &eos_token_ids)
+        });
+        Self {
+            zygote: Arc::new(zygote),
+            idle_workers: Arc::default(),
+        }
     }
 
     /// Waits until the grammar has compiled.
     pub fn compile(&self, constraint: &Constraint, budget: &Budget) -> Result<Arc<Grammar>> {
-        let json = serde_json::to_string(constraint).map_err(|cause| error!("bad-grammar", "{cause}"))?;
+        let json =
+            serde_json::to_string(constraint).map_err(|cause| error!("bad-grammar", "{cause}"))?;
         budget.charge(json.len())?;
-        let source = Source { zygote: self.zygote.clone(), json: json.into(), budget: budget.clone() };
+        let source = Source {
+            zygote: self.zygote.clone(),
+            json: json.into(),
+            budget: budget.clone(),
+        };
         let (worker, first_mask) = source.compile()?;
         // The grammar's own, and the guide's.
         budget.charge(2 * size_of_val(&*first_mask))?;
@@ -95,19 +106,28 @@ impl Source {
 
 impl Grammar {
     pub(crate) fn matcher(self: &Arc<Self>) -> Matcher {
-        Matcher { grammar: self.clone(), sequence: self.next_sequence.fetch_add(1, Ordering::Relaxed) }
+        Matcher {
+            grammar: self.clone(),
+            sequence: self.next_sequence.fetch_add(1, Ordering::Relaxed),
+        }
     }
 
     fn submit(self: &Arc<Self>, job: Job) {
         let jobs = self.jobs.get_or_init(|| {
             let (sender, jobs) = mpsc::channel();
-            let idle_worker = self.idle_worker.lock().unwrap_or_else(PoisonError::into_inner).take();
+            let idle_worker = self
+                .idle_worker
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .take();
             let worker = idle_worker.map(|(worker, _)| worker);
             let grammar = Arc::downgrade(self);
             let source = self.source.clone();
             let thread = std::thread::Builder::new().name("grammar".into());
             // If it does not start, its end of the channel is dropped.
-            thread.spawn(move || relay(&grammar, &source, worker, jobs)).ok();
+            thread
+                .spawn(move || relay(&grammar, &source, worker, jobs))
+                .ok();
             sender
         });
         if let Err(unsent) = jobs.send(job) {
@@ -117,7 +137,12 @@ impl Grammar {
 }
 
 /// Passes jobs to the worker, for as long as anyone holds the grammar.
-fn relay(grammar: &Weak<Grammar>, source: &Source, worker: Option<Worker<GrammarService>>, jobs: Receiver<Job>) {
+fn relay(
+    grammar: &Weak<Grammar>,
+    source: &Source,
+    worker: Option<Worker<GrammarService>>,
+    jobs: Receiver<Job>,
+) {
     let mut worker = match worker {
         Some(worker) => Ok(worker),
         None => source.compile().map(|(worker, _)| worker),
@@ -139,12 +164,23 @@ fn relay(grammar: &Weak<Grammar>, source: &Source, worker: Option<Worker<Grammar
 
 impl Matcher {
     pub(crate) fn consume(&self, token: u32, deliver: Deliver) {
-        self.grammar.submit(Job { request: Request::Consume { sequence: self.sequence, token }, deliver });
+        self.grammar.submit(Job {
+            request: Request::Consume {
+                sequence: self.sequence,
+                token,
+            },
+            deliver,
+        });
     }
 }
 
 impl Drop for Matcher {
     fn drop(&mut self) {
-        self.grammar.submit(Job { request: Request::Forget { sequence: self.sequence }, deliver: Box::new(drop) });
+        self.grammar.submit(Job {
+            request: Request::Forget {
+                sequence: self.sequence,
+            },
+            deliver: Box::new(drop),
+        });
     }
 }

@@ -12,13 +12,23 @@ use super::literal;
 const MOST_LEXEME_DEPTH: usize = 16;
 
 static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r#"\A(?:\s+|#.*|::=|[\w-]+|"(?:[^"\\]|\\.)*"|\[(?:[^\]\\]|\\.)*\]|\{[\d,\s]+\}|[()|*+?.])"#)
-        .expect("the pattern is fixed")
+    Regex::new(
+        r#"\A(?:\s+|#.*|::=|[\w-]+|"(?:[^"\\]|\\.)*"|\[(?:[^\]\\]|\\.)*\]|\{[\d,\s]+\}|[()|*+?.])"#,
+    )
+    .expect("the pattern is fixed")
 });
 
 pub fn is_gbnf(text: &str) -> bool {
-    let first = text.lines().map(str::trim).find(|line| !line.is_empty() && !line.starts_with('#')).unwrap_or_default();
-    first.trim_start_matches(is_in_name).trim_start().starts_with("::=") || text.contains("root ::=")
+    let first = text
+        .lines()
+        .map(str::trim)
+        .find(|line| !line.is_empty() && !line.starts_with('#'))
+        .unwrap_or_default();
+    first
+        .trim_start_matches(is_in_name)
+        .trim_start()
+        .starts_with("::=")
+        || text.contains("root ::=")
 }
 
 fn is_in_name(letter: char) -> bool {
@@ -27,38 +37,62 @@ fn is_in_name(letter: char) -> bool {
 
 pub fn to_lark(text: &str) -> Result<String> {
     let rules = rules(text)?;
-    let numbers: HashMap<&str, usize> = rules.iter().enumerate().map(|(number, (name, _))| (*name, number)).collect();
+    let numbers: HashMap<&str, usize> = rules
+        .iter()
+        .enumerate()
+        .map(|(number, (name, _))| (*name, number))
+        .collect();
     let uses = |body: &[&'_ str]| {
-        body.iter().filter(|token| token.starts_with(is_in_name)).map(|&name| name.to_owned()).collect::<Vec<_>>()
+        body.iter()
+            .filter(|token| token.starts_with(is_in_name))
+            .map(|&name| name.to_owned())
+            .collect::<Vec<_>>()
     };
-    let mut used = rules.iter().flat_map(|(_, body)| uses(body)).chain(["root".into()]);
+    let mut used = rules
+        .iter()
+        .flat_map(|(_, body)| uses(body))
+        .chain(["root".into()]);
     if let Some(name) = used.find(|name| !numbers.contains_key(name.as_str())) {
         bail!("bad-grammar", "the rule {name:.80} is not defined");
     }
-    // A rule that does not recur is a regular expression, which is matched far faster as one lexeme.
+    // A rule that does not recur is a regular expression, which is matched far faster as one
+    // lexeme.
     let mut lexemes = HashSet::new();
     for _ in 0..MOST_LEXEME_DEPTH {
-        let ready = rules
-            .iter()
-            .filter(|(_, body)| body.iter().all(|token| !token.starts_with(is_in_name) || lexemes.contains(token)));
+        let ready = rules.iter().filter(|(_, body)| {
+            body.iter()
+                .all(|token| !token.starts_with(is_in_name) || lexemes.contains(token))
+        });
         lexemes = ready.map(|(name, _)| *name).collect();
     }
     let spell = |token: &str| -> Result<String> {
         Ok(match token.chars().next() {
-            Some('"') => {
-                literal(&letters(&token[1..token.len() - 1])?.into_iter().map(|(letter, _)| letter).collect::<String>())
-            }
+            Some('"') => literal(
+                &letters(&token[1..token.len() - 1])?
+                    .into_iter()
+                    .map(|(letter, _)| letter)
+                    .collect::<String>(),
+            ),
             Some('[') => {
                 let spell = |(letter, is_escaped): (char, bool)| match letter {
                     '^' | '-' if !is_escaped => letter.to_string(),
                     _ => format!(r"\x{{{:x}}}", u32::from(letter)),
                 };
-                format!("/[{}]/", letters(&token[1..token.len() - 1])?.into_iter().map(spell).collect::<String>())
+                format!(
+                    "/[{}]/",
+                    letters(&token[1..token.len() - 1])?
+                        .into_iter()
+                        .map(spell)
+                        .collect::<String>()
+                )
             }
             Some('.') => "/(?s:.)/".into(),
-            _ => numbers
-                .get(token)
-                .map_or(token.into(), |number| format!("{}{number}", if lexemes.contains(token) { "R" } else { "r" })),
+            _ => numbers.get(token).map_or(token.into(), |number| {
+                format!(
+                    "{}{number}",
+                    if lexemes.contains(token) { "R" } else { "r" }
+                )
+            }),
         })
     };
     let mut lark = format!("start: {}\n", spell("root")?);
@@ -66,7 +100,10 @@ pub fn to_lark(text: &str) -> Result<String> {
         lark += &format!(
             "{}: {}\n",
             spell(name)?,
-            body.iter().map(|token| spell(token)).collect::<Result<Vec<_>>>()?.join(" ")
+            body.iter()
+                .map(|token| spell(token))
+                .collect::<Result<Vec<_>>>()?
+                .join(" ")
         );
     }
     Ok(lark)
@@ -78,13 +115,20 @@ fn rules(text: &str) -> Result<Vec<(&str, Vec<&str>)>> {
     let mut rules = Vec::<(&str, Vec<&str>)>::new();
     let mut before = Vec::new();
     while !rest.is_empty() {
-        let malformed =
-            || error!("bad-grammar", "it cannot be read as GBNF at {:?}", rest.chars().take(24).collect::<String>());
+        let malformed = || {
+            error!(
+                "bad-grammar",
+                "it cannot be read as GBNF at {:?}",
+                rest.chars().take(24).collect::<String>()
+            )
+        };
         let token = TOKEN.find(rest).ok_or_else(malformed)?.as_str();
         let body = rules.last_mut().map_or(&mut before, |(_, body)| body);
         if token == "::=" {
-            let name =
-                body.pop().filter(|name| name.starts_with(is_in_name) && before.is_empty()).ok_or_else(malformed)?;
+            let name = body
+                .pop()
+                .filter(|name| name.starts_with(is_in_name) && before.is_empty())
+                .ok_or_else(malformed)?;
             rules.push((name, Vec::new()));
         } else if !token.starts_with(|first: char| first.is_whitespace() || first == '#') {
             body.push(token);
@@ -101,9 +145,15 @@ fn letters(text: &str) -> Result<Vec<(char, bool)>> {
     while let Some(letter) = rest.next() {
         let escaped = (letter == '\\').then(|| rest.next()).flatten();
         let mut code = |digits| {
-            let code =
-                u32::from_str_radix(&rest.by_ref().take(digits).collect::<String>(), 16).ok().and_then(char::from_u32);
-            code.ok_or_else(|| error!("bad-grammar", "{text:.80} has an escape that is no character"))
+            let code = u32::from_str_radix(&rest.by_ref().take(digits).collect::<String>(), 16)
+                .ok()
+                .and_then(char::from_u32);
+            code.ok_or_else(|| {
+                error!(
+                    "bad-grammar",
+                    "{text:.80} has an escape that is no character"
+                )
+            })
         };
         let meant = match escaped {
             Some('n') => '\n',

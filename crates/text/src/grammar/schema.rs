@@ -9,7 +9,8 @@ const WHITESPACE: &str = r"\x20|\n[\x20\t]{0,24}";
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct JsonStyle {
-    /// A regular expression for the space between tokens. An empty one leaves only a space after `,` and `:`.
+    /// A regular expression for the space between tokens. An empty one leaves only a space after
+    /// `,` and `:`.
     pub whitespace: Option<String>,
     /// Whether keywords that cannot be enforced are passed over, and not refused.
     pub is_lenient: bool,
@@ -38,15 +39,31 @@ pub fn rule(schema: &Value, style: &JsonStyle, closes_objects: bool) -> Result<S
     Ok(format!("%json {schema}"))
 }
 
-/// An object that lists its properties, and says nothing of others, gets no others. What comes out is still valid.
+/// An object that lists its properties, and says nothing of others, gets no others. What comes out
+/// is still valid.
 fn close_objects(schema: &mut Value) {
     let Some(schema) = schema.as_object_mut() else {
         return;
     };
     if let Some(properties) = schema.get("properties").and_then(Value::as_object) {
-        let mut required = schema.get("required").and_then(Value::as_array).into_iter().flatten();
-        let is_complete = required.all(|name| name.as_str().is_some_and(|name| properties.contains_key(name)));
-        if ["anyOf", "oneOf", "$ref", "patternProperties", "minProperties"].iter().any(|key| schema.contains_key(*key))
+        let mut required = schema
+            .get("required")
+            .and_then(Value::as_array)
+            .into_iter()
+            .flatten();
+        let is_complete = required.all(|name| {
+            name.as_str()
+                .is_some_and(|name| properties.contains_key(name))
+        });
+        if [
+            "anyOf",
+            "oneOf",
+            "$ref",
+            "patternProperties",
+            "minProperties",
+        ]
+        .iter()
+        .any(|key| schema.contains_key(*key))
         {
             return;
         }
@@ -59,7 +76,9 @@ fn close_objects(schema: &mut Value) {
             ("properties" | "$defs" | "definitions", Value::Object(inner)) => {
                 inner.values_mut().for_each(close_objects)
             }
-            ("anyOf" | "prefixItems", Value::Array(inner)) => inner.iter_mut().for_each(close_objects),
+            ("anyOf" | "prefixItems", Value::Array(inner)) => {
+                inner.iter_mut().for_each(close_objects)
+            }
             ("items" | "additionalProperties", inner) => close_objects(inner),
             _ => {}
         }
@@ -72,7 +91,10 @@ fn drop_unknown_patterns(schema: &mut Value) {
         Value::Array(inner) => inner.iter_mut().for_each(drop_unknown_patterns),
         Value::Object(inner) => {
             inner.retain(|key, value| {
-                key != "pattern" || value.as_str().is_none_or(|pattern| regex::Regex::new(pattern).is_ok())
+                key != "pattern"
+                    || value
+                        .as_str()
+                        .is_none_or(|pattern| regex::Regex::new(pattern).is_ok())
             });
             inner.values_mut().for_each(drop_unknown_patterns);
         }

@@ -1,11 +1,14 @@
-//! llguidance, as it runs in a worker process. Compiling cannot be interrupted, and recurses as deeply as a grammar nests.
+//! llguidance, as it runs in a worker process. Compiling cannot be interrupted, and recurses as
+//! deeply as a grammar nests.
 
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock};
 
 use llguidance::api::TopLevelGrammar;
 use llguidance::earley::SlicedBiasComputer;
-use llguidance::toktrie::{InferenceCapabilities, TokEnv, TokRxInfo, TokTrie, TokenId, TokenizerEnv};
+use llguidance::toktrie::{
+    InferenceCapabilities, TokEnv, TokRxInfo, TokTrie, TokenId, TokenizerEnv,
+};
 use llguidance::{Matcher, ParserFactory};
 use ops::{Error, Result, bail, error};
 use regex::Regex;
@@ -52,11 +55,19 @@ impl Vocabulary {
     pub fn new(tokenizer: &Tokenizer, vocab_size: usize, eos_token_ids: &[u32]) -> Self {
         let bytes_of = |id: u32| {
             if tokenizer.is_special(id) || eos_token_ids.contains(&id) {
-                return [&[TokTrie::SPECIAL_TOKEN_MARKER], tokenizer.name(id).as_bytes()].concat();
+                return [
+                    &[TokTrie::SPECIAL_TOKEN_MARKER],
+                    tokenizer.name(id).as_bytes(),
+                ]
+                .concat();
             }
             let bytes = tokenizer.bytes(id);
             // No text has the marker's byte.
-            if bytes.contains(&TokTrie::SPECIAL_TOKEN_MARKER) { Vec::new() } else { bytes }
+            if bytes.contains(&TokTrie::SPECIAL_TOKEN_MARKER) {
+                Vec::new()
+            } else {
+                bytes
+            }
         };
         Self {
             token_bytes: (0..vocab_size as u32).map(bytes_of).collect(),
@@ -91,19 +102,31 @@ impl Service for GrammarService {
     type Reply = Option<Mask>;
 
     fn new(vocabulary: Vocabulary) -> std::result::Result<Self, String> {
-        let Vocabulary { token_bytes, eos_token_ids, special_ids } = vocabulary;
+        let Vocabulary {
+            token_bytes,
+            eos_token_ids,
+            special_ids,
+        } = vocabulary;
         let Some(&eos) = eos_token_ids.first() else {
-            return Err("the model names no eos_token_id, with which constrained output would end".into());
+            return Err(
+                "the model names no eos_token_id, with which constrained output would end".into(),
+            );
         };
         let info = TokRxInfo::new(token_bytes.len() as u32, eos);
         let trie = TokTrie::from(&info, &token_bytes).with_eos_tokens(&eos_token_ids);
         drop(token_bytes);
         let environment: TokEnv = Arc::new(TrieEnv(trie));
         let slices = SlicedBiasComputer::general_slices();
-        let mut factory = ParserFactory::new(&environment, InferenceCapabilities::default(), &slices)
-            .map_err(|cause| refusal(cause).message)?;
+        let mut factory =
+            ParserFactory::new(&environment, InferenceCapabilities::default(), &slices)
+                .map_err(|cause| refusal(cause).message)?;
         factory.quiet().limits_mut().verbose_errors = false;
-        Ok(Self { factory, special_ids, start: None, sequences: HashMap::new() })
+        Ok(Self {
+            factory,
+            special_ids,
+            start: None,
+            sequences: HashMap::new(),
+        })
     }
 
     fn handle(&mut self, request: Request) -> std::result::Result<Option<Mask>, String> {
@@ -128,8 +151,14 @@ impl GrammarService {
     }
 
     fn consume(&mut self, sequence: u64, token: u32) -> Result<Option<Mask>> {
-        let start = self.start.as_ref().ok_or_else(|| refusal("no grammar has been compiled"))?;
-        let matcher = self.sequences.entry(sequence).or_insert_with(|| start.clone());
+        let start = self
+            .start
+            .as_ref()
+            .ok_or_else(|| refusal("no grammar has been compiled"))?;
+        let matcher = self
+            .sequences
+            .entry(sequence)
+            .or_insert_with(|| start.clone());
         matcher.consume_token(token).map_err(refusal)?;
         if matcher.is_stopped() {
             return Ok(None);
@@ -139,9 +168,17 @@ impl GrammarService {
 
     fn compile(&self, constraint: &Constraint) -> Result<(Matcher, Mask)> {
         // Closing a schema's objects can leave nothing that it allows.
-        let has_schema = matches!(constraint, Constraint::Json(..) | Constraint::Calls(_) | Constraint::CallsOr(..));
-        self.matcher(constraint, true)
-            .or_else(|error| if has_schema { self.matcher(constraint, false) } else { Err(error) })
+        let has_schema = matches!(
+            constraint,
+            Constraint::Json(..) | Constraint::Calls(_) | Constraint::CallsOr(..)
+        );
+        self.matcher(constraint, true).or_else(|error| {
+            if has_schema {
+                self.matcher(constraint, false)
+            } else {
+                Err(error)
+            }
+        })
     }
 
     fn matcher(&self, constraint: &Constraint, closes_objects: bool) -> Result<(Matcher, Mask)> {
@@ -150,19 +187,30 @@ impl GrammarService {
             Constraint::Json(schema, style) => format!("start: {}", json(schema, style)?),
             Constraint::Regex(regex) if regex.is_empty() => "start: \"\"".into(),
             // Whoever writes `\d` and `\w` means ASCII.
-            Constraint::Regex(regex) => format!("start: /{}/", llguidance::regex_to_lark(regex, "dw")),
+            Constraint::Regex(regex) => {
+                format!("start: /{}/", llguidance::regex_to_lark(regex, "dw"))
+            }
             Constraint::Choice(choices) if choices.is_empty() => {
                 bail!("bad-grammar", "there must be at least one choice")
             }
             Constraint::Choice(choices) => {
                 format!(
                     "start: CHOICE\nCHOICE: {}",
-                    choices.iter().map(|choice| literal(choice)).collect::<Vec<_>>().join(" | ")
+                    choices
+                        .iter()
+                        .map(|choice| literal(choice))
+                        .collect::<Vec<_>>()
+                        .join(" | ")
                 )
             }
-            Constraint::Grammar(text) if text.len() <= MAX_GRAMMAR_BYTES && gbnf::is_gbnf(text) => gbnf::to_lark(text)?,
+            Constraint::Grammar(text) if text.len() <= MAX_GRAMMAR_BYTES && gbnf::is_gbnf(text) => {
+                gbnf::to_lark(text)?
+            }
             Constraint::Grammar(text) => text.clone(),
-            Constraint::Calls(tools) => format!("start: calls\n{}", calls::rules(tools, &self.special_ids, &json)?),
+            Constraint::Calls(tools) => format!(
+                "start: calls\n{}",
+                calls::rules(tools, &self.special_ids, &json)?
+            ),
             Constraint::CallsOr(tools, other) => {
                 let start = match other {
                     Some((schema, style)) => format!(
@@ -172,23 +220,39 @@ impl GrammarService {
                     ),
                     None => calls::among_text(tools, &self.special_ids),
                 };
-                format!("{start}\n{}", calls::rules(tools, &self.special_ids, &json)?)
+                format!(
+                    "{start}\n{}",
+                    calls::rules(tools, &self.special_ids, &json)?
+                )
             }
         };
         if lark.len() > MAX_GRAMMAR_BYTES {
-            bail!("bad-grammar", "it has {} bytes, over the limit of {MAX_GRAMMAR_BYTES}", lark.len());
+            bail!(
+                "bad-grammar",
+                "it has {} bytes, over the limit of {MAX_GRAMMAR_BYTES}",
+                lark.len()
+            );
         }
         // A matcher turns the library's panics into errors, but only once it exists.
-        let create = std::panic::AssertUnwindSafe(|| self.factory.create_parser(TopLevelGrammar::from_lark(lark)));
-        let mut matcher = Matcher::new(Ok(llguidance::panic_utils::catch_unwind(create).map_err(refusal)?));
-        // The first mask does the work that the compiler puts off, and finds a grammar that allows nothing.
+        let create = std::panic::AssertUnwindSafe(|| {
+            self.factory.create_parser(TopLevelGrammar::from_lark(lark))
+        });
+        let mut matcher = Matcher::new(Ok(
+            llguidance::panic_utils::catch_unwind(create).map_err(refusal)?
+        ));
+        // The first mask does the work that the compiler puts off, and finds a grammar that allows
+        // nothing.
         let mask = compute_mask(&mut matcher)?;
         Ok((matcher, mask))
     }
 }
 
 fn compute_mask(matcher: &mut Matcher) -> Result<Mask> {
-    Ok(matcher.compute_mask_or_eos().map_err(refusal)?.as_slice().into())
+    Ok(matcher
+        .compute_mask_or_eos()
+        .map_err(refusal)?
+        .as_slice()
+        .into())
 }
 
 /// The library's message, without its copy of the grammar and its traces.
@@ -196,15 +260,28 @@ fn refusal(cause: impl std::fmt::Display) -> Error {
     let cause = cause.to_string();
     let cause = ["<state>", "<backtrace>", "Stack backtrace"]
         .iter()
-        .fold(&*cause, |cause, trace| cause.split(trace).next().unwrap_or(cause));
-    let lines: Vec<_> =
-        cause.lines().map(str::trim).filter(|line| !line.contains(" | ") && !line.starts_with('|')).take(6).collect();
-    static INTERNAL: LazyLock<Regex> =
-        LazyLock::new(|| Regex::new(r"at \d+\(\d+\):? ?|\s*\^+\s*$|<non-verbose/>").expect("the pattern is fixed"));
-    let text = INTERNAL.replace_all(&lines.join(" "), "").replace("NoExtensionBias", "nothing can match it");
+        .fold(&*cause, |cause, trace| {
+            cause.split(trace).next().unwrap_or(cause)
+        });
+    let lines: Vec<_> = cause
+        .lines()
+        .map(str::trim)
+        .filter(|line| !line.contains(" | ") && !line.starts_with('|'))
+        .take(6)
+        .collect();
+    static INTERNAL: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"at \d+\(\d+\):? ?|\s*\^+\s*$|<non-verbose/>").expect("the pattern is fixed")
+    });
+    let text = INTERNAL
+        .replace_all(&lines.join(" "), "")
+        .replace("NoExtensionBias", "nothing can match it");
     error!(
         "bad-grammar",
         "{:.400}",
-        if text.contains("coerce_one_of") { "oneOf is not supported; use anyOf" } else { text.trim() }
+        if text.contains("coerce_one_of") {
+            "oneOf is not supported; use anyOf"
+        } else {
+            text.trim()
+        }
     )
 }

@@ -1,4 +1,5 @@
-//! gpt-oss's replies: a run of messages, each with a header that names its channel and perhaps a tool.
+//! gpt-oss's replies: a run of messages, each with a header that names its channel and perhaps a
+//! tool.
 
 use super::{Piece, begun_marker, is_json};
 
@@ -42,17 +43,26 @@ impl Harmony {
             let Some(piece) = self.body.or_else(|| self.header(is_last, pieces)) else {
                 return;
             };
-            let Some((at, end)) = ENDS.iter().filter_map(|end| Some((self.buffer.find(end)?, *end))).min() else {
+            let Some((at, end)) = ENDS
+                .iter()
+                .filter_map(|end| Some((self.buffer.find(end)?, *end)))
+                .min()
+            else {
                 self.body = Some(piece);
                 if self.held_call.is_some() && !is_last {
                     return;
                 }
-                let held =
-                    ENDS.iter().filter(|_| !is_last).map(|end| begun_marker(&self.buffer, end)).max().unwrap_or(0);
+                let held = ENDS
+                    .iter()
+                    .filter(|_| !is_last)
+                    .map(|end| begun_marker(&self.buffer, end))
+                    .max()
+                    .unwrap_or(0);
                 return self.pass_on(piece, self.buffer.len() - held, pieces);
             };
             self.pass_on(piece, at, pieces);
-            self.buffer.drain(..if end == CHANNEL { 0 } else { end.len() });
+            self.buffer
+                .drain(..if end == CHANNEL { 0 } else { end.len() });
             self.body = None;
             self.has_begun = true;
         }
@@ -62,7 +72,9 @@ impl Harmony {
         let text: String = self.buffer.drain(..len).collect();
         match self.held_call.take() {
             None => pieces.push(piece(text)),
-            Some(name) if is_json(&text) => pieces.extend([Piece::Call(name), Piece::Arguments(text)]),
+            Some(name) if is_json(&text) => {
+                pieces.extend([Piece::Call(name), Piece::Arguments(text)])
+            }
             Some(_) => {
                 self.has_cut_call = true;
                 pieces.push(Piece::Text(text));
@@ -72,21 +84,37 @@ impl Harmony {
 
     /// Takes a header, if it is whole, and says what follows it.
     fn header(&mut self, is_last: bool, pieces: &mut Vec<Piece>) -> Option<fn(String) -> Piece> {
-        let Some(end) = self.buffer.find(MESSAGE).filter(|&end| end <= MOST_HEADER_BYTES) else {
+        let Some(end) = self
+            .buffer
+            .find(MESSAGE)
+            .filter(|&end| end <= MOST_HEADER_BYTES)
+        else {
             let is_text = self.buffer.len() >= MOST_HEADER_BYTES + MESSAGE.len()
                 || is_last && !self.has_begun && !self.buffer.contains("<|");
             // With its first character gone, it cannot be taken for the same header again.
             if is_text {
                 pieces.push(Piece::Text(
-                    self.buffer.drain(..self.buffer.chars().next().map_or(0, char::len_utf8)).collect(),
+                    self.buffer
+                        .drain(..self.buffer.chars().next().map_or(0, char::len_utf8))
+                        .collect(),
                 ));
             }
             return is_text.then_some(Piece::Text);
         };
         let header: String = self.buffer.drain(..end + MESSAGE.len()).collect();
-        let word_after = |mark: &str| header.split_once(mark)?.1.trim_start().split([' ', '\n', '<']).next();
-        let tool = word_after("to=")
-            .map(|recipient| recipient.strip_prefix("functions.").filter(|name| self.may_call && !name.is_empty()));
+        let word_after = |mark: &str| {
+            header
+                .split_once(mark)?
+                .1
+                .trim_start()
+                .split([' ', '\n', '<'])
+                .next()
+        };
+        let tool = word_after("to=").map(|recipient| {
+            recipient
+                .strip_prefix("functions.")
+                .filter(|name| self.may_call && !name.is_empty())
+        });
         Some(match (tool, word_after(CHANNEL)) {
             (Some(Some(name)), _) => {
                 if self.is_eager {

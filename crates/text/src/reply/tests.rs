@@ -22,12 +22,22 @@ fn parsed(format: CallFormat, text: &str, size: usize, is_eager: bool) -> String
         CallFormat::Gemma => Reasoning::Gemma,
         _ => Reasoning::Think,
     };
-    let thinking = Thinking { style, is_open: false, budget: None };
-    let tools = Tools { list: list.into(), format, parallel: true };
+    let thinking = Thinking {
+        style,
+        is_open: false,
+        budget: None,
+    };
+    let tools = Tools {
+        list: list.into(),
+        format,
+        parallel: true,
+    };
     let mut parser = ReplyParser::new(Some(thinking), Some(tools), is_eager);
     let letters = Vec::from_iter(text.chars());
-    let mut pieces: Vec<Piece> =
-        letters.chunks(size).flat_map(|chunk| parser.push(&String::from_iter(chunk), false)).collect();
+    let mut pieces: Vec<Piece> = letters
+        .chunks(size)
+        .flat_map(|chunk| parser.push(&String::from_iter(chunk), false))
+        .collect();
     pieces.extend(parser.push("", true));
     let shown = pieces.into_iter().map(|piece| match piece {
         Piece::Reasoning(text) => format!("«{text}»"),
@@ -43,7 +53,8 @@ fn each_format_gives_its_calls_however_it_is_cut() {
     let cases = [
         (
             xml,
-            "Hm\n\n<tool_call>\n<function=f>\n<parameter=s>\n12\n</parameter>\n<parameter=n>\n12\n</parameter>\n<parameter=b>\nTrue\n</parameter>\n</function>\n</tool_call>",
+            "Hm\n\n<tool_call>\n<function=f>\n<parameter=s>\n12\n</parameter>\n<parameter=n>\n12\\
+             n</parameter>\n<parameter=b>\nTrue\n</parameter>\n</function>\n</tool_call>",
             r#"Hm⟨f⟩{"s":"12","n":12,"b":true}"#,
         ),
         (
@@ -53,26 +64,42 @@ fn each_format_gives_its_calls_however_it_is_cut() {
         ),
         (
             gemma,
-            "<|channel>thought\nhm<channel|><|tool_call>call:f{a:[1,<|\"|>x, y: \"z\"<|\"|>],b c:{d:true}}<tool_call|>",
+            "<|channel>thought\nhm<channel|><|tool_call>call:f{a:[1,<|\"|>x, y: \"z\"<|\"|>],b \
+             c:{d:true}}<tool_call|>",
             r#"«hm»⟨f⟩{"a":[1,"x, y: \"z\""],"b c":{"d":true}}"#,
         ),
-        (gemma, r#"<|tool_call>call:f{"a": "b,c:"}<tool_call|>"#, r#"⟨f⟩{"a":"b,c:"}"#),
+        (
+            gemma,
+            r#"<|tool_call>call:f{"a": "b,c:"}<tool_call|>"#,
+            r#"⟨f⟩{"a":"b,c:"}"#,
+        ),
         (
             harmony,
-            "<|channel|>analysis<|message|>a <|<|end|><|start|>assistant<|channel|>final<|message|>b <think>",
+            "<|channel|>analysis<|message|>a \
+             <|<|end|><|start|>assistant<|channel|>final<|message|>b <think>",
             "«a <|»b <think>",
         ),
         (
             harmony,
-            "<|channel|>commentary<|message|>So<|end|><|start|>assistant<|channel|>commentary to=functions.f <|constrain|>json<|message|>{}",
+            "<|channel|>commentary<|message|>So<|end|><|start|>assistant<|channel|>commentary \
+             to=functions.f <|constrain|>json<|message|>{}",
             "So⟨f⟩{}",
         ),
-        (harmony, " to=functions.f<|channel|>commentary json<|message|>{}<|call|>", "⟨f⟩{}"),
-        (harmony, "<|channel|>analysis to=python<|message|>1<|end|><|start|>assist", "«1»"),
+        (
+            harmony,
+            " to=functions.f<|channel|>commentary json<|message|>{}<|call|>",
+            "⟨f⟩{}",
+        ),
+        (
+            harmony,
+            "<|channel|>analysis to=python<|message|>1<|end|><|start|>assist",
+            "«1»",
+        ),
         (harmony, "no format", "no format"),
         (
             hermes,
-            "<think>\nhm <b> \n</think>\n\nOK é\n<tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\": \"}</tool_call>\\\"\"}}\n</tool_call>\n",
+            "<think>\nhm <b> \n</think>\n\nOK é\n<tool_call>\n{\"name\": \"f\", \"arguments\": \
+             {\"a\": \"}</tool_call>\\\"\"}}\n</tool_call>\n",
             "«hm <b>»OK é⟨f⟩{\"a\": \"}</tool_call>\\\"\"}",
         ),
         (
@@ -80,24 +107,50 @@ fn each_format_gives_its_calls_however_it_is_cut() {
             r#"<tool_call>{"arguments": {"a": 1}, "name": "g"}</tool_call> <tool_call>{"name": "f"}</tool_call> Done"#,
             r#"⟨g⟩{"a":1}⟨f⟩{}Done"#,
         ),
-        (hermes, " a <tool_call> is <think> <tool_", " a <tool_call> is <think> <tool_"),
+        (
+            hermes,
+            " a <tool_call> is <think> <tool_",
+            " a <tool_call> is <think> <tool_",
+        ),
         (
             llama,
             r#"{"name": "f", "parameters": {"a": [{}]}}; {"name": "f", "parameters": {}}"#,
             r#"⟨f⟩{"a": [{}]}⟨f⟩{}"#,
         ),
-        (llama, r#"<|python_tag|>{"type": "function", "name": "g", "parameters": "{\"a\": 1}"}"#, r#"⟨g⟩{"a":1}"#),
-        (llama, r#" {"name": "Ann", "parameters": {}} "#, r#" {"name": "Ann", "parameters": {}} "#),
+        (
+            llama,
+            r#"<|python_tag|>{"type": "function", "name": "g", "parameters": "{\"a\": 1}"}"#,
+            r#"⟨g⟩{"a":1}"#,
+        ),
+        (
+            llama,
+            r#" {"name": "Ann", "parameters": {}} "#,
+            r#" {"name": "Ann", "parameters": {}} "#,
+        ),
         (
             mistral,
             r#"[TOOL_CALLS] [{"name": "f", "arguments": {}, "id": "}"}, {"name": "g", "arguments": {"a": 1}}]"#,
             r#"⟨f⟩{}⟨g⟩{"a": 1}"#,
         ),
-        (mistral, r#"So[TOOL_CALLS]f[ARGS]{"a": 1}[TOOL_CALLS]g{}"#, r#"So⟨f⟩{"a": 1}⟨g⟩{}"#),
+        (
+            mistral,
+            r#"So[TOOL_CALLS]f[ARGS]{"a": 1}[TOOL_CALLS]g{}"#,
+            r#"So⟨f⟩{"a": 1}⟨g⟩{}"#,
+        ),
     ];
     for (format, text, expected) in cases {
-        for (size, is_eager) in [(1, true), (3, true), (1000, true), (1, false), (1000, false)] {
-            assert_eq!(parsed(format, text, size, is_eager), expected, "{size} {is_eager}");
+        for (size, is_eager) in [
+            (1, true),
+            (3, true),
+            (1000, true),
+            (1, false),
+            (1000, false),
+        ] {
+            assert_eq!(
+                parsed(format, text, size, is_eager),
+                expected,
+                "{size} {is_eager}"
+            );
         }
     }
 }
@@ -115,8 +168,14 @@ fn a_broken_call_stays_text_unless_it_has_been_streamed() {
 #[test]
 fn a_call_that_is_cut_within_a_value_is_no_call() {
     let cases = [
-        (CallFormat::QwenXml, "<tool_call>\n<function=f>\n<parameter=s>\nIt ends with </function>"),
-        (CallFormat::Gemma, r#"<|tool_call>call:f{s:<|"|>It ends with }"#),
+        (
+            CallFormat::QwenXml,
+            "<tool_call>\n<function=f>\n<parameter=s>\nIt ends with </function>",
+        ),
+        (
+            CallFormat::Gemma,
+            r#"<|tool_call>call:f{s:<|"|>It ends with }"#,
+        ),
     ];
     for (format, text) in cases {
         assert_eq!(parsed(format, text, 1, true), text);

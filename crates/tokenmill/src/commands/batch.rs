@@ -14,7 +14,8 @@ pub struct RunBatch {
     /// JSON Lines, each with a custom_id, a url and a body
     #[arg(long, short, value_name = "FILE")]
     input_file: PathBuf,
-    /// Gets a line for each, in the same order; an interrupted run goes on from those that are there
+    /// Gets a line for each, in the same order; an interrupted run goes on from those that are
+    /// there
     #[arg(long, short, value_name = "FILE")]
     output_file: PathBuf,
     #[command(flatten)]
@@ -27,13 +28,19 @@ impl RunBatch {
     pub fn run(self) -> Outcome {
         let options = self.engine.options()?;
         let settings = self.replies.settings(&options)?;
-        let file =
-            BatchFile::open(&self.input_file, &self.output_file, Inputs::default().with(lab::model_files(&options)))?;
+        let file = BatchFile::open(
+            &self.input_file,
+            &self.output_file,
+            Inputs::default().with(lab::model_files(&options)),
+        )?;
         let engine = Engine::start(options.clone())?;
         // Only now is a model from the Hub on the disk.
         let setup = describe(&options, &settings);
-        let bar = ProgressBar::no_length().with_style(ProgressStyle::with_template("{pos} lines in {elapsed}")?);
-        let outcome = file.run(engine, settings, &setup, |done| bar.set_position(done as u64));
+        let bar = ProgressBar::no_length()
+            .with_style(ProgressStyle::with_template("{pos} lines in {elapsed}")?);
+        let outcome = file.run(engine, settings, &setup, |done| {
+            bar.set_position(done as u64)
+        });
         bar.finish_and_clear();
         let BatchSummary { lines, failed } = outcome?;
         tracing::info!("wrote {lines} results to {}", self.output_file.display());
@@ -44,10 +51,14 @@ impl RunBatch {
     }
 }
 
-/// All that shapes an answer, apart from its request. Flags for memory and speed may change between a run and its rest.
+/// All that shapes an answer, apart from its request. Flags for memory and speed may change between
+/// a run and its rest.
 fn describe(options: &Options, settings: &Settings) -> String {
     let files = lab::model_files(options).into_iter().map(|path| {
-        let stamp = path.metadata().ok().map(|file| (file.len(), file.modified().ok()));
+        let stamp = path
+            .metadata()
+            .ok()
+            .map(|file| (file.len(), file.modified().ok()));
         (path.file_name().map(ToOwned::to_owned), stamp)
     });
     let parts: &[&dyn std::fmt::Debug] = &[

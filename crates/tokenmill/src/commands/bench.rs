@@ -60,7 +60,12 @@ pub struct Throughput {
     #[arg(long, alias = "random-output-len", value_name = "N", default_value_t = 128, value_parser = count::<MOST>)]
     output_len: usize,
     /// Tokens that all prompts begin with, before their own
-    #[arg(long, alias = "random-prefix-len", value_name = "N", default_value_t = 0)]
+    #[arg(
+        long,
+        alias = "random-prefix-len",
+        value_name = "N",
+        default_value_t = 0
+    )]
     prefix_len: u32,
     /// Draw each length from within this share of itself
     #[arg(long, value_name = "SHARE", default_value_t = 0.0, value_parser = ratio)]
@@ -133,11 +138,17 @@ pub struct Kernels {
 
 #[derive(Args)]
 pub struct Race {
-    /// Each server, as in 'ours=tokenmill serve MODEL --port {port}'. The ratio is the first's to the best other's
+    /// Each server, as in 'ours=tokenmill serve MODEL --port {port}'. The ratio is the first's to
+    /// the best other's
     #[arg(value_name = "NAME=COMMAND", required = true)]
     servers: Vec<Contender>,
     /// Requests at once, with the tokens in each prompt and reply
-    #[arg(long, value_name = "NxIN:OUT,…", value_delimiter = ',', default_value = "8x1024:32,32x32:512,1x8:256")]
+    #[arg(
+        long,
+        value_name = "NxIN:OUT,…",
+        value_delimiter = ',',
+        default_value = "8x1024:32,32x32:512,1x8:256"
+    )]
     workloads: Vec<Heat>,
     /// Turns that each server gets; the median counts
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = count::<1000>)]
@@ -151,25 +162,70 @@ pub struct Race {
 }
 
 pub fn ratio(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|ratio| (0.0..1.0).contains(ratio)).ok_or("expected a number from 0 to below 1")
+    text.parse()
+        .ok()
+        .filter(|ratio| (0.0..1.0).contains(ratio))
+        .ok_or("expected a number from 0 to below 1")
 }
 
 impl Bench {
     pub fn run(self) -> Outcome {
         match self {
             Self::Serve(flags) => flags.run(),
-            Self::Gaps(Gaps { engine, streams, num_prompts: prompts, input_len }) => {
-                let engine = Engine::start(Options { tokenizer_optional: true, ..engine.options()? })?;
-                terminal::print(GapBench { streams, prompts, input_len }.run(&engine)?);
+            Self::Gaps(Gaps {
+                engine,
+                streams,
+                num_prompts: prompts,
+                input_len,
+            }) => {
+                let engine = Engine::start(Options {
+                    tokenizer_optional: true,
+                    ..engine.options()?
+                })?;
+                terminal::print(
+                    GapBench {
+                        streams,
+                        prompts,
+                        input_len,
+                    }
+                    .run(&engine)?,
+                );
                 Ok(())
             }
-            Self::Kernels(Kernels { rows, outputs, inputs, forms, rounds }) => {
-                terminal::print(KernelBench { rows, outputs, inputs, forms, rounds }.run()?);
+            Self::Kernels(Kernels {
+                rows,
+                outputs,
+                inputs,
+                forms,
+                rounds,
+            }) => {
+                terminal::print(
+                    KernelBench {
+                        rows,
+                        outputs,
+                        inputs,
+                        forms,
+                        rounds,
+                    }
+                    .run()?,
+                );
                 Ok(())
             }
-            Self::Race(Race { servers: contenders, workloads: heats, rounds, vocabulary, output_json }) => {
+            Self::Race(Race {
+                servers: contenders,
+                workloads: heats,
+                rounds,
+                vocabulary,
+                output_json,
+            }) => {
                 let file = ResultFile::new(output_json, &Inputs::default())?;
-                let report = lab::Race { contenders, heats, rounds, vocabulary: vocabulary as u32 }.run()?;
+                let report = lab::Race {
+                    contenders,
+                    heats,
+                    rounds,
+                    vocabulary: vocabulary as u32,
+                }
+                .run()?;
                 file.report(&report.json(), &report)
             }
             Self::Throughput(flags) => {
@@ -190,8 +246,14 @@ impl Bench {
                     n: shared.n,
                 };
                 shared.measure(&workload, |engine| {
-                    Workload { prompts: flags.num_warmups.into(), ..workload }.throughput(engine, 1)?;
-                    workload.throughput(engine, 0).map(|result| (result.json(), result))
+                    Workload {
+                        prompts: flags.num_warmups.into(),
+                        ..workload
+                    }
+                    .throughput(engine, 1)?;
+                    workload
+                        .throughput(engine, 0)
+                        .map(|result| (result.json(), result))
                 })
             }
             Self::Latency(Latency {
@@ -202,10 +264,18 @@ impl Bench {
                 num_iters_warmup,
                 num_iters,
             }) => {
-                let workload =
-                    Workload { prompts, prefix_len: 0, input_len, output_len, range_ratio: 0.0, n: shared.n };
+                let workload = Workload {
+                    prompts,
+                    prefix_len: 0,
+                    input_len,
+                    output_len,
+                    range_ratio: 0.0,
+                    n: shared.n,
+                };
                 shared.measure(&workload, |engine| {
-                    workload.latency(engine, num_iters_warmup.into(), num_iters).map(|result| (result.json(), result))
+                    workload
+                        .latency(engine, num_iters_warmup.into(), num_iters)
+                        .map(|result| (result.json(), result))
                 })
             }
         }
@@ -218,12 +288,19 @@ impl Shared {
         workload: &Workload,
         run: impl FnOnce(&Engine) -> engine::Result<(Value, R)>,
     ) -> Outcome {
-        let mut options = Options { tokenizer_optional: true, ..self.engine.options()? };
+        let mut options = Options {
+            tokenizer_optional: true,
+            ..self.engine.options()?
+        };
         options.skip_tokenizer_init |= self.disable_detokenize;
-        let file = ResultFile::new(self.output_json, &Inputs::default().with(lab::model_files(&options)))?;
+        let file = ResultFile::new(
+            self.output_json,
+            &Inputs::default().with(lab::model_files(&options)),
+        )?;
         let fits = |limit: usize| match workload.longest() {
             needed if needed > limit => Err(format!(
-                "a request has {needed} tokens, but the context is {limit}; lower --input-len or --output-len, or raise --max-model-len"
+                "a request has {needed} tokens, but the context is {limit}; lower --input-len or \
+                 --output-len, or raise --max-model-len"
             )),
             _ => Ok(()),
         };

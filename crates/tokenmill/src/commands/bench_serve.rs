@@ -112,15 +112,23 @@ pub struct BenchServe {
 }
 
 fn pair(text: &str) -> Result<(String, String), &'static str> {
-    text.split_once('=').map(|(name, value)| (name.trim().into(), value.trim().into())).ok_or("expected NAME=VALUE")
+    text.split_once('=')
+        .map(|(name, value)| (name.trim().into(), value.trim().into()))
+        .ok_or("expected NAME=VALUE")
 }
 
 fn positive(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|&number: &f64| number >= 1e-4).ok_or("expected a number of at least 0.0001")
+    text.parse()
+        .ok()
+        .filter(|&number: &f64| number >= 1e-4)
+        .ok_or("expected a number of at least 0.0001")
 }
 
 fn percent(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|percent| (0.0..=100.0).contains(percent)).ok_or("expected a number from 0 to 100")
+    text.parse()
+        .ok()
+        .filter(|percent| (0.0..=100.0).contains(percent))
+        .ok_or("expected a number from 0 to 100")
 }
 
 fn goal(text: &str) -> Result<(String, f64), &'static str> {
@@ -133,13 +141,23 @@ fn goal(text: &str) -> Result<(String, f64), &'static str> {
 
 impl BenchServe {
     fn client(&self) -> Client {
-        let mut fields = self.extra_body.clone().unwrap_or_default().entries().clone();
+        let mut fields = self
+            .extra_body
+            .clone()
+            .unwrap_or_default()
+            .entries()
+            .clone();
         let ignore_eos = (self.ignore_eos || self.dataset_path.is_none()).then_some(true);
         let own = json!({
             "model": self.served_model_name.as_ref().or(self.model.as_ref()),
             "ignore_eos": ignore_eos, "temperature": self.temperature, "top_p": self.top_p, "top_k": self.top_k,
         });
-        for (key, value) in own.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
+        for (key, value) in own
+            .as_object()
+            .into_iter()
+            .flatten()
+            .filter(|(_, value)| !value.is_null())
+        {
             fields.entry(key).or_insert(value.clone());
         }
         let host = if self.host.contains(':') {
@@ -147,9 +165,19 @@ impl BenchServe {
         } else {
             self.host.clone()
         };
-        let url = self.base_url.clone().unwrap_or(format!("http://{host}:{}", self.port));
-        let route = if self.backend == "openai-chat" { "/v1/chat/completions" } else { "/v1/completions" };
-        let has_key = self.header.iter().any(|(name, _)| name.eq_ignore_ascii_case("authorization"));
+        let url = self
+            .base_url
+            .clone()
+            .unwrap_or(format!("http://{host}:{}", self.port));
+        let route = if self.backend == "openai-chat" {
+            "/v1/chat/completions"
+        } else {
+            "/v1/completions"
+        };
+        let has_key = self
+            .header
+            .iter()
+            .any(|(name, _)| name.eq_ignore_ascii_case("authorization"));
         let key = std::env::var("OPENAI_API_KEY")
             .ok()
             .filter(|_| !has_key)
@@ -166,7 +194,11 @@ impl BenchServe {
         match (self.dataset_name == "random", self.dataset_path.clone()) {
             (true, Some(_)) => Err("--dataset-path needs --dataset-name sharegpt or custom"),
             (false, None) => Err("that --dataset-name needs --dataset-path"),
-            (false, Some(path)) => Ok(Prompts::File { path, count: self.num_prompts, output_len: self.output_len }),
+            (false, Some(path)) => Ok(Prompts::File {
+                path,
+                count: self.num_prompts,
+                output_len: self.output_len,
+            }),
             (true, None) => Ok(Prompts::Random(Workload {
                 prompts: self.num_prompts,
                 prefix_len: self.random_prefix_len.into(),
@@ -180,18 +212,31 @@ impl BenchServe {
 
     pub fn run(self) -> Outcome {
         if self.tokenizer.is_some() || self.trust_remote_code {
-            tracing::info!("notice: --tokenizer and --trust-remote-code have no effect: the server counts the tokens");
+            tracing::info!(
+                "notice: --tokenizer and --trust-remote-code have no effect: the server counts \
+                 the tokens"
+            );
         }
         let client = self.client();
         let prompts = self.prompts()?;
         let date = jiff::Zoned::now().strftime("%Y%m%d-%H%M%S").to_string();
-        let is_saved = self.save_result || self.result_filename.is_some() || self.result_dir.is_some();
-        let name = self.result_filename.unwrap_or(format!("{}-{date}.json", self.backend).into());
+        let is_saved =
+            self.save_result || self.result_filename.is_some() || self.result_dir.is_some();
+        let name = self
+            .result_filename
+            .unwrap_or(format!("{}-{date}.json", self.backend).into());
         // If this fails, so does the file, with the cause.
-        self.result_dir.iter().for_each(|folder| drop(std::fs::create_dir_all(folder)));
+        self.result_dir
+            .iter()
+            .for_each(|folder| drop(std::fs::create_dir_all(folder)));
         let path = is_saved.then(|| self.result_dir.unwrap_or_default().join(name));
         let file = ResultFile::new(path, &Inputs::default().with(self.dataset_path))?;
-        let Self { request_rate: rate, max_concurrency, seed, .. } = self;
+        let Self {
+            request_rate: rate,
+            max_concurrency,
+            seed,
+            ..
+        } = self;
         let load = Load {
             client,
             prompts,
@@ -201,14 +246,20 @@ impl BenchServe {
             max_concurrency,
             seed,
         };
-        let mut report = load.run(if self.disable_tqdm { &|_, _, _| {} } else { &terminal::show_progress })?;
+        let mut report = load.run(if self.disable_tqdm {
+            &|_, _, _| {}
+        } else {
+            &terminal::show_progress
+        })?;
         report.latencies = self.percentile_metrics;
         report.percentiles = self.metric_percentiles;
         report.goals = self.goodput;
         let mut json = report.json();
         json["date"] = date.into();
         json["backend"] = self.backend.into();
-        self.metadata.into_iter().for_each(|(key, value)| json[key] = value.into());
+        self.metadata
+            .into_iter()
+            .for_each(|(key, value)| json[key] = value.into());
         file.report(&json, report.table())
     }
 }

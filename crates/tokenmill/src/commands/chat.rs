@@ -1,7 +1,9 @@
 use std::io::{IsTerminal, stdin};
 
 use clap::Args;
-use engine::{Budget, ChatTemplate, EncodeOptions, Engine, Images, Params, Piece, ReplyParser, Thinking};
+use engine::{
+    Budget, ChatTemplate, EncodeOptions, Engine, Images, Params, Piece, ReplyParser, Thinking,
+};
 use serde_json::json;
 
 use crate::flags::{Attachments, EngineFlags, SamplingFlags, user_message};
@@ -30,8 +32,14 @@ impl Chat {
         let engine = Engine::start(options)?;
         let params = self.sampling.params();
         engine.expect_generating()?;
-        let mut chat = engine::Chat { add_generation_prompt: true, ..Default::default() };
-        chat.messages.extend(self.system_prompt.map(|text| json!({"role": "system", "content": text})));
+        let mut chat = engine::Chat {
+            add_generation_prompt: true,
+            ..Default::default()
+        };
+        chat.messages.extend(
+            self.system_prompt
+                .map(|text| json!({"role": "system", "content": text})),
+        );
         if let Some(message) = self.quick {
             return turn(&engine, &params, &images, &mut chat, &message);
         }
@@ -56,35 +64,60 @@ impl Chat {
 }
 
 /// A turn that fails leaves the conversation as it was.
-fn turn(engine: &Engine, params: &Params, images: &Images, chat: &mut engine::Chat, message: &str) -> Outcome {
+fn turn(
+    engine: &Engine,
+    params: &Params,
+    images: &Images,
+    chat: &mut engine::Chat,
+    message: &str,
+) -> Outcome {
     let mut longer = chat.clone();
     let mut reply = String::new();
-    let is_first = chat.messages.iter().all(|message| message["role"] != "user");
-    longer.messages.push(user_message(if is_first { images.urls.len() } else { 0 }, message));
+    let is_first = chat
+        .messages
+        .iter()
+        .all(|message| message["role"] != "user");
+    longer.messages.push(user_message(
+        if is_first { images.urls.len() } else { 0 },
+        message,
+    ));
     let text = engine.render(&longer, &Budget::default())?;
     let style = engine.chat_template().and_then(ChatTemplate::reasoning);
     let (prompt, _) = engine.prompt("messages", &text, images, &EncodeOptions::default())?;
     let thinking = style.and_then(|style| Thinking::after(style, &text, "", None));
-    let params = Params { keep_markers: thinking.is_some(), ..params.clone() };
+    let params = Params {
+        keep_markers: thinking.is_some(),
+        ..params.clone()
+    };
     let mut parser = ReplyParser::new(thinking, None, true);
     let mut has_reasoned = false;
     engine.run(engine.requests(vec![prompt], &params)?, |output| {
         for piece in parser.push(&output.text, output.finish.is_some()) {
             match piece {
                 Piece::Text(text) => {
-                    terminal::print(if std::mem::take(&mut has_reasoned) { "\n\n" } else { "" });
+                    terminal::print(if std::mem::take(&mut has_reasoned) {
+                        "\n\n"
+                    } else {
+                        ""
+                    });
                     terminal::print_generated(&text);
                     reply.push_str(&text);
                 }
                 Piece::Reasoning(text) | Piece::Call(text) | Piece::Arguments(text) => {
-                    terminal::print(if std::mem::replace(&mut has_reasoned, true) { "" } else { "(thinking) " });
+                    terminal::print(if std::mem::replace(&mut has_reasoned, true) {
+                        ""
+                    } else {
+                        "(thinking) "
+                    });
                     terminal::print_generated(&text);
                 }
             }
         }
     })?;
     terminal::print('\n');
-    longer.messages.push(json!({"role": "assistant", "content": reply}));
+    longer
+        .messages
+        .push(json!({"role": "assistant", "content": reply}));
     *chat = longer;
     Ok(())
 }

@@ -22,10 +22,21 @@ pub struct Doctor {
 impl Doctor {
     pub fn run(self) -> Outcome {
         let timed_width = (!self.no_bench).then_some(self.bench_width.next_multiple_of(128));
-        let doctor = engine::doctor::Doctor { cache: flags::weight_cache()?, kernels: self.kernel, timed_width };
+        let doctor = engine::doctor::Doctor {
+            cache: flags::weight_cache()?,
+            kernels: self.kernel,
+            timed_width,
+        };
         let say = &mut |line| terminal::print(format_args!("{line}\n"));
-        let is_well =
-            if self.compile_for.is_empty() { doctor.examine(say) } else { doctor.assemble(&self.compile_for, say) };
-        if is_well? { Ok(()) } else { Err(Reported.into()) }
+        let is_well = if self.compile_for.is_empty() {
+            doctor.examine(say)
+        } else {
+            doctor.assemble(&self.compile_for, say)
+        };
+        if is_well? {
+            Ok(())
+        } else {
+            Err(Reported.into())
+        }
     }
 }

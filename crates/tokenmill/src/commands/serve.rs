@@ -24,16 +24,30 @@ impl Serve {
         let stall_timeout = self.network.stall_timeout();
         let in_cluster = |cluster| {
             self.serve(Some(cluster)).map_err(|error| {
-                error.downcast().map_or_else(|other| Error::new("failed", other.to_string()), |own| *own)
+                error
+                    .downcast()
+                    .map_or_else(|other| Error::new("failed", other.to_string()), |own| *own)
             })
         };
-        cluster::join(stall_timeout, in_cluster)
-            .map_err(|error| if error.code == cluster::REPORTED { Reported.into() } else { error.into() })
+        cluster::join(stall_timeout, in_cluster).map_err(|error| {
+            if error.code == cluster::REPORTED {
+                Reported.into()
+            } else {
+                error.into()
+            }
+        })
     }
 
     fn serve(self, cluster: Option<Cluster>) -> Outcome {
-        let options = Options { cluster, ..self.engine.options()? };
-        if options.cluster.as_ref().is_some_and(|cluster| cluster.post.rank().index > 0) {
+        let options = Options {
+            cluster,
+            ..self.engine.options()?
+        };
+        if options
+            .cluster
+            .as_ref()
+            .is_some_and(|cluster| cluster.post.rank().index > 0)
+        {
             return Ok(engine::follow(options)?);
         }
         let (listening, settings) = self.network.listen(self.replies.settings(&options)?)?;

@@ -15,9 +15,13 @@ pub struct AdapterFlags {
 
 fn adapter(text: &str) -> std::result::Result<(String, String), &'static str> {
     let described = text.parse::<Value>().unwrap_or_default();
-    let pair = described["name"].as_str().zip(described["path"].as_str()).or(text.split_once('='));
+    let pair = described["name"]
+        .as_str()
+        .zip(described["path"].as_str())
+        .or(text.split_once('='));
     let pair = pair.filter(|(name, path)| !name.is_empty() && !path.is_empty());
-    pair.map(|(name, path)| (name.into(), path.into())).ok_or(r#"expected NAME=DIR, or {"name": …, "path": …}"#)
+    pair.map(|(name, path)| (name.into(), path.into()))
+        .ok_or(r#"expected NAME=DIR, or {"name": …, "path": …}"#)
 }
 
 impl AdapterFlags {
@@ -31,9 +35,10 @@ impl AdapterFlags {
             .enumerate()
             .filter(|(at, (name, _))| adapters[..*at].iter().any(|(other, _)| other == name));
         match repeated.next() {
-            Some((_, (name, _))) => {
-                Err(Error::new("bad-flag", format!("--lora-modules names {name:?} twice; rename one")))
-            }
+            Some((_, (name, _))) => Err(Error::new(
+                "bad-flag",
+                format!("--lora-modules names {name:?} twice; rename one"),
+            )),
             None => Ok(adapters),
         }
     }

@@ -90,7 +90,8 @@ struct SchedulingFlags {
     /// The most requests that run at once
     #[arg(long, value_name = "N", default_value_t = Options::MAX_NUM_SEQS, value_parser = count::<65536>)]
     max_num_seqs: usize,
-    /// The most tokens in one step; by default 576 on a CPU, 2048 on a GPU, and 8192 on one with 70 GiB
+    /// The most tokens in one step; by default 576 on a CPU, 2048 on a GPU, and 8192 on one with 70
+    /// GiB
     #[arg(long, value_name = "N", value_parser = count::<{ 1 << 20 }>)]
     max_num_batched_tokens: Option<usize>,
     /// Reuse the KV cache of prompts that begin alike (the default)
@@ -102,7 +103,8 @@ struct SchedulingFlags {
     /// The most alternatives that a request may ask logprobs for; -1 for any number
     #[arg(long, value_name = "N", default_value_t = Options::MAX_LOGPROBS as i32, value_parser = clap::value_parser!(i32).range(-1..), allow_negative_numbers = true)]
     max_logprobs: i32,
-    /// Guess tokens from the request's own text, {"method": "ngram"}, or with a draft model, {"model": "NAME"}
+    /// Guess tokens from the request's own text, {"method": "ngram"}, or with a draft model,
+    /// {"model": "NAME"}
     #[arg(long, value_name = "JSON", value_parser = object)]
     speculative_config: Option<Config>,
     /// Seeds the requests that bring no seed
@@ -118,13 +120,25 @@ impl EngineFlags {
 
     pub fn options(self) -> Result<Options> {
         let SchedulingFlags {
-            max_num_seqs, max_num_batched_tokens, no_enable_prefix_caching, max_logprobs, seed, ..
+            max_num_seqs,
+            max_num_batched_tokens,
+            no_enable_prefix_caching,
+            max_logprobs,
+            seed,
+            ..
         } = self.scheduling;
         let enable_prefix_caching = !no_enable_prefix_caching;
         let max_logprobs = max_logprobs as u32 as usize;
-        let speculation =
-            self.scheduling.speculative_config.as_ref().map(Speculation::from_config).transpose()?.flatten();
-        let options = self.pooling.apply(self.memory.apply(self.model.options(self.model_tag)?)?)?;
+        let speculation = self
+            .scheduling
+            .speculative_config
+            .as_ref()
+            .map(Speculation::from_config)
+            .transpose()?
+            .flatten();
+        let options = self
+            .pooling
+            .apply(self.memory.apply(self.model.options(self.model_tag)?)?)?;
         Ok(Options {
             max_num_seqs,
             max_num_batched_tokens,
@@ -145,13 +159,16 @@ impl ModelFlags {
             (Some(one), Some(other)) if one != other => {
                 return Err(Error::new(
                     "bad-flag",
-                    format!("the model is given twice, as {one:?} and as --model {other:?}; keep one"),
+                    format!(
+                        "the model is given twice, as {one:?} and as --model {other:?}; keep one"
+                    ),
                 ));
             }
             (one, other) => one.or(other).or(self.configured_model).ok_or_else(|| {
                 Error::new(
                     "bad-flag",
-                    "no model is given; name a folder, or a Hub model such as HuggingFaceTB/SmolLM2-135M-Instruct",
+                    "no model is given; name a folder, or a Hub model such as \
+                     HuggingFaceTB/SmolLM2-135M-Instruct",
                 )
             })?,
         };
@@ -162,8 +179,12 @@ impl ModelFlags {
             );
         }
         let mut hf_overrides = self.hf_overrides.unwrap_or_default();
-        self.rope_scaling.into_iter().for_each(|scaling| hf_overrides.set("rope_scaling", json!(scaling.entries())));
-        self.rope_theta.into_iter().for_each(|theta| hf_overrides.set("rope_theta", json!(theta)));
+        self.rope_scaling
+            .into_iter()
+            .for_each(|scaling| hf_overrides.set("rope_scaling", json!(scaling.entries())));
+        self.rope_theta
+            .into_iter()
+            .for_each(|theta| hf_overrides.set("rope_theta", json!(theta)));
         Ok(Options {
             tokenizer: self.tokenizer,
             tokenizer_revision: self.tokenizer_revision,
@@ -184,7 +205,9 @@ impl ModelFlags {
                 "float32" | "float" => Some(Float::F32),
                 _ => None,
             },
-            quantization: self.quantization.filter(|method| !method.eq_ignore_ascii_case("none")),
+            quantization: self
+                .quantization
+                .filter(|method| !method.eq_ignore_ascii_case("none")),
             ..self.hub.options(model)
         })
     }

@@ -31,10 +31,15 @@ pub struct ImageFlags {
 /// JSON, or the older `image=4,video=0`.
 fn limits(text: &str) -> std::result::Result<Config, String> {
     let pair = |pair: &str| {
-        pair.split_once('=')
-            .and_then(|(kind, count)| Some((kind.trim().into(), count.trim().parse::<u32>().ok()?.into())))
+        pair.split_once('=').and_then(|(kind, count)| {
+            Some((kind.trim().into(), count.trim().parse::<u32>().ok()?.into()))
+        })
     };
-    match text.split(',').map(pair).collect::<Option<Map<String, Value>>>() {
+    match text
+        .split(',')
+        .map(pair)
+        .collect::<Option<Map<String, Value>>>()
+    {
         Some(pairs) => object(&Value::from(pairs).to_string()),
         None => object(text),
     }
@@ -51,21 +56,36 @@ impl ImageFlags {
             _ => (limits.get("image")?, Config::default()),
         };
         for kind in limits.entries().keys().filter(|&kind| kind != "image") {
-            tracing::info!("notice: {kind:?} in --limit-mm-per-prompt has no effect: only \"image\" is supported");
+            tracing::info!(
+                "notice: {kind:?} in --limit-mm-per-prompt has no effect: only \"image\" is \
+                 supported"
+            );
         }
         for key in details.entries().keys().filter(|&key| key != "count") {
             tracing::info!(
-                "notice: {key:?} in --limit-mm-per-prompt has no effect: --mm-processor-kwargs sets the largest image"
+                "notice: {key:?} in --limit-mm-per-prompt has no effect: --mm-processor-kwargs \
+                 sets the largest image"
             );
         }
         if self.language_model_only && count > Some(0) {
-            tracing::info!("notice: --limit-mm-per-prompt has no effect with --language-model-only");
+            tracing::info!(
+                "notice: --limit-mm-per-prompt has no effect with --language-model-only"
+            );
         }
-        let folder = self.allowed_local_media_path.filter(|path| !path.is_empty()).map(PathBuf::from);
+        let folder = self
+            .allowed_local_media_path
+            .filter(|path| !path.is_empty())
+            .map(PathBuf::from);
         let is_limited = folder.is_some() || !self.allowed_media_domains.is_empty();
         Ok(ImageOptions {
-            per_prompt: if self.language_model_only { Some(0) } else { count.map(|count| count as usize) },
-            access: is_limited.then(|| MediaAccess::only(self.allowed_media_domains, folder.as_deref())).transpose()?,
+            per_prompt: if self.language_model_only {
+                Some(0)
+            } else {
+                count.map(|count| count as usize)
+            },
+            access: is_limited
+                .then(|| MediaAccess::only(self.allowed_media_domains, folder.as_deref()))
+                .transpose()?,
             processor: self.mm_processor_kwargs,
         })
     }

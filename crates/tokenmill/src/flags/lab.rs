@@ -31,10 +31,12 @@ pub struct TuningFlags {
     /// Tokens in each sample [default: 512]
     #[arg(long, value_name = "N", value_parser = count::<32768>)]
     calibration_length: Option<usize>,
-    /// How much of the activations' unevenness SmoothQuant moves into the weights, from 0 to 1 [default: 0.5]
+    /// How much of the activations' unevenness SmoothQuant moves into the weights, from 0 to 1
+    /// [default: 0.5]
     #[arg(long, value_name = "SHARE", value_parser = alpha, allow_negative_numbers = true)]
     alpha: Option<f32>,
-    /// Weights that share an int4 scale [default: 128, or the largest power of two that divides the model's widths]
+    /// Weights that share an int4 scale [default: 128, or the largest power of two that divides the
+    /// model's widths]
     #[arg(long, value_name = "N", value_parser = group_size)]
     group_size: Option<usize>,
 }
@@ -51,7 +53,8 @@ pub struct TaskFlags {
     /// Read a task's data from this file, and not from the Hub; once for each task
     #[arg(long, value_name = "TASK=FILE", value_parser = task_file)]
     data: Vec<Task>,
-    /// Round activations as the checkpoint declares, like other engines, or as `tokenmill serve` does
+    /// Round activations as the checkpoint declares, like other engines, or as `tokenmill serve`
+    /// does
     #[arg(long, value_name = "AS", default_value = "declared", value_parser = ["declared", "served"])]
     activations: String,
     /// Score in windows of this many tokens [default: the model's context]
@@ -60,7 +63,10 @@ pub struct TaskFlags {
 }
 
 fn alpha(text: &str) -> Result<f32, &'static str> {
-    text.parse().ok().filter(|alpha| (0.0..=1.0).contains(alpha)).ok_or("expected a number from 0 to 1")
+    text.parse()
+        .ok()
+        .filter(|alpha| (0.0..=1.0).contains(alpha))
+        .ok_or("expected a number from 0 to 1")
 }
 
 fn group_size(text: &str) -> Result<usize, &'static str> {
@@ -71,7 +77,9 @@ fn group_size(text: &str) -> Result<usize, &'static str> {
 }
 
 fn task_file(text: &str) -> Result<Task, String> {
-    let (name, file) = text.split_once('=').ok_or("expected TASK=FILE, such as wikitext=articles.txt")?;
+    let (name, file) = text
+        .split_once('=')
+        .ok_or("expected TASK=FILE, such as wikitext=articles.txt")?;
     let mut task: Task = name.parse().map_err(|error: engine::Error| error.message)?;
     task.file = Some(file.into());
     Ok(task)
@@ -89,15 +97,33 @@ impl TuningFlags {
         let calibrates = Recipe::is_calibrated as fn(Recipe) -> bool;
         for (flag, is_given, reads) in [
             ("calibration", self.calibration.is_some(), calibrates),
-            ("calibration-samples", self.calibration_samples.is_some(), calibrates),
-            ("calibration-length", self.calibration_length.is_some(), calibrates),
+            (
+                "calibration-samples",
+                self.calibration_samples.is_some(),
+                calibrates,
+            ),
+            (
+                "calibration-length",
+                self.calibration_length.is_some(),
+                calibrates,
+            ),
             ("alpha", self.alpha.is_some(), Recipe::takes_alpha),
-            ("group-size", self.group_size.is_some(), Recipe::takes_group_size),
+            (
+                "group-size",
+                self.group_size.is_some(),
+                Recipe::takes_group_size,
+            ),
         ] {
             if is_given && !recipes.iter().copied().any(reads) {
-                let readers: Vec<_> =
-                    Recipe::ALL.into_iter().filter(|&recipe| reads(recipe)).map(|recipe| recipe.name).collect();
-                tracing::info!("notice: --{flag} has no effect: it is for {}", readers.join(", "));
+                let readers: Vec<_> = Recipe::ALL
+                    .into_iter()
+                    .filter(|&recipe| reads(recipe))
+                    .map(|recipe| recipe.name)
+                    .collect();
+                tracing::info!(
+                    "notice: --{flag} has no effect: it is for {}",
+                    readers.join(", ")
+                );
             }
         }
         let calibration = Calibration {
@@ -105,27 +131,56 @@ impl TuningFlags {
             samples: self.calibration_samples.unwrap_or(Calibration::SAMPLES),
             length: self.calibration_length.unwrap_or(Calibration::LENGTH),
         };
-        Tuning { calibration, alpha: self.alpha.unwrap_or(Tuning::ALPHA), group_size: self.group_size }
+        Tuning {
+            calibration,
+            alpha: self.alpha.unwrap_or(Tuning::ALPHA),
+            group_size: self.group_size,
+        }
     }
 }
 
 impl TaskFlags {
     pub fn eval(self) -> Result<Eval, String> {
-        let named = [self.tasks, self.data.clone(), Task::all()].into_iter().find(|tasks| !tasks.is_empty());
+        let named = [self.tasks, self.data.clone(), Task::all()]
+            .into_iter()
+            .find(|tasks| !tasks.is_empty());
         let mut tasks: Vec<Task> = Vec::new();
         for task in named.into_iter().flatten() {
             let name = task.name();
             let mut files = self.data.iter().filter(|data| data.name() == name);
             let task = files.next().cloned().unwrap_or(task);
             if files.next().is_some() {
-                return Err(format!("--data gives {} two files; keep one, or join them", task.name()));
+                return Err(format!(
+                    "--data gives {} two files; keep one, or join them",
+                    task.name()
+                ));
             }
-            tasks.extend(tasks.iter().all(|known| known.name() != task.name()).then_some(task));
+            tasks.extend(
+                tasks
+                    .iter()
+                    .all(|known| known.name() != task.name())
+                    .then_some(task),
+            );
         }
-        for unused in self.data.iter().filter(|data| tasks.iter().all(|task| task.name() != data.name())) {
-            tracing::info!("notice: --data for {} has no effect: --tasks leaves it out", unused.name());
+        for unused in self
+            .data
+            .iter()
+            .filter(|data| tasks.iter().all(|task| task.name() != data.name()))
+        {
+            tracing::info!(
+                "notice: --data for {} has no effect: --tasks leaves it out",
+                unused.name()
+            );
         }
-        let activations = if self.activations == "served" { Activations::Served } else { Activations::Declared };
-        Ok(Eval { tasks, limit: self.limit, activations })
+        let activations = if self.activations == "served" {
+            Activations::Served
+        } else {
+            Activations::Declared
+        };
+        Ok(Eval {
+            tasks,
+            limit: self.limit,
+            activations,
+        })
     }
 }

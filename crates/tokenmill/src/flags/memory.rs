@@ -7,7 +7,8 @@ use super::values::{count, gibibytes, length, share, size};
 #[derive(Args)]
 #[command(next_help_heading = "Memory and devices")]
 pub struct MemoryFlags {
-    /// The most tokens in a request, prompt and output together; auto is the model's, or the most that fits
+    /// The most tokens in a request, prompt and output together; auto is the model's, or the most
+    /// that fits
     #[arg(long, value_name = "N", default_value = "auto", value_parser = length, allow_negative_numbers = true)]
     max_model_len: usize,
     /// The most memory that the process, or each GPU, may take, such as 8GiB
@@ -50,15 +51,26 @@ pub struct MemoryFlags {
     no_cache: bool,
 }
 
-fn variable(name: &str, parse: fn(&str) -> std::result::Result<u64, String>) -> Result<Option<u64>> {
+fn variable(
+    name: &str,
+    parse: fn(&str) -> std::result::Result<u64, String>,
+) -> Result<Option<u64>> {
     let text = std::env::var(name).ok().filter(|text| !text.is_empty());
-    text.map(|text| parse(&text).map_err(|expected| Error::new("bad-flag", format!("{name} is {text:?}: {expected}"))))
-        .transpose()
+    text.map(|text| {
+        parse(&text)
+            .map_err(|expected| Error::new("bad-flag", format!("{name} is {text:?}: {expected}")))
+    })
+    .transpose()
 }
 
 pub fn weight_cache() -> Result<Option<WeightCache>> {
-    let limit = variable("TOKENMILL_CACHE_SIZE", |text| if text == "0" { Ok(0) } else { size(text) })?;
-    Ok(WeightCache::from_env().map(|cache| WeightCache { limit: limit.unwrap_or(cache.limit), ..cache }))
+    let limit = variable("TOKENMILL_CACHE_SIZE", |text| {
+        if text == "0" { Ok(0) } else { size(text) }
+    })?;
+    Ok(WeightCache::from_env().map(|cache| WeightCache {
+        limit: limit.unwrap_or(cache.limit),
+        ..cache
+    }))
 }
 
 impl MemoryFlags {
@@ -70,12 +82,17 @@ impl MemoryFlags {
                     "--device-memory describes GPUs; with --device cpu, use --memory-limit",
                 ));
             }
-            ("cuda", _) | (_, false) => Device::Cuda { memory: self.device_memory, count: None },
+            ("cuda", _) | (_, false) => Device::Cuda {
+                memory: self.device_memory,
+                count: None,
+            },
             ("cpu", _) => Device::Cpu,
             _ => Device::Auto,
         };
         if self.kv_cache_dtype == "float16" {
-            tracing::info!("notice: --kv-cache-dtype float16 has no effect: the 16-bit cache is bfloat16");
+            tracing::info!(
+                "notice: --kv-cache-dtype float16 has no effect: the 16-bit cache is bfloat16"
+            );
         }
         let cache_space = variable("VLLM_CPU_KVCACHE_SPACE", gibibytes)?
             .filter(|&bytes| bytes > 0 && !matches!(device, Device::Cuda { .. }));
@@ -85,14 +102,22 @@ impl MemoryFlags {
             memory_limit: self.memory_limit,
             memory_utilization: self.gpu_memory_utilization,
             kv_cache_memory_bytes: self.kv_cache_memory_bytes.or(cache_space),
-            kv_cache_dtype: if self.kv_cache_dtype.starts_with("fp8") { Float::E4m3 } else { Float::Bf16 },
+            kv_cache_dtype: if self.kv_cache_dtype.starts_with("fp8") {
+                Float::E4m3
+            } else {
+                Float::Bf16
+            },
             tensor_parallel_size: self.tensor_parallel_size,
             pipeline_parallel_size: self.pipeline_parallel_size,
             data_parallel_size: self.data_parallel_size,
             device,
             cpu_offload_bytes: self.cpu_offload_gb.unwrap_or(0),
             enforce_eager: self.enforce_eager,
-            weight_cache: if self.no_cache || is_set("VLLM_DISABLE_COMPILE_CACHE") { None } else { weight_cache()? },
+            weight_cache: if self.no_cache || is_set("VLLM_DISABLE_COMPILE_CACHE") {
+                None
+            } else {
+                weight_cache()?
+            },
             ..options
         })
     }

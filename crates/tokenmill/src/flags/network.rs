@@ -50,7 +50,8 @@ pub struct NetworkFlags {
     /// Let them send cookies
     #[arg(long)]
     allow_credentials: bool,
-    /// More names that a server with no key on loopback answers to, as a JSON list or with commas; * is any
+    /// More names that a server with no key on loopback answers to, as a JSON list or with commas;
+    /// * is any
     #[arg(long, value_name = "LIST", value_parser = list)]
     allowed_hosts: Vec<Vec<String>>,
     /// Serve HTTPS with this PEM certificate chain
@@ -68,11 +69,17 @@ pub struct NetworkFlags {
 }
 
 fn seconds(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|seconds| (0.0..1e8).contains(seconds)).ok_or("expected a number of seconds")
+    text.parse()
+        .ok()
+        .filter(|seconds| (0.0..1e8).contains(seconds))
+        .ok_or("expected a number of seconds")
 }
 
 fn positive_seconds(text: &str) -> Result<f64, &'static str> {
-    seconds(text).ok().filter(|&seconds| seconds > 0.0).ok_or("expected a number of seconds above 0")
+    seconds(text)
+        .ok()
+        .filter(|&seconds| seconds > 0.0)
+        .ok_or("expected a number of seconds above 0")
 }
 
 fn list(text: &str) -> Result<Vec<String>, &'static str> {
@@ -88,7 +95,8 @@ impl NetworkFlags {
         Duration::from_secs_f64(self.stall_timeout)
     }
 
-    /// Does all that can fail, so that a taken port or a wrong key file costs no wait for the model.
+    /// Does all that can fail, so that a taken port or a wrong key file costs no wait for the
+    /// model.
     pub fn listen(self, settings: Settings) -> Result<(Listening, Settings), String> {
         let tls = self.tls()?;
         let cors = self.cors()?;
@@ -96,11 +104,18 @@ impl NetworkFlags {
         let port = self.port;
         let listener = TcpListener::bind((host, port)).map_err(|cause| match cause.kind() {
             std::io::ErrorKind::AddrInUse => {
-                format!("port {port} on {host} is already in use; stop what listens there, or choose another --port")
+                format!(
+                    "port {port} on {host} is already in use; stop what listens there, or choose \
+                     another --port"
+                )
             }
-            _ => format!("cannot listen on {host:?}, port {port} ({cause}); check --host and --port"),
+            _ => {
+                format!("cannot listen on {host:?}, port {port} ({cause}); check --host and --port")
+            }
         })?;
-        let is_loopback = listener.local_addr().is_ok_and(|address| address.ip().to_canonical().is_loopback());
+        let is_loopback = listener
+            .local_addr()
+            .is_ok_and(|address| address.ip().to_canonical().is_loopback());
         let sites = self.sites(is_loopback)?;
         let drain_timeout = Duration::from_secs_f64(self.shutdown_timeout);
         let settings = Settings {
@@ -111,7 +126,16 @@ impl NetworkFlags {
             log_access: !self.disable_uvicorn_access_log,
             ..settings
         };
-        Ok((Listening { listener, tls, cors, sites, drain_timeout }, settings))
+        Ok((
+            Listening {
+                listener,
+                tls,
+                cors,
+                sites,
+                drain_timeout,
+            },
+            settings,
+        ))
     }
 
     fn sites(&self, is_loopback: bool) -> Result<Sites, String> {
@@ -119,7 +143,8 @@ impl NetworkFlags {
         if !is_loopback || !self.api_key.is_empty() {
             if !hosts.is_empty() {
                 tracing::info!(
-                    "notice: --allowed-hosts has no effect: only a server with no key on loopback checks Host"
+                    "notice: --allowed-hosts has no effect: only a server with no key on loopback \
+                     checks Host"
                 );
             }
             hosts = vec!["*".into()];
@@ -132,30 +157,53 @@ impl NetworkFlags {
     fn tls(&self) -> Result<Option<Tls>, String> {
         let clients = match (self.ssl_ca_certs.as_deref(), self.ssl_cert_reqs) {
             (None, 1..) => {
-                return Err("--ssl-cert-reqs needs --ssl-ca-certs, to check clients' certificates against".into());
+                return Err("--ssl-cert-reqs needs --ssl-ca-certs, to check clients' \
+                            certificates against"
+                    .into());
             }
             (Some(_), 0) => {
                 tracing::info!("notice: --ssl-ca-certs has no effect without --ssl-cert-reqs");
                 None
             }
-            (authorities, requirement) => authorities.map(|authorities| (authorities, requirement == 2)),
+            (authorities, requirement) => {
+                authorities.map(|authorities| (authorities, requirement == 2))
+            }
         };
-        let load =
-            |certificate: &PathBuf| Tls::load(certificate, self.ssl_keyfile.as_ref().unwrap_or(certificate), clients);
+        let load = |certificate: &PathBuf| {
+            Tls::load(
+                certificate,
+                self.ssl_keyfile.as_ref().unwrap_or(certificate),
+                clients,
+            )
+        };
         self.ssl_certfile.as_ref().map(load).transpose()
     }
 
     fn cors(&self) -> Result<Option<Cors>, String> {
         if self.allowed_origins.is_empty() {
-            if self.allow_credentials || !self.allowed_methods.is_empty() || !self.allowed_headers.is_empty() {
+            if self.allow_credentials
+                || !self.allowed_methods.is_empty()
+                || !self.allowed_headers.is_empty()
+            {
                 tracing::info!(
-                    "notice: --allowed-methods, --allowed-headers and --allow-credentials have no effect without --allowed-origins"
+                    "notice: --allowed-methods, --allowed-headers and --allow-credentials have no \
+                     effect without --allowed-origins"
                 );
             }
             return Ok(None);
         }
-        let lists = [&self.allowed_origins, &self.allowed_methods, &self.allowed_headers];
-        let lists = lists.map(|lists| if lists.is_empty() { vec!["*".into()] } else { lists.concat() });
+        let lists = [
+            &self.allowed_origins,
+            &self.allowed_methods,
+            &self.allowed_headers,
+        ];
+        let lists = lists.map(|lists| {
+            if lists.is_empty() {
+                vec!["*".into()]
+            } else {
+                lists.concat()
+            }
+        });
         Cors::new(lists.each_ref().map(Vec::as_slice), self.allow_credentials).map(Some)
     }
 }

@@ -6,7 +6,8 @@ use super::values::object;
 #[derive(Args)]
 #[command(next_help_heading = "Embeddings and scores")]
 pub struct PoolingFlags {
-    /// Whether the model generates or gives vectors, where auto goes by its class and its sentence-transformers files
+    /// Whether the model generates or gives vectors, where auto goes by its class and its
+    /// sentence-transformers files
     #[arg(long, default_value = "auto", value_parser = ["auto", "generate", "pooling"])]
     runner: String,
     /// Which vectors it gives
@@ -43,6 +44,10 @@ impl PoolingFlags {
                 }
             };
         }
-        Ok(Options { runner, pooler_config: self.pooler_config.unwrap_or_default(), ..options })
+        Ok(Options {
+            runner,
+            pooler_config: self.pooler_config.unwrap_or_default(),
+            ..options
+        })
     }
 }

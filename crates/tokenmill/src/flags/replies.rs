@@ -18,7 +18,8 @@ pub struct ReplyFlags {
     /// The format of the model's tool calls, in place of the one in its chat template
     #[arg(long, value_name = "FORMAT", value_parser = ["hermes", "llama3_json", "llama4_json", "mistral", "qwen3_coder", "qwen3_xml", "gemma4", "openai", "deepseek_v3", "deepseek_v31"])]
     tool_call_parser: Option<String>,
-    /// Whether reasoning is split out, which by default it is where the chat template has it; all but none mean that it is
+    /// Whether reasoning is split out, which by default it is where the chat template has it; all
+    /// but none mean that it is
     #[arg(long, value_name = "FORMAT", value_parser = ["qwen3", "deepseek_r1", "deepseek_v3", "glm45", "gemma4", "openai_gptoss", "none"])]
     reasoning_parser: Option<String>,
     /// Whether a request's priority counts, the lowest first
@@ -37,19 +38,33 @@ pub struct ReplyFlags {
 
 impl ReplyFlags {
     pub fn settings(self, options: &Options) -> Result<Settings, String> {
-        let names =
-            if self.served_model_name.is_empty() { vec![options.model.clone()] } else { self.served_model_name };
-        if let Some((name, _)) = options.adapters.iter().find(|(name, _)| names.contains(name)) {
-            return Err(format!("{name:?} names both the model and an adapter; rename one"));
+        let names = if self.served_model_name.is_empty() {
+            vec![options.model.clone()]
+        } else {
+            self.served_model_name
+        };
+        if let Some((name, _)) = options
+            .adapters
+            .iter()
+            .find(|(name, _)| names.contains(name))
+        {
+            return Err(format!(
+                "{name:?} names both the model and an adapter; rename one"
+            ));
         }
         let mut parser = self.tool_call_parser;
         if let Some(name) = parser.take_if(|name| name.starts_with("deepseek")) {
             tracing::info!(
-                "notice: --tool-call-parser {name} has no effect: the model is asked for calls in Hermes' format"
+                "notice: --tool-call-parser {name} has no effect: the model is asked for calls in \
+                 Hermes' format"
             );
         }
         Ok(Settings {
-            chat_template_kwargs: self.default_chat_template_kwargs.unwrap_or_default().entries().clone(),
+            chat_template_kwargs: self
+                .default_chat_template_kwargs
+                .unwrap_or_default()
+                .entries()
+                .clone(),
             call_format: parser.map(|name| match name.as_str() {
                 "hermes" => CallFormat::Hermes,
                 "mistral" => CallFormat::Mistral,

@@ -29,7 +29,15 @@ pub struct SamplingFlags {
 
 impl SamplingFlags {
     pub fn params(self) -> Params {
-        let Self { max_tokens, temperature, top_p, top_k, min_p, repetition_penalty, stop } = self;
+        let Self {
+            max_tokens,
+            temperature,
+            top_p,
+            top_k,
+            min_p,
+            repetition_penalty,
+            stop,
+        } = self;
         Params {
             max_tokens,
             temperature,

@@ -1,4 +1,5 @@
-//! The log: a line for each event on standard error, as text or as JSON, without the secrets in URLs.
+//! The log: a line for each event on standard error, as text or as JSON, without the secrets in
+//! URLs.
 
 mod queue;
 
@@ -36,15 +37,23 @@ impl Visit for JsonLine {
     }
 }
 
-impl<S: Subscriber + for<'a> LookupSpan<'a>, F: for<'a> FormatFields<'a> + 'static> FormatEvent<S, F> for Lines {
-    fn format_event(&self, context: &FmtContext<'_, S, F>, mut writer: Writer<'_>, event: &Event<'_>) -> fmt::Result {
+impl<S: Subscriber + for<'a> LookupSpan<'a>, F: for<'a> FormatFields<'a> + 'static>
+    FormatEvent<S, F> for Lines
+{
+    fn format_event(
+        &self,
+        context: &FmtContext<'_, S, F>,
+        mut writer: Writer<'_>,
+        event: &Event<'_>,
+    ) -> fmt::Result {
         let level = match *event.metadata().level() {
             Level::ERROR => "error",
             Level::WARN => "warning",
             _ => "info",
         };
         if IS_JSON.load(Ordering::Relaxed) {
-            let mut line = JsonLine(json!({"time": format!("{:.3}", jiff::Timestamp::now()), "level": level}));
+            let mut line =
+                JsonLine(json!({"time": format!("{:.3}", jiff::Timestamp::now()), "level": level}));
             event.record(&mut line);
             return writeln!(writer, "{}", line.0);
         }
@@ -59,14 +68,21 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, F: for<'a> FormatFields<'a> + 'stat
 
 /// Does nothing if the process already has a log.
 pub fn start() {
-    let level = match std::env::var("VLLM_LOGGING_LEVEL").unwrap_or_default().to_uppercase().as_str() {
+    let level = match std::env::var("VLLM_LOGGING_LEVEL")
+        .unwrap_or_default()
+        .to_uppercase()
+        .as_str()
+    {
         "WARNING" | "WARN" => Level::WARN,
         "ERROR" | "CRITICAL" => Level::ERROR,
         // Every rank would give the same notices.
         _ if cluster::is_follower() => Level::ERROR,
         _ => Level::INFO,
     };
-    let log = tracing_subscriber::fmt().with_max_level(level).with_writer(|| queue::Sink).log_internal_errors(false);
+    let log = tracing_subscriber::fmt()
+        .with_max_level(level)
+        .with_writer(|| queue::Sink)
+        .log_internal_errors(false);
     log.event_format(Lines).try_init().ok();
 }
 

@@ -1,4 +1,5 @@
-//! Writes a server's log from a thread of its own, so that a pipe that nobody reads holds up no request.
+//! Writes a server's log from a thread of its own, so that a pipe that nobody reads holds up no
+//! request.
 
 use std::backtrace::{Backtrace, BacktraceStatus};
 use std::collections::VecDeque;
@@ -19,7 +20,12 @@ struct Queue {
     dropped: u64,
 }
 
-static QUEUE: Mutex<Queue> = Mutex::new(Queue { has_writer: false, lines: VecDeque::new(), bytes: 0, dropped: 0 });
+static QUEUE: Mutex<Queue> = Mutex::new(Queue {
+    has_writer: false,
+    lines: VecDeque::new(),
+    bytes: 0,
+    dropped: 0,
+});
 static CHANGED: Condvar = Condvar::new();
 
 fn lock() -> MutexGuard<'static, Queue> {
@@ -57,11 +63,15 @@ impl Write for Sink {
 pub fn never_block() -> io::Result<()> {
     let mut queue = lock();
     if !queue.has_writer {
-        std::thread::Builder::new().name("log".into()).spawn(write_lines)?;
+        std::thread::Builder::new()
+            .name("log".into())
+            .spawn(write_lines)?;
         queue.has_writer = true;
         // The default hook writes to standard error itself.
         std::panic::set_hook(Box::new(|panic| match Backtrace::capture() {
-            trace if trace.status() == BacktraceStatus::Captured => tracing::error!("{panic}\n{trace}"),
+            trace if trace.status() == BacktraceStatus::Captured => {
+                tracing::error!("{panic}\n{trace}")
+            }
             _ => tracing::error!("{panic}"),
         }));
     }
@@ -70,16 +80,24 @@ pub fn never_block() -> io::Result<()> {
 
 fn write_lines() {
     loop {
-        let mut queue =
-            CHANGED.wait_while(lock(), |queue| queue.lines.is_empty()).unwrap_or_else(PoisonError::into_inner);
+        let mut queue = CHANGED
+            .wait_while(lock(), |queue| queue.lines.is_empty())
+            .unwrap_or_else(PoisonError::into_inner);
         let line = queue.lines.pop_front().unwrap_or_default();
         // Once the reader has caught up, so that the warning itself displaces nothing.
-        let dropped = if queue.lines.is_empty() { std::mem::take(&mut queue.dropped) } else { 0 };
+        let dropped = if queue.lines.is_empty() {
+            std::mem::take(&mut queue.dropped)
+        } else {
+            0
+        };
         drop(queue);
         // A closed log is no reason to stop serving.
         io::stderr().write_all(&line).ok();
         if dropped > 0 {
-            tracing::warn!("{dropped} lines of the log were dropped, since standard error was not read in time");
+            tracing::warn!(
+                "{dropped} lines of the log were dropped, since standard error was not read in \
+                 time"
+            );
         }
         lock().bytes -= line.len();
         CHANGED.notify_all();
@@ -93,7 +111,9 @@ impl Drop for FlushOnDrop {
     fn drop(&mut self) {
         let mut queue = lock();
         while queue.bytes > 0 {
-            let (later, wait) = CHANGED.wait_timeout(queue, PATIENCE).unwrap_or_else(PoisonError::into_inner);
+            let (later, wait) = CHANGED
+                .wait_timeout(queue, PATIENCE)
+                .unwrap_or_else(PoisonError::into_inner);
             if wait.timed_out() {
                 return;
             }

@@ -1,6 +1,8 @@
 //! Whatever a folder's JSON files say, a model that has started must answer.
 
-use engine::{Check, Device, EncodeOptions, Engine, Images, Options, Params, Passage, PoolingParams};
+use engine::{
+    Check, Device, EncodeOptions, Engine, Images, Options, Params, Passage, PoolingParams,
+};
 use serde_json::Value;
 
 use crate::json::{Mutator, NthRandom};
@@ -23,23 +25,43 @@ fn runs(files: &Value, ranks: usize) -> bool {
         ..Options::new(folder.path().to_str().unwrap())
     };
     Check::run(&options, false).json();
-    let Ok(engine) = Engine::start(options) else { return false };
+    let Ok(engine) = Engine::start(options) else {
+        return false;
+    };
     let tokens = (0..40).collect::<Vec<u32>>();
-    let params = Params { max_tokens: Some(2), ..Params::default() };
-    let images = Images { urls: vec![("image".into(), IMAGE.into())], ..Images::default() };
+    let params = Params {
+        max_tokens: Some(2),
+        ..Params::default()
+    };
+    let images = Images {
+        urls: vec![("image".into(), IMAGE.into())],
+        ..Images::default()
+    };
     let requests = [
         engine.requests(vec![tokens.clone()], &params),
         engine
-            .prompt("prompt", "a<|image_pad|>", &images, &EncodeOptions::default())
+            .prompt(
+                "prompt",
+                "a<|image_pad|>",
+                &images,
+                &EncodeOptions::default(),
+            )
             .and_then(|(prompt, _)| engine.requests(vec![prompt], &params)),
         engine.pooling_requests(
             "input",
-            vec![Passage { tokens, second_text: Some(9) }],
+            vec![Passage {
+                tokens,
+                second_text: Some(9),
+            }],
             PoolingParams::default(),
             &Params::default(),
         ),
     ];
-    for error in requests.into_iter().flatten().filter_map(|requests| engine.generate(requests).err()) {
+    for error in requests
+        .into_iter()
+        .flatten()
+        .filter_map(|requests| engine.generate(requests).err())
+    {
         assert_eq!(error.code, "not-finite", "{error}");
     }
     true
@@ -48,15 +70,26 @@ fn runs(files: &Value, ranks: usize) -> bool {
 #[test]
 fn mutations_never_panic() {
     let folders = model::folders();
-    folders.iter().for_each(|files| assert!(runs(files, 1), "{files}"));
-    let sources =
-        ["models/src", "images/src", "engine/src/pooling", "engine/src/defaults.rs", "checkpoint/src/formats"];
+    folders
+        .iter()
+        .for_each(|files| assert!(runs(files, 1), "{files}"));
+    let sources = [
+        "models/src",
+        "images/src",
+        "engine/src/pooling",
+        "engine/src/defaults.rs",
+        "checkpoint/src/formats",
+    ];
     let mutator = Mutator::new(&sources, &folders);
     fuzz(1500, |random| {
         let mut files = folders.iter().nth_random(random).clone();
         for _ in 0..random.u8(1..4) {
             let file = match random.u8(..3) {
-                0 => files.as_object_mut().unwrap().values_mut().nth_random(random),
+                0 => files
+                    .as_object_mut()
+                    .unwrap()
+                    .values_mut()
+                    .nth_random(random),
                 _ => &mut files["config.json"],
             };
             mutator.mutate(file, random);

@@ -38,11 +38,30 @@ fn file() -> Vec<u8> {
         ("token_embd.weight", &[32, 8], 1),
         ("rope_freqs.weight", &[2], 0),
     ];
-    let mut bytes = [b"GGUF".into(), word(3), long(tensors.len() as u64), long(metadata.len() as u64)].concat();
-    bytes.extend(metadata.into_iter().flat_map(|(key, value)| [text(key), value].concat()));
+    let mut bytes = [
+        b"GGUF".into(),
+        word(3),
+        long(tensors.len() as u64),
+        long(metadata.len() as u64),
+    ]
+    .concat();
+    bytes.extend(
+        metadata
+            .into_iter()
+            .flat_map(|(key, value)| [text(key), value].concat()),
+    );
     for (name, shape, kind) in tensors {
         let sizes = shape.iter().flat_map(|&size| long(size)).collect();
-        bytes.extend([text(name), word(shape.len() as u32), sizes, word(kind), long(0)].concat());
+        bytes.extend(
+            [
+                text(name),
+                word(shape.len() as u32),
+                sizes,
+                word(kind),
+                long(0),
+            ]
+            .concat(),
+        );
     }
     bytes.resize(bytes.len() + 600, 1);
     bytes
@@ -52,12 +71,25 @@ fn load(path: &std::path::Path, bytes: &[u8], hub: &HubSettings) -> Result<()> {
     std::fs::remove_file(path).ok();
     std::fs::write(path, bytes).unwrap();
     let folder = Folder::open(path.to_str().unwrap(), hub)?;
-    for name in ["config.json", "tokenizer.json", "tokenizer_config.json", "generation_config.json"] {
+    for name in [
+        "config.json",
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "generation_config.json",
+    ] {
         folder.config(name)?;
     }
-    let checkpoint = Checkpoint::open(&folder, Declared::default(), &mut Vec::new()).unwrap().unwrap();
-    for module in ["layers.0.self_attn.q_proj", "layers.0.mlp.experts.1.up_proj", "embed_tokens"] {
-        checkpoint.matrix(&format!("model.{module}"), 8, 32, Role::Projection)?.values()?;
+    let checkpoint = Checkpoint::open(&folder, Declared::default(), &mut Vec::new())
+        .unwrap()
+        .unwrap();
+    for module in [
+        "layers.0.self_attn.q_proj",
+        "layers.0.mlp.experts.1.up_proj",
+        "embed_tokens",
+    ] {
+        checkpoint
+            .matrix(&format!("model.{module}"), 8, 32, Role::Projection)?
+            .values()?;
     }
     Ok(())
 }

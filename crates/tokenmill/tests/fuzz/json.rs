@@ -6,7 +6,8 @@ use fastrand::Rng;
 use serde_json::{Value, json};
 
 pub struct Mutator {
-    /// Every word that the code under test has in quotes, and so every key and name that it looks for.
+    /// Every word that the code under test has in quotes, and so every key and name that it looks
+    /// for.
     words: Vec<String>,
     /// The values of the samples, with their keys.
     parts: Vec<(String, Value)>,
@@ -17,9 +18,18 @@ fn gather_words(path: &Path, words: &mut Vec<String>) {
         return entries.for_each(|entry| gather_words(&entry.unwrap().path(), words));
     }
     let is_word = |text: &&str| {
-        !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-$".contains(&byte))
+        !text.is_empty()
+            && text
+                .bytes()
+                .all(|byte| byte.is_ascii_alphanumeric() || b"_-$".contains(&byte))
     };
-    words.extend(std::fs::read_to_string(path).unwrap().split('"').filter(is_word).map(String::from));
+    words.extend(
+        std::fs::read_to_string(path)
+            .unwrap()
+            .split('"')
+            .filter(is_word)
+            .map(String::from),
+    );
 }
 
 fn gather_parts(value: &Value, parts: &mut Vec<(String, Value)>) {
@@ -27,7 +37,11 @@ fn gather_parts(value: &Value, parts: &mut Vec<(String, Value)>) {
         parts.push((key.clone(), inner.clone()));
         gather_parts(inner, parts);
     }
-    value.as_array().into_iter().flatten().for_each(|inner| gather_parts(inner, parts));
+    value
+        .as_array()
+        .into_iter()
+        .flatten()
+        .for_each(|inner| gather_parts(inner, parts));
 }
 
 impl Mutator {
@@ -36,10 +50,14 @@ impl Mutator {
         let crates = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
         let mut words = Vec::new();
         let mut parts = Vec::new();
-        sources.iter().for_each(|source| gather_words(&crates.join(source), &mut words));
+        sources
+            .iter()
+            .for_each(|source| gather_words(&crates.join(source), &mut words));
         words.sort();
         words.dedup();
-        samples.iter().for_each(|sample| gather_parts(sample, &mut parts));
+        samples
+            .iter()
+            .for_each(|sample| gather_parts(sample, &mut parts));
         Self { words, parts }
     }
 
@@ -53,9 +71,10 @@ impl Mutator {
                 map.shift_remove(&key);
             }
             (Value::Object(map), 7) => map.extend([self.parts.iter().nth_random(random).clone()]),
-            (Value::Object(map), 0..9) => {
-                map.extend([(self.words.iter().nth_random(random).clone(), self.value(random))])
-            }
+            (Value::Object(map), 0..9) => map.extend([(
+                self.words.iter().nth_random(random).clone(),
+                self.value(random),
+            )]),
             (Value::Array(items), 0..6) if !items.is_empty() => {
                 self.mutate(items.iter_mut().nth_random(random), random)
             }
@@ -66,8 +85,14 @@ impl Mutator {
                 let mut letters: Vec<char> = text.chars().collect();
                 let [at, from] = [(); 2].map(|()| random.usize(..=letters.len()));
                 let new = match random.bool() {
-                    true => letters[from..].iter().take(random.usize(..12)).copied().collect(),
-                    false => Vec::from_iter(random.choice(Vec::from_iter("\"\\{}[]()*|^-#%:,.\n\0é😀9".chars()))),
+                    true => letters[from..]
+                        .iter()
+                        .take(random.usize(..12))
+                        .copied()
+                        .collect(),
+                    false => Vec::from_iter(
+                        random.choice(Vec::from_iter("\"\\{}[]()*|^-#%:,.\n\0é😀9".chars())),
+                    ),
                 };
                 letters.splice(at..letters.len().min(at + random.usize(..3)), new);
                 *text = letters.into_iter().collect();
@@ -84,7 +109,9 @@ impl Mutator {
             5 => self.words.iter().nth_random(random).as_str().into(),
             6 => self.parts.iter().nth_random(random).1.clone(),
             7 => (0..random.u8(..3)).map(|_| self.value(random)).collect(),
-            _ => [json!(null), json!(""), json!({}), json!("é".repeat(300))].into_iter().nth_random(random),
+            _ => [json!(null), json!(""), json!({}), json!("é".repeat(300))]
+                .into_iter()
+                .nth_random(random),
         }
     }
 }
@@ -94,7 +121,10 @@ fn number(random: &mut Rng) -> Value {
         0..3 => random.i8(-1..9).into(),
         3 | 4 => random.u8(..).into(),
         5 => ((1u64 << random.u8(..64)) - u64::from(random.bool())).into(),
-        _ => [0.5, 0.999, 1.5, -0.5, 1e-30, 1e-320, 1e29, 1e308, -1e308].into_iter().nth_random(random).into(),
+        _ => [0.5, 0.999, 1.5, -0.5, 1e-30, 1e-320, 1e29, 1e308, -1e308]
+            .into_iter()
+            .nth_random(random)
+            .into(),
     }
 }
 

@@ -1,6 +1,7 @@
 //! Damaged input to each parser that is ours gives an error or a right result, and never a panic.
 //!
-//! `FUZZ_SECONDS` runs each for that long, and `FUZZ_SEED` starts from another case, such as one that failed.
+//! `FUZZ_SECONDS` runs each for that long, and `FUZZ_SEED` starts from another case, such as one
+//! that failed.
 
 mod configs;
 mod gguf;
@@ -16,16 +17,25 @@ use std::time::Instant;
 
 use fastrand::Rng;
 
-/// `case` says whether its input was accepted. A run that never reaches one of the outcomes tests too little.
+/// `case` says whether its input was accepted. A run that never reaches one of the outcomes tests
+/// too little.
 fn fuzz(usual_cases: u64, mut case: impl FnMut(&mut Rng) -> bool) {
-    let setting = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().unwrap());
+    let setting = |name| {
+        std::env::var(name)
+            .ok()
+            .map(|text| text.parse::<u64>().unwrap())
+    };
     let first = setting("FUZZ_SEED").unwrap_or(0);
     let seconds = setting("FUZZ_SECONDS");
     let began = Instant::now();
     let mut cases = 0;
     let mut accepted = 0;
     let mut failed = Vec::new();
-    while failed.len() < 20 && seconds.map_or(cases < usual_cases, |seconds| began.elapsed().as_secs() < seconds) {
+    while failed.len() < 20
+        && seconds.map_or(cases < usual_cases, |seconds| {
+            began.elapsed().as_secs() < seconds
+        })
+    {
         let seed = first + cases;
         let case_began = Instant::now();
         match catch_unwind(AssertUnwindSafe(|| case(&mut Rng::with_seed(seed)))) {
@@ -38,8 +48,14 @@ fn fuzz(usual_cases: u64, mut case: impl FnMut(&mut Rng) -> bool) {
         cases += 1;
     }
     println!("{cases} cases, of which {accepted} were accepted");
-    assert!(failed.is_empty(), "these values of FUZZ_SEED fail: {failed:?}");
-    assert!((cases / 200..cases - cases / 200).contains(&accepted), "the cases must reach both outcomes");
+    assert!(
+        failed.is_empty(),
+        "these values of FUZZ_SEED fail: {failed:?}"
+    );
+    assert!(
+        (cases / 200..cases - cases / 200).contains(&accepted),
+        "the cases must reach both outcomes"
+    );
 }
 
 struct ShownOnPanic<T: std::fmt::Display>(T);

@@ -6,11 +6,18 @@ use serde_json::{Value, json};
 
 /// Each is an object that maps files' names to their contents. The first is a Llama.
 pub fn folders() -> Vec<Value> {
-    let configs: Value = include_str!("../../../../tests/configs.json").parse().unwrap();
-    let changes = ["decoders", "others"].into_iter().flat_map(|kind| configs[kind].as_array().unwrap());
+    let configs: Value = include_str!("../../../../tests/configs.json")
+        .parse()
+        .unwrap();
+    let changes = ["decoders", "others"]
+        .into_iter()
+        .flat_map(|kind| configs[kind].as_array().unwrap());
     let folder = |change: &Value| {
         let mut config = configs["base"].clone();
-        config.as_object_mut().unwrap().extend(change.as_object().unwrap().clone());
+        config
+            .as_object_mut()
+            .unwrap()
+            .extend(change.as_object().unwrap().clone());
         let mut files = json!({
             "config.json": config,
             "generation_config.json": {"eos_token_id": [256], "top_p": 0.9},
@@ -37,7 +44,9 @@ pub fn folders() -> Vec<Value> {
 /// Adds a tokenizer with a token for each byte.
 pub fn write(folder: &Path, files: &Value) {
     let special = ["</s>", "<think>", "</think>", "<|image_pad|>"];
-    let names = (0..256).map(|byte| format!("<0x{byte:02X}>")).chain(special.map(String::from));
+    let names = (0..256)
+        .map(|byte| format!("<0x{byte:02X}>"))
+        .chain(special.map(String::from));
     let added = special.iter().zip(256..).map(|(name, id)| {
         json!({"id": id, "content": name, "special": true, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false})
     });

@@ -12,7 +12,12 @@ use crate::fuzz;
 const DATA: [u8; 32] = *b"0123456789:;<=>?0123456789:;<=>?";
 
 fn text(text: &str) -> Vec<u8> {
-    [&b"X"[..], &(text.len() as u32).to_le_bytes()[..], text.as_bytes()].concat()
+    [
+        &b"X"[..],
+        &(text.len() as u32).to_le_bytes()[..],
+        text.as_bytes(),
+    ]
+    .concat()
 }
 
 fn global(name: &str) -> Vec<u8> {
@@ -35,18 +40,35 @@ fn call(name: &str, arguments: &[Vec<u8>]) -> Vec<u8> {
 fn dict(entries: &[(&str, Vec<u8>)]) -> Vec<u8> {
     [
         b"}q\x02(".to_vec(),
-        entries.iter().flat_map(|(key, value)| [text(key), value.clone()].concat()).collect(),
+        entries
+            .iter()
+            .flat_map(|(key, value)| [text(key), value.clone()].concat())
+            .collect(),
         b"u".to_vec(),
     ]
     .concat()
 }
 
 fn tensor(storage: &str, len: u8, shape: [u8; 2], strides: [u8; 2]) -> Vec<u8> {
-    let storage =
-        [tuple(&[text("storage"), global(storage), text("0"), text("cpu"), number(len)]), b"Q".to_vec()].concat();
+    let storage = [
+        tuple(&[
+            text("storage"),
+            global(storage),
+            text("0"),
+            text("cpu"),
+            number(len),
+        ]),
+        b"Q".to_vec(),
+    ]
+    .concat();
     call(
         "torch._utils._rebuild_tensor_v2",
-        &[storage, number(0), tuple(&shape.map(number)), tuple(&strides.map(number))],
+        &[
+            storage,
+            number(0),
+            tuple(&shape.map(number)),
+            tuple(&strides.map(number)),
+        ],
     )
 }
 
@@ -55,17 +77,31 @@ fn state_dict() -> Vec<u8> {
     let state = dict(&[
         ("qdata", tensor("torch.CharStorage", 32, [2, 8], [8, 1])),
         ("scale", tensor("torch.BFloat16Storage", 16, [2, 2], [2, 1])),
-        ("zero_point", tensor("torch.CharStorage", 32, [2, 2], [2, 1])),
+        (
+            "zero_point",
+            tensor("torch.CharStorage", 32, [2, 2], [2, 1]),
+        ),
         ("block_size", tuple(&[1, 4].map(number))),
     ]);
     let rebuild = global("torch._utils._rebuild_wrapper_subclass");
     let subclass = call(
         "torch._tensor._rebuild_from_type_v2",
-        &[rebuild, global("torchao.quantization.Int8Tensor"), tuple(&[]), state],
+        &[
+            rebuild,
+            global("torchao.quantization.Int8Tensor"),
+            tuple(&[]),
+            state,
+        ],
     );
     [
         b"\x80\x02".to_vec(),
-        dict(&[("a.weight", tensor("torch.BFloat16Storage", 16, [2, 8], [1, 2])), ("b.weight", subclass)]),
+        dict(&[
+            (
+                "a.weight",
+                tensor("torch.BFloat16Storage", 16, [2, 8], [1, 2]),
+            ),
+            ("b.weight", subclass),
+        ]),
         b".".to_vec(),
     ]
     .concat()
@@ -74,14 +110,23 @@ fn state_dict() -> Vec<u8> {
 fn archive(pickle: &[u8]) -> Vec<u8> {
     let mut zip = zip::ZipWriter::new(Cursor::new(Vec::new()));
     for (name, bytes) in [("model/data.pkl", pickle), ("model/data/0", &DATA)] {
-        zip.start_file(name, zip::write::SimpleFileOptions::default()).unwrap();
+        zip.start_file(name, zip::write::SimpleFileOptions::default())
+            .unwrap();
         zip.write_all(bytes).unwrap();
     }
     zip.finish().unwrap().into_inner()
 }
 
 fn sequence(pickle: &[u8]) -> Vec<u8> {
-    [&b"K\x01.K\x02.}."[..], pickle, &tuple(&[text("0")]), b".", &[0; 8], &DATA].concat()
+    [
+        &b"K\x01.K\x02.}."[..],
+        pickle,
+        &tuple(&[text("0")]),
+        b".",
+        &[0; 8],
+        &DATA,
+    ]
+    .concat()
 }
 
 fn load(folder: &Path, file: &[u8], hub: &HubSettings) -> Result<[Vec<f32>; 2]> {
@@ -99,19 +144,31 @@ fn mutate(bytes: &mut Vec<u8>, random: &mut Rng) {
     for _ in 0..random.usize(1..4) {
         let at = random.usize(..bytes.len());
         let from = random.usize(..bytes.len());
-        let numbers: Vec<_> = (1..bytes.len()).filter(|&at| bytes[at - 1] == b'K').collect();
+        let numbers: Vec<_> = (1..bytes.len())
+            .filter(|&at| bytes[at - 1] == b'K')
+            .collect();
         match (random.u8(..7), random.choice(numbers)) {
             (0, Some(at)) => bytes[at] = random.u8(..20),
-            (1, Some(at)) => {
-                drop(bytes.splice(
+            (1, Some(at)) => drop(
+                bytes.splice(
                     at - 1..=at,
-                    [0x8a, 8].into_iter().chain((random.u64(..) >> random.u8(..64)).to_le_bytes()),
-                ))
-            }
+                    [0x8a, 8]
+                        .into_iter()
+                        .chain((random.u64(..) >> random.u8(..64)).to_le_bytes()),
+                ),
+            ),
             (2, _) => bytes[at] = random.u8(..),
-            (3, _) => bytes.insert(at, random.choice(*b"()}]tuesabRQN0hq\x85\x86\x81\x93\x94").unwrap()),
+            (3, _) => bytes.insert(
+                at,
+                random
+                    .choice(*b"()}]tuesabRQN0hq\x85\x86\x81\x93\x94")
+                    .unwrap(),
+            ),
             (4, _) => drop(bytes.splice(at..at, [b'h', random.u8(1..3)])),
-            (5, _) => drop(bytes.splice(at..at, bytes[from..bytes.len().min(from + random.usize(..200))].to_vec())),
+            (5, _) => drop(bytes.splice(
+                at..at,
+                bytes[from..bytes.len().min(from + random.usize(..200))].to_vec(),
+            )),
             _ => drop(bytes.drain(at.max(1)..bytes.len().min(at.max(1) + random.usize(..30)))),
         }
     }
@@ -123,8 +180,14 @@ fn both_containers_give_the_same_weights() {
     let hub = HubSettings::from_env();
     let [dense, quantized] = load(folder.path(), &archive(&state_dict()), &hub).unwrap();
     let stored = ops::Float::Bf16.decode_all(&DATA);
-    assert_eq!([dense[1], dense[8], quantized[5]], [stored[2], stored[1], 4.0 * stored[1]]);
-    assert_eq!(load(folder.path(), &sequence(&state_dict()), &hub).unwrap(), [dense, quantized]);
+    assert_eq!(
+        [dense[1], dense[8], quantized[5]],
+        [stored[2], stored[1], 4.0 * stored[1]]
+    );
+    assert_eq!(
+        load(folder.path(), &sequence(&state_dict()), &hub).unwrap(),
+        [dense, quantized]
+    );
 }
 
 #[test]
@@ -156,7 +219,12 @@ fn cycles_depth_and_repetition_are_bounded() {
         [&b"N"[..], &b"q\x050(h\x05h\x05h\x05h\x05t".repeat(22)].concat(),
     ];
     for value in values {
-        let error = load(folder.path(), &archive(&[dict(&[("x", value)]), b".".to_vec()].concat()), &hub).unwrap_err();
+        let error = load(
+            folder.path(),
+            &archive(&[dict(&[("x", value)]), b".".to_vec()].concat()),
+            &hub,
+        )
+        .unwrap_err();
         assert!(error.message.contains("at most 24 levels"), "{error}");
     }
 }

@@ -20,7 +20,10 @@ impl Server {
         let folder = tempfile::tempdir().unwrap();
         model::write(
             folder.path(),
-            model::folders().iter().find(|files| files["config.json"]["model_type"] == family).unwrap(),
+            model::folders()
+                .iter()
+                .find(|files| files["config.json"]["model_type"] == family)
+                .unwrap(),
         );
         let mut process = Command::new(env!("CARGO_BIN_EXE_tokenmill"))
             .args([
@@ -36,22 +39,57 @@ impl Server {
             .stderr(Stdio::piped())
             .spawn()
             .unwrap();
-        let mut log = BufReader::new(process.stderr.take().unwrap()).lines().map_while(Result::ok);
-        let url = log.find_map(|line| Some(line.split_once("serving at ")?.1.split_once("/v1")?.0.into())).unwrap();
-        std::thread::spawn(|| log.filter(|line| line.contains("panicked")).for_each(|line| println!("{line}")));
-        Self { process, url, _folder: folder }
+        let mut log = BufReader::new(process.stderr.take().unwrap())
+            .lines()
+            .map_while(Result::ok);
+        let url = log
+            .find_map(|line| {
+                Some(
+                    line.split_once("serving at ")?
+                        .1
+                        .split_once("/v1")?
+                        .0
+                        .into(),
+                )
+            })
+            .unwrap();
+        std::thread::spawn(|| {
+            log.filter(|line| line.contains("panicked"))
+                .for_each(|line| println!("{line}"))
+        });
+        Self {
+            process,
+            url,
+            _folder: folder,
+        }
     }
 
     fn accepts(&self, agent: &ureq::Agent, route: &str, body: &Value) -> bool {
         let _shown = ShownOnPanic(format!("{route} {body}"));
-        let mut reply = agent.post(format!("{}{route}", self.url)).send(body.to_string()).unwrap();
+        let mut reply = agent
+            .post(format!("{}{route}", self.url))
+            .send(body.to_string())
+            .unwrap();
         let status = reply.status().as_u16();
         let text = reply.body_mut().with_config().read_to_string().unwrap();
-        assert!([200, 400, 404].contains(&status) && !text.contains(r#""code":500"#), "{status} {text}");
+        assert!(
+            [200, 400, 404].contains(&status) && !text.contains(r#""code":500"#),
+            "{status} {text}"
+        );
         if reply.headers()["content-type"] == "application/json" {
-            assert_eq!(text.parse::<Value>().unwrap()["error"].is_object(), status != 200, "{text}");
+            assert_eq!(
+                text.parse::<Value>().unwrap()["error"].is_object(),
+                status != 200,
+                "{text}"
+            );
         } else {
-            let ends = ["[DONE]", "message_stop", "response.completed", "response.incomplete", "response.failed"];
+            let ends = [
+                "[DONE]",
+                "message_stop",
+                "response.completed",
+                "response.incomplete",
+                "response.failed",
+            ];
             assert!(ends.iter().any(|end| text.contains(end)), "{text}");
         }
         status == 200
@@ -71,7 +109,11 @@ fn samples() -> Vec<(usize, &'static str, Value)> {
     let said = json!([{"role": "user", "content": "Hi"}]);
     let function = json!({"name": "f", "parameters": schema, "strict": true});
     let constrained = |format: Value| {
-        (0, "/v1/chat/completions", json!({"messages": said, "max_tokens": 4, "structured_outputs": format}))
+        (
+            0,
+            "/v1/chat/completions",
+            json!({"messages": said, "max_tokens": 4, "structured_outputs": format}),
+        )
     };
     vec![
         (
@@ -103,7 +145,9 @@ fn samples() -> Vec<(usize, &'static str, Value)> {
         constrained(json!({"json": schema})),
         constrained(json!({"regex": r"\d{1,3}(a|[^b])+"})),
         constrained(json!({"choice": ["yes", "no"]})),
-        constrained(json!({"grammar": "root ::= (a \"\\x41\")+ # c\na ::= [^\\u0041-z]{1,2} | \"(\" root . \")\""})),
+        constrained(
+            json!({"grammar": "root ::= (a \"\\x41\")+ # c\na ::= [^\\u0041-z]{1,2} | \"(\" root . \")\""}),
+        ),
         (
             0,
             "/v1/responses",
@@ -121,7 +165,11 @@ fn samples() -> Vec<(usize, &'static str, Value)> {
                 {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "2"}]}]}),
         ),
         (0, "/v1/messages/count_tokens", json!({"messages": said})),
-        (0, "/tokenize", json!({"prompt": "é", "return_token_strs": true})),
+        (
+            0,
+            "/tokenize",
+            json!({"prompt": "é", "return_token_strs": true}),
+        ),
         (0, "/detokenize", json!({"tokens": [195, 256]})),
         (
             1,
@@ -142,13 +190,24 @@ fn samples() -> Vec<(usize, &'static str, Value)> {
 fn mutations_never_fail_the_server() {
     let servers = ["qwen2_5_vl", "bert", "xlm-roberta"].map(Server::start);
     let samples = samples();
-    let agent = ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build().into();
-    samples.iter().for_each(|(server, route, body)| assert!(servers[*server].accepts(&agent, route, body), "{body}"));
+    let agent = ureq::Agent::config_builder()
+        .http_status_as_error(false)
+        .proxy(None)
+        .build()
+        .into();
+    samples.iter().for_each(|(server, route, body)| {
+        assert!(servers[*server].accepts(&agent, route, body), "{body}")
+    });
     let bodies: Vec<_> = samples.iter().map(|(.., body)| body.clone()).collect();
     let mutator = Mutator::new(&["server/src", "text/src/grammar"], &bodies);
     fuzz(1500, |random| {
         let (server, route, mut body) = samples.iter().nth_random(random).clone();
         (0..random.u8(1..4)).for_each(|_| mutator.mutate(&mut body, random));
-        servers[if random.u8(..20) == 0 { random.usize(..3) } else { server }].accepts(&agent, route, &body)
+        servers[if random.u8(..20) == 0 {
+            random.usize(..3)
+        } else {
+            server
+        }]
+        .accepts(&agent, route, &body)
     });
 }

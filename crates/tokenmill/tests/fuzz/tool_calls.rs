@@ -10,23 +10,44 @@ use crate::{ShownOnPanic, fuzz};
 const REPLIES: [(text::CallFormat, &str); 7] = [
     (
         Hermes,
-        "<think>¦hm¦</think>¦\n¦<tool_call>¦{¦\"name\": ¦\"f\"¦,¦\"arguments\":¦ ¦{¦\"s\": ¦\"¦é¦\\\"¦\"¦}¦}¦</tool_call>",
+        "<think>¦hm¦</think>¦\n¦<tool_call>¦{¦\"name\": ¦\"f\"¦,¦\"arguments\":¦ ¦{¦\"s\": \
+         ¦\"¦é¦\\\"¦\"¦}¦}¦</tool_call>",
     ),
-    (Llama3, "<|python_tag|>¦{¦\"name\": \"f\"¦, \"parameters\": ¦{}¦}¦;¦ ¦{\"name\": \"f\"}"),
-    (Mistral, "[TOOL_CALLS]¦[¦{\"name\": \"f\", \"arguments\": ¦\"{}\"¦}¦,¦{\"name\": \"g\"}¦]"),
-    (MistralNamed, "So¦[TOOL_CALLS]¦f¦[CALL_ID]¦x¦[ARGS]¦{¦\"a\": 1¦}"),
-    (QwenXml, "<tool_call>¦\n¦<function=¦f¦>¦<parameter=¦s¦>¦\n¦True¦</parameter>¦</function>¦</tool_call>"),
-    (Gemma, "<|channel>¦thought\n¦hm¦<channel|>¦<|tool_call>¦call:¦f¦{¦a¦:¦[¦1¦,¦<|\"|>¦x¦<|\"|>¦]¦}¦<tool_call|>"),
+    (
+        Llama3,
+        "<|python_tag|>¦{¦\"name\": \"f\"¦, \"parameters\": ¦{}¦}¦;¦ ¦{\"name\": \"f\"}",
+    ),
+    (
+        Mistral,
+        "[TOOL_CALLS]¦[¦{\"name\": \"f\", \"arguments\": ¦\"{}\"¦}¦,¦{\"name\": \"g\"}¦]",
+    ),
+    (
+        MistralNamed,
+        "So¦[TOOL_CALLS]¦f¦[CALL_ID]¦x¦[ARGS]¦{¦\"a\": 1¦}",
+    ),
+    (
+        QwenXml,
+        "<tool_call>¦\n¦<function=¦f¦>¦<parameter=¦s¦>¦\n¦True¦</parameter>¦</function>¦</\
+         tool_call>",
+    ),
+    (
+        Gemma,
+        "<|channel>¦thought\n¦hm¦<channel|>¦<|tool_call>¦call:¦f¦{¦a¦:¦[¦1¦,¦<|\"|>¦x¦<|\"\
+         |>¦]¦}¦<tool_call|>",
+    ),
     (
         Harmony,
-        "<|channel|>¦analysis¦<|message|>¦hm¦<|end|>¦<|start|>¦assistant¦<|channel|>¦commentary¦ to=¦functions.¦f¦<|message|>¦{}¦<|call|>",
+        "<|channel|>¦analysis¦<|message|>¦hm¦<|end|>¦<|start|>¦assistant¦<|channel|>¦commentary¦ \
+         to=¦functions.¦f¦<|message|>¦{}¦<|call|>",
     ),
 ];
 
 /// With neighbours of one kind joined.
 fn pieces(mut parser: ReplyParser, letters: &[char], size: usize) -> Vec<Piece> {
-    let mut pieces: Vec<_> =
-        letters.chunks(size).flat_map(|chunk| parser.push(&String::from_iter(chunk), false)).collect();
+    let mut pieces: Vec<_> = letters
+        .chunks(size)
+        .flat_map(|chunk| parser.push(&String::from_iter(chunk), false))
+        .collect();
     pieces.extend(parser.push("", true));
     pieces.dedup_by(|next, last| match (last, next) {
         (Piece::Text(last), Piece::Text(next))
@@ -42,7 +63,10 @@ fn pieces(mut parser: ReplyParser, letters: &[char], size: usize) -> Vec<Piece> 
 
 #[test]
 fn no_cut_changes_the_pieces() {
-    let all: Vec<_> = REPLIES.iter().flat_map(|(_, reply)| reply.split('¦')).collect();
+    let all: Vec<_> = REPLIES
+        .iter()
+        .flat_map(|(_, reply)| reply.split('¦'))
+        .collect();
     fuzz(20_000, |random| {
         let (format, reply) = REPLIES.into_iter().nth_random(random);
         let mut parts: Vec<_> = reply.split('¦').map(String::from).collect();
@@ -50,7 +74,13 @@ fn no_cut_changes_the_pieces() {
             let at = random.usize(..parts.len());
             let own = parts.iter().nth_random(random).clone();
             match random.u8(..16) {
-                0 => parts[at] = own.chars().take(3).collect::<String>().repeat(random.usize(..300)),
+                0 => {
+                    parts[at] = own
+                        .chars()
+                        .take(3)
+                        .collect::<String>()
+                        .repeat(random.usize(..300))
+                }
                 1..4 => parts[at].clear(),
                 4..6 => parts.truncate(at + 1),
                 6..8 => drop(parts[at].pop()),
@@ -64,11 +94,23 @@ fn no_cut_changes_the_pieces() {
             Gemma => Reasoning::Gemma,
             _ => Reasoning::Think,
         };
-        let thinking = (random.u8(..8) > 0).then(|| Thinking { style, is_open: random.u8(..8) == 0, budget: None });
-        let list = vec![Tool { name: "f".into(), parameters: serde_json::json!({}), is_strict: false }];
+        let thinking = (random.u8(..8) > 0).then(|| Thinking {
+            style,
+            is_open: random.u8(..8) == 0,
+            budget: None,
+        });
+        let list = vec![Tool {
+            name: "f".into(),
+            parameters: serde_json::json!({}),
+            is_strict: false,
+        }];
         let parser = ReplyParser::new(
             thinking,
-            Some(Tools { list: list.into(), format, parallel: random.bool() }),
+            Some(Tools {
+                list: list.into(),
+                format,
+                parallel: random.bool(),
+            }),
             random.bool(),
         );
         let letters: Vec<_> = parts.concat().chars().collect();

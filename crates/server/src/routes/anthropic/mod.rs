@@ -24,13 +24,21 @@ pub fn read(context: &RequestContext, fields: &mut Fields) -> Result<Job<Message
     let max_tokens = fields.require::<i64>("max_tokens")?;
     request::translate(fields)?;
     fields.set("max_tokens", max_tokens);
-    let job = ChatRequest::read(context, fields).and_then(|ChatRequest { mut common, prompt, blocks, .. }| {
-        // The field is required, so clients send a ceiling that suits much larger models.
-        if max_tokens > 0 {
-            (common.params.max_tokens, common.params.default_max_tokens) = (None, Some(max_tokens as usize));
-        }
-        Job::new(context, common, vec![prompt], Messages(blocks))
-    });
+    let job = ChatRequest::read(context, fields).and_then(
+        |ChatRequest {
+             mut common,
+             prompt,
+             blocks,
+             ..
+         }| {
+            // The field is required, so clients send a ceiling that suits much larger models.
+            if max_tokens > 0 {
+                (common.params.max_tokens, common.params.default_max_tokens) =
+                    (None, Some(max_tokens as usize));
+            }
+            Job::new(context, common, vec![prompt], Messages(blocks))
+        },
+    );
     job.map_err(|invalid| respell(invalid, request::SPELLINGS))
 }
 
@@ -56,7 +64,12 @@ fn error_body(error: &ApiError) -> Value {
 pub async fn reshape_errors(request: Request, next: Next) -> Response {
     let is_ours = request.uri().path().starts_with("/v1/messages");
     let mut response = next.run(request).await;
-    if let Some(body) = response.extensions().get().filter(|_| is_ours).map(error_body) {
+    if let Some(body) = response
+        .extensions()
+        .get()
+        .filter(|_| is_ours)
+        .map(error_body)
+    {
         response.headers_mut().remove(CONTENT_LENGTH);
         *response.body_mut() = Body::from(body.to_string());
     }
@@ -74,7 +87,13 @@ fn block(kind: &Kind, text: &str) -> Value {
 }
 
 /// Tokens from the cache do not count as input here.
-fn usage(Usage { prompt, generated, cached }: Usage) -> Value {
+fn usage(
+    Usage {
+        prompt,
+        generated,
+        cached,
+    }: Usage,
+) -> Value {
     json!({"input_tokens": prompt - cached, "output_tokens": generated, "cache_creation_input_tokens": 0, "cache_read_input_tokens": cached})
 }
 
@@ -92,7 +111,11 @@ impl Messages {
     }
 
     fn message(&self, turn: &Turn) -> Value {
-        let content = self.0.list.iter().map(|Block { kind, text }| block(kind, text));
+        let content = self
+            .0
+            .list
+            .iter()
+            .map(|Block { kind, text }| block(kind, text));
         let (reason, sequence) = self.stop();
         json!({
             "id": turn.id,
@@ -116,7 +139,8 @@ impl Protocol for Messages {
     }
 
     fn events(&mut self, turn: &Turn, output: &Output, is_first: bool) -> String {
-        let start = is_first.then(|| json!({"type": "message_start", "message": self.message(turn)}));
+        let start =
+            is_first.then(|| json!({"type": "message_start", "message": self.message(turn)}));
         let changes = self.0.push(output).into_iter().map(|change| match change {
             Change::Opened(index) => json!({"type": "content_block_start", "index": index, "content_block": block(&self.0.list[index].kind, "")}),
             Change::Grew(index, text) => {
@@ -129,7 +153,11 @@ impl Protocol for Messages {
             }
             Change::Closed(index) => json!({"type": "content_block_stop", "index": index}),
         });
-        start.into_iter().chain(changes).map(|data| typed_event(&data)).collect()
+        start
+            .into_iter()
+            .chain(changes)
+            .map(|data| typed_event(&data))
+            .collect()
     }
 
     fn end(&mut self, turn: &Turn, failure: Option<ApiError>) -> String {

@@ -10,7 +10,10 @@ pub const SPELLINGS: &[(&str, &str)] = &[
     ("prompt", "messages"),
     ("stop", "stop_sequences"),
     ("response_format", "output_config.format"),
-    ("response_format.json_schema.schema", "output_config.format.schema"),
+    (
+        "response_format.json_schema.schema",
+        "output_config.format.schema",
+    ),
     ("thinking_token_budget", "thinking.budget_tokens"),
 ];
 
@@ -25,59 +28,108 @@ pub fn translate(fields: &mut Fields) -> Result<(), Invalid> {
         add_message(&mut messages, "system", blocks(fields, "system")?)?;
     }
     for mut message in fields.objects("messages")? {
-        add_message(&mut messages, &message.require::<String>("role")?, blocks(&mut message, "content")?)?;
+        add_message(
+            &mut messages,
+            &message.require::<String>("role")?,
+            blocks(&mut message, "content")?,
+        )?;
     }
     // A last message of the assistant's is the start of the reply.
-    fields.set("continue_final_message", messages.last().is_some_and(|last| last["role"] == "assistant"));
+    fields.set(
+        "continue_final_message",
+        messages
+            .last()
+            .is_some_and(|last| last["role"] == "assistant"),
+    );
     fields.set("messages", messages);
 
-    let tools: Vec<Value> = fields.objects("tools")?.into_iter().map(tool).collect::<Result<_, _>>()?;
+    let tools: Vec<Value> = fields
+        .objects("tools")?
+        .into_iter()
+        .map(tool)
+        .collect::<Result<_, _>>()?;
     let mut choice = fields.object("tool_choice")?;
     let chosen = match choice.or("type", String::from("auto"))?.as_str() {
         "any" => json!("required"),
-        "tool" => json!({"type": "function", "function": {"name": choice.require::<String>("name")?}}),
+        "tool" => {
+            json!({"type": "function", "function": {"name": choice.require::<String>("name")?}})
+        }
         kind @ ("auto" | "none") => json!(kind),
-        other => return Err(Invalid::value("tool_choice.type", "auto, any, tool or none", shown(&other.into()))),
+        other => {
+            return Err(Invalid::value(
+                "tool_choice.type",
+                "auto, any, tool or none",
+                shown(&other.into()),
+            ));
+        }
     };
     fields.set("tools", tools);
     fields.set("tool_choice", chosen);
-    fields.set("parallel_tool_calls", !choice.or("disable_parallel_tool_use", false)?);
+    fields.set(
+        "parallel_tool_calls",
+        !choice.or("disable_parallel_tool_use", false)?,
+    );
 
     let mut thinking = fields.object("thinking")?;
     let mut output = fields.object("output_config")?;
     if let Some(kind) = thinking.get::<String>("type")? {
         if !["enabled", "adaptive", "disabled"].contains(&&*kind) {
-            return Err(Invalid::value("thinking.type", "enabled, adaptive or disabled", shown(&kind.into())));
+            return Err(Invalid::value(
+                "thinking.type",
+                "enabled, adaptive or disabled",
+                shown(&kind.into()),
+            ));
         }
         let mut variables = fields.or("chat_template_kwargs", Map::new())?;
-        variables.entry("enable_thinking").or_insert((kind != "disabled").into());
+        variables
+            .entry("enable_thinking")
+            .or_insert((kind != "disabled").into());
         fields.set("chat_template_kwargs", variables);
-        fields.set("thinking_token_budget", thinking.get::<i64>("budget_tokens")?);
+        fields.set(
+            "thinking_token_budget",
+            thinking.get::<i64>("budget_tokens")?,
+        );
     }
-    if let Some(mut format) = output.get::<Map<String, Value>>("format")?.or(fields.get("output_format")?) {
+    if let Some(mut format) = output
+        .get::<Map<String, Value>>("format")?
+        .or(fields.get("output_format")?)
+    {
         fields.set(
             "response_format",
             json!({"type": "json_schema", "json_schema": {"schema": format.shift_remove("schema")}}),
         );
     }
     fields.set("reasoning_effort", output.get::<String>("effort")?);
-    [choice, thinking, output].into_iter().for_each(|nested| fields.absorb(nested));
+    [choice, thinking, output]
+        .into_iter()
+        .for_each(|nested| fields.absorb(nested));
     Ok(())
 }
 
 fn tool(mut tool: Fields) -> Result<Value, Invalid> {
-    tool.refuse("type", &[json!("custom")], "only tools with an input_schema can be used")?;
+    tool.refuse(
+        "type",
+        &[json!("custom")],
+        "only tools with an input_schema can be used",
+    )?;
     let mut function = Fields::new(String::new(), Map::new());
     function.set("name", tool.require::<String>("name")?);
     function.set("description", tool.get::<String>("description")?);
-    function.set("parameters", tool.require::<Map<String, Value>>("input_schema")?);
+    function.set(
+        "parameters",
+        tool.require::<Map<String, Value>>("input_schema")?,
+    );
     function.set("strict", tool.get::<bool>("strict")?);
     Ok(json!({"type": "function", "function": function.into_rest()}))
 }
 
 /// Content is a list of blocks, or the text of one.
 fn blocks(holder: &mut Fields, key: &str) -> Result<Vec<Fields>, Invalid> {
-    if let Some(text) = holder.peek(key).filter(|content| content.is_string()).cloned() {
+    if let Some(text) = holder
+        .peek(key)
+        .filter(|content| content.is_string())
+        .cloned()
+    {
         holder.set(key, json!([{"type": "text", "text": text}]));
     }
     holder.objects(key)

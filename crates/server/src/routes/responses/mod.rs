@@ -26,22 +26,46 @@ pub fn read(context: &RequestContext, fields: &mut Fields) -> Result<Job<Respons
         "temperature": null, "text": {"format": {"type": "text"}}, "tool_choice": "auto", "tools": [], "top_p": null,
     });
     for (key, value) in repeated.as_object_mut().into_iter().flatten() {
-        fields.peek(key).into_iter().for_each(|given| value.clone_from(given));
+        fields
+            .peek(key)
+            .into_iter()
+            .for_each(|given| value.clone_from(given));
     }
     request::translate(fields)?;
-    let job = ChatRequest::read(context, fields).and_then(|ChatRequest { common, prompt, blocks, .. }| {
-        Job::new(context, common, vec![prompt], Responses { repeated, blocks, tokens: Vec::new(), events: 0 })
-    });
+    let job = ChatRequest::read(context, fields).and_then(
+        |ChatRequest {
+             common,
+             prompt,
+             blocks,
+             ..
+         }| {
+            Job::new(
+                context,
+                common,
+                vec![prompt],
+                Responses {
+                    repeated,
+                    blocks,
+                    tokens: Vec::new(),
+                    events: 0,
+                },
+            )
+        },
+    );
     job.map_err(|invalid| respell(invalid, request::SPELLINGS))
 }
 
 /// A block's one part, and the name that the events of its text have.
 fn part(kind: &Kind, text: &str) -> (Option<Value>, &'static str) {
     match kind {
-        Kind::Reasoning => (Some(json!({"type": "reasoning_text", "text": text})), "reasoning_text"),
-        Kind::Text => {
-            (Some(json!({"type": "output_text", "text": text, "annotations": [], "logprobs": []})), "output_text")
-        }
+        Kind::Reasoning => (
+            Some(json!({"type": "reasoning_text", "text": text})),
+            "reasoning_text",
+        ),
+        Kind::Text => (
+            Some(json!({"type": "output_text", "text": text, "annotations": [], "logprobs": []})),
+            "output_text",
+        ),
         Kind::Call { .. } => (None, "function_call_arguments"),
     }
 }
@@ -83,12 +107,17 @@ impl Responses {
 
     /// Those up to the end of the tag that closes the reasoning.
     fn reasoning_tokens(&self, turn: &Turn) -> usize {
-        let (Ok(tokenizer), Some(Kind::Reasoning)) =
-            (turn.app.engine.tokenizer(""), self.blocks.list.first().map(|block| &block.kind))
-        else {
+        let (Ok(tokenizer), Some(Kind::Reasoning)) = (
+            turn.app.engine.tokenizer(""),
+            self.blocks.list.first().map(|block| &block.kind),
+        ) else {
             return 0;
         };
-        let style = turn.app.engine.chat_template().and_then(ChatTemplate::reasoning);
+        let style = turn
+            .app
+            .engine
+            .chat_template()
+            .and_then(ChatTemplate::reasoning);
         let tag = style.unwrap_or(Reasoning::Think).tags()[1].as_bytes();
         let mut text = Vec::new();
         let closes = |&token: &u32| {
@@ -96,11 +125,18 @@ impl Responses {
             text.extend(tokenizer.bytes(token));
             text[from..].windows(tag.len()).any(|window| window == tag)
         };
-        self.tokens.iter().position(closes).map_or(self.tokens.len(), |last| last + 1)
+        self.tokens
+            .iter()
+            .position(closes)
+            .map_or(self.tokens.len(), |last| last + 1)
     }
 
     fn response(&self, turn: &Turn, status: &str) -> Value {
-        let Usage { prompt, generated, cached } = turn.usage();
+        let Usage {
+            prompt,
+            generated,
+            cached,
+        } = turn.usage();
         let is_over = status != "in_progress";
         let usage = || {
             json!({
@@ -123,12 +159,20 @@ impl Responses {
             "store": false,
             "usage": is_over.then(usage),
         });
-        self.repeated.as_object().into_iter().flatten().for_each(|(key, value)| response[key] = value.clone());
+        self.repeated
+            .as_object()
+            .into_iter()
+            .flatten()
+            .for_each(|(key, value)| response[key] = value.clone());
         response
     }
 
     fn status(&self) -> &'static str {
-        if self.is_at_length() || self.blocks.has_cut_call() { "incomplete" } else { "completed" }
+        if self.is_at_length() || self.blocks.has_cut_call() {
+            "incomplete"
+        } else {
+            "completed"
+        }
     }
 
     fn event(&mut self, kind: &str, mut data: Value) -> String {
@@ -141,25 +185,40 @@ impl Responses {
     fn change(&mut self, turn: &Turn, change: Change) -> String {
         let (Change::Opened(index) | Change::Grew(index, _) | Change::Closed(index)) = change;
         let Block { kind, text } = &self.blocks.list[index];
-        let (part, name) = part(kind, if matches!(change, Change::Closed(_)) { text } else { "" });
+        let (part, name) = part(
+            kind,
+            if matches!(change, Change::Closed(_)) {
+                text
+            } else {
+                ""
+            },
+        );
         let within = |key: &str, value: Value| {
-            let mut data = json!({"item_id": self.item_id(turn, index), "output_index": index, key: value});
+            let mut data =
+                json!({"item_id": self.item_id(turn, index), "output_index": index, key: value});
             match kind {
-                Kind::Call { name, .. } if key == "arguments" => data["name"] = name.as_str().into(),
+                Kind::Call { name, .. } if key == "arguments" => {
+                    data["name"] = name.as_str().into()
+                }
                 Kind::Call { .. } => {}
-                Kind::Text if key != "part" => (data["content_index"], data["logprobs"]) = (0.into(), json!([])),
+                Kind::Text if key != "part" => {
+                    (data["content_index"], data["logprobs"]) = (0.into(), json!([]))
+                }
                 _ => data["content_index"] = 0.into(),
             }
             data
         };
-        let item = |is_done| json!({"output_index": index, "item": self.item(turn, index, is_done)});
+        let item =
+            |is_done| json!({"output_index": index, "item": self.item(turn, index, is_done)});
         let mut events = Vec::new();
         match change {
             Change::Opened(_) => {
                 events.push(("output_item.added".into(), item(false)));
                 events.extend(part.map(|part| ("content_part.added".into(), within("part", part))));
             }
-            Change::Grew(_, more) => events.push((format!("{name}.delta"), within("delta", more.into()))),
+            Change::Grew(_, more) => {
+                events.push((format!("{name}.delta"), within("delta", more.into())))
+            }
             // Clients run a call when its arguments are done.
             Change::Closed(_) if self.blocks.list[index].is_cut_call() => {
                 events.push(("output_item.done".into(), item(true)))
@@ -167,13 +226,19 @@ impl Responses {
             Change::Closed(_) => {
                 events.push((
                     format!("{name}.done"),
-                    within(if part.is_some() { "text" } else { "arguments" }, text.as_str().into()),
+                    within(
+                        if part.is_some() { "text" } else { "arguments" },
+                        text.as_str().into(),
+                    ),
                 ));
                 events.extend(part.map(|part| ("content_part.done".into(), within("part", part))));
                 events.push(("output_item.done".into(), item(true)));
             }
         }
-        events.into_iter().map(|(kind, data)| self.event(&kind, data)).collect()
+        events
+            .into_iter()
+            .map(|(kind, data)| self.event(&kind, data))
+            .collect()
     }
 }
 
@@ -191,16 +256,27 @@ impl Protocol for Responses {
     fn events(&mut self, turn: &Turn, output: &Output, is_first: bool) -> String {
         let mut events = String::new();
         for kind in ["created", "in_progress"].into_iter().filter(|_| is_first) {
-            events += &self.event(kind, json!({"response": self.response(turn, "in_progress")}));
+            events += &self.event(
+                kind,
+                json!({"response": self.response(turn, "in_progress")}),
+            );
         }
         self.tokens.extend(&output.tokens);
-        self.blocks.push(output).into_iter().fold(events, |events, change| events + &self.change(turn, change))
+        self.blocks
+            .push(output)
+            .into_iter()
+            .fold(events, |events, change| events + &self.change(turn, change))
     }
 
     fn end(&mut self, turn: &Turn, failure: Option<ApiError>) -> String {
-        let status = if failure.is_some() { "failed" } else { self.status() };
+        let status = if failure.is_some() {
+            "failed"
+        } else {
+            self.status()
+        };
         let mut response = self.response(turn, status);
-        response["error"] = json!(failure.map(|error| json!({"code": "server_error", "message": error.message})));
+        response["error"] =
+            json!(failure.map(|error| json!({"code": "server_error", "message": error.message})));
         self.event(status, json!({"response": response}))
     }
 }

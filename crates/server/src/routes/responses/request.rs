@@ -19,7 +19,11 @@ pub fn translate(fields: &mut Fields) -> Result<(), Invalid> {
     for key in ["previous_response_id", "conversation", "prompt"] {
         fields.refuse(key, &[], stateless)?;
     }
-    fields.refuse("background", &[json!(false)], "wait for the reply, or stream it")?;
+    fields.refuse(
+        "background",
+        &[json!(false)],
+        "wait for the reply, or stream it",
+    )?;
     fields.refuse("n", &[json!(1)], "send several requests")?;
     fields.refuse("top_logprobs", &[json!(0)], "use chat completions")?;
     for key in ["logprobs", "prompt_logprobs", "echo", "messages"] {
@@ -31,22 +35,35 @@ pub fn translate(fields: &mut Fields) -> Result<(), Invalid> {
         fields.report("store".into());
     }
     fields.rename("max_output_tokens", "max_tokens");
-    let mut messages =
-        Vec::from_iter(fields.get::<String>("instructions")?.map(|text| json!({"role": "system", "content": text})));
+    let mut messages = Vec::from_iter(
+        fields
+            .get::<String>("instructions")?
+            .map(|text| json!({"role": "system", "content": text})),
+    );
     match fields.peek("input") {
-        Some(Value::Array(_)) => {
-            fields.objects("input")?.into_iter().try_for_each(|item| add_item(&mut messages, item))?
-        }
+        Some(Value::Array(_)) => fields
+            .objects("input")?
+            .into_iter()
+            .try_for_each(|item| add_item(&mut messages, item))?,
         _ => messages.push(json!({"role": "user", "content": fields.require::<String>("input")?})),
     }
     fields.set("messages", messages);
 
-    let tools: Vec<Value> = fields.objects("tools")?.into_iter().map(tool).collect::<Result<_, _>>()?;
+    let tools: Vec<Value> = fields
+        .objects("tools")?
+        .into_iter()
+        .map(tool)
+        .collect::<Result<_, _>>()?;
     fields.set("tools", tools);
-    if let Some(name) =
-        fields.peek("tool_choice").filter(|choice| choice["type"] == "function").map(|choice| choice["name"].clone())
+    if let Some(name) = fields
+        .peek("tool_choice")
+        .filter(|choice| choice["type"] == "function")
+        .map(|choice| choice["name"].clone())
     {
-        fields.set("tool_choice", json!({"type": "function", "function": {"name": name}}));
+        fields.set(
+            "tool_choice",
+            json!({"type": "function", "function": {"name": name}}),
+        );
     }
     let mut text = fields.object("text")?;
     let mut reasoning = fields.object("reasoning")?;
@@ -54,11 +71,17 @@ pub fn translate(fields: &mut Fields) -> Result<(), Invalid> {
         let kind = format.shift_remove("type").unwrap_or_default();
         fields.set(
             "response_format",
-            if kind == "json_schema" { json!({"type": kind, "json_schema": format}) } else { json!({"type": kind}) },
+            if kind == "json_schema" {
+                json!({"type": kind, "json_schema": format})
+            } else {
+                json!({"type": kind})
+            },
         );
     }
     fields.set("reasoning_effort", reasoning.get::<String>("effort")?);
-    [text, reasoning].into_iter().for_each(|nested| fields.absorb(nested));
+    [text, reasoning]
+        .into_iter()
+        .for_each(|nested| fields.absorb(nested));
     Ok(())
 }
 
@@ -75,7 +98,9 @@ fn add_item(messages: &mut Vec<Value>, mut item: Fields) -> Result<(), Invalid> 
             last["role"] == "assistant"
                 && (key == "tool_calls" || last.get("content").is_none() && last.get(key).is_none())
         };
-        let mut message = messages.pop_if(|last| has_room(last)).unwrap_or(json!({"role": "assistant"}));
+        let mut message = messages
+            .pop_if(|last| has_room(last))
+            .unwrap_or(json!({"role": "assistant"}));
         match (&mut message[key], value) {
             (Value::Array(calls), Value::Array(more)) => calls.extend(more),
             (slot, value) => *slot = value,
@@ -88,7 +113,11 @@ fn add_item(messages: &mut Vec<Value>, mut item: Fields) -> Result<(), Invalid> 
             (role, content) => messages.push(json!({"role": role, "content": content})),
         },
         "reasoning" => {
-            let parts = item.objects(if item.peek("content").is_some() { "content" } else { "summary" })?;
+            let parts = item.objects(if item.peek("content").is_some() {
+                "content"
+            } else {
+                "summary"
+            })?;
             join(
                 "reasoning",
                 parts
@@ -100,8 +129,7 @@ fn add_item(messages: &mut Vec<Value>, mut item: Fields) -> Result<(), Invalid> 
             );
         }
         "function_call" => {
-            let function =
-                json!({"name": item.require::<String>("name")?, "arguments": item.require::<String>("arguments")?});
+            let function = json!({"name": item.require::<String>("name")?, "arguments": item.require::<String>("arguments")?});
             join(
                 "tool_calls",
                 json!([{"id": item.require::<String>("call_id")?, "type": "function", "function": function}]),
