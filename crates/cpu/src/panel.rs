@@ -97,11 +97,20 @@ fn sum_strips<S: Simd, const C: usize, const SCALED: bool, const CENTRE: u8>(
         );
         macro_rules! multiply {
             ($packed:expr, $height:expr, $tiles:expr, $first_row:expr) => {
-                with_shape!(S, $height, false, |R, _NARROW| if const { R <= S::INTEGER_ROWS && (C == 1 || R <= S::WIDE_ROWS) } {
+                with_shape!(S, $height, false, |R, _NARROW| if const {
+                    R <= S::INTEGER_ROWS && (C == 1 || R <= S::WIDE_ROWS)
+                } {
                     // SAFETY: the panel is this task's, whose rows these tiles share out, and the
                     // first tile runs first.
-                    s.enter(#[inline(always)] || unsafe { panel.multiply::<S, R>(s, $packed, SCALED, $tiles, $first_row) })
-                } else { unreachable!() })
+                    s.enter(
+                        #[inline(always)]
+                        || unsafe {
+                            panel.multiply::<S, R>(s, $packed, SCALED, $tiles, $first_row)
+                        },
+                    )
+                } else {
+                    unreachable!()
+                })
             };
         }
         match layout.codec {
