@@ -1,10 +1,7 @@
 import pytest
-import scripted
-import stand_in_hub
-import texts
-import tiny
-import tiny_vision
-from harness import RECIPES, Server, run
+
+from helpers import scripted, stand_in_hub, texts, tiny, tiny_vision
+from helpers.harness import RECIPES, Server, run
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -2,9 +2,10 @@
 
 import kubernetes_validate
 import yaml
-from harness import ROOT, Server
-from test_router import routed
 from vllm_router.launch_router import parse_router_args
+
+from helpers.harness import ROOT, Server
+from helpers.router import routed
 
 OBJECTS = list(yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text()))
 SERVER, ROUTER = (each["spec"]["template"]["spec"]["containers"][0] for each in OBJECTS if each["kind"] == "Deployment")

@@ -8,13 +8,12 @@ import subprocess
 import time
 from pathlib import Path
 
-import adapters
 import pytest
-import tiny
-import tiny_vision
-from harness import BINARY, Server, until
-from machine import environment
-from test_scaling import crowd
+
+from helpers import adapters, tiny, tiny_vision
+from helpers.completions import crowd
+from helpers.harness import BINARY, Server, until
+from helpers.stand_in_gpus import environment
 
 MPIRUN = ["mpirun", "--oversubscribe", "--bind-to", "none"] + ["--allow-run-as-root"] * (os.geteuid() == 0)
 HOST = socket.gethostname()
@@ -51,7 +50,7 @@ def test_the_bits_are_those_of_one_process_and_a_drain_ends_all(model, server, c
 
 
 def test_images(vision_model, seeing):
-    image = tiny_vision.image(90, 60)
+    image = tiny_vision.random_image(90, 60)
     with spread(*[[vision_model, "-tp", 2]] * 2) as ranks:
         assert tiny_vision.served_scores(ranks, image) == tiny_vision.served_scores(seeing, image)
 

@@ -3,45 +3,18 @@
 import http.client
 import json
 import random
-import socket
-import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
+from contextlib import suppress
 
 import pytest
-from harness import Server, until
 
-ROUTER = Path(sys.executable).with_name("vllm-router")
+from helpers.harness import until
+from helpers.router import routed
+
 # The router adds these to each request. vLLM has no use for them either.
 ADDED_FOR_SGLANG = {"no_stop_trim", "separate_reasoning", "stream_reasoning", "return_hidden_states"}
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
-@contextmanager
-def routed(model, policy, flags=(), router_flags=(), count=2):
-    with ExitStack() as stack:
-        replicas = [stack.enter_context(Server(model, "--served-model-name", "tiny", *flags)) for _ in range(count)]
-        front = Server()
-        front.port = free_port()
-        words = ["--worker-urls", *(replica.url for replica in replicas), "--policy", policy, "--port", front.port]
-        words += ["--prometheus-port", free_port(), "--worker-startup-check-interval", 1, "--log-level", "error"]
-        router = stack.enter_context(subprocess.Popen([ROUTER, *map(str, words), *router_flags]))
-        stack.callback(router.kill)
-
-        def is_up():
-            with suppress(OSError):
-                return front.send("/v1/models").status == 200
-
-        until(is_up)
-        yield front, replicas
 
 
 def under_load(front, disturb):

@@ -3,12 +3,11 @@
 import json
 import time
 
-import adapters
 import pytest
-import tiny
-import tiny_vision
-from harness import Server, refusal, run, served_scores
-from machine import environment
+
+from helpers import adapters, tiny, tiny_vision
+from helpers.harness import Server, refusal, run, served_scores
+from helpers.stand_in_gpus import environment
 
 SMALL = ["--kv-cache-memory-bytes", "1MiB", "--max-num-batched-tokens", 48]
 EXPECTED = tiny.scores(tiny.weights())
@@ -82,7 +81,7 @@ def test_each_replica_has_its_gpu(model, tmp_path):
 
 
 def test_images(vision_model, seeing):
-    image = tiny_vision.image(90, 60)
+    image = tiny_vision.random_image(90, 60)
     with Server(vision_model, *SMALL, "-tp", 2, "--cpu-offload-gb", 1, env=environment()) as server:
         ours, theirs = (tiny_vision.served_scores(each, image)[1] for each in (server, seeing))
     assert tiny.error(ours, theirs) < 0.03
@@ -97,9 +96,7 @@ def test_images(vision_model, seeing):
         ("int8_rowwise_weight_only", 89, False),
     ],
 )
-def test_eight_bit_products_are_for_checkpoints_and_gpus_that_have_them(
-    model, tmp_path, recipe, generation, is_narrow
-):
+def test_eight_bit_products_are_for_checkpoints_and_gpus_that_have_them(model, tmp_path, recipe, generation, is_narrow):
     run("quantize", model, "--recipe", recipe, "--output", tmp_path / "q")
     scores = served_scores(tmp_path / "q", *SMALL, env=environment(generation=generation, trace=tmp_path / "trace"))
     assert ([1, 48] in traced(tmp_path / "trace", "product")) == is_narrow

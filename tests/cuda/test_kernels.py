@@ -4,8 +4,9 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness import run
-from machine import environment
+
+from helpers.harness import run
+from helpers.stand_in_gpus import environment
 
 
 def test_every_kernel_compiles_with_no_spills():

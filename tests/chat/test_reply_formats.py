@@ -1,0 +1,48 @@
+"""Reasoning and calls as gpt-oss, Gemma 4 and Qwen3.5 write them, from a model that a grammar keeps to them."""
+
+import json
+
+import jsonschema
+import pytest
+
+from helpers import tiny
+from helpers.chat import both_ways, calls
+from helpers.harness import Server
+from helpers.scripted import PARAMETERS, TOOLS
+
+MARKERS = {
+    "harmony": ["<|start|>", "<|channel|>", "<|message|>", "<|constrain|>"],
+    "gemma": ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>"],
+    "qwen": ["<think>", "</think>", "<tool_call>", "</tool_call>", "<parameter="],
+}
+OPENINGS = {"harmony": "<|start|>assistant", "gemma": "<|channel>thought", "qwen": "<think>"}
+ASK = {"messages": [{"role": "user", "content": "Go"}], "max_tokens": 300, "extra_body": {"thinking_token_budget": 9}}
+
+
+@pytest.fixture(scope="module", params=MARKERS)
+def speaker(request, tmp_path_factory):
+    markers, tokenizer = MARKERS[request.param], tiny.tokenizer()
+    tokenizer.add_special_tokens(markers[:4])
+    folder = tiny.write(
+        tmp_path_factory.mktemp("model"), tiny.CONFIG | {"vocab_size": 263}, generation={"eos_token_id": tiny.EOS}
+    )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").write_text(
+        f"{{# {markers} #}}{{{{ messages[0].content }}}}{OPENINGS[request.param]}"
+    )
+    with Server(folder, "--served-model-name", "tiny") as running:
+        yield running
+
+
+def test_a_constraint_holds_after_the_reasoning(speaker):
+    held = {"type": "json_schema", "json_schema": {"name": "a", "schema": PARAMETERS}}
+    message = both_ways(speaker, response_format=held, **ASK).message
+    jsonschema.validate(json.loads(message.content), PARAMETERS)
+    assert message.reasoning and "<|" not in message.reasoning
+
+
+def test_a_named_tool_is_called(speaker):
+    choice = both_ways(speaker, tools=TOOLS, tool_choice={"type": "function", "function": {"name": "weather"}}, **ASK)
+    ((name, arguments),) = calls(choice)
+    jsonschema.validate(json.loads(arguments), PARAMETERS)
+    assert (name, choice.finish_reason, choice.message.content) == ("weather", "tool_calls", None)

@@ -1,0 +1,86 @@
+import json
+import re
+import subprocess
+
+import pytest
+
+from helpers.harness import BINARY, refusal, run
+
+
+def test_complete_prints_what_the_server_answers(model, server):
+    text = server.post("/v1/completions", prompt="Once", temperature=0, max_tokens=9)["choices"][0]["text"]
+    for words in [(model, "Once"), ("--model", model, "Once"), (model, "-")]:
+        printed = run("complete", *words, "--temperature", 0, "--max_tokens=9", stdin="Once").stdout
+        assert printed.splitlines() == (text + "\n").splitlines()
+
+
+def test_chat_keeps_the_conversation(model, server):
+    messages, replies = [{"role": "system", "content": "Be brief"}], ""
+    for line in ["one", "two"]:
+        messages.append({"role": "user", "content": line})
+        reply = server.post("/v1/chat/completions", messages=messages, temperature=0, max_tokens=5)
+        messages.append(reply["choices"][0]["message"])
+        replies += messages[-1]["content"] + "\n"
+    flags = ["--system-prompt", "Be brief", "--temp", 0, "--max-tokens", 5]
+    assert run("chat", model, *flags, stdin="one\r\n\r\ntwo\r\n").stdout.splitlines() == replies.splitlines()
+
+
+def test_bench_throughput(model, tmp_path):
+    flags = ["--num_prompts", 3, "--input-len", 20, "--output_len", 5, "--output-json", tmp_path / "out.json"]
+    printed = run("bench", "throughput", "--model", model, *flags).stdout
+    assert re.match(r"Throughput: [\d.]+ requests/s, [\d.]+ total tokens/s, [\d.]+ output tokens/s\n", printed)
+    figures = json.loads((tmp_path / "out.json").read_text())
+    assert (figures["num_requests"], figures["total_num_tokens"]) == (3, 75)
+    assert figures["tokens_per_second"] == pytest.approx(75 / figures["elapsed_time"])
+
+
+def test_bench_latency(model, tmp_path):
+    flags = ["--batch-size", 2, "--num-iters", 3, "--num-iters-warmup", 1, "--output-json", tmp_path / "out.json"]
+    assert run("bench", "latency", model, *flags).stdout.startswith("Avg latency: ")
+    figures = json.loads((tmp_path / "out.json").read_text())
+    assert len(figures["latencies"]) == 3 and figures["percentiles"]["50"] == sorted(figures["latencies"])[1]
+
+
+def test_bench_gaps_and_kernels(model):
+    assert re.match(r"Gaps between tokens: median \d+ ms", run("bench", "gaps", model, "--input-len", 300).stdout)
+    printed = run("bench", "kernels", "--forms", "AWQ", "--rows", "1,2", "--rounds", 1).stdout
+    assert re.search(r"\(AWQ\) +\d+ +\d+% +\d+ +\d+%\n$", printed)
+
+
+def test_bench_race(model, tmp_path):
+    serve = f"'{BINARY}' serve '{model}' --port {{port}}"
+    flags = ["--workloads", "2x9:3,1x4:2", "--rounds", 1, "--vocabulary", 200, "--output-json", tmp_path / "out.json"]
+    printed = run("bench", "race", f"plain={serve}", f"small={serve} -q int8", *flags).stdout
+    assert re.search(r"\n2x9:3 +plain +[\d.]+ +[\d.]+ s +[\d.]+ MiB +[\d.]+\n2x9:3 +small ", printed)
+    first = json.loads((tmp_path / "out.json").read_text())["workloads"][0]
+    plain, small = (server["tokens_per_second"] for server in first["servers"])
+    assert first["ratio"] == pytest.approx(plain / small)
+    assert "neither a folder" in refusal("bench", "race", f"lost='{BINARY}' serve ./nowhere --port {{port}}")
+    assert "maximum context length" in refusal("bench", "race", f"short={serve} --max-model-len 8", *flags)
+    assert "{port}" in run("bench", "race", "nameless", status=2).stderr
+
+
+def test_speculation_changes_no_text(model):
+    words = ["complete", model, "abcabcab", "--temperature", 0]
+    assert run(*words, "-sc", '{"method": "ngram"}').stdout == run(*words).stdout
+    assert run(*words, "--speculative-config.model", model).stdout == run(*words).stdout
+    assert "the draft model of --speculative-config" in refusal(*words, "--speculative-config.model", "./nowhere")
+    assert "for the draft model" in run("plan", model, "--speculative-config.model", model).stdout
+    assert "has no effect" in run(*words, "--speculative-config.method", "eagle").stderr
+
+
+def test_completions_work_in_bash():
+    script = run("completions", "bash").stdout
+    ask = "COMP_WORDS=(tokenmill serve --max-model); COMP_CWORD=2; _tokenmill tokenmill --max-model serve"
+    answer = subprocess.run(["bash"], input=f"{script}\n{ask}; echo $COMPREPLY", text=True, capture_output=True)
+    assert answer.stdout == "--max-model-len\n" and "tokenmill plan ./model" in run("plan", "--help").stdout
+
+
+def test_mistakes_are_explained(model, server):
+    assert "no model is given" in refusal("serve")
+    assert "given twice" in refusal("serve", model, "--model", "other")
+    assert "neither a folder" in refusal("complete", "./nowhere", "a")
+    assert "already in use" in refusal("serve", "./nowhere", "--port", server.port)
+    assert "the context is 512" in refusal("bench", "throughput", model)
+    assert "runs only" in refusal("complete", model, "a", env={"TOKENMILL_CPU_LEVEL": "quantum"})
+    assert "--max-model-len" in run("serve", model, "--max-model-len", "long", status=2).stderr

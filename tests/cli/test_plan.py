@@ -1,0 +1,83 @@
+import json
+import sys
+
+import pytest
+
+from helpers import tiny
+from helpers.harness import Server, plan, refusal, run
+
+#: 125 MB at 16 bits, and 8 KiB of KV cache a token.
+MEDIUM = tiny.CONFIG | {"hidden_size": 512, "intermediate_size": 4096, "num_hidden_layers": 8, "vocab_size": 8000}
+MEDIUM |= {"num_attention_heads": 8, "num_key_value_heads": 4, "max_position_embeddings": 32768}
+
+
+@pytest.fixture
+def medium(tmp_path):
+    return [tiny.write(tmp_path, MEDIUM, {}), "--load-format", "dummy"]
+
+
+def test_a_length_that_was_not_asked_for_shrinks(medium):
+    report = plan(*medium, "--memory-limit", "300MiB")
+    assert report["fits"] and 0 < report["max_model_len"] < 32768 and report["peak_bytes"] <= 300 << 20
+    assert not plan(*medium, "--memory-limit", "300MiB", "--max-model-len", report["max_model_len"] + 1)["fits"]
+    with Server(*medium, "--memory-limit", "300MiB", "--max-model-len", "auto") as server:
+        assert json.load(server.send("/v1/models"))["data"][0]["max_model_len"] == report["max_model_len"]
+        assert "the context is cut" in server.log()
+
+
+@pytest.mark.parametrize(
+    ("flags", "offered"),
+    [
+        (
+            "--memory-limit 400MiB --max-model-len 32768",
+            "--max-model-len --kv-cache-dtype --quantization --memory-limit",
+        ),
+        (
+            "--kv-cache-memory-bytes 1MiB --max-model-len 200",
+            "--max-model-len --kv-cache-dtype --kv-cache-memory-bytes",
+        ),
+        ("--memory-limit 120MiB --max-model-len 32768", "--quantization --max-model-len"),
+    ],
+)
+def test_a_length_that_was_asked_for_is_refused_with_changes_that_fit(medium, flags, offered):
+    said, remedies = refusal("serve", *medium, *flags.split(), "--port", 0), plan(*medium, *flags.split())["remedies"]
+    assert set(offered.split()) <= set(" ".join(remedies).split())
+    for remedy in remedies:
+        assert remedy in said and plan(*medium, *flags.split(), *remedy.split())["fits"]
+
+
+def test_rope_scaling_from_flags_lengthens_the_context(model):
+    assert "VLLM_ALLOW_LONG_MAX_MODEL_LEN" in refusal("plan", model, "--max-model-len", "1K")
+    assert "warning" in run("plan", model, "--max-model-len", "1K", env={"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}).stderr
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+    for flags in [("--rope-scaling", json.dumps(yarn)), ("--hf-overrides", json.dumps({"rope_parameters": yarn}))]:
+        report = plan(model, *flags)
+        assert report["max_model_len"] == 2048 and "yarn" in report["max_model_len_source"]
+
+
+def test_any_number_of_ranks_up_to_the_heads(model, server):
+    for ranks in range(2, 7):
+        with Server(model, "-tp", ranks) as shared:
+            assert shared.scores(tiny.TOKENS) == server.scores(tiny.TOKENS)
+    assert "6 attention heads" in refusal("plan", model, "-tp", 7)
+
+
+def test_offload(medium):
+    gpus = ["--device", "cuda", "--device-memory", "2GiB"]
+    [whole], [part] = (plan(*medium, *gpus, "--cpu-offload-gb", size)["ranks"] for size in (0, 0.05))
+    assert part["weights_bytes"] + part["offloaded_bytes"] == whole["weights_bytes"]
+    assert 0.045 < part["offloaded_bytes"] / 2**30 <= 0.05
+    assert "no effect" in run("plan", *medium, "--cpu-offload-gb", 1).stderr
+    assert "NVIDIA's driver" in refusal("serve", *medium, *gpus, "--port", 0, env={"CUDA_VISIBLE_DEVICES": ""})
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("flags", [[], ["-q", "int8"], ["-q", "int4", "-tp", 2]])
+def test_the_peak_is_within_the_plan_and_near_it(medium, flags):
+    flags = [*medium, *flags, "--kv-cache-memory-bytes", "64MiB", "--max-model-len", 256]
+    with Server(*flags) as server:
+        server.post("/v1/completions", prompt=[[first] * 5 for first in range(600)], max_tokens=1)
+        server.post("/v1/completions", prompt=[[first] * 33 for first in range(600)], max_tokens=1)
+        peak = server.peak_bytes()
+    # The allowance for requests is most of what a model this small leaves unused.
+    assert 0 <= plan(*flags)["peak_bytes"] - peak <= 40 << 20

@@ -1,0 +1,1 @@
+"""What the tests share: the harness, tiny models, data and stand-ins. No test imports another test."""

@@ -1,0 +1,135 @@
+"""GGUF files that llama.cpp's own package writes, against what it says that they hold."""
+
+import gguf
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+
+from helpers import tiny
+from helpers.harness import Server, evaluate, refusal, run
+
+Kind = gguf.GGMLQuantizationType
+CONFIG = tiny.CONFIG | {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4}
+NAMES = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2)
+BYTES = [tiny.tokenizer().id_to_token(token) for token in range(259)]
+# The package cannot quantize to these, so their blocks are random, with these f16 factors at these bytes.
+FACTORS = {"Q4_K": {0: 2e-4, 2: 15e-4}, "Q5_K": {0: 1e-4, 2: 15e-4}, "Q6_K": {208: 6e-5}}
+FACTORS |= {"IQ4_NL": {0: 1e-3}, "IQ4_XS": {0: 6e-5}, "Q2_K": {80: 1e-3, 82: 1e-3}}
+
+
+def quantized(values, kind, random):
+    if kind.name not in FACTORS:
+        return gguf.quantize(values, kind)
+    weights, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = random.integers(0, 256, (values.size // weights, size), np.uint8)
+    for at, factor in FACTORS[kind.name].items():
+        blocks[:, at : at + 2] = np.float16([factor]).view(np.uint8)
+    return blocks.reshape(len(values), -1)
+
+
+def byte_level(writer):
+    writer.add_tokenizer_model("gpt2"), writer.add_tokenizer_pre("llama-bpe")
+    writer.add_token_list(BYTES), writer.add_token_types([3] * 3 + [1] * 256)
+
+
+def write(path, kind="Q8_0", architecture="llama", vocabulary=byte_level, **splitting):
+    """Returns the weights that the file stands for."""
+    writer, random, weights = gguf.GGUFWriter(path, architecture, **splitting), np.random.default_rng(2), {}
+    writer.add_context_length(512), writer.add_embedding_length(256), writer.add_feed_forward_length(512)
+    writer.add_block_count(2), writer.add_head_count(4), writer.add_head_count_kv(2)
+    writer.add_layer_norm_rms_eps(1e-5), writer.add_rope_freq_base(500.0)
+    writer.add_bos_token_id(tiny.BOS), writer.add_eos_token_id(tiny.EOS), writer.add_chat_template(tiny.TEMPLATE)
+    vocabulary(writer)
+    for name, values in tiny.weights(CONFIG, np.float32).items():
+        own = Kind.F32 if values.ndim == 1 else Kind[kind]
+        stored = quantized(values, own, random)
+        weights[name] = gguf.dequantize(stored, own)
+        if "q_proj" in name or "k_proj" in name:
+            stored = stored.reshape(-1, 2, 32, stored.shape[1]).swapaxes(1, 2).reshape(stored.shape)
+        writer.add_tensor(NAMES.get_name(name, [".weight"]), stored, raw_dtype=own)
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+    return weights
+
+
+def is_right(server, weights):
+    return tiny.error(server.scores(tiny.TOKENS), tiny.scores(weights, CONFIG)) < 0.05
+
+
+@pytest.mark.parametrize("kind", "F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4".split())
+def test_each_type(tmp_path, kind):
+    weights = write(tmp_path / "a.gguf", kind)
+    with Server(tmp_path / "a.gguf", "-tp", 2) as server:
+        assert is_right(server, weights) and "warning" not in server.log()
+    # eval widens each weight to bf16, so one that is read wrongly changes the score's bits.
+    dtype = np.float16 if kind == "F16" else bfloat16
+    widened = {name: values.astype(dtype) if values.ndim == 2 else values for name, values in weights.items()}
+    (tmp_path / "page.txt").write_text("The wheel turns and the stones grind the grain.")
+    own, plain = (
+        evaluate(model, "--data", f"wikitext={tmp_path / 'page.txt'}")["samples"]
+        for model in [tmp_path / "a.gguf", tiny.write(tmp_path / "plain", CONFIG, widened)]
+    )
+    assert own == plain
+
+
+def test_the_tokenizer_and_template_are_the_files_own(tmp_path, server):
+    write(tmp_path / "a.gguf")
+    with Server(tmp_path, "--load-format", "gguf", "--quantization", "gguf") as own:
+        for body in [{"prompt": "It's 12345 é</s>"}, {"messages": [{"role": "user", "content": "Hi"}]}]:
+            assert own.post("/tokenize", **body)["tokens"] == server.post("/tokenize", **body)["tokens"]
+        assert own.post("/v1/completions", prompt="a", logit_bias={tiny.END: 100})["usage"]["completion_tokens"] == 1
+
+
+def test_sentencepiece_joins_the_best_pair_first(tmp_path):
+    pieces = [*tiny.SPECIAL, "▁", "a", "b", "c", "ab", "bc", "▁a", "<0xC3>", "<0xA9>"]
+
+    def vocabulary(writer):
+        writer.add_tokenizer_model("llama"), writer.add_token_list(pieces)
+        writer.add_token_types([3] * 3 + [1] * 7 + [6] * 2)
+        writer.add_token_scores([0.0] * 7 + [-2.0, -1.0, -3.0, 0.0, 0.0])
+
+    write(tmp_path / "a.gguf", vocabulary=vocabulary)
+    with Server(tmp_path / "a.gguf") as server:
+        tokens = server.post("/tokenize", prompt="abc abé")["tokens"]
+        assert [pieces[token] for token in tokens] == ["<s>", "▁a", "bc", "▁", "ab", "<0xC3>", "<0xA9>"]
+        assert server.post("/detokenize", tokens=tokens[1:])["prompt"] == "abc abé"
+
+
+def test_parts_and_choosing_among_files(tmp_path):
+    (tmp_path / "Q4_0").mkdir()
+    weights = write(tmp_path / "Q4_0/tiny-Q4_0.gguf", "Q4_0", split_max_tensors=8)
+    write(tmp_path / "tiny-Q8_0.gguf")
+    for name in [f"{tmp_path}:q4_0", tmp_path / "Q4_0/tiny-Q4_0-00002-of-00003.gguf"]:
+        with Server(name) as server:
+            assert is_right(server, weights)
+    assert "gguf Q8_0" in run("check", f"{tmp_path}:Q8_0").stdout
+    assert f"{tmp_path}:Q4_0" in refusal("plan", tmp_path) and "tiny-Q8_0" in refusal("plan", f"{tmp_path}:Q5_K")
+    (tmp_path / "Q4_0/tiny-Q4_0-00003-of-00003.gguf").unlink()
+    assert "lacks Q4_0/tiny-Q4_0-00003" in refusal("plan", f"{tmp_path}:Q4_0")
+
+
+def test_a_file_with_any_name(tmp_path):
+    write(tmp_path / "sha256-0a")
+    assert "gguf Q8_0" in run("check", tmp_path / "sha256-0a").stdout
+
+
+def test_refusals(tmp_path):
+    path = tmp_path / "a.gguf"
+    assert "no file" in refusal("plan", path)
+    write(path, "Q2_K")
+    assert "is Q2_K" in refusal("plan", path)
+    write(path, architecture="mamba")
+    assert '"mamba" is not supported' in refusal("plan", path)
+    write(path, "F16")
+    assert "is GGUF" in refusal("quantize", path, "--recipe", "int8_rowwise", "--output", tmp_path / "out")
+    path.write_bytes(path.read_bytes()[:-99])
+    assert "cut short" in refusal("plan", path)
+
+
+def test_the_hub_gives_only_the_file_that_is_named(hub, tmp_path):
+    write(tmp_path / "a.gguf")
+    hub.files |= {"Q8_0/tiny-Q8_0.gguf": (tmp_path / "a.gguf").read_bytes(), "tiny-Q4_0.gguf": b"not read"}
+    hub.allowance, flags = 1 << 30, ["Once", "--temperature", 0, "--max-tokens", 8]
+    expected = run("complete", tmp_path / "a.gguf", *flags).stdout
+    for env in [hub.env, hub.env | {"HF_HUB_OFFLINE": "1"}]:
+        assert run("complete", "org/tiny:Q8_0", *flags, env=env).stdout == expected
+    assert len(list((tmp_path / "hub/models--org--tiny/blobs").glob("*"))) == 1

@@ -1,0 +1,79 @@
+"""Whatever is wrong with the cache costs a rebuild, and never an error or another answer."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from helpers import tiny
+from helpers.harness import Server, killed_while_writing, run
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKENMILL_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def start(folder, *flags, env=None):
+    with Server(folder, "-q", "int4", *flags, env=env) as server:
+        return "from the cache" in server.log(), server.scores(tiny.TOKENS)
+
+
+def test_all_that_shapes_the_weights_is_in_the_key(tmp_path, cache):
+    folder = tiny.write(tmp_path / "model")
+    (first_hit, first), (second_hit, second) = start(folder), start(folder)
+    assert (first_hit, second_hit, second) == (False, True, first)
+    assert not any(start(folder, *flags)[0] for flags in [("-q", "int8"), ("-tp", 2), ("--no-cache",)])
+    assert run("levels").stdout == "reference\n" or not start(folder, env={"TOKENMILL_CPU_LEVEL": "reference"})[0]
+    # The same file, size and modification time.
+    path = folder / "model.safetensors"
+    before, data = path.stat(), path.read_bytes()
+    with path.open("r+b") as file:
+        file.write(data[:-9000] + bytes(9000))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert start(folder) == start(folder, "--no-cache") != (False, first)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: b"", lambda data: data[:-1], lambda data: b"x" + data[1:], lambda data: data[:-9] + b"y" * 9],
+    ids=["empty", "torn", "header", "weights"],
+)
+def test_a_damaged_entry_is_rebuilt(model, cache, damage):
+    _, expected = start(model)
+    [entry] = cache.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert [start(model), start(model)] == [(False, expected), (True, expected)]
+
+
+def test_a_writer_that_is_killed_half_way_leaves_nothing_in_the_way(model, cache, tmp_path):
+    killed_while_writing(100_000, "complete", model, "a", "-q", "int4", cwd=tmp_path)
+    [draft] = cache.iterdir()
+    assert draft.stat().st_size == 100_000
+    _, expected = start(model, "--no-cache")
+    os.utime(draft, (0, 0))
+    assert [start(model), start(model)] == [(False, expected), (True, expected)] and not draft.exists()
+
+
+def test_a_cache_that_cannot_be_written(model, cache):
+    cache.write_text("a file, where a folder should be")
+    assert start(model) == start(model) == start(model, "--no-cache")
+
+
+def test_processes_at_once(model, cache):
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(start, [model] * 4))
+    assert all(start(model) == (True, scores) for _, scores in results) and len(list(cache.iterdir())) == 1
+
+
+def test_the_size_is_bounded_and_only_entries_are_deleted(model, cache):
+    cache.mkdir()
+    (cache / "notes.weights").write_text("mine")
+    (cache / f"{'0' * 32}killed.draft").write_text("left by a writer that was killed")
+    for method in ["int4", "int8", "fp8"]:
+        start(model, "-q", method, env={"TOKENMILL_CACHE_SIZE": "700KiB"})
+    listed = run("cache", "list").stdout
+    assert "(fp8," in listed and "(int8," in listed and "(int4," not in listed
+    run("cache", "clear")
+    assert [path.name for path in cache.iterdir()] == ["notes.weights"]

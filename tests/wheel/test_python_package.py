@@ -1,0 +1,181 @@
+"""The wheel, installed. `scripts/test-wheel` builds it and runs this."""
+
+import importlib
+import inspect
+import json
+import pkgutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from importlib import metadata
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from helpers import adapters, harness, scripted, tiny, tiny_vision
+from helpers.snapshots import hold
+from tokenmill import LLM, PoolingParams, SamplingParams, TokensPrompt
+from tokenmill.lora.request import LoRARequest
+from tokenmill.sampling_params import StructuredOutputsParams
+
+GREEDY = SamplingParams(temperature=0, max_tokens=9, ignore_eos=True)
+FIELDS = {"temperature": 0, "max_tokens": 9, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def llm(model):
+    return LLM(model=model, tensor_parallel_size=1, max_model_len=512, enforce_eager=True, trust_remote_code=True)
+
+
+def test_the_wheel_is_typed_and_stands_alone():
+    assert not metadata.requires("tokenmill") and "abi3" in metadata.distribution("tokenmill").read_text("WHEEL")
+    assert "py.typed" in [file.name for file in metadata.files("tokenmill")]
+
+
+def test_it_carries_the_command(model, monkeypatch):
+    monkeypatch.setattr(harness, "BINARY", str(Path(sys.executable).with_name("tokenmill")))
+    with harness.Server(model) as server:
+        assert tiny.error(server.scores(tiny.TOKENS), tiny.scores(tiny.weights())) < 0.02
+    assert server.process.returncode == 0 and "config.json" in harness.refusal("plan", model.parent)
+
+
+def test_generate_answers_as_the_server_does(llm, server):
+    prompts = ["Hello", "é" * 100, TokensPrompt(prompt_token_ids=np.array([5, 6]))]
+    results = llm.generate(prompts, GREEDY)
+    expected = server.post("/v1/completions", prompt=[*prompts[:2], [5, 6]], **FIELDS)["choices"]
+    assert [result.outputs[0].text for result in results] == [choice["text"] for choice in expected]
+    assert [result.prompt for result in results] == [*prompts[:2], None] and llm.generate([]) == []
+    assert results[0].prompt_token_ids == llm.get_tokenizer().encode("Hello")
+
+
+def test_samples_and_logprobs(llm):
+    params = SamplingParams(n=3, seed=1, logprobs=2, prompt_logprobs=0, ignore_eos=True)
+    [result] = llm.generate({"prompt_token_ids": tiny.TOKENS}, params)
+    scores = [entry[token].logprob for token, entry in zip(tiny.TOKENS[1:], result.prompt_logprobs[1:], strict=True)]
+    assert tiny.error(scores, tiny.scores(tiny.weights())) < 0.02
+    assert [output.index for output in result.outputs] == [0, 1, 2]
+    for output in result.outputs:
+        chosen = [entry[token].logprob for token, entry in zip(output.token_ids, output.logprobs, strict=True)]
+        assert output.cumulative_logprob == sum(chosen) and (len(chosen), output.finish_reason) == (16, "length")
+
+
+def test_chat(llm, server, tmp_path):
+    expected = server.post("/v1/chat/completions", messages=scripted.asking("a"), **FIELDS)["choices"][0]["message"]
+    assert llm.chat(scripted.asking("a"), GREEDY)[0].outputs[0].text == expected["content"]
+    results = LLM(scripted.write(tmp_path)).chat(
+        [scripted.asking(cue) for cue in "htm"], SamplingParams(max_tokens=None), tools=scripted.TOOLS
+    )
+    assert [result.outputs[0].text for result in results] == [scripted.SCRIPTS[cue] for cue in "htm"]
+
+
+def test_structured_output(llm):
+    params = SamplingParams(max_tokens=400, structured_outputs=StructuredOutputsParams(json=scripted.PARAMETERS))
+    assert "city" in json.loads(llm.generate("a", params)[0].outputs[0].text)
+
+
+def test_images(vision_model):
+    llm = LLM(vision_model)
+    image = tiny_vision.encoded(tiny_vision.random_image(60, 40))
+    [chat] = llm.chat([{"role": "user", "content": [{"type": "image_pil", "image_pil": image}]}], GREEDY)
+    prompt = {"prompt": chat.prompt, "multi_modal_data": {"image": image}}
+    [same] = llm.generate(prompt, GREEDY, tokenization_kwargs={"add_special_tokens": False})
+    assert same.prompt_token_ids == chat.prompt_token_ids and same.outputs == chat.outputs
+
+
+def test_adapters(model, tmp_path):
+    merged, llm = adapters.write(tmp_path / "a", 1), LLM(model, enable_lora=True)
+    prompt, params = {"prompt_token_ids": tiny.TOKENS}, SamplingParams(prompt_logprobs=0)
+    with pytest.raises(ValueError, match="adapter_config.json"):
+        llm.generate(prompt, lora_request=LoRARequest("bad", 2, str(tmp_path)))
+    results = llm.generate([prompt] * 2, params, lora_request=[LoRARequest("a", 1, str(tmp_path / "a")), None])
+    for result, weights in zip(results, [merged, tiny.weights()], strict=True):
+        scores = [
+            entry[token].logprob for token, entry in zip(tiny.TOKENS[1:], result.prompt_logprobs[1:], strict=True)
+        ]
+        assert tiny.error(scores, tiny.scores(weights)) < 0.02
+
+
+def test_mistakes_are_value_errors(llm, model):
+    with pytest.raises(ValueError, match="prompt 1.*temperature"):
+        llm.generate(["a", "b"], [GREEDY, SamplingParams(temperature=-1)])
+    with pytest.raises(ValueError, match="max.model.length"):
+        LLM(model, max_model_length=1)
+    with pytest.warns(UserWarning, match="colour"):
+        llm.generate({"prompt": "a", "colour": 1})
+
+
+def test_other_threads_run_meanwhile(llm):
+    worker = threading.Thread(target=llm.generate, args=("a", SamplingParams(n=200, max_tokens=400, ignore_eos=True)))
+    worker.start()
+    turns = 0
+    while worker.is_alive():
+        time.sleep(0.001)
+        turns += 1
+    assert turns > 50
+
+
+def test_ctrl_c_ends_the_call_and_not_the_engine(model):
+    script = """if True:
+        import signal, sys
+        from tokenmill import LLM, SamplingParams
+        # A shell's background job inherits an ignored SIGINT.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        llm = LLM(sys.argv[1])
+        try:
+            print(flush=True)
+            llm.generate(["a"] * 20, SamplingParams(n=10000, max_tokens=500, ignore_eos=True))
+        except KeyboardInterrupt:
+            print(llm.generate("a")[0].finished, "torch" in sys.modules)
+    """
+    with subprocess.Popen([sys.executable, "-c", script, model], stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        time.sleep(1)
+        process.send_signal(signal.SIGINT)
+        try:
+            assert process.communicate(timeout=60)[0] == b"True False\n"
+        finally:
+            process.kill()
+
+
+def test_embed_and_score(model):
+    llm, texts = LLM(model, runner="pooling", hf_overrides={"is_matryoshka": True}), ["one", "two"]
+    one, two = (output.outputs.embedding for output in llm.embed(texts))
+    assert len(one) == 96 and sum(value * value for value in one) == pytest.approx(1)
+    scores = [output.outputs.score for output in llm.score("one", texts)]
+    assert scores == pytest.approx([1, sum(a * b for a, b in zip(one, two))])
+    assert llm.embed("one", pooling_params=PoolingParams(dimensions=5))[0].outputs.hidden_size == 5
+    with pytest.raises(ValueError, match="does not generate"):
+        llm.generate("one")
+
+
+def signatures(name, thing):
+    members = [(key, member) for key, member in inspect.getmembers(thing) if not key.startswith("_")]
+    if inspect.isclass(thing) and issubclass(thing, dict):
+        yield from (f"{name}[{key!r}]" for key in thing.__annotations__)
+    elif inspect.isclass(thing) or inspect.isfunction(thing):
+        for at, parameter in enumerate(inspect.signature(thing).parameters.values()):
+            place = "*" if parameter.kind >= parameter.KEYWORD_ONLY else at
+            yield f"{name}({place}: {parameter.replace(annotation=parameter.empty)})"
+        for key, member in members if inspect.isclass(thing) else []:
+            yield from signatures(f"{name}.{key}", member) if inspect.isfunction(member) else [f"{name}.{key}"]
+
+
+def test_signatures_stay_as_they_were_released(llm):
+    package = importlib.import_module("tokenmill")
+    names = [module.name for module in pkgutil.walk_packages(package.__path__, "tokenmill.") if "._" not in module.name]
+    lines = {*names, *(f"tokenmill.{name}" for name in package.__all__), *signatures("LLM", LLM)}
+    for module in map(importlib.import_module, names):
+        for key, thing in inspect.getmembers(module, inspect.isclass):
+            if thing.__module__ == module.__name__ and not key.startswith("_"):
+                lines |= set(signatures(f"{module.__name__.removeprefix('tokenmill.')}.{key}", thing))
+    hold("python", lines | set(signatures("get_tokenizer()", type(llm.get_tokenizer()))))
+
+
+def test_vllms_older_entry_point_serves(model):
+    server = harness.Server("--model", model)
+    server.argv[:2] = [sys.executable, "-m", "tokenmill.entrypoints.openai.api_server"]
+    with server:
+        assert server.send("/health").status == 200
