@@ -25,7 +25,7 @@ pub enum Channel {
     Gather,
 }
 
-pub trait Post: Send + Sync {
+pub trait Transport: Send + Sync {
     fn rank(&self) -> Rank;
 
     /// It does not wait.
@@ -56,47 +56,47 @@ pub trait Post: Send + Sync {
 
 /// Some consecutive ranks, as one of them sees them.
 pub struct Group {
-    pub post: Arc<dyn Post>,
+    pub transport: Arc<dyn Transport>,
     pub ranks: Range<usize>,
 }
 
 impl ProcessGroup for Group {
     fn rank(&self) -> Rank {
         Rank {
-            index: self.post.rank().index - self.ranks.start,
+            index: self.transport.rank().index - self.ranks.start,
             count: self.ranks.len(),
         }
     }
 
     fn all_gather(&self, mut own: Vec<u8>) -> Result<Vec<Vec<u8>>> {
-        let index = self.post.rank().index;
+        let index = self.transport.rank().index;
         self.ranks
             .clone()
             .filter(|&rank| rank != index)
-            .for_each(|rank| self.post.send(rank, Channel::Gather, own.clone()));
+            .for_each(|rank| self.transport.send(rank, Channel::Gather, own.clone()));
         let of = |rank| {
             if rank == index {
                 Ok(std::mem::take(&mut own))
             } else {
-                self.post.receive(rank, Channel::Gather)
+                self.transport.receive(rank, Channel::Gather)
             }
         };
         self.ranks.clone().map(of).collect()
     }
 
     fn fail(&self, error: Error) -> Error {
-        self.post.fail(error)
+        self.transport.fail(error)
     }
 
     fn check(&self) -> Result<()> {
-        self.post.check()
+        self.transport.check()
     }
 }
 
 /// This process, among those that `mpirun` has started.
 #[derive(Clone)]
 pub struct Cluster {
-    pub post: Arc<dyn Post>,
+    pub transport: Arc<dyn Transport>,
     /// Each rank's.
     pub hosts: Vec<String>,
 }
@@ -104,7 +104,7 @@ pub struct Cluster {
 impl Cluster {
     /// Among the ranks on this one's host.
     pub fn local_rank(&self) -> Rank {
-        let index = self.post.rank().index;
+        let index = self.transport.rank().index;
         let here = |hosts: &[String]| {
             hosts
                 .iter()
@@ -119,7 +119,7 @@ impl Cluster {
 
     pub fn everyone(&self) -> Group {
         Group {
-            post: self.post.clone(),
+            transport: self.transport.clone(),
             ranks: 0..self.hosts.len(),
         }
     }

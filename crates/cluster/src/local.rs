@@ -6,30 +6,30 @@ use std::time::Duration;
 
 use ops::{Error, Rank, Result};
 
-use crate::{Channel, Post};
+use crate::{Channel, Transport};
 
 /// By sender and channel.
 pub type Inbox = HashMap<(usize, Channel), VecDeque<Vec<u8>>>;
 
-struct Office {
+struct Mailboxes {
     inboxes: Vec<(Mutex<Inbox>, Condvar)>,
     failure: OnceLock<Error>,
 }
 
-struct Local(Rank, Arc<Office>);
+struct Local(Rank, Arc<Mailboxes>);
 
-/// A post for each of `count` ranks.
-pub fn within_process(count: usize) -> Vec<Arc<dyn Post>> {
-    let office = Arc::new(Office {
+/// A transport for each of `count` ranks.
+pub fn within_process(count: usize) -> Vec<Arc<dyn Transport>> {
+    let mailboxes = Arc::new(Mailboxes {
         inboxes: (0..count).map(|_| Default::default()).collect(),
         failure: OnceLock::new(),
     });
     Rank::all(count)
-        .map(|rank| Arc::new(Local(rank, office.clone())) as _)
+        .map(|rank| Arc::new(Local(rank, mailboxes.clone())) as _)
         .collect()
 }
 
-impl Post for Local {
+impl Transport for Local {
     fn rank(&self) -> Rank {
         self.0
     }

@@ -6,15 +6,15 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use ops::{Result, bail};
-use scheduler::{Id, Stats};
+use plan::pooling::Pooler;
+use plan::{GenerationDefaults, MultimodalProcessor, PlanReport};
+use scheduler::{RequestId, Stats};
 use text::{ChatTemplate, GrammarCompiler, Tokenizer};
 
-use crate::defaults::Defaults;
 use crate::generation::Sink;
 use crate::replicas::{Replica, Replicas};
 use crate::run_loop::{Command, RunLoop};
-use crate::sight::Sight;
-use crate::{Finish, Invalid, Observer, Output, Params, PlanReport, Pooler, Request};
+use crate::{Finish, Invalid, Observer, Output, Params, Request};
 
 pub struct Engine {
     replicas: Replicas,
@@ -29,12 +29,12 @@ pub struct Engine {
 pub(crate) struct Setup {
     /// A broken template does not stop a model from serving completions.
     pub template: Result<Option<ChatTemplate>>,
-    pub sight: Option<Sight>,
+    pub mm_processor: Option<MultimodalProcessor>,
     pub pooler: Option<Arc<Pooler>>,
     pub vocabulary: usize,
     pub max_model_len: usize,
     pub max_logprobs: usize,
-    pub defaults: Defaults,
+    pub defaults: GenerationDefaults,
     pub adapters: Vec<String>,
     pub plan: PlanReport,
 }
@@ -43,7 +43,7 @@ pub(crate) struct Setup {
 #[must_use]
 pub struct Ticket {
     inboxes: Arc<[mpsc::Sender<Command>]>,
-    ids: Range<Id>,
+    ids: Range<RequestId>,
 }
 
 impl Engine {
@@ -159,8 +159,8 @@ impl Engine {
     ) -> Ticket {
         let first_id = self
             .next_id
-            .fetch_add(requests.len() as Id, Ordering::Relaxed);
-        let ids = first_id..first_id + requests.len() as Id;
+            .fetch_add(requests.len() as RequestId, Ordering::Relaxed);
+        let ids = first_id..first_id + requests.len() as RequestId;
         let sink: Sink = Arc::new(sink);
         let mut shares = Vec::from_iter(self.replicas.all.iter().map(|_| Vec::new()));
         for (index, request) in requests.into_iter().enumerate() {

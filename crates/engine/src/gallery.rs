@@ -7,12 +7,12 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use executor::Executor;
 use models::{Patches, Stage, Vision};
 use ops::{Batch, Image};
 
 use crate::generation::Generation;
 use crate::prompt::{Placed, coordinates};
-use crate::ranks::Execute;
 
 /// The tower's turn between two steps, unless a step takes longer.
 const TURN: Duration = Duration::from_millis(80);
@@ -125,7 +125,7 @@ impl Gallery {
     }
 
     /// Takes the tower's turn, after a step that took `step_time`.
-    pub fn read(&mut self, executor: &mut dyn Execute, step_time: Duration) -> ops::Result<()> {
+    pub fn read(&mut self, executor: &mut dyn Executor, step_time: Duration) -> ops::Result<()> {
         if let Some(abandoned) = self
             .reading
             .take_if(|reading| self.wanted.iter().all(|(key, _)| *key != reading.key))
@@ -139,7 +139,7 @@ impl Gallery {
         };
         let began = Instant::now();
         while let Some(stage) = reading.stages.next() {
-            executor.look(reading.patches.clone(), stage)?;
+            executor.encode_image(reading.patches.clone(), stage)?;
             if reading.stages.len() > 0 && began.elapsed() > TURN.max(step_time) {
                 self.reading = Some(reading);
                 return Ok(());

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use ops::{Choice, Draw, Penalties, SamplerOutput, SamplingMetadata};
-use scheduler::Id;
+use plan::pooling::Pooler;
+use scheduler::RequestId;
 use text::{Advance, Guide, OutputText, Tokenizer};
 
 use crate::prompt::Placed;
@@ -13,7 +14,7 @@ use crate::replicas::Load;
 use crate::rules::Rules;
 use crate::speculation::Stream;
 use crate::suppression::Bans;
-use crate::{Event, Finish, Output, Pooler, Request};
+use crate::{Event, Finish, Output, Request};
 
 pub type Sink = Arc<dyn Fn(Output) + Send + Sync>;
 
@@ -118,7 +119,7 @@ impl Generation {
     }
 
     /// The request, which is decoding, as a guesser sees it.
-    pub fn stream<'a>(&'a self, id: Id, tokens: &'a [u32]) -> Stream<'a> {
+    pub fn stream<'a>(&'a self, id: RequestId, tokens: &'a [u32]) -> Stream<'a> {
         let Rules {
             salt,
             allowed,

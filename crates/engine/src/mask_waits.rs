@@ -7,7 +7,7 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use scheduler::Id;
+use scheduler::RequestId;
 
 const MIN_PATIENCE: Duration = Duration::from_micros(500);
 /// The loop waits for at most one part in this many of a step's time.
@@ -16,7 +16,7 @@ const STEP_PARTS: u32 = 8;
 const IDLE_PATIENCE: Duration = Duration::from_millis(5);
 
 #[derive(Default)]
-pub struct MaskWaits(HashMap<Id, Wait>);
+pub struct MaskWaits(HashMap<RequestId, Wait>);
 
 struct Wait {
     /// Drawn, and kept from the scheduler so that the sequence has nothing to compute.
@@ -25,17 +25,17 @@ struct Wait {
 }
 
 impl MaskWaits {
-    pub fn begin(&mut self, id: Id, token: u32, step_time: Duration) {
+    pub fn begin(&mut self, id: RequestId, token: u32, step_time: Duration) {
         let deadline = Instant::now() + MIN_PATIENCE.max(step_time / STEP_PARTS);
         self.0.insert(id, Wait { token, deadline });
     }
 
     /// Returns the token that was kept.
-    pub fn end(&mut self, id: Id) -> Option<u32> {
+    pub fn end(&mut self, id: RequestId) -> Option<u32> {
         self.0.remove(&id).map(|wait| wait.token)
     }
 
-    pub fn contains(&self, id: Id) -> bool {
+    pub fn contains(&self, id: RequestId) -> bool {
         self.0.contains_key(&id)
     }
 

@@ -1,13 +1,9 @@
 //! Requests as callers write them, and the checks that turn them into what the engine trusts.
 
-use std::fmt;
 use std::sync::Arc;
 
-use budget::Budget;
-use text::{Constraint, Thinking};
-
 use crate::rules::{Rules, count};
-use crate::{Engine, Prompt};
+use crate::{Engine, Invalid, Params, Prompt};
 
 /// Prompts times `n`, in one call.
 pub const MAX_SEQUENCES: usize = 16_384;
@@ -20,82 +16,6 @@ const MAX_LOGPROBS: usize = 3_000_000;
 const SEQUENCE_BYTES: usize = 256;
 /// What a repetition penalty keeps for each token of a prompt.
 const PENALTY_BYTES_PER_TOKEN: usize = 20;
-
-/// Why a request was refused.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Invalid {
-    pub field: String,
-    pub message: String,
-}
-
-impl Invalid {
-    pub fn new(field: &str, message: impl Into<String>) -> Self {
-        Self {
-            field: field.into(),
-            message: message.into(),
-        }
-    }
-
-    pub fn value(field: &str, expected: impl fmt::Display, found: impl fmt::Display) -> Self {
-        Self::new(field, format!("{field} must be {expected}, got {found}"))
-    }
-}
-
-impl fmt::Display for Invalid {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
-    }
-}
-
-impl std::error::Error for Invalid {}
-
-/// vLLM's sampling parameters, unchecked. What is `None` takes the model's default.
-#[derive(Clone, Debug, Default)]
-pub struct Params {
-    /// The replica that must run it.
-    pub replica: Option<i64>,
-    pub n: Option<i64>,
-    /// Refused if the context has no room for it.
-    pub max_tokens: Option<i64>,
-    /// Used without `max_tokens`, and cut to the room that the context has.
-    pub default_max_tokens: Option<usize>,
-    pub min_tokens: Option<i64>,
-    pub temperature: Option<f64>,
-    pub top_p: Option<f64>,
-    pub top_k: Option<i64>,
-    pub min_p: Option<f64>,
-    pub repetition_penalty: Option<f64>,
-    pub frequency_penalty: Option<f64>,
-    pub presence_penalty: Option<f64>,
-    pub logit_bias: Vec<(i64, f64)>,
-    pub allowed_token_ids: Option<Vec<i64>>,
-    pub seed: Option<u64>,
-    pub stop: Vec<String>,
-    pub stop_token_ids: Vec<i64>,
-    pub ignore_eos: bool,
-    pub include_stop_str_in_output: bool,
-    pub keep_special_tokens: bool,
-    pub logprobs: Option<i64>,
-    pub prompt_logprobs: Option<i64>,
-    pub cache_salt: String,
-    /// Requests of different tenants share no prefix, whatever their salts.
-    pub tenant: usize,
-    /// Whether each token is reported as it comes, or all at the end.
-    pub stream: bool,
-    /// With the name of the field that asked for it.
-    pub constraint: Option<(String, Constraint)>,
-    /// Given for a model that may reason first. A constraint then holds only after that.
-    pub thinking: Option<Thinking>,
-    /// Whether the tokens that mark reasoning and tool calls are shown, even where they are
-    /// special.
-    pub keep_markers: bool,
-    /// The name of a LoRA adapter.
-    pub adapter: Option<String>,
-    /// The lowest goes first.
-    pub priority: i64,
-    /// What its grammar, its prompts and its outputs are charged to.
-    pub budget: Budget,
-}
 
 /// One sequence to generate, known to be valid for the engine that made it.
 pub struct Request {

@@ -1,18 +1,15 @@
 //! Sampling parameters, checked and joined with the model's defaults.
 
-use std::fmt;
 use std::sync::Arc;
 
 use budget::Budget;
+use config::{MAX_STOP_BYTES, MAX_STOPS, within};
 use ops::{Penalties, Sampling};
+use plan::Suppression;
+use plan::pooling::PoolingRules;
 use text::{CallFormat, Guide, Reasoning, Thinking};
 
-use crate::pooling::PoolingRules;
-use crate::suppression::Suppression;
 use crate::{Engine, Invalid, Params};
-
-pub(crate) const MAX_STOPS: usize = 256;
-pub(crate) const MAX_STOP_BYTES: usize = 1024;
 
 /// The checked parameters that the requests of one call share.
 pub(crate) struct Rules {
@@ -52,23 +49,6 @@ impl Rules {
     }
 }
 
-fn within<T: PartialOrd + fmt::Display + Copy>(
-    field: &str,
-    value: T,
-    low: T,
-    high: T,
-) -> Result<T, Invalid> {
-    if (low..=high).contains(&value) {
-        Ok(value)
-    } else {
-        Err(Invalid::value(
-            field,
-            format_args!("from {low} to {high}"),
-            value,
-        ))
-    }
-}
-
 pub(crate) fn count(
     field: &str,
     value: Option<i64>,
@@ -78,46 +58,6 @@ pub(crate) fn count(
     value
         .map(|value| Ok(within(field, value, low as i64, high as i64)? as usize))
         .transpose()
-}
-
-impl Params {
-    pub(crate) fn distribution(&self, defaults: &Self) -> Result<(Sampling, Penalties), Invalid> {
-        macro_rules! read {
-            ($field:ident, $neutral:expr, $low:expr, $high:expr) => {
-                within(
-                    stringify!($field),
-                    self.$field.or(defaults.$field).unwrap_or($neutral),
-                    $low,
-                    $high,
-                )?
-            };
-            ($field:ident, $neutral:expr, above 0 to $high:expr) => {
-                match self.$field.or(defaults.$field).unwrap_or($neutral) {
-                    value if value > 0.0 && value <= $high => (value as f32).max(f32::MIN_POSITIVE),
-                    value => {
-                        return Err(Invalid::value(
-                            stringify!($field),
-                            format_args!("above 0 and at most {}", $high),
-                            value,
-                        ))
-                    }
-                }
-            };
-        }
-        let temperature = read!(temperature, 1.0, 0.0, 2.0) as f32;
-        let sampling = Sampling {
-            temperature: if temperature < 1e-5 { 0.0 } else { temperature },
-            min_p: read!(min_p, 0.0, 0.0, 1.0) as f32,
-            top_k: read!(top_k, 0, -1, i64::MAX).max(0) as usize,
-            top_p: read!(top_p, 1.0, above 0 to 1.0),
-        };
-        let penalties = Penalties {
-            repetition: read!(repetition_penalty, 1.0, above 0 to 1e6),
-            frequency: read!(frequency_penalty, 0.0, -2.0, 2.0) as f32,
-            presence: read!(presence_penalty, 0.0, -2.0, 2.0) as f32,
-        };
-        Ok((sampling, penalties))
-    }
 }
 
 impl Engine {

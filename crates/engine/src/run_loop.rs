@@ -7,33 +7,37 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use executor::{Executor, Overlap};
 use models::Architecture;
 use ops::{LengthRule, PENDING, Result, SamplerOutput};
 use plan::Plan;
-use scheduler::{Advisor, Id, ImageSpan, Limits, Part, Scheduler, Stats, Step};
+use plan::pooling::Pooler;
+use scheduler::{
+    ImageSpan, RequestId, ScheduledRequest, Scheduler, SchedulerConfig, SchedulerHooks,
+    SchedulerOutput, Stats,
+};
 use text::{Advance, Tokenizer};
 
 use crate::gallery::Gallery;
 use crate::generation::{Generation, Progress, Sink};
 use crate::mask_waits::MaskWaits;
 use crate::pace::Pace;
-use crate::ranks::{Execute, Overlap};
 use crate::replicas::Load;
 use crate::speculation::{Guesser, Verdict};
-use crate::{Event, Finish, Observer, Options, Pooler, Request};
+use crate::{Event, Finish, Observer, Options, Request};
 
 pub enum Command {
     /// Each request has its index in its call.
     Submit {
-        first_id: Id,
+        first_id: RequestId,
         requests: Vec<(usize, Request, Load)>,
         sink: Sink,
         arrival: Instant,
     },
     Observe(Observer),
-    Abort(Range<Id>),
+    Abort(Range<RequestId>),
     /// From the grammar of a sequence that awaits it.
-    Mask(Id, Advance),
+    Mask(RequestId, Advance),
     Stop,
 }
 
@@ -46,7 +50,7 @@ pub struct Status {
 
 /// The requests of one call that the scheduler has not been given yet.
 struct Call {
-    first_id: Id,
+    first_id: RequestId,
     requests: std::vec::IntoIter<(usize, Request, Load)>,
     sink: Sink,
     priority: i64,
@@ -56,7 +60,7 @@ struct Call {
 /// A step that has been submitted.
 struct Flight {
     /// Each with its number of picks.
-    parts: Vec<(Part, usize)>,
+    parts: Vec<(ScheduledRequest, usize)>,
     prompt_tokens: usize,
     began: Instant,
 }
@@ -71,12 +75,12 @@ pub struct RunLoop {
     gallery: Option<Gallery>,
     pooler: Option<Arc<Pooler>>,
     scheduler: Scheduler,
-    executor: Box<dyn Execute>,
+    executor: Box<dyn Executor>,
     flights: VecDeque<Flight>,
     pub tokenizer: Option<Arc<Tokenizer>>,
     length_rule: LengthRule,
     seeds: fastrand::Rng,
-    generations: HashMap<Id, Generation>,
+    generations: HashMap<RequestId, Generation>,
     mask_waits: MaskWaits,
     /// Whether the last step ran nothing, and no command has come since.
     is_stalled: bool,
@@ -89,14 +93,14 @@ pub struct RunLoop {
 }
 
 struct Advice<'a> {
-    generations: &'a HashMap<Id, Generation>,
-    guesses: HashMap<Id, Vec<u32>>,
+    generations: &'a HashMap<RequestId, Generation>,
+    guesses: HashMap<RequestId, Vec<u32>>,
     gallery: &'a mut Option<Gallery>,
     length_rule: &'a LengthRule,
 }
 
-impl Advisor for Advice<'_> {
-    fn guess(&mut self, id: Id, tokens: &[u32], room: usize) -> Vec<u32> {
+impl SchedulerHooks for Advice<'_> {
+    fn guess(&mut self, id: RequestId, tokens: &[u32], room: usize) -> Vec<u32> {
         let mut guess = self.guesses.remove(&id).unwrap_or_default();
         guess.truncate(room);
         let rope = |more: usize| {
@@ -110,7 +114,7 @@ impl Advisor for Advice<'_> {
         }
     }
 
-    fn is_ready(&mut self, id: Id, image: usize) -> bool {
+    fn is_ready(&mut self, id: RequestId, image: usize) -> bool {
         self.gallery
             .as_mut()
             .is_none_or(|gallery| gallery.is_ready(&self.generations[&id], image))
@@ -122,12 +126,12 @@ impl RunLoop {
         options: &Options,
         model: &Architecture,
         plan: &Plan,
-        executor: Box<dyn Execute>,
+        executor: Box<dyn Executor>,
         guesser: Option<Guesser>,
         pooler: Option<Arc<Pooler>>,
         tokenizer: Option<Arc<Tokenizer>>,
     ) -> Self {
-        let limits = Limits {
+        let config = SchedulerConfig {
             step_tokens: plan.step.rows,
             sequences: options.max_num_seqs,
             blocks: plan.blocks,
@@ -142,7 +146,7 @@ impl RunLoop {
             pace: Pace::default(),
             guesser,
             pooler,
-            scheduler: Scheduler::new(limits),
+            scheduler: Scheduler::new(config),
             executor,
             flights: VecDeque::new(),
             tokenizer,
@@ -260,7 +264,7 @@ impl RunLoop {
         let Some((index, request, _)) = call.requests.as_slice().first() else {
             return true;
         };
-        let earlier = call.first_id..call.first_id + *index as Id;
+        let earlier = call.first_id..call.first_id + *index as RequestId;
         request.rules.guide.is_none()
             || self
                 .generations
@@ -284,7 +288,7 @@ impl RunLoop {
     ) {
         let seed = request.seed.unwrap_or_else(|| self.seeds.u64(..));
         let mut generation = Generation::new(&request, index, seed, sink.clone(), arrival, load);
-        let id = first_id + index as Id;
+        let id = first_id + index as RequestId;
         let len = request.prompt.tokens.len();
         let scored = request.rules.prompt_logprobs.is_some();
         if request.max_tokens == 0 && !scored && self.pooler.is_none() {
@@ -319,7 +323,7 @@ impl RunLoop {
         self.generations.insert(id, generation);
     }
 
-    fn remove(&mut self, id: Id, finish: Option<&Finish>) -> Option<Generation> {
+    fn remove(&mut self, id: RequestId, finish: Option<&Finish>) -> Option<Generation> {
         self.scheduler.remove(id);
         self.mask_waits.end(id);
         self.guesser
@@ -330,7 +334,7 @@ impl RunLoop {
             .inspect(|generation| (self.observer)(generation.finished(finish)))
     }
 
-    fn finish(&mut self, id: Id, finish: Finish) {
+    fn finish(&mut self, id: RequestId, finish: Finish) {
         let cached = self.scheduler.cached_tokens(id);
         if let Some(mut generation) = self.remove(id, Some(&finish)) {
             self.publish_stats();
@@ -338,7 +342,7 @@ impl RunLoop {
         }
     }
 
-    fn resume(&mut self, id: Id, advance: Advance) {
+    fn resume(&mut self, id: RequestId, advance: Advance) {
         let Some((generation, token)) = self.generations.get_mut(&id).zip(self.mask_waits.end(id))
         else {
             return;
@@ -355,7 +359,7 @@ impl RunLoop {
         );
     }
 
-    fn schedule(&mut self) -> Step {
+    fn schedule(&mut self) -> SchedulerOutput {
         self.fill_places();
         let Self {
             scheduler,
@@ -378,7 +382,7 @@ impl RunLoop {
         };
         // Streams are shared out among the steps that a pipeline holds, so that no stage waits.
         let budget = match self.executor.overlap() {
-            Overlap::Stages(stages)
+            Overlap::Pipeline(stages)
                 if decoding == generations.len()
                     && guesser.is_none()
                     && scheduler.is_only_decoding() =>
@@ -428,7 +432,7 @@ impl RunLoop {
             return self.pool(&pooler);
         }
         let began = Instant::now();
-        if self.executor.overlap() == Overlap::Ahead {
+        if self.executor.overlap() == Overlap::Async {
             self.promise_tokens();
         }
         let is_launched = self.launch()?;
@@ -437,14 +441,14 @@ impl RunLoop {
             && !self.gallery.as_ref().is_some_and(Gallery::is_busy);
         let kept = match self.executor.overlap() {
             _ if self.guesser.is_some() || self.gallery.as_ref().is_some_and(Gallery::is_busy) => 0,
-            Overlap::Stages(stages) => {
+            Overlap::Pipeline(stages) => {
                 if is_launched {
                     stages - 1
                 } else {
                     self.flights.len().saturating_sub(1)
                 }
             }
-            Overlap::Ahead => usize::from(
+            Overlap::Async => usize::from(
                 is_launched && self.generations.values().all(Generation::can_draw_ahead),
             ),
             Overlap::None => 0,
@@ -461,7 +465,7 @@ impl RunLoop {
     /// step can have it.
     fn promise_tokens(&mut self) {
         let mut picks = 0;
-        for (Part { id, wanted, .. }, count) in self
+        for (ScheduledRequest { id, wanted, .. }, count) in self
             .flights
             .iter()
             .flat_map(|flight| &flight.parts)
@@ -484,7 +488,7 @@ impl RunLoop {
     }
 
     /// The next step, unless there is nothing to do.
-    fn begin(&mut self) -> Option<Step> {
+    fn begin(&mut self) -> Option<SchedulerOutput> {
         let mut step = Some(self.schedule()).filter(|step| !step.parts.is_empty())?;
         self.publish_stats();
         let now = Instant::now();
@@ -501,7 +505,7 @@ impl RunLoop {
 
     /// A whole step of a model that gives states, and draws nothing.
     fn pool(&mut self, pooler: &Pooler) -> Result<()> {
-        let Some(Step { batch, parts, .. }) = self.begin() else {
+        let Some(SchedulerOutput { batch, parts, .. }) = self.begin() else {
             return Ok(());
         };
         let mut rows = Vec::new();
@@ -518,7 +522,7 @@ impl RunLoop {
         let count = rows.len();
         let states = self.executor.states(batch, rows)?;
         let mut states = states.chunks((states.len() / count.max(1)).max(1));
-        for Part { id, wanted, .. } in parts {
+        for ScheduledRequest { id, wanted, .. } in parts {
             if let Some(finish) = self
                 .generations
                 .get_mut(&id)
@@ -532,7 +536,7 @@ impl RunLoop {
 
     /// Says whether there was a step to submit.
     fn launch(&mut self) -> Result<bool> {
-        let Some(Step { batch, parts, .. }) = self.begin() else {
+        let Some(SchedulerOutput { batch, parts, .. }) = self.begin() else {
             return Ok(false);
         };
         let mut rows = Vec::new();
@@ -607,7 +611,7 @@ impl RunLoop {
     /// Takes one request's picks, as far as its guess was right, and counts how far that is.
     fn update(
         &mut self,
-        Part { id, wanted, guess }: &Part,
+        ScheduledRequest { id, wanted, guess }: &ScheduledRequest,
         picked: Vec<Option<SamplerOutput>>,
         step_time: Duration,
         right: &mut usize,

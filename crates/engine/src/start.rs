@@ -3,51 +3,51 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use executor::{Executor, Loaded, handshake, load};
 use ops::{Bytes, Result};
-use plan::Plan;
+use plan::{
+    Diagnostics, DraftPlan, GenerationDefaults, Plan, PlanReport, Planner, TextProcessor, device,
+};
 use text::Tokenizer;
 
-use crate::defaults::Defaults;
 use crate::engine::Setup;
-use crate::findings::Findings;
-use crate::language::Language;
-use crate::load::{Loaded, load};
-use crate::planning::{Draft, PlanReport, Planner};
-use crate::ranks::Execute;
 use crate::run_loop::RunLoop;
 use crate::speculation::{Drafter, Guesser};
-use crate::{Engine, Options, agreement, device};
+use crate::{Engine, Options};
 
 /// All that is decided before a weight is read.
-fn decide(options: Options, findings: &mut Findings) -> Result<(Options, Planner, PlanReport)> {
+fn decide(
+    options: Options,
+    diagnostics: &mut Diagnostics,
+) -> Result<(Options, Planner, PlanReport)> {
     let options = options
         .cluster
         .clone()
         .iter()
-        .try_fold(options, agreement::share_machine)?;
+        .try_fold(options, handshake::share_machine)?;
     let (options, why) = device::choose(options, true)?;
-    let planner = Planner::open(&options, true, findings);
+    let planner = Planner::open(&options, true, diagnostics);
     if let Some(folder) = planner
         .as_ref()
         .map(Planner::tokenizer_folder)
-        .filter(|folder| !Language::is_skipped(folder, &options))
+        .filter(|folder| !TextProcessor::is_skipped(folder, &options))
     {
-        findings.attempt(Tokenizer::expect_in(folder));
+        diagnostics.attempt(Tokenizer::expect_in(folder));
     }
-    let planner = findings.settle(planner)?;
+    let planner = diagnostics.settle(planner)?;
     options
         .cluster
         .iter()
-        .try_for_each(|cluster| agreement::compare(cluster, &planner.model, &options))?;
-    let mut report = planner.report(&options, findings)?;
+        .try_for_each(|cluster| handshake::check_consistency(cluster, &planner.model, &options))?;
+    let mut report = planner.report(&options, diagnostics)?;
     report.device += &why;
     if !report.fits() {
-        return findings.settle(Some(())).and(Err(report.refusal()));
+        return diagnostics.settle(Some(())).and(Err(report.refusal()));
     }
     options
         .cluster
         .iter()
-        .try_for_each(|cluster| agreement::shrink(cluster, &options, &mut report.plan))?;
+        .try_for_each(|cluster| handshake::agree_on_plan(cluster, &options, &mut report.plan))?;
     Ok((options, planner, report))
 }
 
@@ -58,30 +58,31 @@ pub fn follow(options: Options) -> Result<()> {
             skip_tokenizer_init: true,
             ..options
         },
-        &mut Findings::default(),
+        &mut Diagnostics::default(),
     )?;
     let mut loaded = load(&planner, &options, &report)?;
     drop(planner);
-    options.cluster.iter().try_for_each(agreement::meet)?;
+    options.cluster.iter().try_for_each(handshake::barrier)?;
     loaded.replicas[0].follow()
 }
 
 impl Engine {
     pub fn start(options: Options) -> Result<Self> {
         let began = Instant::now();
-        let mut findings = Findings::default();
-        let (options, planner, report) = decide(options, &mut findings)?;
+        let mut diagnostics = Diagnostics::default();
+        let (options, planner, report) = decide(options, &mut diagnostics)?;
         let model = &planner.model.architecture;
         let plan = &report.plan;
-        let language = Language::load(planner.tokenizer_folder(), &options, &mut findings);
-        language
+        let text_processor =
+            TextProcessor::load(planner.tokenizer_folder(), &options, &mut diagnostics);
+        text_processor
             .iter()
-            .for_each(|language| language.compare(model.vocab_size, &mut findings));
-        let Language {
+            .for_each(|text_processor| text_processor.compare(model.vocab_size, &mut diagnostics));
+        let TextProcessor {
             tokenizer,
             template,
-        } = findings.settle(language)?;
-        let defaults = Defaults::read(&planner.model, tokenizer.as_deref(), &options)?;
+        } = diagnostics.settle(text_processor)?;
+        let defaults = GenerationDefaults::read(&planner.model, tokenizer.as_deref(), &options)?;
         let pooler = planner.model.pooler.as_ref();
         let pooler = pooler.map(|files| {
             files.for_tokenizer(tokenizer.as_deref(), planner.tokenizer_folder(), &options)
@@ -93,7 +94,7 @@ impl Engine {
             draft,
             was_cached,
         } = load(&planner, &options, &report)?;
-        options.cluster.iter().try_for_each(agreement::meet)?;
+        options.cluster.iter().try_for_each(handshake::barrier)?;
         let mut drafter = planner
             .draft
             .as_ref()
@@ -143,7 +144,7 @@ impl Engine {
             )
         };
         let run_loops = replicas.into_iter().zip(0..).map(run_loop).collect();
-        let sight = planner.model.sight.clone();
+        let mm_processor = planner.model.mm_processor.clone();
         let vocabulary = model.vocab_size;
         let max_logprobs = options.max_logprobs;
         let max_model_len = plan.length;
@@ -152,7 +153,7 @@ impl Engine {
             run_loops,
             Setup {
                 template,
-                sight,
+                mm_processor,
                 pooler,
                 vocabulary,
                 max_model_len,
@@ -165,7 +166,7 @@ impl Engine {
     }
 }
 
-fn drafter(draft: &Draft, ranks: Box<dyn Execute>, vocabulary: usize) -> Drafter {
+fn drafter(draft: &DraftPlan, ranks: Box<dyn Executor>, vocabulary: usize) -> Drafter {
     let Plan {
         length,
         step,

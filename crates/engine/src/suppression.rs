@@ -1,88 +1,11 @@
-//! Tokens that a generation config rules out: transformers' `suppress_tokens`,
-//! `begin_suppress_tokens`, `bad_words_ids`, `min_new_tokens` and `min_length`.
+//! Applies a generation config's suppressed tokens and bad words to one sequence.
 
 use std::sync::Arc;
 
-use checkpoint::Config;
-use ops::{Draw, Result};
+use ops::Draw;
+use plan::Suppression;
 
-use crate::defaults::token_ids;
 use crate::rules::Rules;
-
-/// Each is compared with the end of a reply at every token.
-const MAX_BAD_WORDS: usize = 4096;
-
-/// The model's rules.
-pub struct Suppression {
-    /// In rising order.
-    always: Vec<u32>,
-    at_beginning: Vec<u32>,
-    bad_words: Vec<BadWord>,
-    end_of_sequence: Vec<u32>,
-    min_new_tokens: usize,
-    /// With the prompt.
-    min_length: usize,
-    vocabulary: usize,
-}
-
-/// Tokens that may not follow each other.
-struct BadWord {
-    start: Vec<u32>,
-    last: u32,
-}
-
-impl Suppression {
-    /// Gives nothing if the config rules nothing out.
-    pub fn read(
-        config: &Config,
-        end_of_sequence: &[u32],
-        vocabulary: usize,
-    ) -> Result<Option<Self>> {
-        let mut always = token_ids(config, "suppress_tokens", vocabulary)?;
-        let mut bad_words = Vec::new();
-        for mut start in config.or::<Vec<Vec<u32>>>("bad_words_ids", Vec::new())? {
-            let Some(last) = start.pop().filter(|&last| (last as usize) < vocabulary) else {
-                continue;
-            };
-            if !start.is_empty() {
-                bad_words.push(BadWord { start, last });
-            } else if !end_of_sequence.contains(&last) {
-                always.push(last);
-            }
-        }
-        if bad_words.len() > MAX_BAD_WORDS {
-            return Err(config.invalid(
-                "bad_words_ids",
-                &format!("at most {MAX_BAD_WORDS} words of several tokens"),
-            ));
-        }
-        always.sort_unstable();
-        always.dedup();
-        if always.len() == vocabulary {
-            return Err(config.invalid("suppress_tokens", "a list that leaves a token to draw"));
-        }
-        let min_new_tokens = config.get::<u32>("min_new_tokens")?;
-        let min_length = config.or("min_length", 0u32)?;
-        let rules = Self {
-            always,
-            at_beginning: token_ids(config, "begin_suppress_tokens", vocabulary)?,
-            bad_words,
-            end_of_sequence: end_of_sequence.into(),
-            min_new_tokens: min_new_tokens.unwrap_or(0) as usize,
-            // As in transformers, the newer key replaces the older.
-            min_length: if min_new_tokens.is_some() {
-                0
-            } else {
-                min_length as usize
-            },
-            vocabulary,
-        };
-        let has_lists = !(rules.always.is_empty()
-            && rules.at_beginning.is_empty()
-            && rules.bad_words.is_empty());
-        Ok((has_lists || rules.min_new_tokens > 0 || rules.min_length > 1).then_some(rules))
-    }
-}
 
 /// What one sequence may not draw next.
 pub struct Bans {

@@ -1,11 +1,15 @@
 //! Same request, same bits: nothing about how a request is scheduled may change its tokens or
 //! logprobs.
 
+use checkpoint::Config;
+use config::SpeculativeConfig;
+use cpu::Level;
+use ops::Float;
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
-use tokenmill_engine::{Config, Engine, Float, Level, Options, Output, Params, Speculation};
+use tokenmill_engine::{Engine, Options, Output, Params};
 
 const LENGTH: usize = 352;
 
@@ -47,12 +51,12 @@ fn options(folder: &tempfile::TempDir) -> Options {
 }
 
 /// By lookup, or with a draft model.
-fn speculation(draft: Option<&tempfile::TempDir>) -> Option<Speculation> {
+fn speculation(draft: Option<&tempfile::TempDir>) -> Option<SpeculativeConfig> {
     let settings = draft.map_or(
         json!({"method": "ngram"}),
         |folder| json!({"model": folder.path()}),
     );
-    Speculation::from_config(&Config::new("test", settings).unwrap()).unwrap()
+    SpeculativeConfig::from_config(&Config::new("test", settings).unwrap()).unwrap()
 }
 
 type Job = (Vec<u32>, Params);
@@ -142,7 +146,7 @@ proptest! {
         let expected = alone(&options, &jobs);
         // A stream beside them has their prompts cut to the measured pace.
         let stream = Params { stream: true, n: Some(2), ignore_eos: true, max_tokens: Some(40), ..Params::default() };
-        let options = Options { max_num_batched_tokens: Some(chunk), device: tokenmill_engine::Device::Cpu, threads: Some(threads), tensor_parallel_size: ranks, speculation: speculation(drafting.then_some(&draft)).filter(|_| guessing), ..options };
+        let options = Options { max_num_batched_tokens: Some(chunk), device: config::Device::Cpu, threads: Some(threads), tensor_parallel_size: ranks, speculation: speculation(drafting.then_some(&draft)).filter(|_| guessing), ..options };
         let engine = if tight { tightest(&options) } else { Engine::start(options).unwrap() };
         // The second round finds the first one's prefixes.
         for _ in 0..2 {

@@ -1,7 +1,10 @@
 use std::path::Path;
 
+use config::HostMemory;
+use plan::plan;
 use serde_json::{Map, json};
-use tokenmill_engine::{Engine, HostMemory, Options, Output, Params, WeightCache, plan};
+use tokenmill_engine::{Engine, Options, Output, Params};
+use weight_cache::WeightCache;
 
 /// One layer, and an embedding of 40 MB.
 fn write_model(folder: &Path) {
@@ -69,7 +72,7 @@ fn a_model_larger_than_memory_runs_from_the_cache_with_the_same_answers() {
     let roomy = Options {
         skip_tokenizer_init: true,
         max_num_batched_tokens: Some(8),
-        device: tokenmill_engine::Device::Cpu,
+        device: config::Device::Cpu,
         threads,
         weight_cache,
         ..Options::new(folder.path().to_str().unwrap())

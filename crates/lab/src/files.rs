@@ -3,7 +3,9 @@
 use std::io::{self, BufRead, Read};
 use std::path::{Path, PathBuf};
 
-use engine::{GenerationConfig, HubSettings, Options};
+use checkpoint::HubSettings;
+use config::GenerationConfig;
+use engine::Options;
 
 /// The files that loaders read, by the end of their names. A model's folder may hold results and
 /// logs too.

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use models::{Architecture, StepSize};
 use ops::{BLOCK_TOKENS, CacheSpec, Float, Footprint, Offload, Rank, Result, bail};
 
-use crate::counter::{Count, Counts};
+use crate::profile::{MemoryProfile, RankProfile};
 
 /// What the scheduler keeps about a block, at the most.
 const BLOCK_RECORD_BYTES: u64 = 256;
@@ -15,7 +15,7 @@ const MAX_REQUEST_RESERVE: u64 = 512 << 20;
 
 /// What the user asked for.
 #[derive(Clone, Debug)]
-pub struct Wishes {
+pub struct CacheConfig {
     /// Absent for the model's own, or the most that fits.
     pub length: Option<usize>,
     pub sequences: usize,
@@ -91,12 +91,12 @@ pub struct RankPlan {
 impl RankPlan {
     fn new(
         model: &Architecture,
-        count: &Count,
+        count: &RankProfile,
         cache: CacheSpec,
         hardware: &Hardware,
     ) -> Result<Self> {
         let footprint = &*hardware.footprint;
-        let &Count {
+        let &RankProfile {
             ref weights,
             vectors,
             tensors,
@@ -205,15 +205,15 @@ impl Memory {
 impl Plan {
     pub fn new(
         model: &Architecture,
-        counts: &Counts,
-        wishes: &Wishes,
+        counts: &MemoryProfile,
+        cache_config: &CacheConfig,
         hardware: &Hardware,
     ) -> Result<Self> {
-        let plan = |(stage, rank, count): &(Rank, Rank, Rc<Count>)| {
+        let plan = |(stage, rank, count): &(Rank, Rank, Rc<RankProfile>)| {
             RankPlan::new(
                 model,
                 count,
-                model.stage_cache(*stage, *rank, wishes.kv_float),
+                model.stage_cache(*stage, *rank, cache_config.kv_float),
                 hardware,
             )
         };
@@ -227,7 +227,7 @@ impl Plan {
             .map(|space| (space.budget.saturating_sub(space.fixed) / space.block_bytes) as usize)
             .min()
             .unwrap_or(0);
-        let asked = wishes.kv_bytes.and_then(|bytes| {
+        let asked = cache_config.kv_bytes.and_then(|bytes| {
             ranks
                 .iter()
                 .map(|rank| (bytes / rank.block_bytes) as usize)
@@ -236,17 +236,17 @@ impl Plan {
         let most = asked.map_or(room, |asked| asked.min(room));
 
         let blocks_for = |length: usize| ranks[0].cache.groups.blocks_for(length, step.rows);
-        let wanted = wishes.length.unwrap_or(model.context.length);
+        let wanted = cache_config.length.unwrap_or(model.context.length);
         let longest = largest_where(wanted.max(model.context.length), |length| {
             blocks_for(length) <= most
         });
-        let length = if wishes.length.is_none() && longest > 0 {
+        let length = if cache_config.length.is_none() && longest > 0 {
             longest
         } else {
             wanted
         };
         let blocks_per_request = blocks_for(length);
-        let useful = blocks_per_request * wishes.sequences.max(64);
+        let useful = blocks_per_request * cache_config.sequences.max(64);
         let by_default = match memory {
             Memory::Process {
                 dedicated: true, ..

@@ -17,9 +17,9 @@ use ops::{Batch, CacheGroups, Slice};
 use crate::pool::Pool;
 use crate::sequence::Sequence;
 
-pub type Id = u64;
+pub type RequestId = u64;
 
-pub struct Limits {
+pub struct SchedulerConfig {
     pub step_tokens: usize,
     pub sequences: usize,
     /// At least `groups.blocks_for(length, step_tokens)` for the longest request.
@@ -54,38 +54,38 @@ pub struct ImageSpan {
 }
 
 /// What a step needs to know from outside.
-pub trait Advisor {
+pub trait SchedulerHooks {
     /// Offered a decoding request's tokens and the room that is left, it may return tokens that are
     /// likely to follow.
-    fn guess(&mut self, _id: Id, _tokens: &[u32], _room: usize) -> Vec<u32> {
+    fn guess(&mut self, _id: RequestId, _tokens: &[u32], _room: usize) -> Vec<u32> {
         Vec::new()
     }
 
     /// Whether a request's image, which it has reached, can go into this step. If not, the request
     /// stops before it.
-    fn is_ready(&mut self, _id: Id, _image: usize) -> bool {
+    fn is_ready(&mut self, _id: RequestId, _image: usize) -> bool {
         true
     }
 }
 
-impl Advisor for () {}
+impl SchedulerHooks for () {}
 
 #[derive(Default)]
-pub struct Step {
+pub struct SchedulerOutput {
     pub batch: Batch,
     /// One for each of the batch's slices.
-    pub parts: Vec<Part>,
+    pub parts: Vec<ScheduledRequest>,
     budget: usize,
 }
 
-impl Step {
+impl SchedulerOutput {
     fn room(&self) -> usize {
         self.budget - self.batch.tokens.len()
     }
 }
 
-pub struct Part {
-    pub id: Id,
+pub struct ScheduledRequest {
+    pub id: RequestId,
     /// The positions whose logits are wanted. Each is asked for once, even across preemptions.
     pub wanted: Range<usize>,
     /// The guessed tokens that end the slice. They are not known or computed until each is
@@ -103,21 +103,21 @@ pub struct Stats {
 }
 
 pub struct Scheduler {
-    limits: Limits,
+    config: SchedulerConfig,
     pool: Pool,
-    sequences: HashMap<Id, Sequence>,
-    running: Vec<Id>,
+    sequences: HashMap<RequestId, Sequence>,
+    running: Vec<RequestId>,
     /// With their priorities. May hold ids that have since been removed.
-    waiting: VecDeque<(i64, Id)>,
+    waiting: VecDeque<(i64, RequestId)>,
     preemptions: u64,
     confirmed_guesses: u64,
 }
 
 impl Scheduler {
-    pub fn new(limits: Limits) -> Self {
-        let pool = Pool::new(limits.blocks);
+    pub fn new(config: SchedulerConfig) -> Self {
+        let pool = Pool::new(config.blocks);
         Self {
-            limits,
+            config,
             pool,
             sequences: HashMap::new(),
             running: Vec::new(),
@@ -128,20 +128,20 @@ impl Scheduler {
     }
 
     /// `id` must be new, and `wanted_from` within the prompt.
-    pub fn add(&mut self, id: Id, request: Request) {
+    pub fn add(&mut self, id: RequestId, request: Request) {
         let place = self
             .waiting
             .partition_point(|&(other, _)| other <= request.priority);
         self.waiting.insert(place, (request.priority, id));
         self.sequences
-            .insert(id, Sequence::new(request, &self.limits.groups));
+            .insert(id, Sequence::new(request, &self.config.groups));
     }
 
     /// Adds a sampled token, in place of the last if that is [`ops::PENDING`]. If it changes
     /// `rope_length`, all of the sequence is computed again.
-    pub fn append(&mut self, id: Id, token: u32, rope_length: usize) {
+    pub fn append(&mut self, id: RequestId, token: u32, rope_length: usize) {
         let sequence = sequence(&mut self.sequences, id);
-        sequence.append(&mut self.pool, token, self.limits.prefix_caching);
+        sequence.append(&mut self.pool, token, self.config.prefix_caching);
         if rope_length != sequence.rope_length {
             sequence.release_all(&mut self.pool);
             sequence.change_rope(rope_length);
@@ -150,26 +150,26 @@ impl Scheduler {
 
     /// Says that the token just appended is the one that the last step guessed, and so is already
     /// computed.
-    pub fn confirm(&mut self, id: Id) {
+    pub fn confirm(&mut self, id: RequestId) {
         self.confirmed_guesses += 1;
         let sequence = sequence(&mut self.sequences, id);
-        sequence.advance(&mut self.pool, 1, self.limits.prefix_caching);
+        sequence.advance(&mut self.pool, 1, self.config.prefix_caching);
         sequence.recurrence.confirm_guess();
     }
 
-    pub fn remove(&mut self, id: Id) {
+    pub fn remove(&mut self, id: RequestId) {
         if let Some(mut sequence) = self.sequences.remove(&id) {
             sequence.release_all(&mut self.pool);
             self.running.retain(|&other| other != id);
         }
     }
 
-    pub fn tokens(&self, id: Id) -> &[u32] {
+    pub fn tokens(&self, id: RequestId) -> &[u32] {
         &self.sequences[&id].tokens
     }
 
     /// Prompt tokens that came from the prefix cache.
-    pub fn cached_tokens(&self, id: Id) -> usize {
+    pub fn cached_tokens(&self, id: RequestId) -> usize {
         self.sequences[&id].cached.unwrap_or(0)
     }
 
@@ -180,7 +180,7 @@ impl Scheduler {
 
     pub fn stats(&self) -> Stats {
         let running = self.running.len();
-        let used_blocks = self.limits.blocks - self.pool.free();
+        let used_blocks = self.config.blocks - self.pool.free();
         Stats {
             running,
             waiting: self.sequences.len() - running,
@@ -194,15 +194,15 @@ impl Scheduler {
     /// must be at least 1.
     ///
     /// It is empty only if no request has a gap, or the oldest waits for an image.
-    pub fn schedule(&mut self, budget: usize, advisor: &mut impl Advisor) -> Step {
-        let mut step = Step {
-            budget: budget.min(self.limits.step_tokens),
-            ..Step::default()
+    pub fn schedule(&mut self, budget: usize, hooks: &mut impl SchedulerHooks) -> SchedulerOutput {
+        let mut step = SchedulerOutput {
+            budget: budget.min(self.config.step_tokens),
+            ..SchedulerOutput::default()
         };
         let preemptions = self.preemptions;
         for &id in &self.running {
             sequence(&mut self.sequences, id)
-                .release_unseen(&mut self.pool, &self.limits.groups.windows);
+                .release_unseen(&mut self.pool, &self.config.groups.windows);
         }
         let mut next = 0;
         while let Some(&id) = self.running.get(next) {
@@ -213,7 +213,7 @@ impl Scheduler {
                 .gap()
                 .min(step.room().saturating_sub(others).max(1))
                 .min(step.room());
-            let count = self.sequences[&id].ready(count, |image| advisor.is_ready(id, image));
+            let count = self.sequences[&id].ready(count, |image| hooks.is_ready(id, image));
             if self.sequences[&id].blocks_wanted(count, 0) > self.pool.free() {
                 self.preempt_last();
             } else {
@@ -222,7 +222,7 @@ impl Scheduler {
                 let is_decoding =
                     count == 1 && sequence.gap() == 1 && sequence.wanted_from == sequence.computed;
                 let mut guess = if is_decoding {
-                    advisor.guess(id, &sequence.tokens, step.room().saturating_sub(1 + others))
+                    hooks.guess(id, &sequence.tokens, step.room().saturating_sub(1 + others))
                 } else {
                     Vec::new()
                 };
@@ -238,11 +238,11 @@ impl Scheduler {
         // Admitting just after a preemption would only preempt again.
         while self.preemptions == preemptions
             && step.room() > 0
-            && self.running.len() < self.limits.sequences
-            && self.admit_first(&mut step, advisor)
+            && self.running.len() < self.config.sequences
+            && self.admit_first(&mut step, hooks)
         {}
         // These come last, so that they take no block that a request needs.
-        if self.limits.prefix_caching && self.limits.groups.state_blocks > 0 {
+        if self.config.prefix_caching && self.config.groups.state_blocks > 0 {
             for (part, slice) in step.parts.iter().zip(&mut step.batch.slices) {
                 sequence(&mut self.sequences, part.id).keep_landmarks(&mut self.pool, slice);
             }
@@ -264,13 +264,13 @@ impl Scheduler {
 
     /// Admits a request only if all that it knows would fit, so that a long prompt is not begun
     /// just to be preempted.
-    fn admit_first(&mut self, step: &mut Step, advisor: &mut impl Advisor) -> bool {
-        let Limits {
+    fn admit_first(&mut self, step: &mut SchedulerOutput, hooks: &mut impl SchedulerHooks) -> bool {
+        let SchedulerConfig {
             ref groups,
             step_tokens,
             prefix_caching,
             ..
-        } = self.limits;
+        } = self.config;
         let running = || self.running.iter().map(|id| &self.sequences[id]);
         // One that will find another's image or state in the prefix cache waits for that, and lets
         // others pass.
@@ -310,13 +310,13 @@ impl Scheduler {
         let in_use = shared.filter(|&&block| !self.pool.is_idle(block)).count();
         if groups.blocks_for(sequence.tokens.len(), step_tokens) + promised
             > self.pool.free() + in_use
-            || self.limits.whole_prompts && sequence.gap() > step.room()
+            || self.config.whole_prompts && sequence.gap() > step.room()
         {
             return false;
         }
         sequence.adopt(&mut self.pool, &groups.windows, hit, &blocks);
         let count = sequence.ready(sequence.gap().min(step.room()), |image| {
-            advisor.is_ready(id, image)
+            hooks.is_ready(id, image)
         });
         self.waiting.remove(place);
         let place = self
@@ -327,7 +327,7 @@ impl Scheduler {
         true
     }
 
-    fn run(&mut self, id: Id, count: usize, guess: Vec<u32>, step: &mut Step) {
+    fn run(&mut self, id: RequestId, count: usize, guess: Vec<u32>, step: &mut SchedulerOutput) {
         if count == 0 {
             return;
         }
@@ -335,21 +335,21 @@ impl Scheduler {
         let len = count + guess.len();
         let wanted_from = sequence.wanted_from;
         sequence.reserve(&mut self.pool, len);
-        let positions = sequence.advance(&mut self.pool, count, self.limits.prefix_caching);
+        let positions = sequence.advance(&mut self.pool, count, self.config.prefix_caching);
         step.batch
             .tokens
             .extend(sequence.tokens[positions.clone()].iter().chain(&guess));
         let rope_length = sequence.rope_length;
         let blocks = sequence.tables.clone();
         let states = sequence.recurrence.step(&mut self.pool, count, guess.len());
-        let sees = self.limits.whole_prompts.then_some(len);
+        let sees = self.config.whole_prompts.then_some(len);
         step.batch.slices.push(Slice {
             rope_length,
             states,
             bidirectional_len: sees,
             ..Slice::causal(positions.start, len, blocks)
         });
-        step.parts.push(Part {
+        step.parts.push(ScheduledRequest {
             id,
             wanted: wanted_from.min(positions.end)..positions.start + len,
             guess,
@@ -357,6 +357,6 @@ impl Scheduler {
     }
 }
 
-fn sequence(sequences: &mut HashMap<Id, Sequence>, id: Id) -> &mut Sequence {
+fn sequence(sequences: &mut HashMap<RequestId, Sequence>, id: RequestId) -> &mut Sequence {
     sequences.get_mut(&id).expect("the request is scheduled")
 }

@@ -7,7 +7,9 @@ use ops::{BLOCK_TOKENS, CacheGroups, PENDING};
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
-use tokenmill_scheduler::{Advisor, Id, ImageSpan, Limits, Request, Scheduler, Step};
+use tokenmill_scheduler::{
+    ImageSpan, Request, RequestId, Scheduler, SchedulerConfig, SchedulerHooks, SchedulerOutput,
+};
 
 #[derive(Clone, Debug)]
 struct Job {
@@ -61,7 +63,7 @@ fn fingerprints(tokens: &[u32], salt: u8, rope_length: usize, group: usize) -> V
 
 /// Writes the step's positions, and then checks all that they can see, as attention does.
 fn execute(
-    step: &Step,
+    step: &SchedulerOutput,
     scheduler: &Scheduler,
     jobs: &[Job],
     windows: &[Option<usize>],
@@ -110,7 +112,12 @@ fn execute(
 
 /// Checks that each slice starts from the state of its own tokens, and leaves others, as recurrent
 /// layers do.
-fn recur(step: &Step, scheduler: &Scheduler, jobs: &[Job], cache: &mut [[u64; BLOCK_TOKENS]]) {
+fn recur(
+    step: &SchedulerOutput,
+    scheduler: &Scheduler,
+    jobs: &[Job],
+    cache: &mut [[u64; BLOCK_TOKENS]],
+) {
     for (slice, part) in step
         .batch
         .slices
@@ -161,11 +168,11 @@ proptest! {
         let longest = jobs.iter().map(|job| job.prompt.len() + job.new_tokens).max().unwrap();
         let blocks = groups.blocks_for(longest, step_tokens) + spare;
 let windows = groups.windows.clone();
-        let mut scheduler = Scheduler::new(Limits { step_tokens, sequences, blocks, groups, prefix_caching, whole_prompts: false });
+        let mut scheduler = Scheduler::new(SchedulerConfig { step_tokens, sequences, blocks, groups, prefix_caching, whole_prompts: false });
         let mut cache = vec![[0; BLOCK_TOKENS]; blocks];
-        let mut alive = Vec::<Id>::new();
+        let mut alive = Vec::<RequestId>::new();
 let mut next_wanted = HashMap::new();
-        let mut promised = Vec::<(Id, u32, usize)>::new();
+        let mut promised = Vec::<(RequestId, u32, usize)>::new();
         for now in 0.. {
             for (job, id) in jobs.iter().zip(0..) {
                 if job.arrival == now {
@@ -228,7 +235,7 @@ let rope_length = (position + 1 > job.switch).into();
 }
 
 fn scheduler(layers: &[Option<usize>], step_tokens: usize) -> Scheduler {
-    Scheduler::new(Limits {
+    Scheduler::new(SchedulerConfig {
         step_tokens,
         sequences: 8,
         blocks: 1000,
@@ -301,7 +308,7 @@ fn a_request_that_starts_again_does_not_stop_the_others() {
 
 struct Guessing<F>(F);
 
-impl<F: FnMut(u64, &[u32], usize) -> Vec<u32>> Advisor for Guessing<F> {
+impl<F: FnMut(u64, &[u32], usize) -> Vec<u32>> SchedulerHooks for Guessing<F> {
     fn guess(&mut self, id: u64, tokens: &[u32], room: usize) -> Vec<u32> {
         self.0(id, tokens, room)
     }
@@ -309,7 +316,7 @@ impl<F: FnMut(u64, &[u32], usize) -> Vec<u32>> Advisor for Guessing<F> {
 
 struct NothingReady;
 
-impl Advisor for NothingReady {
+impl SchedulerHooks for NothingReady {
     fn is_ready(&mut self, _: u64, _: usize) -> bool {
         false
     }
@@ -330,7 +337,7 @@ fn a_request_stops_before_an_image_that_is_not_ready_and_others_pass_it() {
     let mut scheduler = scheduler(&[None], 512);
     scheduler.add(0, with_images(1));
     scheduler.add(1, request(9));
-    let lens = |step: tokenmill_scheduler::Step| {
+    let lens = |step: tokenmill_scheduler::SchedulerOutput| {
         step.batch
             .slices
             .iter()

@@ -117,7 +117,7 @@ fn dispatch(words: Vec<OsString>) -> Outcome {
             Ok(())
         }
         Command::Levels => {
-            engine::Level::available()
+            cpu::Level::available()
                 .iter()
                 .for_each(|level| terminal::print(format_args!("{}\n", level.name())));
             Ok(())
@@ -128,7 +128,7 @@ fn dispatch(words: Vec<OsString>) -> Outcome {
 /// Runs a command line, whose first word is the program's name, and returns its exit status.
 pub fn run(words: impl Iterator<Item = OsString>) -> u8 {
     let words: Vec<OsString> = words.collect();
-    if engine::run_if_worker(&words) {
+    if text::run_if_worker(&words) {
         return 0;
     }
     log::start();

@@ -1,6 +1,6 @@
 fn main() -> std::process::ExitCode {
     // Unlike its path, this link leads to the running program even after an upgrade has replaced
     // the file.
-    engine::set_worker_program(vec!["/proc/self/exe".into()]);
+    text::set_worker_program(vec!["/proc/self/exe".into()]);
     tokenmill::run(std::env::args_os()).into()
 }

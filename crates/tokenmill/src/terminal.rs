@@ -5,8 +5,8 @@ use std::io::{IsTerminal, Write};
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use engine::Bytes;
 use indicatif::{ProgressBar, ProgressStyle};
+use ops::Bytes;
 
 /// Writes to standard output at once. If its reader has gone, as `head` does, the process ends
 /// quietly.

@@ -11,7 +11,7 @@ use ops::{Error, Rank, Result, error};
 use wire::Wire;
 
 use crate::local::Inbox;
-use crate::{Channel, Cluster, ENDED, Post, REPORTED};
+use crate::{Channel, Cluster, ENDED, REPORTED, Transport};
 
 /// A channel's tag is its place here. The other tags follow.
 const CHANNELS: [Channel; 4] = [
@@ -226,7 +226,7 @@ impl Mpi {
     }
 }
 
-impl Post for Mpi {
+impl Transport for Mpi {
     fn rank(&self) -> Rank {
         self.rank
     }
@@ -321,7 +321,7 @@ pub fn join(stall_timeout: Duration, work: impl FnOnce(Cluster) -> Result<()>) -
         .map_err(refused)?;
     let error = mpi.fail(
         work(Cluster {
-            post: mpi.clone(),
+            transport: mpi.clone(),
             hosts,
         })
         .err()

@@ -3,32 +3,16 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
+use config::PoolingParams;
+use plan::pooling::Pooler;
 use text::{EncodeOptions, Passage};
 
-use super::Pooler;
 use crate::request::{charge_call, limit_call};
 use crate::rules::Rules;
 use crate::{Engine, Invalid, Params, Request};
 
 /// In the vectors of one call: OpenAI's 2,048 inputs, at a width of 4,096.
 const MAX_NUMBERS: usize = 1 << 23;
-
-/// Unchecked. What is `None` takes the model's default.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct PoolingParams {
-    /// Keeps only the first of an embedding's numbers, before it is normalized.
-    pub dimensions: Option<i64>,
-    /// Whether an embedding is normalized, or scores become probabilities.
-    pub use_activation: Option<bool>,
-}
-
-#[derive(Clone, Copy)]
-pub struct PoolingRules {
-    /// The numbers that are normalized, and those of them that are returned.
-    pub(super) width: usize,
-    pub(super) final_width: usize,
-    pub(super) activates: bool,
-}
 
 impl Engine {
     /// How the model pools, or why it does not.

@@ -4,13 +4,13 @@
 use std::collections::HashMap;
 use std::time::Instant;
 
+use executor::Executor;
 use ops::{Batch, Choice, Draw, Penalties, SamplerOutput, Sampling, SamplingMetadata};
-use scheduler::Id;
+use scheduler::RequestId;
 
 use super::ledger::Ledger;
 use super::texts::Texts;
 use super::{CHEAP_ROWS, Stream, Verdict};
-use crate::ranks::Execute;
 
 /// A request may have had `1 + generated² / PATIENCE` steps' time for reading its prompt. A short
 /// reply to a long prompt then loses little, and a long one waits little for its first guess.
@@ -21,7 +21,7 @@ const USUAL_AGREEMENT: f64 = 0.65;
 const ROW_COST: f64 = 0.05;
 
 pub struct Drafter {
-    model: Box<dyn Execute>,
+    model: Box<dyn Executor>,
     /// Tokens that both models have.
     vocabulary: u32,
     step_rows: usize,
@@ -29,7 +29,7 @@ pub struct Drafter {
     ledger: Ledger,
     /// For each request, the steps' time that went into reading it and that its guesses have not
     /// yet earned back.
-    invested: HashMap<Id, f64>,
+    invested: HashMap<RequestId, f64>,
 }
 
 /// One stream's guess in the making.
@@ -44,7 +44,7 @@ struct Guess<'a> {
 impl Drafter {
     /// The model's cache holds `length` tokens in each of its `groups`.
     pub fn new(
-        model: Box<dyn Execute>,
+        model: Box<dyn Executor>,
         length: usize,
         step_rows: usize,
         groups: usize,
@@ -67,7 +67,7 @@ impl Drafter {
         &mut self,
         streams: usize,
         wishes: impl Iterator<Item = (&'a Stream<'a>, usize)>,
-    ) -> HashMap<Id, Vec<u32>> {
+    ) -> HashMap<RequestId, Vec<u32>> {
         let (mut done, Some(plain)) = (HashMap::new(), self.ledger.permit(streams)) else {
             return HashMap::new();
         };
@@ -122,7 +122,7 @@ impl Drafter {
         self.ledger.note(verdicts.len(), seconds, guessed, right);
     }
 
-    pub fn forget(&mut self, id: Id) {
+    pub fn forget(&mut self, id: RequestId) {
         self.texts.release(id);
         self.ledger.spend(self.invested.remove(&id).unwrap_or(0.0));
     }
@@ -198,7 +198,7 @@ impl Drafter {
 
 /// A device that has failed gives no guesses. The large model's next step will say why.
 fn execute(
-    model: &mut dyn Execute,
+    model: &mut dyn Executor,
     batch: Batch,
     rows: Vec<u32>,
     picks: &[SamplingMetadata],
@@ -226,19 +226,19 @@ mod tests {
     /// Sure of a token that depends on all that its last group of blocks holds.
     struct Hashing(Vec<u32>, Vec<Option<SamplerOutput>>);
 
-    impl Execute for Hashing {
+    impl Executor for Hashing {
         fn enter(&self) {}
 
         fn states(&mut self, _: Batch, _: Vec<u32>) -> ops::Result<Vec<f32>> {
             unreachable!("a draft does not pool")
         }
 
-        fn look(&mut self, _: Arc<models::Patches>, _: models::Stage) -> ops::Result<()> {
+        fn encode_image(&mut self, _: Arc<models::Patches>, _: models::Stage) -> ops::Result<()> {
             Ok(())
         }
 
-        fn overlap(&self) -> crate::ranks::Overlap {
-            crate::ranks::Overlap::None
+        fn overlap(&self) -> executor::Overlap {
+            executor::Overlap::None
         }
 
         fn follow(&mut self) -> ops::Result<()> {

@@ -1,17 +1,9 @@
 //! Guesses the next tokens from what the sequence has already said.
 
-use checkpoint::Config;
-use ops::Result;
+use config::NgramConfig;
 
 /// The most steps for which a request that keeps guessing wrong stops guessing.
 const LONGEST_PAUSE: u32 = 32;
-
-/// Looks up the sequence's last tokens in its earlier ones, and guesses that the same follows.
-#[derive(Clone, Copy, Debug)]
-pub struct Lookup {
-    shortest_match: usize,
-    longest_match: usize,
-}
 
 /// How one request's guesses have fared.
 #[derive(Clone, Copy, Default)]
@@ -22,24 +14,12 @@ pub struct Record {
     pause: u32,
 }
 
+/// Looks up the sequence's last tokens in its earlier ones, and guesses that the same follows.
+pub struct Lookup {
+    pub config: NgramConfig,
+}
+
 impl Lookup {
-    pub const KEYS: [&str; 2] = ["prompt_lookup_min", "prompt_lookup_max"];
-
-    pub fn from_config(config: &Config) -> Result<Self> {
-        let longest_match = config.or(
-            "prompt_lookup_max",
-            config.or("prompt_lookup_min", 1)?.max(4),
-        )?;
-        let shortest_match = config.or("prompt_lookup_min", longest_match.min(2))?;
-        if !(shortest_match..=64).contains(&longest_match) {
-            return Err(config.invalid("prompt_lookup_max", "from prompt_lookup_min to 64"));
-        }
-        Ok(Self {
-            shortest_match,
-            longest_match,
-        })
-    }
-
     /// Up to `most` tokens that followed the longest, and of those the latest, earlier match.
     pub fn guess(&self, tokens: &[u32], most: usize, record: &mut Record) -> Vec<u32> {
         let most = most.min(2 + record.earned);
@@ -52,14 +32,14 @@ impl Lookup {
                 .iter()
                 .rev()
                 .zip(tokens.iter().rev())
-                .take(self.longest_match)
+                .take(self.config.longest_match)
                 .take_while(|(a, b)| a == b)
                 .count()
         };
         let best = (1..tokens.len())
             .map(|end| (matched(end), end))
             .max()
-            .filter(|&(len, _)| len >= self.shortest_match);
+            .filter(|&(len, _)| len >= self.config.shortest_match);
         best.map_or(Vec::new(), |(_, end)| {
             tokens[end..].iter().cycle().take(most).copied().collect()
         })
@@ -88,8 +68,10 @@ mod tests {
     #[test]
     fn guesses_grow_while_they_are_right_and_pause_while_they_are_wrong() {
         let lookup = Lookup {
-            shortest_match: 2,
-            longest_match: 3,
+            config: NgramConfig {
+                shortest_match: 2,
+                longest_match: 3,
+            },
         };
         let record = &mut Record::default();
         let tokens = [1, 2, 3, 4, 5, 6, 7, 8, 2, 3, 9, 1, 2, 3];

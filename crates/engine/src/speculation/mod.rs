@@ -6,24 +6,18 @@
 mod draft;
 mod ledger;
 mod lookup;
-mod settings;
 mod texts;
 
 use std::collections::HashMap;
 
+use config::{CHEAP_ROWS, SpeculativeConfig, SpeculativeMethod};
 pub use draft::Drafter;
 use lookup::{Lookup, Record};
-use scheduler::Id;
-use settings::Method;
-pub use settings::Speculation;
-
-/// Up to about this many rows, a step costs little more than reading the weights, so guesses are
-/// nearly free.
-const CHEAP_ROWS: usize = 8;
+use scheduler::RequestId;
 
 /// A request that is decoding.
 pub struct Stream<'a> {
-    pub id: Id,
+    pub id: RequestId,
     pub tokens: &'a [u32],
     pub generated: usize,
     /// The most tokens that may be guessed.
@@ -36,7 +30,7 @@ pub struct Stream<'a> {
 
 /// What became of one request's guess.
 pub struct Verdict {
-    pub id: Id,
+    pub id: RequestId,
     pub guessed: usize,
     pub right: usize,
 }
@@ -47,16 +41,16 @@ pub struct Guesser {
 }
 
 enum Source {
-    Lookup(Lookup, HashMap<Id, Record>),
+    Lookup(Lookup, HashMap<RequestId, Record>),
     Draft(Box<Drafter>),
 }
 
 impl Guesser {
     /// `drafter` is the loaded draft model, if the settings name one.
-    pub fn new(settings: &Speculation, drafter: Option<Drafter>) -> Option<Self> {
+    pub fn new(settings: &SpeculativeConfig, drafter: Option<Drafter>) -> Option<Self> {
         let source = match settings.method {
-            Method::Lookup(lookup) => Source::Lookup(lookup, HashMap::new()),
-            Method::Draft { .. } => Source::Draft(Box::new(drafter?)),
+            SpeculativeMethod::Ngram(config) => Source::Lookup(Lookup { config }, HashMap::new()),
+            SpeculativeMethod::Draft { .. } => Source::Draft(Box::new(drafter?)),
         };
         Some(Self {
             most: settings.tokens,
@@ -65,7 +59,7 @@ impl Guesser {
     }
 
     /// Guesses for a step that has these streams and nothing else.
-    pub fn guess(&mut self, streams: &[Stream]) -> HashMap<Id, Vec<u32>> {
+    pub fn guess(&mut self, streams: &[Stream]) -> HashMap<RequestId, Vec<u32>> {
         let share = (CHEAP_ROWS / streams.len().max(1))
             .saturating_sub(1)
             .min(self.most);
@@ -101,7 +95,7 @@ impl Guesser {
         }
     }
 
-    pub fn forget(&mut self, id: Id) {
+    pub fn forget(&mut self, id: RequestId) {
         match &mut self.source {
             Source::Lookup(_, records) => _ = records.remove(&id),
             Source::Draft(drafter) => drafter.forget(id),

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use ops::{BLOCK_TOKENS, Batch, BlockTables, Slice};
-use scheduler::Id;
+use scheduler::RequestId;
 
 use super::Stream;
 
@@ -17,7 +17,7 @@ pub struct Texts {
 }
 
 pub struct Text {
-    owner: Option<Id>,
+    owner: Option<RequestId>,
     salt: String,
     tokens: Vec<u32>,
     blocks: BlockTables,
@@ -104,14 +104,14 @@ impl Texts {
     }
 
     /// A text that has been claimed.
-    pub fn of(&mut self, id: Id) -> &mut Text {
+    pub fn of(&mut self, id: RequestId) -> &mut Text {
         self.texts
             .iter_mut()
             .find(|text| text.owner == Some(id))
             .expect("the text is claimed")
     }
 
-    pub fn release(&mut self, id: Id) {
+    pub fn release(&mut self, id: RequestId) {
         self.texts
             .iter_mut()
             .filter(|text| text.owner == Some(id))

@@ -10,7 +10,6 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use engine::layerwise::{Activations, Layerwise};
 use engine::{Engine, Options};
 use journal::Journal;
 use ops::{Error, Result, bail, error};
@@ -22,6 +21,7 @@ use table::Row;
 
 use crate::eval::{Baseline, Suite};
 use crate::files::{files_of, model_files};
+use crate::layerwise::{Activations, Layerwise};
 use crate::quantize::Replace;
 use crate::{Eval, Heat, Progress, Quantize, Recipe, Tuning, Workload};
 
@@ -200,7 +200,7 @@ fn fitted(heat: Heat, context: usize) -> Heat {
 }
 
 fn machine(model: &Layerwise) -> Result<String> {
-    let device = engine::plan(model.options()).map(|plan| plan.summary()[1].to_owned());
+    let device = plan::plan(model.options()).map(|plan| plan.summary()[1].to_owned());
     if let Some((gpus, _)) = device
         .as_ref()
         .ok()
@@ -217,7 +217,7 @@ fn machine(model: &Layerwise) -> Result<String> {
     Ok(format!(
         "{} threads of {name} ({})",
         model.threads(),
-        engine::Level::chosen()?.name()
+        cpu::Level::chosen()?.name()
     ))
 }
 

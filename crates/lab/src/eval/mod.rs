@@ -7,16 +7,17 @@ mod wikitext;
 mod winogrande;
 
 use engine::Options;
-use engine::layerwise::{Activations, Layerwise};
 use ops::{Result, bail};
 pub use report::EvalReport;
 use report::TaskReport;
-pub(crate) use scoring::Baseline;
 use scoring::Totals;
 pub use task::Task;
 use task::{Item, Metric, ratio};
 
 use crate::Progress;
+use crate::layerwise::{Activations, Layerwise};
+
+pub(crate) use scoring::Baseline;
 
 pub struct Eval {
     pub tasks: Vec<Task>,

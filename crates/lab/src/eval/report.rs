@@ -1,9 +1,9 @@
 use std::fmt;
 
-use engine::layerwise::{Activations, Storage};
 use serde_json::{Value, json};
 
 use super::task::Metric;
+use crate::layerwise::{Activations, Storage};
 
 pub struct EvalReport {
     pub(super) model: String,

@@ -7,10 +7,10 @@ use std::io::{Seek, SeekFrom, Write};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use engine::layerwise::{Head, Layerwise, Scored};
 use ops::{Result, error};
 
 use super::task::Window;
+use crate::layerwise::{Head, Layerwise, Scored};
 
 /// Enough that loading each layer once more costs little beside running it.
 const BATCH_TOKENS: usize = 16_384;

@@ -3,13 +3,13 @@
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use engine::HubSettings;
-use engine::layerwise::Layerwise;
+use checkpoint::HubSettings;
 use ops::{Error, Result, bail, error};
 use serde_json::Value;
 
 use super::{wikitext, winogrande};
 use crate::data::{self, Data, Wanted};
+use crate::layerwise::Layerwise;
 
 const KINDS: [&Kind; 2] = [&wikitext::KIND, &winogrande::KIND];
 

@@ -2,13 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
-use engine::layerwise::Layerwise;
-use engine::{Engine, GenerationConfig, Options, Params};
+use config::GenerationConfig;
+use engine::{Engine, Options, Params};
 use ops::{Result, bail, error};
 use serde_json::Value;
 
 use crate::Progress;
 use crate::data::{self, Data, Record, Wanted};
+use crate::layerwise::Layerwise;
 
 /// With fewer tokens, statistics say more about the text than about the model.
 const FEW_TOKENS: usize = 4096;

@@ -8,12 +8,12 @@
 
 use std::sync::Arc;
 
-use engine::layerwise::Products;
 use ops::{Float, Result, Weight, bail};
 use rayon::prelude::*;
 
 use super::grid::{Steps, weighted_sum};
 use super::observe::{Observed, transpose};
+use crate::layerwise::Products;
 
 /// Inputs that are handled together, between matrix products.
 const BLOCK: usize = 128;

@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use checkpoint::{Export, Scheme};
-use engine::layerwise::Products;
 use models::{Feeder, Link, Wiring};
 use ops::{Float, Form, Result, Role, Source, Stored, Weight, WeightSpec, bail, error};
 
@@ -12,6 +11,7 @@ use super::gptq::Feedback;
 use super::observe::Observed;
 use super::recipe::Method;
 use super::{grid, smoothing};
+use crate::layerwise::Products;
 
 /// Of each link's weights, the rows that AWQ judges its candidates on.
 const AWQ_ROWS: usize = 512;

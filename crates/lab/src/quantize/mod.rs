@@ -18,16 +18,17 @@ use std::time::Instant;
 pub use calibration::Calibration;
 use checkpoint::{Export, Scheme};
 use engine::Options;
-use engine::layerwise::{Activations, Layerwise, States, Storage};
 use layer::Layer;
-pub(crate) use manifest::Replace;
 use ops::{Result, Source, bail, error};
 use output::{Inputs, OutputFolder};
 use recipe::Method;
 pub use recipe::Recipe;
 use serde_json::{Value, json};
 
+use crate::layerwise::{Activations, Layerwise, States, Storage};
 use crate::{Progress, model_files};
+
+pub(crate) use manifest::Replace;
 
 /// The settings that only some recipes read.
 #[derive(Clone, Debug)]

@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use engine::layerwise::{Layerwise, Products, States};
 use ops::{Float, Result, Source, bail};
 use rayon::prelude::*;
+
+use crate::layerwise::{Layerwise, Products, States};
 
 /// Tokens that are multiplied at once. Fewer would spend their time adding to the sums.
 const TOKENS: usize = 2048;

@@ -3,13 +3,13 @@
 
 use std::sync::Arc;
 
-use engine::layerwise::Products;
 use models::Feeder;
 use ops::{Float, Result, WeightSpec};
 use rayon::prelude::*;
 
 use super::grid::{Steps, weighted_sum};
 use super::observe::Observed;
+use crate::layerwise::Products;
 
 /// The powers of the activations' sizes that AWQ tries.
 const POWERS: [f32; 10] = [0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 1.0];

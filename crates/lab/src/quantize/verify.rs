@@ -1,8 +1,9 @@
 //! Reads a written model back through the loader that will serve it.
 
 use engine::Options;
-use engine::layerwise::{Activations, Layerwise, Storage};
 use ops::{Form, Result, Source, bail};
+
+use crate::layerwise::{Activations, Layerwise, Storage};
 
 /// A hash of what a layer's weights hold, and of their forms.
 pub fn fingerprint(model: &Layerwise, index: usize, source: &dyn Source) -> Result<blake3::Hash> {

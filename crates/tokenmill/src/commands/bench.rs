@@ -2,7 +2,8 @@ use std::fmt::Display;
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
-use engine::{Engine, KernelBench, Options};
+use engine::{Engine, Options};
+use lab::KernelBench;
 use lab::{Contender, GapBench, Heat, Workload};
 use output::Inputs;
 use serde_json::Value;

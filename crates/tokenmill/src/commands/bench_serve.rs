@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 
+use checkpoint::Config;
 use clap::Args;
-use engine::Config;
 use lab::{Client, LATENCIES, Load, Prompts, Workload};
 use output::Inputs;
 use serde_json::json;

@@ -1,5 +1,5 @@
 use clap::Subcommand;
-use engine::Bytes;
+use ops::Bytes;
 
 use crate::{Outcome, flags, terminal};
 

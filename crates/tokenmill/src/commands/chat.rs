@@ -1,10 +1,10 @@
 use std::io::{IsTerminal, stdin};
 
+use budget::Budget;
 use clap::Args;
-use engine::{
-    Budget, ChatTemplate, EncodeOptions, Engine, Images, Params, Piece, ReplyParser, Thinking,
-};
+use engine::{Engine, Images, Params};
 use serde_json::json;
+use text::{ChatTemplate, EncodeOptions, Piece, ReplyParser, Thinking};
 
 use crate::flags::{Attachments, EngineFlags, SamplingFlags, user_message};
 use crate::{Outcome, terminal};
@@ -32,7 +32,7 @@ impl Chat {
         let engine = Engine::start(options)?;
         let params = self.sampling.params();
         engine.expect_generating()?;
-        let mut chat = engine::Chat {
+        let mut chat = text::Chat {
             add_generation_prompt: true,
             ..Default::default()
         };
@@ -68,7 +68,7 @@ fn turn(
     engine: &Engine,
     params: &Params,
     images: &Images,
-    chat: &mut engine::Chat,
+    chat: &mut text::Chat,
     message: &str,
 ) -> Outcome {
     let mut longer = chat.clone();

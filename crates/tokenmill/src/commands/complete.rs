@@ -1,5 +1,7 @@
+use budget::Budget;
 use clap::Args;
-use engine::{Budget, Chat, EncodeOptions, Engine, Params};
+use engine::{Engine, Params};
+use text::{Chat, EncodeOptions};
 
 use crate::flags::{Attachments, EngineFlags, SamplingFlags, user_message};
 use crate::{Outcome, terminal};

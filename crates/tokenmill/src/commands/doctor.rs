@@ -22,7 +22,7 @@ pub struct Doctor {
 impl Doctor {
     pub fn run(self) -> Outcome {
         let timed_width = (!self.no_bench).then_some(self.bench_width.next_multiple_of(128));
-        let doctor = engine::doctor::Doctor {
+        let doctor = lab::doctor::Doctor {
             cache: flags::weight_cache()?,
             kernels: self.kernel,
             timed_width,

@@ -71,7 +71,7 @@ impl Plan {
             .serve
             .engine
             .options()
-            .and_then(|options| engine::plan(&options));
+            .and_then(|options| plan::plan(&options));
         if let (true, Err(error)) = (self.json, &report) {
             print_failed_plan(error);
         }
@@ -95,7 +95,7 @@ impl Check {
         if let (true, Err(error)) = (self.json, &options) {
             print_failed_check(error);
         }
-        let check = engine::Check::run(&options?, self.deep);
+        let check = plan::Check::run(&options?, self.deep);
         terminal::print(if self.json {
             format!("{:#}\n", check.json())
         } else {

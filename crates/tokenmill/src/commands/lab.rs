@@ -4,8 +4,9 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use engine::{Float, Options};
+use engine::Options;
 use lab::{Heat, Recipe, Subject};
+use ops::Float;
 
 use crate::Outcome;
 use crate::flags::{SourceFlags, TaskFlags, TuningFlags};
@@ -38,7 +39,7 @@ pub struct Eval {
     #[arg(long, value_name = "MODEL")]
     baseline: Option<String>,
     /// Score the model as `serve --quantization` would quantize it on load
-    #[arg(long, short, value_name = "METHOD", value_parser = PossibleValuesParser::new(engine::quantization_methods()))]
+    #[arg(long, short, value_name = "METHOD", value_parser = PossibleValuesParser::new(config::quantization_methods()))]
     quantization: Option<String>,
     /// The type of the model's KV cache, where auto is bfloat16 or what the checkpoint declares
     #[arg(long, value_name = "TYPE", default_value = "auto", value_parser = ["auto", "fp8", "fp8_e4m3"])]

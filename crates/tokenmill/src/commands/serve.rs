@@ -46,7 +46,7 @@ impl Serve {
         if options
             .cluster
             .as_ref()
-            .is_some_and(|cluster| cluster.post.rank().index > 0)
+            .is_some_and(|cluster| cluster.transport.rank().index > 0)
         {
             return Ok(engine::follow(options)?);
         }

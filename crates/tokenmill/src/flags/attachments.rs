@@ -1,5 +1,6 @@
 use clap::Args;
-use engine::{Images, MediaAccess, Options};
+use engine::{Images, Options};
+use images::MediaAccess;
 use serde_json::{Value, json};
 
 /// Images that the user gives on the command line.
@@ -25,7 +26,7 @@ impl Attachments {
         let urls = self
             .images
             .into_iter()
-            .map(|url| (format!("--image {:.60}", engine::redact(&url)), url))
+            .map(|url| (format!("--image {:.60}", checkpoint::redact(&url)), url))
             .collect();
         Ok(Images {
             urls,

@@ -1,8 +1,11 @@
 use std::path::PathBuf;
 
+use checkpoint::Config;
 use clap::Args;
 use clap::builder::PossibleValuesParser;
-use engine::{Config, Error, Float, GenerationConfig, Options, Result, Speculation};
+use config::{GenerationConfig, SpeculativeConfig};
+use engine::{Error, Options, Result};
+use ops::Float;
 use serde_json::json;
 
 use super::adapters::AdapterFlags;
@@ -77,7 +80,7 @@ struct ModelFlags {
     #[arg(long, default_value = "auto", value_parser = ["auto", "bfloat16", "float16", "half", "float32", "float"])]
     dtype: String,
     /// Quantize on load (the first four), or name the checkpoint's own method
-    #[arg(long, short, value_name = "METHOD", value_parser = PossibleValuesParser::new(engine::quantization_methods().chain(["none", "None"])))]
+    #[arg(long, short, value_name = "METHOD", value_parser = PossibleValuesParser::new(config::quantization_methods().chain(["none", "None"])))]
     quantization: Option<String>,
     /// dummy uses random weights; the others all mean the format that the files have
     #[arg(long, value_name = "FORMAT", default_value = "auto", value_parser = ["auto", "dummy", "hf", "safetensors", "pt", "bitsandbytes", "fastsafetensors", "gguf"])]
@@ -133,7 +136,7 @@ impl EngineFlags {
             .scheduling
             .speculative_config
             .as_ref()
-            .map(Speculation::from_config)
+            .map(SpeculativeConfig::from_config)
             .transpose()?
             .flatten();
         let options = self

@@ -1,8 +1,9 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use checkpoint::HubSettings;
 use clap::Args;
-use engine::{HubSettings, Options};
+use engine::Options;
 
 use crate::terminal;
 

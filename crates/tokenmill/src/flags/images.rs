@@ -1,7 +1,10 @@
 use std::path::PathBuf;
 
+use checkpoint::Config;
 use clap::Args;
-use engine::{Config, ImageOptions, MediaAccess, Result};
+use config::ImageOptions;
+use engine::Result;
+use images::MediaAccess;
 use serde_json::{Map, Value};
 
 use super::values::object;

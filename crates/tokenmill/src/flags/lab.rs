@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use engine::Options;
-use engine::layerwise::Activations;
+use lab::layerwise::Activations;
 use lab::{Calibration, Eval, Recipe, Task, Tuning};
 
 use super::hub::HubFlags;

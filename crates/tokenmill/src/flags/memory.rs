@@ -1,5 +1,8 @@
 use clap::Args;
-use engine::{Device, Error, Float, Options, Result, WeightCache};
+use config::Device;
+use engine::{Error, Options, Result};
+use ops::Float;
+use weight_cache::WeightCache;
 
 use super::is_set;
 use super::values::{count, gibibytes, length, share, size};

@@ -1,5 +1,7 @@
+use checkpoint::Config;
 use clap::Args;
-use engine::{Config, Error, Options, Result, Runner};
+use config::Runner;
+use engine::{Error, Options, Result};
 
 use super::values::object;
 

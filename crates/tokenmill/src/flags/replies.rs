@@ -1,8 +1,10 @@
 //! The flags of every command that answers requests, over the network or not.
 
+use checkpoint::Config;
 use clap::Args;
-use engine::{CallFormat, Config, Options};
+use engine::Options;
 use server::Settings;
+use text::CallFormat;
 
 use super::values::{count, object};
 

@@ -64,7 +64,7 @@ pub fn hide(mut error: clap::Error, words: &[String]) -> clap::Error {
         let shown = if secret_flag(&argument).is_some() {
             HIDDEN.into()
         } else {
-            engine::redact(&value)
+            checkpoint::redact(&value)
         };
         error.insert(ContextKind::InvalidValue, ContextValue::String(shown));
     }
@@ -72,7 +72,7 @@ pub fn hide(mut error: clap::Error, words: &[String]) -> clap::Error {
         let shown = match secret_flag(&argument) {
             Some(flag) if argument.len() > flag.len() => format!("{flag} {HIDDEN}"),
             None if follows_secret_flag(&argument, words) => HIDDEN.into(),
-            _ => engine::redact(&argument),
+            _ => checkpoint::redact(&argument),
         };
         if shown != argument {
             error.insert(ContextKind::InvalidArg, ContextValue::String(shown));

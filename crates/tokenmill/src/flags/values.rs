@@ -1,6 +1,6 @@
 //! Parsers for flags' values.
 
-use engine::Config;
+use checkpoint::Config;
 
 /// A number with an optional unit. As in vLLM, `k`, `m` and `g` are powers of 1,000 and their
 /// capitals of 1,024.
@@ -75,12 +75,9 @@ pub fn read_text(path: &str) -> Result<String, String> {
     let read =
         std::fs::File::open(path).and_then(|file| file.take(MOST + 1).read_to_end(&mut bytes));
     if read.map_err(|cause| format!("cannot read {path}: {cause}"))? as u64 > MOST {
-        return Err(format!(
-            "{path} is over the limit of {}",
-            engine::Bytes(MOST)
-        ));
+        return Err(format!("{path} is over the limit of {}", ops::Bytes(MOST)));
     }
-    engine::decode_text(path, bytes).map_err(|error| error.message)
+    checkpoint::decode_text(path, bytes).map_err(|error| error.message)
 }
 
 /// A template, or the name of a file that holds one.

@@ -6,15 +6,14 @@ mod queue;
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use engine::redact;
+pub use self::queue::{FlushOnDrop, never_block};
+use checkpoint::redact;
 use serde_json::{Value, json};
 use tracing::field::{Field, Visit};
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::registry::LookupSpan;
-
-pub use self::queue::{FlushOnDrop, never_block};
 
 /// The log starts before the flags are read, since reading them may log.
 static IS_JSON: AtomicBool = AtomicBool::new(false);

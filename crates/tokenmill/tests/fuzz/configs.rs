@@ -1,9 +1,10 @@
 //! Whatever a folder's JSON files say, a model that has started must answer.
 
-use engine::{
-    Check, Device, EncodeOptions, Engine, Images, Options, Params, Passage, PoolingParams,
-};
+use config::{Device, PoolingParams};
+use engine::{Engine, Images, Options, Params};
+use plan::Check;
 use serde_json::Value;
+use text::{EncodeOptions, Passage};
 
 use crate::json::{Mutator, NthRandom};
 use crate::{ShownOnPanic, fuzz, model};

@@ -1,0 +1,98 @@
+//! Sampling parameters, and their ranges.
+
+use budget::Budget;
+use ops::{Penalties, Sampling};
+use text::{Constraint, Thinking};
+
+use crate::{Invalid, within};
+
+pub const MAX_STOPS: usize = 256;
+pub const MAX_STOP_BYTES: usize = 1024;
+
+/// vLLM's sampling parameters, unchecked. What is `None` takes the model's default.
+#[derive(Clone, Debug, Default)]
+pub struct Params {
+    /// The replica that must run it.
+    pub replica: Option<i64>,
+    pub n: Option<i64>,
+    /// Refused if the context has no room for it.
+    pub max_tokens: Option<i64>,
+    /// Used without `max_tokens`, and cut to the room that the context has.
+    pub default_max_tokens: Option<usize>,
+    pub min_tokens: Option<i64>,
+    pub temperature: Option<f64>,
+    pub top_p: Option<f64>,
+    pub top_k: Option<i64>,
+    pub min_p: Option<f64>,
+    pub repetition_penalty: Option<f64>,
+    pub frequency_penalty: Option<f64>,
+    pub presence_penalty: Option<f64>,
+    pub logit_bias: Vec<(i64, f64)>,
+    pub allowed_token_ids: Option<Vec<i64>>,
+    pub seed: Option<u64>,
+    pub stop: Vec<String>,
+    pub stop_token_ids: Vec<i64>,
+    pub ignore_eos: bool,
+    pub include_stop_str_in_output: bool,
+    pub keep_special_tokens: bool,
+    pub logprobs: Option<i64>,
+    pub prompt_logprobs: Option<i64>,
+    pub cache_salt: String,
+    /// Requests of different tenants share no prefix, whatever their salts.
+    pub tenant: usize,
+    /// Whether each token is reported as it comes, or all at the end.
+    pub stream: bool,
+    /// With the name of the field that asked for it.
+    pub constraint: Option<(String, Constraint)>,
+    /// Given for a model that may reason first. A constraint then holds only after that.
+    pub thinking: Option<Thinking>,
+    /// Whether the tokens that mark reasoning and tool calls are shown, even where they are
+    /// special.
+    pub keep_markers: bool,
+    /// The name of a LoRA adapter.
+    pub adapter: Option<String>,
+    /// The lowest goes first.
+    pub priority: i64,
+    /// What its grammar, its prompts and its outputs are charged to.
+    pub budget: Budget,
+}
+
+impl Params {
+    pub fn distribution(&self, defaults: &Self) -> Result<(Sampling, Penalties), Invalid> {
+        macro_rules! read {
+            ($field:ident, $neutral:expr, $low:expr, $high:expr) => {
+                within(
+                    stringify!($field),
+                    self.$field.or(defaults.$field).unwrap_or($neutral),
+                    $low,
+                    $high,
+                )?
+            };
+            ($field:ident, $neutral:expr, above 0 to $high:expr) => {
+                match self.$field.or(defaults.$field).unwrap_or($neutral) {
+                    value if value > 0.0 && value <= $high => (value as f32).max(f32::MIN_POSITIVE),
+                    value => {
+                        return Err(Invalid::value(
+                            stringify!($field),
+                            format_args!("above 0 and at most {}", $high),
+                            value,
+                        ))
+                    }
+                }
+            };
+        }
+        let temperature = read!(temperature, 1.0, 0.0, 2.0) as f32;
+        let sampling = Sampling {
+            temperature: if temperature < 1e-5 { 0.0 } else { temperature },
+            min_p: read!(min_p, 0.0, 0.0, 1.0) as f32,
+            top_k: read!(top_k, 0, -1, i64::MAX).max(0) as usize,
+            top_p: read!(top_p, 1.0, above 0 to 1.0),
+        };
+        let penalties = Penalties {
+            repetition: read!(repetition_penalty, 1.0, above 0 to 1e6),
+            frequency: read!(frequency_penalty, 0.0, -2.0, 2.0) as f32,
+            presence: read!(presence_penalty, 0.0, -2.0, 2.0) as f32,
+        };
+        Ok((sampling, penalties))
+    }
+}

@@ -1,0 +1,151 @@
+//! vLLM's `--speculative-config`.
+
+use checkpoint::{Config, HubSettings};
+use ops::Result;
+
+use crate::{ImageOptions, Options, quantization_methods};
+
+/// Up to about this many rows, a step costs little more than reading the weights, so guesses are
+/// nearly free.
+pub const CHEAP_ROWS: usize = 8;
+
+/// Where guesses come from, and how many there may be.
+#[derive(Clone, Debug)]
+pub struct SpeculativeConfig {
+    pub tokens: usize,
+    pub method: SpeculativeMethod,
+}
+
+#[derive(Clone, Debug)]
+pub enum SpeculativeMethod {
+    Ngram(NgramConfig),
+    Draft {
+        model: String,
+        revision: Option<String>,
+        quantization: Option<String>,
+        max_model_len: Option<usize>,
+    },
+}
+
+impl SpeculativeConfig {
+    /// Logs what it has no use for, and gives nothing for other methods.
+    pub fn from_config(config: &Config) -> Result<Option<Self>> {
+        let method = config.get::<String>("method")?;
+        let model = config.get::<String>("model")?;
+        let (method, keys) = match (method.as_deref(), model.as_deref()) {
+            (Some("ngram" | "ngram_gpu"), _) | (None, Some("ngram" | "[ngram]")) => (
+                SpeculativeMethod::Ngram(NgramConfig::from_config(config)?),
+                &NgramConfig::KEYS[..],
+            ),
+            (Some("draft_model") | None, _) => (
+                SpeculativeMethod::draft(config)?,
+                &["revision", "quantization", "max_model_len"][..],
+            ),
+            (Some(_), _) => {
+                tracing::info!(
+                    "notice: --speculative-config has no effect: only the methods \"ngram\" and \
+                     \"draft_model\" are supported"
+                );
+                return Ok(None);
+            }
+        };
+        let known = [keys, &["method", "model", "num_speculative_tokens"]].concat();
+        for key in config
+            .entries()
+            .keys()
+            .filter(|key| !known.contains(&key.as_str()))
+        {
+            tracing::info!("notice: {key:?} in --speculative-config has no effect");
+        }
+        let tokens = config.or("num_speculative_tokens", CHEAP_ROWS - 1)?;
+        let most = CHEAP_ROWS - 1;
+        if tokens > most {
+            tracing::info!("notice: num_speculative_tokens has no effect above {most}");
+        }
+        Ok(Some(Self { tokens, method }))
+    }
+
+    /// How the draft model runs, if there is one, beside a model whose ranks have `threads` threads
+    /// each.
+    pub fn draft_options(&self, target: &Options, threads: usize) -> Option<Options> {
+        let SpeculativeMethod::Draft {
+            model,
+            revision,
+            quantization,
+            max_model_len,
+        } = self.method.clone()
+        else {
+            return None;
+        };
+        Some(Options {
+            hub: HubSettings {
+                revision: revision.unwrap_or("main".into()),
+                ..target.hub.clone()
+            },
+            quantization,
+            max_model_len,
+            dummy_weights: target.dummy_weights,
+            skip_tokenizer_init: true,
+            runner: crate::Runner::Generate,
+            images: ImageOptions {
+                per_prompt: Some(0),
+                ..ImageOptions::default()
+            },
+            max_num_batched_tokens: Some(128),
+            enforce_eager: target.enforce_eager,
+            device: target.device.clone(),
+            weight_cache: target.weight_cache.clone(),
+            host_memory: target.host_memory,
+            threads: Some(threads),
+            level: target.level,
+            ..Options::new(model)
+        })
+    }
+}
+
+impl SpeculativeMethod {
+    fn draft(config: &Config) -> Result<Self> {
+        let model = config
+            .get("model")?
+            .ok_or_else(|| config.invalid("model", "a draft model, unless method is \"ngram\""))?;
+        let quantization = config.get::<String>("quantization")?;
+        if quantization
+            .as_ref()
+            .is_some_and(|method| quantization_methods().all(|known| known != method))
+        {
+            return Err(config.invalid("quantization", "a method that --quantization takes"));
+        }
+        Ok(Self::Draft {
+            model,
+            quantization,
+            revision: config.get("revision")?,
+            max_model_len: config.get("max_model_len")?,
+        })
+    }
+}
+
+/// The lengths of the n-grams that prompt lookup matches.
+#[derive(Clone, Copy, Debug)]
+pub struct NgramConfig {
+    pub shortest_match: usize,
+    pub longest_match: usize,
+}
+
+impl NgramConfig {
+    const KEYS: [&str; 2] = ["prompt_lookup_min", "prompt_lookup_max"];
+
+    fn from_config(config: &Config) -> Result<Self> {
+        let longest_match = config.or(
+            "prompt_lookup_max",
+            config.or("prompt_lookup_min", 1)?.max(4),
+        )?;
+        let shortest_match = config.or("prompt_lookup_min", longest_match.min(2))?;
+        if !(shortest_match..=64).contains(&longest_match) {
+            return Err(config.invalid("prompt_lookup_max", "from prompt_lookup_min to 64"));
+        }
+        Ok(Self {
+            shortest_match,
+            longest_match,
+        })
+    }
+}

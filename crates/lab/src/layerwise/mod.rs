@@ -1,0 +1,198 @@
+//! A model that runs a layer at a time over many sequences, for calibration and evaluation. Only
+//! one layer's weights are in memory at once, so memory does not grow with depth. The arithmetic is
+//! the server's.
+
+mod pass;
+mod products;
+mod storage;
+
+use checkpoint::{AsDeclared, Checkpoint, Config, Folder};
+use config::{Options, machine};
+use cpu::{Arena, Cpu, CpuFootprint, Level, Settings};
+use models::{Architecture, Network, StepSize};
+use ops::{Float, Result, Source, error};
+pub use pass::{Head, Scored, States};
+use plan::{Diagnostics, MemoryProfile, Model, Severity, tokenizer_folder, validation};
+pub use products::Products;
+pub use storage::Storage;
+use text::Tokenizer;
+
+const STEP: StepSize = StepSize {
+    rows: Options::CPU_STEP_TOKENS,
+    logit_rows: 96,
+};
+
+/// How the inputs of quantized projections are rounded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activations {
+    /// As the checkpoint says, which is what other engines do.
+    Declared,
+    Served,
+}
+
+pub struct Layerwise {
+    model: Model,
+    options: Options,
+    activations: Activations,
+    tokenizer: Tokenizer,
+    level: Level,
+    threads: usize,
+}
+
+impl Layerwise {
+    /// Reads the headers and the tokenizer. Weights that are quantized on load declare nothing, and
+    /// run as served.
+    pub fn open(options: &Options, activations: Activations) -> Result<Self> {
+        let mut options = options.clone();
+        let mut diagnostics = Diagnostics::default();
+        options.images.per_prompt = Some(0);
+        options.runner = config::Runner::Generate;
+        let model = Model::open(
+            Folder::open(&options.model, &options.hub)?,
+            &options,
+            true,
+            &mut diagnostics,
+        );
+        model
+            .iter()
+            .for_each(|model| validation::check(&model.architecture, &options, &mut diagnostics));
+        let model = diagnostics.settle(model)?;
+        if !model.architecture.supports_pipeline_parallel() {
+            return Err(error!(
+                "not-for-this-model",
+                "{}'s layers share more than the residual stream, so it cannot run a layer at a \
+                 time; serve it with --quantization, and score that with lm_eval",
+                options.model
+            ));
+        }
+        let tokenizer = Tokenizer::load(
+            tokenizer_folder(&options)?
+                .as_ref()
+                .unwrap_or(&model.folder),
+        )?;
+        let activations = if model.on_load.is_some() {
+            Activations::Served
+        } else {
+            activations
+        };
+        if activations == Activations::Declared && model.declared().has_fp8_cache() {
+            options.kv_cache_dtype = Float::E4m3;
+            diagnostics.add(
+                Severity::Notice,
+                [error!(
+                    "fp8-cache",
+                    "the KV cache is FP8, as the checkpoint declares"
+                )],
+            );
+        }
+        let level = options.level.map_or_else(Level::chosen, Ok)?;
+        let threads = options.threads.map_or_else(machine::threads, Ok)?;
+        diagnostics.settle(Some(Self {
+            model,
+            options,
+            activations,
+            tokenizer,
+            level,
+            threads,
+        }))
+    }
+
+    /// Downloads the weights, if they are still on the Hub.
+    pub fn fetch(&self) -> Result<()> {
+        self.model
+            .checkpoint
+            .iter()
+            .try_for_each(Checkpoint::fetch)?;
+        self.model.folder.remember_revision();
+        Ok(())
+    }
+
+    pub fn options(&self) -> &Options {
+        &self.options
+    }
+
+    pub fn activations(&self) -> Activations {
+        self.activations
+    }
+
+    pub fn architecture(&self) -> &Architecture {
+        &self.model.architecture
+    }
+
+    pub fn tokenizer(&self) -> &Tokenizer {
+        &self.tokenizer
+    }
+
+    pub fn threads(&self) -> usize {
+        self.threads
+    }
+
+    pub fn max_model_len(&self) -> usize {
+        self.options
+            .max_model_len
+            .unwrap_or(self.model.architecture.context.length)
+    }
+
+    /// Tokenizes text, and checks that the model has each token.
+    pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
+        let tokens = self.tokenizer.encode(text, add_special_tokens)?;
+        let vocabulary = self.architecture().vocab_size;
+        match tokens.iter().find(|&&token| token as usize >= vocabulary) {
+            None => Ok(tokens),
+            Some(token) => Err(error!(
+                "tokenizer-too-large",
+                "the tokenizer gave token {token}, and the model has only {vocabulary}; check \
+                 that it is this model's tokenizer"
+            )),
+        }
+    }
+
+    pub fn files(&self) -> Result<(&Folder, &Config, &Checkpoint)> {
+        let checkpoint = self
+            .model
+            .checkpoint
+            .as_ref()
+            .ok_or(error!("no-weights", "dummy weights have no files"))?;
+        Ok((&self.model.folder, &self.model.config, checkpoint))
+    }
+
+    /// Calls `read` with the model's own weights.
+    pub fn with_source<T>(&self, read: impl FnOnce(&dyn Source) -> T) -> T {
+        match (&self.model.checkpoint, self.activations) {
+            (Some(checkpoint), Activations::Declared) => read(&AsDeclared(checkpoint)),
+            _ => read(&self.model.source(&self.options)),
+        }
+    }
+
+    pub fn products(&self) -> Products {
+        Products::new(self.level, self.threads)
+    }
+
+    fn load(&self, part: &Architecture, source: &dyn Source) -> Result<(Cpu, Network<Cpu>)> {
+        let Self { level, threads, .. } = *self;
+        let footprint = CpuFootprint {
+            level,
+            threads,
+            ranks: 1,
+        };
+        let bytes = MemoryProfile::new(
+            part,
+            source,
+            &Default::default(),
+            &footprint,
+            [1, 1],
+            STEP.rows,
+        )?
+        .packed_bytes();
+        let mut backend = Cpu::new(
+            Settings {
+                level,
+                threads,
+                shared: None,
+            },
+            Arena::new(bytes)?,
+        )?;
+        let network = Network::load(&mut backend, source, part, STEP)?;
+        Ok((backend, network))
+    }
+}
