@@ -12,7 +12,7 @@ pub const CHEAP_ROWS: usize = 8;
 /// Where guesses come from, and how many there may be.
 #[derive(Clone, Debug)]
 pub struct SpeculativeConfig {
-    pub tokens: usize,
+    pub num_speculative_tokens: usize,
     pub method: SpeculativeMethod,
 }
 
@@ -62,7 +62,10 @@ impl SpeculativeConfig {
         if tokens > most {
             tracing::info!("notice: num_speculative_tokens has no effect above {most}");
         }
-        Ok(Some(Self { tokens, method }))
+        Ok(Some(Self {
+            num_speculative_tokens: tokens,
+            method,
+        }))
     }
 
     /// How the draft model runs, if there is one, beside a model whose ranks have `threads` threads
@@ -127,8 +130,8 @@ impl SpeculativeMethod {
 /// The lengths of the n-grams that prompt lookup matches.
 #[derive(Clone, Copy, Debug)]
 pub struct NgramConfig {
-    pub shortest_match: usize,
-    pub longest_match: usize,
+    pub prompt_lookup_min: usize,
+    pub prompt_lookup_max: usize,
 }
 
 impl NgramConfig {
@@ -144,8 +147,8 @@ impl NgramConfig {
             return Err(config.invalid("prompt_lookup_max", "from prompt_lookup_min to 64"));
         }
         Ok(Self {
-            shortest_match,
-            longest_match,
+            prompt_lookup_min: shortest_match,
+            prompt_lookup_max: longest_match,
         })
     }
 }

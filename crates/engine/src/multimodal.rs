@@ -33,9 +33,9 @@ fn open_files(
     images: &Images,
     budget: &Budget,
 ) -> Result<Vec<ImageFile>, Invalid> {
-    if images.urls.len() > mm_processor.per_prompt {
+    if images.urls.len() > mm_processor.limit_per_prompt {
         let count = images.urls.len();
-        let most = mm_processor.per_prompt;
+        let most = mm_processor.limit_per_prompt;
         return Err(Invalid::new(
             field,
             format!(
@@ -93,7 +93,7 @@ impl Engine {
         Some(
             self.tokenizer("")
                 .ok()?
-                .name(self.setup.mm_processor.as_ref()?.token),
+                .name(self.setup.mm_processor.as_ref()?.image_token_id),
         )
         .filter(|name| !name.is_empty())
     }
@@ -170,7 +170,7 @@ impl Engine {
             .collect();
         if short
             .iter()
-            .filter(|&&token| token == mm_processor.token)
+            .filter(|&&token| token == mm_processor.image_token_id)
             .count()
             != counts.len()
         {
@@ -195,7 +195,12 @@ impl Engine {
             .budget
             .refund(files.iter().map(ImageFile::file_bytes).sum::<u64>() as usize);
         Ok((
-            Prompt::expand(&short, mm_processor.token, mm_processor.shape, images),
+            Prompt::expand(
+                &short,
+                mm_processor.image_token_id,
+                mm_processor.shape,
+                images,
+            ),
             unused,
         ))
     }
@@ -209,7 +214,7 @@ impl Engine {
     ) -> Result<(), Invalid> {
         let limit = self.max_model_len();
         let all = images.iter().sum::<usize>();
-        let most = mm_processor.most_tokens;
+        let most = mm_processor.max_image_tokens;
         if text + all > limit {
             // Clients recognize the first sentence.
             let message = format!(

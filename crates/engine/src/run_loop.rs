@@ -100,7 +100,7 @@ struct Advice<'a> {
 }
 
 impl SchedulerHooks for Advice<'_> {
-    fn guess(&mut self, id: RequestId, tokens: &[u32], room: usize) -> Vec<u32> {
+    fn draft_tokens(&mut self, id: RequestId, tokens: &[u32], room: usize) -> Vec<u32> {
         let mut guess = self.guesses.remove(&id).unwrap_or_default();
         guess.truncate(room);
         let rope = |more: usize| {
@@ -114,7 +114,7 @@ impl SchedulerHooks for Advice<'_> {
         }
     }
 
-    fn is_ready(&mut self, id: RequestId, image: usize) -> bool {
+    fn is_image_ready(&mut self, id: RequestId, image: usize) -> bool {
         self.gallery
             .as_mut()
             .is_none_or(|gallery| gallery.is_ready(&self.generations[&id], image))
@@ -132,11 +132,11 @@ impl RunLoop {
         tokenizer: Option<Arc<Tokenizer>>,
     ) -> Self {
         let config = SchedulerConfig {
-            step_tokens: plan.step.rows,
-            sequences: options.max_num_seqs,
-            blocks: plan.blocks,
+            max_num_batched_tokens: plan.step.rows,
+            max_num_seqs: options.max_num_seqs,
+            num_blocks: plan.num_blocks,
             groups: plan.ranks[0].cache.groups.clone(),
-            prefix_caching: options.enable_prefix_caching && !model.is_encoder(),
+            enable_prefix_caching: options.enable_prefix_caching && !model.is_encoder(),
             whole_prompts: model.is_encoder(),
         };
         let (inbox, commands) = std::sync::mpsc::channel();
@@ -170,7 +170,7 @@ impl RunLoop {
     }
 
     pub fn run(mut self) {
-        self.executor.enter();
+        self.executor.pin_thread();
         loop {
             self.publish_stats();
             let command = if self.is_busy() {
@@ -305,7 +305,7 @@ impl RunLoop {
         let salt = format!("{:?} {}", request.rules.adapter, request.rules.salt).into_bytes();
         let images = request.prompt.images.iter().map(|placed| ImageSpan {
             tokens: placed.tokens.clone(),
-            content: placed.content,
+            mm_hash: placed.content,
         });
         let images = images.collect();
         let prompt = request.prompt.tokens;
@@ -313,9 +313,9 @@ impl RunLoop {
             id,
             scheduler::Request {
                 prompt,
-                wanted_from,
+                logits_start: wanted_from,
                 rope_length,
-                salt,
+                cache_salt: salt,
                 priority,
                 images,
             },
@@ -418,7 +418,7 @@ impl RunLoop {
             gallery.illustrate(
                 &mut step.batch,
                 &step
-                    .parts
+                    .requests
                     .iter()
                     .map(|part| &generations[&part.id])
                     .collect::<Vec<_>>(),
@@ -465,7 +465,14 @@ impl RunLoop {
     /// step can have it.
     fn promise_tokens(&mut self) {
         let mut picks = 0;
-        for (ScheduledRequest { id, wanted, .. }, count) in self
+        for (
+            ScheduledRequest {
+                id,
+                logit_positions: wanted,
+                ..
+            },
+            count,
+        ) in self
             .flights
             .iter()
             .flat_map(|flight| &flight.parts)
@@ -489,10 +496,10 @@ impl RunLoop {
 
     /// The next step, unless there is nothing to do.
     fn begin(&mut self) -> Option<SchedulerOutput> {
-        let mut step = Some(self.schedule()).filter(|step| !step.parts.is_empty())?;
+        let mut step = Some(self.schedule()).filter(|step| !step.requests.is_empty())?;
         self.publish_stats();
         let now = Instant::now();
-        for (part, slice) in step.parts.iter().zip(&mut step.batch.slices) {
+        for (part, slice) in step.requests.iter().zip(&mut step.batch.slices) {
             let generation = self.generations.get_mut(&part.id)?;
             slice.adapter = generation.enter_step(now);
             slice.second_text = generation.second_text;
@@ -505,14 +512,19 @@ impl RunLoop {
 
     /// A whole step of a model that gives states, and draws nothing.
     fn pool(&mut self, pooler: &Pooler) -> Result<()> {
-        let Some(SchedulerOutput { batch, parts, .. }) = self.begin() else {
+        let Some(SchedulerOutput {
+            batch,
+            requests: parts,
+            ..
+        }) = self.begin()
+        else {
             return Ok(());
         };
         let mut rows = Vec::new();
         let mut first_row = 0;
         for (part, slice) in parts.iter().zip(&batch.slices) {
             rows.extend(
-                part.wanted
+                part.logit_positions
                     .clone()
                     .filter(|&at| pooler.needs(at))
                     .map(|at| (first_row + at - slice.start) as u32),
@@ -520,9 +532,14 @@ impl RunLoop {
             first_row += slice.len;
         }
         let count = rows.len();
-        let states = self.executor.states(batch, rows)?;
+        let states = self.executor.hidden_states(batch, rows)?;
         let mut states = states.chunks((states.len() / count.max(1)).max(1));
-        for ScheduledRequest { id, wanted, .. } in parts {
+        for ScheduledRequest {
+            id,
+            logit_positions: wanted,
+            ..
+        } in parts
+        {
             if let Some(finish) = self
                 .generations
                 .get_mut(&id)
@@ -536,7 +553,12 @@ impl RunLoop {
 
     /// Says whether there was a step to submit.
     fn launch(&mut self) -> Result<bool> {
-        let Some(SchedulerOutput { batch, parts, .. }) = self.begin() else {
+        let Some(SchedulerOutput {
+            batch,
+            requests: parts,
+            ..
+        }) = self.begin()
+        else {
             return Ok(false);
         };
         let mut rows = Vec::new();
@@ -548,13 +570,13 @@ impl RunLoop {
             let tokens = self.scheduler.tokens(part.id);
             let before = picks.len();
             picks.extend(
-                part.wanted
+                part.logit_positions
                     .clone()
                     .map_while(|position| generation.pick(tokens, position)),
             );
             counts.push(picks.len() - before);
             rows.extend(
-                part.wanted
+                part.logit_positions
                     .clone()
                     .take(picks.len() - before)
                     .map(|position| (first_row + position - slice.start) as u32),
@@ -564,7 +586,7 @@ impl RunLoop {
         let lens = parts
             .iter()
             .zip(&batch.slices)
-            .map(|(part, slice)| slice.len - part.guess.len());
+            .map(|(part, slice)| slice.len - part.draft_tokens.len());
         let prompt_tokens = lens.filter(|&len| len > 1).sum();
         let began = Instant::now();
         self.executor.submit(batch, rows, &picks)?;
@@ -593,7 +615,7 @@ impl RunLoop {
         for (part, count) in parts {
             let mut verdict = Verdict {
                 id: part.id,
-                guessed: part.guess.len(),
+                guessed: part.draft_tokens.len(),
                 right: 0,
             };
             let picked = picked.by_ref().take(count).collect();
@@ -611,7 +633,11 @@ impl RunLoop {
     /// Takes one request's picks, as far as its guess was right, and counts how far that is.
     fn update(
         &mut self,
-        ScheduledRequest { id, wanted, guess }: &ScheduledRequest,
+        ScheduledRequest {
+            id,
+            logit_positions: wanted,
+            draft_tokens: guess,
+        }: &ScheduledRequest,
         picked: Vec<Option<SamplerOutput>>,
         step_time: Duration,
         right: &mut usize,
@@ -654,7 +680,7 @@ impl RunLoop {
             if guess.get(*right) != Some(&token) {
                 break;
             }
-            self.scheduler.confirm(*id);
+            self.scheduler.accept_draft_token(*id);
             *right += 1;
         }
         is_only_scored.then_some(Finish::Length)

@@ -113,7 +113,7 @@ impl Engine {
                     .map(|rank| rank.weights_bytes + rank.offloaded_bytes)
                     .sum()
             ),
-            plan.length,
+            plan.max_model_len,
             Bytes(
                 plan.ranks
                     .iter()
@@ -147,7 +147,7 @@ impl Engine {
         let mm_processor = planner.model.mm_processor.clone();
         let vocabulary = model.vocab_size;
         let max_logprobs = options.max_logprobs;
-        let max_model_len = plan.length;
+        let max_model_len = plan.max_model_len;
         let adapters = options.adapters.into_iter().map(|(name, _)| name).collect();
         Self::spawn(
             run_loops,
@@ -168,7 +168,7 @@ impl Engine {
 
 fn drafter(draft: &DraftPlan, ranks: Box<dyn Executor>, vocabulary: usize) -> Drafter {
     let Plan {
-        length,
+        max_model_len: length,
         step,
         ranks: shards,
         ..

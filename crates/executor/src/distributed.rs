@@ -110,7 +110,7 @@ impl<B: Backend + Send + 'static> DistributedExecutor<B> {
 }
 
 impl<B: Backend + Send + 'static> Executor for DistributedExecutor<B> {
-    fn enter(&self) {
+    fn pin_thread(&self) {
         cpu::pin_thread(&self.first.cpus);
     }
 
@@ -144,8 +144,8 @@ impl<B: Backend + Send + 'static> Executor for DistributedExecutor<B> {
         }
     }
 
-    fn states(&mut self, batch: Batch, rows: Vec<u32>) -> Result<Vec<f32>> {
-        self.run(Work::Pool(batch, rows), self.first.parallel.width, &[])?;
+    fn hidden_states(&mut self, batch: Batch, rows: Vec<u32>) -> Result<Vec<f32>> {
+        self.run(Work::Pool(batch, rows), self.first.parallel.tp_size, &[])?;
         self.collect_own()
             .map(|_| std::mem::take(&mut self.first.states))
     }
@@ -158,7 +158,7 @@ impl<B: Backend + Send + 'static> Executor for DistributedExecutor<B> {
             .is_none_or(|last| !Arc::ptr_eq(last, &patches));
         self.run(
             Work::EncodeImage(is_new.then_some(patches), stage),
-            self.first.parallel.width,
+            self.first.parallel.tp_size,
             &[],
         )?;
         self.collect_own().map(drop)

@@ -151,19 +151,19 @@ pub fn check_consistency(cluster: &Cluster, model: &Model, options: &Options) ->
 
 /// The smallest memory decides.
 pub fn agree_on_plan(cluster: &Cluster, options: &Options, plan: &mut Plan) -> Result<()> {
-    for (rank, (length, blocks)) in gather(cluster, (plan.length, plan.blocks))?
+    for (rank, (length, blocks)) in gather(cluster, (plan.max_model_len, plan.num_blocks))?
         .into_iter()
         .enumerate()
     {
-        if length < plan.length && options.max_model_len.is_some() {
+        if length < plan.max_model_len && options.max_model_len.is_some() {
             bail!(
                 "ranks-differ",
                 "its --max-model-len is {}, and rank {rank} has planned for {length}; give all \
                  ranks the same flags",
-                plan.length
+                plan.max_model_len
             );
         }
-        if length < plan.length && cluster.transport.rank().index == 0 {
+        if length < plan.max_model_len && cluster.transport.rank().index == 0 {
             tracing::info!(
                 "the context is {length} tokens, as rank {rank} on {} has planned",
                 cluster.hosts[rank]

@@ -25,7 +25,7 @@ pub enum Overlap {
 
 pub trait Executor: Send {
     /// Called once, on the thread that will execute.
-    fn enter(&self);
+    fn pin_thread(&self);
 
     fn overlap(&self) -> Overlap;
 
@@ -37,7 +37,7 @@ pub trait Executor: Send {
 
     /// Runs a batch on a model that pools, and gives the states of `rows`. No step may be in
     /// flight.
-    fn states(&mut self, batch: Batch, rows: Vec<u32>) -> Result<Vec<f32>>;
+    fn hidden_states(&mut self, batch: Batch, rows: Vec<u32>) -> Result<Vec<f32>>;
     /// Runs one of the tower's stages on an image. No step may be in flight.
     fn encode_image(&mut self, patches: Arc<Patches>, stage: Stage) -> Result<()>;
 

@@ -55,7 +55,7 @@ impl<B: Backend> ModelRunner<B> {
             let stream = ops::Float::F32.decode_all(
                 &parallel
                     .transport
-                    .receive(parallel.index() - parallel.width, Channel::Stream)?,
+                    .receive(parallel.index() - parallel.tp_size, Channel::Stream)?,
             );
             backend.upload(&stream, self.hidden, network.hidden_states());
         }
@@ -72,7 +72,7 @@ impl<B: Backend> ModelRunner<B> {
             backend.download(network.hidden_states(), &mut stream);
             return backend.submit().map(|()| {
                 parallel.transport.send(
-                    parallel.index() + parallel.width,
+                    parallel.index() + parallel.tp_size,
                     Channel::Stream,
                     ops::Float::F32.encode_all(&stream),
                 )

@@ -10,7 +10,7 @@ use ops::{ProcessGroup, Rank};
 pub struct ParallelState {
     pub transport: Arc<dyn Transport>,
     /// The ranks in each stage.
-    pub width: usize,
+    pub tp_size: usize,
 }
 
 impl ParallelState {
@@ -20,23 +20,23 @@ impl ParallelState {
 
     pub fn stage(&self) -> Rank {
         Rank {
-            index: self.index() / self.width,
-            count: self.transport.rank().count / self.width,
+            index: self.index() / self.tp_size,
+            count: self.transport.rank().count / self.tp_size,
         }
     }
 
     /// The first rank of the last stage.
     pub fn sampler(&self) -> usize {
-        self.transport.rank().count - self.width
+        self.transport.rank().count - self.tp_size
     }
 
     /// To the other ranks of its stage, if there are any.
-    pub fn link(&self) -> Option<Arc<dyn ProcessGroup>> {
-        let first = self.stage().index * self.width;
-        (self.width > 1).then(|| {
+    pub fn tp_group(&self) -> Option<Arc<dyn ProcessGroup>> {
+        let first = self.stage().index * self.tp_size;
+        (self.tp_size > 1).then(|| {
             Arc::new(Group {
                 transport: self.transport.clone(),
-                ranks: first..first + self.width,
+                ranks: first..first + self.tp_size,
             }) as _
         })
     }

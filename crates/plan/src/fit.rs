@@ -17,11 +17,11 @@ const MAX_REQUEST_RESERVE: u64 = 512 << 20;
 #[derive(Clone, Debug)]
 pub struct CacheConfig {
     /// Absent for the model's own, or the most that fits.
-    pub length: Option<usize>,
-    pub sequences: usize,
-    pub kv_float: Float,
+    pub max_model_len: Option<usize>,
+    pub max_num_seqs: usize,
+    pub cache_dtype: Float,
     /// For each rank.
-    pub kv_bytes: Option<u64>,
+    pub kv_cache_memory_bytes: Option<u64>,
 }
 
 pub struct Hardware {
@@ -56,13 +56,13 @@ pub enum Memory {
 #[derive(Clone, Debug)]
 pub struct Plan {
     pub fits: bool,
-    pub length: usize,
+    pub max_model_len: usize,
     /// The longest context that the memory and the cache's size allow. It may be 0.
     pub longest: usize,
     pub step: StepSize,
     /// The cache's size on every rank. In a plan that does not fit, at least what one request
     /// needs.
-    pub blocks: usize,
+    pub num_blocks: usize,
     pub blocks_per_request: usize,
     /// How many blocks the tightest rank has memory for.
     pub room: usize,
@@ -213,7 +213,7 @@ impl Plan {
             RankPlan::new(
                 model,
                 count,
-                model.stage_cache(*stage, *rank, cache_config.kv_float),
+                model.stage_cache(*stage, *rank, cache_config.cache_dtype),
                 hardware,
             )
         };
@@ -227,7 +227,7 @@ impl Plan {
             .map(|space| (space.budget.saturating_sub(space.fixed) / space.block_bytes) as usize)
             .min()
             .unwrap_or(0);
-        let asked = cache_config.kv_bytes.and_then(|bytes| {
+        let asked = cache_config.kv_cache_memory_bytes.and_then(|bytes| {
             ranks
                 .iter()
                 .map(|rank| (bytes / rank.block_bytes) as usize)
@@ -236,17 +236,17 @@ impl Plan {
         let most = asked.map_or(room, |asked| asked.min(room));
 
         let blocks_for = |length: usize| ranks[0].cache.groups.blocks_for(length, step.rows);
-        let wanted = cache_config.length.unwrap_or(model.context.length);
+        let wanted = cache_config.max_model_len.unwrap_or(model.context.length);
         let longest = largest_where(wanted.max(model.context.length), |length| {
             blocks_for(length) <= most
         });
-        let length = if cache_config.length.is_none() && longest > 0 {
+        let length = if cache_config.max_model_len.is_none() && longest > 0 {
             longest
         } else {
             wanted
         };
         let blocks_per_request = blocks_for(length);
-        let useful = blocks_per_request * cache_config.sequences.max(64);
+        let useful = blocks_per_request * cache_config.max_num_seqs.max(64);
         let by_default = match memory {
             Memory::Process {
                 dedicated: true, ..
@@ -271,10 +271,10 @@ impl Plan {
         let peak_bytes = spaces.iter().map(peak).max().unwrap_or(0);
         Ok(Self {
             fits,
-            length,
+            max_model_len: length,
             longest,
             step,
-            blocks,
+            num_blocks: blocks,
             blocks_per_request,
             room,
             ranks,
@@ -285,23 +285,23 @@ impl Plan {
 
     /// Gives way to another machine's plan, where that is smaller.
     pub fn shrink_to(&mut self, length: usize, blocks: usize) {
-        self.length = self.length.min(length);
-        self.blocks = self.blocks.min(blocks);
+        self.max_model_len = self.max_model_len.min(length);
+        self.num_blocks = self.num_blocks.min(blocks);
         self.blocks_per_request = self.ranks[0]
             .cache
             .groups
-            .blocks_for(self.length, self.step.rows);
+            .blocks_for(self.max_model_len, self.step.rows);
     }
 
     pub fn kv_cache_bytes(&self, rank: &RankPlan) -> u64 {
-        (self.blocks as u64).saturating_mul(rank.block_bytes)
+        (self.num_blocks as u64).saturating_mul(rank.block_bytes)
     }
 
     /// How many requests of the full length the cache holds at once.
     pub fn full_length_requests(&self) -> f64 {
-        self.blocks
+        self.num_blocks
             .min(self.room)
-            .min(if self.length <= self.longest {
+            .min(if self.max_model_len <= self.longest {
                 usize::MAX
             } else {
                 0

@@ -15,9 +15,9 @@ const PER_PROMPT: usize = 999;
 pub struct MultimodalProcessor {
     pub processor: Processor,
     pub shape: ImageShape,
-    pub token: u32,
-    pub most_tokens: usize,
-    pub per_prompt: usize,
+    pub image_token_id: u32,
+    pub max_image_tokens: usize,
+    pub limit_per_prompt: usize,
     pub access: MediaAccess,
 }
 
@@ -92,9 +92,9 @@ impl MultimodalProcessor {
         Some(Self {
             processor,
             shape: *shape,
-            token: *token,
-            most_tokens: *most_tokens,
-            per_prompt,
+            image_token_id: *token,
+            max_image_tokens: *most_tokens,
+            limit_per_prompt: per_prompt,
             access,
         })
     }

@@ -20,14 +20,14 @@ use crate::sequence::Sequence;
 pub type RequestId = u64;
 
 pub struct SchedulerConfig {
-    pub step_tokens: usize,
-    pub sequences: usize,
+    pub max_num_batched_tokens: usize,
+    pub max_num_seqs: usize,
     /// At least `groups.blocks_for(length, step_tokens)` for the longest request.
-    pub blocks: usize,
+    pub num_blocks: usize,
     pub groups: CacheGroups,
-    pub prefix_caching: bool,
+    pub enable_prefix_caching: bool,
     /// For an encoder, whose tokens see each other: no prompt is cut, so each must fit
-    /// `step_tokens`.
+    /// `max_num_batched_tokens`.
     pub whole_prompts: bool,
 }
 
@@ -35,10 +35,10 @@ pub struct Request {
     pub prompt: Vec<u32>,
     /// The first position whose logits are wanted: the prompt's last, unless the prompt itself is
     /// scored.
-    pub wanted_from: usize,
+    pub logits_start: usize,
     pub rope_length: usize,
     /// Only requests with the same salt share prefixes.
-    pub salt: Vec<u8>,
+    pub cache_salt: Vec<u8>,
     /// The lowest goes first.
     pub priority: i64,
     /// In the prompt's order.
@@ -46,24 +46,24 @@ pub struct Request {
 }
 
 /// Prompt tokens that stand for an image. They are alike for all images, so a prefix is also found
-/// by `content`.
+/// by `mm_hash`.
 #[derive(Clone, Debug)]
 pub struct ImageSpan {
     pub tokens: Range<usize>,
-    pub content: [u8; 32],
+    pub mm_hash: [u8; 32],
 }
 
 /// What a step needs to know from outside.
 pub trait SchedulerHooks {
     /// Offered a decoding request's tokens and the room that is left, it may return tokens that are
     /// likely to follow.
-    fn guess(&mut self, _id: RequestId, _tokens: &[u32], _room: usize) -> Vec<u32> {
+    fn draft_tokens(&mut self, _id: RequestId, _tokens: &[u32], _room: usize) -> Vec<u32> {
         Vec::new()
     }
 
     /// Whether a request's image, which it has reached, can go into this step. If not, the request
     /// stops before it.
-    fn is_ready(&mut self, _id: RequestId, _image: usize) -> bool {
+    fn is_image_ready(&mut self, _id: RequestId, _image: usize) -> bool {
         true
     }
 }
@@ -74,7 +74,7 @@ impl SchedulerHooks for () {}
 pub struct SchedulerOutput {
     pub batch: Batch,
     /// One for each of the batch's slices.
-    pub parts: Vec<ScheduledRequest>,
+    pub requests: Vec<ScheduledRequest>,
     budget: usize,
 }
 
@@ -87,10 +87,10 @@ impl SchedulerOutput {
 pub struct ScheduledRequest {
     pub id: RequestId,
     /// The positions whose logits are wanted. Each is asked for once, even across preemptions.
-    pub wanted: Range<usize>,
+    pub logit_positions: Range<usize>,
     /// The guessed tokens that end the slice. They are not known or computed until each is
     /// confirmed.
-    pub guess: Vec<u32>,
+    pub draft_tokens: Vec<u32>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -115,7 +115,7 @@ pub struct Scheduler {
 
 impl Scheduler {
     pub fn new(config: SchedulerConfig) -> Self {
-        let pool = Pool::new(config.blocks);
+        let pool = Pool::new(config.num_blocks);
         Self {
             config,
             pool,
@@ -127,7 +127,7 @@ impl Scheduler {
         }
     }
 
-    /// `id` must be new, and `wanted_from` within the prompt.
+    /// `id` must be new, and `logits_start` within the prompt.
     pub fn add(&mut self, id: RequestId, request: Request) {
         let place = self
             .waiting
@@ -141,7 +141,7 @@ impl Scheduler {
     /// `rope_length`, all of the sequence is computed again.
     pub fn append(&mut self, id: RequestId, token: u32, rope_length: usize) {
         let sequence = sequence(&mut self.sequences, id);
-        sequence.append(&mut self.pool, token, self.config.prefix_caching);
+        sequence.append(&mut self.pool, token, self.config.enable_prefix_caching);
         if rope_length != sequence.rope_length {
             sequence.release_all(&mut self.pool);
             sequence.change_rope(rope_length);
@@ -150,10 +150,10 @@ impl Scheduler {
 
     /// Says that the token just appended is the one that the last step guessed, and so is already
     /// computed.
-    pub fn confirm(&mut self, id: RequestId) {
+    pub fn accept_draft_token(&mut self, id: RequestId) {
         self.confirmed_guesses += 1;
         let sequence = sequence(&mut self.sequences, id);
-        sequence.advance(&mut self.pool, 1, self.config.prefix_caching);
+        sequence.advance(&mut self.pool, 1, self.config.enable_prefix_caching);
         sequence.recurrence.confirm_guess();
     }
 
@@ -180,7 +180,7 @@ impl Scheduler {
 
     pub fn stats(&self) -> Stats {
         let running = self.running.len();
-        let used_blocks = self.config.blocks - self.pool.free();
+        let used_blocks = self.config.num_blocks - self.pool.free();
         Stats {
             running,
             waiting: self.sequences.len() - running,
@@ -196,7 +196,7 @@ impl Scheduler {
     /// It is empty only if no request has a gap, or the oldest waits for an image.
     pub fn schedule(&mut self, budget: usize, hooks: &mut impl SchedulerHooks) -> SchedulerOutput {
         let mut step = SchedulerOutput {
-            budget: budget.min(self.config.step_tokens),
+            budget: budget.min(self.config.max_num_batched_tokens),
             ..SchedulerOutput::default()
         };
         let preemptions = self.preemptions;
@@ -213,7 +213,7 @@ impl Scheduler {
                 .gap()
                 .min(step.room().saturating_sub(others).max(1))
                 .min(step.room());
-            let count = self.sequences[&id].ready(count, |image| hooks.is_ready(id, image));
+            let count = self.sequences[&id].ready(count, |image| hooks.is_image_ready(id, image));
             if self.sequences[&id].blocks_wanted(count, 0) > self.pool.free() {
                 self.preempt_last();
             } else {
@@ -222,7 +222,7 @@ impl Scheduler {
                 let is_decoding =
                     count == 1 && sequence.gap() == 1 && sequence.wanted_from == sequence.computed;
                 let mut guess = if is_decoding {
-                    hooks.guess(id, &sequence.tokens, step.room().saturating_sub(1 + others))
+                    hooks.draft_tokens(id, &sequence.tokens, step.room().saturating_sub(1 + others))
                 } else {
                     Vec::new()
                 };
@@ -238,12 +238,12 @@ impl Scheduler {
         // Admitting just after a preemption would only preempt again.
         while self.preemptions == preemptions
             && step.room() > 0
-            && self.running.len() < self.config.sequences
+            && self.running.len() < self.config.max_num_seqs
             && self.admit_first(&mut step, hooks)
         {}
         // These come last, so that they take no block that a request needs.
-        if self.config.prefix_caching && self.config.groups.state_blocks > 0 {
-            for (part, slice) in step.parts.iter().zip(&mut step.batch.slices) {
+        if self.config.enable_prefix_caching && self.config.groups.state_blocks > 0 {
+            for (part, slice) in step.requests.iter().zip(&mut step.batch.slices) {
                 sequence(&mut self.sequences, part.id).keep_landmarks(&mut self.pool, slice);
             }
         }
@@ -267,8 +267,8 @@ impl Scheduler {
     fn admit_first(&mut self, step: &mut SchedulerOutput, hooks: &mut impl SchedulerHooks) -> bool {
         let SchedulerConfig {
             ref groups,
-            step_tokens,
-            prefix_caching,
+            max_num_batched_tokens: step_tokens,
+            enable_prefix_caching: prefix_caching,
             ..
         } = self.config;
         let running = || self.running.iter().map(|id| &self.sequences[id]);
@@ -316,7 +316,7 @@ impl Scheduler {
         }
         sequence.adopt(&mut self.pool, &groups.windows, hit, &blocks);
         let count = sequence.ready(sequence.gap().min(step.room()), |image| {
-            hooks.is_ready(id, image)
+            hooks.is_image_ready(id, image)
         });
         self.waiting.remove(place);
         let place = self
@@ -335,7 +335,7 @@ impl Scheduler {
         let len = count + guess.len();
         let wanted_from = sequence.wanted_from;
         sequence.reserve(&mut self.pool, len);
-        let positions = sequence.advance(&mut self.pool, count, self.config.prefix_caching);
+        let positions = sequence.advance(&mut self.pool, count, self.config.enable_prefix_caching);
         step.batch
             .tokens
             .extend(sequence.tokens[positions.clone()].iter().chain(&guess));
@@ -349,10 +349,10 @@ impl Scheduler {
             bidirectional_len: sees,
             ..Slice::causal(positions.start, len, blocks)
         });
-        step.parts.push(ScheduledRequest {
+        step.requests.push(ScheduledRequest {
             id,
-            wanted: wanted_from.min(positions.end)..positions.start + len,
-            guess,
+            logit_positions: wanted_from.min(positions.end)..positions.start + len,
+            draft_tokens: guess,
         });
     }
 }

@@ -51,9 +51,9 @@ impl Sequence {
     pub fn new(
         Request {
             prompt: tokens,
-            wanted_from,
+            logits_start: wanted_from,
             rope_length,
-            salt,
+            cache_salt: salt,
             priority,
             images,
         }: Request,
@@ -116,7 +116,7 @@ impl Sequence {
             .images
             .iter()
             .zip(&other.images)
-            .take_while(|(a, b)| a.content == b.content && a.tokens == b.tokens);
+            .take_while(|(a, b)| a.mm_hash == b.mm_hash && a.tokens == b.tokens);
         let images = alike
             .map(|(image, _)| image.tokens.end)
             .filter(|&end| other.computed < end);
@@ -156,7 +156,7 @@ impl Sequence {
             );
             for (_, image) in self.images_in(block * BLOCK_TOKENS..(block + 1) * BLOCK_TOKENS) {
                 hasher
-                    .update(&image.content)
+                    .update(&image.mm_hash)
                     .update(&(image.tokens.start as u64).to_le_bytes());
             }
             self.hashes.push(hasher.finalize().into());

@@ -74,11 +74,11 @@ fn execute(
             .batch
             .slices
             .iter()
-            .zip(&step.parts)
+            .zip(&step.requests)
             .flat_map(|pair| windows.iter().enumerate().map(move |group| (pair, group)))
         {
             let keys = fingerprints(
-                &[scheduler.tokens(part.id), &part.guess].concat(),
+                &[scheduler.tokens(part.id), &part.draft_tokens].concat(),
                 jobs[part.id as usize].salt,
                 slice.rope_length,
                 group,
@@ -122,11 +122,11 @@ fn recur(
         .batch
         .slices
         .iter()
-        .zip(&step.parts)
+        .zip(&step.requests)
         .filter(|(slice, _)| !slice.states.after.is_empty())
     {
         let keys = fingerprints(
-            &[scheduler.tokens(part.id), &part.guess].concat(),
+            &[scheduler.tokens(part.id), &part.draft_tokens].concat(),
             jobs[part.id as usize].salt,
             slice.rope_length,
             99,
@@ -168,7 +168,7 @@ proptest! {
         let longest = jobs.iter().map(|job| job.prompt.len() + job.new_tokens).max().unwrap();
         let blocks = groups.blocks_for(longest, step_tokens) + spare;
 let windows = groups.windows.clone();
-        let mut scheduler = Scheduler::new(SchedulerConfig { step_tokens, sequences, blocks, groups, prefix_caching, whole_prompts: false });
+        let mut scheduler = Scheduler::new(SchedulerConfig { max_num_batched_tokens: step_tokens, max_num_seqs: sequences, num_blocks: blocks, groups, enable_prefix_caching: prefix_caching, whole_prompts: false });
         let mut cache = vec![[0; BLOCK_TOKENS]; blocks];
         let mut alive = Vec::<RequestId>::new();
 let mut next_wanted = HashMap::new();
@@ -178,7 +178,7 @@ let mut next_wanted = HashMap::new();
                 if job.arrival == now {
                     let wanted_from = if job.scored { 0 } else { job.prompt.len() - 1 };
 let rope_length = (job.prompt.len() > job.switch).into();
-                    scheduler.add(id, Request { prompt: job.prompt.clone(), wanted_from, rope_length, salt: vec![job.salt], priority: i64::from(job.salt) * i64::from(has_priorities), images: Vec::new() });
+                    scheduler.add(id, Request { prompt: job.prompt.clone(), logits_start: wanted_from, rope_length, cache_salt: vec![job.salt], priority: i64::from(job.salt) * i64::from(has_priorities), images: Vec::new() });
                     next_wanted.insert(id, wanted_from);
                     alive.push(id);
                 }
@@ -193,25 +193,25 @@ let rope_length = (job.prompt.len() > job.switch).into();
                 let most = if jobs[id as usize].switch < 999 { 0 } else { guesses.min(room).min(left) };
                 (tokens.len()..).take(most).map(|at| if (at + now) % 3 == 0 { 7777 } else { at as u32 }).collect()
             }));
-            prop_assert_eq!(step.parts.is_empty(), alive.is_empty(), "some request must run");
+            prop_assert_eq!(step.requests.is_empty(), alive.is_empty(), "some request must run");
             // A request that waits a step for another's recurrent state lets later ones pass.
             let may_be_passed = has_priorities || state_blocks > 0 && prefix_caching;
-            prop_assert!(may_be_passed || step.parts.first().map(|part| part.id) == alive.first().copied(), "the oldest must run");
+            prop_assert!(may_be_passed || step.requests.first().map(|part| part.id) == alive.first().copied(), "the oldest must run");
             for (id, token, rope_length) in promised.drain(..).filter(|(id, ..)| alive.contains(id)) {
                 scheduler.append(id, token, rope_length);
             }
-            prop_assert!(step.batch.tokens.len() <= step_tokens && step.parts.len() <= sequences && now < 10_000);
+            prop_assert!(step.batch.tokens.len() <= step_tokens && step.requests.len() <= sequences && now < 10_000);
             if alive.is_empty() && now >= 30 {
                 break;
             }
             recur(&step, &scheduler, &jobs, &mut cache);
             execute(&step, &scheduler, &jobs, &windows, &mut cache);
-            for part in step.parts.iter().filter(|part| !part.wanted.is_empty()) {
+            for part in step.requests.iter().filter(|part| !part.logit_positions.is_empty()) {
                 let job = &jobs[part.id as usize];
 let known = scheduler.tokens(part.id).len();
-                let right = part.guess.iter().take_while(|&&token| token != 7777).count();
-                let end = part.wanted.end - part.guess.len() + right;
-                prop_assert_eq!(next_wanted.insert(part.id, end), Some(part.wanted.start), "each logit once, in order");
+                let right = part.draft_tokens.iter().take_while(|&&token| token != 7777).count();
+                let end = part.logit_positions.end - part.draft_tokens.len() + right;
+                prop_assert_eq!(next_wanted.insert(part.id, end), Some(part.logit_positions.start), "each logit once, in order");
                 if end == job.prompt.len() + job.new_tokens - 1 {
                     scheduler.remove(part.id);
                     alive.retain(|&other| other != part.id);
@@ -224,7 +224,7 @@ let rope_length = (position + 1 > job.switch).into();
                     scheduler.append(part.id, if is_promised { PENDING } else { token }, rope_length);
                     promised.extend(is_promised.then_some((part.id, token, rope_length)));
                     if position < end {
-                        scheduler.confirm(part.id);
+                        scheduler.accept_draft_token(part.id);
                     }
                 }
             }
@@ -236,15 +236,15 @@ let rope_length = (position + 1 > job.switch).into();
 
 fn scheduler(layers: &[Option<usize>], step_tokens: usize) -> Scheduler {
     Scheduler::new(SchedulerConfig {
-        step_tokens,
-        sequences: 8,
-        blocks: 1000,
+        max_num_batched_tokens: step_tokens,
+        max_num_seqs: 8,
+        num_blocks: 1000,
         groups: CacheGroups {
             windows: layers.into(),
             state_blocks: 0,
         },
         whole_prompts: false,
-        prefix_caching: true,
+        enable_prefix_caching: true,
     })
 }
 
@@ -252,9 +252,9 @@ fn request(len: u32) -> Request {
     Request {
         priority: 0,
         prompt: (0..len).collect(),
-        wanted_from: len as usize - 1,
+        logits_start: len as usize - 1,
         rope_length: 0,
-        salt: Vec::new(),
+        cache_salt: Vec::new(),
         images: Vec::new(),
     }
 }
@@ -309,7 +309,7 @@ fn a_request_that_starts_again_does_not_stop_the_others() {
 struct Guessing<F>(F);
 
 impl<F: FnMut(u64, &[u32], usize) -> Vec<u32>> SchedulerHooks for Guessing<F> {
-    fn guess(&mut self, id: u64, tokens: &[u32], room: usize) -> Vec<u32> {
+    fn draft_tokens(&mut self, id: u64, tokens: &[u32], room: usize) -> Vec<u32> {
         self.0(id, tokens, room)
     }
 }
@@ -317,7 +317,7 @@ impl<F: FnMut(u64, &[u32], usize) -> Vec<u32>> SchedulerHooks for Guessing<F> {
 struct NothingReady;
 
 impl SchedulerHooks for NothingReady {
-    fn is_ready(&mut self, _: u64, _: usize) -> bool {
+    fn is_image_ready(&mut self, _: u64, _: usize) -> bool {
         false
     }
 }
@@ -326,7 +326,7 @@ fn with_images(content: u8) -> Request {
     Request {
         images: vec![ImageSpan {
             tokens: 40..70,
-            content: [content; 32],
+            mm_hash: [content; 32],
         }],
         ..request(100)
     }
@@ -361,7 +361,7 @@ fn a_prefix_is_shared_only_as_far_as_its_images_are_alike() {
         .for_each(|(content, id)| scheduler.add(id, with_images(content)));
     let step = scheduler.schedule(usize::MAX, &mut NothingReady);
     assert_eq!(
-        step.parts.iter().map(|part| part.id).collect::<Vec<_>>(),
+        step.requests.iter().map(|part| part.id).collect::<Vec<_>>(),
         [0, 2],
         "the second waits, and lets the third pass"
     );

@@ -227,9 +227,9 @@ mod tests {
     struct Hashing(Vec<u32>, Vec<Option<SamplerOutput>>);
 
     impl Executor for Hashing {
-        fn enter(&self) {}
+        fn pin_thread(&self) {}
 
-        fn states(&mut self, _: Batch, _: Vec<u32>) -> ops::Result<Vec<f32>> {
+        fn hidden_states(&mut self, _: Batch, _: Vec<u32>) -> ops::Result<Vec<f32>> {
             unreachable!("a draft does not pool")
         }
 

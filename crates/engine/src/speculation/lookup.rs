@@ -32,14 +32,14 @@ impl Lookup {
                 .iter()
                 .rev()
                 .zip(tokens.iter().rev())
-                .take(self.config.longest_match)
+                .take(self.config.prompt_lookup_max)
                 .take_while(|(a, b)| a == b)
                 .count()
         };
         let best = (1..tokens.len())
             .map(|end| (matched(end), end))
             .max()
-            .filter(|&(len, _)| len >= self.config.shortest_match);
+            .filter(|&(len, _)| len >= self.config.prompt_lookup_min);
         best.map_or(Vec::new(), |(_, end)| {
             tokens[end..].iter().cycle().take(most).copied().collect()
         })
@@ -69,8 +69,8 @@ mod tests {
     fn guesses_grow_while_they_are_right_and_pause_while_they_are_wrong() {
         let lookup = Lookup {
             config: NgramConfig {
-                shortest_match: 2,
-                longest_match: 3,
+                prompt_lookup_min: 2,
+                prompt_lookup_max: 3,
             },
         };
         let record = &mut Record::default();

@@ -53,7 +53,7 @@ impl Guesser {
             SpeculativeMethod::Draft { .. } => Source::Draft(Box::new(drafter?)),
         };
         Some(Self {
-            most: settings.tokens,
+            most: settings.num_speculative_tokens,
             source,
         })
     }

@@ -73,7 +73,7 @@ fn parallel_states(options: &Options) -> Vec<ParallelState> {
         .into_iter()
         .map(|transport| ParallelState {
             transport,
-            width: options.tensor_parallel_size,
+            tp_size: options.tensor_parallel_size,
         })
         .collect()
 }
@@ -102,7 +102,7 @@ fn load_runner<B: Backend>(
 ) -> Result<ModelRunner<B>> {
     let stage = model.architecture.stage(parallel.stage());
     let network = Network::load(&mut backend, &model.source(options), &stage, plan.step)?;
-    let cache = backend.alloc_cache(&plan.ranks[parallel.index()].cache, plan.blocks)?;
+    let cache = backend.alloc_cache(&plan.ranks[parallel.index()].cache, plan.num_blocks)?;
     let layers = stage.num_layers();
     let hidden = stage.hidden_size();
     Ok(ModelRunner {

@@ -54,7 +54,7 @@ pub fn load(
                 count: options.ranks_here(),
             };
             let cpus = cpus_for(here, &nodes);
-            let peers = parallel.link().map(|link| Peers {
+            let peers = parallel.tp_group().map(|link| Peers {
                 link,
                 tables: tables.get(parallel.stage().index).cloned(),
             });

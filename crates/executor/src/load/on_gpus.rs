@@ -57,7 +57,7 @@ pub fn load(
             largest_offloaded: rank.largest_offloaded,
         };
         let member = parallel
-            .link()
+            .tp_group()
             .map(|link| Member::join(gpu, link).map(Arc::new))
             .transpose()?;
         let mut runner = super::load_runner(

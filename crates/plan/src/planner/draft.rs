@@ -71,7 +71,7 @@ impl DraftPlan {
         let usual = USUAL_LENGTH.min(model.architecture.context.length);
         options.max_model_len = Some(options.max_model_len.unwrap_or(usual).min(length));
         let mut plan = planner.fit(&options, false)?;
-        plan.blocks = blocks(&plan, plan.length);
+        plan.num_blocks = blocks(&plan, plan.max_model_len);
         let report = PlanReport::new(&planner, &options, plan, Vec::new());
         Ok(Self {
             planner,
@@ -84,7 +84,7 @@ impl DraftPlan {
     pub fn bytes(&self, length: Option<usize>) -> u64 {
         let plan = &self.report.plan;
         let rank = &self.report.plan.ranks[0];
-        let length = length.map_or(plan.length, |length| length.min(plan.length));
+        let length = length.map_or(plan.max_model_len, |length| length.min(plan.max_model_len));
         let graphs = if self.options.device != config::Device::Cpu && self.options.uses_graphs() {
             cuda::GRAPH_BYTES
         } else {

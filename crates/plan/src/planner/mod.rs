@@ -149,10 +149,10 @@ impl Planner {
             counted.push((key, counts));
         }
         let cache_config = CacheConfig {
-            length: options.max_model_len,
-            sequences: options.max_num_seqs,
-            kv_float: options.kv_cache_dtype,
-            kv_bytes: options.kv_cache_memory_bytes,
+            max_model_len: options.max_model_len,
+            max_num_seqs: options.max_num_seqs,
+            cache_dtype: options.kv_cache_dtype,
+            kv_cache_memory_bytes: options.kv_cache_memory_bytes,
         };
         Plan::new(architecture, &counted[at].1, &cache_config, &hardware)
     }

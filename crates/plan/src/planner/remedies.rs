@@ -139,7 +139,7 @@ impl Search<'_> {
         ];
         if self.options.kv_cache_memory_bytes.is_some() {
             let blocks = plan
-                .blocks
+                .num_blocks
                 .min(plan.room / 10 * 9)
                 .max(plan.blocks_per_request) as u64;
             ways.push(Vec::from_iter(

@@ -100,7 +100,7 @@ impl PlanReport {
 
     /// The blocks of all replicas' KV caches.
     pub fn blocks(&self) -> usize {
-        self.plan.blocks * self.options.data_parallel_size
+        self.plan.num_blocks * self.options.data_parallel_size
     }
 
     /// The memory that all requests in flight share.
@@ -132,7 +132,7 @@ impl PlanReport {
     }
 
     pub(super) fn add_notices(&self, diagnostics: &mut Diagnostics) {
-        let length = self.plan.length;
+        let length = self.plan.max_model_len;
         let own = self.context.length;
         if self.options.max_model_len.is_none() && length < own {
             let notice = error!(
@@ -197,7 +197,7 @@ impl PlanReport {
         let Context { length, source, .. } = &self.context;
         match self.options.max_model_len {
             Some(_) => format!("from --max-model-len; the model's is {length}: {source}"),
-            None if self.plan.length < *length => {
+            None if self.plan.max_model_len < *length => {
                 format!("the most that fits; the model's is {length}: {source}")
             }
             None => format!("the model's: {source}"),
@@ -207,7 +207,7 @@ impl PlanReport {
     /// Why it does not fit, and what would.
     pub fn refusal(&self) -> Error {
         let Plan {
-            length,
+            max_model_len: length,
             blocks_per_request,
             ranks,
             memory,
@@ -317,7 +317,7 @@ impl PlanReport {
         let (budgets, reserve) = self.budgets();
         json!({
             "fits": plan.fits,
-            "max_model_len": plan.length,
+            "max_model_len": plan.max_model_len,
             "max_model_len_source": self.length_source(),
             "longest_that_fits": plan.longest,
             "largest_image_tokens": self.image_tokens,
@@ -445,7 +445,7 @@ impl fmt::Display for PlanReport {
         writeln!(
             f,
             "context  {} tokens, {}",
-            plan.length,
+            plan.max_model_len,
             self.length_source()
         )?;
         if let Some(tokens) = self.image_tokens {
@@ -470,7 +470,11 @@ impl fmt::Display for PlanReport {
         let requests = plan.full_length_requests() * self.options.data_parallel_size as f64;
         let tokens = self.blocks() / windows.len() * BLOCK_TOKENS;
         // A long request takes less for each token, since windowed layers forget.
-        let kind = if windows.iter().flatten().any(|&window| window < plan.length) {
+        let kind = if windows
+            .iter()
+            .flatten()
+            .any(|&window| window < plan.max_model_len)
+        {
             " of short requests"
         } else {
             ""
