@@ -77,8 +77,8 @@ fn mutations_never_panic() {
     let sources = [
         "models/src",
         "images/src",
-        "engine/src/pooling",
-        "engine/src/defaults.rs",
+        "plan/src/pooling",
+        "plan/src/generation_config.rs",
         "checkpoint/src/formats",
     ];
     let mutator = Mutator::new(&sources, &folders);
