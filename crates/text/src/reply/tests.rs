@@ -53,8 +53,8 @@ fn each_format_gives_its_calls_however_it_is_cut() {
     let cases = [
         (
             xml,
-            "Hm\n\n<tool_call>\n<function=f>\n<parameter=s>\n12\n</parameter>\n<parameter=n>\n12\\
-             n</parameter>\n<parameter=b>\nTrue\n</parameter>\n</function>\n</tool_call>",
+            "Hm\n\n<tool_call>\n<function=f>\n<parameter=s>\n12\n</parameter>\n<parameter=n>\n12\n\
+             </parameter>\n<parameter=b>\nTrue\n</parameter>\n</function>\n</tool_call>",
             r#"Hm⟨f⟩{"s":"12","n":12,"b":true}"#,
         ),
         (
