@@ -8,6 +8,7 @@ use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 use budget::Budget;
 use ops::{Bytes, Result, bail, error};
 use percent_encoding::percent_decode_str;
+use url::Url;
 
 use crate::download::download;
 
@@ -26,7 +27,7 @@ pub enum MediaAccess {
     Only {
         /// Host names, each with or without a port.
         domains: Vec<String>,
-        /// With no links in it.
+        /// A canonical path, without symbolic links.
         folder: Option<PathBuf>,
     },
 }
@@ -42,13 +43,13 @@ impl Default for MediaAccess {
 
 impl MediaAccess {
     pub fn only(domains: Vec<String>, folder: Option<&Path>) -> Result<Self> {
-        if let Some(odd) = domains
+        if let Some(invalid) = domains
             .iter()
             .find(|domain| domain.is_empty() || domain.contains(['/', '*', ',', ' ', '@']))
         {
             bail!(
                 "bad-flag",
-                "--allowed-media-domains has {odd:?}; give whole host names, such as example.org \
+                "--allowed-media-domains has {invalid:?}; give whole host names, such as example.org \
                  cdn.example.org"
             );
         }
@@ -72,16 +73,11 @@ impl MediaAccess {
     pub fn read(&self, url: &str, budget: &Budget) -> Result<Vec<u8>> {
         let (scheme, rest) = url.trim().split_once(':').unwrap_or_default();
         match scheme.to_ascii_lowercase().as_str() {
-            "data" => read_data(rest, budget),
+            "data" => read_data_url(rest, budget),
             "http" | "https" => {
                 download(url.trim(), budget, |host, port| self.check_host(host, port))
             }
-            "file" => {
-                let path = rest.strip_prefix("//").unwrap_or(rest);
-                let path = percent_decode_str(path.strip_prefix("localhost").unwrap_or(path))
-                    .decode_utf8_lossy();
-                self.read_file(Path::new(&*path), budget)
-            }
+            "file" => self.read_file(&file_url_path(url)?, budget),
             _ if url.starts_with('/') || matches!(self, Self::Any) => {
                 self.read_file(Path::new(url), budget)
             }
@@ -93,21 +89,22 @@ impl MediaAccess {
     }
 
     fn check_host(&self, host: &str, port: u16) -> Result<()> {
-        let names = [host.trim_matches(['[', ']']), &format!("{host}:{port}")];
-        match self {
-            Self::Only { domains, .. }
-                if !domains
-                    .iter()
-                    .any(|domain| names.iter().any(|name| name.eq_ignore_ascii_case(domain))) =>
-            {
-                bail!(
-                    "forbidden-image",
-                    "the server's --allowed-media-domains does not list {host:?}; send the image \
-                     as a data URL"
-                )
-            }
-            _ => Ok(()),
+        let Self::Only { domains, .. } = self else {
+            return Ok(());
+        };
+        let bare_host = host.trim_matches(['[', ']']);
+        let host_and_port = format!("{host}:{port}");
+        let is_allowed = domains.iter().any(|domain| {
+            domain.eq_ignore_ascii_case(bare_host) || domain.eq_ignore_ascii_case(&host_and_port)
+        });
+        if !is_allowed {
+            bail!(
+                "forbidden-image",
+                "the server's --allowed-media-domains does not list {host:?}; send the image \
+                 as a data URL"
+            );
         }
+        Ok(())
     }
 
     fn read_file(&self, path: &Path, budget: &Budget) -> Result<Vec<u8>> {
@@ -120,7 +117,7 @@ impl MediaAccess {
                      as a data URL"
                 )
             }
-            // One answer for all that is refused, so that it tells nothing about files outside.
+            // Every refusal has the same message, so that it reveals nothing about other files.
             Self::Only {
                 folder: Some(folder),
                 ..
@@ -139,6 +136,18 @@ impl MediaAccess {
             .map_err(|cause| error!("bad-image", "it cannot be opened: {cause}"))?;
         read_within_limit(file, budget)
     }
+}
+
+fn file_url_path(url: &str) -> Result<PathBuf> {
+    let path = Url::parse(url.trim())
+        .ok()
+        .and_then(|url| url.to_file_path().ok());
+    path.ok_or_else(|| {
+        error!(
+            "bad-image",
+            "a file URL must have an absolute path and no host, as in file:///images/cat.png"
+        )
+    })
 }
 
 pub fn read_within_limit(mut source: impl Read, budget: &Budget) -> Result<Vec<u8>> {
@@ -165,11 +174,11 @@ pub fn read_within_limit(mut source: impl Read, budget: &Budget) -> Result<Vec<u
     }
 }
 
-/// The stated type is not looked at, since clients often call everything a JPEG.
-fn read_data(rest: &str, budget: &Budget) -> Result<Vec<u8>> {
+/// Ignores the media type, since clients often call everything a JPEG.
+fn read_data_url(rest: &str, budget: &Budget) -> Result<Vec<u8>> {
     let Some((_, data)) = rest
         .split_once(',')
-        .filter(|(kind, _)| kind.to_ascii_lowercase().ends_with(";base64"))
+        .filter(|(media_type, _)| media_type.to_ascii_lowercase().ends_with(";base64"))
     else {
         bail!(
             "bad-image",
@@ -177,16 +186,16 @@ fn read_data(rest: &str, budget: &Budget) -> Result<Vec<u8>> {
         );
     };
     budget.lease(data.len() / 4 * 3)?.keep();
-    let _digits_memory = budget.lease(data.len())?;
-    // Tools wrap lines, and some use the alphabet that is meant for URLs.
-    let digits = percent_decode_str(data)
-        .filter(|digit| !digit.is_ascii_whitespace())
-        .map(|digit| match digit {
+    let _encoded_memory = budget.lease(data.len())?;
+    // Tools wrap lines, and some use the URL-safe alphabet.
+    let encoded = percent_decode_str(data)
+        .filter(|byte| !byte.is_ascii_whitespace())
+        .map(|byte| match byte {
             b'-' => b'+',
             b'_' => b'/',
-            digit => digit,
+            byte => byte,
         });
     BASE64
-        .decode(digits.collect::<Vec<_>>())
+        .decode(encoded.collect::<Vec<_>>())
         .map_err(|cause| error!("bad-image", "its base64 is broken: {cause}"))
 }

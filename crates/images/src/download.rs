@@ -1,10 +1,10 @@
-//! Follows redirects one at a time, so that every host on the way is checked.
+//! Downloads an image. Redirects are followed one at a time, so that every host is checked.
 
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use budget::Budget;
-use checkpoint::{Origin, parse_url, proxy_for, resolve_location};
+use checkpoint::{HttpOrigin, HttpUrl, proxy_for};
 use ops::{Result, bail, error};
 use ureq::Agent;
 
@@ -19,48 +19,39 @@ static AGENT: LazyLock<Agent> =
 pub fn download(
     url: &str,
     budget: &Budget,
-    check: impl Fn(&str, u16) -> Result<()>,
+    check_host: impl Fn(&str, u16) -> Result<()>,
 ) -> Result<Vec<u8>> {
-    let mut url = url.to_owned();
+    let mut next = HttpUrl::parse(url);
     let deadline = Instant::now() + TIME_LIMIT;
     for _ in 0..=MAX_REDIRECTS {
-        // The value that is checked is the one that is connected to, so no second parser can read
-        // it otherwise.
-        let Some((uri, origin)) = parse_url(&url) else {
+        let Some(url) = next else {
             bail!(
                 "bad-image",
                 "it is not, or redirects to what is not, a valid http or https URL"
             );
         };
-        let Origin { host, port, .. } = &origin;
-        check(host, *port)?;
-        let left = deadline
+        let HttpOrigin { host, port, .. } = &url.origin;
+        check_host(host, *port)?;
+        let time_left = deadline
             .saturating_duration_since(Instant::now())
             .max(Duration::from_millis(1));
         let reply = AGENT
-            .get(&uri)
+            .get(&url.uri)
             .config()
-            .proxy(proxy_for(&origin)?)
-            .timeout_global(Some(left))
+            .proxy(proxy_for(&url.origin)?)
+            .timeout_global(Some(time_left))
             .build()
-            .call();
-        let reply = reply
+            .call()
             .map_err(|cause| error!("bad-image", "it cannot be fetched from {host}: {cause}"))?;
-        match reply
-            .headers()
-            .get("location")
-            .filter(|_| reply.status().is_redirection())
-        {
-            Some(location) => {
-                url = resolve_location(&uri, &String::from_utf8_lossy(location.as_bytes()))
-            }
-            None if reply.status().is_success() => {
-                return read_within_limit(reply.into_body().into_reader(), budget);
-            }
-            None => bail!(
+        let status = reply.status();
+        if status.is_success() {
+            return read_within_limit(reply.into_body().into_reader(), budget);
+        }
+        match reply.headers().get("location") {
+            Some(location) if status.is_redirection() => next = url.redirect(location),
+            _ => bail!(
                 "bad-image",
-                "it cannot be fetched: {host} answered {}",
-                reply.status()
+                "it cannot be fetched: {host} answered {status}"
             ),
         }
     }

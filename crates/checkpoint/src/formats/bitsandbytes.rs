@@ -6,9 +6,9 @@ use ops::{Float, Form, Result, Stored, bail};
 
 use super::quantized::{Grid, Quantized, Rows, Scales, gather, plain_integers};
 use super::{Format, Module, Scheme, misshapen};
-use crate::Config;
 use crate::settings::Setting::{self, Any, OneOf};
 use crate::tensor::{Dtype, Tensor};
+use crate::{Config, decode_text};
 
 pub const FORMAT: Format = Format {
     methods: &["bitsandbytes"],
@@ -177,10 +177,8 @@ fn block_scales(
     largest: &Tensor,
     nested: Option<&[Tensor; 2]>,
 ) -> Result<Vec<f32>> {
-    let state = Config::parse(
-        &state.name,
-        &String::from_utf8_lossy(&state.read(0..state.len().min(1 << 16))?),
-    )?;
+    let bytes = state.read(0..state.len().min(1 << 16))?;
+    let state = Config::parse(&state.name, &decode_text(&state.name, bytes)?)?;
     if state.require::<Vec<usize>>("shape")? != shape {
         return Err(state.invalid("shape", &format!("{shape:?}, as config.json says")));
     }

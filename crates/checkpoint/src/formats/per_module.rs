@@ -2,10 +2,11 @@
 //! `extra_config` and ModelOpt's `quantized_layers`.
 
 use ops::Result;
+use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
+use crate::Config;
 use crate::patterns::{regex_matches, short_name};
-use crate::{Config, Field};
 
 const BY_NAME: &str = "settings by name";
 const BY_PATTERN: &str = "settings by pattern";
@@ -92,7 +93,7 @@ impl<'a> ModuleSettings<'a> {
             .unwrap_or(self.shared)
     }
 
-    pub fn or<T: Field>(&self, key: &str, default: T) -> Result<T> {
+    pub fn or<T: DeserializeOwned>(&self, key: &str, default: T) -> Result<T> {
         self.holding(key).or(key, default)
     }
 }

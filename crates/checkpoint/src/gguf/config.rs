@@ -1,11 +1,12 @@
 //! A `config.json` from GGUF's metadata.
 
 use ops::{Error, Result, error};
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::{pooling, rope};
+use crate::Config;
 use crate::tensor::{Dtype, Tensor};
-use crate::{Config, Field};
 
 /// GGUF's name for an architecture, and transformers'.
 const FAMILIES: [(&str, &str); 7] = [
@@ -56,7 +57,7 @@ impl Keys<'_> {
         self.metadata.raw(&self.full(key))
     }
 
-    pub fn get<T: Field>(&self, key: &str) -> Result<Option<T>> {
+    pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         self.metadata.get(&self.full(key))
     }
 

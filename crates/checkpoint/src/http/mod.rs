@@ -1,4 +1,4 @@
-//! What every HTTP client of ours starts from.
+//! The settings that all HTTP clients share.
 
 mod proxy;
 mod url;
@@ -9,10 +9,10 @@ use ureq::tls::{RootCerts, TlsConfig};
 use ureq::typestate::AgentScope;
 
 pub use self::proxy::proxy_for;
-pub use self::url::{Origin, parse_url, resolve_location};
+pub use self::url::{HttpOrigin, HttpUrl};
 
-/// Trusts the system's certificates, names the program, and leaves a reply's status and
-/// [`proxy_for`] to the caller.
+/// Trusts the system's certificates and sets the user agent. The caller checks the status, and sets
+/// the proxy with [`proxy_for`].
 pub fn http_client() -> ConfigBuilder<AgentScope> {
     Agent::config_builder()
         .tls_config(

@@ -6,36 +6,37 @@ use std::net::IpAddr;
 use ops::{Result, error};
 use ureq::Proxy;
 
-use super::Origin;
+use super::HttpOrigin;
 
-/// The proxy that the environment names for this origin. One that cannot be used is an error, and
-/// never a way round it.
-pub fn proxy_for(origin: &Origin) -> Result<Option<Proxy>> {
-    if variable("NO_PROXY")
+/// The proxy that the environment names for this origin. An invalid one is an error, so that a
+/// request never bypasses it.
+pub fn proxy_for(origin: &HttpOrigin) -> Result<Option<Proxy>> {
+    if env_var("NO_PROXY")
         .is_some_and(|list| list.split(',').any(|entry| is_exempt(entry.trim(), origin)))
     {
         return Ok(None);
     }
-    let own = if origin.is_https {
+    let scheme_variable = if origin.is_https {
         "HTTPS_PROXY"
     } else {
         "HTTP_PROXY"
     };
-    let Some((name, url)) = [own, "ALL_PROXY"]
+    let Some((name, url)) = [scheme_variable, "ALL_PROXY"]
         .into_iter()
-        .find_map(|name| Some((name, variable(name)?)))
+        .find_map(|name| Some((name, env_var(name)?)))
     else {
         return Ok(None);
     };
     // httpx leaves names for a SOCKS5 proxy to resolve, under either scheme.
     let url = url.trim().replacen("socks5://", "socks5h://", 1);
-    let host = url
-        .split("://")
-        .last()
-        .and_then(|rest| rest.split(['/', '?', '#']).next())
+    // An unescaped `/`, `?` or `#` in a password would make a host of the user's name.
+    let after_scheme = url.split("://").last().unwrap_or_default();
+    let authority = after_scheme
+        .split(['/', '?', '#'])
+        .next()
         .unwrap_or_default();
-    let is_whole = host.contains('@') == url.contains('@');
-    let proxy = Proxy::new(&url).ok().filter(|_| is_whole).ok_or_else(|| {
+    let is_valid = authority.contains('@') == url.contains('@');
+    let proxy = Proxy::new(&url).ok().filter(|_| is_valid).ok_or_else(|| {
         error!(
             "bad-proxy",
             "{name} is not a proxy's URL, such as http://proxy:3128 or socks5://proxy:1080; \
@@ -46,7 +47,7 @@ pub fn proxy_for(origin: &Origin) -> Result<Option<Proxy>> {
 }
 
 /// The lower-case name wins, even if its value is empty.
-fn variable(name: &str) -> Option<String> {
+fn env_var(name: &str) -> Option<String> {
     std::env::var(name.to_lowercase())
         .or_else(|_| std::env::var(name))
         .ok()
@@ -54,25 +55,25 @@ fn variable(name: &str) -> Option<String> {
 }
 
 /// Whether an entry of `NO_PROXY` covers this origin.
-fn is_exempt(entry: &str, origin: &Origin) -> bool {
+fn is_exempt(entry: &str, origin: &HttpOrigin) -> bool {
     let entry = entry.to_ascii_lowercase();
     let (scheme, rest) = entry
         .split_once("://")
         .map_or((None, &*entry), |(scheme, rest)| (Some(scheme), rest));
-    let own_scheme = if origin.is_https { "https" } else { "http" };
-    if entry.is_empty() || scheme.is_some_and(|scheme| scheme != "all" && scheme != own_scheme) {
+    let origin_scheme = if origin.is_https { "https" } else { "http" };
+    if entry.is_empty() || scheme.is_some_and(|scheme| scheme != "all" && scheme != origin_scheme) {
         return false;
     }
     // httpx reads 10.0.0.0/8 as that one address.
     let authority = rest.split('/').next().unwrap_or_default();
-    let own_address = origin.host.trim_matches(['[', ']']).parse::<IpAddr>().ok();
-    let is_own_address = |text: &str| {
+    let origin_address = origin.host.trim_matches(['[', ']']).parse::<IpAddr>().ok();
+    let is_origin_address = |text: &str| {
         text.trim_matches(['[', ']'])
             .parse::<IpAddr>()
             .ok()
-            .map(|ip| Some(ip) == own_address)
+            .map(|ip| Some(ip) == origin_address)
     };
-    if let Some(is_same) = is_own_address(authority) {
+    if let Some(is_same) = is_origin_address(authority) {
         return is_same;
     }
     let pattern = match authority.rsplit_once(':') {
@@ -80,7 +81,7 @@ fn is_exempt(entry: &str, origin: &Origin) -> bool {
         Some((pattern, _)) => pattern,
         None => authority,
     };
-    if let Some(is_same) = is_own_address(pattern) {
+    if let Some(is_same) = is_origin_address(pattern) {
         return is_same;
     }
     let has_subdomains = pattern.starts_with('*') || (scheme.is_none() && pattern != "localhost");
@@ -97,11 +98,11 @@ fn is_exempt(entry: &str, origin: &Origin) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::parse_url;
+    use crate::HttpUrl;
 
     #[test]
     fn no_proxy_covers_what_it_does_in_httpx() {
-        let covers = |entry: &str, url| is_exempt(entry, &parse_url(url).unwrap().1);
+        let covers = |entry: &str, url| is_exempt(entry, &HttpUrl::parse(url).unwrap().origin);
         for (url, covering, others) in [
             (
                 "https://a.test",

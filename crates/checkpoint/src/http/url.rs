@@ -1,67 +1,53 @@
-//! URLs, for clients that follow redirects one at a time.
+//! HTTP URLs, for clients that follow redirects one at a time.
 
-use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
-use ureq::http::Uri;
+use ureq::http::{HeaderValue, Uri};
+use url::Url;
 
-const UNSAFE: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'`');
-
-/// Where a URL leads.
+/// The scheme, host and port of a URL.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Origin {
+pub struct HttpOrigin {
     pub is_https: bool,
     /// In lower case. An IPv6 address has its brackets.
     pub host: String,
     pub port: u16,
 }
 
-/// Gives nothing unless it is a valid http or https URL.
-pub fn parse_url(url: &str) -> Option<(Uri, Origin)> {
-    let uri: Uri = utf8_percent_encode(url, UNSAFE).to_string().parse().ok()?;
-    let is_https = uri
-        .scheme_str()
-        .filter(|scheme| matches!(*scheme, "http" | "https"))?
-        == "https";
-    let host = uri.host().filter(|host| !host.is_empty())?;
-    // A slash in a password would otherwise make a host of the user's name.
-    let port = match uri
-        .authority()?
-        .as_str()
-        .rsplit('@')
-        .next()?
-        .strip_prefix(host)?
-    {
-        "" | ":" if is_https => 443,
-        "" | ":" => 80,
-        _ => uri.port_u16()?,
-    };
-    let origin = Origin {
-        is_https,
-        host: host.to_ascii_lowercase(),
-        port,
-    };
-    Some((uri, origin))
+/// A valid http or https URL.
+pub struct HttpUrl {
+    pub(crate) url: Url,
+    /// What to request. It has the host and port of `origin`.
+    pub uri: Uri,
+    pub origin: HttpOrigin,
 }
 
-/// The URL that a redirect from `base` means.
-pub fn resolve_location(base: &Uri, location: &str) -> String {
-    let scheme = base.scheme_str().unwrap_or_default();
-    let path = base.path();
-    let origin = format!(
-        "{scheme}://{}",
-        base.authority().map_or("", |authority| authority.as_str())
-    );
-    match location
-        .find([':', '/', '?'])
-        .map(|at| (at, &location[at..]))
-    {
-        Some((_, rest)) if rest.starts_with(':') => location.into(),
-        Some((0, rest)) if rest.starts_with("//") => format!("{scheme}:{location}"),
-        Some((0, rest)) if rest.starts_with('/') => origin + location,
-        Some((0, _)) => origin + path + location,
-        _ => format!(
-            "{origin}{}/{location}",
-            path.rsplit_once('/').unwrap_or_default().0
-        ),
+impl HttpUrl {
+    pub fn parse(text: &str) -> Option<Self> {
+        Self::new(Url::parse(text).ok()?)
+    }
+
+    /// Resolves a redirect's `Location` header against this URL.
+    pub fn redirect(&self, location: &HeaderValue) -> Option<Self> {
+        let location = str::from_utf8(location.as_bytes()).ok()?;
+        Self::new(self.url.join(location).ok()?)
+    }
+
+    fn new(url: Url) -> Option<Self> {
+        let is_https = match url.scheme() {
+            "http" => false,
+            "https" => true,
+            _ => return None,
+        };
+        let origin = HttpOrigin {
+            is_https,
+            host: url.host_str()?.into(),
+            port: url.port_or_known_default()?,
+        };
+        // Access rules check `origin` and the client connects to `uri`, so the parsers must agree.
+        let uri: Uri = url.as_str().parse().ok()?;
+        if uri.host() != url.host_str() || uri.port_u16() != url.port() {
+            return None;
+        }
+        Some(Self { url, uri, origin })
     }
 }
 
@@ -71,27 +57,37 @@ mod tests {
 
     #[test]
     fn locations_are_resolved_against_their_page() {
-        let base = Uri::from_static("https://a.test:1/b/c?d");
-        let resolved = [
-            "http://e.test/f",
-            "//e.test",
-            "/f",
-            "?f",
-            "f/g:h",
-            "file:///f",
-        ]
-        .map(|to| resolve_location(&base, to));
-        let own = ["/f", "/b/c?f", "/b/f/g:h"].map(|path| format!("https://a.test:1{path}"));
-        assert_eq!(
-            resolved,
-            [
-                "http://e.test/f",
-                "https://e.test",
-                &own[0],
-                &own[1],
-                &own[2],
-                "file:///f"
-            ]
-        );
+        let base = HttpUrl::parse("https://a.test:1/b/c?d").unwrap();
+        let cases = [
+            ("http://e.test/f", Some("http://e.test/f")),
+            ("//e.test", Some("https://e.test/")),
+            ("/f", Some("https://a.test:1/f")),
+            ("?f", Some("https://a.test:1/b/c?f")),
+            ("f/g:h", Some("https://a.test:1/b/f/g:h")),
+            ("../f g", Some("https://a.test:1/f%20g")),
+            ("file:///f", None),
+        ];
+        for (location, expected) in cases {
+            let resolved = base.redirect(&HeaderValue::from_static(location));
+            assert_eq!(resolved.map(|url| url.uri.to_string()).as_deref(), expected);
+        }
+    }
+
+    #[test]
+    fn the_checked_host_is_the_requested_one() {
+        let cases = [
+            ("http://A.test", "a.test"),
+            ("http://a.test@b.test/", "b.test"),
+            (r"http://a.test\@b.test/", "a.test"),
+            ("http://a.test#@b.test/", "a.test"),
+            ("http://[::1]:81/", "[::1]"),
+        ];
+        for (text, host) in cases {
+            let url = HttpUrl::parse(text).unwrap();
+            assert_eq!(url.origin.host, host);
+            assert_eq!(url.uri.host(), Some(host));
+        }
+        // A slash in a password must not make a host of the user's name.
+        assert!(HttpUrl::parse("http://me:pass/word@a.test").is_none());
     }
 }

@@ -1,5 +1,5 @@
 //! Requests to the Hub. Redirects are followed one at a time, so that each gets its own proxy, and
-//! a token only if it may.
+//! the token goes only to the Hub.
 
 use std::fmt::Display;
 use std::io::{self, ErrorKind, Read};
@@ -10,15 +10,16 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use ops::{Result, bail, error};
 use percent_encoding::percent_decode_str;
-use ureq::http::{Method, Response, Uri};
+use ureq::http::{Method, Response};
 use ureq::{Agent, Body, Timeout};
+use url::{Position, Url};
 
 use super::HubSettings;
 use super::retry::{Attempt, Failure, Retry};
-use crate::{Origin, http_client, parse_url, proxy_for, redact, resolve_location};
+use crate::{HttpOrigin, HttpUrl, http_client, proxy_for, redact};
 
 const MAX_REDIRECTS: usize = 20;
-/// A mirror may send a request on to these, where its token is from.
+/// The token was issued by these hosts, so it may follow a mirror's redirect to them.
 const HUB_HOSTS: [&str; 2] = ["huggingface.co", "hf.co"];
 
 pub struct Client {
@@ -26,7 +27,7 @@ pub struct Client {
     revision: String,
     /// Without its user and password.
     endpoint: String,
-    origin: Origin,
+    origin: HttpOrigin,
     basic: Option<String>,
     bearer: Option<String>,
     has_answered: AtomicBool,
@@ -47,10 +48,20 @@ pub fn header<'a, B>(reply: &'a Response<B>, name: &str) -> Option<&'a str> {
     reply.headers().get(name)?.to_str().ok()
 }
 
+/// The `Authorization` header for a URL with a user or a password.
+fn basic_authorization(url: &Url) -> Option<String> {
+    if url.username().is_empty() && url.password().is_none() {
+        return None;
+    }
+    let credentials = format!("{}:{}", url.username(), url.password().unwrap_or_default());
+    let credentials: Vec<u8> = percent_decode_str(&credentials).collect();
+    Some(format!("Basic {}", BASE64_STANDARD.encode(credentials)))
+}
+
 impl Client {
     pub fn new(name: &str, settings: &HubSettings) -> Result<Self> {
         let given = settings.endpoint.trim().trim_end_matches('/');
-        let Some((uri, origin)) = parse_url(given) else {
+        let Some(HttpUrl { url, origin, .. }) = HttpUrl::parse(given) else {
             bail!(
                 "bad-flag",
                 "HF_ENDPOINT is not a URL such as https://huggingface.co; percent-encode its \
@@ -67,14 +78,7 @@ impl Client {
                 "the Hub token has a space or a character that is not ASCII; copy it again"
             );
         }
-        let authority = uri.authority().map_or("", |authority| authority.as_str());
-        let (user, host) = authority.rsplit_once('@').unwrap_or(("", authority));
-        let credentials = if user.contains(':') {
-            user.into()
-        } else {
-            format!("{user}:")
-        };
-        let credentials = BASE64_STANDARD.encode(Vec::from_iter(percent_decode_str(&credentials)));
+        let host_and_path = url[Position::BeforeHost..Position::AfterPath].trim_end_matches('/');
         let agent = http_client()
             .max_redirects(0)
             .timeout_connect(Some(Duration::from_secs(15)))
@@ -83,13 +87,9 @@ impl Client {
         Ok(Self {
             name: name.into(),
             revision: settings.revision.clone(),
-            endpoint: format!(
-                "{}://{host}{}",
-                uri.scheme_str().unwrap_or_default(),
-                uri.path().trim_end_matches('/')
-            ),
+            endpoint: format!("{}://{host_and_path}", url.scheme()),
             origin,
-            basic: (!user.is_empty()).then(|| format!("Basic {credentials}")),
+            basic: basic_authorization(&url),
             bearer: settings
                 .token
                 .as_ref()
@@ -119,26 +119,27 @@ impl Client {
         request: &Request,
         mut is_last: impl FnMut(&Response<Body>) -> bool,
     ) -> Attempt<Response<Body>> {
-        let mut url = format!("{}{}", self.endpoint, request.path);
-        let mut has_left = false;
+        let mut next = HttpUrl::parse(&format!("{}{}", self.endpoint, request.path));
+        let mut has_left_hub = false;
         for _ in 0..=MAX_REDIRECTS {
-            let Some((uri, origin)) = parse_url(&url) else {
+            let Some(url) = next else {
                 return Err(self.unreachable(
                     "it redirects to what is not an http or https URL",
                     Retry::Never,
                 ));
             };
-            // Once a request has left the Hub, another server chooses its path.
-            let authorization = self.authorization(&origin).filter(|_| !has_left);
-            has_left = authorization.is_none();
-            let reply = self.accept(self.call(request, &uri, &origin, authorization)?)?;
+            // After a redirect away from the Hub, another server chooses the path, so no token is
+            // sent again.
+            let authorization = self.authorization(&url.origin).filter(|_| !has_left_hub);
+            has_left_hub = authorization.is_none();
+            let reply = self.accept(self.call(request, &url, authorization)?)?;
             if is_last(&reply) || !reply.status().is_redirection() {
                 return Ok(reply);
             }
             let Some(location) = reply.headers().get("location") else {
                 return Err(self.unreachable("it redirects to nowhere", Retry::Never));
             };
-            url = resolve_location(&uri, &String::from_utf8_lossy(location.as_bytes()));
+            next = url.redirect(location);
             // A connection is used again only if its reply was read.
             io::copy(
                 &mut reply.into_body().into_reader().take(1 << 16),
@@ -152,31 +153,33 @@ impl Client {
         ))
     }
 
-    fn authorization(&self, to: &Origin) -> Option<&String> {
-        let own = &self.origin;
-        let is_usual_https = to.is_https && to.port == 443;
-        let is_upgrade = is_usual_https && to.host == own.host && !own.is_https && own.port == 80;
-        if to == own || is_upgrade {
+    fn authorization(&self, to: &HttpOrigin) -> Option<&String> {
+        let endpoint = &self.origin;
+        let is_default_https = to.is_https && to.port == 443;
+        let is_upgrade = is_default_https
+            && to.host == endpoint.host
+            && !endpoint.is_https
+            && endpoint.port == 80;
+        if to == endpoint || is_upgrade {
             return self.basic.as_ref().or(self.bearer.as_ref());
         }
         self.bearer
             .as_ref()
-            .filter(|_| is_usual_https && HUB_HOSTS.contains(&&*to.host))
+            .filter(|_| is_default_https && HUB_HOSTS.contains(&&*to.host))
     }
 
     fn call(
         &self,
         request: &Request,
-        uri: &Uri,
-        to: &Origin,
+        url: &HttpUrl,
         authorization: Option<&String>,
     ) -> Attempt<Response<Body>> {
         let mut builder = if request.method == Method::HEAD {
-            self.agent.head(uri)
+            self.agent.head(&url.uri)
         } else {
-            self.agent.get(uri)
+            self.agent.get(&url.uri)
         };
-        // Sizes and ranges are those of the file itself.
+        // Sizes and ranges must refer to the uncompressed file.
         builder = builder.header("Accept-Encoding", "identity");
         if let Some(authorization) = authorization {
             builder = builder.header("Authorization", authorization);
@@ -184,7 +187,7 @@ impl Client {
         if let Some(range) = &request.range {
             builder = builder.header("Range", range);
         }
-        let proxy = proxy_for(to)?;
+        let proxy = proxy_for(&url.origin)?;
         let reply = builder
             .config()
             .proxy(proxy.clone())
@@ -194,8 +197,8 @@ impl Client {
         let reply = reply.map_err(|cause| {
             let retry = self.retry_after(&cause);
             let mut cause = cause.to_string();
-            if *to != self.origin {
-                cause += &format!(", at {}", to.host);
+            if url.origin != self.origin {
+                cause += &format!(", at {}", url.origin.host);
             }
             if let Some(proxy) = proxy {
                 cause += &format!(", through the proxy {}:{}", proxy.host(), proxy.port());

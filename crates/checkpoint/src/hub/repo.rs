@@ -13,7 +13,7 @@ use ureq::http::{Method, Response};
 use super::client::{Client, Request, header};
 use super::retry::{Attempt, Retry, retrying};
 use super::snapshot::{Names, Snapshot, is_setting};
-use super::{HubSettings, Kind, escape, is_hash, is_relative};
+use super::{HubSettings, Kind, encode_segment, is_hash, is_relative};
 use crate::Config;
 
 pub struct Repo {
@@ -50,7 +50,7 @@ pub fn list(
     let path = &format!(
         "/api/{}/{name}/revision/{}",
         kind.plural(),
-        escape(revision, b"")
+        encode_segment(revision)
     );
     let mut reply = client.send(&Request {
         path,
@@ -137,6 +137,7 @@ impl Repo {
     }
 
     fn path(&self, file: &str) -> String {
+        let segments: Vec<String> = file.split('/').map(encode_segment).collect();
         let prefix = if self.kind == Kind::Dataset {
             "/datasets"
         } else {
@@ -146,7 +147,7 @@ impl Repo {
             "{prefix}/{}/resolve/{}/{}",
             self.name,
             self.snapshot.commit,
-            escape(file, b"/")
+            segments.join("/")
         )
     }
 
@@ -188,7 +189,7 @@ impl Repo {
             .or(header(&reply, "content-length"))
             .and_then(|len| len.parse().ok());
         let etag = linked_etag.as_deref().or(header(&reply, "etag"));
-        let etag = etag.map(|etag| escape(etag.trim_start_matches("W/").trim_matches('"'), b""));
+        let etag = etag.map(|etag| encode_segment(etag.trim_start_matches("W/").trim_matches('"')));
         match (etag.filter(|etag| is_relative(etag)), len) {
             (Some(etag), Some(len)) => Ok(Description {
                 len,

@@ -2,7 +2,9 @@
 //! means it.
 
 use std::collections::BTreeSet;
-use std::fs;
+use std::fs::{self, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
@@ -170,19 +172,21 @@ impl Snapshot {
         }
     }
 
-    /// Atomically. A cache that cannot be written still serves.
+    /// Errors are ignored, since a read-only cache still works.
     fn replace(&self, path: &Path, text: &str) {
-        let draft = self.root.join(format!(
-            ".draft-{}-{:?}",
-            std::process::id(),
-            std::thread::current().id()
-        ));
-        let written = path
-            .parent()
-            .map_or(Ok(()), fs::create_dir_all)
-            .and_then(|()| fs::write(&draft, text));
-        if written.and_then(|()| fs::rename(&draft, path)).is_err() {
-            fs::remove_file(&draft).ok();
+        self.write_atomically(path, text).ok();
+    }
+
+    fn write_atomically(&self, path: &Path, text: &str) -> io::Result<()> {
+        if let Some(folder) = path.parent() {
+            fs::create_dir_all(folder)?;
         }
+        // Users may share a cache, so the umask decides who can read the file.
+        let mut file = tempfile::Builder::new()
+            .permissions(Permissions::from_mode(0o666))
+            .tempfile_in(&self.root)?;
+        file.write_all(text.as_bytes())?;
+        file.persist(path)?;
+        Ok(())
     }
 }
