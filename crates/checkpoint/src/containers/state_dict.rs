@@ -1,4 +1,4 @@
-//! What torch's pickles mean: the names that they may use, and the tensors that those describe.
+//! Finds the tensors in a pickled PyTorch state dict, and lists the globals that one may use.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -7,44 +7,40 @@ use ops::Float;
 use serde_json::{Map, Value, json};
 
 use super::Contents;
-use super::pickle::{Fault, Id, Node, Pickle};
+use super::pickle::{Node, NodeId, Pickle, PickleError, malformed};
 use crate::file::File;
 use crate::tensor::{Dtype, Tensor};
 
 const MAX_DEPTH: usize = 24;
 /// Bytes of names and descriptions. Sharing lets a small pickle describe a vast tree.
-const MAX_OUTPUT: usize = 64 << 20;
+const MAX_OUTPUT_BYTES: usize = 64 << 20;
 
-const TORCH: &str = "collections.OrderedDict torch.Size torch.Tensor torch.device \
-                     torch.nn.parameter.Parameter
-    torch.serialization._get_layout torch.storage.UntypedStorage \
-                     torch._tensor._rebuild_from_type_v2
-    torch._utils._rebuild_parameter torch._utils._rebuild_parameter_with_state \
-                     torch._utils._rebuild_tensor
-    torch._utils._rebuild_tensor_v2 torch._utils._rebuild_tensor_v3 \
-                     torch._utils._rebuild_wrapper_subclass";
+const TORCH_GLOBALS: &str = "
+    collections.OrderedDict torch.Size torch.Tensor torch.device torch.nn.parameter.Parameter
+    torch.serialization._get_layout torch.storage.UntypedStorage
+    torch._tensor._rebuild_from_type_v2 torch._utils._rebuild_parameter
+    torch._utils._rebuild_parameter_with_state torch._utils._rebuild_tensor
+    torch._utils._rebuild_tensor_v2 torch._utils._rebuild_tensor_v3
+    torch._utils._rebuild_wrapper_subclass";
 
-/// In any of torchao's modules, since versions move them about.
-const TORCHAO: &str = "AffineQuantizedTensor Float8AQTTensorImpl Float8Layout Float8MMConfig \
-                       Float8PackingFormat Float8Tensor
-    Int4CPUAQTTensorImpl Int4CPULayout Int4OpaqueTensor QDQTensorImpl
-    Int4Tensor Int4TilePackedTo4dTensor Int8Tensor IntxUnpackedToInt8Tensor \
-                       IntxUnpackedToInt8TensorActivationQuantization
-    KernelPreference LinearActivationQuantizedTensor MappingType PerAxis PerBlock PerGroup PerRow \
-                       PerTensor PerToken
-    PlainAQTTensorImpl PlainLayout QDQLayout QuantizeTensorToFloat8Kwargs \
-                       QuantizeTensorToInt8Kwargs
-    TensorCoreTiledAQTTensorImpl TensorCoreTiledLayout \
-                       WeightTensorWithLinearActivationQuantizationMetadata
+/// Allowed in any of torchao's modules, since they move between versions.
+const TORCHAO_GLOBALS: &str = "
+    AffineQuantizedTensor Float8AQTTensorImpl Float8Layout Float8MMConfig Float8PackingFormat
+    Float8Tensor Int4CPUAQTTensorImpl Int4CPULayout Int4OpaqueTensor QDQTensorImpl Int4Tensor
+    Int4TilePackedTo4dTensor Int8Tensor IntxUnpackedToInt8Tensor
+    IntxUnpackedToInt8TensorActivationQuantization KernelPreference LinearActivationQuantizedTensor
+    MappingType PerAxis PerBlock PerGroup PerRow PerTensor PerToken PlainAQTTensorImpl PlainLayout
+    QDQLayout QuantizeTensorToFloat8Kwargs QuantizeTensorToInt8Kwargs TensorCoreTiledAQTTensorImpl
+    TensorCoreTiledLayout WeightTensorWithLinearActivationQuantizationMetadata
     WeightTensorWithLinearActivationScaleMetadata ZeroPointDomain _input_activation_quant_func_fp8
     _int8_asymm_per_token_quant _int8_symm_per_token_quant _int8_symm_per_token_reduced_range_quant
     _int8_symm_per_token_reduced_range_quant_noop_decode _uint8_asymm_per_token_quant";
 
 pub fn is_allowed(global: &str) -> bool {
     let listed = |list: &str, name: &str| list.split_whitespace().any(|entry| entry == name);
-    listed(TORCH, global)
-        || element(global).is_some()
-        || global.starts_with("torchao.") && listed(TORCHAO, last_name(global))
+    listed(TORCH_GLOBALS, global)
+        || element_type(global).is_some()
+        || global.starts_with("torchao.") && listed(TORCHAO_GLOBALS, last_name(global))
 }
 
 fn last_name(global: &str) -> &str {
@@ -52,7 +48,7 @@ fn last_name(global: &str) -> &str {
 }
 
 /// The type that a dtype or a storage class names, and its size.
-fn element(global: &str) -> Option<(Dtype, usize)> {
+fn element_type(global: &str) -> Option<(Dtype, usize)> {
     let dtype = match global.strip_prefix("torch.")? {
         "float32" | "FloatStorage" => Dtype::Float(Float::F32),
         "float16" | "HalfStorage" => Dtype::Float(Float::F16),
@@ -74,10 +70,10 @@ fn element(global: &str) -> Option<(Dtype, usize)> {
     Some((dtype, dtype.bytes()))
 }
 
-type Result<T> = std::result::Result<T, Fault>;
+type Result<T> = std::result::Result<T, PickleError>;
 
-fn expected(what: &str) -> Fault {
-    Fault::Malformed(format!("expected {what} in its pickle"))
+fn expected(what: &str) -> PickleError {
+    malformed(format!("expected {what} in its pickle"))
 }
 
 /// The items of a pickle that is a list of strings.
@@ -90,7 +86,7 @@ pub fn texts(pickle: &Pickle) -> Result<Vec<&str>> {
 }
 
 impl Pickle {
-    fn list(&self, id: Id) -> Result<&[Id]> {
+    fn list(&self, id: NodeId) -> Result<&[NodeId]> {
         if let Node::List(items) = &self.nodes[id] {
             Ok(items)
         } else {
@@ -98,7 +94,7 @@ impl Pickle {
         }
     }
 
-    fn text(&self, id: Id) -> Result<&str> {
+    fn text(&self, id: NodeId) -> Result<&str> {
         if let Node::Text(text) | Node::Global(text) = &self.nodes[id] {
             Ok(text)
         } else {
@@ -106,7 +102,7 @@ impl Pickle {
         }
     }
 
-    fn size(&self, id: Id) -> Result<usize> {
+    fn size(&self, id: NodeId) -> Result<usize> {
         if let Node::Int(size @ 0..) = self.nodes[id] {
             Ok(size as usize)
         } else {
@@ -114,30 +110,59 @@ impl Pickle {
         }
     }
 
-    fn sizes(&self, id: Id) -> Result<Vec<usize>> {
-        let items = Some(self.list(id)?)
-            .filter(|items| items.len() <= 8)
-            .ok_or_else(|| expected("at most 8 dimensions"))?;
+    fn sizes(&self, id: NodeId) -> Result<Vec<usize>> {
+        let items = self.list(id)?;
+        if items.len() > 8 {
+            return Err(expected("at most 8 dimensions"));
+        }
         items.iter().map(|&item| self.size(item)).collect()
     }
 }
 
 /// A tensor within its storage.
-struct View<'a> {
+struct TensorView<'a> {
     storage: &'a str,
     dtype: Dtype,
-    width: usize,
-    first: usize,
+    element_size: usize,
+    storage_offset: usize,
     shape: Vec<usize>,
     strides: Vec<usize>,
 }
 
+/// Where a storage is in the file, in bytes.
+#[derive(Clone, Copy)]
+pub struct Extent {
+    pub start: u64,
+    pub len: u64,
+}
+
+impl TensorView<'_> {
+    /// How many bytes of its storage it needs.
+    fn end_byte(&self) -> u64 {
+        let mut end = self.storage_offset;
+        if !self.shape.contains(&0) {
+            end = end.saturating_add(1);
+        }
+        for (size, &stride) in self.shape.iter().zip(&self.strides) {
+            end = end.saturating_add(size.saturating_sub(1).saturating_mul(stride));
+        }
+        end.saturating_mul(self.element_size) as u64
+    }
+
+    /// Counts an empty dimension as 1, so that the others are still bounded.
+    fn max_elements(&self) -> u64 {
+        self.shape.iter().fold(1, |count: u64, &size| {
+            count.saturating_mul(size.max(1) as u64)
+        })
+    }
+}
+
 pub struct StateDict<'a> {
     pickle: &'a Pickle,
-    views: BTreeMap<String, View<'a>>,
+    views: BTreeMap<String, TensorView<'a>>,
     descriptions: BTreeMap<String, String>,
     pub storage_bytes: HashMap<&'a str, u64>,
-    output: usize,
+    output_bytes: usize,
 }
 
 impl<'a> StateDict<'a> {
@@ -149,7 +174,7 @@ impl<'a> StateDict<'a> {
             views: BTreeMap::new(),
             descriptions: BTreeMap::new(),
             storage_bytes: HashMap::new(),
-            output: 0,
+            output_bytes: 0,
         };
         let Node::Dict(entries) = &pickle.nodes[pickle.root] else {
             return Err(expected("a dict of tensors"));
@@ -171,17 +196,17 @@ impl<'a> StateDict<'a> {
 
     /// Describes a node. If it is a tensor it is recorded as `name`, and tensors inside it are
     /// named from `prefix`.
-    fn visit(&mut self, id: Id, name: &str, prefix: &str, depth: usize) -> Result<Value> {
+    fn visit(&mut self, id: NodeId, name: &str, prefix: &str, depth: usize) -> Result<Value> {
         let pickle = self.pickle;
-        self.output += 32 + name.len() + pickle.text(id).map_or(0, str::len);
-        if depth > MAX_DEPTH || self.output > MAX_OUTPUT {
+        self.output_bytes += 32 + name.len() + pickle.text(id).map_or(0, str::len);
+        if depth > MAX_DEPTH || self.output_bytes > MAX_OUTPUT_BYTES {
             return Err(expected(&format!(
-                "at most {MAX_DEPTH} levels and {MAX_OUTPUT} bytes of descriptions"
+                "at most {MAX_DEPTH} levels and {MAX_OUTPUT_BYTES} bytes of descriptions"
             )));
         }
-        let mut visit = |id: Id| self.visit(id, name, prefix, depth + 1);
+        let mut visit = |id: NodeId| self.visit(id, name, prefix, depth + 1);
         Ok(match &pickle.nodes[id] {
-            Node::None | Node::Persistent(_) => Value::Null,
+            Node::None | Node::Bytes | Node::Persistent(_) => Value::Null,
             Node::Bool(flag) => json!(flag),
             Node::Int(number) => json!(number),
             Node::Float(number) => json!(number),
@@ -213,14 +238,14 @@ impl<'a> StateDict<'a> {
                 state,
             } => match (last_name(pickle.text(callee)?), pickle.list(arguments)?) {
                 ("_rebuild_tensor" | "_rebuild_tensor_v2" | "_rebuild_tensor_v3", arguments) => {
-                    self.record(name, arguments)?
+                    self.add_tensor(name, arguments)?
                 }
                 ("_rebuild_parameter" | "_rebuild_parameter_with_state", &[inner, ..])
                 | ("Size", &[inner]) => visit(inner)?,
                 ("_rebuild_from_type_v2", &[rebuild, _, arguments, _])
                     if pickle.text(rebuild)?.contains("_rebuild_tensor") =>
                 {
-                    self.record(name, pickle.list(arguments)?)?
+                    self.add_tensor(name, pickle.list(arguments)?)?
                 }
                 ("_rebuild_from_type_v2", &[_, class, _, state]) => {
                     json!({"_type": last_name(pickle.text(class)?), "_data": visit(state)?})
@@ -230,9 +255,9 @@ impl<'a> StateDict<'a> {
         })
     }
 
-    fn record(&mut self, name: &str, arguments: &[Id]) -> Result<Value> {
+    fn add_tensor(&mut self, name: &str, arguments: &[NodeId]) -> Result<Value> {
         let pickle = self.pickle;
-        let &[storage, first, shape, strides, ref rest @ ..] = arguments else {
+        let &[storage, storage_offset, shape, strides, ref rest @ ..] = arguments else {
             return Err(expected("a tensor's storage, offset, shape and strides"));
         };
         let Node::Persistent(storage) = pickle.nodes[storage] else {
@@ -241,27 +266,30 @@ impl<'a> StateDict<'a> {
         let &[_, class, key, _, len, ..] = pickle.list(storage)? else {
             return Err(expected("a storage's type, key and length"));
         };
-        let element_at = |id: Id| pickle.text(id).ok().and_then(element);
-        let stored = element_at(class).ok_or_else(|| expected("a storage's type"))?;
+        let element_at = |id: NodeId| pickle.text(id).ok().and_then(element_type);
+        let (storage_dtype, storage_element_size) =
+            element_at(class).ok_or_else(|| expected("a storage's type"))?;
         // Newer dtypes have no storage class, and come as an argument.
-        let (dtype, width) = rest
+        let (dtype, element_size) = rest
             .get(2)
             .and_then(|&dtype| element_at(dtype))
-            .unwrap_or(stored);
+            .unwrap_or((storage_dtype, storage_element_size));
         let storage = pickle.text(key)?;
-        self.output += storage.len();
-        self.storage_bytes
-            .insert(storage, pickle.size(len)?.saturating_mul(stored.1) as u64);
-        let first = pickle.size(first)?;
+        self.output_bytes += storage.len();
+        self.storage_bytes.insert(
+            storage,
+            pickle.size(len)?.saturating_mul(storage_element_size) as u64,
+        );
+        let storage_offset = pickle.size(storage_offset)?;
         let shape = pickle.sizes(shape)?;
         let strides = pickle.sizes(strides)?;
         self.views.insert(
             name.into(),
-            View {
+            TensorView {
                 storage,
                 dtype,
-                width,
-                first,
+                element_size,
+                storage_offset,
                 shape,
                 strides,
             },
@@ -269,59 +297,33 @@ impl<'a> StateDict<'a> {
         Ok(Value::Null)
     }
 
-    /// `locate` gives a storage's offset and length in the file.
-    pub fn place(
+    /// `locate` finds a storage by its key. The inner error is for a truncated file.
+    pub fn into_contents(
         self,
         file: &Arc<File>,
-        locate: impl Fn(&str) -> Option<(u64, u64)>,
+        locate: impl Fn(&str) -> Option<Extent>,
     ) -> Result<ops::Result<Contents>> {
         let mut contents = Contents {
             metadata: self.descriptions,
             ..Contents::default()
         };
-        for (
-            name,
-            View {
-                storage,
-                dtype,
-                width,
-                first,
-                shape,
-                strides,
-            },
-        ) in self.views
-        {
-            let (start, len) = locate(storage)
-                .ok_or_else(|| Fault::Malformed(format!("the data of {name:?} is missing")))?;
-            if let Err(truncated) = file.expect_len(start.saturating_add(len)) {
+        for (name, view) in self.views {
+            let storage = locate(view.storage)
+                .ok_or_else(|| malformed(format!("the data of {name:?} is missing")))?;
+            if let Err(truncated) = file.expect_len(storage.start.saturating_add(storage.len)) {
                 return Ok(Err(truncated));
             }
-            let reach = |end: usize, (&size, &stride): (&usize, &usize)| {
-                end.saturating_add(size.saturating_sub(1).saturating_mul(stride))
-            };
-            let count = shape
-                .iter()
-                .fold(1, |count: usize, &size| count.saturating_mul(size.max(1)));
-            let end = shape.iter().zip(&strides).fold(
-                first.saturating_add(usize::from(!shape.contains(&0))),
-                reach,
-            );
-            if shape.len() != strides.len()
-                || end.saturating_mul(width) as u64 > len
-                || count as u64 > file.len
+            if view.shape.len() != view.strides.len()
+                || view.end_byte() > storage.len
+                || view.max_elements() > file.len
             {
-                return Err(Fault::Malformed(format!(
-                    "{name:?} reaches outside its data"
-                )));
+                return Err(malformed(format!("{name:?} reaches outside its data")));
             }
-            let tensor = Tensor::new(
-                name.clone(),
-                dtype,
-                shape,
-                file.clone(),
-                start + (first * width) as u64,
-            );
-            contents.tensors.insert(name, tensor.with_strides(strides));
+            let offset = storage.start + (view.storage_offset * view.element_size) as u64;
+            let tensor = Tensor::new(name.clone(), view.dtype, view.shape, file.clone(), offset);
+            contents
+                .tensors
+                .insert(name, tensor.with_strides(view.strides));
         }
         Ok(Ok(contents))
     }

@@ -1,4 +1,4 @@
-//! A GGUF file's metadata, and where its tensors lie.
+//! Parses a GGUF header: the metadata, and each tensor's shape, type and offset.
 
 use ops::{Error, Result, error};
 use serde_json::{Map, Value};
@@ -9,29 +9,49 @@ const MAX_BYTES: u64 = 256 << 20;
 /// The largest vocabularies, with their merges, scores and types, have about 1.3 million.
 const MAX_VALUES: u64 = 4 << 20;
 const MAX_TENSORS: u64 = 1 << 16;
-/// A file on the Hub costs a round trip for each.
+/// How much is read at once. For a file on the Hub, each read is a round trip.
 const CHUNK_BYTES: u64 = 2 << 20;
-const ARRAY: u64 = 9;
+const DEFAULT_ALIGNMENT: u64 = 32;
+/// llama.cpp treats tokens as bytes, so a vocabulary loads there even if some are not UTF-8. A
+/// `tokenizer.json` cannot hold such a token, so it gets U+FFFD for its invalid bytes.
+const RAW_BYTE_KEYS: [&str; 2] = ["tokenizer.ggml.tokens", "tokenizer.ggml.merges"];
 
-pub struct Header {
-    pub metadata: Map<String, Value>,
-    pub entries: Vec<Entry>,
+/// The types of metadata values.
+mod value_type {
+    pub const UINT8: u64 = 0;
+    pub const INT8: u64 = 1;
+    pub const UINT16: u64 = 2;
+    pub const INT16: u64 = 3;
+    pub const UINT32: u64 = 4;
+    pub const INT32: u64 = 5;
+    pub const FLOAT32: u64 = 6;
+    pub const BOOL: u64 = 7;
+    pub const STRING: u64 = 8;
+    pub const ARRAY: u64 = 9;
+    pub const UINT64: u64 = 10;
+    pub const INT64: u64 = 11;
+    pub const FLOAT64: u64 = 12;
 }
 
-pub struct Entry {
+pub struct GgufHeader {
+    pub metadata: Map<String, Value>,
+    pub tensors: Vec<TensorInfo>,
+}
+
+pub struct TensorInfo {
     pub name: String,
     /// The outermost size first, which is the reverse of the file's order.
     pub shape: Vec<usize>,
-    pub kind: u64,
+    pub ggml_type: u64,
     /// From the start of the file.
     pub offset: u64,
 }
 
-struct Reader<'a> {
+struct HeaderReader<'a> {
     file: &'a File,
     /// The file's first bytes.
     bytes: Vec<u8>,
-    at: usize,
+    position: usize,
     values_left: u64,
 }
 
@@ -42,23 +62,24 @@ pub fn damaged(file: &File, cause: impl std::fmt::Display) -> Error {
     )
 }
 
-impl Reader<'_> {
+impl HeaderReader<'_> {
     fn take(&mut self, len: u64) -> Result<&[u8]> {
-        let start = self.at;
-        let end = len.saturating_add(self.at as u64);
-        let held = self.bytes.len() as u64;
+        let start = self.position;
+        let end = len.saturating_add(self.position as u64);
+        let buffered = self.bytes.len() as u64;
         if end > MAX_BYTES {
             return Err(damaged(
                 self.file,
                 "its header is over the limit of 256 MiB",
             ));
         }
-        if end > held {
-            let wanted = self.file.len.min(held + CHUNK_BYTES).max(end) - held;
-            self.bytes.extend(self.file.read(held, wanted as usize)?);
+        if end > buffered {
+            let wanted = self.file.len.min(buffered + CHUNK_BYTES).max(end) - buffered;
+            self.bytes
+                .extend(self.file.read(buffered, wanted as usize)?);
         }
-        self.at = end as usize;
-        Ok(&self.bytes[start..self.at])
+        self.position = end as usize;
+        Ok(&self.bytes[start..self.position])
     }
 
     fn unsigned(&mut self, bytes: u64) -> Result<u64> {
@@ -73,9 +94,19 @@ impl Reader<'_> {
         Ok((self.unsigned(bytes)? << (64 - 8 * bytes)) as i64 >> (64 - 8 * bytes))
     }
 
-    fn text(&mut self) -> Result<String> {
+    fn string_bytes(&mut self) -> Result<&[u8]> {
         let len = self.unsigned(8)?;
-        Ok(String::from_utf8_lossy(self.take(len)?).into())
+        self.take(len)
+    }
+
+    fn string(&mut self) -> Result<String> {
+        let start = self.position;
+        String::from_utf8(self.string_bytes()?.into()).map_err(|_| {
+            damaged(
+                self.file,
+                format_args!("the string at byte {start} is not UTF-8"),
+            )
+        })
     }
 
     fn count(&mut self) -> Result<u64> {
@@ -87,38 +118,48 @@ impl Reader<'_> {
         Ok(count)
     }
 
-    fn scalar(&mut self, kind: u64) -> Result<Value> {
-        Ok(match kind {
-            0 | 2 | 4 => self.unsigned(1 << (kind / 2))?.into(),
-            1 | 3 | 5 => self.signed(1 << (kind / 2))?.into(),
-            6 => f32::from_bits(self.unsigned(4)? as u32).into(),
-            7 => (self.unsigned(1)? != 0).into(),
-            8 => self.text()?.into(),
-            10 => self.unsigned(8)?.into(),
-            11 => self.signed(8)?.into(),
-            12 => f64::from_bits(self.unsigned(8)?).into(),
-            ARRAY => return Err(damaged(self.file, "it has a list within a list")),
+    fn scalar(&mut self, value_type: u64) -> Result<Value> {
+        Ok(match value_type {
+            value_type::UINT8 => self.unsigned(1)?.into(),
+            value_type::UINT16 => self.unsigned(2)?.into(),
+            value_type::UINT32 => self.unsigned(4)?.into(),
+            value_type::UINT64 => self.unsigned(8)?.into(),
+            value_type::INT8 => self.signed(1)?.into(),
+            value_type::INT16 => self.signed(2)?.into(),
+            value_type::INT32 => self.signed(4)?.into(),
+            value_type::INT64 => self.signed(8)?.into(),
+            value_type::FLOAT32 => f32::from_bits(self.unsigned(4)? as u32).into(),
+            value_type::FLOAT64 => f64::from_bits(self.unsigned(8)?).into(),
+            value_type::BOOL => (self.unsigned(1)? != 0).into(),
+            value_type::STRING => self.string()?.into(),
+            value_type::ARRAY => return Err(damaged(self.file, "it has a list within a list")),
             _ => {
-                return Err(damaged(
-                    self.file,
-                    format_args!("a value has the unknown type {kind}"),
-                ));
+                let cause = format!("a value has the unknown type {value_type}");
+                return Err(damaged(self.file, cause));
             }
         })
     }
 
-    fn value(&mut self) -> Result<Value> {
-        match self.unsigned(4)? {
-            ARRAY => {
-                let kind = self.unsigned(4)?;
-                (0..self.count()?).map(|_| self.scalar(kind)).collect()
-            }
-            kind => self.scalar(kind),
+    fn value(&mut self, key: &str) -> Result<Value> {
+        let value_type = self.unsigned(4)?;
+        if value_type != value_type::ARRAY {
+            return self.scalar(value_type);
         }
+        let item_type = self.unsigned(4)?;
+        let holds_raw_bytes = item_type == value_type::STRING && RAW_BYTE_KEYS.contains(&key);
+        let mut items = Vec::new();
+        for _ in 0..self.count()? {
+            if holds_raw_bytes {
+                items.push(String::from_utf8_lossy(self.string_bytes()?).into());
+            } else {
+                items.push(self.scalar(item_type)?);
+            }
+        }
+        Ok(Value::Array(items))
     }
 
-    fn entry(&mut self) -> Result<Entry> {
-        let name = self.text()?;
+    fn tensor_info(&mut self) -> Result<TensorInfo> {
+        let name = self.string()?;
         let rank = self.unsigned(4)?;
         let shape: Vec<_> = (0..rank.min(4))
             .map(|_| Ok(self.unsigned(8)? as usize))
@@ -132,53 +173,57 @@ impl Reader<'_> {
                 format_args!("{name:.80?} has {rank} dimensions and {len} values"),
             ));
         }
-        Ok(Entry {
+        Ok(TensorInfo {
             name,
             shape: shape.into_iter().rev().collect(),
-            kind: self.unsigned(4)?,
+            ggml_type: self.unsigned(4)?,
             offset: self.unsigned(8)?,
         })
     }
 }
 
-pub fn read(file: &File) -> Result<Header> {
-    let mut reader = Reader {
+pub fn read(file: &File) -> Result<GgufHeader> {
+    let mut reader = HeaderReader {
         file,
         bytes: Vec::new(),
-        at: 0,
+        position: 0,
         values_left: MAX_VALUES,
     };
     if reader.take(4)? != b"GGUF" {
         return Err(damaged(file, "it does not begin with GGUF"));
     }
     let version = reader.unsigned(4)?;
-    let tensors = reader.unsigned(8)?;
+    let num_tensors = reader.unsigned(8)?;
     if !(2..=3).contains(&version) {
         return Err(damaged(
             file,
             format_args!("its version is {version}, and only little-endian 2 and 3 are known"),
         ));
     }
-    if tensors > MAX_TENSORS {
+    if num_tensors > MAX_TENSORS {
         return Err(damaged(
             file,
-            format_args!("it has {tensors} tensors, and the limit is {MAX_TENSORS}"),
+            format_args!("it has {num_tensors} tensors, and the limit is {MAX_TENSORS}"),
         ));
     }
-    let metadata: Map<_, _> = (0..reader.count()?)
-        .map(|_| Ok((reader.text()?, reader.value()?)))
-        .collect::<Result<_>>()?;
-    let mut entries: Vec<_> = (0..tensors)
-        .map(|_| reader.entry())
-        .collect::<Result<_>>()?;
+    let mut metadata = Map::new();
+    for _ in 0..reader.count()? {
+        let key = reader.string()?;
+        let value = reader.value(&key)?;
+        metadata.insert(key, value);
+    }
+    let mut tensors = Vec::new();
+    for _ in 0..num_tensors {
+        tensors.push(reader.tensor_info()?);
+    }
     let alignment = metadata
         .get("general.alignment")
-        .map_or(Some(32), Value::as_u64);
-    let data =
-        alignment.and_then(|alignment| (reader.at as u64).checked_next_multiple_of(alignment));
-    let data = data.ok_or_else(|| damaged(file, "general.alignment is not a number above 0"))?;
-    entries
-        .iter_mut()
-        .for_each(|entry| entry.offset = entry.offset.saturating_add(data));
-    Ok(Header { metadata, entries })
+        .map_or(Some(DEFAULT_ALIGNMENT), Value::as_u64);
+    let data_start = alignment
+        .and_then(|alignment| (reader.position as u64).checked_next_multiple_of(alignment))
+        .ok_or_else(|| damaged(file, "general.alignment is not a number above 0"))?;
+    for tensor in &mut tensors {
+        tensor.offset = tensor.offset.saturating_add(data_start);
+    }
+    Ok(GgufHeader { metadata, tensors })
 }

@@ -46,8 +46,8 @@ impl Gguf {
         let family = config::Family::of(&metadata)?;
         let mut stored = Vec::new();
         for (file, header) in parts.iter().zip(headers) {
-            for entry in header.entries {
-                stored.push(tensors::locate(file, entry)?);
+            for info in header.tensors {
+                stored.push(tensors::locate(file, info)?);
             }
         }
         let config = family.config(&metadata, &stored)?;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ops::{Float, Result, bail};
 
 use super::config::Family;
-use super::header::{Entry, damaged};
+use super::header::{TensorInfo, damaged};
 use crate::Config;
 use crate::file::File;
 use crate::formats::BLOCK_TYPES;
@@ -15,7 +15,11 @@ use crate::tensor::{Dtype, Tensor};
 /// With each expert's counted.
 const MAX_TENSORS: usize = 1 << 18;
 
-const REFUSED: [(u64, &str); 16] = [
+const GGML_F32: u64 = 0;
+const GGML_F16: u64 = 1;
+const GGML_BF16: u64 = 30;
+
+const UNSUPPORTED_TYPES: [(u64, &str); 16] = [
     (9, "Q8_1"),
     (10, "Q2_K"),
     (11, "Q3_K"),
@@ -34,47 +38,52 @@ const REFUSED: [(u64, &str); 16] = [
     (42, "Q2_0"),
 ];
 
-pub fn locate(
-    file: &Arc<File>,
-    Entry {
+/// A quantized tensor's last dimension becomes a number of bytes.
+pub fn locate(file: &Arc<File>, info: TensorInfo) -> Result<Tensor> {
+    let TensorInfo {
         name,
         mut shape,
-        kind,
+        ggml_type,
         offset,
-    }: Entry,
-) -> Result<Tensor> {
-    let last = shape.len() - 1;
-    let dtype = match (
-        kind,
-        BLOCK_TYPES.into_iter().find(|(number, _)| *number == kind),
-    ) {
-        (0, _) => Dtype::Float(Float::F32),
-        (1, _) => Dtype::Float(Float::F16),
-        (30, _) => Dtype::Float(Float::Bf16),
-        (_, Some((_, blocks))) if shape[last].is_multiple_of(blocks.weights) => {
-            shape[last] = shape[last] / blocks.weights * blocks.bytes;
-            Dtype::Other(blocks.name)
+    } = info;
+    let dtype = match ggml_type {
+        GGML_F32 => Dtype::Float(Float::F32),
+        GGML_F16 => Dtype::Float(Float::F16),
+        GGML_BF16 => Dtype::Float(Float::Bf16),
+        _ => {
+            let Some((_, block)) = BLOCK_TYPES.into_iter().find(|(id, _)| *id == ggml_type) else {
+                bail!(
+                    "unknown-format",
+                    "{name:.80?} in {} is {}, which is not supported; use a file of 4 bits or \
+                     more, such as Q4_K_M",
+                    file.name,
+                    unsupported_type_name(ggml_type)
+                );
+            };
+            let last = shape.len() - 1;
+            if !shape[last].is_multiple_of(block.weights) {
+                return Err(damaged(
+                    file,
+                    format_args!("the rows of {name:.80?} end within a block"),
+                ));
+            }
+            shape[last] = shape[last] / block.weights * block.bytes;
+            Dtype::Other(block.name)
         }
-        (_, Some(_)) => {
-            return Err(damaged(
-                file,
-                format_args!("the rows of {name:.80?} end within a block"),
-            ));
-        }
-        (_, None) => bail!(
-            "unknown-format",
-            "{name:.80?} in {} is {}, which is not supported; use a file of 4 bits or more, such \
-             as Q4_K_M",
-            file.name,
-            REFUSED
-                .iter()
-                .find(|(number, _)| *number == kind)
-                .map_or(format!("of type {kind}"), |(_, name)| (*name).into())
-        ),
     };
     let tensor = Tensor::new(name, dtype, shape, file.clone(), offset);
-    file.expect_len(offset.saturating_add((tensor.len() * dtype.bytes()) as u64))
-        .map(|()| tensor)
+    file.expect_len(offset.saturating_add((tensor.len() * dtype.bytes()) as u64))?;
+    Ok(tensor)
+}
+
+fn unsupported_type_name(ggml_type: u64) -> String {
+    match UNSUPPORTED_TYPES
+        .into_iter()
+        .find(|(id, _)| *id == ggml_type)
+    {
+        Some((_, name)) => name.into(),
+        None => format!("of type {ggml_type}"),
+    }
 }
 
 fn within_layer(family: &Family, module: &str) -> Option<&'static str> {

@@ -5,22 +5,30 @@ use ops::{Result, Role, Source};
 
 use crate::fuzz;
 
-fn long(number: u64) -> Vec<u8> {
+fn u64_bytes(number: u64) -> Vec<u8> {
     number.to_le_bytes().into()
 }
 
-fn word(number: u32) -> Vec<u8> {
+fn u32_bytes(number: u32) -> Vec<u8> {
     number.to_le_bytes().into()
 }
 
 fn text(text: &str) -> Vec<u8> {
-    [long(text.len() as u64), text.into()].concat()
+    [u64_bytes(text.len() as u64), text.into()].concat()
 }
 
-fn file() -> Vec<u8> {
-    let number = |value| [word(4), word(value)].concat();
-    let string = |value| [word(8), text(value)].concat();
-    let list = |kind, items: [Vec<u8>; 3]| [word(9), word(kind), long(3), items.concat()].concat();
+fn valid_file() -> Vec<u8> {
+    let number = |value| [u32_bytes(4), u32_bytes(value)].concat();
+    let string = |value| [u32_bytes(8), text(value)].concat();
+    let list = |type_id, items: [Vec<u8>; 3]| {
+        [
+            u32_bytes(9),
+            u32_bytes(type_id),
+            u64_bytes(3),
+            items.concat(),
+        ]
+        .concat()
+    };
     let metadata = [
         ("general.architecture", string("llama")),
         ("general.alignment", number(8)),
@@ -29,7 +37,7 @@ fn file() -> Vec<u8> {
         ("llama.block_count", number(1)),
         ("tokenizer.ggml.model", string("llama")),
         ("tokenizer.ggml.tokens", list(8, ["a", "é", "aé"].map(text))),
-        ("tokenizer.ggml.scores", list(6, [0, 0, 0].map(word))),
+        ("tokenizer.ggml.scores", list(6, [0, 0, 0].map(u32_bytes))),
         ("tokenizer.ggml.bos_token_id", number(2)),
     ];
     let tensors = [
@@ -40,9 +48,9 @@ fn file() -> Vec<u8> {
     ];
     let mut bytes = [
         b"GGUF".into(),
-        word(3),
-        long(tensors.len() as u64),
-        long(metadata.len() as u64),
+        u32_bytes(3),
+        u64_bytes(tensors.len() as u64),
+        u64_bytes(metadata.len() as u64),
     ]
     .concat();
     bytes.extend(
@@ -50,15 +58,15 @@ fn file() -> Vec<u8> {
             .into_iter()
             .flat_map(|(key, value)| [text(key), value].concat()),
     );
-    for (name, shape, kind) in tensors {
-        let sizes = shape.iter().flat_map(|&size| long(size)).collect();
+    for (name, shape, type_id) in tensors {
+        let sizes = shape.iter().flat_map(|&size| u64_bytes(size)).collect();
         bytes.extend(
             [
                 text(name),
-                word(shape.len() as u32),
+                u32_bytes(shape.len() as u32),
                 sizes,
-                word(kind),
-                long(0),
+                u32_bytes(type_id),
+                u64_bytes(0),
             ]
             .concat(),
         );
@@ -95,21 +103,46 @@ fn load(path: &std::path::Path, bytes: &[u8], hub: &HubSettings) -> Result<()> {
 }
 
 #[test]
+fn only_tokens_may_be_invalid_utf8() {
+    let folder = tempfile::tempdir().unwrap();
+    let load_with_invalid = |string: &str| {
+        let mut bytes = valid_file();
+        let encoded = text(string);
+        let start = bytes
+            .windows(encoded.len())
+            .position(|window| window == encoded)
+            .unwrap();
+        bytes[start + encoded.len() - 1] = 0xff;
+        load(
+            &folder.path().join("a.gguf"),
+            &bytes,
+            &HubSettings::from_env(),
+        )
+    };
+    load_with_invalid("aé").unwrap();
+    for string in ["llama", "general.alignment", "token_embd.weight"] {
+        let error = load_with_invalid(string).unwrap_err();
+        assert!(error.message.contains("is not UTF-8"), "{error}");
+    }
+}
+
+#[test]
 fn mutations_never_panic() {
     let folder = tempfile::tempdir().unwrap();
     let hub = HubSettings::from_env();
     let path = folder.path().join("a.gguf");
-    load(&path, &file(), &hub).unwrap();
+    load(&path, &valid_file(), &hub).unwrap();
     fuzz(20_000, |random| {
-        let mut bytes = file();
+        let mut bytes = valid_file();
         let header = bytes.len() - 600;
         for _ in 0..random.usize(1..3) {
-            let at = random.usize(..header);
+            let position = random.usize(..header);
             match random.u8(..4) {
-                0 => bytes[at] = random.u8(..),
-                1 => bytes[at] = random.u8(..40),
-                2 => bytes[at..at + 8].copy_from_slice(&long(random.u64(..) >> random.u8(..64))),
-                _ => bytes[at..at + 8].fill(255 * random.u8(..2)),
+                0 => bytes[position] = random.u8(..),
+                1 => bytes[position] = random.u8(..40),
+                2 => bytes[position..position + 8]
+                    .copy_from_slice(&u64_bytes(random.u64(..) >> random.u8(..64))),
+                _ => bytes[position..position + 8].fill(255 * random.u8(..2)),
             }
         }
         bytes.truncate(random.usize(..20 * bytes.len()));

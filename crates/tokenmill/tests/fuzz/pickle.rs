@@ -117,7 +117,7 @@ fn archive(pickle: &[u8]) -> Vec<u8> {
     zip.finish().unwrap().into_inner()
 }
 
-fn sequence(pickle: &[u8]) -> Vec<u8> {
+fn legacy_file(pickle: &[u8]) -> Vec<u8> {
     [
         &b"K\x01.K\x02.}."[..],
         pickle,
@@ -142,36 +142,55 @@ fn load(folder: &Path, file: &[u8], hub: &HubSettings) -> Result<[Vec<f32>; 2]> 
 
 fn mutate(bytes: &mut Vec<u8>, random: &mut Rng) {
     for _ in 0..random.usize(1..4) {
-        let at = random.usize(..bytes.len());
-        let from = random.usize(..bytes.len());
+        let position = random.usize(..bytes.len());
+        let source = random.usize(..bytes.len());
         let numbers: Vec<_> = (1..bytes.len())
-            .filter(|&at| bytes[at - 1] == b'K')
+            .filter(|&index| bytes[index - 1] == b'K')
             .collect();
         match (random.u8(..7), random.choice(numbers)) {
-            (0, Some(at)) => bytes[at] = random.u8(..20),
-            (1, Some(at)) => drop(
-                bytes.splice(
-                    at - 1..=at,
-                    [0x8a, 8]
-                        .into_iter()
-                        .chain((random.u64(..) >> random.u8(..64)).to_le_bytes()),
-                ),
-            ),
-            (2, _) => bytes[at] = random.u8(..),
-            (3, _) => bytes.insert(
-                at,
-                random
+            (0, Some(number)) => bytes[number] = random.u8(..20),
+            (1, Some(number)) => {
+                let large = random.u64(..) >> random.u8(..64);
+                let long1 = [&[0x8a, 8][..], &large.to_le_bytes()].concat();
+                bytes.splice(number - 1..=number, long1);
+            }
+            (2, _) => bytes[position] = random.u8(..),
+            (3, _) => {
+                let opcode = random
                     .choice(*b"()}]tuesabRQN0hq\x85\x86\x81\x93\x94")
-                    .unwrap(),
-            ),
-            (4, _) => drop(bytes.splice(at..at, [b'h', random.u8(1..3)])),
-            (5, _) => drop(bytes.splice(
-                at..at,
-                bytes[from..bytes.len().min(from + random.usize(..200))].to_vec(),
-            )),
-            _ => drop(bytes.drain(at.max(1)..bytes.len().min(at.max(1) + random.usize(..30)))),
+                    .unwrap();
+                bytes.insert(position, opcode);
+            }
+            (4, _) => {
+                let memo_lookup = [b'h', random.u8(1..3)];
+                bytes.splice(position..position, memo_lookup);
+            }
+            (5, _) => {
+                let end = bytes.len().min(source + random.usize(..200));
+                let copy = bytes[source..end].to_vec();
+                bytes.splice(position..position, copy);
+            }
+            _ => {
+                let start = position.max(1);
+                let end = bytes.len().min(start + random.usize(..30));
+                bytes.drain(start..end);
+            }
         }
     }
+}
+
+#[test]
+fn strings_must_be_utf8_but_bytes_need_not() {
+    let folder = tempfile::tempdir().unwrap();
+    let load_with_entry = |value: &[u8]| {
+        let mut pickle = state_dict();
+        let stop = pickle.pop().unwrap();
+        pickle.extend([&text("extra"), value, b"s", &[stop]].concat());
+        load(folder.path(), &archive(&pickle), &HubSettings::from_env())
+    };
+    load_with_entry(b"C\x01\xff").unwrap();
+    let error = load_with_entry(b"\x8c\x01\xff").unwrap_err();
+    assert!(error.message.contains("is not UTF-8"), "{error}");
 }
 
 #[test]
@@ -185,7 +204,7 @@ fn both_containers_give_the_same_weights() {
         [stored[2], stored[1], 4.0 * stored[1]]
     );
     assert_eq!(
-        load(folder.path(), &sequence(&state_dict()), &hub).unwrap(),
+        load(folder.path(), &legacy_file(&state_dict()), &hub).unwrap(),
         [dense, quantized]
     );
 }
@@ -195,7 +214,7 @@ fn mutations_never_panic() {
     let folder = tempfile::tempdir().unwrap();
     let hub = HubSettings::from_env();
     fuzz(20_000, |random| {
-        let container = if random.bool() { archive } else { sequence };
+        let container = if random.bool() { archive } else { legacy_file };
         let mut pickle = state_dict();
         let damages_container = random.u8(..4) == 0;
         if !damages_container {
