@@ -5,8 +5,9 @@ use std::sync::OnceLock;
 
 use bytemuck::cast_slice_mut;
 use ops::{
-    Addend, Attention, Backend, Batch, CacheSpec, Device, GatedDeltaNet, Mlp, Moe, Norm,
-    Projection, Rank, Result, Rope, SamplerOutput, SamplingMetadata, Stored,
+    Addend, Attention, Backend, Batch, CacheSpec, ColumnNorm, Device, GatedDeltaNet, LinearInput,
+    Mamba2, Mlp, Moe, MoeWorkspace, Norm, Projection, Rank, Result, Rope, SamplerOutput,
+    SamplingMetadata, ShortConv, Stored,
 };
 
 use crate::attention::{Layer, partial_bytes};
@@ -17,9 +18,10 @@ use crate::level::with_simd;
 use crate::memory::{Mapping, Tensor};
 use crate::packed::Packed;
 use crate::project::{Group, Linear, Part, project};
+use crate::recurrent::{self, Recurrent};
 use crate::simd::{LANES, Simd};
 use crate::workers::Workers;
-use crate::{Arena, Level, Peers, delta, rowwise, sample};
+use crate::{Arena, Level, Peers, rowwise, sample};
 
 pub struct Settings {
     pub level: Level,
@@ -125,6 +127,20 @@ impl Cpu {
                 linear.parts[0].column..linear.parts[linear.parts.len() - 1].columns().end
             });
         }
+    }
+
+    fn recurrent(
+        &mut self,
+        layer: &impl Recurrent,
+        batch: &Batch,
+        projected: &Tensor,
+        cache: &mut Cache,
+        out: &mut Tensor,
+    ) {
+        let rank = self.rank();
+        let columns =
+            recurrent::forward(&mut self.workers, layer, rank, batch, projected, cache, out);
+        self.exchange(out, |_| columns.clone());
     }
 
     /// Calls `run` on each row of `out`, with `lines` vectors of space.
@@ -243,10 +259,17 @@ impl Backend for Cpu {
         });
     }
 
-    fn select_columns(&mut self, x: &Tensor, columns: Range<usize>, out: &mut Tensor) {
-        out.reshape(x.rows, columns.len());
+    fn select_columns(
+        &mut self,
+        x: &Tensor,
+        rows: Option<&[u32]>,
+        columns: Range<usize>,
+        out: &mut Tensor,
+    ) {
+        out.reshape(rows.map_or(x.rows, <[u32]>::len), columns.len());
         self.for_each_row(out, 0, |row, values, _| {
-            values.copy_from_slice(&x.row(row)[columns.clone()])
+            let source = rows.map_or(row, |rows| rows[row] as usize);
+            values.copy_from_slice(&x.row(source)[columns.clone()]);
         });
     }
 
@@ -270,6 +293,16 @@ impl Backend for Cpu {
         self.for_each_row(out, 0, |row, values, _| {
             for (index, part) in values.chunks_mut(x.columns).enumerate() {
                 part.copy_from_slice(x.row(row * count + index));
+                with_simd!(level, s => s.enter(#[inline(always)] || rowwise::normalize(s, norm, part)));
+            }
+        });
+    }
+
+    fn norm_columns(&mut self, x: &mut Tensor, norms: &[ColumnNorm<Self>]) {
+        let level = self.settings.level;
+        self.for_each_row(x, 0, |_, values, _| {
+            for ColumnNorm { columns, norm } in norms {
+                let part = &mut values[columns.clone()];
                 with_simd!(level, s => s.enter(#[inline(always)] || rowwise::normalize(s, norm, part)));
             }
         });
@@ -401,25 +434,46 @@ impl Backend for Cpu {
         cache: &mut Cache,
         out: &mut Tensor,
     ) {
-        out.reshape(projected.rows, delta.heads.value * delta.heads.value_dim);
-        let rank = self.rank();
-        let columns = delta::recur(&mut self.workers, delta, rank, batch, projected, cache, out);
-        self.exchange(out, |_| columns.clone());
+        self.recurrent(delta, batch, projected, cache, out);
+    }
+
+    fn mamba2(
+        &mut self,
+        mamba2: &Mamba2<Self>,
+        batch: &Batch,
+        projected: &Tensor,
+        cache: &mut Cache,
+        out: &mut Tensor,
+    ) {
+        self.recurrent(mamba2, batch, projected, cache, out);
+    }
+
+    fn short_conv(
+        &mut self,
+        conv: &ShortConv<Self>,
+        batch: &Batch,
+        projected: &Tensor,
+        cache: &mut Cache,
+        out: &mut Tensor,
+    ) {
+        self.recurrent(conv, batch, projected, cache, out);
     }
 
     fn moe(
         &mut self,
-        x: &Tensor,
-        norm: &Norm<Self>,
         experts: &Moe<Self>,
-        scratch: [&mut Tensor; 2],
+        router_input: LinearInput<Self>,
+        expert_input: LinearInput<Self>,
+        workspace: MoeWorkspace<Tensor>,
         out: &mut Tensor,
     ) {
-        let [inner, update] = scratch;
+        let x = expert_input.x;
+        let inner = workspace.intermediate;
+        let update = workspace.expert_outputs;
         let mut assigned = std::mem::take(&mut self.assigned);
         self.linear(
-            x,
-            experts.router_norm.as_ref().or(Some(norm)),
+            router_input.x,
+            router_input.norm,
             &experts.router,
             experts.experts.len(),
             inner,
@@ -451,7 +505,7 @@ impl Backend for Cpu {
             let input = Input {
                 tensor: x,
                 subset: Some(&subset),
-                norm: Some(norm),
+                norm: expert_input.norm,
             };
             self.apply(
                 input,

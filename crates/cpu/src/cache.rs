@@ -6,12 +6,12 @@
 //! as they are read.
 
 use bytemuck::{cast, cast_slice_mut};
-use ops::{BLOCK_TOKENS, CacheSpec, Float, GatedDeltaNet, MAX_HEAD_DIM, Pages, Result};
+use ops::{BLOCK_TOKENS, CacheSpec, Float, MAX_HEAD_DIM, Pages, Result};
 
+use crate::Level;
 use crate::layout::Codec;
 use crate::memory::Mapping;
 use crate::simd::{LANES, LINE};
-use crate::{Cpu, Level};
 
 pub struct Cache {
     pub(crate) spec: CacheSpec,
@@ -48,13 +48,13 @@ impl Cache {
 
     /// One head's part of a state. `head` counts from this rank's first.
     #[inline]
-    pub(crate) fn cell(&self, state: &[u32], delta: &GatedDeltaNet<Cpu>, head: usize) -> *mut u8 {
-        let (first, per_block) = self.spec.cells(delta.layer);
-        let bytes = delta.heads.cell_bytes();
+    pub(crate) fn cell(&self, state: &[u32], layer: usize, head: usize) -> *mut u8 {
+        let cells = self.spec.cells(layer);
+        let index = cells.first + head;
         self.within(
-            state[(first + head) / per_block],
-            (first + head) % per_block * bytes,
-            bytes,
+            state[index / cells.per_block],
+            index % cells.per_block * cells.stride,
+            cells.stride,
         )
     }
 

@@ -74,7 +74,10 @@ pub fn route(logits: &Tensor, experts: &Moe<Cpu>, assigned: &mut Vec<Assigned>) 
             (false, Scoring::Sigmoid { .. }) => 1.0,
         };
         for expert in chosen {
-            let gain = experts.gains.as_ref().map_or(1.0, |gains| gains[expert]);
+            let gain = experts
+                .expert_scales
+                .as_ref()
+                .map_or(1.0, |gains| gains[expert]);
             assigned[expert].rows.push(row as u32);
             assigned[expert].weights.push(weights[expert] / mass * gain);
         }
@@ -83,7 +86,12 @@ pub fn route(logits: &Tensor, experts: &Moe<Cpu>, assigned: &mut Vec<Assigned>) 
 
 /// Each expert's weight, and what it is chosen by.
 fn score(logits: &[f32], scoring: &Scoring<Cpu>) -> (Vec<f32>, Vec<f32>) {
-    let Scoring::Sigmoid { bias, groups, kept } = scoring else {
+    let Scoring::Sigmoid {
+        correction_bias: bias,
+        n_group: groups,
+        topk_group: kept,
+    } = scoring
+    else {
         let peak = logits.iter().copied().fold(f32::MIN, f32::max);
         return (
             logits.iter().map(|logit| (logit - peak).exp()).collect(),

@@ -39,7 +39,7 @@ pub fn normalize<S: Simd>(s: S, norm: &Norm<Cpu>, values: &mut [f32]) {
         0.0
     };
     let factor = 1.0 / (moment(s, values, mean, true) / len + norm.epsilon).sqrt();
-    let one = if norm.kind == NormKind::RmsFromOne {
+    let one = if norm.kind == NormKind::GemmaRms {
         1.0
     } else {
         0.0
@@ -80,11 +80,15 @@ pub fn activate<S: Simd>(s: S, activation: Activation, x: S::V) -> S::V {
     // distribution.
     let odd_powers: &[f32] = match activation {
         Activation::Relu => return s.max(s.splat(0.0), x),
+        Activation::ReluSquared => {
+            let positive = s.max(s.splat(0.0), x);
+            return s.mul(positive, positive);
+        }
         Activation::Silu => return s.logistic(x, x),
         Activation::Sigmoid => return s.logistic(s.splat(1.0), x),
-        Activation::Clamped { slope, limit } => {
+        Activation::SwigluOai { alpha, limit } => {
             let x = s.min(s.splat(limit), x);
-            return s.logistic(x, s.mul(x, s.splat(slope)));
+            return s.logistic(x, s.mul(x, s.splat(alpha)));
         }
         Activation::GeluTanh => &[0.071_354_816, 1.595_769_2],
         Activation::Gelu => &[
@@ -107,7 +111,7 @@ pub fn activate<S: Simd>(s: S, activation: Activation, x: S::V) -> S::V {
 #[inline(always)]
 pub fn gated<S: Simd>(s: S, activation: Activation, x: S::V) -> S::V {
     match activation {
-        Activation::Clamped { limit, .. } => s.add(
+        Activation::SwigluOai { limit, .. } => s.add(
             s.max(s.splat(-limit), s.min(s.splat(limit), x)),
             s.splat(1.0),
         ),

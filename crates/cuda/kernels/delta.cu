@@ -4,7 +4,7 @@
 // holds the matrix, and then the rows that the convolution still sees.
 
 constexpr u32 KEYS = (KEY_DIM + 15) / 16 * 16, VALUES = (VALUE_DIM + 15) / 16 * 16, CHANNELS = 2 * KEYS + VALUES;
-constexpr u32 THREADS = 4 * VALUES, EACH = KEYS / 4, HISTORY = (TAPS - 1) * CHANNELS, CELL = KEY_DIM * VALUES + HISTORY;
+constexpr u32 THREADS = 4 * VALUES, EACH = KEYS / 4, HISTORY = (TAPS - 1) * CHANNELS;
 
 DEVICE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 
@@ -16,7 +16,7 @@ KERNEL(recur, Recur, THREADS) {
     const u32 keys = job.key_heads * KEY_DIM, values = job.value_heads * VALUE_DIM, gates = 2 * keys + values;
     auto cell_of = [&](const u32* state) {
         u32 cell = job.first_cell + blockIdx.y;
-        return (float*)(job.cache + state[cell / job.cells_per_block] * job.block_bytes) + cell % job.cells_per_block * CELL;
+        return (float*)(job.cache + state[cell / job.cells_per_block] * job.block_bytes + cell % job.cells_per_block * job.cell_stride);
     };
     const float* before = passage.before ? cell_of(passage.before) : nullptr;
     float matrix[EACH];

@@ -36,6 +36,7 @@ DEVICE float activate(const Ending& ending, float x) {
     if (activation == ACTIVATION_SILU) return x / (1 + fast_exp2(-LOG2_E * x));
     if (activation == ACTIVATION_GELU) return 0.5f * x * (1 + erff(0.70710678f * x));
     if (activation == ACTIVATION_GELU_TANH) return x / (1 + fast_exp2(-LOG2_E * x * (1.5957692f + 0.071354816f * x * x)));
+    if (activation == ACTIVATION_RELU_SQUARED) return x < 0 ? 0 : x * x;
     return x < 0 ? 0 : x;
 }
 

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use ops::{
-    Attention, AttentionSpec, BLOCK_TOKENS, Batch, CacheSpec, Device, Float, GatedDeltaHeads, Keys,
-    Result, Slice,
+    Attention, AttentionSpec, BLOCK_TOKENS, Batch, CacheSpec, Device, Float, GatedDeltaHeads,
+    HeadShard, KvSource, Result, Slice, StateSpec,
 };
 
 use crate::jobs::{Address, Attend, Pages, Remember, Span, View, WIDEST_TILED_HEAD};
@@ -27,7 +27,7 @@ pub struct Cache {
     pub(crate) spec: CacheSpec,
     pub(crate) region: Region,
     kernels: Vec<(AttentionSpec, Kernels)>,
-    pub(crate) recur: Option<Kernel>,
+    pub(crate) recur: Vec<(GatedDeltaHeads, Kernel)>,
 }
 
 /// For one kind of page.
@@ -82,22 +82,22 @@ impl Cuda {
                 kernels.push((paging, self.attention_kernels(paging, spec.float)?));
             }
         }
-        let recur = spec.recurrent.map(
-            |GatedDeltaHeads {
-                 key_dim,
-                 value_dim,
-                 conv_kernel_size: taps,
-                 ..
-             }| {
-                self.mixing_kernels(Program::Recur {
-                    key_dim,
-                    value_dim,
-                    taps,
-                })?("recur", 4 * value_dim.next_multiple_of(16) as u32, 0)
-            },
-        );
+        let mut recur = Vec::new();
+        for state in spec.state_specs() {
+            if let StateSpec::GatedDeltaNet(heads) = state
+                && recur.iter().all(|(known, _)| *known != heads)
+            {
+                let kernel = self.mixing_kernels(Program::Recur {
+                    key_dim: heads.key_dim,
+                    value_dim: heads.value_dim,
+                    taps: heads.conv_kernel_size,
+                })?;
+                let threads = 4 * heads.value_dim.next_multiple_of(16) as u32;
+                recur.push((heads, kernel("recur", threads, 0)?));
+            }
+        }
         Ok(Cache {
-            recur: recur.transpose()?,
+            recur,
             spec: spec.clone(),
             region: self.memory.take(blocks * spec.block_bytes)?,
             kernels,
@@ -106,9 +106,7 @@ impl Cuda {
 
     fn attention_kernels(
         &mut self,
-        AttentionSpec {
-            heads, is_latent, ..
-        }: AttentionSpec,
+        AttentionSpec { heads, is_mla, .. }: AttentionSpec,
         cache: Float,
     ) -> Result<Kernels> {
         let (dim, kernel) = (
@@ -116,7 +114,7 @@ impl Cuda {
             self.mixing_kernels(Program::Attend {
                 dim: heads.dim,
                 cache,
-                is_latent,
+                is_mla,
             })?,
         );
         // The queries and two pages, or the queries, two narrow pages and a widened one.
@@ -147,7 +145,7 @@ impl Cuda {
     }
 
     fn stage(&mut self, attention: &Attention<Self>, batch: &Batch, cache: &Cache) -> &Staged {
-        let group = cache.spec.pages(attention.layer).group;
+        let group = cache.spec.pages(attention.cache_layer).group;
         let is_known = |staged: &Staged| {
             staged.group == (cache.region.address, group)
                 && staged.slices.len() == batch.slices.len()
@@ -219,12 +217,12 @@ impl Cuda {
 
     fn pages(&self, attention: &Attention<Self>, cache: &Cache) -> Pages {
         let spec = &cache.spec;
-        let (queries, kv) = attention.heads.shard(self.rank());
+        let HeadShard { query: queries, kv } = attention.heads.shard(self.rank());
         let [key_scale, value_scale] = attention.kv_scales.as_ref().map_or([0; 2], |scales| {
-            scales.each_ref().map(|scale| scale.address)
+            [scales.k_scale.address, scales.v_scale.address]
         });
         Pages {
-            first: cache.region.address + spec.pages(attention.layer).offset as u64,
+            first: cache.region.address + spec.pages(attention.cache_layer).offset as u64,
             block_bytes: spec.block_bytes as u64,
             key_scale,
             value_scale,
@@ -244,15 +242,14 @@ impl Cuda {
         cache: &Cache,
     ) {
         let heads = attention.heads;
-        let (queries, kv) = attention.heads.shard(self.rank());
-        let [query_norm, key_norm, value_norm] = attention
-            .norms
-            .each_ref()
-            .map(|norm| backend::norm(norm.as_ref()));
-        let kinds = match attention.keys {
-            Keys::Shared => 0,
-            Keys::Latent => 1,
-            Keys::Own => 2,
+        let HeadShard { query: queries, kv } = attention.heads.shard(self.rank());
+        let query_norm = backend::norm(attention.q_norm.as_ref());
+        let key_norm = backend::norm(attention.k_norm.as_ref());
+        let value_norm = backend::norm(attention.v_norm.as_ref());
+        let kinds = match attention.kv_source {
+            KvSource::Shared => 0,
+            KvSource::Mla => 1,
+            KvSource::Own => 2,
         };
         let job = Remember {
             qkv: qkv.view(),
@@ -268,7 +265,7 @@ impl Cuda {
             kinds: kinds as u32,
         };
         self.queue.launch(
-            cache.kernels(attention.layer).remember,
+            cache.kernels(attention.cache_layer).remember,
             [qkv.rows, (queries.len() + kinds * kv.len()).div_ceil(4), 1],
             job,
         );
@@ -283,9 +280,9 @@ impl Cuda {
         out: View,
     ) {
         let heads = attention.heads;
-        let kv = attention.heads.shard(self.rank()).1;
-        let window = cache.spec.pages(attention.layer).spec.window;
-        let own = cache.kernels(attention.layer);
+        let kv = attention.heads.shard(self.rank()).kv;
+        let window = cache.spec.pages(attention.cache_layer).spec.window;
+        let own = cache.kernels(attention.cache_layer);
         let job = Attend {
             qkv,
             out,

@@ -7,9 +7,10 @@ use std::sync::Arc;
 
 use bytemuck::cast_slice;
 use ops::{
-    Addend, Attention, Backend, Batch, CacheSpec, Device, Epilogue, Float, GatedDeltaNet,
-    LengthRule, Moe, Norm, NormKind, Offload, PENDING, Projection, Rank, Result, Rope,
-    SamplerOutput, SamplingMetadata, Stored,
+    Addend, Attention, Backend, Batch, CacheSpec, ColumnNorm, Device, Epilogue, Float,
+    GatedDeltaNet, LengthRule, LinearInput, Mamba2, Moe, MoeWorkspace, Norm, NormKind, Offload,
+    PENDING, Projection, Rank, Result, Rope, SamplerOutput, SamplingMetadata, ShortConv, Stored,
+    error,
 };
 
 use crate::attention::{Cache, Staged};
@@ -76,7 +77,7 @@ pub fn norm(norm: Option<&Norm<Cuda>>) -> jobs::Norm {
         epsilon: norm.epsilon,
         kind: match norm.kind {
             NormKind::Rms => jobs::NORM_RMS,
-            NormKind::RmsFromOne => jobs::NORM_FROM_ONE,
+            NormKind::GemmaRms => jobs::NORM_FROM_ONE,
             NormKind::Layer => jobs::NORM_LAYER,
         },
     })
@@ -139,6 +140,15 @@ impl Cuda {
         self.flush();
         self.queue
             .attempt(|queue| queue.await_packets(queue.count).and_then(|()| work()));
+    }
+
+    fn fail_without_kernel(&mut self, layer_kind: &str) {
+        self.queue.attempt(|_| {
+            Err(error!(
+                "unknown-architecture",
+                "the GPU back end has no kernel for {layer_kind} layers; use --device cpu"
+            ))
+        });
     }
 
     fn move_rows(&mut self, count: usize, job: Move, [from, to]: [Option<&[u32]>; 2]) {
@@ -350,19 +360,21 @@ impl Backend for Cuda {
         );
     }
 
-    fn select_columns(&mut self, x: &Tensor, columns: Range<usize>, out: &mut Tensor) {
-        let from = x.view().skip_columns(columns.start);
-        let to = out.reshape(x.rows, columns.len(), false);
-        self.move_rows(
-            x.rows,
-            Move {
-                from,
-                to,
-                columns: columns.len() as u32,
-                ..Move::default()
-            },
-            [None; 2],
-        );
+    fn select_columns(
+        &mut self,
+        x: &Tensor,
+        rows: Option<&[u32]>,
+        columns: Range<usize>,
+        out: &mut Tensor,
+    ) {
+        let count = rows.map_or(x.rows, <[u32]>::len);
+        let job = Move {
+            from: x.view().skip_columns(columns.start),
+            to: out.reshape(count, columns.len(), false),
+            columns: columns.len() as u32,
+            ..Move::default()
+        };
+        self.move_rows(count, job, [rows, None]);
     }
 
     fn scatter_rows(&mut self, from: &Tensor, pairs: &[(u32, u32)], to: &mut Tensor) {
@@ -396,6 +408,23 @@ impl Backend for Cuda {
             ..Move::default()
         };
         self.move_rows(out.rows * count, job, [None; 2]);
+    }
+
+    fn norm_columns(&mut self, x: &mut Tensor, norms: &[ColumnNorm<Self>]) {
+        for part in norms {
+            // `move_rows` may work in place: a block synchronizes after it has read its row's
+            // statistics, and each thread then rewrites only the values that it reads. Its loads
+            // are scalar, so any column may come first.
+            let view = x.view().skip_columns(part.columns.start);
+            let job = Move {
+                from: view,
+                to: view,
+                norm: norm(Some(part.norm)),
+                columns: part.columns.len() as u32,
+                ..Move::default()
+            };
+            self.move_rows(x.rows, job, [None; 2]);
+        }
     }
 
     fn linear(
@@ -535,7 +564,8 @@ impl Backend for Cuda {
             out.reshape(qkv.rows, heads.query * heads.dim, true),
         );
         self.exchange(out.view(), qkv.rows, |rank| {
-            heads.shard(rank).0.start * heads.dim..heads.shard(rank).0.end * heads.dim
+            let queries = heads.shard(rank).query;
+            queries.start * heads.dim..queries.end * heads.dim
         });
     }
 
@@ -562,15 +592,43 @@ impl Backend for Cuda {
         });
     }
 
-    fn moe(
+    fn mamba2(
         &mut self,
-        x: &Tensor,
-        own: &Norm<Self>,
-        experts: &Moe<Self>,
-        scratch: [&mut Tensor; 2],
+        mamba2: &Mamba2<Self>,
+        _batch: &Batch,
+        projected: &Tensor,
+        _cache: &mut Cache,
         out: &mut Tensor,
     ) {
-        self.mix(x, norm(Some(own)), experts, scratch, out);
+        out.reshape(
+            projected.rows,
+            mamba2.heads.num_heads * mamba2.heads.head_dim,
+            true,
+        );
+        self.fail_without_kernel("Mamba2");
+    }
+
+    fn short_conv(
+        &mut self,
+        conv: &ShortConv<Self>,
+        _batch: &Batch,
+        projected: &Tensor,
+        _cache: &mut Cache,
+        out: &mut Tensor,
+    ) {
+        out.reshape(projected.rows, conv.shape.channels, true);
+        self.fail_without_kernel("short convolution");
+    }
+
+    fn moe(
+        &mut self,
+        moe: &Moe<Self>,
+        router_input: LinearInput<Self>,
+        expert_input: LinearInput<Self>,
+        workspace: MoeWorkspace<Tensor>,
+        out: &mut Tensor,
+    ) {
+        self.mix(moe, router_input, expert_input, workspace, out);
     }
 
     fn sample(&mut self, logits: &mut Tensor, picks: &[SamplingMetadata]) {

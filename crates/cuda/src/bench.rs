@@ -107,7 +107,7 @@ pub fn time_kernels(gpu: &'static Gpu, settings: &Settings, width: usize) -> Res
     let streams = 32;
     let blocks = most / BLOCK_TOKENS;
     let columns = heads.value_column(heads.kv);
-    let spec = CacheSpec::whole(&[LayerCacheSpec::pages(heads, None)], Float::Bf16);
+    let spec = CacheSpec::whole(&[LayerCacheSpec::attention(heads, None)], Float::Bf16);
     let attention = Attention::new(0, heads, 0.1);
     let slice = |stream: usize, len| {
         Slice::causal(

@@ -1,6 +1,6 @@
 //! Recurrent layers.
 
-use ops::{Batch, Device, GatedDeltaNet, State};
+use ops::{Batch, Cells, Device, GatedDeltaNet, State};
 
 use crate::attention::Cache;
 use crate::jobs::{Passage, Recur, View};
@@ -17,7 +17,12 @@ impl Cuda {
         out: View,
     ) {
         let own = self.rank().shard(delta.heads.value);
-        let (first, per_block) = cache.spec.cells(delta.layer);
+        let Cells {
+            first,
+            per_block,
+            stride,
+            ..
+        } = cache.spec.cells(delta.cache_layer);
         let blocks = first / per_block..(first + own.len()).div_ceil(per_block);
         let mut passages = Vec::new();
         let mut row = 0;
@@ -44,12 +49,13 @@ impl Cuda {
             projected,
             out,
             norm: backend::norm(Some(&delta.norm)),
-            convolution: delta.convolution.address,
-            rates: delta.rates.address,
-            biases: delta.biases.address,
+            convolution: delta.conv_weight.address,
+            rates: delta.decay_rate.address,
+            biases: delta.dt_bias.address,
             passages: self.queue.put(Section::Steady, &passages),
             cache: cache.region.address,
             block_bytes: cache.spec.block_bytes as u64,
+            cell_stride: stride as u64,
             first_cell: (first % per_block) as u32,
             cells_per_block: per_block as u32,
             state_blocks: blocks.len() as u32,
@@ -57,10 +63,12 @@ impl Cuda {
             key_heads: delta.heads.key as u32,
             value_heads: delta.heads.value as u32,
         };
-        self.queue.launch(
-            cache.recur.expect("a cache with states has their kernel"),
-            [passages.len(), own.len(), 1],
-            job,
-        );
+        let &(_, kernel) = cache
+            .recur
+            .iter()
+            .find(|(heads, _)| *heads == delta.heads)
+            .expect("each kind of state has its kernel");
+        self.queue
+            .launch(kernel, [passages.len(), own.len(), 1], job);
     }
 }

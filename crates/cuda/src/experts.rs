@@ -1,7 +1,7 @@
 //! Mixtures of experts. Tokens are routed and sorted on the GPU, and one launch multiplies all
 //! experts of one format.
 
-use ops::{Moe, Rank, Scoring, error};
+use ops::{LinearInput, Moe, MoeWorkspace, Rank, Scoring, error};
 
 use crate::jobs::{self, Ending, FEW_TOKENS, Prepare, Product, ROW_THREADS, Routing, Run};
 use crate::linear::Linear;
@@ -19,12 +19,15 @@ pub const ROUTING_BYTES: usize = 5 * 4 * MOST_ASSIGNMENTS
 impl Cuda {
     pub(crate) fn mix(
         &mut self,
-        x: &Tensor,
-        norm: jobs::Norm,
         experts: &Moe<Self>,
-        [inner, results]: [&mut Tensor; 2],
+        router_input: LinearInput<Self>,
+        expert_input: LinearInput<Self>,
+        workspace: MoeWorkspace<Tensor>,
         out: &mut Tensor,
     ) {
+        let x = expert_input.x;
+        let inner = workspace.intermediate;
+        let results = workspace.expert_outputs;
         let count = experts.experts.len();
         let active = experts.top_k;
         let hidden = x.columns;
@@ -50,21 +53,22 @@ impl Cuda {
         let [chosen, weights, slots, slot_tokens, slot_experts, runs] = std::array::from_fn(list);
         let (biases, groups, kept) = match &experts.scoring {
             Scoring::Softmax => (0, 1, 1),
-            Scoring::Sigmoid { bias, groups, kept } => (bias.address, *groups as u32, *kept as u32),
+            Scoring::Sigmoid {
+                correction_bias,
+                n_group,
+                topk_group,
+            } => (correction_bias.address, *n_group as u32, *topk_group as u32),
         };
         for first in (0..x.rows).step_by(room / active) {
             let tokens = (room / active).min(x.rows - first);
             let assignments = tokens * active;
-            let input = Input {
-                view: x.view().skip_rows(first),
+            let rows_of = |input: &LinearInput<Self>| Input {
+                view: input.x.view().skip_rows(first),
                 rows: tokens,
-                norm,
+                norm: backend::norm(input.norm),
             };
-            let norm = experts
-                .router_norm
-                .as_ref()
-                .map_or(norm, |own| backend::norm(Some(own)));
-            self.apply(Input { norm, ..input }, &experts.router, None, count, inner);
+            let input = rows_of(&expert_input);
+            self.apply(rows_of(&router_input), &experts.router, None, count, inner);
             // Some experts get far more than their share.
             let run_rows = self.block_tokens(2 * assignments / count);
             let routing = Routing {
@@ -85,7 +89,10 @@ impl Cuda {
                 most_runs: assignments.min(count + assignments / run_rows) as u32,
                 normalizes: experts.norm_topk_prob.into(),
                 biases,
-                gains: experts.gains.as_ref().map_or(0, |gains| gains.address),
+                gains: experts
+                    .expert_scales
+                    .as_ref()
+                    .map_or(0, |gains| gains.address),
                 groups,
                 kept,
             };

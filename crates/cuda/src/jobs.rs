@@ -36,6 +36,7 @@ constants! {
     ACTIVATION_SILU = 0; ACTIVATION_GELU = 1; ACTIVATION_GELU_TANH = 2; ACTIVATION_RELU = 3;
     ACTIVATION_SIGMOID = 4;
     ACTIVATION_CLAMPED = 5;
+    ACTIVATION_RELU_SQUARED = 6;
     COMBINE_PLAIN = 0; COMBINE_ADD = 1; COMBINE_ACTIVATE = 2; COMBINE_GATE = 3; COMBINE_SOFT_CAP = 4;
     /// The second half of a gate whose two matrices cannot share a launch.
     COMBINE_MULTIPLY = 5;
@@ -264,6 +265,7 @@ structures! {
         biases: Address = "const float* @",
         passages: Address = "const Passage* @",
         cache: Address = "u8* @",
+        cell_stride: u64,
         block_bytes: u64,
         /// This rank's first cell, within the first of a state's blocks.
         first_cell: u32,

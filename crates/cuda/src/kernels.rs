@@ -26,7 +26,7 @@ pub enum Program {
     Attend {
         dim: usize,
         cache: Float,
-        is_latent: bool,
+        is_mla: bool,
     },
     Recur {
         key_dim: usize,
@@ -60,18 +60,14 @@ impl Program {
                 ],
                 sources!("delta.cu"),
             ),
-            Self::Attend {
-                dim,
-                cache,
-                is_latent,
-            } => {
+            Self::Attend { dim, cache, is_mla } => {
                 let many = crate::attention::many_queries(dim) as u32;
                 (
                     vec![
                         ("DIM", dim as u32),
                         ("CACHE", jobs::type_of(cache)),
                         ("MANY_QUERIES", many),
-                        ("LATENT", is_latent.into()),
+                        ("LATENT", is_mla.into()),
                     ],
                     sources!("attention.cu"),
                 )
@@ -194,16 +190,12 @@ impl std::fmt::Display for Program {
         match self {
             Self::Common => f.write_str("common"),
             Self::Project(format) => format.fmt(f),
-            Self::Attend {
-                dim,
-                cache,
-                is_latent,
-            } => {
+            Self::Attend { dim, cache, is_mla } => {
                 write!(
                     f,
                     "attention, {} {} of {dim}",
                     cache.name(),
-                    if *is_latent { "latents" } else { "heads" }
+                    if *is_mla { "latents" } else { "heads" }
                 )
             }
             Self::Recur {

@@ -63,17 +63,18 @@ impl Linear {
         let activation = match self.combine {
             Epilogue::Activate(own) | Epilogue::Gate(own) | Epilogue::Scale(own) => match own {
                 Activation::Sigmoid => jobs::ACTIVATION_SIGMOID,
-                Activation::Clamped { .. } => jobs::ACTIVATION_CLAMPED,
+                Activation::SwigluOai { .. } => jobs::ACTIVATION_CLAMPED,
                 Activation::Silu => jobs::ACTIVATION_SILU,
                 Activation::Gelu => jobs::ACTIVATION_GELU,
                 Activation::GeluTanh => jobs::ACTIVATION_GELU_TANH,
                 Activation::Relu => jobs::ACTIVATION_RELU,
+                Activation::ReluSquared => jobs::ACTIVATION_RELU_SQUARED,
             },
             _ => 0,
         };
         let (cap, slope) = match self.combine {
             Epilogue::SoftCap(cap) => (cap, 0.0),
-            Epilogue::Gate(Activation::Clamped { slope, limit }) => (limit, slope),
+            Epilogue::Gate(Activation::SwigluOai { alpha, limit }) => (limit, alpha),
             _ => (0.0, 0.0),
         };
         jobs::Ending {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ops::{CacheSpec, Footprint, Result, WeightSpec, bail};
+use ops::{CacheSpec, Footprint, Result, StateSpec, WeightSpec, bail};
 
 use crate::ffi::blas;
 use crate::ffi::driver::{Buffer, Context};
@@ -178,6 +178,10 @@ impl Footprint for GpuFootprint {
             .map(aligned)
             .iter()
             .sum::<usize>() as u64
+    }
+
+    fn supports(&self, state: &StateSpec) -> bool {
+        matches!(state, StateSpec::GatedDeltaNet(_))
     }
 
     /// The head is read once for this many rows.

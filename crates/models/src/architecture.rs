@@ -209,7 +209,7 @@ impl Architecture {
             .chain(self.vision.iter().flat_map(|vision| &vision.blocks.layers));
         let shares = layers
             .map(|layer| layer.shared_heads().shard(rank))
-            .flat_map(|(queries, kv)| [queries.len(), kv.len()]);
+            .flat_map(|shard| [shard.query.len(), shard.kv.len()]);
         let cuts_heads = self.has(|layer| match layer.mixing {
             Mixing::Latent(latent) => latent.value % 16 != 0 || layer.heads.query % rank.count != 0,
             _ => false,

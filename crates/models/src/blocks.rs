@@ -157,15 +157,17 @@ impl LayerShape {
     pub fn kept(&self) -> LayerCacheSpec {
         match self.mixing {
             Mixing::Attention | Mixing::TiedValues => {
-                LayerCacheSpec::pages(self.heads, self.window)
+                LayerCacheSpec::attention(self.heads, self.window)
             }
             Mixing::Shared(source) => LayerCacheSpec::Shared(source),
-            Mixing::Latent(_) => LayerCacheSpec::Pages(AttentionSpec {
+            Mixing::Latent(_) => LayerCacheSpec::Attention(AttentionSpec {
                 heads: self.heads,
                 window: None,
-                is_latent: true,
+                is_mla: true,
             }),
-            Mixing::GatedDeltaNet(heads) => LayerCacheSpec::State(heads),
+            Mixing::GatedDeltaNet(heads) => {
+                LayerCacheSpec::State(ops::StateSpec::GatedDeltaNet(heads))
+            }
         }
     }
 

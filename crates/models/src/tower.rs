@@ -74,7 +74,7 @@ impl<D: Device> Tower<D> {
             .window()
             .map_or(0, |_| tokens * each.div_ceil(BLOCK_TOKENS));
         let spec = CacheSpec::new(
-            &[LayerCacheSpec::pages(vision.heads(), None)],
+            &[LayerCacheSpec::attention(vision.heads(), None)],
             0..1,
             device.rank(),
             Float::Bf16,

@@ -71,7 +71,7 @@ impl Architecture {
             feeder,
         };
         let after_norm = |norm: &Norm<Wiring>| {
-            let one = if norm.kind == NormKind::RmsFromOne {
+            let one = if norm.kind == NormKind::GemmaRms {
                 1.0
             } else {
                 0.0

@@ -1,8 +1,11 @@
+//! What a model asks of a device: memory while it loads, and coarse operations while it runs.
+
 use std::ops::Range;
 
 use crate::{
-    Addend, Attention, Batch, CacheSpec, GatedDeltaNet, Moe, Norm, Projection, Rank, Result, Rope,
-    SamplerOutput, SamplingMetadata, Stored, WeightSpec,
+    Addend, Attention, Batch, CacheSpec, ColumnNorm, GatedDeltaNet, LinearInput, Mamba2, Moe,
+    MoeWorkspace, Norm, Projection, Rank, Result, Rope, SamplerOutput, SamplingMetadata, ShortConv,
+    StateSpec, Stored, WeightSpec,
 };
 
 /// The memory half of a back end. A model takes all that it will ever need while it loads, so
@@ -13,7 +16,7 @@ pub trait Device: Sized {
     type Tensor: Send;
     type Vector: Send;
     type Linear: Send;
-    /// Keys, values and recurrent states, in blocks.
+    /// KvSource, values and recurrent states, in blocks.
     type Cache: Send;
 
     fn rank(&self) -> Rank;
@@ -56,14 +59,23 @@ pub trait Backend: Device {
     /// `out[i] = x[rows[i]]`.
     fn select_rows(&mut self, x: &Self::Tensor, rows: &[u32], out: &mut Self::Tensor);
 
-    /// Some of the columns of `x`.
-    fn select_columns(&mut self, x: &Self::Tensor, columns: Range<usize>, out: &mut Self::Tensor);
+    /// Some of the columns of `x`: in the given rows, or else in all.
+    fn select_columns(
+        &mut self,
+        x: &Self::Tensor,
+        rows: Option<&[u32]>,
+        columns: Range<usize>,
+        out: &mut Self::Tensor,
+    );
 
     /// `to[b] = from[a]` for each pair `(a, b)`. The other rows of `to` stay as they are.
     fn scatter_rows(&mut self, from: &Self::Tensor, pairs: &[(u32, u32)], to: &mut Self::Tensor);
 
     /// Norms each row of `x`, and joins every `count` of them into one.
     fn norm(&mut self, x: &Self::Tensor, norm: &Norm<Self>, count: usize, out: &mut Self::Tensor);
+
+    /// Applies each norm to its columns of `x`, in place. The columns do not overlap.
+    fn norm_columns(&mut self, x: &mut Self::Tensor, norms: &[ColumnNorm<Self>]);
 
     /// `out = linear(norm(x))`, where the whole result has `columns` columns.
     fn linear(
@@ -127,16 +139,34 @@ pub trait Backend: Device {
         out: &mut Self::Tensor,
     );
 
-    /// `out` = the weighted sum of each row's active experts on `norm(x)`.
-    ///
-    /// `scratch` is as wide as the experts' inner width or their number, whichever is more, and as
-    /// wide as `x`.
+    /// Likewise for Mamba2.
+    fn mamba2(
+        &mut self,
+        mamba2: &Mamba2<Self>,
+        batch: &Batch,
+        projected: &Self::Tensor,
+        cache: &mut Self::Cache,
+        out: &mut Self::Tensor,
+    );
+
+    /// Likewise for a short convolution.
+    fn short_conv(
+        &mut self,
+        conv: &ShortConv<Self>,
+        batch: &Batch,
+        projected: &Self::Tensor,
+        cache: &mut Self::Cache,
+        out: &mut Self::Tensor,
+    );
+
+    /// Routes each row on `router_input`, and gives the weighted sum of its experts on
+    /// `expert_input`, which is as wide as `out`.
     fn moe(
         &mut self,
-        x: &Self::Tensor,
-        norm: &Norm<Self>,
-        experts: &Moe<Self>,
-        scratch: [&mut Self::Tensor; 2],
+        moe: &Moe<Self>,
+        router_input: LinearInput<Self>,
+        expert_input: LinearInput<Self>,
+        workspace: MoeWorkspace<Self::Tensor>,
         out: &mut Self::Tensor,
     );
 
@@ -167,6 +197,11 @@ pub trait Footprint {
     /// What a rank needs whatever the weights: its threads' own space, and room to exchange its
     /// largest tensor.
     fn overhead(&self, cache: &CacheSpec, vocabulary: usize, largest_tensor: u64) -> u64;
+
+    /// Whether it has kernels for this kind of recurrent layer.
+    fn supports(&self, _state: &StateSpec) -> bool {
+        true
+    }
 
     /// Enough rows to keep the head's product bound by compute. More would only take memory.
     fn logit_rows(&self) -> usize {

@@ -53,14 +53,19 @@ struct Task<'a> {
 
 impl<'a> Layer<'a> {
     pub fn new(attention: &'a Attention<Cpu>, cache: &'a Cache, rank: Rank) -> Self {
-        let (queries, kv_heads) = attention.heads.shard(rank);
-        let pages = cache.spec.pages(attention.layer);
+        let ops::HeadShard {
+            query: queries,
+            kv: kv_heads,
+        } = attention.heads.shard(rank);
+        let pages = cache.spec.pages(attention.cache_layer);
         let kv_scales = match &attention.kv_scales {
-            Some([key, value]) if cache.spec.float == Float::E4m3 => [key[0], value[0]],
+            Some(scales) if cache.spec.float == Float::E4m3 => {
+                [scales.k_scale[0], scales.v_scale[0]]
+            }
             _ => [1.0; 2],
         };
         let window = pages.spec.window.unwrap_or(usize::MAX);
-        let half_page = pages.page_bytes / if pages.spec.is_latent { 1 } else { 2 };
+        let half_page = pages.page_bytes / if pages.spec.is_mla { 1 } else { 2 };
         Self {
             attention,
             cache,

@@ -18,7 +18,7 @@ pub const TASK_ROWS: usize = 96;
 
 pub fn space_lines(paging: AttentionSpec) -> usize {
     let lines = paging.heads.dim.div_ceil(LANES);
-    let unfolded = if paging.is_latent {
+    let unfolded = if paging.is_mla {
         SPAN * lines * LANES * 2 / LINE
     } else {
         0
@@ -104,7 +104,7 @@ impl<'a> Queries<'a> {
         };
         let keys = layer.pages(task, index);
         let mut values = keys.map(|keys| keys.wrapping_add(layer.half_page));
-        if layer.pages.spec.is_latent {
+        if layer.pages.spec.is_mla {
             let room = cast_slice_mut::<_, u8>(self.unfolded).chunks_exact_mut(layer.half_page);
             for (block, room) in room.enumerate().take(keys.len()) {
                 if block > 0 && keys[block] == keys[block - 1] {

@@ -1,7 +1,7 @@
 //! What comes before attention: queries and keys are normed and rotated, and keys and values
 //! cached.
 
-use ops::{BLOCK_TOKENS, Batch, Keys};
+use ops::{BLOCK_TOKENS, Batch, KvSource};
 
 use super::{Layer, Task};
 use crate::level::with_simd;
@@ -45,13 +45,17 @@ impl Layer<'_> {
     #[inline(always)]
     fn store_block<S: Simd>(&self, s: S, task: &Task, angles: Option<&Tensor>, qkv: &SharedRows) {
         let heads = self.attention.heads;
-        let norms = &self.attention.norms;
+        let norms = [
+            &self.attention.q_norm,
+            &self.attention.k_norm,
+            &self.attention.v_norm,
+        ];
         let page = self.page(task, task.range.start / BLOCK_TOKENS);
         let queries = self.queries_of(task.kv_head);
-        let [key_len, value_len] = match self.attention.keys {
-            Keys::Own => [heads.dim; 2],
-            Keys::Latent => [heads.dim, 0],
-            Keys::Shared => [0; 2],
+        let [key_len, value_len] = match self.attention.kv_source {
+            KvSource::Own => [heads.dim; 2],
+            KvSource::Mla => [heads.dim, 0],
+            KvSource::Shared => [0; 2],
         };
         let is_begun =
             task.range.start.is_multiple_of(BLOCK_TOKENS) && task.range.len() < BLOCK_TOKENS;
@@ -84,7 +88,7 @@ impl Layer<'_> {
                     prefetch(line.as_ptr().wrapping_add(2 * qkv.stride).cast(), true)
                 });
                 for head in part.chunks_exact_mut(heads.dim) {
-                    if let Some(norm) = &norms[kind] {
+                    if let Some(norm) = norms[kind] {
                         normalize(s, norm, &mut head[heads.dim - norm.weight.len()..]);
                     }
                     if let Some(angles) = angles.filter(|_| kind < 2) {

@@ -1,8 +1,8 @@
 use std::sync::Arc;
 
 use ops::{
-    Attention, AttentionSpec, BLOCK_TOKENS, Backend, Batch, CacheSpec, Device, Float, Heads, Keys,
-    LayerCacheSpec, Slice,
+    Attention, AttentionSpec, BLOCK_TOKENS, Backend, Batch, CacheSpec, Device, Float, Heads,
+    KvSource, LayerCacheSpec, Slice,
 };
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -21,7 +21,7 @@ struct Case {
     float: Float,
     seed: u64,
     is_encoder: bool,
-    is_latent: bool,
+    is_mla: bool,
     has_sinks: bool,
 }
 
@@ -54,7 +54,7 @@ fn case() -> impl Strategy<Value = Case> {
                 float,
                 seed,
                 is_encoder: window.is_none() && seed % 2 == 0,
-                is_latent: seed % 3 == 0,
+                is_mla: seed % 3 == 0,
                 has_sinks: seed % 5 < 2,
             },
         )
@@ -81,21 +81,24 @@ impl Case {
         let cpu = &mut cpu(level, threads);
         let blocks = self.len.div_ceil(BLOCK_TOKENS);
         let columns = self.heads.query * self.heads.dim;
-        let kept = LayerCacheSpec::Pages(AttentionSpec {
+        let kept = LayerCacheSpec::Attention(AttentionSpec {
             heads: self.heads,
             window: self.window,
-            is_latent: self.is_latent,
+            is_mla: self.is_mla,
         });
         let cache = &mut cpu
             .alloc_cache(&CacheSpec::whole(&[kept; 2], self.float), blocks)
             .unwrap();
         let attention = Attention {
-            keys: if self.is_latent {
-                Keys::Latent
+            kv_source: if self.is_mla {
+                KvSource::Mla
             } else {
-                Keys::Own
+                KvSource::Own
             },
-            kv_scales: (!self.is_latent).then(|| KV_SCALES.map(|scale| vec![scale])),
+            kv_scales: (!self.is_mla).then(|| ops::KvScales {
+                k_scale: vec![KV_SCALES[0]],
+                v_scale: vec![KV_SCALES[1]],
+            }),
             sinks: self
                 .has_sinks
                 .then(|| (0..self.heads.query).map(|head| head as f32).collect()),
@@ -185,7 +188,7 @@ impl Case {
             } else {
                 0.0
             };
-            let values = if self.is_latent {
+            let values = if self.is_mla {
                 self.heads.key_column(kv)
             } else {
                 self.heads.value_column(kv)

@@ -281,7 +281,7 @@ fn norms_match_their_definitions() {
     let identity = identity(37);
     let [x, weight, bias] = [1, 2, 3].map(|seed| random_values(37, seed));
     for level in Level::available() {
-        for kind in [NormKind::Rms, NormKind::RmsFromOne, NormKind::Layer] {
+        for kind in [NormKind::Rms, NormKind::GemmaRms, NormKind::Layer] {
             let cpu = &mut cpu(level, 1);
             let is_layer = f32::from(kind == NormKind::Layer);
             let norm = Norm {
@@ -298,7 +298,7 @@ fn norms_match_their_definitions() {
                 .enumerate()
             {
                 let expected = (x[at] - mean) / spread
-                    * (weight[at] + f32::from(kind == NormKind::RmsFromOne))
+                    * (weight[at] + f32::from(kind == NormKind::GemmaRms))
                     + is_layer * bias[at];
                 assert!(
                     (got - expected).abs() < 1e-5,

@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use ops::{
-    Backend, Batch, Choice, Draw, Epilogue, Float, GatedDeltaHeads, LengthRule, Norm, NormKind,
-    PENDING, Part, Penalties, Projection, Result, Rope, SamplerOutput, Sampling, SamplingMetadata,
-    Slice, Stored,
+    Backend, Batch, Choice, ColumnNorm, Draw, Epilogue, Float, GatedDeltaHeads, LengthRule, Norm,
+    NormKind, PENDING, Part, Penalties, Projection, Result, Rope, SamplerOutput, Sampling,
+    SamplingMetadata, Slice, Stored,
 };
 
 use crate::jobs::{TYPE_FP8, TYPE_I8};
@@ -29,7 +29,7 @@ pub enum Case {
     Attention {
         dim: usize,
         cache: Float,
-        is_latent: bool,
+        is_mla: bool,
     },
     GatedDeltaNet(GatedDeltaHeads),
     Rows,
@@ -65,11 +65,7 @@ impl Case {
         };
         match self {
             Self::Products { format, rows } => bench.products(format, rows, is_reference),
-            Self::Attention {
-                dim,
-                cache,
-                is_latent,
-            } => bench.attention(dim, cache, is_latent),
+            Self::Attention { dim, cache, is_mla } => bench.attention(dim, cache, is_mla),
             Self::GatedDeltaNet(heads) => bench.delta(heads),
             Self::Rows => bench.rows(),
             Self::Picks => bench.picks(),
@@ -161,7 +157,7 @@ impl<B: Backend> Bench<'_, B> {
         Ok(Norm {
             kind,
             epsilon: 1e-3,
-            weight: self.vector(len, f32::from(kind != NormKind::RmsFromOne))?,
+            weight: self.vector(len, f32::from(kind != NormKind::GemmaRms))?,
             bias,
         })
     }
@@ -181,14 +177,23 @@ impl<B: Backend> Bench<'_, B> {
         let update = self.random(6, 301)?;
         let mut out = self.backend.alloc_tensor(6, 903)?;
         let layer = self.norm(NormKind::Layer, 301)?;
-        let gemma = self.norm(NormKind::RmsFromOne, 301)?;
+        let gemma = self.norm(NormKind::GemmaRms, 301)?;
         self.backend.add(&mut x, &update, Some(&gemma));
         self.backend.select_rows(&x, &[4, 0, 4], &mut out);
         self.backend
             .scatter_rows(&update, &[(5, 1), (2, 3)], &mut out);
         self.keep(&out);
         let factor = self.vector(1, 2.0)?;
-        self.backend.select_columns(&x, 17..290, &mut out);
+        self.backend
+            .select_columns(&x, Some(&[5, 1, 1]), 3..100, &mut out);
+        let narrow = self.norm(NormKind::Layer, 41)?;
+        let norms = [5..46, 51..92].map(|columns| ColumnNorm {
+            columns,
+            norm: &narrow,
+        });
+        self.backend.norm_columns(&mut out, &norms);
+        self.keep(&out);
+        self.backend.select_columns(&x, None, 17..290, &mut out);
         self.backend.scale(&mut out, &factor);
         self.keep(&out);
         self.backend.norm(&x, &layer, 3, &mut out);

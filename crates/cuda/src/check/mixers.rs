@@ -4,24 +4,24 @@ use std::sync::Arc;
 
 use ops::{
     Attention, AttentionSpec, Backend, Batch, CacheSpec, Float, GatedDeltaHeads, GatedDeltaNet,
-    Heads, Keys, LayerCacheSpec, NormKind, Result, Slice, State, States,
+    Heads, KvScales, KvSource, LayerCacheSpec, NormKind, Result, Slice, State, StateSpec, States,
 };
 
 use super::cases::{Bench, rope};
 
 impl<B: Backend> Bench<'_, B> {
-    pub fn attention(&mut self, dim: usize, float: Float, is_latent: bool) -> Result<()> {
+    pub fn attention(&mut self, dim: usize, float: Float, is_mla: bool) -> Result<()> {
         let heads = Heads {
             query: 6,
             kv: 2,
             dim,
         };
-        let keys = if is_latent { Keys::Latent } else { Keys::Own };
+        let kv_source = if is_mla { KvSource::Mla } else { KvSource::Own };
         let [full, narrow] = [None, Some(40)].map(|window| {
-            LayerCacheSpec::Pages(AttentionSpec {
+            LayerCacheSpec::Attention(AttentionSpec {
                 heads,
                 window,
-                is_latent,
+                is_mla,
             })
         });
         let mut cache = self.backend.alloc_cache(
@@ -34,24 +34,29 @@ impl<B: Backend> Bench<'_, B> {
         let scale = 2.0 / (dim as f32).sqrt();
         let turned = dim / 4 * 2;
         let plain = Attention {
-            keys,
+            kv_source,
             ..Attention::new(2, heads, 2.0 * scale)
         };
         let mut windowed = Attention {
-            keys,
+            kv_source,
             soft_cap: Some(2.0),
             ..Attention::new(1, heads, scale)
         };
-        if is_latent {
-            windowed.norms[1] = Some(self.norm(NormKind::Rms, dim - turned)?);
+        if is_mla {
+            windowed.k_norm = Some(self.norm(NormKind::Rms, dim - turned)?);
         } else {
-            let [query, key, value] = [NormKind::RmsFromOne, NormKind::Rms, NormKind::Rms]
-                .map(|kind| self.norm(kind, dim));
-            windowed.norms = [query?, key?, value?].map(Some);
-            windowed.kv_scales = Some([self.vector(1, 0.5)?, self.vector(1, 2.0)?]);
+            let [query, key, value] =
+                [NormKind::GemmaRms, NormKind::Rms, NormKind::Rms].map(|kind| self.norm(kind, dim));
+            windowed.q_norm = Some(query?);
+            windowed.k_norm = Some(key?);
+            windowed.v_norm = Some(value?);
+            windowed.kv_scales = Some(KvScales {
+                k_scale: self.vector(1, 0.5)?,
+                v_scale: self.vector(1, 2.0)?,
+            });
         }
         let shared = Attention {
-            keys: Keys::Shared,
+            kv_source: KvSource::Shared,
             sinks: Some(self.vector(heads.query, 2.0)?),
             ..Attention::new(4, heads, scale)
         };
@@ -85,7 +90,7 @@ impl<B: Backend> Bench<'_, B> {
                 .into_iter()
                 .chain((step > 0).then_some(&shared))
             {
-                let is_plain = attention.layer == plain.layer;
+                let is_plain = attention.cache_layer == plain.cache_layer;
                 let slices = slices
                     .iter()
                     .filter(|slice| slice.bidirectional_len.is_none() || is_plain)
@@ -119,9 +124,9 @@ impl<B: Backend> Bench<'_, B> {
         // within one.
         let kv = (3 * heads.cell_bytes()).div_ceil(2048);
         let layers = [
-            LayerCacheSpec::State(heads),
-            LayerCacheSpec::State(heads),
-            LayerCacheSpec::pages(
+            LayerCacheSpec::State(StateSpec::GatedDeltaNet(heads)),
+            LayerCacheSpec::State(StateSpec::GatedDeltaNet(heads)),
+            LayerCacheSpec::attention(
                 Heads {
                     query: kv,
                     kv,
@@ -135,11 +140,11 @@ impl<B: Backend> Bench<'_, B> {
         let columns = heads.columns();
         let mut cache = self.backend.alloc_cache(&spec, 4 * blocks)?;
         let delta = GatedDeltaNet {
-            layer: 1,
+            cache_layer: 1,
             heads,
-            convolution: self.vector(heads.conv_kernel_size * columns[3], 0.3)?,
-            rates: self.vector(heads.value, 0.4)?,
-            biases: self.vector(heads.value, 0.0)?,
+            conv_weight: self.vector(heads.conv_kernel_size * columns.z, 0.3)?,
+            decay_rate: self.vector(heads.value, 0.4)?,
+            dt_bias: self.vector(heads.value, 0.0)?,
             norm: self.norm(NormKind::Rms, heads.value_dim)?,
         };
         let state = |index: usize| {
@@ -173,7 +178,7 @@ impl<B: Backend> Bench<'_, B> {
                 slices,
                 ..Batch::default()
             };
-            let projected = self.random(batch.row_count(), columns[6])?;
+            let projected = self.random(batch.row_count(), columns.width)?;
             self.backend
                 .gated_delta_net(&delta, &batch, &projected, &mut cache, &mut out);
             self.keep(&out);

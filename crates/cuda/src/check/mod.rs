@@ -217,17 +217,9 @@ impl<'a, R: Backend> Examiner<'a, R> {
                 };
                 self.examine(program.to_string(), Case::GatedDeltaNet(heads), &[], &[])?;
             }
-            Program::Attend {
-                dim,
-                cache,
-                is_latent,
-            } => {
+            Program::Attend { dim, cache, is_mla } => {
                 let name = program.to_string();
-                let case = Case::Attention {
-                    dim,
-                    cache,
-                    is_latent,
-                };
+                let case = Case::Attention { dim, cache, is_mla };
                 self.examine(name.clone(), case, &[], &[&[Route::Attention]])?;
                 if with_simple {
                     self.examine(format!("{name}, simple"), case, &[Route::Attention], &[])?;
@@ -347,12 +339,12 @@ pub fn usual_programs() -> Vec<Program> {
         .chain(heads.map(|(dim, cache)| Program::Attend {
             dim,
             cache,
-            is_latent: false,
+            is_mla: false,
         }))
         .chain([48, 576].map(|dim| Program::Attend {
             dim,
             cache: Float::Bf16,
-            is_latent: true,
+            is_mla: true,
         }))
         .chain(
             [(128, 128), (22, 40)].map(|(key_dim, value_dim)| Program::Recur {

@@ -1,15 +1,15 @@
 //! The case for one format of weights: each way in which models use a projection, on odd shapes.
 
 use ops::{
-    Activation, Addend, Backend, Epilogue, Float, Mlp, Moe, NormKind, Part, Projection, Result,
-    Scoring, Stored, WeightSpec,
+    Activation, Addend, Backend, Epilogue, Float, LinearInput, Mlp, Moe, MoeWorkspace, NormKind,
+    Part, Projection, Result, Scoring, Stored, WeightSpec,
 };
 
 use super::cases::{Bench, stored, values};
 use crate::layout::Format;
 
-const CLAMPED: Activation = Activation::Clamped {
-    slope: 1.7,
+const CLAMPED: Activation = Activation::SwigluOai {
+    alpha: 1.7,
     limit: 0.5,
 };
 
@@ -138,6 +138,7 @@ impl<B: Backend> Bench<'_, B> {
         for (activation, is_shuffled) in [
             (Activation::GeluTanh, true),
             (Activation::Gelu, false),
+            (Activation::ReluSquared, false),
             (CLAMPED, rows < 32),
         ] {
             let linear = self.linear(
@@ -205,19 +206,26 @@ impl<B: Backend> Bench<'_, B> {
         let normalize = rows.is_multiple_of(2);
         let mut experts = Moe {
             router,
-            router_norm: None,
             scoring: Scoring::Softmax,
             experts,
             top_k: 2,
             norm_topk_prob: normalize,
-            gains: None,
+            expert_scales: None,
         };
         let norm = self.norm(NormKind::Rms, short)?;
         let x = self.filled(short, &inputs)?;
         let mut inner = self.backend.alloc_tensor(rows, mlp.intermediate_size)?;
         let mut results = self.backend.alloc_tensor(rows, short)?;
+        let input = |norm| LinearInput {
+            x: &x,
+            norm: Some(norm),
+        };
+        let workspace = MoeWorkspace {
+            intermediate: &mut inner,
+            expert_outputs: &mut results,
+        };
         self.backend
-            .moe(&x, &norm, &experts, [&mut inner, &mut results], &mut out);
+            .moe(&experts, input(&norm), input(&norm), workspace, &mut out);
         self.keep(&out);
         let bias = self
             .backend
@@ -226,19 +234,28 @@ impl<B: Backend> Bench<'_, B> {
             .backend
             .load_vector(&stored([short, 1], vec![0.6; short]))?;
         experts.scoring = Scoring::Sigmoid {
-            bias,
-            groups: 2,
-            kept: 1,
+            correction_bias: bias,
+            n_group: 2,
+            topk_group: 1,
         };
-        experts.gains = Some(self.vector(count, 1.0)?);
-        experts.router_norm = Some(ops::Norm {
+        experts.expert_scales = Some(self.vector(count, 1.0)?);
+        let router_norm = ops::Norm {
             kind: NormKind::Rms,
             epsilon: 1e-3,
             weight,
             bias: None,
-        });
-        self.backend
-            .moe(&x, &norm, &experts, [&mut inner, &mut results], &mut out);
+        };
+        let workspace = MoeWorkspace {
+            intermediate: &mut inner,
+            expert_outputs: &mut results,
+        };
+        self.backend.moe(
+            &experts,
+            input(&router_norm),
+            input(&norm),
+            workspace,
+            &mut out,
+        );
         self.keep(&out);
         Ok(())
     }

@@ -38,7 +38,7 @@ pub fn base(config: &Config, period: usize) -> Result<Architecture> {
     let cap = |key: &str| config.positive(key).map(|cap| cap.map(|cap| cap as f32));
     let output_norms = Some(["post_attention_layernorm", "post_feedforward_layernorm"]);
     model.blocks = Blocks {
-        norm: NormKind::RmsFromOne,
+        norm: NormKind::GemmaRms,
         activation: activation(config, "hidden_activation", "gelu_pytorch_tanh")?,
         attention_cap: cap("attn_logit_softcapping")?,
         names: Names {

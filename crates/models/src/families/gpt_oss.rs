@@ -43,8 +43,8 @@ pub fn read(config: &Config) -> Result<Architecture> {
         config.positive("swiglu_alpha")?.unwrap_or(1.702),
         config.positive("swiglu_limit")?.unwrap_or(7.0),
     ];
-    model.blocks.activation = Activation::Clamped {
-        slope: slope as f32,
+    model.blocks.activation = Activation::SwigluOai {
+        alpha: slope as f32,
         limit: limit as f32,
     };
     model.blocks.has_sinks = true;

@@ -67,7 +67,7 @@ fn base(config: &Config) -> Result<Architecture> {
         .zip(recurs)
         .filter(|(_, recurs)| *recurs)
         .for_each(|(layer, _)| layer.mixing = Mixing::GatedDeltaNet(heads));
-    model.blocks.norm = NormKind::RmsFromOne;
+    model.blocks.norm = NormKind::GemmaRms;
     model.blocks.qk_norm = true;
     model.blocks.gates_attention = true;
     model.unused_tensors.push("mtp.".into());

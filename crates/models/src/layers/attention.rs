@@ -1,6 +1,6 @@
 //! Attention with keys and values for each group of heads.
 
-use ops::{Activation, Attention, Backend, Batch, Device, Epilogue, Keys, Norm, Result, Role};
+use ops::{Activation, Attention, Backend, Batch, Device, Epilogue, KvSource, Norm, Result, Role};
 
 use super::Scratch;
 use crate::adapted::{Adapted, Adapting};
@@ -17,7 +17,7 @@ impl<D: Device> SelfAttention<D> {
     pub fn load(load: &mut Loader<D>, module: &str, index: usize) -> Result<Self> {
         let LayerShape { heads, .. } = load.blocks.layers[index];
         let (weights, gate) = weights(load, module, index)?;
-        let (queries, kv) = heads.shard(load.device.rank());
+        let ops::HeadShard { query: queries, kv } = heads.shard(load.device.rank());
         let places = [
             (&queries, 0),
             (&kv, heads.key_column(0)),
@@ -113,10 +113,10 @@ fn attention<D: Device>(load: &mut Loader<D>, module: &str, index: usize) -> Res
     // The scales belong to the cache, and so to the layer that writes it.
     let (keys, writer) = match mixing {
         Mixing::Shared(source) => (
-            Keys::Shared,
+            KvSource::Shared,
             module.replace(&format!(".{index}."), &format!(".{source}.")),
         ),
-        _ => (Keys::Own, module.into()),
+        _ => (KvSource::Own, module.into()),
     };
     let mut norm = |name: &str, is_there: bool| {
         is_there
@@ -125,9 +125,9 @@ fn attention<D: Device>(load: &mut Loader<D>, module: &str, index: usize) -> Res
     };
     let [query_norm, key_norm] = [
         norm("q_norm", qk_norm)?,
-        norm("k_norm", qk_norm && keys == Keys::Own)?,
+        norm("k_norm", qk_norm && keys == KvSource::Own)?,
     ];
-    let ones = (value_norm && keys == Keys::Own)
+    let ones = (value_norm && keys == KvSource::Own)
         .then(|| load.constant(heads.dim, 1.0))
         .transpose()?;
     let spellings = [
@@ -140,13 +140,18 @@ fn attention<D: Device>(load: &mut Loader<D>, module: &str, index: usize) -> Res
         .map(|names| names.map(|name| within(&writer, name)));
     let kv_scales =
         match spellings.find(|names| names.iter().all(|name| load.source.contains(name))) {
-            Some([key, value]) => Some([load.vector(&key, 1)?, load.vector(&value, 1)?]),
+            Some([key, value]) => Some(ops::KvScales {
+                k_scale: load.vector(&key, 1)?,
+                v_scale: load.vector(&value, 1)?,
+            }),
             None => None,
         };
     Ok(Attention {
         soft_cap: attention_cap,
-        keys,
-        norms: [query_norm, key_norm, ones.map(|ones| load.rms_norm(ones))],
+        kv_source: keys,
+        q_norm: query_norm,
+        k_norm: key_norm,
+        v_norm: ones.map(|ones| load.rms_norm(ones)),
         kv_scales,
         sinks: has_sinks
             .then(|| load.vector(&within(module, "sinks"), heads.query))

@@ -25,11 +25,15 @@ impl<D: Device> Recurrent<D> {
             conv_kernel_size: taps,
             ..
         } = heads;
-        let columns = heads.columns();
+        let c = heads.columns();
+        let columns = [0, c.k, c.v, c.z, c.b, c.a, c.width];
         let hidden = load.blocks.hidden;
         let channels = columns[3];
         let named = |name: &str| within(module, name);
-        let (values, keys) = heads.grouping().shard(load.device.rank());
+        let ops::HeadShard {
+            query: values,
+            kv: keys,
+        } = heads.grouping().shard(load.device.rank());
         let mut find =
             |name, outputs, role| load.find(&named(name), [outputs, hidden], role, false);
         let fused = find("in_proj_qkv", channels, Role::Sensitive { is_small: false })?;
@@ -51,17 +55,17 @@ impl<D: Device> Recurrent<D> {
         Ok(Self {
             projections: load.adapted(load.own(parts), columns[6])?,
             delta: GatedDeltaNet {
-                layer,
+                cache_layer: layer,
                 heads,
-                convolution: load.changed_vector(
+                conv_weight: load.changed_vector(
                     &named("conv1d.weight"),
                     channels * taps,
                     by_tap,
                 )?,
-                rates: load.changed_vector(&named("A_log"), value, |logs| {
+                decay_rate: load.changed_vector(&named("A_log"), value, |logs| {
                     logs.into_iter().map(f32::exp).collect()
                 })?,
-                biases: load.vector(&named("dt_bias"), value)?,
+                dt_bias: load.vector(&named("dt_bias"), value)?,
                 norm: load.scaled_norm(&named("norm.weight"), value_dim, 1.0)?,
             },
         })
@@ -81,7 +85,7 @@ impl<B: Backend> Recurrent<B> {
             &scratch.x,
             norm,
             &self.projections,
-            self.delta.heads.columns()[6],
+            self.delta.heads.columns().width,
             &mut scratch.wide,
         );
         run.backend

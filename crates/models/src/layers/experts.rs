@@ -11,6 +11,7 @@ pub struct Routed<D: Device> {
     pub norm: Norm<D>,
     pub experts: ops::Moe<D>,
     beside: Beside<D>,
+    router_norm: Option<Norm<D>>,
 }
 
 enum Beside<D: Device> {
@@ -54,13 +55,13 @@ impl<D: Device> Routed<D> {
             router: load
                 .device
                 .load_linear(load.shared(&[router], Epilogue::Plain))?,
-            router_norm: None,
             scoring: Scoring::Softmax,
             experts: each_expert(load, &named("experts"), routing)?,
             top_k: active,
             norm_topk_prob: normalize,
-            gains: None,
+            expert_scales: None,
         };
+        let mut router_norm = None;
         let beside = match kind {
             Experts::Plain | Experts::Interleaved => Beside::Nothing,
             Experts::WithGatedMlp => {
@@ -79,8 +80,12 @@ impl<D: Device> Routed<D> {
             }
             Experts::Grouped { groups, kept, gain } => {
                 let bias = load.vector(&named("gate.e_score_correction_bias"), count)?;
-                experts.scoring = Scoring::Sigmoid { bias, groups, kept };
-                experts.gains = Some(load.constant(count, gain)?);
+                experts.scoring = Scoring::Sigmoid {
+                    correction_bias: bias,
+                    n_group: groups,
+                    topk_group: kept,
+                };
+                experts.expert_scales = Some(load.constant(count, gain)?);
                 match inner {
                     0 => Beside::Nothing,
                     _ => Beside::Mlp(
@@ -90,12 +95,13 @@ impl<D: Device> Routed<D> {
                 }
             }
             Experts::WithNormedMlp => {
-                experts.router_norm = Some(load.scaled_norm(
+                router_norm = Some(load.scaled_norm(
                     &named("router.scale"),
                     hidden,
                     (hidden as f32).sqrt().recip(),
                 )?);
-                experts.gains = Some(load.vector(&named("router.per_expert_scale"), count)?);
+                experts.expert_scales =
+                    Some(load.vector(&named("router.per_expert_scale"), count)?);
                 let mlp = Dense::load(
                     load,
                     &named(names.mlp),
@@ -115,6 +121,7 @@ impl<D: Device> Routed<D> {
             norm,
             experts,
             beside,
+            router_norm,
         })
     }
 }
@@ -210,8 +217,22 @@ impl<B: Backend> Routed<B> {
         } else {
             &self.norm
         };
-        run.backend
-            .moe(x, norm, &self.experts, [wide, mixed], update);
+        run.backend.moe(
+            &self.experts,
+            ops::LinearInput {
+                x,
+                norm: self.router_norm.as_ref().or(Some(norm)),
+            },
+            ops::LinearInput {
+                x,
+                norm: Some(norm),
+            },
+            ops::MoeWorkspace {
+                intermediate: wide,
+                expert_outputs: mixed,
+            },
+            update,
+        );
         if let Beside::Mlp(mlp, _) | Beside::NormedMlp(mlp, _) = &self.beside {
             mlp.raise(run, scratch, Some(&self.norm));
         }

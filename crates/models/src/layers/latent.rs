@@ -8,8 +8,8 @@
 use std::sync::OnceLock;
 
 use ops::{
-    Attention, Backend, Batch, Device, Epilogue, Float, Form, Heads, Keys, Norm, Part, Projection,
-    Result, Role, Stored,
+    Attention, Backend, Batch, Device, Epilogue, Float, Form, Heads, KvSource, Norm, Part,
+    Projection, Result, Role, Stored,
 };
 
 use super::Scratch;
@@ -105,7 +105,7 @@ impl<D: Device> LatentAttention<D> {
             ..
         } = layers[index];
         let named = |name: &str| within(module, name);
-        let own = heads.shard(load.device.rank()).0;
+        let own = heads.shard(load.device.rank()).query;
         let width = unturned + turned;
         let role = Role::Sensitive { is_small: true };
         let norm = |load: &mut Loader<D>, name, len| {
@@ -171,7 +171,7 @@ impl<D: Device> LatentAttention<D> {
             load.own(vec![keys.part(0..heads.dim, heads.key_column(0))]),
             heads.key_column(1),
         )?;
-        let norms = [None, Some(norm(load, "kv_a_layernorm", rank)?), None];
+        let k_norm = Some(norm(load, "kv_a_layernorm", rank)?);
 
         // Ranks share the outputs as they do any projection's, which may cut through a head.
         let outputs = load.device.rank().shard_outputs(heads.query * value);
@@ -191,8 +191,8 @@ impl<D: Device> LatentAttention<D> {
             into_latent,
             keys,
             attention: Attention {
-                keys: Keys::Latent,
-                norms,
+                kv_source: KvSource::Mla,
+                k_norm,
                 ..Attention::new(index, heads, attention_scale)
             },
             out_of_latent: load.device.load_linear(Projection {

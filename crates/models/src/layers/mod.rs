@@ -72,7 +72,7 @@ impl<D: Device> Scratch<D> {
             let mixer = match layer.mixing {
                 Mixing::Latent(latent) => latent.widths(layer.heads),
                 Mixing::GatedDeltaNet(heads) => {
-                    [heads.columns()[6], heads.value * heads.value_dim, 0]
+                    [heads.columns().width, heads.value * heads.value_dim, 0]
                 }
                 _ => [
                     layer.heads.value_column(layer.heads.kv),

@@ -121,9 +121,9 @@ impl<B: Backend> PerLayerGate<B> {
             ..
         } = scratch;
         run.backend
-            .select_columns(&inputs.looked_up, self.columns.clone(), wide);
+            .select_columns(&inputs.looked_up, None, self.columns.clone(), wide);
         run.backend
-            .select_columns(&inputs.projected, self.columns.clone(), mixed);
+            .select_columns(&inputs.projected, None, self.columns.clone(), mixed);
         run.backend.add(wide, mixed, Some(&inputs.norm));
         kept.into_iter()
             .for_each(|rows| run.backend.select_rows(wide, rows, mixed));

@@ -1,0 +1,196 @@
+//! Recurrent layers, and their states in the cache.
+//!
+//! Every scan takes a token at a time, so that chunked prefill changes no bit. A task is a few
+//! heads of one slice, and each head's state is one cell of the cache.
+
+mod causal_conv1d;
+mod gated_delta_net;
+mod mamba2;
+mod short_conv;
+
+use std::ops::Range;
+
+use ops::{Batch, Rank, Slice, State, StateSpec};
+
+use crate::cache::Cache;
+use crate::level::with_simd;
+use crate::memory::{SharedRows, Tensor};
+use crate::simd::{LANES, LINE, Simd};
+use crate::workers::{Line, Workers};
+
+/// Tokens that pass over a part of a state while it is in the L1 cache.
+const CHUNK_TOKENS: usize = 32;
+/// A state matrix is stored in bands this many vectors wide, and then in bands of one. A band fits
+/// the L1 cache, and does not depend on the others.
+const BAND_LINES: usize = 4;
+const MAX_HEADS_PER_TASK: usize = 16;
+
+/// A kind of recurrent layer.
+pub trait Recurrent: Sync {
+    /// At most [`MAX_HEADS_PER_TASK`].
+    const HEADS_PER_TASK: usize = 1;
+
+    fn cache_layer(&self) -> usize;
+
+    fn state_spec(&self) -> StateSpec;
+
+    /// The columns of the output that these heads write.
+    fn output_columns(&self, heads: Range<usize>) -> Range<usize>;
+
+    /// The vectors of scratch that each token of a chunk needs.
+    fn token_lines(&self) -> usize;
+
+    /// Takes one head's cell through a chunk's tokens.
+    fn scan<S: Simd>(&self, s: S, chunk: Chunk, cell: &mut [Line], scratch: &mut [Line]);
+}
+
+/// Up to [`CHUNK_TOKENS`] consecutive tokens of one slice, for one head. Whoever holds it is the
+/// only one to write that head's columns of these rows of `out`.
+pub struct Chunk<'a> {
+    head: usize,
+    rows: Range<usize>,
+    projected: &'a Tensor,
+    out: &'a SharedRows<'a>,
+}
+
+struct Task<'a, L> {
+    layer: &'a L,
+    cache: &'a Cache,
+    slice: &'a Slice,
+    /// The slice's first row in the batch.
+    first_row: usize,
+    heads: Range<usize>,
+    /// The rank's first head, whose cell is the layer's first.
+    first_local_head: usize,
+    projected: &'a Tensor,
+    out: &'a SharedRows<'a>,
+}
+
+/// Shapes `out`, fills this rank's columns of it, and returns them.
+pub fn forward<L: Recurrent>(
+    workers: &mut Workers,
+    layer: &L,
+    rank: Rank,
+    batch: &Batch,
+    projected: &Tensor,
+    cache: &mut Cache,
+    out: &mut Tensor,
+) -> Range<usize> {
+    let num_heads = layer.state_spec().cells();
+    let local_heads = rank.shard(num_heads);
+    out.reshape(projected.rows, layer.output_columns(0..num_heads).end);
+    let out = out.shared_rows();
+    let cache = &*cache;
+    let level = workers.level;
+    let mut first_rows = Vec::with_capacity(batch.slices.len());
+    let mut next_row = 0;
+    for slice in &batch.slices {
+        first_rows.push(next_row);
+        next_row += slice.len;
+    }
+    let tasks_per_slice = local_heads.len().div_ceil(L::HEADS_PER_TASK);
+    let num_tasks = batch.slices.len() * tasks_per_slice;
+    let scratch_lines = CHUNK_TOKENS * layer.token_lines();
+    workers.for_each(num_tasks, scratch_lines, |index, scratch| {
+        let first_head = local_heads.start + index % tasks_per_slice * L::HEADS_PER_TASK;
+        let task = Task {
+            layer,
+            cache,
+            slice: &batch.slices[index / tasks_per_slice],
+            first_row: first_rows[index / tasks_per_slice],
+            heads: first_head..local_heads.end.min(first_head + L::HEADS_PER_TASK),
+            first_local_head: local_heads.start,
+            projected,
+            out: &out,
+        };
+        with_simd!(level, s => s.enter(#[inline(always)] || task.run(s, scratch)));
+    });
+    layer.output_columns(local_heads)
+}
+
+impl<L: Recurrent> Task<'_, L> {
+    #[inline(always)]
+    fn cell(&self, state: &State, head: usize) -> *mut Line {
+        let local_head = head - self.first_local_head;
+        self.cache
+            .cell(state, self.layer.cache_layer(), local_head)
+            .cast()
+    }
+
+    /// Works in the slice's final state, and copies that to each earlier state checkpoint in
+    /// passing.
+    #[inline(always)]
+    fn run<S: Simd>(&self, s: S, scratch: &mut [Line]) {
+        let lines = self.layer.state_spec().cell_bytes() / LINE;
+        let states = &self.slice.states;
+        let (_, final_state) = &states.after[states.after.len() - 1];
+        let mut cells = [std::ptr::null_mut(); MAX_HEADS_PER_TASK];
+        for (head, cell) in self.heads.clone().zip(&mut cells) {
+            *cell = self.cell(final_state, head);
+            let initial = states.before.as_ref().map(|state| self.cell(state, head));
+            // SAFETY: cells are in bounds, and two do not overlap. Only this task writes its heads'
+            // cells of the slice's states, and nothing in this step writes a state that another
+            // slice reads.
+            unsafe {
+                match initial {
+                    None => cell.write_bytes(0, lines),
+                    Some(initial) if initial != *cell => {
+                        cell.copy_from_nonoverlapping(initial, lines)
+                    }
+                    Some(_) => {}
+                }
+            }
+        }
+        let mut start = self.first_row;
+        for (num_tokens, checkpoint) in &states.after {
+            let end = self.first_row + num_tokens;
+            for first in (start..end).step_by(CHUNK_TOKENS) {
+                for (head, &cell) in self.heads.clone().zip(&cells) {
+                    let chunk = Chunk {
+                        head,
+                        rows: first..end.min(first + CHUNK_TOKENS),
+                        projected: self.projected,
+                        out: self.out,
+                    };
+                    // SAFETY: as above.
+                    let cell = unsafe { std::slice::from_raw_parts_mut(cell, lines) };
+                    self.layer.scan(s, chunk, cell, scratch);
+                }
+            }
+            start = end;
+            for (head, &cell) in self.heads.clone().zip(&cells) {
+                let copy = self.cell(checkpoint, head);
+                if copy != cell {
+                    // SAFETY: as above.
+                    unsafe { copy.copy_from_nonoverlapping(cell, lines) };
+                }
+            }
+        }
+    }
+}
+
+/// The width in vectors of the band that begins at `first`, in a matrix `lines` wide.
+#[inline(always)]
+fn band_width(first: usize, lines: usize) -> usize {
+    if first + BAND_LINES <= lines {
+        BAND_LINES
+    } else {
+        1
+    }
+}
+
+/// `ln(1 + e^x)`, with PyTorch's threshold.
+#[inline(always)]
+fn softplus(x: f32) -> f32 {
+    if x > 20.0 { x } else { x.exp().ln_1p() }
+}
+
+/// `out = values * silu(gates)`.
+#[inline(always)]
+fn silu_and_mul<S: Simd>(s: S, values: &[f32], gates: &[f32], out: &mut [f32]) {
+    let inputs = values.chunks(LANES).zip(gates.chunks(LANES));
+    for (out, (value, gate)) in out.chunks_mut(LANES).zip(inputs) {
+        let gate = s.load_padded(gate);
+        s.store_cut(s.mul(s.load_padded(value), s.logistic(gate, gate)), out);
+    }
+}

@@ -1,0 +1,60 @@
+//! LFM2's gated short convolution.
+//!
+//! A head is one vector of channels, and its cell holds their convolution state.
+
+use std::ops::Range;
+
+use ops::{ShortConv, StateSpec};
+
+use super::causal_conv1d::CausalConv1d;
+use super::{Chunk, MAX_HEADS_PER_TASK, Recurrent};
+use crate::Cpu;
+use crate::simd::{LANES, Simd};
+use crate::workers::Line;
+
+impl Recurrent for ShortConv<Cpu> {
+    const HEADS_PER_TASK: usize = MAX_HEADS_PER_TASK;
+
+    #[inline(always)]
+    fn cache_layer(&self) -> usize {
+        self.cache_layer
+    }
+
+    #[inline(always)]
+    fn state_spec(&self) -> StateSpec {
+        StateSpec::ShortConv(self.shape)
+    }
+
+    #[inline(always)]
+    fn output_columns(&self, heads: Range<usize>) -> Range<usize> {
+        heads.start * LANES..self.shape.channels.min(heads.end * LANES)
+    }
+
+    #[inline(always)]
+    fn token_lines(&self) -> usize {
+        0
+    }
+
+    #[inline(always)]
+    fn scan<S: Simd>(&self, s: S, chunk: Chunk, cell: &mut [Line], _scratch: &mut [Line]) {
+        let width = self.shape.channels;
+        let conv = CausalConv1d {
+            weight: &self.conv_weight,
+            bias: self.conv_bias.as_deref(),
+            channels: width,
+            kernel_size: self.shape.conv_kernel_size,
+            state_lines: 1,
+        };
+        let channels = self.output_columns(chunk.head..chunk.head + 1);
+        for row in chunk.rows {
+            let bcx = chunk.projected.row(row);
+            let b = s.load_padded(&bcx[channels.clone()]);
+            let c = s.load_padded(&bcx[width..][channels.clone()]);
+            let x = s.load_padded(&bcx[2 * width..][channels.clone()]);
+            let convolved = conv.update(s, s.mul(b, x), channels.clone(), cell, 0);
+            // SAFETY: this head's columns of the chunk's rows belong to this task.
+            let out = unsafe { chunk.out.slice(row, channels.start, channels.len()) };
+            s.store_cut(s.mul(c, convolved), out);
+        }
+    }
+}
