@@ -20,7 +20,9 @@ def browser():
 
 @pytest.fixture
 def page(browser):
-    page, requests, errors = browser.new_page(), [], []
+    page = browser.new_page()
+    requests = []
+    errors = []
     page.on("request", lambda request: requests.append(request.url))
     page.on("pageerror", lambda error: errors.append(error))
     yield page

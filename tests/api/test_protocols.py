@@ -20,7 +20,8 @@ def response(server, **fields):
     responses = server.openai().responses
     with responses.stream(model="tiny", **fields) as stream:
         events = list(stream)
-    whole, last = responses.create(model="tiny", **fields), events[-1].response
+    whole = responses.create(model="tiny", **fields)
+    last = events[-1].response
     assert [event.sequence_number for event in events] == list(range(len(events)))
     openai.types.responses.Response.model_validate(whole.to_dict())
     deltas = "".join(event.delta for event in events if event.type.endswith(".delta"))
@@ -101,7 +102,8 @@ def test_errors_and_keys_are_anthropics(model):
 
 def test_every_protocol_sees_the_same_image(seeing):
     data = base64.b64encode(tiny_vision.encoded(tiny_vision.random_image(60, 40))).decode()
-    url, greedy = f"data:image/png;base64,{data}", {"temperature": 0}
+    url = f"data:image/png;base64,{data}"
+    greedy = {"temperature": 0}
     parts = [
         {"type": "image_url", "image_url": {"url": url}},
         {"type": "input_image", "image_url": url},

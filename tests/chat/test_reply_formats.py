@@ -21,7 +21,8 @@ ASK = {"messages": [{"role": "user", "content": "Go"}], "max_tokens": 300, "extr
 
 @pytest.fixture(scope="module", params=MARKERS)
 def speaker(request, tmp_path_factory):
-    markers, tokenizer = MARKERS[request.param], tiny.tokenizer()
+    markers = MARKERS[request.param]
+    tokenizer = tiny.tokenizer()
     tokenizer.add_special_tokens(markers[:4])
     folder = tiny.write(
         tmp_path_factory.mktemp("model"), tiny.CONFIG | {"vocab_size": 263}, generation={"eos_token_id": tiny.EOS}

@@ -59,7 +59,8 @@ def test_output_meets_the_schema_and_ends(server, fields):
     ],
 )
 def test_patterns_choices_and_grammars(server, kind, given, pattern):
-    new, old = texts(server, structured_outputs={kind: given}), texts(server, **{f"guided_{kind}": given})
+    new = texts(server, structured_outputs={kind: given})
+    old = texts(server, **{f"guided_{kind}": given})
     assert new == old and len(set(new)) > 1 and all(re.fullmatch(pattern, text) for text in new)
 
 
@@ -71,7 +72,8 @@ def test_any_object(server):
 
 def test_the_client_parses_a_model_of_pydantic(client):
     class Colour(Enum):
-        RED, BLUE = "red", "blue"
+        RED = "red"
+        BLUE = "blue"
 
     class Car(pydantic.BaseModel):
         colour: Colour
@@ -115,7 +117,8 @@ def test_compiling_stalls_nobody(server):
     properties = {f"field{at}": {"type": "string", "pattern": f"^[a-z]{{{at % 50}}}{at}$"} for at in range(2000)}
     with ThreadPoolExecutor() as pool:
         body = {"prompt": "a", "max_tokens": 1, "guided_json": {"type": "object", "properties": properties}}
-        slow, answered = [pool.submit(server.send, "/v1/completions", body) for _ in range(6)], 0
+        slow = [pool.submit(server.send, "/v1/completions", body) for _ in range(6)]
+        answered = 0
         time.sleep(0.05)
         while not any(request.done() for request in slow):
             answered += bool(server.post("/v1/completions", prompt="a", max_tokens=1))

@@ -15,7 +15,8 @@ def test_complete_prints_what_the_server_answers(model, server):
 
 
 def test_chat_keeps_the_conversation(model, server):
-    messages, replies = [{"role": "system", "content": "Be brief"}], ""
+    messages = [{"role": "system", "content": "Be brief"}]
+    replies = ""
     for line in ["one", "two"]:
         messages.append({"role": "user", "content": line})
         reply = server.post("/v1/chat/completions", messages=messages, temperature=0, max_tokens=5)

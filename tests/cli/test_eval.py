@@ -25,7 +25,8 @@ def page(tmp_path):
 
 
 def test_a_document_is_scored_in_rolling_windows(model, page):
-    tokens, weights = [tiny.BOS, *tiny.tokenizer().encode(TEXT).ids], tiny.weights()
+    tokens = [tiny.BOS, *tiny.tokenizer().encode(TEXT).ids]
+    weights = tiny.weights()
     ends = [*range(101, len(tokens), 100), len(tokens)]
     pairs = zip([1, *ends], ends, strict=False)
     expected = sum(tiny.scores(weights, tokens=tokens[end - 101 : end])[start - end :].sum() for start, end in pairs)
@@ -126,7 +127,8 @@ def test_a_quantization_that_was_only_declared_is_never_reported_as_one(uneven, 
 
 def test_compare_goes_on_past_a_failure_and_resumes(model, data, tmp_path):
     other = tiny.write(tmp_path / "<b>|other")
-    out, recipes = tmp_path / "out", f"int8_rowwise,nvfp4,smoothquant_int8,{other}"
+    out = tmp_path / "out"
+    recipes = f"int8_rowwise,nvfp4,smoothquant_int8,{other}"
     words = ["compare", model, "--recipes", recipes, "--output", out, "--calibration-samples", 2, "--json", *data]
     first = json.loads(run(*words, "--decode", "2x32:512", status=1).stdout)
     assert first == json.loads((out / "results.json").read_text())

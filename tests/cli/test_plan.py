@@ -40,7 +40,8 @@ def test_a_length_that_was_not_asked_for_shrinks(medium):
     ],
 )
 def test_a_length_that_was_asked_for_is_refused_with_changes_that_fit(medium, flags, offered):
-    said, remedies = refusal("serve", *medium, *flags.split(), "--port", 0), plan(*medium, *flags.split())["remedies"]
+    said = refusal("serve", *medium, *flags.split(), "--port", 0)
+    remedies = plan(*medium, *flags.split())["remedies"]
     assert set(offered.split()) <= set(" ".join(remedies).split())
     for remedy in remedies:
         assert remedy in said and plan(*medium, *flags.split(), *remedy.split())["fits"]

@@ -88,7 +88,8 @@ def test_awq_14b_on_two_12_gb_gpus(tmp_path):
 
 def test_awq_that_does_not_fit_is_refused_before_a_weight_is_read(tmp_path):
     # Reading this tensor would fail in another way.
-    name, quantization = "model.layers.0.self_attn.q_proj.scales", {"quant_method": "awq", "group_size": 64}
+    name = "model.layers.0.self_attn.q_proj.scales"
+    quantization = {"quant_method": "awq", "group_size": 64}
     formats.write(tmp_path, [formats.awq], quantization, lambda tensors: {name: tensors[name] * float("inf")})
     flags = [tmp_path, "-tp", 2, "--max-model-len", 448, "--kv-cache-memory-bytes", "40KiB", "--port", 0]
     said = refusal("serve", *flags)

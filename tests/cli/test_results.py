@@ -158,7 +158,8 @@ def test_a_batch_resumes(model, tmp_path):
 
 @pytest.mark.parametrize(("change", "kept"), [("request", 1), ("flag", 0), ("weights", 0), ("part", 0), ("release", 0)])
 def test_a_batch_keeps_only_results_that_still_hold(model, tmp_path, change, kept):
-    model, out = shutil.copytree(model, tmp_path / "model"), tmp_path / "model/out.json"
+    model = shutil.copytree(model, tmp_path / "model")
+    out = tmp_path / "model/out.json"
     words = ["run-batch", model, "-o", out, "-i", requests := batch(tmp_path / "in", 4)]
     run(*words)
     results = [json.loads(line) for line in lines(out)[:3]]
@@ -189,7 +190,8 @@ def test_a_batch_fails_when_every_line_does(model, tmp_path):
 
 @pytest.mark.parametrize("has_manifest", [True, False])
 def test_force_replaces_only_what_quantize_wrote(model, quantizing, tmp_path, has_manifest):
-    other, out = shutil.copytree(model, tmp_path / "other"), tmp_path / "out"
+    other = shutil.copytree(model, tmp_path / "other")
+    out = tmp_path / "out"
     (other / "chat_template.jinja").write_text("of the old model")
     (other / "tokenizer.json").write_text((other / "tokenizer.json").read_text() + "\n")
     run("quantize", other, "--recipe", "float8_rowwise", "--output", out)
@@ -210,7 +212,8 @@ def test_force_replaces_only_what_quantize_wrote(model, quantizing, tmp_path, ha
 
 
 def test_force_replaces_no_input_edit_or_other_model(model, quantizing, tmp_path):
-    other, out = shutil.copytree(model, tmp_path / "other"), tmp_path / "out"
+    other = shutil.copytree(model, tmp_path / "other")
+    out = tmp_path / "out"
     run(*quantizing, out)
     shutil.copy(out / MANIFEST, other)
     assert "not even --force" in refusal(*quantizing, other, "--force")
@@ -228,7 +231,8 @@ def test_force_replaces_no_input_edit_or_other_model(model, quantizing, tmp_path
 
 
 def test_quantize_copies_the_subfolders_that_shape_answers(model, tmp_path):
-    source, out = shutil.copytree(model, tmp_path / "source"), tmp_path / "out"
+    source = shutil.copytree(model, tmp_path / "source")
+    out = tmp_path / "out"
     kinds = {"": "Transformer", "1_Pooling": "Pooling"}
     modules = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in kinds.items()]
     parts = {

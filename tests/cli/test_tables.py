@@ -8,7 +8,8 @@ from helpers import texts
 from helpers.harness import evaluate, refusal, run
 
 ITEMS = texts.choices(2)
-HEADER, ROWS = list(ITEMS[0]), [list(item.values()) for item in ITEMS]
+HEADER = list(ITEMS[0])
+ROWS = [list(item.values()) for item in ITEMS]
 PAGES = ["Hello, she said; twice.", '"Well, he began', "Good day."]
 
 

@@ -65,7 +65,8 @@ def test_the_smallest_memory_decides(model):
 @pytest.mark.parametrize(("sent", "words"), [(signal.SIGKILL, "it "), (signal.SIGSTOP, "it has not answered")])
 def test_a_rank_that_dies_or_hangs_ends_all(model, flag, sent, words):
     with spread(*[[model, flag, 2]] * 2) as ranks:
-        body, all_pids = {"prompt": "a", "n": 900, "max_tokens": 500, "ignore_eos": True, "stream": True}, pids(ranks)
+        body = {"prompt": "a", "n": 900, "max_tokens": 500, "ignore_eos": True, "stream": True}
+        all_pids = pids(ranks)
         stream = ranks.send("/v1/completions", body)
         stream.readline()
         os.kill(all_pids[1], sent)
@@ -121,14 +122,18 @@ def test_adapters_and_a_length_that_was_asked_for_must_agree(model, tmp_path):
 
 
 def test_a_rank_whose_work_is_stuck_ends_all(model):
-    libc, seize, interrupt, all_threads = ctypes.CDLL(None), 0x4206, 0x4207, 0x40000000
+    libc = ctypes.CDLL(None)
+    seize = 0x4206
+    interrupt = 0x4207
+    all_threads = 0x40000000
     with spread(*[[model, "-pp", 2, "--stall-timeout", 1]] * 2) as ranks:
         time.sleep(1.5)
         assert len(crowd(ranks)) == 12, "waiting for work is no stall"
         # A tracer stops the working thread alone, so the rank still answers the others.
         worker = pids(ranks)[1]
         assert libc.ptrace(seize, worker, None, None) == libc.ptrace(interrupt, worker, None, None) == 0
-        began, reply = time.monotonic(), ranks.send("/v1/completions", {"prompt": "a"})
+        began = time.monotonic()
+        reply = ranks.send("/v1/completions", {"prompt": "a"})
         while os.WIFSTOPPED(os.waitpid(worker, all_threads)[1]):
             pass
         assert reply.status >= 500 and ranks.process.wait(10) != 0 and time.monotonic() - began < 10

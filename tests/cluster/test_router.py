@@ -19,7 +19,8 @@ ADDED_FOR_SGLANG = {"no_stop_trim", "separate_reasoning", "stream_reasoning", "r
 
 def under_load(front, disturb):
     """Each stream's start and end, and whether it came whole."""
-    is_over, outcomes = threading.Event(), []
+    is_over = threading.Event()
+    outcomes = []
 
     def client(seed):
         draw = random.Random(seed)
@@ -32,7 +33,8 @@ def under_load(front, disturb):
                 "stream": True,
             }
             reply = front.send("/v1/completions", body, {"Content-Type": "application/json"})
-            began, events = time.monotonic(), b""
+            began = time.monotonic()
+            events = b""
             with suppress(http.client.HTTPException, OSError):
                 events = reply.read()
             outcomes.append(
@@ -44,7 +46,8 @@ def under_load(front, disturb):
         try:
             until(lambda: len(outcomes) > 40)
             disturb()
-            disturbed, before = time.monotonic(), len(outcomes)
+            disturbed = time.monotonic()
+            before = len(outcomes)
             until(lambda: len(outcomes) > before + 80)
         finally:
             is_over.set()

@@ -8,7 +8,8 @@ import pytest
 from helpers.harness import BINARY, ROOT, Server, plan, refusal, run
 from helpers.vllm_commands import GEMMA_FLAGS
 
-CONFIGS, QUANTIZED = ROOT.parent / "shared/configs", ROOT.parent / "shared/checkpoints/quantized"
+CONFIGS = ROOT.parent / "shared/configs"
+QUANTIZED = ROOT.parent / "shared/checkpoints/quantized"
 
 
 def test_smoothquant():

@@ -9,7 +9,9 @@ from helpers import tiny
 
 def write(folder, seed, rank=4, targets=("_proj",), config=tiny.CONFIG, **settings):
     """Returns the weights that the model has once the adapter is merged in."""
-    random, merged, tensors = np.random.default_rng(seed), tiny.weights(config), {}
+    random = np.random.default_rng(seed)
+    merged = tiny.weights(config)
+    tensors = {}
     scale = 8 / (rank**0.5 if settings.get("use_rslora") else rank)
     for name, weight in merged.items():
         if (module := name.removesuffix(".weight")).endswith(targets):

@@ -3,11 +3,16 @@
 
 def both_ways(server, **fields):
     """The choice of a whole reply, which must be what the client gathers from a stream."""
-    completions, fields = server.openai().chat.completions, {"model": "tiny", "seed": 1} | fields
+    completions = server.openai().chat.completions
+    fields = {"model": "tiny", "seed": 1} | fields
     whole = completions.create(**fields).choices[0]
-    content, reasoning, called, chunks = "", "", [], list(completions.create(stream=True, **fields))
+    content = ""
+    reasoning = ""
+    called = []
+    chunks = list(completions.create(stream=True, **fields))
     for delta in (chunk.choices[0].delta for chunk in chunks):
-        content, reasoning = content + (delta.content or ""), reasoning + getattr(delta, "reasoning", "")
+        content = content + (delta.content or "")
+        reasoning = reasoning + getattr(delta, "reasoning", "")
         for call in delta.tool_calls or []:
             assert bool(call.id) == bool(call.function.name) == (call.index == len(called))
             called += [[call.function.name, ""]] if call.id else []

@@ -6,7 +6,8 @@ import json
 import random
 from pathlib import Path
 
-COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
 
 
 def words(size, seed=0):

@@ -30,8 +30,10 @@ def spread(cells, shape, block):
 
 
 def affine(shape, bits, group, dtype, symmetric=False, shuffled=False):
-    middle, cells = 2 ** (bits - 1), (shape[0], -(-shape[1] // group))
-    codes, scale = random.integers(0, 2 * middle, shape), scales(cells, shape[1], middle, dtype)
+    middle = 2 ** (bits - 1)
+    cells = (shape[0], -(-shape[1] // group))
+    codes = random.integers(0, 2 * middle, shape)
+    scale = scales(cells, shape[1], middle, dtype)
     zeros = np.full(cells, middle) if symmetric else random.integers(middle - 2, middle + 2, cells)
     index = (random.permutation(shape[1]) if shuffled else np.arange(shape[1])) // group
     return codes, zeros, scale, index.astype(np.int32), (codes - zeros[:, index]) * scale[:, index].astype(np.float64)
@@ -74,7 +76,8 @@ def fp8(shape, block=None, name="weight_scale"):
 
 
 def nvfp4(shape):
-    codes, levels = random.integers(0, 16, shape), np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    codes = random.integers(0, 16, shape)
+    levels = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
     scale = random.uniform(200, 400, (shape[0], -(-shape[1] // 16))).astype(float8_e4m3fn)
     divisor = np.array([700 * shape[1] ** 0.5], np.float32)
     weight = np.concatenate([levels, -levels])[codes] * spread(scale, shape, (1, 16)) / divisor
@@ -103,13 +106,17 @@ def with_pre_quant_scale(writer, shape):
 
 
 def bnb4(shape, nested=False, block=64):
-    codes, levels = random.integers(0, 16, shape).ravel(), (np.linspace(-1, 1, 16) ** 3).astype(np.float32)
-    largest, state = scales(-(-codes.size // block), shape[1], 0.7, np.float32), {"blocksize": block, "shape": shape}
+    codes = random.integers(0, 16, shape).ravel()
+    levels = (np.linspace(-1, 1, 16) ** 3).astype(np.float32)
+    largest = scales(-(-codes.size // block), shape[1], 0.7, np.float32)
+    state = {"blocksize": block, "shape": shape}
     tensors = {"weight": (codes[::2] << 4 | codes[1::2]).astype(np.uint8)[:, None], "weight.quant_map": levels}
     tensors["weight.absmax"] = largest
     if nested:
-        inner, table = random.integers(0, 256, len(largest)).astype(np.uint8), np.linspace(-1, 1, 256, dtype=np.float32)
-        outer, offset = scales(-(-len(inner) // 256), shape[1], 3, np.float32), float(largest.mean())
+        inner = random.integers(0, 256, len(largest)).astype(np.uint8)
+        table = np.linspace(-1, 1, 256, dtype=np.float32)
+        outer = scales(-(-len(inner) // 256), shape[1], 3, np.float32)
+        offset = float(largest.mean())
         tensors |= {"weight.absmax": inner, "weight.nested_absmax": outer, "weight.nested_quant_map": table}
         state |= {"nested_blocksize": 256, "nested_offset": offset}
         largest = table[inner] * np.repeat(outer, 256)[: len(inner)] + offset
@@ -171,7 +178,9 @@ def torchao_cpu_int4(shape, block=64, halves=True):
 
 def write(folder, writers, quantization=None, edit=None):
     """Gives the projections to `writers` in turn, each with a bias. Returns the logprobs to expect."""
-    plain, stored, metadata = tiny.weights(), {}, {}
+    plain = tiny.weights()
+    stored = {}
+    metadata = {}
     projections = [name.removesuffix(".weight") for name in plain if "_proj" in name]
     for at, module in enumerate(projections):
         tensors, weight = writers[at % len(writers)](plain[f"{module}.weight"].shape)

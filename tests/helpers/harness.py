@@ -35,7 +35,8 @@ def refusal(*words, **options):
 
 def killed_while_writing(size, *words, **options):
     """The kernel kills the command, with no warning, as a file passes this size."""
-    argv, limit = [BINARY, *map(str, words)], lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+    argv = [BINARY, *map(str, words)]
+    limit = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
     assert subprocess.run(argv, preexec_fn=limit, capture_output=True, **options).returncode == -signal.SIGXFSZ
 
 
@@ -48,7 +49,8 @@ def until(condition):
 
 class Server:
     def __init__(self, *words, env=None):
-        self.argv, self.env = [BINARY, "serve", *map(str, words)], os.environ | (env or {})
+        self.argv = [BINARY, "serve", *map(str, words)]
+        self.env = os.environ | (env or {})
         if "--port" not in self.argv:
             self.argv += ["--port", "0"]
 

@@ -8,7 +8,8 @@ from tokenizers import Tokenizer, pre_tokenizers
 
 from helpers import tiny
 
-PARIS, ROME = '{"city": "Paris"}', '{"city": "Rôme", "days": 2}'
+PARIS = '{"city": "Paris"}'
+ROME = '{"city": "Rôme", "days": 2}'
 SCRIPTS = {
     "h": f'Let me look.\n<tool_call>\n{{"name": "weather", "arguments": {PARIS}}}\n</tool_call>\n'
     f'<tool_call>\n{{"name": "weather", "arguments": {ROME}}}\n</tool_call>',
@@ -36,11 +37,13 @@ TOOLS = [{"type": "function", "function": WEATHER}, {"type": "function", "functi
 def write(folder, mark="<tool_call>"):
     """`mark` is what the template shows of its format for calls."""
     described = json.loads(tiny.tokenizer().to_str())
-    vocabulary, successors = described["model"]["vocab"], {}
+    vocabulary = described["model"]["vocab"]
+    successors = {}
     vocabulary["[TOOL_CALLS]"] = len(vocabulary)
     spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str
     for cue, script in SCRIPTS.items():
-        last, rest = vocabulary[cue], spell(script.removeprefix("[TOOL_CALLS]"))[0][0]
+        last = vocabulary[cue]
+        rest = spell(script.removeprefix("[TOOL_CALLS]"))[0][0]
         if script.startswith("[TOOL_CALLS]"):
             successors[last] = last = vocabulary["[TOOL_CALLS]"]
         while rest:

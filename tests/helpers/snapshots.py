@@ -8,7 +8,8 @@ KINDS = {bool: "boolean", int: "number", float: "number", str: "string", type(No
 
 
 def hold(name, lines):
-    path, lines = ROOT / "tests/promised" / f"{name}.txt", set(lines)
+    path = ROOT / "tests/promised" / f"{name}.txt"
+    lines = set(lines)
     promised = set(path.read_text().splitlines())
     assert not promised - lines, f"this breaks a promise in {path}"
     if os.environ.get("ADD_PROMISES"):

@@ -21,13 +21,16 @@ from pathlib import Path
 from helpers import costly, tiny
 from helpers.harness import Server
 
-PATH, COSTLY_CLIENTS, MEMORY_LIMIT = "/v1/completions", 8, 256 << 20
+PATH = "/v1/completions"
+COSTLY_CLIENTS = 8
+MEMORY_LIMIT = 256 << 20
 FLAGS = ["--kv-cache-memory-bytes", "1MiB", "--scheduling-policy", "priority", "--memory-limit", MEMORY_LIMIT]
 MALFORMED = [b"{", b"[]", b'{"prompt": 1}', b'{"prompt": "a", "n": -1}', b'{"prompt": "a", "guided_regex": "("}']
 
 
 def requests():
-    draw, bodies = random.Random(1), []
+    draw = random.Random(1)
+    bodies = []
     for index in range(200):
         length, most = draw.choice([(3, 8), (40, 30), (20, 300), (400, 100)])
         prompt = [index % 3 + 9] * (length // 2) + draw.choices(range(3, 259), k=length // 2)
@@ -54,9 +57,11 @@ def streamed(reader):
 
 
 def client(server, known, deadline, seed):
-    draw, done = random.Random(seed), Counter()
+    draw = random.Random(seed)
+    done = Counter()
     while time.monotonic() < deadline:
-        (body, text), kind = draw.choice(known), draw.choice(["whole", "stream", "slow", "dropped", "malformed"])
+        body, text = draw.choice(known)
+        kind = draw.choice(["whole", "stream", "slow", "dropped", "malformed"])
         if kind == "whole":
             assert server.post(PATH, **body)["choices"][0]["text"] == text
         elif kind == "stream":
@@ -75,7 +80,8 @@ def client(server, known, deadline, seed):
 
 
 def costly_client(server, deadline, seed):
-    draw, statuses = random.Random(seed), Counter()
+    draw = random.Random(seed)
+    statuses = Counter()
     while time.monotonic() < deadline:
         path, body = draw.choice(list(costly.BODIES.values()))
         statuses[costly.status_within(server, path, body, draw.uniform(0.5, 3))] += 1
@@ -110,7 +116,8 @@ def in_threads(count, work):
 
 
 def soak(server, known, seconds, clients, costly_clients):
-    deadline, outcome = time.monotonic() + seconds, Outcome()
+    deadline = time.monotonic() + seconds
+    outcome = Outcome()
     remote = copy.copy(server)
     del remote.process, remote.file
     # Each kind has a process, so that the small requests do not wait for the others' interpreter lock.
@@ -131,7 +138,8 @@ def soak(server, known, seconds, clients, costly_clients):
 
 def main(seconds, clients=16):
     with tempfile.TemporaryDirectory() as folder, Server(tiny.write(Path(folder)), *FLAGS) as server:
-        known, tails = known_answers(server), []
+        known = known_answers(server)
+        tails = []
         for costly_clients in (0, COSTLY_CLIENTS):
             outcome = soak(server, known, seconds, clients, costly_clients)
             percentiles = statistics.quantiles(outcome.latencies, n=100)

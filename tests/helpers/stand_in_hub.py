@@ -59,10 +59,15 @@ def serving(model, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files = {path.name: path.read_bytes() for path in model.iterdir()}
         server.size = sum(map(len, server.files.values()))
-        server.commit, server.datasets = COMMIT, []
-        server.token, server.damaged, server.sent, server.allowance = None, False, 0, 1 << 40
+        server.commit = COMMIT
+        server.datasets = []
+        server.token = None
+        server.damaged = False
+        server.sent = 0
+        server.allowance = 1 << 40
         # `before` sees each request, and may reply in the Hub's place.
-        server.requests, server.before = [], lambda request: None
+        server.requests = []
+        server.before = lambda request: None
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.env = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path)}
         server.env |= dict.fromkeys(["HF_TOKEN", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_HUB_DISABLE_IMPLICIT_TOKEN"], "")

@@ -34,14 +34,17 @@ def tokenizer():
     """A token a byte, so that every non-ASCII character spans several."""
     vocabulary = {name: i for i, name in enumerate(SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet()))}
     made = Tokenizer(models.BPE(vocabulary, []))
-    made.pre_tokenizer, made.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    made.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    made.decoder = decoders.ByteLevel()
     made.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
     made.add_special_tokens(SPECIAL)
     return made
 
 
 def weights(config=CONFIG, dtype=bfloat16):
-    random, hidden, inner = np.random.default_rng(1), config["hidden_size"], config["intermediate_size"]
+    random = np.random.default_rng(1)
+    hidden = config["hidden_size"]
+    inner = config["intermediate_size"]
     kv = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
     shapes = {"model.embed_tokens": (config["vocab_size"], hidden), "model.norm": (hidden,)}
     for layer in range(config["num_hidden_layers"]):
@@ -85,7 +88,8 @@ def write_shards(folder, tensors, count=3, name="model-{:05}.safetensors", index
 def scores(tensors, config=CONFIG, tokens=TOKENS, features=None, positions=None):
     """`features` replaces embeddings, by their token's index. `positions` has one for each token and rotated pair."""
     w = {name: tensor.astype(np.float64) for name, tensor in tensors.items()}
-    n, heads = len(tokens), config["num_attention_heads"]
+    n = len(tokens)
+    heads = config["num_attention_heads"]
     dim = config["hidden_size"] // heads
     positions = np.arange(n)[:, None] if positions is None else positions
     angles = positions[:, None] * config["rope_theta"] ** (-np.arange(0, dim, 2) / dim)
@@ -114,7 +118,8 @@ def scores(tensors, config=CONFIG, tokens=TOKENS, features=None, positions=None)
         mixed = np.einsum("hij,jhd->ihd", np.exp(log_softmax(products)), v).reshape(n, -1)
         x = x + linear(mixed, f"{layer}.self_attn.o_proj")
         h = norm(x, f"{layer}.post_attention_layernorm")
-        gate, up = linear(h, f"{layer}.mlp.gate_proj"), linear(h, f"{layer}.mlp.up_proj")
+        gate = linear(h, f"{layer}.mlp.gate_proj")
+        up = linear(h, f"{layer}.mlp.up_proj")
         x = x + linear(gate / (1 + np.exp(-gate)) * up, f"{layer}.mlp.down_proj")
     logits = linear(norm(x, "model.norm"), "lm_head" if "lm_head.weight" in w else "model.embed_tokens")
     return log_softmax(logits)[np.arange(n - 1), tokens[1:]]

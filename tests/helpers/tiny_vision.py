@@ -11,8 +11,14 @@ from PIL import Image
 
 from helpers import tiny
 
-PLACEHOLDER, TOKEN = "<|image_pad|>", 259
-PATCH, CELL, WINDOW, WIDTH, HEADS, INNER = 4, 8, 3, 48, 2, 56
+PLACEHOLDER = "<|image_pad|>"
+TOKEN = 259
+PATCH = 4
+CELL = 8
+WINDOW = 3
+WIDTH = 48
+HEADS = 2
+INNER = 56
 SECTIONS = [2, 3, 3]
 CONFIG = tiny.CONFIG | {
     "architectures": ["Qwen2_5_VLForConditionalGeneration"],
@@ -40,7 +46,8 @@ TEMPLATE = (
 
 
 def weights():
-    random, tensors = np.random.default_rng(2), tiny.weights(CONFIG)
+    random = np.random.default_rng(2)
+    tensors = tiny.weights(CONFIG)
     shapes = {"merger.mlp.0": (4 * WIDTH, 4 * WIDTH), "merger.mlp.2": (CONFIG["hidden_size"], 4 * WIDTH)}
     norms = ["merger.ln_q"]
     for block in (f"blocks.{index}" for index in range(3)):
@@ -92,7 +99,9 @@ def messages(*images, text="What is this, and why?"):
 
 def features(w, image):
     """Of an image whose sides are whole tokens, in reading order."""
-    rows, columns, dim = image.height // PATCH, image.width // PATCH, WIDTH // HEADS
+    rows = image.height // PATCH
+    columns = image.width // PATCH
+    dim = WIDTH // HEADS
     pixels = (np.asarray(image) / 255 - PROCESSOR["image_mean"]) / PROCESSOR["image_std"]
     patches = pixels.reshape(rows, PATCH, columns, PATCH, 3)
     x = np.einsum("rycxk,okfyx->rco", patches, w["visual.patch_embed.proj.weight"]).reshape(-1, WIDTH)
@@ -124,13 +133,17 @@ def features(w, image):
 
 
 def scores(tokens, images, tensors=None):
-    tensors, images = tensors or weights(), list(images)
+    tensors = tensors or weights()
+    images = list(images)
     w = {name: tensor.astype(np.float64) for name, tensor in tensors.items()}
-    rows, places, time = {}, [], 0
+    rows = {}
+    places = []
+    time = 0
     while len(places) < len(tokens):
         if tokens[len(places)] == TOKEN:
             image = images.pop(0)
-            down, across = image.height // CELL, image.width // CELL
+            down = image.height // CELL
+            across = image.width // CELL
             rows |= dict(enumerate(features(w, image), len(places)))
             places += [(time, time + y, time + x) for y in range(down) for x in range(across)]
             time += max(down, across)
@@ -144,5 +157,6 @@ def served_scores(server, *images):
     """The prompt's tokens, and the logprob of each but the first."""
     fields = {"max_tokens": 1, "prompt_logprobs": 0, "return_token_ids": True}
     reply = server.post("/v1/chat/completions", messages=messages(*images), **fields)
-    tokens, entries = reply["prompt_token_ids"], reply["prompt_logprobs"]
+    tokens = reply["prompt_token_ids"]
+    entries = reply["prompt_logprobs"]
     return tokens, [entry[str(token)]["logprob"] for token, entry in zip(tokens[1:], entries[1:], strict=True)]

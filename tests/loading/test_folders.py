@@ -85,7 +85,8 @@ def test_a_vocabulary_padded_past_the_tokenizer(tmp_path):
 
 
 def test_torchaos_first_version_with_awq_scales(tmp_path):
-    plain, stored = tiny.weights(), tiny.weights()
+    plain = tiny.weights()
+    stored = tiny.weights()
     for name in [name for name in plain if "_proj" in name]:
         divisor = np.linspace(0.5, 2, plain[name].shape[1], dtype=np.float32)
         scaled = plain[name].astype(np.float32) * divisor

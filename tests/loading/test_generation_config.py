@@ -74,7 +74,8 @@ def test_only_the_operators_length_is_a_ceiling(tmp_path, model):
 
 @pytest.mark.parametrize("setting", [{"num_beams": 4}, {"forced_bos_token_id": 0}, {"no_repeat_ngram_size": 3}])
 def test_other_ways_to_choose_tokens_are_refused_with_a_way_out(tmp_path, setting):
-    [key], folder = setting, tiny.write(tmp_path, generation=setting | {"typical_p": 1.0})
+    [key] = setting
+    folder = tiny.write(tmp_path, generation=setting | {"typical_p": 1.0})
     assert key in refusal("complete", folder, "a")
     run("complete", folder, "a", "--max-tokens", 1, "--override-generation-config", json.dumps({key: None}))
 

@@ -28,17 +28,28 @@ def quantized(values, kind, random):
 
 
 def byte_level(writer):
-    writer.add_tokenizer_model("gpt2"), writer.add_tokenizer_pre("llama-bpe")
-    writer.add_token_list(BYTES), writer.add_token_types([3] * 3 + [1] * 256)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("llama-bpe")
+    writer.add_token_list(BYTES)
+    writer.add_token_types([3] * 3 + [1] * 256)
 
 
 def write(path, kind="Q8_0", architecture="llama", vocabulary=byte_level, **splitting):
     """Returns the weights that the file stands for."""
-    writer, random, weights = gguf.GGUFWriter(path, architecture, **splitting), np.random.default_rng(2), {}
-    writer.add_context_length(512), writer.add_embedding_length(256), writer.add_feed_forward_length(512)
-    writer.add_block_count(2), writer.add_head_count(4), writer.add_head_count_kv(2)
-    writer.add_layer_norm_rms_eps(1e-5), writer.add_rope_freq_base(500.0)
-    writer.add_bos_token_id(tiny.BOS), writer.add_eos_token_id(tiny.EOS), writer.add_chat_template(tiny.TEMPLATE)
+    writer = gguf.GGUFWriter(path, architecture, **splitting)
+    random = np.random.default_rng(2)
+    weights = {}
+    writer.add_context_length(512)
+    writer.add_embedding_length(256)
+    writer.add_feed_forward_length(512)
+    writer.add_block_count(2)
+    writer.add_head_count(4)
+    writer.add_head_count_kv(2)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_rope_freq_base(500.0)
+    writer.add_bos_token_id(tiny.BOS)
+    writer.add_eos_token_id(tiny.EOS)
+    writer.add_chat_template(tiny.TEMPLATE)
     vocabulary(writer)
     for name, values in tiny.weights(CONFIG, np.float32).items():
         own = Kind.F32 if values.ndim == 1 else Kind[kind]
@@ -47,7 +58,10 @@ def write(path, kind="Q8_0", architecture="llama", vocabulary=byte_level, **spli
         if "q_proj" in name or "k_proj" in name:
             stored = stored.reshape(-1, 2, 32, stored.shape[1]).swapaxes(1, 2).reshape(stored.shape)
         writer.add_tensor(NAMES.get_name(name, [".weight"]), stored, raw_dtype=own)
-    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
     return weights
 
 
@@ -83,7 +97,8 @@ def test_sentencepiece_joins_the_best_pair_first(tmp_path):
     pieces = [*tiny.SPECIAL, "▁", "a", "b", "c", "ab", "bc", "▁a", "<0xC3>", "<0xA9>"]
 
     def vocabulary(writer):
-        writer.add_tokenizer_model("llama"), writer.add_token_list(pieces)
+        writer.add_tokenizer_model("llama")
+        writer.add_token_list(pieces)
         writer.add_token_types([3] * 3 + [1] * 7 + [6] * 2)
         writer.add_token_scores([0.0] * 7 + [-2.0, -1.0, -3.0, 0.0, 0.0])
 
@@ -128,7 +143,8 @@ def test_refusals(tmp_path):
 def test_the_hub_gives_only_the_file_that_is_named(hub, tmp_path):
     write(tmp_path / "a.gguf")
     hub.files |= {"Q8_0/tiny-Q8_0.gguf": (tmp_path / "a.gguf").read_bytes(), "tiny-Q4_0.gguf": b"not read"}
-    hub.allowance, flags = 1 << 30, ["Once", "--temperature", 0, "--max-tokens", 8]
+    hub.allowance = 1 << 30
+    flags = ["Once", "--temperature", 0, "--max-tokens", 8]
     expected = run("complete", tmp_path / "a.gguf", *flags).stdout
     for env in [hub.env, hub.env | {"HF_HUB_OFFLINE": "1"}]:
         assert run("complete", "org/tiny:Q8_0", *flags, env=env).stdout == expected

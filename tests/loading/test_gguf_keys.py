@@ -31,7 +31,10 @@ def write(folder, keys, tensors=None, renamed=None):
     named = {NAMES.get_name(name, [".weight"]): values for name, values in WEIGHTS.items()}
     for name, values in (named | (tensors or {})).items():
         writer.add_tensor(name, values)
-    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
     return folder / "a.gguf"
 
 

@@ -37,7 +37,9 @@ def test_a_process_that_is_killed_half_way_loses_nothing(hub, model, tmp_path):
 
 def test_a_failed_update_leaves_the_old_copy_in_use(hub):
     expected = run(*COMPLETE, env=hub.env).stdout
-    hub.commit, hub.damaged, hub.files["model.safetensors"] = "1" * 40, True, hub.files["model.safetensors"] + b" "
+    hub.commit = "1" * 40
+    hub.damaged = True
+    hub.files["model.safetensors"] = hub.files["model.safetensors"] + b" "
     refusal(*COMPLETE, env=hub.env)
     assert run(*COMPLETE, env=hub.env | {"HF_HUB_OFFLINE": "1"}).stdout == expected
 

@@ -34,7 +34,8 @@ def tokens(server):
 
 
 def test_a_busy_hub_is_asked_again_when_it_says(hub):
-    replies, times = [(429, {"RateLimit": '"api";r=0;t=1', "Retry_After": 0})], []
+    replies = [(429, {"RateLimit": '"api";r=0;t=1', "Retry_After": 0})]
+    times = []
 
     def before(request):
         times.append(time.monotonic())
@@ -78,7 +79,8 @@ def test_proxies(hub, other):
 
     def is_used(**env):
         run(*PLAN, env=hub.env | env)
-        direct, proxied = tokens(hub), tokens(other)
+        direct = tokens(hub)
+        proxied = tokens(other)
         assert not (direct and proxied)
         return bool(proxied)
 

@@ -108,7 +108,8 @@ def test_a_checkpoint_past_a_limit(folder, name):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_users_file_past_a_limit(folder, name):
-    words, cause = COMMANDS[name][0](folder), COMMANDS[name][1]
+    words = COMMANDS[name][0](folder)
+    cause = COMMANDS[name][1]
     assert cause in capped(*words, *["--memory-limit", "128MiB"] * (words[0] == "chat")).replace(str(folder), "")
 
 

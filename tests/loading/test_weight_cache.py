@@ -22,13 +22,15 @@ def start(folder, *flags, env=None):
 
 def test_all_that_shapes_the_weights_is_in_the_key(tmp_path, cache):
     folder = tiny.write(tmp_path / "model")
-    (first_hit, first), (second_hit, second) = start(folder), start(folder)
+    first_hit, first = start(folder)
+    second_hit, second = start(folder)
     assert (first_hit, second_hit, second) == (False, True, first)
     assert not any(start(folder, *flags)[0] for flags in [("-q", "int8"), ("-tp", 2), ("--no-cache",)])
     assert run("levels").stdout == "reference\n" or not start(folder, env={"TOKENMILL_CPU_LEVEL": "reference"})[0]
     # The same file, size and modification time.
     path = folder / "model.safetensors"
-    before, data = path.stat(), path.read_bytes()
+    before = path.stat()
+    data = path.read_bytes()
     with path.open("r+b") as file:
         file.write(data[:-9000] + bytes(9000))
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))

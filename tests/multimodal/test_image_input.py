@@ -150,7 +150,9 @@ def site():
             pass
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as made:
-        made.visits, made.go, made.waiting = [], threading.Event(), threading.Semaphore(0)
+        made.visits = []
+        made.go = threading.Event()
+        made.waiting = threading.Semaphore(0)
         threading.Thread(target=made.serve_forever, daemon=True).start()
         yield made
         made.shutdown()

@@ -67,7 +67,8 @@ def test_prefixes_are_found_by_the_content_of_images(seeing):
     image = random_image(104, 64, 77)
     other = image.copy()
     other.putpixel((103, 63), (0, 0, 0))
-    first, again = ask(seeing, image), ask(seeing, vision.encoded(image, "WEBP", lossless=True))
+    first = ask(seeing, image)
+    again = ask(seeing, vision.encoded(image, "WEBP", lossless=True))
     assert (cached(first), cached(again)) == (0, 128) and first["choices"] == again["choices"]
     assert cached(ask(seeing, other)) == 0 and cached(ask(seeing, image, cache_salt="mine")) == 0
     assert cached(ask(seeing, image, other)) == 96
@@ -97,7 +98,9 @@ def test_the_plan_counts_the_tower_at_its_largest_image(vision_model):
     def rank(*flags):
         return plan(vision_model, *flags)["ranks"][0]
 
-    usual, smaller, none = rank(), rank("--mm-processor-kwargs.max_pixels", 4096), rank("--language-model-only")
+    usual = rank()
+    smaller = rank("--mm-processor-kwargs.max_pixels", 4096)
+    none = rank("--language-model-only")
     assert usual["scratch_bytes"] > smaller["scratch_bytes"] > none["scratch_bytes"]
     assert usual["weights_bytes"] == smaller["weights_bytes"] > none["weights_bytes"]
     flags = ["--kv-cache-memory-bytes", "1MiB", "--max-model-len", 2048]
@@ -116,7 +119,8 @@ def test_a_tower_quantizes_on_load(vision_model, seeing):
 
 @pytest.mark.parametrize("writer", [formats.bnb4, formats.awq, formats.fp8])
 def test_a_tower_may_be_stored_quantized(tmp_path, writer):
-    stored, meant = vision.weights(), vision.weights()
+    stored = vision.weights()
+    meant = vision.weights()
     for name in [name for name in meant if name.startswith("visual.") and meant[name].ndim == 2]:
         tensors, meant[name] = writer(stored.pop(name).shape)
         stored |= {f"{name.removesuffix('.weight')}.{suffix}": tensor for suffix, tensor in tensors.items()}
@@ -126,7 +130,8 @@ def test_a_tower_may_be_stored_quantized(tmp_path, writer):
 
 
 def test_images_on_the_command_line(vision_model, seeing, tmp_path):
-    image, question = random_image(40, 24), messages()[0]["content"][0]["text"]
+    image = random_image(40, 24)
+    question = messages()[0]["content"][0]["text"]
     image.save(file := tmp_path / "an image.png")
     expected = ask(seeing, image, image, ignore_eos=False)["choices"][0]["message"]["content"] + "\n"
     flags = ["--image", file, "--image", file, "--temperature", 0, "--max-tokens", 6]

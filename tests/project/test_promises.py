@@ -12,7 +12,8 @@ SAID = [{"role": "user", "content": "Hi"}]
 
 
 def flags(*command):
-    text, name = run(*command, "--help").stdout, " ".join(command)
+    text = run(*command, "--help").stdout
+    name = " ".join(command)
     listed = re.search(r"^Commands:\n(.*?)\n\n", text, re.S | re.M)
     for inner in re.findall(r"^  ([a-z-]+)", listed[1] if listed else "", re.M):
         if inner != "help":
@@ -62,7 +63,8 @@ def replies(server, path, **body):
 
 def test_replies(server, tmp_path):
     plain = {"temperature": 0, "ignore_eos": True, "logit_bias": {str(tiny.tokenizer().token_to_id("a")): 100}}
-    short, asked = plain | {"max_tokens": 2}, {"prompt_logprobs": 1, "return_token_ids": True}
+    short = plain | {"max_tokens": 2}
+    asked = {"prompt_logprobs": 1, "return_token_ids": True}
     lines = replies(server, "/v1/completions", prompt="a", logprobs=1, **short, **asked)
     lines |= replies(server, "/v1/chat/completions", messages=SAID, logprobs=True, top_logprobs=1, **short, **asked)
     lines |= replies(server, "/v1/responses", input="a", max_output_tokens=2, **plain)

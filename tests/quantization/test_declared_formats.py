@@ -93,7 +93,8 @@ def test_an_embedder_with_custom_code_is_refused(tmp_path):
 def test_modelopt_experts_declared_only_in_its_own_file(tmp_path):
     config = tiny.CONFIG | {"model_type": "mixtral", "architectures": None, "num_local_experts": 3}
     plain = {name: tensor for name, tensor in tiny.weights().items() if ".mlp." not in name}
-    stored, layers = dict(plain), {}
+    stored = dict(plain)
+    layers = {}
     writers = {"W4A16_NVFP4": modelopt_nvfp4, "NVFP4_AWQ": partial(with_pre_quant_scale, modelopt_nvfp4)}
     for layer, (algorithm, writer) in enumerate(writers.items()):
         moe = f"model.layers.{layer}.block_sparse_moe"
@@ -244,7 +245,8 @@ def test_qwen3_5_runs_with_its_mtp_layer_and_is_refused_as_mlx_saves_it(tmp_path
 
 
 def test_a_tower_with_its_channels_last_is_refused(tmp_path):
-    tensors, name = tiny_vision.weights(), "visual.patch_embed.proj.weight"
+    tensors = tiny_vision.weights()
+    name = "visual.patch_embed.proj.weight"
     tiny_vision.write(tmp_path, tensors=tensors | {name: np.moveaxis(tensors[name], 1, -1)})
     assert name in refusal("plan", tmp_path)
 

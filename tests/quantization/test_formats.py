@@ -72,7 +72,8 @@ def test_quantizing_on_load(model, method, most):
 
 
 def test_an_fp8_cache_takes_the_checkpoints_scales(tmp_path):
-    tensors, layers = tiny.weights(dtype=np.float32), [f"model.layers.{layer}.self_attn" for layer in range(2)]
+    tensors = tiny.weights(dtype=np.float32)
+    layers = [f"model.layers.{layer}.self_attn" for layer in range(2)]
     expected = tiny.scores(tensors)
     assert (
         0.01

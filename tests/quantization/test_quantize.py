@@ -63,7 +63,8 @@ def test_calibration_files_read_alike_however_they_are_saved(uneven, tmp_path):
 
 
 def test_nothing_is_overwritten_unasked(uneven, tmp_path):
-    out, words = tmp_path / "out", ["quantize", uneven, "--recipe", "int8_rowwise", "--output"]
+    out = tmp_path / "out"
+    words = ["quantize", uneven, "--recipe", "int8_rowwise", "--output"]
     run(*words, out)
     before = contents(out)
     assert "--force" in refusal(*words, out)
@@ -122,5 +123,6 @@ def test_memory_does_not_grow_with_depth(quantized, tmp_path):
         assert process.returncode == 0
         return most, (folder / "model.safetensors").stat().st_size
 
-    (shallow, small), (deep, large) = peak(4), peak(36)
+    shallow, small = peak(4)
+    deep, large = peak(36)
     assert deep - shallow < (large - small) / 5

@@ -34,7 +34,9 @@ def test_transformers_loads_each_recipe_and_finds_the_same_damage(quantized, une
     pages = [page.translate(str.maketrans("", "", "=,.@()'\n")).strip()[:450] for page in texts.articles(64)]
     file = texts.write_lines(tmp_path / "pages.jsonl", [{"page": page} for page in pages])
     ours = evaluate(quantized / recipe, "--baseline", uneven, "--data", f"wikitext={file}")
-    models, divergences, errors = [their_model(quantized / recipe), their_model(uneven)], [], []
+    models = [their_model(quantized / recipe), their_model(uneven)]
+    divergences = []
+    errors = []
     for page, sample in zip(pages, ours["samples"]["wikitext"], strict=True):
         tokens = [tiny.BOS, *tiny.tokenizer().encode(page).ids]
         theirs, plain = (their_logprobs(model, tokens) for model in models)

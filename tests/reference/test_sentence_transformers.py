@@ -11,7 +11,8 @@ from helpers import tiny
 from helpers.harness import Server
 from helpers.hf_models import SHAPE, randomized
 
-EMBEDDER, RANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 QUERY = "How deep is the lake?"
 TEXTS = [
     "The lake reaches 1,642 metres at its deepest.",
@@ -46,7 +47,8 @@ def test_minilm_ranks_alike():
 
 
 def test_models_that_the_library_has_saved_again_keep_their_length_and_activation(tmp_path):
-    embedder, ranker = SentenceTransformer(EMBEDDER), CrossEncoder(RANKER)
+    embedder = SentenceTransformer(EMBEDDER)
+    ranker = CrossEncoder(RANKER)
     embedder.save(str(tmp_path / "embedder"))
     ranker.save(str(tmp_path / "ranker"))
     with Server(tmp_path / "embedder") as server:
@@ -89,10 +91,8 @@ def test_pooling_files_are_followed(family, modes, tmp_path):
 
 @pytest.mark.parametrize("family", ["xlm-roberta", "bert", "qwen3"])
 def test_classifiers_give_their_probabilities(family, tmp_path):
-    model, tokens = (
-        saved(transformers.AutoModelForSequenceClassification, family, tmp_path, num_labels=3),
-        list(range(5, 60)),
-    )
+    model = saved(transformers.AutoModelForSequenceClassification, family, tmp_path, num_labels=3)
+    tokens = list(range(5, 60))
     with Server(tmp_path) as server:
         ours = server.post("/classify", input=tokens)["data"][0]
         assert "warning" not in server.log()

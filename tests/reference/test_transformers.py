@@ -113,10 +113,12 @@ def test_gemma_3_loads_from_within_its_wrapper(tmp_path):
     [("recurrent", ["q_proj", "in_proj_qkv", "in_proj_b", "out_proj"]), ("latent", ["q_b_proj", "kv_a_proj_with_mqa"])],
 )
 def test_adapters_follow_rows_that_are_reordered(name, modules, tmp_path):
-    model, matrices = made(name, tmp_path / "base"), {}
+    model = made(name, tmp_path / "base")
+    matrices = {}
     for module, layer in model.named_modules():
         if module.rpartition(".")[2] in modules:
-            down, up = torch.randn(4, layer.in_features) * 0.2, torch.randn(layer.out_features, 4) * 0.2
+            down = torch.randn(4, layer.in_features) * 0.2
+            up = torch.randn(layer.out_features, 4) * 0.2
             matrices |= {f"base_model.model.{module}.lora_{half}.weight": own for half, own in zip("AB", [down, up])}
             layer.weight.data += up @ down
     (tmp_path / "adapter_config.json").write_text('{"r": 4, "lora_alpha": 4}')
@@ -125,7 +127,8 @@ def test_adapters_follow_rows_that_are_reordered(name, modules, tmp_path):
 
 
 def test_eval_carries_recurrent_states_from_step_to_step(tmp_path):
-    model, text = made("recurrent", tmp_path), "".join(np.random.default_rng(0).choice(list("abc"), 900))
+    model = made("recurrent", tmp_path)
+    text = "".join(np.random.default_rng(0).choice(list("abc"), 900))
     config = json.loads((tmp_path / "config.json").read_text()) | {"max_position_embeddings": 1024}
     (tmp_path / "config.json").write_text(json.dumps(config))
     (tmp_path / "page.txt").write_text(text)

@@ -198,6 +198,7 @@ def test_each_key_has_its_own_prefixes(model):
             reply = server.send(COMPLETIONS, {"prompt": tiny.TOKENS, "max_tokens": 1} | fields, headers)
             return json.load(reply)["usage"]["prompt_tokens_details"]["cached_tokens"]
 
-        one, two = {"Authorization": "Bearer one"}, {"Authorization": "Bearer two"}
+        one = {"Authorization": "Bearer one"}
+        two = {"Authorization": "Bearer two"}
         assert [cached(one), cached({"x-api-key": "one"}), cached(two, cache_salt="0 "), cached(two)] == [0, 64, 0, 0]
         assert cached(two) == 64

@@ -126,7 +126,8 @@ def test_tls(model, tmp_path):
         connection.request("GET", "/health")
         return connection.getresponse().status
 
-    authority, context = trustme.CA(), ssl.create_default_context()
+    authority = trustme.CA()
+    context = ssl.create_default_context()
     authority.configure_trust(context)
     authority.cert_pem.write_to_path(tmp_path / "ca")
     own = authority.issue_cert("127.0.0.1")

@@ -46,7 +46,8 @@ def test_stages_with_images_adapters_and_guesses(vision_model, seeing, model, tm
 
 
 def test_a_stage_holds_only_its_layers(deep):
-    whole, halves = plan(deep)["ranks"][0], plan(deep, "-pp", 2)["ranks"]
+    whole = plan(deep)["ranks"][0]
+    halves = plan(deep, "-pp", 2)["ranks"]
     assert all(half["weights_bytes"] < 0.6 * whole["weights_bytes"] for half in halves)
     assert all(half["kv_bytes_per_token"] == whole["kv_bytes_per_token"] / 2 for half in halves)
     assert "6 layers" in refusal("plan", deep, "-pp", 7)

@@ -35,7 +35,8 @@ def unigram():
 
 def word_piece():
     made = Tokenizer(models.WordPiece(unk_token="<unk>"))
-    made.normalizer, made.pre_tokenizer = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
+    made.normalizer = normalizers.BertNormalizer()
+    made.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     return made, trainers.WordPieceTrainer(**TRAINING)
 
 
@@ -50,16 +51,19 @@ KINDS = {
 
 def awkward(seed, prose):
     """Prose among runs of one thing, which may be longer than a window."""
-    draw, text = random.Random(seed), ""
+    draw = random.Random(seed)
+    text = ""
     while len(text) < 20_000:
-        start, length = draw.randrange(len(prose)), int(2 ** draw.uniform(0, 13))
+        start = draw.randrange(len(prose))
+        length = int(2 ** draw.uniform(0, 13))
         text += prose[start : start + length] if draw.random() < 0.4 else draw.choice(UNITS) * (length // 2 + 1)
     return text
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_windows_give_the_tokens_of_the_whole(kind, tmp_path):
-    prose, (tokenizer, trainer) = "".join(texts.articles(20)), KINDS[kind]()
+    prose = "".join(texts.articles(20))
+    tokenizer, trainer = KINDS[kind]()
     tokenizer.train_from_iterator([*prose.splitlines(), *[unit * 9 for unit in UNITS] * 9], trainer)
     tiny.write(tmp_path, tiny.CONFIG | {"vocab_size": tokenizer.get_vocab_size()})
     tokenizer.save(str(tmp_path / "tokenizer.json"))

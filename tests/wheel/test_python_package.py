@@ -86,8 +86,10 @@ def test_images(vision_model):
 
 
 def test_adapters(model, tmp_path):
-    merged, llm = adapters.write(tmp_path / "a", 1), LLM(model, enable_lora=True)
-    prompt, params = {"prompt_token_ids": tiny.TOKENS}, SamplingParams(prompt_logprobs=0)
+    merged = adapters.write(tmp_path / "a", 1)
+    llm = LLM(model, enable_lora=True)
+    prompt = {"prompt_token_ids": tiny.TOKENS}
+    params = SamplingParams(prompt_logprobs=0)
     with pytest.raises(ValueError, match="adapter_config.json"):
         llm.generate(prompt, lora_request=LoRARequest("bad", 2, str(tmp_path)))
     results = llm.generate([prompt] * 2, params, lora_request=[LoRARequest("a", 1, str(tmp_path / "a")), None])
@@ -141,7 +143,8 @@ def test_ctrl_c_ends_the_call_and_not_the_engine(model):
 
 
 def test_embed_and_score(model):
-    llm, texts = LLM(model, runner="pooling", hf_overrides={"is_matryoshka": True}), ["one", "two"]
+    llm = LLM(model, runner="pooling", hf_overrides={"is_matryoshka": True})
+    texts = ["one", "two"]
     one, two = (output.outputs.embedding for output in llm.embed(texts))
     assert len(one) == 96 and sum(value * value for value in one) == pytest.approx(1)
     scores = [output.outputs.score for output in llm.score("one", texts)]
