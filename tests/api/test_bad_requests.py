@@ -1,3 +1,5 @@
+"""A bad request gets an error that names its field."""
+
 import json
 
 import pytest

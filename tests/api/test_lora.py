@@ -1,3 +1,5 @@
+"""LoRA adapters, against the weights that merging them gives."""
+
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -25,7 +27,7 @@ def adapted(tmp_path_factory):
 def test_an_adapter_gives_what_its_merged_weights_do(model, adapted, more, tolerance):
     flags, merged = adapted
     with Server(model, *flags, *more) as server:
-        assert [gpu.id for gpu in server.openai().models.list()] == list(merged)
+        assert [entry.id for entry in server.openai().models.list()] == list(merged)
         for name in merged:
             errors = {
                 other: tiny.error(server.scores(tiny.TOKENS, model=name), tiny.scores(merged[other]))
@@ -78,8 +80,8 @@ def test_adapters_are_in_the_plan(model, adapted):
 )
 def test_an_adapter_that_cannot_run_is_refused(model, tmp_path, settings, words):
     adapters.write(tmp_path / "a", 1, **settings)
-    said = refusal("serve", model, "--port", 0, "--lora-modules", f"mine={tmp_path / 'a'}")
-    assert words in said and '"mine"' in said
+    message = refusal("serve", model, "--port", 0, "--lora-modules", f"mine={tmp_path / 'a'}")
+    assert words in message and '"mine"' in message
 
 
 def test_settings_that_only_training_reads_change_nothing_and_patterns_match_as_in_peft(model, tmp_path):
@@ -106,8 +108,8 @@ def test_an_adapters_other_tensors_are_refused_unless_only_training_reads_them(m
     path = tmp_path / "a/adapter_model.safetensors"
     more = {f"base_model.model.model.layers.0.mlp.up_proj.{end}": np.ones(4, "f4") for end in ends}
     tiny.save(load_file(path) | more, path)
-    done = run("plan", model, "--lora-modules", f"a={tmp_path / 'a'}", status=status)
-    assert (ends[0] in done.stderr) == bool(status)
+    result = run("plan", model, "--lora-modules", f"a={tmp_path / 'a'}", status=status)
+    assert (ends[0] in result.stderr) == bool(status)
 
 
 def test_an_adapter_given_as_the_model_gets_the_right_command(tmp_path):

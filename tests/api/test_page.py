@@ -37,8 +37,8 @@ def say(page, text):
     return page.locator(".assistant").last
 
 
-def test_chat_plan_and_load(page, reciting):
-    page.goto(reciting.url)
+def test_chat_plan_and_load(page, scripted_server):
+    page.goto(scripted_server.url)
     expect(page.locator("#legend li")).to_have_count(4)
     reply = say(page, "Say t")
     expect(reply.locator(".answer")).to_have_text("It is 42.")
@@ -48,8 +48,8 @@ def test_chat_plan_and_load(page, reciting):
     assert page.locator("#messages :is(b, img)").count() == 0 and page.title() == "tokenmill"
 
 
-def test_a_refused_message_is_handed_back(page, reciting):
-    page.goto(reciting.url)
+def test_a_refused_message_is_handed_back(page, scripted_server):
+    page.goto(scripted_server.url)
     expect(say(page, "a" * 600).locator(".error")).to_contain_text("maximum context length")
     expect(page.get_by_label("Message")).to_have_value("a" * 600)
 

@@ -30,20 +30,24 @@ def response(server, **fields):
     return whole
 
 
-def test_a_response_with_reasoning(reciting):
-    reply = response(reciting, input="Say t", instructions="Be brief")
+def test_a_response_with_reasoning(scripted_server):
+    reply = response(scripted_server, input="Say t", instructions="Be brief")
     assert [item.type for item in reply.output] == ["reasoning", "message"] and reply.output_text == "It is 42."
     assert 0 < reply.usage.output_tokens_details.reasoning_tokens < reply.usage.output_tokens
-    assert response(reciting, input="Say h", max_output_tokens=2).incomplete_details.reason == "max_output_tokens"
+    assert (
+        response(scripted_server, input="Say h", max_output_tokens=2).incomplete_details.reason == "max_output_tokens"
+    )
 
 
-def test_responses_call_tools(reciting):
-    _, *calls = output = response(reciting, input="Say h", tools=FUNCTIONS).output
+def test_responses_call_tools(scripted_server):
+    _, *calls = output = response(scripted_server, input="Say h", tools=FUNCTIONS).output
     assert [(call.name, call.arguments) for call in calls] == [("weather", PARIS), ("weather", ROME)]
     results = [{"type": "function_call_output", "call_id": call.call_id, "output": "Clouds"} for call in calls]
-    assert response(reciting, input=asking("h") + output + results, tools=FUNCTIONS).output_text == "It is sunny."
+    assert (
+        response(scripted_server, input=asking("h") + output + results, tools=FUNCTIONS).output_text == "It is sunny."
+    )
     with pytest.raises(openai.BadRequestError, match="nothing is stored"):
-        reciting.openai().responses.create(model="tiny", input="a", previous_response_id="resp_1")
+        scripted_server.openai().responses.create(model="tiny", input="a", previous_response_id="resp_1")
 
 
 def messages(server, key="unused"):
@@ -65,29 +69,29 @@ def message(server, **fields):
     return whole
 
 
-def test_a_message_with_thinking(reciting):
-    reply = message(reciting, messages=asking("t"), system="Be brief")
+def test_a_message_with_thinking(scripted_server):
+    reply = message(scripted_server, messages=asking("t"), system="Be brief")
     assert (reply.content[0].thinking, reply.content[1].text, reply.stop_reason) == (
         "Six sevens, so",
         "It is 42.",
         "end_turn",
     )
-    counted = messages(reciting).count_tokens(model="tiny", messages=asking("t"), system="Be brief")
+    counted = messages(scripted_server).count_tokens(model="tiny", messages=asking("t"), system="Be brief")
     assert counted.input_tokens == reply.usage.input_tokens + reply.usage.cache_read_input_tokens
-    stopped = message(reciting, messages=asking("s"), stop_sequences=["sun"])
+    stopped = message(scripted_server, messages=asking("s"), stop_sequences=["sun"])
     assert (stopped.content[0].text, stopped.stop_reason, stopped.stop_sequence) == ("It is ", "stop_sequence", "sun")
-    assert message(reciting, messages=asking("h"), max_tokens=1).stop_reason == "max_tokens"
+    assert message(scripted_server, messages=asking("h"), max_tokens=1).stop_reason == "max_tokens"
 
 
-def test_messages_call_tools(reciting):
-    reply = message(reciting, messages=asking("h"), tools=TOOLS)
+def test_messages_call_tools(scripted_server):
+    reply = message(scripted_server, messages=asking("h"), tools=TOOLS)
     assert [block.input for block in reply.content[1:]] == [json.loads(PARIS), json.loads(ROME)]
     assert reply.stop_reason == "tool_use"
     results = [{"type": "tool_result", "tool_use_id": block.id, "content": "Clouds"} for block in reply.content[1:]]
     turns = [*asking("h"), {"role": "assistant", "content": reply.content}, {"role": "user", "content": results}]
-    assert message(reciting, messages=turns, tools=TOOLS).content[0].text == "It is sunny."
+    assert message(scripted_server, messages=turns, tools=TOOLS).content[0].text == "It is sunny."
     choice = {"type": "tool", "name": "weather"}
-    forced = message(reciting, messages=asking("s"), tools=TOOLS, tool_choice=choice, extra_body={"seed": 1})
+    forced = message(scripted_server, messages=asking("s"), tools=TOOLS, tool_choice=choice, extra_body={"seed": 1})
     assert [block.type for block in forced.content] == ["tool_use"]
 
 
@@ -100,7 +104,7 @@ def test_errors_and_keys_are_anthropics(model):
     assert wrong.value.body["error"]["type"] == "authentication_error"
 
 
-def test_every_protocol_sees_the_same_image(seeing):
+def test_every_protocol_sees_the_same_image(vision_server):
     data = base64.b64encode(tiny_vision.encoded(tiny_vision.random_image(60, 40))).decode()
     url = f"data:image/png;base64,{data}"
     greedy = {"temperature": 0}
@@ -110,14 +114,16 @@ def test_every_protocol_sees_the_same_image(seeing):
         {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}},
     ]
     chat, asked, told = ([{"role": "user", "content": [part]}] for part in parts)
-    text = seeing.post("/v1/chat/completions", messages=chat, max_tokens=9, **greedy)["choices"][0]["message"][
+    text = vision_server.post("/v1/chat/completions", messages=chat, max_tokens=9, **greedy)["choices"][0]["message"][
         "content"
     ]
     assert (
-        seeing.post("/v1/responses", input=asked, max_output_tokens=9, **greedy)["output"][0]["content"][0]["text"]
+        vision_server.post("/v1/responses", input=asked, max_output_tokens=9, **greedy)["output"][0]["content"][0][
+            "text"
+        ]
         == text
     )
-    assert seeing.post("/v1/messages", messages=told, max_tokens=9, **greedy)["content"][0]["text"] == text
+    assert vision_server.post("/v1/messages", messages=told, max_tokens=9, **greedy)["content"][0]["text"] == text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -19,7 +19,7 @@ RERANKER = {"architectures": ["LlamaForSequenceClassification"], "classifier_fro
 MEAN = ("Pooling", {"pooling_mode": "mean"})
 
 
-def share_of_yes(text, add_special_tokens=True):
+def probability_of_yes(text, add_special_tokens=True):
     tokens = tiny.tokenizer().encode(text, add_special_tokens=add_special_tokens).ids
     no, yes = (tiny.scores(tiny.weights(), tokens=[*tokens, answer])[-1] for answer in (NO, YES))
     return pytest.approx(1 / (1 + np.exp(no - yes)), abs=0.01)
@@ -47,8 +47,8 @@ def test_a_language_model_ranks_by_two_tokens_through_a_template(model):
     overrides = json.dumps(RERANKER | {"is_original_qwen3_reranker": True})
     with Server(model, "--runner", "pooling", "--hf-overrides", overrides, "--chat-template", TEMPLATE) as server:
         assert "no effect" not in server.log() and "warning" not in server.log()
-        assert score(server) == share_of_yes("Judge:cup/tea?!")
-        assert score(server, instruction="Rate") == share_of_yes("Rate:cup/tea?!")
+        assert score(server) == probability_of_yes("Judge:cup/tea?!")
+        assert score(server, instruction="Rate") == probability_of_yes("Rate:cup/tea?!")
         assert score(server, instruction="Rate", chat_template_kwargs={"instruction": "Judge"}) == score(server)
         assert score(server, "teapots", truncate_prompt_tokens=16) == score(server)
 
@@ -56,13 +56,13 @@ def test_a_language_model_ranks_by_two_tokens_through_a_template(model):
 def test_without_a_template_the_pair_is_one_text(model):
     overrides = json.dumps(RERANKER | {"method": "from_2_way_softmax"})
     with Server(model, "--hf-overrides", overrides) as server:
-        assert score(server) == share_of_yes("cuptea")
+        assert score(server) == probability_of_yes("cuptea")
 
 
 def test_each_token_may_be_a_label_and_logits_may_be_calibrated(model):
     overrides = json.dumps(RERANKER | {"method": "no_post_processing"})
     with Server(model, "--hf-overrides", overrides) as server:
-        assert server.post("/classify", input="a")["data"][0]["probs"][1] == share_of_yes("a")
+        assert server.post("/classify", input="a")["data"][0]["probs"][1] == probability_of_yes("a")
         logits = server.post("/classify", input="a", use_activation=False)["data"][0]["probs"]
     calibration = '{"logit_mean": 1, "logit_sigma": 2, "use_activation": false}'
     with Server(model, "--hf-overrides", overrides, "--pooler-config", calibration) as server:
@@ -91,7 +91,7 @@ def test_a_cross_encoder_with_a_logit_score_and_its_own_template(tmp_path):
     head = ("LogitScore", {"true_token_id": YES, "false_token_id": NO})
     with Server(saved(tmp_path, head, model=model, transformer=transformer)) as server:
         text = "<s>[system]Judge<|end|>[query]cup<|end|>[document]tea<|end|>[assistant]?"
-        assert score(server) == share_of_yes(text, add_special_tokens=False)
+        assert score(server) == probability_of_yes(text, add_special_tokens=False)
 
 
 def test_the_default_prompt_is_read_and_may_be_left_out_of_the_mean(tmp_path):

@@ -6,7 +6,7 @@ import jsonschema
 import pytest
 
 from helpers import tiny
-from helpers.chat import both_ways, calls
+from helpers.chat import calls, chat_and_stream
 from helpers.harness import Server
 from helpers.scripted import PARAMETERS, TOOLS
 
@@ -16,11 +16,15 @@ MARKERS = {
     "qwen": ["<think>", "</think>", "<tool_call>", "</tool_call>", "<parameter="],
 }
 OPENINGS = {"harmony": "<|start|>assistant", "gemma": "<|channel>thought", "qwen": "<think>"}
-ASK = {"messages": [{"role": "user", "content": "Go"}], "max_tokens": 300, "extra_body": {"thinking_token_budget": 9}}
+REQUEST = {
+    "messages": [{"role": "user", "content": "Go"}],
+    "max_tokens": 300,
+    "extra_body": {"thinking_token_budget": 9},
+}
 
 
 @pytest.fixture(scope="module", params=MARKERS)
-def speaker(request, tmp_path_factory):
+def format_server(request, tmp_path_factory):
     markers = MARKERS[request.param]
     tokenizer = tiny.tokenizer()
     tokenizer.add_special_tokens(markers[:4])
@@ -35,15 +39,17 @@ def speaker(request, tmp_path_factory):
         yield running
 
 
-def test_a_constraint_holds_after_the_reasoning(speaker):
-    held = {"type": "json_schema", "json_schema": {"name": "a", "schema": PARAMETERS}}
-    message = both_ways(speaker, response_format=held, **ASK).message
+def test_a_constraint_holds_after_the_reasoning(format_server):
+    response_format = {"type": "json_schema", "json_schema": {"name": "a", "schema": PARAMETERS}}
+    message = chat_and_stream(format_server, response_format=response_format, **REQUEST).message
     jsonschema.validate(json.loads(message.content), PARAMETERS)
     assert message.reasoning and "<|" not in message.reasoning
 
 
-def test_a_named_tool_is_called(speaker):
-    choice = both_ways(speaker, tools=TOOLS, tool_choice={"type": "function", "function": {"name": "weather"}}, **ASK)
+def test_a_named_tool_is_called(format_server):
+    choice = chat_and_stream(
+        format_server, tools=TOOLS, tool_choice={"type": "function", "function": {"name": "weather"}}, **REQUEST
+    )
     ((name, arguments),) = calls(choice)
     jsonschema.validate(json.loads(arguments), PARAMETERS)
     assert (name, choice.finish_reason, choice.message.content) == ("weather", "tool_calls", None)

@@ -2,13 +2,15 @@
 
 import json
 import re
-import time
 from concurrent.futures import ThreadPoolExecutor
 from enum import Enum
 
 import jsonschema
 import pydantic
 import pytest
+
+from helpers import costly
+from helpers.harness import until
 
 HELLO = [{"role": "user", "content": "Hello"}]
 SCHEMA = {
@@ -113,13 +115,18 @@ def test_a_bad_constraint_is_named(server, fields, param):
     assert error["param"] == param and len(error["message"]) < 600
 
 
+@pytest.mark.serial
 def test_compiling_stalls_nobody(server):
-    properties = {f"field{at}": {"type": "string", "pattern": f"^[a-z]{{{at % 50}}}{at}$"} for at in range(2000)}
-    with ThreadPoolExecutor() as pool:
-        body = {"prompt": "a", "max_tokens": 1, "guided_json": {"type": "object", "properties": properties}}
-        slow = [pool.submit(server.send, "/v1/completions", body) for _ in range(6)]
-        answered = 0
-        time.sleep(0.05)
+    properties = {f"field{i}": {"type": "string", "pattern": f"^[a-z]{{{i % 50}}}{i}$"} for i in range(2000)}
+    # With this many optional properties the grammar would be refused.
+    schema = {"type": "object", "properties": properties, "required": list(properties)}
+    body = {"prompt": "a", "max_tokens": 1, "guided_json": schema}
+    with ThreadPoolExecutor(6) as pool:
+        slow = [pool.submit(server.post, "/v1/completions", **body) for _ in range(6)]
+        until(lambda: costly.workers(server))
+        answered_meanwhile = 0
         while not any(request.done() for request in slow):
-            answered += bool(server.post("/v1/completions", prompt="a", max_tokens=1))
-    assert answered > 2 and {request.result().status for request in slow} <= {200, 400}
+            server.post("/v1/completions", prompt="a", max_tokens=1)
+            answered_meanwhile += 1
+    assert answered_meanwhile > 2
+    assert [request.result()["choices"][0]["text"] for request in slow] == ["{"] * 6

@@ -1,3 +1,5 @@
+"""complete, chat, bench and completions."""
+
 import json
 import re
 import subprocess
@@ -9,8 +11,8 @@ from helpers.harness import BINARY, refusal, run
 
 def test_complete_prints_what_the_server_answers(model, server):
     text = server.post("/v1/completions", prompt="Once", temperature=0, max_tokens=9)["choices"][0]["text"]
-    for words in [(model, "Once"), ("--model", model, "Once"), (model, "-")]:
-        printed = run("complete", *words, "--temperature", 0, "--max_tokens=9", stdin="Once").stdout
+    for args in [(model, "Once"), ("--model", model, "Once"), (model, "-")]:
+        printed = run("complete", *args, "--temperature", 0, "--max_tokens=9", stdin="Once").stdout
         assert printed.splitlines() == (text + "\n").splitlines()
 
 
@@ -62,12 +64,12 @@ def test_bench_race(model, tmp_path):
 
 
 def test_speculation_changes_no_text(model):
-    words = ["complete", model, "abcabcab", "--temperature", 0]
-    assert run(*words, "-sc", '{"method": "ngram"}').stdout == run(*words).stdout
-    assert run(*words, "--speculative-config.model", model).stdout == run(*words).stdout
-    assert "the draft model of --speculative-config" in refusal(*words, "--speculative-config.model", "./nowhere")
+    args = ["complete", model, "abcabcab", "--temperature", 0]
+    assert run(*args, "-sc", '{"method": "ngram"}').stdout == run(*args).stdout
+    assert run(*args, "--speculative-config.model", model).stdout == run(*args).stdout
+    assert "the draft model of --speculative-config" in refusal(*args, "--speculative-config.model", "./nowhere")
     assert "for the draft model" in run("plan", model, "--speculative-config.model", model).stdout
-    assert "has no effect" in run(*words, "--speculative-config.method", "eagle").stderr
+    assert "has no effect" in run(*args, "--speculative-config.method", "eagle").stderr
 
 
 def test_completions_work_in_bash():

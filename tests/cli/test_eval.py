@@ -1,3 +1,5 @@
+"""eval and compare."""
+
 import json
 import math
 import re
@@ -68,10 +70,10 @@ def test_accuracy_comes_with_its_standard_error_in_both_layouts(model, data, tmp
     assert evaluate(model, "--data", f"winogrande={tmp_path / 'sheet.csv'}")["samples"] == report["samples"]
 
 
-def test_a_model_does_not_diverge_from_itself_and_does_from_another(model, uneven, data, tmp_path):
+def test_a_model_does_not_diverge_from_itself_and_does_from_another(model, outlier_model, data, tmp_path):
     same = evaluate(model, "--baseline", model, *data)["results"]
     assert [(task["kl_divergence"], task["top1_agreement"]) for task in same.values()] == [(0, 1), (0, 1)]
-    other = evaluate(model, "--baseline", uneven, *data[:2])["results"]["wikitext"]
+    other = evaluate(model, "--baseline", outlier_model, *data[:2])["results"]["wikitext"]
     assert other["kl_divergence"] > 0.3 and other["top1_agreement"] < 0.5
     wider = tiny.write(tmp_path / "wider", tiny.CONFIG | {"vocab_size": 300})
     assert "different vocabularies" in refusal("eval", model, "--baseline", wider, *data)
@@ -113,24 +115,24 @@ def test_data_comes_from_the_hub_as_parquet_and_then_from_its_cache(model, data,
 )
 def test_bad_data_is_named(model, tmp_path, task, name, content, says):
     (tmp_path / name).write_text(content)
-    said = refusal("eval", model, "--data", f"{task}={tmp_path / name}")
-    assert says in said and name in said
+    message = refusal("eval", model, "--data", f"{task}={tmp_path / name}")
+    assert says in message and name in message
 
 
-def test_a_quantization_that_was_only_declared_is_never_reported_as_one(uneven, quantized, data, tmp_path):
-    fake = shutil.copytree(uneven, tmp_path / "fake")
+def test_a_quantization_that_was_only_declared_is_never_reported_as_one(outlier_model, quantized, data, tmp_path):
+    fake = shutil.copytree(outlier_model, tmp_path / "fake")
     shutil.copy(quantized / "int8_rowwise/config.json", fake)
     assert "NOT quantized" in run("eval", fake, *data).stdout
     flags = ["--output", tmp_path / "out", "--prefill", "1x8:2", "--decode", "1x2:8", *data]
-    assert "fake (NOT quantized)" in run("compare", uneven, "--recipes", fake, *flags).stdout
+    assert "fake (NOT quantized)" in run("compare", outlier_model, "--recipes", fake, *flags).stdout
 
 
 def test_compare_goes_on_past_a_failure_and_resumes(model, data, tmp_path):
     other = tiny.write(tmp_path / "<b>|other")
     out = tmp_path / "out"
     recipes = f"int8_rowwise,nvfp4,smoothquant_int8,{other}"
-    words = ["compare", model, "--recipes", recipes, "--output", out, "--calibration-samples", 2, "--json", *data]
-    first = json.loads(run(*words, "--decode", "2x32:512", status=1).stdout)
+    args = ["compare", model, "--recipes", recipes, "--output", out, "--calibration-samples", 2, "--json", *data]
+    first = json.loads(run(*args, "--decode", "2x32:512", status=1).stdout)
     assert first == json.loads((out / "results.json").read_text())
     assert first["workloads"] == {"prefill": "8x480:32", "decode": "2x32:480"}
     none, int8, failed, smooth, existing = first["rows"]
@@ -145,9 +147,9 @@ def test_compare_goes_on_past_a_failure_and_resumes(model, data, tmp_path):
     assert page.count("<svg") == 6 and not re.search("<b>|<script|https?:", page)
     assert r"\<b\>\|other" in (out / "report.md").read_text()
 
-    assert json.loads(run(*words, "--decode", "2x32:512", status=1).stdout) == first
+    assert json.loads(run(*args, "--decode", "2x32:512", status=1).stdout) == first
     (out / "int8_rowwise/model.safetensors").write_bytes((model / "model.safetensors").read_bytes())
-    again = json.loads(run(*words, "--decode", "2x32:512", "--alpha", 0.9, status=1).stdout)["rows"]
+    again = json.loads(run(*args, "--decode", "2x32:512", "--alpha", 0.9, status=1).stdout)["rows"]
     assert again[0] == none and again[3]["kl_divergence"] != smooth["kl_divergence"]
     assert again[1]["results"] == int8["results"] and again[1]["quantize_seconds"] != int8["quantize_seconds"]
     assert "no comparison wrote" in refusal("compare", model, "--output", tmp_path, *data)
@@ -158,6 +160,7 @@ def test_tokenizer_info_has_what_the_harness_reads(server):
     assert (info["bos_token"], info["chat_template"]) == ("<s>", tiny.TEMPLATE)
 
 
+@pytest.mark.serial
 def test_scoring_a_long_prompt_keeps_no_logits(tmp_path):
     config = tiny.CONFIG | {"vocab_size": 60_000, "max_position_embeddings": 4096, "tie_word_embeddings": True}
     with Server(tiny.write(tmp_path, config)) as server:

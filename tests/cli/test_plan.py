@@ -1,3 +1,5 @@
+"""The memory plan, against what a server then takes."""
+
 import json
 import sys
 
@@ -40,11 +42,11 @@ def test_a_length_that_was_not_asked_for_shrinks(medium):
     ],
 )
 def test_a_length_that_was_asked_for_is_refused_with_changes_that_fit(medium, flags, offered):
-    said = refusal("serve", *medium, *flags.split(), "--port", 0)
+    message = refusal("serve", *medium, *flags.split(), "--port", 0)
     remedies = plan(*medium, *flags.split())["remedies"]
     assert set(offered.split()) <= set(" ".join(remedies).split())
     for remedy in remedies:
-        assert remedy in said and plan(*medium, *flags.split(), *remedy.split())["fits"]
+        assert remedy in message and plan(*medium, *flags.split(), *remedy.split())["fits"]
 
 
 def test_rope_scaling_from_flags_lengthens_the_context(model):
@@ -74,6 +76,7 @@ def test_offload(medium):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("flags", [[], ["-q", "int8"], ["-q", "int4", "-tp", 2]])
+@pytest.mark.serial
 def test_the_peak_is_within_the_plan_and_near_it(medium, flags):
     flags = [*medium, *flags, "--kv-cache-memory-bytes", "64MiB", "--max-model-len", 256]
     with Server(*flags) as server:

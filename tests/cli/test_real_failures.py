@@ -21,10 +21,11 @@ def shape(folder, kind, hidden, inner, layers, heads, kv, vocabulary, length, **
 def test_a_quantization_that_was_declared_and_never_applied(tmp_path):
     tiny.write(tmp_path, tiny.CONFIG | {"quantization_config": SMOOTHQUANT})
     flags = "--num_prompts 8 --input_len 448 --output_len 32 --max_model_len 480 --dtype bfloat16"
-    done = run("bench", "throughput", "--model", tmp_path, *flags.split())
-    assert "Total num output tokens:  256" in done.stdout
+    result = run("bench", "throughput", "--model", tmp_path, *flags.split())
+    assert "Total num output tokens:  256" in result.stdout
     assert (
-        "warning: config.json declares torchao SmoothQuantConfig quantization, but it was never applied" in done.stderr
+        "warning: config.json declares torchao SmoothQuantConfig quantization, but it was never applied"
+        in result.stderr
     )
 
 
@@ -80,6 +81,7 @@ def test_awq_14b_on_two_12_gb_gpus(tmp_path):
     flags = [tmp_path, *"-tp 2 --device cuda --device-memory 12GiB,11.3GiB --max-model-len 57344".split()]
     report = plan(*flags)
     assert not report["fits"] and "no rope scaling" in report["max_model_len_source"]
+    assert len(report["ranks"]) == 2
     for rank in report["ranks"]:
         assert (rank["kv_bytes_per_token"], rank["kv_cache_bytes"]) == (98304, 5.25 * 2**30)
         assert rank["weights_bytes"] / 2**30 == pytest.approx(4.7, abs=0.05)
@@ -92,5 +94,5 @@ def test_awq_that_does_not_fit_is_refused_before_a_weight_is_read(tmp_path):
     quantization = {"quant_method": "awq", "group_size": 64}
     formats.write(tmp_path, [formats.awq], quantization, lambda tensors: {name: tensors[name] * float("inf")})
     flags = [tmp_path, "-tp", 2, "--max-model-len", 448, "--kv-cache-memory-bytes", "40KiB", "--port", 0]
-    said = refusal("serve", *flags)
-    assert "--max-model-len 320" in said and name not in said
+    message = refusal("serve", *flags)
+    assert "--max-model-len 320" in message and name not in message

@@ -19,7 +19,7 @@ def contents(folder):
 
 def batch(path, count, **body):
     line = {"url": "/v1/completions", "body": {"prompt": "a", "max_tokens": 1} | body}
-    return texts.write_lines(path, [{"custom_id": str(at)} | line for at in range(count)])
+    return texts.write_lines(path, [{"custom_id": str(index)} | line for index in range(count)])
 
 
 def lines(path):
@@ -46,11 +46,11 @@ def mounting(tmp_path):
     if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"], capture_output=True).returncode:
         pytest.skip("this user cannot mount")
 
-    def script(text, words):
-        argv = ["unshare", "-rm", "sh", "-ec", text, "sh", BINARY, *map(str, words)]
-        done = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True, timeout=120)
-        assert done.returncode == 0, done.stderr
-        return done
+    def script(text, args):
+        argv = ["unshare", "-rm", "sh", "-ec", text, "sh", BINARY, *map(str, args)]
+        result = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True, timeout=120)
+        assert result.returncode == 0, result.stderr
+        return result
 
     return script
 
@@ -58,7 +58,7 @@ def mounting(tmp_path):
 def test_a_users_file_is_never_replaced(model, server, scoring, tmp_path):
     mine = texts.write_lines(tmp_path / "mine.json", [{"id": "batch_req_1", "model_id": "a"}])
     before = mine.read_text()
-    for words in [
+    for args in [
         scoring,
         ["bench", "throughput", model, "--output-json"],
         ["bench", "latency", model, "--output-json"],
@@ -66,17 +66,17 @@ def test_a_users_file_is_never_replaced(model, server, scoring, tmp_path):
         ["bench", "serve", "--port", server.port, "--result-filename"],
         ["run-batch", model, "-i", batch(tmp_path / "in", 1), "-o"],
     ]:
-        assert "holds something other than" in refusal(*words, mine)
+        assert "holds something other than" in refusal(*args, mine)
     assert mine.read_text() == before and sorted(os.listdir(tmp_path)) == ["in", "mine.json"]
 
 
 def test_results_with_additions_or_from_openai_are_not_replaced(model, scoring, tmp_path):
-    words = ["run-batch", model, "-i", batch(tmp_path / "in", 1), "-o", out := tmp_path / "out"]
-    run(*words)
-    own = json.loads(out.read_text())
-    for result in [own | {"grade": 1}, own | {"id": "batch_req_" + "0" * 32}]:
+    args = ["run-batch", model, "-i", batch(tmp_path / "in", 1), "-o", out := tmp_path / "out"]
+    run(*args)
+    written = json.loads(out.read_text())
+    for result in [written | {"grade": 1}, written | {"id": "batch_req_" + "0" * 32}]:
         out.write_text(json.dumps(result, separators=(",", ":")) + "\n")
-        assert "holds something other than" in refusal(*words)
+        assert "holds something other than" in refusal(*args)
     run(*scoring, report := tmp_path / "report")
     report.write_text(json.dumps(json.loads(report.read_text()) | {"notes": "mine"}, indent=2))
     assert "holds something other than" in refusal(*scoring, report)
@@ -105,17 +105,17 @@ def test_a_report_keeps_its_link_and_its_permissions(model, scoring, tmp_path):
 
 
 def test_results_go_to_standard_output_wherever_that_leads(model, tmp_path):
-    words = ["run-batch", model, "-i", batch(tmp_path / "in", 2), "-o", "/dev/stdout"]
-    assert len(run(*words).stdout.splitlines()) == 2
+    args = ["run-batch", model, "-i", batch(tmp_path / "in", 2), "-o", "/dev/stdout"]
+    assert len(run(*args).stdout.splitlines()) == 2
     (tmp_path / "log").write_text("earlier\n")
     with open(tmp_path / "log", "a") as log:
-        subprocess.run([BINARY, *words], stdout=log, check=True)
+        subprocess.run([BINARY, *args], stdout=log, check=True)
     assert len(lines(tmp_path / "log")) == 3
 
 
 def test_a_report_on_a_mounted_file_and_a_full_disk(mounting, scoring, tmp_path):
     texts.write_lines(tmp_path / "many.jsonl", [{"text": "a"}] * 60)
-    done = mounting(
+    result = mounting(
         """mkdir disk; mount -t tmpfs -o size=16k none disk; touch disk/report mounted; mount --bind disk/report mounted
         "$@" mounted; cp disk/report first; cat /dev/zero > disk/rest || true
         if "$@" disk/report; then exit 1; fi
@@ -123,35 +123,35 @@ def test_a_report_on_a_mounted_file_and_a_full_disk(mounting, scoring, tmp_path)
         cmp first disk/report; ls -A disk > left""",
         scoring,
     )
-    assert done.stderr.count("free some space") == 2 and "results" in json.loads((tmp_path / "first").read_text())
+    assert result.stderr.count("free some space") == 2 and "results" in json.loads((tmp_path / "first").read_text())
     assert (tmp_path / "left").read_text().split() == ["report", "rest"]
 
 
 def test_a_batch_keeps_others_out_of_its_output(model, tmp_path):
-    words = ["run-batch", model, "-o", tmp_path / "out", "-i"]
-    with subprocess.Popen([BINARY, *words, "/dev/stdin"], stdin=subprocess.PIPE, text=True) as first:
+    args = ["run-batch", model, "-o", tmp_path / "out", "-i"]
+    with subprocess.Popen([BINARY, *args, "/dev/stdin"], stdin=subprocess.PIPE, text=True) as first:
         first.stdin.write(batch(tmp_path / "in", 3).read_text())
         first.stdin.flush()
         until((tmp_path / "out").exists)
-        assert "another process" in refusal(*words, tmp_path / "in")
+        assert "another process" in refusal(*args, tmp_path / "in")
         (tmp_path / "out").unlink()
     assert first.returncode == 0 and answered(tmp_path / "out") == [0, 1, 2]
 
 
 def test_a_batch_resumes(model, tmp_path):
     out = tmp_path / "out"
-    words = ["run-batch", model, "-o", out, "-i", batch(tmp_path / "in", 8)]
-    killed_while_writing(2000, *words, cwd=model.parent)
+    args = ["run-batch", model, "-o", out, "-i", batch(tmp_path / "in", 8)]
+    killed_while_writing(2000, *args, cwd=model.parent)
     *whole, cut = lines(out)
     assert whole and not cut.endswith("\n")
-    run(*words[:-1], "/dev/stdin", "--max-num-seqs", 2, stdin=words[-1].read_text())
+    run(*args[:-1], "/dev/stdin", "--max-num-seqs", 2, stdin=args[-1].read_text())
     first = lines(out)
     assert first[: len(whole)] == whole and answered(out) == list(range(8))
 
     # A finished batch is run anew, and its results last until the new ones are whole.
-    killed_while_writing(2000, *words, cwd=model.parent)
+    killed_while_writing(2000, *args, cwd=model.parent)
     assert lines(out) == first
-    assert "resuming" in run(*words).stderr
+    assert "resuming" in run(*args).stderr
     assert not set(lines(out)) & set(first) and answered(out) == list(range(8))
     assert sorted(os.listdir(tmp_path)) == ["in", "out"]
 
@@ -160,13 +160,13 @@ def test_a_batch_resumes(model, tmp_path):
 def test_a_batch_keeps_only_results_that_still_hold(model, tmp_path, change, kept):
     model = shutil.copytree(model, tmp_path / "model")
     out = tmp_path / "model/out.json"
-    words = ["run-batch", model, "-o", out, "-i", requests := batch(tmp_path / "in", 4)]
-    run(*words)
+    args = ["run-batch", model, "-o", out, "-i", requests := batch(tmp_path / "in", 4)]
+    run(*args)
     results = [json.loads(line) for line in lines(out)[:3]]
     if change == "request":
         requests.write_text(requests.read_text().replace('"1", "url": "/v1', '"1", "url": "/a/v1'))
     elif change == "flag":
-        words += ["--override-generation-config", '{"temperature": 0}']
+        args += ["--override-generation-config", '{"temperature": 0}']
     elif change == "weights":
         tiny.write(model)
     elif change == "part":
@@ -175,16 +175,16 @@ def test_a_batch_keeps_only_results_that_still_hold(model, tmp_path, change, kep
     else:
         results = [result | {"id": result["id"].rsplit("_", 1)[0]} for result in results]
     out.write_text("".join(json.dumps(result, separators=(",", ":")) + "\n" for result in results))
-    run(*words)
+    run(*args)
     assert answered(out) == [0, 1, 2, 3] and sum(json.loads(line) in results for line in lines(out)) == kept
 
 
 def test_a_batch_fails_when_every_line_does(model, tmp_path):
-    words = ["run-batch", model, "-o", out := tmp_path / "out", "-i"]
-    assert "every line failed" in refusal(*words, bad := batch(tmp_path / "bad", 2, n=0))
+    args = ["run-batch", model, "-o", out := tmp_path / "out", "-i"]
+    assert "every line failed" in refusal(*args, bad := batch(tmp_path / "bad", 2, n=0))
     assert len(lines(out)) == 2 and answered(out) == []
-    run(*words, batch(tmp_path / "good", 3))
-    assert "keeps its earlier results" in refusal(*words, bad)
+    run(*args, batch(tmp_path / "good", 3))
+    assert "keeps its earlier results" in refusal(*args, bad)
     assert answered(out) == [0, 1, 2] and sorted(os.listdir(tmp_path)) == ["bad", "good", "out"]
 
 
@@ -243,12 +243,12 @@ def test_quantize_copies_the_subfolders_that_shape_answers(model, tmp_path):
     for name, text in parts.items():
         (source / name).parent.mkdir(exist_ok=True)
         (source / name).write_text(text)
-    words = ["quantize", source, "--recipe", "int8_rowwise", "--force", "--output", out]
+    args = ["quantize", source, "--recipe", "int8_rowwise", "--force", "--output", out]
     for _ in range(2):
-        run(*words)
+        run(*args)
         assert {name: (out / name).read_text() for name in parts} == parts
     (out / "1_Pooling/notes").write_text("mine")
-    assert "1_Pooling is not as quantize wrote it" in refusal(*words)
+    assert "1_Pooling is not as quantize wrote it" in refusal(*args)
 
 
 @pytest.mark.parametrize("stage", ["old", "ready"])
@@ -263,23 +263,25 @@ def test_a_replacement_that_was_cut_short_is_settled(quantizing, tmp_path, stage
 
 
 def test_quantize_into_mount_points(mounting, quantizing, tmp_path):
-    done = mounting(
+    result = mounting(
         """mkdir -p host/lost+found bound small; mount --bind host bound; "$@" bound; "$@" bound --force
         mount -t tmpfs -o size=16k none small; if "$@" small; then exit 1; fi; ls -A small > left""",
         quantizing,
     )
     run("check", tmp_path / "host")
-    assert "takes at least" in done.stderr and (tmp_path / "left").read_text() == ""
+    assert "takes at least" in result.stderr and (tmp_path / "left").read_text() == ""
     assert not (tmp_path / "host/.tokenmill-partial").exists()
 
 
 def test_compare_replaces_only_its_own_files(model, data, tmp_path):
-    words = ["compare", model, "--recipes", "none", *data[2:], "--limit", 1, "-o", tmp_path]
-    words += ["--prefill", "1x4:1", "--decode", "1x1:2"]
-    run(*words)
-    assert "kept from the last run" in run(*words).stderr
-    for name, own in contents(tmp_path).items():
-        (tmp_path / name).write_bytes(b"[1]" if name == "journal.json" else own + b"\n- Verdict: mine\n")
+    args = ["compare", model, "--recipes", "none", *data[2:], "--limit", 1, "-o", tmp_path]
+    args += ["--prefill", "1x4:1", "--decode", "1x1:2"]
+    run(*args)
+    assert "kept from the last run" in run(*args).stderr
+    outputs = contents(tmp_path)
+    assert {"journal.json", "report.md"} <= set(outputs)
+    for name, written in outputs.items():
+        (tmp_path / name).write_bytes(b"[1]" if name == "journal.json" else written + b"\n- Verdict: mine\n")
         before = contents(tmp_path)
-        assert f"{name} holds something other" in refusal(*words) and contents(tmp_path) == before
-        (tmp_path / name).write_bytes(own)
+        assert f"{name} holds something other" in refusal(*args) and contents(tmp_path) == before
+        (tmp_path / name).write_bytes(written)

@@ -74,8 +74,8 @@ def test_reads_like_a_clean_one(model, clean, tmp_path, name):
     ],
 )
 def test_the_error_names_the_cause(model, tmp_path, content, says):
-    said = refusal("eval", model, "--data", f"wikitext={saved(tmp_path / 'sheet.csv', content)}")
-    assert says in said and "sheet.csv" in said
+    message = refusal("eval", model, "--data", f"wikitext={saved(tmp_path / 'sheet.csv', content)}")
+    assert says in message and "sheet.csv" in message
 
 
 def test_a_benchmarks_lengths(server, tmp_path):

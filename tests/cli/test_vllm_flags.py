@@ -1,3 +1,5 @@
+"""vLLM's flags and config files."""
+
 import pytest
 
 from helpers.harness import ROOT, plan, refusal, run
@@ -25,8 +27,8 @@ def test_a_flag_without_effect_gets_one_line(model):
 
 
 def test_all_refused_flags_are_named_with_alternatives(model):
-    said = refusal("serve", model, "--nnodes", 2, "--uds", "socket", env={"VLLM_USE_MODELSCOPE": "true"})
-    assert "--tensor-parallel-size" in said and "reverse proxy" in said and "VLLM_USE_MODELSCOPE" in said
+    message = refusal("serve", model, "--nnodes", 2, "--uds", "socket", env={"VLLM_USE_MODELSCOPE": "true"})
+    assert "--tensor-parallel-size" in message and "reverse proxy" in message and "VLLM_USE_MODELSCOPE" in message
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -8,7 +8,9 @@ from helpers.harness import ROOT, Server
 from helpers.router import routed
 
 OBJECTS = list(yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text()))
-SERVER, ROUTER = (each["spec"]["template"]["spec"]["containers"][0] for each in OBJECTS if each["kind"] == "Deployment")
+SERVER, ROUTER = (
+    manifest["spec"]["template"]["spec"]["containers"][0] for manifest in OBJECTS if manifest["kind"] == "Deployment"
+)
 
 
 def probes(container):
@@ -16,7 +18,7 @@ def probes(container):
 
 
 def test_each_object_meets_its_schema():
-    assert all([kubernetes_validate.validate(each, "1.33", strict=True) for each in OBJECTS])
+    assert all([kubernetes_validate.validate(manifest, "1.33", strict=True) for manifest in OBJECTS])
 
 
 def test_the_servers_flags_and_probes_work(model):
@@ -26,5 +28,5 @@ def test_the_servers_flags_and_probes_work(model):
 
 def test_the_routers_flags_and_probes_work(model):
     assert parse_router_args(ROUTER["args"]).selector == {"app": "tokenmill"}
-    with routed(model, "cache_aware") as (front, _):
-        assert [front.send(path).status for path in probes(ROUTER)] == [200] * 2
+    with routed(model, "cache_aware") as (router, _):
+        assert [router.send(path).status for path in probes(ROUTER)] == [200] * 2

@@ -17,22 +17,22 @@ from helpers.router import routed
 ADDED_FOR_SGLANG = {"no_stop_trim", "separate_reasoning", "stream_reasoning", "return_hidden_states"}
 
 
-def under_load(front, disturb):
+def under_load(router, disturb):
     """Each stream's start and end, and whether it came whole."""
     is_over = threading.Event()
     outcomes = []
 
     def client(seed):
-        draw = random.Random(seed)
+        rng = random.Random(seed)
         while not is_over.is_set():
             body = {
                 "model": "tiny",
-                "prompt": draw.randbytes(9).hex(),
+                "prompt": rng.randbytes(9).hex(),
                 "max_tokens": 300,
                 "ignore_eos": True,
                 "stream": True,
             }
-            reply = front.send("/v1/completions", body, {"Content-Type": "application/json"})
+            reply = router.send("/v1/completions", body, {"Content-Type": "application/json"})
             began = time.monotonic()
             events = b""
             with suppress(http.client.HTTPException, OSError):
@@ -51,44 +51,44 @@ def under_load(front, disturb):
             until(lambda: len(outcomes) > before + 80)
         finally:
             is_over.set()
-    for each in clients:
-        each.result()
+    for future in clients:
+        future.result()
     return disturbed, outcomes
 
 
 def test_killing_a_replica_loses_only_its_open_streams(model):
-    with routed(model, "round_robin") as (front, replicas):
+    with routed(model, "round_robin") as (router, replicas):
 
         def kill():
             until(lambda: replicas[0].metric("num_requests_running") > 3)
             replicas[0].process.kill()
 
-        killed, outcomes = under_load(front, kill)
+        killed, outcomes = under_load(router, kill)
     lost = [(began, ended) for began, ended, is_whole in outcomes if not is_whole]
     assert 0 < len(lost) <= 16 and all(began < killed + 0.5 for began, _ in lost)
 
 
 @pytest.mark.parametrize("policy", ["cache_aware", "power_of_two"])
 def test_draining_a_replica_loses_nothing(model, policy):
-    with routed(model, policy) as (front, replicas):
+    with routed(model, policy) as (router, replicas):
 
         def drain():
             until(lambda: replicas[0].metric("num_requests_running") > 0)
             replicas[0].process.terminate()
 
-        _, outcomes = under_load(front, drain)
+        _, outcomes = under_load(router, drain)
         assert replicas[0].process.wait(30) == 0
     assert all(is_whole for *_, is_whole in outcomes)
 
 
 def hits(model, policy, **options):
-    """Of seven conversations that take turns."""
-    with routed(model, policy, **options) as (front, replicas):
+    """The prefix cache hits of seven conversations that take turns."""
+    with routed(model, policy, **options) as (router, replicas):
         for turn in range(3):
-            for talk in range(7):
-                messages = [{"role": "user", "content": random.Random(talk).randbytes(100).hex() + "?" * turn}]
+            for conversation in range(7):
+                messages = [{"role": "user", "content": random.Random(conversation).randbytes(100).hex() + "?" * turn}]
                 body = {"model": "tiny", "messages": messages, "max_tokens": 2}
-                reply = front.send("/v1/chat/completions", body, {"Content-Type": "application/json"})
+                reply = router.send("/v1/chat/completions", body, {"Content-Type": "application/json"})
                 assert reply.status == 200 and json.load(reply)["choices"]
                 assert set(reply.getheader("x-tokenmill-ignored-fields").split(", ")) <= ADDED_FOR_SGLANG
         return sum(replica.metric("prefix_cache_hits_total") for replica in replicas)

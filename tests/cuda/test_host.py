@@ -26,15 +26,16 @@ def test_scores_are_right_and_allocations_equal_the_plan(model, tmp_path, flags)
     with Server(model, *SMALL, *flags, env=env) as server:
         assert tiny.error(server.scores(tiny.TOKENS), EXPECTED) < (0.08 if "fp8" in flags else 0.02)
     assert "Stand-in, sm_89), since there is a GPU" in server.log() and "warning" not in server.log()
+    assert plan["ranks"]
     for gpu, rank in enumerate(plan["ranks"]):
-        own = [sizes for ordinal, *sizes in traced(tmp_path / "trace", "allocate") if ordinal == gpu]
-        assert own[0][0] == rank["weights_bytes"] + rank["scratch_bytes"] + rank["kv_cache_bytes"]
-        assert max(used for _, used in own) <= plan["peak_bytes"]
+        allocations = [sizes for ordinal, *sizes in traced(tmp_path / "trace", "allocate") if ordinal == gpu]
+        assert allocations[0][0] == rank["weights_bytes"] + rank["scratch_bytes"] + rank["kv_cache_bytes"]
+        assert max(used for _, used in allocations) <= plan["peak_bytes"]
         assert (rank["offloaded_bytes"] > 0) == ("--cpu-offload-gb" in flags)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_running_ahead_and_graphs_change_no_token(model, tmp_path, ranks):
+def test_async_scheduling_and_cuda_graphs_change_no_token(model, tmp_path, ranks):
     prompts = [tiny.TOKENS[:length] for length in (5, 29, 31, 70)]
     fields = {"prompt": prompts, "max_tokens": 40, "seed": 1, "top_p": 0.9, "min_tokens": 3, "logprobs": 2}
     fields |= {"stop_token_ids": list(range(10, 14)), "return_token_ids": True}
@@ -53,7 +54,7 @@ def test_running_ahead_and_graphs_change_no_token(model, tmp_path, ranks):
     assert not traced(tmp_path / "waiting", "replay")
 
 
-def test_a_crowd_with_preemption_gets_the_models_own_logprobs(model):
+def test_a_batch_with_preemption_gets_the_reference_logprobs(model):
     prompts = [tiny.TOKENS[: 20 + 3 * index] for index in range(8)]
     with Server(model, "--kv-cache-memory-bytes", "96KiB", env=environment()) as server:
         fields = {"max_tokens": 50, "ignore_eos": True, "logprobs": 0, "return_token_ids": True, "seed": 1}
@@ -76,14 +77,16 @@ def test_adapters_grammars_and_a_draft(model, tmp_path):
 
 def test_each_replica_has_its_gpu(model, tmp_path):
     with Server(model, *SMALL, "-dp", 3, env=environment(trace=tmp_path / "trace")) as server:
-        assert all(tiny.error(server.scores(tiny.TOKENS, data_parallel_rank=at), EXPECTED) < 0.02 for at in range(3))
+        assert all(
+            tiny.error(server.scores(tiny.TOKENS, data_parallel_rank=index), EXPECTED) < 0.02 for index in range(3)
+        )
     assert {gpu for gpu, *_ in traced(tmp_path / "trace", "allocate")} == {0, 1, 2}
 
 
-def test_images(vision_model, seeing):
+def test_images(vision_model, vision_server):
     image = tiny_vision.random_image(90, 60)
     with Server(vision_model, *SMALL, "-tp", 2, "--cpu-offload-gb", 1, env=environment()) as server:
-        ours, theirs = (tiny_vision.served_scores(each, image)[1] for each in (server, seeing))
+        ours, theirs = (tiny_vision.served_scores(target, image)[1] for target in (server, vision_server))
     assert tiny.error(ours, theirs) < 0.03
 
 
@@ -146,8 +149,8 @@ def test_a_wrong_kernel_gives_way_to_a_simple_one(model, plant):
     ],
 )
 def test_a_start_that_fails_says_why_once(model, machine, flags, words):
-    said = refusal("serve", model, "--port", 0, "--device", "cuda", *SMALL, *flags, env=environment(**machine))
-    assert words in said and said.count("error:") == 1
+    message = refusal("serve", model, "--port", 0, "--device", "cuda", *SMALL, *flags, env=environment(**machine))
+    assert words in message and message.count("error:") == 1
 
 
 def test_what_is_missing_costs_only_speed(model):
@@ -158,6 +161,7 @@ def test_what_is_missing_costs_only_speed(model):
 
 
 @pytest.mark.parametrize("gpu", [0, 1])
+@pytest.mark.serial
 def test_a_fault_on_one_gpu_ends_them_all(model, gpu):
     with Server(model, *SMALL, "-tp", 2, env=environment(fault=f"{gpu}:9")) as server:
         began = time.monotonic()

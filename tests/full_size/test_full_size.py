@@ -15,8 +15,8 @@ QUANTIZED = ROOT.parent / "shared/checkpoints/quantized"
 def test_smoothquant():
     flags = "--num_prompts 8 --input_len {} --output_len 32 --max_model_len {} --dtype bfloat16"
     for name, warns in [("torchao-smoothquant-bin", False), ("torchao-smoothquant-declared-but-plain", True)]:
-        done = run("bench", "throughput", "--model", QUANTIZED / name, *flags.format(480, 512).split())
-        assert ("never applied" in done.stderr) == warns
+        result = run("bench", "throughput", "--model", QUANTIZED / name, *flags.format(480, 512).split())
+        assert ("never applied" in result.stderr) == warns
     flags = [*flags.format(1024, 1056).split(), "--load-format", "dummy"]
     assert "prompt tokens:  8192" in run("bench", "throughput", "--model", CONFIGS / "llama-3.2-1b", *flags).stdout
 
@@ -31,7 +31,9 @@ def test_awq():
     flags = "-tp 2 --max-model-len 512 --kv-cache-memory-bytes 200KiB --port 0".split()
     assert "--max-model-len 384" in refusal("serve", QUANTIZED / "awq-gemm-4bit", *flags)
     flags = "-tp 2 --device cuda --device-memory 12GiB,11.3GiB --max-model-len 57344".split()
-    for rank in plan(CONFIGS / "qwen2.5-14b-awq", *flags)["ranks"]:
+    ranks = plan(CONFIGS / "qwen2.5-14b-awq", *flags)["ranks"]
+    assert len(ranks) == 2
+    for rank in ranks:
         assert rank["kv_bytes_per_token"] == 98304 and rank["weights_bytes"] / 2**30 == pytest.approx(4.7, abs=0.05)
 
 

@@ -9,16 +9,18 @@ from helpers import tiny
 
 def write(folder, seed, rank=4, targets=("_proj",), config=tiny.CONFIG, **settings):
     """Returns the weights that the model has once the adapter is merged in."""
-    random = np.random.default_rng(seed)
+    rng = np.random.default_rng(seed)
     merged = tiny.weights(config)
     tensors = {}
     scale = 8 / (rank**0.5 if settings.get("use_rslora") else rank)
     for name, weight in merged.items():
         if (module := name.removesuffix(".weight")).endswith(targets):
             shapes = [(rank, weight.shape[1]), (weight.shape[0], rank)]
-            down, up = (random.normal(0, 0.08, shape).astype(np.float32) for shape in shapes)
-            tensors |= {f"base_model.model.{module}.lora_{x}.weight": matrix for x, matrix in [("A", down), ("B", up)]}
-            merged[name] = weight.astype(np.float32) + scale * up @ down
+            lora_a, lora_b = (rng.normal(0, 0.08, shape).astype(np.float32) for shape in shapes)
+            tensors |= {
+                f"base_model.model.{module}.lora_{x}.weight": matrix for x, matrix in [("A", lora_a), ("B", lora_b)]
+            }
+            merged[name] = weight.astype(np.float32) + scale * lora_b @ lora_a
     folder.mkdir()
     (folder / "adapter_config.json").write_text(
         json.dumps({"peft_type": "LORA", "r": rank, "lora_alpha": 8} | settings)

@@ -1,24 +1,33 @@
 """Chat completions through the official client."""
 
 
-def both_ways(server, **fields):
-    """The choice of a whole reply, which must be what the client gathers from a stream."""
+def chat_and_stream(server, **fields):
+    """Sends a chat with and without streaming, checks that both agree, and returns the unstreamed choice."""
     completions = server.openai().chat.completions
     fields = {"model": "tiny", "seed": 1} | fields
     whole = completions.create(**fields).choices[0]
+    chunks = list(completions.create(stream=True, **fields))
+
     content = ""
     reasoning = ""
-    called = []
-    chunks = list(completions.create(stream=True, **fields))
-    for delta in (chunk.choices[0].delta for chunk in chunks):
-        content = content + (delta.content or "")
-        reasoning = reasoning + getattr(delta, "reasoning", "")
+    names = []
+    arguments = []
+    for chunk in chunks:
+        delta = chunk.choices[0].delta
+        content += delta.content or ""
+        reasoning += getattr(delta, "reasoning", "")
         for call in delta.tool_calls or []:
-            assert bool(call.id) == bool(call.function.name) == (call.index == len(called))
-            called += [[call.function.name, ""]] if call.id else []
-            called[call.index][1] += call.function.arguments
-    assert (content, reasoning) == (whole.message.content or "", whole.message.reasoning or "")
-    assert list(map(tuple, called)) == calls(whole) and chunks[-1].choices[0].finish_reason == whole.finish_reason
+            is_new_call = call.index == len(names)
+            assert bool(call.id) == bool(call.function.name) == is_new_call
+            if is_new_call:
+                names.append(call.function.name)
+                arguments.append("")
+            arguments[call.index] += call.function.arguments
+
+    assert content == (whole.message.content or "")
+    assert reasoning == (whole.message.reasoning or "")
+    assert list(zip(names, arguments)) == calls(whole)
+    assert chunks[-1].choices[0].finish_reason == whole.finish_reason
     return whole
 
 

@@ -11,9 +11,9 @@ CHAT = "/v1/chat/completions"
 
 
 def words(size, seed=0):
-    draw = random.Random(seed)
-    vocabulary = ["".join(draw.choices("abcdefghijklmnop", k=draw.randrange(2, 9))) for _ in range(5000)]
-    return " ".join(draw.choices(vocabulary, k=size // 5))[:size]
+    rng = random.Random(seed)
+    vocabulary = ["".join(rng.choices("abcdefghijklmnop", k=rng.randrange(2, 9))) for _ in range(5000)]
+    return " ".join(rng.choices(vocabulary, k=size // 5))[:size]
 
 
 def constrained(**grammar):
@@ -25,7 +25,7 @@ def chain(length):
     return {"$ref": "#/$defs/0", "$defs": links | {str(length): {"type": "null"}}}
 
 
-def said(*texts):
+def chat_body(*texts):
     return {"messages": [{"role": "user", "content": text} for text in texts], "max_tokens": 1}
 
 
@@ -39,24 +39,27 @@ REQUESTS = {
     "long prompt": (COMPLETIONS, {"prompt": words(2_000_000)}),
     "one long word": (COMPLETIONS, {"prompt": "a" * 2_000_000}),
     "long text to count": ("/tokenize", {"prompt": words(1_000_000), "return_token_strs": True}),
-    "many messages": (CHAT, said(*["a"] * 50_000)),
+    "many messages": (CHAT, chat_body(*["a"] * 50_000)),
     "many values": (COMPLETIONS, {"prompt": "a", "metadata": [{"a": []}] * 500_000}),
     "values within a string": (CHAT, {"messages": [NESTED_CALL]}),
-    "largest body": (CHAT, said("a" * 30_000_000)),
+    "largest body": (CHAT, chat_body("a" * 30_000_000)),
     "many tokens to decode": ("/detokenize", {"tokens": [70] * 1_000_000}),
 }
 BODIES = {name: (path, json.dumps(body).encode()) for name, (path, body) in REQUESTS.items()}
 
 
-def begin(server, path, body, timeout=120):
+def start_request(server, path, body, timeout=120):
     connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=timeout)
     connection.request("POST", path, body if isinstance(body, bytes) else json.dumps(body))
     return connection
 
 
 def status_within(server, path, body, seconds):
-    """Nothing, if the client has given up by then."""
-    with contextlib.suppress(TimeoutError), contextlib.closing(begin(server, path, body, seconds)) as connection:
+    """The reply's status, or None if it takes longer than this."""
+    with (
+        contextlib.suppress(TimeoutError),
+        contextlib.closing(start_request(server, path, body, seconds)) as connection,
+    ):
         reply = connection.getresponse()
         reply.read()
         return reply.status
@@ -75,7 +78,7 @@ def workers(server):
 
 
 def tree_bytes(server):
-    """Of the server and its workers together. A page that they share counts once."""
+    """The PSS of the server and its workers together, in which a shared page counts once."""
     total = 0
     for pid in [server.process.pid, *children(server.process.pid), *workers(server)]:
         with contextlib.suppress(OSError, IndexError):

@@ -13,6 +13,11 @@ from helpers import tiny
 random = np.random.default_rng(2)
 
 
+def reseed():
+    global random
+    random = np.random.default_rng(2)
+
+
 def pack(codes, bits):
     """Along the last axis, lowest bits first."""
     per_word = 32 // bits
@@ -21,32 +26,32 @@ def pack(codes, bits):
     return words.sum(-1, dtype=np.uint32).view(np.int32)
 
 
-def scales(shape, inputs, largest, dtype):
-    return (random.uniform(1.5, 2.5, shape) / largest / inputs**0.5).astype(dtype)
+def scales(shape, inputs, absmax, dtype):
+    return (random.uniform(1.5, 2.5, shape) / absmax / inputs**0.5).astype(dtype)
 
 
-def spread(cells, shape, block):
+def expand_blocks(cells, shape, block):
     return np.kron(cells.astype(np.float64), np.ones(block))[: shape[0], : shape[1]]
 
 
 def affine(shape, bits, group, dtype, symmetric=False, shuffled=False):
-    middle = 2 ** (bits - 1)
+    midpoint = 2 ** (bits - 1)
     cells = (shape[0], -(-shape[1] // group))
-    codes = random.integers(0, 2 * middle, shape)
-    scale = scales(cells, shape[1], middle, dtype)
-    zeros = np.full(cells, middle) if symmetric else random.integers(middle - 2, middle + 2, cells)
+    codes = random.integers(0, 2 * midpoint, shape)
+    scale = scales(cells, shape[1], midpoint, dtype)
+    zeros = np.full(cells, midpoint) if symmetric else random.integers(midpoint - 2, midpoint + 2, cells)
     index = (random.permutation(shape[1]) if shuffled else np.arange(shape[1])) // group
     return codes, zeros, scale, index.astype(np.int32), (codes - zeros[:, index]) * scale[:, index].astype(np.float64)
 
 
 def awq(shape, group=64):
-    def across(codes):
+    def pack_columns(codes):
         return pack(
             codes.T.reshape(codes.shape[1], -1, 8)[..., [0, 2, 4, 6, 1, 3, 5, 7]].reshape(codes.shape[1], -1), 4
         )
 
     codes, zeros, scale, _, weight = affine(shape, 4, group, np.float16)
-    return {"qweight": across(codes), "qzeros": across(zeros), "scales": scale.T}, weight
+    return {"qweight": pack_columns(codes), "qzeros": pack_columns(zeros), "scales": scale.T}, weight
 
 
 def gptq(shape, bits=4, group=64, version=1, shuffled=False):
@@ -70,9 +75,8 @@ def fp8(shape, block=None, name="weight_scale"):
     block = [size or whole for size, whole in zip(block or (0, 0), shape)]
     codes = random.uniform(-448, 448, shape).astype(float8_e4m3fn)
     scale = scales([-(-whole // size) for whole, size in zip(shape, block)], shape[1], 448, np.float32)
-    return {"weight": codes, name: scale.squeeze() if scale.size == 1 else scale}, codes.astype("f8") * spread(
-        scale, shape, block
-    )
+    weight = codes.astype("f8") * expand_blocks(scale, shape, block)
+    return {"weight": codes, name: scale.squeeze() if scale.size == 1 else scale}, weight
 
 
 def nvfp4(shape):
@@ -80,7 +84,7 @@ def nvfp4(shape):
     levels = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
     scale = random.uniform(200, 400, (shape[0], -(-shape[1] // 16))).astype(float8_e4m3fn)
     divisor = np.array([700 * shape[1] ** 0.5], np.float32)
-    weight = np.concatenate([levels, -levels])[codes] * spread(scale, shape, (1, 16)) / divisor
+    weight = np.concatenate([levels, -levels])[codes] * expand_blocks(scale, shape, (1, 16)) / divisor
     codes = (codes[:, ::2] | codes[:, 1::2] << 4).astype(np.uint8)
     return {"weight_packed": codes, "weight_scale": scale, "weight_global_scale": divisor}, weight
 
@@ -108,20 +112,20 @@ def with_pre_quant_scale(writer, shape):
 def bnb4(shape, nested=False, block=64):
     codes = random.integers(0, 16, shape).ravel()
     levels = (np.linspace(-1, 1, 16) ** 3).astype(np.float32)
-    largest = scales(-(-codes.size // block), shape[1], 0.7, np.float32)
+    absmax = scales(-(-codes.size // block), shape[1], 0.7, np.float32)
     state = {"blocksize": block, "shape": shape}
     tensors = {"weight": (codes[::2] << 4 | codes[1::2]).astype(np.uint8)[:, None], "weight.quant_map": levels}
-    tensors["weight.absmax"] = largest
+    tensors["weight.absmax"] = absmax
     if nested:
-        inner = random.integers(0, 256, len(largest)).astype(np.uint8)
+        inner = random.integers(0, 256, len(absmax)).astype(np.uint8)
         table = np.linspace(-1, 1, 256, dtype=np.float32)
         outer = scales(-(-len(inner) // 256), shape[1], 3, np.float32)
-        offset = float(largest.mean())
+        offset = float(absmax.mean())
         tensors |= {"weight.absmax": inner, "weight.nested_absmax": outer, "weight.nested_quant_map": table}
         state |= {"nested_blocksize": 256, "nested_offset": offset}
-        largest = table[inner] * np.repeat(outer, 256)[: len(inner)] + offset
+        absmax = table[inner] * np.repeat(outer, 256)[: len(inner)] + offset
     tensors["weight.quant_state.bitsandbytes__nf4"] = np.frombuffer(json.dumps(state).encode(), np.uint8)
-    return tensors, (levels[codes] * np.repeat(largest, block)[: codes.size]).reshape(shape)
+    return tensors, (levels[codes] * np.repeat(absmax, block)[: codes.size]).reshape(shape)
 
 
 def bnb8(shape):
@@ -133,9 +137,8 @@ def torchao(kind, block, weight, data=None, **tensors):
     """With AWQ's or SmoothQuant's scale on each input."""
     factor = random.uniform(0.5, 1.5, weight.shape[1]).astype(bfloat16)
     tensors = {f"_weight_{name}": tensor for name, tensor in (tensors | {"act_pre_scale": factor}).items()}
-    return tensors | {"weight": {"_type": kind, "_data": {"block_size": block} | (data or {})}}, weight * factor.astype(
-        "f8"
-    )
+    tensors["weight"] = {"_type": kind, "_data": {"block_size": block} | (data or {})}
+    return tensors, weight * factor.astype("f8")
 
 
 def torchao_intx(shape):
@@ -165,10 +168,10 @@ def torchao_cpu_int4(shape, block=64, halves=True):
     groups = random.normal(0, 1.3 / shape[1] ** 0.5, (shape[0], -(-shape[1] // 32), 32))
     scale = (np.ptp(groups, axis=-1) / 15).astype(bfloat16)
     offset = (groups.min(-1) + 8 * scale.astype("f8")).astype(bfloat16)
-    step, middle = (cells.astype("f8")[..., None] for cells in (scale, offset))
-    codes = np.clip(np.round((groups - middle) / step) + 8, 0, 15)
+    step, midpoint = (cells.astype("f8")[..., None] for cells in (scale, offset))
+    codes = np.clip(np.round((groups - midpoint) / step) + 8, 0, 15)
     weight, codes = (
-        t.reshape(shape[0], -1)[:, : shape[1]] for t in ((codes - 8) * step + middle, codes.astype(np.uint8))
+        t.reshape(shape[0], -1)[:, : shape[1]] for t in ((codes - 8) * step + midpoint, codes.astype(np.uint8))
     )
     blocks = [rows.T for rows in np.split(codes, range(block, shape[0], block))]
     nibbles = [np.split(b, 2, 1) if halves and b.shape[1] == block else (b[:, ::2], b[:, 1::2]) for b in blocks]
@@ -182,8 +185,8 @@ def write(folder, writers, quantization=None, edit=None):
     stored = {}
     metadata = {}
     projections = [name.removesuffix(".weight") for name in plain if "_proj" in name]
-    for at, module in enumerate(projections):
-        tensors, weight = writers[at % len(writers)](plain[f"{module}.weight"].shape)
+    for index, module in enumerate(projections):
+        tensors, weight = writers[index % len(writers)](plain[f"{module}.weight"].shape)
         plain |= {f"{module}.weight": weight, f"{module}.bias": random.normal(0, 0.2, len(weight)).astype(np.float16)}
         if isinstance(tensors.get("weight"), dict):
             metadata[f"{module}.weight"] = json.dumps(tensors.pop("weight"))

@@ -1,4 +1,4 @@
-"""Runs the built binary."""
+"""Runs the built binary, or the one that TOKENMILL_BINARY names."""
 
 import http.client
 import json
@@ -20,27 +20,43 @@ ROOT = Path(__file__).resolve().parents[2]
 BINARY = os.environ.get("TOKENMILL_BINARY", str(ROOT / "target/release/tokenmill"))
 
 
-def run(*words, status=0, env=None, stdin=""):
-    argv = [BINARY, *map(str, words)]
-    done = subprocess.run(argv, input=stdin, capture_output=True, text=True, env=os.environ | (env or {}), timeout=180)
-    assert done.returncode == status, done.stderr
-    assert "panicked" not in done.stderr
-    return done
+def run(*args, status=0, env=None, stdin=""):
+    """Runs a command to its end, and checks its exit status."""
+    argv = [BINARY, *map(str, args)]
+    env = os.environ | (env or {})
+    result = subprocess.run(argv, input=stdin, capture_output=True, text=True, env=env, timeout=180)
+    assert result.returncode == status, result.stderr
+    assert "panicked" not in result.stderr
+    return result
 
 
-def refusal(*words, **options):
-    """What a command that must fail says."""
-    return run(*words, status=1, **options).stderr
+def refusal(*args, **options):
+    """The stderr of a command that must fail."""
+    # A server binds its port before it loads, and another test worker may have the default one.
+    if args[0] == "serve" and "--port" not in args:
+        args = [*args, "--port", 0]
+    return run(*args, status=1, **options).stderr
 
 
-def killed_while_writing(size, *words, **options):
-    """The kernel kills the command, with no warning, as a file passes this size."""
-    argv = [BINARY, *map(str, words)]
-    limit = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
-    assert subprocess.run(argv, preexec_fn=limit, capture_output=True, **options).returncode == -signal.SIGXFSZ
+def killed_while_writing(size, *args, **options):
+    """Runs a command that the kernel kills, with no warning, as a file passes this size."""
+
+    def limit_file_size():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+
+    result = subprocess.run([BINARY, *map(str, args)], preexec_fn=limit_file_size, capture_output=True, **options)
+    assert result.returncode == -signal.SIGXFSZ
+
+
+def cpu_levels():
+    """The instruction sets that this CPU runs, best first."""
+    levels = run("levels").stdout.split()
+    assert "reference" in levels
+    return levels
 
 
 def until(condition):
+    """Polls until the condition holds, for a minute at most."""
     deadline = time.monotonic() + 60
     while not condition():
         assert time.monotonic() < deadline
@@ -48,8 +64,10 @@ def until(condition):
 
 
 class Server:
-    def __init__(self, *words, env=None):
-        self.argv = [BINARY, "serve", *map(str, words)]
+    """`tokenmill serve` on a free port, for the length of a `with` block."""
+
+    def __init__(self, *args, env=None):
+        self.argv = [BINARY, "serve", *map(str, args)]
         self.env = os.environ | (env or {})
         if "--port" not in self.argv:
             self.argv += ["--port", "0"]
@@ -101,24 +119,27 @@ class Server:
         return connection.getresponse()
 
     def post(self, path, **body):
+        """The JSON reply to a request that must succeed."""
         reply = self.send(path, body)
         text = reply.read()
         assert reply.status == 200, text
         return json.loads(text)
 
     def refused(self, path, body, status=400):
+        """The error object of a request that must fail."""
         reply = self.send(path, body)
         error = json.load(reply)["error"]
         assert reply.status == error["code"] == status and set(error) == {"message", "type", "param", "code"}
         return error
 
     def scores(self, tokens, **fields):
-        """The logprob of each token but the first."""
+        """Prompt logprobs: the logprob of each token but the first."""
         reply = self.post("/v1/completions", prompt=tokens, max_tokens=0, echo=True, logprobs=0, **fields)
         return reply["choices"][0]["logprobs"]["token_logprobs"][1:]
 
 
 def served_scores(folder, *flags, env=None):
+    """Starts a server, and returns its prompt logprobs for `tiny.TOKENS`."""
     with Server(folder, *flags, env=env) as server:
         return server.scores(tiny.TOKENS)
 
@@ -129,12 +150,12 @@ RECIPES = [
 ]
 
 
-def evaluate(*words, **options):
-    return json.loads(run("eval", *words, "--json", "--log-samples", **options).stdout)
+def evaluate(*args, **options):
+    return json.loads(run("eval", *args, "--json", "--log-samples", **options).stdout)
 
 
-def plan(*words):
-    done = subprocess.run([BINARY, "plan", "--json", *map(str, words)], capture_output=True, text=True)
-    report = json.loads(done.stdout or "{}")
-    assert "ranks" in report and done.returncode == (not report["fits"]), done.stderr
+def plan(*args):
+    result = subprocess.run([BINARY, "plan", "--json", *map(str, args)], capture_output=True, text=True)
+    report = json.loads(result.stdout or "{}")
+    assert "ranks" in report and result.returncode == (not report["fits"]), result.stderr
     return report

@@ -14,21 +14,21 @@ def randomized(model):
         if values.dim() > 1:
             values.copy_(torch.randn_like(values) * (0.5 if "conv1d" in name else 0.12))
         elif values.is_floating_point():
-            is_factor = values.mean() > 0.5 and "A_log" not in name
+            is_scale = values.mean() > 0.5 and "A_log" not in name
             # Gemma 4 leaves it to these norms to keep its scores small.
             size = 0.5 if "q_norm" in name or "k_norm" in name else 1
-            values.copy_((torch.randn_like(values) * 0.2 + is_factor) * size)
+            values.copy_((torch.randn_like(values) * 0.2 + is_scale) * size)
     return model.eval()
 
 
 @torch.no_grad()
-def their_logprobs(model, tokens):
+def hf_logprobs(model, tokens):
     return model(torch.tensor([tokens]), use_cache=False).logits[0, :-1].log_softmax(-1)
 
 
-def chosen(logprobs, tokens):
+def gather_logprobs(logprobs, tokens):
     return logprobs[range(len(tokens) - 1), tokens[1:]].numpy()
 
 
-def their_scores(model, tokens=tiny.TOKENS):
-    return chosen(their_logprobs(model, tokens), tokens)
+def hf_scores(model, tokens=tiny.TOKENS):
+    return gather_logprobs(hf_logprobs(model, tokens), tokens)

@@ -20,16 +20,16 @@ def free_port():
 def routed(model, policy, flags=(), router_flags=(), count=2):
     with ExitStack() as stack:
         replicas = [stack.enter_context(Server(model, "--served-model-name", "tiny", *flags)) for _ in range(count)]
-        front = Server()
-        front.port = free_port()
-        words = ["--worker-urls", *(replica.url for replica in replicas), "--policy", policy, "--port", front.port]
-        words += ["--prometheus-port", free_port(), "--worker-startup-check-interval", 1, "--log-level", "error"]
-        router = stack.enter_context(subprocess.Popen([ROUTER, *map(str, words), *router_flags]))
+        endpoint = Server()
+        endpoint.port = free_port()
+        args = ["--worker-urls", *(replica.url for replica in replicas), "--policy", policy, "--port", endpoint.port]
+        args += ["--prometheus-port", free_port(), "--worker-startup-check-interval", 1, "--log-level", "error"]
+        router = stack.enter_context(subprocess.Popen([ROUTER, *map(str, args), *router_flags]))
         stack.callback(router.kill)
 
         def is_up():
             with suppress(OSError):
-                return front.send("/v1/models").status == 200
+                return endpoint.send("/v1/models").status == 200
 
         until(is_up)
-        yield front, replicas
+        yield endpoint, replicas

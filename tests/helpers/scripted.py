@@ -1,4 +1,4 @@
-"""A Llama that recites: the last character of the last message chooses its reply."""
+"""A Llama with scripted replies. The last character of the last message is the key into SCRIPTS."""
 
 import json
 
@@ -35,7 +35,7 @@ TOOLS = [{"type": "function", "function": WEATHER}, {"type": "function", "functi
 
 
 def write(folder, mark="<tool_call>"):
-    """`mark` is what the template shows of its format for calls."""
+    """`mark` goes into the chat template, from which the server detects the tool call format."""
     described = json.loads(tiny.tokenizer().to_str())
     vocabulary = described["model"]["vocab"]
     successors = {}
@@ -45,7 +45,8 @@ def write(folder, mark="<tool_call>"):
         last = vocabulary[cue]
         rest = spell(script.removeprefix("[TOOL_CALLS]"))[0][0]
         if script.startswith("[TOOL_CALLS]"):
-            successors[last] = last = vocabulary["[TOOL_CALLS]"]
+            successors[last] = vocabulary["[TOOL_CALLS]"]
+            last = successors[last]
         while rest:
             # Each piece is a token that is used once, so that it has one successor.
             size = next(
@@ -53,7 +54,10 @@ def write(folder, mark="<tool_call>"):
                 len(rest),
             )
             assert rest[:size] not in vocabulary
-            successors[last] = last = vocabulary[rest[:size]] = len(vocabulary)
+            token = len(vocabulary)
+            vocabulary[rest[:size]] = token
+            successors[last] = token
+            last = token
             rest = rest[size:]
     config = tiny.CONFIG | {"vocab_size": len(vocabulary), "hidden_size": WIDTH, "num_attention_heads": 8}
     tensors = {name: np.full_like(tensor, "norm" in name) for name, tensor in tiny.weights(config).items()}

@@ -1,4 +1,4 @@
-"""What programs may rely on, as the lines of the files in `promised`. A line is never removed or changed."""
+"""Snapshots of the public API, in tests/promised. A line there is never removed or changed."""
 
 import os
 
@@ -7,7 +7,8 @@ from helpers.harness import ROOT
 KINDS = {bool: "boolean", int: "number", float: "number", str: "string", type(None): "null"}
 
 
-def hold(name, lines):
+def assert_promised(name, lines):
+    """Compares the lines with the snapshot tests/promised/NAME.txt."""
     path = ROOT / "tests/promised" / f"{name}.txt"
     lines = set(lines)
     promised = set(path.read_text().splitlines())

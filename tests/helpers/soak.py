@@ -1,4 +1,4 @@
-"""Many rough clients on too few KV blocks, with or without costly requests among them.
+"""A soak test: clients that stream, stall and disconnect on too few KV blocks, with or without costly requests.
 
 As a benchmark, run in tests/, `python -m helpers.soak SECONDS` compares a small request's latency in the two.
 """
@@ -29,17 +29,17 @@ MALFORMED = [b"{", b"[]", b'{"prompt": 1}', b'{"prompt": "a", "n": -1}', b'{"pro
 
 
 def requests():
-    draw = random.Random(1)
+    rng = random.Random(1)
     bodies = []
     for index in range(200):
-        length, most = draw.choice([(3, 8), (40, 30), (20, 300), (400, 100)])
-        prompt = [index % 3 + 9] * (length // 2) + draw.choices(range(3, 259), k=length // 2)
-        body = {"prompt": prompt, "max_tokens": most, "temperature": 0, "priority": index % 2}
+        length, max_tokens = rng.choice([(3, 8), (40, 30), (20, 300), (400, 100)])
+        prompt = [index % 3 + 9] * (length // 2) + rng.choices(range(3, 259), k=length // 2)
+        body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "priority": index % 2}
         bodies.append(body | ({"guided_regex": r"(\w{1,9} ){20}"} if index % 10 == 0 else {"ignore_eos": True}))
     return bodies
 
 
-def raw(server, body, pause=0.0):
+def send_in_halves(server, body, pause=0.0):
     """Sends a request in two halves, and returns its connection."""
     data = json.dumps(body).encode()
     data = b"POST %s HTTP/1.0\r\ncontent-length: %d\r\n\r\n%s" % (PATH.encode(), len(data), data)
@@ -50,41 +50,41 @@ def raw(server, body, pause=0.0):
     return connection
 
 
-def streamed(reader):
+def streamed_text(reader):
     events = [line[6:] for line in reader.read().splitlines() if line.startswith(b"data: ")]
     assert events.pop() == b"[DONE]"
     return "".join(json.loads(event)["choices"][0]["text"] for event in events)
 
 
 def client(server, known, deadline, seed):
-    draw = random.Random(seed)
+    rng = random.Random(seed)
     done = Counter()
     while time.monotonic() < deadline:
-        body, text = draw.choice(known)
-        kind = draw.choice(["whole", "stream", "slow", "dropped", "malformed"])
+        body, text = rng.choice(known)
+        kind = rng.choice(["whole", "stream", "slow", "dropped", "malformed"])
         if kind == "whole":
             assert server.post(PATH, **body)["choices"][0]["text"] == text
         elif kind == "stream":
-            assert streamed(server.send(PATH, body | {"stream": True})) == text
+            assert streamed_text(server.send(PATH, body | {"stream": True})) == text
         elif kind == "slow":
-            with raw(server, body | {"stream": True}, draw.random()) as connection:
-                time.sleep(draw.random())
-                assert streamed(connection.makefile("rb")) == text
+            with send_in_halves(server, body | {"stream": True}, rng.random()) as connection:
+                time.sleep(rng.random())
+                assert streamed_text(connection.makefile("rb")) == text
         elif kind == "dropped":
-            with raw(server, body | {"stream": draw.random() < 0.5, "n": 3}):
-                time.sleep(draw.random() ** 3)
+            with send_in_halves(server, body | {"stream": rng.random() < 0.5, "n": 3}):
+                time.sleep(rng.random() ** 3)
         else:
-            server.refused(PATH, draw.choice(MALFORMED))
+            server.refused(PATH, rng.choice(MALFORMED))
         done[kind] += 1
     return done
 
 
 def costly_client(server, deadline, seed):
-    draw = random.Random(seed)
+    rng = random.Random(seed)
     statuses = Counter()
     while time.monotonic() < deadline:
-        path, body = draw.choice(list(costly.BODIES.values()))
-        statuses[costly.status_within(server, path, body, draw.uniform(0.5, 3))] += 1
+        path, body = rng.choice(list(costly.BODIES.values()))
+        statuses[costly.status_within(server, path, body, rng.uniform(0.5, 3))] += 1
     return statuses
 
 
@@ -102,11 +102,11 @@ class Outcome:
     kinds: Counter = field(default_factory=Counter)
     costly_statuses: Counter = field(default_factory=Counter)
     latencies: list = field(default_factory=list)
-    #: Of the server with its workers, in bytes, a hundred times.
+    #: 100 samples of the memory of the server and its workers, in bytes.
     memory: list = field(default_factory=list)
 
 
-def known_answers(server):
+def expected_answers(server):
     return [(body, server.post(PATH, **body)["choices"][0]["text"]) for body in requests()]
 
 
@@ -132,13 +132,13 @@ def soak(server, known, seconds, clients, costly_clients):
         outcome.kinds = rough.result()
         outcome.costly_statuses = heavy.result()
         outcome.latencies = small.result()
-    assert "status=5" not in server.log()
+    assert "status=200" in server.log() and "status=5" not in server.log()
     return outcome
 
 
 def main(seconds, clients=16):
     with tempfile.TemporaryDirectory() as folder, Server(tiny.write(Path(folder)), *FLAGS) as server:
-        known = known_answers(server)
+        known = expected_answers(server)
         tails = []
         for costly_clients in (0, COSTLY_CLIENTS):
             outcome = soak(server, known, seconds, clients, costly_clients)

@@ -1,5 +1,6 @@
-"""Builds the stand-in libraries. As a program, it runs a command on the machine that they make."""
+"""Stand-ins for the CUDA libraries, which emulate GPUs on the CPU. As a program, this runs a command on three."""
 
+import fcntl
 import functools
 import hashlib
 import os
@@ -18,21 +19,27 @@ COMPILE = ["g++", "-std=c++17", "-shared", "-fPIC", "-fno-strict-aliasing", "-ma
 
 @functools.cache
 def built():
-    """A folder with one for each library, so that a test can leave one out."""
+    """Builds each library in a subfolder of its own, so that a test can leave one out, and returns their parent."""
     sources = b"".join(path.read_bytes() for path in sorted(SOURCES.glob("*/*.[ch]*")) if "pycache" not in str(path))
     folder = ROOT / "target/stand-in" / hashlib.sha256(sources).hexdigest()[:16]
+    folder.mkdir(parents=True, exist_ok=True)
     driver = folder / "driver/libcuda.so.1"
-    for library, name in LIBRARIES.items():
-        if not (path := folder / name / f"lib{library}").exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            includes = [f"-I{NVIDIA / part}" for part in ["cu13/include", "cu13/include/cccl", "nccl/include"]]
+    includes = [f"-I{NVIDIA / part}" for part in ["cu13/include", "cu13/include/cccl", "nccl/include"]]
+    with open(folder / "lock", "w") as lock:
+        # Test workers share the folder.
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        for library, name in LIBRARIES.items():
+            path = folder / name / f"lib{library}"
+            if path.exists():
+                continue
+            path.parent.mkdir(exist_ok=True)
             inputs = [SOURCES / f"stand_in/{name}.cpp", SOURCES / "twin/fibers.cpp" if name == "driver" else driver]
             subprocess.run([*COMPILE, "-O2", *includes, *inputs, f"-Wl,-soname,{path.name}", "-o", path], check=True)
     return folder
 
 
 def environment(gpus=3, without=(), sanitized=False, **settings):
-    """Each setting is one of stand_in/shared.h's, without its prefix."""
+    """The variables that put a process on stand-in GPUs. `settings` are those of stand_in/shared.h, unprefixed."""
     folders = [str(built() / name) for name in LIBRARIES.values() if name not in without]
     flags = ["-O1", "-g", "-fsanitize=address,alignment,bounds", "-fno-sanitize-recover=all"] if sanitized else ["-O1"]
     command = shlex.join([*COMPILE, *flags, "-fno-gnu-unique", f"-I{SOURCES / 'twin'}"])

@@ -7,23 +7,23 @@ WORDS = "mill wheel river stone grain sack flour the a of turns , . @-@ ( ) 's c
 
 
 def articles(count=5):
-    chance = random.Random(0)
+    rng = random.Random(0)
 
     def line():
-        return " " + " ".join(chance.choices(WORDS, k=chance.randint(5, 60))) + " \n"
+        return " " + " ".join(rng.choices(WORDS, k=rng.randint(5, 60))) + " \n"
 
-    return [f" = Mill {at} = \n \n{line()} = = Part = = \n{line()}{line()} " for at in range(count)]
+    return [f" = Mill {index} = \n \n{line()} = = Part = = \n{line()}{line()} " for index in range(count)]
 
 
 def choices(count=12):
-    chance = random.Random(1)
+    rng = random.Random(1)
 
-    def some(count):
-        return " ".join(chance.choices(WORDS[:10], k=count))
+    def phrase(count):
+        return " ".join(rng.choices(WORDS[:10], k=count))
 
-    options = (chance.sample(WORDS[:7], 2) for _ in range(count))
+    options = (rng.sample(WORDS[:7], 2) for _ in range(count))
     return [
-        {"sentence": f"{some(6)} _ {some(3)}.", "option1": one, "option2": other, "answer": chance.choice("12")}
+        {"sentence": f"{phrase(6)} _ {phrase(3)}.", "option1": one, "option2": other, "answer": rng.choice("12")}
         for one, other in options
     ]
 

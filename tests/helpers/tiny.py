@@ -1,4 +1,4 @@
-"""A tiny random Llama: its folder, and its logprobs by the textbook."""
+"""A tiny random Llama: its checkpoint, and a NumPy reference for its logprobs."""
 
 import json
 
@@ -31,32 +31,36 @@ TOKENS = np.random.default_rng(0).integers(0, 259, 70).tolist()
 
 
 def tokenizer():
-    """A token a byte, so that every non-ASCII character spans several."""
+    """One token for each byte, so that every non-ASCII character spans several."""
     vocabulary = {name: i for i, name in enumerate(SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet()))}
-    made = Tokenizer(models.BPE(vocabulary, []))
-    made.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    made.decoder = decoders.ByteLevel()
-    made.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
-    made.add_special_tokens(SPECIAL)
-    return made
+    result = Tokenizer(models.BPE(vocabulary, []))
+    result.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    result.decoder = decoders.ByteLevel()
+    result.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    result.add_special_tokens(SPECIAL)
+    return result
 
 
 def weights(config=CONFIG, dtype=bfloat16):
-    random = np.random.default_rng(1)
+    rng = np.random.default_rng(1)
     hidden = config["hidden_size"]
-    inner = config["intermediate_size"]
-    kv = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
+    intermediate = config["intermediate_size"]
+    kv_size = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
     shapes = {"model.embed_tokens": (config["vocab_size"], hidden), "model.norm": (hidden,)}
     for layer in range(config["num_hidden_layers"]):
-        within = {"input_layernorm": (hidden,), "post_attention_layernorm": (hidden,)}
-        within |= {f"self_attn.{x}_proj": (kv if x in "kv" else hidden, hidden) for x in "qkvo"}
-        within |= {"mlp.gate_proj": (inner, hidden), "mlp.up_proj": (inner, hidden), "mlp.down_proj": (hidden, inner)}
-        shapes |= {f"model.layers.{layer}.{name}": shape for name, shape in within.items()}
+        layer_shapes = {"input_layernorm": (hidden,), "post_attention_layernorm": (hidden,)}
+        layer_shapes |= {f"self_attn.{x}_proj": (kv_size if x in "kv" else hidden, hidden) for x in "qkvo"}
+        layer_shapes |= {
+            "mlp.gate_proj": (intermediate, hidden),
+            "mlp.up_proj": (intermediate, hidden),
+            "mlp.down_proj": (hidden, intermediate),
+        }
+        shapes |= {f"model.layers.{layer}.{name}": shape for name, shape in layer_shapes.items()}
     if not config.get("tie_word_embeddings"):
         shapes["lm_head"] = shapes["model.embed_tokens"]
 
     def values(shape):
-        return random.uniform(0.7, 1.3, shape) if len(shape) == 1 else random.normal(0, 1.3 / shape[1] ** 0.5, shape)
+        return rng.uniform(0.7, 1.3, shape) if len(shape) == 1 else rng.normal(0, 1.3 / shape[1] ** 0.5, shape)
 
     return {f"{name}.weight": values(shape).astype(dtype) for name, shape in shapes.items()}
 
@@ -78,15 +82,19 @@ def write(folder, config=CONFIG, tensors=None, generation=None):
 
 
 def write_shards(folder, tensors, count=3, name="model-{:05}.safetensors", index="model.safetensors", save=save):
-    homes = {tensor: name.format(at % count) for at, tensor in enumerate(tensors)}
-    for file in set(homes.values()):
-        save({tensor: tensors[tensor] for tensor in tensors if homes[tensor] == file}, folder / file)
-    (folder / f"{index}.index.json").write_text(json.dumps({"weight_map": homes}))
+    weight_map = {tensor: name.format(i % count) for i, tensor in enumerate(tensors)}
+    for file in set(weight_map.values()):
+        save({tensor: tensors[tensor] for tensor in tensors if weight_map[tensor] == file}, folder / file)
+    (folder / f"{index}.index.json").write_text(json.dumps({"weight_map": weight_map}))
     return folder
 
 
 def scores(tensors, config=CONFIG, tokens=TOKENS, features=None, positions=None):
-    """`features` replaces embeddings, by their token's index. `positions` has one for each token and rotated pair."""
+    """Prompt logprobs in float64.
+
+    `features` maps a token's index to the embedding that replaces its own. `positions` holds M-RoPE positions, one
+    for each token and rotary pair.
+    """
     w = {name: tensor.astype(np.float64) for name, tensor in tensors.items()}
     n = len(tokens)
     heads = config["num_attention_heads"]
@@ -101,8 +109,8 @@ def scores(tensors, config=CONFIG, tokens=TOKENS, features=None, positions=None)
         return x @ w[f"{name}.weight"].T + w.get(f"{name}.bias", 0)
 
     def rotate(x):
-        turned = (x[..., : dim // 2] + 1j * x[..., dim // 2 :]) * np.exp(1j * angles)
-        return np.concatenate([turned.real, turned.imag], -1)
+        rotated = (x[..., : dim // 2] + 1j * x[..., dim // 2 :]) * np.exp(1j * angles)
+        return np.concatenate([rotated.real, rotated.imag], -1)
 
     def log_softmax(x):
         return x - np.logaddexp.reduce(x, -1, keepdims=True)
@@ -114,9 +122,9 @@ def scores(tensors, config=CONFIG, tokens=TOKENS, features=None, positions=None)
         h = norm(x, f"{layer}.input_layernorm")
         q, k, v = (linear(h, f"{layer}.self_attn.{name}_proj").reshape(n, -1, dim) for name in "qkv")
         k, v = (np.repeat(t, heads // t.shape[1], 1) for t in (rotate(k), v))
-        products = np.einsum("ihd,jhd->hij", rotate(q), k) / dim**0.5 + np.triu(np.full((n, n), -np.inf), 1)
-        mixed = np.einsum("hij,jhd->ihd", np.exp(log_softmax(products)), v).reshape(n, -1)
-        x = x + linear(mixed, f"{layer}.self_attn.o_proj")
+        attention_scores = np.einsum("ihd,jhd->hij", rotate(q), k) / dim**0.5 + np.triu(np.full((n, n), -np.inf), 1)
+        attended = np.einsum("hij,jhd->ihd", np.exp(log_softmax(attention_scores)), v).reshape(n, -1)
+        x = x + linear(attended, f"{layer}.self_attn.o_proj")
         h = norm(x, f"{layer}.post_attention_layernorm")
         gate = linear(h, f"{layer}.mlp.gate_proj")
         up = linear(h, f"{layer}.mlp.up_proj")
@@ -135,15 +143,15 @@ EVEN = CONFIG | {"intermediate_size": 160, "dtype": "bfloat16"}
 
 
 def with_outliers(config=EVEN):
-    """As in trained models, a few activations are far larger than the rest. The function is that of `weights`."""
+    """As in trained models, a few activations are far larger than the rest. The logprobs are those of `weights`."""
     tensors = weights(config)
     for layer in (f"model.layers.{index}" for index in range(config["num_hidden_layers"])):
-        for feeder, readers in [
+        for producer, consumers in [
             ("input_layernorm", [f"self_attn.{x}_proj" for x in "qkv"]),
             ("post_attention_layernorm", ["mlp.gate_proj", "mlp.up_proj"]),
             ("mlp.up_proj", ["mlp.down_proj"]),
         ]:
-            tensors[f"{layer}.{feeder}.weight"][3::29] *= 16
-            for reader in readers:
-                tensors[f"{layer}.{reader}.weight"][:, 3::29] /= 16
+            tensors[f"{layer}.{producer}.weight"][3::29] *= 16
+            for consumer in consumers:
+                tensors[f"{layer}.{consumer}.weight"][:, 3::29] /= 16
     return tensors

@@ -1,4 +1,4 @@
-"""A tiny random Qwen2.5-VL: its folder, and its logprobs by the textbook."""
+"""A tiny random Qwen2.5-VL: its checkpoint, and a NumPy reference for its logprobs."""
 
 import base64
 import io
@@ -14,11 +14,11 @@ from helpers import tiny
 PLACEHOLDER = "<|image_pad|>"
 TOKEN = 259
 PATCH = 4
-CELL = 8
+TOKEN_PIXELS = 8
 WINDOW = 3
 WIDTH = 48
 HEADS = 2
-INNER = 56
+INTERMEDIATE = 56
 SECTIONS = [2, 3, 3]
 CONFIG = tiny.CONFIG | {
     "architectures": ["Qwen2_5_VLForConditionalGeneration"],
@@ -30,14 +30,14 @@ CONFIG = tiny.CONFIG | {
     "vision_config": {
         "depth": 3,
         "hidden_size": WIDTH,
-        "intermediate_size": INNER,
+        "intermediate_size": INTERMEDIATE,
         "num_heads": HEADS,
         "patch_size": PATCH,
-        "window_size": WINDOW * CELL,
+        "window_size": WINDOW * TOKEN_PIXELS,
         "fullatt_block_indexes": [1],
     },
 }
-PROCESSOR = {"min_pixels": 256, "max_pixels": 700 * CELL**2, "image_mean": [0.4, 0.5, 0.6], "image_std": 0.25}
+PROCESSOR = {"min_pixels": 256, "max_pixels": 700 * TOKEN_PIXELS**2, "image_mean": [0.4, 0.5, 0.6], "image_std": 0.25}
 TEMPLATE = (
     "{% for m in messages %}[{{ m.role }}]{% if m.content is string %}{{ m.content }}{% else %}"
     "{% for part in m.content %}{{ '(<|image_pad|>)' if part.type == 'image' else part.text }}{% endfor %}"
@@ -46,22 +46,22 @@ TEMPLATE = (
 
 
 def weights():
-    random = np.random.default_rng(2)
+    rng = np.random.default_rng(2)
     tensors = tiny.weights(CONFIG)
     shapes = {"merger.mlp.0": (4 * WIDTH, 4 * WIDTH), "merger.mlp.2": (CONFIG["hidden_size"], 4 * WIDTH)}
     norms = ["merger.ln_q"]
     for block in (f"blocks.{index}" for index in range(3)):
         shapes |= {f"{block}.attn.qkv": (3 * WIDTH, WIDTH), f"{block}.attn.proj": (WIDTH, WIDTH)}
-        shapes |= {f"{block}.mlp.{name}_proj": (INNER, WIDTH) for name in ["gate", "up"]}
-        shapes[f"{block}.mlp.down_proj"] = (WIDTH, INNER)
+        shapes |= {f"{block}.mlp.{name}_proj": (INTERMEDIATE, WIDTH) for name in ["gate", "up"]}
+        shapes[f"{block}.mlp.down_proj"] = (WIDTH, INTERMEDIATE)
         norms += [f"{block}.norm1", f"{block}.norm2"]
     for name, shape in shapes.items():
-        tensors[f"visual.{name}.weight"] = random.normal(0, 1.5 / shape[1] ** 0.5, shape)
-        tensors[f"visual.{name}.bias"] = random.normal(0, 0.1, shape[0])
-    tensors |= {f"visual.{name}.weight": random.uniform(0.7, 1.3, WIDTH) for name in norms}
-    tensors["visual.patch_embed.proj.weight"] = random.normal(0, 0.1, (WIDTH, 3, 2, PATCH, PATCH))
+        tensors[f"visual.{name}.weight"] = rng.normal(0, 1.5 / shape[1] ** 0.5, shape)
+        tensors[f"visual.{name}.bias"] = rng.normal(0, 0.1, shape[0])
+    tensors |= {f"visual.{name}.weight": rng.uniform(0.7, 1.3, WIDTH) for name in norms}
+    tensors["visual.patch_embed.proj.weight"] = rng.normal(0, 0.1, (WIDTH, 3, 2, PATCH, PATCH))
     for name in [name for name in tensors if name.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight"))]:
-        tensors[name.replace("weight", "bias")] = random.normal(0, 0.1, len(tensors[name]))
+        tensors[name.replace("weight", "bias")] = rng.normal(0, 0.1, len(tensors[name]))
     return {name: tensor.astype(bfloat16) for name, tensor in tensors.items()}
 
 
@@ -78,8 +78,8 @@ def write(folder, config=CONFIG, tensors=None):
 
 def random_image(width, height, seed=0):
     """Coloured blots, smooth enough to survive lossy formats."""
-    blots = np.random.default_rng(seed).integers(0, 256, (height // 12 + 2, width // 12 + 2, 3), np.uint8)
-    return Image.fromarray(blots).resize((width, height), Image.BILINEAR)
+    coarse = np.random.default_rng(seed).integers(0, 256, (height // 12 + 2, width // 12 + 2, 3), np.uint8)
+    return Image.fromarray(coarse).resize((width, height), Image.BILINEAR)
 
 
 def encoded(image, kind="PNG", **options):
@@ -98,16 +98,16 @@ def messages(*images, text="What is this, and why?"):
 
 
 def features(w, image):
-    """Of an image whose sides are whole tokens, in reading order."""
+    """The vision encoder's output in row-major order, for an image whose sides are multiples of TOKEN_PIXELS."""
     rows = image.height // PATCH
     columns = image.width // PATCH
     dim = WIDTH // HEADS
     pixels = (np.asarray(image) / 255 - PROCESSOR["image_mean"]) / PROCESSOR["image_std"]
     patches = pixels.reshape(rows, PATCH, columns, PATCH, 3)
     x = np.einsum("rycxk,okfyx->rco", patches, w["visual.patch_embed.proj.weight"]).reshape(-1, WIDTH)
-    places = np.indices((rows, columns)).reshape(2, -1).T
-    turns = np.exp(1j * places[:, :, None] * 1e4 ** (-np.arange(dim // 4) / (dim // 4))).reshape(-1, 1, dim // 2)
-    windows = places // (2 * WINDOW)
+    positions = np.indices((rows, columns)).reshape(2, -1).T
+    rotary = np.exp(1j * positions[:, :, None] * 1e4 ** (-np.arange(dim // 4) / (dim // 4))).reshape(-1, 1, dim // 2)
+    windows = positions // (2 * WINDOW)
 
     def norm(x, name):
         return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * w[f"visual.{name}.weight"]
@@ -116,19 +116,19 @@ def features(w, image):
         return x @ w[f"visual.{name}.weight"].T + w[f"visual.{name}.bias"]
 
     def rotate(x):
-        turned = (x[..., : dim // 2] + 1j * x[..., dim // 2 :]) * turns
-        return np.concatenate([turned.real, turned.imag], -1).swapaxes(0, 1)
+        rotated = (x[..., : dim // 2] + 1j * x[..., dim // 2 :]) * rotary
+        return np.concatenate([rotated.real, rotated.imag], -1).swapaxes(0, 1)
 
     for index, block in enumerate(f"blocks.{index}" for index in range(3)):
         q, k, v = linear(norm(x, f"{block}.norm1"), f"{block}.attn.qkv").reshape(-1, 3, HEADS, dim).swapaxes(0, 1)
-        seen = index == 1 or (windows[:, None] == windows[None]).all(-1)
-        shares = np.exp(rotate(q) @ rotate(k).swapaxes(1, 2) / dim**0.5) * seen
-        mixed = (shares / shares.sum(-1, keepdims=True)) @ v.swapaxes(0, 1)
-        x = x + linear(mixed.swapaxes(0, 1).reshape(-1, WIDTH), f"{block}.attn.proj")
+        mask = index == 1 or (windows[:, None] == windows[None]).all(-1)
+        probs = np.exp(rotate(q) @ rotate(k).swapaxes(1, 2) / dim**0.5) * mask
+        attended = (probs / probs.sum(-1, keepdims=True)) @ v.swapaxes(0, 1)
+        x = x + linear(attended.swapaxes(0, 1).reshape(-1, WIDTH), f"{block}.attn.proj")
         gate, up = (linear(norm(x, f"{block}.norm2"), f"{block}.mlp.{name}_proj") for name in ["gate", "up"])
         x = x + linear(gate / (1 + np.exp(-gate)) * up, f"{block}.mlp.down_proj")
-    joined = norm(x, "merger.ln_q").reshape(rows // 2, 2, columns // 2, 2, -1).swapaxes(1, 2).reshape(-1, 4 * WIDTH)
-    inner = linear(joined, "merger.mlp.0")
+    merged = norm(x, "merger.ln_q").reshape(rows // 2, 2, columns // 2, 2, -1).swapaxes(1, 2).reshape(-1, 4 * WIDTH)
+    inner = linear(merged, "merger.mlp.0")
     return linear(inner * (1 + np.vectorize(math.erf)(inner / 2**0.5)) / 2, "merger.mlp.2")
 
 
@@ -137,20 +137,20 @@ def scores(tokens, images, tensors=None):
     images = list(images)
     w = {name: tensor.astype(np.float64) for name, tensor in tensors.items()}
     rows = {}
-    places = []
+    positions = []
     time = 0
-    while len(places) < len(tokens):
-        if tokens[len(places)] == TOKEN:
+    while len(positions) < len(tokens):
+        if tokens[len(positions)] == TOKEN:
             image = images.pop(0)
-            down = image.height // CELL
-            across = image.width // CELL
-            rows |= dict(enumerate(features(w, image), len(places)))
-            places += [(time, time + y, time + x) for y in range(down) for x in range(across)]
-            time += max(down, across)
+            grid_height = image.height // TOKEN_PIXELS
+            grid_width = image.width // TOKEN_PIXELS
+            rows |= dict(enumerate(features(w, image), len(positions)))
+            positions += [(time, time + y, time + x) for y in range(grid_height) for x in range(grid_width)]
+            time += max(grid_height, grid_width)
         else:
-            places.append((time, time, time))
+            positions.append((time, time, time))
             time += 1
-    return tiny.scores(tensors, CONFIG, tokens, rows, np.repeat(places, SECTIONS, 1))
+    return tiny.scores(tensors, CONFIG, tokens, rows, np.repeat(positions, SECTIONS, 1))
 
 
 def served_scores(server, *images):

@@ -9,12 +9,12 @@ from helpers import tiny
 from helpers.harness import Server, refusal, run, served_scores
 
 A, B, C = (tiny.tokenizer().token_to_id(letter) for letter in "abc")
-# Whatever the model thinks, it likes a best, then b, then c.
-LIKES = {A: 100, B: 70, C: 40}
+# This bias outweighs any logit, and ranks a before b before c.
+BIAS = {A: 100, B: 70, C: 40}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 
 
-def reply(server, logit_bias=LIKES, **fields):
+def reply(server, logit_bias=BIAS, **fields):
     body = {"prompt": "x", "max_tokens": 5, "temperature": 0, "logit_bias": logit_bias} | fields
     return server.post("/v1/completions", **body)["choices"][0]["text"]
 
@@ -81,7 +81,7 @@ def test_other_ways_to_choose_tokens_are_refused_with_a_way_out(tmp_path, settin
 
 
 @pytest.mark.parametrize(
-    ("own", "overrides"),
+    ("config", "overrides"),
     [
         ({"rope_theta": 500.0}, {"rope_parameters": YARN}),
         ({"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}, {"rope_parameters": YARN}),
@@ -93,8 +93,8 @@ def test_other_ways_to_choose_tokens_are_refused_with_a_way_out(tmp_path, settin
         ),
     ],
 )
-def test_a_rope_override_counts_and_keeps_the_models_base(tmp_path, yarn_scores, own, overrides):
-    folder = tiny.write(tmp_path, tiny.CONFIG | {"rope_theta": None} | own)
+def test_a_rope_override_counts_and_keeps_the_models_base(tmp_path, yarn_scores, config, overrides):
+    folder = tiny.write(tmp_path, tiny.CONFIG | {"rope_theta": None} | config)
     with Server(folder, "--hf-overrides", json.dumps(overrides)) as server:
         assert server.scores(tiny.TOKENS) == yarn_scores and "no effect" not in server.log()
 
@@ -106,6 +106,6 @@ def yarn_scores(tmp_path_factory):
 
 def test_an_override_that_nothing_reads_gets_a_notice(model):
     overrides = {"rms_norm_eps": 1e-6, "eos_token_id": 2, "rms_eps": 1, "rope_parameters": YARN | {"beta_quick": 1}}
-    done = run("plan", model, "--hf-overrides", json.dumps(overrides))
-    notices = [line for line in (done.stdout + done.stderr).splitlines() if "--hf-overrides has no effect" in line]
+    result = run("plan", model, "--hf-overrides", json.dumps(overrides))
+    notices = [line for line in (result.stdout + result.stderr).splitlines() if "--hf-overrides has no effect" in line]
     assert [line.split('"')[1] for line in notices] == ["rms_eps", "rope_parameters.beta_quick"]

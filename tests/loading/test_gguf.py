@@ -17,13 +17,13 @@ FACTORS = {"Q4_K": {0: 2e-4, 2: 15e-4}, "Q5_K": {0: 1e-4, 2: 15e-4}, "Q6_K": {20
 FACTORS |= {"IQ4_NL": {0: 1e-3}, "IQ4_XS": {0: 6e-5}, "Q2_K": {80: 1e-3, 82: 1e-3}}
 
 
-def quantized(values, kind, random):
+def quantized(values, kind, rng):
     if kind.name not in FACTORS:
         return gguf.quantize(values, kind)
     weights, size = gguf.GGML_QUANT_SIZES[kind]
-    blocks = random.integers(0, 256, (values.size // weights, size), np.uint8)
-    for at, factor in FACTORS[kind.name].items():
-        blocks[:, at : at + 2] = np.float16([factor]).view(np.uint8)
+    blocks = rng.integers(0, 256, (values.size // weights, size), np.uint8)
+    for index, factor in FACTORS[kind.name].items():
+        blocks[:, index : index + 2] = np.float16([factor]).view(np.uint8)
     return blocks.reshape(len(values), -1)
 
 
@@ -37,7 +37,7 @@ def byte_level(writer):
 def write(path, kind="Q8_0", architecture="llama", vocabulary=byte_level, **splitting):
     """Returns the weights that the file stands for."""
     writer = gguf.GGUFWriter(path, architecture, **splitting)
-    random = np.random.default_rng(2)
+    rng = np.random.default_rng(2)
     weights = {}
     writer.add_context_length(512)
     writer.add_embedding_length(256)
@@ -52,12 +52,12 @@ def write(path, kind="Q8_0", architecture="llama", vocabulary=byte_level, **spli
     writer.add_chat_template(tiny.TEMPLATE)
     vocabulary(writer)
     for name, values in tiny.weights(CONFIG, np.float32).items():
-        own = Kind.F32 if values.ndim == 1 else Kind[kind]
-        stored = quantized(values, own, random)
-        weights[name] = gguf.dequantize(stored, own)
+        stored_kind = Kind.F32 if values.ndim == 1 else Kind[kind]
+        stored = quantized(values, stored_kind, rng)
+        weights[name] = gguf.dequantize(stored, stored_kind)
         if "q_proj" in name or "k_proj" in name:
             stored = stored.reshape(-1, 2, 32, stored.shape[1]).swapaxes(1, 2).reshape(stored.shape)
-        writer.add_tensor(NAMES.get_name(name, [".weight"]), stored, raw_dtype=own)
+        writer.add_tensor(NAMES.get_name(name, [".weight"]), stored, raw_dtype=stored_kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -78,19 +78,19 @@ def test_each_type(tmp_path, kind):
     dtype = np.float16 if kind == "F16" else bfloat16
     widened = {name: values.astype(dtype) if values.ndim == 2 else values for name, values in weights.items()}
     (tmp_path / "page.txt").write_text("The wheel turns and the stones grind the grain.")
-    own, plain = (
+    actual, plain = (
         evaluate(model, "--data", f"wikitext={tmp_path / 'page.txt'}")["samples"]
         for model in [tmp_path / "a.gguf", tiny.write(tmp_path / "plain", CONFIG, widened)]
     )
-    assert own == plain
+    assert actual == plain
 
 
 def test_the_tokenizer_and_template_are_the_files_own(tmp_path, server):
     write(tmp_path / "a.gguf")
-    with Server(tmp_path, "--load-format", "gguf", "--quantization", "gguf") as own:
+    with Server(tmp_path, "--load-format", "gguf", "--quantization", "gguf") as actual:
         for body in [{"prompt": "It's 12345 é</s>"}, {"messages": [{"role": "user", "content": "Hi"}]}]:
-            assert own.post("/tokenize", **body)["tokens"] == server.post("/tokenize", **body)["tokens"]
-        assert own.post("/v1/completions", prompt="a", logit_bias={tiny.END: 100})["usage"]["completion_tokens"] == 1
+            assert actual.post("/tokenize", **body)["tokens"] == server.post("/tokenize", **body)["tokens"]
+        assert actual.post("/v1/completions", prompt="a", logit_bias={tiny.END: 100})["usage"]["completion_tokens"] == 1
 
 
 def test_sentencepiece_joins_the_best_pair_first(tmp_path):

@@ -24,10 +24,11 @@ def write(folder, keys, tensors=None, renamed=None):
     tokens = [(renamed or {}).get(token, text) for token, text in enumerate(TOKENS)]
     vocabulary = {"model": "gpt2", "pre": "llama-bpe", "tokens": tokens, "token_type": [3] * 3 + [1] * 256}
     vocabulary |= {"bos_token_id": tiny.BOS, "eos_token_id": tiny.EOS}
-    own = {f".{key}": value for key, value in SIZES.items()}
-    own |= {f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()}
-    for key, value in (own | keys).items():
-        writer.add_key_value("qwen3" * key.startswith(".") + key, value, gguf.GGUFValueType.get_type(value))
+    defaults = {f".{key}": value for key, value in SIZES.items()}
+    defaults |= {f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()}
+    for key, value in (defaults | keys).items():
+        full_key = f"qwen3{key}" if key.startswith(".") else key
+        writer.add_key_value(full_key, value, gguf.GGUFValueType.get_type(value))
     named = {NAMES.get_name(name, [".weight"]): values for name, values in WEIGHTS.items()}
     for name, values in (named | (tensors or {})).items():
         writer.add_tensor(name, values)
@@ -61,11 +62,11 @@ def test_tokens_get_their_roles_by_their_text_and_the_models_name(tmp_path):
     keys = {"general.name": "Phi-3", "tokenizer.ggml.suppress_tokens": [7]}
     with Server(write(tmp_path, keys, renamed={5: "<|eot_id|>", 6: "<|file_sep|>"})) as server:
 
-        def drawn(bias):
+        def sampled(bias):
             body = {"prompt": "a", "max_tokens": 2, "logit_bias": bias, "return_token_ids": True}
             return server.post("/v1/completions", **body)["choices"][0]["token_ids"]
 
-        assert [drawn({5: 100}), drawn({6: 100}), drawn({7: 100, 8: 60})] == [[5], [6], [8, 8]]
+        assert [sampled({5: 100}), sampled({6: 100}), sampled({7: 100, 8: 60})] == [[5], [6], [8, 8]]
         assert server.post("/tokenize", prompt="<|end|>\n<|eot_id|>")["tokens"] == [tiny.BOS, tiny.END, 5]
 
 

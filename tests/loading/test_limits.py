@@ -75,9 +75,9 @@ COMMANDS = {
 }
 
 
-def capped(*words, status=1):
-    argv = [BINARY, *map(str, words)]
-    done = subprocess.run(
+def capped(*args, status=1):
+    argv = [BINARY, *map(str, args)]
+    result = subprocess.run(
         argv,
         input="Hi\n",
         capture_output=True,
@@ -86,8 +86,10 @@ def capped(*words, status=1):
         env={"TOKENMILL_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""},
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (CAP, CAP)),
     )
-    assert done.returncode in ((0,) if status == 0 else (1, 2)) and "panicked" not in done.stderr, done.stderr[-999:]
-    return done.stdout + done.stderr
+    assert result.returncode in ((0,) if status == 0 else (1, 2)) and "panicked" not in result.stderr, result.stderr[
+        -999:
+    ]
+    return result.stdout + result.stderr
 
 
 @pytest.fixture
@@ -108,9 +110,9 @@ def test_a_checkpoint_past_a_limit(folder, name):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_users_file_past_a_limit(folder, name):
-    words = COMMANDS[name][0](folder)
+    args = COMMANDS[name][0](folder)
     cause = COMMANDS[name][1]
-    assert cause in capped(*words, *["--memory-limit", "128MiB"] * (words[0] == "chat")).replace(str(folder), "")
+    assert cause in capped(*args, *["--memory-limit", "128MiB"] * (args[0] == "chat")).replace(str(folder), "")
 
 
 def test_a_batch_line_past_a_limit_fails_alone(folder):

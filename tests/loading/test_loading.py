@@ -1,11 +1,11 @@
-"""Folders load, and give the textbook's answers."""
+"""Checkpoints load, and give the NumPy reference's logprobs."""
 
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
 from helpers import tiny
-from helpers.harness import refusal, run, served_scores
+from helpers.harness import cpu_levels, refusal, served_scores
 
 
 @pytest.mark.parametrize("level", ["", "reference"])
@@ -50,7 +50,7 @@ def test_both_spellings_of_rope(tmp_path, server):
 def test_damaged_keys_and_values_give_no_answer(tmp_path, layer, name):
     tensors = tiny.weights()
     tensors[f"model.layers.{layer}.self_attn.{name}.weight"][3] = np.nan
-    for level in run("levels").stdout.split():
+    for level in cpu_levels():
         assert "not numbers" in refusal(
             "complete", tiny.write(tmp_path, tensors=tensors), "Hi", env={"TOKENMILL_CPU_LEVEL": level}
         )

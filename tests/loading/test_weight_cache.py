@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from helpers import tiny
-from helpers.harness import Server, killed_while_writing, run
+from helpers.harness import Server, cpu_levels, killed_while_writing, run
 
 
 @pytest.fixture
@@ -16,6 +16,7 @@ def cache(tmp_path, monkeypatch):
 
 
 def start(folder, *flags, env=None):
+    """Whether the start was a cache hit, and the server's logprobs."""
     with Server(folder, "-q", "int4", *flags, env=env) as server:
         return "from the cache" in server.log(), server.scores(tiny.TOKENS)
 
@@ -26,7 +27,6 @@ def test_all_that_shapes_the_weights_is_in_the_key(tmp_path, cache):
     second_hit, second = start(folder)
     assert (first_hit, second_hit, second) == (False, True, first)
     assert not any(start(folder, *flags)[0] for flags in [("-q", "int8"), ("-tp", 2), ("--no-cache",)])
-    assert run("levels").stdout == "reference\n" or not start(folder, env={"TOKENMILL_CPU_LEVEL": "reference"})[0]
     # The same file, size and modification time.
     path = folder / "model.safetensors"
     before = path.stat()
@@ -35,6 +35,14 @@ def test_all_that_shapes_the_weights_is_in_the_key(tmp_path, cache):
         file.write(data[:-9000] + bytes(9000))
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert start(folder) == start(folder, "--no-cache") != (False, first)
+
+
+def test_the_cpu_level_is_in_the_key(model, cache):
+    levels = cpu_levels()
+    if len(levels) == 1:
+        pytest.skip("this CPU has only the reference kernels")
+    hits = [start(model, env={"TOKENMILL_CPU_LEVEL": level})[0] for level in [levels[0], "reference"] * 2]
+    assert hits == [False, False, True, True]
 
 
 @pytest.mark.parametrize(
@@ -51,11 +59,11 @@ def test_a_damaged_entry_is_rebuilt(model, cache, damage):
 
 def test_a_writer_that_is_killed_half_way_leaves_nothing_in_the_way(model, cache, tmp_path):
     killed_while_writing(100_000, "complete", model, "a", "-q", "int4", cwd=tmp_path)
-    [draft] = cache.iterdir()
-    assert draft.stat().st_size == 100_000
+    [partial] = cache.iterdir()
+    assert partial.stat().st_size == 100_000
     _, expected = start(model, "--no-cache")
-    os.utime(draft, (0, 0))
-    assert [start(model), start(model)] == [(False, expected), (True, expected)] and not draft.exists()
+    os.utime(partial, (0, 0))
+    assert [start(model), start(model)] == [(False, expected), (True, expected)] and not partial.exists()
 
 
 def test_a_cache_that_cannot_be_written(model, cache):

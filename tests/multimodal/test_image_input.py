@@ -25,25 +25,25 @@ def scores(server, image):
     return vision.served_scores(server, image)[1]
 
 
-def complaint(server, *images, **fields):
+def error_message(server, *images, **fields):
     reply = server.send("/v1/chat/completions", {"messages": messages(*images), "max_tokens": 1} | fields)
     assert reply.status == 400
     return json.load(reply)["error"]["message"]
 
 
-def faded(mode):
+def with_alpha(mode):
     image = IMAGE.convert(mode)
     image.putalpha(random_image(48, 32, 5).convert("L"))
     return image
 
 
-def turned(orientation):
+def with_orientation(orientation):
     exif = Image.Exif()
     exif[0x0112] = orientation
     return {"exif": exif}
 
 
-def as_seen(file):
+def as_displayed(file):
     image = ImageOps.exif_transpose(Image.open(io.BytesIO(file))).convert("RGBA")
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
 
@@ -53,38 +53,42 @@ FILES = {
     "one bit": encoded(IMAGE.convert("1")),
     "palette": encoded(IMAGE.quantize(30)),
     "palette with a clear colour": encoded(IMAGE.quantize(4), transparency=1),
-    "alpha": encoded(faded("RGB")),
-    "grey with alpha": encoded(faded("L")),
+    "alpha": encoded(with_alpha("RGB")),
+    "grey with alpha": encoded(with_alpha("L")),
     "JPEG": encoded(IMAGE, "JPEG"),
     "progressive JPEG with a trailer": encoded(IMAGE, "JPEG", progressive=True) + b"more",
     "grey JPEG": encoded(IMAGE.convert("L"), "JPEG"),
     "CMYK JPEG": encoded(IMAGE.convert("CMYK"), "JPEG"),
     "WebP": encoded(IMAGE, "WEBP"),
-    "WebP with alpha": encoded(faded("RGB"), "WEBP", lossless=True),
+    "WebP with alpha": encoded(with_alpha("RGB"), "WEBP", lossless=True),
     "animated GIF": encoded(IMAGE, "GIF", save_all=True, append_images=[random_image(48, 32, 9)]),
     "animated WebP": encoded(IMAGE, "WEBP", lossless=True, save_all=True, append_images=[random_image(48, 32, 9)]),
-    "turned PNG": encoded(IMAGE, **turned(8)),
-    "turned WebP": encoded(IMAGE, "WEBP", lossless=True, **turned(6)),
-} | {f"JPEG in orientation {way}": encoded(IMAGE, "JPEG", **turned(way)) for way in range(2, 9)}
+    "turned PNG": encoded(IMAGE, **with_orientation(8)),
+    "turned WebP": encoded(IMAGE, "WEBP", lossless=True, **with_orientation(6)),
+} | {f"JPEG in orientation {way}": encoded(IMAGE, "JPEG", **with_orientation(way)) for way in range(2, 9)}
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_a_file_reads_as_pillow_shows_it(seeing, name):
-    assert tiny.error(scores(seeing, FILES[name]), scores(seeing, as_seen(FILES[name]))) < 0.03
+def test_a_file_reads_as_pillow_shows_it(vision_server, name):
+    assert tiny.error(scores(vision_server, FILES[name]), scores(vision_server, as_displayed(FILES[name]))) < 0.03
 
 
-def test_sixteen_bits_are_scaled_to_eight(seeing):
+def test_sixteen_bits_are_scaled_to_eight(vision_server):
     grey = IMAGE.convert("L")
-    assert scores(seeing, Image.fromarray(np.asarray(grey).astype(np.uint16) * 257)) == scores(seeing, grey)
+    assert scores(vision_server, Image.fromarray(np.asarray(grey).astype(np.uint16) * 257)) == scores(
+        vision_server, grey
+    )
 
 
-def test_data_urls_as_tools_write_them(seeing):
+def test_data_urls_as_tools_write_them(vision_server):
     file = encoded(IMAGE)
     for text in [base64.encodebytes(file).replace(b"\n", b"\r\n"), base64.urlsafe_b64encode(file).rstrip(b"=")]:
-        assert scores(seeing, "DATA:image/jpeg;charset=utf-8;base64," + text.decode()) == scores(seeing, IMAGE)
+        assert scores(vision_server, "DATA:image/jpeg;charset=utf-8;base64," + text.decode()) == scores(
+            vision_server, IMAGE
+        )
 
 
-def claiming(width, height):
+def png_claiming(width, height):
     """A small PNG whose header claims this size."""
     header = b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
     return encoded(IMAGE)[:12] + header + struct.pack(">I", zlib.crc32(header)) + encoded(IMAGE)[33:]
@@ -100,8 +104,8 @@ def claiming(width, height):
         (encoded(IMAGE, "WEBP")[:-40], "damaged"),
         (encoded(IMAGE, "GIF")[:-40], "damaged"),
         (b"GIF89a\1\0\1\0" + encoded(Image.new("P", (2000, 2000)), "GIF")[10:], "damaged"),
-        (claiming(30000, 30000), "30000 × 30000 pixels"),
-        (claiming(201, 1), "at most 200 times"),
+        (png_claiming(30000, 30000), "30000 × 30000 pixels"),
+        (png_claiming(201, 1), "at most 200 times"),
         ("data:image/png;base64,%%%", "base64 is broken"),
         ("data:image/png,abc", "must be in base64"),
         ("cat.png", "must be a data, http, https or file URL"),
@@ -109,25 +113,25 @@ def claiming(width, height):
     ],
     ids=lambda value: value if isinstance(value, str) else "file",
 )
-def test_a_bad_image_is_refused_by_name(seeing, image, message):
-    said = complaint(seeing, IMAGE, image)
-    assert message in said and "messages[0].content[1].image_url" in said
+def test_a_bad_image_is_refused_by_name(vision_server, image, message):
+    error = error_message(vision_server, IMAGE, image)
+    assert message in error and "messages[0].content[1].image_url" in error
 
 
-def test_damaged_files_never_break_the_server(seeing):
+def test_damaged_files_never_break_the_server(vision_server):
     random = np.random.default_rng(3)
     for file in list(FILES.values()) * 8:
         damaged = np.frombuffer(file, np.uint8).copy()
         damaged[random.integers(0, min(len(file), 300), 3)] = random.integers(0, 256, 3)
-        assert seeing.send("/tokenize", {"messages": messages(damaged.tobytes())}).status in (200, 400)
+        assert vision_server.send("/tokenize", {"messages": messages(damaged.tobytes())}).status in (200, 400)
 
 
-def test_prompts_that_cannot_take_their_images(seeing, server):
+def test_prompts_that_cannot_take_their_images(vision_server, server):
     # These are refused from their headers: decoding them would fail.
-    assert "maximum context length is 2048" in complaint(seeing, *[claiming(9000, 9000)] * 4)
-    assert "take it out of the text" in complaint(seeing, messages=messages(IMAGE, text=vision.PLACEHOLDER))
-    assert "cannot be truncated" in complaint(seeing, IMAGE, truncate_prompt_tokens=5)
-    assert "this model takes none" in complaint(server, IMAGE)
+    assert "maximum context length is 2048" in error_message(vision_server, *[png_claiming(9000, 9000)] * 4)
+    assert "take it out of the text" in error_message(vision_server, messages=messages(IMAGE, text=vision.PLACEHOLDER))
+    assert "cannot be truncated" in error_message(vision_server, IMAGE, truncate_prompt_tokens=5)
+    assert "this model takes none" in error_message(server, IMAGE)
 
 
 @pytest.fixture(scope="module")
@@ -136,10 +140,10 @@ def site():
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            made.visits.append(self.path)
+            site_server.visits.append(self.path)
             if self.path == "/slow":
-                made.waiting.release()
-                made.go.wait(10)
+                site_server.waiting.release()
+                site_server.go.wait(10)
             is_redirect = self.path.startswith(("/to/", "/loop"))
             self.send_response(302 if is_redirect else 404 if self.path == "/absent" else 200)
             self.send_header("Location", self.path.removeprefix("/to/"))
@@ -149,13 +153,13 @@ def site():
         def log_message(self, *_):
             pass
 
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as made:
-        made.visits = []
-        made.go = threading.Event()
-        made.waiting = threading.Semaphore(0)
-        threading.Thread(target=made.serve_forever, daemon=True).start()
-        yield made
-        made.shutdown()
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as site_server:
+        site_server.visits = []
+        site_server.go = threading.Event()
+        site_server.waiting = threading.Semaphore(0)
+        threading.Thread(target=site_server.serve_forever, daemon=True).start()
+        yield site_server
+        site_server.shutdown()
 
 
 @pytest.fixture(scope="module")
@@ -171,42 +175,43 @@ def media(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def allowing(vision_model, media):
+def media_server(vision_model, media):
     flags = ["--allowed-media-domains", "127.0.0.1", "--allowed-local-media-path", media / "open"]
     with Server(vision_model, *flags, "--limit-mm-per-prompt", '{"image": 2}', env={"NO_PROXY": "*"}) as running:
         yield running
 
 
-def test_urls_are_fetched_only_from_allowed_hosts(seeing, allowing, site):
-    own, other = (f"http://{host}:{site.server_port}" for host in ["127.0.0.1", "localhost"])
-    for url in [f"{own}/a b.png", f"{own}/to//a.png", f"{own}/to/{own}/a.png"]:
-        assert scores(allowing, url) == scores(seeing, IMAGE)
-    assert "404" in complaint(allowing, f"{own}/absent")
-    assert "redirects more than" in complaint(allowing, f"{own}/loop")
-    assert "not, a valid http" in complaint(allowing, f"{own}/to/file:///absent.png")
-    assert "--allowed-media-domains" in complaint(seeing, f"{own}/secret")
-    for url in [f"{other}/secret", f"{own}/to/{other}/secret", other.replace("//", "//127.0.0.1@") + "/secret"]:
-        assert 'does not list "localhost"' in complaint(allowing, url)
-    assert "at most 2 image(s)" in complaint(allowing, *[f"{own}/secret"] * 3)
+def test_urls_are_fetched_only_from_allowed_hosts(vision_server, media_server, site):
+    allowed, other = (f"http://{host}:{site.server_port}" for host in ["127.0.0.1", "localhost"])
+    for url in [f"{allowed}/a b.png", f"{allowed}/to//a.png", f"{allowed}/to/{allowed}/a.png"]:
+        assert scores(media_server, url) == scores(vision_server, IMAGE)
+    assert "404" in error_message(media_server, f"{allowed}/absent")
+    assert "redirects more than" in error_message(media_server, f"{allowed}/loop")
+    assert "not, a valid http" in error_message(media_server, f"{allowed}/to/file:///absent.png")
+    assert "--allowed-media-domains" in error_message(vision_server, f"{allowed}/secret")
+    for url in [f"{other}/secret", f"{allowed}/to/{other}/secret", other.replace("//", "//127.0.0.1@") + "/secret"]:
+        assert 'does not list "localhost"' in error_message(media_server, url)
+    assert "at most 2 image(s)" in error_message(media_server, *[f"{allowed}/secret"] * 3)
     assert "/secret" not in site.visits
 
 
-def test_slow_downloads_hold_up_no_other_request(allowing, site):
+@pytest.mark.serial
+def test_slow_downloads_hold_up_no_other_request(media_server, site):
     url = f"http://127.0.0.1:{site.server_port}/slow"
-    clients = [threading.Thread(target=scores, args=(allowing, url)) for _ in range(16)]
+    clients = [threading.Thread(target=scores, args=(media_server, url)) for _ in range(16)]
     for client in clients:
         client.start()
         assert site.waiting.acquire(timeout=10)
-    allowing.post("/v1/completions", prompt="a", max_tokens=1)
-    scores(allowing, IMAGE)
+    media_server.post("/v1/completions", prompt="a", max_tokens=1)
+    scores(media_server, IMAGE)
     assert all(client.is_alive() for client in clients)
     site.go.set()
     for client in clients:
         client.join()
 
 
-def test_files_are_read_only_within_the_allowed_folder(seeing, allowing, media):
+def test_files_are_read_only_within_the_allowed_folder(vision_server, media_server, media):
     for url in [f"file://{media}/open/a%20b.png", f"{media}/open/in.png"]:
-        assert scores(allowing, url) == scores(seeing, IMAGE)
+        assert scores(media_server, url) == scores(vision_server, IMAGE)
     for path in ["open-not/a b.png", "open/../open-not/a b.png", "open/out.png", "open/pipe.png", "absent", "open"]:
-        assert "not a file within" in complaint(allowing, f"file://{media}/{path}")
+        assert "not a file within" in error_message(media_server, f"file://{media}/{path}")

@@ -6,9 +6,9 @@ import re
 from helpers import tiny
 from helpers.harness import Server, run
 from helpers.pooling import encoder
-from helpers.snapshots import hold, shape
+from helpers.snapshots import assert_promised, shape
 
-SAID = [{"role": "user", "content": "Hi"}]
+MESSAGES = [{"role": "user", "content": "Hi"}]
 
 
 def flags(*command):
@@ -34,10 +34,10 @@ def test_flags():
         command, _, flag = line.partition(" -")
         commands.setdefault(command, set()).add(f"-{flag}" if flag else "")
     shared = commands["serve"] & commands["complete"] - {"", "-h", "--help"}
-    for command, own in commands.items():
-        if shared <= own:
+    for command, command_flags in commands.items():
+        if shared <= command_flags:
             lines = lines - {f"{command} {flag}" for flag in shared} | {f"{command} (the model's flags)"}
-    hold("flags", lines | {f"(the model's flags) {flag}" for flag in shared})
+    assert_promised("flags", lines | {f"(the model's flags) {flag}" for flag in shared})
 
 
 def test_routes_and_metrics(server):
@@ -48,7 +48,9 @@ def test_routes_and_metrics(server):
         reply = server.send(re.sub(r"\{.*\}", "tiny", path), {} if method == "post" else None)
         assert reply.status in (200, 400), path
     metrics = {sample.name for sample in server.samples()}
-    hold("routes", {f"{method.upper()} {path}" for method, path in routes} | {f"metric {name}" for name in metrics})
+    assert_promised(
+        "routes", {f"{method.upper()} {path}" for method, path in routes} | {f"metric {name}" for name in metrics}
+    )
 
 
 def replies(server, path, **body):
@@ -66,14 +68,14 @@ def test_replies(server, tmp_path):
     short = plain | {"max_tokens": 2}
     asked = {"prompt_logprobs": 1, "return_token_ids": True}
     lines = replies(server, "/v1/completions", prompt="a", logprobs=1, **short, **asked)
-    lines |= replies(server, "/v1/chat/completions", messages=SAID, logprobs=True, top_logprobs=1, **short, **asked)
+    lines |= replies(server, "/v1/chat/completions", messages=MESSAGES, logprobs=True, top_logprobs=1, **short, **asked)
     lines |= replies(server, "/v1/responses", input="a", max_output_tokens=2, **plain)
-    lines |= replies(server, "/v1/messages", messages=SAID, **short)
+    lines |= replies(server, "/v1/messages", messages=MESSAGES, **short)
     tools = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object", "properties": {}}}}]
     call = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False, "temperature": 0}
-    lines |= replies(server, "/v1/chat/completions", messages=SAID, **call)
+    lines |= replies(server, "/v1/chat/completions", messages=MESSAGES, **call)
     bodies = {"/tokenize": {"prompt": "a"}, "/detokenize": {"tokens": [5]}, "/v1/completions": {"n": -1}}
-    bodies |= {"/v1/messages/count_tokens": {"messages": SAID}, "/v1/messages": {}}
+    bodies |= {"/v1/messages/count_tokens": {"messages": MESSAGES}, "/v1/messages": {}}
     for path, body in (bodies | dict.fromkeys(["/v1/models", "/version", "/load", "/tokenizer_info"])).items():
         lines |= shape(f"{path} ", json.load(server.send(path, body)))
     ranking = {"query": "a", "documents": ["b"]}
@@ -83,15 +85,15 @@ def test_replies(server, tmp_path):
     ]:
         with Server(*encoder(tmp_path, **settings)) as pooling:
             lines |= {line for path, body in bodies.items() for line in shape(f"{path} ", pooling.post(path, **body))}
-    hold("replies", lines)
+    assert_promised("replies", lines)
 
 
 def test_results(model, server, data, tmp_path):
-    def printed(command, *words, status=0):
-        return shape(f"{command} ", json.loads(run(command, *words, "--json", status=status).stdout))
+    def printed(command, *args, status=0):
+        return shape(f"{command} ", json.loads(run(command, *args, "--json", status=status).stdout))
 
-    def written(name, *words, flag="--output-json", status=0):
-        run(*name.split(), *words, flag, tmp_path / name, status=status)
+    def written(name, *args, flag="--output-json", status=0):
+        run(*name.split(), *args, flag, tmp_path / name, status=status)
         return shape(f"{name} ", json.loads((tmp_path / name).read_text()))
 
     lines = printed("plan", model) | printed("plan", model, "--memory-limit", "1MiB", status=1)
@@ -106,4 +108,4 @@ def test_results(model, server, data, tmp_path):
     lines |= written("run-batch", model, "-i", tmp_path / "in", flag="-o", status=1)
     workloads = ["--prefill", "1x8:2", "--decode", "1x2:8", "--output", tmp_path / "compared"]
     lines |= printed("compare", model, *data, "--recipes", "none,int8_rowwise", "--limit", 2, *workloads)
-    hold("results", lines)
+    assert_promised("results", lines)

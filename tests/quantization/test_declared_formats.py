@@ -244,14 +244,14 @@ def test_qwen3_5_runs_with_its_mtp_layer_and_is_refused_as_mlx_saves_it(tmp_path
     assert "MLX" in refusal("plan", write((96, 4, 1)))
 
 
-def test_a_tower_with_its_channels_last_is_refused(tmp_path):
+def test_a_vision_encoder_with_its_channels_last_is_refused(tmp_path):
     tensors = tiny_vision.weights()
     name = "visual.patch_embed.proj.weight"
     tiny_vision.write(tmp_path, tensors=tensors | {name: np.moveaxis(tensors[name], 1, -1)})
     assert name in refusal("plan", tmp_path)
 
 
-def test_an_unread_tensor_of_a_tower_is_refused_only_if_the_tower_runs(tmp_path):
+def test_an_unread_tensor_of_a_vision_encoder_is_refused_only_if_the_encoder_runs(tmp_path):
     name = "visual.blocks.0.layer_scale"
     tiny_vision.write(tmp_path, tensors=tiny_vision.weights() | {name: np.ones(4, "f4")})
     assert name in refusal("plan", tmp_path)

@@ -66,9 +66,9 @@ def test_gptq_settings_in_their_own_file(tmp_path):
     assert "awq contradicts the checkpoint, which is gptq" in refusal("serve", tmp_path, "-q", "awq", "--port", 0)
 
 
-@pytest.mark.parametrize(("method", "most"), [("int4", 0.35), ("fp8", 0.15), ("bitsandbytes", 0.45)])
-def test_quantizing_on_load(model, method, most):
-    assert 0.02 < tiny.error(served_scores(model, "--quantization", method), tiny.scores(tiny.weights())) < most
+@pytest.mark.parametrize(("method", "max_error"), [("int4", 0.35), ("fp8", 0.15), ("bitsandbytes", 0.45)])
+def test_quantizing_on_load(model, method, max_error):
+    assert 0.02 < tiny.error(served_scores(model, "--quantization", method), tiny.scores(tiny.weights())) < max_error
 
 
 def test_an_fp8_cache_takes_the_checkpoints_scales(tmp_path):

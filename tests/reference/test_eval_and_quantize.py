@@ -12,13 +12,13 @@ from lm_eval.tasks.winogrande import preprocess_winogrande as winogrande
 
 from helpers import texts, tiny
 from helpers.harness import RECIPES, Server, evaluate, run
-from helpers.hf_models import chosen, their_logprobs, their_scores
+from helpers.hf_models import gather_logprobs, hf_logprobs, hf_scores
 
 SHAPE = {"vocab_size": 259, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 16}
 SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256, "pad_token_id": 0}
 
 
-def their_model(folder, rounds_activations=True):
+def hf_model(folder, rounds_activations=True):
     model, info = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="auto", output_loading_info=True)
     assert not any(info.values()), info
     with torch.no_grad():
@@ -30,18 +30,18 @@ def their_model(folder, rounds_activations=True):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_transformers_loads_each_recipe_and_finds_the_same_damage(quantized, uneven, recipe, tmp_path):
+def test_transformers_loads_each_recipe_and_finds_the_same_damage(quantized, outlier_model, recipe, tmp_path):
     pages = [page.translate(str.maketrans("", "", "=,.@()'\n")).strip()[:450] for page in texts.articles(64)]
     file = texts.write_lines(tmp_path / "pages.jsonl", [{"page": page} for page in pages])
-    ours = evaluate(quantized / recipe, "--baseline", uneven, "--data", f"wikitext={file}")
-    models = [their_model(quantized / recipe), their_model(uneven)]
+    ours = evaluate(quantized / recipe, "--baseline", outlier_model, "--data", f"wikitext={file}")
+    models = [hf_model(quantized / recipe), hf_model(outlier_model)]
     divergences = []
     errors = []
     for page, sample in zip(pages, ours["samples"]["wikitext"], strict=True):
         tokens = [tiny.BOS, *tiny.tokenizer().encode(page).ids]
-        theirs, plain = (their_logprobs(model, tokens) for model in models)
+        theirs, plain = (hf_logprobs(model, tokens) for model in models)
         divergences += (plain.exp() * (plain - theirs)).sum(-1).tolist()
-        errors.append(abs(sample["logprob"] / chosen(theirs, tokens).sum() - 1))
+        errors.append(abs(sample["logprob"] / gather_logprobs(theirs, tokens).sum() - 1))
     assert ours["results"]["wikitext"]["kl_divergence"] == pytest.approx(np.mean(divergences), rel=0.15)
     # Among outliers, a last bit decides which way an activation rounds. One page's score then moves by about 1e-3, as
     # transformers' own does with bf16 keys and values, so only the mean distance tells of the engine.
@@ -56,7 +56,7 @@ def test_the_server_gives_transformers_logprobs(recipe, tmp_path):
     with Server(tmp_path / "out") as server:
         ours = server.scores(tiny.TOKENS)
     # The server rounds activations in its own finer way. The test above covers the declared one.
-    theirs = their_scores(their_model(tmp_path / "out", rounds_activations=False))
+    theirs = hf_scores(hf_model(tmp_path / "out", rounds_activations=False))
     assert tiny.error(ours, theirs) < 0.04
 
 
@@ -74,11 +74,11 @@ def test_smoothing_keeps_the_function_of_other_families(family, settings, tmp_pa
     model.bfloat16().save_pretrained(tiny.write(tmp_path / "source", tensors={}))
     flags = ["--recipe", "smoothquant_int8", "--alpha", 0.8, "--calibration-samples", 2, "--output", tmp_path / "out"]
     run("quantize", tmp_path / "source", *flags)
-    before, after = (their_scores(their_model(tmp_path / name)) for name in ["source", "out"])
+    before, after = (hf_scores(hf_model(tmp_path / name)) for name in ["source", "out"])
     assert tiny.error(after, before) < 0.04
 
 
-def harness(folder, **model):
+def run_lm_eval(folder, **model):
     def task(name, records, **rest):
         files = {"test": str(texts.write_lines(folder / f"{name}.jsonl", records))}
         source = {"dataset_path": "json", "dataset_kwargs": {"data_files": files, "cache_dir": str(folder)}}
@@ -105,7 +105,7 @@ def harness(folder, **model):
     return lm_eval.simple_evaluate(tasks=tasks, **model)
 
 
-def agree(theirs, ours, rel):
+def assert_same_scores(theirs, ours, rel):
     choices = [[answer[0] for answer in sample["filtered_resps"]] for sample in theirs["samples"]["blanks"]]
     assert np.array(choices) == pytest.approx(
         np.array([s["logprobs"] for s in ours["samples"]["winogrande"]]), abs=0.15
@@ -116,7 +116,7 @@ def agree(theirs, ours, rel):
 
 
 @pytest.fixture
-def scored(tmp_path):
+def eval_model(tmp_path):
     folder = tiny.write(tmp_path / "model", tiny.CONFIG | {"max_position_embeddings": 2048})
     # With a remote tokenizer the harness takes a BOS whose id is 0 for none.
     settings = {"bos_token": "<|end|>", "eos_token": "</s>", "tokenizer_class": "PreTrainedTokenizerFast"}
@@ -124,18 +124,18 @@ def scored(tmp_path):
     return folder
 
 
-def test_eval_scores_as_the_harness_does(scored, data, tmp_path):
-    arguments = {"pretrained": str(scored), "dtype": "float32", "max_length": 200}
-    theirs = harness(tmp_path, model="hf", model_args=arguments, device="cpu")
-    agree(theirs, evaluate(scored, *data, "--max-model-len", 200), rel=1e-4)
+def test_eval_scores_as_the_harness_does(eval_model, data, tmp_path):
+    arguments = {"pretrained": str(eval_model), "dtype": "float32", "max_length": 200}
+    theirs = run_lm_eval(tmp_path, model="hf", model_args=arguments, device="cpu")
+    assert_same_scores(theirs, evaluate(eval_model, *data, "--max-model-len", 200), rel=1e-4)
 
 
-def test_the_harness_scores_the_server(scored, data, tmp_path):
-    with Server(scored) as server:
+def test_the_harness_scores_the_server(eval_model, data, tmp_path):
+    with Server(eval_model) as server:
         url = f"http://127.0.0.1:{server.port}/v1/completions"
-        arguments = {"model": str(scored), "base_url": url, "tokenizer_backend": "remote"}
-        theirs = harness(tmp_path, model="local-completions", model_args=arguments | {"max_length": 2048})
+        arguments = {"model": str(eval_model), "base_url": url, "tokenizer_backend": "remote"}
+        theirs = run_lm_eval(tmp_path, model="local-completions", model_args=arguments | {"max_length": 2048})
     # With a remote tokenizer the harness adds no special tokens.
-    spelling = json.loads((scored / "tokenizer.json").read_text()) | {"post_processor": None}
-    (scored / "tokenizer.json").write_text(json.dumps(spelling))
-    agree(theirs, evaluate(scored, *data), rel=1e-6)
+    tokenizer_json = json.loads((eval_model / "tokenizer.json").read_text()) | {"post_processor": None}
+    (eval_model / "tokenizer.json").write_text(json.dumps(tokenizer_json))
+    assert_same_scores(theirs, evaluate(eval_model, *data), rel=1e-6)

@@ -11,20 +11,24 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from helpers import tiny
 from helpers.harness import Server, evaluate, refusal
-from helpers.hf_models import SHAPE, randomized, their_scores
+from helpers.hf_models import SHAPE, hf_scores, randomized
 
-DELTA = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 6}
-DELTA |= {"linear_key_head_dim": 20, "linear_value_head_dim": 72}
-EXPERTS = {"num_experts": 5, "moe_intermediate_size": 40}
+GATED_DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+}
+GATED_DELTA_NET |= {"linear_key_head_dim": 20, "linear_value_head_dim": 72}
+MOE = {"num_experts": 5, "moe_intermediate_size": 40}
 GEMMA = {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"], "global_head_dim": 48}
-LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 36, "qk_nope_head_dim": 24, "qk_rope_head_dim": 8, "head_dim": 8}
-LATENT |= {"v_head_dim": 20, "first_k_dense_replace": 1, "n_routed_experts": 8, "moe_intermediate_size": 40}
-LATENT |= {"n_group": 4, "topk_group": 2, "num_experts_per_tok": 3}
+MLA = {"num_key_value_heads": 4, "kv_lora_rank": 36, "qk_nope_head_dim": 24, "qk_rope_head_dim": 8, "head_dim": 8}
+MLA |= {"v_head_dim": 20, "first_k_dense_replace": 1, "n_routed_experts": 8, "moe_intermediate_size": 40}
+MLA |= {"n_group": 4, "topk_group": 2, "num_experts_per_tok": 3}
 VARIANTS = {
-    "recurrent": ("qwen3_5_text", DELTA),
+    "recurrent": ("qwen3_5_text", GATED_DELTA_NET),
     "recurrent with experts": (
         "qwen3_5_moe_text",
-        DELTA | EXPERTS | {"num_experts_per_tok": 2, "shared_expert_intermediate_size": 24},
+        GATED_DELTA_NET | MOE | {"num_experts_per_tok": 2, "shared_expert_intermediate_size": 24},
     ),
     "shared keys": (
         "gemma4_text",
@@ -35,20 +39,20 @@ VARIANTS = {
     "tied values and experts": (
         "gemma4_text",
         GEMMA
-        | EXPERTS
+        | MOE
         | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
         | {"enable_moe_block": True, "top_k_experts": 2},
     ),
     "sinks": ("gpt_oss", {"sliding_window": 20, "num_local_experts": 5, "num_experts_per_tok": 2}),
-    "latent": ("deepseek_v3", LATENT | {"q_lora_rank": 40, "n_shared_experts": 2, "attention_bias": True}),
+    "latent": ("deepseek_v3", MLA | {"q_lora_rank": 40, "n_shared_experts": 2, "attention_bias": True}),
     "latent, plainly": (
         "deepseek_v3",
-        LATENT | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False},
+        MLA | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False},
     ),
 }
 
 
-def made(name, folder):
+def save_variant(name, folder):
     family, settings = VARIANTS[name]
     model = randomized(
         transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **SHAPE | settings))
@@ -57,29 +61,29 @@ def made(name, folder):
     return model
 
 
-def agree(folder, expected, *flags, **fields):
+def assert_serves(folder, expected, *flags, **fields):
     with Server(folder, "--max-num-batched-tokens", 27, *flags) as server:
         assert tiny.error(server.scores(tiny.TOKENS, **fields), expected) < 0.01
         # Here only the last row is wanted of the last layers.
-        ask = {"max_tokens": 1, "logprobs": 0, "allowed_token_ids": tiny.TOKENS[-1:]}
-        reply = server.post("/v1/completions", prompt=tiny.TOKENS[:-1], **ask, **fields)
+        body = {"max_tokens": 1, "logprobs": 0, "allowed_token_ids": tiny.TOKENS[-1:]}
+        reply = server.post("/v1/completions", prompt=tiny.TOKENS[:-1], **body, **fields)
         assert reply["choices"][0]["logprobs"]["token_logprobs"] == pytest.approx(expected[-1:], abs=0.04)
         assert "warning" not in server.log()
 
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_each_variant_gives_transformers_logprobs(name, tmp_path):
-    expected = their_scores(made(name, tmp_path))
-    agree(tmp_path, expected)
-    agree(tmp_path, expected, "-tp", 3)
+    expected = hf_scores(save_variant(name, tmp_path))
+    assert_serves(tmp_path, expected)
+    assert_serves(tmp_path, expected, "-tp", 3)
     if name == "shared keys":
         assert "cannot be cut into stages" in refusal("plan", tmp_path, "-pp", 2)
     else:
-        agree(tmp_path, expected, "-pp", 2)
+        assert_serves(tmp_path, expected, "-pp", 2)
 
 
 def test_mxfp4_experts_are_what_transformers_unpacks(tmp_path):
-    model = made("sinks", tmp_path)
+    model = save_variant("sinks", tmp_path)
     tensors = load_file(tmp_path / "model.safetensors")
     for name in [name for name in tensors if name.endswith("_proj") and "experts" in name]:
         count, inputs, outputs = tensors.pop(name).shape
@@ -89,7 +93,7 @@ def test_mxfp4_experts_are_what_transformers_unpacks(tmp_path):
     save_file(tensors, tmp_path / "model.safetensors")
     config = json.loads((tmp_path / "config.json").read_text()) | {"quantization_config": {"quant_method": "mxfp4"}}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    agree(tmp_path, their_scores(model))
+    assert_serves(tmp_path, hf_scores(model))
 
 
 def test_gemma_3_loads_from_within_its_wrapper(tmp_path):
@@ -105,7 +109,7 @@ def test_gemma_3_loads_from_within_its_wrapper(tmp_path):
     )
     model = randomized(transformers.Gemma3ForConditionalGeneration(config))
     model.save_pretrained(tiny.write(tmp_path, tensors={}))
-    agree(tmp_path, their_scores(model))
+    assert_serves(tmp_path, hf_scores(model))
 
 
 @pytest.mark.parametrize(
@@ -113,24 +117,26 @@ def test_gemma_3_loads_from_within_its_wrapper(tmp_path):
     [("recurrent", ["q_proj", "in_proj_qkv", "in_proj_b", "out_proj"]), ("latent", ["q_b_proj", "kv_a_proj_with_mqa"])],
 )
 def test_adapters_follow_rows_that_are_reordered(name, modules, tmp_path):
-    model = made(name, tmp_path / "base")
+    model = save_variant(name, tmp_path / "base")
     matrices = {}
     for module, layer in model.named_modules():
         if module.rpartition(".")[2] in modules:
             down = torch.randn(4, layer.in_features) * 0.2
             up = torch.randn(layer.out_features, 4) * 0.2
-            matrices |= {f"base_model.model.{module}.lora_{half}.weight": own for half, own in zip("AB", [down, up])}
+            matrices |= {
+                f"base_model.model.{module}.lora_{half}.weight": matrix for half, matrix in zip("AB", [down, up])
+            }
             layer.weight.data += up @ down
     (tmp_path / "adapter_config.json").write_text('{"r": 4, "lora_alpha": 4}')
     save_file(matrices, tmp_path / "adapter_model.safetensors")
-    agree(tmp_path / "base", their_scores(model), "--lora-modules", f"tuned={tmp_path}", "-tp", 2, model="tuned")
+    assert_serves(tmp_path / "base", hf_scores(model), "--lora-modules", f"tuned={tmp_path}", "-tp", 2, model="tuned")
 
 
 def test_eval_carries_recurrent_states_from_step_to_step(tmp_path):
-    model = made("recurrent", tmp_path)
+    model = save_variant("recurrent", tmp_path)
     text = "".join(np.random.default_rng(0).choice(list("abc"), 900))
     config = json.loads((tmp_path / "config.json").read_text()) | {"max_position_embeddings": 1024}
     (tmp_path / "config.json").write_text(json.dumps(config))
     (tmp_path / "page.txt").write_text(text)
     ours = evaluate(tmp_path, "--data", f"wikitext={tmp_path / 'page.txt'}")["samples"]["wikitext"][0]["logprob"]
-    assert ours == pytest.approx(their_scores(model, [tiny.BOS, *tiny.tokenizer().encode(text).ids]).sum(), rel=1e-4)
+    assert ours == pytest.approx(hf_scores(model, [tiny.BOS, *tiny.tokenizer().encode(text).ids]).sum(), rel=1e-4)

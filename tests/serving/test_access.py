@@ -23,9 +23,9 @@ def status(server, path="/v1/models", body=None, **headers):
 
 def test_a_blank_key_stops_the_start(model, tmp_path):
     for key in ["", " ", "\n", "[]", '[""]', f"{SECRET} ", f"{SECRET}\n{SECRET}"]:
-        for words, env in [(["--api-key", "good", key], {}), ([], {"VLLM_API_KEY": key})]:
-            said = run("serve", model, "--port", 0, *words, env=env, status=2).stderr
-            assert "VLLM_API_KEY" in said and SECRET not in said
+        for args, env in [(["--api-key", "good", key], {}), ([], {"VLLM_API_KEY": key})]:
+            message = run("serve", model, "--port", 0, *args, env=env, status=2).stderr
+            assert "VLLM_API_KEY" in message and SECRET not in message
     for value in ["", f"#{SECRET}", '""', "[]", "[a, '']", "\n- a\n-"]:
         (tmp_path / "a.yaml").write_text(f"api_key: {value}\n")
         assert "api-key in" in refusal("serve", model, "--port", 0, "--config", tmp_path / "a.yaml")
@@ -73,21 +73,21 @@ def test_named_sites_are_let_in(model):
 
 
 def test_no_error_repeats_a_secret(model, vision_model, hub, tmp_path):
-    def check(*words, status=1, **env):
-        done = run(*words, status=status, env=hub.env | env)
-        assert SECRET not in done.stdout + done.stderr and "error" in done.stderr
+    def check(*args, status=1, **env):
+        result = run(*args, status=status, env=hub.env | env)
+        assert SECRET not in result.stdout + result.stderr and "error" in result.stderr
 
     for text in ["api-key:S", "{api-key:S}", "api-key S: 1", "api-key: {S: S}", "hf-token: !S a"]:
         (tmp_path / "a.yaml").write_text(text.replace("S", SECRET))
         check("plan", model, "--json", "--config", tmp_path / "a.yaml")
-    for words in [
+    for args in [
         ["--api-key S"],
         ["--hf_token:S"],
         ["--api-key", "--S"],
         ["--api-key=a", "S"],
         ["--hf-token", "a", "S"],
     ]:
-        check("plan", model, "--json", *(word.replace("S", SECRET) for word in words), status=2)
+        check("plan", model, "--json", *(word.replace("S", SECRET) for word in args), status=2)
     check("bench", "serve", "--header", f"Authorization: Bearer {SECRET}", status=2)
     url = hub.env["HF_ENDPOINT"].replace("//", f"//me:{SECRET}@")
     check("plan", f"{url}/org/tiny", "--json")

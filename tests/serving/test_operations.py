@@ -1,3 +1,5 @@
+"""Metrics, health, limits, TLS, logs and shutdown."""
+
 import http.client
 import json
 import signal
@@ -47,27 +49,34 @@ def test_a_full_queue_answers_429(model):
         until(lambda: server.send("/v1/completions", {"prompt": "a"}).status == 200)
 
 
+@pytest.mark.serial
 def test_an_urgent_request_passes_the_queue(model, server):
-    with Server(model, "--scheduling-policy", "priority", "--max-num-seqs", 2) as ranked:
-        with ranked.send("/v1/completions", ENDLESS):
-            ranked.post("/v1/completions", prompt="a", priority=-1)
-            assert ranked.metric("num_requests_waiting") > 3000
+    with Server(model, "--scheduling-policy", "priority", "--max-num-seqs", 2) as priority_server:
+        with priority_server.send("/v1/completions", ENDLESS):
+            priority_server.post("/v1/completions", prompt="a", priority=-1)
+            assert priority_server.metric("num_requests_waiting") > 3000
     reply = server.send("/v1/completions", {"prompt": "a", "priority": -1})
     assert reply.getheader("x-tokenmill-ignored-fields") == "priority"
 
 
+@pytest.mark.serial
 def test_slow_clients_are_dropped(model):
     head = b"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\n"
     with Server(model, "--client-timeout", 0.3, "--max-body-size", 1000) as server:
-        for sent, status in [(b"", b""), (head, b""), (head + b"content-length: 9\r\n\r\n{", b"408")]:
+
+        def reply_to(sent):
             with socket.create_connection(("127.0.0.1", server.port), timeout=30) as connection:
                 connection.sendall(sent)
-                assert status in connection.makefile("rb").read()
+                return connection.makefile("rb").read()
+
+        assert reply_to(b"") == reply_to(head) == b""
+        assert reply_to(head + b"content-length: 9\r\n\r\n{").startswith(b"HTTP/1.1 408 ")
         with server.send("/v1/completions", ENDLESS):
             until(lambda: server.metric("request_success_total", finished_reason="abort") > 0)
         assert "--max-body-size" in server.refused("/v1/completions", {"prompt": "a" * 1000}, 413)["message"]
 
 
+@pytest.mark.serial
 def test_health_fails_while_a_step_is_overdue(model):
     with Server(model, "--stall-timeout", 1e-6) as server:
         assert server.send("/health").status == 200
@@ -76,6 +85,7 @@ def test_health_fails_while_a_step_is_overdue(model):
         until(lambda: server.send("/health").status == 200)
 
 
+@pytest.mark.serial
 def test_sigterm_drains(model):
     with Server(model) as server:
         # Its reply is larger than any buffer, and its sequences are more than can run at once.
@@ -130,9 +140,9 @@ def test_tls(model, tmp_path):
     context = ssl.create_default_context()
     authority.configure_trust(context)
     authority.cert_pem.write_to_path(tmp_path / "ca")
-    own = authority.issue_cert("127.0.0.1")
-    own.cert_chain_pems[0].write_to_path(tmp_path / "cert")
-    own.private_key_pem.write_to_path(tmp_path / "key")
+    certificate = authority.issue_cert("127.0.0.1")
+    certificate.cert_chain_pems[0].write_to_path(tmp_path / "cert")
+    certificate.private_key_pem.write_to_path(tmp_path / "key")
     flags = ["--ssl-certfile", tmp_path / "cert", "--ssl-keyfile", tmp_path / "key"]
     with Server(model, *flags) as server:
         assert health(server, context) == 200
@@ -171,8 +181,8 @@ def test_bench_serve(server, tmp_path):
 def test_schemathesis_finds_no_server_error(tmp_path, model):
     with Server(model, "--served-model-name", "tiny", "--max-model-len", 96, "--disable-access-log") as server:
         checks = "not_a_server_error,status_code_conformance,response_schema_conformance"
-        words = ["run", f"{server.url}/openapi.json", "--checks", checks, "--seed", "1", "--max-examples", "30"]
-        done = subprocess.run(
-            [Path(sys.executable).with_name("schemathesis"), *words], cwd=tmp_path, capture_output=True, text=True
+        args = ["run", f"{server.url}/openapi.json", "--checks", checks, "--seed", "1", "--max-examples", "30"]
+        result = subprocess.run(
+            [Path(sys.executable).with_name("schemathesis"), *args], cwd=tmp_path, capture_output=True, text=True
         )
-    assert done.returncode == 0, done.stdout + done.stderr
+    assert result.returncode == 0, result.stdout + result.stderr

@@ -6,7 +6,9 @@ import pytest
 
 from helpers import costly
 from helpers.harness import Server, until
-from helpers.soak import COSTLY_CLIENTS, FLAGS, MEMORY_LIMIT, known_answers, soak
+from helpers.soak import COSTLY_CLIENTS, FLAGS, MEMORY_LIMIT, expected_answers, soak
+
+pytestmark = pytest.mark.serial
 
 SECONDS = float(os.environ.get("SOAK_SECONDS", "10"))
 GAUGES = ["num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"]
@@ -15,7 +17,7 @@ GAUGES = ["num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"]
 @pytest.fixture(scope="module")
 def soaked(model):
     with Server(model, *FLAGS) as server:
-        yield server, known_answers(server)
+        yield server, expected_answers(server)
 
 
 def test_rough_clients_get_their_answers_and_leave_nothing_behind(soaked):

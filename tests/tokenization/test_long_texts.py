@@ -14,30 +14,32 @@ TRAINING = {"vocab_size": 600, "special_tokens": [*tiny.SPECIAL, "<unk>"], "show
 
 
 def byte_level(split):
-    made = Tokenizer(models.BPE())
-    made.normalizer = normalizers.NFC()
-    made.pre_tokenizer = pre_tokenizers.Sequence([*split, pre_tokenizers.ByteLevel(not split, use_regex=not split)])
-    return made, trainers.BpeTrainer(initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), **TRAINING)
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.normalizer = normalizers.NFC()
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [*split, pre_tokenizers.ByteLevel(not split, use_regex=not split)]
+    )
+    return tokenizer, trainers.BpeTrainer(initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), **TRAINING)
 
 
 def sentencepiece_bpe():
-    made = Tokenizer(models.BPE(unk_token="<unk>", fuse_unk=True))
-    made.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-    return made, trainers.BpeTrainer(max_token_length=16, **TRAINING)
+    tokenizer = Tokenizer(models.BPE(unk_token="<unk>", fuse_unk=True))
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    return tokenizer, trainers.BpeTrainer(max_token_length=16, **TRAINING)
 
 
 def unigram():
-    made = Tokenizer(models.Unigram())
-    made.normalizer = normalizers.Sequence([normalizers.NFKC(), normalizers.Replace(Regex(" {2,}"), " ")])
-    made.pre_tokenizer = pre_tokenizers.Metaspace()
-    return made, trainers.UnigramTrainer(unk_token="<unk>", **TRAINING)
+    tokenizer = Tokenizer(models.Unigram())
+    tokenizer.normalizer = normalizers.Sequence([normalizers.NFKC(), normalizers.Replace(Regex(" {2,}"), " ")])
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    return tokenizer, trainers.UnigramTrainer(unk_token="<unk>", **TRAINING)
 
 
 def word_piece():
-    made = Tokenizer(models.WordPiece(unk_token="<unk>"))
-    made.normalizer = normalizers.BertNormalizer()
-    made.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-    return made, trainers.WordPieceTrainer(**TRAINING)
+    tokenizer = Tokenizer(models.WordPiece(unk_token="<unk>"))
+    tokenizer.normalizer = normalizers.BertNormalizer()
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    return tokenizer, trainers.WordPieceTrainer(**TRAINING)
 
 
 KINDS = {
@@ -51,12 +53,12 @@ KINDS = {
 
 def awkward(seed, prose):
     """Prose among runs of one thing, which may be longer than a window."""
-    draw = random.Random(seed)
+    rng = random.Random(seed)
     text = ""
     while len(text) < 20_000:
-        start = draw.randrange(len(prose))
-        length = int(2 ** draw.uniform(0, 13))
-        text += prose[start : start + length] if draw.random() < 0.4 else draw.choice(UNITS) * (length // 2 + 1)
+        start = rng.randrange(len(prose))
+        length = int(2 ** rng.uniform(0, 13))
+        text += prose[start : start + length] if rng.random() < 0.4 else rng.choice(UNITS) * (length // 2 + 1)
     return text
 
 

@@ -58,7 +58,7 @@ def test_a_chat_with_tools_takes_its_own_template_and_any_named_token(tmp_path):
     templates = {"default": "{{ turn_token }}", "tool_use": "{{ tools[0].function.name }}"}
     listed = [{"name": name, "template": template} for name, template in templates.items()]
     folder = write(tmp_path, chat_template=listed, extra_special_tokens={"turn_token": "<|end|>"})
-    said = [{"role": "user", "content": "Hi"}]
-    assert names(folder, messages=said) == ["<|end|>"]
+    messages = [{"role": "user", "content": "Hi"}]
+    assert names(folder, messages=messages) == ["<|end|>"]
     tools = [{"type": "function", "function": {"name": "f"}}]
-    assert names(folder, messages=said, tools=tools, tool_choice="none") == ["f"]
+    assert names(folder, messages=messages, tools=tools, tool_choice="none") == ["f"]

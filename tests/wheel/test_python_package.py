@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 from helpers import adapters, harness, scripted, tiny, tiny_vision
-from helpers.snapshots import hold
+from helpers.snapshots import assert_promised
 from tokenmill import LLM, PoolingParams, SamplingParams, TokensPrompt
 from tokenmill.lora.request import LoRARequest
 from tokenmill.sampling_params import StructuredOutputsParams
@@ -159,8 +159,8 @@ def signatures(name, thing):
     if inspect.isclass(thing) and issubclass(thing, dict):
         yield from (f"{name}[{key!r}]" for key in thing.__annotations__)
     elif inspect.isclass(thing) or inspect.isfunction(thing):
-        for at, parameter in enumerate(inspect.signature(thing).parameters.values()):
-            place = "*" if parameter.kind >= parameter.KEYWORD_ONLY else at
+        for index, parameter in enumerate(inspect.signature(thing).parameters.values()):
+            place = "*" if parameter.kind >= parameter.KEYWORD_ONLY else index
             yield f"{name}({place}: {parameter.replace(annotation=parameter.empty)})"
         for key, member in members if inspect.isclass(thing) else []:
             yield from signatures(f"{name}.{key}", member) if inspect.isfunction(member) else [f"{name}.{key}"]
@@ -174,7 +174,7 @@ def test_signatures_stay_as_they_were_released(llm):
         for key, thing in inspect.getmembers(module, inspect.isclass):
             if thing.__module__ == module.__name__ and not key.startswith("_"):
                 lines |= set(signatures(f"{module.__name__.removeprefix('tokenmill.')}.{key}", thing))
-    hold("python", lines | set(signatures("get_tokenizer()", type(llm.get_tokenizer()))))
+    assert_promised("python", lines | set(signatures("get_tokenizer()", type(llm.get_tokenizer()))))
 
 
 def test_vllms_older_entry_point_serves(model):
