@@ -18,8 +18,6 @@ pub struct ModelRunner<B: Backend> {
     pub network: Network<B>,
     pub cache: B::Cache,
     pub parallel: ParallelState,
-    pub layers: usize,
-    pub hidden: usize,
     pub logit_rows: usize,
     /// The CPUs that it keeps to, or none for any.
     pub cpus: Vec<usize>,
@@ -57,19 +55,13 @@ impl<B: Backend> ModelRunner<B> {
                     .transport
                     .receive(parallel.index() - parallel.tp_size, Channel::Stream)?,
             );
-            backend.upload(&stream, self.hidden, network.hidden_states());
+            network.upload_intermediate_tensors(backend, &stream);
         }
         let is_last = parallel.index() >= parallel.sampler();
-        network.layers(
-            backend,
-            batch,
-            cache,
-            0..self.layers,
-            is_last.then_some(rows),
-        );
+        network.layers(backend, batch, cache, rows);
         if !is_last {
             let mut stream = Vec::new();
-            backend.download(network.hidden_states(), &mut stream);
+            network.download_intermediate_tensors(backend, &mut stream);
             return backend.submit().map(|()| {
                 parallel.transport.send(
                     parallel.index() + parallel.tp_size,

@@ -1,61 +1,101 @@
-//! From tokens to the residual stream, and from that to logits or to the states that are pooled.
+//! A text model on a device: its graph, between the token embedding and the LM head.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use ops::{Backend, Batch, Device, Epilogue, Norm, Result, Role, Source, Stored};
+use ops::{Backend, Batch, Device, Epilogue, Float, Result, Role, Source, Stored};
 
-use crate::blocks::Encoder;
-use crate::layers::{PerLayerInputs, Scratch};
-use crate::loader::Loader;
-use crate::stack::Stack;
+use crate::graph::{
+    ForwardContext, Gemm, Ids, Input, Interface, Linear, LoadOptions, Module, Node, Op, Program,
+    Rows, Value, Vector, Weight, prune,
+};
 use crate::{Architecture, StepSize, Task};
 
-const HEADS: [&str; 2] = ["lm_head", "language_model.lm_head"];
+const LM_HEADS: [&str; 2] = ["lm_head", "language_model.lm_head"];
 
 pub fn stored_head(source: &dyn Source) -> Option<&'static str> {
-    HEADS.into_iter().find(|name| source.contains(name))
+    LM_HEADS.into_iter().find(|name| source.contains(name))
 }
 
 /// The weight that gives a language model's logits: its head, or the embedding that is tied to it.
 pub fn head_table(model: &Architecture, source: &dyn Source) -> Result<Stored> {
-    let names = &model.blocks.names;
-    let mut embeddings = names
-        .prefixes
-        .iter()
-        .map(|prefix| format!("{prefix}{}", names.embedding));
-    let tied = embeddings.find(|name| model.tie_word_embeddings && source.contains(name));
-    let name = stored_head(source).or(tied.as_deref()).unwrap_or(HEADS[0]);
-    Ok(source
-        .matrix(
-            name,
-            model.vocab_size,
-            model.hidden_size(),
-            Role::Vocabulary,
-        )?
-        .named(name))
+    let table = if model.tie_word_embeddings && stored_head(source).is_none() {
+        embedding_table(model, source)?
+    } else {
+        model.finder(source).weight(&lm_head(model, source))?.weight
+    };
+    let Some(scale) = model.logit_scale else {
+        return Ok(table);
+    };
+    Ok(Stored::dense(
+        [table.spec.outputs, table.spec.inputs],
+        Float::F32,
+        move |rows| {
+            Ok(table
+                .rows(rows)
+                .values()?
+                .into_iter()
+                .map(|value| value * scale)
+                .collect())
+        },
+    ))
+}
+
+pub fn embedding_table(model: &Architecture, source: &dyn Source) -> Result<Stored> {
+    Ok(model
+        .finder(source)
+        .weight(&embed_tokens(model, source))?
+        .weight)
+}
+
+fn table(model: &Architecture, module: Module) -> Weight {
+    Linear::from(module)
+        .with_role(Role::Vocabulary)
+        .weight(model.vocab_size, model.hidden_size())
+}
+
+fn lm_head(model: &Architecture, source: &dyn Source) -> Weight {
+    table(
+        model,
+        Module::root().at(stored_head(source).unwrap_or(LM_HEADS[0])),
+    )
+}
+
+fn embed_tokens(model: &Architecture, source: &dyn Source) -> Weight {
+    let module = Module::model().at(model.embedding);
+    // Of a tied pair, some exports keep only the head.
+    let has_only_head = stored_head(source).is_some() && !model.finder(source).contains(&module);
+    if model.tie_word_embeddings && has_only_head {
+        lm_head(model, source)
+    } else {
+        table(model, module)
+    }
 }
 
 pub struct Decoder<D: Device> {
-    embedding: Option<D::Linear>,
-    embedding_scale: f32,
-    entrance: Option<Entrance<D>>,
-    pub stack: Stack<D>,
-    final_norm: Option<Norm<D>>,
-    head: Option<Head<D>>,
+    program: Program<D>,
+    sections: Sections,
+    interface: Interface,
+    /// The logits or, in a pooling model, the hidden states after the final norm.
+    result: Option<Value>,
+    /// Whether the last call of `layers` kept any row.
+    has_rows: bool,
 }
 
-/// What an encoder does to its embeddings.
-struct Entrance<D: Device> {
-    encoder: Encoder,
-    types: D::Linear,
-    norm: Norm<D>,
+/// The program's nodes, by the call that runs them.
+#[derive(Default)]
+struct Sections {
+    embed: Range<usize>,
+    all_rows: Range<usize>,
+    wanted_rows: Range<usize>,
+    head: Range<usize>,
 }
 
-struct Head<D: Device> {
-    /// Absent when the embedding serves as the head.
-    table: Option<D::Linear>,
-    vocabulary: usize,
-    logits: D::Tensor,
+/// Adds a section's nodes, and gives their indices.
+fn append(nodes: &mut Vec<Node>, section: impl IntoIterator<Item = Node>) -> Range<usize> {
+    let start = nodes.len();
+    nodes.extend(section);
+    start..nodes.len()
 }
 
 impl<D: Device> Decoder<D> {
@@ -65,154 +105,198 @@ impl<D: Device> Decoder<D> {
         model: &Architecture,
         step: StepSize,
     ) -> Result<Self> {
-        let Architecture {
-            vocab_size: vocabulary,
-            embedding_scale,
-            tie_word_embeddings: tied_head,
-            span,
-            ref blocks,
-            ..
-        } = *model;
-        let mut load = Loader::new(device, source, blocks, step.rows);
-        load.first_layer = span.first_layer;
-        load.adapters = &model.adapters;
-        let table = |load: &mut Loader<D>, module: &str| {
-            let combine = model.logit_cap.map_or(Epilogue::Plain, Epilogue::SoftCap);
-            load.linear(
-                module,
-                [vocabulary, blocks.hidden],
-                Role::Vocabulary,
-                combine,
-            )
+        let graph = &*model.graph;
+        let span = &model.span;
+        let mut num_values = graph.num_values;
+        let epilogue = model.logit_cap.map_or(Epilogue::Plain, Epilogue::SoftCap);
+        let gemm = |weight| Arc::new(Gemm::column_parallel(vec![weight], epilogue));
+        let embedding = gemm(embed_tokens(model, source));
+
+        let mut nodes = Vec::new();
+        let mut sections = Sections::default();
+        let mut interface = Interface::default();
+        let inputs = graph.live_values(span.layers.start);
+        if span.has_embedding {
+            sections.embed = append(&mut nodes, embed_nodes(model, embedding.clone()));
+        } else {
+            interface.inputs.clone_from(&inputs);
+        }
+
+        let layers = graph.layer_nodes(span.layers.clone());
+        let mut result = None;
+        if span.has_head {
+            let mut hidden_states = graph.output.clone();
+            if !layers.is_empty() {
+                let pruned = prune(layers, &inputs, hidden_states.value, &mut num_values);
+                sections.all_rows = append(&mut nodes, pruned.all_rows);
+                sections.wanted_rows = append(&mut nodes, pruned.wanted_rows);
+                hidden_states.value = pruned.output;
+            }
+            interface.outputs = vec![hidden_states.value];
+            let head = if model.task != Task::Generate {
+                pooling_nodes(&hidden_states, num_values)
+            } else if model.tie_word_embeddings {
+                logit_nodes(model, embedding, &hidden_states, num_values)
+            } else {
+                logit_nodes(
+                    model,
+                    gemm(lm_head(model, source)),
+                    &hidden_states,
+                    num_values,
+                )
+            };
+            result = Some(head.last().map_or(hidden_states.value, |node| node.output));
+            sections.head = append(&mut nodes, head);
+        } else {
+            sections.all_rows = append(&mut nodes, layers.iter().cloned());
+            interface.outputs = graph.live_values(span.layers.end);
+        }
+
+        let options = LoadOptions {
+            step,
+            first_cache: model.caches().start,
+            adapters: &model.adapters,
+            adaptable: sections.all_rows.start..sections.all_rows.end.max(sections.wanted_rows.end),
         };
-        let own = load.named(blocks.names.embedding);
-        let stored_head = stored_head(source);
-        // Of a tied pair, some exports keep only the head.
-        let only_head = stored_head.filter(|_| tied_head && !source.contains(&own));
-        let has_logits = span.has_head && model.task == Task::Generate;
-        let needs_embedding = span.embeds || has_logits && tied_head;
-        let embedding = needs_embedding
-            .then(|| table(&mut load, only_head.unwrap_or(&own)))
-            .transpose()?;
-        let entrance = blocks
-            .encoder
-            .filter(|_| span.embeds)
-            .map(|encoder| -> Result<_> {
-                let name = load.named("embeddings.token_type_embeddings");
-                let types = load.linear(
-                    &name,
-                    [encoder.types, blocks.hidden],
-                    Role::Exact,
-                    Epilogue::Plain,
-                )?;
-                Ok(Entrance {
-                    encoder,
-                    types,
-                    norm: load.final_norm()?,
-                })
-            });
-        let entrance = entrance.transpose()?;
-        let per_layer = blocks
-            .per_layer
-            .map(|width| PerLayerInputs::load(&mut load, width, vocabulary))
-            .transpose()?;
-        let stack = Stack::load(&mut load, per_layer)?;
-        let final_norm = (span.has_head && blocks.encoder.is_none())
-            .then(|| load.final_norm())
-            .transpose()?;
-        let head = || -> Result<_> {
-            Ok(Head {
-                table: (!tied_head)
-                    .then(|| table(&mut load, stored_head.unwrap_or(HEADS[0])))
-                    .transpose()?,
-                logits: load.device.alloc_tensor(step.logit_rows, vocabulary)?,
-                vocabulary,
-            })
-        };
+        let program = Program::load(device, &model.finder(source), &nodes, &interface, &options)?;
         Ok(Self {
-            embedding,
-            embedding_scale,
-            entrance,
-            stack,
-            final_norm,
-            head: has_logits.then(head).transpose()?,
+            program,
+            sections,
+            interface,
+            result,
+            has_rows: true,
         })
     }
 }
 
-impl<B: Backend> Decoder<B> {
-    pub fn embed(&mut self, backend: &mut B, batch: &Batch, features: Option<&B::Tensor>) {
-        let table = self
-            .embedding
-            .as_ref()
-            .expect("only the part with the embedding embeds");
-        let stack = &mut self.stack;
-        backend.embed(
-            table,
-            &batch.tokens,
-            self.embedding_scale,
-            &mut stack.scratch.x,
-        );
-        if let Some(features) = features.filter(|_| !batch.mm_embedding_rows.is_empty()) {
-            backend.scatter_rows(features, &batch.mm_embedding_rows, &mut stack.scratch.x);
-        }
-        stack
-            .per_layer
-            .iter_mut()
-            .for_each(|inputs| inputs.set(backend, &batch.tokens, &stack.scratch.x));
-        let first = self
-            .entrance
-            .as_ref()
-            .map_or(0, |entrance| entrance.encoder.first_position);
-        stack.add_positions(
-            backend,
-            batch.rows().map(|(_, position)| (first + position) as u32),
-        );
-        if let Some(Entrance {
-            encoder,
-            types,
-            norm,
-        }) = &self.entrance
-        {
-            let Scratch { x, update, .. } = &mut stack.scratch;
-            let is_second = batch.rows().map(|(slice, at)| {
-                encoder.types > 1 && slice.second_text.is_some_and(|start| start <= at)
-            });
-            backend.embed(
-                types,
-                &is_second.map(u32::from).collect::<Vec<_>>(),
-                1.0,
-                update,
-            );
-            backend.add(update, x, None);
-            backend.norm(update, norm, 1, x);
-        }
-    }
+fn embed_nodes(model: &Architecture, table: Arc<Gemm>) -> Vec<Node> {
+    let graph = &model.graph;
+    let embed = Op::Embed {
+        table,
+        ids: Ids::Tokens,
+        scale: model.embedding_scale,
+    };
+    let mut nodes = vec![
+        Node::new(embed, Vec::new(), graph.input),
+        Node::new(Op::ScatterMmEmbeddings, Vec::new(), graph.input),
+    ];
+    nodes.extend_from_slice(&graph.nodes[..graph.layer_start(0)]);
+    nodes
+}
 
-    pub fn head(&mut self, backend: &mut B, rows: Range<usize>) -> &mut B::Tensor {
-        let Head {
-            table,
-            vocabulary,
+fn logit_nodes(
+    model: &Architecture,
+    lm_head: Arc<Gemm>,
+    hidden_states: &Input,
+    first_id: usize,
+) -> Vec<Node> {
+    let selected = Value {
+        id: first_id,
+        ..hidden_states.value
+    };
+    let logits = Value {
+        id: first_id + 1,
+        width: model.vocab_size,
+        rows: Rows::Logits,
+    };
+    let normed = Input {
+        value: selected,
+        norm: hidden_states.norm.clone(),
+    };
+    let mut nodes = vec![
+        Node::new(Op::SelectRows, vec![hidden_states.value.into()], selected),
+        Node::new(Op::Linear(lm_head), vec![normed], logits),
+    ];
+    if let Some(value) = model.logit_scale {
+        nodes.push(Node::new(
+            Op::Scale(Vector::Constant { len: 1, value }),
+            Vec::new(),
             logits,
-        } = self
-            .head
-            .as_mut()
-            .expect("only the part with the head has logits");
-        let table = table
-            .as_ref()
-            .or(self.embedding.as_ref())
-            .expect("a tied head loads the embedding");
-        let Scratch { x, update, .. } = &mut self.stack.scratch;
-        backend.select_rows(x, &rows.map(|row| row as u32).collect::<Vec<_>>(), update);
-        backend.linear(update, self.final_norm.as_ref(), table, *vocabulary, logits);
-        logits
+        ));
+    }
+    nodes
+}
+
+fn pooling_nodes(hidden_states: &Input, id: usize) -> Vec<Node> {
+    if hidden_states.norm.is_none() {
+        return Vec::new();
+    }
+    let normed = Value {
+        id,
+        ..hidden_states.value
+    };
+    vec![Node::new(
+        Op::Norm { merge: 1 },
+        vec![hidden_states.clone()],
+        normed,
+    )]
+}
+
+impl<B: Backend> Decoder<B> {
+    pub fn embed(&mut self, backend: &mut B, batch: &Batch, mm_embeddings: Option<&B::Tensor>) {
+        let context = ForwardContext {
+            mm_embeddings,
+            ..ForwardContext::new(batch)
+        };
+        self.program
+            .run(backend, self.sections.embed.clone(), context);
     }
 
-    pub fn states(&mut self, backend: &mut B, values: &mut Vec<f32>) {
-        let Scratch { x, update, .. } = &mut self.stack.scratch;
-        self.final_norm
-            .iter()
-            .for_each(|norm| backend.norm(x, norm, 1, update));
-        backend.download(if self.final_norm.is_some() { update } else { x }, values);
+    pub fn layers(&mut self, backend: &mut B, batch: &Batch, cache: &mut B::Cache, wanted: &[u32]) {
+        let context = ForwardContext {
+            cache: Some(&mut *cache),
+            selected_rows: wanted,
+            ..ForwardContext::new(batch)
+        };
+        self.program
+            .run(backend, self.sections.all_rows.clone(), context);
+        self.has_rows = !wanted.is_empty();
+        if !self.has_rows || self.sections.wanted_rows.is_empty() {
+            return;
+        }
+        let narrowed = (wanted.len() < batch.row_count()).then(|| batch.narrowed(wanted));
+        let context = ForwardContext {
+            cache: Some(cache),
+            selected_rows: wanted,
+            ..ForwardContext::new(narrowed.as_ref().unwrap_or(batch))
+        };
+        self.program
+            .run(backend, self.sections.wanted_rows.clone(), context);
+    }
+
+    /// Runs the head on some of the rows that came out of the layers.
+    pub fn head(&mut self, backend: &mut B, rows: &[u32]) -> &mut B::Tensor {
+        let batch = Batch::default();
+        let context = ForwardContext {
+            selected_rows: rows,
+            ..ForwardContext::new(&batch)
+        };
+        self.program
+            .run(backend, self.sections.head.clone(), context);
+        self.program
+            .tensor(self.result.expect("only the last stage has the head"))
+    }
+
+    pub fn download_final_states(&mut self, backend: &mut B, values: &mut Vec<f32>) {
+        if self.has_rows {
+            let states = self.head(backend, &[]);
+            backend.download(states, values);
+        }
+    }
+
+    pub fn upload_inputs(&mut self, backend: &mut B, mut values: &[f32]) {
+        let width: usize = self.interface.inputs.iter().map(|input| input.width).sum();
+        let rows = values.len() / width;
+        for &input in &self.interface.inputs {
+            let (own, rest) = values.split_at(rows * input.width);
+            backend.upload(own, input.width, self.program.tensor(input));
+            values = rest;
+        }
+    }
+
+    pub fn download_outputs(&mut self, backend: &mut B, values: &mut Vec<f32>) {
+        for &output in &self.interface.outputs {
+            backend.download(self.program.tensor(output), values);
+        }
     }
 }

@@ -1,24 +1,25 @@
-//! Model architectures. A family's file turns its config into an [`Architecture`], and one
-//! [`Network`] runs them all on any back end.
+//! Model architectures.
+//!
+//! A file in `families` records its forward pass as a `graph`, from the layers in `nn`. A
+//! [`Network`] runs any such graph on any back end.
 
-mod adapted;
 mod architecture;
-mod blocks;
 mod decoder;
+mod encoders;
 mod families;
-mod layers;
-mod loader;
+mod graph;
 mod network;
+mod nn;
 mod patches;
 mod rope;
-mod stack;
+mod summary;
 mod tower;
 mod vision;
 mod wiring;
 
 pub use architecture::{Architecture, Context, Task};
-pub use decoder::{head_table, stored_head};
+pub use decoder::{embedding_table, head_table, stored_head};
 pub use network::{Network, StepSize};
 pub use patches::{Patches, Stage};
 pub use vision::Vision;
-pub use wiring::{Feeder, Link, Wiring};
+pub use wiring::{Producer, ReaderGroup, Wiring};

@@ -1,22 +1,24 @@
+//! The forward pass, as a model runner calls it: `embed`, `layers` and `compute_logits`.
+
 use std::ops::Range;
 
 use ops::{Backend, Batch, Device, Result, Source};
 
 use crate::decoder::Decoder;
-use crate::tower::Tower;
+use crate::tower::VisionTower;
 use crate::{Architecture, Patches, Stage};
 
-/// The most rows that a step has, and that the head is given at once.
+/// The most rows that a step has, and that the LM head is given at once.
 #[derive(Clone, Copy, Debug)]
 pub struct StepSize {
     pub rows: usize,
     pub logit_rows: usize,
 }
 
-/// A model on a device, with all the scratch that it will need.
+/// A model, or one pipeline stage of it, on a device. A step allocates no tensor.
 pub struct Network<D: Device> {
     decoder: Decoder<D>,
-    tower: Option<Tower<D>>,
+    tower: Option<VisionTower<D>>,
 }
 
 impl<D: Device> Network<D> {
@@ -27,55 +29,51 @@ impl<D: Device> Network<D> {
         step: StepSize,
     ) -> Result<Self> {
         let decoder = Decoder::load(device, source, model, step)?;
-        let tower = model
-            .vision
-            .as_ref()
-            .map(|vision| Tower::load(device, source, vision, model.blocks.hidden));
-        Ok(Self {
-            decoder,
-            tower: tower.transpose()?,
-        })
+        let mut tower = None;
+        if let Some(vision) = &model.vision {
+            tower = Some(VisionTower::load(device, source, vision)?);
+        }
+        Ok(Self { decoder, tower })
     }
 }
 
 impl<B: Backend> Network<B> {
-    /// Does one of an image's stages. They must all be done, in order, before another image is
-    /// begun.
+    /// Runs one of an image's stages. They must all run, in order, before another image is begun.
     pub fn encode_image(&mut self, backend: &mut B, patches: &Patches, stage: Stage) {
-        self.tower
-            .iter_mut()
-            .for_each(|tower| tower.run(backend, patches, stage));
+        if let Some(tower) = &mut self.tower {
+            tower.run(backend, patches, stage);
+        }
     }
 
     pub fn embed(&mut self, backend: &mut B, batch: &Batch) {
-        self.decoder
-            .embed(backend, batch, self.tower.as_ref().map(Tower::features));
+        let mm_embeddings = self.tower.as_ref().map(VisionTower::encoder_cache);
+        self.decoder.embed(backend, batch, mm_embeddings);
     }
 
-    /// Given `wanted` rows, in rising order, only those come out of the range's last layer.
-    pub fn layers(
-        &mut self,
-        backend: &mut B,
-        batch: &Batch,
-        cache: &mut B::Cache,
-        range: Range<usize>,
-        wanted: Option<&[u32]>,
-    ) {
-        self.decoder.stack.run(backend, batch, cache, range, wanted);
+    /// In the last stage only the `wanted` rows come out, which are in rising order. Other stages
+    /// keep every row.
+    pub fn layers(&mut self, backend: &mut B, batch: &Batch, cache: &mut B::Cache, wanted: &[u32]) {
+        self.decoder.layers(backend, batch, cache, wanted);
     }
 
-    /// The residual stream, which one part of a model hands to the next.
-    pub fn hidden_states(&mut self) -> &mut B::Tensor {
-        &mut self.decoder.stack.scratch.x
+    /// Takes what the stage before gave, in place of [`Self::embed`].
+    pub fn upload_intermediate_tensors(&mut self, backend: &mut B, values: &[f32]) {
+        self.decoder.upload_inputs(backend, values);
     }
 
-    /// For a model that pools, in place of logits: appends the rows that came out of the layers.
+    /// Appends what the next stage needs: the hidden states, and then any other live value.
+    pub fn download_intermediate_tensors(&mut self, backend: &mut B, values: &mut Vec<f32>) {
+        self.decoder.download_outputs(backend, values);
+    }
+
+    /// For a pooling model: appends the rows that came out of the layers, after the final norm.
     pub fn download_final_states(&mut self, backend: &mut B, values: &mut Vec<f32>) {
-        self.decoder.states(backend, values);
+        self.decoder.download_final_states(backend, values);
     }
 
     /// The logits of some of the rows that came out of the layers.
     pub fn compute_logits(&mut self, backend: &mut B, rows: Range<usize>) -> &mut B::Tensor {
-        self.decoder.head(backend, rows)
+        self.decoder
+            .head(backend, &Vec::from_iter(rows.map(|row| row as u32)))
     }
 }

@@ -1,271 +1,338 @@
-//! Rope settings in both of transformers' spellings, and the scalings.
+//! Rotary position embedding (RoPE; Su et al., arXiv:2104.09864): its settings in both of
+//! transformers' spellings, and its scalings.
 
 use std::f64::consts::TAU;
 
 use checkpoint::Config;
 use ops::{LengthRule, Result, Rope};
+use serde_json::{Map, Value};
 
 use crate::Context;
 
-/// YaRN's factor on cosines and sines, for a stretch and a weight.
-pub fn yarn_magnitude(factor: f64, weight: f64) -> f64 {
-    1.0 + 0.1 * weight * factor.max(1.0).ln()
+/// The longest context that scaling may give.
+const MAX_SCALED_LENGTH: f64 = (1 << 24) as f64;
+
+/// YaRN's factor on cosines and sines.
+pub fn yarn_mscale(factor: f64, mscale: f64) -> f64 {
+    1.0 + 0.1 * mscale * factor.max(1.0).ln()
 }
 
-/// The rope of one type of layer, and the context length that it gives.
+/// The RoPE of one type of layer, and the context length that it gives.
 pub fn read(config: &Config, head_dim: usize, layer_type: &str) -> Result<(Rope, Context)> {
-    let mut settings = config.section("rope_parameters")?.unwrap_or_default();
-    settings = settings.section(layer_type)?.unwrap_or(settings);
-    // As in transformers, the older spelling wins.
-    if let Some(scaling) = config
-        .section("rope_scaling")?
-        .filter(|scaling| !scaling.entries().is_empty())
-    {
-        let kept = ["rope_theta", "partial_rotary_factor"].into_iter();
-        let kept = kept
-            .filter_map(|key| Some((key.to_owned(), settings.raw(key)?.clone())))
-            .collect();
-        settings = scaling
-            .section(layer_type)?
-            .unwrap_or(scaling)
-            .with_defaults(serde_json::Value::Object(kept));
-    }
-    scaled(config, &settings, head_dim)
+    let settings = RopeSettings::read(config, parameters(config, layer_type)?, head_dim)?;
+    let mut rope = settings.rope()?;
+    // GGUF has a factor of its own on cosines and sines.
+    rope.magnitude *= config.positive("rope_magnitude")?.unwrap_or(1.0) as f32;
+    Ok((rope, settings.context()))
 }
 
-/// Gives runs of pairs to time, height and width in turn, as `mrope_section` says.
-pub fn add_axes(config: &Config, rope: &mut Rope) -> Result<()> {
+/// M-RoPE: gives runs of pairs to time, height and width in turn.
+pub fn read_mrope_section(config: &Config, rope: &mut Rope) -> Result<()> {
     let key = "mrope_section";
     let places = [
         config.section("rope_scaling")?,
         config.section("rope_parameters")?,
-    ]
-    .into_iter()
-    .flatten();
-    let settings = places
+    ];
+    let parameters = places
         .into_iter()
-        .find(|settings| settings.raw(key).is_some())
+        .flatten()
+        .find(|place| place.raw(key).is_some())
         .unwrap_or(config.clone());
-    let sections = settings.or::<Vec<usize>>(key, vec![16, 24, 24])?;
+    let sections = parameters.or::<Vec<usize>>(key, vec![16, 24, 24])?;
     let pairs = rope.frequencies.len();
     if sections.iter().sum::<usize>() != pairs {
-        return Err(settings.invalid(
+        return Err(parameters.invalid(
             key,
             &format!("a list of numbers that add up to {pairs}, half of a head"),
         ));
     }
-    rope.axes = sections
-        .iter()
-        .zip([0, 1, 2].into_iter().cycle())
-        .flat_map(|(&count, axis)| vec![axis; count])
-        .collect();
+    for (count, axis) in sections.into_iter().zip([0, 1, 2].into_iter().cycle()) {
+        rope.axes.resize(rope.axes.len() + count, axis);
+    }
     Ok(())
 }
 
-fn scaled(config: &Config, settings: &Config, head_dim: usize) -> Result<(Rope, Context)> {
-    let either = |key: &str| Ok(settings.positive(key)?.or(config.positive(key)?));
-    let theta = either("rope_theta")?.unwrap_or(10_000.0);
-    if theta <= 1.0 {
-        return Err(if settings.mentions("rope_theta") {
-            settings
-        } else {
-            config
+/// `rope_parameters` or, since the older spelling wins in transformers, `rope_scaling`.
+fn parameters(config: &Config, layer_type: &str) -> Result<Config> {
+    let parameters = config.section("rope_parameters")?.unwrap_or_default();
+    let parameters = parameters.section(layer_type)?.unwrap_or(parameters);
+    let Some(scaling) = config
+        .section("rope_scaling")?
+        .filter(|scaling| !scaling.entries().is_empty())
+    else {
+        return Ok(parameters);
+    };
+    let mut inherited = Map::new();
+    for key in ["rope_theta", "partial_rotary_factor"] {
+        if let Some(value) = parameters.raw(key) {
+            inherited.insert(key.into(), value.clone());
         }
-        .invalid("rope_theta", "above 1"));
     }
-    let type_key = if settings.raw("rope_type").is_some() {
-        "rope_type"
-    } else {
-        "type"
-    };
-    let kind = settings
-        .get::<String>(type_key)?
-        .filter(|kind| kind != "mrope")
-        .unwrap_or("default".into());
-    let turning = (head_dim as f64 * either("partial_rotary_factor")?.unwrap_or(1.0)) as usize / 2;
-    // A proportional rope pairs the whole head, and the slowest pairs stand still.
-    let pairs = if kind == "proportional" {
-        head_dim / 2
-    } else {
-        turning
-    };
-    if !(1..=head_dim / 2).contains(&turning) {
-        let place = if settings.mentions("partial_rotary_factor") {
-            settings
-        } else {
-            config
+    Ok(scaling
+        .section(layer_type)?
+        .unwrap_or(scaling)
+        .with_defaults(Value::Object(inherited)))
+}
+
+struct RopeSettings {
+    parameters: Config,
+    /// `rope_type`, or the older `type`.
+    type_key: &'static str,
+    rope_type: String,
+    theta: f64,
+    /// The unscaled frequency of each pair.
+    inv_freq: Vec<f64>,
+    /// In a proportional RoPE, only the first pairs rotate.
+    rotating_pairs: usize,
+    max_positions: usize,
+    original_max_positions: usize,
+    /// `factor`, or else the ratio of the two lengths.
+    implied_factor: f64,
+}
+
+impl RopeSettings {
+    fn read(config: &Config, parameters: Config, head_dim: usize) -> Result<Self> {
+        let number =
+            |key: &str| -> Result<_> { Ok(parameters.positive(key)?.or(config.positive(key)?)) };
+        let invalid = |key: &str, expected: &str| {
+            let place = if parameters.mentions(key) {
+                &parameters
+            } else {
+                config
+            };
+            place.invalid(key, expected)
         };
-        return Err(place.invalid(
-            "partial_rotary_factor",
-            &format!("a share of the head's {head_dim} dimensions"),
-        ));
-    }
-    // GGUF keeps what Llama 3's scaling does, and not its settings.
-    let divisors = config.or("rope_frequency_divisors", vec![1.0; pairs])?;
-    if divisors.len() != pairs || divisors.iter().any(|&divisor| divisor <= 0.0) {
-        return Err(config.invalid(
-            "rope_frequency_divisors",
-            &format!("a list of {pairs} numbers above 0"),
-        ));
-    }
-    let plain: Vec<f64> = (0..pairs)
-        .map(|pair| theta.powf(-(pair as f64) / pairs as f64) / divisors[pair])
-        .collect();
-    let each = |scale: &dyn Fn(usize, f64) -> f64| {
-        (0..pairs)
-            .map(|pair| scale(pair, plain[pair]) as f32)
-            .collect::<Vec<_>>()
-    };
-    let limit: usize = config.require("max_position_embeddings")?;
-    let key = "original_max_position_embeddings";
-    let original: usize = config.get(key)?.or(settings.get(key)?).unwrap_or(limit);
-    let factor = || {
-        settings
-            .positive("factor")?
-            .ok_or_else(|| settings.invalid("factor", "a number above 0"))
-    };
-    let implied_factor = settings
-        .positive("factor")?
-        .unwrap_or(limit as f64 / original as f64);
-
-    let mut rope = Rope {
-        frequencies: each(&|_, frequency| frequency),
-        axes: Vec::new(),
-        magnitude: 1.0,
-        rule: LengthRule::Fixed,
-    };
-
-    // The length that the scaling stretches, unless max_position_embeddings is known to count it
-    // already.
-    let mut stretches = None;
-    match kind.as_str() {
-        "default"
-            if settings.raw(type_key).is_none()
-                && implied_factor != 1.0
-                && settings.raw("factor").is_some() =>
-        {
-            return Err(settings.invalid("rope_type", "given along with a factor"));
+        let theta = number("rope_theta")?.unwrap_or(10_000.0);
+        if theta <= 1.0 {
+            return Err(invalid("rope_theta", "above 1"));
         }
-        "default" => {}
-        "proportional" => {
-            let factor = settings.positive("factor")?.unwrap_or(1.0);
-            rope.frequencies = each(&|pair, frequency| {
-                if pair < turning {
-                    frequency / factor
-                } else {
-                    0.0
-                }
-            });
-        }
-        "linear" => {
-            let factor = factor()?;
-            rope.frequencies = each(&|_, frequency| frequency / factor);
-            stretches = Some(original);
-        }
-        "dynamic" => {
-            rope.rule = LengthRule::Dynamic {
-                original: limit,
-                factor: factor()?,
-            };
-            stretches = Some(limit);
-        }
-        "llama3" => {
-            let factor = factor()?;
-            let low = settings.or("low_freq_factor", 1.0)?;
-            let high = settings.or("high_freq_factor", 4.0)?;
-            rope.frequencies = each(&|_, frequency| {
-                let kept = ((original as f64 * frequency / TAU - low) / (high - low).max(1e-9))
-                    .clamp(0.0, 1.0);
-                frequency * (kept + (1.0 - kept) / factor)
-            });
-        }
-        // Early Phi-3 configs call longrope "yarn".
-        "yarn" if settings.raw("long_factor").is_none() => {
-            let (low, high) = yarn_ramp(settings, theta, pairs, original)?;
-            rope.frequencies = each(&|pair, frequency| {
-                let stretched = ((pair as f64 - low) / (high - low)).clamp(0.0, 1.0);
-                frequency * (1.0 - stretched + stretched / implied_factor)
-            });
-            let magnitude = |weight: f64| yarn_magnitude(implied_factor, weight);
-            let default = match (
-                settings.or("mscale", 0.0)?,
-                settings.or("mscale_all_dim", 0.0)?,
-            ) {
-                (one, all) if one > 0.0 && all > 0.0 => magnitude(one) / magnitude(all),
-                _ => magnitude(1.0),
-            };
-            rope.magnitude = settings.positive("attention_factor")?.unwrap_or(default) as f32;
-            stretches = Some(original);
-        }
-        "longrope" | "su" | "yarn" => {
-            let divided = |key: &str| match settings.require::<Vec<f64>>(key)? {
-                factors if factors.len() == pairs && factors.iter().all(|&factor| factor > 0.0) => {
-                    Ok(each(&|pair, frequency| frequency / factors[pair]))
-                }
-                _ => Err(settings.invalid(key, &format!("a list of {pairs} numbers above 0"))),
-            };
-            rope.frequencies = divided("short_factor")?;
-            rope.rule = LengthRule::Switch {
-                original,
-                long: divided("long_factor")?,
-            };
-            let default =
-                (1.0 + implied_factor.max(1.0).ln() / (original.max(2) as f64).ln()).sqrt();
-            rope.magnitude = settings.positive("attention_factor")?.unwrap_or(default) as f32;
-        }
-        _ => {
-            return Err(settings.invalid(
-                type_key,
-                "one of default, linear, dynamic, llama3, yarn, longrope and proportional",
+        let type_key = if parameters.raw("rope_type").is_some() {
+            "rope_type"
+        } else {
+            "type"
+        };
+        let rope_type = parameters
+            .get::<String>(type_key)?
+            .filter(|name| name != "mrope")
+            .unwrap_or("default".into());
+        let rotating_pairs =
+            (head_dim as f64 * number("partial_rotary_factor")?.unwrap_or(1.0)) as usize / 2;
+        if !(1..=head_dim / 2).contains(&rotating_pairs) {
+            return Err(invalid(
+                "partial_rotary_factor",
+                &format!("a share of the head's {head_dim} dimensions"),
             ));
         }
+        let pairs = if rope_type == "proportional" {
+            head_dim / 2
+        } else {
+            rotating_pairs
+        };
+        // GGUF stores what Llama 3's scaling does, and not its settings.
+        let divisors = config.or("rope_frequency_divisors", vec![1.0; pairs])?;
+        if divisors.len() != pairs || divisors.iter().any(|&divisor| divisor <= 0.0) {
+            return Err(config.invalid(
+                "rope_frequency_divisors",
+                &format!("a list of {pairs} numbers above 0"),
+            ));
+        }
+        let inv_freq = (0..pairs)
+            .map(|pair| theta.powf(-(pair as f64) / pairs as f64) / divisors[pair])
+            .collect();
+
+        let max_positions: usize = config.require("max_position_embeddings")?;
+        let key = "original_max_position_embeddings";
+        let original_max_positions: usize = config
+            .get(key)?
+            .or(parameters.get(key)?)
+            .unwrap_or(max_positions);
+        let ratio = max_positions as f64 / original_max_positions as f64;
+        Ok(Self {
+            implied_factor: parameters.positive("factor")?.unwrap_or(ratio),
+            parameters,
+            type_key,
+            rope_type,
+            theta,
+            inv_freq,
+            rotating_pairs,
+            max_positions,
+            original_max_positions,
+        })
     }
-    // GGUF has a factor of its own on cosines and sines.
-    rope.magnitude *= config.positive("rope_magnitude")?.unwrap_or(1.0) as f32;
-    let stretched = stretches.map(|base| {
-        (
-            base,
-            (base as f64 * implied_factor).min(f64::from(1 << 24)) as usize,
-        )
-    });
-    let (length, source) = match stretched {
-        _ if kind == "default" || kind == "proportional" => (
-            limit,
-            "max_position_embeddings, with no rope scaling".into(),
-        ),
-        Some((base, length)) if length > limit => (
-            length,
-            format!("{base} positions × {implied_factor} by {kind} rope scaling, already applied"),
-        ),
-        _ => (
-            limit,
-            format!(
-                "max_position_embeddings, with {kind} rope scaling × {implied_factor} already \
-                 applied"
-            ),
-        ),
-    };
-    Ok((
-        rope,
-        Context {
+
+    fn rope(&self) -> Result<Rope> {
+        let parameters = &self.parameters;
+        let mut rope = Rope {
+            frequencies: self.frequencies(|_, frequency| frequency),
+            axes: Vec::new(),
+            magnitude: 1.0,
+            rule: LengthRule::Fixed,
+        };
+        match self.rope_type.as_str() {
+            "default" => {
+                let has_factor = parameters.raw("factor").is_some() && self.implied_factor != 1.0;
+                if has_factor && parameters.raw(self.type_key).is_none() {
+                    return Err(parameters.invalid("rope_type", "given along with a factor"));
+                }
+            }
+            "proportional" => {
+                let factor = parameters.positive("factor")?.unwrap_or(1.0);
+                rope.frequencies = self.frequencies(|_, frequency| frequency / factor);
+                rope.frequencies[self.rotating_pairs..].fill(0.0);
+            }
+            "linear" => {
+                let factor = self.factor()?;
+                rope.frequencies = self.frequencies(|_, frequency| frequency / factor);
+            }
+            "dynamic" => {
+                rope.rule = LengthRule::Dynamic {
+                    original: self.max_positions,
+                    factor: self.factor()?,
+                }
+            }
+            "llama3" => rope.frequencies = self.llama3()?,
+            _ if self.is_yarn() => self.yarn(&mut rope)?,
+            "longrope" | "su" | "yarn" => self.longrope(&mut rope)?,
+            _ => {
+                let expected =
+                    "one of default, linear, dynamic, llama3, yarn, longrope and proportional";
+                return Err(parameters.invalid(self.type_key, expected));
+            }
+        }
+        Ok(rope)
+    }
+
+    /// Early Phi-3 configs call LongRoPE "yarn".
+    fn is_yarn(&self) -> bool {
+        self.rope_type == "yarn" && self.parameters.raw("long_factor").is_none()
+    }
+
+    fn factor(&self) -> Result<f64> {
+        self.parameters
+            .positive("factor")?
+            .ok_or_else(|| self.parameters.invalid("factor", "a number above 0"))
+    }
+
+    fn frequencies(&self, scale: impl Fn(usize, f64) -> f64) -> Vec<f32> {
+        self.inv_freq
+            .iter()
+            .enumerate()
+            .map(|(pair, &frequency)| scale(pair, frequency) as f32)
+            .collect()
+    }
+
+    fn llama3(&self) -> Result<Vec<f32>> {
+        let factor = self.factor()?;
+        let low = self.parameters.or("low_freq_factor", 1.0)?;
+        let high = self.parameters.or("high_freq_factor", 4.0)?;
+        Ok(self.frequencies(|_, frequency| {
+            let rotations = self.original_max_positions as f64 * frequency / TAU;
+            let smooth = ((rotations - low) / (high - low).max(1e-9)).clamp(0.0, 1.0);
+            frequency * (smooth + (1.0 - smooth) / factor)
+        }))
+    }
+
+    /// YaRN (Peng et al., arXiv:2309.00071).
+    fn yarn(&self, rope: &mut Rope) -> Result<()> {
+        let parameters = &self.parameters;
+        let pairs = self.inv_freq.len();
+        let pair_with = |rotations: f64| {
+            pairs as f64 * (self.original_max_positions as f64 / (rotations * TAU)).ln()
+                / self.theta.ln()
+        };
+        // Between these two pairs, frequencies go from being kept to being interpolated.
+        let mut low = pair_with(parameters.positive("beta_fast")?.unwrap_or(32.0));
+        let mut high = pair_with(parameters.positive("beta_slow")?.unwrap_or(1.0));
+        if parameters.or("truncate", true)? {
+            low = low.floor();
+            high = high.ceil();
+        }
+        low = low.max(0.0);
+        high = high.min((2 * pairs - 1) as f64);
+        if high == low {
+            high += 0.001;
+        }
+        rope.frequencies = self.frequencies(|pair, frequency| {
+            let ramp = ((pair as f64 - low) / (high - low)).clamp(0.0, 1.0);
+            frequency * (1.0 - ramp + ramp / self.implied_factor)
+        });
+
+        let mscale = parameters.or("mscale", 0.0)?;
+        let mscale_all_dim = parameters.or("mscale_all_dim", 0.0)?;
+        let default = if mscale > 0.0 && mscale_all_dim > 0.0 {
+            yarn_mscale(self.implied_factor, mscale)
+                / yarn_mscale(self.implied_factor, mscale_all_dim)
+        } else {
+            yarn_mscale(self.implied_factor, 1.0)
+        };
+        rope.magnitude = parameters.positive("attention_factor")?.unwrap_or(default) as f32;
+        Ok(())
+    }
+
+    /// LongRoPE (Ding et al., arXiv:2402.13753).
+    fn longrope(&self, rope: &mut Rope) -> Result<()> {
+        let pairs = self.inv_freq.len();
+        let divided_by = |key: &str| {
+            let factors: Vec<f64> = self.parameters.require(key)?;
+            if factors.len() != pairs || factors.iter().any(|&factor| factor <= 0.0) {
+                return Err(self
+                    .parameters
+                    .invalid(key, &format!("a list of {pairs} numbers above 0")));
+            }
+            Ok(self.frequencies(|pair, frequency| frequency / factors[pair]))
+        };
+        let original = self.original_max_positions;
+        rope.frequencies = divided_by("short_factor")?;
+        rope.rule = LengthRule::Switch {
+            original,
+            long: divided_by("long_factor")?,
+        };
+        let default =
+            (1.0 + self.implied_factor.max(1.0).ln() / (original.max(2) as f64).ln()).sqrt();
+        rope.magnitude = self
+            .parameters
+            .positive("attention_factor")?
+            .unwrap_or(default) as f32;
+        Ok(())
+    }
+
+    fn context(&self) -> Context {
+        let Self {
+            rope_type,
+            implied_factor,
+            max_positions,
+            ..
+        } = self;
+        let context = |length, source| Context {
             length,
             source,
             is_hard: false,
-        },
-    ))
-}
-
-/// The pairs between which YaRN goes from keeping a frequency to stretching it.
-fn yarn_ramp(settings: &Config, theta: f64, pairs: usize, original: usize) -> Result<(f64, f64)> {
-    let pair_turning =
-        |turns: f64| pairs as f64 * (original as f64 / (turns * TAU)).ln() / theta.ln();
-    let mut low = pair_turning(settings.positive("beta_fast")?.unwrap_or(32.0));
-    let mut high = pair_turning(settings.positive("beta_slow")?.unwrap_or(1.0));
-    if settings.or("truncate", true)? {
-        low = low.floor();
-        high = high.ceil();
+        };
+        // The length that the scaling stretches, unless max_position_embeddings is known to count
+        // it.
+        let unscaled = match rope_type.as_str() {
+            "default" | "proportional" => {
+                return context(
+                    *max_positions,
+                    "max_position_embeddings, with no rope scaling".into(),
+                );
+            }
+            "linear" => Some(self.original_max_positions),
+            "dynamic" => Some(*max_positions),
+            _ => self.is_yarn().then_some(self.original_max_positions),
+        };
+        if let Some(unscaled) = unscaled {
+            let length = (unscaled as f64 * implied_factor).min(MAX_SCALED_LENGTH) as usize;
+            if length > *max_positions {
+                let source = format!(
+                    "{unscaled} positions × {implied_factor} by {rope_type} rope scaling, already applied"
+                );
+                return context(length, source);
+            }
+        }
+        let source = format!(
+            "max_position_embeddings, with {rope_type} rope scaling × {implied_factor} already applied"
+        );
+        context(*max_positions, source)
     }
-    low = low.max(0.0);
-    high = high.min((2 * pairs - 1) as f64);
-    Ok((low, if high == low { high + 0.001 } else { high }))
 }

@@ -1,174 +1,154 @@
-//! From an image's patches to rows that the decoder takes in place of tokens.
+//! A vision encoder on a device: from an image's patches to the embeddings of its tokens.
 
-use ops::{
-    Activation, BLOCK_TOKENS, Backend, CacheSpec, Device, Epilogue, Float, LayerCacheSpec, Norm,
-    Result, Role, Source,
-};
+use std::ops::Range;
+use std::sync::Arc;
 
-use crate::loader::Loader;
+use ops::{BLOCK_TOKENS, Backend, Batch, CacheSpec, Device, Float, Result, Source};
+
+use crate::graph::{Finder, ForwardContext, Graph, Interface, LoadOptions, Program, Value};
 use crate::patches::Work;
-use crate::stack::Stack;
-use crate::{Patches, Stage, Vision};
+use crate::{Patches, Stage, StepSize, Vision};
 
-pub struct Tower<D: Device> {
-    vision: Vision,
-    embedding: D::Linear,
-    stack: Stack<D>,
-    final_norm: Norm<D>,
-    /// Each with its number of outputs.
-    merger: Vec<(D::Linear, usize)>,
+pub struct VisionTower<D: Device> {
+    graph: Arc<Graph>,
+    temporal_patch_size: usize,
+    sliding_windows: Vec<Option<usize>>,
+    program: Program<D>,
+    /// The hidden states before each layer, and after the last.
+    boundaries: Vec<Value>,
     /// One layer's keys and values.
     cache: D::Cache,
-    pixels: D::Tensor,
-    /// The residual stream of all chunks, where an image has several.
-    stream: D::Tensor,
-    merged: [D::Tensor; 2],
-    features: D::Tensor,
+    /// The hidden states of all chunks, where an image has several.
+    hidden_states: D::Tensor,
+    encoder_cache: D::Tensor,
 }
 
-impl<D: Device> Tower<D> {
-    /// `outputs` is the decoder's width.
-    pub fn load(
-        device: &mut D,
-        source: &dyn Source,
-        vision: &Vision,
-        outputs: usize,
-    ) -> Result<Self> {
-        let blocks = &vision.blocks;
-        let each = vision.token_patches();
-        let tokens = vision.chunk_tokens();
-        let rows = tokens * each;
-        let all_rows = vision.max_image_tokens * each;
-        let joined = blocks.hidden * each;
-        let mut load = Loader::new(device, source, blocks, rows);
-        load.is_tower = true;
-        let shape = [blocks.hidden, vision.patch_values()];
-        let embedding = load.linear(
-            &load.named(blocks.names.embedding),
-            shape,
-            Role::Exact,
-            Epilogue::Plain,
-        )?;
-        let stack = Stack::load(&mut load, None)?;
-        let final_norm = load.final_norm()?;
-        load.rows = tokens;
-        let merger = vision.merger.iter().enumerate().map(|(index, &name)| {
-            let (width, combine) = match index + 1 < vision.merger.len() {
-                true => (joined, Epilogue::Activate(Activation::Gelu)),
-                false => (outputs, Epilogue::Plain),
-            };
-            let module = if vision.holds_merger {
-                load.named(name)
-            } else {
-                name.into()
-            };
-            Ok((
-                load.linear(&module, [width, joined], Role::Projection, combine)?,
-                width,
-            ))
-        });
-        let merger = merger.collect::<Result<_>>()?;
+impl<D: Device> VisionTower<D> {
+    pub fn load(device: &mut D, source: &dyn Source, vision: &Vision) -> Result<Self> {
+        let graph = &vision.graph;
+        let patches_per_token = vision.patches_per_token();
+        let chunk_rows = vision.chunk_tokens() * patches_per_token;
+        let image_rows = vision.max_image_tokens * patches_per_token;
 
-        // Each window begins a block, and at worst has one token.
-        let windowed = vision
-            .window()
-            .map_or(0, |_| tokens * each.div_ceil(BLOCK_TOKENS));
+        let finder = Finder::new(source, graph, vision.prefixes);
+        let interface = Interface {
+            local_input: Some(graph.input),
+            outputs: vec![graph.output.value],
+            ..Interface::default()
+        };
+        let options = LoadOptions {
+            step: StepSize {
+                rows: chunk_rows,
+                logit_rows: 0,
+            },
+            first_cache: 0,
+            adapters: &[],
+            adaptable: 0..0,
+        };
+        let program = Program::load(device, &finder, &graph.nodes, &interface, &options)?;
+
+        let mut num_blocks = image_rows.div_ceil(BLOCK_TOKENS);
+        if vision.window().is_some() {
+            // Each window begins a block, and at worst has one token.
+            num_blocks =
+                num_blocks.max(vision.chunk_tokens() * patches_per_token.div_ceil(BLOCK_TOKENS));
+        }
         let spec = CacheSpec::new(
-            &[LayerCacheSpec::attention(vision.heads(), None)],
-            0..1,
+            &graph.caches,
+            0..graph.caches.len(),
             device.rank(),
             Float::Bf16,
         );
+        let saved_rows = if image_rows > chunk_rows {
+            image_rows
+        } else {
+            0
+        };
         Ok(Self {
-            cache: device.alloc_cache(&spec, all_rows.div_ceil(BLOCK_TOKENS).max(windowed))?,
-            pixels: device.alloc_local_tensor(rows, vision.patch_values())?,
-            stream: device
-                .alloc_local_tensor(if all_rows > rows { all_rows } else { 0 }, blocks.hidden)?,
-            merged: [
-                device.alloc_tensor(tokens, joined.max(outputs))?,
-                device.alloc_tensor(tokens, joined.max(outputs))?,
-            ],
-            features: device.alloc_local_tensor(vision.encoder_cache_size(), outputs)?,
-            vision: vision.clone(),
-            embedding,
-            stack,
-            final_norm,
-            merger,
+            graph: graph.clone(),
+            temporal_patch_size: vision.temporal_patch_size,
+            sliding_windows: vision.sliding_windows(),
+            program,
+            boundaries: (0..=graph.layers.len())
+                .map(|layer| graph.live_values(layer)[0])
+                .collect(),
+            cache: device.alloc_cache(&spec, num_blocks)?,
+            hidden_states: device.alloc_local_tensor(saved_rows, vision.hidden_size())?,
+            encoder_cache: device
+                .alloc_local_tensor(vision.encoder_cache_size(), graph.output.width())?,
         })
     }
 
-    pub fn features(&self) -> &D::Tensor {
-        &self.features
+    pub fn encoder_cache(&self) -> &D::Tensor {
+        &self.encoder_cache
     }
 }
 
-impl<B: Backend> Tower<B> {
+impl<B: Backend> VisionTower<B> {
     pub fn run(&mut self, backend: &mut B, patches: &Patches, Stage { chunk, work }: Stage) {
-        let Self {
-            vision,
-            stack,
-            cache,
-            stream,
-            ..
-        } = self;
-        let rows = patches.rows(chunk).map(|row| row as u32);
-        if patches.is_chunked() && !matches!(work, Work::Embed) {
-            backend.select_rows(
-                stream,
-                &rows.clone().collect::<Vec<_>>(),
-                &mut stack.scratch.x,
-            );
-        }
+        let graph = self.graph.clone();
+        let no_batch = Batch::default();
+        let saved_rows = patches.is_chunked().then(|| patches.rows(chunk));
         match work {
             Work::Embed => {
+                let pixel_values = patches.pixel_values(chunk, self.temporal_patch_size);
                 backend.upload(
-                    &patches.values(chunk, vision.frames),
-                    vision.patch_values(),
-                    &mut self.pixels,
+                    &pixel_values,
+                    graph.input.width,
+                    self.program.tensor(graph.input),
                 );
-                backend.linear(
-                    &self.pixels,
-                    None,
-                    &self.embedding,
-                    vision.blocks.hidden,
-                    &mut stack.scratch.x,
-                );
-                stack.add_positions(backend, patches.positions(chunk));
+                let context = ForwardContext {
+                    patch_positions: &patches.positions(chunk),
+                    ..ForwardContext::new(&no_batch)
+                };
+                self.program.run(backend, 0..graph.layer_start(0), context);
+                self.save(backend, 0, saved_rows);
             }
-            Work::Remember(layer) | Work::Layer(layer) => {
-                let batch = &patches.batch(chunk, vision.blocks.layers[layer].window.is_some());
-                stack.set_angles(backend, batch);
-                // Projecting a chunk again costs less than keeping the queries of them all.
-                stack.remember(backend, batch, cache, layer);
-                if let Work::Layer(_) = work {
-                    stack.finish(backend, batch, cache, layer, [None; 2]);
+            // A layer projects each chunk again, which costs less than keeping all their queries.
+            Work::CacheKv(layer) | Work::Layer(layer) => {
+                self.restore(backend, layer, saved_rows.clone());
+                let stops_after_kv_write = matches!(work, Work::CacheKv(_));
+                let batch = patches.batch(chunk, self.sliding_windows[layer].is_some());
+                let context = ForwardContext {
+                    cache: Some(&mut self.cache),
+                    stops_after_kv_write,
+                    ..ForwardContext::new(&batch)
+                };
+                self.program
+                    .run(backend, graph.layers[layer].clone(), context);
+                if !stops_after_kv_write {
+                    self.save(backend, layer + 1, saved_rows);
                 }
             }
             Work::Merge => {
-                backend.norm(
-                    &stack.scratch.x,
-                    &self.final_norm,
-                    vision.token_patches(),
-                    &mut self.merged[0],
-                );
-                for (linear, outputs) in &self.merger {
-                    let [from, to] = &mut self.merged;
-                    backend.linear(from, None, linear, *outputs, to);
-                    self.merged.swap(0, 1);
-                }
+                let num_layers = graph.layers.len();
+                self.restore(backend, num_layers, saved_rows);
+                let merger = graph.layer_start(num_layers)..graph.nodes.len();
+                self.program
+                    .run(backend, merger, ForwardContext::new(&no_batch));
+                let embeddings = self.program.tensor(graph.output.value);
                 backend.scatter_rows(
-                    &self.merged[0],
+                    embeddings,
                     &patches.destinations(chunk),
-                    &mut self.features,
+                    &mut self.encoder_cache,
                 );
             }
         }
-        if patches.is_chunked() && matches!(work, Work::Embed | Work::Layer(_)) {
-            backend.scatter_rows(
-                &stack.scratch.x,
-                &(0..).zip(rows).collect::<Vec<_>>(),
-                stream,
-            );
+    }
+
+    fn save(&mut self, backend: &mut B, boundary: usize, rows: Option<Range<usize>>) {
+        if let Some(rows) = rows {
+            let moves = Vec::from_iter((0..).zip(rows.map(|row| row as u32)));
+            let x = self.program.tensor(self.boundaries[boundary]);
+            backend.scatter_rows(x, &moves, &mut self.hidden_states);
+        }
+    }
+
+    fn restore(&mut self, backend: &mut B, boundary: usize, rows: Option<Range<usize>>) {
+        if let Some(rows) = rows {
+            let rows = Vec::from_iter(rows.map(|row| row as u32));
+            let x = self.program.tensor(self.boundaries[boundary]);
+            backend.select_rows(&self.hidden_states, &rows, x);
         }
     }
 }

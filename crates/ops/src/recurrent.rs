@@ -22,6 +22,23 @@ pub enum StateSpec {
 }
 
 impl StateSpec {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::GatedDeltaNet(_) => "Gated DeltaNet",
+            Self::Mamba2(_) => "Mamba2",
+            Self::ShortConv(_) => "short convolution",
+        }
+    }
+
+    /// The heads that tensor-parallel ranks share out.
+    pub fn grouping(&self) -> Heads {
+        match self {
+            Self::GatedDeltaNet(heads) => heads.grouping(),
+            Self::Mamba2(heads) => heads.grouping(),
+            Self::ShortConv(shape) => shape.grouping(),
+        }
+    }
+
     pub fn cells(&self) -> usize {
         match self {
             Self::GatedDeltaNet(heads) => heads.value,

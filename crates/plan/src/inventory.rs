@@ -126,7 +126,9 @@ impl Recorder<'_> {
         let stored = match found {
             Ok(stored) => stored,
             Err(error) => {
-                inventory.errors.push(error);
+                if !inventory.errors.contains(&error) {
+                    inventory.errors.push(error);
+                }
                 return Ok(Stored::random(
                     "missing",
                     WeightSpec::dense(outputs, inputs, Float::Bf16),
@@ -134,6 +136,10 @@ impl Recorder<'_> {
                 ));
             }
         };
+        // A module may serve more than one node.
+        if inventory.places.contains_key(name) {
+            return Ok(stored);
+        }
         let place = inventory.entries.len();
         inventory.places.insert(name.into(), place);
         inventory.entries.push(InventoryEntry {

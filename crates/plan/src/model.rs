@@ -118,7 +118,8 @@ impl Model {
         if architecture.tie_word_embeddings
             && pooler.is_none()
             && inventory.errors.is_empty()
-            && has_own_head(source, &inventory.entries[0].stored)
+            && models::embedding_table(&architecture, source)
+                .is_ok_and(|table| has_own_head(source, &table))
         {
             let finding = error!(
                 "untied-head",

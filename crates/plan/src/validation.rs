@@ -2,7 +2,7 @@
 
 use config::{Device, Options};
 use models::{Architecture, Task};
-use ops::error;
+use ops::{Footprint, error};
 
 use crate::diagnostics::{Diagnostics, Severity};
 
@@ -59,6 +59,7 @@ pub fn check(model: &Architecture, options: &Options, diagnostics: &mut Diagnost
     let stages = options.pipeline_parallel_size;
     let replicas = options.data_parallel_size;
     let layers = model.num_layers();
+    let max_stages = model.max_pipeline_parallel_size();
     let has_draft = options
         .speculation
         .as_ref()
@@ -72,10 +73,10 @@ pub fn check(model: &Architecture, options: &Options, diagnostics: &mut Diagnost
             ),
         ),
         (
-            stages > 1 && !model.supports_pipeline_parallel(),
-            "this model's layers share more than the residual stream, so it cannot be cut into \
-             stages; use -tp"
-                .into(),
+            model.task == Task::Generate && stages > max_stages && stages <= layers,
+            format!(
+                "--pipeline-parallel-size is {stages}, but must be at most {max_stages}: layers that share a KV cache stay in one stage"
+            ),
         ),
         (
             stages > 1 && model.task != Task::Generate,
@@ -119,6 +120,21 @@ pub fn check(model: &Architecture, options: &Options, diagnostics: &mut Diagnost
                 "bad-flag",
                 "--max-num-batched-tokens may be at most {} on a GPU",
                 cuda::MOST_ROWS
+            )],
+        );
+    }
+    if matches!(options.device, Device::Cuda { .. })
+        && let Some(state) = model
+            .recurrent_states()
+            .find(|state| !cuda::GpuFootprint.supports(state))
+    {
+        diagnostics.add(
+            Severity::Error,
+            [error!(
+                "not-for-this-model",
+                "{} has {} layers, which have no GPU kernel; use --device cpu",
+                model.family,
+                state.name()
             )],
         );
     }

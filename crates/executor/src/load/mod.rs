@@ -103,15 +103,11 @@ fn load_runner<B: Backend>(
     let stage = model.architecture.stage(parallel.stage());
     let network = Network::load(&mut backend, &model.source(options), &stage, plan.step)?;
     let cache = backend.alloc_cache(&plan.ranks[parallel.index()].cache, plan.num_blocks)?;
-    let layers = stage.num_layers();
-    let hidden = stage.hidden_size();
     Ok(ModelRunner {
         backend,
         network,
         cache,
         parallel: parallel.clone(),
-        layers,
-        hidden,
         logit_rows: plan.step.logit_rows,
         cpus: Vec::new(),
         image: None,

@@ -102,17 +102,16 @@ fn last_states(
         model.with_source(|source| model.layer(index, source, &mut states, None))?;
         advance(inputs(batch));
     }
+    let mut states = states.into_hidden_states();
     let mut end = 0;
     let mut kept = 0;
     for window in batch {
         end += window.tokens.len() - 1;
-        states
-            .values
-            .copy_within((end - window.scored) * hidden..end * hidden, kept * hidden);
+        states.copy_within((end - window.scored) * hidden..end * hidden, kept * hidden);
         kept += window.scored;
     }
-    states.values.truncate(kept * hidden);
-    Ok(states.values)
+    states.truncate(kept * hidden);
+    Ok(states)
 }
 
 /// `model` may be the baseline's own, and then runs once.

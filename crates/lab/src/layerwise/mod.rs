@@ -4,6 +4,7 @@
 
 mod pass;
 mod products;
+mod steps;
 mod storage;
 
 use checkpoint::{AsDeclared, Checkpoint, Config, Folder};
@@ -57,14 +58,6 @@ impl Layerwise {
             .iter()
             .for_each(|model| validation::check(&model.architecture, &options, &mut diagnostics));
         let model = diagnostics.settle(model)?;
-        if !model.architecture.supports_pipeline_parallel() {
-            return Err(error!(
-                "not-for-this-model",
-                "{}'s layers share more than the residual stream, so it cannot run a layer at a \
-                 time; serve it with --quantization, and score that with lm_eval",
-                options.model
-            ));
-        }
         let tokenizer = Tokenizer::load(
             tokenizer_folder(&options)?
                 .as_ref()

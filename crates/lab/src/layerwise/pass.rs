@@ -1,29 +1,39 @@
 //! The three parts of a forward pass, each over all sequences.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use cpu::{Cpu, Watcher};
 use models::Network;
-use ops::{
-    BLOCK_TOKENS, Backend, Batch, Choice, Device, Logprobs, Rank, Result, SamplingMetadata, Slice,
-    Source, error,
-};
+use ops::{Backend, Choice, Device, Logprobs, Result, SamplingMetadata, Source, error};
 
+use super::steps::Steps;
 use super::{Layerwise, STEP};
 
-/// The residual stream of some sequences, between two layers.
+/// Some sequences, between two layers.
 #[derive(Clone)]
 pub struct States {
-    /// A row for each token of each sequence.
-    pub values: Vec<f32>,
-    steps: Arc<[Batch]>,
-    blocks: usize,
+    /// For each step, what one pipeline stage would send to the next.
+    intermediate_tensors: Vec<Vec<f32>>,
+    steps: Arc<Steps>,
+    /// Kept while later layers share it. A clone writes to the same cache.
+    cache: Option<Arc<Mutex<<Cpu as Device>::Cache>>>,
+}
+
+impl States {
+    /// After the last layer: a row for each token of each sequence.
+    pub fn into_hidden_states(self) -> Vec<f32> {
+        let len = self.intermediate_tensors.iter().map(Vec::len).sum();
+        let mut hidden_states = Vec::with_capacity(len);
+        for step in self.intermediate_tensors {
+            hidden_states.extend(step);
+        }
+        hidden_states
+    }
 }
 
 pub struct Head {
     backend: Cpu,
     network: Network<Cpu>,
-    hidden: usize,
 }
 
 /// What a head says of one position.
@@ -36,53 +46,23 @@ pub struct Scored {
 }
 
 impl Layerwise {
-    /// Short sequences share a step, and a long one has steps of its own. Each run of steps reuses
-    /// the same blocks.
-    fn steps(&self, sequences: &[&[u32]]) -> (Vec<Batch>, usize) {
-        let rule = self.architecture().length_rule();
-        let mut steps = Vec::<Batch>::new();
-        let mut used = 0;
-        let mut most = 1;
-        for tokens in sequences {
-            let blocks = tokens.len().div_ceil(BLOCK_TOKENS);
-            let joins = steps
-                .last()
-                .is_some_and(|step| step.tokens.len() + tokens.len() <= STEP.rows);
-            let first = if joins { used } else { 0 };
-            let table = Arc::new(vec![(first as u32..(first + blocks) as u32).collect()]);
-            used = first + blocks;
-            most = most.max(first + blocks);
-            for (chunk, start) in tokens.chunks(STEP.rows).zip((0..).step_by(STEP.rows)) {
-                steps.extend((!joins).then(Batch::default));
-                let step = steps.len() - 1;
-                let rope_length = rule.rope_length(tokens.len(), tokens.len());
-                steps[step].tokens.extend(chunk);
-                steps[step].slices.push(Slice {
-                    rope_length,
-                    ..Slice::causal(start, chunk.len(), table.clone())
-                });
-            }
-        }
-        (steps, most)
-    }
-
     /// Each sequence must fit the context.
     pub fn embed(&self, sequences: &[&[u32]]) -> Result<States> {
-        let (mut backend, mut network) = self.with_source(|source| {
-            self.load(&self.architecture().part(true, 0..0, false), source)
-        })?;
-        let (steps, blocks) = self.steps(sequences);
-        let mut values = Vec::with_capacity(
-            steps.iter().map(Batch::row_count).sum::<usize>() * self.architecture().hidden_size(),
-        );
-        for step in &steps {
-            network.embed(&mut backend, step);
-            backend.download(network.hidden_states(), &mut values);
+        let part = self.architecture().part(true, 0..0, false);
+        let (mut backend, mut network) = self.with_source(|source| self.load(&part, source))?;
+        let steps = Steps::new(sequences, &self.architecture().length_rule());
+        let mut intermediate_tensors = Vec::new();
+        for batch in steps.batches() {
+            let mut values = Vec::new();
+            network.embed(&mut backend, batch);
+            network.download_intermediate_tensors(&mut backend, &mut values);
+            values.shrink_to_fit();
+            intermediate_tensors.push(values);
         }
         Ok(States {
-            values,
-            steps: steps.into(),
-            blocks,
+            intermediate_tensors,
+            steps: Arc::new(steps),
+            cache: None,
         })
     }
 
@@ -95,70 +75,41 @@ impl Layerwise {
         watcher: Option<Watcher>,
     ) -> Result<()> {
         let part = self.architecture().part(false, index..index + 1, false);
-        let hidden = self.architecture().hidden_size();
         let (mut backend, mut network) = self.load(&part, source)?;
-        let spec = part.stage_cache(Rank::ONLY, Rank::ONLY, self.options.kv_cache_dtype);
-        let each = spec.groups.state_blocks;
-        let slices = states
-            .steps
-            .iter()
-            .map(|step| step.slices.len())
-            .max()
-            .unwrap_or(1);
-        let mut cache = backend.alloc_cache(
-            &spec,
-            if each > 0 {
-                each * slices
-            } else {
-                states.blocks
-            },
-        )?;
         backend.watch(watcher);
-        let mut rest = &mut states.values[..];
-        let mut after = Vec::new();
-        for step in states.steps.iter() {
-            let values;
-            (values, rest) = rest.split_at_mut(step.row_count() * hidden);
-            backend.upload(values, hidden, network.hidden_states());
-            network.layers(
-                &mut backend,
-                &with_states(step, each),
-                &mut cache,
-                0..1,
-                None,
-            );
-            after.clear();
-            backend.download(network.hidden_states(), &mut after);
-            values.copy_from_slice(&after);
+
+        let sharing_layers = self.architecture().cache_sharing_layers(index..index + 1);
+        let spec = part.part_cache(self.options.kv_cache_dtype);
+        let (batches, num_blocks) = states
+            .steps
+            .with_blocks(&spec.groups, sharing_layers.len() > 1);
+        let shared_cache = match states.cache.take() {
+            Some(cache) => cache,
+            None => Arc::new(Mutex::new(backend.alloc_cache(&spec, num_blocks)?)),
+        };
+        let mut cache = shared_cache.lock().unwrap_or_else(PoisonError::into_inner);
+        for (batch, values) in batches.iter().zip(&mut states.intermediate_tensors) {
+            network.upload_intermediate_tensors(&mut backend, values);
+            network.layers(&mut backend, batch, &mut cache, &[]);
+            values.clear();
+            network.download_intermediate_tensors(&mut backend, values);
         }
+        states.cache = (index + 1 < sharing_layers.end).then(|| shared_cache.clone());
         Ok(())
     }
 
     pub fn head(&self) -> Result<Head> {
+        let num_layers = self.architecture().num_layers();
         let (backend, network) = self.with_source(|source| {
-            self.load(&self.architecture().part(false, 0..0, true), source)
+            self.load(
+                &self
+                    .architecture()
+                    .part(false, num_layers..num_layers, true),
+                source,
+            )
         })?;
-        Ok(Head {
-            backend,
-            network,
-            hidden: self.architecture().hidden_size(),
-        })
+        Ok(Head { backend, network })
     }
-}
-
-/// Gives each slice a recurrent state of `blocks` blocks. One that goes on from an earlier step is
-/// always the first.
-fn with_states(step: &Batch, blocks: usize) -> Batch {
-    let mut step = step.clone();
-    for (index, slice) in step.slices.iter_mut().enumerate() {
-        let state =
-            ops::State::from_iter((index * blocks..(index + 1) * blocks).map(|block| block as u32));
-        slice.states = ops::States {
-            before: (slice.start > 0).then(|| state.clone()),
-            after: vec![(slice.len, state)],
-        };
-    }
-    step
 }
 
 impl Head {
@@ -173,12 +124,8 @@ impl Head {
         next: &[u32],
         logits: &mut Vec<f32>,
     ) -> Result<Vec<Scored>> {
-        let Self {
-            backend,
-            network,
-            hidden,
-        } = self;
-        backend.upload(states, *hidden, network.hidden_states());
+        let Self { backend, network } = self;
+        network.upload_intermediate_tensors(backend, states);
         let tensor = network.compute_logits(backend, 0..next.len());
         logits.clear();
         backend.download(tensor, logits);

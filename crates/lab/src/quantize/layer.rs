@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use checkpoint::{Export, Scheme};
-use models::{Feeder, Link, Wiring};
+use models::{Producer, ReaderGroup, Wiring};
 use ops::{Float, Form, Result, Role, Source, Stored, Weight, WeightSpec, bail, error};
 
 use super::gptq::Feedback;
@@ -13,7 +13,7 @@ use super::recipe::Method;
 use super::{grid, smoothing};
 use crate::layerwise::Products;
 
-/// Of each link's weights, the rows that AWQ judges its candidates on.
+/// Of each group's weights, the rows that AWQ judges its candidates on.
 const AWQ_ROWS: usize = 512;
 
 pub struct Layer {
@@ -105,20 +105,20 @@ impl Layer {
             .spec(stored.spec.outputs, stored.spec.inputs, *float)
     }
 
-    /// Moves unevenness between the link's activations and its weights, leaving the layer's
+    /// Moves unevenness between the group's activations and its weights, leaving the layer's
     /// function as it was.
     pub fn smooth(
         &mut self,
-        link: &Link,
+        group: &ReaderGroup,
         observed: &HashMap<String, Observed>,
         (method, alpha): (Method, f32),
         products: &mut Products,
     ) -> Result<()> {
-        let modules = link.readers.concat();
-        let first = &link.readers[0][0];
-        let (Some(feeder), Some(observed)) = (
-            &link.feeder,
-            observed.get(&**link.router.as_ref().unwrap_or(first)),
+        let modules = group.readers.concat();
+        let first = &group.readers[0][0];
+        let (Some(producer), Some(observed)) = (
+            &group.producer,
+            observed.get(&**group.router.as_ref().unwrap_or(first)),
         ) else {
             return Ok(());
         };
@@ -135,7 +135,7 @@ impl Layer {
                             .for_each(|(peak, value)| *peak = peak.max(value.abs()));
                     }
                 }
-                smoothing::smoothquant(observed, peaks, feeder, alpha)
+                smoothing::smoothquant(observed, peaks, producer, alpha)
             }
             Method::Awq => {
                 let every = modules
@@ -153,29 +153,33 @@ impl Layer {
                             .flatten(),
                     );
                 }
-                smoothing::awq(observed, &rows, spec, feeder, products)?
+                smoothing::awq(observed, &rows, spec, producer, products)?
             }
         };
-        self.divide(feeder, &mut factors);
+        self.divide(producer, &mut factors);
         for (_, matrix) in self
             .matrices
             .iter_mut()
-            .filter(|(name, _)| modules.contains(name) || link.router.as_ref() == Some(name))
+            .filter(|(name, _)| modules.contains(name) || group.unquantized.contains(name))
         {
             matrix.column_factors.clone_from(&factors);
         }
         Ok(())
     }
 
-    /// Divides the feeder's outputs by the factors, which it first moves to those that its float
+    /// Divides the producer's outputs by the factors, which it first moves to those that its float
     /// type gives exactly.
-    fn divide(&mut self, feeder: &Feeder, factors: &mut [f32]) {
-        let (bias, multipliers) = match feeder {
-            Feeder::Norm { weight, bias, one } => {
+    fn divide(&mut self, producer: &Producer, factors: &mut [f32]) {
+        let (bias, multipliers) = match producer {
+            Producer::Norm {
+                weight,
+                bias,
+                offset,
+            } => {
                 if let Some((values, float)) = self.vectors.get_mut(weight) {
                     for (value, factor) in values.iter_mut().zip(factors.iter_mut()) {
-                        let divided = float.round((one + *value) / *factor - one);
-                        let exact = (one + *value) / (one + divided);
+                        let divided = float.round((offset + *value) / *factor - offset);
+                        let exact = (offset + *value) / (offset + divided);
                         (*value, *factor) = if exact.is_normal() && exact > 0.0 {
                             (divided, exact)
                         } else {
@@ -188,7 +192,7 @@ impl Layer {
                     factors.iter().map(|factor| factor.recip()).collect(),
                 )
             }
-            Feeder::Rows { module, rows } => {
+            Producer::Rows { module, rows } => {
                 let mut multipliers = vec![1.0; self.spec(module).outputs];
                 rows.iter()
                     .zip(&*factors)

@@ -243,10 +243,10 @@ impl Quantize {
                 observed = observe::observe(model, (index, source), states, method == Method::Awq)?
             }
         }
-        for link in &wiring.links {
-            layer.smooth(link, &observed, (method, self.tuning.alpha), &mut products)?;
+        for group in &wiring.groups {
+            layer.smooth(group, &observed, (method, self.tuning.alpha), &mut products)?;
         }
-        for modules in wiring.links.iter().flat_map(|link| &link.readers) {
+        for modules in wiring.groups.iter().flat_map(|group| &group.readers) {
             layer.quantize(
                 modules,
                 observed.remove(&*modules[0]).as_ref(),

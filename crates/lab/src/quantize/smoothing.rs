@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use models::Feeder;
+use models::Producer;
 use ops::{Float, Result, WeightSpec};
 use rayon::prelude::*;
 
@@ -21,11 +21,11 @@ const MOST: f32 = 256.0;
 pub fn smoothquant(
     observed: &Observed,
     weight_peaks: Vec<f32>,
-    feeder: &Feeder,
+    producer: &Producer,
     alpha: f32,
 ) -> Vec<f32> {
-    let activations = tied(observed.peaks.clone(), feeder, f32::max);
-    let weights = tied(weight_peaks, feeder, f32::max);
+    let activations = tied(observed.peaks.clone(), producer, f32::max);
+    let weights = tied(weight_peaks, producer, f32::max);
     centred(
         activations
             .iter()
@@ -41,10 +41,10 @@ pub fn awq(
     observed: &Observed,
     rows: &[f32],
     spec: WeightSpec,
-    feeder: &Feeder,
+    producer: &Producer,
     products: &mut Products,
 ) -> Result<Vec<f32>> {
-    let energies = tied(observed.energies(), feeder, |a, b| a + b);
+    let energies = tied(observed.energies(), producer, |a, b| a + b);
     let candidates = POWERS.map(|power| {
         centred(
             energies
@@ -90,10 +90,10 @@ pub fn awq(
         .unwrap_or_default())
 }
 
-/// Joins the figures of inputs that come from one row of the feeder, as query heads that share a
+/// Joins the figures of inputs that come from one row of the producer, as query heads that share a
 /// value head do.
-fn tied(figures: Vec<f32>, feeder: &Feeder, join: fn(f32, f32) -> f32) -> Vec<f32> {
-    let Feeder::Rows { rows, .. } = feeder else {
+fn tied(figures: Vec<f32>, producer: &Producer, join: fn(f32, f32) -> f32) -> Vec<f32> {
+    let Producer::Rows { rows, .. } = producer else {
         return figures;
     };
     let mut joined = vec![0.0; rows.iter().max().map_or(0, |last| last + 1)];

@@ -58,6 +58,6 @@ pub fn verify(
     }
     written
         .head()?
-        .score(&states.values, &[0], &mut Vec::new())?;
+        .score(&states.into_hidden_states(), &[0], &mut Vec::new())?;
     Ok(storage)
 }

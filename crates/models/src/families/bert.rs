@@ -1,85 +1,109 @@
-//! BERT, and RoBERTa, which differs in where its positions begin and in its classifier.
+//! BERT (Devlin et al., arXiv:1810.04805), and RoBERTa, which differs in its first position and its
+//! classifier.
 
 use checkpoint::Config;
-use ops::{NormKind, Result};
+use ops::{Result, Role};
 use serde_json::json;
 
-use super::{activation, count, even_heads};
-use crate::blocks::{Blocks, Encoder, LayerShape, Names, Up};
+use super::keys::{activation, count, epsilon, even_heads};
+use crate::graph::{Builder, Ids, Module, NormConfig};
+use crate::nn::{self, AttentionConfig, MlpConfig, Qkv};
 use crate::{Architecture, Context, Task};
-
-const NAMES: Names = Names {
-    prefixes: &["", "bert.", "roberta."],
-    embedding: "embeddings.word_embeddings",
-    positions: "embeddings.position_embeddings",
-    final_norm: "embeddings.LayerNorm",
-    layers: "encoder.layer",
-    attention_norm: "attention.output.LayerNorm",
-    mlp_norm: "output.LayerNorm",
-    output_norms: None,
-    attention: "attention",
-    qkv: &["self.query", "self.key", "self.value"],
-    attention_out: "output.dense",
-    mlp: "",
-    up: Up::Ungated("intermediate.dense"),
-    down: "output.dense",
-    transposed: false,
-};
 
 pub fn read(config: &Config) -> Result<Architecture> {
     Ok(Architecture {
         classifier: &["bert.pooler.dense", "classifier"],
-        ..base(config, 0)?
+        ..build(config, 0)?
     })
 }
 
 pub fn read_roberta(config: &Config) -> Result<Architecture> {
-    let model = base(config, config.or("pad_token_id", 1u32)? as usize + 1)?;
+    let first_position = config.or("pad_token_id", 1u32)? as usize + 1;
     Ok(Architecture {
         classifier: &["classifier.dense", "classifier.out_proj"],
-        ..model
+        ..build(config, first_position)?
     })
 }
 
-fn base(config: &Config, first_position: usize) -> Result<Architecture> {
+fn build(config: &Config, first_position: usize) -> Result<Architecture> {
     let config = &config.with_defaults(
         json!({"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12}),
     );
     config.expect("position_embedding_type", "absolute")?;
     config.expect("is_decoder", false)?;
-    let (hidden, heads) = even_heads(config, "num_attention_heads")?;
-    let positions = config.or("max_position_embeddings", 512)?;
-    if positions <= first_position {
+    let heads = even_heads(config, "num_attention_heads")?;
+    let hidden_size = heads.query * heads.dim;
+    let num_positions = config.or("max_position_embeddings", 512)?;
+    if num_positions <= first_position {
         return Err(config.invalid("max_position_embeddings", "more than pad_token_id + 1"));
     }
-    let layer = LayerShape::new(heads, config.or("intermediate_size", 3072)?);
-    let blocks = Blocks {
-        positions: Some(positions),
-        norm: NormKind::Layer,
-        epsilon: config.positive("layer_norm_eps")?.unwrap_or(1e-12) as f32,
-        activation: activation(config, "hidden_act", "gelu")?,
-        encoder: Some(Encoder {
-            types: config.or("type_vocab_size", 2)?,
-            first_position,
-        }),
-        biases: [true; 3],
-        ..Blocks::new(
-            hidden,
-            vec![layer; count(config, "num_hidden_layers")?],
-            NAMES,
-        )
+    let num_types = config.or("type_vocab_size", 2)?;
+    let norm = NormConfig::layer_norm(epsilon(config, "layer_norm_eps", 1e-12)?);
+    let attention = AttentionConfig {
+        qkv_bias: true,
+        ..AttentionConfig::new(heads)
     };
-    let source = "max_position_embeddings, the size of its table of positions".into();
+    let mlp = MlpConfig {
+        intermediate_size: config.or("intermediate_size", 3072)?,
+        activation: activation(config, "hidden_act", "gelu")?,
+        has_bias: true,
+    };
+
+    let mut b = Builder::encoder(hidden_size);
+    let embeddings = Module::model().at("embeddings");
+    let table = |name, rows| {
+        embeddings
+            .linear(name)
+            .with_role(Role::Exact)
+            .weight(rows, hidden_size)
+    };
+    let x = b.input();
+    let positions = b.embed(
+        table("position_embeddings", num_positions),
+        Ids::Positions {
+            offset: first_position,
+        },
+        1.0,
+    );
+    b.add(positions, x);
+    let types = b.embed(
+        table("token_type_embeddings", num_types),
+        Ids::TokenTypes { count: num_types },
+        1.0,
+    );
+    b.add(types, x);
+    let x = b.norm(norm.apply(embeddings.at("LayerNorm"), x));
+
+    let x = b.layers(
+        "encoder.layer",
+        count(config, "num_hidden_layers")?,
+        x,
+        |b, layer, x| {
+            let self_attn = layer.at("attention");
+            let names = ["self.query", "self.key", "self.value"];
+            let qkv = Qkv::named(&self_attn, names, hidden_size, &attention).project(b, &x.into());
+            let h = b.attention(attention.op(&self_attn), qkv)?;
+            b.linear_add(self_attn.linear("output.dense").with_bias(true), h, x);
+            let x = b.norm(norm.apply(self_attn.at("output.LayerNorm"), x));
+
+            let h = nn::activated(b, mlp.linear(layer, "intermediate.dense"), &x.into(), &mlp);
+            b.linear_add(mlp.linear(layer, "output.dense"), h, x);
+            Ok(b.norm(norm.apply(layer.at("output.LayerNorm"), x)))
+        },
+    )?;
+
     let context = Context {
-        length: positions - first_position,
-        source,
+        length: num_positions - first_position,
+        source: "max_position_embeddings, the size of its table of positions".into(),
         is_hard: true,
     };
     Ok(Architecture {
+        prefixes: &["", "bert.", "roberta."],
+        embedding: "embeddings.word_embeddings",
         task: Task::Embed,
         unused_tensors: ["cls.", "pooler.", "token_type_ids"]
             .map(String::from)
             .into(),
-        ..Architecture::new(blocks, config.or("vocab_size", 30522)?, context, false)
+        ..Architecture::new(b.finish(x), config.or("vocab_size", 30522)?, context, false)
     })
 }

@@ -1,56 +1,80 @@
+//! Gemma 2 (arXiv:2408.00118): sandwich norms, soft-capping, and alternating sliding windows.
+
 use checkpoint::Config;
 use ops::{NormKind, Result};
 use serde_json::json;
 
-use super::{activation, llama, set_windows};
+use super::keys::activation;
+use super::llama::LlamaConfig;
 use crate::Architecture;
-use crate::blocks::{Blocks, Names};
+use crate::graph::{Builder, Layer, Value};
+use crate::nn::{self, AttentionConfig, MlpConfig};
 
 pub fn read(config: &Config) -> Result<Architecture> {
-    base(
-        &config.with_defaults(
-            json!({"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}),
-        ),
-        2,
+    let config = &config
+        .with_defaults(json!({"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}));
+    let mut c = read_config(config, 2)?;
+    c.attention.soft_cap = soft_cap(config, "attn_logit_softcapping")?;
+    finish(
+        config,
+        c.build(|b, layer, x, c| self::layer(b, layer, x, c, &c.attention_of(layer)))?,
     )
 }
 
-/// What Gemma 2 and 3 share. Every `period`th layer sees the whole context, and the others a
-/// window.
-pub fn base(config: &Config, period: usize) -> Result<Architecture> {
+pub fn layer(
+    b: &mut Builder,
+    layer: &Layer,
+    x: Value,
+    c: &LlamaConfig,
+    attention: &AttentionConfig,
+) -> Result<Value> {
+    let self_attn = layer.at("self_attn");
+    let h = c.norm.apply(layer.at("input_layernorm"), x);
+    let h = nn::attention(b, &self_attn, &h, attention)?;
+    let h = b.linear(c.o_proj(&self_attn), h, x.width);
+    b.add(c.norm.apply(layer.at("post_attention_layernorm"), h), x);
+
+    let h = mlp(b, layer, x, c, &c.mlp);
+    Ok(b.add(c.norm.apply(layer.at("post_feedforward_layernorm"), h), x))
+}
+
+/// `mlp(pre_feedforward_layernorm(x))`.
+pub fn mlp(b: &mut Builder, layer: &Layer, x: Value, c: &LlamaConfig, config: &MlpConfig) -> Value {
+    let mlp = layer.at("mlp");
+    let h = c.norm.apply(layer.at("pre_feedforward_layernorm"), x);
+    let h = nn::gate_up(b, &mlp, &h, config);
+    b.linear(config.down_proj(&mlp), h, x.width)
+}
+
+/// What all Gemmas since 2 share. Every `period`th layer has full attention.
+pub fn read_config(config: &Config, period: usize) -> Result<LlamaConfig> {
     let config = &config.with_defaults(json!({
-        "vocab_size": 256000, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26,
-        "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 8192,
-        "tie_word_embeddings": true, "sliding_window": 4096,
+        "vocab_size": 256000, "hidden_size": 2304, "intermediate_size": 9216,
+        "num_hidden_layers": 26, "num_attention_heads": 8, "num_key_value_heads": 4,
+        "head_dim": 256, "max_position_embeddings": 8192, "tie_word_embeddings": true,
+        "sliding_window": 4096,
     }));
-    let mut model = llama::read(config)?;
-    set_windows(&mut model, config, |layer| (layer + 1) % period != 0)?;
-    let scale = config
+    let mut c = LlamaConfig::read(config)?;
+    c.read_sliding_windows(config, |layer| (layer + 1) % period != 0)?;
+    c.norm.kind = NormKind::GemmaRms;
+    c.attention.scale = config
         .positive("query_pre_attn_scalar")?
         .unwrap_or(256.0)
         .sqrt()
         .recip() as f32;
-    model
-        .blocks
-        .layers
-        .iter_mut()
-        .for_each(|layer| layer.attention_scale = scale);
-    let cap = |key: &str| config.positive(key).map(|cap| cap.map(|cap| cap as f32));
-    let output_norms = Some(["post_attention_layernorm", "post_feedforward_layernorm"]);
-    model.blocks = Blocks {
-        norm: NormKind::GemmaRms,
-        activation: activation(config, "hidden_activation", "gelu_pytorch_tanh")?,
-        attention_cap: cap("attn_logit_softcapping")?,
-        names: Names {
-            mlp_norm: "pre_feedforward_layernorm",
-            output_norms,
-            ..llama::NAMES
-        },
-        ..model.blocks
-    };
+    c.mlp.activation = activation(config, "hidden_activation", "gelu_pytorch_tanh")?;
+    Ok(c)
+}
+
+/// Scales the embeddings, and soft-caps the logits.
+pub fn finish(config: &Config, model: Architecture) -> Result<Architecture> {
     Ok(Architecture {
-        embedding_scale: (model.blocks.hidden as f32).sqrt(),
-        logit_cap: cap("final_logit_softcapping")?,
+        embedding_scale: (model.hidden_size() as f32).sqrt(),
+        logit_cap: soft_cap(config, "final_logit_softcapping")?,
         ..model
     })
+}
+
+fn soft_cap(config: &Config, key: &str) -> Result<Option<f32>> {
+    Ok(config.positive(key)?.map(|cap| cap as f32))
 }

@@ -1,156 +1,305 @@
-//! Gemma 4: wider heads where attention is global, and perhaps shared keys, per-layer embeddings or
+//! Gemma 4: wider heads in full attention, and optional KV sharing, per-layer embeddings and
 //! experts.
 
+use std::f32::consts::FRAC_1_SQRT_2;
+use std::sync::Arc;
+
 use checkpoint::Config;
-use ops::{Heads, NormKind, Result};
+use ops::{Heads, NormKind, Result, Role};
 use serde_json::json;
 
-use super::{gemma2, routing, text_part};
-use crate::blocks::{Blocks, Experts, Mixing, Routing};
+use super::llama::LlamaConfig;
+use super::{gemma2, text_part};
+use crate::graph::{Attention, Builder, Ids, Input, Layer, Module, Moe, NormConfig, Value, Vector};
+use crate::nn::{AttentionConfig, MlpConfig, MoeConfig, Qkv};
 use crate::{Architecture, rope};
 
+const MAX_PER_LAYER_INPUT: usize = 4096;
+
+struct Gemma4Config {
+    base: LlamaConfig,
+    sliding: AttentionConfig,
+    full: AttentionConfig,
+    /// Whether `k_proj` also gives the values, in full attention.
+    attention_k_eq_v: bool,
+    /// For each layer, the earlier one whose KV cache it reads, if any.
+    kv_sharing_targets: Vec<Option<usize>>,
+    /// That of the layers which share a KV cache.
+    sharing_mlp: MlpConfig,
+    moe: Option<MoeConfig>,
+    /// 0 if there are no per-layer embeddings.
+    per_layer_size: usize,
+}
+
 pub fn read(config: &Config) -> Result<Architecture> {
-    text_part(config, text)
-}
-
-fn text(config: &Config) -> Result<Architecture> {
-    let config = &config.with_defaults(json!({
-        "vocab_size": 262144, "num_hidden_layers": 30, "max_position_embeddings": 131072, "sliding_window": 512,
-        "rope_parameters": {
-            "sliding_attention": {"rope_theta": 1e4},
-            "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
-        },
-    }));
-    if config
-        .section("rope_scaling")?
-        .is_some_and(|own| !own.entries().is_empty() && !own.mentions("full_attention"))
-    {
-        return Err(config.invalid(
-            "rope_scaling",
-            "left out, or given for each type of layer: Gemma 4 has two ropes",
-        ));
-    }
-    let mut model = gemma2::base(config, 6)?;
-    let local = model.blocks.layers[0].heads;
-    let last = model.num_layers() - 1;
-    model.blocks.layers[last].window = None;
-    let ties_values = config.or("attention_k_eq_v", false)?;
-    let global = global_heads(config, &model)?;
-    let experts = config.or("enable_moe_block", false)?.then(|| {
-        routing(
-            config,
-            ["num_experts", "top_k_experts", "moe_intermediate_size"],
-            true,
-        )
-    });
-    let experts = experts.transpose()?.map(|experts| Routing {
-        kind: Experts::WithNormedMlp,
-        ..experts
-    });
-    for layer in &mut model.blocks.layers {
-        layer.attention_scale = 1.0;
-        layer.rope = layer.window.is_some().into();
-        layer.experts = experts;
-        if layer.window.is_none() {
-            layer.heads = global;
-            layer.mixing = if ties_values {
-                Mixing::TiedValues
-            } else {
-                Mixing::Attention
-            };
+    text_part(config, |config| {
+        let c = &Gemma4Config::read(config)?;
+        let mut b = Builder::decoder(c.base.hidden_size);
+        let per_layer_inputs = (c.per_layer_size > 0).then(|| embed_per_layer(&mut b, c));
+        let x = b.layers("layers", c.base.num_layers, b.input(), |b, layer, x| {
+            self::layer(b, layer, x, per_layer_inputs, c)
+        })?;
+        let mut model = c.base.finish(b, "norm", x);
+        for (layer, target) in c.kv_sharing_targets.iter().enumerate() {
+            if target.is_some() {
+                let unused = ["k_", "v_"].map(|start| format!("layers.{layer}.self_attn.{start}"));
+                model.unused_tensors.extend(unused);
+            }
         }
-    }
-    share_keys(config, &mut model)?;
-    let per_layer =
-        Some(config.or("hidden_size_per_layer_input", 256u32)? as usize).filter(|&width| width > 0);
-    if per_layer > Some(4096) {
-        return Err(config.invalid("hidden_size_per_layer_input", "at most 4096"));
-    }
-    if per_layer.is_some()
-        && config.or("vocab_size_per_layer_input", 262_144usize)? != model.vocab_size
-    {
-        return Err(config.invalid("vocab_size_per_layer_input", "the same as vocab_size"));
-    }
-    model.blocks = Blocks {
-        ropes: vec![
-            rope::read(config, global.dim, "full_attention")?.0,
-            rope::read(config, local.dim, "sliding_attention")?.0,
-        ],
-        norm: NormKind::Rms,
-        attention_cap: None,
-        qk_norm: true,
-        value_norm: true,
-        scales_layers: true,
-        per_layer,
-        ..model.blocks
-    };
-    Ok(model)
+        gemma2::finish(config, model)
+    })
 }
 
-/// Newer configs give them layer by layer.
-fn global_heads(config: &Config, model: &Architecture) -> Result<Heads> {
-    let local = model.blocks.layers[0].heads;
-    let Some(by_layer) = config.section("per_layer_config")? else {
-        let kv = config.get("num_global_key_value_heads")?.filter(|_| {
-            config
-                .raw("attention_k_eq_v")
-                .is_none_or(|ties| ties == true)
-        });
+fn layer(
+    b: &mut Builder,
+    layer: &Layer,
+    x: Value,
+    per_layer_inputs: Option<Value>,
+    c: &Gemma4Config,
+) -> Result<Value> {
+    let norm = |name: &str, value| c.base.norm.apply(layer.at(name), value);
+    let h = attention(b, layer, &norm("input_layernorm", x), c)?;
+    let h = b.linear(c.base.o_proj(&layer.at("self_attn")), h, x.width);
+    b.add(norm("post_attention_layernorm", h), x);
+
+    let shares_kv = c.kv_sharing_targets[layer.index].is_some();
+    let mlp = if shares_kv {
+        &c.sharing_mlp
+    } else {
+        &c.base.mlp
+    };
+    let h = if let Some(moe) = &c.moe {
+        let router_weight = layer
+            .vector("router.scale", x.width)
+            .scaled((x.width as f32).sqrt().recip());
+        let router_input = x.normed(c.base.norm.with_weight(router_weight));
+        let routed = b.moe(
+            moe_op(layer, moe, x.width),
+            router_input,
+            norm("pre_feedforward_layernorm_2", x),
+        );
+        let routed = b.norm(norm("post_feedforward_layernorm_2", routed));
+        let dense = gemma2::mlp(b, layer, x, &c.base, mlp);
+        b.add(norm("post_feedforward_layernorm_1", dense), routed)
+    } else {
+        gemma2::mlp(b, layer, x, &c.base, mlp)
+    };
+    b.add(norm("post_feedforward_layernorm", h), x);
+
+    if let Some(inputs) = per_layer_inputs {
+        let size = c.per_layer_size;
+        let h = b.select_columns(inputs, layer.index * size..(layer.index + 1) * size);
+        let gate = layer.linear("per_layer_input_gate").weight(size, x.width);
+        b.gate(gate, mlp.activation, x, h);
+        let h = b.linear(layer.linear("per_layer_projection"), h, x.width);
+        b.add(norm("post_per_layer_input_norm", h), x);
+    }
+    Ok(b.scale(layer.vector("layer_scalar", 1), x))
+}
+
+fn attention(b: &mut Builder, layer: &Layer, x: &Input, c: &Gemma4Config) -> Result<Value> {
+    let self_attn = layer.at("self_attn");
+    let sliding_window = c.base.sliding_windows[layer.index];
+    let config = if sliding_window.is_some() {
+        &c.sliding
+    } else {
+        &c.full
+    };
+    let attention = Attention {
+        sliding_window,
+        ..config.op(&self_attn)
+    };
+    let mut qkv = Qkv::separate(&self_attn, x.width(), config);
+
+    if let Some(target) = c.kv_sharing_targets[layer.index] {
+        let q = qkv.project_queries(b, x);
+        return b.attention_to_layer(
+            Attention {
+                k_norm: None,
+                ..attention
+            },
+            target,
+            q,
+        );
+    }
+    if c.attention_k_eq_v && sliding_window.is_none() {
+        qkv.v = qkv.k.clone();
+    }
+    let v_norm = c.base.norm.with_weight(Vector::Constant {
+        len: config.heads.dim,
+        value: 1.0,
+    });
+    let qkv = qkv.project(b, x);
+    b.attention(
+        Attention {
+            v_norm: Some(v_norm),
+            ..attention
+        },
+        qkv,
+    )
+}
+
+fn moe_op(layer: &Layer, config: &MoeConfig, hidden_size: usize) -> Moe {
+    Moe {
+        router: layer
+            .linear("router.proj")
+            .with_role(Role::Exact)
+            .weight(config.num_experts, hidden_size),
+        expert_scales: Some(layer.vector("router.per_expert_scale", config.num_experts)),
+        ..config.op(layer, hidden_size)
+    }
+}
+
+/// All layers' inputs side by side: `(table[token] + norm(projection(embedding))) / √2`.
+fn embed_per_layer(b: &mut Builder, c: &Gemma4Config) -> Value {
+    let model = Module::model();
+    let size = c.per_layer_size;
+    let width = c.base.num_layers * size;
+    let table = model
+        .linear("embed_tokens_per_layer")
+        .with_role(Role::Vocabulary);
+    let scale = (size as f32).sqrt() * FRAC_1_SQRT_2;
+    let inputs = b.embed(table.weight(c.base.vocab_size, width), Ids::Tokens, scale);
+
+    let projection = model
+        .linear("per_layer_model_projection")
+        .with_role(Role::Sensitive { is_small: true });
+    let projected = b.linear(projection, b.input(), width);
+    // This epsilon has the effect of first dividing the projection by the root of its inputs.
+    let norm = NormConfig::rms(c.base.norm.epsilon * c.base.hidden_size as f32);
+    let norm = norm.with_weight(
+        model
+            .vector("per_layer_projection_norm.weight", size)
+            .scaled(FRAC_1_SQRT_2),
+    );
+    let norms = (0..width)
+        .step_by(size)
+        .map(|start| (start..start + size, norm.clone()));
+    b.norm_columns(norms.collect(), projected);
+    b.add(projected, inputs)
+}
+
+impl Gemma4Config {
+    fn read(config: &Config) -> Result<Self> {
+        let config = &config.with_defaults(json!({
+            "vocab_size": 262144, "num_hidden_layers": 30, "max_position_embeddings": 131072,
+            "sliding_window": 512,
+            "rope_parameters": {
+                "sliding_attention": {"rope_theta": 1e4},
+                "full_attention": {
+                    "rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6,
+                },
+            },
+        }));
+        if let Some(scaling) = config.section("rope_scaling")?
+            && !scaling.entries().is_empty()
+            && !scaling.mentions("full_attention")
+        {
+            let expected = "left out, or given for each type of layer: Gemma 4 has two ropes";
+            return Err(config.invalid("rope_scaling", expected));
+        }
+        let mut base = gemma2::read_config(config, 6)?;
+        base.norm.kind = NormKind::Rms;
+        base.sliding_windows[base.num_layers - 1] = None;
+        let attention = |heads: Heads, layer_type| -> Result<_> {
+            let (rope, _) = rope::read(config, heads.dim, layer_type)?;
+            Ok(AttentionConfig {
+                heads,
+                scale: 1.0,
+                rope: Some(Arc::new(rope)),
+                qk_norm: Some(base.norm),
+                ..base.attention.clone()
+            })
+        };
+
+        let mut sharing_mlp = base.mlp;
+        if config.or("use_double_wide_mlp", false)? {
+            sharing_mlp.intermediate_size *= 2;
+        }
+        let mut moe = None;
+        if config.or("enable_moe_block", false)? {
+            let keys = ["num_experts", "top_k_experts", "moe_intermediate_size"];
+            moe = Some(MoeConfig::read(config, keys, base.mlp.activation)?);
+        }
+        let per_layer_size = config.or("hidden_size_per_layer_input", 256u32)? as usize;
+        if per_layer_size > MAX_PER_LAYER_INPUT {
+            let expected = format!("at most {MAX_PER_LAYER_INPUT}");
+            return Err(config.invalid("hidden_size_per_layer_input", &expected));
+        }
+        if per_layer_size > 0
+            && config.or("vocab_size_per_layer_input", 262_144usize)? != base.vocab_size
+        {
+            return Err(config.invalid("vocab_size_per_layer_input", "the same as vocab_size"));
+        }
+        Ok(Self {
+            full: attention(full_attention_heads(config, &base)?, "full_attention")?,
+            sliding: attention(base.attention.heads, "sliding_attention")?,
+            attention_k_eq_v: config.or("attention_k_eq_v", false)?,
+            kv_sharing_targets: kv_sharing_targets(config, &base.sliding_windows)?,
+            sharing_mlp,
+            moe,
+            per_layer_size,
+            base,
+        })
+    }
+}
+
+fn full_attention_heads(config: &Config, base: &LlamaConfig) -> Result<Heads> {
+    let sliding = base.attention.heads;
+    let Some(per_layer_config) = config.section("per_layer_config")? else {
+        let has_own_kv = config
+            .raw("attention_k_eq_v")
+            .is_none_or(|is_tied| is_tied == true);
+        let kv = config
+            .get("num_global_key_value_heads")?
+            .filter(|_| has_own_kv);
         return Ok(Heads {
-            kv: kv.unwrap_or(local.kv),
+            kv: kv.unwrap_or(sliding.kv),
             dim: config.or("global_head_dim", 512)?,
-            ..local
+            ..sliding
         });
     };
-    let mut heads = vec![local; model.num_layers()];
+
+    // Newer configs give them layer by layer.
     let invalid = || {
         config.invalid(
             "per_layer_config",
             "one head_dim and num_key_value_heads for all full_attention layers",
         )
     };
-    for key in by_layer.entries().keys() {
-        let own = by_layer.section(key)?.unwrap_or_default();
-        let layer = key.parse().ok().and_then(|at: usize| heads.get_mut(at));
-        *layer.ok_or_else(invalid)? = Heads {
-            kv: own.or("num_key_value_heads", local.kv)?,
-            dim: own.or("head_dim", local.dim)?,
-            ..local
-        };
+    let mut heads = vec![sliding; base.num_layers];
+    for key in per_layer_config.entries().keys() {
+        let overrides = per_layer_config.section(key)?.unwrap_or_default();
+        let layer = key
+            .parse()
+            .ok()
+            .and_then(|layer: usize| heads.get_mut(layer))
+            .ok_or_else(invalid)?;
+        layer.kv = overrides.or("num_key_value_heads", sliding.kv)?;
+        layer.dim = overrides.or("head_dim", sliding.dim)?;
     }
-    let global = heads[heads.len() - 1];
-    let is_usual = model.blocks.layers.iter().zip(heads).all(|(layer, own)| {
-        own == if layer.window.is_some() {
-            local
-        } else {
-            global
+    let full = heads[base.num_layers - 1];
+    for (heads, window) in heads.into_iter().zip(&base.sliding_windows) {
+        if heads != if window.is_some() { sliding } else { full } {
+            return Err(invalid());
         }
-    });
-    is_usual.then_some(global).ok_or_else(invalid)
+    }
+    Ok(full)
 }
 
-/// Each of the last layers reads the keys and values of the last layer of its kind that has its
-/// own.
-fn share_keys(config: &Config, model: &mut Architecture) -> Result<()> {
-    let layers = &mut model.blocks.layers;
-    let count = config.or("num_kv_shared_layers", 0u32)? as usize;
-    let first = layers.len().saturating_sub(count);
-    let widening = 1 + usize::from(config.or("use_double_wide_mlp", false)?);
-    for index in first..layers.len() {
-        let source = layers[..first]
-            .iter()
-            .rposition(|own| own.window == layers[index].window);
-        let source = source.ok_or_else(|| {
-            config.invalid(
-                "num_kv_shared_layers",
-                "such that a layer of each kind comes before them",
-            )
-        })?;
-        layers[index].mixing = Mixing::Shared(source);
-        layers[index].inner = layers[index].inner * widening;
-        model
-            .unused_tensors
-            .extend(["k_", "v_"].map(|start| format!("layers.{index}.self_attn.{start}")));
+/// Each of the last layers reads the KV cache of the last layer of its type that has one.
+fn kv_sharing_targets(config: &Config, windows: &[Option<usize>]) -> Result<Vec<Option<usize>>> {
+    let first_sharing = windows
+        .len()
+        .saturating_sub(config.or("num_kv_shared_layers", 0u32)? as usize);
+    let (owners, sharing) = windows.split_at(first_sharing);
+    let mut targets = vec![None; first_sharing];
+    for window in sharing {
+        let Some(target) = owners.iter().rposition(|owner| owner == window) else {
+            let expected = "such that a layer of each kind comes before them";
+            return Err(config.invalid("num_kv_shared_layers", expected));
+        };
+        targets.push(Some(target));
     }
-    Ok(())
+    Ok(targets)
 }

@@ -1,12 +1,14 @@
+//! Qwen3 (arXiv:2505.09388): Llama with QK-norm.
+
 use checkpoint::Config;
 use ops::Result;
 use serde_json::json;
 
-use super::qwen2;
+use super::{llama, qwen2};
 use crate::Architecture;
 
 pub fn read(config: &Config) -> Result<Architecture> {
-    let mut model = qwen2::base(&config.with_defaults(json!({"head_dim": 128})))?;
-    model.blocks.qk_norm = true;
-    Ok(model)
+    let mut c = qwen2::read_shared_config(&config.with_defaults(json!({"head_dim": 128})))?;
+    c.attention.qk_norm = Some(c.norm);
+    c.build(llama::layer)
 }

@@ -1,0 +1,443 @@
+//! Loads nodes onto a device: this rank's shard of each weight, and the activation buffers.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use checkpoint::{Adapter, LowRank};
+use ops::{Device, Epilogue, KvScales, Mlp, Part, Projection, Result, Rope, Stored};
+
+use super::buffers::BufferPlan;
+use super::lora::{LinearWithLora, LoraWidths, LoraWorkspace};
+use super::run::{Instruction, Kernel, Operand, Program, RopeCache};
+use super::{
+    Affine, Attention, Finder, Gemm, GemmWeights, Module, Moe, Node, Norm, NormWeights, Op,
+    Recurrent, Rows, Scoring, Value, Vector,
+};
+use crate::StepSize;
+
+/// The values that a program's caller writes and reads.
+#[derive(Default)]
+pub struct Interface {
+    pub inputs: Vec<Value>,
+    /// An input that ranks never all-gather, and that gets a buffer to itself.
+    pub local_input: Option<Value>,
+    pub outputs: Vec<Value>,
+}
+
+pub struct LoadOptions<'a> {
+    pub step: StepSize,
+    /// The graph's index for the first layer of the cache that the program is given.
+    pub first_cache: usize,
+    pub adapters: &'a [Arc<Adapter>],
+    /// The nodes that adapters may apply to.
+    pub adaptable: std::ops::Range<usize>,
+}
+
+struct Loader<'a, D: Device> {
+    device: &'a mut D,
+    finder: &'a Finder<'a>,
+    options: &'a LoadOptions<'a>,
+    linears: Vec<LinearWithLora<D>>,
+    norms: Vec<ops::Norm<D>>,
+    ropes: Vec<Arc<Rope>>,
+    /// What is loaded already, since nodes may share a parameter.
+    linear_indices: HashMap<*const Gemm, usize>,
+    norm_indices: HashMap<*const NormWeights, usize>,
+    lora_widths: LoraWidths,
+}
+
+impl StepSize {
+    fn max_rows(&self, rows: Rows) -> usize {
+        match rows {
+            Rows::Tokens => self.rows,
+            Rows::Merged(count) => self.rows / count,
+            Rows::Logits => self.logit_rows,
+        }
+    }
+}
+
+impl<D: Device> Program<D> {
+    pub fn load(
+        device: &mut D,
+        finder: &Finder,
+        nodes: &[Node],
+        interface: &Interface,
+        options: &LoadOptions,
+    ) -> Result<Self> {
+        let plan = BufferPlan::new(nodes, interface);
+        let mut loader = Loader {
+            device,
+            finder,
+            options,
+            linears: Vec::new(),
+            norms: Vec::new(),
+            ropes: Vec::new(),
+            linear_indices: HashMap::new(),
+            norm_indices: HashMap::new(),
+            lora_widths: LoraWidths::default(),
+        };
+        let mut instructions = Vec::new();
+        for (index, node) in nodes.iter().enumerate() {
+            let mut inputs = Vec::new();
+            for input in &node.inputs {
+                let norm = input
+                    .norm
+                    .as_ref()
+                    .map(|norm| loader.shared_norm(norm))
+                    .transpose()?;
+                inputs.push(Operand {
+                    buffer: plan.buffer_of[&input.value],
+                    norm,
+                });
+            }
+            instructions.push(Instruction {
+                kernel: loader.kernel(node, options.adaptable.contains(&index))?,
+                inputs,
+                output: plan.buffer_of[&node.output],
+                workspace: node
+                    .workspace
+                    .iter()
+                    .map(|value| plan.buffer_of[value])
+                    .collect(),
+            });
+        }
+
+        let Loader {
+            device,
+            linears,
+            norms,
+            ropes,
+            lora_widths,
+            ..
+        } = loader;
+        let step = options.step;
+        let mut buffers = Vec::new();
+        for buffer in &plan.buffers {
+            let rows = step.max_rows(buffer.rows);
+            buffers.push(Some(if buffer.is_local {
+                device.alloc_local_tensor(rows, buffer.width)?
+            } else {
+                device.alloc_tensor(rows, buffer.width)?
+            }));
+        }
+        let mut rope_caches = Vec::new();
+        for rope in ropes {
+            let cos_sin = device.alloc_tensor(step.rows, 2 * rope.frequencies.len())?;
+            rope_caches.push(RopeCache {
+                rope,
+                cos_sin,
+                is_current: false,
+            });
+        }
+        Ok(Self {
+            instructions,
+            linears,
+            norms,
+            ropes: rope_caches,
+            buffers,
+            buffer_of: plan.buffer_of,
+            lora_workspace: LoraWorkspace::new(device, step.rows, lora_widths)?,
+        })
+    }
+}
+
+impl<D: Device> Loader<'_, D> {
+    fn kernel(&mut self, node: &Node, is_adaptable: bool) -> Result<Kernel<D>> {
+        let rows = node
+            .inputs
+            .first()
+            .map_or(Rows::Tokens, |input| input.value.rows);
+        let max_rows = self.options.step.max_rows(rows);
+        Ok(match &node.op {
+            Op::Embed { table, ids, scale } => Kernel::Embed {
+                table: self.linear(table, max_rows, false)?,
+                ids: *ids,
+                scale: *scale,
+            },
+            Op::ScatterMmEmbeddings => Kernel::ScatterMmEmbeddings,
+            Op::Linear(gemm) => Kernel::Linear(self.linear(gemm, max_rows, is_adaptable)?),
+            Op::Norm { merge } => Kernel::Norm { merge: *merge },
+            Op::NormColumns(norms) => {
+                let mut loaded = Vec::new();
+                for (columns, norm) in norms {
+                    loaded.push((columns.clone(), self.shared_norm(norm)?));
+                }
+                Kernel::NormColumns(loaded)
+            }
+            Op::Add => Kernel::Add,
+            Op::Scale(factor) => Kernel::Scale(self.vector(factor)?),
+            Op::SelectRows => Kernel::SelectRows,
+            Op::SelectColumns {
+                columns,
+                selects_rows,
+            } => Kernel::SelectColumns {
+                columns: columns.clone(),
+                selects_rows: *selects_rows,
+            },
+            Op::Attention { attention, cache } => Kernel::Attention {
+                attention: self.attention(attention, cache - self.options.first_cache)?,
+                rope: attention.rope.as_ref().map(|rope| self.rope(rope)),
+            },
+            Op::Recurrent { mixer, cache } => {
+                self.recurrent(mixer, cache - self.options.first_cache)?
+            }
+            Op::Moe(moe) => Kernel::Moe(self.moe(moe, max_rows)?),
+        })
+    }
+
+    fn vector(&mut self, vector: &Vector) -> Result<D::Vector> {
+        self.device.load_vector(&self.finder.vector(vector)?)
+    }
+
+    fn optional_vector(&mut self, vector: &Option<Vector>) -> Result<Option<D::Vector>> {
+        vector
+            .as_ref()
+            .map(|vector| self.vector(vector))
+            .transpose()
+    }
+
+    fn norm(&mut self, norm: &Norm) -> Result<ops::Norm<D>> {
+        Ok(ops::Norm {
+            kind: norm.kind,
+            epsilon: norm.epsilon,
+            weight: self.vector(&norm.weight)?,
+            bias: self.optional_vector(&norm.bias)?,
+        })
+    }
+
+    fn optional_norm(&mut self, norm: &Option<Norm>) -> Result<Option<ops::Norm<D>>> {
+        norm.as_ref().map(|norm| self.norm(norm)).transpose()
+    }
+
+    fn shared_norm(&mut self, norm: &Norm) -> Result<usize> {
+        if let Some(&index) = self.norm_indices.get(&Arc::as_ptr(norm)) {
+            return Ok(index);
+        }
+        let loaded = self.norm(norm)?;
+        self.norm_indices
+            .insert(Arc::as_ptr(norm), self.norms.len());
+        self.norms.push(loaded);
+        Ok(self.norms.len() - 1)
+    }
+
+    fn rope(&mut self, rope: &Arc<Rope>) -> usize {
+        self.ropes
+            .iter()
+            .position(|known| Arc::ptr_eq(known, rope))
+            .unwrap_or_else(|| {
+                self.ropes.push(rope.clone());
+                self.ropes.len() - 1
+            })
+    }
+
+    fn linear(&mut self, gemm: &Arc<Gemm>, max_rows: usize, is_adaptable: bool) -> Result<usize> {
+        if let Some(&index) = self.linear_indices.get(&Arc::as_ptr(gemm)) {
+            return Ok(index);
+        }
+        let (parts, stored_outputs) = self.parts(gemm)?;
+        let mut adapters = Vec::new();
+        if is_adaptable && !gemm.segments().is_empty() {
+            for adapter in self.options.adapters {
+                let pairs = parts.iter().zip(&stored_outputs);
+                let pairs =
+                    pairs.map(|(part, &outputs)| self.lora_pair(adapter, &part.weight, outputs));
+                adapters.push(pairs.collect::<Result<_>>()?);
+            }
+        }
+        let projection = Projection {
+            parts,
+            epilogue: gemm.epilogue,
+            gather_output: gemm.gather_output,
+            max_rows,
+        };
+        let linear = LinearWithLora::load(
+            self.device,
+            projection,
+            gemm.width,
+            adapters,
+            &mut self.lora_widths,
+        )?;
+        self.linear_indices
+            .insert(Arc::as_ptr(gemm), self.linears.len());
+        self.linears.push(linear);
+        Ok(self.linears.len() - 1)
+    }
+
+    /// This rank's parts of a GEMM, and the number of rows in the module of each.
+    fn parts(&self, gemm: &Gemm) -> Result<(Vec<Part>, Vec<usize>)> {
+        // The parts of a fused module share what has been read of it.
+        let mut modules: HashMap<String, Affine> = HashMap::new();
+        let mut parts = Vec::new();
+        let mut stored_outputs = Vec::new();
+        for shard in gemm.shards(self.device.rank()) {
+            let weight = match &gemm.weights {
+                GemmWeights::Merged(segments) => &segments[shard.index].weight,
+                GemmWeights::PerHead(per_head) => &per_head.weight,
+            };
+            let name = self.finder.name(&weight.linear.module);
+            if !modules.contains_key(&name) {
+                modules.insert(name.clone(), self.finder.module(weight)?);
+            }
+            let mut affine = weight.view_of(modules[&name].clone());
+            let mut first_input = 0;
+            if let GemmWeights::PerHead(per_head) = &gemm.weights {
+                affine = (per_head.block.0)(&affine, shard.index);
+                first_input = per_head.first_input + shard.index * per_head.input_stride;
+            }
+            let Affine {
+                weight: stored,
+                bias,
+            } = affine.rows(shard.rows);
+            parts.push(Part {
+                weight: stored,
+                bias,
+                column: shard.column,
+                first_input,
+            });
+            stored_outputs.push(weight.stored_outputs);
+        }
+        Ok((parts, stored_outputs))
+    }
+
+    /// An adapter's matrices for the rows that `base` has of its module.
+    fn lora_pair(
+        &self,
+        adapter: &Adapter,
+        base: &Stored,
+        stored_outputs: usize,
+    ) -> Result<Option<LowRank>> {
+        let Stored { origin, spec, .. } = base;
+        let module = self.finder.without_prefix(&origin.name);
+        let Some(LowRank { down, mut up }) = adapter.find(module, stored_outputs, spec.inputs)?
+        else {
+            return Ok(None);
+        };
+        if let Some(rows) = &origin.gathered {
+            up = up.gather(rows.iter().copied());
+        }
+        Ok(Some(LowRank {
+            down,
+            up: up.rows(origin.first_row..origin.first_row + spec.outputs),
+        }))
+    }
+
+    fn attention(
+        &mut self,
+        attention: &Attention,
+        cache_layer: usize,
+    ) -> Result<ops::Attention<D>> {
+        Ok(ops::Attention {
+            cache_layer,
+            heads: attention.heads,
+            scale: attention.scale,
+            soft_cap: attention.soft_cap,
+            kv_source: attention.kv_source,
+            q_norm: self.optional_norm(&attention.q_norm)?,
+            k_norm: self.optional_norm(&attention.k_norm)?,
+            v_norm: self.optional_norm(&attention.v_norm)?,
+            kv_scales: match attention.kv_source {
+                ops::KvSource::Mla => None,
+                _ => self.kv_scales(&attention.module)?,
+            },
+            sinks: self.optional_vector(&attention.sinks)?,
+        })
+    }
+
+    fn kv_scales(&mut self, module: &Module) -> Result<Option<KvScales<D>>> {
+        const SPELLINGS: [(&str, &str); 3] = [
+            ("k_scale", "v_scale"),
+            ("k_proj.k_scale", "v_proj.v_scale"),
+            ("kv_scale", "kv_scale"),
+        ];
+        for (k_name, v_name) in SPELLINGS {
+            if self.finder.contains(&module.at(k_name)) && self.finder.contains(&module.at(v_name))
+            {
+                return Ok(Some(KvScales {
+                    k_scale: self.vector(&module.vector(k_name, 1))?,
+                    v_scale: self.vector(&module.vector(v_name, 1))?,
+                }));
+            }
+        }
+        Ok(None)
+    }
+
+    fn recurrent(&mut self, mixer: &Recurrent, cache_layer: usize) -> Result<Kernel<D>> {
+        Ok(match mixer {
+            Recurrent::GatedDeltaNet {
+                heads,
+                conv_weight,
+                decay_rate,
+                dt_bias,
+                norm,
+            } => Kernel::GatedDeltaNet(ops::GatedDeltaNet {
+                cache_layer,
+                heads: *heads,
+                conv_weight: self.vector(conv_weight)?,
+                decay_rate: self.vector(decay_rate)?,
+                dt_bias: self.vector(dt_bias)?,
+                norm: self.norm(norm)?,
+            }),
+        })
+    }
+
+    fn moe(&mut self, moe: &Moe, max_rows: usize) -> Result<ops::Moe<D>> {
+        let router = vec![self.finder.weight(&moe.router)?];
+        let router = self.column_parallel(router, Epilogue::Plain, max_rows)?;
+        let mut experts = Vec::new();
+        for expert in moe.experts.weights(self.finder)? {
+            experts.push(Mlp {
+                up: self.column_parallel(expert.up, moe.experts.epilogue(), max_rows)?,
+                down: self.column_parallel(vec![expert.down], Epilogue::Plain, max_rows)?,
+                intermediate_size: moe.experts.intermediate_size,
+            });
+        }
+        let scoring = match &moe.scoring {
+            Scoring::Softmax => ops::Scoring::Softmax,
+            Scoring::Sigmoid {
+                correction_bias,
+                n_group,
+                topk_group,
+            } => ops::Scoring::Sigmoid {
+                correction_bias: self.vector(correction_bias)?,
+                n_group: *n_group,
+                topk_group: *topk_group,
+            },
+        };
+        Ok(ops::Moe {
+            router,
+            scoring,
+            experts,
+            top_k: moe.top_k,
+            norm_topk_prob: moe.norm_topk_prob,
+            expert_scales: self.optional_vector(&moe.expert_scales)?,
+        })
+    }
+
+    fn column_parallel(
+        &mut self,
+        weights: Vec<Affine>,
+        epilogue: Epilogue,
+        max_rows: usize,
+    ) -> Result<D::Linear> {
+        let rows = self
+            .device
+            .rank()
+            .shard_outputs(weights[0].weight.spec.outputs);
+        let mut parts = Vec::new();
+        for affine in weights {
+            let Affine { weight, bias } = affine.rows(rows.clone());
+            parts.push(Part {
+                weight,
+                bias,
+                column: rows.start,
+                first_input: 0,
+            });
+        }
+        self.device.load_linear(Projection {
+            parts,
+            epilogue,
+            gather_output: true,
+            max_rows,
+        })
+    }
+}

@@ -1,0 +1,347 @@
+//! The nodes of a graph, and the values that pass between them.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use ops::{Activation, Epilogue, GatedDeltaHeads, Heads, KvSource, Result, Rope};
+
+use super::{Affine, Finder, HeadSplit, Module, Norm, Opaque, Vector, Weight};
+
+/// A matrix of activations.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Value {
+    pub id: usize,
+    pub width: usize,
+    pub rows: Rows,
+}
+
+/// What a value has a row for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Rows {
+    /// Each token of the step, or each patch of an image.
+    Tokens,
+    /// Each run of this many patches.
+    Merged(usize),
+    /// Each token whose logits are being computed.
+    Logits,
+}
+
+/// A value as an operation reads it, perhaps through a fused norm.
+#[derive(Clone, Debug)]
+pub struct Input {
+    pub value: Value,
+    pub norm: Option<Norm>,
+}
+
+impl Value {
+    pub fn normed(self, norm: Norm) -> Input {
+        Input {
+            value: self,
+            norm: Some(norm),
+        }
+    }
+}
+
+impl From<Value> for Input {
+    fn from(value: Value) -> Self {
+        Self { value, norm: None }
+    }
+}
+
+impl From<&Input> for Input {
+    fn from(input: &Input) -> Self {
+        input.clone()
+    }
+}
+
+impl Input {
+    pub fn width(&self) -> usize {
+        self.value.width
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Node {
+    pub op: Op,
+    pub inputs: Vec<Input>,
+    /// A new value or, for an operation that works in place, an earlier one.
+    pub output: Value,
+    /// Values that only this node uses.
+    pub workspace: Vec<Value>,
+}
+
+impl Node {
+    pub fn new(op: Op, inputs: Vec<Input>, output: Value) -> Self {
+        Self {
+            op,
+            inputs,
+            output,
+            workspace: Vec::new(),
+        }
+    }
+
+    /// All that it reads or writes.
+    pub fn values(&self) -> impl Iterator<Item = Value> {
+        let inputs = self.inputs.iter().map(|input| input.value);
+        inputs
+            .chain([self.output])
+            .chain(self.workspace.iter().copied())
+    }
+}
+
+/// Each is one call of [`ops::Backend`], apart from attention, which first writes the KV cache.
+#[derive(Clone, Debug)]
+pub enum Op {
+    Embed {
+        table: Arc<Gemm>,
+        ids: Ids,
+        scale: f32,
+    },
+    /// Copies image embeddings over the rows of their placeholder tokens.
+    ScatterMmEmbeddings,
+    Linear(Arc<Gemm>),
+    /// Applies its input's norm, and concatenates every `merge` rows.
+    Norm {
+        merge: usize,
+    },
+    NormColumns(Vec<(Range<usize>, Norm)>),
+    Add,
+    Scale(Vector),
+    /// Keeps the rows that the [`super::ForwardContext`] selects.
+    SelectRows,
+    SelectColumns {
+        columns: Range<usize>,
+        selects_rows: bool,
+    },
+    Attention {
+        attention: Arc<Attention>,
+        cache: usize,
+    },
+    Recurrent {
+        mixer: Arc<Recurrent>,
+        cache: usize,
+    },
+    Moe(Arc<Moe>),
+}
+
+impl Op {
+    /// The index of the cache that it uses.
+    pub fn cache(&self) -> Option<usize> {
+        match self {
+            Self::Attention { cache, .. } | Self::Recurrent { cache, .. } => Some(*cache),
+            _ => None,
+        }
+    }
+
+    pub fn writes_cache(&self) -> bool {
+        match self {
+            Self::Attention { attention, .. } => attention.kv_source != KvSource::Shared,
+            _ => self.cache().is_some(),
+        }
+    }
+
+    /// The heads that tensor-parallel ranks share out. Each rank reads only its own heads' columns.
+    pub fn heads(&self) -> Option<Heads> {
+        match self {
+            Self::Attention { attention, .. } => Some(attention.heads),
+            Self::Recurrent { mixer, .. } => Some(mixer.state().grouping()),
+            _ => None,
+        }
+    }
+}
+
+/// What an embedding table is indexed by.
+#[derive(Clone, Copy, Debug)]
+pub enum Ids {
+    Tokens,
+    Positions {
+        offset: usize,
+    },
+    /// 1 in the second text of a pair, if the table has such a row, and otherwise 0.
+    TokenTypes {
+        count: usize,
+    },
+    /// Each patch's place in its image, in reading order.
+    PatchPositions,
+}
+
+/// The weights of a linear node.
+#[derive(Clone, Debug)]
+pub struct Gemm {
+    pub weights: GemmWeights,
+    pub width: usize,
+    pub epilogue: Epilogue,
+    /// Whether ranks split the output columns evenly and all-gather them. Otherwise each computes
+    /// only the columns of its own heads, and the output is sharded.
+    pub gather_output: bool,
+}
+
+#[derive(Clone, Debug)]
+pub enum GemmWeights {
+    Merged(Vec<Segment>),
+    PerHead(PerHead),
+}
+
+/// One weight of a merged linear layer.
+#[derive(Clone, Debug)]
+pub struct Segment {
+    pub weight: Weight,
+    /// Where its outputs begin.
+    pub column: usize,
+    pub split: HeadSplit,
+}
+
+/// A block-diagonal matrix: each head maps its own input columns to its own output columns.
+#[derive(Clone, Debug)]
+pub struct PerHead {
+    pub weight: Weight,
+    pub heads: usize,
+    /// Of each head.
+    pub outputs: usize,
+    /// Head `i` reads from column `first_input + i * input_stride`.
+    pub first_input: usize,
+    pub input_stride: usize,
+    pub block: Opaque<HeadBlock>,
+}
+
+/// Makes one head's block from the whole weight.
+pub type HeadBlock = Arc<dyn Fn(&Affine, usize) -> Affine + Send + Sync>;
+
+impl Gemm {
+    /// Weights that all begin at the first column: one, or the two of a gate.
+    pub fn column_parallel(weights: Vec<Weight>, epilogue: Epilogue) -> Self {
+        let width = weights[0].outputs;
+        let segment = |weight| Segment {
+            weight,
+            column: 0,
+            split: HeadSplit::Replicated,
+        };
+        Self {
+            weights: GemmWeights::Merged(weights.into_iter().map(segment).collect()),
+            width,
+            epilogue,
+            gather_output: true,
+        }
+    }
+
+    /// Weights side by side, from `first_column` on, each sharded by its heads.
+    pub fn by_heads(weights: Vec<(Weight, HeadSplit)>, first_column: usize) -> Self {
+        let mut segments = Vec::new();
+        let mut column = first_column;
+        for (weight, split) in weights {
+            let next_column = column + weight.outputs;
+            segments.push(Segment {
+                weight,
+                column,
+                split,
+            });
+            column = next_column;
+        }
+        Self {
+            weights: GemmWeights::Merged(segments),
+            width: column,
+            epilogue: Epilogue::Plain,
+            gather_output: false,
+        }
+    }
+
+    /// None, if it is block-diagonal.
+    pub fn segments(&self) -> &[Segment] {
+        match &self.weights {
+            GemmWeights::Merged(segments) => segments,
+            GemmWeights::PerHead(_) => &[],
+        }
+    }
+}
+
+/// The settings and parameters of [`ops::Attention`].
+#[derive(Clone, Debug)]
+pub struct Attention {
+    /// Where the scales of an FP8 KV cache are stored, if there are any.
+    pub module: Module,
+    pub heads: Heads,
+    pub scale: f32,
+    pub sliding_window: Option<usize>,
+    pub soft_cap: Option<f32>,
+    pub rope: Option<Arc<Rope>>,
+    pub kv_source: KvSource,
+    pub q_norm: Option<Norm>,
+    pub k_norm: Option<Norm>,
+    pub v_norm: Option<Norm>,
+    pub sinks: Option<Vector>,
+}
+
+/// A layer with a recurrent state. Each has the fields of its namesake in [`ops`].
+#[derive(Debug)]
+pub enum Recurrent {
+    GatedDeltaNet {
+        heads: GatedDeltaHeads,
+        conv_weight: Vector,
+        decay_rate: Vector,
+        dt_bias: Vector,
+        norm: Norm,
+    },
+}
+
+impl Recurrent {
+    pub fn state(&self) -> ops::StateSpec {
+        match self {
+            Self::GatedDeltaNet { heads, .. } => ops::StateSpec::GatedDeltaNet(*heads),
+        }
+    }
+}
+
+/// The settings and parameters of [`ops::Moe`].
+#[derive(Debug)]
+pub struct Moe {
+    pub router: Weight,
+    pub scoring: Scoring,
+    pub top_k: usize,
+    pub norm_topk_prob: bool,
+    pub expert_scales: Option<Vector>,
+    pub experts: Experts,
+}
+
+#[derive(Debug)]
+pub enum Scoring {
+    Softmax,
+    Sigmoid {
+        correction_bias: Vector,
+        n_group: usize,
+        topk_group: usize,
+    },
+}
+
+#[derive(Debug)]
+pub struct Experts {
+    pub module: Module,
+    pub count: usize,
+    pub hidden_size: usize,
+    pub intermediate_size: usize,
+    pub activation: Activation,
+    pub is_gated: bool,
+    /// Knows how the family's checkpoints store them.
+    pub find: Opaque<FindExperts>,
+}
+
+pub type FindExperts = fn(&Finder, &Experts) -> Result<Vec<ExpertWeights>>;
+
+pub struct ExpertWeights {
+    /// `gate_proj` and `up_proj`, or only the latter.
+    pub up: Vec<Affine>,
+    pub down: Affine,
+}
+
+impl Experts {
+    pub fn weights(&self, finder: &Finder) -> Result<Vec<ExpertWeights>> {
+        (self.find.0)(finder, self)
+    }
+
+    pub fn epilogue(&self) -> Epilogue {
+        if self.is_gated {
+            Epilogue::Gate(self.activation)
+        } else {
+            Epilogue::Activate(self.activation)
+        }
+    }
+}

@@ -1,0 +1,227 @@
+//! The parameters that a graph refers to. They are looked up, and never read, until it is loaded.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use ops::{NormKind, Role, Stored};
+
+use super::{Affine, Input, Module, Value};
+
+/// An `nn.Linear` whose shape is left to the operation that uses it.
+#[derive(Clone, Debug)]
+pub struct Linear {
+    pub module: Module,
+    pub role: Role,
+    /// Whether a bias must be stored. One that is stored is always used.
+    pub needs_bias: bool,
+}
+
+impl From<Module> for Linear {
+    fn from(module: Module) -> Self {
+        Self {
+            module,
+            role: Role::Projection,
+            needs_bias: false,
+        }
+    }
+}
+
+impl Module {
+    pub fn linear(&self, name: &str) -> Linear {
+        self.at(name).into()
+    }
+
+    pub fn vector(&self, name: &str, len: usize) -> Vector {
+        Vector::Stored {
+            name: self.at(name),
+            len,
+            view: None,
+        }
+    }
+}
+
+impl Linear {
+    pub fn with_bias(self, needs_bias: bool) -> Self {
+        Self { needs_bias, ..self }
+    }
+
+    pub fn with_role(self, role: Role) -> Self {
+        Self { role, ..self }
+    }
+
+    pub fn weight(self, outputs: usize, inputs: usize) -> Weight {
+        Weight {
+            linear: self,
+            stored_outputs: outputs,
+            outputs,
+            inputs,
+            small_in: None,
+            view: None,
+        }
+    }
+}
+
+/// A function within a graph. Ranks compare their graphs by `Debug`, which must show no address.
+#[derive(Clone)]
+pub struct Opaque<F>(pub F);
+
+impl<F> fmt::Debug for Opaque<F> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("..")
+    }
+}
+
+type View<T> = Opaque<Arc<dyn Fn(T) -> T + Send + Sync>>;
+
+/// A module's matrix with its bias, or some rows of them.
+#[derive(Clone, Debug)]
+pub struct Weight {
+    pub linear: Linear,
+    /// The rows of the whole module.
+    pub stored_outputs: usize,
+    pub outputs: usize,
+    pub inputs: usize,
+    /// It becomes `Role::Sensitive { is_small: true }` in a layer of at least this many weights.
+    pub small_in: Option<usize>,
+    pub(super) view: Option<View<Affine>>,
+}
+
+impl Weight {
+    /// One projection out of a fused one.
+    pub fn rows(&self, rows: Range<usize>) -> Self {
+        self.viewed(rows.len(), move |affine| affine.rows(rows.clone()))
+    }
+
+    /// A weight with `outputs` rows, of which row `i` is row `source_row(i)` of the module.
+    pub fn gather(
+        &self,
+        outputs: usize,
+        source_row: impl Fn(usize) -> usize + Send + Sync + 'static,
+    ) -> Self {
+        assert!(self.view.is_none(), "rows are gathered from a whole module");
+        self.viewed(outputs, move |affine| {
+            affine.gather((0..outputs).map(&source_row))
+        })
+    }
+
+    fn viewed(
+        &self,
+        outputs: usize,
+        view: impl Fn(Affine) -> Affine + Send + Sync + 'static,
+    ) -> Self {
+        let view: View<Affine> = match self.view.clone() {
+            Some(Opaque(first)) => Opaque(Arc::new(move |affine| view(first(affine)))),
+            None => Opaque(Arc::new(view)),
+        };
+        Self {
+            outputs,
+            view: Some(view),
+            ..self.clone()
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum Vector {
+    Stored {
+        name: Module,
+        len: usize,
+        view: Option<View<Stored>>,
+    },
+    Constant {
+        len: usize,
+        value: f32,
+    },
+}
+
+impl Vector {
+    /// The vector that `change` makes from the stored values.
+    pub fn map(
+        self,
+        change: impl Fn(Vec<f32>) -> Vec<f32> + Clone + Send + Sync + 'static,
+    ) -> Self {
+        self.viewed(move |stored| stored.changed(change.clone()))
+    }
+
+    pub fn scaled(self, factor: f32) -> Self {
+        self.map(move |values| values.iter().map(|value| value * factor).collect())
+    }
+
+    fn viewed(self, view: impl Fn(Stored) -> Stored + Send + Sync + 'static) -> Self {
+        let Self::Stored {
+            name,
+            len,
+            view: None,
+        } = self
+        else {
+            unreachable!("a view is of a whole stored vector");
+        };
+        Self::Stored {
+            name,
+            len,
+            view: Some(Opaque(Arc::new(view))),
+        }
+    }
+}
+
+/// A norm. Its clones are the same norm, and are loaded once.
+pub type Norm = Arc<NormWeights>;
+
+#[derive(Debug)]
+pub struct NormWeights {
+    pub kind: NormKind,
+    pub epsilon: f32,
+    pub weight: Vector,
+    pub bias: Option<Vector>,
+}
+
+/// The kind of norm that a family uses.
+#[derive(Clone, Copy, Debug)]
+pub struct NormConfig {
+    pub kind: NormKind,
+    pub epsilon: f32,
+    pub has_bias: bool,
+}
+
+impl NormConfig {
+    pub fn rms(epsilon: f32) -> Self {
+        Self {
+            kind: NormKind::Rms,
+            epsilon,
+            has_bias: false,
+        }
+    }
+
+    pub fn layer_norm(epsilon: f32) -> Self {
+        Self {
+            kind: NormKind::Layer,
+            epsilon,
+            has_bias: true,
+        }
+    }
+
+    pub fn at(&self, module: Module, width: usize) -> Norm {
+        Arc::new(NormWeights {
+            kind: self.kind,
+            epsilon: self.epsilon,
+            weight: module.vector("weight", width),
+            bias: self.has_bias.then(|| module.vector("bias", width)),
+        })
+    }
+
+    /// A norm whose weight is not simply a module's.
+    pub fn with_weight(&self, weight: Vector) -> Norm {
+        Arc::new(NormWeights {
+            kind: self.kind,
+            epsilon: self.epsilon,
+            weight,
+            bias: None,
+        })
+    }
+
+    /// `norm(x)`. It takes no node of its own, but is fused into each operation that reads it.
+    pub fn apply(&self, module: Module, x: Value) -> Input {
+        x.normed(self.at(module, x.width))
+    }
+}

@@ -1,0 +1,215 @@
+//! Multi-head latent attention (MLA; DeepSeek-V2, arXiv:2405.04434), with weight absorption.
+//!
+//! The cache keeps one vector a token: the RoPE dimensions and the compressed KV. Keys and values
+//! are never expanded from it. Instead each head's half of `kv_b_proj` for keys is applied to its
+//! query, and its half for values to its output, so that attention sees a single KV head.
+
+use std::sync::{Arc, OnceLock};
+
+use ops::{Epilogue, Float, Form, Heads, KvSource, MAX_HEAD_DIM, Result, Role, Rope, Stored};
+
+use super::AttentionConfig;
+use crate::graph::{
+    Affine, Attention, Builder, Gemm, GemmWeights, HeadSplit, Input, Module, NormConfig, Opaque,
+    PerHead, Value, Weight, check_heads,
+};
+
+/// Of `q_a_layernorm` and `kv_a_layernorm`, whatever the config says of the other norms.
+const EPSILON: f32 = 1e-6;
+const LOW_RANK: Role = Role::Sensitive { is_small: true };
+
+#[derive(Clone, Copy)]
+pub struct MlaConfig {
+    pub num_heads: usize,
+    pub q_lora_rank: Option<usize>,
+    pub kv_lora_rank: usize,
+    pub qk_nope_head_dim: usize,
+    pub qk_rope_head_dim: usize,
+    pub v_head_dim: usize,
+    /// Whether the two dimensions of each RoPE pair are stored side by side.
+    pub rope_interleave: bool,
+    pub attention_bias: bool,
+    pub scale: f32,
+}
+
+/// Up to `o_proj`.
+pub fn mla(
+    b: &mut Builder,
+    module: &Module,
+    x: &Input,
+    config: MlaConfig,
+    rope: Option<Arc<Rope>>,
+) -> Result<Value> {
+    let MlaConfig {
+        num_heads,
+        kv_lora_rank,
+        qk_nope_head_dim,
+        qk_rope_head_dim,
+        v_head_dim,
+        ..
+    } = config;
+    let heads = Heads {
+        query: num_heads,
+        kv: 1,
+        dim: qk_rope_head_dim + kv_lora_rank,
+    };
+    let widest = Heads {
+        dim: heads.dim.max(qk_nope_head_dim).max(v_head_dim),
+        ..heads
+    };
+    check_heads(
+        widest,
+        "num_attention_heads",
+        "num_attention_heads",
+        MAX_HEAD_DIM,
+    )?;
+    let qk_head_dim = qk_nope_head_dim + qk_rope_head_dim;
+    let norm = NormConfig::rms(EPSILON);
+    let low_rank = |name| {
+        module
+            .linear(name)
+            .with_role(LOW_RANK)
+            .with_bias(config.attention_bias)
+    };
+
+    let (q_proj, q_input) = match config.q_lora_rank {
+        Some(rank) => {
+            let compressed = b.linear(low_rank("q_a_proj"), x, rank);
+            (
+                module.linear("q_b_proj"),
+                norm.apply(module.at("q_a_layernorm"), compressed),
+            )
+        }
+        None => (module.linear("q_proj"), x.clone()),
+    };
+    let q_proj = q_proj.weight(num_heads * qk_head_dim, q_input.width());
+    let by_head = HeadSplit::Query {
+        heads,
+        rows: qk_head_dim,
+    };
+    let q = b.gemm(Gemm::by_heads(vec![(q_proj, by_head)], 0), q_input);
+
+    let kv_b_proj = module.linear("kv_b_proj").with_role(Role::Exact);
+    let kv_b_proj = kv_b_proj.weight(num_heads * (qk_nope_head_dim + v_head_dim), kv_lora_rank);
+    let qkv = b.gemm(config.absorb_keys(kv_b_proj.clone(), heads), q);
+
+    let kv_a_proj = low_rank("kv_a_proj_with_mqa").weight(heads.dim, x.width());
+    let rope_first = kv_a_proj.gather(heads.dim, move |row| {
+        match row.checked_sub(qk_rope_head_dim) {
+            None => kv_lora_rank + config.stored_rope_index(row),
+            Some(compressed) => compressed,
+        }
+    });
+    b.gemm_into(
+        Gemm::by_heads(
+            vec![(rope_first, HeadSplit::Replicated)],
+            heads.key_column(0),
+        ),
+        x,
+        qkv,
+    );
+
+    let attention = Attention {
+        kv_source: KvSource::Mla,
+        k_norm: Some(norm.at(module.at("kv_a_layernorm"), kv_lora_rank)),
+        scale: config.scale,
+        rope,
+        ..AttentionConfig::new(heads).op(module)
+    };
+    let latent = b.attention(attention, qkv)?;
+    Ok(b.gemm(config.expand_values(kv_b_proj, heads), latent))
+}
+
+impl MlaConfig {
+    /// Where a RoPE dimension is stored, given its index with the two of a pair half the width
+    /// apart.
+    fn stored_rope_index(self, index: usize) -> usize {
+        let half = self.qk_rope_head_dim / 2;
+        if self.rope_interleave {
+            index % half * 2 + index / half
+        } else {
+            index
+        }
+    }
+
+    /// Turns each head's query into one for the cached vector. The output has room for that vector.
+    fn absorb_keys(self, kv_b_proj: Weight, heads: Heads) -> Gemm {
+        let block = move |kv_b_proj: &Affine, head: usize| {
+            let first = head * (self.qk_nope_head_dim + self.v_head_dim);
+            let w_uk = kv_b_proj.weight.rows(first..first + self.qk_nope_head_dim);
+            Affine {
+                weight: self.absorbed(w_uk),
+                bias: None,
+            }
+        };
+        Gemm {
+            weights: GemmWeights::PerHead(PerHead {
+                weight: kv_b_proj,
+                heads: heads.query,
+                outputs: heads.dim,
+                first_input: 0,
+                input_stride: self.qk_nope_head_dim + self.qk_rope_head_dim,
+                block: Opaque(Arc::new(block)),
+            }),
+            width: heads.key_column(1),
+            epilogue: Epilogue::Plain,
+            gather_output: false,
+        }
+    }
+
+    /// A matrix that passes the RoPE dimensions through, and applies `w_uk` transposed to the
+    /// others.
+    fn absorbed(self, w_uk: Stored) -> Stored {
+        let Self {
+            kv_lora_rank,
+            qk_nope_head_dim,
+            qk_rope_head_dim,
+            ..
+        } = self;
+        let inputs = qk_nope_head_dim + qk_rope_head_dim;
+        let float = match w_uk.spec.form {
+            Form::Dense(float) => float,
+            _ => Float::Bf16,
+        };
+        let values = OnceLock::new();
+        Stored::dense(
+            [qk_rope_head_dim + kv_lora_rank, inputs],
+            float,
+            move |rows| {
+                let w_uk = values
+                    .get_or_init(|| w_uk.values())
+                    .as_ref()
+                    .map_err(Clone::clone)?;
+                let value = |row: usize, input: usize| match row.checked_sub(qk_rope_head_dim) {
+                    None if input == qk_nope_head_dim + self.stored_rope_index(row) => 1.0,
+                    Some(column) if input < qk_nope_head_dim => w_uk[input * kv_lora_rank + column],
+                    _ => 0.0,
+                };
+                Ok(rows
+                    .flat_map(|row| (0..inputs).map(move |input| value(row, input)))
+                    .collect())
+            },
+        )
+    }
+
+    /// Turns each head's weighted sum of compressed KVs into its output.
+    fn expand_values(self, kv_b_proj: Weight, heads: Heads) -> Gemm {
+        let block = move |kv_b_proj: &Affine, head: usize| {
+            let end = (head + 1) * (self.qk_nope_head_dim + self.v_head_dim);
+            kv_b_proj.rows(end - self.v_head_dim..end)
+        };
+        Gemm {
+            weights: GemmWeights::PerHead(PerHead {
+                weight: kv_b_proj,
+                heads: heads.query,
+                outputs: self.v_head_dim,
+                first_input: self.qk_rope_head_dim,
+                input_stride: heads.dim,
+                block: Opaque(Arc::new(block)),
+            }),
+            width: heads.query * self.v_head_dim,
+            epilogue: Epilogue::Plain,
+            gather_output: true,
+        }
+    }
+}
