@@ -1,6 +1,7 @@
 //! The registry of model families. Each has a file with its config's defaults and its layer.
 
 mod bert;
+mod cohere2;
 mod deepseek_v3;
 mod gemma2;
 mod gemma3;
@@ -52,6 +53,7 @@ const FAMILIES: &[Family] = &[
     family("bert", "BertModel", bert::read),
     family("roberta", "RobertaModel", bert::read_roberta),
     family("xlm-roberta", "XLMRobertaModel", bert::read_roberta),
+    family("cohere2", "Cohere2ForCausalLM", cohere2::read),
 ];
 
 type Read = fn(&Config) -> Result<Architecture>;
