@@ -13,6 +13,7 @@ mod keys;
 mod llama;
 mod mistral;
 mod mixtral;
+mod olmo2;
 mod phi3;
 mod qwen2;
 mod qwen2_5_vl;
@@ -54,6 +55,7 @@ const FAMILIES: &[Family] = &[
     family("roberta", "RobertaModel", bert::read_roberta),
     family("xlm-roberta", "XLMRobertaModel", bert::read_roberta),
     family("cohere2", "Cohere2ForCausalLM", cohere2::read),
+    family("olmo2", "Olmo2ForCausalLM", olmo2::read),
 ];
 
 type Read = fn(&Config) -> Result<Architecture>;
