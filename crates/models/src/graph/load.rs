@@ -363,6 +363,34 @@ impl<D: Device> Loader<'_, D> {
 
     fn recurrent(&mut self, mixer: &Recurrent, cache_layer: usize) -> Result<Kernel<D>> {
         Ok(match mixer {
+            Recurrent::Mamba2 {
+                heads,
+                conv_weight,
+                conv_bias,
+                decay_rate,
+                dt_bias,
+                dt_limit,
+                skip,
+            } => Kernel::Mamba2(ops::Mamba2 {
+                cache_layer,
+                heads: *heads,
+                conv_weight: self.vector(conv_weight)?,
+                conv_bias: self.optional_vector(conv_bias)?,
+                decay_rate: self.vector(decay_rate)?,
+                dt_bias: self.vector(dt_bias)?,
+                dt_limit: dt_limit.clone(),
+                skip: self.vector(skip)?,
+            }),
+            Recurrent::ShortConv {
+                shape,
+                conv_weight,
+                conv_bias,
+            } => Kernel::ShortConv(ops::ShortConv {
+                cache_layer,
+                shape: *shape,
+                conv_weight: self.vector(conv_weight)?,
+                conv_bias: self.optional_vector(conv_bias)?,
+            }),
             Recurrent::GatedDeltaNet {
                 heads,
                 conv_weight,

@@ -1,9 +1,12 @@
 //! The nodes of a graph, and the values that pass between them.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
-use ops::{Activation, Epilogue, GatedDeltaHeads, Heads, KvSource, Result, Rope};
+use ops::{
+    Activation, Epilogue, GatedDeltaHeads, Heads, KvSource, Mamba2Heads, Result, Rope,
+    ShortConvShape, StateSpec,
+};
 
 use super::{Affine, Finder, HeadSplit, Module, Norm, Opaque, Vector, Weight};
 
@@ -281,12 +284,28 @@ pub enum Recurrent {
         dt_bias: Vector,
         norm: Norm,
     },
+    Mamba2 {
+        heads: Mamba2Heads,
+        conv_weight: Vector,
+        conv_bias: Option<Vector>,
+        decay_rate: Vector,
+        dt_bias: Vector,
+        dt_limit: RangeInclusive<f32>,
+        skip: Vector,
+    },
+    ShortConv {
+        shape: ShortConvShape,
+        conv_weight: Vector,
+        conv_bias: Option<Vector>,
+    },
 }
 
 impl Recurrent {
-    pub fn state(&self) -> ops::StateSpec {
+    pub fn state(&self) -> StateSpec {
         match self {
-            Self::GatedDeltaNet { heads, .. } => ops::StateSpec::GatedDeltaNet(*heads),
+            Self::GatedDeltaNet { heads, .. } => StateSpec::GatedDeltaNet(*heads),
+            Self::Mamba2 { heads, .. } => StateSpec::Mamba2(*heads),
+            Self::ShortConv { shape, .. } => StateSpec::ShortConv(*shape),
         }
     }
 }

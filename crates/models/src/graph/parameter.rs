@@ -144,6 +144,10 @@ impl Vector {
         self.viewed(move |stored| stored.changed(change.clone()))
     }
 
+    pub fn slice(self, range: Range<usize>) -> Self {
+        self.viewed(move |stored| stored.rows(range.clone()))
+    }
+
     pub fn scaled(self, factor: f32) -> Self {
         self.map(move |values| values.iter().map(|value| value * factor).collect())
     }

@@ -59,6 +59,8 @@ pub(super) enum Kernel<D: Device> {
         rope: Option<usize>,
     },
     GatedDeltaNet(ops::GatedDeltaNet<D>),
+    Mamba2(ops::Mamba2<D>),
+    ShortConv(ops::ShortConv<D>),
     Moe(ops::Moe<D>),
 }
 
@@ -238,6 +240,10 @@ impl<B: Backend> Program<B> {
             }
             Kernel::GatedDeltaNet(mixer) => {
                 backend.gated_delta_net(mixer, batch, input(0).x, context.cache(), out);
+            }
+            Kernel::Mamba2(mixer) => backend.mamba2(mixer, batch, input(0).x, context.cache(), out),
+            Kernel::ShortConv(mixer) => {
+                backend.short_conv(mixer, batch, input(0).x, context.cache(), out)
             }
             Kernel::Moe(moe) => {
                 let mut intermediate = buffers[workspace[0]].take().expect(DISTINCT);

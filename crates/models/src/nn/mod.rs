@@ -2,15 +2,19 @@
 
 mod attention;
 mod gated_delta;
+mod mamba2;
 mod mla;
 mod mlp;
 mod moe;
+mod short_conv;
 
 pub use attention::{AttentionConfig, Qkv, attention};
 pub use gated_delta::gated_delta_net;
+pub use mamba2::{Mamba2Config, mamba2};
 pub use mla::{MlaConfig, mla};
 pub use mlp::{MlpConfig, activated, gate_up, swiglu};
 pub use moe::MoeConfig;
+pub use short_conv::short_conv;
 
 use ops::{Heads, MAX_CONV_KERNEL_SIZE, MAX_STATE_DIM, Result, bail};
 
