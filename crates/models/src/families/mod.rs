@@ -10,6 +10,7 @@ mod gpt2;
 mod gpt_oss;
 mod idefics3;
 mod keys;
+mod lfm2;
 mod llama;
 mod mistral;
 mod mixtral;
@@ -56,6 +57,7 @@ const FAMILIES: &[Family] = &[
     family("xlm-roberta", "XLMRobertaModel", bert::read_roberta),
     family("cohere2", "Cohere2ForCausalLM", cohere2::read),
     family("olmo2", "Olmo2ForCausalLM", olmo2::read),
+    family("lfm2", "Lfm2ForCausalLM", lfm2::read),
 ];
 
 type Read = fn(&Config) -> Result<Architecture>;
