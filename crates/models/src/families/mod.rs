@@ -14,6 +14,7 @@ mod lfm2;
 mod llama;
 mod mistral;
 mod mixtral;
+mod nemotron_h;
 mod olmo2;
 mod phi3;
 mod qwen2;
@@ -58,6 +59,7 @@ const FAMILIES: &[Family] = &[
     family("cohere2", "Cohere2ForCausalLM", cohere2::read),
     family("olmo2", "Olmo2ForCausalLM", olmo2::read),
     family("lfm2", "Lfm2ForCausalLM", lfm2::read),
+    family("nemotron_h", "NemotronHForCausalLM", nemotron_h::read),
 ];
 
 type Read = fn(&Config) -> Result<Architecture>;
