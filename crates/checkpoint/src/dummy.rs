@@ -25,23 +25,28 @@ impl Source for Dummy {
             .declared
             .spec(module, outputs, inputs, role)?
             .unwrap_or(dense);
-        let mut hasher = DefaultHasher::new();
-        module.hash(&mut hasher);
-        Ok(Stored::random(format, spec, hasher.finish()))
+        Ok(Stored::random(format, spec, hash(module)))
     }
 
+    /// Values near 0 for a bias, and otherwise near 1. They differ, so that a misplaced one shows.
     fn vector(&self, name: &str, len: usize) -> Result<Stored> {
-        let value = if name.ends_with("bias") { 0.0 } else { 1.0 };
-        Ok(Stored::new(
-            self.float.name(),
-            WeightSpec::dense(len, 1, Float::F32),
-            move |rows, spec| {
-                Ok(Weight::new(
-                    spec,
-                    Float::F32.encode_all(&vec![value; rows.len()]),
-                    Vec::new(),
-                ))
-            },
-        ))
+        let mean = if name.ends_with("bias") { 0.0 } else { 1.0 };
+        let seed = hash(name);
+        let value = move |index: usize| mean + (hash((seed, index)) % 256) as f32 / 1024.0 - 0.125;
+        let spec = WeightSpec::dense(len, 1, Float::F32);
+        Ok(Stored::new(self.float.name(), spec, move |rows, spec| {
+            let values: Vec<f32> = rows.map(value).collect();
+            Ok(Weight::new(
+                spec,
+                Float::F32.encode_all(&values),
+                Vec::new(),
+            ))
+        }))
     }
+}
+
+fn hash(key: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    key.hash(&mut hasher);
+    hasher.finish()
 }
