@@ -1,15 +1,18 @@
-//! How a checkpoint declares that its activations are rounded, and weights that run that way.
+//! Simulates the activation quantization that a checkpoint declares, such as W8A8.
 
 use std::sync::Arc;
 
 use ops::{Float, Form, Levels, Result, Role, Rounding, Scaling, Source, Stored, bail};
 use serde_json::Value;
 
-use crate::formats::{Module, ModuleSettings, config_group, declared_format, modelopt_algorithm};
+use crate::formats::{
+    Format, Module, ModuleSettings, NumberType, QuantizationArgs, config_group, declared_format,
+    modelopt_algorithm,
+};
 use crate::{Checkpoint, Config};
 
-/// A checkpoint as other engines run it: quantized weights widened to 16 bits, on inputs that are
-/// rounded as declared.
+/// A checkpoint as other engines run it: weights dequantized to bf16, and activations quantized as
+/// declared.
 pub struct AsDeclared<'a>(pub &'a Checkpoint);
 
 impl Source for AsDeclared<'_> {
@@ -33,55 +36,34 @@ impl Source for AsDeclared<'_> {
             inputs,
             role,
         })?;
-        if let Some(rounding) = rounding.as_mut().filter(|_| stored.spec.input_scaled) {
+        if stored.spec.input_scaled
+            && let Some(rounding) = &mut rounding
+        {
             rounding.input_scale = stored.read(0..1)?.common.input_scale.clone();
         }
-        let mut widened = Stored::dense([outputs, inputs], Float::Bf16, move |rows| {
+        let mut dequantized = Stored::dense([outputs, inputs], Float::Bf16, move |rows| {
             stored.rows(rows).values()
         });
-        widened.rounding = rounding.map(Arc::new);
-        Ok(widened)
+        dequantized.rounding = rounding.map(Arc::new);
+        Ok(dequantized)
     }
 }
 
 fn rounding(module: &Module) -> Result<Option<Rounding>> {
     let config = &module.checkpoint.quantization;
-    match declared_format(config).map(|format| format.methods[0]) {
+    match declared_format(config).map(Format::name) {
         Some("compressed-tensors") => {
-            let inputs = config_group(config, module.name)?
-                .unwrap_or_default()
-                .section("input_activations")?;
-            inputs
-                .map(|inputs| compressed_tensors(module, &inputs))
-                .transpose()
+            let group = config_group(config, module.name)?.unwrap_or_default();
+            match group.section("input_activations")? {
+                Some(inputs) => compressed_tensors(module, &inputs).map(Some),
+                None => Ok(None),
+            }
         }
-        Some("fp8") => {
-            let (scaling, group) = match config.or("activation_scheme", String::new())? == "static"
-            {
-                true => (
-                    fixed(
-                        module,
-                        &["input_scale", "activation_scale"],
-                        "input_zero_point",
-                    )?,
-                    None,
-                ),
-                false => (
-                    Scaling::Measured,
-                    config.one_or_many("weight_block_size")?.last().copied(),
-                ),
-            };
-            Ok(Some(Rounding {
-                scaling,
-                group,
-                ..Rounding::per_token(Levels::Fp8)
-            }))
-        }
+        Some("fp8") => fp8(module, config).map(Some),
         Some("bitsandbytes") if config.or("load_in_8bit", false)? => {
-            let outliers = Some(config.or("llm_int8_threshold", 6.0)? as f32)
-                .filter(|&threshold| threshold > 0.0);
+            let threshold = config.or("llm_int8_threshold", 6.0f64)? as f32;
             Ok(Some(Rounding {
-                outliers,
+                outliers: (threshold > 0.0).then_some(threshold),
                 ..Rounding::per_token(Levels::INT8)
             }))
         }
@@ -100,19 +82,34 @@ fn rounding(module: &Module) -> Result<Option<Rounding>> {
     }
 }
 
+fn fp8(module: &Module, config: &Config) -> Result<Rounding> {
+    let mut rounding = Rounding::per_token(Levels::Fp8);
+    if config.or("activation_scheme", String::new())? == "static" {
+        rounding.scaling = static_scaling(
+            module,
+            &["input_scale", "activation_scale"],
+            "input_zero_point",
+        )?;
+    } else {
+        rounding.scaling = Scaling::Measured;
+        rounding.group = config.one_or_many("weight_block_size")?.last().copied();
+    }
+    Ok(rounding)
+}
+
 fn modelopt(module: &Module, algorithm: &str) -> Result<Option<Rounding>> {
-    let with_fixed_scale = |levels| -> Result<Rounding> {
+    let with_static_scale = |levels| -> Result<Rounding> {
         Ok(Rounding {
-            scaling: fixed(module, &["input_scale"], "input_zero_point")?,
+            scaling: static_scaling(module, &["input_scale"], "input_zero_point")?,
             ..Rounding::per_token(levels)
         })
     };
     Ok(match algorithm {
-        "FP8" | "W4A8_NVFP4_FP8" => Some(with_fixed_scale(Levels::Fp8)?),
-        "W8A8_SQ_PER_CHANNEL" => Some(with_fixed_scale(Levels::INT8)?),
+        "FP8" | "W4A8_NVFP4_FP8" => Some(with_static_scale(Levels::Fp8)?),
+        "W8A8_SQ_PER_CHANNEL" => Some(with_static_scale(Levels::INT8)?),
         "FP8_PER_CHANNEL_PER_TOKEN" => Some(Rounding::per_token(Levels::Fp8)),
         "NVFP4" | "NVFP4_AWQ" => {
-            let scaling = Scaling::InFp8(number(module, &["input_scale"])?.recip());
+            let scaling = Scaling::InFp8(scalar_scale(module, &["input_scale"])?.recip());
             Some(Rounding {
                 scaling,
                 group: Some(16),
@@ -124,30 +121,24 @@ fn modelopt(module: &Module, algorithm: &str) -> Result<Option<Rounding>> {
 }
 
 fn compressed_tensors(module: &Module, inputs: &Config) -> Result<Rounding> {
-    let levels = match (
-        inputs.or("num_bits", 8usize)?,
-        inputs.or("type", String::new())? == "float",
-    ) {
-        (8, true) => Levels::Fp8,
-        (4, true) => Levels::Fp4,
-        (bits @ 2..=8, false) => Levels::Integers {
+    let args: QuantizationArgs = inputs.deserialize()?;
+    let levels = match (args.num_bits, args.number_type()) {
+        (8, NumberType::Float) => Levels::Fp8,
+        (4, NumberType::Float) => Levels::Fp4,
+        (bits @ 2..=8, NumberType::Int) => Levels::Integers {
             bits: bits as u8,
-            symmetric: inputs.or("symmetric", true)?,
+            symmetric: args.symmetric,
         },
         _ => return Err(inputs.invalid("num_bits", "4 or 8, unless --activations is served")),
     };
     let scaling = match inputs.raw("dynamic") {
         Some(Value::Bool(true)) => Scaling::Measured,
-        Some(Value::String(_)) => Scaling::InFp8(number(module, &["input_global_scale"])?),
-        _ => fixed(module, &["input_scale"], "input_zero_point")?,
+        Some(Value::String(_)) => Scaling::InFp8(scalar_scale(module, &["input_global_scale"])?),
+        _ => static_scaling(module, &["input_scale"], "input_zero_point")?,
     };
-    let group = inputs
-        .get::<i64>("group_size")?
-        .filter(|&size| size > 0)
-        .map(|size| size as usize);
     Ok(Rounding {
         scaling,
-        group,
+        group: args.group_size(),
         ..Rounding::per_token(levels)
     })
 }
@@ -163,26 +154,31 @@ fn torchao(module: &Module, recipes: &Value) -> Result<Option<Rounding>> {
         .to_lowercase()
         .replace('_', "");
     let mapping = recipe["_data"]["act_mapping_type"]["_data"].as_str();
-    let levels = match () {
-        () if name.contains("weightonly") => return Ok(None),
-        () if name.starts_with("float8") => Levels::Fp8,
-        () if name.starts_with("int8") => Levels::Integers {
+    if name.contains("weightonly") {
+        return Ok(None);
+    }
+    let levels = if name.starts_with("float8") {
+        Levels::Fp8
+    } else if name.starts_with("int8") {
+        Levels::Integers {
             bits: 8,
             symmetric: mapping != Some("ASYMMETRIC"),
-        },
-        () => bail!(
+        }
+    } else {
+        bail!(
             "unknown-format",
             "config.json does not say how torchao rounds this model's activations; pass \
              --activations served"
-        ),
+        );
     };
-    let scaling = match name.contains("static") {
-        true => fixed(
+    let scaling = if name.contains("static") {
+        static_scaling(
             module,
             &["_weight_act_quant_scale", "_weight_scale"],
             "_weight_act_quant_zero_point",
-        )?,
-        false => Scaling::Measured,
+        )?
+    } else {
+        Scaling::Measured
     };
     Ok(Some(Rounding {
         scaling,
@@ -190,36 +186,32 @@ fn torchao(module: &Module, recipes: &Value) -> Result<Option<Rounding>> {
     }))
 }
 
-fn fixed(module: &Module, scale: &[&str], zero: &str) -> Result<Scaling> {
-    let zero = module
-        .get(zero)
-        .filter(|zero| zero.len() == 1)
-        .map(|zero| zero.integers(0..1))
-        .transpose()?;
+fn static_scaling(module: &Module, scale_names: &[&str], zero_name: &str) -> Result<Scaling> {
+    let zero = match module.get(zero_name) {
+        Some(tensor) if tensor.len() == 1 => tensor.integers(0..1)?[0] as f32,
+        _ => 0.0,
+    };
     Ok(Scaling::Fixed {
-        scale: number(module, scale)?,
-        zero: zero.map_or(0.0, |zero| zero[0] as f32),
+        scale: scalar_scale(module, scale_names)?,
+        zero,
     })
 }
 
-/// The one positive number in the first of these tensors that the module has.
-fn number(module: &Module, suffixes: &[&str]) -> Result<f32> {
-    let tensor = suffixes
-        .iter()
-        .find_map(|suffix| module.get(suffix))
-        .filter(|tensor| tensor.len() == 1);
-    match tensor
-        .map(|tensor| tensor.floats(0..1))
-        .transpose()?
-        .as_deref()
+/// Reads the first of these tensors that the module has. It must be one positive number.
+fn scalar_scale(module: &Module, names: &[&str]) -> Result<f32> {
+    if let Some(tensor) = names.iter().find_map(|name| module.get(name))
+        && tensor.len() == 1
     {
-        Some(&[number]) if number > 0.0 => Ok(number),
-        _ => bail!(
-            "bad-tensor",
-            "config.json declares static activation scales, but {}.{} is not one positive number; \
-             quantize the model again, or pass --activations served",
-            module.name,
-            suffixes[0]
-        ),
+        let scale = tensor.floats(0..1)?[0];
+        if scale > 0.0 {
+            return Ok(scale);
+        }
     }
+    bail!(
+        "bad-tensor",
+        "config.json declares static activation scales, but {}.{} is not one positive number; \
+         quantize the model again, or pass --activations served",
+        module.name,
+        names[0]
+    )
 }

@@ -1,3 +1,5 @@
+//! A model's tensors, by name, and a record of which have been used.
+
 use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Mutex, PoisonError};
@@ -9,7 +11,7 @@ use crate::formats::{self, Module};
 use crate::tensor::{Dtype, Tensor};
 use crate::{Config, Declared, Folder};
 
-/// Tensors that checkpoints often carry and that no model needs, by the end of their names.
+/// Name suffixes of tensors that checkpoints often have and no model needs.
 pub const LEFTOVERS: &[&str] = &[
     "inv_freq",
     "cos_cached",
@@ -23,8 +25,8 @@ pub const LEFTOVERS: &[&str] = &[
     ".v_zero_point",
 ];
 
-/// What was measured for rounding activations and the cache, likewise. Both are kept more exact
-/// than that.
+/// Name suffixes of calibrated scales for activations and the KV cache. They may go unused, because
+/// both are kept at a higher precision.
 const ACTIVATION_SCALES: &[&str] = &[
     ".input_scale",
     ".input_scale_ub",
@@ -40,21 +42,20 @@ const ACTIVATION_SCALES: &[&str] = &[
     ".v_scale",
     ".kv_scale",
     ".q_zero_point",
-    // Transformer Engine's history of them.
+    // Transformer Engine's amax history.
     "._extra_state",
 ];
 
 /// The headers of a model's weight files. Nothing more is read until a [`Stored`] is.
 pub struct Checkpoint {
     contents: Contents,
-    /// What the config says about quantization. Formats ask it only for what their tensors cannot
-    /// tell.
+    /// The quantization config. Formats read only what their tensors cannot tell.
     pub(crate) quantization: Config,
     used: Mutex<BTreeSet<String>>,
 }
 
 impl Checkpoint {
-    /// Gives nothing for a folder with no weight files.
+    /// Returns `None` for a folder with no weight files.
     pub fn open(
         folder: &Folder,
         Declared(quantization): Declared,
@@ -70,7 +71,7 @@ impl Checkpoint {
     /// The weights of one of sentence-transformers' modules.
     pub fn of_module(folder: &Folder, path: &str) -> Result<Self> {
         Ok(Self {
-            contents: containers::read_within(folder, path)?,
+            contents: containers::read_subfolder(folder, path)?,
             quantization: Config::default(),
             used: Mutex::default(),
         })
@@ -78,7 +79,10 @@ impl Checkpoint {
 
     /// Downloads the files that are still on the Hub.
     pub fn fetch(&self) -> Result<()> {
-        self.contents.files.iter().try_for_each(|file| file.fetch())
+        for file in &self.contents.files {
+            file.fetch()?;
+        }
+        Ok(())
     }
 
     /// The size of its weight files.
@@ -86,8 +90,7 @@ impl Checkpoint {
         self.contents.files.iter().map(|file| file.len).sum()
     }
 
-    /// Text that differs for any checkpoint that could give other weights. There is none until its
-    /// files are fetched.
+    /// A cache key, which changes whenever the weights could. `None` until the files are fetched.
     pub fn identity(&self) -> Option<String> {
         let files: Vec<_> = self
             .contents
@@ -95,19 +98,18 @@ impl Checkpoint {
             .iter()
             .map(|file| file.identity())
             .collect::<Option<_>>()?;
-        let mut homes = DefaultHasher::new();
-        self.contents
-            .tensors
-            .values()
-            .for_each(|tensor| tensor.file.name.hash(&mut homes));
+        let mut weight_map = DefaultHasher::new();
+        for tensor in self.contents.tensors.values() {
+            tensor.file.name.hash(&mut weight_map);
+        }
         Some(format!(
             "{files:?} {} {:?}",
-            homes.finish(),
+            weight_map.finish(),
             self.quantization.entries()
         ))
     }
 
-    /// The start of each tensor, which is the same wherever a copy of it lies.
+    /// The first bytes of each tensor. Unlike [`Self::identity`], they are the same for a copy.
     pub fn samples(&self) -> impl Iterator<Item = Result<Vec<u8>>> {
         self.contents.tensors.values().map(Tensor::sample)
     }
@@ -119,7 +121,7 @@ impl Checkpoint {
             LEFTOVERS
                 .iter()
                 .chain(ACTIVATION_SCALES)
-                .any(|end| name.ends_with(end))
+                .any(|suffix| name.ends_with(suffix))
         };
         self.contents
             .tensors
@@ -138,7 +140,7 @@ impl Checkpoint {
         Some(tensor)
     }
 
-    /// Asking does not count as using the tensor.
+    /// Does not mark the tensor as used.
     pub(crate) fn dtype(&self, name: &str) -> Option<Dtype> {
         self.contents.tensors.get(name).map(|tensor| tensor.dtype)
     }
@@ -151,7 +153,7 @@ impl Checkpoint {
         self.contents.metadata.get(key).map(String::as_str)
     }
 
-    /// The tensors whose names go on from `module` with a dot.
+    /// The tensors whose names begin with `module` and a dot.
     pub(crate) fn within(&self, module: &str) -> impl Iterator<Item = &Tensor> {
         self.contents
             .tensors
@@ -190,7 +192,9 @@ impl Source for Checkpoint {
         if tensor.len() != len {
             return Err(formats::misshapen(&tensor, &[len]));
         }
-        if name.ends_with("conv1d.weight") && matches!(tensor.shape[..], [_, taps, _] if taps > 1) {
+        if name.ends_with("conv1d.weight")
+            && matches!(tensor.shape[..], [_, kernel_size, _] if kernel_size > 1)
+        {
             bail!(
                 "unknown-format",
                 "{tensor} has the shape {:?}, where PyTorch has [channels, 1, taps]. MLX saves it \
@@ -199,17 +203,18 @@ impl Source for Checkpoint {
                 tensor.shape
             );
         }
-        let is_scale = name.ends_with("k_scale") || name.ends_with("v_scale");
+        let is_kv_scale = name.ends_with("k_scale") || name.ends_with("v_scale");
         Ok(Stored::new(
             tensor.float()?.name(),
             WeightSpec::dense(len, 1, Float::F32),
             move |rows, spec| {
                 let mut values = tensor.floats(rows)?;
                 // Exporters write 0 or -1 for a KV scale that was never measured.
-                values
-                    .iter_mut()
-                    .filter(|scale| is_scale && **scale < 1e-20)
-                    .for_each(|scale| *scale = 1.0);
+                for value in &mut values {
+                    if is_kv_scale && *value < 1e-20 {
+                        *value = 1.0;
+                    }
+                }
                 Ok(Weight::new(
                     spec,
                     Float::F32.encode_all(&values),

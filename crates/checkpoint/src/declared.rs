@@ -1,5 +1,5 @@
-//! What a config says about quantization. The tensors are the truth; this is for checking them, and
-//! for when there are none.
+//! A checkpoint's `quantization_config`. Formats are detected from tensors, so this serves to check
+//! them, and to plan without them.
 
 use ops::{Error, Form, Result, Role, WeightSpec, bail, error};
 use serde_json::{Value, json};
@@ -8,7 +8,7 @@ use crate::formats::{self, Format};
 use crate::patterns::matches_module;
 use crate::{Config, Folder, settings};
 
-/// The keys under which libraries list the modules that they leave alone.
+/// The keys under which libraries list the modules that they do not quantize.
 const IGNORE_KEYS: [&str; 5] = [
     "ignore",
     "ignored_layers",
@@ -16,7 +16,7 @@ const IGNORE_KEYS: [&str; 5] = [
     "llm_int8_skip_modules",
     "exclude_modules",
 ];
-/// With those, the keys that any method may have.
+/// The other keys that any method may have.
 const COMMON_KEYS: [&str; 5] = [
     "quant_method",
     "group_size",
@@ -25,9 +25,8 @@ const COMMON_KEYS: [&str; 5] = [
     "transformers_version",
 ];
 
-/// Files in which a library keeps its settings, beside `config.json` or in its place, and the
-/// method of each.
-const OWN_FILES: [(&str, &str); 3] = [
+/// Files that hold a library's quantization config, and the method that each implies.
+const CONFIG_FILES: [(&str, &str); 3] = [
     ("hf_quant_config.json", "modelopt"),
     ("quantize_config.json", "gptq"),
     ("quant_config.json", "awq"),
@@ -42,28 +41,16 @@ pub struct Declared(pub(crate) Config);
 impl Declared {
     /// Refuses a method or a setting that is not understood.
     pub fn read(folder: &Folder, config: &Config) -> Result<Self> {
-        let mut sources = Vec::from_iter(in_model_config(config)?);
-        for (file, method) in OWN_FILES {
-            if let Some(own) = folder.config(file)? {
-                sources.push(in_usual_spelling(own, Some(method))?);
-            }
-        }
-        // AutoRound's copy of what it puts in config.json, which other tools may have dropped from
-        // there.
-        if sources.is_empty() {
-            let copy = folder
-                .config("quantization_config.json")?
-                .filter(|own| own.mentions("quant_method"));
-            sources.extend(copy.map(|own| in_usual_spelling(own, None)).transpose()?);
-        }
+        let mut sources = find_sources(folder, config)?;
         let mut method = None;
         for source in &sources {
             method = method.or(source.get::<String>("quant_method")?);
         }
         let Some(method) = method else {
-            return sources
-                .first()
-                .map_or(Ok(Self::default()), |unnamed| Err(without_method(unnamed)));
+            return match sources.first() {
+                Some(source) => Err(missing_method(source)),
+                None => Ok(Self::default()),
+            };
         };
         let Some(format) = formats::by_method(&method) else {
             bail!(
@@ -74,8 +61,8 @@ impl Declared {
         };
         // A file for another method is left over from the model that this one was made from.
         sources.retain(|source| {
-            let own = source.raw("quant_method").and_then(Value::as_str);
-            own.is_none_or(|own| Self::canonical(own) == format.methods[0])
+            let method = source.raw("quant_method").and_then(Value::as_str);
+            method.is_none_or(|method| Self::canonical(method) == format.name())
         });
         let mut merged: Option<Config> = None;
         for source in sources {
@@ -96,27 +83,23 @@ impl Declared {
         formats::methods()
     }
 
-    /// The usual name of a method.
+    /// The canonical name of a method that may have aliases.
     pub fn canonical(method: &str) -> &str {
-        formats::by_method(method).map_or(method, |format| format.methods[0])
+        formats::by_method(method).map_or(method, |format| format.name())
     }
 
     pub fn method(&self) -> Option<&str> {
         self.0.raw("quant_method")?.as_str().map(Self::canonical)
     }
 
-    /// Whether it says that the KV cache is kept in FP8.
+    /// Whether it declares an FP8 KV cache.
     pub fn has_fp8_cache(&self) -> bool {
-        self.0
-            .raw("kv_cache_scheme")
-            .is_some_and(|scheme| scheme["type"] == "float" && scheme["num_bits"] == 8)
-            || self
-                .0
-                .raw("kv_cache_quant_algo")
-                .is_some_and(|algorithm| algorithm == "FP8")
+        let scheme = self.0.raw("kv_cache_scheme").unwrap_or(&Value::Null);
+        let algorithm = self.0.raw("kv_cache_quant_algo").unwrap_or(&Value::Null);
+        (scheme["type"] == "float" && scheme["num_bits"] == 8) || algorithm == "FP8"
     }
 
-    /// torchao's name for how it was quantized.
+    /// The name of torchao's config class.
     pub fn recipe(&self) -> Option<&str> {
         self.0.raw("quant_type")?["default"]["_type"].as_str()
     }
@@ -127,7 +110,7 @@ impl Declared {
             list.as_array()
                 .map_or(std::slice::from_ref(list), Vec::as_slice)
         });
-        // With no tensors to go by, a tower has its older name, and the list may have the newer
+        // A plan without weights uses a vision tower's older name, and the list may have the newer
         // one.
         let newer = module
             .starts_with("visual.")
@@ -148,12 +131,10 @@ impl Declared {
         inputs: usize,
         role: Role,
     ) -> Result<Option<(&'static str, WeightSpec)>> {
-        let Some(format) = formats::declared_format(&self.0)
-            .filter(|_| !matches!(role, Role::Vocabulary | Role::Exact))
-        else {
+        let Some(format) = formats::declared_format(&self.0) else {
             return Ok(None);
         };
-        if self.ignores(module) {
+        if matches!(role, Role::Vocabulary | Role::Exact) || self.ignores(module) {
             return Ok(None);
         }
         let scheme = (format.declared)(&self.0, module)?;
@@ -169,95 +150,105 @@ impl Declared {
             input_scaled: scheme.input_scaled,
             ..spec
         };
-        Ok((!matches!(scheme.form, Form::Dense(_))).then_some((format.methods[0], spec)))
+        Ok((!matches!(scheme.form, Form::Dense(_))).then_some((format.name(), spec)))
     }
+}
+
+/// Every quantization config in the folder, in order of precedence.
+fn find_sources(folder: &Folder, model_config: &Config) -> Result<Vec<Config>> {
+    let mut sources = Vec::from_iter(in_model_config(model_config)?);
+    for (file, method) in CONFIG_FILES {
+        if let Some(config) = folder.config(file)? {
+            sources.push(normalize(config, Some(method))?);
+        }
+    }
+    // AutoRound saves a copy, which matters if another tool has dropped it from config.json.
+    if sources.is_empty()
+        && let Some(config) = folder.config("quantization_config.json")?
+        && config.mentions("quant_method")
+    {
+        sources.push(normalize(config, None)?);
+    }
+    Ok(sources)
 }
 
 fn in_model_config(config: &Config) -> Result<Option<Config>> {
-    let text = config.section("text_config")?.unwrap_or_default();
-    let places = [
+    let text_config = config.section("text_config")?.unwrap_or_default();
+    let locations = [
         (config, "quantization_config", None),
-        (&text, "quantization_config", None),
+        (&text_config, "quantization_config", None),
         (config, "compression_config", Some("compressed-tensors")),
     ];
-    for (holder, key, method) in places {
-        if let Some(own) = holder
-            .section(key)?
-            .filter(|own| own.entries().values().any(settings::is_set))
+    for (parent, key, implied_method) in locations {
+        if let Some(section) = parent.section(key)?
+            && section.entries().values().any(settings::is_set)
         {
-            return in_usual_spelling(own, method).map(Some);
+            return normalize(section, implied_method).map(Some);
         }
     }
-    // MLX keeps its settings here, and only sometimes copies them to the usual place.
-    match config
-        .raw("quantization")
-        .filter(|own| own.get("bits").is_some())
-    {
-        Some(_) => Ok(config.section("quantization")?),
-        None => Ok(None),
+    // MLX keeps its settings here, and only sometimes copies them to `quantization_config`.
+    match config.raw("quantization") {
+        Some(mlx) if mlx.get("bits").is_some() => config.section("quantization"),
+        _ => Ok(None),
     }
 }
 
-/// Undoes older and other ways to write the same settings. `method` is the one that their place
+/// Rewrites legacy and library-specific spellings. `method` is the one that the config's location
 /// implies.
-fn in_usual_spelling(mut own: Config, method: Option<&str>) -> Result<Config> {
+fn normalize(mut config: Config, method: Option<&str>) -> Result<Config> {
     // ModelOpt and the first compressed-tensors nest theirs.
     for key in ["quantization", "quantization_config"] {
-        if let Some(inner) = own.section(key)? {
-            own.set(key, Value::Null);
-            own.overlay(&inner);
+        if let Some(inner) = config.section(key)? {
+            config.set(key, Value::Null);
+            config.overlay(&inner);
         }
     }
-    let method = match own.get::<String>("quant_method")?.as_deref() {
+    let method = match config.get::<String>("quant_method")?.as_deref() {
         Some("intel/auto-round") => Some("auto-round"),
         Some("sparseml") => Some("compressed-tensors"),
         Some(_) => None,
-        None if own.mentions("load_in_4bit") || own.mentions("load_in_8bit") => {
+        None if config.mentions("load_in_4bit") || config.mentions("load_in_8bit") => {
             Some("bitsandbytes")
         }
-        None if own.mentions("quant_algo") => Some("modelopt"),
+        None if config.mentions("quant_algo") => Some("modelopt"),
         None => method,
     };
     if let Some(method) = method {
-        own.set("quant_method", json!(method));
+        config.set("quant_method", json!(method));
     }
     let is_modelopt =
-        formats::declared_format(&own).is_some_and(|format| format.methods[0] == "modelopt");
-    if let Some(name) = own
-        .raw("kv_cache_scheme")
-        .filter(|scheme| is_modelopt && scheme.is_string())
-        .cloned()
-    {
-        own.set("kv_cache_scheme", Value::Null);
-        own.set("kv_cache_quant_algo", name);
+        formats::declared_format(&config).is_some_and(|format| format.name() == "modelopt");
+    if is_modelopt && let Some(name @ Value::String(_)) = config.raw("kv_cache_scheme").cloned() {
+        config.set("kv_cache_scheme", Value::Null);
+        config.set("kv_cache_quant_algo", name);
     }
-    Ok(own)
+    Ok(config)
 }
 
-/// Holds one file's settings against their method's, apart from those that an `earlier` file
-/// replaces.
+/// Checks one file's settings against the format's table, except those that `earlier` overrides.
 fn check(source: &Config, format: &Format, earlier: Option<&Config>) -> Result<()> {
     for key in IGNORE_KEYS {
         source.one_or_many::<String>(key)?;
     }
     let earlier = earlier.into_iter().flat_map(Config::entries);
-    let replaced = earlier
+    let overridden = earlier
         .filter(|(_, value)| settings::is_set(value))
         .map(|(key, _)| key.as_str());
     let mut rest = source.clone();
-    for key in IGNORE_KEYS.into_iter().chain(COMMON_KEYS).chain(replaced) {
+    for key in IGNORE_KEYS.into_iter().chain(COMMON_KEYS).chain(overridden) {
         rest.set(key, Value::Null);
     }
     settings::check(&rest, format.settings).map_err(|cause| {
         error!(
             "unknown-format",
-            "this {} checkpoint cannot run: {cause}. {FIX}", format.methods[0]
+            "this {} checkpoint cannot run: {cause}. {FIX}",
+            format.name()
         )
     })
 }
 
-fn without_method(own: &Config) -> Error {
-    let cause = own.invalid(
+fn missing_method(config: &Config) -> Error {
+    let cause = config.invalid(
         "quant_method",
         "given; MLX's quantization, which has none, is not supported",
     );

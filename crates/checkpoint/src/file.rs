@@ -1,3 +1,5 @@
+//! Reads ranges of a weight file, on disk or on the Hub.
+
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
@@ -6,7 +8,7 @@ use ops::{Result, bail, error};
 
 use crate::hub::Repo;
 
-/// A weight file. One that is still on the Hub answers by range requests until it is fetched.
+/// A weight file. One that is still on the Hub is read by range requests until it is fetched.
 pub struct File {
     pub name: String,
     pub len: u64,
@@ -47,15 +49,16 @@ impl File {
     }
 
     pub fn fetch(&self) -> Result<()> {
-        if let (None, Some(repo)) = (self.local.get(), &self.remote) {
+        if let Some(repo) = &self.remote
+            && self.local.get().is_none()
+        {
             let (file, _) = open(&repo.download(&self.name)?)?;
             self.local.get_or_init(|| file);
         }
         Ok(())
     }
 
-    /// Changes whenever the file's content can have. The change time does even if its modification
-    /// time is put back.
+    /// Changes whenever the file's content may have. ctime catches a write that restores mtime.
     pub fn identity(&self) -> Option<String> {
         let file = self.local.get()?.metadata().ok()?;
         let times = [
@@ -88,15 +91,16 @@ impl File {
 
     pub fn read(&self, offset: u64, len: usize) -> Result<Vec<u8>> {
         self.expect_len(offset.saturating_add(len as u64))?;
-        if let (None, Some(repo)) = (self.local.get(), &self.remote) {
+        if let Some(repo) = &self.remote
+            && self.local.get().is_none()
+        {
             return repo.read_range(&self.name, offset, len);
         }
         let mut bytes = vec![0; len];
-        let read = self
-            .local
-            .get()
-            .map_or(Ok(()), |file| file.read_exact_at(&mut bytes, offset));
-        read.map_err(|cause| error!("unreadable-file", "cannot read {}: {cause}", self.name))?;
+        if let Some(file) = self.local.get() {
+            file.read_exact_at(&mut bytes, offset)
+                .map_err(|cause| error!("unreadable-file", "cannot read {}: {cause}", self.name))?;
+        }
         Ok(bytes)
     }
 }

@@ -1,3 +1,5 @@
+//! Resolves a model's name to its files: a local folder, a GGUF file or a Hub repository.
+
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -6,21 +8,20 @@ use ops::{Bytes, Result, bail, error};
 
 use crate::file::File;
 use crate::gguf::{self, Gguf};
-use crate::hub::{self, Found, HubSettings};
+use crate::hub::{self, HubSettings, Resolved};
 use crate::{Config, containers, decode_text, redact};
 
-/// The most that a config, tokenizer or template may hold. The largest tokenizers have about 35 MB.
+/// The limit for a config, tokenizer or template. The largest tokenizers have about 35 MB.
 const MAX_TEXT_BYTES: u64 = 256 << 20;
 
-/// A model's files: a folder here, or a Hub repository that fills its cache folder as files are
-/// asked for.
+/// A model's files. Those of a Hub repository are downloaded to its cache folder on demand.
 pub struct Folder {
     /// As the user gave it.
     pub name: String,
     root: PathBuf,
     names: BTreeSet<String>,
-    hub: Option<Found>,
-    /// It stands in for all of the folder's other files.
+    hub: Option<Resolved>,
+    /// If present, it replaces all of the folder's other files.
     pub(crate) gguf: Option<Gguf>,
 }
 
@@ -39,11 +40,11 @@ pub(crate) fn is_in_part_folder(path: &str) -> bool {
 }
 
 impl Folder {
-    /// Also takes a GGUF file, and a folder or repository with a colon and the end of such a file's
-    /// name.
+    /// `name` may also be a GGUF file, or `FOLDER:TAG` or `REPOSITORY:TAG` with a tag such as
+    /// `Q4_K_M`.
     pub fn open(name: &str, hub: &HubSettings) -> Result<Self> {
         let path = Path::new(name);
-        // Such as one of Ollama's blobs.
+        // A GGUF file without the extension, such as one of Ollama's blobs.
         if !name.ends_with(".gguf")
             && let Ok(file) = File::local(name, path)
             && file.read(0, 4).is_ok_and(|magic| magic == b"GGUF")
@@ -57,50 +58,54 @@ impl Folder {
                 gguf,
             });
         }
-        let (mut folder, tag) = match (path.parent().zip(path.file_name()), name.rsplit_once(':')) {
-            (Some((parent, file)), _) if name.ends_with(".gguf") && path.is_file() => (
-                Self::local(name, Path::new(".").join(parent))?,
-                file.to_str(),
-            ),
-            (_, Some((place, tag)))
-                if !path.exists() && (hub::is_repo_name(place) || Path::new(place).is_dir()) =>
-            {
-                (Self::find(place, Some(tag), hub)?, Some(tag))
+        let (mut folder, tag) = Self::find_with_tag(name, hub)?;
+        let has_only_gguf = folder.names().any(|name| name.ends_with(".gguf"))
+            && !folder.names().any(containers::is_weights);
+        if tag.is_some() || has_only_gguf {
+            let mut shards = Vec::new();
+            for shard in gguf::choose(&folder.name, &folder.with_subfolders(), tag)? {
+                shards.push(Arc::new(folder.file(&shard)?));
             }
-            _ => (Self::find(name, None, hub)?, None),
-        };
-        if tag.is_some()
-            || folder.names().any(|name| name.ends_with(".gguf"))
-                && !folder.names().any(containers::is_weights)
-        {
-            let parts = gguf::choose(&folder.name, &folder.with_subfolders(), tag)?;
-            let parts = parts
-                .iter()
-                .map(|part| folder.file(part).map(Arc::new))
-                .collect::<Result<_>>()?;
-            folder.gguf = Some(Gguf::open(parts)?);
+            folder.gguf = Some(Gguf::open(shards)?);
             folder.names = BTreeSet::new();
         }
         Ok(folder)
     }
 
-    /// Repositories keep a large model's parts in a folder of their own.
+    /// Also returns what selects a GGUF file in the folder: a tag, or the file's name.
+    fn find_with_tag<'a>(name: &'a str, hub: &HubSettings) -> Result<(Self, Option<&'a str>)> {
+        let path = Path::new(name);
+        if name.ends_with(".gguf")
+            && path.is_file()
+            && let Some(parent) = path.parent()
+            && let Some(file) = path.file_name()
+        {
+            return Ok((
+                Self::local(name, Path::new(".").join(parent))?,
+                file.to_str(),
+            ));
+        }
+        if let Some((model, tag)) = name.rsplit_once(':')
+            && !path.exists()
+            && (hub::is_repo_name(model) || Path::new(model).is_dir())
+        {
+            return Ok((Self::find(model, Some(tag), hub)?, Some(tag)));
+        }
+        Ok((Self::find(name, None, hub)?, None))
+    }
+
+    /// Its files' names, with those one level down, where repositories keep large GGUF shards.
     fn with_subfolders(&self) -> BTreeSet<String> {
-        let within = |folder: &String| {
-            let entries = self
-                .root
-                .join(folder)
-                .read_dir()
-                .into_iter()
-                .flatten()
-                .flatten();
-            Vec::from_iter(entries.map(|entry| format!("{folder}/{}", entry.file_name().display())))
-        };
-        self.names
-            .iter()
-            .flat_map(within)
-            .chain(self.names.iter().cloned())
-            .collect()
+        let mut names = self.names.clone();
+        for folder in &self.names {
+            let Ok(entries) = self.root.join(folder).read_dir() else {
+                continue;
+            };
+            for entry in entries.flatten() {
+                names.insert(format!("{folder}/{}", entry.file_name().display()));
+            }
+        }
+        names
     }
 
     /// Its files' names, with those of its subfolders' files that are part of the model.
@@ -139,12 +144,14 @@ impl Folder {
                  HuggingFaceTB/SmolLM2-135M-Instruct"
             );
         }
-        let found = hub::find(hub::Kind::Model, name, hub, |cached| cached.has_model(tag))?;
+        let found = hub::find(hub::RepoType::Model, name, hub, |cached| {
+            cached.has_model(tag)
+        })?;
         let (root, names) = match &found {
-            Found::Online(repo) => (repo.folder(), repo.files.clone()),
-            Found::Cached(cached) => {
-                if let Some(doubt) = cached.doubt(name) {
-                    tracing::warn!("{doubt}");
+            Resolved::Online(repo) => (repo.folder(), repo.files.clone()),
+            Resolved::Cached(cached) => {
+                if let Some(warning) = cached.completeness_warning(name) {
+                    tracing::warn!("{warning}");
                 }
                 (cached.snapshot.path(), cached.names())
             }
@@ -177,26 +184,27 @@ impl Folder {
     /// Call this once all that is needed has been fetched, so that a failed update leaves the older
     /// copy in use offline.
     pub fn remember_revision(&self) {
-        let Some(Found::Online(repo)) = &self.hub else {
+        let Some(Resolved::Online(repo)) = &self.hub else {
             return;
         };
-        // The copy must serve every command, since it takes the place of one that may have.
-        match if self.is_gguf() {
-            Ok(())
-        } else {
-            repo.fetch_settings()
-        } {
-            Ok(()) => repo.remember_revision(),
-            Err(error) => {
-                tracing::warn!("the cached copy of {} is not complete: {error}", self.name)
-            }
+        // This snapshot replaces the older one for every command, so it needs all config files.
+        if !self.is_gguf()
+            && let Err(error) = repo.fetch_config_files()
+        {
+            tracing::warn!("the cached copy of {} is not complete: {error}", self.name);
+            return;
         }
+        repo.remember_revision();
     }
 
     pub fn has(&self, name: &str) -> bool {
-        self.gguf.as_ref().is_some_and(|gguf| gguf.has(name))
+        let is_known = match (&self.gguf, &self.hub) {
+            (Some(gguf), _) => gguf.has(name),
+            (None, Some(Resolved::Cached(cached))) => cached.unfetched.contains(name),
+            (None, _) => false,
+        };
+        is_known
             || self.names.contains(name)
-            || matches!(&self.hub, Some(Found::Cached(cached)) if !self.is_gguf() && cached.unfetched.contains(name))
             || (name.contains('/') && hub::is_relative(name) && self.root.join(name).exists())
     }
 
@@ -207,17 +215,21 @@ impl Folder {
     pub(crate) fn file(&self, name: &str) -> Result<File> {
         let path = self.root.join(name);
         match &self.hub {
-            Some(Found::Online(repo)) if !path.exists() => {
-                Ok(File::remote(name, repo.describe(name)?.len, repo.clone()))
+            Some(Resolved::Online(repo)) if !path.exists() => Ok(File::remote(
+                name,
+                repo.file_metadata(name)?.len,
+                repo.clone(),
+            )),
+            Some(Resolved::Cached(cached)) if !path.exists() => {
+                Err(cached.missing_file(&self.name, name))
             }
-            Some(Found::Cached(cached)) if !path.exists() => Err(cached.lacks(&self.name, name)),
             _ => File::local(name, &path),
         }
     }
 
     pub fn text(&self, name: &str) -> Result<Option<String>> {
         if !self.has(name) {
-            if let Some(Found::Online(repo)) = &self.hub
+            if let Some(Resolved::Online(repo)) = &self.hub
                 && !repo.files.contains(name)
             {
                 repo.mark_absent(name);
@@ -241,9 +253,10 @@ impl Folder {
     }
 
     pub fn config(&self, name: &str) -> Result<Option<Config>> {
-        self.text(name)?
-            .map(|text| Config::parse(name, &text))
-            .transpose()
+        match self.text(name)? {
+            Some(text) => Config::parse(name, &text).map(Some),
+            None => Ok(None),
+        }
     }
 
     /// `config.json`, or why this folder is not a model.

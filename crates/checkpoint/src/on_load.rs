@@ -1,4 +1,4 @@
-//! Quantizing, or changing the float type of, dense weights as they are read.
+//! Online quantization: quantizes or casts dense weights as they are loaded.
 
 use std::sync::Arc;
 
@@ -9,14 +9,14 @@ use crate::formats::NF4;
 /// Adding this to a small float leaves the nearest integer in the low bits.
 const ROUNDER: f32 = 12_582_912.0;
 
-const GROUP: usize = 64;
-/// Fitted by Lloyd's algorithm, together with the search in `to_int4`, to bell-shaped weights with
-/// slightly heavy tails. A group's scale takes the sign of its largest weight, so only one end
-/// needs to reach far. They are even, so that they fit the seven bits that AVX2 multiplies fastest.
+const GROUP_SIZE: usize = 64;
+/// Fitted to bell-shaped weights with slightly heavy tails, by Lloyd's algorithm together with the
+/// search in `to_int4`. A group's scale takes the sign of its largest weight, so only the positive
+/// end must reach far. The levels are even, to fit the seven bits that AVX2 multiplies fastest.
 const INT4_LEVELS: [i8; 16] = [
     -108, -82, -62, -46, -34, -22, -10, 0, 10, 20, 30, 42, 56, 72, 94, 126,
 ];
-/// Where the search tries to put a group's largest weight.
+/// The levels to which the search tries to map a group's largest weight.
 const INT4_PEAKS: [f32; 3] = [114.0, 126.0, 138.0];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,7 +47,7 @@ impl Quantization {
             .map(|(_, method)| method)
     }
 
-    /// What a matrix gets, or nothing if it stays as it is.
+    /// The method for a matrix with this role, or `None` if it stays dense.
     fn for_role(self, role: Role) -> Option<Self> {
         match (self, role) {
             (_, Role::Exact) | (Self::Fp8 | Self::Nf4, Role::Vocabulary) => None,
@@ -82,64 +82,57 @@ impl Source for OnLoad<'_> {
             stored.spec.precise = precise && stored.format.starts_with("bitsandbytes");
             return Ok(stored);
         };
-        let by_row = |form| WeightSpec::quantized(outputs, inputs, form, inputs, Float::F32);
-        let by_group = |scale| WeightSpec::quantized(outputs, inputs, Form::Codebook, GROUP, scale);
-        let from = Dense {
+        let per_channel = |form| WeightSpec::quantized(outputs, inputs, form, inputs, Float::F32);
+        let per_group =
+            |scale| WeightSpec::quantized(outputs, inputs, Form::Codebook, GROUP_SIZE, scale);
+        let mut converter = Converter {
             module: module.into(),
             stored,
             levels: [0.0; 16],
         };
-        Ok(
-            match (
-                self.quantization.and_then(|method| method.for_role(role)),
-                self.float,
-            ) {
-                (Some(Quantization::Int8), _) => {
-                    from.convert("int8 on load", by_row(Form::symmetric(8)), to_int8)
-                }
-                (Some(Quantization::Fp8), _) => {
-                    from.convert("fp8 on load", by_row(Form::Fp8), to_fp8)
-                }
-                (Some(Quantization::Int4), _) => {
-                    let levels = INT4_LEVELS.map(|level| f32::from(level) / 126.0);
-                    Dense { levels, ..from }.convert("int4 on load", by_group(Float::F16), to_int4)
-                }
-                (Some(Quantization::Nf4), _) => Dense {
-                    levels: NF4,
-                    ..from
-                }
-                .convert(
-                    "nf4 on load",
-                    WeightSpec {
-                        precise,
-                        ..by_group(Float::F32)
-                    },
-                    to_nf4,
-                ),
-                (None, Some(float)) if float != stored_float => {
-                    let append = move |row: &[f32], _, weight: &mut Weight| {
-                        weight.codes.extend(float.encode_all(row))
-                    };
-                    from.convert(
-                        float.name(),
-                        WeightSpec::dense(outputs, inputs, float),
-                        append,
-                    )
-                }
-                (None, _) => from.stored,
-            },
-        )
+        let method = self.quantization.and_then(|method| method.for_role(role));
+        Ok(match (method, self.float) {
+            (Some(Quantization::Int8), _) => {
+                converter.convert("int8 on load", per_channel(Form::symmetric(8)), to_int8)
+            }
+            (Some(Quantization::Fp8), _) => {
+                converter.convert("fp8 on load", per_channel(Form::Fp8), to_fp8)
+            }
+            (Some(Quantization::Int4), _) => {
+                converter.levels = INT4_LEVELS.map(|level| f32::from(level) / 126.0);
+                converter.convert("int4 on load", per_group(Float::F16), to_int4)
+            }
+            (Some(Quantization::Nf4), _) => {
+                converter.levels = NF4;
+                let spec = WeightSpec {
+                    precise,
+                    ..per_group(Float::F32)
+                };
+                converter.convert("nf4 on load", spec, to_nf4)
+            }
+            (None, Some(float)) if float != stored_float => {
+                let append = move |row: &[f32], _, weight: &mut Weight| {
+                    weight.codes.extend(float.encode_all(row))
+                };
+                converter.convert(
+                    float.name(),
+                    WeightSpec::dense(outputs, inputs, float),
+                    append,
+                )
+            }
+            (None, _) => converter.stored,
+        })
     }
 }
 
-struct Dense {
+struct Converter {
     module: String,
     stored: Stored,
-    /// Of the codebook that it is converted to, if any.
+    /// The target's codebook, if it has one.
     levels: [f32; 16],
 }
 
-impl Dense {
+impl Converter {
     /// `append` adds one row to the weight, given its values and their largest magnitude.
     fn convert(
         self,
@@ -162,16 +155,16 @@ impl Dense {
             };
             for row in 0..spec.outputs {
                 dense.dequantize_row(row, &mut values);
-                let largest = largest_magnitude(&values);
-                if !largest.is_finite() {
+                let absmax = abs_max(&values);
+                if !absmax.is_finite() {
                     bail!(
                         "not-finite",
-                        "{}.weight holds {largest}, so the model's answers would be noise; \
+                        "{}.weight holds {absmax}, so the model's answers would be noise; \
                          download it again",
                         self.module
                     );
                 }
-                append(&values, largest, &mut weight);
+                append(&values, absmax, &mut weight);
             }
             Ok(weight)
         })
@@ -179,7 +172,7 @@ impl Dense {
 }
 
 /// NaN if any value is: magnitudes order as their bits do, with NaN above all.
-fn largest_magnitude(values: &[f32]) -> f32 {
+fn abs_max(values: &[f32]) -> f32 {
     f32::from_bits(
         values
             .iter()
@@ -188,8 +181,8 @@ fn largest_magnitude(values: &[f32]) -> f32 {
     )
 }
 
-fn to_int8(row: &[f32], largest: f32, weight: &mut Weight) {
-    let scale = largest.max(1e-30) / 127.0;
+fn to_int8(row: &[f32], absmax: f32, weight: &mut Weight) {
+    let scale = absmax.max(1e-30) / 127.0;
     let factor = 1.0 / scale;
     weight.codes.extend(
         row.iter()
@@ -198,8 +191,8 @@ fn to_int8(row: &[f32], largest: f32, weight: &mut Weight) {
     weight.scales.push(scale);
 }
 
-fn to_fp8(row: &[f32], largest: f32, weight: &mut Weight) {
-    let scale = largest.max(1e-30) / 448.0;
+fn to_fp8(row: &[f32], absmax: f32, weight: &mut Weight) {
+    let scale = absmax.max(1e-30) / 448.0;
     weight.codes.extend(
         row.iter()
             .map(|value| Float::E4m3.encode(value / scale) as u8),
@@ -208,78 +201,80 @@ fn to_fp8(row: &[f32], largest: f32, weight: &mut Weight) {
 }
 
 /// As bitsandbytes does it: each group's largest magnitude is its scale.
-fn to_nf4(row: &[f32], _largest: f32, weight: &mut Weight) {
-    for group in row.chunks(GROUP) {
-        let scale = largest_magnitude(group).max(1e-30);
-        let passed = |value: f32| {
+fn to_nf4(row: &[f32], _absmax: f32, weight: &mut Weight) {
+    for group in row.chunks(GROUP_SIZE) {
+        let scale = abs_max(group).max(1e-30);
+        // Counting the midpoints below a value has no branches, so it vectorizes.
+        let nearest_code = |value: f32| {
             (1..16)
                 .map(|code| u8::from(2.0 * value > NF4[code - 1] + NF4[code]))
                 .sum::<u8>()
         };
         weight
             .codes
-            .extend(group.iter().map(|value| passed(value / scale)));
+            .extend(group.iter().map(|value| nearest_code(value / scale)));
         weight.scales.push(scale);
     }
 }
 
-/// The nearest code to each number from -256 to 256, which is looked up by its floor, and that
-/// code's level.
-const NEAREST: ([u8; 512], [f32; 512]) = {
+/// The nearest int4 code and its level for each value from -256 to 256, indexed by the value's
+/// floor plus 256.
+struct NearestTable {
+    codes: [u8; 512],
+    levels: [f32; 512],
+}
+
+const NEAREST: NearestTable = {
     let mut codes = [0; 512];
     let mut levels = [0.0; 512];
-    let mut at = 0;
+    let mut index = 0;
     let mut code = 0;
-    while at < 512 {
-        if code < 15
-            && 2 * (at as i32 - 256) + 1 > INT4_LEVELS[code] as i32 + INT4_LEVELS[code + 1] as i32
-        {
+    while index < 512 {
+        let doubled_value = 2 * (index as i32 - 256) + 1;
+        if code < 15 && doubled_value > INT4_LEVELS[code] as i32 + INT4_LEVELS[code + 1] as i32 {
             code += 1;
         }
-        codes[at] = code as u8;
-        levels[at] = INT4_LEVELS[code] as f32;
-        at = at + 1;
+        codes[index] = code as u8;
+        levels[index] = INT4_LEVELS[code] as f32;
+        index += 1;
     }
-    (codes, levels)
+    NearestTable { codes, levels }
 };
 
-/// Rounds each group in a few ways, gives each its least-squares scale, and keeps the one with the
-/// least error.
-fn to_int4(row: &[f32], _largest: f32, weight: &mut Weight) {
-    for group in row.chunks(GROUP) {
-        let mut values = [0.0; GROUP];
+/// Tries each of `INT4_PEAKS` on a group, fits a least-squares scale to each, and keeps the one
+/// with the least error.
+fn to_int4(row: &[f32], _absmax: f32, weight: &mut Weight) {
+    for group in row.chunks(GROUP_SIZE) {
+        let mut values = [0.0; GROUP_SIZE];
         values[..group.len()].copy_from_slice(group);
-        let largest = largest_magnitude(&values).max(1e-30);
-        let signed = if values
+        let absmax = abs_max(&values).max(1e-30);
+        // A fold vectorizes, where `contains` would stop early.
+        let is_positive = values
             .iter()
-            .fold(false, |found, &value| found | (value == largest))
-        {
-            largest
-        } else {
-            -largest
-        };
-        let places = |peak: f32| {
+            .fold(false, |found, &value| found | (value == absmax));
+        let signed_absmax = if is_positive { absmax } else { -absmax };
+        let table_indices = |peak: f32| {
             values.map(|value| {
-                ((value * (peak / signed) - 0.5) + (ROUNDER + 256.0)).to_bits() as u16 % 512
+                ((value * (peak / signed_absmax) - 0.5) + (ROUNDER + 256.0)).to_bits() as u16 % 512
             })
         };
         let mut best_gain = 0.0;
         let mut best_scale = 0.0;
         let mut best_peak = INT4_PEAKS[0];
         for peak in INT4_PEAKS {
-            let levels = places(peak).map(|place| NEAREST.1[usize::from(place % 512)]);
-            let along = dot(&levels, &values);
-            let length = dot(&levels, &levels);
-            if along * along / length > best_gain {
-                best_gain = along * along / length;
-                best_scale = along / length;
+            let levels = table_indices(peak).map(|index| NEAREST.levels[usize::from(index % 512)]);
+            let correlation = dot(&levels, &values);
+            let squared_norm = dot(&levels, &levels);
+            if correlation * correlation / squared_norm > best_gain {
+                best_gain = correlation * correlation / squared_norm;
+                best_scale = correlation / squared_norm;
                 best_peak = peak;
             }
         }
         weight.codes.extend(
-            places(best_peak)[..group.len()]
+            table_indices(best_peak)[..group.len()]
                 .iter()
-                .map(|&place| NEAREST.0[usize::from(place % 512)]),
+                .map(|&index| NEAREST.codes[usize::from(index % 512)]),
         );
         weight
             .scales
@@ -287,7 +282,7 @@ fn to_int4(row: &[f32], _largest: f32, weight: &mut Weight) {
     }
 }
 
-fn dot(a: &[f32; GROUP], b: &[f32; GROUP]) -> f32 {
+fn dot(a: &[f32; GROUP_SIZE], b: &[f32; GROUP_SIZE]) -> f32 {
     let mut sums = [0.0; 8];
     for (a, b) in a.as_chunks::<8>().0.iter().zip(b.as_chunks::<8>().0) {
         sums = std::array::from_fn(|lane| sums[lane] + a[lane] * b[lane]);
@@ -299,9 +294,9 @@ fn dot(a: &[f32; GROUP], b: &[f32; GROUP]) -> f32 {
 mod tests {
     use super::*;
 
-    struct Bell;
+    struct GaussianSource;
 
-    impl Source for Bell {
+    impl Source for GaussianSource {
         fn contains(&self, _: &str) -> bool {
             false
         }
@@ -317,9 +312,9 @@ mod tests {
                 WeightSpec::dense(outputs, inputs, Float::F32),
                 move |rows, spec| {
                     let mut random = fastrand::Rng::with_seed(1);
-                    let bell = |at| {
-                        (0..12).map(|_| random.f32() - 0.5).sum::<f32>() * f32::from(at >= inputs)
-                            / 50.0
+                    let bell = |index| {
+                        let value = (0..12).map(|_| random.f32() - 0.5).sum::<f32>() / 50.0;
+                        if index < inputs { 0.0 } else { value }
                     };
                     let values: Vec<f32> = (0..rows.len() * inputs).map(bell).collect();
                     Ok(Weight::new(
@@ -335,7 +330,7 @@ mod tests {
     fn relative_error(method: Quantization, role: Role) -> f32 {
         let read = |quantization| {
             OnLoad {
-                source: &Bell,
+                source: &GaussianSource,
                 quantization,
                 float: None,
             }

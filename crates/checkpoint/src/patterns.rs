@@ -1,4 +1,4 @@
-//! How configs name modules: by path, by wildcard or by regular expression.
+//! Matches module names against a config's patterns: paths, wildcards and regular expressions.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -6,12 +6,11 @@ use std::collections::HashMap;
 use regex_lite::Regex;
 
 thread_local! {
-    /// A model with experts holds each pattern against many thousands of modules.
+    /// An MoE model matches each pattern against many thousands of modules.
     static COMPILED: RefCell<HashMap<String, Option<Regex>>> = RefCell::default();
 }
 
-/// As Python's `re.match`. Gives nothing for an expression that cannot be compiled, such as one
-/// with a lookahead.
+/// As Python's `re.match`. Returns `None` if the expression does not compile, as with a lookahead.
 pub fn regex_matches(expression: &str, module: &str) -> Option<bool> {
     COMPILED.with_borrow_mut(|compiled| {
         let compile = || Regex::new(&format!("^(?:{})", expression.replace(r"\Z", r"\z"))).ok();
@@ -23,8 +22,8 @@ pub fn regex_matches(expression: &str, module: &str) -> Option<bool> {
     })
 }
 
-/// A module's path without the wrappers that differ between libraries, and that a plan without
-/// weights cannot know.
+/// A module's path without the prefixes that differ between libraries. A plan without weights
+/// cannot know them.
 pub fn short_name(mut module: &str) -> &str {
     while let Some(rest) = module
         .strip_prefix("model.")
@@ -45,11 +44,11 @@ pub fn matches_module(pattern: &str, module: &str) -> bool {
     if pattern.contains('*') {
         return matches_wildcards(pattern, module) || matches_wildcards(short, short_name(module));
     }
-    module.match_indices(short).any(|(at, _)| {
-        let before = &module[..at];
-        let after = &module[at + short.len()..];
-        // A pattern that starts at the top of the model must not name a tower's layer of the same
-        // number.
+    module.match_indices(short).any(|(start, _)| {
+        let before = &module[..start];
+        let after = &module[start + short.len()..];
+        // A pattern that starts at the model's root must not match a vision tower's layer of the
+        // same number.
         let starts = if short == pattern {
             before.is_empty() || before.ends_with('.')
         } else {

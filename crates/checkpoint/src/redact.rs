@@ -2,8 +2,7 @@
 
 /// Replaces the user, password and query of each URL in `text` with `***`.
 ///
-/// It parses no URL, since those that reach an error are often malformed, and would rather hide too
-/// much.
+/// It uses no URL parser, since the URLs in errors are often malformed. In doubt it hides too much.
 pub fn redact(text: &str) -> String {
     text.split_inclusive(char::is_whitespace)
         .map(redact_word)
@@ -11,7 +10,7 @@ pub fn redact(text: &str) -> String {
 }
 
 fn redact_word(word: &str) -> String {
-    let (scheme, rest) = word.split_at(word.find("://").map_or(0, |at| at + 3));
+    let (scheme, rest) = word.split_at(word.find("://").map_or(0, |index| index + 3));
     let is_url = !scheme.is_empty();
     let mut shown = String::from(scheme);
     let rest = match rest.rsplit_once('@') {
@@ -24,8 +23,8 @@ fn redact_word(word: &str) -> String {
     };
     match rest.split_once('?') {
         Some((path, query)) if is_url => {
-            let value = query.trim_end_matches(|letter: char| {
-                letter.is_whitespace() || "\"'`),;:".contains(letter)
+            let value = query.trim_end_matches(|character: char| {
+                character.is_whitespace() || "\"'`),;:".contains(character)
             });
             shown + path + "?***" + &query[value.len()..]
         }

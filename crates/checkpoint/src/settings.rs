@@ -1,20 +1,20 @@
-//! Holds a config against a table of the settings that are understood. Any other setting may change
-//! the answer.
+//! Checks a config against a table of known settings. An unknown setting is refused, since it may
+//! change the outputs.
 
 use ops::{Error, Result};
 use serde_json::Value;
 
 use crate::Config;
 
-/// One row of a table. Keys and values are lists of words, with spaces between them.
+/// One row of a table. Lists of keys and of values are separated by whitespace.
 pub enum Setting {
-    /// Keys that are read, or that change no answer, whatever their values.
+    /// Keys that may have any value: they are read elsewhere, or have no effect.
     Any(&'static str),
     /// Keys, and the values that they may have, in any case.
     OneOf(&'static str, &'static str),
     /// Keys that are known to change the answer, and what they do.
     Unsupported(&'static str, &'static str),
-    /// Keys that hold settings of their own.
+    /// Keys whose values are objects, and the table for those.
     Section(&'static str, &'static [Setting]),
     /// Keys that hold a section for each module or group of modules.
     Sections(&'static str, &'static [Setting]),
@@ -54,13 +54,11 @@ pub fn check(config: &Config, table: &'static [Setting]) -> Result<()> {
             }
             Some(Setting::Sections(_, inner)) => {
                 let sections = config.section(key)?.unwrap_or_default();
-                // A list in a section's place only names modules.
-                for (name, _) in sections
-                    .entries()
-                    .iter()
-                    .filter(|(_, section)| !section.is_array())
-                {
-                    check(&sections.section(name)?.unwrap_or_default(), inner)?;
+                // A list instead of an object only names modules.
+                for (name, section) in sections.entries() {
+                    if !section.is_array() {
+                        check(&sections.section(name)?.unwrap_or_default(), inner)?;
+                    }
                 }
             }
             Some(Setting::AllOf(_)) | None => {

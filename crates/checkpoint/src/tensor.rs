@@ -1,3 +1,5 @@
+//! A tensor in a weight file, whose elements are read on demand.
+
 use std::fmt;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
@@ -50,14 +52,22 @@ pub struct Tensor {
     pub dtype: Dtype,
     pub shape: Vec<usize>,
     pub file: Arc<File>,
-    /// What its container has added to every value, and [`Self::floats`] takes off again.
-    pub stored_excess: f32,
+    /// What the container has added to every value, as GGUF adds 1 to Gemma's norms.
+    /// [`Self::floats`] subtracts it.
+    pub stored_bias: f32,
     offset: u64,
-    /// The size and stride of each dimension, if the elements do not lie row after row.
-    scattered: Option<Vec<(usize, usize)>>,
-    /// Kept by the clone that reads it, when a few rows cannot be read alone, and freed with that
-    /// clone.
-    whole: OnceLock<Result<Vec<u8>>>,
+    /// Present if the tensor is not contiguous.
+    strided: Option<Vec<Dimension>>,
+    /// All elements in row-major order, for reads that cannot take a few rows alone. Each clone
+    /// fills and frees its own.
+    contiguous: OnceLock<Result<Vec<u8>>>,
+}
+
+#[derive(Clone, Copy)]
+struct Dimension {
+    size: usize,
+    /// In elements.
+    stride: usize,
 }
 
 impl Tensor {
@@ -73,33 +83,31 @@ impl Tensor {
             dtype,
             shape,
             file,
-            stored_excess: 0.0,
+            stored_bias: 0.0,
             offset,
-            scattered: None,
-            whole: OnceLock::new(),
+            strided: None,
+            contiguous: OnceLock::new(),
         }
     }
 
     pub fn with_strides(mut self, strides: Vec<usize>) -> Self {
-        let axes: Vec<_> = self
+        let dimensions: Vec<_> = self
             .shape
             .iter()
-            .copied()
             .zip(strides)
-            .filter(|&(size, _)| size != 1)
+            .map(|(&size, stride)| Dimension { size, stride })
+            .filter(|dimension| dimension.size != 1)
             .collect();
-        let packed = axes.iter().rev().try_fold(1, |step, &(size, stride)| {
-            (stride == step).then_some(step * size)
-        });
-        self.scattered = (packed.is_none() && self.len() > 0).then_some(axes);
+        let is_strided = self.len() > 0 && !is_row_major(&dimensions);
+        self.strided = is_strided.then_some(dimensions);
         self
     }
 
-    pub fn is_scattered(&self) -> bool {
-        self.scattered.is_some()
+    pub fn is_strided(&self) -> bool {
+        self.strided.is_some()
     }
 
-    /// The matrices of a stack whose elements lie row after row.
+    /// Splits a contiguous tensor along its first dimension.
     pub fn unstack(&self) -> Vec<Self> {
         let bytes = (self.len() / self.shape[0] * self.dtype.bytes()) as u64;
         let nth = |index| Self {
@@ -110,8 +118,8 @@ impl Tensor {
         (0..self.shape[0] as u64).map(nth).collect()
     }
 
-    /// Holds the tensor to a shape. Dimensions of one do not count, and a stack of matrices counts
-    /// as their rows.
+    /// Checks the shape, and then adopts it. Dimensions of 1 are ignored, and stacked matrices
+    /// match one matrix of all their rows.
     pub fn with_shape(mut self, shape: &[usize]) -> Result<Self> {
         let width = |shape: &[usize]| shape.iter().copied().rfind(|&size| size != 1);
         if self.len() != shape.iter().product::<usize>() || width(&self.shape) != width(shape) {
@@ -127,20 +135,19 @@ impl Tensor {
             .fold(1, |len, &size| len.saturating_mul(size))
     }
 
-    /// The bytes of a run of elements, counted row after row.
+    /// The bytes of a range of elements, in row-major order.
     pub fn read(&self, elements: Range<usize>) -> Result<Vec<u8>> {
         assert!(elements.end <= self.len());
         let bytes = elements.start * self.dtype.bytes()..elements.end * self.dtype.bytes();
-        match self.scattered {
-            Some(_) => Ok(self.whole()?[bytes].to_vec()),
+        match self.strided {
+            Some(_) => Ok(self.contiguous()?[bytes].to_vec()),
             None => self
                 .file
                 .read(self.offset + bytes.start as u64, bytes.len()),
         }
     }
 
-    /// Its first bytes as they are stored, which tell it from another's and are little to read in
-    /// any layout.
+    /// Its first stored bytes, as a fingerprint that is cheap to read in any layout.
     pub fn sample(&self) -> Result<Vec<u8>> {
         let len = self.len().min(SAMPLED_ELEMENTS) * self.dtype.bytes();
         self.file.read(
@@ -153,62 +160,55 @@ impl Tensor {
         self.read(rows.start * width..rows.end * width)
     }
 
-    fn whole(&self) -> Result<&[u8]> {
-        let width = self.dtype.bytes();
-        let read = || {
-            let Some(axes) = &self.scattered else {
-                return self.read(0..self.len());
-            };
-            let reach = 1 + axes
-                .iter()
-                .map(|(size, stride)| (size - 1) * stride)
-                .sum::<usize>();
-            let stored = self.file.read(self.offset, reach * width)?;
-            let mut bytes = Vec::with_capacity(self.len() * width);
-            let run = axes
-                .last()
-                .filter(|(_, stride)| *stride == 1)
-                .map_or(1, |(size, _)| *size);
-            for index in (0..self.len()).step_by(run) {
-                let step = |(rest, at): (usize, usize), (size, stride): &(usize, usize)| {
-                    (rest / size, at + rest % size * stride)
-                };
-                bytes.extend(
-                    &stored[axes.iter().rev().fold((index, 0), step).1 * width..][..run * width],
-                );
-            }
-            Ok(bytes)
+    fn contiguous(&self) -> Result<&[u8]> {
+        let read = || match &self.strided {
+            Some(dimensions) => self.gather_strided(dimensions),
+            None => self.read(0..self.len()),
         };
-        self.whole
+        self.contiguous
             .get_or_init(read)
             .as_deref()
             .map_err(Clone::clone)
     }
 
+    fn gather_strided(&self, dimensions: &[Dimension]) -> Result<Vec<u8>> {
+        let element_size = self.dtype.bytes();
+        let last_element: usize = dimensions
+            .iter()
+            .map(|dimension| (dimension.size - 1) * dimension.stride)
+            .sum();
+        let stored = self
+            .file
+            .read(self.offset, (last_element + 1) * element_size)?;
+        // How many consecutive elements can be copied at once.
+        let run = match dimensions.last() {
+            Some(&Dimension { size, stride: 1 }) => size,
+            _ => 1,
+        };
+        let mut bytes = Vec::with_capacity(self.len() * element_size);
+        for index in (0..self.len()).step_by(run) {
+            let mut rest = index;
+            let mut start = 0;
+            for Dimension { size, stride } in dimensions.iter().rev() {
+                start += rest % size * stride;
+                rest /= size;
+            }
+            bytes.extend(&stored[start * element_size..][..run * element_size]);
+        }
+        Ok(bytes)
+    }
+
     /// Columns of a matrix of two- or four-byte elements, one after another.
     pub fn columns(&self, columns: Range<usize>) -> Result<Vec<u8>> {
-        fn transpose<const N: usize>(
-            bytes: &[u8],
-            [height, width]: [usize; 2],
-            columns: Range<usize>,
-        ) -> Vec<u8> {
-            let mut taken = vec![[0; N]; columns.len() * height];
-            for (row, elements) in bytes.as_chunks::<N>().0.chunks_exact(width).enumerate() {
-                elements[columns.clone()]
-                    .iter()
-                    .enumerate()
-                    .for_each(|(at, element)| taken[at * height + row] = *element);
-            }
-            taken.into_flattened()
-        }
         let transpose = if self.dtype.bytes() == 2 {
             transpose::<2>
         } else {
             transpose::<4>
         };
         Ok(transpose(
-            self.whole()?,
-            [self.shape[0], self.shape[1]],
+            self.contiguous()?,
+            self.shape[0],
+            self.shape[1],
             columns,
         ))
     }
@@ -223,11 +223,12 @@ impl Tensor {
             .collect())
     }
 
-    /// Whole numbers, under any type.
+    /// Reads whole numbers, which may be stored as floats.
     pub fn integers(&self, elements: Range<usize>) -> Result<Vec<i64>> {
         if !matches!(self.dtype, Dtype::Float(_) | Dtype::Other(_)) {
             let value = |bytes: &[u8]| {
-                let sign = -i64::from(self.dtype != Dtype::U8 && bytes[bytes.len() - 1] >= 0x80);
+                let is_negative = self.dtype != Dtype::U8 && bytes[bytes.len() - 1] >= 0x80;
+                let sign = if is_negative { -1 } else { 0 };
                 bytes
                     .iter()
                     .rev()
@@ -259,12 +260,12 @@ impl Tensor {
         }
     }
 
-    /// Values that must all be finite.
+    /// Fails unless all values are finite.
     pub fn floats(&self, elements: Range<usize>) -> Result<Vec<f32>> {
         let mut values = self.float()?.decode_all(&self.read(elements)?);
-        values
-            .iter_mut()
-            .for_each(|value| *value -= self.stored_excess);
+        for value in &mut values {
+            *value -= self.stored_bias;
+        }
         if let Some(value) = values.iter().find(|value| !value.is_finite()) {
             bail!(
                 "not-finite",
@@ -274,6 +275,34 @@ impl Tensor {
         }
         Ok(values)
     }
+}
+
+fn is_row_major(dimensions: &[Dimension]) -> bool {
+    let mut expected_stride = 1;
+    for dimension in dimensions.iter().rev() {
+        if dimension.stride != expected_stride {
+            return false;
+        }
+        expected_stride *= dimension.size;
+    }
+    true
+}
+
+/// Transposes some columns of a matrix of `N`-byte elements.
+fn transpose<const N: usize>(
+    bytes: &[u8],
+    height: usize,
+    width: usize,
+    columns: Range<usize>,
+) -> Vec<u8> {
+    let mut transposed = vec![[0; N]; columns.len() * height];
+    let (elements, _) = bytes.as_chunks::<N>();
+    for (row, elements) in elements.chunks_exact(width).enumerate() {
+        for (column, element) in elements[columns.clone()].iter().enumerate() {
+            transposed[column * height + row] = *element;
+        }
+    }
+    transposed.into_flattened()
 }
 
 impl fmt::Display for Tensor {

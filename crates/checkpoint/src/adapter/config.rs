@@ -1,6 +1,7 @@
-//! What PEFT's `adapter_config.json` says.
+//! PEFT's `adapter_config.json`.
 
 use ops::{Result, bail};
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::unsupported;
@@ -44,32 +45,57 @@ const SETTINGS: &[Setting] = &[
     ),
 ];
 
-pub struct LoraConfig(pub Config);
+pub struct LoraConfig {
+    pub json: Config,
+    defaults: Hyperparameters,
+}
+
+/// For the modules that `rank_pattern` and `alpha_pattern` do not match.
+#[derive(Deserialize)]
+#[serde(default)]
+struct Hyperparameters {
+    r: Option<f64>,
+    lora_alpha: f64,
+    use_rslora: bool,
+}
+
+impl Default for Hyperparameters {
+    fn default() -> Self {
+        Self {
+            r: None,
+            lora_alpha: 8.0,
+            use_rslora: false,
+        }
+    }
+}
 
 impl LoraConfig {
-    pub fn new(config: Config) -> Result<Self> {
-        if !config
-            .or("peft_type", String::from("LORA"))?
-            .eq_ignore_ascii_case("lora")
-        {
-            return Err(config.invalid("peft_type", "LORA"));
+    pub fn new(json: Config) -> Result<Self> {
+        let peft_type = json.or("peft_type", String::from("LORA"))?;
+        if !peft_type.eq_ignore_ascii_case("lora") {
+            return Err(json.invalid("peft_type", "LORA"));
         }
-        check(&config, SETTINGS).map_err(unsupported)?;
-        Ok(Self(config))
+        check(&json, SETTINGS).map_err(unsupported)?;
+        Ok(Self {
+            defaults: json.deserialize()?,
+            json,
+        })
     }
 
-    /// For modules that `alpha_pattern` does not name.
-    pub fn alpha(&self) -> Result<f64> {
-        self.0.or("lora_alpha", 8.0)
+    /// For the modules that `alpha_pattern` does not match.
+    pub fn alpha(&self) -> f64 {
+        self.defaults.lora_alpha
     }
 
-    /// What a module's product is multiplied by, given the rank of its matrices.
-    pub fn scale(&self, module: &str, rank: usize) -> Result<f64> {
+    /// The factor on a module's `lora_B × lora_A`: alpha over the rank, or over its root in rsLoRA.
+    pub fn scaling(&self, module: &str, rank: usize) -> Result<f64> {
         let declared = self
-            .by_pattern("rank_pattern", module)?
-            .or(self.0.get("r")?);
+            .pattern_value("rank_pattern", module)?
+            .or(self.defaults.r);
         // PEFT divides by the config's rank, and does not load matrices of another.
-        if let Some(declared) = declared.filter(|&declared| declared != rank as f64) {
+        if let Some(declared) = declared
+            && declared != rank as f64
+        {
             bail!(
                 "misshapen-tensor",
                 "{module} has the rank {rank}, but r and rank_pattern give it {declared}; use the \
@@ -77,51 +103,48 @@ impl LoraConfig {
             );
         }
         let alpha = self
-            .by_pattern("alpha_pattern", module)?
-            .map_or_else(|| self.alpha(), Ok)?;
-        Ok(alpha
-            / if self.0.or("use_rslora", false)? {
-                (rank as f64).sqrt()
-            } else {
-                rank as f64
-            })
+            .pattern_value("alpha_pattern", module)?
+            .unwrap_or(self.alpha());
+        let divisor = if self.defaults.use_rslora {
+            (rank as f64).sqrt()
+        } else {
+            rank as f64
+        };
+        Ok(alpha / divisor)
     }
 
-    /// The number of the first pattern that matches the end of the module's path.
-    fn by_pattern(&self, key: &str, module: &str) -> Result<Option<f64>> {
-        for (pattern, number) in self
-            .0
-            .raw(key)
-            .and_then(Value::as_object)
-            .into_iter()
-            .flatten()
-        {
-            match (
-                regex_matches(&format!(r"(.*\.)?({pattern})$"), in_base_model(module)),
-                number.as_f64(),
-            ) {
+    /// The value of the first pattern that matches the end of the module's path.
+    fn pattern_value(&self, key: &str, module: &str) -> Result<Option<f64>> {
+        let Some(Value::Object(patterns)) = self.json.raw(key) else {
+            return Ok(None);
+        };
+        for (pattern, value) in patterns {
+            let matches = regex_matches(
+                &format!(r"(.*\.)?({pattern})$"),
+                without_peft_prefix(module),
+            );
+            match (matches, value.as_f64()) {
                 (Some(false), _) => {}
-                (Some(true), Some(number)) => return Ok(Some(number)),
+                (Some(true), Some(value)) => return Ok(Some(value)),
                 _ => {
-                    return Err(self.0.invalid(
-                        key,
-                        "numbers by regular expression, with no lookaround or backreference",
-                    ));
+                    let expected =
+                        "numbers by regular expression, with no lookaround or backreference";
+                    return Err(self.json.invalid(key, expected));
                 }
             }
         }
         Ok(None)
     }
 
-    /// Refuses matrices for a module that the config leaves alone, which PEFT would drop and other
-    /// engines would apply.
+    /// Refuses matrices for a module that the config does not target. PEFT would drop them, and
+    /// other engines would apply them.
     pub fn expect_targeted(&self, module: &str) -> Result<()> {
-        let path = in_base_model(module);
-        let key = if self.names("exclude_modules", path) == Some(true) {
+        let path = without_peft_prefix(module);
+        let key = if self.matches("exclude_modules", path) == Some(true) {
             "exclude_modules"
-        } else if self.names("target_modules", path) == Some(false) {
+        } else if self.matches("target_modules", path) == Some(false) {
             "target_modules"
-        } else if !self.covers_layer(path)? {
+        } else if !self.transforms_layer(path)? {
             "layers_to_transform"
         } else {
             return Ok(());
@@ -131,25 +154,25 @@ impl LoraConfig {
         )))
     }
 
-    /// Whether a list of paths' ends, or a regular expression, names the module. Gives nothing
-    /// where that cannot be told.
-    fn names(&self, key: &str, path: &str) -> Option<bool> {
-        match self.0.raw(key)? {
-            Value::String(expression) if !expression.eq_ignore_ascii_case("all-linear") => {
-                regex_matches(&format!("(?:{expression})$"), path)
+    /// Whether the key's suffixes, or its regular expression, match the module. `None` if that
+    /// cannot be told.
+    fn matches(&self, key: &str, path: &str) -> Option<bool> {
+        match self.json.raw(key)? {
+            Value::String(regex) if !regex.eq_ignore_ascii_case("all-linear") => {
+                regex_matches(&format!("(?:{regex})$"), path)
             }
-            Value::Array(ends) if !ends.is_empty() && *ends != ["all-linear"] => {
-                let mut ends = ends.iter().filter_map(Value::as_str);
-                Some(ends.any(|end| path == end || path.ends_with(&format!(".{end}"))))
+            Value::Array(suffixes) if !suffixes.is_empty() && *suffixes != ["all-linear"] => {
+                let mut suffixes = suffixes.iter().filter_map(Value::as_str);
+                Some(suffixes.any(|suffix| path == suffix || path.ends_with(&format!(".{suffix}"))))
             }
             _ => None,
         }
     }
 
-    fn covers_layer(&self, path: &str) -> Result<bool> {
-        let layers: Vec<u32> = self.0.one_or_many("layers_to_transform")?;
+    fn transforms_layer(&self, path: &str) -> Result<bool> {
+        let layers: Vec<u32> = self.json.one_or_many("layers_to_transform")?;
         // A module that is named in full is adapted in any layer.
-        let targets = self.0.raw("target_modules").and_then(Value::as_array);
+        let targets = self.json.raw("target_modules").and_then(Value::as_array);
         let is_named = targets.is_some_and(|targets| targets.iter().any(|target| target == path));
         let layer = path.split('.').find_map(|part| part.parse().ok());
         Ok(layers.is_empty() || is_named || layer.is_some_and(|layer| layers.contains(&layer)))
@@ -157,6 +180,6 @@ impl LoraConfig {
 }
 
 /// The config names modules without PEFT's wrapper.
-fn in_base_model(module: &str) -> &str {
+fn without_peft_prefix(module: &str) -> &str {
     module.strip_prefix("base_model.model.").unwrap_or(module)
 }

@@ -1,4 +1,4 @@
-//! LoRA adapters, as PEFT saves them.
+//! LoRA adapters (arXiv:2106.09685), as PEFT saves them.
 
 mod config;
 
@@ -15,6 +15,7 @@ use crate::tensor::Tensor;
 use crate::{Folder, containers};
 
 const CONFIG: &str = "adapter_config.json";
+const MAX_RANK: usize = 1024;
 /// Tensors that VeLoRA and MonteCLoRA use only in training.
 const TRAINING_STATE: [&str; 2] = [".lora_velora_embed", ".lora_monteclora_sampler."];
 
@@ -22,16 +23,17 @@ pub struct Adapter {
     pub name: String,
     config: LoraConfig,
     file: Arc<File>,
-    /// By their modules' names.
-    pairs: BTreeMap<String, Pair>,
+    /// By module name.
+    modules: BTreeMap<String, LoraWeights>,
 }
 
-struct Pair {
-    tensors: [Tensor; 2],
+struct LoraWeights {
+    lora_a: Tensor,
+    lora_b: Tensor,
     is_used: AtomicBool,
 }
 
-/// `up × down` is added to a module's weight.
+/// A module's weight is adapted by `up × down`: PEFT's `lora_B`, with the scaling, and `lora_A`.
 #[derive(Clone)]
 pub struct LowRank {
     pub down: Stored,
@@ -40,59 +42,58 @@ pub struct LowRank {
 
 impl Adapter {
     pub fn open(name: &str, folder: &Folder) -> Result<Self> {
-        Self::read(name, folder).map_err(|error| blame(name, error))
+        Self::read(name, folder).map_err(|error| with_adapter_name(name, error))
     }
 
     fn read(name: &str, folder: &Folder) -> Result<Self> {
-        let lacks = |file: &str| {
+        let missing_file = |file: &str| {
             error!(
                 "missing-file",
                 "{} has no {file}; give the folder that PEFT's save_pretrained() wrote",
                 folder.name
             )
         };
-        let config = LoraConfig::new(folder.config(CONFIG)?.ok_or_else(|| lacks(CONFIG))?)?;
-        let (file, tensors) =
-            containers::read_adapter(folder)?.ok_or_else(|| lacks("adapter_model.safetensors"))?;
-        let mut pairs = BTreeMap::new();
+        let config = LoraConfig::new(folder.config(CONFIG)?.ok_or_else(|| missing_file(CONFIG))?)?;
+        let (file, tensors) = containers::read_adapter(folder)?
+            .ok_or_else(|| missing_file("adapter_model.safetensors"))?;
+        let mut modules = BTreeMap::<String, LoraWeights>::new();
         for (name, tensor) in &tensors {
             if TRAINING_STATE.iter().any(|part| name.contains(part)) {
                 continue;
             }
-            let Some((module, rest)) = name.split_once(".lora_A.").or(name.split_once(".lora_B."))
+            let Some((module, suffix)) =
+                name.split_once(".lora_A.").or(name.split_once(".lora_B."))
             else {
                 return Err(unsupported(format_args!(
                     "it holds {name}, which is no low-rank matrix"
                 )));
             };
-            let half = |letter| {
-                let other = tensors
-                    .get(&format!("{module}.lora_{letter}.{rest}"))
-                    .cloned();
-                other.ok_or_else(|| {
+            let matrix = |letter| {
+                let found = tensors.get(&format!("{module}.lora_{letter}.{suffix}"));
+                found.cloned().ok_or_else(|| {
                     error!(
                         "missing-tensor",
                         "{tensor} has no lora_{letter} beside it; save the adapter again"
                     )
                 })
             };
-            let pair = Pair {
-                tensors: [half('A')?, half('B')?],
+            let weights = LoraWeights {
+                lora_a: matrix('A')?,
+                lora_b: matrix('B')?,
                 is_used: false.into(),
             };
-            let down = pair.tensors[0].name.clone();
-            if let Some(other) = pairs
-                .insert(module.into(), pair)
-                .filter(|other: &Pair| other.tensors[0].name != down)
+            if let Some(other) = modules.get(module)
+                && other.lora_a.name != weights.lora_a.name
             {
                 return Err(unsupported(format_args!(
-                    "it holds both {} and {down}",
-                    other.tensors[0].name
+                    "it holds both {} and {}",
+                    other.lora_a.name, weights.lora_a.name
                 )));
             }
+            modules.insert(module.into(), weights);
             config.expect_targeted(module)?;
         }
-        if pairs.is_empty() {
+        if modules.is_empty() {
             bail!(
                 "missing-tensor",
                 "{} holds no tensors; save the adapter again",
@@ -103,7 +104,7 @@ impl Adapter {
             name: name.into(),
             config,
             file,
-            pairs,
+            modules,
         })
     }
 
@@ -111,103 +112,98 @@ impl Adapter {
         self.file.fetch()
     }
 
-    /// Text that differs for any adapter that could give other weights.
+    /// A cache key, which changes whenever the adapter's weights could.
     pub fn identity(&self) -> Option<String> {
         Some(format!(
             "{} {:?}",
             self.file.identity()?,
-            self.config.0.entries()
+            self.config.json.entries()
         ))
     }
 
-    /// For modules that `alpha_pattern` does not name.
+    /// For the modules that `alpha_pattern` does not match.
     pub fn alpha(&self) -> Result<f64> {
-        self.config.alpha()
+        Ok(self.config.alpha())
     }
 
     /// As [`crate::Checkpoint::samples`].
     pub fn samples(&self) -> impl Iterator<Item = Result<Vec<u8>>> {
-        self.pairs
+        self.modules
             .values()
-            .flat_map(|pair| &pair.tensors)
+            .flat_map(|weights| [&weights.lora_a, &weights.lora_b])
             .map(Tensor::sample)
     }
 
-    /// `module` is a decoder's, from its list of layers on, since what comes before that differs
-    /// between libraries.
+    /// `module` is a path in the decoder from `layers` on, since libraries differ in what comes
+    /// before.
     pub fn find(&self, module: &str, outputs: usize, inputs: usize) -> Result<Option<LowRank>> {
         let is_wanted = |name: &str| {
-            name.strip_suffix(module).is_some_and(|start| {
-                (start.is_empty() || start.ends_with('.')) && !start.contains("vis")
+            name.strip_suffix(module).is_some_and(|prefix| {
+                (prefix.is_empty() || prefix.ends_with('.')) && !prefix.contains("vis")
             })
         };
-        let Some((name, pair)) = self.pairs.iter().find(|(name, _)| is_wanted(name)) else {
+        let Some((name, weights)) = self.modules.iter().find(|(name, _)| is_wanted(name)) else {
             return Ok(None);
         };
-        pair.is_used.store(true, Ordering::Relaxed);
-        self.low_rank(name, pair, [outputs, inputs])
+        weights.is_used.store(true, Ordering::Relaxed);
+        self.low_rank(name, weights, outputs, inputs)
             .map(Some)
-            .map_err(|error| blame(&self.name, error))
+            .map_err(|error| with_adapter_name(&self.name, error))
     }
 
     fn low_rank(
         &self,
         module: &str,
-        Pair {
-            tensors: [down, up],
-            ..
-        }: &Pair,
-        [outputs, inputs]: [usize; 2],
+        weights: &LoraWeights,
+        outputs: usize,
+        inputs: usize,
     ) -> Result<LowRank> {
-        let rank = down.shape.first().copied().unwrap_or(0);
-        if down.shape != [rank, inputs]
-            || up.shape != [outputs, rank]
-            || !(1..=1024).contains(&rank)
+        let LoraWeights { lora_a, lora_b, .. } = weights;
+        let rank = lora_a.shape.first().copied().unwrap_or(0);
+        if lora_a.shape != [rank, inputs]
+            || lora_b.shape != [outputs, rank]
+            || !(1..=MAX_RANK).contains(&rank)
         {
             bail!(
                 "misshapen-tensor",
                 "{module} has the shapes {:?} and {:?}, which do not fit a projection from \
-                 {inputs} to {outputs} at a rank of up to 1024; use the model that it was trained \
+                 {inputs} to {outputs} at a rank of up to {MAX_RANK}; use the model that it was trained \
                  on",
-                down.shape,
-                up.shape
+                lora_a.shape,
+                lora_b.shape
             );
         }
-        let scale = self.config.scale(module, rank)?;
-        let scaled = |tensor: &Tensor, scale: f32| {
-            let (tensor, width) = (tensor.clone(), tensor.shape[1]);
-            Stored::dense([tensor.shape[0], width], Float::F32, move |rows| {
-                Ok(tensor
-                    .floats(rows.start * width..rows.end * width)?
-                    .into_iter()
-                    .map(|value| value * scale)
-                    .collect())
-            })
-        };
-        down.float().and(up.float())?;
+        let scaling = self.config.scaling(module, rank)?;
+        lora_a.float()?;
+        lora_b.float()?;
         Ok(LowRank {
-            down: scaled(down, 1.0),
-            up: scaled(up, scale as f32),
+            down: scaled(lora_a, 1.0),
+            up: scaled(lora_b, scaling as f32),
         })
     }
 
     /// Fails if the model has not asked for all of its matrices.
     pub fn expect_all_used(&self) -> Result<()> {
-        match self
-            .pairs
-            .iter()
-            .find(|(_, pair)| !pair.is_used.load(Ordering::Relaxed))
-        {
-            None => Ok(()),
-            Some((module, _)) => {
+        for (module, weights) in &self.modules {
+            if !weights.is_used.load(Ordering::Relaxed) {
                 let cause = format!(
                     "it adapts {module}, which is no attention or MLP projection of this model's \
                      decoder"
                 );
-                Err(blame(&self.name, unsupported(cause)))
+                return Err(with_adapter_name(&self.name, unsupported(cause)));
             }
         }
+        Ok(())
     }
+}
+
+fn scaled(matrix: &Tensor, scale: f32) -> Stored {
+    let matrix = matrix.clone();
+    let width = matrix.shape[1];
+    Stored::dense([matrix.shape[0], width], Float::F32, move |rows| {
+        let values = matrix.floats(rows.start * width..rows.end * width)?;
+        Ok(values.into_iter().map(|value| value * scale).collect())
+    })
 }
 
 fn unsupported(cause: impl fmt::Display) -> Error {
@@ -217,7 +213,7 @@ fn unsupported(cause: impl fmt::Display) -> Error {
     )
 }
 
-fn blame(name: &str, error: Error) -> Error {
+fn with_adapter_name(name: &str, error: Error) -> Error {
     Error::new(error.code, format!("the adapter {name:?}: {error}"))
 }
 

@@ -1,4 +1,4 @@
-//! Which files hold the weights, and which tensors are in them.
+//! Finds a model's weight files, safetensors or PyTorch, and merges the headers of their shards.
 
 mod names;
 mod pickle;
@@ -18,13 +18,13 @@ use crate::tensor::Tensor;
 #[derive(Clone, Default)]
 pub struct Contents {
     pub tensors: BTreeMap<String, Tensor>,
-    /// Text that a file keeps beside its tensors.
+    /// String metadata, such as safetensors' `__metadata__`.
     pub metadata: BTreeMap<String, String>,
     pub files: Vec<Arc<File>>,
 }
 
 struct Container {
-    usual_name: &'static str,
+    default_name: &'static str,
     extensions: &'static [&'static str],
     read: fn(&Arc<File>) -> Result<Contents>,
 }
@@ -32,18 +32,18 @@ struct Container {
 /// In order of preference.
 const CONTAINERS: &[Container] = &[
     Container {
-        usual_name: "model.safetensors",
+        default_name: "model.safetensors",
         extensions: &[".safetensors"],
         read: safetensors::read,
     },
     Container {
-        usual_name: "pytorch_model.bin",
+        default_name: "pytorch_model.bin",
         extensions: &[".bin", ".pt", ".pth"],
         read: torch::read,
     },
 ];
 
-/// Files that training leaves behind, by the start of their names.
+/// Name prefixes of files that hold no model weights, such as training state.
 const NOT_WEIGHTS: &[&str] = &[
     ".",
     "adapter_",
@@ -56,14 +56,17 @@ const NOT_WEIGHTS: &[&str] = &[
     "tokenizer",
 ];
 
+/// Headers are read in parallel, since each costs a few round trips on the Hub.
+const PARALLEL_READS: usize = 8;
+
 pub fn is_weights(name: &str) -> bool {
     CONTAINERS
         .iter()
         .any(|container| container.holds_weights(name))
 }
 
-/// Reads the headers of the folder's weight files. Gives nothing if it has none, and every file's
-/// error if any has one.
+/// Reads the headers of the folder's weight files. Returns `None` if it has none, and otherwise the
+/// errors of all files.
 pub fn read(
     folder: &Folder,
     warnings: &mut Vec<Error>,
@@ -71,64 +74,56 @@ pub fn read(
     if let Some(gguf) = &folder.gguf {
         return Ok(Some(gguf.contents.clone()));
     }
-    let mut failure = None;
-    // Files under other names count only where no container has its usual ones.
-    for (any_name, container) in [false, true].into_iter().flat_map(|any_name| {
-        CONTAINERS
-            .iter()
-            .map(move |container| (any_name, container))
-    }) {
-        match container.files(folder, any_name, warnings) {
-            Ok(index) if index.files.is_empty() => {}
-            Ok(index) => return container.read_all(folder, &index).map(Some),
-            // An index whose files are all absent is often left over from another container.
-            Err(error) => failure = failure.or(Some(error)),
+    let mut first_error = None;
+    // Files with other names count only if no container has files with its default names.
+    for any_name in [false, true] {
+        for container in CONTAINERS {
+            match container.find_shards(folder, any_name, warnings) {
+                Ok(index) if index.files.is_empty() => {}
+                Ok(index) => return container.read_shards(folder, &index).map(Some),
+                // An index whose files are all absent is often left over from another container.
+                Err(error) => first_error = first_error.or(Some(error)),
+            }
         }
     }
-    failure.map_or(Ok(None), |error| Err(vec![error]))
+    first_error.map_or(Ok(None), |error| Err(vec![error]))
 }
 
 type Tensors = BTreeMap<String, Tensor>;
 
 /// The one weight file in a subfolder.
-pub fn read_within(folder: &Folder, subfolder: &str) -> Result<Contents> {
-    let mut names = CONTAINERS
-        .iter()
-        .map(|container| (format!("{subfolder}/{}", container.usual_name), container));
-    let Some((name, container)) = names.find(|(name, _)| folder.has(name)) else {
-        bail!(
-            "missing-file",
-            "{} lacks {subfolder}/model.safetensors; download it again",
-            folder.name
-        );
-    };
-    let file = Arc::new(folder.file(&name)?);
-    Ok(Contents {
-        files: vec![file.clone()],
-        ..(container.read)(&file)?
-    })
+pub fn read_subfolder(folder: &Folder, subfolder: &str) -> Result<Contents> {
+    for container in CONTAINERS {
+        let name = format!("{subfolder}/{}", container.default_name);
+        if folder.has(&name) {
+            return container.read_file(folder, &name);
+        }
+    }
+    bail!(
+        "missing-file",
+        "{} lacks {subfolder}/model.safetensors; download it again",
+        folder.name
+    )
 }
 
 /// An adapter's one file, and the tensors in it.
 pub fn read_adapter(folder: &Folder) -> Result<Option<(Arc<File>, Tensors)>> {
-    let mut names = CONTAINERS.iter().map(|container| {
-        (
-            format!("adapter_model{}", container.extensions[0]),
-            container,
-        )
-    });
-    let Some((name, container)) = names.find(|(name, _)| folder.has(name)) else {
-        return Ok(None);
-    };
-    let file = Arc::new(folder.file(&name)?);
-    Ok(Some((file.clone(), (container.read)(&file)?.tensors)))
+    for container in CONTAINERS {
+        let name = format!("adapter_model{}", container.extensions[0]);
+        if folder.has(&name) {
+            let file = Arc::new(folder.file(&name)?);
+            let tensors = (container.read)(&file)?.tensors;
+            return Ok(Some((file, tensors)));
+        }
+    }
+    Ok(None)
 }
 
 #[derive(Default)]
-struct Index {
+struct ShardIndex {
     files: BTreeSet<String>,
-    /// Each tensor's file, where an index file says.
-    homes: BTreeMap<String, String>,
+    /// Each tensor's file. Empty without an index file.
+    weight_map: BTreeMap<String, String>,
 }
 
 impl Container {
@@ -137,46 +132,44 @@ impl Container {
             .iter()
             .any(|extension| name.ends_with(extension))
             && !name.contains('/')
-            && !NOT_WEIGHTS.iter().any(|start| name.starts_with(start))
+            && !NOT_WEIGHTS.iter().any(|prefix| name.starts_with(prefix))
     }
 
     fn index_name(&self) -> String {
-        format!("{}.index.json", self.usual_name)
+        format!("{}.index.json", self.default_name)
     }
 
-    fn files(&self, folder: &Folder, any_name: bool, warnings: &mut Vec<Error>) -> Result<Index> {
+    fn find_shards(
+        &self,
+        folder: &Folder,
+        any_name: bool,
+        warnings: &mut Vec<Error>,
+    ) -> Result<ShardIndex> {
         let index_name = self.index_name();
         if let Some(index) = folder.config(&index_name)? {
-            let map = index
-                .section("weight_map")?
-                .ok_or_else(|| index.invalid("weight_map", "an object"))?;
-            let homes = map
-                .entries()
-                .keys()
-                .map(|name| Ok((name.clone(), map.require(name)?)));
-            let homes: BTreeMap<String, String> = homes.collect::<Result<_>>()?;
-            let files: BTreeSet<String> = homes.values().cloned().collect();
+            let weight_map: BTreeMap<String, String> = index.require("weight_map")?;
+            let files: BTreeSet<String> = weight_map.values().cloned().collect();
             if files.iter().any(|file| folder.has(file)) {
-                return Ok(Index { files, homes });
+                return Ok(ShardIndex { files, weight_map });
             }
-            if !folder.has(self.usual_name) {
+            if !folder.has(self.default_name) {
                 return Err(self.missing(folder, files.first().map_or("any file", String::as_str)));
             }
             warnings.push(error!(
                 "stale-index",
                 "none of the files in {index_name} is there, so {} is used; delete the index",
-                self.usual_name
+                self.default_name
             ));
         }
         let is_weights =
-            |name: &&str| self.holds_weights(name) && (*name == self.usual_name || any_name);
-        Ok(Index {
+            |name: &&str| self.holds_weights(name) && (*name == self.default_name || any_name);
+        Ok(ShardIndex {
             files: folder
                 .names()
                 .filter(is_weights)
                 .map(String::from)
                 .collect(),
-            ..Index::default()
+            ..ShardIndex::default()
         })
     }
 
@@ -189,47 +182,52 @@ impl Container {
         )
     }
 
-    fn read_all(
+    fn read_file(&self, folder: &Folder, name: &str) -> Result<Contents> {
+        let file = Arc::new(folder.file(name)?);
+        let contents = (self.read)(&file)?;
+        Ok(Contents {
+            files: vec![file],
+            ..contents
+        })
+    }
+
+    fn read_shards(
         &self,
         folder: &Folder,
-        index: &Index,
+        index: &ShardIndex,
     ) -> std::result::Result<Contents, Vec<Error>> {
-        let read_one = |name: &String| {
+        let read_shard = |name: &String| {
             if !folder.has(name) {
                 return Err(self.missing(folder, name));
             }
-            let file = Arc::new(folder.file(name)?);
-            Ok(Contents {
-                files: vec![file.clone()],
-                ..(self.read)(&file)?
-            })
+            self.read_file(folder, name)
         };
-        let mut all = Contents::default();
+        let mut merged = Contents::default();
         let mut errors = Vec::new();
-        // Headers on the Hub cost a few round trips each.
-        for names in index.files.iter().collect::<Vec<_>>().chunks(8) {
+        let mut add = |shard: Result<Contents>| {
+            if let Err(error) = shard.and_then(|shard| merged.merge(shard, index)) {
+                errors.push(error);
+            }
+        };
+        for names in Vec::from_iter(&index.files).chunks(PARALLEL_READS) {
             std::thread::scope(|scope| {
                 let readers: Vec<_> = names[1..]
                     .iter()
-                    .map(|name| scope.spawn(|| read_one(name)))
+                    .map(|name| scope.spawn(|| read_shard(name)))
                     .collect();
-                let rest = readers.into_iter().map(|reader| {
-                    reader
+                add(read_shard(names[0]));
+                for reader in readers {
+                    add(reader
                         .join()
-                        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-                });
-                for contents in [read_one(names[0])].into_iter().chain(rest) {
-                    errors.extend(
-                        contents
-                            .and_then(|contents| all.merge(contents, index))
-                            .err(),
-                    );
+                        .unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
                 }
             });
         }
-        errors.extend(names::unstack_experts(&mut all.tensors).err());
+        if let Err(error) = names::unstack_experts(&mut merged.tensors) {
+            errors.push(error);
+        }
         if errors.is_empty() {
-            Ok(all)
+            Ok(merged)
         } else {
             Err(errors)
         }
@@ -237,18 +235,20 @@ impl Container {
 }
 
 impl Contents {
-    fn merge(&mut self, other: Self, index: &Index) -> Result<()> {
+    fn merge(&mut self, other: Self, index: &ShardIndex) -> Result<()> {
         for (stored_name, tensor) in other.tensors {
-            let name = names::usual_name(&stored_name);
-            match (self.tensors.get(&name), index.homes.get(&stored_name)) {
-                (Some(_), Some(home)) if *home != tensor.file.name => {}
+            let name = names::canonical_name(&stored_name);
+            match (self.tensors.get(&name), index.weight_map.get(&stored_name)) {
+                (Some(_), Some(file)) if *file != tensor.file.name => {}
                 (Some(first), None) => bail!(
                     "duplicate-tensor",
                     "{first} is also in {}, and no index says which to use; move one of the files \
                      away",
                     tensor.file.name
                 ),
-                _ => drop(self.tensors.insert(name, tensor)),
+                _ => {
+                    self.tensors.insert(name, tensor);
+                }
             }
         }
         self.metadata.extend(other.metadata);

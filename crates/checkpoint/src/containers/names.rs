@@ -1,4 +1,4 @@
-//! Gives tensors the names that models ask for, where a library saves them under others.
+//! Renames tensors to the names that models ask for.
 
 use ops::{Result, bail};
 
@@ -6,39 +6,37 @@ use super::Tensors;
 
 const MAX_TENSORS: usize = 1 << 18;
 
-pub fn usual_name(stored: &str) -> String {
-    // torch.compile's wrapper leaves its name on every tensor, and the first BERTs kept
-    // TensorFlow's names.
+pub fn canonical_name(stored: &str) -> String {
+    // torch.compile prefixes every name, and early BERT checkpoints have TensorFlow's names.
     stored
         .trim_start_matches("_orig_mod.")
         .replace("LayerNorm.gamma", "LayerNorm.weight")
         .replace("LayerNorm.beta", "LayerNorm.bias")
 }
 
-/// gpt-oss stacks its experts' weights, biases and scales, each in a layout of its own. This gives
-/// each expert a module.
+/// Splits gpt-oss's stacked expert weights, biases and scales into a module for each expert.
 pub fn unstack_experts(tensors: &mut Tensors) -> Result<()> {
     let stacks = tensors
         .keys()
         .filter_map(|name| name.strip_suffix("_bias")?.rsplit_once(".experts."));
     let stacks: Vec<(String, String)> = stacks
-        .filter(|(_, own)| !own.contains('.'))
-        .map(|(mlp, own)| (mlp.into(), own.into()))
+        .filter(|(_, projection)| !projection.contains('.'))
+        .map(|(mlp, projection)| (mlp.into(), projection.into()))
         .collect();
     for (mlp, projection) in stacks {
-        for (end, part) in [
+        for (suffix, part) in [
             ("", "weight"),
             ("_bias", "bias"),
             ("_blocks", "blocks"),
             ("_scales", "scales"),
         ] {
-            let Some(stack) = tensors.remove(&format!("{mlp}.experts.{projection}{end}")) else {
+            let Some(stack) = tensors.remove(&format!("{mlp}.experts.{projection}{suffix}")) else {
                 continue;
             };
             if stack.shape.len() < 2
                 || stack.len() == 0
                 || tensors.len() + stack.shape[0] > MAX_TENSORS
-                || stack.is_scattered()
+                || stack.is_strided()
             {
                 bail!(
                     "bad-tensor",
@@ -46,9 +44,9 @@ pub fn unstack_experts(tensors: &mut Tensors) -> Result<()> {
                      tensors in all; save it again"
                 );
             }
-            for (expert, mut piece) in stack.unstack().into_iter().enumerate() {
-                piece.name = format!("{mlp}.experts.{expert}.{projection}.{part}");
-                tensors.insert(piece.name.clone(), piece);
+            for (expert, mut tensor) in stack.unstack().into_iter().enumerate() {
+                tensor.name = format!("{mlp}.experts.{expert}.{projection}.{part}");
+                tensors.insert(tensor.name.clone(), tensor);
             }
         }
     }

@@ -1,7 +1,10 @@
+//! Reads a safetensors header.
+
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ops::{Float, Result, error};
-use safetensors::tensor::{Dtype as Stored, Metadata};
+use safetensors::tensor::{Dtype as FileDtype, Metadata};
 
 use super::Contents;
 use crate::file::File;
@@ -29,37 +32,42 @@ pub fn read(file: &Arc<File>) -> Result<Contents> {
     }
     let header: Metadata = serde_json::from_slice(&file.read(8, header_len as usize)?)
         .map_err(|cause| damaged(cause.to_string()))?;
-    let data = 8 + header_len;
-    file.expect_len(data.saturating_add(header.data_len() as u64))?;
-    let tensors = header.tensors().into_iter().map(|(name, info)| {
-        let shape = info.shape.clone();
-        let offset = data + info.data_offsets.0 as u64;
-        (
+    let data_start = 8 + header_len;
+    file.expect_len(data_start.saturating_add(header.data_len() as u64))?;
+    let mut tensors = BTreeMap::new();
+    for (name, info) in header.tensors() {
+        let (start, _) = info.data_offsets;
+        let offset = data_start + start as u64;
+        let tensor = Tensor::new(
             name.clone(),
-            Tensor::new(name, dtype(info.dtype), shape, file.clone(), offset),
-        )
-    });
+            dtype(info.dtype),
+            info.shape.clone(),
+            file.clone(),
+            offset,
+        );
+        tensors.insert(name, tensor);
+    }
     let metadata = header.metadata().clone().into_iter().flatten().collect();
     Ok(Contents {
-        tensors: tensors.collect(),
+        tensors,
         metadata,
         files: Vec::new(),
     })
 }
 
-fn dtype(stored: Stored) -> Dtype {
-    match stored {
-        Stored::F32 => Dtype::Float(Float::F32),
-        Stored::F16 => Dtype::Float(Float::F16),
-        Stored::BF16 => Dtype::Float(Float::Bf16),
-        Stored::F8_E4M3 => Dtype::Float(Float::E4m3),
-        Stored::I8 => Dtype::I8,
-        Stored::U8 => Dtype::U8,
-        Stored::I16 => Dtype::I16,
-        Stored::I32 => Dtype::I32,
-        Stored::I64 => Dtype::I64,
-        Stored::F64 => Dtype::Other("f64"),
-        Stored::F8_E5M2 => Dtype::Other("fp8 e5m2"),
+fn dtype(file_dtype: FileDtype) -> Dtype {
+    match file_dtype {
+        FileDtype::F32 => Dtype::Float(Float::F32),
+        FileDtype::F16 => Dtype::Float(Float::F16),
+        FileDtype::BF16 => Dtype::Float(Float::Bf16),
+        FileDtype::F8_E4M3 => Dtype::Float(Float::E4m3),
+        FileDtype::I8 => Dtype::I8,
+        FileDtype::U8 => Dtype::U8,
+        FileDtype::I16 => Dtype::I16,
+        FileDtype::I32 => Dtype::I32,
+        FileDtype::I64 => Dtype::I64,
+        FileDtype::F64 => Dtype::Other("f64"),
+        FileDtype::F8_E5M2 => Dtype::Other("fp8 e5m2"),
         _ => Dtype::Other("an unsupported type"),
     }
 }

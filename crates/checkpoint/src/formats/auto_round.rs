@@ -5,7 +5,7 @@ use ops::{Float, Form, Result, bail};
 use serde_json::Value;
 
 use super::per_module::ModuleSettings;
-use super::{Format, Scheme, awq, gptq};
+use super::{Format, QuantScheme, awq, gptq};
 use crate::Config;
 use crate::patterns::short_name;
 use crate::settings::Setting::{self, AllOf, Any, OneOf, Sections, Unsupported};
@@ -31,10 +31,10 @@ const SETTINGS: &[Setting] = &[
     AllOf(RECIPE),
 ];
 
-/// What it also leaves in the configs that it writes for GPTQ, AWQ and FP8.
+/// Keys that AutoRound also leaves in the GPTQ, AWQ and FP8 configs that it writes.
 pub const RECIPE: &[Setting] = &[
-    AllOf(NUMBERS),
-    Sections("extra_config", NUMBERS),
+    AllOf(SCHEME),
+    Sections("extra_config", SCHEME),
     Any(
         "amp autoround_version batch_size block_name_to_quantize dataset enable_full_range \
          enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input enable_torch_compile \
@@ -45,8 +45,8 @@ pub const RECIPE: &[Setting] = &[
     ),
 ];
 
-/// How a model or a module is rounded.
-const NUMBERS: &[Setting] = &[
+/// How a model or one module is quantized.
+const SCHEME: &[Setting] = &[
     Any(
         "bits group_size sym scale_dtype act_bits act_data_type act_dynamic act_group_size act_sym",
     ),
@@ -60,8 +60,8 @@ const NUMBERS: &[Setting] = &[
     ),
 ];
 
-/// Whether tensors in GPTQ's layout hold each zero less one, as GPTQ's first version does.
-pub fn stores_zeros_less_one(config: &Config) -> Result<bool> {
+/// Whether `qzeros` holds each zero point minus one, as in GPTQ v1.
+pub fn stores_zeros_minus_one(config: &Config) -> Result<bool> {
     if let Some(packing) = config.get::<String>("packing_format")? {
         return Ok(!matches!(
             packing.to_lowercase().as_str(),
@@ -82,21 +82,21 @@ pub fn stores_zeros_less_one(config: &Config) -> Result<bool> {
     Ok(true)
 }
 
-fn declared(config: &Config, module: &str) -> Result<Scheme> {
+fn declared(config: &Config, module: &str) -> Result<QuantScheme> {
     let settings = ModuleSettings::of(config, module)?;
     let packing = config.or("packing_format", String::new())?;
-    let is_covered = settings.has_own() || is_in_quantized_blocks(config, module);
+    let is_covered = settings.has_overrides() || is_in_quantized_blocks(config, module);
     if !is_covered || packing == "auto_round:fake" || settings.or("bits", 4usize)? >= 16 {
-        return Ok(Scheme::DENSE);
+        return Ok(QuantScheme::DENSE);
     }
     match settings.or("data_type", String::new())?.as_str() {
-        "nv_fp" | "nv_fp4" => Ok(Scheme::new(Form::Codebook, Some(16), Float::E4m3)),
+        "nv_fp" | "nv_fp4" => Ok(QuantScheme::new(Form::Codebook, Some(16), Float::E4m3)),
         "fp" | "fp8" => {
             let block = config
                 .raw("weight_block_size")
                 .and_then(|sizes| sizes[1].as_u64())
                 .filter(|&size| size > 0);
-            Ok(Scheme::new(
+            Ok(QuantScheme::new(
                 Form::Fp8,
                 block.map(|size| size as usize),
                 Float::F32,

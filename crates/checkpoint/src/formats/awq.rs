@@ -1,10 +1,11 @@
-//! AutoAWQ's GEMM layout: four-bit codes packed along the outputs, in an interleaved order.
+//! AWQ (arXiv:2306.00978) in AutoAWQ's GEMM layout: 4-bit codes packed along the outputs, in an
+//! interleaved order.
 
 use ops::{Float, Form, Result, Stored};
 
 use super::per_module::ModuleSettings;
-use super::quantized::{Quantized, Rows, Scales};
-use super::{Format, Module, Scheme, declared_group, gptq};
+use super::quantized::{QuantizedReader, RowReader, ScaleReader};
+use super::{Format, Module, QuantScheme, declared_group_size, gptq};
 use crate::Config;
 use crate::settings::Setting::{self, AllOf, Any, OneOf};
 use crate::tensor::{Dtype, Tensor};
@@ -32,14 +33,14 @@ const SETTINGS: &[Setting] = &[
 /// The nibble that holds each of eight outputs.
 const NIBBLES: [usize; 8] = [0, 4, 1, 5, 2, 6, 3, 7];
 
-fn declared(config: &Config, module: &str) -> Result<Scheme> {
+fn declared(config: &Config, module: &str) -> Result<QuantScheme> {
     let settings = ModuleSettings::of(config, module)?;
     match settings.or("bits", 4usize)? {
         4 => {}
-        16.. => return Ok(Scheme::DENSE),
+        16.. => return Ok(QuantScheme::DENSE),
         _ => {
             return Err(settings
-                .holding("bits")
+                .config_for("bits")
                 .invalid("bits", "4, in AWQ's layout"));
         }
     }
@@ -48,59 +49,55 @@ fn declared(config: &Config, module: &str) -> Result<Scheme> {
     } else {
         "group_size"
     };
-    let holder = settings.holding(key);
-    let group = if holder.mentions(key) {
-        declared_group(holder, key)?
+    let group_config = settings.config_for(key);
+    let group = if group_config.mentions(key) {
+        declared_group_size(group_config, key)?
     } else {
         Some(128)
     };
-    Ok(Scheme::new(Form::with_zeros(4), group, Float::F16))
+    Ok(QuantScheme::new(Form::with_zeros(4), group, Float::F16))
 }
 
 fn read(module: &Module) -> Result<Option<Stored>> {
-    // GPTQ's tensors have the same names, a column for each output, and often `g_idx`.
-    let is_own = |codes: &Tensor| {
-        codes.shape.last() != Some(&module.outputs) && module.get("g_idx").is_none()
-    };
-    let Some(codes) = module.get("qweight").filter(is_own) else {
+    // GPTQ has tensors of the same names, but with a column for each output, and often a `g_idx`.
+    let Some(codes) = module.get("qweight") else {
         return Ok(None);
     };
+    if codes.shape.last() == Some(&module.outputs) || module.get("g_idx").is_some() {
+        return Ok(None);
+    }
     let words = module.outputs.div_ceil(8);
     let codes = module.expect(codes, Dtype::I32, &[module.inputs, words])?;
-    let scales = Scales::by_column(module, module.require("scales")?)?;
+    let scales = ScaleReader::by_column(module, module.require("scales")?)?;
     let is_symmetric = !module.checkpoint.quantization.or("zero_point", true)?;
     let zeros = if is_symmetric {
         module.get("qzeros")
     } else {
         Some(module.require("qzeros")?)
     };
-    let zeros = zeros
-        .map(|zeros| {
-            module.expect(
-                zeros,
-                Dtype::I32,
-                &[module.inputs.div_ceil(scales.group), words],
-            )
-        })
-        .transpose()?;
-    Quantized::integers(4, across(codes), scales, zeros.map(across)).into_stored(module, "awq")
+    let num_groups = module.inputs.div_ceil(scales.group);
+    let zeros = match zeros {
+        Some(zeros) => Some(unpack_columns(module.expect(
+            zeros,
+            Dtype::I32,
+            &[num_groups, words],
+        )?)),
+        None => None,
+    };
+    QuantizedReader::integers(4, unpack_columns(codes), scales, zeros).into_stored(module, "awq")
 }
 
 /// Turns `[n, outputs / 8]` words into `n` codes for each output.
-fn across(tensor: Tensor) -> Rows<u8> {
+fn unpack_columns(tensor: Tensor) -> RowReader<u8> {
     Box::new(move |rows| {
         let mut codes = Vec::new();
-        let mut words = (usize::MAX, Vec::new());
+        let mut words = Vec::new();
         for row in rows.clone() {
-            if words.0 != row / 8 {
-                words = (row / 8, tensor.word_column(row / 8)?);
+            if row == rows.start || row % 8 == 0 {
+                words = tensor.word_column(row / 8)?;
             }
-            codes.extend(
-                words
-                    .1
-                    .iter()
-                    .map(|word| (word >> (4 * NIBBLES[row % 8]) & 15) as u8),
-            );
+            let shift = 4 * NIBBLES[row % 8];
+            codes.extend(words.iter().map(|word| (word >> shift & 15) as u8));
         }
         Ok(codes)
     })

@@ -1,11 +1,13 @@
 //! compressed-tensors, as llm-compressor writes it: plain int8, packed integers and NVFP4.
 
 use ops::{Float, Form, Result, Stored};
+use serde::Deserialize;
 
 use super::quantized::{
-    Grid, Quantized, Rows, Scales, gather, packed_rows, plain_integers, shifted, words,
+    QuantizedReader, RowReader, ScaleGrid, ScaleReader, gather, packed_rows, shifted,
+    unpacked_integers, words,
 };
-use super::{Format, Module, Scheme, declared_group, nvfp4};
+use super::{Format, Module, QuantScheme, nvfp4, positive_size};
 use crate::Config;
 use crate::patterns::matches_module;
 use crate::settings::Setting::{self, AllOf, Any, OneOf, Section, Sections, Unsupported};
@@ -21,7 +23,10 @@ pub const FORMAT: Format = Format {
 const SETTINGS: &[Setting] = &[
     LAYOUT,
     Sections("config_groups", GROUP),
-    Section("kv_cache_scheme attention_input_activations", NUMBERS),
+    Section(
+        "kv_cache_scheme attention_input_activations",
+        QUANTIZATION_ARGS,
+    ),
     // Dense weights may have zeros anywhere.
     Section(
         "sparsity_config",
@@ -52,12 +57,15 @@ const LAYOUT: Setting = OneOf(
 pub const GROUP: &[Setting] = &[
     LAYOUT,
     Any("targets"),
-    Section("weights", &[OneOf("num_bits", "4 8"), AllOf(NUMBERS)]),
-    Section("input_activations output_activations", NUMBERS),
+    Section(
+        "weights",
+        &[OneOf("num_bits", "4 8"), AllOf(QUANTIZATION_ARGS)],
+    ),
+    Section("input_activations output_activations", QUANTIZATION_ARGS),
 ];
 
-/// The library's `QuantizationArgs`.
-pub const NUMBERS: &[Setting] = &[
+/// All keys of [`QuantizationArgs`].
+pub const QUANTIZATION_ARGS: &[Setting] = &[
     OneOf("type", "int float"),
     OneOf(
         "strategy",
@@ -71,6 +79,46 @@ pub const NUMBERS: &[Setting] = &[
     ),
 ];
 
+/// How weights or activations are quantized.
+#[derive(Deserialize)]
+#[serde(default)]
+pub struct QuantizationArgs {
+    pub num_bits: usize,
+    r#type: String,
+    pub symmetric: bool,
+    group_size: i64,
+}
+
+pub enum NumberType {
+    Int,
+    Float,
+}
+
+impl Default for QuantizationArgs {
+    fn default() -> Self {
+        Self {
+            num_bits: 8,
+            r#type: "int".into(),
+            symmetric: true,
+            group_size: -1,
+        }
+    }
+}
+
+impl QuantizationArgs {
+    pub fn number_type(&self) -> NumberType {
+        if self.r#type == "float" {
+            NumberType::Float
+        } else {
+            NumberType::Int
+        }
+    }
+
+    pub fn group_size(&self) -> Option<usize> {
+        positive_size(self.group_size)
+    }
+}
+
 /// The entry of `config_groups` that covers a module.
 pub fn config_group(config: &Config, module: &str) -> Result<Option<Config>> {
     let groups = config.section("config_groups")?.unwrap_or_default();
@@ -78,7 +126,7 @@ pub fn config_group(config: &Config, module: &str) -> Result<Option<Config>> {
     for name in groups.entries().keys() {
         let group = groups.section(name)?.unwrap_or_default();
         let targets: Vec<String> = group.one_or_many("targets")?;
-        // A module's own name outranks its class.
+        // A match by name takes precedence over a match by class.
         if targets.iter().any(|target| matches_module(target, module))
             || chosen.is_none() && targets.iter().any(|target| target == "Linear")
         {
@@ -88,37 +136,33 @@ pub fn config_group(config: &Config, module: &str) -> Result<Option<Config>> {
     Ok(chosen)
 }
 
-fn declared(config: &Config, module: &str) -> Result<Scheme> {
+fn declared(config: &Config, module: &str) -> Result<QuantScheme> {
     let Some(weights) = config_group(config, module)?
         .unwrap_or_default()
         .section("weights")?
     else {
-        return Ok(Scheme::DENSE);
+        return Ok(QuantScheme::DENSE);
     };
     let block = weights
         .get::<Vec<usize>>("block_structure")
         .ok()
         .flatten()
         .and_then(|sizes| sizes.last().copied());
-    let group = declared_group(&weights, "group_size")?.or(block);
-    let is_float = weights.or("type", String::new())? == "float";
-    let form = match (
-        weights.or("num_bits", 8usize)?,
-        is_float,
-        weights.or("symmetric", true)?,
-    ) {
-        (4, true, _) => return Ok(Scheme::new(Form::Codebook, group, Float::E4m3)),
-        (8, true, _) => Form::Fp8,
-        (bits @ (4 | 8), false, true) => Form::symmetric(bits as u8),
-        (bits @ (4 | 8), false, false) => Form::with_zeros(bits as u8),
+    let args: QuantizationArgs = weights.deserialize()?;
+    let group = args.group_size().or(block);
+    let form = match (args.num_bits, args.number_type()) {
+        (4, NumberType::Float) => return Ok(QuantScheme::new(Form::Codebook, group, Float::E4m3)),
+        (8, NumberType::Float) => Form::Fp8,
+        (bits @ (4 | 8), NumberType::Int) if args.symmetric => Form::symmetric(bits as u8),
+        (bits @ (4 | 8), NumberType::Int) => Form::with_zeros(bits as u8),
         _ => return Err(weights.invalid("num_bits", "4 or 8")),
     };
     let permuted = weights
         .raw("actorder")
         .is_some_and(|order| order == "group" || order == "dynamic" || order == true);
-    Ok(Scheme {
+    Ok(QuantScheme {
         permuted,
-        ..Scheme::new(form, group, Float::Bf16)
+        ..QuantScheme::new(form, group, Float::Bf16)
     })
 }
 
@@ -131,62 +175,70 @@ fn read(module: &Module) -> Result<Option<Stored>> {
     module.skip(&["weight_shape"]);
     let scales = module.require("weight_scale")?;
     let zeros = module.get("weight_zero_point");
-    let grid = Grid::of(module, &scales)?;
-    let group_of_input = module.get("weight_g_idx");
+    let grid = ScaleGrid::of(module, &scales)?;
+    let g_idx = module.get("weight_g_idx");
     let declared = declared(&module.checkpoint.quantization, module.name).ok();
     if zeros.is_none() && declared.is_some_and(|scheme| scheme.form.has_zeros()) {
         module.require("weight_zero_point")?;
     }
-    if group_of_input.is_none()
-        && declared.is_some_and(|scheme| scheme.permuted && grid.columns > 1)
-    {
+    if g_idx.is_none() && declared.is_some_and(|scheme| scheme.permuted && grid.columns > 1) {
         module.require("weight_g_idx")?;
     }
     let quantized = match codes.dtype {
-        Dtype::I8 => plain_integers(
+        Dtype::I8 => unpacked_integers(
             grid,
-            [codes.with_shape(&[module.outputs, module.inputs])?, scales],
+            codes.with_shape(&[module.outputs, module.inputs])?,
+            scales,
             zeros,
             128,
             8,
         )?,
-        Dtype::I32 => packed_integers(module, grid, [codes, scales], zeros, declared)?,
+        Dtype::I32 => packed_integers(module, grid, codes, scales, zeros, declared)?,
         Dtype::U8 if scales.dtype == Dtype::Float(Float::E4m3) => {
             let global = nvfp4::GlobalScale::Divisor(module.require("weight_global_scale")?);
             let quantized = nvfp4::quantized(
                 module,
                 codes,
-                Scales::on(grid, scales)?.without_zeros(zeros),
+                ScaleReader::on(grid, scales)?.without_zeros(zeros),
                 global,
             )?;
-            return Quantized {
-                group_of_input,
-                ..quantized
-            }
-            .into_stored(module, "compressed-tensors nvfp4");
+            return QuantizedReader { g_idx, ..quantized }
+                .into_stored(module, "compressed-tensors nvfp4");
         }
         _ => return Err(module.unknown()),
     };
-    Quantized {
-        group_of_input,
-        ..quantized
-    }
-    .into_stored(module, "compressed-tensors")
+    QuantizedReader { g_idx, ..quantized }.into_stored(module, "compressed-tensors")
+}
+
+/// Zero points that are packed along the outputs.
+fn packed_zeros(zeros: Tensor, num_groups: usize, bits: u8) -> RowReader<u8> {
+    let pack_factor = 32 / usize::from(bits);
+    let mask = (1 << bits) - 1;
+    Box::new(move |rows| {
+        let first = rows.start / pack_factor;
+        let end = rows.end.div_ceil(pack_factor);
+        let packed = zeros.integers(first * num_groups..end * num_groups)?;
+        Ok(gather(rows, num_groups, |row, group| {
+            let word = packed[(row / pack_factor - first) * num_groups + group];
+            let shift = row % pack_factor * usize::from(bits);
+            (word >> shift & mask) as u8
+        }))
+    })
 }
 
 fn packed_integers(
     module: &Module,
-    grid: Grid,
-    [codes, scales]: [Tensor; 2],
+    grid: ScaleGrid,
+    codes: Tensor,
+    scales: Tensor,
     zeros: Option<Tensor>,
-    declared: Option<Scheme>,
-) -> Result<Quantized> {
-    let bits = match [4, 8]
-        .into_iter()
-        .find(|&bits| codes.shape.last() == Some(&words(module.inputs, bits)))
-    {
+    declared: Option<QuantScheme>,
+) -> Result<QuantizedReader> {
+    let fits = |bits: &u8| codes.shape.last() == Some(&words(module.inputs, *bits));
+    let bits = match [4, 8].into_iter().find(fits) {
         Some(bits) => bits,
         None if declared.is_none() => return Err(module.unknown()),
+        // The shape check below then reports the mismatch.
         None => 4,
     };
     let codes = packed_rows(
@@ -194,29 +246,21 @@ fn packed_integers(
         bits,
         module.inputs,
     );
-    let zeros = zeros.map(|zeros| -> Result<Rows<u8>> {
-        if zeros.dtype != Dtype::I32 {
-            let zeros = zeros.with_shape(&scales.shape)?;
-            return Ok(grid.rows(move |cells| shifted(&zeros, cells, 1 << (bits - 1), bits)));
+    let zeros = match zeros {
+        Some(zeros) if zeros.dtype == Dtype::I32 => {
+            let zeros = zeros.with_shape(&[words(module.outputs, bits), grid.columns])?;
+            Some(packed_zeros(zeros, grid.columns, bits))
         }
-        let zeros = zeros.with_shape(&[words(module.outputs, bits), grid.columns])?;
-        let per_word = 32 / usize::from(bits);
-        Ok(Box::new(move |rows| {
-            let first = rows.start / per_word;
-            let packed =
-                zeros.integers(first * grid.columns..rows.end.div_ceil(per_word) * grid.columns)?;
-            Ok(gather(rows, grid.columns, |row, group| {
-                (packed[(row / per_word - first) * grid.columns + group]
-                    >> (row % per_word * usize::from(bits))
-                    & ((1 << bits) - 1)) as u8
-            }))
-        }))
-    });
-    let zeros = zeros.transpose()?;
-    Ok(Quantized::integers(
+        Some(zeros) => {
+            let zeros = zeros.with_shape(&scales.shape)?;
+            Some(grid.rows(move |cells| shifted(&zeros, cells, 1 << (bits - 1), bits)))
+        }
+        None => None,
+    };
+    Ok(QuantizedReader::integers(
         bits,
         codes,
-        Scales::on(grid, scales)?,
+        ScaleReader::on(grid, scales)?,
         zeros,
     ))
 }

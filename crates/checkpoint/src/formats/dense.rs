@@ -12,18 +12,17 @@ pub fn read(module: &Module) -> Result<Option<Stored>> {
     let Dtype::Float(float @ (Float::F32 | Float::F16 | Float::Bf16)) = tensor.dtype else {
         return Ok(None);
     };
-    // Until it is compressed, a compressed-tensors model keeps its real weights beside the scales
-    // that it has measured.
+    // Before compression, a compressed-tensors model has its original weights beside calibrated
+    // scales.
     let is_uncompressed = module
         .checkpoint
         .quantization
         .raw("quantization_status")
         .is_some_and(|status| status != "compressed");
-    if let Some(scale) = ["weight_scale", "weight_scale_inv"]
+    let scale = ["weight_scale", "weight_scale_inv"]
         .into_iter()
-        .find_map(|suffix| module.get(suffix))
-        .filter(|_| !is_uncompressed)
-    {
+        .find_map(|suffix| module.get(suffix));
+    if !is_uncompressed && let Some(scale) = scale {
         bail!(
             "unknown-format",
             "{tensor} is {}, yet it has {}, which may or may not have been applied; use the \
@@ -43,7 +42,7 @@ pub fn read(module: &Module) -> Result<Option<Stored>> {
     let outputs = module.outputs;
     let inputs = module.inputs;
     let transposed = module.role == Role::Transposed;
-    // A convolution whose stride is its size is a projection of whole patches.
+    // A patch embedding is a convolution whose stride is its kernel size, and so a linear layer.
     if module.role == Role::Exact
         && tensor.shape.len() > 2
         && tensor.shape[0] == outputs
@@ -60,11 +59,12 @@ pub fn read(module: &Module) -> Result<Option<Stored>> {
         }
         tensor.shape = vec![outputs, inputs];
     }
-    let tensor = tensor.with_shape(&if transposed {
+    let shape = if transposed {
         [inputs, outputs]
     } else {
         [outputs, inputs]
-    })?;
+    };
+    let tensor = tensor.with_shape(&shape)?;
     Ok(Some(Stored::new(
         float.name(),
         WeightSpec::dense(outputs, inputs, float),

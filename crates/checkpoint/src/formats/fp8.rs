@@ -1,10 +1,10 @@
-//! FP8 weights, with a scale for the tensor, for each row or for each block. compressed-tensors
-//! writes the same.
+//! FP8 (E4M3) weights with per-tensor, per-channel or block scales. compressed-tensors writes the
+//! same tensors.
 
 use ops::{Float, Form, Result, Stored, bail};
 
-use super::quantized::{Quantized, Rows, Scales};
-use super::{Format, Module, Scheme, auto_round};
+use super::quantized::{QuantizedReader, RowReader, ScaleReader};
+use super::{Format, Module, QuantScheme, auto_round};
 use crate::Config;
 use crate::settings::Setting::{self, AllOf, Any, OneOf, Unsupported};
 use crate::tensor::{Dtype, Tensor};
@@ -32,8 +32,10 @@ const SETTINGS: &[Setting] = &[
     AllOf(auto_round::RECIPE),
 ];
 
-fn declared(config: &Config, _module: &str) -> Result<Scheme> {
-    Ok(Scheme::new(
+const E4M3_NAN: u8 = 0x7f;
+
+fn declared(config: &Config, _module: &str) -> Result<QuantScheme> {
+    Ok(QuantScheme::new(
         Form::Fp8,
         config.one_or_many("weight_block_size")?.last().copied(),
         Float::F32,
@@ -45,9 +47,9 @@ fn read(module: &Module) -> Result<Option<Stored>> {
         return Ok(None);
     }
     let codes = module.weight().ok_or_else(|| module.unknown())?;
-    let scales = Scales::grid(module, scales(module, &codes)?)?
+    let scales = ScaleReader::grid(module, scales(module, &codes)?)?
         .without_zeros(module.get("weight_zero_point"));
-    Quantized::new(Form::Fp8, self::codes(module, codes)?, scales).into_stored(module, "fp8")
+    QuantizedReader::new(Form::Fp8, self::codes(module, codes)?, scales).into_stored(module, "fp8")
 }
 
 pub fn scales(module: &Module, codes: &Tensor) -> Result<Tensor> {
@@ -62,7 +64,7 @@ pub fn scales(module: &Module, codes: &Tensor) -> Result<Tensor> {
     scales.ok_or_else(|| module.checkpoint.missing(&format!("{}_scale", codes.name)))
 }
 
-pub fn codes(module: &Module, tensor: Tensor) -> Result<Rows<u8>> {
+pub fn codes(module: &Module, tensor: Tensor) -> Result<RowReader<u8>> {
     let tensor = module.expect(
         tensor,
         Dtype::Float(Float::E4m3),
@@ -71,11 +73,9 @@ pub fn codes(module: &Module, tensor: Tensor) -> Result<Rows<u8>> {
     let inputs = module.inputs;
     Ok(Box::new(move |rows| {
         let codes = tensor.rows(rows, inputs)?;
-        if codes
-            .iter()
-            .fold(0, |largest, code| largest.max(code & 0x7f))
-            == 0x7f
-        {
+        // A maximum vectorizes, where a search would not.
+        let max_magnitude = codes.iter().fold(0, |max, code| max.max(code & 0x7f));
+        if max_magnitude == E4M3_NAN {
             bail!(
                 "not-finite",
                 "{tensor} holds NaN, so the model's answers would be noise; download or quantize \

@@ -1,11 +1,11 @@
-//! GGUF's blocks. A tensor of them has a row of bytes for each output, and its type's name as its
-//! dtype.
+//! GGUF's block quantization types. Such a tensor has a row of bytes for each output, and the
+//! type's name as its dtype.
 
 use std::sync::Arc;
 
 use ops::{Common, Float, Form, Result, Stored, Weight, WeightSpec, Zero, bail};
 
-use super::{Format, Module, Scheme};
+use super::{Format, Module, QuantScheme};
 use crate::Config;
 use crate::tensor::Dtype;
 
@@ -22,7 +22,7 @@ pub struct BlockType {
     pub bytes: usize,
     form: Form,
     group: usize,
-    /// A product of two levels of scale needs f32.
+    /// K-quants multiply two levels of scales, which needs f32.
     scale: Float,
     levels: [i8; 16],
     /// Adds one block's codes, scales and offsets.
@@ -46,7 +46,7 @@ const Q4_0: BlockType = BlockType {
     scale: Float::F16,
     levels: [0; 16],
     unpack: |block, out| {
-        out.scales.push(half(block));
+        out.scales.push(read_f16(block));
         out.codes.extend(nibbles(&block[2..], 16));
     },
 };
@@ -55,8 +55,8 @@ const Q4_1: BlockType = BlockType {
     bytes: 20,
     form: with_offsets(4),
     unpack: |block, out| {
-        out.scales.push(half(block));
-        out.offsets.push(half(&block[2..]));
+        out.scales.push(read_f16(block));
+        out.offsets.push(read_f16(&block[2..]));
         out.codes.extend(nibbles(&block[4..], 16));
     },
     ..Q4_0
@@ -66,7 +66,7 @@ const Q5_0: BlockType = BlockType {
     bytes: 22,
     form: Form::symmetric(8),
     unpack: |block, out| {
-        out.scales.push(half(block));
+        out.scales.push(read_f16(block));
         out.codes
             .extend(five_bits(&block[2..]).map(|code| code + (128 - 16)));
     },
@@ -77,8 +77,8 @@ const Q5_1: BlockType = BlockType {
     bytes: 24,
     form: with_offsets(8),
     unpack: |block, out| {
-        out.scales.push(half(block));
-        out.offsets.push(half(&block[2..]));
+        out.scales.push(read_f16(block));
+        out.offsets.push(read_f16(&block[2..]));
         out.codes.extend(five_bits(&block[4..]));
     },
     ..Q4_0
@@ -88,7 +88,7 @@ const Q8_0: BlockType = BlockType {
     bytes: 34,
     form: Form::symmetric(8),
     unpack: |block, out| {
-        out.scales.push(half(block));
+        out.scales.push(read_f16(block));
         out.codes.extend(block[2..].iter().map(|code| code ^ 128));
     },
     ..Q4_0
@@ -111,11 +111,11 @@ const Q5_K: BlockType = BlockType {
     form: with_offsets(8),
     unpack: |block, out| {
         scales_and_minimums(block, out);
-        let high = |at: usize| block[16 + at % 32] >> (at / 32) & 1;
+        let high = |index: usize| block[16 + index % 32] >> (index / 32) & 1;
         out.codes.extend(
             nibbles(&block[48..], 32)
                 .enumerate()
-                .map(|(at, low)| high(at) << 4 | low),
+                .map(|(index, low)| high(index) << 4 | low),
         );
     },
     ..Q4_K
@@ -129,13 +129,14 @@ const Q6_K: BlockType = BlockType {
         out.scales.extend(
             block[192..208]
                 .iter()
-                .map(|&scale| half(&block[208..]) * f32::from(scale as i8)),
+                .map(|&scale| read_f16(&block[208..]) * f32::from(scale as i8)),
         );
-        let high = |at: usize| block[128 + at / 128 * 32 + at % 32] >> (at / 32 % 4 * 2) & 3;
+        let high =
+            |index: usize| block[128 + index / 128 * 32 + index % 32] >> (index / 32 % 4 * 2) & 3;
         out.codes.extend(
             nibbles(&block[..128], 64)
                 .enumerate()
-                .map(|(at, low)| (high(at) << 4 | low) + (128 - 32)),
+                .map(|(index, low)| (high(index) << 4 | low) + (128 - 32)),
         );
     },
     ..Q4_K
@@ -158,7 +159,8 @@ const IQ4_XS: BlockType = BlockType {
         let scales = nibbles(&block[4..8], 1)
             .enumerate()
             .map(|(group, low)| f32::from(high(group) << 4 | low) - 32.0);
-        out.scales.extend(scales.map(|scale| half(block) * scale));
+        out.scales
+            .extend(scales.map(|scale| read_f16(block) * scale));
         out.codes.extend(nibbles(&block[8..], 16));
     },
     ..IQ4_NL
@@ -176,7 +178,7 @@ const MXFP4: BlockType = BlockType {
     ..IQ4_NL
 };
 
-/// By their numbers in a file.
+/// By `ggml_type`.
 pub const BLOCK_TYPES: [(u64, BlockType); 11] = [
     (2, Q4_0),
     (3, Q4_1),
@@ -191,11 +193,11 @@ pub const BLOCK_TYPES: [(u64, BlockType); 11] = [
     (39, MXFP4),
 ];
 
-fn half(bytes: &[u8]) -> f32 {
+fn read_f16(bytes: &[u8]) -> f32 {
     Float::F16.decode(u16::from_le_bytes([bytes[0], bytes[1]]).into())
 }
 
-/// Of each run of bytes, the low halves and then the high ones.
+/// For each run of bytes, the low nibbles and then the high ones.
 fn nibbles(bytes: &[u8], run: usize) -> impl Iterator<Item = u8> {
     bytes.chunks(run).flat_map(|run| {
         run.iter()
@@ -207,27 +209,30 @@ fn nibbles(bytes: &[u8], run: usize) -> impl Iterator<Item = u8> {
 fn five_bits(bytes: &[u8]) -> impl Iterator<Item = u8> {
     nibbles(&bytes[4..], 16)
         .enumerate()
-        .map(|(at, low)| (bytes[at / 8] >> (at % 8) & 1) << 4 | low)
+        .map(|(index, low)| (bytes[index / 8] >> (index % 8) & 1) << 4 | low)
 }
 
-/// Each has six bits. Those of the last four groups are split between a nibble and the tops of the
-/// first four's bytes.
+/// A K-quant's 6-bit scales and minimums. For the last four groups, the low four bits are a
+/// nibble, and the high two are the top bits of the first four groups' bytes.
 fn scales_and_minimums(block: &[u8], out: &mut Weight) {
-    let six_bits = |which: usize, group: usize| {
-        let own = block[4 + 4 * which + group % 4];
-        f32::from(if group < 4 {
-            own & 63
+    const SCALE: usize = 0;
+    const MINIMUM: usize = 1;
+    let six_bits = |field: usize, group: usize| {
+        let byte = block[4 + 4 * field + group % 4];
+        if group < 4 {
+            f32::from(byte & 63)
         } else {
-            own >> 6 << 4 | block[8 + group] >> (4 * which) & 15
-        })
+            let low = block[8 + group] >> (4 * field) & 15;
+            f32::from(byte >> 6 << 4 | low)
+        }
     };
     out.scales
-        .extend((0..8).map(|group| half(block) * six_bits(0, group)));
+        .extend((0..8).map(|group| read_f16(block) * six_bits(SCALE, group)));
     out.offsets
-        .extend((0..8).map(|group| -half(&block[2..]) * six_bits(1, group)));
+        .extend((0..8).map(|group| -read_f16(&block[2..]) * six_bits(MINIMUM, group)));
 }
 
-fn declared(_: &Config, _module: &str) -> Result<Scheme> {
+fn declared(_: &Config, _module: &str) -> Result<QuantScheme> {
     bail!(
         "unknown-format",
         "only a GGUF file's tensors say how it is quantized; give the file, without --load-format \
@@ -237,49 +242,55 @@ fn declared(_: &Config, _module: &str) -> Result<Scheme> {
 
 fn read(module: &Module) -> Result<Option<Stored>> {
     let dtype = module.weight_dtype();
-    let Some((_, kind)) = BLOCK_TYPES
+    let Some((_, block_type)) = BLOCK_TYPES
         .into_iter()
-        .find(|(_, kind)| dtype == Some(Dtype::Other(kind.name)))
+        .find(|(_, block_type)| dtype == Some(Dtype::Other(block_type.name)))
     else {
         return Ok(None);
     };
     let tensor = module.require("weight")?;
     let width = tensor.shape[tensor.shape.len() - 1];
-    let mut in_weights = tensor.clone();
-    in_weights.shape = vec![tensor.len() / width, width / kind.bytes * kind.weights];
-    in_weights.with_shape(&[module.outputs, module.inputs])?;
+    let mut logical = tensor.clone();
+    logical.shape = vec![
+        tensor.len() / width,
+        width / block_type.bytes * block_type.weights,
+    ];
+    logical.with_shape(&[module.outputs, module.inputs])?;
     let spec = WeightSpec::quantized(
         module.outputs,
         module.inputs,
-        kind.form,
-        kind.group,
-        kind.scale,
+        block_type.form,
+        block_type.group,
+        block_type.scale,
     );
     let common = Arc::new(Common {
-        levels: kind.levels.map(f32::from),
+        levels: block_type.levels.map(f32::from),
         ..Common::default()
     });
-    Ok(Some(Stored::new(kind.name, spec, move |rows, spec| {
-        let codes = Vec::with_capacity(rows.len() * spec.inputs);
-        let mut weight = Weight {
-            common: common.clone(),
-            ..Weight::new(spec, codes, Vec::new())
-        };
-        tensor
-            .rows(&rows, width)?
-            .chunks_exact(kind.bytes)
-            .for_each(|block| (kind.unpack)(block, &mut weight));
-        if !weight
-            .scales
-            .iter()
-            .chain(&weight.offsets)
-            .all(|value| value.is_finite())
-        {
-            bail!(
-                "not-finite",
-                "{tensor} has a scale that is not a number; download or quantize it again"
-            );
-        }
-        Ok(weight)
-    })))
+    Ok(Some(Stored::new(
+        block_type.name,
+        spec,
+        move |rows, spec| {
+            let codes = Vec::with_capacity(rows.len() * spec.inputs);
+            let mut weight = Weight {
+                common: common.clone(),
+                ..Weight::new(spec, codes, Vec::new())
+            };
+            for block in tensor.rows(&rows, width)?.chunks_exact(block_type.bytes) {
+                (block_type.unpack)(block, &mut weight);
+            }
+            let is_finite = weight
+                .scales
+                .iter()
+                .chain(&weight.offsets)
+                .all(|value| value.is_finite());
+            if !is_finite {
+                bail!(
+                    "not-finite",
+                    "{tensor} has a scale that is not a number; download or quantize it again"
+                );
+            }
+            Ok(weight)
+        },
+    )))
 }

@@ -1,10 +1,10 @@
-//! GPTQ: codes of four or eight bits packed along the inputs, which may be quantized out of order.
+//! GPTQ (arXiv:2210.17323): 4- or 8-bit codes packed along the inputs, with or without act-order.
 
 use ops::{Float, Form, Result, Stored};
 
 use super::per_module::ModuleSettings;
-use super::quantized::{Quantized, Rows, Scales, trim, unpack, words};
-use super::{Format, Module, Scheme, auto_round, declared_group};
+use super::quantized::{QuantizedReader, RowReader, ScaleReader, trim, unpack, words};
+use super::{Format, Module, QuantScheme, auto_round, declared_group_size};
 use crate::Config;
 use crate::settings::Setting::{self, AllOf, Any, OneOf, Sections, Unsupported};
 use crate::tensor::{Dtype, Tensor};
@@ -26,7 +26,7 @@ pub const SETTINGS: &[Setting] = &[
     AllOf(auto_round::RECIPE),
 ];
 
-/// What single modules may set too.
+/// The keys that `dynamic` may override for a module.
 const MODULE: &[Setting] = &[
     Any("bits group_size sym desc_act"),
     OneOf("pack_dtype", "int32"),
@@ -40,42 +40,37 @@ const MODULE: &[Setting] = &[
     AllOf(RECIPE),
 ];
 
-/// How the codes were found, and which kernels a library should use, in AutoGPTQ, GPTQModel and
-/// transformers.
-pub const RECIPE: &[Setting] = &[Any("act_group_aware backend batch_size \
-                                      block_name_to_quantize cache_block_outputs \
-                                      damp_auto_increment damp_percent dataset device \
-                                      disable_exllama disable_exllamav2 exllama_config \
-                                      fallback foem gptaq hessian hyb_act max_input_length \
-                                      meta model_file_base_name model_name_or_path \
-                                      model_seqlen module_name_preceding_first_block \
-                                      modules_in_block_to_quantize mse pack_impl \
-                                      pad_token_id static_groups tokenizer true_sequential \
-                                      use_cuda_fp16 use_exllama")];
+/// Calibration and kernel options of AutoGPTQ, GPTQModel and transformers.
+pub const RECIPE: &[Setting] = &[Any(
+    "
+    act_group_aware backend batch_size block_name_to_quantize cache_block_outputs
+    damp_auto_increment damp_percent dataset device disable_exllama disable_exllamav2
+    exllama_config fallback foem gptaq hessian hyb_act max_input_length meta model_file_base_name
+    model_name_or_path model_seqlen module_name_preceding_first_block modules_in_block_to_quantize
+    mse pack_impl pad_token_id static_groups tokenizer true_sequential use_cuda_fp16 use_exllama",
+)];
 
-/// What was done to the zeros before they were packed.
+/// How `qzeros` stores the zero points.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Zeros {
-    AsTheyAre,
-    EachLessOne,
-    /// GPTQModel subtracts from whole words, so a zero of 0 borrows.
-    WordsLessOnes,
+enum ZeroEncoding {
+    Plain,
+    MinusOne,
+    /// GPTQModel subtracts the ones from whole words, so a zero point of 0 borrows from its
+    /// neighbour.
+    MinusOneWithBorrow,
 }
 
-impl Zeros {
+impl ZeroEncoding {
     fn of(config: &Config) -> Result<Self> {
-        let is_first_version = |key| -> Result<Option<bool>> {
+        let is_v1 = |key| -> Result<Option<bool>> {
             Ok(config
                 .get::<String>(key)?
                 .map(|name| !matches!(&*name.to_lowercase(), "gptq_v2" | "gptq_p")))
         };
-        let less_one = if auto_round::FORMAT.is_declared(config) {
-            auto_round::stores_zeros_less_one(config)?
+        let is_minus_one = if auto_round::FORMAT.is_declared(config) {
+            auto_round::stores_zeros_minus_one(config)?
         } else {
-            match (
-                is_first_version("checkpoint_format")?,
-                is_first_version("format")?,
-            ) {
+            match (is_v1("checkpoint_format")?, is_v1("format")?) {
                 // transformers would go by the first, and GPTQModel by the second.
                 (Some(first), Some(second)) if first != second => {
                     return Err(config.invalid("format", "the same as checkpoint_format"));
@@ -86,30 +81,30 @@ impl Zeros {
         let borrows = config
             .raw("meta")
             .is_some_and(|meta| meta["quantizer"].to_string().contains("gptqmodel"));
-        Ok(match (less_one, borrows) {
-            (false, _) => Self::AsTheyAre,
-            (true, false) => Self::EachLessOne,
-            (true, true) => Self::WordsLessOnes,
+        Ok(match (is_minus_one, borrows) {
+            (false, _) => Self::Plain,
+            (true, false) => Self::MinusOne,
+            (true, true) => Self::MinusOneWithBorrow,
         })
     }
 }
 
-fn declared(config: &Config, module: &str) -> Result<Scheme> {
+fn declared(config: &Config, module: &str) -> Result<QuantScheme> {
     let settings = ModuleSettings::of(config, module)?;
     let bits = match settings.or("bits", config.or("wbits", 4usize)?)? {
         bits @ (4 | 8) => bits as u8,
-        16 => return Ok(Scheme::DENSE),
-        _ => return Err(settings.holding("bits").invalid("bits", "4 or 8")),
+        16 => return Ok(QuantScheme::DENSE),
+        _ => return Err(settings.config_for("bits").invalid("bits", "4 or 8")),
     };
     let form = if settings.or("sym", true)? {
         Form::symmetric(bits)
     } else {
         Form::with_zeros(bits)
     };
-    let group = declared_group(settings.holding("group_size"), "group_size")?;
-    Ok(Scheme {
+    let group = declared_group_size(settings.config_for("group_size"), "group_size")?;
+    Ok(QuantScheme {
         permuted: settings.or("desc_act", false)?,
-        ..Scheme::new(form, group, Float::F16)
+        ..QuantScheme::new(form, group, Float::F16)
     })
 }
 
@@ -120,30 +115,31 @@ fn read(module: &Module) -> Result<Option<Stored>> {
     let config = &module.checkpoint.quantization;
     let inputs = module.inputs;
     let settings = ModuleSettings::of(config, module.name)?;
-    let bits = match (2..=8)
+    // Several widths can fit the shape of a small tensor, so the supported ones come first.
+    let fitting_bits = (2..=8)
         .rev()
         .filter(|&bits| codes.shape.first() == Some(&words(inputs, bits)))
-        .min_by_key(|bits| bits % 4)
-    {
+        .min_by_key(|bits| bits % 4);
+    let bits = match fitting_bits {
         Some(bits @ (4 | 8)) => bits,
-        Some(bits) if settings.holding("bits").raw("bits") == Some(&bits.into()) => {
+        Some(bits) if settings.config_for("bits").raw("bits") == Some(&bits.into()) => {
             return Err(module.unsupported(format_args!("{bits}-bit GPTQ")));
         }
         _ => 4,
     };
     let codes = module.expect(codes, Dtype::I32, &[words(inputs, bits), module.outputs])?;
-    let scales = Scales::by_column(module, module.require("scales")?)?;
+    let scales = ScaleReader::by_column(module, module.require("scales")?)?;
     let zeros = module.expect(
         module.require("qzeros")?,
         Dtype::I32,
         &[inputs.div_ceil(scales.group), words(module.outputs, bits)],
     )?;
-    let group_of_input = if settings.or("desc_act", false)? && scales.group < inputs {
+    let g_idx = if settings.or("desc_act", false)? && scales.group < inputs {
         Some(module.require("g_idx")?)
     } else {
         module.get("g_idx")
     };
-    let codes: Rows<u8> = Box::new(move |rows| {
+    let codes: RowReader<u8> = Box::new(move |rows| {
         let columns = codes.columns(rows.clone())?;
         Ok(trim(
             unpack(columns, bits),
@@ -151,27 +147,28 @@ fn read(module: &Module) -> Result<Option<Stored>> {
             inputs,
         ))
     });
-    let zeros = read_zeros(zeros, bits, Zeros::of(config)?);
-    let quantized = Quantized::integers(bits, codes, scales, Some(zeros));
-    Quantized {
-        group_of_input,
-        ..quantized
-    }
-    .into_stored(module, "gptq")
+    let zeros = read_zeros(zeros, bits, ZeroEncoding::of(config)?);
+    let quantized = QuantizedReader::integers(bits, codes, scales, Some(zeros));
+    QuantizedReader { g_idx, ..quantized }.into_stored(module, "gptq")
 }
 
-fn read_zeros(tensor: Tensor, bits: u8, stored: Zeros) -> Rows<u8> {
-    let per_word = 32 / usize::from(bits);
+fn read_zeros(tensor: Tensor, bits: u8, encoding: ZeroEncoding) -> RowReader<u8> {
+    let pack_factor = 32 / usize::from(bits);
     let mask = (1u32 << bits) - 1;
-    let ones = u32::from(stored == Zeros::WordsLessOnes) * (u32::MAX / mask);
+    let (word_addend, zero_addend) = match encoding {
+        ZeroEncoding::Plain => (0, 0),
+        ZeroEncoding::MinusOne => (0, 1),
+        // A 1 in every field of the word.
+        ZeroEncoding::MinusOneWithBorrow => (u32::MAX / mask, 0),
+    };
     Box::new(move |rows| {
         let mut zeros = Vec::new();
         for row in rows.clone() {
-            let words = tensor.word_column(row / per_word)?;
-            let shift = row % per_word * usize::from(bits);
+            let words = tensor.word_column(row / pack_factor)?;
+            let shift = row % pack_factor * usize::from(bits);
             zeros.extend(words.into_iter().map(|word| {
-                ((word.wrapping_add(ones) >> shift & mask)
-                    + u32::from(stored == Zeros::EachLessOne)) as u8
+                let zero = word.wrapping_add(word_addend) >> shift & mask;
+                (zero + zero_addend) as u8
             }));
         }
         Ok(zeros)

@@ -1,5 +1,5 @@
-//! Stored formats. Each recognizes its own tensors in a module, and yields one of the forms without
-//! loss.
+//! Quantization formats. Each recognizes its tensors in a module, and converts them losslessly to
+//! one of the forms that kernels take.
 
 mod auto_round;
 mod awq;
@@ -19,7 +19,7 @@ mod torch_cpu_int4;
 mod torchao;
 
 pub use bitsandbytes::NF4;
-pub use compressed_tensors::config_group;
+pub use compressed_tensors::{NumberType, QuantizationArgs, config_group};
 pub use gguf::BLOCK_TYPES;
 pub use modelopt::algorithm as modelopt_algorithm;
 pub use module::{Module, misshapen};
@@ -33,33 +33,37 @@ pub struct Format {
     /// The values of `quant_method`, and of `--quantization`, that name it. The first is its name
     /// in messages.
     pub methods: &'static [&'static str],
-    /// What its config may say. Anything else stops the start.
+    /// The settings that its config may have. Any other is refused.
     pub settings: &'static [Setting],
-    /// Gives nothing if the module is not in this format.
+    /// Returns `None` if the module is not in this format.
     read: fn(&Module) -> Result<Option<Stored>>,
-    /// What a config with one of those methods says that a module looks like.
-    pub declared: fn(&Config, &str) -> Result<Scheme>,
+    /// How the config says that a module is quantized.
+    pub declared: fn(&Config, &str) -> Result<QuantScheme>,
 }
 
 impl Format {
+    pub fn name(&self) -> &'static str {
+        self.methods[0]
+    }
+
     fn is_declared(&self, config: &Config) -> bool {
-        declared_format(config).is_some_and(|format| format.methods[0] == self.methods[0])
+        declared_format(config).is_some_and(|format| format.name() == self.name())
     }
 }
 
 /// A format's part of a `WeightSpec`.
 #[derive(Clone, Copy, Debug)]
-pub struct Scheme {
+pub struct QuantScheme {
     pub form: Form,
-    /// Absent for a whole row.
+    /// The group size, or `None` for per-channel scales.
     pub group: Option<usize>,
     pub scale: Float,
     pub permuted: bool,
     pub input_scaled: bool,
 }
 
-impl Scheme {
-    /// For a module that is left as it is.
+impl QuantScheme {
+    /// For a module that is not quantized.
     const DENSE: Self = Self::new(Form::Dense(Float::Bf16), None, Float::F32);
 
     const fn new(form: Form, group: Option<usize>, scale: Float) -> Self {
@@ -104,19 +108,19 @@ pub fn methods() -> impl Iterator<Item = &'static str> {
 }
 
 pub fn read(module: &Module) -> Result<Stored> {
-    let mut readers = FORMATS
-        .iter()
-        .map(|format| format.read)
-        .chain([dense::read as fn(&Module) -> _]);
-    readers
-        .find_map(|read| read(module).transpose())
-        .unwrap_or_else(|| Err(module.unknown()))
+    for format in FORMATS {
+        if let Some(stored) = (format.read)(module)? {
+            return Ok(stored);
+        }
+    }
+    dense::read(module)?.ok_or_else(|| module.unknown())
 }
 
-/// A group size in a config, where a number below 1 means a whole row.
-fn declared_group(config: &Config, key: &str) -> Result<Option<usize>> {
-    Ok(config
-        .get::<i64>(key)?
-        .filter(|&size| size > 0)
-        .map(|size| size as usize))
+fn declared_group_size(config: &Config, key: &str) -> Result<Option<usize>> {
+    Ok(config.get(key)?.and_then(positive_size))
+}
+
+/// Configs write a group size of -1 or 0 for per-channel scales.
+fn positive_size(size: i64) -> Option<usize> {
+    (size > 0).then_some(size as usize)
 }

@@ -1,11 +1,11 @@
-//! NVIDIA's Model Optimizer (ModelOpt): FP8, NVFP4 and int8, any of them with a scale on each
-//! input.
+//! NVIDIA's Model Optimizer (ModelOpt): FP8, NVFP4 and int8, each with an optional
+//! `pre_quant_scale`.
 
 use ops::{Float, Form, Result, Stored};
 
 use super::per_module::ModuleSettings;
-use super::quantized::{Grid, Quantized, Scales, plain_integers};
-use super::{Format, Module, Scheme, compressed_tensors, declared_group, fp8, nvfp4};
+use super::quantized::{QuantizedReader, ScaleGrid, ScaleReader, unpacked_integers};
+use super::{Format, Module, QuantScheme, compressed_tensors, declared_group_size, fp8, nvfp4};
 use crate::Config;
 use crate::settings::Setting::{self, AllOf, Any, OneOf, Section, Sections};
 use crate::tensor::{Dtype, Tensor};
@@ -30,7 +30,10 @@ const SETTINGS: &[Setting] = &[
     OneOf("kv_cache_quant_algo", "FP8 INT8"),
     Section(
         "kv_cache_scheme",
-        &[OneOf("num_bits", "8"), AllOf(compressed_tensors::NUMBERS)],
+        &[
+            OneOf("num_bits", "8"),
+            AllOf(compressed_tensors::QUANTIZATION_ARGS),
+        ],
     ),
     Sections(
         "kv_cache_quantized_layers",
@@ -55,31 +58,34 @@ pub fn algorithm(config: &Config, module: &str) -> Result<String> {
         .to_uppercase())
 }
 
-fn declared(config: &Config, module: &str) -> Result<Scheme> {
+fn declared(config: &Config, module: &str) -> Result<QuantScheme> {
     let settings = ModuleSettings::of(config, module)?;
-    let group = declared_group(settings.holding("group_size"), "group_size")?;
+    let group = declared_group_size(settings.config_for("group_size"), "group_size")?;
     let algorithm = algorithm(config, module)?;
     let scheme = match algorithm.as_str() {
         "FP8" | "FP8_PER_CHANNEL_PER_TOKEN" | "W8A16_FP8" => {
-            Scheme::new(Form::Fp8, None, Float::F32)
+            QuantScheme::new(Form::Fp8, None, Float::F32)
         }
-        "FP8_PB_WO" | "FP8_BLOCK_SCALES" => Scheme::new(Form::Fp8, group.or(Some(128)), Float::F32),
+        "FP8_PB_WO" | "FP8_BLOCK_SCALES" => {
+            QuantScheme::new(Form::Fp8, group.or(Some(128)), Float::F32)
+        }
         "NVFP4" | "NVFP4_AWQ" | "W4A16_NVFP4" | "W4A8_NVFP4_FP8" => {
-            Scheme::new(Form::Codebook, group.or(Some(16)), Float::E4m3)
+            QuantScheme::new(Form::Codebook, group.or(Some(16)), Float::E4m3)
         }
-        "W8A16" | "W8A8_SQ_PER_CHANNEL" => Scheme::new(Form::symmetric(8), None, Float::F32),
-        "INT8_PB_WO" => Scheme::new(Form::symmetric(8), group.or(Some(128)), Float::Bf16),
+        "W8A16" | "W8A8_SQ_PER_CHANNEL" => QuantScheme::new(Form::symmetric(8), None, Float::F32),
+        "INT8_PB_WO" => QuantScheme::new(Form::symmetric(8), group.or(Some(128)), Float::Bf16),
         // Only the cache is quantized, or a model of mixed precision does not list this module.
-        _ => Scheme::DENSE,
+        _ => QuantScheme::DENSE,
     };
-    Ok(Scheme {
+    Ok(QuantScheme {
         input_scaled: matches!(algorithm.as_str(), "NVFP4_AWQ" | "W8A8_SQ_PER_CHANNEL"),
         ..scheme
     })
 }
 
 fn read(module: &Module) -> Result<Option<Stored>> {
-    // Its FP8 and int8 have the tensors of other formats, and NVFP4's second scale is its own.
+    // Its FP8 and int8 tensors look like other formats', so only NVFP4 is detected without the
+    // config.
     let is_declared = FORMAT.is_declared(&module.checkpoint.quantization);
     let (mut quantized, format) = match module.weight_dtype() {
         Some(Dtype::U8) if module.get("weight_scale_2").is_some() || is_declared => {
@@ -97,7 +103,7 @@ fn read(module: &Module) -> Result<Option<Stored>> {
     quantized.into_stored(module, format)
 }
 
-fn read_nvfp4(module: &Module) -> Result<Quantized> {
+fn read_nvfp4(module: &Module) -> Result<QuantizedReader> {
     let scales = module.require("weight_scale")?;
     if scales.dtype != Dtype::Float(Float::E4m3) {
         return Err(module.unknown());
@@ -106,37 +112,37 @@ fn read_nvfp4(module: &Module) -> Result<Quantized> {
     nvfp4::quantized(
         module,
         module.require("weight")?,
-        Scales::grid(module, scales)?,
+        ScaleReader::grid(module, scales)?,
         global,
     )
 }
 
-fn read_fp8(module: &Module) -> Result<Quantized> {
+fn read_fp8(module: &Module) -> Result<QuantizedReader> {
     let codes = module.weight().ok_or_else(|| module.unknown())?;
     let scales = fp8::scales(module, &codes)?;
     let scales = match scales.shape[..] {
         [_, 1, columns, 1] => square_blocks(module, scales, columns)?,
-        _ => Scales::grid(module, scales)?,
+        _ => ScaleReader::grid(module, scales)?,
     };
-    Ok(Quantized::new(
+    Ok(QuantizedReader::new(
         Form::Fp8,
         fp8::codes(module, codes)?,
         scales,
     ))
 }
 
-fn square_blocks(module: &Module, scales: Tensor, columns: usize) -> Result<Scales> {
+fn square_blocks(module: &Module, scales: Tensor, columns: usize) -> Result<ScaleReader> {
     let size = module.group_size(&scales, columns)?;
     let expected = [module.outputs.div_ceil(size), 1, columns, 1];
-    let grid = Grid::of_blocks(module, &scales, [size, size])
+    let grid = ScaleGrid::of_blocks(module, &scales, size, size)
         .ok_or_else(|| super::misshapen(&scales, &expected))?;
-    Scales::on(grid, scales)
+    ScaleReader::on(grid, scales)
 }
 
-fn read_int8(module: &Module) -> Result<Quantized> {
+fn read_int8(module: &Module) -> Result<QuantizedReader> {
     let codes = module
         .require("weight")?
         .with_shape(&[module.outputs, module.inputs])?;
     let scales = module.require("weight_scale")?;
-    plain_integers(Grid::of(module, &scales)?, [codes, scales], None, 128, 8)
+    unpacked_integers(ScaleGrid::of(module, &scales)?, codes, scales, None, 128, 8)
 }

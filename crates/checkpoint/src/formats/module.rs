@@ -1,3 +1,5 @@
+//! One linear layer's tensors, as a format reads them.
+
 use ops::{Error, Result, Role, error};
 use serde_json::Value;
 
@@ -11,6 +13,29 @@ pub struct Module<'a> {
     pub outputs: usize,
     pub inputs: usize,
     pub role: Role,
+}
+
+/// An axis of a weight, numbered as in a config's block sizes.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Axis {
+    Outputs = 0,
+    Inputs = 1,
+}
+
+fn collect_sizes(key: &str, value: &Value, axis: Axis, sizes: &mut Vec<usize>) {
+    let size = match key {
+        "group_size" | "q_group_size" if axis == Axis::Inputs => value.as_u64(),
+        "weight_block_size" | "block_structure" | "block_size" => value[axis as usize].as_u64(),
+        _ => None,
+    };
+    if let Some(size @ 1..) = size {
+        sizes.push(size as usize);
+    }
+    for (key, value) in value.as_object().into_iter().flatten() {
+        if !key.ends_with("activations") {
+            collect_sizes(key, value, axis, sizes);
+        }
+    }
 }
 
 pub fn misshapen(tensor: &Tensor, expected: &[usize]) -> Error {
@@ -29,14 +54,13 @@ impl Module<'_> {
             .cloned()
     }
 
-    /// `weight`, or the bare tensor in which stacked experts lie one after another.
+    /// `weight`, or the bare parameter that holds stacked experts.
     pub fn weight(&self) -> Option<Tensor> {
         self.get("weight")
             .or_else(|| self.checkpoint.tensor(self.name).cloned())
     }
 
-    /// The type of [`Self::weight`], for a format to tell whether it is its own. That does not
-    /// count as reading it.
+    /// The dtype of [`Self::weight`], to detect a format. Does not mark the tensor as used.
     pub fn weight_dtype(&self) -> Option<Dtype> {
         self.checkpoint
             .dtype(&format!("{}.weight", self.name))
@@ -48,13 +72,15 @@ impl Module<'_> {
             .ok_or_else(|| self.checkpoint.missing(&format!("{}.{suffix}", self.name)))
     }
 
-    /// Counts tensors as known although they are not needed, such as the scales of a weight that
-    /// was never rounded.
+    /// Marks tensors as used although they are not needed, such as the scales of an unquantized
+    /// weight.
     pub fn skip(&self, suffixes: &[&str]) {
-        suffixes.iter().for_each(|suffix| drop(self.get(suffix)));
+        for suffix in suffixes {
+            self.get(suffix);
+        }
     }
 
-    /// Holds a tensor to a type and a shape.
+    /// Checks a tensor's dtype and shape.
     pub fn expect(&self, tensor: Tensor, dtype: Dtype, shape: &[usize]) -> Result<Tensor> {
         if tensor.dtype != dtype {
             return Err(self.unknown());
@@ -62,61 +88,46 @@ impl Module<'_> {
         tensor.with_shape(shape)
     }
 
-    /// The size of the groups, of which `tensor` has `count` in a row.
+    /// The group size, given that `tensor` has `num_groups` in a row.
     ///
-    /// A count alone can be ambiguous, as two groups in 192 inputs are, so the config's size for
-    /// this module comes first.
-    pub fn group_size(&self, tensor: &Tensor, count: usize) -> Result<usize> {
-        let even = Some(self.inputs / count.max(1)).filter(|size| size * count == self.inputs);
+    /// The number alone can be ambiguous: two groups in 192 inputs may have a size of 96 or 128. So
+    /// the config's size for this module comes first.
+    pub fn group_size(&self, tensor: &Tensor, num_groups: usize) -> Result<usize> {
+        let exact =
+            Some(self.inputs / num_groups.max(1)).filter(|size| size * num_groups == self.inputs);
         let config = &self.checkpoint.quantization;
-        let own = super::declared_format(config)
+        let declared = super::declared_format(config)
             .and_then(|format| (format.declared)(config, self.name).ok()?.group);
-        if let Some(size) = own.filter(|&size| self.inputs.div_ceil(size) == count) {
+        if let Some(size) = declared.filter(|&size| self.inputs.div_ceil(size) == num_groups) {
             return Ok(size);
         }
-        // One group is a whole row, whatever its size is called.
-        if count == 1 && own.is_none() {
+        // One group is a whole row.
+        if num_groups == 1 && declared.is_none() {
             return Ok(self.inputs);
         }
-        let mut others = self.declared_sizes(1);
-        others.sort_by_key(|&size| Some(size) != even);
-        let mut sizes = others
+        let mut other_declared = self.declared_sizes(Axis::Inputs);
+        other_declared.sort_by_key(|&size| Some(size) != exact);
+        let mut sizes = other_declared
             .into_iter()
-            .chain(even)
+            .chain(exact)
             .chain((2..24).map(|power| 1 << power));
-        let size = sizes.find(|&size| self.inputs.div_ceil(size) == count);
+        let size = sizes.find(|&size| self.inputs.div_ceil(size) == num_groups);
         size.ok_or_else(|| {
             error!(
                 "misshapen-tensor",
-                "{tensor} has {count} groups a row, which fits no group size for {} inputs; \
+                "{tensor} has {num_groups} groups a row, which fits no group size for {} inputs; \
                  quantize the model again",
                 self.inputs
             )
         })
     }
 
-    /// Every group size in the quantization config, and every block's size along `axis`.
-    pub fn declared_sizes(&self, axis: usize) -> Vec<usize> {
-        fn collect(key: &str, value: &Value, axis: usize, sizes: &mut Vec<usize>) {
-            let size = match key {
-                "group_size" | "q_group_size" if axis == 1 => value.as_u64(),
-                "weight_block_size" | "block_structure" | "block_size" => value[axis].as_u64(),
-                _ => None,
-            };
-            sizes.extend(size.filter(|&size| size > 0).map(|size| size as usize));
-            let inner = value
-                .as_object()
-                .into_iter()
-                .flatten()
-                .filter(|(key, _)| !key.ends_with("activations"));
-            inner.for_each(|(key, value)| collect(key, value, axis, sizes));
-        }
+    /// Every group size and block size along `axis` in the quantization config.
+    pub fn declared_sizes(&self, axis: Axis) -> Vec<usize> {
         let mut sizes = Vec::new();
-        self.checkpoint
-            .quantization
-            .entries()
-            .iter()
-            .for_each(|(key, value)| collect(key, value, axis, &mut sizes));
+        for (key, value) in self.checkpoint.quantization.entries() {
+            collect_sizes(key, value, axis, &mut sizes);
+        }
         sizes
     }
 
@@ -143,11 +154,9 @@ impl Module<'_> {
             )
         };
         let mut found: Vec<_> = tensors.take(8).map(describe).collect();
-        found.extend(
-            self.checkpoint
-                .tensor(self.name)
-                .map(|bare| bare.dtype.to_string()),
-        );
+        if let Some(bare) = self.checkpoint.tensor(self.name) {
+            found.push(bare.dtype.to_string());
+        }
         let has_only_scales = found.iter().all(|tensor| {
             ["scale", "zero", "g_idx"]
                 .iter()

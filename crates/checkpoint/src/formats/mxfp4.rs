@@ -3,8 +3,8 @@
 
 use ops::{E2M1, Float, Form, Result, Stored, bail};
 
-use super::quantized::{Quantized, Scales, packed_rows};
-use super::{Format, Module, Scheme};
+use super::quantized::{QuantizedReader, ScaleReader, packed_rows};
+use super::{Format, Module, QuantScheme};
 use crate::Config;
 use crate::settings::Setting;
 use crate::tensor::Dtype;
@@ -18,13 +18,13 @@ pub const FORMAT: Format = Format {
 
 const BLOCK: usize = 32;
 
-fn declared(_: &Config, module: &str) -> Result<Scheme> {
+fn declared(_: &Config, module: &str) -> Result<QuantScheme> {
     let form = if module.contains(".experts.") {
         Form::Codebook
     } else {
         Form::Dense(Float::Bf16)
     };
-    Ok(Scheme::new(form, Some(BLOCK), Float::Bf16))
+    Ok(QuantScheme::new(form, Some(BLOCK), Float::Bf16))
 }
 
 fn read(module: &Module) -> Result<Option<Stored>> {
@@ -49,7 +49,7 @@ fn read(module: &Module) -> Result<Option<Stored>> {
             .map(|exponent| 2f64.powi(i32::from(exponent) - 127) as f32)
             .collect())
     };
-    let scales = Scales {
+    let scales = ScaleReader {
         group: BLOCK,
         float: Float::Bf16,
         read: Box::new(read),
@@ -63,9 +63,9 @@ fn read(module: &Module) -> Result<Option<Stored>> {
             }
         }))
     };
-    Quantized {
+    QuantizedReader {
         levels: Some(Box::new(levels)),
-        ..Quantized::new(Form::Codebook, packed_rows(codes, 4, module.inputs), scales)
+        ..QuantizedReader::new(Form::Codebook, packed_rows(codes, 4, module.inputs), scales)
     }
     .into_stored(module, "mxfp4")
 }

@@ -3,7 +3,7 @@
 use ops::{E2M1, Form, Result, bail};
 
 use super::Module;
-use super::quantized::{Quantized, Scales, packed_rows};
+use super::quantized::{QuantizedReader, ScaleReader, packed_rows};
 use crate::tensor::Tensor;
 
 pub enum GlobalScale {
@@ -16,9 +16,9 @@ pub enum GlobalScale {
 pub fn quantized(
     module: &Module,
     codes: Tensor,
-    scales: Scales,
+    scales: ScaleReader,
     global: GlobalScale,
-) -> Result<Quantized> {
+) -> Result<QuantizedReader> {
     let codes = packed_rows(
         codes.with_shape(&[module.outputs, module.inputs.div_ceil(2)])?,
         4,
@@ -41,8 +41,8 @@ pub fn quantized(
             E2M1[code % 8] * if code < 8 { factor } else { -factor }
         }))
     };
-    Ok(Quantized {
+    Ok(QuantizedReader {
         levels: Some(Box::new(levels)),
-        ..Quantized::new(Form::Codebook, codes, scales)
+        ..QuantizedReader::new(Form::Codebook, codes, scales)
     })
 }

@@ -1,5 +1,5 @@
-//! Settings that single modules have of their own: GPTQModel's `dynamic`, AutoRound's
-//! `extra_config` and ModelOpt's `quantized_layers`.
+//! Per-module overrides of a quantization config: GPTQModel's `dynamic`, AutoRound's `extra_config`
+//! and ModelOpt's `quantized_layers`.
 
 use ops::Result;
 use serde::de::DeserializeOwned;
@@ -11,7 +11,7 @@ use crate::patterns::{regex_matches, short_name};
 const BY_NAME: &str = "settings by name";
 const BY_PATTERN: &str = "settings by pattern";
 
-/// Gives the three one form, in which a module is quick to find among many thousands.
+/// Indexes all three by name or by pattern, so that a lookup is fast among thousands of modules.
 pub fn index(config: &mut Config) {
     let entries = |key: &str| {
         config
@@ -22,19 +22,22 @@ pub fn index(config: &mut Config) {
     };
     let mut by_name = Map::new();
     let mut by_pattern = Map::new();
-    for (pattern, own) in entries("dynamic") {
+    for (pattern, overrides) in entries("dynamic") {
         match pattern.strip_prefix("-:") {
             Some(skipped) => by_pattern.insert(skipped.into(), json!({"bits": 16})),
-            None => by_pattern.insert(pattern.trim_start_matches("+:").into(), own.clone()),
+            None => by_pattern.insert(pattern.trim_start_matches("+:").into(), overrides.clone()),
         };
     }
-    for (name, own) in entries("extra_config").chain(entries("quantized_layers")) {
-        if name.contains(|letter| r"*+?^$()[]{}|\".contains(letter)) {
-            by_pattern.insert(format!(".*(?:{name})"), own.clone());
+    for (name, overrides) in entries("extra_config").chain(entries("quantized_layers")) {
+        if name.contains(|character| r"*+?^$()[]{}|\".contains(character)) {
+            by_pattern.insert(format!(".*(?:{name})"), overrides.clone());
         } else {
-            by_name.insert(short_name(name).into(), own.clone());
+            by_name.insert(short_name(name).into(), overrides.clone());
             if name.contains("block_sparse_moe") {
-                by_name.insert(with_usual_expert_names(short_name(name)), own.clone());
+                by_name.insert(
+                    with_canonical_expert_names(short_name(name)),
+                    overrides.clone(),
+                );
             }
         }
     }
@@ -45,8 +48,8 @@ pub fn index(config: &mut Config) {
     }
 }
 
-/// With no tensors to go by, a plan calls Mixtral's experts what other models call theirs.
-fn with_usual_expert_names(module: &str) -> String {
+/// A plan without weights names Mixtral's experts as other families do.
+fn with_canonical_expert_names(module: &str) -> String {
     let parts = module.split('.').map(|part| match part {
         "block_sparse_moe" => "mlp",
         "w1" => "gate_proj",
@@ -57,44 +60,42 @@ fn with_usual_expert_names(module: &str) -> String {
     parts.collect::<Vec<_>>().join(".")
 }
 
-/// A module's own settings, over those of the whole model.
+/// A module's overrides, over the settings of the whole model.
 pub struct ModuleSettings<'a> {
-    own: Option<Config>,
-    shared: &'a Config,
+    overrides: Option<Config>,
+    defaults: &'a Config,
 }
 
 impl<'a> ModuleSettings<'a> {
     /// `config` must have been through [`index`].
     pub fn of(config: &'a Config, module: &str) -> Result<Self> {
-        let own = by_name(config, module)
-            .or_else(|| by_pattern(config, module))
-            .filter(|own| own.is_object());
-        let own = own.map(|own| {
-            Config::new(
-                &format!("the quantization config, for {module}"),
-                own.clone(),
-            )
-        });
+        let overrides = match by_name(config, module).or_else(|| by_pattern(config, module)) {
+            Some(object @ Value::Object(_)) => {
+                let name = format!("the quantization config, for {module}");
+                Some(Config::new(&name, object.clone())?)
+            }
+            _ => None,
+        };
         Ok(Self {
-            own: own.transpose()?,
-            shared: config,
+            overrides,
+            defaults: config,
         })
     }
 
-    pub fn has_own(&self) -> bool {
-        self.own.is_some()
+    pub fn has_overrides(&self) -> bool {
+        self.overrides.is_some()
     }
 
-    /// The config that has the say on a key.
-    pub fn holding(&self, key: &str) -> &Config {
-        self.own
+    /// The overrides if they have the key, or else the model's config.
+    pub fn config_for(&self, key: &str) -> &Config {
+        self.overrides
             .as_ref()
-            .filter(|own| own.raw(key).is_some())
-            .unwrap_or(self.shared)
+            .filter(|overrides| overrides.raw(key).is_some())
+            .unwrap_or(self.defaults)
     }
 
     pub fn or<T: DeserializeOwned>(&self, key: &str, default: T) -> Result<T> {
-        self.holding(key).or(key, default)
+        self.config_for(key).or(key, default)
     }
 }
 
@@ -111,5 +112,5 @@ fn by_pattern<'a>(config: &'a Config, module: &str) -> Option<&'a Value> {
     let mut patterns = config.raw(BY_PATTERN)?.as_object()?.iter();
     patterns
         .find(|(pattern, _)| regex_matches(pattern, module) == Some(true))
-        .map(|(_, own)| own)
+        .map(|(_, overrides)| overrides)
 }

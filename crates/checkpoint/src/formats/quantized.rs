@@ -1,57 +1,59 @@
-//! What quantized formats have in common: they say how to read each piece of a range of rows, and
-//! this joins them.
+//! What quantized formats share. A format supplies readers for its codes, scales and zero points,
+//! and this assembles a `Weight` from them.
 
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use ops::{Common, Float, Form, Result, Stored, Weight, WeightSpec, Zero, bail, error};
 
+use super::module::Axis;
 use super::{Module, misshapen};
 use crate::tensor::{Dtype, Tensor};
 
-/// Reads one piece of the given rows, row after row.
-pub type Rows<T> = Box<dyn Fn(&Range<usize>) -> Result<Vec<T>> + Send + Sync>;
-/// Reads a piece that all rows share.
-pub type Shared<T> = Box<dyn Fn() -> Result<T> + Send + Sync>;
+/// Reads one component, such as the scales, of a range of rows.
+pub type RowReader<T> = Box<dyn Fn(&Range<usize>) -> Result<Vec<T>> + Send + Sync>;
+/// Reads a component that all rows share.
+pub type SharedReader<T> = Box<dyn Fn() -> Result<T> + Send + Sync>;
 
-pub struct Quantized {
+pub struct QuantizedReader {
     pub form: Form,
-    /// A byte for each input, in the inputs' own order.
-    pub codes: Rows<u8>,
-    pub scales: Scales,
+    /// A byte for each input, in their original order.
+    pub codes: RowReader<u8>,
+    pub scales: ScaleReader,
     /// See [`WeightSpec::runs_on`].
     pub runs_on: bool,
-    pub zeros: Option<Rows<u8>>,
-    pub offsets: Option<Rows<f32>>,
-    pub levels: Option<Shared<[f32; 16]>>,
-    /// Each input's group, for checkpoints that quantized them out of order.
-    pub group_of_input: Option<Tensor>,
-    pub input_scale: Option<Shared<Vec<f32>>>,
+    pub zeros: Option<RowReader<u8>>,
+    pub offsets: Option<RowReader<f32>>,
+    pub levels: Option<SharedReader<[f32; 16]>>,
+    /// Each input's group, for act-order checkpoints.
+    pub g_idx: Option<Tensor>,
+    pub input_scale: Option<SharedReader<Vec<f32>>>,
 }
 
-pub struct Scales {
+pub struct ScaleReader {
     pub group: usize,
     pub float: Float,
-    pub read: Rows<f32>,
+    pub read: RowReader<f32>,
 }
 
-/// How a tensor of scales or zeros covers a weight: one value for all, for each row, for each group
-/// or for each block.
+/// How scales or zero points map onto a weight: per tensor, per channel, per group or per block.
 #[derive(Clone, Copy)]
-pub struct Grid {
-    rows_a_cell: usize,
+pub struct ScaleGrid {
+    rows_per_block: usize,
     /// Rows of one matrix. In a stack of experts, blocks start again with each.
     height: usize,
     pub columns: usize,
     pub group: usize,
 }
 
-impl Grid {
+impl ScaleGrid {
     fn height(module: &Module, tensor: &Tensor) -> usize {
-        let stacked = tensor.shape.first().filter(|&&count| {
-            tensor.shape.len() == 3 && count > 0 && module.outputs.is_multiple_of(count)
-        });
-        module.outputs / stacked.unwrap_or(&1)
+        match tensor.shape[..] {
+            [experts, _, _] if experts > 0 && module.outputs.is_multiple_of(experts) => {
+                module.outputs / experts
+            }
+            _ => module.outputs,
+        }
     }
 
     pub fn of(module: &Module, tensor: &Tensor) -> Result<Self> {
@@ -61,80 +63,82 @@ impl Grid {
         } else {
             1
         };
-        let rows_a_cell = match tensor
+        let num_matrices = module.outputs / height;
+        let grid_rows = tensor
             .len()
-            .checked_div(columns * (module.outputs / height))
-            .unwrap_or(0)
-        {
-            1 => Some(height),
-            rows if rows == height => Some(1),
-            rows => module
-                .declared_sizes(0)
+            .checked_div(columns * num_matrices)
+            .unwrap_or(0);
+        let rows_per_block = if grid_rows == 1 {
+            Some(height)
+        } else if grid_rows == height {
+            Some(1)
+        } else {
+            let mut sizes = module
+                .declared_sizes(Axis::Outputs)
                 .into_iter()
-                .chain([128])
-                .find(|&size| height.div_ceil(size) == rows),
+                .chain([128]);
+            sizes.find(|&size| height.div_ceil(size) == grid_rows)
         };
         let group = module.group_size(tensor, columns)?;
-        rows_a_cell
-            .and_then(|rows| Self::of_blocks(module, tensor, [rows, group]))
+        rows_per_block
+            .and_then(|rows| Self::of_blocks(module, tensor, rows, group))
             .ok_or_else(|| misshapen(tensor, &[module.outputs, columns]))
     }
 
-    /// Gives nothing unless the tensor has one value for each such block.
+    /// Returns `None` unless the tensor has one value for each such block.
     pub fn of_blocks(
         module: &Module,
         tensor: &Tensor,
-        [rows_a_cell, group]: [usize; 2],
+        rows_per_block: usize,
+        group: usize,
     ) -> Option<Self> {
         let height = Self::height(module, tensor);
         let columns = module.inputs.div_ceil(group);
-        let cells = module.outputs / height * height.div_ceil(rows_a_cell) * columns;
+        let cells = module.outputs / height * height.div_ceil(rows_per_block) * columns;
         (cells == tensor.len()).then_some(Self {
-            rows_a_cell,
+            rows_per_block,
             height,
             columns,
             group,
         })
     }
 
-    /// Gives each row its own copy of its cells, which `read` takes from a run of the tensor's
-    /// elements.
+    /// Expands the grid to one copy for each row. `read` reads a range of the tensor's elements.
     pub fn rows<T: Copy>(
         self,
         read: impl Fn(Range<usize>) -> Result<Vec<T>> + Send + Sync + 'static,
-    ) -> Rows<T> {
+    ) -> RowReader<T> {
         let Self {
-            rows_a_cell,
+            rows_per_block,
             height,
             columns,
             ..
         } = self;
         let start = move |row: usize| {
-            (row / height * height.div_ceil(rows_a_cell) + row % height / rows_a_cell) * columns
+            (row / height * height.div_ceil(rows_per_block) + row % height / rows_per_block)
+                * columns
         };
         Box::new(move |rows| {
-            let cells = read(
-                start(rows.start)
-                    ..rows
-                        .clone()
-                        .last()
-                        .map_or(start(rows.start), |last| start(last) + columns),
-            )?;
-            Ok(rows
+            let first = start(rows.start);
+            let end = rows
                 .clone()
-                .flat_map(|row| &cells[start(row) - start(rows.start)..][..columns])
-                .copied()
-                .collect())
+                .last()
+                .map_or(first, |last| start(last) + columns);
+            let cells = read(first..end)?;
+            let per_row = rows
+                .clone()
+                .flat_map(|row| &cells[start(row) - first..][..columns]);
+            Ok(per_row.copied().collect())
         })
     }
 }
 
-impl Scales {
+impl ScaleReader {
     pub fn grid(module: &Module, tensor: Tensor) -> Result<Self> {
-        Self::on(Grid::of(module, &tensor)?, tensor)
+        Self::on(ScaleGrid::of(module, &tensor)?, tensor)
     }
 
-    pub fn on(grid: Grid, tensor: Tensor) -> Result<Self> {
+    pub fn on(grid: ScaleGrid, tensor: Tensor) -> Result<Self> {
         Ok(Self {
             group: grid.group,
             float: tensor.float()?,
@@ -142,8 +146,7 @@ impl Scales {
         })
     }
 
-    /// For a form that has no zero points. Exporters may store some all the same, and those must be
-    /// 0.
+    /// For a form without zero points. If an exporter has stored some anyway, they must be 0.
     pub fn without_zeros(self, zeros: Option<Tensor>) -> Self {
         let Some(zeros) = zeros else {
             return self;
@@ -164,7 +167,7 @@ impl Scales {
             }
             Ok(())
         };
-        let read: Rows<f32> = Box::new(move |rows| {
+        let read: RowReader<f32> = Box::new(move |rows| {
             checked.get_or_init(&check).clone()?;
             read(rows)
         });
@@ -185,13 +188,13 @@ impl Scales {
     }
 }
 
-/// Floats of which group `g` of a row is element `g * stride + place(row)`.
+/// Reads floats that are stored transposed: group `g` of a row is at `g * stride + column_of(row)`.
 pub fn columns(
     tensor: Tensor,
     groups: usize,
     stride: usize,
-    place: impl Fn(usize) -> usize + Send + Sync + 'static,
-) -> Rows<f32> {
+    column_of: impl Fn(usize) -> usize + Send + Sync + 'static,
+) -> RowReader<f32> {
     let whole = OnceLock::new();
     Box::new(move |rows| {
         let whole = whole
@@ -199,7 +202,7 @@ pub fn columns(
             .as_ref()
             .map_err(Clone::clone)?;
         Ok(gather(rows, groups, |row, group| {
-            whole[group * stride + place(row)]
+            whole[group * stride + column_of(row)]
         }))
     })
 }
@@ -212,15 +215,14 @@ pub fn gather<T: Copy + Default>(
 ) -> Vec<T> {
     let mut values = vec![T::default(); rows.len() * columns];
     for (row, values) in rows.clone().zip(values.chunks_exact_mut(columns)) {
-        values
-            .iter_mut()
-            .enumerate()
-            .for_each(|(column, slot)| *slot = value(row, column));
+        for (column, slot) in values.iter_mut().enumerate() {
+            *slot = value(row, column);
+        }
     }
     values
 }
 
-/// The 32-bit words that `count` codes of `bits` bits are packed into.
+/// How many 32-bit words hold `count` codes of `bits` bits.
 pub fn words(count: usize, bits: u8) -> usize {
     (count * usize::from(bits)).div_ceil(32)
 }
@@ -238,7 +240,7 @@ pub fn unpack(bytes: Vec<u8>, bits: u8) -> Vec<u8> {
     }
 }
 
-/// Drops what pads each row from `stored` codes down to `inputs`.
+/// Drops each row's padding, from `stored` codes down to `inputs`.
 pub fn trim(codes: Vec<u8>, stored: usize, inputs: usize) -> Vec<u8> {
     if stored == inputs {
         codes
@@ -252,7 +254,7 @@ pub fn trim(codes: Vec<u8>, stored: usize, inputs: usize) -> Vec<u8> {
 }
 
 /// Codes from a tensor whose rows are packed into whole elements, lowest bits first.
-pub fn packed_rows(tensor: Tensor, bits: u8, inputs: usize) -> Rows<u8> {
+pub fn packed_rows(tensor: Tensor, bits: u8, inputs: usize) -> RowReader<u8> {
     let width = tensor.shape[tensor.shape.len() - 1];
     let stored = width * tensor.dtype.bytes() * 8 / usize::from(bits);
     Box::new(move |rows| {
@@ -264,8 +266,8 @@ pub fn packed_rows(tensor: Tensor, bits: u8, inputs: usize) -> Rows<u8> {
     })
 }
 
-impl Quantized {
-    pub fn new(form: Form, codes: Rows<u8>, scales: Scales) -> Self {
+impl QuantizedReader {
+    pub fn new(form: Form, codes: RowReader<u8>, scales: ScaleReader) -> Self {
         Self {
             form,
             codes,
@@ -274,13 +276,18 @@ impl Quantized {
             zeros: None,
             offsets: None,
             levels: None,
-            group_of_input: None,
+            g_idx: None,
             input_scale: None,
         }
     }
 
-    /// Unsigned codes, around their midpoint unless there are `zeros`.
-    pub fn integers(bits: u8, codes: Rows<u8>, scales: Scales, zeros: Option<Rows<u8>>) -> Self {
+    /// Unsigned codes. Without `zeros` they are symmetric around their midpoint.
+    pub fn integers(
+        bits: u8,
+        codes: RowReader<u8>,
+        scales: ScaleReader,
+        zeros: Option<RowReader<u8>>,
+    ) -> Self {
         let form = if zeros.is_some() {
             Form::with_zeros(bits)
         } else {
@@ -293,13 +300,12 @@ impl Quantized {
     }
 
     pub fn into_stored(mut self, module: &Module, format: &'static str) -> Result<Option<Stored>> {
-        self.group_of_input = self
-            .group_of_input
-            .map(|tensor| tensor.with_shape(&[module.inputs]))
-            .transpose()?;
+        if let Some(g_idx) = self.g_idx.take() {
+            self.g_idx = Some(g_idx.with_shape(&[module.inputs])?);
+        }
         let spec = WeightSpec {
             runs_on: self.runs_on,
-            permuted: self.group_of_input.is_some(),
+            permuted: self.g_idx.is_some(),
             input_scaled: self.input_scale.is_some(),
             ..WeightSpec::quantized(
                 module.outputs,
@@ -341,20 +347,22 @@ impl Quantized {
     }
 
     fn common(&self, spec: &WeightSpec) -> Result<Common> {
-        Ok(Common {
-            levels: self.levels.as_ref().map_or(Ok([0.0; 16]), |read| read())?,
-            order: self
-                .group_of_input
-                .as_ref()
-                .map(|tensor| order(tensor, spec.group))
-                .transpose()?,
-            input_scale: self.input_scale.as_ref().map(|read| read()).transpose()?,
-        })
+        let mut common = Common::default();
+        if let Some(read) = &self.levels {
+            common.levels = read()?;
+        }
+        if let Some(g_idx) = &self.g_idx {
+            common.order = Some(input_order(g_idx, spec.group)?);
+        }
+        if let Some(read) = &self.input_scale {
+            common.input_scale = Some(read()?);
+        }
+        Ok(common)
     }
 }
 
 /// The inputs, sorted by their groups.
-fn order(tensor: &Tensor, group: usize) -> Result<Vec<u32>> {
+fn input_order(tensor: &Tensor, group: usize) -> Result<Vec<u32>> {
     let groups = tensor.integers(0..tensor.len())?;
     let mut order: Vec<u32> = (0..groups.len() as u32).collect();
     // compressed-tensors writes -1 where it has not reordered.
@@ -362,11 +370,11 @@ fn order(tensor: &Tensor, group: usize) -> Result<Vec<u32>> {
         return Ok(order);
     }
     order.sort_by_key(|&input| groups[input as usize]);
-    if order
+    let mut sorted_groups = order
         .iter()
-        .enumerate()
-        .any(|(at, &input)| groups[input as usize] != (at / group) as i64)
-    {
+        .map(|&input| groups[input as usize])
+        .enumerate();
+    if sorted_groups.any(|(position, found)| found != (position / group) as i64) {
         bail!(
             "bad-tensor",
             "{tensor} does not put {group} inputs in each group; check group_size in the config, \
@@ -376,45 +384,46 @@ fn order(tensor: &Tensor, group: usize) -> Result<Vec<u32>> {
     Ok(order)
 }
 
-/// A run of integers, moved up by `shift` into unsigned codes of `bits` bits.
+/// Reads a range of integers, and adds `shift` to make unsigned codes of `bits` bits.
 pub fn shifted(tensor: &Tensor, elements: Range<usize>, shift: i64, bits: u8) -> Result<Vec<u8>> {
-    let outside = || {
+    let out_of_range = || {
         error!(
             "bad-tensor",
             "{tensor} holds a value that does not fit {bits} bits; quantize the model again"
         )
     };
-    let codes: Vec<u8> = match (tensor.dtype.bytes(), shift) {
-        (1, 0..=128) if (tensor.dtype == Dtype::I8) == (shift > 0) => tensor
-            .read(elements)?
+    // Signed bytes with a shift, and unsigned ones without, need no widening.
+    let is_bytewise = tensor.dtype.bytes() == 1
+        && (0..=128).contains(&shift)
+        && (tensor.dtype == Dtype::I8) == (shift > 0);
+    let codes: Vec<u8> = if is_bytewise {
+        let bytes = tensor.read(elements)?;
+        bytes
             .into_iter()
             .map(|byte| byte.wrapping_add(shift as u8))
-            .collect(),
-        _ => {
-            let codes = tensor
-                .integers(elements)?
-                .into_iter()
-                .map(|value| u8::try_from(value.saturating_add(shift)));
-            codes
-                .collect::<std::result::Result<_, _>>()
-                .map_err(|_| outside())?
-        }
-    };
-    if u32::from(codes.iter().fold(0, |all, code| all | code)) >> bits > 0 {
-        Err(outside())
+            .collect()
     } else {
-        Ok(codes)
+        let values = tensor.integers(elements)?;
+        let code =
+            |value: i64| u8::try_from(value.saturating_add(shift)).map_err(|_| out_of_range());
+        values.into_iter().map(code).collect::<Result<_>>()?
+    };
+    let used_bits = codes.iter().fold(0, |used, code| used | code);
+    if u32::from(used_bits) >> bits > 0 {
+        return Err(out_of_range());
     }
+    Ok(codes)
 }
 
-/// A weight with one integer an element, and its zeros likewise, on the scales' grid.
-pub fn plain_integers(
-    grid: Grid,
-    [codes, scales]: [Tensor; 2],
+/// A weight whose codes and zero points are stored one to an element.
+pub fn unpacked_integers(
+    grid: ScaleGrid,
+    codes: Tensor,
+    scales: Tensor,
     zeros: Option<Tensor>,
     shift: i64,
     bits: u8,
-) -> Result<Quantized> {
+) -> Result<QuantizedReader> {
     let inputs = codes.shape[codes.shape.len() - 1];
     if let Some(zeros) = zeros.as_ref().filter(|zeros| zeros.len() != scales.len()) {
         return Err(misshapen(zeros, &scales.shape));
@@ -425,18 +434,18 @@ pub fn plain_integers(
         Zero::Fixed(shift as u8)
     };
     let zeros = zeros.map(|zeros| grid.rows(move |cells| shifted(&zeros, cells, shift, bits)));
-    let codes: Rows<u8> =
+    let codes: RowReader<u8> =
         Box::new(move |rows| shifted(&codes, rows.start * inputs..rows.end * inputs, shift, bits));
-    Ok(Quantized {
+    Ok(QuantizedReader {
         zeros,
-        ..Quantized::new(
+        ..QuantizedReader::new(
             Form::Affine {
                 bits,
                 zero,
                 offset: false,
             },
             codes,
-            Scales::on(grid, scales)?,
+            ScaleReader::on(grid, scales)?,
         )
     })
 }

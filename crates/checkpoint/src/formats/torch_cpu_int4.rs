@@ -1,36 +1,66 @@
-//! The order in which PyTorch packs 4-bit codes for a CPU. It depends on the instruction set of the
-//! machine that packed them, which the file does not record, so it is told from the values.
+//! PyTorch's packed int4 layouts for CPUs. The layout depends on the instruction set of the machine
+//! that packed it. The file does not record that, so it is detected from the values.
 
 use std::ops::Range;
 use std::sync::OnceLock;
 
 use ops::{Result, bail};
 
-use super::quantized::{Rows, gather};
+use super::quantized::{RowReader, gather};
 use crate::tensor::Tensor;
 
-/// Outputs in a block, and whether a full block has its first half in the low nibbles, or
-/// alternates.
-const ORDERS: [(usize, bool); 3] = [(64, true), (32, true), (32, false)];
-/// Rows that are looked at to tell the order.
-const SAMPLE: usize = 256;
+#[derive(Clone, Copy)]
+struct Packing {
+    /// Outputs in a block.
+    block: usize,
+    /// Whether a full block has its first half in the low nibbles. Otherwise outputs alternate.
+    splits_halves: bool,
+}
+
+const PACKINGS: [Packing; 3] = [
+    Packing {
+        block: 64,
+        splits_halves: true,
+    },
+    Packing {
+        block: 32,
+        splits_halves: true,
+    },
+    Packing {
+        block: 32,
+        splits_halves: false,
+    },
+];
+/// How many rows detection reads.
+const SAMPLE_ROWS: usize = 256;
+
+/// The sample as one packing reads it.
+struct Candidate {
+    packing: Packing,
+    codes: Vec<u8>,
+    residual: f32,
+}
 
 /// `codes` is `[outputs, inputs / 2]`, and `scales` and `offsets` read its groups of `group`
 /// inputs.
-pub fn codes(codes: Tensor, group: usize, scales: Rows<f32>, offsets: Rows<f32>) -> Rows<u8> {
-    let order = OnceLock::new();
+pub fn codes(
+    codes: Tensor,
+    group: usize,
+    scales: RowReader<f32>,
+    offsets: RowReader<f32>,
+) -> RowReader<u8> {
+    let detected = OnceLock::new();
     Box::new(move |rows| {
-        read(
-            &codes,
-            order
-                .get_or_init(|| detect(&codes, group, &scales, &offsets))
-                .clone()?,
-            rows,
-        )
+        let packing = detected.get_or_init(|| detect(&codes, group, &scales, &offsets));
+        read(&codes, packing.clone()?, rows)
     })
 }
 
-fn read(codes: &Tensor, (block, halves): (usize, bool), rows: &Range<usize>) -> Result<Vec<u8>> {
+fn read(codes: &Tensor, packing: Packing, rows: &Range<usize>) -> Result<Vec<u8>> {
+    let Packing {
+        block,
+        splits_halves,
+    } = packing;
     let outputs = codes.shape[0];
     let inputs = 2 * codes.shape[1];
     let first = rows.start / block * block;
@@ -42,7 +72,7 @@ fn read(codes: &Tensor, (block, halves): (usize, bool), rows: &Range<usize>) -> 
         let start = row / block * block;
         let lane = row % block;
         let half = block.min(outputs - start) / 2;
-        let (byte, nibble) = if halves && 2 * half == block {
+        let (byte, nibble) = if splits_halves && 2 * half == block {
             (lane % half, lane / half)
         } else {
             (lane / 2, lane % 2)
@@ -51,22 +81,21 @@ fn read(codes: &Tensor, (block, halves): (usize, bool), rows: &Range<usize>) -> 
     }))
 }
 
-/// A group's offset is the middle of its range, and its weights average about zero. So with the
-/// right order a group's codes cancel its offset, and with any other they are another group's and
-/// do not.
+/// A group's offset is the middle of its range, and its weights average about zero. So the mean
+/// code cancels the offset only under the right packing: any other mixes in another group's codes.
 fn detect(
     codes: &Tensor,
     group: usize,
-    scales: &Rows<f32>,
-    offsets: &Rows<f32>,
-) -> Result<(usize, bool)> {
-    let sample = 0..codes.shape[0].min(SAMPLE);
+    scales: &RowReader<f32>,
+    offsets: &RowReader<f32>,
+) -> Result<Packing> {
+    let sample = 0..codes.shape[0].min(SAMPLE_ROWS);
     let inputs = 2 * codes.shape[1];
     let scales = scales(&sample)?;
     let offsets = offsets(&sample)?;
-    let mut readings = Vec::new();
-    for order in ORDERS {
-        let values = read(codes, order, &sample)?;
+    let mut candidates = Vec::new();
+    for packing in PACKINGS {
+        let values = read(codes, packing, &sample)?;
         let groups = values
             .chunks(inputs)
             .flat_map(|row| row.chunks(group))
@@ -74,22 +103,26 @@ fn detect(
         let mean = |codes: &[u8]| {
             codes.iter().map(|&code| f32::from(code) - 8.0).sum::<f32>() / codes.len() as f32
         };
-        let leftover: f32 = groups
+        let residual: f32 = groups
             .map(|(codes, (scale, offset))| (mean(codes) + offset / scale).abs().min(8.0))
             .sum();
-        readings.push((leftover, order, values));
+        candidates.push(Candidate {
+            packing,
+            codes: values,
+            residual,
+        });
     }
-    readings.sort_by(|a, b| a.0.total_cmp(&b.0));
-    let (least, order, values) = &readings[0];
-    if readings[1..]
+    candidates.sort_by(|a, b| a.residual.total_cmp(&b.residual));
+    let best = &candidates[0];
+    let is_ambiguous = candidates[1..]
         .iter()
-        .any(|(leftover, _, other)| other != values && *least >= 0.85 * leftover)
-    {
+        .any(|other| other.codes != best.codes && best.residual >= 0.85 * other.residual);
+    if is_ambiguous {
         bail!(
             "unknown-format",
             "{codes} is packed for a kind of CPU that cannot be told from its values; quantize \
              the model with torchao's IntxWeightOnlyConfig"
         );
     }
-    Ok(*order)
+    Ok(best.packing)
 }

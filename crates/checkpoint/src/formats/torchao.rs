@@ -5,9 +5,10 @@ use ops::{Float, Form, Result, Stored, Zero, bail};
 use serde_json::Value;
 
 use super::quantized::{
-    Grid, Quantized, Rows, Scales, columns, gather, packed_rows, plain_integers,
+    QuantizedReader, RowReader, ScaleGrid, ScaleReader, columns, gather, packed_rows,
+    unpacked_integers,
 };
-use super::{Format, Module, Scheme, fp8, misshapen, torch_cpu_int4};
+use super::{Format, Module, QuantScheme, fp8, misshapen, torch_cpu_int4};
 use crate::Config;
 use crate::settings::Setting;
 use crate::tensor::{Dtype, Tensor};
@@ -19,7 +20,7 @@ pub const FORMAT: Format = Format {
     declared,
 };
 
-/// The recipe is not held against a list, since each tensor's own description says what it is.
+/// The recipe is not checked, since each tensor's description gives its format.
 const SETTINGS: &[Setting] = &[Setting::Any(
     "quant_type quant_type_kwargs include_input_output_embeddings untie_embedding_weights",
 )];
@@ -30,31 +31,32 @@ const TINYGEMM: Form = Form::Affine {
     offset: true,
 };
 
-fn declared(config: &Config, _module: &str) -> Result<Scheme> {
+fn declared(config: &Config, _module: &str) -> Result<QuantScheme> {
     let recipe = config
         .raw("quant_type")
         .map(Value::to_string)
         .unwrap_or_default()
         .to_lowercase();
-    let digits = recipe
-        .split("\"group_size\":")
-        .nth(1)
-        .and_then(|rest| rest.split(|letter: char| !letter.is_ascii_digit()).next());
+    let digits = recipe.split("\"group_size\":").nth(1).and_then(|rest| {
+        rest.split(|character: char| !character.is_ascii_digit())
+            .next()
+    });
     let group = digits
         .and_then(|digits| digits.parse().ok())
         .filter(|&size| size > 0);
-    let scheme = match () {
-        () if ["int2", "int3", "int4"]
-            .iter()
-            .any(|narrow| recipe.contains(narrow)) =>
-        {
-            Scheme::new(TINYGEMM, group.or(Some(128)), Float::Bf16)
-        }
-        () if recipe.contains("float8") => Scheme::new(Form::Fp8, None, Float::F32),
-        () if recipe.contains("int8") => Scheme::new(Form::symmetric(8), group, Float::Bf16),
-        () => return Err(config.invalid("quant_type", "an int8, int4 or float8 recipe")),
+    let is_narrow = ["int2", "int3", "int4"]
+        .iter()
+        .any(|dtype| recipe.contains(dtype));
+    let scheme = if is_narrow {
+        QuantScheme::new(TINYGEMM, group.or(Some(128)), Float::Bf16)
+    } else if recipe.contains("float8") {
+        QuantScheme::new(Form::Fp8, None, Float::F32)
+    } else if recipe.contains("int8") {
+        QuantScheme::new(Form::symmetric(8), group, Float::Bf16)
+    } else {
+        return Err(config.invalid("quant_type", "an int8, int4 or float8 recipe"));
     };
-    Ok(Scheme {
+    Ok(QuantScheme {
         input_scaled: recipe.contains("smoothquant") || recipe.contains("awq"),
         ..scheme
     })
@@ -68,27 +70,25 @@ struct Subclass<'a> {
 }
 
 fn read(module: &Module) -> Result<Option<Stored>> {
-    // Stacked experts are a parameter in their own right, and not a module's `weight`.
-    let parameter = module
-        .checkpoint
-        .metadata(module.name)
-        .and(module.name.rsplit_once('.'))
-        .unwrap_or((module.name, "weight"));
-    let description = module
-        .checkpoint
-        .metadata(&format!("{}.{}", parameter.0, parameter.1));
+    // Stacked experts are a bare parameter, not a module's `weight`.
+    let is_bare = module.checkpoint.metadata(module.name).is_some();
+    let (parent, parameter) = match module.name.rsplit_once('.') {
+        Some(parts) if is_bare => parts,
+        _ => (module.name, "weight"),
+    };
+    let description = module.checkpoint.metadata(&format!("{parent}.{parameter}"));
     let description = description
         .and_then(|text| crate::parse_json("a tensor's description", text).ok())
         .unwrap_or_default();
     let mut subclass = Subclass {
         module,
         description: &description,
-        prefix: format!("{}._{}_", parameter.0, parameter.1),
+        prefix: format!("{parent}._{parameter}_"),
     };
     if matches!(subclass.class(), "" | "Tensor") && subclass.get("qdata").is_none() {
         return Ok(None);
     }
-    // The first version wraps the weight once for each thing that it does to activations.
+    // torchao's v1 layouts wrap the weight once for each transform of the activations.
     let mut divisor = None;
     while subclass.attribute("original_weight_tensor").is_object() {
         if subclass.class() == "WeightTensorWithLinearActivationScaleMetadata" {
@@ -99,27 +99,70 @@ fn read(module: &Module) -> Result<Option<Stored>> {
     }
     subclass.skip(&["act_quant_scale", "act_quant_zero_point"]);
     let mut quantized = subclass.weight()?;
-    if let Some((tensor, divides)) = divisor
-        .map(|tensor| (tensor, true))
-        .or(subclass.get("act_pre_scale").map(|tensor| (tensor, false)))
-    {
+    let factor = subclass.get("act_pre_scale");
+    let divides = divisor.is_some();
+    if let Some(tensor) = divisor.or(factor) {
         let tensor = tensor.with_shape(&[module.inputs])?;
-        quantized.input_scale = Some(Box::new(move || {
-            let scales = tensor
-                .floats(0..tensor.len())?
-                .into_iter()
-                .map(|scale| if divides { scale.recip() } else { scale });
-            let scales: Vec<f32> = scales.collect();
-            if scales.iter().any(|scale| !scale.is_finite()) {
-                bail!(
-                    "not-finite",
-                    "{tensor} divides by zero; quantize the model again"
-                );
-            }
-            Ok(scales)
-        }));
+        quantized.input_scale = Some(Box::new(move || read_input_scale(&tensor, divides)));
     }
     quantized.into_stored(module, "torchao")
+}
+
+fn read_input_scale(tensor: &Tensor, divides: bool) -> Result<Vec<f32>> {
+    let mut scales = tensor.floats(0..tensor.len())?;
+    if divides {
+        for scale in &mut scales {
+            *scale = scale.recip();
+        }
+    }
+    if scales.iter().any(|scale| !scale.is_finite()) {
+        bail!(
+            "not-finite",
+            "{tensor} divides by zero; quantize the model again"
+        );
+    }
+    Ok(scales)
+}
+
+/// The weights that share a scale.
+#[derive(Clone, Copy)]
+struct BlockSize {
+    rows: usize,
+    columns: usize,
+}
+
+/// Readers for tinygemm's `scale_and_zero`, which is `[groups, rows, 2]`.
+struct ScalesAndZeros {
+    tensor: Tensor,
+    groups: usize,
+    rows: usize,
+}
+
+impl ScalesAndZeros {
+    fn scales(&self) -> RowReader<f32> {
+        columns(self.tensor.clone(), self.groups, self.rows * 2, |row| {
+            row * 2
+        })
+    }
+
+    /// These zeros are floats that are added after scaling.
+    fn offsets(&self) -> RowReader<f32> {
+        columns(self.tensor.clone(), self.groups, self.rows * 2, |row| {
+            row * 2 + 1
+        })
+    }
+
+    fn with_codes(&self, codes: RowReader<u8>, group: usize) -> Result<QuantizedReader> {
+        let scales = ScaleReader {
+            group,
+            float: self.tensor.float()?,
+            read: self.scales(),
+        };
+        Ok(QuantizedReader {
+            offsets: Some(self.offsets()),
+            ..QuantizedReader::new(TINYGEMM, codes, scales)
+        })
+    }
 }
 
 impl<'a> Subclass<'a> {
@@ -155,32 +198,33 @@ impl<'a> Subclass<'a> {
     }
 
     fn skip(&self, names: &[&str]) {
-        names.iter().for_each(|name| drop(self.get(name)));
+        for name in names {
+            self.get(name);
+        }
     }
 
-    /// Rows and columns that share a scale.
-    fn block(&self) -> Option<[usize; 2]> {
-        let sizes = self
-            .attribute("block_size")
-            .as_array()?
-            .last_chunk::<2>()?
-            .each_ref();
-        let [rows, columns] = sizes.map(|size| {
-            size.as_u64()
+    fn block_size(&self) -> Option<BlockSize> {
+        let [rows, columns] = self.attribute("block_size").as_array()?.last_chunk()?;
+        let size = |value: &Value| {
+            value
+                .as_u64()
                 .filter(|&size| size > 0)
                 .map(|size| size as usize)
-        });
-        Some([rows?, columns?])
+        };
+        Some(BlockSize {
+            rows: size(rows)?,
+            columns: size(columns)?,
+        })
     }
 
     /// The scales may have lost their shape, so the subclass's own block size comes first.
-    fn grid(&self, scales: &Tensor) -> Result<Grid> {
-        self.block()
-            .and_then(|block| Grid::of_blocks(self.module, scales, block))
-            .map_or_else(|| Grid::of(self.module, scales), Ok)
+    fn grid(&self, scales: &Tensor) -> Result<ScaleGrid> {
+        self.block_size()
+            .and_then(|block| ScaleGrid::of_blocks(self.module, scales, block.rows, block.columns))
+            .map_or_else(|| ScaleGrid::of(self.module, scales), Ok)
     }
 
-    fn weight(&self) -> Result<Quantized> {
+    fn weight(&self) -> Result<QuantizedReader> {
         let storage = self.inner("tensor_impl");
         match (self.class(), storage.class()) {
             ("Int8Tensor" | "IntxUnpackedToInt8Tensor", _) => {
@@ -190,32 +234,28 @@ impl<'a> Subclass<'a> {
                 );
                 self.integers(self, "qdata", if is_narrow { 4 } else { 8 }, true)
             }
-            ("Float8Tensor", _) => self.floats(self, "qdata"),
-            ("Int4Tensor", _) => self.packed_pairs(),
+            ("Float8Tensor", _) => self.float8(self, "qdata"),
+            ("Int4Tensor", _) => self.int4_plain(),
             ("Int4TilePackedTo4dTensor", _) => {
-                self.tiled(self.require("qdata")?, self.require("scale_and_zero")?)
+                self.int4_tiled(self.require("qdata")?, self.require("scale_and_zero")?)
             }
             ("Int4OpaqueTensor", _) if self.get("qzeros").is_none() => {
-                self.for_cpu(self.require("qdata")?, self.require("scale_and_zero")?)
+                self.int4_cpu(self.require("qdata")?, self.require("scale_and_zero")?)
             }
-            (_, "Int4CPUAQTTensorImpl") => self.for_cpu(
+            (_, "Int4CPUAQTTensorImpl") => self.int4_cpu(
                 storage.require("packed_weight")?,
                 storage.require("scale_and_zero")?,
             ),
             (_, "PlainAQTTensorImpl" | "QDQTensorImpl") => {
-                let least = self.attribute("quant_min").as_i64();
-                let most = self.attribute("quant_max").as_i64();
-                let is_signed = least
-                    .map_or(storage.require("int_data")?.dtype != Dtype::U8, |least| {
-                        least < 0
-                    });
-                let is_narrow = least.zip(most).is_some_and(|(least, most)| {
-                    if is_signed {
-                        least >= -8 && most < 8
-                    } else {
-                        most < 16
-                    }
-                });
+                let quant_min = self.attribute("quant_min").as_i64();
+                let quant_max = self.attribute("quant_max").as_i64();
+                let dtype = storage.require("int_data")?.dtype;
+                let is_signed = quant_min.map_or(dtype != Dtype::U8, |min| min < 0);
+                let is_narrow = match (quant_min, quant_max) {
+                    (Some(min), Some(max)) if is_signed => min >= -8 && max < 8,
+                    (Some(_), Some(max)) => max < 16,
+                    _ => false,
+                };
                 self.integers(
                     &storage,
                     "int_data",
@@ -224,9 +264,9 @@ impl<'a> Subclass<'a> {
                 )
             }
             (_, "Float8AQTTensorImpl") if storage.attribute("transposed") != true => {
-                self.floats(&storage, "float8_data")
+                self.float8(&storage, "float8_data")
             }
-            (_, "TensorCoreTiledAQTTensorImpl") => self.tiled(
+            (_, "TensorCoreTiledAQTTensorImpl") => self.int4_tiled(
                 storage.require("packed_weight")?,
                 storage.require("scale_and_zero")?,
             ),
@@ -239,12 +279,12 @@ impl<'a> Subclass<'a> {
         }
     }
 
-    fn floats(&self, storage: &Self, codes: &str) -> Result<Quantized> {
+    fn float8(&self, storage: &Self, codes: &str) -> Result<QuantizedReader> {
         let scales = storage.require("scale")?;
-        Ok(Quantized::new(
+        Ok(QuantizedReader::new(
             Form::Fp8,
             fp8::codes(self.module, storage.require(codes)?)?,
-            Scales::on(self.grid(&scales)?, scales)?,
+            ScaleReader::on(self.grid(&scales)?, scales)?,
         ))
     }
 
@@ -254,7 +294,7 @@ impl<'a> Subclass<'a> {
         codes: &str,
         bits: u8,
         is_signed: bool,
-    ) -> Result<Quantized> {
+    ) -> Result<QuantizedReader> {
         let codes = storage
             .require(codes)?
             .with_shape(&[self.module.outputs, self.module.inputs])?;
@@ -274,11 +314,10 @@ impl<'a> Subclass<'a> {
         };
         let shift = if is_signed { middle } else { 0 };
         // ZeroPointDomain.FLOAT: the "zero" is added after scaling.
-        let Some(offsets) = zeros
-            .clone()
-            .filter(|_| self.attribute("zero_point_domain")["_data"][0] == 2)
-        else {
-            return plain_integers(grid, [codes, scales], zeros, shift, bits);
+        let has_float_zeros = self.attribute("zero_point_domain")["_data"][0] == 2;
+        let offsets = match zeros {
+            Some(offsets) if has_float_zeros => offsets,
+            zeros => return unpacked_integers(grid, codes, scales, zeros, shift, bits),
         };
         if offsets.len() != scales.len() || offsets.dtype != scales.dtype {
             return Err(misshapen(&offsets, &scales.shape));
@@ -288,15 +327,15 @@ impl<'a> Subclass<'a> {
             zero: Zero::Fixed(middle as u8),
             offset: true,
         };
-        Ok(Quantized {
+        Ok(QuantizedReader {
             form,
-            offsets: Some(Scales::on(grid, offsets)?.read),
-            ..plain_integers(grid, [codes, scales], None, shift, bits)?
+            offsets: Some(ScaleReader::on(grid, offsets)?.read),
+            ..unpacked_integers(grid, codes, scales, None, shift, bits)?
         })
     }
 
     /// Two signed codes a byte, with scales and offsets `[groups, outputs]`.
-    fn packed_pairs(&self) -> Result<Quantized> {
+    fn int4_plain(&self) -> Result<QuantizedReader> {
         let Module {
             outputs, inputs, ..
         } = *self.module;
@@ -311,20 +350,27 @@ impl<'a> Subclass<'a> {
             return Err(self.module.unknown());
         }
         let signed = packed_rows(codes, 4, inputs);
-        let codes: Rows<u8> =
+        let codes: RowReader<u8> =
             Box::new(move |rows| Ok(signed(rows)?.into_iter().map(|code| code ^ 8).collect()));
-        let offsets = Some(Scales::by_column(self.module, offsets)?.read);
-        Ok(Quantized {
+        let offsets = Some(ScaleReader::by_column(self.module, offsets)?.read);
+        Ok(QuantizedReader {
             offsets,
-            ..Quantized::new(TINYGEMM, codes, Scales::by_column(self.module, scales)?)
+            ..QuantizedReader::new(
+                TINYGEMM,
+                codes,
+                ScaleReader::by_column(self.module, scales)?,
+            )
         })
     }
 
-    fn for_cpu(&self, codes: Tensor, pairs: Tensor) -> Result<Quantized> {
+    fn int4_cpu(&self, codes: Tensor, scale_and_zero: Tensor) -> Result<QuantizedReader> {
         let &Module {
             outputs, inputs, ..
         } = self.module;
-        let group = self.block().ok_or_else(|| self.module.unknown())?[1];
+        let group = self
+            .block_size()
+            .ok_or_else(|| self.module.unknown())?
+            .columns;
         if outputs % 2 != 0 || inputs % 2 != 0 {
             return Err(self.module.unknown());
         }
@@ -332,31 +378,26 @@ impl<'a> Subclass<'a> {
             .module
             .expect(codes, Dtype::U8, &[outputs, inputs / 2])?;
         let groups = inputs.div_ceil(group);
-        let pairs = pairs.with_shape(&[groups, outputs, 2])?;
-        let half = |which: usize| {
-            columns(pairs.clone(), groups, outputs * 2, move |row| {
-                row * 2 + which
-            })
+        let tensor = scale_and_zero.with_shape(&[groups, outputs, 2])?;
+        let params = ScalesAndZeros {
+            tensor,
+            groups,
+            rows: outputs,
         };
-        let codes = torch_cpu_int4::codes(codes, group, half(0), half(1));
-        let scales = Scales {
-            group,
-            float: pairs.float()?,
-            read: half(0),
-        };
-        Ok(Quantized {
-            offsets: Some(half(1)),
-            ..Quantized::new(TINYGEMM, codes, scales)
-        })
+        let codes = torch_cpu_int4::codes(codes, group, params.scales(), params.offsets());
+        params.with_codes(codes, group)
     }
 
-    /// The order in which a GPU's threads hold tiles of 8 outputs by 16 inputs. Both dimensions may
-    /// be padded.
-    fn tiled(&self, codes: Tensor, pairs: Tensor) -> Result<Quantized> {
+    /// The tensor-core layout: tiles of 8 outputs by 16 inputs, in the order in which a GPU's
+    /// threads hold them. Both dimensions may be padded.
+    fn int4_tiled(&self, codes: Tensor, scale_and_zero: Tensor) -> Result<QuantizedReader> {
         let &Module {
             outputs, inputs, ..
         } = self.module;
-        let group = self.block().ok_or_else(|| self.module.unknown())?[1];
+        let group = self
+            .block_size()
+            .ok_or_else(|| self.module.unknown())?
+            .columns;
         let tiles = outputs.div_ceil(8);
         let groups = inputs.div_ceil(group);
         let (spans, words) = match codes.shape[..] {
@@ -367,10 +408,11 @@ impl<'a> Subclass<'a> {
             }
             _ => return Err(misshapen(&codes, &[tiles, inputs.div_ceil(128), 32, 4])),
         };
-        if !matches!(pairs.shape[..], [count, rows, 2] if count >= groups && rows == tiles * 8) {
-            return Err(misshapen(&pairs, &[groups, tiles * 8, 2]));
+        if !matches!(scale_and_zero.shape[..], [count, rows, 2] if count >= groups && rows == tiles * 8)
+        {
+            return Err(misshapen(&scale_and_zero, &[groups, tiles * 8, 2]));
         }
-        let codes: Rows<u8> = Box::new(move |rows| {
+        let codes: RowReader<u8> = Box::new(move |rows| {
             let first = rows.start / 8;
             let bytes = codes.rows(&(first..rows.end.div_ceil(8)), spans * 32 * words)?;
             Ok(gather(rows, inputs, |row, input| {
@@ -378,28 +420,16 @@ impl<'a> Subclass<'a> {
                 let word = input / 32 % words;
                 let thread = row % 8 * 4 + input % 8 / 2;
                 let nibble = input % 32 / 8 + input % 2 * 4;
-                bytes[((((row / 8 - first) * spans + span) * 32 + thread) * words + word) * 4
-                    + nibble / 2]
-                    >> (nibble % 2 * 4)
-                    & 15
+                let tile = row / 8 - first;
+                let word_index = ((tile * spans + span) * 32 + thread) * words + word;
+                bytes[word_index * 4 + nibble / 2] >> (nibble % 2 * 4) & 15
             }))
         });
-        let half = |which: usize| {
-            columns(pairs.clone(), groups, tiles * 16, move |row| {
-                row * 2 + which
-            })
+        let params = ScalesAndZeros {
+            tensor: scale_and_zero,
+            groups,
+            rows: tiles * 8,
         };
-        Ok(Quantized {
-            offsets: Some(half(1)),
-            ..Quantized::new(
-                TINYGEMM,
-                codes,
-                Scales {
-                    group,
-                    float: pairs.float()?,
-                    read: half(0),
-                },
-            )
-        })
+        params.with_codes(codes, group)
     }
 }

@@ -1,11 +1,11 @@
-//! Which of a folder's GGUF files is meant, and what its parts are called.
+//! Selects one GGUF model in a folder, and lists its shards.
 
 use std::collections::BTreeSet;
 
-use ops::{Result, bail};
+use ops::{Error, Result, bail, error};
 
 /// `NAME-00002-of-00003.gguf` gives `NAME` and 3.
-fn split(file: &str) -> Option<(&str, usize)> {
+fn parse_shard_name(file: &str) -> Option<(&str, usize)> {
     let number = |text: &str| {
         text.parse()
             .ok()
@@ -13,63 +13,69 @@ fn split(file: &str) -> Option<(&str, usize)> {
     };
     let (rest, count) = file.strip_suffix(".gguf")?.rsplit_once("-of-")?;
     let (stem, index) = rest.rsplit_once('-')?;
-    number(index).and(Some(stem).zip(number(count)))
+    number(index)?;
+    Some((stem, number(count)?))
 }
 
 fn stem(file: &str) -> &str {
-    split(file).map_or(file.trim_end_matches(".gguf"), |(stem, _)| stem)
+    parse_shard_name(file).map_or(file.trim_end_matches(".gguf"), |(stem, _)| stem)
 }
 
-/// The parts of the model that `tag` names, as a whole file name or as the end of one. Without it
-/// there must be only one.
+/// The shards of the model whose file name is `tag` or ends in it. Without a tag, the folder must
+/// have only one model.
 pub fn choose(folder: &str, files: &BTreeSet<String>, tag: Option<&str>) -> Result<Vec<String>> {
-    let models = || {
-        files
+    let models: Vec<&str> = files
+        .iter()
+        .map(String::as_str)
+        .filter(|file| file.ends_with(".gguf") && !file.contains("mmproj"))
+        .collect();
+    let matching: Vec<&str> = match tag {
+        None => models.clone(),
+        Some(name) if models.contains(&name) => vec![name],
+        Some(tag) => models
             .iter()
-            .filter(|file| file.ends_with(".gguf") && !file.contains("mmproj"))
+            .copied()
+            .filter(|file| has_tag(file, tag))
+            .collect(),
     };
-    let is_meant = |file: &&String| {
-        let stem = stem(file).to_lowercase();
-        let tag = tag.unwrap_or_default().to_lowercase();
-        tag.is_empty()
-            || stem
-                .strip_suffix(&tag)
-                .is_some_and(|start| start.is_empty() || start.ends_with(['-', '.', '_', '/']))
+    let Some(&first) = matching.first() else {
+        return Err(no_single_match(folder, &models, tag, "no"));
     };
-    let meant: Vec<_> = models()
-        .find(|file| Some(file.as_str()) == tag)
-        .map_or_else(|| models().filter(is_meant).collect(), |file| vec![file]);
-    let Some(first) = meant
-        .first()
-        .filter(|first| meant.iter().all(|file| stem(file) == stem(first)))
-    else {
-        let stems = Vec::from_iter(BTreeSet::from_iter(models().map(|file| stem(file))));
-        match (stems.first(), tag) {
-            (None, _) => bail!(
-                "missing-file",
-                "{folder} has no GGUF model; leave out the colon and what follows it"
-            ),
-            (Some(example), tag) => bail!(
-                "which-file",
-                "{folder} has {} GGUF model{}: {}. Name one by its end, as in {folder}:{}",
-                if meant.is_empty() {
-                    "no"
-                } else {
-                    "more than one"
-                },
-                tag.map_or(String::new(), |tag| format!(" that ends in {tag:?}")),
-                stems.join(", "),
-                example.rsplit(['-', '.']).next().unwrap_or(example)
-            ),
-        }
-    };
-    let parts = split(first).map_or(vec![(*first).clone()], |(stem, count)| {
-        (1..=count)
-            .map(|index| format!("{stem}-{index:05}-of-{count:05}.gguf"))
-            .collect()
-    });
-    match parts.iter().find(|part| !files.contains(*part)) {
-        Some(part) => bail!("missing-shard", "{folder} lacks {part}; download it again"),
-        None => Ok(parts),
+    if matching.iter().any(|file| stem(file) != stem(first)) {
+        return Err(no_single_match(folder, &models, tag, "more than one"));
     }
+    let shards = match parse_shard_name(first) {
+        Some((stem, count)) => (1..=count)
+            .map(|index| format!("{stem}-{index:05}-of-{count:05}.gguf"))
+            .collect(),
+        None => vec![first.to_owned()],
+    };
+    if let Some(shard) = shards.iter().find(|shard| !files.contains(*shard)) {
+        bail!("missing-shard", "{folder} lacks {shard}; download it again");
+    }
+    Ok(shards)
+}
+
+fn has_tag(file: &str, tag: &str) -> bool {
+    let stem = stem(file).to_lowercase();
+    let prefix = stem.strip_suffix(&tag.to_lowercase());
+    tag.is_empty()
+        || prefix.is_some_and(|prefix| prefix.is_empty() || prefix.ends_with(['-', '.', '_', '/']))
+}
+
+fn no_single_match(folder: &str, models: &[&str], tag: Option<&str>, how_many: &str) -> Error {
+    let stems: BTreeSet<&str> = models.iter().map(|file| stem(file)).collect();
+    let Some(&example) = stems.first() else {
+        return error!(
+            "missing-file",
+            "{folder} has no GGUF model; leave out the colon and what follows it"
+        );
+    };
+    error!(
+        "which-file",
+        "{folder} has {how_many} GGUF model{}: {}. Name one by its end, as in {folder}:{}",
+        tag.map_or(String::new(), |tag| format!(" that ends in {tag:?}")),
+        Vec::from_iter(stems).join(", "),
+        example.rsplit(['-', '.']).next().unwrap_or(example)
+    )
 }

@@ -19,8 +19,8 @@ const FAMILIES: [(&str, &str); 7] = [
     ("phi3", "phi3"),
 ];
 
-/// Keys that only change their names. GGUF's follow the architecture's name.
-const KEYS: [(&str, &str); 15] = [
+/// GGUF's keys, after the architecture's prefix, and their names in transformers.
+const RENAMED_KEYS: [(&str, &str); 15] = [
     ("context_length", "max_position_embeddings"),
     ("embedding_length", "hidden_size"),
     ("block_count", "num_hidden_layers"),
@@ -38,58 +38,58 @@ const KEYS: [(&str, &str); 15] = [
     ("rope.freq_base_swa", "rope_local_base_freq"),
 ];
 
-/// Keys that turn on arithmetic which none of these architectures has here.
+/// Keys that enable features which are not supported.
 const REFUSED_KEYS: [&str; 2] = ["nextn_predict_layers", "classifier_free_guidance"];
 const MAX_LAYERS: usize = 1024;
 
-/// The keys that follow an architecture's name.
-pub struct Keys<'a> {
+/// The metadata under an architecture's prefix, such as `llama.`.
+pub struct ArchMetadata<'a> {
     pub metadata: &'a Config,
     pub architecture: &'static str,
 }
 
-impl Keys<'_> {
-    fn full(&self, key: &str) -> String {
+impl ArchMetadata<'_> {
+    fn full_key(&self, key: &str) -> String {
         format!("{}.{key}", self.architecture)
     }
 
     pub fn raw(&self, key: &str) -> Option<&Value> {
-        self.metadata.raw(&self.full(key))
+        self.metadata.raw(&self.full_key(key))
     }
 
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
-        self.metadata.get(&self.full(key))
+        self.metadata.get(&self.full_key(key))
     }
 
     fn size(&self, key: &str) -> Result<usize> {
-        self.metadata.require(&self.full(key))
+        self.metadata.require(&self.full_key(key))
     }
 
-    /// A number of 0 means that there is none.
+    /// Reads 0 as absent.
     pub fn nonzero(&self, key: &str) -> Result<Option<f64>> {
         Ok(self.get::<f64>(key)?.filter(|&number| number != 0.0))
     }
 
     pub fn invalid(&self, key: &str, expected: &str) -> Error {
-        self.metadata.invalid(&self.full(key), expected)
+        self.metadata.invalid(&self.full_key(key), expected)
     }
 }
 
-pub struct Family {
+pub struct GgufFamily {
     pub name: &'static str,
     model_type: &'static str,
 }
 
-impl Family {
+impl GgufFamily {
     pub fn of(metadata: &Config) -> Result<Self> {
-        let named: String = metadata.require("general.architecture")?;
-        let known = FAMILIES.into_iter().find(|(name, _)| *name == named);
+        let architecture: String = metadata.require("general.architecture")?;
+        let known = FAMILIES.into_iter().find(|(name, _)| *name == architecture);
         known
             .map(|(name, model_type)| Self { name, model_type })
             .ok_or_else(|| {
                 error!(
                     "unknown-architecture",
-                    "the GGUF architecture {named:.80?} is not supported. Use the model's \
+                    "the GGUF architecture {architecture:.80?} is not supported. Use the model's \
                      safetensors version, or one of: {}",
                     FAMILIES.map(|(name, _)| name).join(", ")
                 )
@@ -97,50 +97,57 @@ impl Family {
     }
 
     pub fn config(&self, metadata: &Config, tensors: &[Tensor]) -> Result<Value> {
-        let keys = Keys {
+        let keys = ArchMetadata {
             metadata,
             architecture: self.name,
         };
-        let hidden = keys.size("embedding_length")?;
-        let heads = keys.size("attention.head_count")?;
-        let layers = keys.size("block_count")?;
-        let dim = keys.get("attention.key_length")?.unwrap_or(hidden / heads);
+        let hidden_size = keys.size("embedding_length")?;
+        let num_heads = keys.size("attention.head_count")?;
+        let num_layers = keys.size("block_count")?;
+        let head_dim = keys
+            .get("attention.key_length")?
+            .unwrap_or(hidden_size / num_heads);
         let tensor = |name: &str| tensors.iter().find(|tensor| tensor.name == name);
-        refuse_other_arithmetic(&keys, hidden, dim)?;
+        refuse_unsupported_keys(&keys, hidden_size, head_dim)?;
 
-        let mut config = json!({"num_key_value_heads": heads});
-        for (key, new) in KEYS {
+        let mut config = json!({"num_key_value_heads": num_heads});
+        for (key, hf_key) in RENAMED_KEYS {
             // A size of 0 means that there is none.
             if let Some(value) = keys.raw(key).filter(|value| value.as_f64() != Some(0.0)) {
-                config[new] = value.clone();
+                config[hf_key] = value.clone();
             }
         }
         let is_mixtral = self.name == "llama" && config.get("num_local_experts").is_some();
-        config["model_type"] = if is_mixtral {
+        let model_type = if is_mixtral {
             "mixtral"
         } else {
             self.model_type
-        }
-        .into();
+        };
+        config["model_type"] = model_type.into();
         config["vocab_size"] = tensor("token_embd.weight")
             .map(|table| table.shape[0])
             .into();
         config["tie_word_embeddings"] = tensor("output.weight").is_none().into();
-        config["head_dim"] = dim.into();
+        config["head_dim"] = head_dim.into();
         if self.name == "gemma3" && config.get("sliding_window").is_none() {
-            // Here that means no window, and not the default one.
+            // In GGUF an absent window means none, not transformers' default.
             config["sliding_window"] = Value::Null;
         }
         if self.name.starts_with("gemma") {
-            config["layer_types"] = layer_types(&keys, layers)?.into();
+            config["layer_types"] = layer_types(&keys, num_layers)?.into();
         }
         config["norm_topk_prob"] = true.into();
-        // The file does not hold it. Only the 27B models, known by their depth, have one that is
-        // not the head's size.
-        let is_27b = matches!((self.name, layers), ("gemma2", 46) | ("gemma3", 62));
-        config["query_pre_attn_scalar"] = if is_27b { hidden / heads } else { dim }.into();
-        rope::add(&mut config, &keys, tensors, dim)?;
-        pooling::add(&mut config, &keys, tensor("cls.output.weight"))?;
+        // GGUF has no key for this. It differs from the head size only in the 27B models, which are
+        // recognized by their depth.
+        let is_27b = matches!((self.name, num_layers), ("gemma2", 46) | ("gemma3", 62));
+        config["query_pre_attn_scalar"] = if is_27b {
+            hidden_size / num_heads
+        } else {
+            head_dim
+        }
+        .into();
+        rope::add_to_config(&mut config, &keys, tensors, head_dim)?;
+        pooling::add_to_config(&mut config, &keys, tensor("cls.output.weight"))?;
         if tensors
             .iter()
             .any(|tensor| matches!(tensor.dtype, Dtype::Other(_)))
@@ -152,29 +159,32 @@ impl Family {
 }
 
 /// llama.cpp reads these keys for every architecture.
-fn refuse_other_arithmetic(keys: &Keys, hidden: usize, dim: usize) -> Result<()> {
+fn refuse_unsupported_keys(keys: &ArchMetadata, hidden_size: usize, head_dim: usize) -> Result<()> {
     if keys.get("attention.causal")? == Some(false) {
         let expected = "true: a decoder with attention in both directions is not supported";
         return Err(keys.invalid("attention.causal", expected));
     }
-    let rotated = keys.get("rope.dimension_count")?.unwrap_or(dim);
+    let rotary_dim = keys.get("rope.dimension_count")?.unwrap_or(head_dim);
     let sizes = [
-        ("attention.value_length", dim),
-        ("attention.key_length_swa", dim),
-        ("attention.value_length_swa", dim),
-        ("rope.dimension_count_swa", rotated),
-        ("embedding_length_out", hidden),
+        ("attention.value_length", head_dim),
+        ("attention.key_length_swa", head_dim),
+        ("attention.value_length_swa", head_dim),
+        ("rope.dimension_count_swa", rotary_dim),
+        ("embedding_length_out", hidden_size),
         ("expert_group_count", 1),
     ];
-    for (key, only) in sizes {
-        if keys.nonzero(key)?.is_some_and(|size| size != only as f64) {
+    for (key, supported) in sizes {
+        if keys
+            .nonzero(key)?
+            .is_some_and(|size| size != supported as f64)
+        {
             return Err(keys.invalid(
                 key,
-                &format!("{only}: no other is supported for this architecture"),
+                &format!("{supported}: no other is supported for this architecture"),
             ));
         }
     }
-    let mut refused = Vec::from(REFUSED_KEYS.map(|key| keys.full(key)));
+    let mut refused = Vec::from(REFUSED_KEYS.map(|key| keys.full_key(key)));
     refused.push("prism.hadamard.version".into());
     match refused.iter().find(|key| keys.metadata.is_on(key)) {
         Some(key) => Err(keys.metadata.invalid(
@@ -185,15 +195,15 @@ fn refuse_other_arithmetic(keys: &Keys, hidden: usize, dim: usize) -> Result<()>
     }
 }
 
-/// The pattern is a flag for each layer, or a period whose last layer has no window.
-fn layer_types(keys: &Keys, layers: usize) -> Result<Option<Vec<&'static str>>> {
+/// The pattern is a flag for each layer, or a period whose last layer has full attention.
+fn layer_types(keys: &ArchMetadata, num_layers: usize) -> Result<Option<Vec<&'static str>>> {
     let key = "attention.sliding_window_pattern";
-    if layers > MAX_LAYERS {
+    if num_layers > MAX_LAYERS {
         return Err(keys.invalid("block_count", &format!("at most {MAX_LAYERS}")));
     }
-    let slides: Vec<bool> = match keys.raw(key) {
+    let is_sliding: Vec<bool> = match keys.raw(key) {
         None => return Ok(None),
-        Some(Value::Array(flags)) if flags.len() == layers => flags
+        Some(Value::Array(flags)) if flags.len() == num_layers => flags
             .iter()
             .map(|flag| *flag != false && *flag != 0)
             .collect(),
@@ -202,21 +212,17 @@ fn layer_types(keys: &Keys, layers: usize) -> Result<Option<Vec<&'static str>>> 
         }
         Some(_) => {
             let period = keys.get::<u32>(key)?.unwrap_or(0) as usize;
-            (1..=layers)
+            (1..=num_layers)
                 .map(|depth| period == 0 || depth % period != 0)
                 .collect()
         }
     };
-    Ok(Some(
-        slides
-            .into_iter()
-            .map(|slides| {
-                if slides {
-                    "sliding_attention"
-                } else {
-                    "full_attention"
-                }
-            })
-            .collect(),
-    ))
+    let layer_type = |is_sliding| {
+        if is_sliding {
+            "sliding_attention"
+        } else {
+            "full_attention"
+        }
+    };
+    Ok(Some(is_sliding.into_iter().map(layer_type).collect()))
 }

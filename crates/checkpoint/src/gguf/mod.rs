@@ -1,4 +1,4 @@
-//! A GGUF model, shown as the Hugging Face folder that it was converted from.
+//! Presents a GGUF model as the Hugging Face folder that it was converted from.
 
 mod choice;
 mod config;
@@ -20,32 +20,32 @@ use crate::containers::Contents;
 use crate::file::File;
 
 pub struct Gguf {
-    /// The first part's.
+    /// From the first shard.
     metadata: Config,
     config: Value,
     pub contents: Contents,
 }
 
 impl Gguf {
-    /// There is at least one part.
-    pub fn open(parts: Vec<Arc<File>>) -> Result<Self> {
-        let mut headers = parts
+    /// `shards` must not be empty.
+    pub fn open(shards: Vec<Arc<File>>) -> Result<Self> {
+        let mut headers = shards
             .iter()
             .map(|file| header::read(file))
             .collect::<Result<Vec<_>>>()?;
         let metadata = Config::new(
-            &parts[0].name,
+            &shards[0].name,
             std::mem::take(&mut headers[0].metadata).into(),
         )?;
-        if metadata.or("split.count", 0u32)?.max(1) as usize != parts.len() {
+        if metadata.or("split.count", 0u32)?.max(1) as usize != shards.len() {
             return Err(metadata.invalid(
                 "split.count",
                 "the number of its parts, which must keep their names",
             ));
         }
-        let family = config::Family::of(&metadata)?;
+        let family = config::GgufFamily::of(&metadata)?;
         let mut stored = Vec::new();
-        for (file, header) in parts.iter().zip(headers) {
+        for (file, header) in shards.iter().zip(headers) {
             for info in header.tensors {
                 stored.push(tensors::locate(file, info)?);
             }
@@ -53,7 +53,7 @@ impl Gguf {
         let config = family.config(&metadata, &stored)?;
         let tensors = tensors::rename(
             &family,
-            &Config::new(&parts[0].name, config.clone())?,
+            &Config::new(&shards[0].name, config.clone())?,
             stored,
         )?;
         Ok(Self {
@@ -61,7 +61,7 @@ impl Gguf {
             config,
             contents: Contents {
                 tensors,
-                files: parts,
+                files: shards,
                 ..Contents::default()
             },
         })
@@ -75,14 +75,14 @@ impl Gguf {
         }
     }
 
-    /// One of the files that it `has`.
+    /// Generates one of the files that [`Self::has`] lists.
     pub fn text(&self, name: &str) -> Result<String> {
-        Ok(match name {
+        let json = match name {
             "tokenizer.json" => vocabulary::tokenizer(&self.metadata)?,
-            "tokenizer_config.json" => vocabulary::settings(&self.metadata)?,
-            "generation_config.json" => vocabulary::generation(&self.metadata)?,
+            "tokenizer_config.json" => vocabulary::tokenizer_config(&self.metadata)?,
+            "generation_config.json" => vocabulary::generation_config(&self.metadata)?,
             _ => self.config.clone(),
-        }
-        .to_string())
+        };
+        Ok(json.to_string())
     }
 }

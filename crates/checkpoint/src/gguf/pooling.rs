@@ -1,27 +1,27 @@
-//! How a GGUF embedder or reranker pools, as keys of its config.
+//! Converts GGUF's pooling keys, for embedding models and rerankers.
 
 use ops::Result;
 use serde_json::{Map, Value};
 
-use super::config::Keys;
+use super::config::ArchMetadata;
 use crate::tensor::Tensor;
 
 /// llama.cpp's pooling types, by their numbers.
-const TYPES: [&str; 5] = ["NONE", "MEAN", "CLS", "LAST", "RANK"];
+const POOLING_TYPES: [&str; 5] = ["NONE", "MEAN", "CLS", "LAST", "RANK"];
 
-fn pooling_type(keys: &Keys, key: &str) -> Result<Option<&'static str>> {
+fn pooling_type(keys: &ArchMetadata, key: &str) -> Result<Option<&'static str>> {
     match keys.get::<i64>(key)? {
         // "Unspecified", signed and unsigned.
         None | Some(-1 | 0xffff_ffff) => Ok(None),
-        Some(number @ 0..5) => Ok(Some(TYPES[number as usize])),
+        Some(number @ 0..5) => Ok(Some(POOLING_TYPES[number as usize])),
         Some(_) => Err(keys.invalid(key, "from 0 to 4")),
     }
 }
 
-pub fn add(config: &mut Value, keys: &Keys, head: Option<&Tensor>) -> Result<()> {
-    let kind = pooling_type(keys, "pooling_type")?;
-    config["pooling_type"] = kind.into();
-    if kind != Some("RANK") {
+pub fn add_to_config(config: &mut Value, keys: &ArchMetadata, head: Option<&Tensor>) -> Result<()> {
+    let pooling = pooling_type(keys, "pooling_type")?;
+    config["pooling_type"] = pooling.into();
+    if pooling != Some("RANK") {
         return Ok(());
     }
     let Some(head) = head.filter(|_| keys.architecture == "qwen3") else {
@@ -39,12 +39,12 @@ pub fn add(config: &mut Value, keys: &Keys, head: Option<&Tensor>) -> Result<()>
             ));
         }
     };
-    config["num_labels"] = if head.shape.len() == 1 {
+    let num_labels = if head.shape.len() == 1 {
         1
     } else {
         head.shape[0]
-    }
-    .into();
+    };
+    config["num_labels"] = num_labels.into();
     let labels = keys
         .get::<Vec<String>>("classifier.output_labels")?
         .unwrap_or_default();

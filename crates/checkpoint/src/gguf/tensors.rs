@@ -1,18 +1,18 @@
-//! GGUF's tensors under transformers' names, with what the converter did to them undone.
+//! Gives GGUF's tensors their names in transformers, and undoes the converter's changes to them.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ops::{Float, Result, bail};
 
-use super::config::Family;
+use super::config::GgufFamily;
 use super::header::{TensorInfo, damaged};
 use crate::Config;
 use crate::file::File;
 use crate::formats::BLOCK_TYPES;
 use crate::tensor::{Dtype, Tensor};
 
-/// With each expert's counted.
+/// Counting each expert's separately.
 const MAX_TENSORS: usize = 1 << 18;
 
 const GGML_F32: u64 = 0;
@@ -86,7 +86,7 @@ fn unsupported_type_name(ggml_type: u64) -> String {
     }
 }
 
-fn within_layer(family: &Family, module: &str) -> Option<&'static str> {
+fn hf_module_name(family: &GgufFamily, module: &str) -> Option<&'static str> {
     Some(match module {
         "attn_norm" => "input_layernorm",
         "attn_q" => "self_attn.q_proj",
@@ -112,7 +112,7 @@ fn within_layer(family: &Family, module: &str) -> Option<&'static str> {
     })
 }
 
-fn new_name(family: &Family, name: &str) -> Option<String> {
+fn hf_name(family: &GgufFamily, name: &str) -> Option<String> {
     Some(match name.split('.').collect::<Vec<_>>()[..] {
         ["token_embd", part] => format!("model.embed_tokens.{part}"),
         ["output_norm", part] => format!("model.norm.{part}"),
@@ -122,40 +122,40 @@ fn new_name(family: &Family, name: &str) -> Option<String> {
         ["v" | "a" | "mm", ..] => name.into(),
         ["blk", layer, module, part] => format!(
             "model.layers.{layer}.{}.{part}",
-            within_layer(family, module)?
+            hf_module_name(family, module)?
         ),
         _ => return None,
     })
 }
 
-/// A Llama's file has the two rows that rope turns together side by side, and not half a head
-/// apart.
-fn with_halves_apart(mut tensor: Tensor, dim: usize) -> Tensor {
+/// llama.cpp's converter permutes a Llama's q and k rows for interleaved RoPE. This restores the
+/// NeoX order, in which a pair is half a head apart.
+fn unpermute_qk(mut tensor: Tensor, head_dim: usize) -> Tensor {
     let shape = tensor.shape.clone();
     let width = tensor.len() / tensor.shape[0];
-    if !dim.is_multiple_of(2) || !shape[0].is_multiple_of(dim) {
-        // The model will find that it is misshapen.
+    if !head_dim.is_multiple_of(2) || !shape[0].is_multiple_of(head_dim) {
+        // Loading will report the shape.
         return tensor;
     }
-    tensor.shape = vec![shape[0] / dim, 2, dim / 2, width];
-    tensor = tensor.with_strides(vec![dim * width, width, 2 * width, 1]);
+    tensor.shape = vec![shape[0] / head_dim, 2, head_dim / 2, width];
+    tensor = tensor.with_strides(vec![head_dim * width, width, 2 * width, 1]);
     tensor.shape = shape;
     tensor
 }
 
 pub fn rename(
-    family: &Family,
+    family: &GgufFamily,
     config: &Config,
     stored: Vec<Tensor>,
 ) -> Result<BTreeMap<String, Tensor>> {
-    let dim = config.require("head_dim")?;
+    let head_dim = config.require("head_dim")?;
     let mut tensors = BTreeMap::new();
-    // The config has taken in rope's factors.
+    // RoPE's factors are already in the config.
     for mut tensor in stored
         .into_iter()
         .filter(|tensor| !tensor.name.starts_with("rope_f"))
     {
-        let Some(name) = new_name(family, &tensor.name) else {
+        let Some(name) = hf_name(family, &tensor.name) else {
             bail!(
                 "unknown-format",
                 "{} has the tensor {:.80?}, which is not supported in a {} model; use the model's \
@@ -170,13 +170,14 @@ pub fn rename(
             tensor.shape.insert(0, 1);
         }
         if family.name == "llama" && (name.contains(".q_proj.") || name.contains(".k_proj.")) {
-            tensor = with_halves_apart(tensor, dim);
+            tensor = unpermute_qk(tensor, head_dim);
         }
         if family.name.starts_with("gemma") && name.ends_with("norm.weight") {
-            tensor.stored_excess = 1.0;
+            tensor.stored_bias = 1.0;
         }
         let is_stack = name.contains(".#.") && tensor.shape.len() == 3;
-        if tensors.len() + if is_stack { tensor.shape[0] } else { 1 } > MAX_TENSORS {
+        let count = if is_stack { tensor.shape[0] } else { 1 };
+        if tensors.len() + count > MAX_TENSORS {
             return Err(damaged(
                 &tensor.file,
                 format_args!("with its experts it has over {MAX_TENSORS} tensors"),

@@ -1,5 +1,5 @@
-//! A GGUF vocabulary's tokens, with the roles that llama.cpp gives them by key, by text and by the
-//! model's name.
+//! A GGUF vocabulary and its special tokens. As in llama.cpp, they are found by key, by text and by
+//! the model's name.
 
 use std::collections::BTreeSet;
 
@@ -13,8 +13,9 @@ pub const UNKNOWN: i64 = 2;
 pub const CONTROL: i64 = 3;
 pub const USER_DEFINED: i64 = 4;
 
-/// A file names one end token, and chat models have several. These end a reply whatever their type.
-const END_TEXTS: &[&str] = &[
+/// End-of-generation (EOG) tokens, whatever their type. A file names one, but chat models have
+/// several.
+const EOG_TEXTS: &[&str] = &[
     "</s>",
     "<EOT>",
     "<end_of_turn>",
@@ -41,15 +42,15 @@ const END_TEXTS: &[&str] = &[
     "_<EOT>",
 ];
 
-/// A fill-in-the-middle marker, which is found by its text in a file that does not give its id.
-struct Marker {
+/// A fill-in-the-middle token. It is found by its text if the file does not give its id.
+struct FimToken {
     roles: &'static [&'static str],
     texts: &'static [&'static str],
-    is_end: bool,
+    is_eog: bool,
 }
 
-const MARKERS: [Marker; 6] = [
-    Marker {
+const FIM_TOKENS: [FimToken; 6] = [
+    FimToken {
         roles: &["fim_pre", "prefix"],
         texts: &[
             "<|fim_prefix|>",
@@ -61,9 +62,9 @@ const MARKERS: [Marker; 6] = [
             "<|code_prefix|>",
             "<|prefix|>",
         ],
-        is_end: false,
+        is_eog: false,
     },
-    Marker {
+    FimToken {
         roles: &["fim_suf", "suffix"],
         texts: &[
             "<|fim_suffix|>",
@@ -75,9 +76,9 @@ const MARKERS: [Marker; 6] = [
             "<|code_suffix|>",
             "<|suffix|>",
         ],
-        is_end: false,
+        is_eog: false,
     },
-    Marker {
+    FimToken {
         roles: &["fim_mid", "middle"],
         texts: &[
             "<|fim_middle|>",
@@ -89,14 +90,14 @@ const MARKERS: [Marker; 6] = [
             "<|code_middle|>",
             "<|middle|>",
         ],
-        is_end: false,
+        is_eog: false,
     },
-    Marker {
+    FimToken {
         roles: &["fim_pad"],
         texts: &["<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"],
-        is_end: true,
+        is_eog: true,
     },
-    Marker {
+    FimToken {
         roles: &["fim_rep"],
         texts: &[
             "<|fim_repo|>",
@@ -105,51 +106,51 @@ const MARKERS: [Marker; 6] = [
             "<REPO>",
             "<reponame>",
         ],
-        is_end: true,
+        is_eog: true,
     },
-    Marker {
+    FimToken {
         roles: &["fim_sep"],
         texts: &["<|file_sep|>", "<|plamo:file_separator|>"],
-        is_end: true,
+        is_eog: true,
     },
 ];
 
-pub struct Token {
+pub struct GgufToken {
     pub text: String,
-    pub kind: i64,
+    pub token_type: i64,
 }
 
-pub struct Tokens<'a> {
+pub struct GgufVocab<'a> {
     metadata: &'a Config,
-    pub all: Vec<Token>,
-    /// The tokens that end a reply.
-    pub ends: BTreeSet<usize>,
+    pub tokens: Vec<GgufToken>,
+    /// The tokens that end generation.
+    pub eog_ids: BTreeSet<usize>,
     is_phi3: bool,
 }
 
-impl<'a> Tokens<'a> {
+impl<'a> GgufVocab<'a> {
     pub fn read(metadata: &'a Config) -> Result<Self> {
         let texts: Vec<String> = metadata.or(TOKENS, Vec::new())?;
-        let kinds = metadata
+        let token_types = metadata
             .or("tokenizer.ggml.token_type", Vec::new())?
             .into_iter()
             .chain(std::iter::repeat(NORMAL));
-        let all = texts
+        let tokens = texts
             .into_iter()
-            .zip(kinds)
-            .map(|(text, kind)| Token { text, kind })
+            .zip(token_types)
+            .map(|(text, token_type)| GgufToken { text, token_type })
             .collect();
         let name = metadata.or("general.name", String::new())?.to_lowercase();
         let is_phi3 = name.contains("phi-3") || name.contains("phi3");
-        let mut tokens = Self {
+        let mut vocab = Self {
             metadata,
-            all,
-            ends: BTreeSet::new(),
+            tokens,
+            eog_ids: BTreeSet::new(),
             is_phi3,
         };
-        tokens.find_markers();
-        tokens.find_ends();
-        Ok(tokens)
+        vocab.find_fim_tokens();
+        vocab.find_eog_tokens();
+        Ok(vocab)
     }
 
     /// The id of the token with a role such as `bos`.
@@ -158,48 +159,50 @@ impl<'a> Tokens<'a> {
             .metadata
             .raw("tokenizer.ggml.model")
             .is_some_and(|model| model == "llama");
-        let usual = ["unknown", "bos", "eos"]
+        let default = ["unknown", "bos", "eos"]
             .iter()
-            .position(|&own| is_sentencepiece && own == role);
+            .position(|&name| is_sentencepiece && name == role);
         let given = self
             .metadata
             .raw(&format!("tokenizer.ggml.{role}_token_id"))
             .and_then(|id| id.as_u64());
-        [given.map(|id| id as usize), usual]
+        [given.map(|id| id as usize), default]
             .into_iter()
             .flatten()
-            .find(|&id| id < self.all.len())
+            .find(|&id| id < self.tokens.len())
     }
 
     pub fn text(&self, role: &str) -> Option<&str> {
-        Some(&self.all[self.id(role)?].text)
+        Some(&self.tokens[self.id(role)?].text)
     }
 
     fn find(&self, texts: &[&str]) -> Option<usize> {
-        self.all
+        self.tokens
             .iter()
             .position(|token| texts.contains(&token.text.as_str()))
     }
 
-    fn find_markers(&mut self) {
-        for Marker {
+    fn find_fim_tokens(&mut self) {
+        for FimToken {
             roles,
             texts,
-            is_end,
-        } in MARKERS
+            is_eog,
+        } in FIM_TOKENS
         {
             let mut id = roles.iter().find_map(|role| self.id(role));
             if id.is_none()
                 && let Some(found) = self.find(texts)
             {
-                self.all[found].kind = CONTROL;
+                self.tokens[found].token_type = CONTROL;
                 id = Some(found);
             }
-            self.ends.extend(id.filter(|_| is_end));
+            if is_eog && let Some(id) = id {
+                self.eog_ids.insert(id);
+            }
         }
     }
 
-    fn find_ends(&mut self) {
+    fn find_eog_tokens(&mut self) {
         let has = |texts: &[&str]| self.find(texts).is_some();
         // In harmony and its like, <|end|> only ends one message of a reply.
         let has_channels = has(&["<|call|>", "<|calls|>"]) && has(&["<|return|>", "<|flush|>"]);
@@ -210,25 +213,25 @@ impl<'a> Tokens<'a> {
             "<rfl:parameter name=\"",
         ]);
         let named = ["eos", "eot", "eom"].map(|role| self.id(role));
-        self.ends.extend(named.into_iter().flatten());
-        for (id, token) in self.all.iter_mut().enumerate() {
+        self.eog_ids.extend(named.into_iter().flatten());
+        for (id, token) in self.tokens.iter_mut().enumerate() {
             match token.text.as_str() {
                 "<|end|>" if has_channels => {
-                    self.ends.remove(&id);
+                    self.eog_ids.remove(&id);
                 }
                 "</s>" if has_html => {}
-                text if END_TEXTS.contains(&text) => {
-                    token.kind = CONTROL;
-                    self.ends.insert(id);
+                text if EOG_TEXTS.contains(&text) => {
+                    token.token_type = CONTROL;
+                    self.eog_ids.insert(id);
                 }
                 _ => {}
             }
         }
     }
 
-    /// Whether a special token swallows the whitespace after it. Phi-3's do, which only the model's
-    /// name tells.
-    pub fn strips_after(&self, token: &Token) -> bool {
+    /// Whether a special token strips the whitespace after it. Phi-3's do, and only the model's
+    /// name says so.
+    pub fn has_rstrip(&self, token: &GgufToken) -> bool {
         self.is_phi3 && !["<unk>", "<s>", "<|endoftext|>"].contains(&token.text.as_str())
     }
 }

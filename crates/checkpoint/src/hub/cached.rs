@@ -1,12 +1,12 @@
-//! A snapshot in use without the Hub, where a file that was never fetched must not pass for one
-//! that does not exist.
+//! A cached snapshot that is used offline. A file that was never downloaded must not be mistaken
+//! for one that does not exist.
 
 use ops::Error;
 
-use super::snapshot::{Names, Snapshot, has_all_shards, is_setting};
+use super::snapshot::{FileNames, Snapshot, has_all_shards, is_config_file};
 use crate::{containers, gguf};
 
-/// A model runs without these, and answers differently.
+/// A model runs without these files, but gives different outputs.
 const OPTIONAL_FILES: [&str; 3] = [
     "generation_config.json",
     "chat_template.jinja",
@@ -15,11 +15,11 @@ const OPTIONAL_FILES: [&str; 3] = [
 
 pub struct Cached {
     pub snapshot: Snapshot,
-    pub files: Names,
-    /// Those that the commit has, and that are not here.
-    pub unfetched: Names,
-    /// Without a listing, `unfetched` is empty for lack of knowledge.
-    pub is_listed: bool,
+    pub files: FileNames,
+    /// The commit's files that have not been downloaded.
+    pub unfetched: FileNames,
+    /// Without a listing of the commit's files, `unfetched` is unknown, and empty.
+    pub has_listing: bool,
     /// Why the Hub is not used.
     pub cause: Error,
 }
@@ -28,7 +28,7 @@ impl Cached {
     pub fn new(snapshot: Snapshot, cause: Error) -> Self {
         let files = snapshot.files();
         let listing = snapshot.listing();
-        let is_listed = listing.is_some();
+        let has_listing = listing.is_some();
         let mut unfetched = &listing.unwrap_or_default() - &files;
         // Many repositories have their weights in two containers, and either will do.
         if files.iter().any(|name| containers::is_weights(name)) {
@@ -38,20 +38,19 @@ impl Cached {
             snapshot,
             files,
             unfetched,
-            is_listed,
+            has_listing,
             cause,
         }
     }
 
-    /// The files to choose a model's from. Of those that are not here, only settings and weights
-    /// count.
-    pub fn names(&self) -> Names {
-        let counts = |name: &&String| {
-            is_setting(name) || containers::is_weights(name) || name.ends_with(".gguf")
+    /// The downloaded files, and the configs and weights that are missing.
+    pub fn names(&self) -> FileNames {
+        let is_needed = |name: &&String| {
+            is_config_file(name) || containers::is_weights(name) || name.ends_with(".gguf")
         };
         self.files
             .iter()
-            .chain(self.unfetched.iter().filter(counts))
+            .chain(self.unfetched.iter().filter(is_needed))
             .cloned()
             .collect()
     }
@@ -63,30 +62,31 @@ impl Cached {
         let mut weights = self.files.iter().filter(is_weights).peekable();
         if tag.is_none() && weights.peek().is_some() {
             return weights.any(|name| has_all_shards(&self.files, name))
-                && !self.unfetched.iter().any(|name| is_setting(name));
+                && !self.unfetched.iter().any(|name| is_config_file(name));
         }
         gguf::choose("", &self.names(), tag)
             .is_ok_and(|parts| parts.iter().all(|part| self.files.contains(part)))
     }
 
-    pub fn lacks(&self, name: &str, file: &str) -> Error {
+    pub fn missing_file(&self, name: &str, file: &str) -> Error {
         Error::new(
             self.cause.code,
             format!("the cached copy of {name} lacks {file}, and {}", self.cause),
         )
     }
 
-    /// Older clients kept no listing. Most of their copies are whole, and cannot be told from those
-    /// that are not.
-    pub fn doubt(&self, name: &str) -> Option<String> {
+    /// Older clients saved no listing. Their snapshots are usually complete, but that cannot be
+    /// checked.
+    pub fn completeness_warning(&self, name: &str) -> Option<String> {
         let is_unknown =
             |file: &&str| !self.files.contains(*file) && !self.snapshot.is_marked_absent(file);
         let unknown = Vec::from_iter(OPTIONAL_FILES.into_iter().filter(is_unknown)).join(" or ");
-        (!self.is_listed && self.files.contains("config.json") && !unknown.is_empty()).then(|| {
-            format!(
-                "the cached copy of {name} has no {unknown}, and no record of what the Hub has; \
-                 run once with the Hub to be sure"
-            )
-        })
+        if self.has_listing || !self.files.contains("config.json") || unknown.is_empty() {
+            return None;
+        }
+        Some(format!(
+            "the cached copy of {name} has no {unknown}, and no record of what the Hub has; \
+             run once with the Hub to be sure"
+        ))
     }
 }

@@ -15,14 +15,14 @@ use ureq::{Agent, Body, Timeout};
 use url::{Position, Url};
 
 use super::HubSettings;
-use super::retry::{Attempt, Failure, Retry};
+use super::retry::{Attempt, AttemptError, Retry};
 use crate::{HttpOrigin, HttpUrl, http_client, proxy_for, redact};
 
 const MAX_REDIRECTS: usize = 20;
 /// The token was issued by these hosts, so it may follow a mirror's redirect to them.
 const HUB_HOSTS: [&str; 2] = ["huggingface.co", "hf.co"];
 
-pub struct Client {
+pub struct HubClient {
     name: String,
     revision: String,
     /// Without its user and password.
@@ -35,7 +35,7 @@ pub struct Client {
 }
 
 #[derive(Default)]
-pub struct Request<'a> {
+pub struct HubRequest<'a> {
     /// A GET unless it is HEAD.
     pub method: Method,
     /// What follows the endpoint.
@@ -58,7 +58,7 @@ fn basic_authorization(url: &Url) -> Option<String> {
     Some(format!("Basic {}", BASE64_STANDARD.encode(credentials)))
 }
 
-impl Client {
+impl HubClient {
     pub fn new(name: &str, settings: &HubSettings) -> Result<Self> {
         let given = settings.endpoint.trim().trim_end_matches('/');
         let Some(HttpUrl { url, origin, .. }) = HttpUrl::parse(given) else {
@@ -99,24 +99,24 @@ impl Client {
         })
     }
 
-    pub fn unreachable(&self, cause: impl Display, retry: Retry) -> Failure {
+    pub fn unreachable(&self, cause: impl Display, retry: Retry) -> AttemptError {
         let Self { name, endpoint, .. } = self;
         let message = redact(&format!("cannot get {name} from {endpoint} ({cause})"));
         let error = error!(
             "hub-unreachable",
             "{message}; check the network and HF_ENDPOINT, or give a folder"
         );
-        Failure { error, retry }
+        AttemptError { error, retry }
     }
 
-    pub fn send(&self, request: &Request) -> Attempt<Response<Body>> {
+    pub fn send(&self, request: &HubRequest) -> Attempt<Response<Body>> {
         self.send_until(request, |_| false)
     }
 
     /// Shows each reply to `is_last`, and follows redirects until that accepts one.
     pub fn send_until(
         &self,
-        request: &Request,
+        request: &HubRequest,
         mut is_last: impl FnMut(&Response<Body>) -> bool,
     ) -> Attempt<Response<Body>> {
         let mut next = HttpUrl::parse(&format!("{}{}", self.endpoint, request.path));
@@ -170,7 +170,7 @@ impl Client {
 
     fn call(
         &self,
-        request: &Request,
+        request: &HubRequest,
         url: &HttpUrl,
         authorization: Option<&String>,
     ) -> Attempt<Response<Body>> {
@@ -240,17 +240,17 @@ impl Client {
         let retry = Retry::of_reply(&reply);
         Err(match (status, retry) {
             (..=399, _) => return Ok(reply),
-            (401 | 403, _) => Failure::from(error!(
+            (401 | 403, _) => AttemptError::from(error!(
                 "hub-refused",
                 "{name} is not a folder here, and the Hub refused it ({status}). Check the name; \
                  for a private or gated model, accept its terms and set HF_TOKEN or --hf-token"
             )),
-            (404, _) => Failure::from(error!(
+            (404, _) => AttemptError::from(error!(
                 "hub-not-found",
                 "{name} is not a folder here, and the Hub has no such model at revision \
                  {revision}; check both"
             )),
-            (407, _) => Failure::from(error!(
+            (407, _) => AttemptError::from(error!(
                 "bad-proxy",
                 "the proxy wants a user and password (407); put them into its URL in HTTP_PROXY \
                  or ALL_PROXY"

@@ -1,9 +1,11 @@
+//! Downloads data sets from the Hub.
+
 use std::path::PathBuf;
 
 use ops::{Result, bail};
 
 use super::snapshot::has_all_shards;
-use super::{Cached, Found, HubSettings, Kind, find};
+use super::{Cached, HubSettings, RepoType, Resolved, find};
 
 /// Downloads the Parquet files of one split of one of a data set's configurations, and gives their
 /// paths in order.
@@ -18,28 +20,28 @@ pub fn dataset_files(
         file.strip_prefix(&folder)
             .is_some_and(|file| file.contains(split) && file.ends_with(".parquet"))
     };
-    let is_enough = |cached: &Cached| {
-        let mut here = cached.files.iter().filter(is_wanted).peekable();
-        here.peek().is_some()
-            && here.all(|file| has_all_shards(&cached.files, file))
+    let is_sufficient = |cached: &Cached| {
+        let mut downloaded = cached.files.iter().filter(is_wanted).peekable();
+        downloaded.peek().is_some()
+            && downloaded.all(|file| has_all_shards(&cached.files, file))
             && !cached.unfetched.iter().any(|file| is_wanted(&file))
     };
     let settings = HubSettings {
         revision: "main".into(),
         ..settings.clone()
     };
-    match find(Kind::Dataset, name, &settings, is_enough)? {
-        Found::Cached(cached) if is_enough(&cached) => Ok(cached
+    match find(RepoType::Dataset, name, &settings, is_sufficient)? {
+        Resolved::Cached(cached) if is_sufficient(&cached) => Ok(cached
             .files
             .iter()
             .filter(is_wanted)
             .map(|file| cached.snapshot.path().join(file))
             .collect()),
-        Found::Cached(cached) => Err(cached.lacks(
+        Resolved::Cached(cached) => Err(cached.missing_file(
             name,
             &format!("files of the {split} split of {configuration}"),
         )),
-        Found::Online(repo) => {
+        Resolved::Online(repo) => {
             let paths: Vec<_> = repo
                 .files
                 .iter()

@@ -17,10 +17,10 @@ use ops::{Result, bail, error};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 pub use self::cached::Cached;
-use self::client::Client;
+use self::client::HubClient;
 pub use self::dataset::dataset_files;
 pub use self::repo::Repo;
-use self::retry::retrying;
+use self::retry::with_retries;
 pub use self::settings::{HubSettings, Progress};
 use self::snapshot::Snapshot;
 
@@ -29,7 +29,7 @@ pub fn is_repo_name(name: &str) -> bool {
         part.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '_')
             && part
                 .chars()
-                .all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter))
+                .all(|character| character.is_ascii_alphanumeric() || "-_.".contains(character))
     };
     name.split('/').count() <= 2 && name.split('/').all(is_part)
 }
@@ -53,12 +53,12 @@ fn encode_segment(text: &str) -> String {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
+pub enum RepoType {
     Model,
     Dataset,
 }
 
-impl Kind {
+impl RepoType {
     fn plural(self) -> &'static str {
         if self == Self::Model {
             "models"
@@ -68,19 +68,19 @@ impl Kind {
     }
 }
 
-pub enum Found {
+pub enum Resolved {
     Cached(Cached),
     Online(Arc<Repo>),
 }
 
-/// Asks the Hub what the revision holds, and falls back on the cache when it cannot say. The Hub
-/// gets only a moment where the cached copy `is_enough`.
+/// Lists the revision's files on the Hub, and falls back on the cache if that fails. If the cached
+/// copy is sufficient, there is one attempt with a short timeout.
 pub fn find(
-    kind: Kind,
+    repo_type: RepoType,
     name: &str,
     settings: &HubSettings,
-    is_enough: impl Fn(&Cached) -> bool,
-) -> Result<Found> {
+    is_sufficient: impl Fn(&Cached) -> bool,
+) -> Result<Resolved> {
     let revision = &settings.revision;
     if !is_relative(revision) {
         bail!(
@@ -88,39 +88,41 @@ pub fn find(
             "--revision {revision:?} is not a branch, tag or commit"
         );
     }
-    let root = settings
-        .cache
-        .join(format!("{}--{}", kind.plural(), name.replace('/', "--")));
+    let root = settings.cache.join(format!(
+        "{}--{}",
+        repo_type.plural(),
+        name.replace('/', "--")
+    ));
     let offline = error!("hub-offline", "HF_HUB_OFFLINE is set; unset it to download");
     let cached = Snapshot::of_revision(&root, revision)
         .map(|snapshot| Cached::new(snapshot, offline.clone()));
     if settings.offline {
         let cache = settings.cache.display();
-        return cached.map(Found::Cached).ok_or_else(|| {
+        return cached.map(Resolved::Cached).ok_or_else(|| {
             error!(
                 "hub-offline",
                 "{name} ({revision}) is not a folder here or in {cache}, and {offline}"
             )
         });
     }
-    let client = Client::new(name, settings)?;
-    let list = |timeout| repo::list(&client, kind, name, revision, timeout);
-    let listed = match cached.as_ref().filter(|cached| is_enough(cached)) {
+    let client = HubClient::new(name, settings)?;
+    let list = |timeout| repo::list(&client, repo_type, name, revision, timeout);
+    let listed = match cached.as_ref().filter(|cached| is_sufficient(cached)) {
         Some(cached) => {
-            let moment = Duration::from_secs(if cached.is_listed { 3 } else { 10 });
-            list(moment).map_err(|failure| failure.error)
+            let timeout = Duration::from_secs(if cached.has_listing { 3 } else { 10 });
+            list(timeout).map_err(|failure| failure.error)
         }
-        None => retrying(|| list(Duration::from_secs(60))),
+        None => with_retries(|| list(Duration::from_secs(60))),
     };
     match (listed, cached) {
-        (Ok(listing), _) => Ok(Found::Online(Arc::new(Repo::new(
-            client, kind, name, root, listing, settings,
+        (Ok(listing), _) => Ok(Resolved::Online(Arc::new(Repo::new(
+            client, repo_type, name, root, listing, settings,
         )))),
-        // Even a part may be all that is needed, as it is for a tokenizer. A file that it lacks is
-        // an error when asked for.
+        // An incomplete copy may be enough, as it is for a tokenizer. Reading a missing file is an
+        // error.
         (Err(cause), Some(cached)) => {
             tracing::warn!("using the cached copy of {name}: {cause}");
-            Ok(Found::Cached(Cached { cause, ..cached }))
+            Ok(Resolved::Cached(Cached { cause, ..cached }))
         }
         (Err(error), None) => Err(error),
     }

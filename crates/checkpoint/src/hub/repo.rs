@@ -10,52 +10,52 @@ use ops::Result;
 use ureq::Body;
 use ureq::http::{Method, Response};
 
-use super::client::{Client, Request, header};
-use super::retry::{Attempt, Retry, retrying};
-use super::snapshot::{Names, Snapshot, is_setting};
-use super::{HubSettings, Kind, encode_segment, is_hash, is_relative};
+use super::client::{HubClient, HubRequest, header};
+use super::retry::{Attempt, Retry, with_retries};
+use super::snapshot::{FileNames, Snapshot, is_config_file};
+use super::{HubSettings, RepoType, encode_segment, is_hash, is_relative};
 use crate::Config;
 
 pub struct Repo {
-    pub(super) client: Client,
-    kind: Kind,
+    pub(super) client: HubClient,
+    repo_type: RepoType,
     pub(super) name: String,
     pub(super) snapshot: Snapshot,
-    pub files: Names,
+    pub files: FileNames,
     pub(super) settings: HubSettings,
-    /// Each request counts against the rate limit.
-    described: Mutex<HashMap<String, Description>>,
+    /// Cached, since each request counts against the rate limit.
+    metadata_cache: Mutex<HashMap<String, FileMetadata>>,
 }
 
 pub struct Listing {
     commit: String,
-    files: Names,
+    files: FileNames,
 }
 
 #[derive(Clone)]
-pub struct Description {
+pub struct FileMetadata {
     pub len: u64,
     pub(super) etag: String,
-    /// Whether that is the Hub's `X-Linked-Etag`, and so certainly a hash of the file.
+    /// Whether `etag` is the Hub's `X-Linked-Etag`, which is always a hash of the file.
     pub(super) is_linked: bool,
 }
 
 pub fn list(
-    client: &Client,
-    kind: Kind,
+    client: &HubClient,
+    repo_type: RepoType,
     name: &str,
     revision: &str,
     timeout: Duration,
 ) -> Attempt<Listing> {
     let path = &format!(
         "/api/{}/{name}/revision/{}",
-        kind.plural(),
+        repo_type.plural(),
         encode_segment(revision)
     );
-    let mut reply = client.send(&Request {
+    let mut reply = client.send(&HubRequest {
         path,
         timeout: Some(timeout),
-        ..Request::default()
+        ..HubRequest::default()
     })?;
     let text = reply
         .body_mut()
@@ -81,8 +81,8 @@ pub fn list(
 
 impl Repo {
     pub(super) fn new(
-        client: Client,
-        kind: Kind,
+        client: HubClient,
+        repo_type: RepoType,
         name: &str,
         root: PathBuf,
         listing: Listing,
@@ -90,7 +90,7 @@ impl Repo {
     ) -> Self {
         let repo = Self {
             client,
-            kind,
+            repo_type,
             name: name.into(),
             snapshot: Snapshot {
                 root,
@@ -98,10 +98,10 @@ impl Repo {
             },
             files: listing.files,
             settings: settings.clone(),
-            described: Mutex::default(),
+            metadata_cache: Mutex::default(),
         };
         if repo.folder().is_dir() {
-            repo.note_snapshot();
+            repo.record_snapshot();
         }
         repo
     }
@@ -110,35 +110,34 @@ impl Repo {
         self.snapshot.path()
     }
 
-    /// Records what a run without the Hub has to know of the snapshot so far.
-    pub(super) fn note_snapshot(&self) {
-        self.snapshot.note_listing(&self.files);
-        self.snapshot
-            .become_revision(&self.settings.revision, false);
+    /// Records what an offline run needs to know about the snapshot so far.
+    pub(super) fn record_snapshot(&self) {
+        self.snapshot.save_listing(&self.files);
+        self.snapshot.update_ref(&self.settings.revision, false);
     }
 
     pub fn mark_absent(&self, file: &str) {
         self.snapshot.mark_absent(file);
     }
 
-    /// Fetches the small files that this command has not read and another would.
-    pub fn fetch_settings(&self) -> Result<()> {
-        let mut missing = self
-            .files
-            .iter()
-            .filter(|file| is_setting(file) && !self.folder().join(file).exists());
-        missing.try_for_each(|file| self.download(file).map(drop))
+    /// Downloads the config files that this command has not read, but another may.
+    pub fn fetch_config_files(&self) -> Result<()> {
+        for file in &self.files {
+            if is_config_file(file) && !self.folder().join(file).exists() {
+                self.download(file)?;
+            }
+        }
+        Ok(())
     }
 
-    /// Makes this the commit that the revision means offline. All that is needed must have been
-    /// fetched.
+    /// Points the revision's ref at this commit. Call it only when all needed files are downloaded.
     pub fn remember_revision(&self) {
-        self.snapshot.become_revision(&self.settings.revision, true);
+        self.snapshot.update_ref(&self.settings.revision, true);
     }
 
     fn path(&self, file: &str) -> String {
         let segments: Vec<String> = file.split('/').map(encode_segment).collect();
-        let prefix = if self.kind == Kind::Dataset {
+        let prefix = if self.repo_type == RepoType::Dataset {
             "/datasets"
         } else {
             ""
@@ -151,37 +150,37 @@ impl Repo {
         )
     }
 
-    pub fn describe(&self, file: &str) -> Result<Description> {
-        let described = || {
-            self.described
+    pub fn file_metadata(&self, file: &str) -> Result<FileMetadata> {
+        let metadata_cache = || {
+            self.metadata_cache
                 .lock()
                 .unwrap_or_else(PoisonError::into_inner)
         };
-        if let Some(known) = described().get(file) {
+        if let Some(known) = metadata_cache().get(file) {
             return Ok(known.clone());
         }
-        let description = retrying(|| self.head(file))?;
-        described().insert(file.into(), description.clone());
-        Ok(description)
+        let metadata = with_retries(|| self.head(file))?;
+        metadata_cache().insert(file.into(), metadata.clone());
+        Ok(metadata)
     }
 
-    fn head(&self, file: &str) -> Attempt<Description> {
-        // A file's own hash and size come with the redirect to its storage, whose ETag is something
-        // else.
+    fn head(&self, file: &str) -> Attempt<FileMetadata> {
+        // The file's hash and size come with the redirect to its storage, which has an unrelated
+        // ETag.
         let mut linked_etag = None;
         let mut linked_size = None;
-        let request = Request {
+        let request = HubRequest {
             method: Method::HEAD,
             path: &self.path(file),
-            ..Request::default()
+            ..HubRequest::default()
         };
         let reply = self.client.send_until(&request, |reply| {
-            linked_etag = linked_etag
-                .take()
-                .or(header(reply, "x-linked-etag").map(String::from));
-            linked_size = linked_size
-                .take()
-                .or(header(reply, "x-linked-size").map(String::from));
+            if linked_etag.is_none() {
+                linked_etag = header(reply, "x-linked-etag").map(String::from);
+            }
+            if linked_size.is_none() {
+                linked_size = header(reply, "x-linked-size").map(String::from);
+            }
             linked_etag.is_some() && linked_size.is_some()
         })?;
         let len = linked_size
@@ -191,7 +190,7 @@ impl Repo {
         let etag = linked_etag.as_deref().or(header(&reply, "etag"));
         let etag = etag.map(|etag| encode_segment(etag.trim_start_matches("W/").trim_matches('"')));
         match (etag.filter(|etag| is_relative(etag)), len) {
-            (Some(etag), Some(len)) => Ok(Description {
+            (Some(etag), Some(len)) => Ok(FileMetadata {
                 len,
                 etag,
                 is_linked: linked_etag.is_some(),
@@ -202,8 +201,8 @@ impl Repo {
         }
     }
 
-    /// Asks for a file from `first` to `last` or its end. Gives the reply and where it begins,
-    /// since a server may send all.
+    /// Requests the bytes from `first` to `last`, or to the end. Also returns the offset at which
+    /// the body starts, since a server may ignore the range.
     pub(super) fn get(
         &self,
         file: &str,
@@ -214,10 +213,10 @@ impl Repo {
             Some(last) => Some(format!("bytes={first}-{last}")),
             None => (first > 0).then(|| format!("bytes={first}-")),
         };
-        let reply = self.client.send(&Request {
+        let reply = self.client.send(&HubRequest {
             path: &self.path(file),
             range,
-            ..Request::default()
+            ..HubRequest::default()
         })?;
         if reply.status() != 206 {
             return Ok((reply, 0));
@@ -235,7 +234,7 @@ impl Repo {
     pub fn read_range(&self, file: &str, offset: u64, len: usize) -> Result<Vec<u8>> {
         let mut bytes = vec![0; len];
         if len > 0 {
-            retrying(|| {
+            with_retries(|| {
                 let (reply, start) = self.get(file, offset, Some(offset + len as u64 - 1))?;
                 let mut body = reply.into_body().into_reader();
                 io::copy(&mut body.by_ref().take(offset - start), &mut io::sink())

@@ -1,4 +1,4 @@
-//! When a request to the Hub is tried again, on huggingface_hub's schedule.
+//! Retries requests to the Hub, with huggingface_hub's backoff.
 
 use std::time::Duration;
 
@@ -7,9 +7,9 @@ use ureq::http::Response;
 
 use super::client::header;
 
-const RETRIES: u32 = 5;
+const MAX_RETRIES: u32 = 5;
 /// The Hub's rate limits last five minutes. A far longer wait would look like a hang.
-const LONGEST_WAIT: u64 = 3600;
+const MAX_WAIT_SECONDS: u64 = 3600;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Retry {
@@ -19,16 +19,16 @@ pub enum Retry {
     Backoff,
     /// The Hub has asked for a wait of so many seconds.
     After(u64),
-    /// A body broke off.
+    /// A response's body was interrupted.
     Resume,
 }
 
-pub struct Failure {
+pub struct AttemptError {
     pub error: Error,
     pub retry: Retry,
 }
 
-impl From<Error> for Failure {
+impl From<Error> for AttemptError {
     fn from(error: Error) -> Self {
         Self {
             error,
@@ -37,7 +37,7 @@ impl From<Error> for Failure {
     }
 }
 
-pub type Attempt<T> = std::result::Result<T, Failure>;
+pub type Attempt<T> = std::result::Result<T, AttemptError>;
 
 impl Retry {
     pub fn of_reply<B>(reply: &Response<B>) -> Self {
@@ -53,15 +53,15 @@ impl Retry {
             .map_or(Self::Backoff, Self::After)
     }
 
-    /// The seconds to wait after `retries` earlier ones, unless it is time to give up.
-    fn pause(self, retries: u32) -> Option<u64> {
+    /// The seconds to wait after this many retries, or `None` to give up.
+    fn delay_seconds(self, retries: u32) -> Option<u64> {
         match self {
-            _ if retries == RETRIES => None,
+            _ if retries == MAX_RETRIES => None,
             Self::Never => None,
             Self::Unreachable => (retries < 2).then_some(1 << retries),
             Self::Backoff => Some(1 << retries.min(3)),
             // The Hub rounds down.
-            Self::After(seconds) => (seconds <= LONGEST_WAIT).then(|| seconds + 1),
+            Self::After(seconds) => (seconds <= MAX_WAIT_SECONDS).then(|| seconds + 1),
             Self::Resume => Some(1),
         }
     }
@@ -83,14 +83,14 @@ fn seconds_to_reset(limits: &str) -> Option<u64> {
         .max()
 }
 
-pub fn retrying<T>(mut attempt: impl FnMut() -> Attempt<T>) -> Result<T> {
+pub fn with_retries<T>(mut attempt: impl FnMut() -> Attempt<T>) -> Result<T> {
     let mut retries = 0;
     loop {
-        let Failure { error, retry } = match attempt() {
+        let AttemptError { error, retry } = match attempt() {
             Ok(value) => return Ok(value),
             Err(failure) => failure,
         };
-        let Some(seconds) = retry.pause(retries) else {
+        let Some(seconds) = retry.delay_seconds(retries) else {
             return Err(error);
         };
         let cause = error

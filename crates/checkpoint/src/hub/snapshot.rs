@@ -1,5 +1,4 @@
-//! One commit in the cache: which files are here, which exist on the Hub, and whether a revision
-//! means it.
+//! One commit in the Hub cache: its downloaded files, its listing, and the ref that points to it.
 
 use std::collections::BTreeSet;
 use std::fs::{self, Permissions};
@@ -13,7 +12,7 @@ use super::{is_hash, is_relative};
 use crate::containers;
 use crate::folder::is_in_part_folder;
 
-pub type Names = BTreeSet<String>;
+pub type FileNames = BTreeSet<String>;
 
 pub struct Snapshot {
     /// The repository's folder.
@@ -21,8 +20,8 @@ pub struct Snapshot {
     pub commit: String,
 }
 
-/// Whether it is one of the small files that describe a model, any of which may change its answers.
-pub fn is_setting(name: &str) -> bool {
+/// Whether it is one of the small files that describe a model, any of which may change its outputs.
+pub fn is_config_file(name: &str) -> bool {
     const OTHERS: [&str; 5] = [
         "tokenizer.json",
         "special_tokens_map.json",
@@ -36,31 +35,37 @@ pub fn is_setting(name: &str) -> bool {
     OTHERS.contains(&name) || (name.contains("config") && name.ends_with(".json"))
 }
 
-/// Whether `files` has this one, and all its fellows if it is named as in
-/// `model-00001-of-00003.safetensors`.
-pub fn has_all_shards(files: &Names, name: &str) -> bool {
-    fn family(name: &str) -> Option<(&str, &str)> {
-        let (start, end) = name.rsplit_once("-of-")?;
+/// Whether `files` has this file and, for a name such as `model-00001-of-00003.safetensors`, all
+/// the other shards.
+pub fn has_all_shards(files: &FileNames, name: &str) -> bool {
+    fn shard_pattern(name: &str) -> Option<(&str, &str)> {
+        let (prefix, suffix) = name.rsplit_once("-of-")?;
         Some((
-            start.trim_end_matches(|letter: char| letter.is_ascii_digit()),
-            end,
+            prefix.trim_end_matches(|character: char| character.is_ascii_digit()),
+            suffix,
         ))
     }
-    let own = family(name);
-    let count = own.and_then(|(_, end)| end.split(['.', '-']).next()?.parse::<usize>().ok());
+    let pattern = shard_pattern(name);
+    let count =
+        pattern.and_then(|(_, suffix)| suffix.split(['.', '-']).next()?.parse::<usize>().ok());
     files.contains(name)
-        && count
-            .is_none_or(|count| files.iter().filter(|file| family(file) == own).count() >= count)
+        && count.is_none_or(|count| {
+            files
+                .iter()
+                .filter(|file| shard_pattern(file) == pattern)
+                .count()
+                >= count
+        })
 }
 
-fn has_weights(files: &Names) -> bool {
+fn has_weights(files: &FileNames) -> bool {
     files.iter().any(|name| {
         (containers::is_weights(name) || name.ends_with(".gguf")) && has_all_shards(files, name)
     })
 }
 
 impl Snapshot {
-    /// The one that a revision means offline.
+    /// The snapshot that a revision resolves to offline.
     pub fn of_revision(root: &Path, revision: &str) -> Option<Self> {
         let commit =
             fs::read_to_string(root.join("refs").join(revision)).unwrap_or(revision.into());
@@ -75,21 +80,17 @@ impl Snapshot {
         self.root.join("snapshots").join(&self.commit)
     }
 
-    /// Those that are here, in subfolders too. A link whose blob is gone does not count.
-    pub fn files(&self) -> Names {
-        let mut files = Names::new();
+    /// The downloaded files, in subfolders too. A link whose blob is gone does not count.
+    pub fn files(&self) -> FileNames {
+        let mut files = FileNames::new();
         let mut folders = vec![String::new()];
         while let Some(folder) = folders.pop() {
-            for entry in self
-                .path()
-                .join(&folder)
-                .read_dir()
-                .into_iter()
-                .flatten()
-                .flatten()
-            {
+            let Ok(entries) = self.path().join(&folder).read_dir() else {
+                continue;
+            };
+            for entry in entries.flatten() {
                 let name = format!("{folder}{}", entry.file_name().display());
-                if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                if entry.file_type().is_ok_and(|file_type| file_type.is_dir()) {
                     folders.push(name + "/");
                 } else if entry.path().exists() {
                     files.insert(name);
@@ -99,14 +100,14 @@ impl Snapshot {
         files
     }
 
-    /// All of the commit's files, if we or huggingface_hub have noted them.
-    pub fn listing(&self) -> Option<Names> {
+    /// All of the commit's files, if tokenmill or huggingface_hub has saved a listing.
+    pub fn listing(&self) -> Option<FileNames> {
         ["listings", "trees"].into_iter().find_map(|folder| {
-            let noted: Value =
+            let saved: Value =
                 serde_json::from_slice(&fs::read(self.listing_path(folder)).ok()?).ok()?;
-            let files = noted["files"]
+            let files = saved["files"]
                 .as_object()
-                .filter(|_| noted["format_version"] == 1)?;
+                .filter(|_| saved["format_version"] == 1)?;
             Some(
                 files
                     .keys()
@@ -117,9 +118,8 @@ impl Snapshot {
         })
     }
 
-    /// huggingface_hub's `trees` must hold each file's hash, which we do not have, so ours are kept
-    /// apart.
-    pub fn note_listing(&self, names: &Names) {
+    /// Writes to `listings`, because an entry in huggingface_hub's `trees` needs every file's hash.
+    pub fn save_listing(&self, names: &FileNames) {
         let path = self.listing_path("listings");
         if !path.exists() {
             let files = Value::from_iter(names.iter().map(|name| (name.clone(), json!({}))));
@@ -149,19 +149,21 @@ impl Snapshot {
         self.root.join(".no_exist").join(&self.commit).join(name)
     }
 
-    /// Makes the revision mean this commit offline, unless that would lose a model that is cached.
-    /// Before `is_complete`, which a tokenizer's or an adapter's repository never is, it must have
-    /// each file that the older one has.
-    pub fn become_revision(&self, revision: &str, is_complete: bool) {
+    /// Points the revision's ref at this commit, unless that would lose a cached model.
+    ///
+    /// Until it `is_complete`, this snapshot must have every file of the older one. A tokenizer's
+    /// or an adapter's repository is never marked complete.
+    pub fn update_ref(&self, revision: &str, is_complete: bool) {
         if let Some(older) = Self::of_revision(&self.root, revision) {
             if older.commit == self.commit {
                 return;
             }
             let older = older.files();
-            let own = self.files();
-            let loses_nothing = match has_weights(&older) {
-                true => is_complete && has_weights(&own),
-                false => is_complete || own.is_superset(&older),
+            let newer = self.files();
+            let loses_nothing = if has_weights(&older) {
+                is_complete && has_weights(&newer)
+            } else {
+                is_complete || newer.is_superset(&older)
             };
             if !loses_nothing {
                 return;
