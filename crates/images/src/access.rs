@@ -49,8 +49,8 @@ impl MediaAccess {
         {
             bail!(
                 "bad-flag",
-                "--allowed-media-domains has {invalid:?}; give whole host names, such as example.org \
-                 cdn.example.org"
+                "--allowed-media-domains has {invalid:?}; give whole host names, such as \
+                 example.org cdn.example.org"
             );
         }
         let resolve = |folder: &Path| {

@@ -11,7 +11,7 @@ use crate::jpeg;
 /// A photograph of 108 megapixels passes.
 const MAX_PIXELS: u64 = 120_000_000;
 const MAX_DECODED_BYTES: u64 = 512 << 20;
-/// For what a decoder inflates besides pixels, such as a colour profile.
+/// For what a decoder decompresses besides pixels, such as a colour profile.
 const MAX_METADATA_BYTES: u64 = 4 << 20;
 
 pub struct ImageFile {
@@ -20,28 +20,48 @@ pub struct ImageFile {
     orientation: Orientation,
     /// Of the pixels, in the file's own colour type.
     decoded_bytes: u64,
-    /// The most that decoding it to RGB holds at once.
+    /// The peak memory of decoding it to RGB.
     pub(crate) peak_bytes: usize,
-    /// Width and height, as it is meant to be seen.
+    /// Width and height, after its EXIF orientation is applied.
     pub(crate) size: [usize; 2],
 }
 
-fn broken(cause: impl std::fmt::Display) -> Error {
+struct ImageHeader {
+    width: u32,
+    height: u32,
+    color: ColorType,
+    decoded_bytes: u64,
+    orientation: Orientation,
+}
+
+fn damaged(cause: impl std::fmt::Display) -> Error {
     error!("bad-image", "it is damaged ({cause}); save it again")
 }
 
-fn decoder(bytes: &[u8], format: ImageFormat, most_bytes: u64) -> Result<impl ImageDecoder> {
+fn decoder(bytes: &[u8], format: ImageFormat, max_bytes: u64) -> Result<impl ImageDecoder> {
     let mut reader = ImageReader::with_format(Cursor::new(bytes), format);
     let mut limits = Limits::no_limits();
-    limits.max_alloc = Some(most_bytes);
+    limits.max_alloc = Some(max_bytes);
     reader.limits(limits);
-    reader.into_decoder().map_err(broken)
+    reader.into_decoder().map_err(damaged)
 }
 
-/// A decoder's mistake on one file must not reach further than that file.
-fn guarded<T>(read: impl FnOnce() -> Result<T>) -> Result<T> {
+/// Turns a decoder's panic into an error for this one file.
+fn catch_panic<T>(read: impl FnOnce() -> Result<T>) -> Result<T> {
     std::panic::catch_unwind(std::panic::AssertUnwindSafe(read))
-        .unwrap_or_else(|_| Err(broken("its decoder gave up")))
+        .unwrap_or_else(|_| Err(damaged("its decoder gave up")))
+}
+
+fn read_header(bytes: &[u8], format: ImageFormat) -> Result<ImageHeader> {
+    let mut decoder = decoder(bytes, format, MAX_METADATA_BYTES + bytes.len() as u64)?;
+    let (width, height) = decoder.dimensions();
+    Ok(ImageHeader {
+        width,
+        height,
+        color: decoder.color_type(),
+        decoded_bytes: decoder.total_bytes(),
+        orientation: decoder.orientation().unwrap_or(Orientation::NoTransforms),
+    })
 }
 
 impl ImageFile {
@@ -54,18 +74,15 @@ impl ImageFile {
                  those formats"
             );
         };
-        let ((width, height), color, decoded_bytes, orientation) = guarded(|| {
-            let mut decoder = decoder(&bytes, format, MAX_METADATA_BYTES + bytes.len() as u64)?;
-            Ok((
-                decoder.dimensions(),
-                decoder.color_type(),
-                decoder.total_bytes(),
-                decoder.orientation().unwrap_or(Orientation::NoTransforms),
-            ))
-        })?;
-        if !(1..=MAX_PIXELS).contains(&(u64::from(width) * u64::from(height)))
-            || decoded_bytes > MAX_DECODED_BYTES
-        {
+        let ImageHeader {
+            width,
+            height,
+            color,
+            decoded_bytes,
+            orientation,
+        } = catch_panic(|| read_header(&bytes, format))?;
+        let pixels = u64::from(width) * u64::from(height);
+        if !(1..=MAX_PIXELS).contains(&pixels) || decoded_bytes > MAX_DECODED_BYTES {
             bail!(
                 "bad-image",
                 "it has {width} × {height} pixels, but must have from 1 to {MAX_PIXELS}, in at \
@@ -73,10 +90,9 @@ impl ImageFile {
                 Bytes(MAX_DECODED_BYTES)
             );
         }
-        let pixels = u64::from(width) * u64::from(height);
         let decoder_bytes_per_pixel = match format {
-            // With several scans it holds every coefficient, in 16 bits.
-            Jpeg if jpeg::count_scans(&bytes).ok_or_else(|| broken("it is cut short"))? > 1 => 8,
+            // A progressive JPEG's decoder holds every coefficient, in 16 bits.
+            Jpeg if jpeg::count_scans(&bytes).ok_or_else(|| damaged("it is cut short"))? > 1 => 8,
             WebP | Gif => 8,
             _ => 0,
         };
@@ -86,13 +102,14 @@ impl ImageFile {
             + pixels * u64::max(decoder_bytes_per_pixel, copy_bytes_per_pixel);
         // A decoder may copy the file.
         let peak_bytes = pixel_bytes as usize + bytes.len();
-        let is_turned = orientation.to_exif() >= 5;
-        let size = if is_turned {
+        // EXIF's orientations 5 to 8 swap the axes.
+        let is_transposed = orientation.to_exif() >= 5;
+        let sides = if is_transposed {
             [height, width]
         } else {
             [width, height]
-        }
-        .map(|side| side as usize);
+        };
+        let size = sides.map(|side| side as usize);
         Ok(Self {
             bytes,
             format,
@@ -104,24 +121,25 @@ impl ImageFile {
     }
 
     pub fn pixels(&self) -> u64 {
-        (self.size[0] * self.size[1]) as u64
+        let [width, height] = self.size;
+        (width * height) as u64
     }
 
     pub fn file_bytes(&self) -> u64 {
         self.bytes.len() as u64
     }
 
-    /// The first frame, upright and on white.
+    /// The first frame, with its orientation applied and any transparency composited on white.
     pub(crate) fn decode(&self) -> Result<RgbImage> {
         // A GIF's frame has a size of its own, which must not be far beyond the one that was
         // checked.
-        let most_bytes = 2 * self.decoded_bytes + MAX_METADATA_BYTES + self.file_bytes();
-        let image = guarded(|| {
-            DynamicImage::from_decoder(decoder(&self.bytes, self.format, most_bytes)?)
-                .map_err(broken)
+        let max_bytes = 2 * self.decoded_bytes + MAX_METADATA_BYTES + self.file_bytes();
+        let image = catch_panic(|| {
+            DynamicImage::from_decoder(decoder(&self.bytes, self.format, max_bytes)?)
+                .map_err(damaged)
         })?;
         let mut image = DynamicImage::from(if image.color().has_alpha() {
-            on_white(image)
+            composite_on_white(image)
         } else {
             image.into_rgb8()
         });
@@ -130,7 +148,7 @@ impl ImageFile {
     }
 }
 
-fn on_white(image: DynamicImage) -> RgbImage {
+fn composite_on_white(image: DynamicImage) -> RgbImage {
     let image = image.into_rgba8();
     RgbImage::from_fn(image.width(), image.height(), |x, y| {
         let [red, green, blue, alpha] = image.get_pixel(x, y).0.map(u32::from);

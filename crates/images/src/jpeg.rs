@@ -1,22 +1,23 @@
-//! What the decoder does not tell about a JPEG file.
+//! Checks that a JPEG file is complete, and counts its scans. The decoder does neither.
 
 const END_OF_IMAGE: u8 = 0xd9;
 const START_OF_SCAN: u8 = 0xda;
 
-/// How many scans a file has, or nothing if it stops before its end marker. The decoder would fill
-/// what is missing with grey.
+/// Returns `None` if the file stops before its end marker. The decoder would fill the rest with
+/// grey.
 pub fn count_scans(bytes: &[u8]) -> Option<usize> {
-    let mut at = 2;
+    let mut position = 2;
     let mut scans = 0;
     loop {
-        at += match *bytes.get(at..at + 2)? {
+        position += match *bytes.get(position..position + 2)? {
             [0xff, END_OF_IMAGE] => return Some(scans),
-            // A segment, which may hold a whole thumbnail.
+            // Skip a segment whole, since it may hold a thumbnail with markers of its own.
             [0xff, marker @ (0xc0..=0xcf | 0xda..=0xfe)] => {
-                scans += usize::from(marker == START_OF_SCAN);
-                2 + usize::from(u16::from_be_bytes(
-                    bytes.get(at + 2..at + 4)?.try_into().ok()?,
-                ))
+                if marker == START_OF_SCAN {
+                    scans += 1;
+                }
+                let len = bytes.get(position + 2..position + 4)?.try_into().ok()?;
+                2 + usize::from(u16::from_be_bytes(len))
             }
             _ => 1,
         };

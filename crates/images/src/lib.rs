@@ -1,5 +1,5 @@
-//! From a URL to the images that a vision tower reads: fetch, read the header, plan the sizes, and
-//! only then decode.
+//! From an image's URL to a vision encoder's pixel values: fetch it, read its header, plan its
+//! crops, and only then decode it.
 
 mod access;
 mod download;

@@ -1,4 +1,5 @@
-//! Antialiased resizing, as Pillow does it: across and then down, rounding to bytes after each.
+//! Antialiased resizing as in Pillow: horizontally and then vertically, rounding to bytes after
+//! each.
 
 use checkpoint::Config;
 use fast_image_resize::images::{TypedImage, TypedImageRef};
@@ -7,18 +8,24 @@ use fast_image_resize::{FilterType, ResizeAlg, ResizeOptions, Resizer};
 use image::RgbImage;
 use ops::{Result, error};
 
+pub const LANCZOS: u32 = 1;
+const BILINEAR: u32 = 2;
+pub const BICUBIC: u32 = 3;
+const BOX: u32 = 4;
+const HAMMING: u32 = 5;
+
 #[derive(Clone, Copy, Debug)]
 pub struct Filter(FilterType);
 
 impl Filter {
-    /// From `resample`, which is one of Pillow's numbers.
+    /// Reads `resample`, a value of `PIL.Image.Resampling`.
     pub fn read(config: &Config, default: u32) -> Result<Self> {
         Ok(Self(match config.or("resample", default)? {
-            1 => FilterType::Lanczos3,
-            2 => FilterType::Bilinear,
-            3 => FilterType::CatmullRom,
-            4 => FilterType::Box,
-            5 => FilterType::Hamming,
+            LANCZOS => FilterType::Lanczos3,
+            BILINEAR => FilterType::Bilinear,
+            BICUBIC => FilterType::CatmullRom,
+            BOX => FilterType::Box,
+            HAMMING => FilterType::Hamming,
             _ => {
                 return Err(config.invalid(
                     "resample",
@@ -29,28 +36,32 @@ impl Filter {
     }
 
     pub fn resize(self, mut image: RgbImage, [width, height]: [usize; 2]) -> Result<RgbImage> {
-        let options = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(self.0));
-        for size in [
-            (width as u32, image.height()),
-            (width as u32, height as u32),
-        ] {
-            if size != image.dimensions() {
-                let mut resized = RgbImage::new(size.0, size.1);
-                let from =
-                    TypedImageRef::<U8x3>::from_buffer(image.width(), image.height(), &image).ok();
-                from.zip(TypedImage::<U8x3>::from_buffer(size.0, size.1, &mut resized).ok())
-                    .and_then(|(from, mut to)| {
-                        Resizer::new().resize_typed(&from, &mut to, &options).ok()
-                    })
+        let horizontal = (width as u32, image.height());
+        let vertical = (width as u32, height as u32);
+        for (pass_width, pass_height) in [horizontal, vertical] {
+            if (pass_width, pass_height) != image.dimensions() {
+                image = self
+                    .convolve(&image, pass_width, pass_height)
                     .ok_or_else(|| {
                         error!(
                             "bad-image",
                             "it cannot be resized to {width} × {height} pixels"
                         )
                     })?;
-                image = resized;
             }
         }
         Ok(image)
+    }
+
+    fn convolve(self, image: &RgbImage, width: u32, height: u32) -> Option<RgbImage> {
+        let options = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(self.0));
+        let mut resized = RgbImage::new(width, height);
+        let source =
+            TypedImageRef::<U8x3>::from_buffer(image.width(), image.height(), image).ok()?;
+        let mut target = TypedImage::<U8x3>::from_buffer(width, height, &mut resized).ok()?;
+        Resizer::new()
+            .resize_typed(&source, &mut target, &options)
+            .ok()?;
+        Some(resized)
     }
 }

@@ -1,62 +1,143 @@
-//! What a model's image processor makes of an image: which images, and what text stands for them.
+//! transformers' image processors. Each turns an image into crops, and into the text that stands
+//! for it in the prompt. A crop is one input of the vision encoder: a tile, or the whole image
+//! resized.
 
-mod tiles;
-mod whole;
+mod idefics3;
+mod qwen2_vl;
 
 use budget::{Budget, CpuMeter};
 use checkpoint::{Config, Folder};
+use image::RgbImage;
 use ops::{Image, ImageShape, Result};
-use tiles::Tiles;
-use whole::Whole;
+use serde::Deserialize;
 
+use self::idefics3::Idefics3;
+use self::qwen2_vl::Qwen2Vl;
 use crate::ImageFile;
 use crate::resize::Filter;
 
-/// Beyond this ratio of its sides, too little is left of an image.
-const MAX_ASPECT: usize = 200;
+/// Beyond this, resizing leaves too little of an image.
+const MAX_ASPECT_RATIO: usize = 200;
+const PROCESSOR_CONFIG: &str = "processor_config.json";
+const PREPROCESSOR_CONFIG: &str = "preprocessor_config.json";
+/// The config keys that every processor reads.
+const COMMON_KEYS: &[&str] = &[
+    "do_resize",
+    "do_rescale",
+    "do_normalize",
+    "rescale_factor",
+    "image_mean",
+    "image_std",
+    "resample",
+];
 
 #[derive(Clone)]
 pub struct Processor {
     config: Config,
     shape: ImageShape,
-    rule: Rule,
+    processor_type: ProcessorType,
     filter: Filter,
-    /// For each channel, what a byte is multiplied by and what is then added.
+    /// Rescaling and normalization in one step: a factor and an offset for each channel.
     scaling: [[f32; 2]; 3],
 }
 
 #[derive(Clone, Copy)]
-enum Rule {
-    Whole(Whole),
-    Tiles(Tiles),
+enum ProcessorType {
+    Qwen2Vl(Qwen2Vl),
+    Idefics3(Idefics3),
 }
 
-/// What will become of one image, known from its size alone.
+#[derive(Deserialize)]
+#[serde(default)]
+struct ProcessorSteps {
+    do_resize: bool,
+    do_rescale: bool,
+    do_normalize: bool,
+}
+
+impl Default for ProcessorSteps {
+    fn default() -> Self {
+        Self {
+            do_resize: true,
+            do_rescale: true,
+            do_normalize: true,
+        }
+    }
+}
+
+/// For red, green and blue.
+struct Normalization {
+    mean: [f64; 3],
+    std: [f64; 3],
+}
+
+/// How one image will be cropped, which its size alone decides. Sizes are `[width, height]`.
 pub struct Layout {
-    /// Stands for the image in the prompt, with one placeholder for each image.
+    /// Stands for the image in the prompt, with one placeholder for each crop.
     pub text: String,
-    /// The sizes that it is resized to, one after another.
+    /// The sizes that the image is resized to, one after another.
     resizes: Vec<[usize; 2]>,
-    /// Each image's size, and its corner in the resized image. One with no corner shows all of
-    /// that.
-    cuts: Vec<([usize; 2], Option<[usize; 2]>)>,
+    crops: Vec<Crop>,
+}
+
+#[derive(Clone, Copy)]
+enum Crop {
+    /// A square of the resized image.
+    Tile {
+        left: usize,
+        top: usize,
+        side: usize,
+    },
+    /// The whole image, resized once more. It must be the last crop.
+    Whole { size: [usize; 2] },
+}
+
+impl Crop {
+    fn size(&self) -> [usize; 2] {
+        match *self {
+            Self::Tile { side, .. } => [side; 2],
+            Self::Whole { size } => size,
+        }
+    }
 }
 
 impl Layout {
+    /// The size of each crop.
     pub fn sizes(&self) -> impl Iterator<Item = [usize; 2]> {
-        self.cuts.iter().map(|&(size, _)| size)
+        self.crops.iter().map(Crop::size)
     }
 
-    /// The most that resizing an image of this size holds at once. It goes across first, and then
-    /// down.
+    /// The peak memory of resizing an image of this size, horizontally and then vertically.
     fn resizing_bytes(&self, mut size: [usize; 2]) -> usize {
         let mut peak = 0;
         for next in self.resizes.iter().copied().chain(self.sizes().last()) {
-            let halfway = rgb_bytes([next[0], size[1]]);
-            peak = peak.max(halfway + rgb_bytes(size).max(rgb_bytes(next)));
+            let [_, height] = size;
+            let [next_width, _] = next;
+            let intermediate = rgb_bytes([next_width, height]);
+            peak = peak.max(intermediate + rgb_bytes(size).max(rgb_bytes(next)));
             size = next;
         }
         peak
+    }
+}
+
+impl Normalization {
+    const NONE: Self = Self {
+        mean: [0.0; 3],
+        std: [1.0; 3],
+    };
+
+    fn read(config: &Config, default: Self) -> Result<Self> {
+        let channels = |key: &str, default, min: f64| match config.one_or_many::<f64>(key)?[..] {
+            [] => Ok(default),
+            [all] if all >= min => Ok([all; 3]),
+            [red, green, blue] if red.min(green).min(blue) >= min => Ok([red, green, blue]),
+            _ => Err(config.invalid(key, &format!("one number or three, of at least {min}"))),
+        };
+        Ok(Self {
+            mean: channels("image_mean", default.mean, 0.0)?,
+            std: channels("image_std", default.std, 0.001)?,
+        })
     }
 }
 
@@ -64,162 +145,146 @@ fn rgb_bytes([width, height]: [usize; 2]) -> usize {
     3 * width * height
 }
 
+fn tile_pixels(image: &RgbImage, left: usize, top: usize, side: usize) -> Vec<u8> {
+    let mut pixels = Vec::with_capacity(rgb_bytes([side; 2]));
+    for row in image
+        .chunks(3 * image.width() as usize)
+        .skip(top)
+        .take(side)
+    {
+        pixels.extend_from_slice(&row[3 * left..][..3 * side]);
+    }
+    pixels
+}
+
 impl Processor {
-    /// Newer folders nest its config in the first.
-    pub const FILES: [&str; 2] = ["processor_config.json", "preprocessor_config.json"];
+    /// The files that may hold its config.
+    pub const FILES: [&str; 2] = [PROCESSOR_CONFIG, PREPROCESSOR_CONFIG];
 
     /// A folder with no processor config gets transformers' defaults.
     pub fn load(folder: &Folder, shape: ImageShape) -> Result<Self> {
-        let nested = folder
-            .config(Self::FILES[0])?
-            .map(|config| config.section("image_processor"))
-            .transpose()?;
-        let own = match nested.flatten() {
-            Some(nested) => nested,
-            None => folder.config(Self::FILES[1])?.unwrap_or_default(),
-        };
-        Self::new(own, shape)
+        if let Some(processor) = folder.config(PROCESSOR_CONFIG)?
+            && let Some(config) = processor.section("image_processor")?
+        {
+            return Self::new(config, shape);
+        }
+        Self::new(
+            folder.config(PREPROCESSOR_CONFIG)?.unwrap_or_default(),
+            shape,
+        )
     }
 
     fn new(config: Config, shape: ImageShape) -> Result<Self> {
-        if !config.or("do_resize", true)? {
+        let steps: ProcessorSteps = config.deserialize()?;
+        if !steps.do_resize {
             return Err(config.invalid("do_resize", "true"));
         }
-        let (rule, resample, [mean, spread]) = match shape.side {
-            None => (
-                Rule::Whole(Whole::read(&config, shape)?),
-                Whole::RESAMPLE,
-                Whole::COLOURS,
-            ),
-            Some(side) => (
-                Rule::Tiles(Tiles::read(&config, side)?),
-                Tiles::RESAMPLE,
-                Tiles::COLOURS,
-            ),
+        let processor_type = match shape.side {
+            None => ProcessorType::Qwen2Vl(Qwen2Vl::read(&config, shape)?),
+            Some(side) => ProcessorType::Idefics3(Idefics3::read(&config, side)?),
         };
-        let channels =
-            |key: &str, default: [f64; 3], least: f64| match config.one_or_many::<f64>(key)?[..] {
-                [] => Ok(default),
-                [all] if all >= least => Ok([all; 3]),
-                [red, green, blue] if red.min(green).min(blue) >= least => Ok([red, green, blue]),
-                _ => Err(config.invalid(key, &format!("one number or three, of at least {least}"))),
-            };
-        let (mean, spread) = match config.or("do_normalize", true)? {
-            true => (
-                channels("image_mean", mean, 0.0)?,
-                channels("image_std", spread, 0.001)?,
-            ),
-            false => ([0.0; 3], [1.0; 3]),
+        let (default_resample, default_normalization) = match processor_type {
+            ProcessorType::Qwen2Vl(_) => (Qwen2Vl::RESAMPLE, Qwen2Vl::NORMALIZATION),
+            ProcessorType::Idefics3(_) => (Idefics3::RESAMPLE, Idefics3::NORMALIZATION),
         };
-        let factor = if config.or("do_rescale", true)? {
+        let Normalization { mean, std } = if steps.do_normalize {
+            Normalization::read(&config, default_normalization)?
+        } else {
+            Normalization::NONE
+        };
+        let rescale_factor = if steps.do_rescale {
             config.positive("rescale_factor")?.unwrap_or(1.0 / 255.0)
         } else {
             1.0
         };
-        let scaling = [0, 1, 2]
-            .map(|channel| [factor, -mean[channel]].map(|value| (value / spread[channel]) as f32));
+        let scaling = std::array::from_fn(|channel| {
+            let factor = rescale_factor / std[channel];
+            let offset = -mean[channel] / std[channel];
+            [factor as f32, offset as f32]
+        });
         Ok(Self {
-            filter: Filter::read(&config, resample)?,
+            filter: Filter::read(&config, default_resample)?,
             config,
             shape,
-            rule,
+            processor_type,
             scaling,
         })
     }
 
-    /// With `--mm-processor-kwargs`, or a request's. Also gives the keys that have no effect.
+    /// Applies `mm_processor_kwargs`. Also returns the keys that have no effect.
     pub fn with(&self, overrides: &Config) -> Result<(Self, Vec<String>)> {
-        let own = match self.rule {
-            Rule::Whole(_) => Whole::KEYS,
-            Rule::Tiles(_) => Tiles::KEYS,
+        let type_keys = match self.processor_type {
+            ProcessorType::Qwen2Vl(_) => Qwen2Vl::KEYS,
+            ProcessorType::Idefics3(_) => Idefics3::KEYS,
         };
-        let shared = [
-            "do_resize",
-            "do_rescale",
-            "do_normalize",
-            "rescale_factor",
-            "image_mean",
-            "image_std",
-            "resample",
-        ];
-        let unknown = overrides
-            .entries()
-            .keys()
-            .filter(|key| !own.iter().chain(&shared).any(|known| known == key));
-        let mut earlier = self.config.entries().clone();
-        if let Rule::Whole(whole) = self.rule {
-            whole.spell_as_defaults(&mut earlier, overrides);
+        let is_known = |key: &str| type_keys.contains(&key) || COMMON_KEYS.contains(&key);
+        let unknown = overrides.entries().keys().filter(|key| !is_known(key));
+        let mut defaults = self.config.entries().clone();
+        if let ProcessorType::Qwen2Vl(qwen) = self.processor_type {
+            qwen.merge_pixel_limits(&mut defaults, overrides);
         }
-        // Clients send null for what they leave alone.
-        let mut settings = overrides.clone();
-        earlier
-            .into_iter()
-            .filter(|(key, _)| overrides.raw(key).is_none())
-            .for_each(|(key, value)| settings.set(&key, value));
-        Ok((Self::new(settings, self.shape)?, unknown.cloned().collect()))
+        let mut config = overrides.clone();
+        for (key, value) in defaults {
+            // Clients send null for what they do not override.
+            if overrides.raw(&key).is_none() {
+                config.set(&key, value);
+            }
+        }
+        Ok((Self::new(config, self.shape)?, unknown.cloned().collect()))
     }
 
-    /// The most tokens that one image can have.
+    /// The most tokens that one crop can have.
     pub fn most_tokens(&self) -> usize {
-        match self.rule {
-            Rule::Whole(whole) => whole.most_tokens(),
-            Rule::Tiles(tiles) => self.shape.tokens([tiles.side; 2]),
+        match self.processor_type {
+            ProcessorType::Qwen2Vl(qwen) => qwen.max_tokens(),
+            ProcessorType::Idefics3(idefics) => self.shape.tokens([idefics.tile_size; 2]),
         }
     }
 
     pub fn layout(&self, file: &ImageFile, placeholder: &str) -> Result<Layout> {
         let [width, height] = file.size;
-        if width.max(height) > MAX_ASPECT * width.min(height) {
+        if width.max(height) > MAX_ASPECT_RATIO * width.min(height) {
             ops::bail!(
                 "bad-image",
-                "it has {width} × {height} pixels, but one side may be at most {MAX_ASPECT} times \
-                 the other; crop it"
+                "it has {width} × {height} pixels, but one side may be at most \
+                 {MAX_ASPECT_RATIO} times the other; crop it"
             );
         }
-        Ok(match self.rule {
-            Rule::Whole(whole) => whole.layout(file.size, placeholder),
-            Rule::Tiles(tiles) => tiles.layout(file.size, placeholder),
+        Ok(match self.processor_type {
+            ProcessorType::Qwen2Vl(qwen) => qwen.layout(file.size, placeholder),
+            ProcessorType::Idefics3(idefics) => idefics.layout(file.size, placeholder),
         })
     }
 
-    /// The images stay charged to the budget.
+    /// Decodes the file into its crops. Their pixels stay charged to the budget.
     pub fn images(&self, file: &ImageFile, layout: &Layout, budget: &Budget) -> Result<Vec<Image>> {
-        let image_bytes = layout.sizes().map(rgb_bytes).sum();
+        let crop_bytes = layout.sizes().map(rgb_bytes).sum();
         let mut memory =
-            budget.lease(file.peak_bytes.max(layout.resizing_bytes(file.size)) + image_bytes)?;
+            budget.lease(file.peak_bytes.max(layout.resizing_bytes(file.size)) + crop_bytes)?;
         let mut cpu = CpuMeter::start(budget);
         let mut image = file.decode()?;
         for &size in &layout.resizes {
             cpu.check()?;
             image = self.filter.resize(image, size)?;
         }
-        let cut = |&(size, corner): &([usize; 2], Option<[usize; 2]>)| {
-            let pixels = match corner {
-                Some([left, top]) => {
-                    let rows = image
-                        .chunks(3 * image.width() as usize)
-                        .skip(top)
-                        .take(size[1]);
-                    rows.map(|row| &row[3 * left..][..3 * size[0]])
-                        .collect::<Vec<_>>()
-                        .concat()
-                }
-                // It comes last.
-                None => self
+        let mut crops = Vec::with_capacity(layout.crops.len());
+        for crop in &layout.crops {
+            let pixels = match *crop {
+                Crop::Tile { left, top, side } => tile_pixels(&image, left, top, side),
+                Crop::Whole { size } => self
                     .filter
                     .resize(std::mem::take(&mut image), size)?
                     .into_raw(),
             };
-            Ok(Image {
-                size,
+            crops.push(Image {
+                size: crop.size(),
                 pixels,
                 scaling: self.scaling,
-            })
-        };
-        let images = layout.cuts.iter().map(cut).collect::<Result<_>>()?;
+            });
+        }
         cpu.check()?;
-        memory.resize(image_bytes)?;
+        memory.resize(crop_bytes)?;
         memory.keep();
-        Ok(images)
+        Ok(crops)
     }
 }
