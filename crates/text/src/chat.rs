@@ -1,13 +1,15 @@
+//! Chat templates: loading one, probing what it supports, and rendering a conversation.
+
 use budget::Budget;
-use checkpoint::{Config, Folder};
+use checkpoint::Folder;
 use ops::{Result, bail, error};
 use serde_json::{Map, Value, json};
 
 use crate::renderer::Renderer;
 use crate::{CallFormat, Reasoning, Tokenizer, tools};
 
-/// Text that no template or user writes, to find a place in the rendered prompt.
-const MARK: &str = "TOKENMILL7MARK4E1F";
+/// Text that no template or user writes, so that it can be found in a rendered prompt.
+const MARKER: &str = "TOKENMILL7MARK4E1F";
 
 /// A conversation to render.
 #[derive(Clone, Debug, Default)]
@@ -16,11 +18,11 @@ pub struct Chat {
     /// `{"type": "image"}`.
     pub messages: Vec<Value>,
     pub add_generation_prompt: bool,
-    /// Leave the last message open, for the model to go on with.
+    /// Leave the last message open, for the model to continue.
     pub continue_final_message: bool,
     /// Whether `tools` must reach the model even if the template leaves them out.
     pub may_call_tools: bool,
-    /// More for the template, such as `tools` and `enable_thinking`.
+    /// `chat_template_kwargs`, such as `tools` and `enable_thinking`.
     pub variables: Map<String, Value>,
 }
 
@@ -28,13 +30,13 @@ pub struct ChatTemplate {
     renderer: Renderer,
     source: String,
     special_tokens: Map<String, Value>,
-    /// The forms of content that the template understands.
-    takes_strings: bool,
-    takes_parts: bool,
-    knows_developer: bool,
-    knows_tools: bool,
-    /// The model's template named `tool_use`, which transformers takes for a chat with tools. If it
-    /// is broken, only those chats fail.
+    /// The content formats that the template supports: vLLM's `string` and `openai`.
+    supports_strings: bool,
+    supports_parts: bool,
+    supports_developer: bool,
+    supports_tools: bool,
+    /// The template named `tool_use`, which transformers uses for a chat with tools. If it is
+    /// broken, only those chats fail.
     tool_use: Option<Box<Result<Self>>>,
 }
 
@@ -57,25 +59,23 @@ impl ChatTemplate {
         if name == "default" {
             return Self::load_default(folder, tokenizer);
         }
-        let source = crate::as_transformers::named_template(folder, &tokenizer.config, name)?;
-        source
-            .map(|source| Self::new(&source, tokenizer))
-            .transpose()
+        match crate::tokenizer_config::named_template(folder, &tokenizer.config, name)? {
+            Some(source) => Self::new(&source, tokenizer).map(Some),
+            None => Ok(None),
+        }
     }
 
     fn load_default(folder: &Folder, tokenizer: &Tokenizer) -> Result<Option<Self>> {
         if let Some(source) = folder.text("chat_template.jinja")? {
             return Self::new(&source, tokenizer).map(Some);
         }
-        // A vision model's processor has this one, and its tokenizer's may know only text.
-        let older = folder.config("chat_template.json")?;
-        let configs = [older.as_ref(), Some(&tokenizer.config)];
-        let Some(config) = configs
-            .into_iter()
-            .flatten()
-            .find(|config: &&Config| config.raw("chat_template").is_some())
-        else {
-            return Ok(None);
+        // A vision model's processor has its own template, and the tokenizer's may support only
+        // text.
+        let processor_config = folder.config("chat_template.json")?;
+        let config = match &processor_config {
+            Some(config) if config.raw("chat_template").is_some() => config,
+            _ if tokenizer.config.raw("chat_template").is_some() => &tokenizer.config,
+            _ => return Ok(None),
         };
         let source = match config.raw("chat_template") {
             Some(Value::Array(named)) => named
@@ -102,63 +102,65 @@ impl ChatTemplate {
             renderer: Renderer::new(source).map_err(broken)?,
             source: source.into(),
             special_tokens,
-            takes_strings: true,
-            takes_parts: false,
-            knows_developer: false,
-            knows_tools: false,
+            supports_strings: true,
+            supports_parts: false,
+            supports_developer: false,
+            supports_tools: false,
             tool_use: None,
         };
-        let shows = |first: Option<Value>, content: Value| {
-            let rendered = template.run(
-                first
-                    .into_iter()
-                    .chain([json!({"role": "user", "content": content})])
-                    .collect(),
-                &Chat::default(),
-                &Budget::default(),
-            );
-            rendered.is_ok_and(|text| {
-                text.contains(MARK)
-                    && !text.contains(&format!("{MARK}'"))
-                    && !text.contains(&format!("{MARK}\""))
-            })
-        };
-        let names_developer = source.contains("'developer'") || source.contains("\"developer\"");
-        let takes_strings = shows(None, MARK.into());
-        let takes_parts = shows(None, json!([{"type": "text", "text": MARK}]));
-        let knows_developer = names_developer
-            && shows(
-                Some(json!({"role": "developer", "content": MARK})),
-                "a".into(),
-            );
-        template.takes_strings = takes_strings;
-        template.takes_parts = takes_parts;
-        template.knows_developer = knows_developer;
-        let tool = json!({"type": "function", "function": {"name": MARK, "description": "a", "parameters": {"type": "object", "properties": {}}}});
-        let offer = Chat {
-            variables: Map::from_iter([("tools".into(), json!([tool]))]),
+        template.probe_capabilities();
+        Ok(template)
+    }
+
+    /// Renders test conversations to find out what the template supports.
+    fn probe_capabilities(&mut self) {
+        let user = |content: Value| json!({"role": "user", "content": content});
+        self.supports_strings = self.renders_marker(vec![user(MARKER.into())]);
+        self.supports_parts =
+            self.renders_marker(vec![user(json!([{"type": "text", "text": MARKER}]))]);
+
+        let names_developer =
+            self.source.contains("'developer'") || self.source.contains("\"developer\"");
+        let developer = json!({"role": "developer", "content": MARKER});
+        self.supports_developer =
+            names_developer && self.renders_marker(vec![developer, user("a".into())]);
+
+        let function = json!({
+            "name": MARKER,
+            "description": "a",
+            "parameters": {"type": "object", "properties": {}},
+        });
+        let tools = json!([{"type": "function", "function": function}]);
+        let chat = Chat {
+            variables: Map::from_iter([("tools".into(), tools)]),
             ..Chat::default()
         };
-        let rendered = template.run(
-            vec![template.adapt(json!({"role": "user", "content": "a"}))],
-            &offer,
-            &Budget::default(),
-        );
-        template.knows_tools = rendered.is_ok_and(|text| text.contains(MARK))
-            || CallFormat::of_template(source).is_some();
-        Ok(template)
+        let messages = vec![self.adapt_message(user("a".into()))];
+        let rendered = self.render_messages(messages, &chat, &Budget::default());
+        self.supports_tools = rendered.is_ok_and(|text| text.contains(MARKER))
+            || CallFormat::of_template(&self.source).is_some();
+    }
+
+    /// Whether the marker comes out as text, and not quoted within a printed list or dict.
+    fn renders_marker(&self, messages: Vec<Value>) -> bool {
+        let rendered = self.render_messages(messages, &Chat::default(), &Budget::default());
+        rendered.is_ok_and(|text| {
+            text.contains(MARKER)
+                && !text.contains(&format!("{MARKER}'"))
+                && !text.contains(&format!("{MARKER}\""))
+        })
     }
 
     pub fn source(&self) -> &str {
         &self.source
     }
 
-    /// How the model writes calls. Absent if its template has tools in a format that is not known.
+    /// The model's tool call format. `None` if its template uses one that is not known.
     pub fn call_format(&self) -> Option<CallFormat> {
         if let Some(Ok(template)) = self.tool_use.as_deref() {
             return template.call_format();
         }
-        if self.knows_tools {
+        if self.supports_tools {
             CallFormat::of_template(&self.source)
         } else {
             Some(CallFormat::Hermes)
@@ -178,22 +180,30 @@ impl ChatTemplate {
                 .map_err(Clone::clone)?
                 .render(chat, budget);
         }
-        let offered = chat
-            .variables
-            .get("tools")
-            .and_then(Value::as_array)
-            .filter(|_| chat.may_call_tools);
-        let messages = match offered.filter(|_| !self.knows_tools) {
-            Some(offered) => tools::spell_out(&chat.messages, offered),
-            None => chat.messages.clone(),
+        let messages = match chat.variables.get("tools") {
+            Some(Value::Array(tools)) if chat.may_call_tools && !self.supports_tools => {
+                tools::inline_tools(&chat.messages, tools)
+            }
+            _ => chat.messages.clone(),
         };
-        let mut messages: Vec<Value> = messages
+        let messages: Vec<Value> = messages
             .into_iter()
-            .map(|message| self.adapt(message))
+            .map(|message| self.adapt_message(message))
             .collect();
-        if !chat.continue_final_message {
-            return self.run(messages, chat, budget);
+        if chat.continue_final_message {
+            self.render_continuation(messages, chat, budget)
+        } else {
+            self.render_messages(messages, chat, budget)
         }
+    }
+
+    /// Marks the end of the last message, and cuts the prompt there.
+    fn render_continuation(
+        &self,
+        mut messages: Vec<Value>,
+        chat: &Chat,
+        budget: &Budget,
+    ) -> Result<String> {
         let last_text =
             messages
                 .last_mut()
@@ -203,57 +213,54 @@ impl ChatTemplate {
                 });
         if let Some(Value::String(text)) = last_text {
             // The space shows whether the template trims the message.
-            text.push_str(&format!("{MARK} "));
+            text.push_str(&format!("{MARKER} "));
         }
-        let mut prompt = self.run(messages, chat, budget)?;
-        let Some(end) = prompt.rfind(MARK) else {
+        let mut prompt = self.render_messages(messages, chat, budget)?;
+        let Some(end) = prompt.rfind(MARKER) else {
             bail!(
                 "bad-chat",
                 "continue_final_message is set, but the chat template leaves the last message out"
             );
         };
-        let is_trimmed = !prompt[end + MARK.len()..].starts_with(' ');
-        prompt.truncate(if is_trimmed {
+        let is_trimmed = !prompt[end + MARKER.len()..].starts_with(' ');
+        let len = if is_trimmed {
             prompt[..end].trim_end().len()
         } else {
             end
-        });
+        };
+        prompt.truncate(len);
         Ok(prompt)
     }
 
-    fn adapt(&self, mut message: Value) -> Value {
-        if message["role"] == "developer" && !self.knows_developer {
+    /// Rewrites an OpenAI message into the form that this template expects.
+    fn adapt_message(&self, mut message: Value) -> Value {
+        if message["role"] == "developer" && !self.supports_developer {
             message["role"] = "system".into();
         }
         if let Some(fields) = message.as_object_mut() {
-            // Templates take the key to mean that there is a call.
+            // Templates assume that there is a call if the key is present.
             fields.retain(|key, calls| {
                 key != "tool_calls" || calls.as_array().is_some_and(|calls| !calls.is_empty())
             });
         }
-        // Harmony's template has its own name for reasoning, and refuses it together with text
-        // before a call.
+        // Harmony's template calls reasoning `thinking`, and refuses a message that has both it and
+        // content.
         if message["reasoning_content"].is_string()
             && message["content"].as_str().is_none_or(str::is_empty)
             && self.reasoning() == Some(Reasoning::Harmony)
         {
             message["thinking"] = message["reasoning_content"].clone();
         }
-        // Many templates take parts from the user alone.
+        // Many templates accept content parts only in user messages.
         let has_image = message["content"]
             .as_array()
             .is_some_and(|parts| parts.iter().any(|part| part["type"] == "image"));
-        let keeps_parts =
-            self.takes_parts && (message["role"] == "user" || !self.takes_strings || has_image);
+        let keeps_parts = self.supports_parts
+            && (message["role"] == "user" || !self.supports_strings || has_image);
         if let Some(content) = message.get_mut("content") {
             *content = match content.take() {
-                Value::Array(parts) if !keeps_parts => parts
-                    .iter()
-                    .filter_map(|part| part["text"].as_str())
-                    .collect::<Vec<_>>()
-                    .join("\n")
-                    .into(),
-                Value::String(text) if self.takes_parts && !self.takes_strings => {
+                Value::Array(parts) if !keeps_parts => tools::join_text_parts(&parts).into(),
+                Value::String(text) if self.supports_parts && !self.supports_strings => {
                     json!([{"type": "text", "text": text}])
                 }
                 content => content,
@@ -262,18 +269,22 @@ impl ChatTemplate {
         message
     }
 
-    fn run(&self, messages: Vec<Value>, chat: &Chat, budget: &Budget) -> Result<String> {
+    fn render_messages(
+        &self,
+        messages: Vec<Value>,
+        chat: &Chat,
+        budget: &Budget,
+    ) -> Result<String> {
         let mut context = self.special_tokens.clone();
         context.extend(["tools", "documents"].map(|name| (name.into(), Value::Null)));
         context.extend(chat.variables.clone());
         if self.reasoning() == Some(Reasoning::Harmony) {
-            // Its template fails on a tool that has none.
-            let functions = context["tools"]
-                .as_array_mut()
-                .into_iter()
-                .flatten()
-                .filter_map(|tool| tool.get_mut("function")?.as_object_mut());
-            functions.for_each(|function| _ = function.entry("description").or_insert("".into()));
+            // Harmony's template fails on a tool without a description.
+            for tool in context["tools"].as_array_mut().into_iter().flatten() {
+                if let Some(Value::Object(function)) = tool.get_mut("function") {
+                    function.entry("description").or_insert("".into());
+                }
+            }
         }
         context.insert("messages".into(), messages.into());
         context.insert(

@@ -1,4 +1,5 @@
-//! Which tokens a sequence may draw next: those of its grammar, once it has done its thinking.
+//! A sequence's token bitmask: the grammar applies once reasoning has ended, and a reasoning budget
+//! forces that end.
 
 use std::sync::Arc;
 use std::task::Poll;
@@ -12,140 +13,151 @@ use crate::{Advance, Grammar, Reasoning, Thinking, Tokenizer};
 #[derive(Clone)]
 pub struct Guide {
     grammar: Option<Arc<Grammar>>,
-    /// Made when the grammar gets the sequence's first token.
+    /// Created when the grammar gets the sequence's first token.
     matcher: Option<Arc<Matcher>>,
-    phase: Phase,
-    budget: usize,
-    /// The end of the text so far.
+    phase: GuidePhase,
+    /// The reasoning tokens that are left.
+    reasoning_budget: usize,
+    /// The end of the text so far, in which to find a tag.
     tail: Vec<u8>,
-    /// Tokens that must come next, the last first.
+    /// A stack of the tokens that must come next.
     forced: Vec<u32>,
     mask: Mask,
-    tokens: Arc<Tokens>,
+    tokens: Arc<ControlTokens>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Phase {
+enum GuidePhase {
+    /// The model may begin either its reasoning or its answer.
     Undecided,
-    Thinking,
-    /// At the fixed tokens that begin an answer.
-    Leading,
-    Answering,
+    Reasoning,
+    /// Forcing the fixed tokens that begin an answer.
+    AnswerPrefix,
+    Answer,
 }
 
-struct Tokens {
-    vocabulary: usize,
+struct ControlTokens {
+    vocab_size: usize,
     style: Reasoning,
-    tags: [Vec<u32>; 2],
-    lead: Vec<u32>,
-    ends: Vec<u32>,
+    reasoning_start: Vec<u32>,
+    reasoning_end: Vec<u32>,
+    answer_prefix: Vec<u32>,
+    eos: Vec<u32>,
+}
+
+impl ControlTokens {
+    /// Whether the model's vocabulary has all the tokens that reasoning needs.
+    fn allow_reasoning(&self) -> bool {
+        let mut all = self
+            .reasoning_start
+            .iter()
+            .chain(&self.reasoning_end)
+            .chain(&self.answer_prefix);
+        !self.reasoning_start.is_empty()
+            && !self.reasoning_end.is_empty()
+            && all.all(|&token| (token as usize) < self.vocab_size)
+    }
+
+    fn mask_words(&self) -> usize {
+        self.vocab_size.div_ceil(32)
+    }
 }
 
 impl Guide {
     pub fn new(
         grammar: Option<Arc<Grammar>>,
         thinking: Option<Thinking>,
-        (tokenizer, vocabulary, ends): (&Tokenizer, usize, &[u32]),
+        (tokenizer, vocab_size, eos_token_ids): (&Tokenizer, usize, &[u32]),
     ) -> Result<Self> {
         let style = thinking.map_or(Reasoning::Think, |thinking| thinking.style);
-        let [open, close] = style.tags().map(|tag| tokenizer.encode_within(tag));
-        // A grammar with calls has the lead within it.
-        let needs_lead = grammar.as_ref().is_some_and(|grammar| !grammar.has_calls);
-        let tags = [open?, close?];
-        let lead = tokenizer.encode_within(if needs_lead { style.lead() } else { "" })?;
-        let can_think = tags.iter().all(|tag| !tag.is_empty())
-            && tags
-                .iter()
-                .flatten()
-                .chain(&lead)
-                .all(|&token| (token as usize) < vocabulary);
-        // Harmony's answers begin as its reasoning does, so under a grammar it always reasons.
-        let must_think = can_think && style == Reasoning::Harmony && grammar.is_some();
+        // A grammar with tool calls includes the prefix.
+        let needs_prefix = grammar.as_ref().is_some_and(|grammar| !grammar.has_calls);
+        let answer_prefix = if needs_prefix {
+            style.answer_prefix()
+        } else {
+            ""
+        };
+        let tokens = ControlTokens {
+            vocab_size,
+            style,
+            reasoning_start: tokenizer.encode_within(style.start_tag())?,
+            reasoning_end: tokenizer.encode_within(style.end_tag())?,
+            answer_prefix: tokenizer.encode_within(answer_prefix)?,
+            eos: eos_token_ids.into(),
+        };
+        let can_reason = tokens.allow_reasoning();
+        // Harmony's answer and reasoning begin alike, so under a grammar it must reason first.
+        let must_reason = can_reason && style == Reasoning::Harmony && grammar.is_some();
+        let phase = match thinking {
+            None => GuidePhase::Answer,
+            Some(_) if !can_reason => GuidePhase::Answer,
+            Some(thinking) if thinking.is_open || must_reason => GuidePhase::Reasoning,
+            // The first token of a longer tag could begin any text, and so escape the grammar.
+            Some(_) if grammar.is_some() && tokens.reasoning_start.len() > 1 => GuidePhase::Answer,
+            Some(_) => GuidePhase::Undecided,
+        };
         let mut guide = Self {
-            phase: match thinking.filter(|_| can_think) {
-                None => Phase::Answering,
-                Some(Thinking { is_open: true, .. }) => Phase::Thinking,
-                Some(_) if must_think => Phase::Thinking,
-                // The start of a longer tag may be meant as anything, and would let a model escape
-                // its grammar.
-                Some(_) if grammar.is_some() && tags[0].len() > 1 => Phase::Answering,
-                Some(_) => Phase::Undecided,
-            },
-            budget: thinking
+            grammar,
+            matcher: None,
+            phase,
+            reasoning_budget: thinking
                 .and_then(|thinking| thinking.budget)
                 .unwrap_or(usize::MAX),
             tail: Vec::new(),
-            forced: tags[0]
-                .iter()
-                .rev()
-                .copied()
-                .filter(|_| must_think)
-                .collect(),
+            forced: if must_reason {
+                as_stack(&tokens.reasoning_start)
+            } else {
+                Vec::new()
+            },
             mask: Vec::new(),
-            tokens: Arc::new(Tokens {
-                vocabulary,
-                style,
-                tags,
-                lead,
-                ends: ends.into(),
-            }),
-            grammar,
-            matcher: None,
+            tokens: Arc::new(tokens),
         };
         guide.update_mask();
         Ok(guide)
     }
 
-    /// A bit for each token, or nothing where any will do.
+    /// A bit for each token. It is empty if any token is allowed.
     pub fn mask(&self) -> &[u32] {
         &self.mask
     }
 
-    /// Takes the mask that an [`Advance`] brought.
+    /// Takes the mask from an [`Advance`].
     pub fn set_mask(&mut self, mask: Mask) {
         self.mask = mask;
-        self.mask.resize(self.tokens.vocabulary.div_ceil(32), 0);
+        self.mask.resize(self.tokens.mask_words(), 0);
     }
 
-    /// Takes a token that does not end the sequence. It never waits: where the grammar must work
-    /// out what may follow, it returns `Pending`, and another thread calls `deliver` later.
+    /// Accepts a token that does not end the sequence. It never blocks: if the grammar must compute
+    /// the next mask, it returns `Pending`, and another thread runs `callback` later.
     pub fn accept(
         &mut self,
         token: u32,
         bytes: &[u8],
-        deliver: impl FnOnce(Advance) + Send + 'static,
+        callback: impl FnOnce(Advance) + Send + 'static,
     ) -> Poll<()> {
-        let [open, close] = self.tokens.style.tags().map(str::as_bytes);
+        let start_tag = self.tokens.style.start_tag().as_bytes();
         let was_forced = self.forced.pop().is_some();
-        if self.phase != Phase::Answering {
+        if self.phase != GuidePhase::Answer {
             self.tail.extend(bytes);
         }
         match (self.phase, &self.grammar) {
-            (Phase::Thinking, _) if self.tail.windows(close.len()).any(|text| text == close) => {
-                self.forced = self.tokens.lead.iter().rev().copied().collect();
-                self.phase = if self.forced.is_empty() {
-                    Phase::Answering
-                } else {
-                    Phase::Leading
-                };
+            (GuidePhase::Reasoning, _) => self.accept_reasoning(was_forced),
+            (GuidePhase::AnswerPrefix, _) if self.forced.is_empty() => {
+                self.phase = GuidePhase::Answer
             }
-            (Phase::Leading, _) if self.forced.is_empty() => self.phase = Phase::Answering,
-            (Phase::Leading, _) => {}
-            (Phase::Thinking, _) => {
-                self.tail
-                    .drain(..self.tail.len().saturating_sub(close.len()));
-                self.budget = self.budget.saturating_sub(usize::from(!was_forced));
+            (GuidePhase::AnswerPrefix, _) => {}
+            (GuidePhase::Undecided, _) if self.tail.trim_ascii_start().starts_with(start_tag) => {
+                self.phase = GuidePhase::Reasoning
             }
-            (Phase::Undecided, _) if self.tail.trim_ascii_start().starts_with(open) => {
-                self.phase = Phase::Thinking
-            }
-            (Phase::Undecided, None) if open.starts_with(self.tail.trim_ascii_start()) => {}
-            (_, None) => self.phase = Phase::Answering,
+            (GuidePhase::Undecided, None)
+                if start_tag.starts_with(self.tail.trim_ascii_start()) => {}
+            (_, None) => self.phase = GuidePhase::Answer,
             (_, Some(grammar)) => {
-                self.phase = Phase::Answering;
-                self.matcher
-                    .get_or_insert_with(|| Arc::new(grammar.matcher()))
-                    .consume(token, Box::new(deliver));
+                self.phase = GuidePhase::Answer;
+                let matcher = self
+                    .matcher
+                    .get_or_insert_with(|| Arc::new(grammar.matcher()));
+                matcher.consume(token, Box::new(callback));
                 return Poll::Pending;
             }
         }
@@ -153,7 +165,25 @@ impl Guide {
         Poll::Ready(())
     }
 
-    /// For as long as the grammar has had no token.
+    fn accept_reasoning(&mut self, was_forced: bool) {
+        let end_tag = self.tokens.style.end_tag().as_bytes();
+        if self.tail.windows(end_tag.len()).any(|text| text == end_tag) {
+            self.forced = as_stack(&self.tokens.answer_prefix);
+            self.phase = if self.forced.is_empty() {
+                GuidePhase::Answer
+            } else {
+                GuidePhase::AnswerPrefix
+            };
+            return;
+        }
+        self.tail
+            .drain(..self.tail.len().saturating_sub(end_tag.len()));
+        if !was_forced {
+            self.reasoning_budget = self.reasoning_budget.saturating_sub(1);
+        }
+    }
+
+    /// Computes the mask until the grammar gets its first token. Later masks come from the worker.
     fn update_mask(&mut self) {
         let Self {
             mask,
@@ -161,35 +191,47 @@ impl Guide {
             forced,
             ..
         } = self;
-        if self.phase == Phase::Answering {
+        if self.phase == GuidePhase::Answer {
             forced.clear();
-        } else if self.phase == Phase::Thinking && self.budget == 0 && forced.is_empty() {
-            forced.extend(tokens.tags[1].iter().rev());
+        } else if self.phase == GuidePhase::Reasoning
+            && self.reasoning_budget == 0
+            && forced.is_empty()
+        {
+            *forced = as_stack(&tokens.reasoning_end);
         }
-        let words = tokens.vocabulary.div_ceil(32);
-        let flip = |mask: &mut Vec<u32>, token: u32, on: bool| {
-            let word = &mut mask[token as usize / 32];
-            *word = *word & !(1 << (token % 32)) | u32::from(on) << (token % 32);
-        };
         mask.clear();
-        match (forced.last(), &self.grammar, self.phase) {
-            (Some(&token), ..) => {
-                mask.resize(words, 0);
-                flip(mask, token, true);
+        if let Some(&token) = forced.last() {
+            mask.resize(tokens.mask_words(), 0);
+            allow(mask, token);
+            return;
+        }
+        let Some(grammar) = &self.grammar else {
+            return;
+        };
+        if self.phase == GuidePhase::Reasoning {
+            // The sequence must not end before it has answered.
+            mask.resize(tokens.mask_words(), !0);
+            for &eos in &tokens.eos {
+                forbid(mask, eos);
             }
-            (None, None, _) => {}
-            // It may not end before it has answered.
-            (None, Some(_), Phase::Thinking) => {
-                mask.resize(words, !0);
-                tokens.ends.iter().for_each(|&end| flip(mask, end, false));
-            }
-            (None, Some(grammar), phase) => {
-                mask.extend(&grammar.first_mask);
-                mask.resize(words, 0);
-                if phase == Phase::Undecided {
-                    flip(mask, tokens.tags[0][0], true);
-                }
+        } else {
+            mask.extend(&grammar.first_mask);
+            mask.resize(tokens.mask_words(), 0);
+            if self.phase == GuidePhase::Undecided {
+                allow(mask, tokens.reasoning_start[0]);
             }
         }
     }
+}
+
+fn as_stack(tokens: &[u32]) -> Vec<u32> {
+    tokens.iter().rev().copied().collect()
+}
+
+fn allow(mask: &mut [u32], token: u32) {
+    mask[token as usize / 32] |= 1 << (token % 32);
+}
+
+fn forbid(mask: &mut [u32], token: u32) {
+    mask[token as usize / 32] &= !(1 << (token % 32));
 }

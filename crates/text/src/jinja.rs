@@ -7,7 +7,7 @@ use minijinja::value::{Kwargs, Value};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, State};
 use serde_json::Value as Json;
 
-/// As minijinja charges it.
+/// How many bytes minijinja charges one unit of fuel for.
 pub const BYTES_PER_FUEL: usize = 64;
 
 /// `fuel` bounds a rendering's time and memory: one unit pays for an instruction, or for
@@ -61,12 +61,12 @@ pub fn prepare(source: &str) -> String {
 }
 
 /// Python's `json.dumps`.
-struct Dump {
+struct JsonWriter {
     indent: Option<usize>,
-    separators: [String; 2],
-    ascii: bool,
-    /// It stops once it has written more, since indenting can make a value hundreds of times
-    /// larger.
+    item_separator: String,
+    key_separator: String,
+    ensure_ascii: bool,
+    /// Writing stops beyond this, since indentation can make a value hundreds of times larger.
     max_bytes: usize,
 }
 
@@ -77,20 +77,20 @@ fn to_json(state: &State, value: &Value, options: Kwargs) -> Result<String, Erro
     let separators = options
         .get::<Option<Vec<String>>>("separators")?
         .and_then(|pair| pair.try_into().ok());
-    let separators = separators.unwrap_or([
-        if indent.is_some() { "," } else { ", " }.into(),
-        ": ".into(),
-    ]);
-    let ascii = options
+    let default_item_separator = if indent.is_some() { "," } else { ", " };
+    let [item_separator, key_separator] =
+        separators.unwrap_or([default_item_separator.into(), ": ".into()]);
+    let ensure_ascii = options
         .get::<Option<bool>>("ensure_ascii")?
         .unwrap_or(false);
     let max_bytes = state.fuel_levels().map_or(usize::MAX, |(_, remaining)| {
         remaining as usize * BYTES_PER_FUEL
     });
-    let dump = Dump {
+    let writer = JsonWriter {
         indent,
-        separators,
-        ascii,
+        item_separator,
+        key_separator,
+        ensure_ascii,
         max_bytes,
     };
     let mut json = serde_json::to_value(value).map_err(failure)?;
@@ -99,53 +99,71 @@ fn to_json(state: &State, value: &Value, options: Kwargs) -> Result<String, Erro
         json.sort_all_objects();
     }
     options.assert_all_used()?;
-    dump.write(&json, 0, &mut out);
+    writer.write(&json, 0, &mut out);
     if out.len() > max_bytes {
         return Err(ErrorKind::OutOfFuel.into());
     }
     Ok(out)
 }
 
-impl Dump {
+impl JsonWriter {
     fn write(&self, value: &Json, depth: usize, out: &mut String) {
-        let (brackets, items): (_, Vec<(Option<&String>, &Json)>) = match value {
+        match value {
             Json::Array(items) if !items.is_empty() => {
-                (['[', ']'], items.iter().map(|item| (None, item)).collect())
+                out.push('[');
+                self.write_items(items.iter().map(|item| (None, item)), depth, out);
+                out.push(']');
             }
-            Json::Object(map) if !map.is_empty() => (
-                ['{', '}'],
-                map.iter().map(|(key, item)| (Some(key), item)).collect(),
-            ),
-            _ if !self.ascii => return out.push_str(&value.to_string()),
-            _ => {
-                return value.to_string().encode_utf16().for_each(|unit| {
-                    match u8::try_from(unit) {
-                        Ok(byte @ ..128) => out.push(byte.into()),
-                        _ => _ = write!(out, "\\u{unit:04x}"),
-                    }
-                });
+            Json::Object(map) if !map.is_empty() => {
+                out.push('{');
+                self.write_items(map.iter().map(|(key, item)| (Some(key), item)), depth, out);
+                out.push('}');
             }
-        };
-        let new_line = |depth: usize| {
-            self.indent.map_or(String::new(), |width| {
-                format!("\n{}", " ".repeat(width * depth))
-            })
-        };
-        out.push(brackets[0]);
-        for (index, (key, item)) in items.into_iter().enumerate() {
+            _ => self.write_scalar(value, out),
+        }
+    }
+
+    fn write_scalar(&self, value: &Json, out: &mut String) {
+        let json = value.to_string();
+        if !self.ensure_ascii {
+            return out.push_str(&json);
+        }
+        for unit in json.encode_utf16() {
+            match u8::try_from(unit) {
+                Ok(byte @ ..128) => out.push(byte.into()),
+                _ => _ = write!(out, "\\u{unit:04x}"),
+            }
+        }
+    }
+
+    fn write_items<'a>(
+        &self,
+        items: impl Iterator<Item = (Option<&'a String>, &'a Json)>,
+        depth: usize,
+        out: &mut String,
+    ) {
+        for (index, (key, item)) in items.enumerate() {
             if out.len() > self.max_bytes {
                 return;
             }
-            out.push_str(if index > 0 { &self.separators[0] } else { "" });
-            out.push_str(&new_line(depth + 1));
+            if index > 0 {
+                out.push_str(&self.item_separator);
+            }
+            self.write_newline(depth + 1, out);
             if let Some(key) = key {
-                self.write(&key.as_str().into(), 0, out);
-                out.push_str(&self.separators[1]);
+                self.write_scalar(&key.as_str().into(), out);
+                out.push_str(&self.key_separator);
             }
             self.write(item, depth + 1, out);
         }
-        out.push_str(&new_line(depth));
-        out.push(brackets[1]);
+        self.write_newline(depth, out);
+    }
+
+    fn write_newline(&self, depth: usize, out: &mut String) {
+        if let Some(width) = self.indent {
+            out.push('\n');
+            out.push_str(&" ".repeat(width * depth));
+        }
     }
 }
 

@@ -1,37 +1,38 @@
-//! Between text and tokens: the tokenizer, chat templates, grammars, and output as it streams.
+//! The tokenizer, chat templates, structured outputs, the detokenizer, and the reasoning and tool
+//! call parsers.
 
-mod as_transformers;
 mod chat;
+mod detokenizer;
 mod grammar;
 mod guide;
 mod jinja;
-mod output;
 mod passage;
+mod reasoning;
 mod renderer;
 mod reply;
-mod thinking;
 mod tokenizer;
+mod tokenizer_config;
 mod tools;
 mod windows;
 
 pub use chat::{Chat, ChatTemplate};
+pub use detokenizer::OutputText;
 pub use grammar::{Advance, Constraint, Grammar, GrammarCompiler, JsonStyle};
 pub use guide::Guide;
-pub use output::OutputText;
 pub use passage::{Cut, EncodeOptions, Passage};
+pub use reasoning::{Reasoning, Thinking};
 pub use reply::{Piece, ReplyParser, is_json};
-pub use thinking::{Reasoning, Thinking};
 pub use tokenizer::Tokenizer;
 pub use tools::{CallFormat, Tool, Tools};
 use worker::Service;
 pub use worker::set_program as set_worker_program;
 
-/// If a command line is that of a worker process, does its work and returns true. The process must
+/// If these are a worker process's arguments, runs the worker and returns true. The process must
 /// then exit.
 ///
 /// Call it before starting any thread.
-pub fn run_if_worker(words: &[std::ffi::OsString]) -> bool {
-    let outcome = match words {
+pub fn run_if_worker(args: &[std::ffi::OsString]) -> bool {
+    let outcome = match args {
         [_, subcommand, name] if subcommand == worker::SUBCOMMAND => match name.to_str() {
             Some(grammar::GrammarService::NAME) => worker::run_zygote::<grammar::GrammarService>(),
             Some(renderer::TemplateService::NAME) => {
@@ -41,7 +42,7 @@ pub fn run_if_worker(words: &[std::ffi::OsString]) -> bool {
         },
         _ => return false,
     };
-    // Every worker ends with an error: that its socket has closed.
+    // A worker always ends with an error, when its socket closes.
     drop(outcome);
     true
 }

@@ -1,4 +1,4 @@
-//! From one text or a pair to a model's input: tokenized, truncated, and with its special tokens.
+//! Encodes a text or a pair: tokenizes, truncates, and adds special tokens.
 
 use budget::Budget;
 use ops::Result;
@@ -7,9 +7,9 @@ use tokenizers::{Encoding, Token};
 use crate::Tokenizer;
 use crate::windows::{self, cannot_encode};
 
-/// These stand for whole texts while the post-processor adds its tokens, since an `Encoding` takes
-/// 100 bytes a token.
-const TEXT_IDS: [u32; 2] = [u32::MAX, u32::MAX - 1];
+/// Placeholders for whole texts while the post-processor adds special tokens, since an `Encoding`
+/// takes 100 bytes a token.
+const PLACEHOLDER_IDS: [u32; 2] = [u32::MAX, u32::MAX - 1];
 
 /// The tokens of a text, or of a pair that a model reads together.
 #[derive(Clone, Debug, Default)]
@@ -19,8 +19,7 @@ pub struct Passage {
     pub second_text: Option<usize>,
 }
 
-/// How a long passage is shortened. It keeps the special tokens, and takes from the longer text
-/// first.
+/// Truncation to `keep` tokens. It keeps the special tokens, and shortens the longer text first.
 #[derive(Clone, Copy)]
 pub struct Cut {
     pub keep: usize,
@@ -31,21 +30,24 @@ pub struct Cut {
 pub struct EncodeOptions {
     pub add_special_tokens: bool,
     pub cut: Option<Cut>,
-    /// A text with more tokens fails with `too-many-tokens`, as soon as that is plain.
+    /// A text with more tokens fails with `too-many-tokens`, without being tokenized to its end.
     pub max_tokens: Option<usize>,
     /// The tokens stay charged to it.
     pub budget: Budget,
 }
 
 impl Tokenizer {
-    /// As a passage, except that a text that already begins with BOS gets no second one.
+    /// Like [`Self::passage`], but a text that already begins with BOS gets no second one.
     pub fn prompt(&self, text: &str, options: &EncodeOptions) -> Result<Passage> {
-        let own = windows::tokenize(&self.inner, text, options.max_tokens, &options.budget)?;
-        let first_own = own.first().copied();
-        let layout = self.layout(1, options.add_special_tokens)?;
-        let is_doubled = matches!(layout.get_ids(), &[added, text, ..] if Some(added) == first_own && text == TEXT_IDS[0]);
-        let mut prompt = assemble(&layout, vec![own], options)?;
-        if is_doubled {
+        let tokens = windows::tokenize(&self.inner, text, options.max_tokens, &options.budget)?;
+        let first_token = tokens.first().copied();
+        let template = self.template(1, options.add_special_tokens)?;
+        let has_double_bos = match *template.get_ids() {
+            [added, next, ..] => Some(added) == first_token && next == PLACEHOLDER_IDS[0],
+            _ => false,
+        };
+        let mut prompt = assemble(&template, vec![tokens], options)?;
+        if has_double_bos {
             prompt.tokens.remove(0);
         }
         Ok(prompt)
@@ -57,47 +59,44 @@ impl Tokenizer {
         second: Option<&str>,
         options: &EncodeOptions,
     ) -> Result<Passage> {
-        let mut texts = Vec::new();
-        for text in [Some(text), second].into_iter().flatten() {
-            texts.push(windows::tokenize(
-                &self.inner,
-                text,
-                options.max_tokens,
-                &options.budget,
-            )?);
+        let tokenize =
+            |text| windows::tokenize(&self.inner, text, options.max_tokens, &options.budget);
+        let mut texts = vec![tokenize(text)?];
+        if let Some(second) = second {
+            texts.push(tokenize(second)?);
         }
         assemble(
-            &self.layout(texts.len(), options.add_special_tokens)?,
+            &self.template(texts.len(), options.add_special_tokens)?,
             texts,
             options,
         )
     }
 
     /// The special tokens, and where each text goes among them.
-    fn layout(&self, texts: usize, add_special_tokens: bool) -> Result<Encoding> {
-        let stand_in = |index: usize| {
+    fn template(&self, num_texts: usize, add_special_tokens: bool) -> Result<Encoding> {
+        let placeholder = |index: usize| {
             Encoding::from_tokens(
-                vec![Token::new(TEXT_IDS[index], String::new(), (0, 0))],
+                vec![Token::new(PLACEHOLDER_IDS[index], String::new(), (0, 0))],
                 index as u32,
             )
         };
-        let second = (texts > 1).then(|| stand_in(1));
+        let second = (num_texts > 1).then(|| placeholder(1));
         self.inner
-            .post_process(stand_in(0), second, add_special_tokens)
+            .post_process(placeholder(0), second, add_special_tokens)
             .map_err(cannot_encode)
     }
 }
 
 fn assemble(
-    layout: &Encoding,
+    template: &Encoding,
     mut texts: Vec<Vec<u32>>,
     options: &EncodeOptions,
 ) -> Result<Passage> {
     if let Some(cut) = options.cut {
-        let special_tokens = layout
+        let special_tokens = template
             .get_ids()
             .iter()
-            .filter(|id| !TEXT_IDS.contains(id))
+            .filter(|id| !PLACEHOLDER_IDS.contains(id))
             .count();
         truncate(
             &mut texts,
@@ -105,14 +104,14 @@ fn assemble(
             cut.from_start,
         );
     }
-    let len = layout.len() + texts.iter().map(Vec::len).sum::<usize>();
+    let len = template.len() + texts.iter().map(Vec::len).sum::<usize>();
     options.budget.charge(len * size_of::<u32>())?;
     let mut passage = Passage {
         tokens: Vec::with_capacity(len),
         second_text: None,
     };
-    for (id, &type_id) in layout.get_ids().iter().zip(layout.get_type_ids()) {
-        let tokens = match TEXT_IDS.iter().position(|text_id| text_id == id) {
+    for (id, &type_id) in template.get_ids().iter().zip(template.get_type_ids()) {
+        let tokens = match PLACEHOLDER_IDS.iter().position(|text_id| text_id == id) {
             Some(index) => texts.get(index).map_or(&[][..], Vec::as_slice),
             None => std::slice::from_ref(id),
         };
@@ -124,18 +123,18 @@ fn assemble(
     Ok(passage)
 }
 
-/// transformers' `longest_first`: the shorter text may have half of the room, and the longer has
+/// transformers' `longest_first`: the shorter text gets up to half of the tokens, and the longer
 /// the rest.
-fn truncate(texts: &mut [Vec<u32>], mut room: usize, from_start: bool) {
+fn truncate(texts: &mut [Vec<u32>], mut remaining: usize, from_start: bool) {
     let mut shortest_first: Vec<_> = texts.iter_mut().collect();
     shortest_first.sort_by_key(|tokens| tokens.len());
     let count = shortest_first.len();
     for (index, tokens) in shortest_first.into_iter().enumerate() {
-        let kept = tokens.len().min(room / (count - index));
+        let len = tokens.len().min(remaining / (count - index));
         if from_start {
-            tokens.drain(..tokens.len() - kept);
+            tokens.drain(..tokens.len() - len);
         }
-        tokens.truncate(kept);
-        room -= kept;
+        tokens.truncate(len);
+        remaining -= len;
     }
 }

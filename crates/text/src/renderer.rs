@@ -1,6 +1,6 @@
-//! Renders a Jinja template within a budget. Most renderings are quick and run here. The rest move
-//! to a worker process, which is charged for the memory that it really takes, and ends when its
-//! client leaves.
+//! Renders a Jinja template within a budget. Most renderings are quick, and run in this process.
+//! The rest run in a worker process, which is charged for its real memory and ends if the client
+//! leaves.
 
 use std::sync::Arc;
 
@@ -45,14 +45,14 @@ impl Renderer {
     /// The text stays charged to the budget.
     pub fn render(&self, context: &Map<String, Value>, budget: &Budget) -> Result<String> {
         if budget.is_unlimited() {
-            return render(&self.full, context).map_err(refusal);
+            return render(&self.full, context).map_err(render_error);
         }
         let memory = budget.lease(QUICK_FUEL as usize * BYTES_PER_FUEL)?;
         let rendered = render(&self.quick, context);
         drop(memory);
         let text = match rendered {
             Err(cause) if is_out_of_fuel(&cause) => self.render_in_worker(context, budget)?,
-            rendered => rendered.map_err(refusal)?,
+            rendered => rendered.map_err(render_error)?,
         };
         budget.charge(text.len())?;
         Ok(text)
@@ -60,7 +60,7 @@ impl Renderer {
 
     fn render_in_worker(&self, context: &Map<String, Value>, budget: &Budget) -> Result<String> {
         let json = serde_json::to_string(context).map_err(|cause| error!("bad-chat", "{cause}"))?;
-        // As text, and as the message that carries it.
+        // Once as JSON, and once as the encoded message.
         let _memory = budget.lease(2 * json.len())?;
         self.zygote
             .fork(budget)?
@@ -93,7 +93,7 @@ impl Service for TemplateService {
         let context = serde_json::from_str(&json)
             .map_err(|cause| format!("the messages cannot be read: {cause}"))?;
         drop(json);
-        render(&self.0, &context).map_err(|cause| refusal(cause).message)
+        render(&self.0, &context).map_err(|cause| render_error(cause).message)
     }
 }
 
@@ -117,7 +117,7 @@ fn is_out_of_fuel(error: &minijinja::Error) -> bool {
     error.kind() == ErrorKind::OutOfFuel || cause.is_some_and(is_out_of_fuel)
 }
 
-fn refusal(cause: minijinja::Error) -> Error {
+fn render_error(cause: minijinja::Error) -> Error {
     if is_out_of_fuel(&cause) {
         return error!(
             "bad-chat",

@@ -1,3 +1,5 @@
+//! A Hugging Face tokenizer, and the bytes that each of its tokens stands for.
+
 use checkpoint::{Config, Folder};
 use ops::{Result, bail, error};
 use serde::Deserialize;
@@ -6,24 +8,40 @@ use serde_json::{Map, Value};
 use tokenizers::{Decoder, DecoderWrapper, Model};
 
 use crate::grammar::SpecialIds;
-use crate::{EncodeOptions, as_transformers};
+use crate::{EncodeOptions, tokenizer_config};
 
 pub struct Tokenizer {
     pub(crate) inner: tokenizers::Tokenizer,
     /// `tokenizer_config.json`, with `special_tokens_map.json` filling its gaps.
     pub(crate) config: Config,
-    spelling: Spelling,
+    byte_encoding: ByteEncoding,
     longest_token: usize,
-    len: usize,
+    id_limit: usize,
 }
 
-/// How a token's name spells its bytes.
-enum Spelling {
+/// How a token's string encodes its bytes.
+enum ByteEncoding {
     /// A printable character for each byte.
     ByteLevel,
     /// `<0xE2>` for a lone byte, and otherwise as the decoder says.
     ByteFallback,
     Decoder,
+}
+
+impl ByteEncoding {
+    fn of(tokenizer: &tokenizers::Tokenizer) -> Self {
+        let has = |test: fn(&DecoderWrapper) -> bool| match tokenizer.get_decoder() {
+            Some(DecoderWrapper::Sequence(steps)) => steps.get_decoders().iter().any(test),
+            decoder => decoder.is_some_and(test),
+        };
+        if has(|decoder| matches!(decoder, DecoderWrapper::ByteLevel(_))) {
+            Self::ByteLevel
+        } else if has(|decoder| matches!(decoder, DecoderWrapper::ByteFallback(_))) {
+            Self::ByteFallback
+        } else {
+            Self::Decoder
+        }
+    }
 }
 
 impl Tokenizer {
@@ -32,15 +50,13 @@ impl Tokenizer {
         if folder.has("tokenizer.json") {
             return Ok(());
         }
-        let fix = match [
+        let slow_files = [
             "tokenizer.model",
             "vocab.json",
             "vocab.txt",
             "sentencepiece.bpe.model",
-        ]
-        .into_iter()
-        .find(|name| folder.has(name))
-        {
+        ];
+        let fix = match slow_files.into_iter().find(|name| folder.has(name)) {
             Some(name) => {
                 format!("Convert its {name} with transformers' AutoTokenizer.save_pretrained()")
             }
@@ -53,10 +69,11 @@ impl Tokenizer {
         )
     }
 
-    /// Builds nothing, so a plan can ask. A file that cannot be read is for `load` to report.
+    /// Does not build the tokenizer, so a plan can ask. An unreadable file is left for `load` to
+    /// report.
     pub fn is_unigram_in(folder: &Folder) -> bool {
         #[derive(Deserialize)]
-        struct File<'a> {
+        struct TokenizerFile<'a> {
             #[serde(borrow)]
             model: FileModel<'a>,
         }
@@ -65,7 +82,7 @@ impl Tokenizer {
             #[serde(borrow)]
             vocab: &'a RawValue,
         }
-        // No GGUF file's tokenizer becomes one.
+        // A GGUF tokenizer is always BPE.
         if folder.is_gguf() {
             return false;
         }
@@ -74,8 +91,8 @@ impl Tokenizer {
             .ok()
             .flatten()
             .unwrap_or_default();
-        // Older files name no type, but only this one's vocabulary is a list.
-        serde_json::from_str::<File>(&text)
+        // Older files name no model type, but only Unigram's vocabulary is a list.
+        serde_json::from_str::<TokenizerFile>(&text)
             .is_ok_and(|file| file.model.vocab.get().starts_with('['))
     }
 
@@ -102,36 +119,29 @@ impl Tokenizer {
             .config("special_tokens_map.json")?
             .unwrap_or_default();
         config.overlay(&folder.config("tokenizer_config.json")?.unwrap_or_default());
-        as_transformers::adjust(&mut inner, &config, folder).map_err(damaged)?;
-        let has = |test: fn(&DecoderWrapper) -> bool| match inner.get_decoder() {
-            Some(DecoderWrapper::Sequence(steps)) => steps.get_decoders().iter().any(test),
-            decoder => decoder.is_some_and(test),
-        };
-        let spelling = if has(|decoder| matches!(decoder, DecoderWrapper::ByteLevel(_))) {
-            Spelling::ByteLevel
-        } else if has(|decoder| matches!(decoder, DecoderWrapper::ByteFallback(_))) {
-            Spelling::ByteFallback
-        } else {
-            Spelling::Decoder
-        };
+        tokenizer_config::apply(&mut inner, &config, folder).map_err(damaged)?;
         let added = inner.get_added_vocabulary().get_vocab();
-        let names = (0..inner.get_model().get_vocab_size() as u32).chain(added.values().copied());
-        let names = names.filter_map(|id| Some((id, inner.id_to_token(id)?.len())));
-        let (len, longest_token) = names.fold((0, 1), |(len, longest), (id, bytes)| {
-            (len.max(id as usize + 1), longest.max(bytes))
-        });
+        let ids = (0..inner.get_model().get_vocab_size() as u32).chain(added.values().copied());
+        let mut id_limit = 0;
+        let mut longest_token = 1;
+        for id in ids {
+            if let Some(token) = inner.id_to_token(id) {
+                id_limit = id_limit.max(id as usize + 1);
+                longest_token = longest_token.max(token.len());
+            }
+        }
         Ok(Self {
+            byte_encoding: ByteEncoding::of(&inner),
             inner,
             config,
-            spelling,
             longest_token,
-            len,
+            id_limit,
         })
     }
 
     /// One more than the largest id.
     pub fn id_limit(&self) -> usize {
-        self.len
+        self.id_limit
     }
 
     /// The most bytes of text that one token stands for.
@@ -141,13 +151,12 @@ impl Tokenizer {
 
     /// The text of a token that the config names, such as `eos_token`.
     fn special(&self, role: &str) -> Option<&str> {
-        let token = self.config.raw(role)?;
-        token.as_str().or_else(|| token["content"].as_str())
+        tokenizer_config::token_text(self.config.raw(role)?)
     }
 
-    /// The text of each, by its role.
+    /// Each special token's text, by its role.
     pub fn special_tokens(&self) -> Map<String, Value> {
-        as_transformers::special_tokens(&self.config)
+        tokenizer_config::special_tokens(&self.config)
     }
 
     /// What `tokenizer_config.json` says, with special tokens as plain text and without paths.
@@ -178,8 +187,8 @@ impl Tokenizer {
         Ok(self.prompt(text, &options)?.tokens)
     }
 
-    /// Tokens that spell exactly this in the midst of a text, without the space that some
-    /// tokenizers put first.
+    /// Encodes text that occurs within a longer one, so without the space that some tokenizers
+    /// prepend.
     pub fn encode_within(&self, text: &str) -> Result<Vec<u32>> {
         let tokens = self.encode(text, false)?;
         Ok(tokens
@@ -232,23 +241,14 @@ impl Tokenizer {
         let Some(name) = self.inner.id_to_token(id) else {
             return Vec::new();
         };
-        let lone_byte = || {
-            u8::from_str_radix(
-                name.strip_prefix("<0x")?
-                    .strip_suffix('>')
-                    .filter(|hex| hex.len() == 2)?,
-                16,
-            )
-            .ok()
-        };
-        match (&self.spelling, lone_byte()) {
+        match (&self.byte_encoding, fallback_byte(&name)) {
             _ if self.is_special(id) => name.into(),
-            (Spelling::ByteLevel, _) => name
+            (ByteEncoding::ByteLevel, _) => name
                 .chars()
-                .map(byte_of)
+                .map(byte_level_byte)
                 .collect::<Option<_>>()
                 .unwrap_or_else(|| name.into()),
-            (Spelling::ByteFallback, Some(byte)) => vec![byte],
+            (ByteEncoding::ByteFallback, Some(byte)) => vec![byte],
             _ => {
                 // Decoders strip a space from the start of a text, so decode the token after
                 // another.
@@ -267,10 +267,19 @@ impl Tokenizer {
     }
 }
 
-/// Byte-level vocabularies keep printable Latin-1 as it is, and move the other bytes, in order, up
-/// to U+0100.
-fn byte_of(letter: char) -> Option<u8> {
-    match u32::from(letter) {
+/// Parses a byte-fallback token such as `<0xE2>`.
+fn fallback_byte(token: &str) -> Option<u8> {
+    let hex = token.strip_prefix("<0x")?.strip_suffix('>')?;
+    if hex.len() != 2 {
+        return None;
+    }
+    u8::from_str_radix(hex, 16).ok()
+}
+
+/// Inverts GPT-2's `bytes_to_unicode`, which keeps printable Latin-1 and maps the other bytes, in
+/// order, from U+0100 on.
+fn byte_level_byte(character: char) -> Option<u8> {
+    match u32::from(character) {
         code @ (0x21..=0x7e | 0xa1..=0xac | 0xae..=0xff) => Some(code as u8),
         code @ 0x100..=0x120 => Some((code - 0x100) as u8),
         code @ 0x121..=0x142 => Some((code - 0x121 + 0x7f) as u8),

@@ -41,7 +41,7 @@ pub struct Tools {
 }
 
 impl CallFormat {
-    /// Tokens that calls are written with, which must be shown even where they are special.
+    /// Tool call markers, which the parser needs even if special tokens are skipped.
     pub const MARKERS: [&str; 9] = [
         "<tool_call>",
         "</tool_call>",
@@ -56,27 +56,34 @@ impl CallFormat {
 
     /// The format that a chat template writes calls in.
     pub(crate) fn of_template(source: &str) -> Option<Self> {
-        match () {
-            () if source.contains("[TOOL_CALLS]") => Some(if source.contains("[ARGS]") {
-                Self::MistralNamed
-            } else {
-                Self::Mistral
-            }),
-            () if source.contains("<|channel|>") => Some(Self::Harmony),
-            () if source.contains("<|tool_call>") => Some(Self::Gemma),
-            () if source.contains("<parameter=") && source.contains("<tool_call>") => {
-                Some(Self::QwenXml)
-            }
-            () if source.contains("<function=") || source.contains("<arg_key>") => None,
-            () if source.contains("<tool_call>") => Some(Self::Hermes),
-            () if source.contains("<|python_tag|>") || source.contains("ipython") => {
-                Some(Self::Llama3)
-            }
-            () => None,
+        let has = |marker: &str| source.contains(marker);
+        if has("[TOOL_CALLS]") && has("[ARGS]") {
+            Some(Self::MistralNamed)
+        } else if has("[TOOL_CALLS]") {
+            Some(Self::Mistral)
+        } else if has("<|channel|>") {
+            Some(Self::Harmony)
+        } else if has("<|tool_call>") {
+            Some(Self::Gemma)
+        } else if has("<parameter=") && has("<tool_call>") {
+            Some(Self::QwenXml)
+        } else if has("<function=") || has("<arg_key>") {
+            // Other XML formats, which must not be taken for Hermes.
+            None
+        } else if has("<tool_call>") {
+            Some(Self::Hermes)
+        } else if has("<|python_tag|>") || has("ipython") {
+            Some(Self::Llama3)
+        } else {
+            None
         }
     }
 
-    pub(crate) fn closer(self) -> &'static str {
+    pub(crate) fn is_mistral(self) -> bool {
+        matches!(self, Self::Mistral | Self::MistralNamed)
+    }
+
+    pub(crate) fn end_marker(self) -> &'static str {
         if self == Self::Gemma {
             "<tool_call|>"
         } else {
@@ -84,7 +91,7 @@ impl CallFormat {
         }
     }
 
-    pub(crate) fn opener(self) -> &'static str {
+    pub(crate) fn start_marker(self) -> &'static str {
         match self {
             Self::Hermes | Self::QwenXml => "<tool_call>",
             Self::Gemma => "<|tool_call>",
@@ -95,66 +102,80 @@ impl CallFormat {
     }
 }
 
-/// For a template that knows nothing of tools: writes them, earlier calls and their results into
-/// the messages' text.
-pub fn spell_out(messages: &[Value], tools: &[Value]) -> Vec<Value> {
-    let text = |message: &Value| match &message["content"] {
-        Value::Array(parts) => parts
-            .iter()
-            .filter_map(|part| part["text"].as_str())
-            .collect::<Vec<_>>()
-            .join("\n"),
-        content => content.as_str().unwrap_or_default().into(),
-    };
-    let mut spelled = Vec::<Value>::new();
-    let mut was_result = false;
+/// For a template without tool support: writes the tools, earlier calls and their results into the
+/// messages' text, in the Hermes format.
+pub fn inline_tools(messages: &[Value], tools: &[Value]) -> Vec<Value> {
+    let mut inlined = Vec::<Value>::new();
+    let mut follows_result = false;
     for message in messages {
         let is_result = message["role"] == "tool";
         if is_result {
-            let result = format!("<tool_response>\n{}\n</tool_response>", text(message));
-            match spelled
-                .last_mut()
-                .filter(|_| was_result)
-                .map(|last| &mut last["content"])
-            {
-                Some(Value::String(earlier)) => earlier.extend(["\n", &result]),
-                _ => spelled.push(json!({"role": "user", "content": result})),
-            }
-        } else if let Some(calls) = message["tool_calls"]
-            .as_array()
-            .filter(|calls| !calls.is_empty())
-        {
-            let call = |call: &Value| json!({"name": call["function"]["name"], "arguments": call["function"]["arguments"]});
-            let calls: String = calls
-                .iter()
-                .map(|each| format!("\n<tool_call>\n{}\n</tool_call>", call(each)))
-                .collect();
-            spelled.push(
-                json!({"role": message["role"], "content": (text(message) + &calls).trim_start()}),
+            let result = format!(
+                "<tool_response>\n{}\n</tool_response>",
+                message_text(message)
             );
+            if follows_result
+                && let Some(previous) = inlined.last_mut()
+                && let Value::String(results) = &mut previous["content"]
+            {
+                results.extend(["\n", &result]);
+            } else {
+                inlined.push(json!({"role": "user", "content": result}));
+            }
         } else {
-            spelled.push(message.clone());
+            inlined.push(inline_calls(message));
         }
-        was_result = is_result;
+        follows_result = is_result;
     }
-    // In the first user message, since many such templates refuse a system message.
-    if let Some(first) = spelled
-        .iter_mut()
-        .find(|message| message["role"] == "user")
-        .filter(|_| !tools.is_empty())
+    // Many such templates refuse a system message, so the first user message lists the tools.
+    if !tools.is_empty()
+        && let Some(first) = inlined.iter_mut().find(|message| message["role"] == "user")
     {
-        let list: String = tools
-            .iter()
-            .map(|tool| format!("{}\n", tool.get("function").unwrap_or(tool)))
-            .collect();
-        let offer = format!(
-            "You can call these tools:\n{list}To call one, write <tool_call>{{\"name\": NAME, \
-             \"arguments\": OBJECT}}</tool_call>.\n\n"
-        );
+        let prompt = tool_prompt(tools);
         match &mut first["content"] {
-            Value::Array(parts) => parts.insert(0, json!({"type": "text", "text": offer})),
-            content => *content = (offer + content.as_str().unwrap_or_default()).into(),
+            Value::Array(parts) => parts.insert(0, json!({"type": "text", "text": prompt})),
+            content => *content = (prompt + content.as_str().unwrap_or_default()).into(),
         }
     }
-    spelled
+    inlined
+}
+
+fn inline_calls(message: &Value) -> Value {
+    let calls = match &message["tool_calls"] {
+        Value::Array(calls) if !calls.is_empty() => calls,
+        _ => return message.clone(),
+    };
+    let mut text = message_text(message);
+    for call in calls {
+        let function = &call["function"];
+        let call = json!({"name": function["name"], "arguments": function["arguments"]});
+        text += &format!("\n<tool_call>\n{call}\n</tool_call>");
+    }
+    json!({"role": message["role"], "content": text.trim_start()})
+}
+
+fn tool_prompt(tools: &[Value]) -> String {
+    let list: String = tools
+        .iter()
+        .map(|tool| format!("{}\n", tool.get("function").unwrap_or(tool)))
+        .collect();
+    format!(
+        "You can call these tools:\n{list}To call one, write <tool_call>{{\"name\": NAME, \
+         \"arguments\": OBJECT}}</tool_call>.\n\n"
+    )
+}
+
+fn message_text(message: &Value) -> String {
+    match &message["content"] {
+        Value::Array(parts) => join_text_parts(parts),
+        content => content.as_str().unwrap_or_default().into(),
+    }
+}
+
+pub fn join_text_parts(parts: &[Value]) -> String {
+    let texts: Vec<&str> = parts
+        .iter()
+        .filter_map(|part| part["text"].as_str())
+        .collect();
+    texts.join("\n")
 }

@@ -18,18 +18,18 @@ const MARGIN_BYTES: usize = 128;
 /// The library's peak, for text in which every byte is a word of its own.
 const MEMORY_PER_BYTE: usize = 512;
 
-struct Window {
+struct TextWindow {
     bytes: Range<usize>,
-    tokens: Vec<Token>,
+    tokens: Vec<SpannedToken>,
 }
 
 #[derive(Clone, Copy)]
-struct Token {
+struct SpannedToken {
     id: u32,
     /// In the whole text.
     start: usize,
     end: usize,
-    /// Which piece of the pre-tokenizer it is in.
+    /// The index of its pre-tokenizer split.
     word: Option<u32>,
 }
 
@@ -44,26 +44,26 @@ pub fn tokenize(
     max_tokens: Option<usize>,
     budget: &Budget,
 ) -> Result<Vec<u32>> {
-    let mut reader = Reader {
+    let mut encoder = WindowedEncoder {
         tokenizer,
         text,
         budget,
         cpu: CpuMeter::start(budget),
     };
     if text.len() <= WINDOW_BYTES || budget.is_unlimited() && max_tokens.is_none() {
-        return reader.whole();
+        return encoder.whole();
     }
-    reader.in_windows(max_tokens.unwrap_or(usize::MAX))
+    encoder.in_windows(max_tokens.unwrap_or(usize::MAX))
 }
 
-struct Reader<'a> {
+struct WindowedEncoder<'a> {
     tokenizer: &'a Tokenizer,
     text: &'a str,
     budget: &'a Budget,
     cpu: CpuMeter<'a>,
 }
 
-impl Reader<'_> {
+impl WindowedEncoder<'_> {
     fn whole(&mut self) -> Result<Vec<u32>> {
         let _memory = self.budget.lease(self.text.len() * MEMORY_PER_BYTE)?;
         let encoding = self
@@ -109,7 +109,7 @@ impl Reader<'_> {
         }
     }
 
-    fn window(&mut self, start: usize, len: usize) -> Result<Window> {
+    fn window(&mut self, start: usize, len: usize) -> Result<TextWindow> {
         let bytes = start..self.char_start(start + len);
         let _memory = self.budget.lease(bytes.len() * MEMORY_PER_BYTE)?;
         let encoding = self
@@ -118,20 +118,16 @@ impl Reader<'_> {
             .map_err(cannot_encode)?;
         self.cpu.check()?;
         let mut tokens = Vec::with_capacity(encoding.len());
-        for ((&id, offsets), &word) in encoding
-            .get_ids()
-            .iter()
-            .zip(encoding.get_offsets())
-            .zip(encoding.get_word_ids())
-        {
-            tokens.push(Token {
+        for (index, &id) in encoding.get_ids().iter().enumerate() {
+            let (token_start, token_end) = encoding.get_offsets()[index];
+            tokens.push(SpannedToken {
                 id,
-                start: start + offsets.0,
-                end: start + offsets.1,
-                word,
+                start: start + token_start,
+                end: start + token_end,
+                word: encoding.get_word_ids()[index],
             });
         }
-        Ok(Window { bytes, tokens })
+        Ok(TextWindow { bytes, tokens })
     }
 
     fn char_start(&self, byte: usize) -> usize {
@@ -140,59 +136,63 @@ impl Reader<'_> {
             .unwrap_or(0)
     }
 
-    /// At a word or at least a token, so that the next window splits a long number or repetition as
-    /// this one does.
-    fn overlap_start(&self, window: &Window) -> usize {
+    /// Where the next window starts: at a word, or at least at a token, so that it splits a long
+    /// number or a repetition as this window does.
+    fn overlap_start(&self, window: &TextWindow) -> usize {
         let latest = window.bytes.end - OVERLAP_BYTES;
         let nearby = latest - OVERLAP_BYTES..=latest;
-        let mut pairs = window
-            .tokens
-            .windows(2)
-            .rev()
-            .filter(|pair| nearby.contains(&pair[1].start));
-        let chosen = pairs
-            .clone()
-            .find(|pair| pair[0].word != pair[1].word)
-            .or_else(|| pairs.next());
-        self.char_start(chosen.map_or(latest, |pair| pair[1].start))
+        let mut last_token_start = None;
+        for pair in window.tokens.windows(2).rev() {
+            if let [previous, token] = pair
+                && nearby.contains(&token.start)
+            {
+                if previous.word != token.word {
+                    return self.char_start(token.start);
+                }
+                last_token_start.get_or_insert(token.start);
+            }
+        }
+        self.char_start(last_token_start.unwrap_or(latest))
     }
 
     /// The index in `left` of a token from which `right` can take over.
-    fn find_seam(&self, left: &Window, right: &Window) -> Option<usize> {
+    fn find_seam(&self, left: &TextWindow, right: &TextWindow) -> Option<usize> {
         // How a run of spaces is split depends on what follows it, however far away that is.
         let last_text = self.text[..left.bytes.end].trim_end().len();
         let safe = right.bytes.start + MARGIN_BYTES..last_text.min(left.bytes.end - MARGIN_BYTES);
-        let in_overlap = |window: &Window| {
+        let in_overlap = |window: &TextWindow| {
             let first = window
                 .tokens
                 .partition_point(|token| token.start < safe.start);
-            first
-                ..window
-                    .tokens
-                    .partition_point(|token| token.start < safe.end)
-                    .max(first)
+            let end = window
+                .tokens
+                .partition_point(|token| token.start < safe.end);
+            first..end.max(first)
         };
         let left_range = in_overlap(left);
         let right_range = in_overlap(right);
         let left_tokens = &left.tokens[left_range.clone()];
         let right_tokens = &right.tokens[right_range];
-        // BPE's tokens are right exactly if each two neighbours are, so it can also be joined
-        // within a word.
+        // A BPE tokenization is right if and only if every adjacent pair is, so it can be joined
+        // inside a word too.
         let is_one_word =
-            |tokens: &[Token]| tokens.iter().all(|token| token.word == tokens[0].word);
+            |tokens: &[SpannedToken]| tokens.iter().all(|token| token.word == tokens[0].word);
         let joins_within_words = matches!(self.tokenizer.get_model(), ModelWrapper::BPE(_))
             && is_one_word(left_tokens)
             && is_one_word(right_tokens);
-        let is_seam = |pair: &[Token]| {
+        let is_seam = |pair: &[SpannedToken]| {
             // The bytes of one character share their offsets.
             let is_distinct = pair[0].start < pair[1].start && pair[0].end <= pair[1].start;
             is_distinct && (joins_within_words || pair[0].word != pair[1].word)
         };
-        let agree = |a: &Token, b: &Token| (a.id, a.start, a.end) == (b.id, b.start, b.end);
-        let position = left_tokens.windows(2).position(|ours| {
-            is_seam(ours)
-                && right_tokens.windows(2).any(|theirs| {
-                    agree(&ours[0], &theirs[0]) && agree(&ours[1], &theirs[1]) && is_seam(theirs)
+        let agree =
+            |a: &SpannedToken, b: &SpannedToken| (a.id, a.start, a.end) == (b.id, b.start, b.end);
+        let position = left_tokens.windows(2).position(|left_pair| {
+            is_seam(left_pair)
+                && right_tokens.windows(2).any(|right_pair| {
+                    agree(&left_pair[0], &right_pair[0])
+                        && agree(&left_pair[1], &right_pair[1])
+                        && is_seam(right_pair)
                 })
         })?;
         Some(left_range.start + position + 1)

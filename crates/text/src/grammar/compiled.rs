@@ -8,20 +8,21 @@ use budget::Budget;
 use ops::{Result, error};
 use worker::{Worker, Zygote};
 
-use super::service::{GrammarService, Request, Vocabulary};
+use super::service::{GrammarRequest, GrammarService, Vocabulary};
 use super::{Constraint, Mask};
 use crate::Tokenizer;
 
-/// Workers that are kept for requests in the queue. Those further back compile again when their
-/// turn comes.
+/// Workers that are kept for waiting requests. A request beyond these compiles again when it
+/// starts.
 const MAX_IDLE_WORKERS: usize = 64;
-/// What building the token trie takes at its peak, for each token and apart from them.
+/// The peak memory of building the token trie: this much per token, plus `SETUP_BYTES`.
 const SETUP_BYTES_PER_TOKEN: usize = 520;
 const SETUP_BYTES: usize = 2 << 20;
 
-/// What follows a token: the next mask, nothing if the grammar is complete, or why it cannot go on.
+/// The result of accepting a token: the next bitmask, `None` if the grammar is complete, or an
+/// error.
 pub type Advance = Result<Option<Mask>>;
-type Deliver = Box<dyn FnOnce(Advance) + Send>;
+type Callback = Box<dyn FnOnce(Advance) + Send>;
 
 pub struct GrammarCompiler {
     zygote: Arc<Zygote<GrammarService>>,
@@ -33,30 +34,36 @@ pub struct GrammarCompiler {
 pub struct Grammar {
     pub(crate) first_mask: Mask,
     pub(crate) has_calls: bool,
-    source: Source,
-    idle_worker: Mutex<Option<(Worker<GrammarService>, Arc<()>)>>,
+    source: GrammarSource,
+    idle_worker: Mutex<Option<IdleWorker>>,
     /// To the thread that talks to the worker, which starts with the first token.
-    jobs: OnceLock<Sender<Job>>,
+    jobs: OnceLock<Sender<GrammarJob>>,
     next_sequence: AtomicU64,
 }
 
-/// All that it takes to compile a grammar.
+struct IdleWorker {
+    worker: Worker<GrammarService>,
+    /// A clone of [`GrammarCompiler::idle_workers`].
+    _counter: Arc<()>,
+}
+
+/// Everything needed to compile a grammar again.
 #[derive(Clone)]
-struct Source {
+struct GrammarSource {
     zygote: Arc<Zygote<GrammarService>>,
     json: Arc<str>,
     budget: Budget,
 }
 
-/// One sequence's place in a grammar.
+/// One sequence's state in a grammar.
 pub struct Matcher {
     grammar: Arc<Grammar>,
     sequence: u64,
 }
 
-struct Job {
-    request: Request,
-    deliver: Deliver,
+struct GrammarJob {
+    request: GrammarRequest,
+    callback: Callback,
 }
 
 impl GrammarCompiler {
@@ -76,30 +83,33 @@ impl GrammarCompiler {
         let json =
             serde_json::to_string(constraint).map_err(|cause| error!("bad-grammar", "{cause}"))?;
         budget.charge(json.len())?;
-        let source = Source {
+        let source = GrammarSource {
             zygote: self.zygote.clone(),
             json: json.into(),
             budget: budget.clone(),
         };
         let (worker, first_mask) = source.compile()?;
-        // The grammar's own, and the guide's.
+        // One copy for the grammar, and one for the guide.
         budget.charge(2 * size_of_val(&*first_mask))?;
         let keeps_worker = Arc::strong_count(&self.idle_workers) <= MAX_IDLE_WORKERS;
         Ok(Arc::new(Grammar {
             first_mask,
             has_calls: matches!(constraint, Constraint::Calls(_) | Constraint::CallsOr(..)),
             source,
-            idle_worker: Mutex::new(keeps_worker.then(|| (worker, self.idle_workers.clone()))),
+            idle_worker: Mutex::new(keeps_worker.then(|| IdleWorker {
+                worker,
+                _counter: self.idle_workers.clone(),
+            })),
             jobs: OnceLock::new(),
             next_sequence: AtomicU64::new(0),
         }))
     }
 }
 
-impl Source {
+impl GrammarSource {
     fn compile(&self) -> Result<(Worker<GrammarService>, Mask)> {
         let mut worker = self.zygote.fork(&self.budget)?;
-        let first_mask = worker.call(&Request::Compile(self.json.clone()))?;
+        let first_mask = worker.call(&GrammarRequest::Compile(self.json.clone()))?;
         Ok((worker, first_mask.unwrap_or_default()))
     }
 }
@@ -112,7 +122,7 @@ impl Grammar {
         }
     }
 
-    fn submit(self: &Arc<Self>, job: Job) {
+    fn submit(self: &Arc<Self>, job: GrammarJob) {
         let jobs = self.jobs.get_or_init(|| {
             let (sender, jobs) = mpsc::channel();
             let idle_worker = self
@@ -120,7 +130,7 @@ impl Grammar {
                 .lock()
                 .unwrap_or_else(PoisonError::into_inner)
                 .take();
-            let worker = idle_worker.map(|(worker, _)| worker);
+            let worker = idle_worker.map(|idle| idle.worker);
             let grammar = Arc::downgrade(self);
             let source = self.source.clone();
             let thread = std::thread::Builder::new().name("grammar".into());
@@ -130,8 +140,8 @@ impl Grammar {
                 .ok();
             sender
         });
-        if let Err(unsent) = jobs.send(job) {
-            (unsent.0.deliver)(Err(error!("out-of-threads", "its thread cannot start")));
+        if let Err(mpsc::SendError(job)) = jobs.send(job) {
+            (job.callback)(Err(error!("out-of-threads", "its thread cannot start")));
         }
     }
 }
@@ -139,9 +149,9 @@ impl Grammar {
 /// Passes jobs to the worker, for as long as anyone holds the grammar.
 fn relay(
     grammar: &Weak<Grammar>,
-    source: &Source,
+    source: &GrammarSource,
     worker: Option<Worker<GrammarService>>,
-    jobs: Receiver<Job>,
+    jobs: Receiver<GrammarJob>,
 ) {
     let mut worker = match worker {
         Some(worker) => Ok(worker),
@@ -158,29 +168,29 @@ fn relay(
         if let Err(error) = &advance {
             worker = Err(error.clone());
         }
-        (job.deliver)(advance);
+        (job.callback)(advance);
     }
 }
 
 impl Matcher {
-    pub(crate) fn consume(&self, token: u32, deliver: Deliver) {
-        self.grammar.submit(Job {
-            request: Request::Consume {
+    pub(crate) fn consume(&self, token: u32, callback: Callback) {
+        self.grammar.submit(GrammarJob {
+            request: GrammarRequest::Consume {
                 sequence: self.sequence,
                 token,
             },
-            deliver,
+            callback,
         });
     }
 }
 
 impl Drop for Matcher {
     fn drop(&mut self) {
-        self.grammar.submit(Job {
-            request: Request::Forget {
+        self.grammar.submit(GrammarJob {
+            request: GrammarRequest::Release {
                 sequence: self.sequence,
             },
-            deliver: Box::new(drop),
+            callback: Box::new(drop),
         });
     }
 }

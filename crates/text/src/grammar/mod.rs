@@ -1,10 +1,10 @@
-//! Structured outputs: what a reply may be held to, and the token masks that hold it there.
+//! Structured outputs (guided decoding): constraints, and the token bitmasks that enforce them.
 
-mod calls;
 mod compiled;
 mod gbnf;
 mod schema;
 mod service;
+mod tool_calls;
 
 use std::collections::HashMap;
 
@@ -23,7 +23,7 @@ pub type SpecialIds = HashMap<String, u32>;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Constraint {
-    /// By a JSON schema.
+    /// JSON that matches a schema.
     Json(Value, JsonStyle),
     Regex(String),
     Choice(Vec<String>),
@@ -31,11 +31,11 @@ pub enum Constraint {
     Grammar(String),
     /// At least one call.
     Calls(Tools),
-    /// Calls, or else any text, or JSON by this schema.
+    /// Tool calls, or else an answer: any text, or JSON that matches this schema.
     CallsOr(Tools, Option<(Value, JsonStyle)>),
 }
 
-/// Lark's strings are JSON's.
+/// A Lark string literal, which has JSON's syntax.
 fn literal(text: &str) -> String {
     Value::from(text).to_string().replace('\x7f', "\\u007f")
 }

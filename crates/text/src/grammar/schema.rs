@@ -1,18 +1,28 @@
-//! JSON schemas, narrowed so that a model cannot ramble within them.
+//! Turns a JSON schema into a Lark rule. It limits whitespace and extra properties, which a model
+//! could otherwise generate without end.
 
 use ops::{Result, bail};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-/// Enough to indent, and too little to get lost in.
+/// Allows indentation, but no endless whitespace.
 const WHITESPACE: &str = r"\x20|\n[\x20\t]{0,24}";
+
+/// An object with one of these may need properties that it does not list.
+const COMPOSING_KEYWORDS: [&str; 5] = [
+    "anyOf",
+    "oneOf",
+    "$ref",
+    "patternProperties",
+    "minProperties",
+];
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct JsonStyle {
     /// A regular expression for the space between tokens. An empty one leaves only a space after
     /// `,` and `:`.
     pub whitespace: Option<String>,
-    /// Whether keywords that cannot be enforced are passed over, and not refused.
+    /// Whether unsupported keywords are ignored instead of refused.
     pub is_lenient: bool,
 }
 
@@ -27,7 +37,7 @@ pub fn rule(schema: &Value, style: &JsonStyle, closes_objects: bool) -> Result<S
         close_objects(&mut schema);
     }
     if style.is_lenient {
-        drop_unknown_patterns(&mut schema);
+        drop_unsupported_patterns(&mut schema);
     }
     let mut options = match style.whitespace.as_deref().unwrap_or(WHITESPACE) {
         "" => json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": "}),
@@ -39,8 +49,8 @@ pub fn rule(schema: &Value, style: &JsonStyle, closes_objects: bool) -> Result<S
     Ok(format!("%json {schema}"))
 }
 
-/// An object that lists its properties, and says nothing of others, gets no others. What comes out
-/// is still valid.
+/// Makes `additionalProperties` default to false for an object that lists its properties. The
+/// output still matches the original schema.
 fn close_objects(schema: &mut Value) {
     let Some(schema) = schema.as_object_mut() else {
         return;
@@ -55,16 +65,10 @@ fn close_objects(schema: &mut Value) {
             name.as_str()
                 .is_some_and(|name| properties.contains_key(name))
         });
-        if [
-            "anyOf",
-            "oneOf",
-            "$ref",
-            "patternProperties",
-            "minProperties",
-        ]
-        .iter()
-        .any(|key| schema.contains_key(*key))
-        {
+        let is_composed = COMPOSING_KEYWORDS
+            .iter()
+            .any(|key| schema.contains_key(*key));
+        if is_composed {
             return;
         }
         if is_complete {
@@ -74,10 +78,14 @@ fn close_objects(schema: &mut Value) {
     for (key, value) in schema {
         match (key.as_str(), value) {
             ("properties" | "$defs" | "definitions", Value::Object(inner)) => {
-                inner.values_mut().for_each(close_objects)
+                for schema in inner.values_mut() {
+                    close_objects(schema);
+                }
             }
             ("anyOf" | "prefixItems", Value::Array(inner)) => {
-                inner.iter_mut().for_each(close_objects)
+                for schema in inner {
+                    close_objects(schema);
+                }
             }
             ("items" | "additionalProperties", inner) => close_objects(inner),
             _ => {}
@@ -85,10 +93,14 @@ fn close_objects(schema: &mut Value) {
     }
 }
 
-/// Such as those that look ahead.
-fn drop_unknown_patterns(schema: &mut Value) {
+/// Drops the patterns that cannot be compiled, such as those with a lookahead.
+fn drop_unsupported_patterns(schema: &mut Value) {
     match schema {
-        Value::Array(inner) => inner.iter_mut().for_each(drop_unknown_patterns),
+        Value::Array(inner) => {
+            for item in inner {
+                drop_unsupported_patterns(item);
+            }
+        }
         Value::Object(inner) => {
             inner.retain(|key, value| {
                 key != "pattern"
@@ -96,7 +108,9 @@ fn drop_unknown_patterns(schema: &mut Value) {
                         .as_str()
                         .is_none_or(|pattern| regex::Regex::new(pattern).is_ok())
             });
-            inner.values_mut().for_each(drop_unknown_patterns);
+            for value in inner.values_mut() {
+                drop_unsupported_patterns(value);
+            }
         }
         _ => {}
     }

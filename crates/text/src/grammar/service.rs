@@ -1,4 +1,4 @@
-//! llguidance, as it runs in a worker process. Compiling cannot be interrupted, and recurses as
+//! Runs llguidance in a worker process, because compiling cannot be interrupted, and recurses as
 //! deeply as a grammar nests.
 
 use std::collections::HashMap;
@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use worker::Service;
 
-use super::{Constraint, JsonStyle, Mask, SpecialIds, calls, gbnf, literal, schema};
+use super::{Constraint, JsonStyle, Mask, SpecialIds, gbnf, literal, schema, tool_calls};
 use crate::Tokenizer;
 
 const MAX_GRAMMAR_BYTES: usize = 1 << 20;
@@ -30,20 +30,20 @@ pub struct Vocabulary {
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Request {
+pub enum GrammarRequest {
     /// A `Constraint` as JSON. The reply is its first mask.
     Compile(Arc<str>),
-    /// The reply is the sequence's next mask, or nothing once the grammar is complete.
+    /// The reply is the sequence's next mask, or `None` once the grammar is complete.
     Consume {
         sequence: u64,
         token: u32,
     },
-    Forget {
+    Release {
         sequence: u64,
     },
 }
 
-/// One compiled grammar, and each sequence's place in it.
+/// One compiled grammar, and each sequence's state in it.
 pub struct GrammarService {
     factory: ParserFactory,
     special_ids: SpecialIds,
@@ -62,7 +62,7 @@ impl Vocabulary {
                 .concat();
             }
             let bytes = tokenizer.bytes(id);
-            // No text has the marker's byte.
+            // Valid UTF-8 never has the marker's byte.
             if bytes.contains(&TokTrie::SPECIAL_TOKEN_MARKER) {
                 Vec::new()
             } else {
@@ -88,7 +88,7 @@ impl TokenizerEnv for TrieEnv {
         self.0.greedy_tokenize(bytes)
     }
 
-    /// So no token is ever forced: the model chooses among all that spell what the grammar needs.
+    /// Disables forced tokens, so that the model may choose any tokenization of the required text.
     fn tokenize_is_canonical(&self) -> bool {
         false
     }
@@ -98,7 +98,7 @@ impl Service for GrammarService {
     const NAME: &str = "grammar";
 
     type Setup = Vocabulary;
-    type Request = Request;
+    type Request = GrammarRequest;
     type Reply = Option<Mask>;
 
     fn new(vocabulary: Vocabulary) -> std::result::Result<Self, String> {
@@ -119,7 +119,7 @@ impl Service for GrammarService {
         let slices = SlicedBiasComputer::general_slices();
         let mut factory =
             ParserFactory::new(&environment, InferenceCapabilities::default(), &slices)
-                .map_err(|cause| refusal(cause).message)?;
+                .map_err(|cause| grammar_error(cause).message)?;
         factory.quiet().limits_mut().verbose_errors = false;
         Ok(Self {
             factory,
@@ -129,11 +129,11 @@ impl Service for GrammarService {
         })
     }
 
-    fn handle(&mut self, request: Request) -> std::result::Result<Option<Mask>, String> {
+    fn handle(&mut self, request: GrammarRequest) -> std::result::Result<Option<Mask>, String> {
         let reply = match request {
-            Request::Compile(json) => self.load(&json).map(Some),
-            Request::Consume { sequence, token } => self.consume(sequence, token),
-            Request::Forget { sequence } => {
+            GrammarRequest::Compile(json) => self.load(&json).map(Some),
+            GrammarRequest::Consume { sequence, token } => self.consume(sequence, token),
+            GrammarRequest::Release { sequence } => {
                 self.sequences.remove(&sequence);
                 Ok(None)
             }
@@ -144,7 +144,7 @@ impl Service for GrammarService {
 
 impl GrammarService {
     fn load(&mut self, json: &str) -> Result<Mask> {
-        let constraint = serde_json::from_str(json).map_err(refusal)?;
+        let constraint = serde_json::from_str(json).map_err(grammar_error)?;
         let (matcher, mask) = self.compile(&constraint)?;
         self.start = Some(matcher);
         Ok(mask)
@@ -154,12 +154,12 @@ impl GrammarService {
         let start = self
             .start
             .as_ref()
-            .ok_or_else(|| refusal("no grammar has been compiled"))?;
+            .ok_or_else(|| grammar_error("no grammar has been compiled"))?;
         let matcher = self
             .sequences
             .entry(sequence)
             .or_insert_with(|| start.clone());
-        matcher.consume_token(token).map_err(refusal)?;
+        matcher.consume_token(token).map_err(grammar_error)?;
         if matcher.is_stopped() {
             return Ok(None);
         }
@@ -167,7 +167,7 @@ impl GrammarService {
     }
 
     fn compile(&self, constraint: &Constraint) -> Result<(Matcher, Mask)> {
-        // Closing a schema's objects can leave nothing that it allows.
+        // Closing a schema's objects can make it unsatisfiable, so the original is tried next.
         let has_schema = matches!(
             constraint,
             Constraint::Json(..) | Constraint::Calls(_) | Constraint::CallsOr(..)
@@ -181,12 +181,13 @@ impl GrammarService {
         })
     }
 
-    fn matcher(&self, constraint: &Constraint, closes_objects: bool) -> Result<(Matcher, Mask)> {
+    fn to_lark(&self, constraint: &Constraint, closes_objects: bool) -> Result<String> {
         let json = |schema: &Value, style: &JsonStyle| schema::rule(schema, style, closes_objects);
-        let lark = match constraint {
+        let call_rules = |tools| tool_calls::rules(tools, &self.special_ids, &json);
+        Ok(match constraint {
             Constraint::Json(schema, style) => format!("start: {}", json(schema, style)?),
             Constraint::Regex(regex) if regex.is_empty() => "start: \"\"".into(),
-            // Whoever writes `\d` and `\w` means ASCII.
+            // Users expect `\d` and `\w` to match only ASCII.
             Constraint::Regex(regex) => {
                 format!("start: /{}/", llguidance::regex_to_lark(regex, "dw"))
             }
@@ -194,38 +195,31 @@ impl GrammarService {
                 bail!("bad-grammar", "there must be at least one choice")
             }
             Constraint::Choice(choices) => {
-                format!(
-                    "start: CHOICE\nCHOICE: {}",
-                    choices
-                        .iter()
-                        .map(|choice| literal(choice))
-                        .collect::<Vec<_>>()
-                        .join(" | ")
-                )
+                let literals: Vec<_> = choices.iter().map(|choice| literal(choice)).collect();
+                format!("start: CHOICE\nCHOICE: {}", literals.join(" | "))
             }
             Constraint::Grammar(text) if text.len() <= MAX_GRAMMAR_BYTES && gbnf::is_gbnf(text) => {
                 gbnf::to_lark(text)?
             }
             Constraint::Grammar(text) => text.clone(),
-            Constraint::Calls(tools) => format!(
-                "start: calls\n{}",
-                calls::rules(tools, &self.special_ids, &json)?
-            ),
-            Constraint::CallsOr(tools, other) => {
-                let start = match other {
-                    Some((schema, style)) => format!(
-                        "start: calls | {} other\nother: {}",
-                        calls::answer_lead(tools, &self.special_ids),
-                        json(schema, style)?
-                    ),
-                    None => calls::among_text(tools, &self.special_ids),
-                };
+            Constraint::Calls(tools) => format!("start: calls\n{}", call_rules(tools)?),
+            Constraint::CallsOr(tools, None) => {
+                let start = tool_calls::auto_start_rule(tools, &self.special_ids);
+                format!("{start}\n{}", call_rules(tools)?)
+            }
+            Constraint::CallsOr(tools, Some((schema, style))) => {
+                let prefix = tool_calls::answer_prefix(tools, &self.special_ids);
+                let answer = json(schema, style)?;
                 format!(
-                    "{start}\n{}",
-                    calls::rules(tools, &self.special_ids, &json)?
+                    "start: calls | {prefix} other\nother: {answer}\n{}",
+                    call_rules(tools)?
                 )
             }
-        };
+        })
+    }
+
+    fn matcher(&self, constraint: &Constraint, closes_objects: bool) -> Result<(Matcher, Mask)> {
+        let lark = self.to_lark(constraint, closes_objects)?;
         if lark.len() > MAX_GRAMMAR_BYTES {
             bail!(
                 "bad-grammar",
@@ -238,9 +232,9 @@ impl GrammarService {
             self.factory.create_parser(TopLevelGrammar::from_lark(lark))
         });
         let mut matcher = Matcher::new(Ok(
-            llguidance::panic_utils::catch_unwind(create).map_err(refusal)?
+            llguidance::panic_utils::catch_unwind(create).map_err(grammar_error)?
         ));
-        // The first mask does the work that the compiler puts off, and finds a grammar that allows
+        // The first mask finishes the compiler's lazy work, and detects a grammar that allows
         // nothing.
         let mask = compute_mask(&mut matcher)?;
         Ok((matcher, mask))
@@ -250,13 +244,13 @@ impl GrammarService {
 fn compute_mask(matcher: &mut Matcher) -> Result<Mask> {
     Ok(matcher
         .compute_mask_or_eos()
-        .map_err(refusal)?
+        .map_err(grammar_error)?
         .as_slice()
         .into())
 }
 
 /// The library's message, without its copy of the grammar and its traces.
-fn refusal(cause: impl std::fmt::Display) -> Error {
+fn grammar_error(cause: impl std::fmt::Display) -> Error {
     let cause = cause.to_string();
     let cause = ["<state>", "<backtrace>", "Stack backtrace"]
         .iter()
@@ -275,13 +269,10 @@ fn refusal(cause: impl std::fmt::Display) -> Error {
     let text = INTERNAL
         .replace_all(&lines.join(" "), "")
         .replace("NoExtensionBias", "nothing can match it");
-    error!(
-        "bad-grammar",
-        "{:.400}",
-        if text.contains("coerce_one_of") {
-            "oneOf is not supported; use anyOf"
-        } else {
-            text.trim()
-        }
-    )
+    let message = if text.contains("coerce_one_of") {
+        "oneOf is not supported; use anyOf"
+    } else {
+        text.trim()
+    };
+    error!("bad-grammar", "{message:.400}")
 }

@@ -1,77 +1,101 @@
-//! gpt-oss's replies: a run of messages, each with a header that names its channel and perhaps a
-//! tool.
+//! Parses gpt-oss's Harmony format: a series of messages, each with a header that names its channel
+//! and perhaps a tool.
 
-use super::{Piece, begun_marker, is_json};
+use super::{Piece, is_json, partial_marker_len};
 
 const CHANNEL: &str = "<|channel|>";
 const MESSAGE: &str = "<|message|>";
-/// What ends a message's text. The last also belongs to the next header.
-const ENDS: [&str; 5] = ["<|end|>", "<|call|>", "<|return|>", "<|start|>", CHANNEL];
-/// More than this is text from a model that does not keep to the format.
-const MOST_HEADER_BYTES: usize = 512;
+/// What ends a message's content. `CHANNEL` also belongs to the next header.
+const END_MARKERS: [&str; 5] = ["<|end|>", "<|call|>", "<|return|>", "<|start|>", CHANNEL];
+/// Anything longer is plain text from a model that does not follow the format.
+const MAX_HEADER_BYTES: usize = 512;
+
+#[derive(Clone, Copy)]
+enum ContentType {
+    Reasoning,
+    Text,
+    Arguments,
+}
 
 #[derive(Clone)]
-pub struct Harmony {
+pub struct HarmonyParser {
     buffer: String,
-    /// What the current message's text is. Absent within a header.
-    body: Option<fn(String) -> Piece>,
-    /// Whether a message has ended, so that the format is known to be kept.
-    has_begun: bool,
-    may_call: bool,
-    is_eager: bool,
+    /// The current message's. `None` within a header.
+    content_type: Option<ContentType>,
+    /// Whether a message has ended, which shows that the model follows the format.
+    has_seen_message: bool,
+    has_tools: bool,
+    streams_calls: bool,
     /// The name of a call that is held back until its arguments prove to be JSON.
-    held_call: Option<String>,
+    pending_call: Option<String>,
     pub has_cut_call: bool,
 }
 
-impl Harmony {
-    pub fn new(is_at_header: bool, may_call: bool, is_eager: bool) -> Self {
+impl HarmonyParser {
+    pub fn new(is_at_header: bool, has_tools: bool, streams_calls: bool) -> Self {
         Self {
             buffer: String::new(),
-            body: (!is_at_header).then_some(Piece::Text),
-            has_begun: false,
-            may_call,
-            is_eager,
-            held_call: None,
+            content_type: if is_at_header {
+                None
+            } else {
+                Some(ContentType::Text)
+            },
+            has_seen_message: false,
+            has_tools,
+            streams_calls,
+            pending_call: None,
             has_cut_call: false,
         }
     }
 
     pub fn push(&mut self, text: &str, is_last: bool, pieces: &mut Vec<Piece>) {
         self.buffer.push_str(text);
-        loop {
-            let Some(piece) = self.body.or_else(|| self.header(is_last, pieces)) else {
+        while let Some(content_type) = self
+            .content_type
+            .or_else(|| self.parse_header(is_last, pieces))
+        {
+            let first_end = END_MARKERS
+                .iter()
+                .filter_map(|&marker| Some((self.buffer.find(marker)?, marker)))
+                .min();
+            let Some((len, marker)) = first_end else {
+                self.content_type = Some(content_type);
+                self.emit_unfinished(content_type, is_last, pieces);
                 return;
             };
-            let Some((at, end)) = ENDS
-                .iter()
-                .filter_map(|end| Some((self.buffer.find(end)?, *end)))
-                .min()
-            else {
-                self.body = Some(piece);
-                if self.held_call.is_some() && !is_last {
-                    return;
-                }
-                let held = ENDS
-                    .iter()
-                    .filter(|_| !is_last)
-                    .map(|end| begun_marker(&self.buffer, end))
-                    .max()
-                    .unwrap_or(0);
-                return self.pass_on(piece, self.buffer.len() - held, pieces);
-            };
-            self.pass_on(piece, at, pieces);
-            self.buffer
-                .drain(..if end == CHANNEL { 0 } else { end.len() });
-            self.body = None;
-            self.has_begun = true;
+            self.emit(content_type, len, pieces);
+            if marker != CHANNEL {
+                self.buffer.drain(..marker.len());
+            }
+            self.content_type = None;
+            self.has_seen_message = true;
         }
     }
 
-    fn pass_on(&mut self, piece: fn(String) -> Piece, len: usize, pieces: &mut Vec<Piece>) {
+    /// Emits as much of a message without an end marker as is certain.
+    fn emit_unfinished(
+        &mut self,
+        content_type: ContentType,
+        is_last: bool,
+        pieces: &mut Vec<Piece>,
+    ) {
+        if is_last {
+            self.emit(content_type, self.buffer.len(), pieces);
+        } else if self.pending_call.is_none() {
+            let partial_lens = END_MARKERS.map(|marker| partial_marker_len(&self.buffer, marker));
+            let held_back = partial_lens.into_iter().max().unwrap_or(0);
+            self.emit(content_type, self.buffer.len() - held_back, pieces);
+        }
+    }
+
+    fn emit(&mut self, content_type: ContentType, len: usize, pieces: &mut Vec<Piece>) {
         let text: String = self.buffer.drain(..len).collect();
-        match self.held_call.take() {
-            None => pieces.push(piece(text)),
+        match self.pending_call.take() {
+            None => pieces.push(match content_type {
+                ContentType::Reasoning => Piece::Reasoning(text),
+                ContentType::Text => Piece::Text(text),
+                ContentType::Arguments => Piece::Arguments(text),
+            }),
             Some(name) if is_json(&text) => {
                 pieces.extend([Piece::Call(name), Piece::Arguments(text)])
             }
@@ -82,51 +106,53 @@ impl Harmony {
         }
     }
 
-    /// Takes a header, if it is whole, and says what follows it.
-    fn header(&mut self, is_last: bool, pieces: &mut Vec<Piece>) -> Option<fn(String) -> Piece> {
+    /// Consumes a header if it is complete, and returns the type of what follows.
+    fn parse_header(&mut self, is_last: bool, pieces: &mut Vec<Piece>) -> Option<ContentType> {
         let Some(end) = self
             .buffer
             .find(MESSAGE)
-            .filter(|&end| end <= MOST_HEADER_BYTES)
+            .filter(|&end| end <= MAX_HEADER_BYTES)
         else {
-            let is_text = self.buffer.len() >= MOST_HEADER_BYTES + MESSAGE.len()
-                || is_last && !self.has_begun && !self.buffer.contains("<|");
-            // With its first character gone, it cannot be taken for the same header again.
-            if is_text {
-                pieces.push(Piece::Text(
-                    self.buffer
-                        .drain(..self.buffer.chars().next().map_or(0, char::len_utf8))
-                        .collect(),
-                ));
-            }
-            return is_text.then_some(Piece::Text);
+            return self.fall_back_to_text(is_last, pieces);
         };
         let header: String = self.buffer.drain(..end + MESSAGE.len()).collect();
-        let word_after = |mark: &str| {
-            header
-                .split_once(mark)?
-                .1
-                .trim_start()
-                .split([' ', '\n', '<'])
-                .next()
+        let Some(recipient) = word_after(&header, "to=") else {
+            let is_analysis = word_after(&header, CHANNEL) == Some("analysis");
+            return Some(if is_analysis {
+                ContentType::Reasoning
+            } else {
+                ContentType::Text
+            });
         };
-        let tool = word_after("to=").map(|recipient| {
-            recipient
-                .strip_prefix("functions.")
-                .filter(|name| self.may_call && !name.is_empty())
-        });
-        Some(match (tool, word_after(CHANNEL)) {
-            (Some(Some(name)), _) => {
-                if self.is_eager {
+        match recipient.strip_prefix("functions.") {
+            Some(name) if self.has_tools && !name.is_empty() => {
+                if self.streams_calls {
                     pieces.push(Piece::Call(name.into()));
                 } else {
-                    self.held_call = Some(name.into());
+                    self.pending_call = Some(name.into());
                 }
-                Piece::Arguments
+                Some(ContentType::Arguments)
             }
-            // Nobody runs its built-in tools, so what it says to them is only thinking aloud.
-            (Some(None), _) | (None, Some("analysis")) => Piece::Reasoning,
-            (None, _) => Piece::Text,
-        })
+            // Built-in tools are not run, so a message to one counts as reasoning.
+            _ => Some(ContentType::Reasoning),
+        }
     }
+
+    /// Treats the buffer as plain text, once it cannot become a header.
+    fn fall_back_to_text(&mut self, is_last: bool, pieces: &mut Vec<Piece>) -> Option<ContentType> {
+        let is_too_long = self.buffer.len() >= MAX_HEADER_BYTES + MESSAGE.len();
+        let is_unformatted = is_last && !self.has_seen_message && !self.buffer.contains("<|");
+        if !is_too_long && !is_unformatted {
+            return None;
+        }
+        // Consume one character, so that the same header is not tried again.
+        let len = self.buffer.chars().next().map_or(0, char::len_utf8);
+        pieces.push(Piece::Text(self.buffer.drain(..len).collect()));
+        Some(ContentType::Text)
+    }
+}
+
+fn word_after<'a>(header: &'a str, marker: &str) -> Option<&'a str> {
+    let (_, rest) = header.split_once(marker)?;
+    rest.trim_start().split([' ', '\n', '<']).next()
 }

@@ -11,7 +11,7 @@ const FORMATS: [CallFormat; 6] = [
 ];
 
 /// Reasoning is shown in `«»`, and each call as `⟨name⟩arguments`.
-fn parsed(format: CallFormat, text: &str, size: usize, is_eager: bool) -> String {
+fn parsed(format: CallFormat, text: &str, chunk_size: usize, streams_calls: bool) -> String {
     let list = vec![Tool {
         name: "f".into(),
         parameters: serde_json::json!({"properties": {"s": {"type": "string"}}}),
@@ -32,10 +32,10 @@ fn parsed(format: CallFormat, text: &str, size: usize, is_eager: bool) -> String
         format,
         parallel: true,
     };
-    let mut parser = ReplyParser::new(Some(thinking), Some(tools), is_eager);
-    let letters = Vec::from_iter(text.chars());
-    let mut pieces: Vec<Piece> = letters
-        .chunks(size)
+    let mut parser = ReplyParser::new(Some(thinking), Some(tools), streams_calls);
+    let characters = Vec::from_iter(text.chars());
+    let mut pieces: Vec<Piece> = characters
+        .chunks(chunk_size)
         .flat_map(|chunk| parser.push(&String::from_iter(chunk), false))
         .collect();
     pieces.extend(parser.push("", true));
@@ -139,7 +139,7 @@ fn each_format_gives_its_calls_however_it_is_cut() {
         ),
     ];
     for (format, text, expected) in cases {
-        for (size, is_eager) in [
+        for (chunk_size, streams_calls) in [
             (1, true),
             (3, true),
             (1000, true),
@@ -147,9 +147,9 @@ fn each_format_gives_its_calls_however_it_is_cut() {
             (1000, false),
         ] {
             assert_eq!(
-                parsed(format, text, size, is_eager),
+                parsed(format, text, chunk_size, streams_calls),
                 expected,
-                "{size} {is_eager}"
+                "{chunk_size} {streams_calls}"
             );
         }
     }

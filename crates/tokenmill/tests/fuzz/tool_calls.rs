@@ -42,10 +42,10 @@ const REPLIES: [(text::CallFormat, &str); 7] = [
     ),
 ];
 
-/// With neighbours of one kind joined.
-fn pieces(mut parser: ReplyParser, letters: &[char], size: usize) -> Vec<Piece> {
-    let mut pieces: Vec<_> = letters
-        .chunks(size)
+/// Parses in chunks, and joins adjacent pieces of the same type.
+fn pieces(mut parser: ReplyParser, characters: &[char], chunk_size: usize) -> Vec<Piece> {
+    let mut pieces: Vec<_> = characters
+        .chunks(chunk_size)
         .flat_map(|chunk| parser.push(&String::from_iter(chunk), false))
         .collect();
     pieces.extend(parser.push("", true));
@@ -63,7 +63,7 @@ fn pieces(mut parser: ReplyParser, letters: &[char], size: usize) -> Vec<Piece> 
 
 #[test]
 fn no_cut_changes_the_pieces() {
-    let all: Vec<_> = REPLIES
+    let all_parts: Vec<_> = REPLIES
         .iter()
         .flat_map(|(_, reply)| reply.split('¦'))
         .collect();
@@ -71,21 +71,21 @@ fn no_cut_changes_the_pieces() {
         let (format, reply) = REPLIES.into_iter().nth_random(random);
         let mut parts: Vec<_> = reply.split('¦').map(String::from).collect();
         for _ in 0..random.u8(..5) {
-            let at = random.usize(..parts.len());
-            let own = parts.iter().nth_random(random).clone();
+            let index = random.usize(..parts.len());
+            let other_part = parts.iter().nth_random(random).clone();
             match random.u8(..16) {
                 0 => {
-                    parts[at] = own
+                    parts[index] = other_part
                         .chars()
                         .take(3)
                         .collect::<String>()
                         .repeat(random.usize(..300))
                 }
-                1..4 => parts[at].clear(),
-                4..6 => parts.truncate(at + 1),
-                6..8 => drop(parts[at].pop()),
-                8..12 => parts.insert(at, own),
-                _ => parts.insert(at, all.iter().nth_random(random).to_string()),
+                1..4 => parts[index].clear(),
+                4..6 => parts.truncate(index + 1),
+                6..8 => drop(parts[index].pop()),
+                8..12 => parts.insert(index, other_part),
+                _ => parts.insert(index, all_parts.iter().nth_random(random).to_string()),
             }
         }
         let _shown = ShownOnPanic(format!("{:?}", parts.concat()));
@@ -113,9 +113,9 @@ fn no_cut_changes_the_pieces() {
             }),
             random.bool(),
         );
-        let letters: Vec<_> = parts.concat().chars().collect();
-        let whole = pieces(parser.clone(), &letters, usize::MAX);
-        assert_eq!(pieces(parser, &letters, random.usize(1..9)), whole);
+        let characters: Vec<_> = parts.concat().chars().collect();
+        let whole = pieces(parser.clone(), &characters, usize::MAX);
+        assert_eq!(pieces(parser, &characters, random.usize(1..9)), whole);
         whole.iter().any(|piece| matches!(piece, Piece::Call(_)))
     });
 }

@@ -1,5 +1,4 @@
-//! What transformers, and so vLLM, changes in a `tokenizer.json` because of
-//! `tokenizer_config.json`.
+//! Applies `tokenizer_config.json` to a `tokenizer.json`, as transformers and so vLLM do.
 
 use checkpoint::{Config, Folder};
 use serde_json::{Map, Value};
@@ -7,12 +6,13 @@ use tokenizers::normalizers::BertNormalizer;
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 use tokenizers::{AddedToken, NormalizerWrapper, PreTokenizerWrapper, Result, Tokenizer};
 
-/// For these model types, transformers takes the file's own steps, whatever class is named.
+/// For these model types, transformers uses `tokenizer.json` as it is and ignores
+/// `tokenizer_class`.
 const CLASS_IS_IGNORED: [&str; 3] = ["mistral", "mixtral", "phi3"];
 const EXTRA_TOKENS: [&str; 2] = ["extra_special_tokens", "additional_special_tokens"];
 
-pub fn adjust(tokenizer: &mut Tokenizer, config: &Config, folder: &Folder) -> Result<()> {
-    // llama.cpp has rules of its own, which the tokenizer was built by.
+pub fn apply(tokenizer: &mut Tokenizer, config: &Config, folder: &Folder) -> Result<()> {
+    // A GGUF tokenizer follows llama.cpp's rules instead.
     if folder.is_gguf() {
         return Ok(());
     }
@@ -28,16 +28,17 @@ pub fn adjust(tokenizer: &mut Tokenizer, config: &Config, folder: &Folder) -> Re
         .and_then(Value::as_str);
     let is_ignored = model
         .raw("model_type")
-        .is_some_and(|own| CLASS_IS_IGNORED.iter().any(|name| own == name));
-    match class
-        .filter(|_| !is_ignored)
-        .unwrap_or_default()
-        .trim_end_matches("Fast")
-    {
-        "GPT2Tokenizer" | "RobertaTokenizer" => split_as_gpt2(tokenizer, config),
-        "Qwen2Tokenizer" => prefix_as_qwen2(tokenizer, config),
-        "LlamaTokenizer" => prefix_as_llama(tokenizer, config)?,
-        "BertTokenizer" => normalize_as_bert(tokenizer, config)?,
+        .is_some_and(|model_type| CLASS_IS_IGNORED.iter().any(|name| model_type == name));
+    let class = if is_ignored {
+        ""
+    } else {
+        class.unwrap_or_default()
+    };
+    match class.trim_end_matches("Fast") {
+        "GPT2Tokenizer" | "RobertaTokenizer" => apply_gpt2(tokenizer, config),
+        "Qwen2Tokenizer" => apply_qwen2(tokenizer, config),
+        "LlamaTokenizer" => apply_llama(tokenizer, config)?,
+        "BertTokenizer" => apply_bert(tokenizer, config)?,
         _ => {}
     }
     add_listed_tokens(tokenizer, config)?;
@@ -46,13 +47,12 @@ pub fn adjust(tokenizer: &mut Tokenizer, config: &Config, folder: &Folder) -> Re
     Ok(())
 }
 
-fn switch(config: &Config, key: &str) -> Option<bool> {
+fn flag(config: &Config, key: &str) -> Option<bool> {
     config.raw(key)?.as_bool()
 }
 
-/// GPT-2's split alone, without the steps that the file puts first. Files with a split of their own
-/// keep it.
-fn split_as_gpt2(tokenizer: &mut Tokenizer, config: &Config) {
+/// Keeps only the byte-level pre-tokenizer, if it splits with GPT-2's regex.
+fn apply_gpt2(tokenizer: &mut Tokenizer, config: &Config) {
     let last = match tokenizer.get_pre_tokenizer() {
         Some(PreTokenizerWrapper::Sequence(steps)) => steps.as_ref().last(),
         only => only,
@@ -66,7 +66,7 @@ fn split_as_gpt2(tokenizer: &mut Tokenizer, config: &Config) {
     }
 }
 
-fn prefix_as_qwen2(tokenizer: &mut Tokenizer, config: &Config) {
+fn apply_qwen2(tokenizer: &mut Tokenizer, config: &Config) {
     if let Some(PreTokenizerWrapper::Sequence(mut steps)) = tokenizer.get_pre_tokenizer().cloned()
         && let Some(PreTokenizerWrapper::ByteLevel(last)) = steps.as_mut().last_mut()
     {
@@ -75,21 +75,21 @@ fn prefix_as_qwen2(tokenizer: &mut Tokenizer, config: &Config) {
     }
 }
 
-/// Older files put a space after every special token, which only `legacy` keeps.
-fn prefix_as_llama(tokenizer: &mut Tokenizer, config: &Config) -> Result<()> {
-    let is_older = matches!(
-        tokenizer.get_normalizer(),
-        Some(NormalizerWrapper::Sequence(steps)) if matches!(steps.as_ref().first(), Some(NormalizerWrapper::Prepend(_)))
+/// Older files prepend a space after every special token. Only `legacy` keeps that.
+fn apply_llama(tokenizer: &mut Tokenizer, config: &Config) -> Result<()> {
+    let first_normalizer = match tokenizer.get_normalizer() {
+        Some(NormalizerWrapper::Sequence(steps)) => steps.as_ref().first(),
+        _ => None,
+    };
+    let has_prepend = matches!(first_normalizer, Some(NormalizerWrapper::Prepend(_)));
+    let has_metaspace = matches!(
+        tokenizer.get_pre_tokenizer(),
+        Some(PreTokenizerWrapper::Metaspace(_))
     );
-    if !is_older
-        && !matches!(
-            tokenizer.get_pre_tokenizer(),
-            Some(PreTokenizerWrapper::Metaspace(_))
-        )
-    {
+    if !has_prepend && !has_metaspace {
         return Ok(());
     }
-    let scheme = if switch(config, "add_prefix_space") == Some(false) {
+    let scheme = if flag(config, "add_prefix_space") == Some(false) {
         PrependScheme::Never
     } else if config.is_on("legacy") {
         PrependScheme::Always
@@ -101,33 +101,28 @@ fn prefix_as_llama(tokenizer: &mut Tokenizer, config: &Config) -> Result<()> {
     Ok(())
 }
 
-fn normalize_as_bert(tokenizer: &mut Tokenizer, config: &Config) -> Result<()> {
+fn apply_bert(tokenizer: &mut Tokenizer, config: &Config) -> Result<()> {
     if let Some(NormalizerWrapper::BertNormalizer(_)) = tokenizer.get_normalizer() {
-        let chinese = switch(config, "tokenize_chinese_chars").unwrap_or(true);
-        let lowercase = switch(config, "do_lower_case").unwrap_or(true);
+        let chinese = flag(config, "tokenize_chinese_chars").unwrap_or(true);
+        let lowercase = flag(config, "do_lower_case").unwrap_or(true);
         let normalizer =
-            BertNormalizer::new(true, chinese, switch(config, "strip_accents"), lowercase);
+            BertNormalizer::new(true, chinese, flag(config, "strip_accents"), lowercase);
         tokenizer.with_normalizer(Some(normalizer))?;
     }
     Ok(())
 }
 
-/// Where both files have a token, the config says how it is matched.
+/// Adds `added_tokens_decoder`. If both files have a token, the config's options win.
 fn add_listed_tokens(tokenizer: &mut Tokenizer, config: &Config) -> Result<()> {
+    let Some(Value::Object(entries)) = config.raw("added_tokens_decoder") else {
+        return Ok(());
+    };
+    let existing = tokenizer.get_added_vocabulary().get_added_tokens_decoder();
     let mut listed = Vec::new();
-    for (id, token) in config
-        .raw("added_tokens_decoder")
-        .and_then(Value::as_object)
-        .into_iter()
-        .flatten()
-    {
+    for (id, token) in entries {
         if let Ok(id) = id.parse::<u32>()
             && let Ok(token) = serde_json::from_value::<AddedToken>(token.clone())
-            && tokenizer
-                .get_added_vocabulary()
-                .get_added_tokens_decoder()
-                .get(&id)
-                != Some(&token)
+            && existing.get(&id) != Some(&token)
         {
             listed.push((id, token));
         }
@@ -139,40 +134,34 @@ fn add_listed_tokens(tokenizer: &mut Tokenizer, config: &Config) -> Result<()> {
     Ok(())
 }
 
-/// A token that the config only names is never split either.
+/// Adds the special tokens that the config names, so that they are never split.
 fn add_special_tokens(tokenizer: &mut Tokenizer, config: &Config) -> Result<()> {
     let named = special_tokens(config);
     let extra = EXTRA_TOKENS
         .iter()
         .find(|key| config.is_on(key))
         .and_then(|key| config.raw(key)?.as_array());
-    let mut missing = Vec::new();
-    for text in named
+    let existing = tokenizer.get_added_vocabulary().get_vocab();
+    let missing: Vec<_> = named
         .values()
         .chain(extra.into_iter().flatten())
         .filter_map(token_text)
-    {
-        if !tokenizer
-            .get_added_vocabulary()
-            .get_vocab()
-            .contains_key(text)
-        {
-            missing.push(AddedToken::from(text, true));
-        }
-    }
+        .filter(|text| !existing.contains_key(*text))
+        .map(|text| AddedToken::from(text, true))
+        .collect();
     if !missing.is_empty() {
         tokenizer.add_tokens(missing)?;
     }
     Ok(())
 }
 
-fn token_text(token: &Value) -> Option<&str> {
+pub fn token_text(token: &Value) -> Option<&str> {
     token.as_str().or_else(|| token["content"].as_str())
 }
 
 /// The text of each token with a role, such as `eos_token` or a model's own `image_token`.
 pub fn special_tokens(config: &Config) -> Map<String, Value> {
-    let usual = [
+    let standard = [
         "bos_token",
         "eos_token",
         "unk_token",
@@ -181,7 +170,7 @@ pub fn special_tokens(config: &Config) -> Map<String, Value> {
         "cls_token",
         "mask_token",
     ];
-    let own = config
+    let custom = config
         .entries()
         .iter()
         .filter(|(role, _)| role.ends_with("_token"));
@@ -190,13 +179,17 @@ pub fn special_tokens(config: &Config) -> Map<String, Value> {
         .and_then(Value::as_object)
         .into_iter()
         .flatten();
-    // In this order they get their ids, if they have none.
+    // Tokens without an id get one in this order.
     let mut tokens = Vec::from_iter(
-        usual
+        standard
             .into_iter()
             .filter_map(|role| Some((role, config.raw(role)?))),
     );
-    tokens.extend(own.chain(extra).map(|(role, token)| (role.as_str(), token)));
+    tokens.extend(
+        custom
+            .chain(extra)
+            .map(|(role, token)| (role.as_str(), token)),
+    );
     tokens
         .into_iter()
         .filter_map(|(role, token)| Some((role.into(), token_text(token)?.into())))
