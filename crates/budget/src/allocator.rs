@@ -1,8 +1,8 @@
-//! Makes glibc's allocator return freed memory to the system. Other allocators do so unasked.
+//! Makes glibc's allocator return freed memory to the system, as other allocators do by default.
 
 #![allow(unsafe_code)]
 
-/// Left alone, glibc raises its thresholds after each large allocation, until every thread keeps up
+/// By default glibc raises its thresholds after each large allocation, until every thread keeps up
 /// to 64 MiB.
 pub fn fix_thresholds() {
     #[cfg(target_env = "gnu")]
@@ -12,8 +12,8 @@ pub fn fix_thresholds() {
         libc::mallopt(libc::M_TRIM_THRESHOLD, 2 << 20);
         // Grow heaps in large steps, because each step takes the kernel's mmap_lock.
         libc::mallopt(libc::M_TOP_PAD, 1 << 20);
-        // A thread that shares an arena with one of low priority waits for its lock until that one
-        // runs again.
+        // Avoids priority inversion: a low-priority thread can hold the lock of an arena that it
+        // shares.
         libc::mallopt(libc::M_ARENA_MAX, 256);
     }
 }

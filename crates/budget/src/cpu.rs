@@ -1,4 +1,4 @@
-//! CPU time: how much a request has used, and who gets a core first.
+//! Measures a request's CPU time, and lowers the priority of expensive work.
 
 use std::time::Duration;
 
@@ -37,7 +37,7 @@ pub fn thread_cpu_time() -> Duration {
         .unwrap_or_default()
 }
 
-/// Costly work runs below the engine's threads.
+/// Nice values for expensive work, which must yield to the engine's threads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Priority {
     /// About a tenth of a busy core.
@@ -47,7 +47,8 @@ pub enum Priority {
 }
 
 impl Priority {
-    /// Lowers a thread's priority for good, since only a privileged process could raise it again.
+    /// Lowers a thread's priority permanently, since only a privileged process could raise it
+    /// again.
     pub fn apply_to(self, thread: Pid) {
         let niceness = self as i32;
         if getpriority_process(Some(thread)).is_ok_and(|current| current < niceness) {

@@ -1,16 +1,16 @@
-//! Input pays for itself: the memory and CPU time that each request may take.
+//! Per-request limits on memory and CPU time.
 //!
-//! All requests draw on one [`MemoryPool`], which the plan sizes. Each has a [`Budget`], which is
-//! charged before memory is allocated, and which costly work checks as it goes.
+//! All requests share one [`MemoryPool`], which the plan sizes. Each has a [`Budget`]. It is
+//! charged before memory is allocated, and expensive work checks it as it runs.
 
 mod allocator;
 mod cpu;
+mod cpu_share;
 mod pool;
 mod request;
-mod share;
 
 pub use allocator::trim;
 pub use cpu::{CpuMeter, Priority, thread_cpu_time};
+pub use cpu_share::CpuShare;
 pub use pool::{MemoryPool, SetAside};
 pub use request::{Budget, CancelOnDrop, Lease, Shortage};
-pub use share::CpuShare;

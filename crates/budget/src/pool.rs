@@ -4,14 +4,14 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::{Shortage, allocator};
 
-/// Setting memory aside leaves this much, for connections and small requests.
+/// The capacity that [`SetAside`]s must leave, for connections and small requests.
 const MIN_CAPACITY: usize = 6 << 20;
 
 pub struct MemoryPool {
-    usage: Mutex<Usage>,
+    usage: Mutex<PoolUsage>,
 }
 
-struct Usage {
+struct PoolUsage {
     capacity: usize,
     used: usize,
     /// Released since the last trim, so the allocator may still hold it.
@@ -20,7 +20,7 @@ struct Usage {
     held_by_waiters: usize,
 }
 
-/// A request's wish for more memory.
+/// A request for more memory.
 #[derive(Clone, Copy)]
 pub(crate) struct Claim {
     pub bytes: usize,
@@ -28,7 +28,7 @@ pub(crate) struct Claim {
     pub is_running: bool,
 }
 
-/// Memory that the pool has given up, for as long as this lives.
+/// Memory that is taken out of the pool's capacity until this is dropped.
 pub struct SetAside {
     pool: Arc<MemoryPool>,
     bytes: usize,
@@ -40,20 +40,20 @@ pub(crate) struct Waiter<'a> {
     held: usize,
 }
 
-impl Usage {
-    /// A request must leave as much free as it holds, up to a quarter of the pool, so smaller ones
-    /// always find room. One that has not started must leave more, so that new arrivals cannot end
-    /// a reply that is under way.
+impl PoolUsage {
+    /// A request must leave as much free as it holds, up to a quarter of the pool, so that smaller
+    /// ones always fit. One that is not running yet must leave a sixteenth more, so that new
+    /// arrivals cannot starve a running one.
     fn check(&self, claim: Claim) -> Result<(), Shortage> {
         let held = claim.already_held.saturating_add(claim.bytes);
-        let for_running = if claim.is_running {
+        let reserved = if claim.is_running {
             0
         } else {
             self.capacity / 16
         };
-        let usable = self.capacity - held.min(self.capacity / 4) - for_running;
-        // Connections always hold a little, so a request that needs nearly all would be told to
-        // retry for ever.
+        let usable = self.capacity - held.min(self.capacity / 4) - reserved;
+        // Connections always hold a little. Without this margin, a request that needs nearly all
+        // would be told to retry for ever.
         let limit = usable - self.capacity / 16;
         if held > limit {
             Err(Shortage::TooLarge {
@@ -71,7 +71,7 @@ impl Usage {
 impl MemoryPool {
     pub fn new(capacity: usize) -> Arc<Self> {
         allocator::fix_thresholds();
-        let usage = Usage {
+        let usage = PoolUsage {
             capacity,
             used: 0,
             untrimmed: 0,
@@ -90,7 +90,7 @@ impl MemoryPool {
         self.usage().used
     }
 
-    fn usage(&self) -> MutexGuard<'_, Usage> {
+    fn usage(&self) -> MutexGuard<'_, PoolUsage> {
         self.usage.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -103,8 +103,8 @@ impl MemoryPool {
         Ok(())
     }
 
-    /// Trimming waits for every thread that is allocating, so costly work does it early, and spares
-    /// the listener.
+    /// Trimming blocks on every thread that is allocating. Low-priority threads do it early, so
+    /// that the listener does not have to.
     pub(crate) fn trim_early(&self) {
         self.trim_unless_free(self.capacity() / 8);
     }
@@ -158,12 +158,12 @@ impl MemoryPool {
 }
 
 impl SetAside {
-    /// Puts a measure in the place of an estimate.
+    /// Replaces the estimate with the measured size.
     pub fn resize(&mut self, bytes: usize) {
         let mut usage = self.pool.usage();
-        let whole = usage.capacity + self.bytes;
-        self.bytes = bytes.min(whole);
-        usage.capacity = whole - self.bytes;
+        let total_capacity = usage.capacity + self.bytes;
+        self.bytes = bytes.min(total_capacity);
+        usage.capacity = total_capacity - self.bytes;
     }
 }
 

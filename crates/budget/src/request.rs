@@ -1,4 +1,4 @@
-//! One request's account.
+//! One request's memory and CPU accounting.
 
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -9,12 +9,12 @@ use ops::{Bytes, Error, Result, bail, error};
 use crate::pool::Claim;
 use crate::{MemoryPool, Priority, SetAside};
 
-/// For tokenizing and decoding images, in all.
+/// A request's total for tokenizing and for decoding images.
 const CPU_LIMIT: Duration = Duration::from_secs(60);
 /// How long a lease waits for other requests to release memory.
 const LEASE_TIMEOUT: Duration = Duration::from_secs(10);
-/// Waiters poll. Woken at each release, those of low priority would crowd the pool's lock and hold
-/// up the engine.
+/// Waiters poll. If each release woke them, low-priority threads would contend for the pool's lock
+/// and stall the engine.
 const RETRY_INTERVAL: Duration = Duration::from_millis(10);
 
 /// Clones share one account, whose charges end when the last is dropped.
@@ -25,11 +25,11 @@ pub struct Budget(Option<Arc<Account>>);
 
 struct Account {
     pool: Arc<MemoryPool>,
-    state: Mutex<State>,
+    state: Mutex<AccountState>,
 }
 
 #[derive(Default)]
-struct State {
+struct AccountState {
     held: usize,
     cpu_time: Duration,
     is_running: bool,
@@ -37,14 +37,14 @@ struct State {
     shortage: Option<Shortage>,
 }
 
-/// What a request lacked.
+/// Why a request was denied a resource.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shortage {
     /// Other requests hold the memory, so a retry may succeed.
     Busy,
     /// It would not fit even alone.
     TooLarge { needed: usize, limit: usize },
-    /// The system would start no process for it.
+    /// The system refused to start its worker process.
     NoWorker,
 }
 
@@ -55,7 +55,7 @@ pub struct Lease {
     bytes: usize,
 }
 
-/// Held by whatever lives only as long as the client waits.
+/// Cancels the request when dropped, which happens when its client disconnects.
 pub struct CancelOnDrop(pub Budget);
 
 impl Budget {
@@ -70,7 +70,7 @@ impl Budget {
         self.0.is_none()
     }
 
-    fn state(&self) -> Option<MutexGuard<'_, State>> {
+    fn state(&self) -> Option<MutexGuard<'_, AccountState>> {
         self.0.as_deref().map(Account::state)
     }
 
@@ -94,8 +94,8 @@ impl Budget {
         }
     }
 
-    /// Charges memory for a while. It may wait for other requests, so the engine and the listener
-    /// must not call it.
+    /// Charges memory until the lease is dropped. It may block, so the engine and the listener must
+    /// not call it.
     pub fn lease(&self, bytes: usize) -> Result<Lease> {
         if let Some(account) = &self.0 {
             self.retry(account, || account.take(bytes))?;
@@ -133,7 +133,7 @@ impl Budget {
         }
     }
 
-    /// A lease of nothing, to be resized.
+    /// A lease of 0 bytes, to be resized.
     pub fn empty_lease(&self) -> Lease {
         Lease {
             budget: self.clone(),
@@ -141,30 +141,30 @@ impl Budget {
         }
     }
 
-    /// Takes memory out of the pool, for something that this request makes and later ones share. It
-    /// may wait.
+    /// Takes memory out of the pool, for something that later requests will share. It may block.
     pub fn set_aside(&self, bytes: usize) -> Result<Option<SetAside>> {
-        self.0
-            .as_deref()
-            .map(|account| self.retry(account, || account.pool.set_aside(bytes)))
-            .transpose()
+        let Some(account) = &self.0 else {
+            return Ok(None);
+        };
+        self.retry(account, || account.pool.set_aside(bytes))
+            .map(Some)
     }
 
-    /// From here on it may use the memory that is kept for replies under way.
+    /// Lets the request use the memory that is reserved for running ones.
     pub fn mark_running(&self) {
         if let Some(mut state) = self.state() {
             state.is_running = true;
         }
     }
 
-    /// Notes that its failure is the server's.
+    /// Records that no worker could start, which is the server's fault and not the request's.
     pub fn note_no_worker(&self) {
         if let Some(mut state) = self.state() {
             state.shortage = Some(Shortage::NoWorker);
         }
     }
 
-    /// What it last lacked, if anything.
+    /// The reason for its last denial.
     pub fn shortage(&self) -> Option<Shortage> {
         self.state()?.shortage
     }
@@ -199,7 +199,7 @@ impl fmt::Debug for Budget {
 }
 
 impl Account {
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> MutexGuard<'_, AccountState> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -330,9 +330,9 @@ mod tests {
         let pool = MemoryPool::new(16_000);
         let grow = |budget: Budget| std::thread::spawn(move || budget.lease(4000).is_ok());
         let budgets = [Budget::new(&pool), Budget::new(&pool)];
-        budgets
-            .iter()
-            .for_each(|budget| budget.charge(5000).unwrap());
+        for budget in &budgets {
+            budget.charge(5000).unwrap();
+        }
         let other = pool.admit_waiter(5000);
         assert!(other.is_some() && pool.admit_waiter(5000).is_none());
         drop(other);

@@ -6,8 +6,8 @@ use ops::{Float, Form, Levels, Result, Role, Rounding, Scaling, Source, Stored, 
 use serde_json::Value;
 
 use crate::formats::{
-    Format, Module, ModuleSettings, NumberType, QuantizationArgs, config_group, declared_format,
-    modelopt_algorithm,
+    Format, ModuleSettings, ModuleTensors, NumberType, QuantizationArgs, config_group,
+    declared_format, modelopt_algorithm,
 };
 use crate::{Checkpoint, Config};
 
@@ -29,7 +29,7 @@ impl Source for AsDeclared<'_> {
         if matches!(stored.spec.form, Form::Dense(_)) {
             return Ok(stored);
         }
-        let mut rounding = rounding(&Module {
+        let mut rounding = rounding(&ModuleTensors {
             checkpoint: self.0,
             name,
             outputs,
@@ -49,7 +49,7 @@ impl Source for AsDeclared<'_> {
     }
 }
 
-fn rounding(module: &Module) -> Result<Option<Rounding>> {
+fn rounding(module: &ModuleTensors) -> Result<Option<Rounding>> {
     let config = &module.checkpoint.quantization;
     match declared_format(config).map(Format::name) {
         Some("compressed-tensors") => {
@@ -82,7 +82,7 @@ fn rounding(module: &Module) -> Result<Option<Rounding>> {
     }
 }
 
-fn fp8(module: &Module, config: &Config) -> Result<Rounding> {
+fn fp8(module: &ModuleTensors, config: &Config) -> Result<Rounding> {
     let mut rounding = Rounding::per_token(Levels::Fp8);
     if config.or("activation_scheme", String::new())? == "static" {
         rounding.scaling = static_scaling(
@@ -97,7 +97,7 @@ fn fp8(module: &Module, config: &Config) -> Result<Rounding> {
     Ok(rounding)
 }
 
-fn modelopt(module: &Module, algorithm: &str) -> Result<Option<Rounding>> {
+fn modelopt(module: &ModuleTensors, algorithm: &str) -> Result<Option<Rounding>> {
     let with_static_scale = |levels| -> Result<Rounding> {
         Ok(Rounding {
             scaling: static_scaling(module, &["input_scale"], "input_zero_point")?,
@@ -120,7 +120,7 @@ fn modelopt(module: &Module, algorithm: &str) -> Result<Option<Rounding>> {
     })
 }
 
-fn compressed_tensors(module: &Module, inputs: &Config) -> Result<Rounding> {
+fn compressed_tensors(module: &ModuleTensors, inputs: &Config) -> Result<Rounding> {
     let args: QuantizationArgs = inputs.deserialize()?;
     let levels = match (args.num_bits, args.number_type()) {
         (8, NumberType::Float) => Levels::Fp8,
@@ -143,7 +143,7 @@ fn compressed_tensors(module: &Module, inputs: &Config) -> Result<Rounding> {
     })
 }
 
-fn torchao(module: &Module, recipes: &Value) -> Result<Option<Rounding>> {
+fn torchao(module: &ModuleTensors, recipes: &Value) -> Result<Option<Rounding>> {
     let recipe = recipes.get("default").unwrap_or(recipes);
     // SmoothQuant and AWQ wrap the recipe that says how numbers are stored.
     let recipe = recipe["_data"].get("base_config").unwrap_or(recipe);
@@ -186,7 +186,11 @@ fn torchao(module: &Module, recipes: &Value) -> Result<Option<Rounding>> {
     }))
 }
 
-fn static_scaling(module: &Module, scale_names: &[&str], zero_name: &str) -> Result<Scaling> {
+fn static_scaling(
+    module: &ModuleTensors,
+    scale_names: &[&str],
+    zero_name: &str,
+) -> Result<Scaling> {
     let zero = match module.get(zero_name) {
         Some(tensor) if tensor.len() == 1 => tensor.integers(0..1)?[0] as f32,
         _ => 0.0,
@@ -198,7 +202,7 @@ fn static_scaling(module: &Module, scale_names: &[&str], zero_name: &str) -> Res
 }
 
 /// Reads the first of these tensors that the module has. It must be one positive number.
-fn scalar_scale(module: &Module, names: &[&str]) -> Result<f32> {
+fn scalar_scale(module: &ModuleTensors, names: &[&str]) -> Result<f32> {
     if let Some(tensor) = names.iter().find_map(|name| module.get(name))
         && tensor.len() == 1
     {

@@ -7,7 +7,7 @@ use std::sync::{Mutex, PoisonError};
 use ops::{Error, Float, Result, Role, Source, Stored, Weight, WeightSpec, bail, error};
 
 use crate::containers::{self, Contents};
-use crate::formats::{self, Module};
+use crate::formats::{self, ModuleTensors};
 use crate::tensor::{Dtype, Tensor};
 use crate::{Config, Declared, Folder};
 
@@ -178,7 +178,7 @@ impl Source for Checkpoint {
     }
 
     fn matrix(&self, module: &str, outputs: usize, inputs: usize, role: Role) -> Result<Stored> {
-        formats::read(&Module {
+        formats::read(&ModuleTensors {
             checkpoint: self,
             name: module,
             outputs,

@@ -1,4 +1,7 @@
-//! A file of results, and the draft beside it that takes its place.
+//! An output file. Results go to a draft beside it, which is then renamed over it.
+//!
+//! The draft is not a `tempfile`: it has a fixed name and survives a crash, so that a run can
+//! resume.
 
 use std::fs::{self, File, Metadata};
 use std::io::{self, BufRead, BufReader, ErrorKind, Seek};
@@ -8,13 +11,13 @@ use std::path::{Path, PathBuf};
 
 use ops::{Error, Result, bail};
 
-use crate::system::{self, is_same};
+use crate::system::{self, is_same_file};
 use crate::{Inputs, Start, Writer, unwritable};
 
-/// A disk that lacks this much is full.
-const FIRST_BYTES: u64 = 4096;
+/// A disk without this much free space counts as full.
+const MIN_FREE_BYTES: u64 = 4096;
 
-/// A kind of result. A file is replaced only if it is empty, or holds an earlier one of the kind.
+/// A type of result. A file is replaced only if it is empty, or holds a result of the same type.
 #[derive(Clone, Copy)]
 pub struct Kind {
     /// As in "holds something other than …".
@@ -22,26 +25,26 @@ pub struct Kind {
     pub recognizes: fn(&mut dyn BufRead) -> io::Result<bool>,
 }
 
-/// The sole right to write a path.
+/// An exclusive claim on an output path.
 pub struct OutputFile {
     /// As the user gave it.
     pub(crate) name: PathBuf,
-    pub(crate) place: Place,
+    pub(crate) destination: Destination,
 }
 
-pub(crate) enum Place {
+pub(crate) enum Destination {
     /// A pipe, a terminal or standard output, which is neither locked nor replaced.
     Stream(File),
-    Disk(Disk),
+    Disk(DiskFile),
 }
 
-pub(crate) struct Disk {
-    /// With links followed, so that they stay links.
+pub(crate) struct DiskFile {
+    /// With symbolic links resolved, so that renaming does not replace them.
     pub path: PathBuf,
     kind: Kind,
-    /// What is at the path, locked.
+    /// The existing file, locked.
     pub target: Option<File>,
-    /// Its lock stands for the path's while nothing is there.
+    /// Its lock also claims the path while no file is there.
     pub draft: File,
     /// Absent if the folder cannot be written, as around a file that is mounted into a container.
     draft_path: Option<PathBuf>,
@@ -67,33 +70,33 @@ impl OutputFile {
         {
             bail!("output-exists", "{} is a disk; name a file", path.display());
         }
-        let place = match existing.and_then(|existing| open_stream(path, &existing)) {
-            Some(stream) => Place::Stream(stream.map_err(|cause| unwritable(path, cause))?),
-            None => Place::Disk(Disk::claim(path, kind)?),
+        let destination = match existing.and_then(|existing| open_stream(path, &existing)) {
+            Some(stream) => Destination::Stream(stream.map_err(|cause| unwritable(path, cause))?),
+            None => Destination::Disk(DiskFile::claim(path, kind)?),
         };
         Ok(Self {
             name: path.into(),
-            place,
+            destination,
         })
     }
 
-    /// What is at the path, from its start.
+    /// The existing file's contents.
     pub fn earlier(&self) -> Option<impl BufRead> {
-        match &self.place {
-            Place::Stream(_) => None,
-            Place::Disk(disk) => read(disk.target.as_ref()?),
+        match &self.destination {
+            Destination::Stream(_) => None,
+            Destination::Disk(disk) => read(disk.target.as_ref()?),
         }
     }
 
-    /// What an interrupted run wrote to replace it.
+    /// The draft that an interrupted run left.
     pub fn unfinished(&self) -> Option<impl BufRead> {
-        match &self.place {
-            Place::Stream(_) => None,
-            Place::Disk(disk) => read(&disk.draft),
+        match &self.destination {
+            Destination::Stream(_) => None,
+            Destination::Disk(disk) => read(&disk.draft),
         }
     }
 
-    /// Replaces the file, whole or not at all.
+    /// Replaces the file atomically.
     pub fn write(self, bytes: &[u8]) -> Result<()> {
         let mut writer = Writer::new(self, Start::Draft(0))?;
         writer.append(bytes)?;
@@ -101,33 +104,38 @@ impl OutputFile {
     }
 }
 
-/// Gives nothing for an empty file.
+/// Returns `None` for an empty file.
 fn read(mut file: &File) -> Option<BufReader<&File>> {
     file.rewind().ok()?;
     (file.metadata().ok()?.len() > 0).then(|| BufReader::new(file))
 }
 
-/// Gives nothing for a regular file, unless the caller's shell holds it open for us.
+/// Returns `None` for a regular file, unless it is a descriptor that the shell has redirected.
 fn open_stream(path: &Path, existing: &Metadata) -> Option<io::Result<File>> {
     for standard in [io::stdout().as_fd(), io::stderr().as_fd()] {
         if let Ok(file) = standard.try_clone_to_owned().map(File::from)
-            && file.metadata().is_ok_and(|open| is_same(&open, existing))
+            && file
+                .metadata()
+                .is_ok_and(|open| is_same_file(&open, existing))
         {
             return Some(Ok(file));
         }
     }
     let is_descriptor = path.starts_with("/dev/fd") || path.starts_with("/proc/self/fd");
-    (is_descriptor || !existing.is_file()).then(|| File::options().append(true).open(path))
+    if existing.is_file() && !is_descriptor {
+        return None;
+    }
+    Some(File::options().append(true).open(path))
 }
 
-impl Disk {
+impl DiskFile {
     fn claim(name: &Path, kind: Kind) -> Result<Self> {
         let failed = |cause| unwritable(name, cause);
         let path = system::follow_links(name).map_err(failed)?;
-        let beside = system::hidden_beside(&path, "tokenmill-partial");
-        let (draft, draft_path) = match system::open_locked(&beside) {
-            Ok(draft) => (draft, Some(beside)),
-            Err(cause) if is_forbidden(&cause) && path.exists() => {
+        let sibling = system::hidden_sibling(&path, "tokenmill-partial");
+        let (draft, draft_path) = match system::open_locked(&sibling) {
+            Ok(draft) => (draft, Some(sibling)),
+            Err(cause) if is_permission_error(&cause) && path.exists() => {
                 (tempfile::tempfile().map_err(failed)?, None)
             }
             Err(cause) => return Err(failed(cause)),
@@ -140,7 +148,7 @@ impl Disk {
             draft_path,
         };
         disk.open_target(name)?;
-        system::reserve(&disk.draft, FIRST_BYTES).map_err(failed)?;
+        system::reserve(&disk.draft, MIN_FREE_BYTES).map_err(failed)?;
         if let Some(target) = &disk.target {
             // A mounted file lies on another disk than its draft.
             system::reserve(target, 1).map_err(failed)?;
@@ -148,7 +156,8 @@ impl Disk {
         Ok(disk)
     }
 
-    /// Locks and judges what is at the path now, and gives the draft its permissions.
+    /// Locks the existing file, checks that it may be replaced, and copies its permissions to the
+    /// draft.
     fn open_target(&mut self, name: &Path) -> Result<()> {
         let failed = |cause| unwritable(name, cause);
         self.target = None;
@@ -176,7 +185,7 @@ impl Disk {
 
     /// Puts the draft in the file's place. If that fails, the draft stays.
     pub fn publish(&mut self, name: &Path) -> Result<()> {
-        // The work may have taken hours, in which the path can have got another file.
+        // The work may have taken hours, so the file at the path may have changed.
         let outcome = self
             .open_target(name)
             .and_then(|()| self.replace().map_err(|cause| unwritable(name, cause)));
@@ -204,7 +213,7 @@ impl Disk {
             // Nothing can be renamed over a mount point, or over another user's file in a sticky
             // folder.
             (Err(cause), Some(target))
-                if cause.kind() == ErrorKind::ResourceBusy || is_forbidden(&cause) =>
+                if cause.kind() == ErrorKind::ResourceBusy || is_permission_error(&cause) =>
             {
                 overwrite(target, &self.draft)?;
                 self.draft.set_len(0)
@@ -214,8 +223,8 @@ impl Disk {
     }
 }
 
-impl Drop for Disk {
-    /// A draft that holds results stays, for the next run to go on from.
+impl Drop for DiskFile {
+    /// A draft with results stays, so that the next run can resume from it.
     fn drop(&mut self) {
         if let Some(path) = &self.draft_path
             && self.draft.metadata().is_ok_and(|draft| draft.len() == 0)
@@ -225,14 +234,14 @@ impl Drop for Disk {
     }
 }
 
-fn is_forbidden(cause: &io::Error) -> bool {
+fn is_permission_error(cause: &io::Error) -> bool {
     matches!(
         cause.kind(),
         ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem
     )
 }
 
-/// The room is taken first, so that a full disk leaves the file as it was.
+/// Preallocates first, so that a full disk leaves the file unchanged.
 fn overwrite(mut target: &File, mut draft: &File) -> io::Result<()> {
     let len = draft.metadata()?.len();
     system::reserve(target, len)?;

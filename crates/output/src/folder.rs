@@ -1,4 +1,4 @@
-//! A model's folder, whose files are staged and then put in place together.
+//! An output folder for a model. Its files are staged, and then moved in together.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
@@ -10,29 +10,31 @@ use rustix::fs::Access;
 
 use crate::{system, unwritable};
 
-/// Without this file no loader takes a folder for a model. It leaves first and arrives last, so no
-/// mixture ever loads.
-const KEYSTONE: &str = "config.json";
+/// No loader takes a folder without this file for a model. It is moved out first and moved in last,
+/// so a mix of old and new files never loads.
+const CONFIG_FILE: &str = "config.json";
 
 // What the work folder holds.
 const LOCK: &str = "lock";
 const STAGED: &str = "model";
 /// The files that are being replaced.
 const OLD: &str = "old";
-/// The staged files, once all the old ones have left.
+/// The staged files, once all the old ones have been moved out.
 const READY: &str = "ready";
 
-/// The sole right to write a folder. Its hidden work folder is removed when this is dropped, or
-/// else by the next run.
+/// An exclusive claim on an output folder. Its hidden work folder is removed on drop, or after a
+/// crash by the next run.
 pub struct OutputFolder {
     /// As the user gave it.
     name: PathBuf,
     path: PathBuf,
     work: PathBuf,
-    _locks: (File, Option<File>),
+    _work_lock: File,
+    /// Absent if the folder did not exist.
+    _folder_lock: Option<File>,
 }
 
-/// The files that must make way for the staged ones. All others stay.
+/// The existing files that the staged ones replace. All others stay.
 #[derive(Default)]
 pub struct Displaced {
     pub removed: Vec<String>,
@@ -54,10 +56,15 @@ impl OutputFolder {
                 name.display()
             );
         }
-        let folder_lock = path.exists().then(|| lock_folder(name)).transpose()?;
-        let work = match path.exists() && !is_reached_from_beside(&path) {
-            true => path.join(".tokenmill-partial"),
-            false => system::hidden_beside(&path, "partial"),
+        let folder_lock = if path.exists() {
+            Some(lock_folder(name)?)
+        } else {
+            None
+        };
+        let work = if path.exists() && !can_stage_in_parent(&path) {
+            path.join(".tokenmill-partial")
+        } else {
+            system::hidden_sibling(&path, "partial")
         };
         fs::create_dir_all(&work).map_err(failed)?;
         let lock = system::open_locked(&work.join(LOCK)).map_err(failed)?;
@@ -65,10 +72,11 @@ impl OutputFolder {
             name: name.into(),
             path,
             work,
-            _locks: (lock, folder_lock),
+            _work_lock: lock,
+            _folder_lock: folder_lock,
         };
         folder
-            .settle()
+            .commit_or_roll_back()
             .and_then(|()| fs::create_dir(folder.staged()))
             .map_err(failed)?;
         Ok(folder)
@@ -79,7 +87,7 @@ impl OutputFolder {
         self.work.join(STAGED)
     }
 
-    /// Fails if the disk is known to lack the room.
+    /// Fails if the disk is known to lack the space.
     pub fn expect_room(&self, bytes: u64) -> Result<()> {
         let Some(disk) = rustix::fs::statvfs(&self.work)
             .ok()
@@ -101,23 +109,25 @@ impl OutputFolder {
         Ok(())
     }
 
-    /// A folder that is there stays itself, with its permissions, its mount and its other files.
+    /// An existing folder is not replaced, so it keeps its permissions, its mount and its other
+    /// files.
     pub fn publish(self, displaced: &Displaced) -> Result<()> {
         self.move_in(displaced)
             .map_err(|cause| unwritable(&self.name, cause))
     }
 
-    fn move_in(&self, displaced: &Displaced) -> io::Result<()> {
+    /// Gives the staged files the permissions of those that they replace, and flushes them.
+    fn sync_staged(&self) -> io::Result<()> {
         let staged = self.staged();
         for name in names(&staged)? {
             let file = File::open(staged.join(&name))?;
             let mut old = File::open(self.path.join(&name));
             if file.metadata()?.is_dir() {
-                for within in names(&staged.join(&name))? {
-                    File::open(staged.join(&name).join(within))?.sync_all()?;
+                for inner in names(&staged.join(&name))? {
+                    File::open(staged.join(&name).join(inner))?.sync_all()?;
                 }
             } else {
-                old = old.or_else(|_| File::open(self.path.join(KEYSTONE)));
+                old = old.or_else(|_| File::open(self.path.join(CONFIG_FILE)));
             }
             if let Ok(old) = old {
                 system::copy_permissions(&old, &file)?;
@@ -125,6 +135,12 @@ impl OutputFolder {
             file.sync_all()?;
         }
         system::sync_folder(&staged);
+        Ok(())
+    }
+
+    fn move_in(&self, displaced: &Displaced) -> io::Result<()> {
+        self.sync_staged()?;
+        let staged = self.staged();
         if !self.path.exists() {
             fs::rename(&staged, &self.path)?;
             system::sync_folder(self.path.parent().unwrap_or(&self.path));
@@ -133,19 +149,19 @@ impl OutputFolder {
         let old = self.work.join(OLD);
         fs::create_dir(&old)?;
         let mut removed = Vec::from_iter(&displaced.removed);
-        removed.sort_by_key(|name| *name != KEYSTONE);
+        removed.sort_by_key(|name| *name != CONFIG_FILE);
         for name in removed {
             fs::rename(self.path.join(name), old.join(name))?;
         }
         for (name, new_name) in &displaced.renamed {
-            move_file(&self.path.join(name), &self.path.join(new_name))?;
+            rename_no_replace(&self.path.join(name), &self.path.join(new_name))?;
         }
         fs::rename(&staged, self.work.join(READY))?;
-        self.settle()
+        self.commit_or_roll_back()
     }
 
     /// Finishes or undoes a replacement that has begun, and then empties the work folder.
-    fn settle(&self) -> io::Result<()> {
+    fn commit_or_roll_back(&self) -> io::Result<()> {
         if let Some(source) = [READY, OLD]
             .map(|name| self.work.join(name))
             .into_iter()
@@ -153,13 +169,13 @@ impl OutputFolder {
         {
             fs::create_dir_all(&self.path)?;
             let mut names = names(&source)?;
-            names.sort_by_key(|name| name == KEYSTONE);
+            names.sort_by_key(|name| name == CONFIG_FILE);
             for name in names {
-                move_file(&source.join(&name), &self.path.join(&name))?;
+                rename_no_replace(&source.join(&name), &self.path.join(&name))?;
             }
             system::sync_folder(&self.path);
         }
-        // While any old file is left, so is the folder that says that it must not come back.
+        // `OLD` goes first. If it outlived `READY`, a crash here would restore the old files.
         for folder in [OLD, READY, STAGED].map(|name| self.work.join(name)) {
             if folder.exists() {
                 fs::remove_dir_all(folder)?;
@@ -171,7 +187,7 @@ impl OutputFolder {
 
 impl Drop for OutputFolder {
     fn drop(&mut self) {
-        self.settle().ok();
+        self.commit_or_roll_back().ok();
         fs::remove_file(self.work.join(LOCK)).ok();
         fs::remove_dir(&self.work).ok();
     }
@@ -188,8 +204,7 @@ pub fn lock_folder(folder: &Path) -> Result<File> {
     open().map_err(|cause| unwritable(folder, cause))
 }
 
-/// What a folder holds, apart from hidden files and what a new volume has. One that is absent holds
-/// nothing.
+/// A folder's entries, without hidden files and `lost+found`. A missing folder has none.
 pub fn visible_names(folder: &Path) -> Result<Vec<String>> {
     let mut names = match names(folder) {
         Err(cause) if cause.kind() == ErrorKind::NotFound => Vec::new(),
@@ -206,8 +221,7 @@ fn names(folder: &Path) -> io::Result<Vec<String>> {
         .collect()
 }
 
-/// A rename that replaces nothing.
-fn move_file(from: &Path, to: &Path) -> io::Result<()> {
+fn rename_no_replace(from: &Path, to: &Path) -> io::Result<()> {
     if to.symlink_metadata().is_ok() {
         let message = format!("{} is in the way of {}", to.display(), from.display());
         return Err(io::Error::new(ErrorKind::AlreadyExists, message));
@@ -215,9 +229,9 @@ fn move_file(from: &Path, to: &Path) -> io::Result<()> {
     fs::rename(from, to)
 }
 
-/// Whether files can be written beside a folder and renamed into it, as they cannot into a mount
+/// Whether files can be staged beside a folder and renamed into it. They cannot if it is a mount
 /// point.
-fn is_reached_from_beside(folder: &Path) -> bool {
+fn can_stage_in_parent(folder: &Path) -> bool {
     let Some(parent) = folder.parent() else {
         return false;
     };

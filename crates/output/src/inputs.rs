@@ -1,8 +1,10 @@
+//! Keeps a command from overwriting its own inputs.
+
 use std::path::{Path, PathBuf};
 
 use ops::{Result, bail};
 
-use crate::system::is_same;
+use crate::system::is_same_file;
 
 /// The files that a command reads. They are compared by inode, so no link or mount hides one.
 #[derive(Clone, Debug, Default)]
@@ -20,7 +22,10 @@ impl Inputs {
             return Ok(());
         };
         for input in &self.0 {
-            if input.metadata().is_ok_and(|read| is_same(&read, &written)) {
+            if input
+                .metadata()
+                .is_ok_and(|read| is_same_file(&read, &written))
+            {
                 bail!(
                     "output-exists",
                     "{} is the input {}; choose another output",

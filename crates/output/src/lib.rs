@@ -1,7 +1,6 @@
-//! Every command's results reach the disk through here: locked, atomically, and over nothing but
-//! earlier results.
+//! Writes every command's results: under a lock, atomically, and over nothing but earlier results.
 //!
-//! An output is claimed before the work starts, so that a mistake costs no wait.
+//! An output is claimed before the work starts, so that a wrong path fails at once.
 
 mod file;
 mod folder;

@@ -14,14 +14,16 @@ const MAX_NAME_BYTES: usize = 255;
 const MAX_XATTR_BYTES: usize = 64 << 10;
 const ACL: &str = "system.posix_acl_access";
 
-pub fn is_same(one: &Metadata, other: &Metadata) -> bool {
+pub fn is_same_file(one: &Metadata, other: &Metadata) -> bool {
     one.dev() == other.dev() && one.ino() == other.ino()
 }
 
 /// Whether the path still leads to the open file.
 pub fn is_at(file: &File, path: &Path) -> bool {
-    path.metadata()
-        .is_ok_and(|named| file.metadata().is_ok_and(|open| is_same(&open, &named)))
+    path.metadata().is_ok_and(|named| {
+        file.metadata()
+            .is_ok_and(|open| is_same_file(&open, &named))
+    })
 }
 
 /// Where symbolic links lead, even if nothing is there yet.
@@ -36,15 +38,16 @@ pub fn follow_links(path: &Path) -> io::Result<PathBuf> {
     Err(Errno::LOOP.into())
 }
 
-/// A hidden name beside the path, which is the same for every run.
-pub fn hidden_beside(path: &Path, ending: &str) -> PathBuf {
+/// A hidden path in the same folder. It is the same for every run, so that runs can lock and resume
+/// it.
+pub fn hidden_sibling(path: &Path, suffix: &str) -> PathBuf {
     let name = path
         .file_name()
         .map(OsStr::to_string_lossy)
         .unwrap_or_default();
-    let hidden = format!(".{name}.{ending}");
+    let hidden = format!(".{name}.{suffix}");
     if hidden.len() > MAX_NAME_BYTES {
-        return path.with_file_name(format!(".{}.{ending}", blake3::hash(name.as_bytes())));
+        return path.with_file_name(format!(".{}.{suffix}", blake3::hash(name.as_bytes())));
     }
     path.with_file_name(hidden)
 }
@@ -58,7 +61,7 @@ pub fn lock(file: &File) -> io::Result<()> {
     }
 }
 
-/// Opens or creates a file that its holder removes when it is done.
+/// Opens or creates a lock file. Its holder removes it when done.
 pub fn open_locked(path: &Path) -> io::Result<File> {
     let flags = OFlags::RDWR | OFlags::CREATE | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     let file = File::from(rustix::fs::open(path, flags, Mode::from_raw_mode(0o666))?);
@@ -70,8 +73,7 @@ pub fn open_locked(path: &Path) -> io::Result<File> {
     Ok(file)
 }
 
-/// Takes room for the file's first bytes, where the file system can, and leaves its length as it
-/// is.
+/// Preallocates the file's first bytes, if the file system can, without changing its length.
 pub fn reserve(file: &File, len: u64) -> io::Result<()> {
     match rustix::fs::fallocate(file, FallocateFlags::KEEP_SIZE, 0, len) {
         Err(cause @ (Errno::NOSPC | Errno::DQUOT)) => Err(cause.into()),
@@ -94,7 +96,7 @@ pub fn copy_permissions(from: &File, to: &File) -> io::Result<()> {
     Ok(())
 }
 
-/// Makes a folder's renames outlast a power cut. Not every file system can.
+/// Makes a folder's renames durable, if the file system can.
 pub fn sync_folder(folder: &Path) {
     File::open(folder).and_then(|folder| folder.sync_all()).ok();
 }

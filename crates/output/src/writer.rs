@@ -1,4 +1,4 @@
-//! Adds results to a claimed file, one whole record at a time.
+//! Appends whole records to a claimed output file.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 
 use ops::Result;
 
-use crate::file::{Disk, Place};
+use crate::file::{Destination, DiskFile};
 use crate::{OutputFile, system, unwritable};
 
-/// The most work that a power cut costs.
+/// Bounds the work that a power failure can lose.
 const SYNC_PERIOD: Duration = Duration::from_secs(10);
 
-/// Where records go, and how many bytes are kept before them.
+/// Where records go, and how many existing bytes are kept before them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Start {
     /// Into the file itself, where they can be read at once.
@@ -27,49 +27,49 @@ pub struct Writer {
     output: OutputFile,
     is_in_place: bool,
     len: u64,
-    synced: Instant,
+    last_sync: Instant,
 }
 
 impl Writer {
     pub fn new(mut output: OutputFile, start: Start) -> Result<Self> {
         let (Start::InPlace(len) | Start::Draft(len) | Start::Copy(len)) = start;
-        if let Place::Disk(disk) = &mut output.place {
+        if let Destination::Disk(disk) = &mut output.destination {
             prepare(disk, start).map_err(|cause| unwritable(&output.name, cause))?;
         }
         Ok(Self {
             output,
             is_in_place: matches!(start, Start::InPlace(_)),
             len,
-            synced: Instant::now(),
+            last_sync: Instant::now(),
         })
     }
 
     fn file(&self) -> &File {
-        match &self.output.place {
-            Place::Stream(stream) => stream,
-            Place::Disk(Disk {
+        match &self.output.destination {
+            Destination::Stream(stream) => stream,
+            Destination::Disk(DiskFile {
                 target: Some(target),
                 ..
             }) if self.is_in_place => target,
-            Place::Disk(disk) => &disk.draft,
+            Destination::Disk(disk) => &disk.draft,
         }
     }
 
-    /// A record that does not fit is taken back.
+    /// A partly written record is removed.
     pub fn append(&mut self, record: &[u8]) -> Result<()> {
-        let is_on_disk = matches!(self.output.place, Place::Disk(_));
+        let is_on_disk = matches!(self.output.destination, Destination::Disk(_));
         if let Err(cause) = self.file().write_all(record) {
             if is_on_disk {
-                cut(self.file(), self.len).ok();
+                truncate(self.file(), self.len).ok();
             }
             return Err(unwritable(&self.output.name, cause));
         }
         self.len += record.len() as u64;
-        if is_on_disk && self.synced.elapsed() > SYNC_PERIOD {
+        if is_on_disk && self.last_sync.elapsed() > SYNC_PERIOD {
             self.file()
                 .sync_data()
                 .map_err(|cause| unwritable(&self.output.name, cause))?;
-            self.synced = Instant::now();
+            self.last_sync = Instant::now();
         }
         Ok(())
     }
@@ -77,12 +77,14 @@ impl Writer {
     pub fn finish(self) -> Result<()> {
         let OutputFile {
             name,
-            place: Place::Disk(mut disk),
+            destination: Destination::Disk(mut disk),
         } = self.output
         else {
             return Ok(());
         };
-        if let Some(target) = disk.target.as_ref().filter(|_| self.is_in_place) {
+        if self.is_in_place
+            && let Some(target) = &disk.target
+        {
             if system::is_at(target, &disk.path) {
                 return target.sync_all().map_err(|cause| unwritable(&name, cause));
             }
@@ -94,17 +96,17 @@ impl Writer {
 
     /// Drops the draft, and leaves the file as it is.
     pub fn discard(self) {
-        if let Place::Disk(disk) = &self.output.place {
+        if let Destination::Disk(disk) = &self.output.destination {
             disk.draft.set_len(0).ok();
         }
     }
 }
 
-fn prepare(disk: &mut Disk, start: Start) -> io::Result<()> {
+fn prepare(disk: &mut DiskFile, start: Start) -> io::Result<()> {
     match start {
-        Start::Draft(len) => cut(&disk.draft, len),
+        Start::Draft(len) => truncate(&disk.draft, len),
         Start::Copy(len) => {
-            cut(&disk.draft, 0)?;
+            truncate(&disk.draft, 0)?;
             if let Some(mut target) = disk.target.as_ref() {
                 target.rewind()?;
                 io::copy(&mut target.take(len), &mut disk.draft)?;
@@ -117,14 +119,14 @@ fn prepare(disk: &mut Disk, start: Start) -> io::Result<()> {
                 None => File::create_new(&disk.path)?,
             };
             system::lock(&target)?;
-            cut(disk.target.insert(target), len)?;
-            cut(&disk.draft, 0)
+            truncate(disk.target.insert(target), len)?;
+            truncate(&disk.draft, 0)
         }
     }
 }
 
-/// Shortens a file, and goes to its end.
-fn cut(mut file: &File, len: u64) -> io::Result<()> {
+/// Also seeks to the new end.
+fn truncate(mut file: &File, len: u64) -> io::Result<()> {
     file.set_len(len)?;
     file.seek(SeekFrom::Start(len)).map(drop)
 }

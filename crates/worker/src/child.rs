@@ -1,11 +1,11 @@
-//! The zygote's and the workers' side of the sockets.
+//! The main loops of the zygote and of a worker.
 
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
-use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::Duration;
 
 use budget::Priority;
@@ -14,25 +14,23 @@ use rustix::time::{ClockId, clock_gettime};
 
 use crate::Service;
 use crate::ffi::{self, Fork};
-use crate::wire::{self, Report};
+use crate::wire::{self, UsageReport};
 
 /// Its pages count as the worker's memory once they are used.
 const STACK_BYTES: usize = 16 << 20;
 const REPORT_INTERVAL: Duration = Duration::from_millis(5);
 /// A worker that needs no more than this for each call keeps the engine's priority.
 const CHEAP_CALL: Duration = Duration::from_millis(2);
-/// CPU time beyond that, after which its priority is lowered.
-const DEMOTIONS: [(Duration, Priority); 2] = [
-    (Duration::from_millis(10), Priority::Low),
-    (Duration::from_millis(500), Priority::Lowest),
-];
+/// When a worker's CPU time beyond that exceeds these, its priority is lowered.
+const LOW_PRIORITY_AFTER: Duration = Duration::from_millis(10);
+const LOWEST_PRIORITY_AFTER: Duration = Duration::from_millis(500);
 
 /// Forks a worker for each socket that arrives on standard input. It returns in every process,
 /// which must then exit.
 pub fn run_zygote<S: Service>() -> io::Result<()> {
     let parent = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     ffi::ignore_signals();
-    // A worker that overflows its stack is no bug to be examined.
+    // Input can overflow a worker's stack, which is no reason for a core dump.
     setrlimit(
         Resource::Core,
         Rlimit {
@@ -62,44 +60,65 @@ pub fn run_zygote<S: Service>() -> io::Result<()> {
     }
 }
 
-/// The work has a thread of its own, so that this one can report on it and notice that the socket
-/// has closed.
-fn run_worker<S: Service>(mut service: S, socket: &UnixStream) -> io::Result<()> {
-    let gauge = MemoryGauge::open()?;
-    let inherited = gauge.read()?;
-    let (requests, request_inbox) = mpsc::channel::<Vec<u8>>();
-    let (reply_outbox, replies) = mpsc::channel();
-    let (id_outbox, thread_id) = mpsc::channel::<Pid>();
-    std::thread::Builder::new()
-        .stack_size(STACK_BYTES)
-        .spawn(move || -> io::Result<()> {
-            id_outbox
+/// The thread that runs the service. It takes encoded requests and returns encoded replies.
+struct ServiceThread {
+    id: Pid,
+    requests: Sender<Vec<u8>>,
+    replies: Receiver<Vec<u8>>,
+}
+
+impl ServiceThread {
+    fn spawn<S: Service>(mut service: S) -> io::Result<Self> {
+        let (requests, request_receiver) = mpsc::channel::<Vec<u8>>();
+        let (reply_sender, replies) = mpsc::channel();
+        let (id_sender, id_receiver) = mpsc::channel();
+        let serve = move || -> io::Result<()> {
+            id_sender
                 .send(rustix::thread::gettid())
                 .map_err(io::Error::other)?;
-            for frame in request_inbox {
+            for frame in request_receiver {
                 let request = wire::decode(&frame)?;
                 drop(frame);
-                reply_outbox
-                    .send(wire::encode(&service.handle(request))?)
-                    .map_err(io::Error::other)?;
+                let reply = wire::encode(&service.handle(request))?;
+                reply_sender.send(reply).map_err(io::Error::other)?;
             }
             // Freeing it would only copy the pages that it shares with the zygote.
             std::mem::forget(service);
             Ok(())
-        })?;
-    let thread_id = thread_id.recv().map_err(io::Error::other)?;
+        };
+        std::thread::Builder::new()
+            .stack_size(STACK_BYTES)
+            .spawn(serve)?;
+        let id = id_receiver.recv().map_err(io::Error::other)?;
+        Ok(Self {
+            id,
+            requests,
+            replies,
+        })
+    }
+}
+
+/// The service has its own thread, so that this one can report usage and notice a closed socket.
+fn run_worker<S: Service>(service: S, socket: &UnixStream) -> io::Result<()> {
+    let gauge = MemoryGauge::open()?;
+    let inherited = gauge.read()?;
+    let ServiceThread {
+        id: thread_id,
+        requests,
+        replies,
+    } = ServiceThread::spawn(service)?;
     let is_lowered: bool = wire::decode(&wire::read_frame(socket)?)?;
     if is_lowered {
         Priority::Low.apply_to(thread_id);
     }
     wire::write_frame(socket, &[])?;
 
-    let mut cheap_time = Duration::ZERO;
+    let mut allowance = Duration::ZERO;
     loop {
         requests
             .send(wire::read_frame(socket)?)
             .map_err(io::Error::other)?;
-        cheap_time += CHEAP_CALL;
+        allowance += CHEAP_CALL;
         loop {
             let reply = match replies.recv_timeout(REPORT_INTERVAL) {
                 Ok(reply) => Some(reply),
@@ -108,7 +127,7 @@ fn run_worker<S: Service>(mut service: S, socket: &UnixStream) -> io::Result<()>
                     return Err(io::Error::other("the work panicked"));
                 }
             };
-            let report = Report {
+            let report = UsageReport {
                 cpu_time: clock_gettime(ClockId::ProcessCPUTime)
                     .try_into()
                     .unwrap_or_default(),
@@ -116,9 +135,11 @@ fn run_worker<S: Service>(mut service: S, socket: &UnixStream) -> io::Result<()>
                 reply_bytes: reply.as_ref().map(Vec::len),
             };
             wire::write_frame(socket, &wire::encode(&report)?)?;
-            let excess = report.cpu_time.saturating_sub(cheap_time);
-            if let Some((_, priority)) = DEMOTIONS.iter().rfind(|(after, _)| excess > *after) {
-                priority.apply_to(thread_id);
+            let excess = report.cpu_time.saturating_sub(allowance);
+            if excess > LOWEST_PRIORITY_AFTER {
+                Priority::Lowest.apply_to(thread_id);
+            } else if excess > LOW_PRIORITY_AFTER {
+                Priority::Low.apply_to(thread_id);
             }
             if let Some(reply) = reply {
                 wire::write_frame(socket, &reply)?;
@@ -128,7 +149,7 @@ fn run_worker<S: Service>(mut service: S, socket: &UnixStream) -> io::Result<()>
     }
 }
 
-/// The resident memory of this process that no file backs.
+/// Reads this process's anonymous resident memory.
 struct MemoryGauge(File);
 
 impl MemoryGauge {

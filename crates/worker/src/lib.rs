@@ -1,9 +1,9 @@
-//! Child processes, for work that a thread could neither bound nor stop: a library call that runs
-//! for minutes, allocates gigabytes or overflows its stack ends only its own process.
+//! Child processes, for work that a thread could neither limit nor cancel. A library call that runs
+//! for minutes, allocates gigabytes or overflows its stack then ends only its own process.
 //!
-//! A [`Zygote`] is this program, run again with [`SUBCOMMAND`]. It builds what all workers of one
-//! [`Service`] share, and forks a [`Worker`] for each request. A worker reports its CPU time and
-//! memory as it runs, and exits when its socket closes.
+//! A [`Zygote`] is this program, run again with [`SUBCOMMAND`]. It builds the state that all
+//! workers of one [`Service`] share, and forks a [`Worker`] for each request. A worker reports its
+//! CPU time and memory as it runs, and exits when its socket closes.
 
 mod child;
 mod ffi;

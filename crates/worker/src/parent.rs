@@ -1,4 +1,4 @@
-//! The server's side of the sockets.
+//! The server's handles on a zygote and on its workers.
 
 use std::ffi::OsString;
 use std::io;
@@ -14,23 +14,24 @@ use std::time::Duration;
 use budget::{Budget, Lease, Priority, SetAside};
 use ops::{Bytes, Error, Result, bail, error};
 
-use crate::wire::{self, Report};
+use crate::wire::{self, UsageReport};
 use crate::{SUBCOMMAND, Service};
 
-/// A worker starts with this much CPU time, and can save up no more.
+/// The CPU time that a worker starts with, and the most that it can accumulate.
 const CPU_LIMIT: Duration = Duration::from_secs(10);
-/// What each call adds to that, so that a long reply can have a mask for every token.
+/// The CPU time that each call adds, so that a long output can have a mask for every token.
 const CPU_PER_CALL: Duration = Duration::from_millis(50);
-/// Even where the budget has no limit.
+/// Applies even if the budget is unlimited.
 const MEMORY_LIMIT: usize = 2 << 30;
 /// Page tables, kernel stacks and copies of the zygote's pages, which a worker cannot measure.
 const OVERHEAD_BYTES: usize = 512 << 10;
 /// A child that is silent for so long has been stopped from outside.
-const SILENCE_LIMIT: Duration = Duration::from_secs(60);
+const READ_TIMEOUT: Duration = Duration::from_secs(60);
 
 static PROGRAM: OnceLock<Vec<OsString>> = OnceLock::new();
 
-/// A process inherits the priority of the thread that starts it, so no request's thread may.
+/// Starts zygotes. A process inherits its starter's priority, and a request's thread may have a low
+/// one.
 static LAUNCHER: LazyLock<Sender<Launch>> = LazyLock::new(|| {
     let (sender, launches) = mpsc::channel::<Launch>();
     let launch_all = move || {
@@ -56,15 +57,15 @@ pub fn set_program(words: Vec<OsString>) {
     PROGRAM.set(words).ok();
 }
 
-/// Its process starts with the first fork, and again if it has died.
+/// The process starts at the first fork, and restarts if it has died.
 pub struct Zygote<S: Service> {
     setup: Box<dyn Fn() -> S::Setup + Send + Sync>,
     /// An estimate of what starting takes, in both processes together.
     setup_bytes: usize,
-    process: Mutex<Option<Process>>,
+    process: Mutex<Option<ZygoteProcess>>,
 }
 
-struct Process {
+struct ZygoteProcess {
     child: Child,
     socket: UnixStream,
     memory: Option<SetAside>,
@@ -116,7 +117,7 @@ impl<S: Service> Zygote<S> {
         let memory = budget.lease(OVERHEAD_BYTES)?;
         let (socket, workers_end) = UnixStream::pair().map_err(cannot_start)?;
         socket
-            .set_read_timeout(Some(SILENCE_LIMIT))
+            .set_read_timeout(Some(READ_TIMEOUT))
             .map_err(cannot_start)?;
         let mut process = self.process.lock().unwrap_or_else(PoisonError::into_inner);
         if process
@@ -128,10 +129,10 @@ impl<S: Service> Zygote<S> {
             wire::send_socket(&started.socket, &workers_end).map_err(cannot_start)?;
         }
         drop((process, workers_end));
-        // Its answer tells a worker that could not start from one that its work will end.
-        let greeting = wire::encode(&Priority::is_lowered())
+        // The handshake tells a worker that failed to start from one that a request kills later.
+        let handshake = wire::encode(&Priority::is_lowered())
             .and_then(|frame| wire::write_frame(&socket, &frame));
-        greeting
+        handshake
             .and_then(|()| wire::read_frame(&socket))
             .map_err(cannot_start)?;
         Ok(Worker {
@@ -144,9 +145,9 @@ impl<S: Service> Zygote<S> {
         })
     }
 
-    fn start(&self, budget: &Budget) -> Result<Process> {
+    fn start(&self, budget: &Budget) -> Result<ZygoteProcess> {
         let mut memory = budget.set_aside(self.setup_bytes)?;
-        let mut process = Process::spawn(S::NAME).map_err(cannot_start)?;
+        let mut process = ZygoteProcess::spawn(S::NAME).map_err(cannot_start)?;
         let started = process.set_up(&(self.setup)()).map_err(cannot_start)?;
         let bytes = started.map_err(|message| Error::new("worker-refused", message))?;
         if let Some(memory) = &mut memory {
@@ -157,7 +158,7 @@ impl<S: Service> Zygote<S> {
     }
 }
 
-impl Process {
+impl ZygoteProcess {
     fn spawn(service: &str) -> io::Result<Self> {
         let Some([program, arguments @ ..]) = PROGRAM.get().map(Vec::as_slice) else {
             return Err(io::Error::other(
@@ -165,7 +166,7 @@ impl Process {
             ));
         };
         let (socket, zygotes_end) = UnixStream::pair()?;
-        socket.set_read_timeout(Some(SILENCE_LIMIT))?;
+        socket.set_read_timeout(Some(READ_TIMEOUT))?;
         let mut command = Command::new(program);
         command
             .args(arguments)
@@ -202,7 +203,7 @@ impl Process {
     }
 }
 
-impl Drop for Process {
+impl Drop for ZygoteProcess {
     fn drop(&mut self) {
         self.child.kill().ok();
         self.child.wait().ok();
@@ -225,7 +226,7 @@ impl<S: Service> Worker<S> {
                 break bytes;
             }
         };
-        // As bytes, and decoded.
+        // Once as bytes, and once decoded.
         let _reply_memory = self.budget.lease(2 * reply_bytes)?;
         let reply: std::result::Result<S::Reply, String> = wire::read_frame(&self.socket)
             .and_then(|frame| wire::decode(&frame))
@@ -233,7 +234,7 @@ impl<S: Service> Worker<S> {
         reply.map_err(|message| Error::new("worker-refused", message))
     }
 
-    fn account_for(&mut self, report: Report) -> Result<()> {
+    fn account_for(&mut self, report: UsageReport) -> Result<()> {
         self.budget.check_cancelled()?;
         if report.memory > MEMORY_LIMIT {
             bail!(

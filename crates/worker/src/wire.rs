@@ -1,4 +1,5 @@
-//! What crosses the sockets. Both ends are the same build, so the format needs no version.
+//! The messages between the server and its children. Both are the same build, so there is no
+//! version.
 
 use std::io::{self, IoSlice, IoSliceMut, Read};
 use std::mem::MaybeUninit;
@@ -14,9 +15,9 @@ use rustix::net::{
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-/// What a child has used so far.
+/// A worker's resource usage so far.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Report {
+pub struct UsageReport {
     pub cpu_time: Duration,
     pub memory: usize,
     /// The size of the reply that follows. Absent while the child is still at work.
@@ -50,14 +51,14 @@ pub fn read_frame(mut socket: &UnixStream) -> io::Result<Vec<u8>> {
     Ok(frame)
 }
 
-pub fn send_socket(through: &UnixStream, socket: &UnixStream) -> io::Result<()> {
+pub fn send_socket(channel: &UnixStream, socket: &UnixStream) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let descriptors = [socket.as_fd()];
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(&descriptors));
     retry_on_intr(|| {
         rustix::net::sendmsg(
-            through,
+            channel,
             &[IoSlice::new(&[0])],
             &mut control,
             SendFlags::NOSIGNAL,
@@ -66,12 +67,12 @@ pub fn send_socket(through: &UnixStream, socket: &UnixStream) -> io::Result<()> 
     Ok(())
 }
 
-pub fn receive_socket(through: &UnixStream) -> io::Result<UnixStream> {
+pub fn receive_socket(channel: &UnixStream) -> io::Result<UnixStream> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     retry_on_intr(|| {
         rustix::net::recvmsg(
-            through,
+            channel,
             &mut [IoSliceMut::new(&mut [0])],
             &mut control,
             RecvFlags::empty(),

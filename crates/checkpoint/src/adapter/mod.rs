@@ -167,8 +167,8 @@ impl Adapter {
             bail!(
                 "misshapen-tensor",
                 "{module} has the shapes {:?} and {:?}, which do not fit a projection from \
-                 {inputs} to {outputs} at a rank of up to {MAX_RANK}; use the model that it was trained \
-                 on",
+                 {inputs} to {outputs} at a rank of up to {MAX_RANK}; use the model that it was \
+                 trained on",
                 lora_a.shape,
                 lora_b.shape
             );

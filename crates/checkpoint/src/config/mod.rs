@@ -284,7 +284,7 @@ mod tests {
     }
 
     #[derive(Debug, Deserialize, PartialEq)]
-    struct Rope {
+    struct RopeSection {
         sizes: Vec<usize>,
         #[serde(default)]
         offset: u32,
@@ -297,7 +297,7 @@ mod tests {
         config.track_reads();
         assert_eq!(
             config.deserialize(),
-            Ok(Rope {
+            Ok(RopeSection {
                 sizes: vec![8],
                 offset: 0
             })
@@ -318,7 +318,7 @@ mod tests {
         for (rope, expected) in cases {
             let config = Config::parse("c.json", &format!(r#"{{"rope": {rope}}}"#)).unwrap();
             let section = config.section("rope").unwrap().unwrap();
-            for read in [config.require::<Rope>("rope"), section.deserialize()] {
+            for read in [config.require::<RopeSection>("rope"), section.deserialize()] {
                 assert_eq!(
                     read.unwrap_err().message,
                     format!("c.json: rope.{expected}")

@@ -5,7 +5,7 @@ use ops::{Float, Form, Result, Stored};
 
 use super::per_module::ModuleSettings;
 use super::quantized::{QuantizedReader, RowReader, ScaleReader};
-use super::{Format, Module, QuantScheme, declared_group_size, gptq};
+use super::{Format, ModuleTensors, QuantScheme, declared_group_size, gptq};
 use crate::Config;
 use crate::settings::Setting::{self, AllOf, Any, OneOf};
 use crate::tensor::{Dtype, Tensor};
@@ -58,7 +58,7 @@ fn declared(config: &Config, module: &str) -> Result<QuantScheme> {
     Ok(QuantScheme::new(Form::with_zeros(4), group, Float::F16))
 }
 
-fn read(module: &Module) -> Result<Option<Stored>> {
+fn read(module: &ModuleTensors) -> Result<Option<Stored>> {
     // GPTQ has tensors of the same names, but with a column for each output, and often a `g_idx`.
     let Some(codes) = module.get("qweight") else {
         return Ok(None);

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use super::quantized::{
     QuantizedReader, RowReader, ScaleGrid, ScaleReader, gather, unpacked_integers,
 };
-use super::{Format, Module, QuantScheme, misshapen};
+use super::{Format, ModuleTensors, QuantScheme, misshapen};
 use crate::settings::Setting::{self, Any, OneOf};
 use crate::tensor::{Dtype, Tensor};
 use crate::{Config, decode_text};
@@ -48,7 +48,7 @@ fn declared(config: &Config, _module: &str) -> Result<QuantScheme> {
     })
 }
 
-fn read(module: &Module) -> Result<Option<Stored>> {
+fn read(module: &ModuleTensors) -> Result<Option<Stored>> {
     if let Some(absmax) = module.get("SCB") {
         return read_int8(module, absmax);
     }
@@ -66,7 +66,7 @@ fn read(module: &Module) -> Result<Option<Stored>> {
     Ok(None)
 }
 
-fn read_int8(module: &Module, absmax: Tensor) -> Result<Option<Stored>> {
+fn read_int8(module: &ModuleTensors, absmax: Tensor) -> Result<Option<Stored>> {
     let codes = module.expect(
         module.require("weight")?,
         Dtype::I8,
@@ -113,8 +113,8 @@ struct QuantState {
     nested_offset: Option<f64>,
 }
 
-fn read_4bit(module: &Module, quant_state: Tensor) -> Result<QuantizedReader> {
-    let Module {
+fn read_4bit(module: &ModuleTensors, quant_state: Tensor) -> Result<QuantizedReader> {
+    let ModuleTensors {
         outputs, inputs, ..
     } = *module;
     let shape = [outputs, inputs];

@@ -7,7 +7,7 @@ use super::quantized::{
     QuantizedReader, RowReader, ScaleGrid, ScaleReader, gather, packed_rows, shifted,
     unpacked_integers, words,
 };
-use super::{Format, Module, QuantScheme, nvfp4, positive_size};
+use super::{Format, ModuleTensors, QuantScheme, nvfp4, positive_size};
 use crate::Config;
 use crate::patterns::matches_module;
 use crate::settings::Setting::{self, AllOf, Any, OneOf, Section, Sections, Unsupported};
@@ -166,7 +166,7 @@ fn declared(config: &Config, module: &str) -> Result<QuantScheme> {
     })
 }
 
-fn read(module: &Module) -> Result<Option<Stored>> {
+fn read(module: &ModuleTensors) -> Result<Option<Stored>> {
     let codes = match module.get("weight_packed") {
         Some(codes) => codes,
         None if module.weight_dtype() == Some(Dtype::I8) => module.require("weight")?,
@@ -227,7 +227,7 @@ fn packed_zeros(zeros: Tensor, num_groups: usize, bits: u8) -> RowReader<u8> {
 }
 
 fn packed_integers(
-    module: &Module,
+    module: &ModuleTensors,
     grid: ScaleGrid,
     codes: Tensor,
     scales: Tensor,

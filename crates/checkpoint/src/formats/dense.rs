@@ -2,10 +2,10 @@
 
 use ops::{Float, Result, Role, Stored, Weight, WeightSpec, bail};
 
-use super::Module;
+use super::ModuleTensors;
 use crate::tensor::Dtype;
 
-pub fn read(module: &Module) -> Result<Option<Stored>> {
+pub fn read(module: &ModuleTensors) -> Result<Option<Stored>> {
     let Some(mut tensor) = module.weight() else {
         return Ok(None);
     };

@@ -4,7 +4,7 @@
 use ops::{Float, Form, Result, Stored, bail};
 
 use super::quantized::{QuantizedReader, RowReader, ScaleReader};
-use super::{Format, Module, QuantScheme, auto_round};
+use super::{Format, ModuleTensors, QuantScheme, auto_round};
 use crate::Config;
 use crate::settings::Setting::{self, AllOf, Any, OneOf, Unsupported};
 use crate::tensor::{Dtype, Tensor};
@@ -42,7 +42,7 @@ fn declared(config: &Config, _module: &str) -> Result<QuantScheme> {
     ))
 }
 
-fn read(module: &Module) -> Result<Option<Stored>> {
+fn read(module: &ModuleTensors) -> Result<Option<Stored>> {
     if module.weight_dtype() != Some(Dtype::Float(Float::E4m3)) {
         return Ok(None);
     }
@@ -52,7 +52,7 @@ fn read(module: &Module) -> Result<Option<Stored>> {
     QuantizedReader::new(Form::Fp8, self::codes(module, codes)?, scales).into_stored(module, "fp8")
 }
 
-pub fn scales(module: &Module, codes: &Tensor) -> Result<Tensor> {
+pub fn scales(module: &ModuleTensors, codes: &Tensor) -> Result<Tensor> {
     // Despite its name, the "inverse" scale multiplies too.
     let named = |suffix| {
         module
@@ -64,7 +64,7 @@ pub fn scales(module: &Module, codes: &Tensor) -> Result<Tensor> {
     scales.ok_or_else(|| module.checkpoint.missing(&format!("{}_scale", codes.name)))
 }
 
-pub fn codes(module: &Module, tensor: Tensor) -> Result<RowReader<u8>> {
+pub fn codes(module: &ModuleTensors, tensor: Tensor) -> Result<RowReader<u8>> {
     let tensor = module.expect(
         tensor,
         Dtype::Float(Float::E4m3),

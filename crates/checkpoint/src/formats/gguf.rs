@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ops::{Common, Float, Form, Result, Stored, Weight, WeightSpec, Zero, bail};
 
-use super::{Format, Module, QuantScheme};
+use super::{Format, ModuleTensors, QuantScheme};
 use crate::Config;
 use crate::tensor::Dtype;
 
@@ -240,7 +240,7 @@ fn declared(_: &Config, _module: &str) -> Result<QuantScheme> {
     )
 }
 
-fn read(module: &Module) -> Result<Option<Stored>> {
+fn read(module: &ModuleTensors) -> Result<Option<Stored>> {
     let dtype = module.weight_dtype();
     let Some((_, block_type)) = BLOCK_TYPES
         .into_iter()

@@ -4,7 +4,7 @@ use ops::{Float, Form, Result, Stored};
 
 use super::per_module::ModuleSettings;
 use super::quantized::{QuantizedReader, RowReader, ScaleReader, trim, unpack, words};
-use super::{Format, Module, QuantScheme, auto_round, declared_group_size};
+use super::{Format, ModuleTensors, QuantScheme, auto_round, declared_group_size};
 use crate::Config;
 use crate::settings::Setting::{self, AllOf, Any, OneOf, Sections, Unsupported};
 use crate::tensor::{Dtype, Tensor};
@@ -108,7 +108,7 @@ fn declared(config: &Config, module: &str) -> Result<QuantScheme> {
     })
 }
 
-fn read(module: &Module) -> Result<Option<Stored>> {
+fn read(module: &ModuleTensors) -> Result<Option<Stored>> {
     let Some(codes) = module.get("qweight") else {
         return Ok(None);
     };

@@ -22,7 +22,7 @@ pub use bitsandbytes::NF4;
 pub use compressed_tensors::{NumberType, QuantizationArgs, config_group};
 pub use gguf::BLOCK_TYPES;
 pub use modelopt::algorithm as modelopt_algorithm;
-pub use module::{Module, misshapen};
+pub use module::{ModuleTensors, misshapen};
 use ops::{Float, Form, Result, Stored};
 pub use per_module::{ModuleSettings, index as index_module_settings};
 
@@ -36,7 +36,7 @@ pub struct Format {
     /// The settings that its config may have. Any other is refused.
     pub settings: &'static [Setting],
     /// Returns `None` if the module is not in this format.
-    read: fn(&Module) -> Result<Option<Stored>>,
+    read: fn(&ModuleTensors) -> Result<Option<Stored>>,
     /// How the config says that a module is quantized.
     pub declared: fn(&Config, &str) -> Result<QuantScheme>,
 }
@@ -107,7 +107,7 @@ pub fn methods() -> impl Iterator<Item = &'static str> {
     FORMATS.iter().flat_map(|format| format.methods).copied()
 }
 
-pub fn read(module: &Module) -> Result<Stored> {
+pub fn read(module: &ModuleTensors) -> Result<Stored> {
     for format in FORMATS {
         if let Some(stored) = (format.read)(module)? {
             return Ok(stored);

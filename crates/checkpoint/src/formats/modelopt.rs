@@ -5,7 +5,9 @@ use ops::{Float, Form, Result, Stored};
 
 use super::per_module::ModuleSettings;
 use super::quantized::{QuantizedReader, ScaleGrid, ScaleReader, unpacked_integers};
-use super::{Format, Module, QuantScheme, compressed_tensors, declared_group_size, fp8, nvfp4};
+use super::{
+    Format, ModuleTensors, QuantScheme, compressed_tensors, declared_group_size, fp8, nvfp4,
+};
 use crate::Config;
 use crate::settings::Setting::{self, AllOf, Any, OneOf, Section, Sections};
 use crate::tensor::{Dtype, Tensor};
@@ -83,7 +85,7 @@ fn declared(config: &Config, module: &str) -> Result<QuantScheme> {
     })
 }
 
-fn read(module: &Module) -> Result<Option<Stored>> {
+fn read(module: &ModuleTensors) -> Result<Option<Stored>> {
     // Its FP8 and int8 tensors look like other formats', so only NVFP4 is detected without the
     // config.
     let is_declared = FORMAT.is_declared(&module.checkpoint.quantization);
@@ -103,7 +105,7 @@ fn read(module: &Module) -> Result<Option<Stored>> {
     quantized.into_stored(module, format)
 }
 
-fn read_nvfp4(module: &Module) -> Result<QuantizedReader> {
+fn read_nvfp4(module: &ModuleTensors) -> Result<QuantizedReader> {
     let scales = module.require("weight_scale")?;
     if scales.dtype != Dtype::Float(Float::E4m3) {
         return Err(module.unknown());
@@ -117,7 +119,7 @@ fn read_nvfp4(module: &Module) -> Result<QuantizedReader> {
     )
 }
 
-fn read_fp8(module: &Module) -> Result<QuantizedReader> {
+fn read_fp8(module: &ModuleTensors) -> Result<QuantizedReader> {
     let codes = module.weight().ok_or_else(|| module.unknown())?;
     let scales = fp8::scales(module, &codes)?;
     let scales = match scales.shape[..] {
@@ -131,7 +133,7 @@ fn read_fp8(module: &Module) -> Result<QuantizedReader> {
     ))
 }
 
-fn square_blocks(module: &Module, scales: Tensor, columns: usize) -> Result<ScaleReader> {
+fn square_blocks(module: &ModuleTensors, scales: Tensor, columns: usize) -> Result<ScaleReader> {
     let size = module.group_size(&scales, columns)?;
     let expected = [module.outputs.div_ceil(size), 1, columns, 1];
     let grid = ScaleGrid::of_blocks(module, &scales, size, size)
@@ -139,7 +141,7 @@ fn square_blocks(module: &Module, scales: Tensor, columns: usize) -> Result<Scal
     ScaleReader::on(grid, scales)
 }
 
-fn read_int8(module: &Module) -> Result<QuantizedReader> {
+fn read_int8(module: &ModuleTensors) -> Result<QuantizedReader> {
     let codes = module
         .require("weight")?
         .with_shape(&[module.outputs, module.inputs])?;

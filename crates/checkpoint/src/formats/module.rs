@@ -7,7 +7,7 @@ use crate::Checkpoint;
 use crate::tensor::{Dtype, Tensor};
 
 /// The tensors of one projection, and the shape that the config gives it.
-pub struct Module<'a> {
+pub struct ModuleTensors<'a> {
     pub checkpoint: &'a Checkpoint,
     pub name: &'a str,
     pub outputs: usize,
@@ -17,14 +17,14 @@ pub struct Module<'a> {
 
 /// An axis of a weight, numbered as in a config's block sizes.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Axis {
+pub enum WeightAxis {
     Outputs = 0,
     Inputs = 1,
 }
 
-fn collect_sizes(key: &str, value: &Value, axis: Axis, sizes: &mut Vec<usize>) {
+fn collect_sizes(key: &str, value: &Value, axis: WeightAxis, sizes: &mut Vec<usize>) {
     let size = match key {
-        "group_size" | "q_group_size" if axis == Axis::Inputs => value.as_u64(),
+        "group_size" | "q_group_size" if axis == WeightAxis::Inputs => value.as_u64(),
         "weight_block_size" | "block_structure" | "block_size" => value[axis as usize].as_u64(),
         _ => None,
     };
@@ -47,7 +47,7 @@ pub fn misshapen(tensor: &Tensor, expected: &[usize]) -> Error {
     )
 }
 
-impl Module<'_> {
+impl ModuleTensors<'_> {
     pub fn get(&self, suffix: &str) -> Option<Tensor> {
         self.checkpoint
             .tensor(&format!("{}.{suffix}", self.name))
@@ -105,7 +105,7 @@ impl Module<'_> {
         if num_groups == 1 && declared.is_none() {
             return Ok(self.inputs);
         }
-        let mut other_declared = self.declared_sizes(Axis::Inputs);
+        let mut other_declared = self.declared_sizes(WeightAxis::Inputs);
         other_declared.sort_by_key(|&size| Some(size) != exact);
         let mut sizes = other_declared
             .into_iter()
@@ -123,7 +123,7 @@ impl Module<'_> {
     }
 
     /// Every group size and block size along `axis` in the quantization config.
-    pub fn declared_sizes(&self, axis: Axis) -> Vec<usize> {
+    pub fn declared_sizes(&self, axis: WeightAxis) -> Vec<usize> {
         let mut sizes = Vec::new();
         for (key, value) in self.checkpoint.quantization.entries() {
             collect_sizes(key, value, axis, &mut sizes);

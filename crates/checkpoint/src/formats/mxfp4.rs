@@ -4,7 +4,7 @@
 use ops::{E2M1, Float, Form, Result, Stored, bail};
 
 use super::quantized::{QuantizedReader, ScaleReader, packed_rows};
-use super::{Format, Module, QuantScheme};
+use super::{Format, ModuleTensors, QuantScheme};
 use crate::Config;
 use crate::settings::Setting;
 use crate::tensor::Dtype;
@@ -27,7 +27,7 @@ fn declared(_: &Config, module: &str) -> Result<QuantScheme> {
     Ok(QuantScheme::new(form, Some(BLOCK), Float::Bf16))
 }
 
-fn read(module: &Module) -> Result<Option<Stored>> {
+fn read(module: &ModuleTensors) -> Result<Option<Stored>> {
     let Some(codes) = module.get("blocks") else {
         return Ok(None);
     };

@@ -2,7 +2,7 @@
 
 use ops::{E2M1, Form, Result, bail};
 
-use super::Module;
+use super::ModuleTensors;
 use super::quantized::{QuantizedReader, ScaleReader, packed_rows};
 use crate::tensor::Tensor;
 
@@ -14,7 +14,7 @@ pub enum GlobalScale {
 }
 
 pub fn quantized(
-    module: &Module,
+    module: &ModuleTensors,
     codes: Tensor,
     scales: ScaleReader,
     global: GlobalScale,

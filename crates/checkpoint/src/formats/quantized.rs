@@ -6,8 +6,8 @@ use std::sync::{Arc, OnceLock};
 
 use ops::{Common, Float, Form, Result, Stored, Weight, WeightSpec, Zero, bail, error};
 
-use super::module::Axis;
-use super::{Module, misshapen};
+use super::module::WeightAxis;
+use super::{ModuleTensors, misshapen};
 use crate::tensor::{Dtype, Tensor};
 
 /// Reads one component, such as the scales, of a range of rows.
@@ -47,7 +47,7 @@ pub struct ScaleGrid {
 }
 
 impl ScaleGrid {
-    fn height(module: &Module, tensor: &Tensor) -> usize {
+    fn height(module: &ModuleTensors, tensor: &Tensor) -> usize {
         match tensor.shape[..] {
             [experts, _, _] if experts > 0 && module.outputs.is_multiple_of(experts) => {
                 module.outputs / experts
@@ -56,7 +56,7 @@ impl ScaleGrid {
         }
     }
 
-    pub fn of(module: &Module, tensor: &Tensor) -> Result<Self> {
+    pub fn of(module: &ModuleTensors, tensor: &Tensor) -> Result<Self> {
         let height = Self::height(module, tensor);
         let columns = if tensor.shape.len() > 1 {
             tensor.shape[tensor.shape.len() - 1]
@@ -74,7 +74,7 @@ impl ScaleGrid {
             Some(1)
         } else {
             let mut sizes = module
-                .declared_sizes(Axis::Outputs)
+                .declared_sizes(WeightAxis::Outputs)
                 .into_iter()
                 .chain([128]);
             sizes.find(|&size| height.div_ceil(size) == grid_rows)
@@ -87,7 +87,7 @@ impl ScaleGrid {
 
     /// Returns `None` unless the tensor has one value for each such block.
     pub fn of_blocks(
-        module: &Module,
+        module: &ModuleTensors,
         tensor: &Tensor,
         rows_per_block: usize,
         group: usize,
@@ -134,7 +134,7 @@ impl ScaleGrid {
 }
 
 impl ScaleReader {
-    pub fn grid(module: &Module, tensor: Tensor) -> Result<Self> {
+    pub fn grid(module: &ModuleTensors, tensor: Tensor) -> Result<Self> {
         Self::on(ScaleGrid::of(module, &tensor)?, tensor)
     }
 
@@ -175,7 +175,7 @@ impl ScaleReader {
     }
 
     /// From a tensor that is `[groups, outputs]`.
-    pub fn by_column(module: &Module, tensor: Tensor) -> Result<Self> {
+    pub fn by_column(module: &ModuleTensors, tensor: Tensor) -> Result<Self> {
         let groups = tensor.shape.first().copied().unwrap_or(1);
         let tensor = tensor.with_shape(&[groups, module.outputs])?;
         let group = module.group_size(&tensor, groups)?;
@@ -299,7 +299,11 @@ impl QuantizedReader {
         }
     }
 
-    pub fn into_stored(mut self, module: &Module, format: &'static str) -> Result<Option<Stored>> {
+    pub fn into_stored(
+        mut self,
+        module: &ModuleTensors,
+        format: &'static str,
+    ) -> Result<Option<Stored>> {
         if let Some(g_idx) = self.g_idx.take() {
             self.g_idx = Some(g_idx.with_shape(&[module.inputs])?);
         }

@@ -35,7 +35,7 @@ const PACKINGS: [Packing; 3] = [
 const SAMPLE_ROWS: usize = 256;
 
 /// The sample as one packing reads it.
-struct Candidate {
+struct PackingCandidate {
     packing: Packing,
     codes: Vec<u8>,
     residual: f32,
@@ -106,7 +106,7 @@ fn detect(
         let residual: f32 = groups
             .map(|(codes, (scale, offset))| (mean(codes) + offset / scale).abs().min(8.0))
             .sum();
-        candidates.push(Candidate {
+        candidates.push(PackingCandidate {
             packing,
             codes: values,
             residual,

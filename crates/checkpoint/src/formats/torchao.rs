@@ -8,7 +8,7 @@ use super::quantized::{
     QuantizedReader, RowReader, ScaleGrid, ScaleReader, columns, gather, packed_rows,
     unpacked_integers,
 };
-use super::{Format, Module, QuantScheme, fp8, misshapen, torch_cpu_int4};
+use super::{Format, ModuleTensors, QuantScheme, fp8, misshapen, torch_cpu_int4};
 use crate::Config;
 use crate::settings::Setting;
 use crate::tensor::{Dtype, Tensor};
@@ -64,12 +64,12 @@ fn declared(config: &Config, _module: &str) -> Result<QuantScheme> {
 
 /// One subclass: its description, and where its tensors are.
 struct Subclass<'a> {
-    module: &'a Module<'a>,
+    module: &'a ModuleTensors<'a>,
     description: &'a Value,
     prefix: String,
 }
 
-fn read(module: &Module) -> Result<Option<Stored>> {
+fn read(module: &ModuleTensors) -> Result<Option<Stored>> {
     // Stacked experts are a bare parameter, not a module's `weight`.
     let is_bare = module.checkpoint.metadata(module.name).is_some();
     let (parent, parameter) = match module.name.rsplit_once('.') {
@@ -336,7 +336,7 @@ impl<'a> Subclass<'a> {
 
     /// Two signed codes a byte, with scales and offsets `[groups, outputs]`.
     fn int4_plain(&self) -> Result<QuantizedReader> {
-        let Module {
+        let ModuleTensors {
             outputs, inputs, ..
         } = *self.module;
         let codes = self
@@ -364,7 +364,7 @@ impl<'a> Subclass<'a> {
     }
 
     fn int4_cpu(&self, codes: Tensor, scale_and_zero: Tensor) -> Result<QuantizedReader> {
-        let &Module {
+        let &ModuleTensors {
             outputs, inputs, ..
         } = self.module;
         let group = self
@@ -391,7 +391,7 @@ impl<'a> Subclass<'a> {
     /// The tensor-core layout: tiles of 8 outputs by 16 inputs, in the order in which a GPU's
     /// threads hold them. Both dimensions may be padded.
     fn int4_tiled(&self, codes: Tensor, scale_and_zero: Tensor) -> Result<QuantizedReader> {
-        let &Module {
+        let &ModuleTensors {
             outputs, inputs, ..
         } = self.module;
         let group = self
@@ -408,9 +408,9 @@ impl<'a> Subclass<'a> {
             }
             _ => return Err(misshapen(&codes, &[tiles, inputs.div_ceil(128), 32, 4])),
         };
-        if !matches!(scale_and_zero.shape[..], [count, rows, 2] if count >= groups && rows == tiles * 8)
-        {
-            return Err(misshapen(&scale_and_zero, &[groups, tiles * 8, 2]));
+        match scale_and_zero.shape[..] {
+            [count, rows, 2] if count >= groups && rows == tiles * 8 => {}
+            _ => return Err(misshapen(&scale_and_zero, &[groups, tiles * 8, 2])),
         }
         let codes: RowReader<u8> = Box::new(move |rows| {
             let first = rows.start / 8;

@@ -1,28 +1,28 @@
-//! The CPU time that costly work may take at the engine's priority.
+//! A token bucket for the CPU time that preprocessing may take at the engine's priority.
 //!
-//! An engine on a CPU keeps every core busy, so work below it runs ten times slower. A long
-//! conversation now and then should not pay that, and a flood of costly requests should.
+//! A CPU engine keeps every core busy, so work at a lower priority runs ten times slower. An
+//! occasional long conversation should not be slowed, but a flood of expensive requests should.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-/// What costly work earns, in seconds of CPU time a second.
+/// The refill rate, in seconds of CPU time per second.
 const RATE: f64 = 0.1;
-/// It can save up this many seconds, and owe as many.
+/// The bucket's capacity in seconds, and also its largest debt.
 const MAX_BALANCE: f64 = 0.5;
 
 pub struct CpuShare(Mutex<Balance>);
 
 struct Balance {
     seconds: f64,
-    as_of: Instant,
+    updated_at: Instant,
 }
 
 impl Default for CpuShare {
     fn default() -> Self {
         Self(Mutex::new(Balance {
             seconds: MAX_BALANCE,
-            as_of: Instant::now(),
+            updated_at: Instant::now(),
         }))
     }
 }
@@ -33,7 +33,7 @@ impl CpuShare {
         Duration::from_secs_f64(self.balance().seconds.max(0.0))
     }
 
-    /// Time at a low priority counts too, so that a flood earns nothing.
+    /// Time at a low priority counts too, so that the bucket does not refill during a flood.
     pub fn spend(&self, cpu_time: Duration) {
         let mut balance = self.balance();
         balance.seconds = (balance.seconds - cpu_time.as_secs_f64()).max(-MAX_BALANCE);
@@ -41,10 +41,10 @@ impl CpuShare {
 
     fn balance(&self) -> MutexGuard<'_, Balance> {
         let mut balance = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let earned = RATE * balance.as_of.elapsed().as_secs_f64();
+        let refill = RATE * balance.updated_at.elapsed().as_secs_f64();
         *balance = Balance {
-            seconds: (balance.seconds + earned).min(MAX_BALANCE),
-            as_of: Instant::now(),
+            seconds: (balance.seconds + refill).min(MAX_BALANCE),
+            updated_at: Instant::now(),
         };
         balance
     }
@@ -59,7 +59,7 @@ mod tests {
         let share = CpuShare::default();
         share.spend(Duration::from_secs(100));
         assert_eq!(share.available(), Duration::ZERO);
-        share.balance().as_of -= Duration::from_secs(11);
+        share.balance().updated_at -= Duration::from_secs(11);
         assert_eq!(share.available(), Duration::from_secs_f64(MAX_BALANCE));
     }
 }
