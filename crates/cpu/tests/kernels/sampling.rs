@@ -1,3 +1,5 @@
+//! The sampler.
+
 use std::collections::HashMap;
 
 use ops::{Backend, Choice, Draw, Penalties, SamplerOutput, Sampling, SamplingMetadata};
@@ -27,7 +29,7 @@ fn draw(sampling: Sampling, uniform: f64, seen: &HashMap<u32, u32>) -> Draw<'_> 
     }
 }
 
-fn pick(
+fn sample(
     cpu: &mut Cpu,
     logits: &[f32],
     choice: Choice,
@@ -42,25 +44,23 @@ fn pick(
 fn expected(logits: &[f32], sampling: Sampling) -> Vec<f64> {
     let mut order: Vec<usize> = (0..logits.len()).collect();
     order.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
-    let peak = logits[order[0]];
-    let weight = |token: &usize| f64::from((logits[*token] - peak) / sampling.temperature).exp();
+    let row_max = logits[order[0]];
+    let weight = |token: &usize| f64::from((logits[*token] - row_max) / sampling.temperature).exp();
     order.retain(|token| weight(token) >= sampling.min_p.into());
-    order.truncate(if sampling.top_k == 0 {
-        usize::MAX
-    } else {
-        sampling.top_k
-    });
+    if sampling.top_k > 0 {
+        order.truncate(sampling.top_k);
+    }
     let mut left = order.iter().map(weight).sum::<f64>() * f64::from(sampling.top_p);
     order.retain(|token| {
         let is_needed = left > 0.0;
         left -= weight(token);
         is_needed
     });
-    let mass: f64 = order.iter().map(weight).sum();
+    let row_sum: f64 = order.iter().map(weight).sum();
     (0..logits.len())
         .map(|token| {
             if order.contains(&token) {
-                weight(&token) / mass
+                weight(&token) / row_sum
             } else {
                 0.0
             }
@@ -74,39 +74,80 @@ proptest! {
     /// Evenly spaced draws give each token its share to within one draw.
     #[test]
     fn draws_follow_the_filtered_distribution(
-        size in 1..400usize, temperature in 0.2..2.0f32, min_p in select(vec![0.0, 0.0, 0.05, 1.0]),
-        top_k in select(vec![0, 0, 1, 5, 50, 1000]), top_p in select(vec![1.0, 1.0, 0.9, 0.3, 1e-6]), seed: u64,
+        size in 1..400usize,
+        temperature in 0.2..2.0f32,
+        min_p in select(vec![0.0, 0.0, 0.05, 1.0]),
+        top_k in select(vec![0, 0, 1, 5, 50, 1000]),
+        top_p in select(vec![1.0, 1.0, 0.9, 0.3, 1e-6]),
+        seed: u64,
     ) {
-        let logits: Vec<f32> = random_values(size, seed).iter().map(|value| value.powi(5) * 9.0).collect();
-        let sampling = Sampling { temperature, min_p, top_k, top_p };
-let seen = HashMap::new();
-        let draws = (0..MAX_ROWS).map(|row| draw(sampling, (row as f64 + 0.5) / MAX_ROWS as f64, &seen));
-        let picks: Vec<_> = draws.map(|draw| SamplingMetadata { choice: Choice::Draw(draw), logprobs: None }).collect();
-        for level in Level::available() {
-            let cpu = &mut cpu(level, 2);
-let mut counts = vec![0.0; size];
-            let mut rows = tensor(cpu, size, &logits.repeat(MAX_ROWS));
-            cpu.sample(&mut rows, &picks);
- cpu.collect().unwrap().into_iter().for_each(|picked| counts[picked.unwrap().token as usize] += 1.0);
-            for (count, share) in counts.into_iter().zip(expected(&logits, sampling)) {
-                prop_assert!((count - share * MAX_ROWS as f64).abs() < 1.01 && (share > 0.0 || count == 0.0), "{level:?}: {count} for {share}");
-            }
-        }
+        check_distribution(size, Sampling { temperature, min_p, top_k, top_p }, seed);
     }
 
     #[test]
-    fn logprobs_are_the_log_softmax_with_ranks(size in 1..3000usize, count in 0..21usize, seed: u64) {
-        let logits: Vec<f32> = random_values(size, seed).iter().map(|value| (value * 40.0).round() / 4.0 + 0.125).collect();
-        let log_mass = logits.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln();
-        let mut order: Vec<u32> = (0..size as u32).collect();
-        order.sort_by(|&a, &b| logits[b as usize].total_cmp(&logits[a as usize]));
-        for level in Level::available() {
-            let got = pick(&mut cpu(level, 1), &logits, Choice::Given(0), Some(count)).unwrap().logprobs.unwrap();
-            prop_assert_eq!(got.top.iter().map(|entry| entry.token).collect::<Vec<_>>(), &order[..count.min(size)]);
-            prop_assert_eq!(got.chosen.rank as usize, 1 + order.iter().position(|&token| token == 0).unwrap());
-            for entry in got.top.iter().chain([&got.chosen]) {
-                prop_assert!((f64::from(entry.logprob) - f64::from(logits[entry.token as usize]) + log_mass).abs() < 1e-5);
-            }
+    fn logprobs_are_the_log_softmax_with_ranks(
+        size in 1..3000usize, count in 0..21usize, seed: u64,
+    ) {
+        check_logprobs(size, count, seed);
+    }
+}
+
+fn check_distribution(size: usize, sampling: Sampling, seed: u64) {
+    let logits: Vec<f32> = random_values(size, seed)
+        .iter()
+        .map(|value| value.powi(5) * 9.0)
+        .collect();
+    let seen = HashMap::new();
+    let mut metadata = Vec::new();
+    for row in 0..MAX_ROWS {
+        let uniform = (row as f64 + 0.5) / MAX_ROWS as f64;
+        metadata.push(SamplingMetadata {
+            choice: Choice::Draw(draw(sampling, uniform, &seen)),
+            logprobs: None,
+        });
+    }
+    for level in Level::available() {
+        let cpu = &mut cpu(level, 2);
+        let mut rows = tensor(cpu, size, &logits.repeat(MAX_ROWS));
+        cpu.sample(&mut rows, &metadata);
+        let mut counts = vec![0.0; size];
+        for output in cpu.collect().unwrap() {
+            counts[output.unwrap().token as usize] += 1.0;
+        }
+        for (count, probability) in counts.into_iter().zip(expected(&logits, sampling)) {
+            let error = (count - probability * MAX_ROWS as f64).abs();
+            assert!(
+                error < 1.01 && (probability > 0.0 || count == 0.0),
+                "{level:?}: {count} for {probability}"
+            );
+        }
+    }
+}
+
+fn check_logprobs(size: usize, count: usize, seed: u64) {
+    let logits: Vec<f32> = random_values(size, seed)
+        .iter()
+        .map(|value| (value * 40.0).round() / 4.0 + 0.125)
+        .collect();
+    let log_sum_exp = logits
+        .iter()
+        .map(|&logit| f64::from(logit).exp())
+        .sum::<f64>()
+        .ln();
+    let mut order: Vec<u32> = (0..size as u32).collect();
+    order.sort_by(|&a, &b| logits[b as usize].total_cmp(&logits[a as usize]));
+    for level in Level::available() {
+        let output = sample(&mut cpu(level, 1), &logits, Choice::Given(0), Some(count));
+        let got = output.unwrap().logprobs.unwrap();
+        let top_tokens: Vec<u32> = got.top.iter().map(|entry| entry.token).collect();
+        assert_eq!(top_tokens, &order[..count.min(size)]);
+        assert_eq!(
+            got.chosen.rank as usize,
+            1 + order.iter().position(|&token| token == 0).unwrap()
+        );
+        for entry in got.top.iter().chain([&got.chosen]) {
+            let expected = f64::from(logits[entry.token as usize]) - log_sum_exp;
+            assert!((f64::from(entry.logprob) - expected).abs() < 1e-5);
         }
     }
 }
@@ -169,12 +210,12 @@ fn adjustments_move_the_choice() {
         (penalized(1.0, 0.0, 1.1), 1),
     ];
     for (index, (draw, token)) in cases.into_iter().enumerate() {
-        let picked = pick(cpu, &logits, Choice::Draw(draw), Some(1)).unwrap();
-        assert_eq!(
-            (picked.token, picked.logprobs.unwrap().top[0].token),
-            (token, 0),
-            "case {index}"
-        );
+        let output = sample(cpu, &logits, Choice::Draw(draw), Some(1)).unwrap();
+        assert_eq!(output.token, token, "case {index}");
+        assert_eq!(output.logprobs.unwrap().top[0].token, 0, "case {index}");
     }
-    assert_eq!(pick(cpu, &[f32::NAN; 5], Choice::Draw(plain()), None), None);
+    assert_eq!(
+        sample(cpu, &[f32::NAN; 5], Choice::Draw(plain()), None),
+        None
+    );
 }
