@@ -1,3 +1,5 @@
+//! Activation functions.
+
 /// The activation function of an MLP or a gate.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {

@@ -1,10 +1,12 @@
+//! One step's input under continuous batching, like vLLM's attention metadata.
+
 use std::sync::Arc;
 
 /// Positions in one block of the KV cache.
 pub const BLOCK_TOKENS: usize = 32;
 
-/// A token with this bit set has not been drawn yet. Its other bits say which of the last step's
-/// picks will give it.
+/// With async scheduling, a token with this bit set is a placeholder. Its other bits say which of
+/// the last step's sampled rows will give it.
 pub const PENDING: u32 = 1 << 31;
 
 /// For each cache group, the block that holds each run of [`BLOCK_TOKENS`] positions. Entries that
@@ -16,13 +18,13 @@ pub type BlockTables = Arc<Vec<Vec<u32>>>;
 pub struct Batch {
     pub tokens: Vec<u32>,
     pub slices: Vec<Slice>,
-    /// Each row's time, height and width for rope, or none where they are all its position.
+    /// Each row's time, height and width for M-RoPE. Empty where all three are the row's position.
     pub mrope_positions: Vec<[u32; 3]>,
-    /// Rows that stand for part of an image: the row of the tower's features, and the batch's.
+    /// For each image placeholder token, its row of the encoder's output and its row of the batch.
     pub mm_embedding_rows: Vec<(u32, u32)>,
 }
 
-/// Consecutive tokens of one sequence.
+/// Consecutive tokens of one sequence: a chunk of a prefill, or a decode.
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Slice {
     /// The position of the first token.
@@ -33,9 +35,9 @@ pub struct Slice {
     pub block_tables: BlockTables,
     /// In an encoder, how many positions every token sees. Otherwise each sees those up to its own.
     pub bidirectional_len: Option<usize>,
-    /// Which of the model's adapters it runs with.
+    /// Which of the model's LoRA adapters it runs with.
     pub adapter: Option<usize>,
-    /// In a pair of texts, the position of the second's first token.
+    /// For a cross-encoder's pair of texts, the position at which token type 1 begins.
     pub second_text: Option<usize>,
     pub states: States,
 }
@@ -48,19 +50,19 @@ pub type State = Arc<[u32]>;
 pub struct States {
     /// Absent at the start of a sequence.
     pub before: Option<State>,
-    /// Each after so many of the slice's tokens, in rising order. The last is after all of them,
-    /// and any may be `before`.
+    /// State checkpoints, each with the number of the slice's tokens that come before it, in rising
+    /// order. The last follows all of them. Any may use the blocks of `before`.
     pub after: Vec<(usize, State)>,
 }
 
 impl Slice {
-    /// A slice of a decoder whose rope does not depend on the length.
-    pub fn causal(start: usize, len: usize, blocks: BlockTables) -> Self {
+    /// A slice of a decoder whose RoPE does not depend on the length.
+    pub fn causal(start: usize, len: usize, block_tables: BlockTables) -> Self {
         Self {
             start,
             len,
             rope_length: 0,
-            block_tables: blocks,
+            block_tables,
             bidirectional_len: None,
             adapter: None,
             second_text: None,
@@ -74,14 +76,15 @@ impl Batch {
         self.slices.iter().map(|slice| slice.len).sum()
     }
 
-    /// Only some of its rows, given in rising order, for layers that keep nothing.
+    /// Only some of its rows, given in rising order, for layers that write nothing to the cache.
     pub fn narrowed(&self, rows: &[u32]) -> Self {
-        let all: Vec<_> = self.rows().collect();
-        let mut slices: Vec<Slice> = Vec::new();
-        for run in
-            rows.chunk_by(|&a, &b| a + 1 == b && std::ptr::eq(all[a as usize].0, all[b as usize].0))
-        {
-            let (slice, start) = all[run[0] as usize];
+        let all_rows: Vec<_> = self.rows().collect();
+        let slice_of = |row: u32| all_rows[row as usize].0;
+        let are_consecutive =
+            |&a: &u32, &b: &u32| a + 1 == b && std::ptr::eq(slice_of(a), slice_of(b));
+        let mut slices = Vec::new();
+        for run in rows.chunk_by(are_consecutive) {
+            let (slice, start) = all_rows[run[0] as usize];
             slices.push(Slice {
                 start,
                 len: run.len(),
@@ -89,22 +92,22 @@ impl Batch {
             });
         }
         let tokens = rows.iter().map(|&row| self.tokens[row as usize]).collect();
-        let coordinates = rows
+        let mrope_positions = rows
             .iter()
             .filter_map(|&row| self.mrope_positions.get(row as usize).copied())
             .collect();
         Self {
             tokens,
             slices,
-            mrope_positions: coordinates,
+            mrope_positions,
             mm_embedding_rows: Vec::new(),
         }
     }
 
     /// Each row's slice and position.
     pub fn rows(&self) -> impl Iterator<Item = (&Slice, usize)> {
-        self.slices
-            .iter()
-            .flat_map(|slice| (slice.start..slice.start + slice.len).map(move |at| (slice, at)))
+        self.slices.iter().flat_map(|slice| {
+            (slice.start..slice.start + slice.len).map(move |position| (slice, position))
+        })
     }
 }

@@ -1,8 +1,10 @@
+//! The error type of the whole workspace.
+
 use std::fmt;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// Something that the user can mend. The message names the cause and the fix; the code is stable,
+/// Something that the user can fix. The message names the cause and the fix; the code is stable,
 /// for programs.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Error {
@@ -45,18 +47,19 @@ pub struct Bytes(pub u64);
 
 impl fmt::Display for Bytes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let units = [
-            ("TiB", 40, 2),
-            ("GiB", 30, 2),
-            ("MiB", 20, 1),
-            ("KiB", 10, 1),
+        const UNITS: [(&str, u64, usize); 4] = [
+            ("TiB", 1 << 40, 2),
+            ("GiB", 1 << 30, 2),
+            ("MiB", 1 << 20, 1),
+            ("KiB", 1 << 10, 1),
         ];
-        match units.into_iter().find(|(_, shift, _)| self.0 >> shift > 0) {
-            Some((unit, shift, digits)) => f.pad(&format!(
-                "{:.digits$} {unit}",
-                self.0 as f64 / (1u64 << shift) as f64
-            )),
-            None => f.pad(&format!("{} B", self.0)),
+        let bytes = self.0;
+        for (name, unit, decimals) in UNITS {
+            if bytes >= unit {
+                let count = bytes as f64 / unit as f64;
+                return f.pad(&format!("{count:.decimals$} {name}"));
+            }
         }
+        f.pad(&format!("{bytes} B"))
     }
 }

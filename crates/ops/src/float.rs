@@ -1,3 +1,5 @@
+//! Floating-point dtypes, and conversions to and from `f32`.
+
 use half::f16;
 
 /// A floating-point storage type. Bytes are little-endian.
@@ -78,21 +80,20 @@ impl Float {
     #[inline]
     pub fn decode_into(self, bytes: &[u8], values: &mut [f32]) {
         #[inline(always)]
-        fn each<const N: usize>(kind: Float, bytes: &[u8], values: &mut [f32]) {
+        fn convert<const N: usize>(float: Float, bytes: &[u8], values: &mut [f32]) {
             for (value, stored) in values.iter_mut().zip(bytes.as_chunks::<N>().0) {
-                *value = kind.decode(
-                    stored
-                        .iter()
-                        .rev()
-                        .fold(0, |bits, &byte| bits << 8 | u32::from(byte)),
-                );
+                let bits = stored
+                    .iter()
+                    .rev()
+                    .fold(0, |bits, &byte| bits << 8 | u32::from(byte));
+                *value = float.decode(bits);
             }
         }
         match self {
-            Self::F32 => each::<4>(Self::F32, bytes, values),
-            Self::F16 => each::<2>(Self::F16, bytes, values),
-            Self::Bf16 => each::<2>(Self::Bf16, bytes, values),
-            Self::E4m3 => each::<1>(Self::E4m3, bytes, values),
+            Self::F32 => convert::<4>(Self::F32, bytes, values),
+            Self::F16 => convert::<2>(Self::F16, bytes, values),
+            Self::Bf16 => convert::<2>(Self::Bf16, bytes, values),
+            Self::E4m3 => convert::<1>(Self::E4m3, bytes, values),
         }
     }
 
@@ -100,16 +101,16 @@ impl Float {
     #[inline(always)]
     pub fn encode_into(self, values: &[f32], bytes: &mut [u8]) {
         #[inline(always)]
-        fn each<const N: usize>(kind: Float, values: &[f32], bytes: &mut [u8]) {
+        fn convert<const N: usize>(float: Float, values: &[f32], bytes: &mut [u8]) {
             for (stored, &value) in bytes.as_chunks_mut::<N>().0.iter_mut().zip(values) {
-                stored.copy_from_slice(&kind.encode(value).to_le_bytes()[..N]);
+                stored.copy_from_slice(&float.encode(value).to_le_bytes()[..N]);
             }
         }
         match self {
-            Self::F32 => each::<4>(Self::F32, values, bytes),
-            Self::F16 => each::<2>(Self::F16, values, bytes),
-            Self::Bf16 => each::<2>(Self::Bf16, values, bytes),
-            Self::E4m3 => each::<1>(Self::E4m3, values, bytes),
+            Self::F32 => convert::<4>(Self::F32, values, bytes),
+            Self::F16 => convert::<2>(Self::F16, values, bytes),
+            Self::Bf16 => convert::<2>(Self::Bf16, values, bytes),
+            Self::E4m3 => convert::<1>(Self::E4m3, values, bytes),
         }
     }
 

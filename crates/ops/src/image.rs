@@ -1,4 +1,6 @@
-/// What a vision tower reads at once: a resized image, or a tile of one.
+//! Images, as a vision encoder takes them.
+
+/// What a vision encoder reads at once: a resized image, or a tile of one.
 #[derive(serde::Serialize, serde::Deserialize)]
 pub struct Image {
     /// Width and height.
@@ -9,14 +11,14 @@ pub struct Image {
     pub scaling: [[f32; 2]; 3],
 }
 
-/// How a tower cuts images into tokens.
+/// How a vision encoder cuts images into tokens.
 #[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
 pub struct ImageShape {
     /// The side of a patch, in pixels.
     pub patch: usize,
-    /// The side of a token, in patches.
+    /// The side of a token, in patches: Qwen-VL's `spatial_merge_size`.
     pub merge: usize,
-    /// The side of every image, if the tower reads only squares of one size.
+    /// The side of every image, if the encoder reads only squares of one size.
     pub side: Option<usize>,
 }
 

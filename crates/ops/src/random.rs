@@ -17,9 +17,9 @@ impl Stored {
                 lead: spec.lead_after(0, rows.start),
                 ..Weight::new(spec, Vec::new(), Vec::new())
             };
-            rows.for_each(|row| {
-                append_row(&mut weight, &mut Rng::with_seed(seed ^ (row as u64) << 32))
-            });
+            for row in rows {
+                append_row(&mut weight, &mut Rng::with_seed(seed ^ (row as u64) << 32));
+            }
             Ok(weight)
         })
     }
@@ -28,8 +28,9 @@ impl Stored {
 fn common(spec: &WeightSpec, random: &mut Rng) -> Common {
     // Uneven, as real codebooks are, and whole multiples of one step. Like those, some need seven
     // bits and some eight.
-    let top = if random.bool() { 61.0 } else { 122.0 };
-    let level = |code: f32| (code * (8.0 + code.abs() * 0.9) * top / 121.6).round() / top;
+    let max_level = if random.bool() { 61.0 } else { 122.0 };
+    let level =
+        |code: f32| (code * (8.0 + code.abs() * 0.9) * max_level / 121.6).round() / max_level;
     let levels = std::array::from_fn(|code| level(code as f32 - 7.0));
     let order = spec.permuted.then(|| {
         let mut order: Vec<u32> = (0..spec.inputs as u32).collect();
@@ -48,15 +49,15 @@ fn common(spec: &WeightSpec, random: &mut Rng) -> Common {
 fn append_row(weight: &mut Weight, random: &mut Rng) {
     let spec = weight.spec;
     let start = weight.codes.len();
-    let size = (spec.inputs as f32).sqrt().recip();
+    let magnitude = (spec.inputs as f32).sqrt().recip();
     weight
         .codes
         .resize(start + spec.inputs * spec.form.bits().div_ceil(8), 0);
     let codes = &mut weight.codes[start..];
-    let (mask, largest) = match spec.form {
+    let (mask, max_value) = match spec.form {
         Form::Dense(float) => {
             let values: Vec<f32> = (0..spec.inputs)
-                .map(|_| f32::from(random.i16(..)) / 32768.0 * size)
+                .map(|_| f32::from(random.i16(..)) / 32768.0 * magnitude)
                 .collect();
             return float.encode_into(&values, codes);
         }
@@ -66,18 +67,18 @@ fn append_row(weight: &mut Weight, random: &mut Rng) {
         Form::Fp8 => (0xbf, 1.0),
     };
     random.fill(codes);
-    codes.iter_mut().for_each(|code| *code &= mask);
+    for code in codes {
+        *code &= mask;
+    }
     for _ in 0..spec.groups() {
-        weight
-            .scales
-            .push(spec.scale.round(size / largest * (0.5 + random.f32())));
-        weight
-            .zeros
-            .extend(spec.form.has_zeros().then(|| mask / 2 - 2 + random.u8(..6)));
-        weight.offsets.extend(
-            spec.form
-                .has_offsets()
-                .then(|| spec.scale.round(size * (random.f32() - 0.5))),
-        );
+        let scale = magnitude / max_value * (0.5 + random.f32());
+        weight.scales.push(spec.scale.round(scale));
+        if spec.form.has_zeros() {
+            weight.zeros.push(mask / 2 - 2 + random.u8(..6));
+        }
+        if spec.form.has_offsets() {
+            let offset = magnitude * (random.f32() - 0.5);
+            weight.offsets.push(spec.scale.round(offset));
+        }
     }
 }

@@ -1,16 +1,20 @@
-/// Rotary position embedding, with any scaling already worked into the frequencies.
+//! Rotary position embedding (RoPE; Su et al., arXiv:2104.09864).
+
+/// Any static scaling is already part of the frequencies.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rope {
-    /// Radians a position, for each rotated pair `(i, i + frequencies.len())` of a head.
+    /// transformers' `inv_freq`: radians a position, for each rotated pair
+    /// `(i, i + frequencies.len())` of a head.
     pub frequencies: Vec<f32>,
-    /// Which of a token's three coordinates turns each pair. Where there is none, the first does.
+    /// For M-RoPE, which of a token's three positions rotates each pair. The default is the first.
     pub axes: Vec<u8>,
-    /// Multiplies cosines and sines.
+    /// transformers' `attention_factor`, which multiplies cosines and sines.
     pub magnitude: f32,
     pub rule: LengthRule,
 }
 
-/// How the frequencies change once a sequence is longer than `original`.
+/// How the frequencies change once a sequence is longer than `original`, the config's
+/// `original_max_position_embeddings`.
 #[derive(Clone, Debug, PartialEq)]
 pub enum LengthRule {
     Fixed,
@@ -19,7 +23,7 @@ pub enum LengthRule {
         original: usize,
         factor: f64,
     },
-    /// Longrope: another set, at every position.
+    /// LongRoPE: the `long` frequencies take over, at every position.
     Switch {
         original: usize,
         long: Vec<f32>,
@@ -29,17 +33,17 @@ pub enum LengthRule {
 impl LengthRule {
     /// The length that sets a sequence's frequencies, or 0 where length plays no part. Cached keys
     /// can be shared, or kept, only while this is the same.
-    pub fn rope_length(&self, prompt: usize, known: usize) -> usize {
+    pub fn rope_length(&self, num_prompt_tokens: usize, num_tokens: usize) -> usize {
         match *self {
-            Self::Dynamic { original, .. } if prompt > original => prompt,
-            Self::Switch { original, .. } if known > original => original + 1,
+            Self::Dynamic { original, .. } if num_prompt_tokens > original => num_prompt_tokens,
+            Self::Switch { original, .. } if num_tokens > original => original + 1,
             _ => 0,
         }
     }
 }
 
 impl Rope {
-    /// What dynamic scaling multiplies the longest wavelength by, if it does.
+    /// What dynamic NTK scaling multiplies the longest wavelength by, if it does.
     pub fn stretch(&self, position: u32, rope_length: usize) -> Option<f64> {
         let length = rope_length.max(position as usize + 1);
         match self.rule {
@@ -53,21 +57,21 @@ impl Rope {
     }
 
     /// Writes the cosines and then the sines for one token.
-    pub fn cos_sin(&self, coordinates: [u32; 3], rope_length: usize, angles: &mut [f32]) {
+    pub fn cos_sin(&self, positions: [u32; 3], rope_length: usize, out: &mut [f32]) {
         let pairs = self.frequencies.len();
-        let stretch = self.stretch(coordinates[0], rope_length);
-        for (pair, &plain) in self.frequencies.iter().enumerate() {
+        let stretch = self.stretch(positions[0], rope_length);
+        for (pair, &inv_freq) in self.frequencies.iter().enumerate() {
             let frequency = match (&self.rule, stretch) {
                 (_, Some(stretch)) => {
-                    (f64::from(plain) * stretch.powf(-(pair as f64) / (pairs - 1) as f64)) as f32
+                    (f64::from(inv_freq) * stretch.powf(-(pair as f64) / (pairs - 1) as f64)) as f32
                 }
                 (LengthRule::Switch { long, .. }, _) if rope_length > 0 => long[pair],
-                _ => plain,
+                _ => inv_freq,
             };
-            let position = coordinates[self.axes.get(pair).map_or(0, |&axis| axis.into())];
+            let position = positions[self.axes.get(pair).map_or(0, |&axis| axis.into())];
             let (sin, cos) = (position as f32 * frequency).sin_cos();
-            angles[pair] = cos * self.magnitude;
-            angles[pairs + pair] = sin * self.magnitude;
+            out[pair] = cos * self.magnitude;
+            out[pairs + pair] = sin * self.magnitude;
         }
     }
 }

@@ -1,5 +1,5 @@
-//! How a checkpoint says that a projection's inputs are rounded. Serving rounds them its own way,
-//! which is finer; this is for scores that must hold on other engines too.
+//! Simulated activation quantization (fake quantization), as a checkpoint declares it. Serving
+//! quantizes activations more finely; this is for scores that must hold on other engines too.
 
 use crate::Float;
 
@@ -10,11 +10,11 @@ pub const E2M1: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
 pub struct Rounding {
     pub levels: Levels,
     pub scaling: Scaling,
-    /// Consecutive inputs that share a measured scale. Absent for all of a token's.
+    /// Consecutive inputs that share a dynamic scale. `None` is one scale for each token.
     pub group: Option<usize>,
     /// What each input is multiplied by while it is rounded.
     pub input_scale: Option<Vec<f32>>,
-    /// Larger inputs stay exact, and count for no scale.
+    /// LLM.int8()'s outlier threshold: larger inputs stay exact, and count for no scale.
     pub outliers: Option<f32>,
 }
 
@@ -27,12 +27,11 @@ pub enum Levels {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Scaling {
+    /// Dynamic quantization.
     Measured,
-    Fixed {
-        scale: f32,
-        zero: f32,
-    },
-    /// Measured, and kept in FP8 after it is multiplied by this.
+    /// Static quantization.
+    Fixed { scale: f32, zero: f32 },
+    /// As in NVFP4: dynamic, and rounded to FP8 after it is multiplied by this global scale.
     InFp8(f32),
 }
 
@@ -50,8 +49,8 @@ impl Levels {
         symmetric: true,
     };
 
-    /// The magnitude that a measured scale gives the largest value.
-    fn reach(self) -> f32 {
+    /// The magnitude that a dynamic scale gives the largest value.
+    fn qmax(self) -> f32 {
         match self {
             Self::Integers { bits, .. } => f32::from(1u16 << (bits - 1)) - 0.5,
             Self::Fp8 => 448.0,
@@ -62,7 +61,7 @@ impl Levels {
     #[inline(always)]
     pub fn round(self, value: f32) -> f32 {
         match self {
-            Self::Integers { .. } => nearest(value.clamp(-self.reach() - 0.5, self.reach() - 0.5)),
+            Self::Integers { .. } => nearest(value.clamp(-self.qmax() - 0.5, self.qmax() - 0.5)),
             Self::Fp8 => Float::E4m3.round(value),
             Self::Fp4 => {
                 let step = match value.abs() {
@@ -91,31 +90,34 @@ impl Rounding {
     #[inline(always)]
     pub fn apply(&self, values: &mut [f32]) {
         let factors = self.input_scale.as_deref().unwrap_or_default();
-        let limit = self.outliers.unwrap_or(f32::MAX);
-        values
-            .iter_mut()
-            .zip(factors)
-            .for_each(|(value, factor)| *value *= factor);
+        let outlier_threshold = self.outliers.unwrap_or(f32::MAX);
+        for (value, factor) in values.iter_mut().zip(factors) {
+            *value *= factor;
+        }
         for group in values.chunks_mut(self.group.unwrap_or(usize::MAX)) {
-            let (scale, zero) = self.scale_and_zero(group, limit);
+            let (scale, zero) = self.scale_and_zero(group, outlier_threshold);
             for value in group {
                 let rounded = (self.levels.round(*value / scale + zero) - zero) * scale;
-                *value = if value.abs() < limit { rounded } else { *value };
+                *value = if value.abs() < outlier_threshold {
+                    rounded
+                } else {
+                    *value
+                };
             }
         }
-        values
-            .iter_mut()
-            .zip(factors)
-            .filter(|(_, factor)| **factor != 0.0)
-            .for_each(|(value, factor)| *value /= factor);
+        for (value, &factor) in values.iter_mut().zip(factors) {
+            if factor != 0.0 {
+                *value /= factor;
+            }
+        }
     }
 
     #[inline(always)]
-    fn scale_and_zero(&self, values: &[f32], limit: f32) -> (f32, f32) {
+    fn scale_and_zero(&self, values: &[f32], outlier_threshold: f32) -> (f32, f32) {
         // Positive floats order as their bits do, and integer reductions vectorize.
-        let furthest = |sign: f32| {
+        let max_magnitude = |sign: f32| {
             let bits = values.iter().map(|value| {
-                if value.abs() < limit {
+                if value.abs() < outlier_threshold {
                     (sign * value).to_bits() as i32
                 } else {
                     0
@@ -123,28 +125,32 @@ impl Rounding {
             });
             f32::from_bits(bits.fold(0, i32::max) as u32)
         };
-        let reach = self.levels.reach();
-        let least = 1e-30;
-        match (self.scaling, self.levels) {
-            (Scaling::Fixed { scale, zero }, _) => (scale.max(least), zero),
-            (
-                Scaling::Measured,
-                Levels::Integers {
-                    symmetric: false, ..
-                },
-            ) => {
-                let scale = ((furthest(1.0) + furthest(-1.0)) / (2.0 * reach)).max(least);
-                (
-                    scale,
-                    self.levels.round(furthest(-1.0) / scale - reach - 0.5),
-                )
+        const MIN_SCALE: f32 = 1e-30;
+        let qmax = self.levels.qmax();
+        let is_asymmetric = matches!(
+            self.levels,
+            Levels::Integers {
+                symmetric: false,
+                ..
             }
-            (Scaling::Measured, _) => ((furthest(1.0).max(furthest(-1.0)) / reach).max(least), 0.0),
-            (Scaling::InFp8(factor), _) => (
-                (Float::E4m3.round(furthest(1.0).max(furthest(-1.0)) / reach * factor) / factor)
-                    .max(least),
-                0.0,
-            ),
+        );
+        match self.scaling {
+            Scaling::Fixed { scale, zero } => (scale.max(MIN_SCALE), zero),
+            Scaling::Measured if is_asymmetric => {
+                let scale =
+                    ((max_magnitude(1.0) + max_magnitude(-1.0)) / (2.0 * qmax)).max(MIN_SCALE);
+                let zero = self.levels.round(max_magnitude(-1.0) / scale - qmax - 0.5);
+                (scale, zero)
+            }
+            Scaling::Measured => {
+                let absmax = max_magnitude(1.0).max(max_magnitude(-1.0));
+                ((absmax / qmax).max(MIN_SCALE), 0.0)
+            }
+            Scaling::InFp8(global_scale) => {
+                let absmax = max_magnitude(1.0).max(max_magnitude(-1.0));
+                let scale = Float::E4m3.round(absmax / qmax * global_scale) / global_scale;
+                (scale.max(MIN_SCALE), 0.0)
+            }
         }
     }
 }

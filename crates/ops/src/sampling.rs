@@ -1,9 +1,11 @@
+//! What the sampler is given for each row of logits, and what it returns.
+
 use std::collections::HashMap;
 
 /// The shape of the distribution that a token is drawn from. Applied in the order of the fields.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Sampling {
-    /// 0 takes the likeliest token.
+    /// 0 is greedy.
     pub temperature: f32,
     pub min_p: f32,
     /// 0 keeps every token.
@@ -30,7 +32,7 @@ impl Penalties {
 #[derive(serde::Serialize)]
 pub struct SamplingMetadata<'a> {
     pub choice: Choice<'a>,
-    /// Report the chosen token's logprob and this many of the likeliest, all before any adjustment.
+    /// Report the chosen token's logprob and this many of the likeliest, all from the raw logits.
     pub logprobs: Option<usize>,
 }
 
@@ -48,9 +50,10 @@ pub struct Draw<'a> {
     pub uniform: f64,
     /// If not empty, the only tokens that may be drawn, in rising order.
     pub allowed: &'a [u32],
-    /// If not empty, a bit for each token, which is set if it may be drawn.
+    /// If not empty, a grammar's bitmask: a token may be drawn if its bit is set.
     pub mask: &'a [u32],
     pub banned: &'a [u32],
+    /// `logit_bias`.
     pub bias: &'a [(u32, f32)],
     pub penalties: Penalties,
     /// Every token of the prompt and output, with its count in the output.

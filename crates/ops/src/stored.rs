@@ -1,3 +1,5 @@
+//! Lazily loaded weights.
+
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -14,7 +16,7 @@ pub struct Stored {
     /// The format that it came in, for reports.
     pub format: &'static str,
     pub origin: Origin,
-    /// What its inputs go through before the device's own rounding.
+    /// The simulated quantization of its inputs, which comes before the device's own.
     pub rounding: Option<Arc<Rounding>>,
     read: Arc<Read>,
 }
@@ -36,13 +38,8 @@ impl Stored {
         read: impl Fn(Range<usize>, WeightSpec) -> Result<Weight> + Send + Sync + 'static,
     ) -> Self {
         let read = move |rows: Range<usize>| {
-            read(
-                rows.clone(),
-                WeightSpec {
-                    outputs: rows.len(),
-                    ..spec
-                },
-            )
+            let outputs = rows.len();
+            read(rows, WeightSpec { outputs, ..spec })
         };
         Self {
             spec,
@@ -59,17 +56,11 @@ impl Stored {
         float: Float,
         read: impl Fn(Range<usize>) -> Result<Vec<f32>> + Send + Sync + 'static,
     ) -> Self {
-        Self::new(
-            float.name(),
-            WeightSpec::dense(outputs, inputs, float),
-            move |rows, spec| {
-                Ok(Weight::new(
-                    spec,
-                    float.encode_all(&read(rows)?),
-                    Vec::new(),
-                ))
-            },
-        )
+        let spec = WeightSpec::dense(outputs, inputs, float);
+        Self::new(float.name(), spec, move |rows, spec| {
+            let codes = float.encode_all(&read(rows)?);
+            Ok(Weight::new(spec, codes, Vec::new()))
+        })
     }
 
     pub fn named(self, name: &str) -> Self {
@@ -101,36 +92,28 @@ impl Stored {
             gathered: Some(rows.clone()),
             ..self.origin.clone()
         };
-        // Groups that run on between rows cannot be parted, so such a weight gives up its codes.
+        let outputs = rows.len();
+        // Rows whose groups run on cannot be separated, so such a weight is dequantized.
         let spec = if self.spec.runs_on {
-            WeightSpec::dense(0, self.spec.inputs, Float::F32)
+            WeightSpec::dense(outputs, self.spec.inputs, Float::F32)
         } else {
-            self.spec
-        };
-        let gathered = Self::new(
-            self.format,
             WeightSpec {
-                outputs: rows.len(),
-                ..spec
-            },
-            move |part, spec| {
-                let rows = &rows[part];
-                let first = rows.iter().min().copied().unwrap_or(0);
-                let mut span = whole.read(first..rows.iter().max().map_or(0, |last| last + 1))?;
-                if whole.spec.runs_on {
-                    let codes = Float::F32.encode_all(&span.dequantize());
-                    span = Weight::new(
-                        WeightSpec {
-                            outputs: span.spec.outputs,
-                            ..spec
-                        },
-                        codes,
-                        Vec::new(),
-                    );
-                }
-                Ok(span.rows(rows.iter().map(|row| row - first)))
-            },
-        );
+                outputs,
+                ..self.spec
+            }
+        };
+        let gathered = Self::new(self.format, spec, move |part, spec| {
+            let rows = &rows[part];
+            let first = rows.iter().min().copied().unwrap_or(0);
+            let end = rows.iter().max().map_or(0, |last| last + 1);
+            let mut covering = whole.read(first..end)?;
+            if whole.spec.runs_on {
+                let outputs = covering.spec.outputs;
+                let codes = Float::F32.encode_all(&covering.dequantize());
+                covering = Weight::new(WeightSpec { outputs, ..spec }, codes, Vec::new());
+            }
+            Ok(covering.rows(rows.iter().map(|row| row - first)))
+        });
         Self {
             origin,
             rounding: self.rounding.clone(),
@@ -138,7 +121,7 @@ impl Stored {
         }
     }
 
-    /// A vector with other values, which `change` makes from its own.
+    /// This vector after `change`, which is applied to all its values as they are read.
     pub fn changed(self, change: impl Fn(Vec<f32>) -> Vec<f32> + Send + Sync + 'static) -> Self {
         let origin = self.origin.clone();
         let shape = [self.spec.outputs, 1];
@@ -168,34 +151,4 @@ impl Stored {
             })
         }
     }
-}
-
-/// What a matrix is for, which tells a source how it may be stored and how hard it may be
-/// quantized.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
-    Projection,
-    /// A projection whose errors cost the most: those that feed attention, and a vision tower's.
-    Sensitive {
-        /// Whether keeping it at 8 bits adds little to the model.
-        is_small: bool,
-    },
-    /// A projection stored `[inputs, outputs]` when it is dense, as GPT-2's are.
-    Transposed,
-    /// A row for each token: the embedding or the head.
-    Vocabulary,
-    /// Small and never quantized on load: routers, position tables, and convolutions over patches.
-    Exact,
-}
-
-/// Where a model finds its weights. Shapes come from the config, and the source holds the tensors
-/// to them.
-pub trait Source: Sync {
-    /// Whether a tensor has this name, or lies in a module with this name.
-    fn contains(&self, name: &str) -> bool;
-
-    fn matrix(&self, module: &str, outputs: usize, inputs: usize, role: Role) -> Result<Stored>;
-
-    /// A vector, as a weight with one input.
-    fn vector(&self, name: &str, len: usize) -> Result<Stored>;
 }
