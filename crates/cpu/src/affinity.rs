@@ -1,25 +1,22 @@
-//! Keeps a rank's threads, and so the memory that they first touch, on one NUMA node.
+//! CPU affinity: keeps a rank's threads, and so the memory that they first touch, on one NUMA node.
 
 /// The CPUs that this thread may use, node by node. Empty where the system does not say.
 pub fn numa_nodes() -> Vec<Vec<usize>> {
-    let list = |path: String| parse_list(&std::fs::read_to_string(path).unwrap_or_default());
+    let read_list = |path: &str| parse_list(&std::fs::read_to_string(path).unwrap_or_default());
     let status = std::fs::read_to_string("/proc/thread-self/status").unwrap_or_default();
-    let allowed = parse_list(
-        status
-            .lines()
-            .find_map(|line| line.strip_prefix("Cpus_allowed_list:"))
-            .unwrap_or_default(),
-    );
-    let nodes = list("/sys/devices/system/node/online".into()).into_iter();
-    let nodes = nodes.map(|node| list(format!("/sys/devices/system/node/node{node}/cpulist")));
+    let allowed = status
+        .lines()
+        .find_map(|line| line.strip_prefix("Cpus_allowed_list:"));
+    let allowed = parse_list(allowed.unwrap_or_default());
+    let mut nodes = Vec::new();
+    for node in read_list("/sys/devices/system/node/online") {
+        let mut cpus = read_list(&format!("/sys/devices/system/node/node{node}/cpulist"));
+        cpus.retain(|cpu| allowed.contains(cpu));
+        if !cpus.is_empty() {
+            nodes.push(cpus);
+        }
+    }
     nodes
-        .map(|cpus| {
-            cpus.into_iter()
-                .filter(|cpu| allowed.contains(cpu))
-                .collect::<Vec<_>>()
-        })
-        .filter(|cpus| !cpus.is_empty())
-        .collect()
 }
 
 /// Linux's lists, such as `0-3,8`.
@@ -37,8 +34,9 @@ pub fn pin_thread(cpus: &[usize]) {
     #[cfg(target_os = "linux")]
     if let Some(last) = cpus.iter().max() {
         let mut mask = vec![0u64; (last / 64 + 1).max(16)];
-        cpus.iter()
-            .for_each(|cpu| mask[cpu / 64] |= 1 << (cpu % 64));
+        for cpu in cpus {
+            mask[cpu / 64] |= 1 << (cpu % 64);
+        }
         // SAFETY: the call reads only the mask, whose size it is given.
         unsafe { libc::sched_setaffinity(0, size_of_val(&mask[..]), mask.as_ptr().cast()) };
     }

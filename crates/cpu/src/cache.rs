@@ -1,25 +1,25 @@
-//! The paged KV cache.
+//! The paged KV cache, whose blocks hold recurrent states too.
 //!
-//! A block holds a *page* for each of its layers and heads: keys, then values, both in the weights'
-//! lines. Keys have positions across the lanes and values have dimensions across them, so both
-//! products run on the weights' tiles. A latent page has only keys, which are unfolded into values
-//! as they are read.
+//! A block holds a *page* for each of its layers and KV heads: keys, then values, both in the
+//! weights' layout. Keys have positions across the lanes and values have dimensions across them, so
+//! both of attention's products run on the GEMM's tiles. An MLA page has only keys, which are
+//! transposed into values as they are read.
 
 use bytemuck::{cast, cast_slice_mut};
 use ops::{BLOCK_TOKENS, CacheSpec, Float, MAX_HEAD_DIM, Pages, Result};
 
 use crate::Level;
-use crate::layout::Codec;
-use crate::memory::Mapping;
+use crate::mapping::Mapping;
 use crate::simd::{LANES, LINE};
+use crate::weights::Codec;
 
-pub struct Cache {
+pub struct CpuCache {
     pub(crate) spec: CacheSpec,
     pub(crate) codec: Codec,
     memory: Mapping,
 }
 
-impl Cache {
+impl CpuCache {
     pub(crate) fn new(spec: &CacheSpec, blocks: usize, level: Level) -> Result<Self> {
         let memory = Mapping::new(blocks * spec.block_bytes)?;
         Ok(Self {
@@ -30,7 +30,7 @@ impl Cache {
     }
 
     #[inline]
-    fn within(&self, block: u32, offset: usize, bytes: usize) -> *mut u8 {
+    fn address(&self, block: u32, offset: usize, bytes: usize) -> *mut u8 {
         let start = block as usize * self.spec.block_bytes + offset;
         assert!(offset + bytes <= self.spec.block_bytes && start + bytes <= self.memory.len());
         self.memory.pointer().wrapping_add(start)
@@ -39,19 +39,19 @@ impl Cache {
     /// `head` counts from this rank's first.
     #[inline]
     pub(crate) fn page(&self, block: u32, pages: &Pages, head: usize) -> *mut u8 {
-        self.within(
+        self.address(
             block,
             pages.offset + head * pages.page_bytes,
             pages.page_bytes,
         )
     }
 
-    /// One head's part of a state. `head` counts from this rank's first.
+    /// One head's part of a recurrent state. `head` counts from this rank's first.
     #[inline]
     pub(crate) fn cell(&self, state: &[u32], layer: usize, head: usize) -> *mut u8 {
         let cells = self.spec.cells(layer);
         let index = cells.first + head;
-        self.within(
+        self.address(
             state[index / cells.per_block],
             index % cells.per_block * cells.stride,
             cells.stride,
@@ -61,17 +61,18 @@ impl Cache {
     /// Writes one position's key, which it first divides by `scale`.
     #[inline(always)]
     pub(crate) fn write_key(&self, keys: &mut [u8], position: usize, key: &mut [f32], scale: f32) {
-        let at = position % BLOCK_TOKENS;
+        let slot = position % BLOCK_TOKENS;
         let mut bytes = [0; MAX_HEAD_DIM * 2];
         let bytes = &mut bytes[..keys.len() / BLOCK_TOKENS];
         self.encode(key, scale, bytes);
         self.codec.write_lane(
-            &mut keys[at / LANES * LANES * bytes.len()..],
-            at % LANES,
+            &mut keys[slot / LANES * LANES * bytes.len()..],
+            slot % LANES,
             bytes,
         );
     }
 
+    /// Likewise for its value.
     #[inline(always)]
     pub(crate) fn write_value(
         &self,
@@ -83,55 +84,60 @@ impl Cache {
         let mut bytes = [0; MAX_HEAD_DIM * 2];
         let bytes = &mut bytes[..values.len() / BLOCK_TOKENS];
         self.encode(value, scale, bytes);
-        self.write_across(values, position % BLOCK_TOKENS, bytes);
+        self.write_value_bytes(values, position % BLOCK_TOKENS, bytes);
     }
 
     /// Lays a page's keys out as values.
     #[inline(always)]
-    pub(crate) fn unfold(&self, keys: &[u8], values: &mut [u8]) {
+    pub(crate) fn transpose_keys(&self, keys: &[u8], values: &mut [u8]) {
         let mut bytes = [0; MAX_HEAD_DIM * 2];
         let bytes = &mut bytes[..keys.len() / BLOCK_TOKENS];
-        for at in 0..BLOCK_TOKENS {
-            self.codec
-                .read_lane(&keys[at / LANES * LANES * bytes.len()..], at % LANES, bytes);
-            self.write_across(values, at, bytes);
+        for slot in 0..BLOCK_TOKENS {
+            self.codec.read_lane(
+                &keys[slot / LANES * LANES * bytes.len()..],
+                slot % LANES,
+                bytes,
+            );
+            self.write_value_bytes(values, slot, bytes);
         }
     }
 
     #[inline(always)]
-    fn write_across(&self, values: &mut [u8], at: usize, bytes: &[u8]) {
+    fn write_value_bytes(&self, values: &mut [u8], slot: usize, bytes: &[u8]) {
         match self.spec.float {
-            Float::E4m3 => write_bytes_across(self.codec, values, at, bytes),
-            _ => write_halves_across(values, at, bytes),
+            Float::E4m3 => write_fp8_value(self.codec, values, slot, bytes),
+            _ => write_bf16_value(values, slot, bytes),
         }
     }
 
     #[inline(always)]
     fn encode(&self, values: &mut [f32], scale: f32, bytes: &mut [u8]) {
         if scale != 1.0 {
-            values.iter_mut().for_each(|value| *value /= scale);
+            for value in values.iter_mut() {
+                *value /= scale;
+            }
         }
         self.spec.float.encode_into(values, bytes);
     }
 }
 
-/// Writes one position's values, a lane each in one line of every strip.
+/// Writes one position's FP8 values, a lane each in one line of every strip.
 #[inline(always)]
-fn write_bytes_across(codec: Codec, values: &mut [u8], position: usize, bytes: &[u8]) {
+fn write_fp8_value(codec: Codec, values: &mut [u8], position: usize, bytes: &[u8]) {
     for (strip, bytes) in values
         .chunks_exact_mut(BLOCK_TOKENS * LANES)
         .zip(bytes.chunks_exact(LANES))
     {
         let line = &mut strip[position / 4 * LINE..][..LINE];
         for lane in 0..LANES {
-            line[codec.place(lane, position % 4)] = bytes[lane];
+            line[codec.byte_offset(lane, position % 4)] = bytes[lane];
         }
     }
 }
 
 /// The same for bf16. Whole lanes are rewritten, which takes one instruction a line.
 #[inline(always)]
-fn write_halves_across(values: &mut [u8], position: usize, bytes: &[u8]) {
+fn write_bf16_value(values: &mut [u8], position: usize, bytes: &[u8]) {
     let shift = position as u32 % 2 * 16;
     let lines = cast_slice_mut::<_, [u32; LANES]>(values);
     for (strip, bytes) in lines

@@ -1,6 +1,8 @@
+//! Runtime dispatch on the instruction set.
+
 use ops::{Result, bail};
 
-const VARIABLE: &str = "TOKENMILL_CPU_LEVEL";
+const LEVEL_VARIABLE: &str = "TOKENMILL_CPU_LEVEL";
 
 /// An instruction set that the kernels are compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -45,20 +47,19 @@ impl Level {
     /// The best level, or the one that the environment asks for.
     pub fn chosen() -> Result<Self> {
         let available = Self::available();
-        let Some(asked) = std::env::var_os(VARIABLE).filter(|name| !name.is_empty()) else {
+        let Some(requested) = std::env::var_os(LEVEL_VARIABLE).filter(|name| !name.is_empty())
+        else {
             return Ok(available[0]);
         };
-        match available.iter().find(|level| asked == level.name()) {
-            Some(&level) => Ok(level),
-            None => {
-                let names: Vec<_> = available.iter().map(|level| level.name()).collect();
-                bail!(
-                    "bad-flag",
-                    "{VARIABLE} is {asked:?}, but this CPU runs only: {}",
-                    names.join(", ")
-                )
-            }
-        }
+        let Some(&level) = available.iter().find(|level| requested == level.name()) else {
+            let names: Vec<_> = available.iter().map(|level| level.name()).collect();
+            bail!(
+                "bad-flag",
+                "{LEVEL_VARIABLE} is {requested:?}, but this CPU runs only: {}",
+                names.join(", ")
+            )
+        };
+        Ok(level)
     }
 
     #[cfg(target_arch = "x86_64")]
@@ -82,9 +83,10 @@ impl Level {
     }
 }
 
-/// Evaluates `$body` with `$simd` bound to the instruction set of `$level`.
-macro_rules! with_simd {
-    ($level:expr, $simd:ident => $body:expr) => {
+/// Evaluates `$body` with `$simd` bound to the instruction set of `$level`. The body must call
+/// [`Simd::enter`](crate::simd::Simd::enter) itself.
+macro_rules! match_level {
+    ($level:expr, |$simd:ident| $body:expr) => {
         match $level {
             #[cfg(target_arch = "x86_64")]
             $crate::Level::Avx512Bf16 => {
@@ -116,6 +118,19 @@ macro_rules! with_simd {
                 $body
             }
         }
+    };
+}
+pub(crate) use match_level;
+
+/// Compiles `$body` for every instruction set, and runs that of `$level`. All that it calls must
+/// be `#[inline(always)]`, closures included, or that part gets only the baseline instructions.
+macro_rules! with_simd {
+    ($level:expr, |$simd:ident| $body:expr) => {
+        $crate::level::match_level!($level, |$simd| $crate::simd::Simd::enter(
+            $simd,
+            #[inline(always)]
+            || $body
+        ))
     };
 }
 pub(crate) use with_simd;

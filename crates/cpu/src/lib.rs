@@ -7,35 +7,32 @@
     reason = "register tiles are indexed by constants, so that they unroll"
 )]
 
+mod activation;
 mod affinity;
-mod arena;
+mod all_gather;
 mod attention;
 mod backend;
-mod blocks;
 mod cache;
-mod ceilings;
-mod experts;
+mod disjoint;
 mod footprint;
-mod input;
-mod layout;
+mod gemm;
 mod level;
-mod memory;
-mod packed;
-mod panel;
-mod peers;
+mod mapping;
 mod pool;
-mod project;
 mod recurrent;
+mod roofline;
+mod routing;
 mod rowwise;
-mod sample;
+mod sampler;
 mod simd;
-mod tile;
+mod tensor;
+mod weights;
 mod workers;
 
 pub use affinity::{numa_nodes, pin_thread};
-pub use arena::Arena;
+pub use all_gather::{Peers, Tables};
 pub use backend::{Cpu, Settings, Watcher};
-pub use ceilings::{Ceilings, Probe};
 pub use footprint::CpuFootprint;
 pub use level::Level;
-pub use peers::{Peers, Tables};
+pub use roofline::{Ceilings, Probe};
+pub use weights::Arena;

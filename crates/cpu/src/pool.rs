@@ -1,4 +1,4 @@
-//! Persistent threads that share the tasks of one loop at a time.
+//! A fork-join thread pool with work stealing, which runs one parallel loop at a time.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -9,22 +9,22 @@ use std::time::{Duration, Instant};
 
 use ops::{Result, error};
 
-/// Long enough to bridge the gap between two steps, and short enough that an idle server takes no
-/// CPU.
-const AWAKE_FOR: Duration = Duration::from_millis(2);
+/// How long idle workers spin. Long enough to bridge the gap between two steps, and short enough
+/// that an idle server takes no CPU.
+const SPIN_TIME: Duration = Duration::from_millis(2);
 
 /// Keeps a value on cache lines of its own.
 #[repr(align(128))]
 #[derive(Default)]
-pub struct Padded<T>(pub T);
+pub struct CachePadded<T>(pub T);
 
-/// Spins at first, then gives way to other threads, so that waiting stays cheap when cores are
+/// Spins at first, then yields to other threads, so that waiting stays cheap when cores are
 /// oversubscribed.
 #[derive(Default)]
 pub struct Backoff(u32);
 
 impl Backoff {
-    /// Returns whether it has begun to give way.
+    /// Returns whether it has begun to yield.
     pub fn wait(&mut self) -> bool {
         self.0 = self.0.saturating_add(1);
         let yielding = self.0 > 1000;
@@ -37,39 +37,39 @@ impl Backoff {
     }
 }
 
-struct Job<'a> {
+struct ParallelLoop<'a> {
     tasks: usize,
     run: &'a (dyn Fn(usize, usize) + Sync),
 }
 
 #[derive(Default)]
-struct Control {
+struct PoolControl {
     /// Rises with each job.
     generation: AtomicUsize,
     /// Null unless a job is open.
     job: AtomicPtr<()>,
     /// Workers that may be looking at the job.
-    inside: AtomicUsize,
+    active_workers: AtomicUsize,
     sleepers: AtomicUsize,
     panicked: AtomicBool,
     stop: AtomicBool,
 }
 
-struct Shared {
-    control: Padded<Control>,
+struct PoolState {
+    control: CachePadded<PoolControl>,
     /// The next task in each thread's share. Neighbouring tasks stay on one thread, which lets it
     /// prefetch.
-    cursors: Vec<Padded<AtomicUsize>>,
+    cursors: Vec<CachePadded<AtomicUsize>>,
 }
 
-pub struct Pool {
-    shared: Arc<Shared>,
+pub struct ThreadPool {
+    shared: Arc<PoolState>,
     workers: Vec<JoinHandle<()>>,
 }
 
-impl Shared {
-    /// Runs this thread's share, and then what is left of the others'.
-    fn work(&self, job: &Job, thread: usize) {
+impl PoolState {
+    /// Runs this thread's share, and then steals what is left of the others'.
+    fn work(&self, job: &ParallelLoop, thread: usize) {
         let threads = self.cursors.len();
         let drain = || {
             for owner in (thread..threads).chain(0..thread) {
@@ -88,42 +88,42 @@ impl Shared {
         }
     }
 
-    fn serve(&self, thread: usize) {
+    fn worker_loop(&self, thread: usize) {
         let control = &self.control.0;
-        let mut seen = 0;
+        let mut last_generation = 0;
         while !control.stop.load(SeqCst) {
             let mut backoff = Backoff::default();
             let mut idle_since = None;
-            while control.generation.load(SeqCst) == seen {
+            while control.generation.load(SeqCst) == last_generation {
                 if backoff.wait()
-                    && idle_since.get_or_insert_with(Instant::now).elapsed() > AWAKE_FOR
+                    && idle_since.get_or_insert_with(Instant::now).elapsed() > SPIN_TIME
                 {
                     control.sleepers.fetch_add(1, SeqCst);
-                    if control.generation.load(SeqCst) == seen {
+                    if control.generation.load(SeqCst) == last_generation {
                         std::thread::park();
                     }
                     control.sleepers.fetch_sub(1, SeqCst);
                 }
             }
-            seen = control.generation.load(SeqCst);
-            control.inside.fetch_add(1, SeqCst);
-            // SAFETY: `for_each` clears the pointer and then waits until no worker is inside, so
+            last_generation = control.generation.load(SeqCst);
+            control.active_workers.fetch_add(1, SeqCst);
+            // SAFETY: `for_each` clears the pointer and then waits until no worker is active, so
             // the job outlives this.
-            if let Some(job) = unsafe { control.job.load(SeqCst).cast::<Job>().as_ref() } {
+            if let Some(job) = unsafe { control.job.load(SeqCst).cast::<ParallelLoop>().as_ref() } {
                 self.work(job, thread);
             }
-            control.inside.fetch_sub(1, SeqCst);
+            control.active_workers.fetch_sub(1, SeqCst);
         }
     }
 }
 
-impl Pool {
+impl ThreadPool {
     /// The calling thread counts as one of `threads`.
     pub fn new(threads: usize) -> Result<Self> {
-        let cursors = (0..threads).map(|_| Padded::default()).collect();
+        let cursors = (0..threads).map(|_| CachePadded::default()).collect();
         let mut pool = Self {
-            shared: Arc::new(Shared {
-                control: Padded::default(),
+            shared: Arc::new(PoolState {
+                control: CachePadded::default(),
                 cursors,
             }),
             workers: Vec::new(),
@@ -132,7 +132,7 @@ impl Pool {
             let shared = pool.shared.clone();
             let spawned = std::thread::Builder::new()
                 .name(format!("kernel-{thread}"))
-                .spawn(move || shared.serve(thread));
+                .spawn(move || shared.worker_loop(thread));
             pool.workers.push(spawned.map_err(|cause| {
                 error!(
                     "out-of-threads",
@@ -146,16 +146,17 @@ impl Pool {
     /// Calls `run(task, thread)` for every task. A worker that is slow to wake is not waited for.
     pub fn for_each(&mut self, tasks: usize, run: &(dyn Fn(usize, usize) + Sync)) {
         if tasks <= 1 || self.workers.is_empty() {
-            return (0..tasks).for_each(|task| run(task, 0));
+            for task in 0..tasks {
+                run(task, 0);
+            }
+            return;
         }
-        let Shared {
-            control: Padded(control),
-            cursors,
-        } = &*self.shared;
+        let control = &self.shared.control.0;
+        let cursors = &self.shared.cursors;
         for (thread, cursor) in cursors.iter().enumerate() {
             cursor.0.store(tasks * thread / cursors.len(), Relaxed);
         }
-        let job = Job { tasks, run };
+        let job = ParallelLoop { tasks, run };
         control
             .job
             .store((&raw const job).cast_mut().cast(), SeqCst);
@@ -163,7 +164,7 @@ impl Pool {
         self.shared.work(&job, 0);
         control.job.store(std::ptr::null_mut(), SeqCst);
         let mut backoff = Backoff::default();
-        while control.inside.load(SeqCst) > 0 {
+        while control.active_workers.load(SeqCst) > 0 {
             backoff.wait();
         }
         assert!(!control.panicked.load(SeqCst), "a kernel panicked");
@@ -173,14 +174,14 @@ impl Pool {
         let control = &self.shared.control.0;
         control.generation.fetch_add(1, SeqCst);
         if control.sleepers.load(SeqCst) > 0 {
-            self.workers
-                .iter()
-                .for_each(|worker| worker.thread().unpark());
+            for worker in &self.workers {
+                worker.thread().unpark();
+            }
         }
     }
 }
 
-impl Drop for Pool {
+impl Drop for ThreadPool {
     fn drop(&mut self) {
         self.shared.control.0.stop.store(true, SeqCst);
         self.wake();
@@ -196,10 +197,10 @@ mod tests {
 
     #[test]
     fn every_task_runs_once_whether_workers_spin_or_sleep() {
-        let mut pool = Pool::new(4).unwrap();
+        let mut pool = ThreadPool::new(4).unwrap();
         for tasks in 0..300 {
             if tasks % 50 == 0 {
-                std::thread::sleep(AWAKE_FOR * 3);
+                std::thread::sleep(SPIN_TIME * 3);
             }
             let runs: Vec<_> = (0..tasks).map(|_| AtomicUsize::new(0)).collect();
             pool.for_each(tasks, &|task, _| _ = runs[task].fetch_add(1, Relaxed));
@@ -210,7 +211,7 @@ mod tests {
     #[test]
     #[should_panic(expected = "a kernel panicked")]
     fn a_panic_reaches_the_caller() {
-        Pool::new(3)
+        ThreadPool::new(3)
             .unwrap()
             .for_each(9, &|task, _| assert_ne!(task, 7));
     }

@@ -62,7 +62,7 @@ impl CausalConv1d<'_> {
                 let channels = first..part.end.min(first + LANES);
                 let input = s.load_padded(&row[channels.clone()]);
                 let sum = self.update(s, input, channels, state, line);
-                out[line] = cast(s.logistic(sum, sum));
+                out[line] = cast(s.mul_sigmoid(sum, sum));
                 line += 1;
             }
         }

@@ -9,7 +9,7 @@ use bytemuck::{cast, cast_slice, cast_slice_mut};
 use ops::{GatedDeltaNet, StateSpec};
 
 use super::causal_conv1d::CausalConv1d;
-use super::{BAND_LINES, CHUNK_TOKENS, Chunk, Recurrent, band_width, silu_and_mul, softplus};
+use super::{BAND_LINES, CHUNK_TOKENS, Recurrent, TokenChunk, band_width, silu_and_mul, softplus};
 use crate::Cpu;
 use crate::rowwise::{moment, normalize};
 use crate::simd::{LANES, Simd};
@@ -47,8 +47,8 @@ impl Recurrent for GatedDeltaNet<Cpu> {
     }
 
     #[inline(always)]
-    fn scan<S: Simd>(&self, s: S, chunk: Chunk, cell: &mut [Line], scratch: &mut [Line]) {
-        let Chunk {
+    fn scan<S: Simd>(&self, s: S, chunk: TokenChunk, cell: &mut [Line], scratch: &mut [Line]) {
+        let TokenChunk {
             head,
             rows,
             projected,

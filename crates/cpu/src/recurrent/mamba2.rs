@@ -9,14 +9,14 @@ use bytemuck::{cast, cast_slice};
 use ops::{Mamba2, StateSpec};
 
 use super::causal_conv1d::CausalConv1d;
-use super::{BAND_LINES, CHUNK_TOKENS, Chunk, Recurrent, band_width, silu_and_mul, softplus};
+use super::{BAND_LINES, CHUNK_TOKENS, Recurrent, TokenChunk, band_width, silu_and_mul, softplus};
 use crate::Cpu;
 use crate::simd::{LANES, Simd};
 use crate::workers::Line;
 
 /// One token's scalars, for one head.
 #[derive(Clone, Copy, Default)]
-struct Step {
+struct Discretization {
     dt: f32,
     decay: f32,
     skip: f32,
@@ -45,8 +45,8 @@ impl Recurrent for Mamba2<Cpu> {
     }
 
     #[inline(always)]
-    fn scan<S: Simd>(&self, s: S, chunk: Chunk, cell: &mut [Line], scratch: &mut [Line]) {
-        let Chunk {
+    fn scan<S: Simd>(&self, s: S, chunk: TokenChunk, cell: &mut [Line], scratch: &mut [Line]) {
+        let TokenChunk {
             head,
             rows,
             projected,
@@ -61,14 +61,14 @@ impl Recurrent for Mamba2<Cpu> {
         let (mut ssm_state, conv_state) = cell.split_at_mut(state_size * head_lines);
         let tokens = &mut scratch[..rows.len() * token_lines];
 
-        let mut steps = [Step::default(); CHUNK_TOKENS];
+        let mut steps = [Discretization::default(); CHUNK_TOKENS];
         for (index, token) in tokens.chunks_exact_mut(token_lines).enumerate() {
             let row = projected.row(rows.start + index);
             prepare_bcx(s, self, head, row, conv_state, token);
             let dt = softplus(row[dt_column] + self.dt_bias[head]);
             // `clamp` would panic on limits that are the wrong way round.
             let dt = dt.max(*self.dt_limit.start()).min(*self.dt_limit.end());
-            steps[index] = Step {
+            steps[index] = Discretization {
                 dt,
                 decay: (-self.decay_rate[head] * dt).exp(),
                 skip: self.skip[head],
@@ -141,7 +141,7 @@ fn selective_state_update<S: Simd, const N: usize>(
     band: &mut [Line],
     b: &[f32],
     c: &[f32],
-    step: Step,
+    step: Discretization,
     x: &mut [Line],
 ) {
     let band = band.as_chunks_mut::<N>().0;

@@ -12,10 +12,10 @@ use std::ops::Range;
 
 use ops::{Batch, Rank, Slice, State, StateSpec};
 
-use crate::cache::Cache;
+use crate::cache::CpuCache;
 use crate::level::with_simd;
-use crate::memory::{SharedRows, Tensor};
 use crate::simd::{LANES, LINE, Simd};
+use crate::tensor::{CpuTensor, SharedRows};
 use crate::workers::{Line, Workers};
 
 /// Tokens that pass over a part of a state while it is in the L1 cache.
@@ -41,28 +41,28 @@ pub trait Recurrent: Sync {
     fn token_lines(&self) -> usize;
 
     /// Takes one head's cell through a chunk's tokens.
-    fn scan<S: Simd>(&self, s: S, chunk: Chunk, cell: &mut [Line], scratch: &mut [Line]);
+    fn scan<S: Simd>(&self, s: S, chunk: TokenChunk, cell: &mut [Line], scratch: &mut [Line]);
 }
 
 /// Up to [`CHUNK_TOKENS`] consecutive tokens of one slice, for one head. Whoever holds it is the
 /// only one to write that head's columns of these rows of `out`.
-pub struct Chunk<'a> {
+pub struct TokenChunk<'a> {
     head: usize,
     rows: Range<usize>,
-    projected: &'a Tensor,
+    projected: &'a CpuTensor,
     out: &'a SharedRows<'a>,
 }
 
-struct Task<'a, L> {
+struct ScanTask<'a, L> {
     layer: &'a L,
-    cache: &'a Cache,
+    cache: &'a CpuCache,
     slice: &'a Slice,
     /// The slice's first row in the batch.
     first_row: usize,
     heads: Range<usize>,
     /// The rank's first head, whose cell is the layer's first.
     first_local_head: usize,
-    projected: &'a Tensor,
+    projected: &'a CpuTensor,
     out: &'a SharedRows<'a>,
 }
 
@@ -72,9 +72,9 @@ pub fn forward<L: Recurrent>(
     layer: &L,
     rank: Rank,
     batch: &Batch,
-    projected: &Tensor,
-    cache: &mut Cache,
-    out: &mut Tensor,
+    projected: &CpuTensor,
+    cache: &mut CpuCache,
+    out: &mut CpuTensor,
 ) -> Range<usize> {
     let num_heads = layer.state_spec().cells();
     let local_heads = rank.shard(num_heads);
@@ -93,7 +93,7 @@ pub fn forward<L: Recurrent>(
     let scratch_lines = CHUNK_TOKENS * layer.token_lines();
     workers.for_each(num_tasks, scratch_lines, |index, scratch| {
         let first_head = local_heads.start + index % tasks_per_slice * L::HEADS_PER_TASK;
-        let task = Task {
+        let task = ScanTask {
             layer,
             cache,
             slice: &batch.slices[index / tasks_per_slice],
@@ -103,12 +103,12 @@ pub fn forward<L: Recurrent>(
             projected,
             out: &out,
         };
-        with_simd!(level, s => s.enter(#[inline(always)] || task.run(s, scratch)));
+        with_simd!(level, |s| task.run(s, scratch));
     });
     layer.output_columns(local_heads)
 }
 
-impl<L: Recurrent> Task<'_, L> {
+impl<L: Recurrent> ScanTask<'_, L> {
     #[inline(always)]
     fn cell(&self, state: &State, head: usize) -> *mut Line {
         let local_head = head - self.first_local_head;
@@ -146,7 +146,7 @@ impl<L: Recurrent> Task<'_, L> {
             let end = self.first_row + num_tokens;
             for first in (start..end).step_by(CHUNK_TOKENS) {
                 for (head, &cell) in self.heads.clone().zip(&cells) {
-                    let chunk = Chunk {
+                    let chunk = TokenChunk {
                         head,
                         rows: first..end.min(first + CHUNK_TOKENS),
                         projected: self.projected,
@@ -191,6 +191,6 @@ fn silu_and_mul<S: Simd>(s: S, values: &[f32], gates: &[f32], out: &mut [f32]) {
     let inputs = values.chunks(LANES).zip(gates.chunks(LANES));
     for (out, (value, gate)) in out.chunks_mut(LANES).zip(inputs) {
         let gate = s.load_padded(gate);
-        s.store_cut(s.mul(s.load_padded(value), s.logistic(gate, gate)), out);
+        s.store_partial(s.mul(s.load_padded(value), s.mul_sigmoid(gate, gate)), out);
     }
 }

@@ -7,7 +7,7 @@ use std::ops::Range;
 use ops::{ShortConv, StateSpec};
 
 use super::causal_conv1d::CausalConv1d;
-use super::{Chunk, MAX_HEADS_PER_TASK, Recurrent};
+use super::{MAX_HEADS_PER_TASK, Recurrent, TokenChunk};
 use crate::Cpu;
 use crate::simd::{LANES, Simd};
 use crate::workers::Line;
@@ -36,7 +36,7 @@ impl Recurrent for ShortConv<Cpu> {
     }
 
     #[inline(always)]
-    fn scan<S: Simd>(&self, s: S, chunk: Chunk, cell: &mut [Line], _scratch: &mut [Line]) {
+    fn scan<S: Simd>(&self, s: S, chunk: TokenChunk, cell: &mut [Line], _scratch: &mut [Line]) {
         let width = self.shape.channels;
         let conv = CausalConv1d {
             weight: &self.conv_weight,
@@ -54,7 +54,7 @@ impl Recurrent for ShortConv<Cpu> {
             let convolved = conv.update(s, s.mul(b, x), channels.clone(), cell, 0);
             // SAFETY: this head's columns of the chunk's rows belong to this task.
             let out = unsafe { chunk.out.slice(row, channels.start, channels.len()) };
-            s.store_cut(s.mul(c, convolved), out);
+            s.store_partial(s.mul(c, convolved), out);
         }
     }
 }

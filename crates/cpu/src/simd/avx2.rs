@@ -1,3 +1,5 @@
+//! AVX2, with or without AVX-VNNI. A vector is two registers.
+
 use std::arch::x86_64::*;
 
 use bytemuck::cast;
@@ -57,73 +59,80 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     }
 
     intrinsics! {
-            fn splat(value: f32) -> Pair { [_mm256_set1_ps(value); 2] }
-            fn add(a: Pair, b: Pair) -> Pair { halves!(_mm256_add_ps(a, b)) }
-            fn sub(a: Pair, b: Pair) -> Pair { halves!(_mm256_sub_ps(a, b)) }
-            fn mul(a: Pair, b: Pair) -> Pair { halves!(_mm256_mul_ps(a, b)) }
-            fn div(a: Pair, b: Pair) -> Pair { halves!(_mm256_div_ps(a, b)) }
-            fn fma(a: Pair, b: Pair, c: Pair) -> Pair { halves!(_mm256_fmadd_ps(a, b, c)) }
-            fn max(a: Pair, b: Pair) -> Pair { halves!(_mm256_max_ps(a, b)) }
-            fn min(a: Pair, b: Pair) -> Pair { halves!(_mm256_min_ps(a, b)) }
-            fn sum(v: Pair) -> f32 {
-                let [low, high]: [__m128; 2] = cast(_mm256_add_ps(v[0], v[1]));
-                let [a, b, c, d]: [f32; 4] = cast(_mm_add_ps(low, high));
-                (a + c) + (b + d)
-            }
-            fn largest(v: Pair) -> f32 {
-                let [low, high]: [__m128; 2] = cast(_mm256_max_ps(v[0], v[1]));
-                let [a, b, c, d]: [f32; 4] = cast(_mm_max_ps(low, high));
-                a.max(c).max(b.max(d))
-            }
-
-            fn add_integers(a: Pair, b: Pair) -> Pair { halves!(_mm256_add_epi32(a, b)) }
-            fn and(a: Pair, b: Pair) -> Pair { halves!(_mm256_and_ps(a, b)) }
-            fn shift_left(a: Pair, bits: u32) -> Pair { halves!(_mm256_sllv_epi32(a, [[bits; 8]; 2])) }
-            fn shift_right(a: Pair, bits: u32) -> Pair { halves!(_mm256_srlv_epi32(a, [[bits; 8]; 2])) }
-            fn integers_to_floats(a: Pair) -> Pair { halves!(_mm256_cvtepi32_ps(a)) }
-            fn look_up(table: Pair, indices: Pair) -> Pair { halves!(_mm256_shuffle_epi8([table[0]; 2], indices)) }
-            fn look_up_words(table: Pair, indices: Pair) -> Pair {
-                // A shuffle reaches sixteen bytes, so the entries' low bytes and high bytes get a
-                // table each.
-                let apart = _mm256_shuffle_epi8(cast(table[0]), cast([[0u8, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15]; 2]));
-                let lows = _mm256_permute4x64_epi64::<0x88>(apart);
-    let highs = _mm256_permute4x64_epi64::<0xdd>(apart);
-                let indices: Pair = halves!(_mm256_and_si256(indices, [[15u16; 16]; 2]));
-                let indices: Pair = halves!(_mm256_or_si256(indices, [[0x8000u16; 16]; 2]));
-                let lows: Pair = halves!(_mm256_shuffle_epi8([lows; 2], indices));
-    let highs: Pair = halves!(_mm256_shuffle_epi8([highs; 2], indices));
-                let highs: Pair = halves!(_mm256_sllv_epi32(highs, [[8u32; 8]; 2]));
-                halves!(_mm256_or_si256(lows, highs))
-            }
-
-            fn widen_bytes(bytes: [u8; 16]) -> Pair {
-                let [low, high]: [u64; 2] = cast(bytes);
-                halves!(_mm256_cvtepu8_epi32([[low, 0], [high, 0]]))
-            }
-            fn widen_halves(values: [u16; 16]) -> Pair { halves!(_mm256_cvtepu16_epi32(cast::<_, [__m128i; 2]>(values))) }
-            fn widen_f16(values: [u16; 16]) -> Pair { halves!(_mm256_cvtph_ps(cast::<_, [__m128i; 2]>(values))) }
-            fn widen_fp8(bytes: [u8; 16]) -> Pair {
-                let shifted = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(cast(bytes)));
-                let values: [__m128i; 2] = cast(_mm256_and_si256(shifted, _mm256_set1_epi16(!0x4000)));
-                halves!(_mm256_cvtph_ps(values))
-            }
-
-            fn dot_bytes(sums: Pair, codes: Pair, inputs: Pair) -> Pair {
-                if VNNI {
-                    return halves!(_mm256_dpbusd_avx_epi32(sums, codes, inputs));
-                }
-                // Pairs of full-range products overflow 16 bits, so move each weight's sign onto
-                // its input.
-                let weights: Pair = halves!(_mm256_xor_si256(codes, [[0x80u8; 32]; 2]));
-                let sizes: Pair = halves!(_mm256_abs_epi8(weights));
-                let signed: Pair = halves!(_mm256_sign_epi8(inputs, weights));
-                Avx2::<false>(()).dot_small_bytes(sums, sizes, signed)
-            }
-            fn dot_small_bytes(sums: Pair, codes: Pair, inputs: Pair) -> Pair {
-                let pairs: Pair = halves!(_mm256_maddubs_epi16(codes, inputs));
-                let quads: Pair = halves!(_mm256_madd_epi16(pairs, [[1i16; 16]; 2]));
-                halves!(_mm256_add_epi32(sums, quads))
-            }
-            fn dot_halves(a: Pair, b: Pair) -> Pair { halves!(_mm256_madd_epi16(a, b)) }
+        fn splat(value: f32) -> Pair { [_mm256_set1_ps(value); 2] }
+        fn add(a: Pair, b: Pair) -> Pair { halves!(_mm256_add_ps(a, b)) }
+        fn sub(a: Pair, b: Pair) -> Pair { halves!(_mm256_sub_ps(a, b)) }
+        fn mul(a: Pair, b: Pair) -> Pair { halves!(_mm256_mul_ps(a, b)) }
+        fn div(a: Pair, b: Pair) -> Pair { halves!(_mm256_div_ps(a, b)) }
+        fn fma(a: Pair, b: Pair, c: Pair) -> Pair { halves!(_mm256_fmadd_ps(a, b, c)) }
+        fn max(a: Pair, b: Pair) -> Pair { halves!(_mm256_max_ps(a, b)) }
+        fn min(a: Pair, b: Pair) -> Pair { halves!(_mm256_min_ps(a, b)) }
+        fn reduce_sum(v: Pair) -> f32 {
+            let [low, high]: [__m128; 2] = cast(_mm256_add_ps(v[0], v[1]));
+            let [a, b, c, d]: [f32; 4] = cast(_mm_add_ps(low, high));
+            (a + c) + (b + d)
         }
+        fn reduce_max(v: Pair) -> f32 {
+            let [low, high]: [__m128; 2] = cast(_mm256_max_ps(v[0], v[1]));
+            let [a, b, c, d]: [f32; 4] = cast(_mm_max_ps(low, high));
+            a.max(c).max(b.max(d))
+        }
+
+        fn add_integers(a: Pair, b: Pair) -> Pair { halves!(_mm256_add_epi32(a, b)) }
+        fn and(a: Pair, b: Pair) -> Pair { halves!(_mm256_and_ps(a, b)) }
+        fn shift_left(a: Pair, bits: u32) -> Pair { halves!(_mm256_sllv_epi32(a, [[bits; 8]; 2])) }
+        fn shift_right(a: Pair, bits: u32) -> Pair { halves!(_mm256_srlv_epi32(a, [[bits; 8]; 2])) }
+        fn integers_to_floats(a: Pair) -> Pair { halves!(_mm256_cvtepi32_ps(a)) }
+        fn look_up(table: Pair, indices: Pair) -> Pair {
+            halves!(_mm256_shuffle_epi8([table[0]; 2], indices))
+        }
+        fn look_up_words(table: Pair, indices: Pair) -> Pair {
+            // A shuffle reaches sixteen bytes, so the entries' low bytes and high bytes get a
+            // table each.
+            let even_then_odd = [0u8, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15];
+            let apart = _mm256_shuffle_epi8(cast(table[0]), cast([even_then_odd; 2]));
+            let lows = _mm256_permute4x64_epi64::<0x88>(apart);
+            let highs = _mm256_permute4x64_epi64::<0xdd>(apart);
+            let indices: Pair = halves!(_mm256_and_si256(indices, [[15u16; 16]; 2]));
+            let indices: Pair = halves!(_mm256_or_si256(indices, [[0x8000u16; 16]; 2]));
+            let lows: Pair = halves!(_mm256_shuffle_epi8([lows; 2], indices));
+            let highs: Pair = halves!(_mm256_shuffle_epi8([highs; 2], indices));
+            let highs: Pair = halves!(_mm256_sllv_epi32(highs, [[8u32; 8]; 2]));
+            halves!(_mm256_or_si256(lows, highs))
+        }
+
+        fn widen_bytes(bytes: [u8; 16]) -> Pair {
+            let [low, high]: [u64; 2] = cast(bytes);
+            halves!(_mm256_cvtepu8_epi32([[low, 0], [high, 0]]))
+        }
+        fn widen_halves(values: [u16; 16]) -> Pair {
+            halves!(_mm256_cvtepu16_epi32(cast::<_, [__m128i; 2]>(values)))
+        }
+        fn widen_f16(values: [u16; 16]) -> Pair {
+            halves!(_mm256_cvtph_ps(cast::<_, [__m128i; 2]>(values)))
+        }
+        fn widen_fp8(bytes: [u8; 16]) -> Pair {
+            let shifted = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(cast(bytes)));
+            let values: [__m128i; 2] = cast(_mm256_and_si256(shifted, _mm256_set1_epi16(!0x4000)));
+            halves!(_mm256_cvtph_ps(values))
+        }
+
+        fn dot_bytes(sums: Pair, codes: Pair, inputs: Pair) -> Pair {
+            if VNNI {
+                return halves!(_mm256_dpbusd_avx_epi32(sums, codes, inputs));
+            }
+            // Pairs of full-range products overflow 16 bits, so move each weight's sign onto
+            // its input.
+            let weights: Pair = halves!(_mm256_xor_si256(codes, [[0x80u8; 32]; 2]));
+            let magnitudes: Pair = halves!(_mm256_abs_epi8(weights));
+            let signed: Pair = halves!(_mm256_sign_epi8(inputs, weights));
+            Avx2::<false>(()).dot_small_bytes(sums, magnitudes, signed)
+        }
+        fn dot_small_bytes(sums: Pair, codes: Pair, inputs: Pair) -> Pair {
+            let pairs: Pair = halves!(_mm256_maddubs_epi16(codes, inputs));
+            let quads: Pair = halves!(_mm256_madd_epi16(pairs, [[1i16; 16]; 2]));
+            halves!(_mm256_add_epi32(sums, quads))
+        }
+        fn dot_halves(a: Pair, b: Pair) -> Pair { halves!(_mm256_madd_epi16(a, b)) }
+    }
 }

@@ -1,3 +1,5 @@
+//! AVX-512, with or without VNNI and BF16.
+
 use std::arch::x86_64::*;
 
 use bytemuck::cast;
@@ -77,76 +79,96 @@ impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
     }
 
     intrinsics! {
-            fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
-            fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
-            fn sub(a: __m512, b: __m512) -> __m512 { _mm512_sub_ps(a, b) }
-            fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
-            fn div(a: __m512, b: __m512) -> __m512 { _mm512_div_ps(a, b) }
-            fn fma(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
-            fn max(a: __m512, b: __m512) -> __m512 { _mm512_max_ps(a, b) }
-            fn min(a: __m512, b: __m512) -> __m512 { _mm512_min_ps(a, b) }
-            fn sum(v: __m512) -> f32 { _mm512_reduce_add_ps(v) }
-            fn largest(v: __m512) -> f32 { _mm512_reduce_max_ps(v) }
+        fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
+        fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
+        fn sub(a: __m512, b: __m512) -> __m512 { _mm512_sub_ps(a, b) }
+        fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
+        fn div(a: __m512, b: __m512) -> __m512 { _mm512_div_ps(a, b) }
+        fn fma(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
+        fn max(a: __m512, b: __m512) -> __m512 { _mm512_max_ps(a, b) }
+        fn min(a: __m512, b: __m512) -> __m512 { _mm512_min_ps(a, b) }
+        fn reduce_sum(v: __m512) -> f32 { _mm512_reduce_add_ps(v) }
+        fn reduce_max(v: __m512) -> f32 { _mm512_reduce_max_ps(v) }
 
-            fn add_integers(a: __m512, b: __m512) -> __m512 { cast(_mm512_add_epi32(cast(a), cast(b))) }
-            fn and(a: __m512, b: __m512) -> __m512 { _mm512_and_ps(a, b) }
-            fn shift_left(a: __m512, bits: u32) -> __m512 { cast(_mm512_sllv_epi32(cast(a), cast([bits; 16]))) }
-            fn shift_right(a: __m512, bits: u32) -> __m512 { cast(_mm512_srlv_epi32(cast(a), cast([bits; 16]))) }
-            fn integers_to_floats(a: __m512) -> __m512 { _mm512_cvtepi32_ps(cast(a)) }
-            fn look_up(table: __m512, indices: __m512) -> __m512 { cast(_mm512_shuffle_epi8(cast(table), cast(indices))) }
-            fn look_up_words(table: __m512, indices: __m512) -> __m512 { cast(_mm512_permutexvar_epi16(cast(indices), cast(table))) }
-
-            fn widen_bytes(bytes: [u8; 16]) -> __m512 { cast(_mm512_cvtepu8_epi32(cast(bytes))) }
-            fn widen_halves(halves: [u16; 16]) -> __m512 { cast(_mm512_cvtepu16_epi32(cast(halves))) }
-            fn widen_f16(halves: [u16; 16]) -> __m512 { _mm512_cvtph_ps(cast(halves)) }
-            fn widen_fp8(bytes: [u8; 16]) -> __m512 {
-                let shifted = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(cast(bytes)));
-                _mm512_cvtph_ps(_mm256_and_si256(shifted, _mm256_set1_epi16(!0x4000)))
-            }
-
-            fn dot_bytes(sums: __m512, codes: __m512, inputs: __m512) -> __m512 {
-                if VNNI {
-                    return cast(_mm512_dpbusd_epi32(cast(sums), cast(codes), cast(inputs)));
-                }
-                // As with AVX2, each weight's sign moves onto its input.
-                let weights = _mm512_xor_si512(cast(codes), _mm512_set1_epi8(-128));
-                let signed = _mm512_mask_sub_epi8(cast(inputs), _mm512_movepi8_mask(weights), _mm512_setzero_si512(), cast(inputs));
-                Avx512::<false, false>(()).dot_small_bytes(sums, cast(_mm512_abs_epi8(weights)), cast(signed))
-            }
-            fn dot_small_bytes(sums: __m512, codes: __m512, inputs: __m512) -> __m512 {
-                let sums = cast(sums);
-    let codes = cast(codes);
-    let inputs = cast(inputs);
-                cast(if VNNI {
-                    _mm512_dpbusd_epi32(sums, codes, inputs)
-                } else {
-                    _mm512_add_epi32(sums, _mm512_madd_epi16(_mm512_maddubs_epi16(codes, inputs), _mm512_set1_epi16(1)))
-                })
-            }
-            fn dot_words(sums: __m512, a: __m512, b: __m512) -> __m512 {
-                let sums = cast(sums);
-    let a = cast(a);
-    let b = cast(b);
-                cast(if VNNI { _mm512_dpwssd_epi32(sums, a, b) } else { _mm512_add_epi32(sums, _mm512_madd_epi16(a, b)) })
-            }
-            fn dot_halves(a: __m512, b: __m512) -> __m512 { cast(_mm512_madd_epi16(cast(a), cast(b))) }
-
-            fn dot_bf16(sums: __m512, a: __m512, b: __m512) -> __m512 {
-                assert!(BF16);
-                _mm512_dpbf16_ps(sums, cast(a), cast(b))
-            }
-            fn narrow_bf16(floats: __m512) -> [u16; 16] {
-                assert!(BF16);
-                cast(_mm512_cvtneps_pbh(floats))
-            }
-            fn fp8_to_bf16(bytes: __m512, high: bool) -> __m512 {
-                assert!(BF16);
-                let bytes: __m512i = cast(bytes);
-    let tables: [__m512i; 4] = cast(FP8_AS_BF16);
-                let lows = _mm512_permutex2var_epi8(tables[0], bytes, tables[1]);
-                let highs = _mm512_permutex2var_epi8(tables[2], bytes, tables[3]);
-                let highs = _mm512_or_si512(highs, _mm512_and_si512(bytes, _mm512_set1_epi8(-128)));
-                cast(if high { _mm512_unpackhi_epi8(lows, highs) } else { _mm512_unpacklo_epi8(lows, highs) })
-            }
+        fn add_integers(a: __m512, b: __m512) -> __m512 { cast(_mm512_add_epi32(cast(a), cast(b))) }
+        fn and(a: __m512, b: __m512) -> __m512 { _mm512_and_ps(a, b) }
+        fn shift_left(a: __m512, bits: u32) -> __m512 {
+            cast(_mm512_sllv_epi32(cast(a), cast([bits; 16])))
         }
+        fn shift_right(a: __m512, bits: u32) -> __m512 {
+            cast(_mm512_srlv_epi32(cast(a), cast([bits; 16])))
+        }
+        fn integers_to_floats(a: __m512) -> __m512 { _mm512_cvtepi32_ps(cast(a)) }
+        fn look_up(table: __m512, indices: __m512) -> __m512 {
+            cast(_mm512_shuffle_epi8(cast(table), cast(indices)))
+        }
+        fn look_up_words(table: __m512, indices: __m512) -> __m512 {
+            cast(_mm512_permutexvar_epi16(cast(indices), cast(table)))
+        }
+
+        fn widen_bytes(bytes: [u8; 16]) -> __m512 { cast(_mm512_cvtepu8_epi32(cast(bytes))) }
+        fn widen_halves(halves: [u16; 16]) -> __m512 { cast(_mm512_cvtepu16_epi32(cast(halves))) }
+        fn widen_f16(halves: [u16; 16]) -> __m512 { _mm512_cvtph_ps(cast(halves)) }
+        fn widen_fp8(bytes: [u8; 16]) -> __m512 {
+            let shifted = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(cast(bytes)));
+            _mm512_cvtph_ps(_mm256_and_si256(shifted, _mm256_set1_epi16(!0x4000)))
+        }
+
+        fn dot_bytes(sums: __m512, codes: __m512, inputs: __m512) -> __m512 {
+            if VNNI {
+                return cast(_mm512_dpbusd_epi32(cast(sums), cast(codes), cast(inputs)));
+            }
+            // As with AVX2, each weight's sign moves onto its input.
+            let weights = _mm512_xor_si512(cast(codes), _mm512_set1_epi8(-128));
+            let is_negative = _mm512_movepi8_mask(weights);
+            let inputs = cast(inputs);
+            let signed = _mm512_mask_sub_epi8(inputs, is_negative, _mm512_setzero_si512(), inputs);
+            let magnitudes = _mm512_abs_epi8(weights);
+            Avx512::<false, false>(()).dot_small_bytes(sums, cast(magnitudes), cast(signed))
+        }
+        fn dot_small_bytes(sums: __m512, codes: __m512, inputs: __m512) -> __m512 {
+            let sums = cast(sums);
+            let codes = cast(codes);
+            let inputs = cast(inputs);
+            cast(if VNNI {
+                _mm512_dpbusd_epi32(sums, codes, inputs)
+            } else {
+                let pairs = _mm512_maddubs_epi16(codes, inputs);
+                _mm512_add_epi32(sums, _mm512_madd_epi16(pairs, _mm512_set1_epi16(1)))
+            })
+        }
+        fn dot_words(sums: __m512, a: __m512, b: __m512) -> __m512 {
+            let sums = cast(sums);
+            let a = cast(a);
+            let b = cast(b);
+            cast(if VNNI {
+                _mm512_dpwssd_epi32(sums, a, b)
+            } else {
+                _mm512_add_epi32(sums, _mm512_madd_epi16(a, b))
+            })
+        }
+        fn dot_halves(a: __m512, b: __m512) -> __m512 { cast(_mm512_madd_epi16(cast(a), cast(b))) }
+
+        fn dot_bf16(sums: __m512, a: __m512, b: __m512) -> __m512 {
+            assert!(BF16);
+            _mm512_dpbf16_ps(sums, cast(a), cast(b))
+        }
+        fn narrow_bf16(floats: __m512) -> [u16; 16] {
+            assert!(BF16);
+            cast(_mm512_cvtneps_pbh(floats))
+        }
+        fn fp8_to_bf16(bytes: __m512, high: bool) -> __m512 {
+            assert!(BF16);
+            let bytes: __m512i = cast(bytes);
+            let tables: [__m512i; 4] = cast(FP8_AS_BF16);
+            let lows = _mm512_permutex2var_epi8(tables[0], bytes, tables[1]);
+            let highs = _mm512_permutex2var_epi8(tables[2], bytes, tables[3]);
+            let highs = _mm512_or_si512(highs, _mm512_and_si512(bytes, _mm512_set1_epi8(-128)));
+            cast(if high {
+                _mm512_unpackhi_epi8(lows, highs)
+            } else {
+                _mm512_unpacklo_epi8(lows, highs)
+            })
+        }
+    }
 }

@@ -1,4 +1,4 @@
-//! Sixteen 32-bit lanes, on every instruction set.
+//! Portable SIMD: a vector of sixteen 32-bit lanes, on every instruction set.
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
@@ -32,9 +32,10 @@ pub trait Simd: Copy + Send + Sync {
     const INTEGER_ROWS: usize;
     /// The most rows for which four strips fit. More rows take one strip at a time.
     const WIDE_ROWS: usize;
-    /// What `dot_bytes` takes off each code.
+    /// What `dot_bytes` subtracts from each code. It is 128 without VNNI.
     const CODE_BIAS: i32 = 0;
 
+    /// Runs `kernel` in a function that is compiled for this instruction set.
     fn enter<T>(self, kernel: impl FnOnce() -> T) -> T;
 
     fn splat(self, value: f32) -> Self::V;
@@ -97,8 +98,8 @@ pub trait Simd: Copy + Send + Sync {
         unreachable!("no layout uses bf16 products at this level")
     }
 
-    fn sum(self, v: Self::V) -> f32;
-    fn largest(self, v: Self::V) -> f32;
+    fn reduce_sum(self, v: Self::V) -> f32;
+    fn reduce_max(self, v: Self::V) -> f32;
 
     #[inline(always)]
     fn load(self, lanes: &[f32; LANES]) -> Self::V {
@@ -123,7 +124,7 @@ pub trait Simd: Copy + Send + Sync {
 
     /// Stores as many lanes as there is room for.
     #[inline(always)]
-    fn store_cut(self, v: Self::V, values: &mut [f32]) {
+    fn store_partial(self, v: Self::V, values: &mut [f32]) {
         match values.first_chunk_mut() {
             Some(whole) => *whole = self.lanes(v),
             None => values.copy_from_slice(&self.lanes(v)[..values.len()]),
@@ -159,42 +160,42 @@ pub trait Simd: Copy + Send + Sync {
         self.mul(power, self.shift_left(biased, 23))
     }
 
-    /// `top / (1 + e^-x)`.
+    /// `factor * sigmoid(x)`.
     #[inline(always)]
-    fn logistic(self, top: Self::V, x: Self::V) -> Self::V {
-        let exponent = self.min(
-            self.splat(100.0),
-            self.mul(x, self.splat(-std::f32::consts::LOG2_E)),
-        );
-        self.div(top, self.add(self.splat(1.0), self.exp2::<6>(exponent)))
+    fn mul_sigmoid(self, factor: Self::V, x: Self::V) -> Self::V {
+        let exponent = self.mul(x, self.splat(-std::f32::consts::LOG2_E));
+        let exponential = self.exp2::<6>(self.min(self.splat(100.0), exponent));
+        self.div(factor, self.add(self.splat(1.0), exponential))
     }
 
-    /// `cap * tanh(scale * x / cap)`.
+    /// `cap * tanh(scale * x / cap)`, where `tanh(x)` is `2 * sigmoid(2 * x) - 1`.
     #[inline(always)]
     fn soft_cap(self, x: Self::V, scale: f32, cap: f32) -> Self::V {
+        let doubled = self.mul(x, self.splat(2.0 * scale / cap));
         self.sub(
-            self.logistic(
-                self.splat(2.0 * cap),
-                self.mul(x, self.splat(2.0 * scale / cap)),
-            ),
+            self.mul_sigmoid(self.splat(2.0 * cap), doubled),
             self.splat(cap),
         )
     }
 }
 
-/// Asks for a line in the first-level cache, or only in the second. Any address will do: nothing is
-/// read.
+#[derive(Clone, Copy)]
+pub enum CacheLevel {
+    L1,
+    L2,
+}
+
+/// Any address will do: nothing is read.
 #[inline(always)]
 #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
-pub fn prefetch(address: *const u8, first_level: bool) {
+pub fn prefetch(address: *const u8, level: CacheLevel) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: SSE is part of x86-64, and a prefetch cannot fault.
     unsafe {
         use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
-        if first_level {
-            _mm_prefetch::<_MM_HINT_T0>(address.cast())
-        } else {
-            _mm_prefetch::<_MM_HINT_T1>(address.cast())
+        match level {
+            CacheLevel::L1 => _mm_prefetch::<_MM_HINT_T0>(address.cast()),
+            CacheLevel::L2 => _mm_prefetch::<_MM_HINT_T1>(address.cast()),
         }
     }
 }

@@ -1,13 +1,13 @@
-//! The innermost loops: `R` rows by `C` strips of sums, held in registers.
+//! The GEMM's micro-kernel: a tile of `R` rows by `C` strips of accumulators, held in registers.
 
 use std::ops::Range;
 
 use bytemuck::cast;
 use ops::Float;
 
-use crate::input::ChunkScale;
-use crate::layout::Codec;
-use crate::simd::{LANES, LINE, Simd, prefetch};
+use super::input::ChunkScale;
+use crate::simd::{CacheLevel, LANES, LINE, Simd, prefetch};
+use crate::weights::Codec;
 use crate::workers::Line;
 
 /// The most strips in a tile.
@@ -15,34 +15,46 @@ pub const STRIPS: usize = 4;
 /// The most rows in a tile.
 pub const ROWS: usize = 6;
 /// How far ahead of its loads a strip is prefetched.
-const NEAR: usize = 1024;
+const L1_PREFETCH_BYTES: usize = 1024;
 
-/// Cuts rows into the fewest pieces of at most `most`, as even as can be.
-pub fn even_pieces(
-    rows: Range<usize>,
-    most: usize,
+/// Cuts a range into the fewest pieces of at most `max_len`, as even as can be.
+pub fn split_evenly(
+    range: Range<usize>,
+    max_len: usize,
 ) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
-    let count = rows.len().div_ceil(most);
-    let short = rows.len() / count.max(1);
-    let longer = rows.len() % count.max(1);
+    let count = range.len().div_ceil(max_len);
+    let min_len = range.len() / count.max(1);
+    let num_longer = range.len() % count.max(1);
     (0..count).map(move |piece| {
-        let start = rows.start + piece * short + piece.min(longer);
-        start..start + short + usize::from(piece < longer)
+        let start = range.start + piece * min_len + piece.min(num_longer);
+        let len = if piece < num_longer {
+            min_len + 1
+        } else {
+            min_len
+        };
+        start..start + len
     })
+}
+
+/// Some consecutive tiles of one height.
+pub struct RowTiles {
+    pub indices: Range<usize>,
+    pub height: usize,
+    pub first_row: usize,
 }
 
 /// Evaluates `$body` with the tile's shape as constants. Shapes that `$simd` has no registers for
 /// are not compiled.
 macro_rules! with_shape {
     ($simd:ty, $rows:expr, $wide:expr, |$r:ident, $c:ident| $body:expr) => {
-        with_shape!(@each $simd, $rows, $wide, $r, $c, $body, 1 2 3 4 5 6)
+        with_shape!(@rows $simd, $rows, $wide, $r, $c, $body, 1 2 3 4 5 6)
     };
-    (@each $simd:ty, $rows:expr, $wide:expr, $r:ident, $c:ident, $body:expr, $($n:literal)+) => {
+    (@rows $simd:ty, $rows:expr, $wide:expr, $r:ident, $c:ident, $body:expr, $($n:literal)+) => {
         match ($rows, $wide) {
             $(
                 ($n, true) => if const { $n <= <$simd>::WIDE_ROWS } {
                     const $r: usize = $n;
-                    const $c: usize = $crate::tile::STRIPS;
+                    const $c: usize = $crate::gemm::tile::STRIPS;
                     $body
                 } else { unreachable!() },
                 ($n, false) => if const { $n <= <$simd>::FLOAT_ROWS } {
@@ -58,7 +70,7 @@ macro_rules! with_shape {
 pub(crate) use with_shape;
 
 /// Runs `$body` for every row and strip of a tile.
-macro_rules! each {
+macro_rules! for_each_accumulator {
     ($rows:ident, $strips:ident, |$r:ident, $c:ident| $body:expr) => {
         for $r in 0..$rows {
             for $c in 0..$strips {
@@ -67,34 +79,45 @@ macro_rules! each {
         }
     };
 }
-pub(crate) use each;
+pub(crate) use for_each_accumulator;
 
-/// Evaluates `$body` with `$codec` as a constant, if it is one of those listed for `$simd`.
+/// Evaluates `$body` with `$codec` as a constant. It must be in the first list, or else in the
+/// second at a level without bf16 products, or a bf16 codec at a level with them.
 macro_rules! with_codec {
-    ($simd:ty, $codec:expr, [$($any:ident)*], [$($plain:ident)*], |$name:ident| $body:expr) => {
+    ($simd:ty, $codec:expr, [$($any:ident),*], [$($plain:ident),*], |$name:ident| $body:expr) => {
         match $codec {
-            $(Codec::$any => { const $name: Codec = Codec::$any; $body })*
-            $(Codec::$plain => if const { !<$simd>::BF16 } { const $name: Codec = Codec::$plain; $body } else { unreachable!() },)*
-            Codec::Bf16 => if const { <$simd>::BF16 } { const $name: Codec = Codec::Bf16; $body } else { unreachable!() },
-            Codec::Fp8AsBf16 => if const { <$simd>::BF16 } { const $name: Codec = Codec::Fp8AsBf16; $body } else { unreachable!() },
+            $(Codec::$any => with_codec!(@if true, $any, $name, $body),)*
+            $(Codec::$plain => with_codec!(@if !<$simd>::BF16, $plain, $name, $body),)*
+            Codec::Bf16 => with_codec!(@if <$simd>::BF16, Bf16, $name, $body),
+            Codec::Fp8AsBf16 => with_codec!(@if <$simd>::BF16, Fp8AsBf16, $name, $body),
             #[allow(unreachable_patterns)]
             _ => unreachable!(),
+        }
+    };
+    (@if $is_compiled:expr, $codec:ident, $name:ident, $body:expr) => {
+        if const { $is_compiled } {
+            const $name: Codec = Codec::$codec;
+            $body
+        } else {
+            unreachable!()
         }
     };
 }
 pub(crate) use with_codec;
 
 /// # Safety
-/// `at` must be readable for a `T`.
+///
+/// `address` must be readable for a `T`.
 #[inline(always)]
-pub unsafe fn read<T>(at: *const u8) -> T {
+pub unsafe fn read<T>(address: *const u8) -> T {
     // SAFETY: the caller's promise.
-    unsafe { at.cast::<T>().read_unaligned() }
+    unsafe { address.cast::<T>().read_unaligned() }
 }
 
 /// One of the vectors that a line unpacks into.
 ///
 /// # Safety
+///
 /// `line` must be readable for a whole line.
 #[inline(always)]
 pub unsafe fn unpack<S: Simd>(
@@ -116,24 +139,26 @@ pub unsafe fn unpack<S: Simd>(
             Codec::Bf16AsF32 if index == 0 => s.shift_left(read(line), 16),
             Codec::Bf16AsF32 => s.and(read(line), s.splat_bits(0xffff_0000)),
             Codec::Fp8AsBf16 => s.fp8_to_bf16(read(line), index == 1),
-            Codec::Int4 => s.look_up(
-                table,
-                s.and(
-                    s.shift_right(read(line), 4 * index as u32),
-                    s.splat_bits(0x0f0f_0f0f),
-                ),
-            ),
+            Codec::Int4 => {
+                let shifted = s.shift_right(read(line), 4 * index as u32);
+                s.look_up(table, s.and(shifted, s.splat_bits(0x0f0f_0f0f)))
+            }
         }
     }
 }
 
 /// Unpacks a run of lines once, for many rows to use.
 #[inline(always)]
-pub fn expand<S: Simd>(s: S, codec: Codec, lines: &[u8], table: [u8; LINE], out: &mut [Line]) {
+pub fn unpack_lines<S: Simd>(
+    s: S,
+    codec: Codec,
+    lines: &[u8],
+    table: [u8; LINE],
+    out: &mut [Line],
+) {
     let table: S::V = cast(table);
+    let lines = lines.as_chunks::<LINE>().0;
     for (line, out) in lines
-        .as_chunks::<LINE>()
-        .0
         .iter()
         .zip(out.chunks_exact_mut(codec.operands_per_line()))
     {
@@ -144,21 +169,17 @@ pub fn expand<S: Simd>(s: S, codec: Codec, lines: &[u8], table: [u8; LINE], out:
     }
 }
 
-/// In unpacked chunks of 64 codebook levels, keeps those before (side 0) or after (side 1) the
-/// place where each lane's group changes, and makes the others zero.
+/// For weights whose groups run on between rows, where each lane's group changes within a chunk of
+/// 64 unpacked levels. Keeps the levels before (side 0) or after (side 1) that, and zeroes the
+/// rest.
 #[inline(always)]
 pub fn keep_side(lines: &mut [Line], leads: [usize; LANES], side: usize) {
-    let places: [u8; LINE] = std::array::from_fn(|byte| (leads[byte / 4] + byte % 4) as u8);
-    for (index, line) in bytemuck::cast_slice_mut::<_, [u8; LINE]>(lines)
-        .iter_mut()
-        .enumerate()
-    {
-        for (level, place) in line.iter_mut().zip(places) {
-            *level = if (place + index as u8 % 16 * 4) / 64 == side as u8 {
-                *level
-            } else {
-                128
-            };
+    let positions: [u8; LINE] = std::array::from_fn(|byte| (leads[byte / 4] + byte % 4) as u8);
+    let lines = bytemuck::cast_slice_mut::<_, [u8; LINE]>(lines);
+    for (index, line) in lines.iter_mut().enumerate() {
+        for (level, position) in line.iter_mut().zip(positions) {
+            let is_kept = (position + index as u8 % 16 * 4) / 64 == side as u8;
+            *level = if is_kept { *level } else { 128 };
         }
     }
 }
@@ -169,17 +190,18 @@ pub struct Streams<const C: usize> {
     pub codes: [*const u8; C],
     pub inputs: *const u8,
     pub input_stride: usize,
-    pub ahead: Ahead,
+    pub prefetcher: Prefetch,
 }
 
 #[derive(Clone, Copy)]
-pub enum Ahead {
-    /// A stream that advances by `step` bytes a line. If `near`, also a second one, and each strip
-    /// a little way on.
+pub enum Prefetch {
     Weights {
-        near: bool,
-        far: *const u8,
-        second: usize,
+        /// Whether each strip is prefetched into L1, [`L1_PREFETCH_BYTES`] ahead.
+        into_l1: bool,
+        /// Part of the next block, which goes to L2 and advances by `step` bytes a line.
+        next_block: *const u8,
+        /// With `into_l1`, the distance from `next_block` to a second such stream.
+        second_stream: usize,
         step: usize,
     },
     /// The line this many bytes on, with wrapping, from every line multiplied.
@@ -188,7 +210,9 @@ pub enum Ahead {
 
 /// Adds the products of `lines` lines to `sums`.
 ///
-/// # Safety Each of `streams.codes` must be readable for `lines` lines, and each of `R` rows of
+/// # Safety
+///
+/// Each of `streams.codes` must be readable for `lines` lines, and each of `R` rows of
 /// inputs for as many inputs.
 #[inline(always)]
 pub unsafe fn accumulate<S: Simd, const R: usize, const C: usize>(
@@ -200,25 +224,30 @@ pub unsafe fn accumulate<S: Simd, const R: usize, const C: usize>(
     sums: &mut [[S::V; C]; R],
 ) {
     for _ in 0..lines {
-        match &mut streams.ahead {
-            Ahead::Weights {
-                near,
-                far,
-                second,
+        match &mut streams.prefetcher {
+            Prefetch::Weights {
+                into_l1,
+                next_block,
+                second_stream,
                 step,
             } => {
-                for c in 0..if *near { C } else { 0 } {
-                    prefetch(streams.codes[c].wrapping_add(NEAR), true);
+                if *into_l1 {
+                    for c in 0..C {
+                        prefetch(
+                            streams.codes[c].wrapping_add(L1_PREFETCH_BYTES),
+                            CacheLevel::L1,
+                        );
+                    }
                 }
-                if *near && R > 1 {
-                    prefetch(far.wrapping_add(*second), false);
+                if *into_l1 && R > 1 {
+                    prefetch(next_block.wrapping_add(*second_stream), CacheLevel::L2);
                 }
-                prefetch(*far, false);
-                *far = far.wrapping_add(*step);
+                prefetch(*next_block, CacheLevel::L2);
+                *next_block = next_block.wrapping_add(*step);
             }
-            Ahead::Page(distance) => {
+            Prefetch::Page(distance) => {
                 for c in 0..C {
-                    prefetch(streams.codes[c].wrapping_add(*distance), false);
+                    prefetch(streams.codes[c].wrapping_add(*distance), CacheLevel::L2);
                 }
             }
         }
@@ -248,9 +277,9 @@ pub unsafe fn accumulate<S: Simd, const R: usize, const C: usize>(
     }
 }
 
-/// The product of a run of chunks with tiles of rows that follow one another. Every pointer is at
-/// the first of both.
-pub struct Tiles {
+/// The micro-kernel's arguments: a block of chunks, and consecutive tiles of rows. Every pointer is
+/// at the first chunk and the first row.
+pub struct MicroKernel {
     pub codes: [*const u8; STRIPS],
     pub groups: [*const u8; STRIPS],
     pub inputs: *const u8,
@@ -258,60 +287,63 @@ pub struct Tiles {
     pub input_stride: usize,
     /// [`STRIPS`] vectors a row, which the product is added to.
     pub totals: *mut Line,
-    /// Their places among the `count` tiles that multiply this block.
+    /// Their indices among the `num_tiles` tiles that multiply this block.
     pub indices: Range<usize>,
-    pub count: usize,
-    /// Each strip's next block, which the first tiles prefetch between them: `1 << far_shares`
-    /// tiles a strip, each a share of `far_bytes`.
-    pub far: [*const u8; STRIPS],
-    pub far_shares: u32,
-    pub far_bytes: usize,
-    pub far_step: usize,
-    pub chunks: usize,
+    pub num_tiles: usize,
+    /// Each strip's next block, which the first tiles prefetch between them: `1 << prefetch_shift`
+    /// tiles a strip, each a share of `prefetch_bytes`.
+    pub next_block: [*const u8; STRIPS],
+    pub prefetch_shift: u32,
+    pub prefetch_bytes: usize,
+    pub prefetch_step: usize,
+    pub num_chunks: usize,
     pub lines_per_chunk: usize,
     pub chunks_per_group: usize,
     /// Chunks of the first group that came before.
-    pub into_group: usize,
+    pub chunk_in_group: usize,
     pub group_bytes: usize,
     /// The type of the groups' scales, if they have any.
     pub scale: Option<Float>,
-    pub offsets_at: Option<usize>,
-    pub zeros_at: usize,
-    /// The zero of all groups. Otherwise each has its own.
+    pub offsets_start: Option<usize>,
+    pub zeros_start: usize,
+    /// The zero point of all groups. Otherwise each has its own.
     pub zero: Option<u8>,
     pub table: [u8; LINE],
 }
 
 /// # Safety
-/// `at` must be readable for sixteen values.
+///
+/// `address` must be readable for sixteen values.
 #[inline(always)]
 pub unsafe fn load_floats<S: Simd, const C: usize>(
     s: S,
     float: Float,
-    at: [*const u8; C],
+    address: [*const u8; C],
     offset: usize,
 ) -> [S::V; C] {
     let mut vectors = [s.splat(0.0); C];
     for c in 0..C {
         // SAFETY: the caller's promise.
         vectors[c] = unsafe {
-            let at = at[c].add(offset);
+            let address = address[c].add(offset);
             match float {
-                Float::F32 => read(at),
-                Float::F16 => s.widen_f16(read(at)),
-                Float::Bf16 => s.shift_left(s.widen_halves(read(at)), 16),
-                Float::E4m3 => s.mul(s.widen_fp8(read(at)), s.splat(256.0)),
+                Float::F32 => read(address),
+                Float::F16 => s.widen_f16(read(address)),
+                Float::Bf16 => s.shift_left(s.widen_halves(read(address)), 16),
+                Float::E4m3 => s.mul(s.widen_fp8(read(address)), s.splat(256.0)),
             }
         };
     }
     vectors
 }
 
-impl Tiles {
-    /// `is_resident` says that the codes fit the first-level cache and are used often enough to
+impl MicroKernel {
+    /// `is_resident` says that the codes fit the L1 cache and are used often enough to
     /// stay there.
     ///
-    /// # Safety The pointers must cover `R` rows a tile, `C` strips and `self.chunks` chunks in
+    /// # Safety
+    ///
+    /// The pointers must cover `R` rows a tile, `C` strips and `self.num_chunks` chunks in
     /// `codec`, and `totals` must be exclusive.
     #[inline(always)]
     pub unsafe fn multiply<S: Simd, const R: usize, const C: usize>(
@@ -321,35 +353,32 @@ impl Tiles {
         is_resident: bool,
     ) {
         for (tile, index) in self.indices.clone().enumerate() {
-            let (far, step) = match self.far[..C].get(index >> self.far_shares) {
-                Some(far) => (
-                    far.wrapping_add((index & ((1 << self.far_shares) - 1)) * self.far_bytes),
-                    self.far_step,
+            let share = index & ((1 << self.prefetch_shift) - 1);
+            let (next_block, step) = match self.next_block[..C].get(index >> self.prefetch_shift) {
+                Some(strip) => (
+                    strip.wrapping_add(share * self.prefetch_bytes),
+                    self.prefetch_step,
                 ),
                 None => (self.inputs, 0),
             };
-            // With fewer tiles than strips, a tile takes on a second strip.
-            let second = self.far[..C]
-                .get(index + self.count)
-                .map_or(0, |second| second.addr().wrapping_sub(far.addr()));
-            // SAFETY: the caller's promise.
-            unsafe {
-                self.multiply_one::<S, R, C>(
-                    s,
-                    codec,
-                    tile * R,
-                    Ahead::Weights {
-                        near: !is_resident,
-                        far,
-                        second,
-                        step,
-                    },
-                )
+            // With fewer tiles than strips, a tile prefetches a second strip.
+            let second_stream = match self.next_block[..C].get(index + self.num_tiles) {
+                Some(strip) => strip.addr().wrapping_sub(next_block.addr()),
+                None => 0,
             };
+            let prefetcher = Prefetch::Weights {
+                into_l1: !is_resident,
+                next_block,
+                second_stream,
+                step,
+            };
+            // SAFETY: the caller's promise.
+            unsafe { self.multiply_one::<S, R, C>(s, codec, tile * R, prefetcher) };
         }
     }
 
     /// # Safety
+    ///
     /// As for `multiply`, with `row` the first of a tile.
     #[inline(always)]
     unsafe fn multiply_one<S: Simd, const R: usize, const C: usize>(
@@ -357,35 +386,37 @@ impl Tiles {
         s: S,
         codec: Codec,
         row: usize,
-        ahead: Ahead,
+        prefetcher: Prefetch,
     ) {
         let table: S::V = cast(self.table);
-        let integer = codec.is_integer();
+        let is_integer = codec.is_integer();
         let codes = std::array::from_fn(|c| self.codes[c]);
         let inputs = self.inputs.wrapping_add(row * self.input_stride);
         let mut streams = Streams::<C> {
             codes,
             inputs,
             input_stride: self.input_stride,
-            ahead,
+            prefetcher,
         };
         let mut groups: [_; C] = std::array::from_fn(|c| self.groups[c]);
         let mut input_scales = self.input_scales.wrapping_add(row * self.input_stride);
-        let mut into_group = self.into_group;
+        let mut chunk_in_group = self.chunk_in_group;
         let totals = self.totals.wrapping_add(row * STRIPS).cast::<S::V>();
         let mut sums = [[s.splat(0.0); C]; R];
         // SAFETY: every access is to those rows, strips and chunks.
         unsafe {
             // Where there are registers for the totals too, rescaling touches no memory.
-            let mut held = sums;
-            let in_registers = integer && R <= S::INTEGER_ROWS && S::WIDE_ROWS == ROWS;
+            let mut register_totals = sums;
+            let in_registers = is_integer && R <= S::INTEGER_ROWS && S::WIDE_ROWS == ROWS;
             if in_registers {
-                each!(R, C, |r, c| held[r][c] = *totals.add(r * STRIPS + c));
+                for_each_accumulator!(R, C, |r, c| {
+                    register_totals[r][c] = *totals.add(r * STRIPS + c)
+                });
             }
             macro_rules! total {
                 ($r:expr, $c:expr) => {
                     *(if in_registers {
-                        &raw mut held[$r][$c]
+                        &raw mut register_totals[$r][$c]
                     } else {
                         totals.add($r * STRIPS + $c)
                     })
@@ -396,33 +427,37 @@ impl Tiles {
                     read::<ChunkScale>(input_scales.add($r * self.input_stride))
                 };
             }
-            if !integer && self.scale.is_none() {
-                each!(R, C, |r, c| sums[r][c] = total!(r, c));
+            if !is_integer && self.scale.is_none() {
+                for_each_accumulator!(R, C, |r, c| sums[r][c] = total!(r, c));
                 accumulate(
                     s,
                     codec,
                     table,
                     &mut streams,
-                    self.chunks * self.lines_per_chunk,
+                    self.num_chunks * self.lines_per_chunk,
                     &mut sums,
                 );
-                each!(R, C, |r, c| total!(r, c) = sums[r][c]);
+                for_each_accumulator!(R, C, |r, c| total!(r, c) = sums[r][c]);
                 return;
             }
-            for _ in 0..self.chunks {
+            for _ in 0..self.num_chunks {
                 for r in R..2 * R {
-                    prefetch(streams.inputs.wrapping_add(r * self.input_stride), true);
+                    prefetch(
+                        streams.inputs.wrapping_add(r * self.input_stride),
+                        CacheLevel::L1,
+                    );
                 }
                 // Sums start from -zero * Σ inputs, so that the loop multiplies bare codes.
                 if codec.operand() != Codec::Int8 {
                     sums = [[s.splat(0.0); C]; R];
                 } else if let Some(zero) = self.zero {
                     let zero = s.splat_bits((i32::from(zero) - S::CODE_BIAS) as u32);
-                    each!(R, C, |r, c| sums[r][c] =
-                        s.dot_halves(zero, s.splat(cast(input!(r).negated_sum))));
+                    for_each_accumulator!(R, C, |r, c| {
+                        sums[r][c] = s.dot_halves(zero, s.splat(cast(input!(r).negated_sum)))
+                    });
                 } else {
                     for c in 0..C {
-                        let zeros = s.widen_bytes(read(groups[c].add(self.zeros_at)));
+                        let zeros = s.widen_bytes(read(groups[c].add(self.zeros_start)));
                         let zeros = s.add_integers(zeros, s.splat_bits(-S::CODE_BIAS as u32));
                         for r in 0..R {
                             sums[r][c] = s.dot_halves(zeros, s.splat(cast(input!(r).negated_sum)));
@@ -440,7 +475,7 @@ impl Tiles {
                 if let Some(float) = self.scale {
                     let scales = load_floats(s, float, groups, 0);
                     for r in 0..R {
-                        let input = if integer {
+                        let input = if is_integer {
                             s.splat(input!(r).scale)
                         } else {
                             table
@@ -448,17 +483,18 @@ impl Tiles {
                         for c in 0..C {
                             let sum = sums[r][c];
                             let scale = scales[c];
-                            total!(r, c) = if integer {
+                            total!(r, c) = if is_integer {
                                 s.fma(s.integers_to_floats(sum), s.mul(scale, input), total!(r, c))
                             } else {
                                 s.fma(sum, scale, total!(r, c))
                             };
                         }
                     }
-                    if let Some(at) = self.offsets_at.filter(|_| integer) {
-                        let offsets = load_floats(s, float, groups, at);
-                        each!(R, C, |r, c| total!(r, c) =
-                            s.fma(offsets[c], s.splat(input!(r).sum), total!(r, c)));
+                    if is_integer && let Some(offsets_start) = self.offsets_start {
+                        let offsets = load_floats(s, float, groups, offsets_start);
+                        for_each_accumulator!(R, C, |r, c| {
+                            total!(r, c) = s.fma(offsets[c], s.splat(input!(r).sum), total!(r, c))
+                        });
                     }
                 } else {
                     for r in 0..R {
@@ -470,17 +506,19 @@ impl Tiles {
                     }
                 }
                 input_scales = input_scales.wrapping_add(size_of::<ChunkScale>());
-                into_group += 1;
-                if into_group == self.chunks_per_group {
-                    into_group = 0;
+                chunk_in_group += 1;
+                if chunk_in_group == self.chunks_per_group {
+                    chunk_in_group = 0;
                     for c in 0..C {
                         groups[c] = groups[c].wrapping_add(self.group_bytes);
-                        prefetch(groups[c].wrapping_add(LANES * 16), true);
+                        prefetch(groups[c].wrapping_add(LANES * 16), CacheLevel::L1);
                     }
                 }
             }
             if in_registers {
-                each!(R, C, |r, c| *totals.add(r * STRIPS + c) = held[r][c]);
+                for_each_accumulator!(R, C, |r, c| {
+                    *totals.add(r * STRIPS + c) = register_totals[r][c]
+                });
             }
         }
     }

@@ -1,16 +1,16 @@
-//! What the machine can do at best, to hold the kernels against.
+//! The machine's roofline: its peak memory bandwidth and arithmetic, to compare the kernels with.
 
 use std::hint::black_box;
 use std::time::Instant;
 
 use bytemuck::cast_slice;
-use ops::Result;
+use ops::{Float, Result};
 
 use crate::Level;
-use crate::layout::Codec;
-use crate::level::with_simd;
-use crate::memory::Mapping;
-use crate::simd::{LANES, Simd, prefetch};
+use crate::level::{match_level, with_simd};
+use crate::mapping::Mapping;
+use crate::simd::{CacheLevel, LANES, Simd, prefetch};
+use crate::weights::Codec;
 use crate::workers::{Line, Workers};
 
 /// Several times the largest caches that a few cores can use.
@@ -48,57 +48,58 @@ impl Probe {
 
     /// Measures once, and raises each of `best` that this beats.
     pub fn measure(&mut self, best: &mut Ceilings) {
+        let bf16 = Codec::for_float(Float::Bf16, self.workers.level).operand();
+        best.read = best.read.max(self.read_bandwidth());
+        best.f32 = best.f32.max(self.operations_per_second(Codec::F32));
+        best.bf16 = best.bf16.max(self.operations_per_second(bf16));
+        best.int8 = best.int8.max(self.operations_per_second(Codec::Int8));
+        best.int7 = best.int7.max(self.operations_per_second(Codec::Int4));
+    }
+
+    fn read_bandwidth(&mut self) -> f64 {
         let level = self.workers.level;
         let lines = cast_slice::<_, Line>(self.memory.bytes());
-        let began = Instant::now();
+        let start = Instant::now();
         self.workers.for_each(TASKS, 0, |task, _| {
             let share = &lines[task * lines.len() / TASKS..][..lines.len() / TASKS];
-            with_simd!(level, s => s.enter(#[inline(always)] || read(s, share)));
+            with_simd!(level, |s| read(s, share));
         });
-        best.read = best.read.max(BYTES as f64 / began.elapsed().as_secs_f64());
-        for (best, codec) in [
-            (&mut best.f32, Codec::F32),
-            (
-                &mut best.bf16,
-                Codec::for_float(ops::Float::Bf16, level).operand(),
-            ),
-            (&mut best.int8, Codec::Int8),
-            (&mut best.int7, Codec::Int4),
-        ] {
-            let began = Instant::now();
-            self.workers.for_each(
-                TASKS / 8,
-                0,
-                |_, _| with_simd!(level, s => multiply(s, codec)),
-            );
-            let products = TASKS / 8
-                * STEPS
-                * with_simd!(level, s => vectors(s, codec))
-                * LANES
-                * codec.operand().inputs_per_line();
-            *best = best.max(2.0 * products as f64 / began.elapsed().as_secs_f64());
-        }
+        BYTES as f64 / start.elapsed().as_secs_f64()
+    }
+
+    fn operations_per_second(&mut self, codec: Codec) -> f64 {
+        let level = self.workers.level;
+        let tasks = TASKS / 8;
+        let start = Instant::now();
+        self.workers
+            .for_each(tasks, 0, |_, _| match_level!(level, |s| multiply(s, codec)));
+        let instructions = tasks * STEPS * match_level!(level, |s| accumulators(s, codec));
+        let products = instructions * LANES * codec.operand().inputs_per_line();
+        2.0 * products as f64 / start.elapsed().as_secs_f64()
     }
 }
 
 #[inline(always)]
 fn read<S: Simd>(s: S, lines: &[Line]) {
     let mut sum = s.splat(0.0);
-    let run = lines.len() / STREAMS;
-    for at in 0..run {
+    let stream_len = lines.len() / STREAMS;
+    for index in 0..stream_len {
         for stream in 0..STREAMS {
             prefetch(
-                lines.as_ptr().wrapping_add(stream * run + at + 16).cast(),
-                true,
+                lines
+                    .as_ptr()
+                    .wrapping_add(stream * stream_len + index + 16)
+                    .cast(),
+                CacheLevel::L1,
             );
-            sum = s.add_integers(sum, s.load(&lines[stream * run + at].0));
+            sum = s.add_integers(sum, s.load(&lines[stream * stream_len + index].0));
         }
     }
     black_box(sum);
 }
 
-/// As many independent sums as a tile has.
-fn vectors<S: Simd>(_: S, codec: Codec) -> usize {
+/// As many as a GEMM tile has.
+fn accumulators<S: Simd>(_: S, codec: Codec) -> usize {
     let rows = if codec.operand() == Codec::Int8 {
         S::INTEGER_ROWS
     } else {
@@ -114,7 +115,7 @@ fn vectors<S: Simd>(_: S, codec: Codec) -> usize {
 fn multiply<S: Simd>(s: S, codec: Codec) {
     #[inline(always)]
     fn run<S: Simd>(s: S, codec: Codec) {
-        let count = vectors(s, codec);
+        let count = accumulators(s, codec);
         let operands = black_box([1.0f32; 64]);
         let mut sums: [S::V; 24] = black_box([s.splat(0.0); 24]);
         let weight = black_box(s.splat(1.0));

@@ -1,4 +1,4 @@
-//! Where packed weights live: fresh memory, a copy of an earlier packing, or a file.
+//! The arena that holds packed weights: fresh memory, a copy of an earlier packing, or a file.
 
 use std::fs::File;
 use std::ops::Range;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use ops::{Result, bail};
 
-use crate::memory::Mapping;
+use crate::mapping::Mapping;
 
 /// One mapping for all of a rank's packed weights, handed out in the order in which they load.
 pub struct Arena {
@@ -17,7 +17,7 @@ pub struct Arena {
 }
 
 /// One weight's bytes in an [`Arena`].
-pub struct Blob {
+pub struct ArenaSlice {
     memory: Arc<Mapping>,
     range: Range<usize>,
 }
@@ -75,7 +75,7 @@ impl Arena {
             "the arena's weights are still in use"
         );
         // Packing relies on padding that is zero.
-        // SAFETY: in bounds, and no blob is left to read these bytes.
+        // SAFETY: in bounds, and no slice is left to read these bytes.
         unsafe { self.memory.pointer().write_bytes(0, self.used) };
         self.used = 0;
     }
@@ -84,7 +84,7 @@ impl Arena {
         &mut self,
         len: usize,
         pack: impl FnOnce(&mut [u8]) -> Result<()>,
-    ) -> Result<Blob> {
+    ) -> Result<ArenaSlice> {
         let range = self.used..self.used + len;
         if range.end > self.memory.len() {
             bail!(
@@ -94,19 +94,20 @@ impl Arena {
         }
         self.used = range.end;
         if !self.is_packed {
-            // SAFETY: in bounds and writable, and no earlier blob covers these bytes.
-            pack(unsafe {
+            // SAFETY: in bounds and writable, and no earlier slice covers these bytes.
+            let bytes = unsafe {
                 std::slice::from_raw_parts_mut(self.memory.pointer().add(range.start), len)
-            })?;
+            };
+            pack(bytes)?;
         }
-        Ok(Blob {
+        Ok(ArenaSlice {
             memory: self.memory.clone(),
             range,
         })
     }
 }
 
-impl Blob {
+impl ArenaSlice {
     #[inline]
     pub fn bytes(&self) -> &[u8] {
         // SAFETY: in bounds, and never written after `Arena::take` returned.

@@ -1,0 +1,128 @@
+//! Repacks a stored weight, a strip to a task.
+
+use std::sync::OnceLock;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use ops::{Common, Result, Stored, Weight};
+
+use super::PackedLayout;
+use crate::disjoint::Disjoint;
+use crate::simd::LANES;
+use crate::workers::Workers;
+
+/// `bytes` must be zeroed, and as long as the layout says.
+pub fn pack(
+    workers: &mut Workers,
+    layout: &PackedLayout,
+    stored: &Stored,
+    bytes: &mut [u8],
+) -> Result<()> {
+    let outputs = layout.spec.outputs;
+    let sizes = layout.section_sizes();
+    let (codes, rest) = bytes.split_at_mut(sizes.codes);
+    let (groups, rest) = rest.split_at_mut(sizes.groups);
+    let (output_scales, common_section) = rest.split_at_mut(sizes.output_scales);
+    let codes = Disjoint::new(codes);
+    let groups = Disjoint::new(groups);
+    let output_scales = Disjoint::new(output_scales);
+    let common_and_lead = OnceLock::new();
+    let failure = OnceLock::new();
+    workers.for_each(layout.strips, 0, |strip, _| {
+        if failure.get().is_some() {
+            return;
+        }
+        let weight = match stored.read(strip * LANES..outputs.min((strip + 1) * LANES)) {
+            Ok(weight) => weight,
+            Err(error) => {
+                failure.get_or_init(|| error);
+                return;
+            }
+        };
+        let code_bytes = layout.strip_bytes();
+        let group_bytes = layout.strip_groups_bytes();
+        let scale_bytes = sizes.output_scales / layout.strips;
+        // SAFETY: each task takes its own strip of each section.
+        unsafe {
+            pack_codes(layout, &weight, codes.slice(strip * code_bytes, code_bytes));
+            let groups = groups.slice(strip * group_bytes, group_bytes);
+            let output_scales = output_scales.slice(strip * scale_bytes, scale_bytes);
+            pack_scales(layout, &weight, groups, cast_slice_mut(output_scales));
+        }
+        if strip == 0 {
+            common_and_lead.get_or_init(|| (weight.common, weight.lead));
+        }
+    });
+    if let Some(error) = failure.into_inner() {
+        return Err(error);
+    }
+    if layout.spec.groups() > 0
+        && let Some((common, lead)) = common_and_lead.get()
+    {
+        pack_common(layout, common, *lead, common_section);
+    }
+    Ok(())
+}
+
+fn pack_codes(layout: &PackedLayout, weight: &Weight, strip: &mut [u8]) {
+    let code_bytes = layout.spec.form.bits().div_ceil(8);
+    let mut padded = vec![0; layout.chunks.padded_inputs() * code_bytes];
+    let mut nibbles = Vec::new();
+    for lane in 0..weight.spec.outputs {
+        let mut row = weight.row_codes(lane);
+        if row.len() != padded.len() {
+            layout.chunks.pad(row, code_bytes, &mut padded);
+            row = &padded;
+        }
+        if layout.spec.form.bits() == 4 {
+            nibbles.clear();
+            nibbles.extend(row.as_chunks::<8>().0.iter().map(|codes| {
+                let codes = u64::from_le_bytes(*codes) & 0x0f0f_0f0f_0f0f_0f0f;
+                (codes | codes >> 28) as u32
+            }));
+            row = cast_slice(&nibbles);
+        }
+        layout.codec.write_lane(strip, lane, row);
+    }
+}
+
+fn pack_scales(
+    layout: &PackedLayout,
+    weight: &Weight,
+    groups: &mut [u8],
+    output_scales: &mut [f32],
+) {
+    let num_groups = layout.spec.groups();
+    let float = layout.spec.scale;
+    output_scales.fill(1.0);
+    for lane in 0..weight.spec.outputs {
+        for group in 0..num_groups {
+            let index = lane * num_groups + group;
+            let bytes = &mut groups[group * layout.group_bytes()..];
+            if layout.has_group_scales() {
+                float.encode_into(&[weight.scales[index]], &mut bytes[lane * float.bytes()..]);
+            } else {
+                output_scales[lane] = weight.scales[index];
+            }
+            if layout.spec.form.has_offsets() {
+                let offset_bytes = &mut bytes[layout.offsets_start() + lane * float.bytes()..];
+                float.encode_into(&[weight.offsets[index]], offset_bytes);
+            }
+            if layout.spec.form.has_zeros() {
+                bytes[layout.zeros_start() + lane] = weight.zeros[index];
+            }
+        }
+    }
+}
+
+/// The codebook's levels, the order of the inputs and their scales, as far as the weight has them.
+/// The last byte is the first row's [`Weight::lead`].
+fn pack_common(layout: &PackedLayout, common: &Common, lead: usize, section: &mut [u8]) {
+    let levels: &[u8] = cast_slice(&common.levels);
+    let order = cast_slice(common.order.as_deref().unwrap_or_default());
+    let input_scale = cast_slice(common.input_scale.as_deref().unwrap_or_default());
+    let joined = [levels, order, input_scale].concat();
+    section[..joined.len()].copy_from_slice(&joined);
+    if layout.spec.runs_on {
+        section[section.len() - 1] = lead as u8;
+    }
+}
