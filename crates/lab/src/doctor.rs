@@ -1,4 +1,4 @@
-//! What this machine has, and whether its GPUs compute right and how fast.
+//! `doctor`: describes the machine, checks the CUDA kernels against the CPU's, and times them.
 
 use config::{HostMemory, machine};
 use cpu::Level;
@@ -9,178 +9,178 @@ use weight_cache::WeightCache;
 
 pub struct Doctor {
     pub cache: Option<WeightCache>,
-    /// Only the kernels whose names contain one of these, or all.
-    pub kernels: Vec<String>,
-    /// Of the model whose kernels are timed, if any are.
-    pub timed_width: Option<usize>,
+    /// Only kernels whose names contain one of these are checked. Empty means all.
+    pub kernel_filters: Vec<String>,
+    /// The hidden size to time the kernels at. `None` skips the timing.
+    pub bench_hidden_size: Option<usize>,
+}
+
+/// Receives the report, one line at a time.
+type PrintLine<'a> = &'a mut dyn FnMut(String);
+
+fn status(passed: bool) -> &'static str {
+    if passed { "ok  " } else { "FAIL" }
 }
 
 impl Doctor {
     fn programs(&self) -> Result<Vec<Program>> {
-        let all = cuda::usual_programs();
-        let is_named = |program: &Program, part: &String| program.to_string().contains(part);
-        if let Some(part) = self
-            .kernels
-            .iter()
-            .find(|part| !all.iter().any(|program| is_named(program, part)))
-        {
-            bail!(
-                "bad-flag",
-                "no kernel's name contains {part:?}; they are: {}",
-                Vec::from_iter(all.iter().map(Program::to_string)).join("; ")
-            );
+        let mut programs = cuda::usual_programs();
+        let names: Vec<_> = programs.iter().map(Program::to_string).collect();
+        for filter in &self.kernel_filters {
+            if !names.iter().any(|name| name.contains(filter)) {
+                bail!(
+                    "bad-flag",
+                    "no kernel's name contains {filter:?}; they are: {}",
+                    names.join("; ")
+                );
+            }
         }
-        Ok(all
-            .into_iter()
-            .filter(|program| {
-                self.kernels.is_empty() || self.kernels.iter().any(|part| is_named(program, part))
-            })
-            .collect())
+        if !self.kernel_filters.is_empty() {
+            programs.retain(|program| {
+                let name = program.to_string();
+                self.kernel_filters
+                    .iter()
+                    .any(|filter| name.contains(filter))
+            });
+        }
+        Ok(programs)
     }
 
-    /// Gives `say` the report, a line at a time. Returns whether all is well, as it is on a machine
-    /// with no GPU.
-    pub fn examine(&self, say: &mut dyn FnMut(String)) -> Result<bool> {
-        let HostMemory { total, available } = HostMemory::measure();
+    /// Returns whether every check passed. A machine with no GPU passes.
+    pub fn check_machine(&self, print: PrintLine) -> Result<bool> {
         let programs = self.programs()?;
-        say(format!(
-            "{:10}{} threads, {}",
-            "cpu",
-            machine::threads()?,
-            Level::chosen()?.name()
-        ));
-        say(format!(
-            "{:10}{} available of {}",
-            "memory",
-            Bytes(available),
-            Bytes(total)
-        ));
-        say(format!(
-            "{:10}{}",
-            "cache",
-            self.cache
-                .as_ref()
-                .map_or("none".into(), |cache| cache.folder.display().to_string())
-        ));
-        if let Err(error) = Gpu::count() {
-            say(format!("{:10}{error}", "driver"));
-            return Ok(error.code == "no-cuda");
+        self.describe_host(print)?;
+        let num_gpus = match Gpu::count() {
+            Ok(count) => count,
+            Err(error) => {
+                print(format!("{:10}{error}", "driver"));
+                return Ok(error.code == "no-cuda");
+            }
+        };
+        for (library, name) in Library::ALL {
+            let version = library.version().unwrap_or_else(|error| error.message);
+            print(format!("{name:10}{version}"));
         }
-        Library::ALL.iter().for_each(|(library, name)| {
-            say(format!(
-                "{name:10}{}",
-                library.version().unwrap_or_else(|error| error.message)
-            ))
-        });
-        let mut is_well = true;
-        for ordinal in 0..Gpu::count()? {
-            is_well &= self
-                .examine_gpu(ordinal, &programs, say)
-                .unwrap_or_else(|error| {
-                    say(format!("FAIL  {}", Gpu::blame(ordinal, error)));
-                    false
-                });
+        let mut passed = true;
+        for ordinal in 0..num_gpus {
+            match self.check_gpu(ordinal, &programs, print) {
+                Ok(gpu_passed) => passed &= gpu_passed,
+                Err(error) => {
+                    print(format!("FAIL  {}", Gpu::blame(ordinal, error)));
+                    passed = false;
+                }
+            }
         }
-        Ok(is_well)
+        Ok(passed)
     }
 
-    fn examine_gpu(
-        &self,
-        ordinal: usize,
-        programs: &[Program],
-        say: &mut dyn FnMut(String),
-    ) -> Result<bool> {
+    fn describe_host(&self, print: PrintLine) -> Result<()> {
+        let threads = machine::threads()?;
+        let level = Level::chosen()?.name();
+        print(format!("{:10}{threads} threads, {level}", "cpu"));
+        let memory = HostMemory::measure();
+        let available = Bytes(memory.available);
+        let total = Bytes(memory.total);
+        print(format!("{:10}{available} available of {total}", "memory"));
+        let cache = match &self.cache {
+            Some(cache) => cache.folder.display().to_string(),
+            None => "none".into(),
+        };
+        print(format!("{:10}{cache}", "cache"));
+        Ok(())
+    }
+
+    fn check_gpu(&self, ordinal: usize, programs: &[Program], print: PrintLine) -> Result<bool> {
         let gpu = Gpu::open(ordinal)?;
         let settings = gpu_settings(machine::threads()?, self.cache.as_ref());
-        let mut is_well = true;
         let [free, total] = gpu.memory()?.map(Bytes);
         let bandwidth = gpu.bandwidth()?;
-        say(format!(
+        print(format!(
             "\nGPU {ordinal:<5}{gpu}, {} multiprocessors, {free} free of {total}, {:.0} GB/s",
             gpu.multiprocessors,
             bandwidth / 1e9
         ));
+        let mut passed = true;
         cuda::check_gpu(gpu, &settings, programs, &reference, &mut |verdict| {
-            is_well &= verdict.is_pass();
-            let remedy = if verdict.has_fallback {
+            passed &= verdict.is_pass();
+            let fallback = if verdict.has_fallback {
                 "; a slower way works"
             } else {
                 ""
             };
-            say(format!(
-                "{}  {verdict}{remedy}",
-                if verdict.is_pass() { "ok  " } else { "FAIL" }
+            print(format!(
+                "{}  {verdict}{fallback}",
+                status(verdict.is_pass())
             ));
         })?;
-        let Some(width) = self.timed_width.filter(|_| is_well) else {
-            return Ok(is_well);
-        };
-        let timings = cuda::time_kernels(gpu, &settings, width)?;
-        let dense = timings
-            .iter()
-            .filter(|timing| timing.name.starts_with("bf16"));
-        let compute = dense
-            .map(|timing| timing.operations / timing.seconds)
-            .fold(0.0, f64::max);
-        say(format!(
-            "\nAs shares of that bandwidth, and of the best bf16 product's {:.0} TFLOP/s:",
-            compute / 1e12
-        ));
-        say(format!(
-            "{:36}{:>10}{:>11}{:>9}",
-            "", "µs", "bandwidth", "compute"
-        ));
-        for Timing {
-            name,
-            seconds,
-            bytes,
-            operations,
-        } in timings
-        {
-            let [read, computed] =
-                [bytes / bandwidth, operations / compute].map(|least| 100.0 * least / seconds);
-            say(format!(
-                "{name:36}{:10.1}{read:10.0}%{computed:8.0}%",
-                seconds * 1e6
-            ));
+        if passed && let Some(hidden_size) = self.bench_hidden_size {
+            let timings = cuda::time_kernels(gpu, &settings, hidden_size)?;
+            print_timings(&timings, bandwidth, print);
         }
-        Ok(true)
+        Ok(passed)
     }
 
-    /// Compiles the kernels for each architecture, which needs no GPU. Returns whether none spills
-    /// registers.
-    pub fn assemble(&self, architectures: &[String], say: &mut dyn FnMut(String)) -> Result<bool> {
+    /// Compiles the kernels for each GPU architecture, which needs no GPU. Returns whether all
+    /// compile without warnings or register spills.
+    pub fn compile_for(&self, architectures: &[String], print: PrintLine) -> Result<bool> {
         let programs = self.programs()?;
-        let mut is_well = true;
-        for (architecture, program) in architectures
-            .iter()
-            .flat_map(|architecture| programs.iter().map(move |program| (architecture, program)))
-        {
-            let log = program.assemble(architecture)?;
-            let words: Vec<_> = log.split_whitespace().collect();
-            let figures = |after: &'static [&str]| {
-                words
-                    .windows(1 + after.len())
-                    .filter(move |run| run[1..] == *after)
-                    .filter_map(|run| run[0].parse::<u32>().ok())
-            };
-            let registers = figures(&["registers,"]).max().unwrap_or(0);
-            let spills = Vec::from_iter(figures(&["bytes", "spill", "stores,"]));
-            let is_clean = !spills.is_empty()
-                && spills.iter().all(|&bytes| bytes == 0)
-                && !log.contains("warning");
-            let details = if is_clean {
-                String::new()
-            } else {
-                format!("\n{log}")
-            };
-            say(format!(
-                "{}  {architecture}, {program}: {} kernels, at most {registers} registers{details}",
-                if is_clean { "ok  " } else { "FAIL" },
-                spills.len()
-            ));
-            is_well &= is_clean;
+        let mut passed = true;
+        for architecture in architectures {
+            for program in &programs {
+                let log = program.assemble(architecture)?;
+                let registers = numbers_before(&log, &["registers,"]);
+                let max_registers = registers.into_iter().max().unwrap_or(0);
+                // ptxas reports this once for each kernel.
+                let spills = numbers_before(&log, &["bytes", "spill", "stores,"]);
+                let is_clean = !spills.is_empty()
+                    && spills.iter().all(|&bytes| bytes == 0)
+                    && !log.contains("warning");
+                print(format!(
+                    "{}  {architecture}, {program}: {} kernels, at most {max_registers} registers",
+                    status(is_clean),
+                    spills.len()
+                ));
+                if !is_clean {
+                    print(log);
+                    passed = false;
+                }
+            }
         }
-        Ok(is_well)
+        Ok(passed)
     }
+}
+
+fn print_timings(timings: &[Timing], bandwidth: f64, print: PrintLine) {
+    let peak_flops = timings
+        .iter()
+        .filter(|timing| timing.name.starts_with("bf16"))
+        .map(|timing| timing.operations / timing.seconds)
+        .fold(0.0, f64::max);
+    print(format!(
+        "\nAs percentages of that bandwidth, and of the best bf16 GEMM's {:.0} TFLOP/s:",
+        peak_flops / 1e12
+    ));
+    print(format!(
+        "{:36}{:>10}{:>11}{:>9}",
+        "", "µs", "bandwidth", "compute"
+    ));
+    for timing in timings {
+        let microseconds = timing.seconds * 1e6;
+        let memory = 100.0 * timing.bytes / bandwidth / timing.seconds;
+        let compute = 100.0 * timing.operations / peak_flops / timing.seconds;
+        print(format!(
+            "{:36}{microseconds:10.1}{memory:10.0}%{compute:8.0}%",
+            timing.name
+        ));
+    }
+}
+
+/// Each number in a compiler's log that `suffix` follows.
+fn numbers_before(log: &str, suffix: &[&str]) -> Vec<u32> {
+    let words: Vec<_> = log.split_whitespace().collect();
+    words
+        .windows(1 + suffix.len())
+        .filter(|window| window[1..] == *suffix)
+        .filter_map(|window| window[0].parse().ok())
+        .collect()
 }

@@ -1,4 +1,5 @@
-//! Tells a model's own files, and earlier reports, from a user's other files.
+//! Identifies model files and earlier reports, so that an output never overwrites an input or a
+//! user's file.
 
 use std::io::{self, BufRead, Read};
 use std::path::{Path, PathBuf};
@@ -7,9 +8,8 @@ use checkpoint::HubSettings;
 use config::GenerationConfig;
 use engine::Options;
 
-/// The files that loaders read, by the end of their names. A model's folder may hold results and
-/// logs too.
-const MODEL_FILES: &[&str] = &[
+/// The suffixes of the files that loaders read. A model's folder may also hold results and logs.
+const MODEL_FILE_SUFFIXES: &[&str] = &[
     ".safetensors",
     ".bin",
     ".pt",
@@ -29,14 +29,16 @@ const MODEL_FILES: &[&str] = &[
     "chat_template.json",
 ];
 
-/// The first keys of any report lie within this.
+/// How much of a file is searched for the keys of a report.
 const MAX_REPORT_HEAD: u64 = 64 << 20;
 
 pub(crate) fn is_model_file(name: &str) -> bool {
-    MODEL_FILES.iter().any(|end| name.ends_with(end))
+    MODEL_FILE_SUFFIXES
+        .iter()
+        .any(|suffix| name.ends_with(suffix))
 }
 
-/// The files on this machine of the model, its tokenizer and its adapters.
+/// The local files of the model, its tokenizer and its adapters.
 pub fn model_files(options: &Options) -> Vec<PathBuf> {
     let mut names = vec![&options.model];
     names.extend(&options.tokenizer);
@@ -55,39 +57,45 @@ pub(crate) fn files_of(name: &str, hub: &HubSettings) -> Vec<PathBuf> {
     if Path::new(name).is_file() {
         return vec![name.into()];
     }
-    let untagged = name.rsplit_once(':').map_or(name, |(place, _)| place);
-    let local = [name, untagged]
-        .into_iter()
-        .map(PathBuf::from)
-        .find(|path| path.is_dir());
-    let folder = local.unwrap_or_else(|| {
-        let repository = hub
-            .cache
-            .join(format!("models--{}", untagged.replace('/', "--")));
-        let commit = std::fs::read_to_string(repository.join("refs").join(&hub.revision));
-        repository
-            .join("snapshots")
-            .join(commit.as_deref().unwrap_or(&hub.revision).trim())
-    });
     let list = |folder: &Path| folder.read_dir().into_iter().flatten().flatten();
-    let parts = list(&folder)
-        .filter(|entry| checkpoint::is_part_folder(&entry.file_name().to_string_lossy()));
-    let entries = list(&folder).chain(parts.flat_map(|part| list(&part.path())));
-    let own = entries.filter(|entry| is_model_file(&entry.file_name().to_string_lossy()));
-    let mut files = Vec::from_iter(own.map(|entry| entry.path()));
+    let mut entries = Vec::new();
+    for entry in list(&local_folder(name, hub)) {
+        if checkpoint::is_part_folder(&entry.file_name().to_string_lossy()) {
+            entries.extend(list(&entry.path()));
+        }
+        entries.push(entry);
+    }
+    let mut files: Vec<_> = entries
+        .into_iter()
+        .filter(|entry| is_model_file(&entry.file_name().to_string_lossy()))
+        .map(|entry| entry.path())
+        .collect();
     files.sort();
     files
 }
 
-/// The outer keys of a JSON object that is laid out as our reports are. One that was cut short
-/// still has its first.
+/// The folder that `name` names, or else its snapshot in the Hub cache, which may not exist.
+fn local_folder(name: &str, hub: &HubSettings) -> PathBuf {
+    let untagged = name.rsplit_once(':').map_or(name, |(repo, _tag)| repo);
+    for candidate in [name, untagged] {
+        if Path::new(candidate).is_dir() {
+            return candidate.into();
+        }
+    }
+    let repo = hub
+        .cache
+        .join(format!("models--{}", untagged.replace('/', "--")));
+    let commit = std::fs::read_to_string(repo.join("refs").join(&hub.revision));
+    let commit = commit.as_deref().unwrap_or(&hub.revision).trim();
+    repo.join("snapshots").join(commit)
+}
+
+/// The top-level keys of a JSON object that is indented as reports are, or none for any other
+/// file. This reads lines instead of parsing, so that a truncated report is recognized too.
 pub fn report_keys(file: &mut dyn BufRead) -> io::Result<Vec<String>> {
     let mut lines = file.take(MAX_REPORT_HEAD).split(b'\n');
-    if lines
-        .next()
-        .transpose()?
-        .is_none_or(|first| first.trim_ascii() != b"{")
-    {
+    let first_line = lines.next().unwrap_or(Ok(Vec::new()))?;
+    if first_line.trim_ascii() != b"{" {
         return Ok(Vec::new());
     }
     let mut keys = Vec::new();
@@ -95,14 +103,13 @@ pub fn report_keys(file: &mut dyn BufRead) -> io::Result<Vec<String>> {
     for line in lines {
         let line = line?;
         let line = String::from_utf8_lossy(line.trim_ascii_end());
-        // Someone has added to the file.
+        // Someone has appended to the report.
         if has_ended && !line.is_empty() {
             return Ok(Vec::new());
         }
         has_ended |= line == "}";
-        if let Some((key, _)) = line
-            .strip_prefix("  \"")
-            .and_then(|rest| rest.split_once('"'))
+        if let Some(rest) = line.strip_prefix("  \"")
+            && let Some((key, _)) = rest.split_once('"')
         {
             keys.push(key.into());
         }

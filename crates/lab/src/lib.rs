@@ -1,4 +1,4 @@
-//! Quantizes, evaluates and times models.
+//! Quantization, evaluation and benchmarks.
 
 mod bench;
 mod compare;
@@ -6,22 +6,21 @@ mod data;
 pub mod doctor;
 mod eval;
 mod files;
-mod gaps;
-mod kernel_bench;
 pub mod layerwise;
-mod load;
 mod quantize;
-mod race;
 
-pub use bench::{Latency, Throughput, Workload};
-pub use compare::{Compare, Comparison, Subject};
-pub use eval::{Eval, EvalReport, Task};
+pub use bench::gaps::{GapBench, GapReport};
+pub use bench::kernels::{KernelBench, KernelReport};
+pub use bench::offline::{LatencyReport, ThroughputReport};
+pub use bench::race::{Race, RaceReport, ServerCommand};
+pub use bench::serve::{
+    BenchClient, Dataset, GoodputSlo, LatencyMetric, ServeBench, ServeMetrics, ServeReport,
+};
+pub use bench::workload::{BatchShape, Workload};
+pub use compare::{Candidate, Compare, Comparison};
+pub use eval::{Eval, EvalReport, EvalResults, Task};
 pub use files::{model_files, report_keys};
-pub use gaps::{GapBench, Gaps};
-pub use kernel_bench::KernelBench;
-pub use load::{Client, LATENCIES, Load, LoadReport, Prompts};
 pub use quantize::{Calibration, Quantize, QuantizeReport, Recipe, Tuning};
-pub use race::{Contender, Heat, Race, RaceReport};
 
-/// Is told what is being done, how much of it is done, and how much there is.
+/// A progress callback. Its arguments are the step's name, the work done, and the total work.
 pub type Progress<'a> = &'a dyn Fn(&str, usize, usize);

@@ -2,7 +2,9 @@
 
 use clap::Command;
 
-/// Each is shown by the command that it runs. The top level shows the first few commands.
+const MAX_TOP_LEVEL_EXAMPLES: usize = 4;
+
+/// Each appears in the help of its subcommand. The top level shows one each for the first few.
 const EXAMPLES: &[&str] = &[
     "serve HuggingFaceTB/SmolLM2-135M-Instruct",
     "serve ./model --quantization int8 --max-model-len 8192 --host 0.0.0.0 --api-key secret",
@@ -30,28 +32,26 @@ const EXAMPLES: &[&str] = &[
     "completions bash > ~/.local/share/bash-completion/completions/tokenmill",
 ];
 
-/// `path` has the words that lead to the command, each followed by a space.
-pub fn add(command: Command, path: &str) -> Command {
-    let mut own: Vec<_> = EXAMPLES
+/// `path` is the names of the subcommands that lead to `command`, each followed by a space.
+pub fn add_to_help(mut command: Command, path: &str) -> Command {
+    let mut examples: Vec<_> = EXAMPLES
         .iter()
         .filter(|example| format!("{example} ").starts_with(path))
         .collect();
     if path.is_empty() {
-        own.dedup_by_key(|example| example.split(' ').next());
-        own.truncate(4);
+        examples.dedup_by_key(|example| example.split(' ').next());
+        examples.truncate(MAX_TOP_LEVEL_EXAMPLES);
     }
-    let lines: String = own
-        .iter()
-        .map(|example| format!("\n  tokenmill {example}"))
-        .collect();
-    let command = if own.is_empty() {
-        command
-    } else {
-        command.after_help(format!("Examples:{lines}"))
-    };
-    command.mut_subcommands(|inner| {
-        let path = format!("{path}{} ", inner.get_name());
-        add(inner, &path)
+    if !examples.is_empty() {
+        let mut help = String::from("Examples:");
+        for example in examples {
+            help += &format!("\n  tokenmill {example}");
+        }
+        command = command.after_help(help);
+    }
+    command.mut_subcommands(|subcommand| {
+        let path = format!("{path}{} ", subcommand.get_name());
+        add_to_help(subcommand, &path)
     })
 }
 
@@ -64,18 +64,12 @@ mod tests {
     #[test]
     fn every_example_parses() {
         for example in super::EXAMPLES {
-            let words = shlex::split(&format!(
-                "tokenmill {}",
-                example.split(" > ").next().unwrap()
-            ))
-            .unwrap();
-            let parsed =
-                crate::flags::parse::<Cli>(Cli::command(), words.into_iter().map(Into::into));
-            assert_eq!(
-                parsed.err().map(|error| error.to_string()),
-                None,
-                "{example}"
-            );
+            let without_redirect = example.split(" > ").next().unwrap();
+            let args = shlex::split(&format!("tokenmill {without_redirect}")).unwrap();
+            let args = args.into_iter().map(Into::into);
+            if let Err(error) = crate::flags::parse::<Cli>(Cli::command(), args) {
+                panic!("{example}: {error}");
+            }
         }
     }
 }

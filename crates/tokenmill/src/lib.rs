@@ -11,9 +11,11 @@ use std::ffi::OsString;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::commands::{batch, bench, cache, chat, complete, doctor, inspect, lab, serve};
+use crate::commands::{
+    batch, bench, cache, chat, compare, complete, doctor, eval, inspect, quantize, serve,
+};
 
-/// An LLM inference and serving engine that takes vLLM's flags and speaks its protocol.
+/// An LLM inference and serving engine that takes vLLM's flags and serves its API.
 #[derive(Parser)]
 #[command(version, args_override_self = true, max_term_width = 120)]
 struct Cli {
@@ -23,91 +25,95 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Serve a model over OpenAI's HTTP protocol
-    Serve(serve::Serve),
-    /// Answer the requests in one of OpenAI's batch files
-    RunBatch(batch::RunBatch),
-    /// Show what fits in memory, from the headers alone
-    Plan(inspect::Plan),
-    /// Say what a checkpoint is, and all that is wrong with it
-    Check(inspect::Check),
-    /// Continue a prompt
-    Complete(complete::Complete),
-    /// Talk to a model in the terminal
-    Chat(chat::Chat),
+    /// Start an OpenAI-compatible HTTP server
+    Serve(serve::ServeArgs),
+    /// Run the requests in an OpenAI batch file
+    RunBatch(batch::RunBatchArgs),
+    /// Show what fits in memory, without reading the weights
+    Plan(inspect::PlanArgs),
+    /// Describe a checkpoint, and list all of its problems
+    Check(inspect::CheckArgs),
+    /// Complete a prompt
+    Complete(complete::CompleteArgs),
+    /// Chat with a model in the terminal
+    Chat(chat::ChatArgs),
     /// Write a quantized copy of a model
-    Quantize(lab::Quantize),
+    Quantize(quantize::QuantizeArgs),
     /// Score a model on WikiText and WinoGrande
-    Eval(lab::Eval),
+    Eval(eval::EvalArgs),
     /// Quantize a model in several ways, and tabulate the size, quality and speed of each
-    Compare(lab::Compare),
-    /// Measure speed
+    Compare(compare::CompareArgs),
+    /// Run a benchmark
     #[command(subcommand)]
-    Bench(bench::Bench),
+    Bench(bench::BenchCommand),
     /// Describe this machine, and check and time the kernels on its GPUs
-    Doctor(doctor::Doctor),
+    Doctor(doctor::DoctorArgs),
     /// Manage the cache of packed weights
     #[command(subcommand)]
-    Cache(cache::Cache),
-    /// Show what becomes of each of vLLM's flags and variables
+    Cache(cache::CacheCommand),
+    /// Show how each of vLLM's flags and environment variables is treated
     Flags,
-    /// List the instruction sets that this CPU runs, best first; TOKENMILL_CPU_LEVEL chooses one
+    /// List the instruction sets that this CPU supports, best first. TOKENMILL_CPU_LEVEL selects
+    /// one
     Levels,
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }
 
-type Outcome = Result<(), Box<dyn std::error::Error>>;
+type CommandResult = Result<(), Box<dyn std::error::Error>>;
 
-/// A failure that the command has already explained.
+/// A failure whose explanation has been printed, so that only the exit status is left to set.
 #[derive(Debug)]
-struct Reported;
+struct AlreadyReported;
 
-impl std::fmt::Display for Reported {
+impl std::fmt::Display for AlreadyReported {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str("see above")
     }
 }
 
-impl std::error::Error for Reported {}
+impl std::error::Error for AlreadyReported {}
 
-fn dispatch(words: Vec<OsString>) -> Outcome {
-    let parsed = flags::parse::<Cli>(examples::add(Cli::command(), ""), words.iter().cloned());
-    let command = parsed
-        .inspect_err(|error| inspect::refuse_flags(&words, &**error))?
-        .command;
-    if cluster::launched() > 1
-        && !matches!(
-            command,
-            Command::Serve(_) | Command::Doctor(_) | Command::Check(_)
-        )
-    {
-        return match cluster::is_follower() {
-            true => Ok(()),
-            false => Err(
-                "under mpirun each process would do all of this; only serve shares the work".into(),
-            ),
-        };
+fn dispatch(args: Vec<OsString>) -> CommandResult {
+    let cli = examples::add_to_help(Cli::command(), "");
+    let Cli { command } = flags::parse(cli, args.iter().cloned())
+        .inspect_err(|error| inspect::print_flag_error_as_json(&args, &**error))?;
+    let runs_under_mpi = matches!(
+        command,
+        Command::Serve(_) | Command::Doctor(_) | Command::Check(_)
+    );
+    if cluster::launched() > 1 && !runs_under_mpi {
+        // Only the first rank reports the error.
+        if cluster::is_follower() {
+            return Ok(());
+        }
+        return Err(
+            "under mpirun each process would do all of this; only serve shares the work".into(),
+        );
     }
     match command {
-        Command::RunBatch(command) => command.run(),
         Command::Serve(command) => command.run(),
+        Command::RunBatch(command) => command.run(),
+        Command::Plan(command) => command.run(),
+        Command::Check(command) => command.run(),
         Command::Complete(command) => command.run(),
         Command::Chat(command) => command.run(),
         Command::Quantize(command) => command.run(),
         Command::Eval(command) => command.run(),
         Command::Compare(command) => command.run(),
         Command::Bench(command) => command.run(),
-        Command::Plan(command) => command.run(),
-        Command::Check(command) => command.run(),
         Command::Doctor(command) => command.run(),
         Command::Cache(command) => command.run(),
         Command::Flags => {
-            Cli::command()
-                .find_subcommand("serve")
-                .map(flags::document)
-                .into_iter()
-                .for_each(terminal::print);
+            if let Some(serve) = Cli::command().find_subcommand("serve") {
+                terminal::print(flags::docs_page(serve));
+            }
+            Ok(())
+        }
+        Command::Levels => {
+            for level in cpu::Level::available() {
+                terminal::print(format_args!("{}\n", level.name()));
+            }
             Ok(())
         }
         Command::Completions { shell } => {
@@ -116,57 +122,49 @@ fn dispatch(words: Vec<OsString>) -> Outcome {
             terminal::print(String::from_utf8_lossy(&script));
             Ok(())
         }
-        Command::Levels => {
-            cpu::Level::available()
-                .iter()
-                .for_each(|level| terminal::print(format_args!("{}\n", level.name())));
-            Ok(())
-        }
     }
 }
 
-/// Runs a command line, whose first word is the program's name, and returns its exit status.
-pub fn run(words: impl Iterator<Item = OsString>) -> u8 {
-    let words: Vec<OsString> = words.collect();
-    if text::run_if_worker(&words) {
+/// Runs a command line that starts with the program's name, and returns its exit status.
+pub fn run(args: impl Iterator<Item = OsString>) -> u8 {
+    let args: Vec<OsString> = args.collect();
+    if text::run_if_worker(&args) {
         return 0;
     }
     log::start();
     let _flush = log::FlushOnDrop;
-    let Err(error) = dispatch(words) else {
+    let Err(error) = dispatch(args) else {
         return 0;
     };
     if let Some(usage) = error.downcast_ref::<clap::Error>() {
         usage.print().ok();
         return usage.exit_code() as u8;
     }
-    if !error.is::<Reported>() {
+    if !error.is::<AlreadyReported>() {
         tracing::error!("{error}");
     }
     1
 }
 
-/// A model to call from within the process.
+/// The arguments of the Python API's `LLM`.
 #[derive(Parser)]
 #[command(name = "LLM", args_override_self = true, disable_help_flag = true)]
-struct Embedded {
+struct LlmArgs {
     #[command(flatten)]
     engine: flags::EngineFlags,
     #[command(flatten)]
-    replies: flags::ReplyFlags,
+    frontend: flags::FrontendFlags,
 }
 
-/// Starts a model from `serve`'s flags, apart from those of its network side.
+/// Starts an in-process engine from `serve`'s flags, except those of the HTTP server.
 #[doc(hidden)]
 pub fn embed(flags: Vec<String>) -> Result<server::Local, String> {
     log::start();
-    let words = ["LLM".into()].into_iter().chain(flags).map(OsString::from);
-    let Embedded { engine, replies } =
-        flags::parse(Embedded::command(), words).map_err(|error| flags::cause(&*error))?;
+    let args = ["LLM".into()].into_iter().chain(flags).map(OsString::from);
+    let LlmArgs { engine, frontend } =
+        flags::parse(LlmArgs::command(), args).map_err(|error| flags::error_message(&*error))?;
     let options = engine.options().map_err(|error| error.message)?;
-    let settings = replies.settings(&options)?;
-    Ok(server::Local::new(
-        engine::Engine::start(options).map_err(|error| error.message)?,
-        settings,
-    ))
+    let settings = frontend.settings(&options)?;
+    let engine = engine::Engine::start(options).map_err(|error| error.message)?;
+    Ok(server::Local::new(engine, settings))
 }

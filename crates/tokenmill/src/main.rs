@@ -1,3 +1,5 @@
+//! The `tokenmill` binary.
+
 fn main() -> std::process::ExitCode {
     // Unlike its path, this link leads to the running program even after an upgrade has replaced
     // the file.

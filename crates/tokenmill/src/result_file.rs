@@ -1,20 +1,20 @@
-//! The JSON reports of `eval` and `bench`.
+//! The files that hold the JSON reports of `eval` and `bench`.
 
 use std::fmt::Display;
 use std::io::{self, BufRead};
 use std::path::PathBuf;
 
 use output::{Inputs, Kind, OutputFile};
-use serde_json::Value;
+use serde::Serialize;
 
-use crate::{Outcome, terminal};
+use crate::{CommandResult, terminal};
 
 const REPORT: Kind = Kind {
     name: "a report of eval or bench",
     recognizes,
 };
 
-/// The keys of `eval`'s report. Any other is the user's.
+/// The keys of `eval`'s report, in order. A file with another key has been edited by the user.
 const EVAL_KEYS: [&str; 9] = [
     "format_version",
     "model",
@@ -27,7 +27,7 @@ const EVAL_KEYS: [&str; 9] = [
     "samples",
 ];
 /// The first keys of the reports of `bench throughput`, `latency`, `serve` and `race`.
-const FIRST_KEYS: [&[&str]; 4] = [
+const BENCH_KEYS: [&[&str]; 4] = [
     &[
         "elapsed_time",
         "num_requests",
@@ -47,30 +47,34 @@ const FIRST_KEYS: [&[&str]; 4] = [
     &["version", "workloads"],
 ];
 
+/// Whether a file is an earlier report, and so may be overwritten.
 fn recognizes(file: &mut dyn BufRead) -> io::Result<bool> {
     let keys = lab::report_keys(file)?;
-    let keys = Vec::from_iter(keys.iter().map(String::as_str));
-    let is_of_eval = keys.len() >= 4 && EVAL_KEYS.starts_with(&keys);
-    Ok(is_of_eval || FIRST_KEYS.iter().any(|first| keys.starts_with(first)))
+    let keys: Vec<_> = keys.iter().map(String::as_str).collect();
+    let is_eval_report = keys.len() >= 4 && EVAL_KEYS.starts_with(&keys);
+    let is_bench_report = BENCH_KEYS.iter().any(|first| keys.starts_with(first));
+    Ok(is_eval_report || is_bench_report)
 }
 
-/// A file for a long job's figures, if one was asked for. It is claimed before the job, so that no
-/// work is lost.
+/// The optional output file of a long job. It is claimed before the job starts, so that a bad path
+/// loses no work.
 pub struct ResultFile(Option<OutputFile>);
 
 impl ResultFile {
-    pub fn new(path: Option<PathBuf>, inputs: &Inputs) -> engine::Result<Self> {
-        path.map(|path| OutputFile::claim(&path, REPORT, inputs))
-            .transpose()
-            .map(Self)
+    pub fn claim(path: Option<PathBuf>, inputs: &Inputs) -> engine::Result<Self> {
+        match path {
+            Some(path) => Ok(Self(Some(OutputFile::claim(&path, REPORT, inputs)?))),
+            None => Ok(Self(None)),
+        }
     }
 
-    /// Writes the figures and prints the text. A full disk does not cost the text, nor a closed
-    /// pipe the file.
-    pub fn report(self, json: &Value, text: impl Display) -> Outcome {
-        let written = self
-            .0
-            .map_or(Ok(()), |file| file.write(format!("{json:#}\n").as_bytes()));
+    /// Writes `report` as JSON and prints `text`. Each happens even if the other fails.
+    pub fn write_and_print(self, report: &impl Serialize, text: impl Display) -> CommandResult {
+        let json = serde_json::to_string_pretty(report)? + "\n";
+        let written = match self.0 {
+            Some(file) => file.write(json.as_bytes()),
+            None => Ok(()),
+        };
         terminal::print(text);
         Ok(written?)
     }

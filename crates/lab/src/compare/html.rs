@@ -1,66 +1,69 @@
-//! The report as one page that needs no script and no other file.
+//! The report as a self-contained HTML page, with no scripts.
 
-use super::plot::{self, Point};
-use super::table::{Comparison, DECODE, DIVERGENCE, PERPLEXITY, PREFILL, SIZE};
+use super::Comparison;
+use super::columns::{DECODE, KL_DIVERGENCE, PERPLEXITY, PREFILL, SIZE, TableColumn};
+use super::plot::{self, DataPoint};
 
 const STYLE: &str = include_str!("report.css");
 
-pub fn escape(text: &str) -> String {
+fn escape(text: &str) -> String {
     text.replace('&', "&amp;")
         .replace('<', "&lt;")
         .replace('>', "&gt;")
         .replace('"', "&quot;")
 }
 
-pub fn page(comparison: &Comparison) -> String {
-    let rows = &comparison.rows;
-    let mut table = String::new();
-    let mut plots = String::new();
-    for (index, cells) in comparison.cells().iter().enumerate() {
-        let (tag, badge) = match index {
-            0 => ("th", String::new()),
-            _ => (
-                "td",
-                format!(
-                    r#"<span class="badge c{}">{index}</span>"#,
-                    plot::colour(index)
-                ),
-            ),
-        };
-        let figures: String = cells[1..]
-            .iter()
-            .map(|cell| format!("<{tag}>{}</{tag}>", escape(cell)))
-            .collect();
-        table += &format!(
-            "<tr><{tag}>{badge}{}</{tag}>{figures}</tr>\n",
-            escape(&cells[0])
-        );
+fn table_rows(comparison: &Comparison) -> String {
+    let mut html = String::new();
+    for (number, cells) in comparison.cells().iter().enumerate() {
+        let is_header = number == 0;
+        let tag = if is_header { "th" } else { "td" };
+        html += "<tr>";
+        for (column, cell) in cells.iter().enumerate() {
+            html += &format!("<{tag}>");
+            if column == 0 && !is_header {
+                let color = plot::color_index(number);
+                html += &format!(r#"<span class="badge c{color}">{number}</span>"#);
+            }
+            html += &format!("{}</{tag}>", escape(cell));
+        }
+        html += "</tr>\n";
     }
-    for quality in [PERPLEXITY, DIVERGENCE] {
-        for cost in [SIZE, PREFILL, DECODE] {
-            let points = rows.iter().zip(1..).filter_map(|(row, number)| {
-                let x = (cost.value)(row, &rows[0]);
-                let y = (quality.value)(row, &rows[0]);
-                let title = format!(
-                    "{}: {} {}, {} {}",
-                    row.label(),
-                    quality.title,
-                    quality.show(y),
-                    cost.title,
-                    cost.show(x)
-                );
-                Some(Point {
-                    x: x?,
-                    y: y?,
-                    number,
-                    title: escape(&title),
-                })
-            });
-            plots += &plot::scatter(
-                &points.collect::<Vec<_>>(),
+    html
+}
+
+fn scatter_plot(comparison: &Comparison, cost: &TableColumn, quality: &TableColumn) -> String {
+    let mut points = Vec::new();
+    for (index, row) in comparison.rows.iter().enumerate() {
+        if let Some(x) = comparison.value(row, cost)
+            && let Some(y) = comparison.value(row, quality)
+        {
+            let tooltip = format!(
+                "{}: {} {}, {} {}",
+                row.label(),
+                quality.title,
+                quality.format(Some(y)),
                 cost.title,
-                &format!("{} (lower is better)", quality.title),
+                cost.format(Some(x))
             );
+            points.push(DataPoint {
+                x,
+                y,
+                number: index + 1,
+                tooltip: escape(&tooltip),
+            });
+        }
+    }
+    let y_title = format!("{} (lower is better)", quality.title);
+    plot::scatter(&points, cost.title, &y_title)
+}
+
+pub fn page(comparison: &Comparison) -> String {
+    let table = table_rows(comparison);
+    let mut plots = String::new();
+    for quality in [PERPLEXITY, KL_DIVERGENCE] {
+        for cost in [SIZE, PREFILL, DECODE] {
+            plots += &scatter_plot(comparison, &cost, &quality);
         }
     }
     let model = escape(&comparison.model);

@@ -1,5 +1,5 @@
-//! The results so far, on disk after every step, so that an interrupted comparison goes on where it
-//! stopped.
+//! The journal: each step's result is saved as soon as it is known, so that an interrupted
+//! comparison can resume.
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, Read};
@@ -7,7 +7,9 @@ use std::path::{Path, PathBuf};
 
 use ops::{Result, bail};
 use output::{Inputs, Kind, OutputFile};
-use serde_json::{Value, json};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
 
 const FILE: &str = "journal.json";
 const FORMAT_VERSION: u64 = 1;
@@ -18,24 +20,43 @@ const JOURNAL: Kind = Kind {
     recognizes,
 };
 
-/// Each step's result, under a hash of all that shaped it.
 pub struct Journal {
     path: PathBuf,
-    contents: Value,
+    contents: JournalFile,
     _lock: File,
 }
 
-fn parse(bytes: Vec<u8>) -> Option<Value> {
-    let contents: Value = checkpoint::decode_text(FILE, bytes).ok()?.parse().ok()?;
-    (contents["steps"].is_object() && contents["format_version"].is_u64()).then_some(contents)
+#[derive(Serialize, Deserialize)]
+struct JournalFile {
+    format_version: u64,
+    /// Each step's result, under the hash of its key.
+    steps: Map<String, Value>,
+    /// Keys that this version does not know, which it preserves.
+    #[serde(flatten)]
+    unknown: Map<String, Value>,
 }
 
-/// One that is damaged is known by its start.
+impl JournalFile {
+    fn parse(bytes: Vec<u8>) -> Option<Self> {
+        let text = checkpoint::decode_text(FILE, bytes).ok()?;
+        serde_json::from_str(&text).ok()
+    }
+
+    fn write_to(&self, file: OutputFile) -> Result<()> {
+        file.write(json!(self).to_string().as_bytes())
+    }
+}
+
+/// A damaged journal is recognized by its first bytes.
 fn recognizes(file: &mut dyn BufRead) -> io::Result<bool> {
     let mut bytes = Vec::new();
     file.take(MAX_BYTES).read_to_end(&mut bytes)?;
     let head = format!(r#"{{"format_version":{FORMAT_VERSION},"steps":{{"#);
-    Ok(bytes.starts_with(head.as_bytes()) || parse(bytes).is_some())
+    Ok(bytes.starts_with(head.as_bytes()) || JournalFile::parse(bytes).is_some())
+}
+
+fn hash_key(key: &str) -> String {
+    blake3::hash(key.as_bytes()).to_hex().to_string()
 }
 
 impl Journal {
@@ -51,8 +72,8 @@ impl Journal {
             );
         }
         let file = OutputFile::claim(&path, JOURNAL, inputs)?;
-        let contents = match fs::read(&path).ok().and_then(parse) {
-            Some(old) if old["format_version"] == FORMAT_VERSION => old,
+        let contents = match fs::read(&path).ok().and_then(JournalFile::parse) {
+            Some(old) if old.format_version == FORMAT_VERSION => old,
             Some(_) => {
                 bail!(
                     "bad-file",
@@ -67,8 +88,12 @@ impl Journal {
                         path.display()
                     );
                 }
-                let empty = json!({"format_version": FORMAT_VERSION, "steps": {}});
-                file.write(empty.to_string().as_bytes())?;
+                let empty = JournalFile {
+                    format_version: FORMAT_VERSION,
+                    steps: Map::new(),
+                    unknown: Map::new(),
+                };
+                empty.write_to(file)?;
                 empty
             }
         };
@@ -79,28 +104,30 @@ impl Journal {
         })
     }
 
-    pub fn get(&self, inputs: &str) -> Option<&Value> {
-        self.contents["steps"].get(blake3::hash(inputs.as_bytes()).to_hex().as_str())
+    /// A damaged entry counts as missing.
+    pub fn get<T: DeserializeOwned>(&self, key: &str) -> Option<T> {
+        T::deserialize(self.contents.steps.get(&hash_key(key))?).ok()
     }
 
-    pub fn set(&mut self, inputs: &str, result: Value) -> Result<()> {
-        self.contents["steps"][blake3::hash(inputs.as_bytes()).to_hex().as_str()] = result;
-        OutputFile::claim(&self.path, JOURNAL, &Inputs::default())?
-            .write(self.contents.to_string().as_bytes())
+    pub fn insert(&mut self, key: &str, result: &impl Serialize) -> Result<()> {
+        self.contents.steps.insert(hash_key(key), json!(result));
+        let file = OutputFile::claim(&self.path, JOURNAL, &Inputs::default())?;
+        self.contents.write_to(file)
     }
 
-    /// The step's earlier result, or else a new one, which is kept.
-    pub fn step(
+    /// Returns the saved result of a step, or else runs the step and saves its result.
+    pub fn get_or_run<T: Serialize + DeserializeOwned>(
         &mut self,
         label: &str,
-        inputs: &str,
-        run: impl FnOnce() -> Result<Value>,
-    ) -> Result<Value> {
-        if let Some(result) = self.get(inputs) {
+        key: &str,
+        run: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        if let Some(result) = self.get(key) {
             tracing::info!("{label}: kept from the last run");
-            return Ok(result.clone());
+            return Ok(result);
         }
         let result = run()?;
-        self.set(inputs, result.clone()).map(|()| result)
+        self.insert(key, &result)?;
+        Ok(result)
     }
 }

@@ -2,296 +2,239 @@
 
 use std::fmt;
 
-use ops::{Error, Result};
+use ops::Error;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::Heat;
+use super::columns::{COLUMNS, TableColumn};
+use crate::{BatchShape, EvalResults};
+
+const FORMAT_VERSION: u32 = 1;
 
 pub struct Comparison {
     pub(super) model: String,
     pub(super) machine: String,
-    /// Prefill and decode.
-    pub(super) heats: [Heat; 2],
-    /// The unchanged model comes first.
-    pub(super) rows: Vec<Row>,
+    pub(super) workloads: SpeedWorkloads,
+    /// The first is the baseline: the unchanged model.
+    pub(super) rows: Vec<CandidateResult>,
 }
 
-/// What is null was not reached.
+#[derive(Clone, Copy, Serialize)]
+pub struct SpeedWorkloads {
+    pub prefill: BatchShape,
+    pub decode: BatchShape,
+}
+
+/// Both count prompt and output tokens.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Speed {
+    pub prefill_tokens_per_second: f64,
+    pub decode_tokens_per_second: f64,
+}
+
+/// One row. A step that did not run, or failed, leaves its field `None`.
 #[derive(Default)]
-pub struct Row {
+pub struct CandidateResult {
     pub name: String,
     pub checkpoint: Option<String>,
-    pub quantize: Value,
-    pub eval: Value,
-    pub speed: Value,
-    pub error: Option<Error>,
+    pub quantize_seconds: Option<f64>,
+    pub eval: Option<EvalResults>,
+    pub speed: Option<Speed>,
+    error: Option<Error>,
 }
 
-pub struct Column {
-    pub title: &'static str,
-    key: &'static str,
-    digits: usize,
-    unit: &'static str,
-    /// Given a row, and the first.
-    pub value: fn(&Row, &Row) -> Option<f64>,
-}
-
-const fn column(
-    title: &'static str,
-    key: &'static str,
-    digits: usize,
-    unit: &'static str,
-    value: fn(&Row, &Row) -> Option<f64>,
-) -> Column {
-    Column {
-        title,
-        key,
-        digits,
-        unit,
-        value,
-    }
-}
-
-pub const SIZE: Column = column("Size (GB)", "size_gb", 3, "", |row, _| {
-    Some(row.eval["weights"]["bytes"].as_f64()? / 1e9)
-});
-pub const PERPLEXITY: Column = column("Perplexity", "word_perplexity", 2, "", |row, _| {
-    row.metric("word_perplexity")
-});
-pub const DIVERGENCE: Column = column("KL", "kl_divergence", 4, "", |row, _| {
-    row.metric("kl_divergence")
-});
-pub const PREFILL: Column = column(
-    "Prefill tok/s",
-    "prefill_tokens_per_second",
-    0,
-    "",
-    |row, _| row.rate("prefill"),
-);
-pub const DECODE: Column = column(
-    "Decode tok/s",
-    "decode_tokens_per_second",
-    0,
-    "",
-    |row, _| row.rate("decode"),
-);
-const COLUMNS: [Column; 10] = [
-    SIZE,
-    column("Bits", "bits_per_weight", 2, "", |row, _| {
-        row.eval["weights"]["bits_per_weight"].as_f64()
-    }),
-    PERPLEXITY,
-    column("Accuracy", "acc", 3, "", |row, _| row.metric("acc")),
-    DIVERGENCE,
-    column("Top-1", "top1_agreement", 3, "", |row, _| {
-        row.metric("top1_agreement")
-    }),
-    PREFILL,
-    column("Speed-up", "prefill_speedup", 2, "×", |row, first| {
-        Some(row.rate("prefill")? / first.rate("prefill")?)
-    }),
-    DECODE,
-    column("Speed-up", "decode_speedup", 2, "×", |row, first| {
-        Some(row.rate("decode")? / first.rate("decode")?)
-    }),
-];
-
-impl Row {
-    /// Keeps the error, if there is one.
-    pub fn attempt<T>(&mut self, outcome: Result<T>) -> Option<T> {
-        self.error = outcome.as_ref().err().cloned();
-        self.error
-            .iter()
-            .for_each(|error| tracing::error!("{}: {error}", self.name));
-        outcome.ok()
+impl CandidateResult {
+    pub fn new(name: &str) -> Self {
+        Self {
+            name: name.into(),
+            ..Self::default()
+        }
     }
 
-    /// From WikiText, which has far more tokens, or else from the first task that has it.
-    fn metric(&self, name: &str) -> Option<f64> {
-        let results = self.eval["results"].as_object()?;
-        results
-            .get("wikitext")
-            .into_iter()
-            .chain(results.values())
-            .find_map(|metrics| metrics[name].as_f64())
+    pub fn fail(&mut self, error: Error) {
+        tracing::error!("{}: {error}", self.name);
+        self.error = Some(error);
     }
 
-    fn rate(&self, workload: &str) -> Option<f64> {
-        self.speed[format!("{workload}_tokens_per_second")].as_f64()
+    /// From WikiText, which has far more tokens, or else from the first task that has the metric.
+    pub fn metric(&self, name: &str) -> Option<f64> {
+        let results = &self.eval.as_ref()?.results;
+        let mut tasks = results.get("wikitext").into_iter().chain(results.values());
+        tasks.find_map(|metrics| metrics[name].as_f64())
     }
 
     pub fn label(&self) -> String {
-        let name: String = self
-            .name
-            .chars()
-            .map(|letter| if letter.is_control() { ' ' } else { letter })
-            .collect();
-        match () {
-            () if self.error.is_some() => name + " (failed)",
-            () if self.eval["weights"]["declared_but_plain"] == true => name + " (NOT quantized)",
-            () => name,
-        }
-    }
-}
-
-impl Column {
-    pub fn show(&self, value: Option<f64>) -> String {
-        match value {
-            Some(value) if value < 1e7 => format!("{value:.*}{}", self.digits, self.unit),
-            Some(value) => format!("{value:.2e}"),
-            None => "-".into(),
+        let name = self.name.replace(char::is_control, " ");
+        if self.error.is_some() {
+            name + " (failed)"
+        } else if self
+            .eval
+            .as_ref()
+            .is_some_and(|eval| eval.weights.declared_but_plain)
+        {
+            name + " (NOT quantized)"
+        } else {
+            name
         }
     }
 }
 
 impl Comparison {
-    pub fn failures(&self) -> usize {
+    pub fn num_failures(&self) -> usize {
         self.rows.iter().filter(|row| row.error.is_some()).count()
     }
 
-    /// The titles and then each row, without the columns that no row has.
-    pub(super) fn cells(&self) -> Vec<Vec<String>> {
-        let value = |column: &Column, row| (column.value)(row, &self.rows[0]);
-        let columns: Vec<_> = COLUMNS
-            .iter()
-            .filter(|column| self.rows.iter().any(|row| value(column, row).is_some()))
-            .collect();
-        let titles = ["Recipe"]
-            .into_iter()
-            .chain(columns.iter().map(|column| column.title))
-            .map(String::from)
-            .collect();
-        let rows = self.rows.iter().map(|row| {
-            [row.label()]
-                .into_iter()
-                .chain(columns.iter().map(|column| column.show(value(column, row))))
-                .collect()
-        });
-        [titles].into_iter().chain(rows).collect()
+    fn baseline(&self) -> &CandidateResult {
+        &self.rows[0]
     }
 
-    /// How the figures were measured, and what failed.
+    pub(super) fn value(&self, row: &CandidateResult, column: &TableColumn) -> Option<f64> {
+        (column.value)(row, self.baseline())
+    }
+
+    /// The header and then each row. Columns that have no values are left out.
+    pub(super) fn cells(&self) -> Vec<Vec<String>> {
+        let columns: Vec<_> = COLUMNS
+            .iter()
+            .filter(|column| {
+                self.rows
+                    .iter()
+                    .any(|row| self.value(row, column).is_some())
+            })
+            .collect();
+        let mut header = vec!["Recipe".to_owned()];
+        header.extend(columns.iter().map(|column| column.title.to_owned()));
+        let mut table = vec![header];
+        for row in &self.rows {
+            let mut cells = vec![row.label()];
+            for column in &columns {
+                cells.push(column.format(self.value(row, column)));
+            }
+            table.push(cells);
+        }
+        table
+    }
+
+    /// How the results were measured, and what failed. An earlier `report.md` is recognized by how
+    /// these begin.
     pub(super) fn notes(&self) -> Vec<String> {
-        let eval = &self.rows[0].eval;
-        let [prefill, decode] = self.heats;
-        let mut notes = Vec::new();
-        for (task, count) in eval["counts"].as_object().into_iter().flatten() {
-            let items = &count["items"];
-            let tokens = &count["tokens"];
-            notes.push(match eval["results"][task]["acc_stderr"].as_f64() {
-                Some(stderr) => {
-                    format!(
-                        "Accuracy is on {items} items of {task}, with a standard error of \
-                         {stderr:.3}."
-                    )
-                }
-                None if task == "wikitext" => {
-                    format!(
-                        "Perplexity is per word, on {items} documents ({tokens} tokens) of {task}."
-                    )
-                }
-                None => format!("Accuracy is on {items} items of {task}."),
-            });
-        }
-        if let Some(activations) = eval["activations"].as_str() {
-            notes.push(format!(
-                "KL and top-1 agreement are per token, against none. Activations are rounded as \
-                 {activations}."
-            ));
-        }
+        let mut notes = match &self.baseline().eval {
+            Some(eval) => eval_notes(eval),
+            None => Vec::new(),
+        };
         notes.push(
-            "Size and bits a projection weight are read from each checkpoint's tensors.".into(),
+            "Size and bits per projection weight are read from each checkpoint's tensors.".into(),
         );
         notes.push(format!(
-            "Speed counts prompt and output tokens, for prefill {prefill} and decode {decode} \
-             (requests x in:out), on {}.",
-            self.machine
+            "Speed counts prompt and output tokens, for prefill {} and decode {} (requests x \
+             in:out), on {}.",
+            self.workloads.prefill, self.workloads.decode, self.machine
         ));
-        notes.extend(
-            self.rows
-                .iter()
-                .filter_map(|row| Some(format!("{}: {}", row.label(), row.error.as_ref()?))),
-        );
+        for row in &self.rows {
+            if let Some(error) = &row.error {
+                notes.push(format!("{}: {error}", row.label()));
+            }
+        }
         notes
     }
 
+    /// The contents of `results.json`.
     pub fn json(&self) -> Value {
-        let rows = self.rows.iter().map(|row| {
-            let mut json = json!({"recipe": row.name, "checkpoint": row.checkpoint});
-            COLUMNS
-                .iter()
-                .for_each(|column| json[column.key] = json!((column.value)(row, &self.rows[0])));
-            for key in ["weights", "activations", "results", "counts"] {
-                json[key] = row.eval[key].clone();
-            }
-            json["quantize_seconds"] = row.quantize["seconds"].clone();
-            json["error"] = json!(
-                row.error
-                    .as_ref()
-                    .map(|Error { code, message }| json!({"code": code, "message": message}))
-            );
-            json
-        });
-        let workloads =
-            json!({"prefill": self.heats[0].to_string(), "decode": self.heats[1].to_string()});
-        json!({"format_version": 1, "model": self.model, "machine": self.machine, "workloads": workloads, "rows": rows.collect::<Value>()})
+        let rows: Vec<_> = self.rows.iter().map(|row| self.row_json(row)).collect();
+        json!({
+            "format_version": FORMAT_VERSION,
+            "model": self.model,
+            "machine": self.machine,
+            "workloads": self.workloads,
+            "rows": rows,
+        })
+    }
+
+    fn row_json(&self, row: &CandidateResult) -> Value {
+        let mut json = json!({"recipe": row.name, "checkpoint": row.checkpoint});
+        for column in &COLUMNS {
+            json[column.key] = self.value(row, column).into();
+        }
+        let eval = json!(row.eval);
+        for key in ["weights", "activations", "results", "counts"] {
+            json[key] = eval[key].clone();
+        }
+        json["quantize_seconds"] = row.quantize_seconds.into();
+        json["error"] = match &row.error {
+            Some(error) => json!({"code": error.code, "message": error.message}),
+            None => Value::Null,
+        };
+        json
     }
 
     pub(super) fn markdown(&self) -> String {
-        let escape = |text: &str| {
-            // An underscore within a word means nothing.
-            let text = text.replace('\n', " ");
-            text.chars()
-                .flat_map(|letter| {
-                    r"\`*[]<>|&#!~"
-                        .contains(letter)
-                        .then_some('\\')
-                        .into_iter()
-                        .chain([letter])
-                })
-                .collect::<String>()
-        };
-        let cells = self.cells();
-        let mut lines: Vec<String> = cells
-            .iter()
-            .map(|row| {
-                format!(
-                    "| {} |",
-                    row.iter()
-                        .map(|cell| escape(cell))
-                        .collect::<Vec<_>>()
-                        .join(" | ")
-                )
-            })
-            .collect();
-        lines.insert(1, format!("|---|{}", "--:|".repeat(cells[0].len() - 1)));
-        let notes: String = self
-            .notes()
-            .iter()
-            .map(|note| format!("- {}\n", escape(note)))
-            .collect();
-        format!(
-            "# {}\n\n{}\n\n{notes}",
-            escape(&self.model),
-            lines.join("\n")
-        )
+        let mut page = format!("# {}\n\n", escape_markdown(&self.model));
+        for (index, row) in self.cells().iter().enumerate() {
+            let cells: Vec<_> = row.iter().map(|cell| escape_markdown(cell)).collect();
+            page += &format!("| {} |\n", cells.join(" | "));
+            if index == 0 {
+                page += &format!("|---|{}\n", "--:|".repeat(cells.len() - 1));
+            }
+        }
+        page.push('\n');
+        for note in self.notes() {
+            page += &format!("- {}\n", escape_markdown(&note));
+        }
+        page
     }
+}
+
+fn eval_notes(eval: &EvalResults) -> Vec<String> {
+    let mut notes = Vec::new();
+    for (task, counts) in &eval.counts {
+        let items = &counts["items"];
+        let tokens = &counts["tokens"];
+        let acc_stderr = eval
+            .results
+            .get(task)
+            .and_then(|metrics| metrics["acc_stderr"].as_f64());
+        notes.push(match acc_stderr {
+            Some(stderr) => format!(
+                "Accuracy is on {items} items of {task}, with a standard error of {stderr:.3}."
+            ),
+            None if task == "wikitext" => {
+                format!("Perplexity is per word, on {items} documents ({tokens} tokens) of {task}.")
+            }
+            None => format!("Accuracy is on {items} items of {task}."),
+        });
+    }
+    notes.push(format!(
+        "KL and top-1 agreement are per token, against none. Activations are rounded as {}.",
+        eval.activations
+    ));
+    notes
+}
+
+/// Underscores are left as they are, since within a word they have no meaning.
+fn escape_markdown(text: &str) -> String {
+    let mut escaped = String::new();
+    for c in text.replace('\n', " ").chars() {
+        if r"\`*[]<>|&#!~".contains(c) {
+            escaped.push('\\');
+        }
+        escaped.push(c);
+    }
+    escaped
 }
 
 impl fmt::Display for Comparison {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let cells = self.cells();
-        let width = |column: usize| {
-            cells
-                .iter()
-                .map(|row| row[column].chars().count())
-                .max()
-                .unwrap_or(0)
-        };
         for row in &cells {
-            write!(f, "{:<1$}", row[0], width(0))?;
-            (1..row.len())
-                .try_for_each(|column| write!(f, "  {:>1$}", row[column], width(column)))?;
+            for (column, cell) in row.iter().enumerate() {
+                let widths = cells.iter().map(|row| row[column].chars().count());
+                let width = widths.max().unwrap_or(0);
+                if column == 0 {
+                    write!(f, "{cell:<width$}")?;
+                } else {
+                    write!(f, "  {cell:>width$}")?;
+                }
+            }
             writeln!(f)?;
         }
         writeln!(f, "\n{}", self.notes().join("\n"))

@@ -1,5 +1,7 @@
-//! Scores a model on tasks as lm-evaluation-harness does, and against a baseline.
+//! `eval`: scores a model on tasks as lm-evaluation-harness does, and compares its logits with a
+//! baseline's.
 
+mod metric;
 mod report;
 mod scoring;
 mod task;
@@ -7,12 +9,13 @@ mod wikitext;
 mod winogrande;
 
 use engine::Options;
+use metric::RatioOfSums;
 use ops::{Result, bail};
-pub use report::EvalReport;
 use report::TaskReport;
+pub use report::{EvalReport, EvalResults};
 use scoring::Totals;
 pub use task::Task;
-use task::{Item, Metric, ratio};
+use task::{Item, Window};
 
 use crate::Progress;
 use crate::layerwise::{Activations, Layerwise};
@@ -21,13 +24,20 @@ pub(crate) use scoring::Baseline;
 
 pub struct Eval {
     pub tasks: Vec<Task>,
-    /// The most items of each task.
+    /// The maximum number of items of each task.
     pub limit: Option<usize>,
     pub activations: Activations,
 }
 
-/// Tasks with their data.
-pub(crate) struct Suite(pub Vec<(Task, Vec<Item>)>);
+/// The tasks, with their data loaded.
+pub(crate) struct Suite {
+    pub tasks: Vec<LoadedTask>,
+}
+
+pub(crate) struct LoadedTask {
+    pub task: Task,
+    pub items: Vec<Item>,
+}
 
 impl Eval {
     /// The data files.
@@ -42,25 +52,27 @@ impl Eval {
         progress: Progress,
     ) -> Result<EvalReport> {
         let model = Layerwise::open(model, self.activations)?;
-        let other = baseline
-            .map(|options| Layerwise::open(options, self.activations))
-            .transpose()?;
-        self.suite(model.options())?.run(
-            &model,
-            other
-                .as_ref()
-                .map(|other| Baseline::new(other, None))
-                .as_mut(),
-            progress,
-        )
+        let baseline_model = match baseline {
+            Some(options) => Some(Layerwise::open(options, self.activations)?),
+            None => None,
+        };
+        let mut baseline = baseline_model
+            .as_ref()
+            .map(|model| Baseline::new(model, None));
+        let suite = self.load_suite(model.options())?;
+        suite.run(&model, baseline.as_mut(), progress)
     }
 
-    pub(crate) fn suite(&self, options: &Options) -> Result<Suite> {
-        let tasks = self
-            .tasks
-            .iter()
-            .map(|task| Ok((task.clone(), task.items(self.limit, &options.hub)?)));
-        tasks.collect::<Result<_>>().map(Suite)
+    pub(crate) fn load_suite(&self, options: &Options) -> Result<Suite> {
+        let mut tasks = Vec::new();
+        for task in &self.tasks {
+            let items = task.load_items(self.limit, &options.hub)?;
+            tasks.push(LoadedTask {
+                task: task.clone(),
+                items,
+            });
+        }
+        Ok(Suite { tasks })
     }
 }
 
@@ -71,89 +83,98 @@ impl Suite {
         mut baseline: Option<&mut Baseline>,
         progress: Progress,
     ) -> Result<EvalReport> {
-        let other = baseline.as_ref().map(|baseline| baseline.model);
-        other
-            .iter()
-            .try_for_each(|other| check_alike(model, other))?;
-        other
-            .into_iter()
-            .chain([model])
-            .try_for_each(Layerwise::fetch)?;
-        let length = model
-            .max_model_len()
-            .min(other.map_or(usize::MAX, Layerwise::max_model_len));
-        let mut tasks = Vec::new();
-        for (task, items) in &self.0 {
-            let mut windows = Vec::new();
-            for (index, item) in items.iter().enumerate() {
-                windows.extend(
-                    item.windows(index, model, length)?
-                        .into_iter()
-                        .filter(|window| window.scored > 0),
-                );
-            }
-            let totals = scoring::score(model, baseline.as_deref_mut(), &windows, &|done, all| {
-                progress(task.name(), done, all)
-            })?;
-            let mut logprobs: Vec<Vec<f64>> =
-                items.iter().map(|item| vec![0.0; item.texts()]).collect();
-            windows.iter().zip(&totals).for_each(|(window, totals)| {
-                logprobs[window.place.0][window.place.1] += totals.logprob
-            });
-            let mut metrics = (task.kind.metrics)(items, &logprobs);
-            let by_token = |name, sum: fn(&Totals) -> f64| {
-                let mut pairs = vec![(0.0, 0.0); items.len()];
-                for (window, totals) in windows.iter().zip(&totals) {
-                    let (top, bottom) = &mut pairs[window.place.0];
-                    *top = *top + sum(totals);
-                    *bottom = *bottom + window.scored as f64;
-                }
-                let (value, stderr) = ratio(&pairs);
-                Metric {
-                    name,
-                    value,
-                    stderr,
-                }
-            };
-            if other.is_some() {
-                metrics.extend([
-                    by_token("kl_divergence", |totals| totals.divergence),
-                    by_token("top1_agreement", |totals| totals.agreements),
-                ]);
-            }
-            let samples = items
-                .iter()
-                .zip(&logprobs)
-                .map(|(item, logprobs)| item.sample(logprobs))
-                .collect();
-            tasks.push(TaskReport {
-                name: task.name(),
-                tokens: windows.iter().map(|window| window.scored).sum(),
-                metrics,
-                samples,
-            });
+        let mut max_model_len = model.max_model_len();
+        if let Some(baseline) = &baseline {
+            check_same_vocab(model, baseline.model)?;
+            baseline.model.fetch()?;
+            max_model_len = max_model_len.min(baseline.model.max_model_len());
         }
-        let storage = model.storage()?;
-        let baseline = other.map(|other| other.options().model.clone());
+        model.fetch()?;
+        let mut tasks = Vec::new();
+        for task in &self.tasks {
+            tasks.push(task.run(model, baseline.as_deref_mut(), max_model_len, progress)?);
+        }
         Ok(EvalReport {
             model: model.options().model.clone(),
-            storage,
+            storage: model.storage()?,
             activations: model.activations(),
-            baseline,
-            length,
+            baseline: baseline.map(|baseline| baseline.model.options().model.clone()),
+            max_model_len,
             tasks,
         })
     }
 }
 
-fn check_alike(model: &Layerwise, baseline: &Layerwise) -> Result<()> {
-    let [own, other] = [model, baseline].map(|model| model.architecture().vocab_size);
-    let differs = |token: &u32| model.tokenizer().name(*token) != baseline.tokenizer().name(*token);
-    if own != other || (0..own as u32).any(|token| differs(&token)) {
+impl LoadedTask {
+    fn run(
+        &self,
+        model: &Layerwise,
+        baseline: Option<&mut Baseline>,
+        max_model_len: usize,
+        progress: Progress,
+    ) -> Result<TaskReport> {
+        let name = self.task.name();
+        let items = &self.items;
+        let has_baseline = baseline.is_some();
+        let mut windows = Vec::new();
+        for (index, item) in items.iter().enumerate() {
+            windows.extend(item.windows(index, model, max_model_len)?);
+        }
+        windows.retain(|window| window.scored > 0);
+        let progress = |done, total| progress(name, done, total);
+        let totals = scoring::score(model, baseline, &windows, &progress)?;
+
+        let mut logprobs: Vec<_> = items
+            .iter()
+            .map(|item| vec![0.0; item.num_texts()])
+            .collect();
+        for (window, totals) in windows.iter().zip(&totals) {
+            logprobs[window.item_index][window.text_index] += totals.logprob;
+        }
+        let mut metrics = (self.task.spec.metrics)(items, &logprobs);
+        if has_baseline {
+            let divergence = self.per_token(&windows, &totals, |totals| totals.divergence);
+            let agreement = self.per_token(&windows, &totals, |totals| totals.agreements);
+            metrics.push(divergence.metric("kl_divergence"));
+            metrics.push(agreement.metric("top1_agreement"));
+        }
+        let samples = items
+            .iter()
+            .zip(&logprobs)
+            .map(|(item, logprobs)| item.logged_sample(logprobs));
+        Ok(TaskReport {
+            name,
+            scored_tokens: windows.iter().map(|window| window.scored).sum(),
+            metrics,
+            samples: samples.collect(),
+        })
+    }
+
+    /// The mean of `field` over all scored tokens.
+    fn per_token(
+        &self,
+        windows: &[Window],
+        totals: &[Totals],
+        field: fn(&Totals) -> f64,
+    ) -> RatioOfSums {
+        let mut ratio = RatioOfSums::new(self.items.len());
+        for (window, totals) in windows.iter().zip(totals) {
+            ratio.add(window.item_index, field(totals), window.scored as f64);
+        }
+        ratio
+    }
+}
+
+fn check_same_vocab(model: &Layerwise, baseline: &Layerwise) -> Result<()> {
+    let size = model.architecture().vocab_size;
+    let baseline_size = baseline.architecture().vocab_size;
+    let differs = |token: u32| model.tokenizer().name(token) != baseline.tokenizer().name(token);
+    if size != baseline_size || (0..size as u32).any(differs) {
         bail!(
             "baseline-differs",
-            "{} and its baseline {} have different vocabularies ({own} and {other} tokens), so \
-             their logits cannot be compared; choose a baseline with the same tokenizer",
+            "{} and its baseline {} have different vocabularies ({size} and {baseline_size} \
+             tokens), so their logits cannot be compared; choose a baseline with the same \
+             tokenizer",
             model.options().model,
             baseline.options().model
         );

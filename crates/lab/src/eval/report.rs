@@ -1,30 +1,65 @@
+//! The results of `eval`, as a table and as JSON.
+
 use std::fmt;
 
-use serde_json::{Value, json};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
 
-use super::task::Metric;
+use super::metric::Metric;
+use super::task::LoggedSample;
 use crate::layerwise::{Activations, Storage};
+
+const FORMAT_VERSION: u32 = 1;
 
 pub struct EvalReport {
     pub(super) model: String,
     pub(super) storage: Storage,
     pub(super) activations: Activations,
     pub(super) baseline: Option<String>,
-    pub(super) length: usize,
+    pub(super) max_model_len: usize,
     pub(super) tasks: Vec<TaskReport>,
 }
 
 pub struct TaskReport {
     pub name: &'static str,
-    /// Those that were scored.
-    pub tokens: usize,
+    pub scored_tokens: usize,
     pub metrics: Vec<Metric>,
-    pub samples: Vec<Value>,
+    /// One for each item.
+    pub samples: Vec<LoggedSample>,
+}
+
+/// The JSON of an [`EvalReport`], which `compare` also stores in its journal. An earlier report is
+/// recognized by the order of these keys.
+#[derive(Serialize, Deserialize)]
+pub struct EvalResults {
+    format_version: u32,
+    model: String,
+    baseline: Option<String>,
+    pub(crate) weights: WeightsSummary,
+    pub(crate) activations: String,
+    max_model_len: usize,
+    /// For each task, each metric as `NAME` and `NAME_stderr`.
+    pub(crate) results: Map<String, Value>,
+    /// For each task, its `items` and its scored `tokens`.
+    pub(crate) counts: Map<String, Value>,
+    /// For each task, a list with an entry for each item.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    samples: Option<Map<String, Value>>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct WeightsSummary {
+    format: String,
+    quantized: bool,
+    /// The config declares a quantization that the tensors do not have.
+    pub declared_but_plain: bool,
+    pub bits_per_weight: f64,
+    pub bytes: u64,
 }
 
 impl EvalReport {
-    /// What the tensors hold, which is what was scored.
-    fn format(&self) -> String {
+    /// The format that the tensors have, whatever the config declares.
+    fn weight_format(&self) -> String {
         let Storage {
             format,
             quantized,
@@ -32,12 +67,12 @@ impl EvalReport {
             is_only_declared,
             ..
         } = &self.storage;
-        match () {
-            () if *is_only_declared => format!("{format}, NOT quantized as its config says"),
-            () if *quantized > 0 && quantized < projections => {
-                format!("{format}, in {quantized} of {projections} projections")
-            }
-            () => format.clone(),
+        if *is_only_declared {
+            format!("{format}, NOT quantized as its config says")
+        } else if *quantized > 0 && quantized < projections {
+            format!("{format}, in {quantized} of {projections} projections")
+        } else {
+            format.clone()
         }
     }
 
@@ -49,44 +84,55 @@ impl EvalReport {
         }
     }
 
-    /// `with_samples` adds each item's logprobs.
-    pub fn json(&self, with_samples: bool) -> Value {
-        let by_task = |of: &dyn Fn(&TaskReport) -> Value| {
-            self.tasks
-                .iter()
-                .map(|task| (task.name, of(task)))
-                .collect::<Value>()
-        };
-        let metric = |Metric {
-                          name,
-                          value,
-                          stderr,
-                      }: &Metric| {
-            [
-                (name.to_string(), json!(value)),
-                (format!("{name}_stderr"), json!(stderr)),
-            ]
-        };
-        let mut json = json!({
-            "format_version": 1,
-            "model": self.model,
-            "baseline": self.baseline,
-            "weights": {
-                "format": self.format(),
-                "quantized": self.storage.quantized > 0,
-                "declared_but_plain": self.storage.is_only_declared,
-                "bits_per_weight": self.storage.bits_per_weight,
-                "bytes": self.storage.file_bytes,
+    fn by_task(&self, value: impl Fn(&TaskReport) -> Value) -> Map<String, Value> {
+        self.tasks
+            .iter()
+            .map(|task| (task.name.to_owned(), value(task)))
+            .collect()
+    }
+
+    /// `log_samples` adds each item's logprobs.
+    pub fn results(&self, log_samples: bool) -> EvalResults {
+        EvalResults {
+            format_version: FORMAT_VERSION,
+            model: self.model.clone(),
+            baseline: self.baseline.clone(),
+            weights: WeightsSummary {
+                format: self.weight_format(),
+                quantized: self.storage.quantized > 0,
+                declared_but_plain: self.storage.is_only_declared,
+                bits_per_weight: self.storage.bits_per_weight,
+                bytes: self.storage.file_bytes,
             },
-            "activations": self.activations(),
-            "max_model_len": self.length,
-            "results": by_task(&|task| task.metrics.iter().flat_map(metric).collect()),
-            "counts": by_task(&|task| json!({"items": task.samples.len(), "tokens": task.tokens})),
-        });
-        if with_samples {
-            json["samples"] = by_task(&|task| task.samples.clone().into());
+            activations: self.activations().into(),
+            max_model_len: self.max_model_len,
+            results: self.by_task(TaskReport::metrics_json),
+            counts: self.by_task(TaskReport::counts_json),
+            samples: log_samples.then(|| self.by_task(|task| json!(task.samples))),
+        }
+    }
+}
+
+impl TaskReport {
+    fn metrics_json(&self) -> Value {
+        let mut json = json!({});
+        for metric in &self.metrics {
+            json[metric.name] = metric.value.into();
+            json[format!("{}_stderr", metric.name)] = metric.stderr.into();
         }
         json
+    }
+
+    fn counts_json(&self) -> Value {
+        json!({"items": self.samples.len(), "tokens": self.scored_tokens})
+    }
+}
+
+fn format_number(number: f64) -> String {
+    if number < 1e6 {
+        format!("{number:.4}")
+    } else {
+        format!("{number:.3e}")
     }
 }
 
@@ -95,45 +141,34 @@ impl fmt::Display for EvalReport {
         writeln!(f, "Model        {}", self.model)?;
         writeln!(
             f,
-            "Weights      {}; {:.2} bits a projection weight",
-            self.format(),
+            "Weights      {}; {:.2} bits per projection weight",
+            self.weight_format(),
             self.storage.bits_per_weight
         )?;
         writeln!(
             f,
             "Activations  as {}, in windows of up to {} tokens",
             self.activations(),
-            self.length
+            self.max_model_len
         )?;
-        self.baseline
-            .iter()
-            .try_for_each(|baseline| writeln!(f, "Baseline     {baseline}"))?;
+        if let Some(baseline) = &self.baseline {
+            writeln!(f, "Baseline     {baseline}")?;
+        }
         writeln!(
             f,
             "\n{:<12}{:>7}  {:<17}{:>12}{:>12}",
             "Task", "Items", "Metric", "Value", "Stderr"
         )?;
         for task in &self.tasks {
-            for Metric {
-                name,
-                value,
-                stderr,
-            } in &task.metrics
-            {
-                let shown = |number: f64| {
-                    if number < 1e6 {
-                        format!("{number:.4}")
-                    } else {
-                        format!("{number:.3e}")
-                    }
-                };
+            for metric in &task.metrics {
                 writeln!(
                     f,
-                    "{:<12}{:>7}  {name:<17}{:>12}{:>12}",
+                    "{:<12}{:>7}  {:<17}{:>12}{:>12}",
                     task.name,
                     task.samples.len(),
-                    shown(*value),
-                    stderr.map_or("-".into(), shown)
+                    metric.name,
+                    format_number(metric.value),
+                    metric.stderr.map_or("-".into(), format_number)
                 )?;
             }
         }

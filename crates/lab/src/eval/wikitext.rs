@@ -1,4 +1,4 @@
-//! WikiText: the perplexity of whole articles.
+//! WikiText (Merity et al., 2016): the perplexity of whole articles.
 
 use std::f64::consts::LN_2;
 use std::path::Path;
@@ -7,89 +7,101 @@ use std::sync::LazyLock;
 use ops::Result;
 use regex::Regex;
 
-use super::task::{Item, Kind, Metric, ratio};
+use super::metric::{Metric, RatioOfSums};
+use super::task::{HubDataset, Item, TaskSpec};
 use crate::data::{Data, Record, Wanted};
 
-pub const KIND: Kind = Kind {
+pub const SPEC: TaskSpec = TaskSpec {
     name: "wikitext",
-    hub: [
-        "EleutherAI/wikitext_document_level",
-        "wikitext-2-raw-v1",
-        "test",
-    ],
-    // With a row for each line, a blank one is part of the text.
+    dataset: HubDataset {
+        repo: "EleutherAI/wikitext_document_level",
+        config: "wikitext-2-raw-v1",
+        split: "test",
+    },
+    // In a table with a row for each line, a blank row is part of the text.
     wanted: Wanted {
         columns: &["page", "text"],
         takes_text: true,
         keeps_blank_rows: true,
     },
-    items,
+    parse_items,
     metrics,
 };
 
-fn items(data: Data, path: &Path) -> Result<Vec<Item>> {
-    let column = |records: &[Record], key| -> Result<Vec<String>> {
-        records
-            .iter()
-            .map(|record| {
-                record
-                    .text(key)
-                    .map(String::from)
-                    .ok_or_else(|| record.refusal(path, "page or text"))
-            })
-            .collect()
-    };
+fn parse_items(data: Data, path: &Path) -> Result<Vec<Item>> {
     let pages = match data {
         Data::Text(text) => articles(&text),
-        Data::Records(records) if has_pages(&records) => column(&records, "page")?,
-        Data::Records(records) => match column(&records, "text")? {
-            // The original data set has a record for each line, and an empty one for each blank
-            // line.
-            lines
-                if lines
-                    .iter()
-                    .any(|line| is_title(line) && !line.trim().contains('\n')) =>
-            {
-                let whole = |line: &String| {
-                    if line.is_empty() {
-                        " \n".into()
-                    } else {
-                        format!("{}\n", line.strip_suffix('\n').unwrap_or(line))
-                    }
-                };
-                articles(&lines.iter().map(whole).collect::<String>())
+        Data::Records(records) if has_pages(&records) => column(&records, "page", path)?,
+        Data::Records(records) => {
+            let texts = column(&records, "text", path)?;
+            // The original dataset has a record for each line, not for each article.
+            let is_title_line = |text: &String| is_title(text) && !text.trim().contains('\n');
+            if texts.iter().any(is_title_line) {
+                articles(&join_lines(&texts))
+            } else {
+                texts
             }
-            pages => pages,
-        },
-    };
-    let document = |page: String| {
-        // The harness counts the pieces between runs of space, empty ones at the ends included.
-        let ends = usize::from(page.starts_with(char::is_whitespace))
-            + usize::from(page.ends_with(char::is_whitespace));
-        Item::Document {
-            words: page.split_whitespace().count() + ends,
-            bytes: page.len(),
-            text: detokenize(page),
         }
     };
-    Ok(pages
-        .into_iter()
-        .filter(|page| !page.trim().is_empty())
-        .map(document)
-        .collect())
+    let pages = pages.into_iter().filter(|page| !page.trim().is_empty());
+    Ok(pages.map(document).collect())
 }
 
-/// A table may have the numbers of pages under that name, beside their text.
+fn column(records: &[Record], key: &str, path: &Path) -> Result<Vec<String>> {
+    let mut texts = Vec::new();
+    for record in records {
+        let text = record
+            .text(key)
+            .ok_or_else(|| record.refusal(path, "page or text"))?;
+        texts.push(text.into());
+    }
+    Ok(texts)
+}
+
+fn join_lines(lines: &[String]) -> String {
+    let mut text = String::new();
+    for line in lines {
+        // In the raw text, a blank line holds one space.
+        text += if line.is_empty() { " " } else { line };
+        if !line.ends_with('\n') {
+            text.push('\n');
+        }
+    }
+    text
+}
+
+fn document(page: String) -> Item {
+    // The harness splits on `\s+`, which also counts an empty word at each end that has space.
+    let mut words = page.split_whitespace().count();
+    if page.starts_with(char::is_whitespace) {
+        words += 1;
+    }
+    if page.ends_with(char::is_whitespace) {
+        words += 1;
+    }
+    Item::Document {
+        words,
+        bytes: page.len(),
+        text: detokenize(page),
+    }
+}
+
+/// Whether the `page` column holds articles. It may instead hold page numbers, beside `text`.
 fn has_pages(records: &[Record]) -> bool {
-    let first = records.iter().find(|record| {
+    let is_blank = |record: &Record| {
         record
             .text("page")
-            .is_none_or(|page| !page.trim().is_empty())
-    });
-    let first = first.or(records.first());
-    first.is_some_and(|first| {
-        first.text("page").is_some() && first.count("page").and(first.text("text")).is_none()
-    })
+            .is_some_and(|page| page.trim().is_empty())
+    };
+    let Some(first) = records
+        .iter()
+        .find(|record| !is_blank(record))
+        .or(records.first())
+    else {
+        return false;
+    };
+    let is_page_number = first.integer("page").is_some() && first.text("text").is_some();
+    first.text("page").is_some() && !is_page_number
 }
 
 fn is_title(line: &str) -> bool {
@@ -108,8 +120,8 @@ fn articles(text: &str) -> Vec<String> {
         .collect()
 }
 
-/// Takes out the spaces that WikiText's own tokenization put in. The harness makes the same changes
-/// in the same order.
+/// Removes the spaces that WikiText's tokenization added. lm-evaluation-harness makes the same
+/// changes in the same order.
 fn detokenize(page: String) -> String {
     static ENCLOSED: LazyLock<Vec<Regex>> = LazyLock::new(|| {
         let pairs = [
@@ -128,57 +140,62 @@ fn detokenize(page: String) -> String {
             .collect()
     });
     let mut text = page.replace("s '", "s'");
-    text = ["-", ",", "."].iter().fold(text, |text, mark| {
-        text.replace(&format!(" @{mark}@ "), mark)
-    });
-    text = ":;.!?,".chars().fold(text, |text, mark| {
-        text.replace(&format!(" {mark} "), &format!("{mark} "))
-    });
-    text = ENCLOSED.iter().fold(text, |text, pair| {
-        pair.replace_all(&text, "${1}${2}${3}").into_owned()
-    });
-    text = [4, 3, 2].iter().fold(text, |text, &depth| {
-        text.replace(&vec!["="; depth].join(" "), &"=".repeat(depth))
-    });
-    let rest = [
+    for mark in ["-", ",", "."] {
+        text = text.replace(&format!(" @{mark}@ "), mark);
+    }
+    for mark in ":;.!?,".chars() {
+        text = text.replace(&format!(" {mark} "), &format!("{mark} "));
+    }
+    for pattern in ENCLOSED.iter() {
+        text = pattern.replace_all(&text, "${1}${2}${3}").into_owned();
+    }
+    for (from, to) in [
+        ("= = = =", "===="),
+        ("= = =", "==="),
+        ("= =", "=="),
         (" ° ", "°"),
         (" \n", "\n"),
         ("\n ", "\n"),
         (" N ", " 1 "),
         (" 's", "'s"),
-    ];
-    rest.iter()
-        .fold(text, |text, (spaced, plain)| text.replace(spaced, plain))
+    ] {
+        text = text.replace(from, to);
+    }
+    text
 }
 
 fn metrics(items: &[Item], logprobs: &[Vec<f64>]) -> Vec<Metric> {
-    let [by_word, by_byte] = [0, 1].map(|unit| {
-        let pairs = items
-            .iter()
-            .zip(logprobs)
-            .filter_map(|(item, logprobs)| match *item {
-                Item::Document { words, bytes, .. } => {
-                    Some((-logprobs[0], [words, bytes][unit] as f64))
-                }
-                Item::Choice { .. } => None,
-            });
-        ratio(&pairs.collect::<Vec<_>>())
-    });
-    let perplexity = |name, (loss, stderr): (f64, Option<f64>)| Metric {
-        name,
-        value: loss.exp(),
-        stderr: stderr.map(|stderr| stderr * loss.exp()),
-    };
-    let bits = Metric {
-        name: "bits_per_byte",
-        value: by_byte.0 / LN_2,
-        stderr: by_byte.1.map(|stderr| stderr / LN_2),
-    };
+    let mut loss_per_word = RatioOfSums::new(items.len());
+    let mut loss_per_byte = RatioOfSums::new(items.len());
+    for (index, item) in items.iter().enumerate() {
+        if let Item::Document { words, bytes, .. } = *item {
+            let loss = -logprobs[index][0];
+            loss_per_word.add(index, loss, words as f64);
+            loss_per_byte.add(index, loss, bytes as f64);
+        }
+    }
     vec![
-        perplexity("word_perplexity", by_word),
-        perplexity("byte_perplexity", by_byte),
-        bits,
+        to_perplexity(loss_per_word.metric("word_perplexity")),
+        to_perplexity(loss_per_byte.metric("byte_perplexity")),
+        to_bits(loss_per_byte.metric("bits_per_byte")),
     ]
+}
+
+fn to_perplexity(loss: Metric) -> Metric {
+    let value = loss.value.exp();
+    Metric {
+        value,
+        stderr: loss.stderr.map(|stderr| stderr * value),
+        ..loss
+    }
+}
+
+fn to_bits(nats: Metric) -> Metric {
+    Metric {
+        value: nats.value / LN_2,
+        stderr: nats.stderr.map(|stderr| stderr / LN_2),
+        ..nats
+    }
 }
 
 #[cfg(test)]
@@ -189,16 +206,14 @@ mod tests {
     fn articles_begin_at_top_level_titles_and_lose_their_extra_spaces() {
         let text = " \n = Mills = \n A 3 @.@ 5 m wheel ( \" big \" ) , Ann 's . \n = = Uses = = \
                     \n = Dams = \n Two \n";
-        let items = items(Data::Text(text.into()), Path::new("")).unwrap();
+        let items = parse_items(Data::Text(text.into()), Path::new("")).unwrap();
         let [Item::Document { text, words, .. }, _] = &items[..] else {
             panic!("{items:?}")
         };
         assert_eq!(
-            (text.as_str(), *words),
-            (
-                " = Mills =\nA 3.5 m wheel (\"big\"), Ann's.\n== Uses == ",
-                25
-            )
+            text,
+            " = Mills =\nA 3.5 m wheel (\"big\"), Ann's.\n== Uses == "
         );
+        assert_eq!(*words, 25);
     }
 }

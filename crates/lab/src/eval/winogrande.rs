@@ -1,17 +1,23 @@
-//! WinoGrande: which of two words in a blank makes the rest of the sentence likelier.
+//! WinoGrande (Sakaguchi et al., 2019): which of two options for a blank makes the rest of the
+//! sentence likelier.
 
 use std::path::Path;
 
 use ops::{Result, bail};
 
-use super::task::{Item, Kind, Metric, ratio};
+use super::metric::{Metric, RatioOfSums};
+use super::task::{HubDataset, Item, TaskSpec, argmax};
 use crate::data::{Data, Record, Wanted};
 
-pub const KIND: Kind = Kind {
+pub const SPEC: TaskSpec = TaskSpec {
     name: "winogrande",
-    hub: ["allenai/winogrande", "winogrande_xl", "validation"],
+    dataset: HubDataset {
+        repo: "allenai/winogrande",
+        config: "winogrande_xl",
+        split: "validation",
+    },
     wanted: WANTED,
-    items,
+    parse_items,
     metrics,
 };
 
@@ -21,45 +27,48 @@ const WANTED: Wanted = Wanted {
     keeps_blank_rows: false,
 };
 
-const NEEDS: &str = "a sentence with a _, option1, option2 and an answer of 1 or 2 (or \
+const FIELDS: &str = "a sentence with a _, option1, option2 and an answer of 1 or 2 (or \
                      context_options, continuation and gold)";
 
-fn items(data: Data, path: &Path) -> Result<Vec<Item>> {
+fn parse_items(data: Data, path: &Path) -> Result<Vec<Item>> {
     let Data::Records(records) = data else {
         bail!(
             "bad-data",
             "{} must be JSON Lines, Parquet or a table with a header, in which each record has \
-             {NEEDS}",
+             {FIELDS}",
             path.display()
         );
     };
     records
         .iter()
         .map(|record| {
-            with_blank(record)
-                .or_else(|| already_split(record))
-                .ok_or_else(|| record.refusal(path, NEEDS))
+            from_original_layout(record)
+                .or_else(|| from_mosaic_layout(record))
+                .ok_or_else(|| record.refusal(path, FIELDS))
         })
         .collect()
 }
 
-fn with_blank(record: &Record) -> Option<Item> {
-    let text = |key| match record.is_row {
-        true => record
-            .text(key)
-            .map(str::trim)
-            .filter(|text| !text.is_empty()),
-        false => record.text(key),
+/// A sentence with `_` for the blank, and two options.
+fn from_original_layout(record: &Record) -> Option<Item> {
+    let text = |key| {
+        let text = record.text(key)?;
+        if record.is_table_row {
+            Some(text.trim()).filter(|text| !text.is_empty())
+        } else {
+            Some(text)
+        }
     };
     let (before, after) = text("sentence")?.split_once('_')?;
     let contexts = vec![
         format!("{before}{}", text("option1")?),
         format!("{before}{}", text("option2")?),
     ];
-    let answer = record
-        .count("answer")
-        .filter(|answer| matches!(answer, 1 | 2))?
-        - 1;
+    let answer = match record.integer("answer")? {
+        1 => 0,
+        2 => 1,
+        _ => return None,
+    };
     Some(Item::Choice {
         contexts,
         continuation: after.trim().into(),
@@ -67,16 +76,15 @@ fn with_blank(record: &Record) -> Option<Item> {
     })
 }
 
-/// MosaicML's layout.
-fn already_split(record: &Record) -> Option<Item> {
-    let contexts = record
-        .fields
-        .get("context_options")?
-        .as_array()?
-        .iter()
-        .map(|context| context.as_str().map(String::from));
-    let contexts: Vec<String> = contexts.collect::<Option<_>>()?;
-    let answer = record.count("gold").filter(|&gold| gold < contexts.len())?;
+/// MosaicML's layout, in which the contexts are already filled in.
+fn from_mosaic_layout(record: &Record) -> Option<Item> {
+    let mut contexts = Vec::new();
+    for context in record.fields.get("context_options")?.as_array()? {
+        contexts.push(context.as_str()?.to_owned());
+    }
+    let answer = record
+        .integer("gold")
+        .filter(|&gold| gold < contexts.len())?;
     Some(Item::Choice {
         contexts,
         continuation: record.text("continuation")?.trim().into(),
@@ -84,29 +92,12 @@ fn already_split(record: &Record) -> Option<Item> {
     })
 }
 
-/// The first of the likeliest.
-pub fn choice(logprobs: &[f64]) -> usize {
-    (0..logprobs.len()).fold(0, |best, at| {
-        if logprobs[at] > logprobs[best] {
-            at
-        } else {
-            best
-        }
-    })
-}
-
 fn metrics(items: &[Item], logprobs: &[Vec<f64>]) -> Vec<Metric> {
-    let is_right = |(item, logprobs): (&Item, &Vec<f64>)| matches!(*item, Item::Choice { answer, .. } if answer == choice(logprobs));
-    let (value, stderr) = ratio(
-        &items
-            .iter()
-            .zip(logprobs)
-            .map(|pair| (f64::from(is_right(pair)), 1.0))
-            .collect::<Vec<_>>(),
-    );
-    vec![Metric {
-        name: "acc",
-        value,
-        stderr,
-    }]
+    let mut accuracy = RatioOfSums::new(items.len());
+    for (index, item) in items.iter().enumerate() {
+        let choice = argmax(&logprobs[index]);
+        let is_correct = matches!(*item, Item::Choice { answer, .. } if answer == choice);
+        accuracy.add(index, if is_correct { 1.0 } else { 0.0 }, 1.0);
+    }
+    vec![accuracy.metric("acc")]
 }

@@ -1,3 +1,5 @@
+//! `run-batch`: offline inference on an OpenAI batch file.
+
 use std::path::PathBuf;
 
 use clap::Args;
@@ -6,39 +8,36 @@ use indicatif::{ProgressBar, ProgressStyle};
 use output::Inputs;
 use server::{BatchFile, BatchSummary, Settings};
 
-use crate::Outcome;
-use crate::flags::{EngineFlags, ReplyFlags};
+use crate::CommandResult;
+use crate::flags::{EngineFlags, FrontendFlags};
 
 #[derive(Args)]
-pub struct RunBatch {
-    /// JSON Lines, each with a custom_id, a url and a body
+pub struct RunBatchArgs {
+    /// The requests, as JSON Lines with a custom_id, a url and a body each
     #[arg(long, short, value_name = "FILE")]
     input_file: PathBuf,
-    /// Gets a line for each, in the same order; an interrupted run goes on from those that are
-    /// there
+    /// The results, one line for each request, in the same order. An interrupted run resumes from
+    /// this file
     #[arg(long, short, value_name = "FILE")]
     output_file: PathBuf,
     #[command(flatten)]
     engine: EngineFlags,
     #[command(flatten)]
-    replies: ReplyFlags,
+    frontend: FrontendFlags,
 }
 
-impl RunBatch {
-    pub fn run(self) -> Outcome {
+impl RunBatchArgs {
+    pub fn run(self) -> CommandResult {
         let options = self.engine.options()?;
-        let settings = self.replies.settings(&options)?;
-        let file = BatchFile::open(
-            &self.input_file,
-            &self.output_file,
-            Inputs::default().with(lab::model_files(&options)),
-        )?;
+        let settings = self.frontend.settings(&options)?;
+        let inputs = Inputs::default().with(lab::model_files(&options));
+        let file = BatchFile::open(&self.input_file, &self.output_file, inputs)?;
         let engine = Engine::start(options.clone())?;
-        // Only now is a model from the Hub on the disk.
-        let setup = describe(&options, &settings);
+        // A Hub model's files exist only once the engine has downloaded them.
+        let fingerprint = fingerprint(&options, &settings);
         let bar = ProgressBar::no_length()
             .with_style(ProgressStyle::with_template("{pos} lines in {elapsed}")?);
-        let outcome = file.run(engine, settings, &setup, |done| {
+        let outcome = file.run(engine, settings, &fingerprint, |done| {
             bar.set_position(done as u64)
         });
         bar.finish_and_clear();
@@ -51,9 +50,9 @@ impl RunBatch {
     }
 }
 
-/// All that shapes an answer, apart from its request. Flags for memory and speed may change between
-/// a run and its rest.
-fn describe(options: &Options, settings: &Settings) -> String {
+/// Every setting that affects a result. A run resumes only if this is unchanged, so flags for
+/// memory and speed are left out.
+fn fingerprint(options: &Options, settings: &Settings) -> String {
     let files = lab::model_files(options).into_iter().map(|path| {
         let stamp = path
             .metadata()

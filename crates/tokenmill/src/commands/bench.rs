@@ -1,66 +1,79 @@
-use std::fmt::Display;
+//! `bench`: the benchmarks.
+
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
 use engine::{Engine, Options};
-use lab::KernelBench;
-use lab::{Contender, GapBench, Heat, Workload};
+use lab::{BatchShape, GapBench, KernelBench, Race, ServerCommand, Workload};
 use output::Inputs;
-use serde_json::Value;
+use serde::Serialize;
 
-use super::bench_serve::BenchServe;
+use super::bench_serve::BenchServeArgs;
 use crate::flags::EngineFlags;
-use crate::flags::values::count;
+use crate::flags::values::{count, range_ratio};
 use crate::result_file::ResultFile;
-use crate::{Outcome, terminal};
+use crate::{CommandResult, terminal};
 
-const MOST: u64 = 1 << 20;
+/// The limit on the benchmarks' counts and lengths.
+pub const MAX_COUNT: u64 = 1 << 20;
 
 #[derive(Subcommand)]
-pub enum Bench {
-    /// Tokens a second over many requests
-    Throughput(Throughput),
-    /// The time that one batch takes
-    Latency(Latency),
+pub enum BenchCommand {
+    /// Offline throughput over many requests
+    Throughput(ThroughputArgs),
+    /// The end-to-end latency of one batch
+    Latency(LatencyArgs),
     /// Throughput and latency percentiles of a running server
-    Serve(BenchServe),
-    /// The time between streams' tokens while long prompts arrive
-    Gaps(Gaps),
-    /// Each form's projection kernel, as a share of what this CPU can read and multiply
-    Kernels(Kernels),
-    /// Servers of OpenAI's protocol against each other, in turns
-    Race(Race),
+    Serve(BenchServeArgs),
+    /// Inter-token latency while long prompts are prefilled
+    Gaps(GapsArgs),
+    /// The GEMM kernel of each weight format, against this CPU's roofline
+    Kernels(KernelsArgs),
+    /// Compare OpenAI-compatible servers on the same workloads
+    Race(RaceArgs),
 }
 
 #[derive(Args)]
-struct Shared {
+struct OfflineFlags {
     #[command(flatten)]
     engine: EngineFlags,
-    /// Samples of each prompt
+    /// The number of sequences to generate for each prompt
     #[arg(long, default_value_t = 1, value_parser = count::<1024>)]
     n: usize,
-    /// Also write the figures to this file
+    /// Also write the results to this JSON file
     #[arg(long, value_name = "FILE")]
     output_json: Option<PathBuf>,
-    /// Leave the output as tokens
+    /// Do not detokenize the output
     #[arg(long)]
     disable_detokenize: bool,
 }
 
 #[derive(Args)]
-pub struct Throughput {
+pub struct ThroughputArgs {
     #[command(flatten)]
-    shared: Shared,
-    /// Requests, all submitted at once
-    #[arg(long, value_name = "N", default_value_t = 1000, value_parser = count::<MOST>)]
+    offline: OfflineFlags,
+    /// The number of requests, which are all submitted at once
+    #[arg(long, value_name = "N", default_value_t = 1000, value_parser = count::<MAX_COUNT>)]
     num_prompts: usize,
-    /// Tokens in each prompt
-    #[arg(long, alias = "random-input-len", value_name = "N", default_value_t = 1024, value_parser = count::<MOST>)]
+    /// The number of tokens in each prompt
+    #[arg(
+        long,
+        alias = "random-input-len",
+        value_name = "N",
+        default_value_t = 1024
+    )]
+    #[arg(value_parser = count::<MAX_COUNT>)]
     input_len: usize,
-    /// Tokens generated for each
-    #[arg(long, alias = "random-output-len", value_name = "N", default_value_t = 128, value_parser = count::<MOST>)]
+    /// The number of tokens to generate for each request
+    #[arg(
+        long,
+        alias = "random-output-len",
+        value_name = "N",
+        default_value_t = 128
+    )]
+    #[arg(value_parser = count::<MAX_COUNT>)]
     output_len: usize,
-    /// Tokens that all prompts begin with, before their own
+    /// The length of a prefix that all prompts share, in addition to --input-len
     #[arg(
         long,
         alias = "random-prefix-len",
@@ -68,249 +81,242 @@ pub struct Throughput {
         default_value_t = 0
     )]
     prefix_len: u32,
-    /// Draw each length from within this share of itself
-    #[arg(long, value_name = "SHARE", default_value_t = 0.0, value_parser = ratio)]
+    /// Draw each length uniformly from length × (1 ± RATIO)
+    #[arg(long, value_name = "RATIO", default_value_t = 0.0, value_parser = range_ratio)]
     random_range_ratio: f64,
-    /// Requests to run before the timed ones
+    /// The number of untimed warmup requests
     #[arg(long, value_name = "N", default_value_t = 0)]
     num_warmups: u16,
-    /// Prompts are random tokens
+    /// The source of prompts. Only random tokens are supported
     #[arg(long, value_name = "NAME", value_parser = ["random"])]
     dataset_name: Option<String>,
-    /// The engine that is measured: this one, under either name
+    /// Both values measure tokenmill
     #[arg(long, value_name = "NAME", value_parser = ["tokenmill", "vllm"])]
     backend: Option<String>,
 }
 
 #[derive(Args)]
-pub struct Latency {
+pub struct LatencyArgs {
     #[command(flatten)]
-    shared: Shared,
-    /// Requests in the batch
-    #[arg(long, value_name = "N", default_value_t = 8, value_parser = count::<MOST>)]
+    offline: OfflineFlags,
+    /// The number of requests in the batch
+    #[arg(long, value_name = "N", default_value_t = 8, value_parser = count::<MAX_COUNT>)]
     batch_size: usize,
-    /// Tokens in each prompt
-    #[arg(long, value_name = "N", default_value_t = 32, value_parser = count::<MOST>)]
+    /// The number of tokens in each prompt
+    #[arg(long, value_name = "N", default_value_t = 32, value_parser = count::<MAX_COUNT>)]
     input_len: usize,
-    /// Tokens generated for each
-    #[arg(long, value_name = "N", default_value_t = 128, value_parser = count::<MOST>)]
+    /// The number of tokens to generate for each request
+    #[arg(long, value_name = "N", default_value_t = 128, value_parser = count::<MAX_COUNT>)]
     output_len: usize,
-    /// Runs before the timed ones
+    /// The number of untimed warmup iterations
     #[arg(long, value_name = "N", default_value_t = 10)]
     num_iters_warmup: u16,
-    /// Timed runs
-    #[arg(long, value_name = "N", default_value_t = 30, value_parser = count::<MOST>)]
+    /// The number of timed iterations
+    #[arg(long, value_name = "N", default_value_t = 30, value_parser = count::<MAX_COUNT>)]
     num_iters: usize,
 }
 
 #[derive(Args)]
-pub struct Gaps {
+pub struct GapsArgs {
     #[command(flatten)]
     engine: EngineFlags,
-    /// Streams that are generating
+    /// The number of requests that are decoding
     #[arg(long, value_name = "N", default_value_t = 8, value_parser = count::<1024>)]
     streams: usize,
-    /// Prompts that arrive, one after another
-    #[arg(long, value_name = "N", default_value_t = 4, value_parser = count::<MOST>)]
+    /// The number of long prompts, which arrive one after another
+    #[arg(long, value_name = "N", default_value_t = 4, value_parser = count::<MAX_COUNT>)]
     num_prompts: usize,
-    /// Tokens in each prompt
-    #[arg(long, value_name = "N", default_value_t = 2000, value_parser = count::<MOST>)]
+    /// The number of tokens in each prompt
+    #[arg(long, value_name = "N", default_value_t = 2000, value_parser = count::<MAX_COUNT>)]
     input_len: usize,
 }
 
 #[derive(Args)]
-pub struct Kernels {
-    /// Rows in each product
-    #[arg(long, value_name = "N,…", value_delimiter = ',', default_value = "1,32,576", value_parser = count::<8192>)]
+pub struct KernelsArgs {
+    /// The batch sizes, in tokens
+    #[arg(
+        long,
+        value_name = "N,…",
+        value_delimiter = ',',
+        default_value = "1,32,576"
+    )]
+    #[arg(value_parser = count::<8192>)]
     rows: Vec<usize>,
-    /// Outputs of each weight
+    /// The output features of each weight
     #[arg(long, value_name = "N", default_value_t = 4096, value_parser = count::<65536>)]
     outputs: usize,
-    /// Inputs of each weight
+    /// The input features of each weight
     #[arg(long, value_name = "N", default_value_t = 2048, value_parser = count::<65536>)]
     inputs: usize,
-    /// Only the forms whose names contain one of these
+    /// Only the weight formats whose names contain one of these
     #[arg(long, value_name = "TEXT,…", value_delimiter = ',')]
     forms: Vec<String>,
-    /// Turns that each measurement gets; the best counts
+    /// How often each measurement is repeated. The best time is reported
     #[arg(long, value_name = "N", default_value_t = 7, value_parser = count::<1000>)]
     rounds: usize,
 }
 
 #[derive(Args)]
-pub struct Race {
-    /// Each server, as in 'ours=tokenmill serve MODEL --port {port}'. The ratio is the first's to
-    /// the best other's
+pub struct RaceArgs {
+    /// Each server, as in 'ours=tokenmill serve MODEL --port {port}'. The reported ratio is the
+    /// first server's throughput over the best of the others
     #[arg(value_name = "NAME=COMMAND", required = true)]
-    servers: Vec<Contender>,
-    /// Requests at once, with the tokens in each prompt and reply
+    servers: Vec<ServerCommand>,
+    /// The workloads, each N concurrent requests with IN prompt tokens and OUT output tokens
     #[arg(
         long,
         value_name = "NxIN:OUT,…",
         value_delimiter = ',',
         default_value = "8x1024:32,32x32:512,1x8:256"
     )]
-    workloads: Vec<Heat>,
-    /// Turns that each server gets; the median counts
+    workloads: Vec<BatchShape>,
+    /// How often each server runs each workload. The median is reported
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = count::<1000>)]
     rounds: usize,
     /// Draw prompts from the token ids below this
-    #[arg(long, value_name = "N", default_value_t = 30_000, value_parser = count::<MOST>)]
+    #[arg(long, value_name = "N", default_value_t = 30_000, value_parser = count::<MAX_COUNT>)]
     vocabulary: usize,
-    /// Also write the figures to this file
+    /// Also write the results to this JSON file
     #[arg(long, value_name = "FILE")]
     output_json: Option<PathBuf>,
 }
 
-pub fn ratio(text: &str) -> Result<f64, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|ratio| (0.0..1.0).contains(ratio))
-        .ok_or("expected a number from 0 to below 1")
-}
-
-impl Bench {
-    pub fn run(self) -> Outcome {
+impl BenchCommand {
+    pub fn run(self) -> CommandResult {
         match self {
-            Self::Serve(flags) => flags.run(),
-            Self::Gaps(Gaps {
-                engine,
-                streams,
-                num_prompts: prompts,
-                input_len,
-            }) => {
-                let engine = Engine::start(Options {
-                    tokenizer_optional: true,
-                    ..engine.options()?
-                })?;
-                terminal::print(
-                    GapBench {
-                        streams,
-                        prompts,
-                        input_len,
-                    }
-                    .run(&engine)?,
-                );
-                Ok(())
-            }
-            Self::Kernels(Kernels {
-                rows,
-                outputs,
-                inputs,
-                forms,
-                rounds,
-            }) => {
-                terminal::print(
-                    KernelBench {
-                        rows,
-                        outputs,
-                        inputs,
-                        forms,
-                        rounds,
-                    }
-                    .run()?,
-                );
-                Ok(())
-            }
-            Self::Race(Race {
-                servers: contenders,
-                workloads: heats,
-                rounds,
-                vocabulary,
-                output_json,
-            }) => {
-                let file = ResultFile::new(output_json, &Inputs::default())?;
-                let report = lab::Race {
-                    contenders,
-                    heats,
-                    rounds,
-                    vocabulary: vocabulary as u32,
-                }
-                .run()?;
-                file.report(&report.json(), &report)
-            }
-            Self::Throughput(flags) => {
-                let Throughput {
-                    shared,
-                    num_prompts: prompts,
-                    input_len,
-                    output_len,
-                    random_range_ratio: range_ratio,
-                    ..
-                } = flags;
-                let workload = Workload {
-                    prompts,
-                    prefix_len: flags.prefix_len as usize,
-                    input_len,
-                    output_len,
-                    range_ratio,
-                    n: shared.n,
-                };
-                shared.measure(&workload, |engine| {
-                    Workload {
-                        prompts: flags.num_warmups.into(),
-                        ..workload
-                    }
-                    .throughput(engine, 1)?;
-                    workload
-                        .throughput(engine, 0)
-                        .map(|result| (result.json(), result))
-                })
-            }
-            Self::Latency(Latency {
-                shared,
-                batch_size: prompts,
-                input_len,
-                output_len,
-                num_iters_warmup,
-                num_iters,
-            }) => {
-                let workload = Workload {
-                    prompts,
-                    prefix_len: 0,
-                    input_len,
-                    output_len,
-                    range_ratio: 0.0,
-                    n: shared.n,
-                };
-                shared.measure(&workload, |engine| {
-                    workload
-                        .latency(engine, num_iters_warmup.into(), num_iters)
-                        .map(|result| (result.json(), result))
-                })
-            }
+            Self::Throughput(args) => args.run(),
+            Self::Latency(args) => args.run(),
+            Self::Serve(args) => args.run(),
+            Self::Gaps(args) => args.run(),
+            Self::Kernels(args) => args.run(),
+            Self::Race(args) => args.run(),
         }
     }
 }
 
-impl Shared {
-    fn measure<R: Display>(
+impl ThroughputArgs {
+    fn run(self) -> CommandResult {
+        let workload = Workload {
+            num_prompts: self.num_prompts,
+            prefix_len: self.prefix_len as usize,
+            input_len: self.input_len,
+            output_len: self.output_len,
+            range_ratio: self.random_range_ratio,
+            n: self.offline.n,
+        };
+        let warmup = Workload {
+            num_prompts: self.num_warmups.into(),
+            ..workload
+        };
+        self.offline.measure(&workload, |engine| {
+            warmup.throughput(engine, 1)?;
+            workload.throughput(engine, 0)
+        })
+    }
+}
+
+impl LatencyArgs {
+    fn run(self) -> CommandResult {
+        let workload = Workload {
+            num_prompts: self.batch_size,
+            prefix_len: 0,
+            input_len: self.input_len,
+            output_len: self.output_len,
+            range_ratio: 0.0,
+            n: self.offline.n,
+        };
+        self.offline.measure(&workload, |engine| {
+            workload.latency(engine, self.num_iters_warmup.into(), self.num_iters)
+        })
+    }
+}
+
+impl GapsArgs {
+    fn run(self) -> CommandResult {
+        let options = Options {
+            tokenizer_optional: true,
+            ..self.engine.options()?
+        };
+        let engine = Engine::start(options)?;
+        let bench = GapBench {
+            num_streams: self.streams,
+            num_prompts: self.num_prompts,
+            input_len: self.input_len,
+        };
+        terminal::print(bench.run(&engine)?);
+        Ok(())
+    }
+}
+
+impl KernelsArgs {
+    fn run(self) -> CommandResult {
+        let bench = KernelBench {
+            rows: self.rows,
+            outputs: self.outputs,
+            inputs: self.inputs,
+            forms: self.forms,
+            rounds: self.rounds,
+        };
+        terminal::print(bench.run()?);
+        Ok(())
+    }
+}
+
+impl RaceArgs {
+    fn run(self) -> CommandResult {
+        let file = ResultFile::claim(self.output_json, &Inputs::default())?;
+        let race = Race {
+            servers: self.servers,
+            workloads: self.workloads,
+            rounds: self.rounds,
+            vocab_size: self.vocabulary as u32,
+        };
+        let report = race.run()?;
+        file.write_and_print(&report, &report)
+    }
+}
+
+#[derive(Serialize)]
+struct OfflineReport<R> {
+    #[serde(flatten)]
+    report: R,
+    model_id: String,
+}
+
+impl OfflineFlags {
+    /// Starts the engine, runs a benchmark on it, and reports the result.
+    fn measure<R: Serialize + std::fmt::Display>(
         self,
         workload: &Workload,
-        run: impl FnOnce(&Engine) -> engine::Result<(Value, R)>,
-    ) -> Outcome {
+        run: impl FnOnce(&Engine) -> engine::Result<R>,
+    ) -> CommandResult {
         let mut options = Options {
             tokenizer_optional: true,
             ..self.engine.options()?
         };
         options.skip_tokenizer_init |= self.disable_detokenize;
-        let file = ResultFile::new(
-            self.output_json,
-            &Inputs::default().with(lab::model_files(&options)),
-        )?;
-        let fits = |limit: usize| match workload.longest() {
-            needed if needed > limit => Err(format!(
-                "a request has {needed} tokens, but the context is {limit}; lower --input-len or \
-                 --output-len, or raise --max-model-len"
-            )),
-            _ => Ok(()),
-        };
-        options.max_model_len.map_or(Ok(()), fits)?;
-        let model = options.model.clone();
+        let inputs = Inputs::default().with(lab::model_files(&options));
+        let file = ResultFile::claim(self.output_json, &inputs)?;
+        // Checked before the load too, if the context length is already known.
+        if let Some(max_model_len) = options.max_model_len {
+            check_fits(workload, max_model_len)?;
+        }
+        let model_id = options.model.clone();
         let engine = Engine::start(options)?;
-        fits(engine.max_model_len())?;
-        let (mut json, report) = run(&engine)?;
-        json["model_id"] = model.into();
-        file.report(&json, report)
+        check_fits(workload, engine.max_model_len())?;
+        let report = run(&engine)?;
+        let text = report.to_string();
+        file.write_and_print(&OfflineReport { report, model_id }, text)
     }
+}
+
+fn check_fits(workload: &Workload, max_model_len: usize) -> Result<(), String> {
+    let needed = workload.max_request_len();
+    if needed > max_model_len {
+        return Err(format!(
+            "a request has {needed} tokens, but the context is {max_model_len}; lower --input-len \
+             or --output-len, or raise --max-model-len"
+        ));
+    }
+    Ok(())
 }

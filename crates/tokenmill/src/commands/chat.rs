@@ -1,16 +1,18 @@
+//! `chat`: a conversation in the terminal.
+
 use std::io::{IsTerminal, stdin};
 
 use budget::Budget;
 use clap::Args;
 use engine::{Engine, Images, Params};
 use serde_json::json;
-use text::{ChatTemplate, EncodeOptions, Piece, ReplyParser, Thinking};
+use text::{Chat, ChatTemplate, EncodeOptions, Piece, ReplyParser, Thinking};
 
 use crate::flags::{Attachments, EngineFlags, SamplingFlags, user_message};
-use crate::{Outcome, terminal};
+use crate::{CommandResult, terminal};
 
 #[derive(Args)]
-pub struct Chat {
+pub struct ChatArgs {
     #[command(flatten)]
     engine: EngineFlags,
     /// The system message
@@ -25,99 +27,122 @@ pub struct Chat {
     sampling: SamplingFlags,
 }
 
-impl Chat {
-    pub fn run(self) -> Outcome {
+impl ChatArgs {
+    pub fn run(self) -> CommandResult {
         let mut options = self.engine.options()?;
-        let images = self.attachments.admit(&mut options)?;
+        let images = self.attachments.prepare(&mut options)?;
         let engine = Engine::start(options)?;
-        let params = self.sampling.params();
         engine.expect_generating()?;
-        let mut chat = text::Chat {
+        let mut history = Chat {
             add_generation_prompt: true,
-            ..Default::default()
+            ..Chat::default()
         };
-        chat.messages.extend(
-            self.system_prompt
-                .map(|text| json!({"role": "system", "content": text})),
-        );
-        if let Some(message) = self.quick {
-            return turn(&engine, &params, &images, &mut chat, &message);
+        if let Some(text) = self.system_prompt {
+            history
+                .messages
+                .push(json!({"role": "system", "content": text}));
         }
+        let mut session = ChatSession {
+            engine,
+            params: self.sampling.params(),
+            images,
+            history,
+        };
+        match self.quick {
+            Some(message) => session.turn(&message),
+            None => session.read_messages(),
+        }
+    }
+}
+
+struct ChatSession {
+    engine: Engine,
+    params: Params,
+    /// Attached to the first user message.
+    images: Images,
+    history: Chat,
+}
+
+impl ChatSession {
+    /// Answers each line of standard input.
+    fn read_messages(&mut self) -> CommandResult {
         let is_interactive = stdin().is_terminal();
         if is_interactive {
             tracing::info!("type a message and press Enter; Ctrl-D ends the chat");
         }
         loop {
-            terminal::print(if is_interactive { "> " } else { "" });
-            let Some(line) = stdin().lines().next().transpose()? else {
+            if is_interactive {
+                terminal::print("> ");
+            }
+            let Some(line) = stdin().lines().next() else {
                 return Ok(());
             };
-            let message = line.trim_start_matches('\u{feff}').trim();
-            if !message.is_empty() {
-                match turn(&engine, &params, &images, &mut chat, message) {
-                    Err(error) if is_interactive => tracing::error!("{error}"),
-                    outcome => outcome?,
-                }
+            // A file that is piped in may start with a byte order mark.
+            let line = checkpoint::decode_text("standard input", line?.into_bytes())?;
+            let message = line.trim();
+            if message.is_empty() {
+                continue;
+            }
+            match self.turn(message) {
+                Err(error) if is_interactive => tracing::error!("{error}"),
+                result => result?,
             }
         }
     }
-}
 
-/// A turn that fails leaves the conversation as it was.
-fn turn(
-    engine: &Engine,
-    params: &Params,
-    images: &Images,
-    chat: &mut text::Chat,
-    message: &str,
-) -> Outcome {
-    let mut longer = chat.clone();
-    let mut reply = String::new();
-    let is_first = chat
-        .messages
-        .iter()
-        .all(|message| message["role"] != "user");
-    longer.messages.push(user_message(
-        if is_first { images.urls.len() } else { 0 },
-        message,
-    ));
-    let text = engine.render(&longer, &Budget::default())?;
-    let style = engine.chat_template().and_then(ChatTemplate::reasoning);
-    let (prompt, _) = engine.prompt("messages", &text, images, &EncodeOptions::default())?;
-    let thinking = style.and_then(|style| Thinking::after(style, &text, "", None));
-    let params = Params {
-        keep_markers: thinking.is_some(),
-        ..params.clone()
-    };
-    let mut parser = ReplyParser::new(thinking, None, true);
-    let mut has_reasoned = false;
-    engine.run(engine.requests(vec![prompt], &params)?, |output| {
-        for piece in parser.push(&output.text, output.finish.is_some()) {
-            match piece {
-                Piece::Text(text) => {
-                    terminal::print(if std::mem::take(&mut has_reasoned) {
-                        "\n\n"
-                    } else {
-                        ""
-                    });
-                    terminal::print_generated(&text);
-                    reply.push_str(&text);
-                }
-                Piece::Reasoning(text) | Piece::Call(text) | Piece::Arguments(text) => {
-                    terminal::print(if std::mem::replace(&mut has_reasoned, true) {
-                        ""
-                    } else {
-                        "(thinking) "
-                    });
-                    terminal::print_generated(&text);
+    /// A turn that fails leaves the history as it was.
+    fn turn(&mut self, message: &str) -> CommandResult {
+        let mut chat = self.history.clone();
+        let is_first = chat
+            .messages
+            .iter()
+            .all(|message| message["role"] != "user");
+        let num_images = if is_first { self.images.urls.len() } else { 0 };
+        chat.messages.push(user_message(num_images, message));
+        let reply = self.stream_reply(&chat)?;
+        chat.messages
+            .push(json!({"role": "assistant", "content": reply}));
+        self.history = chat;
+        Ok(())
+    }
+
+    /// Prints the reply as it is generated, and returns it without its reasoning.
+    fn stream_reply(&self, chat: &Chat) -> Result<String, Box<dyn std::error::Error>> {
+        let engine = &self.engine;
+        let text = engine.render(chat, &Budget::default())?;
+        let (prompt, _) =
+            engine.prompt("messages", &text, &self.images, &EncodeOptions::default())?;
+        let style = engine.chat_template().and_then(ChatTemplate::reasoning);
+        let thinking = style.and_then(|style| Thinking::after(style, &text, "", None));
+        let params = Params {
+            keep_markers: thinking.is_some(),
+            ..self.params.clone()
+        };
+        let mut parser = ReplyParser::new(thinking, None, true);
+        let mut reply = String::new();
+        let mut in_reasoning = false;
+        engine.run(engine.requests(vec![prompt], &params)?, |output| {
+            for piece in parser.push(&output.text, output.finish.is_some()) {
+                match piece {
+                    Piece::Text(text) => {
+                        if in_reasoning {
+                            terminal::print("\n\n");
+                        }
+                        in_reasoning = false;
+                        terminal::print_generated(&text);
+                        reply.push_str(&text);
+                    }
+                    Piece::Reasoning(text) | Piece::Call(text) | Piece::Arguments(text) => {
+                        if !in_reasoning {
+                            terminal::print("(thinking) ");
+                        }
+                        in_reasoning = true;
+                        terminal::print_generated(&text);
+                    }
                 }
             }
-        }
-    })?;
-    terminal::print('\n');
-    longer
-        .messages
-        .push(json!({"role": "assistant", "content": reply}));
-    *chat = longer;
-    Ok(())
+        })?;
+        terminal::print('\n');
+        Ok(reply)
+    }
 }

@@ -1,19 +1,23 @@
+//! `complete`: one text completion.
+
+use std::io::Read;
+
 use budget::Budget;
 use clap::Args;
 use engine::{Engine, Params};
 use text::{Chat, EncodeOptions};
 
 use crate::flags::{Attachments, EngineFlags, SamplingFlags, user_message};
-use crate::{Outcome, terminal};
+use crate::{CommandResult, terminal};
 
 /// A base model seldom stops by itself.
-const MAX_TOKENS: usize = 256;
+const DEFAULT_MAX_TOKENS: usize = 256;
 
 #[derive(Args)]
-pub struct Complete {
+pub struct CompleteArgs {
     #[command(flatten)]
     engine: EngineFlags,
-    /// The text to continue; - reads it from standard input
+    /// The text to complete. `-` reads it from standard input
     prompt: Option<String>,
     #[command(flatten)]
     attachments: Attachments,
@@ -21,54 +25,54 @@ pub struct Complete {
     sampling: SamplingFlags,
 }
 
-impl Complete {
-    pub fn run(mut self) -> Outcome {
-        // With --model, the only positional word is the prompt.
-        let prompt = self.prompt.or_else(|| {
-            self.engine
-                .has_model_flag()
-                .then(|| self.engine.model_tag.take())
-                .flatten()
-        });
-        let prompt =
-            match prompt.ok_or("no prompt is given; write `tokenmill complete MODEL PROMPT`")? {
-                dash if dash == "-" => {
-                    let text = std::io::read_to_string(std::io::stdin())
-                        .map_err(|cause| format!("cannot read the prompt: {cause}"))?;
-                    text.trim_start_matches('\u{feff}').into()
-                }
-                prompt => prompt,
-            };
+impl CompleteArgs {
+    fn take_prompt(&mut self) -> Result<String, String> {
+        let mut prompt = self.prompt.take();
+        // With --model, the only positional argument is the prompt.
+        if prompt.is_none() && self.engine.has_model_flag() {
+            prompt = self.engine.model_tag.take();
+        }
+        let prompt = prompt.ok_or("no prompt is given; write `tokenmill complete MODEL PROMPT`")?;
+        if prompt != "-" {
+            return Ok(prompt);
+        }
+        let mut bytes = Vec::new();
+        std::io::stdin()
+            .read_to_end(&mut bytes)
+            .map_err(|cause| format!("cannot read the prompt: {cause}"))?;
+        checkpoint::decode_text("the prompt", bytes).map_err(|error| error.message)
+    }
+
+    pub fn run(mut self) -> CommandResult {
+        let prompt = self.take_prompt()?;
         let mut options = self.engine.options()?;
-        let images = self.attachments.admit(&mut options)?;
+        let images = self.attachments.prepare(&mut options)?;
         let engine = Engine::start(options)?;
-        // A prompt that leaves no place for its images is a question about them.
-        let is_question = !images.urls.is_empty()
+        // A prompt with images but no image placeholder is sent as a chat message about them.
+        let is_chat = !images.urls.is_empty()
             && engine
                 .image_placeholder()
                 .is_some_and(|placeholder| !prompt.contains(&placeholder));
-        let chat = || Chat {
-            messages: vec![user_message(images.urls.len(), &prompt)],
-            add_generation_prompt: true,
-            ..Chat::default()
-        };
-        let text = if is_question {
-            engine.render(&chat(), &Budget::default())?
+        let text = if is_chat {
+            let chat = Chat {
+                messages: vec![user_message(images.urls.len(), &prompt)],
+                add_generation_prompt: true,
+                ..Chat::default()
+            };
+            engine.render(&chat, &Budget::default())?
         } else {
             prompt
         };
         let params = Params {
-            default_max_tokens: Some(MAX_TOKENS),
+            default_max_tokens: Some(DEFAULT_MAX_TOKENS),
             ..self.sampling.params()
         };
         let encoding = EncodeOptions {
-            add_special_tokens: !is_question,
+            add_special_tokens: !is_chat,
             ..EncodeOptions::default()
         };
-        let requests = engine.requests(
-            vec![engine.prompt("prompt", &text, &images, &encoding)?.0],
-            &params,
-        )?;
+        let (prompt, _) = engine.prompt("prompt", &text, &images, &encoding)?;
+        let requests = engine.requests(vec![prompt], &params)?;
         engine.run(requests, |output| terminal::print_generated(&output.text))?;
         terminal::print('\n');
         Ok(())

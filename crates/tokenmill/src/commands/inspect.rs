@@ -7,104 +7,100 @@ use clap::Args;
 use engine::Error;
 use serde_json::json;
 
-use super::serve::Serve;
-use crate::{Outcome, Reported, flags, terminal};
+use super::serve::ServeArgs;
+use crate::{AlreadyReported, CommandResult, flags, terminal};
 
 #[derive(Args)]
-pub struct Plan {
+pub struct PlanArgs {
     /// Print JSON
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    serve: Serve,
+    serve: ServeArgs,
 }
 
 #[derive(Args)]
-pub struct Check {
+pub struct CheckArgs {
     /// Print JSON
     #[arg(long)]
     json: bool,
-    /// Also read every value
+    /// Also read and check every weight
     #[arg(long)]
     deep: bool,
     #[command(flatten)]
-    serve: Serve,
+    serve: ServeArgs,
 }
 
 fn print_failed_plan(Error { code, message }: &Error) {
-    terminal::print(format_args!(
-        "{:#}\n",
-        json!({"fits": false, "error": {"code": code, "message": message}})
-    ));
+    let error = json!({"code": code, "message": message});
+    terminal::print_json(&json!({"fits": false, "error": error}));
 }
 
 fn print_failed_check(Error { code, message }: &Error) {
     let finding = json!({"severity": "error", "code": code, "message": message});
-    terminal::print(format_args!(
-        "{:#}\n",
-        json!({"ok": false, "groups": [], "findings": [finding]})
-    ));
+    terminal::print_json(&json!({"ok": false, "groups": [], "findings": [finding]}));
 }
 
-/// A program that asks for JSON gets it also where the command line cannot be read.
-pub fn refuse_flags(words: &[OsString], error: &(dyn std::error::Error + 'static)) {
+/// `plan --json` and `check --json` print JSON even if the command line does not parse.
+pub fn print_flag_error_as_json(args: &[OsString], error: &(dyn std::error::Error + 'static)) {
     let is_help = error
         .downcast_ref::<clap::Error>()
         .is_some_and(|usage| !usage.use_stderr());
-    if is_help || !words.iter().any(|word| word == "--json") {
+    if is_help || !args.iter().any(|arg| arg == "--json") {
         return;
     }
-    let error = error
-        .downcast_ref()
-        .cloned()
-        .unwrap_or_else(|| Error::new("bad-flag", flags::cause(error)));
-    match words.get(1).and_then(|word| word.to_str()) {
+    let error = match error.downcast_ref::<Error>() {
+        Some(error) => error.clone(),
+        None => Error::new("bad-flag", flags::error_message(error)),
+    };
+    match args.get(1).and_then(|arg| arg.to_str()) {
         Some("plan") => print_failed_plan(&error),
         Some("check") => print_failed_check(&error),
         _ => {}
     }
 }
 
-impl Plan {
-    pub fn run(self) -> Outcome {
-        let report = self
-            .serve
-            .engine
-            .options()
-            .and_then(|options| plan::plan(&options));
-        if let (true, Err(error)) = (self.json, &report) {
+impl PlanArgs {
+    pub fn run(self) -> CommandResult {
+        let options = self.serve.engine.options();
+        let report = options.and_then(|options| plan::plan(&options));
+        if self.json
+            && let Err(error) = &report
+        {
             print_failed_plan(error);
         }
         let report = report?;
-        terminal::print(if self.json {
-            format!("{:#}\n", report.json())
+        if self.json {
+            terminal::print_json(&report.json());
         } else {
-            report.to_string()
-        });
+            terminal::print(&report);
+        }
         if report.fits() {
             Ok(())
         } else {
-            Err(Reported.into())
+            Err(AlreadyReported.into())
         }
     }
 }
 
-impl Check {
-    pub fn run(self) -> Outcome {
+impl CheckArgs {
+    pub fn run(self) -> CommandResult {
         let options = self.serve.engine.options();
-        if let (true, Err(error)) = (self.json, &options) {
+        if self.json
+            && let Err(error) = &options
+        {
             print_failed_check(error);
         }
         let check = plan::Check::run(&options?, self.deep);
-        terminal::print(if self.json {
-            format!("{:#}\n", check.json())
+        if self.json {
+            terminal::print_json(&check.json());
         } else {
-            check.to_string()
-        });
+            terminal::print(&check);
+        }
         if check.is_ok() {
             Ok(())
         } else {
-            Err(Reported.into())
+            Err(AlreadyReported.into())
         }
     }
 }

@@ -1,56 +1,58 @@
+//! `serve`: the OpenAI-compatible HTTP server, in one process or under mpirun.
+
 use clap::Args;
 use cluster::Cluster;
 use engine::{Engine, Error, Options};
 
-use crate::flags::{EngineFlags, NetworkFlags, ReplyFlags};
-use crate::{Outcome, Reported};
+use crate::flags::{EngineFlags, FrontendFlags, NetworkFlags};
+use crate::{AlreadyReported, CommandResult};
 
 #[derive(Args)]
-pub struct Serve {
+pub struct ServeArgs {
     #[command(flatten)]
     pub engine: EngineFlags,
     #[command(flatten)]
-    replies: ReplyFlags,
+    frontend: FrontendFlags,
     #[command(flatten)]
     network: NetworkFlags,
 }
 
-impl Serve {
-    pub fn run(self) -> Outcome {
-        crate::log::never_block()?;
+impl ServeArgs {
+    pub fn run(self) -> CommandResult {
+        crate::log::start_writer_thread()?;
         if cluster::launched() == 1 {
             return self.serve(None);
         }
         let stall_timeout = self.network.stall_timeout();
-        let in_cluster = |cluster| {
-            self.serve(Some(cluster)).map_err(|error| {
-                error
-                    .downcast()
-                    .map_or_else(|other| Error::new("failed", other.to_string()), |own| *own)
-            })
-        };
-        cluster::join(stall_timeout, in_cluster).map_err(|error| {
-            if error.code == cluster::REPORTED {
-                Reported.into()
-            } else {
-                error.into()
-            }
-        })
+        let result = cluster::join(stall_timeout, |cluster| {
+            self.serve(Some(cluster)).map_err(to_engine_error)
+        });
+        match result {
+            Err(error) if error.code == cluster::REPORTED => Err(AlreadyReported.into()),
+            result => Ok(result?),
+        }
     }
 
-    fn serve(self, cluster: Option<Cluster>) -> Outcome {
+    fn serve(self, cluster: Option<Cluster>) -> CommandResult {
         let options = Options {
             cluster,
             ..self.engine.options()?
         };
-        if options
-            .cluster
-            .as_ref()
-            .is_some_and(|cluster| cluster.transport.rank().index > 0)
+        if let Some(cluster) = &options.cluster
+            && cluster.transport.rank().index > 0
         {
             return Ok(engine::follow(options)?);
         }
-        let (listening, settings) = self.network.listen(self.replies.settings(&options)?)?;
-        Ok(listening.serve(Engine::start(options)?, settings)?)
+        let settings = self.frontend.settings(&options)?;
+        let (listening, settings) = self.network.listen(settings)?;
+        let engine = Engine::start(options)?;
+        Ok(listening.serve(engine, settings)?)
+    }
+}
+
+fn to_engine_error(error: Box<dyn std::error::Error>) -> Error {
+    match error.downcast::<Error>() {
+        Ok(error) => *error,
+        Err(other) => Error::new("failed", other.to_string()),
     }
 }

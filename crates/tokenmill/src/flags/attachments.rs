@@ -1,33 +1,33 @@
+//! `--image`: images for `chat` and `complete`.
+
+use std::path::Path;
+
 use clap::Args;
 use engine::{Images, Options};
 use images::MediaAccess;
 use serde_json::{Value, json};
 
-/// Images that the user gives on the command line.
 #[derive(Args)]
 pub struct Attachments {
-    /// An image file or URL to go with the first message. May be repeated
+    /// An image file or URL to attach to the first message. May be repeated
     #[arg(long = "image", value_name = "FILE")]
     images: Vec<String>,
 }
 
 impl Attachments {
-    /// Lets the engine read them, unless the flags say what it may read. A missing file is found
-    /// before the model loads.
-    pub fn admit(self, options: &mut Options) -> Result<Images, String> {
-        if let Some(missing) = self
-            .images
-            .iter()
-            .find(|&image| !image.contains(':') && !std::path::Path::new(image).exists())
-        {
-            return Err(format!("--image {missing} does not exist"));
+    /// Lets the engine read any file or URL, unless a flag restricts that. A missing file is
+    /// reported here, before the model loads.
+    pub fn prepare(self, options: &mut Options) -> Result<Images, String> {
+        let mut urls = Vec::new();
+        for url in self.images {
+            let is_path = !url.contains(':');
+            if is_path && !Path::new(&url).exists() {
+                return Err(format!("--image {url} does not exist"));
+            }
+            let label = format!("--image {:.60}", checkpoint::redact(&url));
+            urls.push((label, url));
         }
         options.images.access.get_or_insert(MediaAccess::Any);
-        let urls = self
-            .images
-            .into_iter()
-            .map(|url| (format!("--image {:.60}", checkpoint::redact(&url)), url))
-            .collect();
         Ok(Images {
             urls,
             ..Images::default()
@@ -35,10 +35,12 @@ impl Attachments {
     }
 }
 
-/// A user's message, after `images` images.
-pub fn user_message(images: usize, text: &str) -> Value {
-    let parts = (0..images)
-        .map(|_| json!({"type": "image"}))
-        .chain([json!({"type": "text", "text": text})]);
-    json!({"role": "user", "content": if images > 0 { parts.collect() } else { json!(text) }})
+/// A user message with `num_images` image parts before its text.
+pub fn user_message(num_images: usize, text: &str) -> Value {
+    if num_images == 0 {
+        return json!({"role": "user", "content": text});
+    }
+    let mut parts = vec![json!({"type": "image"}); num_images];
+    parts.push(json!({"type": "text", "text": text}));
+    json!({"role": "user", "content": parts})
 }

@@ -1,4 +1,4 @@
-//! `--config`: flags in a YAML file. Since it may hold keys, no error quotes its values.
+//! `--config`: flags in a YAML file. Since it may hold API keys, no error quotes its values.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -7,77 +7,119 @@ use clap::Command;
 use serde::de::{DeserializeOwned, Deserializer, IgnoredAny, MapAccess, Visitor};
 use serde_json::{Map, Value};
 
+use super::normalize::{find_argument, full_name};
 use super::secrets::api_key;
-use super::spelling::{find, full_name};
 use super::values::read_text;
 
-const MAX_LEVELS: usize = 128;
+const MAX_DEPTH: usize = 128;
 
-/// The flags in a YAML file, each as one word.
+/// The flags in a YAML file, each as one command-line argument.
 pub fn read_config(command: &Command, path: &str) -> Result<Vec<String>, String> {
-    let malformed = |cause: &dyn fmt::Display| {
-        format!(
-            "--config {path} must be YAML that maps flags to values, such as `port: 8000` \
-             ({cause})"
-        )
-    };
     let text = read_text(path)?;
-    // The library has the same limit, but takes quadratic time to reach it.
-    let mut depth = 0usize;
-    for byte in text.bytes() {
-        depth = (depth + usize::from(b"[{".contains(&byte)))
-            .saturating_sub(usize::from(b"]}".contains(&byte)));
-        if depth > MAX_LEVELS {
-            return Err(malformed(&format_args!(
-                "it is nested past the limit of {MAX_LEVELS} levels"
-            )));
-        }
+    let file = ConfigFile {
+        command,
+        path,
+        text,
+    };
+    file.check_syntax()?;
+    let mut args = file.api_key_args()?;
+    let entries = entries::<Value>(&file.text, &|key| !file.is_api_key(key))
+        .map_err(|cause| file.type_error(cause))?;
+    for (key, value) in Map::from_iter(entries) {
+        args.extend(file.args_for(&key, value)?);
     }
-    // Errors of syntax quote nothing. Those of type do, so only their place is shown.
-    yaml_serde::from_str::<IgnoredAny>(&text).map_err(|cause| malformed(&cause))?;
-    let misshapen = |cause: yaml_serde::Error| match cause.location() {
-        Some(place) => malformed(&format_args!(
-            "see line {} column {}",
-            place.line(),
-            place.column()
-        )),
-        None => malformed(&"its aliases repeat too much"),
-    };
-    let flag_of = |key: &str| full_name(command, &key.trim_start_matches('-').replace('_', "-"));
-    let is_api_key = |key: &str| flag_of(key).is_ok_and(|name| name == "api-key");
-    let mut words = Vec::new();
+    Ok(args)
+}
 
-    // Read as text, 0123 and 1e5 stay as they were typed.
-    let lists = match entries::<String>(&text, &is_api_key) {
-        Ok(single) => single
-            .into_iter()
-            .map(|(name, key)| (name, vec![key]))
-            .collect(),
-        Err(_) => entries::<Vec<String>>(&text, &is_api_key).map_err(misshapen)?,
-    };
-    for (_, keys) in lists {
-        if keys.is_empty() {
-            return Err(format!(
-                "api-key in {path} is an empty list; give a key, or leave it out"
-            ));
-        }
-        for key in keys {
-            let key = api_key(&key).map_err(|cause| {
-                format!("api-key in {path} {cause}. A key that begins with # needs quotes")
-            })?;
-            words.push(format!("--api-key={key}"));
-        }
+struct ConfigFile<'a> {
+    command: &'a Command,
+    path: &'a str,
+    text: String,
+}
+
+impl ConfigFile<'_> {
+    fn malformed(&self, cause: impl fmt::Display) -> String {
+        format!(
+            "--config {} must be YAML that maps flags to values, such as `port: 8000` ({cause})",
+            self.path
+        )
     }
 
-    let others = entries::<Value>(&text, &|key| !is_api_key(key)).map_err(misshapen)?;
-    for (key, value) in Map::from_iter(others) {
-        let name = flag_of(&key)?;
-        let Some(argument) = find(command, &name).filter(|_| name != "config") else {
-            // Without a space after its colon, a value is a part of the key.
+    /// The library's type errors quote the value, so only their position is shown.
+    fn type_error(&self, cause: yaml_serde::Error) -> String {
+        let Some(location) = cause.location() else {
+            return self.malformed("its aliases repeat too much");
+        };
+        let line = location.line();
+        let column = location.column();
+        self.malformed(format!("see line {line} column {column}"))
+    }
+
+    fn check_syntax(&self) -> Result<(), String> {
+        // The library has the same limit, but takes quadratic time to reach it.
+        let mut depth = 0usize;
+        for byte in self.text.bytes() {
+            match byte {
+                b'[' | b'{' => depth += 1,
+                b']' | b'}' => depth = depth.saturating_sub(1),
+                _ => {}
+            }
+            if depth > MAX_DEPTH {
+                let cause = format!("it is nested past the limit of {MAX_DEPTH} levels");
+                return Err(self.malformed(cause));
+            }
+        }
+        // Syntax errors quote nothing, so they are safe to show.
+        yaml_serde::from_str::<IgnoredAny>(&self.text).map_err(|cause| self.malformed(cause))?;
+        Ok(())
+    }
+
+    fn flag_name(&self, key: &str) -> Result<String, String> {
+        full_name(self.command, &key.trim_start_matches('-').replace('_', "-"))
+    }
+
+    fn is_api_key(&self, key: &str) -> bool {
+        self.flag_name(key).is_ok_and(|name| name == "api-key")
+    }
+
+    /// API keys are read as strings, so that `0123` and `1e5` stay as they were typed.
+    fn api_key_args(&self) -> Result<Vec<String>, String> {
+        let path = self.path;
+        let is_api_key = |key: &str| self.is_api_key(key);
+        let lists = match entries::<String>(&self.text, &is_api_key) {
+            Ok(scalars) => scalars
+                .into_iter()
+                .map(|(name, key)| (name, vec![key]))
+                .collect(),
+            Err(_) => entries::<Vec<String>>(&self.text, &is_api_key)
+                .map_err(|cause| self.type_error(cause))?,
+        };
+        let mut args = Vec::new();
+        for (_, keys) in lists {
+            if keys.is_empty() {
+                return Err(format!(
+                    "api-key in {path} is an empty list; give a key, or leave it out"
+                ));
+            }
+            for key in keys {
+                let key = api_key(&key).map_err(|cause| {
+                    format!("api-key in {path} {cause}. A key that begins with # needs quotes")
+                })?;
+                args.push(format!("--api-key={key}"));
+            }
+        }
+        Ok(args)
+    }
+
+    fn args_for(&self, key: &str, value: Value) -> Result<Vec<String>, String> {
+        let name = self.flag_name(key)?;
+        let Some(argument) = find_argument(self.command, &name).filter(|_| name != "config") else {
+            // Without a space after its colon, a value is part of the key, and must not be shown.
             let shown = key
                 .split_inclusive([':', '=', ' '])
                 .next()
                 .unwrap_or_default();
+            let path = self.path;
             return Err(format!(
                 "{path} sets {shown:?}, which is not a flag of this command"
             ));
@@ -86,29 +128,36 @@ pub fn read_config(command: &Command, path: &str) -> Result<Vec<String>, String>
             || argument
                 .get_num_args()
                 .is_some_and(|count| count.min_values() == 0);
-        let word = |value: &Value| {
-            format!(
-                "--{name}={}",
-                value.as_str().map_or(value.to_string(), String::from)
-            )
-        };
-        // vLLM reads YAML 1.1, which has more words for true and false.
-        let value = match value.as_str().map(str::to_lowercase).as_deref() {
-            Some("yes" | "on" | "true") if is_switch => true.into(),
-            Some("no" | "off" | "false") if is_switch => false.into(),
-            _ => value,
-        };
-        match value {
-            Value::Null => {}
-            Value::Bool(true) if is_switch => words.push(format!("--{name}")),
-            Value::Bool(false) if is_switch => {
-                words.extend(find(command, &format!("no-{name}")).map(|_| format!("--no-{name}")))
-            }
-            Value::Array(items) => words.extend(items.iter().map(word)),
-            value => words.push(word(&value)),
+        if is_switch && let Some(is_on) = yaml_bool(&value) {
+            let name = if is_on { name } else { format!("no-{name}") };
+            // A switch that has no negative flag is off by default.
+            return Ok(match find_argument(self.command, &name) {
+                Some(_) => vec![format!("--{name}")],
+                None => Vec::new(),
+            });
         }
+        let to_arg = |value: Value| match value {
+            Value::String(text) => format!("--{name}={text}"),
+            other => format!("--{name}={other}"),
+        };
+        Ok(match value {
+            Value::Null => Vec::new(),
+            Value::Array(items) => items.into_iter().map(to_arg).collect(),
+            value => vec![to_arg(value)],
+        })
     }
-    Ok(words)
+}
+
+/// vLLM reads YAML 1.1, which has more words for true and false.
+fn yaml_bool(value: &Value) -> Option<bool> {
+    let Value::String(text) = value else {
+        return value.as_bool();
+    };
+    match text.to_lowercase().as_str() {
+        "yes" | "on" | "true" => Some(true),
+        "no" | "off" | "false" => Some(false),
+        _ => None,
+    }
 }
 
 /// The entries whose keys are wanted, with their values as `T`.
@@ -116,18 +165,18 @@ fn entries<T: DeserializeOwned>(
     text: &str,
     is_wanted: &dyn Fn(&str) -> bool,
 ) -> yaml_serde::Result<Vec<(String, T)>> {
-    yaml_serde::Deserializer::from_str(text).deserialize_option(Entries {
+    yaml_serde::Deserializer::from_str(text).deserialize_option(EntryVisitor {
         is_wanted,
         value: PhantomData,
     })
 }
 
-struct Entries<'a, T> {
+struct EntryVisitor<'a, T> {
     is_wanted: &'a dyn Fn(&str) -> bool,
     value: PhantomData<T>,
 }
 
-impl<'de, T: DeserializeOwned> Visitor<'de> for Entries<'_, T> {
+impl<'de, T: DeserializeOwned> Visitor<'de> for EntryVisitor<'_, T> {
     type Value = Vec<(String, T)>;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -1,3 +1,5 @@
+//! The flags that configure the engine, as vLLM's `EngineArgs` do.
+
 use std::path::PathBuf;
 
 use checkpoint::Config;
@@ -8,12 +10,24 @@ use engine::{Error, Options, Result};
 use ops::Float;
 use serde_json::json;
 
-use super::adapters::AdapterFlags;
 use super::hub::HubFlags;
-use super::images::ImageFlags;
+use super::lora::LoraFlags;
 use super::memory::MemoryFlags;
+use super::multimodal::MultimodalFlags;
 use super::pooling::PoolingFlags;
-use super::values::{count, object, template};
+use super::values::{chat_template, count, json_object};
+
+const DTYPES: [&str; 6] = ["auto", "bfloat16", "float16", "half", "float32", "float"];
+const LOAD_FORMATS: [&str; 8] = [
+    "auto",
+    "dummy",
+    "hf",
+    "safetensors",
+    "pt",
+    "bitsandbytes",
+    "fastsafetensors",
+    "gguf",
+];
 
 /// The flags of every command that runs a model.
 #[derive(Args)]
@@ -31,9 +45,9 @@ pub struct EngineFlags {
     #[command(flatten)]
     scheduling: SchedulingFlags,
     #[command(flatten)]
-    images: ImageFlags,
+    multimodal: MultimodalFlags,
     #[command(flatten)]
-    adapters: AdapterFlags,
+    lora: LoraFlags,
     #[command(flatten)]
     pooling: PoolingFlags,
 }
@@ -41,7 +55,7 @@ pub struct EngineFlags {
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
 struct ModelFlags {
-    /// The model, as a flag
+    /// The same as the positional MODEL
     #[arg(long)]
     model: Option<String>,
     /// The model that `--config` names, which the command line may replace.
@@ -49,132 +63,134 @@ struct ModelFlags {
     configured_model: Option<String>,
     #[command(flatten)]
     hub: HubFlags,
-    /// A folder or Hub name to take the tokenizer from
+    /// A folder or Hub name to load the tokenizer from
     #[arg(long, value_name = "MODEL")]
     tokenizer: Option<String>,
-    /// The revision of the tokenizer
+    /// The tokenizer's branch, tag or commit on the Hub
     #[arg(long, value_name = "REVISION")]
     tokenizer_revision: Option<String>,
     /// Load no tokenizer, so that prompts and replies are token ids
     #[arg(long)]
     skip_tokenizer_init: bool,
-    /// A Jinja file, or its text, in place of the model's chat template
-    #[arg(long, value_name = "FILE", value_parser = template)]
+    /// A Jinja template, as a file or as text, that overrides the model's chat template
+    #[arg(long, value_name = "FILE", value_parser = chat_template)]
     chat_template: Option<String>,
-    /// Where sampling defaults come from: auto (the model), vllm (neutral) or a folder
+    /// Where sampling defaults come from: auto (the model's generation_config.json), vllm (vLLM's
+    /// defaults) or a folder
     #[arg(long, value_name = "SOURCE", default_value = "auto")]
     generation_config: String,
-    /// Sampling defaults that replace those
-    #[arg(long, value_name = "JSON", value_parser = object)]
+    /// Sampling defaults that override those from --generation-config
+    #[arg(long, value_name = "JSON", value_parser = json_object)]
     override_generation_config: Option<Config>,
-    /// Keys that replace those of config.json
-    #[arg(long, value_name = "JSON", value_parser = object)]
+    /// Keys that override those in config.json
+    #[arg(long, value_name = "JSON", value_parser = json_object)]
     hf_overrides: Option<Config>,
-    /// Replaces the config's rope scaling
-    #[arg(long, value_name = "JSON", value_parser = object)]
+    /// Overrides rope_scaling in config.json
+    #[arg(long, value_name = "JSON", value_parser = json_object)]
     rope_scaling: Option<Config>,
-    /// Replaces the config's rope base
+    /// Overrides rope_theta in config.json
     #[arg(long, value_name = "BASE")]
     rope_theta: Option<f64>,
-    /// The type of unquantized weights, where auto keeps them as they are stored
-    #[arg(long, default_value = "auto", value_parser = ["auto", "bfloat16", "float16", "half", "float32", "float"])]
+    /// The data type of unquantized weights. auto keeps the checkpoint's type
+    #[arg(long, default_value = "auto", value_parser = DTYPES)]
     dtype: String,
-    /// Quantize on load (the first four), or name the checkpoint's own method
-    #[arg(long, short, value_name = "METHOD", value_parser = PossibleValuesParser::new(config::quantization_methods().chain(["none", "None"])))]
+    /// The first four methods quantize on load. The others name the method of a checkpoint that is
+    /// already quantized
+    #[arg(long, short, value_name = "METHOD", value_parser = quantization_methods())]
     quantization: Option<String>,
-    /// dummy uses random weights; the others all mean the format that the files have
-    #[arg(long, value_name = "FORMAT", default_value = "auto", value_parser = ["auto", "dummy", "hf", "safetensors", "pt", "bitsandbytes", "fastsafetensors", "gguf"])]
+    /// dummy uses random weights. With any other value, the format is detected from the files
+    #[arg(long, value_name = "FORMAT", default_value = "auto", value_parser = LOAD_FORMATS)]
     load_format: String,
 }
 
 #[derive(Args)]
 #[command(next_help_heading = "Scheduling")]
 struct SchedulingFlags {
-    /// The most requests that run at once
-    #[arg(long, value_name = "N", default_value_t = Options::MAX_NUM_SEQS, value_parser = count::<65536>)]
+    /// The maximum number of sequences in a batch
+    #[arg(long, value_name = "N", default_value_t = Options::MAX_NUM_SEQS)]
+    #[arg(value_parser = count::<65536>)]
     max_num_seqs: usize,
-    /// The most tokens in one step; by default 576 on a CPU, 2048 on a GPU, and 8192 on one with 70
-    /// GiB
+    /// The maximum number of tokens in one step. The default is 576 on a CPU, 2048 on a GPU, and
+    /// 8192 on a GPU with at least 70 GiB
     #[arg(long, value_name = "N", value_parser = count::<{ 1 << 20 }>)]
     max_num_batched_tokens: Option<usize>,
-    /// Reuse the KV cache of prompts that begin alike (the default)
+    /// Reuse the KV cache of shared prompt prefixes (the default)
     #[arg(long, overrides_with = "no_enable_prefix_caching")]
     enable_prefix_caching: bool,
-    /// Compute every prompt from its start
+    /// Disable prefix caching
     #[arg(long)]
     no_enable_prefix_caching: bool,
-    /// The most alternatives that a request may ask logprobs for; -1 for any number
-    #[arg(long, value_name = "N", default_value_t = Options::MAX_LOGPROBS as i32, value_parser = clap::value_parser!(i32).range(-1..), allow_negative_numbers = true)]
+    /// The maximum number of top logprobs that a request may ask for, or -1 for no limit
+    #[arg(long, value_name = "N", default_value_t = Options::MAX_LOGPROBS as i32)]
+    #[arg(value_parser = clap::value_parser!(i32).range(-1..), allow_negative_numbers = true)]
     max_logprobs: i32,
-    /// Guess tokens from the request's own text, {"method": "ngram"}, or with a draft model,
-    /// {"model": "NAME"}
-    #[arg(long, value_name = "JSON", value_parser = object)]
+    /// Speculative decoding, by n-gram prompt lookup with {"method": "ngram"}, or by a draft model
+    /// with {"model": "NAME"}
+    #[arg(long, value_name = "JSON", value_parser = json_object)]
     speculative_config: Option<Config>,
-    /// Seeds the requests that bring no seed
+    /// The random seed for requests that set none
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
 }
 
+fn quantization_methods() -> PossibleValuesParser {
+    PossibleValuesParser::new(config::quantization_methods().chain(["none", "None"]))
+}
+
 impl EngineFlags {
-    /// Whether a flag names the model, so that a positional word need not.
+    /// Whether a flag names the model, so that no positional argument has to.
     pub fn has_model_flag(&self) -> bool {
         self.model.model.is_some() || self.model.configured_model.is_some()
     }
 
     pub fn options(self) -> Result<Options> {
-        let SchedulingFlags {
-            max_num_seqs,
-            max_num_batched_tokens,
-            no_enable_prefix_caching,
-            max_logprobs,
-            seed,
-            ..
-        } = self.scheduling;
-        let enable_prefix_caching = !no_enable_prefix_caching;
-        let max_logprobs = max_logprobs as u32 as usize;
-        let speculation = self
-            .scheduling
-            .speculative_config
-            .as_ref()
-            .map(SpeculativeConfig::from_config)
-            .transpose()?
-            .flatten();
-        let options = self
-            .pooling
-            .apply(self.memory.apply(self.model.options(self.model_tag)?)?)?;
+        let scheduling = self.scheduling;
+        let speculation = match &scheduling.speculative_config {
+            Some(config) => SpeculativeConfig::from_config(config)?,
+            None => None,
+        };
+        let options = self.model.options(self.model_tag)?;
+        let options = self.memory.apply(options)?;
+        let options = self.pooling.apply(options)?;
         Ok(Options {
-            max_num_seqs,
-            max_num_batched_tokens,
-            enable_prefix_caching,
-            max_logprobs,
-            seed,
+            max_num_seqs: scheduling.max_num_seqs,
+            max_num_batched_tokens: scheduling.max_num_batched_tokens,
+            enable_prefix_caching: !scheduling.no_enable_prefix_caching,
+            max_logprobs: u32::try_from(scheduling.max_logprobs).unwrap_or(u32::MAX) as usize,
+            seed: scheduling.seed,
             speculation,
-            images: self.images.options()?,
-            adapters: self.adapters.adapters()?,
+            images: self.multimodal.options()?,
+            adapters: self.lora.adapters()?,
             ..options
         })
     }
 }
 
 impl ModelFlags {
+    fn model_name(&self, positional: Option<String>) -> Result<String> {
+        if let Some(positional) = &positional
+            && let Some(flag) = &self.model
+            && positional != flag
+        {
+            let message = format!(
+                "the model is given twice, as {positional:?} and as --model {flag:?}; keep one"
+            );
+            return Err(Error::new("bad-flag", message));
+        }
+        let model = positional
+            .or(self.model.clone())
+            .or(self.configured_model.clone());
+        model.ok_or_else(|| {
+            Error::new(
+                "bad-flag",
+                "no model is given; name a folder, or a Hub model such as \
+                 HuggingFaceTB/SmolLM2-135M-Instruct",
+            )
+        })
+    }
+
     fn options(self, positional: Option<String>) -> Result<Options> {
-        let model = match (positional, self.model) {
-            (Some(one), Some(other)) if one != other => {
-                return Err(Error::new(
-                    "bad-flag",
-                    format!(
-                        "the model is given twice, as {one:?} and as --model {other:?}; keep one"
-                    ),
-                ));
-            }
-            (one, other) => one.or(other).or(self.configured_model).ok_or_else(|| {
-                Error::new(
-                    "bad-flag",
-                    "no model is given; name a folder, or a Hub model such as \
-                     HuggingFaceTB/SmolLM2-135M-Instruct",
-                )
-            })?,
-        };
+        let model = self.model_name(positional)?;
         if !matches!(self.load_format.as_str(), "auto" | "dummy") {
             tracing::info!(
                 "notice: --load-format {} has no effect: the format is read from the files",
@@ -182,12 +198,12 @@ impl ModelFlags {
             );
         }
         let mut hf_overrides = self.hf_overrides.unwrap_or_default();
-        self.rope_scaling
-            .into_iter()
-            .for_each(|scaling| hf_overrides.set("rope_scaling", json!(scaling.entries())));
-        self.rope_theta
-            .into_iter()
-            .for_each(|theta| hf_overrides.set("rope_theta", json!(theta)));
+        if let Some(scaling) = self.rope_scaling {
+            hf_overrides.set("rope_scaling", json!(scaling.entries()));
+        }
+        if let Some(theta) = self.rope_theta {
+            hf_overrides.set("rope_theta", json!(theta));
+        }
         Ok(Options {
             tokenizer: self.tokenizer,
             tokenizer_revision: self.tokenizer_revision,

@@ -1,3 +1,5 @@
+//! Flags for the Hugging Face Hub.
+
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -12,10 +14,10 @@ pub struct HubFlags {
     /// A branch, tag or commit on the Hub
     #[arg(long)]
     revision: Option<String>,
-    /// The Hub cache, in place of the standard one
+    /// The folder for Hub downloads, instead of Hugging Face's default cache
     #[arg(long, value_name = "DIR")]
     download_dir: Option<PathBuf>,
-    /// A Hub token, in place of HF_TOKEN or the saved one
+    /// A Hub token, instead of HF_TOKEN or the saved token
     #[arg(long, value_name = "TOKEN", num_args = 0..=1)]
     hf_token: Option<Option<String>>,
 }
@@ -26,11 +28,16 @@ impl HubFlags {
             tracing::info!("notice: --revision has no effect: the model is a folder");
         }
         let mut options = Options::new(model);
-        options.hub.revision = self.revision.unwrap_or(options.hub.revision);
-        options.hub.cache = self.download_dir.unwrap_or(options.hub.cache);
+        if let Some(revision) = self.revision {
+            options.hub.revision = revision;
+        }
+        if let Some(folder) = self.download_dir {
+            options.hub.cache = folder;
+        }
         options.hub.token = match self.hf_token {
             Some(Some(token)) => HubSettings::clean_token(&token).or(options.hub.token),
-            // The bare flag asks for the token that HF_HUB_DISABLE_IMPLICIT_TOKEN holds back.
+            // Without a value, the flag uses the saved token even if HF_HUB_DISABLE_IMPLICIT_TOKEN
+            // is set.
             Some(None) => HubSettings::implicit_token(),
             None => options.hub.token,
         };

@@ -22,21 +22,22 @@ pub struct SourceFlags {
 #[derive(Args)]
 #[command(next_help_heading = "Recipes")]
 pub struct TuningFlags {
-    /// Text, JSON Lines, CSV or Parquet to calibrate on; without it, the model writes its own text
+    /// Calibration data, as text, JSON Lines, CSV or Parquet [default: text that the model
+    /// generates]
     #[arg(long, value_name = "FILE")]
     calibration: Option<PathBuf>,
-    /// Samples that are taken from all parts of the text [default: 64]
+    /// The number of calibration samples, spread over the whole text [default: 64]
     #[arg(long, value_name = "N", value_parser = count::<4096>)]
     calibration_samples: Option<usize>,
-    /// Tokens in each sample [default: 512]
+    /// The number of tokens in each calibration sample [default: 512]
     #[arg(long, value_name = "N", value_parser = count::<32768>)]
     calibration_length: Option<usize>,
-    /// How much of the activations' unevenness SmoothQuant moves into the weights, from 0 to 1
+    /// SmoothQuant's migration strength, from 0 to 1
     /// [default: 0.5]
-    #[arg(long, value_name = "SHARE", value_parser = alpha, allow_negative_numbers = true)]
+    #[arg(long, value_name = "ALPHA", value_parser = alpha, allow_negative_numbers = true)]
     alpha: Option<f32>,
-    /// Weights that share an int4 scale [default: 128, or the largest power of two that divides the
-    /// model's widths]
+    /// The number of weights that share an int4 scale [default: 128, or the largest power of two
+    /// that divides the model's widths]
     #[arg(long, value_name = "N", value_parser = group_size)]
     group_size: Option<usize>,
 }
@@ -50,30 +51,31 @@ pub struct TaskFlags {
     /// Score only the first N documents or items of each task
     #[arg(long, value_name = "N", value_parser = count::<{ 1 << 30 }>)]
     limit: Option<usize>,
-    /// Read a task's data from this file, and not from the Hub; once for each task
+    /// Read a task's data from this file instead of the Hub. May be given once for each task
     #[arg(long, value_name = "TASK=FILE", value_parser = task_file)]
     data: Vec<Task>,
-    /// Round activations as the checkpoint declares, like other engines, or as `tokenmill serve`
-    /// does
-    #[arg(long, value_name = "AS", default_value = "declared", value_parser = ["declared", "served"])]
+    /// How activations are quantized: as the checkpoint declares, which other engines follow, or as
+    /// `tokenmill serve` does
+    #[arg(long, value_name = "AS", default_value = "declared")]
+    #[arg(value_parser = ["declared", "served"])]
     activations: String,
-    /// Score in windows of this many tokens [default: the model's context]
+    /// Score in windows of this many tokens [default: the model's context length]
     #[arg(long, value_name = "N", value_parser = count::<{ 1 << 24 }>)]
     pub max_model_len: Option<usize>,
 }
 
 fn alpha(text: &str) -> Result<f32, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|alpha| (0.0..=1.0).contains(alpha))
-        .ok_or("expected a number from 0 to 1")
+    match text.parse() {
+        Ok(alpha) if (0.0..=1.0).contains(&alpha) => Ok(alpha),
+        _ => Err("expected a number from 0 to 1"),
+    }
 }
 
 fn group_size(text: &str) -> Result<usize, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|size: &usize| (8..=65536).contains(size) && size.is_multiple_of(8))
-        .ok_or("expected a multiple of 8, such as 64")
+    match text.parse::<usize>() {
+        Ok(size) if (8..=65536).contains(&size) && size.is_multiple_of(8) => Ok(size),
+        _ => Err("expected a multiple of 8, such as 64"),
+    }
 }
 
 fn task_file(text: &str) -> Result<Task, String> {
@@ -94,38 +96,27 @@ impl SourceFlags {
 impl TuningFlags {
     /// Gives a notice for each flag that none of the recipes reads.
     pub fn tuning(self, recipes: &[Recipe]) -> Tuning {
-        let calibrates = Recipe::is_calibrated as fn(Recipe) -> bool;
-        for (flag, is_given, reads) in [
-            ("calibration", self.calibration.is_some(), calibrates),
-            (
-                "calibration-samples",
-                self.calibration_samples.is_some(),
-                calibrates,
-            ),
-            (
-                "calibration-length",
-                self.calibration_length.is_some(),
-                calibrates,
-            ),
-            ("alpha", self.alpha.is_some(), Recipe::takes_alpha),
-            (
-                "group-size",
-                self.group_size.is_some(),
-                Recipe::takes_group_size,
-            ),
-        ] {
-            if is_given && !recipes.iter().copied().any(reads) {
-                let readers: Vec<_> = Recipe::ALL
-                    .into_iter()
-                    .filter(|&recipe| reads(recipe))
-                    .map(|recipe| recipe.name)
-                    .collect();
-                tracing::info!(
-                    "notice: --{flag} has no effect: it is for {}",
-                    readers.join(", ")
-                );
+        let notice_if_unused = |flag: &str, is_given: bool, uses_flag: fn(Recipe) -> bool| {
+            if is_given && !recipes.iter().copied().any(uses_flag) {
+                let users = Recipe::ALL.into_iter().filter(|&recipe| uses_flag(recipe));
+                let names: Vec<_> = users.map(|recipe| recipe.name).collect();
+                let names = names.join(", ");
+                tracing::info!("notice: --{flag} has no effect: it is for {names}");
             }
+        };
+        for (flag, is_given) in [
+            ("calibration", self.calibration.is_some()),
+            ("calibration-samples", self.calibration_samples.is_some()),
+            ("calibration-length", self.calibration_length.is_some()),
+        ] {
+            notice_if_unused(flag, is_given, Recipe::is_calibrated);
         }
+        notice_if_unused("alpha", self.alpha.is_some(), Recipe::takes_alpha);
+        notice_if_unused(
+            "group-size",
+            self.group_size.is_some(),
+            Recipe::takes_group_size,
+        );
         let calibration = Calibration {
             file: self.calibration,
             samples: self.calibration_samples.unwrap_or(Calibration::SAMPLES),
@@ -141,36 +132,31 @@ impl TuningFlags {
 
 impl TaskFlags {
     pub fn eval(self) -> Result<Eval, String> {
-        let named = [self.tasks, self.data.clone(), Task::all()]
-            .into_iter()
-            .find(|tasks| !tasks.is_empty());
+        let requested = if !self.tasks.is_empty() {
+            self.tasks
+        } else if !self.data.is_empty() {
+            self.data.clone()
+        } else {
+            Task::all()
+        };
         let mut tasks: Vec<Task> = Vec::new();
-        for task in named.into_iter().flatten() {
+        for task in requested {
             let name = task.name();
-            let mut files = self.data.iter().filter(|data| data.name() == name);
-            let task = files.next().cloned().unwrap_or(task);
-            if files.next().is_some() {
+            if tasks.iter().any(|known| known.name() == name) {
+                continue;
+            }
+            let mut with_file = self.data.iter().filter(|data| data.name() == name);
+            tasks.push(with_file.next().cloned().unwrap_or(task));
+            if with_file.next().is_some() {
                 return Err(format!(
-                    "--data gives {} two files; keep one, or join them",
-                    task.name()
+                    "--data gives {name} two files; keep one, or join them"
                 ));
             }
-            tasks.extend(
-                tasks
-                    .iter()
-                    .all(|known| known.name() != task.name())
-                    .then_some(task),
-            );
         }
-        for unused in self
-            .data
-            .iter()
-            .filter(|data| tasks.iter().all(|task| task.name() != data.name()))
-        {
-            tracing::info!(
-                "notice: --data for {} has no effect: --tasks leaves it out",
-                unused.name()
-            );
+        for name in self.data.iter().map(Task::name) {
+            if tasks.iter().all(|task| task.name() != name) {
+                tracing::info!("notice: --data for {name} has no effect: --tasks leaves it out");
+            }
         }
         let activations = if self.activations == "served" {
             Activations::Served

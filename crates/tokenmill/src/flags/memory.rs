@@ -1,50 +1,58 @@
+//! Flags for memory, devices and parallelism.
+
 use clap::Args;
 use config::Device;
-use engine::{Error, Options, Result};
+use engine::{Error, Options};
 use ops::Float;
 use weight_cache::WeightCache;
 
-use super::is_set;
-use super::values::{count, gibibytes, length, share, size};
+use super::values::{count, fraction, gibibytes, max_model_len, size};
+
+const KV_CACHE_DTYPES: [&str; 5] = ["auto", "bfloat16", "float16", "fp8", "fp8_e4m3"];
 
 #[derive(Args)]
 #[command(next_help_heading = "Memory and devices")]
 pub struct MemoryFlags {
-    /// The most tokens in a request, prompt and output together; auto is the model's, or the most
-    /// that fits
-    #[arg(long, value_name = "N", default_value = "auto", value_parser = length, allow_negative_numbers = true)]
+    /// The context length: the maximum of prompt plus output tokens. auto is the model's context
+    /// length, or the longest that fits in memory
+    #[arg(long, value_name = "N", default_value = "auto")]
+    #[arg(value_parser = max_model_len, allow_negative_numbers = true)]
     max_model_len: usize,
-    /// The most memory that the process, or each GPU, may take, such as 8GiB
+    /// The memory limit of the process, or of each GPU, such as 8GiB
     #[arg(long, value_name = "SIZE", value_parser = size)]
     memory_limit: Option<u64>,
-    /// The share of the machine's memory, or each GPU's, that may be taken; by default 0.9
-    #[arg(long, alias = "device-memory-utilization", value_name = "SHARE", value_parser = share)]
+    /// The fraction of the machine's memory, or of each GPU's, that may be used. The default is 0.9
+    #[arg(long, alias = "device-memory-utilization", value_name = "FRACTION")]
+    #[arg(value_parser = fraction)]
     gpu_memory_utilization: Option<f64>,
     /// The size of each rank's KV cache, such as 4GiB
     #[arg(long, value_name = "SIZE", value_parser = size)]
     kv_cache_memory_bytes: Option<u64>,
-    /// The type of the KV cache, where auto is bfloat16
-    #[arg(long, value_name = "TYPE", default_value = "auto", value_parser = ["auto", "bfloat16", "float16", "fp8", "fp8_e4m3"])]
+    /// The data type of the KV cache. auto is bfloat16
+    #[arg(long, value_name = "TYPE", default_value = "auto", value_parser = KV_CACHE_DTYPES)]
     kv_cache_dtype: String,
-    /// Ranks that share the model, up to its number of attention heads (also -tp)
+    /// The number of tensor-parallel ranks, at most the number of attention heads (also -tp)
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = count::<1024>)]
     tensor_parallel_size: usize,
-    /// Stages that each hold some of the layers, with that many ranks (also -pp)
+    /// The number of pipeline stages. Each has --tensor-parallel-size ranks (also -pp)
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = count::<1024>)]
     pipeline_parallel_size: usize,
-    /// Replicas behind one port, which on a CPU share their weights (also -dp)
+    /// The number of data-parallel replicas behind one port. On a CPU they share their weights
+    /// (also -dp)
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = count::<1024>)]
     data_parallel_size: usize,
-    /// Where the model runs; auto takes GPUs, if there is one that works
+    /// Where the model runs. auto is cuda if a working GPU is found, and otherwise cpu
     #[arg(long, default_value = "auto", value_parser = ["auto", "cpu", "cuda"])]
     device: String,
-    /// The free memory of each GPU to plan for, or the most to count on, such as 12GiB,11.3GiB
-    #[arg(long, value_name = "SIZE,…", value_delimiter = ',', action = clap::ArgAction::Set, value_parser = size)]
+    /// The free memory of each GPU, such as 12GiB,11.3GiB. plan assumes these sizes, and a running
+    /// engine treats them as upper limits
+    #[arg(long, value_name = "SIZE,…", value_delimiter = ',', action = clap::ArgAction::Set)]
+    #[arg(value_parser = size)]
     device_memory: Vec<u64>,
-    /// GiB of weights that each GPU keeps on the host
+    /// GiB of weights to offload from each GPU to CPU memory
     #[arg(long, value_name = "GIB", value_parser = gibibytes)]
     cpu_offload_gb: Option<u64>,
-    /// Use no CUDA graphs
+    /// Do not use CUDA graphs
     #[arg(long, overrides_with = "no_enforce_eager")]
     enforce_eager: bool,
     #[arg(long, hide = true)]
@@ -54,22 +62,26 @@ pub struct MemoryFlags {
     no_cache: bool,
 }
 
-fn variable(
-    name: &str,
-    parse: fn(&str) -> std::result::Result<u64, String>,
-) -> Result<Option<u64>> {
-    let text = std::env::var(name).ok().filter(|text| !text.is_empty());
-    text.map(|text| {
-        parse(&text)
-            .map_err(|expected| Error::new("bad-flag", format!("{name} is {text:?}: {expected}")))
-    })
-    .transpose()
+/// Whether a boolean environment variable is on.
+fn env_flag(name: &str) -> bool {
+    let value = std::env::var(name).unwrap_or_default();
+    matches!(value.trim().to_lowercase().as_str(), "1" | "true")
 }
 
-pub fn weight_cache() -> Result<Option<WeightCache>> {
-    let limit = variable("TOKENMILL_CACHE_SIZE", |text| {
-        if text == "0" { Ok(0) } else { size(text) }
-    })?;
+/// Parses an environment variable that holds a size. An empty one counts as unset.
+fn env_bytes(name: &str, parse: fn(&str) -> Result<u64, String>) -> Result<Option<u64>, Error> {
+    let text = std::env::var(name).unwrap_or_default();
+    if text.is_empty() {
+        return Ok(None);
+    }
+    let bytes = parse(&text)
+        .map_err(|expected| Error::new("bad-flag", format!("{name} is {text:?}: {expected}")))?;
+    Ok(Some(bytes))
+}
+
+pub fn weight_cache() -> Result<Option<WeightCache>, Error> {
+    let size_or_zero = |text: &str| if text == "0" { Ok(0) } else { size(text) };
+    let limit = env_bytes("TOKENMILL_CACHE_SIZE", size_or_zero)?;
     Ok(WeightCache::from_env().map(|cache| WeightCache {
         limit: limit.unwrap_or(cache.limit),
         ..cache
@@ -77,31 +89,34 @@ pub fn weight_cache() -> Result<Option<WeightCache>> {
 }
 
 impl MemoryFlags {
-    pub fn apply(self, options: Options) -> Result<Options> {
-        let device = match (self.device.as_str(), self.device_memory.is_empty()) {
-            ("cpu", false) => {
-                return Err(Error::new(
-                    "bad-flag",
-                    "--device-memory describes GPUs; with --device cpu, use --memory-limit",
-                ));
-            }
-            ("cuda", _) | (_, false) => Device::Cuda {
-                memory: self.device_memory,
+    fn device(&self) -> Result<Device, Error> {
+        let describes_gpus = !self.device_memory.is_empty();
+        match self.device.as_str() {
+            "cpu" if describes_gpus => Err(Error::new(
+                "bad-flag",
+                "--device-memory describes GPUs; with --device cpu, use --memory-limit",
+            )),
+            "cpu" => Ok(Device::Cpu),
+            "auto" if !describes_gpus => Ok(Device::Auto),
+            _ => Ok(Device::Cuda {
+                memory: self.device_memory.clone(),
                 count: None,
-            },
-            ("cpu", _) => Device::Cpu,
-            _ => Device::Auto,
-        };
+            }),
+        }
+    }
+
+    pub fn apply(self, options: Options) -> Result<Options, Error> {
+        let device = self.device()?;
         if self.kv_cache_dtype == "float16" {
             tracing::info!(
                 "notice: --kv-cache-dtype float16 has no effect: the 16-bit cache is bfloat16"
             );
         }
-        let cache_space = variable("VLLM_CPU_KVCACHE_SPACE", gibibytes)?
+        let cache_space = env_bytes("VLLM_CPU_KVCACHE_SPACE", gibibytes)?
             .filter(|&bytes| bytes > 0 && !matches!(device, Device::Cuda { .. }));
         Ok(Options {
             max_model_len: Some(self.max_model_len).filter(|&length| length > 0),
-            allow_long_max_model_len: is_set("VLLM_ALLOW_LONG_MAX_MODEL_LEN"),
+            allow_long_max_model_len: env_flag("VLLM_ALLOW_LONG_MAX_MODEL_LEN"),
             memory_limit: self.memory_limit,
             memory_utilization: self.gpu_memory_utilization,
             kv_cache_memory_bytes: self.kv_cache_memory_bytes.or(cache_space),
@@ -116,7 +131,7 @@ impl MemoryFlags {
             device,
             cpu_offload_bytes: self.cpu_offload_gb.unwrap_or(0),
             enforce_eager: self.enforce_eager,
-            weight_cache: if self.no_cache || is_set("VLLM_DISABLE_COMPILE_CACHE") {
+            weight_cache: if self.no_cache || env_flag("VLLM_DISABLE_COMPILE_CACHE") {
                 None
             } else {
                 weight_cache()?

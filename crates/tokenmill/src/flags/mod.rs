@@ -1,86 +1,98 @@
-//! vLLM's flags, in all the spellings that it takes.
+//! Command-line parsing: vLLM's flags, in all the spellings that vLLM accepts.
 
-mod adapters;
 mod attachments;
 mod compat;
 mod config_file;
+mod docs_page;
 mod engine;
+mod frontend;
 mod hub;
-mod images;
 mod lab;
+mod lora;
 mod memory;
+mod multimodal;
 mod network;
+mod normalize;
 mod pooling;
-mod replies;
 mod sampling;
 mod secrets;
-mod spelling;
 pub mod values;
 mod vllm;
 
+use std::ffi::OsString;
+
 pub use attachments::{Attachments, user_message};
-use clap::{Command, FromArgMatches};
-pub use compat::document;
+use clap::{ArgMatches, Command, FromArgMatches};
+pub use docs_page::docs_page;
 pub use engine::EngineFlags;
+pub use frontend::FrontendFlags;
 pub use lab::{SourceFlags, TaskFlags, TuningFlags};
 pub use memory::weight_cache;
 pub use network::NetworkFlags;
-pub use replies::ReplyFlags;
 pub use sampling::SamplingFlags;
 
-/// A malformed command line, and a call for help, give a `clap::Error`.
+/// Parses a command line that starts with the program's name. A malformed one, and `--help`, give
+/// a `clap::Error`.
 pub fn parse<T: FromArgMatches>(
     command: Command,
-    words: impl Iterator<Item = std::ffi::OsString>,
+    args: impl Iterator<Item = OsString>,
 ) -> Result<T, Box<dyn std::error::Error>> {
-    let words = words.enumerate().map(|(at, word)| {
-        word.into_string()
-            .map_err(|_| format!("word {at} of the command line is not UTF-8"))
-    });
-    let mut words = words.collect::<Result<Vec<_>, _>>()?;
+    let mut args = to_utf8(args)?;
     let mut root = with_vllm_flags(command);
-    let mut command = &root;
+
+    let mut subcommand = &root;
     let mut depth = 1;
-    while let Some(inner) = words
+    while let Some(inner) = args
         .get(depth)
-        .and_then(|word| command.find_subcommand(word))
+        .and_then(|arg| subcommand.find_subcommand(arg))
     {
-        command = inner;
-        depth = depth + 1;
+        subcommand = inner;
+        depth += 1;
     }
-    let runs_a_model = runs_a_model(command);
-    let rest = words.split_off(depth.min(words.len()));
-    words.extend(spelling::normalize(command, &rest)?);
+    let has_engine_flags = has_engine_flags(subcommand);
+    let subcommand_args = args.split_off(depth.min(args.len()));
+    args.extend(normalize::normalize(subcommand, &subcommand_args)?);
+
     let matches = root
-        .try_get_matches_from_mut(&words)
-        .map_err(|error| secrets::hide(error, &words))?;
-    let own = std::iter::successors(Some(&matches), |outer| Some(outer.subcommand()?.1))
-        .last()
-        .unwrap_or(&matches);
-    if own
-        .try_get_one::<String>("log_format")
-        .is_ok_and(|format| format.is_some_and(|format| format == "json"))
+        .try_get_matches_from_mut(&args)
+        .map_err(|error| secrets::redact_error(error, &args))?;
+    let subcommand_matches = innermost(&matches);
+    // Set first, so that the notices about flags are JSON too.
+    if let Ok(Some(format)) = subcommand_matches.try_get_one::<String>("log_format")
+        && format == "json"
     {
         crate::log::use_json();
     }
-    if runs_a_model {
-        compat::judge(own)?;
+    if has_engine_flags {
+        compat::check(subcommand_matches)?;
     }
     Ok(T::from_arg_matches(&matches)?)
 }
 
-/// What `parse` found wrong, without the usage that follows it.
-pub fn cause(error: &dyn std::error::Error) -> String {
-    error
-        .to_string()
-        .trim_start_matches("error: ")
-        .split("\n\n")
-        .next()
-        .unwrap_or_default()
-        .to_owned()
+/// The message of an error from [`parse`], without the usage text that follows it.
+pub fn error_message(error: &dyn std::error::Error) -> String {
+    let text = error.to_string();
+    let mut paragraphs = text.trim_start_matches("error: ").split("\n\n");
+    paragraphs.next().unwrap_or_default().to_owned()
 }
 
-fn runs_a_model(command: &Command) -> bool {
+fn to_utf8(args: impl Iterator<Item = OsString>) -> Result<Vec<String>, String> {
+    args.enumerate()
+        .map(|(index, arg)| {
+            arg.into_string()
+                .map_err(|_| format!("word {index} of the command line is not UTF-8"))
+        })
+        .collect()
+}
+
+fn innermost(matches: &ArgMatches) -> &ArgMatches {
+    match matches.subcommand() {
+        Some((_, inner)) => innermost(inner),
+        None => matches,
+    }
+}
+
+fn has_engine_flags(command: &Command) -> bool {
     command
         .get_arguments()
         .any(|argument| argument.get_id() == "model_tag")
@@ -88,15 +100,9 @@ fn runs_a_model(command: &Command) -> bool {
 
 fn with_vllm_flags(command: Command) -> Command {
     let command = command.mut_subcommands(with_vllm_flags);
-    if runs_a_model(&command) {
-        command.args(compat::flags().flat_map(|flag| flag.arguments()))
+    if has_engine_flags(&command) {
+        command.args(compat::arguments())
     } else {
         command
     }
-}
-
-/// Whether one of vLLM's switches is on in the environment.
-fn is_set(variable: &str) -> bool {
-    std::env::var(variable)
-        .is_ok_and(|value| matches!(value.trim().to_lowercase().as_str(), "1" | "true"))
 }

@@ -1,5 +1,6 @@
-//! The flags of the server's network side.
+//! Flags for the HTTP server: its address, authentication, timeouts, CORS and TLS.
 
+use std::io::ErrorKind;
 use std::net::TcpListener;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -13,80 +14,95 @@ use super::values::count;
 #[derive(Args)]
 #[command(next_help_heading = "Server")]
 pub struct NetworkFlags {
-    /// The address to listen on; 0.0.0.0 opens the server to the network
+    /// The address to listen on. 0.0.0.0 opens the server to the network
     #[arg(long, default_value = "127.0.0.1")]
     host: String,
-    /// 0 takes any free port
+    /// The port to listen on. 0 picks a free one
     #[arg(long, default_value_t = 8000)]
     port: u16,
-    /// Require one of these keys on every route but /health, /metrics, the page and the schema
+    /// Require one of these keys on every route except /health, /metrics, the web page and the
+    /// OpenAPI schema
     #[arg(long, value_name = "KEY", num_args = 1.., env = "VLLM_API_KEY", hide_env_values = true)]
     #[arg(value_parser = ApiKeyParser)]
     api_key: Vec<String>,
-    /// The most requests that wait and run together; more get a 429
-    #[arg(long, value_name = "N", default_value_t = Settings::MAX_REQUESTS, value_parser = count::<{ 1 << 24 }>)]
+    /// The maximum number of waiting plus running requests. Further requests get status 429
+    #[arg(long, value_name = "N", default_value_t = Settings::MAX_REQUESTS)]
+    #[arg(value_parser = count::<{ 1 << 24 }>)]
     max_num_queued_reqs: usize,
-    /// Drop a client that sends or reads nothing for this long
-    #[arg(long, value_name = "SECONDS", default_value_t = Settings::CLIENT_SECONDS as f64, value_parser = positive_seconds)]
+    /// Disconnect a client that sends or reads nothing for this long
+    #[arg(long, value_name = "SECONDS", default_value_t = Settings::CLIENT_SECONDS as f64)]
+    #[arg(value_parser = positive_seconds)]
     client_timeout: f64,
-    /// Fail /health while one step has taken longer than this
-    #[arg(long, value_name = "SECONDS", default_value_t = Settings::STALL_SECONDS as f64, value_parser = positive_seconds)]
+    /// Make /health fail while an engine step has been running for longer than this
+    #[arg(long, value_name = "SECONDS", default_value_t = Settings::STALL_SECONDS as f64)]
+    #[arg(value_parser = positive_seconds)]
     stall_timeout: f64,
-    /// How long open requests may go on after SIGTERM
+    /// How long in-flight requests may continue after SIGTERM
     #[arg(long, value_name = "SECONDS", default_value_t = 300.0, value_parser = seconds)]
     shutdown_timeout: f64,
-    /// Log no line for each request
+    /// Disable the access log
     #[arg(long, alias = "disable-access-log")]
     disable_uvicorn_access_log: bool,
-    /// The web pages that may call the server, as a JSON list or with commas; * is any
+    /// The origins that CORS allows, as a JSON list or separated by commas. `*` allows any
     #[arg(long, value_name = "LIST", value_parser = list)]
     allowed_origins: Vec<Vec<String>>,
-    /// The methods that they may use, by default any
+    /// The methods that CORS allows. The default is any
     #[arg(long, value_name = "LIST", value_parser = list)]
     allowed_methods: Vec<Vec<String>>,
-    /// The headers that they may send, by default any
+    /// The headers that CORS allows. The default is any
     #[arg(long, value_name = "LIST", value_parser = list)]
     allowed_headers: Vec<Vec<String>>,
-    /// Let them send cookies
+    /// Allow credentials, such as cookies, in CORS requests
     #[arg(long)]
     allow_credentials: bool,
-    /// More names that a server with no key on loopback answers to, as a JSON list or with commas;
-    /// * is any
+    /// Additional Host header values to accept, as a JSON list or separated by commas. `*` accepts
+    /// any. Host is checked only on a loopback address without --api-key
     #[arg(long, value_name = "LIST", value_parser = list)]
     allowed_hosts: Vec<Vec<String>>,
     /// Serve HTTPS with this PEM certificate chain
     #[arg(long, value_name = "FILE")]
     ssl_certfile: Option<PathBuf>,
-    /// Its private key, if that is in another file
+    /// The certificate's private key, if it is in a separate file
     #[arg(long, value_name = "FILE", requires = "ssl_certfile")]
     ssl_keyfile: Option<PathBuf>,
-    /// The authorities of clients' certificates
+    /// The CA certificates that client certificates are verified against
     #[arg(long, value_name = "FILE", requires = "ssl_certfile")]
     ssl_ca_certs: Option<PathBuf>,
-    /// Whether clients are asked for a certificate: 0 no, 1 if they have one, 2 always
-    #[arg(long, value_name = "N", default_value_t = 0, value_parser = clap::value_parser!(u8).range(..=2))]
+    /// Client certificates: 0 is not requested, 1 is optional, and 2 is required
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    #[arg(value_parser = clap::value_parser!(u8).range(..=2))]
     ssl_cert_reqs: u8,
 }
 
 fn seconds(text: &str) -> Result<f64, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|seconds| (0.0..1e8).contains(seconds))
-        .ok_or("expected a number of seconds")
+    match text.parse() {
+        Ok(seconds) if (0.0..1e8).contains(&seconds) => Ok(seconds),
+        _ => Err("expected a number of seconds"),
+    }
 }
 
 fn positive_seconds(text: &str) -> Result<f64, &'static str> {
-    seconds(text)
-        .ok()
-        .filter(|&seconds| seconds > 0.0)
-        .ok_or("expected a number of seconds above 0")
+    match seconds(text) {
+        Ok(seconds) if seconds > 0.0 => Ok(seconds),
+        _ => Err("expected a number of seconds above 0"),
+    }
 }
 
 fn list(text: &str) -> Result<Vec<String>, &'static str> {
-    match text.trim_start().starts_with('[') {
-        true => serde_json::from_str(text)
-            .map_err(|_| r#"expected a JSON list of strings, such as ["https://example.com"]"#),
-        false => Ok(text.split(',').map(|item| item.trim().into()).collect()),
+    if text.trim_start().starts_with('[') {
+        serde_json::from_str(text)
+            .map_err(|_| r#"expected a JSON list of strings, such as ["https://example.com"]"#)
+    } else {
+        Ok(text.split(',').map(|item| item.trim().into()).collect())
+    }
+}
+
+/// Joins the lists from each use of a flag. Without any, everything is allowed.
+fn concat_or_any(lists: &[Vec<String>]) -> Vec<String> {
+    if lists.is_empty() {
+        vec!["*".into()]
+    } else {
+        lists.concat()
     }
 }
 
@@ -95,15 +111,15 @@ impl NetworkFlags {
         Duration::from_secs_f64(self.stall_timeout)
     }
 
-    /// Does all that can fail, so that a taken port or a wrong key file costs no wait for the
-    /// model.
+    /// Binds the port and loads the certificates. It runs before the model loads, so that a mistake
+    /// fails fast.
     pub fn listen(self, settings: Settings) -> Result<(Listening, Settings), String> {
         let tls = self.tls()?;
         let cors = self.cors()?;
         let host = self.host.trim_matches(['[', ']']);
         let port = self.port;
         let listener = TcpListener::bind((host, port)).map_err(|cause| match cause.kind() {
-            std::io::ErrorKind::AddrInUse => {
+            ErrorKind::AddrInUse => {
                 format!(
                     "port {port} on {host} is already in use; stop what listens there, or choose \
                      another --port"
@@ -126,16 +142,14 @@ impl NetworkFlags {
             log_access: !self.disable_uvicorn_access_log,
             ..settings
         };
-        Ok((
-            Listening {
-                listener,
-                tls,
-                cors,
-                sites,
-                drain_timeout,
-            },
-            settings,
-        ))
+        let listening = Listening {
+            listener,
+            tls,
+            cors,
+            sites,
+            drain_timeout,
+        };
+        Ok((listening, settings))
     }
 
     fn sites(&self, is_loopback: bool) -> Result<Sites, String> {
@@ -155,7 +169,7 @@ impl NetworkFlags {
     }
 
     fn tls(&self) -> Result<Option<Tls>, String> {
-        let clients = match (self.ssl_ca_certs.as_deref(), self.ssl_cert_reqs) {
+        let client_auth = match (self.ssl_ca_certs.as_deref(), self.ssl_cert_reqs) {
             (None, 1..) => {
                 return Err("--ssl-cert-reqs needs --ssl-ca-certs, to check clients' \
                             certificates against"
@@ -165,18 +179,17 @@ impl NetworkFlags {
                 tracing::info!("notice: --ssl-ca-certs has no effect without --ssl-cert-reqs");
                 None
             }
-            (authorities, requirement) => {
-                authorities.map(|authorities| (authorities, requirement == 2))
+            (None, 0) => None,
+            (Some(ca_certs), level) => {
+                let is_required = level == 2;
+                Some((ca_certs, is_required))
             }
         };
-        let load = |certificate: &PathBuf| {
-            Tls::load(
-                certificate,
-                self.ssl_keyfile.as_ref().unwrap_or(certificate),
-                clients,
-            )
+        let Some(certfile) = &self.ssl_certfile else {
+            return Ok(None);
         };
-        self.ssl_certfile.as_ref().map(load).transpose()
+        let keyfile = self.ssl_keyfile.as_ref().unwrap_or(certfile);
+        Tls::load(certfile, keyfile, client_auth).map(Some)
     }
 
     fn cors(&self) -> Result<Option<Cors>, String> {
@@ -192,18 +205,9 @@ impl NetworkFlags {
             }
             return Ok(None);
         }
-        let lists = [
-            &self.allowed_origins,
-            &self.allowed_methods,
-            &self.allowed_headers,
-        ];
-        let lists = lists.map(|lists| {
-            if lists.is_empty() {
-                vec!["*".into()]
-            } else {
-                lists.concat()
-            }
-        });
-        Cors::new(lists.each_ref().map(Vec::as_slice), self.allow_credentials).map(Some)
+        let origins = concat_or_any(&self.allowed_origins);
+        let methods = concat_or_any(&self.allowed_methods);
+        let headers = concat_or_any(&self.allowed_headers);
+        Cors::new([&origins, &methods, &headers], self.allow_credentials).map(Some)
     }
 }

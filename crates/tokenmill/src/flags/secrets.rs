@@ -1,4 +1,4 @@
-//! Checks API keys, and keeps them and other secrets out of the errors of a command line.
+//! Checks API keys, and keeps them and other secrets out of command-line errors.
 
 use std::ffi::OsStr;
 
@@ -7,12 +7,12 @@ use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{Arg, Command};
 
 const SECRET_FLAGS: [&str; 3] = ["--api-key", "--hf-token", "--header"];
-const HIDDEN: &str = "***";
+const REDACTED: &str = "***";
 
-/// A key without the newline that a file ends with, or what is wrong with it.
+/// Validates a key, and strips the trailing newline that it has if it came from a file.
 pub fn api_key(text: &str) -> Result<String, &'static str> {
     let key = text.trim_end_matches(['\r', '\n']);
-    let is_blank_list = key.starts_with('[') && key.chars().all(|mark| "[]\"', ".contains(mark));
+    let is_blank_list = key.starts_with('[') && key.chars().all(|c| "[]\"', ".contains(c));
     if key.trim().is_empty() || is_blank_list {
         return Err("is blank; give a key, or leave it out for a server that needs none");
     }
@@ -25,7 +25,7 @@ pub fn api_key(text: &str) -> Result<String, &'static str> {
     Ok(key.into())
 }
 
-/// Unlike a plain function as a parser, it does not repeat the value that it refuses.
+/// `clap` would quote the rejected value if the parser were a plain function.
 #[derive(Clone)]
 pub struct ApiKeyParser;
 
@@ -51,33 +51,27 @@ impl TypedValueParser for ApiKeyParser {
     }
 }
 
-/// Takes the secrets out of what `clap` quotes. `words` are the command line, with flags under
-/// their full names.
-pub fn hide(mut error: clap::Error, words: &[String]) -> clap::Error {
-    let quoted = |error: &clap::Error, kind| match error.get(kind) {
-        Some(ContextValue::String(text)) => Some(text.clone()),
-        _ => None,
-    };
-    let argument = quoted(&error, ContextKind::InvalidArg).unwrap_or_default();
-    if let Some(value) = quoted(&error, ContextKind::InvalidValue).filter(|value| !value.is_empty())
-    {
-        let shown = if secret_flag(&argument).is_some() {
-            HIDDEN.into()
-        } else {
-            checkpoint::redact(&value)
+/// Removes secrets from what a `clap` error quotes. `args` is the normalized command line.
+pub fn redact_error(mut error: clap::Error, args: &[String]) -> clap::Error {
+    let argument = quoted(&error, ContextKind::InvalidArg);
+    let value = quoted(&error, ContextKind::InvalidValue);
+    if !value.is_empty() {
+        let shown = match secret_flag(&argument) {
+            Some(_) => REDACTED.into(),
+            None => checkpoint::redact(&value),
         };
         error.insert(ContextKind::InvalidValue, ContextValue::String(shown));
     }
     if error.kind() == ErrorKind::UnknownArgument {
         let shown = match secret_flag(&argument) {
-            Some(flag) if argument.len() > flag.len() => format!("{flag} {HIDDEN}"),
-            None if follows_secret_flag(&argument, words) => HIDDEN.into(),
+            Some(flag) if argument.len() > flag.len() => format!("{flag} {REDACTED}"),
+            None if follows_secret_flag(&argument, args) => REDACTED.into(),
             _ => checkpoint::redact(&argument),
         };
         if shown != argument {
             error.insert(ContextKind::InvalidArg, ContextValue::String(shown));
-            let tip = "a flag and its value are two words, or one with `=` between them, as a \
-                       value that begins with `-` needs";
+            let tip = "write a flag and its value as two words or as --flag=value; a value that \
+                       begins with `-` needs the second form";
             error.insert(
                 ContextKind::Suggested,
                 ContextValue::StyledStrs(vec![tip.into()]),
@@ -87,26 +81,36 @@ pub fn hide(mut error: clap::Error, words: &[String]) -> clap::Error {
     error
 }
 
-/// The secret flag that a word begins with.
-fn secret_flag(word: &str) -> Option<&'static str> {
-    let word = word.replace('_', "-");
-    SECRET_FLAGS.into_iter().find(|flag| word.starts_with(flag))
+/// Empty if the error has no such part.
+fn quoted(error: &clap::Error, kind: ContextKind) -> String {
+    match error.get(kind) {
+        Some(ContextValue::String(text)) => text.clone(),
+        _ => String::new(),
+    }
 }
 
-/// Whether this stands where a secret flag's value would. `clap` may quote only a word's start.
-fn follows_secret_flag(argument: &str, words: &[String]) -> bool {
-    words
-        .iter()
-        .enumerate()
-        .filter(|(_, word)| secret_flag(word).is_some())
-        .any(|(at, flag)| {
-            let is_value = |&(index, word): &(usize, &String)| {
-                !word.starts_with('-') || (index == 0 && !flag.contains('='))
-            };
-            words[at + 1..]
-                .iter()
-                .enumerate()
-                .take_while(is_value)
-                .any(|(_, word)| word.starts_with(argument))
-        })
+/// The secret flag that `arg` begins with.
+fn secret_flag(arg: &str) -> Option<&'static str> {
+    let arg = arg.replace('_', "-");
+    SECRET_FLAGS.into_iter().find(|flag| arg.starts_with(flag))
+}
+
+/// Whether `quoted` is in the position of a secret flag's value. `clap` may quote only the start of
+/// an argument.
+fn follows_secret_flag(quoted: &str, args: &[String]) -> bool {
+    for (position, flag) in args.iter().enumerate() {
+        if secret_flag(flag).is_none() {
+            continue;
+        }
+        for (index, arg) in args[position + 1..].iter().enumerate() {
+            let is_first_value = index == 0 && !flag.contains('=');
+            if arg.starts_with('-') && !is_first_value {
+                break;
+            }
+            if arg.starts_with(quoted) {
+                return true;
+            }
+        }
+    }
+    false
 }

@@ -1,43 +1,54 @@
-//! Parsers for flags' values.
+//! Parsers for flag values.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
 
 use checkpoint::Config;
+use ops::Bytes;
+
+const MAX_FILE_BYTES: u64 = 4 << 20;
 
 /// A number with an optional unit. As in vLLM, `k`, `m` and `g` are powers of 1,000 and their
 /// capitals of 1,024.
 pub fn size(text: &str) -> Result<u64, String> {
+    parse_size(text).ok_or_else(|| {
+        "expected a positive whole number, or one with a unit such as 32K or 11.3GiB".into()
+    })
+}
+
+fn parse_size(text: &str) -> Option<u64> {
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let power = unit
-        .chars()
-        .next()
-        .and_then(|first| "kmgt".find(first.to_ascii_lowercase()))
-        .map_or(0, |at| at + 1);
-    let base = match &unit[power.min(1)..] {
-        "iB" | "i" => Some(1024.0),
-        "" if unit.starts_with(char::is_uppercase) => Some(1024.0),
-        "" | "B" | "b" => Some(1000.0f64),
-        _ => None,
+    let exponent = match unit.to_ascii_lowercase().chars().next() {
+        Some('k') => 1,
+        Some('m') => 2,
+        Some('g') => 3,
+        Some('t') => 4,
+        _ => 0,
     };
-    let size = base
-        .zip(number.trim().parse::<f64>().ok())
-        .map(|(base, number)| number * base.powi(power as i32));
-    size.filter(|size| (1.0..1e18).contains(size) && (power > 0 || size.fract() == 0.0))
-        .map(|size| size.round() as u64)
-        .ok_or_else(|| {
-            "expected a positive whole number, or one with a unit such as 32K or 11.3GiB".into()
-        })
+    let has_prefix = exponent > 0;
+    let suffix = if has_prefix { &unit[1..] } else { unit };
+    let base: f64 = match suffix {
+        "iB" | "i" => 1024.0,
+        "" if unit.starts_with(char::is_uppercase) => 1024.0,
+        "" | "B" | "b" => 1000.0,
+        _ => return None,
+    };
+    let size = number.trim().parse::<f64>().ok()? * base.powi(exponent);
+    let is_valid = (1.0..1e18).contains(&size) && (has_prefix || size.fract() == 0.0);
+    is_valid.then_some(size.round() as u64)
 }
 
-/// A size from 1 to `MOST`.
-pub fn count<const MOST: u64>(text: &str) -> Result<usize, String> {
-    size(text)
-        .ok()
-        .filter(|&count| count <= MOST)
-        .map(|count| count as usize)
-        .ok_or_else(|| format!("expected a whole number from 1 to {MOST}"))
+/// A [`size`] from 1 to `MAX`.
+pub fn count<const MAX: u64>(text: &str) -> Result<usize, String> {
+    match parse_size(text) {
+        Some(count) if count <= MAX => Ok(count as usize),
+        _ => Err(format!("expected a whole number from 1 to {MAX}")),
+    }
 }
 
-/// 0 stands for `auto`.
-pub fn length(text: &str) -> Result<usize, String> {
+/// A number of tokens, or 0 for `auto`.
+pub fn max_model_len(text: &str) -> Result<usize, String> {
     if matches!(text, "auto" | "-1") {
         Ok(0)
     } else {
@@ -45,44 +56,53 @@ pub fn length(text: &str) -> Result<usize, String> {
     }
 }
 
-pub fn share(text: &str) -> Result<f64, String> {
-    text.parse()
-        .ok()
-        .filter(|&share| share > 0.0 && share <= 1.0)
-        .ok_or_else(|| "expected a number above 0 and at most 1".into())
+pub fn fraction(text: &str) -> Result<f64, String> {
+    match text.parse() {
+        Ok(fraction) if fraction > 0.0 && fraction <= 1.0 => Ok(fraction),
+        _ => Err("expected a number above 0 and at most 1".into()),
+    }
 }
 
+/// The value of `--random-range-ratio`.
+pub fn range_ratio(text: &str) -> Result<f64, String> {
+    match text.parse() {
+        Ok(ratio) if (0.0..1.0).contains(&ratio) => Ok(ratio),
+        _ => Err("expected a number from 0 to below 1".into()),
+    }
+}
+
+/// A number of GiB, as bytes.
 pub fn gibibytes(text: &str) -> Result<u64, String> {
-    let size = text
-        .parse::<f64>()
-        .ok()
-        .filter(|size| (0.0..1e6).contains(size));
-    size.map(|size| (size * f64::from(1 << 30)) as u64)
-        .ok_or_else(|| "expected a number of GiB".into())
+    match text.parse::<f64>() {
+        Ok(gib) if (0.0..1e6).contains(&gib) => Ok((gib * f64::from(1 << 30)) as u64),
+        _ => Err("expected a number of GiB".into()),
+    }
 }
 
-pub fn object(text: &str) -> Result<Config, String> {
+pub fn json_object(text: &str) -> Result<Config, String> {
     let value =
         serde_json::from_str(text).map_err(|cause| format!("expected a JSON object ({cause})"))?;
     Config::new("the command line", value).map_err(|_| "expected a JSON object".into())
 }
 
-/// The text of a file that a user wrote.
+/// Reads a small text file that a flag names.
 pub fn read_text(path: &str) -> Result<String, String> {
-    use std::io::Read;
-    const MOST: u64 = 4 << 20;
     let mut bytes = Vec::new();
-    let read =
-        std::fs::File::open(path).and_then(|file| file.take(MOST + 1).read_to_end(&mut bytes));
-    if read.map_err(|cause| format!("cannot read {path}: {cause}"))? as u64 > MOST {
-        return Err(format!("{path} is over the limit of {}", ops::Bytes(MOST)));
+    File::open(path)
+        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+        .map_err(|cause| format!("cannot read {path}: {cause}"))?;
+    if bytes.len() as u64 > MAX_FILE_BYTES {
+        return Err(format!(
+            "{path} is over the limit of {}",
+            Bytes(MAX_FILE_BYTES)
+        ));
     }
     checkpoint::decode_text(path, bytes).map_err(|error| error.message)
 }
 
-/// A template, or the name of a file that holds one.
-pub fn template(text: &str) -> Result<String, String> {
-    if text.contains(['{', '\n']) && !std::path::Path::new(text).exists() {
+/// A chat template, or the path of a file that holds one.
+pub fn chat_template(text: &str) -> Result<String, String> {
+    if text.contains(['{', '\n']) && !Path::new(text).exists() {
         Ok(text.into())
     } else {
         read_text(text)
@@ -101,21 +121,10 @@ mod tests {
             sizes,
             [4096, 25_600, 32_768, 2_000_000_000, 3 << 29, 512 << 20, 7]
         );
-        assert!(
-            [
-                "",
-                "0",
-                "-1",
-                "1.5",
-                "1x",
-                "k",
-                "1e3",
-                "1é",
-                "1Gé",
-                "99999999T"
-            ]
-            .iter()
-            .all(|text| size(text).is_err())
-        );
+        let invalid = ["", "0", "-1", "1.5", "1x", "k", "1e3", "1é", "1Gé"];
+        for text in invalid {
+            assert!(size(text).is_err(), "{text}");
+        }
+        assert!(size("99999999T").is_err());
     }
 }

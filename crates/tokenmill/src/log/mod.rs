@@ -1,12 +1,12 @@
-//! The log: a line for each event on standard error, as text or as JSON, without the secrets in
-//! URLs.
+//! Logging: one line for each event on standard error, as text or JSON, with the secrets in URLs
+//! redacted.
 
 mod queue;
 
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-pub use self::queue::{FlushOnDrop, never_block};
+pub use self::queue::{FlushOnDrop, start_writer_thread};
 use checkpoint::redact;
 use serde_json::{Value, json};
 use tracing::field::{Field, Visit};
@@ -18,8 +18,11 @@ use tracing_subscriber::registry::LookupSpan;
 /// The log starts before the flags are read, since reading them may log.
 static IS_JSON: AtomicBool = AtomicBool::new(false);
 
-struct Lines;
+/// `tracing-subscriber`'s JSON formatter has no hook to redact a field, and fixes the names of the
+/// time and the levels, so both formats are written here.
+struct LineFormatter;
 
+/// Collects an event's fields into a JSON object.
 struct JsonLine(Value);
 
 impl Visit for JsonLine {
@@ -36,8 +39,10 @@ impl Visit for JsonLine {
     }
 }
 
-impl<S: Subscriber + for<'a> LookupSpan<'a>, F: for<'a> FormatFields<'a> + 'static>
-    FormatEvent<S, F> for Lines
+impl<S, F> FormatEvent<S, F> for LineFormatter
+where
+    S: Subscriber + for<'a> LookupSpan<'a>,
+    F: for<'a> FormatFields<'a> + 'static,
 {
     fn format_event(
         &self,
@@ -51,8 +56,8 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, F: for<'a> FormatFields<'a> + 'stat
             _ => "info",
         };
         if IS_JSON.load(Ordering::Relaxed) {
-            let mut line =
-                JsonLine(json!({"time": format!("{:.3}", jiff::Timestamp::now()), "level": level}));
+            let time = format!("{:.3}", jiff::Timestamp::now());
+            let mut line = JsonLine(json!({"time": time, "level": level}));
             event.record(&mut line);
             return writeln!(writer, "{}", line.0);
         }
@@ -65,24 +70,23 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, F: for<'a> FormatFields<'a> + 'stat
     }
 }
 
-/// Does nothing if the process already has a log.
+/// Does nothing if the process already has a subscriber.
 pub fn start() {
-    let level = match std::env::var("VLLM_LOGGING_LEVEL")
-        .unwrap_or_default()
-        .to_uppercase()
-        .as_str()
-    {
+    let requested = std::env::var("VLLM_LOGGING_LEVEL").unwrap_or_default();
+    let level = match requested.to_uppercase().as_str() {
         "WARNING" | "WARN" => Level::WARN,
         "ERROR" | "CRITICAL" => Level::ERROR,
         // Every rank would give the same notices.
         _ if cluster::is_follower() => Level::ERROR,
         _ => Level::INFO,
     };
-    let log = tracing_subscriber::fmt()
+    tracing_subscriber::fmt()
         .with_max_level(level)
-        .with_writer(|| queue::Sink)
-        .log_internal_errors(false);
-    log.event_format(Lines).try_init().ok();
+        .with_writer(|| queue::LogWriter)
+        .log_internal_errors(false)
+        .event_format(LineFormatter)
+        .try_init()
+        .ok();
 }
 
 pub fn use_json() {

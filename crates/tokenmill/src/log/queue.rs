@@ -1,5 +1,5 @@
-//! Writes a server's log from a thread of its own, so that a pipe that nobody reads holds up no
-//! request.
+//! Non-blocking logging for the server: a thread writes queued lines, so that a full pipe on
+//! standard error blocks no request.
 
 use std::backtrace::{Backtrace, BacktraceStatus};
 use std::collections::VecDeque;
@@ -9,36 +9,36 @@ use std::time::Duration;
 
 /// Past this, the oldest lines are dropped: the newest say why a server ended.
 const MAX_BYTES: usize = 1 << 20;
-/// How long the process's end waits for one line to be read.
-const PATIENCE: Duration = Duration::from_secs(2);
+/// At exit, how long to wait for the reader to take the next line.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
-struct Queue {
-    has_writer: bool,
+struct LogQueue {
+    has_writer_thread: bool,
     lines: VecDeque<Vec<u8>>,
-    /// Of those lines, and of the one that is being written.
+    /// The size of `lines`, plus that of the line being written.
     bytes: usize,
     dropped: u64,
 }
 
-static QUEUE: Mutex<Queue> = Mutex::new(Queue {
-    has_writer: false,
+static QUEUE: Mutex<LogQueue> = Mutex::new(LogQueue {
+    has_writer_thread: false,
     lines: VecDeque::new(),
     bytes: 0,
     dropped: 0,
 });
 static CHANGED: Condvar = Condvar::new();
 
-fn lock() -> MutexGuard<'static, Queue> {
+fn lock() -> MutexGuard<'static, LogQueue> {
     QUEUE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Standard error. Each write is one line.
-pub struct Sink;
+/// Writes to standard error, through the queue once its thread runs. Each write is one line.
+pub struct LogWriter;
 
-impl Write for Sink {
+impl Write for LogWriter {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         let mut queue = lock();
-        if !queue.has_writer {
+        if !queue.has_writer_thread {
             drop(queue);
             return io::stderr().write_all(line).map(|()| line.len());
         }
@@ -59,20 +59,23 @@ impl Write for Sink {
     }
 }
 
-/// From here on lines are queued. Other commands write theirs at once, in order with their output.
-pub fn never_block() -> io::Result<()> {
+/// Queues all guard lines. Only `serve` calls this: the log of other commands stays in order with
+/// their output.
+pub fn start_writer_thread() -> io::Result<()> {
     let mut queue = lock();
-    if !queue.has_writer {
+    if !queue.has_writer_thread {
         std::thread::Builder::new()
             .name("log".into())
             .spawn(write_lines)?;
-        queue.has_writer = true;
+        queue.has_writer_thread = true;
         // The default hook writes to standard error itself.
-        std::panic::set_hook(Box::new(|panic| match Backtrace::capture() {
-            trace if trace.status() == BacktraceStatus::Captured => {
-                tracing::error!("{panic}\n{trace}")
+        std::panic::set_hook(Box::new(|panic| {
+            let trace = Backtrace::capture();
+            if trace.status() == BacktraceStatus::Captured {
+                tracing::error!("{panic}\n{trace}");
+            } else {
+                tracing::error!("{panic}");
             }
-            _ => tracing::error!("{panic}"),
         }));
     }
     Ok(())
@@ -84,7 +87,7 @@ fn write_lines() {
             .wait_while(lock(), |queue| queue.lines.is_empty())
             .unwrap_or_else(PoisonError::into_inner);
         let line = queue.lines.pop_front().unwrap_or_default();
-        // Once the reader has caught up, so that the warning itself displaces nothing.
+        // Warn only once the queue is empty, so that the warning cannot push out another line.
         let dropped = if queue.lines.is_empty() {
             std::mem::take(&mut queue.dropped)
         } else {
@@ -111,13 +114,13 @@ impl Drop for FlushOnDrop {
     fn drop(&mut self) {
         let mut queue = lock();
         while queue.bytes > 0 {
-            let (later, wait) = CHANGED
-                .wait_timeout(queue, PATIENCE)
+            let (guard, wait) = CHANGED
+                .wait_timeout(queue, FLUSH_TIMEOUT)
                 .unwrap_or_else(PoisonError::into_inner);
             if wait.timed_out() {
                 return;
             }
-            queue = later;
+            queue = guard;
         }
     }
 }

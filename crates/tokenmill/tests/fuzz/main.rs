@@ -1,7 +1,8 @@
-//! Damaged input to each parser that is ours gives an error or a right result, and never a panic.
+//! Fuzzers for tokenmill's own parsers. Damaged input must give an error or a correct result, never
+//! a panic.
 //!
-//! `FUZZ_SECONDS` runs each for that long, and `FUZZ_SEED` starts from another case, such as one
-//! that failed.
+//! `FUZZ_SECONDS` runs each fuzzer for that long. `FUZZ_SEED` sets the first case's seed, for
+//! example to repeat a failure.
 
 mod configs;
 mod gguf;
@@ -17,33 +18,36 @@ use std::time::Instant;
 
 use fastrand::Rng;
 
-/// `case` says whether its input was accepted. A run that never reaches one of the outcomes tests
-/// too little.
-fn fuzz(usual_cases: u64, mut case: impl FnMut(&mut Rng) -> bool) {
-    let setting = |name| {
-        std::env::var(name)
-            .ok()
-            .map(|text| text.parse::<u64>().unwrap())
+const MAX_FAILURES: usize = 20;
+
+fn env_number(name: &str) -> Option<u64> {
+    let text = std::env::var(name).ok()?;
+    Some(text.parse().unwrap())
+}
+
+/// `case` returns whether its input was accepted. A run must both accept and reject some inputs,
+/// or it tests too little.
+fn fuzz(default_cases: u64, mut case: impl FnMut(&mut Rng) -> bool) {
+    let first_seed = env_number("FUZZ_SEED").unwrap_or(0);
+    let seconds = env_number("FUZZ_SECONDS");
+    let start = Instant::now();
+    let is_finished = |cases: u64| match seconds {
+        Some(seconds) => start.elapsed().as_secs() >= seconds,
+        None => cases >= default_cases,
     };
-    let first = setting("FUZZ_SEED").unwrap_or(0);
-    let seconds = setting("FUZZ_SECONDS");
-    let began = Instant::now();
     let mut cases = 0;
     let mut accepted = 0;
     let mut failed = Vec::new();
-    while failed.len() < 20
-        && seconds.map_or(cases < usual_cases, |seconds| {
-            began.elapsed().as_secs() < seconds
-        })
-    {
-        let seed = first + cases;
-        let case_began = Instant::now();
+    while failed.len() < MAX_FAILURES && !is_finished(cases) {
+        let seed = first_seed + cases;
+        let case_start = Instant::now();
         match catch_unwind(AssertUnwindSafe(|| case(&mut Rng::with_seed(seed)))) {
-            Ok(is_accepted) => accepted += u64::from(is_accepted),
+            Ok(true) => accepted += 1,
+            Ok(false) => {}
             Err(_) => failed.push(seed),
         }
-        if case_began.elapsed().as_secs() > 2 {
-            println!("FUZZ_SEED={seed} took {:.1?}", case_began.elapsed());
+        if case_start.elapsed().as_secs() > 2 {
+            println!("FUZZ_SEED={seed} took {:.1?}", case_start.elapsed());
         }
         cases += 1;
     }
@@ -58,6 +62,7 @@ fn fuzz(usual_cases: u64, mut case: impl FnMut(&mut Rng) -> bool) {
     );
 }
 
+/// Prints the input of a case that panics.
 struct ShownOnPanic<T: std::fmt::Display>(T);
 
 impl<T: std::fmt::Display> Drop for ShownOnPanic<T> {

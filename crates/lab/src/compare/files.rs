@@ -1,4 +1,5 @@
-//! The three files that a comparison ends with.
+//! The three report files of a comparison. Each is overwritten only if it is an earlier report that
+//! nobody has edited.
 
 use std::io::{self, BufRead, Read};
 use std::path::Path;
@@ -11,28 +12,25 @@ use crate::report_keys;
 
 const MAX_BYTES: u64 = 16 << 20;
 
-pub struct Reports {
+pub struct ReportFiles {
     json: OutputFile,
     markdown: OutputFile,
     html: OutputFile,
 }
 
-impl Reports {
+impl ReportFiles {
     pub fn claim(folder: &Path, inputs: &Inputs) -> Result<Self> {
         let claim = |name, recognizes| {
-            OutputFile::claim(
-                &folder.join(name),
-                Kind {
-                    name: "the report of a comparison",
-                    recognizes,
-                },
-                inputs,
-            )
+            let kind = Kind {
+                name: "the report of a comparison",
+                recognizes,
+            };
+            OutputFile::claim(&folder.join(name), kind, inputs)
         };
         Ok(Self {
-            json: claim("results.json", is_json)?,
-            markdown: claim("report.md", is_markdown)?,
-            html: claim("report.html", is_html)?,
+            json: claim("results.json", is_json_report)?,
+            markdown: claim("report.md", is_markdown_report)?,
+            html: claim("report.html", is_html_report)?,
         })
     }
 
@@ -44,32 +42,37 @@ impl Reports {
     }
 }
 
-fn text(file: &mut dyn BufRead) -> io::Result<String> {
+fn read_text(file: &mut dyn BufRead) -> io::Result<String> {
     let mut bytes = Vec::new();
     file.take(MAX_BYTES).read_to_end(&mut bytes)?;
     Ok(String::from_utf8(bytes).unwrap_or_default())
 }
 
-fn is_json(file: &mut dyn BufRead) -> io::Result<bool> {
+fn is_json_report(file: &mut dyn BufRead) -> io::Result<bool> {
     Ok(report_keys(file)?
         .iter()
         .take(4)
         .eq(["format_version", "model", "machine", "workloads"]))
 }
 
-/// A title, the table and the list of notes. With any prose, it has become the user's.
-fn is_markdown(file: &mut dyn BufRead) -> io::Result<bool> {
-    let text = text(file)?;
-    let lines = Vec::from_iter(text.lines().filter(|line| !line.is_empty()));
-    Ok(
-        matches!(&lines[..], [title, header, rest @ ..] if title.starts_with("# ")
+/// A title, the table and the list of notes, with nothing else.
+fn is_markdown_report(file: &mut dyn BufRead) -> io::Result<bool> {
+    let text = read_text(file)?;
+    let lines: Vec<_> = text.lines().filter(|line| !line.is_empty()).collect();
+    let [title, header, rest @ ..] = &lines[..] else {
+        return Ok(false);
+    };
+    let is_generated = |line: &&str| match line.strip_prefix("- ") {
+        Some(note) => is_note(note, &text),
+        None => line.starts_with('|'),
+    };
+    Ok(title.starts_with("# ")
         && header.starts_with("| Recipe |")
-        && rest.iter().all(|line| line.starts_with('|') || line.strip_prefix("- ").is_some_and(|note| is_note(note, &text)))
-        && rest.iter().any(|line| line.starts_with("- Speed counts"))),
-    )
+        && rest.iter().all(is_generated)
+        && rest.iter().any(|line| line.starts_with("- Speed counts")))
 }
 
-/// One that says how the figures were found, or why a recipe failed.
+/// Whether [`Comparison::notes`] could have written this: a note on the method, or a row's error.
 fn is_note(text: &str, table: &str) -> bool {
     let starts = [
         "Accuracy is on ",
@@ -83,7 +86,7 @@ fn is_note(text: &str, table: &str) -> bool {
         || label.is_some_and(|label| table.contains(&format!("\n| {label} |")))
 }
 
-fn is_html(file: &mut dyn BufRead) -> io::Result<bool> {
-    let text = text(file)?;
+fn is_html_report(file: &mut dyn BufRead) -> io::Result<bool> {
+    let text = read_text(file)?;
     Ok(text.contains(": quantization compared</title>") && text.trim_end().ends_with("</html>"))
 }

@@ -1,3 +1,5 @@
+//! Flags for multimodal input.
+
 use std::path::PathBuf;
 
 use checkpoint::Config;
@@ -7,48 +9,50 @@ use engine::Result;
 use images::MediaAccess;
 use serde_json::{Map, Value};
 
-use super::values::object;
+use super::values::json_object;
 
 #[derive(Args)]
 #[command(next_help_heading = "Images")]
-pub struct ImageFlags {
-    /// The most images in a prompt, as in {"image": 4}. With 0 the vision tower is not loaded
-    #[arg(long, value_name = "JSON", value_parser = limits)]
+pub struct MultimodalFlags {
+    /// The maximum number of images in a prompt, as in {"image": 4}. With 0, the vision encoder is
+    /// not loaded
+    #[arg(long, value_name = "JSON", value_parser = limit_mm_per_prompt)]
     limit_mm_per_prompt: Option<Config>,
-    /// Load no vision tower
+    /// Do not load the vision encoder
     #[arg(long, overrides_with = "no_language_model_only")]
     language_model_only: bool,
     #[arg(long, hide = true)]
     no_language_model_only: bool,
-    /// Keys that replace those of the image processor, as in {"max_pixels": 401408}
-    #[arg(long, value_name = "JSON", value_parser = object)]
+    /// Keys that override the image processor's config, as in {"max_pixels": 401408}
+    #[arg(long, value_name = "JSON", value_parser = json_object)]
     mm_processor_kwargs: Option<Config>,
-    /// The hosts that images may be fetched from. Without it, none
+    /// The hosts that images may be fetched from. By default no host is allowed
     #[arg(long, value_name = "HOST", num_args = 1..)]
     allowed_media_domains: Vec<String>,
-    /// The folder that file URLs may point into. Without it, none
+    /// The folder that file URLs may point into. By default no file is allowed
     #[arg(long, value_name = "DIR")]
     allowed_local_media_path: Option<String>,
 }
 
 /// JSON, or the older `image=4,video=0`.
-fn limits(text: &str) -> std::result::Result<Config, String> {
-    let pair = |pair: &str| {
-        pair.split_once('=').and_then(|(kind, count)| {
-            Some((kind.trim().into(), count.trim().parse::<u32>().ok()?.into()))
-        })
-    };
-    match text
-        .split(',')
-        .map(pair)
-        .collect::<Option<Map<String, Value>>>()
-    {
-        Some(pairs) => object(&Value::from(pairs).to_string()),
-        None => object(text),
+fn limit_mm_per_prompt(text: &str) -> std::result::Result<Config, String> {
+    match parse_pairs(text) {
+        Some(limits) => json_object(&Value::from(limits).to_string()),
+        None => json_object(text),
     }
 }
 
-impl ImageFlags {
+fn parse_pairs(text: &str) -> Option<Map<String, Value>> {
+    let mut limits = Map::new();
+    for pair in text.split(',') {
+        let (modality, count) = pair.split_once('=')?;
+        let count: u32 = count.trim().parse().ok()?;
+        limits.insert(modality.trim().into(), count.into());
+    }
+    Some(limits)
+}
+
+impl MultimodalFlags {
     pub fn options(self) -> Result<ImageOptions> {
         let limits = self.limit_mm_per_prompt.unwrap_or_default();
         let (count, details) = match limits.raw("image") {
@@ -58,9 +62,9 @@ impl ImageFlags {
             }
             _ => (limits.get("image")?, Config::default()),
         };
-        for kind in limits.entries().keys().filter(|&kind| kind != "image") {
+        for modality in limits.entries().keys().filter(|&key| key != "image") {
             tracing::info!(
-                "notice: {kind:?} in --limit-mm-per-prompt has no effect: only \"image\" is \
+                "notice: {modality:?} in --limit-mm-per-prompt has no effect: only \"image\" is \
                  supported"
             );
         }
@@ -79,16 +83,22 @@ impl ImageFlags {
             .allowed_local_media_path
             .filter(|path| !path.is_empty())
             .map(PathBuf::from);
-        let is_limited = folder.is_some() || !self.allowed_media_domains.is_empty();
+        let access = if folder.is_some() || !self.allowed_media_domains.is_empty() {
+            Some(MediaAccess::only(
+                self.allowed_media_domains,
+                folder.as_deref(),
+            )?)
+        } else {
+            None
+        };
+        let per_prompt = if self.language_model_only {
+            Some(0)
+        } else {
+            count
+        };
         Ok(ImageOptions {
-            per_prompt: if self.language_model_only {
-                Some(0)
-            } else {
-                count.map(|count| count as usize)
-            },
-            access: is_limited
-                .then(|| MediaAccess::only(self.allowed_media_domains, folder.as_deref()))
-                .transpose()?,
+            per_prompt: per_prompt.map(|count| count as usize),
+            access,
             processor: self.mm_processor_kwargs,
         })
     }

@@ -1,0 +1,303 @@
+//! `bench kernels`: the CPU's GEMM for each weight format, on cold weights, against the roofline.
+
+use std::fmt;
+use std::time::Instant;
+
+use cpu::{Arena, Ceilings, Cpu, CpuFootprint, Level, Probe, Settings};
+use ops::{
+    Backend, Device, Epilogue, Float, Footprint, Form, Part, Projection, Result, Stored,
+    WeightSpec, bail,
+};
+
+/// Each format cycles through this many bytes of weights, so that none is still in the CPU's
+/// caches.
+const COLD_BYTES: u64 = 192 << 20;
+/// One timing stops after about this many multiply-adds, or when it has used every weight.
+const MAX_MULTIPLY_ADDS: usize = 1 << 34;
+const WHOLE_ROW: usize = usize::MAX;
+
+struct WeightFormat {
+    name: &'static str,
+    form: Form,
+    group_size: usize,
+    scale_dtype: Float,
+    /// See [`WeightSpec::precise`].
+    precise: bool,
+}
+
+const FORMATS: &[WeightFormat] = &[
+    WeightFormat {
+        name: "bf16",
+        form: Form::Dense(Float::Bf16),
+        group_size: WHOLE_ROW,
+        scale_dtype: Float::F32,
+        precise: false,
+    },
+    WeightFormat {
+        name: "f16",
+        form: Form::Dense(Float::F16),
+        group_size: WHOLE_ROW,
+        scale_dtype: Float::F32,
+        precise: false,
+    },
+    WeightFormat {
+        name: "int8 by row (on load, W8A8)",
+        form: Form::symmetric(8),
+        group_size: WHOLE_ROW,
+        scale_dtype: Float::F32,
+        precise: false,
+    },
+    WeightFormat {
+        name: "int8 by 128 (GPTQ)",
+        form: Form::symmetric(8),
+        group_size: 128,
+        scale_dtype: Float::F16,
+        precise: false,
+    },
+    WeightFormat {
+        name: "fp8 by row",
+        form: Form::Fp8,
+        group_size: WHOLE_ROW,
+        scale_dtype: Float::F32,
+        precise: false,
+    },
+    WeightFormat {
+        name: "fp8 by 128 (block)",
+        form: Form::Fp8,
+        group_size: 128,
+        scale_dtype: Float::F32,
+        precise: false,
+    },
+    WeightFormat {
+        name: "codebook by 64 (on load)",
+        form: Form::Codebook,
+        group_size: 64,
+        scale_dtype: Float::F16,
+        precise: false,
+    },
+    WeightFormat {
+        name: "codebook by 64 (nf4)",
+        form: Form::Codebook,
+        group_size: 64,
+        scale_dtype: Float::F32,
+        precise: false,
+    },
+    WeightFormat {
+        name: "codebook by 64 (nf4's q, k, v)",
+        form: Form::Codebook,
+        group_size: 64,
+        scale_dtype: Float::F32,
+        precise: true,
+    },
+    WeightFormat {
+        name: "codebook by 16 (NVFP4)",
+        form: Form::Codebook,
+        group_size: 16,
+        scale_dtype: Float::E4m3,
+        precise: false,
+    },
+    WeightFormat {
+        name: "int4 by 128 (GPTQ, W4A16)",
+        form: Form::symmetric(4),
+        group_size: 128,
+        scale_dtype: Float::F16,
+        precise: false,
+    },
+    WeightFormat {
+        name: "int4 by 128, zeros (AWQ)",
+        form: Form::with_zeros(4),
+        group_size: 128,
+        scale_dtype: Float::F16,
+        precise: false,
+    },
+];
+
+pub struct KernelBench {
+    /// The batch sizes, in tokens.
+    pub rows: Vec<usize>,
+    pub outputs: usize,
+    pub inputs: usize,
+    /// Only formats whose names contain one of these are timed. Empty means all.
+    pub forms: Vec<String>,
+    pub rounds: usize,
+}
+
+pub struct KernelReport {
+    level: Level,
+    threads: usize,
+    rows: Vec<usize>,
+    ceilings: Ceilings,
+    timings: Vec<FormatTiming>,
+}
+
+struct FormatTiming {
+    name: &'static str,
+    spec: WeightSpec,
+    /// The best time of one GEMM, for each batch size.
+    seconds: Vec<f64>,
+}
+
+impl KernelBench {
+    /// The formats take turns in each round, so that a drift in machine speed affects them equally.
+    pub fn run(self) -> Result<KernelReport> {
+        let level = Level::chosen()?;
+        let threads = config::machine::threads()?;
+        let max_rows = self.rows.iter().copied().max().unwrap_or(1);
+        let mut probe = Probe::new(level, threads)?;
+        let mut ceilings = Ceilings::default();
+        let mut timings = self.selected_formats()?;
+
+        let footprint = CpuFootprint {
+            level,
+            threads,
+            ranks: 1,
+        };
+        let num_copies = |spec: &WeightSpec| COLD_BYTES.div_ceil(footprint.weight(spec));
+        let total_bytes = timings
+            .iter()
+            .map(|timing| num_copies(&timing.spec) * footprint.weight(&timing.spec))
+            .sum();
+        let settings = Settings {
+            level,
+            threads,
+            shared: None,
+        };
+        let mut cpu = Cpu::new(settings, Arena::new(total_bytes)?)?;
+        let mut linears = Vec::new();
+        for timing in &timings {
+            let mut copies = Vec::new();
+            for seed in 0..num_copies(&timing.spec) {
+                let weight = Stored::random(timing.name, timing.spec, seed);
+                copies.push(cpu.load_linear(plain_projection(weight, max_rows))?);
+            }
+            linears.push(copies);
+        }
+        let mut cycles: Vec<_> = linears.iter().map(|copies| copies.iter().cycle()).collect();
+        let mut x = cpu.alloc_tensor(max_rows, self.inputs)?;
+        let mut out = cpu.alloc_tensor(max_rows, self.outputs)?;
+
+        for _ in 0..self.rounds {
+            probe.measure(&mut ceilings);
+            for (index, &rows) in self.rows.iter().enumerate() {
+                let values: Vec<_> = (0..rows * self.inputs)
+                    .map(|_| fastrand::f32() - 0.5)
+                    .collect();
+                x.fill(self.inputs, &values);
+                let max_calls = MAX_MULTIPLY_ADDS.div_ceil(rows * self.inputs * self.outputs);
+                for (timing, cycle) in timings.iter_mut().zip(&mut cycles) {
+                    let calls = max_calls.min(num_copies(&timing.spec) as usize);
+                    let start = Instant::now();
+                    for linear in cycle.take(calls) {
+                        cpu.linear(&x, None, linear, self.outputs, &mut out);
+                    }
+                    let seconds = start.elapsed().as_secs_f64() / calls as f64;
+                    timing.seconds[index] = timing.seconds[index].min(seconds);
+                }
+            }
+        }
+        Ok(KernelReport {
+            level,
+            threads,
+            rows: self.rows,
+            ceilings,
+            timings,
+        })
+    }
+
+    fn selected_formats(&self) -> Result<Vec<FormatTiming>> {
+        let mut timings = Vec::new();
+        for format in FORMATS {
+            let is_named = self.forms.iter().any(|part| format.name.contains(part));
+            if !self.forms.is_empty() && !is_named {
+                continue;
+            }
+            let spec = WeightSpec::quantized(
+                self.outputs,
+                self.inputs,
+                format.form,
+                format.group_size,
+                format.scale_dtype,
+            );
+            timings.push(FormatTiming {
+                name: format.name,
+                spec: WeightSpec {
+                    precise: format.precise,
+                    ..spec
+                },
+                seconds: vec![f64::MAX; self.rows.len()],
+            });
+        }
+        if timings.is_empty() {
+            let names: Vec<_> = FORMATS.iter().map(|format| format.name).collect();
+            bail!("bad-flag", "--forms matches none of: {}", names.join("; "));
+        }
+        Ok(timings)
+    }
+}
+
+fn plain_projection(weight: Stored, max_rows: usize) -> Projection {
+    let part = Part {
+        weight,
+        bias: None,
+        column: 0,
+        first_input: 0,
+    };
+    Projection {
+        parts: vec![part],
+        epilogue: Epilogue::Plain,
+        gather_output: false,
+        max_rows,
+    }
+}
+
+impl KernelReport {
+    /// The peak operations per second of the instructions that a weight's kernel uses.
+    fn peak_compute(&self, spec: &WeightSpec) -> f64 {
+        let ceilings = &self.ceilings;
+        // Without VNNI, 16-bit integer products are as fast as 8-bit ones.
+        let lacks_vnni = matches!(self.level, Level::Avx2 | Level::Avx512Bw);
+        match spec.form {
+            Form::Dense(Float::Bf16) | Form::Fp8 => ceilings.bf16,
+            Form::Dense(_) => ceilings.f32,
+            Form::Affine { bits: 4, .. } => ceilings.int7.max(ceilings.int8),
+            Form::Codebook if spec.precise && !lacks_vnni => ceilings.int8 / 2.0,
+            Form::Affine { .. } | Form::Codebook => ceilings.int8,
+        }
+    }
+}
+
+impl fmt::Display for KernelReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let ceilings = &self.ceilings;
+        writeln!(f, "{}, {} threads", self.level.name(), self.threads)?;
+        writeln!(
+            f,
+            "Ceilings: {:.1} GB/s read; {:.0} f32, {:.0} bf16 and {:.0} int8 GOP/s",
+            ceilings.read / 1e9,
+            ceilings.f32 / 1e9,
+            ceilings.bf16 / 1e9,
+            ceilings.int8 / 1e9
+        )?;
+        writeln!(
+            f,
+            "Each cell is GOP/s, and its percentage of the roofline.\n"
+        )?;
+        write!(f, "{:30}", "rows")?;
+        for rows in &self.rows {
+            write!(f, "{rows:>14}")?;
+        }
+        for timing in &self.timings {
+            let spec = &timing.spec;
+            write!(f, "\n{:30}", timing.name)?;
+            for (rows, seconds) in self.rows.iter().zip(&timing.seconds) {
+                let operations = 2.0 * (rows * spec.inputs * spec.outputs) as f64;
+                let memory_seconds = spec.bytes() as f64 / ceilings.read;
+                let compute_seconds = operations / self.peak_compute(spec);
+                let gops = operations / seconds / 1e9;
+                let percent = 100.0 * memory_seconds.max(compute_seconds) / seconds;
+                write!(f, "{gops:>8.0} {percent:>4.0}%")?;
+            }
+        }
+        writeln!(f)
+    }
+}
