@@ -1,9 +1,9 @@
 //! Writes a quantized model as a compressed-tensors folder.
 
+mod ignore;
 mod scheme;
 mod shards;
 
-use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -13,6 +13,8 @@ use ops::{Error, Float, Result, Weight, bail, error};
 pub use scheme::Scheme;
 use serde_json::{Value, json};
 
+use self::ignore::ignore_patterns;
+use self::shards::OutputTensor;
 use crate::checkpoint::LEFTOVERS;
 use crate::file::File;
 use crate::folder::is_in_part_folder;
@@ -49,18 +51,27 @@ pub type Companions = BTreeMap<String, Vec<u8>>;
 
 /// A folder that is being written. New tensors wait in a spool file, since a shard's header comes
 /// before them.
-pub struct Export {
+pub struct Export<'a> {
     folder: PathBuf,
+    source: &'a Checkpoint,
     scheme: Scheme,
+    /// Set once a routed expert is written in another scheme.
+    expert_scheme: Option<Scheme>,
     spool: std::fs::File,
-    spooled: Vec<Spooled>,
+    spool_len: u64,
+    entries: Vec<Entry>,
+    /// The source's tensors that have been copied or replaced.
+    handled: BTreeSet<String>,
 }
 
-struct Spooled {
-    name: String,
-    dtype: Dtype,
-    shape: Vec<usize>,
-    len: u64,
+enum Entry {
+    Copied(Tensor),
+    Spooled {
+        name: String,
+        dtype: Dtype,
+        shape: Vec<usize>,
+        offset: u64,
+    },
 }
 
 fn unwritable(path: &Path, cause: impl std::fmt::Display) -> Error {
@@ -71,18 +82,22 @@ fn unwritable(path: &Path, cause: impl std::fmt::Display) -> Error {
     )
 }
 
-impl Export {
-    const SPOOL: &str = "tensors.spool";
+impl<'a> Export<'a> {
+    const SPOOL: &'static str = "tensors.spool";
 
     /// `folder` must be empty.
-    pub fn new(folder: &Path, scheme: Scheme) -> Result<Self> {
+    pub fn new(folder: &Path, source: &'a Checkpoint, scheme: Scheme) -> Result<Self> {
         let spool = std::fs::File::create(folder.join(Self::SPOOL))
             .map_err(|cause| unwritable(folder, cause))?;
         Ok(Self {
             folder: folder.into(),
+            source,
             scheme,
+            expert_scheme: None,
             spool,
-            spooled: Vec::new(),
+            spool_len: 0,
+            entries: Vec::new(),
+            handled: BTreeSet::new(),
         })
     }
 
@@ -101,12 +116,12 @@ impl Export {
     }
 
     pub fn is_companion(name: &str) -> bool {
-        let (ends, file) = match name.split_once('/') {
+        let (suffixes, file) = match name.split_once('/') {
             Some((_, file)) if is_in_part_folder(name) => (PARTS, file),
             Some(_) => return false,
             None => (COMPANIONS, name),
         };
-        !file.starts_with('.') && ends.iter().any(|end| file.ends_with(end))
+        !file.starts_with('.') && suffixes.iter().any(|suffix| file.ends_with(suffix))
     }
 
     /// Whether an export may give this name to a shard or to their index.
@@ -125,83 +140,98 @@ impl Export {
         Scheme::wrote(&config["quantization_config"])
     }
 
-    fn add(&mut self, name: String, dtype: Dtype, shape: &[usize], bytes: Cow<[u8]>) -> Result<()> {
-        self.spooled.push(Spooled {
+    fn add(&mut self, name: String, dtype: Dtype, shape: Vec<usize>, bytes: &[u8]) -> Result<()> {
+        self.entries.push(Entry::Spooled {
             name,
             dtype,
-            shape: shape.into(),
-            len: bytes.len() as u64,
+            shape,
+            offset: self.spool_len,
         });
+        self.spool_len += bytes.len() as u64;
         self.spool
-            .write_all(&bytes)
+            .write_all(bytes)
             .map_err(|cause| unwritable(&self.folder, cause))
     }
 
-    pub fn add_floats(
-        &mut self,
-        name: &str,
-        float: Float,
-        shape: &[usize],
-        values: &[f32],
-    ) -> Result<()> {
+    /// Copies a tensor, if the source has it and it is not in the output yet.
+    pub fn copy(&mut self, name: &str) -> Result<()> {
+        let Some(tensor) = self.source.tensor(name) else {
+            return Ok(());
+        };
+        if !self.handled.insert(name.into()) {
+            return Ok(());
+        }
+        if let Dtype::Other(kind) = tensor.dtype {
+            bail!(
+                "bad-tensor",
+                "{tensor} holds {kind}, which cannot be copied; save the model in 16 bits first"
+            );
+        }
+        let mut copy = tensor.clone();
+        copy.name = name.into();
+        self.entries.push(Entry::Copied(copy));
+        Ok(())
+    }
+
+    /// Gives one of the source's tensors new values. It keeps its shape.
+    pub fn replace(&mut self, name: &str, float: Float, values: &[f32]) -> Result<()> {
+        let tensor = self
+            .source
+            .tensor(name)
+            .ok_or_else(|| self.source.missing(name))?;
+        self.handled.insert(name.into());
+        let bytes = float.encode_all(values);
         self.add(
             name.into(),
             Dtype::Float(float),
-            shape,
-            float.encode_all(values).into(),
+            tensor.shape.clone(),
+            &bytes,
         )
     }
 
-    /// `weight` must have the scheme's form.
-    pub fn add_quantized(&mut self, module: &str, weight: &Weight) -> Result<()> {
-        let tensors = self.scheme.tensors(weight);
-        tensors
-            .into_iter()
-            .try_for_each(|(suffix, dtype, shape, bytes)| {
-                self.add(format!("{module}.{suffix}"), dtype, &shape, bytes)
-            })
+    /// Leaves a module's unquantized weight out of the output.
+    pub fn omit(&mut self, module: &str) {
+        self.handled
+            .extend([module.into(), format!("{module}.weight")]);
     }
 
-    /// Adds the tensors of `source` that are not in the `replaced` modules and vectors, and the
-    /// other files.
-    pub fn finish(
-        self,
-        config: &Config,
-        source: &Checkpoint,
-        companions: &Companions,
-        replaced: &BTreeSet<String>,
-    ) -> Result<()> {
+    /// `weight` must have the form of `scheme`. Only routed experts may have another scheme than
+    /// the export's.
+    pub fn add_quantized(&mut self, module: &str, weight: &Weight, scheme: Scheme) -> Result<()> {
+        if scheme != self.scheme {
+            self.expert_scheme = Some(scheme);
+        }
+        self.omit(module);
+        for part in scheme.tensors(weight) {
+            self.add(
+                format!("{module}.{}", part.suffix),
+                part.dtype,
+                part.shape,
+                &part.bytes,
+            )?;
+        }
+        Ok(())
+    }
+
+    /// Copies the rest of the source's tensors, and writes all files.
+    pub fn finish(mut self, config: &Config, companions: &Companions) -> Result<()> {
+        for (name, _) in self.source.tensors() {
+            if !LEFTOVERS.iter().any(|suffix| name.ends_with(suffix)) {
+                self.copy(name)?;
+            }
+        }
         let spool_path = self.folder.join(Self::SPOOL);
         let spool = Arc::new(File::local(Self::SPOOL, &spool_path)?);
-        let mut offset = 0;
-        let mut tensors = Vec::new();
-        for Spooled {
-            name,
-            dtype,
-            shape,
-            len,
-        } in self.spooled
-        {
-            tensors.push(Tensor::new(name, dtype, shape, spool.clone(), offset));
-            offset += len;
-        }
-        for (name, tensor) in source.tensors() {
-            let is_replaced = replaced.contains(name.strip_suffix(".weight").unwrap_or(name))
-                || replaced.contains(name);
-            if is_replaced || LEFTOVERS.iter().any(|end| name.ends_with(end)) {
-                continue;
-            }
-            if let Dtype::Other(kind) = tensor.dtype {
-                bail!(
-                    "bad-tensor",
-                    "{tensor} holds {kind}, which cannot be copied; save the model in 16 bits \
-                     first"
-                );
-            }
-            let mut copy = tensor.clone();
-            copy.name.clone_from(name);
-            tensors.push(copy);
-        }
+        let tensors = self.entries.into_iter().map(|entry| match entry {
+            Entry::Copied(tensor) => tensor,
+            Entry::Spooled {
+                name,
+                dtype,
+                shape,
+                offset,
+            } => Tensor::new(name, dtype, shape, spool.clone(), offset),
+        });
+        let tensors = restack_experts(tensors.collect());
         let permissions = self
             .spool
             .metadata()
@@ -214,7 +244,8 @@ impl Export {
         config.shift_remove("compression_config");
         config.insert(
             "quantization_config".into(),
-            self.scheme.config(&ignore_patterns(&tensors)),
+            self.scheme
+                .config(self.expert_scheme, &ignore_patterns(&tensors)),
         );
         write(
             &self.folder.join("config.json"),
@@ -234,37 +265,34 @@ fn write(path: &Path, bytes: &[u8]) -> Result<()> {
         .map_err(|cause| unwritable(path, cause))
 }
 
-/// Patterns for the plain matrices, under any prefix, since libraries rename the outer parts of a
-/// model.
-fn ignore_patterns(tensors: &[Tensor]) -> Value {
-    let pattern = |module: &str, in_any_layer: bool| {
-        let parts = module.trim_start_matches("model.").split('.');
-        let parts: Vec<_> = parts
-            .map(|part| {
-                if in_any_layer && part.parse::<u32>().is_ok() {
-                    r"\d+"
-                } else {
-                    part
-                }
-            })
-            .collect();
-        format!("re:.*{}$", parts.join(r"\."))
+/// Puts gpt-oss's experts back into the stacks that the loader took apart, which are the only
+/// layout that transformers reads.
+fn restack_experts(tensors: Vec<Tensor>) -> Vec<OutputTensor> {
+    let stacked_mlps: BTreeSet<String> = tensors
+        .iter()
+        .filter_map(|tensor| tensor.name.strip_suffix(".experts.0.gate_up_proj.bias"))
+        .map(String::from)
+        .collect();
+    let find_stack = |name: &str| {
+        let (mlp, rest) = name.rsplit_once(".experts.")?;
+        let (expert, parameter) = rest.split_once('.')?;
+        let expert: usize = expert.parse().ok()?;
+        let parameter = parameter.replace(".weight", "").replace(".bias", "_bias");
+        stacked_mlps
+            .contains(mlp)
+            .then(|| (format!("{mlp}.experts.{parameter}"), expert))
     };
-    let quantized: BTreeSet<&str> = tensors
-        .iter()
-        .filter_map(|tensor| tensor.name.strip_suffix(".weight_scale"))
-        .collect();
-    let taken: BTreeSet<String> = quantized
-        .iter()
-        .map(|module| pattern(module, true))
-        .collect();
-    let matrices = tensors
-        .iter()
-        .filter(|tensor| tensor.shape.len() == 2)
-        .filter_map(|tensor| tensor.name.strip_suffix(".weight"));
-    let plain = matrices.filter(|module| !quantized.contains(module) && *module != "lm_head");
-    let patterns: BTreeSet<String> = plain
-        .map(|module| pattern(module, !taken.contains(&pattern(module, true))))
-        .collect();
-    ["lm_head".into()].into_iter().chain(patterns).collect()
+    let mut outputs = Vec::new();
+    let mut stacks = BTreeMap::<String, BTreeMap<usize, Tensor>>::new();
+    for tensor in tensors {
+        if let Some((stack, expert)) = find_stack(&tensor.name) {
+            stacks.entry(stack).or_default().insert(expert, tensor);
+        } else {
+            outputs.push(OutputTensor::from(tensor));
+        }
+    }
+    for (name, experts) in stacks {
+        outputs.push(OutputTensor::stack(name, experts.into_values().collect()));
+    }
+    outputs
 }

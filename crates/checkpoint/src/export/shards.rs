@@ -14,19 +14,65 @@ use crate::tensor::{Dtype, Tensor};
 
 const SHARD_BYTES: usize = 4_000_000_000;
 
-struct Unread<'a> {
-    tensor: &'a Tensor,
-    /// The library takes no error from a tensor, so the first waits here.
+/// A tensor to write. Its bytes are those of its pieces, one after another.
+pub struct OutputTensor {
+    pub name: String,
+    pub shape: Vec<usize>,
+    pieces: Vec<Tensor>,
+}
+
+impl From<Tensor> for OutputTensor {
+    fn from(tensor: Tensor) -> Self {
+        Self {
+            name: tensor.name.clone(),
+            shape: tensor.shape.clone(),
+            pieces: vec![tensor],
+        }
+    }
+}
+
+impl OutputTensor {
+    /// `torch.stack`, of at least one piece.
+    pub fn stack(name: String, pieces: Vec<Tensor>) -> Self {
+        let shape = [&[pieces.len()][..], &pieces[0].shape].concat();
+        Self {
+            name,
+            shape,
+            pieces,
+        }
+    }
+
+    fn num_bytes(&self) -> usize {
+        self.pieces
+            .iter()
+            .map(|piece| piece.len() * piece.dtype.bytes())
+            .sum()
+    }
+
+    fn read(&self) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        for piece in &self.pieces {
+            // A clone frees what it has gathered of a strided tensor.
+            let piece_bytes = piece.clone().read(0..piece.len())?;
+            if bytes.is_empty() {
+                bytes = piece_bytes;
+            } else {
+                bytes.extend(piece_bytes);
+            }
+        }
+        Ok(bytes)
+    }
+}
+
+struct LazyView<'a> {
+    tensor: &'a OutputTensor,
+    /// A `View` cannot return an error, so the first one is kept here.
     failure: &'a OnceCell<Error>,
 }
 
-fn bytes(tensor: &Tensor) -> usize {
-    tensor.len() * tensor.dtype.bytes()
-}
-
-impl View for Unread<'_> {
+impl View for LazyView<'_> {
     fn dtype(&self) -> Stored {
-        match self.tensor.dtype {
+        match self.tensor.pieces[0].dtype {
             Dtype::Float(Float::F32) => Stored::F32,
             Dtype::Float(Float::F16) => Stored::F16,
             Dtype::Float(Float::Bf16) => Stored::BF16,
@@ -44,60 +90,72 @@ impl View for Unread<'_> {
     }
 
     fn data(&self) -> Cow<'_, [u8]> {
-        // A clone frees what it has gathered of a strided tensor.
-        let read = self.tensor.clone().read(0..self.tensor.len());
-        read.map_err(|error| self.failure.set(error))
-            .unwrap_or_default()
-            .into()
+        match self.tensor.read() {
+            Ok(bytes) => bytes.into(),
+            Err(error) => {
+                self.failure.get_or_init(|| error);
+                Cow::default()
+            }
+        }
     }
 
     fn data_len(&self) -> usize {
-        bytes(self.tensor)
+        self.tensor.num_bytes()
     }
 }
 
-pub fn write(folder: &Path, tensors: &[Tensor], permissions: &Permissions) -> Result<()> {
-    let mut filled = tensors.first().map_or(0, bytes);
-    let shards = tensors.chunk_by(|_, next| {
-        let fits = filled + bytes(next) <= SHARD_BYTES;
-        filled = bytes(next) + if fits { filled } else { 0 };
-        fits
-    });
-    let shards = Vec::from_iter(shards);
-    let mut homes = Map::new();
+pub fn write(folder: &Path, tensors: &[OutputTensor], permissions: &Permissions) -> Result<()> {
+    let shards = split(tensors);
+    if let [shard] = shards[..] {
+        return write_shard(&folder.join("model.safetensors"), shard, permissions);
+    }
+    let mut weight_map = Map::new();
     for (shard, number) in shards.iter().zip(1..) {
-        let name = match shards.len() {
-            1 => "model.safetensors".into(),
-            count => format!("model-{number:05}-of-{count:05}.safetensors"),
-        };
-        let path = folder.join(&name);
-        let failure = OnceCell::new();
-        let views = shard.iter().map(|tensor| {
-            (
-                &tensor.name,
-                Unread {
-                    tensor,
-                    failure: &failure,
-                },
-            )
-        });
-        safetensors::serialize_to_file(views, Some([("format".into(), "pt".into())].into()), &path)
-            .map_err(|cause| unwritable(&path, cause))?;
-        failure.into_inner().map_or(Ok(()), Err)?;
-        // The library leaves the file readable by its owner alone.
-        std::fs::set_permissions(&path, permissions.clone()).ok();
-        homes.extend(
-            shard
-                .iter()
-                .map(|tensor| (tensor.name.clone(), name.as_str().into())),
-        );
+        let name = format!("model-{number:05}-of-{:05}.safetensors", shards.len());
+        write_shard(&folder.join(&name), shard, permissions)?;
+        for tensor in *shard {
+            weight_map.insert(tensor.name.clone(), name.as_str().into());
+        }
     }
-    if shards.len() == 1 {
-        return Ok(());
-    }
-    let index = json!({"metadata": {"total_size": tensors.iter().map(bytes).sum::<usize>()}, "weight_map": homes});
+    let total_size: usize = tensors.iter().map(OutputTensor::num_bytes).sum();
+    let index = json!({"metadata": {"total_size": total_size}, "weight_map": weight_map});
     super::write(
         &folder.join("model.safetensors.index.json"),
         format!("{index:#}\n").as_bytes(),
     )
+}
+
+fn split(tensors: &[OutputTensor]) -> Vec<&[OutputTensor]> {
+    let mut shard_bytes = tensors.first().map_or(0, OutputTensor::num_bytes);
+    let shards = tensors.chunk_by(|_, next| {
+        let fits = shard_bytes + next.num_bytes() <= SHARD_BYTES;
+        if !fits {
+            shard_bytes = 0;
+        }
+        shard_bytes += next.num_bytes();
+        fits
+    });
+    shards.collect()
+}
+
+fn write_shard(path: &Path, tensors: &[OutputTensor], permissions: &Permissions) -> Result<()> {
+    let failure = OnceCell::new();
+    let views = tensors.iter().map(|tensor| {
+        (
+            &tensor.name,
+            LazyView {
+                tensor,
+                failure: &failure,
+            },
+        )
+    });
+    let metadata = [("format".into(), "pt".into())].into();
+    safetensors::serialize_to_file(views, Some(metadata), path)
+        .map_err(|cause| unwritable(path, cause))?;
+    if let Some(error) = failure.into_inner() {
+        return Err(error);
+    }
+    // The library leaves the file readable by its owner alone.
+    std::fs::set_permissions(path, permissions.clone()).ok();
+    Ok(())
 }

@@ -2,19 +2,19 @@
 //! one layer's weights are in memory at once, so memory does not grow with depth. The arithmetic is
 //! the server's.
 
+mod matmul;
 mod pass;
-mod products;
 mod steps;
 mod storage;
 
 use checkpoint::{AsDeclared, Checkpoint, Config, Folder};
 use config::{Options, machine};
 use cpu::{Arena, Cpu, CpuFootprint, Level, Settings};
+pub use matmul::Matmul;
 use models::{Architecture, Network, StepSize};
 use ops::{Float, Result, Source, error};
-pub use pass::{Head, Scored, States};
+pub use pass::{HiddenStates, LmHead, TokenScore};
 use plan::{Diagnostics, MemoryProfile, Model, Severity, tokenizer_folder, validation};
-pub use products::Products;
 pub use storage::Storage;
 use text::Tokenizer;
 
@@ -54,9 +54,9 @@ impl Layerwise {
             true,
             &mut diagnostics,
         );
-        model
-            .iter()
-            .for_each(|model| validation::check(&model.architecture, &options, &mut diagnostics));
+        if let Some(model) = &model {
+            validation::check(&model.architecture, &options, &mut diagnostics);
+        }
         let model = diagnostics.settle(model)?;
         let tokenizer = Tokenizer::load(
             tokenizer_folder(&options)?
@@ -92,10 +92,9 @@ impl Layerwise {
 
     /// Downloads the weights, if they are still on the Hub.
     pub fn fetch(&self) -> Result<()> {
-        self.model
-            .checkpoint
-            .iter()
-            .try_for_each(Checkpoint::fetch)?;
+        if let Some(checkpoint) = &self.model.checkpoint {
+            checkpoint.fetch()?;
+        }
         self.model.folder.remember_revision();
         Ok(())
     }
@@ -149,7 +148,7 @@ impl Layerwise {
         Ok((&self.model.folder, &self.model.config, checkpoint))
     }
 
-    /// Calls `read` with the model's own weights.
+    /// Calls `read` with the model's weights.
     pub fn with_source<T>(&self, read: impl FnOnce(&dyn Source) -> T) -> T {
         match (&self.model.checkpoint, self.activations) {
             (Some(checkpoint), Activations::Declared) => read(&AsDeclared(checkpoint)),
@@ -157,8 +156,8 @@ impl Layerwise {
         }
     }
 
-    pub fn products(&self) -> Products {
-        Products::new(self.level, self.threads)
+    pub fn matmul(&self) -> Matmul {
+        Matmul::new(self.level, self.threads)
     }
 
     fn load(&self, part: &Architecture, source: &dyn Source) -> Result<(Cpu, Network<Cpu>)> {

@@ -11,7 +11,7 @@ use super::{Layerwise, STEP};
 
 /// Some sequences, between two layers.
 #[derive(Clone)]
-pub struct States {
+pub struct HiddenStates {
     /// For each step, what one pipeline stage would send to the next.
     intermediate_tensors: Vec<Vec<f32>>,
     steps: Arc<Steps>,
@@ -19,7 +19,7 @@ pub struct States {
     cache: Option<Arc<Mutex<<Cpu as Device>::Cache>>>,
 }
 
-impl States {
+impl HiddenStates {
     /// After the last layer: a row for each token of each sequence.
     pub fn into_hidden_states(self) -> Vec<f32> {
         let len = self.intermediate_tensors.iter().map(Vec::len).sum();
@@ -31,23 +31,23 @@ impl States {
     }
 }
 
-pub struct Head {
+pub struct LmHead {
     backend: Cpu,
     network: Network<Cpu>,
 }
 
-/// What a head says of one position.
-pub struct Scored {
+/// The scores at one position.
+pub struct TokenScore {
     /// Of the token that really came next.
     pub logprob: f32,
-    pub likeliest: u32,
-    /// What to take from a logit to get its logprob.
-    pub log_mass: f32,
+    pub top_token: u32,
+    /// A logit minus this is its logprob.
+    pub logsumexp: f32,
 }
 
 impl Layerwise {
     /// Each sequence must fit the context.
-    pub fn embed(&self, sequences: &[&[u32]]) -> Result<States> {
+    pub fn embed(&self, sequences: &[&[u32]]) -> Result<HiddenStates> {
         let part = self.architecture().part(true, 0..0, false);
         let (mut backend, mut network) = self.with_source(|source| self.load(&part, source))?;
         let steps = Steps::new(sequences, &self.architecture().length_rule());
@@ -59,7 +59,7 @@ impl Layerwise {
             values.shrink_to_fit();
             intermediate_tensors.push(values);
         }
-        Ok(States {
+        Ok(HiddenStates {
             intermediate_tensors,
             steps: Arc::new(steps),
             cache: None,
@@ -71,7 +71,7 @@ impl Layerwise {
         &self,
         index: usize,
         source: &dyn Source,
-        states: &mut States,
+        states: &mut HiddenStates,
         watcher: Option<Watcher>,
     ) -> Result<()> {
         let part = self.architecture().part(false, index..index + 1, false);
@@ -98,7 +98,7 @@ impl Layerwise {
         Ok(())
     }
 
-    pub fn head(&self) -> Result<Head> {
+    pub fn head(&self) -> Result<LmHead> {
         let num_layers = self.architecture().num_layers();
         let (backend, network) = self.with_source(|source| {
             self.load(
@@ -108,50 +108,50 @@ impl Layerwise {
                 source,
             )
         })?;
-        Ok(Head { backend, network })
+        Ok(LmHead { backend, network })
     }
 }
 
-impl Head {
-    /// The most rows that it takes at once.
-    pub const ROWS: usize = STEP.logit_rows;
+impl LmHead {
+    /// The maximum number of rows in a call.
+    pub const MAX_ROWS: usize = STEP.logit_rows;
 
     /// Scores rows of the last layer's states against the tokens that follow them, and leaves their
     /// logits in `logits`.
     pub fn score(
         &mut self,
         states: &[f32],
-        next: &[u32],
+        targets: &[u32],
         logits: &mut Vec<f32>,
-    ) -> Result<Vec<Scored>> {
+    ) -> Result<Vec<TokenScore>> {
         let Self { backend, network } = self;
         network.upload_intermediate_tensors(backend, states);
-        let tensor = network.compute_logits(backend, 0..next.len());
+        let tensor = network.compute_logits(backend, 0..targets.len());
         logits.clear();
         backend.download(tensor, logits);
-        let picks: Vec<_> = next
+        let metadata: Vec<_> = targets
             .iter()
             .map(|&token| SamplingMetadata {
                 choice: Choice::Given(token),
                 logprobs: Some(1),
             })
             .collect();
-        backend.sample(tensor, &picks);
+        backend.sample(tensor, &metadata);
         backend.submit()?;
         let rows = backend
             .collect()?
             .into_iter()
-            .zip(logits.chunks(logits.len() / next.len()));
-        let scored = rows.map(|(picked, logits)| {
-            let Logprobs { chosen, top } = picked?.logprobs?;
+            .zip(logits.chunks(logits.len() / targets.len()));
+        let scores = rows.map(|(output, logits)| {
+            let Logprobs { chosen, top } = output?.logprobs?;
             let top = top.first()?;
-            Some(Scored {
+            Some(TokenScore {
                 logprob: chosen.logprob,
-                likeliest: top.token,
-                log_mass: logits[top.token as usize] - top.logprob,
+                top_token: top.token,
+                logsumexp: logits[top.token as usize] - top.logprob,
             })
         });
-        scored.collect::<Option<_>>().ok_or_else(|| {
+        scores.collect::<Option<_>>().ok_or_else(|| {
             error!(
                 "not-finite",
                 "the model's logits are not numbers; `tokenmill check --deep` finds damaged \

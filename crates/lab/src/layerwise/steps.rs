@@ -61,7 +61,7 @@ impl Steps {
                 next_block = 0;
             }
             for slice in &mut batch.slices {
-                let mut take = |count: usize| {
+                let mut allocate = |count: usize| {
                     next_block += count;
                     (next_block - count..next_block).map(|block| block as u32)
                 };
@@ -70,9 +70,9 @@ impl Steps {
                     let tables = groups
                         .windows
                         .iter()
-                        .map(|_| take(length.div_ceil(BLOCK_TOKENS)).collect());
+                        .map(|_| allocate(length.div_ceil(BLOCK_TOKENS)).collect());
                     block_tables = Arc::new(tables.collect());
-                    state = take(groups.state_blocks).collect();
+                    state = allocate(groups.state_blocks).collect();
                 }
                 slice.block_tables = Arc::clone(&block_tables);
                 slice.states = States {

@@ -1,3 +1,5 @@
+//! Reports the format in which a checkpoint stores its projections.
+
 use ops::{Form, Result, Role, Source, WeightSpec};
 use plan::describe;
 
@@ -10,6 +12,8 @@ pub struct Storage {
     pub format: String,
     pub projections: usize,
     pub quantized: usize,
+    /// The names of the other projections.
+    pub unquantized: Vec<String>,
     /// Over all projections, with their scales and zeros.
     pub bits_per_weight: f64,
     pub file_bytes: u64,
@@ -21,6 +25,7 @@ impl Layerwise {
     pub fn storage(&self) -> Result<Storage> {
         let source = self.model.source(&self.options);
         let mut projections = Vec::new();
+        let mut unquantized = Vec::new();
         for (entry, role) in self
             .model
             .inventory
@@ -33,6 +38,9 @@ impl Layerwise {
                 entry.stored.spec.inputs,
                 role,
             )?;
+            if matches!(stored.spec.form, Form::Dense(_)) {
+                unquantized.push(entry.name.clone());
+            }
             projections.push((stored.format, stored.spec));
         }
         let quantized: Vec<_> = projections
@@ -48,6 +56,7 @@ impl Layerwise {
                 .unwrap_or_default(),
             projections: projections.len(),
             quantized: quantized.len(),
+            unquantized,
             bits_per_weight: total(|spec| 8.0 * spec.bytes() as f64)
                 / total(|spec| (spec.outputs * spec.inputs) as f64),
             file_bytes: self.files()?.2.file_bytes(),
@@ -55,9 +64,9 @@ impl Layerwise {
         })
     }
 
-    /// The names of the modules and vectors that a layer reads from its checkpoint.
-    pub fn layer_names(&self, index: usize) -> Vec<String> {
-        let part = self.architecture().part(false, index..index + 1, false);
+    /// The names of the modules and vectors that run before the first layer.
+    pub fn embedding_modules(&self) -> Vec<String> {
+        let part = self.architecture().part(true, 0..0, false);
         let inventory = self.with_source(|source| plan::TensorInventory::take(&part, source));
         inventory
             .entries

@@ -12,9 +12,9 @@ use crate::data::{self, Data, Record, Wanted};
 use crate::layerwise::Layerwise;
 
 /// With fewer tokens, statistics say more about the text than about the model.
-const FEW_TOKENS: usize = 4096;
+const MIN_ADVISED_TOKENS: usize = 4096;
 /// Text is read for each sample as if every token took this many bytes.
-const TOKEN_BYTES: usize = 8;
+const BYTES_PER_TOKEN: usize = 8;
 
 /// `page` comes last, since a table may have numbers under that name.
 const WANTED: Wanted = Wanted {
@@ -25,7 +25,7 @@ const WANTED: Wanted = Wanted {
 
 #[derive(Clone, Debug)]
 pub struct Calibration {
-    /// Without one, the model writes its own text.
+    /// Without one, the model generates the text.
     pub file: Option<PathBuf>,
     pub samples: usize,
     /// Tokens in each sample, if the context allows.
@@ -62,11 +62,11 @@ impl Calibration {
     pub(crate) fn sequences(&self, model: &Layerwise, progress: Progress) -> Result<Vec<Vec<u32>>> {
         let length = self.length.min(model.max_model_len());
         let Some(text) = self.text()? else {
-            return self.written_by(model, length, progress);
+            return self.generate(model, length, progress);
         };
-        let sequences = self.spread_over(&text, model, length)?;
+        let sequences = self.sample_text(&text, model, length)?;
         let tokens: usize = sequences.iter().map(Vec::len).sum();
-        if tokens < FEW_TOKENS.min(self.samples * length / 2) {
+        if tokens < MIN_ADVISED_TOKENS.min(self.samples * length / 2) {
             tracing::warn!(
                 "the calibration text has only {tokens} tokens; {} would give a better model",
                 self.samples * length
@@ -77,34 +77,33 @@ impl Calibration {
 
     /// Samples from all parts of the text. Only what they need is tokenized, so a large file costs
     /// little.
-    fn spread_over(&self, text: &str, model: &Layerwise, length: usize) -> Result<Vec<Vec<u32>>> {
-        if text.len() <= self.samples * length * TOKEN_BYTES {
-            let opening = model.encode("", true)?;
+    fn sample_text(&self, text: &str, model: &Layerwise, length: usize) -> Result<Vec<Vec<u32>>> {
+        if text.len() <= self.samples * length * BYTES_PER_TOKEN {
+            let bos = model.encode("", true)?;
             let tokens = model.encode(text, false)?;
             let windows: Vec<_> = tokens
-                .chunks(length.saturating_sub(opening.len()).max(1))
+                .chunks(length.saturating_sub(bos.len()).max(1))
                 .collect();
             let count = self.samples.min(windows.len());
             return Ok((0..count)
-                .map(|at| {
-                    opening
-                        .iter()
-                        .chain(windows[at * windows.len() / count])
+                .map(|index| {
+                    bos.iter()
+                        .chain(windows[index * windows.len() / count])
                         .copied()
                         .take(length)
                         .collect()
                 })
                 .collect());
         }
-        let boundary = |at: usize| {
-            (at..text.len())
-                .find(|&at| text.is_char_boundary(at))
+        let boundary = |index: usize| {
+            (index..text.len())
+                .find(|&index| text.is_char_boundary(index))
                 .unwrap_or(text.len())
         };
-        let sample = |at: usize| {
-            let start = at * text.len() / self.samples;
+        let sample = |index: usize| {
+            let start = index * text.len() / self.samples;
             let mut tokens = model.encode(
-                &text[boundary(start)..boundary(start + length * TOKEN_BYTES)],
+                &text[boundary(start)..boundary(start + length * BYTES_PER_TOKEN)],
                 true,
             )?;
             tokens.truncate(length);
@@ -113,8 +112,8 @@ impl Calibration {
         (0..self.samples).map(sample).collect()
     }
 
-    /// The model goes on from one random token for each sample, always in the same way.
-    fn written_by(
+    /// Self-calibration: the model continues one random token for each sample, with fixed seeds.
+    fn generate(
         &self,
         model: &Layerwise,
         length: usize,
@@ -128,14 +127,14 @@ impl Calibration {
             ..model.options().clone()
         })?;
         let mut random = fastrand::Rng::with_seed(0);
-        let opening = model.encode("", true)?;
+        let bos = model.encode("", true)?;
         let tokens = model.tokenizer().id_limit().min(engine.vocabulary());
         let mut sequences = Vec::new();
         let mut requests = Vec::new();
         for seed in 0..self.samples as u64 {
             // Low ids are the common tokens.
             let prompt = [
-                &opening[..opening.len().min(1)],
+                &bos[..bos.len().min(1)],
                 &[random.u32(..tokens.min(8192) as u32)],
             ]
             .concat();
@@ -153,11 +152,11 @@ impl Calibration {
             sequences.push(prompt);
         }
         let mut done = sequences.iter().map(Vec::len).sum();
-        let all = self.samples * engine.max_model_len();
+        let total = self.samples * engine.max_model_len();
         engine.run(requests, |output| {
             done += output.tokens.len();
             sequences[output.index].extend(output.tokens);
-            progress("writing calibration text", done, all);
+            progress("writing calibration text", done, total);
         })?;
         Ok(sequences)
     }
@@ -165,20 +164,20 @@ impl Calibration {
 
 /// A record that has a conversation often repeats only its first turn as a prompt.
 fn record_text(record: &Record, path: &Path) -> Result<String> {
-    fn said(turn: &Value) -> Vec<&str> {
+    fn turn_texts(turn: &Value) -> Vec<&str> {
         match ["content", "value", "text"]
             .into_iter()
             .find_map(|key| turn.get(key))
             .unwrap_or(turn)
         {
-            Value::Array(parts) => parts.iter().flat_map(said).collect(),
+            Value::Array(parts) => parts.iter().flat_map(turn_texts).collect(),
             other => Vec::from_iter(other.as_str()),
         }
     }
     let turns = ["messages", "conversations"]
         .into_iter()
         .find_map(|key| record.fields.get(key)?.as_array());
-    let own = || {
+    let column_text = || {
         WANTED
             .columns
             .iter()
@@ -186,8 +185,14 @@ fn record_text(record: &Record, path: &Path) -> Result<String> {
             .map(String::from)
     };
     let text = turns
-        .map(|turns| turns.iter().flat_map(said).collect::<Vec<_>>().join("\n"))
-        .or_else(own);
+        .map(|turns| {
+            turns
+                .iter()
+                .flat_map(turn_texts)
+                .collect::<Vec<_>>()
+                .join("\n")
+        })
+        .or_else(column_text);
     text.ok_or_else(|| {
         record.refusal(
             path,

@@ -1,51 +1,90 @@
-//! One layer on its way from plain weights to quantized ones.
+//! One decoder layer, as it is smoothed and quantized.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use checkpoint::{Export, Scheme};
 use models::{Producer, ReaderGroup, Wiring};
-use ops::{Float, Form, Result, Role, Source, Stored, Weight, WeightSpec, bail, error};
+use ops::{Error, Float, Form, Result, Role, Source, Stored, Weight, WeightSpec, bail, error};
 
-use super::gptq::Feedback;
-use super::observe::Observed;
+use super::gptq::Gptq;
+use super::observer::{InputStats, LayerStats};
 use super::recipe::Method;
-use super::{grid, smoothing};
-use crate::layerwise::Products;
+use super::{Schemes, rtn, smoothing};
+use crate::layerwise::Matmul;
 
-/// Of each group's weights, the rows that AWQ judges its candidates on.
+/// AWQ judges its candidates on about this many rows of a group's weights.
 const AWQ_ROWS: usize = 512;
 
-pub struct Layer {
-    scheme: Scheme,
+pub struct QuantizedLayer {
     matrices: BTreeMap<Arc<str>, Matrix>,
-    vectors: BTreeMap<Arc<str>, (Vec<f32>, Float)>,
+    vectors: BTreeMap<Arc<str>, Vector>,
+    /// Stacks whose experts are written one by one.
+    replaced_stacks: Vec<Arc<str>>,
 }
 
 struct Matrix {
     stored: Stored,
     float: Float,
+    scheme: Scheme,
     /// What smoothing multiplies each row and each column by.
-    row_factors: Vec<f32>,
-    column_factors: Vec<f32>,
+    row_scales: Vec<f32>,
+    column_scales: Vec<f32>,
     quantized: Option<Arc<Weight>>,
 }
 
+struct Vector {
+    values: Vec<f32>,
+    float: Float,
+    is_smoothed: bool,
+}
+
 impl Matrix {
+    fn new(stored: Stored, scheme: Scheme) -> Self {
+        Self {
+            float: match stored.spec.form {
+                Form::Dense(float) => float,
+                _ => Float::F32,
+            },
+            scheme,
+            row_scales: vec![1.0; stored.spec.outputs],
+            column_scales: vec![1.0; stored.spec.inputs],
+            quantized: None,
+            stored,
+        }
+    }
+
+    fn quantized_spec(&self) -> WeightSpec {
+        self.scheme.spec(
+            self.stored.spec.outputs,
+            self.stored.spec.inputs,
+            self.float,
+        )
+    }
+
+    fn is_smoothed(&self) -> bool {
+        self.row_scales
+            .iter()
+            .chain(&self.column_scales)
+            .any(|&scale| scale != 1.0)
+    }
+
+    /// After smoothing.
     fn values(&self) -> Result<Vec<f32>> {
         let mut values = self.stored.values()?;
-        for (row, row_factor) in values
-            .chunks_mut(self.column_factors.len())
-            .zip(&self.row_factors)
+        for (row, row_scale) in values
+            .chunks_mut(self.column_scales.len())
+            .zip(&self.row_scales)
         {
-            row.iter_mut()
-                .zip(&self.column_factors)
-                .for_each(|(value, factor)| *value *= row_factor * factor);
+            for (value, column_scale) in row.iter_mut().zip(&self.column_scales) {
+                *value *= row_scale * column_scale;
+            }
         }
-        if !values
+        // With no early exit, this vectorizes.
+        let is_finite = values
             .iter()
-            .fold(true, |all, value| all & value.is_finite())
-        {
+            .fold(true, |all, value| all & value.is_finite());
+        if !is_finite {
             bail!(
                 "not-finite",
                 "{} holds values that are not numbers; download the model again",
@@ -56,234 +95,250 @@ impl Matrix {
     }
 }
 
-impl Layer {
-    pub fn new(wiring: &Wiring, scheme: Scheme) -> Result<Self> {
-        let matrices = wiring.matrices.iter().map(|(name, stored)| {
-            let WeightSpec {
-                outputs,
-                inputs,
-                form,
-                ..
-            } = stored.spec;
-            let float = if let Form::Dense(float) = form {
-                float
-            } else {
-                Float::F32
+impl QuantizedLayer {
+    pub fn new(wiring: &Wiring, schemes: Schemes) -> Result<Self> {
+        let mut matrices = BTreeMap::new();
+        for (name, stored) in &wiring.matrices {
+            let scheme = match schemes.experts {
+                Some(scheme) if wiring.experts.contains(name) => scheme,
+                _ => schemes.linear,
             };
-            let row_factors = vec![1.0; outputs];
-            let column_factors = vec![1.0; inputs];
-            (
+            matrices.insert(
                 name.clone(),
-                Matrix {
-                    stored: stored.clone().named(name),
-                    float,
-                    row_factors,
-                    column_factors,
-                    quantized: None,
-                },
-            )
-        });
-        let vectors = wiring.vectors.iter().map(|(name, stored)| {
+                Matrix::new(stored.clone().named(name), scheme),
+            );
+        }
+        let mut vectors = BTreeMap::new();
+        for (name, stored) in &wiring.vectors {
             let float = [Float::Bf16, Float::F16]
                 .into_iter()
-                .find(|float| float.name() == stored.format);
-            Ok((
+                .find(|float| float.name() == stored.format)
+                .unwrap_or(Float::F32);
+            let values = stored.values()?;
+            vectors.insert(
                 name.clone(),
-                (stored.values()?, float.unwrap_or(Float::F32)),
-            ))
-        });
+                Vector {
+                    values,
+                    float,
+                    is_smoothed: false,
+                },
+            );
+        }
+        let mut replaced_stacks = Vec::new();
+        if schemes.experts.is_some() {
+            replaced_stacks.extend(wiring.expert_stacks.iter().cloned());
+        }
         Ok(Self {
-            scheme,
-            matrices: matrices.collect(),
-            vectors: vectors.collect::<Result<_>>()?,
+            matrices,
+            vectors,
+            replaced_stacks,
         })
     }
 
-    fn spec(&self, module: &str) -> WeightSpec {
-        let Matrix { stored, float, .. } = &self.matrices[module];
-        self.scheme
-            .spec(stored.spec.outputs, stored.spec.inputs, *float)
-    }
-
-    /// Moves unevenness between the group's activations and its weights, leaving the layer's
-    /// function as it was.
+    /// Moves outliers between the group's activations and its weights. The layer's function does
+    /// not change.
     pub fn smooth(
         &mut self,
         group: &ReaderGroup,
-        observed: &HashMap<String, Observed>,
-        (method, alpha): (Method, f32),
-        products: &mut Products,
+        stats: &LayerStats,
+        method: Method,
+        alpha: f32,
+        matmul: &mut Matmul,
     ) -> Result<()> {
         let modules = group.readers.concat();
-        let first = &group.readers[0][0];
-        let (Some(producer), Some(observed)) = (
-            &group.producer,
-            observed.get(&**group.router.as_ref().unwrap_or(first)),
-        ) else {
+        let Some(producer) = &group.producer else {
             return Ok(());
         };
-        let spec = self.spec(first);
-        let mut factors = match method {
-            Method::Nearest | Method::Gptq => return Ok(()),
+        let Some(stats) = stats.get(group.router.as_ref().unwrap_or(&modules[0])) else {
+            return Ok(());
+        };
+        let spec = self.matrices[&modules[0]].quantized_spec();
+        let mut scales = match method {
+            Method::Rtn | Method::Gptq => return Ok(()),
             Method::SmoothQuant => {
-                let mut peaks = vec![0.0f32; spec.inputs];
-                for module in &modules {
-                    for row in self.matrices[module].values()?.chunks(spec.inputs) {
-                        peaks
-                            .iter_mut()
-                            .zip(row)
-                            .for_each(|(peak, value)| *peak = peak.max(value.abs()));
-                    }
-                }
-                smoothing::smoothquant(observed, peaks, producer, alpha)
+                let weight_absmax = self.column_absmax(&modules, spec.inputs)?;
+                smoothing::smoothquant(stats, weight_absmax, producer, alpha)
             }
             Method::Awq => {
-                let every = modules
-                    .iter()
-                    .map(|module| self.spec(module).outputs)
-                    .sum::<usize>()
-                    .div_ceil(AWQ_ROWS);
-                let mut rows = Vec::new();
-                for module in &modules {
-                    rows.extend(
-                        self.matrices[module]
-                            .values()?
-                            .chunks(spec.inputs)
-                            .step_by(every)
-                            .flatten(),
-                    );
-                }
-                smoothing::awq(observed, &rows, spec, producer, products)?
+                let rows = self.sample_rows(&modules, spec.inputs)?;
+                smoothing::awq(stats, &rows, spec, producer, matmul)?
             }
         };
-        self.divide(producer, &mut factors);
-        for (_, matrix) in self
-            .matrices
-            .iter_mut()
-            .filter(|(name, _)| modules.contains(name) || group.unquantized.contains(name))
-        {
-            matrix.column_factors.clone_from(&factors);
+        self.fold_scales(producer, &mut scales);
+        for module in modules.iter().chain(&group.unquantized) {
+            if let Some(matrix) = self.matrices.get_mut(module) {
+                matrix.column_scales.clone_from(&scales);
+            }
         }
         Ok(())
     }
 
-    /// Divides the producer's outputs by the factors, which it first moves to those that its float
-    /// type gives exactly.
-    fn divide(&mut self, producer: &Producer, factors: &mut [f32]) {
-        let (bias, multipliers) = match producer {
+    fn column_absmax(&self, modules: &[Arc<str>], width: usize) -> Result<Vec<f32>> {
+        let mut columns = vec![0.0f32; width];
+        for module in modules {
+            for row in self.matrices[module].values()?.chunks(width) {
+                for (absmax, value) in columns.iter_mut().zip(row) {
+                    *absmax = absmax.max(value.abs());
+                }
+            }
+        }
+        Ok(columns)
+    }
+
+    fn sample_rows(&self, modules: &[Arc<str>], width: usize) -> Result<Vec<f32>> {
+        let matrices = modules.iter().map(|module| &self.matrices[module]);
+        let num_rows: usize = matrices
+            .clone()
+            .map(|matrix| matrix.stored.spec.outputs)
+            .sum();
+        let stride = num_rows.div_ceil(AWQ_ROWS);
+        let mut rows = Vec::new();
+        for matrix in matrices {
+            rows.extend(matrix.values()?.chunks(width).step_by(stride).flatten());
+        }
+        Ok(rows)
+    }
+
+    /// Divides the producer's outputs by the scales. Those are first adjusted to what a norm's
+    /// dtype can represent exactly.
+    fn fold_scales(&mut self, producer: &Producer, scales: &mut [f32]) {
+        match producer {
             Producer::Norm {
                 weight,
                 bias,
                 offset,
             } => {
-                if let Some((values, float)) = self.vectors.get_mut(weight) {
-                    for (value, factor) in values.iter_mut().zip(factors.iter_mut()) {
-                        let divided = float.round((offset + *value) / *factor - offset);
-                        let exact = (offset + *value) / (offset + divided);
-                        (*value, *factor) = if exact.is_normal() && exact > 0.0 {
-                            (divided, exact)
+                if let Some(weight) = self.vectors.get_mut(weight) {
+                    weight.is_smoothed = true;
+                    for (value, scale) in weight.values.iter_mut().zip(scales.iter_mut()) {
+                        let divided = weight.float.round((offset + *value) / *scale - offset);
+                        let exact_scale = (offset + *value) / (offset + divided);
+                        if exact_scale.is_normal() && exact_scale > 0.0 {
+                            *value = divided;
+                            *scale = exact_scale;
                         } else {
-                            (*value, 1.0)
-                        };
+                            *scale = 1.0;
+                        }
                     }
                 }
-                (
-                    bias.clone(),
-                    factors.iter().map(|factor| factor.recip()).collect(),
-                )
+                if let Some(bias) = bias {
+                    let inverses: Vec<f32> = scales.iter().map(|scale| scale.recip()).collect();
+                    self.scale_bias(bias, &inverses);
+                }
             }
             Producer::Rows { module, rows } => {
-                let mut multipliers = vec![1.0; self.spec(module).outputs];
-                rows.iter()
-                    .zip(&*factors)
-                    .for_each(|(&row, factor)| multipliers[row] = factor.recip());
-                self.matrices
-                    .entry(module.clone())
-                    .and_modify(|matrix| matrix.row_factors.clone_from(&multipliers));
-                (Some(format!("{module}.bias").into()), multipliers)
+                let mut row_scales = vec![1.0; self.matrices[module].stored.spec.outputs];
+                for (&row, scale) in rows.iter().zip(&*scales) {
+                    row_scales[row] = scale.recip();
+                }
+                self.scale_bias(&format!("{module}.bias"), &row_scales);
+                if let Some(matrix) = self.matrices.get_mut(module) {
+                    matrix.row_scales = row_scales;
+                }
             }
-        };
-        if let Some((values, float)) = bias.and_then(|bias| self.vectors.get_mut(&bias)) {
-            values
-                .iter_mut()
-                .zip(multipliers)
-                .for_each(|(value, multiplier)| *value = float.round(*value * multiplier));
         }
     }
 
-    /// Quantizes the modules of one projection. An expert that no token reached has nothing
-    /// observed.
+    fn scale_bias(&mut self, name: &str, scales: &[f32]) {
+        if let Some(bias) = self.vectors.get_mut(name) {
+            bias.is_smoothed = true;
+            for (value, scale) in bias.values.iter_mut().zip(scales) {
+                *value = bias.float.round(*value * scale);
+            }
+        }
+    }
+
+    /// Quantizes the modules of one merged projection. An expert that no token reached has no
+    /// statistics, and is rounded to nearest.
     pub fn quantize(
         &mut self,
         modules: &[Arc<str>],
-        observed: Option<&Observed>,
+        stats: Option<&InputStats>,
         method: Method,
-        products: &mut Products,
+        matmul: &mut Matmul,
     ) -> Result<()> {
-        let all: Vec<Vec<f32>> = modules
+        let module_values: Vec<Vec<f32>> = modules
             .iter()
             .map(|module| self.matrices[module].values())
             .collect::<Result<_>>()?;
-        let largest = all
+        let fused_absmax = module_values
             .iter()
-            .map(|values| grid::largest_magnitude(values))
+            .map(|values| rtn::absmax(values))
             .fold(0.0, f32::max);
-        let observed = observed.filter(|observed| !observed.moments.is_empty());
-        let importance = observed
-            .map(|observed| importance(observed, &self.matrices[&modules[0]].column_factors));
-        let feedback = observed
-            .filter(|_| method == Method::Gptq)
-            .map(|observed| Feedback::new(observed, products))
-            .transpose()?;
-        for (module, values) in modules.iter().zip(all) {
-            let mut weight =
-                grid::quantize(&values, self.spec(module), importance.as_deref(), largest);
-            feedback
-                .iter()
-                .try_for_each(|feedback| feedback.apply(&values, &mut weight, products))?;
-            self.matrices
-                .entry(module.clone())
-                .and_modify(|matrix| matrix.quantized = Some(Arc::new(weight)));
+        let stats = stats.filter(|stats| !stats.hessian.is_empty());
+        let column_scales = &self.matrices[&modules[0]].column_scales;
+        let importance = stats.map(|stats| importance(stats, column_scales));
+        let gptq = match stats {
+            Some(stats) if method == Method::Gptq => Some(Gptq::new(stats, matmul)?),
+            _ => None,
+        };
+        for (module, values) in modules.iter().zip(module_values) {
+            let matrix = self
+                .matrices
+                .get_mut(module)
+                .ok_or_else(|| missing(module))?;
+            let spec = matrix.quantized_spec();
+            let mut weight = rtn::quantize(&values, spec, importance.as_deref(), fused_absmax);
+            if let Some(gptq) = &gptq {
+                gptq.quantize(&values, &mut weight, matmul)?;
+            }
+            matrix.quantized = Some(Arc::new(weight));
         }
         Ok(())
     }
 
+    /// Writes what has changed, and copies the rest.
     pub fn export(&self, export: &mut Export) -> Result<()> {
-        for (name, (values, float)) in &self.vectors {
-            export.add_floats(name, *float, &[values.len()], values)?;
-        }
-        self.matrices.iter().try_for_each(|(module, matrix)| {
-            match (&matrix.quantized, matrix.stored.spec) {
-                (Some(weight), _) => export.add_quantized(module, weight),
-                (None, spec) => export.add_floats(
-                    &format!("{module}.weight"),
-                    matrix.float,
-                    &[spec.outputs, spec.inputs],
-                    &matrix.values()?,
-                ),
+        for (name, vector) in &self.vectors {
+            if vector.is_smoothed {
+                export.replace(name, vector.float, &vector.values)?;
+            } else {
+                export.copy(name)?;
             }
-        })
+        }
+        for (module, matrix) in &self.matrices {
+            if let Some(weight) = &matrix.quantized {
+                export.add_quantized(module, weight, matrix.scheme)?;
+                continue;
+            }
+            let name = format!("{module}.weight");
+            // This also refuses a damaged matrix that would only be copied.
+            let values = matrix.values()?;
+            if matrix.is_smoothed() {
+                export.replace(&name, matrix.float, &values)?;
+            } else {
+                export.copy(&name)?;
+            }
+        }
+        for stack in &self.replaced_stacks {
+            export.omit(stack);
+        }
+        Ok(())
     }
 }
 
-/// How much an error in each column matters, once its input has been divided by its factor. The
-/// floor keeps an input that the calibration happened not to use from being clipped away.
-fn importance(observed: &Observed, factors: &[f32]) -> Vec<f32> {
-    let energies: Vec<f32> = observed
-        .energies()
+/// How much an error in each column matters, after smoothing. The floor keeps a channel that the
+/// calibration happened not to use from being clipped away.
+fn importance(stats: &InputStats, column_scales: &[f32]) -> Vec<f32> {
+    let squares: Vec<f32> = stats
+        .hessian_diagonal()
         .iter()
-        .zip(factors)
-        .map(|(energy, factor)| energy / (factor * factor))
+        .zip(column_scales)
+        .map(|(square, scale)| square / (scale * scale))
         .collect();
-    let mean = (energies.iter().sum::<f32>() / energies.len() as f32).max(1e-30);
-    energies.iter().map(|energy| energy / mean + 0.01).collect()
+    let mean = (squares.iter().sum::<f32>() / squares.len() as f32).max(1e-30);
+    squares.iter().map(|square| square / mean + 0.01).collect()
+}
+
+fn missing(name: &str) -> Error {
+    error!("internal", "{name} is not in its layer; please report this")
 }
 
 /// The layer as it will be saved.
-impl Source for Layer {
+impl Source for QuantizedLayer {
     fn contains(&self, name: &str) -> bool {
-        let is_within = |held: &Arc<str>| {
-            held.strip_prefix(name)
+        let is_within = |key: &Arc<str>| {
+            key.strip_prefix(name)
                 .is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
         };
         self.matrices
@@ -293,14 +348,10 @@ impl Source for Layer {
     }
 
     fn matrix(&self, module: &str, outputs: usize, inputs: usize, _role: Role) -> Result<Stored> {
-        let matrix = self.matrices.get(module).ok_or_else(|| {
-            error!(
-                "internal",
-                "{module} is not in its layer; please report this"
-            )
-        })?;
+        let matrix = self.matrices.get(module).ok_or_else(|| missing(module))?;
         let weight = match &matrix.quantized {
             Some(weight) => weight.clone(),
+            None if !matrix.is_smoothed() => return Ok(matrix.stored.clone()),
             None => Arc::new(Weight::new(
                 WeightSpec::dense(outputs, inputs, matrix.float),
                 matrix.float.encode_all(&matrix.values()?),
@@ -315,10 +366,12 @@ impl Source for Layer {
     }
 
     fn vector(&self, name: &str, len: usize) -> Result<Stored> {
-        let (values, _) =
-            self.vectors.get(name).cloned().ok_or_else(|| {
-                error!("internal", "{name} is not in its layer; please report this")
-            })?;
+        let values = self
+            .vectors
+            .get(name)
+            .ok_or_else(|| missing(name))?
+            .values
+            .clone();
         Ok(Stored::dense([len, 1], Float::F32, move |rows| {
             Ok(values[rows].into())
         }))

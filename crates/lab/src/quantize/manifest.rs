@@ -69,13 +69,13 @@ pub enum Replace {
 }
 
 /// What an earlier run left in a folder.
-struct Earlier<'a> {
+struct PreviousRun<'a> {
     folder: &'a Path,
     manifest: Option<Value>,
     replace: Replace,
 }
 
-impl<'a> Earlier<'a> {
+impl<'a> PreviousRun<'a> {
     fn find(folder: &'a Path, replace: Replace) -> Result<Option<Self>> {
         let manifest = read_json(&folder.join(MANIFEST));
         if manifest
@@ -100,7 +100,7 @@ impl<'a> Earlier<'a> {
         }))
     }
 
-    fn holds(&self, name: &str, expected: &str) -> bool {
+    fn has_hash(&self, name: &str, expected: &str) -> bool {
         hash_file(&self.folder.join(name)).is_ok_and(|hash| hash == expected)
     }
 
@@ -131,7 +131,7 @@ impl<'a> Earlier<'a> {
             }
             Some(manifest) => manifest["blake3"][name]
                 .as_str()
-                .is_some_and(|expected| self.holds(name, expected)),
+                .is_some_and(|expected| self.has_hash(name, expected)),
             None if name == CONFIG || name == SOLE_SHARD => true,
             // A run writes either one file of weights, or several and their index.
             None if Export::is_weights(name) => !self.folder.join(SOLE_SHARD).exists(),
@@ -148,7 +148,7 @@ impl<'a> Earlier<'a> {
             && (!name.ends_with(".jinja") || name == "chat_template.jinja")
             && !companions
                 .iter()
-                .all(|(name, bytes)| self.holds(name, &blake3::hash(bytes).to_string()))
+                .all(|(name, bytes)| self.has_hash(name, &blake3::hash(bytes).to_string()))
     }
 }
 
@@ -162,7 +162,7 @@ pub fn displaced(
 ) -> Result<Displaced> {
     let shown = folder.display();
     let names = output::visible_names(folder)?;
-    let earlier = Earlier::find(folder, replace)?;
+    let earlier = PreviousRun::find(folder, replace)?;
     let force = replace != Replace::Nothing;
     let mut displaced = Displaced::default();
     for name in &names {
@@ -173,9 +173,9 @@ pub fn displaced(
             .as_ref()
             .is_some_and(|earlier| earlier.wrote(name, companions))
         {
-            files_under(folder, name)
-                .iter()
-                .try_for_each(|file| inputs.protect(&folder.join(file)))?;
+            for file in files_under(folder, name) {
+                inputs.protect(&folder.join(file))?;
+            }
             displaced.removed.push(name.clone());
         } else if name == CONFIG || Export::is_weights(name) || is_needed {
             bail!(

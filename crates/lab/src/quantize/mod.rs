@@ -1,31 +1,34 @@
-//! From a plain checkpoint to a quantized one, a layer at a time.
+//! Post-training quantization of a checkpoint, one layer at a time.
 
 mod calibration;
+mod experts;
 mod gptq;
-mod grid;
 mod layer;
 mod manifest;
-mod observe;
+mod observer;
 mod recipe;
+mod report;
+mod rtn;
 mod smoothing;
 mod verify;
 
-use std::collections::{BTreeSet, HashMap};
-use std::fmt;
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 pub use calibration::Calibration;
 use checkpoint::{Export, Scheme};
 use engine::Options;
-use layer::Layer;
+use layer::QuantizedLayer;
+use models::Wiring;
+use observer::{LayerStats, observe};
 use ops::{Result, Source, bail, error};
 use output::{Inputs, OutputFolder};
 use recipe::Method;
 pub use recipe::Recipe;
-use serde_json::{Value, json};
+pub use report::QuantizeReport;
 
-use crate::layerwise::{Activations, Layerwise, States, Storage};
+use crate::layerwise::{Activations, HiddenStates, Layerwise, Storage};
 use crate::{Progress, model_files};
 
 pub(crate) use manifest::Replace;
@@ -47,13 +50,20 @@ pub struct Quantize {
     pub force: bool,
 }
 
-pub struct QuantizeReport {
-    recipe: Recipe,
-    output: PathBuf,
-    before: Storage,
-    after: Storage,
-    calibration_tokens: usize,
-    seconds: f64,
+#[derive(Clone, Copy)]
+struct Schemes {
+    linear: Scheme,
+    /// `None` leaves the routed experts unquantized.
+    experts: Option<Scheme>,
+}
+
+/// What a recipe will do to a model.
+struct Targets {
+    schemes: Schemes,
+    /// The size of the quantized weights, without their scales.
+    code_bytes: u64,
+    /// Modules that stay unquantized, although the model counts them as projections.
+    ignored: BTreeSet<String>,
 }
 
 impl Tuning {
@@ -85,56 +95,36 @@ impl Quantize {
     ) -> Result<QuantizeReport> {
         let began = Instant::now();
         let before = model.storage()?;
-        let layers = model.architecture().num_layers();
-        let (scheme, code_bytes) = self.scheme(model, &before)?;
+        let num_layers = model.architecture().num_layers();
+        self.check_model(model, &before)?;
+        let targets = self.targets(model)?;
         let (folder, config, checkpoint) = model.files()?;
         let companions = Export::companions(folder)?;
         let staging = self.claim_output()?;
         manifest::displaced(&self.output, &companions, replace, inputs)?;
         // The codes are on the disk twice, while they move from the spool to the shards.
-        staging.expect_room(2 * code_bytes)?;
-        if self.recipe.is_calibrated() && sequences.is_none() {
-            *sequences = Some(self.tuning.calibration.sequences(model, progress)?);
+        staging.expect_room(2 * targets.code_bytes)?;
+        let mut samples: Vec<&[u32]> = Vec::new();
+        if self.recipe.is_calibrated() {
+            if sequences.is_none() {
+                *sequences = Some(self.tuning.calibration.sequences(model, progress)?);
+            }
+            samples.extend(sequences.iter().flatten().map(Vec::as_slice));
         }
         model.fetch()?;
-        let sequences: Vec<&[u32]> = sequences
-            .iter()
-            .flatten()
-            .filter(|_| self.recipe.is_calibrated())
-            .map(Vec::as_slice)
-            .collect();
-        let mut states = self
-            .recipe
-            .is_calibrated()
-            .then(|| model.embed(&sequences))
-            .transpose()?;
-        let mut export = Export::new(&staging.staged(), scheme)?;
-        let mut replaced = BTreeSet::new();
-        let mut fingerprints = Vec::new();
-        let threads = rayon::ThreadPoolBuilder::new()
-            .num_threads(model.threads())
-            .build();
-        let threads =
-            threads.map_err(|cause| error!("out-of-threads", "cannot start threads: {cause}"))?;
-        for index in 0..layers {
-            progress("quantizing", index, layers);
-            let layer = model.with_source(|source| {
-                threads.install(|| self.layer(model, (index, source), scheme, states.as_mut()))
-            })?;
-            layer.export(&mut export)?;
-            fingerprints.push(verify::fingerprint(model, index, &layer)?);
-            replaced.extend(model.layer_names(index));
-        }
-        progress("quantizing", layers, layers);
-        drop(states);
-        export.finish(config, checkpoint, &companions, &replaced)?;
+
+        let mut export = Export::new(&staging.staged(), checkpoint, targets.schemes.linear)?;
+        let fingerprints =
+            self.quantize_layers(model, targets.schemes, &samples, &mut export, progress)?;
+        export.finish(config, &companions)?;
         manifest::write(&staging.staged())?;
+
         let written = Options {
             model: staging.staged().display().to_string(),
             ..self.model.clone()
         };
-        let after = verify::verify(&written, &fingerprints, &|done| {
-            progress("reading back", done, layers)
+        let after = verify::verify(&written, &fingerprints, &targets.ignored, &|done| {
+            progress("reading back", done, num_layers)
         })?;
         // The folder may have changed since the work began.
         let displaced = manifest::displaced(&self.output, &companions, replace, inputs)?;
@@ -149,7 +139,7 @@ impl Quantize {
             output: self.output.clone(),
             before,
             after,
-            calibration_tokens: sequences.iter().map(|tokens| tokens.len()).sum(),
+            calibration_tokens: samples.iter().map(|tokens| tokens.len()).sum(),
             seconds: began.elapsed().as_secs_f64(),
         })
     }
@@ -169,9 +159,8 @@ impl Quantize {
         OutputFolder::claim(&self.output)
     }
 
-    /// Gives the scheme and the bytes of its codes. Refuses a model that the recipe cannot be
-    /// applied to.
-    fn scheme(&self, model: &Layerwise, storage: &Storage) -> Result<(Scheme, u64)> {
+    /// Refuses a model that no recipe can be applied to.
+    fn check_model(&self, model: &Layerwise, storage: &Storage) -> Result<()> {
         let name = &self.model.model;
         let architecture = model.architecture();
         if storage.quantized > 0 {
@@ -195,118 +184,123 @@ impl Quantize {
                  with --quantization int8 or int4"
             );
         }
-        let mut widths = Vec::new();
-        let mut weights = 0;
-        for index in 0..architecture.num_layers() {
-            let wiring = model.with_source(|source| architecture.wiring(source, index))?;
-            widths.extend(wiring.matrices.values().map(|stored| stored.spec.inputs));
-            weights += wiring
-                .matrices
-                .values()
-                .map(|stored| stored.spec.inputs * stored.spec.outputs)
-                .sum::<usize>();
-        }
-        let scheme = self.recipe.scheme(self.tuning.group_size, &widths)?;
-        let bits = if matches!(scheme, Scheme::W4A16 { .. } | Scheme::Nvfp4) {
-            4
-        } else {
-            8
-        };
-        Ok((scheme, weights as u64 * bits / 8))
+        Ok(())
     }
 
-    /// Quantizes one layer, and takes the states past it.
-    fn layer(
-        &self,
-        model: &Layerwise,
-        (index, source): (usize, &dyn Source),
-        scheme: Scheme,
-        states: Option<&mut States>,
-    ) -> Result<Layer> {
-        let wiring = model.architecture().wiring(source, index)?;
-        let method = self.recipe.method;
-        let mut products = model.products();
-        let mut layer = Layer::new(&wiring, scheme)?;
-        // GPTQ fits each layer to the inputs that it will really get, which have passed through
-        // quantized layers.
-        let mut observed = HashMap::new();
-        let mut unmoved = None;
-        match (states, method) {
-            (None, _) => {}
-            (Some(states), Method::Gptq) => {
-                (observed, unmoved) = (
-                    observe::observe(model, (index, source), &mut states.clone(), true)?,
-                    Some(states),
-                )
+    fn targets(&self, model: &Layerwise) -> Result<Targets> {
+        let architecture = model.architecture();
+        let quantizes_experts = experts::are_quantized(architecture);
+        let mut widths = Vec::new();
+        let mut num_weights = 0;
+        let mut ignored = BTreeSet::new();
+        for index in 0..architecture.num_layers() {
+            let wiring = model.with_source(|source| wiring(model, index, source))?;
+            for module in wiring.targets() {
+                let spec = wiring.matrices[module].spec;
+                widths.push(spec.inputs);
+                num_weights += spec.inputs * spec.outputs;
             }
-            (Some(states), _) => {
-                observed = observe::observe(model, (index, source), states, method == Method::Awq)?
+            if !quantizes_experts {
+                let experts = wiring.experts.iter().chain(&wiring.expert_stacks);
+                ignored.extend(experts.map(|name| name.to_string()));
             }
         }
+        let linear = self.recipe.scheme(self.tuning.group_size, &widths)?;
+        if !ignored.is_empty() {
+            tracing::warn!(
+                "the experts stay unquantized, since transformers cannot load this architecture's \
+                 in compressed-tensors; to quantize them too, serve {} with --quantization",
+                self.model.model
+            );
+        }
+        ignored.extend(model.embedding_modules());
+        let experts = quantizes_experts.then(|| experts::scheme(architecture, linear, &widths));
+        Ok(Targets {
+            schemes: Schemes { linear, experts },
+            code_bytes: (num_weights * linear.num_bits() / 8) as u64,
+            ignored,
+        })
+    }
+
+    /// Returns each layer's fingerprint.
+    fn quantize_layers(
+        &self,
+        model: &Layerwise,
+        schemes: Schemes,
+        samples: &[&[u32]],
+        export: &mut Export,
+        progress: Progress,
+    ) -> Result<Vec<blake3::Hash>> {
+        let num_layers = model.architecture().num_layers();
+        let mut states = None;
+        if self.recipe.is_calibrated() {
+            states = Some(model.embed(samples)?);
+        }
+        let threads = rayon::ThreadPoolBuilder::new()
+            .num_threads(model.threads())
+            .build()
+            .map_err(|cause| error!("out-of-threads", "cannot start threads: {cause}"))?;
+        let mut fingerprints = Vec::new();
+        for index in 0..num_layers {
+            progress("quantizing", index, num_layers);
+            let layer = model.with_source(|source| {
+                threads
+                    .install(|| self.quantize_layer(model, index, source, schemes, states.as_mut()))
+            })?;
+            layer.export(export)?;
+            fingerprints.push(verify::fingerprint(model, index, &layer)?);
+        }
+        progress("quantizing", num_layers, num_layers);
+        Ok(fingerprints)
+    }
+
+    /// Also advances the calibration's states past the layer.
+    fn quantize_layer(
+        &self,
+        model: &Layerwise,
+        index: usize,
+        source: &dyn Source,
+        schemes: Schemes,
+        mut states: Option<&mut HiddenStates>,
+    ) -> Result<QuantizedLayer> {
+        let wiring = wiring(model, index, source)?;
+        let method = self.recipe.method;
+        let mut matmul = model.matmul();
+        let mut layer = QuantizedLayer::new(&wiring, schemes)?;
+        let mut stats = match &mut states {
+            None => LayerStats::new(),
+            Some(states) if method == Method::Gptq => {
+                observe(model, index, source, &wiring, &mut states.clone(), true)?
+            }
+            Some(states) => observe(model, index, source, &wiring, states, method == Method::Awq)?,
+        };
         for group in &wiring.groups {
-            layer.smooth(group, &observed, (method, self.tuning.alpha), &mut products)?;
+            layer.smooth(group, &stats, method, self.tuning.alpha, &mut matmul)?;
         }
         for modules in wiring.groups.iter().flat_map(|group| &group.readers) {
             layer.quantize(
                 modules,
-                observed.remove(&*modules[0]).as_ref(),
+                stats.remove(&modules[0]).as_ref(),
                 method,
-                &mut products,
+                &mut matmul,
             )?;
         }
-        if let Some(states) = unmoved.filter(|_| index + 1 < model.architecture().num_layers()) {
+        // GPTQ fits the next layer to the inputs that it will really get, from quantized layers.
+        if let Some(states) = states
+            && method == Method::Gptq
+            && index + 1 < model.architecture().num_layers()
+        {
             model.layer(index, &layer, states, None)?;
         }
         Ok(layer)
     }
 }
 
-impl QuantizeReport {
-    pub fn json(&self) -> Value {
-        json!({
-            "recipe": self.recipe.name,
-            "output": self.output.display().to_string(),
-            "format": self.after.format,
-            "projections": self.after.quantized,
-            "bits_per_weight": self.after.bits_per_weight,
-            "bytes": self.after.file_bytes,
-            "source_bytes": self.before.file_bytes,
-            "calibration_tokens": self.calibration_tokens,
-            "seconds": self.seconds,
-        })
+/// A layer's wiring, with only the modules that are to be quantized as its targets.
+fn wiring(model: &Layerwise, index: usize, source: &dyn Source) -> Result<Wiring> {
+    let mut wiring = model.architecture().wiring(source, index)?;
+    if !experts::are_quantized(model.architecture()) {
+        wiring.ignore_experts();
     }
-}
-
-impl fmt::Display for QuantizeReport {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self {
-            recipe,
-            output,
-            before,
-            after,
-            calibration_tokens,
-            seconds,
-        } = self;
-        let calibrated = if recipe.is_calibrated() {
-            format!(", calibrated on {calibration_tokens} tokens")
-        } else {
-            String::new()
-        };
-        writeln!(
-            f,
-            "Wrote {} in {seconds:.1} s: {recipe}{calibrated}",
-            output.display()
-        )?;
-        writeln!(
-            f,
-            "Read back {} projections at {:.2} bits a weight ({})",
-            after.quantized, after.bits_per_weight, after.format
-        )?;
-        writeln!(
-            f,
-            "{} of weights, from {}",
-            ops::Bytes(after.file_bytes),
-            ops::Bytes(before.file_bytes)
-        )
-    }
+    Ok(wiring)
 }

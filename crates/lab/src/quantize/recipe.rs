@@ -1,10 +1,12 @@
+//! Recipes, each a quantization scheme and an algorithm.
+
 use std::fmt;
 use std::str::FromStr;
 
 use checkpoint::Scheme;
 use ops::{Error, Result, bail, error};
 
-const LARGEST_DEFAULT_GROUP: usize = 128;
+const DEFAULT_GROUP_SIZE: usize = 128;
 
 /// The names are torchao's, where it has them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,7 +19,8 @@ pub struct Recipe {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Method {
-    Nearest,
+    /// Round to nearest.
+    Rtn,
     SmoothQuant,
     Awq,
     Gptq,
@@ -25,18 +28,19 @@ pub enum Method {
 
 impl Recipe {
     const INT4: Scheme = Scheme::W4A16 {
-        group: LARGEST_DEFAULT_GROUP,
+        group_size: DEFAULT_GROUP_SIZE,
+        symmetric: false,
     };
     pub const ALL: [Self; 8] = [
         Self {
             name: "int8_rowwise",
             scheme: Scheme::W8A8,
-            method: Method::Nearest,
+            method: Method::Rtn,
         },
         Self {
             name: "int8_rowwise_weight_only",
             scheme: Scheme::W8A16,
-            method: Method::Nearest,
+            method: Method::Rtn,
         },
         Self {
             name: "smoothquant_int8",
@@ -46,12 +50,12 @@ impl Recipe {
         Self {
             name: "float8_rowwise",
             scheme: Scheme::Fp8,
-            method: Method::Nearest,
+            method: Method::Rtn,
         },
         Self {
             name: "int4_weight_only",
             scheme: Self::INT4,
-            method: Method::Nearest,
+            method: Method::Rtn,
         },
         Self {
             name: "awq_int4_weight_only",
@@ -66,12 +70,12 @@ impl Recipe {
         Self {
             name: "nvfp4",
             scheme: Scheme::Nvfp4,
-            method: Method::Nearest,
+            method: Method::Rtn,
         },
     ];
 
     pub fn is_calibrated(self) -> bool {
-        self.method != Method::Nearest
+        self.method != Method::Rtn
     }
 
     pub fn takes_alpha(self) -> bool {
@@ -82,23 +86,29 @@ impl Recipe {
         self.scheme == Self::INT4
     }
 
-    /// `widths` are the numbers of inputs of the model's projections. Other engines need whole
+    /// `widths` are the input sizes of the model's projections. Other engines need whole
     /// groups in each.
     pub(super) fn scheme(self, group_size: Option<usize>, widths: &[usize]) -> Result<Scheme> {
-        let natural = widths
+        let common_divisor = widths
             .iter()
             .map(|width| 1 << width.trailing_zeros())
-            .fold(LARGEST_DEFAULT_GROUP, usize::min);
-        let (scheme, group) = match (self.scheme, group_size.unwrap_or(natural.max(8))) {
-            (Scheme::W4A16 { .. }, group) => (Scheme::W4A16 { group }, group),
-            (Scheme::Nvfp4, _) => (Scheme::Nvfp4, 16),
-            (scheme, _) => (scheme, 1),
+            .fold(DEFAULT_GROUP_SIZE, usize::min);
+        let mut scheme = self.scheme;
+        let group = match &mut scheme {
+            Scheme::W4A16 {
+                group_size: size, ..
+            } => {
+                *size = group_size.unwrap_or(common_divisor.max(8));
+                *size
+            }
+            Scheme::Nvfp4 => 16,
+            _ => 1,
         };
         if let Some(width) = widths.iter().find(|&width| width % group != 0) {
-            let fix = match (natural, scheme) {
+            let fix = match (common_divisor, scheme) {
                 (..8, _) => "use an 8-bit recipe".into(),
                 (_, Scheme::Nvfp4) => "use int4_weight_only".into(),
-                _ => format!("pass --group-size {natural}"),
+                _ => format!("pass --group-size {common_divisor}"),
             };
             bail!(
                 "bad-group-size",

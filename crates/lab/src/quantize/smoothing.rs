@@ -1,5 +1,5 @@
-//! Factors that activations are divided by and weights multiplied by, so that one of the two rounds
-//! better.
+//! The per-channel scales of SmoothQuant (arXiv:2211.10438) and AWQ (arXiv:2306.00978).
+//! Activations are divided by them and weights multiplied, so that one of the two quantizes better.
 
 use std::sync::Arc;
 
@@ -7,75 +7,70 @@ use models::Producer;
 use ops::{Float, Result, WeightSpec};
 use rayon::prelude::*;
 
-use super::grid::{Steps, weighted_sum};
-use super::observe::Observed;
-use crate::layerwise::Products;
+use super::observer::InputStats;
+use super::rtn::{Int4Params, weighted_sum};
+use crate::layerwise::Matmul;
 
-/// The powers of the activations' sizes that AWQ tries.
-const POWERS: [f32; 10] = [0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 1.0];
-/// No factor is further than this from the typical one, so that a dead input cannot push a weight
-/// out of range.
-const MOST: f32 = 256.0;
+/// AWQ's grid of exponents for the activations' magnitudes.
+const AWQ_RATIOS: [f32; 10] = [0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 1.0];
+/// Keeps a dead channel from pushing a weight out of range.
+const MAX_SCALE: f32 = 256.0;
 
-/// SmoothQuant: `alpha` is the share of the activations' unevenness that moves into the weights.
+/// `alpha` is the migration strength.
 pub fn smoothquant(
-    observed: &Observed,
-    weight_peaks: Vec<f32>,
+    stats: &InputStats,
+    weight_absmax: Vec<f32>,
     producer: &Producer,
     alpha: f32,
 ) -> Vec<f32> {
-    let activations = tied(observed.peaks.clone(), producer, f32::max);
-    let weights = tied(weight_peaks, producer, f32::max);
-    centred(
-        activations
-            .iter()
-            .zip(weights)
-            .map(|(activation, weight)| activation.powf(alpha) / weight.powf(1.0 - alpha))
-            .collect(),
-    )
+    let activations = tie_channels(stats.absmax.clone(), producer, f32::max);
+    let weights = tie_channels(weight_absmax, producer, f32::max);
+    let scale =
+        |(activation, weight): (f32, f32)| activation.powf(alpha) / weight.powf(1.0 - alpha);
+    normalize(activations.into_iter().zip(weights).map(scale).collect())
 }
 
-/// AWQ: the power of the activations' sizes under which `rows` of the weights round with the least
-/// output error.
+/// The scales under which these `rows` of the weights quantize with the lowest output error.
 pub fn awq(
-    observed: &Observed,
+    stats: &InputStats,
     rows: &[f32],
     spec: WeightSpec,
     producer: &Producer,
-    products: &mut Products,
+    matmul: &mut Matmul,
 ) -> Result<Vec<f32>> {
-    let energies = tied(observed.energies(), producer, |a, b| a + b);
-    let candidates = POWERS.map(|power| {
-        centred(
-            energies
+    let squares = tie_channels(stats.hessian_diagonal(), producer, |a, b| a + b);
+    let candidates = AWQ_RATIOS.map(|ratio| {
+        normalize(
+            squares
                 .iter()
-                .map(|energy| energy.powf(power / 2.0))
+                .map(|square| square.powf(ratio / 2.0))
                 .collect(),
         )
     });
-    let mut errors = rows.repeat(POWERS.len());
+    let mut errors = rows.repeat(AWQ_RATIOS.len());
     errors
         .par_chunks_mut(spec.inputs)
         .enumerate()
         .for_each(|(index, row)| {
-            let factors = &candidates[index * spec.inputs / rows.len()];
-            for (group, factors) in row.chunks_mut(spec.group).zip(factors.chunks(spec.group)) {
-                group
-                    .iter_mut()
-                    .zip(factors)
-                    .for_each(|(value, factor)| *value *= factor);
-                let steps = Steps::of_range(group, spec.scale);
-                group
-                    .iter_mut()
-                    .zip(factors)
-                    .for_each(|(value, factor)| *value = (steps.round(*value) - *value) / factor);
+            let scales = &candidates[index * spec.inputs / rows.len()];
+            for (group, scales) in row.chunks_mut(spec.group).zip(scales.chunks(spec.group)) {
+                for (value, scale) in group.iter_mut().zip(scales) {
+                    *value *= scale;
+                }
+                let params = Int4Params::min_max(group, spec);
+                for (value, scale) in group.iter_mut().zip(scales) {
+                    *value = (params.round(*value) - *value) / scale;
+                }
             }
         });
+    // A row's squared output error is `e H eᵀ`.
     let mut weighted = vec![0.0; errors.len()];
-    products.add(
-        (&mut weighted, spec.inputs),
+    let hessian = Arc::new(stats.hessian.clone());
+    matmul.add(
+        &mut weighted,
+        spec.inputs,
         &errors,
-        Arc::new(observed.moments.clone()),
+        hessian,
         spec.inputs,
         Float::Bf16,
     )?;
@@ -83,42 +78,38 @@ pub fn awq(
         .chunks(rows.len())
         .zip(weighted.chunks(rows.len()))
         .map(|(errors, weighted)| weighted_sum(errors, weighted, |error| error));
-    Ok(losses
+    let best = losses
         .zip(candidates)
-        .min_by(|a, b| a.0.total_cmp(&b.0))
-        .map(|(_, factors)| factors)
-        .unwrap_or_default())
+        .min_by(|(a, _), (b, _)| a.total_cmp(b));
+    Ok(best.map(|(_, scales)| scales).unwrap_or_default())
 }
 
-/// Joins the figures of inputs that come from one row of the producer, as query heads that share a
-/// value head do.
-fn tied(figures: Vec<f32>, producer: &Producer, join: fn(f32, f32) -> f32) -> Vec<f32> {
+/// Gives one value to all channels that come from the same row of the producer, as under GQA.
+fn tie_channels(values: Vec<f32>, producer: &Producer, reduce: fn(f32, f32) -> f32) -> Vec<f32> {
     let Producer::Rows { rows, .. } = producer else {
-        return figures;
+        return values;
     };
-    let mut joined = vec![0.0; rows.iter().max().map_or(0, |last| last + 1)];
-    rows.iter()
-        .zip(figures)
-        .for_each(|(&row, figure)| joined[row] = join(joined[row], figure));
-    rows.iter().map(|&row| joined[row]).collect()
+    let mut by_row = vec![0.0; rows.iter().max().map_or(0, |last| last + 1)];
+    for (&row, value) in rows.iter().zip(values) {
+        by_row[row] = reduce(by_row[row], value);
+    }
+    rows.iter().map(|&row| by_row[row]).collect()
 }
 
-/// With a geometric mean of one, so that both sides keep the range that their float type suits.
-fn centred(factors: Vec<f32>) -> Vec<f32> {
-    let logs: Vec<f32> = factors
+/// To a geometric mean of one, so that both sides stay in the range that their dtype suits.
+fn normalize(scales: Vec<f32>) -> Vec<f32> {
+    let logs: Vec<f32> = scales
         .iter()
-        .filter(|factor| factor.is_normal())
-        .map(|factor| factor.ln())
+        .filter(|scale| scale.is_normal())
+        .map(|scale| scale.ln())
         .collect();
-    let typical = (logs.iter().sum::<f32>() / logs.len().max(1) as f32).exp();
-    factors
-        .iter()
-        .map(|factor| {
-            if factor.is_normal() {
-                (factor / typical).clamp(1.0 / MOST, MOST)
-            } else {
-                1.0
-            }
-        })
-        .collect()
+    let mean = (logs.iter().sum::<f32>() / logs.len().max(1) as f32).exp();
+    let normalized = |scale: f32| {
+        if scale.is_normal() {
+            (scale / mean).clamp(1.0 / MAX_SCALE, MAX_SCALE)
+        } else {
+            1.0
+        }
+    };
+    scales.into_iter().map(normalized).collect()
 }

@@ -1,5 +1,7 @@
 //! Reads a written model back through the loader that will serve it.
 
+use std::collections::BTreeSet;
+
 use engine::Options;
 use ops::{Form, Result, Source, bail};
 
@@ -23,26 +25,25 @@ pub fn fingerprint(model: &Layerwise, index: usize, source: &dyn Source) -> Resu
     Ok(hasher.finalize())
 }
 
-/// Fails unless every projection is quantized, each layer holds what was meant, and the whole model
-/// gives numbers.
+/// Fails unless all projections but the `ignored` are quantized, each layer has its fingerprint,
+/// and the logits are finite.
 pub fn verify(
     options: &Options,
     fingerprints: &[blake3::Hash],
+    ignored: &BTreeSet<String>,
     progress: &dyn Fn(usize),
 ) -> Result<Storage> {
     let written = Layerwise::open(options, Activations::Served)?;
     let storage = written.storage()?;
     let mut states = written.embed(&[&[0]])?;
-    if storage.quantized != storage.projections {
-        let Storage {
-            quantized,
-            projections,
-            ..
-        } = storage;
+    if let Some(name) = storage
+        .unquantized
+        .iter()
+        .find(|&name| !ignored.contains(name))
+    {
         bail!(
             "internal",
-            "only {quantized} of the {projections} projections were written quantized; please \
-             report this"
+            "{name} was not written quantized; please report this"
         );
     }
     for (index, expected) in fingerprints.iter().enumerate() {

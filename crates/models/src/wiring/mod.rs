@@ -1,15 +1,17 @@
-//! What calibration must know of a layer: its weights, which of them read the same activations, and
-//! which weights those activations are proportional to. All of it is read off the graph.
+//! Smoothing mappings for SmoothQuant and AWQ, derived from a layer's graph: which projections read
+//! the same activations, and which weights those activations are proportional to.
 
 mod recording;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use ops::{Activation, Epilogue, KvSource, NormKind, Origin, Result, Role, Source, Stored};
 
 use crate::Architecture;
-use crate::graph::{Affine, Attention, Finder, Gemm, Input, Moe, Node, Norm, Op, Vector};
+use crate::graph::{
+    Affine, Attention, Finder, Gemm, Input, Moe, Node, Norm, NormWeights, Op, Vector,
+};
 
 #[derive(Default)]
 pub struct Wiring {
@@ -17,16 +19,44 @@ pub struct Wiring {
     pub matrices: BTreeMap<Arc<str>, Stored>,
     pub vectors: BTreeMap<Arc<str>, Stored>,
     pub groups: Vec<ReaderGroup>,
+    /// The matrices that belong to routed experts.
+    pub experts: BTreeSet<Arc<str>>,
+    /// The checkpoint's tensors that hold several experts each.
+    pub expert_stacks: BTreeSet<Arc<str>>,
+}
+
+impl Wiring {
+    /// The modules to quantize.
+    pub fn targets(&self) -> impl Iterator<Item = &Arc<str>> {
+        self.groups
+            .iter()
+            .flat_map(|group| &group.readers)
+            .flatten()
+    }
+
+    /// Leaves the routed experts out of quantization and smoothing.
+    pub fn ignore_experts(&mut self) {
+        for group in &mut self.groups {
+            let num_readers = group.readers.len();
+            group
+                .readers
+                .retain(|modules| !self.experts.contains(&modules[0]));
+            if group.readers.len() < num_readers {
+                group.producer = None;
+            }
+        }
+        self.groups.retain(|group| !group.readers.is_empty());
+    }
 }
 
 /// Projections that read the same activations.
 #[derive(Default)]
 pub struct ReaderGroup {
-    /// The modules of each that are to be quantized. A back end knows a projection by its first.
+    /// For each merged projection, its modules to quantize. A back end names it after the first.
     pub readers: Vec<Vec<Arc<str>>>,
-    /// Those that keep their precision, such as routers.
+    /// Modules that are smoothed but not quantized, such as routers.
     pub unquantized: Vec<Arc<str>>,
-    /// It sees every token, where the readers are experts that see only some.
+    /// Where to observe the activations, since each expert sees only some tokens.
     pub router: Option<Arc<str>>,
     pub producer: Option<Producer>,
 }
@@ -85,7 +115,7 @@ struct Activations {
     value: usize,
     /// The last node to have written it.
     writer: Option<usize>,
-    norm: Option<*const crate::graph::NormWeights>,
+    norm: Option<*const NormWeights>,
 }
 
 impl Tracer<'_> {
@@ -117,6 +147,9 @@ impl Tracer<'_> {
 
         let up_group = self.group(node, &inputs[1])?;
         for expert in moe.experts.weights(&self.finder)? {
+            for part in expert.up.iter().chain([&expert.down]) {
+                self.wiring.experts.insert(part.weight.origin.name.clone());
+            }
             let producer = gate_producer(moe.experts.epilogue(), &expert.up);
             self.add_reader(up_group, expert.up);
             self.wiring.groups.push(ReaderGroup {
@@ -142,7 +175,7 @@ impl Tracer<'_> {
         }
     }
 
-    /// The group of those that read this input of this node.
+    /// The index of the group that reads this input, which is added if it is new.
     fn group(&mut self, node: usize, input: &Input) -> Result<usize> {
         let activations = self.activations(node, input);
         if let Some(&(_, group)) = self.inputs.iter().find(|(known, _)| *known == activations) {
@@ -207,7 +240,10 @@ impl Tracer<'_> {
     /// A gated MLP's output is proportional to `up_proj`, and attention's to `v_proj`.
     fn rows_producer(&self, reader: usize, input: &Input) -> Result<Option<Producer>> {
         let reads = |node: &&Node| node.inputs.iter().any(|other| other.value == input.value);
-        let is_gate = |node: &&Node| matches!(&node.op, Op::Linear(gemm) if matches!(gemm.epilogue, Epilogue::Scale(_)));
+        let is_gate = |node: &Node| match &node.op {
+            Op::Linear(gemm) => matches!(gemm.epilogue, Epilogue::Scale(_)),
+            _ => false,
+        };
         let mut writers = self.nodes[..reader]
             .iter()
             .filter(|node| node.output == input.value);
@@ -215,7 +251,7 @@ impl Tracer<'_> {
             return Ok(None);
         };
         // Multiplying by a gate keeps the proportion.
-        if !writers.all(|node| is_gate(&node)) || self.nodes.iter().filter(reads).count() > 1 {
+        if !writers.all(is_gate) || self.nodes.iter().filter(reads).count() > 1 {
             return Ok(None);
         }
         match &writer.op {
@@ -282,7 +318,7 @@ impl Tracer<'_> {
 
 fn gate_producer(epilogue: Epilogue, parts: &[Affine]) -> Option<Producer> {
     match (epilogue, parts) {
-        // This one clamps `up`, and adds to it.
+        // gpt-oss clamps `up` and adds 1 to it, so a scale does not pass through.
         (Epilogue::Gate(Activation::SwigluOai { .. }), _) => None,
         (Epilogue::Gate(_), [_, up]) => Some(rows_of(&up.weight.origin, 0..up.weight.spec.outputs)),
         _ => None,

@@ -1,7 +1,7 @@
 //! Finds all that a layer reads from its checkpoint, by loading it onto a device that keeps
 //! nothing.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use ops::{CacheSpec, Device, Projection, Rank, Result, Role, Source, Stored};
@@ -32,13 +32,18 @@ pub fn complete(wiring: &mut Wiring, layer: &Architecture, source: &dyn Source) 
         .vectors
         .into_inner()
         .unwrap_or_else(PoisonError::into_inner);
-    let mut matrices = recorder
+    let matrices = recorder
         .matrices
         .into_inner()
         .unwrap_or_else(PoisonError::into_inner);
-    // A stack of experts reaches the device only in pieces, under their own names.
-    matrices.retain(|name, _| device.modules.contains(name));
-    wiring.matrices.extend(matrices);
+    for (name, matrix) in matrices {
+        // A stack of experts reaches the device only in pieces, under their own names.
+        if device.modules.contains(&name) {
+            wiring.matrices.insert(name, matrix);
+        } else {
+            wiring.expert_stacks.insert(name);
+        }
+    }
     Ok(())
 }
 
@@ -77,7 +82,7 @@ impl Source for Recorder<'_> {
 
 #[derive(Default)]
 struct NullDevice {
-    modules: std::collections::BTreeSet<Arc<str>>,
+    modules: BTreeSet<Arc<str>>,
 }
 
 impl Device for NullDevice {

@@ -1,4 +1,4 @@
-//! Products of plain matrices, on the kernels that run projections.
+//! Dense matrix multiplication, on the GEMM kernels that run projections.
 
 use std::sync::Arc;
 
@@ -7,21 +7,27 @@ use ops::{Backend, Device, Epilogue, Float, Footprint, Part, Projection, Result,
 
 use super::STEP;
 
-pub struct Products {
+pub struct Matmul {
     footprint: CpuFootprint,
-    /// Kept between products, since fresh memory is slow to touch.
-    space: Option<Space>,
+    /// Reused between calls, since fresh memory is slow to touch.
+    buffers: Option<MatmulBuffers>,
 }
 
-struct Space {
+struct MatmulBuffers {
     backend: Cpu,
-    /// The bytes of the arena, and the columns of each tensor.
-    sizes: [usize; 3],
+    capacity: Capacity,
     input: <Cpu as Device>::Tensor,
     output: <Cpu as Device>::Tensor,
 }
 
-impl Products {
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Capacity {
+    weight_bytes: usize,
+    inputs: usize,
+    outputs: usize,
+}
+
+impl Matmul {
     pub(super) fn new(level: Level, threads: usize) -> Self {
         Self {
             footprint: CpuFootprint {
@@ -29,7 +35,7 @@ impl Products {
                 threads,
                 ranks: 1,
             },
-            space: None,
+            buffers: None,
         }
     }
 
@@ -37,7 +43,8 @@ impl Products {
     /// have `depth` values, and are multiplied with at least the precision of `float`.
     pub fn add(
         &mut self,
-        (sums, stride): (&mut [f32], usize),
+        sums: &mut [f32],
+        stride: usize,
         left: &[f32],
         right: Arc<Vec<f32>>,
         depth: usize,
@@ -50,12 +57,17 @@ impl Products {
         let weight = Stored::dense([columns, depth], float, move |rows| {
             Ok(right[rows.start * depth..rows.end * depth].into())
         });
-        let Space {
+        let needed = Capacity {
+            weight_bytes: self.footprint.weight(&weight.spec) as usize,
+            inputs: depth,
+            outputs: columns,
+        };
+        let MatmulBuffers {
             backend,
             input,
             output,
             ..
-        } = self.space([self.footprint.weight(&weight.spec) as usize, depth, columns])?;
+        } = self.buffers(needed)?;
         backend.forget_weights();
         let parts = vec![Part {
             weight,
@@ -76,19 +88,29 @@ impl Products {
             backend.upload(left, depth, input);
             backend.linear(input, None, &linear, columns, output);
             for (row, sums) in sums.chunks_mut(stride).take(left.len() / depth).enumerate() {
-                sums.iter_mut()
-                    .zip(output.row(row))
-                    .for_each(|(sum, product)| *sum += product);
+                for (sum, product) in sums.iter_mut().zip(output.row(row)) {
+                    *sum += product;
+                }
             }
         }
         Ok(())
     }
 
-    fn space(&mut self, needed: [usize; 3]) -> Result<&mut Space> {
-        let had = self.space.as_ref().map_or([0; 3], |space| space.sizes);
-        let sizes = [0, 1, 2].map(|at| had[at].max(needed[at].next_power_of_two()));
-        let space = match self.space.take().filter(|_| sizes == had) {
-            Some(space) => space,
+    fn buffers(&mut self, needed: Capacity) -> Result<&mut MatmulBuffers> {
+        let current = self
+            .buffers
+            .as_ref()
+            .map(|buffers| buffers.capacity)
+            .unwrap_or_default();
+        let capacity = Capacity {
+            weight_bytes: current
+                .weight_bytes
+                .max(needed.weight_bytes.next_power_of_two()),
+            inputs: current.inputs.max(needed.inputs.next_power_of_two()),
+            outputs: current.outputs.max(needed.outputs.next_power_of_two()),
+        };
+        let buffers = match self.buffers.take().filter(|_| capacity == current) {
+            Some(buffers) => buffers,
             None => {
                 let CpuFootprint { level, threads, .. } = self.footprint;
                 let mut backend = Cpu::new(
@@ -97,18 +119,18 @@ impl Products {
                         threads,
                         shared: None,
                     },
-                    Arena::new(sizes[0] as u64)?,
+                    Arena::new(capacity.weight_bytes as u64)?,
                 )?;
-                let input = backend.alloc_tensor(STEP.rows, sizes[1])?;
-                let output = backend.alloc_tensor(STEP.rows, sizes[2])?;
-                Space {
+                let input = backend.alloc_tensor(STEP.rows, capacity.inputs)?;
+                let output = backend.alloc_tensor(STEP.rows, capacity.outputs)?;
+                MatmulBuffers {
                     backend,
-                    sizes,
+                    capacity,
                     input,
                     output,
                 }
             }
         };
-        Ok(self.space.insert(space))
+        Ok(self.buffers.insert(buffers))
     }
 }

@@ -1,0 +1,38 @@
+//! How routed experts are written. transformers holds them as stacked parameters, and can fill
+//! those from fewer formats than it can a `Linear`.
+
+use checkpoint::Scheme;
+use models::Architecture;
+
+/// transformers reads the experts of gpt-oss and Gemma 4 only as dense stacks.
+pub fn are_quantized(model: &Architecture) -> bool {
+    !matches!(model.family, "gpt_oss" | "gemma4" | "gemma4_text")
+}
+
+/// The scheme for the experts of a model whose other projections have `linear`. `widths` are the
+/// input sizes of all of them.
+pub fn scheme(model: &Architecture, linear: Scheme, widths: &[usize]) -> Scheme {
+    match model.family {
+        // Their output matches earlier releases', although transformers loads it only in W8A16
+        // and FP8.
+        "mixtral" | "qwen3_moe" => linear,
+        _ => dequantizable(linear, widths),
+    }
+}
+
+/// The nearest scheme that transformers can dequantize into a stack. It reads packed integers and
+/// FP8, but no zero points and no global scale.
+fn dequantizable(scheme: Scheme, widths: &[usize]) -> Scheme {
+    let symmetric_int4 = |group_size| Scheme::W4A16 {
+        group_size,
+        symmetric: true,
+    };
+    match scheme {
+        Scheme::W8A8 | Scheme::W8A16 => Scheme::W8A16,
+        Scheme::Fp8 => Scheme::Fp8,
+        Scheme::W4A16 { group_size, .. } => symmetric_int4(group_size),
+        // Groups of 32 take as many bits as NVFP4.
+        Scheme::Nvfp4 if widths.iter().all(|width| width % 32 == 0) => symmetric_int4(32),
+        Scheme::Nvfp4 => symmetric_int4(16),
+    }
+}
