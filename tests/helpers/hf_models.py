@@ -1,6 +1,7 @@
 """Random transformers models and their logprobs. This needs tests/reference/requirements.txt."""
 
 import torch
+import transformers
 
 from helpers import tiny
 
@@ -19,6 +20,17 @@ def randomized(model):
             size = 0.5 if "q_norm" in name or "k_norm" in name else 1
             values.copy_((torch.randn_like(values) * 0.2 + is_scale) * size)
     return model.eval()
+
+
+def load_quantized(folder, rounds_activations=True):
+    model, info = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="auto", output_loading_info=True)
+    assert not any(info.values()), info
+    with torch.no_grad():
+        # The first call unpacks the weights.
+        model(torch.tensor([tiny.TOKENS[:2]]))
+    for module in model.modules():
+        module.quantization_enabled = rounds_activations
+    return torch.nn.Module.float(model)
 
 
 @torch.no_grad()

@@ -12,21 +12,10 @@ from lm_eval.tasks.winogrande import preprocess_winogrande as winogrande
 
 from helpers import texts, tiny
 from helpers.harness import RECIPES, Server, evaluate, run
-from helpers.hf_models import gather_logprobs, hf_logprobs, hf_scores
+from helpers.hf_models import gather_logprobs, hf_logprobs, hf_scores, load_quantized
 
 SHAPE = {"vocab_size": 259, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 16}
 SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256, "pad_token_id": 0}
-
-
-def hf_model(folder, rounds_activations=True):
-    model, info = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="auto", output_loading_info=True)
-    assert not any(info.values()), info
-    with torch.no_grad():
-        # The first call unpacks the weights.
-        model(torch.tensor([tiny.TOKENS[:2]]))
-    for module in model.modules():
-        module.quantization_enabled = rounds_activations
-    return torch.nn.Module.float(model)
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -34,7 +23,7 @@ def test_transformers_loads_each_recipe_and_finds_the_same_damage(quantized, out
     pages = [page.translate(str.maketrans("", "", "=,.@()'\n")).strip()[:450] for page in texts.articles(64)]
     file = texts.write_lines(tmp_path / "pages.jsonl", [{"page": page} for page in pages])
     ours = evaluate(quantized / recipe, "--baseline", outlier_model, "--data", f"wikitext={file}")
-    models = [hf_model(quantized / recipe), hf_model(outlier_model)]
+    models = [load_quantized(quantized / recipe), load_quantized(outlier_model)]
     divergences = []
     errors = []
     for page, sample in zip(pages, ours["samples"]["wikitext"], strict=True):
@@ -56,7 +45,7 @@ def test_the_server_gives_transformers_logprobs(recipe, tmp_path):
     with Server(tmp_path / "out") as server:
         ours = server.scores(tiny.TOKENS)
     # The server rounds activations in its own finer way. The test above covers the declared one.
-    theirs = hf_scores(hf_model(tmp_path / "out", rounds_activations=False))
+    theirs = hf_scores(load_quantized(tmp_path / "out", rounds_activations=False))
     assert tiny.error(ours, theirs) < 0.04
 
 
@@ -74,7 +63,7 @@ def test_smoothing_keeps_the_function_of_other_families(family, settings, tmp_pa
     model.bfloat16().save_pretrained(tiny.write(tmp_path / "source", tensors={}))
     flags = ["--recipe", "smoothquant_int8", "--alpha", 0.8, "--calibration-samples", 2, "--output", tmp_path / "out"]
     run("quantize", tmp_path / "source", *flags)
-    before, after = (hf_scores(hf_model(tmp_path / name)) for name in ["source", "out"])
+    before, after = (hf_scores(load_quantized(tmp_path / name)) for name in ["source", "out"])
     assert tiny.error(after, before) < 0.04
 
 
