@@ -72,6 +72,11 @@ impl Architecture {
         context: Context,
         tie_word_embeddings: bool,
     ) -> Self {
+        assert_eq!(
+            graph.layer_start(graph.layers.len()),
+            graph.nodes.len(),
+            "only the final norm follows a language model's layers"
+        );
         Self {
             family: "",
             vocab_size,
