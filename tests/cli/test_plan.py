@@ -65,6 +65,19 @@ def test_any_number_of_ranks_up_to_the_heads(model, server):
     assert "6 attention heads" in refusal("plan", model, "-tp", 7)
 
 
+@pytest.mark.parametrize(
+    ("config", "layer"),
+    [
+        ({"model_type": "lfm2", "full_attn_idxs": [1]}, "short convolution"),
+        ({"model_type": "nemotron_h", "hybrid_override_pattern": "M*"}, "Mamba2"),
+    ],
+)
+def test_a_layer_with_no_gpu_kernel_is_refused_by_name(config, layer, tmp_path):
+    model = [tiny.write(tmp_path, tiny.CONFIG | config | {"architectures": []}, {}), "--load-format", "dummy"]
+    assert plan(*model, "--device", "cpu")["fits"]
+    assert f"has {layer} layers" in refusal("plan", *model, "--device", "cuda", "--device-memory", "8GiB")
+
+
 def test_offload(medium):
     gpus = ["--device", "cuda", "--device-memory", "2GiB"]
     [whole], [part] = (plan(*medium, *gpus, "--cpu-offload-gb", size)["ranks"] for size in (0, 0.05))

@@ -24,6 +24,8 @@ GEMMA = {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attent
 MLA = {"num_key_value_heads": 4, "kv_lora_rank": 36, "qk_nope_head_dim": 24, "qk_rope_head_dim": 8, "head_dim": 8}
 MLA |= {"v_head_dim": 20, "first_k_dense_replace": 1, "n_routed_experts": 8, "moe_intermediate_size": 40}
 MLA |= {"n_group": 4, "topk_group": 2, "num_experts_per_tok": 3}
+MAMBA2 = {"mamba_num_heads": 6, "mamba_head_dim": 20, "n_groups": 3, "ssm_state_size": 24, "time_step_min": 1e-9}
+MAMBA2 |= {"moe_intermediate_size": 40, "moe_shared_expert_intermediate_size": 24, "num_hidden_layers": 4}
 VARIANTS = {
     "recurrent": ("qwen3_5_text", GATED_DELTA_NET),
     "recurrent with experts": (
@@ -33,7 +35,7 @@ VARIANTS = {
     "shared keys": (
         "gemma4_text",
         GEMMA
-        | {"num_hidden_layers": 4, "layer_types": 2 * GEMMA["layer_types"], "num_kv_shared_layers": 2}
+        | {"num_hidden_layers": 6, "layer_types": 3 * GEMMA["layer_types"], "num_kv_shared_layers": 2}
         | {"hidden_size_per_layer_input": 20, "vocab_size_per_layer_input": 259, "use_double_wide_mlp": True},
     ),
     "tied values and experts": (
@@ -48,6 +50,17 @@ VARIANTS = {
     "latent, plainly": (
         "deepseek_v3",
         MLA | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False},
+    ),
+    "parallel block": ("cohere2", {"sliding_window": 20, "sliding_window_pattern": 2, "attention_bias": True}),
+    "norms across heads": ("olmo2", {"attention_bias": True}),
+    "short convolution": (
+        "lfm2",
+        {"full_attn_idxs": [1], "conv_bias": True, "conv_L_cache": 4, "block_multiple_of": 8},
+    ),
+    "mamba2": ("nemotron_h", MAMBA2 | {"hybrid_override_pattern": "M-*E", "use_bias": True, "use_conv_bias": False}),
+    "mamba2 with latent experts": (
+        "nemotron_h",
+        MAMBA2 | {"hybrid_override_pattern": "*MEM", "moe_latent_size": 36, "n_group": 2, "mlp_bias": True},
     ),
 }
 
@@ -76,10 +89,9 @@ def test_each_variant_gives_transformers_logprobs(name, tmp_path):
     expected = hf_scores(save_variant(name, tmp_path))
     assert_serves(tmp_path, expected)
     assert_serves(tmp_path, expected, "-tp", 3)
+    assert_serves(tmp_path, expected, "-pp", 2)
     if name == "shared keys":
-        assert "cannot be cut into stages" in refusal("plan", tmp_path, "-pp", 2)
-    else:
-        assert_serves(tmp_path, expected, "-pp", 2)
+        assert "at most 3: layers that share a KV cache" in refusal("plan", tmp_path, "-pp", 4)
 
 
 def test_mxfp4_experts_are_what_transformers_unpacks(tmp_path):
