@@ -36,7 +36,7 @@ pub struct Architecture {
     pub unused_tensors: Vec<String>,
     /// Whether it is the language model of a multimodal one.
     pub is_text_part: bool,
-    pub(crate) span: Span,
+    pub(crate) part: ModelPart,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,7 +48,7 @@ pub enum Task {
 
 /// Which part of its model an architecture describes.
 #[derive(Clone, Debug)]
-pub(crate) struct Span {
+pub(crate) struct ModelPart {
     pub has_embedding: bool,
     pub layers: Range<usize>,
     pub has_head: bool,
@@ -67,21 +67,20 @@ pub struct Context {
 impl Architecture {
     /// A language model with Llama's names and nothing optional.
     pub(crate) fn new(
-        graph: Graph,
+        mut graph: Graph,
         vocab_size: usize,
         context: Context,
         tie_word_embeddings: bool,
     ) -> Self {
-        assert_eq!(
-            graph.layer_start(graph.layers.len()),
-            graph.nodes.len(),
-            "only the final norm follows a language model's layers"
-        );
+        // What follows the last layer runs, and is pruned, as part of it.
+        if let Some(last_layer) = graph.layers.last_mut() {
+            last_layer.end = graph.nodes.len();
+        }
         Self {
             family: "",
             vocab_size,
             context,
-            span: Span {
+            part: ModelPart {
                 has_embedding: true,
                 layers: 0..graph.layers.len(),
                 has_head: true,
@@ -124,7 +123,7 @@ impl Architecture {
     /// Some of the whole model's layers, as a model of its own. It has no vision tower.
     pub fn part(&self, has_embedding: bool, layers: Range<usize>, has_head: bool) -> Self {
         Self {
-            span: Span {
+            part: ModelPart {
                 has_embedding,
                 layers,
                 has_head,
@@ -184,7 +183,7 @@ impl Architecture {
     /// The graph's caches that this part is run with.
     pub(crate) fn caches(&self) -> Range<usize> {
         self.graph
-            .caches_of(self.cache_sharing_layers(self.span.layers.clone()))
+            .caches_of(self.cache_sharing_layers(self.part.layers.clone()))
     }
 
     /// A stage's cache. Its groups are the whole model's, so that one scheduler serves all stages.

@@ -106,7 +106,7 @@ impl<D: Device> Decoder<D> {
         step: StepSize,
     ) -> Result<Self> {
         let graph = &*model.graph;
-        let span = &model.span;
+        let part = &model.part;
         let mut num_values = graph.num_values;
         let epilogue = model.logit_cap.map_or(Epilogue::Plain, Epilogue::SoftCap);
         let gemm = |weight| Arc::new(Gemm::column_parallel(vec![weight], epilogue));
@@ -115,16 +115,16 @@ impl<D: Device> Decoder<D> {
         let mut nodes = Vec::new();
         let mut sections = Sections::default();
         let mut interface = Interface::default();
-        let inputs = graph.live_values(span.layers.start);
-        if span.has_embedding {
+        let inputs = graph.live_values(part.layers.start);
+        if part.has_embedding {
             sections.embed = append(&mut nodes, embed_nodes(model, embedding.clone()));
         } else {
             interface.inputs.clone_from(&inputs);
         }
 
-        let layers = graph.layer_nodes(span.layers.clone());
+        let layers = graph.layer_nodes(part.layers.clone());
         let mut result = None;
-        if span.has_head {
+        if part.has_head {
             let mut hidden_states = graph.output.clone();
             if !layers.is_empty() {
                 let pruned = prune(layers, &inputs, hidden_states.value, &mut num_values);
@@ -149,7 +149,7 @@ impl<D: Device> Decoder<D> {
             sections.head = append(&mut nodes, head);
         } else {
             sections.all_rows = append(&mut nodes, layers.iter().cloned());
-            interface.outputs = graph.live_values(span.layers.end);
+            interface.outputs = graph.live_values(part.layers.end);
         }
 
         let options = LoadOptions {

@@ -4,6 +4,7 @@
 //! [`Network`] runs any such graph on any back end.
 
 mod architecture;
+mod config_keys;
 mod decoder;
 mod encoders;
 mod families;

@@ -70,7 +70,7 @@ impl<D: Device> VisionTower<D> {
             sliding_windows: vision.sliding_windows(),
             program,
             boundaries: (0..=graph.layers.len())
-                .map(|layer| graph.live_values(layer)[0])
+                .map(|layer| hidden_states_before(graph, layer))
                 .collect(),
             cache: device.alloc_cache(&spec, num_blocks)?,
             hidden_states: device.alloc_local_tensor(saved_rows, vision.hidden_size())?,
@@ -82,6 +82,13 @@ impl<D: Device> VisionTower<D> {
     pub fn encoder_cache(&self) -> &D::Tensor {
         &self.encoder_cache
     }
+}
+
+fn hidden_states_before(graph: &Graph, layer: usize) -> Value {
+    let [hidden_states] = graph.live_values(layer)[..] else {
+        unreachable!("a chunk saves only its hidden states between layers");
+    };
+    hidden_states
 }
 
 impl<B: Backend> VisionTower<B> {

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::embed_patches;
 use crate::Vision;
-use crate::families::{activation, count, even_heads};
+use crate::config_keys::{activation, count, even_heads};
 use crate::graph::{Module, NormConfig};
 use crate::nn::{self, AttentionConfig, MlpConfig, Qkv};
 

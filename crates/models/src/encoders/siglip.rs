@@ -5,7 +5,7 @@ use ops::{ImageShape, Result, Role};
 
 use super::embed_patches;
 use crate::Vision;
-use crate::families::{activation, count, epsilon, even_heads};
+use crate::config_keys::{activation, count, epsilon, even_heads};
 use crate::graph::{Builder, Ids, Input, Module, NormConfig};
 use crate::nn::{self, AttentionConfig, MlpConfig};
 

@@ -5,7 +5,7 @@ use checkpoint::Config;
 use ops::{Result, Role};
 use serde_json::json;
 
-use super::keys::{activation, count, epsilon, even_heads};
+use crate::config_keys::{activation, count, epsilon, even_heads};
 use crate::graph::{Builder, Ids, Module, NormConfig};
 use crate::nn::{self, AttentionConfig, MlpConfig, Qkv};
 use crate::{Architecture, Context, Task};

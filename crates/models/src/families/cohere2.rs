@@ -5,10 +5,10 @@ use checkpoint::Config;
 use ops::{NormKind, Result};
 use serde_json::json;
 
-use super::keys::epsilon;
 use super::llama::LlamaConfig;
 use crate::Architecture;
-use crate::graph::{Builder, Layer, NormConfig, Value, Weight};
+use crate::config_keys::epsilon;
+use crate::graph::{Builder, Layer, NormConfig, Value};
 use crate::nn::{self, Qkv};
 
 pub fn read(config: &Config) -> Result<Architecture> {
@@ -42,8 +42,7 @@ fn layer(b: &mut Builder, layer: &Layer, x: Value, c: &LlamaConfig) -> Result<Va
         .rope
         .take_if(|_| attention.sliding_window.is_none());
     if let Some(rope) = &attention.rope {
-        qkv.q = deinterleave(&qkv.q, attention.heads.dim, rope.frequencies.len());
-        qkv.k = deinterleave(&qkv.k, attention.heads.dim, rope.frequencies.len());
+        qkv.deinterleave_rope(rope.frequencies.len());
     }
 
     let h = c.norm.apply(layer.at("input_layernorm"), x);
@@ -52,17 +51,4 @@ fn layer(b: &mut Builder, layer: &Layer, x: Value, c: &LlamaConfig) -> Result<Va
     let gated = nn::gate_up(b, &mlp, &h, &c.mlp);
     b.linear_add(c.o_proj(&self_attn), attended, x);
     Ok(b.linear_add(c.mlp.down_proj(&mlp), gated, x))
-}
-
-/// The checkpoint's RoPE rotates neighbouring dimensions, as GPT-J's does. The kernels rotate `i`
-/// with `i + pairs`, so each head's rows are put in that order.
-fn deinterleave(weight: &Weight, head_dim: usize, pairs: usize) -> Weight {
-    weight.gather(weight.outputs, move |row| {
-        let index = row % head_dim;
-        if index < 2 * pairs {
-            row - index + index % pairs * 2 + index / pairs
-        } else {
-            row
-        }
-    })
 }

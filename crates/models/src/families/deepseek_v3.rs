@@ -4,8 +4,8 @@ use checkpoint::Config;
 use ops::Result;
 use serde_json::json;
 
-use super::keys::MAX_COUNT;
 use super::llama::{self, LlamaConfig};
+use crate::config_keys::MAX_COUNT;
 use crate::nn::{self, MlaConfig, MlpConfig, MoeConfig};
 use crate::{Architecture, rope};
 

@@ -4,9 +4,9 @@ use checkpoint::Config;
 use ops::{NormKind, Result};
 use serde_json::json;
 
-use super::keys::activation;
 use super::llama::LlamaConfig;
 use crate::Architecture;
+use crate::config_keys::activation;
 use crate::graph::{Builder, Layer, Value};
 use crate::nn::{self, AttentionConfig, MlpConfig};
 

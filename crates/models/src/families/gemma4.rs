@@ -11,7 +11,7 @@ use serde_json::json;
 use super::llama::LlamaConfig;
 use super::{gemma2, text_part};
 use crate::graph::{Attention, Builder, Ids, Input, Layer, Module, Moe, NormConfig, Value, Vector};
-use crate::nn::{AttentionConfig, MlpConfig, MoeConfig, Qkv};
+use crate::nn::{AttentionConfig, MlpConfig, MoeConfig, MoeKeys, Qkv};
 use crate::{Architecture, rope};
 
 const MAX_PER_LAYER_INPUT: usize = 4096;
@@ -218,7 +218,11 @@ impl Gemma4Config {
         }
         let mut moe = None;
         if config.or("enable_moe_block", false)? {
-            let keys = ["num_experts", "top_k_experts", "moe_intermediate_size"];
+            let keys = MoeKeys {
+                num_experts: "num_experts",
+                top_k: "top_k_experts",
+                intermediate_size: "moe_intermediate_size",
+            };
             moe = Some(MoeConfig::read(config, keys, base.mlp.activation)?);
         }
         let per_layer_size = config.or("hidden_size_per_layer_input", 256u32)? as usize;

@@ -4,7 +4,7 @@ use checkpoint::Config;
 use ops::{Heads, Result, Role};
 use serde_json::json;
 
-use super::keys::{activation, count, epsilon};
+use crate::config_keys::{activation, count, epsilon};
 use crate::graph::{Builder, Ids, Module, NormConfig};
 use crate::nn::{self, AttentionConfig, MlpConfig, Qkv};
 use crate::{Architecture, Context};

@@ -7,7 +7,7 @@ use serde_json::json;
 use super::llama::LlamaConfig;
 use crate::Architecture;
 use crate::graph::{Attention, Builder, ExpertWeights, Experts, Finder, Layer, Opaque, Value};
-use crate::nn::{MoeConfig, Qkv};
+use crate::nn::{MoeConfig, MoeKeys, Qkv};
 
 pub fn read(config: &Config) -> Result<Architecture> {
     let mut config = config.with_defaults(json!({
@@ -34,11 +34,11 @@ pub fn read(config: &Config) -> Result<Architecture> {
         alpha: config.positive("swiglu_alpha")?.unwrap_or(1.702) as f32,
         limit: config.positive("swiglu_limit")?.unwrap_or(7.0) as f32,
     };
-    let keys = [
-        "num_local_experts",
-        "num_experts_per_tok",
-        "intermediate_size",
-    ];
+    let keys = MoeKeys {
+        num_experts: "num_local_experts",
+        top_k: "num_experts_per_tok",
+        intermediate_size: "intermediate_size",
+    };
     let moe = MoeConfig::read(&config, keys, activation)?;
     c.build(|b, layer, x, c| self::layer(b, layer, x, c, &moe))
 }

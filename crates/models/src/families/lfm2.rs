@@ -4,9 +4,9 @@ use checkpoint::Config;
 use ops::{Activation, MAX_CONV_KERNEL_SIZE, Result};
 use serde_json::json;
 
-use super::keys::{epsilon, layer_types};
 use super::llama::LlamaConfig;
 use crate::Architecture;
+use crate::config_keys::{epsilon, layer_types};
 use crate::graph::{Attention, Builder, Input, Module, Value};
 use crate::nn::{self, Qkv};
 
@@ -49,7 +49,7 @@ pub fn read(config: &Config) -> Result<Architecture> {
         let feed_forward = layer.at("feed_forward");
         let weight = |name| feed_forward.linear(name).weight(intermediate_size, x.width);
         let h = c.norm.apply(layer.at("ffn_norm"), x);
-        let h = nn::swiglu(b, weight("w1"), weight("w3"), &h, Activation::Silu);
+        let h = nn::glu(b, weight("w1"), weight("w3"), &h, Activation::Silu);
         Ok(b.linear_add(feed_forward.linear("w2"), h, x))
     })?;
     Ok(c.finish(b, "embedding_norm", x))

@@ -7,7 +7,7 @@ use checkpoint::Config;
 use ops::{Heads, Result};
 use serde_json::json;
 
-use super::keys::{activation, count, epsilon, layer_types};
+use crate::config_keys::{activation, count, epsilon, layer_types};
 use crate::graph::{Builder, Layer, Linear, Module, NormConfig, Value};
 use crate::nn::{self, AttentionConfig, MlpConfig};
 use crate::{Architecture, Context, rope};

@@ -8,7 +8,7 @@ use super::llama::{self, LlamaConfig};
 use super::mistral;
 use crate::Architecture;
 use crate::graph::{Builder, Layer, Value};
-use crate::nn::MoeConfig;
+use crate::nn::{MoeConfig, MoeKeys};
 
 pub fn read(config: &Config) -> Result<Architecture> {
     let config = &config.with_defaults(json!({
@@ -16,11 +16,11 @@ pub fn read(config: &Config) -> Result<Architecture> {
         "num_local_experts": 8, "num_experts_per_tok": 2,
     }));
     let c = mistral::read_config(config)?;
-    let keys = [
-        "num_local_experts",
-        "num_experts_per_tok",
-        "intermediate_size",
-    ];
+    let keys = MoeKeys {
+        num_experts: "num_local_experts",
+        top_k: "num_experts_per_tok",
+        intermediate_size: "intermediate_size",
+    };
     let moe = MoeConfig::read(config, keys, c.mlp.activation)?;
     c.build(|b, layer, x, c| {
         llama::attention_block(b, layer, x, c)?;

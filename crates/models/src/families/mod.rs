@@ -9,7 +9,6 @@ mod gemma4;
 mod gpt2;
 mod gpt_oss;
 mod idefics3;
-mod keys;
 mod lfm2;
 mod llama;
 mod mistral;
@@ -24,7 +23,6 @@ mod qwen3_5;
 mod qwen3_moe;
 
 use checkpoint::Config;
-pub use keys::{activation, count, epsilon, even_heads};
 use ops::{Result, bail};
 
 use crate::{Architecture, Task};

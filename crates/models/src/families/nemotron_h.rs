@@ -5,7 +5,7 @@ use checkpoint::Config;
 use ops::{Activation, Heads, Mamba2Heads, Result};
 use serde_json::json;
 
-use super::keys::{MAX_COUNT, activation, epsilon};
+use crate::config_keys::{MAX_COUNT, activation, epsilon};
 use crate::graph::{Builder, Input, Module, NormConfig, Value};
 use crate::nn::{self, AttentionConfig, Mamba2Config, MlpConfig, MoeConfig};
 use crate::{Architecture, Context};
@@ -29,6 +29,12 @@ pub fn read(config: &Config) -> Result<Architecture> {
         "n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 7688,
         "num_key_value_heads": 8,
     }));
+    if config.raw("sliding_window").is_some() {
+        return Err(config.invalid(
+            "sliding_window",
+            "null: this family has only full attention",
+        ));
+    }
     let mixers = read_mixers(config)?;
     let norm = NormConfig::rms(epsilon(config, "layer_norm_epsilon", 1e-5)?);
     let mamba2 = read_mamba2(config, norm.epsilon)?;
@@ -137,6 +143,12 @@ fn read_mixers(config: &Config) -> Result<Vec<Mixer>> {
 fn read_mamba2(config: &Config, epsilon: f32) -> Result<Mamba2Config> {
     if activation(config, "mamba_hidden_act", "silu")? != Activation::Silu {
         return Err(config.invalid("mamba_hidden_act", "silu"));
+    }
+    // transformers ignores this limit and NVIDIA's code applies it, so only the default is safe.
+    if let Some(limit) = config.raw("time_step_limit")
+        && (limit[0].as_f64() != Some(0.0) || limit[1].as_f64().is_some_and(|max| max < 1e30))
+    {
+        return Err(config.invalid("time_step_limit", "[0, Infinity]"));
     }
     Ok(Mamba2Config {
         heads: Mamba2Heads {

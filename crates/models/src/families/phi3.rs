@@ -31,7 +31,7 @@ fn layer(b: &mut Builder, layer: &Layer, x: Value, c: &LlamaConfig) -> Result<Va
     let size = c.mlp.intermediate_size;
     let gate_up = c.mlp.linear(&mlp, "gate_up_proj").weight(2 * size, x.width);
     let h = c.norm.apply(layer.at("post_attention_layernorm"), x);
-    let h = nn::swiglu(
+    let h = nn::glu(
         b,
         gate_up.rows(0..size),
         gate_up.rows(size..2 * size),

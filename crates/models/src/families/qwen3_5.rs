@@ -4,12 +4,12 @@ use checkpoint::Config;
 use ops::{Activation, GatedDeltaHeads, MAX_CONV_KERNEL_SIZE, NormKind, Result, Role};
 use serde_json::json;
 
-use super::keys::layer_types;
 use super::llama::{self, LlamaConfig};
 use super::text_part;
 use crate::Architecture;
+use crate::config_keys::layer_types;
 use crate::graph::{Builder, Input, Layer, Module, Value};
-use crate::nn::{self, MlpConfig, MoeConfig, Qkv};
+use crate::nn::{self, MlpConfig, MoeConfig, MoeKeys, Qkv};
 
 pub fn read(config: &Config) -> Result<Architecture> {
     text_part(config, |config| {
@@ -24,11 +24,11 @@ pub fn read_moe(config: &Config) -> Result<Architecture> {
             "num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512,
         }));
         let c = read_config(config)?;
-        let keys = [
-            "num_experts",
-            "num_experts_per_tok",
-            "moe_intermediate_size",
-        ];
+        let keys = MoeKeys {
+            num_experts: "num_experts",
+            top_k: "num_experts_per_tok",
+            intermediate_size: "moe_intermediate_size",
+        };
         let moe = MoeConfig::read(config, keys, c.mlp.activation)?;
         let shared_expert = MlpConfig {
             intermediate_size: config.or("shared_expert_intermediate_size", 512)?,

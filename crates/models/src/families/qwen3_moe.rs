@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::{llama, mixtral, qwen2};
 use crate::Architecture;
-use crate::nn::MoeConfig;
+use crate::nn::{MoeConfig, MoeKeys};
 
 pub fn read(config: &Config) -> Result<Architecture> {
     let mut config = config.with_defaults(json!({
@@ -23,7 +23,11 @@ pub fn read(config: &Config) -> Result<Architecture> {
         Some(_) => "num_local_experts",
         None => "num_experts",
     };
-    let keys = [count_key, "num_experts_per_tok", "moe_intermediate_size"];
+    let keys = MoeKeys {
+        num_experts: count_key,
+        top_k: "num_experts_per_tok",
+        intermediate_size: "moe_intermediate_size",
+    };
     let mut moe = MoeConfig::read(&config, keys, c.mlp.activation)?;
     moe.norm_topk_prob = config.or("norm_topk_prob", false)?;
     let mlp_only_layers: Vec<u32> = config.one_or_many("mlp_only_layers")?;

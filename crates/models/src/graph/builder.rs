@@ -9,6 +9,7 @@ use ops::{
     Role, bail,
 };
 
+use super::hazards::Hazards;
 use super::{
     Attention, Gemm, GemmWeights, Graph, Ids, Input, Linear, Module, Moe, Node, Norm, Op,
     Recurrent, Rows, Value, Vector, Weight,
@@ -20,6 +21,7 @@ pub struct Builder {
     graph: Graph,
     /// The values of which a rank holds only its own heads' columns, with the node that wrote each.
     sharded: HashMap<Value, usize>,
+    hazards: Hazards,
 }
 
 /// The module of one layer, such as `model.layers.3`.
@@ -58,6 +60,7 @@ impl Builder {
         Self {
             graph,
             sharded: HashMap::new(),
+            hazards: Hazards::default(),
         }
     }
 
@@ -90,6 +93,7 @@ impl Builder {
         let list = Module::model().at(name);
         for index in 0..count {
             let start = self.graph.nodes.len();
+            self.hazards = Hazards::default();
             x = record(
                 self,
                 &Layer {
@@ -308,6 +312,7 @@ impl Builder {
     }
 
     fn push(&mut self, node: Node) -> Value {
+        self.hazards.check(&node);
         let (reads_shards, writes_shard) = match &node.op {
             Op::Linear(gemm) => {
                 let is_per_head = matches!(gemm.weights, GemmWeights::PerHead(_));
@@ -356,14 +361,14 @@ pub fn check_heads(heads: Heads, query_key: &str, kv_key: &str, max_dim: usize) 
     if query > MAX_HEADS || !(1..=max_dim).contains(&dim) {
         bail!(
             "bad-config",
-            "config.json gives {query} attention heads of width {dim}; there may be {MAX_HEADS}, and \
-             the width must be from 1 to {max_dim}"
+            "config.json gives {query} heads ({query_key}) of width {dim}; there may be {MAX_HEADS}, and the width \
+             must be from 1 to {max_dim}"
         );
     }
     Ok(())
 }
 
-/// Settles [`Weight::small_in`], now that the size of the layer is known.
+/// Settles [`Weight::small_from_layer_size`], now that the size of the layer is known.
 fn mark_small_weights(layer: &mut [Node]) {
     let layer_size = layer.iter().map(num_weights).fold(0, usize::saturating_add);
     for node in layer {
@@ -371,7 +376,7 @@ fn mark_small_weights(layer: &mut [Node]) {
             && let GemmWeights::Merged(segments) = &mut Arc::make_mut(gemm).weights
         {
             for weight in segments.iter_mut().map(|segment| &mut segment.weight) {
-                if let Some(size) = weight.small_in {
+                if let Some(size) = weight.small_from_layer_size {
                     weight.linear.role = Role::Sensitive {
                         is_small: size <= layer_size,
                     };

@@ -35,16 +35,6 @@ impl Affine {
     }
 }
 
-impl Weight {
-    /// Its own rows of the whole module.
-    pub fn view_of(&self, module: Affine) -> Affine {
-        match &self.view {
-            Some(Opaque(view)) => view(module),
-            None => module,
-        }
-    }
-}
-
 impl<'a> Finder<'a> {
     /// Takes the first of `prefixes` under which the source has the graph's layers, or else the
     /// first.

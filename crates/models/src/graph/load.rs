@@ -223,7 +223,7 @@ impl<D: Device> Loader<'_, D> {
     fn rope(&mut self, rope: &Arc<Rope>) -> usize {
         self.ropes
             .iter()
-            .position(|known| Arc::ptr_eq(known, rope))
+            .position(|known| known == rope)
             .unwrap_or_else(|| {
                 self.ropes.push(rope.clone());
                 self.ropes.len() - 1

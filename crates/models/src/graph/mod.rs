@@ -8,6 +8,7 @@
 mod buffers;
 mod builder;
 mod finder;
+mod hazards;
 mod load;
 mod lora;
 mod module;

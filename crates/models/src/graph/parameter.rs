@@ -56,8 +56,8 @@ impl Linear {
             stored_outputs: outputs,
             outputs,
             inputs,
-            small_in: None,
-            view: None,
+            small_from_layer_size: None,
+            source_rows: SourceRows::From(0),
         }
     }
 }
@@ -72,7 +72,22 @@ impl<F> fmt::Debug for Opaque<F> {
     }
 }
 
-type View<T> = Opaque<Arc<dyn Fn(T) -> T + Send + Sync>>;
+type View = Opaque<Arc<dyn Fn(Stored) -> Stored + Send + Sync>>;
+
+#[derive(Clone, Debug)]
+enum SourceRows {
+    From(usize),
+    Gathered(Opaque<Arc<dyn Fn(usize) -> usize + Send + Sync>>),
+}
+
+impl SourceRows {
+    fn of(&self, row: usize) -> usize {
+        match self {
+            Self::From(first) => first + row,
+            Self::Gathered(Opaque(source_row)) => source_row(row),
+        }
+    }
+}
 
 /// A module's matrix with its bias, or some rows of them.
 #[derive(Clone, Debug)]
@@ -83,41 +98,44 @@ pub struct Weight {
     pub outputs: usize,
     pub inputs: usize,
     /// It becomes `Role::Sensitive { is_small: true }` in a layer of at least this many weights.
-    pub small_in: Option<usize>,
-    pub(super) view: Option<View<Affine>>,
+    pub small_from_layer_size: Option<usize>,
+    /// The module's row for each of its own.
+    source_rows: SourceRows,
 }
 
 impl Weight {
     /// One projection out of a fused one.
     pub fn rows(&self, rows: Range<usize>) -> Self {
-        self.viewed(rows.len(), move |affine| affine.rows(rows.clone()))
+        let SourceRows::From(first) = self.source_rows else {
+            return self.gather(rows.len(), move |row| rows.start + row);
+        };
+        Self {
+            outputs: rows.len(),
+            source_rows: SourceRows::From(first + rows.start),
+            ..self.clone()
+        }
     }
 
-    /// A weight with `outputs` rows, of which row `i` is row `source_row(i)` of the module.
+    /// A weight with `outputs` rows, of which row `i` is row `source_row(i)` of this one.
     pub fn gather(
         &self,
         outputs: usize,
         source_row: impl Fn(usize) -> usize + Send + Sync + 'static,
     ) -> Self {
-        assert!(self.view.is_none(), "rows are gathered from a whole module");
-        self.viewed(outputs, move |affine| {
-            affine.gather((0..outputs).map(&source_row))
-        })
-    }
-
-    fn viewed(
-        &self,
-        outputs: usize,
-        view: impl Fn(Affine) -> Affine + Send + Sync + 'static,
-    ) -> Self {
-        let view: View<Affine> = match self.view.clone() {
-            Some(Opaque(first)) => Opaque(Arc::new(move |affine| view(first(affine)))),
-            None => Opaque(Arc::new(view)),
-        };
+        let inner = self.source_rows.clone();
+        let composed = Opaque(Arc::new(move |row| inner.of(source_row(row))) as _);
         Self {
             outputs,
-            view: Some(view),
+            source_rows: SourceRows::Gathered(composed),
             ..self.clone()
+        }
+    }
+
+    /// Its own rows of the whole module.
+    pub fn view_of(&self, module: Affine) -> Affine {
+        match self.source_rows {
+            SourceRows::From(first) => module.rows(first..first + self.outputs),
+            _ => module.gather((0..self.outputs).map(|row| self.source_rows.of(row))),
         }
     }
 }
@@ -127,7 +145,7 @@ pub enum Vector {
     Stored {
         name: Module,
         len: usize,
-        view: Option<View<Stored>>,
+        view: Option<View>,
     },
     Constant {
         len: usize,
@@ -156,15 +174,19 @@ impl Vector {
         let Self::Stored {
             name,
             len,
-            view: None,
+            view: first,
         } = self
         else {
-            unreachable!("a view is of a whole stored vector");
+            unreachable!("a constant has no views");
+        };
+        let composed = move |stored| match &first {
+            Some(Opaque(first)) => view(first(stored)),
+            None => view(stored),
         };
         Self::Stored {
             name,
             len,
-            view: Some(Opaque(Arc::new(view))),
+            view: Some(Opaque(Arc::new(composed))),
         }
     }
 }
@@ -224,7 +246,8 @@ impl NormConfig {
         })
     }
 
-    /// `norm(x)`. It takes no node of its own, but is fused into each operation that reads it.
+    /// `norm(x)`. It takes no node of its own, but is fused into each operation that reads it. So
+    /// all of those must come before `x` is next updated.
     pub fn apply(&self, module: Module, x: Value) -> Input {
         x.normed(self.at(module, x.width))
     }

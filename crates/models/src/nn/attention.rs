@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use ops::{Heads, KvSource, Result, Role, Rope};
 
-use crate::graph::{Attention, Builder, Gemm, HeadSplit, Input, Module, NormConfig, Value, Weight};
+use crate::graph::{
+    Attention, Builder, Gemm, HeadSplit, Input, Linear, Module, NormConfig, Value, Weight,
+};
 
 /// `v_proj`, and then `k_proj`, count as small while they are at most a fifteenth of their layer.
 /// At 8 bits, with the rest at 4.25, that keeps the layer within 4.5 bits a weight.
@@ -101,8 +103,8 @@ impl Qkv {
             v: weight(v, heads.kv),
         };
         let kv_size = qkv.k.outputs.saturating_mul(hidden_size);
-        qkv.k.small_in = Some(kv_size.saturating_mul(2 * SMALL_SHARE));
-        qkv.v.small_in = Some(kv_size.saturating_mul(SMALL_SHARE));
+        qkv.k.small_from_layer_size = Some(kv_size.saturating_mul(2 * SMALL_SHARE));
+        qkv.v.small_from_layer_size = Some(kv_size.saturating_mul(SMALL_SHARE));
         qkv
     }
 
@@ -112,7 +114,7 @@ impl Qkv {
         let keys = heads.key_column(0);
         let values = heads.value_column(0);
         let width = heads.value_column(heads.kv);
-        let fused = crate::graph::Linear::from(module)
+        let fused = Linear::from(module)
             .with_bias(config.qkv_bias)
             .weight(width, hidden_size);
         Self {
@@ -121,6 +123,22 @@ impl Qkv {
             k: fused.rows(keys..values),
             v: fused.rows(values..width),
         }
+    }
+
+    /// For a checkpoint whose RoPE rotates neighbouring dimensions, as GPT-J's does. The kernels
+    /// rotate `i` with `i + pairs`, so each head's rows are put in that order.
+    pub fn deinterleave_rope(&mut self, pairs: usize) {
+        let head_dim = self.heads.dim;
+        let source_row = move |row: usize| {
+            let index = row % head_dim;
+            if index < 2 * pairs {
+                row - index + index % pairs * 2 + index / pairs
+            } else {
+                row
+            }
+        };
+        self.q = self.q.gather(self.q.outputs, source_row);
+        self.k = self.k.gather(self.k.outputs, source_row);
     }
 
     pub fn project(self, b: &mut Builder, x: &Input) -> Value {

@@ -2,10 +2,12 @@
 
 use std::ops::RangeInclusive;
 
-use ops::{Mamba2Heads, Result};
+use ops::{Mamba2Heads, Result, bail};
 
 use super::{check_state, conv1d_weight, decay_rate};
 use crate::graph::{Builder, Gemm, HeadSplit, Input, Module, NormConfig, Recurrent, Value};
+
+const MAX_GROUPS: usize = 128;
 
 pub struct Mamba2Config {
     pub heads: Mamba2Heads,
@@ -25,6 +27,13 @@ pub fn mamba2(b: &mut Builder, module: &Module, x: &Input, config: &Mamba2Config
         "the number of Mamba heads",
         "n_groups",
     )?;
+    if heads.n_groups > MAX_GROUPS {
+        bail!(
+            "bad-config",
+            "config.json: n_groups is {}, but must be at most {MAX_GROUPS}",
+            heads.n_groups
+        );
+    }
     let columns = heads.columns();
     let intermediate_size = heads.num_heads * heads.head_dim;
 

@@ -28,7 +28,7 @@ pub fn gate_up(b: &mut Builder, mlp: &Module, x: &Input, config: &MlpConfig) -> 
             .linear(mlp, name)
             .weight(config.intermediate_size, x.width())
     };
-    swiglu(
+    glu(
         b,
         weight("gate_proj"),
         weight("up_proj"),
@@ -38,13 +38,7 @@ pub fn gate_up(b: &mut Builder, mlp: &Module, x: &Input, config: &MlpConfig) -> 
 }
 
 /// A gated linear unit (Shazeer, arXiv:2002.05202), of any two weights and with any activation.
-pub fn swiglu(
-    b: &mut Builder,
-    gate: Weight,
-    up: Weight,
-    x: &Input,
-    activation: Activation,
-) -> Value {
+pub fn glu(b: &mut Builder, gate: Weight, up: Weight, x: &Input, activation: Activation) -> Value {
     b.gemm(
         Gemm::column_parallel(vec![gate, up], Epilogue::Gate(activation)),
         x,

@@ -12,8 +12,8 @@ pub use attention::{AttentionConfig, Qkv, attention};
 pub use gated_delta::gated_delta_net;
 pub use mamba2::{Mamba2Config, mamba2};
 pub use mla::{MlaConfig, mla};
-pub use mlp::{MlpConfig, activated, gate_up, swiglu};
-pub use moe::MoeConfig;
+pub use mlp::{MlpConfig, activated, gate_up, glu};
+pub use moe::{MoeConfig, MoeKeys};
 pub use short_conv::short_conv;
 
 use ops::{Heads, MAX_CONV_KERNEL_SIZE, MAX_STATE_DIM, Result, bail};

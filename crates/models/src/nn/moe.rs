@@ -3,7 +3,7 @@
 use checkpoint::Config;
 use ops::{Activation, Result, Role};
 
-use crate::families::count;
+use crate::config_keys::count;
 use crate::graph::{
     Affine, ExpertWeights, Experts, Finder, Linear, Module, Moe, Opaque, Scoring, Vector,
 };
@@ -24,28 +24,31 @@ pub struct MoeConfig {
 /// DeepSeek-V3's routing.
 #[derive(Clone, Copy)]
 pub struct GroupedTopk {
-    n_group: usize,
-    topk_group: usize,
-    routed_scaling_factor: f32,
+    pub n_group: usize,
+    pub topk_group: usize,
+    pub routed_scaling_factor: f32,
+}
+
+/// What a family's config calls these settings.
+pub struct MoeKeys {
+    pub num_experts: &'static str,
+    pub top_k: &'static str,
+    pub intermediate_size: &'static str,
 }
 
 impl MoeConfig {
-    /// The keys are those of the number of experts, of `top_k` and of `intermediate_size`.
-    pub fn read(
-        config: &Config,
-        [count_key, top_k_key, size_key]: [&str; 3],
-        activation: Activation,
-    ) -> Result<Self> {
+    pub fn read(config: &Config, keys: MoeKeys, activation: Activation) -> Result<Self> {
+        let count_key = keys.num_experts;
         let num_experts = count(config, count_key)?;
-        let top_k = config.require(top_k_key)?;
+        let top_k = config.require(keys.top_k)?;
         if top_k > num_experts {
-            return Err(config.invalid(top_k_key, &format!("at most {count_key} ({num_experts})")));
+            return Err(config.invalid(keys.top_k, &format!("at most {count_key} ({num_experts})")));
         }
         Ok(Self {
             num_experts,
             top_k,
             norm_topk_prob: true,
-            intermediate_size: config.require(size_key)?,
+            intermediate_size: config.require(keys.intermediate_size)?,
             activation,
             grouped_topk: None,
         })
@@ -53,11 +56,11 @@ impl MoeConfig {
 
     /// With the keys that DeepSeek-V3 brought in. The config must hold the family's defaults.
     pub fn read_grouped(config: &Config, activation: Activation) -> Result<Self> {
-        let keys = [
-            "n_routed_experts",
-            "num_experts_per_tok",
-            "moe_intermediate_size",
-        ];
+        let keys = MoeKeys {
+            num_experts: "n_routed_experts",
+            top_k: "num_experts_per_tok",
+            intermediate_size: "moe_intermediate_size",
+        };
         let mut moe = Self::read(config, keys, activation)?;
         moe.norm_topk_prob = config.or("norm_topk_prob", true)?;
         let n_group: usize = config.or("n_group", 1)?;

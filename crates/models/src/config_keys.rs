@@ -37,7 +37,7 @@ pub fn epsilon(config: &Config, key: &str, default: f64) -> Result<f32> {
 pub fn even_heads(config: &Config, count_key: &str) -> Result<Heads> {
     let hidden_size: usize = config.require("hidden_size")?;
     let count: usize = config.require(count_key)?;
-    if hidden_size % count != 0 {
+    if !hidden_size.is_multiple_of(count) {
         return Err(config.invalid(
             count_key,
             &format!("a divisor of hidden_size ({hidden_size})"),
