@@ -1,17 +1,51 @@
+from typing import Any, Literal, TypedDict, type_check_only
+
 __version__: str
 
-class Batch:
-    @property
-    def prompts(self) -> list[str]: ...
-    def next(self) -> tuple[int, str]: ...
+@type_check_only
+class PromptInfo(TypedDict):
+    prompt: str | None
+    prompt_token_ids: list[int]
+    num_sequences: int
+    ignored_fields: list[str]
+
+@type_check_only
+class TokenLogprob(TypedDict):
+    token_id: int
+    logprob: float
+    rank: int
+    decoded_token: str | None
+
+@type_check_only
+class SequenceOutput(TypedDict):
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[list[TokenLogprob]]
+    prompt_logprobs: list[list[TokenLogprob]]
+    pooled: list[float]
+    num_cached_tokens: int
+    finish_reason: str | None
+    stop_reason: int | str | None
+
+@type_check_only
+class ModelInfo(TypedDict):
+    sampling_defaults: dict[str, Any]
+    num_labels: int | None
+    special_tokens: dict[str, str] | None
+
+class RunningRequests:
+    def next(self) -> tuple[int, SequenceOutput]: ...
     def close(self) -> None: ...
 
-class Engine:
-    def __new__(cls, flags: list[str]) -> Engine: ...
-    def submit(self, bodies: list[str]) -> Batch: ...
+class LLMEngine:
+    def __new__(cls, flags: list[str]) -> LLMEngine: ...
+    def submit(
+        self, requests: list[dict[str, Any]], pooling_task: Literal["embed", "classify"] | None
+    ) -> tuple[list[PromptInfo], RunningRequests]: ...
     def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
     def decode(self, tokens: list[int], skip_special_tokens: bool) -> str: ...
-    def render(self, body: str) -> str: ...
-    def describe(self) -> str: ...
+    def apply_chat_template(self, request: dict[str, Any]) -> str: ...
+    def model_info(self) -> ModelInfo: ...
 
-def run(words: list[str]) -> int: ...
+def run(argv: list[str]) -> int: ...

@@ -17,7 +17,7 @@ class Logprob:
 
 @dataclass
 class CompletionOutput:
-    """One sample. Each entry of `logprobs` maps the chosen token, and the likeliest, to their logprobs."""
+    """One sample. Each entry of `logprobs` maps the sampled token and the top tokens to their logprobs."""
 
     index: int
     text: str
@@ -34,7 +34,7 @@ class CompletionOutput:
 
 @dataclass
 class RequestOutput:
-    """One prompt's samples. Its first token has no logprob."""
+    """One prompt's samples. The first entry of `prompt_logprobs` is None."""
 
     request_id: str
     prompt: str | None

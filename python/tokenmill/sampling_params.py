@@ -1,4 +1,4 @@
-"""How tokens are drawn. The values are checked when a request is made, as the server checks its fields."""
+"""Sampling parameters. The values are checked when a request is made, as the server checks its fields."""
 
 import copy
 from dataclasses import dataclass

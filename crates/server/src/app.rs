@@ -1,4 +1,4 @@
-//! What all requests share, and the bounds on how many are at work.
+//! The server's settings, and the state that all requests share.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -6,32 +6,35 @@ use std::time::{Duration, SystemTime};
 
 use axum::http::StatusCode;
 use budget::MemoryPool;
-use engine::{CallFormat, Engine};
+use engine::Engine;
 use serde_json::{Map, Value};
+use text::CallFormat;
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 
+use crate::blocking::{STACK_BYTES, WorkQueues};
 use crate::error::ApiError;
-use crate::lanes::{Lanes, STACK_BYTES};
+use crate::http::receive::BodyLimiter;
 use crate::metrics::Metrics;
-use crate::receive::BodyRoom;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
-    /// The names that the model answers to. Replies use the first.
+    /// The served model names. Responses use the first.
     pub names: Vec<String>,
-    /// Any of these opens the server. With none, it is open.
+    /// A request must have one of these, unless there are none.
     pub api_keys: Vec<String>,
     pub chat_template_kwargs: Map<String, Value>,
-    /// By default, the chat template's.
+    /// The tool call parser. By default, it is derived from the chat template.
     pub call_format: Option<CallFormat>,
-    /// Whether reasoning is split out. By default, it is where the chat template has it.
+    /// Whether reasoning is parsed out of the text. By default, if the chat template has it.
     pub splits_reasoning: Option<bool>,
+    /// Whether a request's `priority` has an effect.
     pub has_priorities: bool,
     /// Waiting and running together.
     pub max_requests: usize,
     pub max_body_bytes: usize,
-    /// For a request's head, for each part of its body, and for each part of a reply to be read.
+    /// For a request's headers, for each chunk of its body, and for reading each chunk of a
+    /// response.
     pub client_timeout: Duration,
     /// A longer step fails the health check.
     pub stall_timeout: Duration,
@@ -63,16 +66,16 @@ impl Settings {
     }
 }
 
-pub struct App {
+pub struct AppState {
     pub engine: Engine,
     pub settings: Settings,
-    pub started: u64,
+    pub start_time: u64,
     pub metrics: Metrics,
-    pub lanes: Lanes,
+    pub work_queues: WorkQueues,
     pub memory: Arc<MemoryPool>,
-    pub body_room: BodyRoom,
+    pub body_limiter: BodyLimiter,
     pub engine_stopped: Arc<Notify>,
-    places: Arc<Semaphore>,
+    queue_slots: Arc<Semaphore>,
     is_draining: AtomicBool,
 }
 
@@ -84,23 +87,24 @@ impl Drop for NotifyOnDrop {
     }
 }
 
-impl App {
+impl AppState {
     pub fn new(engine: Engine, settings: Settings) -> Self {
         let metrics = Metrics::new(&settings.names[0], &engine);
         let engine_stopped = Arc::new(Notify::new());
-        let counts = metrics.counts.clone();
+        let requests = metrics.requests.clone();
+        // The engine drops its observer when it stops.
         let guard = NotifyOnDrop(engine_stopped.clone());
         engine.observe(Arc::new(move |event| {
-            let _held = &guard;
-            counts.observe(event);
+            let _guard = &guard;
+            requests.observe(event);
         }));
-        let request_bytes = engine.plan().request_bytes() as usize;
+        let pool_bytes = engine.plan().request_bytes() as usize;
         Self {
-            started: unix_time(),
-            lanes: Lanes::new(),
-            memory: MemoryPool::new(request_bytes),
-            body_room: BodyRoom::new(request_bytes),
-            places: Arc::new(Semaphore::new(settings.max_requests)),
+            start_time: unix_time(),
+            work_queues: WorkQueues::new(),
+            memory: MemoryPool::new(pool_bytes),
+            body_limiter: BodyLimiter::new(pool_bytes),
+            queue_slots: Arc::new(Semaphore::new(settings.max_requests)),
             is_draining: false.into(),
             engine,
             settings,
@@ -109,16 +113,16 @@ impl App {
         }
     }
 
-    /// A place in the queue, for as long as the request lasts.
-    pub fn admit(&self) -> Result<OwnedSemaphorePermit, ApiError> {
+    /// A request holds its slot until it ends.
+    pub fn acquire_queue_slot(&self) -> Result<OwnedSemaphorePermit, ApiError> {
         if self.is_draining() {
             return Err(ApiError::new(
                 StatusCode::SERVICE_UNAVAILABLE,
                 "the server is shutting down; try another",
             ));
         }
-        self.places.clone().try_acquire_owned().map_err(|_| {
-            self.metrics.counts.rejections.inc();
+        self.queue_slots.clone().try_acquire_owned().map_err(|_| {
+            self.metrics.requests.rejections.inc();
             let message = format!(
                 "the queue is full, at --max-num-queued-reqs {}; try again shortly",
                 self.settings.max_requests
@@ -127,32 +131,34 @@ impl App {
         })
     }
 
-    pub fn open_requests(&self) -> usize {
-        self.settings.max_requests - self.places.available_permits()
+    pub fn num_open_requests(&self) -> usize {
+        self.settings.max_requests - self.queue_slots.available_permits()
     }
 
     pub fn is_draining(&self) -> bool {
         self.is_draining.load(Ordering::Relaxed)
     }
 
-    /// Admits no more, and waits for those that are open.
+    /// Admits no more requests, and waits for the open ones.
     pub async fn drain(&self) {
         self.is_draining.store(true, Ordering::Relaxed);
-        drop(
-            self.places
-                .acquire_many(self.settings.max_requests as u32)
-                .await,
-        );
+        let num_slots = self.settings.max_requests as u32;
+        drop(self.queue_slots.acquire_many(num_slots).await);
     }
 
-    /// The model's own names, and then its adapters'.
-    pub fn model_names(&self) -> impl Iterator<Item = &String> {
-        self.settings.names.iter().chain(self.engine.adapters())
+    pub fn served_model_name(&self) -> &str {
+        &self.settings.names[0]
+    }
+
+    /// The served model names, and then those of the LoRA adapters.
+    pub fn model_names(&self) -> impl Iterator<Item = &str> {
+        let names = self.settings.names.iter().chain(self.engine.adapters());
+        names.map(String::as_str)
     }
 }
 
 pub fn runtime() -> std::io::Result<Runtime> {
-    // The kernels want the cores, and one thread writes many thousands of tokens a second.
+    // The kernels need the cores, and one thread writes many thousands of tokens a second.
     let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(16));
     Builder::new_multi_thread()
         .worker_threads(threads)

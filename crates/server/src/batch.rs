@@ -1,53 +1,35 @@
-//! OpenAI's batch files. Each line goes through the server's own routes, and fails alone.
+//! OpenAI's batch files, for `run-batch`. Each line goes through the server's own routes, and fails
+//! alone.
 
-mod requests;
+mod input;
+mod line;
 mod resume;
 
 use std::collections::HashSet;
-use std::io::{self, BufRead};
+use std::io::BufRead;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::Router;
-use axum::body::{Body, Bytes};
-use axum::http::{Request, StatusCode};
 use engine::Engine;
-use futures_util::{StreamExt, stream};
-use http_body_util::BodyExt;
+use futures_util::{Stream, StreamExt, stream};
 use output::{Inputs, OutputFile, Start, Writer};
-use requests::{RawLine, Requests};
-use resume::{Kept, Setup};
-use serde_json::{Value, json};
-use tower::ServiceExt;
+use tokio::sync::Semaphore;
 
-use crate::app::{self, random_id};
-use crate::body::MAX_VALUES;
-use crate::fields::shown;
-use crate::json::JsonObject;
-use crate::{App, Settings, routes};
+use self::input::BatchInput;
+use self::line::{BatchLine, LineResult};
+use self::resume::{Fingerprinter, SavedResults};
+use crate::app::{self, AppState, Settings};
+use crate::routes;
 
-const URLS: [&str; 8] = [
-    "/v1/chat/completions",
-    "/v1/completions",
-    "/v1/responses",
-    "/v1/messages",
-    "/v1/embeddings",
-    "/score",
-    "/rerank",
-    "/classify",
-];
-/// Lines in flight. Results are written in order, so those after a long one wait among these.
-const WINDOW: usize = 2048;
-/// The most bytes of lines in flight, and of a file in UTF-16, which is read whole.
-const MOST_HELD_BYTES: usize = 256 << 20;
-/// Lines in flight also fill at most one part in this many of the requests' memory.
-const HELD_PARTS: usize = 16;
-/// For a line that finds the memory taken by others.
-const RETRY_INTERVAL: Duration = Duration::from_millis(100);
+/// Results are written in order, so those after a slow line count among these.
+const MAX_LINES_IN_FLIGHT: usize = 2048;
+const MAX_BYTES_IN_FLIGHT: usize = 256 << 20;
+/// The lines in flight may also fill at most the requests' memory divided by this.
+const IN_FLIGHT_DIVISOR: usize = 16;
 
 pub struct BatchFile {
-    requests: Requests,
+    input: BatchInput,
     output: OutputFile,
     output_path: PathBuf,
 }
@@ -57,302 +39,194 @@ pub struct BatchSummary {
     pub failed: usize,
 }
 
-struct Call {
-    url: &'static str,
-    body: Bytes,
-    sequences: usize,
+/// Writes a run's results.
+struct ResultWriter {
+    writer: Writer,
+    summary: BatchSummary,
+    first_error: Option<String>,
+    /// Whether finishing would replace successful results of an earlier run.
+    replaces_successes: bool,
 }
-
-/// A result's line, and its error's message.
-struct Answer {
-    text: String,
-    error: Option<String>,
-}
-
-/// A line's `custom_id`, and its call or else what is wrong with it.
-type Line = (Value, Result<Call, String>);
 
 impl BatchFile {
-    /// Tries both files, and erases nothing, so that a mistake costs no wait for the model.
+    /// Opens both files and erases nothing, so that a mistake shows before the model is loaded.
     pub fn open(input_path: &Path, output_path: &Path, inputs: Inputs) -> Result<Self, String> {
         let inputs = inputs.with([input_path.into()]);
         let output = OutputFile::claim(output_path, resume::RESULTS, &inputs)
             .map_err(|error| error.message)?;
         Ok(Self {
-            requests: Requests::open(input_path)?,
+            input: BatchInput::open(input_path)?,
             output,
             output_path: output_path.into(),
         })
     }
 
     /// Writes a result for each line that is not blank, in order and as soon as it can. `progress`
-    /// is told how many. Those of an interrupted run are kept, if it had the same `setup`. Fails if
-    /// every line does.
+    /// is told how many. It resumes an interrupted run that had the same `setup`. Fails if every
+    /// line does.
     pub fn run(
-        self,
+        mut self,
         engine: Engine,
         settings: Settings,
         setup: &str,
         progress: impl Fn(usize),
     ) -> Result<BatchSummary, String> {
-        let Self {
-            mut requests,
-            output,
-            output_path,
-        } = self;
-        let shown = output_path.display();
-        let setup = Setup::new(setup);
-        let most = settings.max_body_bytes;
-        let fingerprint =
-            |line: &RawLine| setup.fingerprint(line.text.as_deref().unwrap_or_default());
+        let fingerprinter = Fingerprinter::new(setup);
+        let max_line_bytes = settings.max_body_bytes;
+        let (start, saved) = self.find_saved_results(fingerprinter, max_line_bytes)?;
+        let mut writer = ResultWriter::new(self.output, &self.output_path, start, &saved)?;
+
+        let pool_bytes = engine.plan().request_bytes() as usize;
+        let max_bytes = MAX_BYTES_IN_FLIGHT.min(pool_bytes / IN_FLIGHT_DIVISOR);
+        let settings = Settings {
+            max_requests: MAX_LINES_IN_FLIGHT,
+            ..settings
+        };
+        let router = routes::router(Arc::new(AppState::new(engine, settings)));
+        let mut custom_ids = HashSet::new();
+        // Lines that have their results are still parsed, so that no later line can take their
+        // custom_id.
+        let lines = self.input.lines(max_line_bytes).map(|line| {
+            let line = line.map_err(|cause| cause.to_string())?;
+            Ok(BatchLine::parse(line, fingerprinter, &mut custom_ids))
+        });
+        let results = run_lines(lines.skip(saved.lines), router, max_bytes);
+        let runtime = app::runtime().map_err(|cause| cause.to_string())?;
+        runtime.block_on(writer.write_all(results, progress))?;
+        writer.finish(&self.output_path)
+    }
+
+    fn find_saved_results(
+        &mut self,
+        fingerprinter: Fingerprinter,
+        max_line_bytes: usize,
+    ) -> Result<(Start, SavedResults), String> {
+        let path = self.output_path.display();
         let mut find = |file: &mut dyn BufRead| {
-            let kept = requests.peek(|requests| {
-                Kept::find(
+            let saved = self.input.peek(|input| {
+                let lines = input.lines(max_line_bytes);
+                SavedResults::find(
                     file,
-                    requests.lines(most).map(|line| Ok(fingerprint(&line?))),
+                    lines.map(|line| Ok(fingerprinter.fingerprint(&line?))),
                 )
             });
-            kept.map_err(|cause| format!("cannot go on from {shown}: {cause}"))
+            saved.map_err(|cause| format!("cannot go on from {path}: {cause}"))
         };
-        let in_file = output
-            .earlier()
-            .map(|mut file| find(&mut file))
-            .transpose()?;
-        let in_draft = output
-            .unfinished()
-            .map(|mut file| find(&mut file))
-            .transpose()?;
-        let (start, kept) = Kept::choose(in_file.unwrap_or_default(), in_draft.unwrap_or_default());
-        if kept.lines > 0 {
+        let in_file = match self.output.earlier() {
+            Some(mut file) => find(&mut file)?,
+            None => SavedResults::default(),
+        };
+        let in_draft = match self.output.unfinished() {
+            Some(mut file) => find(&mut file)?,
+            None => SavedResults::default(),
+        };
+        Ok(SavedResults::choose(in_file, in_draft))
+    }
+}
+
+/// Runs lines concurrently, with at most `max_bytes` of them in flight. The results are in order.
+fn run_lines(
+    lines: impl Iterator<Item = Result<BatchLine, String>>,
+    router: Router,
+    max_bytes: usize,
+) -> impl Stream<Item = Result<LineResult, String>> {
+    let in_flight = Arc::new(Semaphore::new(max_bytes));
+    let bytes_per_sequence = max_bytes / MAX_LINES_IN_FLIGHT;
+    let tasks = stream::iter(lines).then(move |line| {
+        let in_flight = in_flight.clone();
+        let router = router.clone();
+        async move {
+            let line = line?;
+            let bytes = line.cost(bytes_per_sequence).min(max_bytes);
+            let permit = in_flight.acquire_many_owned(bytes as u32).await;
+            Ok::<_, String>(tokio::spawn(async move {
+                let _permit = permit;
+                line.run(router).await
+            }))
+        }
+    });
+    tasks
+        .map(|task| async { task?.await.map_err(|cause| cause.to_string()) })
+        .buffered(MAX_LINES_IN_FLIGHT)
+}
+
+impl ResultWriter {
+    fn new(
+        output: OutputFile,
+        path: &Path,
+        start: Start,
+        saved: &SavedResults,
+    ) -> Result<Self, String> {
+        let path = path.display();
+        if saved.lines > 0 {
             let place = if matches!(start, Start::Draft(_)) {
                 "the hidden file beside "
             } else {
                 ""
             };
+            let count = saved.lines;
             tracing::info!(
-                "resuming after the {} results of an earlier run, in {place}{shown}",
-                kept.lines
+                "resuming after the {count} results of an earlier run, in {place}{path}"
             );
         }
-        let replaces_answers = !matches!(start, Start::InPlace(_))
-            && output.earlier().is_some_and(resume::has_answers);
-        if replaces_answers {
-            tracing::info!("{shown} holds earlier results, which stay until this run has ended");
+        let is_in_place = matches!(start, Start::InPlace(_));
+        let replaces_successes =
+            !is_in_place && output.earlier().is_some_and(resume::has_successes);
+        if replaces_successes {
+            tracing::info!("{path} holds earlier results, which stay until this run has ended");
         }
-        let mut writer = Writer::new(output, start).map_err(|error| error.message)?;
-        let held_bytes = MOST_HELD_BYTES.min(engine.plan().request_bytes() as usize / HELD_PARTS);
-        let router = routes::router(Arc::new(App::new(
-            engine,
-            Settings {
-                max_requests: WINDOW,
-                ..settings
+        Ok(Self {
+            writer: Writer::new(output, start).map_err(|error| error.message)?,
+            summary: BatchSummary {
+                lines: saved.lines,
+                failed: saved.failed,
             },
-        )));
-        let mut ids = HashSet::new();
-        let lines = requests.lines(most).map(|line| {
-            let line = line?;
-            let parsed = match &line.text {
-                Some(text) => parse(text, &mut ids),
-                None => (
-                    Value::Null,
-                    Err(format!("it has over {most} bytes; see --max-body-size")),
-                ),
-            };
-            io::Result::Ok(((line.number, fingerprint(&line)), parsed))
-        });
-        // Lines that have their results are still parsed, so that no later one can take their
-        // custom_id.
-        let lines = lines
-            .map(|line| line.map_err(|cause| cause.to_string()))
-            .skip(kept.lines);
-        let held = Arc::new(tokio::sync::Semaphore::new(held_bytes));
-        #[allow(
-            clippy::async_yields_async,
-            reason = "tasks start in order, and are awaited later"
-        )]
-        let started = stream::iter(lines).then(|line| async {
-            let call = line
-                .as_ref()
-                .ok()
-                .and_then(|(_, (_, call))| call.as_ref().ok());
-            let len = call.map_or(0, |call| {
-                call.body.len() + call.sequences * (held_bytes / WINDOW)
-            });
-            let room = held
-                .clone()
-                .acquire_many_owned(len.min(held_bytes) as u32)
-                .await;
-            let router = router.clone();
-            let task = tokio::spawn(async move {
-                let _room = room;
-                let ((number, fingerprint), line) = line?;
-                Ok::<_, String>(answer(router, number, &fingerprint, line).await)
-            });
-            async { task.await.map_err(|cause| cause.to_string())? }
-        });
-        let mut summary = BatchSummary {
-            lines: kept.lines,
-            failed: kept.failed,
-        };
-        let mut first_error = None;
-        let write_all = async {
-            let mut results = std::pin::pin!(started.buffered(WINDOW));
-            while let Some(result) = results.next().await {
-                let Answer { text, error } = result?;
-                let written = writer.append((text + "\n").as_bytes());
-                written.map_err(|error| {
-                    format!(
-                        "{error}. The same command goes on after result {}",
-                        summary.lines
-                    )
-                })?;
-                summary.lines += 1;
-                if let Some(message) = error {
-                    summary.failed += 1;
-                    first_error.get_or_insert(message);
-                }
-                progress(summary.lines);
-            }
-            Ok::<_, String>(())
-        };
-        app::runtime()
-            .map_err(|cause| cause.to_string())?
-            .block_on(write_all)?;
+            first_error: None,
+            replaces_successes,
+        })
+    }
 
-        let has_answers = summary.failed < summary.lines;
-        let failure = match first_error {
+    async fn write_all(
+        &mut self,
+        results: impl Stream<Item = Result<LineResult, String>>,
+        progress: impl Fn(usize),
+    ) -> Result<(), String> {
+        let mut results = std::pin::pin!(results);
+        while let Some(result) = results.next().await {
+            let LineResult { json, error } = result?;
+            if let Err(error) = self.writer.append((json + "\n").as_bytes()) {
+                let count = self.summary.lines;
+                return Err(format!(
+                    "{error}. The same command goes on after result {count}"
+                ));
+            }
+            self.summary.lines += 1;
+            if let Some(message) = error {
+                self.summary.failed += 1;
+                self.first_error.get_or_insert(message);
+            }
+            progress(self.summary.lines);
+        }
+        Ok(())
+    }
+
+    fn finish(self, path: &Path) -> Result<BatchSummary, String> {
+        let path = path.display();
+        let summary = self.summary;
+        let has_successes = summary.failed < summary.lines;
+        let failure = match self.first_error {
             _ if summary.lines == 0 => "the input has no requests".into(),
             Some(cause) => format!("every line failed ({cause})"),
             None => "every line failed".into(),
         };
-        if !has_answers && replaces_answers {
-            writer.discard();
-            return Err(format!("{failure}, so {shown} keeps its earlier results"));
+        if !has_successes && self.replaces_successes {
+            self.writer.discard();
+            return Err(format!("{failure}, so {path} keeps its earlier results"));
         }
-        writer.finish().map_err(|error| error.message)?;
-        if !has_answers && summary.lines > 0 {
-            return Err(format!("{failure}; {shown} has each line's error"));
+        self.writer.finish().map_err(|error| error.message)?;
+        if !has_successes && summary.lines > 0 {
+            return Err(format!("{failure}; {path} has each line's error"));
         }
         Ok(summary)
-    }
-}
-
-fn parse(text: &[u8], ids: &mut HashSet<String>) -> Line {
-    if engine::count_json_values(text) > MAX_VALUES {
-        return (
-            Value::Null,
-            Err(format!(
-                "it has over {MAX_VALUES} JSON values; send fewer prompts in a line"
-            )),
-        );
-    }
-    let mut line = match serde_json::from_slice::<Value>(text) {
-        Ok(line) if line.is_object() => line,
-        Ok(other) => {
-            return (
-                Value::Null,
-                Err(format!("it must be a JSON object, got {}", shown(&other))),
-            );
-        }
-        Err(cause) => return (Value::Null, Err(format!("it is not valid JSON: {cause}"))),
-    };
-    let id = line["custom_id"].take();
-    let body = line["body"].take();
-    let url = URLS.into_iter().find(|url| {
-        line["url"]
-            .as_str()
-            .is_some_and(|given| given.ends_with(url))
-    });
-    let call = match url {
-        _ if !id.as_str().is_some_and(|id| ids.insert(id.into())) => Err(format!(
-            "custom_id must be a string that no other line has, got {}",
-            shown(&id)
-        )),
-        _ if line.get("method").is_some_and(|method| method != "POST") => Err(format!(
-            "method must be POST, got {}",
-            shown(&line["method"])
-        )),
-        None => Err(format!(
-            "url must be one of {}, got {}",
-            URLS.join(", "),
-            shown(&line["url"])
-        )),
-        Some(_) if body["stream"] == true => {
-            Err("a batch cannot be streamed; leave out stream".into())
-        }
-        Some(url) => {
-            let lists = ["input", "prompt", "documents", "text_2"]
-                .into_iter()
-                .filter_map(|key| body[key].as_array());
-            let sequences = lists.flatten().filter(|item| !item.is_number()).count();
-            Ok(Call {
-                url,
-                body: body.to_string().into(),
-                sequences,
-            })
-        }
-    };
-    (id, call)
-}
-
-async fn answer(
-    router: Router,
-    number: usize,
-    fingerprint: &str,
-    (custom_id, call): Line,
-) -> Answer {
-    let id = random_id();
-    let (status, body) = match call {
-        Ok(call) => send(router, &id, call).await,
-        Err(message) => {
-            let error = json!({"message": format!("line {number}: {message}"), "type": "BadRequestError", "code": 400});
-            (
-                StatusCode::BAD_REQUEST,
-                json!({"error": error}).to_string().into(),
-            )
-        }
-    };
-    let error = (status != StatusCode::OK).then(|| {
-        let body: Value = serde_json::from_slice(&body).unwrap_or_default();
-        json!({"code": body["error"]["type"], "message": body["error"]["message"]})
-    });
-    let mut response = JsonObject::default();
-    response
-        .set("status_code", status.as_u16())
-        .set("request_id", &id)
-        .set_text("body", &body);
-    let mut result = JsonObject::default();
-    result
-        .set("id", format!("batch_req_{id}_{fingerprint}"))
-        .set("custom_id", custom_id);
-    result
-        .set_text("response", response.into_text().as_bytes())
-        .set("error", &error);
-    let error = error.map(|error| error["message"].as_str().unwrap_or_default().into());
-    Answer {
-        text: result.into_text(),
-        error,
-    }
-}
-
-async fn send(router: Router, id: &str, call: Call) -> (StatusCode, Bytes) {
-    loop {
-        let request = Request::post(call.url)
-            .header("x-request-id", id)
-            .body(Body::from(call.body.clone()));
-        let Ok(response) = router.clone().oneshot(request.unwrap_or_default()).await;
-        if response.status() != StatusCode::TOO_MANY_REQUESTS {
-            return (
-                response.status(),
-                response
-                    .into_body()
-                    .collect()
-                    .await
-                    .unwrap_or_default()
-                    .to_bytes(),
-            );
-        }
-        // Lines that failed together must not all come back together.
-        tokio::time::sleep(RETRY_INTERVAL.mul_f64(1.0 + 9.0 * fastrand::f64())).await;
     }
 }

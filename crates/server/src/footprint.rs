@@ -1,12 +1,17 @@
 //! Upper estimates of the memory that JSON takes, so that a request can be charged before it is
 //! allocated.
 
-use engine::{Logprobs, Output, Tokenizer};
+use engine::Output;
+use ops::Logprobs;
 use serde_json::Value;
+use text::Tokenizer;
+
+/// In one request. A parsed value takes many times the bytes of its text.
+pub const MAX_JSON_VALUES: usize = 2_000_000;
 
 /// A body is copied as it is translated, adapted to the template and rendered. With the original,
 /// this many exist at once.
-pub const CHECK_COPIES: usize = 4;
+pub const PROCESSING_COPIES: usize = 4;
 
 /// A value in a list, and its share of the list's spare room.
 const ITEM_BYTES: usize = size_of::<Value>() * 4 / 3;
@@ -17,9 +22,9 @@ const CONTAINER_BYTES: usize = 4 * size_of::<Value>();
 /// The smallest allocation.
 const STRING_BYTES: usize = 32;
 
-/// A reply's fields for one sequence, without its text.
+/// A response's fields for one sequence, without its text.
 const CHOICE_BYTES: usize = 1 << 10;
-/// A protocol may write a reply's text this many times.
+/// A protocol may write a response's text this many times.
 const TEXT_COPIES: usize = 3;
 /// A token id or a component of a vector, as digits, in each of two copies.
 pub const NUMBER_BYTES: usize = 32;
@@ -37,7 +42,8 @@ pub fn parsed_bytes(json: &[u8]) -> usize {
         in_string ^= is_quote;
         is_escaped = in_string && byte == b'\\' && !is_escaped;
         bytes += match byte {
-            _ if in_string => usize::from(is_quote) * STRING_BYTES,
+            _ if in_string && is_quote => STRING_BYTES,
+            _ if in_string => 0,
             b',' => ITEM_BYTES,
             b':' => KEY_BYTES,
             b'[' | b'{' => CONTAINER_BYTES,
@@ -51,11 +57,8 @@ pub fn value_bytes(value: &Value) -> usize {
     match value {
         Value::String(text) => STRING_BYTES + text.len(),
         Value::Array(items) => {
-            CONTAINER_BYTES
-                + items
-                    .iter()
-                    .map(|item| ITEM_BYTES + value_bytes(item))
-                    .sum::<usize>()
+            let items = items.iter().map(|item| ITEM_BYTES + value_bytes(item));
+            CONTAINER_BYTES + items.sum::<usize>()
         }
         Value::Object(map) => {
             let entries = map
@@ -75,7 +78,7 @@ pub fn decoding_bytes(tokens: &[u32], tokenizer: &Tokenizer) -> usize {
         .sum()
 }
 
-/// What a text takes in a reply: as it is, and escaped in each of two copies.
+/// What a text takes in a response: as it is, and escaped in each of two copies.
 pub fn text_bytes(text: &str) -> usize {
     let escapes = text
         .bytes()

@@ -1,353 +1,349 @@
-//! Runs a checked request, and has its protocol write the reply: whole, or as server-sent events.
+//! Submits a processed request to the engine, and has its protocol write the response: in full, or
+//! as server-sent events.
 
+use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::sync::Arc;
 
 use axum::body::Body;
-use axum::extract::Request as HttpRequest;
-use axum::http::{StatusCode, header};
+use axum::http::StatusCode;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::sse::{Event, Sse};
 use axum::response::{IntoResponse, Response};
 use budget::{Budget, CancelOnDrop};
-use engine::{Finish, Invalid, Output, Prompt, Request, Ticket};
-use serde_json::Value;
+use engine::{Finish, Output, Request, Ticket};
+use futures_util::{TryStreamExt, stream};
+use text::Tokenizer;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
-use crate::access::RequestId;
-use crate::app::{random_id, unix_time};
-use crate::body::{self, Admitted, Check};
-use crate::context::RequestContext;
-use crate::error::ApiError;
-use crate::footprint::{NUMBER_BYTES, logprob_token_bytes, output_bytes};
-use crate::lanes::run_blocking;
-use crate::params::{Common, Style};
-use crate::pooling::PoolingRequest;
-use crate::{App, json};
+use crate::admission::Admission;
+use crate::app::{AppState, unix_time};
+use crate::blocking::run_blocking;
+use crate::error::{ApiError, Result};
+use crate::footprint::{logprob_token_bytes, output_bytes};
+use crate::request::sampling::OutputOptions;
+use crate::response::json::{charged, json_response};
+use crate::response::logprobs::LogprobFormatter;
 
-/// Outputs that are already waiting go out in one write, up to about this size.
-const WRITE_BYTES: usize = 16 << 10;
-/// A reply that takes more memory than this to write takes long enough that streams would notice.
-const LONG_REPLY_BYTES: usize = 256 << 10;
+/// Writing a response that takes more memory than this is slow enough to stall other streams.
+const LARGE_RESPONSE_BYTES: usize = 256 << 10;
 
-pub trait Protocol: Send + 'static {
-    const ID_PREFIX: &str;
+/// Turns the engine's outputs into one protocol's response.
+pub trait ResponseWriter: Send + 'static {
+    fn id_prefix(&self) -> &'static str;
 
-    /// The JSON of a reply that is not streamed. The outputs are in order.
-    fn whole(&mut self, turn: &Turn, outputs: Vec<Output>) -> String;
+    /// The JSON of a response that is not streamed. The outputs are in order.
+    fn full_response(&mut self, state: &JobState, outputs: &[Output]) -> String;
 
-    /// The events for one output. `is_first` is of its own sequence. A protocol that never streams
-    /// has none.
-    fn events(&mut self, _turn: &Turn, _output: &Output, _is_first: bool) -> String {
-        String::new()
+    /// The events for one output. `is_first` says whether it is its sequence's first.
+    fn stream_output(
+        &mut self,
+        _state: &JobState,
+        _output: &Output,
+        _is_first: bool,
+    ) -> Vec<Event> {
+        Vec::new()
     }
 
-    /// The events after the last output, or after a failure.
-    fn end(&mut self, _turn: &Turn, _failure: Option<ApiError>) -> String {
-        String::new()
+    /// The events after the last output, or after an error.
+    fn stream_end(&mut self, _state: &JobState, _error: Option<ApiError>) -> Vec<Event> {
+        Vec::new()
     }
 }
 
-pub struct Job<P> {
-    common: Common,
-    prompts: Vec<Vec<u32>>,
-    requests: Vec<Request>,
-    protocol: P,
+/// A request that is ready for the engine.
+pub struct Submission {
+    /// One for each sequence, prompt after prompt.
+    pub requests: Vec<Request>,
+    pub prompt_token_ids: Vec<Vec<u32>>,
+    pub request_id: Option<String>,
+    pub output_options: OutputOptions,
+    lora_name: Option<String>,
 }
 
-/// What a protocol knows of the request that it answers.
-pub struct Turn {
-    pub app: Arc<App>,
+pub enum Job {
+    /// The JSON of a response that did not need the model.
+    Done(String),
+    Run(Submission, Box<dyn ResponseWriter>),
+}
+
+/// What a writer knows of the request that it answers.
+pub struct JobState {
+    pub app: Arc<AppState>,
     pub id: String,
     pub model: String,
     pub created: u64,
-    pub style: Style,
-    pub prompts: Vec<Vec<u32>>,
-    /// For each sequence: tokens so far, or none before its first output.
-    pub generated: Vec<Option<usize>>,
-    cached: Vec<usize>,
+    pub options: OutputOptions,
+    pub prompt_token_ids: Vec<Vec<u32>>,
+    /// For each sequence. `None` before its first output.
+    pub num_output_tokens: Vec<Option<usize>>,
+    /// For each prompt.
+    num_cached_tokens: Vec<usize>,
+    sequences_per_prompt: usize,
 }
 
-/// Tokens, over all of a request's sequences.
-pub struct Usage {
+#[derive(Clone, Copy)]
+pub struct TokenUsage {
     pub prompt: usize,
-    pub generated: usize,
+    pub output: usize,
     pub cached: usize,
 }
 
-struct Running<P> {
-    turn: Turn,
-    protocol: P,
-    unfinished: usize,
+struct RunningJob {
+    state: JobState,
+    writer: Box<dyn ResponseWriter>,
+    num_unfinished: usize,
     outputs: UnboundedReceiver<Output>,
     /// Dropped with the connection, which aborts the sequences.
     _ticket: Ticket,
-    _place: OwnedSemaphorePermit,
+    _queue_slot: OwnedSemaphorePermit,
     client: CancelOnDrop,
-    /// What the last events are charged, until the connection asks for more.
-    event_bytes: usize,
 }
 
-impl<P: Protocol> Job<P> {
-    pub fn pooling(
-        context: &RequestContext,
-        request: PoolingRequest,
-        protocol: P,
-    ) -> Result<Self, Invalid> {
-        let requests = request.requests(context)?;
-        let prompts = request
-            .passages
-            .into_iter()
-            .map(|passage| passage.tokens)
-            .collect();
-        Ok(Self {
-            common: request.common,
-            prompts,
-            requests,
-            protocol,
-        })
-    }
+struct EventStream {
+    /// `None` once the last events have been written.
+    job: Option<RunningJob>,
+    pending: VecDeque<Event>,
+    /// What the last output's events are charged, until the connection asks for more.
+    charged_bytes: usize,
+}
 
+impl Submission {
     pub fn new(
-        context: &RequestContext,
-        common: Common,
-        prompts: Vec<impl Into<Prompt>>,
-        protocol: P,
-    ) -> Result<Self, Invalid> {
-        let whole: Vec<Prompt> = prompts.into_iter().map(Into::into).collect();
-        let prompts: Vec<_> = whole
-            .iter()
-            .map(|prompt| prompt.tokens().to_vec())
-            .collect();
-        let requests = context.engine.requests(whole, &common.params)?;
-        let tokens: usize = prompts.iter().map(Vec::len).sum();
-        let samples = requests.len() / prompts.len().max(1);
-        let written = if common.style.token_ids {
-            samples * NUMBER_BYTES
-        } else {
-            0
-        };
-        context.charge("prompt", tokens * (size_of::<u32>() + written))?;
-        Ok(Self {
-            common,
-            prompts,
+        requests: Vec<Request>,
+        prompt_token_ids: Vec<Vec<u32>>,
+        lora_name: Option<String>,
+    ) -> Self {
+        Self {
             requests,
-            protocol,
-        })
-    }
-}
-
-/// The whole life of a request that runs the model.
-pub async fn answer<P: Protocol>(
-    app: Arc<App>,
-    request: HttpRequest,
-    check: Check<Job<P>>,
-) -> Result<Response, ApiError> {
-    let own_id = request
-        .extensions()
-        .get::<RequestId>()
-        .map_or_else(random_id, |id| id.0.clone());
-    let Admitted {
-        checked,
-        ignored,
-        place,
-        client,
-    } = body::read(&app, request, check).await?;
-    let Job {
-        common:
-            Common {
-                style,
-                request_id,
-                params,
-                ..
-            },
-        prompts,
-        requests,
-        protocol,
-    } = checked;
-    let id = format!("{}{}", P::ID_PREFIX, request_id.unwrap_or(own_id));
-    let count = requests.len();
-    let (sender, outputs) = unbounded_channel();
-    if app.settings.log_requests {
-        tracing::info!(
-            "request {id:?}: {count} sequences, {} prompt tokens",
-            prompts.iter().map(Vec::len).sum::<usize>()
-        );
-    }
-    app.metrics
-        .counts
-        .samples
-        .observe((count / prompts.len().max(1)) as f64);
-    let ticket = app
-        .engine
-        .submit(requests, move |output| drop(sender.send(output)));
-    let model = params.adapter.unwrap_or(app.settings.names[0].clone());
-    let generated = vec![None; count];
-    let cached = vec![0; prompts.len()];
-    let turn = Turn {
-        app,
-        id,
-        model,
-        created: unix_time(),
-        style,
-        prompts,
-        generated,
-        cached,
-    };
-    let running = Running {
-        turn,
-        protocol,
-        unfinished: count,
-        outputs,
-        _ticket: ticket,
-        _place: place,
-        client,
-        event_bytes: 0,
-    };
-    Ok((
-        ignored,
-        if style.stream {
-            running.stream()
-        } else {
-            running.whole().await?
-        },
-    )
-        .into_response())
-}
-
-/// A server-sent event that is named after its `type`.
-pub fn typed_event(data: &Value) -> String {
-    format!(
-        "event: {}\ndata: {data}\n\n",
-        data["type"].as_str().unwrap_or_default()
-    )
-}
-
-impl Turn {
-    pub fn prompt_index(&self, output: &Output) -> usize {
-        output.index / (self.generated.len() / self.prompts.len())
-    }
-
-    pub fn usage(&self) -> Usage {
-        let prompt = self.prompts.iter().map(Vec::len).sum();
-        let generated = self.generated.iter().flatten().sum();
-        Usage {
-            prompt,
-            generated,
-            cached: self.cached.iter().sum(),
+            prompt_token_ids,
+            request_id: None,
+            output_options: OutputOptions::default(),
+            lora_name,
         }
     }
+
+    pub fn num_prompt_tokens(&self) -> usize {
+        self.prompt_token_ids.iter().map(Vec::len).sum()
+    }
+
+    pub fn sequences_per_prompt(&self) -> usize {
+        self.requests.len() / self.prompt_token_ids.len().max(1)
+    }
 }
 
-fn over_budget(error: engine::Error, budget: &Budget) -> ApiError {
-    ApiError::new(
-        StatusCode::BAD_REQUEST,
-        format!("the reply cannot be written: {error}"),
-    )
-    .given(budget)
-}
+impl Job {
+    pub fn run(submission: Submission, writer: impl ResponseWriter) -> Self {
+        Self::Run(submission, Box::new(writer))
+    }
 
-impl<P: Protocol> Running<P> {
-    /// Counts the next output, and says whether it is its sequence's first.
-    async fn next(&mut self) -> Result<(Output, bool), ApiError> {
-        let stopped = || {
-            ApiError::new(
-                StatusCode::INTERNAL_SERVER_ERROR,
-                "the engine stopped; see the server's log",
-            )
+    /// `default_id` is used unless the body has a `request_id`.
+    pub async fn respond(
+        self,
+        app: Arc<AppState>,
+        admission: Admission,
+        default_id: String,
+    ) -> Result<Response> {
+        let (submission, writer) = match self {
+            Self::Done(json) => return Ok(json_response(json, admission.client.0.clone())),
+            Self::Run(submission, writer) => (submission, writer),
         };
-        let output = self.outputs.recv().await.ok_or_else(stopped)?;
-        output
-            .finish
-            .iter()
-            .try_for_each(Finish::check)
-            .map_err(|error| {
-                let is_the_requests = matches!(
-                    output.finish,
-                    Some(Finish::GrammarFailed(_) | Finish::OverBudget(_))
-                );
-                ApiError::new(
-                    if is_the_requests {
-                        StatusCode::BAD_REQUEST
-                    } else {
-                        StatusCode::INTERNAL_SERVER_ERROR
-                    },
-                    error.message,
-                )
-                .given(&self.client.0)
-            })?;
-        let before = self.turn.generated[output.index];
-        let turn = &mut self.turn;
-        turn.generated[output.index] = Some(before.unwrap_or(0) + output.tokens.len());
-        if output
-            .index
-            .is_multiple_of(turn.generated.len() / turn.prompts.len())
-        {
-            let prompt = turn.prompt_index(&output);
-            turn.cached[prompt] = output.cached_tokens;
+        let job = RunningJob::start(app, submission, writer, admission, default_id);
+        if job.state.options.stream {
+            Ok(job.into_stream_response())
+        } else {
+            job.into_full_response().await
         }
-        self.unfinished -= usize::from(output.finish.is_some());
-        Ok((output, before.is_none()))
+    }
+}
+
+impl JobState {
+    pub fn tokenizer(&self) -> Option<&Tokenizer> {
+        self.app.engine.tokenizer("").ok()
     }
 
-    async fn whole(mut self) -> Result<Response, ApiError> {
+    pub fn logprob_formatter(&self) -> LogprobFormatter<'_> {
+        LogprobFormatter {
+            tokenizer: self.tokenizer(),
+            return_tokens_as_token_ids: self.options.return_tokens_as_token_ids,
+        }
+    }
+
+    pub fn prompt_index(&self, output: &Output) -> usize {
+        output.index / self.sequences_per_prompt
+    }
+
+    pub fn prompt(&self, output: &Output) -> &[u32] {
+        &self.prompt_token_ids[self.prompt_index(output)]
+    }
+
+    /// Over all of the request's sequences.
+    pub fn usage(&self) -> TokenUsage {
+        TokenUsage {
+            prompt: self.prompt_token_ids.iter().map(Vec::len).sum(),
+            output: self.num_output_tokens.iter().flatten().sum(),
+            cached: self.num_cached_tokens.iter().sum(),
+        }
+    }
+
+    fn count(&mut self, output: &Output) {
+        *self.num_output_tokens[output.index].get_or_insert(0) += output.tokens.len();
+        if output.index.is_multiple_of(self.sequences_per_prompt) {
+            let prompt_index = self.prompt_index(output);
+            self.num_cached_tokens[prompt_index] = output.cached_tokens;
+        }
+    }
+}
+
+fn over_budget(error: ops::Error, budget: &Budget) -> ApiError {
+    let message = format!("the reply cannot be written: {error}");
+    ApiError::new(StatusCode::BAD_REQUEST, message).with_shortage(budget)
+}
+
+fn check_finish(finish: &Finish, budget: &Budget) -> Result<()> {
+    let status = match finish {
+        Finish::GrammarFailed(_) | Finish::OverBudget(_) => StatusCode::BAD_REQUEST,
+        _ => StatusCode::INTERNAL_SERVER_ERROR,
+    };
+    finish
+        .check()
+        .map_err(|error| ApiError::new(status, error.message).with_shortage(budget))
+}
+
+impl RunningJob {
+    fn start(
+        app: Arc<AppState>,
+        submission: Submission,
+        writer: Box<dyn ResponseWriter>,
+        admission: Admission,
+        default_id: String,
+    ) -> Self {
+        let num_sequences = submission.requests.len();
+        let num_prompt_tokens = submission.num_prompt_tokens();
+        let sequences_per_prompt = submission.sequences_per_prompt();
+        let id = format!(
+            "{}{}",
+            writer.id_prefix(),
+            submission.request_id.unwrap_or(default_id)
+        );
+        if app.settings.log_requests {
+            tracing::info!(
+                "request {id:?}: {num_sequences} sequences, {num_prompt_tokens} prompt tokens"
+            );
+        }
+        app.metrics
+            .requests
+            .params_n
+            .observe(sequences_per_prompt as f64);
+        let (sender, outputs) = unbounded_channel();
+        let ticket = app
+            .engine
+            .submit(submission.requests, move |output| drop(sender.send(output)));
+        let state = JobState {
+            id,
+            model: submission
+                .lora_name
+                .unwrap_or_else(|| app.served_model_name().into()),
+            created: unix_time(),
+            options: submission.output_options,
+            num_output_tokens: vec![None; num_sequences],
+            num_cached_tokens: vec![0; submission.prompt_token_ids.len()],
+            prompt_token_ids: submission.prompt_token_ids,
+            sequences_per_prompt,
+            app,
+        };
+        Self {
+            state,
+            writer,
+            num_unfinished: num_sequences,
+            outputs,
+            _ticket: ticket,
+            _queue_slot: admission.queue_slot,
+            client: admission.client,
+        }
+    }
+
+    /// Also says whether the output is its sequence's first.
+    async fn next_output(&mut self) -> Result<(Output, bool)> {
+        let Some(output) = self.outputs.recv().await else {
+            let message = "the engine stopped; see the server's log";
+            return Err(ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, message));
+        };
+        if let Some(finish) = &output.finish {
+            check_finish(finish, &self.client.0)?;
+            self.num_unfinished -= 1;
+        }
+        let is_first = self.state.num_output_tokens[output.index].is_none();
+        self.state.count(&output);
+        Ok((output, is_first))
+    }
+
+    async fn into_full_response(mut self) -> Result<Response> {
         let mut outputs = Vec::new();
-        while self.unfinished > 0 {
-            outputs.push(self.next().await?.0);
+        while self.num_unfinished > 0 {
+            let (output, _) = self.next_output().await?;
+            outputs.push(output);
         }
         outputs.sort_by_key(|output| output.index);
         let bytes: usize = outputs.iter().map(output_bytes).sum();
         let budget = self.client.0.clone();
-        if bytes <= LONG_REPLY_BYTES {
+        if bytes <= LARGE_RESPONSE_BYTES {
             budget
                 .charge(bytes)
                 .map_err(|error| over_budget(error, &budget))?;
-            return Ok(json::response(
-                self.protocol.whole(&self.turn, outputs),
-                budget,
-            ));
+            let json = self.writer.full_response(&self.state, &outputs);
+            return Ok(json_response(json, budget));
         }
-        let Self {
-            turn,
-            mut protocol,
-            _place,
-            client: _client,
-            ..
-        } = self;
+        // The rest of the job stays here, so that a client that leaves cancels the budget.
+        let state = self.state;
+        let mut writer = self.writer;
         let write = move || {
-            let tokenizer = turn.app.engine.tokenizer("").ok();
-            let token_bytes: usize = outputs
-                .iter()
-                .map(|output| logprob_token_bytes(output, tokenizer))
-                .sum();
-            let output_bytes = outputs.iter().map(Output::memory_bytes).sum();
-            let mut memory = budget
-                .lease(bytes + token_bytes)
-                .map_err(|error| over_budget(error, &budget))?;
-            let text = protocol.whole(&turn, outputs);
-            budget.refund(output_bytes);
-            memory
-                .resize(text.len().min(memory.bytes()))
-                .map_err(|error| over_budget(error, &budget))?;
-            memory.keep();
-            Ok(json::response(text, budget))
+            let json = write_large_response(&mut *writer, &state, outputs, bytes, &budget);
+            let json = json.map_err(|error| over_budget(error, &budget))?;
+            Ok(json_response(json, budget))
         };
         run_blocking(true, write).await
     }
 
-    async fn next_events(&mut self) -> Result<String, ApiError> {
-        let (output, is_first) = self.next().await?;
+    fn into_stream_response(self) -> Response {
+        let budget = self.client.0.clone();
+        let events = EventStream {
+            job: Some(self),
+            pending: VecDeque::new(),
+            charged_bytes: 0,
+        };
+        let events = stream::unfold(events, |mut events| async {
+            let event = events.next().await?;
+            Some((Ok::<_, Infallible>(event), events))
+        });
+        let response = Sse::new(events).into_response().map(|body| {
+            let frames = body.into_data_stream();
+            Body::from_stream(frames.map_ok(move |frame| charged(frame, budget.clone())))
+        });
+        (
+            [(CONTENT_TYPE, "text/event-stream; charset=utf-8")],
+            response,
+        )
+            .into_response()
+    }
+
+    /// The next output's events, and the bytes that they are charged.
+    async fn next_events(&mut self) -> Result<(Vec<Event>, usize)> {
+        let (output, is_first) = self.next_output().await?;
         let budget = &self.client.0;
         let bytes = output_bytes(&output);
         let mut write = || {
-            let bytes =
-                bytes + logprob_token_bytes(&output, self.turn.app.engine.tokenizer("").ok());
+            let bytes = bytes + logprob_token_bytes(&output, self.state.tokenizer());
             budget
                 .charge(bytes)
                 .map_err(|error| over_budget(error, budget))?;
-            self.event_bytes += bytes;
-            Ok(self.protocol.events(&self.turn, &output, is_first))
+            Ok((
+                self.writer.stream_output(&self.state, &output, is_first),
+                bytes,
+            ))
         };
-        let events = if bytes > LONG_REPLY_BYTES {
+        let events = if bytes > LARGE_RESPONSE_BYTES {
             tokio::task::block_in_place(write)
         } else {
             write()
@@ -355,34 +351,49 @@ impl<P: Protocol> Running<P> {
         budget.refund(output.memory_bytes());
         events
     }
+}
 
-    /// The events for the next outputs, and whether more will follow.
-    async fn events(&mut self) -> (String, bool) {
-        self.client.0.refund(std::mem::take(&mut self.event_bytes));
-        let mut events = String::new();
-        while events.is_empty() || !self.outputs.is_empty() && events.len() < WRITE_BYTES {
-            match self.next_events().await {
-                Ok(more) => events += &more,
-                Err(error) => return (events + &self.protocol.end(&self.turn, Some(error)), false),
-            }
-            if self.unfinished == 0 {
-                return (events + &self.protocol.end(&self.turn, None), false);
+/// Leases `bytes` and more while it writes, and then keeps only what the JSON takes.
+fn write_large_response(
+    writer: &mut dyn ResponseWriter,
+    state: &JobState,
+    outputs: Vec<Output>,
+    bytes: usize,
+    budget: &Budget,
+) -> ops::Result<String> {
+    let token_bytes = |output| logprob_token_bytes(output, state.tokenizer());
+    let mut memory = budget.lease(bytes + outputs.iter().map(token_bytes).sum::<usize>())?;
+    let json = writer.full_response(state, &outputs);
+    budget.refund(
+        outputs
+            .into_iter()
+            .map(|output| output.memory_bytes())
+            .sum(),
+    );
+    memory.resize(json.len().min(memory.bytes()))?;
+    memory.keep();
+    Ok(json)
+}
+
+impl EventStream {
+    async fn next(&mut self) -> Option<Event> {
+        while self.pending.is_empty() {
+            let job = self.job.as_mut()?;
+            job.client.0.refund(std::mem::take(&mut self.charged_bytes));
+            let error = match job.next_events().await {
+                Ok((events, bytes)) => {
+                    self.pending.extend(events);
+                    self.charged_bytes = bytes;
+                    None
+                }
+                Err(error) => Some(error),
+            };
+            if error.is_some() || job.num_unfinished == 0 {
+                self.pending
+                    .extend(job.writer.stream_end(&job.state, error));
+                self.job = None;
             }
         }
-        (events, true)
-    }
-
-    fn stream(self) -> Response {
-        let events = futures_util::stream::unfold(Some(self), |running| async {
-            let mut running = running?;
-            let (events, more) = running.events().await;
-            let events = json::charged(events, running.client.0.clone());
-            Some((Ok::<_, Infallible>(events), more.then_some(running)))
-        });
-        let headers = [
-            (header::CONTENT_TYPE, "text/event-stream; charset=utf-8"),
-            (header::CACHE_CONTROL, "no-cache"),
-        ];
-        (headers, Body::from_stream(events)).into_response()
+        self.pending.pop_front()
     }
 }

@@ -1,42 +1,32 @@
-//! OpenAI's and Anthropic's protocols in vLLM's dialect: over HTTP, from batch files, and within a
-//! process.
+//! The API server: OpenAI's and Anthropic's protocols with vLLM's extensions, over HTTP, from batch
+//! files and in-process.
+//!
+//! A request passes through `http` and `routes` to `admission`, which parses it into a type of
+//! `protocols`. That is translated into a protocol-neutral type of `request`, which is validated
+//! and tokenized. `job` submits it to the engine, and has the protocol write the response.
 
-mod access;
+mod admission;
 mod app;
-mod auth;
 mod batch;
-mod blocks;
-mod body;
-mod chat;
-mod choices;
-mod connection;
-mod constraints;
-mod context;
+mod blocking;
 mod error;
-mod fields;
 mod footprint;
+mod http;
 mod job;
-mod json;
-mod lanes;
-mod listen;
 mod local;
-mod logprobs;
-mod messages;
-mod metered;
 mod metrics;
-mod params;
-mod pooling;
-mod receive;
+mod openapi;
+mod protocols;
+mod request;
+mod response;
 mod routes;
-mod sites;
-mod tls;
-mod tools;
 
-use app::App;
 pub use app::Settings;
-pub use auth::Tenant;
 pub use batch::{BatchFile, BatchSummary};
-pub use listen::{Cors, Listening};
+pub use error::ApiError;
+pub use http::auth::Tenant;
+pub use http::cors::Cors;
+pub use http::listen::Listening;
+pub use http::sites::Sites;
+pub use http::tls::Tls;
 pub use local::{Local, Submitted};
-pub use sites::Sites;
-pub use tls::Tls;

@@ -1,139 +1,268 @@
-//! Requests from within the process, with the same fields and checks as those over HTTP.
+//! Offline inference: requests from within the process, with the same types and checks as those
+//! over HTTP.
 
 use budget::Budget;
-use engine::{Config, Engine, Images, Invalid, Output, Task, Ticket};
-use serde_json::{Map, Value};
+use engine::{Engine, Output, Ticket};
+use models::Task;
+use serde::Deserialize;
+use utoipa::ToSchema;
 
-use crate::chat::ChatRequest;
-use crate::context::RequestContext;
-use crate::fields::Fields;
-use crate::messages::Conversation;
-use crate::params::Common;
-use crate::pooling::PoolingRequest;
-use crate::{App, Settings};
+use crate::app::{AppState, Settings};
+use crate::error::{ApiError, Result};
+use crate::http::auth::Tenant;
+use crate::job::Submission;
+use crate::protocols::chat::ChatMessages;
+use crate::request::base::BaseParams;
+use crate::request::body::{IgnoredFields, JsonObject, RequestBody, has_field, shared_fields};
+use crate::request::context::RequestContext;
+use crate::request::conversation::{ChatTemplateParams, images};
+use crate::request::generation::{
+    ChatOutputParams, GenerationInput, GenerationOptions, GenerationRequest,
+};
+use crate::request::pooling::{PoolingFields, PoolingInput, PoolingRequest};
+use crate::request::prompt::PromptInput;
+use crate::request::sampling::SamplingParams;
+use crate::request::structured_outputs::GuidedDecodingParams;
 
-pub struct Local(App);
+/// What Python's `LLM` calls.
+pub struct Local(AppState);
 
 pub struct Submitted {
     pub ticket: Ticket,
-    pub sequences: usize,
-    /// Absent for a prompt that was given as tokens.
+    pub num_sequences: usize,
+    /// `None` for a prompt that was given as token ids.
     pub prompt: Option<String>,
-    pub prompt_tokens: Vec<u32>,
+    pub prompt_token_ids: Vec<u32>,
     /// The fields that had no effect.
-    pub ignored: Vec<String>,
+    pub ignored_fields: Vec<String>,
+}
+
+#[derive(Deserialize, ToSchema)]
+struct LocalPromptRequest {
+    prompt: PromptInput,
+    /// The URL of each image that a text prompt has a placeholder for.
+    images: Option<Vec<String>>,
+    #[schema(value_type = Option<Object>)]
+    mm_processor_kwargs: Option<JsonObject>,
+    add_special_tokens: Option<bool>,
+    logprobs: Option<i64>,
+    #[serde(skip)]
+    base: BaseParams,
+    #[serde(skip)]
+    sampling: SamplingParams,
+    #[serde(skip)]
+    guided: GuidedDecodingParams,
+}
+
+shared_fields!(LocalPromptRequest {
+    base: BaseParams,
+    sampling: SamplingParams,
+    guided: GuidedDecodingParams,
+});
+
+#[derive(Deserialize, ToSchema)]
+struct LocalChatRequest {
+    logprobs: Option<i64>,
+    #[serde(skip)]
+    chat: ChatMessages,
+    #[serde(skip)]
+    template: ChatTemplateParams,
+    #[serde(skip)]
+    output: ChatOutputParams,
+    #[serde(skip)]
+    base: BaseParams,
+    #[serde(skip)]
+    sampling: SamplingParams,
+    #[serde(skip)]
+    guided: GuidedDecodingParams,
+}
+
+shared_fields!(LocalChatRequest {
+    chat: ChatMessages,
+    template: ChatTemplateParams,
+    output: ChatOutputParams,
+    base: BaseParams,
+    sampling: SamplingParams,
+    guided: GuidedDecodingParams,
+});
+
+#[derive(Deserialize, ToSchema)]
+struct LocalPoolingRequest {
+    prompt: PromptInput,
+    /// The second text of a cross-encoder's pair.
+    text_pair: Option<String>,
+    #[serde(skip)]
+    base: BaseParams,
+    #[serde(skip)]
+    pooling: PoolingFields,
+}
+
+shared_fields!(LocalPoolingRequest {
+    base: BaseParams,
+    pooling: PoolingFields
+});
+
+impl LocalPromptRequest {
+    fn translate(self, ignored: &mut IgnoredFields) -> GenerationRequest {
+        let add_special_tokens = self.add_special_tokens.unwrap_or(true);
+        let input = match self.prompt {
+            PromptInput::Text(text) => {
+                let urls = self
+                    .images
+                    .into_iter()
+                    .flatten()
+                    .map(|url| ("image".into(), url));
+                let images = images(urls.collect(), self.mm_processor_kwargs);
+                GenerationInput::Multimodal {
+                    text,
+                    images,
+                    add_special_tokens,
+                }
+            }
+            token_ids => {
+                if self.mm_processor_kwargs.is_some() {
+                    ignored.push("mm_processor_kwargs");
+                }
+                if self.add_special_tokens.is_some() {
+                    ignored.push("add_special_tokens");
+                }
+                GenerationInput::Prompts {
+                    prompts: vec![token_ids],
+                    add_special_tokens,
+                }
+            }
+        };
+        GenerationRequest {
+            base: self.base,
+            sampling: self.sampling,
+            guided: self.guided,
+            input,
+            options: GenerationOptions {
+                logprobs: self.logprobs,
+                ..GenerationOptions::default()
+            },
+        }
+    }
+}
+
+impl LocalChatRequest {
+    fn translate(self, ignored: &mut IgnoredFields) -> Result<GenerationRequest> {
+        let conversation = self.chat.translate(self.template, ignored)?;
+        Ok(GenerationRequest {
+            base: self.base,
+            sampling: self.sampling,
+            guided: self.guided,
+            input: GenerationInput::Chat(conversation.into(), self.output),
+            options: GenerationOptions {
+                logprobs: self.logprobs,
+                ..GenerationOptions::default()
+            },
+        })
+    }
+}
+
+impl LocalPoolingRequest {
+    fn translate(self, task: Task) -> Result<PoolingRequest> {
+        let input = match (self.prompt, self.text_pair) {
+            (prompt, None) => PoolingInput::Prompts {
+                task,
+                prompts: vec![prompt],
+            },
+            (PromptInput::Text(first), Some(second)) => PoolingInput::Pair {
+                task,
+                first,
+                second,
+            },
+            (PromptInput::TokenIds(_), Some(_)) => {
+                return Err(ApiError::bad_value("prompt", "a string", "token ids"));
+            }
+        };
+        Ok(PoolingRequest {
+            base: self.base,
+            fields: self.pooling,
+            input,
+            field: "prompt",
+        })
+    }
 }
 
 impl Local {
     pub fn new(engine: Engine, settings: Settings) -> Self {
-        Self(App::new(engine, settings))
+        Self(AppState::new(engine, settings))
     }
 
     pub fn engine(&self) -> &Engine {
         &self.0.engine
     }
 
-    /// The text that the chat template makes of a body's messages.
-    pub fn render(&self, body: Map<String, Value>) -> Result<String, Invalid> {
-        let context = self.context();
-        let conversation =
-            Conversation::read(&context, &mut Fields::new(String::new(), body), true)?;
-        context.engine.render(&conversation.chat, &context.budget)
-    }
-
     /// The process's own requests have no limits but the machine's.
-    fn context(&self) -> RequestContext<'_> {
-        self.0.context(Budget::default(), 0)
+    fn context(&self, ignored: IgnoredFields) -> RequestContext<'_> {
+        RequestContext::new(&self.0, Budget::default(), Tenant::default(), ignored)
     }
 
-    /// `body` has `messages`, or one `prompt` and perhaps the URLs of its `images`. In both,
-    /// `logprobs` is a number. With a `task` of embed or classify it asks for a vector, and may
-    /// have a `second` text.
-    pub fn submit(
+    /// The text that the chat template makes of a request's `messages`.
+    pub fn apply_chat_template(&self, fields: JsonObject) -> Result<String> {
+        let (request, mut ignored) = LocalChatRequest::from_object(fields)?;
+        let conversation = request.chat.translate(request.template, &mut ignored)?;
+        Ok(conversation.render(&mut self.context(ignored), true)?.text)
+    }
+
+    /// Takes the fields of a `LocalChatRequest` or a `LocalPromptRequest`.
+    pub fn generate(
         &self,
-        body: Map<String, Value>,
+        fields: JsonObject,
         sink: impl Fn(Output) + Send + Sync + 'static,
-    ) -> Result<Submitted, Invalid> {
-        let context = &self.context();
-        let mut fields = Fields::new(String::new(), body);
-        match fields.get::<String>("task")?.as_deref() {
-            Some("embed") => return self.submit_pooling(Task::Embed, fields, sink),
-            Some("classify") => return self.submit_pooling(Task::Classify, fields, sink),
-            Some(other) => return Err(Invalid::value("task", "embed or classify", other)),
-            None => {}
-        }
-        let logprobs = fields.get("logprobs")?;
-        let (mut common, text, prompt) = match (fields.peek("messages"), fields.peek("prompt")) {
-            (Some(_), _) => ChatRequest::read(context, &mut fields)
-                .map(|chat| (chat.common, Some(chat.prompt_text), chat.prompt))?,
-            (None, Some(Value::Array(_))) => {
-                let tokens = context
-                    .engine
-                    .token_ids("prompt", fields.require::<Vec<i64>>("prompt")?)?;
-                (Common::read(context, &mut fields)?, None, tokens.into())
-            }
-            (None, _) => {
-                let text = fields.require::<String>("prompt")?;
-                let urls = fields.or::<Vec<String>>("images", Vec::new())?;
-                let settings = Config::new(
-                    "mm_processor_kwargs",
-                    fields.or("mm_processor_kwargs", Map::new())?.into(),
-                );
-                let images = Images {
-                    urls: urls.into_iter().map(|url| ("image".into(), url)).collect(),
-                    settings: settings.unwrap_or_default(),
-                };
-                let encoding =
-                    context.encode_options(fields.or("add_special_tokens", true)?, false);
-                let (prompt, unused) =
-                    context.engine.prompt("prompt", &text, &images, &encoding)?;
-                unused
-                    .into_iter()
-                    .for_each(|key| fields.report(format!("mm_processor_kwargs.{key}")));
-                (Common::read(context, &mut fields)?, Some(text), prompt)
-            }
+    ) -> Result<Submitted> {
+        let (request, ignored) = if has_field(&fields, "messages") {
+            let (request, mut ignored) = LocalChatRequest::from_object(fields)?;
+            (request.translate(&mut ignored)?, ignored)
+        } else {
+            let (request, mut ignored) = LocalPromptRequest::from_object(fields)?;
+            (request.translate(&mut ignored), ignored)
         };
-        common.params.logprobs = logprobs;
-        let prompt = common.truncated_prompt(context.engine, prompt)?;
-        let prompt_tokens = prompt.tokens().to_vec();
-        let requests = context.engine.requests(vec![prompt], &common.params)?;
-        let sequences = requests.len();
-        let ticket = context.engine.submit(requests, sink);
-        Ok(Submitted {
-            ticket,
-            sequences,
-            prompt: text,
-            prompt_tokens,
-            ignored: fields.into_unread(),
-        })
+        let mut context = self.context(ignored);
+        let processed = request.process(&mut context)?;
+        Ok(submit(
+            context,
+            processed.submission,
+            processed.prompt_text,
+            sink,
+        ))
     }
 
-    fn submit_pooling(
+    /// Takes the fields of a `LocalPoolingRequest`.
+    pub fn pool(
         &self,
         task: Task,
-        mut fields: Fields,
+        fields: JsonObject,
         sink: impl Fn(Output) + Send + Sync + 'static,
-    ) -> Result<Submitted, Invalid> {
-        let context = &self.context();
-        let text = fields
-            .peek("prompt")
-            .and_then(Value::as_str)
-            .map(String::from);
-        let mut request = PoolingRequest::read(context, &mut fields, "prompt", Some(task))?;
-        match fields.get::<String>("second")? {
-            Some(second) => {
-                request.add_text(context, &fields.require::<String>("prompt")?, Some(&second))?
-            }
-            None => request.add_inputs(context, &mut fields)?,
-        }
-        let ticket = context.engine.submit(request.requests(context)?, sink);
-        let prompt_tokens = request.passages.swap_remove(0).tokens;
-        Ok(Submitted {
-            ticket,
-            sequences: 1,
-            prompt: text,
-            prompt_tokens,
-            ignored: fields.into_unread(),
-        })
+    ) -> Result<Submitted> {
+        let (request, ignored) = LocalPoolingRequest::from_object(fields)?;
+        let prompt = match &request.prompt {
+            PromptInput::Text(text) => Some(text.clone()),
+            PromptInput::TokenIds(_) => None,
+        };
+        let mut context = self.context(ignored);
+        let submission = request.translate(task)?.process(&mut context)?;
+        Ok(submit(context, submission, prompt, sink))
+    }
+}
+
+fn submit(
+    context: RequestContext,
+    submission: Submission,
+    prompt: Option<String>,
+    sink: impl Fn(Output) + Send + Sync + 'static,
+) -> Submitted {
+    Submitted {
+        num_sequences: submission.requests.len(),
+        ticket: context.engine.submit(submission.requests, sink),
+        prompt,
+        prompt_token_ids: submission
+            .prompt_token_ids
+            .into_iter()
+            .next()
+            .unwrap_or_default(),
+        ignored_fields: context.ignored.0,
     }
 }

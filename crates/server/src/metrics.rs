@@ -3,194 +3,205 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
-use engine::{BLOCK_TOKENS, Engine, Event, Finish};
+use engine::{Engine, Event, Finish};
+use ops::BLOCK_TOKENS;
 use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::{Metric, Registry};
 
+use crate::app::unix_time;
+
 const FINISH_REASONS: [&str; 4] = ["stop", "length", "abort", "error"];
+
+type Label = (Cow<'static, str>, Cow<'static, str>);
 
 pub struct Metrics {
     registry: Registry,
-    pub counts: Arc<Counts>,
-    /// These are set as they are read.
-    running: Gauge,
-    waiting: Gauge,
-    cache_usage: Gauge<f64, AtomicU64>,
-    preemptions: Counter,
-    accepted_guesses: Counter,
-    adapters: Gauge,
+    pub requests: Arc<RequestMetrics>,
+    // These are set at each scrape.
+    num_running: Gauge,
+    num_waiting: Gauge,
+    kv_cache_usage: Gauge<f64, AtomicU64>,
+    num_preemptions: Counter,
+    num_accepted_tokens: Counter,
+    lora_info: Gauge,
 }
 
-pub struct Counts {
+/// These are updated as requests run.
+pub struct RequestMetrics {
     pub prompt_tokens: Counter,
     pub cached_tokens: Counter,
     pub generation_tokens: Counter,
     pub rejections: Counter,
-    pub samples: Histogram,
-    finished:
-        prometheus_client::metrics::family::Family<[(&'static str, &'static str); 1], Counter>,
-    step_tokens: Histogram,
-    first_token: Histogram,
-    between_tokens: Histogram,
-    /// Of each sequence: prompt, generated and most tokens.
-    sizes: [Histogram; 3],
-    /// Of each sequence: queued, prefill, decode, the last two, all three, and decode for each
-    /// token.
-    times: [Histogram; 6],
+    pub params_n: Histogram,
+    request_success: Family<[(&'static str, &'static str); 1], Counter>,
+    iteration_tokens: Histogram,
+    time_to_first_token: Histogram,
+    inter_token_latency: Histogram,
+    request_prompt_tokens: Histogram,
+    request_generation_tokens: Histogram,
+    params_max_tokens: Histogram,
+    queue_time: Histogram,
+    prefill_time: Histogram,
+    decode_time: Histogram,
+    inference_time: Histogram,
+    e2e_latency: Histogram,
+    time_per_output_token: Histogram,
 }
 
-fn add<M: Metric + Clone>(registry: &mut Registry, names: &[&str], help: &str, metric: M) -> M {
-    names
-        .iter()
-        .for_each(|name| registry.register(format!("vllm:{name}"), help, metric.clone()));
-    metric
+/// Registers a metric under each of the names that vLLM has had for it.
+struct Registrar<'a>(&'a mut Registry);
+
+impl Registrar<'_> {
+    fn add<M: Metric + Clone>(&mut self, names: &[&str], help: &str, metric: M) -> M {
+        for name in names {
+            self.0
+                .register(format!("vllm:{name}"), help, metric.clone());
+        }
+        metric
+    }
+
+    /// For a counter or a gauge, which starts at zero.
+    fn zero<M: Metric + Clone + Default>(&mut self, names: &[&str], help: &str) -> M {
+        self.add(names, help, M::default())
+    }
+
+    fn seconds(&mut self, names: &[&str], help: &str) -> Histogram {
+        self.add(names, help, histogram(-3, 2000.0))
+    }
+
+    fn counts(&mut self, names: &[&str], help: &str, max: usize) -> Histogram {
+        self.add(names, help, histogram(0, max as f64))
+    }
+
+    fn with_labels<const N: usize>(&mut self, labels: [Label; N]) -> Registrar<'_> {
+        Registrar(self.0.sub_registry_with_labels(labels.into_iter()))
+    }
 }
 
-fn label(name: &'static str, value: impl ToString) -> (Cow<'static, str>, Cow<'static, str>) {
+fn label(name: &'static str, value: impl ToString) -> Label {
     (name.into(), value.to_string().into())
 }
 
-/// Buckets at 1, 2 and 5 times the powers of ten from `10^first`, as far as `last`.
-fn histogram(first: i32, last: f64) -> Histogram {
-    let bounds = (first..).flat_map(|power| {
-        [1, 2, 5].map(|digit| format!("{digit}e{power}").parse().unwrap_or(f64::MAX))
-    });
-    Histogram::new(bounds.take_while(|&bound| bound < 2.5 * last))
+/// Buckets at 1, 2 and 5 times each power of ten from `10^min_exponent`, until they cover `max`.
+fn histogram(min_exponent: i32, max: f64) -> Histogram {
+    // Parsing gives the nearest f64 to each decimal bound, and multiplying does not.
+    let bound = |digit, exponent| format!("{digit}e{exponent}").parse().unwrap_or(f64::MAX);
+    let bounds =
+        (min_exponent..).flat_map(|exponent| [1, 2, 5].map(|digit| bound(digit, exponent)));
+    Histogram::new(bounds.take_while(|&bound| bound < 2.5 * max))
 }
 
-impl Counts {
-    fn new(registry: &mut Registry, context: usize) -> Self {
-        let seconds = || histogram(-3, 2000.0);
-        let tokens = || histogram(0, context as f64);
-        let sizes = [
-            (&["request_prompt_tokens"][..], "Tokens in a prompt"),
-            (
-                &[
-                    "request_generation_tokens",
-                    "request_max_num_generation_tokens",
-                ],
-                "Tokens that a sequence generated",
-            ),
-            (
-                &["request_params_max_tokens"],
-                "Tokens that a sequence may generate",
-            ),
-        ];
-        let times = [
-            (
-                "request_queue_time_seconds",
-                "From arrival to the first step",
-            ),
-            (
-                "request_prefill_time_seconds",
-                "From the first step to the first token",
-            ),
-            (
-                "request_decode_time_seconds",
-                "From the first token to the last",
-            ),
-            (
-                "request_inference_time_seconds",
-                "From the first step to the last token",
-            ),
-            (
-                "e2e_request_latency_seconds",
-                "From arrival to the last token",
-            ),
-            (
-                "request_time_per_output_token_seconds",
-                "A sequence's mean time between tokens",
-            ),
-        ];
-        let counts = Self {
-            prompt_tokens: add(
-                registry,
+impl RequestMetrics {
+    fn new(registrar: &mut Registrar, max_model_len: usize) -> Self {
+        let metrics = Self {
+            prompt_tokens: registrar.zero(
                 &["prompt_tokens", "prefix_cache_queries"],
                 "Prompt tokens read",
-                Counter::default(),
             ),
-            cached_tokens: add(
-                registry,
+            cached_tokens: registrar.zero(
                 &["prompt_tokens_cached", "prefix_cache_hits"],
                 "Prompt tokens from the prefix cache",
-                Counter::default(),
             ),
-            generation_tokens: add(
-                registry,
-                &["generation_tokens"],
-                "Tokens generated",
-                Counter::default(),
-            ),
-            rejections: add(
-                registry,
+            generation_tokens: registrar.zero(&["generation_tokens"], "Tokens generated"),
+            rejections: registrar.zero(
                 &["admission_rejections"],
                 "Requests refused by a full queue",
-                Counter::default(),
             ),
-            finished: add(
-                registry,
-                &["request_success"],
-                "Sequences that have ended",
-                Default::default(),
-            ),
-            samples: add(
-                registry,
-                &["request_params_n"],
-                "Samples of each prompt",
-                histogram(0, 20.0),
-            ),
-            step_tokens: add(
-                registry,
+            request_success: registrar.zero(&["request_success"], "Sequences that have ended"),
+            params_n: registrar.counts(&["request_params_n"], "Samples of each prompt", 20),
+            iteration_tokens: registrar.counts(
                 &["iteration_tokens_total"],
                 "Tokens in a step",
-                histogram(0, 16384.0),
+                16384,
             ),
-            first_token: add(
-                registry,
+            time_to_first_token: registrar.seconds(
                 &["time_to_first_token_seconds"],
                 "From arrival to the first token",
-                seconds(),
             ),
-            between_tokens: add(
-                registry,
+            inter_token_latency: registrar.seconds(
                 &[
                     "inter_token_latency_seconds",
                     "time_per_output_token_seconds",
                 ],
                 "Between two tokens",
-                seconds(),
             ),
-            sizes: sizes.map(|(names, help)| add(registry, names, help, tokens())),
-            times: times.map(|(name, help)| add(registry, &[name], help, seconds())),
+            request_prompt_tokens: registrar.counts(
+                &["request_prompt_tokens"],
+                "Tokens in a prompt",
+                max_model_len,
+            ),
+            request_generation_tokens: registrar.counts(
+                &[
+                    "request_generation_tokens",
+                    "request_max_num_generation_tokens",
+                ],
+                "Tokens that a sequence generated",
+                max_model_len,
+            ),
+            params_max_tokens: registrar.counts(
+                &["request_params_max_tokens"],
+                "Tokens that a sequence may generate",
+                max_model_len,
+            ),
+            queue_time: registrar.seconds(
+                &["request_queue_time_seconds"],
+                "From arrival to the first step",
+            ),
+            prefill_time: registrar.seconds(
+                &["request_prefill_time_seconds"],
+                "From the first step to the first token",
+            ),
+            decode_time: registrar.seconds(
+                &["request_decode_time_seconds"],
+                "From the first token to the last",
+            ),
+            inference_time: registrar.seconds(
+                &["request_inference_time_seconds"],
+                "From the first step to the last token",
+            ),
+            e2e_latency: registrar.seconds(
+                &["e2e_request_latency_seconds"],
+                "From arrival to the last token",
+            ),
+            time_per_output_token: registrar.seconds(
+                &["request_time_per_output_token_seconds"],
+                "A sequence's mean time between tokens",
+            ),
         };
-        FINISH_REASONS.iter().for_each(|reason| {
-            drop(
-                counts
-                    .finished
-                    .get_or_create(&[("finished_reason", reason)]),
-            )
-        });
-        counts
+        // Each series is exported from the start.
+        for reason in FINISH_REASONS {
+            metrics.count_finished(reason, 0);
+        }
+        metrics
+    }
+
+    fn count_finished(&self, reason: &'static str, count: u64) {
+        self.request_success
+            .get_or_create(&[("finished_reason", reason)])
+            .inc_by(count);
     }
 
     pub fn observe(&self, event: Event) {
         match event {
-            Event::Step { tokens } => self.step_tokens.observe(tokens as f64),
+            Event::Step { tokens } => self.iteration_tokens.observe(tokens as f64),
             Event::FirstToken {
                 since_arrival,
                 prompt_tokens,
                 cached_tokens,
             } => {
-                self.first_token.observe(since_arrival.as_secs_f64());
+                self.time_to_first_token
+                    .observe(since_arrival.as_secs_f64());
                 self.prompt_tokens.inc_by(prompt_tokens as u64);
                 self.cached_tokens.inc_by(cached_tokens as u64);
                 self.generation_tokens.inc();
             }
             Event::NextToken { gap } => {
-                self.between_tokens.observe(gap.as_secs_f64());
+                self.inter_token_latency.observe(gap.as_secs_f64());
                 self.generation_tokens.inc();
             }
             Event::Finished {
@@ -202,134 +213,117 @@ impl Counts {
                 prefill,
                 decode,
             } => {
-                self.finished
-                    .get_or_create(&[("finished_reason", finish.map_or("abort", Finish::reason))])
-                    .inc();
+                self.count_finished(finish.map_or("abort", Finish::reason), 1);
                 if finish.is_none() {
                     return;
                 }
-                // A prompt that is only scored has no first token.
-                self.prompt_tokens.inc_by(if generated_tokens == 0 {
-                    prompt_tokens as u64
-                } else {
-                    0
-                });
-                let sizes = [prompt_tokens, generated_tokens, max_tokens];
-                let each = decode / (generated_tokens.max(2) - 1) as u32;
-                self.sizes
-                    .iter()
-                    .zip(sizes)
-                    .for_each(|(histogram, size)| histogram.observe(size as f64));
-                let times = [
-                    queued,
-                    prefill,
-                    decode,
-                    prefill + decode,
-                    queued + prefill + decode,
-                    each,
-                ];
-                self.times
-                    .iter()
-                    .zip(times)
-                    .for_each(|(histogram, time)| histogram.observe(time.as_secs_f64()));
+                // A prompt that is only scored has no first token, at which it would be counted.
+                if generated_tokens == 0 {
+                    self.prompt_tokens.inc_by(prompt_tokens as u64);
+                }
+                self.request_prompt_tokens.observe(prompt_tokens as f64);
+                self.request_generation_tokens
+                    .observe(generated_tokens as f64);
+                self.params_max_tokens.observe(max_tokens as f64);
+                self.observe_times(queued, prefill, decode, generated_tokens);
             }
         }
+    }
+
+    fn observe_times(
+        &self,
+        queued: Duration,
+        prefill: Duration,
+        decode: Duration,
+        num_generated: usize,
+    ) {
+        self.queue_time.observe(queued.as_secs_f64());
+        self.prefill_time.observe(prefill.as_secs_f64());
+        self.decode_time.observe(decode.as_secs_f64());
+        self.inference_time
+            .observe((prefill + decode).as_secs_f64());
+        self.e2e_latency
+            .observe((queued + prefill + decode).as_secs_f64());
+        let num_intervals = num_generated.saturating_sub(1).max(1);
+        self.time_per_output_token
+            .observe((decode / num_intervals as u32).as_secs_f64());
     }
 }
 
 impl Metrics {
-    pub fn new(model: &str, engine: &Engine) -> Self {
-        let mut registry =
-            Registry::with_labels([label("engine", 0), label("model_name", model)].into_iter());
-        let plan = engine.plan();
-        let names = engine.adapters().join(",");
-        let cache = [
-            label("block_size", BLOCK_TOKENS),
-            label("num_gpu_blocks", plan.blocks()),
-            label("cache_dtype", plan.options().kv_cache_dtype.name()),
-            label(
-                "enable_prefix_caching",
-                if plan.options().enable_prefix_caching {
-                    "True"
-                } else {
-                    "False"
-                },
-            ),
-        ];
-        add(
-            registry.sub_registry_with_labels(cache.into_iter()),
-            &["cache_config_info"],
-            "The KV cache's settings",
-            <Gauge>::default(),
-        )
-        .set(1);
-        let adapters = <Gauge>::default();
-        if !names.is_empty() {
-            // Every adapter is always loaded, and so counts as running.
-            let labels = [
-                label("max_lora", engine.adapters().len()),
-                label("running_lora_adapters", names),
-                label("waiting_lora_adapters", ""),
-            ];
-            add(
-                registry.sub_registry_with_labels(labels.into_iter()),
-                &["lora_requests_info"],
-                "When these adapters were loaded",
-                adapters.clone(),
-            );
-        }
+    pub fn new(model_name: &str, engine: &Engine) -> Self {
+        let labels = [label("engine", 0), label("model_name", model_name)];
+        let mut registry = Registry::with_labels(labels.into_iter());
+        let registrar = &mut Registrar(&mut registry);
+        register_cache_config(registrar, engine);
         Self {
-            counts: Arc::new(Counts::new(&mut registry, engine.max_model_len())),
-            running: add(
-                &mut registry,
-                &["num_requests_running"],
-                "Sequences that hold KV blocks",
-                Gauge::default(),
-            ),
-            waiting: add(
-                &mut registry,
+            lora_info: register_lora_info(registrar, engine.adapters()),
+            requests: Arc::new(RequestMetrics::new(registrar, engine.max_model_len())),
+            num_running: registrar.zero(&["num_requests_running"], "Sequences that hold KV blocks"),
+            num_waiting: registrar.zero(
                 &["num_requests_waiting"],
-                "Sequences that wait for a place or for blocks",
-                Gauge::default(),
+                "Sequences that wait to be scheduled",
             ),
-            cache_usage: add(
-                &mut registry,
+            kv_cache_usage: registrar.zero(
                 &["kv_cache_usage_perc", "gpu_cache_usage_perc"],
                 "The share of KV blocks in use, from 0 to 1",
-                Gauge::default(),
             ),
-            preemptions: add(
-                &mut registry,
-                &["num_preemptions"],
-                "Sequences that gave up their blocks",
-                Counter::default(),
-            ),
-            accepted_guesses: add(
-                &mut registry,
+            num_preemptions: registrar.zero(&["num_preemptions"], "Sequences that were preempted"),
+            num_accepted_tokens: registrar.zero(
                 &["spec_decode_num_accepted_tokens"],
-                "Guessed tokens that were right",
-                Counter::default(),
+                "Draft tokens that were accepted",
             ),
-            adapters,
             registry,
         }
     }
 
-    pub fn text(&self, engine: &Engine) -> String {
+    /// In the OpenMetrics text format.
+    pub fn encode(&self, engine: &Engine) -> String {
         let stats = engine.stats();
-        let mut text = String::new();
-        self.running.set(stats.running as i64);
-        self.waiting.set(stats.waiting as i64);
-        self.cache_usage
+        self.num_running.set(stats.running as i64);
+        self.num_waiting.set(stats.waiting as i64);
+        self.kv_cache_usage
             .set(stats.used_blocks as f64 / engine.plan().blocks() as f64);
-        self.preemptions
+        self.num_preemptions
             .inner()
             .store(stats.preemptions, Ordering::Relaxed);
-        self.accepted_guesses
+        self.num_accepted_tokens
             .inner()
             .store(stats.confirmed_guesses, Ordering::Relaxed);
-        self.adapters.set(crate::app::unix_time() as i64);
+        self.lora_info.set(unix_time() as i64);
+        let mut text = String::new();
         prometheus_client::encoding::text::encode(&mut text, &self.registry).ok();
         text
     }
+}
+
+fn register_cache_config(registrar: &mut Registrar, engine: &Engine) {
+    let plan = engine.plan();
+    let options = plan.options();
+    let prefix_caching = if options.enable_prefix_caching {
+        "True"
+    } else {
+        "False"
+    };
+    let mut registrar = registrar.with_labels([
+        label("block_size", BLOCK_TOKENS),
+        label("num_gpu_blocks", plan.blocks()),
+        label("cache_dtype", options.kv_cache_dtype.name()),
+        label("enable_prefix_caching", prefix_caching),
+    ]);
+    let info: Gauge = registrar.zero(&["cache_config_info"], "The KV cache's settings");
+    info.set(1);
+}
+
+fn register_lora_info(registrar: &mut Registrar, adapters: &[String]) -> Gauge {
+    if adapters.is_empty() {
+        return Gauge::default();
+    }
+    // Every adapter is always loaded, and so counts as running.
+    let mut registrar = registrar.with_labels([
+        label("max_lora", adapters.len()),
+        label("running_lora_adapters", adapters.join(",")),
+        label("waiting_lora_adapters", ""),
+    ]);
+    registrar.zero(&["lora_requests_info"], "When these adapters were loaded")
 }

@@ -1,16 +1,20 @@
-//! Goes on from the results of an interrupted run.
+//! Resumes an interrupted batch from its results.
 //!
 //! Each result's `id` ends in a fingerprint of its request, the model and the flags. So the results
-//! alone say which of them still hold, wherever they have been copied.
+//! alone say which of them are still valid, wherever they have been copied.
 
 use std::io::{self, BufRead, Read};
 
 use output::{Kind, Start};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::Value;
 
+use super::input::RawLine;
+
 /// How the line of every result begins.
-const HEAD: &[u8] = br#"{"id":"batch_req_"#;
-/// Changing it makes every earlier result a stranger, which is run again.
+const RESULT_PREFIX: &[u8] = br#"{"id":"batch_req_"#;
+/// Changing it invalidates every earlier result.
 const FINGERPRINT_VERSION: &str = "tokenmill run-batch fingerprint 1";
 
 pub const RESULTS: Kind = Kind {
@@ -18,13 +22,13 @@ pub const RESULTS: Kind = Kind {
     recognizes,
 };
 
-/// A hash of all that shapes a run's answers.
+/// Hashes requests, with a key made from the model and the flags.
 #[derive(Clone, Copy)]
-pub struct Setup([u8; 32]);
+pub struct Fingerprinter([u8; 32]);
 
 /// The results at a file's start that answer the first requests.
 #[derive(Default)]
-pub struct Kept {
+pub struct SavedResults {
     pub lines: usize,
     pub failed: usize,
     pub bytes: u64,
@@ -34,7 +38,20 @@ pub struct Kept {
     is_complete: bool,
 }
 
-impl Setup {
+/// What resuming needs of a `BatchRequestOutput`.
+#[derive(Default, Deserialize)]
+struct SavedResult {
+    id: String,
+    response: SavedResponse,
+    error: Option<IgnoredAny>,
+}
+
+#[derive(Default, Deserialize)]
+struct SavedResponse {
+    status_code: u16,
+}
+
+impl Fingerprinter {
     pub fn new(description: &str) -> Self {
         Self(blake3::derive_key(
             FINGERPRINT_VERSION,
@@ -42,8 +59,9 @@ impl Setup {
         ))
     }
 
-    pub fn fingerprint(&self, request: &[u8]) -> String {
-        blake3::keyed_hash(&self.0, request).to_hex()[..16].into()
+    pub fn fingerprint(&self, line: &RawLine) -> String {
+        let text = line.text.as_deref().unwrap_or_default();
+        blake3::keyed_hash(&self.0, text.as_bytes()).to_hex()[..16].into()
     }
 }
 
@@ -51,11 +69,12 @@ fn recognizes(file: &mut dyn BufRead) -> io::Result<bool> {
     let mut is_first = true;
     loop {
         let mut head = Vec::new();
-        file.take(HEAD.len() as u64).read_to_end(&mut head)?;
-        if head != HEAD {
+        file.take(RESULT_PREFIX.len() as u64)
+            .read_to_end(&mut head)?;
+        if head != RESULT_PREFIX {
             // A kill cuts the last line short, and a power cut can leave zeros in its place.
             let written = head.split(|&byte| byte == 0).next().unwrap_or_default();
-            return Ok(HEAD.starts_with(written) && !(is_first && written.is_empty()));
+            return Ok(RESULT_PREFIX.starts_with(written) && !(is_first && written.is_empty()));
         }
         let mut line = head;
         file.read_until(b'\n', &mut line)?;
@@ -66,21 +85,21 @@ fn recognizes(file: &mut dyn BufRead) -> io::Result<bool> {
     }
 }
 
-/// OpenAI's results begin as ours do, and users add their own keys.
+/// Tells our results from OpenAI's, which begin alike, and from those that a user has edited.
 fn is_as_written(result: &Value) -> bool {
     let has_keys = |value: &Value, keys: &[&str]| {
         value
             .as_object()
             .is_some_and(|object| object.keys().eq(keys))
     };
-    let own_id = result["id"].as_str().and_then(|id| id.split('_').nth(2));
+    let request_id = result["id"].as_str().and_then(|id| id.split('_').nth(2));
     has_keys(result, &["id", "custom_id", "response", "error"])
         && has_keys(&result["response"], &["status_code", "request_id", "body"])
-        && own_id == result["response"]["request_id"].as_str()
+        && request_id == result["response"]["request_id"].as_str()
 }
 
-/// Each whole line's length, and its result unless it is damaged.
-fn results(mut file: impl BufRead) -> impl Iterator<Item = io::Result<(u64, Value)>> {
+/// Each whole line's length, and its result. That of a damaged line is empty.
+fn results(mut file: impl BufRead) -> impl Iterator<Item = io::Result<(u64, SavedResult)>> {
     std::iter::from_fn(move || {
         let mut line = Vec::new();
         match file.read_until(b'\n', &mut line) {
@@ -94,45 +113,44 @@ fn results(mut file: impl BufRead) -> impl Iterator<Item = io::Result<(u64, Valu
     })
 }
 
-pub fn has_answers(file: impl BufRead) -> bool {
+pub fn has_successes(file: impl BufRead) -> bool {
     results(file)
         .map_while(Result::ok)
-        .any(|(_, result)| result["response"]["status_code"] == 200)
+        .any(|(_, result)| result.response.status_code == 200)
 }
 
-impl Kept {
+impl SavedResults {
     /// Reads results beside the fingerprints of the requests, up to the first that differs.
     pub fn find(
         file: impl BufRead,
         mut fingerprints: impl Iterator<Item = io::Result<String>>,
     ) -> io::Result<Self> {
-        let mut kept = Self::default();
-        let mut wanted = fingerprints.next().transpose()?;
+        let mut saved = Self::default();
+        let mut expected = fingerprints.next().transpose()?;
         for result in results(file) {
             let (len, result) = result?;
-            let found = result["id"].as_str().and_then(|id| id.rsplit('_').next());
-            // Only a fault of the request's own would come again.
-            let is_final = matches!(
-                result["response"]["status_code"].as_u64(),
-                Some(200 | 400 | 404 | 413)
-            );
-            if !is_final || found.is_none() || found != wanted.as_deref() {
-                kept.has_more = true;
+            let fingerprint = result.id.rsplit('_').next();
+            // A request is retried unless it succeeded, or failed by its own fault.
+            let is_final = matches!(result.response.status_code, 200 | 400 | 404 | 413);
+            if !is_final || fingerprint != expected.as_deref() {
+                saved.has_more = true;
                 break;
             }
-            kept.lines += 1;
-            kept.failed += usize::from(!result["error"].is_null());
-            kept.bytes += len;
-            wanted = fingerprints.next().transpose()?;
+            saved.lines += 1;
+            if result.error.is_some() {
+                saved.failed += 1;
+            }
+            saved.bytes += len;
+            expected = fingerprints.next().transpose()?;
         }
-        kept.is_complete = wanted.is_none();
-        Ok(kept)
+        saved.is_complete = expected.is_none();
+        Ok(saved)
     }
 
-    /// Chooses between what the file and its draft hold. Results that are not kept last until all
-    /// the new ones are there.
+    /// Chooses between what the file and its draft hold. Results that cannot be reused stay until
+    /// all the new ones are written.
     pub fn choose(mut file: Self, draft: Self) -> (Start, Self) {
-        // A batch that has ended was not interrupted, so whoever runs it again wants new answers.
+        // Whoever runs a finished batch again wants new results.
         if file.is_complete {
             file = Self {
                 has_more: true,

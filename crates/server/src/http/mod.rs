@@ -1,0 +1,11 @@
+//! The HTTP layer: listening, connections, access control and receiving bodies.
+
+pub mod access;
+pub mod auth;
+mod connection;
+pub mod cors;
+pub mod listen;
+mod metered;
+pub mod receive;
+pub mod sites;
+pub mod tls;

@@ -1,0 +1,224 @@
+//! A conversation in any protocol, and its rendering by the chat template.
+
+use checkpoint::Config;
+use engine::{Images, Prompt};
+use serde::Deserialize;
+use serde_json::Value;
+use text::{Chat, EncodeOptions};
+use utoipa::ToSchema;
+
+use super::body::JsonObject;
+use super::context::RequestContext;
+use super::messages::{ConversationMessage, TemplateMessages};
+use super::tools::{CallableTools, ToolChoice, ToolDefinition};
+use crate::blocking::Workload;
+use crate::error::{ApiError, Result, is_empty_list, reject, reject_unless};
+
+#[derive(Default, Deserialize, ToSchema)]
+pub struct ChatTemplateParams {
+    add_generation_prompt: Option<bool>,
+    pub continue_final_message: Option<bool>,
+    add_special_tokens: Option<bool>,
+    #[schema(value_type = Option<Object>)]
+    pub chat_template_kwargs: Option<JsonObject>,
+    #[schema(value_type = Option<Object>)]
+    mm_processor_kwargs: Option<JsonObject>,
+    #[schema(value_type = Option<Vec<Object>>)]
+    documents: Option<Vec<JsonObject>>,
+    pub reasoning_effort: Option<String>,
+    pub parallel_tool_calls: Option<bool>,
+
+    // These are not supported.
+    #[schema(ignore)]
+    chat_template: Option<Value>,
+    #[schema(ignore)]
+    functions: Option<Value>,
+    #[schema(ignore)]
+    function_call: Option<Value>,
+}
+
+pub struct Conversation {
+    /// The field that holds the messages.
+    pub field: &'static str,
+    pub messages: Vec<ConversationMessage>,
+    pub tools: Vec<ToolDefinition>,
+    pub tool_choice: ToolChoice,
+    pub template: ChatTemplateParams,
+}
+
+pub struct RenderedChat {
+    pub text: String,
+    pub continues_final_message: bool,
+    pub disables_thinking: bool,
+    field: &'static str,
+    images: Images,
+    add_special_tokens: bool,
+}
+
+impl Conversation {
+    pub fn workload(&self) -> Option<Workload> {
+        let is_remote = |url: &str| {
+            let scheme = url.trim_start().get(..4);
+            scheme.is_some_and(|scheme| scheme.eq_ignore_ascii_case("http"))
+        };
+        let image_urls = || {
+            self.messages
+                .iter()
+                .flat_map(ConversationMessage::image_urls)
+        };
+        if image_urls().any(is_remote) {
+            return Some(Workload::Download);
+        }
+        if image_urls().next().is_some() {
+            return Some(Workload::Image);
+        }
+        let has_grammar = match self.tool_choice {
+            ToolChoice::None => false,
+            ToolChoice::Auto => self.tools.iter().any(ToolDefinition::is_strict),
+            ToolChoice::Required | ToolChoice::Function { .. } => true,
+        };
+        has_grammar.then_some(Workload::Grammar)
+    }
+
+    pub fn callable_tools(&self, context: &RequestContext) -> Result<Option<CallableTools>> {
+        let template = &self.template;
+        reject_unless("functions", &template.functions, is_empty_list, "use tools")?;
+        let is_none = |value: &Value| value == "none";
+        reject_unless(
+            "function_call",
+            &template.function_call,
+            is_none,
+            "use tool_choice",
+        )?;
+        let parallel = template.parallel_tool_calls.unwrap_or(true);
+        CallableTools::new(context, &self.tools, &self.tool_choice, parallel)
+    }
+
+    /// The text of the last message, if it is the assistant's.
+    pub fn assistant_prefill(&self) -> String {
+        match self.messages.last() {
+            Some(last) if last.role == "assistant" => last.content.text(),
+            _ => String::new(),
+        }
+    }
+
+    /// The prompt that a generation would start from, however long it is.
+    pub fn tokenize(self, context: &mut RequestContext) -> Result<Vec<u32>> {
+        let may_call_tools = self.callable_tools(context)?.is_some();
+        let rendered = self.render(context, may_call_tools)?;
+        Ok(rendered.tokenize(context, false)?.tokens().to_vec())
+    }
+
+    pub fn render(
+        self,
+        context: &mut RequestContext,
+        may_call_tools: bool,
+    ) -> Result<RenderedChat> {
+        let field = self.field;
+        let mut template = self.template;
+        if self.messages.is_empty() {
+            return Err(ApiError::bad_value(field, "at least 1 message", 0));
+        }
+        let mut messages = TemplateMessages::new(field);
+        for message in self.messages {
+            messages.push(context, message)?;
+        }
+        let continue_final_message = template.continue_final_message.unwrap_or(false);
+        let add_generation_prompt = template
+            .add_generation_prompt
+            .unwrap_or(!continue_final_message);
+        if continue_final_message && add_generation_prompt {
+            let expected = "false when continue_final_message is true";
+            return Err(ApiError::bad_value("add_generation_prompt", expected, true));
+        }
+        let advice = "start the server with --chat-template";
+        reject("chat_template", &template.chat_template, advice)?;
+
+        let variables = template.take_variables(context, self.tools);
+        let disables_thinking = variables.get("enable_thinking") == Some(&Value::Bool(false));
+        let chat = Chat {
+            messages: messages.messages,
+            add_generation_prompt,
+            continue_final_message,
+            may_call_tools,
+            variables,
+        };
+        let text = context.engine.render(&chat, &context.budget);
+        let text = text.map_err(|invalid| ApiError::bad_field(field, invalid.message))?;
+        // The text takes the place of the copies that rendering has dropped.
+        context.budget.refund(text.len());
+        Ok(RenderedChat {
+            text,
+            continues_final_message: continue_final_message,
+            disables_thinking,
+            field,
+            images: images(messages.image_urls, template.mm_processor_kwargs),
+            add_special_tokens: template.add_special_tokens.unwrap_or(false),
+        })
+    }
+}
+
+impl ChatTemplateParams {
+    /// The template's variables. Those that its source does not mention are reported as ignored.
+    fn take_variables(
+        &mut self,
+        context: &mut RequestContext,
+        tools: Vec<ToolDefinition>,
+    ) -> JsonObject {
+        let template = context.engine.chat_template();
+        let is_unused =
+            |key: &str| template.is_some_and(|template| !template.source().contains(key));
+        let mut given = self.chat_template_kwargs.take().unwrap_or_default();
+        for key in given.keys().filter(|key| is_unused(key)) {
+            context.ignored.push(format!("chat_template_kwargs.{key}"));
+        }
+        if !tools.is_empty() {
+            given.insert(
+                "tools".into(),
+                tools.into_iter().map(|tool| tool.json).collect(),
+            );
+        }
+        if let Some(documents) = self.documents.take().filter(|list| !list.is_empty()) {
+            given.insert("documents".into(), documents.into());
+        }
+        if let Some(effort) = self.reasoning_effort.take() {
+            given.insert("reasoning_effort".into(), effort.into());
+        }
+        for key in ["documents", "reasoning_effort"] {
+            if given.contains_key(key) && is_unused(key) {
+                context.ignored.push(key);
+            }
+        }
+        let mut variables = context.settings.chat_template_kwargs.clone();
+        variables.extend(given);
+        variables
+    }
+}
+
+impl RenderedChat {
+    pub fn tokenize(&self, context: &mut RequestContext, must_fit: bool) -> Result<Prompt> {
+        let options = context.encode_options(self.add_special_tokens, must_fit);
+        tokenize_with_images(context, self.field, &self.text, &self.images, &options)
+    }
+}
+
+/// `urls` has each image's field and URL.
+pub fn images(urls: Vec<(String, String)>, mm_processor_kwargs: Option<JsonObject>) -> Images {
+    let kwargs = mm_processor_kwargs.unwrap_or_default();
+    let settings = Config::new("mm_processor_kwargs", kwargs.into()).unwrap_or_default();
+    Images { urls, settings }
+}
+
+pub fn tokenize_with_images(
+    context: &mut RequestContext,
+    field: &str,
+    text: &str,
+    images: &Images,
+    options: &EncodeOptions,
+) -> Result<Prompt> {
+    let (prompt, unused_kwargs) = context.engine.prompt(field, text, images, options)?;
+    for key in unused_kwargs {
+        context.ignored.push(format!("mm_processor_kwargs.{key}"));
+    }
+    Ok(prompt)
+}

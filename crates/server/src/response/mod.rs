@@ -1,0 +1,5 @@
+//! What the protocols write their responses from.
+
+pub mod blocks;
+pub mod json;
+pub mod logprobs;
