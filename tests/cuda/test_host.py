@@ -91,7 +91,7 @@ def test_images(vision_model, vision_server):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "generation", "is_narrow"),
+    ("recipe", "generation", "is_w8a8"),
     [
         ("float8_rowwise", 89, True),
         ("float8_rowwise", 86, False),
@@ -99,11 +99,11 @@ def test_images(vision_model, vision_server):
         ("int8_rowwise_weight_only", 89, False),
     ],
 )
-def test_eight_bit_products_are_for_checkpoints_and_gpus_that_have_them(model, tmp_path, recipe, generation, is_narrow):
+def test_w8a8_gemms_are_for_checkpoints_and_gpus_that_have_them(model, tmp_path, recipe, generation, is_w8a8):
     run("quantize", model, "--recipe", recipe, "--output", tmp_path / "q")
     scores = served_scores(tmp_path / "q", *SMALL, env=environment(generation=generation, trace=tmp_path / "trace"))
-    assert ([1, 48] in traced(tmp_path / "trace", "product")) == is_narrow
-    assert tiny.error(scores, served_scores(tmp_path / "q")) < (0.12 if is_narrow else 0.05)
+    assert ([1, 48] in traced(tmp_path / "trace", "gemm")) == is_w8a8
+    assert tiny.error(scores, served_scores(tmp_path / "q")) < (0.12 if is_w8a8 else 0.05)
 
 
 @pytest.mark.parametrize(
@@ -111,11 +111,11 @@ def test_eight_bit_products_are_for_checkpoints_and_gpus_that_have_them(model, t
     [
         "blas",
         "graph",
-        "total += totals[each]=>total -= totals[each]",
-        "float fading = fast_exp2(peaks[row] - peak)=>float fading = 1",
+        "total += totals[w]=>total -= totals[w]",
+        "float rescale = fast_exp2(running_max[row] - row_max)=>float rescale = 1",
     ],
 )
-def test_a_wrong_kernel_gives_way_to_a_simple_one(model, plant):
+def test_a_wrong_kernel_falls_back_to_a_simple_one(model, plant):
     with Server(model, *SMALL, env=environment(plant=plant)) as server:
         reply = server.post(
             "/v1/completions",
@@ -136,8 +136,8 @@ def test_a_wrong_kernel_gives_way_to_a_simple_one(model, plant):
     ("machine", "flags", "words"),
     [
         ({"plant": "x * cos - y * sin=>x * cos + y * sin"}, [], "GPU 0: it computes wrong numbers (attention"),
-        ({"plant": "nccl"}, ["-tp", 2], "wrong numbers (the exchange between GPUs"),
-        ({"plant": "wait"}, ["--cpu-offload-gb", 1], "wrong numbers (weights on the host"),
+        ({"plant": "nccl"}, ["-tp", 2], "wrong numbers (the all-gather between GPUs"),
+        ({"plant": "wait"}, ["--cpu-offload-gb", 1], "wrong numbers (CPU offload"),
         ({"version": 11080}, [], "runs CUDA 11.8, and 12.0 is needed"),
         ({"version": 12040}, [], "libnvrtc.so.12 was not found; run `pip install nvidia-cuda-nvrtc-cu12`"),
         ({"generation": 75}, [], "is sm_75"),

@@ -23,24 +23,28 @@ def test_every_kernel_is_right_under_the_sanitizers():
         return run("doctor", "--no-bench", *flags, env=environment(1, sanitized=True)).stdout.count("ok  ")
 
     with ThreadPoolExecutor(2) as pool:
-        assert sum(pool.map(checked, [["f16", "common", "fp8"], ["int", "codebook", "delta"]])) == 62
+        assert sum(pool.map(checked, [["f16", "common", "fp8"], ["int", "codebook", "delta"]])) == 64
 
 
 @pytest.mark.parametrize(
     ("kernel", "plant", "status", "words"),
     [
-        ("int4 by 128", "0xc300c300=>0xc301c300", 1, "FAIL  int4 by 128 zeros, few rows"),
-        ("codebook by 16", "0x7362 : 0x5140=>0x5140 : 0x7362", 1, "FAIL  codebook by 16, few rows"),
-        ("int8 by row", "await_copies<STAGES - 2>=>await_copies<STAGES - 1>", 70, "never awaited"),
-        ("int8 by row", "__syncthreads();\n        fetch(=>fetch(", 1, "FAIL  int8 by row, tiles"),
-        ("int8 by row", "least(output, matrix->outputs - 1)=>output", 1, "heap-buffer-overflow"),
+        ("int4 by 128", "0xc300c300=>0xc301c300", 1, "FAIL  int4 by 128 zeros, skinny GEMM"),
+        ("codebook by 16", "0x7362 : 0x5140=>0x5140 : 0x7362", 1, "FAIL  codebook by 16, skinny GEMM"),
+        ("int8 by row", "cp_async_wait<STAGES - 2>=>cp_async_wait<STAGES - 1>", 70, "never awaited"),
+        ("int8 by row", "__syncthreads();\n        prefetch(=>prefetch(", 1, "FAIL  int8 by row, tiled GEMM"),
+        ("int8 by row", "min_u32(output, matrix->outputs - 1)=>output", 1, "heap-buffer-overflow"),
         ("bf16 heads of 72", "position >= query.end=>position > query.end", 1, "FAIL  attention"),
-        ("bf16 heads of 72", "at / PIECES % 32 < last.end=>at < 1000000", 1, "FAIL  attention"),
-        ("latents of 48", "LATENT ? 2 * pairs : 0=>LATENT ? 2 * pairs + 2 : 0", 1, "FAIL  attention"),
-        ("bf16 heads of 72", "* LOG2_E - peak) : 0=>- peak) : 0", 1, "FAIL  attention"),
-        ("heads of 22", "matrix[at] * fade + change=>matrix[at] + change", 1, "FAIL  delta rule"),
-        ("int8 by row", "if (job.kept == job.groups) return=>return", 1, "FAIL  int8 by row"),
-        ("common", "mass_of(logits) * rule.top_p=>mass_of(logits)", 1, "FAIL  draws"),
+        ("bf16 heads of 72", "i / CHUNKS % 32 < last.end=>i < 1000000", 1, "FAIL  attention"),
+        ("latents of 48", "IS_MLA ? 2 * pairs : 0=>IS_MLA ? 2 * pairs + 2 : 0", 1, "FAIL  attention"),
+        ("bf16 heads of 72", "* LOG2_E - row_max) : 0=>- row_max) : 0", 1, "FAIL  attention"),
+        ("heads of 22", "state[i] * decay + delta=>state[i] + delta", 1, "FAIL  delta rule"),
+        ("int8 by row", "if (params.topk_group == params.n_group)=>if (true)", 1, "FAIL  int8 by row"),
+        ("common", "total_weight(logits) * row.top_p=>total_weight(logits)", 1, "FAIL  random sampling"),
+        ("common", "params.from_rows[index]=>index", 1, "FAIL  column operations"),
+        ("common", "value + norm.bias[index]=>value", 1, "FAIL  column operations"),
+        ("common", "x < 0 ? 0 : x * x=>x < 0 ? 0 : x", 1, "FAIL  latent MoE"),
+        ("common", "params.logits, blockIdx.x, expert=>params.logits, 0, expert", 1, "FAIL  latent MoE"),
     ],
 )
 def test_a_planted_bug_is_found(kernel, plant, status, words):

@@ -1,207 +1,240 @@
-// Paged attention for heads of DIM numbers, over a cache of the type CACHE.
+// Paged FlashAttention (https://arxiv.org/abs/2205.14135), with split-KV decode.
 //
-// A page is one head's 32 keys and then its 32 values, padded to WIDTH. If LATENT, the keys are the values too.
-// The queries of one slice and KV head form a
-// list, token after token and head after head, and a block takes a span of that.
+// The queries of one slice that share a KV head (GQA) are listed by token and then by head. A block
+// takes one tile of that list.
 
-constexpr u32 WIDTH = (DIM + 15) / 16 * 16, ROW_BYTES = WIDTH * (CACHE == TYPE_FP8 ? 1 : 2);
-constexpr u32 VALUES_AT = LATENT ? 0 : 32 * ROW_BYTES, PAGE_BYTES = VALUES_AT + 32 * ROW_BYTES;
-// In shared memory, where the gap keeps eight rows in different banks.
-constexpr u32 PITCH = 2 * WIDTH + 16;
-constexpr float NO_PEAK = -1e30f;
-
-DEVICE u8* page_of(const Pages& pages, u32 block, u32 head) { return pages.first + block * pages.block_bytes + head * PAGE_BYTES; }
-
-DEVICE float scale_of(const float* scale) { return CACHE == TYPE_FP8 && scale ? *scale : 1; }
-
-// A warp for each head of each row: queries, then keys, then values.
-KERNEL(remember, Remember, 128) {
-    const Pages& pages = job.pages;
-    u32 row = blockIdx.x, index = 4 * blockIdx.y + threadIdx.x / 32, queries = pages.end_query - pages.first_query;
-    if (index >= queries + job.kinds * pages.heads) return;
-    bool is_query = index < queries, is_value = index >= queries + pages.heads;
-    u32 head = (index - queries) % pages.heads, pairs = is_value ? 0 : job.pairs, slot = job.slots[row];
-    u32 first = is_query ? (pages.first_query + index) * DIM : (is_value ? job.value_column : job.key_column) + head * DIM;
-    u32 unnormed = LATENT ? 2 * pairs : 0;
-    Normed rest = normed<32>(is_value ? job.value_norm : is_query ? job.query_norm : job.key_norm, job.qkv, row, first + unnormed, DIM - unnormed);
-    auto value_at = [&](u32 at) { return at < unnormed ? get(job.qkv, row, first + at) : rest[at - unnormed]; };
-    u8* cached = page_of(pages, slot / 32, head) + (32 * is_value + slot % 32) * ROW_BYTES;
-    float scale = scale_of(is_value ? pages.value_scale : pages.key_scale);
-    auto store = [&](u32 at, float value) {
-        if (is_query) {
-            if (at < DIM) put(job.qkv, row, first + at, value);
-        } else if (CACHE == TYPE_FP8) {
-            cached[at] = to_fp8(value / scale);
-        } else {
-            ((u16*)cached)[at] = pack_bf16(value, 0);
-        }
-    };
-    for (u32 at = threadIdx.x % 32; at < WIDTH; at += 32) {
-        if (at < pairs) {
-            float x = value_at(at), y = value_at(pairs + at), cos = get(job.angles, row, at), sin = get(job.angles, row, pairs + at);
-            store(at, x * cos - y * sin), store(pairs + at, y * cos + x * sin);
-        } else if (at >= 2 * pairs) {
-            store(at, at < DIM ? value_at(at) : 0);
-        }
-    }
-}
+// A row's stride in shared memory. The padding avoids bank conflicts.
+constexpr u32 PITCH = 2 * PADDED_DIM + 16;
+constexpr float INITIAL_MAX = -1e30f;
 
 struct Query {
-    u32 row, column;
-    // The positions that it sees.
-    u32 begin, end;
-    bool is_ours;
+    u32 row;
+    u32 column;
+    // The positions that it attends to.
+    u32 begin;
+    u32 end;
+    bool is_valid;
 };
 
-DEVICE Query query_of(const Attend& job, const Span& span, u32 index) {
-    u32 at = span.first + least(index, span.queries - 1), token = at / job.group, end = span.start + token + 1;
-    u32 head = (job.first_head + blockIdx.y) * job.group + at % job.group;
-    bool is_ours = index < span.queries && head >= job.pages.first_query && head < job.pages.end_query;
-    return {span.row + token, head * DIM, span.sees || end < job.window ? 0 : end - job.window, span.sees ? span.sees : end, is_ours};
+DEVICE Query query_at(const AttentionParams& params, const QueryTile& query_tile, u32 index) {
+    u32 query_index = query_tile.first_query + min_u32(index, query_tile.queries - 1);
+    u32 token = query_index / params.queries_per_kv;
+    u32 end = query_tile.start + token + 1;
+    u32 head = (params.first_head + blockIdx.y) * params.queries_per_kv +
+               query_index % params.queries_per_kv;
+    bool is_valid = index < query_tile.queries && head >= params.cache.first_query &&
+                    head < params.cache.end_query;
+    return {query_tile.row + token, head * DIM,
+            query_tile.bidirectional_len || end < params.window ? 0 : end - params.window,
+            query_tile.bidirectional_len ? query_tile.bidirectional_len : end, is_valid};
 }
 
-// In powers of two.
-DEVICE float score_of(const Attend& job, float product, float scale) {
-    return job.cap ? job.cap * LOG2_E * (1 - 2 / (1 + fast_exp2(product * (2 * LOG2_E * scale / job.cap)))) : product * (scale * LOG2_E);
+// The scaled and soft-capped score, times log2(e) for use with exp2.
+DEVICE float scaled_score(const AttentionParams& params, float product, float scale) {
+    return params.soft_cap
+               ? params.soft_cap * LOG2_E *
+                     (1 - 2 / (1 + fast_exp2(product * (2 * LOG2_E * scale / params.soft_cap))))
+               : product * (scale * LOG2_E);
 }
 
-// What a query's sink adds to its mass.
-DEVICE float sink_of(const Attend& job, const Query& query, float peak) {
-    return job.sinks ? fast_exp2(job.sinks[query.column / DIM] * LOG2_E - peak) : 0;
+// The attention sink's term in the softmax denominator.
+DEVICE float sink_weight(const AttentionParams& params, const Query& query, float row_max) {
+    return params.sinks ? fast_exp2(params.sinks[query.column / DIM] * LOG2_E - row_max) : 0;
 }
 
-// A split's unscaled sums for one query, and then its peak and its mass.
-DEVICE float* partial_of(const Attend& job, u32 split, u32 query) {
-    return job.partials + ((u64)((blockIdx.x * gridDim.y + blockIdx.y) * job.splits + split) * 16 + query) * (DIM + 2);
+// One query's state in one KV split: its unnormalized output, its row max and its row sum.
+DEVICE float* partial_state(const AttentionParams& params, u32 split, u32 query) {
+    return params.partials +
+           ((u64)((blockIdx.x * gridDim.y + blockIdx.y) * params.splits + split) * 16 + query) *
+               (DIM + 2);
 }
 
-#if DIM <= WIDEST_TILED_HEAD
+#if DIM <= MAX_FLASH_HEAD_DIM
 
-// Each warp takes TILES times sixteen queries through the pages, while the next page arrives.
+// Each warp runs 16 * TILES queries over the pages with an online softmax, while the next page is
+// prefetched.
 template <u32 WARPS, u32 TILES>
-DEVICE void attend(const Attend& job) {
-    constexpr u32 THREADS = 32 * WARPS, QUERIES = 16 * TILES * WARPS, PIECES = ROW_BYTES / 16;
+DEVICE void flash_attention(const AttentionParams& params) {
+    constexpr u32 THREADS = 32 * WARPS;
+    constexpr u32 QUERIES = 16 * TILES * WARPS;
+    constexpr u32 CHUNKS = ROW_BYTES / 16;
     constexpr u32 STAGE_PITCH = CACHE == TYPE_FP8 ? ROW_BYTES : PITCH;
-    const Span span = job.spans[blockIdx.x];
-    const u32 lane = threadIdx.x % 32, first_query = threadIdx.x / 32 * 16 * TILES;
-    const Query first = query_of(job, span, 0), last = query_of(job, span, QUERIES);
-    const u32 all_pages = divide_up(last.end, 32) - first.begin / 32, each = divide_up(all_pages, job.splits);
-    const u32 begin = first.begin / 32 + least(each * blockIdx.z, all_pages);
-    const u32 end = first.begin / 32 + least(each * (blockIdx.z + 1), all_pages);
-    u8 *queries = shared_memory(), *stages = queries + QUERIES * PITCH, *widened = stages + 128 * STAGE_PITCH;
-    auto block_at = [&](u32 page) { return page < end ? span.blocks[page - span.first_page] : 0; };
-    auto fetch = [&](u32 page, u32 block) {
-        const u8* from = page_of(job.pages, block, blockIdx.y);
+    const QueryTile query_tile = params.tiles[blockIdx.x];
+    const u32 lane = threadIdx.x % 32;
+    const u32 first_query = threadIdx.x / 32 * 16 * TILES;
+    const Query first = query_at(params, query_tile, 0);
+    const Query last = query_at(params, query_tile, QUERIES);
+    const u32 all_pages = ceil_div(last.end, 32) - first.begin / 32;
+    const u32 pages_per_split = ceil_div(all_pages, params.splits);
+    const u32 begin = first.begin / 32 + min_u32(pages_per_split * blockIdx.z, all_pages);
+    const u32 end = first.begin / 32 + min_u32(pages_per_split * (blockIdx.z + 1), all_pages);
+    u8* queries = shared_memory();
+    u8* stages = queries + QUERIES * PITCH;
+    u8* widened = stages + 128 * STAGE_PITCH;
+    auto block_at = [&](u32 page) {
+        return page < end ? query_tile.block_table[page - query_tile.first_page] : 0;
+    };
+    auto prefetch = [&](u32 page, u32 block) {
+        const u8* from = page_address(params.cache, block, blockIdx.y);
         u8* to = stages + page % 2 * 64 * STAGE_PITCH;
 #pragma unroll 8
-        for (u32 at = threadIdx.x; at < 64 * PIECES; at += THREADS) {
-            // What lies past the end may be anything, and zero times that must be zero.
-            copy_async(to + at / PIECES * STAGE_PITCH + at % PIECES * 16, from + 16 * (LATENT ? at % (32 * PIECES) : at), 32 * page + at / PIECES % 32 < last.end);
+        for (u32 i = threadIdx.x; i < 64 * CHUNKS; i += THREADS) {
+            // Slots past the end may hold NaN, which a zero probability would not cancel, so they
+            // are zero-filled.
+            cp_async(to + i / CHUNKS * STAGE_PITCH + i % CHUNKS * 16,
+                     from + 16 * (IS_MLA ? i % (32 * CHUNKS) : i),
+                     32 * page + i / CHUNKS % 32 < last.end);
         }
-        commit_copies();
+        cp_async_commit();
     };
-    if (begin < end) fetch(begin, block_at(begin));
+    if (begin < end) {
+        prefetch(begin, block_at(begin));
+    }
     u32 next_block = block_at(begin + 1);
     for (u32 index = first_query; index < first_query + 16 * TILES; index++) {
-        Query query = query_of(job, span, index);
+        Query query = query_at(params, query_tile, index);
 #pragma unroll
-        for (u32 at = lane; at < WIDTH; at += 32) {
-            ((u16*)(queries + index * PITCH))[at] = query.is_ours && at < DIM ? pack_bf16(get(job.qkv, query.row, query.column + at), 0) : 0;
+        for (u32 i = lane; i < PADDED_DIM; i += 32) {
+            ((u16*)(queries + index * PITCH))[i] =
+                query.is_valid && i < DIM
+                    ? pack_bf16(load_value(params.qkv, query.row, query.column + i), 0)
+                    : 0;
         }
     }
 
     // A lane holds two rows of each tile.
-    float sums[TILES][WIDTH / 8][4] = {}, peaks[2 * TILES], masses[2 * TILES] = {};
+    float acc[TILES][PADDED_DIM / 8][4] = {};
+    float running_max[2 * TILES];
+    float running_sum[2 * TILES] = {};
     auto index_at = [&](u32 row) { return first_query + 8 * row + lane / 4; };
 #pragma unroll
-    for (u32 row = 0; row < 2 * TILES; row++) peaks[row] = NO_PEAK;
-    const float scale = job.scale * scale_of(job.pages.key_scale);
+    for (u32 row = 0; row < 2 * TILES; row++) {
+        running_max[row] = INITIAL_MAX;
+    }
+    const float scale = params.scale * kv_scale(params.cache.key_scale);
     for (u32 page = begin; page < end; page++) {
-        await_copies<0>();
+        cp_async_wait<0>();
         __syncthreads();
-        if (page + 1 < end) fetch(page + 1, next_block);
+        if (page + 1 < end) {
+            prefetch(page + 1, next_block);
+        }
         next_block = block_at(page + 2);
         const u8* keys = stages + page % 2 * 64 * STAGE_PITCH;
         if (CACHE == TYPE_FP8) {
 #pragma unroll 4
-            for (u32 at = threadIdx.x; at < 64 * WIDTH / 8; at += THREADS) {
-                u64 codes = ((const u64*)keys)[at];
-                Words pairs = {{fp8_to_bf16(codes, 0), fp8_to_bf16(codes, 1), fp8_to_bf16(codes >> 32, 0), fp8_to_bf16(codes >> 32, 1)}};
-                *(Words*)(widened + at / (WIDTH / 8) * PITCH + at % (WIDTH / 8) * 16) = pairs;
+            for (u32 i = threadIdx.x; i < 64 * PADDED_DIM / 8; i += THREADS) {
+                u64 codes = ((const u64*)keys)[i];
+                Vec128 pairs = {{fp8_to_bf16(codes, 0), fp8_to_bf16(codes, 1),
+                                 fp8_to_bf16(codes >> 32, 0), fp8_to_bf16(codes >> 32, 1)}};
+                *(Vec128*)(widened + i / (PADDED_DIM / 8) * PITCH + i % (PADDED_DIM / 8) * 16) =
+                    pairs;
             }
             __syncthreads();
             keys = widened;
         }
-        if (first_query >= span.queries) continue;
+        if (first_query >= query_tile.queries) {
+            continue;
+        }
 
         float scores[TILES][4][4] = {};
 #pragma unroll
-        for (u32 step = 0; step < WIDTH / 16; step++) {
-            const u8* key = keys + (lane % 8 + lane / 16 * 8) * PITCH + 32 * step + lane / 8 % 2 * 16;
-            Words early = load_matrices(key), late = load_matrices(key + 16 * PITCH);
+        for (u32 step = 0; step < PADDED_DIM / 16; step++) {
+            const u8* key =
+                keys + (lane % 8 + lane / 16 * 8) * PITCH + 32 * step + lane / 8 % 2 * 16;
+            Vec128 keys_low = ldmatrix(key);
+            Vec128 keys_high = ldmatrix(key + 16 * PITCH);
 #pragma unroll
             for (u32 tile = 0; tile < TILES; tile++) {
-                Words query = load_matrices(queries + (first_query + 16 * tile + lane % 16) * PITCH + 32 * step + lane / 16 * 16);
-                mma_bf16(scores[tile][0], query, early.at[0], early.at[1]), mma_bf16(scores[tile][1], query, early.at[2], early.at[3]);
-                mma_bf16(scores[tile][2], query, late.at[0], late.at[1]), mma_bf16(scores[tile][3], query, late.at[2], late.at[3]);
+                Vec128 query = ldmatrix(queries + (first_query + 16 * tile + lane % 16) * PITCH +
+                                        32 * step + lane / 16 * 16);
+                mma_bf16(scores[tile][0], query, keys_low.word[0], keys_low.word[1]);
+                mma_bf16(scores[tile][1], query, keys_low.word[2], keys_low.word[3]);
+                mma_bf16(scores[tile][2], query, keys_high.word[0], keys_high.word[1]);
+                mma_bf16(scores[tile][3], query, keys_high.word[2], keys_high.word[3]);
             }
         }
 
-        const bool is_seen_by_all = 32 * page >= last.begin && 32 * page + 32 <= first.end;
-        Words weights[TILES][2];
+        const bool is_unmasked = 32 * page >= last.begin && 32 * page + 32 <= first.end;
+        Vec128 probs[TILES][2];
 #pragma unroll
         for (u32 row = 0; row < 2 * TILES; row++) {
-            float own[8], peak = peaks[row];
+            float row_scores[8];
+            float row_max = running_max[row];
 #pragma unroll
-            for (u32 at = 0; at < 8; at++) own[at] = score_of(job, scores[row / 2][at / 2][row % 2 * 2 + at % 2], scale);
-            if (!is_seen_by_all) {
-                Query query = query_of(job, span, index_at(row));
+            for (u32 i = 0; i < 8; i++) {
+                row_scores[i] =
+                    scaled_score(params, scores[row / 2][i / 2][row % 2 * 2 + i % 2], scale);
+            }
+            if (!is_unmasked) {
+                Query query = query_at(params, query_tile, index_at(row));
 #pragma unroll
-                for (u32 at = 0; at < 8; at++) {
-                    u32 position = 32 * page + at / 2 * 8 + lane % 4 * 2 + at % 2;
-                    if (position < query.begin || position >= query.end) own[at] = minus_infinity();
+                for (u32 i = 0; i < 8; i++) {
+                    u32 position = 32 * page + i / 2 * 8 + lane % 4 * 2 + i % 2;
+                    if (position < query.begin || position >= query.end) {
+                        row_scores[i] = minus_infinity();
+                    }
                 }
             }
 #pragma unroll
-            for (u32 at = 0; at < 8; at++) peak = fmaxf(peak, own[at]);
-            peak = reduce<Largest, 4>(peak);
-            float fading = fast_exp2(peaks[row] - peak);
-            peaks[row] = peak, masses[row] *= fading;
+            for (u32 i = 0; i < 8; i++) {
+                row_max = fmaxf(row_max, row_scores[i]);
+            }
+            row_max = reduce<Max, 4>(row_max);
+            float rescale = fast_exp2(running_max[row] - row_max);
+            running_max[row] = row_max;
+            running_sum[row] *= rescale;
 #pragma unroll
-            for (u32 at = 0; at < 4; at++) {
-                float even = fast_exp2(own[2 * at] - peak), odd = fast_exp2(own[2 * at + 1] - peak);
-                masses[row] += even + odd, weights[row / 2][at / 2].at[at % 2 * 2 + row % 2] = pack_bf16(even, odd);
+            for (u32 i = 0; i < 4; i++) {
+                float even = fast_exp2(row_scores[2 * i] - row_max);
+                float odd = fast_exp2(row_scores[2 * i + 1] - row_max);
+                running_sum[row] += even + odd;
+                probs[row / 2][i / 2].word[i % 2 * 2 + row % 2] = pack_bf16(even, odd);
             }
 #pragma unroll
-            for (u32 at = 0; at < WIDTH / 4; at++) sums[row / 2][at / 2][row % 2 * 2 + at % 2] *= fading;
+            for (u32 i = 0; i < PADDED_DIM / 4; i++) {
+                acc[row / 2][i / 2][row % 2 * 2 + i % 2] *= rescale;
+            }
         }
 
 #pragma unroll
-        for (u32 at = 0; at < WIDTH / 8; at++) {
-            u32 half = at % 2, step = at / 2;
-            Words values = load_transposed(keys + (32 + 16 * half + lane % 16) * PITCH + 32 * step + lane / 16 * 16);
+        for (u32 i = 0; i < PADDED_DIM / 8; i++) {
+            u32 half = i % 2;
+            u32 step = i / 2;
+            Vec128 values = ldmatrix_trans(keys + (32 + 16 * half + lane % 16) * PITCH + 32 * step +
+                                           lane / 16 * 16);
 #pragma unroll
             for (u32 tile = 0; tile < TILES; tile++) {
-                mma_bf16(sums[tile][2 * step], weights[tile][half], values.at[0], values.at[1]);
-                mma_bf16(sums[tile][2 * step + 1], weights[tile][half], values.at[2], values.at[3]);
+                mma_bf16(acc[tile][2 * step], probs[tile][half], values.word[0], values.word[1]);
+                mma_bf16(acc[tile][2 * step + 1], probs[tile][half], values.word[2],
+                         values.word[3]);
             }
         }
     }
 
 #pragma unroll
     for (u32 row = 0; row < 2 * TILES; row++) {
-        float mass = reduce<Sum, 4>(masses[row]);
-        Query query = query_of(job, span, index_at(row));
-        if (!query.is_ours) continue;
-        float factor = scale_of(job.pages.value_scale) / (mass + sink_of(job, query, peaks[row]));
-        float* partial = WARPS == 1 && job.splits > 1 ? partial_of(job, blockIdx.z, index_at(row)) : nullptr;
-        u16* out = (u16*)job.out.values + (u64)query.row * job.out.stride + query.column;
-        if (partial && lane % 4 == 0) partial[DIM] = peaks[row], partial[DIM + 1] = mass;
+        float row_sum = reduce<Sum, 4>(running_sum[row]);
+        Query query = query_at(params, query_tile, index_at(row));
+        if (!query.is_valid) {
+            continue;
+        }
+        float factor = kv_scale(params.cache.value_scale) /
+                       (row_sum + sink_weight(params, query, running_max[row]));
+        float* partial = WARPS == 1 && params.splits > 1
+                             ? partial_state(params, blockIdx.z, index_at(row))
+                             : nullptr;
+        u16* out = (u16*)params.out.values + (u64)query.row * params.out.stride + query.column;
+        if (partial && lane % 4 == 0) {
+            partial[DIM] = running_max[row];
+            partial[DIM + 1] = row_sum;
+        }
 #pragma unroll
-        for (u32 at = 0; at < WIDTH / 4; at++) {
-            u32 column = at / 2 * 8 + lane % 4 * 2 + at % 2;
-            float sum = sums[row / 2][at / 2][row % 2 * 2 + at % 2];
-            if (column >= DIM) continue;
+        for (u32 i = 0; i < PADDED_DIM / 4; i++) {
+            u32 column = i / 2 * 8 + lane % 4 * 2 + i % 2;
+            float sum = acc[row / 2][i / 2][row % 2 * 2 + i % 2];
+            if (column >= DIM) {
+                continue;
+            }
             if (partial) {
                 partial[column] = sum;
             } else {
@@ -211,58 +244,92 @@ DEVICE void attend(const Attend& job) {
     }
 }
 
-KERNEL(attend_few, Attend, 32) { attend<1, 1>(job); }
+KERNEL(attention_decode, AttentionParams, 32) {
+    flash_attention<1, 1>(params);
+}
 
-KERNEL(attend_many, Attend, 128) { attend<4, MANY_QUERIES / 64>(job); }
+KERNEL(attention_prefill, AttentionParams, 128) {
+    flash_attention<4, PREFILL_QUERIES / 64>(params);
+}
 
 #endif
 
-KERNEL(merge_splits, Attend, 128) {
-    const Query query = query_of(job, job.spans[blockIdx.x], blockIdx.z);
-    if (!query.is_ours) return;
-    float peak = NO_PEAK;
+// Combines the KV splits of each query.
+KERNEL(merge_attention_states, AttentionParams, 128) {
+    const Query query = query_at(params, params.tiles[blockIdx.x], blockIdx.z);
+    if (!query.is_valid) {
+        return;
+    }
+    float row_max = INITIAL_MAX;
 #pragma unroll 8
-    for (u32 split = 0; split < job.splits; split++) peak = fmaxf(peak, partial_of(job, split, blockIdx.z)[DIM]);
-    for (u32 at = threadIdx.x; at < DIM; at += 128) {
-        float sum = 0, mass = sink_of(job, query, peak);
+    for (u32 split = 0; split < params.splits; split++) {
+        row_max = fmaxf(row_max, partial_state(params, split, blockIdx.z)[DIM]);
+    }
+    for (u32 i = threadIdx.x; i < DIM; i += 128) {
+        float sum = 0;
+        float row_sum = sink_weight(params, query, row_max);
 #pragma unroll 8
-        for (u32 split = 0; split < job.splits; split++) {
-            const float* partial = partial_of(job, split, blockIdx.z);
-            float share = fast_exp2(partial[DIM] - peak);
-            sum += share * partial[at], mass += share * partial[DIM + 1];
+        for (u32 split = 0; split < params.splits; split++) {
+            const float* partial = partial_state(params, split, blockIdx.z);
+            float rescale = fast_exp2(partial[DIM] - row_max);
+            sum += rescale * partial[i];
+            row_sum += rescale * partial[DIM + 1];
         }
-        put(job.out, query.row, query.column + at, sum * scale_of(job.pages.value_scale) / mass);
+        store_value(params.out, query.row, query.column + i,
+                    sum * kv_scale(params.cache.value_scale) / row_sum);
     }
 }
 
-// For the widest heads, and to fall back on: a warp for each query, and a position at a time.
-KERNEL(attend_simply, Attend, 32) {
-    const Span span = job.spans[blockIdx.x];
-    const Query query = query_of(job, span, blockIdx.z);
-    if (!query.is_ours) return;
-    constexpr u32 EACH = (DIM + 31) / 32;
-    float own[EACH], sums[EACH] = {}, peak = NO_PEAK, mass = 0;
-    auto column = [](u32 at) { return 32 * at + threadIdx.x; };
-    auto cached = [&](const u8* row, u32 at) {
-        return column(at) >= DIM ? 0 : CACHE == TYPE_FP8 ? from_fp8(row[column(at)]) : from_bf16(((const u16*)row)[column(at)]);
+// The fallback, and the kernel for the largest heads: one warp per query, one position at a time.
+KERNEL(attention_simple, AttentionParams, 32) {
+    const QueryTile query_tile = params.tiles[blockIdx.x];
+    const Query query = query_at(params, query_tile, blockIdx.z);
+    if (!query.is_valid) {
+        return;
+    }
+    constexpr u32 PER_LANE = (DIM + 31) / 32;
+    float q[PER_LANE];
+    float acc[PER_LANE] = {};
+    float row_max = INITIAL_MAX;
+    float row_sum = 0;
+    auto column = [](u32 i) { return 32 * i + threadIdx.x; };
+    auto cached_kv = [&](const u8* row, u32 i) {
+        return column(i) >= DIM    ? 0
+               : CACHE == TYPE_FP8 ? from_fp8(row[column(i)])
+                                   : from_bf16(((const u16*)row)[column(i)]);
     };
 #pragma unroll
-    for (u32 at = 0; at < EACH; at++) own[at] = column(at) < DIM ? get(job.qkv, query.row, query.column + column(at)) : 0;
+    for (u32 i = 0; i < PER_LANE; i++) {
+        q[i] = column(i) < DIM ? load_value(params.qkv, query.row, query.column + column(i)) : 0;
+    }
     for (u32 position = query.begin; position < query.end; position++) {
-        const u8* key = page_of(job.pages, span.blocks[position / 32 - span.first_page], blockIdx.y) + position % 32 * ROW_BYTES;
+        const u8* key = page_address(params.cache,
+                                     query_tile.block_table[position / 32 - query_tile.first_page],
+                                     blockIdx.y) +
+                        position % 32 * ROW_BYTES;
         float product = 0;
 #pragma unroll
-        for (u32 at = 0; at < EACH; at++) product += own[at] * cached(key, at);
-        float score = score_of(job, reduce<Sum, 32>(product), job.scale * scale_of(job.pages.key_scale)), before = peak;
-        peak = fmaxf(peak, score);
-        float fading = fast_exp2(before - peak), weight = fast_exp2(score - peak);
-        mass = mass * fading + weight;
+        for (u32 i = 0; i < PER_LANE; i++) {
+            product += q[i] * cached_kv(key, i);
+        }
+        float score = scaled_score(params, reduce<Sum, 32>(product),
+                                   params.scale * kv_scale(params.cache.key_scale));
+        float previous_max = row_max;
+        row_max = fmaxf(row_max, score);
+        float rescale = fast_exp2(previous_max - row_max);
+        float weight = fast_exp2(score - row_max);
+        row_sum = row_sum * rescale + weight;
 #pragma unroll
-        for (u32 at = 0; at < EACH; at++) sums[at] = sums[at] * fading + weight * cached(key + VALUES_AT, at);
+        for (u32 i = 0; i < PER_LANE; i++) {
+            acc[i] = acc[i] * rescale + weight * cached_kv(key + VALUES_OFFSET, i);
+        }
     }
-    mass += sink_of(job, query, peak);
+    row_sum += sink_weight(params, query, row_max);
 #pragma unroll
-    for (u32 at = 0; at < EACH; at++) {
-        if (column(at) < DIM) put(job.out, query.row, query.column + column(at), sums[at] * scale_of(job.pages.value_scale) / mass);
+    for (u32 i = 0; i < PER_LANE; i++) {
+        if (column(i) < DIM) {
+            store_value(params.out, query.row, query.column + column(i),
+                        acc[i] * kv_scale(params.cache.value_scale) / row_sum);
+        }
     }
 }

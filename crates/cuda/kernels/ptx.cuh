@@ -1,79 +1,93 @@
-// All inline PTX, and all else that only a GPU has. The tests put a twin of this file in its place.
+// All inline PTX and other GPU-only code. The tests replace this file with a CPU twin.
 
 #define DEVICE __device__ __forceinline__
-// Asking for one block a multiprocessor keeps the assembler from spilling to fit more.
-#define KERNEL(name, Job, threads) extern "C" __global__ void __launch_bounds__(threads, 1) name(const Job job)
+// One block per SM keeps ptxas from spilling registers to raise occupancy.
+#define KERNEL(name, Params, threads) \
+    extern "C" __global__ void __launch_bounds__(threads, 1) name(const Params params)
 
 typedef unsigned char u8;
 typedef unsigned short u16;
 typedef unsigned int u32;
 typedef unsigned long long u64;
 
-struct alignas(16) Words {
-    u32 at[4];
+struct alignas(16) Vec128 {
+    u32 word[4];
 };
 
 DEVICE u8* shared_memory() {
-    extern __shared__ Words words[];
+    extern __shared__ Vec128 words[];
     return (u8*)words;
 }
 
-DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+DEVICE u32 shared_address(const void* pointer) {
+    return (u32)__cvta_generic_to_shared(pointer);
+}
 
-DEVICE u32 shuffle_xor(u32 value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+DEVICE u32 shuffle_xor(u32 value, int mask) {
+    return __shfl_xor_sync(~0u, value, mask);
+}
 
-// For data that is read once, and so should not push activations out of the first-level cache.
-DEVICE Words load_once(const u8* from) {
-    Words w;
+// For data that is read once, which should not evict activations from L1.
+DEVICE Vec128 load_streaming(const u8* from) {
+    Vec128 w;
     asm("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-        : "=r"(w.at[0]), "=r"(w.at[1]), "=r"(w.at[2]), "=r"(w.at[3])
+        : "=r"(w.word[0]), "=r"(w.word[1]), "=r"(w.word[2]), "=r"(w.word[3])
         : "l"(from));
     return w;
 }
 
-// Starts a copy of 16 bytes to shared memory, or of zeros.
-DEVICE void copy_async(u8* to, const u8* from, bool is_read = true) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(is_read ? 16 : 0)
+// Starts a 16-byte copy to shared memory. Writes zeros unless `is_valid`.
+DEVICE void cp_async(u8* to, const u8* from, bool is_valid = true) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+                 "l"(from), "r"(is_valid ? 16 : 0)
                  : "memory");
 }
 
-DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+DEVICE void cp_async_commit() {
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
 
-// Waits for all but the latest OPEN commits of this thread.
-template <int OPEN>
-DEVICE void await_copies() {
-    asm volatile("cp.async.wait_group %0;" ::"n"(OPEN) : "memory");
+// Waits until at most PENDING_GROUPS of this thread's committed groups are in flight.
+template <int PENDING_GROUPS>
+DEVICE void cp_async_wait() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING_GROUPS) : "memory");
 }
 
 // Four 8 x 8 matrices of 16-bit numbers. Lanes 8i to 8i + 7 give the rows of the ith.
-DEVICE Words load_matrices(const u8* row) {
-    Words w;
+DEVICE Vec128 ldmatrix(const u8* row) {
+    Vec128 w;
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(w.at[0]), "=r"(w.at[1]), "=r"(w.at[2]), "=r"(w.at[3])
+                 : "=r"(w.word[0]), "=r"(w.word[1]), "=r"(w.word[2]), "=r"(w.word[3])
                  : "r"(shared_address(row))
                  : "memory");
     return w;
 }
 
-DEVICE Words load_transposed(const u8* row) {
-    Words w;
+DEVICE Vec128 ldmatrix_trans(const u8* row) {
+    Vec128 w;
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(w.at[0]), "=r"(w.at[1]), "=r"(w.at[2]), "=r"(w.at[3])
+                 : "=r"(w.word[0]), "=r"(w.word[1]), "=r"(w.word[2]), "=r"(w.word[3])
                  : "r"(shared_address(row))
                  : "memory");
     return w;
 }
 
 // c (16 x 8) += a (16 x 16) * b (16 x 8), over a warp.
-#define MMA(type)                                                                                                      \
-    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                                        \
-                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                     \
-                 : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                      \
-                 : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b0), "r"(b1))
+#define MMA(type)                                                                           \
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                     \
+                 ".f32 "                                                                    \
+                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"          \
+                 : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                           \
+                 : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b0), \
+                   "r"(b1))
 
-DEVICE void mma_bf16(float (&c)[4], const Words& a, u32 b0, u32 b1) { MMA("bf16"); }
+DEVICE void mma_bf16(float (&c)[4], const Vec128& a, u32 b0, u32 b1) {
+    MMA("bf16");
+}
 
-DEVICE void mma_f16(float (&c)[4], const Words& a, u32 b0, u32 b1) { MMA("f16"); }
+DEVICE void mma_f16(float (&c)[4], const Vec128& a, u32 b0, u32 b1) {
+    MMA("f16");
+}
 
 DEVICE u32 pack_bf16(float low, float high) {
     u32 pair;

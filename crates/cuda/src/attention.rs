@@ -1,277 +1,203 @@
-//! The KV cache, and how a batch is cut up for attention.
+//! Paged attention: a batch's metadata, the cache write, and the prefill and split-KV decode
+//! launches.
 
 use std::sync::Arc;
 
-use ops::{
-    Attention, AttentionSpec, BLOCK_TOKENS, Batch, CacheSpec, Device, Float, GatedDeltaHeads,
-    HeadShard, KvSource, Result, Slice, StateSpec,
+use ops::{Attention, BLOCK_TOKENS, Batch, Device, KvSource, Slice};
+
+use crate::Cuda;
+use crate::fast_path::FastPath;
+use crate::kv_cache::Cache;
+use crate::memory::Tensor;
+use crate::params::{
+    Address, AttentionParams, CacheKvParams, KvCacheView, NormParams, QueryTile, View,
 };
-
-use crate::jobs::{Address, Attend, Pages, Remember, Span, View, WIDEST_TILED_HEAD};
-use crate::kernels::{self, Kernel, Program};
-use crate::memory::{Region, Tensor};
-use crate::project::Route;
 use crate::queue::Section;
-use crate::{Cuda, backend};
 
-/// In a block of one warp.
-const FEW_QUERIES: usize = 16;
-const MOST_SPLITS: usize = 32;
+/// Queries per block of the decode kernel, which has one warp.
+pub const DECODE_QUERIES: usize = 16;
+const MAX_KV_SPLITS: usize = 32;
 
-/// In a block of four warps. Wider heads leave no registers for more.
-pub fn many_queries(dim: usize) -> usize {
+/// Queries per block of the prefill kernel, which has four warps. Large heads leave registers for
+/// fewer.
+pub fn prefill_queries(dim: usize) -> usize {
     if dim <= 128 { 128 } else { 64 }
 }
 
-pub struct Cache {
-    pub(crate) spec: CacheSpec,
-    pub(crate) region: Region,
-    kernels: Vec<(AttentionSpec, Kernels)>,
-    pub(crate) recur: Vec<(GatedDeltaHeads, Kernel)>,
-}
-
-/// For one kind of page.
-#[derive(Clone, Copy)]
-struct Kernels {
-    remember: Kernel,
-    merge: Kernel,
-    simple: Kernel,
-    /// For few queries and for many.
-    tiled: Option<[Kernel; 2]>,
-}
-
-/// What the current message says of a batch, for one group of a cache's layers.
-pub struct Staged {
+/// A batch's staged tables, which all layers of one cache group share until the next flush.
+pub struct AttentionMetadata {
     slices: Vec<Slice>,
-    group: (Address, usize),
-    slots: Address,
-    /// Of few queries and of many, with their numbers.
-    spans: [(Address, usize); 2],
+    cache: Address,
+    group: usize,
+    slot_mapping: Address,
+    decode: QueryTiles,
+    prefill: QueryTiles,
 }
 
-fn is_same(a: &Slice, b: &Slice) -> bool {
-    (a.start, a.len, a.bidirectional_len) == (b.start, b.len, b.bidirectional_len)
+#[derive(Clone, Copy)]
+struct QueryTiles {
+    address: Address,
+    count: usize,
+}
+
+impl AttentionMetadata {
+    fn describes(&self, batch: &Batch, cache: &Cache, group: usize) -> bool {
+        self.cache == cache.region.address
+            && self.group == group
+            && self.slices.len() == batch.slices.len()
+            && self
+                .slices
+                .iter()
+                .zip(&batch.slices)
+                .all(|(a, b)| is_same_slice(a, b))
+    }
+}
+
+fn is_same_slice(a: &Slice, b: &Slice) -> bool {
+    a.start == b.start
+        && a.len == b.len
+        && a.bidirectional_len == b.bidirectional_len
         && Arc::ptr_eq(&a.block_tables, &b.block_tables)
 }
 
-impl Cache {
-    fn kernels(&self, layer: usize) -> Kernels {
-        let paging = self.spec.pages(layer).spec;
-        self.kernels
-            .iter()
-            .find(|(own, _)| *own == paging)
-            .expect("each kind of page has its kernels")
-            .1
-    }
-}
-
 impl Cuda {
-    fn mixing_kernels(
-        &mut self,
-        program: Program,
-    ) -> Result<impl Fn(&str, u32, u32) -> Result<Kernel> + use<>> {
-        self.mixers
-            .extend((!self.mixers.contains(&program)).then_some(program));
-        kernels::load(self.gpu, program, self.settings.kernel_cache.as_deref())
-    }
-
-    pub(crate) fn load_cache(&mut self, spec: &CacheSpec, blocks: usize) -> Result<Cache> {
-        let mut kernels = Vec::new();
-        for paging in spec.attention_specs() {
-            if kernels.iter().all(|(known, _)| *known != paging) {
-                kernels.push((paging, self.attention_kernels(paging, spec.float)?));
-            }
-        }
-        let mut recur = Vec::new();
-        for state in spec.state_specs() {
-            if let StateSpec::GatedDeltaNet(heads) = state
-                && recur.iter().all(|(known, _)| *known != heads)
-            {
-                let kernel = self.mixing_kernels(Program::Recur {
-                    key_dim: heads.key_dim,
-                    value_dim: heads.value_dim,
-                    taps: heads.conv_kernel_size,
-                })?;
-                let threads = 4 * heads.value_dim.next_multiple_of(16) as u32;
-                recur.push((heads, kernel("recur", threads, 0)?));
-            }
-        }
-        Ok(Cache {
-            recur,
-            spec: spec.clone(),
-            region: self.memory.take(blocks * spec.block_bytes)?,
-            kernels,
-        })
-    }
-
-    fn attention_kernels(
-        &mut self,
-        AttentionSpec { heads, is_mla, .. }: AttentionSpec,
-        cache: Float,
-    ) -> Result<Kernels> {
-        let (dim, kernel) = (
-            heads.dim,
-            self.mixing_kernels(Program::Attend {
-                dim: heads.dim,
-                cache,
-                is_mla,
-            })?,
-        );
-        // The queries and two pages, or the queries, two narrow pages and a widened one.
-        let width = dim.next_multiple_of(16);
-        let pitch = 2 * dim.next_multiple_of(16) + 16;
-        let shared = |queries| {
-            (queries * pitch
-                + if cache == Float::E4m3 {
-                    128 * width + 64 * pitch
-                } else {
-                    128 * pitch
-                }) as u32
-        };
-        let tiled = || {
-            Ok([
-                kernel("attend_few", 32, shared(FEW_QUERIES))?,
-                kernel("attend_many", 128, shared(many_queries(dim)))?,
-            ])
-        };
-        Ok(Kernels {
-            remember: kernel("remember", 128, 0)?,
-            merge: kernel("merge_splits", 128, 0)?,
-            simple: kernel("attend_simply", 32, 0)?,
-            tiled: (dim <= WIDEST_TILED_HEAD as usize)
-                .then(tiled)
-                .transpose()?,
-        })
-    }
-
-    fn stage(&mut self, attention: &Attention<Self>, batch: &Batch, cache: &Cache) -> &Staged {
-        let group = cache.spec.pages(attention.cache_layer).group;
-        let is_known = |staged: &Staged| {
-            staged.group == (cache.region.address, group)
-                && staged.slices.len() == batch.slices.len()
-                && staged
-                    .slices
-                    .iter()
-                    .zip(&batch.slices)
-                    .all(|(a, b)| is_same(a, b))
-        };
-        if let Some(at) = self.staged.iter().position(is_known) {
-            return &self.staged[at];
-        }
-        let slot = |(slice, at): (&Slice, usize)| {
-            slice.block_tables[group][at / BLOCK_TOKENS] * BLOCK_TOKENS as u32
-                + (at % BLOCK_TOKENS) as u32
-        };
-        let slots = self
-            .queue
-            .put(Section::Steady, &batch.rows().map(slot).collect::<Vec<_>>());
-        let window = cache.spec.groups.windows[group].unwrap_or(usize::MAX);
-        let mut spans = [Vec::new(), Vec::new()];
-        let mut row = 0;
-        for &Slice {
-            start,
-            len,
-            bidirectional_len: sees,
-            block_tables: ref blocks,
-            ..
-        } in &batch.slices
-        {
-            let seen = sees.map_or((start + 1).saturating_sub(window)..start + len, |sees| {
-                0..sees
-            });
-            let first_page = seen.start / BLOCK_TOKENS;
-            let queries = len * attention.heads.queries_per_kv();
-            let blocks = self.queue.put(
-                Section::Loose,
-                &blocks[group][first_page..seen.end.div_ceil(BLOCK_TOKENS)],
-            );
-            let is_many = len > 1 && queries > 2 * FEW_QUERIES;
-            let each = if is_many {
-                many_queries(attention.heads.dim)
-            } else {
-                FEW_QUERIES
-            };
-            // The last queries see the most, so they start first.
-            spans[usize::from(is_many)].extend((0..queries).step_by(each).rev().map(|first| {
-                Span {
-                    blocks,
-                    first_page: first_page as u32,
-                    row: row as u32,
-                    start: start as u32,
-                    sees: sees.unwrap_or(0) as u32,
-                    first: first as u32,
-                    queries: each.min(queries - first) as u32,
-                }
-            }));
-            row += len;
-        }
-        let spans = spans.map(|spans| (self.queue.put(Section::Steady, &spans), spans.len()));
-        self.staged.push(Staged {
-            slices: batch.slices.clone(),
-            group: (cache.region.address, group),
-            slots,
-            spans,
-        });
-        &self.staged[self.staged.len() - 1]
-    }
-
-    fn pages(&self, attention: &Attention<Self>, cache: &Cache) -> Pages {
-        let spec = &cache.spec;
-        let HeadShard { query: queries, kv } = attention.heads.shard(self.rank());
-        let [key_scale, value_scale] = attention.kv_scales.as_ref().map_or([0; 2], |scales| {
-            [scales.k_scale.address, scales.v_scale.address]
-        });
-        Pages {
-            first: cache.region.address + spec.pages(attention.cache_layer).offset as u64,
-            block_bytes: spec.block_bytes as u64,
-            key_scale,
-            value_scale,
-            heads: kv.len() as u32,
-            first_query: queries.start as u32,
-            end_query: queries.end as u32,
-            unused: 0,
-        }
-    }
-
-    pub(crate) fn store(
+    /// Stages the metadata, unless an earlier layer has.
+    fn metadata(
         &mut self,
         attention: &Attention<Self>,
         batch: &Batch,
-        angles: Option<&Tensor>,
+        cache: &Cache,
+    ) -> &AttentionMetadata {
+        let group = cache.spec.pages(attention.cache_layer).group;
+        let known = self
+            .attention_metadata
+            .iter()
+            .position(|metadata| metadata.describes(batch, cache, group));
+        if let Some(index) = known {
+            return &self.attention_metadata[index];
+        }
+        let metadata = self.stage_metadata(attention, batch, cache, group);
+        self.attention_metadata.push(metadata);
+        &self.attention_metadata[self.attention_metadata.len() - 1]
+    }
+
+    fn stage_metadata(
+        &mut self,
+        attention: &Attention<Self>,
+        batch: &Batch,
+        cache: &Cache,
+        group: usize,
+    ) -> AttentionMetadata {
+        let mut slots = Vec::new();
+        for (slice, position) in batch.rows() {
+            let block = slice.block_tables[group][position / BLOCK_TOKENS];
+            slots.push(block * BLOCK_TOKENS as u32 + (position % BLOCK_TOKENS) as u32);
+        }
+        let slot_mapping = self.queue.stage(Section::Direct, &slots);
+        let window = cache.spec.groups.windows[group].unwrap_or(usize::MAX);
+        let mut decode = Vec::new();
+        let mut prefill = Vec::new();
+        let mut row = 0;
+        for slice in &batch.slices {
+            let context = match slice.bidirectional_len {
+                Some(len) => 0..len,
+                None => (slice.start + 1).saturating_sub(window)..slice.start + slice.len,
+            };
+            let first_page = context.start / BLOCK_TOKENS;
+            let blocks = &slice.block_tables[group][first_page..context.end.div_ceil(BLOCK_TOKENS)];
+            let block_table = self.queue.stage(Section::Indirect, blocks);
+            let queries = slice.len * attention.heads.queries_per_kv();
+            let is_prefill = slice.len > 1 && queries > 2 * DECODE_QUERIES;
+            let tiles = if is_prefill {
+                &mut prefill
+            } else {
+                &mut decode
+            };
+            let tile_queries = if is_prefill {
+                prefill_queries(attention.heads.dim)
+            } else {
+                DECODE_QUERIES
+            };
+            // The last queries have the longest contexts, so they start first.
+            for first_query in (0..queries).step_by(tile_queries).rev() {
+                tiles.push(QueryTile {
+                    block_table,
+                    first_page: first_page as u32,
+                    row: row as u32,
+                    start: slice.start as u32,
+                    bidirectional_len: slice.bidirectional_len.unwrap_or(0) as u32,
+                    first_query: first_query as u32,
+                    queries: tile_queries.min(queries - first_query) as u32,
+                });
+            }
+            row += slice.len;
+        }
+        let mut stage_tiles = |tiles: &[QueryTile]| QueryTiles {
+            address: self.queue.stage(Section::Direct, tiles),
+            count: tiles.len(),
+        };
+        AttentionMetadata {
+            slices: batch.slices.clone(),
+            cache: cache.region.address,
+            group,
+            slot_mapping,
+            decode: stage_tiles(&decode),
+            prefill: stage_tiles(&prefill),
+        }
+    }
+
+    fn cache_view(&self, attention: &Attention<Self>, cache: &Cache) -> KvCacheView {
+        let shard = attention.heads.shard(self.rank());
+        let scales = attention.kv_scales.as_ref();
+        KvCacheView {
+            base: cache.region.address + cache.spec.pages(attention.cache_layer).offset as u64,
+            block_bytes: cache.spec.block_bytes as u64,
+            key_scale: scales.map_or(0, |scales| scales.k_scale.address),
+            value_scale: scales.map_or(0, |scales| scales.v_scale.address),
+            heads: shard.kv.len() as u32,
+            first_query: shard.query.start as u32,
+            end_query: shard.query.end as u32,
+            padding: 0,
+        }
+    }
+
+    pub(crate) fn launch_rope_and_cache_kv(
+        &mut self,
+        attention: &Attention<Self>,
+        batch: &Batch,
+        cos_sin: Option<&Tensor>,
         qkv: &Tensor,
         cache: &Cache,
     ) {
         let heads = attention.heads;
-        let HeadShard { query: queries, kv } = attention.heads.shard(self.rank());
-        let query_norm = backend::norm(attention.q_norm.as_ref());
-        let key_norm = backend::norm(attention.k_norm.as_ref());
-        let value_norm = backend::norm(attention.v_norm.as_ref());
-        let kinds = match attention.kv_source {
+        let shard = heads.shard(self.rank());
+        let kv_parts = match attention.kv_source {
             KvSource::Shared => 0,
             KvSource::Mla => 1,
             KvSource::Own => 2,
         };
-        let job = Remember {
+        let params = CacheKvParams {
             qkv: qkv.view(),
-            angles: angles.map(Tensor::view).unwrap_or_default(),
-            pages: self.pages(attention, cache),
-            query_norm,
-            key_norm,
-            value_norm,
-            slots: self.stage(attention, batch, cache).slots,
-            key_column: heads.key_column(kv.start) as u32,
-            value_column: heads.value_column(kv.start) as u32,
-            pairs: angles.map_or(0, |angles| angles.columns as u32 / 2),
-            kinds: kinds as u32,
+            cos_sin: cos_sin.map(Tensor::view).unwrap_or_default(),
+            cache: self.cache_view(attention, cache),
+            query_norm: NormParams::new(attention.q_norm.as_ref()),
+            key_norm: NormParams::new(attention.k_norm.as_ref()),
+            value_norm: NormParams::new(attention.v_norm.as_ref()),
+            slot_mapping: self.metadata(attention, batch, cache).slot_mapping,
+            key_column: heads.key_column(shard.kv.start) as u32,
+            value_column: heads.value_column(shard.kv.start) as u32,
+            pairs: cos_sin.map_or(0, |cos_sin| cos_sin.columns as u32 / 2),
+            kv_parts: kv_parts as u32,
         };
-        self.queue.launch(
-            cache.kernels(attention.cache_layer).remember,
-            [qkv.rows, (queries.len() + kinds * kv.len()).div_ceil(4), 1],
-            job,
-        );
+        let kernel = cache
+            .attention_kernels(attention.cache_layer)
+            .rope_and_cache_kv;
+        let warps = shard.query.len() + kv_parts * shard.kv.len();
+        self.queue
+            .launch(kernel, [qkv.rows, warps.div_ceil(4), 1], params);
     }
 
-    pub(crate) fn look_back(
+    pub(crate) fn launch_attention(
         &mut self,
         attention: &Attention<Self>,
         batch: &Batch,
@@ -280,54 +206,65 @@ impl Cuda {
         out: View,
     ) {
         let heads = attention.heads;
-        let kv = attention.heads.shard(self.rank()).kv;
+        let kv_heads = heads.shard(self.rank()).kv;
         let window = cache.spec.pages(attention.cache_layer).spec.window;
-        let own = cache.kernels(attention.cache_layer);
-        let job = Attend {
+        let kernels = cache.attention_kernels(attention.cache_layer);
+        let &AttentionMetadata {
+            decode, prefill, ..
+        } = self.metadata(attention, batch, cache);
+        let mut decode_params = AttentionParams {
             qkv,
             out,
-            pages: self.pages(attention, cache),
-            spans: 0,
-            partials: self.scratch.spare.address,
+            cache: self.cache_view(attention, cache),
+            tiles: decode.address,
+            partials: self.scratch.shared.address,
             sinks: attention.sinks.as_ref().map_or(0, |sinks| sinks.address),
-            first_head: kv.start as u32,
-            group: heads.queries_per_kv() as u32,
+            first_head: kv_heads.start as u32,
+            queries_per_kv: heads.queries_per_kv() as u32,
             window: window
                 .and_then(|window| window.try_into().ok())
                 .unwrap_or(u32::MAX),
             splits: 1,
             scale: attention.scale,
-            cap: attention.soft_cap.unwrap_or(0.0),
+            soft_cap: attention.soft_cap.unwrap_or(0.0),
         };
-        let [(few, few_count), (many, many_count)] = self.stage(attention, batch, cache).spans;
-        let [few, many] = [few, many].map(|spans| Attend { spans, ..job });
-        let Some(kernels) = own.tiled.filter(|_| self.trusts(Route::Attention)) else {
+        let prefill_params = AttentionParams {
+            tiles: prefill.address,
+            ..decode_params
+        };
+        let decode_grid = |depth| [decode.count, kv_heads.len(), depth];
+        let prefill_grid = |depth| [prefill.count, kv_heads.len(), depth];
+        if let Some(flash) = kernels.flash
+            && self.is_enabled(FastPath::FlashAttention)
+        {
             self.queue
-                .launch(own.simple, [few_count, kv.len(), FEW_QUERIES], few);
-            return self.queue.launch(
-                own.simple,
-                [many_count, kv.len(), many_queries(heads.dim)],
-                many,
-            );
-        };
-        self.queue
-            .launch(kernels[1], [many_count, kv.len(), 1], many);
-        // Few queries cannot fill the GPU, so their contexts are split: not by their lengths, which
-        // a graph must not know.
-        let blocks = (few_count * kv.len()).max(1);
-        let room = self.scratch.spare.bytes / (blocks * FEW_QUERIES * (heads.dim + 2) * 4);
-        let splits = (8 * self.gpu.multiprocessors / blocks)
-            .min(room)
-            .clamp(1, MOST_SPLITS);
-        let few = Attend {
-            splits: splits as u32,
-            ..few
-        };
-        self.queue
-            .launch(kernels[0], [few_count, kv.len(), splits], few);
-        if splits > 1 {
+                .launch(flash.prefill, prefill_grid(1), prefill_params);
+            let splits = self.kv_splits(decode.count * kv_heads.len(), heads.dim);
+            decode_params.splits = splits as u32;
             self.queue
-                .launch(own.merge, [few_count, kv.len(), FEW_QUERIES], few);
+                .launch(flash.decode, decode_grid(splits), decode_params);
+            if splits > 1 {
+                self.queue.launch(
+                    kernels.merge_states,
+                    decode_grid(DECODE_QUERIES),
+                    decode_params,
+                );
+            }
+        } else {
+            self.queue
+                .launch(kernels.simple, decode_grid(DECODE_QUERIES), decode_params);
+            let grid = prefill_grid(prefill_queries(heads.dim));
+            self.queue.launch(kernels.simple, grid, prefill_params);
         }
+    }
+
+    /// The number of KV splits with which `blocks` decode blocks fill the GPU. It must not depend
+    /// on context lengths, or a CUDA graph could not be replayed.
+    fn kv_splits(&self, blocks: usize, dim: usize) -> usize {
+        let blocks = blocks.max(1);
+        let split_bytes = blocks * DECODE_QUERIES * (dim + 2) * 4;
+        (8 * self.gpu.multiprocessors / blocks)
+            .min(self.scratch.shared.bytes / split_bytes)
+            .clamp(1, MAX_KV_SPLITS)
     }
 }

@@ -1,4 +1,4 @@
-//! Times the kernels that a step spends its time in.
+//! Microbenchmarks of the GEMM and attention kernels.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -9,148 +9,208 @@ use ops::{
 };
 
 use crate::layout::Format;
+use crate::memory::Tensor;
 use crate::{Cuda, Gpu, Settings, Sizes};
 
-/// Of each weight, so that it has left the second-level cache before its next turn.
+/// Copies of each weight, so that it has left L2 before it is read again.
 const COPIES: usize = 8;
 const ROUNDS: usize = 6;
 
 pub struct Timing {
     pub name: String,
     pub seconds: f64,
-    /// What must be read, and the multiplications and additions that must be done.
+    /// The minimum bytes to read, and the floating-point operations.
     pub bytes: f64,
     pub operations: f64,
 }
 
-/// The best time of one of `work`'s `COPIES` operations. The later rounds are graphs, as decode
-/// steps are.
+/// The best time per operation, where `work` runs `COPIES` of them. The later rounds replay CUDA
+/// graphs, as decode steps do.
 fn time(cuda: &mut Cuda, mut work: impl FnMut(&mut Cuda)) -> Result<f64> {
-    (0..ROUNDS).try_fold(f64::MAX, |best, _| {
-        let began = Instant::now();
+    let mut best = f64::MAX;
+    for _ in 0..ROUNDS {
+        let start = Instant::now();
         work(cuda);
-        cuda.submit().and_then(|()| cuda.collect())?;
-        Ok(best.min(began.elapsed().as_secs_f64() / COPIES as f64))
-    })
+        cuda.submit()?;
+        cuda.collect()?;
+        best = best.min(start.elapsed().as_secs_f64() / COPIES as f64);
+    }
+    Ok(best)
 }
 
-/// For a model whose stream is `width` wide, on up to half as many tokens.
+/// For a model with hidden size `width`, on up to half as many tokens.
 pub fn time_kernels(gpu: &'static Gpu, settings: &Settings, width: usize) -> Result<Vec<Timing>> {
     let outputs = 4 * width;
-    let most = width / 2;
-    let mut timings = Vec::new();
+    let max_tokens = width / 2;
+
     let sizes = Sizes {
-        workspace: (2 * most * width) as u64,
-        largest_tensor: (4 * most * outputs) as u64,
+        workspace: (2 * max_tokens * width) as u64,
+        largest_tensor: (4 * max_tokens * outputs) as u64,
         ..Sizes::default()
     };
     let mut cuda = Cuda::new(gpu, settings.clone(), sizes, None)?;
-    let mut x = cuda.alloc_tensor(most, 3 * width)?;
-    let mut out = cuda.alloc_tensor(most, outputs)?;
+    let x = cuda.alloc_tensor(max_tokens, 3 * width)?;
+    let out = cuda.alloc_tensor(max_tokens, outputs)?;
     let mut random = fastrand::Rng::with_seed(0);
-    let noise: Vec<f32> = (0..3 * most * width).map(|_| random.f32() - 0.5).collect();
-    let forms = [
-        (Form::Dense(Float::Bf16), width),
-        (Form::Fp8, width),
-        (Form::symmetric(8), width),
-        (Form::with_zeros(4), 128),
-        (Form::Codebook, 64),
-    ];
-    for (form, group) in forms {
-        let spec = WeightSpec::quantized(outputs, width, form, group, Float::F16);
-        let mut load = |seed| {
-            let parts = vec![Part {
-                weight: Stored::random("bench", spec, seed as u64),
-                bias: None,
-                column: 0,
-                first_input: 0,
-            }];
-            cuda.load_linear(Projection {
-                parts,
-                epilogue: Epilogue::Plain,
-                gather_output: false,
-                max_rows: most,
-            })
-        };
-        let linears = (0..COPIES).map(&mut load).collect::<Result<Vec<_>>>()?;
-        for rows in [1, 16, 64]
-            .into_iter()
-            .filter(|&rows| rows < most)
-            .chain([most])
-        {
-            cuda.upload(&noise[..rows * width], width, &mut x);
-            let seconds = time(&mut cuda, |cuda| {
-                linears
-                    .iter()
-                    .for_each(|linear| cuda.linear(&x, None, linear, outputs, &mut out))
-            })?;
-            let name = format!("{}, {rows} rows", Format::of(&spec));
-            let operations = 2.0 * (rows * width * outputs) as f64;
-            timings.push(Timing {
-                name,
-                seconds,
-                bytes: spec.bytes() as f64,
-                operations,
-            });
+    let noise: Vec<f32> = (0..3 * max_tokens * width)
+        .map(|_| random.f32() - 0.5)
+        .collect();
+    let mut bench = Bench {
+        cuda,
+        x,
+        out,
+        noise,
+        width,
+        max_tokens,
+    };
+    let mut timings = bench.time_gemms(outputs)?;
+    timings.extend(bench.time_attention()?);
+    Ok(timings)
+}
+
+struct Bench {
+    cuda: Cuda,
+    x: Tensor,
+    out: Tensor,
+    noise: Vec<f32>,
+    width: usize,
+    max_tokens: usize,
+}
+
+impl Bench {
+    fn time_gemms(&mut self, outputs: usize) -> Result<Vec<Timing>> {
+        let Self {
+            cuda,
+            x,
+            out,
+            noise,
+            ..
+        } = self;
+        let width = self.width;
+        let max_tokens = self.max_tokens;
+        let mut timings = Vec::new();
+        let forms = [
+            (Form::Dense(Float::Bf16), width),
+            (Form::Fp8, width),
+            (Form::symmetric(8), width),
+            (Form::with_zeros(4), 128),
+            (Form::Codebook, 64),
+        ];
+        for (form, group) in forms {
+            let spec = WeightSpec::quantized(outputs, width, form, group, Float::F16);
+            let mut load = |seed| {
+                let parts = vec![Part {
+                    weight: Stored::random("bench", spec, seed as u64),
+                    bias: None,
+                    column: 0,
+                    first_input: 0,
+                }];
+                cuda.load_linear(Projection {
+                    parts,
+                    epilogue: Epilogue::Plain,
+                    gather_output: false,
+                    max_rows: max_tokens,
+                })
+            };
+            let linears = (0..COPIES).map(&mut load).collect::<Result<Vec<_>>>()?;
+            for rows in [1, 16, 64]
+                .into_iter()
+                .filter(|&rows| rows < max_tokens)
+                .chain([max_tokens])
+            {
+                cuda.upload(&noise[..rows * width], width, x);
+                let seconds = time(cuda, |cuda| {
+                    for linear in &linears {
+                        cuda.linear(x, None, linear, outputs, out);
+                    }
+                })?;
+                let name = format!("{}, {rows} rows", Format::of(&spec));
+                let operations = 2.0 * (rows * width * outputs) as f64;
+                timings.push(Timing {
+                    name,
+                    seconds,
+                    bytes: spec.bytes() as f64,
+                    operations,
+                });
+            }
         }
+
+        Ok(timings)
     }
 
-    let heads = Heads {
-        query: width / 128,
-        kv: if width.is_multiple_of(512) {
-            width / 512
-        } else {
-            1
-        },
-        dim: 128,
-    };
-    let streams = 32;
-    let blocks = most / BLOCK_TOKENS;
-    let columns = heads.value_column(heads.kv);
-    let spec = CacheSpec::whole(&[LayerCacheSpec::attention(heads, None)], Float::Bf16);
-    let attention = Attention::new(0, heads, 0.1);
-    let slice = |stream: usize, len| {
-        Slice::causal(
-            most - len,
-            len,
-            Arc::new(vec![
-                (stream * blocks..(stream + 1) * blocks)
-                    .map(|block| block as u32)
-                    .collect(),
-            ]),
-        )
-    };
-    let mut cache = cuda.alloc_cache(&spec, streams * blocks)?;
-    cuda.upload(&noise[..most * columns], columns, &mut x);
-    for stream in 0..streams {
-        cuda.rope_and_cache_kv(
-            &attention,
-            &Batch {
-                slices: vec![slice(stream, most)],
-                ..Batch::default()
+    fn time_attention(&mut self) -> Result<Vec<Timing>> {
+        let Self {
+            cuda,
+            x,
+            out,
+            noise,
+            ..
+        } = self;
+        let width = self.width;
+        let max_tokens = self.max_tokens;
+        let mut timings = Vec::new();
+        let heads = Heads {
+            query: width / 128,
+            kv: if width.is_multiple_of(512) {
+                width / 512
+            } else {
+                1
             },
-            None,
-            &mut x,
-            &mut cache,
-        );
-    }
-    for (name, count, len) in [("a prompt of", 1, most), ("32 streams at", streams, 1)] {
-        let batch = Batch {
-            slices: (0..count).map(|stream| slice(stream, len)).collect(),
-            ..Batch::default()
+            dim: 128,
         };
-        cuda.upload(&noise[..count * len * columns], columns, &mut x);
-        let seconds = time(&mut cuda, |cuda| {
-            (0..COPIES).for_each(|_| cuda.attention(&attention, &batch, &x, &cache, &mut out))
-        })?;
-        let bytes = count * most * heads.kv * heads.dim * 4;
-        let pairs = count * len * (2 * most - len) / 2;
-        timings.push(Timing {
-            name: format!("attention, {name} {most}"),
-            seconds,
-            bytes: bytes as f64,
-            operations: (4 * pairs * width) as f64,
-        });
+        let streams = 32;
+        let blocks = max_tokens / BLOCK_TOKENS;
+        let columns = heads.value_column(heads.kv);
+        let spec = CacheSpec::whole(&[LayerCacheSpec::attention(heads, None)], Float::Bf16);
+        let attention = Attention::new(0, heads, 0.1);
+        let slice = |stream: usize, len| {
+            Slice::causal(
+                max_tokens - len,
+                len,
+                Arc::new(vec![
+                    (stream * blocks..(stream + 1) * blocks)
+                        .map(|block| block as u32)
+                        .collect(),
+                ]),
+            )
+        };
+        let mut cache = cuda.alloc_cache(&spec, streams * blocks)?;
+        cuda.upload(&noise[..max_tokens * columns], columns, x);
+        for stream in 0..streams {
+            cuda.rope_and_cache_kv(
+                &attention,
+                &Batch {
+                    slices: vec![slice(stream, max_tokens)],
+                    ..Batch::default()
+                },
+                None,
+                x,
+                &mut cache,
+            );
+        }
+        for (name, count, len) in [
+            ("a prompt of", 1, max_tokens),
+            ("32 streams at", streams, 1),
+        ] {
+            let batch = Batch {
+                slices: (0..count).map(|stream| slice(stream, len)).collect(),
+                ..Batch::default()
+            };
+            cuda.upload(&noise[..count * len * columns], columns, x);
+            let seconds = time(cuda, |cuda| {
+                for _ in 0..COPIES {
+                    cuda.attention(&attention, &batch, x, &cache, out);
+                }
+            })?;
+            let bytes = count * max_tokens * heads.kv * heads.dim * 4;
+            let pairs = count * len * (2 * max_tokens - len) / 2;
+            timings.push(Timing {
+                name: format!("attention, {name} {max_tokens}"),
+                seconds,
+                bytes: bytes as f64,
+                operations: (4 * pairs * width) as f64,
+            });
+        }
+        Ok(timings)
     }
-    Ok(timings)
 }

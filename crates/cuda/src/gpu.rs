@@ -1,4 +1,4 @@
-//! The GPUs of this machine.
+//! Finds and opens GPUs, and reports the versions of NVIDIA's libraries.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -13,7 +13,7 @@ use crate::kernels::Program;
 pub struct Gpu {
     pub ordinal: usize,
     pub name: String,
-    /// Its compute capability, as in 86.
+    /// Its compute capability, such as 86 for sm_86.
     pub generation: usize,
     pub multiprocessors: usize,
     pub(crate) context: Context,
@@ -21,7 +21,7 @@ pub struct Gpu {
 }
 
 impl Gpu {
-    /// The same in every process, and a MIG slice's own.
+    /// The UUID, which is the same in every process. Each MIG slice has its own.
     pub fn identity(&self) -> Result<[u8; 16]> {
         self.context.uuid()
     }
@@ -31,7 +31,7 @@ impl Gpu {
         driver::device_count()
     }
 
-    /// A GPU is opened once, since its context takes a while to make.
+    /// Each GPU is opened once per process, since creating a context is slow.
     pub fn open(ordinal: usize) -> Result<&'static Self> {
         static OPEN: Mutex<Vec<&Gpu>> = Mutex::new(Vec::new());
         let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
@@ -71,17 +71,17 @@ impl Gpu {
         }
     }
 
-    /// Free and total bytes. A MIG slice gives its own.
+    /// Free and total bytes, of the slice if this is a MIG slice.
     pub fn memory(&self) -> Result<[u64; 2]> {
         self.context.memory()
     }
 
-    /// Bytes a second, by its memory's clock and width.
+    /// Peak memory bandwidth in bytes per second, from the memory clock and bus width.
     pub fn bandwidth(&self) -> Result<f64> {
-        Ok(2e3
-            * self.context.attribute(Attribute::MemoryKilohertz)? as f64
-            * self.context.attribute(Attribute::MemoryBusBits)? as f64
-            / 8.0)
+        let kilohertz = self.context.attribute(Attribute::MemoryKilohertz)? as f64;
+        let bus_bits = self.context.attribute(Attribute::MemoryBusBits)? as f64;
+        // Two transfers per clock.
+        Ok(2e3 * kilohertz * bus_bits / 8.0)
     }
 
     pub(crate) fn architecture(&self) -> String {
@@ -103,9 +103,9 @@ impl fmt::Display for Gpu {
 pub enum Library {
     Driver,
     Nvrtc,
-    /// Without it, large products are slower.
+    /// Optional. Without it, large GEMMs are slower.
     CublasLt,
-    /// Only for several GPUs.
+    /// Needed only for tensor parallelism.
     Nccl,
 }
 
@@ -117,7 +117,7 @@ impl Library {
         (Self::Nccl, "NCCL"),
     ];
 
-    /// Or why it cannot be used.
+    /// Fails with the reason if the library cannot be used.
     pub fn version(self) -> Result<String> {
         match self {
             Self::Driver => driver::version()

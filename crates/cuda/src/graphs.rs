@@ -1,54 +1,60 @@
-//! Which lists of commands are kept as graphs.
+//! The LRU cache of CUDA graphs, keyed by the hash of a command list.
 
 use std::collections::HashMap;
 
 use crate::ffi::driver::Graph;
 
-/// What the plan sets aside for graphs.
+/// What the memory plan reserves for CUDA graphs.
 pub const GRAPH_BYTES: u64 = 300 << 20;
-/// What the driver is taken to keep for each command. NVIDIA gives no figure.
+/// An estimate of the driver's memory per graph node. NVIDIA gives no figure.
 const NODE_BYTES: u64 = 16 << 10;
-/// A list is captured once it has come this often. Its first run also loads the kernels that
-/// cuBLASLt needs for it.
-const SIGHTINGS: u32 = 3;
-const MOST_SIGHTED: usize = 4096;
+/// A command list is captured on this occurrence. The earlier, eager runs also make cuBLASLt load
+/// its kernels.
+const CAPTURE_AT_OCCURRENCE: u32 = 3;
+const MAX_COUNTED_KEYS: usize = 4096;
 
-#[derive(Default)]
-pub struct Graphs {
-    /// The most recently used last, each with its key and its size.
-    kept: Vec<(u64, u64, Graph)>,
-    sightings: HashMap<u64, u32>,
+struct CapturedGraph {
+    key: u64,
+    nodes: u64,
+    graph: Graph,
 }
 
-impl Graphs {
-    pub fn find(&mut self, key: u64) -> Option<&Graph> {
-        let at = self.kept.iter().position(|(own, ..)| *own == key)?;
-        self.kept[at..].rotate_left(1);
-        self.kept.last().map(|(.., graph)| graph)
+#[derive(Default)]
+pub struct GraphCache {
+    /// The most recently used is last.
+    graphs: Vec<CapturedGraph>,
+    occurrences: HashMap<u64, u32>,
+}
+
+impl GraphCache {
+    pub fn get(&mut self, key: u64) -> Option<&Graph> {
+        let index = self.graphs.iter().position(|entry| entry.key == key)?;
+        self.graphs[index..].rotate_left(1);
+        self.graphs.last().map(|entry| &entry.graph)
     }
 
-    /// Says whether a list that has no graph should get one, and makes room for it.
-    pub fn wants(&mut self, key: u64, nodes: u64) -> bool {
-        if self.sightings.len() == MOST_SIGHTED {
-            self.sightings.clear();
+    /// Counts an occurrence of a list that has no graph. If it is time to capture one, evicts
+    /// others until it fits and returns true.
+    pub fn admit(&mut self, key: u64, nodes: u64) -> bool {
+        if self.occurrences.len() == MAX_COUNTED_KEYS {
+            self.occurrences.clear();
         }
-        let sightings = self.sightings.entry(key).or_default();
-        *sightings = (*sightings + 1) % SIGHTINGS;
-        let is_wanted = *sightings == 0 && nodes * NODE_BYTES <= GRAPH_BYTES;
-        while is_wanted
-            && self
-                .kept
-                .iter()
-                .fold(nodes, |all, (_, nodes, _)| all + nodes)
-                * NODE_BYTES
-                > GRAPH_BYTES
-        {
-            self.kept.remove(0);
+        let occurrences = self.occurrences.entry(key).or_default();
+        *occurrences = (*occurrences + 1) % CAPTURE_AT_OCCURRENCE;
+        if *occurrences != 0 || nodes * NODE_BYTES > GRAPH_BYTES {
+            return false;
         }
-        is_wanted
+        while (self.total_nodes() + nodes) * NODE_BYTES > GRAPH_BYTES {
+            self.graphs.remove(0);
+        }
+        true
     }
 
-    pub fn keep(&mut self, key: u64, nodes: u64, graph: Graph) {
-        self.kept.push((key, nodes, graph));
+    pub fn insert(&mut self, key: u64, nodes: u64, graph: Graph) {
+        self.graphs.push(CapturedGraph { key, nodes, graph });
+    }
+
+    fn total_nodes(&self) -> u64 {
+        self.graphs.iter().map(|entry| entry.nodes).sum()
     }
 }

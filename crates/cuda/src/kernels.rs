@@ -1,37 +1,39 @@
-//! The kernels' sources, each compiled for one format or one kind of head when a model first needs
-//! it.
+//! JIT compilation. Kernels are specialized for a weight format or a head shape, and compiled when
+//! a model first needs them.
 
+use std::collections::hash_map::Entry;
 use std::sync::PoisonError;
 
 use ops::{Float, Result};
 
 use crate::Gpu;
-use crate::ffi::driver::Function;
+use crate::ffi::driver::{Context, Function, Module};
 use crate::ffi::nvrtc;
-use crate::jobs::{self, ROW_THREADS, SAMPLE_THREADS};
 use crate::layout::Format;
+use crate::params::{self, ROW_THREADS, SAMPLE_THREADS};
 
-/// Keeps compiled kernels between runs. Whatever is wrong with an entry must make it absent.
+/// Stores compiled kernels between runs. A damaged entry must count as a miss.
 pub trait KernelCache: Send + Sync {
-    /// `identity` covers all that shapes the code.
+    /// `identity` covers everything that affects the compiled code.
     fn find(&self, identity: &str) -> Option<Vec<u8>>;
 
     fn keep(&self, identity: &str, label: String, code: &[u8]);
 }
 
+/// One NVRTC compilation unit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Program {
     Common,
-    Project(Format),
-    Attend {
+    Gemm(Format),
+    Attention {
         dim: usize,
         cache: Float,
         is_mla: bool,
     },
-    Recur {
+    GatedDeltaNet {
         key_dim: usize,
         value_dim: usize,
-        taps: usize,
+        conv_kernel_size: usize,
     },
 }
 
@@ -39,47 +41,53 @@ macro_rules! sources {
     ($($file:literal),*) => { concat!($(include_str!(concat!("../kernels/", $file))),*) };
 }
 
-/// A constant may serve only some formats.
-const UNUSED_IS_FINE: &str = "--diag-suppress=177";
-const HEADER: [&str; 2] = ["ptx.cuh", sources!("ptx.cuh")];
+/// Some constants are used only by some formats.
+const ALLOW_UNUSED: &str = "--diag-suppress=177";
+const HEADER: nvrtc::Header = nvrtc::Header {
+    name: "ptx.cuh",
+    source: sources!("ptx.cuh"),
+};
 
 impl Program {
     fn source(self) -> String {
-        let (settings, body) = match self {
-            Self::Common => (Vec::new(), sources!("rows.cu", "experts.cu", "sample.cu")),
-            Self::Project(format) => (format.settings(), sources!("weights.cuh", "project.cu")),
-            Self::Recur {
+        let (defines, body) = match self {
+            Self::Common => (Vec::new(), sources!("rows.cu", "moe.cu", "sample.cu")),
+            Self::Gemm(format) => (
+                format.defines(),
+                sources!("weights.cuh", "epilogue.cuh", "gemm.cu", "embed.cu"),
+            ),
+            Self::GatedDeltaNet {
                 key_dim,
                 value_dim,
-                taps,
+                conv_kernel_size,
             } => (
                 vec![
                     ("KEY_DIM", key_dim as u32),
                     ("VALUE_DIM", value_dim as u32),
-                    ("TAPS", taps as u32),
+                    ("CONV_KERNEL_SIZE", conv_kernel_size as u32),
                 ],
-                sources!("delta.cu"),
+                sources!("gated_delta_net.cu"),
             ),
-            Self::Attend { dim, cache, is_mla } => {
-                let many = crate::attention::many_queries(dim) as u32;
+            Self::Attention { dim, cache, is_mla } => {
+                let prefill_queries = crate::attention::prefill_queries(dim) as u32;
                 (
                     vec![
                         ("DIM", dim as u32),
-                        ("CACHE", jobs::type_of(cache)),
-                        ("MANY_QUERIES", many),
-                        ("LATENT", is_mla.into()),
+                        ("CACHE", params::dtype_of(cache)),
+                        ("PREFILL_QUERIES", prefill_queries),
+                        ("IS_MLA", is_mla.into()),
                     ],
-                    sources!("attention.cu"),
+                    sources!("kv_cache.cu", "attention.cu"),
                 )
             }
         };
-        let settings: String = settings
+        let defines: String = defines
             .iter()
             .map(|(name, value)| format!("#define {name} {value}u\n"))
             .collect();
         format!(
-            "#include \"ptx.cuh\"\n{settings}{}{}{body}",
-            jobs::declarations(),
+            "#include \"ptx.cuh\"\n{defines}{}{}{body}",
+            params::declarations(),
             sources!("common.cuh")
         )
     }
@@ -88,18 +96,18 @@ impl Program {
         vec![
             format!("--gpu-architecture={architecture}"),
             "--std=c++17".into(),
-            UNUSED_IS_FINE.into(),
+            ALLOW_UNUSED.into(),
         ]
     }
 
-    /// What the assembler says of each kernel's registers and spills. It needs no GPU.
+    /// Compiles without a GPU, and returns ptxas's report of registers and spills.
     pub fn assemble(self, architecture: &str) -> Result<String> {
         let options = [
             Self::options(architecture),
             vec!["--ptxas-options=-v".into()],
         ]
         .concat();
-        nvrtc::compile(&self.source(), HEADER, &options).map(|(_, log)| log)
+        nvrtc::compile(&self.source(), HEADER, &options).map(|compiled| compiled.log)
     }
 }
 
@@ -110,77 +118,85 @@ pub struct Kernel {
     pub shared_bytes: u32,
 }
 
-/// Gives a kernel of the program by its name, threads and bytes of dynamic shared memory.
-pub fn load(
-    gpu: &Gpu,
-    program: Program,
-    cache: Option<&dyn KernelCache>,
-) -> Result<impl Fn(&str, u32, u32) -> Result<Kernel> + use<>> {
-    let context = gpu.context;
-    let mut modules = gpu.modules.lock().unwrap_or_else(PoisonError::into_inner);
-    let module = match modules.get(&program) {
-        Some(&module) => module,
-        None => {
-            let source = program.source();
-            let options = Program::options(&gpu.architecture());
-            let identity = format!("{} {options:?} {} {source}", nvrtc::version()?, HEADER[1]);
-            let module = match cache
-                .and_then(|cache| cache.find(&identity))
-                .and_then(|code| context.module(&code).ok())
-            {
-                Some(module) => module,
-                None => {
-                    let (code, _) = nvrtc::compile(&source, HEADER, &options)?;
-                    cache.iter().for_each(|cache| {
-                        cache.keep(
-                            &identity,
-                            format!("kernels for {}: {program:?}", gpu.architecture()),
-                            &code,
-                        )
-                    });
-                    context.module(&code)?
-                }
-            };
-            *modules.entry(program).or_insert(module)
-        }
-    };
-    Ok(move |name: &str, threads, shared_bytes| {
+pub struct LoadedProgram {
+    context: Context,
+    module: Module,
+}
+
+impl LoadedProgram {
+    /// `shared_bytes` is the kernel's dynamic shared memory.
+    pub fn kernel(&self, name: &str, threads: u32, shared_bytes: u32) -> Result<Kernel> {
         Ok(Kernel {
-            function: context.function(module, name, shared_bytes)?,
+            function: self.context.function(self.module, name, shared_bytes)?,
             threads,
             shared_bytes,
         })
+    }
+}
+
+/// Each program is loaded once per GPU.
+pub fn load(gpu: &Gpu, program: Program, cache: Option<&dyn KernelCache>) -> Result<LoadedProgram> {
+    let mut modules = gpu.modules.lock().unwrap_or_else(PoisonError::into_inner);
+    let module = match modules.entry(program) {
+        Entry::Occupied(entry) => *entry.get(),
+        Entry::Vacant(entry) => *entry.insert(load_or_compile(gpu, program, cache)?),
+    };
+    Ok(LoadedProgram {
+        context: gpu.context,
+        module,
     })
 }
 
-/// Those that every model needs.
+fn load_or_compile(gpu: &Gpu, program: Program, cache: Option<&dyn KernelCache>) -> Result<Module> {
+    let source = program.source();
+    let options = Program::options(&gpu.architecture());
+    let identity = format!(
+        "{} {options:?} {} {source}",
+        nvrtc::version()?,
+        HEADER.source
+    );
+    if let Some(cache) = cache
+        && let Some(cubin) = cache.find(&identity)
+        && let Ok(module) = gpu.context.load_module(&cubin)
+    {
+        return Ok(module);
+    }
+    let cubin = nvrtc::compile(&source, HEADER, &options)?.cubin;
+    if let Some(cache) = cache {
+        let label = format!("kernels for {}: {program:?}", gpu.architecture());
+        cache.keep(&identity, label, &cubin);
+    }
+    gpu.context.load_module(&cubin)
+}
+
+/// The kernels that every model needs.
 pub struct CommonKernels {
-    pub move_rows: Kernel,
-    pub prepare: Kernel,
-    pub angles: Kernel,
-    pub exchange: Kernel,
-    pub route: Kernel,
-    pub sort_assignments: Kernel,
-    pub mix_experts: Kernel,
+    pub copy_rows: Kernel,
+    pub prepare_input: Kernel,
+    pub rope_cos_sin: Kernel,
+    pub all_gather_copy: Kernel,
+    pub moe_topk: Kernel,
+    pub moe_align_block_size: Kernel,
+    pub moe_sum: Kernel,
     pub sample: Kernel,
 }
 
 impl CommonKernels {
     pub fn load(gpu: &Gpu, cache: Option<&dyn KernelCache>) -> Result<Self> {
-        let kernel = load(gpu, Program::Common, cache)?;
+        let module = load(gpu, Program::Common, cache)?;
         Ok(Self {
-            move_rows: kernel("move_rows", ROW_THREADS, 0)?,
-            prepare: kernel("prepare", ROW_THREADS, 0)?,
-            angles: kernel("angles", 64, 0)?,
-            exchange: kernel("exchange", ROW_THREADS, 0)?,
-            route: kernel("route", 32, 0)?,
-            sort_assignments: kernel(
-                "sort_assignments",
+            copy_rows: module.kernel("copy_rows", ROW_THREADS, 0)?,
+            prepare_input: module.kernel("prepare_input", ROW_THREADS, 0)?,
+            rope_cos_sin: module.kernel("rope_cos_sin", 64, 0)?,
+            all_gather_copy: module.kernel("all_gather_copy", ROW_THREADS, 0)?,
+            moe_topk: module.kernel("moe_topk", 32, 0)?,
+            moe_align_block_size: module.kernel(
+                "moe_align_block_size",
                 ROW_THREADS,
-                8 * crate::experts::MOST_EXPERTS as u32,
+                8 * crate::moe::MAX_EXPERTS as u32,
             )?,
-            mix_experts: kernel("mix_experts", ROW_THREADS, 0)?,
-            sample: kernel("sample", SAMPLE_THREADS, 0)?,
+            moe_sum: module.kernel("moe_sum", ROW_THREADS, 0)?,
+            sample: module.kernel("sample", SAMPLE_THREADS, 0)?,
         })
     }
 }
@@ -189,8 +205,8 @@ impl std::fmt::Display for Program {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::Common => f.write_str("common"),
-            Self::Project(format) => format.fmt(f),
-            Self::Attend { dim, cache, is_mla } => {
+            Self::Gemm(format) => format.fmt(f),
+            Self::Attention { dim, cache, is_mla } => {
                 write!(
                     f,
                     "attention, {} {} of {dim}",
@@ -198,7 +214,7 @@ impl std::fmt::Display for Program {
                     if *is_mla { "latents" } else { "heads" }
                 )
             }
-            Self::Recur {
+            Self::GatedDeltaNet {
                 key_dim, value_dim, ..
             } => write!(f, "delta rule, heads of {key_dim} by {value_dim}"),
         }

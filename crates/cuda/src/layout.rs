@@ -1,4 +1,4 @@
-//! How a weight lies in a GPU's memory: a header, plain rows of codes, and then each row's scales.
+//! The packed layout of a weight on the GPU: a header, row-major codes, and then the scales.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -7,16 +7,16 @@ use std::sync::{Arc, Mutex};
 use bytemuck::{bytes_of, cast_slice};
 use ops::{Common, Float, Form, Result, Stored, Weight, WeightSpec, Zero};
 
-use crate::jobs::{self, HEADER_BYTES, Matrix, TILE_LINES, TILE_TOKENS};
+use crate::params::{self, HEADER_BYTES, TILE_M, TILE_N, WeightHeader};
 
-/// Weights that one thread packs and sends at once.
-const PIECE_WEIGHTS: usize = 2 << 20;
+/// The number of weights that a thread packs and uploads at once.
+const CHUNK_WEIGHTS: usize = 2 << 20;
 
-/// All that a product's kernels are compiled for.
+/// Everything that the GEMM kernels are specialized for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Format {
     pub(crate) form: Form,
-    /// Zero with one scale a row.
+    /// The quantization group size, or zero for per-channel scales.
     pub(crate) group: usize,
     pub(crate) scale: Float,
     pub(crate) runs_on: bool,
@@ -26,7 +26,7 @@ pub struct Format {
 
 impl Format {
     pub fn of(spec: &WeightSpec) -> Self {
-        // Tensor cores take no wider.
+        // f32 weights are stored as bf16, for the tensor cores.
         let form = if matches!(spec.form, Form::Dense(float) if float != Float::F16) {
             Form::Dense(Float::Bf16)
         } else {
@@ -44,26 +44,29 @@ impl Format {
         }
     }
 
-    /// The type of the activations that our own kernels multiply it by.
+    /// The activation type that this crate's GEMM kernels use with it.
     pub(crate) fn input_type(self) -> u32 {
         if self.form == Form::Dense(Float::F16) {
-            jobs::TYPE_F16
+            params::TYPE_F16
         } else {
-            jobs::TYPE_BF16
+            params::TYPE_BF16
         }
     }
 
-    /// The 8-bit type that cuBLASLt can take its codes as.
-    pub(crate) fn narrow_type(self) -> Option<u32> {
-        let kind = if self.form == Form::Fp8 {
-            Some(jobs::TYPE_FP8)
+    /// The activation type for a W8A8 GEMM in cuBLASLt, which needs per-channel scales.
+    pub(crate) fn quantized_input_type(self) -> Option<u32> {
+        if self.group != 0 {
+            None
+        } else if self.form == Form::Fp8 {
+            Some(params::TYPE_FP8)
+        } else if self.form == Form::symmetric(8) {
+            Some(params::TYPE_I8)
         } else {
-            (self.form == Form::symmetric(8)).then_some(jobs::TYPE_I8)
-        };
-        kind.filter(|_| self.group == 0)
+            None
+        }
     }
 
-    /// Inputs, up to a whole number of slabs.
+    /// `inputs`, rounded up to whole K tiles.
     pub(crate) fn padded(self, inputs: usize) -> usize {
         inputs.next_multiple_of(512 / self.form.bits())
     }
@@ -73,26 +76,26 @@ impl Format {
     }
 
     pub(crate) fn tile_shared_bytes(self) -> u32 {
-        self.stages() * (64 * TILE_LINES + 16 / self.form.bits() as u32 * 64 * TILE_TOKENS + 128)
+        self.stages() * (64 * TILE_N + 16 / self.form.bits() as u32 * 64 * TILE_M + 128)
     }
 
-    pub(crate) fn settings(self) -> Vec<(&'static str, u32)> {
+    pub(crate) fn defines(self) -> Vec<(&'static str, u32)> {
         let (form, zero) = match self.form {
-            Form::Dense(_) => (jobs::FORM_DENSE, 0),
+            Form::Dense(_) => (params::FORM_DENSE, 0),
             Form::Affine {
                 zero: Zero::Fixed(zero),
                 ..
-            } => (jobs::FORM_AFFINE, zero.into()),
-            Form::Affine { .. } => (jobs::FORM_AFFINE, jobs::ZERO_PER_GROUP),
-            Form::Codebook => (jobs::FORM_CODEBOOK, 0),
-            Form::Fp8 => (jobs::FORM_FP8, 0),
+            } => (params::FORM_AFFINE, zero.into()),
+            Form::Affine { .. } => (params::FORM_AFFINE, params::ZERO_PER_GROUP),
+            Form::Codebook => (params::FORM_CODEBOOK, 0),
+            Form::Fp8 => (params::FORM_FP8, 0),
         };
         vec![
             ("FORM", form),
             ("BITS", self.form.bits() as u32),
             ("INPUT", self.input_type()),
             ("GROUP", self.group as u32),
-            ("SCALE", jobs::type_of(self.scale)),
+            ("SCALE", params::dtype_of(self.scale)),
             ("ZERO", zero),
             ("OFFSET", self.form.has_offsets().into()),
             ("RUNS_ON", self.runs_on.into()),
@@ -105,8 +108,8 @@ impl Format {
 
 pub struct Layout {
     pub format: Format,
-    /// Without what only the data can say.
-    pub header: Matrix,
+    /// Lacks the fields that depend on the data, which `pack` fills in.
+    pub header: WeightHeader,
     pub bytes: usize,
 }
 
@@ -116,12 +119,15 @@ impl Layout {
         let groups = spec.outputs * spec.groups();
         let row_bytes = format.padded(spec.inputs) * format.form.bits() / 8;
         let mut end = HEADER_BYTES as usize + spec.outputs * row_bytes;
-        let mut section = |is_there: bool, bytes: usize| {
+        let mut section = |is_present: bool, bytes: usize| {
+            if !is_present {
+                return 0;
+            }
             let start = end as u64;
-            end += usize::from(is_there) * bytes.next_multiple_of(16);
-            if is_there { start } else { 0 }
+            end += bytes.next_multiple_of(16);
+            start
         };
-        let header = Matrix {
+        let header = WeightHeader {
             scales: section(groups > 0, groups * spec.scale.bytes()),
             offsets: section(spec.form.has_offsets(), groups * spec.scale.bytes()),
             zeros: section(spec.form.has_zeros(), groups),
@@ -131,7 +137,7 @@ impl Layout {
             inputs: spec.inputs as u32,
             row_bytes: row_bytes as u32,
             groups: spec.groups() as u32,
-            ..Matrix::default()
+            ..WeightHeader::default()
         };
         Self {
             format,
@@ -140,8 +146,8 @@ impl Layout {
         }
     }
 
-    /// Calls `write` with each piece and its offset, from up to `threads` threads. Returns what all
-    /// rows have in common.
+    /// Calls `write` with each chunk's offset and bytes, from up to `threads` threads. Returns the
+    /// data that all rows share.
     pub fn pack(
         &self,
         stored: &Stored,
@@ -151,7 +157,7 @@ impl Layout {
         let WeightSpec {
             outputs, inputs, ..
         } = stored.spec;
-        let rows = (PIECE_WEIGHTS / inputs).max(1);
+        let rows = (CHUNK_WEIGHTS / inputs).max(1);
         let next = AtomicUsize::new(0);
         let first = Mutex::new((0, Arc::default()));
         let work = || loop {
@@ -161,7 +167,9 @@ impl Layout {
             }
             let weight = stored.read(start..outputs.min(start + rows))?;
             self.pack_rows(&weight, start..outputs.min(start + rows), write)?;
-            if let (0, Ok(mut first)) = (start, first.lock()) {
+            if start == 0
+                && let Ok(mut first) = first.lock()
+            {
                 *first = (weight.lead as u32, weight.common);
             }
         };
@@ -169,16 +177,17 @@ impl Layout {
             let others: Vec<_> = (1..threads.min(outputs.div_ceil(rows)))
                 .map(|_| scope.spawn(work))
                 .collect();
-            others.into_iter().fold(work(), |all: Result<()>, other| {
-                all.and(
-                    other
-                        .join()
-                        .unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
-                )
-            })
+            let mut result: Result<()> = work();
+            for other in others {
+                let joined = other
+                    .join()
+                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+                result = result.and(joined);
+            }
+            result
         })?;
         let (lead, common): (u32, Arc<Common>) = first.into_inner().unwrap_or_default();
-        let mut header = Matrix {
+        let mut header = WeightHeader {
             lead,
             levels: common.levels,
             ..self.header
@@ -194,7 +203,8 @@ impl Layout {
                 None => *offset = 0,
             }
         }
-        write(0, bytes_of(&header)).map(|()| common)
+        write(0, bytes_of(&header))?;
+        Ok(common)
     }
 
     fn pack_rows(
@@ -204,7 +214,7 @@ impl Layout {
         write: &dyn Fn(usize, &[u8]) -> Result<()>,
     ) -> Result<()> {
         let spec = &weight.spec;
-        let Matrix {
+        let WeightHeader {
             scales,
             offsets,
             zeros,
@@ -220,12 +230,13 @@ impl Layout {
                 }
                 Form::Dense(_) | Form::Fp8 => packed[..codes.len()].copy_from_slice(codes),
                 // Signed, as cuBLASLt reads them.
-                Form::Affine { bits: 8, .. } => packed
-                    .iter_mut()
-                    .zip(codes)
-                    .for_each(|(byte, code)| *byte = code ^ 0x80),
-                // Integers are unpacked a pair at a time from the two halves of a word, and a
-                // codebook's in their order.
+                Form::Affine { bits: 8, .. } => {
+                    for (byte, code) in packed.iter_mut().zip(codes) {
+                        *byte = code ^ 0x80;
+                    }
+                }
+                // Kernels unpack integers in pairs, one from each half of a word, and codebook
+                // indices in order.
                 Form::Affine { .. } => pack_nibbles(codes, [0, 16, 4, 20, 8, 24, 12, 28], packed),
                 Form::Codebook => pack_nibbles(codes, [0, 4, 8, 12, 16, 20, 24, 28], packed),
             }
@@ -239,13 +250,13 @@ impl Layout {
             (offsets, spec.scale.encode_all(&weight.offsets)),
             (zeros, weight.zeros.clone()),
         ];
-        let mut sections = sections.iter().filter(|(offset, _)| *offset > 0);
-        sections.try_for_each(|(offset, bytes)| {
-            write(
-                *offset as usize + bytes.len() / rows.len() * rows.start,
-                bytes,
-            )
-        })
+        for (offset, bytes) in sections {
+            if offset > 0 {
+                let bytes_per_row = bytes.len() / rows.len();
+                write(offset as usize + bytes_per_row * rows.start, &bytes)?;
+            }
+        }
+        Ok(())
     }
 }
 
@@ -281,9 +292,11 @@ impl std::fmt::Display for Format {
             (self.runs_on, "run-on"),
             (!self.is_aligned, "ragged"),
         ];
-        extras
-            .iter()
-            .filter(|(has, _)| *has)
-            .try_for_each(|(_, extra)| write!(f, " {extra}"))
+        for (is_present, extra) in extras {
+            if is_present {
+                write!(f, " {extra}")?;
+            }
+        }
+        Ok(())
     }
 }

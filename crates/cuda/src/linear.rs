@@ -1,4 +1,4 @@
-//! Loads a projection, and divides its parts among as few launches as can run them.
+//! Loads a linear layer, and groups its parts into as few GEMM launches as possible.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -6,220 +6,231 @@ use std::sync::{Arc, Mutex, PoisonError};
 use ops::{Activation, Common, Device, Epilogue, Projection, Result};
 
 use crate::Cuda;
-use crate::jobs::{self, Address, FEW_THREADS, ROW_THREADS, TILE_LINES};
+use crate::ffi::driver::{Context, Pinned};
 use crate::kernels::{self, Kernel, Program};
 use crate::layout::{Format, Layout};
 use crate::memory::Region;
+use crate::params::{self, Address, EpilogueParams, ROW_THREADS, SKINNY_THREADS, TILE_N, View};
+
+/// Enough for a fused QKV projection.
+pub const MAX_PASS_PARTS: usize = 3;
 
 pub struct Linear {
-    /// Where its weights live, which may be in the host's memory.
+    /// Of its weights, which are in host memory if it is offloaded.
     pub(crate) address: Address,
-    /// Its number on the conveyor, if they are.
-    pub(crate) offloaded: Option<usize>,
+    /// Its index in the `OffloadPrefetcher`, if it is offloaded.
+    pub(crate) offload_index: Option<usize>,
     pub(crate) parts: Vec<Part>,
-    pub(crate) passes: Vec<Pass>,
+    pub(crate) passes: Vec<GemmPass>,
     pub(crate) inputs: usize,
-    pub(crate) combine: Epilogue,
-    pub(crate) join: bool,
+    pub(crate) epilogue: Epilogue,
+    pub(crate) gather_output: bool,
     _regions: Vec<Region>,
 }
 
+/// One weight of a fused layer.
 pub struct Part {
-    /// Of its header, from the projection's address.
+    /// Of its header, from the layer's address.
     pub offset: u64,
     pub outputs: usize,
+    /// Its first column in the output.
     pub column: usize,
     pub has_bias: bool,
 }
 
-/// Parts with one format that read the same prepared inputs.
+/// Parts that share a launch, because they have one format and read the same prepared inputs.
 #[derive(Clone)]
-pub struct Pass {
+pub struct GemmPass {
     pub parts: Range<usize>,
     pub format: Format,
-    pub kernels: ProductKernels,
-    pub combine: u32,
-    /// Whether its inputs are neither reordered nor scaled.
-    pub reads_plainly: bool,
+    pub kernels: GemmKernels,
+    /// An `EPILOGUE_*` constant.
+    pub epilogue: u32,
+    /// Whether its inputs are neither permuted nor scaled.
+    pub has_plain_inputs: bool,
     pub first_input: usize,
 }
 
 #[derive(Clone, Copy)]
-pub struct ProductKernels {
-    pub few: Kernel,
-    pub tiles: Kernel,
+pub struct GemmKernels {
+    pub skinny: Kernel,
+    pub tiled: Kernel,
     pub simple: Kernel,
-    pub finish: Kernel,
+    pub reduce_and_epilogue: Kernel,
     pub embed: Kernel,
 }
 
-impl Linear {
-    /// Whether only a projection reads its result.
-    pub(crate) fn is_inner(&self) -> bool {
-        matches!(self.combine, Epilogue::Gate(_) | Epilogue::Activate(_))
+impl GemmPass {
+    pub fn is_gated(&self) -> bool {
+        self.epilogue == params::EPILOGUE_GATE
     }
+}
 
-    pub(crate) fn ending(&self, out: jobs::View, columns: usize) -> jobs::Ending {
-        let activation = match self.combine {
-            Epilogue::Activate(own) | Epilogue::Gate(own) | Epilogue::Scale(own) => match own {
-                Activation::Sigmoid => jobs::ACTIVATION_SIGMOID,
-                Activation::SwigluOai { .. } => jobs::ACTIVATION_CLAMPED,
-                Activation::Silu => jobs::ACTIVATION_SILU,
-                Activation::Gelu => jobs::ACTIVATION_GELU,
-                Activation::GeluTanh => jobs::ACTIVATION_GELU_TANH,
-                Activation::Relu => jobs::ACTIVATION_RELU,
-                Activation::ReluSquared => jobs::ACTIVATION_RELU_SQUARED,
-            },
-            _ => 0,
-        };
-        let (cap, slope) = match self.combine {
-            Epilogue::SoftCap(cap) => (cap, 0.0),
-            Epilogue::Gate(Activation::SwigluOai { alpha, limit }) => (limit, alpha),
-            _ => (0.0, 0.0),
-        };
-        jobs::Ending {
+impl Linear {
+    /// Each pass fills in its own `kind`.
+    pub(crate) fn epilogue_params(&self, out: View, columns: usize) -> EpilogueParams {
+        let mut params = EpilogueParams {
             out,
             columns: columns as u32,
-            activation,
-            cap,
-            slope,
-            ..Default::default()
+            ..EpilogueParams::default()
+        };
+        match self.epilogue {
+            Epilogue::Activate(activation)
+            | Epilogue::Gate(activation)
+            | Epilogue::Scale(activation) => {
+                params.activation = activation_code(activation);
+            }
+            Epilogue::SoftCap(cap) => params.limit = cap,
+            Epilogue::Plain | Epilogue::Add => {}
+        }
+        if let Epilogue::Gate(Activation::SwigluOai { alpha, limit }) = self.epilogue {
+            params.alpha = alpha;
+            params.limit = limit;
+        }
+        params
+    }
+}
+
+fn activation_code(activation: Activation) -> u32 {
+    match activation {
+        Activation::Sigmoid => params::ACTIVATION_SIGMOID,
+        Activation::SwigluOai { .. } => params::ACTIVATION_SWIGLU_OAI,
+        Activation::Silu => params::ACTIVATION_SILU,
+        Activation::Gelu => params::ACTIVATION_GELU,
+        Activation::GeluTanh => params::ACTIVATION_GELU_TANH,
+        Activation::Relu => params::ACTIVATION_RELU,
+        Activation::ReluSquared => params::ACTIVATION_RELU_SQUARED,
+    }
+}
+
+/// The epilogue of a pass that holds only the part at `index`.
+fn single_part_epilogue(epilogue: Epilogue, index: usize) -> u32 {
+    match epilogue {
+        Epilogue::Plain => params::EPILOGUE_PLAIN,
+        Epilogue::Add => params::EPILOGUE_ADD,
+        Epilogue::Scale(_) => params::EPILOGUE_SCALE,
+        Epilogue::SoftCap(_) => params::EPILOGUE_SOFT_CAP,
+        Epilogue::Gate(_) if index > 0 => params::EPILOGUE_MULTIPLY,
+        Epilogue::Gate(_) | Epilogue::Activate(_) => params::EPILOGUE_ACTIVATE,
+    }
+}
+
+/// Where a layer's packed weights are written.
+enum Storage {
+    Gpu(Region),
+    Host(Mutex<Pinned>),
+}
+
+impl Storage {
+    fn write(&self, context: Context, offset: usize, bytes: &[u8]) -> Result<()> {
+        match self {
+            Self::Gpu(region) => context.write(region.address + offset as u64, bytes),
+            Self::Host(pinned) => {
+                let mut pinned = pinned.lock().unwrap_or_else(PoisonError::into_inner);
+                pinned.bytes()[offset..][..bytes.len()].copy_from_slice(bytes);
+                Ok(())
+            }
         }
     }
 }
 
 impl Cuda {
-    fn product_kernels(&mut self, format: Format) -> Result<ProductKernels> {
-        if let Some(&(_, kernels)) = self.formats.iter().find(|(own, _)| *own == format) {
+    fn gemm_kernels(&mut self, format: Format) -> Result<GemmKernels> {
+        if let Some(&(_, kernels)) = self.formats.iter().find(|(known, _)| *known == format) {
             return Ok(kernels);
         }
-        let kernel = kernels::load(
-            self.gpu,
-            Program::Project(format),
-            self.settings.kernel_cache.as_deref(),
-        )?;
-        let kernels = ProductKernels {
-            few: kernel("project_few", FEW_THREADS, 0)?,
-            tiles: kernel("project_tiles", TILE_LINES, format.tile_shared_bytes())?,
-            simple: kernel("project_simply", FEW_THREADS, 0)?,
-            finish: kernel("finish", ROW_THREADS, 0)?,
-            embed: kernel("embed", ROW_THREADS, 0)?,
+        let cache = self.settings.kernel_cache.as_deref();
+        let module = kernels::load(self.gpu, Program::Gemm(format), cache)?;
+        let kernels = GemmKernels {
+            skinny: module.kernel("gemm_skinny", SKINNY_THREADS, 0)?,
+            tiled: module.kernel("gemm_tiled", TILE_N, format.tile_shared_bytes())?,
+            simple: module.kernel("gemm_simple", SKINNY_THREADS, 0)?,
+            reduce_and_epilogue: module.kernel("reduce_and_epilogue", ROW_THREADS, 0)?,
+            embed: module.kernel("embed", ROW_THREADS, 0)?,
         };
         self.formats.push((format, kernels));
         Ok(kernels)
     }
 
-    pub(crate) fn load_linear(
-        &mut self,
-        Projection {
-            parts: given,
-            epilogue: combine,
-            gather_output: join,
-            ..
-        }: Projection,
-    ) -> Result<Linear> {
-        let layouts: Vec<_> = given
+    pub(crate) fn load_projection(&mut self, projection: Projection) -> Result<Linear> {
+        let context = self.gpu.context;
+        let layouts: Vec<_> = projection
+            .parts
             .iter()
             .map(|part| Layout::new(&part.weight.spec))
             .collect();
-        let bytes = layouts.iter().map(|layout| layout.bytes).sum::<usize>();
-        let context = self.gpu.context;
-        let pinned = self
-            .offload
-            .takes(bytes as u64)
-            .then(|| context.pin(bytes))
-            .transpose()?;
-        let mut regions = Vec::from_iter(
-            pinned
-                .is_none()
-                .then(|| self.memory.take(bytes))
-                .transpose()?,
-        );
-        let address = pinned
-            .as_ref()
-            .map_or_else(|| regions[0].address, |pinned| pinned.address);
-        let pinned = pinned.map(Mutex::new);
+        let bytes: usize = layouts.iter().map(|layout| layout.bytes).sum();
+        let storage = if self.offload.takes(bytes as u64) {
+            Storage::Host(Mutex::new(context.alloc_pinned(bytes)?))
+        } else {
+            Storage::Gpu(self.memory.allocate(bytes)?)
+        };
+        let mut regions = Vec::new();
         let mut parts = Vec::new();
-        let mut passes = Vec::<Pass>::new();
+        let mut passes = Vec::<GemmPass>::new();
         let mut offset = 0;
-        let mut before = Arc::<Common>::default();
-        for (index, (part, mut layout)) in given.iter().zip(layouts).enumerate() {
-            let bias = part
-                .bias
-                .as_ref()
-                .map(|bias| self.load_vector(bias))
-                .transpose()?;
-            layout.header.bias = bias.as_ref().map_or(0, |bias| bias.address);
+        let mut previous = Arc::<Common>::default();
+        for (index, (part, mut layout)) in projection.parts.iter().zip(layouts).enumerate() {
+            let spec = &part.weight.spec;
+            if let Some(bias) = &part.bias {
+                let bias = self.load_vector(bias)?;
+                layout.header.bias = bias.address;
+                regions.push(bias);
+            }
             layout.header.column = part.column as u32;
-            let common =
-                layout.pack(
-                    &part.weight,
-                    self.settings.threads,
-                    &|at, piece| match &pinned {
-                        Some(pinned) => {
-                            pinned
-                                .lock()
-                                .unwrap_or_else(PoisonError::into_inner)
-                                .bytes()[offset + at..][..piece.len()]
-                                .copy_from_slice(piece);
-                            Ok(())
-                        }
-                        None => context.write(address + (offset + at) as u64, piece),
-                    },
-                )?;
-            let is_alike = |pass: &&mut Pass| {
-                (pass.format, pass.first_input) == (layout.format, part.first_input)
-                    && pass.parts.len() < 3
-                    && (&before.order, &before.input_scale) == (&common.order, &common.input_scale)
-            };
-            match passes.last_mut().filter(is_alike) {
-                Some(pass) => {
-                    pass.parts.end += 1;
-                    pass.combine = if let Epilogue::Gate(_) = combine {
-                        jobs::COMBINE_GATE
-                    } else {
-                        pass.combine
-                    };
+            let write = |start, bytes: &[u8]| storage.write(context, offset + start, bytes);
+            let common = layout.pack(&part.weight, self.settings.threads, &write)?;
+            if let Some(pass) = passes.last_mut()
+                && pass.format == layout.format
+                && pass.first_input == part.first_input
+                && pass.parts.len() < MAX_PASS_PARTS
+                && previous.order == common.order
+                && previous.input_scale == common.input_scale
+            {
+                pass.parts.end += 1;
+                if let Epilogue::Gate(_) = projection.epilogue {
+                    pass.epilogue = params::EPILOGUE_GATE;
                 }
-                None => passes.push(Pass {
+            } else {
+                passes.push(GemmPass {
                     parts: index..index + 1,
                     format: layout.format,
-                    kernels: self.product_kernels(layout.format)?,
-                    combine: match combine {
-                        Epilogue::Plain => jobs::COMBINE_PLAIN,
-                        Epilogue::Add => jobs::COMBINE_ADD,
-                        Epilogue::Scale(_) => jobs::COMBINE_SCALE,
-                        Epilogue::SoftCap(_) => jobs::COMBINE_SOFT_CAP,
-                        Epilogue::Gate(_) if index > 0 => jobs::COMBINE_MULTIPLY,
-                        Epilogue::Gate(_) | Epilogue::Activate(_) => jobs::COMBINE_ACTIVATE,
-                    },
+                    kernels: self.gemm_kernels(layout.format)?,
+                    epilogue: single_part_epilogue(projection.epilogue, index),
                     first_input: part.first_input,
-                    reads_plainly: !part.weight.spec.permuted && !part.weight.spec.input_scaled,
-                }),
+                    has_plain_inputs: !spec.permuted && !spec.input_scaled,
+                });
             }
             parts.push(Part {
                 offset: offset as u64,
-                outputs: part.weight.spec.outputs,
+                outputs: spec.outputs,
                 column: part.column,
-                has_bias: bias.is_some(),
+                has_bias: part.bias.is_some(),
             });
-            regions.extend(bias);
-            offset = offset + layout.bytes;
-            before = common;
+            offset += layout.bytes;
+            previous = common;
         }
-        let offloaded = pinned.map(|pinned| {
-            self.queue
-                .conveyor
-                .add(pinned.into_inner().unwrap_or_else(PoisonError::into_inner))
-        });
+        let address;
+        let mut offload_index = None;
+        match storage {
+            Storage::Gpu(region) => {
+                address = region.address;
+                regions.push(region);
+            }
+            Storage::Host(pinned) => {
+                let pinned = pinned.into_inner().unwrap_or_else(PoisonError::into_inner);
+                address = pinned.address;
+                offload_index = Some(self.queue.prefetcher.add(pinned));
+            }
+        }
         Ok(Linear {
             address,
-            offloaded,
+            offload_index,
             parts,
             passes,
-            inputs: given[0].weight.spec.inputs,
-            combine,
-            join,
+            inputs: projection.parts[0].weight.spec.inputs,
+            epilogue: projection.epilogue,
+            gather_output: projection.gather_output,
             _regions: regions,
         })
     }

@@ -1,4 +1,4 @@
-//! A GPU's memory, and the sizes that the plan counts.
+//! Device memory: the allocator, tensors, scratch buffers, and their sizes for the memory plan.
 
 use std::sync::Arc;
 
@@ -6,14 +6,14 @@ use ops::{CacheSpec, Footprint, Result, StateSpec, WeightSpec, bail};
 
 use crate::ffi::blas;
 use crate::ffi::driver::{Buffer, Context};
-use crate::jobs::{Address, View};
 use crate::layout::{Format, Layout};
-use crate::{experts, queue};
+use crate::params::{Address, View};
+use crate::{moe, queue};
 
-/// The most rows in a step.
+/// The maximum number of tokens in a step, which is the limit of a grid's y dimension.
 pub const MOST_ROWS: usize = 65535;
-/// A tensor has room for one token's experts, however small a step is.
-const LEAST_ROWS: usize = 64;
+/// Every tensor can hold one token's expert assignments, however small a step is.
+const MIN_ROWS: usize = 64;
 
 fn aligned(bytes: usize) -> usize {
     bytes.next_multiple_of(256)
@@ -25,31 +25,40 @@ pub struct Region {
     _buffer: Arc<Buffer>,
 }
 
+/// One allocation for all that the plan counts, since the driver rounds each up to 2 MiB.
+struct Arena {
+    buffer: Arc<Buffer>,
+    next: Address,
+}
+
 pub struct Memory {
     context: Context,
-    /// All that the plan counts is one allocation, since the driver rounds each up to 2 MiB.
-    /// Without a plan each region is its own, so that a sanitizer sees its bounds.
-    planned: Option<(Arc<Buffer>, Address)>,
+    /// Without a plan, each region is a separate allocation, so that a sanitizer sees its bounds.
+    arena: Option<Arena>,
     pub unused: usize,
 }
 
 impl Memory {
-    pub fn new(context: Context, planned: Option<u64>) -> Result<Self> {
-        let buffer = planned
-            .map(|bytes| context.allocate(bytes as usize))
-            .transpose()?;
+    pub fn new(context: Context, planned_bytes: Option<u64>) -> Result<Self> {
+        let mut arena = None;
+        if let Some(bytes) = planned_bytes {
+            let buffer = context.allocate(bytes as usize)?;
+            arena = Some(Arena {
+                next: buffer.address,
+                buffer: Arc::new(buffer),
+            });
+        }
         Ok(Self {
             context,
-            planned: buffer
-                .map(|buffer| (buffer.address, Arc::new(buffer)))
-                .map(|(next, buffer)| (buffer, next)),
-            unused: planned.unwrap_or(0) as usize,
+            arena,
+            unused: planned_bytes.unwrap_or(0) as usize,
         })
     }
 
-    pub fn take(&mut self, bytes: usize) -> Result<Region> {
-        let Some((buffer, next)) = &mut self.planned else {
-            return self.context.allocate(bytes).map(|buffer| Region {
+    pub fn allocate(&mut self, bytes: usize) -> Result<Region> {
+        let Some(arena) = &mut self.arena else {
+            let buffer = self.context.allocate(bytes)?;
+            return Ok(Region {
                 address: buffer.address,
                 bytes,
                 _buffer: buffer.into(),
@@ -61,43 +70,43 @@ impl Memory {
                 "loading takes more memory than was planned; please report this"
             );
         }
-        let address = *next;
-        *next = address + aligned(bytes) as u64;
-        self.unused = self.unused - aligned(bytes);
+        let address = arena.next;
+        arena.next += aligned(bytes) as u64;
+        self.unused -= aligned(bytes);
         Ok(Region {
             address,
             bytes,
-            _buffer: buffer.clone(),
+            _buffer: arena.buffer.clone(),
         })
     }
 }
 
-/// What only a projection reads next is kept as bf16, and all else as f32.
+/// A tensor that only a GEMM will read holds bf16, and any other holds f32.
 pub struct Tensor {
     pub(crate) region: Region,
     pub(crate) rows: usize,
     pub(crate) columns: usize,
-    is_half: bool,
+    is_bf16: bool,
 }
 
 impl Tensor {
     pub(crate) fn new(memory: &mut Memory, rows: usize, columns: usize) -> Result<Self> {
         Ok(Self {
-            region: memory.take(Self::bytes_for(rows, columns))?,
+            region: memory.allocate(Self::bytes_for(rows, columns))?,
             rows: 0,
             columns: 0,
-            is_half: false,
+            is_bf16: false,
         })
     }
 
     fn bytes_for(rows: usize, columns: usize) -> usize {
-        rows.max(LEAST_ROWS) * columns.next_multiple_of(8) * 4
+        rows.max(MIN_ROWS) * columns.next_multiple_of(8) * 4
     }
 
-    pub(crate) fn reshape(&mut self, rows: usize, columns: usize, is_half: bool) -> View {
+    pub(crate) fn reshape(&mut self, rows: usize, columns: usize, is_bf16: bool) -> View {
         self.rows = rows;
         self.columns = columns;
-        self.is_half = is_half;
+        self.is_bf16 = is_bf16;
         assert!(
             self.view().skip_rows(rows).values <= self.region.address + self.region.bytes as u64
         );
@@ -108,52 +117,57 @@ impl Tensor {
         View {
             values: self.region.address,
             stride: self.columns.next_multiple_of(8) as u32,
-            is_half: self.is_half.into(),
+            is_bf16: self.is_bf16.into(),
         }
     }
 }
 
-/// What a back end needs whatever its weights.
+/// Buffers that every model needs.
 pub struct Scratch {
-    /// A product's inputs, and then the scales of their rows.
+    /// A GEMM's prepared inputs, and then their per-token scales.
     pub inputs: Region,
-    /// For one operation at a time, which works in pieces that fit: partial sums, ranks' shares,
-    /// and adjusted logits.
-    pub spare: Region,
-    /// The token of each pick of the latest step.
-    pub picked: Region,
+    /// Used by one operation at a time, in chunks that fit: for partial sums, all-gather shards and
+    /// edited logits.
+    pub shared: Region,
+    /// The tokens that the latest step sampled, which async scheduling reads on the GPU.
+    pub sampled_ids: Region,
     pub routing: Region,
     pub blas: Region,
-    pub messages: Region,
+    pub staging: Region,
 }
 
+const SAMPLED_IDS_BYTES: usize = 4 * MOST_ROWS;
+
 impl Scratch {
-    fn sizes(largest_tensor: u64) -> [usize; 5] {
-        let spare = aligned(2 * largest_tensor as usize).clamp(4 << 20, 128 << 20);
-        [
-            spare,
-            4 * MOST_ROWS,
-            experts::ROUTING_BYTES,
+    fn shared_bytes(largest_tensor: u64) -> usize {
+        aligned(2 * largest_tensor as usize).clamp(4 << 20, 128 << 20)
+    }
+
+    /// All that `new` allocates, except for `inputs`.
+    fn overhead_bytes(largest_tensor: u64) -> usize {
+        let sizes = [
+            Self::shared_bytes(largest_tensor),
+            SAMPLED_IDS_BYTES,
+            moe::ROUTING_BYTES,
             blas::WORKSPACE_BYTES,
-            queue::MESSAGE_BYTES,
-        ]
+            queue::STAGING_BYTES,
+        ];
+        sizes.into_iter().map(aligned).sum()
     }
 
     pub fn new(memory: &mut Memory, workspace: u64, largest_tensor: u64) -> Result<Self> {
-        let [spare, picked, routing, blas, messages] =
-            Self::sizes(largest_tensor).map(|bytes| memory.take(bytes));
         Ok(Self {
-            inputs: memory.take(workspace as usize)?,
-            spare: spare?,
-            picked: picked?,
-            routing: routing?,
-            blas: blas?,
-            messages: messages?,
+            shared: memory.allocate(Self::shared_bytes(largest_tensor))?,
+            sampled_ids: memory.allocate(SAMPLED_IDS_BYTES)?,
+            routing: memory.allocate(moe::ROUTING_BYTES)?,
+            blas: memory.allocate(blas::WORKSPACE_BYTES)?,
+            staging: memory.allocate(queue::STAGING_BYTES)?,
+            inputs: memory.allocate(workspace as usize)?,
         })
     }
 }
 
-/// The same on every GPU, so a plan needs none.
+/// Sizes are the same on every GPU, so planning needs none.
 pub struct GpuFootprint;
 
 impl Footprint for GpuFootprint {
@@ -174,17 +188,14 @@ impl Footprint for GpuFootprint {
     }
 
     fn overhead(&self, _cache: &CacheSpec, _vocabulary: usize, largest_tensor: u64) -> u64 {
-        Scratch::sizes(largest_tensor)
-            .map(aligned)
-            .iter()
-            .sum::<usize>() as u64
+        Scratch::overhead_bytes(largest_tensor) as u64
     }
 
     fn supports(&self, state: &StateSpec) -> bool {
         matches!(state, StateSpec::GatedDeltaNet(_))
     }
 
-    /// The head is read once for this many rows.
+    /// The LM head's weights are read once per this many rows.
     fn logit_rows(&self) -> usize {
         128
     }

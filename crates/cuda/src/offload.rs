@@ -1,44 +1,51 @@
-//! Projections that stay in the host's memory. Two slots take turns: one is multiplied while the
-//! next arrives.
+//! CPU offload with double buffering: one slot on the GPU is multiplied while the next layer's
+//! weights are copied into the other.
 
 use ops::Result;
 
 use crate::ffi::driver::{Context, Event, Pinned, Stream};
-use crate::jobs::Address;
 use crate::memory::{Memory, Region};
+use crate::params::Address;
 use crate::queue::Command;
 
 struct Slot {
     region: Region,
-    holds: Option<usize>,
-    is_free: Event,
-    is_full: Event,
+    /// The projection that it holds once the recorded commands have run.
+    projection: Option<usize>,
+    released: Event,
+    filled: Event,
 }
 
-pub struct Conveyor {
-    stream: Stream,
+struct OffloadedProjection {
+    weights: Pinned,
+    /// The projection that followed it last time, which is the one to prefetch.
+    successor: Option<usize>,
+}
+
+pub struct OffloadPrefetcher {
+    copy_stream: Stream,
     slots: [Slot; 2],
-    /// Each with the one that was needed after it the last time.
-    projections: Vec<(Pinned, Option<usize>)>,
-    /// The latest projection and its slot.
-    last: (Option<usize>, usize),
+    projections: Vec<OffloadedProjection>,
+    last_projection: Option<usize>,
+    last_slot: usize,
 }
 
-impl Conveyor {
+impl OffloadPrefetcher {
     pub fn new(context: Context, memory: &mut Memory, slot_bytes: u64) -> Result<Self> {
         let mut slot = || {
             Ok(Slot {
-                region: memory.take(slot_bytes as usize)?,
-                holds: None,
-                is_free: context.event()?,
-                is_full: context.event()?,
+                region: memory.allocate(slot_bytes as usize)?,
+                projection: None,
+                released: context.event()?,
+                filled: context.event()?,
             })
         };
         Ok(Self {
-            stream: context.stream()?,
+            copy_stream: context.stream()?,
             slots: [slot()?, slot()?],
             projections: Vec::new(),
-            last: (None, 0),
+            last_projection: None,
+            last_slot: 0,
         })
     }
 
@@ -46,54 +53,56 @@ impl Conveyor {
         !self.projections.is_empty()
     }
 
+    /// Returns the projection's index.
     pub fn add(&mut self, weights: Pinned) -> usize {
-        self.projections.push((weights, None));
+        self.projections.push(OffloadedProjection {
+            weights,
+            successor: None,
+        });
         self.projections.len() - 1
     }
 
-    /// Where the projection will be once these commands have run.
-    pub fn bring(&mut self, projection: usize) -> (Address, Vec<Command>) {
+    /// Records the commands that bring `projection` to the GPU and prefetch its successor. Returns
+    /// the address that it will have.
+    pub fn schedule(&mut self, projection: usize, commands: &mut Vec<Command>) -> Address {
         let slot = self
             .slots
             .iter()
-            .position(|slot| slot.holds == Some(projection))
-            .unwrap_or(1 - self.last.1);
-        self.last
-            .0
-            .iter()
-            .for_each(|&last| self.projections[last].1 = Some(projection));
-        self.last = (Some(projection), slot);
-        let mut commands = Vec::new();
-        let next = self.projections[projection]
-            .1
-            .filter(|&next| next != projection);
-        for (projection, slot) in [(projection, slot)]
-            .into_iter()
-            .chain(next.map(|next| (next, 1 - slot)))
-        {
-            if self.slots[slot].holds.replace(projection) != Some(projection) {
-                commands.push(Command::Fetch { projection, slot });
-            }
+            .position(|slot| slot.projection == Some(projection))
+            .unwrap_or(1 - self.last_slot);
+        if let Some(last) = self.last_projection {
+            self.projections[last].successor = Some(projection);
         }
-        commands.push(Command::AwaitSlot(slot));
-        (self.slots[slot].region.address, commands)
+        self.last_projection = Some(projection);
+        self.last_slot = slot;
+        self.assign(projection, slot, commands);
+        if let Some(next) = self.projections[projection].successor
+            && next != projection
+        {
+            self.assign(next, 1 - slot, commands);
+        }
+        commands.push(Command::WaitForSlot(slot));
+        self.slots[slot].region.address
     }
 
-    pub fn fetch(&self, projection: usize, slot: usize, compute: &Stream) -> Result<()> {
-        let Slot {
-            region,
-            is_free,
-            is_full,
-            ..
-        } = &self.slots[slot];
-        let (weights, _) = &self.projections[projection];
-        compute.record(is_free)?;
-        self.stream.wait_for(is_free)?;
-        self.stream.send(region.address, weights, 0, weights.len)?;
-        self.stream.record(is_full)
+    fn assign(&mut self, projection: usize, slot: usize, commands: &mut Vec<Command>) {
+        if self.slots[slot].projection != Some(projection) {
+            self.slots[slot].projection = Some(projection);
+            commands.push(Command::Prefetch { projection, slot });
+        }
     }
 
-    pub fn await_slot(&self, slot: usize, compute: &Stream) -> Result<()> {
-        compute.wait_for(&self.slots[slot].is_full)
+    pub fn prefetch(&self, projection: usize, slot: usize, compute: &Stream) -> Result<()> {
+        let slot = &self.slots[slot];
+        let weights = &self.projections[projection].weights;
+        compute.record(&slot.released)?;
+        self.copy_stream.wait_for(&slot.released)?;
+        self.copy_stream
+            .copy_to_device(slot.region.address, weights, 0, weights.len)?;
+        self.copy_stream.record(&slot.filled)
+    }
+
+    pub fn wait_for_slot(&self, slot: usize, compute: &Stream) -> Result<()> {
+        compute.wait_for(&self.slots[slot].filled)
     }
 }

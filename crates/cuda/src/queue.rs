@@ -1,37 +1,39 @@
-//! Operations are written down as commands, and sent to the GPU in lists.
+//! The command queue. Operations record commands, and a flush launches them as one list.
 //!
-//! All that changes from one decode step to the next travels in a message, which is copied to the
-//! GPU before its list. So those steps give equal lists, and a list that has come before is
-//! replayed as a graph.
+//! Everything that changes between decode steps is staged in a buffer that is uploaded before the
+//! list runs. Those steps therefore record identical lists, which are replayed as CUDA graphs.
 
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 
 use bytemuck::{Pod, bytes_of, cast_slice};
-use ops::{Error, Result, error};
+use ops::{Error, Result, bail};
 
 use crate::ffi::blas::{Blas, Gemm};
 use crate::ffi::driver::{Event, Pinned, Stream};
 use crate::ffi::nccl::Collective;
-use crate::graphs::Graphs;
-use crate::jobs::Address;
+use crate::graphs::GraphCache;
 use crate::kernels::Kernel;
-use crate::offload::Conveyor;
+use crate::offload::OffloadPrefetcher;
+use crate::params::Address;
+use crate::tensor_parallel::Vote;
 use crate::{Gpu, Member};
 
-/// Of a message's two sections.
-const SECTION_BYTES: [usize; 2] = [8 << 20, 24 << 20];
-pub const MESSAGE_BYTES: usize = SECTION_BYTES[0] + SECTION_BYTES[1];
-/// Messages that may be on their way. A step has one, and two for each turn of the head.
-const PACKETS: usize = 10;
+const DIRECT_BYTES: usize = 8 << 20;
+const INDIRECT_BYTES: usize = 24 << 20;
+pub const STAGING_BYTES: usize = DIRECT_BYTES + INDIRECT_BYTES;
+/// A step makes one submission, and two more for each chunk of logits.
+const MAX_IN_FLIGHT: usize = 10;
 
+/// A part of the staging buffer.
 #[derive(Clone, Copy)]
 pub enum Section {
-    /// For what commands point to. Its sizes must not depend on the contexts' lengths.
-    Steady,
-    /// For what only the other section points to.
-    Loose,
+    /// For data that commands point to. Its sizes must not depend on context lengths, so that its
+    /// addresses are the same in every decode step.
+    Direct,
+    /// For data that only the direct section points to, such as block tables.
+    Indirect,
 }
 
 #[derive(Hash)]
@@ -39,69 +41,75 @@ pub enum Command {
     Launch {
         kernel: Kernel,
         grid: [u32; 3],
-        job: Vec<u8>,
+        params: Vec<u8>,
     },
     Gemm(Gemm),
     Collective(Collective),
-    /// Starts to bring an offloaded projection into a slot, once all before this has run.
-    Fetch {
+    /// Starts to copy an offloaded projection into a slot, once all earlier commands have run.
+    Prefetch {
         projection: usize,
         slot: usize,
     },
-    AwaitSlot(usize),
+    WaitForSlot(usize),
 }
 
-struct Packet {
+/// The host buffer of one flush, and the event that marks its completion.
+struct Submission {
     pinned: Pinned,
     done: Event,
-    /// How much the GPU writes back.
-    reply_bytes: usize,
+    readback_bytes: usize,
 }
 
-/// The fields are dropped in this order: graphs hold on to the communicator, and a stream may be
-/// waiting in it.
+/// The field order is the drop order: graphs reference the communicator, and the stream may be
+/// blocked in it.
 pub struct Queue {
-    pub graphs: Option<Graphs>,
+    pub graphs: Option<GraphCache>,
     pub member: Option<Arc<Member>>,
     stream: Stream,
-    pub conveyor: Conveyor,
+    pub prefetcher: OffloadPrefetcher,
     pub blas: Option<Blas>,
     gpu: &'static Gpu,
     commands: Vec<Command>,
-    message: [Vec<u8>; 2],
-    base: Address,
-    /// The oldest first.
-    sent: VecDeque<Packet>,
-    idle: Vec<Packet>,
-    /// Packets that have been sent, of which all but `sent` have arrived.
-    pub count: u64,
-    pub replies: VecDeque<Vec<u8>>,
+    direct: Vec<u8>,
+    indirect: Vec<u8>,
+    staging_address: Address,
+    /// The oldest is first.
+    in_flight: VecDeque<Submission>,
+    idle: Vec<Submission>,
+    /// Submissions so far, including those in flight.
+    pub submitted: u64,
+    pub readbacks: VecDeque<Vec<u8>>,
     failure: Option<Error>,
 }
 
 impl Queue {
-    pub fn new(gpu: &'static Gpu, base: Address, conveyor: Conveyor) -> Result<Self> {
-        let packet = |_| {
-            Ok(Packet {
-                pinned: gpu.context.pin(1 << 20)?,
+    pub fn new(
+        gpu: &'static Gpu,
+        staging_address: Address,
+        prefetcher: OffloadPrefetcher,
+    ) -> Result<Self> {
+        let submission = |_| {
+            Ok(Submission {
+                pinned: gpu.context.alloc_pinned(1 << 20)?,
                 done: gpu.context.event()?,
-                reply_bytes: 0,
+                readback_bytes: 0,
             })
         };
         Ok(Self {
             graphs: None,
             member: None,
             stream: gpu.context.stream()?,
-            conveyor,
+            prefetcher,
             blas: None,
             gpu,
             commands: Vec::new(),
-            message: Default::default(),
-            base,
-            sent: VecDeque::new(),
-            idle: (0..PACKETS).map(packet).collect::<Result<_>>()?,
-            count: 0,
-            replies: VecDeque::new(),
+            direct: Vec::new(),
+            indirect: Vec::new(),
+            staging_address,
+            in_flight: VecDeque::new(),
+            idle: (0..MAX_IN_FLIGHT).map(submission).collect::<Result<_>>()?,
+            submitted: 0,
+            readbacks: VecDeque::new(),
             failure: None,
         })
     }
@@ -110,203 +118,240 @@ impl Queue {
         self.commands.push(command);
     }
 
-    pub fn launch(&mut self, kernel: Kernel, grid: [usize; 3], job: impl Pod) {
+    /// Records a kernel launch, unless the grid is empty.
+    pub fn launch(&mut self, kernel: Kernel, grid: [usize; 3], params: impl Pod) {
         if !grid.contains(&0) {
             self.push(Command::Launch {
                 kernel,
                 grid: grid.map(|size| size as u32),
-                job: bytes_of(&job).into(),
+                params: bytes_of(&params).into(),
             });
         }
     }
 
-    /// Adds values to the message. Their address holds until the next flush.
-    pub fn put<T: Pod>(&mut self, section: Section, values: &[T]) -> Address {
-        let bytes = &mut self.message[section as usize];
-        let start = section as usize * SECTION_BYTES[0];
+    /// Returns the address at which later commands find an offloaded projection.
+    pub fn fetch_offloaded(&mut self, projection: usize) -> Address {
+        self.prefetcher.schedule(projection, &mut self.commands)
+    }
+
+    /// Stages values for upload. Their address is valid for the commands of the next flush.
+    pub fn stage<T: Pod>(&mut self, section: Section, values: &[T]) -> Address {
+        let (bytes, start) = match section {
+            Section::Direct => (&mut self.direct, 0),
+            Section::Indirect => (&mut self.indirect, DIRECT_BYTES),
+        };
         bytes.resize(bytes.len().next_multiple_of(16), 0);
-        let address = self.base + (start + bytes.len()) as u64;
+        let address = self.staging_address + (start + bytes.len()) as u64;
         bytes.extend_from_slice(cast_slice(values));
         address
     }
 
-    /// Whether the next operation should begin a new message.
-    pub fn is_filling(&self) -> bool {
-        self.message
-            .iter()
-            .zip(SECTION_BYTES)
-            .any(|(bytes, room)| bytes.len() > room / 4)
+    /// Whether the staging buffer is too full to be sure that another operation fits.
+    pub fn needs_flush(&self) -> bool {
+        self.direct.len() > DIRECT_BYTES / 4 || self.indirect.len() > INDIRECT_BYTES / 4
     }
 
-    /// Keeps the first failure, after which nothing is sent.
+    /// Runs `work` unless the queue has failed. Only the first failure is kept.
     pub fn attempt(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) {
-        if self.failure.is_none()
-            && let Err(error) = self.gpu.context.enter().and_then(|()| work(self))
-        {
-            let error = Gpu::blame(self.gpu.ordinal, error);
-            self.failure = Some(
-                self.member
-                    .iter()
-                    .fold(error, |error, member| member.link.fail(error)),
-            );
-            // Freeing memory waits for the GPU, which must not be left waiting for another.
-            self.graphs = None;
-            self.member
-                .iter()
-                .for_each(|member| member.communicator.abort());
+        if self.failure.is_some() {
+            return;
         }
+        let Err(error) = self.gpu.context.make_current().and_then(|()| work(self)) else {
+            return;
+        };
+        let mut error = Gpu::blame(self.gpu.ordinal, error);
+        if let Some(member) = &self.member {
+            error = member.group.fail(error);
+        }
+        self.failure = Some(error);
+        // Freeing memory waits for the GPU, so it must not be left blocked in a collective.
+        self.graphs = None;
+        if let Some(member) = &self.member {
+            member.communicator.abort();
+        }
+    }
+
+    pub fn fail(&mut self, error: Error) {
+        self.attempt(|_| Err(error));
     }
 
     pub fn status(&self) -> Result<()> {
         self.failure.clone().map_or(Ok(()), Err)
     }
 
-    /// Sends what has been written down. All ranks do so at the same points.
+    /// Launches the recorded commands. All ranks must flush at the same points.
     pub fn flush(&mut self) {
-        self.send(0, Self::run_or_replay);
+        self.submit(0, Self::run_or_replay);
     }
 
-    /// Sends what only this rank has written down, and asks for the first bytes of the message's
-    /// loose section back.
-    pub fn ask(&mut self, reply_bytes: usize) {
-        self.send(reply_bytes, |queue| {
-            run(
-                &queue.commands,
-                &queue.stream,
-                &mut queue.blas,
-                None,
-                &queue.conveyor,
-            )
-        });
+    /// Eagerly launches commands that only this rank has recorded, and reads back the first `bytes`
+    /// of the indirect section.
+    pub fn flush_with_readback(&mut self, bytes: usize) {
+        self.submit(bytes, Self::run_eagerly);
     }
 
-    fn send(&mut self, reply_bytes: usize, work: fn(&mut Self) -> Result<()>) {
+    fn submit(&mut self, readback_bytes: usize, run: fn(&mut Self) -> Result<()>) {
         self.attempt(|queue| {
-            if queue
-                .message
-                .iter()
-                .zip(SECTION_BYTES)
-                .any(|(bytes, room)| bytes.len() > room)
-            {
-                return Err(error!(
-                    "step-too-large",
-                    "a step's tables are too large; lower --max-num-seqs"
-                ));
-            }
-            queue.await_packets((queue.count + 1).saturating_sub(PACKETS as u64))?;
-            let mut packet = queue.idle.pop().expect("a packet has arrived");
-            let [steady, loose] = &queue.message;
-            if packet.pinned.len < steady.len() + loose.len() {
-                packet.pinned = queue
-                    .gpu
-                    .context
-                    .pin((steady.len() + loose.len()).next_power_of_two())?;
-            }
-            let loose_address = queue.base + SECTION_BYTES[0] as u64;
-            for (bytes, to, offset) in [
-                (steady, queue.base, 0),
-                (loose, loose_address, steady.len()),
-            ] {
-                packet.pinned.bytes()[offset..][..bytes.len()].copy_from_slice(bytes);
-                if !bytes.is_empty() {
-                    queue.stream.send(to, &packet.pinned, offset, bytes.len())?;
-                }
-            }
-            // It is kept before anything can fail, since freeing it would wait for the GPU.
-            queue.sent.push_back(Packet {
-                reply_bytes,
-                ..packet
+            let submission = queue.upload_staged()?;
+            // Stored before `run` can fail, since dropping it would wait for the GPU.
+            queue.in_flight.push_back(Submission {
+                readback_bytes,
+                ..submission
             });
-            queue.count += 1;
-            work(queue)?;
-            let packet = &queue.sent[queue.sent.len() - 1];
-            if reply_bytes > 0 {
+            queue.submitted += 1;
+            run(queue)?;
+            let submission = &queue.in_flight[queue.in_flight.len() - 1];
+            if readback_bytes > 0 {
+                let from = queue.indirect_address();
                 queue
                     .stream
-                    .receive(&packet.pinned, loose_address, reply_bytes)?;
+                    .copy_to_host(&submission.pinned, from, readback_bytes)?;
             }
-            queue.stream.record(&packet.done)
+            queue.stream.record(&submission.done)
         });
         self.commands.clear();
-        self.message.iter_mut().for_each(Vec::clear);
+        self.direct.clear();
+        self.indirect.clear();
+    }
+
+    fn indirect_address(&self) -> Address {
+        self.staging_address + DIRECT_BYTES as u64
+    }
+
+    fn upload_staged(&mut self) -> Result<Submission> {
+        if self.direct.len() > DIRECT_BYTES || self.indirect.len() > INDIRECT_BYTES {
+            bail!(
+                "step-too-large",
+                "a step's tables are too large; lower --max-num-seqs"
+            );
+        }
+        self.wait_for_submissions((self.submitted + 1).saturating_sub(MAX_IN_FLIGHT as u64))?;
+        let mut submission = self.idle.pop().expect("a submission has completed");
+        let total_bytes = self.direct.len() + self.indirect.len();
+        if submission.pinned.len < total_bytes {
+            submission.pinned = self
+                .gpu
+                .context
+                .alloc_pinned(total_bytes.next_power_of_two())?;
+        }
+        let mut offset = 0;
+        for (bytes, to) in [
+            (&self.direct, self.staging_address),
+            (&self.indirect, self.indirect_address()),
+        ] {
+            if !bytes.is_empty() {
+                submission.pinned.bytes()[offset..][..bytes.len()].copy_from_slice(bytes);
+                self.stream
+                    .copy_to_device(to, &submission.pinned, offset, bytes.len())?;
+                offset += bytes.len();
+            }
+        }
+        Ok(submission)
+    }
+
+    fn run_eagerly(&mut self) -> Result<()> {
+        let member = self.member.as_deref();
+        run_commands(
+            &self.commands,
+            &self.stream,
+            &mut self.blas,
+            member,
+            &self.prefetcher,
+        )
     }
 
     fn run_or_replay(&mut self) -> Result<()> {
-        let Self {
-            graphs,
-            member,
-            stream,
-            conveyor,
-            blas,
-            commands,
-            ..
-        } = self;
-        let mut run = || run(commands, stream, blas, member.as_deref(), conveyor);
-        let Some(graphs) = graphs
-            .as_mut()
-            .filter(|_| member.is_some() || !commands.is_empty())
-        else {
-            return run();
+        // A rank with no commands must still vote.
+        let is_idle = self.member.is_none() && self.commands.is_empty();
+        let Some(graphs) = self.graphs.as_mut().filter(|_| !is_idle) else {
+            return self.run_eagerly();
         };
-        let own = BuildHasherDefault::<DefaultHasher>::new().hash_one(&*commands);
-        let (key, nodes) = member
-            .as_ref()
-            .map_or(Ok((own, commands.len() as u64)), |member| {
-                member.agree(own, commands.len() as u64)
-            })?;
-        if graphs.find(key).is_none() && nodes > 0 && graphs.wants(key, nodes) {
-            graphs.keep(key, nodes, stream.capture(&mut run)?);
+        let member = self.member.as_deref();
+        let mut vote = Vote {
+            key: BuildHasherDefault::<DefaultHasher>::new().hash_one(&self.commands),
+            size: self.commands.len() as u64,
+        };
+        if let Some(member) = member {
+            vote = member.agree(vote)?;
         }
-        graphs
-            .find(key)
-            .map_or_else(run, |graph| stream.replay(graph))
+        let Vote { key, size: nodes } = vote;
+        let mut run = || {
+            run_commands(
+                &self.commands,
+                &self.stream,
+                &mut self.blas,
+                member,
+                &self.prefetcher,
+            )
+        };
+        if graphs.get(key).is_none() && nodes > 0 && graphs.admit(key, nodes) {
+            graphs.insert(key, nodes, self.stream.capture(&mut run)?);
+        }
+        match graphs.get(key) {
+            Some(graph) => self.stream.replay(graph),
+            None => run(),
+        }
     }
 
-    /// Waits until `count` packets have arrived. It polls, so that another rank's failure ends the
-    /// wait.
-    pub fn await_packets(&mut self, count: u64) -> Result<()> {
-        while self.count - (self.sent.len() as u64) < count {
-            while !self.sent[0].done.is_reached()? {
-                self.member.iter().try_for_each(|member| {
-                    member
-                        .link
-                        .check()
-                        .and_then(|()| member.communicator.poll())
-                })?;
+    /// Waits until the first `count` submissions have completed. It polls, so that another rank's
+    /// failure ends the wait.
+    pub fn wait_for_submissions(&mut self, count: u64) -> Result<()> {
+        while self.submitted - (self.in_flight.len() as u64) < count {
+            while !self.in_flight[0].done.is_complete()? {
+                if let Some(member) = &self.member {
+                    member.group.check()?;
+                    member.communicator.poll()?;
+                }
                 std::thread::yield_now();
             }
-            let mut packet = self.sent.pop_front().expect("it was sent");
-            let reply = &packet.pinned.bytes()[..packet.reply_bytes];
-            self.replies
-                .extend((!reply.is_empty()).then(|| reply.into()));
-            self.idle.push(packet);
+            let mut submission = self.in_flight.pop_front().expect("it is in flight");
+            let readback = &submission.pinned.bytes()[..submission.readback_bytes];
+            if !readback.is_empty() {
+                self.readbacks.push_back(readback.into());
+            }
+            self.idle.push(submission);
         }
         Ok(())
     }
 }
 
-fn run(
+fn run_commands(
     commands: &[Command],
     stream: &Stream,
     blas: &mut Option<Blas>,
     member: Option<&Member>,
-    conveyor: &Conveyor,
+    prefetcher: &OffloadPrefetcher,
 ) -> Result<()> {
-    commands.iter().try_for_each(|command| match command {
-        Command::Launch { kernel, grid, job } => stream.launch(
-            kernel.function,
-            *grid,
-            kernel.threads,
-            kernel.shared_bytes,
-            job,
-        ),
-        Command::Gemm(gemm) => blas
-            .iter_mut()
-            .try_for_each(|blas| blas.multiply(gemm, stream)),
-        Command::Collective(collective) => member
-            .iter()
-            .try_for_each(|member| member.communicator.run(*collective, stream)),
-        Command::Fetch { projection, slot } => conveyor.fetch(*projection, *slot, stream),
-        Command::AwaitSlot(slot) => conveyor.await_slot(*slot, stream),
-    })
+    for command in commands {
+        match command {
+            Command::Launch {
+                kernel,
+                grid,
+                params,
+            } => {
+                stream.launch(
+                    kernel.function,
+                    *grid,
+                    kernel.threads,
+                    kernel.shared_bytes,
+                    params,
+                )?;
+            }
+            Command::Gemm(gemm) => {
+                if let Some(blas) = blas {
+                    blas.matmul(gemm, stream)?;
+                }
+            }
+            Command::Collective(collective) => {
+                if let Some(member) = member {
+                    member.communicator.run(*collective, stream)?;
+                }
+            }
+            Command::Prefetch { projection, slot } => {
+                prefetcher.prefetch(*projection, *slot, stream)?
+            }
+            Command::WaitForSlot(slot) => prefetcher.wait_for_slot(*slot, stream)?,
+        }
+    }
+    Ok(())
 }

@@ -1,4 +1,4 @@
-//! From picks to the sampling kernel's rules, and from its outcomes back.
+//! The sampler's host side: builds the kernel's per-row parameters, and parses its results.
 
 use std::collections::HashMap;
 
@@ -6,202 +6,226 @@ use bytemuck::pod_read_unaligned;
 use ops::{Choice, Draw, Logprob, Logprobs, Penalties, SamplerOutput, SamplingMetadata};
 
 use crate::Cuda;
-use crate::jobs::{Alternative, Edit, NO_TOKEN, Outcome, Rule, Sample};
 use crate::memory::Tensor;
+use crate::params::{LogitEdit, NO_TOKEN, SampleParams, SampledToken, SamplingRow, TopLogprob};
 use crate::queue::Section;
 
-/// What the picks of one message may need, at the most.
-const MESSAGE_BYTES: usize = 4 << 20;
+/// The most that one launch stages, unless a single row needs more.
+const MAX_STAGED_BYTES: usize = 4 << 20;
 
-/// How many alternatives each pick of a message has room for, if it is scored.
-pub type Asked = Vec<Option<usize>>;
+/// For each row of a launch, its number of top logprobs, or `None` if it wants no logprobs.
+pub type LogprobCounts = Vec<Option<usize>>;
 
-fn outcome_bytes(alternatives: Option<usize>) -> usize {
-    (size_of::<Outcome>() + alternatives.unwrap_or(0) * size_of::<Alternative>())
-        .next_multiple_of(16)
+fn logprob_count(metadata: &SamplingMetadata, vocab_size: usize) -> Option<usize> {
+    metadata.logprobs.map(|count| count.min(vocab_size))
 }
 
-/// A bit for each token that may be drawn, unless all may.
-fn mask(draw: &Draw, vocabulary: usize) -> Vec<u32> {
+fn output_bytes(logprob_count: Option<usize>) -> usize {
+    let top_bytes = logprob_count.unwrap_or(0) * size_of::<TopLogprob>();
+    (size_of::<SampledToken>() + top_bytes).next_multiple_of(16)
+}
+
+/// An upper bound for one row: its output, its mask and its edits.
+fn staged_bytes(metadata: &SamplingMetadata, vocab_size: usize) -> usize {
+    let edits = match &metadata.choice {
+        Choice::Draw(draw) => draw.bias.len() + draw.seen.len(),
+        Choice::Given(_) => 0,
+    };
+    output_bytes(logprob_count(metadata, vocab_size))
+        + vocab_size / 8
+        + edits * size_of::<LogitEdit>()
+}
+
+/// A bit for each token that may be sampled, or `None` if all may.
+fn token_bitmask(draw: &Draw, vocab_size: usize) -> Option<Vec<u32>> {
     if draw.allowed.is_empty() && draw.mask.is_empty() && draw.banned.is_empty() {
-        return Vec::new();
+        return None;
     }
-    let mut mask = vec![if draw.allowed.is_empty() { !0 } else { 0 }; vocabulary.div_ceil(32)];
-    draw.allowed
-        .iter()
-        .for_each(|&token| mask[token as usize / 32] |= 1 << (token % 32));
-    mask.iter_mut()
-        .zip(draw.mask)
-        .for_each(|(word, bits)| *word &= bits);
-    draw.banned
-        .iter()
-        .for_each(|&token| mask[token as usize / 32] &= !(1 << (token % 32)));
-    mask
+    let initial = if draw.allowed.is_empty() { !0 } else { 0 };
+    let mut mask = vec![initial; vocab_size.div_ceil(32)];
+    for &token in draw.allowed {
+        mask[token as usize / 32] |= 1 << (token % 32);
+    }
+    for (word, bits) in mask.iter_mut().zip(draw.mask) {
+        *word &= bits;
+    }
+    for &token in draw.banned {
+        mask[token as usize / 32] &= !(1 << (token % 32));
+    }
+    Some(mask)
 }
 
-/// One for each token that has a bias or a penalty.
-fn edits(draw: &Draw) -> Vec<Edit> {
-    let Penalties {
-        frequency,
-        presence,
-        ..
-    } = draw.penalties;
+/// One edit for each token that has a logit bias or a penalty.
+fn logit_edits(draw: &Draw) -> Vec<LogitEdit> {
     let mut biases = HashMap::<u32, f32>::new();
-    draw.bias
-        .iter()
-        .for_each(|&(token, bias)| *biases.entry(token).or_default() += bias);
-    let seen = draw
-        .seen
-        .iter()
-        .filter(|_| draw.penalties != Penalties::NONE)
-        .map(|(&token, &count)| {
-            let penalty = frequency * count as f32 + presence * count.min(1) as f32;
-            Edit {
+    for &(token, bias) in draw.bias {
+        *biases.entry(token).or_default() += bias;
+    }
+    let mut edits = Vec::new();
+    if draw.penalties != Penalties::NONE {
+        let Penalties {
+            frequency,
+            presence,
+            ..
+        } = draw.penalties;
+        for (&token, &count) in draw.seen {
+            edits.push(LogitEdit {
                 token,
                 bias: biases.remove(&token).unwrap_or(0.0),
                 is_seen: 1,
-                penalty,
-            }
+                penalty: frequency * count as f32 + presence * count.min(1) as f32,
+            });
+        }
+    }
+    for (token, bias) in biases {
+        edits.push(LogitEdit {
+            token,
+            bias,
+            ..LogitEdit::default()
         });
-    let mut edits: Vec<_> = seen.collect();
-    edits.extend(biases.into_iter().map(|(token, bias)| Edit {
-        token,
-        bias,
-        ..Edit::default()
-    }));
+    }
     edits
 }
 
 impl Cuda {
-    pub(crate) fn pick(&mut self, logits: &Tensor, picks: &[SamplingMetadata]) {
-        let vocabulary = logits.columns;
+    pub(crate) fn launch_sampler(&mut self, logits: &Tensor, rows: &[SamplingMetadata]) {
         let mut first = 0;
-        let alternatives =
-            |pick: &SamplingMetadata| pick.logprobs.map(|count| count.min(vocabulary));
-        while first < picks.len() {
-            let sizes = picks[first..]
-                .iter()
-                .take(self.scratch.spare.bytes / (4 * vocabulary))
-                .scan(0, |bytes, pick| {
-                    let edits = if let Choice::Draw(draw) = &pick.choice {
-                        draw.bias.len() + draw.seen.len()
-                    } else {
-                        0
-                    };
-                    *bytes += outcome_bytes(alternatives(pick))
-                        + vocabulary / 8
-                        + edits * size_of::<Edit>();
-                    Some(*bytes)
-                });
-            let picks = &picks[first..][..sizes
-                .take_while(|&bytes| bytes <= MESSAGE_BYTES)
-                .count()
-                .max(1)];
-            let asked: Asked = picks.iter().map(alternatives).collect();
-            let reply_bytes = asked.iter().copied().map(outcome_bytes).sum();
-            let mut next = self.queue.put(Section::Loose, &vec![0u8; reply_bytes]);
-            let mut rules = Vec::new();
-            for (pick, &asked) in picks.iter().zip(&asked) {
-                let rule = self.rule(&pick.choice, vocabulary);
-                rules.push(Rule {
-                    outcome: next,
-                    alternatives: asked.unwrap_or(0) as u32,
-                    is_scored: asked.is_some().into(),
-                    ..rule
-                });
-                next += outcome_bytes(asked) as u64;
-            }
-            let job = Sample {
-                logits: logits.view().skip_rows(first),
-                rules: self.queue.put(Section::Steady, &rules),
-                copies: self.scratch.spare.address,
-                picked: self.scratch.picked.address
-                    + 4 * self.asked.iter().map(Vec::len).sum::<usize>() as u64,
-                vocabulary: vocabulary as u32,
-                unused: 0,
-            };
-            self.queue
-                .launch(self.kernels.sample, [picks.len(), 1, 1], job);
-            self.queue.ask(reply_bytes);
-            self.asked.push(asked);
-            first += picks.len();
+        while first < rows.len() {
+            let count = self.rows_per_launch(&rows[first..], logits.columns);
+            self.sample_chunk(logits, first, &rows[first..][..count]);
+            first += count;
         }
     }
 
-    fn rule(&mut self, choice: &Choice, vocabulary: usize) -> Rule {
+    /// How many of the first rows fit in the scratch and the staging buffer. At least one.
+    fn rows_per_launch(&self, rows: &[SamplingMetadata], vocab_size: usize) -> usize {
+        let max_rows = self.scratch.shared.bytes / (4 * vocab_size);
+        let mut count = 0;
+        let mut bytes = 0;
+        for metadata in rows.iter().take(max_rows) {
+            bytes += staged_bytes(metadata, vocab_size);
+            if bytes > MAX_STAGED_BYTES {
+                break;
+            }
+            count += 1;
+        }
+        count.max(1)
+    }
+
+    fn sample_chunk(&mut self, logits: &Tensor, first_row: usize, chunk: &[SamplingMetadata]) {
+        let vocab_size = logits.columns;
+        let counts: LogprobCounts = chunk
+            .iter()
+            .map(|metadata| logprob_count(metadata, vocab_size))
+            .collect();
+        let readback_bytes = counts.iter().copied().map(output_bytes).sum();
+        // The outputs are staged first, because the readback starts at the section's first byte.
+        let mut output = self
+            .queue
+            .stage(Section::Indirect, &vec![0u8; readback_bytes]);
+        let mut rows = Vec::new();
+        for (metadata, &count) in chunk.iter().zip(&counts) {
+            rows.push(SamplingRow {
+                output,
+                num_top_logprobs: count.unwrap_or(0) as u32,
+                wants_logprobs: count.is_some().into(),
+                ..self.sampling_row(&metadata.choice, vocab_size)
+            });
+            output += output_bytes(count) as u64;
+        }
+        let already_sampled: usize = self.sampler_launches.iter().map(Vec::len).sum();
+        let params = SampleParams {
+            logits: logits.view().skip_rows(first_row),
+            rows: self.queue.stage(Section::Direct, &rows),
+            edited_logits: self.scratch.shared.address,
+            sampled_ids: self.scratch.sampled_ids.address + 4 * already_sampled as u64,
+            vocab_size: vocab_size as u32,
+            padding: 0,
+        };
+        self.queue
+            .launch(self.kernels.sample, [chunk.len(), 1, 1], params);
+        self.queue.flush_with_readback(readback_bytes);
+        self.sampler_launches.push(counts);
+    }
+
+    fn sampling_row(&mut self, choice: &Choice, vocab_size: usize) -> SamplingRow {
         let draw = match choice {
-            Choice::Given(given) => {
-                return Rule {
-                    given: *given,
-                    ..Rule::default()
+            Choice::Given(token) => {
+                return SamplingRow {
+                    given_token: *token,
+                    ..SamplingRow::default()
                 };
             }
             Choice::Draw(draw) => draw,
         };
-        let mask = mask(draw, vocabulary);
-        let edits = edits(draw);
+        let mask = match token_bitmask(draw, vocab_size) {
+            Some(mask) => self.queue.stage(Section::Indirect, &mask),
+            None => 0,
+        };
+        let edits = logit_edits(draw);
         let sampling = draw.sampling;
-        Rule {
-            mask: if mask.is_empty() {
-                0
-            } else {
-                self.queue.put(Section::Loose, &mask)
-            },
-            edits: self.queue.put(Section::Loose, &edits),
+        SamplingRow {
+            mask,
+            edits: self.queue.stage(Section::Indirect, &edits),
             edit_count: edits.len() as u32,
             uniform: draw.uniform,
-            given: NO_TOKEN,
+            given_token: NO_TOKEN,
             temperature: sampling.temperature,
             min_p: sampling.min_p,
-            top_k: if sampling.top_k < vocabulary {
+            top_k: if sampling.top_k < vocab_size {
                 sampling.top_k as u32
             } else {
                 0
             },
             top_p: sampling.top_p,
-            repetition: draw.penalties.repetition,
-            ..Rule::default()
+            repetition_penalty: draw.penalties.repetition,
+            ..SamplingRow::default()
         }
     }
 }
 
-pub fn read_reply(asked: &Asked, mut reply: &[u8]) -> Vec<Option<SamplerOutput>> {
-    let read = |&asked: &Option<usize>| {
-        let (outcome, rest) = reply
-            .split_off(..outcome_bytes(asked))?
-            .split_at(size_of::<Outcome>());
-        let Outcome {
+/// Parses one launch's readback. A row whose logits were not finite gives `None`.
+pub fn parse_outputs(counts: &LogprobCounts, mut readback: &[u8]) -> Vec<Option<SamplerOutput>> {
+    let parse_next = |&count: &Option<usize>| {
+        let bytes = readback.split_off(..output_bytes(count))?;
+        parse_output(bytes, count.is_some())
+    };
+    counts.iter().map(parse_next).collect()
+}
+
+fn parse_output(bytes: &[u8], wants_logprobs: bool) -> Option<SamplerOutput> {
+    let (sampled, top) = bytes.split_at(size_of::<SampledToken>());
+    let SampledToken {
+        token,
+        logprob,
+        rank,
+        num_top_logprobs,
+    } = pod_read_unaligned(sampled);
+    if token == NO_TOKEN {
+        return None;
+    }
+    let mut top: Vec<TopLogprob> = top
+        .chunks_exact(size_of::<TopLogprob>())
+        .take(num_top_logprobs as usize)
+        .map(pod_read_unaligned)
+        .collect();
+    top.sort_unstable_by(|a, b| b.logprob.total_cmp(&a.logprob).then(a.token.cmp(&b.token)));
+    let top = top
+        .iter()
+        .zip(1..)
+        .map(|(&TopLogprob { token, logprob }, rank)| Logprob {
             token,
             logprob,
             rank,
-            alternatives,
-        } = pod_read_unaligned(outcome);
-        let mut top: Vec<Alternative> = rest
-            .chunks_exact(size_of::<Alternative>())
-            .take(alternatives as usize)
-            .map(pod_read_unaligned)
-            .collect();
-        top.sort_unstable_by(|a, b| b.logprob.total_cmp(&a.logprob).then(a.token.cmp(&b.token)));
-        let top = top
-            .iter()
-            .zip(1..)
-            .map(|(&Alternative { token, logprob }, rank)| Logprob {
-                token,
-                logprob,
-                rank,
-            })
-            .collect();
-        (token != NO_TOKEN).then(|| SamplerOutput {
-            token,
-            logprobs: asked.map(|_| Logprobs {
-                chosen: Logprob {
-                    token,
-                    logprob,
-                    rank,
-                },
-                top,
-            }),
         })
+        .collect();
+    let chosen = Logprob {
+        token,
+        logprob,
+        rank,
     };
-    asked.iter().map(read).collect()
+    Some(SamplerOutput {
+        token,
+        logprobs: wants_logprobs.then_some(Logprobs { chosen, top }),
+    })
 }

@@ -1,4 +1,5 @@
-// libcuda. Streams are threads, a GPU's memory is the host's, and a module is a twin of its kernels.
+// A stand-in for libcuda. Streams are threads, device memory is host memory, and a module is the
+// CPU twin of its kernels.
 
 #include <dlfcn.h>
 #include <unistd.h>
@@ -24,12 +25,16 @@ using Lock = std::unique_lock<std::mutex>;
 
 struct CUctx_st {
     int ordinal;
-    size_t total, place, used = 0, taken = 0;
+    size_t total;
+    size_t physical_index;
+    size_t used = 0;
+    size_t taken = 0;
     std::mutex streams_mutex;
     std::set<CUstream> streams;
     std::atomic<long> steps{0};
     std::atomic<bool> has_faulted{false};
-    std::map<char*, size_t> allocations, pinned;
+    std::map<char*, size_t> allocations;
+    std::map<char*, size_t> pinned;
 };
 
 struct CUfunc_st {
@@ -59,14 +64,19 @@ thread_local CUcontext current;
 
 // The number after "GPU:" in a setting, or -1 if that is about another GPU.
 long for_gpu(const char* name, int ordinal) {
-    std::string text = setting(name), prefix = std::to_string(ordinal) + ":";
+    std::string text = setting(name);
+    std::string prefix = std::to_string(ordinal) + ":";
     return text.rfind(prefix, 0) == 0 ? std::stol(text.substr(prefix.size())) : -1;
 }
 
 bool holds(const std::map<char*, size_t>& allocations, const void* start, size_t bytes) {
     Lock lock(mutex);
     auto after = allocations.upper_bound((char*)start);
-    return after != allocations.begin() && (--after, (char*)start + bytes <= after->first + after->second);
+    if (after == allocations.begin()) {
+        return false;
+    }
+    auto [base, size] = *--after;
+    return (char*)start + bytes <= base + size;
 }
 
 void* allocate(std::map<char*, size_t>& allocations, size_t bytes) {
@@ -86,51 +96,86 @@ struct CUstream_st {
     std::mutex mutex;
     std::condition_variable changed;
     std::deque<Work> queue;
-    bool is_ending = false, has_launched = false;
+    bool is_ending = false;
+    bool has_launched = false;
     std::thread thread{[this] {
         current = context;
-        for (Lock lock(mutex); changed.wait(lock, [&] { return is_ending || !queue.empty(); }), !queue.empty();) {
+        Lock lock(mutex);
+        for (;;) {
+            changed.wait(lock, [&] { return is_ending || !queue.empty(); });
+            if (queue.empty()) {
+                return;
+            }
             Work work = std::move(queue.front());
-            lock.unlock(), work(), lock.lock();
-            queue.pop_front(), changed.notify_all();
+            lock.unlock();
+            work();
+            lock.lock();
+            queue.pop_front();
+            changed.notify_all();
         }
     }};
 };
 
-std::string setting(const char* name, const char* otherwise) { return getenv(name) ? getenv(name) : otherwise; }
-
-void require(bool holds, const char* message) {
-    if (!holds) twin_fail(message);
+std::string setting(const char* name, const char* otherwise) {
+    return getenv(name) ? getenv(name) : otherwise;
 }
 
-void trace(const std::string& line) { std::ofstream(setting("STAND_IN_TRACE", "/dev/null"), std::ios::app) << line + "\n"; }
+void require(bool holds, const char* message) {
+    if (!holds) {
+        twin_fail(message);
+    }
+}
+
+void trace(const std::string& line) {
+    std::ofstream(setting("STAND_IN_TRACE", "/dev/null"), std::ios::app) << line + "\n";
+}
 
 void enqueue(CUstream stream, Work work) {
     require(stream && stream->context == current, "a stream is used outside its context");
-    if (stream->capture) return stream->capture->nodes.push_back(work);
+    if (stream->capture) {
+        return stream->capture->nodes.push_back(work);
+    }
     Lock lock(stream->mutex);
-    stream->queue.push_back(work), stream->changed.notify_all();
+    stream->queue.push_back(work);
+    stream->changed.notify_all();
 }
 
-bool is_capturing(CUstream stream) { return stream->capture; }
+bool is_capturing(CUstream stream) {
+    return stream->capture;
+}
 
 void require_on_gpu(const void* start, size_t bytes) {
-    require(!bytes || holds(current->allocations, start, bytes), "memory is outside the GPU's allocations");
+    require(!bytes || holds(current->allocations, start, bytes),
+            "memory is outside the GPU's allocations");
 }
 
-int current_gpu() { return current->ordinal; }
+int current_gpu() {
+    return current->ordinal;
+}
 
-static CUresult status() { return !current ? CUDA_ERROR_INVALID_CONTEXT : current->has_faulted ? CUDA_ERROR_ILLEGAL_ADDRESS : CUDA_SUCCESS; }
+static CUresult status() {
+    return !current               ? CUDA_ERROR_INVALID_CONTEXT
+           : current->has_faulted ? CUDA_ERROR_ILLEGAL_ADDRESS
+                                  : CUDA_SUCCESS;
+}
 
 template <class T, class U>
-static CUresult give(T* to, U value) { return *to = (T)value, CUDA_SUCCESS; }
+static CUresult set_result(T* to, U value) {
+    *to = (T)value;
+    return CUDA_SUCCESS;
+}
 
-CUresult cuDriverGetVersion(int* version) { return give(version, std::stoi(setting("STAND_IN_VERSION", "13000"))); }
+CUresult cuDriverGetVersion(int* version) {
+    return set_result(version, std::stoi(setting("STAND_IN_VERSION", "13000")));
+}
 
 CUresult cuInit(unsigned) {
     std::vector<size_t> sizes;
-    std::stringstream all(setting("STAND_IN_MEMORY", "2147483648,2147483648,2147483648")), visible(setting("CUDA_VISIBLE_DEVICES", "0,1,2"));
-    for (std::string size; getline(all, size, ',');) sizes.push_back(std::stoul(size));
+    std::stringstream all(setting("STAND_IN_MEMORY", "2147483648,2147483648,2147483648"));
+    std::stringstream visible(setting("CUDA_VISIBLE_DEVICES", "0,1,2"));
+    for (std::string size; getline(all, size, ',');) {
+        sizes.push_back(std::stoul(size));
+    }
     for (std::string name; getline(visible, name, ',') && std::stoul(name) < sizes.size();) {
         gpus.push_back(new CUctx_st{(int)gpus.size(), sizes[std::stoul(name)], std::stoul(name)});
     }
@@ -138,177 +183,293 @@ CUresult cuInit(unsigned) {
 }
 
 CUresult cuGetErrorString(CUresult error, const char** text) {
-    return give(text, error == CUDA_ERROR_ILLEGAL_ADDRESS ? "an illegal memory access was encountered" : "the stand-in refuses that");
+    return set_result(text, error == CUDA_ERROR_ILLEGAL_ADDRESS
+                                ? "an illegal memory access was encountered"
+                                : "the stand-in refuses that");
 }
 
-CUresult cuDeviceGetCount(int* count) { return give(count, gpus.size()); }
+CUresult cuDeviceGetCount(int* count) {
+    return set_result(count, gpus.size());
+}
 
-CUresult cuDeviceGet(CUdevice* device, int ordinal) { return ordinal < (int)gpus.size() ? give(device, ordinal) : CUDA_ERROR_INVALID_DEVICE; }
+CUresult cuDeviceGet(CUdevice* device, int ordinal) {
+    return ordinal < (int)gpus.size() ? set_result(device, ordinal) : CUDA_ERROR_INVALID_DEVICE;
+}
 
-CUresult cuDeviceGetName(char* name, int len, CUdevice) { return strncpy(name, "Stand-in", len), CUDA_SUCCESS; }
+CUresult cuDeviceGetName(char* name, int len, CUdevice) {
+    strncpy(name, "Stand-in", len);
+    return CUDA_SUCCESS;
+}
 
-CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) { return give(uuid, CUuuid{{(char)gpus.at(device)->place}}); }
+CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
+    return set_result(uuid, CUuuid{{(char)gpus.at(device)->physical_index}});
+}
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
     int generation = std::stoi(setting("STAND_IN_GENERATION", "89"));
     switch (attribute) {
-        case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return give(value, 4);
-        case CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE: return give(value, 125000);
-        case CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH: return give(value, 32);
-        case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return give(value, generation / 10);
-        case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return give(value, generation % 10);
-        default: return CUDA_ERROR_INVALID_VALUE;
+        case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
+            return set_result(value, 4);
+        case CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE:
+            return set_result(value, 125000);
+        case CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH:
+            return set_result(value, 32);
+        case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
+            return set_result(value, generation / 10);
+        case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR:
+            return set_result(value, generation % 10);
+        default:
+            return CUDA_ERROR_INVALID_VALUE;
     }
 }
 
-CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) { return give(context, gpus.at(device)); }
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+    return set_result(context, gpus.at(device));
+}
 
-CUresult cuCtxSetCurrent(CUcontext context) { return give(&current, context); }
+CUresult cuCtxSetCurrent(CUcontext context) {
+    return set_result(&current, context);
+}
 
 CUresult cuMemGetInfo(size_t* free, size_t* total) {
     Lock lock(mutex);
-    *free = current->total - current->used - current->taken, *total = current->total;
+    *free = current->total - current->used - current->taken;
+    *total = current->total;
     current->taken = std::max(for_gpu("STAND_IN_TAKEN", current->ordinal), 0l);
     return status();
 }
 
 CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
     Lock lock(mutex);
-    if (!bytes) return CUDA_ERROR_INVALID_VALUE;
-    if (current->used + current->taken + bytes > current->total) return CUDA_ERROR_OUT_OF_MEMORY;
+    if (!bytes) {
+        return CUDA_ERROR_INVALID_VALUE;
+    }
+    if (current->used + current->taken + bytes > current->total) {
+        return CUDA_ERROR_OUT_OF_MEMORY;
+    }
     current->used += bytes;
-    if (bytes > 1 << 20) trace("allocate " + std::to_string(current->ordinal) + " " + std::to_string(bytes) + " " + std::to_string(current->used));
-    return give(address, allocate(current->allocations, bytes));
+    if (bytes > 1 << 20) {
+        trace("allocate " + std::to_string(current->ordinal) + " " + std::to_string(bytes) + " " +
+              std::to_string(current->used));
+    }
+    return set_result(address, allocate(current->allocations, bytes));
 }
 
 // As the real driver does before it frees memory.
-static void await_gpu() {
+static void synchronize_device() {
     Lock lock(current->streams_mutex);
-    for (CUstream stream : current->streams) cuStreamSynchronize(stream);
+    for (CUstream stream : current->streams) {
+        cuStreamSynchronize(stream);
+    }
 }
 
 CUresult cuMemFree(CUdeviceptr address) {
-    await_gpu();
+    synchronize_device();
     Lock lock(mutex);
     current->used -= current->allocations.at((char*)address);
-    current->allocations.erase((char*)address), free((void*)address);
+    current->allocations.erase((char*)address);
+    free((void*)address);
     return CUDA_SUCCESS;
 }
 
 CUresult cuMemHostAlloc(void** pointer, size_t bytes, unsigned flags) {
     Lock lock(mutex);
-    return flags == CU_MEMHOSTALLOC_DEVICEMAP ? give(pointer, allocate(current->pinned, bytes)) : CUDA_ERROR_INVALID_VALUE;
+    return flags == CU_MEMHOSTALLOC_DEVICEMAP
+               ? set_result(pointer, allocate(current->pinned, bytes))
+               : CUDA_ERROR_INVALID_VALUE;
 }
 
-CUresult cuMemHostGetDevicePointer(CUdeviceptr* address, void* pointer, unsigned) { return give(address, pointer); }
+CUresult cuMemHostGetDevicePointer(CUdeviceptr* address, void* pointer, unsigned) {
+    return set_result(address, pointer);
+}
 
 CUresult cuMemFreeHost(void* pointer) {
-    await_gpu();
+    synchronize_device();
     Lock lock(mutex);
-    return current->pinned.erase((char*)pointer) ? (free(pointer), CUDA_SUCCESS) : CUDA_ERROR_INVALID_VALUE;
+    if (!current->pinned.erase((char*)pointer)) {
+        return CUDA_ERROR_INVALID_VALUE;
+    }
+    free(pointer);
+    return CUDA_SUCCESS;
 }
 
-CUresult cuMemcpyHtoD(CUdeviceptr to, const void* from, size_t bytes) { return require_on_gpu((void*)to, bytes), memcpy((void*)to, from, bytes), status(); }
+CUresult cuMemcpyHtoD(CUdeviceptr to, const void* from, size_t bytes) {
+    require_on_gpu((void*)to, bytes);
+    memcpy((void*)to, from, bytes);
+    return status();
+}
 
-CUresult cuMemcpyDtoH(void* to, CUdeviceptr from, size_t bytes) { return require_on_gpu((void*)from, bytes), memcpy(to, (void*)from, bytes), status(); }
+CUresult cuMemcpyDtoH(void* to, CUdeviceptr from, size_t bytes) {
+    require_on_gpu((void*)from, bytes);
+    memcpy(to, (void*)from, bytes);
+    return status();
+}
 
-static CUresult copy_later(void* to, const void* from, const void* host, size_t bytes, CUstream stream) {
-    require_on_gpu(host == to ? from : to, bytes), require(holds(current->pinned, host, bytes), "a copy would wait, since its memory is not pinned");
+static CUresult copy_async(void* to, const void* from, const void* host, size_t bytes,
+                           CUstream stream) {
+    require_on_gpu(host == to ? from : to, bytes);
+    require(holds(current->pinned, host, bytes),
+            "a copy would wait, since its memory is not pinned");
     // A stream that only copies falls behind, so that a missing wait shows.
-    if (setting("STAND_IN_PLANT") == "wait" && !stream->has_launched) enqueue(stream, [] { usleep(300000); });
-    return enqueue(stream, [=] { memcpy(to, from, bytes); }), status();
+    if (setting("STAND_IN_PLANT") == "wait" && !stream->has_launched) {
+        enqueue(stream, [] { usleep(300000); });
+    }
+    enqueue(stream, [=] { memcpy(to, from, bytes); });
+    return status();
 }
 
-CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream stream) { return copy_later((void*)to, from, from, bytes, stream); }
+CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream stream) {
+    return copy_async((void*)to, from, from, bytes, stream);
+}
 
-CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream stream) { return copy_later(to, (void*)from, to, bytes, stream); }
+CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream stream) {
+    return copy_async(to, (void*)from, to, bytes, stream);
+}
 
 CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
     Lock lock(current->streams_mutex);
-    return flags == CU_STREAM_NON_BLOCKING ? give(stream, *current->streams.insert(new CUstream_st).first) : CUDA_ERROR_INVALID_VALUE;
+    return flags == CU_STREAM_NON_BLOCKING
+               ? set_result(stream, *current->streams.insert(new CUstream_st).first)
+               : CUDA_ERROR_INVALID_VALUE;
 }
 
 CUresult cuStreamSynchronize(CUstream stream) {
-    if (!stream) return status();
+    if (!stream) {
+        return status();
+    }
     Lock lock(stream->mutex);
     stream->changed.wait(lock, [&] { return stream->queue.empty(); });
     return status();
 }
 
 CUresult cuStreamDestroy(CUstream stream) {
-    Lock all(current->streams_mutex), lock(stream->mutex);
+    Lock all(current->streams_mutex);
+    Lock lock(stream->mutex);
     current->streams.erase(stream);
-    stream->is_ending = true, stream->changed.notify_all(), lock.unlock(), stream->thread.join();
-    return delete stream, CUDA_SUCCESS;
+    stream->is_ending = true;
+    stream->changed.notify_all();
+    lock.unlock();
+    stream->thread.join();
+    delete stream;
+    return CUDA_SUCCESS;
 }
 
-CUresult cuEventCreate(CUevent* event, unsigned flags) { return flags == CU_EVENT_DISABLE_TIMING ? give(event, new CUevent_st) : CUDA_ERROR_INVALID_VALUE; }
+CUresult cuEventCreate(CUevent* event, unsigned flags) {
+    return flags == CU_EVENT_DISABLE_TIMING ? set_result(event, new CUevent_st)
+                                            : CUDA_ERROR_INVALID_VALUE;
+}
 
-CUresult cuEventDestroy(CUevent event) { return delete event, CUDA_SUCCESS; }
+CUresult cuEventDestroy(CUevent event) {
+    delete event;
+    return CUDA_SUCCESS;
+}
 
 CUresult cuEventRecord(CUevent event, CUstream stream) {
     require(!stream->capture, "an event is recorded in a graph");
-    return enqueue(stream, [is_reached = event->is_reached = std::make_shared<std::atomic<bool>>(false)] { *is_reached = true; }), status();
+    event->is_reached = std::make_shared<std::atomic<bool>>(false);
+    enqueue(stream, [is_reached = event->is_reached] { *is_reached = true; });
+    return status();
 }
 
 CUresult cuEventQuery(CUevent event) {
-    // Whoever polls would take a core from the kernels.
-    if (!*event->is_reached) usleep(200);
+    // A busy poll would take a core from the kernels.
+    if (!*event->is_reached) {
+        usleep(200);
+    }
     return status() ? status() : *event->is_reached ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
-    // The first four fill both slots, so that a kernel then reads stale weights and not a wild header.
+    // The first four fill both slots, so that a kernel then reads stale weights and not a wild
+    // header.
     static int waits = 0;
-    if (setting("STAND_IN_PLANT") == "wait" && ++waits > 4) return status();
-    return enqueue(stream, [is_reached = event->is_reached] { while (!*is_reached) usleep(50); }), status();
+    if (setting("STAND_IN_PLANT") == "wait" && ++waits > 4) {
+        return status();
+    }
+    enqueue(stream, [is_reached = event->is_reached] {
+        while (!*is_reached) {
+            usleep(50);
+        }
+    });
+    return status();
 }
 
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
-    return mode == CU_STREAM_CAPTURE_MODE_THREAD_LOCAL && !stream->capture ? give(&stream->capture, new CUgraph_st) : CUDA_ERROR_INVALID_VALUE;
+    return mode == CU_STREAM_CAPTURE_MODE_THREAD_LOCAL && !stream->capture
+               ? set_result(&stream->capture, new CUgraph_st)
+               : CUDA_ERROR_INVALID_VALUE;
 }
 
-CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) { return give(graph, std::exchange(stream->capture, nullptr)); }
-
-CUresult cuGraphInstantiate(CUgraphExec* runnable, CUgraph graph, unsigned long long) {
-    if (setting("STAND_IN_PLANT") == "graph") graph->nodes.pop_back();
-    return give(runnable, new CUgraphExec_st{std::make_shared<std::vector<Work>>(graph->nodes)});
+CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
+    return set_result(graph, std::exchange(stream->capture, nullptr));
 }
 
-CUresult cuGraphDestroy(CUgraph graph) { return delete graph, CUDA_SUCCESS; }
-
-CUresult cuGraphExecDestroy(CUgraphExec runnable) { return delete runnable, CUDA_SUCCESS; }
-
-CUresult cuGraphLaunch(CUgraphExec runnable, CUstream stream) {
-    trace("replay " + std::to_string(runnable->nodes->size()));
-    return enqueue(stream, [nodes = runnable->nodes] { for (auto& node : *nodes) node(); }), status();
+CUresult cuGraphInstantiate(CUgraphExec* executable, CUgraph graph, unsigned long long) {
+    if (setting("STAND_IN_PLANT") == "graph") {
+        graph->nodes.pop_back();
+    }
+    return set_result(executable,
+                      new CUgraphExec_st{std::make_shared<std::vector<Work>>(graph->nodes)});
 }
 
-// The stand-in NVRTC gives the path of a library for machine code.
+CUresult cuGraphDestroy(CUgraph graph) {
+    delete graph;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphExecDestroy(CUgraphExec executable) {
+    delete executable;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
+    trace("replay " + std::to_string(executable->nodes->size()));
+    enqueue(stream, [nodes = executable->nodes] {
+        for (auto& node : *nodes) {
+            node();
+        }
+    });
+    return status();
+}
+
+// The stand-in NVRTC's cubin is the path of a shared library.
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
-    return give(module, dlopen((const char*)image, RTLD_NOW)), *module ? status() : CUDA_ERROR_INVALID_IMAGE;
+    set_result(module, dlopen((const char*)image, RTLD_NOW));
+    return *module ? status() : CUDA_ERROR_INVALID_IMAGE;
 }
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
     auto kernel = (const TwinKernel*)dlsym(module, (name + std::string("_twin")).c_str());
-    return kernel ? give(function, new CUfunc_st{current, kernel, name}) : CUDA_ERROR_NOT_FOUND;
+    return kernel ? set_result(function, new CUfunc_st{current, kernel, name})
+                  : CUDA_ERROR_NOT_FOUND;
 }
 
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
-    // The least that a supported GPU has: sm_86's.
-    bool is_valid = attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && value <= 99 << 10;
-    return is_valid ? give(&function->shared_bytes, value) : CUDA_ERROR_INVALID_VALUE;
+    // The limit of sm_86, which is the lowest among supported GPUs.
+    bool is_valid =
+        attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && value <= 99 << 10;
+    return is_valid ? set_result(&function->shared_bytes, value) : CUDA_ERROR_INVALID_VALUE;
 }
 
-CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned block_y, unsigned block_z,
-                        unsigned shared_bytes, CUstream stream, void** arguments, void**) {
-    bool is_valid = function->context == current && x && y && z && y < 65536 && z < 65536 && shared_bytes <= function->shared_bytes;
-    if (!is_valid || threads != function->kernel->threads || block_y * block_z != 1) return CUDA_ERROR_INVALID_VALUE;
+CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z, unsigned threads,
+                        unsigned block_y, unsigned block_z, unsigned shared_bytes, CUstream stream,
+                        void** arguments, void**) {
+    bool is_valid = function->context == current && x && y && z && y < 65536 && z < 65536 &&
+                    shared_bytes <= function->shared_bytes;
+    if (!is_valid || threads != function->kernel->threads || block_y * block_z != 1) {
+        return CUDA_ERROR_INVALID_VALUE;
+    }
     stream->has_launched = true;
-    std::vector<char> job((char*)arguments[0], (char*)arguments[0] + function->kernel->job_bytes);
+    std::vector<char> params((char*)arguments[0],
+                             (char*)arguments[0] + function->kernel->params_bytes);
     enqueue(stream, [=] {
-        if (function->name == "remember" && x == 1 && current->steps++ == for_gpu("STAND_IN_FAULT", current->ordinal)) current->has_faulted = true;
-        if (!current->has_faulted) twin_launch(*function->kernel, {x, y, z}, shared_bytes, job.data());
+        if (function->name == "rope_and_cache_kv" && x == 1 &&
+            current->steps++ == for_gpu("STAND_IN_FAULT", current->ordinal)) {
+            current->has_faulted = true;
+        }
+        if (!current->has_faulted) {
+            twin_launch(*function->kernel, {x, y, z}, shared_bytes, params.data());
+        }
     });
     return status();
 }

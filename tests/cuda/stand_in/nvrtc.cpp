@@ -1,4 +1,5 @@
-// libnvrtc. It compiles the kernels' real source with g++ and the twin's header, by the command in STAND_IN_COMPILE.
+// A stand-in for libnvrtc. It compiles the kernels' real source with g++ and the twin's header, by
+// the command in STAND_IN_COMPILE.
 
 #include <nvrtc.h>
 #include <unistd.h>
@@ -9,39 +10,69 @@
 #include "shared.h"
 
 struct _nvrtcProgram {
-    std::string source, library;
+    std::string source;
+    std::string library;
 };
 
 nvrtcResult nvrtcVersion(int* major, int* minor) {
     // A cache must not mistake one planted bug or sanitizer for another.
-    *major = 13, *minor = std::hash<std::string>()(setting("STAND_IN_PLANT") + setting("STAND_IN_COMPILE")) % 1000000;
+    *major = 13;
+    *minor =
+        std::hash<std::string>()(setting("STAND_IN_PLANT") + setting("STAND_IN_COMPILE")) % 1000000;
     return NVRTC_SUCCESS;
 }
 
-nvrtcResult nvrtcCreateProgram(nvrtcProgram* program, const char* source, const char*, int headers, const char* const*, const char* const* names) {
+nvrtcResult nvrtcCreateProgram(nvrtcProgram* program, const char* source, const char*, int headers,
+                               const char* const*, const char* const* names) {
     *program = new _nvrtcProgram{source};
     return headers == 1 && !strcmp(names[0], "ptx.cuh") ? NVRTC_SUCCESS : NVRTC_ERROR_INVALID_INPUT;
 }
 
 nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int, const char* const*) {
-    std::string plant = setting("STAND_IN_PLANT"), command = setting("STAND_IN_COMPILE");
-    size_t arrow = plant.find("=>"), at = program->source.find(plant.substr(0, arrow));
-    if (arrow != plant.npos && at != plant.npos) program->source.replace(at, arrow, plant.substr(arrow + 2));
+    std::string plant = setting("STAND_IN_PLANT");
+    std::string command = setting("STAND_IN_COMPILE");
+    size_t arrow = plant.find("=>");
+    size_t position = program->source.find(plant.substr(0, arrow));
+    if (arrow != plant.npos && position != plant.npos) {
+        program->source.replace(position, arrow, plant.substr(arrow + 2));
+    }
     trace("compile");
-    program->library = setting("STAND_IN_FOLDER") + "/" + std::to_string(std::hash<std::string>()(command + program->source)) + ".so";
-    if (access(program->library.c_str(), F_OK) == 0) return NVRTC_SUCCESS;
-    std::string own = program->library + "." + std::to_string(gettid());
-    std::ofstream(own + ".cpp") << program->source;
-    int status = system(("env -u LD_PRELOAD " + command + " '" + own + ".cpp' -o '" + own + "'").c_str());
-    return status == 0 && rename(own.c_str(), program->library.c_str()) == 0 ? NVRTC_SUCCESS : NVRTC_ERROR_COMPILATION;
+    program->library = setting("STAND_IN_FOLDER") + "/" +
+                       std::to_string(std::hash<std::string>()(command + program->source)) + ".so";
+    if (access(program->library.c_str(), F_OK) == 0) {
+        return NVRTC_SUCCESS;
+    }
+    std::string temporary = program->library + "." + std::to_string(gettid());
+    std::ofstream(temporary + ".cpp") << program->source;
+    int status =
+        system(("env -u LD_PRELOAD " + command + " '" + temporary + ".cpp' -o '" + temporary + "'")
+                   .c_str());
+    return status == 0 && rename(temporary.c_str(), program->library.c_str()) == 0
+               ? NVRTC_SUCCESS
+               : NVRTC_ERROR_COMPILATION;
 }
 
-nvrtcResult nvrtcGetProgramLogSize(nvrtcProgram, size_t* size) { return *size = 1, NVRTC_SUCCESS; }
+nvrtcResult nvrtcGetProgramLogSize(nvrtcProgram, size_t* size) {
+    *size = 1;
+    return NVRTC_SUCCESS;
+}
 
-nvrtcResult nvrtcGetProgramLog(nvrtcProgram, char* log) { return *log = 0, NVRTC_SUCCESS; }
+nvrtcResult nvrtcGetProgramLog(nvrtcProgram, char* log) {
+    *log = 0;
+    return NVRTC_SUCCESS;
+}
 
-nvrtcResult nvrtcGetCUBINSize(nvrtcProgram program, size_t* size) { return *size = program->library.size() + 1, NVRTC_SUCCESS; }
+nvrtcResult nvrtcGetCUBINSize(nvrtcProgram program, size_t* size) {
+    *size = program->library.size() + 1;
+    return NVRTC_SUCCESS;
+}
 
-nvrtcResult nvrtcGetCUBIN(nvrtcProgram program, char* code) { return strcpy(code, program->library.c_str()), NVRTC_SUCCESS; }
+nvrtcResult nvrtcGetCUBIN(nvrtcProgram program, char* code) {
+    strcpy(code, program->library.c_str());
+    return NVRTC_SUCCESS;
+}
 
-nvrtcResult nvrtcDestroyProgram(nvrtcProgram* program) { return delete *program, NVRTC_SUCCESS; }
+nvrtcResult nvrtcDestroyProgram(nvrtcProgram* program) {
+    delete *program;
+    return NVRTC_SUCCESS;
+}

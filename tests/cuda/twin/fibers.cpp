@@ -40,91 +40,135 @@ struct Fiber {
     std::vector<Copy> copies;
 };
 
-struct Machine {
+struct Scheduler {
     TwinBlock block;
     const TwinKernel* kernel;
-    const void* job;
-    Fiber fibers[1024], *current;
-    void *home, *lanes[32];
+    const void* params;
+    Fiber fibers[1024];
+    Fiber* current;
+    void* scheduler_stack;
+    void* lanes[32];
     void (*work)(void**);
     std::unique_ptr<char[]> stacks{new char[1024 * STACK_BYTES]};
 };
 
-thread_local Machine* machine;
+thread_local Scheduler* scheduler;
 
-// The lanes of a warp take turns, and the last hands back to the block.
-void pause(State state) {
-    Fiber* fiber = machine->current;
+// Switches to the warp's next lane. The last lane switches back to the scheduler.
+void yield_fiber(State state) {
+    Fiber* fiber = scheduler->current;
     fiber->state = state;
     bool has_next = fiber->thread.index.x % 32 < 31 && fiber[1].state == READY;
-    machine->current += has_next;
-    twin_switch(&fiber->stack_pointer, has_next ? fiber[1].stack_pointer : machine->home);
+    if (has_next) {
+        scheduler->current++;
+    }
+    twin_switch(&fiber->stack_pointer,
+                has_next ? fiber[1].stack_pointer : scheduler->scheduler_stack);
 }
 
-void begin() {
-    machine->kernel->run(machine->job);
-    if (!machine->current->copies.empty()) twin_fail("a thread ended with a copy that it never awaited");
-    pause(ENDED);
+void fiber_main() {
+    scheduler->kernel->run(scheduler->params);
+    if (!scheduler->current->copies.empty()) {
+        twin_fail("a thread ended with a copy that it never awaited");
+    }
+    yield_fiber(ENDED);
 }
 
-// Until all its lanes have ended or are at a barrier.
+// Runs a warp until each lane has ended or is at a barrier.
 void run_warp(Fiber* warp) {
     for (;;) {
-        machine->work = nullptr;
+        scheduler->work = nullptr;
         unsigned waiting = 0;
         for (Fiber* fiber = warp; fiber < warp + 32; fiber++) {
-            if (fiber->state == READY) twin_switch(&machine->home, (machine->current = fiber)->stack_pointer);
-            waiting += fiber->state == IN_WARP;
+            if (fiber->state == READY) {
+                scheduler->current = fiber;
+                twin_switch(&scheduler->scheduler_stack, fiber->stack_pointer);
+            }
+            if (fiber->state == IN_WARP) {
+                waiting++;
+            }
         }
-        if (waiting == 0) return;
-        if (waiting < 32) twin_fail("only some lanes of a warp reached an instruction that needs them all");
-        machine->work(machine->lanes);
-        for (Fiber* fiber = warp; fiber < warp + 32; fiber++) fiber->state = READY;
+        if (waiting == 0) {
+            return;
+        }
+        if (waiting < 32) {
+            twin_fail("only some lanes of a warp reached an instruction that needs them all");
+        }
+        scheduler->work(scheduler->lanes);
+        for (Fiber* fiber = warp; fiber < warp + 32; fiber++) {
+            fiber->state = READY;
+        }
     }
 }
 
 void run_block(bool is_reversed) {
-    const unsigned threads = machine->kernel->threads;
+    const unsigned threads = scheduler->kernel->threads;
     for (unsigned index = 0; index < threads; index++) {
-        void** top = (void**)(machine->stacks.get() + (index + 1) * STACK_BYTES);
-        top[-1] = nullptr, top[-2] = (void*)begin;
-        Fiber& fiber = machine->fibers[index];
-        fiber.thread = {{index, 0, 0}}, fiber.stack_pointer = top - 8, fiber.state = READY, fiber.commits = 0;
+        void** top = (void**)(scheduler->stacks.get() + (index + 1) * STACK_BYTES);
+        top[-1] = nullptr;
+        top[-2] = (void*)fiber_main;
+        Fiber& fiber = scheduler->fibers[index];
+        fiber.thread = {{index, 0, 0}};
+        fiber.stack_pointer = top - 8;
+        fiber.state = READY;
+        fiber.commits = 0;
     }
     for (unsigned waiting = threads; waiting;) {
-        for (unsigned first = 0; first < threads; first += 32) run_warp(machine->fibers + (is_reversed ? threads - 32 - first : first));
-        waiting = 0;
-        for (Fiber* fiber = machine->fibers; fiber < machine->fibers + threads; fiber++) {
-            if (fiber->state == AT_BARRIER) fiber->state = READY, waiting++;
+        for (unsigned first = 0; first < threads; first += 32) {
+            run_warp(scheduler->fibers + (is_reversed ? threads - 32 - first : first));
         }
-        if (waiting && waiting < threads) twin_fail("only some threads of a block reached a barrier");
+        waiting = 0;
+        for (Fiber* fiber = scheduler->fibers; fiber < scheduler->fibers + threads; fiber++) {
+            if (fiber->state == AT_BARRIER) {
+                fiber->state = READY;
+                waiting++;
+            }
+        }
+        if (waiting && waiting < threads) {
+            twin_fail("only some threads of a block reached a barrier");
+        }
     }
 }
 
 }  // namespace
 
-const TwinThread& twin_thread() { return machine->current->thread; }
+const TwinThread& twin_thread() {
+    return scheduler->current->thread;
+}
 
-const TwinBlock& twin_block() { return machine->block; }
+const TwinBlock& twin_block() {
+    return scheduler->block;
+}
 
-void twin_barrier() { pause(AT_BARRIER); }
+void twin_barrier() {
+    yield_fiber(AT_BARRIER);
+}
 
-void twin_together(void* own, void (*work)(void**)) {
-    if (machine->work && machine->work != work) twin_fail("the lanes of a warp are at different instructions");
-    machine->lanes[machine->current->thread.index.x % 32] = own, machine->work = work;
-    pause(IN_WARP);
+void twin_warp_collective(void* lane_data, void (*work)(void**)) {
+    if (scheduler->work && scheduler->work != work) {
+        twin_fail("the lanes of a warp are at different instructions");
+    }
+    scheduler->lanes[scheduler->current->thread.index.x % 32] = lane_data;
+    scheduler->work = work;
+    yield_fiber(IN_WARP);
 }
 
 void twin_start_copy(void* to, const void* bytes) {
-    memcpy(machine->current->copies.emplace_back(Copy{to, {}, machine->current->commits}).bytes, bytes, 16);
+    memcpy(scheduler->current->copies.emplace_back(Copy{to, {}, scheduler->current->commits}).bytes,
+           bytes, 16);
 }
 
-void twin_commit() { machine->current->commits++; }
+void twin_commit() {
+    scheduler->current->commits++;
+}
 
-void twin_await(unsigned open) {
-    auto& copies = machine->current->copies;
+void twin_wait_group(unsigned pending_groups) {
+    auto& copies = scheduler->current->copies;
     auto copy = copies.begin();
-    for (; copy != copies.end() && copy->commit + open < machine->current->commits; ++copy) memcpy(copy->to, copy->bytes, 16);
+    for (; copy != copies.end() && copy->commit + pending_groups < scheduler->current->commits;
+         ++copy) {
+        memcpy(copy->to, copy->bytes, 16);
+    }
     copies.erase(copies.begin(), copy);
 }
 
@@ -133,15 +177,18 @@ void twin_fail(const char* message) {
     _Exit(70);
 }
 
-void twin_launch(const TwinKernel& kernel, TwinIndex grid, unsigned shared_bytes, const void* job) {
-    static thread_local std::unique_ptr<Machine> own(new Machine);
+void twin_launch(const TwinKernel& kernel, TwinIndex grid, unsigned shared_bytes,
+                 const void* params) {
+    static thread_local std::unique_ptr<Scheduler> storage(new Scheduler);
     std::unique_ptr<unsigned char[]> shared(new unsigned char[shared_bytes]);
-    machine = own.get(), machine->kernel = &kernel, machine->job = job;
+    scheduler = storage.get();
+    scheduler->kernel = &kernel;
+    scheduler->params = params;
     for (unsigned z = 0; z < grid.z; z++) {
         for (unsigned y = 0; y < grid.y; y++) {
             for (unsigned x = 0; x < grid.x; x++) {
                 memset(shared.get(), 0xff, shared_bytes);
-                machine->block = {{x, y, z}, grid, shared.get()};
+                scheduler->block = {{x, y, z}, grid, shared.get()};
                 run_block((x + y + z) % 2);
             }
         }

@@ -1,8 +1,10 @@
-// What a kernel's twin needs of the stand-in driver.
+// The fiber runtime that emulated kernels call. The stand-in driver links it.
 #pragma once
 
 struct TwinIndex {
-    unsigned x, y, z;
+    unsigned x;
+    unsigned y;
+    unsigned z;
 };
 
 struct TwinThread {
@@ -10,14 +12,15 @@ struct TwinThread {
 };
 
 struct TwinBlock {
-    TwinIndex index, grid;
+    TwinIndex index;
+    TwinIndex grid;
     unsigned char* shared;
 };
 
 struct TwinKernel {
-    unsigned long job_bytes;
+    unsigned long params_bytes;
     unsigned threads;
-    void (*run)(const void* job);
+    void (*run)(const void* params);
 };
 
 extern "C" {
@@ -25,11 +28,12 @@ extern "C" {
 __attribute__((const)) const TwinThread& twin_thread();
 __attribute__((const)) const TwinBlock& twin_block();
 void twin_barrier();
-// Waits for all 32 lanes, and has the last call `work` on what each gave.
-void twin_together(void* own, void (*work)(void** lanes));
+// Waits for all 32 lanes of the warp, then calls `work` once with every lane's data.
+void twin_warp_collective(void* lane_data, void (*work)(void** lanes));
 void twin_start_copy(void* to, const void* sixteen_bytes);
 void twin_commit();
-void twin_await(unsigned open);
+void twin_wait_group(unsigned pending_groups);
 [[noreturn]] void twin_fail(const char* message);
-void twin_launch(const TwinKernel& kernel, TwinIndex grid, unsigned shared_bytes, const void* job);
+void twin_launch(const TwinKernel& kernel, TwinIndex grid, unsigned shared_bytes,
+                 const void* params);
 }

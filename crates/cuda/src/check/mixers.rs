@@ -7,9 +7,9 @@ use ops::{
     Heads, KvScales, KvSource, LayerCacheSpec, NormKind, Result, Slice, State, StateSpec, States,
 };
 
-use super::cases::{Bench, rope};
+use super::harness::{Harness, rope};
 
-impl<B: Backend> Bench<'_, B> {
+impl<B: Backend> Harness<'_, B> {
     pub fn attention(&mut self, dim: usize, float: Float, is_mla: bool) -> Result<()> {
         let heads = Heads {
             query: 6,
@@ -17,7 +17,7 @@ impl<B: Backend> Bench<'_, B> {
             dim,
         };
         let kv_source = if is_mla { KvSource::Mla } else { KvSource::Own };
-        let [full, narrow] = [None, Some(40)].map(|window| {
+        let [full, sliding] = [None, Some(40)].map(|window| {
             LayerCacheSpec::Attention(AttentionSpec {
                 heads,
                 window,
@@ -26,13 +26,13 @@ impl<B: Backend> Bench<'_, B> {
         });
         let mut cache = self.backend.alloc_cache(
             &CacheSpec::whole(
-                &[full, narrow, full, narrow, LayerCacheSpec::Shared(1)],
+                &[full, sliding, full, sliding, LayerCacheSpec::Shared(1)],
                 float,
             ),
             16,
         )?;
         let scale = 2.0 / (dim as f32).sqrt();
-        let turned = dim / 4 * 2;
+        let rope_dim = dim / 4 * 2;
         let plain = Attention {
             kv_source,
             ..Attention::new(2, heads, 2.0 * scale)
@@ -43,13 +43,11 @@ impl<B: Backend> Bench<'_, B> {
             ..Attention::new(1, heads, scale)
         };
         if is_mla {
-            windowed.k_norm = Some(self.norm(NormKind::Rms, dim - turned)?);
+            windowed.k_norm = Some(self.norm(NormKind::Rms, dim - rope_dim)?);
         } else {
-            let [query, key, value] =
-                [NormKind::GemmaRms, NormKind::Rms, NormKind::Rms].map(|kind| self.norm(kind, dim));
-            windowed.q_norm = Some(query?);
-            windowed.k_norm = Some(key?);
-            windowed.v_norm = Some(value?);
+            windowed.q_norm = Some(self.norm(NormKind::GemmaRms, dim)?);
+            windowed.k_norm = Some(self.norm(NormKind::Rms, dim)?);
+            windowed.v_norm = Some(self.norm(NormKind::Rms, dim)?);
             windowed.kv_scales = Some(KvScales {
                 k_scale: self.vector(1, 0.5)?,
                 v_scale: self.vector(1, 2.0)?,
@@ -61,16 +59,17 @@ impl<B: Backend> Bench<'_, B> {
             ..Attention::new(4, heads, scale)
         };
 
-        let tables = [&[5, 2, 7, 0][..], &[3], &[6, 1]].map(|blocks| {
+        let block_tables = [&[5, 2, 7, 0][..], &[3], &[6, 1]].map(|blocks| {
             Arc::new(
                 [0, 8]
                     .map(|shift| blocks.iter().map(|block| block + shift).collect())
                     .to_vec(),
             )
         });
-        let slice =
-            |sequence: usize, start, len| Slice::causal(start, len, Arc::clone(&tables[sequence]));
-        // Prompts, an encoder's slice, a later chunk, a guess and single tokens.
+        let slice = |sequence: usize, start, len| {
+            Slice::causal(start, len, Arc::clone(&block_tables[sequence]))
+        };
+        // Prefills, a bidirectional slice, a later prefill chunk, draft tokens and decodes.
         let steps = [
             vec![
                 slice(0, 0, 61),
@@ -83,13 +82,15 @@ impl<B: Backend> Bench<'_, B> {
             vec![slice(1, 5, 7), slice(0, 61, 50)],
             vec![slice(0, 111, 1), slice(1, 12, 1)],
         ];
-        let mut angles = self.backend.alloc_tensor(128, dim)?;
+        let mut cos_sin = self.backend.alloc_tensor(128, dim)?;
         let mut out = self.backend.alloc_tensor(128, heads.query * dim)?;
         for (step, slices) in steps.iter().enumerate() {
-            for attention in [&plain, &windowed]
-                .into_iter()
-                .chain((step > 0).then_some(&shared))
-            {
+            let layers: &[_] = if step == 0 {
+                &[&plain, &windowed]
+            } else {
+                &[&plain, &windowed, &shared]
+            };
+            for &attention in layers {
                 let is_plain = attention.cache_layer == plain.cache_layer;
                 let slices = slices
                     .iter()
@@ -100,28 +101,28 @@ impl<B: Backend> Bench<'_, B> {
                     slices,
                     ..Batch::default()
                 };
-                let pairs = if is_plain { dim / 2 } else { turned / 2 };
+                let pairs = if is_plain { dim / 2 } else { rope_dim / 2 };
                 let mut qkv = self.random(batch.row_count(), heads.value_column(heads.kv))?;
                 self.backend
-                    .rope_cos_sin(&rope(pairs.max(1)), &batch, &mut angles);
+                    .rope_cos_sin(&rope(pairs.max(1)), &batch, &mut cos_sin);
                 self.backend.rope_and_cache_kv(
                     attention,
                     &batch,
-                    (pairs > 0).then_some(&angles),
+                    (pairs > 0).then_some(&cos_sin),
                     &mut qkv,
                     &mut cache,
                 );
                 self.backend
                     .attention(attention, &batch, &qkv, &cache, &mut out);
-                self.keep(&out);
+                self.record(&out);
             }
         }
         Ok(())
     }
 
-    pub fn delta(&mut self, heads: GatedDeltaHeads) -> Result<()> {
-        // Another stage's pages make a block large enough for three cells, so that a layer begins
-        // within one.
+    pub fn gated_delta_net(&mut self, heads: GatedDeltaHeads) -> Result<()> {
+        // Another pipeline stage's pages make a block hold three cells, so that a layer starts in
+        // the middle of a block.
         let kv = (3 * heads.cell_bytes()).div_ceil(2048);
         let layers = [
             LayerCacheSpec::State(StateSpec::GatedDeltaNet(heads)),
@@ -159,13 +160,13 @@ impl<B: Backend> Bench<'_, B> {
                 before: before.map(state),
                 after: after
                     .iter()
-                    .map(|&(count, at)| (count, state(at)))
+                    .map(|&(count, index)| (count, state(index)))
                     .collect(),
             },
             ..Slice::causal(0, after[after.len() - 1].0, Arc::default())
         };
-        // Two prompts, of which one leaves a state on its way; then one goes on, and another starts
-        // from that state.
+        // Two prefills, one of which saves a state checkpoint. Then one continues, and a third
+        // starts from the checkpoint.
         let steps = [
             vec![slice(None, &[(5, 1), (9, 0)]), slice(None, &[(2, 2)])],
             vec![slice(Some(2), &[(1, 2)]), slice(Some(1), &[(3, 3)])],
@@ -181,7 +182,7 @@ impl<B: Backend> Bench<'_, B> {
             let projected = self.random(batch.row_count(), columns.width)?;
             self.backend
                 .gated_delta_net(&delta, &batch, &projected, &mut cache, &mut out);
-            self.keep(&out);
+            self.record(&out);
         }
         Ok(())
     }

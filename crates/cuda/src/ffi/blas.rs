@@ -9,15 +9,15 @@ use ops::{Result, bail};
 
 use super::driver::{Context, Stream};
 use super::{Handle, find, functions, toolkits};
-use crate::jobs::{Address, TYPE_BF16, TYPE_F16, TYPE_F32, TYPE_FP8, TYPE_I8};
+use crate::params::{Address, TYPE_BF16, TYPE_F16, TYPE_F32, TYPE_FP8, TYPE_I8};
 
 pub const WORKSPACE_BYTES: usize = 32 << 20;
 /// Of every matrix's address.
 pub const ALIGNMENT: u32 = 16;
-const MOST_PLANS: usize = 4096;
+const MAX_PLANS: usize = 4096;
 const COMPUTE_32F: i32 = 68;
 const COMPUTE_32I: i32 = 72;
-const DESCRIPTION_TRANSPOSE_A: i32 = 3;
+const DESCRIPTOR_TRANSPOSE_A: i32 = 3;
 const TRANSPOSED: i32 = 1;
 const PREFERENCE_WORKSPACE: i32 = 1;
 const PREFERENCE_ALIGNMENTS: [i32; 4] = [5, 6, 7, 8];
@@ -44,8 +44,13 @@ functions!(Library {
     fn cublasLtMatmulPreferenceCreate(*mut Handle);
     fn cublasLtMatmulPreferenceSetAttribute(Handle, i32, *const c_void, usize);
     fn cublasLtMatmulPreferenceDestroy(Handle);
-    fn cublasLtMatmulAlgoGetHeuristic(Handle, Handle, Handle, Handle, Handle, Handle, Handle, i32, *mut Heuristic, *mut i32);
-    fn cublasLtMatmul(Handle, Handle, *const u32, Address, Handle, Address, Handle, *const u32, Address, Handle, Address, Handle, *const [u64; 8], Address, usize, Handle);
+    fn cublasLtMatmulAlgoGetHeuristic(
+        Handle, Handle, Handle, Handle, Handle, Handle, Handle, i32, *mut Heuristic, *mut i32
+    );
+    fn cublasLtMatmul(
+        Handle, Handle, *const u32, Address, Handle, Address, Handle, *const u32, Address, Handle,
+        Address, Handle, *const [u64; 8], Address, usize, Handle
+    );
 });
 
 static LIBRARY: LazyLock<Result<Library>> = LazyLock::new(|| {
@@ -69,14 +74,14 @@ pub fn version() -> Result<String> {
     Ok(format!("{}.{}", version / 10000, version / 100 % 100))
 }
 
-/// Both factors have rows of `inputs` numbers, with no gaps.
+/// The weights and the inputs both have contiguous rows of `inputs` values.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Shape {
     pub outputs: usize,
     pub inputs: usize,
     pub rows: usize,
     pub result_stride: usize,
-    pub factor_type: u32,
+    pub input_type: u32,
     pub result_type: u32,
 }
 
@@ -86,12 +91,12 @@ pub struct Gemm {
     pub weights: Address,
     pub inputs: Address,
     pub result: Address,
-    pub adds: bool,
+    pub accumulates: bool,
 }
 
 struct Plan {
     library: &'static Library,
-    description: Handle,
+    descriptor: Handle,
     layouts: [Handle; 3],
     algorithm: [u64; 8],
 }
@@ -104,8 +109,8 @@ pub struct Blas {
     plans: HashMap<Shape, Option<Plan>>,
 }
 
-fn data_type(kind: u32) -> i32 {
-    match kind {
+fn data_type(dtype: u32) -> i32 {
+    match dtype {
         TYPE_F32 => 0,
         TYPE_F16 => 2,
         TYPE_I8 => 3,
@@ -119,7 +124,7 @@ impl Blas {
     pub fn new(context: Context, workspace: Address) -> Result<Self> {
         let library = library()?;
         let mut handle = 0;
-        context.enter()?;
+        context.make_current()?;
         // SAFETY: it writes one handle.
         match unsafe { (library.cublasLtCreate)(&mut handle) } {
             0 => Ok(Self {
@@ -137,9 +142,9 @@ impl Blas {
     }
 
     /// Whether the library has a kernel for the shape on this GPU.
-    pub fn can_multiply(&mut self, shape: Shape) -> bool {
+    pub fn supports(&mut self, shape: Shape) -> bool {
         if !self.plans.contains_key(&shape) {
-            if self.plans.len() == MOST_PLANS {
+            if self.plans.len() == MAX_PLANS {
                 self.plans.clear();
             }
             self.plans.insert(shape, self.plan(shape));
@@ -154,7 +159,7 @@ impl Blas {
             inputs,
             rows,
             result_stride,
-            factor_type,
+            input_type,
             result_type,
         }: Shape,
     ) -> Option<Plan> {
@@ -162,42 +167,42 @@ impl Blas {
         let ok = |status: i32| (status == 0).then_some(());
         let mut plan = Plan {
             library,
-            description: 0,
+            descriptor: 0,
             layouts: [0; 3],
             algorithm: [0; 8],
         };
         let mut preference = 0;
-        let (compute, scale) = if factor_type == TYPE_I8 {
+        let (compute, scale) = if input_type == TYPE_I8 {
             (COMPUTE_32I, result_type)
         } else {
             (COMPUTE_32F, TYPE_F32)
         };
         let sizes = [
-            (factor_type, inputs, outputs, inputs),
-            (factor_type, inputs, rows, inputs),
+            (input_type, inputs, outputs, inputs),
+            (input_type, inputs, rows, inputs),
             (result_type, outputs, rows, result_stride),
         ];
         let mut found = Heuristic::default();
         let mut count = 0;
-        self.context.enter().ok()?;
+        self.context.make_current().ok()?;
         // SAFETY: each attribute has the type that the header gives it, and each handle is used
         // only once it is made.
         unsafe {
             ok((library.cublasLtMatmulDescCreate)(
-                &mut plan.description,
+                &mut plan.descriptor,
                 compute,
                 data_type(scale),
             ))?;
             ok((library.cublasLtMatmulDescSetAttribute)(
-                plan.description,
-                DESCRIPTION_TRANSPOSE_A,
+                plan.descriptor,
+                DESCRIPTOR_TRANSPOSE_A,
                 std::ptr::from_ref(&TRANSPOSED).cast(),
                 4,
             ))?;
-            for (layout, (kind, height, width, stride)) in plan.layouts.iter_mut().zip(sizes) {
+            for (layout, (dtype, height, width, stride)) in plan.layouts.iter_mut().zip(sizes) {
                 ok((library.cublasLtMatrixLayoutCreate)(
                     layout,
-                    data_type(kind),
+                    data_type(dtype),
                     height as u64,
                     width as u64,
                     stride as i64,
@@ -212,13 +217,13 @@ impl Blas {
                 std::ptr::from_ref(&(WORKSPACE_BYTES as u64)).cast(),
                 8,
             );
-            PREFERENCE_ALIGNMENTS.iter().for_each(|&attribute| {
-                status |= prefer(attribute, std::ptr::from_ref(&ALIGNMENT).cast(), 4)
-            });
+            for attribute in PREFERENCE_ALIGNMENTS {
+                status |= prefer(attribute, std::ptr::from_ref(&ALIGNMENT).cast(), 4);
+            }
             let [a, b, c] = plan.layouts;
             status |= (library.cublasLtMatmulAlgoGetHeuristic)(
                 self.handle,
-                plan.description,
+                plan.descriptor,
                 a,
                 b,
                 c,
@@ -235,54 +240,43 @@ impl Blas {
         (count > 0).then_some(plan)
     }
 
-    pub fn multiply(
-        &mut self,
-        &Gemm {
-            shape,
-            weights,
-            inputs,
-            result,
-            adds,
-        }: &Gemm,
-        stream: &Stream,
-    ) -> Result<()> {
-        self.can_multiply(shape);
-        let one = if shape.factor_type == TYPE_I8 {
+    pub fn matmul(&mut self, gemm: &Gemm, stream: &Stream) -> Result<()> {
+        // The plan may have been evicted since the command was recorded.
+        self.supports(gemm.shape);
+        // The scalars are i32 for int8, and otherwise f32.
+        let alpha = if gemm.shape.input_type == TYPE_I8 {
             1
         } else {
             1f32.to_bits()
         };
-        let multiply = |&Plan {
-                            description,
-                            layouts: [a, b, c],
-                            ref algorithm,
-                            ..
-                        }: &Plan| {
-            let kept = if adds { one } else { 0 };
+        let beta = if gemm.accumulates { alpha } else { 0 };
+        let mut status = -1;
+        if let Some(plan) = &self.plans[&gemm.shape] {
+            let [a, b, c] = plan.layouts;
             // SAFETY: the plan is for this shape, and the two scalars are read before the call
             // returns.
-            unsafe {
+            status = unsafe {
                 (self.library.cublasLtMatmul)(
                     self.handle,
-                    description,
-                    &one,
-                    weights,
+                    plan.descriptor,
+                    &alpha,
+                    gemm.weights,
                     a,
-                    inputs,
+                    gemm.inputs,
                     b,
-                    &kept,
-                    result,
+                    &beta,
+                    gemm.result,
                     c,
-                    result,
+                    gemm.result,
                     c,
-                    algorithm,
+                    &plan.algorithm,
                     self.workspace,
                     WORKSPACE_BYTES,
-                    stream.1,
+                    stream.handle,
                 )
-            }
-        };
-        match self.plans[&shape].as_ref().map_or(-1, multiply) {
+            };
+        }
+        match status {
             0 => Ok(()),
             status => bail!(
                 "cuda-failed",
@@ -294,14 +288,15 @@ impl Blas {
 
 impl Drop for Plan {
     fn drop(&mut self) {
-        // SAFETY: these are its own, and only describe: no launch refers to them.
+        // SAFETY: the plan owns these descriptors, and no pending launch refers to them.
         unsafe {
-            self.layouts
-                .iter()
-                .filter(|&&layout| layout != 0)
-                .for_each(|&layout| _ = (self.library.cublasLtMatrixLayoutDestroy)(layout));
-            if self.description != 0 {
-                (self.library.cublasLtMatmulDescDestroy)(self.description);
+            for layout in self.layouts {
+                if layout != 0 {
+                    (self.library.cublasLtMatrixLayoutDestroy)(layout);
+                }
+            }
+            if self.descriptor != 0 {
+                (self.library.cublasLtMatmulDescDestroy)(self.descriptor);
             }
         }
     }
@@ -309,8 +304,8 @@ impl Drop for Plan {
 
 impl Drop for Blas {
     fn drop(&mut self) {
-        self.context.enter().ok();
-        // SAFETY: the handle is its own.
+        self.context.make_current().ok();
+        // SAFETY: this value owns the handle.
         unsafe { (self.library.cublasLtDestroy)(self.handle) };
     }
 }

@@ -1,5 +1,5 @@
-//! The driver API. Each object enters its context before it is used or freed, so any thread may
-//! hold it.
+//! The CUDA driver API. Each object makes its context current before it is used or freed, so any
+//! thread may own it.
 
 use std::ffi::{CString, c_char, c_void};
 use std::ptr::null_mut;
@@ -8,9 +8,9 @@ use std::sync::LazyLock;
 use ops::{Bytes, Result, bail, error};
 
 use super::{Handle, functions, load, string};
-use crate::jobs::Address;
+use crate::params::Address;
 
-const OLDEST_VERSION: i32 = 12000;
+const MIN_VERSION: i32 = 12000;
 const OUT_OF_MEMORY: i32 = 2;
 const NO_DEVICE: i32 = 100;
 const NOT_READY: i32 = 600;
@@ -57,7 +57,9 @@ functions!(Driver {
     fn cuModuleLoadData(*mut Handle, *const u8);
     fn cuModuleGetFunction(*mut Handle, Handle, *const c_char);
     fn cuFuncSetAttribute(Handle, i32, i32);
-    fn cuLaunchKernel(Handle, u32, u32, u32, u32, u32, u32, u32, Handle, *mut *const c_void, *mut *mut c_void);
+    fn cuLaunchKernel(
+        Handle, u32, u32, u32, u32, u32, u32, u32, Handle, *mut *const c_void, *mut *mut c_void
+    );
     fn cuGraphInstantiateWithFlags(*mut Handle, Handle, u64);
     fn cuGraphDestroy(Handle);
     fn cuGraphExecDestroy(Handle);
@@ -76,7 +78,7 @@ static DRIVER: LazyLock<Result<(Driver, i32)>> = LazyLock::new(|| {
     let what = "NVIDIA's driver";
     // SAFETY: it writes one integer.
     unsafe { (Version::bind(library, what)?.cuDriverGetVersion)(&mut version) };
-    if version < OLDEST_VERSION {
+    if version < MIN_VERSION {
         bail!(
             "old-driver",
             "{what} runs CUDA {}.{}, and 12.0 is needed; install version 525 or later",
@@ -145,7 +147,7 @@ pub fn version() -> Result<i32> {
         .map_err(Clone::clone)
 }
 
-/// Of the GPUs and MIG slices that `CUDA_VISIBLE_DEVICES` leaves.
+/// Counts the GPUs and MIG slices that `CUDA_VISIBLE_DEVICES` exposes.
 pub fn device_count() -> Result<usize> {
     let mut count = 0;
     // SAFETY: it writes one integer.
@@ -179,7 +181,7 @@ pub struct Buffer {
     pub address: Address,
 }
 
-/// Host memory that the GPU can read.
+/// Page-locked host memory that is mapped into the GPU's address space.
 pub struct Pinned {
     context: Context,
     host: usize,
@@ -187,11 +189,20 @@ pub struct Pinned {
     pub len: usize,
 }
 
-pub struct Stream(Context, pub(super) Handle);
+pub struct Stream {
+    context: Context,
+    pub(super) handle: Handle,
+}
 
-pub struct Event(Context, Handle);
+pub struct Event {
+    context: Context,
+    handle: Handle,
+}
 
-pub struct Graph(Context, Handle);
+pub struct Graph {
+    context: Context,
+    handle: Handle,
+}
 
 impl Context {
     pub fn open(ordinal: usize) -> Result<Self> {
@@ -205,7 +216,7 @@ impl Context {
         Ok(Self { device, handle })
     }
 
-    pub fn enter(self) -> Result<()> {
+    pub fn make_current(self) -> Result<()> {
         // SAFETY: the context is never released.
         unsafe { call!(cuCtxSetCurrent(self.handle)) }
     }
@@ -238,11 +249,11 @@ impl Context {
         .map(|()| value as usize)
     }
 
-    /// Free and total.
+    /// Free and total bytes.
     pub fn memory(self) -> Result<[u64; 2]> {
         let mut free = 0;
         let mut total = 0;
-        self.enter()?;
+        self.make_current()?;
         // SAFETY: it writes two sizes.
         unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total)) }
             .map(|()| [free as u64, total as u64])
@@ -250,7 +261,7 @@ impl Context {
 
     pub fn allocate(self, bytes: usize) -> Result<Buffer> {
         let mut address = 0;
-        self.enter()?;
+        self.make_current()?;
         // SAFETY: it writes one address.
         match unsafe { call!(cuMemAlloc_v2(&mut address, bytes.max(1))) } {
             Err(error) if error.code == "out-of-memory" => bail!(
@@ -267,10 +278,10 @@ impl Context {
         }
     }
 
-    pub fn pin(self, len: usize) -> Result<Pinned> {
+    pub fn alloc_pinned(self, len: usize) -> Result<Pinned> {
         let mut host = 0;
         let mut address = 0;
-        self.enter()?;
+        self.make_current()?;
         // SAFETY: it writes one pointer.
         unsafe { call!(cuMemHostAlloc(&mut host, len.max(1), HOST_DEVICE_MAP)) }.map_err(|_| {
             error!(
@@ -291,9 +302,9 @@ impl Context {
         Ok(pinned)
     }
 
-    /// Returns once the bytes have arrived. No stream may be using that memory.
+    /// A synchronous copy to the GPU. No stream may be using the destination.
     pub fn write(self, to: Address, bytes: &[u8]) -> Result<()> {
-        self.enter()?;
+        self.make_current()?;
         // SAFETY: the source is a slice, and the driver checks the destination. The copy may return
         // once the bytes are staged, so the null stream, which it runs on, is awaited.
         unsafe {
@@ -303,31 +314,35 @@ impl Context {
     }
 
     pub fn read(self, from: Address, bytes: &mut [u8]) -> Result<()> {
-        self.enter()?;
+        self.make_current()?;
         // SAFETY: the destination is a slice, which is filled before this returns.
         unsafe { call!(cuMemcpyDtoH_v2(bytes.as_mut_ptr(), from, bytes.len())) }
     }
 
     pub fn stream(self) -> Result<Stream> {
         let mut handle = 0;
-        self.enter()?;
+        self.make_current()?;
         // SAFETY: it writes one handle.
-        unsafe { call!(cuStreamCreate(&mut handle, STREAM_NON_BLOCKING)) }
-            .map(|()| Stream(self, handle))
+        unsafe { call!(cuStreamCreate(&mut handle, STREAM_NON_BLOCKING)) }.map(|()| Stream {
+            context: self,
+            handle,
+        })
     }
 
     pub fn event(self) -> Result<Event> {
         let mut handle = 0;
-        self.enter()?;
+        self.make_current()?;
         // SAFETY: it writes one handle.
-        unsafe { call!(cuEventCreate(&mut handle, EVENT_DISABLE_TIMING)) }
-            .map(|()| Event(self, handle))
+        unsafe { call!(cuEventCreate(&mut handle, EVENT_DISABLE_TIMING)) }.map(|()| Event {
+            context: self,
+            handle,
+        })
     }
 
-    /// It is never unloaded.
-    pub fn module(self, image: &[u8]) -> Result<Module> {
+    /// Modules are never unloaded.
+    pub fn load_module(self, image: &[u8]) -> Result<Module> {
         let mut handle = 0;
-        self.enter()?;
+        self.make_current()?;
         // SAFETY: the image is NVRTC's, whole.
         unsafe { call!(cuModuleLoadData(&mut handle, image.as_ptr())) }.map(|()| Module(handle))
     }
@@ -336,7 +351,7 @@ impl Context {
     pub fn function(self, module: Module, name: &str, shared_bytes: u32) -> Result<Function> {
         let mut handle = 0;
         let name = CString::new(name).unwrap_or_default();
-        self.enter()?;
+        self.make_current()?;
         // SAFETY: the name ends in a zero, and the module is loaded.
         unsafe {
             call!(cuModuleGetFunction(&mut handle, module.0, name.as_ptr()))?;
@@ -358,21 +373,20 @@ impl Pinned {
     }
 }
 
-/// These need the stream's context to have been entered. What they are given must live until the
-/// stream has run them.
+/// The stream's context must be current. Arguments must stay alive until the stream has used them.
 impl Stream {
-    /// `job` is the kernel's one argument.
+    /// `params` is the kernel's one argument.
     pub fn launch(
         &self,
         function: Function,
         [x, y, z]: [u32; 3],
         threads: u32,
         shared_bytes: u32,
-        job: &[u8],
+        params: &[u8],
     ) -> Result<()> {
-        let mut arguments = [job.as_ptr().cast::<c_void>()];
+        let mut arguments = [params.as_ptr().cast::<c_void>()];
         // SAFETY: the driver copies as many bytes as the kernel's structure has, which is generated
-        // from the job's type.
+        // from the same Rust struct.
         unsafe {
             call!(cuLaunchKernel(
                 function.0,
@@ -383,65 +397,81 @@ impl Stream {
                 1,
                 1,
                 shared_bytes,
-                self.1,
+                self.handle,
                 arguments.as_mut_ptr(),
                 null_mut()
             ))
         }
     }
 
-    pub fn send(&self, to: Address, from: &Pinned, offset: usize, len: usize) -> Result<()> {
+    pub fn copy_to_device(
+        &self,
+        to: Address,
+        from: &Pinned,
+        offset: usize,
+        len: usize,
+    ) -> Result<()> {
         assert!(offset + len <= from.len);
         // SAFETY: the source is in bounds, and freeing pinned memory waits for the GPU.
-        unsafe { call!(cuMemcpyHtoDAsync_v2(to, from.host + offset, len, self.1)) }
+        unsafe {
+            call!(cuMemcpyHtoDAsync_v2(
+                to,
+                from.host + offset,
+                len,
+                self.handle
+            ))
+        }
     }
 
-    pub fn receive(&self, to: &Pinned, from: Address, len: usize) -> Result<()> {
+    pub fn copy_to_host(&self, to: &Pinned, from: Address, len: usize) -> Result<()> {
         assert!(len <= to.len);
-        // SAFETY: as for `send`.
-        unsafe { call!(cuMemcpyDtoHAsync_v2(to.host, from, len, self.1)) }
+        // SAFETY: as for `copy_to_device`.
+        unsafe { call!(cuMemcpyDtoHAsync_v2(to.host, from, len, self.handle)) }
     }
 
     pub fn record(&self, event: &Event) -> Result<()> {
         // SAFETY: both are alive.
-        unsafe { call!(cuEventRecord(event.1, self.1)) }
+        unsafe { call!(cuEventRecord(event.handle, self.handle)) }
     }
 
     pub fn wait_for(&self, event: &Event) -> Result<()> {
         // SAFETY: both are alive.
-        unsafe { call!(cuStreamWaitEvent(self.1, event.1, 0)) }
+        unsafe { call!(cuStreamWaitEvent(self.handle, event.handle, 0)) }
     }
 
-    /// Makes a graph of what `work` launches, and runs none of it.
+    /// Captures what `work` launches as a CUDA graph, without running it.
     pub fn capture(&self, work: impl FnOnce() -> Result<()>) -> Result<Graph> {
         let mut graph = 0;
-        let mut runnable = 0;
+        let mut executable = 0;
         // SAFETY: the capture ends on this thread whatever `work` returns, and the graph is freed
         // once it is instantiated.
         unsafe {
-            call!(cuStreamBeginCapture_v2(self.1, CAPTURE_THREAD_LOCAL))?;
-            let worked = work();
-            let ended = call!(cuStreamEndCapture(self.1, &mut graph));
-            let made = worked
+            call!(cuStreamBeginCapture_v2(self.handle, CAPTURE_THREAD_LOCAL))?;
+            let recorded = work();
+            let ended = call!(cuStreamEndCapture(self.handle, &mut graph));
+            let instantiated = recorded
                 .and(ended)
-                .and_then(|()| call!(cuGraphInstantiateWithFlags(&mut runnable, graph, 0)));
+                .and_then(|()| call!(cuGraphInstantiateWithFlags(&mut executable, graph, 0)));
             if graph != 0 {
                 call!(cuGraphDestroy(graph)).ok();
             }
-            made.map(|()| Graph(self.0, runnable))
+            instantiated.map(|()| Graph {
+                context: self.context,
+                handle: executable,
+            })
         }
     }
 
     pub fn replay(&self, graph: &Graph) -> Result<()> {
         // SAFETY: both are alive.
-        unsafe { call!(cuGraphLaunch(graph.1, self.1)) }
+        unsafe { call!(cuGraphLaunch(graph.handle, self.handle)) }
     }
 }
 
 impl Event {
-    pub fn is_reached(&self) -> Result<bool> {
+    pub fn is_complete(&self) -> Result<bool> {
         // SAFETY: it is alive.
-        match unsafe { (driver()?.cuEventQuery)(self.1) } {
+        match unsafe { (driver()?.cuEventQuery)(self.handle) } {
             NOT_READY => Ok(false),
             status => check("a kernel", status).map(|()| true),
         }
@@ -452,7 +482,7 @@ macro_rules! freed_by {
     ($($kind:ty: $context:tt, $handle:tt, [$($free:ident),+];)*) => {$(
         impl Drop for $kind {
             fn drop(&mut self) {
-                self.$context.enter().ok();
+                self.$context.make_current().ok();
                 // SAFETY: this value owns the handle, and nothing uses it afterwards.
                 unsafe { $(call!($free(self.$handle)).ok();)+ }
             }
@@ -463,7 +493,7 @@ macro_rules! freed_by {
 freed_by! {
     Buffer: context, address, [cuMemFree_v2];
     Pinned: context, host, [cuMemFreeHost];
-    Stream: 0, 1, [cuStreamSynchronize, cuStreamDestroy_v2];
-    Event: 0, 1, [cuEventDestroy_v2];
-    Graph: 0, 1, [cuGraphExecDestroy];
+    Stream: context, handle, [cuStreamSynchronize, cuStreamDestroy_v2];
+    Event: context, handle, [cuEventDestroy_v2];
+    Graph: context, handle, [cuGraphExecDestroy];
 }

@@ -19,7 +19,7 @@ use ops::{Result, error};
 
 type Handle = usize;
 
-/// A function with no return type gives a status.
+/// Declares a table of a library's functions. One with no return type returns a status code.
 macro_rules! functions {
     ($name:ident { $(fn $function:ident($($argument:ty),*) $(-> $result:ty)?;)* }) => {
         struct $name {
@@ -28,10 +28,18 @@ macro_rules! functions {
 
         impl $name {
             fn bind(library: &'static libloading::Library, what: &str) -> ops::Result<Self> {
-                let lacks = |function| ops::error!("old-library", "{what} is too old to have {function}; update it");
+                let missing = |function| {
+                    ops::error!("old-library", "{what} is too old to have {function}; update it")
+                };
                 // SAFETY: each type is that of the function in NVIDIA's header, and the library is
                 // never unloaded.
-                unsafe { Ok(Self { $($function: *library.get(stringify!($function)).map_err(|_| lacks(stringify!($function)))?,)* }) }
+                unsafe {
+                    Ok(Self {$(
+                        $function: *library
+                            .get(stringify!($function))
+                            .map_err(|_| missing(stringify!($function)))?,
+                    )*})
+                }
             }
         }
     };
@@ -56,22 +64,27 @@ fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 
 /// Where pip, conda and NVIDIA's toolkit put libraries that the system's loader does not know of.
 fn folders() -> Vec<PathBuf> {
-    let programs = ["/proc/self/exe".into()]
-        .into_iter()
-        .filter_map(|link: PathBuf| link.read_link().ok());
-    let programs = programs.chain(std::env::args_os().next().map(PathBuf::from));
-    let roots = ["VIRTUAL_ENV", "CONDA_PREFIX", "CUDA_HOME", "CUDA_PATH"]
-        .into_iter()
-        .filter_map(std::env::var_os);
-    let roots = programs
-        .filter_map(|program| Some(program.parent()?.parent()?.into()))
-        .chain(roots.map(PathBuf::from));
-    let roots = roots.chain(std::env::home_dir().map(|home| home.join(".local")));
+    let executables = [
+        std::fs::read_link("/proc/self/exe").ok(),
+        std::env::args_os().next().map(PathBuf::from),
+    ];
+    let mut roots = Vec::<PathBuf>::new();
+    for executable in executables.iter().flatten() {
+        if let Some(prefix) = executable.parent().and_then(Path::parent) {
+            roots.push(prefix.into());
+        }
+    }
+    for variable in ["VIRTUAL_ENV", "CONDA_PREFIX", "CUDA_HOME", "CUDA_PATH"] {
+        if let Some(root) = std::env::var_os(variable) {
+            roots.push(root.into());
+        }
+    }
+    if let Some(home) = std::env::home_dir() {
+        roots.push(home.join(".local"));
+    }
+    roots.extend(["/usr/local", "/usr/local/cuda"].map(PathBuf::from));
     let mut folders = Vec::new();
-    for root in roots
-        .chain(["/usr/local", "/usr/local/cuda"].map(PathBuf::from))
-        .filter(|root| root.is_absolute())
-    {
+    for root in roots.iter().filter(|root| root.is_absolute()) {
         let pythons = entries(&root.join("lib"));
         let pythons = pythons.filter(|path| {
             path.file_name()
@@ -87,7 +100,7 @@ fn folders() -> Vec<PathBuf> {
     folders
 }
 
-/// The first of these versions that can be found. `packages` are on PyPI, for CUDA 13 and 12.
+/// Loads the first of `versions` that is found. `packages` are the PyPI names for CUDA 13 and 12.
 fn find(name: &str, versions: &[i32], packages: [&str; 2]) -> Result<&'static Library> {
     let files: Vec<_> = versions
         .iter()
@@ -98,20 +111,25 @@ fn find(name: &str, versions: &[i32], packages: [&str; 2]) -> Result<&'static Li
             let folder = folders()
                 .into_iter()
                 .find(|folder| folder.join(file).exists())?;
-            // NVRTC loads its built-ins by name alone.
+            // NVRTC opens its builtins library by name, so that must be loaded first.
             let is_needed = |path: &PathBuf| {
                 path.to_string_lossy()
                     .contains(&format!("/lib{name}-builtins.so."))
             };
-            entries(&folder)
-                .filter(is_needed)
-                .for_each(|path| drop(load(&path)));
+            for path in entries(&folder).filter(is_needed) {
+                load(&path).ok();
+            }
             load(&folder.join(file)).ok()
         };
         load(file.as_ref()).ok().or_else(elsewhere)
     };
     files.iter().find_map(open).ok_or_else(|| {
-        let package = packages[usize::from(driver::version().is_ok_and(|version| version < 13000))];
+        let [for_cuda_13, for_cuda_12] = packages;
+        let package = if is_cuda_12_driver() {
+            for_cuda_12
+        } else {
+            for_cuda_13
+        };
         error!(
             "missing-library",
             "{} was not found; run `pip install {package}`, or add its folder to LD_LIBRARY_PATH",
@@ -120,9 +138,13 @@ fn find(name: &str, versions: &[i32], packages: [&str; 2]) -> Result<&'static Li
     })
 }
 
+fn is_cuda_12_driver() -> bool {
+    driver::version().is_ok_and(|version| version < 13000)
+}
+
 /// The major versions of CUDA whose code the driver can run, the newest first.
 fn toolkits() -> &'static [i32] {
-    if driver::version().is_ok_and(|version| version < 13000) {
+    if is_cuda_12_driver() {
         &[12]
     } else {
         &[13, 12]
@@ -132,10 +154,10 @@ fn toolkits() -> &'static [i32] {
 /// # Safety
 /// `text` must be null, or end in a zero.
 unsafe fn string(text: *const c_char) -> String {
-    // SAFETY: the caller's promise.
     if text.is_null() {
         "unknown".into()
     } else {
+        // SAFETY: the caller guarantees the terminator.
         unsafe { CStr::from_ptr(text) }.to_string_lossy().into()
     }
 }

@@ -8,7 +8,7 @@ use ops::{Rank, Result, bail};
 
 use super::driver::Stream;
 use super::{Handle, find, functions, string};
-use crate::jobs::Address;
+use crate::params::Address;
 
 const UINT8: i32 = 1;
 const FLOAT32: i32 = 7;
@@ -62,20 +62,12 @@ pub fn version() -> Result<String> {
 /// Each works in place.
 #[derive(Clone, Copy, Hash)]
 pub enum Collective {
-    /// Of `bytes` from each rank, in the ranks' order.
-    Gather {
-        all: Address,
-        bytes: usize,
-    },
-    Sum {
-        floats: Address,
-        count: usize,
-    },
-    /// From the first rank.
-    Broadcast {
-        at: Address,
-        bytes: usize,
-    },
+    /// Gathers `bytes` from each rank, in rank order.
+    AllGather { buffer: Address, bytes: usize },
+    /// Sums `count` f32 values.
+    AllReduce { buffer: Address, count: usize },
+    /// From rank 0.
+    Broadcast { buffer: Address, bytes: usize },
 }
 
 pub struct Communicator {
@@ -85,7 +77,7 @@ pub struct Communicator {
 }
 
 impl Communicator {
-    /// What the first rank tells the others, so that they find it.
+    /// The unique id, which rank 0 creates and sends to the others.
     pub fn new_id() -> Result<[u8; 128]> {
         let mut id = Id([0; 128]);
         // SAFETY: it writes one id.
@@ -111,25 +103,25 @@ impl Communicator {
         // SAFETY: the addresses are the GPU's, and the host never follows them.
         check(unsafe {
             match collective {
-                Collective::Gather { all, bytes } => (nccl.ncclAllGather)(
-                    all + (self.rank * bytes) as u64,
-                    all,
+                Collective::AllGather { buffer, bytes } => (nccl.ncclAllGather)(
+                    buffer + (self.rank * bytes) as u64,
+                    buffer,
                     bytes,
                     UINT8,
                     handle,
-                    stream.1,
+                    stream.handle,
                 ),
-                Collective::Sum { floats, count } => {
-                    (nccl.ncclAllReduce)(floats, floats, count, FLOAT32, SUM, handle, stream.1)
+                Collective::AllReduce { buffer, count } => {
+                    (nccl.ncclAllReduce)(buffer, buffer, count, FLOAT32, SUM, handle, stream.handle)
                 }
-                Collective::Broadcast { at, bytes } => {
-                    (nccl.ncclBroadcast)(at, at, bytes, UINT8, 0, handle, stream.1)
+                Collective::Broadcast { buffer, bytes } => {
+                    (nccl.ncclBroadcast)(buffer, buffer, bytes, UINT8, 0, handle, stream.handle)
                 }
             }
         })
     }
 
-    /// Fails if a collective that is under way has.
+    /// Reports an asynchronous error of a running collective.
     pub fn poll(&self) -> Result<()> {
         let mut status = 0;
         // SAFETY: it writes one integer.
@@ -138,16 +130,19 @@ impl Communicator {
     }
 
     fn handle(&self) -> Result<Handle> {
-        Some(self.handle.load(Ordering::Relaxed))
-            .filter(|&handle| handle != 0)
-            .ok_or_else(|| ops::error!("nccl-failed", "a rank has ended"))
+        match self.handle.load(Ordering::Relaxed) {
+            0 => bail!("nccl-failed", "a rank has ended"),
+            handle => Ok(handle),
+        }
     }
 
-    /// Ends the collectives that wait for other ranks, which may never join them. Its graphs must
-    /// have been dropped.
+    /// Aborts collectives that wait for ranks which may never arrive. Drop the CUDA graphs first.
     pub fn abort(&self) {
-        if let (Ok(nccl), handle @ 1..) = (nccl(), self.handle.swap(0, Ordering::Relaxed)) {
-            // SAFETY: the handle was its own, and is used no more.
+        let handle = self.handle.swap(0, Ordering::Relaxed);
+        if handle != 0
+            && let Ok(nccl) = nccl()
+        {
+            // SAFETY: this value owned the handle, and the swap prevents any later use.
             unsafe { (nccl.ncclCommAbort)(handle) };
         }
     }

@@ -1,4 +1,4 @@
-//! The compiler.
+//! NVRTC, the run-time CUDA compiler.
 
 use std::ffi::{CString, c_char};
 use std::sync::LazyLock;
@@ -9,7 +9,10 @@ use super::{Handle, find, functions, toolkits};
 
 functions!(Nvrtc {
     fn nvrtcVersion(*mut i32, *mut i32);
-    fn nvrtcCreateProgram(*mut Handle, *const c_char, *const c_char, i32, *const *const c_char, *const *const c_char);
+    fn nvrtcCreateProgram(
+        *mut Handle, *const c_char, *const c_char, i32, *const *const c_char,
+        *const *const c_char
+    );
     fn nvrtcCompileProgram(Handle, i32, *const *const c_char);
     fn nvrtcGetProgramLogSize(Handle, *mut usize);
     fn nvrtcGetProgramLog(Handle, *mut u8);
@@ -41,19 +44,30 @@ pub fn version() -> Result<String> {
     Ok(format!("{major}.{minor}"))
 }
 
-/// Returns machine code and the compiler's log. The source may include one header, which is given
-/// by name and text.
-pub fn compile(source: &str, header: [&str; 2], options: &[String]) -> Result<(Vec<u8>, String)> {
+/// The one header that a source may include.
+#[derive(Clone, Copy)]
+pub struct Header {
+    pub name: &'static str,
+    pub source: &'static str,
+}
+
+pub struct Compiled {
+    pub cubin: Vec<u8>,
+    pub log: String,
+}
+
+pub fn compile(source: &str, header: Header, options: &[String]) -> Result<Compiled> {
     let nvrtc = nvrtc()?;
     let text = |text: &str| CString::new(text).unwrap_or_default();
     let source = text(source);
-    let [name, header] = header.map(text);
+    let name = text(header.name);
+    let header = text(header.source);
     let owned = Vec::from_iter(options.iter().map(|option| text(option)));
     let mut program = 0;
     let pointers = Vec::from_iter(owned.iter().map(|option| option.as_ptr()));
     // SAFETY: all strings end in a zero and outlive the program, and each output is as large as the
     // library asks.
-    let (status, image, log) = unsafe {
+    let (status, cubin, log) = unsafe {
         let status = (nvrtc.nvrtcCreateProgram)(
             &mut program,
             source.as_ptr(),
@@ -69,7 +83,7 @@ pub fn compile(source: &str, header: [&str; 2], options: &[String]) -> Result<(V
             );
         }
         let status = (nvrtc.nvrtcCompileProgram)(program, pointers.len() as i32, pointers.as_ptr());
-        let [image, log] = [
+        let [cubin, log] = [
             (nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN),
             (nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog),
         ]
@@ -86,11 +100,11 @@ pub fn compile(source: &str, header: [&str; 2], options: &[String]) -> Result<(V
         (nvrtc.nvrtcDestroyProgram)(&mut program);
         (
             status,
-            image,
+            cubin,
             String::from_utf8_lossy(&log).replace('\0', ""),
         )
     };
-    if status != 0 || image.is_empty() {
+    if status != 0 || cubin.is_empty() {
         bail!(
             "cuda-failed",
             "NVRTC {} cannot compile the kernels with {}; a newer one may. It says: {log:.2000}",
@@ -98,5 +112,5 @@ pub fn compile(source: &str, header: [&str; 2], options: &[String]) -> Result<(V
             options[0]
         );
     }
-    Ok((image, log))
+    Ok(Compiled { cubin, log })
 }

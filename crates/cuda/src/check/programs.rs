@@ -1,0 +1,78 @@
+//! The programs that `tokenmill doctor` checks.
+
+use ops::{Float, Form, Zero};
+
+use crate::kernels::Program;
+use crate::layout::Format;
+
+/// Together they cover every path through the kernel sources.
+pub fn usual_programs() -> Vec<Program> {
+    let format = |form, group: usize, scale| Format {
+        form,
+        group,
+        scale,
+        runs_on: false,
+        is_aligned: group.is_multiple_of(8),
+    };
+    let formats = [
+        format(Form::Dense(Float::Bf16), 0, Float::F32),
+        format(Form::Dense(Float::F16), 0, Float::F32),
+        format(Form::symmetric(8), 0, Float::F32),
+        format(Form::with_zeros(8), 32, Float::Bf16),
+        format(Form::Fp8, 0, Float::F32),
+        format(Form::Fp8, 128, Float::F32),
+        format(Form::with_zeros(4), 128, Float::F16),
+        format(
+            Form::Affine {
+                bits: 4,
+                zero: Zero::Fixed(8),
+                offset: true,
+            },
+            24,
+            Float::Bf16,
+        ),
+        format(Form::Codebook, 16, Float::E4m3),
+        Format {
+            runs_on: true,
+            ..format(Form::Codebook, 64, Float::F32)
+        },
+        Format {
+            runs_on: true,
+            is_aligned: false,
+            ..format(Form::Codebook, 64, Float::F32)
+        },
+    ];
+    let heads = [
+        (128, Float::Bf16),
+        (128, Float::E4m3),
+        (64, Float::Bf16),
+        (72, Float::Bf16),
+        (256, Float::Bf16),
+        (256, Float::E4m3),
+        (512, Float::Bf16),
+    ];
+    let mut programs = formats.map(Program::Gemm).to_vec();
+    for (dim, cache) in heads {
+        programs.push(Program::Attention {
+            dim,
+            cache,
+            is_mla: false,
+        });
+    }
+    for dim in [48, 576] {
+        programs.push(Program::Attention {
+            dim,
+            cache: Float::Bf16,
+            is_mla: true,
+        });
+    }
+    for (key_dim, value_dim) in [(128, 128), (22, 40)] {
+        programs.push(Program::GatedDeltaNet {
+            key_dim,
+            value_dim,
+            conv_kernel_size: 4,
+        });
+    }
+    programs.push(Program::Common);
+    programs
+}
