@@ -1,153 +1,57 @@
-//! The handle that callers hold.
+//! The handle that callers hold: it checks input on their threads, and submits it to the replicas.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use ops::{Result, bail};
-use plan::pooling::Pooler;
-use plan::{GenerationDefaults, MultimodalProcessor, PlanReport};
+use budget::Budget;
+use config::{Invalid, Params, PoolingParams};
+use ops::{Error, bail};
+use plan::PlanReport;
+use plan::pooling::{InputOptions, Pooler};
 use scheduler::{RequestId, Stats};
-use text::{ChatTemplate, GrammarCompiler, Tokenizer};
+use text::{Chat, ChatTemplate, EncodeOptions, Passage, Tokenizer};
 
-use crate::generation::Sink;
-use crate::replicas::{Replica, Replicas};
-use crate::run_loop::{Command, RunLoop};
-use crate::{Finish, Invalid, Observer, Output, Params, Request};
+use crate::command::{Command, CommandSender, EngineCoreRequest, OutputRoute};
+use crate::events::Observer;
+use crate::input_processor::InputProcessor;
+use crate::output::{Output, OutputSink};
+use crate::prompt::{Images, Prompt};
+use crate::replicas::Replicas;
+use crate::request::Request;
 
 pub struct Engine {
     replicas: Replicas,
     next_id: AtomicU64,
-    /// Absent without a tokenizer.
-    pub(crate) grammar_compiler: Option<GrammarCompiler>,
-    tokenizer: Option<Arc<Tokenizer>>,
-    pub(crate) setup: Setup,
-}
-
-/// What requests are read and checked against.
-pub(crate) struct Setup {
-    /// A broken template does not stop a model from serving completions.
-    pub template: Result<Option<ChatTemplate>>,
-    pub mm_processor: Option<MultimodalProcessor>,
-    pub pooler: Option<Arc<Pooler>>,
-    pub vocabulary: usize,
-    pub max_model_len: usize,
-    pub max_logprobs: usize,
-    pub defaults: GenerationDefaults,
-    pub adapters: Vec<String>,
-    pub plan: PlanReport,
+    input: InputProcessor,
+    plan: PlanReport,
 }
 
 /// Submitted requests. Dropping it aborts those that have not finished.
 #[must_use]
 pub struct Ticket {
-    inboxes: Arc<[mpsc::Sender<Command>]>,
+    senders: Arc<[CommandSender]>,
     ids: Range<RequestId>,
 }
 
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        for sender in self.senders.iter() {
+            sender.send(Command::Abort(self.ids.clone()));
+        }
+    }
+}
+
+/// Running requests.
 impl Engine {
-    pub(crate) fn spawn(run_loops: Vec<RunLoop>, setup: Setup) -> Result<Self> {
-        let tokenizer = run_loops[0].tokenizer.clone();
-        let grammar_compiler = tokenizer.clone().map(|tokenizer| {
-            GrammarCompiler::new(
-                tokenizer,
-                setup.vocabulary,
-                setup.defaults.end_of_sequence.clone(),
-            )
-        });
-        Ok(Self {
-            replicas: Replicas::spawn(run_loops)?,
-            next_id: 0.into(),
-            grammar_compiler,
-            tokenizer,
-            setup,
-        })
-    }
-
-    pub fn max_model_len(&self) -> usize {
-        self.setup.max_model_len
-    }
-
-    pub fn vocabulary(&self) -> usize {
-        self.setup.vocabulary
-    }
-
-    pub fn is_running(&self) -> bool {
-        self.replicas.all.iter().all(Replica::is_running)
-    }
-
-    /// Of all replicas together.
-    pub fn stats(&self) -> Stats {
-        self.replicas
-            .all
-            .iter()
-            .map(|replica| replica.status().stats)
-            .fold(Stats::default(), |all, own| Stats {
-                running: all.running + own.running,
-                waiting: all.waiting + own.waiting,
-                used_blocks: all.used_blocks + own.used_blocks,
-                preemptions: all.preemptions + own.preemptions,
-                confirmed_guesses: all.confirmed_guesses + own.confirmed_guesses,
-            })
-    }
-
-    /// How long it has been at its current step. Zero while it is idle.
-    pub fn step_time(&self) -> Duration {
-        let steps = self
-            .replicas
-            .all
-            .iter()
-            .filter_map(|replica| replica.status().busy_since);
-        steps.min().map_or(Duration::ZERO, |since| since.elapsed())
-    }
-
-    pub(crate) fn replica(&self, number: i64) -> std::result::Result<usize, Invalid> {
-        let count = self.replicas.all.len();
-        let known = usize::try_from(number).ok().filter(|&index| index < count);
-        known.ok_or_else(|| {
-            Invalid::value(
-                "data_parallel_rank",
-                format_args!("below --data-parallel-size ({count})"),
-                number,
-            )
-        })
-    }
-
-    pub fn plan(&self) -> &PlanReport {
-        &self.setup.plan
-    }
-
-    /// What a request gets where it does not say.
-    pub fn default_params(&self) -> &Params {
-        &self.setup.defaults.params
-    }
-
-    pub fn adapters(&self) -> &[String] {
-        &self.setup.adapters
-    }
-
-    /// Replaces any earlier observer.
-    pub fn observe(&self, observer: Observer) {
-        self.replicas
-            .inboxes
-            .iter()
-            .for_each(|inbox| drop(inbox.send(Command::Observe(observer.clone()))));
-    }
-
-    /// The tokenizer, or why `field` cannot do without one.
-    pub fn tokenizer(&self, field: &str) -> std::result::Result<&Tokenizer, Invalid> {
-        self.tokenizer.as_deref().ok_or_else(|| {
-            Invalid::new(
-                field,
-                format!("{field} needs a tokenizer, and this model runs without one"),
-            )
-        })
-    }
-
-    /// The chat template, if there is one that works.
-    pub fn chat_template(&self) -> Option<&ChatTemplate> {
-        self.setup.template.as_ref().ok()?.as_ref()
+    pub(crate) fn new(replicas: Replicas, input: InputProcessor, plan: PlanReport) -> Self {
+        Self {
+            replicas,
+            next_id: AtomicU64::new(0),
+            input,
+            plan,
+        }
     }
 
     /// Queues requests. `sink` runs on the engine's thread, so it must not block; it is dropped
@@ -157,59 +61,63 @@ impl Engine {
         requests: Vec<Request>,
         sink: impl Fn(Output) + Send + Sync + 'static,
     ) -> Ticket {
-        let first_id = self
-            .next_id
-            .fetch_add(requests.len() as RequestId, Ordering::Relaxed);
-        let ids = first_id..first_id + requests.len() as RequestId;
-        let sink: Sink = Arc::new(sink);
-        let mut shares = Vec::from_iter(self.replicas.all.iter().map(|_| Vec::new()));
+        let num_requests = requests.len() as RequestId;
+        let first_id = self.next_id.fetch_add(num_requests, Ordering::Relaxed);
+        let sink: OutputSink = Arc::new(sink);
+        let arrival = Instant::now();
+        let senders = self.replicas.senders.clone();
+        let mut by_rank: Vec<Vec<_>> = senders.iter().map(|_| Vec::new()).collect();
         for (index, request) in requests.into_iter().enumerate() {
-            let (replica, load) = self.replicas.choose(&request);
-            shares[replica].push((index, request, load));
-        }
-        for (inbox, requests) in self
-            .replicas
-            .inboxes
-            .iter()
-            .zip(shares)
-            .filter(|(_, requests)| !requests.is_empty())
-        {
-            inbox
-                .send(Command::Submit {
-                    first_id,
-                    requests,
+            let (rank, load) = self.replicas.assign(&request);
+            by_rank[rank].push(EngineCoreRequest {
+                id: first_id + index as RequestId,
+                request,
+                route: OutputRoute {
+                    index,
                     sink: sink.clone(),
-                    arrival: Instant::now(),
-                })
-                .ok();
+                    arrival,
+                    load,
+                },
+            });
+        }
+        for (sender, requests) in senders.iter().zip(by_rank) {
+            if !requests.is_empty() {
+                sender.send(Command::Add(requests));
+            }
         }
         Ticket {
-            inboxes: self.replicas.inboxes.clone(),
-            ids,
+            senders,
+            ids: first_id..first_id + num_requests,
         }
     }
 
-    /// Runs requests to their end, calling `each` with their outputs as they come.
-    pub fn run(&self, requests: Vec<Request>, mut each: impl FnMut(Output)) -> Result<()> {
+    /// Runs requests to their end, calling `on_output` with their outputs as they come.
+    pub fn run(
+        &self,
+        requests: Vec<Request>,
+        mut on_output: impl FnMut(Output),
+    ) -> Result<(), Error> {
         let (sender, outputs) = mpsc::channel();
-        let mut unfinished = requests.len();
-        let _ticket = self.submit(requests, move |output| drop(sender.send(output)));
+        let mut num_unfinished = requests.len();
+        let _ticket = self.submit(requests, move |output| _ = sender.send(output));
         for output in outputs {
-            output.finish.iter().try_for_each(Finish::check)?;
-            unfinished -= usize::from(output.finish.is_some());
-            each(output);
+            if let Some(finish) = &output.finish {
+                finish.check()?;
+                num_unfinished -= 1;
+            }
+            on_output(output);
         }
-        if unfinished > 0 {
+        if num_unfinished > 0 {
             bail!(
                 "engine-stopped",
-                "the engine stopped with {unfinished} requests unfinished"
+                "the engine stopped with {num_unfinished} requests unfinished"
             );
         }
         Ok(())
     }
 
     /// Runs requests to their end, and returns their outputs in the requests' order.
-    pub fn generate(&self, requests: Vec<Request>) -> Result<Vec<Output>> {
+    pub fn generate(&self, requests: Vec<Request>) -> Result<Vec<Output>, Error> {
         let mut outputs = Vec::new();
         self.run(requests, |output| outputs.push(output))?;
         outputs.sort_by_key(|output| output.index);
@@ -217,10 +125,177 @@ impl Engine {
     }
 }
 
-impl Drop for Ticket {
-    fn drop(&mut self) {
-        self.inboxes
-            .iter()
-            .for_each(|inbox| drop(inbox.send(Command::Abort(self.ids.clone()))));
+/// Health and metrics.
+impl Engine {
+    pub fn is_running(&self) -> bool {
+        self.replicas.are_running()
+    }
+
+    /// Summed over all replicas.
+    pub fn stats(&self) -> Stats {
+        self.replicas
+            .statuses()
+            .fold(Stats::default(), |total, status| total + status.stats)
+    }
+
+    /// How long the slowest replica has been at its current step. Zero while all are idle.
+    pub fn step_time(&self) -> Duration {
+        let starts = self
+            .replicas
+            .statuses()
+            .filter_map(|status| status.busy_since);
+        starts.min().map_or(Duration::ZERO, |start| start.elapsed())
+    }
+
+    /// Replaces any earlier observer.
+    pub fn observe(&self, observer: Observer) {
+        for sender in self.replicas.senders.iter() {
+            sender.send(Command::Observe(observer.clone()));
+        }
+    }
+
+    pub fn plan(&self) -> &PlanReport {
+        &self.plan
+    }
+}
+
+/// Input processing. `field` is the request's field that an error names.
+impl Engine {
+    pub fn max_model_len(&self) -> usize {
+        self.input.max_model_len
+    }
+
+    pub fn vocabulary(&self) -> usize {
+        self.input.vocab_size
+    }
+
+    /// What a request gets for the parameters that it leaves out.
+    pub fn default_params(&self) -> &Params {
+        &self.input.defaults.params
+    }
+
+    /// The names of the LoRA adapters.
+    pub fn adapters(&self) -> &[String] {
+        &self.input.adapters
+    }
+
+    /// The tokenizer, or why `field` cannot do without one.
+    pub fn tokenizer(&self, field: &str) -> Result<&Tokenizer, Invalid> {
+        self.input.tokenizer(field)
+    }
+
+    /// The chat template, if there is one that works.
+    pub fn chat_template(&self) -> Option<&ChatTemplate> {
+        self.input.chat_template.as_ref().ok()?.as_ref()
+    }
+
+    /// Applies the chat template to a conversation.
+    pub fn render(&self, chat: &Chat, budget: &Budget) -> Result<String, Invalid> {
+        self.input.apply_chat_template(chat, budget)
+    }
+
+    /// Tokenizes a text, with the default options.
+    pub fn encode(
+        &self,
+        field: &str,
+        text: &str,
+        add_special_tokens: bool,
+    ) -> Result<Vec<u32>, Invalid> {
+        let options = EncodeOptions {
+            add_special_tokens,
+            ..EncodeOptions::default()
+        };
+        self.input.tokenize(field, text, &options)
+    }
+
+    pub fn tokenize(
+        &self,
+        field: &str,
+        text: &str,
+        options: &EncodeOptions,
+    ) -> Result<Vec<u32>, Invalid> {
+        self.input.tokenize(field, text, options)
+    }
+
+    /// Where tokenizing gives up on a text that must fit the context.
+    pub fn max_counted_tokens(&self) -> usize {
+        self.input.max_counted_tokens()
+    }
+
+    /// Checks that each id is in the vocabulary.
+    pub fn token_ids(
+        &self,
+        field: &str,
+        ids: impl IntoIterator<Item = i64>,
+    ) -> Result<Vec<u32>, Invalid> {
+        self.input.validate_token_ids(field, ids)
+    }
+
+    /// Checks a number of logprobs against `--max-logprobs`.
+    pub fn logprob_count(&self, field: &str, value: Option<i64>) -> Result<Option<usize>, Invalid> {
+        self.input.validate_logprobs(field, value)
+    }
+
+    /// The text that stands for an image in a prompt, if the model takes images.
+    pub fn image_placeholder(&self) -> Option<String> {
+        self.input.image_placeholder()
+    }
+
+    /// Tokenizes a text and preprocesses its images. Also gives the keys of their settings that
+    /// have no effect.
+    ///
+    /// It may download and decode for a while, on the caller's thread.
+    pub fn prompt(
+        &self,
+        field: &str,
+        text: &str,
+        images: &Images,
+        options: &EncodeOptions,
+    ) -> Result<(Prompt, Vec<String>), Invalid> {
+        self.input.process_prompt(field, text, images, options)
+    }
+
+    /// Fails for a pooling model.
+    pub fn expect_generating(&self) -> Result<(), Invalid> {
+        self.input.expect_generating()
+    }
+
+    /// `n` requests for each prompt, prompt after prompt.
+    pub fn requests(
+        &self,
+        prompts: Vec<impl Into<Prompt>>,
+        params: &Params,
+    ) -> Result<Vec<Request>, Invalid> {
+        let prompts = prompts.into_iter().map(Into::into).collect();
+        self.input.generation_requests(prompts, params)
+    }
+
+    /// How the model pools, or why it does not.
+    pub fn pooler(&self) -> Result<&Pooler, Invalid> {
+        self.input.pooler()
+    }
+
+    /// The tokens of a text, or of a query and a document, in the pooling model's format.
+    pub fn pooling_input(
+        &self,
+        field: &str,
+        text: &str,
+        document: Option<&str>,
+        options: &InputOptions,
+    ) -> Result<Passage, Invalid> {
+        self.input.pooling_input(field, text, document, options)
+    }
+
+    /// One request for each passage, whose output has its vector. Of `params`, only those that
+    /// choose where it runs count.
+    pub fn pooling_requests(
+        &self,
+        field: &str,
+        passages: Vec<Passage>,
+        pooling: PoolingParams,
+        params: &Params,
+    ) -> Result<Vec<Request>, Invalid> {
+        self.input
+            .pooling_requests(field, passages, pooling, params)
     }
 }

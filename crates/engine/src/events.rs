@@ -1,23 +1,25 @@
-//! What the engine tells an observer, for metrics.
+//! The events that the engine reports for metrics.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use crate::Finish;
+use crate::output::Finish;
 
 /// It runs on the engine's threads, so it must not block. It is dropped when the engine stops.
-pub type Observer = std::sync::Arc<dyn Fn(Event) + Send + Sync>;
+pub type Observer = Arc<dyn Fn(Event) + Send + Sync>;
 
 #[derive(Debug)]
 pub enum Event<'a> {
     Step {
         tokens: usize,
     },
-    /// A sequence has read its prompt and drawn a token.
+    /// Gives the time to first token (TTFT).
     FirstToken {
         since_arrival: Duration,
         prompt_tokens: usize,
         cached_tokens: usize,
     },
+    /// Gives the inter-token latency (ITL).
     NextToken {
         gap: Duration,
     },
@@ -27,10 +29,11 @@ pub enum Event<'a> {
         prompt_tokens: usize,
         generated_tokens: usize,
         max_tokens: usize,
-        /// From its arrival to its first step, from there to its first token, and from there to its
-        /// last.
+        /// From its arrival to its first step.
         queued: Duration,
+        /// From its first step to its first token.
         prefill: Duration,
+        /// From its first token to its last.
         decode: Duration,
     },
 }

@@ -1,11 +1,18 @@
+//! What a request produces, and why it finishes.
+
+use std::sync::Arc;
+
 use ops::{Logprob, Logprobs, Result, bail};
 use serde_json::Value;
+
+/// Receives a call's outputs, on the engine's threads.
+pub type OutputSink = Arc<dyn Fn(Output) + Send + Sync>;
 
 /// What one request has produced since its last output: all of it, unless it streams.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Output {
-    /// The request's place among those submitted with it.
+    /// The request's index among those submitted with it.
     pub index: usize,
     pub text: String,
     pub tokens: Vec<u32>,
@@ -13,7 +20,7 @@ pub struct Output {
     pub logprobs: Vec<Logprobs>,
     /// In the first output, if asked for: one for each prompt token but the first.
     pub prompt_logprobs: Vec<Logprobs>,
-    /// From a model that pools: the embedding, or the labels' scores.
+    /// From a pooling model: the embedding, or the labels' scores.
     pub vector: Vec<f32>,
     /// Prompt tokens that came from the prefix cache.
     pub cached_tokens: usize,
@@ -22,13 +29,20 @@ pub struct Output {
 }
 
 impl Output {
-    /// What it is charged to its request's budget, until a reader refunds that. Its text stays
-    /// charged.
+    pub(crate) fn empty(index: usize) -> Self {
+        Self {
+            index,
+            ..Self::default()
+        }
+    }
+
+    /// What its request's budget is charged for it, until a reader refunds that. Its text is
+    /// charged apart, and not refunded.
     pub fn memory_bytes(&self) -> usize {
-        // A list may have twice the room that it uses.
+        // A `Vec` may have twice the capacity that it uses.
         let logprob_bytes = |list: &[Logprobs]| {
-            let alternatives = list.first().map_or(0, |first| first.top.len());
-            list.len() * 2 * (size_of::<Logprobs>() + alternatives * size_of::<Logprob>())
+            let num_top = list.first().map_or(0, |first| first.top.len());
+            list.len() * 2 * (size_of::<Logprobs>() + num_top * size_of::<Logprob>())
         };
         2 * (size_of::<Self>() + size_of_val(&*self.tokens))
             + size_of_val(&*self.vector)
@@ -44,7 +58,7 @@ pub enum Finish {
     EndOfSequence,
     StopToken(u32),
     StopString(String),
-    /// The model's logits were not numbers.
+    /// The model's logits were NaN or infinite.
     NotFinite,
     /// Its grammar could not go on, for this reason.
     GrammarFailed(String),
@@ -53,7 +67,7 @@ pub enum Finish {
 }
 
 impl Finish {
-    /// Fails if the sequence did.
+    /// Fails if the request ended in an error.
     pub fn check(&self) -> Result<()> {
         match self {
             Self::NotFinite => bail!(
@@ -72,7 +86,7 @@ impl Finish {
         }
     }
 
-    /// The caller's own token or string that ended it, or null.
+    /// vLLM's `stop_reason`: the caller's stop token or stop string that ended it, or null.
     pub fn stop_reason(&self) -> Value {
         match self {
             Self::StopToken(token) => (*token).into(),
@@ -81,7 +95,7 @@ impl Finish {
         }
     }
 
-    /// OpenAI's word for it.
+    /// OpenAI's `finish_reason`.
     pub fn reason(&self) -> &'static str {
         match self {
             Self::Length => "length",

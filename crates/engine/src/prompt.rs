@@ -1,26 +1,25 @@
-use std::ops::Range;
+//! A tokenized prompt, and its images before and after preprocessing.
+
 use std::sync::Arc;
 
+use checkpoint::Config;
 use ops::{Image, ImageShape};
+use scheduler::{ImageSpan, mrope_position};
 
-/// Tokens, and the images that some of them stand for.
+/// One prompt's images, in the order of their placeholders.
+#[derive(Clone, Default)]
+pub struct Images {
+    /// The field that gave each, for messages, and its URL.
+    pub urls: Vec<(String, String)>,
+    /// vLLM's `mm_processor_kwargs`, which replace keys of the image processor.
+    pub settings: Config,
+}
+
+/// Tokens, and the images that some of them are placeholders for.
 #[derive(Clone, Default)]
 pub struct Prompt {
     pub(crate) tokens: Vec<u32>,
-    pub(crate) images: Arc<[Placed]>,
-}
-
-/// An image in a prompt.
-pub(crate) struct Placed {
-    pub image: Arc<Image>,
-    /// A hash of all that the tower sees of it.
-    pub content: [u8; 32],
-    pub tokens: Range<usize>,
-    /// Tokens across and down.
-    pub grid: [usize; 2],
-    /// Its first token's time, for a spatial rope. There an image lasts only as long as its longer
-    /// side.
-    pub time: usize,
+    pub(crate) images: Arc<[ImageSpan]>,
 }
 
 impl From<Vec<u32>> for Prompt {
@@ -41,65 +40,48 @@ impl Prompt {
         !self.images.is_empty()
     }
 
-    /// Repeats each `placeholder` for all the tokens of its image.
-    pub(crate) fn expand(
-        short: &[u32],
-        placeholder: u32,
+    /// Repeats each `image_token_id` once for each of its image's embeddings.
+    pub(crate) fn expand_placeholders(
+        unexpanded: &[u32],
+        image_token_id: u32,
         shape: ImageShape,
         images: Vec<Image>,
     ) -> Self {
         let mut tokens = Vec::new();
-        let mut placed = Vec::new();
+        let mut spans = Vec::new();
         let mut images = images.into_iter();
-        for &token in short {
-            let Some(image) = (token == placeholder).then(|| images.next()).flatten() else {
+        for &token in unexpanded {
+            if token == image_token_id
+                && let Some(image) = images.next()
+            {
+                let [grid_width, grid_height] = shape.grid(image.size);
+                let start = tokens.len();
+                let [mrope_start, ..] = mrope_position(&spans, start);
+                tokens.resize(start + grid_width * grid_height, token);
+                spans.push(ImageSpan {
+                    mm_hash: mm_hash(&image),
+                    image: image.into(),
+                    positions: start..tokens.len(),
+                    grid_width,
+                    grid_height,
+                    mrope_start: mrope_start as usize,
+                });
+            } else {
                 tokens.push(token);
-                continue;
-            };
-            let grid = shape.grid(image.size);
-            let mut hasher = blake3::Hasher::new();
-            hasher
-                .update(format!("{:?}{:?}", image.size, image.scaling).as_bytes())
-                .update(&image.pixels);
-            let start = tokens.len();
-            let time = coordinates(&placed, tokens.len())[0] as usize;
-            tokens.resize(start + grid[0] * grid[1], token);
-            placed.push(Placed {
-                image: image.into(),
-                content: hasher.finalize().into(),
-                tokens: start..tokens.len(),
-                grid,
-                time,
-            });
+            }
         }
         Self {
             tokens,
-            images: placed.into(),
+            images: spans.into(),
         }
     }
 }
 
-/// The time, height and width of the token at `position`.
-pub(crate) fn coordinates(images: &[Placed], position: usize) -> [u32; 3] {
-    let coordinates =
-        match images[..images.partition_point(|placed| placed.tokens.start <= position)].last() {
-            None => [position; 3],
-            Some(&Placed {
-                ref tokens,
-                grid: [width, _],
-                time,
-                ..
-            }) if position < tokens.end => [
-                time,
-                time + (position - tokens.start) / width,
-                time + (position - tokens.start) % width,
-            ],
-            Some(&Placed {
-                ref tokens,
-                grid: [width, height],
-                time,
-                ..
-            }) => [time + width.max(height) + position - tokens.end; 3],
-        };
-    coordinates.map(|coordinate| coordinate as u32)
+/// A hash of all that the vision encoder sees of an image.
+fn mm_hash(image: &Image) -> [u8; 32] {
+    blake3::Hasher::new()
+        .update(format!("{:?}{:?}", image.size, image.scaling).as_bytes())
+        .update(&image.pixels)
+        .finalize()
+        .into()
 }

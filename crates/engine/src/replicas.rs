@@ -1,120 +1,150 @@
-//! The engine's loops, one for each replica, and which of them gets a request.
+//! Data parallelism: a thread and an engine core for each replica, and prefix-aware load balancing.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
 use ops::{BLOCK_TOKENS, Result, error};
 
-use crate::Request;
-use crate::run_loop::{Command, RunLoop, Status};
+use crate::command::{Command, CommandSender, LoadToken};
+use crate::engine_core::{EngineCore, EngineCoreParts};
+use crate::request::Request;
+use crate::run_loop::run_busy_loop;
+use crate::status::{CoreStatus, SharedStatus};
 
 /// Requests that begin with the same blocks, up to this many, go to the same replica while that is
 /// not much busier.
-const PREFIX_BLOCKS: usize = 4;
+const AFFINITY_BLOCKS: usize = 4;
 
-/// Each of a replica's open requests holds one, so their count is its load.
-pub type Load = Arc<()>;
-
-pub struct Replica {
-    thread: Option<JoinHandle<()>>,
-    status: Arc<Mutex<Status>>,
-    load: Load,
-}
-
+/// Dropping it stops all threads and waits for them.
 pub struct Replicas {
-    pub all: Vec<Replica>,
-    pub inboxes: Arc<[mpsc::Sender<Command>]>,
+    replicas: Vec<Replica>,
+    /// One for each replica.
+    pub senders: Arc<[CommandSender]>,
 }
 
-/// When one loop ends, they all do.
-struct StopOnDrop(Arc<[mpsc::Sender<Command>]>);
+struct Replica {
+    thread: JoinHandle<()>,
+    status: SharedStatus,
+    load: LoadToken,
+}
 
-impl Drop for StopOnDrop {
+/// When one replica's thread ends, even by a panic, they all do.
+struct StopAllOnDrop(Arc<[CommandSender]>);
+
+impl Drop for StopAllOnDrop {
     fn drop(&mut self) {
-        self.0
-            .iter()
-            .for_each(|inbox| drop(inbox.send(Command::Stop)));
+        stop_all(&self.0);
+    }
+}
+
+fn stop_all(senders: &[CommandSender]) {
+    for sender in senders {
+        sender.send(Command::Stop);
     }
 }
 
 impl Replica {
-    pub fn is_running(&self) -> bool {
-        self.thread
-            .as_ref()
-            .is_some_and(|thread| !thread.is_finished())
-    }
-
-    pub fn status(&self) -> Status {
-        *self.status.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn load(&self) -> usize {
-        Arc::strong_count(&self.load) - 1
-    }
-}
-
-impl Replicas {
-    pub fn spawn(run_loops: Vec<RunLoop>) -> Result<Self> {
-        let inboxes = run_loops
-            .iter()
-            .map(|run_loop| run_loop.inbox.clone())
-            .collect();
-        let mut replicas = Self {
-            all: Vec::new(),
-            inboxes,
+    fn spawn(
+        parts: EngineCoreParts,
+        sender: CommandSender,
+        commands: mpsc::Receiver<Command>,
+        stop_all: StopAllOnDrop,
+    ) -> Result<Self> {
+        let status = SharedStatus::default();
+        let core = EngineCore::new(parts, sender, status.clone());
+        let run = move || {
+            // Locals drop in reverse order, so the core ends before the other replicas are stopped.
+            let _stop_all = stop_all;
+            let commands = commands;
+            let mut core = core;
+            if let Err(error) = run_busy_loop(&mut core, &commands)
+                && error.code != cluster::REPORTED
+            {
+                tracing::error!("{error}");
+            }
         };
-        for run_loop in run_loops {
-            let status = run_loop.status.clone();
-            let guard = StopOnDrop(replicas.inboxes.clone());
-            let thread = std::thread::Builder::new()
-                .name("engine".into())
-                .spawn(move || {
-                    let _guard = guard;
-                    run_loop.run();
-                });
-            let thread = thread.map_err(|cause| {
+        let thread = std::thread::Builder::new()
+            .name("engine".into())
+            .spawn(run)
+            .map_err(|cause| {
                 error!(
                     "out-of-threads",
                     "cannot start the engine's thread: {cause}"
                 )
             })?;
-            replicas.all.push(Replica {
-                thread: Some(thread),
-                status,
-                load: Load::default(),
-            });
-        }
-        Ok(replicas)
+        Ok(Self {
+            thread,
+            status,
+            load: LoadToken::default(),
+        })
     }
 
-    /// The replica for a request, and its part of that one's load.
-    pub fn choose(&self, request: &Request) -> (usize, Load) {
-        let tokens = &request.prompt.tokens;
-        let load = |index: usize| self.all[index].load();
-        let prefix = &tokens[..(tokens.len() / BLOCK_TOKENS).min(PREFIX_BLOCKS) * BLOCK_TOKENS];
-        let home =
-            BuildHasherDefault::<DefaultHasher>::new().hash_one(prefix) as usize % self.all.len();
-        let idlest = (0..self.all.len())
-            .min_by_key(|&index| load(index))
-            .unwrap_or(home);
-        let index = request
-            .rules
-            .replica
-            .unwrap_or(if load(home) <= load(idlest) * 9 / 8 {
-                home
-            } else {
-                idlest
-            });
-        (index, self.all[index].load.clone())
+    fn num_unfinished_requests(&self) -> usize {
+        Arc::strong_count(&self.load) - 1
+    }
+}
+
+impl Replicas {
+    pub fn spawn(cores: Vec<EngineCoreParts>) -> Result<Self> {
+        let (senders, receivers): (Vec<_>, Vec<_>) =
+            cores.iter().map(|_| CommandSender::channel()).unzip();
+        let mut spawned = Self {
+            replicas: Vec::new(),
+            senders: senders.into(),
+        };
+        for (rank, (parts, commands)) in cores.into_iter().zip(receivers).enumerate() {
+            let sender = spawned.senders[rank].clone();
+            let stop_all = StopAllOnDrop(spawned.senders.clone());
+            spawned
+                .replicas
+                .push(Replica::spawn(parts, sender, commands, stop_all)?);
+        }
+        Ok(spawned)
+    }
+
+    pub fn are_running(&self) -> bool {
+        self.replicas
+            .iter()
+            .all(|replica| !replica.thread.is_finished())
+    }
+
+    pub fn statuses(&self) -> impl Iterator<Item = CoreStatus> {
+        self.replicas.iter().map(|replica| replica.status.get())
+    }
+
+    /// The data-parallel rank for a request, and the token that counts it in that rank's load.
+    pub fn assign(&self, request: &Request) -> (usize, LoadToken) {
+        let rank = match request.params.data_parallel_rank {
+            Some(rank) => rank,
+            None => self.balance(&request.prompt.tokens),
+        };
+        (rank, self.replicas[rank].load.clone())
+    }
+
+    fn balance(&self, prompt: &[u32]) -> usize {
+        let num_blocks = (prompt.len() / BLOCK_TOKENS).min(AFFINITY_BLOCKS);
+        let prefix = &prompt[..num_blocks * BLOCK_TOKENS];
+        let prefix_hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(prefix);
+        let preferred = prefix_hash as usize % self.replicas.len();
+
+        let load = |rank: usize| self.replicas[rank].num_unfinished_requests();
+        let least_loaded = (0..self.replicas.len())
+            .min_by_key(|&rank| load(rank))
+            .unwrap_or(preferred);
+        if load(preferred) <= load(least_loaded) * 9 / 8 {
+            preferred
+        } else {
+            least_loaded
+        }
     }
 }
 
 impl Drop for Replicas {
     fn drop(&mut self) {
-        drop(StopOnDrop(self.inboxes.clone()));
-        self.all
-            .iter_mut()
-            .for_each(|replica| drop(replica.thread.take().map(JoinHandle::join)));
+        stop_all(&self.senders);
+        for replica in self.replicas.drain(..) {
+            _ = replica.thread.join();
+        }
     }
 }

@@ -1,179 +1,222 @@
-//! From options to a running engine: plan, and only then load.
+//! Start-up: plan from headers, and only then load the weights and start the engine cores.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use executor::{Executor, Loaded, handshake, load};
+use config::{Options, SpeculativeMethod};
+use executor::{Executor, handshake, load};
+use models::Architecture;
 use ops::{Bytes, Result};
-use plan::{
-    Diagnostics, DraftPlan, GenerationDefaults, Plan, PlanReport, Planner, TextProcessor, device,
-};
-use text::Tokenizer;
+use plan::{Diagnostics, GenerationDefaults, Plan, PlanReport, Planner, TextProcessor, device};
+use scheduler::SchedulerConfig;
+use text::{GrammarCompiler, Tokenizer};
 
-use crate::engine::Setup;
-use crate::run_loop::RunLoop;
-use crate::speculation::{Drafter, Guesser};
-use crate::{Engine, Options};
+use crate::encoder_cache::EncoderCache;
+use crate::engine::Engine;
+use crate::engine_core::EngineCoreParts;
+use crate::input_processor::InputProcessor;
+use crate::replicas::Replicas;
+use crate::spec_decode::{DraftModelConfig, DraftModelProposer, NgramProposer, Proposer};
 
 /// All that is decided before a weight is read.
-fn decide(
+struct StartupPlan {
     options: Options,
-    diagnostics: &mut Diagnostics,
-) -> Result<(Options, Planner, PlanReport)> {
-    let options = options
-        .cluster
-        .clone()
-        .iter()
-        .try_fold(options, handshake::share_machine)?;
-    let (options, why) = device::choose(options, true)?;
-    let planner = Planner::open(&options, true, diagnostics);
-    if let Some(folder) = planner
-        .as_ref()
-        .map(Planner::tokenizer_folder)
-        .filter(|folder| !TextProcessor::is_skipped(folder, &options))
-    {
-        diagnostics.attempt(Tokenizer::expect_in(folder));
-    }
-    let planner = diagnostics.settle(planner)?;
-    options
-        .cluster
-        .iter()
-        .try_for_each(|cluster| handshake::check_consistency(cluster, &planner.model, &options))?;
-    let mut report = planner.report(&options, diagnostics)?;
-    report.device += &why;
-    if !report.fits() {
-        return diagnostics.settle(Some(())).and(Err(report.refusal()));
-    }
-    options
-        .cluster
-        .iter()
-        .try_for_each(|cluster| handshake::agree_on_plan(cluster, &options, &mut report.plan))?;
-    Ok((options, planner, report))
+    planner: Planner,
+    report: PlanReport,
 }
 
-/// Runs a rank that is a process of its own, and not the first, until the first ends.
-pub fn follow(options: Options) -> Result<()> {
-    let (options, planner, report) = decide(
-        Options {
-            skip_tokenizer_init: true,
-            ..options
-        },
-        &mut Diagnostics::default(),
-    )?;
+fn plan_startup(mut options: Options, diagnostics: &mut Diagnostics) -> Result<StartupPlan> {
+    if let Some(cluster) = options.cluster.clone() {
+        options = handshake::share_machine(options, &cluster)?;
+    }
+    let (options, device_reason) = device::choose(options, true)?;
+    let planner = Planner::open(&options, true, diagnostics);
+    if let Some(planner) = &planner
+        && !TextProcessor::is_skipped(planner.tokenizer_folder(), &options)
+    {
+        diagnostics.attempt(Tokenizer::expect_in(planner.tokenizer_folder()));
+    }
+    let planner = diagnostics.settle(planner)?;
+    if let Some(cluster) = &options.cluster {
+        handshake::check_consistency(cluster, &planner.model, &options)?;
+    }
+    let mut report = planner.report(&options, diagnostics)?;
+    report.device += &device_reason;
+    if !report.fits() {
+        diagnostics.settle(Some(()))?;
+        return Err(report.refusal());
+    }
+    if let Some(cluster) = &options.cluster {
+        handshake::agree_on_plan(cluster, &options, &mut report.plan)?;
+    }
+    Ok(StartupPlan {
+        options,
+        planner,
+        report,
+    })
+}
+
+fn wait_for_all_ranks(options: &Options) -> Result<()> {
+    match &options.cluster {
+        Some(cluster) => handshake::barrier(cluster),
+        None => Ok(()),
+    }
+}
+
+/// Runs a worker rank in a process of its own, until rank 0 ends.
+pub fn follow(mut options: Options) -> Result<()> {
+    options.skip_tokenizer_init = true;
+    let StartupPlan {
+        options,
+        planner,
+        report,
+    } = plan_startup(options, &mut Diagnostics::default())?;
     let mut loaded = load(&planner, &options, &report)?;
     drop(planner);
-    options.cluster.iter().try_for_each(handshake::barrier)?;
+    wait_for_all_ranks(&options)?;
     loaded.replicas[0].follow()
 }
 
 impl Engine {
     pub fn start(options: Options) -> Result<Self> {
-        let began = Instant::now();
+        let started = Instant::now();
         let mut diagnostics = Diagnostics::default();
-        let (options, planner, report) = decide(options, &mut diagnostics)?;
+        let StartupPlan {
+            options,
+            planner,
+            report,
+        } = plan_startup(options, &mut diagnostics)?;
         let model = &planner.model.architecture;
-        let plan = &report.plan;
-        let text_processor =
-            TextProcessor::load(planner.tokenizer_folder(), &options, &mut diagnostics);
-        text_processor
-            .iter()
-            .for_each(|text_processor| text_processor.compare(model.vocab_size, &mut diagnostics));
+
         let TextProcessor {
             tokenizer,
             template,
-        } = diagnostics.settle(text_processor)?;
+        } = load_text_processor(&planner, &options, &mut diagnostics)?;
         let defaults = GenerationDefaults::read(&planner.model, tokenizer.as_deref(), &options)?;
-        let pooler = planner.model.pooler.as_ref();
-        let pooler = pooler.map(|files| {
-            files.for_tokenizer(tokenizer.as_deref(), planner.tokenizer_folder(), &options)
-        });
-        let pooler = pooler.transpose()?;
-
-        let Loaded {
-            replicas,
-            draft,
-            was_cached,
-        } = load(&planner, &options, &report)?;
-        options.cluster.iter().try_for_each(handshake::barrier)?;
-        let mut drafter = planner
-            .draft
-            .as_ref()
-            .zip(draft)
-            .map(|(draft, ranks)| drafter(draft, ranks, model.vocab_size));
-        tracing::info!(
-            "loaded {}{} in {:.2} s on {}: {} of weights, a context of {} tokens, up to {} of KV \
-             cache",
-            options.model,
-            if was_cached { " from the cache" } else { "" },
-            began.elapsed().as_secs_f64(),
-            report.device,
-            Bytes(
-                plan.ranks
-                    .iter()
-                    .map(|rank| rank.weights_bytes + rank.offloaded_bytes)
-                    .sum()
-            ),
-            plan.max_model_len,
-            Bytes(
-                plan.ranks
-                    .iter()
-                    .map(|rank| plan.kv_cache_bytes(rank) * options.data_parallel_size as u64)
-                    .sum()
-            ),
-        );
-        let pooler = pooler
-            .map(|unread| unread.read().map(Arc::new))
-            .transpose()?;
-        let run_loop = |(ranks, replica)| {
-            let guesser = options
-                .speculation
-                .as_ref()
-                .and_then(|settings| Guesser::new(settings, drafter.take()));
-            let options = Options {
-                seed: options.seed.map(|seed| seed.wrapping_add(replica)),
-                ..options.clone()
-            };
-            RunLoop::new(
+        let unread_pooler = match &planner.model.pooler {
+            Some(files) => Some(files.for_tokenizer(
+                tokenizer.as_deref(),
+                planner.tokenizer_folder(),
                 &options,
-                model,
-                plan,
-                ranks,
-                guesser,
-                pooler.clone(),
-                tokenizer.clone(),
-            )
+            )?),
+            None => None,
         };
-        let run_loops = replicas.into_iter().zip(0..).map(run_loop).collect();
-        let mm_processor = planner.model.mm_processor.clone();
-        let vocabulary = model.vocab_size;
-        let max_logprobs = options.max_logprobs;
-        let max_model_len = plan.max_model_len;
-        let adapters = options.adapters.into_iter().map(|(name, _)| name).collect();
-        Self::spawn(
-            run_loops,
-            Setup {
-                template,
-                mm_processor,
-                pooler,
-                vocabulary,
-                max_model_len,
-                max_logprobs,
-                defaults,
-                adapters,
-                plan: report,
-            },
-        )
+
+        let loaded = load(&planner, &options, &report)?;
+        wait_for_all_ranks(&options)?;
+        log_loaded(&options, &report, loaded.was_cached, started.elapsed());
+        let pooler = match unread_pooler {
+            Some(unread) => Some(Arc::new(unread.read()?)),
+            None => None,
+        };
+
+        let mut draft_executor = loaded.draft;
+        let mut cores = Vec::new();
+        for (executor, rank) in loaded.replicas.into_iter().zip(0..) {
+            cores.push(EngineCoreParts {
+                scheduler_config: scheduler_config(&options, model, &report.plan),
+                executor,
+                proposer: proposer(&options, &planner, draft_executor.take()),
+                encoder_cache: model.vision.clone().map(EncoderCache::new),
+                pooler: pooler.clone(),
+                tokenizer: tokenizer.clone(),
+                seed: options.seed.map(|seed| seed.wrapping_add(rank)),
+            });
+        }
+        let grammar_compiler = tokenizer.clone().map(|tokenizer| {
+            GrammarCompiler::new(
+                tokenizer,
+                model.vocab_size,
+                defaults.end_of_sequence.clone(),
+            )
+        });
+        let input = InputProcessor {
+            tokenizer,
+            chat_template: template,
+            grammar_compiler,
+            mm_processor: planner.model.mm_processor.clone(),
+            pooler,
+            defaults,
+            adapters: options.adapters.into_iter().map(|(name, _)| name).collect(),
+            vocab_size: model.vocab_size,
+            max_model_len: report.plan.max_model_len,
+            max_logprobs: options.max_logprobs,
+            data_parallel_size: cores.len(),
+        };
+        Ok(Self::new(Replicas::spawn(cores)?, input, report))
     }
 }
 
-fn drafter(draft: &DraftPlan, ranks: Box<dyn Executor>, vocabulary: usize) -> Drafter {
-    let Plan {
-        max_model_len: length,
-        step,
-        ranks: shards,
-        ..
-    } = &draft.report.plan;
-    let groups = shards[0].cache.groups.windows.len();
-    let vocabulary = vocabulary.min(draft.planner.model.architecture.vocab_size);
-    Drafter::new(ranks, *length, step.rows, groups, vocabulary)
+fn load_text_processor(
+    planner: &Planner,
+    options: &Options,
+    diagnostics: &mut Diagnostics,
+) -> Result<TextProcessor> {
+    let processor = TextProcessor::load(planner.tokenizer_folder(), options, diagnostics);
+    if let Some(processor) = &processor {
+        processor.compare(planner.model.architecture.vocab_size, diagnostics);
+    }
+    diagnostics.settle(processor)
+}
+
+fn log_loaded(options: &Options, report: &PlanReport, was_cached: bool, elapsed: Duration) {
+    let plan = &report.plan;
+    let mut weights_bytes = 0;
+    let mut kv_cache_bytes = 0;
+    for rank in &plan.ranks {
+        weights_bytes += rank.weights_bytes + rank.offloaded_bytes;
+        kv_cache_bytes += plan.kv_cache_bytes(rank) * options.data_parallel_size as u64;
+    }
+    tracing::info!(
+        "loaded {}{} in {:.2} s on {}: {} of weights, a context of {} tokens, up to {} of KV cache",
+        options.model,
+        if was_cached { " from the cache" } else { "" },
+        elapsed.as_secs_f64(),
+        report.device,
+        Bytes(weights_bytes),
+        plan.max_model_len,
+        Bytes(kv_cache_bytes),
+    );
+}
+
+fn scheduler_config(options: &Options, model: &Architecture, plan: &Plan) -> SchedulerConfig {
+    SchedulerConfig {
+        max_num_batched_tokens: plan.step.rows,
+        max_num_seqs: options.max_num_seqs,
+        num_blocks: plan.num_blocks,
+        groups: plan.ranks[0].cache.groups.clone(),
+        enable_prefix_caching: options.enable_prefix_caching && !model.is_encoder(),
+        is_bidirectional: model.is_encoder(),
+        rope_rule: model.length_rule(),
+        is_multimodal: model.vision.is_some(),
+        uses_mrope: model.uses_mrope(),
+    }
+}
+
+fn proposer(
+    options: &Options,
+    planner: &Planner,
+    draft_executor: Option<Box<dyn Executor>>,
+) -> Option<Box<dyn Proposer>> {
+    let speculation = options.speculation.as_ref()?;
+    let num_speculative_tokens = speculation.num_speculative_tokens;
+    match speculation.method {
+        SpeculativeMethod::Ngram(config) => {
+            Some(Box::new(NgramProposer::new(config, num_speculative_tokens)))
+        }
+        SpeculativeMethod::Draft { .. } => {
+            let draft = planner.draft.as_ref()?;
+            let plan = &draft.report.plan;
+            let target_vocab_size = planner.model.architecture.vocab_size;
+            let draft_vocab_size = draft.planner.model.architecture.vocab_size;
+            let config = DraftModelConfig {
+                num_speculative_tokens,
+                max_model_len: plan.max_model_len,
+                max_num_batched_tokens: plan.step.rows,
+                num_cache_groups: plan.ranks[0].cache.groups.windows.len(),
+                vocab_size: target_vocab_size.min(draft_vocab_size) as u32,
+            };
+            Some(Box::new(DraftModelProposer::new(draft_executor?, config)))
+        }
+    }
 }

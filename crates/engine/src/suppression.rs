@@ -1,113 +1,105 @@
-//! Applies a generation config's suppressed tokens and bad words to one sequence.
+//! A generation config's `suppress_tokens`, `begin_suppress_tokens`, `bad_words_ids` and minimum
+//! lengths, applied to one request.
 
 use std::sync::Arc;
 
 use ops::Draw;
 use plan::Suppression;
 
-use crate::rules::Rules;
+use crate::request::ValidatedParams;
 
-/// What one sequence may not draw next.
-pub struct Bans {
-    model: Arc<Suppression>,
-    rules: Arc<Rules>,
-    prompt_len: usize,
-    generated: usize,
+/// The tokens that one request must not sample next.
+pub struct SuppressedTokens {
+    config: Arc<Suppression>,
+    params: Arc<ValidatedParams>,
+    num_prompt_tokens: usize,
+    num_output_tokens: usize,
     /// As many of the last tokens as the longest bad word needs.
-    recent: Vec<u32>,
-    recent_limit: usize,
-    /// In rising order. Absent where there are only those that are always banned.
+    recent_tokens: Vec<u32>,
+    max_recent_tokens: usize,
+    /// Sorted. Absent where only those that are always suppressed apply.
     next: Option<Vec<u32>>,
 }
 
-impl Bans {
-    /// Gives nothing for a model that rules nothing out.
-    pub fn new(rules: &Arc<Rules>, prompt: &[u32]) -> Option<Self> {
-        let model = rules.suppression.clone()?;
-        let recent_limit = model
-            .bad_words
-            .iter()
-            .map(|word| word.start.len())
-            .max()
-            .unwrap_or(0);
-        let recent = prompt[prompt.len().saturating_sub(recent_limit)..].to_vec();
-        let mut bans = Self {
-            model,
-            rules: rules.clone(),
-            prompt_len: prompt.len(),
-            generated: 0,
-            recent,
-            recent_limit,
+impl SuppressedTokens {
+    /// Gives nothing for a model that suppresses nothing.
+    pub fn new(params: &Arc<ValidatedParams>, prompt: &[u32]) -> Option<Self> {
+        let config = params.suppression.clone()?;
+        let prefix_lens = config.bad_words.iter().map(|word| word.start.len());
+        let max_recent_tokens = prefix_lens.max().unwrap_or(0);
+        let mut suppressed = Self {
+            config,
+            params: params.clone(),
+            num_prompt_tokens: prompt.len(),
+            num_output_tokens: 0,
+            recent_tokens: prompt[prompt.len().saturating_sub(max_recent_tokens)..].to_vec(),
+            max_recent_tokens,
             next: None,
         };
-        bans.update();
-        Some(bans)
+        suppressed.update();
+        Some(suppressed)
     }
 
-    /// Whether all later tokens have the same bans, so that they can be drawn ahead.
-    pub fn is_settled(&self) -> bool {
-        self.next.is_none() && self.model.bad_words.is_empty()
+    /// Whether the same tokens are suppressed at all later positions.
+    pub fn is_constant(&self) -> bool {
+        self.next.is_none() && self.config.bad_words.is_empty()
     }
 
-    pub fn accept(&mut self, token: u32) {
-        self.generated += 1;
-        self.recent.push(token);
-        if self.recent.len() > self.recent_limit {
-            self.recent.remove(0);
+    pub fn append_token(&mut self, token: u32) {
+        self.num_output_tokens += 1;
+        self.recent_tokens.push(token);
+        if self.recent_tokens.len() > self.max_recent_tokens {
+            self.recent_tokens.remove(0);
         }
         self.update();
     }
 
     fn update(&mut self) {
-        let model = &*self.model;
-        let mut more: Vec<u32> = Vec::new();
-        if self.generated == 0 {
-            more.extend(&model.at_beginning);
+        let config = &*self.config;
+        let mut tokens: Vec<u32> = Vec::new();
+        if self.num_output_tokens == 0 {
+            tokens.extend(&config.at_beginning);
         }
-        if self.generated < model.min_new_tokens
-            || self.prompt_len + self.generated < model.min_length
+        if self.num_output_tokens < config.min_new_tokens
+            || self.num_prompt_tokens + self.num_output_tokens < config.min_length
         {
-            more.extend(&model.end_of_sequence);
+            tokens.extend(&config.end_of_sequence);
         }
-        if self.generated < self.rules.min_tokens {
-            more.extend(&self.rules.all_stop_ids);
+        if self.num_output_tokens < self.params.min_tokens {
+            tokens.extend(&self.params.all_stop_token_ids);
         }
-        more.extend(
-            model
-                .bad_words
-                .iter()
-                .filter(|word| self.recent.ends_with(&word.start))
-                .map(|word| word.last),
-        );
-        self.next = (!more.is_empty()).then(|| {
-            more.extend(&model.always);
-            more.sort_unstable();
-            more.dedup();
-            more
-        });
+        for word in &config.bad_words {
+            if self.recent_tokens.ends_with(&word.start) {
+                tokens.push(word.last);
+            }
+        }
+        if tokens.is_empty() {
+            self.next = None;
+            return;
+        }
+        tokens.extend(&config.always);
+        tokens.sort_unstable();
+        tokens.dedup();
+        self.next = Some(tokens);
     }
 
-    /// Where a request's grammar or `allowed_token_ids` would be left with no token, the request
-    /// wins.
+    /// Does nothing where that would leave the request's grammar or `allowed_token_ids` no token.
     pub fn apply<'a>(&'a self, draw: &mut Draw<'a>) {
-        let banned = self.next.as_ref().unwrap_or(&self.model.always);
-        let is_free = |token: &u32| banned.binary_search(token).is_err();
-        let is_in_mask = |token: &u32| {
-            draw.mask
-                .get(*token as usize / 32)
-                .is_some_and(|bits| bits >> (token % 32) & 1 == 1)
+        let suppressed = self.next.as_ref().unwrap_or(&self.config.always);
+        let survives = |token: u32| suppressed.binary_search(&token).is_err();
+        let is_in_mask = |token: u32| {
+            let word = draw.mask.get(token as usize / 32);
+            word.is_some_and(|bits| bits >> (token % 32) & 1 == 1)
         };
         let leaves_a_token = if !draw.allowed.is_empty() {
-            draw.allowed.iter().any(is_free)
+            draw.allowed.iter().copied().any(survives)
         } else if !draw.mask.is_empty() {
-            (0..self.model.vocabulary as u32)
-                .filter(is_in_mask)
-                .any(|token| is_free(&token))
+            (0..self.config.vocabulary as u32).any(|token| is_in_mask(token) && survives(token))
         } else {
-            banned.len() < self.model.vocabulary
+            suppressed.len() < self.config.vocabulary
         };
         if leaves_a_token {
-            draw.banned = banned;
+            draw.banned = suppressed;
         }
     }
 }

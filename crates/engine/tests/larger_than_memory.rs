@@ -1,3 +1,5 @@
+//! Weight offloading: a model that does not fit in memory runs from the weight cache.
+
 use std::path::Path;
 
 use config::HostMemory;
@@ -9,42 +11,48 @@ use weight_cache::WeightCache;
 /// One layer, and an embedding of 40 MB.
 fn write_model(folder: &Path) {
     let config = json!({
-        "model_type": "llama", "vocab_size": 40_000, "hidden_size": 512, "intermediate_size": 512, "num_hidden_layers": 1,
-        "num_attention_heads": 8, "max_position_embeddings": 64, "tie_word_embeddings": true,
+        "model_type": "llama",
+        "vocab_size": 40_000,
+        "hidden_size": 512,
+        "intermediate_size": 512,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 8,
+        "max_position_embeddings": 64,
+        "tie_word_embeddings": true,
     });
     std::fs::write(folder.join("config.json"), config.to_string()).unwrap();
-    let matrices =
-        "self_attn.q self_attn.k self_attn.v self_attn.o mlp.gate mlp.up mlp.down".split(' ');
-    let shapes = matrices.map(|name| (format!("layers.0.{name}_proj"), vec![512, 512]));
-    let norms = [
+
+    let mut tensors = Vec::new();
+    for name in ["q", "k", "v", "o"] {
+        tensors.push((format!("layers.0.self_attn.{name}_proj"), vec![512, 512]));
+    }
+    for name in ["gate", "up", "down"] {
+        tensors.push((format!("layers.0.mlp.{name}_proj"), vec![512, 512]));
+    }
+    for name in [
         "layers.0.input_layernorm",
         "layers.0.post_attention_layernorm",
         "norm",
-    ]
-    .map(|name| (name.into(), vec![512]));
+    ] {
+        tensors.push((name.into(), vec![512]));
+    }
+    tensors.push(("embed_tokens".into(), vec![40_000, 512]));
+
     let mut header = Map::new();
     let mut data = Vec::new();
     let mut random = fastrand::Rng::with_seed(1);
-    for (name, shape) in shapes
-        .chain(norms)
-        .chain([("embed_tokens".into(), vec![40_000, 512])])
-    {
+    for (name, shape) in tensors {
         let start = data.len();
-        data.extend(
-            (0..shape.iter().product::<usize>())
-                .flat_map(|_| (random.u16(..) & 0x80ff | 0x3d00).to_le_bytes()),
-        );
-        header.insert(
-            format!("{name}.weight"),
-            json!({"dtype": "BF16", "shape": shape, "data_offsets": [start, data.len()]}),
-        );
+        for _ in 0..shape.iter().product::<usize>() {
+            let small_bf16 = random.u16(..) & 0x80ff | 0x3d00;
+            data.extend(small_bf16.to_le_bytes());
+        }
+        let entry = json!({"dtype": "BF16", "shape": shape, "data_offsets": [start, data.len()]});
+        header.insert(format!("{name}.weight"), entry);
     }
     let header = json!(header).to_string();
-    std::fs::write(
-        folder.join("model.safetensors"),
-        [&header.len().to_le_bytes(), header.as_bytes(), &data].concat(),
-    )
-    .unwrap();
+    let file = [&header.len().to_le_bytes(), header.as_bytes(), &data].concat();
+    std::fs::write(folder.join("model.safetensors"), file).unwrap();
 }
 
 fn answer(options: &Options) -> Vec<Output> {
@@ -67,14 +75,12 @@ fn a_model_larger_than_memory_runs_from_the_cache_with_the_same_answers() {
         folder: folder.path().join("cache"),
         limit: 1,
     };
-    let weight_cache = Some(cache.clone());
-    let threads = Some(1);
     let roomy = Options {
         skip_tokenizer_init: true,
         max_num_batched_tokens: Some(8),
         device: config::Device::Cpu,
-        threads,
-        weight_cache,
+        threads: Some(1),
+        weight_cache: Some(cache.clone()),
         ..Options::new(folder.path().to_str().unwrap())
     };
     let expected = answer(&roomy);
@@ -92,20 +98,14 @@ fn a_model_larger_than_memory_runs_from_the_cache_with_the_same_answers() {
         assert!(answer(&tight) == expected);
         assert_eq!(cache.entries().len(), 1);
     }
-    assert!(
-        !plan(&Options {
-            weight_cache: None,
-            ..tight.clone()
-        })
-        .unwrap()
-        .fits()
-    );
-    assert!(
-        !plan(&Options {
-            memory_limit: Some(40 << 20),
-            ..tight
-        })
-        .unwrap()
-        .fits()
-    );
+    let without_cache = Options {
+        weight_cache: None,
+        ..tight.clone()
+    };
+    assert!(!plan(&without_cache).unwrap().fits());
+    let with_hard_limit = Options {
+        memory_limit: Some(40 << 20),
+        ..tight
+    };
+    assert!(!plan(&with_hard_limit).unwrap().fits());
 }

@@ -1,350 +1,303 @@
-//! One request's tokens and blocks.
+//! A started request: its tokens, how many are computed, and the blocks that hold them.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use ops::{BLOCK_TOKENS, BlockTables, CacheGroups, PENDING, Slice, State};
+use ops::{BLOCK_TOKENS, PENDING, Slice};
 
-use crate::pool::{Pool, PrefixHash};
-use crate::recurrence::Recurrence;
-use crate::{ImageSpan, Request};
+use crate::block_pool::{BlockHash, BlockPool};
+use crate::block_table::{SequenceBlocks, SlidingWindows};
+use crate::config::SchedulerConfig;
+use crate::hooks::SchedulerHooks;
+use crate::multimodal::{ImageSpan, overlapping};
+use crate::prefix_cache::{CacheHit, find_longest_cache_hit, hash_block, root_hash};
+use crate::recurrent_state::RecurrentState;
+use crate::waiting_queue::{GroupId, StartedRequest};
 
-/// Blocks between the regular landmarks of a long sequence.
-const LANDMARK_BLOCKS: usize = 64;
-
-pub type Windows = [Option<usize>];
+/// Blocks between the regular state checkpoints of a long sequence.
+const CHECKPOINT_INTERVAL: usize = 64;
 
 pub struct Sequence {
-    /// The known tokens.
-    pub tokens: Vec<u32>,
-    /// How many of them are in the cache.
-    pub computed: usize,
-    /// How many were computed before the step that is being scheduled. States up to there have been
-    /// published.
-    settled: usize,
-    /// The first position whose logits are still wanted. A prefix hit may not pass it.
-    pub wanted_from: usize,
-    pub rope_length: usize,
-    pub salt: Vec<u8>,
+    pub group: GroupId,
     pub priority: i64,
-    pub images: Vec<ImageSpan>,
-    /// Prompt tokens that the prefix cache had at the first admission.
-    pub cached: Option<usize>,
-    pub tables: BlockTables,
-    /// In each group, the first block that is still held.
-    first_held: Vec<usize>,
-    hashes: Vec<PrefixHash>,
-    pub recurrence: Recurrence,
-    /// In blocks: its prompt's last whole one, and where its prompt parts from those that came
-    /// before.
-    landmarks: [usize; 2],
-}
+    pub uses_structured_output: bool,
+    pub cache_salt: Arc<str>,
+    pub images: Arc<[ImageSpan]>,
+    adapter: Option<usize>,
+    second_text: Option<usize>,
 
-/// The first block that the token at `position` can see.
-fn first_visible(window: Option<usize>, position: usize) -> usize {
-    window.map_or(0, |window| {
-        (position + 1).saturating_sub(window) / BLOCK_TOKENS
-    })
+    /// The known tokens: the prompt, and then the output.
+    pub tokens: Vec<u32>,
+    num_prompt_tokens: usize,
+    num_computed_tokens: usize,
+    /// Those computed before the step that is being scheduled. State checkpoints up to there are in
+    /// the prefix cache.
+    num_settled_tokens: usize,
+    /// Prompt tokens that the prefix cache had at the first admission.
+    pub num_cached_tokens: Option<usize>,
+    /// The first position whose logits are still needed. A prefix cache hit must not pass it.
+    logits_start: usize,
+    rope_length: usize,
+
+    blocks: SequenceBlocks,
+    block_hashes: Vec<BlockHash>,
+    recurrent_state: RecurrentState,
+    /// The length, in blocks, of the prefix that it shares with earlier requests.
+    num_shared_blocks: usize,
 }
 
 impl Sequence {
-    pub fn new(
-        Request {
-            prompt: tokens,
-            logits_start: wanted_from,
-            rope_length,
-            cache_salt: salt,
+    /// Also gives the request's payload back.
+    pub fn new<T>(started: StartedRequest<T>, config: &SchedulerConfig) -> (Self, T) {
+        let StartedRequest {
+            request,
+            group,
             priority,
-            images,
-        }: Request,
-        CacheGroups {
-            windows,
-            state_blocks,
-        }: &CacheGroups,
-    ) -> Self {
-        let tables = Arc::new(vec![Vec::new(); windows.len()]);
-        let first_held = vec![0; windows.len()];
-        Self {
-            landmarks: [(tokens.len() - 1) / BLOCK_TOKENS, 0],
-            recurrence: Recurrence::new(*state_blocks),
-            tokens,
-            computed: 0,
-            settled: 0,
-            wanted_from,
-            rope_length,
-            salt,
+        } = started;
+        let num_prompt_tokens = request.prompt.len();
+        let sequence = Self {
+            group,
             priority,
-            images,
-            cached: None,
-            tables,
-            first_held,
-            hashes: Vec::new(),
+            uses_structured_output: request.uses_structured_output,
+            cache_salt: request.cache_salt,
+            images: request.images,
+            adapter: request.adapter,
+            second_text: request.second_text,
+            tokens: request.prompt,
+            num_prompt_tokens,
+            num_computed_tokens: 0,
+            num_settled_tokens: 0,
+            num_cached_tokens: None,
+            logits_start: request.logits_start,
+            rope_length: config
+                .rope_rule
+                .rope_length(num_prompt_tokens, num_prompt_tokens),
+            blocks: SequenceBlocks::new(config.groups.windows.len()),
+            block_hashes: Vec::new(),
+            recurrent_state: RecurrentState::new(config.groups.state_blocks),
+            num_shared_blocks: 0,
+        };
+        (sequence, request.payload)
+    }
+
+    pub fn num_uncomputed_tokens(&self) -> usize {
+        self.tokens.len() - self.num_computed_tokens
+    }
+
+    /// Whether only its last token is left to compute, and that token's logits are needed.
+    pub fn is_decoding(&self) -> bool {
+        self.num_uncomputed_tokens() == 1 && self.logits_start == self.num_computed_tokens
+    }
+
+    pub fn logits_start(&self) -> usize {
+        self.logits_start
+    }
+
+    /// Whether so many more tokens would change its RoPE frequencies.
+    pub fn would_change_rope(&self, num_tokens: usize, config: &SchedulerConfig) -> bool {
+        self.rope_length_at(self.tokens.len() + num_tokens, config) != self.rope_length
+    }
+
+    fn rope_length_at(&self, len: usize, config: &SchedulerConfig) -> usize {
+        config.rope_rule.rope_length(self.num_prompt_tokens, len)
+    }
+
+    /// How many of the next `num_tokens` come before an image that is not ready.
+    pub fn num_ready_tokens(&self, num_tokens: usize, hooks: &mut impl SchedulerHooks) -> usize {
+        let start = self.num_computed_tokens;
+        // Asking about the very next token, even with no budget, keeps its image from eviction.
+        let end = start + num_tokens.max(1);
+        for image in overlapping(&self.images, start..end) {
+            if !hooks.is_image_ready(image, &self.cache_salt) {
+                return image.positions.start.saturating_sub(start);
+            }
+        }
+        num_tokens
+    }
+
+    /// Whether waiting for `other` will give a longer prefix cache hit: they share a prefix up to
+    /// an image or a state checkpoint that `other` has yet to compute.
+    pub fn will_hit_prefix_of(&self, other: &Self) -> bool {
+        if self.cache_salt != other.cache_salt || self.adapter != other.adapter {
+            return false;
+        }
+        let shares_prefix =
+            |len: usize| len <= self.logits_start && self.tokens[..len] == other.tokens[..len];
+        let next_shared_image_end = std::iter::zip(self.images.iter(), other.images.iter())
+            .take_while(|(a, b)| a.mm_hash == b.mm_hash && a.positions == b.positions)
+            .map(|(image, _)| image.positions.end)
+            .find(|&end| end > other.num_computed_tokens);
+        if next_shared_image_end.is_some_and(shares_prefix) {
+            return true;
+        }
+        other.recurrent_state.has_recurrent_layers()
+            && other
+                .prompt_checkpoints()
+                .map(|num_blocks| num_blocks * BLOCK_TOKENS)
+                .into_iter()
+                .any(|len| len > other.num_settled_tokens && shares_prefix(len))
+    }
+
+    /// Where other requests are likely to branch off, in blocks: at the end of its prompt, and
+    /// where it branched off itself.
+    fn prompt_checkpoints(&self) -> [usize; 2] {
+        let num_prompt_blocks = (self.num_prompt_tokens - 1) / BLOCK_TOKENS;
+        [num_prompt_blocks, self.num_shared_blocks]
+    }
+
+    /// Has its slice of this step save a state at each checkpoint that it passes.
+    pub fn add_state_checkpoints(&mut self, pool: &mut BlockPool, slice: &mut Slice) {
+        let first = slice.start / BLOCK_TOKENS + 1;
+        let last = (self.num_computed_tokens / BLOCK_TOKENS).min(self.block_hashes.len());
+        for num_blocks in first..=last {
+            if self.prompt_checkpoints().contains(&num_blocks)
+                || num_blocks.is_multiple_of(CHECKPOINT_INTERVAL)
+            {
+                let num_tokens = num_blocks * BLOCK_TOKENS - slice.start;
+                let hash = self.block_hashes[num_blocks - 1];
+                self.recurrent_state
+                    .add_checkpoint(pool, &mut slice.states, num_tokens, hash);
+            }
         }
     }
 
-    pub fn gap(&self) -> usize {
-        self.tokens.len() - self.computed
+    pub fn find_cache_hit(&mut self, pool: &BlockPool, config: &SchedulerConfig) -> CacheHit {
+        let max_blocks = if config.enable_prefix_caching {
+            self.logits_start / BLOCK_TOKENS
+        } else {
+            0
+        };
+        self.hash_blocks(max_blocks);
+        find_longest_cache_hit(pool, &config.groups, &self.block_hashes[..max_blocks])
     }
 
-    /// The images that have tokens among `positions`, with their indices.
-    fn images_in(&self, positions: Range<usize>) -> impl Iterator<Item = (usize, &ImageSpan)> {
-        let first = self
-            .images
-            .partition_point(|image| image.tokens.end <= positions.start);
-        (first..)
-            .zip(&self.images[first..])
-            .take_while(move |(_, image)| image.tokens.start < positions.end)
+    /// Counts the hit's tokens as computed. The sequence must hold no blocks.
+    pub fn apply_cache_hit(&mut self, pool: &mut BlockPool, hit: CacheHit) {
+        self.num_computed_tokens = hit.num_blocks * BLOCK_TOKENS;
+        self.num_settled_tokens = self.num_computed_tokens;
+        self.num_cached_tokens
+            .get_or_insert(self.num_computed_tokens);
+        self.num_shared_blocks = hit.num_kv_blocks;
+        if let Some(state) = hit.state {
+            self.recurrent_state.share_cached(pool, state);
+        }
+        self.blocks.share_cached(pool, hit.num_blocks, &hit.blocks);
     }
 
-    /// How many of the next `count` tokens come before an image that is not ready.
-    ///
-    /// The image at its very next token is asked about even with no room, so that it is not thrown
-    /// away.
-    pub fn ready(&self, count: usize, mut is_ready: impl FnMut(usize) -> bool) -> usize {
-        let blocking = self
-            .images_in(self.computed..self.computed + count.max(1))
-            .find(|&(index, _)| !is_ready(index));
-        blocking.map_or(count, |(_, image)| {
-            image.tokens.start.saturating_sub(self.computed)
-        })
-    }
-
-    /// Whether `other` has yet to finish an image or a state that both begin alike up to, so that
-    /// waiting will give a prefix hit.
-    pub fn could_follow(&self, other: &Self) -> bool {
-        let alike = self
-            .images
-            .iter()
-            .zip(&other.images)
-            .take_while(|(a, b)| a.mm_hash == b.mm_hash && a.tokens == b.tokens);
-        let images = alike
-            .map(|(image, _)| image.tokens.end)
-            .filter(|&end| other.computed < end);
-        let states = other
-            .landmarks
-            .iter()
-            .map(|blocks| blocks * BLOCK_TOKENS)
-            .filter(|&end| other.recurrence.blocks > 0 && end > 0 && other.settled < end);
-        let mut open = images
-            .take(1)
-            .chain(states)
-            .filter(|&end| end <= self.wanted_from);
-        self.salt == other.salt && open.any(|end| self.tokens[..end] == other.tokens[..end])
-    }
-
-    pub fn change_rope(&mut self, rope_length: usize) {
-        self.rope_length = rope_length;
-        self.hashes.clear();
-    }
-
-    fn hash_up_to(&mut self, blocks: usize) {
-        for block in self.hashes.len()..blocks {
-            let mut hasher = blake3::Hasher::new();
-            match self.hashes.last() {
-                Some(parent) => hasher.update(&[1]).update(parent),
-                None => hasher
-                    .update(&[0])
-                    .update(&(self.rope_length as u64).to_le_bytes())
-                    .update(&self.salt),
+    fn hash_blocks(&mut self, num_blocks: usize) {
+        for index in self.block_hashes.len()..num_blocks {
+            let parent = match self.block_hashes.last() {
+                Some(hash) => *hash,
+                None => root_hash(self.rope_length, self.adapter, &self.cache_salt),
             };
-            let tokens = &self.tokens[block * BLOCK_TOKENS..][..BLOCK_TOKENS];
-            hasher.update(
-                &tokens
-                    .iter()
-                    .flat_map(|token| token.to_le_bytes())
-                    .collect::<Vec<_>>(),
-            );
-            for (_, image) in self.images_in(block * BLOCK_TOKENS..(block + 1) * BLOCK_TOKENS) {
-                hasher
-                    .update(&image.mm_hash)
-                    .update(&(image.tokens.start as u64).to_le_bytes());
-            }
-            self.hashes.push(hasher.finalize().into());
+            let hash = hash_block(&parent, &self.tokens, &self.images, index);
+            self.block_hashes.push(hash);
         }
     }
 
-    /// The longest run of blocks that need not be computed: each group has those that the token
-    /// after it can see.
-    pub fn longest_hit(&mut self, pool: &Pool, windows: &Windows) -> usize {
-        let mut hit = self.wanted_from / BLOCK_TOKENS;
-        self.hash_up_to(hit);
-        let first_miss = |hit: usize| {
-            windows.iter().zip(0..).find_map(|(&window, group)| {
-                (first_visible(window, hit * BLOCK_TOKENS)..hit)
-                    .find(|&block| pool.find(&(self.hashes[block], group)).is_none())
-            })
-        };
-        let with_pages = |mut hit: usize| {
-            while let Some(miss) = first_miss(hit) {
-                hit = miss;
-            }
-            hit
-        };
-        hit = with_pages(hit);
-        self.landmarks[1] = hit;
-        while hit > 0 && self.hit_state(pool, hit).is_none() {
-            hit = with_pages(
-                (1..hit)
-                    .rfind(|&hit| self.hit_state(pool, hit).is_some())
-                    .unwrap_or(0),
-            );
+    /// Frees what only the last step needed.
+    pub fn begin_step(&mut self, pool: &mut BlockPool, windows: &SlidingWindows) {
+        self.recurrent_state.free_retired(pool);
+        self.num_settled_tokens = self.num_computed_tokens;
+        self.blocks
+            .free_skipped(pool, windows, self.num_computed_tokens);
+    }
+
+    /// How many more blocks its next `num_tokens` need, followed by draft tokens.
+    pub fn num_blocks_to_allocate(&self, num_tokens: usize, num_draft_tokens: usize) -> usize {
+        let end = self.num_computed_tokens + num_tokens + num_draft_tokens;
+        let kv_blocks = self.blocks.num_blocks_to_allocate(end);
+        if num_tokens == 0 {
+            return kv_blocks;
         }
-        hit
+        kv_blocks
+            + self
+                .recurrent_state
+                .num_blocks_to_allocate(num_draft_tokens)
     }
 
-    pub fn hit_state(&self, pool: &Pool, hit: usize) -> Option<State> {
-        self.recurrence.find(pool, self.hashes[hit.checked_sub(1)?])
-    }
-
-    /// Has a slice that it has just advanced over leave its states at the landmarks that it passes.
-    pub fn keep_landmarks(&mut self, pool: &mut Pool, slice: &mut Slice) {
-        for blocks in
-            slice.start / BLOCK_TOKENS + 1..=self.hashes.len().min(self.computed / BLOCK_TOKENS)
-        {
-            if self.landmarks.contains(&blocks) || blocks.is_multiple_of(LANDMARK_BLOCKS) {
-                self.recurrence.keep(
-                    pool,
-                    &mut slice.states,
-                    blocks * BLOCK_TOKENS - slice.start,
-                    self.hashes[blocks - 1],
-                );
-            }
-        }
-    }
-
-    /// The cached blocks that a hit of `hit` blocks uses, with their groups.
-    pub fn hit_blocks(&self, pool: &Pool, windows: &Windows, hit: usize) -> Vec<(usize, u32)> {
-        let of_group = |(group, &window): (usize, &Option<usize>)| {
-            let blocks = first_visible(window, hit * BLOCK_TOKENS)..hit;
-            blocks.filter_map(move |block| {
-                Some((group, pool.find(&(self.hashes[block], group as u32))?))
-            })
-        };
-        windows.iter().enumerate().flat_map(of_group).collect()
-    }
-
-    pub fn adopt(
+    /// Allocates for its next `num_tokens`, followed by draft tokens, and counts the former as
+    /// computed.
+    pub fn next_slice(
         &mut self,
-        pool: &mut Pool,
-        windows: &Windows,
-        hit: usize,
-        blocks: &[(usize, u32)],
-    ) {
-        self.computed = hit * BLOCK_TOKENS;
-        self.settled = self.computed;
-        self.cached.get_or_insert(self.computed);
-        if let Some(state) = self.hit_state(pool, hit) {
-            self.recurrence.borrow(pool, state);
-        }
-        let tables = Arc::make_mut(&mut self.tables);
-        for (group, &window) in windows.iter().enumerate() {
-            self.first_held[group] = first_visible(window, self.computed);
-            tables[group].resize(self.first_held[group], u32::MAX);
-        }
-        for &(group, block) in blocks {
-            pool.share(block);
-            tables[group].push(block);
-        }
-    }
-
-    pub fn release_unseen(&mut self, pool: &mut Pool, windows: &Windows) {
-        self.recurrence.settle(pool);
-        self.settled = self.computed;
-        for ((first, table), &window) in self
-            .first_held
-            .iter_mut()
-            .zip(self.tables.iter())
-            .zip(windows)
-        {
-            let visible = first_visible(window, self.computed).min(table.len());
-            table[*first..visible]
-                .iter()
-                .for_each(|&block| pool.release(block));
-            *first = visible;
+        pool: &mut BlockPool,
+        num_tokens: usize,
+        num_draft_tokens: usize,
+        config: &SchedulerConfig,
+    ) -> Slice {
+        let start = self.num_computed_tokens;
+        let len = num_tokens + num_draft_tokens;
+        self.blocks.allocate_slots(pool, start + len);
+        self.mark_computed(pool, num_tokens, config);
+        Slice {
+            start,
+            len,
+            rope_length: self.rope_length,
+            block_tables: self.blocks.tables(),
+            bidirectional_len: config.is_bidirectional.then_some(len),
+            adapter: self.adapter,
+            second_text: self.second_text,
+            states: self
+                .recurrent_state
+                .allocate_for_step(pool, num_tokens, num_draft_tokens),
         }
     }
 
-    /// How many more blocks the next `count` tokens need, with so many guesses after them.
-    pub fn blocks_wanted(&self, count: usize, guesses: usize) -> usize {
-        let pages = (self.computed + count + guesses)
-            .div_ceil(BLOCK_TOKENS)
-            .saturating_sub(self.tables[0].len());
-        pages * self.tables.len()
-            + if count > 0 {
-                self.recurrence.blocks_wanted(guesses)
-            } else {
-                0
-            }
-    }
-
-    /// Takes blocks for the keys and values of the next `count` tokens.
-    pub fn reserve(&mut self, pool: &mut Pool, count: usize) {
-        if self.computed + count > self.tables[0].len() * BLOCK_TOKENS {
-            for table in Arc::make_mut(&mut self.tables) {
-                table.resize_with((self.computed + count).div_ceil(BLOCK_TOKENS), || {
-                    pool.allocate()
-                });
-            }
+    /// Blocks that this fills are cached at once. A step writes a layer's keys and values before it
+    /// reads any, so even a request in the same step can share them.
+    fn mark_computed(&mut self, pool: &mut BlockPool, num_tokens: usize, config: &SchedulerConfig) {
+        let start = self.num_computed_tokens;
+        self.num_computed_tokens += num_tokens;
+        self.logits_start = self.logits_start.max(self.num_computed_tokens);
+        if config.enable_prefix_caching {
+            self.cache_full_blocks(pool, start..self.num_computed_tokens);
         }
     }
 
-    /// Counts the next `count` tokens as computed, and returns their positions.
-    ///
-    /// Blocks that this fills are published at once. A step writes a layer's keys and values before
-    /// it reads any, so even a request in the same step can share them.
-    pub fn advance(&mut self, pool: &mut Pool, count: usize, publish: bool) -> Range<usize> {
-        let positions = self.computed..self.computed + count;
-        self.computed = positions.end;
-        self.wanted_from = self.wanted_from.max(positions.end);
-        if publish {
-            self.publish(pool, positions.clone());
-        }
-        positions
-    }
-
-    /// Publishes the blocks that end within `positions`, but not yet one that ends in a pending
-    /// token.
-    fn publish(&mut self, pool: &mut Pool, positions: Range<usize>) {
-        let end = positions
-            .end
-            .min(self.tokens.len() - usize::from(self.is_pending()))
-            / BLOCK_TOKENS;
-        self.hash_up_to(end);
-        for block in positions.start / BLOCK_TOKENS..end {
-            for (table, group) in self.tables.iter().zip(0..) {
-                pool.publish(table[block], (self.hashes[block], group));
-            }
+    /// Caches the blocks that end within `positions`. One that ends in a placeholder has no hash
+    /// yet.
+    fn cache_full_blocks(&mut self, pool: &mut BlockPool, positions: Range<usize>) {
+        let end_block = positions.end.min(self.num_sampled_tokens()) / BLOCK_TOKENS;
+        self.hash_blocks(end_block);
+        for index in positions.start / BLOCK_TOKENS..end_block {
+            self.blocks
+                .cache_full_block(pool, index, self.block_hashes[index]);
         }
     }
 
-    fn is_pending(&self) -> bool {
-        self.tokens.last().is_some_and(|&token| token >= PENDING)
+    /// Its length without a trailing placeholder.
+    fn num_sampled_tokens(&self) -> usize {
+        match self.tokens.last() {
+            Some(&token) if token >= PENDING => self.tokens.len() - 1,
+            _ => self.tokens.len(),
+        }
     }
 
-    pub fn append(&mut self, pool: &mut Pool, token: u32, publish: bool) {
-        self.tokens
-            .truncate(self.tokens.len() - usize::from(self.is_pending()));
+    pub fn append_token(&mut self, pool: &mut BlockPool, token: u32, config: &SchedulerConfig) {
+        self.tokens.truncate(self.num_sampled_tokens());
         self.tokens.push(token);
-        if publish && self.gap() == 0 {
-            self.publish(pool, self.computed - 1..self.computed);
+        let len = self.tokens.len();
+        // The token replaced a placeholder that is already computed.
+        if config.enable_prefix_caching && self.num_computed_tokens == len {
+            self.cache_full_blocks(pool, len - 1..len);
+        }
+        let rope_length = self.rope_length_at(len, config);
+        if rope_length != self.rope_length {
+            self.free_blocks(pool);
+            self.rope_length = rope_length;
+            self.block_hashes.clear();
         }
     }
 
-    /// Later blocks go first, so that they are evicted before the prefixes that lead to them.
-    pub fn release_all(&mut self, pool: &mut Pool) {
-        for block in (0..self.tables[0].len()).rev() {
-            let held = self
-                .tables
-                .iter()
-                .zip(&self.first_held)
-                .filter(|&(_, &first)| block >= first);
-            held.for_each(|(table, _)| pool.release(table[block]));
-        }
-        Arc::make_mut(&mut self.tables)
-            .iter_mut()
-            .for_each(Vec::clear);
-        self.recurrence.release_all(pool);
-        self.first_held.fill(0);
-        self.computed = 0;
+    pub fn accept_draft_token(&mut self, pool: &mut BlockPool, config: &SchedulerConfig) {
+        self.mark_computed(pool, 1, config);
+        self.recurrent_state.accept_draft_token();
+    }
+
+    /// Afterwards none of its tokens is computed.
+    pub fn free_blocks(&mut self, pool: &mut BlockPool) {
+        self.blocks.free_all(pool);
+        self.recurrent_state.free_all(pool);
+        self.num_computed_tokens = 0;
     }
 }

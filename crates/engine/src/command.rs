@@ -1,0 +1,56 @@
+//! The messages that an engine core's thread receives.
+
+use std::ops::Range;
+use std::sync::{Arc, mpsc};
+use std::time::Instant;
+
+use scheduler::RequestId;
+use text::Advance;
+
+use crate::events::Observer;
+use crate::output::OutputSink;
+use crate::request::Request;
+
+pub enum Command {
+    /// One call's requests for this replica.
+    Add(Vec<EngineCoreRequest>),
+    /// All the ids of one call.
+    Abort(Range<RequestId>),
+    /// A structured output's next token mask, from its grammar's worker.
+    Mask(RequestId, Advance),
+    Observe(Observer),
+    Stop,
+}
+
+pub struct EngineCoreRequest {
+    pub id: RequestId,
+    pub request: Request,
+    pub route: OutputRoute,
+}
+
+/// Where a request came from, and where its outputs go.
+pub struct OutputRoute {
+    /// The request's index in its call.
+    pub index: usize,
+    pub sink: OutputSink,
+    pub arrival: Instant,
+    pub load: LoadToken,
+}
+
+/// Each of a replica's unfinished requests holds a clone, so their count is its load.
+pub type LoadToken = Arc<()>;
+
+#[derive(Clone)]
+pub struct CommandSender(mpsc::Sender<Command>);
+
+impl CommandSender {
+    pub fn channel() -> (Self, mpsc::Receiver<Command>) {
+        let (sender, receiver) = mpsc::channel();
+        (Self(sender), receiver)
+    }
+
+    /// If the thread has ended, the command is dropped. Callers learn of that as their sinks drop.
+    pub fn send(&self, command: Command) {
+        _ = self.0.send(command);
+    }
+}

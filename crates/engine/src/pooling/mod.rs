@@ -1,4 +1,0 @@
-//! Requests to pooling models: embeddings, classification and scores.
-
-mod input;
-mod request;

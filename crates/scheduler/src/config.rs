@@ -1,0 +1,21 @@
+//! The scheduler's limits.
+
+use ops::{CacheGroups, LengthRule};
+
+pub struct SchedulerConfig {
+    pub max_num_batched_tokens: usize,
+    /// Counts running and preempted requests together.
+    pub max_num_seqs: usize,
+    /// At least `groups.blocks_for(length, max_num_batched_tokens)` for the longest request.
+    pub num_blocks: usize,
+    pub groups: CacheGroups,
+    pub enable_prefix_caching: bool,
+    /// For an encoder, whose attention is bidirectional. It turns chunked prefill off, so each
+    /// prompt must fit `max_num_batched_tokens`.
+    pub is_bidirectional: bool,
+    /// A sequence is recomputed when its length changes the RoPE frequencies.
+    pub rope_rule: LengthRule,
+    /// Whether prompts may have images.
+    pub is_multimodal: bool,
+    pub uses_mrope: bool,
+}

@@ -1,0 +1,28 @@
+//! A request as the scheduler receives it.
+
+use std::sync::Arc;
+
+use crate::multimodal::ImageSpan;
+
+pub type RequestId = u64;
+
+pub struct SchedulerRequest<T> {
+    /// Must be new.
+    pub id: RequestId,
+    /// Must not be empty.
+    pub prompt: Vec<u32>,
+    /// In the prompt's order.
+    pub images: Arc<[ImageSpan]>,
+    /// The first position whose logits are needed: the prompt's last, unless the prompt itself is
+    /// scored or pooled.
+    pub logits_start: usize,
+    /// Only requests with the same salt share prefixes and encoder outputs.
+    pub cache_salt: Arc<str>,
+    /// The index of its LoRA adapter.
+    pub adapter: Option<usize>,
+    /// In a pair of texts, the position of the second's first token.
+    pub second_text: Option<usize>,
+    pub uses_structured_output: bool,
+    /// The caller's data, which [`crate::NewRequest`] hands back when the request starts.
+    pub payload: T,
+}

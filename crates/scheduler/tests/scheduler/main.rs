@@ -1,0 +1,73 @@
+//! The scheduler's tests, and what they share.
+
+mod policy;
+mod properties;
+
+use std::sync::Arc;
+
+use ops::{CacheGroups, LengthRule};
+use tokenmill_scheduler::{
+    ImageSpan, RequestId, SchedulerConfig, SchedulerHooks, SchedulerRequest,
+};
+
+fn config(windows: &[Option<usize>], max_num_batched_tokens: usize) -> SchedulerConfig {
+    SchedulerConfig {
+        max_num_batched_tokens,
+        max_num_seqs: 8,
+        num_blocks: 1000,
+        groups: CacheGroups {
+            windows: windows.into(),
+            state_blocks: 0,
+        },
+        enable_prefix_caching: true,
+        is_bidirectional: false,
+        rope_rule: LengthRule::Fixed,
+        is_multimodal: true,
+        uses_mrope: false,
+    }
+}
+
+fn rope_switch(original: usize) -> LengthRule {
+    LengthRule::Switch {
+        original,
+        long: Vec::new(),
+    }
+}
+
+fn request(id: RequestId, len: u32) -> SchedulerRequest<()> {
+    SchedulerRequest {
+        id,
+        prompt: (0..len).collect(),
+        images: Arc::default(),
+        logits_start: len as usize - 1,
+        cache_salt: Arc::default(),
+        adapter: None,
+        second_text: None,
+        uses_structured_output: false,
+        payload: (),
+    }
+}
+
+/// By default all images are ready, and there are no draft tokens.
+#[derive(Default)]
+struct TestHooks {
+    is_encoder_busy: bool,
+    draft_tokens: std::collections::HashMap<RequestId, Vec<u32>>,
+}
+
+/// Where every image's rows begin in the encoder cache.
+const FIRST_CACHE_ROW: u32 = 500;
+
+impl SchedulerHooks for TestHooks {
+    fn draft_tokens(&mut self, id: RequestId) -> Vec<u32> {
+        self.draft_tokens.remove(&id).unwrap_or_default()
+    }
+
+    fn is_image_ready(&mut self, _: &ImageSpan, _: &Arc<str>) -> bool {
+        !self.is_encoder_busy
+    }
+
+    fn encoder_cache_rows(&self, image: &ImageSpan, _: &Arc<str>) -> Arc<[u32]> {
+        (FIRST_CACHE_ROW..).take(image.positions.len()).collect()
+    }
+}
