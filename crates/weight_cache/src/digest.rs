@@ -1,4 +1,5 @@
-//! A hash of the hashes of pieces, so that threads can check a file as they read it.
+//! A file's checksum: the hash of its chunks' hashes, so that threads can check a file as they read
+//! it.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -6,44 +7,52 @@ use std::os::unix::fs::FileExt;
 use blake3::{Hash, Hasher};
 
 /// Small enough to be hashed while it is still in the processor's cache.
-const PIECE: usize = 1 << 18;
+const CHUNK_BYTES: usize = 1 << 18;
 
-fn join(pieces: impl Iterator<Item = Hash>) -> Hash {
+fn combine(hashes: impl Iterator<Item = Hash>) -> Hash {
     let mut hasher = Hasher::new();
-    pieces.for_each(|piece| _ = hasher.update(piece.as_bytes()));
+    for hash in hashes {
+        hasher.update(hash.as_bytes());
+    }
     hasher.finalize()
 }
 
 pub fn digest(bytes: &[u8]) -> Hash {
-    join(bytes.chunks(PIECE).map(blake3::hash))
+    combine(bytes.chunks(CHUNK_BYTES).map(blake3::hash))
 }
 
-/// Fills `bytes` from `offset` on, and gives their digest if they could all be read.
-pub fn read_digesting(file: &File, offset: u64, bytes: &mut [u8], threads: usize) -> Option<Hash> {
-    let share = bytes
+/// Fills `bytes` from `offset` on, and returns their digest. `None` if a read fails.
+pub fn read_and_digest(file: &File, offset: u64, bytes: &mut [u8], threads: usize) -> Option<Hash> {
+    let shard_bytes = bytes
         .len()
         .div_ceil(threads)
-        .next_multiple_of(PIECE)
-        .max(PIECE);
-    let read = |(bytes, start): (&mut [u8], u64)| -> Option<Vec<Hash>> {
-        let pieces = bytes.chunks_mut(PIECE).zip((start..).step_by(PIECE));
-        pieces
-            .map(|(piece, at)| {
-                file.read_exact_at(piece, at)
-                    .ok()
-                    .map(|()| blake3::hash(piece))
-            })
-            .collect()
-    };
-    let shares: Option<Vec<_>> = std::thread::scope(|scope| {
-        let shares = bytes.chunks_mut(share).zip((offset..).step_by(share));
-        let readers: Vec<_> = shares
-            .map(|share| std::thread::Builder::new().spawn_scoped(scope, move || read(share)))
-            .collect();
-        readers
-            .into_iter()
-            .map(|reader| reader.ok()?.join().ok()?)
-            .collect()
-    });
-    Some(join(shares?.into_iter().flatten()))
+        .next_multiple_of(CHUNK_BYTES)
+        .max(CHUNK_BYTES);
+    std::thread::scope(|scope| {
+        let shards = bytes
+            .chunks_mut(shard_bytes)
+            .zip((offset..).step_by(shard_bytes));
+        let mut readers = Vec::new();
+        for (shard, offset) in shards {
+            let read = move || read_chunks(file, offset, shard);
+            readers.push(std::thread::Builder::new().spawn_scoped(scope, read));
+        }
+        let mut hashes = Vec::new();
+        for reader in readers {
+            hashes.extend(reader.ok()?.join().ok()??);
+        }
+        Some(combine(hashes.into_iter()))
+    })
+}
+
+fn read_chunks(file: &File, offset: u64, bytes: &mut [u8]) -> Option<Vec<Hash>> {
+    let mut hashes = Vec::new();
+    for (chunk, offset) in bytes
+        .chunks_mut(CHUNK_BYTES)
+        .zip((offset..).step_by(CHUNK_BYTES))
+    {
+        file.read_exact_at(chunk, offset).ok()?;
+        hashes.push(blake3::hash(chunk));
+    }
+    Some(hashes)
 }
