@@ -1,4 +1,5 @@
-//! Messages between ranks, which are threads of one process or processes that `mpirun` has started.
+//! Point-to-point messages and all-gather between ranks, which are threads of one process or
+//! processes that `mpirun` has started.
 
 mod local;
 #[cfg(feature = "mpi")]
@@ -8,10 +9,10 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use local::within_process;
+pub use local::local_transports;
 use ops::{Error, ProcessGroup, Rank, Result};
 
-/// The code of the error that ranks end with when all is well.
+/// The error code of a clean shutdown.
 pub const ENDED: &str = "ended";
 /// The code of an error that has already been logged.
 pub const REPORTED: &str = "reported";
@@ -19,24 +20,27 @@ pub const REPORTED: &str = "reported";
 /// Messages from one rank on one channel arrive in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Channel {
+    /// From rank 0 to the workers.
     Work,
-    Stream,
-    Picks,
-    Gather,
+    /// From one pipeline stage to the next.
+    IntermediateTensors,
+    /// Sampling metadata to the rank that samples, and its outputs back.
+    Sampling,
+    AllGather,
 }
 
 pub trait Transport: Send + Sync {
     fn rank(&self) -> Rank;
 
-    /// It does not wait.
+    /// Does not block.
     fn send(&self, to: usize, channel: Channel, bytes: Vec<u8>);
 
-    /// Gives nothing only if `patience` runs out.
-    fn receive_within(
+    /// Returns `None` only on a timeout.
+    fn receive_timeout(
         &self,
         from: usize,
         channel: Channel,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Option<Vec<u8>>>;
 
     /// While it is set, a process that neither ends its step nor waits for a message counts as
@@ -46,15 +50,16 @@ pub trait Transport: Send + Sync {
     /// Ends all ranks, and returns the error that came first.
     fn fail(&self, error: Error) -> Error;
 
+    /// Fails once any rank has failed.
     fn check(&self) -> Result<()>;
 
     fn receive(&self, from: usize, channel: Channel) -> Result<Vec<u8>> {
-        self.receive_within(from, channel, Duration::MAX)
+        self.receive_timeout(from, channel, Duration::MAX)
             .map(Option::unwrap_or_default)
     }
 }
 
-/// Some consecutive ranks, as one of them sees them.
+/// A process group of consecutive ranks.
 pub struct Group {
     pub transport: Arc<dyn Transport>,
     pub ranks: Range<usize>,
@@ -68,20 +73,22 @@ impl ProcessGroup for Group {
         }
     }
 
-    fn all_gather(&self, mut own: Vec<u8>) -> Result<Vec<Vec<u8>>> {
+    fn all_gather(&self, mut shard: Vec<u8>) -> Result<Vec<Vec<u8>>> {
         let index = self.transport.rank().index;
-        self.ranks
-            .clone()
-            .filter(|&rank| rank != index)
-            .for_each(|rank| self.transport.send(rank, Channel::Gather, own.clone()));
-        let of = |rank| {
-            if rank == index {
-                Ok(std::mem::take(&mut own))
-            } else {
-                self.transport.receive(rank, Channel::Gather)
+        for rank in self.ranks.clone() {
+            if rank != index {
+                self.transport.send(rank, Channel::AllGather, shard.clone());
             }
-        };
-        self.ranks.clone().map(of).collect()
+        }
+        let mut shards = Vec::with_capacity(self.ranks.len());
+        for rank in self.ranks.clone() {
+            if rank == index {
+                shards.push(std::mem::take(&mut shard));
+            } else {
+                shards.push(self.transport.receive(rank, Channel::AllGather)?);
+            }
+        }
+        Ok(shards)
     }
 
     fn fail(&self, error: Error) -> Error {
@@ -97,27 +104,27 @@ impl ProcessGroup for Group {
 #[derive(Clone)]
 pub struct Cluster {
     pub transport: Arc<dyn Transport>,
-    /// Each rank's.
+    /// Each rank's host name.
     pub hosts: Vec<String>,
 }
 
 impl Cluster {
-    /// Among the ranks on this one's host.
+    /// This rank's index among the ranks on its host.
     pub fn local_rank(&self) -> Rank {
         let index = self.transport.rank().index;
-        let here = |hosts: &[String]| {
+        let count_local = |hosts: &[String]| {
             hosts
                 .iter()
                 .filter(|&host| *host == self.hosts[index])
                 .count()
         };
         Rank {
-            index: here(&self.hosts[..index]),
-            count: here(&self.hosts),
+            index: count_local(&self.hosts[..index]),
+            count: count_local(&self.hosts),
         }
     }
 
-    pub fn everyone(&self) -> Group {
+    pub fn world_group(&self) -> Group {
         Group {
             transport: self.transport.clone(),
             ranks: 0..self.hosts.len(),
@@ -133,7 +140,7 @@ pub fn launched() -> usize {
         .unwrap_or(1)
 }
 
-/// Whether this process is one of those, and not the first.
+/// Whether a launcher has started this process as a rank other than 0.
 pub fn is_follower() -> bool {
     ["OMPI_COMM_WORLD_RANK", "PMI_RANK"]
         .into_iter()
@@ -147,12 +154,13 @@ pub fn join(stall_timeout: Duration, work: impl FnOnce(Cluster) -> Result<()>) -
     #[cfg(feature = "mpi")]
     return mpi::join(stall_timeout, work);
     #[cfg(not(feature = "mpi"))]
-    match is_follower() {
-        false => ops::bail!(
+    if is_follower() {
+        Err(Error::new(REPORTED, ""))
+    } else {
+        ops::bail!(
             "no-mpi",
             "this build has no MPI; install it with `cargo install --features mpi`, or leave out \
              mpirun"
-        ),
-        true => Err(Error::new(REPORTED, "")),
+        )
     }
 }

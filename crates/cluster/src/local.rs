@@ -1,86 +1,95 @@
-//! Ranks that are threads.
+//! The transport between ranks that are threads of one process.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
 use ops::{Error, Rank, Result};
 
 use crate::{Channel, Transport};
 
-/// By sender and channel.
+/// Unread messages, by sender and channel.
 pub type Inbox = HashMap<(usize, Channel), VecDeque<Vec<u8>>>;
 
+#[derive(Default)]
+struct Mailbox {
+    inbox: Mutex<Inbox>,
+    changed: Condvar,
+}
+
+impl Mailbox {
+    fn lock(&self) -> MutexGuard<'_, Inbox> {
+        self.inbox.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
 struct Mailboxes {
-    inboxes: Vec<(Mutex<Inbox>, Condvar)>,
+    by_rank: Vec<Mailbox>,
     failure: OnceLock<Error>,
 }
 
-struct Local(Rank, Arc<Mailboxes>);
+struct LocalTransport {
+    rank: Rank,
+    mailboxes: Arc<Mailboxes>,
+}
 
-/// A transport for each of `count` ranks.
-pub fn within_process(count: usize) -> Vec<Arc<dyn Transport>> {
+/// A transport for each of `world_size` ranks.
+pub fn local_transports(world_size: usize) -> Vec<Arc<dyn Transport>> {
     let mailboxes = Arc::new(Mailboxes {
-        inboxes: (0..count).map(|_| Default::default()).collect(),
+        by_rank: (0..world_size).map(|_| Mailbox::default()).collect(),
         failure: OnceLock::new(),
     });
-    Rank::all(count)
-        .map(|rank| Arc::new(Local(rank, mailboxes.clone())) as _)
+    Rank::all(world_size)
+        .map(|rank| {
+            Arc::new(LocalTransport {
+                rank,
+                mailboxes: mailboxes.clone(),
+            }) as _
+        })
         .collect()
 }
 
-impl Transport for Local {
+impl Transport for LocalTransport {
     fn rank(&self) -> Rank {
-        self.0
+        self.rank
     }
 
     fn send(&self, to: usize, channel: Channel, bytes: Vec<u8>) {
-        let (inbox, changed) = &self.1.inboxes[to];
-        inbox
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .entry((self.0.index, channel))
-            .or_default()
-            .push_back(bytes);
-        changed.notify_all();
+        let mailbox = &self.mailboxes.by_rank[to];
+        let key = (self.rank.index, channel);
+        mailbox.lock().entry(key).or_default().push_back(bytes);
+        mailbox.changed.notify_all();
     }
 
-    fn receive_within(
+    fn receive_timeout(
         &self,
         from: usize,
         channel: Channel,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Option<Vec<u8>>> {
-        let (inbox, changed) = &self.1.inboxes[self.0.index];
-        let is_empty = |inbox: &mut Inbox| {
-            self.check().is_ok() && inbox.entry((from, channel)).or_default().is_empty()
-        };
-        let waited = changed.wait_timeout_while(
-            inbox.lock().unwrap_or_else(PoisonError::into_inner),
-            patience,
-            is_empty,
-        );
-        self.check().map(|()| {
-            waited
-                .unwrap_or_else(PoisonError::into_inner)
-                .0
-                .entry((from, channel))
-                .or_default()
-                .pop_front()
-        })
+        let mailbox = &self.mailboxes.by_rank[self.rank.index];
+        let key = (from, channel);
+        let must_wait =
+            |inbox: &mut Inbox| self.check().is_ok() && inbox.entry(key).or_default().is_empty();
+        let (mut inbox, _) = mailbox
+            .changed
+            .wait_timeout_while(mailbox.lock(), timeout, must_wait)
+            .unwrap_or_else(PoisonError::into_inner);
+        self.check()?;
+        Ok(inbox.entry(key).or_default().pop_front())
     }
 
     fn fail(&self, error: Error) -> Error {
-        let first = self.1.failure.get_or_init(|| error).clone();
-        for (inbox, changed) in &self.1.inboxes {
+        let first = self.mailboxes.failure.get_or_init(|| error).clone();
+        for mailbox in &self.mailboxes.by_rank {
             // Under the lock, so that no rank is between its check and its wait.
-            let _held = inbox.lock();
-            changed.notify_all();
+            let _guard = mailbox.lock();
+            mailbox.changed.notify_all();
         }
         first
     }
 
     fn check(&self) -> Result<()> {
-        self.1.failure.get().cloned().map_or(Ok(()), Err)
+        self.mailboxes.failure.get().cloned().map_or(Ok(()), Err)
     }
 }

@@ -30,18 +30,19 @@ impl fmt::Display for Invalid {
 
 impl std::error::Error for Invalid {}
 
+/// Checks that `value` is in `min..=max`.
 pub fn within<T: PartialOrd + fmt::Display + Copy>(
     field: &str,
     value: T,
-    low: T,
-    high: T,
+    min: T,
+    max: T,
 ) -> Result<T, Invalid> {
-    if (low..=high).contains(&value) {
+    if (min..=max).contains(&value) {
         Ok(value)
     } else {
         Err(Invalid::value(
             field,
-            format_args!("from {low} to {high}"),
+            format_args!("from {min} to {max}"),
             value,
         ))
     }

@@ -3,6 +3,7 @@
 mod invalid;
 pub mod machine;
 mod options;
+mod parallel;
 mod pooling_params;
 mod sampling_params;
 mod speculative;
@@ -10,6 +11,7 @@ mod speculative;
 pub use invalid::{Invalid, within};
 pub use machine::HostMemory;
 pub use options::{Device, GenerationConfig, ImageOptions, Options, Runner, quantization_methods};
+pub use parallel::ParallelConfig;
 pub use pooling_params::PoolingParams;
 pub use sampling_params::{MAX_STOP_BYTES, MAX_STOPS, Params};
 pub use speculative::{CHEAP_ROWS, NgramConfig, SpeculativeConfig, SpeculativeMethod};

@@ -1,4 +1,4 @@
-//! What this machine offers the process.
+//! The host's cores and memory, within the process's cgroup limits.
 
 use std::path::Path;
 
@@ -9,28 +9,23 @@ const MAX_THREADS: usize = 1024;
 
 /// `TOKENMILL_THREADS`, or the cores that the affinity mask and the cgroup's quota allow.
 pub fn threads() -> Result<usize> {
-    match std::env::var("TOKENMILL_THREADS")
-        .ok()
-        .filter(|text| !text.is_empty())
-    {
-        Some(text) => text
-            .parse()
-            .ok()
-            .filter(|count| (1..=MAX_THREADS).contains(count))
-            .ok_or_else(|| {
-                error!(
-                    "bad-flag",
-                    "TOKENMILL_THREADS is {text:?}, but must be a number from 1 to {MAX_THREADS}"
-                )
-            }),
-        None => Ok(std::thread::available_parallelism().map_or(1, usize::from)),
+    let text = std::env::var("TOKENMILL_THREADS").unwrap_or_default();
+    if text.is_empty() {
+        return Ok(std::thread::available_parallelism().map_or(1, usize::from));
+    }
+    match text.parse() {
+        Ok(count) if (1..=MAX_THREADS).contains(&count) => Ok(count),
+        _ => Err(error!(
+            "bad-flag",
+            "TOKENMILL_THREADS is {text:?}, but must be a number from 1 to {MAX_THREADS}"
+        )),
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct HostMemory {
     pub total: u64,
-    /// Counting page cache that can be reclaimed.
+    /// Includes page cache that can be reclaimed.
     pub available: u64,
 }
 
@@ -50,49 +45,68 @@ impl HostMemory {
     /// root's.)
     fn within_cgroups(mut self, memberships: &str, root: &Path) -> Self {
         for membership in memberships.lines() {
-            let (mount, path, [limit, usage], prefix) =
-                match membership.splitn(3, ':').collect::<Vec<_>>()[..] {
-                    [_, "", path] => (root.into(), path, ["memory.max", "memory.current"], ""),
-                    [_, "memory", path] => (
-                        root.join("memory"),
-                        path,
-                        ["memory.limit_in_bytes", "memory.usage_in_bytes"],
-                        "total_",
-                    ),
-                    _ => continue,
-                };
+            let fields: Vec<_> = membership.splitn(3, ':').collect();
+            let (version, path) = match fields[..] {
+                [_, "", path] => (&CGROUP_V2, path),
+                [_, "memory", path] => (&CGROUP_V1, path),
+                _ => continue,
+            };
+            let mount = root.join(version.mount);
             for group in Path::new(path.trim_start_matches('/')).ancestors() {
-                let read = |file: &str| {
-                    std::fs::read_to_string(mount.join(group).join(file)).unwrap_or_default()
-                };
-                let number = |file: &str| read(file).trim().parse::<u64>().ok();
-                let Some(limit) = [number(limit), number("memory.high")]
-                    .into_iter()
-                    .flatten()
-                    .min()
-                else {
-                    continue;
-                };
-                let stat = read("memory.stat");
-                let pages = |kind: &str| {
-                    stat.lines().find_map(|line| {
-                        line.strip_prefix(prefix)?
-                            .strip_prefix(kind)?
-                            .trim()
-                            .parse::<u64>()
-                            .ok()
-                    })
-                };
-                let reclaimable =
-                    pages("active_file").unwrap_or(0) + pages("inactive_file").unwrap_or(0);
-                let used = number(usage).unwrap_or(0).saturating_sub(reclaimable);
-                self = Self {
-                    total: self.total.min(limit),
-                    available: self.available.min(limit.saturating_sub(used)),
-                };
+                if let Some(cgroup) = version.memory(&mount.join(group)) {
+                    self.total = self.total.min(cgroup.total);
+                    self.available = self.available.min(cgroup.available);
+                }
             }
         }
         self
+    }
+}
+
+/// Where a version of cgroups keeps the memory controller's files.
+struct CgroupVersion {
+    mount: &'static str,
+    limit_file: &'static str,
+    usage_file: &'static str,
+    stat_prefix: &'static str,
+}
+
+const CGROUP_V1: CgroupVersion = CgroupVersion {
+    mount: "memory",
+    limit_file: "memory.limit_in_bytes",
+    usage_file: "memory.usage_in_bytes",
+    stat_prefix: "total_",
+};
+
+const CGROUP_V2: CgroupVersion = CgroupVersion {
+    mount: "",
+    limit_file: "memory.max",
+    usage_file: "memory.current",
+    stat_prefix: "",
+};
+
+impl CgroupVersion {
+    /// `None` if the cgroup has no limit.
+    fn memory(&self, group: &Path) -> Option<HostMemory> {
+        let read = |file: &str| std::fs::read_to_string(group.join(file)).unwrap_or_default();
+        let read_number = |file: &str| read(file).trim().parse::<u64>().ok();
+        let limits = [self.limit_file, "memory.high"];
+        let limit = limits.into_iter().filter_map(read_number).min()?;
+        let stat = read("memory.stat");
+        let stat_bytes = |key: &str| {
+            let value = stat.lines().find_map(|line| {
+                let value = line.strip_prefix(self.stat_prefix)?.strip_prefix(key)?;
+                value.trim().parse::<u64>().ok()
+            });
+            value.unwrap_or(0)
+        };
+        let reclaimable = stat_bytes("active_file") + stat_bytes("inactive_file");
+        let usage = read_number(self.usage_file).unwrap_or(0);
+        let used = usage.saturating_sub(reclaimable);
+        Some(HostMemory {
+            total: limit,
+            available: limit.saturating_sub(used),
+        })
     }
 }
 

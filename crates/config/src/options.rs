@@ -6,9 +6,11 @@ use images::MediaAccess;
 use ops::Float;
 use weight_cache::WeightCache;
 
-use crate::{HostMemory, SpeculativeConfig};
+use crate::{HostMemory, ParallelConfig, SpeculativeConfig};
 
-/// Which model to run, and how. Fields are named after the flags that set them.
+/// What the user asked for. `plan::ResolvedConfig` has the values that are used.
+///
+/// Fields are named after the flags that set them.
 #[derive(Clone)]
 pub struct Options {
     /// A folder or a Hub name.
@@ -27,7 +29,7 @@ pub struct Options {
     /// Each LoRA adapter's name, and its folder or Hub name.
     pub adapters: Vec<(String, String)>,
     pub dummy_weights: bool,
-    /// Whether a folder with no tokenizer will do. Prompts must then be token ids.
+    /// Whether a folder with no tokenizer is accepted. Prompts must then be token ids.
     pub tokenizer_optional: bool,
     pub skip_tokenizer_init: bool,
     /// What unquantized weights are converted to.
@@ -38,17 +40,17 @@ pub struct Options {
     pub max_model_len: Option<usize>,
     pub allow_long_max_model_len: bool,
     pub max_num_seqs: usize,
-    /// The default suits the device.
+    /// The default depends on the device.
     pub max_num_batched_tokens: Option<usize>,
     pub enable_prefix_caching: bool,
     pub speculation: Option<SpeculativeConfig>,
     pub max_logprobs: usize,
-    /// Seeds the requests that bring no seed.
+    /// The seed for requests that have none.
     pub seed: Option<u64>,
     pub tensor_parallel_size: usize,
     pub pipeline_parallel_size: usize,
     pub data_parallel_size: usize,
-    /// If the ranks are processes, this one's place among them. All but the first must call
+    /// Present under `mpirun`. Every rank but rank 0 must call
     /// `engine::follow`.
     pub cluster: Option<cluster::Cluster>,
     pub kv_cache_memory_bytes: Option<u64>,
@@ -60,7 +62,8 @@ pub struct Options {
     pub weight_cache: Option<WeightCache>,
     /// The default is measured.
     pub host_memory: Option<HostMemory>,
-    /// In all. The default is `TOKENMILL_THREADS`, or one for each core that the process may use.
+    /// Over all ranks. The default is `TOKENMILL_THREADS`, or one for each core that the process
+    /// may use.
     pub threads: Option<usize>,
     /// The default is `TOKENMILL_CPU_LEVEL`, or the best that the CPU has.
     pub level: Option<Level>,
@@ -69,7 +72,7 @@ pub struct Options {
 /// What a model is run for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Runner {
-    /// As its class and its files say.
+    /// Inferred from the model's class and files.
     Auto,
     Generate,
     /// Scores if it is a classifier, and otherwise embeddings.
@@ -78,7 +81,7 @@ pub enum Runner {
     Classify,
 }
 
-/// What is absent takes its default.
+/// Multimodal options. `None` takes the default.
 #[derive(Clone, Debug, Default)]
 pub struct ImageOptions {
     /// With 0, the vision tower is not loaded.
@@ -94,15 +97,16 @@ pub enum Device {
     Auto,
     Cpu,
     Cuda {
-        /// Each GPU's free memory, or one size for all. A plan takes it on trust, and a start takes
-        /// no more than is there.
+        /// Each GPU's free memory, or one size for all. `plan` uses it as given; start-up caps it
+        /// at the measured free memory.
         memory: Vec<u64>,
-        /// How many there are, once that is known.
+        /// The number of visible GPUs, once they have been counted.
         count: Option<usize>,
     },
 }
 
-/// Those that quantize on load, and then those that only name a checkpoint's own format.
+/// The values of `--quantization`: first the methods that quantize on load, then those that only
+/// name a checkpoint's format.
 pub fn quantization_methods() -> impl Iterator<Item = &'static str> {
     Quantization::names()
         .chain(Declared::methods().filter(|method| Quantization::named(method).is_none()))
@@ -121,21 +125,17 @@ impl Options {
     pub const CPU_STEP_TOKENS: usize = 576;
     pub const MAX_LOGPROBS: usize = 20;
 
-    /// Of one replica, over all its stages.
-    pub fn ranks(&self) -> usize {
-        self.tensor_parallel_size * self.pipeline_parallel_size
-    }
-
-    /// Of all replicas, in this process.
-    pub fn ranks_here(&self) -> usize {
-        if self.cluster.is_some() {
-            1
-        } else {
-            self.ranks() * self.data_parallel_size
+    pub fn parallel_config(&self) -> ParallelConfig {
+        ParallelConfig {
+            tensor_parallel_size: self.tensor_parallel_size,
+            pipeline_parallel_size: self.pipeline_parallel_size,
+            data_parallel_size: self.data_parallel_size,
+            cluster: self.cluster.clone(),
         }
     }
 
-    pub fn step_tokens(&self) -> usize {
+    /// `--max-num-batched-tokens`, or the device's default.
+    pub fn token_budget(&self) -> usize {
         self.max_num_batched_tokens.unwrap_or(match &self.device {
             Device::Cuda { memory, .. } if memory.iter().all(|&bytes| bytes >= 70 << 30) => 8192,
             Device::Cuda { .. } => 2048,
@@ -143,8 +143,8 @@ impl Options {
         })
     }
 
-    /// A step that waits for offloaded weights gains nothing from one.
-    pub fn uses_graphs(&self) -> bool {
+    /// A step that waits for offloaded weights gains nothing from a CUDA graph.
+    pub fn use_cuda_graphs(&self) -> bool {
         !self.enforce_eager && self.cpu_offload_bytes == 0
     }
 

@@ -9,10 +9,10 @@ use crate::{Invalid, within};
 pub const MAX_STOPS: usize = 256;
 pub const MAX_STOP_BYTES: usize = 1024;
 
-/// vLLM's sampling parameters, unchecked. What is `None` takes the model's default.
+/// vLLM's sampling parameters, unchecked. `None` takes the model's default.
 #[derive(Clone, Debug, Default)]
 pub struct Params {
-    /// The replica that must run it.
+    /// The data-parallel replica that must run the request.
     pub replica: Option<i64>,
     pub n: Option<i64>,
     /// Refused if the context has no room for it.
@@ -42,39 +42,40 @@ pub struct Params {
     pub tenant: usize,
     /// Whether each token is reported as it comes, or all at the end.
     pub stream: bool,
-    /// With the name of the field that asked for it.
+    /// The structured output constraint, and the name of the request field that set it.
     pub constraint: Option<(String, Constraint)>,
-    /// Given for a model that may reason first. A constraint then holds only after that.
+    /// Set for a reasoning model. The constraint then applies only after the reasoning.
     pub thinking: Option<Thinking>,
     /// Whether the tokens that mark reasoning and tool calls are shown, even where they are
     /// special.
     pub keep_markers: bool,
     /// The name of a LoRA adapter.
     pub adapter: Option<String>,
-    /// The lowest goes first.
+    /// Lower values are scheduled first.
     pub priority: i64,
     /// What its grammar, its prompts and its outputs are charged to.
     pub budget: Budget,
 }
 
 impl Params {
+    /// Validates the sampling parameters, with `defaults` for those that are unset.
     pub fn distribution(&self, defaults: &Self) -> Result<(Sampling, Penalties), Invalid> {
         macro_rules! read {
-            ($field:ident, $neutral:expr, $low:expr, $high:expr) => {
+            ($field:ident, $neutral:expr, $min:expr, $max:expr) => {
                 within(
                     stringify!($field),
                     self.$field.or(defaults.$field).unwrap_or($neutral),
-                    $low,
-                    $high,
+                    $min,
+                    $max,
                 )?
             };
-            ($field:ident, $neutral:expr, above 0 to $high:expr) => {
+            ($field:ident, $neutral:expr, above 0 to $max:expr) => {
                 match self.$field.or(defaults.$field).unwrap_or($neutral) {
-                    value if value > 0.0 && value <= $high => (value as f32).max(f32::MIN_POSITIVE),
+                    value if value > 0.0 && value <= $max => (value as f32).max(f32::MIN_POSITIVE),
                     value => {
                         return Err(Invalid::value(
                             stringify!($field),
-                            format_args!("above 0 and at most {}", $high),
+                            format_args!("above 0 and at most {}", $max),
                             value,
                         ))
                     }

@@ -1,15 +1,15 @@
-//! vLLM's `--speculative-config`.
+//! Speculative decoding's settings, from vLLM's `--speculative-config`.
 
 use checkpoint::{Config, HubSettings};
 use ops::Result;
 
 use crate::{ImageOptions, Options, quantization_methods};
 
-/// Up to about this many rows, a step costs little more than reading the weights, so guesses are
-/// nearly free.
+/// Up to about this many rows, a step costs little more than reading the weights, so draft tokens
+/// are nearly free.
 pub const CHEAP_ROWS: usize = 8;
 
-/// Where guesses come from, and how many there may be.
+/// How draft tokens are proposed, and how many in a step.
 #[derive(Clone, Debug)]
 pub struct SpeculativeConfig {
     pub num_speculative_tokens: usize,
@@ -28,7 +28,7 @@ pub enum SpeculativeMethod {
 }
 
 impl SpeculativeConfig {
-    /// Logs what it has no use for, and gives nothing for other methods.
+    /// Logs the keys that have no effect. Returns `None` for an unsupported method.
     pub fn from_config(config: &Config) -> Result<Option<Self>> {
         let method = config.get::<String>("method")?;
         let model = config.get::<String>("model")?;
@@ -50,26 +50,28 @@ impl SpeculativeConfig {
             }
         };
         let known = [keys, &["method", "model", "num_speculative_tokens"]].concat();
-        for key in config
-            .entries()
-            .keys()
-            .filter(|key| !known.contains(&key.as_str()))
-        {
-            tracing::info!("notice: {key:?} in --speculative-config has no effect");
+        for key in config.entries().keys() {
+            if !known.contains(&key.as_str()) {
+                tracing::info!("notice: {key:?} in --speculative-config has no effect");
+            }
         }
-        let tokens = config.or("num_speculative_tokens", CHEAP_ROWS - 1)?;
-        let most = CHEAP_ROWS - 1;
-        if tokens > most {
-            tracing::info!("notice: num_speculative_tokens has no effect above {most}");
+        let max_tokens = CHEAP_ROWS - 1;
+        let num_speculative_tokens = config.or("num_speculative_tokens", max_tokens)?;
+        if num_speculative_tokens > max_tokens {
+            tracing::info!("notice: num_speculative_tokens has no effect above {max_tokens}");
         }
         Ok(Some(Self {
-            num_speculative_tokens: tokens,
+            num_speculative_tokens,
             method,
         }))
     }
 
-    /// How the draft model runs, if there is one, beside a model whose ranks have `threads` threads
-    /// each.
+    pub fn uses_draft_model(&self) -> bool {
+        matches!(self.method, SpeculativeMethod::Draft { .. })
+    }
+
+    /// The draft model's options, if there is a draft model. `threads` is the thread count of one
+    /// of the target model's ranks.
     pub fn draft_options(&self, target: &Options, threads: usize) -> Option<Options> {
         let SpeculativeMethod::Draft {
             model,
@@ -138,17 +140,15 @@ impl NgramConfig {
     const KEYS: [&str; 2] = ["prompt_lookup_min", "prompt_lookup_max"];
 
     fn from_config(config: &Config) -> Result<Self> {
-        let longest_match = config.or(
-            "prompt_lookup_max",
-            config.or("prompt_lookup_min", 1)?.max(4),
-        )?;
-        let shortest_match = config.or("prompt_lookup_min", longest_match.min(2))?;
-        if !(shortest_match..=64).contains(&longest_match) {
+        let default_max = config.or("prompt_lookup_min", 1)?.max(4);
+        let prompt_lookup_max = config.or("prompt_lookup_max", default_max)?;
+        let prompt_lookup_min = config.or("prompt_lookup_min", prompt_lookup_max.min(2))?;
+        if !(prompt_lookup_min..=64).contains(&prompt_lookup_max) {
             return Err(config.invalid("prompt_lookup_max", "from prompt_lookup_min to 64"));
         }
         Ok(Self {
-            prompt_lookup_min: shortest_match,
-            prompt_lookup_max: longest_match,
+            prompt_lookup_min,
+            prompt_lookup_max,
         })
     }
 }

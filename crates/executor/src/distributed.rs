@@ -1,5 +1,5 @@
-//! Runs a step on every rank. The first runs on the engine's thread; the others follow, on threads
-//! or in other processes.
+//! The distributed executor. The driver (rank 0) runs on the engine's thread, and sends each step
+//! to the workers, which are threads or other processes.
 
 use std::sync::Arc;
 use std::thread::JoinHandle;
@@ -8,27 +8,28 @@ use cluster::{Channel, ENDED, Transport};
 use models::{Patches, Stage};
 use ops::{Backend, Batch, Error, Result, SamplerOutput, SamplingMetadata, error};
 
+use crate::messages::{Work, decode, encode};
 use crate::model_runner::ModelRunner;
 use crate::parallel_state::ParallelState;
-use crate::wire::{Work, decode, encode};
 use crate::{Executor, Overlap};
 
 /// The fields are dropped in this order, so that no rank waits for one that has gone.
 pub struct DistributedExecutor<B: Backend> {
-    _guard: EndOnDrop,
-    pub first: ModelRunner<B>,
-    followers: Vec<JoinOnDrop>,
+    _guard: ShutdownOnDrop,
+    pub driver: ModelRunner<B>,
+    workers: Vec<JoinOnDrop>,
 }
 
-struct EndOnDrop(Arc<dyn Transport>);
+struct ShutdownOnDrop(Arc<dyn Transport>);
 
-impl Drop for EndOnDrop {
+impl Drop for ShutdownOnDrop {
     fn drop(&mut self) {
-        self.0.fail(if std::thread::panicking() {
+        let error = if std::thread::panicking() {
             error!("internal", "a rank has panicked; please report it")
         } else {
             Error::new(ENDED, "")
-        });
+        };
+        self.0.fail(error);
     }
 }
 
@@ -36,7 +37,9 @@ struct JoinOnDrop(Option<JoinHandle<()>>);
 
 impl Drop for JoinOnDrop {
     fn drop(&mut self) {
-        self.0.take().map(JoinHandle::join);
+        if let Some(thread) = self.0.take() {
+            thread.join().ok();
+        }
     }
 }
 
@@ -66,105 +69,127 @@ pub fn load_runners<B: Backend + Send>(
 impl<B: Backend + Send + 'static> DistributedExecutor<B> {
     /// `runners` are those of this process.
     pub fn start(mut runners: Vec<ModelRunner<B>>) -> Result<Self> {
-        let first = runners.remove(0);
-        let mut ranks = Self {
-            _guard: EndOnDrop(first.parallel.transport.clone()),
-            first,
-            followers: Vec::new(),
+        let driver = runners.remove(0);
+        let mut executor = Self {
+            _guard: ShutdownOnDrop(driver.parallel.transport.clone()),
+            driver,
+            workers: Vec::new(),
         };
         for mut runner in runners {
-            let index = runner.parallel.index();
+            let rank = runner.parallel.rank();
+            let run = move || {
+                let _guard = ShutdownOnDrop(runner.parallel.transport.clone());
+                if let Err(error) = runner.run_worker_loop() {
+                    runner.parallel.transport.fail(error);
+                }
+            };
             let thread = std::thread::Builder::new()
-                .name(format!("rank-{index}"))
-                .spawn(move || {
-                    let guard = EndOnDrop(runner.parallel.transport.clone());
-                    runner.follow().map_err(|error| guard.0.fail(error)).ok();
-                });
-            let thread = thread
-                .map_err(|cause| error!("out-of-threads", "cannot start rank {index}: {cause}"))?;
-            ranks.followers.push(JoinOnDrop(Some(thread)));
+                .name(format!("rank-{rank}"))
+                .spawn(run)
+                .map_err(|cause| error!("out-of-threads", "cannot start rank {rank}: {cause}"))?;
+            executor.workers.push(JoinOnDrop(Some(thread)));
         }
-        Ok(ranks)
+        Ok(executor)
     }
 
-    /// Runs the work on the first `count` ranks.
-    fn run(&mut self, work: Work, count: usize, picks: &[SamplingMetadata]) -> Result<()> {
-        let transport = self.first.parallel.transport.clone();
-        if count > 1 {
+    /// Starts the work on the first `num_ranks` ranks.
+    fn dispatch(
+        &mut self,
+        work: Work,
+        num_ranks: usize,
+        sampling: &[SamplingMetadata],
+    ) -> Result<()> {
+        if num_ranks > 1 {
             let message = encode(&work);
-            (1..count).for_each(|rank| transport.send(rank, Channel::Work, message.clone()));
+            let transport = &self.driver.parallel.transport;
+            for rank in 1..num_ranks {
+                transport.send(rank, Channel::Work, message.clone());
+            }
         }
-        self.watched(|first| first.submit(&work, picks))
+        self.with_watchdog(|driver| driver.execute_model(&work, sampling))
     }
 
-    fn watched<T>(&mut self, work: impl FnOnce(&mut ModelRunner<B>) -> Result<T>) -> Result<T> {
-        self.first.parallel.transport.set_in_step(true);
-        let outcome = work(&mut self.first);
-        self.first.parallel.transport.set_in_step(false);
-        outcome.map_err(|error| self.first.parallel.transport.fail(error))
+    /// Runs `work` under the stall timeout. Its failure ends all ranks.
+    fn with_watchdog<T>(
+        &mut self,
+        work: impl FnOnce(&mut ModelRunner<B>) -> Result<T>,
+    ) -> Result<T> {
+        self.driver.parallel.transport.set_in_step(true);
+        let result = work(&mut self.driver);
+        self.driver.parallel.transport.set_in_step(false);
+        result.map_err(|error| self.driver.parallel.transport.fail(error))
     }
 
-    fn collect_own(&mut self) -> Result<Vec<Option<SamplerOutput>>> {
-        self.watched(|first| first.backend.collect())
+    fn collect_driver(&mut self) -> Result<Vec<Option<SamplerOutput>>> {
+        self.with_watchdog(|driver| driver.backend.collect())
     }
 }
 
 impl<B: Backend + Send + 'static> Executor for DistributedExecutor<B> {
     fn pin_thread(&self) {
-        cpu::pin_thread(&self.first.cpus);
+        cpu::pin_thread(&self.driver.cpus);
     }
 
     fn overlap(&self) -> Overlap {
-        match self.first.parallel.stage().count {
+        match self.driver.parallel.pp_rank().count {
             1 if B::STEPS_IN_FLIGHT == 1 => Overlap::None,
             1 => Overlap::Async,
-            stages => Overlap::Pipeline(stages),
+            pp_size => Overlap::Pipeline(pp_size),
         }
     }
 
-    fn submit(&mut self, batch: Batch, rows: Vec<u32>, picks: &[SamplingMetadata]) -> Result<()> {
-        let sampler = self.first.parallel.sampler();
-        let transport = &self.first.parallel.transport;
-        if sampler > 0 {
-            transport.send(sampler, Channel::Picks, encode(picks));
+    fn submit(
+        &mut self,
+        batch: Batch,
+        rows: Vec<u32>,
+        sampling: &[SamplingMetadata],
+    ) -> Result<()> {
+        let parallel = &self.driver.parallel;
+        let output_rank = parallel.output_rank();
+        if output_rank > 0 {
+            parallel
+                .transport
+                .send(output_rank, Channel::Sampling, encode(sampling));
         }
-        self.run(Work::Step(batch, rows), transport.rank().count, picks)
+        self.dispatch(
+            Work::Generate { batch, rows },
+            parallel.world_size(),
+            sampling,
+        )
     }
 
     fn collect(&mut self) -> Result<Vec<Option<SamplerOutput>>> {
-        match (self.collect_own()?, self.first.parallel.sampler()) {
-            (own, 0) => Ok(own),
-            (_, sampler) => decode(
-                &self
-                    .first
-                    .parallel
-                    .transport
-                    .receive(sampler, Channel::Picks)?,
-            ),
+        let outputs = self.collect_driver()?;
+        let parallel = &self.driver.parallel;
+        match parallel.output_rank() {
+            0 => Ok(outputs),
+            rank => decode(&parallel.transport.receive(rank, Channel::Sampling)?),
         }
     }
 
     fn hidden_states(&mut self, batch: Batch, rows: Vec<u32>) -> Result<Vec<f32>> {
-        self.run(Work::Pool(batch, rows), self.first.parallel.tp_size, &[])?;
-        self.collect_own()
-            .map(|_| std::mem::take(&mut self.first.states))
+        self.dispatch(
+            Work::Pool { batch, rows },
+            self.driver.parallel.tp_size,
+            &[],
+        )?;
+        self.collect_driver()?;
+        Ok(std::mem::take(&mut self.driver.hidden_states))
     }
 
     fn encode_image(&mut self, patches: Arc<Patches>, stage: Stage) -> Result<()> {
-        let is_new = self
-            .first
-            .image
-            .as_ref()
-            .is_none_or(|last| !Arc::ptr_eq(last, &patches));
-        self.run(
-            Work::EncodeImage(is_new.then_some(patches), stage),
-            self.first.parallel.tp_size,
-            &[],
-        )?;
-        self.collect_own().map(drop)
+        let current = self.driver.image.as_ref();
+        let is_new = current.is_none_or(|current| !Arc::ptr_eq(current, &patches));
+        let work = Work::EncodeImage {
+            patches: is_new.then_some(patches),
+            stage,
+        };
+        self.dispatch(work, self.driver.parallel.tp_size, &[])?;
+        self.collect_driver()?;
+        Ok(())
     }
 
     fn follow(&mut self) -> Result<()> {
-        self.watched(ModelRunner::follow)
+        self.with_watchdog(ModelRunner::run_worker_loop)
     }
 }

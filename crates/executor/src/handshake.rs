@@ -1,5 +1,5 @@
-//! What processes under `mpirun` settle before they load: their shares of a machine, and that they
-//! run the same thing.
+//! The handshake between processes under `mpirun`. Before they load, they divide each host's cores
+//! and memory, check that they run the same model, and agree on one plan.
 
 use checkpoint::Checkpoint;
 use cluster::Cluster;
@@ -7,15 +7,15 @@ use config::{Device, HostMemory, Options, machine};
 use ops::{ProcessGroup, Result, bail};
 use plan::{Model, Plan, device};
 
-use crate::wire::{decode, encode};
+use crate::messages::{decode, encode};
 
-fn gather<T: serde::Serialize + for<'a> serde::Deserialize<'a>>(
+fn all_gather<T: serde::Serialize + for<'a> serde::Deserialize<'a>>(
     cluster: &Cluster,
-    own: T,
+    value: T,
 ) -> Result<Vec<T>> {
     cluster
-        .everyone()
-        .all_gather(encode(&own))?
+        .world_group()
+        .all_gather(encode(&value))?
         .iter()
         .map(|bytes| decode(bytes))
         .collect()
@@ -23,7 +23,7 @@ fn gather<T: serde::Serialize + for<'a> serde::Deserialize<'a>>(
 
 /// Ranks on one host share its memory, and those that are bound to the same cores share those.
 pub fn share_machine(mut options: Options, cluster: &Cluster) -> Result<Options> {
-    let ranks = options.ranks();
+    let ranks = options.parallel_config().world_size();
     let processes = cluster.hosts.len();
     if options.data_parallel_size > 1 {
         bail!(
@@ -39,122 +39,129 @@ pub fn share_machine(mut options: Options, cluster: &Cluster) -> Result<Options>
              --pipeline-parallel-size is {ranks}; make them equal"
         );
     }
-    let own = (
-        cluster.hosts[cluster.transport.rank().index].clone(),
-        cpu::numa_nodes(),
-    );
-    let sharing = gather(cluster, own.clone())?
+    let host = &cluster.hosts[cluster.transport.rank().index];
+    let placement = (host.clone(), cpu::numa_nodes());
+    let placements = all_gather(cluster, placement.clone())?;
+    let ranks_on_cores = placements
         .iter()
-        .filter(|&other| *other == own)
+        .filter(|&other| *other == placement)
         .count();
     if std::env::var_os("TOKENMILL_THREADS").is_none() {
-        options.threads = Some((machine::threads()? / sharing).max(1));
+        options.threads = Some((machine::threads()? / ranks_on_cores).max(1));
     }
-    let HostMemory { total, available } = HostMemory::measure();
-    let neighbours = cluster.local_rank().count as u64;
-    Ok(Options {
-        host_memory: Some(HostMemory {
-            total: total / neighbours,
-            available: available / neighbours,
-        }),
-        ..options
-    })
+    let memory = HostMemory::measure();
+    let ranks_on_host = cluster.local_rank().count as u64;
+    options.host_memory = Some(HostMemory {
+        total: memory.total / ranks_on_host,
+        available: memory.available / ranks_on_host,
+    });
+    Ok(options)
 }
 
-fn expect_own_gpu(cluster: &Cluster, options: &Options) -> Result<()> {
-    let index = cluster.transport.rank().index;
-    let gpu = cuda::Gpu::open(device::ordinals(options).start)?;
-    let own = (cluster.hosts[index].clone(), gpu.identity()?);
-    match gather(cluster, own.clone())?[..index]
+fn check_gpu_is_unshared(cluster: &Cluster, options: &Options) -> Result<()> {
+    let rank = cluster.transport.rank().index;
+    let gpu = cuda::Gpu::open(device::ordinals(&options.parallel_config()).start)?;
+    let placement = (cluster.hosts[rank].clone(), gpu.identity()?);
+    let placements = all_gather(cluster, placement.clone())?;
+    if let Some(other) = placements[..rank]
         .iter()
-        .position(|other| *other == own)
+        .position(|other| *other == placement)
     {
-        Some(other) => bail!(
+        bail!(
             "bad-flag",
             "it has the same GPU as rank {other}; start no more ranks on a host than it has GPUs, \
              or use --device cpu"
-        ),
-        None => Ok(()),
+        );
     }
+    Ok(())
 }
 
-/// Fails on a rank that differs from the first, or shares a GPU.
-pub fn check_consistency(cluster: &Cluster, model: &Model, options: &Options) -> Result<()> {
-    let mut weights = blake3::Hasher::new();
-    let mut adapters = blake3::Hasher::new();
+fn short_hex(hash: blake3::Hash) -> String {
+    hash.to_hex()[..12].into()
+}
+
+fn checkpoint_hash(model: &Model) -> Result<String> {
+    let mut hasher = blake3::Hasher::new();
     for entry in &model.inventory.entries {
-        weights.update(format!("{} {:?}", entry.name, entry.stored.spec).as_bytes());
+        hasher.update(format!("{} {:?}", entry.name, entry.stored.spec).as_bytes());
     }
     for sample in model.checkpoint.iter().flat_map(Checkpoint::samples) {
-        weights.update(&sample?);
+        hasher.update(&sample?);
     }
+    Ok(short_hex(hasher.finalize()))
+}
+
+fn adapters_hash(model: &Model) -> Result<String> {
+    let mut hasher = blake3::Hasher::new();
     for adapter in &model.architecture.adapters {
-        adapters.update(&encode(&(&adapter.name, adapter.alpha()?)));
+        hasher.update(&encode(&(&adapter.name, adapter.alpha()?)));
         for sample in adapter.samples() {
-            adapters.update(&sample?);
+            hasher.update(&sample?);
         }
     }
-    let hashed = |text: String| blake3::hash(text.as_bytes()).to_hex()[..12].to_owned();
-    let facts = [
+    Ok(short_hex(hasher.finalize()))
+}
+
+/// The name and value of each setting that must be equal on all ranks.
+fn shared_settings(model: &Model, options: &Options) -> Result<Vec<(&'static str, String)>> {
+    let checkpoint = checkpoint_hash(model)?;
+    let adapters = adapters_hash(model)?;
+    let architecture = blake3::hash(format!("{:?}", model.architecture).as_bytes());
+    let device = if options.device == Device::Cpu {
+        "cpu"
+    } else {
+        "cuda"
+    };
+    Ok(vec![
         ("version", env!("CARGO_PKG_VERSION").into()),
-        (
-            "device",
-            if options.device == Device::Cpu {
-                "cpu"
-            } else {
-                "cuda"
-            }
-            .into(),
-        ),
-        (
-            "set of --lora-modules",
-            adapters.finalize().to_hex()[..12].into(),
-        ),
+        ("device", device.into()),
+        ("set of --lora-modules", adapters),
         (
             "config.json, with the flags that change it or concern images,",
-            hashed(format!("{:?}", model.architecture)),
+            short_hex(architecture),
         ),
-        ("checkpoint", weights.finalize().to_hex()[..12].into()),
+        ("checkpoint", checkpoint),
         (
             "--tensor-parallel-size",
             options.tensor_parallel_size.to_string(),
         ),
         (
             "--max-num-batched-tokens",
-            options.step_tokens().to_string(),
+            options.token_budget().to_string(),
         ),
         (
             "--quantization and --dtype",
             format!("{:?} and {:?}", model.on_load, options.dtype),
         ),
         ("--kv-cache-dtype", options.kv_cache_dtype.name().into()),
-        ("use of graphs", options.uses_graphs().to_string()),
-    ];
-    let first = gather(
-        cluster,
-        Vec::from_iter(facts.iter().map(|(_, fact): &(_, String)| fact.clone())),
-    )?
-    .swap_remove(0);
-    match facts
-        .iter()
-        .zip(first)
-        .find(|((_, own), first)| own != first)
-    {
-        Some(((name, own), first)) => bail!(
-            "ranks-differ",
-            "its {name} is {own}, and rank 0's is {first}; give all ranks the same files and flags"
-        ),
-        None if options.device != Device::Cpu => expect_own_gpu(cluster, options),
-        None => Ok(()),
-    }
+        ("use of graphs", options.use_cuda_graphs().to_string()),
+    ])
 }
 
-/// The smallest memory decides.
+/// Fails on a rank that differs from rank 0, or shares a GPU.
+pub fn check_consistency(cluster: &Cluster, model: &Model, options: &Options) -> Result<()> {
+    let settings = shared_settings(model, options)?;
+    let values: Vec<_> = settings.iter().map(|(_, value)| value.clone()).collect();
+    let driver_values = all_gather(cluster, values)?.swap_remove(0);
+    for ((name, value), expected) in settings.into_iter().zip(driver_values) {
+        if value != expected {
+            bail!(
+                "ranks-differ",
+                "its {name} is {value}, and rank 0's is {expected}; give all ranks the same files \
+                 and flags"
+            );
+        }
+    }
+    if options.device != Device::Cpu {
+        check_gpu_is_unshared(cluster, options)?;
+    }
+    Ok(())
+}
+
+/// All ranks take the shortest context and the smallest KV cache that any has planned.
 pub fn agree_on_plan(cluster: &Cluster, options: &Options, plan: &mut Plan) -> Result<()> {
-    for (rank, (length, blocks)) in gather(cluster, (plan.max_model_len, plan.num_blocks))?
-        .into_iter()
-        .enumerate()
-    {
+    let plans = all_gather(cluster, (plan.max_model_len, plan.num_blocks))?;
+    for (rank, (length, blocks)) in plans.into_iter().enumerate() {
         if length < plan.max_model_len && options.max_model_len.is_some() {
             bail!(
                 "ranks-differ",
@@ -176,5 +183,5 @@ pub fn agree_on_plan(cluster: &Cluster, options: &Options, plan: &mut Plan) -> R
 
 /// Waits until all have loaded.
 pub fn barrier(cluster: &Cluster) -> Result<()> {
-    gather(cluster, ()).map(drop)
+    all_gather(cluster, ()).map(drop)
 }

@@ -3,9 +3,9 @@
 mod distributed;
 pub mod handshake;
 mod load;
+mod messages;
 mod model_runner;
 mod parallel_state;
-mod wire;
 
 use std::sync::Arc;
 
@@ -17,9 +17,10 @@ use ops::{Batch, Result, SamplerOutput, SamplingMetadata};
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Overlap {
     None,
-    /// The next step may be submitted while one runs, with [`ops::PENDING`] tokens.
+    /// Async scheduling: the next step may be submitted while one runs, with [`ops::PENDING`]
+    /// tokens.
     Async,
-    /// This many may be on their way, with other tokens each.
+    /// Pipeline parallelism: this many micro-batches may be in flight.
     Pipeline(usize),
 }
 
@@ -29,18 +30,20 @@ pub trait Executor: Send {
 
     fn overlap(&self) -> Overlap;
 
-    /// Begins to run the batch, and to apply one pick to the logits of each of `rows`.
-    fn submit(&mut self, batch: Batch, rows: Vec<u32>, picks: &[SamplingMetadata]) -> Result<()>;
+    /// Starts to run the batch, and to sample from the logits of each of `rows`.
+    fn submit(&mut self, batch: Batch, rows: Vec<u32>, sampling: &[SamplingMetadata])
+    -> Result<()>;
 
     /// Waits for the oldest step.
     fn collect(&mut self) -> Result<Vec<Option<SamplerOutput>>>;
 
-    /// Runs a batch on a model that pools, and gives the states of `rows`. No step may be in
+    /// Runs a batch on a pooling model, and returns the hidden states of `rows`. No step may be in
     /// flight.
     fn hidden_states(&mut self, batch: Batch, rows: Vec<u32>) -> Result<Vec<f32>>;
-    /// Runs one of the tower's stages on an image. No step may be in flight.
+
+    /// Runs one of the vision encoder's stages on an image. No step may be in flight.
     fn encode_image(&mut self, patches: Arc<Patches>, stage: Stage) -> Result<()>;
 
-    /// For the only rank of a process that is not the first.
+    /// Runs the worker loop, in an MPI process other than rank 0.
     fn follow(&mut self) -> Result<()>;
 }

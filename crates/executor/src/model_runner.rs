@@ -1,124 +1,143 @@
-//! One device and its share of the model: some of the layers, and some of each one's outputs.
+//! The model runner: one device, and its pipeline stage and tensor-parallel shard of the model.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use cluster::Channel;
-use models::{Network, Patches};
-use ops::{Backend, Result, SamplingMetadata};
+use models::{Network, Patches, Stage};
+use ops::{Backend, Batch, Float, Result, SamplingMetadata};
 
+use crate::messages::{OwnedSamplingMetadata, Work, decode, encode};
 use crate::parallel_state::ParallelState;
-use crate::wire::{OwnedSamplingMetadata, Work, decode, encode};
 
-/// After this long with no new step, a follower waits for its last, to learn whether that failed.
-const LULL: Duration = Duration::from_millis(100);
+/// After this long with no new step, a worker waits for its last one, to learn whether it failed.
+const IDLE_TIMEOUT: Duration = Duration::from_millis(100);
 
 pub struct ModelRunner<B: Backend> {
     pub backend: B,
     pub network: Network<B>,
-    pub cache: B::Cache,
+    pub kv_cache: B::Cache,
     pub parallel: ParallelState,
-    pub logit_rows: usize,
-    /// The CPUs that it keeps to, or none for any.
+    /// The rows whose logits are computed at a time.
+    pub max_logit_rows: usize,
+    /// The CPUs that its thread is pinned to. Empty for no pinning.
     pub cpus: Vec<usize>,
+    /// The image that is being encoded.
     pub image: Option<Arc<Patches>>,
-    /// Those that the last step gave, if the model pools.
-    pub states: Vec<f32>,
+    /// The last step's output, in a pooling model.
+    pub hidden_states: Vec<f32>,
 }
 
 impl<B: Backend> ModelRunner<B> {
-    /// Samples only if it is given picks.
-    pub fn submit(&mut self, work: &Work, picks: &[SamplingMetadata]) -> Result<()> {
-        let Self {
-            backend,
-            network,
-            cache,
-            parallel,
-            image,
-            ..
-        } = self;
+    /// Submits the work to the back end. Only the output rank's `sampling` is used.
+    pub fn execute_model(&mut self, work: &Work, sampling: &[SamplingMetadata]) -> Result<()> {
         let (batch, rows) = match work {
-            Work::Step(batch, rows) | Work::Pool(batch, rows) => (batch, rows),
-            Work::EncodeImage(patches, stage) => {
-                *image = patches.clone().or(image.take());
-                image
-                    .iter()
-                    .for_each(|patches| network.encode_image(backend, patches, *stage));
-                return backend.submit();
+            Work::Generate { batch, rows } | Work::Pool { batch, rows } => (batch, rows),
+            Work::EncodeImage { patches, stage } => {
+                return self.encode_image(patches.as_ref(), *stage);
             }
         };
-        if parallel.stage().index == 0 {
-            network.embed(backend, batch);
+        self.forward(batch, rows)?;
+        if !self.parallel.is_last_stage() {
+            return self.send_intermediate_tensors();
+        }
+        if let Work::Pool { .. } = work {
+            self.hidden_states.clear();
+            self.network
+                .download_final_states(&mut self.backend, &mut self.hidden_states);
         } else {
-            let stream = ops::Float::F32.decode_all(
-                &parallel
-                    .transport
-                    .receive(parallel.index() - parallel.tp_size, Channel::Stream)?,
-            );
-            network.upload_intermediate_tensors(backend, &stream);
+            self.sample(rows.len(), sampling);
         }
-        let is_last = parallel.index() >= parallel.sampler();
-        network.layers(backend, batch, cache, rows);
-        if !is_last {
-            let mut stream = Vec::new();
-            network.download_intermediate_tensors(backend, &mut stream);
-            return backend.submit().map(|()| {
-                parallel.transport.send(
-                    parallel.index() + parallel.tp_size,
-                    Channel::Stream,
-                    ops::Float::F32.encode_all(&stream),
-                )
-            });
-        }
-        if let Work::Pool(..) = work {
-            self.states.clear();
-            network.download_final_states(backend, &mut self.states);
-            return backend.submit();
-        }
-        let mut picks = picks.chunks(self.logit_rows);
-        for first in (0..rows.len()).step_by(self.logit_rows) {
-            let logits =
-                network.compute_logits(backend, first..rows.len().min(first + self.logit_rows));
-            backend.sample(logits, picks.next().unwrap_or_default());
-        }
-        backend.submit()
+        self.backend.submit()
     }
 
-    /// Does what the first rank says, until one of them fails or the first ends.
-    pub fn follow(&mut self) -> Result<()> {
+    fn encode_image(&mut self, new_image: Option<&Arc<Patches>>, stage: Stage) -> Result<()> {
+        if let Some(patches) = new_image {
+            self.image = Some(patches.clone());
+        }
+        if let Some(patches) = &self.image {
+            self.network.encode_image(&mut self.backend, patches, stage);
+        }
+        self.backend.submit()
+    }
+
+    fn forward(&mut self, batch: &Batch, rows: &[u32]) -> Result<()> {
+        if self.parallel.is_first_stage() {
+            self.network.embed(&mut self.backend, batch);
+        } else {
+            self.receive_intermediate_tensors()?;
+        }
+        self.network
+            .layers(&mut self.backend, batch, &mut self.kv_cache, rows);
+        Ok(())
+    }
+
+    fn receive_intermediate_tensors(&mut self) -> Result<()> {
+        let previous_rank = self.parallel.rank() - self.parallel.tp_size;
+        let transport = &self.parallel.transport;
+        let bytes = transport.receive(previous_rank, Channel::IntermediateTensors)?;
+        let tensors = Float::F32.decode_all(&bytes);
+        self.network
+            .upload_intermediate_tensors(&mut self.backend, &tensors);
+        Ok(())
+    }
+
+    fn send_intermediate_tensors(&mut self) -> Result<()> {
+        let mut tensors = Vec::new();
+        self.network
+            .download_intermediate_tensors(&mut self.backend, &mut tensors);
+        self.backend.submit()?;
+        let next_rank = self.parallel.rank() + self.parallel.tp_size;
+        let bytes = Float::F32.encode_all(&tensors);
+        self.parallel
+            .transport
+            .send(next_rank, Channel::IntermediateTensors, bytes);
+        Ok(())
+    }
+
+    fn sample(&mut self, num_rows: usize, sampling: &[SamplingMetadata]) {
+        let mut chunks = sampling.chunks(self.max_logit_rows);
+        for start in (0..num_rows).step_by(self.max_logit_rows) {
+            let end = num_rows.min(start + self.max_logit_rows);
+            let logits = self.network.compute_logits(&mut self.backend, start..end);
+            self.backend
+                .sample(logits, chunks.next().unwrap_or_default());
+        }
+    }
+
+    /// Executes what the driver sends, until a rank fails or the driver shuts down.
+    pub fn run_worker_loop(&mut self) -> Result<()> {
         cpu::pin_thread(&self.cpus);
         let transport = self.parallel.transport.clone();
-        let samples = self.parallel.index() == self.parallel.sampler();
+        let is_output_rank = self.parallel.rank() == self.parallel.output_rank();
         let mut in_flight = 0;
         loop {
-            let message = transport.receive_within(
-                0,
-                Channel::Work,
-                if in_flight == 0 { Duration::MAX } else { LULL },
-            )?;
+            let timeout = if in_flight == 0 {
+                Duration::MAX
+            } else {
+                IDLE_TIMEOUT
+            };
+            let message = transport.receive_timeout(0, Channel::Work, timeout)?;
             if let Some(message) = &message {
-                let picks: Vec<OwnedSamplingMetadata> = if samples {
-                    decode(&transport.receive(0, Channel::Picks)?)?
+                let owned: Vec<OwnedSamplingMetadata> = if is_output_rank {
+                    decode(&transport.receive(0, Channel::Sampling)?)?
                 } else {
                     Vec::new()
                 };
-                self.submit(
-                    &decode(message)?,
-                    &Vec::from_iter(picks.iter().map(OwnedSamplingMetadata::borrowed)),
-                )?;
+                let sampling: Vec<_> = owned.iter().map(OwnedSamplingMetadata::borrowed).collect();
+                self.execute_model(&decode(message)?, &sampling)?;
                 in_flight += 1;
             }
-            while in_flight
-                > if message.is_none() || samples {
-                    0
-                } else {
-                    B::STEPS_IN_FLIGHT - 1
-                }
-            {
-                let picked = self.backend.collect()?;
+            let max_in_flight = if message.is_none() || is_output_rank {
+                0
+            } else {
+                B::STEPS_IN_FLIGHT - 1
+            };
+            while in_flight > max_in_flight {
+                let outputs = self.backend.collect()?;
                 in_flight -= 1;
-                if samples {
-                    transport.send(0, Channel::Picks, encode(&picked));
+                if is_output_rank {
+                    transport.send(0, Channel::Sampling, encode(&outputs));
                 }
             }
         }

@@ -5,39 +5,53 @@ use std::sync::Arc;
 use cluster::{Group, Transport};
 use ops::{ProcessGroup, Rank};
 
-/// A rank's place. Ranks are numbered stage after stage.
+/// Ranks are numbered stage after stage.
 #[derive(Clone)]
 pub struct ParallelState {
     pub transport: Arc<dyn Transport>,
-    /// The ranks in each stage.
     pub tp_size: usize,
 }
 
 impl ParallelState {
-    pub fn index(&self) -> usize {
+    /// Among all ranks of the replica.
+    pub fn rank(&self) -> usize {
         self.transport.rank().index
     }
 
-    pub fn stage(&self) -> Rank {
+    pub fn world_size(&self) -> usize {
+        self.transport.rank().count
+    }
+
+    /// The pipeline stage.
+    pub fn pp_rank(&self) -> Rank {
         Rank {
-            index: self.index() / self.tp_size,
-            count: self.transport.rank().count / self.tp_size,
+            index: self.rank() / self.tp_size,
+            count: self.world_size() / self.tp_size,
         }
     }
 
-    /// The first rank of the last stage.
-    pub fn sampler(&self) -> usize {
-        self.transport.rank().count - self.tp_size
+    pub fn is_first_stage(&self) -> bool {
+        self.rank() < self.tp_size
     }
 
-    /// To the other ranks of its stage, if there are any.
+    pub fn is_last_stage(&self) -> bool {
+        self.rank() >= self.output_rank()
+    }
+
+    /// The rank that samples: the first of the last stage.
+    pub fn output_rank(&self) -> usize {
+        self.world_size() - self.tp_size
+    }
+
+    /// The ranks that this one all-gathers with. `None` without tensor parallelism.
     pub fn tp_group(&self) -> Option<Arc<dyn ProcessGroup>> {
-        let first = self.stage().index * self.tp_size;
-        (self.tp_size > 1).then(|| {
-            Arc::new(Group {
-                transport: self.transport.clone(),
-                ranks: first..first + self.tp_size,
-            }) as _
-        })
+        if self.tp_size <= 1 {
+            return None;
+        }
+        let first = self.pp_rank().index * self.tp_size;
+        Some(Arc::new(Group {
+            transport: self.transport.clone(),
+            ranks: first..first + self.tp_size,
+        }))
     }
 }

@@ -1,39 +1,62 @@
-//! Chooses the device, and measures its GPUs.
+//! Resolves `--device`, and measures the GPUs' free memory.
 
-use config::{Device, Options};
+use std::ops::Range;
+
+use config::{Device, Options, ParallelConfig};
 use cuda::{Gpu, Library};
 use ops::{Result, bail};
 
-/// Returns options whose device is settled, and what to add to its description. Only what
-/// `will_run` needs real GPUs.
-pub fn choose(mut options: Options, will_run: bool) -> Result<(Options, String)> {
-    let (limits, why) = match &options.device {
-        Device::Cpu => return Ok((options, String::new())),
+/// Returns the options with their device resolved, and a suffix for the device's description. GPUs
+/// that `--device-memory` describes need to exist only if the model `will_run`.
+pub fn choose(options: Options, will_run: bool) -> Result<(Options, String)> {
+    let (device, description) = resolve(&options.device, &options.parallel_config(), will_run)?;
+    Ok((Options { device, ..options }, description))
+}
+
+fn resolve(
+    requested: &Device,
+    parallel: &ParallelConfig,
+    will_run: bool,
+) -> Result<(Device, String)> {
+    let (memory_limits, reason) = match requested {
+        Device::Cpu => return Ok((Device::Cpu, String::new())),
         Device::Cuda { memory, .. } if !will_run && !memory.is_empty() => {
-            return Ok((options, ", as described".into()));
+            return Ok((requested.clone(), ", as described".into()));
         }
-        Device::Cuda { memory, .. } => (memory.clone(), ""),
-        Device::Auto => match usable(&options) {
-            Ok(()) => (Vec::new(), ", since there is a GPU"),
+        Device::Cuda { memory, .. } => (memory.as_slice(), ""),
+        Device::Auto => match check_cuda(parallel) {
+            Ok(()) => (&[][..], ", since there is a GPU"),
+            Err(error) if error.code == "no-cuda" => {
+                return Ok((Device::Cpu, ", since there is no GPU".into()));
+            }
             Err(error) => {
-                options.device = Device::Cpu;
-                if error.code == "no-cuda" {
-                    return Ok((options, ", since there is no GPU".into()));
-                }
                 tracing::warn!("the CPU is used, and not a GPU: {error}");
-                return Ok((options, ", since no GPU can be used".into()));
+                return Ok((Device::Cpu, ", since no GPU can be used".into()));
             }
         },
     };
-    usable(&options).map_err(|mut error| {
-        error.message += if will_run {
-            ""
-        } else {
-            ". --device-memory 24GiB plans for a GPU that is not here"
-        };
-        error
-    })?;
-    let ordinals = ordinals(&options);
+    if let Err(mut error) = check_cuda(parallel) {
+        if !will_run {
+            error.message += ". --device-memory 24GiB plans for a GPU that is not here";
+        }
+        return Err(error);
+    }
+    let gpus = open_gpus(parallel)?;
+    let mut memory = Vec::new();
+    for gpu in &gpus {
+        let [free, _total] = gpu.memory()?;
+        let limit = memory_limits.get(gpu.ordinal).or(memory_limits.last());
+        memory.push(limit.map_or(free, |&limit| free.min(limit)));
+    }
+    let count = Some(Gpu::count()?);
+    Ok((
+        Device::Cuda { memory, count },
+        format!(" ({}){reason}", gpus[0]),
+    ))
+}
+
+fn open_gpus(parallel: &ParallelConfig) -> Result<Vec<&'static Gpu>> {
+    let ordinals = ordinals(parallel);
     let count = Gpu::count()?;
     if ordinals.end > count {
         bail!(
@@ -43,48 +66,34 @@ pub fn choose(mut options: Options, will_run: bool) -> Result<(Options, String)>
             ordinals.end
         );
     }
-    if options.tensor_parallel_size > 1 {
+    if parallel.tensor_parallel_size > 1 {
         Library::Nccl.version()?;
     }
     if let Err(error) = Library::CublasLt.version() {
         tracing::warn!("prompts will be slower: {error}");
     }
-    let gpus = ordinals.map(Gpu::open).collect::<Result<Vec<_>>>()?;
-    let free = |gpu: &&Gpu| {
-        Ok(gpu.memory()?[0].min(
-            limits
-                .get(gpu.ordinal)
-                .or(limits.last())
-                .copied()
-                .unwrap_or(u64::MAX),
-        ))
-    };
-    options.device = Device::Cuda {
-        memory: gpus.iter().map(free).collect::<Result<_>>()?,
-        count: Some(count),
-    };
-    Ok((options, format!(" ({}){why}", gpus[0])))
+    ordinals.map(Gpu::open).collect()
 }
 
-/// Of this process's GPUs. Under a launcher that shows each process only its own, that is the
-/// first.
-pub fn ordinals(options: &Options) -> std::ops::Range<usize> {
-    let first = options
-        .cluster
-        .as_ref()
-        .filter(|_| Gpu::count() != Ok(1))
-        .map_or(0, |cluster| cluster.local_rank().index);
-    first..first + options.ranks_here().max(1)
+/// The ordinals of this process's GPUs. If a launcher shows each process one GPU, that is GPU 0.
+pub fn ordinals(parallel: &ParallelConfig) -> Range<usize> {
+    let first = match &parallel.cluster {
+        Some(cluster) if Gpu::count() != Ok(1) => cluster.local_rank().index,
+        _ => 0,
+    };
+    first..first + parallel.num_local_ranks().max(1)
 }
 
-fn usable(options: &Options) -> Result<()> {
-    if Gpu::count()? == 0 {
+/// Checks that a GPU can be opened, and kernels compiled.
+fn check_cuda(parallel: &ParallelConfig) -> Result<()> {
+    let count = Gpu::count()?;
+    if count == 0 {
         bail!(
             "no-cuda",
             "NVIDIA's driver sees no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES"
         );
     }
-    Gpu::open(ordinals(options).start.min(Gpu::count()? - 1))
-        .and_then(|_| Library::Nvrtc.version())
-        .map(drop)
+    Gpu::open(ordinals(parallel).start.min(count - 1))?;
+    Library::Nvrtc.version()?;
+    Ok(())
 }

@@ -1,10 +1,10 @@
-//! What is wrong with a model or a command line, or worth knowing about it.
+//! Errors, warnings and notices about a model or a command line, collected to be shown together.
 
 use ops::{Error, Result};
 use serde_json::{Value, json};
 
-/// Faults of one kind that are listed before the rest are only counted.
-const MOST_ALIKE: usize = 8;
+/// Further diagnostics with the same code are only counted.
+const MAX_LISTED_PER_CODE: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Severity {
@@ -26,37 +26,60 @@ impl Severity {
 #[derive(Clone, Debug, Default)]
 pub struct Diagnostics(Vec<(Severity, Error)>);
 
+/// Diagnostics that have the same code.
+struct CodeGroup {
+    code: &'static str,
+    listed: Vec<Error>,
+    num_omitted: usize,
+}
+
 impl Diagnostics {
+    pub fn error(&mut self, error: Error) {
+        self.0.push((Severity::Error, error));
+    }
+
+    pub fn warning(&mut self, warning: Error) {
+        self.0.push((Severity::Warning, warning));
+    }
+
+    pub fn notice(&mut self, notice: Error) {
+        self.0.push((Severity::Notice, notice));
+    }
+
+    /// Adds several diagnostics, grouped by code and without duplicates.
     pub fn add(&mut self, severity: Severity, diagnostics: impl IntoIterator<Item = Error>) {
-        let mut groups: Vec<(Vec<Error>, usize)> = Vec::new();
-        for finding in diagnostics {
+        let mut groups: Vec<CodeGroup> = Vec::new();
+        for diagnostic in diagnostics {
             match groups
                 .iter_mut()
-                .find(|(listed, _)| listed[0].code == finding.code)
+                .find(|group| group.code == diagnostic.code)
             {
-                None => groups.push((vec![finding], 0)),
-                Some((listed, _)) if listed.contains(&finding) => {}
-                Some((listed, _)) if listed.len() < MOST_ALIKE => listed.push(finding),
-                Some((_, more)) => *more += 1,
+                None => groups.push(CodeGroup {
+                    code: diagnostic.code,
+                    listed: vec![diagnostic],
+                    num_omitted: 0,
+                }),
+                Some(group) if group.listed.contains(&diagnostic) => {}
+                Some(group) if group.listed.len() < MAX_LISTED_PER_CODE => {
+                    group.listed.push(diagnostic)
+                }
+                Some(group) => group.num_omitted += 1,
             }
         }
-        for (listed, more) in groups {
-            let rest = (more > 0)
-                .then(|| Error::new(listed[0].code, format!("and {more} more of that kind")));
-            self.0.extend(
-                listed
-                    .into_iter()
-                    .chain(rest)
-                    .map(|finding| (severity, finding)),
-            );
+        for group in groups {
+            for diagnostic in group.listed {
+                self.0.push((severity, diagnostic));
+            }
+            if group.num_omitted > 0 {
+                let message = format!("and {} more of that kind", group.num_omitted);
+                self.0.push((severity, Error::new(group.code, message)));
+            }
         }
     }
 
-    /// Keeps the error, if there is one.
-    pub fn attempt<T>(&mut self, outcome: Result<T>) -> Option<T> {
-        outcome
-            .map_err(|error| self.add(Severity::Error, [error]))
-            .ok()
+    /// Records the error, if there is one.
+    pub fn attempt<T>(&mut self, result: Result<T>) -> Option<T> {
+        result.map_err(|error| self.error(error)).ok()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &(Severity, Error)> {
@@ -74,17 +97,17 @@ impl Diagnostics {
         self.errors().next().is_none()
     }
 
-    /// Logs and forgets all but the errors. Returns those as one, or else `value`, which only an
-    /// error leaves absent.
+    /// Logs and removes the warnings and notices. Returns the errors joined into one, or else
+    /// `value`, which may be `None` only after an error.
     pub fn settle<T>(&mut self, value: Option<T>) -> Result<T> {
-        for (severity, finding) in self
+        for (severity, diagnostic) in self
             .0
             .extract_if(.., |(severity, _)| *severity != Severity::Error)
         {
             if severity == Severity::Warning {
-                tracing::warn!("{finding}")
+                tracing::warn!("{diagnostic}")
             } else {
-                tracing::info!("notice: {finding}")
+                tracing::info!("notice: {diagnostic}")
             }
         }
         let messages: Vec<_> = self.errors().map(|error| error.message.as_str()).collect();
@@ -95,6 +118,13 @@ impl Diagnostics {
     }
 
     pub fn json(&self) -> Value {
-        self.iter().map(|(severity, Error { code, message })| json!({"severity": severity.name(), "code": code, "message": message})).collect()
+        let to_json = |(severity, error): &(Severity, Error)| {
+            json!({
+                "severity": severity.name(),
+                "code": error.code,
+                "message": error.message,
+            })
+        };
+        self.iter().map(to_json).collect()
     }
 }

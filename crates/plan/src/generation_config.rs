@@ -1,4 +1,4 @@
-//! What a request gets when it does not say: from `generation_config.json`, or neutral.
+//! Default sampling parameters: from `generation_config.json`, or neutral ones.
 
 use std::sync::Arc;
 
@@ -27,7 +27,7 @@ const MODEL_CONFIG_KEYS: [&str; 8] = [
 /// Older configs state this default of transformers', which vLLM does not apply.
 const DEFAULT_TOP_K: u64 = 50;
 
-/// Ways of choosing tokens that the sampler lacks. The last two are llama.cpp's.
+/// Decoding methods that the sampler lacks. The last two are llama.cpp's.
 const UNSUPPORTED: [&str; 17] = [
     "constraints",
     "dola_layers",
@@ -82,46 +82,29 @@ fn model_config_keys() -> impl Iterator<Item = &'static str> {
 
 impl GenerationDefaults {
     pub fn read(model: &Model, tokenizer: Option<&Tokenizer>, options: &Options) -> Result<Self> {
-        let of_model = from_model_config(&model.config)?;
-        let own = model.folder.config(FILE)?.unwrap_or(of_model.clone());
-        let mut config = match &options.generation_config {
-            GenerationConfig::Model if model.pooler.is_none() => own.clone(),
-            GenerationConfig::Model | GenerationConfig::Neutral => Config::default(),
-            GenerationConfig::Folder(name) => Folder::open(name, &options.hub)?
-                .config(FILE)?
-                .ok_or_else(|| {
-                    error!(
-                        "missing-file",
-                        "--generation-config names {name}, which has no {FILE}"
-                    )
-                })?,
-        };
-        // transformers then decodes greedily, whatever temperature the file has.
-        if options
-            .override_generation_config
-            .get("do_sample")?
-            .or(config.get("do_sample")?)
-            == Some(false)
-        {
-            config.set("temperature", 0.into());
-        }
-        config.overlay(&options.override_generation_config);
-        config.track_reads();
+        let model_config = from_model_config(&model.config)?;
+        let model_defaults = model.folder.config(FILE)?.unwrap_or(model_config.clone());
+        let config = effective_config(model, &model_defaults, options)?;
         refuse_unsupported(&config)?;
 
-        let vocabulary = model.architecture.vocab_size;
+        let vocab_size = model.architecture.vocab_size;
         let mut end_of_sequence = Vec::from_iter(tokenizer.and_then(Tokenizer::end_of_sequence));
-        for config in [&own, &config, &from_model_config(&options.hf_overrides)?] {
-            end_of_sequence.extend(token_ids(config, EOS, vocabulary)?);
+        for config in [
+            &model_defaults,
+            &config,
+            &from_model_config(&options.hf_overrides)?,
+        ] {
+            end_of_sequence.extend(token_ids(config, EOS, vocab_size)?);
         }
-        end_of_sequence.retain(|&id| (id as usize) < vocabulary);
+        end_of_sequence.retain(|&id| (id as usize) < vocab_size);
         // config.json's may be stale, but is better than a reply that cannot end.
         if end_of_sequence.is_empty() {
-            end_of_sequence = token_ids(&of_model, EOS, vocabulary)?;
+            end_of_sequence = token_ids(&model_config, EOS, vocab_size)?;
         }
 
         let params = params(&config)?;
-        // The model's own length is a default, and one that the operator gives is also a ceiling.
+        // The model's `max_new_tokens` is a default, and one that the operator gives is also a
+        // ceiling.
         let is_ceiling = matches!(options.generation_config, GenerationConfig::Folder(_))
             || options
                 .override_generation_config
@@ -130,18 +113,9 @@ impl GenerationDefaults {
             .default_max_tokens
             .filter(|_| is_ceiling)
             .unwrap_or(usize::MAX);
-        let suppression = Suppression::read(&config, &end_of_sequence, vocabulary)?.map(Arc::new);
+        let suppression = Suppression::read(&config, &end_of_sequence, vocab_size)?.map(Arc::new);
 
-        let mut reads = config.read_paths();
-        reads.insert("do_sample".into());
-        for key in options
-            .override_generation_config
-            .entries()
-            .keys()
-            .filter(|key| !reads.contains(*key))
-        {
-            tracing::info!("notice: {key:.80?} in --override-generation-config has no effect");
-        }
+        log_unread_overrides(&config, &options.override_generation_config);
         Ok(Self {
             params,
             end_of_sequence,
@@ -150,17 +124,51 @@ impl GenerationDefaults {
         })
     }
 
-    /// The model's `stop_strings` count among its own ways to end, which `ignore_eos` turns off.
+    /// The model's `stop_strings` count as end-of-sequence markers, so `ignore_eos` turns them off.
     pub fn stops(&self, params: &Params) -> Arc<[String]> {
         let is_default =
             params.stop.is_empty() && !params.ignore_eos && params.constraint.is_none();
-        if is_default {
+        let stops = if is_default {
             &self.params.stop
         } else {
             &params.stop
+        };
+        stops.as_slice().into()
+    }
+}
+
+/// The config that `--generation-config` selects, with `--override-generation-config` applied.
+fn effective_config(model: &Model, model_defaults: &Config, options: &Options) -> Result<Config> {
+    let mut config = match &options.generation_config {
+        GenerationConfig::Model if model.pooler.is_none() => model_defaults.clone(),
+        GenerationConfig::Model | GenerationConfig::Neutral => Config::default(),
+        GenerationConfig::Folder(name) => {
+            let config = Folder::open(name, &options.hub)?.config(FILE)?;
+            config.ok_or_else(|| {
+                error!(
+                    "missing-file",
+                    "--generation-config names {name}, which has no {FILE}"
+                )
+            })?
         }
-        .as_slice()
-        .into()
+    };
+    let overrides = &options.override_generation_config;
+    let do_sample = overrides.get("do_sample")?.or(config.get("do_sample")?);
+    // transformers then decodes greedily, whatever temperature the file has.
+    if do_sample == Some(false) {
+        config.set("temperature", 0.into());
+    }
+    config.overlay(overrides);
+    config.track_reads();
+    Ok(config)
+}
+
+fn log_unread_overrides(config: &Config, overrides: &Config) {
+    let reads = config.read_paths();
+    for key in overrides.entries().keys() {
+        if key != "do_sample" && !reads.contains(key) {
+            tracing::info!("notice: {key:.80?} in --override-generation-config has no effect");
+        }
     }
 }
 
@@ -177,11 +185,11 @@ fn from_model_config(config: &Config) -> Result<Config> {
     Ok(generation)
 }
 
-/// Without those that the model cannot draw, such as -1.
-pub fn token_ids(config: &Config, key: &str, vocabulary: usize) -> Result<Vec<u32>> {
+/// The token ids under `key`, without those outside the vocabulary, such as -1.
+pub fn token_ids(config: &Config, key: &str, vocab_size: usize) -> Result<Vec<u32>> {
     let ids = config.one_or_many::<i64>(key)?.into_iter();
     Ok(ids
-        .filter(|id| (0..vocabulary as i64).contains(id))
+        .filter(|id| (0..vocab_size as i64).contains(id))
         .map(|id| id as u32)
         .collect())
 }
@@ -220,7 +228,7 @@ fn params(config: &Config) -> Result<Params> {
 
 fn refuse_unsupported(config: &Config) -> Result<()> {
     for key in UNSUPPORTED {
-        // Here 0 is a token.
+        // For these keys, 0 is a token id and does not mean "off".
         let is_forced = key.starts_with("forced_") && config.raw(key).is_some();
         if is_forced || config.is_on(key) {
             return Err(unsupported(key));

@@ -1,7 +1,7 @@
-//! Everything that a model asks of its checkpoint, with every fault and not just the first.
+//! The tensors that a model reads from its checkpoint, and every error in them, not just the first.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use models::{Architecture, StepSize};
 use ops::{
@@ -12,31 +12,32 @@ use crate::profile::RankProfile;
 
 pub struct InventoryEntry {
     pub name: String,
-    /// Absent for a vector.
+    /// `None` for a vector.
     pub role: Option<Role>,
     pub stored: Stored,
 }
 
-/// As a source it answers from what it found, so that many plans cost little more than one.
+/// It is itself a [`Source`] of the tensors that it found, so many plans cost little more than one.
 #[derive(Default)]
 pub struct TensorInventory {
     pub entries: Vec<InventoryEntry>,
     pub errors: Vec<Error>,
     /// For [`crate::MemoryProfile::new`].
     pub widths: BTreeSet<usize>,
-    places: HashMap<String, usize>,
-    contained: HashSet<String>,
+    indices: HashMap<String, usize>,
+    present: HashSet<String>,
 }
 
+/// A source that records what is read from it.
 struct Recorder<'a> {
     source: &'a dyn Source,
     inventory: Mutex<TensorInventory>,
 }
 
-/// A survey is of no device.
-struct Weightless;
+/// An inventory is taken for no particular device.
+struct ZeroFootprint;
 
-impl Footprint for Weightless {
+impl Footprint for ZeroFootprint {
     fn weight(&self, _: &WeightSpec) -> u64 {
         0
     }
@@ -60,10 +61,10 @@ impl TensorInventory {
             source,
             inventory: Mutex::default(),
         };
-        let count = RankProfile::of(
+        let profile = RankProfile::measure(
             model,
             &recorder,
-            &Weightless,
+            &ZeroFootprint,
             Rank::ONLY,
             StepSize {
                 rows: 1,
@@ -74,8 +75,8 @@ impl TensorInventory {
             .inventory
             .into_inner()
             .unwrap_or_else(PoisonError::into_inner);
-        match count {
-            Ok(count) => inventory.widths = count.widths,
+        match profile {
+            Ok(profile) => inventory.widths = profile.widths,
             Err(error) => inventory.errors.push(error),
         }
         inventory
@@ -87,31 +88,37 @@ impl TensorInventory {
             .filter_map(|entry| Some((entry, entry.role?)))
     }
 
-    fn found(&self, name: &str) -> Result<Stored> {
-        let place = self
-            .places
+    fn get(&self, name: &str) -> Result<Stored> {
+        let index = self
+            .indices
             .get(name)
             .ok_or_else(|| error!("missing-tensor", "{name} could not be read"))?;
-        Ok(self.entries[*place].stored.clone())
+        Ok(self.entries[*index].stored.clone())
     }
 }
 
 impl Source for TensorInventory {
     fn contains(&self, name: &str) -> bool {
-        self.contained.contains(name)
+        self.present.contains(name)
     }
 
     fn matrix(&self, module: &str, _outputs: usize, _inputs: usize, _role: Role) -> Result<Stored> {
-        self.found(module)
+        self.get(module)
     }
 
     fn vector(&self, name: &str, _len: usize) -> Result<Stored> {
-        self.found(name)
+        self.get(name)
     }
 }
 
 impl Recorder<'_> {
-    /// Keeps a fault, and lets the load go on with a stand-in.
+    fn lock(&self) -> MutexGuard<'_, TensorInventory> {
+        self.inventory
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// After an error it returns a placeholder, so that loading goes on and finds the other errors.
     fn record(
         &self,
         name: &str,
@@ -119,10 +126,7 @@ impl Recorder<'_> {
         [outputs, inputs]: [usize; 2],
         found: Result<Stored>,
     ) -> Result<Stored> {
-        let mut inventory = self
-            .inventory
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner);
+        let mut inventory = self.lock();
         let stored = match found {
             Ok(stored) => stored,
             Err(error) => {
@@ -137,11 +141,11 @@ impl Recorder<'_> {
             }
         };
         // A module may serve more than one node.
-        if inventory.places.contains_key(name) {
+        if inventory.indices.contains_key(name) {
             return Ok(stored);
         }
-        let place = inventory.entries.len();
-        inventory.places.insert(name.into(), place);
+        let index = inventory.entries.len();
+        inventory.indices.insert(name.into(), index);
         inventory.entries.push(InventoryEntry {
             name: name.into(),
             role,
@@ -153,15 +157,11 @@ impl Recorder<'_> {
 
 impl Source for Recorder<'_> {
     fn contains(&self, name: &str) -> bool {
-        let contained = self.source.contains(name);
-        if contained {
-            self.inventory
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner)
-                .contained
-                .insert(name.into());
+        let present = self.source.contains(name);
+        if present {
+            self.lock().present.insert(name.into());
         }
-        contained
+        present
     }
 
     fn matrix(&self, module: &str, outputs: usize, inputs: usize, role: Role) -> Result<Stored> {

@@ -1,12 +1,12 @@
-//! What a checkpoint is and what fits, decided before a weight is read: the model is loaded onto a
-//! device that only counts bytes.
+//! Model inspection and memory planning, before any weight is read. In place of vLLM's profiling
+//! run, the model is loaded onto a device that only counts bytes.
 
 mod check;
 pub mod device;
 mod diagnostics;
-mod fit;
 mod generation_config;
 mod inventory;
+mod memory_plan;
 mod model;
 mod multimodal;
 mod overrides;
@@ -14,6 +14,7 @@ mod planner;
 pub mod pooling;
 mod profile;
 mod quantization;
+mod resolved_config;
 mod suppression;
 mod text_processor;
 mod unused_tensors;
@@ -21,12 +22,13 @@ pub mod validation;
 
 pub use check::{Check, describe};
 pub use diagnostics::{Diagnostics, Severity};
-pub use fit::{CacheConfig, Hardware, Memory, Plan, RankPlan};
 pub use generation_config::GenerationDefaults;
 pub use inventory::{InventoryEntry, TensorInventory};
+pub use memory_plan::{Hardware, Memory, Plan, RankPlan};
 pub use model::{Model, tokenizer_folder};
 pub use multimodal::MultimodalProcessor;
 pub use planner::{DraftPlan, Host, PlanReport, Planner, plan};
 pub use profile::MemoryProfile;
+pub use resolved_config::{CacheConfig, ResolvedConfig};
 pub use suppression::{BadWord, Suppression};
 pub use text_processor::TextProcessor;

@@ -1,4 +1,4 @@
-//! A model as its headers describe it, held against its config and the flags.
+//! A model as its config and tensor headers describe it, checked against each other and the flags.
 
 use std::sync::Arc;
 
@@ -19,14 +19,14 @@ pub struct Model {
     pub folder: Folder,
     pub config: Config,
     pub architecture: Architecture,
-    /// Absent with dummy weights, and where only the config is known.
+    /// `None` with dummy weights, or if there is only a config.
     pub checkpoint: Option<Checkpoint>,
     pub inventory: TensorInventory,
     /// What `--quantization` does to the weights as they load.
     pub on_load: Option<Quantization>,
-    /// Absent where the model takes no images.
+    /// `None` if the model takes no images.
     pub mm_processor: Option<MultimodalProcessor>,
-    /// Absent where it generates.
+    /// `None` for a generative model.
     pub pooler: Option<PoolerFiles>,
     dummy: Dummy,
 }
@@ -42,196 +42,221 @@ impl Model {
         let config = diagnostics.attempt(read_config(&folder, options))?;
         let architecture = diagnostics.attempt(Architecture::from_config(&config));
         let declared = diagnostics.attempt(Declared::read(&folder, &config))?;
-        let mut warnings = Vec::new();
         let checkpoint = if options.dummy_weights {
-            Ok(None)
+            None
         } else {
-            Checkpoint::open(&folder, declared.clone(), &mut warnings)
-        };
-        diagnostics.add(Severity::Warning, warnings);
-        let checkpoint = checkpoint
-            .map_err(|errors| diagnostics.add(Severity::Error, errors))
-            .ok()?;
-        if checkpoint.is_none() && !options.dummy_weights {
-            let (severity, rest) = match needs_weights {
-                true => (
-                    Severity::Error,
-                    "; download them, or pass --load-format dummy for random ones",
-                ),
-                false => (Severity::Notice, ", so their sizes come from its config"),
-            };
-            diagnostics.add(
-                severity,
-                [error!(
-                    "no-weights",
-                    "{} has no weight files (.safetensors or .bin){rest}", folder.name
-                )],
-            );
-        }
-        let float = match config
-            .raw("dtype")
-            .or(config.raw("torch_dtype"))
-            .and_then(|name| name.as_str())
-        {
-            Some("float32") => Float::F32,
-            Some("float16") => Float::F16,
-            _ => Float::Bf16,
+            open_checkpoint(&folder, &declared, needs_weights, diagnostics).ok()?
         };
         let mut architecture = architecture?;
-        let dummy = Dummy { float, declared };
+        let dummy = Dummy {
+            float: config_dtype(&config),
+            declared,
+        };
         let source: &dyn Source = checkpoint.as_ref().map_or(&dummy, |checkpoint| checkpoint);
         let pooler = PoolerFiles::open(
-            (&folder, &config, source),
+            &folder,
+            &config,
+            source,
             &mut architecture,
             options,
             diagnostics,
         );
         let pooler = diagnostics.attempt(pooler)?;
-        // A request for vectors has no images.
-        let mm_processor = pooler
-            .is_none()
-            .then(|| MultimodalProcessor::open(&folder, &mut architecture, options, diagnostics))
-            .flatten();
-        let adapters = options.adapters.iter().map(|(name, folder)| {
-            let folder = Folder::open(
-                folder,
-                &HubSettings {
-                    revision: "main".into(),
-                    ..options.hub.clone()
-                },
-            )?;
-            Adapter::open(name, &folder).map(Arc::new)
-        });
-        architecture.adapters = adapters
-            .filter_map(|adapter| diagnostics.attempt(adapter))
-            .collect();
-        let mut inventory = TensorInventory::take(&architecture, source);
-        // The first survey has counted the tower's tensors as used, so that leaving it out draws no
-        // warning.
-        if architecture
-            .vision
-            .take_if(|_| mm_processor.is_none())
-            .is_some()
-        {
-            inventory = TensorInventory::take(&architecture, source);
-        }
-        if architecture.tie_word_embeddings
-            && pooler.is_none()
-            && inventory.errors.is_empty()
-            && models::embedding_table(&architecture, source)
-                .is_ok_and(|table| has_own_head(source, &table))
-        {
-            let finding = error!(
-                "untied-head",
-                "config.json ties the head to the embedding, but the stored lm_head differs, and \
-                 is used"
-            );
-            diagnostics.add(Severity::Warning, [finding]);
-            architecture.tie_word_embeddings = false;
-            inventory = TensorInventory::take(&architecture, source);
-        }
-        diagnostics.add(Severity::Error, inventory.errors.clone());
+        // Pooling requests have no images.
+        let mm_processor = match pooler {
+            Some(_) => None,
+            None => MultimodalProcessor::open(&folder, &mut architecture, options, diagnostics),
+        };
+        architecture.adapters = open_adapters(options, diagnostics);
         let mut model = Self {
+            inventory: TensorInventory::take(&architecture, source),
             folder,
             config,
             architecture,
             checkpoint,
-            inventory,
             on_load: None,
             mm_processor,
             pooler,
             dummy,
         };
+        model.drop_unused_vision_encoder();
+        model.untie_differing_lm_head(diagnostics);
+        diagnostics.add(Severity::Error, model.inventory.errors.clone());
         if model.inventory.errors.is_empty() {
-            let adapters = model.architecture.adapters.iter();
-            diagnostics.add(
-                Severity::Error,
-                adapters.filter_map(|adapter| adapter.expect_all_used().err()),
-            );
-            diagnostics.add(Severity::Warning, model.disagreement());
-            unused_tensors::report(&model, diagnostics);
-            let notice = || {
-                error!(
-                    "text-only",
-                    "only the text part of this model is loaded; requests with images or sound \
-                     are refused"
-                )
-            };
-            diagnostics.add(
-                Severity::Notice,
-                (model.architecture.is_text_part && options.images.per_prompt != Some(0))
-                    .then(notice),
-            );
-            model.on_load = diagnostics
-                .attempt(model.conversion(options.quantization.as_deref()))
-                .flatten();
-            diagnostics.add(
-                Severity::Notice,
-                unread_overrides(&model.folder, &model.config, options),
-            );
+            model.check_tensors(diagnostics);
+            model.apply_options(options, diagnostics);
         }
         Some(model)
     }
 
-    /// The weights to load, each of which frees what it has read when it is dropped.
+    fn retake_inventory(&mut self) {
+        self.inventory = TensorInventory::take(&self.architecture, self.weights());
+    }
+
+    /// The first inventory has marked the encoder's tensors as used, so they draw no warning.
+    fn drop_unused_vision_encoder(&mut self) {
+        if self.mm_processor.is_none() && self.architecture.vision.is_some() {
+            self.architecture.vision = None;
+            self.retake_inventory();
+        }
+    }
+
+    fn untie_differing_lm_head(&mut self, diagnostics: &mut Diagnostics) {
+        let source = self.weights();
+        if self.architecture.tie_word_embeddings
+            && self.pooler.is_none()
+            && self.inventory.errors.is_empty()
+            && models::embedding_table(&self.architecture, source)
+                .is_ok_and(|embedding| has_distinct_lm_head(source, &embedding))
+        {
+            diagnostics.warning(error!(
+                "untied-head",
+                "config.json ties the head to the embedding, but the stored lm_head differs, and \
+                 is used"
+            ));
+            self.architecture.tie_word_embeddings = false;
+            self.retake_inventory();
+        }
+    }
+
+    /// Reports tensors that are unused, or are not quantized as the config declares.
+    fn check_tensors(&self, diagnostics: &mut Diagnostics) {
+        let adapters = self.architecture.adapters.iter();
+        let errors = adapters.filter_map(|adapter| adapter.expect_all_used().err());
+        diagnostics.add(Severity::Error, errors);
+        if let Some(mismatch) = self.quantization_mismatch() {
+            diagnostics.warning(mismatch);
+        }
+        unused_tensors::report(self, diagnostics);
+    }
+
+    fn apply_options(&mut self, options: &Options, diagnostics: &mut Diagnostics) {
+        if self.architecture.is_text_part && options.images.per_prompt != Some(0) {
+            diagnostics.notice(error!(
+                "text-only",
+                "only the text part of this model is loaded; requests with images or sound are \
+                 refused"
+            ));
+        }
+        let quantization = self.online_quantization(options.quantization.as_deref());
+        self.on_load = diagnostics.attempt(quantization).flatten();
+        let unread = unread_overrides(&self.folder, &self.config, options);
+        diagnostics.add(Severity::Notice, unread);
+    }
+
+    /// The weights as they are stored, or dummy ones.
+    pub fn weights(&self) -> &dyn Source {
+        match &self.checkpoint {
+            Some(checkpoint) => checkpoint,
+            None => &self.dummy,
+        }
+    }
+
+    /// The weights, converted as the flags say. Each frees what it has read when it is dropped.
     pub fn source(&self, options: &Options) -> OnLoad<'_> {
-        let source: &dyn Source = self
-            .checkpoint
-            .as_ref()
-            .map_or(&self.dummy, |checkpoint| checkpoint);
         OnLoad {
-            source,
+            source: self.weights(),
             quantization: self.on_load,
             float: options.dtype,
         }
     }
 
+    /// The quantization that the config declares.
     pub fn declared(&self) -> &Declared {
         &self.dummy.declared
     }
 }
 
-/// Whether a head is stored that is not a copy of the embedding. Training moves every row, so a few
-/// tell.
-fn has_own_head(source: &dyn Source, embedding: &Stored) -> bool {
+/// `Ok(None)` for a folder with no weight files. The causes of an `Err` are in `diagnostics`.
+fn open_checkpoint(
+    folder: &Folder,
+    declared: &Declared,
+    needs_weights: bool,
+    diagnostics: &mut Diagnostics,
+) -> std::result::Result<Option<Checkpoint>, ()> {
+    let mut warnings = Vec::new();
+    let checkpoint = Checkpoint::open(folder, declared.clone(), &mut warnings);
+    diagnostics.add(Severity::Warning, warnings);
+    let checkpoint = checkpoint.map_err(|errors| diagnostics.add(Severity::Error, errors))?;
+    if checkpoint.is_none() {
+        let cause = format!("{} has no weight files (.safetensors or .bin)", folder.name);
+        if needs_weights {
+            diagnostics.error(error!(
+                "no-weights",
+                "{cause}; download them, or pass --load-format dummy for random ones"
+            ));
+        } else {
+            diagnostics.notice(error!(
+                "no-weights",
+                "{cause}, so their sizes come from its config"
+            ));
+        }
+    }
+    Ok(checkpoint)
+}
+
+fn config_dtype(config: &Config) -> Float {
+    let dtype = config.raw("dtype").or(config.raw("torch_dtype"));
+    match dtype.and_then(|name| name.as_str()) {
+        Some("float32") => Float::F32,
+        Some("float16") => Float::F16,
+        _ => Float::Bf16,
+    }
+}
+
+fn open_folder(name: &str, revision: &str, options: &Options) -> Result<Folder> {
+    let hub = HubSettings {
+        revision: revision.into(),
+        ..options.hub.clone()
+    };
+    Folder::open(name, &hub)
+}
+
+fn open_adapters(options: &Options, diagnostics: &mut Diagnostics) -> Vec<Arc<Adapter>> {
+    let mut adapters = Vec::new();
+    for (name, path) in &options.adapters {
+        let adapter =
+            open_folder(path, "main", options).and_then(|folder| Adapter::open(name, &folder));
+        if let Some(adapter) = diagnostics.attempt(adapter) {
+            adapters.push(Arc::new(adapter));
+        }
+    }
+    adapters
+}
+
+/// Whether the checkpoint has an `lm_head` that is not a copy of the embedding. Training changes
+/// every row, so a few rows are enough to compare.
+fn has_distinct_lm_head(source: &dyn Source, embedding: &Stored) -> bool {
     let WeightSpec {
         outputs,
         inputs,
         form,
         ..
     } = embedding.spec;
-    let Some(head) = models::stored_head(source)
-        .and_then(|name| source.matrix(name, outputs, inputs, Role::Vocabulary).ok())
-    else {
+    let Some(name) = models::stored_head(source) else {
         return false;
     };
-    let row = |table: &Stored, row: usize| {
-        table
-            .rows(row..row + 1)
-            .values()
-            .map(|values| Float::Bf16.encode_all(&values))
+    let Ok(head) = source.matrix(name, outputs, inputs, Role::Vocabulary) else {
+        return false;
+    };
+    let bf16_row = |table: &Stored, row: usize| {
+        let values = table.rows(row..row + 1).values();
+        values.map(|values| Float::Bf16.encode_all(&values))
     };
     match (form, head.spec.form) {
         (Form::Dense(_), Form::Dense(_)) => [0, outputs / 2, outputs - 1]
             .into_iter()
-            .any(|at| row(embedding, at) != row(&head, at)),
+            .any(|row| bf16_row(embedding, row) != bf16_row(&head, row)),
         _ => form.bits() != head.spec.form.bits(),
     }
 }
 
-/// The folder that `--tokenizer` names, unless it is the model's own.
+/// The folder that `--tokenizer` names, unless it is the model's folder.
 pub fn tokenizer_folder(options: &Options) -> Result<Option<Folder>> {
     let name = options.tokenizer.as_ref().unwrap_or(&options.model);
     if *name == options.model && options.tokenizer_revision.is_none() {
         return Ok(None);
     }
-    let revision = options.tokenizer_revision.clone().unwrap_or("main".into());
-    Folder::open(
-        name,
-        &HubSettings {
-            revision,
-            ..options.hub.clone()
-        },
-    )
-    .map(Some)
+    let revision = options.tokenizer_revision.as_deref().unwrap_or("main");
+    open_folder(name, revision, options).map(Some)
 }

@@ -3,14 +3,13 @@
 use checkpoint::Folder;
 use config::{ImageOptions, Options};
 use images::{MediaAccess, Processor};
-use models::{Architecture, Vision};
+use models::Architecture;
 use ops::{ImageShape, error};
 
 use crate::diagnostics::{Diagnostics, Severity};
 
-const PER_PROMPT: usize = 999;
+const DEFAULT_LIMIT_PER_PROMPT: usize = 999;
 
-/// How a model takes images.
 #[derive(Clone)]
 pub struct MultimodalProcessor {
     pub processor: Processor,
@@ -22,80 +21,65 @@ pub struct MultimodalProcessor {
 }
 
 impl MultimodalProcessor {
-    /// Also sizes the model's tower for the largest image. Gives nothing for a model that takes no
-    /// images.
+    /// Also sizes the vision encoder for the largest image. Returns `None` for a model that takes
+    /// no images.
     pub fn open(
         folder: &Folder,
         model: &mut Architecture,
         options: &Options,
         diagnostics: &mut Diagnostics,
     ) -> Option<Self> {
-        let ImageOptions {
-            per_prompt,
-            access,
-            processor: overrides,
-        } = options.images.clone();
-        let Some(Vision {
-            shape,
-            image_token_id: token,
-            max_image_tokens: most_tokens,
-            ..
-        }) = model.vision.as_mut().filter(|_| per_prompt != Some(0))
-        else {
-            let flags = [
-                (per_prompt > Some(0), "--limit-mm-per-prompt"),
-                (
-                    matches!(access, Some(MediaAccess::Only { .. })),
-                    "allowing media domains or paths",
-                ),
-                (overrides.is_some(), "--mm-processor-kwargs"),
-            ];
-            let given = flags.into_iter().filter(|&(is_given, _)| is_given);
-            diagnostics.add(
-                Severity::Notice,
-                given.map(|(_, flag)| {
-                    error!(
-                        "no-effect",
-                        "{flag} has no effect: this model takes no images"
-                    )
-                }),
-            );
+        let images = &options.images;
+        let is_enabled = images.per_prompt != Some(0);
+        let Some(vision) = model.vision.as_mut().filter(|_| is_enabled) else {
+            report_ignored_flags(images, diagnostics);
             return None;
         };
         if !Processor::FILES.iter().any(|name| folder.has(name)) {
-            let notice = error!(
+            diagnostics.notice(error!(
                 "no-processor",
                 "{} has no preprocessor_config.json, so images get transformers' default sizes. \
                  The model's own may be larger; --mm-processor-kwargs sets them",
                 folder.name
-            );
-            diagnostics.add(Severity::Notice, [notice]);
+            ));
         }
-        let own = Processor::load(folder, *shape);
-        let (processor, unknown) =
-            diagnostics.attempt(own.and_then(|own| own.with(&overrides.unwrap_or_default())))?;
-        diagnostics.add(
-            Severity::Notice,
-            unknown.iter().map(|key| {
-                error!(
-                    "no-effect",
-                    "{key:?} in --mm-processor-kwargs has no effect"
-                )
-            }),
-        );
-        *most_tokens = processor
-            .most_tokens()
-            .min(options.max_model_len.unwrap_or(model.context.length))
-            .max(1);
-        let per_prompt = per_prompt.unwrap_or(PER_PROMPT);
-        let access = access.unwrap_or_default();
+        let kwargs = images.processor.clone().unwrap_or_default();
+        let processor = diagnostics.attempt(Processor::load(folder, vision.shape))?;
+        let (processor, unknown_keys) = diagnostics.attempt(processor.with(&kwargs))?;
+        let notices = unknown_keys.iter().map(|key| {
+            error!(
+                "no-effect",
+                "{key:?} in --mm-processor-kwargs has no effect"
+            )
+        });
+        diagnostics.add(Severity::Notice, notices);
+        let max_model_len = options.max_model_len.unwrap_or(model.context.length);
+        vision.max_image_tokens = processor.most_tokens().min(max_model_len).max(1);
         Some(Self {
             processor,
-            shape: *shape,
-            image_token_id: *token,
-            max_image_tokens: *most_tokens,
-            limit_per_prompt: per_prompt,
-            access,
+            shape: vision.shape,
+            image_token_id: vision.image_token_id,
+            max_image_tokens: vision.max_image_tokens,
+            limit_per_prompt: images.per_prompt.unwrap_or(DEFAULT_LIMIT_PER_PROMPT),
+            access: images.access.clone().unwrap_or_default(),
         })
+    }
+}
+
+fn report_ignored_flags(images: &ImageOptions, diagnostics: &mut Diagnostics) {
+    let mut notice = |flag: &str| {
+        diagnostics.notice(error!(
+            "no-effect",
+            "{flag} has no effect: this model takes no images"
+        ));
+    };
+    if images.per_prompt.is_some_and(|limit| limit > 0) {
+        notice("--limit-mm-per-prompt");
+    }
+    if let Some(MediaAccess::Only { .. }) = images.access {
+        notice("allowing media domains or paths");
+    }
+    if images.processor.is_some() {
+        notice("--mm-processor-kwargs");
     }
 }

@@ -11,10 +11,10 @@ use crate::generation_config;
 
 type Object = Map<String, Value>;
 
-const TEXT: &str = "text_config";
-const QUANTIZATION: &str = "quantization_config";
+const TEXT_CONFIG: &str = "text_config";
+const QUANTIZATION_CONFIG: &str = "quantization_config";
 /// Two names for one setting.
-const ROPE_SPELLINGS: [&str; 2] = ["rope_scaling", "rope_parameters"];
+const ROPE_KEYS: [&str; 2] = ["rope_scaling", "rope_parameters"];
 /// These may also stand beside rope's settings, as older configs have them.
 const FLAT_ROPE_KEYS: [&str; 2] = ["rope_theta", "partial_rotary_factor"];
 /// What the model was trained with, which a new scaling leaves as it is.
@@ -24,35 +24,35 @@ const TRAINED_ROPE_KEYS: [&str; 4] = [
     "mrope_section",
     "mrope_interleaved",
 ];
-const FULL: &str = "full_attention";
-const LAYER_TYPES: [&str; 2] = [FULL, "sliding_attention"];
+const FULL_ATTENTION: &str = "full_attention";
+const LAYER_TYPES: [&str; 2] = [FULL_ATTENTION, "sliding_attention"];
 
 /// What an object among the overrides does to the model's own.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Objects {
+enum MergeMode {
     /// At the top level.
     Replace,
     /// Within a sub-config.
     Merge,
 }
 
-/// The config notes which of its keys are read, for [`unread_overrides`].
+/// The config tracks which of its keys are read, for [`unread_overrides`].
 pub fn read_config(folder: &Folder, options: &Options) -> Result<Config> {
     let overrides = &options.hf_overrides;
     let mut config = folder.model_config()?;
     let mut flat = Object::new();
     for (key, value) in overrides.entries() {
         match value {
-            Value::Object(_) if key == TEXT => {}
+            Value::Object(_) if key == TEXT_CONFIG => {}
             // vLLM would put part of a quantization config in the place of the whole, and misread
             // the weights.
             Value::Object(given)
                 if is_sub_config(key)
-                    || key == QUANTIZATION && !given.contains_key("quant_method") =>
+                    || key == QUANTIZATION_CONFIG && !given.contains_key("quant_method") =>
             {
-                let mut own = config.section(key)?.unwrap_or_default().entries().clone();
-                merge(&mut own, given);
-                config.set(key, own.into());
+                let mut base = config.section(key)?.unwrap_or_default().entries().clone();
+                merge(&mut base, given);
+                config.set(key, base.into());
             }
             _ if key.ends_with("_config") || key == "model_type" || key == "architectures" => {
                 config.set(key, value.clone());
@@ -62,74 +62,74 @@ pub fn read_config(folder: &Folder, options: &Options) -> Result<Config> {
             }
         }
     }
-    let nested = overrides.section(TEXT)?.unwrap_or_default();
-    apply(&mut config, &flat, Objects::Replace)?;
+    let nested = overrides.section(TEXT_CONFIG)?.unwrap_or_default();
+    apply(&mut config, &flat, MergeMode::Replace)?;
     // Overrides are written for the decoder, whether or not a vision model nests its config.
-    if let Some(mut text) = config.section(TEXT)? {
-        apply(&mut text, &flat, Objects::Replace)?;
-        apply(&mut text, nested.entries(), Objects::Merge)?;
-        config.set(TEXT, text.entries().clone().into());
+    if let Some(mut text) = config.section(TEXT_CONFIG)? {
+        apply(&mut text, &flat, MergeMode::Replace)?;
+        apply(&mut text, nested.entries(), MergeMode::Merge)?;
+        config.set(TEXT_CONFIG, text.entries().clone().into());
     } else {
-        apply(&mut config, nested.entries(), Objects::Merge)?;
+        apply(&mut config, nested.entries(), MergeMode::Merge)?;
     }
     config.track_reads();
     Ok(config)
 }
 
 fn is_sub_config(key: &str) -> bool {
-    key.ends_with("_config") && key != QUANTIZATION && key != "compression_config"
+    key.ends_with("_config") && key != QUANTIZATION_CONFIG && key != "compression_config"
 }
 
-fn merge(own: &mut Object, given: &Object) {
+fn merge(base: &mut Object, given: &Object) {
     for (key, value) in given {
         if let Value::Object(given) = value
-            && let Some(Value::Object(own)) = own.get_mut(key)
+            && let Some(Value::Object(base)) = base.get_mut(key)
         {
-            merge(own, given);
+            merge(base, given);
         } else {
-            own.insert(key.clone(), value.clone());
+            base.insert(key.clone(), value.clone());
         }
     }
 }
 
-fn apply(config: &mut Config, overrides: &Object, objects: Objects) -> Result<()> {
+fn apply(config: &mut Config, overrides: &Object, mode: MergeMode) -> Result<()> {
     for (key, value) in overrides {
-        if ROPE_SPELLINGS.contains(&key.as_str()) {
+        if ROPE_KEYS.contains(&key.as_str()) {
             continue;
         }
         let mut value = value.clone();
-        if objects == Objects::Merge
+        if mode == MergeMode::Merge
             && let Value::Object(given) = &value
-            && let Some(Value::Object(own)) = config.raw(key)
+            && let Some(Value::Object(base)) = config.raw(key)
         {
-            let mut merged = own.clone();
+            let mut merged = base.clone();
             merge(&mut merged, given);
             value = merged.into();
         }
         config.set(key, value);
     }
-    apply_rope(config, overrides, objects)
+    apply_rope(config, overrides, mode)
 }
 
-/// Leaves rope's settings in `rope_parameters` alone, so that nothing of the file's can win over
-/// them.
-fn apply_rope(config: &mut Config, overrides: &Object, objects: Objects) -> Result<()> {
-    let mut is_per_layer = ROPE_SPELLINGS
+/// Writes all RoPE settings to `rope_parameters` and clears `rope_scaling`, so that no key of the
+/// file takes precedence over an override.
+fn apply_rope(config: &mut Config, overrides: &Object, mode: MergeMode) -> Result<()> {
+    let mut is_per_layer = ROPE_KEYS
         .iter()
         .filter_map(|key| config.raw(key)?.as_object())
         .any(has_layer_types);
-    let mut ropes = LAYER_TYPES.map(|layer_type| own_rope(config, layer_type));
+    let mut ropes = LAYER_TYPES.map(|layer_type| base_rope(config, layer_type));
     let mut is_changed = false;
-    let [full, _] = &mut ropes;
+    let [full, _sliding] = &mut ropes;
     for key in FLAT_ROPE_KEYS {
         if let Some(value) = overrides.get(key)
-            && let Some(own) = full.get_mut(key)
+            && let Some(base) = full.get_mut(key)
         {
-            *own = value.clone();
+            *base = value.clone();
             is_changed = true;
         }
     }
-    for spelling in ROPE_SPELLINGS {
+    for spelling in ROPE_KEYS {
         let given = match overrides.get(spelling) {
             None => continue,
             Some(Value::Null) => Object::new(),
@@ -144,7 +144,7 @@ fn apply_rope(config: &mut Config, overrides: &Object, objects: Objects) -> Resu
             is_per_layer = true;
             for (layer_type, rope) in LAYER_TYPES.iter().zip(&mut ropes) {
                 if let Some(Value::Object(given)) = given.get(*layer_type) {
-                    change_rope(rope, given, objects);
+                    update_rope(rope, given, mode);
                 }
             }
             continue;
@@ -160,20 +160,15 @@ fn apply_rope(config: &mut Config, overrides: &Object, objects: Objects) -> Resu
             }
             bail!(
                 "bad-flag",
-                "this model has a rope for each type of layer; give {spelling} as {{\"{FULL}\": \
-                 {{...}}}}"
+                "this model has a rope for each type of layer; give {spelling} as \
+                 {{\"{FULL_ATTENTION}\": {{...}}}}"
             );
         }
-        let is_turned_off = overrides[spelling].is_null();
-        change_rope(
-            full,
-            &given,
-            if is_turned_off {
-                Objects::Replace
-            } else {
-                objects
-            },
-        );
+        if overrides[spelling].is_null() {
+            update_rope(full, &given, MergeMode::Replace);
+        } else {
+            update_rope(full, &given, mode);
+        }
     }
     if !is_changed {
         return Ok(());
@@ -200,31 +195,31 @@ fn has_layer_types(settings: &Object) -> bool {
 }
 
 /// The file's settings for one type of layer. Those that name no type are for full attention.
-fn own_rope(config: &Config, layer_type: &str) -> Object {
+fn base_rope(config: &Config, layer_type: &str) -> Object {
     let spelled = |key: &str| match config.raw(key)?.as_object()? {
         settings if has_layer_types(settings) => settings.get(layer_type)?.as_object(),
-        settings => Some(settings).filter(|_| layer_type == FULL),
+        settings => Some(settings).filter(|_| layer_type == FULL_ATTENTION),
     };
     let mut rope = spelled("rope_parameters").cloned().unwrap_or_default();
     if let Some(scaling) = spelled("rope_scaling").filter(|scaling| !scaling.is_empty()) {
-        change_rope(&mut rope, scaling, Objects::Replace);
+        update_rope(&mut rope, scaling, MergeMode::Replace);
     }
     rope
 }
 
-fn change_rope(rope: &mut Object, given: &Object, objects: Objects) {
-    if objects == Objects::Replace {
+fn update_rope(rope: &mut Object, given: &Object, mode: MergeMode) {
+    if mode == MergeMode::Replace {
         rope.retain(|key, _| TRAINED_ROPE_KEYS.contains(&key.as_str()));
     }
     if given.contains_key("type") {
-        // It is the older name of this key, which would win.
+        // `type` is the older name of `rope_type`, which would take precedence.
         rope.remove("rope_type");
     }
     rope.extend(given.clone());
 }
 
-/// A notice for each override that nothing has asked `config` for. Call it once the model has been
-/// described.
+/// A notice for each override that was never read from `config`. Call it after the architecture has
+/// been built.
 pub fn unread_overrides(folder: &Folder, config: &Config, options: &Options) -> Vec<Error> {
     let mut reads = config.read_paths();
     reads.extend(
@@ -249,11 +244,7 @@ pub fn unread_overrides(folder: &Folder, config: &Config, options: &Options) -> 
 }
 
 fn find_unread(overrides: &Object, prefix: &str, reads: &BTreeSet<&str>, unread: &mut Vec<String>) {
-    let is_rope = |path: &str| {
-        ROPE_SPELLINGS
-            .iter()
-            .any(|spelling| path.contains(spelling))
-    };
+    let is_rope = |path: &str| ROPE_KEYS.iter().any(|spelling| path.contains(spelling));
     for (key, value) in overrides {
         let path = format!("{prefix}{key}");
         if let Value::Object(within) = value

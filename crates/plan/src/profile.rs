@@ -1,17 +1,27 @@
+//! Memory profiling: loads the model onto a device that only counts bytes.
+
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap};
 use std::rc::Rc;
 
 use models::{Architecture, Network, StepSize};
 use ops::{CacheSpec, Device, Footprint, Projection, Rank, Result, Source, Stored};
 
-/// What loading takes on each rank. Counting is the slow part of planning, and most flags do not
-/// change it.
+/// The memory that the loaded model takes on each rank. Profiling is the slow part of planning, and
+/// most flags do not change its result.
 pub struct MemoryProfile {
     pub(crate) step: StepSize,
-    /// Stage after stage, each with its stage and its rank within that.
-    pub(crate) ranks: Vec<(Rank, Rank, Rc<RankProfile>)>,
+    /// Stage after stage.
+    pub(crate) ranks: Vec<ProfiledRank>,
 }
 
+pub(crate) struct ProfiledRank {
+    pub pp_rank: Rank,
+    pub tp_rank: Rank,
+    pub profile: Rc<RankProfile>,
+}
+
+/// All sizes are in bytes.
 #[derive(Default)]
 pub struct RankProfile {
     /// The size of each packed projection, in order.
@@ -20,81 +30,85 @@ pub struct RankProfile {
     pub tensors: u64,
     pub largest_tensor: u64,
     pub workspace: u64,
-    /// The numbers of outputs of the weights that ranks share evenly.
+    /// The output sizes of the weights that are sharded evenly between ranks.
     pub widths: BTreeSet<usize>,
 }
 
 impl MemoryProfile {
-    /// `widths` are those of the whole model. Ranks whose shares of them and of the heads are alike
-    /// are counted once.
+    /// `widths` are the whole model's [`RankProfile::widths`]. Ranks with equal shards of them and
+    /// of the attention heads are profiled once.
     pub fn new(
         model: &Architecture,
         source: &dyn Source,
         widths: &BTreeSet<usize>,
         footprint: &dyn Footprint,
-        [stages, ranks]: [usize; 2],
-        step_tokens: usize,
+        [pp_size, tp_size]: [usize; 2],
+        max_num_batched_tokens: usize,
     ) -> Result<Self> {
         let step = StepSize {
-            rows: step_tokens,
-            logit_rows: step_tokens.min(footprint.logit_rows()),
+            rows: max_num_batched_tokens,
+            logit_rows: max_num_batched_tokens.min(footprint.logit_rows()),
         };
-        let mut alike = HashMap::new();
-        let count = |(stage, rank): (Rank, Rank)| {
-            let heads = model.shard_signature(rank);
-            let shares: Vec<_> = widths
-                .iter()
-                .map(|&width| rank.shard_outputs(width).len())
-                .chain(heads)
-                .collect();
-            let count =
-                || RankProfile::of(&model.stage(stage), source, footprint, rank, step).map(Rc::new);
-            alike
-                .entry((stage.index, shares))
-                .or_insert_with(count)
-                .clone()
-                .map(|count| (stage, rank, count))
-        };
-        let parallel_states =
-            Rank::all(stages).flat_map(|stage| Rank::all(ranks).map(move |rank| (stage, rank)));
-        Ok(Self {
-            step,
-            ranks: parallel_states.map(count).collect::<Result<_>>()?,
-        })
+        let mut profiles = HashMap::new();
+        let mut ranks = Vec::new();
+        for pp_rank in Rank::all(pp_size) {
+            for tp_rank in Rank::all(tp_size) {
+                let shard_sizes: Vec<_> = widths
+                    .iter()
+                    .map(|&width| tp_rank.shard_outputs(width).len())
+                    .chain(model.shard_signature(tp_rank))
+                    .collect();
+                let profile = match profiles.entry((pp_rank.index, shard_sizes)) {
+                    Entry::Occupied(entry) => Rc::clone(entry.get()),
+                    Entry::Vacant(entry) => {
+                        let stage = model.stage(pp_rank);
+                        let profile =
+                            RankProfile::measure(&stage, source, footprint, tp_rank, step)?;
+                        Rc::clone(entry.insert(Rc::new(profile)))
+                    }
+                };
+                ranks.push(ProfiledRank {
+                    pp_rank,
+                    tp_rank,
+                    profile,
+                });
+            }
+        }
+        Ok(Self { step, ranks })
     }
 
     /// What the first rank's packed weights take.
     pub fn packed_bytes(&self) -> u64 {
-        self.ranks[0].2.weights.iter().sum()
+        self.ranks[0].profile.weights.iter().sum()
     }
 }
 
 impl RankProfile {
-    pub fn of(
+    pub fn measure(
         model: &Architecture,
         source: &dyn Source,
         footprint: &dyn Footprint,
         rank: Rank,
         step: StepSize,
     ) -> Result<Self> {
-        let mut counter = Counter {
+        let mut device = ProfilingDevice {
             footprint,
             rank,
-            count: Self::default(),
+            profile: Self::default(),
         };
-        Network::load(&mut counter, source, model, step)?;
-        Ok(counter.count)
+        Network::load(&mut device, source, model, step)?;
+        Ok(device.profile)
     }
 }
 
-/// A device that holds nothing, and adds up what a real one would.
-struct Counter<'a> {
+/// A device that allocates nothing, and adds up what a real one would.
+struct ProfilingDevice<'a> {
     footprint: &'a dyn Footprint,
     rank: Rank,
-    count: RankProfile,
+    profile: RankProfile,
 }
 
-impl Device for Counter<'_> {
+impl Device for ProfilingDevice<'_> {
     type Tensor = ();
     type Vector = ();
     type Linear = ();
@@ -106,23 +120,23 @@ impl Device for Counter<'_> {
 
     fn alloc_tensor(&mut self, max_rows: usize, max_columns: usize) -> Result<()> {
         let bytes = self.footprint.tensor(max_rows, max_columns);
-        self.count.tensors += bytes;
-        self.count.largest_tensor = self.count.largest_tensor.max(bytes);
+        self.profile.tensors += bytes;
+        self.profile.largest_tensor = self.profile.largest_tensor.max(bytes);
         Ok(())
     }
 
     fn alloc_local_tensor(&mut self, max_rows: usize, max_columns: usize) -> Result<()> {
-        self.count.tensors += self.footprint.tensor(max_rows, max_columns);
+        self.profile.tensors += self.footprint.tensor(max_rows, max_columns);
         Ok(())
     }
 
     fn alloc_cache(&mut self, spec: &CacheSpec, blocks: usize) -> Result<()> {
-        self.count.tensors += (spec.block_bytes * blocks) as u64;
+        self.profile.tensors += (spec.block_bytes * blocks) as u64;
         Ok(())
     }
 
     fn load_vector(&mut self, values: &Stored) -> Result<()> {
-        self.count.vectors += self.footprint.vector(values.spec.outputs);
+        self.profile.vectors += self.footprint.vector(values.spec.outputs);
         Ok(())
     }
 
@@ -131,18 +145,19 @@ impl Device for Counter<'_> {
             .parts
             .iter()
             .map(|part| self.footprint.weight(&part.weight.spec));
-        self.count.weights.push(sizes.fold(0, u64::saturating_add));
+        self.profile
+            .weights
+            .push(sizes.fold(0, u64::saturating_add));
         for part in projection.parts {
-            self.count.workspace = self.count.workspace.max(
-                self.footprint
-                    .workspace(&part.weight.spec, projection.max_rows),
-            );
-            self.count
-                .widths
-                .extend(projection.gather_output.then_some(part.weight.spec.outputs));
-            part.bias
-                .iter()
-                .try_for_each(|bias| self.load_vector(bias))?;
+            let spec = &part.weight.spec;
+            let workspace = self.footprint.workspace(spec, projection.max_rows);
+            self.profile.workspace = self.profile.workspace.max(workspace);
+            if projection.gather_output {
+                self.profile.widths.insert(spec.outputs);
+            }
+            if let Some(bias) = &part.bias {
+                self.load_vector(bias)?;
+            }
         }
         Ok(())
     }

@@ -1,9 +1,10 @@
-//! How a model is quantized, by its tensors, its config and the flags, and where those disagree.
+//! A model's quantization according to its tensors, its config and the flags, and any mismatch
+//! between them.
 
 use checkpoint::{Declared, Quantization};
 use ops::{Bytes, Error, Form, Result, Role, Source, bail, error};
 
-use crate::model::Model;
+use crate::{InventoryEntry, Model};
 
 impl Model {
     /// The format of the first quantized weight, if there is one.
@@ -15,7 +16,7 @@ impl Model {
             .map(|stored| stored.format)
     }
 
-    /// Whether it was made for 8-bit activations, as `--quantization fp8` is in vLLM too.
+    /// Whether the model is W8A8: made for 8-bit activations, as `--quantization fp8` is in vLLM.
     pub fn declares_narrow_activations(&self) -> bool {
         let first = self
             .inventory
@@ -41,7 +42,7 @@ impl Model {
     }
 
     /// What `--quantization` would do to the weights as they load.
-    pub fn conversion(&self, flag: Option<&str>) -> Result<Option<Quantization>> {
+    pub fn online_quantization(&self, flag: Option<&str>) -> Result<Option<Quantization>> {
         let Some(method) = flag.map(Declared::canonical) else {
             return Ok(None);
         };
@@ -62,8 +63,8 @@ impl Model {
         }
     }
 
-    /// Where the config and the tensors tell different stories about quantization.
-    pub fn disagreement(&self) -> Option<Error> {
+    /// A warning if the tensors are not quantized as the config declares.
+    pub fn quantization_mismatch(&self) -> Option<Error> {
         let declared = self.declared();
         let (method, format) = match (declared.method(), self.stored_quantization()) {
             (None, None) => return None,
@@ -95,41 +96,53 @@ impl Model {
                 ));
             }
         };
-        let differs = |(entry, role): (&crate::InventoryEntry, Role)| {
-            let stored = entry.stored.spec;
-            let said = declared
-                .spec(&entry.name, stored.outputs, stored.inputs, role)
-                .ok()??
-                .1;
-            let name = &entry.name;
-            let bits = stored.form.bits();
-            // Other methods' configs do not state their groups.
-            let has_groups = matches!(
-                method,
-                "awq" | "gptq" | "fp8" | "compressed-tensors" | "modelopt" | "auto-round"
-            );
-            let difference = match stored.form {
-                Form::Dense(_) => return None,
-                _ if said.form.bits() != bits => {
-                    format!(
-                        "{}-bit {method}, but {name} is {bits}-bit {format}",
-                        said.form.bits()
-                    )
-                }
-                _ if has_groups && said.groups() != stored.groups() => {
-                    format!(
-                        "{} scales a row, but {name} has {}",
-                        said.groups(),
-                        stored.groups()
-                    )
-                }
-                _ => return None,
-            };
-            Some(error!(
-                "quantization-mismatch",
-                "config.json declares {difference}, and runs as that"
-            ))
-        };
-        self.inventory.matrices().take(32).find_map(differs)
+        self.inventory
+            .matrices()
+            .take(32)
+            .find_map(|(entry, role)| {
+                let difference = spec_difference(declared, method, format, entry, role)?;
+                Some(error!(
+                    "quantization-mismatch",
+                    "config.json declares {difference}, and runs as that"
+                ))
+            })
     }
+}
+
+/// How a weight's bits or group size differ from those that the config declares.
+fn spec_difference(
+    declared: &Declared,
+    method: &str,
+    format: &str,
+    entry: &InventoryEntry,
+    role: Role,
+) -> Option<String> {
+    let name = &entry.name;
+    let stored = entry.stored.spec;
+    let (_, expected) = declared
+        .spec(name, stored.outputs, stored.inputs, role)
+        .ok()??;
+    if let Form::Dense(_) = stored.form {
+        return None;
+    }
+    let bits = stored.form.bits();
+    let expected_bits = expected.form.bits();
+    if expected_bits != bits {
+        return Some(format!(
+            "{expected_bits}-bit {method}, but {name} is {bits}-bit {format}"
+        ));
+    }
+    // Other methods' configs do not state their group size.
+    let declares_groups = matches!(
+        method,
+        "awq" | "gptq" | "fp8" | "compressed-tensors" | "modelopt" | "auto-round"
+    );
+    if declares_groups && expected.groups() != stored.groups() {
+        return Some(format!(
+            "{} scales a row, but {name} has {}",
+            expected.groups(),
+            stored.groups()
+        ));
+    }
+    None
 }

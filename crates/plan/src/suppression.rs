@@ -9,27 +9,26 @@ use crate::generation_config::token_ids;
 /// Each is compared with the end of a reply at every token.
 const MAX_BAD_WORDS: usize = 4096;
 
-/// The model's rules.
 pub struct Suppression {
-    /// In rising order.
+    /// Sorted.
     pub always: Vec<u32>,
     pub at_beginning: Vec<u32>,
     pub bad_words: Vec<BadWord>,
     pub end_of_sequence: Vec<u32>,
     pub min_new_tokens: usize,
-    /// With the prompt.
+    /// Includes the prompt.
     pub min_length: usize,
     pub vocabulary: usize,
 }
 
-/// Tokens that may not follow each other.
+/// A banned token sequence: `last` may not follow `start`.
 pub struct BadWord {
     pub start: Vec<u32>,
     pub last: u32,
 }
 
 impl Suppression {
-    /// Gives nothing if the config rules nothing out.
+    /// Returns `None` if the config suppresses nothing.
     pub fn read(
         config: &Config,
         end_of_sequence: &[u32],

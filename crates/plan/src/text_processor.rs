@@ -7,7 +7,7 @@ use config::Options;
 use ops::{Result, error};
 use text::{ChatTemplate, Tokenizer};
 
-use crate::diagnostics::{Diagnostics, Severity};
+use crate::diagnostics::Diagnostics;
 
 pub struct TextProcessor {
     pub tokenizer: Option<Arc<Tokenizer>>,
@@ -16,7 +16,7 @@ pub struct TextProcessor {
 }
 
 impl TextProcessor {
-    /// Whether the options do without this folder's tokenizer.
+    /// Whether the model runs without this folder's tokenizer.
     pub fn is_skipped(folder: &Folder, options: &Options) -> bool {
         options.skip_tokenizer_init
             || options.tokenizer_optional && Tokenizer::expect_in(folder).is_err()
@@ -36,27 +36,27 @@ impl TextProcessor {
             )),
             None => ChatTemplate::load(folder, &tokenizer),
         };
-        diagnostics.add(Severity::Warning, template.as_ref().err().cloned());
+        if let Err(error) = &template {
+            diagnostics.warning(error.clone());
+        }
         Some(Self {
             tokenizer: Some(Arc::new(tokenizer)),
             template,
         })
     }
 
-    /// Notes a tokenizer that can produce ids that the model lacks.
-    pub fn compare(&self, vocabulary: usize, diagnostics: &mut Diagnostics) {
-        if let Some(tokens) = self
-            .tokenizer
-            .as_ref()
-            .map(|tokenizer| tokenizer.id_limit())
-            .filter(|&tokens| tokens > vocabulary)
-        {
-            let finding = error!(
+    /// Warns of a tokenizer that can produce ids outside the model's vocabulary.
+    pub fn compare(&self, vocab_size: usize, diagnostics: &mut Diagnostics) {
+        let Some(tokenizer) = &self.tokenizer else {
+            return;
+        };
+        let num_tokens = tokenizer.id_limit();
+        if num_tokens > vocab_size {
+            diagnostics.warning(error!(
                 "tokenizer-too-large",
-                "the tokenizer has {tokens} tokens and the model only {vocabulary}, so prompts \
-                 with the others will be refused; check that it is this model's tokenizer"
-            );
-            diagnostics.add(Severity::Warning, [finding]);
+                "the tokenizer has {num_tokens} tokens and the model only {vocab_size}, so \
+                 prompts with the others will be refused; check that it is this model's tokenizer"
+            ));
         }
     }
 }

@@ -1,5 +1,5 @@
-//! Tensors that the model does not read. Within a module that runs, one may well be part of its
-//! arithmetic.
+//! Checks the tensors that the model does not read. One inside a module that runs is an error,
+//! because it may be part of that module's arithmetic.
 
 use std::collections::HashSet;
 
@@ -8,29 +8,34 @@ use ops::error;
 use crate::diagnostics::{Diagnostics, Severity};
 use crate::model::Model;
 
-/// What runs, by path.
-struct Running<'a> {
+/// The paths of the modules and layers that run.
+struct UsedModules<'a> {
     /// Projections, embeddings and norms.
     modules: HashSet<&'a str>,
     layers: HashSet<String>,
 }
 
-impl<'a> Running<'a> {
-    fn of(model: &'a Model) -> Self {
+impl<'a> UsedModules<'a> {
+    fn new(model: &'a Model) -> Self {
         let mut modules = HashSet::new();
         let mut layers = HashSet::new();
         for entry in &model.inventory.entries {
             let name = entry.name.as_str();
-            modules.extend(if entry.role.is_some() {
-                Some(name)
-            } else {
-                name.strip_suffix(".weight")
-            });
-            layers.extend(layer_of(name).map(String::from));
+            if entry.role.is_some() {
+                modules.insert(name);
+            } else if let Some(module) = name.strip_suffix(".weight") {
+                modules.insert(module);
+            }
+            if let Some(layer) = layer_of(name) {
+                layers.insert(layer.to_owned());
+            }
         }
         // A tied head runs too, on the embedding's weight.
-        if let Some(checkpoint) = model.checkpoint.as_ref().filter(|_| model.pooler.is_none()) {
-            modules.extend(models::stored_head(checkpoint));
+        if model.pooler.is_none()
+            && let Some(checkpoint) = &model.checkpoint
+            && let Some(head) = models::stored_head(checkpoint)
+        {
+            modules.insert(head);
         }
         // GGUF's tensors keep their own names where transformers has none for them.
         if model.folder.is_gguf() {
@@ -42,10 +47,10 @@ impl<'a> Running<'a> {
 
 /// The paths that a tensor lies within, from the outermost.
 fn parents(name: &str) -> impl Iterator<Item = &str> {
-    name.match_indices('.').map(|(at, _)| &name[..at])
+    name.match_indices('.').map(|(index, _)| &name[..index])
 }
 
-/// The path as far as its first number.
+/// The path up to its first number, such as `model.layers.3`.
 fn layer_of(name: &str) -> Option<&str> {
     parents(name).find(|path| {
         path.rsplit('.')
@@ -58,45 +63,44 @@ pub fn report(model: &Model, diagnostics: &mut Diagnostics) {
     let Some(checkpoint) = &model.checkpoint else {
         return;
     };
-    let running = Running::of(model);
-    let mut refusals = Vec::new();
-    let mut outside = Vec::new();
+    let used = UsedModules::new(model);
+    let mut errors = Vec::new();
+    let mut unused = Vec::new();
     for name in checkpoint.unused() {
-        let module = parents(name).find(|path| running.modules.contains(path));
-        let layer = layer_of(name).filter(|layer| running.layers.contains(*layer));
-        let mut left_out = model
+        let module = parents(name).find(|path| used.modules.contains(path));
+        let layer = layer_of(name).filter(|layer| used.layers.contains(*layer));
+        let mut ignored = model
             .architecture
             .unused_tensors
             .iter()
-            .filter(|part| name.contains(part.as_str()));
-        let is_left_out = match layer {
-            // Only a part that names this layer counts, since a tower that may be left out may also
-            // run.
-            Some(layer) => {
-                left_out.any(|part| layer_of(part).is_some_and(|own| layer.ends_with(own)))
-            }
-            None => name.contains("lm_head.") || left_out.next().is_some(),
+            .filter(|pattern| name.contains(pattern.as_str()));
+        let is_ignored = match layer {
+            // Only a pattern that names this layer counts, since an optional vision encoder may
+            // also be running.
+            Some(layer) => ignored
+                .any(|pattern| layer_of(pattern).is_some_and(|suffix| layer.ends_with(suffix))),
+            None => name.contains("lm_head.") || ignored.next().is_some(),
         };
-        match module.or(layer.filter(|_| !is_left_out)) {
-            Some(holder) => refusals.push(error!(
+        match module.or(layer.filter(|_| !is_ignored)) {
+            Some(owner) => errors.push(error!(
                 "unknown-format",
                 "{name} is not a tensor that this model or its format is known to have, and \
-                 {holder} may be wrong without it; use the config that came with these weights, \
+                 {owner} may be wrong without it; use the config that came with these weights, \
                  or the model in a supported format"
             )),
-            None if is_left_out => {}
-            None => outside.push(name),
+            None if is_ignored => {}
+            None => unused.push(name),
         }
     }
-    diagnostics.add(Severity::Error, refusals);
-    if !outside.is_empty() {
-        let finding = error!(
+    diagnostics.add(Severity::Error, errors);
+    if !unused.is_empty() {
+        let warning = error!(
             "unused-tensors",
             "the model that config.json describes does not use {} of the tensors, such as {}; \
              check that it is the right config",
-            outside.len(),
-            outside[..outside.len().min(3)].join(", ")
+            unused.len(),
+            unused[..unused.len().min(3)].join(", ")
         );
-        diagnostics.add(Severity::Warning, [finding]);
+        diagnostics.warning(warning);
     }
 }

@@ -1,181 +1,146 @@
-//! Holds the flags against what the model can do.
+//! Validates the engine's options against the model and the device.
 
-use config::{Device, Options};
+use config::{Device, Options, SpeculativeConfig};
 use models::{Architecture, Task};
-use ops::{Footprint, error};
+use ops::{Float, Footprint, error};
 
 use crate::diagnostics::{Diagnostics, Severity};
 
-pub fn step_tokens(model: &Architecture, options: &Options) -> usize {
-    let whole = if model.is_encoder() {
-        options.max_model_len.unwrap_or(model.context.length)
+/// An encoder has no chunked prefill, so its step must hold a whole prompt.
+pub(crate) fn max_num_batched_tokens(model: &Architecture, options: &Options) -> usize {
+    if model.is_encoder() {
+        let max_model_len = options.max_model_len.unwrap_or(model.context.length);
+        options.token_budget().max(max_model_len)
     } else {
-        0
-    };
-    options.step_tokens().max(whole)
+        options.token_budget()
+    }
 }
 
 pub fn check(model: &Architecture, options: &Options, diagnostics: &mut Diagnostics) {
+    check_max_model_len(model, options, diagnostics);
+    check_parallelism(model, options, diagnostics);
+    check_scheduler_limits(options, diagnostics);
+    if let Device::Cuda { .. } = options.device {
+        check_gpu_support(model, options, diagnostics);
+    }
+    report_ignored_flags(model, options, diagnostics);
+}
+
+fn check_max_model_len(model: &Architecture, options: &Options, diagnostics: &mut Diagnostics) {
     let context = &model.context;
-    let ranks = options.tensor_parallel_size;
-    let heads = model.max_tensor_parallel_size();
-    if let Some(length) = options
-        .max_model_len
-        .filter(|&length| length > context.length)
-    {
-        let limit = context.length;
-        let source = &context.source;
-        let (severity, advice) = match (context.is_hard, options.allow_long_max_model_len) {
-            (true, _) => (Severity::Error, "Lower it"),
-            (false, true) => (
-                Severity::Warning,
-                "Answers past that length are likely to be poor",
-            ),
-            (false, false) => (
-                Severity::Error,
-                "Lower it, add --rope-scaling, or set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 to try \
-                 anyway",
-            ),
-        };
-        diagnostics.add(
-            severity,
-            [error!(
-                "too-long",
-                "--max-model-len {length} is more than the model's {limit} tokens ({source}). \
-                 {advice}"
-            )],
-        );
-    }
-    if !(1..=heads).contains(&ranks) {
-        diagnostics.add(
+    let limit = context.length;
+    let Some(length) = options.max_model_len.filter(|&length| length > limit) else {
+        return;
+    };
+    let (severity, advice) = if context.is_hard {
+        (Severity::Error, "Lower it")
+    } else if options.allow_long_max_model_len {
+        (
+            Severity::Warning,
+            "Answers past that length are likely to be poor",
+        )
+    } else {
+        (
             Severity::Error,
-            [error!(
-                "bad-flag",
-                "--tensor-parallel-size is {ranks}, but must be from 1 to the model's {heads} \
-                 attention heads"
-            )],
-        );
-    }
-    let stages = options.pipeline_parallel_size;
-    let replicas = options.data_parallel_size;
-    let layers = model.num_layers();
-    let max_stages = model.max_pipeline_parallel_size();
-    let has_draft = options
-        .speculation
-        .as_ref()
-        .is_some_and(|speculation| speculation.draft_options(options, 1).is_some());
-    let refusals = [
-        (
-            !(1..=layers).contains(&stages),
-            format!(
-                "--pipeline-parallel-size is {stages}, but must be from 1 to the model's {layers} \
-                 layers"
-            ),
-        ),
-        (
-            model.task == Task::Generate && stages > max_stages && stages <= layers,
-            format!(
-                "--pipeline-parallel-size is {stages}, but must be at most {max_stages}: layers that share a KV cache stay in one stage"
-            ),
-        ),
-        (
-            stages > 1 && model.task != Task::Generate,
-            "pipeline stages are for models that generate; use -tp or -dp".into(),
-        ),
-        (
-            model.task != Task::Generate && options.speculation.is_some(),
-            "--speculative-config is for models that generate; leave it out".into(),
-        ),
-        (
-            replicas == 0,
-            "--data-parallel-size must be at least 1".into(),
-        ),
-        (
-            has_draft && (stages > 1 || replicas > 1 || options.cluster.is_some()),
-            "a draft model cannot run with stages, replicas or mpirun; use the ngram method".into(),
-        ),
-    ];
-    diagnostics.add(
-        Severity::Error,
-        refusals
-            .into_iter()
-            .filter(|(holds, _)| *holds)
-            .map(|(_, message)| error!("bad-flag", "{message}")),
+            "Lower it, add --rope-scaling, or set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 to try anyway",
+        )
+    };
+    let too_long = error!(
+        "too-long",
+        "--max-model-len {length} is more than the model's {limit} tokens ({}). {advice}",
+        context.source
     );
-    if options.max_num_seqs == 0 || options.step_tokens() == 0 || options.max_model_len == Some(0) {
-        diagnostics.add(
-            Severity::Error,
-            [error!(
-                "bad-flag",
-                "--max-num-seqs, --max-num-batched-tokens and --max-model-len must be at least 1"
-            )],
-        );
+    diagnostics.add(severity, [too_long]);
+}
+
+fn check_parallelism(model: &Architecture, options: &Options, diagnostics: &mut Diagnostics) {
+    let mut refuse = |message: &str| diagnostics.error(error!("bad-flag", "{message}"));
+    let tp_size = options.tensor_parallel_size;
+    let pp_size = options.pipeline_parallel_size;
+    let dp_size = options.data_parallel_size;
+    let max_tp_size = model.max_tensor_parallel_size();
+    let max_pp_size = model.max_pipeline_parallel_size();
+    let num_layers = model.num_layers();
+    let generates = model.task == Task::Generate;
+    let speculation = options.speculation.as_ref();
+    if !(1..=max_tp_size).contains(&tp_size) {
+        refuse(&format!(
+            "--tensor-parallel-size is {tp_size}, but must be from 1 to the model's {max_tp_size} \
+             attention heads"
+        ));
     }
-    if matches!(options.device, Device::Cuda { .. })
-        && step_tokens(model, options) > cuda::MOST_ROWS
+    if !(1..=num_layers).contains(&pp_size) {
+        refuse(&format!(
+            "--pipeline-parallel-size is {pp_size}, but must be from 1 to the model's \
+             {num_layers} layers"
+        ));
+    } else if generates && pp_size > max_pp_size {
+        refuse(&format!(
+            "--pipeline-parallel-size is {pp_size}, but must be at most {max_pp_size}: layers \
+             that share a KV cache stay in one stage"
+        ));
+    }
+    if !generates && pp_size > 1 {
+        refuse("pipeline stages are for models that generate; use -tp or -dp");
+    }
+    if !generates && speculation.is_some() {
+        refuse("--speculative-config is for models that generate; leave it out");
+    }
+    if dp_size == 0 {
+        refuse("--data-parallel-size must be at least 1");
+    }
+    let has_draft_model = speculation.is_some_and(SpeculativeConfig::uses_draft_model);
+    if has_draft_model && (pp_size > 1 || dp_size > 1 || options.cluster.is_some()) {
+        refuse("a draft model cannot run with stages, replicas or mpirun; use the ngram method");
+    }
+}
+
+fn check_scheduler_limits(options: &Options, diagnostics: &mut Diagnostics) {
+    if options.max_num_seqs == 0 || options.token_budget() == 0 || options.max_model_len == Some(0)
     {
-        diagnostics.add(
-            Severity::Error,
-            [error!(
-                "bad-flag",
-                "--max-num-batched-tokens may be at most {} on a GPU",
-                cuda::MOST_ROWS
-            )],
-        );
+        diagnostics.error(error!(
+            "bad-flag",
+            "--max-num-seqs, --max-num-batched-tokens and --max-model-len must be at least 1"
+        ));
     }
-    if matches!(options.device, Device::Cuda { .. })
-        && let Some(state) = model
-            .recurrent_states()
-            .find(|state| !cuda::GpuFootprint.supports(state))
+}
+
+fn check_gpu_support(model: &Architecture, options: &Options, diagnostics: &mut Diagnostics) {
+    if max_num_batched_tokens(model, options) > cuda::MOST_ROWS {
+        diagnostics.error(error!(
+            "bad-flag",
+            "--max-num-batched-tokens may be at most {} on a GPU",
+            cuda::MOST_ROWS
+        ));
+    }
+    let mut states = model.recurrent_states();
+    if let Some(state) = states.find(|state| !cuda::GpuFootprint.supports(state)) {
+        diagnostics.error(error!(
+            "not-for-this-model",
+            "{} has {} layers, which have no GPU kernel; use --device cpu",
+            model.family,
+            state.name()
+        ));
+    }
+}
+
+fn report_ignored_flags(model: &Architecture, options: &Options, diagnostics: &mut Diagnostics) {
+    let mut notice = |message: &str| diagnostics.notice(error!("no-effect", "{message}"));
+    if matches!(options.device, Device::Cuda { .. }) && options.dtype == Some(Float::F32) {
+        notice("--dtype float32 has no effect: a GPU multiplies in bfloat16");
+    }
+    if let Some(tokens) = options.max_num_batched_tokens
+        && tokens < max_num_batched_tokens(model, options)
     {
-        diagnostics.add(
-            Severity::Error,
-            [error!(
-                "not-for-this-model",
-                "{} has {} layers, which have no GPU kernel; use --device cpu",
-                model.family,
-                state.name()
-            )],
-        );
-    }
-    if matches!(options.device, Device::Cuda { .. }) && options.dtype == Some(ops::Float::F32) {
-        diagnostics.add(
-            Severity::Notice,
-            [error!(
-                "no-effect",
-                "--dtype float32 has no effect: a GPU multiplies in bfloat16"
-            )],
-        );
-    }
-    if options
-        .max_num_batched_tokens
-        .is_some_and(|tokens| tokens < step_tokens(model, options))
-    {
-        diagnostics.add(
-            Severity::Notice,
-            [error!(
-                "no-effect",
-                "--max-num-batched-tokens has no effect below the context: an encoder reads a \
-                 prompt whole"
-            )],
+        notice(
+            "--max-num-batched-tokens has no effect below the context: an encoder reads a prompt \
+             whole",
         );
     }
     if options.device == Device::Cpu && options.enforce_eager {
-        diagnostics.add(
-            Severity::Notice,
-            [error!(
-                "no-effect",
-                "--enforce-eager has no effect: a CPU has no graphs"
-            )],
-        );
+        notice("--enforce-eager has no effect: a CPU has no graphs");
     }
     if options.device == Device::Cpu && options.cpu_offload_bytes > 0 {
-        diagnostics.add(
-            Severity::Notice,
-            [error!(
-                "no-effect",
-                "--cpu-offload-gb has no effect: on a CPU the weights are already in host memory"
-            )],
-        );
+        notice("--cpu-offload-gb has no effect: on a CPU the weights are already in host memory");
     }
 }

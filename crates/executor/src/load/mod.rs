@@ -1,13 +1,14 @@
-//! Carries out a plan.
+//! The model loader: allocates what a plan says on each rank, and loads the weights.
 
-mod on_cpu;
-mod on_gpus;
+mod cache_key;
+mod cpu_loader;
+mod gpu_loader;
 
-use config::{Device, Options};
+use config::{Device, Options, ParallelConfig};
+pub use gpu_loader::{gpu_settings, reference};
 use models::Network;
-pub use on_gpus::{gpu_settings, reference};
 use ops::{Backend, Result};
-use plan::{DraftPlan, Model, Plan, PlanReport, Planner};
+use plan::{DraftPlan, Model, PlanReport, Planner};
 
 use crate::Executor;
 use crate::distributed::DistributedExecutor;
@@ -15,80 +16,103 @@ use crate::model_runner::ModelRunner;
 use crate::parallel_state::ParallelState;
 
 pub struct Loaded {
+    /// An executor for each data-parallel replica.
     pub replicas: Vec<Box<dyn Executor>>,
     pub draft: Option<Box<dyn Executor>>,
+    /// Whether the packed weights came from the weight cache.
     pub was_cached: bool,
 }
 
+/// Loads the model and any draft model. All settings come from the report's resolved config;
+/// `options` only names the model in the weight cache.
 pub fn load(planner: &Planner, options: &Options, report: &PlanReport) -> Result<Loaded> {
-    fn boxed<B: Backend + Send + 'static>(
-        replicas: Vec<DistributedExecutor<B>>,
-    ) -> Vec<Box<dyn Executor>> {
-        replicas
-            .into_iter()
-            .map(|ranks| Box::new(ranks) as _)
-            .collect()
-    }
+    let model = &planner.model;
     let draft = planner.draft.as_deref();
-    fetch(&planner.model)?;
-    draft
-        .iter()
-        .try_for_each(|draft| fetch(&draft.planner.model))
-        .map_err(DraftPlan::blame)?;
-    if options.device != Device::Cpu {
-        let replicas = boxed(on_gpus::load(planner, options, report)?);
-        let draft = draft
-            .map(|draft| on_gpus::load(&draft.planner, &draft.options, &draft.report))
-            .transpose();
-        return Ok(Loaded {
-            replicas,
-            draft: boxed(draft.map_err(DraftPlan::blame)?.unwrap_or_default()).pop(),
-            was_cached: false,
-        });
+    fetch(model)?;
+    if let Some(draft) = draft {
+        fetch(&draft.planner.model).map_err(DraftPlan::blame)?;
     }
-    let replicas = on_cpu::load(planner, options, report)?;
-    let draft = draft
-        .map(|draft| on_cpu::load(&draft.planner, &draft.options, &draft.report))
-        .transpose();
-    let mut draft = draft.map_err(DraftPlan::blame)?.unwrap_or_default();
-    let first = &replicas[0].first.backend;
-    // Two sets of threads would wait for each other's cores.
-    draft
-        .iter_mut()
-        .for_each(|ranks| ranks.first.backend.use_threads_of(first));
+    if report.config.device == Device::Cpu {
+        load_on_cpu(model, options, report, draft)
+    } else {
+        load_on_gpus(model, report, draft)
+    }
+}
+
+fn load_on_cpu(
+    model: &Model,
+    options: &Options,
+    report: &PlanReport,
+    draft: Option<&DraftPlan>,
+) -> Result<Loaded> {
+    let replicas = cpu_loader::load(model, options, report)?;
+    let mut drafts = match draft {
+        Some(draft) => cpu_loader::load(&draft.planner.model, &draft.options, &draft.report)
+            .map_err(DraftPlan::blame)?,
+        None => Vec::new(),
+    };
+    let target = &replicas[0].driver.backend;
+    // Two thread pools would compete for the same cores.
+    for draft in &mut drafts {
+        draft.driver.backend.use_threads_of(target);
+    }
     Ok(Loaded {
-        was_cached: first.weights().is_packed(),
+        was_cached: target.weights().is_packed(),
         replicas: boxed(replicas),
-        draft: boxed(draft).pop(),
+        draft: boxed(drafts).pop(),
     })
 }
 
-/// Those of one replica that are in this process.
-fn parallel_states(options: &Options) -> Vec<ParallelState> {
-    let transports = options.cluster.as_ref().map_or_else(
-        || cluster::within_process(options.ranks()),
-        |cluster| vec![cluster.transport.clone()],
-    );
+fn load_on_gpus(model: &Model, report: &PlanReport, draft: Option<&DraftPlan>) -> Result<Loaded> {
+    let replicas = gpu_loader::load(model, report)?;
+    let drafts = match draft {
+        Some(draft) => {
+            gpu_loader::load(&draft.planner.model, &draft.report).map_err(DraftPlan::blame)?
+        }
+        None => Vec::new(),
+    };
+    Ok(Loaded {
+        replicas: boxed(replicas),
+        draft: boxed(drafts).pop(),
+        was_cached: false,
+    })
+}
+
+fn boxed<B: Backend + Send + 'static>(
+    executors: Vec<DistributedExecutor<B>>,
+) -> Vec<Box<dyn Executor>> {
+    executors
+        .into_iter()
+        .map(|executor| Box::new(executor) as _)
+        .collect()
+}
+
+/// The ranks of one replica that are in this process.
+fn parallel_states(config: &ParallelConfig) -> Vec<ParallelState> {
+    let transports = match &config.cluster {
+        Some(cluster) => vec![cluster.transport.clone()],
+        None => cluster::local_transports(config.world_size()),
+    };
     transports
         .into_iter()
         .map(|transport| ParallelState {
             transport,
-            tp_size: options.tensor_parallel_size,
+            tp_size: config.tensor_parallel_size,
         })
         .collect()
 }
 
+/// Downloads the weight files that are not on disk yet.
 fn fetch(model: &Model) -> Result<()> {
-    model
-        .checkpoint
-        .iter()
-        .try_for_each(|checkpoint| checkpoint.fetch())?;
-    model
-        .architecture
-        .adapters
-        .iter()
-        .try_for_each(|adapter| adapter.fetch())?;
-    model.pooler.iter().try_for_each(|pooler| pooler.fetch())?;
+    if let Some(checkpoint) = &model.checkpoint {
+        checkpoint.fetch()?;
+    }
+    for adapter in &model.architecture.adapters {
+        adapter.fetch()?;
+    }
+    if let Some(pooler) = &model.pooler {
+        pooler.fetch()?;
+    }
     model.folder.remember_revision();
     Ok(())
 }
@@ -97,20 +121,25 @@ fn load_runner<B: Backend>(
     mut backend: B,
     parallel: &ParallelState,
     model: &Model,
-    options: &Options,
-    plan: &Plan,
+    report: &PlanReport,
 ) -> Result<ModelRunner<B>> {
-    let stage = model.architecture.stage(parallel.stage());
-    let network = Network::load(&mut backend, &model.source(options), &stage, plan.step)?;
-    let cache = backend.alloc_cache(&plan.ranks[parallel.index()].cache, plan.num_blocks)?;
+    let plan = &report.plan;
+    let stage = model.architecture.stage(parallel.pp_rank());
+    let network = Network::load(
+        &mut backend,
+        &report.config.convert(model.weights()),
+        &stage,
+        plan.step,
+    )?;
+    let kv_cache = backend.alloc_cache(&plan.ranks[parallel.rank()].cache, plan.num_blocks)?;
     Ok(ModelRunner {
         backend,
         network,
-        cache,
+        kv_cache,
         parallel: parallel.clone(),
-        logit_rows: plan.step.logit_rows,
+        max_logit_rows: plan.step.logit_rows,
         cpus: Vec::new(),
         image: None,
-        states: Vec::new(),
+        hidden_states: Vec::new(),
     })
 }

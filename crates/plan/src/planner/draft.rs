@@ -1,7 +1,6 @@
-//! Plans the draft model, whose memory the large one must leave free.
+//! Plans the draft model, whose memory the target model must leave free.
 
-use checkpoint::Quantization;
-use config::Options;
+use config::{Device, Options};
 use models::Architecture;
 use ops::{BLOCK_TOKENS, Error, Result, bail};
 
@@ -10,9 +9,9 @@ use crate::Plan;
 use crate::diagnostics::Diagnostics;
 
 /// The tokens that a draft model's cache holds, unless the user asks for more.
-const USUAL_LENGTH: usize = 8192;
+const DEFAULT_MAX_MODEL_LEN: usize = 8192;
 /// Models of one family may pad their tokenizer's vocabulary by this many tokens.
-const PADDING: usize = 1024;
+const MAX_VOCAB_PADDING: usize = 1024;
 
 pub struct DraftPlan {
     pub planner: Planner,
@@ -21,16 +20,7 @@ pub struct DraftPlan {
 }
 
 impl DraftPlan {
-    /// `length` is the large model's context.
-    pub fn plan(
-        options: Options,
-        target: &Architecture,
-        length: usize,
-        needs_weights: bool,
-    ) -> Result<Self> {
-        Self::attempt(options, target, length, needs_weights).map_err(Self::blame)
-    }
-
+    /// Says in an error that it is the draft model's.
     pub fn blame(error: Error) -> Error {
         Error::new(
             error.code,
@@ -38,41 +28,42 @@ impl DraftPlan {
         )
     }
 
-    fn attempt(
+    pub(super) fn new(
         mut options: Options,
         target: &Architecture,
-        length: usize,
+        target_len: usize,
         needs_weights: bool,
     ) -> Result<Self> {
         let mut diagnostics = Diagnostics::default();
         let planner = Planner::open(&options, needs_weights, &mut diagnostics);
-        let mut planner = diagnostics.settle(planner)?;
-        let model = &mut planner.model;
-        let own = model.architecture.vocab_size;
-        let other = target.vocab_size;
-        if own.abs_diff(other) > PADDING {
+        let planner = diagnostics.settle(planner)?;
+        let model = &planner.model;
+        let draft_vocab = model.architecture.vocab_size;
+        let target_vocab = target.vocab_size;
+        if draft_vocab.abs_diff(target_vocab) > MAX_VOCAB_PADDING {
             bail!(
                 "draft-mismatch",
-                "it has {own} tokens and the model {other}; choose one with the same tokenizer"
+                "it has {draft_vocab} tokens and the model {target_vocab}; choose one with the \
+                 same tokenizer"
             );
         }
         if model.architecture.is_recurrent() {
             bail!(
                 "draft-mismatch",
-                "it has recurrent layers, which cannot go back after a wrong guess; use the ngram \
-                 method"
+                "it has recurrent layers, which cannot roll back a rejected draft token; use the \
+                 ngram method"
             );
         }
-        // Rounding a draft changes no output, and halves its time.
+        // Quantizing a draft model changes no output, and halves its time.
         if options.quantization.is_none() && model.stored_quantization().is_none() {
             options.quantization = Some("int8".into());
-            model.on_load = Some(Quantization::Int8);
         }
-        let usual = USUAL_LENGTH.min(model.architecture.context.length);
-        options.max_model_len = Some(options.max_model_len.unwrap_or(usual).min(length));
-        let mut plan = planner.fit(&options, false)?;
+        let default_len = DEFAULT_MAX_MODEL_LEN.min(model.architecture.context.length);
+        options.max_model_len = Some(options.max_model_len.unwrap_or(default_len).min(target_len));
+        let config = planner.resolve(&options)?;
+        let mut plan = planner.fit(&config, false)?;
         plan.num_blocks = blocks(&plan, plan.max_model_len);
-        let report = PlanReport::new(&planner, &options, plan, Vec::new());
+        let report = PlanReport::new(&planner, &options, config, plan, Vec::new());
         Ok(Self {
             planner,
             options,
@@ -80,12 +71,13 @@ impl DraftPlan {
         })
     }
 
-    /// Beside a large model with a context of `length`, if that is known.
+    /// Its memory beside a target model with a context of `length`, if that is known.
     pub fn bytes(&self, length: Option<usize>) -> u64 {
         let plan = &self.report.plan;
-        let rank = &self.report.plan.ranks[0];
+        let rank = &plan.ranks[0];
+        let config = &self.report.config;
         let length = length.map_or(plan.max_model_len, |length| length.min(plan.max_model_len));
-        let graphs = if self.options.device != config::Device::Cpu && self.options.uses_graphs() {
+        let graphs = if config.device != Device::Cpu && config.use_cuda_graphs {
             cuda::GRAPH_BYTES
         } else {
             0
@@ -97,7 +89,7 @@ impl DraftPlan {
     }
 }
 
-/// A draft's windows free nothing, since it must be able to go back.
+/// A draft model's sliding windows free no blocks, since it must be able to roll back.
 fn blocks(plan: &Plan, length: usize) -> usize {
     length.div_ceil(BLOCK_TOKENS) * plan.ranks[0].cache.groups.windows.len()
 }

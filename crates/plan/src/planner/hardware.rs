@@ -1,7 +1,7 @@
-//! The memory that a plan may use.
+//! The memory budget of the host or of each GPU.
 
 use checkpoint::Folder;
-use config::{Device, HostMemory, Options, machine};
+use config::{Device, HostMemory, Options, ParallelConfig, machine};
 use cpu::{CpuFootprint, Level};
 use cuda::{GRAPH_BYTES, GpuFootprint};
 use ops::{Result, bail};
@@ -9,9 +9,9 @@ use text::Tokenizer;
 
 use crate::model::Model;
 use crate::text_processor::TextProcessor;
-use crate::{Hardware, Memory, Plan};
+use crate::{Hardware, Memory, Plan, ResolvedConfig};
 
-const UTILIZATION: f64 = 0.9;
+const DEFAULT_UTILIZATION: f64 = 0.9;
 /// The program itself, and the part of that which is for requests.
 const PROCESS_BYTES: u64 = 28 << 20;
 const PROCESS_REQUEST_BYTES: u64 = 12 << 20;
@@ -33,6 +33,7 @@ pub struct Host {
     pub level: Level,
     threads: usize,
     pub memory: HostMemory,
+    /// What the process needs beside tensors: the program, the tokenizer and requests.
     allowance: u64,
     /// The part of the allowance that is for requests.
     request_allowance: u64,
@@ -65,18 +66,18 @@ impl Host {
         })
     }
 
-    pub fn threads_per_rank(&self, options: &Options) -> usize {
-        (self.threads / options.ranks_here()).max(1)
+    pub fn threads_per_rank(&self, parallel: &ParallelConfig) -> usize {
+        (self.threads / parallel.num_local_ranks()).max(1)
     }
 
     /// The memory that all requests in flight share: their part of the allowance, and what the plan
     /// leaves unused.
-    pub fn request_bytes(&self, options: &Options, plan: &Plan) -> u64 {
+    pub fn request_bytes(&self, config: &ResolvedConfig, plan: &Plan) -> u64 {
         let bytes = match plan.memory {
             Memory::Process { budget, .. } => {
                 // Only --memory-limit is a hard limit. Other budgets leave a margin, some of which
                 // requests may have.
-                let margin = if options.memory_limit.is_some() {
+                let margin = if config.memory_limit.is_some() {
                     0
                 } else {
                     self.memory.total / 32
@@ -88,80 +89,102 @@ impl Host {
         (self.request_allowance + bytes).min(MAX_REQUEST_BYTES)
     }
 
-    /// What a draft model takes counts as part of the reserve.
-    pub fn hardware(&self, options: &Options, mapped: bool, draft_bytes: u64) -> Result<Hardware> {
-        let ranks = options.tensor_parallel_size;
-        let share = |bytes: u64, share: f64| (bytes as f64 * share) as u64;
-        let Device::Cuda { memory, .. } = &options.device else {
-            let HostMemory { total, available } = self.memory;
-            let allowance = self.allowance + draft_bytes;
-            let allowed = match (options.memory_limit, options.memory_utilization) {
-                (Some(limit), None) => limit,
-                (limit, utilization) => share(
-                    total.min(limit.unwrap_or(total)),
-                    utilization.unwrap_or(UTILIZATION),
-                ),
-            };
-            // Even a utilization of 1 leaves the system something to breathe with.
-            let budget = allowed.min(share(available, 0.97));
-            // Mapped weights need most of the memory as page cache.
-            let budget = if mapped {
-                budget.min((budget / 4).max(allowance + (256 << 20)))
-            } else {
-                budget
-            };
-            let dedicated = options.memory_limit.is_some() || options.memory_utilization.is_some();
-            let footprint = Box::new(CpuFootprint {
-                level: self.level,
-                threads: self.threads_per_rank(options),
-                ranks,
-            });
-            return Ok(Hardware {
-                footprint,
-                memory: Memory::Process {
-                    budget,
-                    allowance,
-                    dedicated,
-                    mapped,
-                    replicas: options.data_parallel_size,
-                    apart: options.cluster.is_some(),
-                },
-            });
-        };
-        let needed = options.ranks() * options.data_parallel_size;
-        let gpus = match memory.len() {
-            1 => vec![memory[0]; options.ranks()],
-            // Replicas have one plan, so each rank counts on the least that it has in any of them.
-            count if count >= needed => (0..options.ranks())
-                .filter_map(|rank| {
-                    memory[rank..needed]
-                        .iter()
-                        .step_by(options.ranks())
-                        .copied()
-                        .min()
-                })
-                .collect(),
-            count => bail!(
-                "bad-flag",
-                "--device-memory lists {count} GPUs for {needed} ranks; give one size, or one for \
-                 each"
+    /// `extra_bytes`, for a draft model or a pooler, count as part of the reserve.
+    pub fn hardware(
+        &self,
+        config: &ResolvedConfig,
+        mapped: bool,
+        extra_bytes: u64,
+    ) -> Result<Hardware> {
+        match &config.device {
+            Device::Cuda { memory, .. } => gpu_hardware(config, memory, extra_bytes),
+            _ => Ok(self.cpu_hardware(config, mapped, extra_bytes)),
+        }
+    }
+
+    fn cpu_hardware(&self, config: &ResolvedConfig, mapped: bool, extra_bytes: u64) -> Hardware {
+        let HostMemory { total, available } = self.memory;
+        let allowance = self.allowance + extra_bytes;
+        let allowed = match (config.memory_limit, config.memory_utilization) {
+            (Some(limit), None) => limit,
+            (limit, utilization) => fraction_of(
+                total.min(limit.unwrap_or(total)),
+                utilization.unwrap_or(DEFAULT_UTILIZATION),
             ),
         };
-        let budget = |bytes| {
-            share(bytes, options.memory_utilization.unwrap_or(UTILIZATION))
-                .min(options.memory_limit.unwrap_or(u64::MAX))
-        };
-        let reserve = DRIVER_BYTES
-            + GRAPH_BYTES * u64::from(options.uses_graphs())
-            + COLLECTIVE_BYTES * u64::from(ranks > 1);
-        let memory = Memory::Gpus {
-            budgets: gpus.into_iter().map(budget).collect(),
-            reserve: reserve + draft_bytes,
-            offload: options.cpu_offload_bytes,
-        };
-        Ok(Hardware {
-            footprint: Box::new(GpuFootprint),
-            memory,
-        })
+        // Even a utilization of 1 leaves the system some memory.
+        let mut budget = allowed.min(fraction_of(available, 0.97));
+        // Mapped weights need most of the memory as page cache.
+        if mapped {
+            budget = budget.min((budget / 4).max(allowance + (256 << 20)));
+        }
+        Hardware {
+            footprint: Box::new(CpuFootprint {
+                level: config.cpu_level,
+                threads: config.threads_per_rank,
+                ranks: config.parallel.tensor_parallel_size,
+            }),
+            memory: Memory::Process {
+                budget,
+                allowance,
+                dedicated: config.memory_limit.is_some() || config.memory_utilization.is_some(),
+                mapped,
+                replicas: config.parallel.data_parallel_size,
+                process_per_rank: config.parallel.cluster.is_some(),
+            },
+        }
     }
+}
+
+fn gpu_hardware(
+    config: &ResolvedConfig,
+    free_memory: &[u64],
+    extra_bytes: u64,
+) -> Result<Hardware> {
+    let utilization = config.memory_utilization.unwrap_or(DEFAULT_UTILIZATION);
+    let limit = config.memory_limit.unwrap_or(u64::MAX);
+    let budgets = free_memory_by_rank(&config.parallel, free_memory)?
+        .into_iter()
+        .map(|bytes| fraction_of(bytes, utilization).min(limit))
+        .collect();
+    let mut reserve = DRIVER_BYTES + extra_bytes;
+    if config.use_cuda_graphs {
+        reserve += GRAPH_BYTES;
+    }
+    if config.parallel.tensor_parallel_size > 1 {
+        reserve += COLLECTIVE_BYTES;
+    }
+    Ok(Hardware {
+        footprint: Box::new(GpuFootprint),
+        memory: Memory::Gpus {
+            budgets,
+            reserve,
+            offload: config.cpu_offload_bytes,
+        },
+    })
+}
+
+/// Replicas share one plan, so each rank gets the minimum of its GPUs in all replicas.
+fn free_memory_by_rank(parallel: &ParallelConfig, free_memory: &[u64]) -> Result<Vec<u64>> {
+    let world_size = parallel.world_size();
+    let num_gpus = world_size * parallel.data_parallel_size;
+    if let [bytes] = *free_memory {
+        return Ok(vec![bytes; world_size]);
+    }
+    if free_memory.len() < num_gpus {
+        bail!(
+            "bad-flag",
+            "--device-memory lists {} GPUs for {num_gpus} ranks; give one size, or one for each",
+            free_memory.len()
+        );
+    }
+    let min_over_replicas = |rank: usize| {
+        let gpus = free_memory[rank..num_gpus].iter().step_by(world_size);
+        gpus.copied().min()
+    };
+    Ok((0..world_size).filter_map(min_over_replicas).collect())
+}
+
+fn fraction_of(bytes: u64, fraction: f64) -> u64 {
+    (bytes as f64 * fraction) as u64
 }

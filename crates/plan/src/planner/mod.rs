@@ -1,4 +1,4 @@
-//! From options to a plan, or to the changes that would give one.
+//! The planner: turns options into a memory plan, or into flags that would make the model fit.
 
 mod draft;
 mod hardware;
@@ -6,32 +6,38 @@ mod remedies;
 mod report;
 
 use std::cell::RefCell;
+use std::rc::Rc;
 
-use checkpoint::{Folder, OnLoad, Quantization};
+use checkpoint::{Folder, Quantization};
 use config::{Device, Options};
 pub use draft::DraftPlan;
 pub use hardware::Host;
-use ops::Result;
+use models::Architecture;
+use ops::{Footprint, Result};
 pub use report::PlanReport;
 use weight_cache::WeightCache;
 
 use crate::diagnostics::Diagnostics;
 use crate::model::{Model, tokenizer_folder};
-use crate::validation::step_tokens;
-use crate::{CacheConfig, MemoryProfile, Plan, validation};
+use crate::{MemoryProfile, Plan, ResolvedConfig, validation};
 
-type CountKey = (usize, Option<Quantization>, Option<usize>, usize);
+/// The settings that a remedy may change and that a memory profile depends on.
+#[derive(PartialEq)]
+struct ProfileKey {
+    tp_size: usize,
+    quantization: Option<Quantization>,
+    max_image_tokens: Option<usize>,
+    max_num_batched_tokens: usize,
+}
 
-/// A model, and a machine to fit it on.
+/// A model, and a host to fit it on.
 pub struct Planner {
     pub model: Model,
-    /// The tokenizer's folder, where it is not the model's.
-    other_folder: Option<Folder>,
+    /// `None` if it is the model's folder.
+    tokenizer_folder: Option<Folder>,
     pub host: Host,
     pub draft: Option<Box<DraftPlan>>,
-    /// By ranks, quantization, the largest image and the step. Remedies change nothing else that is
-    /// counted.
-    counted: RefCell<Vec<(CountKey, MemoryProfile)>>,
+    profiles: RefCell<Vec<(ProfileKey, Rc<MemoryProfile>)>>,
 }
 
 impl Planner {
@@ -40,176 +46,153 @@ impl Planner {
         needs_weights: bool,
         diagnostics: &mut Diagnostics,
     ) -> Option<Self> {
-        let model = Model::open(
-            diagnostics.attempt(Folder::open(&options.model, &options.hub))?,
-            options,
-            needs_weights,
-            diagnostics,
-        )?;
-        validation::check(&model.architecture, options, diagnostics);
-        let other_folder = diagnostics.attempt(tokenizer_folder(options))?;
-        let host = diagnostics.attempt(Host::measure(
-            options,
-            other_folder.as_ref().unwrap_or(&model.folder),
-            &model,
-        ))?;
-        let threads = host.threads_per_rank(options);
-        let draft = options
-            .speculation
-            .as_ref()
-            .and_then(|speculation| speculation.draft_options(options, threads));
-        let length = options
-            .max_model_len
-            .unwrap_or(model.architecture.context.length);
-        let draft = draft.map(|draft| {
-            DraftPlan::plan(draft, &model.architecture, length, needs_weights).map(Box::new)
-        });
-        let draft = diagnostics.attempt(draft.transpose())?;
+        let folder = diagnostics.attempt(Folder::open(&options.model, &options.hub))?;
+        let model = Model::open(folder, options, needs_weights, diagnostics)?;
+        let architecture = &model.architecture;
+        validation::check(architecture, options, diagnostics);
+        let tokenizer_folder = diagnostics.attempt(tokenizer_folder(options))?;
+        let tokenizer = tokenizer_folder.as_ref().unwrap_or(&model.folder);
+        let host = diagnostics.attempt(Host::measure(options, tokenizer, &model))?;
+        let threads = host.threads_per_rank(&options.parallel_config());
+        let mut draft = None;
+        if let Some(speculation) = &options.speculation
+            && let Some(draft_options) = speculation.draft_options(options, threads)
+        {
+            let max_model_len = options.max_model_len.unwrap_or(architecture.context.length);
+            let plan = DraftPlan::new(draft_options, architecture, max_model_len, needs_weights);
+            draft = Some(Box::new(
+                diagnostics.attempt(plan.map_err(DraftPlan::blame))?,
+            ));
+        }
         Some(Self {
             model,
-            other_folder,
+            tokenizer_folder,
             host,
             draft,
-            counted: RefCell::default(),
+            profiles: RefCell::default(),
         })
     }
 
     pub fn tokenizer_folder(&self) -> &Folder {
-        self.other_folder.as_ref().unwrap_or(&self.model.folder)
+        self.tokenizer_folder.as_ref().unwrap_or(&self.model.folder)
     }
 
-    fn draft_bytes(&self, options: &Options) -> u64 {
-        self.draft
-            .as_ref()
-            .map_or(0, |draft| draft.bytes(options.max_model_len))
-    }
-
-    /// Its weights, and a step's states, which are on the host.
-    fn pooler_bytes(&self, options: &Options) -> u64 {
-        let Model {
-            architecture,
-            pooler,
-            ..
-        } = &self.model;
-        let states = 4 * (step_tokens(architecture, options) * architecture.hidden_size()) as u64;
-        pooler
-            .as_ref()
-            .filter(|_| options.device == Device::Cpu)
-            .map_or(0, |pooler| pooler.bytes() + states)
-    }
-
-    fn fit(&self, options: &Options, mapped: bool) -> Result<Plan> {
-        let Model {
-            architecture,
-            inventory,
-            ..
-        } = &self.model;
-        let hardware = self.host.hardware(
-            options,
-            mapped,
-            self.draft_bytes(options) + self.pooler_bytes(options),
-        )?;
-        let quantization = self.model.conversion(options.quantization.as_deref())?;
-        let mut architecture = architecture.clone();
-        architecture
-            .vision
-            .take_if(|_| options.images.per_prompt == Some(0));
-        let image = architecture.vision.as_mut().map(|vision| {
-            vision.max_image_tokens = vision
-                .max_image_tokens
-                .min(options.max_model_len.unwrap_or(usize::MAX));
-            vision.max_image_tokens
-        });
-        let architecture = &architecture;
-        let key = (
-            options.tensor_parallel_size,
-            quantization,
-            image,
-            step_tokens(architecture, options),
-        );
-        let mut counted = self.counted.borrow_mut();
-        let at = counted
-            .iter()
-            .position(|(known, _)| *known == key)
-            .unwrap_or(counted.len());
-        if at == counted.len() {
-            let source = OnLoad {
-                source: inventory,
-                quantization,
-                float: options.dtype,
-            };
-            let counts = MemoryProfile::new(
-                architecture,
-                &source,
-                &inventory.widths,
-                &*hardware.footprint,
-                [options.pipeline_parallel_size, key.0],
-                key.3,
-            )?;
-            counted.push((key, counts));
-        }
-        let cache_config = CacheConfig {
-            max_model_len: options.max_model_len,
-            max_num_seqs: options.max_num_seqs,
-            cache_dtype: options.kv_cache_dtype,
-            kv_cache_memory_bytes: options.kv_cache_memory_bytes,
-        };
-        Plan::new(architecture, &counted[at].1, &cache_config, &hardware)
-    }
-
-    /// Falls back on leaving the weights in the cache's file, where all the machine's memory could
-    /// not hold them.
-    fn attempt(&self, options: &Options) -> Result<Plan> {
-        let plan = self.fit(options, false)?;
-        // Mapped pages count as resident, so a limit that the user set could not be kept.
-        let may_map = options.device == Device::Cpu
-            && options.memory_limit.is_none()
-            && self.model.checkpoint.is_some();
-        let has_room = |cache: &WeightCache| {
-            cache.has_room_for(plan.ranks.iter().map(|rank| rank.packed_bytes).sum())
-        };
-        if plan.room > 0 || !may_map || !options.weight_cache.as_ref().is_some_and(has_room) {
-            return Ok(plan);
-        }
-        let is_too_large = self
-            .fit(
-                &Options {
-                    memory_utilization: Some(1.0),
-                    ..options.clone()
-                },
-                false,
-            )?
-            .room
-            == 0;
-        if is_too_large {
-            self.fit(options, true)
-        } else {
-            Ok(plan)
-        }
-    }
-
+    /// Resolves the options and plans them. If the model does not fit, the report has remedies.
     pub fn report(&self, options: &Options, diagnostics: &mut Diagnostics) -> Result<PlanReport> {
-        let plan = self.attempt(options)?;
+        let config = self.resolve(options)?;
+        let plan = self.plan(&config)?;
         let remedies = if plan.fits {
             Vec::new()
         } else {
             self.remedies(options)
         };
-        let report = PlanReport::new(self, options, plan, remedies);
+        let report = PlanReport::new(self, options, config, plan, remedies);
         report.add_notices(diagnostics);
         Ok(report)
+    }
+
+    fn resolve(&self, options: &Options) -> Result<ResolvedConfig> {
+        ResolvedConfig::new(options, &self.model, &self.host)
+    }
+
+    /// Falls back to mapping the weights from the weight cache, if the host's whole memory could
+    /// not hold them.
+    fn plan(&self, config: &ResolvedConfig) -> Result<Plan> {
+        let plan = self.fit(config, false)?;
+        // Mapped pages count as resident, so they would break --memory-limit.
+        let may_map = config.device == Device::Cpu
+            && config.memory_limit.is_none()
+            && self.model.checkpoint.is_some();
+        let has_disk_space = |cache: &WeightCache| {
+            cache.has_room_for(plan.ranks.iter().map(|rank| rank.packed_bytes).sum())
+        };
+        if plan.max_num_blocks > 0
+            || !may_map
+            || !config.weight_cache.as_ref().is_some_and(has_disk_space)
+        {
+            return Ok(plan);
+        }
+        let with_all_memory = ResolvedConfig {
+            memory_utilization: Some(1.0),
+            ..config.clone()
+        };
+        if self.fit(&with_all_memory, false)?.max_num_blocks > 0 {
+            return Ok(plan);
+        }
+        self.fit(config, true)
+    }
+
+    fn fit(&self, config: &ResolvedConfig, mapped: bool) -> Result<Plan> {
+        let extra_bytes = self.draft_bytes(config) + self.pooler_bytes(config);
+        let hardware = self.host.hardware(config, mapped, extra_bytes)?;
+        let mut architecture = self.model.architecture.clone();
+        match (&mut architecture.vision, config.max_image_tokens) {
+            (Some(vision), Some(tokens)) => vision.max_image_tokens = tokens,
+            _ => architecture.vision = None,
+        }
+        let profile = self.profile(&architecture, config, &*hardware.footprint)?;
+        Plan::new(&architecture, &profile, &config.cache, &hardware)
+    }
+
+    /// Memoized, since the search for remedies makes many plans.
+    fn profile(
+        &self,
+        architecture: &Architecture,
+        config: &ResolvedConfig,
+        footprint: &dyn Footprint,
+    ) -> Result<Rc<MemoryProfile>> {
+        let key = ProfileKey {
+            tp_size: config.parallel.tensor_parallel_size,
+            quantization: config.quantization,
+            max_image_tokens: config.max_image_tokens,
+            max_num_batched_tokens: config.max_num_batched_tokens,
+        };
+        let mut profiles = self.profiles.borrow_mut();
+        if let Some((_, profile)) = profiles.iter().find(|(known, _)| *known == key) {
+            return Ok(profile.clone());
+        }
+        let inventory = &self.model.inventory;
+        let profile = Rc::new(MemoryProfile::new(
+            architecture,
+            &config.convert(inventory),
+            &inventory.widths,
+            footprint,
+            [config.parallel.pipeline_parallel_size, key.tp_size],
+            key.max_num_batched_tokens,
+        )?);
+        profiles.push((key, profile.clone()));
+        Ok(profile)
+    }
+
+    fn draft_bytes(&self, config: &ResolvedConfig) -> u64 {
+        match &self.draft {
+            Some(draft) => draft.bytes(config.cache.max_model_len),
+            None => 0,
+        }
+    }
+
+    /// The pooler's weights and a step's hidden states. They are in host memory, so they count only
+    /// against a CPU's budget.
+    fn pooler_bytes(&self, config: &ResolvedConfig) -> u64 {
+        match &self.model.pooler {
+            Some(pooler) if config.device == Device::Cpu => {
+                let values = config.max_num_batched_tokens * self.model.architecture.hidden_size();
+                pooler.bytes() + 4 * values as u64
+            }
+            _ => 0,
+        }
     }
 }
 
 /// Plans a model without reading its weights, or even having them. A plan that does not fit is no
 /// error.
 pub fn plan(options: &Options) -> Result<PlanReport> {
-    let (options, why) = crate::device::choose(options.clone(), false)?;
+    let (options, device_reason) = crate::device::choose(options.clone(), false)?;
     let mut diagnostics = Diagnostics::default();
     let planner = Planner::open(&options, false, &mut diagnostics);
     let mut report = diagnostics
         .settle(planner)?
         .report(&options, &mut diagnostics)?;
-    report.device += &why;
+    report.device += &device_reason;
     diagnostics.settle(Some(report))
 }

@@ -1,4 +1,4 @@
-//! Changes to the flags that would make a plan fit. None is offered until it has been planned.
+//! Changes to the flags that would make a model fit. Each is planned before it is offered.
 
 use std::collections::HashSet;
 
@@ -8,311 +8,290 @@ use ops::Float;
 use super::Planner;
 use crate::{Memory, Plan};
 
-/// The context that remedies make room for when the user has asked for none.
-pub const MODEST_LENGTH: usize = 4096;
+/// The context length that remedies aim for, without `--max-model-len`.
+pub const REMEDY_MAX_MODEL_LEN: usize = 4096;
 
 #[derive(Clone, Copy)]
 enum Change {
-    Length(usize),
-    Fp8Cache,
-    Quantize(&'static str),
-    OffloadGib(u64),
-    DistributedExecutor(usize),
-    AllMemory,
-    LimitMib(u64),
-    CacheKib(u64),
-    StepTokens(usize),
-    Eager,
-    TextOnly,
+    MaxModelLen(usize),
+    Fp8KvCache,
+    Quantization(&'static str),
+    CpuOffloadGib(u64),
+    TensorParallelSize(usize),
+    FullMemoryUtilization,
+    MemoryLimitMib(u64),
+    KvCacheKib(u64),
+    MaxNumBatchedTokens(usize),
+    EnforceEager,
+    LanguageModelOnly,
 }
 
 impl Change {
     /// Changes the options, and returns the flag that does the same.
     fn apply(self, options: &mut Options) -> String {
-        macro_rules! set {
-            ($field:ident = $value:expr, $flag:expr) => {{
-                options.$field = $value;
-                $flag.into()
-            }};
-        }
         match self {
-            Self::Length(length) => set!(
-                max_model_len = Some(length),
+            Self::MaxModelLen(length) => {
+                options.max_model_len = Some(length);
                 format!("--max-model-len {length}")
-            ),
-            Self::Fp8Cache => set!(kv_cache_dtype = Float::E4m3, "--kv-cache-dtype fp8"),
-            Self::Quantize(method) => set!(
-                quantization = Some(method.into()),
+            }
+            Self::Fp8KvCache => {
+                options.kv_cache_dtype = Float::E4m3;
+                "--kv-cache-dtype fp8".into()
+            }
+            Self::Quantization(method) => {
+                options.quantization = Some(method.into());
                 format!("--quantization {method}")
-            ),
-            Self::OffloadGib(size) => set!(
-                cpu_offload_bytes = size << 30,
+            }
+            Self::CpuOffloadGib(size) => {
+                options.cpu_offload_bytes = size << 30;
                 format!("--cpu-offload-gb {size}")
-            ),
-            Self::AllMemory => set!(
-                memory_utilization = Some(1.0),
-                "--gpu-memory-utilization 1.0"
-            ),
-            Self::LimitMib(size) => set!(
-                memory_limit = Some(size << 20),
+            }
+            Self::FullMemoryUtilization => {
+                options.memory_utilization = Some(1.0);
+                "--gpu-memory-utilization 1.0".into()
+            }
+            Self::MemoryLimitMib(size) => {
+                options.memory_limit = Some(size << 20);
                 format!("--memory-limit {size}MiB")
-            ),
-            Self::CacheKib(size) => {
-                set!(
-                    kv_cache_memory_bytes = Some(size << 10),
-                    format!("--kv-cache-memory-bytes {size}KiB")
-                )
             }
-            Self::StepTokens(count) => {
-                set!(
-                    max_num_batched_tokens = Some(count),
-                    format!("--max-num-batched-tokens {count}")
-                )
+            Self::KvCacheKib(size) => {
+                options.kv_cache_memory_bytes = Some(size << 10);
+                format!("--kv-cache-memory-bytes {size}KiB")
             }
-            Self::Eager => set!(enforce_eager = true, "--enforce-eager"),
-            Self::TextOnly => {
+            Self::MaxNumBatchedTokens(count) => {
+                options.max_num_batched_tokens = Some(count);
+                format!("--max-num-batched-tokens {count}")
+            }
+            Self::EnforceEager => {
+                options.enforce_eager = true;
+                "--enforce-eager".into()
+            }
+            Self::LanguageModelOnly => {
                 options.images.per_prompt = Some(0);
                 "--language-model-only".into()
             }
-            Self::DistributedExecutor(ranks) => {
-                options.tensor_parallel_size = ranks;
+            Self::TensorParallelSize(tp_size) => {
+                options.tensor_parallel_size = tp_size;
                 match &mut options.device {
-                    Device::Cuda { memory, .. } if (2..ranks).contains(&memory.len()) => {
+                    Device::Cuda { memory, .. } if (2..tp_size).contains(&memory.len()) => {
                         let mebibytes = memory.iter().min().map_or(0, |smallest| smallest >> 20);
                         *memory = vec![mebibytes << 20];
-                        format!("--tensor-parallel-size {ranks} --device-memory {mebibytes}MiB")
+                        format!("--tensor-parallel-size {tp_size} --device-memory {mebibytes}MiB")
                     }
-                    _ => format!("--tensor-parallel-size {ranks}"),
+                    _ => format!("--tensor-parallel-size {tp_size}"),
                 }
             }
         }
     }
 }
 
-struct Search<'a> {
+struct RemedySearch<'a> {
     planner: &'a Planner,
     options: Options,
 }
 
-impl Search<'_> {
-    fn attempt(&self, changes: &[Change]) -> Option<(Plan, String)> {
-        let mut changed = self.options.clone();
+impl RemedySearch<'_> {
+    /// The plan with these changes, and their flags.
+    fn plan_with(&self, changes: &[Change]) -> Option<(Plan, String)> {
+        let mut options = self.options.clone();
         let flags: Vec<_> = changes
             .iter()
-            .map(|change| change.apply(&mut changed))
+            .map(|change| change.apply(&mut options))
             .collect();
-        Some((self.planner.attempt(&changed).ok()?, flags.join(" ")))
+        let config = self.planner.resolve(&options).ok()?;
+        Some((self.planner.plan(&config).ok()?, flags.join(" ")))
     }
 
-    fn verified(&self, changes: &[Change]) -> Option<String> {
-        self.attempt(changes)
-            .filter(|(plan, _)| plan.fits)
-            .map(|(_, flags)| flags)
+    /// The changes' flags, if the model fits with them.
+    fn verify(&self, changes: &[Change]) -> Option<String> {
+        let (plan, flags) = self.plan_with(changes)?;
+        plan.fits.then_some(flags)
     }
 
-    /// How many GPUs the user has listed, if that is more than the ranks and the model can use them
-    /// all.
-    fn listed_gpus(&self) -> Option<usize> {
-        let usable = self.options.tensor_parallel_size + 1
-            ..=self.planner.model.architecture.max_tensor_parallel_size();
-        match &self.options.device {
-            Device::Cuda { memory, .. } => {
-                Some(memory.len()).filter(|count| usable.contains(count))
-            }
-            _ => None,
+    fn max_tp_size(&self) -> usize {
+        self.planner.model.architecture.max_tensor_parallel_size()
+    }
+
+    /// Uses all GPUs that the user has listed, if some are idle and the model can use them all.
+    fn use_listed_gpus(&self) -> Option<Change> {
+        let Device::Cuda { memory, .. } = &self.options.device else {
+            return None;
+        };
+        let count = memory.len();
+        let is_usable = count > self.options.tensor_parallel_size && count <= self.max_tp_size();
+        is_usable.then_some(Change::TensorParallelSize(count))
+    }
+
+    /// Remedies that quantize the KV cache or the weights: one at a time, or else combined.
+    fn quantization_remedies(&self) -> Vec<String> {
+        let is_unquantized = self.planner.model.stored_quantization().is_none();
+        let mut singles = vec![Change::Fp8KvCache];
+        if is_unquantized {
+            singles.extend(["int8", "int4"].map(Change::Quantization));
         }
+        let remedies: Vec<_> = singles
+            .iter()
+            .filter_map(|&change| self.verify(&[change]))
+            .collect();
+        if !remedies.is_empty() {
+            return remedies;
+        }
+        // Listed GPUs cost nothing, so they come first. int4 stands for both methods.
+        let mut changes = Vec::from_iter(self.use_listed_gpus());
+        if self.options.kv_cache_dtype != Float::E4m3 {
+            changes.push(Change::Fp8KvCache);
+        }
+        if is_unquantized && self.options.quantization.as_deref() != Some("int4") {
+            changes.push(Change::Quantization("int4"));
+        }
+        self.combine(&changes)
     }
 
     /// Ways to give a plan the memory that it lacks. Of each list, the first that fits is offered.
-    fn more_memory(&self, plan: &Plan) -> Vec<Vec<Change>> {
-        let Options {
-            tensor_parallel_size: ranks,
-            cpu_offload_bytes,
-            memory_limit,
-            ..
-        } = self.options;
-        let mut ways = vec![
-            vec![Change::AllMemory],
-            Vec::from_iter(
-                memory_limit.map(|_| Change::LimitMib(plan.peak_bytes.div_ceil(1 << 20))),
-            ),
-        ];
+    fn memory_changes(&self, plan: &Plan) -> Vec<Vec<Change>> {
+        let mut lists = vec![vec![Change::FullMemoryUtilization]];
+        if self.options.memory_limit.is_some() {
+            lists.push(vec![Change::MemoryLimitMib(
+                plan.peak_bytes.div_ceil(1 << 20),
+            )]);
+        }
         if self.options.kv_cache_memory_bytes.is_some() {
-            let blocks = plan
+            let num_blocks = plan
                 .num_blocks
-                .min(plan.room / 10 * 9)
-                .max(plan.blocks_per_request) as u64;
-            ways.push(Vec::from_iter(
-                plan.ranks
-                    .iter()
-                    .map(|rank| (blocks * rank.block_bytes).div_ceil(1 << 10))
-                    .max()
-                    .map(Change::CacheKib),
-            ));
+                .min(plan.max_num_blocks / 10 * 9)
+                .max(plan.blocks_per_request);
+            if let Some(block_bytes) = plan.ranks.iter().map(|rank| rank.block_bytes).max() {
+                let size = (num_blocks as u64 * block_bytes).div_ceil(1 << 10);
+                lists.push(vec![Change::KvCacheKib(size)]);
+            }
         }
         if let Memory::Gpus {
             budgets, reserve, ..
         } = &plan.memory
         {
-            let lack = plan
-                .spare_bytes()
-                .iter()
-                .zip(&plan.ranks)
-                .map(|(spare, rank)| plan.kv_cache_bytes(rank) as i64 - spare)
-                .max();
-            let least = (cpu_offload_bytes + lack.unwrap_or(0).max(1) as u64).div_ceil(1 << 30);
-            let shared: u64 = plan
-                .ranks
-                .iter()
-                .map(|rank| rank.weights_bytes + plan.kv_cache_bytes(rank))
-                .sum();
-            let fewest = (shared.div_ceil(
-                budgets
-                    .iter()
-                    .min()
-                    .map_or(1, |budget| budget.saturating_sub(*reserve).max(1)),
-            ) as usize)
-                .max(ranks + 1);
-            let counts = [fewest, fewest + 1, (fewest + 2).next_power_of_two()].into_iter();
-            let present = if let Device::Cuda {
-                count: Some(count), ..
-            } = self.options.device
-            {
-                count
-            } else {
-                usize::MAX
-            };
-            let present =
-                present / (self.options.pipeline_parallel_size * self.options.data_parallel_size);
-            let counts = counts.filter(|&count| {
-                count
-                    <= self
-                        .planner
-                        .model
-                        .architecture
-                        .max_tensor_parallel_size()
-                        .min(present)
-            });
-            ways.push(
-                [2048, 512]
-                    .into_iter()
-                    .filter(|&count| count < plan.step.rows)
-                    .map(Change::StepTokens)
-                    .collect(),
-            );
-            ways.push(vec![Change::Eager]);
-            ways.push((least..least + 3).map(Change::OffloadGib).collect());
-            ways.push(
-                self.listed_gpus()
-                    .into_iter()
-                    .chain(counts)
-                    .map(Change::DistributedExecutor)
-                    .collect(),
-            );
+            let smaller_steps = [2048, 512]
+                .into_iter()
+                .filter(|&tokens| tokens < plan.step.rows);
+            let min_budget = budgets.iter().min().copied().unwrap_or(0);
+            let bytes_per_gpu = min_budget.saturating_sub(*reserve).max(1);
+            lists.push(smaller_steps.map(Change::MaxNumBatchedTokens).collect());
+            lists.push(vec![Change::EnforceEager]);
+            lists.push(self.offload_changes(plan));
+            lists.push(self.tensor_parallel_changes(plan, bytes_per_gpu));
         }
-        ways.extend(
-            self.planner
-                .model
-                .mm_processor
-                .as_ref()
-                .map(|_| vec![Change::TextOnly]),
-        );
-        ways
+        if self.planner.model.mm_processor.is_some() {
+            lists.push(vec![Change::LanguageModelOnly]);
+        }
+        lists
     }
 
-    /// Piles `changes` up until they fit, and then leaves out those that are not needed. If all are
-    /// not enough, tries them with more memory, and with a shorter context.
-    fn combined(&self, changes: &[Change]) -> Vec<String> {
-        let Some(count) =
-            (1..=changes.len()).find(|&count| self.verified(&changes[..count]).is_some())
-        else {
-            let Some((plan, _)) = self.attempt(changes) else {
-                return Vec::new();
-            };
-            let last = self
-                .more_memory(&plan)
-                .concat()
-                .into_iter()
-                .find(|&last| self.verified(&[changes, &[last]].concat()).is_some());
-            let lasts = last
-                .into_iter()
-                .chain((plan.longest > 0).then_some(Change::Length(plan.longest)));
-            return lasts
-                .filter_map(|last| self.pruned([changes, &[last]].concat()))
-                .collect();
+    fn offload_changes(&self, plan: &Plan) -> Vec<Change> {
+        let mut shortfall = 1;
+        for (spare, rank) in plan.spare_bytes().into_iter().zip(&plan.ranks) {
+            shortfall = i64::max(shortfall, plan.kv_cache_bytes(rank) as i64 - spare);
+        }
+        let min_gib = (self.options.cpu_offload_bytes + shortfall as u64).div_ceil(1 << 30);
+        (min_gib..min_gib + 3).map(Change::CpuOffloadGib).collect()
+    }
+
+    fn tensor_parallel_changes(&self, plan: &Plan, bytes_per_gpu: u64) -> Vec<Change> {
+        let options = &self.options;
+        let sharded_bytes: u64 = plan
+            .ranks
+            .iter()
+            .map(|rank| rank.weights_bytes + plan.kv_cache_bytes(rank))
+            .sum();
+        let min_gpus = sharded_bytes.div_ceil(bytes_per_gpu) as usize;
+        let min_size = min_gpus.max(options.tensor_parallel_size + 1);
+        let num_gpus = match options.device {
+            Device::Cuda {
+                count: Some(count), ..
+            } => count,
+            _ => usize::MAX,
         };
-        Vec::from_iter(self.pruned(changes[..count].to_vec()))
+        let num_tp_groups = options.pipeline_parallel_size * options.data_parallel_size;
+        let max_size = self.max_tp_size().min(num_gpus / num_tp_groups);
+        let mut changes = Vec::from_iter(self.use_listed_gpus());
+        for size in [min_size, min_size + 1, (min_size + 2).next_power_of_two()] {
+            if size <= max_size {
+                changes.push(Change::TensorParallelSize(size));
+            }
+        }
+        changes
     }
 
-    /// Leaves out the changes that the others make needless.
-    fn pruned(&self, mut changes: Vec<Change>) -> Option<String> {
-        for at in (0..changes.len()).rev() {
-            let without = [&changes[..at], &changes[at + 1..]].concat();
-            if self.verified(&without).is_some() {
+    /// Adds `changes` one by one until the model fits. If all are not enough, tries them with more
+    /// memory, and with a shorter context.
+    fn combine(&self, changes: &[Change]) -> Vec<String> {
+        for count in 1..=changes.len() {
+            if self.verify(&changes[..count]).is_some() {
+                return Vec::from_iter(self.prune(changes[..count].to_vec()));
+            }
+        }
+        let Some((plan, _)) = self.plan_with(changes) else {
+            return Vec::new();
+        };
+        let with = |extra: Change| [changes, &[extra]].concat();
+        let mut memory_changes = self.memory_changes(&plan).into_iter().flatten();
+        let more_memory = memory_changes.find(|&extra| self.verify(&with(extra)).is_some());
+        [more_memory, shorter_context(&plan)]
+            .into_iter()
+            .flatten()
+            .filter_map(|extra| self.prune(with(extra)))
+            .collect()
+    }
+
+    /// Drops the changes that the others make unnecessary, and verifies the rest.
+    fn prune(&self, mut changes: Vec<Change>) -> Option<String> {
+        for index in (0..changes.len()).rev() {
+            let mut without = changes.clone();
+            without.remove(index);
+            if self.verify(&without).is_some() {
                 changes = without;
             }
         }
-        self.verified(&changes)
+        self.verify(&changes)
     }
 }
 
+fn shorter_context(plan: &Plan) -> Option<Change> {
+    let length = plan.longest_that_fits;
+    (length > 0).then_some(Change::MaxModelLen(length))
+}
+
 impl Planner {
+    /// Each remedy is a string of flags that is enough by itself.
     pub(super) fn remedies(&self, options: &Options) -> Vec<String> {
-        let length = options
-            .max_model_len
-            .unwrap_or(self.model.architecture.context.length.min(MODEST_LENGTH));
-        let search = Search {
+        let default_len = self
+            .model
+            .architecture
+            .context
+            .length
+            .min(REMEDY_MAX_MODEL_LEN);
+        let search = RemedySearch {
             planner: self,
             options: Options {
-                max_model_len: Some(length),
+                max_model_len: Some(options.max_model_len.unwrap_or(default_len)),
                 ..options.clone()
             },
         };
-        let Some((plan, _)) = search.attempt(&[]) else {
+        let Some((plan, _)) = search.plan_with(&[]) else {
             return Vec::new();
         };
-        let methods = if self.model.stored_quantization().is_none() {
-            &["int8", "int4"][..]
-        } else {
-            &[]
-        };
-        let smaller: Vec<_> = [Change::Fp8Cache]
-            .into_iter()
-            .chain(methods.iter().map(|method| Change::Quantize(method)))
-            .collect();
-        let first_that_fits =
-            |ways: &Vec<Change>| ways.iter().find_map(|&change| search.verified(&[change]));
-        let mut remedies: Vec<_> = smaller
-            .iter()
-            .filter_map(|&change| search.verified(&[change]))
-            .collect();
-        if remedies.is_empty() {
-            // The GPUs that are listed cost nothing, and int4 stands for both methods.
-            let listed = search.listed_gpus();
-            let is_new = |change: &&Change| match change {
-                Change::Quantize(method) => {
-                    *method == "int4" && options.quantization.as_deref() != Some(method)
-                }
-                _ => options.kv_cache_dtype != Float::E4m3,
-            };
-            remedies = search.combined(
-                &listed
-                    .map(Change::DistributedExecutor)
-                    .iter()
-                    .chain(smaller.iter().filter(is_new))
-                    .copied()
-                    .collect::<Vec<_>>(),
-            );
+        let mut remedies = Vec::new();
+        if let Some(change) = shorter_context(&plan)
+            && let Some(flags) = search.verify(&[change])
+        {
+            remedies.push(flags);
         }
-        let shorter = (plan.longest > 0)
-            .then(|| search.verified(&[Change::Length(plan.longest)]))
-            .flatten();
-        let more_memory = search.more_memory(&plan);
+        remedies.extend(search.quantization_remedies());
+        for changes in search.memory_changes(&plan) {
+            if let Some(flags) = changes.iter().find_map(|&change| search.verify(&[change])) {
+                remedies.push(flags);
+            }
+        }
         let mut seen = HashSet::new();
-        let all = shorter
-            .into_iter()
-            .chain(remedies)
-            .chain(more_memory.iter().filter_map(first_that_fits));
-        all.filter(|remedy| seen.insert(remedy.clone())).collect()
+        remedies.retain(|remedy| seen.insert(remedy.clone()));
+        remedies
     }
 }

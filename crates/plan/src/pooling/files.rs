@@ -1,5 +1,4 @@
-//! What a model pools and how: from its class, sentence-transformers' files, GGUF's keys and the
-//! flags.
+//! Builds a model's pooler from its class, sentence-transformers' files, GGUF's keys and the flags.
 
 use checkpoint::{Checkpoint, Config, Folder};
 use config::{Options, Runner};
@@ -9,24 +8,23 @@ use text::Tokenizer;
 
 use super::format::{InputFormat, Layout};
 use super::matryoshka::Matryoshka;
-use super::modules::{Module, class_name};
-use super::saved::{MODULES, Saved};
-use super::token_head::{TokenHead, difference};
-use super::{Dense, Ending, MODES, Mode, Pooler};
+use super::modules::Module;
+use super::sentence_transformers::SentenceTransformersConfig;
+use super::task::{POOLING_TYPE_KEYS, expect_one_vector, resolve_task};
+use super::token_head::TokenHead;
+use super::{Dense, POOLING_MODES, Pooler, PoolerActivation, PoolingType};
 use crate::diagnostics::{Diagnostics, Severity};
-
-const POOLING_TYPE_KEYS: [&str; 2] = ["pooling_type", "seq_pooling_type"];
 
 /// A pooler whose weights have been found and not read.
 pub struct PoolerFiles {
     pub(super) pooler: Pooler,
     /// The pooler gets these as they are read.
-    dense: Vec<Dense<Stored>>,
+    pub(super) dense: Vec<Dense<Stored>>,
     pub(super) token_head: Option<TokenHead>,
     pub(super) modules: Vec<Checkpoint>,
     /// Whether the default prompt's tokens are pooled with the text's.
     pub(super) include_prompt: bool,
-    saved: Saved,
+    pub(super) st_config: SentenceTransformersConfig,
 }
 
 /// Where a pooler's settings and weights are found.
@@ -38,9 +36,11 @@ pub(super) struct Origin<'a> {
 }
 
 impl PoolerFiles {
-    /// Also settles the model's task and context. Gives nothing for one that generates.
+    /// Also resolves the model's task and context length. Returns `None` for a generative model.
     pub fn open(
-        (folder, config, source): (&Folder, &Config, &dyn Source),
+        folder: &Folder,
+        config: &Config,
+        source: &dyn Source,
         model: &mut Architecture,
         options: &Options,
         diagnostics: &mut Diagnostics,
@@ -55,7 +55,7 @@ impl PoolerFiles {
         } else {
             None
         };
-        model.task = task(
+        model.task = resolve_task(
             folder,
             model,
             options.runner,
@@ -63,34 +63,18 @@ impl PoolerFiles {
             gguf_type.as_deref(),
         )?;
         if model.task == Task::Generate {
-            let notice = || {
-                error!(
+            if !options.pooler_config.entries().is_empty() {
+                diagnostics.notice(error!(
                     "no-effect",
                     "--pooler-config has no effect: this model generates; add --runner pooling"
-                )
-            };
-            diagnostics.add(
-                Severity::Notice,
-                (!options.pooler_config.entries().is_empty()).then(notice),
-            );
+                ));
+            }
             return Ok(None);
         }
-        // Such a class often attends or pools otherwise than the one whose name it has.
-        if let Some(class) = config
-            .section("auto_map")?
-            .unwrap_or_default()
-            .get::<String>("AutoModel")?
-        {
-            bail!(
-                "bad-config",
-                "config.json's auto_map names custom code, {class:.80?}, which is not run. If it \
-                 answers as transformers' own class does, pass --hf-overrides '{{\"auto_map\": \
-                 null}}'"
-            );
-        }
-        let saved = Saved::read(folder, diagnostics)?;
-        // It is no limit, so a flag may ask for more.
-        if let Some((length, source)) = saved.max_seq_length
+        refuse_custom_code(config)?;
+        let st_config = SentenceTransformersConfig::read(folder, diagnostics)?;
+        // It is not a hard limit, so --max-model-len may ask for more.
+        if let Some((length, source)) = st_config.max_seq_length
             && length < model.context.length
             && options.max_model_len.is_none()
         {
@@ -100,7 +84,7 @@ impl PoolerFiles {
                 is_hard: false,
             };
         }
-        let mut files = Self::new(model, saved);
+        let mut files = Self::new(model, st_config);
         let origin = Origin {
             folder,
             config,
@@ -118,7 +102,7 @@ impl PoolerFiles {
             expect_one_vector(&modules, gguf_type.as_deref(), options)?;
             files.pooler.matryoshka = Matryoshka::read(config)?;
             files.pooler.truncate_dim = files
-                .saved
+                .st_config
                 .truncate_dim
                 .filter(|&width| width < files.pooler.width);
         }
@@ -127,28 +111,28 @@ impl PoolerFiles {
                 "no-effect",
                 "--chat-template has no effect: this model does not score pairs of texts"
             );
-            diagnostics.add(Severity::Notice, [notice]);
+            diagnostics.notice(notice);
         }
-        files.apply_flag(&options.pooler_config, diagnostics)?;
+        files.apply_pooler_config(&options.pooler_config, diagnostics)?;
         Ok(Some(files))
     }
 
-    fn new(model: &Architecture, saved: Saved) -> Self {
+    fn new(model: &Architecture, st_config: SentenceTransformersConfig) -> Self {
         let pooler = Pooler {
             task: model.task,
             width: model.hidden_size(),
             labels: Vec::new(),
             format: InputFormat {
-                prompt: saved.prompt.clone(),
+                prompt: st_config.prompt.clone(),
                 layout: Layout::Separated,
             },
             truncation_side: "right",
             first_pooled: 0,
-            hidden: model.hidden_size(),
+            hidden_size: model.hidden_size(),
             modes: vec![if model.is_encoder() {
-                Mode::First
+                PoolingType::Cls
             } else {
-                Mode::Last
+                PoolingType::Last
             }],
             dense: Vec::new(),
             matryoshka: Matryoshka::No,
@@ -156,9 +140,9 @@ impl PoolerFiles {
             truncate_dim: None,
             logit_mean: 0.0,
             logit_sigma: 1.0,
-            ending: Ending::Normalize,
-            activates: true,
-            lowercases: saved.do_lower_case,
+            activation: PoolerActivation::Normalize,
+            use_activation: true,
+            lowercases: st_config.do_lower_case,
         };
         Self {
             pooler,
@@ -166,7 +150,7 @@ impl PoolerFiles {
             token_head: None,
             modules: Vec::new(),
             include_prompt: true,
-            saved,
+            st_config,
         }
     }
 
@@ -181,7 +165,7 @@ impl PoolerFiles {
             "pooling_type"
         };
         if kind != "NONE" {
-            self.pooler.modes = vec![named_mode(config, key)?];
+            self.pooler.modes = vec![read_pooling_type(config, key)?];
         }
         Ok(())
     }
@@ -204,10 +188,11 @@ impl PoolerFiles {
             );
         }
         let bias = format!("{module}.bias");
-        let bias = source
-            .contains(&bias)
-            .then(|| source.vector(&bias, outputs))
-            .transpose()?;
+        let bias = if source.contains(&bias) {
+            Some(source.vector(&bias, outputs)?)
+        } else {
+            None
+        };
         self.dense.push(Dense {
             weight,
             bias,
@@ -217,136 +202,14 @@ impl PoolerFiles {
         Ok(())
     }
 
-    fn add_classifier(&mut self, origin: &Origin, is_gguf_reranker: bool) -> Result<()> {
-        let Origin {
-            config,
-            model,
-            source,
-            ..
-        } = *origin;
-        if self.token_head.is_none() {
-            self.token_head = TokenHead::from_config(config, model, source)?;
-        }
-        if self.saved.gives_logits && self.token_head.is_none() {
-            bail!(
-                "bad-config",
-                "sentence_bert_config.json has the task text-generation, so {MODULES} needs a \
-                 LogitScore"
-            );
-        }
-        let names = config.section("id2label")?.unwrap_or_default();
-        if let Some(head) = &self.token_head {
-            if self.pooler.modes.len() > 1 {
-                bail!(
-                    "bad-config",
-                    "a classifier made of tokens cannot follow several kinds of pooling"
-                );
-            }
-            self.pooler.width = head.label_count();
-        } else {
-            let count = if names.entries().is_empty() {
-                config.or("num_labels", 2)?
-            } else {
-                names.entries().len()
-            };
-            for (index, module) in model.classifier.iter().enumerate() {
-                let is_last = index + 1 == model.classifier.len();
-                self.add_dense(
-                    source,
-                    module,
-                    if is_last { count } else { self.pooler.hidden },
-                    !is_last,
-                )?;
-            }
-        }
-        // llama.cpp ranks by the first label's share of a softmax over "yes" and "no".
-        if is_gguf_reranker
-            && self.pooler.width == 2
-            && let Some(Dense { weight, bias, .. }) = self.dense.last_mut()
-        {
-            *weight = difference(weight, 0, 1);
-            *bias = bias.as_ref().map(|bias| difference(bias, 0, 1));
-            self.pooler.width = 1;
-        }
-        let label = |id: usize| names.or(&id.to_string(), format!("LABEL_{id}"));
-        self.pooler.labels = (0..self.pooler.width).map(label).collect::<Result<_>>()?;
-        self.choose_activation(config)
-    }
-
-    fn choose_activation(&mut self, config: &Config) -> Result<()> {
-        let newer = config
-            .section("sentence_transformers")?
-            .unwrap_or_default()
-            .get::<String>("activation_fn")?;
-        let older = config.get("sbert_ce_default_activation_function")?;
-        let named = self
-            .saved
-            .activation_fn
-            .clone()
-            .or(newer)
-            .or(older)
-            .unwrap_or_default();
-        let problem = config.or("problem_type", String::new())?;
-        let is_apart = self.pooler.width == 1 || problem == "multi_label_classification";
-        self.pooler.ending = if is_apart {
-            Ending::Sigmoid
-        } else {
-            Ending::Softmax
-        };
-        self.pooler.activates = true;
-        match class_name(&named) {
-            "" => self.pooler.activates = problem != "regression",
-            "Identity" => self.pooler.activates = false,
-            "Sigmoid" => self.pooler.ending = Ending::Sigmoid,
-            "Softmax" => {}
-            _ => bail!(
-                "bad-config",
-                "the model's activation_fn is {named:.80?}, but must be Identity, Sigmoid or \
-                 Softmax; change it in config_sentence_transformers.json"
-            ),
-        }
-        Ok(())
-    }
-
-    /// Templates in Jinja need the tokenizer, and replace this layout in [`Self::for_tokenizer`].
-    fn choose_pair_layout(
-        &mut self,
-        origin: &Origin,
-        options: &Options,
-        diagnostics: &mut Diagnostics,
-    ) -> Result<()> {
-        let config = origin.config;
-        let older = config.get("use_pad_token")?;
-        if !older.unwrap_or(config.or("use_sep_token", self.token_head.is_none())?) {
-            self.pooler.format.layout = Layout::Concatenated;
-        }
-        if let Some(template) = config
-            .get("rerank_template")?
-            .filter(|_| origin.folder.is_gguf())
-        {
-            self.pooler.format.layout = Layout::Placeholders(template);
-        }
-        let has_template =
-            options.chat_template.is_some() || self.saved.chat_template_kwargs.is_some();
-        if config.is_on("is_original_qwen3_reranker") && !has_template {
-            let warning = error!(
-                "no-chat-template",
-                "this reranker was trained with a prompt around each pair, and scores poorly \
-                 without it; give vLLM's qwen3_reranker.jinja with --chat-template"
-            );
-            diagnostics.add(Severity::Warning, [warning]);
-        }
-        Ok(())
-    }
-
-    fn apply_flag(&mut self, flag: &Config, diagnostics: &mut Diagnostics) -> Result<()> {
+    fn apply_pooler_config(&mut self, flag: &Config, diagnostics: &mut Diagnostics) -> Result<()> {
         let mut flag = flag.clone();
         flag.track_reads();
         for key in POOLING_TYPE_KEYS
             .into_iter()
             .filter(|key| flag.raw(key).is_some())
         {
-            let mode = named_mode(&flag, key)?;
+            let mode = read_pooling_type(&flag, key)?;
             if self.pooler.modes.len() > 1 {
                 return Err(flag.invalid(
                     key,
@@ -356,7 +219,7 @@ impl PoolerFiles {
             self.pooler.modes = vec![mode];
         }
         for key in ["normalize", "activation", "use_activation"] {
-            self.pooler.activates = flag.or(key, self.pooler.activates)?;
+            self.pooler.use_activation = flag.or(key, self.pooler.use_activation)?;
         }
         if self.pooler.task == Task::Classify {
             self.pooler.logit_mean = flag.or("logit_mean", 0.0f64)? as f32;
@@ -379,38 +242,41 @@ impl PoolerFiles {
         Ok(())
     }
 
-    /// What it gives, for people.
+    /// Its output, in words.
     pub fn describe(&self) -> String {
         let Pooler {
             task,
             width,
             modes,
-            activates,
+            use_activation,
             dimensions,
             truncate_dim,
             ..
         } = &self.pooler;
         let width = dimensions.or(*truncate_dim).unwrap_or(*width);
-        let modes = MODES
+        let modes = POOLING_MODES
             .iter()
-            .filter(|(mode, ..)| modes.contains(mode))
-            .map(|(_, name, _)| *name)
+            .filter(|mode| modes.contains(&mode.pooling_type))
+            .map(|mode| mode.name)
             .collect::<Vec<_>>()
             .join(" and ");
         match task {
             Task::Classify => format!("{width} score(s) a prompt, by {modes} pooling"),
             _ => format!(
                 "{}embeddings of {width}, by {modes} pooling",
-                if *activates { "normalized " } else { "" }
+                if *use_activation { "normalized " } else { "" }
             ),
         }
     }
 
     pub fn fetch(&self) -> Result<()> {
-        self.modules.iter().try_for_each(Checkpoint::fetch)
+        for module in &self.modules {
+            module.fetch()?;
+        }
+        Ok(())
     }
 
-    /// In memory.
+    /// The memory that its weights take.
     pub fn bytes(&self) -> u64 {
         let dense: usize = self
             .dense
@@ -420,17 +286,17 @@ impl PoolerFiles {
         let head = self
             .token_head
             .as_ref()
-            .map_or(0, |head| head.label_count() * self.pooler.hidden);
+            .map_or(0, |head| head.label_count() * self.pooler.hidden_size);
         4 * (dense + head) as u64
     }
 
-    /// Settles what depends on the tokenizer, which `folder` holds. Reads no weight.
+    /// Resolves what depends on the tokenizer, which `folder` holds. Reads no weight.
     pub fn for_tokenizer(
         &self,
         tokenizer: Option<&Tokenizer>,
         folder: &Folder,
         options: &Options,
-    ) -> Result<Unread> {
+    ) -> Result<UnloadedPooler> {
         let mut pooler = self.pooler.clone();
         let mut dense = self.dense.clone();
         if let Some(head) = &self.token_head {
@@ -441,7 +307,7 @@ impl PoolerFiles {
             });
         }
         let Some(tokenizer) = tokenizer else {
-            return Ok(Unread { pooler, dense });
+            return Ok(UnloadedPooler { pooler, dense });
         };
         if tokenizer
             .settings()
@@ -450,39 +316,39 @@ impl PoolerFiles {
         {
             pooler.truncation_side = "left";
         }
-        if let Some(source) = options
-            .chat_template
-            .as_ref()
-            .filter(|_| self.scores_pairs())
+        if self.scores_pairs()
+            && let Some(source) = &options.chat_template
         {
             pooler.format.layout = Layout::score_template(source, tokenizer)?;
-        } else if let Some(variables) = &self.saved.chat_template_kwargs {
+        } else if let Some(variables) = &self.st_config.chat_template_kwargs {
             pooler.format.layout = Layout::messages(folder, tokenizer, variables.clone())?;
-        } else if !self.include_prompt && !self.saved.prompt.is_empty() {
+        } else if !self.include_prompt && !self.st_config.prompt.is_empty() {
             let prompt = if pooler.lowercases {
-                self.saved.prompt.to_lowercase()
+                self.st_config.prompt.to_lowercase()
             } else {
-                self.saved.prompt.clone()
+                self.st_config.prompt.clone()
             };
             let tokens = tokenizer.encode(&prompt, true)?;
             // A special token at the end is the one that follows the whole text.
-            pooler.first_pooled = tokens.len()
-                - usize::from(tokens.last().is_some_and(|&id| tokenizer.is_special(id)));
+            pooler.first_pooled = match tokens.last() {
+                Some(&id) if tokenizer.is_special(id) => tokens.len() - 1,
+                _ => tokens.len(),
+            };
         }
         if self.scores_pairs() {
             pooler.format.check_pairs()?;
         }
-        Ok(Unread { pooler, dense })
+        Ok(UnloadedPooler { pooler, dense })
     }
 }
 
 /// A pooler that lacks only its weights' values.
-pub struct Unread {
+pub struct UnloadedPooler {
     pooler: Pooler,
     dense: Vec<Dense<Stored>>,
 }
 
-impl Unread {
+impl UnloadedPooler {
     /// Its own files and the model's must have been fetched.
     pub fn read(mut self) -> Result<Pooler> {
         let values = |stored: Stored| match stored.values()? {
@@ -509,62 +375,25 @@ impl Unread {
     }
 }
 
-fn named_mode(config: &Config, key: &str) -> Result<Mode> {
+/// A custom class often attends or pools differently from the transformers class of the same name.
+fn refuse_custom_code(config: &Config) -> Result<()> {
+    let auto_map = config.section("auto_map")?.unwrap_or_default();
+    if let Some(class) = auto_map.get::<String>("AutoModel")? {
+        bail!(
+            "bad-config",
+            "config.json's auto_map names custom code, {class:.80?}, which is not run. If it \
+             answers as transformers' own class does, pass --hf-overrides '{{\"auto_map\": \
+             null}}'"
+        );
+    }
+    Ok(())
+}
+
+fn read_pooling_type(config: &Config, key: &str) -> Result<PoolingType> {
     match config.require::<String>(key)?.to_uppercase().as_str() {
-        "CLS" => Ok(Mode::First),
-        "MEAN" => Ok(Mode::Mean),
-        "LAST" => Ok(Mode::Last),
+        "CLS" => Ok(PoolingType::Cls),
+        "MEAN" => Ok(PoolingType::Mean),
+        "LAST" => Ok(PoolingType::Last),
         _ => Err(config.invalid(key, "CLS, MEAN or LAST")),
     }
-}
-
-/// Refuses a model whose own files give a vector for each token, unless a flag says how to pool
-/// them.
-fn expect_one_vector(modules: &[Module], gguf_type: Option<&str>, options: &Options) -> Result<()> {
-    let is_flagged = POOLING_TYPE_KEYS
-        .iter()
-        .any(|key| options.pooler_config.raw(key).is_some());
-    let lacks_pooling =
-        !modules.is_empty() && modules.iter().all(|module| module.kind != "Pooling");
-    let cause = match gguf_type {
-        _ if is_flagged => return Ok(()),
-        Some("NONE") => "the file's pooling_type is 0",
-        // A cross-encoder lists none either, and may be converted.
-        _ if lacks_pooling && options.runner != Runner::Embed => "modules.json lists no Pooling",
-        _ => return Ok(()),
-    };
-    bail!(
-        "bad-config",
-        "{cause}, so the model gives a vector for each token and none for a text; to pool them \
-         all the same, pass --pooler-config '{{\"pooling_type\": \"MEAN\"}}'"
-    )
-}
-
-fn task(
-    folder: &Folder,
-    model: &Architecture,
-    runner: Runner,
-    modules: &[Module],
-    gguf_type: Option<&str>,
-) -> Result<Task> {
-    let ranks =
-        gguf_type == Some("RANK") || modules.iter().any(|module| module.kind == "LogitScore");
-    let embeds = gguf_type.is_some_and(|kind| kind != "NONE") || folder.has(MODULES);
-    Ok(match (runner, model.task) {
-        (Runner::Generate, own) if model.is_encoder() || own == Task::Classify => {
-            bail!(
-                "cannot-generate",
-                "{} gives embeddings or scores, and cannot generate or score text; choose a \
-                 language model",
-                folder.name
-            )
-        }
-        (Runner::Generate, _) => Task::Generate,
-        (Runner::Classify, _) => Task::Classify,
-        (Runner::Embed, _) => Task::Embed,
-        _ if ranks => Task::Classify,
-        (Runner::Pooling, Task::Generate) => Task::Embed,
-        (Runner::Auto, Task::Generate) if embeds => Task::Embed,
-        (Runner::Auto | Runner::Pooling, own) => own,
-    })
 }

@@ -1,4 +1,4 @@
-//! How a text, or a query and a document, become what the model reads: prompts and score templates.
+//! A pooling model's input format: default prompts, and score templates for query-document pairs.
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use ops::{Result, bail, error};
 use serde_json::{Map, Value, json};
 use text::{Chat, ChatTemplate, EncodeOptions, Tokenizer};
 
-/// Texts that no template writes, to find places in what it renders.
+/// Sentinels that no template writes, to locate the query and the document in its output.
 const QUERY_MARK: &str = "tokenmill7query4e1f";
 pub const DOCUMENT_MARK: &str = "tokenmill7document4e1f";
 
@@ -86,7 +86,7 @@ impl InputFormat {
         }
     }
 
-    /// A template for chats would give every pair the same score.
+    /// Refuses a template that drops the query or the document, as a chat template would.
     pub(super) fn check_pairs(&self) -> Result<()> {
         let refused = |cause: &str| {
             error!(
@@ -107,7 +107,7 @@ impl InputFormat {
         }
     }
 
-    /// Gives nothing where no template applies.
+    /// Returns `None` if no template applies.
     pub fn render(
         &self,
         text: &str,

@@ -1,5 +1,5 @@
-//! The widths that an embedding may be cut to (Matryoshka Representation Learning, Kusupati et al.,
-//! 2022).
+//! The sizes that an embedding may be truncated to (Matryoshka Representation Learning, Kusupati et
+//! al., 2022).
 
 use checkpoint::Config;
 use config::Invalid;
@@ -16,13 +16,14 @@ pub enum Matryoshka {
 impl Matryoshka {
     pub fn read(config: &Config) -> Result<Self> {
         let is_declared = config.or("is_matryoshka", false)?;
-        Ok(
-            match config.or::<Vec<usize>>("matryoshka_dimensions", Vec::new())? {
-                listed if !listed.is_empty() => Self::Only(listed),
-                _ if is_declared => Self::Any,
-                _ => Self::No,
-            },
-        )
+        let dimensions = config.or::<Vec<usize>>("matryoshka_dimensions", Vec::new())?;
+        if !dimensions.is_empty() {
+            Ok(Self::Only(dimensions))
+        } else if is_declared {
+            Ok(Self::Any)
+        } else {
+            Ok(Self::No)
+        }
     }
 
     /// Checks `dimensions`, for embeddings of this full width.

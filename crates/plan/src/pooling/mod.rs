@@ -1,10 +1,12 @@
-//! Models that give a vector for each prompt: an embedding, or the scores of labels.
+//! Pooling models, which give a vector for each prompt: an embedding, or the scores of labels.
 
+mod classifier;
 mod files;
 mod format;
 mod matryoshka;
 mod modules;
-mod saved;
+mod sentence_transformers;
+mod task;
 mod token_head;
 
 use config::{Invalid, PoolingParams};
@@ -13,37 +15,63 @@ pub use format::{DOCUMENT_MARK, InputFormat, InputOptions, Layout};
 use matryoshka::Matryoshka;
 use models::Task;
 
-/// How the states of a prompt's tokens become one.
+/// How the hidden states of a prompt's tokens are reduced to one vector.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Mode {
-    First,
+enum PoolingType {
+    Cls,
     Max,
     Mean,
-    /// The sum, over the root of the length.
-    RootMean,
-    /// Each token counts as much as its position.
+    /// The sum, divided by the square root of the length.
+    MeanSqrtLen,
+    /// Each token is weighted by its position.
     WeightedMean,
     Last,
 }
 
-/// Each with its name in sentence-transformers, and the end of its switch in that library's older
-/// files.
-const MODES: [(Mode, &str, &str); 6] = [
-    (Mode::First, "cls", "cls_token"),
-    (Mode::Max, "max", "max_tokens"),
-    (Mode::Mean, "mean", "mean_tokens"),
-    (
-        Mode::RootMean,
-        "mean_sqrt_len_tokens",
-        "mean_sqrt_len_tokens",
-    ),
-    (Mode::WeightedMean, "weightedmean", "weightedmean_tokens"),
-    (Mode::Last, "lasttoken", "lasttoken"),
+/// How sentence-transformers spells a pooling type.
+struct PoolingMode {
+    pooling_type: PoolingType,
+    name: &'static str,
+    /// Older files have a boolean key for each type: `pooling_mode_` and this.
+    legacy_suffix: &'static str,
+}
+
+const POOLING_MODES: [PoolingMode; 6] = [
+    PoolingMode {
+        pooling_type: PoolingType::Cls,
+        name: "cls",
+        legacy_suffix: "cls_token",
+    },
+    PoolingMode {
+        pooling_type: PoolingType::Max,
+        name: "max",
+        legacy_suffix: "max_tokens",
+    },
+    PoolingMode {
+        pooling_type: PoolingType::Mean,
+        name: "mean",
+        legacy_suffix: "mean_tokens",
+    },
+    PoolingMode {
+        pooling_type: PoolingType::MeanSqrtLen,
+        name: "mean_sqrt_len_tokens",
+        legacy_suffix: "mean_sqrt_len_tokens",
+    },
+    PoolingMode {
+        pooling_type: PoolingType::WeightedMean,
+        name: "weightedmean",
+        legacy_suffix: "weightedmean_tokens",
+    },
+    PoolingMode {
+        pooling_type: PoolingType::Last,
+        name: "lasttoken",
+        legacy_suffix: "lasttoken",
+    },
 ];
 
-/// The last thing that is done to a vector, which a request may turn off.
+/// Applied last. A request may turn it off.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Ending {
+enum PoolerActivation {
     Normalize,
     Sigmoid,
     Softmax,
@@ -60,89 +88,90 @@ struct Dense<M> {
 #[derive(Clone)]
 pub struct Pooler {
     pub task: Task,
-    /// Of its vectors.
+    /// The size of its output.
     pub width: usize,
     pub labels: Vec<String>,
     pub format: InputFormat,
-    /// Where a text is cut, unless a request says.
+    /// The default for requests.
     pub truncation_side: &'static str,
     /// The tokens before it are a prompt that is left out of the pooling.
     pub first_pooled: usize,
-    hidden: usize,
-    /// Their results lie side by side.
-    modes: Vec<Mode>,
+    hidden_size: usize,
+    /// Their results are concatenated.
+    modes: Vec<PoolingType>,
     dense: Vec<Dense<Vec<f32>>>,
     matryoshka: Matryoshka,
     /// For requests that give none.
     dimensions: Option<usize>,
-    /// sentence-transformers' own cut, which follows the normalizing.
+    /// sentence-transformers' own truncation, which comes after normalization.
     truncate_dim: Option<usize>,
     /// Platt scaling of a classifier's logits.
     logit_mean: f32,
     logit_sigma: f32,
-    ending: Ending,
-    /// Whether the ending applies, unless a request says.
-    activates: bool,
+    activation: PoolerActivation,
+    /// The default for requests.
+    use_activation: bool,
     pub lowercases: bool,
 }
 
+/// A request's pooling parameters, validated and with the defaults filled in.
 #[derive(Clone, Copy)]
 pub struct PoolingRules {
-    /// The numbers that are normalized, and those of them that are returned.
+    /// The dimensions that are normalized.
     pub width: usize,
+    /// The dimensions that are returned.
     final_width: usize,
-    activates: bool,
+    use_activation: bool,
 }
 
 impl Pooler {
     /// The first position whose state is needed. All before it may come from the prefix cache.
     pub fn wanted_from(&self, len: usize) -> usize {
-        if self.modes == [Mode::Last] {
+        if self.modes == [PoolingType::Last] {
             len - 1
         } else {
             0
         }
     }
 
+    /// Whether the hidden state at `position` may affect the result.
     pub fn needs(&self, position: usize) -> bool {
-        position <= self.first_pooled || self.modes != [Mode::First]
+        position <= self.first_pooled || self.modes != [PoolingType::Cls]
     }
 
     /// Adds the state at `position`, of a prompt of `len` tokens, to `pooled`, which starts out
     /// empty.
     pub fn add(&self, pooled: &mut Vec<f32>, state: &[f32], position: usize, len: usize) {
-        pooled.resize(self.modes.len() * self.hidden, 0.0);
+        pooled.resize(self.modes.len() * self.hidden_size, 0.0);
         let first = self.first_pooled.min(len - 1);
         if position < first {
             return;
         }
         let count = (len - first) as f32;
-        for (mode, pooled) in self.modes.iter().zip(pooled.chunks_mut(self.hidden)) {
+        for (mode, pooled) in self.modes.iter().zip(pooled.chunks_mut(self.hidden_size)) {
             let weight = match mode {
-                Mode::First | Mode::Max if position == first => 1.0,
-                Mode::Last if position + 1 == len => 1.0,
-                Mode::First | Mode::Last => continue,
-                Mode::Max => {
-                    pooled
-                        .iter_mut()
-                        .zip(state)
-                        .for_each(|(most, &value)| *most = most.max(value));
+                PoolingType::Cls | PoolingType::Max if position == first => 1.0,
+                PoolingType::Last if position + 1 == len => 1.0,
+                PoolingType::Cls | PoolingType::Last => continue,
+                PoolingType::Max => {
+                    for (max, &value) in pooled.iter_mut().zip(state) {
+                        *max = max.max(value);
+                    }
                     continue;
                 }
-                Mode::Mean => 1.0 / count,
-                Mode::RootMean => 1.0 / count.sqrt(),
-                Mode::WeightedMean => {
+                PoolingType::Mean => 1.0 / count,
+                PoolingType::MeanSqrtLen => 1.0 / count.sqrt(),
+                PoolingType::WeightedMean => {
                     2.0 * (position + 1) as f32 / (len * (len + 1) - first * (first + 1)) as f32
                 }
             };
-            pooled
-                .iter_mut()
-                .zip(state)
-                .for_each(|(sum, value)| *sum += weight * value);
+            for (sum, value) in pooled.iter_mut().zip(state) {
+                *sum += weight * value;
+            }
         }
     }
 
-    /// Joins a request's wishes with the model's defaults.
+    /// Validates a request's parameters, and fills in the model's defaults.
     pub fn rules(&self, params: PoolingParams) -> Result<PoolingRules, Invalid> {
         let dimensions = match params.dimensions {
             None => self.dimensions,
@@ -166,15 +195,16 @@ impl Pooler {
                 self.width
             },
             final_width,
-            activates: params.use_activation.unwrap_or(self.activates),
+            use_activation: params.use_activation.unwrap_or(self.use_activation),
         })
     }
 
+    /// Applies the dense layers, the truncation and the activation.
     pub fn finish(&self, pooled: Vec<f32>, rules: PoolingRules) -> Vec<f32> {
         let PoolingRules {
             width,
             final_width,
-            activates,
+            use_activation,
         } = rules;
         let mut vector = self
             .dense
@@ -184,20 +214,21 @@ impl Pooler {
         for value in &mut vector {
             *value = (*value - self.logit_mean) / self.logit_sigma;
         }
-        let peak = vector.iter().copied().fold(f32::MIN, f32::max);
-        let divisor = match self.ending {
-            _ if !activates => 1.0,
-            Ending::Normalize => dot(&vector, &vector).sqrt().max(1e-12),
-            Ending::Sigmoid => {
+
+        let divisor = match self.activation {
+            _ if !use_activation => 1.0,
+            PoolerActivation::Normalize => dot(&vector, &vector).sqrt().max(1e-12),
+            PoolerActivation::Sigmoid => {
                 return vector
                     .iter()
                     .map(|value| 1.0 / (1.0 + (-value).exp()))
                     .collect();
             }
-            Ending::Softmax => {
-                vector
-                    .iter_mut()
-                    .for_each(|value| *value = (*value - peak).exp());
+            PoolerActivation::Softmax => {
+                let max = vector.iter().copied().fold(f32::MIN, f32::max);
+                for value in &mut vector {
+                    *value = (*value - max).exp();
+                }
                 vector.iter().sum()
             }
         };
@@ -224,9 +255,9 @@ impl Dense<Vec<f32>> {
 fn dot(a: &[f32], b: &[f32]) -> f32 {
     let mut sums = [0.0; 16];
     for (a, b) in a.chunks(16).zip(b.chunks(16)) {
-        sums.iter_mut()
-            .zip(a.iter().zip(b))
-            .for_each(|(sum, (a, b))| *sum += a * b);
+        for (sum, (a, b)) in sums.iter_mut().zip(a.iter().zip(b)) {
+            *sum += a * b;
+        }
     }
     sums.iter().sum()
 }

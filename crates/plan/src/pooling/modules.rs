@@ -5,9 +5,9 @@ use models::Task;
 use ops::{Result, bail, error};
 
 use super::files::{Origin, PoolerFiles};
-use super::saved::MODULES;
+use super::sentence_transformers::MODULES;
 use super::token_head::TokenHead;
-use super::{MODES, Mode};
+use super::{POOLING_MODES, PoolingType};
 
 const MAX_MODULES: usize = 16;
 const POOLED: &str = "sentence_embedding";
@@ -76,12 +76,12 @@ impl PoolerFiles {
             let is_last = index + 1 == modules.len();
             match module.kind.as_str() {
                 "Transformer" if module.path.is_empty() && index == 0 => {
-                    self.pooler.activates = false
+                    self.pooler.use_activation = false
                 }
                 "Pooling" if !is_pooled => {
                     let settings = module.settings(folder)?;
                     self.pooler.modes = modes(&settings)?;
-                    self.pooler.width = self.pooler.modes.len() * self.pooler.hidden;
+                    self.pooler.width = self.pooler.modes.len() * self.pooler.hidden_size;
                     self.include_prompt = settings.or("include_prompt", true)?;
                     is_pooled = true;
                 }
@@ -93,7 +93,7 @@ impl PoolerFiles {
                     // Older versions save no settings for it.
                     let settings = folder.config(&format!("{}/config.json", module.path))?;
                     expect_pooled(&settings.unwrap_or_default())?;
-                    self.pooler.activates = true;
+                    self.pooler.use_activation = true;
                 }
                 "LogitScore" if is_last && index == 1 => {
                     if self.pooler.task == Task::Classify {
@@ -143,40 +143,26 @@ fn expect_pooled(settings: &Config) -> Result<()> {
     settings.expect("module_output_name", POOLED)
 }
 
-fn modes(settings: &Config) -> Result<Vec<Mode>> {
-    let named = |name: &String| {
-        MODES
-            .iter()
-            .find(|(_, own, _)| own == name)
-            .map(|(mode, ..)| *mode)
-    };
-    let modes = settings
-        .one_or_many::<String>("pooling_mode")?
-        .iter()
-        .map(named)
-        .collect::<Option<Vec<_>>>();
-    let unknown = || {
-        settings.invalid(
-            "pooling_mode",
-            &format!("some of {}", MODES.map(|(_, name, _)| name).join(", ")),
-        )
-    };
-    let mut modes = modes
-        .filter(|modes| modes.len() <= MODES.len())
-        .ok_or_else(unknown)?;
-    for (mode, _, switch) in MODES
-        .into_iter()
-        .filter(|_| settings.raw("pooling_mode").is_none())
-    {
-        modes.extend(
-            settings
-                .or(&format!("pooling_mode_{switch}"), false)?
-                .then_some(mode),
-        );
+fn modes(settings: &Config) -> Result<Vec<PoolingType>> {
+    let mut modes = Vec::new();
+    for name in settings.one_or_many::<String>("pooling_mode")? {
+        match POOLING_MODES.iter().find(|mode| mode.name == name) {
+            Some(mode) if modes.len() < POOLING_MODES.len() => modes.push(mode.pooling_type),
+            _ => {
+                let names = POOLING_MODES.map(|mode| mode.name).join(", ");
+                return Err(settings.invalid("pooling_mode", &format!("some of {names}")));
+            }
+        }
     }
-    Ok(if modes.is_empty() {
-        vec![Mode::Mean]
-    } else {
-        modes
-    })
+    if settings.raw("pooling_mode").is_none() {
+        for mode in POOLING_MODES {
+            if settings.or(&format!("pooling_mode_{}", mode.legacy_suffix), false)? {
+                modes.push(mode.pooling_type);
+            }
+        }
+    }
+    if modes.is_empty() {
+        modes.push(PoolingType::Mean);
+    }
+    Ok(modes)
 }

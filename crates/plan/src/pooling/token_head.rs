@@ -17,12 +17,12 @@ enum Token {
 pub struct TokenHead {
     table: Stored,
     tokens: Vec<Token>,
-    /// Whether there is one score: the second token's logit, less the first's.
+    /// Whether there is one score: the second token's logit minus the first's.
     is_two_way: bool,
 }
 
 impl TokenHead {
-    /// As vLLM's keys describe it. Gives nothing for a model with a classifier of its own.
+    /// As vLLM's keys describe it. Returns `None` for a model that has a classification head.
     pub fn from_config(
         config: &Config,
         model: &Architecture,
@@ -137,7 +137,8 @@ impl TokenHead {
     }
 }
 
-/// One row less another. The sigmoid of its score is the first's share in a softmax of the two.
+/// One row minus another. The sigmoid of its logit equals `positive`'s probability in a softmax
+/// over the two.
 pub fn difference(weight: &Stored, positive: usize, negative: usize) -> Stored {
     let positive = weight.gather([positive]);
     let negative = weight.gather([negative]);

@@ -4,7 +4,7 @@ use checkpoint::{Config, Folder};
 use ops::{Result, error};
 use serde_json::{Map, Value};
 
-use crate::diagnostics::{Diagnostics, Severity};
+use crate::diagnostics::Diagnostics;
 
 pub const MODULES: &str = "modules.json";
 const MODEL_FILE: &str = "config_sentence_transformers.json";
@@ -23,7 +23,7 @@ const LOADING_ARGUMENTS: [&str; 6] = [
     "config_args",
     "config_kwargs",
 ];
-/// Those, and the tokenizer's arguments, that do not change one text's answer.
+/// Loading and tokenizer arguments that do not change a text's output.
 const HARMLESS_ARGUMENTS: [&str; 13] = [
     "add_pooling_layer",
     "attn_implementation",
@@ -42,7 +42,7 @@ const HARMLESS_ARGUMENTS: [&str; 13] = [
 const LENGTH_ARGUMENTS: [&str; 2] = ["max_length", "model_max_length"];
 
 #[derive(Default)]
-pub struct Saved {
+pub struct SentenceTransformersConfig {
     /// The one that `default_prompt_name` names.
     pub prompt: String,
     pub truncate_dim: Option<usize>,
@@ -56,7 +56,7 @@ pub struct Saved {
     pub chat_template_kwargs: Option<Map<String, Value>>,
 }
 
-impl Saved {
+impl SentenceTransformersConfig {
     pub fn read(folder: &Folder, diagnostics: &mut Diagnostics) -> Result<Self> {
         let model = folder.config(MODEL_FILE)?.unwrap_or_default();
         let name = TRANSFORMER_FILES
@@ -65,7 +65,7 @@ impl Saved {
             .unwrap_or(TRANSFORMER_FILES[0]);
         let transformer = folder.config(name)?.unwrap_or_default();
         let length = transformer.get("max_seq_length")?;
-        let mut saved = Self {
+        let mut config = Self {
             activation_fn: model.get("activation_fn")?,
             do_lower_case: transformer.or("do_lower_case", false)?,
             max_seq_length: length
@@ -73,19 +73,19 @@ impl Saved {
             ..Self::default()
         };
         if !folder.has(MODULES) {
-            return Ok(saved);
+            return Ok(config);
         }
-        saved.read_model(&model, diagnostics)?;
-        saved.read_transformer(&transformer)?;
+        config.read_model(&model, diagnostics)?;
+        config.read_transformer(&transformer)?;
         // Since its version 6, sentence-transformers leaves the length to the tokenizer.
-        if saved.max_seq_length.is_none()
+        if config.max_seq_length.is_none()
             && let Some(tokenizer) = folder.config("tokenizer_config.json")?
             // Tokenizers with no length have an enormous one.
             && let Ok(Some(length)) = tokenizer.get("model_max_length")
         {
-            saved.max_seq_length = Some((length, "model_max_length in tokenizer_config.json"));
+            config.max_seq_length = Some((length, "model_max_length in tokenizer_config.json"));
         }
-        Ok(saved)
+        Ok(config)
     }
 
     fn read_model(&mut self, model: &Config, diagnostics: &mut Diagnostics) -> Result<()> {
@@ -116,7 +116,7 @@ impl Saved {
                 "similarity_fn_name {name:.40?} in {MODEL_FILE} has no effect: as in vLLM, scores \
                  are cosines"
             );
-            diagnostics.add(Severity::Notice, [notice]);
+            diagnostics.notice(notice);
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! MPI's calls. After the start none of them blocks, so a rank that has gone cannot hang another.
+//! The MPI communicator. No call blocks after start-up, so a dead rank cannot hang another.
 
 #![allow(unsafe_code, reason = "foreign calls")]
 
@@ -11,7 +11,7 @@ use ops::{Rank, Result, bail};
 
 const HOST_BYTES: usize = 256;
 
-/// MPI uses its bytes until it is done.
+/// A nonblocking send or receive. MPI uses `bytes` until the request completes.
 struct Transfer {
     request: MPI_Request,
     bytes: Vec<u8>,
@@ -19,27 +19,28 @@ struct Transfer {
 }
 
 /// There is one in a process.
-pub struct Wire {
+pub struct Communicator {
     sending: Vec<(usize, Transfer)>,
     /// For each sender, in the order in which they were sent.
-    arriving: Vec<VecDeque<Transfer>>,
+    receiving: Vec<VecDeque<Transfer>>,
 }
 
-// SAFETY: MPI is started for calls from any one thread at a time, and all of them need `&mut Wire`.
-unsafe impl Send for Wire {}
+// SAFETY: MPI is started for calls from any one thread at a time, and all of them need
+// `&mut Communicator`.
+unsafe impl Send for Communicator {}
 
 impl Transfer {
-    /// Nothing if it has failed.
+    /// `None` if the transfer has failed.
     fn is_done(&mut self) -> Option<bool> {
         let mut is_done = 0;
         // SAFETY: the request is this transfer's own.
-        (unsafe { MPI_Test(&mut self.request, &mut is_done, RSMPI_STATUS_IGNORE) } == 0)
-            .then_some(is_done != 0)
+        let status = unsafe { MPI_Test(&mut self.request, &mut is_done, RSMPI_STATUS_IGNORE) };
+        (status == 0).then_some(is_done != 0)
     }
 }
 
-impl Wire {
-    /// Also returns this rank, and each one's host.
+impl Communicator {
+    /// Also returns this rank, and each rank's host name.
     pub fn open() -> Result<(Self, Rank, Vec<String>)> {
         let mut level = 0;
         let mut index = 0;
@@ -61,13 +62,13 @@ impl Wire {
             MPI_Comm_size(RSMPI_COMM_WORLD, &mut count);
             MPI_Get_processor_name(host.as_mut_ptr().cast(), &mut len);
             let mut hosts = vec![0u8; HOST_BYTES * count as usize];
-            let each = HOST_BYTES as i32;
+            let name_bytes = HOST_BYTES as i32;
             MPI_Allgather(
                 host.as_ptr().cast(),
-                each,
+                name_bytes,
                 RSMPI_UINT8_T,
                 hosts.as_mut_ptr().cast(),
-                each,
+                name_bytes,
                 RSMPI_UINT8_T,
                 RSMPI_COMM_WORLD,
             );
@@ -77,12 +78,12 @@ impl Wire {
         let hosts = hosts
             .chunks(HOST_BYTES)
             .map(|host| String::from_utf8_lossy(host).replace(char::is_control, ""));
-        let wire = Self {
+        let communicator = Self {
             sending: Vec::new(),
-            arriving: (0..count).map(|_| VecDeque::new()).collect(),
+            receiving: (0..count).map(|_| VecDeque::new()).collect(),
         };
         Ok((
-            wire,
+            communicator,
             Rank {
                 index: index as usize,
                 count: count as usize,
@@ -91,7 +92,7 @@ impl Wire {
         ))
     }
 
-    /// Says whether it has begun.
+    /// Returns whether the send has started.
     pub fn send(&mut self, to: usize, tag: i32, bytes: Vec<u8>) -> bool {
         // SAFETY: the bytes are kept, and do not move, until the request is done.
         unsafe {
@@ -107,40 +108,42 @@ impl Wire {
                     &mut request,
                 )
             };
-            let has_begun = i32::try_from(bytes.len()).map(begin) == Ok(0);
-            self.sending.extend(has_begun.then_some((
-                to,
-                Transfer {
-                    request,
-                    bytes,
-                    tag,
-                },
-            )));
-            has_begun
+            let has_started = i32::try_from(bytes.len()).map(begin) == Ok(0);
+            if has_started {
+                self.sending.push((
+                    to,
+                    Transfer {
+                        request,
+                        bytes,
+                        tag,
+                    },
+                ));
+            }
+            has_started
         }
     }
 
     pub fn is_busy(&self) -> bool {
-        !self.sending.is_empty() || self.arriving.iter().any(|transfers| !transfers.is_empty())
+        !self.sending.is_empty() || self.receiving.iter().any(|transfers| !transfers.is_empty())
     }
 
-    /// Moves all transfers on, and gives `deliver` each message that is whole. Returns a rank that
+    /// Advances all transfers, and passes each complete message to `deliver`. Returns a rank that
     /// cannot be reached.
     pub fn progress(&mut self, mut deliver: impl FnMut(usize, i32, Vec<u8>)) -> Option<usize> {
         // SAFETY: a receive is posted for the message that was probed, with room for all of it,
         // which is kept until it is done.
         unsafe {
-            let mut is_there = 0;
+            let mut has_message = 0;
             let mut status = zeroed::<MPI_Status>();
             let mut len = 0;
             while MPI_Iprobe(
                 RSMPI_ANY_SOURCE,
                 RSMPI_ANY_TAG,
                 RSMPI_COMM_WORLD,
-                &mut is_there,
+                &mut has_message,
                 &mut status,
             ) == 0
-                && is_there != 0
+                && has_message != 0
             {
                 MPI_Get_count(&status, RSMPI_UINT8_T, &mut len);
                 let from = status.MPI_SOURCE;
@@ -159,7 +162,7 @@ impl Wire {
                 {
                     return Some(from as usize);
                 }
-                self.arriving[from as usize].push_back(Transfer {
+                self.receiving[from as usize].push_back(Transfer {
                     request,
                     bytes,
                     tag,
@@ -169,20 +172,21 @@ impl Wire {
         let mut lost = None;
         let mut is_done = |rank, transfer: &mut Transfer| {
             let outcome = transfer.is_done();
-            lost = lost.or(outcome.is_none().then_some(rank));
+            if outcome.is_none() {
+                lost = lost.or(Some(rank));
+            }
             outcome == Some(true)
         };
         self.sending
             .retain_mut(|(to, transfer)| !is_done(*to, transfer));
-        for (from, transfers) in self.arriving.iter_mut().enumerate() {
+        for (from, transfers) in self.receiving.iter_mut().enumerate() {
             while transfers
                 .front_mut()
                 .is_some_and(|first| is_done(from, first))
             {
-                transfers
-                    .pop_front()
-                    .into_iter()
-                    .for_each(|Transfer { bytes, tag, .. }| deliver(from, tag, bytes));
+                if let Some(transfer) = transfers.pop_front() {
+                    deliver(from, transfer.tag, transfer.bytes);
+                }
             }
         }
         lost
@@ -190,7 +194,7 @@ impl Wire {
 
     /// Waits for all ranks to do the same.
     pub fn close(self) {
-        // SAFETY: it takes the only wire, so no call follows.
+        // SAFETY: it takes the only communicator, so no call follows.
         unsafe { MPI_Finalize() };
     }
 }

@@ -1,0 +1,71 @@
+//! The key and the label of a model's entries in the weight cache.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+
+use config::Options;
+use ops::Rank;
+use plan::{Model, ResolvedConfig};
+
+/// An entry with the same label is for an older state of the same files, and is replaced.
+pub fn label(model: &Model, options: &Options, config: &ResolvedConfig, rank: Rank) -> String {
+    let mut hasher = DefaultHasher::new();
+    config.parallel.pipeline_parallel_size.hash(&mut hasher);
+    std::path::absolute(&options.model).ok().hash(&mut hasher);
+    options.hub.revision.hash(&mut hasher);
+    config.dtype.hash(&mut hasher);
+    options.hf_overrides.entries().hash(&mut hasher);
+    options.adapters.hash(&mut hasher);
+    model.pooler.is_some().hash(&mut hasher);
+    let hash = hasher.finish() as u16;
+    let name = &options.model;
+    let method = options.quantization.as_deref().unwrap_or("as stored");
+    let level = config.cpu_level.name();
+    let Rank { index, count } = rank;
+    format!("{name} ({method}, rank {index} of {count}, {level}) {hash:04x}")
+}
+
+/// All that affects the ranks' packed weights. `None` for dummy weights.
+pub fn identity(model: &Model, config: &ResolvedConfig) -> Option<String> {
+    // Two builds of one version may pack differently.
+    let program = program_file().and_then(|path| path.metadata().ok());
+    let build = (
+        env!("CARGO_PKG_VERSION"),
+        program.map(|file| (file.len(), file.mtime(), file.mtime_nsec())),
+    );
+    let level = config.cpu_level;
+    let parallelism = (
+        config.parallel.tensor_parallel_size,
+        config.parallel.pipeline_parallel_size,
+    );
+    let flags = (
+        config.quantization,
+        config.dtype,
+        model.mm_processor.is_some(),
+        model.architecture.task,
+    );
+    let hf_config = model.config.entries();
+    let files = model.checkpoint.as_ref()?.identity()?;
+    let mut adapters = Vec::new();
+    for adapter in &model.architecture.adapters {
+        adapters.push(adapter.identity()?);
+    }
+    Some(format!(
+        "{build:?} {level:?} {parallelism:?} {flags:?} {hf_config:?} {files} {adapters:?}"
+    ))
+}
+
+/// The file that holds this code, which under Python is not the process's executable.
+fn program_file() -> Option<PathBuf> {
+    let address = program_file as fn() -> _ as usize;
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
+    let mapped_file = maps.lines().find_map(|line| {
+        let (start, end) = line.split(' ').next()?.split_once('-')?;
+        let start = usize::from_str_radix(start, 16).ok()?;
+        let end = usize::from_str_radix(end, 16).ok()?;
+        let path = &line[line.find('/')?..];
+        (start..end).contains(&address).then(|| path.into())
+    });
+    mapped_file.or_else(|| std::env::current_exe().ok())
+}

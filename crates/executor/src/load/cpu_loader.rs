@@ -1,0 +1,173 @@
+//! Loads onto the CPU: each rank packs its shard, or restores it from the weight cache.
+
+use std::sync::Arc;
+
+use config::Options;
+use cpu::{Arena, Cpu, Peers, Settings, Tables};
+use ops::{Rank, Result};
+use plan::{Model, PlanReport};
+
+use super::cache_key;
+use crate::distributed::{DistributedExecutor, load_runners};
+use crate::model_runner::ModelRunner;
+use crate::parallel_state::ParallelState;
+
+struct CpuLoader<'a> {
+    model: &'a Model,
+    options: &'a Options,
+    report: &'a PlanReport,
+}
+
+/// Returns an executor for each replica. Replicas share their weights.
+pub fn load(
+    model: &Model,
+    options: &Options,
+    report: &PlanReport,
+) -> Result<Vec<DistributedExecutor<Cpu>>> {
+    let loader = CpuLoader {
+        model,
+        options,
+        report,
+    };
+    let numa_nodes = cpu::numa_nodes();
+    let mut replicas = Vec::new();
+    let mut weights = Vec::new();
+    for dp_rank in 0..report.config.parallel.data_parallel_size {
+        let runners = loader.load_replica(dp_rank, &numa_nodes, &weights)?;
+        weights = runners
+            .iter()
+            .map(|runner| runner.backend.weights().share())
+            .collect();
+        replicas.push(DistributedExecutor::start(runners)?);
+    }
+    Ok(replicas)
+}
+
+impl CpuLoader<'_> {
+    /// `weights` has each rank's packed weights, once another replica has loaded them.
+    fn load_replica(
+        &self,
+        dp_rank: usize,
+        numa_nodes: &[Vec<usize>],
+        weights: &[Arena],
+    ) -> Result<Vec<ModelRunner<Cpu>>> {
+        let config = &self.report.config;
+        let parallel_states = super::parallel_states(&config.parallel);
+        let tp_size = config.parallel.tensor_parallel_size;
+        // Ranks in one process all-gather through shared memory, of which each stage has its own.
+        let mut tables = Vec::new();
+        if parallel_states.len() > 1 && tp_size > 1 {
+            for rank in self.report.plan.ranks.iter().step_by(tp_size) {
+                tables.push(Arc::new(Tables::new(rank.largest_tensor)?));
+            }
+        }
+        load_runners(&parallel_states, |parallel| {
+            let local_rank = Rank {
+                index: dp_rank * parallel_states.len() + parallel.rank()
+                    - parallel_states[0].rank(),
+                count: config.parallel.num_local_ranks(),
+            };
+            let cpus = cpus_for(local_rank, numa_nodes);
+            cpu::pin_thread(&cpus);
+            let peers = parallel.tp_group().map(|link| Peers {
+                link,
+                tables: tables.get(parallel.pp_rank().index).cloned(),
+            });
+            let settings = Settings {
+                level: config.cpu_level,
+                threads: config.threads_per_rank,
+                shared: peers,
+            };
+            let runner = match weights.get(parallel.rank()) {
+                Some(arena) => self.load_into(arena.share(), settings, parallel)?,
+                None => self.load_through_cache(settings, parallel)?,
+            };
+            Ok(ModelRunner { cpus, ..runner })
+        })
+    }
+
+    fn load_into(
+        &self,
+        arena: Arena,
+        settings: Settings,
+        parallel: &ParallelState,
+    ) -> Result<ModelRunner<Cpu>> {
+        super::load_runner(
+            Cpu::new(settings, arena)?,
+            parallel,
+            self.model,
+            self.report,
+        )
+    }
+
+    fn load_through_cache(
+        &self,
+        settings: Settings,
+        parallel: &ParallelState,
+    ) -> Result<ModelRunner<Cpu>> {
+        let Self {
+            model,
+            options,
+            report,
+        } = *self;
+        let config = &report.config;
+        let rank = parallel.transport.rank();
+        let sizes: Vec<_> = report
+            .plan
+            .ranks
+            .iter()
+            .map(|rank| rank.packed_bytes)
+            .collect();
+        let is_mapped = report.is_mapped();
+        // Other weights pack about as fast as a cached copy reads.
+        if (config.quantization.is_some() || is_mapped)
+            && let Some(cache) = &config.weight_cache
+            && let Some(identity) = cache_key::identity(model, config)
+        {
+            let label = cache_key::label(model, options, config, rank);
+            let mut slot = cache.slot(&identity, label, &sizes, rank.index);
+            let arena = match slot.restore(is_mapped, config.threads_per_rank) {
+                Some(arena) => arena,
+                None if is_mapped => slot.map_new()?,
+                None => Arena::new(sizes[rank.index])?,
+            };
+            let runner = self.load_into(arena, settings, parallel)?;
+            let weights = runner.backend.weights();
+            // A checkpoint that changed while it was read must not be cached.
+            if !weights.is_packed() && cache_key::identity(model, config) == Some(identity) {
+                slot.store(weights.bytes());
+            }
+            return Ok(runner);
+        }
+        self.load_into(Arena::new(sizes[rank.index])?, settings, parallel)
+    }
+}
+
+/// The CPUs that a rank is pinned to: its share of the NUMA nodes, or one node that it shares with
+/// other ranks. Empty if there is only one node or one rank.
+fn cpus_for(rank: Rank, nodes: &[Vec<usize>]) -> Vec<usize> {
+    let share = rank.shard(nodes.len());
+    if nodes.len() > 1 && rank.count > 1 {
+        nodes[share.start..share.end.max(share.start + 1)].concat()
+    } else {
+        Vec::new()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ranks_share_out_the_nodes() {
+        let cpus = |ranks, nodes| {
+            Rank::all(ranks)
+                .map(|rank| cpus_for(rank, &Vec::from_iter((0..nodes).map(|node| vec![node]))))
+                .collect::<Vec<_>>()
+        };
+        assert_eq!(cpus(2, 4), [[0, 1], [2, 3]]);
+        assert_eq!(cpus(4, 2), [[0], [0], [1], [1]]);
+        assert_eq!(cpus(3, 2), [[0], [0], [1]]);
+        assert!(cpus(2, 1).concat().is_empty() && cpus(1, 2).concat().is_empty());
+    }
+}
