@@ -38,9 +38,9 @@ fn layer(b: &mut Builder, layer: &Layer, x: Value, c: &LlamaConfig) -> Result<Va
     let mlp = layer.at("mlp");
     let mut attention = c.attention_of(layer);
     let mut qkv = Qkv::separate(&self_attn, x.width, &attention);
-    attention
-        .rope
-        .take_if(|_| attention.sliding_window.is_none());
+    if attention.sliding_window.is_none() {
+        attention.rope = None;
+    }
     if let Some(rope) = &attention.rope {
         qkv.deinterleave_rope(rope.frequencies.len());
     }
