@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ops::{Float, Form, Levels, Result, Role, Rounding, Scaling, Source, Stored, bail};
+use ops::{ActivationQuant, Float, Form, Levels, Result, Role, Scaling, Source, Stored, bail};
 use serde_json::Value;
 
 use crate::formats::{
@@ -49,7 +49,7 @@ impl Source for AsDeclared<'_> {
     }
 }
 
-fn rounding(module: &ModuleTensors) -> Result<Option<Rounding>> {
+fn rounding(module: &ModuleTensors) -> Result<Option<ActivationQuant>> {
     let config = &module.checkpoint.quantization;
     match declared_format(config).map(Format::name) {
         Some("compressed-tensors") => {
@@ -62,9 +62,9 @@ fn rounding(module: &ModuleTensors) -> Result<Option<Rounding>> {
         Some("fp8") => fp8(module, config).map(Some),
         Some("bitsandbytes") if config.or("load_in_8bit", false)? => {
             let threshold = config.or("llm_int8_threshold", 6.0f64)? as f32;
-            Ok(Some(Rounding {
+            Ok(Some(ActivationQuant {
                 outliers: (threshold > 0.0).then_some(threshold),
-                ..Rounding::per_token(Levels::INT8)
+                ..ActivationQuant::per_token(Levels::INT8)
             }))
         }
         Some("torchao") => torchao(module, config.raw("quant_type").unwrap_or(&Value::Null)),
@@ -82,8 +82,8 @@ fn rounding(module: &ModuleTensors) -> Result<Option<Rounding>> {
     }
 }
 
-fn fp8(module: &ModuleTensors, config: &Config) -> Result<Rounding> {
-    let mut rounding = Rounding::per_token(Levels::Fp8);
+fn fp8(module: &ModuleTensors, config: &Config) -> Result<ActivationQuant> {
+    let mut rounding = ActivationQuant::per_token(Levels::Fp8);
     if config.or("activation_scheme", String::new())? == "static" {
         rounding.scaling = static_scaling(
             module,
@@ -97,30 +97,30 @@ fn fp8(module: &ModuleTensors, config: &Config) -> Result<Rounding> {
     Ok(rounding)
 }
 
-fn modelopt(module: &ModuleTensors, algorithm: &str) -> Result<Option<Rounding>> {
-    let with_static_scale = |levels| -> Result<Rounding> {
-        Ok(Rounding {
+fn modelopt(module: &ModuleTensors, algorithm: &str) -> Result<Option<ActivationQuant>> {
+    let with_static_scale = |levels| -> Result<ActivationQuant> {
+        Ok(ActivationQuant {
             scaling: static_scaling(module, &["input_scale"], "input_zero_point")?,
-            ..Rounding::per_token(levels)
+            ..ActivationQuant::per_token(levels)
         })
     };
     Ok(match algorithm {
         "FP8" | "W4A8_NVFP4_FP8" => Some(with_static_scale(Levels::Fp8)?),
         "W8A8_SQ_PER_CHANNEL" => Some(with_static_scale(Levels::INT8)?),
-        "FP8_PER_CHANNEL_PER_TOKEN" => Some(Rounding::per_token(Levels::Fp8)),
+        "FP8_PER_CHANNEL_PER_TOKEN" => Some(ActivationQuant::per_token(Levels::Fp8)),
         "NVFP4" | "NVFP4_AWQ" => {
             let scaling = Scaling::InFp8(scalar_scale(module, &["input_scale"])?.recip());
-            Some(Rounding {
+            Some(ActivationQuant {
                 scaling,
                 group: Some(16),
-                ..Rounding::per_token(Levels::Fp4)
+                ..ActivationQuant::per_token(Levels::Fp4)
             })
         }
         _ => None,
     })
 }
 
-fn compressed_tensors(module: &ModuleTensors, inputs: &Config) -> Result<Rounding> {
+fn compressed_tensors(module: &ModuleTensors, inputs: &Config) -> Result<ActivationQuant> {
     let args: QuantizationArgs = inputs.deserialize()?;
     let levels = match (args.num_bits, args.number_type()) {
         (8, NumberType::Float) => Levels::Fp8,
@@ -136,14 +136,14 @@ fn compressed_tensors(module: &ModuleTensors, inputs: &Config) -> Result<Roundin
         Some(Value::String(_)) => Scaling::InFp8(scalar_scale(module, &["input_global_scale"])?),
         _ => static_scaling(module, &["input_scale"], "input_zero_point")?,
     };
-    Ok(Rounding {
+    Ok(ActivationQuant {
         scaling,
         group: args.group_size(),
-        ..Rounding::per_token(levels)
+        ..ActivationQuant::per_token(levels)
     })
 }
 
-fn torchao(module: &ModuleTensors, recipes: &Value) -> Result<Option<Rounding>> {
+fn torchao(module: &ModuleTensors, recipes: &Value) -> Result<Option<ActivationQuant>> {
     let recipe = recipes.get("default").unwrap_or(recipes);
     // SmoothQuant and AWQ wrap the recipe that says how numbers are stored.
     let recipe = recipe["_data"].get("base_config").unwrap_or(recipe);
@@ -180,9 +180,9 @@ fn torchao(module: &ModuleTensors, recipes: &Value) -> Result<Option<Rounding>> 
     } else {
         Scaling::Measured
     };
-    Ok(Some(Rounding {
+    Ok(Some(ActivationQuant {
         scaling,
-        ..Rounding::per_token(levels)
+        ..ActivationQuant::per_token(levels)
     }))
 }
 

@@ -18,20 +18,20 @@ const ROW_HEADER_BYTES: usize = size_of::<[u32; 2]>();
 /// A rank's tensor-parallel group. Once the group has failed, the ranks finish their step with
 /// wrong numbers, and cannot submit it.
 pub struct Peers {
-    pub link: Arc<dyn ProcessGroup>,
+    pub group: Arc<dyn ProcessGroup>,
     /// Present if the ranks are threads of one process.
-    pub tables: Option<Arc<Tables>>,
+    pub buffers: Option<Arc<AllGatherBuffers>>,
 }
 
 /// The memory that ranks all-gather through.
-pub struct Tables {
+pub struct AllGatherBuffers {
     /// Used in turn, so that one barrier is enough for an all-gather.
     buffers: [Mapping; 2],
     /// The barrier: how often any rank has reached it.
     arrivals: CachePadded<AtomicUsize>,
 }
 
-impl Tables {
+impl AllGatherBuffers {
     pub fn new(largest_tensor: u64) -> Result<Self> {
         let buffer = || Mapping::new(largest_tensor as usize);
         Ok(Self {
@@ -43,7 +43,7 @@ impl Tables {
 
 impl Peers {
     fn has_failed(&self) -> bool {
-        self.link.check().is_err()
+        self.group.check().is_err()
     }
 
     /// Gives every rank the whole tensor. `local_columns` gives the columns of a row that this rank
@@ -59,12 +59,12 @@ impl Peers {
         tensor: &mut CpuTensor,
         local_columns: impl Fn(usize) -> Range<usize>,
     ) {
-        let Some(Tables { buffers, arrivals }) = self.tables.as_deref() else {
+        let Some(AllGatherBuffers { buffers, arrivals }) = self.buffers.as_deref() else {
             return self.all_gather_by_messages(tensor, local_columns);
         };
         let buffer = &buffers[round % 2];
         let columns = tensor.columns;
-        let world_size = self.link.rank().count;
+        let world_size = self.group.rank().count;
         assert!(tensor.rows * columns * size_of::<f32>() <= buffer.len());
         let buffer = buffer.pointer().cast::<f32>();
         if self.has_failed() {
@@ -107,9 +107,9 @@ impl Peers {
             message.extend_from_slice(cast_slice(&[local.start as u32, local.end as u32]));
             message.extend_from_slice(cast_slice(&tensor.row(row)[local]));
         }
-        let messages = self.link.all_gather(message).unwrap_or_default();
+        let messages = self.group.all_gather(message).unwrap_or_default();
         for (rank, message) in messages.iter().enumerate() {
-            if rank != self.link.rank().index {
+            if rank != self.group.rank().index {
                 read_message(message, tensor);
             }
         }

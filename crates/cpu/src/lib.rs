@@ -30,9 +30,9 @@ mod weights;
 mod workers;
 
 pub use affinity::{numa_nodes, pin_thread};
-pub use all_gather::{Peers, Tables};
-pub use backend::{Cpu, Settings, Watcher};
+pub use all_gather::{AllGatherBuffers, Peers};
+pub use backend::{Cpu, CpuSettings, ForwardHook};
 pub use footprint::CpuFootprint;
 pub use level::Level;
-pub use roofline::{Ceilings, Probe};
+pub use roofline::{Probe, Roofline};
 pub use weights::Arena;

@@ -21,7 +21,7 @@ const STEPS: usize = 30_000;
 
 /// Bytes a second, and operations a second with a multiply and an add counted as two.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Ceilings {
+pub struct Roofline {
     pub read: f64,
     pub f32: f64,
     /// The same as `f32` at a level without bf16 products.
@@ -47,7 +47,7 @@ impl Probe {
     }
 
     /// Measures once, and raises each of `best` that this beats.
-    pub fn measure(&mut self, best: &mut Ceilings) {
+    pub fn measure(&mut self, best: &mut Roofline) {
         let bf16 = Codec::for_float(Float::Bf16, self.workers.level).operand();
         best.read = best.read.max(self.read_bandwidth());
         best.f32 = best.f32.max(self.operations_per_second(Codec::F32));

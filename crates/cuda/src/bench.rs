@@ -10,7 +10,7 @@ use ops::{
 
 use crate::layout::Format;
 use crate::memory::Tensor;
-use crate::{Cuda, Gpu, Settings, Sizes};
+use crate::{Cuda, Gpu, PlannedSizes, Settings};
 
 /// Copies of each weight, so that it has left L2 before it is read again.
 const COPIES: usize = 8;
@@ -43,10 +43,10 @@ pub fn time_kernels(gpu: &'static Gpu, settings: &Settings, width: usize) -> Res
     let outputs = 4 * width;
     let max_tokens = width / 2;
 
-    let sizes = Sizes {
+    let sizes = PlannedSizes {
         workspace: (2 * max_tokens * width) as u64,
         largest_tensor: (4 * max_tokens * outputs) as u64,
-        ..Sizes::default()
+        ..PlannedSizes::default()
     };
     let mut cuda = Cuda::new(gpu, settings.clone(), sizes, None)?;
     let x = cuda.alloc_tensor(max_tokens, 3 * width)?;

@@ -18,7 +18,7 @@ use crate::memory::{Memory, Region, Scratch, Tensor};
 use crate::offload::OffloadPrefetcher;
 use crate::queue::Queue;
 use crate::sample::LogprobCounts;
-use crate::{Gpu, Member};
+use crate::{Gpu, TensorParallelRank};
 
 #[derive(Clone)]
 pub struct Settings {
@@ -26,13 +26,13 @@ pub struct Settings {
     pub threads: usize,
     pub uses_graphs: bool,
     /// Whether 8-bit weights may use dynamic per-token activation quantization (W8A8).
-    pub rounds_activations: bool,
+    pub quantizes_activations: bool,
     pub kernel_cache: Option<Arc<dyn KernelCache>>,
 }
 
 /// Byte counts from the memory plan.
 #[derive(Clone, Copy, Default)]
-pub struct Sizes {
+pub struct PlannedSizes {
     /// Of everything that will be loaded. With `None`, each buffer is allocated separately.
     pub total: Option<u64>,
     pub workspace: u64,
@@ -73,8 +73,8 @@ impl Cuda {
     pub fn new(
         gpu: &'static Gpu,
         settings: Settings,
-        sizes: Sizes,
-        member: Option<Arc<Member>>,
+        sizes: PlannedSizes,
+        member: Option<Arc<TensorParallelRank>>,
     ) -> Result<Self> {
         let kernels = CommonKernels::load(gpu, settings.kernel_cache.as_deref())?;
         let mut memory = Memory::new(gpu.context, sizes.total)?;

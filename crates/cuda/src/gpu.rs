@@ -14,7 +14,7 @@ pub struct Gpu {
     pub ordinal: usize,
     pub name: String,
     /// Its compute capability, such as 86 for sm_86.
-    pub generation: usize,
+    pub compute_capability: usize,
     pub multiprocessors: usize,
     pub(crate) context: Context,
     pub(crate) modules: Mutex<HashMap<Program, Module>>,
@@ -53,7 +53,7 @@ impl Gpu {
         let gpu = Box::leak(Box::new(Self {
             ordinal,
             name,
-            generation,
+            compute_capability: generation,
             multiprocessors,
             context,
             modules: Mutex::default(),
@@ -87,15 +87,19 @@ impl Gpu {
     pub(crate) fn architecture(&self) -> String {
         format!(
             "sm_{}{}",
-            self.generation,
-            if self.generation == 90 { "a" } else { "" }
+            self.compute_capability,
+            if self.compute_capability == 90 {
+                "a"
+            } else {
+                ""
+            }
         )
     }
 }
 
 impl fmt::Display for Gpu {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}, sm_{}", self.name, self.generation)
+        write!(f, "{}, sm_{}", self.name, self.compute_capability)
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use bytemuck::{bytes_of, cast_slice};
-use ops::{Common, Float, Form, Result, Stored, Weight, WeightSpec, Zero};
+use ops::{Common, Float, Form, Result, Stored, Weight, WeightSpec, ZeroPoint};
 
 use crate::params::{self, HEADER_BYTES, TILE_M, TILE_N, WeightHeader};
 
@@ -83,7 +83,7 @@ impl Format {
         let (form, zero) = match self.form {
             Form::Dense(_) => (params::FORM_DENSE, 0),
             Form::Affine {
-                zero: Zero::Fixed(zero),
+                zero: ZeroPoint::Fixed(zero),
                 ..
             } => (params::FORM_AFFINE, zero.into()),
             Form::Affine { .. } => (params::FORM_AFFINE, params::ZERO_PER_GROUP),

@@ -26,10 +26,10 @@ mod sample;
 mod tensor_parallel;
 
 pub use bench::{Timing, time_kernels};
-pub use check::{CheckResult, check_gpu, usual_programs};
-pub use device::{Cuda, Settings, Sizes};
+pub use check::{CheckResult, check_gpu, representative_programs};
+pub use device::{Cuda, PlannedSizes, Settings};
 pub use gpu::{Gpu, Library};
 pub use graphs::GRAPH_BYTES;
 pub use kernels::{KernelCache, Program};
-pub use memory::{GpuFootprint, MOST_ROWS};
-pub use tensor_parallel::Member;
+pub use memory::{GpuFootprint, MAX_ROWS};
+pub use tensor_parallel::TensorParallelRank;

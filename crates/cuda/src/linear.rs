@@ -160,7 +160,7 @@ impl Cuda {
             .map(|part| Layout::new(&part.weight.spec))
             .collect();
         let bytes: usize = layouts.iter().map(|layout| layout.bytes).sum();
-        let storage = if self.offload.takes(bytes as u64) {
+        let storage = if self.offload.should_offload(bytes as u64) {
             Storage::Host(Mutex::new(context.alloc_pinned(bytes)?))
         } else {
             Storage::Gpu(self.memory.allocate(bytes)?)

@@ -11,7 +11,7 @@ use crate::params::{Address, View};
 use crate::{moe, queue};
 
 /// The maximum number of tokens in a step, which is the limit of a grid's y dimension.
-pub const MOST_ROWS: usize = 65535;
+pub const MAX_ROWS: usize = 65535;
 /// Every tensor can hold one token's expert assignments, however small a step is.
 const MIN_ROWS: usize = 64;
 
@@ -136,7 +136,7 @@ pub struct Scratch {
     pub staging: Region,
 }
 
-const SAMPLED_IDS_BYTES: usize = 4 * MOST_ROWS;
+const SAMPLED_IDS_BYTES: usize = 4 * MAX_ROWS;
 
 impl Scratch {
     fn shared_bytes(largest_tensor: u64) -> usize {

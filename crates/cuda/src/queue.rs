@@ -18,7 +18,7 @@ use crate::kernels::Kernel;
 use crate::offload::OffloadPrefetcher;
 use crate::params::Address;
 use crate::tensor_parallel::Vote;
-use crate::{Gpu, Member};
+use crate::{Gpu, TensorParallelRank};
 
 const DIRECT_BYTES: usize = 8 << 20;
 const INDIRECT_BYTES: usize = 24 << 20;
@@ -64,7 +64,7 @@ struct Submission {
 /// blocked in it.
 pub struct Queue {
     pub graphs: Option<GraphCache>,
-    pub member: Option<Arc<Member>>,
+    pub member: Option<Arc<TensorParallelRank>>,
     stream: Stream,
     pub prefetcher: OffloadPrefetcher,
     pub blas: Option<Blas>,
@@ -319,7 +319,7 @@ fn run_commands(
     commands: &[Command],
     stream: &Stream,
     blas: &mut Option<Blas>,
-    member: Option<&Member>,
+    member: Option<&TensorParallelRank>,
     prefetcher: &OffloadPrefetcher,
 ) -> Result<()> {
     for command in commands {

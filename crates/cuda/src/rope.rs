@@ -1,6 +1,6 @@
 //! The cosine and sine tables of rotary position embeddings (RoPE), including M-RoPE.
 
-use ops::{Batch, LengthRule, Rope};
+use ops::{Batch, Rope, RopeScaling};
 
 use crate::Cuda;
 use crate::memory::Tensor;
@@ -9,8 +9,8 @@ use crate::queue::Section;
 
 impl Cuda {
     pub(crate) fn launch_rope_cos_sin(&mut self, rope: &Rope, batch: &Batch, out: &mut Tensor) {
-        let long_frequencies = match &rope.rule {
-            LengthRule::Switch { long, .. } => &long[..],
+        let long_frequencies = match &rope.scaling {
+            RopeScaling::Switch { long, .. } => &long[..],
             _ => &[],
         };
         let mut positions = Vec::new();
@@ -27,8 +27,8 @@ impl Cuda {
                 is_long: (!long_frequencies.is_empty() && slice.rope_length > 0).into(),
             });
         }
-        let pairs = rope.frequencies.len();
-        let frequencies = [&rope.frequencies, long_frequencies].concat();
+        let pairs = rope.inv_freq.len();
+        let frequencies = [&rope.inv_freq, long_frequencies].concat();
         let axes: Vec<u32> = (0..pairs)
             .map(|pair| rope.axes.get(pair).map_or(0, |&axis| axis.into()))
             .collect();
@@ -38,7 +38,7 @@ impl Cuda {
             frequencies: self.queue.stage(Section::Direct, &frequencies),
             axes: self.queue.stage(Section::Direct, &axes),
             pairs: pairs as u32,
-            magnitude: rope.magnitude,
+            magnitude: rope.attention_factor,
         };
         self.queue
             .launch(self.kernels.rope_cos_sin, [positions.len(), 1, 1], params);

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use bytemuck::pod_read_unaligned;
-use ops::{Choice, Draw, Logprob, Logprobs, Penalties, SamplerOutput, SamplingMetadata};
+use ops::{Choice, Logprob, Logprobs, Penalties, SamplerOutput, SamplingInputs, SamplingMetadata};
 
 use crate::Cuda;
 use crate::memory::Tensor;
@@ -28,7 +28,7 @@ fn output_bytes(logprob_count: Option<usize>) -> usize {
 /// An upper bound for one row: its output, its mask and its edits.
 fn staged_bytes(metadata: &SamplingMetadata, vocab_size: usize) -> usize {
     let edits = match &metadata.choice {
-        Choice::Draw(draw) => draw.bias.len() + draw.seen.len(),
+        Choice::Sample(draw) => draw.bias.len() + draw.seen.len(),
         Choice::Given(_) => 0,
     };
     output_bytes(logprob_count(metadata, vocab_size))
@@ -37,7 +37,7 @@ fn staged_bytes(metadata: &SamplingMetadata, vocab_size: usize) -> usize {
 }
 
 /// A bit for each token that may be sampled, or `None` if all may.
-fn token_bitmask(draw: &Draw, vocab_size: usize) -> Option<Vec<u32>> {
+fn token_bitmask(draw: &SamplingInputs, vocab_size: usize) -> Option<Vec<u32>> {
     if draw.allowed.is_empty() && draw.mask.is_empty() && draw.banned.is_empty() {
         return None;
     }
@@ -56,7 +56,7 @@ fn token_bitmask(draw: &Draw, vocab_size: usize) -> Option<Vec<u32>> {
 }
 
 /// One edit for each token that has a logit bias or a penalty.
-fn logit_edits(draw: &Draw) -> Vec<LogitEdit> {
+fn logit_edits(draw: &SamplingInputs) -> Vec<LogitEdit> {
     let mut biases = HashMap::<u32, f32>::new();
     for &(token, bias) in draw.bias {
         *biases.entry(token).or_default() += bias;
@@ -156,7 +156,7 @@ impl Cuda {
                     ..SamplingRow::default()
                 };
             }
-            Choice::Draw(draw) => draw,
+            Choice::Sample(draw) => draw,
         };
         let mask = match token_bitmask(draw, vocab_size) {
             Some(mask) => self.queue.stage(Section::Indirect, &mask),

@@ -13,7 +13,7 @@ use crate::queue::{Command, Section};
 use crate::{Cuda, Gpu};
 
 /// One rank's membership of a tensor-parallel group.
-pub struct Member {
+pub struct TensorParallelRank {
     pub(crate) group: Arc<dyn ProcessGroup>,
     pub(crate) communicator: Communicator,
 }
@@ -25,7 +25,7 @@ pub struct Vote {
     pub size: u64,
 }
 
-impl Member {
+impl TensorParallelRank {
     /// All ranks must call this together.
     pub fn join(gpu: &Gpu, group: Arc<dyn ProcessGroup>) -> Result<Self> {
         gpu.context.make_current()?;

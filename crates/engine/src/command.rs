@@ -5,7 +5,7 @@ use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
 use scheduler::RequestId;
-use text::Advance;
+use text::MaskUpdate;
 
 use crate::events::Observer;
 use crate::output::OutputSink;
@@ -17,7 +17,7 @@ pub enum Command {
     /// All the ids of one call.
     Abort(Range<RequestId>),
     /// A structured output's next token mask, from its grammar's worker.
-    Mask(RequestId, Advance),
+    Mask(RequestId, MaskUpdate),
     Observe(Observer),
     Stop,
 }

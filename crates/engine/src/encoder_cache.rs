@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use executor::Executor;
-use models::{Patches, Stage, Vision};
+use models::{EncoderStage, Patches, Vision};
 use ops::{Image, Result};
 use scheduler::ImageSpan;
 
@@ -49,7 +49,7 @@ struct EncoderJob {
     key: ImageKey,
     rows: Arc<[u32]>,
     patches: Arc<Patches>,
-    remaining_stages: std::vec::IntoIter<Stage>,
+    remaining_stages: std::vec::IntoIter<EncoderStage>,
 }
 
 impl ImageKey {

@@ -49,18 +49,8 @@ pub use request::Request;
 // For the project's other crates. These may change in any release.
 #[doc(hidden)]
 pub use {
-    checkpoint::{Config, count_json_values, decode_text},
-    config::PoolingParams,
     events::{Event, Observer},
     input_processor::MAX_SEQUENCES,
-    models::Task,
-    ops::{BLOCK_TOKENS, Float},
-    plan::pooling::{InputOptions, Pooler},
     prompt::{Images, Prompt},
-    scheduler::Stats,
     start::follow,
-    text::{
-        CallFormat, Chat, ChatTemplate, Constraint, Cut, EncodeOptions, JsonStyle, Passage, Piece,
-        Reasoning, ReplyParser, Thinking, Tokenizer, Tool, Tools, is_json, set_worker_program,
-    },
 };

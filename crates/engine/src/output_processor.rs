@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use ops::{Logprobs, SamplerOutput};
 use plan::pooling::Pooler;
-use text::{OutputText, Tokenizer};
+use text::{Detokenizer, Tokenizer};
 
 use crate::output::{Finish, Output, OutputSink};
 use crate::request::ValidatedParams;
@@ -18,7 +18,7 @@ const TEXT_COPIES: usize = 4;
 /// Methods that return a [`Finish`] do so when the request must end.
 pub struct OutputProcessor {
     params: Arc<ValidatedParams>,
-    detokenizer: OutputText,
+    detokenizer: Detokenizer,
     unsent: Output,
     /// How much of `unsent` has been charged.
     charged_bytes: usize,
@@ -44,7 +44,7 @@ impl TokenText {
 impl OutputProcessor {
     pub fn new(params: Arc<ValidatedParams>, index: usize, sink: OutputSink) -> Self {
         Self {
-            detokenizer: OutputText::new(params.stop.clone(), params.include_stop_str_in_output),
+            detokenizer: Detokenizer::new(params.stop.clone(), params.include_stop_str_in_output),
             params,
             unsent: Output::empty(index),
             charged_bytes: 0,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use ops::{Choice, SamplerOutput, SamplingMetadata};
-use text::{Advance, Tokenizer};
+use text::{MaskUpdate, Tokenizer};
 
 use crate::command::{LoadToken, OutputRoute};
 use crate::events::Event;
@@ -110,7 +110,7 @@ impl RequestState {
         }
         let num_ahead = position + 1 - self.num_prompt_tokens - self.num_output_tokens;
         Some(SamplingMetadata {
-            choice: Choice::Draw(self.sampling.draw(self.num_output_tokens, num_ahead)),
+            choice: Choice::Sample(self.sampling.draw(self.num_output_tokens, num_ahead)),
             logprobs: self.params.logprobs,
         })
     }
@@ -121,7 +121,7 @@ impl RequestState {
         &mut self,
         sampled: SamplerOutput,
         tokenizer: Option<&Tokenizer>,
-        on_mask: impl FnOnce(Advance) + Send + 'static,
+        on_mask: impl FnOnce(MaskUpdate) + Send + 'static,
     ) -> RequestStatus {
         let token = sampled.token;
         self.num_output_tokens += 1;
@@ -145,7 +145,7 @@ impl RequestState {
     }
 
     /// Takes the grammar's answer, which may end the request.
-    pub fn set_mask(&mut self, advance: Advance) -> Option<Finish> {
+    pub fn set_mask(&mut self, advance: MaskUpdate) -> Option<Finish> {
         match advance {
             Ok(Some(mask)) => {
                 self.sampling.guide.as_mut()?.set_mask(mask);

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use ops::{Draw, Penalties};
+use ops::{Penalties, SamplingInputs};
 use text::Guide;
 
 use crate::request::ValidatedParams;
@@ -48,13 +48,13 @@ impl SamplingState {
 
     /// How to sample the token that follows `num_output_tokens` appended tokens, and then
     /// `num_ahead` that are not appended yet.
-    pub fn draw(&self, num_output_tokens: usize, num_ahead: usize) -> Draw<'_> {
+    pub fn draw(&self, num_output_tokens: usize, num_ahead: usize) -> SamplingInputs<'_> {
         let params = &*self.params;
         let mut generator = self.generator.clone();
         for _ in 0..num_ahead {
             generator.f64();
         }
-        let mut draw = Draw {
+        let mut draw = SamplingInputs {
             sampling: params.sampling,
             uniform: generator.f64(),
             allowed: &params.allowed_token_ids,

@@ -36,14 +36,14 @@ fn plan_startup(mut options: Options, diagnostics: &mut Diagnostics) -> Result<S
     {
         diagnostics.attempt(Tokenizer::expect_in(planner.tokenizer_folder()));
     }
-    let planner = diagnostics.settle(planner)?;
+    let planner = diagnostics.into_result(planner)?;
     if let Some(cluster) = &options.cluster {
         handshake::check_consistency(cluster, &planner.model, &options)?;
     }
     let mut report = planner.report(&options, diagnostics)?;
     report.device += &device_reason;
     if !report.fits() {
-        diagnostics.settle(Some(()))?;
+        diagnostics.into_result(Some(()))?;
         return Err(report.refusal());
     }
     if let Some(cluster) = &options.cluster {
@@ -74,7 +74,7 @@ pub fn follow(mut options: Options) -> Result<()> {
     let mut loaded = load(&planner, &options, &report)?;
     drop(planner);
     wait_for_all_ranks(&options)?;
-    loaded.replicas[0].follow()
+    loaded.replicas[0].run_worker_loop()
 }
 
 impl Engine {
@@ -124,11 +124,7 @@ impl Engine {
             });
         }
         let grammar_compiler = tokenizer.clone().map(|tokenizer| {
-            GrammarCompiler::new(
-                tokenizer,
-                model.vocab_size,
-                defaults.end_of_sequence.clone(),
-            )
+            GrammarCompiler::new(tokenizer, model.vocab_size, defaults.eos_token_ids.clone())
         });
         let input = InputProcessor {
             tokenizer,
@@ -154,9 +150,9 @@ fn load_text_processor(
 ) -> Result<TextProcessor> {
     let processor = TextProcessor::load(planner.tokenizer_folder(), options, diagnostics);
     if let Some(processor) = &processor {
-        processor.compare(planner.model.architecture.vocab_size, diagnostics);
+        processor.check_vocab_size(planner.model.architecture.vocab_size, diagnostics);
     }
-    diagnostics.settle(processor)
+    diagnostics.into_result(processor)
 }
 
 fn log_loaded(options: &Options, report: &PlanReport, was_cached: bool, elapsed: Duration) {
@@ -187,7 +183,7 @@ fn scheduler_config(options: &Options, model: &Architecture, plan: &Plan) -> Sch
         groups: plan.ranks[0].cache.groups.clone(),
         enable_prefix_caching: options.enable_prefix_caching && !model.is_encoder(),
         is_bidirectional: model.is_encoder(),
-        rope_rule: model.length_rule(),
+        rope_rule: model.rope_scaling(),
         is_multimodal: model.vision.is_some(),
         uses_mrope: model.uses_mrope(),
     }

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use ops::Draw;
+use ops::SamplingInputs;
 use plan::Suppression;
 
 use crate::request::ValidatedParams;
@@ -63,7 +63,7 @@ impl SuppressedTokens {
         if self.num_output_tokens < config.min_new_tokens
             || self.num_prompt_tokens + self.num_output_tokens < config.min_length
         {
-            tokens.extend(&config.end_of_sequence);
+            tokens.extend(&config.eos_token_ids);
         }
         if self.num_output_tokens < self.params.min_tokens {
             tokens.extend(&self.params.all_stop_token_ids);
@@ -84,7 +84,7 @@ impl SuppressedTokens {
     }
 
     /// Does nothing where that would leave the request's grammar or `allowed_token_ids` no token.
-    pub fn apply<'a>(&'a self, draw: &mut Draw<'a>) {
+    pub fn apply<'a>(&'a self, draw: &mut SamplingInputs<'a>) {
         let suppressed = self.next.as_ref().unwrap_or(&self.config.always);
         let survives = |token: u32| suppressed.binary_search(&token).is_err();
         let is_in_mask = |token: u32| {
@@ -94,9 +94,9 @@ impl SuppressedTokens {
         let leaves_a_token = if !draw.allowed.is_empty() {
             draw.allowed.iter().copied().any(survives)
         } else if !draw.mask.is_empty() {
-            (0..self.config.vocabulary as u32).any(|token| is_in_mask(token) && survives(token))
+            (0..self.config.vocab_size as u32).any(|token| is_in_mask(token) && survives(token))
         } else {
-            suppressed.len() < self.config.vocabulary
+            suppressed.len() < self.config.vocab_size
         };
         if leaves_a_token {
             draw.banned = suppressed;

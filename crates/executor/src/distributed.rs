@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use cluster::{Channel, ENDED, Transport};
-use models::{Patches, Stage};
+use models::{EncoderStage, Patches};
 use ops::{Backend, Batch, Error, Result, SamplerOutput, SamplingMetadata, error};
 
 use crate::messages::{Work, decode, encode};
@@ -177,7 +177,7 @@ impl<B: Backend + Send + 'static> Executor for DistributedExecutor<B> {
         Ok(std::mem::take(&mut self.driver.hidden_states))
     }
 
-    fn encode_image(&mut self, patches: Arc<Patches>, stage: Stage) -> Result<()> {
+    fn encode_image(&mut self, patches: Arc<Patches>, stage: EncoderStage) -> Result<()> {
         let current = self.driver.image.as_ref();
         let is_new = current.is_none_or(|current| !Arc::ptr_eq(current, &patches));
         let work = Work::EncodeImage {
@@ -189,7 +189,7 @@ impl<B: Backend + Send + 'static> Executor for DistributedExecutor<B> {
         Ok(())
     }
 
-    fn follow(&mut self) -> Result<()> {
+    fn run_worker_loop(&mut self) -> Result<()> {
         self.with_watchdog(ModelRunner::run_worker_loop)
     }
 }

@@ -10,7 +10,7 @@ mod parallel_state;
 use std::sync::Arc;
 
 pub use load::{Loaded, gpu_settings, load, reference};
-use models::{Patches, Stage};
+use models::{EncoderStage, Patches};
 use ops::{Batch, Result, SamplerOutput, SamplingMetadata};
 
 /// How steps may overlap.
@@ -42,8 +42,8 @@ pub trait Executor: Send {
     fn hidden_states(&mut self, batch: Batch, rows: Vec<u32>) -> Result<Vec<f32>>;
 
     /// Runs one of the vision encoder's stages on an image. No step may be in flight.
-    fn encode_image(&mut self, patches: Arc<Patches>, stage: Stage) -> Result<()>;
+    fn encode_image(&mut self, patches: Arc<Patches>, stage: EncoderStage) -> Result<()>;
 
     /// Runs the worker loop, in an MPI process other than rank 0.
-    fn follow(&mut self) -> Result<()>;
+    fn run_worker_loop(&mut self) -> Result<()>;
 }

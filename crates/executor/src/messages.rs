@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use models::{Patches, Stage};
-use ops::{Batch, Choice, Draw, Penalties, Result, Sampling, SamplingMetadata, error};
+use models::{EncoderStage, Patches};
+use ops::{Batch, Choice, Penalties, Result, Sampling, SamplingInputs, SamplingMetadata, error};
 use serde::{Deserialize, Serialize};
 
 #[derive(Serialize, Deserialize)]
@@ -16,7 +16,7 @@ pub enum Work {
     /// The patches are sent only with an image's first stage.
     EncodeImage {
         patches: Option<Arc<Patches>>,
-        stage: Stage,
+        stage: EncoderStage,
     },
 }
 
@@ -31,11 +31,11 @@ pub struct OwnedSamplingMetadata {
 #[derive(Deserialize)]
 enum OwnedChoice {
     Given(u32),
-    Draw(OwnedDraw),
+    Sample(OwnedSamplingInputs),
 }
 
 #[derive(Deserialize)]
-struct OwnedDraw {
+struct OwnedSamplingInputs {
     sampling: Sampling,
     uniform: f64,
     allowed: Vec<u32>,
@@ -50,7 +50,7 @@ impl OwnedSamplingMetadata {
     pub fn borrowed(&self) -> SamplingMetadata<'_> {
         let choice = match &self.choice {
             OwnedChoice::Given(token) => Choice::Given(*token),
-            OwnedChoice::Draw(draw) => Choice::Draw(Draw {
+            OwnedChoice::Sample(draw) => Choice::Sample(SamplingInputs {
                 sampling: draw.sampling,
                 uniform: draw.uniform,
                 allowed: &draw.allowed,

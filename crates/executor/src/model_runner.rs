@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cluster::Channel;
-use models::{Network, Patches, Stage};
+use models::{EncoderStage, Network, Patches};
 use ops::{Backend, Batch, Float, Result, SamplingMetadata};
 
 use crate::messages::{OwnedSamplingMetadata, Work, decode, encode};
@@ -51,7 +51,11 @@ impl<B: Backend> ModelRunner<B> {
         self.backend.submit()
     }
 
-    fn encode_image(&mut self, new_image: Option<&Arc<Patches>>, stage: Stage) -> Result<()> {
+    fn encode_image(
+        &mut self,
+        new_image: Option<&Arc<Patches>>,
+        stage: EncoderStage,
+    ) -> Result<()> {
         if let Some(patches) = new_image {
             self.image = Some(patches.clone());
         }

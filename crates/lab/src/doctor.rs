@@ -24,7 +24,7 @@ fn status(passed: bool) -> &'static str {
 
 impl Doctor {
     fn programs(&self) -> Result<Vec<Program>> {
-        let mut programs = cuda::usual_programs();
+        let mut programs = cuda::representative_programs();
         let names: Vec<_> = programs.iter().map(Program::to_string).collect();
         for filter in &self.kernel_filters {
             if !names.iter().any(|name| name.contains(filter)) {

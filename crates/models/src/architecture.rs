@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use checkpoint::{Adapter, Config};
 use ops::{
-    CacheSpec, Float, LayerCacheSpec, LengthRule, Rank, Result, Role, Source, StateSpec, bail,
+    CacheSpec, Float, LayerCacheSpec, Rank, Result, Role, RopeScaling, Source, StateSpec, bail,
 };
 
 use crate::graph::{Finder, Graph};
@@ -245,11 +245,11 @@ impl Architecture {
         self.graph.projection_role == Some(Role::Transposed)
     }
 
-    pub fn length_rule(&self) -> LengthRule {
-        let mut rules = self.graph.ropes().map(|rope| &rope.rule);
+    pub fn rope_scaling(&self) -> RopeScaling {
+        let mut rules = self.graph.ropes().map(|rope| &rope.scaling);
         rules
-            .find(|&rule| *rule != LengthRule::Fixed)
+            .find(|&rule| *rule != RopeScaling::Fixed)
             .cloned()
-            .unwrap_or(LengthRule::Fixed)
+            .unwrap_or(RopeScaling::Fixed)
     }
 }

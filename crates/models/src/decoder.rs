@@ -254,7 +254,7 @@ impl<B: Backend> Decoder<B> {
         if !self.has_rows || self.sections.wanted_rows.is_empty() {
             return;
         }
-        let narrowed = (wanted.len() < batch.row_count()).then(|| batch.narrowed(wanted));
+        let narrowed = (wanted.len() < batch.row_count()).then(|| batch.select_rows(wanted));
         let context = ForwardContext {
             cache: Some(cache),
             selected_rows: wanted,

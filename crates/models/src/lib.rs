@@ -21,6 +21,6 @@ mod wiring;
 pub use architecture::{Architecture, Context, Task};
 pub use decoder::{embedding_table, head_table, stored_head};
 pub use network::{Network, StepSize};
-pub use patches::{Patches, Stage};
+pub use patches::{EncoderStage, Patches};
 pub use vision::Vision;
 pub use wiring::{Producer, ReaderGroup, Wiring};

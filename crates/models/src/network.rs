@@ -6,7 +6,7 @@ use ops::{Backend, Batch, Device, Result, Source};
 
 use crate::decoder::Decoder;
 use crate::tower::VisionTower;
-use crate::{Architecture, Patches, Stage};
+use crate::{Architecture, EncoderStage, Patches};
 
 /// The most rows that a step has, and that the LM head is given at once.
 #[derive(Clone, Copy, Debug)]
@@ -39,7 +39,7 @@ impl<D: Device> Network<D> {
 
 impl<B: Backend> Network<B> {
     /// Runs one of an image's stages. They must all run, in order, before another image is begun.
-    pub fn encode_image(&mut self, backend: &mut B, patches: &Patches, stage: Stage) {
+    pub fn encode_image(&mut self, backend: &mut B, patches: &Patches, stage: EncoderStage) {
         if let Some(tower) = &mut self.tower {
             tower.run(backend, patches, stage);
         }

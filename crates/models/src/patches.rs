@@ -29,7 +29,7 @@ struct GridPosition {
 }
 
 #[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
-pub struct Stage {
+pub struct EncoderStage {
     pub(crate) chunk: usize,
     pub(crate) work: Work,
 }
@@ -77,7 +77,7 @@ impl Patches {
         }
     }
 
-    pub fn stages(&self, vision: &Vision) -> Vec<Stage> {
+    pub fn stages(&self, vision: &Vision) -> Vec<EncoderStage> {
         let mut passes = vec![Work::Embed];
         for (layer, window) in vision.sliding_windows().into_iter().enumerate() {
             if window.is_none() && self.is_chunked() {
@@ -86,7 +86,8 @@ impl Patches {
             passes.push(Work::Layer(layer));
         }
         passes.push(Work::Merge);
-        let stages_of = |work| (0..self.chunks.len()).map(move |chunk| Stage { chunk, work });
+        let stages_of =
+            |work| (0..self.chunks.len()).map(move |chunk| EncoderStage { chunk, work });
         passes.into_iter().flat_map(stages_of).collect()
     }
 

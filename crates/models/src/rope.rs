@@ -4,7 +4,7 @@
 use std::f64::consts::TAU;
 
 use checkpoint::Config;
-use ops::{LengthRule, Result, Rope};
+use ops::{Result, Rope, RopeScaling};
 use serde_json::{Map, Value};
 
 use crate::Context;
@@ -22,7 +22,7 @@ pub fn read(config: &Config, head_dim: usize, layer_type: &str) -> Result<(Rope,
     let settings = RopeSettings::read(config, parameters(config, layer_type)?, head_dim)?;
     let mut rope = settings.rope()?;
     // GGUF has a factor of its own on cosines and sines.
-    rope.magnitude *= config.positive("rope_magnitude")?.unwrap_or(1.0) as f32;
+    rope.attention_factor *= config.positive("rope_magnitude")?.unwrap_or(1.0) as f32;
     Ok((rope, settings.context()))
 }
 
@@ -39,7 +39,7 @@ pub fn read_mrope_section(config: &Config, rope: &mut Rope) -> Result<()> {
         .find(|place| place.raw(key).is_some())
         .unwrap_or(config.clone());
     let sections = parameters.or::<Vec<usize>>(key, vec![16, 24, 24])?;
-    let pairs = rope.frequencies.len();
+    let pairs = rope.inv_freq.len();
     if sections.iter().sum::<usize>() != pairs {
         return Err(parameters.invalid(
             key,
@@ -163,10 +163,10 @@ impl RopeSettings {
     fn rope(&self) -> Result<Rope> {
         let parameters = &self.parameters;
         let mut rope = Rope {
-            frequencies: self.frequencies(|_, frequency| frequency),
+            inv_freq: self.frequencies(|_, frequency| frequency),
             axes: Vec::new(),
-            magnitude: 1.0,
-            rule: LengthRule::Fixed,
+            attention_factor: 1.0,
+            scaling: RopeScaling::Fixed,
         };
         match self.rope_type.as_str() {
             "default" => {
@@ -177,20 +177,20 @@ impl RopeSettings {
             }
             "proportional" => {
                 let factor = parameters.positive("factor")?.unwrap_or(1.0);
-                rope.frequencies = self.frequencies(|_, frequency| frequency / factor);
-                rope.frequencies[self.rotating_pairs..].fill(0.0);
+                rope.inv_freq = self.frequencies(|_, frequency| frequency / factor);
+                rope.inv_freq[self.rotating_pairs..].fill(0.0);
             }
             "linear" => {
                 let factor = self.factor()?;
-                rope.frequencies = self.frequencies(|_, frequency| frequency / factor);
+                rope.inv_freq = self.frequencies(|_, frequency| frequency / factor);
             }
             "dynamic" => {
-                rope.rule = LengthRule::Dynamic {
+                rope.scaling = RopeScaling::Dynamic {
                     original: self.max_positions,
                     factor: self.factor()?,
                 }
             }
-            "llama3" => rope.frequencies = self.llama3()?,
+            "llama3" => rope.inv_freq = self.llama3()?,
             _ if self.is_yarn() => self.yarn(&mut rope)?,
             "longrope" | "su" | "yarn" => self.longrope(&mut rope)?,
             _ => {
@@ -252,7 +252,7 @@ impl RopeSettings {
         if high == low {
             high += 0.001;
         }
-        rope.frequencies = self.frequencies(|pair, frequency| {
+        rope.inv_freq = self.frequencies(|pair, frequency| {
             let ramp = ((pair as f64 - low) / (high - low)).clamp(0.0, 1.0);
             frequency * (1.0 - ramp + ramp / self.implied_factor)
         });
@@ -265,7 +265,7 @@ impl RopeSettings {
         } else {
             yarn_mscale(self.implied_factor, 1.0)
         };
-        rope.magnitude = parameters.positive("attention_factor")?.unwrap_or(default) as f32;
+        rope.attention_factor = parameters.positive("attention_factor")?.unwrap_or(default) as f32;
         Ok(())
     }
 
@@ -282,14 +282,14 @@ impl RopeSettings {
             Ok(self.frequencies(|pair, frequency| frequency / factors[pair]))
         };
         let original = self.original_max_positions;
-        rope.frequencies = divided_by("short_factor")?;
-        rope.rule = LengthRule::Switch {
+        rope.inv_freq = divided_by("short_factor")?;
+        rope.scaling = RopeScaling::Switch {
             original,
             long: divided_by("long_factor")?,
         };
         let default =
             (1.0 + self.implied_factor.max(1.0).ln() / (original.max(2) as f64).ln()).sqrt();
-        rope.magnitude = self
+        rope.attention_factor = self
             .parameters
             .positive("attention_factor")?
             .unwrap_or(default) as f32;

@@ -7,7 +7,7 @@ use ops::{BLOCK_TOKENS, Backend, Batch, CacheSpec, Device, Float, Result, Source
 
 use crate::graph::{Finder, ForwardContext, Graph, Interface, LoadOptions, Program, Value};
 use crate::patches::Work;
-use crate::{Patches, Stage, StepSize, Vision};
+use crate::{EncoderStage, Patches, StepSize, Vision};
 
 pub struct VisionTower<D: Device> {
     graph: Arc<Graph>,
@@ -92,7 +92,12 @@ fn hidden_states_before(graph: &Graph, layer: usize) -> Value {
 }
 
 impl<B: Backend> VisionTower<B> {
-    pub fn run(&mut self, backend: &mut B, patches: &Patches, Stage { chunk, work }: Stage) {
+    pub fn run(
+        &mut self,
+        backend: &mut B,
+        patches: &Patches,
+        EncoderStage { chunk, work }: EncoderStage,
+    ) {
         let graph = self.graph.clone();
         let no_batch = Batch::default();
         let saved_rows = patches.is_chunked().then(|| patches.rows(chunk));

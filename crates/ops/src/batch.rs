@@ -30,7 +30,7 @@ pub struct Slice {
     /// The position of the first token.
     pub start: usize,
     pub len: usize,
-    /// See [`crate::LengthRule::rope_length`].
+    /// See [`crate::RopeScaling::rope_length`].
     pub rope_length: usize,
     pub block_tables: BlockTables,
     /// In an encoder, how many positions every token sees. Otherwise each sees those up to its own.
@@ -77,7 +77,7 @@ impl Batch {
     }
 
     /// Only some of its rows, given in rising order, for layers that write nothing to the cache.
-    pub fn narrowed(&self, rows: &[u32]) -> Self {
+    pub fn select_rows(&self, rows: &[u32]) -> Self {
         let all_rows: Vec<_> = self.rows().collect();
         let slice_of = |row: u32| all_rows[row as usize].0;
         let are_consecutive =

@@ -15,8 +15,6 @@ const MIN_BLOCK_BYTES: usize = 64;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LayerCacheSpec {
     Attention(AttentionSpec),
-    /// It reads the pages of this earlier layer.
-    Shared(usize),
     /// A state of one size, however long the sequence.
     State(StateSpec),
 }
@@ -225,7 +223,6 @@ impl CacheSpec {
                         page_bytes: spec.page_bytes(float),
                     })
                 }
-                LayerCacheSpec::Shared(source) => layouts[source - local.start],
                 LayerCacheSpec::State(spec) => {
                     let first = next_cell;
                     next_cell += rank.shard(spec.cells()).len();

@@ -44,12 +44,12 @@ pub use recurrent::{
     GatedDeltaColumns, GatedDeltaHeads, GatedDeltaNet, MAX_CONV_KERNEL_SIZE, MAX_STATE_DIM, Mamba2,
     Mamba2Columns, Mamba2Heads, ShortConv, ShortConvShape, StateSpec,
 };
-pub use rope::{LengthRule, Rope};
-pub use rounding::{E2M1, Levels, Rounding, Scaling, nearest};
+pub use rope::{Rope, RopeScaling};
+pub use rounding::{ActivationQuant, E2M1, Levels, Scaling, nearest};
 pub use sampling::{
-    Choice, Draw, Logprob, Logprobs, Penalties, SamplerOutput, Sampling, SamplingMetadata,
+    Choice, Logprob, Logprobs, Penalties, SamplerOutput, Sampling, SamplingInputs, SamplingMetadata,
 };
 pub use source::{Role, Source};
 pub use stored::{Origin, Stored};
 pub use weight::{Common, Weight};
-pub use weight_spec::{Form, WeightSpec, Zero};
+pub use weight_spec::{Form, WeightSpec, ZeroPoint};

@@ -16,7 +16,7 @@ impl Offload {
     }
 
     /// Whether the next projection, which has this size, is offloaded.
-    pub fn takes(&mut self, bytes: u64) -> bool {
+    pub fn should_offload(&mut self, bytes: u64) -> bool {
         let is_offloaded = !self.is_first && bytes <= self.remaining_bytes;
         self.is_first = false;
         if is_offloaded {

@@ -5,18 +5,18 @@
 pub struct Rope {
     /// transformers' `inv_freq`: radians a position, for each rotated pair
     /// `(i, i + frequencies.len())` of a head.
-    pub frequencies: Vec<f32>,
+    pub inv_freq: Vec<f32>,
     /// For M-RoPE, which of a token's three positions rotates each pair. The default is the first.
     pub axes: Vec<u8>,
     /// transformers' `attention_factor`, which multiplies cosines and sines.
-    pub magnitude: f32,
-    pub rule: LengthRule,
+    pub attention_factor: f32,
+    pub scaling: RopeScaling,
 }
 
 /// How the frequencies change once a sequence is longer than `original`, the config's
 /// `original_max_position_embeddings`.
 #[derive(Clone, Debug, PartialEq)]
-pub enum LengthRule {
+pub enum RopeScaling {
     Fixed,
     /// Dynamic NTK: the base grows with the length.
     Dynamic {
@@ -30,7 +30,7 @@ pub enum LengthRule {
     },
 }
 
-impl LengthRule {
+impl RopeScaling {
     /// The length that sets a sequence's frequencies, or 0 where length plays no part. Cached keys
     /// can be shared, or kept, only while this is the same.
     pub fn rope_length(&self, num_prompt_tokens: usize, num_tokens: usize) -> usize {
@@ -46,9 +46,9 @@ impl Rope {
     /// What dynamic NTK scaling multiplies the longest wavelength by, if it does.
     pub fn stretch(&self, position: u32, rope_length: usize) -> Option<f64> {
         let length = rope_length.max(position as usize + 1);
-        match self.rule {
-            LengthRule::Dynamic { original, factor }
-                if length > original && self.frequencies.len() > 1 =>
+        match self.scaling {
+            RopeScaling::Dynamic { original, factor }
+                if length > original && self.inv_freq.len() > 1 =>
             {
                 Some(factor * length as f64 / original as f64 - (factor - 1.0))
             }
@@ -58,20 +58,20 @@ impl Rope {
 
     /// Writes the cosines and then the sines for one token.
     pub fn cos_sin(&self, positions: [u32; 3], rope_length: usize, out: &mut [f32]) {
-        let pairs = self.frequencies.len();
+        let pairs = self.inv_freq.len();
         let stretch = self.stretch(positions[0], rope_length);
-        for (pair, &inv_freq) in self.frequencies.iter().enumerate() {
-            let frequency = match (&self.rule, stretch) {
+        for (pair, &inv_freq) in self.inv_freq.iter().enumerate() {
+            let frequency = match (&self.scaling, stretch) {
                 (_, Some(stretch)) => {
                     (f64::from(inv_freq) * stretch.powf(-(pair as f64) / (pairs - 1) as f64)) as f32
                 }
-                (LengthRule::Switch { long, .. }, _) if rope_length > 0 => long[pair],
+                (RopeScaling::Switch { long, .. }, _) if rope_length > 0 => long[pair],
                 _ => inv_freq,
             };
             let position = positions[self.axes.get(pair).map_or(0, |&axis| axis.into())];
             let (sin, cos) = (position as f32 * frequency).sin_cos();
-            out[pair] = cos * self.magnitude;
-            out[pairs + pair] = sin * self.magnitude;
+            out[pair] = cos * self.attention_factor;
+            out[pairs + pair] = sin * self.attention_factor;
         }
     }
 }

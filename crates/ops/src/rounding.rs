@@ -7,7 +7,7 @@ use crate::Float;
 pub const E2M1: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Rounding {
+pub struct ActivationQuant {
     pub levels: Levels,
     pub scaling: Scaling,
     /// Consecutive inputs that share a dynamic scale. `None` is one scale for each token.
@@ -75,7 +75,7 @@ impl Levels {
     }
 }
 
-impl Rounding {
+impl ActivationQuant {
     pub fn per_token(levels: Levels) -> Self {
         Self {
             levels,
@@ -159,19 +159,19 @@ impl Rounding {
 mod tests {
     use super::*;
 
-    fn rounded<const N: usize>(rounding: Rounding, mut values: [f32; N]) -> [f32; N] {
+    fn rounded<const N: usize>(rounding: ActivationQuant, mut values: [f32; N]) -> [f32; N] {
         rounding.apply(&mut values);
         values
     }
 
     #[test]
     fn inputs_round_as_declared() {
-        let int8 = Rounding::per_token(Levels::INT8);
+        let int8 = ActivationQuant::per_token(Levels::INT8);
         assert_eq!(
             rounded(int8.clone(), [-255.0, 2.9, 0.9, 255.0]),
             [-256.0, 2.0, 0.0, 254.0]
         );
-        let fixed = Rounding {
+        let fixed = ActivationQuant {
             scaling: Scaling::Fixed {
                 scale: 0.5,
                 zero: 100.0,
@@ -181,7 +181,7 @@ mod tests {
         assert_eq!(rounded(fixed, [20.0, -20.2]), [13.5, -20.0]);
         assert_eq!(
             rounded(
-                Rounding {
+                ActivationQuant {
                     outliers: Some(300.0),
                     ..int8.clone()
                 },
@@ -191,7 +191,7 @@ mod tests {
         );
         assert_eq!(
             rounded(
-                Rounding {
+                ActivationQuant {
                     input_scale: Some(vec![1.0, 8.0]),
                     ..int8
                 },
@@ -199,15 +199,15 @@ mod tests {
             ),
             [254.0, 0.25]
         );
-        let skewed = Rounding::per_token(Levels::Integers {
+        let skewed = ActivationQuant::per_token(Levels::Integers {
             bits: 4,
             symmetric: false,
         });
         assert_eq!(rounded(skewed, [-1.0, 14.0, 6.4]), [-1.0, 14.0, 6.0]);
-        let fp4 = Rounding {
+        let fp4 = ActivationQuant {
             group: Some(4),
             scaling: Scaling::InFp8(2.0),
-            ..Rounding::per_token(Levels::Fp4)
+            ..ActivationQuant::per_token(Levels::Fp4)
         };
         assert_eq!(
             rounded(fp4, [6.1, -2.5, 0.7, 5.0, 0.75, 0.1]),

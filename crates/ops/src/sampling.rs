@@ -40,11 +40,11 @@ pub struct SamplingMetadata<'a> {
 pub enum Choice<'a> {
     /// The next token is known: it is part of a prompt.
     Given(u32),
-    Draw(Draw<'a>),
+    Sample(SamplingInputs<'a>),
 }
 
 #[derive(serde::Serialize)]
-pub struct Draw<'a> {
+pub struct SamplingInputs<'a> {
     pub sampling: Sampling,
     /// In `[0, 1)`. All randomness comes from here, so a device needs no generator.
     pub uniform: f64,

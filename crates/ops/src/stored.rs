@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::{Float, Result, Rounding, Weight, WeightSpec};
+use crate::{ActivationQuant, Float, Result, Weight, WeightSpec};
 
 type Read = dyn Fn(Range<usize>) -> Result<Weight> + Send + Sync;
 
@@ -17,7 +17,7 @@ pub struct Stored {
     pub format: &'static str,
     pub origin: Origin,
     /// The simulated quantization of its inputs, which comes before the device's own.
-    pub rounding: Option<Arc<Rounding>>,
+    pub rounding: Option<Arc<ActivationQuant>>,
     read: Arc<Read>,
 }
 

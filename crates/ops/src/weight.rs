@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Float, Form, WeightSpec, Zero};
+use crate::{Float, Form, WeightSpec, ZeroPoint};
 
 /// What all rows of a weight have in common.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -97,7 +97,7 @@ impl Weight {
             let offset = self.offsets.get(index).copied().unwrap_or(0.0);
             let zero = match spec.form {
                 Form::Affine {
-                    zero: Zero::Fixed(zero),
+                    zero: ZeroPoint::Fixed(zero),
                     ..
                 } => zero,
                 _ => self.zeros.get(index).copied().unwrap_or(0),

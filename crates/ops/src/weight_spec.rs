@@ -10,7 +10,7 @@ pub enum Form {
     /// or 8 bits.
     Affine {
         bits: u8,
-        zero: Zero,
+        zero: ZeroPoint,
         offset: bool,
     },
     /// `levels[code] * scale`, with 4-bit codes.
@@ -21,7 +21,7 @@ pub enum Form {
 
 /// The zero point.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Zero {
+pub enum ZeroPoint {
     Fixed(u8),
     PerGroup,
 }
@@ -31,7 +31,7 @@ impl Form {
     pub const fn symmetric(bits: u8) -> Self {
         Self::Affine {
             bits,
-            zero: Zero::Fixed(1 << (bits - 1)),
+            zero: ZeroPoint::Fixed(1 << (bits - 1)),
             offset: false,
         }
     }
@@ -40,7 +40,7 @@ impl Form {
     pub const fn with_zeros(bits: u8) -> Self {
         Self::Affine {
             bits,
-            zero: Zero::PerGroup,
+            zero: ZeroPoint::PerGroup,
             offset: false,
         }
     }
@@ -58,7 +58,7 @@ impl Form {
         matches!(
             self,
             Self::Affine {
-                zero: Zero::PerGroup,
+                zero: ZeroPoint::PerGroup,
                 ..
             }
         )

@@ -99,7 +99,7 @@ impl Diagnostics {
 
     /// Logs and removes the warnings and notices. Returns the errors joined into one, or else
     /// `value`, which may be `None` only after an error.
-    pub fn settle<T>(&mut self, value: Option<T>) -> Result<T> {
+    pub fn into_result<T>(&mut self, value: Option<T>) -> Result<T> {
         for (severity, diagnostic) in self
             .0
             .extract_if(.., |(severity, _)| *severity != Severity::Error)

@@ -58,7 +58,7 @@ const UNSUPPORTED_FACTORS: [&str; 5] = [
 
 pub struct GenerationDefaults {
     pub params: Params,
-    pub end_of_sequence: Vec<u32>,
+    pub eos_token_ids: Vec<u32>,
     /// The operator's `max_new_tokens`, which no request can raise.
     pub max_tokens_ceiling: usize,
     pub suppression: Option<Arc<Suppression>>,
@@ -88,7 +88,7 @@ impl GenerationDefaults {
         refuse_unsupported(&config)?;
 
         let vocab_size = model.architecture.vocab_size;
-        let mut end_of_sequence = Vec::from_iter(tokenizer.and_then(Tokenizer::end_of_sequence));
+        let mut end_of_sequence = Vec::from_iter(tokenizer.and_then(Tokenizer::eos_token_id));
         for config in [
             &model_defaults,
             &config,
@@ -118,7 +118,7 @@ impl GenerationDefaults {
         log_unread_overrides(&config, &options.override_generation_config);
         Ok(Self {
             params,
-            end_of_sequence,
+            eos_token_ids: end_of_sequence,
             max_tokens_ceiling,
             suppression,
         })

@@ -111,7 +111,7 @@ impl RankPlan {
             Memory::Gpus { offload, .. } => {
                 let mut offload = Offload::new(offload);
                 for &bytes in weights {
-                    if offload.takes(bytes) {
+                    if offload.should_offload(bytes) {
                         offloaded_bytes += bytes;
                         largest_offloaded = largest_offloaded.max(bytes);
                     }

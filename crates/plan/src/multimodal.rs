@@ -54,7 +54,7 @@ impl MultimodalProcessor {
         });
         diagnostics.add(Severity::Notice, notices);
         let max_model_len = options.max_model_len.unwrap_or(model.context.length);
-        vision.max_image_tokens = processor.most_tokens().min(max_model_len).max(1);
+        vision.max_image_tokens = processor.max_crop_tokens().min(max_model_len).max(1);
         Some(Self {
             processor,
             shape: vision.shape,

@@ -17,7 +17,7 @@ impl Model {
     }
 
     /// Whether the model is W8A8: made for 8-bit activations, as `--quantization fp8` is in vLLM.
-    pub fn declares_narrow_activations(&self) -> bool {
+    pub fn is_w8a8(&self) -> bool {
         let first = self
             .inventory
             .matrices()

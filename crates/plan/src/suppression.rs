@@ -14,11 +14,11 @@ pub struct Suppression {
     pub always: Vec<u32>,
     pub at_beginning: Vec<u32>,
     pub bad_words: Vec<BadWord>,
-    pub end_of_sequence: Vec<u32>,
+    pub eos_token_ids: Vec<u32>,
     pub min_new_tokens: usize,
     /// Includes the prompt.
     pub min_length: usize,
-    pub vocabulary: usize,
+    pub vocab_size: usize,
 }
 
 /// A banned token sequence: `last` may not follow `start`.
@@ -63,7 +63,7 @@ impl Suppression {
             always,
             at_beginning: token_ids(config, "begin_suppress_tokens", vocabulary)?,
             bad_words,
-            end_of_sequence: end_of_sequence.into(),
+            eos_token_ids: end_of_sequence.into(),
             min_new_tokens: min_new_tokens.unwrap_or(0) as usize,
             // As in transformers, the newer key replaces the older.
             min_length: if min_new_tokens.is_some() {
@@ -71,7 +71,7 @@ impl Suppression {
             } else {
                 min_length as usize
             },
-            vocabulary,
+            vocab_size: vocabulary,
         };
         let has_lists = !(rules.always.is_empty()
             && rules.at_beginning.is_empty()

@@ -46,7 +46,7 @@ impl TextProcessor {
     }
 
     /// Warns of a tokenizer that can produce ids outside the model's vocabulary.
-    pub fn compare(&self, vocab_size: usize, diagnostics: &mut Diagnostics) {
+    pub fn check_vocab_size(&self, vocab_size: usize, diagnostics: &mut Diagnostics) {
         let Some(tokenizer) = &self.tokenizer else {
             return;
         };

@@ -106,11 +106,11 @@ fn check_scheduler_limits(options: &Options, diagnostics: &mut Diagnostics) {
 }
 
 fn check_gpu_support(model: &Architecture, options: &Options, diagnostics: &mut Diagnostics) {
-    if max_num_batched_tokens(model, options) > cuda::MOST_ROWS {
+    if max_num_batched_tokens(model, options) > cuda::MAX_ROWS {
         diagnostics.error(error!(
             "bad-flag",
             "--max-num-batched-tokens may be at most {} on a GPU",
-            cuda::MOST_ROWS
+            cuda::MAX_ROWS
         ));
     }
     let mut states = model.recurrent_states();

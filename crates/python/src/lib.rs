@@ -15,7 +15,7 @@ use models::Task;
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use server::Local;
+use server::OfflineEngine;
 
 use outputs::{ModelInfo, PromptInfo, SequenceOutput};
 use request::request_fields;
@@ -25,12 +25,12 @@ const SIGNAL_CHECK_INTERVAL: Duration = Duration::from_millis(50);
 const STACK_BYTES: usize = 8 << 20;
 
 #[pyclass(frozen)]
-struct LLMEngine(Arc<Local>);
+struct LLMEngine(Arc<OfflineEngine>);
 
 /// Requests that are running. Closing it aborts those that are left.
 #[pyclass(frozen)]
 struct RunningRequests {
-    local: Arc<Local>,
+    local: Arc<OfflineEngine>,
     tickets: Mutex<Vec<Ticket>>,
     /// Each with the index of its request.
     outputs: Mutex<Receiver<(usize, Output)>>,

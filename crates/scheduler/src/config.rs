@@ -1,6 +1,6 @@
 //! The scheduler's limits.
 
-use ops::{CacheGroups, LengthRule};
+use ops::{CacheGroups, RopeScaling};
 
 pub struct SchedulerConfig {
     pub max_num_batched_tokens: usize,
@@ -14,7 +14,7 @@ pub struct SchedulerConfig {
     /// prompt must fit `max_num_batched_tokens`.
     pub is_bidirectional: bool,
     /// A sequence is recomputed when its length changes the RoPE frequencies.
-    pub rope_rule: LengthRule,
+    pub rope_rule: RopeScaling,
     /// Whether prompts may have images.
     pub is_multimodal: bool,
     pub uses_mrope: bool,

@@ -55,7 +55,7 @@ pub struct Stats {
     pub used_blocks: usize,
     pub preemptions: u64,
     /// Draft tokens that were accepted.
-    pub confirmed_guesses: u64,
+    pub num_accepted_tokens: u64,
 }
 
 impl Add for Stats {
@@ -67,7 +67,7 @@ impl Add for Stats {
             waiting: self.waiting + other.waiting,
             used_blocks: self.used_blocks + other.used_blocks,
             preemptions: self.preemptions + other.preemptions,
-            confirmed_guesses: self.confirmed_guesses + other.confirmed_guesses,
+            num_accepted_tokens: self.num_accepted_tokens + other.num_accepted_tokens,
         }
     }
 }

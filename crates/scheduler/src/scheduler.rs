@@ -124,7 +124,7 @@ impl<T> Scheduler<T> {
             waiting: self.waiting.num_requests(),
             used_blocks: self.config.num_blocks - self.pool.num_free_blocks(),
             preemptions: self.num_preemptions,
-            confirmed_guesses: self.num_accepted_tokens,
+            num_accepted_tokens: self.num_accepted_tokens,
         }
     }
 

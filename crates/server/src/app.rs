@@ -20,7 +20,7 @@ use crate::metrics::Metrics;
 #[derive(Clone, Debug)]
 pub struct Settings {
     /// The served model names. Responses use the first.
-    pub names: Vec<String>,
+    pub served_model_names: Vec<String>,
     /// A request must have one of these, unless there are none.
     pub api_keys: Vec<String>,
     pub chat_template_kwargs: Map<String, Value>,
@@ -50,7 +50,7 @@ impl Settings {
 
     pub fn new(names: Vec<String>) -> Self {
         Self {
-            names,
+            served_model_names: names,
             api_keys: Vec::new(),
             chat_template_kwargs: Map::new(),
             call_format: None,
@@ -89,7 +89,7 @@ impl Drop for NotifyOnDrop {
 
 impl AppState {
     pub fn new(engine: Engine, settings: Settings) -> Self {
-        let metrics = Metrics::new(&settings.names[0], &engine);
+        let metrics = Metrics::new(&settings.served_model_names[0], &engine);
         let engine_stopped = Arc::new(Notify::new());
         let requests = metrics.requests.clone();
         // The engine drops its observer when it stops.
@@ -147,12 +147,16 @@ impl AppState {
     }
 
     pub fn served_model_name(&self) -> &str {
-        &self.settings.names[0]
+        &self.settings.served_model_names[0]
     }
 
     /// The served model names, and then those of the LoRA adapters.
     pub fn model_names(&self) -> impl Iterator<Item = &str> {
-        let names = self.settings.names.iter().chain(self.engine.adapters());
+        let names = self
+            .settings
+            .served_model_names
+            .iter()
+            .chain(self.engine.adapters());
         names.map(String::as_str)
     }
 }

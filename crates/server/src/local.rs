@@ -25,7 +25,7 @@ use crate::request::sampling::SamplingParams;
 use crate::request::structured_outputs::GuidedDecodingParams;
 
 /// What Python's `LLM` calls.
-pub struct Local(AppState);
+pub struct OfflineEngine(AppState);
 
 pub struct Submitted {
     pub ticket: Ticket,
@@ -186,7 +186,7 @@ impl LocalPoolingRequest {
     }
 }
 
-impl Local {
+impl OfflineEngine {
     pub fn new(engine: Engine, settings: Settings) -> Self {
         Self(AppState::new(engine, settings))
     }

@@ -289,7 +289,7 @@ impl Metrics {
             .store(stats.preemptions, Ordering::Relaxed);
         self.num_accepted_tokens
             .inner()
-            .store(stats.confirmed_guesses, Ordering::Relaxed);
+            .store(stats.num_accepted_tokens, Ordering::Relaxed);
         self.lora_info.set(unix_time() as i64);
         let mut text = String::new();
         prometheus_client::encoding::text::encode(&mut text, &self.registry).ok();

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-pub struct OutputText {
+pub struct Detokenizer {
     stops: Arc<[String]>,
     include_stop: bool,
     /// The bytes of an incomplete character.
@@ -13,7 +13,7 @@ pub struct OutputText {
     tail: String,
 }
 
-impl OutputText {
+impl Detokenizer {
     /// No stop string may be empty.
     pub fn new(stops: Arc<[String]>, include_stop: bool) -> Self {
         Self {
@@ -114,7 +114,7 @@ mod tests {
         stops: &[String],
         include_stop: bool,
     ) -> (Vec<String>, Option<String>) {
-        let mut text = OutputText::new(stops.into(), include_stop);
+        let mut text = Detokenizer::new(stops.into(), include_stop);
         let mut sent = Vec::new();
         for piece in pieces {
             let mut out = String::new();

@@ -7,7 +7,7 @@ use std::task::Poll;
 use ops::Result;
 
 use crate::grammar::{Mask, Matcher};
-use crate::{Advance, Grammar, Reasoning, Thinking, Tokenizer};
+use crate::{Grammar, MaskUpdate, Reasoning, Thinking, Tokenizer};
 
 /// Each sequence starts from a clone of its request's guide.
 #[derive(Clone)]
@@ -121,7 +121,7 @@ impl Guide {
         &self.mask
     }
 
-    /// Takes the mask from an [`Advance`].
+    /// Takes the mask from an [`MaskUpdate`].
     pub fn set_mask(&mut self, mask: Mask) {
         self.mask = mask;
         self.mask.resize(self.tokens.mask_words(), 0);
@@ -133,7 +133,7 @@ impl Guide {
         &mut self,
         token: u32,
         bytes: &[u8],
-        callback: impl FnOnce(Advance) + Send + 'static,
+        callback: impl FnOnce(MaskUpdate) + Send + 'static,
     ) -> Poll<()> {
         let start_tag = self.tokens.style.start_tag().as_bytes();
         let was_forced = self.forced.pop().is_some();

@@ -16,12 +16,12 @@ mod tools;
 mod windows;
 
 pub use chat::{Chat, ChatTemplate};
-pub use detokenizer::OutputText;
-pub use grammar::{Advance, Constraint, Grammar, GrammarCompiler, JsonStyle};
+pub use detokenizer::Detokenizer;
+pub use grammar::{Constraint, Grammar, GrammarCompiler, JsonStyle, MaskUpdate};
 pub use guide::Guide;
-pub use passage::{Cut, EncodeOptions, Passage};
+pub use passage::{EncodeOptions, Passage, Truncation};
 pub use reasoning::{Reasoning, Thinking};
-pub use reply::{Piece, ReplyParser, is_json};
+pub use reply::{ReplyDelta, ReplyParser, is_json};
 pub use tokenizer::Tokenizer;
 pub use tools::{CallFormat, Tool, Tools};
 use worker::Service;

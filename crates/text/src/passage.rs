@@ -21,7 +21,7 @@ pub struct Passage {
 
 /// Truncation to `keep` tokens. It keeps the special tokens, and shortens the longer text first.
 #[derive(Clone, Copy)]
-pub struct Cut {
+pub struct Truncation {
     pub keep: usize,
     pub from_start: bool,
 }
@@ -29,7 +29,7 @@ pub struct Cut {
 #[derive(Clone, Default)]
 pub struct EncodeOptions {
     pub add_special_tokens: bool,
-    pub cut: Option<Cut>,
+    pub cut: Option<Truncation>,
     /// A text with more tokens fails with `too-many-tokens`, without being tokenized to its end.
     pub max_tokens: Option<usize>,
     /// The tokens stay charged to it.

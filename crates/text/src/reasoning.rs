@@ -46,10 +46,6 @@ impl Reasoning {
         }
     }
 
-    pub fn tags(self) -> [&'static str; 2] {
-        [self.start_tag(), self.end_tag()]
-    }
-
     pub(crate) fn start_tag(self) -> &'static str {
         match self {
             Self::Think => "<think>",

@@ -167,15 +167,15 @@ impl Tokenizer {
         settings
     }
 
-    pub fn end_of_sequence(&self) -> Option<u32> {
+    pub fn eos_token_id(&self) -> Option<u32> {
         self.inner.token_to_id(self.special("eos_token")?)
     }
 
     /// The token that a text is scored after: BOS, or EOS where there is none.
-    pub fn opening(&self) -> Option<u32> {
+    pub fn bos_or_eos_id(&self) -> Option<u32> {
         self.special("bos_token")
             .and_then(|token| self.inner.token_to_id(token))
-            .or(self.end_of_sequence())
+            .or(self.eos_token_id())
     }
 
     /// For the user's own text, which has no limits.

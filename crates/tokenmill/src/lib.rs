@@ -158,7 +158,7 @@ struct LlmArgs {
 
 /// Starts an in-process engine from `serve`'s flags, except those of the HTTP server.
 #[doc(hidden)]
-pub fn embed(flags: Vec<String>) -> Result<server::Local, String> {
+pub fn embed(flags: Vec<String>) -> Result<server::OfflineEngine, String> {
     log::start();
     let args = ["LLM".into()].into_iter().chain(flags).map(OsString::from);
     let LlmArgs { engine, frontend } =
@@ -166,5 +166,5 @@ pub fn embed(flags: Vec<String>) -> Result<server::Local, String> {
     let options = engine.options().map_err(|error| error.message)?;
     let settings = frontend.settings(&options)?;
     let engine = engine::Engine::start(options).map_err(|error| error.message)?;
-    Ok(server::Local::new(engine, settings))
+    Ok(server::OfflineEngine::new(engine, settings))
 }

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use ops::{Common, Float, Form, Result, Stored, Weight, WeightSpec, Zero, bail};
+use ops::{Common, Float, Form, Result, Stored, Weight, WeightSpec, ZeroPoint, bail};
 
 use super::{Format, ModuleTensors, QuantScheme};
 use crate::Config;
@@ -32,7 +32,7 @@ pub struct BlockType {
 const fn with_offsets(bits: u8) -> Form {
     Form::Affine {
         bits,
-        zero: Zero::Fixed(0),
+        zero: ZeroPoint::Fixed(0),
         offset: true,
     }
 }

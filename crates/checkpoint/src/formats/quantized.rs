@@ -4,7 +4,7 @@
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use ops::{Common, Float, Form, Result, Stored, Weight, WeightSpec, Zero, bail, error};
+use ops::{Common, Float, Form, Result, Stored, Weight, WeightSpec, ZeroPoint, bail, error};
 
 use super::module::WeightAxis;
 use super::{ModuleTensors, misshapen};
@@ -433,9 +433,9 @@ pub fn unpacked_integers(
         return Err(misshapen(zeros, &scales.shape));
     }
     let zero = if zeros.is_some() {
-        Zero::PerGroup
+        ZeroPoint::PerGroup
     } else {
-        Zero::Fixed(shift as u8)
+        ZeroPoint::Fixed(shift as u8)
     };
     let zeros = zeros.map(|zeros| grid.rows(move |cells| shifted(&zeros, cells, shift, bits)));
     let codes: RowReader<u8> =

@@ -1,7 +1,7 @@
 //! torchao's tensor subclasses. Safetensors files keep a subclass as `_weight_*` tensors and a
 //! description in their metadata, and the pickle container lays its subclasses out in the same way.
 
-use ops::{Float, Form, Result, Stored, Zero, bail};
+use ops::{Float, Form, Result, Stored, ZeroPoint, bail};
 use serde_json::Value;
 
 use super::quantized::{
@@ -27,7 +27,7 @@ const SETTINGS: &[Setting] = &[Setting::Any(
 
 const TINYGEMM: Form = Form::Affine {
     bits: 4,
-    zero: Zero::Fixed(8),
+    zero: ZeroPoint::Fixed(8),
     offset: true,
 };
 
@@ -324,7 +324,7 @@ impl<'a> Subclass<'a> {
         }
         let form = Form::Affine {
             bits,
-            zero: Zero::Fixed(middle as u8),
+            zero: ZeroPoint::Fixed(middle as u8),
             offset: true,
         };
         Ok(QuantizedReader {

@@ -15,8 +15,8 @@ impl Device for Cpu {
     type Cache = CpuCache;
 
     fn rank(&self) -> Rank {
-        match &self.settings.shared {
-            Some(peers) => peers.link.rank(),
+        match &self.settings.peers {
+            Some(peers) => peers.group.rank(),
             None => Rank::ONLY,
         }
     }

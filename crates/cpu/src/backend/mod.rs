@@ -20,18 +20,18 @@ use crate::tensor::CpuTensor;
 use crate::workers::Workers;
 use crate::{Arena, Level, Peers};
 
-pub struct Settings {
+pub struct CpuSettings {
     pub level: Level,
     pub threads: usize,
     /// The other tensor-parallel ranks, if there are any.
-    pub shared: Option<Peers>,
+    pub peers: Option<Peers>,
 }
 
 /// A forward pre-hook: it is given the name of each linear layer that runs, and its input rows.
-pub type Watcher = Box<dyn FnMut(&str, Vec<f32>) + Send>;
+pub type ForwardHook = Box<dyn FnMut(&str, Vec<f32>) + Send>;
 
 pub struct Cpu {
-    settings: Settings,
+    settings: CpuSettings,
     workers: Workers,
     weights: Arena,
     /// The input of the current GEMM, as its kernel reads it.
@@ -42,11 +42,11 @@ pub struct Cpu {
     routed_tokens: Vec<RoutedTokens>,
     num_all_gathers: usize,
     sampler_outputs: Vec<Option<SamplerOutput>>,
-    watcher: Option<Watcher>,
+    watcher: Option<ForwardHook>,
 }
 
 impl Cpu {
-    pub fn new(settings: Settings, weights: Arena) -> Result<Self> {
+    pub fn new(settings: CpuSettings, weights: Arena) -> Result<Self> {
         Ok(Self {
             workers: Workers::new(settings.level, settings.threads)?,
             weights,
@@ -69,7 +69,7 @@ impl Cpu {
         self.weights.rewind();
     }
 
-    pub fn watch(&mut self, watcher: Option<Watcher>) {
+    pub fn watch(&mut self, watcher: Option<ForwardHook>) {
         self.watcher = watcher;
     }
 
@@ -84,7 +84,7 @@ impl Cpu {
         tensor: &mut CpuTensor,
         local_columns: impl Fn(usize) -> Range<usize>,
     ) {
-        if let Some(peers) = &self.settings.shared {
+        if let Some(peers) = &self.settings.peers {
             // SAFETY: all ranks run the same operations, and `Rank` gives them outputs and heads
             // that do not overlap.
             unsafe { peers.all_gather(self.num_all_gathers, tensor, local_columns) };

@@ -148,7 +148,7 @@ impl Backend for Cpu {
     }
 
     fn rope_cos_sin(&mut self, rope: &Rope, batch: &Batch, out: &mut CpuTensor) {
-        out.reshape(batch.row_count(), 2 * rope.frequencies.len());
+        out.reshape(batch.row_count(), 2 * rope.inv_freq.len());
         let rows: Vec<_> = batch.rows().collect();
         self.for_each_row(out, 0, |row, cos_sin, _| {
             let (slice, position) = rows[row];
@@ -251,8 +251,8 @@ impl Backend for Cpu {
     }
 
     fn submit(&mut self) -> Result<()> {
-        match &self.settings.shared {
-            Some(peers) => peers.link.check(),
+        match &self.settings.peers {
+            Some(peers) => peers.group.check(),
             None => Ok(()),
         }
     }

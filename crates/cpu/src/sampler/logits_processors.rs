@@ -1,10 +1,10 @@
 //! What changes logits before sampling: allowed tokens, the grammar's bitmask, logit bias,
 //! penalties and banned tokens, in that order.
 
-use ops::{Draw, Penalties};
+use ops::{Penalties, SamplingInputs};
 
 /// `logits` begins as a copy of `raw`.
-pub fn apply(draw: &Draw, raw: &[f32], logits: &mut [f32]) {
+pub fn apply(draw: &SamplingInputs, raw: &[f32], logits: &mut [f32]) {
     if !draw.allowed.is_empty() {
         logits.fill(f32::NEG_INFINITY);
         for &token in draw.allowed {

@@ -30,7 +30,7 @@ pub fn sample<S: Simd>(
     let candidates: &mut [Candidate] = cast_slice_mut(candidates);
     let token = match &metadata.choice {
         Choice::Given(token) => *token,
-        Choice::Draw(draw) => {
+        Choice::Sample(draw) => {
             copy.copy_from_slice(row);
             logits_processors::apply(draw, cast_slice(row), cast_slice_mut(copy));
             sample_token(s, copy, draw.sampling, draw.uniform, candidates)?

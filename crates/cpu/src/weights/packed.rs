@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytemuck::cast_slice;
-use ops::{Common, Form, Result, Rounding, Stored, Weight, WeightSpec, Zero};
+use ops::{ActivationQuant, Common, Form, Result, Stored, Weight, WeightSpec, ZeroPoint};
 
 use super::arena::{Arena, ArenaSlice};
 use super::codebook::{INT8_ZERO_POINT, LookupTable};
@@ -14,7 +14,7 @@ use crate::workers::Workers;
 
 pub struct PackedWeight {
     pub layout: PackedLayout,
-    pub rounding: Option<Arc<Rounding>>,
+    pub rounding: Option<Arc<ActivationQuant>>,
     memory: ArenaSlice,
     /// Where the sections after the codes begin.
     groups_start: usize,
@@ -58,7 +58,7 @@ impl PackedWeight {
         packed.reorders_inputs = packed.order().is_some_and(|order| !order.is_sorted());
         match layout.spec.form {
             Form::Affine {
-                zero: Zero::Fixed(zero),
+                zero: ZeroPoint::Fixed(zero),
                 ..
             } => packed.zero = Some(zero),
             Form::Affine { .. } => packed.zero = packed.uniform_zero(),

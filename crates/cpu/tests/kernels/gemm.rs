@@ -2,7 +2,7 @@
 
 use ops::{
     Activation, Backend, Device, Epilogue, Float, Form, Norm, NormKind, Part, Projection, Stored,
-    WeightSpec, Zero,
+    WeightSpec, ZeroPoint,
 };
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -17,7 +17,11 @@ fn specs() -> impl Strategy<Value = WeightSpec> {
     let wide = || select(vec![Float::F32, Float::F16, Float::Bf16]);
     let affine = (
         select(vec![4u8, 8]),
-        select(vec![Zero::PerGroup, Zero::Fixed(8), Zero::Fixed(3)]),
+        select(vec![
+            ZeroPoint::PerGroup,
+            ZeroPoint::Fixed(8),
+            ZeroPoint::Fixed(3),
+        ]),
         any::<bool>(),
     );
     let form = prop_oneof![
@@ -54,7 +58,7 @@ fn specs() -> impl Strategy<Value = WeightSpec> {
 fn panel_specs() -> impl Strategy<Value = WeightSpec> {
     let far_zero = Form::Affine {
         bits: 4,
-        zero: Zero::Fixed(200),
+        zero: ZeroPoint::Fixed(200),
         offset: false,
     };
     let form = select(vec![

@@ -9,7 +9,7 @@ mod sampling;
 
 use ops::{Device, Norm, NormKind};
 use proptest::test_runner::{Config, RngSeed};
-use tokenmill_cpu::{Arena, Cpu, Level, Peers, Settings};
+use tokenmill_cpu::{Arena, Cpu, CpuSettings, Level, Peers};
 
 const MAX_ROWS: usize = 512;
 
@@ -30,10 +30,10 @@ fn cpu(level: Level, threads: usize) -> Cpu {
 }
 
 fn cpu_with_peers(level: Level, threads: usize, peers: Option<Peers>) -> Cpu {
-    let settings = Settings {
+    let settings = CpuSettings {
         level,
         threads,
-        shared: peers,
+        peers,
     };
     Cpu::new(settings, Arena::new(64 << 20).unwrap()).unwrap()
 }

@@ -442,7 +442,14 @@ fn run_sharded(case: &Case, level: Level, tp_size: usize, chunk_size: usize) -> 
                 messages: messages.clone(),
                 barrier: barrier.clone(),
             });
-            let cpu = cpu_with_peers(level, 1, Some(Peers { link, tables: None }));
+            let cpu = cpu_with_peers(
+                level,
+                1,
+                Some(Peers {
+                    group: link,
+                    buffers: None,
+                }),
+            );
             threads.push(scope.spawn(move || Runner::new(case, cpu).in_chunks(chunk_size)));
         }
         threads

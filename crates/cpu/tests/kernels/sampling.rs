@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use ops::{Backend, Choice, Draw, Penalties, SamplerOutput, Sampling, SamplingMetadata};
+use ops::{Backend, Choice, Penalties, SamplerOutput, Sampling, SamplingInputs, SamplingMetadata};
 use proptest::prelude::*;
 use proptest::sample::select;
 use tokenmill_cpu::{Cpu, Level};
@@ -16,8 +16,8 @@ const GREEDY: Sampling = Sampling {
     top_p: 1.0,
 };
 
-fn draw(sampling: Sampling, uniform: f64, seen: &HashMap<u32, u32>) -> Draw<'_> {
-    Draw {
+fn draw(sampling: Sampling, uniform: f64, seen: &HashMap<u32, u32>) -> SamplingInputs<'_> {
+    SamplingInputs {
         sampling,
         uniform,
         allowed: &[],
@@ -102,7 +102,7 @@ fn check_distribution(size: usize, sampling: Sampling, seed: u64) {
     for row in 0..MAX_ROWS {
         let uniform = (row as f64 + 0.5) / MAX_ROWS as f64;
         metadata.push(SamplingMetadata {
-            choice: Choice::Draw(draw(sampling, uniform, &seen)),
+            choice: Choice::Sample(draw(sampling, uniform, &seen)),
             logprobs: None,
         });
     }
@@ -159,7 +159,7 @@ fn adjustments_move_the_choice() {
     // Token 0 was generated twice, and token 1 is only in the prompt.
     let seen = HashMap::from([(0, 2), (1, 0), (2, 0)]);
     let plain = || draw(GREEDY, 0.0, &seen);
-    let penalized = |repetition, frequency, presence| Draw {
+    let penalized = |repetition, frequency, presence| SamplingInputs {
         penalties: Penalties {
             repetition,
             frequency,
@@ -170,28 +170,28 @@ fn adjustments_move_the_choice() {
     let cases = [
         (plain(), 0),
         (
-            Draw {
+            SamplingInputs {
                 banned: &[0],
                 ..plain()
             },
             1,
         ),
         (
-            Draw {
+            SamplingInputs {
                 allowed: &[2, 4],
                 ..plain()
             },
             2,
         ),
         (
-            Draw {
+            SamplingInputs {
                 mask: &[0b10100],
                 ..plain()
             },
             2,
         ),
         (
-            Draw {
+            SamplingInputs {
                 bias: &[(4, 5.6)],
                 ..plain()
             },
@@ -199,7 +199,7 @@ fn adjustments_move_the_choice() {
         ),
         (penalized(2.0, 0.0, 0.0), 3),
         (
-            Draw {
+            SamplingInputs {
                 allowed: &[2, 4],
                 ..penalized(2.0, 0.0, 0.0)
             },
@@ -210,12 +210,12 @@ fn adjustments_move_the_choice() {
         (penalized(1.0, 0.0, 1.1), 1),
     ];
     for (index, (draw, token)) in cases.into_iter().enumerate() {
-        let output = sample(cpu, &logits, Choice::Draw(draw), Some(1)).unwrap();
+        let output = sample(cpu, &logits, Choice::Sample(draw), Some(1)).unwrap();
         assert_eq!(output.token, token, "case {index}");
         assert_eq!(output.logprobs.unwrap().top[0].token, 0, "case {index}");
     }
     assert_eq!(
-        sample(cpu, &[f32::NAN; 5], Choice::Draw(plain()), None),
+        sample(cpu, &[f32::NAN; 5], Choice::Sample(plain()), None),
         None
     );
 }

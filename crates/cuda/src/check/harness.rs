@@ -1,7 +1,7 @@
 //! Inputs and results of a self-test case, on any back end.
 
 use ops::{
-    Backend, Epilogue, Float, LengthRule, Norm, NormKind, Part, Projection, Result, Rope, Stored,
+    Backend, Epilogue, Float, Norm, NormKind, Part, Projection, Result, Rope, RopeScaling, Stored,
 };
 
 /// Uniform between -1 and 1.
@@ -31,10 +31,10 @@ pub fn rope(pairs: usize) -> Rope {
         .map(|pair| 100f32.powf(-(pair as f32) / pairs as f32))
         .collect();
     Rope {
-        frequencies,
+        inv_freq: frequencies,
         axes: Vec::new(),
-        magnitude: 1.1,
-        rule: LengthRule::Fixed,
+        attention_factor: 1.1,
+        scaling: RopeScaling::Fixed,
     }
 }
 

@@ -25,10 +25,7 @@ impl<B: Backend> Harness<'_, B> {
             })
         });
         let mut cache = self.backend.alloc_cache(
-            &CacheSpec::whole(
-                &[full, sliding, full, sliding, LayerCacheSpec::Shared(1)],
-                float,
-            ),
+            &CacheSpec::whole(&[full, sliding, full, sliding], float),
             16,
         )?;
         let scale = 2.0 / (dim as f32).sqrt();
@@ -56,7 +53,7 @@ impl<B: Backend> Harness<'_, B> {
         let shared = Attention {
             kv_source: KvSource::Shared,
             sinks: Some(self.vector(heads.query, 2.0)?),
-            ..Attention::new(4, heads, scale)
+            ..Attention::new(1, heads, scale)
         };
 
         let block_tables = [&[5, 2, 7, 0][..], &[3], &[6, 1]].map(|blocks| {

@@ -14,7 +14,7 @@ mod steps;
 
 use cases::Case;
 use ops::{Backend, Form, GatedDeltaHeads, Offload, Result, bail};
-pub use programs::usual_programs;
+pub use programs::representative_programs;
 pub use result::CheckResult;
 use result::max_error;
 
@@ -23,9 +23,9 @@ use crate::graphs::GraphCache;
 use crate::kernels::Program;
 use crate::layout::Format;
 use crate::tensor_parallel::Vote;
-use crate::{Cuda, Gpu, Settings, Sizes};
+use crate::{Cuda, Gpu, PlannedSizes, Settings};
 
-const SIZES: Sizes = Sizes {
+const SIZES: PlannedSizes = PlannedSizes {
     total: None,
     workspace: 8 << 20,
     largest_tensor: 0,
@@ -105,7 +105,7 @@ impl<'a, R: Backend> SelfTest<'a, R> {
     ) -> Result<()> {
         let expected = case.run(&mut (self.reference)()?, true)?;
         let quantizes_inputs =
-            self.subject.settings.rounds_activations && !avoided.contains(&FastPath::CublasLt);
+            self.subject.settings.quantizes_activations && !avoided.contains(&FastPath::CublasLt);
         let mut result = CheckResult {
             name,
             error: self.measure_error(case, avoided, &expected)?,
@@ -167,7 +167,7 @@ impl<'a, R: Backend> SelfTest<'a, R> {
             &without_cublas,
         )?;
         let is_w8a8 =
-            format.quantized_input_type().is_some() && self.subject.settings.rounds_activations;
+            format.quantized_input_type().is_some() && self.subject.settings.quantizes_activations;
         let is_dense = matches!(format.form, Form::Dense(_));
         if (is_dense || is_w8a8) && self.subject.queue.blas.is_some() {
             self.gemm_path(format, "cuBLASLt", FastPath::CublasLt, 40, &[])?;

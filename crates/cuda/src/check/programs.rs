@@ -1,12 +1,12 @@
 //! The programs that `tokenmill doctor` checks.
 
-use ops::{Float, Form, Zero};
+use ops::{Float, Form, ZeroPoint};
 
 use crate::kernels::Program;
 use crate::layout::Format;
 
 /// Together they cover every path through the kernel sources.
-pub fn usual_programs() -> Vec<Program> {
+pub fn representative_programs() -> Vec<Program> {
     let format = |form, group: usize, scale| Format {
         form,
         group,
@@ -25,7 +25,7 @@ pub fn usual_programs() -> Vec<Program> {
         format(
             Form::Affine {
                 bits: 4,
-                zero: Zero::Fixed(8),
+                zero: ZeroPoint::Fixed(8),
                 offset: true,
             },
             24,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ops::{Backend, Batch, ColumnNorm, LengthRule, NormKind, Result, Rope, Slice};
+use ops::{Backend, Batch, ColumnNorm, NormKind, Result, Rope, RopeScaling, Slice};
 
 use super::harness::{Harness, random_values, rope};
 
@@ -67,17 +67,23 @@ impl<B: Backend> Harness<'_, B> {
             ..Batch::default()
         };
         for rule in [
-            LengthRule::Dynamic {
+            RopeScaling::Dynamic {
                 original: 8,
                 factor: 2.0,
             },
-            LengthRule::Switch {
+            RopeScaling::Switch {
                 original: 64,
                 long: random_values(70, 1),
             },
         ] {
-            self.backend
-                .rope_cos_sin(&Rope { rule, ..rope(70) }, &batch, out);
+            self.backend.rope_cos_sin(
+                &Rope {
+                    scaling: rule,
+                    ..rope(70)
+                },
+                &batch,
+                out,
+            );
             self.record(out);
         }
         batch.mrope_positions = (0..4).map(|row| [row, 9 * row, 50 - row]).collect();

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 
 use ops::{
-    Backend, Choice, Draw, Epilogue, Float, PENDING, Penalties, Result, SamplerOutput, Sampling,
-    SamplingMetadata,
+    Backend, Choice, Epilogue, Float, PENDING, Penalties, Result, SamplerOutput, Sampling,
+    SamplingInputs, SamplingMetadata,
 };
 
 use super::harness::{Harness, dense_weight, random_values, whole_part};
@@ -17,8 +17,8 @@ const GREEDY: Sampling = Sampling {
     top_p: 1.0,
 };
 
-fn draw(sampling: Sampling, uniform: f64, seen: &HashMap<u32, u32>) -> Draw<'_> {
-    Draw {
+fn draw(sampling: Sampling, uniform: f64, seen: &HashMap<u32, u32>) -> SamplingInputs<'_> {
+    SamplingInputs {
         sampling,
         uniform,
         allowed: &[],
@@ -70,30 +70,30 @@ impl<B: Backend> Harness<'_, B> {
         let greedy = || draw(GREEDY, 0.0, &seen);
         let draws = [
             greedy(),
-            Draw {
+            SamplingInputs {
                 mask: &mask,
                 ..greedy()
             },
-            Draw {
+            SamplingInputs {
                 allowed: &[3, 77, 1500],
                 ..greedy()
             },
-            Draw {
+            SamplingInputs {
                 banned: &order[..9],
                 ..greedy()
             },
-            Draw {
+            SamplingInputs {
                 bias: &bias,
                 ..greedy()
             },
-            Draw {
+            SamplingInputs {
                 penalties: Penalties {
                     repetition: 1.2,
                     ..Penalties::NONE
                 },
                 ..greedy()
             },
-            Draw {
+            SamplingInputs {
                 penalties: Penalties {
                     frequency: 1.0,
                     ..Penalties::NONE
@@ -113,7 +113,7 @@ impl<B: Backend> Harness<'_, B> {
         ];
         let choices = [Choice::Given(1234)]
             .into_iter()
-            .chain(draws.map(Choice::Draw));
+            .chain(draws.map(Choice::Sample));
         let rows: Vec<_> = choices
             .enumerate()
             .map(|(index, choice)| SamplingMetadata {
@@ -188,7 +188,7 @@ impl<B: Backend> Harness<'_, B> {
             },
         ] {
             let metadata = |index| SamplingMetadata {
-                choice: Choice::Draw(draw(sampling, (index as f64 + 0.5) / DRAWS as f64, &seen)),
+                choice: Choice::Sample(draw(sampling, (index as f64 + 0.5) / DRAWS as f64, &seen)),
                 logprobs: None,
             };
             let outputs = self.sample(

@@ -47,8 +47,8 @@ impl Cuda {
             return Some(pass.format.input_type());
         }
         let dtype = pass.format.quantized_input_type()?;
-        let has_tensor_cores = dtype == params::TYPE_I8 || self.gpu.generation >= 89;
-        (self.settings.rounds_activations && has_tensor_cores).then_some(dtype)
+        let has_tensor_cores = dtype == params::TYPE_I8 || self.gpu.compute_capability >= 89;
+        (self.settings.quantizes_activations && has_tensor_cores).then_some(dtype)
     }
 
     /// Returns `None` unless cuBLASLt can run the whole pass.

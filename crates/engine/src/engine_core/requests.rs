@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use scheduler::{RequestId, SchedulerRequest};
-use text::Advance;
+use text::MaskUpdate;
 
 use super::EngineCore;
 use crate::command::EngineCoreRequest;
@@ -52,7 +52,7 @@ impl EngineCore {
     fn logits_start(&self, request: &Request) -> Option<usize> {
         let num_prompt_tokens = request.prompt.tokens.len();
         if let Some(pooler) = &self.pooler {
-            Some(pooler.wanted_from(num_prompt_tokens))
+            Some(pooler.first_needed_position(num_prompt_tokens))
         } else if request.params.prompt_logprobs.is_some() {
             Some(0)
         } else if request.max_tokens > 0 {
@@ -63,7 +63,7 @@ impl EngineCore {
     }
 
     /// Lets a request with structured output continue, now that its grammar has answered.
-    pub fn resume_with_mask(&mut self, id: RequestId, advance: Advance) {
+    pub fn resume_with_mask(&mut self, id: RequestId, advance: MaskUpdate) {
         let Some(token) = self.pending_masks.remove(id) else {
             return;
         };

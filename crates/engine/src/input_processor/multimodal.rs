@@ -71,7 +71,7 @@ impl InputProcessor {
 
         let mut decoded = Vec::new();
         for (image, layout) in fetched.iter().zip(&layouts) {
-            let tiles = processor.images(&image.file, layout, &options.budget);
+            let tiles = processor.crops(&image.file, layout, &options.budget);
             decoded.extend(tiles.map_err(unusable(image.field))?);
         }
         let file_bytes: u64 = fetched.iter().map(|image| image.file.file_bytes()).sum();

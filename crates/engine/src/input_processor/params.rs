@@ -23,7 +23,7 @@ impl InputProcessor {
         let mut all_stop_token_ids = stop_token_ids.clone();
         // A grammar ends with an EOS token, so `ignore_eos` does not apply to it.
         if !params.ignore_eos || params.constraint.is_some() {
-            all_stop_token_ids.extend(&self.defaults.end_of_sequence);
+            all_stop_token_ids.extend(&self.defaults.eos_token_ids);
         }
         let all_stop_token_ids = sorted_set(all_stop_token_ids);
 
@@ -190,7 +190,7 @@ impl InputProcessor {
                     .map_err(unenforceable)?,
             );
         }
-        let eos_token_ids = &self.defaults.end_of_sequence;
+        let eos_token_ids = &self.defaults.eos_token_ids;
         let guide = Guide::new(
             grammar,
             params.thinking,

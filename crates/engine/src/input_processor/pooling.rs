@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use config::{Invalid, Params, PoolingParams};
 use plan::pooling::{DOCUMENT_MARK, InputOptions, Layout};
-use text::{Cut, EncodeOptions, Passage};
+use text::{EncodeOptions, Passage, Truncation};
 
 use super::InputProcessor;
 use super::limits::CallSize;
@@ -46,7 +46,7 @@ impl InputProcessor {
             };
             self.tokenize_passage(field, text, None, &encoding)
         };
-        let Some(Cut {
+        let Some(Truncation {
             keep,
             from_start: false,
         }) = encoding.cut
@@ -54,7 +54,7 @@ impl InputProcessor {
             return tokenize(&rendered, encoding.cut);
         };
         // One token more shows whether it needs truncating.
-        let one_more = Cut {
+        let one_more = Truncation {
             keep: keep + 1,
             from_start: false,
         };

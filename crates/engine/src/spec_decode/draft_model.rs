@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use config::CHEAP_ROWS;
 use executor::Executor;
-use ops::{Batch, Choice, Draw, Penalties, SamplerOutput, Sampling, SamplingMetadata};
+use ops::{Batch, Choice, Penalties, SamplerOutput, Sampling, SamplingInputs, SamplingMetadata};
 use scheduler::RequestId;
 
 use super::cost_model::DraftCostModel;
@@ -197,7 +197,7 @@ impl DraftModelProposer {
                 .logit_bias
                 .iter()
                 .all(|&(token, _)| token < vocab_size);
-            let draw = Draw {
+            let draw = SamplingInputs {
                 sampling: GREEDY,
                 uniform: 0.0,
                 allowed: &request.allowed_token_ids[..num_allowed],
@@ -208,7 +208,7 @@ impl DraftModelProposer {
                 seen: &no_token_counts,
             };
             sampling.push(SamplingMetadata {
-                choice: Choice::Draw(draw),
+                choice: Choice::Sample(draw),
                 logprobs: Some(0),
             });
         }
@@ -261,7 +261,11 @@ mod tests {
             unreachable!("a draft model does not pool")
         }
 
-        fn encode_image(&mut self, _: Arc<models::Patches>, _: models::Stage) -> ops::Result<()> {
+        fn encode_image(
+            &mut self,
+            _: Arc<models::Patches>,
+            _: models::EncoderStage,
+        ) -> ops::Result<()> {
             Ok(())
         }
 
@@ -269,7 +273,7 @@ mod tests {
             executor::Overlap::None
         }
 
-        fn follow(&mut self) -> ops::Result<()> {
+        fn run_worker_loop(&mut self) -> ops::Result<()> {
             Ok(())
         }
 

@@ -123,7 +123,7 @@ fn ngram_drafts_are_accepted_and_change_no_sample() {
     .unwrap();
     let jobs = [job([3, 4, 3], &params)];
     assert!(results(run(&engine, &jobs)) == run_alone(&options(&folder), &jobs));
-    assert!(engine.stats().confirmed_guesses > 20);
+    assert!(engine.stats().num_accepted_tokens > 20);
 }
 
 #[test]
@@ -148,6 +148,6 @@ fn a_model_that_drafts_for_itself_is_right() {
         .unwrap();
         let jobs = [job(prompt, &params)];
         assert!(results(run(&engine, &jobs)) == run_alone(&options, &jobs));
-        assert_eq!(engine.stats().confirmed_guesses, 1);
+        assert_eq!(engine.stats().num_accepted_tokens, 1);
     }
 }

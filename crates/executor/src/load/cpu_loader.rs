@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use config::Options;
-use cpu::{Arena, Cpu, Peers, Settings, Tables};
+use cpu::{AllGatherBuffers, Arena, Cpu, CpuSettings, Peers};
 use ops::{Rank, Result};
 use plan::{Model, PlanReport};
 
@@ -58,7 +58,7 @@ impl CpuLoader<'_> {
         let mut tables = Vec::new();
         if parallel_states.len() > 1 && tp_size > 1 {
             for rank in self.report.plan.ranks.iter().step_by(tp_size) {
-                tables.push(Arc::new(Tables::new(rank.largest_tensor)?));
+                tables.push(Arc::new(AllGatherBuffers::new(rank.largest_tensor)?));
             }
         }
         load_runners(&parallel_states, |parallel| {
@@ -70,13 +70,13 @@ impl CpuLoader<'_> {
             let cpus = cpus_for(local_rank, numa_nodes);
             cpu::pin_thread(&cpus);
             let peers = parallel.tp_group().map(|link| Peers {
-                link,
-                tables: tables.get(parallel.pp_rank().index).cloned(),
+                group: link,
+                buffers: tables.get(parallel.pp_rank().index).cloned(),
             });
-            let settings = Settings {
+            let settings = CpuSettings {
                 level: config.cpu_level,
                 threads: config.threads_per_rank,
-                shared: peers,
+                peers,
             };
             let runner = match weights.get(parallel.rank()) {
                 Some(arena) => self.load_into(arena.share(), settings, parallel)?,
@@ -89,7 +89,7 @@ impl CpuLoader<'_> {
     fn load_into(
         &self,
         arena: Arena,
-        settings: Settings,
+        settings: CpuSettings,
         parallel: &ParallelState,
     ) -> Result<ModelRunner<Cpu>> {
         super::load_runner(
@@ -102,7 +102,7 @@ impl CpuLoader<'_> {
 
     fn load_through_cache(
         &self,
-        settings: Settings,
+        settings: CpuSettings,
         parallel: &ParallelState,
     ) -> Result<ModelRunner<Cpu>> {
         let Self {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use cpu::{Arena, Cpu, Level};
-use cuda::{Cuda, Gpu, Member, Settings, Sizes};
+use cuda::{Cuda, Gpu, PlannedSizes, Settings, TensorParallelRank};
 use ops::{Bytes, Result};
 use plan::{Model, PlanReport, device};
 use weight_cache::WeightCache;
@@ -16,10 +16,10 @@ use crate::parallel_state::ParallelState;
 /// used.
 pub fn reference() -> Result<Cpu> {
     Cpu::new(
-        cpu::Settings {
+        cpu::CpuSettings {
             level: Level::chosen()?,
             threads: 1,
-            shared: None,
+            peers: None,
         },
         Arena::new(1 << 30)?,
     )
@@ -29,7 +29,7 @@ pub fn gpu_settings(threads: usize, cache: Option<&WeightCache>) -> Settings {
     Settings {
         threads,
         uses_graphs: true,
-        rounds_activations: true,
+        quantizes_activations: true,
         kernel_cache: cache.map(|cache| Arc::new(cache.clone()) as _),
     }
 }
@@ -39,7 +39,7 @@ pub fn load(model: &Model, report: &PlanReport) -> Result<Vec<DistributedExecuto
     let config = &report.config;
     let settings = Settings {
         uses_graphs: config.use_cuda_graphs,
-        rounds_activations: model.declares_narrow_activations(),
+        quantizes_activations: model.is_w8a8(),
         ..gpu_settings(config.threads_per_rank, config.weight_cache.as_ref())
     };
     let mut replicas = Vec::new();
@@ -64,7 +64,7 @@ fn load_rank(
     report: &PlanReport,
 ) -> Result<ModelRunner<Cuda>> {
     let rank = &report.plan.ranks[parallel.rank()];
-    let sizes = Sizes {
+    let sizes = PlannedSizes {
         total: Some(rank.weights_bytes + rank.scratch_bytes + report.plan.kv_cache_bytes(rank)),
         workspace: rank.workspace,
         largest_tensor: rank.largest_tensor,
@@ -72,7 +72,7 @@ fn load_rank(
         largest_offloaded: rank.largest_offloaded,
     };
     let member = match parallel.tp_group() {
-        Some(group) => Some(Arc::new(Member::join(gpu, group)?)),
+        Some(group) => Some(Arc::new(TensorParallelRank::join(gpu, group)?)),
         None => None,
     };
     let backend = Cuda::new(gpu, settings, sizes, member)?;

@@ -234,7 +234,7 @@ impl Processor {
     }
 
     /// The most tokens that one crop can have.
-    pub fn most_tokens(&self) -> usize {
+    pub fn max_crop_tokens(&self) -> usize {
         match self.processor_type {
             ProcessorType::Qwen2Vl(qwen) => qwen.max_tokens(),
             ProcessorType::Idefics3(idefics) => self.shape.tokens([idefics.tile_size; 2]),
@@ -257,7 +257,7 @@ impl Processor {
     }
 
     /// Decodes the file into its crops. Their pixels stay charged to the budget.
-    pub fn images(&self, file: &ImageFile, layout: &Layout, budget: &Budget) -> Result<Vec<Image>> {
+    pub fn crops(&self, file: &ImageFile, layout: &Layout, budget: &Budget) -> Result<Vec<Image>> {
         let crop_bytes = layout.sizes().map(rgb_bytes).sum();
         let mut memory =
             budget.lease(file.peak_bytes.max(layout.resizing_bytes(file.size)) + crop_bytes)?;

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Instant;
 
-use cpu::{Arena, Ceilings, Cpu, CpuFootprint, Level, Probe, Settings};
+use cpu::{Arena, Cpu, CpuFootprint, CpuSettings, Level, Probe, Roofline};
 use ops::{
     Backend, Device, Epilogue, Float, Footprint, Form, Part, Projection, Result, Stored,
     WeightSpec, bail,
@@ -126,7 +126,7 @@ pub struct KernelReport {
     level: Level,
     threads: usize,
     rows: Vec<usize>,
-    ceilings: Ceilings,
+    ceilings: Roofline,
     timings: Vec<FormatTiming>,
 }
 
@@ -144,7 +144,7 @@ impl KernelBench {
         let threads = config::machine::threads()?;
         let max_rows = self.rows.iter().copied().max().unwrap_or(1);
         let mut probe = Probe::new(level, threads)?;
-        let mut ceilings = Ceilings::default();
+        let mut ceilings = Roofline::default();
         let mut timings = self.selected_formats()?;
 
         let footprint = CpuFootprint {
@@ -157,10 +157,10 @@ impl KernelBench {
             .iter()
             .map(|timing| num_copies(&timing.spec) * footprint.weight(&timing.spec))
             .sum();
-        let settings = Settings {
+        let settings = CpuSettings {
             level,
             threads,
-            shared: None,
+            peers: None,
         };
         let mut cpu = Cpu::new(settings, Arena::new(total_bytes)?)?;
         let mut linears = Vec::new();
@@ -272,7 +272,7 @@ impl fmt::Display for KernelReport {
         writeln!(f, "{}, {} threads", self.level.name(), self.threads)?;
         writeln!(
             f,
-            "Ceilings: {:.1} GB/s read; {:.0} f32, {:.0} bf16 and {:.0} int8 GOP/s",
+            "Roofline: {:.1} GB/s read; {:.0} f32, {:.0} bf16 and {:.0} int8 GOP/s",
             ceilings.read / 1e9,
             ceilings.f32 / 1e9,
             ceilings.bf16 / 1e9,

@@ -222,7 +222,10 @@ fn shape_key(shape: BatchShape) -> String {
 fn fingerprint(model: &Layerwise) -> Result<String> {
     model.fetch()?;
     let (folder, config, checkpoint) = model.files()?;
-    let tokenizer = hash((folder.text("tokenizer.json")?, model.tokenizer().opening()));
+    let tokenizer = hash((
+        folder.text("tokenizer.json")?,
+        model.tokenizer().bos_or_eos_id(),
+    ));
     Ok(format!(
         "{} {:?} {:?} {tokenizer}",
         env!("CARGO_PKG_VERSION"),

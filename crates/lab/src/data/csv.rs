@@ -2,7 +2,7 @@
 
 use serde_json::Map;
 
-use super::{Record, Wanted};
+use super::{DataSpec, Record};
 
 const DELIMITERS: [u8; 4] = [b',', b';', b'\t', b'|'];
 /// NUL occurs in no text, so with this delimiter each row is one cell.
@@ -43,7 +43,7 @@ pub struct CsvTable<'a> {
     pub header_line: usize,
     header: CsvRow,
     dialect: Dialect,
-    wanted: &'a Wanted,
+    wanted: &'a DataSpec,
 }
 
 impl CsvCell {
@@ -62,7 +62,7 @@ impl CsvRow {
     }
 
     /// How many cells name a wanted column.
-    fn num_wanted(&self, wanted: &Wanted) -> usize {
+    fn num_wanted(&self, wanted: &DataSpec) -> usize {
         self.texts()
             .filter(|text| column_name(text, wanted).is_some())
             .count()
@@ -92,7 +92,7 @@ impl CsvRow {
 }
 
 /// The wanted column that a heading names, ignoring case, spaces and punctuation.
-fn column_name(heading: &str, wanted: &Wanted) -> Option<&'static str> {
+fn column_name(heading: &str, wanted: &DataSpec) -> Option<&'static str> {
     fn normalized(text: &str) -> impl Iterator<Item = char> {
         text.chars()
             .filter(|c| c.is_alphanumeric())
@@ -142,7 +142,7 @@ fn declared_delimiter(text: &str) -> Option<(u8, &str)> {
 }
 
 /// The first row that names the most wanted columns, provided that only titles are above it.
-fn find_header(rows: impl Iterator<Item = CsvRow>, wanted: &Wanted) -> Option<CsvRow> {
+fn find_header(rows: impl Iterator<Item = CsvRow>, wanted: &DataSpec) -> Option<CsvRow> {
     let mut rows: Vec<_> = rows
         .filter(|row| row.num_filled() > 0)
         .take(MAX_HEADER_ROW)
@@ -171,7 +171,7 @@ fn find_header(rows: impl Iterator<Item = CsvRow>, wanted: &Wanted) -> Option<Cs
 
 impl<'a> CsvTable<'a> {
     /// Tries each delimiter, and takes the one whose header names the most wanted columns.
-    pub fn find(text: &'a str, wanted: &'a Wanted) -> Option<Self> {
+    pub fn find(text: &'a str, wanted: &'a DataSpec) -> Option<Self> {
         let mut table = match declared_delimiter(text) {
             Some((delimiter, rest)) => Self::with_delimiter(rest, 2, delimiter, wanted)?,
             // Reversed, because `max_by_key` gives a tie to the last.
@@ -196,7 +196,7 @@ impl<'a> CsvTable<'a> {
         text: &'a str,
         first_line: usize,
         delimiter: u8,
-        wanted: &'a Wanted,
+        wanted: &'a DataSpec,
     ) -> Option<Self> {
         let dialect = Dialect {
             delimiter,
@@ -252,7 +252,7 @@ struct CsvLayout {
 }
 
 impl CsvLayout {
-    fn new(header: &CsvRow, wanted: &Wanted, dialect: Dialect) -> Result<Self, String> {
+    fn new(header: &CsvRow, wanted: &DataSpec, dialect: Dialect) -> Result<Self, String> {
         let mut columns: Vec<NamedColumn> = Vec::new();
         for (index, heading) in header.texts().enumerate() {
             let Some(name) = column_name(heading, wanted) else {

@@ -22,7 +22,7 @@ const ZIP_MAGIC: &[u8] = b"PK\x03\x04";
 const XLS_MAGIC: &[u8] = b"\xd0\xcf\x11\xe0";
 
 /// What the caller expects in a file.
-pub struct Wanted {
+pub struct DataSpec {
     /// The columns to read. A table's header is found by these names.
     pub columns: &'static [&'static str],
     /// Whether plain text is accepted, as well as records.
@@ -64,7 +64,7 @@ impl Record {
     }
 
     /// The error for a record that lacks the `required` fields.
-    pub fn refusal(&self, path: &Path, required: &str) -> Error {
+    pub fn missing_fields_error(&self, path: &Path, required: &str) -> Error {
         let keys: Vec<_> = self.fields.keys().take(12).collect();
         let unit = if self.is_table_row { "line" } else { "record" };
         error!(
@@ -77,7 +77,7 @@ impl Record {
 }
 
 /// Detects the format from the file's extension and contents.
-pub fn read(path: &Path, wanted: &Wanted) -> Result<Data> {
+pub fn read(path: &Path, wanted: &DataSpec) -> Result<Data> {
     let name = path.display().to_string();
     let extension = path.extension().unwrap_or_default();
     let extension = extension.to_string_lossy().to_lowercase();
@@ -184,7 +184,7 @@ fn check_num_values(name: &str, count: usize) -> Result<()> {
 fn read_table(
     name: &str,
     text: &str,
-    wanted: &Wanted,
+    wanted: &DataSpec,
     must_be_table: bool,
 ) -> Result<Option<Vec<Record>>> {
     // A file that may be prose is a table only if it has tabs, which is how Excel saves .txt.

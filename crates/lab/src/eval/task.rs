@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::metric::Metric;
 use super::{wikitext, winogrande};
-use crate::data::{self, Data, Wanted};
+use crate::data::{self, Data, DataSpec};
 use crate::layerwise::Layerwise;
 
 const TASKS: [&TaskSpec; 2] = [&wikitext::SPEC, &winogrande::SPEC];
@@ -17,7 +17,7 @@ const TASKS: [&TaskSpec; 2] = [&wikitext::SPEC, &winogrande::SPEC];
 pub struct TaskSpec {
     pub name: &'static str,
     pub dataset: HubDataset,
-    pub wanted: Wanted,
+    pub wanted: DataSpec,
     pub parse_items: fn(Data, &Path) -> Result<Vec<Item>>,
     /// Takes the items, and the logprob of each of their texts.
     pub metrics: fn(&[Item], &[Vec<f64>]) -> Vec<Metric>,
@@ -215,7 +215,7 @@ impl Item {
 /// The BOS or EOS token that a text with no context is scored after.
 fn prefix_token(model: &Layerwise) -> Result<u32> {
     let vocab_size = model.architecture().vocab_size;
-    let token = model.tokenizer().opening();
+    let token = model.tokenizer().bos_or_eos_id();
     token.filter(|&token| (token as usize) < vocab_size).ok_or_else(|| {
         error!(
             "bad-tokenizer",

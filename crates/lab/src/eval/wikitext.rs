@@ -9,7 +9,7 @@ use regex::Regex;
 
 use super::metric::{Metric, RatioOfSums};
 use super::task::{HubDataset, Item, TaskSpec};
-use crate::data::{Data, Record, Wanted};
+use crate::data::{Data, DataSpec, Record};
 
 pub const SPEC: TaskSpec = TaskSpec {
     name: "wikitext",
@@ -19,7 +19,7 @@ pub const SPEC: TaskSpec = TaskSpec {
         split: "test",
     },
     // In a table with a row for each line, a blank row is part of the text.
-    wanted: Wanted {
+    wanted: DataSpec {
         columns: &["page", "text"],
         takes_text: true,
         keeps_blank_rows: true,
@@ -52,7 +52,7 @@ fn column(records: &[Record], key: &str, path: &Path) -> Result<Vec<String>> {
     for record in records {
         let text = record
             .text(key)
-            .ok_or_else(|| record.refusal(path, "page or text"))?;
+            .ok_or_else(|| record.missing_fields_error(path, "page or text"))?;
         texts.push(text.into());
     }
     Ok(texts)

@@ -7,7 +7,7 @@ use ops::{Result, bail};
 
 use super::metric::{Metric, RatioOfSums};
 use super::task::{HubDataset, Item, TaskSpec, argmax};
-use crate::data::{Data, Record, Wanted};
+use crate::data::{Data, DataSpec, Record};
 
 pub const SPEC: TaskSpec = TaskSpec {
     name: "winogrande",
@@ -21,7 +21,7 @@ pub const SPEC: TaskSpec = TaskSpec {
     metrics,
 };
 
-const WANTED: Wanted = Wanted {
+const WANTED: DataSpec = DataSpec {
     columns: &["sentence", "option1", "option2", "answer"],
     takes_text: false,
     keeps_blank_rows: false,
@@ -44,7 +44,7 @@ fn parse_items(data: Data, path: &Path) -> Result<Vec<Item>> {
         .map(|record| {
             from_original_layout(record)
                 .or_else(|| from_mosaic_layout(record))
-                .ok_or_else(|| record.refusal(path, FIELDS))
+                .ok_or_else(|| record.missing_fields_error(path, FIELDS))
         })
         .collect()
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use cpu::{Arena, Cpu, CpuFootprint, Level, Settings};
+use cpu::{Arena, Cpu, CpuFootprint, CpuSettings, Level};
 use ops::{Backend, Device, Epilogue, Float, Footprint, Part, Projection, Result, Stored};
 
 use super::STEP;
@@ -114,10 +114,10 @@ impl Matmul {
             None => {
                 let CpuFootprint { level, threads, .. } = self.footprint;
                 let mut backend = Cpu::new(
-                    Settings {
+                    CpuSettings {
                         level,
                         threads,
-                        shared: None,
+                        peers: None,
                     },
                     Arena::new(capacity.weight_bytes as u64)?,
                 )?;

@@ -9,7 +9,7 @@ mod storage;
 
 use checkpoint::{AsDeclared, Checkpoint, Config, Folder};
 use config::{Options, machine};
-use cpu::{Arena, Cpu, CpuFootprint, Level, Settings};
+use cpu::{Arena, Cpu, CpuFootprint, CpuSettings, Level};
 pub use matmul::Matmul;
 use models::{Architecture, Network, StepSize};
 use ops::{Float, Result, Source, error};
@@ -57,7 +57,7 @@ impl Layerwise {
         if let Some(model) = &model {
             validation::check(&model.architecture, &options, &mut diagnostics);
         }
-        let model = diagnostics.settle(model)?;
+        let model = diagnostics.into_result(model)?;
         let tokenizer = Tokenizer::load(
             tokenizer_folder(&options)?
                 .as_ref()
@@ -80,7 +80,7 @@ impl Layerwise {
         }
         let level = options.level.map_or_else(Level::chosen, Ok)?;
         let threads = options.threads.map_or_else(machine::threads, Ok)?;
-        diagnostics.settle(Some(Self {
+        diagnostics.into_result(Some(Self {
             model,
             options,
             activations,
@@ -177,10 +177,10 @@ impl Layerwise {
         )?
         .packed_bytes();
         let mut backend = Cpu::new(
-            Settings {
+            CpuSettings {
                 level,
                 threads,
-                shared: None,
+                peers: None,
             },
             Arena::new(bytes)?,
         )?;

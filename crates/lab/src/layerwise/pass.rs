@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use cpu::{Cpu, Watcher};
+use cpu::{Cpu, ForwardHook};
 use models::Network;
 use ops::{Backend, Choice, Device, Logprobs, Result, SamplingMetadata, Source, error};
 
@@ -50,7 +50,7 @@ impl Layerwise {
     pub fn embed(&self, sequences: &[&[u32]]) -> Result<HiddenStates> {
         let part = self.architecture().part(true, 0..0, false);
         let (mut backend, mut network) = self.with_source(|source| self.load(&part, source))?;
-        let steps = Steps::new(sequences, &self.architecture().length_rule());
+        let steps = Steps::new(sequences, &self.architecture().rope_scaling());
         let mut intermediate_tensors = Vec::new();
         for batch in steps.batches() {
             let mut values = Vec::new();
@@ -72,7 +72,7 @@ impl Layerwise {
         index: usize,
         source: &dyn Source,
         states: &mut HiddenStates,
-        watcher: Option<Watcher>,
+        watcher: Option<ForwardHook>,
     ) -> Result<()> {
         let part = self.architecture().part(false, index..index + 1, false);
         let (mut backend, mut network) = self.load(&part, source)?;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ops::{BLOCK_TOKENS, Batch, CacheGroups, LengthRule, Slice, State, States};
+use ops::{BLOCK_TOKENS, Batch, CacheGroups, RopeScaling, Slice, State, States};
 
 use super::STEP;
 
@@ -14,7 +14,7 @@ pub struct Steps {
 }
 
 impl Steps {
-    pub fn new(sequences: &[&[u32]], rule: &LengthRule) -> Self {
+    pub fn new(sequences: &[&[u32]], rule: &RopeScaling) -> Self {
         let mut batches = Vec::<Batch>::new();
         for tokens in sequences {
             let has_room = batches

@@ -8,7 +8,7 @@ use ops::{Result, bail, error};
 use serde_json::Value;
 
 use crate::Progress;
-use crate::data::{self, Data, Record, Wanted};
+use crate::data::{self, Data, DataSpec, Record};
 use crate::layerwise::Layerwise;
 
 /// With fewer tokens, statistics say more about the text than about the model.
@@ -17,7 +17,7 @@ const MIN_ADVISED_TOKENS: usize = 4096;
 const BYTES_PER_TOKEN: usize = 8;
 
 /// `page` comes last, since a table may have numbers under that name.
-const WANTED: Wanted = Wanted {
+const WANTED: DataSpec = DataSpec {
     columns: &["text", "content", "prompt", "page"],
     takes_text: true,
     keeps_blank_rows: false,
@@ -194,7 +194,7 @@ fn record_text(record: &Record, path: &Path) -> Result<String> {
         })
         .or_else(column_text);
     text.ok_or_else(|| {
-        record.refusal(
+        record.missing_fields_error(
             path,
             "text, page, content, prompt, messages or conversations",
         )

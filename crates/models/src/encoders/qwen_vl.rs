@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use checkpoint::Config;
-use ops::{Activation, ImageShape, LengthRule, Result, Rope};
+use ops::{Activation, ImageShape, Result, Rope, RopeScaling};
 use serde_json::json;
 
 use super::embed_patches;
@@ -95,11 +95,11 @@ fn rope_2d(config: &Config, head_dim: usize) -> Result<Rope> {
     let frequency =
         |pair: usize| theta.powf(-((pair % pairs_per_axis) as f64) / pairs_per_axis as f64) as f32;
     Ok(Rope {
-        frequencies: (0..2 * pairs_per_axis).map(frequency).collect(),
+        inv_freq: (0..2 * pairs_per_axis).map(frequency).collect(),
         axes: (0..2 * pairs_per_axis)
             .map(|pair| 1 + (pair / pairs_per_axis) as u8)
             .collect(),
-        magnitude: 1.0,
-        rule: LengthRule::Fixed,
+        attention_factor: 1.0,
+        scaling: RopeScaling::Fixed,
     })
 }

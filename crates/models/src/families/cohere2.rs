@@ -42,7 +42,7 @@ fn layer(b: &mut Builder, layer: &Layer, x: Value, c: &LlamaConfig) -> Result<Va
         attention.rope = None;
     }
     if let Some(rope) = &attention.rope {
-        qkv.deinterleave_rope(rope.frequencies.len());
+        qkv.deinterleave_rope(rope.inv_freq.len());
     }
 
     let h = c.norm.apply(layer.at("input_layernorm"), x);

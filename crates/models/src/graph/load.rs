@@ -122,7 +122,7 @@ impl<D: Device> Program<D> {
         }
         let mut rope_caches = Vec::new();
         for rope in ropes {
-            let cos_sin = device.alloc_tensor(step.rows, 2 * rope.frequencies.len())?;
+            let cos_sin = device.alloc_tensor(step.rows, 2 * rope.inv_freq.len())?;
             rope_caches.push(RopeCache {
                 rope,
                 cos_sin,

@@ -53,7 +53,7 @@ impl Check {
 
         let diagnostics = &mut self.diagnostics;
         if let Some(text_processor) = &text_processor {
-            text_processor.compare(model.architecture.vocab_size, diagnostics);
+            text_processor.check_vocab_size(model.architecture.vocab_size, diagnostics);
         }
         diagnostics.attempt(GenerationDefaults::read(&model, None, options));
         let mut pooler = None;

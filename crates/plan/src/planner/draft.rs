@@ -36,7 +36,7 @@ impl DraftPlan {
     ) -> Result<Self> {
         let mut diagnostics = Diagnostics::default();
         let planner = Planner::open(&options, needs_weights, &mut diagnostics);
-        let planner = diagnostics.settle(planner)?;
+        let planner = diagnostics.into_result(planner)?;
         let model = &planner.model;
         let draft_vocab = model.architecture.vocab_size;
         let target_vocab = target.vocab_size;

@@ -191,8 +191,8 @@ pub fn plan(options: &Options) -> Result<PlanReport> {
     let mut diagnostics = Diagnostics::default();
     let planner = Planner::open(&options, false, &mut diagnostics);
     let mut report = diagnostics
-        .settle(planner)?
+        .into_result(planner)?
         .report(&options, &mut diagnostics)?;
     report.device += &device_reason;
-    diagnostics.settle(Some(report))
+    diagnostics.into_result(Some(report))
 }

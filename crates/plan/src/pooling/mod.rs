@@ -126,7 +126,7 @@ pub struct PoolingRules {
 
 impl Pooler {
     /// The first position whose state is needed. All before it may come from the prefix cache.
-    pub fn wanted_from(&self, len: usize) -> usize {
+    pub fn first_needed_position(&self, len: usize) -> usize {
         if self.modes == [PoolingType::Last] {
             len - 1
         } else {

@@ -5,7 +5,7 @@ mod properties;
 
 use std::sync::Arc;
 
-use ops::{CacheGroups, LengthRule};
+use ops::{CacheGroups, RopeScaling};
 use tokenmill_scheduler::{
     ImageSpan, RequestId, SchedulerConfig, SchedulerHooks, SchedulerRequest,
 };
@@ -21,14 +21,14 @@ fn config(windows: &[Option<usize>], max_num_batched_tokens: usize) -> Scheduler
         },
         enable_prefix_caching: true,
         is_bidirectional: false,
-        rope_rule: LengthRule::Fixed,
+        rope_rule: RopeScaling::Fixed,
         is_multimodal: true,
         uses_mrope: false,
     }
 }
 
-fn rope_switch(original: usize) -> LengthRule {
-    LengthRule::Switch {
+fn rope_switch(original: usize) -> RopeScaling {
+    RopeScaling::Switch {
         original,
         long: Vec::new(),
     }

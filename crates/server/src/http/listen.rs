@@ -23,7 +23,7 @@ use crate::routes;
 
 const BACKLOG: i32 = 4096;
 
-pub struct Listening {
+pub struct HttpServer {
     pub listener: std::net::TcpListener,
     pub tls: Option<Tls>,
     pub cors: Option<Cors>,
@@ -41,7 +41,7 @@ struct Acceptor {
     closing: watch::Sender<bool>,
 }
 
-impl Listening {
+impl HttpServer {
     /// Serves until SIGINT, or until SIGTERM and the end of the open requests. Fails if the engine
     /// does.
     pub fn serve(self, engine: Engine, settings: Settings) -> io::Result<()> {

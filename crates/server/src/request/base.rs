@@ -2,7 +2,7 @@
 
 use config::Params;
 use serde::Deserialize;
-use text::Cut;
+use text::Truncation;
 use utoipa::ToSchema;
 
 use super::context::RequestContext;
@@ -39,11 +39,11 @@ pub struct ValidatedBase {
     /// With no sampling parameter set.
     pub params: Params,
     pub request_id: Option<String>,
-    pub truncation: Option<Truncation>,
+    pub truncation: Option<TruncationParams>,
 }
 
 #[derive(Clone, Copy)]
-pub struct Truncation {
+pub struct TruncationParams {
     /// `None` for as many as fit.
     max_tokens: Option<usize>,
     side: TruncationSide,
@@ -88,7 +88,7 @@ impl BaseParams {
         &self,
         context: &mut RequestContext,
         default_side: TruncationSide,
-    ) -> Result<Option<Truncation>> {
+    ) -> Result<Option<TruncationParams>> {
         let max_model_len = context.engine.max_model_len();
         let max_tokens = match self.truncate_prompt_tokens {
             None => {
@@ -109,14 +109,14 @@ impl BaseParams {
             }
         };
         let side = self.truncation_side.unwrap_or(default_side);
-        Ok(Some(Truncation { max_tokens, side }))
+        Ok(Some(TruncationParams { max_tokens, side }))
     }
 }
 
-impl Truncation {
+impl TruncationParams {
     /// `room` is the number of tokens that fit.
-    pub fn cut(self, room: usize) -> Cut {
-        Cut {
+    pub fn cut(self, room: usize) -> Truncation {
+        Truncation {
             keep: self.max_tokens.unwrap_or(room),
             from_start: self.side == TruncationSide::Left,
         }
@@ -124,7 +124,7 @@ impl Truncation {
 }
 
 /// Gives `None` for a prompt that is short enough.
-pub fn truncate(tokens: &[u32], cut: Cut) -> Option<Vec<u32>> {
+pub fn truncate(tokens: &[u32], cut: Truncation) -> Option<Vec<u32>> {
     if tokens.len() <= cut.keep {
         None
     } else if cut.from_start {

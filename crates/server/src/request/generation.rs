@@ -5,7 +5,7 @@ use config::{Invalid, Params};
 use engine::{Images, MAX_SEQUENCES, Prompt};
 use serde::Deserialize;
 use serde_json::Value;
-use text::{ChatTemplate, Cut, Reasoning, ReplyParser, Thinking};
+use text::{ChatTemplate, Reasoning, ReplyParser, Thinking, Truncation};
 use utoipa::ToSchema;
 
 use super::base::{BaseParams, TruncationSide, truncate};
@@ -92,7 +92,7 @@ struct Preprocessor<'a, 'b> {
     options: GenerationOptions,
     params: Params,
     constraint: Option<NamedConstraint>,
-    truncation: Option<Cut>,
+    truncation: Option<Truncation>,
     prompts: Vec<Prompt>,
     prompt_text: Option<String>,
     echoes: Vec<String>,

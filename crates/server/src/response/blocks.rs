@@ -2,7 +2,7 @@
 //! is written from these.
 
 use engine::{Finish, Output};
-use text::{CallFormat, Piece, ReplyParser, is_json};
+use text::{CallFormat, ReplyDelta, ReplyParser, is_json};
 
 #[derive(Clone)]
 pub struct ContentBlocks {
@@ -75,21 +75,21 @@ impl ContentBlocks {
         let mut events = Vec::new();
         for piece in self.parser.push(&output.text, output.finish.is_some()) {
             match piece {
-                Piece::Reasoning(_) if !self.include_reasoning => {}
-                Piece::Reasoning(text) => {
+                ReplyDelta::Reasoning(_) if !self.include_reasoning => {}
+                ReplyDelta::Reasoning(text) => {
                     self.enter(BlockKind::Reasoning, &mut events);
                     self.append(text, &mut events);
                 }
-                Piece::Text(text) => {
+                ReplyDelta::Text(text) => {
                     self.enter(BlockKind::Text, &mut events);
                     self.append(text, &mut events);
                 }
-                Piece::Call(name) => {
+                ReplyDelta::Call(name) => {
                     let id = self.new_call_id();
                     let index = self.num_tool_calls();
                     self.enter(BlockKind::ToolCall { id, name, index }, &mut events);
                 }
-                Piece::Arguments(text) => self.append(text, &mut events),
+                ReplyDelta::Arguments(text) => self.append(text, &mut events),
             }
         }
         self.finish.clone_from(&output.finish);

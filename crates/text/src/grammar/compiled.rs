@@ -21,8 +21,8 @@ const SETUP_BYTES: usize = 2 << 20;
 
 /// The result of accepting a token: the next bitmask, `None` if the grammar is complete, or an
 /// error.
-pub type Advance = Result<Option<Mask>>;
-type Callback = Box<dyn FnOnce(Advance) + Send>;
+pub type MaskUpdate = Result<Option<Mask>>;
+type Callback = Box<dyn FnOnce(MaskUpdate) + Send>;
 
 pub struct GrammarCompiler {
     zygote: Arc<Zygote<GrammarService>>,

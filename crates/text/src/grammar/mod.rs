@@ -8,7 +8,7 @@ mod tool_calls;
 
 use std::collections::HashMap;
 
-pub use compiled::{Advance, Grammar, GrammarCompiler, Matcher};
+pub use compiled::{Grammar, GrammarCompiler, MaskUpdate, Matcher};
 pub use schema::JsonStyle;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use regex::Regex;
 use serde_json::Value;
 
-use super::{JsonScanner, ParserState, Piece, ReplyParser, non_json};
+use super::{JsonScanner, ParserState, ReplyDelta, ReplyParser, non_json};
 use crate::{CallFormat, Tools};
 
 /// The most bytes between a Mistral call's start marker and its arguments.
@@ -50,7 +50,7 @@ impl ReplyParser {
         &mut self,
         mut call: PendingCall,
         is_last: bool,
-        pieces: &mut Vec<Piece>,
+        pieces: &mut Vec<ReplyDelta>,
     ) -> Option<ParserState> {
         let tools = self.tools.clone()?;
         let is_mistral = tools.format.is_mistral();
@@ -76,7 +76,7 @@ impl ReplyParser {
         tools: &Tools,
         mut call: PendingCall,
         is_last: bool,
-        pieces: &mut Vec<Piece>,
+        pieces: &mut Vec<ReplyDelta>,
     ) -> Option<ParserState> {
         let end_marker = tools.format.end_marker();
         // Search only the new text, and the old text's end, where the marker may have begun.
@@ -95,7 +95,7 @@ impl ReplyParser {
         let is_closed = end < self.buffer.len();
         let Some(parsed) = non_json::parse(tools, &self.buffer[..end], is_closed) else {
             self.has_cut_call |= !is_closed;
-            pieces.push(Piece::Text(call.prefix));
+            pieces.push(ReplyDelta::Text(call.prefix));
             return Some(ParserState::Text);
         };
         Some(self.emit_whole_call(parsed, end, pieces))
@@ -106,7 +106,7 @@ impl ReplyParser {
         tools: &Tools,
         mut call: PendingCall,
         is_last: bool,
-        pieces: &mut Vec<Piece>,
+        pieces: &mut Vec<ReplyDelta>,
     ) -> Option<ParserState> {
         let is_mistral = tools.format.is_mistral();
         let is_wrapped = self.buffer.starts_with('{');
@@ -137,7 +137,7 @@ impl ReplyParser {
             let name = head[1].to_owned();
             let len_before_brace = head[0].len() - 1;
             self.take(len_before_brace);
-            self.emit_call_piece(Piece::Call(name), pieces);
+            self.emit_call_piece(ReplyDelta::Call(name), pieces);
             return Some(ParserState::Arguments {
                 scanner: JsonScanner::default(),
                 is_wrapped,
@@ -159,7 +159,7 @@ impl ReplyParser {
             return None;
         }
         self.has_cut_call |= is_incomplete;
-        pieces.push(Piece::Text(call.prefix));
+        pieces.push(ReplyDelta::Text(call.prefix));
         Some(ParserState::Text)
     }
 
@@ -168,11 +168,11 @@ impl ReplyParser {
         &mut self,
         call: ParsedCall,
         len: usize,
-        pieces: &mut Vec<Piece>,
+        pieces: &mut Vec<ReplyDelta>,
     ) -> ParserState {
         self.take(len);
-        self.emit_call_piece(Piece::Call(call.name), pieces);
-        self.emit_call_piece(Piece::Arguments(call.arguments), pieces);
+        self.emit_call_piece(ReplyDelta::Call(call.name), pieces);
+        self.emit_call_piece(ReplyDelta::Arguments(call.arguments), pieces);
         ParserState::AfterCall
     }
 }

@@ -1,7 +1,7 @@
 //! Parses gpt-oss's Harmony format: a series of messages, each with a header that names its channel
 //! and perhaps a tool.
 
-use super::{Piece, is_json, partial_marker_len};
+use super::{ReplyDelta, is_json, partial_marker_len};
 
 const CHANNEL: &str = "<|channel|>";
 const MESSAGE: &str = "<|message|>";
@@ -48,7 +48,7 @@ impl HarmonyParser {
         }
     }
 
-    pub fn push(&mut self, text: &str, is_last: bool, pieces: &mut Vec<Piece>) {
+    pub fn push(&mut self, text: &str, is_last: bool, pieces: &mut Vec<ReplyDelta>) {
         self.buffer.push_str(text);
         while let Some(content_type) = self
             .content_type
@@ -77,7 +77,7 @@ impl HarmonyParser {
         &mut self,
         content_type: ContentType,
         is_last: bool,
-        pieces: &mut Vec<Piece>,
+        pieces: &mut Vec<ReplyDelta>,
     ) {
         if is_last {
             self.emit(content_type, self.buffer.len(), pieces);
@@ -88,26 +88,26 @@ impl HarmonyParser {
         }
     }
 
-    fn emit(&mut self, content_type: ContentType, len: usize, pieces: &mut Vec<Piece>) {
+    fn emit(&mut self, content_type: ContentType, len: usize, pieces: &mut Vec<ReplyDelta>) {
         let text: String = self.buffer.drain(..len).collect();
         match self.pending_call.take() {
             None => pieces.push(match content_type {
-                ContentType::Reasoning => Piece::Reasoning(text),
-                ContentType::Text => Piece::Text(text),
-                ContentType::Arguments => Piece::Arguments(text),
+                ContentType::Reasoning => ReplyDelta::Reasoning(text),
+                ContentType::Text => ReplyDelta::Text(text),
+                ContentType::Arguments => ReplyDelta::Arguments(text),
             }),
             Some(name) if is_json(&text) => {
-                pieces.extend([Piece::Call(name), Piece::Arguments(text)])
+                pieces.extend([ReplyDelta::Call(name), ReplyDelta::Arguments(text)])
             }
             Some(_) => {
                 self.has_cut_call = true;
-                pieces.push(Piece::Text(text));
+                pieces.push(ReplyDelta::Text(text));
             }
         }
     }
 
     /// Consumes a header if it is complete, and returns the type of what follows.
-    fn parse_header(&mut self, is_last: bool, pieces: &mut Vec<Piece>) -> Option<ContentType> {
+    fn parse_header(&mut self, is_last: bool, pieces: &mut Vec<ReplyDelta>) -> Option<ContentType> {
         let Some(end) = self
             .buffer
             .find(MESSAGE)
@@ -127,7 +127,7 @@ impl HarmonyParser {
         match recipient.strip_prefix("functions.") {
             Some(name) if self.has_tools && !name.is_empty() => {
                 if self.streams_calls {
-                    pieces.push(Piece::Call(name.into()));
+                    pieces.push(ReplyDelta::Call(name.into()));
                 } else {
                     self.pending_call = Some(name.into());
                 }
@@ -139,7 +139,11 @@ impl HarmonyParser {
     }
 
     /// Treats the buffer as plain text, once it cannot become a header.
-    fn fall_back_to_text(&mut self, is_last: bool, pieces: &mut Vec<Piece>) -> Option<ContentType> {
+    fn fall_back_to_text(
+        &mut self,
+        is_last: bool,
+        pieces: &mut Vec<ReplyDelta>,
+    ) -> Option<ContentType> {
         let is_too_long = self.buffer.len() >= MAX_HEADER_BYTES + MESSAGE.len();
         let is_unformatted = is_last && !self.has_seen_message && !self.buffer.contains("<|");
         if !is_too_long && !is_unformatted {
@@ -147,7 +151,7 @@ impl HarmonyParser {
         }
         // Consume one character, so that the same header is not tried again.
         let len = self.buffer.chars().next().map_or(0, char::len_utf8);
-        pieces.push(Piece::Text(self.buffer.drain(..len).collect()));
+        pieces.push(ReplyDelta::Text(self.buffer.drain(..len).collect()));
         Some(ContentType::Text)
     }
 }

@@ -10,7 +10,7 @@ use self::harmony::HarmonyParser;
 use crate::{CallFormat, Reasoning, Thinking, Tools};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Piece {
+pub enum ReplyDelta {
     Reasoning(String),
     Text(String),
     /// The start of a call, with the tool's name.
@@ -19,7 +19,7 @@ pub enum Piece {
     Arguments(String),
 }
 
-impl Piece {
+impl ReplyDelta {
     fn is_empty(&self) -> bool {
         let (Self::Reasoning(text) | Self::Text(text) | Self::Call(text) | Self::Arguments(text)) =
             self;
@@ -141,7 +141,7 @@ impl ReplyParser {
     }
 
     /// Returns the pieces that are ready, or all that remain if `is_last`.
-    pub fn push(&mut self, text: &str, is_last: bool) -> Vec<Piece> {
+    pub fn push(&mut self, text: &str, is_last: bool) -> Vec<ReplyDelta> {
         let mut pieces = Vec::new();
         match &mut self.harmony {
             Some(harmony) => harmony.push(text, is_last, &mut pieces),
@@ -192,8 +192,8 @@ impl ReplyParser {
     }
 
     /// Drops all calls after the first, unless parallel calls are allowed.
-    fn emit_call_piece(&mut self, piece: Piece, pieces: &mut Vec<Piece>) {
-        if matches!(piece, Piece::Call(_)) {
+    fn emit_call_piece(&mut self, piece: ReplyDelta, pieces: &mut Vec<ReplyDelta>) {
+        if matches!(piece, ReplyDelta::Call(_)) {
             self.num_calls += 1;
         }
         if self.num_calls <= 1 || self.tools.as_ref().is_some_and(|tools| tools.parallel) {
@@ -203,7 +203,7 @@ impl ReplyParser {
 
     /// Returns the next state, or `None` while more text is needed. So do the methods for each
     /// state.
-    fn advance(&mut self, is_last: bool, pieces: &mut Vec<Piece>) -> Option<ParserState> {
+    fn advance(&mut self, is_last: bool, pieces: &mut Vec<ReplyDelta>) -> Option<ParserState> {
         if self.strips_whitespace {
             self.take_whitespace();
             self.strips_whitespace = self.buffer.is_empty();
@@ -240,10 +240,14 @@ impl ReplyParser {
         })
     }
 
-    fn parse_reasoning(&mut self, is_last: bool, pieces: &mut Vec<Piece>) -> Option<ParserState> {
+    fn parse_reasoning(
+        &mut self,
+        is_last: bool,
+        pieces: &mut Vec<ReplyDelta>,
+    ) -> Option<ParserState> {
         let end_tag = self.style.end_tag();
         let (text, has_ended) = self.take_until(end_tag, is_last);
-        pieces.push(Piece::Reasoning(text));
+        pieces.push(ReplyDelta::Reasoning(text));
         if !has_ended {
             return None;
         }
@@ -265,13 +269,13 @@ impl ReplyParser {
         Some(ParserState::Text)
     }
 
-    fn parse_text(&mut self, is_last: bool, pieces: &mut Vec<Piece>) -> Option<ParserState> {
+    fn parse_text(&mut self, is_last: bool, pieces: &mut Vec<ReplyDelta>) -> Option<ParserState> {
         let Some(marker) = self.call_format().map(CallFormat::start_marker) else {
-            pieces.push(Piece::Text(self.take(self.buffer.len())));
+            pieces.push(ReplyDelta::Text(self.take(self.buffer.len())));
             return None;
         };
         let (text, has_marker) = self.take_until(marker, is_last);
-        pieces.push(Piece::Text(text));
+        pieces.push(ReplyDelta::Text(text));
         if !has_marker {
             return None;
         }
@@ -283,11 +287,11 @@ impl ReplyParser {
         &mut self,
         mut scanner: JsonScanner,
         is_wrapped: bool,
-        pieces: &mut Vec<Piece>,
+        pieces: &mut Vec<ReplyDelta>,
     ) -> Option<ParserState> {
         let end = scanner.find_end(&self.buffer);
         let arguments = self.take(scanner.position);
-        self.emit_call_piece(Piece::Arguments(arguments), pieces);
+        self.emit_call_piece(ReplyDelta::Arguments(arguments), pieces);
         if end.is_none() {
             scanner.position = 0;
             self.state = ParserState::Arguments {

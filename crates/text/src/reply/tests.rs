@@ -34,15 +34,15 @@ fn parsed(format: CallFormat, text: &str, chunk_size: usize, streams_calls: bool
     };
     let mut parser = ReplyParser::new(Some(thinking), Some(tools), streams_calls);
     let characters = Vec::from_iter(text.chars());
-    let mut pieces: Vec<Piece> = characters
+    let mut pieces: Vec<ReplyDelta> = characters
         .chunks(chunk_size)
         .flat_map(|chunk| parser.push(&String::from_iter(chunk), false))
         .collect();
     pieces.extend(parser.push("", true));
     let shown = pieces.into_iter().map(|piece| match piece {
-        Piece::Reasoning(text) => format!("«{text}»"),
-        Piece::Call(name) => format!("⟨{name}⟩"),
-        Piece::Text(text) | Piece::Arguments(text) => text,
+        ReplyDelta::Reasoning(text) => format!("«{text}»"),
+        ReplyDelta::Call(name) => format!("⟨{name}⟩"),
+        ReplyDelta::Text(text) | ReplyDelta::Arguments(text) => text,
     });
     shown.collect::<String>().replace("»«", "")
 }

@@ -81,7 +81,7 @@ fn fingerprint(options: &Options, settings: &Settings) -> String {
         &options.max_model_len,
         &options.max_logprobs,
         &options.seed,
-        &settings.names,
+        &settings.served_model_names,
         &settings.chat_template_kwargs,
         &settings.call_format,
         &settings.splits_reasoning,

@@ -6,7 +6,7 @@ use budget::Budget;
 use clap::Args;
 use engine::{Engine, Images, Params};
 use serde_json::json;
-use text::{Chat, ChatTemplate, EncodeOptions, Piece, ReplyParser, Thinking};
+use text::{Chat, ChatTemplate, EncodeOptions, ReplyDelta, ReplyParser, Thinking};
 
 use crate::flags::{Attachments, EngineFlags, SamplingFlags, user_message};
 use crate::{CommandResult, terminal};
@@ -124,7 +124,7 @@ impl ChatSession {
         engine.run(engine.requests(vec![prompt], &params)?, |output| {
             for piece in parser.push(&output.text, output.finish.is_some()) {
                 match piece {
-                    Piece::Text(text) => {
+                    ReplyDelta::Text(text) => {
                         if in_reasoning {
                             terminal::print("\n\n");
                         }
@@ -132,7 +132,9 @@ impl ChatSession {
                         terminal::print_generated(&text);
                         reply.push_str(&text);
                     }
-                    Piece::Reasoning(text) | Piece::Call(text) | Piece::Arguments(text) => {
+                    ReplyDelta::Reasoning(text)
+                    | ReplyDelta::Call(text)
+                    | ReplyDelta::Arguments(text) => {
                         if !in_reasoning {
                             terminal::print("(thinking) ");
                         }

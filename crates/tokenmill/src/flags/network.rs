@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use server::{Cors, Listening, Settings, Sites, Tls};
+use server::{Cors, HttpServer, Settings, Sites, Tls};
 
 use super::secrets::ApiKeyParser;
 use super::values::count;
@@ -113,7 +113,7 @@ impl NetworkFlags {
 
     /// Binds the port and loads the certificates. It runs before the model loads, so that a mistake
     /// fails fast.
-    pub fn listen(self, settings: Settings) -> Result<(Listening, Settings), String> {
+    pub fn listen(self, settings: Settings) -> Result<(HttpServer, Settings), String> {
         let tls = self.tls()?;
         let cors = self.cors()?;
         let host = self.host.trim_matches(['[', ']']);
@@ -142,7 +142,7 @@ impl NetworkFlags {
             log_access: !self.disable_uvicorn_access_log,
             ..settings
         };
-        let listening = Listening {
+        let listening = HttpServer {
             listener,
             tls,
             cors,

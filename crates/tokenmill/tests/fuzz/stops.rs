@@ -1,7 +1,7 @@
 //! Stop matching, against a search of the whole text after each character.
 
 use fastrand::Rng;
-use text::OutputText;
+use text::Detokenizer;
 
 use crate::json::NthRandom;
 use crate::{ShownOnPanic, fuzz};
@@ -40,7 +40,7 @@ fn the_first_stop_ends_the_text_however_its_bytes_arrive() {
             None => &*whole,
         };
 
-        let mut output = OutputText::new(stops.clone().into(), include_stop);
+        let mut output = Detokenizer::new(stops.clone().into(), include_stop);
         let mut sent = String::new();
         let stopped = bytes
             .chunks(random.usize(1..7))

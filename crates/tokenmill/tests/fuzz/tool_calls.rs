@@ -1,7 +1,7 @@
 //! Replies with reasoning and calls give the same pieces however they are cut.
 
 use text::CallFormat::{Gemma, Harmony, Hermes, Llama3, Mistral, MistralNamed, QwenXml};
-use text::{Piece, Reasoning, ReplyParser, Thinking, Tool, Tools};
+use text::{Reasoning, ReplyDelta, ReplyParser, Thinking, Tool, Tools};
 
 use crate::json::NthRandom;
 use crate::{ShownOnPanic, fuzz};
@@ -43,16 +43,16 @@ const REPLIES: [(text::CallFormat, &str); 7] = [
 ];
 
 /// Parses in chunks, and joins adjacent pieces of the same type.
-fn pieces(mut parser: ReplyParser, characters: &[char], chunk_size: usize) -> Vec<Piece> {
+fn pieces(mut parser: ReplyParser, characters: &[char], chunk_size: usize) -> Vec<ReplyDelta> {
     let mut pieces: Vec<_> = characters
         .chunks(chunk_size)
         .flat_map(|chunk| parser.push(&String::from_iter(chunk), false))
         .collect();
     pieces.extend(parser.push("", true));
     pieces.dedup_by(|next, last| match (last, next) {
-        (Piece::Text(last), Piece::Text(next))
-        | (Piece::Reasoning(last), Piece::Reasoning(next))
-        | (Piece::Arguments(last), Piece::Arguments(next)) => {
+        (ReplyDelta::Text(last), ReplyDelta::Text(next))
+        | (ReplyDelta::Reasoning(last), ReplyDelta::Reasoning(next))
+        | (ReplyDelta::Arguments(last), ReplyDelta::Arguments(next)) => {
             last.push_str(next);
             true
         }
@@ -116,6 +116,8 @@ fn no_cut_changes_the_pieces() {
         let characters: Vec<_> = parts.concat().chars().collect();
         let whole = pieces(parser.clone(), &characters, usize::MAX);
         assert_eq!(pieces(parser, &characters, random.usize(1..9)), whole);
-        whole.iter().any(|piece| matches!(piece, Piece::Call(_)))
+        whole
+            .iter()
+            .any(|piece| matches!(piece, ReplyDelta::Call(_)))
     });
 }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::BenchClient;
 use crate::Workload;
-use crate::data::{self, Data, Record, Wanted};
+use crate::data::{self, Data, DataSpec, Record};
 
 /// With a leading space, each word is one token in nearly every vocabulary.
 const WORDS: &str = "the of and to in is that for it as with was on be by at this have from or \
@@ -18,7 +18,7 @@ const WORDS: &str = "the of and to in is that for it as with was on be by at thi
 /// For a record with no `output_tokens`.
 const DEFAULT_OUTPUT_LEN: usize = 256;
 
-const WANTED: Wanted = Wanted {
+const WANTED: DataSpec = DataSpec {
     columns: &["prompt", "output_tokens"],
     takes_text: false,
     keeps_blank_rows: false,
@@ -163,7 +163,7 @@ fn output_tokens(record: &Record, path: &Path) -> Result<usize> {
         return Ok(DEFAULT_OUTPUT_LEN);
     }
     record.integer(KEY).ok_or_else(|| {
-        record.refusal(
+        record.missing_fields_error(
             path,
             "a whole number as output_tokens, with no thousands separator",
         )

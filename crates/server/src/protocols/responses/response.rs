@@ -125,7 +125,7 @@ enum ResponseContentPart<'a> {
     ReasoningText {
         text: &'a str,
     },
-    OutputText {
+    Detokenizer {
         text: &'a str,
         annotations: EmptyList,
         logprobs: EmptyList,
@@ -194,7 +194,7 @@ impl<'a> ResponseContentPart<'a> {
     fn new(kind: &BlockKind, text: &'a str) -> Option<Self> {
         match kind {
             BlockKind::Reasoning => Some(Self::ReasoningText { text }),
-            BlockKind::Text => Some(Self::OutputText {
+            BlockKind::Text => Some(Self::Detokenizer {
                 text,
                 annotations: EmptyList::default(),
                 logprobs: EmptyList::default(),
@@ -288,7 +288,7 @@ impl ResponseOutput {
             .engine
             .chat_template()
             .and_then(ChatTemplate::reasoning);
-        let [_, end_tag] = style.unwrap_or(Reasoning::Think).tags();
+        let end_tag = style.unwrap_or(Reasoning::Think).end_tag();
         let mut text = Vec::new();
         for (index, &token) in self.token_ids.iter().enumerate() {
             let search_start = text.len().saturating_sub(end_tag.len());
