@@ -125,7 +125,7 @@ enum ResponseContentPart<'a> {
     ReasoningText {
         text: &'a str,
     },
-    Detokenizer {
+    OutputText {
         text: &'a str,
         annotations: EmptyList,
         logprobs: EmptyList,
@@ -194,7 +194,7 @@ impl<'a> ResponseContentPart<'a> {
     fn new(kind: &BlockKind, text: &'a str) -> Option<Self> {
         match kind {
             BlockKind::Reasoning => Some(Self::ReasoningText { text }),
-            BlockKind::Text => Some(Self::Detokenizer {
+            BlockKind::Text => Some(Self::OutputText {
                 text,
                 annotations: EmptyList::default(),
                 logprobs: EmptyList::default(),
