@@ -325,13 +325,15 @@ impl RopeSettings {
             let length = (unscaled as f64 * implied_factor).min(MAX_SCALED_LENGTH) as usize;
             if length > *max_positions {
                 let source = format!(
-                    "{unscaled} positions × {implied_factor} by {rope_type} rope scaling, already applied"
+                    "{unscaled} positions × {implied_factor} by {rope_type} rope scaling, already \
+                     applied"
                 );
                 return context(length, source);
             }
         }
         let source = format!(
-            "max_position_embeddings, with {rope_type} rope scaling × {implied_factor} already applied"
+            "max_position_embeddings, with {rope_type} rope scaling × {implied_factor} already \
+             applied"
         );
         context(*max_positions, source)
     }

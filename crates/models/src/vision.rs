@@ -53,8 +53,8 @@ impl Vision {
         {
             bail!(
                 "bad-config",
-                "config.json: the vision tower's image_size must hold from 1 to 128 patches a side, and a \
-                 multiple of {merge}"
+                "config.json: the vision tower's image_size must hold from 1 to 128 patches a \
+                 side, and a multiple of {merge}"
             );
         }
         Ok(())

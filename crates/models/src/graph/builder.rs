@@ -361,8 +361,8 @@ pub fn check_heads(heads: Heads, query_key: &str, kv_key: &str, max_dim: usize) 
     if query > MAX_HEADS || !(1..=max_dim).contains(&dim) {
         bail!(
             "bad-config",
-            "config.json gives {query} heads ({query_key}) of width {dim}; there may be {MAX_HEADS}, and the width \
-             must be from 1 to {max_dim}"
+            "config.json gives {query} heads ({query_key}) of width {dim}; there may be \
+             {MAX_HEADS}, and the width must be from 1 to {max_dim}"
         );
     }
     Ok(())
