@@ -94,6 +94,17 @@ def test_a_field_with_no_effect_is_reported(server):
     assert reply.status == 200 and reply.getheader("x-tokenmill-ignored-fields") == r"temprature, a\r\nb"
 
 
+def test_truncating_a_message_leaves_room_for_max_tokens(server):
+    body = {"messages": [{"role": "user", "content": "a " * 1000}], "truncate_prompt_tokens": -1, "ignore_eos": True}
+    assert server.post("/v1/messages", max_tokens=20, **body)["usage"]["output_tokens"] == 20
+
+
+def test_an_unsupported_block_is_refused_for_its_type(server):
+    block = {"type": "search_result", "source": "https://example.com"}
+    reply = server.send("/v1/messages", {"max_tokens": 1, "messages": [{"role": "user", "content": [block]}]})
+    assert reply.status == 400 and "content[0].type must be" in reply.read().decode()
+
+
 def test_truncation_happens_only_on_request(server):
     reply = server.post("/v1/completions", prompt=list(range(200)) * 3, truncate_prompt_tokens=2, return_token_ids=True)
     assert reply["choices"][0]["prompt_token_ids"] == [198, 199]

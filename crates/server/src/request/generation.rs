@@ -51,6 +51,8 @@ pub struct GenerationOptions {
     pub echo: bool,
     /// Used without `max_tokens`, and lowered to what fits in the context.
     pub default_max_tokens: Option<usize>,
+    /// Whether the client gave `default_max_tokens`, so that truncation must leave room for it.
+    pub reserves_default_max_tokens: bool,
     pub field_names: FieldNames,
 }
 
@@ -156,7 +158,11 @@ impl GenerationRequest {
         let logprobs = engine.logprob_count("logprobs", params.logprobs)?;
         let prompt_logprobs = engine.logprob_count("prompt_logprobs", params.prompt_logprobs)?;
 
-        let max_tokens = params.max_tokens.unwrap_or(1).max(0) as usize;
+        let max_tokens = match (params.max_tokens, params.default_max_tokens) {
+            (Some(max_tokens), _) => max_tokens.max(0) as usize,
+            (None, Some(max_tokens)) if self.options.reserves_default_max_tokens => max_tokens,
+            (None, _) => 1,
+        };
         let prompt_room = engine.max_model_len().saturating_sub(max_tokens).max(1);
         let mut state = Preprocessor {
             context,

@@ -114,7 +114,9 @@ struct AnthropicContentBlock {
     #[schema(examples("text"))]
     r#type: String,
     text: Option<String>,
-    source: Option<Box<AnthropicImageSource>>,
+    /// Blocks of other types have a string here.
+    #[schema(value_type = Option<AnthropicImageSource>)]
+    source: Option<StringOr<Box<AnthropicImageSource>>>,
     thinking: Option<String>,
     id: Option<String>,
     name: Option<String>,
@@ -235,6 +237,7 @@ impl Endpoint for AnthropicMessagesRequest {
             input: GenerationInput::Chat(conversation.into(), self.output),
             options: GenerationOptions {
                 default_max_tokens,
+                reserves_default_max_tokens: true,
                 field_names: FIELD_NAMES,
                 ..GenerationOptions::default()
             },
@@ -440,7 +443,17 @@ impl AnthropicContentBlock {
             }
             "image" => {
                 let field = format!("{field}.source");
-                let url = self.source.unwrap_or_default().into_url(&field)?;
+                let url = match self.source {
+                    Some(StringOr::Other(source)) => source.into_url(&field)?,
+                    Some(StringOr::String(text)) => {
+                        return Err(ApiError::bad_value(
+                            &field,
+                            "an object",
+                            quote(text.as_str()),
+                        ));
+                    }
+                    None => AnthropicImageSource::default().into_url(&field)?,
+                };
                 Ok(ContentPart::Image { field, url })
             }
             other => {

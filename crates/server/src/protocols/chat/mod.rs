@@ -116,6 +116,7 @@ impl Endpoint for ChatCompletionRequest {
                 logprobs: has_logprobs.then_some(top_logprobs),
                 echo: self.echo.unwrap_or(false),
                 default_max_tokens: None,
+                reserves_default_max_tokens: false,
                 field_names,
             },
         };
