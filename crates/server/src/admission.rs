@@ -9,7 +9,6 @@ use axum::response::Response;
 use budget::{Budget, CancelOnDrop, Lease};
 use checkpoint::{count_json_values, decode_text};
 use serde_json::Value;
-use tokio::sync::OwnedSemaphorePermit;
 
 use crate::app::{AppState, random_id};
 use crate::blocking::{DropInBackground, Workload, run_blocking};
@@ -18,7 +17,7 @@ use crate::footprint::{MAX_JSON_VALUES, PROCESSING_COPIES, parsed_bytes, value_b
 use crate::http::access::RequestId;
 use crate::http::auth::Tenant;
 use crate::http::receive::{BodyPermit, ReceivedBody, SMALL_BODY_BYTES, receive};
-use crate::job::Job;
+use crate::job::{Admission, Job};
 use crate::protocols::{Endpoint, PendingJob};
 use crate::request::body::{IgnoredFields, JsonObject, has_field};
 use crate::request::context::RequestContext;
@@ -29,13 +28,6 @@ const MAX_IGNORED_NAME_CHARS: usize = 64;
 /// Processing turns these fields into tokens. The others may be kept until the request ends, and
 /// repeated in its response.
 const TOKENIZED_FIELDS: [&str; 5] = ["prompt", "messages", "input", "system", "tokens"];
-
-/// What a request holds until it ends.
-pub struct Admission {
-    pub queue_slot: OwnedSemaphorePermit,
-    /// Cancels the request's work if its client leaves.
-    pub client: CancelOnDrop,
-}
 
 struct ProcessedRequest {
     job: Job,

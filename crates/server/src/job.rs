@@ -11,18 +11,18 @@ use axum::http::header::CONTENT_TYPE;
 use axum::response::sse::{Event, Sse};
 use axum::response::{IntoResponse, Response};
 use budget::{Budget, CancelOnDrop};
-use engine::{Finish, Output, Request, Ticket};
+use engine::{Finish, Output, Ticket};
 use futures_util::{TryStreamExt, stream};
 use text::Tokenizer;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
-use crate::admission::Admission;
 use crate::app::{AppState, unix_time};
 use crate::blocking::run_blocking;
 use crate::error::{ApiError, Result};
 use crate::footprint::{logprob_token_bytes, output_bytes};
 use crate::request::sampling::OutputOptions;
+use crate::request::submission::Submission;
 use crate::response::json::{charged, json_response};
 use crate::response::logprobs::LogprobFormatter;
 
@@ -52,14 +52,11 @@ pub trait ResponseWriter: Send + 'static {
     }
 }
 
-/// A request that is ready for the engine.
-pub struct Submission {
-    /// One for each sequence, prompt after prompt.
-    pub requests: Vec<Request>,
-    pub prompt_token_ids: Vec<Vec<u32>>,
-    pub request_id: Option<String>,
-    pub output_options: OutputOptions,
-    lora_name: Option<String>,
+/// What a request holds until it ends.
+pub struct Admission {
+    pub queue_slot: OwnedSemaphorePermit,
+    /// Cancels the request's work if its client leaves.
+    pub client: CancelOnDrop,
 }
 
 pub enum Job {
@@ -107,30 +104,6 @@ struct EventStream {
     pending: VecDeque<Event>,
     /// What the last output's events are charged, until the connection asks for more.
     charged_bytes: usize,
-}
-
-impl Submission {
-    pub fn new(
-        requests: Vec<Request>,
-        prompt_token_ids: Vec<Vec<u32>>,
-        lora_name: Option<String>,
-    ) -> Self {
-        Self {
-            requests,
-            prompt_token_ids,
-            request_id: None,
-            output_options: OutputOptions::default(),
-            lora_name,
-        }
-    }
-
-    pub fn num_prompt_tokens(&self) -> usize {
-        self.prompt_token_ids.iter().map(Vec::len).sum()
-    }
-
-    pub fn sequences_per_prompt(&self) -> usize {
-        self.requests.len() / self.prompt_token_ids.len().max(1)
-    }
 }
 
 impl Job {

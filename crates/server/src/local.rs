@@ -10,7 +10,6 @@ use utoipa::ToSchema;
 use crate::app::{AppState, Settings};
 use crate::error::{ApiError, Result};
 use crate::http::auth::Tenant;
-use crate::job::Submission;
 use crate::protocols::chat::ChatMessages;
 use crate::request::base::BaseParams;
 use crate::request::body::{IgnoredFields, JsonObject, RequestBody, has_field, shared_fields};
@@ -23,6 +22,7 @@ use crate::request::pooling::{PoolingFields, PoolingInput, PoolingRequest};
 use crate::request::prompt::PromptInput;
 use crate::request::sampling::SamplingParams;
 use crate::request::structured_outputs::GuidedDecodingParams;
+use crate::request::submission::Submission;
 
 /// What Python's `LLM` calls.
 pub struct OfflineEngine(AppState);

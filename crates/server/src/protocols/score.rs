@@ -10,12 +10,13 @@ use utoipa::ToSchema;
 use super::embeddings::PoolingResponseHeader;
 use super::{Endpoint, PendingJob};
 use crate::error::{ApiError, Result, reject};
-use crate::job::{Job, JobState, ResponseWriter, Submission};
+use crate::job::{Job, JobState, ResponseWriter};
 use crate::request::base::BaseParams;
 use crate::request::body::{IgnoredFields, shared_fields};
 use crate::request::context::RequestContext;
 use crate::request::deserialize::Mismatch;
 use crate::request::pooling::{PoolingFields, PoolingInput, PoolingRequest, check_input_count};
+use crate::request::submission::Submission;
 use crate::response::json::to_json;
 
 const EXPECTED_TEXTS: &str = "a string or a list of strings";

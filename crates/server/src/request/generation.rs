@@ -14,10 +14,10 @@ use super::conversation::{Conversation, tokenize_with_images};
 use super::prompt::PromptInput;
 use super::sampling::SamplingParams;
 use super::structured_outputs::{GuidedDecodingParams, NamedConstraint};
+use super::submission::Submission;
 use crate::blocking::Workload;
 use crate::error::{ApiError, Result, reject_unless};
 use crate::footprint::{NUMBER_BYTES, text_bytes};
-use crate::job::Submission;
 use crate::response::blocks::ContentBlocks;
 
 const MAX_ECHO_BYTES: usize = 64 << 20;

@@ -12,4 +12,5 @@ pub mod pooling;
 pub mod prompt;
 pub mod sampling;
 pub mod structured_outputs;
+pub mod submission;
 pub mod tools;

@@ -13,8 +13,8 @@ use super::base::{BaseParams, TruncationSide, truncate};
 use super::body::JsonObject;
 use super::context::RequestContext;
 use super::prompt::PromptInput;
+use super::submission::Submission;
 use crate::error::{ApiError, Result, quote, reject};
-use crate::job::Submission;
 
 #[derive(Default, Deserialize, ToSchema)]
 pub struct PoolingFields {
