@@ -105,6 +105,12 @@ def test_an_unsupported_block_is_refused_for_its_type(server):
     assert reply.status == 400 and "content[0].type must be" in reply.read().decode()
 
 
+@pytest.mark.parametrize("dollar", ["$", "\\u0024"])
+def test_json_cannot_hide_values_in_a_string(server, dollar):
+    body = '{"prompt": "a", "x": {"' + dollar + 'serde_json::private::RawValue": "[0, 0]"}}'
+    assert "is reserved" in server.refused("/v1/completions", body.encode())["message"]
+
+
 def test_truncation_happens_only_on_request(server):
     reply = server.post("/v1/completions", prompt=list(range(200)) * 3, truncate_prompt_tokens=2, return_token_ids=True)
     assert reply["choices"][0]["prompt_token_ids"] == [198, 199]

@@ -33,6 +33,6 @@ pub use export::{Companions, Export, Scheme};
 pub use folder::{Folder, is_part_folder};
 pub use http::{HttpOrigin, HttpUrl, http_client, proxy_for};
 pub use hub::{HubSettings, Progress, dataset_files};
-pub use json::{count_json_values, parse_json};
+pub use json::{count_json_values, parse_counted_json, parse_json};
 pub use on_load::{OnLoad, Quantization};
 pub use redact::redact;

@@ -7,7 +7,7 @@ use axum::extract::Request;
 use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::response::Response;
 use budget::{Budget, CancelOnDrop, Lease};
-use checkpoint::{count_json_values, decode_text};
+use checkpoint::{count_json_values, decode_text, parse_counted_json};
 use serde_json::Value;
 
 use crate::app::{AppState, random_id};
@@ -203,7 +203,7 @@ fn parse_object(bytes: Vec<u8>, budget: &Budget) -> Result<(JsonObject, Lease)> 
         return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
     }
     let memory = lease(budget, parsed_bytes(text.as_bytes()))?;
-    match serde_json::from_str(&text) {
+    match parse_counted_json(&text) {
         Ok(Value::Object(object)) => Ok((object, memory)),
         Ok(other) => Err(malformed(format!(
             "the body must be a JSON object, got {}",

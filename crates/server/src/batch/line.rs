@@ -107,7 +107,7 @@ impl BatchRequestInput {
                 "it has over {MAX_JSON_VALUES} JSON values; send fewer prompts in a line"
             ));
         }
-        match serde_json::from_str(text) {
+        match checkpoint::parse_counted_json(text) {
             Ok(Value::Object(mut object)) => {
                 take_struct(&mut object, &mut IgnoredFields::default())
                     .map_err(|error| error.message)

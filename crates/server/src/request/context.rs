@@ -45,7 +45,7 @@ impl<'a> RequestContext<'a> {
     /// Parses JSON that a field holds as a string. Gives `None` if it is not valid.
     pub fn parse_json(&self, field: &str, text: &str) -> Result<Option<Value>> {
         self.charge(field, PROCESSING_COPIES * parsed_bytes(text.as_bytes()))?;
-        Ok(serde_json::from_str(text).ok())
+        Ok(checkpoint::parse_counted_json(text).ok())
     }
 
     pub fn decode(&self, field: &str, tokens: &[u32]) -> Result<String> {
