@@ -4,7 +4,7 @@
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rope {
     /// transformers' `inv_freq`: radians a position, for each rotated pair
-    /// `(i, i + frequencies.len())` of a head.
+    /// `(i, i + inv_freq.len())` of a head.
     pub inv_freq: Vec<f32>,
     /// For M-RoPE, which of a token's three positions rotates each pair. The default is the first.
     pub axes: Vec<u8>,
