@@ -16,6 +16,8 @@ pub const STRIPS: usize = 4;
 pub const ROWS: usize = 6;
 /// How far ahead of its loads a strip is prefetched.
 const L1_PREFETCH_BYTES: usize = 1024;
+/// For one row of 8-bit codes on AVX2, where it makes decoding 3% faster on Zen 3.
+const SHORT_L1_PREFETCH_BYTES: usize = 640;
 
 /// Cuts a range into the fewest pieces of at most `max_len`, as even as can be.
 pub fn split_evenly(
@@ -223,6 +225,12 @@ pub unsafe fn accumulate<S: Simd, const R: usize, const C: usize>(
     lines: usize,
     sums: &mut [[S::V; C]; R],
 ) {
+    let has_few_registers = S::WIDE_ROWS < ROWS;
+    let l1_distance = if R == 1 && codec == Codec::Int8 && has_few_registers {
+        SHORT_L1_PREFETCH_BYTES
+    } else {
+        L1_PREFETCH_BYTES
+    };
     for _ in 0..lines {
         match &mut streams.prefetcher {
             Prefetch::Weights {
@@ -233,10 +241,7 @@ pub unsafe fn accumulate<S: Simd, const R: usize, const C: usize>(
             } => {
                 if *into_l1 {
                     for c in 0..C {
-                        prefetch(
-                            streams.codes[c].wrapping_add(L1_PREFETCH_BYTES),
-                            CacheLevel::L1,
-                        );
+                        prefetch(streams.codes[c].wrapping_add(l1_distance), CacheLevel::L1);
                     }
                 }
                 if *into_l1 && R > 1 {
