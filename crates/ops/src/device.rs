@@ -1,6 +1,6 @@
 //! What a model asks of a device while it loads.
 
-use crate::{CacheSpec, Projection, Rank, Result, Stored};
+use crate::{CacheSpec, Mlp, Projection, Rank, Result, Stored};
 
 /// The memory half of a back end. A model takes all that it will ever need while it loads, so
 /// loading it onto a device that only counts gives an exact plan.
@@ -29,4 +29,15 @@ pub trait Device: Sized {
     fn load_vector(&mut self, values: &Stored) -> Result<Self::Vector>;
 
     fn load_linear(&mut self, projection: Projection) -> Result<Self::Linear>;
+
+    /// Runs `load`, which loads the experts in a module and nothing else. A device that only counts
+    /// may instead repeat its count of experts that are stored alike.
+    fn load_experts(
+        &mut self,
+        _module: &str,
+        _max_rows: usize,
+        load: impl FnOnce(&mut Self) -> Result<Vec<Mlp<Self>>>,
+    ) -> Result<Vec<Mlp<Self>>> {
+        load(self)
+    }
 }

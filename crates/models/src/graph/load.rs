@@ -410,15 +410,21 @@ impl<D: Device> Loader<'_, D> {
 
     fn moe(&mut self, moe: &Moe, max_rows: usize) -> Result<ops::Moe<D>> {
         let router = vec![self.finder.weight(&moe.router)?];
-        let router = self.column_parallel(router, Epilogue::Plain, max_rows)?;
-        let mut experts = Vec::new();
-        for expert in moe.experts.weights(self.finder)? {
-            experts.push(Mlp {
-                up: self.column_parallel(expert.up, moe.experts.epilogue(), max_rows)?,
-                down: self.column_parallel(vec![expert.down], Epilogue::Plain, max_rows)?,
-                intermediate_size: moe.experts.intermediate_size,
-            });
-        }
+        let router = Self::column_parallel(self.device, router, Epilogue::Plain, max_rows)?;
+        let module = self.finder.name(&moe.experts.module);
+        let experts = self.device.load_experts(&module, max_rows, |device| {
+            let mut load =
+                |weights, epilogue| Self::column_parallel(device, weights, epilogue, max_rows);
+            let mut experts = Vec::new();
+            for expert in moe.experts.weights(self.finder)? {
+                experts.push(Mlp {
+                    up: load(expert.up, moe.experts.epilogue())?,
+                    down: load(vec![expert.down], Epilogue::Plain)?,
+                    intermediate_size: moe.experts.intermediate_size,
+                });
+            }
+            Ok(experts)
+        })?;
         let scoring = match &moe.scoring {
             Scoring::Softmax => ops::Scoring::Softmax,
             Scoring::Sigmoid {
@@ -442,15 +448,12 @@ impl<D: Device> Loader<'_, D> {
     }
 
     fn column_parallel(
-        &mut self,
+        device: &mut D,
         weights: Vec<Affine>,
         epilogue: Epilogue,
         max_rows: usize,
     ) -> Result<D::Linear> {
-        let rows = self
-            .device
-            .rank()
-            .shard_outputs(weights[0].weight.spec.outputs);
+        let rows = device.rank().shard_outputs(weights[0].weight.spec.outputs);
         let mut parts = Vec::new();
         for affine in weights {
             let Affine { weight, bias } = affine.rows(rows.clone());
@@ -461,7 +464,7 @@ impl<D: Device> Loader<'_, D> {
                 first_input: 0,
             });
         }
-        self.device.load_linear(Projection {
+        device.load_linear(Projection {
             parts,
             epilogue,
             gather_output: true,
