@@ -43,26 +43,23 @@ impl Module {
     }
 
     pub(super) fn resolve(&self, source: &dyn Source, prefix: &str) -> String {
-        let (parent, spellings) = match &*self.0 {
+        let (mut path, spellings) = match &*self.0 {
             Path::Root => return String::new(),
-            Path::Model => return prefix.trim_end_matches('.').into(),
+            // With room for its children, since an MoE model resolves very many.
+            Path::Model => return String::with_capacity(64) + prefix.trim_end_matches('.'),
             Path::Child { parent, spellings } => (parent.resolve(source, prefix), spellings),
         };
-        let join = |name: &String| {
-            if parent.is_empty() {
-                name.clone()
-            } else {
-                format!("{parent}.{name}")
-            }
-        };
+        if !path.is_empty() {
+            path.push('.');
+        }
         if spellings.len() > 1
             && let Some(name) = spellings
                 .iter()
-                .map(join)
+                .map(|name| path.clone() + name)
                 .find(|name| source.contains(name))
         {
             return name;
         }
-        join(&spellings[0])
+        path + &spellings[0]
     }
 }

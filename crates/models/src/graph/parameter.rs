@@ -134,6 +134,7 @@ impl Weight {
     /// Its own rows of the whole module.
     pub fn view_of(&self, module: Affine) -> Affine {
         match self.source_rows {
+            SourceRows::From(0) if self.outputs == module.weight.spec.outputs => module,
             SourceRows::From(first) => module.rows(first..first + self.outputs),
             _ => module.gather((0..self.outputs).map(|row| self.source_rows.of(row))),
         }
