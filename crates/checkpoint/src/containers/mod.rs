@@ -1,16 +1,19 @@
 //! Finds a model's weight files, safetensors or PyTorch, and merges the headers of their shards.
 
+mod index;
 mod names;
 mod pickle;
 mod safetensors;
 mod state_dict;
 mod torch;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::sync::Arc;
 
 use ops::{Error, Result, bail, error};
 
+use self::index::ShardIndex;
 use crate::Folder;
 use crate::file::File;
 use crate::tensor::Tensor;
@@ -119,13 +122,6 @@ pub fn read_adapter(folder: &Folder) -> Result<Option<(Arc<File>, Tensors)>> {
     Ok(None)
 }
 
-#[derive(Default)]
-struct ShardIndex {
-    files: BTreeSet<String>,
-    /// Each tensor's file. Empty without an index file.
-    weight_map: BTreeMap<String, String>,
-}
-
 impl Container {
     fn holds_weights(&self, name: &str) -> bool {
         self.extensions
@@ -146,11 +142,11 @@ impl Container {
         warnings: &mut Vec<Error>,
     ) -> Result<ShardIndex> {
         let index_name = self.index_name();
-        if let Some(index) = folder.config(&index_name)? {
-            let weight_map: BTreeMap<String, String> = index.require("weight_map")?;
-            let files: BTreeSet<String> = weight_map.values().cloned().collect();
+        if let Some(text) = folder.text(&index_name)? {
+            let index = ShardIndex::parse(&index_name, text)?;
+            let files = &index.files;
             if files.iter().any(|file| folder.has(file)) {
-                return Ok(ShardIndex { files, weight_map });
+                return Ok(index);
             }
             if !folder.has(self.default_name) {
                 return Err(self.missing(folder, files.first().map_or("any file", String::as_str)));
@@ -163,14 +159,8 @@ impl Container {
         }
         let is_weights =
             |name: &&str| self.holds_weights(name) && (*name == self.default_name || any_name);
-        Ok(ShardIndex {
-            files: folder
-                .names()
-                .filter(is_weights)
-                .map(String::from)
-                .collect(),
-            ..ShardIndex::default()
-        })
+        let files = folder.names().filter(is_weights).map(String::from);
+        Ok(ShardIndex::of_files(files.collect()))
     }
 
     fn missing(&self, folder: &Folder, file: &str) -> Error {
@@ -237,18 +227,22 @@ impl Container {
 impl Contents {
     fn merge(&mut self, other: Self, index: &ShardIndex) -> Result<()> {
         for (stored_name, tensor) in other.tensors {
-            let name = names::canonical_name(&stored_name);
-            match (self.tensors.get(&name), index.weight_map.get(&stored_name)) {
-                (Some(_), Some(file)) if *file != tensor.file.name => {}
-                (Some(first), None) => bail!(
-                    "duplicate-tensor",
-                    "{first} is also in {}, and no index says which to use; move one of the files \
-                     away",
-                    tensor.file.name
-                ),
-                _ => {
-                    self.tensors.insert(name, tensor);
+            let name = names::canonical_name(&stored_name).unwrap_or(stored_name);
+            match self.tensors.entry(name) {
+                Entry::Vacant(entry) => {
+                    entry.insert(tensor);
                 }
+                Entry::Occupied(mut first) => match index.file_of(&tensor.name)? {
+                    Some(file) if *file == tensor.file.name => *first.get_mut() = tensor,
+                    Some(_) => {}
+                    None => bail!(
+                        "duplicate-tensor",
+                        "{} is also in {}, and no index says which to use; move one of the files \
+                         away",
+                        first.get(),
+                        tensor.file.name
+                    ),
+                },
             }
         }
         self.metadata.extend(other.metadata);

@@ -6,12 +6,16 @@ use super::Tensors;
 
 const MAX_TENSORS: usize = 1 << 18;
 
-pub fn canonical_name(stored: &str) -> String {
+/// Returns `None` for a name that is canonical already.
+pub fn canonical_name(stored: &str) -> Option<String> {
     // torch.compile prefixes every name, and early BERT checkpoints have TensorFlow's names.
-    stored
-        .trim_start_matches("_orig_mod.")
-        .replace("LayerNorm.gamma", "LayerNorm.weight")
-        .replace("LayerNorm.beta", "LayerNorm.bias")
+    let may_differ = stored.starts_with("_orig_mod.") || stored.contains("LayerNorm.");
+    may_differ.then(|| {
+        stored
+            .trim_start_matches("_orig_mod.")
+            .replace("LayerNorm.gamma", "LayerNorm.weight")
+            .replace("LayerNorm.beta", "LayerNorm.bias")
+    })
 }
 
 /// Splits gpt-oss's stacked expert weights, biases and scales into a module for each expert.

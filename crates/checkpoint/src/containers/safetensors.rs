@@ -1,10 +1,12 @@
 //! Reads a safetensors header.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::sync::Arc;
 
 use ops::{Float, Result, error};
-use safetensors::tensor::{Dtype as FileDtype, Metadata};
+use safetensors::tensor::{Dtype as FileDtype, Metadata, TensorInfo};
+use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 
 use super::Contents;
 use crate::file::File;
@@ -30,29 +32,62 @@ pub fn read(file: &Arc<File>) -> Result<Contents> {
             "its header claims {header_len} bytes, and the limit is {MAX_HEADER_BYTES}"
         )));
     }
-    let header: Metadata = serde_json::from_slice(&file.read(8, header_len as usize)?)
+    let header: Header = serde_json::from_slice(&file.read(8, header_len as usize)?)
         .map_err(|cause| damaged(cause.to_string()))?;
+    let mut by_offset = Vec::from_iter(header.tensors.clone());
+    by_offset.sort_by_key(|(_, info)| info.data_offsets);
+    let validated = Metadata::new(None, by_offset).map_err(|cause| damaged(cause.to_string()))?;
     let data_start = 8 + header_len;
-    file.expect_len(data_start.saturating_add(header.data_len() as u64))?;
-    let mut tensors = BTreeMap::new();
-    for (name, info) in header.tensors() {
+    file.expect_len(data_start.saturating_add(validated.data_len() as u64))?;
+    let tensors = header.tensors.into_iter().map(|(name, info)| {
         let (start, _) = info.data_offsets;
         let offset = data_start + start as u64;
-        let tensor = Tensor::new(
-            name.clone(),
-            dtype(info.dtype),
-            info.shape.clone(),
-            file.clone(),
-            offset,
-        );
-        tensors.insert(name, tensor);
-    }
-    let metadata = header.metadata().clone().into_iter().flatten().collect();
+        let dtype = dtype(info.dtype);
+        let tensor = Tensor::new(name.clone(), dtype, info.shape, file.clone(), offset);
+        (name, tensor)
+    });
     Ok(Contents {
-        tensors,
-        metadata,
+        tensors: tensors.collect(),
+        metadata: header.metadata.unwrap_or_default(),
         files: Vec::new(),
     })
+}
+
+/// Read in one pass. [`Metadata`] first buffers all of the JSON, which takes several times as long.
+#[derive(Default)]
+struct Header {
+    metadata: Option<BTreeMap<String, String>>,
+    tensors: BTreeMap<String, TensorInfo>,
+}
+
+impl<'de> Deserialize<'de> for Header {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Self, D::Error> {
+        deserializer.deserialize_map(Self::default())
+    }
+}
+
+impl<'de> Visitor<'de> for Header {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(
+        mut self,
+        mut entries: A,
+    ) -> std::result::Result<Self, A::Error> {
+        let mut tensors = Vec::new();
+        while let Some(name) = entries.next_key::<String>()? {
+            if name == "__metadata__" {
+                self.metadata = entries.next_value()?;
+            } else {
+                tensors.push((name, entries.next_value()?));
+            }
+        }
+        self.tensors = tensors.into_iter().collect();
+        Ok(self)
+    }
 }
 
 fn dtype(file_dtype: FileDtype) -> Dtype {
