@@ -29,13 +29,7 @@ impl Source for AsDeclared<'_> {
         if matches!(stored.spec.form, Form::Dense(_)) {
             return Ok(stored);
         }
-        let mut rounding = rounding(&ModuleTensors {
-            checkpoint: self.0,
-            name,
-            outputs,
-            inputs,
-            role,
-        })?;
+        let mut rounding = rounding(&ModuleTensors::new(self.0, name, outputs, inputs, role))?;
         if stored.spec.input_scaled
             && let Some(rounding) = &mut rounding
         {
@@ -50,7 +44,7 @@ impl Source for AsDeclared<'_> {
 }
 
 fn rounding(module: &ModuleTensors) -> Result<Option<ActivationQuant>> {
-    let config = &module.checkpoint.quantization;
+    let config = &module.checkpoint.declared.config;
     match declared_format(config).map(Format::name) {
         Some("compressed-tensors") => {
             let group = config_group(config, module.name)?.unwrap_or_default();

@@ -1,15 +1,14 @@
 //! A model's tensors, by name, and a record of which have been used.
 
-use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::sync::{Mutex, PoisonError};
+use std::ops::Bound;
 
 use ops::{Error, Float, Result, Role, Source, Stored, Weight, WeightSpec, bail, error};
 
 use crate::containers::{self, Contents};
 use crate::formats::{self, ModuleTensors};
-use crate::tensor::{Dtype, Tensor};
-use crate::{Config, Declared, Folder};
+use crate::tensor::Tensor;
+use crate::{Declared, Folder};
 
 /// Name suffixes of tensors that checkpoints often have and no model needs.
 pub const LEFTOVERS: &[&str] = &[
@@ -50,30 +49,24 @@ const ACTIVATION_SCALES: &[&str] = &[
 pub struct Checkpoint {
     contents: Contents,
     /// The quantization config. Formats read only what their tensors cannot tell.
-    pub(crate) quantization: Config,
-    used: Mutex<BTreeSet<String>>,
+    pub(crate) declared: Declared,
 }
 
 impl Checkpoint {
     /// Returns `None` for a folder with no weight files.
     pub fn open(
         folder: &Folder,
-        Declared(quantization): Declared,
+        declared: Declared,
         warnings: &mut Vec<Error>,
     ) -> std::result::Result<Option<Self>, Vec<Error>> {
-        Ok(containers::read(folder, warnings)?.map(|contents| Self {
-            contents,
-            quantization,
-            used: Mutex::default(),
-        }))
+        Ok(containers::read(folder, warnings)?.map(|contents| Self { contents, declared }))
     }
 
     /// The weights of one of sentence-transformers' modules.
     pub fn of_module(folder: &Folder, path: &str) -> Result<Self> {
         Ok(Self {
             contents: containers::read_subfolder(folder, path)?,
-            quantization: Config::default(),
-            used: Mutex::default(),
+            declared: Declared::default(),
         })
     }
 
@@ -105,7 +98,7 @@ impl Checkpoint {
         Some(format!(
             "{files:?} {} {:?}",
             weight_map.finish(),
-            self.quantization.entries()
+            self.declared.config.entries()
         ))
     }
 
@@ -116,33 +109,22 @@ impl Checkpoint {
 
     /// Tensors that no model has asked for so far, apart from the usual leftovers.
     pub fn unused(&self) -> Vec<&str> {
-        let used = self.used.lock().unwrap_or_else(PoisonError::into_inner);
         let is_leftover = |name: &str| {
             LEFTOVERS
                 .iter()
                 .chain(ACTIVATION_SCALES)
                 .any(|suffix| name.ends_with(suffix))
         };
-        self.contents
-            .tensors
-            .keys()
-            .map(String::as_str)
-            .filter(|name| !used.contains(*name) && !is_leftover(name))
+        self.tensors()
+            .filter(|(name, tensor)| !tensor.used.is_set() && !is_leftover(name))
+            .map(|(name, _)| name.as_str())
             .collect()
     }
 
     pub(crate) fn tensor(&self, name: &str) -> Option<&Tensor> {
         let tensor = self.contents.tensors.get(name)?;
-        self.used
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .insert(name.into());
+        tensor.used.set();
         Some(tensor)
-    }
-
-    /// Does not mark the tensor as used.
-    pub(crate) fn dtype(&self, name: &str) -> Option<Dtype> {
-        self.contents.tensors.get(name).map(|tensor| tensor.dtype)
     }
 
     pub(crate) fn tensors(&self) -> impl Iterator<Item = (&String, &Tensor)> {
@@ -153,12 +135,16 @@ impl Checkpoint {
         self.contents.metadata.get(key).map(String::as_str)
     }
 
-    /// The tensors whose names begin with `module` and a dot.
-    pub(crate) fn within(&self, module: &str) -> impl Iterator<Item = &Tensor> {
+    /// The tensors within a module, by their suffixes, and with `None` the one that has its name.
+    /// Does not mark them as used.
+    pub(crate) fn within(&self, module: &str) -> impl Iterator<Item = (Option<&str>, &Tensor)> {
         self.contents
             .tensors
-            .range(format!("{module}.")..format!("{module}/"))
-            .map(|(_, tensor)| tensor)
+            .range::<str, _>((Bound::Included(module), Bound::Unbounded))
+            .map_while(move |(name, tensor)| Some((name.strip_prefix(module)?, tensor)))
+            .take_while(|(rest, _)| rest.bytes().next().is_none_or(|next| next <= b'.'))
+            .filter(|(rest, _)| rest.is_empty() || rest.starts_with('.'))
+            .map(|(rest, tensor)| (rest.strip_prefix('.'), tensor))
     }
 
     pub(crate) fn missing(&self, name: &str) -> Error {
@@ -172,19 +158,11 @@ impl Checkpoint {
 
 impl Source for Checkpoint {
     fn contains(&self, name: &str) -> bool {
-        self.contents.tensors.contains_key(name)
-            || self.metadata(name).is_some()
-            || self.within(name).next().is_some()
+        self.within(name).next().is_some() || self.metadata(name).is_some()
     }
 
     fn matrix(&self, module: &str, outputs: usize, inputs: usize, role: Role) -> Result<Stored> {
-        formats::read(&ModuleTensors {
-            checkpoint: self,
-            name: module,
-            outputs,
-            inputs,
-            role,
-        })
+        formats::read(&ModuleTensors::new(self, module, outputs, inputs, role))
     }
 
     fn vector(&self, name: &str, len: usize) -> Result<Stored> {

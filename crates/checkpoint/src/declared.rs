@@ -1,11 +1,14 @@
 //! A checkpoint's `quantization_config`. Formats are detected from tensors, so this serves to check
 //! them, and to plan without them.
 
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
+
 use ops::{Error, Form, Result, Role, WeightSpec, bail, error};
 use serde_json::{Value, json};
 
-use crate::formats::{self, Format};
-use crate::patterns::matches_module;
+use crate::formats::{self, Format, QuantScheme};
+use crate::patterns::Patterns;
 use crate::{Config, Folder, settings};
 
 /// The keys under which libraries list the modules that they do not quantize.
@@ -36,7 +39,13 @@ const FIX: &str = "Use the unquantized model with --quantization int8 or int4";
 
 /// The quantization config. Empty if there is none.
 #[derive(Clone, Default)]
-pub struct Declared(pub(crate) Config);
+pub struct Declared {
+    pub(crate) config: Arc<Config>,
+    format: Option<&'static Format>,
+    ignored: Arc<Patterns>,
+    /// By [`Format::variant`], since an MoE model has very many modules that are declared alike.
+    schemes: Arc<Mutex<HashMap<usize, QuantScheme>>>,
+}
 
 impl Declared {
     /// Refuses a method or a setting that is not understood.
@@ -75,7 +84,17 @@ impl Declared {
         let mut merged = merged.unwrap_or_default();
         merged.set("quant_method", method.into());
         formats::index_module_settings(&mut merged);
-        Ok(Self(merged))
+        let lists = IGNORE_KEYS.into_iter().filter_map(|key| merged.raw(key));
+        let patterns = lists.flat_map(|list| {
+            list.as_array()
+                .map_or(std::slice::from_ref(list), Vec::as_slice)
+        });
+        Ok(Self {
+            ignored: Patterns::new(patterns.filter_map(Value::as_str)).into(),
+            config: merged.into(),
+            format: Some(format),
+            schemes: Arc::default(),
+        })
     }
 
     /// The names of all supported methods.
@@ -89,37 +108,50 @@ impl Declared {
     }
 
     pub fn method(&self) -> Option<&str> {
-        self.0.raw("quant_method")?.as_str().map(Self::canonical)
+        self.config
+            .raw("quant_method")?
+            .as_str()
+            .map(Self::canonical)
     }
 
     /// Whether it declares an FP8 KV cache.
     pub fn has_fp8_cache(&self) -> bool {
-        let scheme = self.0.raw("kv_cache_scheme").unwrap_or(&Value::Null);
-        let algorithm = self.0.raw("kv_cache_quant_algo").unwrap_or(&Value::Null);
+        let scheme = self.config.raw("kv_cache_scheme").unwrap_or(&Value::Null);
+        let algorithm = self
+            .config
+            .raw("kv_cache_quant_algo")
+            .unwrap_or(&Value::Null);
         (scheme["type"] == "float" && scheme["num_bits"] == 8) || algorithm == "FP8"
     }
 
     /// The name of torchao's config class.
     pub fn recipe(&self) -> Option<&str> {
-        self.0.raw("quant_type")?["default"]["_type"].as_str()
+        self.config.raw("quant_type")?["default"]["_type"].as_str()
     }
 
     fn ignores(&self, module: &str) -> bool {
-        let lists = IGNORE_KEYS.into_iter().filter_map(|key| self.0.raw(key));
-        let patterns = lists.flat_map(|list| {
-            list.as_array()
-                .map_or(std::slice::from_ref(list), Vec::as_slice)
-        });
         // A plan without weights uses a vision tower's older name, and the list may have the newer
         // one.
-        let newer = module
-            .starts_with("visual.")
-            .then(|| format!("model.{module}"));
-        patterns.filter_map(Value::as_str).any(|pattern| {
-            matches_module(pattern, module)
-                || newer
-                    .as_ref()
-                    .is_some_and(|newer| matches_module(pattern, newer))
+        self.ignored.matches(module)
+            || module.starts_with("visual.") && self.ignored.matches(&format!("model.{module}"))
+    }
+
+    pub(crate) fn is(&self, format: &Format) -> bool {
+        self.format.is_some_and(|own| own.name() == format.name())
+    }
+
+    /// How a module is quantized, unless the config ignores it. `None` if no method is declared.
+    pub(crate) fn scheme(&self, module: &str) -> Option<Result<QuantScheme>> {
+        let format = self.format?;
+        let read = || (format.declared)(&self.config, module);
+        let Some(variant) = (format.variant)(&self.config, module) else {
+            return Some(read());
+        };
+        let mut schemes = self.schemes.lock().unwrap_or_else(PoisonError::into_inner);
+        Some(match schemes.get(&variant) {
+            Some(&scheme) => Ok(scheme),
+            // An error may name the module, and so is not kept.
+            None => read().map(|scheme| *schemes.entry(variant).or_insert(scheme)),
         })
     }
 
@@ -131,13 +163,12 @@ impl Declared {
         inputs: usize,
         role: Role,
     ) -> Result<Option<(&'static str, WeightSpec)>> {
-        let Some(format) = formats::declared_format(&self.0) else {
-            return Ok(None);
-        };
         if matches!(role, Role::Vocabulary | Role::Exact) || self.ignores(module) {
             return Ok(None);
         }
-        let scheme = (format.declared)(&self.0, module)?;
+        let Some((format, scheme)) = self.format.zip(self.scheme(module).transpose()?) else {
+            return Ok(None);
+        };
         let spec = WeightSpec::quantized(
             outputs,
             inputs,

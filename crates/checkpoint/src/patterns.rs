@@ -3,7 +3,8 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 
-use regex_lite::Regex;
+use aho_corasick::AhoCorasick;
+use regex::bytes::{Regex, RegexBuilder, RegexSet, RegexSetBuilder};
 
 thread_local! {
     /// An MoE model matches each pattern against many thousands of modules.
@@ -13,13 +14,82 @@ thread_local! {
 /// As Python's `re.match`. Returns `None` if the expression does not compile, as with a lookahead.
 pub fn regex_matches(expression: &str, module: &str) -> Option<bool> {
     COMPILED.with_borrow_mut(|compiled| {
-        let compile = || Regex::new(&format!("^(?:{})", expression.replace(r"\Z", r"\z"))).ok();
-        let regex = compiled
-            .entry(expression.into())
-            .or_insert_with(compile)
-            .as_ref()?;
-        Some(regex.is_match(module))
+        if !compiled.contains_key(expression) {
+            let regex = RegexBuilder::new(&anchored(expression))
+                .unicode(false)
+                .build();
+            compiled.insert(expression.into(), regex.ok());
+        }
+        Some(compiled[expression].as_ref()?.is_match(module.as_bytes()))
     })
+}
+
+fn anchored(expression: &str) -> String {
+    format!("^(?:{})", expression.replace(r"\Z", r"\z"))
+}
+
+/// Patterns for [`matches_module`]. Configs list hundreds, so each is tried only on the modules
+/// whose names contain its text.
+#[derive(Default)]
+pub struct Patterns {
+    regexes: Option<RegexSet>,
+    /// Finds the text of each of `indexed`.
+    texts: Option<AhoCorasick>,
+    indexed: Vec<String>,
+    /// Those that are tried on every module.
+    rest: Vec<String>,
+}
+
+impl Patterns {
+    pub fn new<'a>(patterns: impl Iterator<Item = &'a str>) -> Self {
+        let (regexes, others): (Vec<_>, Vec<_>) =
+            patterns.partition(|pattern| pattern.starts_with("re:"));
+        let (without_text, with_text): (Vec<_>, Vec<_>) = others
+            .into_iter()
+            .partition(|pattern| required_text(pattern).is_empty());
+        let owned = |patterns: &[&str]| Vec::from_iter(patterns.iter().map(|&text| text.into()));
+        let mut set = Self {
+            indexed: owned(&with_text),
+            rest: owned(&without_text),
+            ..Self::default()
+        };
+        if !regexes.is_empty() {
+            let expressions = regexes.iter().map(|regex| anchored(&regex["re:".len()..]));
+            match RegexSetBuilder::new(expressions).unicode(false).build() {
+                Ok(regexes) => set.regexes = Some(regexes),
+                Err(_) => set.rest.extend(owned(&regexes)),
+            }
+        }
+        if !with_text.is_empty() {
+            let texts = with_text.iter().map(|pattern| required_text(pattern));
+            // Names are too short for a prefilter to pay.
+            match AhoCorasick::builder().prefilter(false).build(texts) {
+                Ok(texts) => set.texts = Some(texts),
+                Err(_) => set.rest.append(&mut set.indexed),
+            }
+        }
+        set
+    }
+
+    /// Whether any of them names the module.
+    pub fn matches(&self, module: &str) -> bool {
+        let found = self
+            .texts
+            .iter()
+            .flat_map(|texts| texts.find_overlapping_iter(module));
+        let candidates = found.map(|text| &self.indexed[text.pattern()]);
+        let matches_regex = |regexes: &RegexSet| regexes.is_match(module.as_bytes());
+        self.regexes.as_ref().is_some_and(matches_regex)
+            || candidates
+                .chain(&self.rest)
+                .any(|pattern| matches_module(pattern, module))
+    }
+}
+
+/// Text that is in the name of every module that a path or a wildcard pattern matches.
+fn required_text(pattern: &str) -> &str {
+    let pieces = short_name(pattern).split('*');
+    pieces.max_by_key(|piece| piece.len()).unwrap_or_default()
 }
 
 /// A module's path without the prefixes that differ between libraries. A plan without weights
@@ -44,18 +114,20 @@ pub fn matches_module(pattern: &str, module: &str) -> bool {
     if pattern.contains('*') {
         return matches_wildcards(pattern, module) || matches_wildcards(short, short_name(module));
     }
-    module.match_indices(short).any(|(start, _)| {
-        let before = &module[..start];
-        let after = &module[start + short.len()..];
-        // A pattern that starts at the model's root must not match a vision tower's layer of the
-        // same number.
-        let starts = if short == pattern {
-            before.is_empty() || before.ends_with('.')
-        } else {
-            short_name(before).is_empty()
-        };
-        starts && (after.is_empty() || after.starts_with('.'))
-    })
+    // `contains` is much quicker to rule a module out.
+    module.contains(short)
+        && module.match_indices(short).any(|(start, _)| {
+            let before = &module[..start];
+            let after = &module[start + short.len()..];
+            // A pattern that starts at the model's root must not match a vision tower's layer of the
+            // same number.
+            let starts = if short == pattern {
+                before.is_empty() || before.ends_with('.')
+            } else {
+                short_name(before).is_empty()
+            };
+            starts && (after.is_empty() || after.starts_with('.'))
+        })
 }
 
 fn matches_wildcards(pattern: &str, module: &str) -> bool {
@@ -85,9 +157,14 @@ mod tests {
             "model.layers.1",
             "model.language_model.layers.1.mlp*",
             "*.mlp.*",
+            "model.*",
             r"re:.*up_proj\Z",
         ] {
             assert!(matches_module(pattern, module), "{pattern}");
+            for other in ["layer", "re:x", "re:(?!x)"] {
+                let patterns = Patterns::new([other, pattern].into_iter());
+                assert!(patterns.matches(module), "{other} {pattern}");
+            }
         }
         for pattern in [
             "proj",
@@ -98,6 +175,7 @@ mod tests {
             "re:layers",
         ] {
             assert!(!matches_module(pattern, module), "{pattern}");
+            assert!(!Patterns::new([pattern].into_iter()).matches(module));
         }
     }
 }

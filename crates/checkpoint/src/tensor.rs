@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use ops::{Float, Result, bail};
@@ -57,10 +58,31 @@ pub struct Tensor {
     pub stored_bias: f32,
     offset: u64,
     /// Present if the tensor is not contiguous.
-    strided: Option<Vec<Dimension>>,
+    strided: Option<Box<[Dimension]>>,
     /// All elements in row-major order, for reads that cannot take a few rows alone. Each clone
     /// fills and frees its own.
-    contiguous: OnceLock<Result<Vec<u8>>>,
+    contiguous: OnceLock<Box<Result<Vec<u8>>>>,
+    pub used: Mark,
+}
+
+/// Whether a model has asked for a tensor. A clone starts unmarked.
+#[derive(Default)]
+pub struct Mark(AtomicBool);
+
+impl Mark {
+    pub fn set(&self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+
+    pub fn is_set(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
+}
+
+impl Clone for Mark {
+    fn clone(&self) -> Self {
+        Self::default()
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -87,6 +109,7 @@ impl Tensor {
             offset,
             strided: None,
             contiguous: OnceLock::new(),
+            used: Mark::default(),
         }
     }
 
@@ -99,7 +122,7 @@ impl Tensor {
             .filter(|dimension| dimension.size != 1)
             .collect();
         let is_strided = self.len() > 0 && !is_row_major(&dimensions);
-        self.strided = is_strided.then_some(dimensions);
+        self.strided = is_strided.then(|| dimensions.into());
         self
     }
 
@@ -125,7 +148,7 @@ impl Tensor {
         if self.len() != shape.iter().product::<usize>() || width(&self.shape) != width(shape) {
             return Err(misshapen(&self, shape));
         }
-        self.shape = shape.into();
+        shape.clone_into(&mut self.shape);
         Ok(self)
     }
 
@@ -166,7 +189,7 @@ impl Tensor {
             None => self.read(0..self.len()),
         };
         self.contiguous
-            .get_or_init(read)
+            .get_or_init(|| Box::new(read()))
             .as_deref()
             .map_err(Clone::clone)
     }

@@ -4,7 +4,7 @@
 use ops::{Float, Form, Result, bail};
 use serde_json::Value;
 
-use super::per_module::ModuleSettings;
+use super::per_module::{self, ModuleSettings};
 use super::{Format, QuantScheme, awq, gptq};
 use crate::Config;
 use crate::patterns::short_name;
@@ -15,6 +15,7 @@ pub const FORMAT: Format = Format {
     settings: SETTINGS,
     read: |_| Ok(None),
     declared,
+    variant,
 };
 
 const SETTINGS: &[Setting] = &[
@@ -80,6 +81,11 @@ pub fn stores_zeros_minus_one(config: &Config) -> Result<bool> {
         );
     }
     Ok(true)
+}
+
+fn variant(config: &Config, module: &str) -> Option<usize> {
+    let in_blocks = is_in_quantized_blocks(config, module);
+    Some(2 * per_module::variant(config, module)? + usize::from(in_blocks))
 }
 
 fn declared(config: &Config, module: &str) -> Result<QuantScheme> {

@@ -3,7 +3,7 @@
 
 use ops::{Float, Form, Result, Stored};
 
-use super::per_module::ModuleSettings;
+use super::per_module::{self, ModuleSettings};
 use super::quantized::{QuantizedReader, RowReader, ScaleReader};
 use super::{Format, ModuleTensors, QuantScheme, declared_group_size, gptq};
 use crate::Config;
@@ -15,6 +15,7 @@ pub const FORMAT: Format = Format {
     settings: SETTINGS,
     read,
     declared,
+    variant: per_module::variant,
 };
 
 const SETTINGS: &[Setting] = &[
@@ -69,7 +70,7 @@ fn read(module: &ModuleTensors) -> Result<Option<Stored>> {
     let words = module.outputs.div_ceil(8);
     let codes = module.expect(codes, Dtype::I32, &[module.inputs, words])?;
     let scales = ScaleReader::by_column(module, module.require("scales")?)?;
-    let is_symmetric = !module.checkpoint.quantization.or("zero_point", true)?;
+    let is_symmetric = !module.checkpoint.declared.config.or("zero_point", true)?;
     let zeros = if is_symmetric {
         module.get("qzeros")
     } else {

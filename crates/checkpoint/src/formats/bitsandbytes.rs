@@ -19,6 +19,7 @@ pub const FORMAT: Format = Format {
     settings: SETTINGS,
     read,
     declared,
+    variant: |_, _| Some(0),
 };
 
 const SETTINGS: &[Setting] = &[

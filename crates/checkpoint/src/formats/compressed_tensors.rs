@@ -2,6 +2,7 @@
 
 use ops::{Float, Form, Result, Stored};
 use serde::Deserialize;
+use serde_json::Value;
 
 use super::quantized::{
     QuantizedReader, RowReader, ScaleGrid, ScaleReader, gather, packed_rows, shifted,
@@ -18,6 +19,7 @@ pub const FORMAT: Format = Format {
     settings: SETTINGS,
     read,
     declared,
+    variant,
 };
 
 const SETTINGS: &[Setting] = &[
@@ -122,18 +124,38 @@ impl QuantizationArgs {
 /// The entry of `config_groups` that covers a module.
 pub fn config_group(config: &Config, module: &str) -> Result<Option<Config>> {
     let groups = config.section("config_groups")?.unwrap_or_default();
-    let mut chosen = None;
     for name in groups.entries().keys() {
         let group = groups.section(name)?.unwrap_or_default();
-        let targets: Vec<String> = group.one_or_many("targets")?;
+        group.one_or_many::<String>("targets")?;
+    }
+    let position = group_position(config, module);
+    match position.and_then(|position| groups.entries().keys().nth(position)) {
+        Some(name) => groups.section(name),
+        None => Ok(None),
+    }
+}
+
+fn group_position(config: &Config, module: &str) -> Option<usize> {
+    let groups = config.entries().get("config_groups")?.as_object()?;
+    let mut chosen = None;
+    for (position, group) in groups.values().enumerate() {
+        let targets = match &group["targets"] {
+            Value::Array(targets) => targets.as_slice(),
+            target => std::slice::from_ref(target),
+        };
+        let mut targets = targets.iter().filter_map(Value::as_str);
         // A match by name takes precedence over a match by class.
-        if targets.iter().any(|target| matches_module(target, module))
-            || chosen.is_none() && targets.iter().any(|target| target == "Linear")
+        if targets
+            .any(|target| chosen.is_none() && target == "Linear" || matches_module(target, module))
         {
-            chosen = Some(group);
+            chosen = Some(position);
         }
     }
-    Ok(chosen)
+    chosen
+}
+
+fn variant(config: &Config, module: &str) -> Option<usize> {
+    Some(group_position(config, module).map_or(0, |position| position + 1))
 }
 
 fn declared(config: &Config, module: &str) -> Result<QuantScheme> {
@@ -177,7 +199,11 @@ fn read(module: &ModuleTensors) -> Result<Option<Stored>> {
     let zeros = module.get("weight_zero_point");
     let grid = ScaleGrid::of(module, &scales)?;
     let g_idx = module.get("weight_g_idx");
-    let declared = declared(&module.checkpoint.quantization, module.name).ok();
+    let declared = match &module.checkpoint.declared {
+        method if method.is(&FORMAT) => module.declared(),
+        // ModelOpt's configs have `config_groups` too.
+        other => declared(&other.config, module.name).ok(),
+    };
     if zeros.is_none() && declared.is_some_and(|scheme| scheme.form.has_zeros()) {
         module.require("weight_zero_point")?;
     }

@@ -16,7 +16,8 @@ pub fn read(module: &ModuleTensors) -> Result<Option<Stored>> {
     // scales.
     let is_uncompressed = module
         .checkpoint
-        .quantization
+        .declared
+        .config
         .raw("quantization_status")
         .is_some_and(|status| status != "compressed");
     let scale = ["weight_scale", "weight_scale_inv"]

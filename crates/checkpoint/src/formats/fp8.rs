@@ -14,6 +14,7 @@ pub const FORMAT: Format = Format {
     settings: SETTINGS,
     read,
     declared,
+    variant: |_, _| Some(0),
 };
 
 const SETTINGS: &[Setting] = &[
@@ -57,7 +58,7 @@ pub fn scales(module: &ModuleTensors, codes: &Tensor) -> Result<Tensor> {
     let named = |suffix| {
         module
             .checkpoint
-            .tensor(&format!("{}_{suffix}", codes.name))
+            .tensor(&[&codes.name, "_", suffix].concat())
             .cloned()
     };
     let scales = ["scale", "scale_inv"].into_iter().find_map(named);

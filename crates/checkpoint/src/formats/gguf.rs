@@ -14,6 +14,7 @@ pub const FORMAT: Format = Format {
     settings: &[],
     read,
     declared,
+    variant: |_, _| None,
 };
 
 pub struct BlockType {

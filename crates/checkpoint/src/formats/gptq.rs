@@ -2,7 +2,7 @@
 
 use ops::{Float, Form, Result, Stored};
 
-use super::per_module::ModuleSettings;
+use super::per_module::{self, ModuleSettings};
 use super::quantized::{QuantizedReader, RowReader, ScaleReader, trim, unpack, words};
 use super::{Format, ModuleTensors, QuantScheme, auto_round, declared_group_size};
 use crate::Config;
@@ -14,6 +14,7 @@ pub const FORMAT: Format = Format {
     settings: SETTINGS,
     read,
     declared,
+    variant: per_module::variant,
 };
 
 pub const SETTINGS: &[Setting] = &[
@@ -112,7 +113,7 @@ fn read(module: &ModuleTensors) -> Result<Option<Stored>> {
     let Some(codes) = module.get("qweight") else {
         return Ok(None);
     };
-    let config = &module.checkpoint.quantization;
+    let config = &module.checkpoint.declared.config;
     let inputs = module.inputs;
     let settings = ModuleSettings::of(config, module.name)?;
     // Several widths can fit the shape of a small tensor, so the supported ones come first.

@@ -39,6 +39,9 @@ pub struct Format {
     read: fn(&ModuleTensors) -> Result<Option<Stored>>,
     /// How the config says that a module is quantized.
     pub declared: fn(&Config, &str) -> Result<QuantScheme>,
+    /// A number that modules share only if `declared` says the same of them, so that it is asked
+    /// once. With `None` it is asked for each.
+    pub variant: fn(&Config, &str) -> Option<usize>,
 }
 
 impl Format {

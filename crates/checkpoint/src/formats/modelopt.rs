@@ -3,7 +3,7 @@
 
 use ops::{Float, Form, Result, Stored};
 
-use super::per_module::ModuleSettings;
+use super::per_module::{self, ModuleSettings};
 use super::quantized::{QuantizedReader, ScaleGrid, ScaleReader, unpacked_integers};
 use super::{
     Format, ModuleTensors, QuantScheme, compressed_tensors, declared_group_size, fp8, nvfp4,
@@ -22,6 +22,7 @@ pub const FORMAT: Format = Format {
     settings: SETTINGS,
     read,
     declared,
+    variant: per_module::variant,
 };
 
 const SETTINGS: &[Setting] = &[
@@ -88,7 +89,7 @@ fn declared(config: &Config, module: &str) -> Result<QuantScheme> {
 fn read(module: &ModuleTensors) -> Result<Option<Stored>> {
     // Its FP8 and int8 tensors look like other formats', so only NVFP4 is detected without the
     // config.
-    let is_declared = FORMAT.is_declared(&module.checkpoint.quantization);
+    let is_declared = module.checkpoint.declared.is(&FORMAT);
     let (mut quantized, format) = match module.weight_dtype() {
         Some(Dtype::U8) if module.get("weight_scale_2").is_some() || is_declared => {
             (read_nvfp4(module)?, "modelopt nvfp4")

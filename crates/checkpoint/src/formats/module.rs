@@ -3,6 +3,7 @@
 use ops::{Error, Result, Role, error};
 use serde_json::Value;
 
+use super::QuantScheme;
 use crate::Checkpoint;
 use crate::tensor::{Dtype, Tensor};
 
@@ -13,6 +14,11 @@ pub struct ModuleTensors<'a> {
     pub outputs: usize,
     pub inputs: usize,
     pub role: Role,
+    /// The tensor with the module's own name.
+    bare: Option<&'a Tensor>,
+    /// The tensors within it, by their suffixes. They are found once, since each format asks for
+    /// several.
+    within: Vec<(&'a str, &'a Tensor)>,
 }
 
 /// An axis of a weight, numbered as in a config's block sizes.
@@ -47,24 +53,60 @@ pub fn misshapen(tensor: &Tensor, expected: &[usize]) -> Error {
     )
 }
 
-impl ModuleTensors<'_> {
+impl<'a> ModuleTensors<'a> {
+    pub fn new(
+        checkpoint: &'a Checkpoint,
+        name: &'a str,
+        outputs: usize,
+        inputs: usize,
+        role: Role,
+    ) -> Self {
+        let mut bare = None;
+        let mut within = Vec::new();
+        for (suffix, tensor) in checkpoint.within(name) {
+            match suffix {
+                Some(suffix) => within.push((suffix, tensor)),
+                None => bare = Some(tensor),
+            }
+        }
+        Self {
+            checkpoint,
+            name,
+            outputs,
+            inputs,
+            role,
+            bare,
+            within,
+        }
+    }
+
+    /// Does not mark the tensor as used.
+    fn find(&self, suffix: &str) -> Option<&'a Tensor> {
+        let mut within = self.within.iter();
+        within.find_map(|&(own, tensor)| (own == suffix).then_some(tensor))
+    }
+
     pub fn get(&self, suffix: &str) -> Option<Tensor> {
-        self.checkpoint
-            .tensor(&format!("{}.{suffix}", self.name))
-            .cloned()
+        let tensor = self.find(suffix)?;
+        tensor.used.set();
+        Some(tensor.clone())
     }
 
     /// `weight`, or the bare parameter that holds stacked experts.
     pub fn weight(&self) -> Option<Tensor> {
-        self.get("weight")
-            .or_else(|| self.checkpoint.tensor(self.name).cloned())
+        let tensor = self.find("weight").or(self.bare)?;
+        tensor.used.set();
+        Some(tensor.clone())
     }
 
     /// The dtype of [`Self::weight`], to detect a format. Does not mark the tensor as used.
     pub fn weight_dtype(&self) -> Option<Dtype> {
-        self.checkpoint
-            .dtype(&format!("{}.weight", self.name))
-            .or_else(|| self.checkpoint.dtype(self.name))
+        Some(self.find("weight").or(self.bare)?.dtype)
+    }
+
+    /// How the config says that it is quantized, if it says so validly.
+    pub fn declared(&self) -> Option<QuantScheme> {
+        self.checkpoint.declared.scheme(self.name)?.ok()
     }
 
     pub fn require(&self, suffix: &str) -> Result<Tensor> {
@@ -75,8 +117,8 @@ impl ModuleTensors<'_> {
     /// Marks tensors as used although they are not needed, such as the scales of an unquantized
     /// weight.
     pub fn skip(&self, suffixes: &[&str]) {
-        for suffix in suffixes {
-            self.get(suffix);
+        for tensor in suffixes.iter().filter_map(|suffix| self.find(suffix)) {
+            tensor.used.set();
         }
     }
 
@@ -95,9 +137,7 @@ impl ModuleTensors<'_> {
     pub fn group_size(&self, tensor: &Tensor, num_groups: usize) -> Result<usize> {
         let exact =
             Some(self.inputs / num_groups.max(1)).filter(|size| size * num_groups == self.inputs);
-        let config = &self.checkpoint.quantization;
-        let declared = super::declared_format(config)
-            .and_then(|format| (format.declared)(config, self.name).ok()?.group);
+        let declared = self.declared().and_then(|scheme| scheme.group);
         if let Some(size) = declared.filter(|&size| self.inputs.div_ceil(size) == num_groups) {
             return Ok(size);
         }
@@ -125,7 +165,7 @@ impl ModuleTensors<'_> {
     /// Every group size and block size along `axis` in the quantization config.
     pub fn declared_sizes(&self, axis: WeightAxis) -> Vec<usize> {
         let mut sizes = Vec::new();
-        for (key, value) in self.checkpoint.quantization.entries() {
+        for (key, value) in self.checkpoint.declared.config.entries() {
             collect_sizes(key, value, axis, &mut sizes);
         }
         sizes
@@ -142,8 +182,9 @@ impl ModuleTensors<'_> {
 
     pub fn unknown(&self) -> Error {
         let tensors = self
-            .checkpoint
-            .within(self.name)
+            .within
+            .iter()
+            .map(|&(_, tensor)| tensor)
             .filter(|tensor| !tensor.name.ends_with(".bias"));
         let describe = |tensor: &Tensor| {
             format!(
@@ -162,7 +203,7 @@ impl ModuleTensors<'_> {
                 .iter()
                 .any(|word| tensor.contains(word))
         });
-        match self.checkpoint.quantization.raw("quant_method") {
+        match self.checkpoint.declared.config.raw("quant_method") {
             _ if has_only_scales => self.checkpoint.missing(&format!("{}.weight", self.name)),
             Some(method) => self.unsupported(format_args!(
                 "{} under the quant_method {method}",

@@ -14,6 +14,7 @@ pub const FORMAT: Format = Format {
     settings: &[Setting::Any("dequantize")],
     read,
     declared,
+    variant: |_, _| None,
 };
 
 const BLOCK: usize = 32;

@@ -18,6 +18,7 @@ pub const FORMAT: Format = Format {
     settings: SETTINGS,
     read,
     declared,
+    variant: |_, _| Some(0),
 };
 
 /// The recipe is not checked, since each tensor's description gives its format.
@@ -76,14 +77,14 @@ fn read(module: &ModuleTensors) -> Result<Option<Stored>> {
         Some(parts) if is_bare => parts,
         _ => (module.name, "weight"),
     };
-    let description = module.checkpoint.metadata(&format!("{parent}.{parameter}"));
+    let description = module.checkpoint.metadata(&[parent, parameter].join("."));
     let description = description
         .and_then(|text| crate::parse_json("a tensor's description", text).ok())
         .unwrap_or_default();
     let mut subclass = Subclass {
         module,
         description: &description,
-        prefix: format!("{parent}._{parameter}_"),
+        prefix: [parent, "._", parameter, "_"].concat(),
     };
     if matches!(subclass.class(), "" | "Tensor") && subclass.get("qdata").is_none() {
         return Ok(None);
@@ -185,7 +186,7 @@ impl<'a> Subclass<'a> {
     fn get(&self, name: &str) -> Option<Tensor> {
         self.module
             .checkpoint
-            .tensor(&format!("{}{name}", self.prefix))
+            .tensor(&[&self.prefix, name].concat())
             .cloned()
     }
 
