@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 
 import pytest
 
@@ -98,3 +99,32 @@ def test_the_peak_is_within_the_plan_and_near_it(medium, flags):
         peak = server.peak_bytes()
     # The allowance for requests is most of what a model this small leaves unused.
     assert 0 <= plan(*flags)["peak_bytes"] - peak <= 40 << 20
+
+
+MOE = MEDIUM | {"model_type": "qwen3_moe", "architectures": [], "num_experts_per_tok": 2, "moe_intermediate_size": 768}
+GPUS = ["--device", "cuda", "--device-memory", "2GiB"]
+
+
+@pytest.mark.parametrize("flags", [[], ["-tp", 5, "-pp", 2]])
+def test_each_expert_counts_as_it_is_stored(flags, tmp_path):
+    def weights_bytes(*ignored):
+        config = MOE | {"num_experts": 4, "quantization_config": {"quant_method": "fp8", "ignored_layers": ignored}}
+        report = plan(tiny.write(tmp_path, config, {}), *GPUS, *flags)
+        return sum(rank["weights_bytes"] for rank in report["ranks"])
+
+    quantized = weights_bytes()
+    added = weights_bytes("model.layers.6.mlp.experts.2") - quantized
+    assert added > 0
+    assert weights_bytes("experts.1") - quantized == MOE["num_hidden_layers"] * added
+
+
+@pytest.mark.serial
+def test_a_model_of_very_many_experts_is_planned_quickly(tmp_path):
+    ignored = [f"model.layers.{layer}.mlp.experts.{expert}.down_proj" for layer in range(60) for expert in range(100)]
+    config = MOE | {"num_hidden_layers": 60, "num_experts": 256, "num_attention_heads": 64, "head_dim": 64}
+    config["quantization_config"] = {"quant_method": "fp8", "ignored_layers": ignored}
+    folder = tiny.write(tmp_path, config, {})
+    start = time.monotonic()
+    report = plan(folder, "--device", "cuda", "--device-memory", "4GiB")
+    assert time.monotonic() - start < 10
+    assert not report["fits"] and any("--tensor-parallel-size" in remedy for remedy in report["remedies"])

@@ -1,14 +1,14 @@
 //! The tensors that a model reads from its checkpoint, and every error in them, not just the first.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::HashSet;
+use std::collections::hash_map::Entry;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use models::{Architecture, StepSize};
-use ops::{
-    CacheSpec, Error, Float, Footprint, Rank, Result, Role, Source, Stored, WeightSpec, error,
-};
+use models::{Architecture, Network, StepSize};
+use ops::{Error, Float, Form, Result, Role, Source, Stored, WeightSpec, error};
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::profile::RankProfile;
+use crate::shapes::{ShapeFinder, Shapes};
 
 pub struct InventoryEntry {
     pub name: String,
@@ -23,62 +23,44 @@ pub struct TensorInventory {
     pub entries: Vec<InventoryEntry>,
     pub errors: Vec<Error>,
     /// For [`crate::MemoryProfile::new`].
-    pub widths: BTreeSet<usize>,
-    indices: HashMap<String, usize>,
-    present: HashSet<String>,
+    pub shapes: Shapes,
+    /// The format of the first quantized matrix.
+    pub(crate) quantized_format: Option<&'static str>,
+    indices: FxHashMap<String, usize>,
+    present: FxHashSet<String>,
 }
 
 /// A source that records what is read from it.
 struct Recorder<'a> {
     source: &'a dyn Source,
-    inventory: Mutex<TensorInventory>,
+    record: Mutex<Record>,
 }
 
-/// An inventory is taken for no particular device.
-struct ZeroFootprint;
-
-impl Footprint for ZeroFootprint {
-    fn weight(&self, _: &WeightSpec) -> u64 {
-        0
-    }
-
-    fn tensor(&self, _: usize, _: usize) -> u64 {
-        0
-    }
-
-    fn workspace(&self, _: &WeightSpec, _: usize) -> u64 {
-        0
-    }
-
-    fn overhead(&self, _: &CacheSpec, _: usize, _: u64) -> u64 {
-        0
-    }
+#[derive(Default)]
+struct Record {
+    inventory: TensorInventory,
+    /// Those in the inventory's errors, of which there may be one for each tensor.
+    messages: HashSet<String>,
+    /// Of the latest matrices, for [`ShapeFinder`].
+    roles: Vec<Role>,
 }
 
 impl TensorInventory {
     pub fn take(model: &Architecture, source: &dyn Source) -> Self {
         let recorder = Recorder {
             source,
-            inventory: Mutex::default(),
+            record: Mutex::default(),
         };
-        let profile = RankProfile::measure(
-            model,
-            &recorder,
-            &ZeroFootprint,
-            Rank::ONLY,
-            StepSize {
-                rows: 1,
-                logit_rows: 1,
-            },
-        );
-        let mut inventory = recorder
-            .inventory
-            .into_inner()
-            .unwrap_or_else(PoisonError::into_inner);
-        match profile {
-            Ok(profile) => inventory.widths = profile.widths,
-            Err(error) => inventory.errors.push(error),
-        }
+        let take_roles = || std::mem::take(&mut recorder.lock().roles);
+        let mut device = ShapeFinder::new(&take_roles);
+        let step = StepSize {
+            rows: 1,
+            logit_rows: 1,
+        };
+        let error = Network::load(&mut device, &recorder, model, step).err();
+        let mut inventory = std::mem::take(&mut recorder.lock().inventory);
+        inventory.shapes = device.shapes;
+        inventory.errors.extend(error);
         inventory
     }
 
@@ -112,10 +94,8 @@ impl Source for TensorInventory {
 }
 
 impl Recorder<'_> {
-    fn lock(&self) -> MutexGuard<'_, TensorInventory> {
-        self.inventory
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
+    fn lock(&self) -> MutexGuard<'_, Record> {
+        self.record.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// After an error it returns a placeholder, so that loading goes on and finds the other errors.
@@ -126,11 +106,16 @@ impl Recorder<'_> {
         [outputs, inputs]: [usize; 2],
         found: Result<Stored>,
     ) -> Result<Stored> {
-        let mut inventory = self.lock();
+        let Record {
+            inventory,
+            messages,
+            roles,
+        } = &mut *self.lock();
+        roles.extend(role);
         let stored = match found {
             Ok(stored) => stored,
             Err(error) => {
-                if !inventory.errors.contains(&error) {
+                if messages.insert(error.message.clone()) {
                     inventory.errors.push(error);
                 }
                 return Ok(Stored::random(
@@ -141,11 +126,13 @@ impl Recorder<'_> {
             }
         };
         // A module may serve more than one node.
-        if inventory.indices.contains_key(name) {
+        let Entry::Vacant(index) = inventory.indices.entry(name.into()) else {
             return Ok(stored);
+        };
+        index.insert(inventory.entries.len());
+        if role.is_some() && !matches!(stored.spec.form, Form::Dense(_)) {
+            inventory.quantized_format.get_or_insert(stored.format);
         }
-        let index = inventory.entries.len();
-        inventory.indices.insert(name.into(), index);
         inventory.entries.push(InventoryEntry {
             name: name.into(),
             role,
@@ -159,7 +146,7 @@ impl Source for Recorder<'_> {
     fn contains(&self, name: &str) -> bool {
         let present = self.source.contains(name);
         if present {
-            self.lock().present.insert(name.into());
+            self.lock().inventory.present.insert(name.into());
         }
         present
     }

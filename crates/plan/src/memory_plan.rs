@@ -87,14 +87,13 @@ impl RankPlan {
     ) -> Result<Self> {
         let footprint = &*hardware.footprint;
         let &RankProfile {
-            ref weights,
+            packed: packed_bytes,
             vectors,
             tensors,
             largest_tensor,
             workspace,
             ..
         } = profile;
-        let packed_bytes = weights.iter().copied().fold(0, u64::saturating_add);
         let mut scratch_bytes =
             tensors + workspace + footprint.overhead(&cache, model.vocab_size, largest_tensor);
         if packed_bytes.max(scratch_bytes) > 1 << 50 {
@@ -107,10 +106,10 @@ impl RankPlan {
         let mut largest_offloaded = 0;
         match hardware.memory {
             Memory::Process { mapped: true, .. } => offloaded_bytes = packed_bytes,
-            Memory::Process { .. } => {}
+            Memory::Process { .. } | Memory::Gpus { offload: 0, .. } => {}
             Memory::Gpus { offload, .. } => {
                 let mut offload = Offload::new(offload);
-                for &bytes in weights {
+                for bytes in profile.weights() {
                     if offload.should_offload(bytes) {
                         offloaded_bytes += bytes;
                         largest_offloaded = largest_offloaded.max(bytes);

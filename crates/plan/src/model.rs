@@ -68,6 +68,9 @@ impl Model {
             None => MultimodalProcessor::open(&folder, &mut architecture, options, diagnostics),
         };
         architecture.adapters = open_adapters(options, diagnostics);
+        if mm_processor.is_none() {
+            drop_vision_encoder(&mut architecture, source);
+        }
         let mut model = Self {
             inventory: TensorInventory::take(&architecture, source),
             folder,
@@ -79,7 +82,6 @@ impl Model {
             pooler,
             dummy,
         };
-        model.drop_unused_vision_encoder();
         model.untie_differing_lm_head(diagnostics);
         diagnostics.add(Severity::Error, model.inventory.errors.clone());
         if model.inventory.errors.is_empty() {
@@ -87,18 +89,6 @@ impl Model {
             model.apply_options(options, diagnostics);
         }
         Some(model)
-    }
-
-    fn retake_inventory(&mut self) {
-        self.inventory = TensorInventory::take(&self.architecture, self.weights());
-    }
-
-    /// The first inventory has marked the encoder's tensors as used, so they draw no warning.
-    fn drop_unused_vision_encoder(&mut self) {
-        if self.mm_processor.is_none() && self.architecture.vision.is_some() {
-            self.architecture.vision = None;
-            self.retake_inventory();
-        }
     }
 
     fn untie_differing_lm_head(&mut self, diagnostics: &mut Diagnostics) {
@@ -115,7 +105,7 @@ impl Model {
                  is used"
             ));
             self.architecture.tie_word_embeddings = false;
-            self.retake_inventory();
+            self.inventory = TensorInventory::take(&self.architecture, self.weights());
         }
     }
 
@@ -193,6 +183,15 @@ fn open_checkpoint(
         }
     }
     Ok(checkpoint)
+}
+
+/// Its inventory marks its tensors as used, so that they draw no warning.
+fn drop_vision_encoder(architecture: &mut Architecture, source: &dyn Source) {
+    if let Some(vision) = architecture.vision.take() {
+        let mut without_layers = architecture.part(true, 0..0, false);
+        without_layers.vision = Some(vision);
+        TensorInventory::take(&without_layers, source);
+    }
 }
 
 fn config_dtype(config: &Config) -> Float {

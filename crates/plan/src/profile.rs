@@ -1,11 +1,13 @@
 //! Memory profiling: loads the model onto a device that only counts bytes.
 
+use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::collections::{BTreeSet, HashMap};
 use std::rc::Rc;
 
 use models::{Architecture, Network, StepSize};
-use ops::{CacheSpec, Device, Footprint, Projection, Rank, Result, Source, Stored};
+use ops::{CacheSpec, Device, Footprint, Mlp, Projection, Rank, Result, Source, Stored};
+
+use crate::Shapes;
 
 /// The memory that the loaded model takes on each rank. Profiling is the slow part of planning, and
 /// most flags do not change its result.
@@ -24,23 +26,23 @@ pub(crate) struct ProfiledRank {
 /// All sizes are in bytes.
 #[derive(Default)]
 pub struct RankProfile {
-    /// The size of each packed projection, in order.
-    pub weights: Vec<u64>,
+    /// The size of each packed projection, in runs that modules of experts share.
+    weights: Vec<Rc<[u64]>>,
+    /// Their sum.
+    pub packed: u64,
     pub vectors: u64,
     pub tensors: u64,
     pub largest_tensor: u64,
     pub workspace: u64,
-    /// The output sizes of the weights that are sharded evenly between ranks.
-    pub widths: BTreeSet<usize>,
 }
 
 impl MemoryProfile {
-    /// `widths` are the whole model's [`RankProfile::widths`]. Ranks with equal shards of them and
-    /// of the attention heads are profiled once.
+    /// `shapes` are the whole model's. Ranks whose shards are alike are profiled once, and so are
+    /// layers whose experts are.
     pub fn new(
         model: &Architecture,
         source: &dyn Source,
-        widths: &BTreeSet<usize>,
+        shapes: &Shapes,
         footprint: &dyn Footprint,
         [pp_size, tp_size]: [usize; 2],
         max_num_batched_tokens: usize,
@@ -50,21 +52,24 @@ impl MemoryProfile {
             logit_rows: max_num_batched_tokens.min(footprint.logit_rows()),
         };
         let mut profiles = HashMap::new();
+        let mut experts = HashMap::new();
         let mut ranks = Vec::new();
         for pp_rank in Rank::all(pp_size) {
             for tp_rank in Rank::all(tp_size) {
-                let shard_sizes: Vec<_> = widths
-                    .iter()
-                    .map(|&width| tp_rank.shard_outputs(width).len())
-                    .chain(model.shard_signature(tp_rank))
-                    .collect();
+                let mut shard_sizes = shapes.shard_sizes(tp_rank);
+                shard_sizes.extend(model.shard_signature(tp_rank));
                 let profile = match profiles.entry((pp_rank.index, shard_sizes)) {
                     Entry::Occupied(entry) => Rc::clone(entry.get()),
                     Entry::Vacant(entry) => {
-                        let stage = model.stage(pp_rank);
-                        let profile =
-                            RankProfile::measure(&stage, source, footprint, tp_rank, step)?;
-                        Rc::clone(entry.insert(Rc::new(profile)))
+                        let mut device = ProfilingDevice {
+                            footprint,
+                            shapes,
+                            experts: &mut experts,
+                            rank: tp_rank,
+                            profile: RankProfile::default(),
+                        };
+                        Network::load(&mut device, source, &model.stage(pp_rank), step)?;
+                        Rc::clone(entry.insert(Rc::new(device.profile)))
                     }
                 };
                 ranks.push(ProfiledRank {
@@ -79,31 +84,32 @@ impl MemoryProfile {
 
     /// What the first rank's packed weights take.
     pub fn packed_bytes(&self) -> u64 {
-        self.ranks[0].profile.weights.iter().sum()
+        self.ranks[0].profile.packed
     }
 }
 
 impl RankProfile {
-    pub fn measure(
-        model: &Architecture,
-        source: &dyn Source,
-        footprint: &dyn Footprint,
-        rank: Rank,
-        step: StepSize,
-    ) -> Result<Self> {
-        let mut device = ProfilingDevice {
-            footprint,
-            rank,
-            profile: Self::default(),
-        };
-        Network::load(&mut device, source, model, step)?;
-        Ok(device.profile)
+    /// The size of each packed projection, in the order in which they load.
+    pub fn weights(&self) -> impl Iterator<Item = u64> {
+        self.weights.iter().flat_map(|run| run.iter().copied())
+    }
+
+    fn add(&mut self, other: &Self) {
+        self.weights.extend_from_slice(&other.weights);
+        self.packed = self.packed.saturating_add(other.packed);
+        self.vectors += other.vectors;
+        self.tensors += other.tensors;
+        self.largest_tensor = self.largest_tensor.max(other.largest_tensor);
+        self.workspace = self.workspace.max(other.workspace);
     }
 }
 
 /// A device that allocates nothing, and adds up what a real one would.
 struct ProfilingDevice<'a> {
     footprint: &'a dyn Footprint,
+    shapes: &'a Shapes,
+    /// What modules of experts have taken, by their signature and their most rows.
+    experts: &'a mut HashMap<(Vec<usize>, usize), RankProfile>,
     rank: Rank,
     profile: RankProfile,
 }
@@ -145,20 +151,38 @@ impl Device for ProfilingDevice<'_> {
             .parts
             .iter()
             .map(|part| self.footprint.weight(&part.weight.spec));
-        self.profile
-            .weights
-            .push(sizes.fold(0, u64::saturating_add));
+        let bytes = sizes.fold(0, u64::saturating_add);
+        self.profile.weights.push(Rc::new([bytes]));
+        self.profile.packed = self.profile.packed.saturating_add(bytes);
         for part in projection.parts {
             let spec = &part.weight.spec;
             let workspace = self.footprint.workspace(spec, projection.max_rows);
             self.profile.workspace = self.profile.workspace.max(workspace);
-            if projection.gather_output {
-                self.profile.widths.insert(spec.outputs);
-            }
             if let Some(bias) = &part.bias {
                 self.load_vector(bias)?;
             }
         }
         Ok(())
+    }
+
+    fn load_experts(
+        &mut self,
+        module: &str,
+        max_rows: usize,
+        load: impl FnOnce(&mut Self) -> Result<Vec<Mlp<Self>>>,
+    ) -> Result<Vec<Mlp<Self>>> {
+        let Some(signature) = self.shapes.expert_signature(module, self.rank) else {
+            return load(self);
+        };
+        let key = (signature, max_rows);
+        if !self.experts.contains_key(&key) {
+            let so_far = std::mem::take(&mut self.profile);
+            load(self)?;
+            let mut experts = std::mem::replace(&mut self.profile, so_far);
+            experts.weights = vec![experts.weights().collect()];
+            self.experts.insert(key.clone(), experts);
+        }
+        self.profile.add(&self.experts[&key]);
+        Ok(Vec::new())
     }
 }

@@ -9,11 +9,7 @@ use crate::{InventoryEntry, Model};
 impl Model {
     /// The format of the first quantized weight, if there is one.
     pub fn stored_quantization(&self) -> Option<&'static str> {
-        self.inventory
-            .matrices()
-            .map(|(entry, _)| &entry.stored)
-            .find(|stored| !matches!(stored.spec.form, Form::Dense(_)))
-            .map(|stored| stored.format)
+        self.inventory.quantized_format
     }
 
     /// Whether the model is W8A8: made for 8-bit activations, as `--quantization fp8` is in vLLM.

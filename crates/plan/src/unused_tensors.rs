@@ -1,9 +1,8 @@
 //! Checks the tensors that the model does not read. One inside a module that runs is an error,
 //! because it may be part of that module's arithmetic.
 
-use std::collections::HashSet;
-
 use ops::error;
+use rustc_hash::FxHashSet;
 
 use crate::diagnostics::{Diagnostics, Severity};
 use crate::model::Model;
@@ -11,14 +10,14 @@ use crate::model::Model;
 /// The paths of the modules and layers that run.
 struct UsedModules<'a> {
     /// Projections, embeddings and norms.
-    modules: HashSet<&'a str>,
-    layers: HashSet<String>,
+    modules: FxHashSet<&'a str>,
+    layers: FxHashSet<String>,
 }
 
 impl<'a> UsedModules<'a> {
     fn new(model: &'a Model) -> Self {
-        let mut modules = HashSet::new();
-        let mut layers = HashSet::new();
+        let mut modules = FxHashSet::default();
+        let mut layers = FxHashSet::default();
         for entry in &model.inventory.entries {
             let name = entry.name.as_str();
             if entry.role.is_some() {
@@ -26,7 +25,9 @@ impl<'a> UsedModules<'a> {
             } else if let Some(module) = name.strip_suffix(".weight") {
                 modules.insert(module);
             }
-            if let Some(layer) = layer_of(name) {
+            if let Some(layer) = layer_of(name)
+                && !layers.contains(layer)
+            {
                 layers.insert(layer.to_owned());
             }
         }
@@ -63,10 +64,14 @@ pub fn report(model: &Model, diagnostics: &mut Diagnostics) {
     let Some(checkpoint) = &model.checkpoint else {
         return;
     };
+    let candidates = checkpoint.unused();
+    if candidates.is_empty() {
+        return;
+    }
     let used = UsedModules::new(model);
     let mut errors = Vec::new();
     let mut unused = Vec::new();
-    for name in checkpoint.unused() {
+    for name in candidates {
         let module = parents(name).find(|path| used.modules.contains(path));
         let layer = layer_of(name).filter(|layer| used.layers.contains(*layer));
         let mut ignored = model

@@ -155,7 +155,7 @@ impl Planner {
         let profile = Rc::new(MemoryProfile::new(
             architecture,
             &config.convert(inventory),
-            &inventory.widths,
+            &inventory.shapes,
             footprint,
             [config.parallel.pipeline_parallel_size, key.tp_size],
             key.max_num_batched_tokens,
@@ -187,12 +187,23 @@ impl Planner {
 /// Plans a model without reading its weights, or even having them. A plan that does not fit is no
 /// error.
 pub fn plan(options: &Options) -> Result<PlanReport> {
+    plan_with_planner(options).map(|(report, _)| report)
+}
+
+/// As [`plan`], for a process that then exits. Freeing a large model's headers would take a fifth
+/// of the time.
+pub fn plan_before_exit(options: &Options) -> Result<PlanReport> {
+    let (report, planner) = plan_with_planner(options)?;
+    std::mem::forget(planner);
+    Ok(report)
+}
+
+fn plan_with_planner(options: &Options) -> Result<(PlanReport, Planner)> {
     let (options, device_reason) = crate::device::choose(options.clone(), false)?;
     let mut diagnostics = Diagnostics::default();
     let planner = Planner::open(&options, false, &mut diagnostics);
-    let mut report = diagnostics
-        .into_result(planner)?
-        .report(&options, &mut diagnostics)?;
+    let planner = diagnostics.into_result(planner)?;
+    let mut report = planner.report(&options, &mut diagnostics)?;
     report.device += &device_reason;
-    diagnostics.into_result(Some(report))
+    diagnostics.into_result(Some((report, planner)))
 }

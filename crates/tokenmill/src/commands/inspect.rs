@@ -63,7 +63,7 @@ pub fn print_flag_error_as_json(args: &[OsString], error: &(dyn std::error::Erro
 impl PlanArgs {
     pub fn run(self) -> CommandResult {
         let options = self.serve.engine.options();
-        let report = options.and_then(|options| plan::plan(&options));
+        let report = options.and_then(|options| plan::plan_before_exit(&options));
         if self.json
             && let Err(error) = &report
         {
