@@ -9,10 +9,28 @@ use ops::{Bytes, Result, bail, error};
 use crate::file::File;
 use crate::gguf::{self, Gguf};
 use crate::hub::{self, HubSettings, Resolved};
-use crate::{Config, containers, decode_text, redact};
+use crate::{Config, Layout, TokenizerMode, containers, decode_text, mistral, redact};
 
 /// The limit for a config, tokenizer or template. The largest tokenizers have about 35 MB.
 const MAX_TEXT_BYTES: u64 = 256 << 20;
+
+/// Which files to read, of a model that has both transformers' and Mistral's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Formats {
+    pub config: Layout,
+    pub load: Layout,
+    pub tokenizer: TokenizerMode,
+}
+
+impl Formats {
+    /// An export has transformers' config and weights, and its source's tokenizer files.
+    pub fn of_export(self) -> Self {
+        Self {
+            tokenizer: self.tokenizer,
+            ..Self::default()
+        }
+    }
+}
 
 /// A model's files. Those of a Hub repository are downloaded to its cache folder on demand.
 pub struct Folder {
@@ -23,6 +41,9 @@ pub struct Folder {
     hub: Option<Resolved>,
     /// If present, it replaces all of the folder's other files.
     pub(crate) gguf: Option<Gguf>,
+    pub(crate) formats: Formats,
+    /// Decided once, since downloads change what it depends on.
+    pub(crate) prefers_consolidated: bool,
 }
 
 /// Whether a subfolder is part of a model: its named chat templates, or a sentence-transformers
@@ -49,13 +70,9 @@ impl Folder {
             && let Ok(file) = File::local(name, path)
             && file.read(0, 4).is_ok_and(|magic| magic == b"GGUF")
         {
-            let gguf = Some(Gguf::open(vec![Arc::new(file)])?);
             return Ok(Self {
-                name: name.into(),
-                root: path.into(),
-                names: BTreeSet::new(),
-                hub: None,
-                gguf,
+                gguf: Some(Gguf::open(vec![Arc::new(file)])?),
+                ..Self::new(name, path.into(), BTreeSet::new())
             });
         }
         let (mut folder, tag) = Self::find_with_tag(name, hub)?;
@@ -69,7 +86,24 @@ impl Folder {
             folder.gguf = Some(Gguf::open(shards)?);
             folder.names = BTreeSet::new();
         }
+        folder.prefers_consolidated = folder.has_only_consolidated_at_hand();
         Ok(folder)
+    }
+
+    fn new(name: &str, root: PathBuf, names: BTreeSet<String>) -> Self {
+        Self {
+            name: name.into(),
+            root,
+            names,
+            hub: None,
+            gguf: None,
+            formats: Formats::default(),
+            prefers_consolidated: false,
+        }
+    }
+
+    pub fn with_formats(self, formats: Formats) -> Self {
+        Self { formats, ..self }
     }
 
     /// Also returns what selects a GGUF file in the folder: a tag, or the file's name.
@@ -157,11 +191,8 @@ impl Folder {
             }
         };
         Ok(Self {
-            name: name.into(),
-            root,
-            names,
             hub: Some(found),
-            gguf: None,
+            ..Self::new(name, root, names)
         })
     }
 
@@ -172,13 +203,7 @@ impl Folder {
         let names = entries
             .filter_map(|entry| entry.ok()?.file_name().into_string().ok())
             .collect();
-        Ok(Self {
-            name: name.into(),
-            root,
-            names,
-            hub: None,
-            gguf: None,
-        })
+        Ok(Self::new(name, root, names))
     }
 
     /// Call this once all that is needed has been fetched, so that a failed update leaves the older
@@ -212,6 +237,19 @@ impl Folder {
         self.names.iter().map(String::as_str)
     }
 
+    /// Its files' names, with those that a cached copy is known to lack.
+    pub(crate) fn listing(&self) -> BTreeSet<String> {
+        match &self.hub {
+            Some(Resolved::Cached(cached)) if !self.is_gguf() => &self.names | &cached.unfetched,
+            _ => self.names.clone(),
+        }
+    }
+
+    /// Whether the file needs no download.
+    pub(crate) fn is_at_hand(&self, name: &str) -> bool {
+        self.root.join(name).exists()
+    }
+
     pub(crate) fn file(&self, name: &str) -> Result<File> {
         let path = self.root.join(name);
         match &self.hub {
@@ -239,6 +277,11 @@ impl Folder {
         if let Some(gguf) = &self.gguf {
             return gguf.text(name).map(Some);
         }
+        decode_text(name, self.bytes(name)?).map(Some)
+    }
+
+    /// The whole of a file that is not weights.
+    pub(crate) fn bytes(&self, name: &str) -> Result<Vec<u8>> {
         let file = self.file(name)?;
         if file.len > MAX_TEXT_BYTES {
             bail!(
@@ -249,7 +292,7 @@ impl Folder {
             );
         }
         file.fetch()?;
-        decode_text(name, file.read(0, file.len as usize)?).map(Some)
+        file.read(0, file.len as usize)
     }
 
     pub fn config(&self, name: &str) -> Result<Option<Config>> {
@@ -259,11 +302,24 @@ impl Folder {
         }
     }
 
-    /// `config.json`, or why this folder is not a model.
+    pub fn has_model_config(&self) -> bool {
+        self.has("config.json") || self.uses_params()
+    }
+
+    /// `config.json` or what `params.json` amounts to, or why this folder is not a model.
     pub fn model_config(&self) -> Result<Config> {
+        if self.uses_params() {
+            return self.mistral_config();
+        }
         let name = &self.name;
         if let Some(config) = self.config("config.json")? {
             return Ok(config);
+        }
+        if self.has(mistral::PARAMS) {
+            bail!(
+                "missing-file",
+                "{name} has Mistral's params.json and no config.json; leave out --config-format hf"
+            );
         }
         if let Some(adapter) = self.config("adapter_config.json")? {
             let base = adapter.or("base_model_name_or_path", String::from("its base model"))?;

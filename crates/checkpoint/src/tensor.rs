@@ -126,6 +126,22 @@ impl Tensor {
         self
     }
 
+    /// Reorders the rows of a q or k projection from RoPE on neighbouring dimensions to the NeoX
+    /// order, in which a pair is half a head apart.
+    pub fn deinterleave_rope(mut self, head_dim: usize) -> Self {
+        let shape = self.shape.clone();
+        let rows = shape.first().copied().unwrap_or(0);
+        if rows == 0 || !head_dim.is_multiple_of(2) || !rows.is_multiple_of(head_dim) {
+            // Loading will report the shape.
+            return self;
+        }
+        let width = self.len() / rows;
+        self.shape = vec![rows / head_dim, 2, head_dim / 2, width];
+        self = self.with_strides(vec![head_dim * width, width, 2 * width, 1]);
+        self.shape = shape;
+        self
+    }
+
     pub fn is_strided(&self) -> bool {
         self.strided.is_some()
     }

@@ -1,9 +1,9 @@
 //! The engine's arguments, as vLLM's `EngineArgs`.
 
-use checkpoint::{Config, Declared, HubSettings, Quantization};
+use checkpoint::{Config, Declared, Folder, Formats, HubSettings, Quantization};
 use cpu::Level;
 use images::MediaAccess;
-use ops::Float;
+use ops::{Float, Result};
 use weight_cache::WeightCache;
 
 use crate::{HostMemory, ParallelConfig, SpeculativeConfig};
@@ -18,6 +18,8 @@ pub struct Options {
     pub tokenizer: Option<String>,
     pub tokenizer_revision: Option<String>,
     pub hub: HubSettings,
+    /// `--config-format`, `--load-format` and `--tokenizer-mode`.
+    pub formats: Formats,
     /// The source of a Jinja template.
     pub chat_template: Option<String>,
     pub generation_config: GenerationConfig,
@@ -125,6 +127,10 @@ impl Options {
     pub const CPU_STEP_TOKENS: usize = 576;
     pub const MAX_LOGPROBS: usize = 20;
 
+    pub fn model_folder(&self) -> Result<Folder> {
+        Ok(Folder::open(&self.model, &self.hub)?.with_formats(self.formats))
+    }
+
     pub fn parallel_config(&self) -> ParallelConfig {
         ParallelConfig {
             tensor_parallel_size: self.tensor_parallel_size,
@@ -153,6 +159,7 @@ impl Options {
             model: model.into(),
             tokenizer: None,
             hub: HubSettings::from_env(),
+            formats: Formats::default(),
             chat_template: None,
             generation_config: GenerationConfig::Model,
             override_generation_config: Config::default(),

@@ -9,7 +9,7 @@ use models::Architecture;
 use ops::{Bytes, Result};
 use plan::{Diagnostics, GenerationDefaults, Plan, PlanReport, Planner, TextProcessor, device};
 use scheduler::SchedulerConfig;
-use text::{GrammarCompiler, Tokenizer};
+use text::GrammarCompiler;
 
 use crate::encoder_cache::EncoderCache;
 use crate::engine::Engine;
@@ -34,7 +34,7 @@ fn plan_startup(mut options: Options, diagnostics: &mut Diagnostics) -> Result<S
     if let Some(planner) = &planner
         && !TextProcessor::is_skipped(planner.tokenizer_folder(), &options)
     {
-        diagnostics.attempt(Tokenizer::expect_in(planner.tokenizer_folder()));
+        diagnostics.attempt(planner.tokenizer_folder().expect_tokenizer());
     }
     let planner = diagnostics.into_result(planner)?;
     if let Some(cluster) = &options.cluster {

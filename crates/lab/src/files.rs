@@ -20,6 +20,7 @@ const MODEL_FILE_SUFFIXES: &[&str] = &[
     "config.json",
     "config_sentence_transformers.json",
     "modules.json",
+    "params.json",
     "tokenizer.json",
     "tokenizer.model",
     "special_tokens_map.json",
@@ -33,9 +34,8 @@ const MODEL_FILE_SUFFIXES: &[&str] = &[
 const MAX_REPORT_HEAD: u64 = 64 << 20;
 
 pub(crate) fn is_model_file(name: &str) -> bool {
-    MODEL_FILE_SUFFIXES
-        .iter()
-        .any(|suffix| name.ends_with(suffix))
+    let mut suffixes = MODEL_FILE_SUFFIXES.iter();
+    checkpoint::is_vocabulary_file(name) || suffixes.any(|suffix| name.ends_with(suffix))
 }
 
 /// The local files of the model, its tokenizer and its adapters.

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use checkpoint::{
-    Adapter, Checkpoint, Config, Declared, Dummy, Folder, HubSettings, OnLoad, Quantization,
+    Adapter, Checkpoint, Config, Declared, Dummy, Folder, Formats, HubSettings, OnLoad,
+    Quantization,
 };
 use config::Options;
 use models::Architecture;
@@ -121,7 +122,8 @@ impl Model {
     }
 
     fn apply_options(&mut self, options: &Options, diagnostics: &mut Diagnostics) {
-        if self.architecture.is_text_part && options.images.per_prompt != Some(0) {
+        let is_text_part = self.architecture.is_text_part || self.folder.omits_mistral_encoder();
+        if is_text_part && options.images.per_prompt != Some(0) {
             diagnostics.notice(error!(
                 "text-only",
                 "only the text part of this model is loaded; requests with images or sound are \
@@ -257,5 +259,11 @@ pub fn tokenizer_folder(options: &Options) -> Result<Option<Folder>> {
         return Ok(None);
     }
     let revision = options.tokenizer_revision.as_deref().unwrap_or("main");
-    open_folder(name, revision, options).map(Some)
+    let formats = Formats {
+        tokenizer: options.formats.tokenizer,
+        ..Formats::default()
+    };
+    Ok(Some(
+        open_folder(name, revision, options)?.with_formats(formats),
+    ))
 }

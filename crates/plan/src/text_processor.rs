@@ -19,7 +19,7 @@ impl TextProcessor {
     /// Whether the model runs without this folder's tokenizer.
     pub fn is_skipped(folder: &Folder, options: &Options) -> bool {
         options.skip_tokenizer_init
-            || options.tokenizer_optional && Tokenizer::expect_in(folder).is_err()
+            || options.tokenizer_optional && folder.expect_tokenizer().is_err()
     }
 
     pub fn load(folder: &Folder, options: &Options, diagnostics: &mut Diagnostics) -> Option<Self> {

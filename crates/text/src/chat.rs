@@ -6,7 +6,7 @@ use ops::{Result, bail, error};
 use serde_json::{Map, Value, json};
 
 use crate::renderer::Renderer;
-use crate::{CallFormat, Reasoning, Tokenizer, tools};
+use crate::{CallFormat, Reasoning, Tokenizer, mistral_chat, tools};
 
 /// Text that no template or user writes, so that it can be found in a rendered prompt.
 const MARKER: &str = "TOKENMILL7MARK4E1F";
@@ -41,10 +41,17 @@ pub struct ChatTemplate {
 }
 
 impl ChatTemplate {
-    /// The folder's own template, if it has one.
+    /// The folder's own template, or else the one that Mistral's tokenizer file implies.
     pub fn load(folder: &Folder, tokenizer: &Tokenizer) -> Result<Option<Self>> {
-        let Some(template) = Self::load_default(folder, tokenizer)? else {
-            return Ok(None);
+        let mistral = tokenizer.mistral_chat.as_ref();
+        let own = match mistral {
+            Some(chat) if chat.overrides_template => None,
+            _ => Self::load_default(folder, tokenizer)?,
+        };
+        let Some(template) = own else {
+            let has_think = tokenizer.special_id("[THINK]").is_some();
+            let implied = |chat| Self::new(&mistral_chat::template(chat, has_think)?, tokenizer);
+            return mistral.map(implied).transpose();
         };
         let tool_use = Self::load_named(folder, tokenizer, "tool_use")
             .transpose()

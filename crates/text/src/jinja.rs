@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Kwargs, Value};
+use minijinja::value::{Kwargs, Serde, Value};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, State};
 use serde_json::Value as Json;
 
@@ -28,6 +28,7 @@ pub fn environment(fuel: u64) -> Result<Environment<'static>, Error> {
         !value.is_none() && value.try_iter().is_ok()
     });
     environment.add_filter("tojson", to_json);
+    environment.add_filter("parse_json", parse_json);
     environment.add_function("raise_exception", |message: String| {
         Err::<Value, _>(failure(message))
     });
@@ -35,6 +36,14 @@ pub fn environment(fuel: u64) -> Result<Environment<'static>, Error> {
         jiff::fmt::strtime::format(format, &jiff::Zoned::now()).map_err(failure)
     });
     Ok(environment)
+}
+
+/// For Mistral's chat formats. Anything but a text that holds JSON stays as it is.
+fn parse_json(value: Value) -> Value {
+    match value.as_str().map(checkpoint::parse_counted_json) {
+        Some(Ok(json)) => Value::from(Serde(json)),
+        _ => value,
+    }
 }
 
 fn failure(cause: impl ToString) -> Error {

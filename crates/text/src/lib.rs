@@ -6,6 +6,7 @@ mod detokenizer;
 mod grammar;
 mod guide;
 mod jinja;
+mod mistral_chat;
 mod passage;
 mod reasoning;
 mod renderer;

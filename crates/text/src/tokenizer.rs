@@ -1,9 +1,7 @@
 //! A Hugging Face tokenizer, and the bytes that each of its tokens stands for.
 
-use checkpoint::{Config, Folder};
-use ops::{Result, bail, error};
-use serde::Deserialize;
-use serde_json::value::RawValue;
+use checkpoint::{Config, Folder, MistralChat};
+use ops::{Result, error};
 use serde_json::{Map, Value};
 use tokenizers::{Decoder, DecoderWrapper, Model};
 
@@ -12,8 +10,9 @@ use crate::{EncodeOptions, tokenizer_config};
 
 pub struct Tokenizer {
     pub(crate) inner: tokenizers::Tokenizer,
-    /// `tokenizer_config.json`, with `special_tokens_map.json` filling its gaps.
+    /// `tokenizer_config.json` and `special_tokens_map.json` together.
     pub(crate) config: Config,
+    pub(crate) mistral_chat: Option<MistralChat>,
     byte_encoding: ByteEncoding,
     longest_token: usize,
     id_limit: usize,
@@ -45,66 +44,16 @@ impl ByteEncoding {
 }
 
 impl Tokenizer {
-    /// Fails if the folder has no tokenizer that can be loaded. Reads nothing.
-    pub fn expect_in(folder: &Folder) -> Result<()> {
-        if folder.has("tokenizer.json") {
-            return Ok(());
-        }
-        let slow_files = [
-            "tokenizer.model",
-            "vocab.json",
-            "vocab.txt",
-            "sentencepiece.bpe.model",
-        ];
-        let fix = match slow_files.into_iter().find(|name| folder.has(name)) {
-            Some(name) => {
-                format!("Convert its {name} with transformers' AutoTokenizer.save_pretrained()")
-            }
-            None => "Copy it from the model that this one was made from".into(),
-        };
-        bail!(
-            "no-tokenizer",
-            "{} has no tokenizer.json. {fix}, or name a folder that has one with --tokenizer",
-            folder.name
-        )
-    }
-
-    /// Does not build the tokenizer, so a plan can ask. An unreadable file is left for `load` to
-    /// report.
-    pub fn is_unigram_in(folder: &Folder) -> bool {
-        #[derive(Deserialize)]
-        struct TokenizerFile<'a> {
-            #[serde(borrow)]
-            model: FileModel<'a>,
-        }
-        #[derive(Deserialize)]
-        struct FileModel<'a> {
-            #[serde(borrow)]
-            vocab: &'a RawValue,
-        }
-        // A GGUF tokenizer is always BPE.
-        if folder.is_gguf() {
-            return false;
-        }
-        let text = folder
-            .text("tokenizer.json")
-            .ok()
-            .flatten()
-            .unwrap_or_default();
-        // Older files name no model type, but only Unigram's vocabulary is a list.
-        serde_json::from_str::<TokenizerFile>(&text)
-            .is_ok_and(|file| file.model.vocab.get().starts_with('['))
-    }
-
     pub fn load(folder: &Folder) -> Result<Self> {
-        Self::expect_in(folder)?;
+        let source = folder.tokenizer()?;
+        let name = &source.name;
         let damaged = |cause| {
             error!(
                 "bad-tokenizer",
-                "tokenizer.json cannot be read ({cause}); download it again"
+                "{name} cannot be read ({cause}); download it again"
             )
         };
-        let text = folder.text("tokenizer.json")?.unwrap_or_default();
+        let text = source.json;
         // The library panics on some malformed files.
         let parsed = std::panic::catch_unwind(|| text.parse::<tokenizers::Tokenizer>());
         let mut inner = parsed
@@ -115,11 +64,11 @@ impl Tokenizer {
             .with_padding(None)
             .with_truncation(None)
             .map_err(damaged)?;
-        let mut config = folder
-            .config("special_tokens_map.json")?
-            .unwrap_or_default();
-        config.overlay(&folder.config("tokenizer_config.json")?.unwrap_or_default());
-        tokenizer_config::apply(&mut inner, &config, folder).map_err(damaged)?;
+        let config = source.config;
+        if !source.is_converted {
+            tokenizer_config::apply(&mut inner, &config, folder).map_err(damaged)?;
+        }
+        inner.set_encode_special_tokens(config.is_on("split_special_tokens"));
         let added = inner.get_added_vocabulary().get_vocab();
         let ids = (0..inner.get_model().get_vocab_size() as u32).chain(added.values().copied());
         let mut id_limit = 0;
@@ -134,6 +83,7 @@ impl Tokenizer {
             byte_encoding: ByteEncoding::of(&inner),
             inner,
             config,
+            mistral_chat: source.mistral,
             longest_token,
             id_limit,
         })

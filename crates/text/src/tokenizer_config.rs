@@ -12,16 +12,8 @@ const CLASS_IS_IGNORED: [&str; 3] = ["mistral", "mixtral", "phi3"];
 const EXTRA_TOKENS: [&str; 2] = ["extra_special_tokens", "additional_special_tokens"];
 
 pub fn apply(tokenizer: &mut Tokenizer, config: &Config, folder: &Folder) -> Result<()> {
-    // A GGUF tokenizer follows llama.cpp's rules instead.
-    if folder.is_gguf() {
-        return Ok(());
-    }
-    // A config.json that cannot be read is reported with the model.
-    let model = folder
-        .config("config.json")
-        .ok()
-        .flatten()
-        .unwrap_or_default();
+    // A config that cannot be read is reported with the model.
+    let model = folder.model_config().unwrap_or_default();
     let class = config
         .raw("tokenizer_class")
         .or(model.raw("tokenizer_class"))
@@ -42,9 +34,7 @@ pub fn apply(tokenizer: &mut Tokenizer, config: &Config, folder: &Folder) -> Res
         _ => {}
     }
     add_listed_tokens(tokenizer, config)?;
-    add_special_tokens(tokenizer, config)?;
-    tokenizer.set_encode_special_tokens(config.is_on("split_special_tokens"));
-    Ok(())
+    add_special_tokens(tokenizer, config)
 }
 
 fn flag(config: &Config, key: &str) -> Option<bool> {

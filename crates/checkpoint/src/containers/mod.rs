@@ -14,9 +14,9 @@ use std::sync::Arc;
 use ops::{Error, Result, bail, error};
 
 use self::index::ShardIndex;
-use crate::Folder;
 use crate::file::File;
 use crate::tensor::Tensor;
+use crate::{Folder, mistral};
 
 #[derive(Clone, Default)]
 pub struct Contents {
@@ -46,6 +46,12 @@ const CONTAINERS: &[Container] = &[
     },
 ];
 
+/// Mistral's own files, which hold the same weights as any others in the folder.
+const CONSOLIDATED: Container = Container {
+    default_name: "consolidated.safetensors",
+    ..CONTAINERS[0]
+};
+
 /// Name prefixes of files that hold no model weights, such as training state.
 const NOT_WEIGHTS: &[&str] = &[
     ".",
@@ -74,6 +80,9 @@ pub fn read(
     folder: &Folder,
     warnings: &mut Vec<Error>,
 ) -> std::result::Result<Option<Contents>, Vec<Error>> {
+    if folder.uses_consolidated() {
+        return read_consolidated(folder, warnings).map(Some);
+    }
     if let Some(gguf) = &folder.gguf {
         return Ok(Some(gguf.contents.clone()));
     }
@@ -90,6 +99,26 @@ pub fn read(
         }
     }
     first_error.map_or(Ok(None), |error| Err(vec![error]))
+}
+
+fn read_consolidated(
+    folder: &Folder,
+    warnings: &mut Vec<Error>,
+) -> std::result::Result<Contents, Vec<Error>> {
+    if !folder.names().any(mistral::is_consolidated) {
+        return Err(vec![error!(
+            "no-weights",
+            "--load-format mistral needs consolidated*.safetensors, which {} lacks; leave the flag \
+             out",
+            folder.name
+        )]);
+    }
+    let any_name = !folder.has(CONSOLIDATED.default_name);
+    let index = CONSOLIDATED.find_shards(folder, any_name, warnings);
+    let mut contents = CONSOLIDATED.read_shards(folder, &index.map_err(|error| vec![error])?)?;
+    let config = folder.model_config().map_err(|error| vec![error])?;
+    contents.tensors = mistral::rename(contents.tensors, &config).map_err(|error| vec![error])?;
+    Ok(contents)
 }
 
 type Tensors = BTreeMap<String, Tensor>;
@@ -157,8 +186,11 @@ impl Container {
                 self.default_name
             ));
         }
-        let is_weights =
-            |name: &&str| self.holds_weights(name) && (*name == self.default_name || any_name);
+        let is_weights = |name: &&str| {
+            self.holds_weights(name)
+                && (*name == self.default_name || any_name)
+                && mistral::is_consolidated(name) == mistral::is_consolidated(self.default_name)
+        };
         let files = folder.names().filter(is_weights).map(String::from);
         Ok(ShardIndex::of_files(files.collect()))
     }

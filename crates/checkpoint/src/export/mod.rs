@@ -19,7 +19,7 @@ use crate::checkpoint::LEFTOVERS;
 use crate::file::File;
 use crate::folder::is_in_part_folder;
 use crate::tensor::{Dtype, Tensor};
-use crate::{Checkpoint, Config, Folder};
+use crate::{Checkpoint, Config, Folder, is_vocabulary_file};
 
 /// What a model needs beside its config and weights, by the end of the files' names.
 const COMPANIONS: &[&str] = &[
@@ -116,9 +116,12 @@ impl<'a> Export<'a> {
     }
 
     pub fn is_companion(name: &str) -> bool {
+        // transformers needs a tiktoken file's class, which is in the model's own code.
+        let is_tokenizer_code = name.starts_with("tokenization_") && name.ends_with(".py");
         let (suffixes, file) = match name.split_once('/') {
             Some((_, file)) if is_in_part_folder(name) => (PARTS, file),
             Some(_) => return false,
+            None if is_vocabulary_file(name) || is_tokenizer_code => return true,
             None => (COMPANIONS, name),
         };
         !file.starts_with('.') && suffixes.iter().any(|suffix| file.ends_with(suffix))

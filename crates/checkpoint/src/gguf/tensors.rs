@@ -128,21 +128,6 @@ fn hf_name(family: &GgufFamily, name: &str) -> Option<String> {
     })
 }
 
-/// llama.cpp's converter permutes a Llama's q and k rows for interleaved RoPE. This restores the
-/// NeoX order, in which a pair is half a head apart.
-fn unpermute_qk(mut tensor: Tensor, head_dim: usize) -> Tensor {
-    let shape = tensor.shape.clone();
-    let width = tensor.len() / tensor.shape[0];
-    if !head_dim.is_multiple_of(2) || !shape[0].is_multiple_of(head_dim) {
-        // Loading will report the shape.
-        return tensor;
-    }
-    tensor.shape = vec![shape[0] / head_dim, 2, head_dim / 2, width];
-    tensor = tensor.with_strides(vec![head_dim * width, width, 2 * width, 1]);
-    tensor.shape = shape;
-    tensor
-}
-
 pub fn rename(
     family: &GgufFamily,
     config: &Config,
@@ -170,7 +155,8 @@ pub fn rename(
             tensor.shape.insert(0, 1);
         }
         if family.name == "llama" && (name.contains(".q_proj.") || name.contains(".k_proj.")) {
-            tensor = unpermute_qk(tensor, head_dim);
+            // llama.cpp's converter permutes these rows for interleaved RoPE.
+            tensor = tensor.deinterleave_rope(head_dim);
         }
         if family.name.starts_with("gemma") && name.ends_with("norm.weight") {
             tensor.stored_bias = 1.0;

@@ -4,70 +4,27 @@
 use std::collections::HashMap;
 
 use ops::Result;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
-use super::tokens::{GgufToken, GgufVocab, NORMAL, UNKNOWN, USER_DEFINED};
+use super::tokens::{GgufVocab, NORMAL, UNKNOWN, USER_DEFINED};
 use crate::Config;
+use crate::tokenizer::merges;
+use crate::tokenizer::pipeline::{self, SplitPattern, Template};
 
-/// Longer pieces get no merges, whose search is quadratic. SentencePiece's own have 16 characters.
-const MAX_PIECE_BYTES: usize = 256;
 const FIX: &str = "; otherwise name a folder that has tokenizer.json with --tokenizer";
 
 /// The pre-tokenizer that `tokenizer.ggml.pre` names.
 fn pre_tokenizer(name: &str) -> Option<Value> {
-    let lead = r"[^\r\n\p{L}\p{N}]?";
-    let upper = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]";
-    let lower = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]";
-    let word = format!(r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{lead}\p{{L}}+");
-    let steps = match name {
-        "gpt-2" => json!([byte_level(true)]),
-        "smollm" => json!([{"type": "Digits", "individual_digits": true}, byte_level(true)]),
-        "llama3" | "llama-v3" | "llama-bpe" => regex_split(&word, r"\p{N}{1,3}", r"[\r\n]"),
-        "qwen2" | "deepseek-r1-qwen" => regex_split(&word, r"\p{N}", r"[\r\n]"),
-        "tekken" => {
-            let word = format!("{lead}{upper}*{lower}+|{lead}{upper}+{lower}*");
-            regex_split(&word, r"\p{N}", r"[\r\n/]")
-        }
+    let gpt2 = pipeline::byte_level(true, false);
+    let digits = json!({"type": "Digits", "individual_digits": true});
+    Some(match name {
+        "gpt-2" => pipeline::pre_tokenizers(vec![gpt2]),
+        "smollm" => pipeline::pre_tokenizers(vec![digits, gpt2]),
+        "llama3" | "llama-v3" | "llama-bpe" => SplitPattern::Llama3.pre_tokenizer(false),
+        "qwen2" | "deepseek-r1-qwen" => SplitPattern::Qwen2.pre_tokenizer(false),
+        "tekken" => SplitPattern::Tekken.pre_tokenizer(false),
         _ => return None,
-    };
-    Some(json!({"type": "Sequence", "pretokenizers": steps}))
-}
-
-fn byte_level(use_regex: bool) -> Value {
-    json!({
-        "type": "ByteLevel",
-        "add_prefix_space": false,
-        "trim_offsets": false,
-        "use_regex": use_regex,
     })
-}
-
-fn regex_split(word: &str, number: &str, after_punctuation: &str) -> Value {
-    let punctuation = format!(r" ?[^\s\p{{L}}\p{{N}}]+{after_punctuation}*");
-    let pattern = format!(r"{word}|{number}|{punctuation}|\s*[\r\n]+|\s+(?!\S)|\s+");
-    json!([
-        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false},
-        byte_level(false),
-    ])
-}
-
-/// SentencePiece merges the pair whose result has the best score. So its BPE merges are all the
-/// ways to split each piece in two, ordered by that piece's score.
-fn merges_by_score(tokens: &[GgufToken], ids: &HashMap<&str, usize>, scores: Vec<f64>) -> Value {
-    let mut merges = Vec::new();
-    for (token, score) in tokens.iter().zip(scores) {
-        if token.token_type != NORMAL || token.text.len() > MAX_PIECE_BYTES {
-            continue;
-        }
-        for (index, _) in token.text.char_indices().skip(1) {
-            let (left, right) = token.text.split_at(index);
-            if ids.contains_key(left) && ids.contains_key(right) {
-                merges.push((score, [left, right]));
-            }
-        }
-    }
-    merges.sort_by(|(a, _), (b, _)| b.total_cmp(a));
-    merges.into_iter().map(|(_, pair)| json!(pair)).collect()
 }
 
 pub fn tokenizer(metadata: &Config) -> Result<Value> {
@@ -107,9 +64,9 @@ fn byte_level_bpe(metadata: &Config, pre: &str, ignore_merges: bool) -> Result<V
         return Err(metadata.invalid("tokenizer.ggml.pre", &expected));
     };
     Ok(json!({
-        "normalizer": pre.contains("qwen").then(|| json!({"type": "NFC"})),
+        "normalizer": pipeline::nfc(pre.contains("qwen")),
         "pre_tokenizer": pre_tokenizer,
-        "decoder": {"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false},
+        "decoder": pipeline::byte_level_decoder(),
         "model": {"merges": merges, "ignore_merges": ignore_merges},
     }))
 }
@@ -119,24 +76,16 @@ fn sentencepiece_bpe(
     vocab: &GgufVocab,
     ids: &HashMap<&str, usize>,
 ) -> Result<Value> {
-    fn replace(old: &str, new: &str) -> Value {
-        json!({"type": "Replace", "pattern": {"String": old}, "content": new})
-    }
-    let mut normalizers = vec![replace(" ", "▁")];
-    let mut decoders = vec![
-        replace("▁", " "),
-        json!({"type": "ByteFallback"}),
-        json!({"type": "Fuse"}),
-    ];
-    if metadata.or("tokenizer.ggml.add_space_prefix", true)? {
-        normalizers.insert(0, json!({"type": "Prepend", "prepend": "▁"}));
-        decoders.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
-    }
-    let scores = metadata.require("tokenizer.ggml.scores")?;
+    let has_prefix = metadata.or("tokenizer.ggml.add_space_prefix", true)?;
+    let scores: Vec<f64> = metadata.require("tokenizer.ggml.scores")?;
+    let tokens = vocab.tokens.iter().zip(scores);
+    let normal = tokens.filter(|(token, _)| token.token_type == NORMAL);
+    let scored = normal.map(|(token, score)| (&*token.text, score));
+    let merges = merges::by_score(scored, |text| ids.contains_key(text));
     Ok(json!({
-        "normalizer": {"type": "Sequence", "normalizers": normalizers},
-        "decoder": {"type": "Sequence", "decoders": decoders},
-        "model": {"merges": merges_by_score(&vocab.tokens, ids, scores), "byte_fallback": true},
+        "normalizer": pipeline::normalizers(pipeline::escape_spaces(has_prefix)),
+        "decoder": pipeline::sentencepiece_decoder(has_prefix),
+        "model": {"merges": merges, "byte_fallback": true},
     }))
 }
 
@@ -164,37 +113,21 @@ fn post_processor(
     vocab: &GgufVocab,
     adds_bos_by_default: bool,
 ) -> Result<Value> {
-    let mut special_tokens = Map::new();
-    let mut added = |name: &str, role: &str, default: bool| -> Result<Option<Value>> {
+    let added = |name: &str, role: &str, default: bool| -> Result<Vec<_>> {
         let is_added = metadata.or(&format!("tokenizer.ggml.add_{name}_token"), default)?;
-        let Some(id) = vocab.id(role).filter(|_| is_added) else {
-            return Ok(None);
-        };
-        special_tokens.insert(
-            name.into(),
-            json!({"id": name, "ids": [id], "tokens": [vocab.tokens[id].text]}),
-        );
-        Ok(Some(json!({"SpecialToken": {"id": name, "type_id": 0}})))
+        let id = vocab.id(role).filter(|_| is_added);
+        Ok(Vec::from_iter(
+            id.map(|id| (id as u32, &*vocab.tokens[id].text)),
+        ))
     };
-    let bos = added("bos", "bos", adds_bos_by_default)?;
-    let eos = added("eos", "eos", false)?;
-    // GGUF's key has this misspelling.
-    let sep = added("sep", "seperator", false)?;
-    let text = |id: &str| Some(json!({"Sequence": {"id": id, "type_id": 0}}));
-    let single: Value = [bos.clone(), text("A"), eos.clone()]
-        .into_iter()
-        .flatten()
-        .collect();
-    let pair: Value = [bos, text("A"), eos.clone(), sep, text("B"), eos]
-        .into_iter()
-        .flatten()
-        .collect();
-    Ok(json!({
-        "type": "TemplateProcessing",
-        "single": single,
-        "pair": pair,
-        "special_tokens": special_tokens,
-    }))
+    let template = Template {
+        before: added("bos", "bos", adds_bos_by_default)?,
+        after: added("eos", "eos", false)?,
+        // GGUF's key has this misspelling.
+        before_second: added("sep", "seperator", false)?,
+        second_type_id: 0,
+    };
+    Ok(template.post_processor())
 }
 
 pub fn tokenizer_config(metadata: &Config) -> Result<Value> {

@@ -3,7 +3,7 @@
 
 use ops::Error;
 
-use super::snapshot::{FileNames, Snapshot, has_all_shards, is_config_file};
+use super::snapshot::{FileNames, Snapshot, config_files, has_all_shards};
 use crate::{containers, gguf};
 
 /// A model runs without these files, but gives different outputs.
@@ -43,15 +43,18 @@ impl Cached {
         }
     }
 
+    fn unfetched_config_files(&self) -> FileNames {
+        &config_files(&(&self.files | &self.unfetched)) & &self.unfetched
+    }
+
     /// The downloaded files, and the configs and weights that are missing.
     pub fn names(&self) -> FileNames {
-        let is_needed = |name: &&String| {
-            is_config_file(name) || containers::is_weights(name) || name.ends_with(".gguf")
-        };
+        let is_weights = |name: &&String| containers::is_weights(name) || name.ends_with(".gguf");
         self.files
             .iter()
-            .chain(self.unfetched.iter().filter(is_needed))
+            .chain(self.unfetched.iter().filter(is_weights))
             .cloned()
+            .chain(self.unfetched_config_files())
             .collect()
     }
 
@@ -62,7 +65,7 @@ impl Cached {
         let mut weights = self.files.iter().filter(is_weights).peekable();
         if tag.is_none() && weights.peek().is_some() {
             return weights.any(|name| has_all_shards(&self.files, name))
-                && !self.unfetched.iter().any(|name| is_config_file(name));
+                && self.unfetched_config_files().is_empty();
         }
         gguf::choose("", &self.names(), tag)
             .is_ok_and(|parts| parts.iter().all(|part| self.files.contains(part)))

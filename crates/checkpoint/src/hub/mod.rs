@@ -23,6 +23,7 @@ pub use self::repo::Repo;
 use self::retry::with_retries;
 pub use self::settings::{HubSettings, Progress};
 use self::snapshot::Snapshot;
+pub use self::snapshot::has_all_shards;
 
 pub fn is_repo_name(name: &str) -> bool {
     let is_part = |part: &str| {

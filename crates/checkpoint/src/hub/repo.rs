@@ -12,7 +12,7 @@ use ureq::http::{Method, Response};
 
 use super::client::{HubClient, HubRequest, header};
 use super::retry::{Attempt, Retry, with_retries};
-use super::snapshot::{FileNames, Snapshot, is_config_file};
+use super::snapshot::{FileNames, Snapshot, config_files};
 use super::{HubSettings, RepoType, encode_segment, is_hash, is_relative};
 use crate::Config;
 
@@ -122,8 +122,8 @@ impl Repo {
 
     /// Downloads the config files that this command has not read, but another may.
     pub fn fetch_config_files(&self) -> Result<()> {
-        for file in &self.files {
-            if is_config_file(file) && !self.folder().join(file).exists() {
+        for file in &config_files(&self.files) {
+            if !self.folder().join(file).exists() {
                 self.download(file)?;
             }
         }

@@ -9,8 +9,9 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 
 use super::{is_hash, is_relative};
-use crate::containers;
 use crate::folder::is_in_part_folder;
+use crate::tokenizer::default_tokenizer_files;
+use crate::{containers, mistral};
 
 pub type FileNames = BTreeSet<String>;
 
@@ -20,8 +21,18 @@ pub struct Snapshot {
     pub commit: String,
 }
 
-/// Whether it is one of the small files that describe a model, any of which may change its outputs.
-pub fn is_config_file(name: &str) -> bool {
+/// Those of a repository's files that describe its model, any of which may change its outputs.
+pub fn config_files(listing: &FileNames) -> FileNames {
+    let mut needed = default_tokenizer_files(listing);
+    if mistral::needs_params(listing) {
+        needed.push(mistral::PARAMS.into());
+    }
+    let mut files = listing.clone();
+    files.retain(|name| is_config_file(name) || needed.contains(name));
+    files
+}
+
+fn is_config_file(name: &str) -> bool {
     const OTHERS: [&str; 5] = [
         "tokenizer.json",
         "special_tokens_map.json",

@@ -223,7 +223,7 @@ fn fingerprint(model: &Layerwise) -> Result<String> {
     model.fetch()?;
     let (folder, config, checkpoint) = model.files()?;
     let tokenizer = hash((
-        folder.text("tokenizer.json")?,
+        folder.tokenizer().ok().map(|source| source.json),
         model.tokenizer().bos_or_eos_id(),
     ));
     Ok(format!(

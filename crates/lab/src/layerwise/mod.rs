@@ -48,12 +48,7 @@ impl Layerwise {
         let mut diagnostics = Diagnostics::default();
         options.images.per_prompt = Some(0);
         options.runner = config::Runner::Generate;
-        let model = Model::open(
-            Folder::open(&options.model, &options.hub)?,
-            &options,
-            true,
-            &mut diagnostics,
-        );
+        let model = Model::open(options.model_folder()?, &options, true, &mut diagnostics);
         if let Some(model) = &model {
             validation::check(&model.architecture, &options, &mut diagnostics);
         }

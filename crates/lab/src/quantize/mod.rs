@@ -121,6 +121,7 @@ impl Quantize {
 
         let written = Options {
             model: staging.staged().display().to_string(),
+            formats: self.model.formats.of_export(),
             ..self.model.clone()
         };
         let after = verify::verify(&written, &fingerprints, &targets.ignored, &|done| {

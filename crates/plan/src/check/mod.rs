@@ -39,13 +39,11 @@ impl Check {
 
     /// Returns `None` at an error that leaves nothing more to check.
     fn examine(&mut self, options: &Options, deep: bool) -> Option<()> {
-        let folder = self
-            .diagnostics
-            .attempt(Folder::open(&options.model, &options.hub))?;
+        let folder = self.diagnostics.attempt(options.model_folder())?;
         let tokenizer_folder = self.diagnostics.attempt(tokenizer_folder(options));
         let text_processor = match &tokenizer_folder {
             Some(Some(other)) => self.check_tokenizer(other, options),
-            Some(None) if folder.has("config.json") => self.check_tokenizer(&folder, options),
+            Some(None) if folder.has_model_config() => self.check_tokenizer(&folder, options),
             _ => None,
         };
         let mut model = Model::open(folder, options, true, &mut self.diagnostics)?;

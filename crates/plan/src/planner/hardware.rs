@@ -5,7 +5,6 @@ use config::{Device, HostMemory, Options, ParallelConfig, machine};
 use cpu::{CpuFootprint, Level};
 use cuda::{GRAPH_BYTES, GpuFootprint};
 use ops::{Result, bail};
-use text::Tokenizer;
 
 use crate::model::Model;
 use crate::text_processor::TextProcessor;
@@ -46,7 +45,7 @@ impl Host {
         } else {
             model.architecture.vocab_size as u64
         };
-        let token_bytes = if tokens > 0 && Tokenizer::is_unigram_in(tokenizer) {
+        let token_bytes = if tokens > 0 && tokenizer.has_unigram_tokenizer() {
             UNIGRAM_TOKEN_BYTES
         } else {
             TOKEN_BYTES

@@ -46,7 +46,7 @@ impl Planner {
         needs_weights: bool,
         diagnostics: &mut Diagnostics,
     ) -> Option<Self> {
-        let folder = diagnostics.attempt(Folder::open(&options.model, &options.hub))?;
+        let folder = diagnostics.attempt(options.model_folder())?;
         let model = Model::open(folder, options, needs_weights, diagnostics)?;
         let architecture = &model.architecture;
         validation::check(architecture, options, diagnostics);

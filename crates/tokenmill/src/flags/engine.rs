@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use checkpoint::Config;
+use checkpoint::{Config, Formats, Layout, TokenizerMode};
 use clap::Args;
 use clap::builder::PossibleValuesParser;
 use config::{GenerationConfig, SpeculativeConfig};
@@ -18,7 +18,7 @@ use super::pooling::PoolingFlags;
 use super::values::{chat_template, count, json_object};
 
 const DTYPES: [&str; 6] = ["auto", "bfloat16", "float16", "half", "float32", "float"];
-const LOAD_FORMATS: [&str; 8] = [
+const LOAD_FORMATS: [&str; 9] = [
     "auto",
     "dummy",
     "hf",
@@ -27,7 +27,10 @@ const LOAD_FORMATS: [&str; 8] = [
     "bitsandbytes",
     "fastsafetensors",
     "gguf",
+    "mistral",
 ];
+const CONFIG_FORMATS: [&str; 3] = ["auto", "hf", "mistral"];
+const TOKENIZER_MODES: [&str; 4] = ["auto", "hf", "slow", "mistral"];
 
 /// The flags of every command that runs a model.
 #[derive(Args)]
@@ -69,6 +72,10 @@ struct ModelFlags {
     /// The tokenizer's branch, tag or commit on the Hub
     #[arg(long, value_name = "REVISION")]
     tokenizer_revision: Option<String>,
+    /// mistral uses tekken.json or Mistral's tokenizer.model, with Mistral's chat format. hf and
+    /// slow use transformers' files. auto prefers tokenizer.json
+    #[arg(long, value_name = "MODE", default_value = "auto", value_parser = TOKENIZER_MODES)]
+    tokenizer_mode: String,
     /// Load no tokenizer, so that prompts and replies are token ids
     #[arg(long)]
     skip_tokenizer_init: bool,
@@ -82,6 +89,10 @@ struct ModelFlags {
     /// Sampling defaults that override those from --generation-config
     #[arg(long, value_name = "JSON", value_parser = json_object)]
     override_generation_config: Option<Config>,
+    /// hf reads config.json, and mistral reads params.json. auto reads the one that belongs to the
+    /// weights
+    #[arg(long, value_name = "FORMAT", default_value = "auto", value_parser = CONFIG_FORMATS)]
+    config_format: String,
     /// Keys that override those in config.json
     #[arg(long, value_name = "JSON", value_parser = json_object)]
     hf_overrides: Option<Config>,
@@ -98,7 +109,8 @@ struct ModelFlags {
     /// already quantized
     #[arg(long, short, value_name = "METHOD", value_parser = quantization_methods())]
     quantization: Option<String>,
-    /// dummy uses random weights. With any other value, the format is detected from the files
+    /// dummy uses random weights. mistral reads consolidated*.safetensors, and hf prefers
+    /// transformers' files to those. With any other value, the format is detected from the files
     #[arg(long, value_name = "FORMAT", default_value = "auto", value_parser = LOAD_FORMATS)]
     load_format: String,
 }
@@ -189,14 +201,35 @@ impl ModelFlags {
         })
     }
 
+    fn formats(&self) -> Formats {
+        let layout = |format: &str| match format {
+            "mistral" => Layout::Mistral,
+            "hf" => Layout::Hf,
+            _ => Layout::Auto,
+        };
+        Formats {
+            config: layout(&self.config_format),
+            load: layout(&self.load_format),
+            tokenizer: match self.tokenizer_mode.as_str() {
+                "mistral" => TokenizerMode::Mistral,
+                "hf" | "slow" => TokenizerMode::Hf,
+                _ => TokenizerMode::Auto,
+            },
+        }
+    }
+
     fn options(self, positional: Option<String>) -> Result<Options> {
         let model = self.model_name(positional)?;
-        if !matches!(self.load_format.as_str(), "auto" | "dummy") {
+        if !matches!(
+            self.load_format.as_str(),
+            "auto" | "dummy" | "hf" | "mistral"
+        ) {
             tracing::info!(
                 "notice: --load-format {} has no effect: the format is read from the files",
                 self.load_format
             );
         }
+        let formats = self.formats();
         let mut hf_overrides = self.hf_overrides.unwrap_or_default();
         if let Some(scaling) = self.rope_scaling {
             hf_overrides.set("rope_scaling", json!(scaling.entries()));
@@ -205,6 +238,7 @@ impl ModelFlags {
             hf_overrides.set("rope_theta", json!(theta));
         }
         Ok(Options {
+            formats,
             tokenizer: self.tokenizer,
             tokenizer_revision: self.tokenizer_revision,
             skip_tokenizer_init: self.skip_tokenizer_init,

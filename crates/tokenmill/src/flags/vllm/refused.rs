@@ -15,11 +15,9 @@ pub const REFUSED_FLAGS: &[FlagGroup] = &[
         ],
     },
     FlagGroup {
-        reason: "the config and tokenizer.json come with the model or its GGUF file; change \
+        reason: "the config and tokenizer come with the model or its GGUF file; change \
                  them with --tokenizer and --hf-overrides",
         flags: &[
-            value("tokenizer-mode").unless(&["auto", "hf"]),
-            value("config-format").unless(&["auto", "hf"]),
             value("hf-config-path"),
             value("quantization-config"),
             value("model-class-overrides"),
