@@ -7,7 +7,7 @@ use ops::{Error, Float, Result, Role, Source, Stored, Weight, WeightSpec, bail, 
 
 use crate::containers::{self, Contents};
 use crate::formats::{self, ModuleTensors};
-use crate::tensor::Tensor;
+use crate::tensor::{Dtype, Tensor};
 use crate::{Declared, Folder};
 
 /// Name suffixes of tensors that checkpoints often have and no model needs.
@@ -44,6 +44,9 @@ const ACTIVATION_SCALES: &[&str] = &[
     // Transformer Engine's amax history.
     "._extra_state",
 ];
+
+/// Name suffixes of the parameters that are whole numbers.
+const INTEGER_TENSORS: &[&str] = &[".tid2eid", ".layer_multipliers"];
 
 /// The headers of a model's weight files. Nothing more is read until a [`Stored`] is.
 pub struct Checkpoint {
@@ -156,6 +159,55 @@ impl Checkpoint {
     }
 }
 
+impl Checkpoint {
+    /// Linear attention has one convolution, which some checkpoints store in three parts.
+    fn joined_conv1d(&self, name: &str, len: usize) -> Result<Stored> {
+        let parts = name.strip_suffix("conv1d.weight").and_then(|module| {
+            let part = |letter| self.tensor(&format!("{module}{letter}_conv1d.weight"));
+            Some([part('q')?, part('k')?, part('v')?])
+        });
+        let parts = parts.ok_or_else(|| self.missing(name))?;
+        let stored_len = parts
+            .iter()
+            .fold(0usize, |sum, part| sum.saturating_add(part.len()));
+        if stored_len != len {
+            bail!(
+                "misshapen-tensor",
+                "{} and its parts for keys and values have {stored_len} weights in all, but config.json calls for {len}; use the config that came with these weights",
+                parts[0]
+            );
+        }
+        let parts = parts.iter().map(|part| self.vector(&part.name, part.len()));
+        let parts = parts.collect::<Result<Vec<_>>>()?;
+        Ok(Stored::dense([len, 1], Float::F32, move |rows| {
+            let values = parts
+                .iter()
+                .map(Stored::values)
+                .collect::<Result<Vec<_>>>()?;
+            Ok(values.concat()[rows].into())
+        }))
+    }
+}
+
+/// As [`Source::vector`] describes it.
+fn integer_vector(tensor: Tensor, len: usize) -> Result<Stored> {
+    let is_in_words = tensor.len().saturating_mul(4) == len;
+    if tensor.len() != len && !is_in_words {
+        return Err(formats::misshapen(&tensor, &[len]));
+    }
+    Ok(Stored::dense([len, 1], Float::F32, move |rows| {
+        let integers = tensor.integers(0..tensor.len())?;
+        let value = |index: usize| {
+            if is_in_words {
+                f32::from((integers[index / 4] >> (index % 4 * 16)) as u16)
+            } else {
+                integers[index] as f32
+            }
+        };
+        Ok(rows.map(value).collect())
+    }))
+}
+
 impl Source for Checkpoint {
     fn contains(&self, name: &str) -> bool {
         self.within(name).next().is_some() || self.metadata(name).is_some()
@@ -166,7 +218,14 @@ impl Source for Checkpoint {
     }
 
     fn vector(&self, name: &str, len: usize) -> Result<Stored> {
-        let tensor = self.tensor(name).ok_or_else(|| self.missing(name))?.clone();
+        let Some(tensor) = self.tensor(name).cloned() else {
+            return self.joined_conv1d(name, len);
+        };
+        if matches!(tensor.dtype, Dtype::I32 | Dtype::I64)
+            && INTEGER_TENSORS.iter().any(|suffix| name.ends_with(suffix))
+        {
+            return integer_vector(tensor, len);
+        }
         if tensor.len() != len {
             return Err(formats::misshapen(&tensor, &[len]));
         }

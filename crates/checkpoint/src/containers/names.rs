@@ -1,8 +1,9 @@
 //! Renames tensors to the names that models ask for.
 
-use ops::{Result, bail};
+use ops::{Float, Result, bail};
 
 use super::Tensors;
+use crate::tensor::Dtype;
 
 const MAX_TENSORS: usize = 1 << 18;
 
@@ -18,15 +19,19 @@ pub fn canonical_name(stored: &str) -> Option<String> {
     })
 }
 
-/// Splits gpt-oss's stacked expert weights, biases and scales into a module for each expert.
+/// Splits the stacks of experts that have inputs before outputs into a module for each expert:
+/// gpt-oss's weights, biases and scales, and the weights of Llama 4 and Qwen3-VL.
 pub fn unstack_experts(tensors: &mut Tensors) -> Result<()> {
     let stacks = tensors
         .keys()
         .filter_map(|name| name.strip_suffix("_bias")?.rsplit_once(".experts."));
-    let stacks: Vec<(String, String)> = stacks
-        .filter(|(_, projection)| !projection.contains('.'))
+    let mut stacks: Vec<(String, String)> = stacks
+        .filter(|(_, projection)| ["gate_up_proj", "down_proj"].contains(projection))
         .map(|(mlp, projection)| (mlp.into(), projection.into()))
         .collect();
+    for mlp in transposed_stacks(tensors) {
+        stacks.extend(["gate_up_proj", "down_proj"].map(|name| (mlp.into(), name.into())));
+    }
     for (mlp, projection) in stacks {
         for (suffix, part) in [
             ("", "weight"),
@@ -55,4 +60,23 @@ pub fn unstack_experts(tensors: &mut Tensors) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// The modules whose dense stacks are `[experts, hidden, 2 * intermediate]` and
+/// `[experts, intermediate, hidden]`. No shapes fit both that and the usual order.
+fn transposed_stacks(tensors: &Tensors) -> impl Iterator<Item = &str> {
+    tensors.iter().filter_map(|(name, gate_up)| {
+        let mlp = name.strip_suffix(".experts.gate_up_proj")?;
+        let down = tensors.get(&format!("{mlp}.experts.down_proj"))?;
+        let (&[_, hidden, both], &[_, intermediate, outputs]) =
+            (&gate_up.shape[..], &down.shape[..])
+        else {
+            return None;
+        };
+        let is_dense = matches!(
+            gate_up.dtype,
+            Dtype::Float(Float::F32 | Float::F16 | Float::Bf16)
+        );
+        (is_dense && hidden == outputs && both == intermediate.saturating_mul(2)).then_some(mlp)
+    })
 }
