@@ -5,8 +5,8 @@
 //! both of attention's products run on the GEMM's tiles. An MLA page has only keys, which are
 //! transposed into values as they are read.
 
-use bytemuck::{cast, cast_slice_mut};
-use ops::{BLOCK_TOKENS, CacheSpec, Float, MAX_HEAD_DIM, Pages, Result};
+use bytemuck::{cast, cast_slice, cast_slice_mut};
+use ops::{BLOCK_TOKENS, CacheSpec, Entries, Float, MAX_HEAD_DIM, Pages, Result, Slice};
 
 use crate::Level;
 use crate::mapping::Mapping;
@@ -53,23 +53,29 @@ impl CpuCache {
         let index = cells.first + head;
         self.address(
             state[index / cells.per_block],
-            index % cells.per_block * cells.stride,
+            cells.offset + index % cells.per_block * cells.stride,
             cells.stride,
+        )
+    }
+
+    /// Where one of a sequence's entries begins.
+    #[inline]
+    pub(crate) fn entry(&self, entries: &Entries, slice: &Slice, index: usize) -> *mut u8 {
+        let (block, offset) = entries.locate(index);
+        self.address(
+            slice.block_tables[entries.group][block],
+            offset,
+            entries.spec.entry_bytes(),
         )
     }
 
     /// Writes one position's key, which it first divides by `scale`.
     #[inline(always)]
     pub(crate) fn write_key(&self, keys: &mut [u8], position: usize, key: &mut [f32], scale: f32) {
-        let slot = position % BLOCK_TOKENS;
         let mut bytes = [0; MAX_HEAD_DIM * 2];
         let bytes = &mut bytes[..keys.len() / BLOCK_TOKENS];
         self.encode(key, scale, bytes);
-        self.codec.write_lane(
-            &mut keys[slot / LANES * LANES * bytes.len()..],
-            slot % LANES,
-            bytes,
-        );
+        self.write_key_bytes(keys, position % BLOCK_TOKENS, bytes);
     }
 
     /// Likewise for its value.
@@ -93,17 +99,33 @@ impl CpuCache {
         let mut bytes = [0; MAX_HEAD_DIM * 2];
         let bytes = &mut bytes[..keys.len() / BLOCK_TOKENS];
         for slot in 0..BLOCK_TOKENS {
-            self.codec.read_lane(
-                &keys[slot / LANES * LANES * bytes.len()..],
-                slot % LANES,
-                bytes,
-            );
+            self.read_key_bytes(keys, slot, bytes);
             self.write_value_bytes(values, slot, bytes);
         }
     }
 
     #[inline(always)]
-    fn write_value_bytes(&self, values: &mut [u8], slot: usize, bytes: &[u8]) {
+    pub(crate) fn read_key_bytes(&self, keys: &[u8], slot: usize, bytes: &mut [u8]) {
+        let strip = &keys[slot / LANES * LANES * bytes.len()..];
+        self.codec.read_lane(strip, slot % LANES, bytes);
+    }
+
+    #[inline(always)]
+    pub(crate) fn write_key_bytes(&self, keys: &mut [u8], slot: usize, bytes: &[u8]) {
+        let strip = &mut keys[slot / LANES * LANES * bytes.len()..];
+        self.codec.write_lane(strip, slot % LANES, bytes);
+    }
+
+    #[inline(always)]
+    pub(crate) fn read_value_bytes(&self, values: &[u8], slot: usize, bytes: &mut [u8]) {
+        match self.spec.float {
+            Float::E4m3 => read_fp8_value(self.codec, values, slot, bytes),
+            _ => read_bf16_value(values, slot, bytes),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn write_value_bytes(&self, values: &mut [u8], slot: usize, bytes: &[u8]) {
         match self.spec.float {
             Float::E4m3 => write_fp8_value(self.codec, values, slot, bytes),
             _ => write_bf16_value(values, slot, bytes),
@@ -149,5 +171,25 @@ fn write_bf16_value(values: &mut [u8], position: usize, bytes: &[u8]) {
         *line = std::array::from_fn(|lane| {
             line[lane] & 0xffff_0000u32.rotate_left(shift) | u32::from(halves[lane]) << shift
         });
+    }
+}
+
+#[inline(always)]
+fn read_fp8_value(codec: Codec, values: &[u8], position: usize, bytes: &mut [u8]) {
+    let strips = values.chunks_exact(BLOCK_TOKENS * LANES);
+    for (strip, bytes) in strips.zip(bytes.chunks_exact_mut(LANES)) {
+        let line = &strip[position / 4 * LINE..][..LINE];
+        for lane in 0..LANES {
+            bytes[lane] = line[codec.byte_offset(lane, position % 4)];
+        }
+    }
+}
+
+#[inline(always)]
+fn read_bf16_value(values: &[u8], position: usize, bytes: &mut [u8]) {
+    let shift = position as u32 % 2 * 16;
+    let strips = cast_slice::<_, [u32; LANES]>(values).chunks_exact(BLOCK_TOKENS / 2);
+    for (strip, bytes) in strips.zip(bytes.as_chunks_mut::<{ 2 * LANES }>().0) {
+        *bytes = cast(strip[position / 2].map(|pair| (pair >> shift) as u16));
     }
 }

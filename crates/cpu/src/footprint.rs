@@ -38,7 +38,7 @@ impl Footprint for CpuFootprint {
     fn overhead(&self, cache: &CacheSpec, vocab_size: usize, largest_tensor: u64) -> u64 {
         let mut scratch_lines = gemm::SCRATCH_LINES.max(sampler::scratch_lines(vocab_size));
         for spec in cache.attention_specs() {
-            scratch_lines = scratch_lines.max(attention::scratch_lines(spec));
+            scratch_lines = scratch_lines.max(attention::scratch_lines(spec, cache.has_entries()));
         }
         let threads = self.threads * (scratch_lines * LINE + THREAD_BYTES);
         let all_gather = if self.ranks > 1 {

@@ -1,9 +1,10 @@
-//! MoE routing: softmax top-k, and DeepSeek-V3's grouped top-k (arXiv:2412.19437).
+//! MoE routing: top-k, DeepSeek's grouped top-k (arXiv:2412.19437), and hash routing.
 
-use ops::{Moe, Scoring};
+use ops::{ExpertGroups, Moe, ScoringFunc};
 
-use crate::Cpu;
+use crate::recurrent::softplus;
 use crate::tensor::CpuTensor;
+use crate::{Cpu, rowwise};
 
 /// The rows that are routed to one expert, in rising order, with their weights.
 #[derive(Default)]
@@ -12,15 +13,13 @@ pub struct RoutedTokens {
     pub weights: Vec<f32>,
 }
 
-/// One token's routing.
-struct TopK {
-    /// For every expert, before any normalization.
-    weights: Vec<f32>,
-    expert_ids: Vec<usize>,
-}
-
 /// Fills `routed` with each expert's tokens.
-pub fn route(router_logits: &CpuTensor, moe: &Moe<Cpu>, routed: &mut Vec<RoutedTokens>) {
+pub fn route(
+    router_logits: &CpuTensor,
+    tokens: &[u32],
+    moe: &Moe<Cpu>,
+    routed: &mut Vec<RoutedTokens>,
+) {
     routed.resize_with(router_logits.columns, RoutedTokens::default);
     for tokens in routed.iter_mut() {
         tokens.rows.clear();
@@ -28,66 +27,83 @@ pub fn route(router_logits: &CpuTensor, moe: &Moe<Cpu>, routed: &mut Vec<RoutedT
     }
     for row in 0..router_logits.rows {
         let logits = router_logits.row(row);
-        let TopK {
-            weights,
-            expert_ids,
-        } = match &moe.scoring {
-            Scoring::Softmax => softmax_top_k(logits, moe.top_k),
-            Scoring::Sigmoid {
-                correction_bias,
-                n_group,
-                topk_group,
-            } => grouped_top_k(logits, moe.top_k, correction_bias, *n_group, *topk_group),
-        };
-        let denominator = match moe.scoring {
-            _ if moe.norm_topk_prob => {
-                expert_ids.iter().map(|&id| weights[id]).sum::<f32>() + 1e-20
+        let weights = score(moe.routing.scoring_func, logits);
+        let expert_ids = match &moe.routing.hash_table {
+            Some(table) => {
+                let ids = &table[tokens[row] as usize * moe.top_k..][..moe.top_k];
+                ids.iter().map(|&id| id as usize).collect()
             }
-            Scoring::Softmax => weights.iter().sum(),
-            Scoring::Sigmoid { .. } => 1.0,
+            None => choose_experts(moe, logits, &weights),
         };
+        let mut denominator = 1.0;
+        if moe.norm_topk_prob {
+            denominator = expert_ids.iter().map(|&id| weights[id]).sum::<f32>() + 1e-20;
+        }
         for id in expert_ids {
             let scale = moe.expert_scales.as_ref().map_or(1.0, |scales| scales[id]);
-            routed[id].rows.push(row as u32);
-            routed[id].weights.push(weights[id] / denominator * scale);
+            routed[id].add(row as u32, weights[id] / denominator * scale);
         }
     }
 }
 
-fn softmax_top_k(logits: &[f32], k: usize) -> TopK {
-    let row_max = logits.iter().copied().fold(f32::MIN, f32::max);
-    TopK {
-        weights: logits.iter().map(|logit| (logit - row_max).exp()).collect(),
-        expert_ids: top_k(logits, k),
+impl RoutedTokens {
+    fn add(&mut self, row: u32, weight: f32) {
+        // A hash table may name an expert twice.
+        if self.rows.last() == Some(&row) {
+            self.weights[self.rows.len() - 1] += weight;
+        } else {
+            self.rows.push(row);
+            self.weights.push(weight);
+        }
     }
 }
 
-fn grouped_top_k(
-    logits: &[f32],
-    k: usize,
-    correction_bias: &[f32],
-    n_group: usize,
-    topk_group: usize,
-) -> TopK {
-    let sigmoid = |logit: &f32| 1.0 / (1.0 + (-logit).exp());
-    let weights: Vec<f32> = logits.iter().map(sigmoid).collect();
-    let mut scores: Vec<f32> = weights
-        .iter()
-        .zip(correction_bias)
-        .map(|(weight, bias)| weight + bias)
-        .collect();
-    let group_size = logits.len() / n_group;
-    let top_two_sum = |group: &[f32]| top_k(group, 2).into_iter().map(|id| group[id]).sum();
-    let group_scores: Vec<f32> = scores.chunks(group_size).map(top_two_sum).collect();
-    let top_groups = top_k(&group_scores, topk_group);
+/// Every expert's weight.
+fn score(scoring_func: ScoringFunc, logits: &[f32]) -> Vec<f32> {
+    let logits = logits.iter().copied();
+    match scoring_func {
+        ScoringFunc::Softmax => {
+            let row_max = logits.clone().fold(f32::MIN, f32::max);
+            let mut weights: Vec<f32> = logits.map(|logit| (logit - row_max).exp()).collect();
+            let row_sum: f32 = weights.iter().sum();
+            for weight in &mut weights {
+                *weight /= row_sum;
+            }
+            weights
+        }
+        ScoringFunc::Sigmoid => logits.map(|logit| 1.0 / (1.0 + (-logit).exp())).collect(),
+        ScoringFunc::SqrtSoftplus => logits.map(|logit| softplus(logit).sqrt()).collect(),
+    }
+}
+
+fn choose_experts(moe: &Moe<Cpu>, logits: &[f32], weights: &[f32]) -> Vec<usize> {
+    let routing = &moe.routing;
+    if routing.correction_bias.is_none() && routing.groups.is_none() {
+        // Weights that round to the same number still have logits that differ.
+        return top_k(logits, moe.top_k);
+    }
+    let mut scores = weights.to_vec();
+    if let Some(bias) = &routing.correction_bias {
+        rowwise::add(&mut scores, bias, 1.0);
+    }
+    if let Some(groups) = routing.groups {
+        mask_other_groups(&mut scores, groups);
+    }
+    top_k(&scores, moe.top_k)
+}
+
+fn mask_other_groups(scores: &mut [f32], groups: ExpertGroups) {
+    let group_size = scores.len() / groups.n_group;
+    let group_score = |group: &[f32]| {
+        let best = top_k(group, groups.scored_experts);
+        best.into_iter().map(|id| group[id]).sum()
+    };
+    let group_scores: Vec<f32> = scores.chunks(group_size).map(group_score).collect();
+    let top_groups = top_k(&group_scores, groups.topk_group);
     for (index, group) in scores.chunks_mut(group_size).enumerate() {
         if !top_groups.contains(&index) {
             group.fill(f32::MIN);
         }
-    }
-    TopK {
-        weights,
-        expert_ids: top_k(&scores, k),
     }
 }
 

@@ -1,7 +1,7 @@
 //! Norms, sums and RoPE, on one row at a time. These inline into a kernel and take its instruction
 //! set.
 
-use ops::{Norm, NormKind};
+use ops::{Norm, NormKind, RopeStyle};
 
 use crate::Cpu;
 use crate::simd::{LANES, Simd};
@@ -62,17 +62,28 @@ pub fn add(values: &mut [f32], update: &[f32], weight: f32) {
     }
 }
 
-/// RoPE in GPT-NeoX's style: rotates the pairs `(i, i + n)` of a head by `n` cosines followed by
-/// `n` sines.
+/// Rotates a head by `n` cosines followed by `n` sines. A `direction` of -1 undoes that.
 #[inline(always)]
-pub fn apply_rope(head: &mut [f32], cos_sin: &[f32]) {
+pub fn apply_rope(head: &mut [f32], cos_sin: &[f32], style: RopeStyle, direction: f32) {
     let (cosines, sines) = cos_sin.split_at(cos_sin.len() / 2);
-    let (firsts, seconds) = head.split_at_mut(cosines.len());
-    for ((x, y), (cos, sin)) in firsts
-        .iter_mut()
-        .zip(seconds)
-        .zip(cosines.iter().zip(sines))
-    {
-        (*x, *y) = (*x * cos - *y * sin, *y * cos + *x * sin);
+    let angles = cosines.iter().zip(sines);
+    match style {
+        RopeStyle::Neox => {
+            let (firsts, seconds) = head.split_at_mut(cosines.len());
+            for ((x, y), (&cos, &sin)) in firsts.iter_mut().zip(seconds).zip(angles) {
+                rotate(x, y, cos, direction * sin);
+            }
+        }
+        RopeStyle::TrailingInterleaved => {
+            let first = head.len() - cos_sin.len();
+            for ([x, y], (&cos, &sin)) in head[first..].as_chunks_mut().0.iter_mut().zip(angles) {
+                rotate(x, y, cos, direction * sin);
+            }
+        }
     }
+}
+
+#[inline(always)]
+fn rotate(x: &mut f32, y: &mut f32, cos: f32, sin: f32) {
+    (*x, *y) = (*x * cos - *y * sin, *y * cos + *x * sin);
 }

@@ -5,9 +5,10 @@ use std::ops::Range;
 
 use bytemuck::cast_slice;
 use ops::{
-    Addend, Attention, Backend, Batch, ColumnNorm, Device, Float, GatedDeltaNet, LinearInput,
-    Mamba2, Moe, MoeWorkspace, Norm, PENDING, Result, Rope, SamplerOutput, SamplingMetadata,
-    ShortConv, error,
+    Addend, Attention, Backend, Batch, CausalConv1d, ColumnNorm, Compressor, Device, Float,
+    GatedDeltaNet, HeadRotation, Indexer, LinearInput, Mamba, Mamba2, MambaInputs, Moe,
+    MoeWorkspace, NgramHash, Norm, PENDING, Result, Rope, RowwiseOp, SamplerOutput,
+    SamplingMetadata, ShortConv, StreamMix, error,
 };
 
 use crate::device::{Cuda, InFlightStep};
@@ -282,6 +283,7 @@ impl Backend for Cuda {
         attention: &Attention<Self>,
         batch: &Batch,
         qkv: &Tensor,
+        _selection: Option<&Tensor>,
         cache: &Cache,
         out: &mut Tensor,
     ) {
@@ -338,6 +340,79 @@ impl Backend for Cuda {
         self.fail_without_kernel("Mamba2");
     }
 
+    fn embed_ngrams(
+        &mut self,
+        _table: &Self::Linear,
+        _hash: &NgramHash<Self::Vector>,
+        _batch: &Batch,
+        _cache: &mut Cache,
+        _out: &mut Tensor,
+    ) {
+        self.fail_without_kernel("n-gram embeddings");
+    }
+
+    fn rowwise(&mut self, _op: &RowwiseOp<Self::Vector>, _other: Option<&Tensor>, _x: &mut Tensor) {
+        self.fail_without_kernel("row-wise");
+    }
+
+    fn mix_streams(
+        &mut self,
+        _mix: &StreamMix<Self::Vector>,
+        _x: &Tensor,
+        _weights: Option<&Tensor>,
+        _out: &mut Tensor,
+    ) {
+        self.fail_without_kernel("residual streams");
+    }
+
+    fn rotate_heads(&mut self, _rotation: HeadRotation, _cos_sin: &Tensor, _x: &mut Tensor) {
+        self.fail_without_kernel("sparse attention");
+    }
+
+    fn compress(
+        &mut self,
+        _compressor: &Compressor<Self>,
+        _batch: &Batch,
+        _x: &Tensor,
+        _cache: &mut Cache,
+    ) {
+        self.fail_without_kernel("sparse attention");
+    }
+
+    fn select_keys(
+        &mut self,
+        _indexer: &Indexer,
+        _batch: &Batch,
+        _queries: &Tensor,
+        _weights: Option<&Tensor>,
+        _cache: &Cache,
+        _out: &mut Tensor,
+    ) {
+        self.fail_without_kernel("sparse attention");
+    }
+
+    fn mamba(
+        &mut self,
+        _mamba: &Mamba<Self>,
+        _batch: &Batch,
+        _inputs: MambaInputs<Tensor>,
+        _cache: &mut Cache,
+        _out: &mut Tensor,
+    ) {
+        self.fail_without_kernel("Mamba");
+    }
+
+    fn causal_conv1d(
+        &mut self,
+        _conv: &CausalConv1d<Self>,
+        _batch: &Batch,
+        _x: &Tensor,
+        _cache: &mut Cache,
+        _out: &mut Tensor,
+    ) {
+        self.fail_without_kernel("causal convolution");
+    }
+
     fn short_conv(
         &mut self,
         conv: &ShortConv<Self>,
@@ -353,6 +428,7 @@ impl Backend for Cuda {
     fn moe(
         &mut self,
         moe: &Moe<Self>,
+        _tokens: &[u32],
         router_input: LinearInput<Self>,
         expert_input: LinearInput<Self>,
         workspace: MoeWorkspace<Tensor>,

@@ -104,6 +104,7 @@ impl Bench {
                     bias: None,
                     column: 0,
                     first_input: 0,
+                    scale: 1.0,
                 }];
                 cuda.load_linear(Projection {
                     parts,
@@ -199,7 +200,7 @@ impl Bench {
             cuda.upload(&noise[..count * len * columns], columns, x);
             let seconds = time(cuda, |cuda| {
                 for _ in 0..COPIES {
-                    cuda.attention(&attention, &batch, x, &cache, out);
+                    cuda.attention(&attention, &batch, x, None, &cache, out);
                 }
             })?;
             let bytes = count * max_tokens * heads.kv * heads.dim * 4;

@@ -93,6 +93,12 @@ impl Linear {
 
 fn activation_code(activation: Activation) -> u32 {
     match activation {
+        Activation::Identity
+        | Activation::Softplus
+        | Activation::SiluClamped { .. }
+        | Activation::SwigluStep { .. } => {
+            unreachable!("the plan refuses the GPU for {activation:?}")
+        }
         Activation::Sigmoid => params::ACTIVATION_SIGMOID,
         Activation::SwigluOai { .. } => params::ACTIVATION_SWIGLU_OAI,
         Activation::Silu => params::ACTIVATION_SILU,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ops::{CacheSpec, Footprint, Result, StateSpec, WeightSpec, bail};
+use ops::{CacheSpec, Feature, Footprint, Result, WeightSpec, bail};
 
 use crate::ffi::blas;
 use crate::ffi::driver::{Buffer, Context};
@@ -191,8 +191,8 @@ impl Footprint for GpuFootprint {
         Scratch::overhead_bytes(largest_tensor) as u64
     }
 
-    fn supports(&self, state: &StateSpec) -> bool {
-        matches!(state, StateSpec::GatedDeltaNet(_))
+    fn supports(&self, _feature: Feature) -> bool {
+        false
     }
 
     /// The LM head's weights are read once per this many rows.

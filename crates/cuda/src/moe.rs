@@ -1,7 +1,7 @@
 //! Mixture of experts (MoE). Tokens are routed and sorted on the GPU, and one grouped GEMM runs all
 //! experts that share a format.
 
-use ops::{LinearInput, Moe, MoeWorkspace, Scoring, error};
+use ops::{LinearInput, Moe, MoeWorkspace, error};
 
 use crate::Cuda;
 use crate::gemm::{GemmInput, TokenTiles};
@@ -151,15 +151,12 @@ impl Cuda {
             topk_group: 1,
             ..MoeParams::default()
         };
-        if let Scoring::Sigmoid {
-            correction_bias,
-            n_group,
-            topk_group,
-        } = &moe.scoring
-        {
-            params.correction_bias = correction_bias.address;
-            params.n_group = *n_group as u32;
-            params.topk_group = *topk_group as u32;
+        if let Some(bias) = &moe.routing.correction_bias {
+            params.correction_bias = bias.address;
+        }
+        if let Some(groups) = moe.routing.groups {
+            params.n_group = groups.n_group as u32;
+            params.topk_group = groups.topk_group as u32;
         }
         params
     }

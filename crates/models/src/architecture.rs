@@ -1,11 +1,13 @@
 //! A model as plain data: its graph and what surrounds it, known from the config alone.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
 use checkpoint::{Adapter, Config};
 use ops::{
-    CacheSpec, Float, LayerCacheSpec, Rank, Result, Role, RopeScaling, Source, StateSpec, bail,
+    CacheSpec, Feature, Float, LayerCacheSpec, Rank, Result, Role, RopeScaling, Source, StateSpec,
+    bail,
 };
 
 use crate::graph::{Finder, Graph};
@@ -21,9 +23,10 @@ pub struct Architecture {
     pub(crate) graph: Arc<Graph>,
     /// Where checkpoints put the base model. The first is the usual one.
     pub(crate) prefixes: &'static [&'static str],
-    /// The module of the token embedding, within the base model.
-    pub(crate) embedding: &'static str,
+    /// The spellings of the token embedding, within the base model.
+    pub(crate) embedding: &'static [&'static str],
     pub(crate) embedding_scale: f32,
+    /// It follows `logit_scale`.
     pub logit_cap: Option<f32>,
     pub(crate) logit_scale: Option<f32>,
     pub tie_word_embeddings: bool,
@@ -64,6 +67,33 @@ pub struct Context {
     pub is_hard: bool,
 }
 
+impl Context {
+    /// For a model with no RoPE, which was trained on the length under `key`.
+    pub(crate) fn trained(config: &Config, key: &str, default: usize) -> Result<Self> {
+        let (length, source) = match config.get(key)? {
+            Some(length) => (length, key.into()),
+            None => (
+                default,
+                format!("the default, since the config has no {key}"),
+            ),
+        };
+        Ok(Self {
+            length,
+            source,
+            is_hard: false,
+        })
+    }
+
+    /// For a model with a table of this many positions, as `key` says.
+    pub(crate) fn learned(length: usize, key: &str) -> Self {
+        Self {
+            length,
+            source: format!("{key}, the size of its table of positions"),
+            is_hard: true,
+        }
+    }
+}
+
 impl Architecture {
     /// A language model with Llama's names and nothing optional.
     pub(crate) fn new(
@@ -87,7 +117,7 @@ impl Architecture {
             },
             graph: Arc::new(graph),
             prefixes: &["model.", ""],
-            embedding: "embed_tokens",
+            embedding: &["embed_tokens"],
             embedding_scale: 1.0,
             logit_cap: None,
             logit_scale: None,
@@ -201,6 +231,11 @@ impl Architecture {
             LayerCacheSpec::State(state) => Some(state),
             _ => None,
         })
+    }
+
+    /// What a back end must have to run it.
+    pub fn features(&self) -> BTreeSet<Feature> {
+        self.graph.features()
     }
 
     pub fn is_recurrent(&self) -> bool {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use ops::{Backend, Batch, Device, Epilogue, Float, Result, Role, Source, Stored};
+use ops::{Backend, Batch, Device, Epilogue, Float, Result, Role, Source, Stored, bail};
 
 use crate::graph::{
     ForwardContext, Gemm, Ids, Input, Interface, Linear, LoadOptions, Module, Node, Op, Program,
@@ -11,7 +11,7 @@ use crate::graph::{
 };
 use crate::{Architecture, StepSize, Task};
 
-const LM_HEADS: [&str; 2] = ["lm_head", "language_model.lm_head"];
+const LM_HEADS: [&str; 4] = ["lm_head", "language_model.lm_head", "embed_out", "head"];
 
 pub fn stored_head(source: &dyn Source) -> Option<&'static str> {
     LM_HEADS.into_iter().find(|name| source.contains(name))
@@ -22,7 +22,15 @@ pub fn head_table(model: &Architecture, source: &dyn Source) -> Result<Stored> {
     let table = if model.tie_word_embeddings && stored_head(source).is_none() {
         embedding_table(model, source)?
     } else {
-        model.finder(source).weight(&lm_head(model, source))?.weight
+        let head = model.finder(source).weight(&lm_head(model, source))?;
+        if head.bias.is_some() {
+            bail!(
+                "not-for-this-model",
+                "{} has an LM head with a bias, which cannot serve as a classifier; run it with --runner generate",
+                model.family
+            );
+        }
+        head.weight
     };
     let Some(scale) = model.logit_scale else {
         return Ok(table);
@@ -62,7 +70,7 @@ fn lm_head(model: &Architecture, source: &dyn Source) -> Weight {
 }
 
 fn embed_tokens(model: &Architecture, source: &dyn Source) -> Weight {
-    let module = Module::model().at(model.embedding);
+    let module = Module::model().at_any(model.embedding);
     // Of a tied pair, some exports keep only the head.
     let has_only_head = stored_head(source).is_some() && !model.finder(source).contains(&module);
     if model.tie_word_embeddings && has_only_head {
@@ -108,7 +116,11 @@ impl<D: Device> Decoder<D> {
         let graph = &*model.graph;
         let part = &model.part;
         let mut num_values = graph.num_values;
-        let epilogue = model.logit_cap.map_or(Epilogue::Plain, Epilogue::SoftCap);
+        // The cap is applied first, in the GEMM, so it is divided by the scale that follows.
+        let cap = model
+            .logit_cap
+            .map(|cap| cap / model.logit_scale.unwrap_or(1.0));
+        let epilogue = cap.map_or(Epilogue::Plain, Epilogue::SoftCap);
         let gemm = |weight| Arc::new(Gemm::column_parallel(vec![weight], epilogue));
         let embedding = gemm(embed_tokens(model, source));
 

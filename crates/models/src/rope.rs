@@ -4,10 +4,11 @@
 use std::f64::consts::TAU;
 
 use checkpoint::Config;
-use ops::{Result, Rope, RopeScaling};
-use serde_json::{Map, Value};
+use ops::{QueryScale, Result, Rope, RopeScaling};
+use serde_json::{Map, Value, json};
 
 use crate::Context;
+use crate::config_keys::limit;
 
 /// The longest context that scaling may give.
 const MAX_SCALED_LENGTH: f64 = (1 << 24) as f64;
@@ -24,6 +25,74 @@ pub fn read(config: &Config, head_dim: usize, layer_type: &str) -> Result<(Rope,
     // GGUF has a factor of its own on cosines and sines.
     rope.attention_factor *= config.positive("rope_magnitude")?.unwrap_or(1.0) as f32;
     Ok((rope, settings.context()))
+}
+
+/// The RoPE of sliding-window layers, in a family where they have their own. The older spelling,
+/// `rope_scaling`, does not apply to it.
+pub fn read_sliding(config: &Config, head_dim: usize, default_theta: f64) -> Result<Rope> {
+    let parameters = config
+        .raw("rope_parameters")
+        .and_then(|all| all.get("sliding_attention"));
+    let mut local = with_parameters(config, json!(parameters));
+    local.set("rope_theta", json!(default_theta));
+    let (rope, _) = read(&local, head_dim, "sliding_attention")?;
+    Ok(rope)
+}
+
+/// The config with these settings in place of its own.
+pub fn with_parameters(config: &Config, parameters: Value) -> Config {
+    let mut config = config.clone();
+    config.set("rope_scaling", Value::Null);
+    config.set("rope_parameters", parameters);
+    config
+}
+
+/// The config with these settings, unless it has any in either spelling.
+pub fn with_default_parameters(config: &Config, parameters: Value) -> Config {
+    if config
+        .raw("rope_parameters")
+        .or(config.raw("rope_scaling"))
+        .is_some()
+    {
+        return config.clone();
+    }
+    with_parameters(config, parameters)
+}
+
+/// The config with `partial_rotary_factor` worked out from `rotary_dim`, where that is how it says
+/// how much of a head rotates.
+pub fn with_rotary_dim(config: &Config, head_dim: usize) -> Result<Config> {
+    Ok(match config.get::<usize>("rotary_dim")? {
+        // The half keeps the product from being rounded down.
+        Some(dim) => config
+            .with_defaults(json!({"partial_rotary_factor": (dim as f64 + 0.5) / head_dim as f64})),
+        None => config.clone(),
+    })
+}
+
+/// Mistral's `llama_4_scaling_beta`, which it keeps among RoPE's settings.
+pub fn read_query_scale(config: &Config) -> Result<Option<QueryScale>> {
+    let parameters = parameters(config, "full_attention")?;
+    let Some(beta) = limit(&parameters, "llama_4_scaling_beta")? else {
+        return Ok(None);
+    };
+    let period = parameters.require("original_max_position_embeddings")?;
+    Ok(Some(QueryScale {
+        beta,
+        period,
+        offset: 0,
+    }))
+}
+
+/// For a checkpoint whose RoPE rotates neighbouring dimensions, as GPT-J's does. The kernels rotate
+/// `i` with `i + pairs`, and this gives where the dimension that they expect at `index` is stored.
+pub fn interleaved_index(index: usize, head_dim: usize, pairs: usize) -> usize {
+    let within_head = index % head_dim;
+    if within_head < 2 * pairs {
+        index - within_head + within_head % pairs * 2 + within_head / pairs
+    } else {
+        index
+    }
 }
 
 /// M-RoPE: gives runs of pairs to time, height and width in turn.
@@ -53,7 +122,7 @@ pub fn read_mrope_section(config: &Config, rope: &mut Rope) -> Result<()> {
 }
 
 /// `rope_parameters` or, since the older spelling wins in transformers, `rope_scaling`.
-fn parameters(config: &Config, layer_type: &str) -> Result<Config> {
+pub fn parameters(config: &Config, layer_type: &str) -> Result<Config> {
     let parameters = config.section("rope_parameters")?.unwrap_or_default();
     let parameters = parameters.section(layer_type)?.unwrap_or(parameters);
     let Some(scaling) = config

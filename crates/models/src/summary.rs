@@ -49,6 +49,14 @@ impl fmt::Display for Architecture {
         if let Some(window) = windows.first() {
             write!(f, ", a window of {window} in {} layers", windows.len())?;
         }
+        let selections = Vec::from_iter(
+            graph
+                .attentions()
+                .filter_map(|attention| attention.options.selection),
+        );
+        if !selections.is_empty() {
+            write!(f, ", sparse attention in {} layers", selections.len())?;
+        }
         if let Some(vision) = &self.vision {
             let layers = vision.graph.layers.len();
             write!(

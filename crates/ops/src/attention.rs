@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Device, Norm, Rank};
+use crate::{Device, Norm, Rank, RopeStyle, Selection};
 
 /// The widest attention head that back ends are asked to run.
 pub const MAX_HEAD_DIM: usize = 640;
@@ -57,6 +57,43 @@ pub struct Attention<D: Device> {
     pub kv_scales: Option<KvScales<D>>,
     /// Attention sinks: for each query head, one more logit in the softmax's denominator.
     pub sinks: Option<D::Vector>,
+    /// ALiBi (Press et al., arXiv:2108.12409): for each query head, what a score loses for each
+    /// position that its key lies back.
+    pub alibi_slopes: Option<D::Vector>,
+    /// Compressed KV: a layer of the cache whose entries are attended to besides the sliding
+    /// window. A selection then chooses among those.
+    pub compressed_layer: Option<usize>,
+    pub options: AttentionOptions,
+}
+
+/// The ways in which a few families depart from the usual attention.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct AttentionOptions {
+    /// Chunked attention: a token sees only its own run of this many positions.
+    pub chunk_size: Option<usize>,
+    pub query_scale: Option<QueryScale>,
+    /// Whether `q_norm` and `k_norm` follow RoPE.
+    pub norms_after_rope: bool,
+    pub rope_style: RopeStyle,
+    /// Each head's output is cut to this many dimensions.
+    pub v_head_dim: Option<usize>,
+    /// Sparse attention: the shape of the indexer's choice of keys.
+    pub selection: Option<Selection>,
+}
+
+/// Llama 4's attention temperature, which sharpens the queries of late positions.
+#[derive(Clone, Copy, Debug)]
+pub struct QueryScale {
+    pub beta: f32,
+    pub period: usize,
+    /// What the first token's position counts as.
+    pub offset: usize,
+}
+
+impl QueryScale {
+    pub fn at(&self, position: usize) -> f32 {
+        1.0 + self.beta * (((position + self.offset) / self.period) as f32).ln_1p()
+    }
 }
 
 /// What keys and values are divided by in an FP8 KV cache: one number each.
@@ -78,7 +115,15 @@ impl<D: Device> Attention<D> {
             v_norm: None,
             kv_scales: None,
             sinks: None,
+            alibi_slopes: None,
+            compressed_layer: None,
+            options: AttentionOptions::default(),
         }
+    }
+
+    /// The width of each head's output.
+    pub fn v_head_dim(&self) -> usize {
+        self.options.v_head_dim.unwrap_or(self.heads.dim)
     }
 }
 

@@ -3,8 +3,9 @@
 use std::ops::Range;
 
 use crate::{
-    Addend, Attention, Batch, ColumnNorm, Device, GatedDeltaNet, LinearInput, Mamba2, Moe,
-    MoeWorkspace, Norm, Result, Rope, SamplerOutput, SamplingMetadata, ShortConv,
+    Addend, Attention, Batch, CausalConv1d, ColumnNorm, Compressor, Device, GatedDeltaNet,
+    HeadRotation, Indexer, LinearInput, Mamba, Mamba2, MambaInputs, Moe, MoeWorkspace, NgramHash,
+    Norm, Result, Rope, RowwiseOp, SamplerOutput, SamplingMetadata, ShortConv, StreamMix,
 };
 
 /// The computing half of a back end. The plan and the load have checked every shape and size, so
@@ -27,6 +28,16 @@ pub trait Backend: Device {
     /// `out[i] = scale * table[ids[i]]`, where `table` is a projection that can also serve as a
     /// tied LM head.
     fn embed(&mut self, table: &Self::Linear, ids: &[u32], scale: f32, out: &mut Self::Tensor);
+
+    /// Each token's n-gram embeddings, side by side.
+    fn embed_ngrams(
+        &mut self,
+        table: &Self::Linear,
+        hash: &NgramHash<Self::Vector>,
+        batch: &Batch,
+        cache: &mut Self::Cache,
+        out: &mut Self::Tensor,
+    );
 
     /// `out[i] = x[rows[i]]`.
     fn select_rows(&mut self, x: &Self::Tensor, rows: &[u32], out: &mut Self::Tensor);
@@ -77,8 +88,52 @@ pub trait Backend: Device {
     /// `x *= factor[0]`.
     fn scale(&mut self, x: &mut Self::Tensor, factor: &Self::Vector);
 
+    fn rowwise(
+        &mut self,
+        op: &RowwiseOp<Self::Vector>,
+        other: Option<&Self::Tensor>,
+        x: &mut Self::Tensor,
+    );
+
+    /// `weights` is given if each token has its own.
+    fn mix_streams(
+        &mut self,
+        mix: &StreamMix<Self::Vector>,
+        x: &Self::Tensor,
+        weights: Option<&Self::Tensor>,
+        out: &mut Self::Tensor,
+    );
+
     /// RoPE's cosines and then its sines, for each row's position.
     fn rope_cos_sin(&mut self, rope: &Rope, batch: &Batch, out: &mut Self::Tensor);
+
+    fn rotate_heads(
+        &mut self,
+        rotation: HeadRotation,
+        cos_sin: &Self::Tensor,
+        x: &mut Self::Tensor,
+    );
+
+    /// Caches the entries that the rows of `x` complete. Every rank keeps them all.
+    fn compress(
+        &mut self,
+        compressor: &Compressor<Self>,
+        batch: &Batch,
+        x: &Self::Tensor,
+        cache: &mut Self::Cache,
+    );
+
+    /// Gives each token's [`crate::Selection`]. Without `weights`, all heads count alike. Ties go
+    /// to the earliest entry.
+    fn select_keys(
+        &mut self,
+        indexer: &Indexer,
+        batch: &Batch,
+        queries: &Self::Tensor,
+        weights: Option<&Self::Tensor>,
+        cache: &Self::Cache,
+        out: &mut Self::Tensor,
+    );
 
     /// Applies QK norms and RoPE in place, and writes keys and values to the KV cache.
     fn rope_and_cache_kv(
@@ -96,6 +151,7 @@ pub trait Backend: Device {
         attention: &Attention<Self>,
         batch: &Batch,
         qkv: &Self::Tensor,
+        selection: Option<&Self::Tensor>,
         cache: &Self::Cache,
         out: &mut Self::Tensor,
     );
@@ -121,6 +177,26 @@ pub trait Backend: Device {
         out: &mut Self::Tensor,
     );
 
+    /// Likewise for Mamba.
+    fn mamba(
+        &mut self,
+        mamba: &Mamba<Self>,
+        batch: &Batch,
+        inputs: MambaInputs<Self::Tensor>,
+        cache: &mut Self::Cache,
+        out: &mut Self::Tensor,
+    );
+
+    /// Likewise for a causal convolution.
+    fn causal_conv1d(
+        &mut self,
+        conv: &CausalConv1d<Self>,
+        batch: &Batch,
+        x: &Self::Tensor,
+        cache: &mut Self::Cache,
+        out: &mut Self::Tensor,
+    );
+
     /// Likewise for a short convolution.
     fn short_conv(
         &mut self,
@@ -132,10 +208,11 @@ pub trait Backend: Device {
     );
 
     /// Routes each row on `router_input`, and gives the weighted sum of its experts on
-    /// `expert_input`, which is as wide as `out`.
+    /// `expert_input`, which is as wide as `out`. Only hash routing reads `tokens`.
     fn moe(
         &mut self,
         moe: &Moe<Self>,
+        tokens: &[u32],
         router_input: LinearInput<Self>,
         expert_input: LinearInput<Self>,
         workspace: MoeWorkspace<Self::Tensor>,

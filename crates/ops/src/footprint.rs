@@ -1,6 +1,6 @@
 //! What the memory plan asks of a kind of device.
 
-use crate::{CacheSpec, StateSpec, WeightSpec};
+use crate::{CacheSpec, Feature, WeightSpec};
 
 /// The bytes that things take on a kind of device. Its real allocations use the same answers.
 pub trait Footprint {
@@ -19,8 +19,8 @@ pub trait Footprint {
     /// largest tensor.
     fn overhead(&self, cache: &CacheSpec, vocab_size: usize, largest_tensor: u64) -> u64;
 
-    /// Whether it has kernels for this kind of recurrent layer.
-    fn supports(&self, _state: &StateSpec) -> bool {
+    /// Whether it has the kernels.
+    fn supports(&self, _feature: Feature) -> bool {
         true
     }
 

@@ -20,6 +20,8 @@ pub struct Part {
     pub column: usize,
     /// The first input column that it reads. It must read them all if a norm is fused in.
     pub first_input: usize,
+    /// Multiplies its outputs, with their bias, before the epilogue.
+    pub scale: f32,
 }
 
 /// What a GEMM does with its products as it writes them.

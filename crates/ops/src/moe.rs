@@ -11,7 +11,7 @@ pub struct Mlp<D: Device> {
 
 pub struct Moe<D: Device> {
     pub router: D::Linear,
-    pub scoring: Scoring<D>,
+    pub routing: Routing<D::Vector>,
     pub experts: Vec<Mlp<D>>,
     pub top_k: usize,
     /// Whether the chosen experts' weights are scaled to sum to one.
@@ -20,16 +20,46 @@ pub struct Moe<D: Device> {
     pub expert_scales: Option<D::Vector>,
 }
 
-/// How a router's logits become weights. Ties go to the lowest expert.
-pub enum Scoring<D: Device> {
+/// How a router's logits choose experts and become their weights. Ties go to the lowest expert.
+#[derive(Clone, Debug)]
+pub struct Routing<V> {
+    pub scoring_func: ScoringFunc,
+    /// Added to the weights in choosing experts, and only there.
+    pub correction_bias: Option<V>,
+    pub groups: Option<ExpertGroups>,
+    /// Hash routing: each token id's `top_k` experts, in place of the best.
+    pub hash_table: Option<V>,
+    /// Whether a weight multiplies its expert's input, and not its output.
+    pub weights_input: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ScoringFunc {
     Softmax,
-    /// DeepSeek-V3's grouped top-k. Experts are chosen by weight plus bias, within the `topk_group`
-    /// groups whose two best experts add up to the most.
-    Sigmoid {
-        correction_bias: D::Vector,
-        n_group: usize,
-        topk_group: usize,
-    },
+    Sigmoid,
+    SqrtSoftplus,
+}
+
+/// Grouped top-k: experts are chosen only from the `topk_group` best of `n_group` groups.
+#[derive(Clone, Copy, Debug)]
+pub struct ExpertGroups {
+    pub n_group: usize,
+    pub topk_group: usize,
+    /// A group's score is the sum of this many of its best experts': 1 or 2.
+    pub scored_experts: usize,
+}
+
+impl<V> Routing<V> {
+    /// The plain top-k.
+    pub fn new(scoring_func: ScoringFunc) -> Self {
+        Self {
+            scoring_func,
+            correction_bias: None,
+            groups: None,
+            hash_table: None,
+            weights_input: false,
+        }
+    }
 }
 
 pub struct MoeWorkspace<'a, T> {

@@ -1,8 +1,8 @@
-//! Layers with a recurrent state: Gated DeltaNet, Mamba2 and short convolutions.
+//! Layers with a recurrent state: Gated DeltaNet, Mamba, Mamba2 and causal convolutions.
 //!
 //! A state is made of *cells*, one for each head, so that it shards as the heads do.
 
-use crate::{Device, Heads, Norm};
+use crate::{Activation, Device, Heads, Norm};
 
 /// States are padded to whole vectors of this many `f32`.
 const LANES: usize = 16;
@@ -18,41 +18,45 @@ pub const MAX_STATE_DIM: usize = 256;
 pub enum StateSpec {
     GatedDeltaNet(GatedDeltaHeads),
     Mamba2(Mamba2Heads),
+    Mamba(MambaShape),
     ShortConv(ShortConvShape),
+    CausalConv1d(Conv1dShape),
 }
 
 impl StateSpec {
-    pub fn name(&self) -> &'static str {
-        match self {
-            Self::GatedDeltaNet(_) => "Gated DeltaNet",
-            Self::Mamba2(_) => "Mamba2",
-            Self::ShortConv(_) => "short convolution",
-        }
-    }
-
     /// The heads that tensor-parallel ranks share out.
     pub fn grouping(&self) -> Heads {
         match self {
             Self::GatedDeltaNet(heads) => heads.grouping(),
             Self::Mamba2(heads) => heads.grouping(),
+            Self::Mamba(shape) => channel_heads(shape.channels),
             Self::ShortConv(shape) => shape.grouping(),
+            Self::CausalConv1d(shape) => channel_heads(shape.channels),
         }
     }
 
     pub fn cells(&self) -> usize {
-        match self {
-            Self::GatedDeltaNet(heads) => heads.value,
-            Self::Mamba2(heads) => heads.num_heads,
-            Self::ShortConv(shape) => shape.grouping().query,
-        }
+        self.grouping().query
     }
 
     pub fn cell_bytes(&self) -> usize {
         match self {
             Self::GatedDeltaNet(heads) => heads.cell_bytes(),
             Self::Mamba2(heads) => heads.cell_bytes(),
+            Self::Mamba(shape) => size_of::<f32>() * LANES * shape.state_size,
             Self::ShortConv(shape) => shape.cell_bytes(),
+            Self::CausalConv1d(shape) => size_of::<f32>() * LANES * shape.history(),
         }
+    }
+}
+
+/// Channels are sharded and cached in heads of one vector. The last head may be partly empty.
+fn channel_heads(channels: usize) -> Heads {
+    let heads = channels.div_ceil(LANES);
+    Heads {
+        query: heads,
+        kv: heads,
+        dim: LANES,
     }
 }
 
@@ -64,6 +68,8 @@ pub struct GatedDeltaHeads {
     pub key_dim: usize,
     pub value_dim: usize,
     pub conv_kernel_size: usize,
+    /// Kimi delta attention (KDA; arXiv:2510.26692): each key dimension has a decay of its own.
+    pub decays_by_channel: bool,
 }
 
 /// Where each part begins in a row of Gated DeltaNet's input. The queries come first.
@@ -74,7 +80,7 @@ pub struct GatedDeltaColumns {
     pub z: usize,
     /// For each value head, the logit of `beta`, the strength of its update.
     pub b: usize,
-    /// For each value head, the input of its decay.
+    /// For each value head, the inputs of its decays.
     pub a: usize,
     pub width: usize,
 }
@@ -86,6 +92,14 @@ impl GatedDeltaHeads {
             query: self.value,
             kv: self.key,
             dim: self.key_dim,
+        }
+    }
+
+    pub fn decays_per_head(&self) -> usize {
+        if self.decays_by_channel {
+            self.key_dim
+        } else {
+            1
         }
     }
 
@@ -101,7 +115,7 @@ impl GatedDeltaHeads {
             z,
             b,
             a,
-            width: a + self.value,
+            width: a + self.value * self.decays_per_head(),
         }
     }
 
@@ -127,9 +141,31 @@ pub struct GatedDeltaNet<D: Device> {
     pub conv_weight: D::Vector,
     /// `exp(A_log)`. A value head decays by `exp(-decay_rate * softplus(a + dt_bias))`.
     pub decay_rate: D::Vector,
+    /// One for each decay.
     pub dt_bias: D::Vector,
-    /// On each head's output, which `silu(z)` then multiplies.
+    /// On each head's output, which the output gate then multiplies.
     pub norm: Norm<D>,
+    pub gates: DeltaGates,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct DeltaGates {
+    /// What `z` passes to become the output gate: SiLU or a sigmoid.
+    pub output: Activation,
+    /// What the sigmoid of `b` is multiplied by. 2 allows negative eigenvalues.
+    pub max_beta: f32,
+    /// For KDA only. With it, a decay is `exp(lower_bound * sigmoid(decay_rate * (a + dt_bias)))`.
+    pub lower_bound: Option<f32>,
+}
+
+impl Default for DeltaGates {
+    fn default() -> Self {
+        Self {
+            output: Activation::Silu,
+            max_beta: 1.0,
+            lower_bound: None,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -204,6 +240,59 @@ pub struct Mamba2<D: Device> {
     pub dt_limit: std::ops::RangeInclusive<f32>,
     /// The checkpoint's `D`.
     pub skip: D::Vector,
+    /// If not, `z` is not read, and the caller applies it later.
+    pub is_gated: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MambaShape {
+    pub channels: usize,
+    pub state_size: usize,
+}
+
+/// Mamba's selective scan (Gu and Dao, arXiv:2312.00752).
+///
+/// With `dt = softplus(dt)`, a channel's state becomes `exp(-decay_rate * dt) * state + dt * x * B`,
+/// and its output is `C · state + skip * x`.
+pub struct Mamba<D: Device> {
+    /// Its index among the layers of the cache.
+    pub cache_layer: usize,
+    pub shape: MambaShape,
+    /// `exp(A_log)`, transposed to `[state_size, channels]`.
+    pub decay_rate: D::Vector,
+    /// The checkpoint's `D`.
+    pub skip: D::Vector,
+}
+
+pub struct MambaInputs<'a, T> {
+    pub x: &'a T,
+    pub dt: &'a T,
+    /// Its rows end in `B` and `C`.
+    pub bc: &'a T,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Conv1dShape {
+    pub channels: usize,
+    pub kernel_size: usize,
+    pub dilation: usize,
+}
+
+impl Conv1dShape {
+    /// How many positions back it reaches.
+    pub fn history(&self) -> usize {
+        (self.kernel_size - 1) * self.dilation
+    }
+}
+
+/// A depthwise causal convolution, and then SiLU.
+pub struct CausalConv1d<D: Device> {
+    /// Its index among the layers of the cache.
+    pub cache_layer: usize,
+    pub shape: Conv1dShape,
+    /// `[kernel_size, channels]`, from the oldest position.
+    pub weight: D::Vector,
+    pub bias: Option<D::Vector>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -213,14 +302,8 @@ pub struct ShortConvShape {
 }
 
 impl ShortConvShape {
-    /// Channels are sharded and cached in heads of one vector. The last head may be partly empty.
     pub fn grouping(&self) -> Heads {
-        let heads = self.channels.div_ceil(LANES);
-        Heads {
-            query: heads,
-            kv: heads,
-            dim: LANES,
-        }
+        channel_heads(self.channels)
     }
 
     pub fn cell_bytes(&self) -> usize {

@@ -13,6 +13,25 @@ pub struct Rope {
     pub scaling: RopeScaling,
 }
 
+/// Which of a head's dimensions rotate together.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum RopeStyle {
+    /// GPT-NeoX's, as in [`Rope::inv_freq`].
+    #[default]
+    Neox,
+    /// DeepSeek-V4's: neighbours, at the end of the head.
+    TrailingInterleaved,
+}
+
+/// RoPE by itself, on every head of a row.
+#[derive(Clone, Copy, Debug)]
+pub struct HeadRotation {
+    pub head_dim: usize,
+    pub style: RopeStyle,
+    /// Whether it undoes a rotation.
+    pub is_inverse: bool,
+}
+
 /// How the frequencies change once a sequence is longer than `original`, the config's
 /// `original_max_position_embeddings`.
 #[derive(Clone, Debug, PartialEq)]

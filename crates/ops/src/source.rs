@@ -28,6 +28,7 @@ pub trait Source: Sync {
 
     fn matrix(&self, module: &str, outputs: usize, inputs: usize, role: Role) -> Result<Stored>;
 
-    /// A vector, as a weight with one input.
+    /// A vector, as a weight with one input. 64-bit integers, which `f32` cannot hold, may be asked
+    /// for at four times their length, and then come as 16-bit words, from the lowest.
     fn vector(&self, name: &str, len: usize) -> Result<Stored>;
 }

@@ -2,7 +2,7 @@
 
 use config::{Device, Options, SpeculativeConfig};
 use models::{Architecture, Task};
-use ops::{Float, Footprint, error};
+use ops::{Feature, Float, Footprint, error};
 
 use crate::diagnostics::{Diagnostics, Severity};
 
@@ -113,13 +113,15 @@ fn check_gpu_support(model: &Architecture, options: &Options, diagnostics: &mut 
             cuda::MAX_ROWS
         ));
     }
-    let mut states = model.recurrent_states();
-    if let Some(state) = states.find(|state| !cuda::GpuFootprint.supports(state)) {
+    let features = model.features().into_iter();
+    let lacking = features.filter(|&feature| !cuda::GpuFootprint.supports(feature));
+    let names = Vec::from_iter(lacking.map(Feature::name));
+    if !names.is_empty() {
         diagnostics.error(error!(
             "not-for-this-model",
-            "{} has {} layers, which have no GPU kernel; use --device cpu",
+            "{} has {}, for which there is no GPU kernel; use --device cpu",
             model.family,
-            state.name()
+            names.join(" and ")
         ));
     }
 }

@@ -51,6 +51,8 @@ enum Command {
     /// Manage the cache of packed weights
     #[command(subcommand)]
     Cache(cache::CacheCommand),
+    /// List the model families that run
+    Families,
     /// Show how each of vLLM's flags and environment variables is treated
     Flags,
     /// List the instruction sets that this CPU supports, best first. TOKENMILL_CPU_LEVEL selects
@@ -104,6 +106,10 @@ fn dispatch(args: Vec<OsString>) -> CommandResult {
         Command::Bench(command) => command.run(),
         Command::Doctor(command) => command.run(),
         Command::Cache(command) => command.run(),
+        Command::Families => {
+            terminal::print(models::families_table());
+            Ok(())
+        }
         Command::Flags => {
             if let Some(serve) = Cli::command().find_subcommand("serve") {
                 terminal::print(flags::docs_page(serve));

@@ -4,13 +4,16 @@
 //! starts from nothing, and partitions merge in order. So the result does not depend on which
 //! queries share a tile or a step, nor on which thread takes a partition.
 
+mod gather;
 mod partition;
 mod queries;
 mod split_kv;
 mod store;
 
+use std::iter;
 use std::ops::Range;
 
+use gather::SparseKeys;
 use ops::{Attention, BLOCK_TOKENS, Batch, Float, HeadShard, Pages, Rank, Slice};
 pub use queries::scratch_lines;
 use queries::{QueryBlock, TASK_ROWS};
@@ -49,6 +52,9 @@ struct AttentionTask<'a> {
     kv_head: usize,
     /// Positions when caching, and (token, query head) pairs when attending.
     range: Range<usize>,
+    /// For a task of one token that does not see a run of positions. Its keys then stand in for
+    /// positions from 0.
+    sparse_keys: Option<SparseKeys<'a>>,
 }
 
 impl<'a> PagedAttention<'a> {
@@ -110,6 +116,7 @@ impl<'a> PagedAttention<'a> {
                         first_row,
                         kv_head,
                         range,
+                        sparse_keys: None,
                     });
                 }
             }
@@ -124,16 +131,25 @@ impl<'a> PagedAttention<'a> {
         workers: &mut Workers,
         batch: &Batch,
         qkv: &CpuTensor,
+        selection: Option<&CpuTensor>,
         partials: &mut Mapping,
         out: &mut CpuTensor,
     ) -> Range<usize> {
-        let tasks = self.tasks(batch, |slice, head| {
-            split_evenly(0..slice.len * self.query_heads_of(head).len(), TASK_ROWS)
+        let mut tasks = self.tasks(batch, |slice, head| {
+            let dense_tokens = self.dense_tokens(slice);
+            let dense_pairs = 0..dense_tokens * self.query_heads_of(head).len();
+            let runs =
+                iter::once(dense_pairs).chain(self.sparse_runs(head, dense_tokens..slice.len));
+            runs.filter(|run| !run.is_empty())
+                .flat_map(|run| split_evenly(run, TASK_ROWS))
         });
+        for task in &mut tasks {
+            task.sparse_keys = self.sparse_keys(task, selection);
+        }
         let level = workers.level;
-        let dim = self.attention.heads.dim;
+        let dim = self.attention.v_head_dim();
         let out = out.shared_rows();
-        let scratch_lines = scratch_lines(self.pages.spec);
+        let scratch_lines = scratch_lines(self.pages.spec, self.cache.spec.has_entries());
         if let Some(split) = SplitKv::new(self, &tasks, workers.threads(), partials) {
             workers.for_each(split.num_splits(), scratch_lines, |index, scratch| {
                 with_simd!(level, |s| split.run(s, index, qkv, &out, scratch));
@@ -160,9 +176,20 @@ impl<'a> PagedAttention<'a> {
         if let Some(count) = task.slice.bidirectional_len {
             return 0..count;
         }
+        if let Some(keys) = &task.sparse_keys {
+            return 0..keys.len;
+        }
         let heads = self.query_heads_of(task.kv_head).len();
-        let end = |pair: usize| task.slice.start + pair / heads + 1;
-        end(pairs.start).saturating_sub(self.window)..end(pairs.end - 1)
+        let position = |pair: usize| task.slice.start + pair / heads;
+        self.first_visible(position(pairs.start))..position(pairs.end - 1) + 1
+    }
+
+    #[inline]
+    fn first_visible(&self, position: usize) -> usize {
+        match self.attention.options.chunk_size {
+            Some(chunk_size) => position - position % chunk_size,
+            None => (position + 1).saturating_sub(self.window),
+        }
     }
 
     /// The partitions that any of a task's queries can see.
@@ -176,6 +203,10 @@ impl<'a> PagedAttention<'a> {
     /// one is read instead, and masked.
     #[inline]
     fn pages(&self, task: &AttentionTask, partition: usize) -> [*const u8; PARTITION_BLOCKS] {
+        if task.sparse_keys.is_some() {
+            // They are yet to be gathered, so there is nothing to prefetch.
+            return [std::ptr::null(); PARTITION_BLOCKS];
+        }
         let visible = self.visible_positions(task, task.range.clone());
         let first = visible.start / BLOCK_TOKENS;
         let last = (visible.end - 1) / BLOCK_TOKENS;

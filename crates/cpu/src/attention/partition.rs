@@ -26,6 +26,8 @@ pub struct SoftmaxState {
     pub row_max: f32,
     /// The sum of the weights, relative to that.
     pub row_sum: f32,
+    /// 0 without ALiBi.
+    pub alibi_slope: f32,
 }
 
 /// What a row's output so far, and a partition's, are multiplied by as they merge.
@@ -45,12 +47,13 @@ pub struct Partition {
 
 impl SoftmaxState {
     #[inline(always)]
-    pub fn new(visible: Range<usize>) -> Self {
+    pub fn new(visible: Range<usize>, alibi_slope: f32) -> Self {
         Self {
             start: visible.start,
             end: visible.end,
             row_max: f32::MIN,
             row_sum: 0.0,
+            alibi_slope,
         }
     }
 
@@ -141,7 +144,14 @@ impl PagedAttention<'_> {
                 clamp_to_partition(rows[r].start) - first..clamp_to_partition(rows[r].end) - first;
             let scores = &mut scores[r * SCORE_LINES..][strips.clone()];
             let weights = &mut weights[r * SCORE_LINES..][..SCORE_LINES];
-            factors[r] = self.online_softmax(s, scores, visible, &mut rows[r], weights);
+            factors[r] = self.online_softmax(
+                s,
+                scores,
+                partition.start + first,
+                visible,
+                &mut rows[r],
+                weights,
+            );
         }
 
         let values = ValueProduct {
@@ -165,6 +175,7 @@ impl PagedAttention<'_> {
         &self,
         s: S,
         scores: &mut [Line],
+        first_position: usize,
         visible: Range<usize>,
         row: &mut SoftmaxState,
         weights: &mut [Line],
@@ -181,6 +192,13 @@ impl PagedAttention<'_> {
             scale = 1.0;
         }
         let flat: &mut [f32] = cast_slice_mut(scores);
+        if row.alibi_slope != 0.0 {
+            let first_distance = (row.end - 1 - first_position) as i32;
+            for (index, score) in (0..).zip(flat.iter_mut()) {
+                *score = *score * scale - row.alibi_slope * (first_distance - index) as f32;
+            }
+            scale = 1.0;
+        }
         flat[..visible.start].fill(f32::NEG_INFINITY);
         flat[visible.end..].fill(f32::NEG_INFINITY);
         let mut maxima = s.splat(f32::NEG_INFINITY);

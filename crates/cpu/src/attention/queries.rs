@@ -6,7 +6,7 @@ use bytemuck::{Zeroable, cast, cast_slice_mut};
 use ops::{AttentionSpec, Float};
 
 use super::partition::{Partition, SCORE_LINES, SoftmaxState};
-use super::{AttentionTask, PARTITION_SIZE, PagedAttention};
+use super::{AttentionTask, PARTITION_BLOCKS, PARTITION_SIZE, PagedAttention};
 use crate::gemm::tile::{ROWS, split_evenly, with_codec, with_shape};
 use crate::simd::{LANES, LINE, Simd};
 use crate::tensor::{CpuTensor, SharedRows};
@@ -16,14 +16,18 @@ use crate::workers::Line;
 /// Query rows that pass over a partition while it is in the cache.
 pub const TASK_ROWS: usize = 96;
 
-pub fn scratch_lines(spec: AttentionSpec) -> usize {
+/// `gathers` says whether attention may be sparse.
+pub fn scratch_lines(spec: AttentionSpec, gathers: bool) -> usize {
     let lines = spec.heads.dim.div_ceil(LANES);
-    let transposed = if spec.is_mla {
-        PARTITION_SIZE * lines * LANES * 2 / LINE
+    let key_lines = PARTITION_SIZE * lines * LANES * 2 / LINE;
+    let staged = if gathers {
+        2 * key_lines
+    } else if spec.is_mla {
+        key_lines
     } else {
         0
     };
-    2 * TASK_ROWS * lines + 2 * ROWS * SCORE_LINES + transposed
+    2 * TASK_ROWS * lines + 2 * ROWS * SCORE_LINES + staged
 }
 
 pub(super) struct QueryBlock<'a> {
@@ -35,22 +39,53 @@ pub(super) struct QueryBlock<'a> {
     queries: &'a [Line],
     outputs: &'a mut [Line],
     scores: &'a mut [Line],
-    /// A partition's values, for MLA, whose cache has only keys.
-    transposed: &'a mut [Line],
+    /// Room for a partition that is not in the cache as the tiles read it.
+    staged: &'a mut [Line],
 }
 
 impl PagedAttention<'_> {
-    /// The row and the column of each of a task's queries.
+    /// The row and the head of each of a task's queries.
     #[inline(always)]
-    fn query_offsets(&self, task: &AttentionTask) -> impl Iterator<Item = (usize, usize)> + use<> {
+    fn query_heads(&self, task: &AttentionTask) -> impl Iterator<Item = (usize, usize)> + use<> {
         let heads = self.query_heads_of(task.kv_head);
-        let dim = self.attention.heads.dim;
         let first_row = task.first_row;
         task.range.clone().map(move |pair| {
             let row = first_row + pair / heads.len();
             let head = heads.start + pair % heads.len();
-            (row, head * dim)
+            (row, head)
         })
+    }
+
+    /// An MLA cache has only keys, which are transposed into `staged` to serve as values.
+    #[inline(always)]
+    fn cached_partition(
+        &self,
+        task: &AttentionTask,
+        index: usize,
+        next: [*const u8; PARTITION_BLOCKS],
+        staged: &mut [u8],
+    ) -> Partition {
+        let keys = self.pages(task, index);
+        let mut values = keys.map(|keys| keys.wrapping_add(self.half_page));
+        if self.pages.spec.is_mla {
+            let pages = staged.chunks_exact_mut(self.half_page);
+            for (block, value_page) in pages.enumerate().take(keys.len()) {
+                if block > 0 && keys[block] == keys[block - 1] {
+                    values[block] = values[block - 1];
+                    continue;
+                }
+                // SAFETY: the page is in bounds, and nothing writes to the cache while rows attend.
+                let key_page = unsafe { std::slice::from_raw_parts(keys[block], self.half_page) };
+                self.cache.transpose_keys(key_page, value_page);
+                values[block] = value_page.as_ptr();
+            }
+        }
+        Partition {
+            start: index * PARTITION_SIZE,
+            keys,
+            values,
+            next,
+        }
     }
 }
 
@@ -68,18 +103,22 @@ impl<'a> QueryBlock<'a> {
         let float = if S::BF16 { Float::Bf16 } else { Float::F32 };
         let (queries, scratch) = scratch.split_at_mut(task.range.len() * lines);
         let (outputs, scratch) = scratch.split_at_mut(queries.len());
-        let (scores, transposed) = scratch.split_at_mut(2 * ROWS * SCORE_LINES);
+        let (scores, staged) = scratch.split_at_mut(2 * ROWS * SCORE_LINES);
         queries.fill(Line::zeroed());
         outputs.fill(Line::zeroed());
-        for ((row, column), query) in layer
-            .query_offsets(task)
-            .zip(queries.chunks_exact_mut(lines))
-        {
-            float.encode_into(&qkv.row(row)[column..][..dim], cast_slice_mut(query));
+        for ((row, head), query) in layer.query_heads(task).zip(queries.chunks_exact_mut(lines)) {
+            float.encode_into(&qkv.row(row)[head * dim..][..dim], cast_slice_mut(query));
         }
-        let mut rows = [SoftmaxState::new(0..0); TASK_ROWS];
-        for (pair, row) in task.range.clone().zip(&mut rows) {
-            *row = SoftmaxState::new(layer.visible_positions(task, pair..pair + 1));
+        let mut rows = [SoftmaxState::new(0..0, 0.0); TASK_ROWS];
+        let slopes = layer.attention.alibi_slopes.as_ref();
+        for ((pair, (_, head)), row) in task
+            .range
+            .clone()
+            .zip(layer.query_heads(task))
+            .zip(&mut rows)
+        {
+            let visible = layer.visible_positions(task, pair..pair + 1);
+            *row = SoftmaxState::new(visible, slopes.map_or(0.0, |slopes| slopes[head]));
         }
         Self {
             layer,
@@ -89,7 +128,7 @@ impl<'a> QueryBlock<'a> {
             queries,
             outputs,
             scores,
-            transposed,
+            staged,
         }
     }
 
@@ -104,26 +143,10 @@ impl<'a> QueryBlock<'a> {
         } else {
             layer.pages(next_task, layer.partitions(next_task).start)
         };
-        let keys = layer.pages(task, index);
-        let mut values = keys.map(|keys| keys.wrapping_add(layer.half_page));
-        if layer.pages.spec.is_mla {
-            let pages = cast_slice_mut::<_, u8>(self.transposed).chunks_exact_mut(layer.half_page);
-            for (block, value_page) in pages.enumerate().take(keys.len()) {
-                if block > 0 && keys[block] == keys[block - 1] {
-                    values[block] = values[block - 1];
-                    continue;
-                }
-                // SAFETY: the page is in bounds, and nothing writes to the cache while rows attend.
-                let key_page = unsafe { std::slice::from_raw_parts(keys[block], layer.half_page) };
-                layer.cache.transpose_keys(key_page, value_page);
-                values[block] = value_page.as_ptr();
-            }
-        }
-        let partition = Partition {
-            start: index * PARTITION_SIZE,
-            keys,
-            values,
-            next,
+        let staged = cast_slice_mut(self.staged);
+        let partition = match &task.sparse_keys {
+            Some(keys) => layer.gather(s, task, keys, index, staged),
+            None => layer.cached_partition(task, index, next, staged),
         };
         for tile in split_evenly(0..task.range.len(), S::FLOAT_ROWS) {
             let vectors = tile.start * lines..tile.end * lines;
@@ -156,7 +179,7 @@ impl<'a> QueryBlock<'a> {
             partial[0].0[..2].copy_from_slice(&[row.row_max, row.row_sum]);
             partial[1..].copy_from_slice(output);
             output.fill(Line::zeroed());
-            *row = SoftmaxState::new(row.start..row.end);
+            *row = SoftmaxState::new(row.start..row.end, row.alibi_slope);
         }
     }
 
@@ -180,17 +203,17 @@ impl<'a> QueryBlock<'a> {
     pub fn write<S: Simd>(&self, s: S, out: &SharedRows) {
         let layer = self.layer;
         let outputs = self.outputs.chunks_exact(self.lines);
-        for (((batch_row, column), row), output) in
-            layer.query_offsets(self.task).zip(&self.rows).zip(outputs)
+        let dim = layer.attention.v_head_dim();
+        for (((batch_row, head), row), output) in
+            layer.query_heads(self.task).zip(&self.rows).zip(outputs)
         {
             let mut row_sum = row.row_sum;
             if let Some(sinks) = &layer.attention.sinks {
-                let sink = sinks[column / layer.attention.heads.dim];
-                row_sum += (sink * LOG2_E - row.row_max).exp2();
+                row_sum += (sinks[head] * LOG2_E - row.row_max).exp2();
             }
             let factor = s.splat(layer.v_scale * layer.cache.codec.unpack_scale() / row_sum);
             // SAFETY: each (token, query head) pair belongs to one task, which is written once.
-            let out = unsafe { out.slice(batch_row, column, layer.attention.heads.dim) };
+            let out = unsafe { out.slice(batch_row, head * dim, dim) };
             for (out, line) in out.chunks_mut(LANES).zip(output) {
                 s.store_partial(s.mul(s.load(&line.0), factor), out);
             }

@@ -63,9 +63,8 @@ impl PagedAttention<'_> {
         let query_heads = self.query_heads_of(task.kv_head);
         let opens_block =
             task.range.start.is_multiple_of(BLOCK_TOKENS) && task.range.len() < BLOCK_TOKENS;
-        if opens_block && has_keys && self.cache.spec.groups.state_blocks > 0 {
-            // Unwritten values are multiplied by zero, and the block may have held a recurrent
-            // state, whose bits can read as NaN.
+        if opens_block && has_keys && self.cache.spec.has_mixed_blocks() {
+            // Unwritten values are multiplied by zero, so they must not read as NaN.
             // SAFETY: the page is in bounds, belongs to this task, and holds no position yet.
             unsafe { page.write_bytes(0, self.pages.page_bytes) };
         }
@@ -82,6 +81,12 @@ impl PagedAttention<'_> {
                 )
             };
             self.norm_and_rope(s, queries, attention.q_norm.as_ref(), cos_sin, qkv.stride);
+            if let Some(query_scale) = attention.options.query_scale {
+                let factor = query_scale.at(position);
+                for value in queries.iter_mut() {
+                    *value *= factor;
+                }
+            }
             let mut was_non_finite = false;
             if has_keys {
                 // SAFETY: as above.
@@ -122,6 +127,7 @@ impl PagedAttention<'_> {
         row_stride: usize,
     ) {
         let dim = self.attention.heads.dim;
+        let options = &self.attention.options;
         // The rows lie too far apart for the hardware prefetcher.
         for line in heads.chunks(LANES) {
             prefetch(
@@ -130,11 +136,14 @@ impl PagedAttention<'_> {
             );
         }
         for head in heads.chunks_exact_mut(dim) {
-            if let Some(norm) = norm {
+            if let Some(norm) = norm.filter(|_| !options.norms_after_rope) {
                 normalize(s, norm, &mut head[dim - norm.weight.len()..]);
             }
             if let Some(cos_sin) = cos_sin {
-                apply_rope(head, cos_sin);
+                apply_rope(head, cos_sin, options.rope_style, 1.0);
+            }
+            if let Some(norm) = norm.filter(|_| options.norms_after_rope) {
+                normalize(s, norm, head);
             }
         }
     }

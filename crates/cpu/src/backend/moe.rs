@@ -22,6 +22,7 @@ impl Cpu {
     pub(super) fn fused_moe(
         &mut self,
         moe: &Moe<Self>,
+        tokens: &[u32],
         router_input: LinearInput<Self>,
         expert_input: LinearInput<Self>,
         mut workspace: MoeWorkspace<CpuTensor>,
@@ -36,7 +37,7 @@ impl Cpu {
             moe.experts.len(),
             router_logits,
         );
-        route(router_logits, moe, &mut routed_tokens);
+        route(router_logits, tokens, moe, &mut routed_tokens);
 
         let hidden_size = expert_input.x.columns;
         out.reshape(expert_input.x.rows, hidden_size);
@@ -49,7 +50,8 @@ impl Cpu {
             expert.up.max_rows.min(intermediate_rows).min(output_rows)
         };
         for groups in batch_experts(moe, &routed_tokens, max_rows) {
-            self.add_experts(&groups, &expert_input, &mut workspace, out);
+            let weights_input = moe.routing.weights_input;
+            self.add_experts(&groups, weights_input, &expert_input, &mut workspace, out);
         }
         self.routed_tokens = routed_tokens;
     }
@@ -58,6 +60,7 @@ impl Cpu {
     fn add_experts(
         &mut self,
         groups: &[ExpertGroup],
+        weights_input: bool,
         input: &LinearInput<Self>,
         workspace: &mut MoeWorkspace<CpuTensor>,
         out: &mut CpuTensor,
@@ -67,6 +70,7 @@ impl Cpu {
             expert_outputs,
         } = workspace;
         let mut sorted_rows = Vec::new();
+        let mut sorted_weights = Vec::new();
         let mut ups = Vec::with_capacity(groups.len());
         let mut downs = Vec::with_capacity(groups.len());
         for ExpertGroup {
@@ -76,6 +80,7 @@ impl Cpu {
         } in groups
         {
             sorted_rows.extend(&tokens.rows);
+            sorted_weights.extend(&tokens.weights);
             ups.push(GemmGroup {
                 linear: &expert.up,
                 rows: rows.clone(),
@@ -89,6 +94,7 @@ impl Cpu {
             tensor: input.x,
             selected_rows: Some(&sorted_rows),
             norm: input.norm,
+            row_scales: weights_input.then_some(&sorted_weights),
         };
         let intermediate_size = groups[0].expert.intermediate_size;
         self.grouped_linear(up_input, &ups, None, intermediate_size, intermediate);
@@ -99,7 +105,12 @@ impl Cpu {
             for group in groups {
                 if let Ok(index) = group.tokens.rows.binary_search(&(row as u32)) {
                     let output = expert_outputs.row(group.rows.start + index);
-                    rowwise::add(values, output, group.tokens.weights[index]);
+                    let weight = if weights_input {
+                        1.0
+                    } else {
+                        group.tokens.weights[index]
+                    };
+                    rowwise::add(values, output, weight);
                 }
             }
         });

@@ -5,8 +5,9 @@ use std::sync::OnceLock;
 
 use bytemuck::cast_slice_mut;
 use ops::{
-    Addend, Attention, Backend, Batch, ColumnNorm, Device, GatedDeltaNet, LinearInput, Mamba2, Moe,
-    MoeWorkspace, Norm, Result, Rope, SamplerOutput, SamplingMetadata, ShortConv,
+    Addend, Attention, Backend, Batch, CausalConv1d, ColumnNorm, Compressor, Device, GatedDeltaNet,
+    HeadRotation, Indexer, LinearInput, Mamba, Mamba2, MambaInputs, Moe, MoeWorkspace, NgramHash,
+    Norm, Result, Rope, RowwiseOp, SamplerOutput, SamplingMetadata, ShortConv, StreamMix,
 };
 
 use super::Cpu;
@@ -14,9 +15,10 @@ use crate::attention::PagedAttention;
 use crate::cache::CpuCache;
 use crate::gemm::{CpuLinear, GemmGroup, GemmInput};
 use crate::level::with_simd;
+use crate::recurrent::MambaScan;
 use crate::simd::LANES;
 use crate::tensor::CpuTensor;
-use crate::{rowwise, sampler};
+use crate::{ngram, rowwise, rowwise_ops, sampler, sparse, streams};
 
 impl Backend for Cpu {
     fn upload(&mut self, values: &[f32], columns: usize, out: &mut CpuTensor) {
@@ -45,6 +47,30 @@ impl Backend for Cpu {
             }
         });
         self.all_gather(out, |row| if is_local(row) { 0..columns } else { 0..0 });
+    }
+
+    fn embed_ngrams(
+        &mut self,
+        table: &CpuLinear,
+        hash: &NgramHash<Vec<f32>>,
+        batch: &Batch,
+        cache: &mut CpuCache,
+        out: &mut CpuTensor,
+    ) {
+        let ids = ngram::table_rows(hash, batch, cache);
+        let head_dim = table.parts[0].weight.layout.spec.inputs;
+        out.reshape(ids.len(), hash.head_sizes.len() * head_dim);
+        self.for_each_row(out, 0, |row, values, _| {
+            ngram::look_up(table, &ids[row], values)
+        });
+        // A token's ids rise from head to head, so those of this rank's shard are neighbours.
+        let local_ids = table.local_columns();
+        let first_column = |row: usize, id: usize| {
+            ids[row].partition_point(|&other| (other as usize) < id) * head_dim
+        };
+        self.all_gather(out, |row| {
+            first_column(row, local_ids.start)..first_column(row, local_ids.end)
+        });
     }
 
     fn select_rows(&mut self, x: &CpuTensor, rows: &[u32], out: &mut CpuTensor) {
@@ -147,6 +173,29 @@ impl Backend for Cpu {
         });
     }
 
+    fn rowwise(&mut self, op: &RowwiseOp<Vec<f32>>, other: Option<&CpuTensor>, x: &mut CpuTensor) {
+        let level = self.settings.level;
+        self.for_each_row(x, 0, |row, values, _| {
+            let other = other.map_or(&[][..], |other| other.row(row));
+            with_simd!(level, |s| rowwise_ops::apply(s, op, other, values));
+        });
+    }
+
+    fn mix_streams(
+        &mut self,
+        mix: &StreamMix<Vec<f32>>,
+        x: &CpuTensor,
+        weights: Option<&CpuTensor>,
+        out: &mut CpuTensor,
+    ) {
+        let level = self.settings.level;
+        out.reshape(x.rows, x.columns / mix.inputs * mix.outputs);
+        self.for_each_row(out, 0, |row, values, _| {
+            let weights = weights.map_or(&[][..], |weights| weights.row(row));
+            with_simd!(level, |s| streams::mix(s, mix, x.row(row), weights, values));
+        });
+    }
+
     fn rope_cos_sin(&mut self, rope: &Rope, batch: &Batch, out: &mut CpuTensor) {
         out.reshape(batch.row_count(), 2 * rope.inv_freq.len());
         let rows: Vec<_> = batch.rows().collect();
@@ -156,6 +205,45 @@ impl Backend for Cpu {
             let positions = mrope_positions.unwrap_or([position as u32; 3]);
             rope.cos_sin(positions, slice.rope_length, cos_sin);
         });
+    }
+
+    fn rotate_heads(&mut self, rotation: HeadRotation, cos_sin: &CpuTensor, x: &mut CpuTensor) {
+        let direction = if rotation.is_inverse { -1.0 } else { 1.0 };
+        self.for_each_row(x, 0, |row, values, _| {
+            for head in values.chunks_exact_mut(rotation.head_dim) {
+                rowwise::apply_rope(head, cos_sin.row(row), rotation.style, direction);
+            }
+        });
+    }
+
+    fn compress(
+        &mut self,
+        compressor: &Compressor<Self>,
+        batch: &Batch,
+        x: &CpuTensor,
+        cache: &mut CpuCache,
+    ) {
+        sparse::compress(&mut self.workers, compressor, batch, x, cache);
+    }
+
+    fn select_keys(
+        &mut self,
+        indexer: &Indexer,
+        batch: &Batch,
+        queries: &CpuTensor,
+        weights: Option<&CpuTensor>,
+        cache: &CpuCache,
+        out: &mut CpuTensor,
+    ) {
+        sparse::select_keys(
+            &mut self.workers,
+            indexer,
+            batch,
+            queries,
+            weights,
+            cache,
+            out,
+        );
     }
 
     fn rope_and_cache_kv(
@@ -175,13 +263,14 @@ impl Backend for Cpu {
         attention: &Attention<Self>,
         batch: &Batch,
         qkv: &CpuTensor,
+        selection: Option<&CpuTensor>,
         cache: &CpuCache,
         out: &mut CpuTensor,
     ) {
-        out.reshape(qkv.rows, attention.heads.query * attention.heads.dim);
+        out.reshape(qkv.rows, attention.heads.query * attention.v_head_dim());
         let layer = PagedAttention::new(attention, cache, self.rank());
         let partials = &mut self.attention_partials;
-        let columns = layer.attend(&mut self.workers, batch, qkv, partials, out);
+        let columns = layer.attend(&mut self.workers, batch, qkv, selection, partials, out);
         self.all_gather(out, |_| columns.clone());
     }
 
@@ -207,6 +296,29 @@ impl Backend for Cpu {
         self.recurrent(layer, batch, projected, cache, out);
     }
 
+    fn mamba(
+        &mut self,
+        layer: &Mamba<Self>,
+        batch: &Batch,
+        inputs: MambaInputs<CpuTensor>,
+        cache: &mut CpuCache,
+        out: &mut CpuTensor,
+    ) {
+        let MambaInputs { x, dt, bc } = inputs;
+        self.recurrent(&MambaScan { layer, dt, bc }, batch, x, cache, out);
+    }
+
+    fn causal_conv1d(
+        &mut self,
+        layer: &CausalConv1d<Self>,
+        batch: &Batch,
+        x: &CpuTensor,
+        cache: &mut CpuCache,
+        out: &mut CpuTensor,
+    ) {
+        self.recurrent(layer, batch, x, cache, out);
+    }
+
     fn short_conv(
         &mut self,
         layer: &ShortConv<Self>,
@@ -221,12 +333,13 @@ impl Backend for Cpu {
     fn moe(
         &mut self,
         moe: &Moe<Self>,
+        tokens: &[u32],
         router_input: LinearInput<Self>,
         expert_input: LinearInput<Self>,
         workspace: MoeWorkspace<CpuTensor>,
         out: &mut CpuTensor,
     ) {
-        self.fused_moe(moe, router_input, expert_input, workspace, out);
+        self.fused_moe(moe, tokens, router_input, expert_input, workspace, out);
     }
 
     fn sample(&mut self, logits: &mut CpuTensor, metadata: &[SamplingMetadata]) {

@@ -36,6 +36,8 @@ pub struct GemmInput<'a> {
     /// These rows only, in this order.
     pub selected_rows: Option<&'a [u32]>,
     pub norm: Option<&'a Norm<Cpu>>,
+    /// What each row is multiplied by after that.
+    pub row_scales: Option<&'a [f32]>,
 }
 
 impl<'a> GemmInput<'a> {
@@ -44,6 +46,7 @@ impl<'a> GemmInput<'a> {
             tensor,
             selected_rows: None,
             norm,
+            row_scales: None,
         }
     }
 
@@ -61,14 +64,24 @@ impl<'a> GemmInput<'a> {
     pub fn normed_values(&self, rows: Range<usize>, level: Level) -> Vec<f32> {
         let mut values = Vec::with_capacity(rows.len() * self.tensor.columns);
         for row in rows {
+            let start = values.len();
             values.extend(self.row(row));
-        }
-        if let Some(norm) = self.norm {
-            for row in values.chunks_mut(self.tensor.columns) {
-                with_simd!(level, |s| normalize(s, norm, row));
-            }
+            with_simd!(level, |s| self.transform(s, row, &mut values[start..]));
         }
         values
+    }
+
+    /// Applies the norm and the scale to a copy of a row.
+    #[inline(always)]
+    fn transform<S: Simd>(&self, s: S, row: usize, values: &mut [f32]) {
+        if let Some(norm) = self.norm {
+            normalize(s, norm, values);
+        }
+        if let Some(scales) = self.row_scales {
+            for value in values {
+                *value *= scales[row];
+            }
+        }
     }
 }
 
@@ -122,7 +135,7 @@ pub fn prepare<'a>(
         let out = unsafe { prepared.slice(row * stride, stride) };
         let scratch = cast_slice_mut(scratch);
         with_simd!(level, |s| prepare_row(
-            s, values, input.norm, weight, scratch, out
+            s, &input, row, values, weight, scratch, out
         ));
     });
 }
@@ -130,8 +143,9 @@ pub fn prepare<'a>(
 #[inline(always)]
 fn prepare_row<S: Simd>(
     s: S,
+    input: &GemmInput,
+    index: usize,
     row: &[f32],
-    norm: Option<&Norm<Cpu>>,
     weight: &PackedWeight,
     scratch: &mut [f32],
     out: &mut [u8],
@@ -142,13 +156,11 @@ fn prepare_row<S: Simd>(
     let (mut values, mut spare) = scratch.split_at_mut(scratch.len() / 2);
     let is_plain =
         weight.rounding.is_none() && weight.input_scale().is_none() && weight.order().is_none();
-    if norm.is_none() && is_plain && padded == inputs {
+    if input.norm.is_none() && input.row_scales.is_none() && is_plain && padded == inputs {
         return encode(layout, row, out);
     }
     values[..inputs].copy_from_slice(row);
-    if let Some(norm) = norm {
-        normalize(s, norm, &mut values[..inputs]);
-    }
+    input.transform(s, index, &mut values[..inputs]);
     if let Some(rounding) = &weight.rounding {
         rounding.apply(&mut values[..inputs]);
     }

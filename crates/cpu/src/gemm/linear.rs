@@ -39,11 +39,15 @@ impl CpuLinear {
         let name = projection.parts[0].weight.origin.name.clone();
         let mut parts = Vec::<PackedPart>::new();
         for part in projection.parts {
-            let weight = PackedWeight::load(workers, arena, &part.weight)?;
+            let mut weight = PackedWeight::load(workers, arena, &part.weight)?;
+            weight.global_scale *= part.scale;
             let mut bias = match part.bias {
                 Some(bias) => bias.values()?,
                 None => Vec::new(),
             };
+            for value in &mut bias {
+                *value *= part.scale;
+            }
             bias.resize(bias.len().next_multiple_of(LANES), 0.0);
             let reuses_input = parts.last().is_some_and(|last| {
                 last.first_input == part.first_input && input::is_shared(&last.weight, &weight)

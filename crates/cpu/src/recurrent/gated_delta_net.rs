@@ -1,4 +1,5 @@
-//! Gated DeltaNet (Yang et al., arXiv:2412.06464), in its recurrent form.
+//! Gated DeltaNet (Yang et al., arXiv:2412.06464) and Kimi delta attention (KDA; arXiv:2510.26692),
+//! in their recurrent form.
 //!
 //! A value head's cell holds its `[key_dim, value_dim]` matrix in bands of columns, and then the
 //! convolution state of its query, key and value.
@@ -9,11 +10,11 @@ use bytemuck::{cast, cast_slice, cast_slice_mut};
 use ops::{GatedDeltaNet, StateSpec};
 
 use super::causal_conv1d::CausalConv1d;
-use super::{BAND_LINES, CHUNK_TOKENS, Recurrent, TokenChunk, band_width, silu_and_mul, softplus};
-use crate::Cpu;
+use super::{BAND_LINES, CHUNK_TOKENS, Recurrent, TokenChunk, band_width, gate, softplus};
 use crate::rowwise::{moment, normalize};
 use crate::simd::{LANES, Simd};
 use crate::workers::Line;
+use crate::{Cpu, activation};
 
 const L2_NORM_EPSILON: f32 = 1e-6;
 
@@ -40,10 +41,11 @@ impl Recurrent for GatedDeltaNet<Cpu> {
         heads.start * self.heads.value_dim..heads.end * self.heads.value_dim
     }
 
-    /// Its query, key and value.
+    /// Its query, key and value, and for KDA its decays.
     #[inline(always)]
     fn token_lines(&self) -> usize {
-        2 * self.heads.key_dim.div_ceil(LANES) + self.heads.value_dim.div_ceil(LANES)
+        let key_vectors = if self.heads.decays_by_channel { 3 } else { 2 };
+        key_vectors * self.heads.key_dim.div_ceil(LANES) + self.heads.value_dim.div_ceil(LANES)
     }
 
     #[inline(always)]
@@ -66,12 +68,15 @@ impl Recurrent for GatedDeltaNet<Cpu> {
         let mut gates = [Gates::default(); CHUNK_TOKENS];
         for (index, token) in tokens.chunks_exact_mut(token_lines).enumerate() {
             let row = projected.row(rows.start + index);
-            prepare_qkv(s, self, head, row, conv_state, token);
-            let dt = softplus(row[columns.a + head] + self.dt_bias[head]);
-            gates[index] = Gates {
-                decay: (-self.decay_rate[head] * dt).exp(),
-                beta: 1.0 / (1.0 + (-row[columns.b + head]).exp()),
-            };
+            let (qkv, decays) = token.split_at_mut(2 * key_lines + value_lines);
+            prepare_qkv(s, self, head, row, conv_state, qkv);
+            gates[index].beta = self.gates.max_beta / (1.0 + (-row[columns.b + head]).exp());
+            if self.heads.decays_by_channel {
+                prepare_decays(s, self, head, &row[columns.a..], decays);
+            } else {
+                let dt = softplus(row[columns.a + head] + self.dt_bias[head]);
+                gates[index].decay = (-self.decay_rate[head] * dt).exp();
+            }
         }
 
         let mut first = 0;
@@ -79,12 +84,20 @@ impl Recurrent for GatedDeltaNet<Cpu> {
             let width = band_width(first, value_lines);
             let (band, rest) = std::mem::take(&mut matrix).split_at_mut(key_dim * width);
             for (token, &gates) in tokens.chunks_exact_mut(token_lines).zip(&gates) {
-                let (query_and_key, value) = token.split_at_mut(2 * key_lines);
+                let (query_and_key, rest) = token.split_at_mut(2 * key_lines);
+                let (value, decays) = rest.split_at_mut(value_lines);
                 let (query, key) = cast_slice::<_, f32>(query_and_key).split_at(key_lines * LANES);
-                if width == BAND_LINES {
-                    delta_rule::<S, BAND_LINES>(s, band, query, key, gates, &mut value[first..]);
-                } else {
-                    delta_rule::<S, 1>(s, band, query, key, gates, &mut value[first..]);
+                let value = &mut value[first..];
+                let decays = cast_slice(decays);
+                match (width, self.heads.decays_by_channel) {
+                    (BAND_LINES, false) => {
+                        delta_rule::<S, BAND_LINES>(s, band, query, key, gates, value)
+                    }
+                    (_, false) => delta_rule::<S, 1>(s, band, query, key, gates, value),
+                    (BAND_LINES, true) => {
+                        kda_rule::<S, BAND_LINES>(s, band, query, key, decays, gates.beta, value)
+                    }
+                    (_, true) => kda_rule::<S, 1>(s, band, query, key, decays, gates.beta, value),
                 }
             }
             first += width;
@@ -97,7 +110,7 @@ impl Recurrent for GatedDeltaNet<Cpu> {
             let z = &projected.row(row)[columns.z + head * value_dim..][..value_dim];
             // SAFETY: this head's columns of the chunk's rows belong to this task.
             let out = unsafe { out.slice(row, head * value_dim, value_dim) };
-            silu_and_mul(s, output, z, out);
+            gate(s, self.gates.output, output, z, out);
         }
     }
 }
@@ -142,6 +155,29 @@ fn prepare_qkv<S: Simd>(
     }
 }
 
+/// Fills `decays` with one for each of a head's key dimensions.
+#[inline(always)]
+fn prepare_decays<S: Simd>(
+    s: S,
+    layer: &GatedDeltaNet<Cpu>,
+    head: usize,
+    a: &[f32],
+    decays: &mut [Line],
+) {
+    let channels = head * layer.heads.key_dim..(head + 1) * layer.heads.key_dim;
+    let inputs = a[channels.clone()].chunks(LANES);
+    let biases = layer.dt_bias[channels].chunks(LANES);
+    let rate = layer.decay_rate[head];
+    for ((decay, a), bias) in decays.iter_mut().zip(inputs).zip(biases) {
+        let x = s.add(s.load_padded(a), s.load_padded(bias));
+        let log_decay = match layer.gates.lower_bound {
+            Some(bound) => s.mul_sigmoid(s.splat(bound), s.mul(x, s.splat(rate))),
+            None => s.mul(activation::softplus(s, x), s.splat(-rate)),
+        };
+        *decay = cast(activation::exp(s, log_decay));
+    }
+}
+
 /// One token over one band of `C` vectors. Its value is replaced by its output.
 #[inline(always)]
 fn delta_rule<S: Simd, const C: usize>(
@@ -169,6 +205,41 @@ fn delta_rule<S: Simd, const C: usize>(
     for ((row, &key), &query) in band.iter_mut().zip(key).zip(query) {
         for c in 0..C {
             let updated = s.fma(delta[c], s.splat(key), s.mul(s.load(&row[c].0), decay));
+            row[c] = cast(updated);
+            output[c] = s.fma(updated, s.splat(query), output[c]);
+        }
+    }
+    for c in 0..C {
+        value[c] = cast(output[c]);
+    }
+}
+
+/// The same, where each row of the band has its own decay.
+#[inline(always)]
+fn kda_rule<S: Simd, const C: usize>(
+    s: S,
+    band: &mut [Line],
+    query: &[f32],
+    key: &[f32],
+    decays: &[f32],
+    beta: f32,
+    value: &mut [Line],
+) {
+    let band = band.as_chunks_mut::<C>().0;
+    let mut delta = [s.splat(0.0); C];
+    let mut output = [s.splat(0.0); C];
+    for ((row, &key), &decay) in band.iter().zip(key).zip(decays) {
+        for c in 0..C {
+            delta[c] = s.fma(s.load(&row[c].0), s.splat(key * decay), delta[c]);
+        }
+    }
+    for c in 0..C {
+        delta[c] = s.mul(s.sub(s.load(&value[c].0), delta[c]), s.splat(beta));
+    }
+    for (((row, &key), &query), &decay) in band.iter_mut().zip(key).zip(query).zip(decays) {
+        for c in 0..C {
+            let decayed = s.mul(s.load(&row[c].0), s.splat(decay));
+            let updated = s.fma(delta[c], s.splat(key), decayed);
             row[c] = cast(updated);
             output[c] = s.fma(updated, s.splat(query), output[c]);
         }

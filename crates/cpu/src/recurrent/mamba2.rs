@@ -6,10 +6,10 @@
 use std::ops::Range;
 
 use bytemuck::{cast, cast_slice};
-use ops::{Mamba2, StateSpec};
+use ops::{Activation, Mamba2, StateSpec};
 
 use super::causal_conv1d::CausalConv1d;
-use super::{BAND_LINES, CHUNK_TOKENS, Recurrent, TokenChunk, band_width, silu_and_mul, softplus};
+use super::{BAND_LINES, CHUNK_TOKENS, Recurrent, TokenChunk, band_width, gate, softplus};
 use crate::Cpu;
 use crate::simd::{LANES, Simd};
 use crate::workers::Line;
@@ -97,7 +97,11 @@ impl Recurrent for Mamba2<Cpu> {
             let z = &projected.row(row)[head * head_dim..][..head_dim];
             // SAFETY: this head's columns of the chunk's rows belong to this task.
             let out = unsafe { out.slice(row, head * head_dim, head_dim) };
-            silu_and_mul(s, y, z, out);
+            if self.is_gated {
+                gate(s, Activation::Silu, y, z, out);
+            } else {
+                out.copy_from_slice(y);
+            }
         }
     }
 }

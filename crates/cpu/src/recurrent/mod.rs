@@ -5,13 +5,16 @@
 
 mod causal_conv1d;
 mod gated_delta_net;
+mod mamba;
 mod mamba2;
 mod short_conv;
 
 use std::ops::Range;
 
-use ops::{Batch, Rank, Slice, State, StateSpec};
+pub use mamba::MambaScan;
+use ops::{Activation, Batch, Rank, Slice, State, StateSpec};
 
+use crate::activation::activate;
 use crate::cache::CpuCache;
 use crate::level::with_simd;
 use crate::simd::{LANES, LINE, Simd};
@@ -181,16 +184,22 @@ fn band_width(first: usize, lines: usize) -> usize {
 
 /// `ln(1 + e^x)`, with PyTorch's threshold.
 #[inline(always)]
-fn softplus(x: f32) -> f32 {
+pub fn softplus(x: f32) -> f32 {
     if x > 20.0 { x } else { x.exp().ln_1p() }
 }
 
-/// `out = values * silu(gates)`.
+/// `out = values * activation(gates)`.
 #[inline(always)]
-fn silu_and_mul<S: Simd>(s: S, values: &[f32], gates: &[f32], out: &mut [f32]) {
+fn gate<S: Simd>(s: S, activation: Activation, values: &[f32], gates: &[f32], out: &mut [f32]) {
     let inputs = values.chunks(LANES).zip(gates.chunks(LANES));
     for (out, (value, gate)) in out.chunks_mut(LANES).zip(inputs) {
-        let gate = s.load_padded(gate);
-        s.store_partial(s.mul(s.load_padded(value), s.mul_sigmoid(gate, gate)), out);
+        let gate = activate(s, activation, s.load_padded(gate));
+        s.store_partial(s.mul(s.load_padded(value), gate), out);
     }
+}
+
+/// The channels of heads that are one vector each.
+#[inline(always)]
+fn channels_of(heads: Range<usize>, channels: usize) -> Range<usize> {
+    channels.min(heads.start * LANES)..channels.min(heads.end * LANES)
 }

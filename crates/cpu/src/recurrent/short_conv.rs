@@ -7,9 +7,9 @@ use std::ops::Range;
 use ops::{ShortConv, StateSpec};
 
 use super::causal_conv1d::CausalConv1d;
-use super::{MAX_HEADS_PER_TASK, Recurrent, TokenChunk};
+use super::{MAX_HEADS_PER_TASK, Recurrent, TokenChunk, channels_of};
 use crate::Cpu;
-use crate::simd::{LANES, Simd};
+use crate::simd::Simd;
 use crate::workers::Line;
 
 impl Recurrent for ShortConv<Cpu> {
@@ -27,7 +27,7 @@ impl Recurrent for ShortConv<Cpu> {
 
     #[inline(always)]
     fn output_columns(&self, heads: Range<usize>) -> Range<usize> {
-        heads.start * LANES..self.shape.channels.min(heads.end * LANES)
+        channels_of(heads, self.shape.channels)
     }
 
     #[inline(always)]

@@ -120,7 +120,7 @@ impl Case {
             };
             qkv.fill(self.width(), values);
             cpu.rope_and_cache_kv(&attention, &batch, None, &mut qkv, cache);
-            cpu.attention(&attention, &batch, &qkv, cache, &mut out);
+            cpu.attention(&attention, &batch, &qkv, None, cache, &mut out);
             download(cpu, &out)
         };
         // What an earlier request left in the blocks must not matter, even if it was not a number.

@@ -87,6 +87,7 @@ pub fn load(cpu: &mut Cpu, weights: &[&Stored], epilogue: Epilogue) -> Linear {
             bias: None,
             column: 0,
             first_input: 0,
+            scale: 1.0,
         })
         .collect();
     cpu.load_linear(Projection {

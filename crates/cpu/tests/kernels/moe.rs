@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use ops::{
-    Activation, Backend, Device, Epilogue, Float, LinearInput, Mlp, Moe, MoeWorkspace, NormKind,
-    Scoring, Stored, WeightSpec,
+    Activation, Backend, Device, Epilogue, ExpertGroups, Float, LinearInput, Mlp, Moe,
+    MoeWorkspace, NormKind, Routing, ScoringFunc, Stored, WeightSpec,
 };
 use proptest::prelude::*;
 use tokenmill_cpu::Level;
@@ -117,18 +117,25 @@ impl Case {
                 intermediate_size: self.intermediate_size,
             });
         }
-        let scoring = if self.is_grouped {
-            Scoring::Sigmoid {
-                correction_bias: self.correction_bias(),
-                n_group: N_GROUP,
-                topk_group: TOPK_GROUP,
-            }
-        } else {
-            Scoring::Softmax
+        let groups = ExpertGroups {
+            n_group: N_GROUP,
+            topk_group: TOPK_GROUP,
+            scored_experts: 2,
+        };
+        let routing = Routing {
+            scoring_func: if self.is_grouped {
+                ScoringFunc::Sigmoid
+            } else {
+                ScoringFunc::Softmax
+            },
+            correction_bias: self.is_grouped.then(|| self.correction_bias()),
+            groups: self.is_grouped.then_some(groups),
+            hash_table: None,
+            weights_input: false,
         };
         let moe = Moe {
             router: load(cpu, &[&self.router()], Epilogue::Plain),
-            scoring,
+            routing,
             experts,
             top_k: self.top_k,
             norm_topk_prob: self.norm_topk_prob,
@@ -153,7 +160,7 @@ impl Case {
             x: &latents,
             norm: None,
         };
-        cpu.moe(&moe, router_input, expert_input, workspace, &mut out);
+        cpu.moe(&moe, &[], router_input, expert_input, workspace, &mut out);
         download(cpu, &out)
     }
 

@@ -34,7 +34,7 @@ prop_compose! {
         conv_kernel_size in 1..=MAX_CONV_KERNEL_SIZE,
     ) -> StateSpec {
         let value = key * group;
-        let heads = GatedDeltaHeads { key, value, key_dim, value_dim, conv_kernel_size };
+        let heads = GatedDeltaHeads { key, value, key_dim, value_dim, conv_kernel_size, decays_by_channel: false };
         StateSpec::GatedDeltaNet(heads)
     }
 }
@@ -97,6 +97,7 @@ impl Case {
                     decay_rate: rates(heads.value),
                     dt_bias: vector(heads.value, 3),
                     norm: random_norm(NormKind::Rms, heads.value_dim, seed ^ 5),
+                    gates: ops::DeltaGates::default(),
                 };
                 (
                     Layer::GatedDeltaNet(layer),
@@ -120,6 +121,7 @@ impl Case {
                         0.0..=f32::INFINITY
                     },
                     skip: vector(heads.num_heads, 5),
+                    is_gated: true,
                 };
                 (Layer::Mamba2(layer), columns.width, columns.x)
             }

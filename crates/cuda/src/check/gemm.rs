@@ -77,6 +77,7 @@ impl Weights {
             bias: None,
             column,
             first_input: 0,
+            scale: 1.0,
         }
     }
 

@@ -23,6 +23,7 @@ pub fn whole_part(weight: Stored) -> Part {
         bias: None,
         column: 0,
         first_input: 0,
+        scale: 1.0,
     }
 }
 

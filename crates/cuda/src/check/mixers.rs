@@ -110,7 +110,7 @@ impl<B: Backend> Harness<'_, B> {
                     &mut cache,
                 );
                 self.backend
-                    .attention(attention, &batch, &qkv, &cache, &mut out);
+                    .attention(attention, &batch, &qkv, None, &cache, &mut out);
                 self.record(&out);
             }
         }
@@ -144,6 +144,7 @@ impl<B: Backend> Harness<'_, B> {
             decay_rate: self.vector(heads.value, 0.4)?,
             dt_bias: self.vector(heads.value, 0.0)?,
             norm: self.norm(NormKind::Rms, heads.value_dim)?,
+            gates: ops::DeltaGates::default(),
         };
         let state = |index: usize| {
             State::from_iter(

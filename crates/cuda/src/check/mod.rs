@@ -216,6 +216,7 @@ impl<'a, R: Backend> SelfTest<'a, R> {
                     key_dim,
                     value_dim,
                     conv_kernel_size,
+                    decays_by_channel: false,
                 };
                 self.run_case(program.to_string(), Case::GatedDeltaNet(heads), &[], &[])?;
             }

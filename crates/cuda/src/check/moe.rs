@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use ops::{
-    Activation, Backend, Epilogue, Float, LinearInput, Mlp, Moe, MoeWorkspace, NormKind, Result,
-    Scoring, Stored,
+    Activation, Backend, Epilogue, ExpertGroups, Float, LinearInput, Mlp, Moe, MoeWorkspace,
+    NormKind, Result, Routing, ScoringFunc, Stored,
 };
 
 use super::gemm::Weights;
@@ -61,7 +61,7 @@ impl<B: Backend> Harness<'_, B> {
         }
         let moe = Moe {
             router: self.identity_router(hidden_size)?,
-            scoring: Scoring::Softmax,
+            routing: Routing::new(ScoringFunc::Softmax),
             experts,
             top_k: 2,
             norm_topk_prob: true,
@@ -75,8 +75,14 @@ impl<B: Backend> Harness<'_, B> {
         };
         let mut out = self.backend.alloc_tensor(rows, latent_size)?;
         let input = |x| LinearInput { x, norm: None };
-        self.backend
-            .moe(&moe, input(&hidden), input(&latent), workspace, &mut out);
+        self.backend.moe(
+            &moe,
+            &[],
+            input(&hidden),
+            input(&latent),
+            workspace,
+            &mut out,
+        );
         self.record(&out);
         Ok(())
     }
@@ -96,7 +102,7 @@ impl<B: Backend> Harness<'_, B> {
         let normalize = rows.is_multiple_of(2);
         let mut moe = Moe {
             router,
-            scoring: Scoring::Softmax,
+            routing: Routing::new(ScoringFunc::Softmax),
             experts,
             top_k: 2,
             norm_topk_prob: normalize,
@@ -117,7 +123,7 @@ impl<B: Backend> Harness<'_, B> {
             expert_outputs: &mut expert_outputs,
         };
         self.backend
-            .moe(&moe, input(&norm), input(&norm), workspace, out);
+            .moe(&moe, &[], input(&norm), input(&norm), workspace, out);
         self.record(out);
         let bias = self
             .backend
@@ -125,10 +131,14 @@ impl<B: Backend> Harness<'_, B> {
         let weight = self
             .backend
             .load_vector(&dense_weight([width, 1], vec![0.6; width]))?;
-        moe.scoring = Scoring::Sigmoid {
-            correction_bias: bias,
-            n_group: 2,
-            topk_group: 1,
+        moe.routing = Routing {
+            correction_bias: Some(bias),
+            groups: Some(ExpertGroups {
+                n_group: 2,
+                topk_group: 1,
+                scored_experts: 2,
+            }),
+            ..Routing::new(ScoringFunc::Sigmoid)
         };
         moe.expert_scales = Some(self.vector(NUM_EXPERTS, 1.0)?);
         let router_norm = ops::Norm {
@@ -142,7 +152,7 @@ impl<B: Backend> Harness<'_, B> {
             expert_outputs: &mut expert_outputs,
         };
         self.backend
-            .moe(&moe, input(&router_norm), input(&norm), workspace, out);
+            .moe(&moe, &[], input(&router_norm), input(&norm), workspace, out);
         self.record(out);
         Ok(())
     }

@@ -47,6 +47,7 @@ impl<B: Backend> Harness<'_, B> {
             bias: None,
             column: shard.start,
             first_input: 0,
+            scale: 1.0,
         }];
         let table = self.backend.load_linear(Projection {
             parts,

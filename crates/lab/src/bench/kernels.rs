@@ -241,6 +241,7 @@ fn plain_projection(weight: Stored, max_rows: usize) -> Projection {
         bias: None,
         column: 0,
         first_input: 0,
+        scale: 1.0,
     };
     Projection {
         parts: vec![part],

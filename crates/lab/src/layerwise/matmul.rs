@@ -74,6 +74,7 @@ impl Matmul {
             bias: None,
             column: 0,
             first_input: 0,
+            scale: 1.0,
         }];
         let linear = backend.load_linear(Projection {
             parts,

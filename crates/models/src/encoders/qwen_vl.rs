@@ -10,7 +10,7 @@ use super::embed_patches;
 use crate::Vision;
 use crate::config_keys::{activation, count, even_heads};
 use crate::graph::{Module, NormConfig};
-use crate::nn::{self, AttentionConfig, MlpConfig, Qkv};
+use crate::nn::{AttentionConfig, MlpConfig, Qkv};
 
 pub fn read(config: &Config, image_token_id: u32, out_hidden_size: usize) -> Result<Vision> {
     let config = &config.with_defaults(json!({
@@ -37,9 +37,11 @@ pub fn read(config: &Config, image_token_id: u32, out_hidden_size: usize) -> Res
     let norm = NormConfig::rms(1e-6);
     let rope = Arc::new(rope_2d(config, heads.dim)?);
     let mlp_config = MlpConfig {
-        intermediate_size: config.require("intermediate_size")?,
-        activation: activation(config, "hidden_act", "silu")?,
         has_bias: true,
+        ..MlpConfig::new(
+            config.require("intermediate_size")?,
+            activation(config, "hidden_act", "silu")?,
+        )
     };
 
     let pixels = temporal_patch_size * shape.patch.pow(2);
@@ -62,21 +64,18 @@ pub fn read(config: &Config, image_token_id: u32, out_hidden_size: usize) -> Res
         let h = b.attention(attention.op(&attn), qkv)?;
         b.linear_add(attn.linear("proj").with_bias(true), h, x);
 
-        let mlp = layer.at("mlp");
         let h = norm.apply(layer.at("norm2"), x);
-        let h = nn::gate_up(b, &mlp, &h, &mlp_config);
-        Ok(b.linear_add(mlp_config.down_proj(&mlp), h, x))
+        Ok(mlp_config.add(b, &layer.at("mlp"), &h, x))
     })?;
 
     let merger = Module::model().at("merger");
     let tokens = b.merge_patches(norm.apply(merger.at("ln_q"), x), shape.merge.pow(2));
     let merger_mlp = MlpConfig {
-        intermediate_size: tokens.width,
-        activation: Activation::Gelu,
         has_bias: false,
+        ..MlpConfig::plain(tokens.width, Activation::Gelu, ["mlp.0", "mlp.2"])
     };
-    let h = nn::activated(&mut b, merger.linear("mlp.0"), &tokens.into(), &merger_mlp);
-    let embeddings = b.linear(merger.linear("mlp.2"), h, out_hidden_size);
+    let h = merger_mlp.up(&mut b, &merger, &tokens.into());
+    let embeddings = b.linear(merger_mlp.down_proj(&merger), h, out_hidden_size);
     Ok(Vision {
         shape,
         image_token_id,

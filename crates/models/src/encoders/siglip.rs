@@ -19,11 +19,11 @@ pub fn record(config: &Config, shape: ImageShape) -> Result<(Builder, Input)> {
         qkv_bias: true,
         ..AttentionConfig::new(heads)
     };
-    let mlp_config = MlpConfig {
-        intermediate_size: config.or("intermediate_size", 3072)?,
-        activation: activation(config, "hidden_act", "gelu_pytorch_tanh")?,
-        has_bias: true,
-    };
+    let mlp_config = MlpConfig::plain(
+        config.or("intermediate_size", 3072)?,
+        activation(config, "hidden_act", "gelu_pytorch_tanh")?,
+        ["fc1", "fc2"],
+    );
 
     let embeddings = Module::model().at("embeddings");
     let (mut b, x) = embed_patches(
@@ -53,10 +53,8 @@ pub fn record(config: &Config, shape: ImageShape) -> Result<(Builder, Input)> {
             let h = nn::attention(b, &self_attn, &h, &attention)?;
             b.linear_add(self_attn.linear("out_proj").with_bias(true), h, x);
 
-            let mlp = layer.at("mlp");
             let h = norm.apply(layer.at("layer_norm2"), x);
-            let h = nn::activated(b, mlp_config.linear(&mlp, "fc1"), &h, &mlp_config);
-            Ok(b.linear_add(mlp_config.linear(&mlp, "fc2"), h, x))
+            Ok(mlp_config.add(b, &layer.at("mlp"), &h, x))
         },
     )?;
     Ok((b, norm.apply(Module::model().at("post_layernorm"), x)))

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::config_keys::{activation, count, epsilon, even_heads};
 use crate::graph::{Builder, Ids, Module, NormConfig};
-use crate::nn::{self, AttentionConfig, MlpConfig, Qkv};
+use crate::nn::{AttentionConfig, MlpConfig, Qkv};
 use crate::{Architecture, Context, Task};
 
 pub fn read(config: &Config) -> Result<Architecture> {
@@ -43,11 +43,11 @@ fn build(config: &Config, first_position: usize) -> Result<Architecture> {
         qkv_bias: true,
         ..AttentionConfig::new(heads)
     };
-    let mlp = MlpConfig {
-        intermediate_size: config.or("intermediate_size", 3072)?,
-        activation: activation(config, "hidden_act", "gelu")?,
-        has_bias: true,
-    };
+    let mlp = MlpConfig::plain(
+        config.or("intermediate_size", 3072)?,
+        activation(config, "hidden_act", "gelu")?,
+        ["intermediate.dense", "output.dense"],
+    );
 
     let mut b = Builder::encoder(hidden_size);
     let embeddings = Module::model().at("embeddings");
@@ -86,20 +86,15 @@ fn build(config: &Config, first_position: usize) -> Result<Architecture> {
             b.linear_add(self_attn.linear("output.dense").with_bias(true), h, x);
             let x = b.norm(norm.apply(self_attn.at("output.LayerNorm"), x));
 
-            let h = nn::activated(b, mlp.linear(layer, "intermediate.dense"), &x.into(), &mlp);
-            b.linear_add(mlp.linear(layer, "output.dense"), h, x);
+            mlp.add(b, layer, &x.into(), x);
             Ok(b.norm(norm.apply(layer.at("output.LayerNorm"), x)))
         },
     )?;
 
-    let context = Context {
-        length: num_positions - first_position,
-        source: "max_position_embeddings, the size of its table of positions".into(),
-        is_hard: true,
-    };
+    let context = Context::learned(num_positions - first_position, "max_position_embeddings");
     Ok(Architecture {
         prefixes: &["", "bert.", "roberta."],
-        embedding: "embeddings.word_embeddings",
+        embedding: &["embeddings.word_embeddings"],
         task: Task::Embed,
         unused_tensors: ["cls.", "pooler.", "token_type_ids"]
             .map(String::from)

@@ -5,16 +5,27 @@ use ops::Result;
 use serde_json::json;
 
 use super::llama::{self, LlamaConfig};
-use crate::config_keys::MAX_COUNT;
-use crate::nn::{self, MlaConfig, MlpConfig, MoeConfig};
+use crate::config_keys::{count_or, spelling};
+use crate::nn::{self, MlaConfig, MoeConfig, MoeKeys};
 use crate::{Architecture, rope};
 
+/// What the families with MLA and DeepSeek's experts have in common.
+pub struct DeepseekConfig {
+    /// Its attention has only MLA's RoPE to give.
+    pub base: LlamaConfig,
+    pub mla: MlaConfig,
+}
+
 pub fn read(config: &Config) -> Result<Architecture> {
+    read_config(&with_defaults(config))?.build()
+}
+
+pub fn with_defaults(config: &Config) -> Config {
     let mut config = config.with_defaults(json!({
         "vocab_size": 129280, "hidden_size": 7168, "intermediate_size": 18432,
         "num_hidden_layers": 61, "num_attention_heads": 128, "max_position_embeddings": 4096,
         "q_lora_rank": 1536, "n_shared_experts": 1, "n_routed_experts": 256,
-        "num_experts_per_tok": 8, "moe_intermediate_size": 2048,
+        "num_experts_per_tok": 8, "moe_intermediate_size": 2048, "first_k_dense_replace": 3,
     }));
     for (key, default) in [
         ("n_group", 8.0),
@@ -26,63 +37,92 @@ pub fn read(config: &Config) -> Result<Architecture> {
             config.set(key, json!(default));
         }
     }
-    let mla = read_mla(&config)?;
-    config.set("head_dim", json!(mla.qk_rope_head_dim));
-    let c = LlamaConfig::read(&config)?;
+    config
+}
 
-    config.expect("scoring_func", "sigmoid")?;
-    config.expect("topk_method", "noaux_tc")?;
+/// The config must hold the family's defaults.
+pub fn read_config(config: &Config) -> Result<DeepseekConfig> {
+    expect_routing(config)?;
+    read_any_routing(config)
+}
+
+/// The same, for a family that then changes the routing.
+pub fn read_any_routing(config: &Config) -> Result<DeepseekConfig> {
+    let mla = read_mla(config)?;
+    let mut config = config.clone();
+    let length_key = spelling(&config, &["model_max_length", "max_position_embeddings"]);
+    if let Some(length) = config.get::<usize>(length_key)? {
+        config.set("max_position_embeddings", json!(length));
+    }
+    // Mistral 4 gives RoPE's width as a share of the whole head.
+    let is_share = rope::parameters(&config, "full_attention")?
+        .positive("partial_rotary_factor")?
+        .is_some_and(|share| share < 1.0);
+    let head_dim = mla.qk_rope_head_dim + if is_share { mla.qk_nope_head_dim } else { 0 };
+    config.set("head_dim", json!(head_dim.max(2)));
+    let mut base = LlamaConfig::read(&config)?;
+    if mla.qk_rope_head_dim == 0 {
+        base.attention.rope = None;
+    }
+    if base
+        .attention
+        .rope
+        .as_ref()
+        .is_some_and(|rope| 2 * rope.inv_freq.len() != mla.qk_rope_head_dim)
+    {
+        return Err(config.invalid(
+            "qk_rope_head_dim",
+            "the width that partial_rotary_factor gives",
+        ));
+    }
+    read_experts(&config, &mut base)?;
+    Ok(DeepseekConfig { base, mla })
+}
+
+pub fn expect_routing(config: &Config) -> Result<()> {
+    for key in [
+        "scoring_func",
+        "score_function",
+        "moe_router_activation_func",
+    ] {
+        config.expect(key, "sigmoid")?;
+    }
+    config.expect("topk_method", "noaux_tc")
+}
+
+/// Gives experts to all layers but the first few.
+pub fn read_experts(config: &Config, c: &mut LlamaConfig) -> Result<()> {
     config.expect("moe_layer_freq", 1)?;
-    let moe = MoeConfig::read_grouped(&config, c.mlp.activation)?;
-    let first_moe_layer = config.or("first_k_dense_replace", 3u32)? as usize;
-    let num_shared = (config.or("n_shared_experts", 0u32)? as usize).min(MAX_COUNT);
-    let shared_config = MlpConfig {
-        intermediate_size: num_shared * moe.intermediate_size,
-        ..c.mlp
-    };
+    let moe = MoeConfig::read_grouped(config, MoeKeys::DEEPSEEK, c.mlp)?;
+    let num_dense = count_or(config, "first_k_dense_replace", 0)?;
+    c.read_sparse_layers(config, moe, |layer| layer >= num_dense)
+}
 
-    let mut model = c.build(|b, layer, x, c| {
-        let self_attn = layer.at("self_attn");
-        let h = c.norm.apply(layer.at("input_layernorm"), x);
-        let h = nn::mla(b, &self_attn, &h, mla, c.attention.rope.clone())?;
-        b.linear_add(c.o_proj(&self_attn), h, x);
-        if layer.index < first_moe_layer {
-            return Ok(llama::mlp_block(b, layer, x, c));
-        }
-
-        let mlp = layer.at("mlp");
-        let h = c.norm.apply(layer.at("post_attention_layernorm"), x);
-        let routed = b.moe(moe.op(&mlp, x.width), &h, &h);
-        if num_shared > 0 {
-            let shared_experts = mlp.at("shared_experts");
-            let shared = nn::gate_up(b, &shared_experts, &h, &shared_config);
-            b.linear_add(shared_config.down_proj(&shared_experts), shared, x);
-        }
-        Ok(b.add(routed, x))
-    })?;
-    // The layer after the last is for multi-token prediction.
-    model
-        .unused_tensors
-        .push(format!("layers.{}.", c.num_layers));
-    Ok(model)
+impl DeepseekConfig {
+    pub fn build(&self) -> Result<Architecture> {
+        self.base.build(|b, layer, x, c| {
+            let self_attn = layer.at("self_attn");
+            let h = c.norm.apply(layer.at("input_layernorm"), x);
+            let h = nn::mla(b, &self_attn, &h, self.mla, c.attention.rope.clone())?;
+            b.linear_add(c.o_proj(&self_attn), h, x);
+            Ok(llama::mlp_block(b, layer, x, c))
+        })
+    }
 }
 
 fn read_mla(config: &Config) -> Result<MlaConfig> {
     let qk_nope_head_dim: usize = config.or("qk_nope_head_dim", 128)?;
-    let qk_rope_head_dim: usize = config.or("qk_rope_head_dim", 64)?;
+    let qk_rope_head_dim = count_or(config, "qk_rope_head_dim", 64)?;
     if !qk_rope_head_dim.is_multiple_of(2) {
         return Err(config.invalid("qk_rope_head_dim", "even"));
     }
-    let scaling = config
-        .section("rope_scaling")?
-        .or(config.section("rope_parameters")?)
-        .unwrap_or_default();
+    let scaling = rope::parameters(config, "full_attention")?;
     let mscale = rope::yarn_mscale(
         scaling.or("factor", 1.0)?,
         scaling.or("mscale_all_dim", 0.0)?,
     );
     Ok(MlaConfig {
-        num_heads: config.require("num_attention_heads")?,
+        num_heads: config.or("num_attention_heads", 32)?,
         q_lora_rank: config.get("q_lora_rank")?,
         kv_lora_rank: config.or("kv_lora_rank", 512)?,
         qk_nope_head_dim,
@@ -91,5 +131,8 @@ fn read_mla(config: &Config) -> Result<MlaConfig> {
         rope_interleave: config.or("rope_interleave", true)?,
         attention_bias: config.or("attention_bias", false)?,
         scale: (mscale.powi(2) / ((qk_nope_head_dim + qk_rope_head_dim) as f64).sqrt()) as f32,
+        // Whatever the config says of the other norms.
+        epsilon: 1e-6,
+        query_scale: rope::read_query_scale(config)?,
     })
 }

@@ -4,46 +4,22 @@ use checkpoint::Config;
 use ops::{NormKind, Result};
 use serde_json::json;
 
+use super::layers;
 use super::llama::LlamaConfig;
 use crate::Architecture;
 use crate::config_keys::activation;
 use crate::graph::{Builder, Layer, Value};
-use crate::nn::{self, AttentionConfig, MlpConfig};
 
 pub fn read(config: &Config) -> Result<Architecture> {
     let config = &config
         .with_defaults(json!({"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}));
     let mut c = read_config(config, 2)?;
     c.attention.soft_cap = soft_cap(config, "attn_logit_softcapping")?;
-    finish(
-        config,
-        c.build(|b, layer, x, c| self::layer(b, layer, x, c, &c.attention_of(layer)))?,
-    )
+    finish(config, c.build(layer)?)
 }
 
-pub fn layer(
-    b: &mut Builder,
-    layer: &Layer,
-    x: Value,
-    c: &LlamaConfig,
-    attention: &AttentionConfig,
-) -> Result<Value> {
-    let self_attn = layer.at("self_attn");
-    let h = c.norm.apply(layer.at("input_layernorm"), x);
-    let h = nn::attention(b, &self_attn, &h, attention)?;
-    let h = b.linear(c.o_proj(&self_attn), h, x.width);
-    b.add(c.norm.apply(layer.at("post_attention_layernorm"), h), x);
-
-    let h = mlp(b, layer, x, c, &c.mlp);
-    Ok(b.add(c.norm.apply(layer.at("post_feedforward_layernorm"), h), x))
-}
-
-/// `mlp(pre_feedforward_layernorm(x))`.
-pub fn mlp(b: &mut Builder, layer: &Layer, x: Value, c: &LlamaConfig, config: &MlpConfig) -> Value {
-    let mlp = layer.at("mlp");
-    let h = c.norm.apply(layer.at("pre_feedforward_layernorm"), x);
-    let h = nn::gate_up(b, &mlp, &h, config);
-    b.linear(config.down_proj(&mlp), h, x.width)
+pub fn layer(b: &mut Builder, layer: &Layer, x: Value, c: &LlamaConfig) -> Result<Value> {
+    layers::sandwich(b, layer, x, c, layers::GEMMA_NORMS, c.norm)
 }
 
 /// What all Gemmas since 2 share. Every `period`th layer has full attention.

@@ -11,13 +11,13 @@ use serde_json::json;
 use super::llama::LlamaConfig;
 use super::{gemma2, text_part};
 use crate::graph::{Attention, Builder, Ids, Input, Layer, Module, Moe, NormConfig, Value, Vector};
-use crate::nn::{AttentionConfig, MlpConfig, MoeConfig, MoeKeys, Qkv};
+use crate::nn::{AttentionConfig, MlpConfig, MoeConfig, MoeKeys, QkNorm, Qkv};
 use crate::{Architecture, rope};
 
 const MAX_PER_LAYER_INPUT: usize = 4096;
 
-struct Gemma4Config {
-    base: LlamaConfig,
+pub struct Gemma4Config {
+    pub base: LlamaConfig,
     sliding: AttentionConfig,
     full: AttentionConfig,
     /// Whether `k_proj` also gives the values, in full attention.
@@ -28,26 +28,32 @@ struct Gemma4Config {
     sharing_mlp: MlpConfig,
     moe: Option<MoeConfig>,
     /// 0 if there are no per-layer embeddings.
-    per_layer_size: usize,
+    pub per_layer_size: usize,
+    per_layer_vocab_size: usize,
 }
 
 pub fn read(config: &Config) -> Result<Architecture> {
+    text_part(config, read_text)
+}
+
+/// The models with no vision tower, which also have no per-layer embeddings.
+pub fn read_unified(config: &Config) -> Result<Architecture> {
     text_part(config, |config| {
-        let c = &Gemma4Config::read(config)?;
-        let mut b = Builder::decoder(c.base.hidden_size);
-        let per_layer_inputs = (c.per_layer_size > 0).then(|| embed_per_layer(&mut b, c));
-        let x = b.layers("layers", c.base.num_layers, b.input(), |b, layer, x| {
-            self::layer(b, layer, x, per_layer_inputs, c)
-        })?;
-        let mut model = c.base.finish(b, "norm", x);
-        for (layer, target) in c.kv_sharing_targets.iter().enumerate() {
-            if target.is_some() {
-                let unused = ["k_", "v_"].map(|start| format!("layers.{layer}.self_attn.{start}"));
-                model.unused_tensors.extend(unused);
-            }
-        }
-        gemma2::finish(config, model)
+        read_text(&config.with_defaults(json!({
+            "max_position_embeddings": 262144, "sliding_window": 1024,
+            "hidden_size_per_layer_input": 0,
+        })))
     })
+}
+
+fn read_text(config: &Config) -> Result<Architecture> {
+    let c = &Gemma4Config::read(config)?;
+    let mut b = Builder::decoder(c.base.hidden_size);
+    let per_layer_inputs = (c.per_layer_size > 0).then(|| embed_per_layer(&mut b, c));
+    let x = b.layers("layers", c.base.num_layers, b.input(), |b, layer, x| {
+        self::layer(b, layer, x, per_layer_inputs, c)
+    })?;
+    c.finish(config, b, x)
 }
 
 fn layer(
@@ -68,6 +74,8 @@ fn layer(
     } else {
         &c.base.mlp
     };
+    let dense_mlp =
+        |b: &mut Builder| mlp.forward(b, &layer.at("mlp"), &norm("pre_feedforward_layernorm", x));
     let h = if let Some(moe) = &c.moe {
         let router_weight = layer
             .vector("router.scale", x.width)
@@ -79,25 +87,37 @@ fn layer(
             norm("pre_feedforward_layernorm_2", x),
         );
         let routed = b.norm(norm("post_feedforward_layernorm_2", routed));
-        let dense = gemma2::mlp(b, layer, x, &c.base, mlp);
+        let dense = dense_mlp(b);
         b.add(norm("post_feedforward_layernorm_1", dense), routed)
     } else {
-        gemma2::mlp(b, layer, x, &c.base, mlp)
+        dense_mlp(b)
     };
     b.add(norm("post_feedforward_layernorm", h), x);
 
     if let Some(inputs) = per_layer_inputs {
-        let size = c.per_layer_size;
-        let h = b.select_columns(inputs, layer.index * size..(layer.index + 1) * size);
-        let gate = layer.linear("per_layer_input_gate").weight(size, x.width);
-        b.gate(gate, mlp.activation, x, h);
-        let h = b.linear(layer.linear("per_layer_projection"), h, x.width);
-        b.add(norm("post_per_layer_input_norm", h), x);
+        let h = per_layer_update(b, layer, x, inputs, c);
+        b.add(h, x);
     }
     Ok(b.scale(layer.vector("layer_scalar", 1), x))
 }
 
-fn attention(b: &mut Builder, layer: &Layer, x: &Input, c: &Gemma4Config) -> Result<Value> {
+/// A layer's own embedding, gated by `x`.
+pub fn per_layer_update(
+    b: &mut Builder,
+    layer: &Layer,
+    x: Value,
+    inputs: Value,
+    c: &Gemma4Config,
+) -> Input {
+    let size = c.per_layer_size;
+    let h = b.select_columns(inputs, layer.index * size..(layer.index + 1) * size);
+    let gate = layer.linear("per_layer_input_gate").weight(size, x.width);
+    b.gate(gate, c.base.mlp.activation, x, h);
+    let h = b.linear(layer.linear("per_layer_projection"), h, x.width);
+    c.base.norm.apply(layer.at("post_per_layer_input_norm"), h)
+}
+
+pub fn attention(b: &mut Builder, layer: &Layer, x: &Input, c: &Gemma4Config) -> Result<Value> {
     let self_attn = layer.at("self_attn");
     let sliding_window = c.base.sliding_windows[layer.index];
     let config = if sliding_window.is_some() {
@@ -151,15 +171,20 @@ fn moe_op(layer: &Layer, config: &MoeConfig, hidden_size: usize) -> Moe {
 }
 
 /// All layers' inputs side by side: `(table[token] + norm(projection(embedding))) / √2`.
-fn embed_per_layer(b: &mut Builder, c: &Gemma4Config) -> Value {
+pub fn embed_per_layer(b: &mut Builder, c: &Gemma4Config) -> Value {
     let model = Module::model();
     let size = c.per_layer_size;
     let width = c.base.num_layers * size;
     let table = model
         .linear("embed_tokens_per_layer")
         .with_role(Role::Vocabulary);
+    let count = c.per_layer_vocab_size;
     let scale = (size as f32).sqrt() * FRAC_1_SQRT_2;
-    let inputs = b.embed(table.weight(c.base.vocab_size, width), Ids::Tokens, scale);
+    let inputs = b.embed(
+        table.weight(count, width),
+        Ids::TokensBelow { count },
+        scale,
+    );
 
     let projection = model
         .linear("per_layer_model_projection")
@@ -180,6 +205,17 @@ fn embed_per_layer(b: &mut Builder, c: &Gemma4Config) -> Value {
 }
 
 impl Gemma4Config {
+    pub fn finish(&self, config: &Config, b: Builder, x: Value) -> Result<Architecture> {
+        let mut model = self.base.finish(b, "norm", x);
+        for (layer, target) in self.kv_sharing_targets.iter().enumerate() {
+            if target.is_some() {
+                let unused = ["k_", "v_"].map(|start| format!("layers.{layer}.self_attn.{start}"));
+                model.unused_tensors.extend(unused);
+            }
+        }
+        gemma2::finish(config, model)
+    }
+
     fn read(config: &Config) -> Result<Self> {
         let config = &config.with_defaults(json!({
             "vocab_size": 262144, "num_hidden_layers": 30, "max_position_embeddings": 131072,
@@ -201,13 +237,17 @@ impl Gemma4Config {
         let mut base = gemma2::read_config(config, 6)?;
         base.norm.kind = NormKind::Rms;
         base.sliding_windows[base.num_layers - 1] = None;
+        Self::with_base(config, base)
+    }
+
+    pub fn with_base(config: &Config, base: LlamaConfig) -> Result<Self> {
         let attention = |heads: Heads, layer_type| -> Result<_> {
             let (rope, _) = rope::read(config, heads.dim, layer_type)?;
             Ok(AttentionConfig {
                 heads,
                 scale: 1.0,
                 rope: Some(Arc::new(rope)),
-                qk_norm: Some(base.norm),
+                qk_norm: QkNorm::per_head(base.norm),
                 ..base.attention.clone()
             })
         };
@@ -219,8 +259,8 @@ impl Gemma4Config {
         let mut moe = None;
         if config.or("enable_moe_block", false)? {
             let keys = MoeKeys {
-                num_experts: "num_experts",
-                top_k: "top_k_experts",
+                num_experts: &["num_experts"],
+                top_k: &["top_k_experts"],
                 intermediate_size: "moe_intermediate_size",
             };
             moe = Some(MoeConfig::read(config, keys, base.mlp.activation)?);
@@ -230,11 +270,6 @@ impl Gemma4Config {
             let expected = format!("at most {MAX_PER_LAYER_INPUT}");
             return Err(config.invalid("hidden_size_per_layer_input", &expected));
         }
-        if per_layer_size > 0
-            && config.or("vocab_size_per_layer_input", 262_144usize)? != base.vocab_size
-        {
-            return Err(config.invalid("vocab_size_per_layer_input", "the same as vocab_size"));
-        }
         Ok(Self {
             full: attention(full_attention_heads(config, &base)?, "full_attention")?,
             sliding: attention(base.attention.heads, "sliding_attention")?,
@@ -243,6 +278,7 @@ impl Gemma4Config {
             sharing_mlp,
             moe,
             per_layer_size,
+            per_layer_vocab_size: config.or("vocab_size_per_layer_input", 262_144)?,
             base,
         })
     }

@@ -1,32 +1,42 @@
-//! GPT-2 (Radford et al., 2019): learned positions, LayerNorm, and weights stored as `Conv1D`.
+//! GPT-2 (Radford et al., 2019), with learned positions and weights stored as `Conv1D`, and
+//! StarCoder (arXiv:2305.06161), which has multi-query attention and the usual weights.
 
 use checkpoint::Config;
 use ops::{Heads, Result, Role};
 use serde_json::json;
 
-use crate::config_keys::{activation, count, epsilon};
+use crate::config_keys::{activation, count, epsilon, even_heads};
 use crate::graph::{Builder, Ids, Module, NormConfig};
-use crate::nn::{self, AttentionConfig, MlpConfig, Qkv};
+use crate::nn::{AttentionConfig, MlpConfig, Qkv};
 use crate::{Architecture, Context};
 
+#[derive(Clone, Copy, PartialEq)]
+enum Variant {
+    Gpt2,
+    BigCode,
+}
+
 pub fn read(config: &Config) -> Result<Architecture> {
-    let config = &config.with_defaults(json!({"n_layer": 12}));
+    build(config, Variant::Gpt2)
+}
+
+pub fn read_bigcode(config: &Config) -> Result<Architecture> {
+    build(config, Variant::BigCode)
+}
+
+fn build(config: &Config, variant: Variant) -> Result<Architecture> {
+    let config = &config.with_defaults(json!({"n_layer": 12, "n_embd": 768, "n_head": 12}));
     for key in ["rope_scaling", "rope_parameters"] {
         if config.raw(key).is_some() {
             return Err(config.invalid(key, "absent: GPT-2 has learned positions"));
         }
     }
-    let hidden_size = config.or("n_embd", 768)?;
-    let num_heads = config.or("n_head", 12)?;
+    let mut heads = even_heads(config, "n_head")?;
+    let hidden_size = heads.query * heads.dim;
     let num_positions = config.or("n_positions", 1024)?;
-    if hidden_size % num_heads != 0 {
-        return Err(config.invalid("n_head", &format!("a divisor of n_embd ({hidden_size})")));
+    if variant == Variant::BigCode && config.or("multi_query", true)? {
+        heads = Heads { kv: 1, ..heads };
     }
-    let heads = Heads {
-        query: num_heads,
-        kv: num_heads,
-        dim: hidden_size / num_heads,
-    };
     let mut attention = AttentionConfig {
         qkv_bias: true,
         ..AttentionConfig::new(heads)
@@ -34,15 +44,19 @@ pub fn read(config: &Config) -> Result<Architecture> {
     if !config.or("scale_attn_weights", true)? {
         attention.scale = 1.0;
     }
-    let scales_by_depth = config.or("scale_attn_by_inverse_layer_idx", false)?;
+    let scales_by_depth =
+        variant == Variant::Gpt2 && config.or("scale_attn_by_inverse_layer_idx", false)?;
     let norm = NormConfig::layer_norm(epsilon(config, "layer_norm_epsilon", 1e-5)?);
-    let mlp_config = MlpConfig {
-        intermediate_size: config.or("n_inner", 4 * hidden_size)?,
-        activation: activation(config, "activation_function", "gelu_new")?,
-        has_bias: true,
-    };
+    let mlp = MlpConfig::plain(
+        config.or("n_inner", 4 * hidden_size)?,
+        activation(config, "activation_function", "gelu_new")?,
+        ["c_fc", "c_proj"],
+    );
 
-    let mut b = Builder::decoder(hidden_size).with_projection_role(Role::Transposed);
+    let mut b = Builder::decoder(hidden_size);
+    if variant == Variant::Gpt2 {
+        b = b.with_projection_role(Role::Transposed);
+    }
     let wpe = Module::model()
         .linear("wpe")
         .with_role(Role::Exact)
@@ -51,31 +65,25 @@ pub fn read(config: &Config) -> Result<Architecture> {
     let x = b.add(positions, b.input());
     let x = b.layers("h", count(config, "n_layer")?, x, |b, layer, x| {
         let attn = layer.at("attn");
-        let mut op = attention.op(&attn);
+        let mut attention = attention.clone();
         if scales_by_depth {
-            op.scale /= (layer.index + 1) as f32;
+            attention.scale /= (layer.index + 1) as f32;
         }
-        let h = norm.apply(layer.at("ln_1"), x);
-        let qkv = Qkv::fused(attn.at("c_attn"), hidden_size, &attention).project(b, &h);
-        let h = b.attention(op, qkv)?;
+        let qkv = match variant {
+            Variant::Gpt2 => Qkv::fused(attn.at("c_attn"), hidden_size, &attention),
+            Variant::BigCode => Qkv::fused_by_heads(attn.at("c_attn"), hidden_size, &attention),
+        };
+        let h = attention.attend(b, &attn, qkv, &norm.apply(layer.at("ln_1"), x), None)?;
         b.linear_add(attn.linear("c_proj").with_bias(true), h, x);
-
-        let mlp = layer.at("mlp");
-        let h = norm.apply(layer.at("ln_2"), x);
-        let h = nn::activated(b, mlp_config.linear(&mlp, "c_fc"), &h, &mlp_config);
-        Ok(b.linear_add(mlp_config.linear(&mlp, "c_proj"), h, x))
+        Ok(mlp.add(b, &layer.at("mlp"), &norm.apply(layer.at("ln_2"), x), x))
     })?;
     let graph = b.finish(norm.apply(Module::model().at("ln_f"), x));
 
-    let context = Context {
-        length: num_positions,
-        source: "n_positions, the size of its table of positions".into(),
-        is_hard: true,
-    };
+    let context = Context::learned(num_positions, "n_positions");
     let vocab_size = config.or("vocab_size", 50257)?;
     Ok(Architecture {
         prefixes: &["transformer.", ""],
-        embedding: "wte",
+        embedding: &["wte"],
         ..Architecture::new(
             graph,
             vocab_size,

@@ -5,41 +5,30 @@ use ops::{Activation, Result, Role};
 use serde_json::json;
 
 use super::llama::LlamaConfig;
-use crate::Architecture;
 use crate::graph::{Attention, Builder, ExpertWeights, Experts, Finder, Layer, Opaque, Value};
 use crate::nn::{MoeConfig, MoeKeys, Qkv};
+use crate::{Architecture, rope};
 
 pub fn read(config: &Config) -> Result<Architecture> {
-    let mut config = config.with_defaults(json!({
+    let config = config.with_defaults(json!({
         "vocab_size": 201088, "hidden_size": 2880, "intermediate_size": 2880,
         "num_hidden_layers": 36, "head_dim": 64, "num_attention_heads": 64,
         "num_key_value_heads": 8, "sliding_window": 128, "max_position_embeddings": 131072,
         "rms_norm_eps": 1e-5, "rope_theta": 150000, "attention_bias": true,
         "num_local_experts": 128, "num_experts_per_tok": 4,
     }));
-    if config
-        .raw("rope_parameters")
-        .or(config.raw("rope_scaling"))
-        .is_none()
-    {
-        let yarn = json!({
-            "rope_type": "yarn", "factor": 32, "truncate": false,
-            "original_max_position_embeddings": 4096,
-        });
-        config.set("rope_parameters", yarn);
-    }
+    let yarn = json!({
+        "rope_type": "yarn", "factor": 32, "truncate": false,
+        "original_max_position_embeddings": 4096,
+    });
+    let config = rope::with_default_parameters(&config, yarn);
     let mut c = LlamaConfig::read(&config)?;
     c.read_sliding_windows(&config, |layer| layer % 2 == 0)?;
     let activation = Activation::SwigluOai {
         alpha: config.positive("swiglu_alpha")?.unwrap_or(1.702) as f32,
         limit: config.positive("swiglu_limit")?.unwrap_or(7.0) as f32,
     };
-    let keys = MoeKeys {
-        num_experts: "num_local_experts",
-        top_k: "num_experts_per_tok",
-        intermediate_size: "intermediate_size",
-    };
-    let moe = MoeConfig::read(&config, keys, activation)?;
+    let moe = MoeConfig::read(&config, MoeKeys::MIXTRAL, activation)?;
     c.build(|b, layer, x, c| self::layer(b, layer, x, c, &moe))
 }
 
@@ -86,6 +75,7 @@ fn find_experts(finder: &Finder, experts: &Experts) -> Result<Vec<ExpertWeights>
         let find = |name, outputs, inputs| {
             let linear = experts
                 .module
+                .at("experts")
                 .at(index)
                 .linear(name)
                 .with_role(Role::Transposed)

@@ -1,69 +1,131 @@
-//! LFM2 (arXiv:2511.23404): gated short convolutions in most layers, and GQA in the rest.
+//! LFM2 (arXiv:2511.23404): gated short convolutions in most layers, and GQA in the rest. LFM3 adds
+//! sliding windows, a gate for each head, and sandwich norms.
 
 use checkpoint::Config;
-use ops::{Activation, MAX_CONV_KERNEL_SIZE, Result};
+use ops::{Activation, MAX_CONV_KERNEL_SIZE, Result, ScoringFunc};
 use serde_json::json;
 
 use super::llama::LlamaConfig;
 use crate::Architecture;
-use crate::config_keys::{epsilon, layer_types};
-use crate::graph::{Attention, Builder, Input, Module, Value};
-use crate::nn::{self, Qkv};
+use crate::config_keys::{choose_by_layer, count_or, epsilon, factor, layer_types};
+use crate::graph::Linear;
+use crate::nn::{self, MlpConfig, MlpNames, MoeConfig, MoeKeys, OutputGate, QkNorm};
 
 pub fn read(config: &Config) -> Result<Architecture> {
     let config = &config.with_defaults(json!({
-        "vocab_size": 65536, "hidden_size": 2560, "intermediate_size": 12288,
-        "num_key_value_heads": 8, "max_position_embeddings": 128000, "rope_theta": 1e6,
-        "tie_word_embeddings": true, "block_ffn_dim_multiplier": 1.0,
+        "hidden_size": 2560, "intermediate_size": 12288, "block_ffn_dim_multiplier": 1.0,
     }));
-    let mut c = LlamaConfig::read(config)?;
+    let mut c = read_config(config)?;
+    c.mlp.intermediate_size = intermediate_size(config)?;
+    build(config, &c, &conv_layers(config, c.num_layers)?, false)
+}
+
+pub fn read_moe(config: &Config) -> Result<Architecture> {
+    let config = &config.with_defaults(json!({
+        "hidden_size": 2048, "intermediate_size": 7168, "num_experts": 32,
+        "num_experts_per_tok": 4, "moe_intermediate_size": 1792,
+    }));
+    let mut c = read_config(config)?;
+    let moe = MoeConfig {
+        scoring_func: ScoringFunc::Sigmoid,
+        correction_bias: config
+            .or("use_expert_bias", true)?
+            .then_some(&["expert_bias"]),
+        norm_topk_prob: config.or("norm_topk_prob", true)?,
+        routed_scaling_factor: factor(config, "routed_scaling_factor", 1.0)?,
+        ..MoeConfig::read(config, MoeKeys::QWEN, c.mlp.activation)?
+    };
+    let num_dense = count_or(config, "num_dense_layers", 2)?;
+    c.read_sparse_layers(config, moe, |layer| layer >= num_dense)?;
+    build(config, &c, &conv_layers(config, c.num_layers)?, false)
+}
+
+pub fn read_lfm3(config: &Config) -> Result<Architecture> {
+    let config = &config.with_defaults(json!({
+        "vocab_size": 128000, "hidden_size": 2048, "intermediate_size": 7680,
+        "num_hidden_layers": 24, "num_attention_heads": 16, "num_key_value_heads": 4,
+        "head_dim": 128, "conv_L_cache": 7, "sliding_window": 256,
+    }));
+    let mut c = read_config(config)?;
+    c.attention.qk_norm = QkNorm::per_head(c.norm);
+    if config.or("use_attention_gate", true)? {
+        c.attention.output_gate = Some(OutputGate::sigmoid("gate_proj", true));
+    }
+    config.require::<Vec<String>>("layer_types")?;
+    let choices = ["conv", "sliding_attention", "full_attention"].map(|name| (name, name));
+    let types = choose_by_layer(config, "layer_types", c.num_layers, &choices, |_| "conv")?;
+    let window = config.get("sliding_window")?;
+    c.sliding_windows = types
+        .iter()
+        .map(|&name| window.filter(|_| name == "sliding_attention"))
+        .collect();
+    c.read_sliding_rope(config, 1e6)?;
+    let is_conv = Vec::from_iter(types.iter().map(|&name| name == "conv"));
+    build(config, &c, &is_conv, config.or("use_sandwich_norm", true)?)
+}
+
+fn read_config(config: &Config) -> Result<LlamaConfig> {
+    let mut c = LlamaConfig::read(&config.with_defaults(json!({
+        "vocab_size": 65536, "num_key_value_heads": 8, "max_position_embeddings": 128000,
+        "rope_theta": 1e6, "tie_word_embeddings": true,
+    })))?;
     c.norm.epsilon = epsilon(config, "norm_eps", 1e-5)?;
     c.tie_word_embeddings = config.or("tie_embedding", c.tie_word_embeddings)?;
     c.attention.qkv_bias = false;
-    let intermediate_size = intermediate_size(config)?;
+    c.attention.qk_norm = QkNorm::named(c.norm, ["q_layernorm", "k_layernorm"]);
+    c.mlp_module = &["feed_forward"];
+    c.mlp = MlpConfig {
+        names: MlpNames::W1_W3_W2,
+        ..MlpConfig::new(c.mlp.intermediate_size, Activation::Silu)
+    };
+    Ok(c)
+}
+
+fn conv_layers(config: &Config, num_layers: usize) -> Result<Vec<bool>> {
+    let full_attention = config.get::<Vec<u32>>("full_attn_idxs")?;
+    layer_types(config, num_layers, "conv", |layer| {
+        full_attention
+            .as_ref()
+            .is_some_and(|layers| !layers.contains(&(layer as u32)))
+    })
+}
+
+fn build(
+    config: &Config,
+    c: &LlamaConfig,
+    is_conv: &[bool],
+    is_sandwich: bool,
+) -> Result<Architecture> {
     let conv_bias = config.or("conv_bias", false)?;
     let conv_kernel_size = config.or("conv_L_cache", 3)?;
     if !(2..=MAX_CONV_KERNEL_SIZE).contains(&conv_kernel_size) {
         return Err(config.invalid("conv_L_cache", &format!("from 2 to {MAX_CONV_KERNEL_SIZE}")));
     }
-    let full_attention = config.get::<Vec<u32>>("full_attn_idxs")?;
-    let is_conv = layer_types(config, c.num_layers, "conv", |layer| {
-        full_attention
-            .as_ref()
-            .is_some_and(|layers| !layers.contains(&(layer as u32)))
-    })?;
-
-    let mut b = Builder::decoder(c.hidden_size);
-    let x = b.layers("layers", c.num_layers, b.input(), |b, layer, x| {
-        let h = c.norm.apply(layer.at("operator_norm"), x);
-        if is_conv[layer.index] {
+    c.build_with_norm("embedding_norm", |b, layer, x, c| {
+        let norm = |name: &str, value| c.norm.apply(layer.at(name), value);
+        let h = norm("operator_norm", x);
+        let (h, out_proj) = if is_conv[layer.index] {
             let conv = layer.at("conv");
-            let h = nn::short_conv(b, &conv, &h, conv_kernel_size, conv_bias)?;
-            b.linear_add(conv.linear("out_proj").with_bias(conv_bias), h, x);
+            (
+                nn::short_conv(b, &conv, &h, conv_kernel_size, conv_bias)?,
+                conv.linear("out_proj").with_bias(conv_bias),
+            )
         } else {
             let self_attn = layer.at("self_attn");
-            let h = attention(b, &self_attn, &h, &c)?;
-            b.linear_add(self_attn.linear("out_proj"), h, x);
+            (
+                nn::attention(b, &self_attn, &h, &c.attention_of(layer))?,
+                Linear::from(self_attn.at_any(&["out_proj", "o_proj"])),
+            )
+        };
+        if !is_sandwich {
+            b.linear_add(out_proj, h, x);
+            return Ok(c.add_mlp(b, layer, &norm("ffn_norm", x), x));
         }
-
-        let feed_forward = layer.at("feed_forward");
-        let weight = |name| feed_forward.linear(name).weight(intermediate_size, x.width);
-        let h = c.norm.apply(layer.at("ffn_norm"), x);
-        let h = nn::glu(b, weight("w1"), weight("w3"), &h, Activation::Silu);
-        Ok(b.linear_add(feed_forward.linear("w2"), h, x))
-    })?;
-    Ok(c.finish(b, "embedding_norm", x))
-}
-
-fn attention(b: &mut Builder, self_attn: &Module, x: &Input, c: &LlamaConfig) -> Result<Value> {
-    let head_norm = |name| Some(c.norm.at(self_attn.at(name), c.attention.heads.dim));
-    let qkv = Qkv::separate(self_attn, x.width(), &c.attention).project(b, x);
-    let attention = Attention {
-        q_norm: head_norm("q_layernorm"),
-        k_norm: head_norm("k_layernorm"),
-        ..c.attention.op(self_attn)
-    };
-    b.attention(attention, qkv)
+        let h = b.linear(out_proj, h, x.width);
+        b.add(norm("post_operator_norm", h), x);
+        let h = c.mlp(b, layer, &norm("ffn_norm", x));
+        Ok(b.add(norm("post_ffn_norm", h), x))
+    })
 }
 
 /// The config may give the width of an MLP with no gate, which is then cut to two thirds.

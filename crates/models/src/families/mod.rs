@@ -1,83 +1,101 @@
-//! The registry of model families. Each has a file with its config's defaults and its layer.
+//! Model families. Each has a file with its config's defaults and its layer, and a row in
+//! `registry.rs`.
 
+mod afmoe;
+mod apertus;
+mod arcee;
+mod bailing_hybrid;
 mod bert;
-mod cohere2;
+mod bloom;
+mod cohere;
+mod deepseek_v2;
 mod deepseek_v3;
+mod deepseek_v32;
+mod deepseek_v4;
+mod ernie4_5;
+mod exaone;
+mod falcon;
+mod falcon_h1;
+mod gemma;
 mod gemma2;
 mod gemma3;
+mod gemma3n;
 mod gemma4;
+mod glm;
+mod glm5_next;
 mod gpt2;
+mod gpt_neox;
 mod gpt_oss;
+mod gptj;
+mod granite;
+mod hunyuan;
 mod idefics3;
+mod jamba;
+mod kimi_linear;
+mod laguna;
+mod layers;
 mod lfm2;
 mod llama;
+mod llama4;
+mod mamba;
+mod mellum;
+mod mimo_v2_flash;
+mod minicpm5_moe;
+mod minimax_m2;
+mod minimax_m3;
 mod mistral;
 mod mixtral;
+mod multimodal;
+mod muse_glimmer;
+mod nemotron;
 mod nemotron_h;
-mod olmo2;
+mod olmo;
+mod opt;
+mod phi;
 mod phi3;
 mod qwen2;
 mod qwen2_5_vl;
+mod qwen2_moe;
 mod qwen3;
 mod qwen3_5;
 mod qwen3_moe;
+mod qwen4;
+mod registry;
+mod seed_oss;
+mod smollm3;
+mod stablelm;
+mod starcoder2;
+mod step3;
 
 use checkpoint::Config;
-use ops::{Result, bail};
+use multimodal::text_part;
+use ops::{Error, Result, error};
+use registry::FAMILIES;
+pub use registry::families_table;
 
+use crate::config_keys::count_or;
 use crate::{Architecture, Task};
-
-#[rustfmt::skip]
-const FAMILIES: &[Family] = &[
-    family("llama", "LlamaForCausalLM", llama::read),
-    family("mistral", "MistralForCausalLM", mistral::read),
-    family("mixtral", "MixtralForCausalLM", mixtral::read),
-    family("qwen2", "Qwen2ForCausalLM", qwen2::read),
-    family("qwen3", "Qwen3ForCausalLM", qwen3::read),
-    family("qwen3_moe", "Qwen3MoeForCausalLM", qwen3_moe::read),
-    family("gemma2", "Gemma2ForCausalLM", gemma2::read),
-    family("gemma3_text", "Gemma3ForCausalLM", gemma3::read),
-    family("phi3", "Phi3ForCausalLM", phi3::read),
-    family("gpt2", "GPT2LMHeadModel", gpt2::read),
-    family("qwen2_5_vl", "Qwen2_5_VLForConditionalGeneration", qwen2_5_vl::read),
-    family("idefics3", "Idefics3ForConditionalGeneration", idefics3::read),
-    family("smolvlm", "SmolVLMForConditionalGeneration", idefics3::read),
-    family("qwen3_5", "Qwen3_5ForConditionalGeneration", qwen3_5::read),
-    family("qwen3_5_text", "Qwen3_5ForCausalLM", qwen3_5::read),
-    family("qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration", qwen3_5::read_moe),
-    family("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", qwen3_5::read_moe),
-    family("gemma3", "Gemma3ForConditionalGeneration", gemma3::read),
-    family("gemma4", "Gemma4ForConditionalGeneration", gemma4::read),
-    family("gemma4_text", "Gemma4ForCausalLM", gemma4::read),
-    family("gpt_oss", "GptOssForCausalLM", gpt_oss::read),
-    family("deepseek_v3", "DeepseekV3ForCausalLM", deepseek_v3::read),
-    family("bert", "BertModel", bert::read),
-    family("roberta", "RobertaModel", bert::read_roberta),
-    family("xlm-roberta", "XLMRobertaModel", bert::read_roberta),
-    family("cohere2", "Cohere2ForCausalLM", cohere2::read),
-    family("olmo2", "Olmo2ForCausalLM", olmo2::read),
-    family("lfm2", "Lfm2ForCausalLM", lfm2::read),
-    family("nemotron_h", "NemotronHForCausalLM", nemotron_h::read),
-];
 
 type Read = fn(&Config) -> Result<Architecture>;
 
-struct Family {
+/// One way in which a config may name a family.
+struct Entry {
     model_type: &'static str,
-    /// The transformers class, for configs that give only that.
     class: &'static str,
     read: Read,
 }
 
-const fn family(model_type: &'static str, class: &'static str, read: Read) -> Family {
-    Family {
-        model_type,
-        class,
-        read,
-    }
+fn entries() -> impl Iterator<Item = Entry> {
+    FAMILIES.iter().flat_map(|family| {
+        family.names.iter().map(|&(model_type, class)| Entry {
+            model_type,
+            class,
+            read: family.read,
+        })
+    })
 }
 
-impl Family {
+impl Entry {
     /// Whether this is its class, or one with another head. Any other may have code of its own.
     fn has_class(&self, class: &str) -> bool {
         const MAIN_ENDINGS: [&str; 4] = [
@@ -105,38 +123,65 @@ impl Family {
 pub fn read(config: &Config) -> Result<Architecture> {
     let model_type = config.get::<String>("model_type")?;
     let classes = config.one_or_many::<String>("architectures")?;
-    let by_class = FAMILIES
-        .iter()
-        .find(|family| classes.iter().any(|class| class == family.class));
-    let by_type = FAMILIES.iter().find(|family| {
-        model_type.as_deref() == Some(family.model_type)
-            && classes.iter().all(|class| family.has_class(class))
+    let by_class = entries().find(|entry| classes.iter().any(|class| class == entry.class));
+    let by_type = entries().find(|entry| {
+        model_type.as_deref() == Some(entry.model_type)
+            && classes.iter().all(|class| entry.has_class(class))
     });
-    let Some(family) = by_class.or(by_type) else {
-        let supported: Vec<_> = FAMILIES.iter().map(|family| family.class).collect();
-        bail!(
-            "unknown-architecture",
-            "config.json has the architecture {classes:?} and the model_type {:?}, which is not \
-             supported. Use one of: {}",
-            model_type.unwrap_or_default(),
-            supported.join(", ")
-        );
+    let Some(entry) = by_class.or(by_type) else {
+        return Err(unknown_family(&classes, &model_type.unwrap_or_default()));
     };
-    let model = (family.read)(config)?;
+    let mut model = (entry.read)(config)?;
+    let text_config = config.section("text_config")?;
     if !model.is_encoder() {
         expect_causal(config)?;
-        expect_causal(&config.section("text_config")?.unwrap_or_default())?;
+        expect_causal(&text_config.clone().unwrap_or_default())?;
     }
+    let draft_tensors = draft_tensors(text_config.as_ref().unwrap_or(config), model.num_layers())?;
+    model.unused_tensors.extend(draft_tensors);
     let task = match classes.first() {
         Some(class) if class.ends_with("ForSequenceClassification") => Task::Classify,
         Some(class) if class.ends_with("Model") && !class.ends_with("LMHeadModel") => Task::Embed,
         _ => model.task,
     };
     Ok(Architecture {
-        family: family.model_type,
+        family: entry.model_type,
         task,
         ..model
     })
+}
+
+fn unknown_family(classes: &[String], model_type: &str) -> Error {
+    // All classes end alike, so only their stems are compared.
+    let stem = |class: &str| class.split("For").next().unwrap_or(class).to_lowercase();
+    let short = |name: &str| String::from_iter(name.chars().take(64));
+    let given_class = stem(&short(classes.first().map_or("", String::as_str)));
+    let given_type = short(model_type);
+    let likeness = |entry: &Entry| {
+        strsim::jaro_winkler(&given_type, entry.model_type)
+            + strsim::jaro_winkler(&given_class, &stem(entry.class))
+    };
+    let nearest = entries()
+        .min_by(|a, b| likeness(b).total_cmp(&likeness(a)))
+        .expect("there are families");
+    error!(
+        "unknown-architecture",
+        "config.json has the architecture {classes:?} and the model_type {model_type:?}, which is \
+         not supported. The nearest name that runs is {} ({}); `tokenmill families` lists them all",
+        nearest.model_type,
+        nearest.class
+    )
+}
+
+/// Parts of the names of the layers for multi-token prediction, which follow the model's own.
+fn draft_tensors(config: &Config, num_layers: usize) -> Result<Vec<String>> {
+    let count = count_or(config, "num_nextn_predict_layers", 0)?.max(count_or(
+        config,
+        "num_mtp_modules",
+        0,
+    )?);
+    let layers = (num_layers..num_layers + count).map(|layer| format!("layers.{layer}."));
+    Ok(layers.chain(["mtp.".into(), "mtp_".into()]).collect())
 }
 
 /// transformers' masks heed these keys, whatever the family.
@@ -151,23 +196,4 @@ fn expect_causal(config: &Config) -> Result<()> {
         return Err(config.invalid(key, &format!("false or null: {WHY}")));
     }
     Ok(())
-}
-
-/// Reads a language model that may lie within a multimodal one.
-fn text_part(config: &Config, read: Read) -> Result<Architecture> {
-    let text_config = config.section("text_config")?;
-    let mut model = read(text_config.as_ref().unwrap_or(config))?;
-    model.prefixes = &[
-        "model.",
-        "model.language_model.",
-        "language_model.model.",
-        "language_model.",
-        "",
-    ];
-    model.tie_word_embeddings |= config.or("tie_word_embeddings", false)?;
-    model
-        .unused_tensors
-        .extend(["visual.", "vision", "audio", "multi_modal_projector."].map(String::from));
-    model.is_text_part = text_config.is_some();
-    Ok(model)
 }

@@ -2,12 +2,14 @@
 //! positions (NoPE), an MLP, or a mixture of experts that may work in a narrower latent space.
 
 use checkpoint::Config;
-use ops::{Activation, Heads, Mamba2Heads, Result};
+use ops::{Heads, Mamba2Heads, Result};
 use serde_json::json;
 
-use crate::config_keys::{MAX_COUNT, activation, epsilon};
+use crate::config_keys::{MAX_COUNT, activation, epsilon, expect_silu};
 use crate::graph::{Builder, Input, Module, NormConfig, Value};
-use crate::nn::{self, AttentionConfig, Mamba2Config, MlpConfig, MoeConfig};
+use crate::nn::{
+    self, AttentionConfig, GatedNorm, Mamba2Config, MlpConfig, MlpNames, MoeConfig, MoeKeys,
+};
 use crate::{Architecture, Context};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -45,9 +47,12 @@ pub fn read(config: &Config) -> Result<Architecture> {
         dim: config.or("head_dim", 128)?,
     });
     let mlp_config = MlpConfig {
-        intermediate_size: config.or("intermediate_size", 21504)?,
-        activation: activation(config, "mlp_hidden_act", "relu2")?,
         has_bias: config.or("mlp_bias", false)?,
+        names: MlpNames::UP_DOWN,
+        ..MlpConfig::new(
+            config.or("intermediate_size", 21504)?,
+            activation(config, "mlp_hidden_act", "relu2")?,
+        )
     };
 
     let mut b = Builder::decoder(config.or("hidden_size", 4096)?);
@@ -63,22 +68,17 @@ pub fn read(config: &Config) -> Result<Architecture> {
                 let h = nn::attention(b, &mixer, &h, &attention)?;
                 b.linear_add(mixer.linear("o_proj"), h, x)
             }
-            Mixer::Mlp => add_mlp(b, &mixer, &h, x, &mlp_config),
+            Mixer::Mlp => mlp_config.add(b, &mixer, &h, x),
             Mixer::Moe => add_moe(b, &mixer, &h, x, &read_moe(config, mlp_config)?),
         })
     })?;
     let graph = b.finish(norm.apply(Module::model().at("norm_f"), x));
 
-    let context = Context {
-        length: config.or("max_position_embeddings", 4096)?,
-        source: "max_position_embeddings".into(),
-        is_hard: false,
-    };
+    let context = Context::trained(config, "max_position_embeddings", 4096)?;
     let vocab_size = config.or("vocab_size", 131_072)?;
     Ok(Architecture {
         prefixes: &["backbone.", "model.", ""],
-        embedding: "embeddings",
-        unused_tensors: vec!["mtp.".into()],
+        embedding: &["embeddings", "embedding"],
         ..Architecture::new(
             graph,
             vocab_size,
@@ -88,11 +88,6 @@ pub fn read(config: &Config) -> Result<Architecture> {
     })
 }
 
-fn add_mlp(b: &mut Builder, mlp: &Module, h: &Input, x: Value, config: &MlpConfig) -> Value {
-    let h = nn::activated(b, config.linear(mlp, "up_proj"), h, config);
-    b.linear_add(config.down_proj(mlp), h, x)
-}
-
 /// The router and the shared expert read the full hidden states, and the routed experts the latent.
 fn add_moe(b: &mut Builder, mixer: &Module, h: &Input, x: Value, config: &LatentMoe) -> Value {
     let shared_experts = mixer.at("shared_experts");
@@ -100,7 +95,7 @@ fn add_moe(b: &mut Builder, mixer: &Module, h: &Input, x: Value, config: &Latent
     moe.experts.is_gated = false;
     let Some(latent_size) = config.latent_size else {
         let routed = b.moe(moe, h, h);
-        add_mlp(b, &shared_experts, h, x, &config.shared);
+        config.shared.add(b, &shared_experts, h, x);
         return b.add(routed, x);
     };
     moe.experts.hidden_size = latent_size;
@@ -110,7 +105,7 @@ fn add_moe(b: &mut Builder, mixer: &Module, h: &Input, x: Value, config: &Latent
         latent_size,
     );
     let routed = b.moe(moe, h, latent);
-    add_mlp(b, &shared_experts, h, x, &config.shared);
+    config.shared.add(b, &shared_experts, h, x);
     b.linear_add(config.shared.linear(mixer, "fc2_latent_proj"), routed, x)
 }
 
@@ -141,20 +136,19 @@ fn read_mixers(config: &Config) -> Result<Vec<Mixer>> {
 }
 
 fn read_mamba2(config: &Config, epsilon: f32) -> Result<Mamba2Config> {
-    if activation(config, "mamba_hidden_act", "silu")? != Activation::Silu {
-        return Err(config.invalid("mamba_hidden_act", "silu"));
-    }
+    expect_silu(config, "mamba_hidden_act")?;
     // transformers ignores this limit and NVIDIA's code applies it, so only the default is safe.
     if let Some(limit) = config.raw("time_step_limit")
         && (limit[0].as_f64() != Some(0.0) || limit[1].as_f64().is_some_and(|max| max < 1e30))
     {
         return Err(config.invalid("time_step_limit", "[0, Infinity]"));
     }
+    let n_groups = config.or("mamba_n_groups", config.or("n_groups", 8)?)?;
     Ok(Mamba2Config {
         heads: Mamba2Heads {
             num_heads: config.or("mamba_num_heads", 128)?,
             head_dim: config.or("mamba_head_dim", 64)?,
-            n_groups: config.or("mamba_n_groups", config.or("n_groups", 8)?)?,
+            n_groups,
             state_size: config.or("ssm_state_size", 128)?,
             conv_kernel_size: config.or("mamba_d_conv", config.or("conv_kernel", 4)?)?,
         },
@@ -163,13 +157,18 @@ fn read_mamba2(config: &Config, epsilon: f32) -> Result<Mamba2Config> {
         // transformers raises `dt` to `time_step_min` on prompts but not in decoding. A token must
         // not depend on which it was part of, so this follows decoding.
         dt_limit: 0.0..=f32::INFINITY,
-        epsilon,
+        norm: Some(GatedNorm {
+            epsilon,
+            groups: n_groups,
+            is_before_gate: false,
+        }),
+        multipliers: [1.0; 5],
     })
 }
 
 fn read_moe(config: &Config, mlp: MlpConfig) -> Result<LatentMoe> {
     Ok(LatentMoe {
-        routed: MoeConfig::read_grouped(config, mlp.activation)?,
+        routed: MoeConfig::read_grouped(config, MoeKeys::DEEPSEEK, mlp)?,
         shared: MlpConfig {
             intermediate_size: config.or("moe_shared_expert_intermediate_size", 7688)?,
             ..mlp

@@ -4,10 +4,10 @@ use checkpoint::Config;
 use ops::Result;
 use serde_json::json;
 
-use super::llama::LlamaConfig;
+use super::llama::{self, LlamaConfig};
 use crate::Architecture;
 use crate::graph::{Builder, Layer, Value};
-use crate::nn::{self, Qkv};
+use crate::nn::{MlpNames, Qkv};
 
 pub fn read(config: &Config) -> Result<Architecture> {
     let config = &config.with_defaults(json!({
@@ -16,6 +16,7 @@ pub fn read(config: &Config) -> Result<Architecture> {
     }));
     let mut c = LlamaConfig::read(config)?;
     c.read_sliding_windows(config, |_| true)?;
+    c.mlp.names = MlpNames::GATE_UP;
     c.build(layer)
 }
 
@@ -26,17 +27,5 @@ fn layer(b: &mut Builder, layer: &Layer, x: Value, c: &LlamaConfig) -> Result<Va
     let qkv = Qkv::fused(self_attn.at("qkv_proj"), x.width, &attention).project(b, &h);
     let h = b.attention(attention.op(&self_attn), qkv)?;
     b.linear_add(c.o_proj(&self_attn), h, x);
-
-    let mlp = layer.at("mlp");
-    let size = c.mlp.intermediate_size;
-    let gate_up = c.mlp.linear(&mlp, "gate_up_proj").weight(2 * size, x.width);
-    let h = c.norm.apply(layer.at("post_attention_layernorm"), x);
-    let h = nn::glu(
-        b,
-        gate_up.rows(0..size),
-        gate_up.rows(size..2 * size),
-        &h,
-        c.mlp.activation,
-    );
-    Ok(b.linear_add(c.mlp.down_proj(&mlp), h, x))
+    Ok(llama::mlp_block(b, layer, x, c))
 }

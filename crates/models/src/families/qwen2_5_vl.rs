@@ -10,15 +10,16 @@ use super::{llama, qwen2};
 use crate::encoders::qwen_vl;
 use crate::{Architecture, rope};
 
+pub fn with_text_defaults(config: &Config) -> Config {
+    config.with_defaults(json!({
+        "vocab_size": 152064, "hidden_size": 8192, "intermediate_size": 29568,
+        "num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8,
+        "rms_norm_eps": 1e-5, "rope_theta": 1e6, "max_window_layers": 80,
+    }))
+}
+
 pub fn read(config: &Config) -> Result<Architecture> {
-    let text_config = config
-        .section("text_config")?
-        .unwrap_or(config.clone())
-        .with_defaults(json!({
-            "vocab_size": 152064, "hidden_size": 8192, "intermediate_size": 29568,
-            "num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8,
-            "rms_norm_eps": 1e-5, "rope_theta": 1e6, "max_window_layers": 80,
-        }));
+    let text_config = with_text_defaults(&config.section("text_config")?.unwrap_or(config.clone()));
     let mut c = qwen2::read_config(&text_config)?;
     c.tie_word_embeddings |= config.or("tie_word_embeddings", false)?;
     if let Some(rope) = &mut c.attention.rope {

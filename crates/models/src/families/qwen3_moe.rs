@@ -4,9 +4,10 @@ use checkpoint::Config;
 use ops::Result;
 use serde_json::json;
 
-use super::{llama, mixtral, qwen2};
+use super::llama::{self, LlamaConfig};
+use super::qwen2;
 use crate::Architecture;
-use crate::nn::{MoeConfig, MoeKeys};
+use crate::nn::{MoeConfig, MoeKeys, QkNorm, SharedExpert};
 
 pub fn read(config: &Config) -> Result<Architecture> {
     let mut config = config.with_defaults(json!({
@@ -17,29 +18,25 @@ pub fn read(config: &Config) -> Result<Architecture> {
     // Here a sliding window, if it is on, covers every layer.
     config.set("max_window_layers", json!(0));
     let mut c = qwen2::read_shared_config(&config)?;
-    c.attention.qk_norm = Some(c.norm);
+    c.attention.qk_norm = QkNorm::per_head(c.norm);
+    read_experts(&config, &mut c, 0)?;
+    c.build(llama::layer)
+}
 
-    let count_key = match config.raw("num_local_experts") {
-        Some(_) => "num_local_experts",
-        None => "num_experts",
+/// The experts of all Qwens, beside a gated shared one unless its size is 0.
+pub fn read_experts(config: &Config, c: &mut LlamaConfig, shared_size: usize) -> Result<()> {
+    let shared = SharedExpert::new(&["shared_expert"], c.mlp, shared_size);
+    let moe = MoeConfig {
+        norm_topk_prob: config.or("norm_topk_prob", false)?,
+        shared: shared.map(|shared| SharedExpert {
+            is_gated: true,
+            ..shared
+        }),
+        ..MoeConfig::read(config, MoeKeys::QWEN, c.mlp.activation)?
     };
-    let keys = MoeKeys {
-        num_experts: count_key,
-        top_k: "num_experts_per_tok",
-        intermediate_size: "moe_intermediate_size",
-    };
-    let mut moe = MoeConfig::read(&config, keys, c.mlp.activation)?;
-    moe.norm_topk_prob = config.or("norm_topk_prob", false)?;
     let mlp_only_layers: Vec<u32> = config.one_or_many("mlp_only_layers")?;
     let sparse_step: usize = config.or("decoder_sparse_step", 1)?;
-
-    c.build(|b, layer, x, c| {
-        llama::attention_block(b, layer, x, c)?;
-        if (layer.index + 1) % sparse_step == 0 && !mlp_only_layers.contains(&(layer.index as u32))
-        {
-            Ok(mixtral::moe_block(b, layer, x, c, &moe))
-        } else {
-            Ok(llama::mlp_block(b, layer, x, c))
-        }
+    c.read_sparse_layers(config, moe, |layer| {
+        (layer + 1) % sparse_step == 0 && !mlp_only_layers.contains(&(layer as u32))
     })
 }

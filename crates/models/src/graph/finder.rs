@@ -75,7 +75,7 @@ impl<'a> Finder<'a> {
             .matrix(&name, weight.stored_outputs, weight.inputs, role)?;
         let bias_name = format!("{name}.bias");
         let mut bias = None;
-        if linear.needs_bias || self.source.contains(&bias_name) {
+        if linear.needs_bias || !linear.ignores_bias && self.source.contains(&bias_name) {
             bias = Some(
                 self.source
                     .vector(&bias_name, weight.stored_outputs)?
@@ -97,6 +97,12 @@ impl<'a> Finder<'a> {
             &Vector::Constant { len, value } => {
                 Ok(Stored::dense([len, 1], Float::F32, move |rows| {
                     Ok(vec![value; rows.len()])
+                }))
+            }
+            Vector::Computed(values) => {
+                let values = values.clone();
+                Ok(Stored::dense([values.len(), 1], Float::F32, move |rows| {
+                    Ok(values[rows].into())
                 }))
             }
             Vector::Stored { name, len, view } => {

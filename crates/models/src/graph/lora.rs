@@ -96,11 +96,12 @@ impl<D: Device> LoraWeights<D> {
         if rank == 0 {
             return Ok(None);
         }
-        let part = |weight, column| Part {
+        let part = |weight, column, scale| Part {
             weight,
             bias: None,
             column,
             first_input: 0,
+            scale,
         };
         let mut a_parts = Vec::new();
         let mut b_parts = Vec::new();
@@ -113,10 +114,14 @@ impl<D: Device> LoraWeights<D> {
                 first_rank,
                 rank,
             );
-            b_parts.push(part(lora_b, base_part.column + index * part_offset));
+            b_parts.push(part(
+                lora_b,
+                base_part.column + index * part_offset,
+                base_part.scale,
+            ));
             if let Some(LowRank { down, .. }) = pair {
                 let next_rank = first_rank + down.spec.outputs;
-                a_parts.push(part(down, first_rank));
+                a_parts.push(part(down, first_rank, 1.0));
                 first_rank = next_rank;
             }
         }

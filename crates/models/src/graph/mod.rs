@@ -7,6 +7,7 @@
 
 mod buffers;
 mod builder;
+mod features;
 mod finder;
 mod hazards;
 mod load;
@@ -22,13 +23,13 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
-pub use builder::{Builder, Layer, check_heads};
+pub use builder::{Builder, Compression, Layer, Mix, SelectedKeys, check_heads};
 pub use finder::{Affine, Finder};
 pub use load::{Interface, LoadOptions};
 pub use module::Module;
 pub use op::*;
 use ops::{LayerCacheSpec, Role, Rope};
-pub use parameter::{Linear, Norm, NormConfig, NormWeights, Opaque, Vector, Weight};
+pub use parameter::{Linear, Norm, NormConfig, NormWeight, NormWeights, Opaque, Vector, Weight};
 pub use prune::prune;
 pub use run::{ForwardContext, Program};
 pub use sharding::HeadSplit;
@@ -86,7 +87,7 @@ impl Graph {
         let indices = || {
             self.layer_nodes(layers.clone())
                 .iter()
-                .filter_map(|node| node.op.cache())
+                .flat_map(|node| node.op.caches())
         };
         indices().min().unwrap_or(0)..indices().max().map_or(0, |last| last + 1)
     }
@@ -100,7 +101,7 @@ impl Graph {
             for cache in self
                 .layer_nodes(layer..layer + 1)
                 .iter()
-                .filter_map(|node| node.op.cache())
+                .flat_map(|node| node.op.caches())
             {
                 first_user[cache] = first_user[cache].min(layer);
                 is_cut[first_user[cache] + 1..layer + 1].fill(false);

@@ -4,8 +4,9 @@ use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
 use ops::{
-    Activation, Epilogue, GatedDeltaHeads, Heads, KvSource, Mamba2Heads, Result, Rope,
-    ShortConvShape, StateSpec,
+    Activation, AttentionOptions, Conv1dShape, DeltaGates, Epilogue, GatedDeltaHeads, HeadRotation,
+    Heads, Indexer, KeyPooling, KvSource, Mamba2Heads, MambaShape, NgramHash, Result, Rope,
+    RopeStyle, Routing, RowwiseOp, ShortConvShape, StateSpec, StreamMix,
 };
 
 use super::{Affine, Finder, HeadSplit, Module, Norm, Opaque, Vector, Weight};
@@ -100,6 +101,10 @@ pub enum Op {
         ids: Ids,
         scale: f32,
     },
+    EmbedNgrams {
+        table: Arc<Gemm>,
+        hash: Arc<NgramHash<Vector>>,
+    },
     /// Copies image embeddings over the rows of their placeholder tokens.
     ScatterMmEmbeddings,
     Linear(Arc<Gemm>),
@@ -110,12 +115,24 @@ pub enum Op {
     NormColumns(Vec<(Range<usize>, Norm)>),
     Add,
     Scale(Vector),
+    Rowwise(Arc<RowwiseOp<Vector>>),
+    /// Its inputs are the streams, and then any weights.
+    MixStreams(StreamMix<Vector>),
+    RotateHeads {
+        rope: Arc<Rope>,
+        rotation: HeadRotation,
+    },
+    /// Caches entries made from its output, which it leaves as it is.
+    Compress(Arc<Compressor>),
+    /// Its inputs are the queries, and then any weights.
+    SelectKeys(Indexer),
     /// Keeps the rows that the [`super::ForwardContext`] selects.
     SelectRows,
     SelectColumns {
         columns: Range<usize>,
         selects_rows: bool,
     },
+    /// Its inputs are `qkv`, and then any selection.
     Attention {
         attention: Arc<Attention>,
         cache: usize,
@@ -128,18 +145,30 @@ pub enum Op {
 }
 
 impl Op {
-    /// The index of the cache that it uses.
-    pub fn cache(&self) -> Option<usize> {
-        match self {
-            Self::Attention { cache, .. } | Self::Recurrent { cache, .. } => Some(*cache),
-            _ => None,
-        }
+    /// The indices of the caches that it uses.
+    pub fn caches(&self) -> impl Iterator<Item = usize> + use<> {
+        let caches = match self {
+            Self::Attention { attention, cache } => [Some(*cache), attention.compressed_cache],
+            Self::Recurrent { cache, .. } => [Some(*cache), None],
+            Self::Compress(compressor) => {
+                let window = compressor
+                    .pooling
+                    .as_ref()
+                    .map(|pooling| pooling.window_layer);
+                [Some(compressor.cache), window]
+            }
+            Self::SelectKeys(indexer) => [Some(indexer.cache_layer), None],
+            Self::EmbedNgrams { hash, .. } => [Some(hash.cache_layer), None],
+            _ => [None, None],
+        };
+        caches.into_iter().flatten()
     }
 
     pub fn writes_cache(&self) -> bool {
         match self {
             Self::Attention { attention, .. } => attention.kv_source != KvSource::Shared,
-            _ => self.cache().is_some(),
+            Self::SelectKeys(_) => false,
+            _ => self.caches().next().is_some(),
         }
     }
 
@@ -157,6 +186,10 @@ impl Op {
 #[derive(Clone, Copy, Debug)]
 pub enum Ids {
     Tokens,
+    /// Those below `count`. Any other takes the first row.
+    TokensBelow {
+        count: usize,
+    },
     Positions {
         offset: usize,
     },
@@ -248,6 +281,11 @@ impl Gemm {
         }
     }
 
+    /// For one of several GEMMs that fill a value of this width.
+    pub fn with_width(self, width: usize) -> Self {
+        Self { width, ..self }
+    }
+
     /// None, if it is block-diagonal.
     pub fn segments(&self) -> &[Segment] {
         match &self.weights {
@@ -272,6 +310,19 @@ pub struct Attention {
     pub k_norm: Option<Norm>,
     pub v_norm: Option<Norm>,
     pub sinks: Option<Vector>,
+    pub alibi_slopes: Option<Vector>,
+    pub compressed_cache: Option<usize>,
+    pub options: AttentionOptions,
+}
+
+/// The settings and parameters of [`ops::Compressor`].
+#[derive(Debug)]
+pub struct Compressor {
+    pub cache: usize,
+    pub pooling: Option<KeyPooling<Vector>>,
+    pub norm: Option<Norm>,
+    pub rope: Option<Arc<Rope>>,
+    pub rope_style: RopeStyle,
 }
 
 /// A layer with a recurrent state. Each has the fields of its namesake in [`ops`].
@@ -283,6 +334,7 @@ pub enum Recurrent {
         decay_rate: Vector,
         dt_bias: Vector,
         norm: Norm,
+        gates: DeltaGates,
     },
     Mamba2 {
         heads: Mamba2Heads,
@@ -292,6 +344,18 @@ pub enum Recurrent {
         dt_bias: Vector,
         dt_limit: RangeInclusive<f32>,
         skip: Vector,
+        is_gated: bool,
+    },
+    /// Its inputs are `x`, `dt`, and one that ends in `B` and `C`.
+    Mamba {
+        shape: MambaShape,
+        decay_rate: Vector,
+        skip: Vector,
+    },
+    CausalConv1d {
+        shape: Conv1dShape,
+        weight: Vector,
+        bias: Option<Vector>,
     },
     ShortConv {
         shape: ShortConvShape,
@@ -305,6 +369,8 @@ impl Recurrent {
         match self {
             Self::GatedDeltaNet { heads, .. } => StateSpec::GatedDeltaNet(*heads),
             Self::Mamba2 { heads, .. } => StateSpec::Mamba2(*heads),
+            Self::Mamba { shape, .. } => StateSpec::Mamba(*shape),
+            Self::CausalConv1d { shape, .. } => StateSpec::CausalConv1d(*shape),
             Self::ShortConv { shape, .. } => StateSpec::ShortConv(*shape),
         }
     }
@@ -314,7 +380,8 @@ impl Recurrent {
 #[derive(Debug)]
 pub struct Moe {
     pub router: Weight,
-    pub scoring: Scoring,
+    pub router_soft_cap: Option<f32>,
+    pub routing: Routing<Vector>,
     pub top_k: usize,
     pub norm_topk_prob: bool,
     pub expert_scales: Option<Vector>,
@@ -322,17 +389,8 @@ pub struct Moe {
 }
 
 #[derive(Debug)]
-pub enum Scoring {
-    Softmax,
-    Sigmoid {
-        correction_bias: Vector,
-        n_group: usize,
-        topk_group: usize,
-    },
-}
-
-#[derive(Debug)]
 pub struct Experts {
+    /// The block that holds them, with their router.
     pub module: Module,
     pub count: usize,
     pub hidden_size: usize,

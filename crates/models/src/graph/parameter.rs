@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use ops::{NormKind, Role, Stored};
+use ops::{Float, NormKind, Role, Stored, bail};
 
 use super::{Affine, Input, Module, Value};
 
@@ -15,6 +15,10 @@ pub struct Linear {
     pub role: Role,
     /// Whether a bias must be stored. One that is stored is always used.
     pub needs_bias: bool,
+    /// Whether what is stored as its bias is something else.
+    pub ignores_bias: bool,
+    /// Multiplies its outputs.
+    pub scale: f32,
 }
 
 impl From<Module> for Linear {
@@ -23,6 +27,8 @@ impl From<Module> for Linear {
             module,
             role: Role::Projection,
             needs_bias: false,
+            ignores_bias: false,
+            scale: 1.0,
         }
     }
 }
@@ -33,8 +39,12 @@ impl Module {
     }
 
     pub fn vector(&self, name: &str, len: usize) -> Vector {
+        self.at(name).into_vector(len)
+    }
+
+    pub fn into_vector(self, len: usize) -> Vector {
         Vector::Stored {
-            name: self.at(name),
+            name: self,
             len,
             view: None,
         }
@@ -48,6 +58,13 @@ impl Linear {
 
     pub fn with_role(self, role: Role) -> Self {
         Self { role, ..self }
+    }
+
+    pub fn scaled(self, factor: f32) -> Self {
+        Self {
+            scale: self.scale * factor,
+            ..self
+        }
     }
 
     pub fn weight(self, outputs: usize, inputs: usize) -> Weight {
@@ -131,6 +148,26 @@ impl Weight {
         }
     }
 
+    /// The same `rows` out of each of `groups` equal runs: one projection out of those that are
+    /// fused head by head.
+    pub fn rows_of_groups(&self, groups: usize, rows: Range<usize>) -> Self {
+        if groups == 1 {
+            return self.rows(rows);
+        }
+        let group_size = self.outputs / groups;
+        let count = rows.len();
+        self.gather(groups * count, move |row| {
+            row / count * group_size + rows.start + row % count
+        })
+    }
+
+    pub fn scaled(self, factor: f32) -> Self {
+        Self {
+            linear: self.linear.scaled(factor),
+            ..self
+        }
+    }
+
     /// Its own rows of the whole module.
     pub fn view_of(&self, module: Affine) -> Affine {
         match self.source_rows {
@@ -152,6 +189,8 @@ pub enum Vector {
         len: usize,
         value: f32,
     },
+    /// Values that follow from the config.
+    Computed(Vec<f32>),
 }
 
 impl Vector {
@@ -165,6 +204,34 @@ impl Vector {
 
     pub fn slice(self, range: Range<usize>) -> Self {
         self.viewed(move |stored| stored.rows(range.clone()))
+    }
+
+    /// Element `i` is element `source(i)` of the stored values.
+    pub fn reordered(
+        self,
+        source: impl Fn(usize) -> usize + Clone + Send + Sync + 'static,
+    ) -> Self {
+        self.map(move |values| {
+            (0..values.len())
+                .map(|index| values[source(index)])
+                .collect()
+        })
+    }
+
+    /// For a table of indices, which is refused as it is read if one is out of range.
+    pub fn indices_below(self, count: usize) -> Self {
+        self.viewed(move |stored| {
+            let origin = stored.origin.clone();
+            let mut checked = Stored::dense([stored.spec.outputs, 1], Float::F32, move |rows| {
+                let indices = stored.rows(rows).values()?;
+                if let Some(index) = indices.iter().find(|index| !(0.0..count as f32).contains(index)) {
+                    bail!("bad-tensor", "{} holds {index}, but config.json calls for numbers from 0 to {}; use the config that came with these weights", stored.origin.name, count - 1);
+                }
+                Ok(indices)
+            });
+            checked.origin = origin;
+            checked
+        })
     }
 
     pub fn scaled(self, factor: f32) -> Self {
@@ -203,12 +270,39 @@ pub struct NormWeights {
     pub bias: Option<Vector>,
 }
 
+impl NormWeights {
+    /// The same norm for inputs in another order: see [`Vector::reordered`].
+    pub fn reordered(
+        &self,
+        source: impl Fn(usize) -> usize + Clone + Send + Sync + 'static,
+    ) -> Norm {
+        let reorder = |vector: &Vector| match vector {
+            Vector::Constant { .. } => vector.clone(),
+            _ => vector.clone().reordered(source.clone()),
+        };
+        Arc::new(Self {
+            weight: reorder(&self.weight),
+            bias: self.bias.as_ref().map(reorder),
+            ..*self
+        })
+    }
+}
+
 /// The kind of norm that a family uses.
 #[derive(Clone, Copy, Debug)]
 pub struct NormConfig {
     pub kind: NormKind,
     pub epsilon: f32,
     pub has_bias: bool,
+    pub weight: NormWeight,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NormWeight {
+    Stored,
+    /// It is stored less 1, for a kind of norm whose kernel does not add that.
+    ZeroCentered,
+    Absent,
 }
 
 impl NormConfig {
@@ -217,6 +311,7 @@ impl NormConfig {
             kind: NormKind::Rms,
             epsilon,
             has_bias: false,
+            weight: NormWeight::Stored,
         }
     }
 
@@ -225,16 +320,48 @@ impl NormConfig {
             kind: NormKind::Layer,
             epsilon,
             has_bias: true,
+            weight: NormWeight::Stored,
+        }
+    }
+
+    pub fn without_weight(self) -> Self {
+        let kind = match self.kind {
+            NormKind::GemmaRms => NormKind::Rms,
+            kind => kind,
+        };
+        Self {
+            kind,
+            has_bias: false,
+            weight: NormWeight::Absent,
+            ..self
         }
     }
 
     pub fn at(&self, module: Module, width: usize) -> Norm {
+        let stored = module.vector("weight", width);
+        let weight = match self.weight {
+            NormWeight::Stored => stored,
+            NormWeight::ZeroCentered => {
+                stored.map(|values| values.iter().map(|value| value + 1.0).collect())
+            }
+            NormWeight::Absent => Vector::Constant {
+                len: width,
+                value: 1.0,
+            },
+        };
         Arc::new(NormWeights {
             kind: self.kind,
             epsilon: self.epsilon,
-            weight: module.vector("weight", width),
+            weight,
             bias: self.has_bias.then(|| module.vector("bias", width)),
         })
+    }
+
+    /// One norm for each of `count` runs of `size` columns, each with its own slice of `weight`.
+    pub fn grouped(&self, weight: Vector, count: usize, size: usize) -> Vec<(Range<usize>, Norm)> {
+        let runs = (0..count).map(|index| index * size..(index + 1) * size);
+        runs.map(|run| (run.clone(), self.with_weight(weight.clone().slice(run))))
+            .collect()
     }
 
     /// A norm whose weight is not simply a module's.

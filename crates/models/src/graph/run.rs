@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use ops::{Backend, Batch, ColumnNorm, Device, LinearInput, MoeWorkspace, Rope};
+use ops::{Backend, Batch, ColumnNorm, Device, LinearInput, MambaInputs, MoeWorkspace, Rope};
 
 use super::lora::{LinearWithLora, LoraWorkspace};
 use super::{Ids, Value};
@@ -41,6 +41,10 @@ pub(super) enum Kernel<D: Device> {
         ids: Ids,
         scale: f32,
     },
+    EmbedNgrams {
+        table: usize,
+        hash: ops::NgramHash<D::Vector>,
+    },
     ScatterMmEmbeddings,
     Linear(usize),
     Norm {
@@ -49,6 +53,14 @@ pub(super) enum Kernel<D: Device> {
     NormColumns(Vec<(Range<usize>, usize)>),
     Add,
     Scale(D::Vector),
+    Rowwise(ops::RowwiseOp<D::Vector>),
+    MixStreams(ops::StreamMix<D::Vector>),
+    RotateHeads {
+        rope: usize,
+        rotation: ops::HeadRotation,
+    },
+    Compress(ops::Compressor<D>),
+    SelectKeys(ops::Indexer),
     SelectRows,
     SelectColumns {
         columns: Range<usize>,
@@ -59,7 +71,9 @@ pub(super) enum Kernel<D: Device> {
         rope: Option<usize>,
     },
     GatedDeltaNet(ops::GatedDeltaNet<D>),
+    Mamba(ops::Mamba<D>),
     Mamba2(ops::Mamba2<D>),
+    CausalConv1d(ops::CausalConv1d<D>),
     ShortConv(ops::ShortConv<D>),
     Moe(ops::Moe<D>),
 }
@@ -103,6 +117,10 @@ impl<'a, D: Device> ForwardContext<'a, D> {
         let rows = self.batch.rows();
         match ids {
             Ids::Tokens => self.batch.tokens.clone(),
+            Ids::TokensBelow { count } => {
+                let in_table = |&token: &u32| if (token as usize) < count { token } else { 0 };
+                self.batch.tokens.iter().map(in_table).collect()
+            }
             Ids::Positions { offset } => rows
                 .map(|(_, position)| (offset + position) as u32)
                 .collect(),
@@ -183,10 +201,14 @@ impl<B: Backend> Program<B> {
             ..
         } = &instructions[index];
         let input = |index: usize| read(buffers, norms, &inputs[index]);
+        let optional = |index: usize| (index < inputs.len()).then(|| input(index).x);
         let batch = context.batch;
         match kernel {
             Kernel::Embed { table, ids, scale } => {
                 backend.embed(&linears[*table].base, &context.ids(*ids), *scale, out);
+            }
+            Kernel::EmbedNgrams { table, hash } => {
+                backend.embed_ngrams(&linears[*table].base, hash, batch, context.cache(), out);
             }
             Kernel::ScatterMmEmbeddings => {
                 if let Some(embeddings) = context.mm_embeddings
@@ -222,6 +244,25 @@ impl<B: Backend> Program<B> {
             }
             Kernel::Add => backend.add(out, input(0).x, input(0).norm),
             Kernel::Scale(factor) => backend.scale(out, factor),
+            Kernel::Rowwise(op) => backend.rowwise(op, optional(0), out),
+            Kernel::MixStreams(mix) => backend.mix_streams(mix, input(0).x, optional(1), out),
+            Kernel::RotateHeads { rope, rotation } => {
+                let cos_sin = ropes[*rope].cos_sin(backend, batch);
+                backend.rotate_heads(*rotation, cos_sin, out);
+            }
+            Kernel::Compress(compressor) => {
+                backend.compress(compressor, batch, out, context.cache())
+            }
+            Kernel::SelectKeys(indexer) => {
+                backend.select_keys(
+                    indexer,
+                    batch,
+                    input(0).x,
+                    optional(1),
+                    context.cache(),
+                    out,
+                );
+            }
             Kernel::SelectRows => backend.select_rows(input(0).x, context.selected_rows, out),
             Kernel::SelectColumns {
                 columns,
@@ -235,13 +276,26 @@ impl<B: Backend> Program<B> {
                 let qkv = buffers[inputs[0].buffer].as_mut().expect(DISTINCT);
                 backend.rope_and_cache_kv(attention, batch, cos_sin, qkv, context.cache());
                 if !context.stops_after_kv_write {
-                    backend.attention(attention, batch, qkv, context.cache(), out);
+                    let qkv = read(buffers, norms, &inputs[0]).x;
+                    let selection = inputs.get(1).map(|input| read(buffers, norms, input).x);
+                    backend.attention(attention, batch, qkv, selection, context.cache(), out);
                 }
             }
             Kernel::GatedDeltaNet(mixer) => {
                 backend.gated_delta_net(mixer, batch, input(0).x, context.cache(), out);
             }
             Kernel::Mamba2(mixer) => backend.mamba2(mixer, batch, input(0).x, context.cache(), out),
+            Kernel::Mamba(mixer) => {
+                let inputs = MambaInputs {
+                    x: input(0).x,
+                    dt: input(1).x,
+                    bc: input(2).x,
+                };
+                backend.mamba(mixer, batch, inputs, context.cache(), out);
+            }
+            Kernel::CausalConv1d(mixer) => {
+                backend.causal_conv1d(mixer, batch, input(0).x, context.cache(), out);
+            }
             Kernel::ShortConv(mixer) => {
                 backend.short_conv(mixer, batch, input(0).x, context.cache(), out)
             }
@@ -250,6 +304,7 @@ impl<B: Backend> Program<B> {
                 let mut expert_outputs = buffers[workspace[1]].take().expect(DISTINCT);
                 backend.moe(
                     moe,
+                    &batch.tokens,
                     read(buffers, norms, &inputs[0]),
                     read(buffers, norms, &inputs[1]),
                     MoeWorkspace {

@@ -1,12 +1,17 @@
 //! Multi-head and grouped-query attention (GQA; Ainslie et al., arXiv:2305.13245).
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use ops::{Heads, KvSource, Result, Role, Rope};
+use ops::{
+    Activation, AttentionOptions, Heads, KvSource, MAX_HEAD_DIM, Result, Role, Rope, RowwiseOp,
+};
 
 use crate::graph::{
-    Attention, Builder, Gemm, HeadSplit, Input, Linear, Module, NormConfig, Value, Weight,
+    Attention, Builder, Gemm, HeadSplit, Input, Linear, Module, Norm, NormConfig, SelectedKeys,
+    Value, Vector, Weight, check_heads,
 };
+use crate::rope::interleaved_index;
 
 /// `v_proj`, and then `k_proj`, count as small while they are at most a fifteenth of their layer.
 /// At 8 bits, with the rest at 4.25, that keeps the layer within 4.5 bits a weight.
@@ -19,9 +24,96 @@ pub struct AttentionConfig {
     pub sliding_window: Option<usize>,
     pub soft_cap: Option<f32>,
     pub rope: Option<Arc<Rope>>,
+    /// Whether the checkpoint's RoPE rotates neighbouring dimensions.
+    pub rope_interleave: bool,
     pub qkv_bias: bool,
-    /// That of `q_norm` and `k_norm`, which apply to each head.
-    pub qk_norm: Option<NormConfig>,
+    pub qk_norm: Option<QkNorm>,
+    pub clip_qkv: Option<f32>,
+    /// What ALiBi's usual slopes are multiplied by, if there is ALiBi.
+    pub alibi: Option<f32>,
+    pub output_gate: Option<OutputGate>,
+    pub options: AttentionOptions,
+}
+
+#[derive(Clone, Copy)]
+pub struct QkNorm {
+    pub config: NormConfig,
+    pub scope: QkNormScope,
+    /// Of the queries' norm and of the keys'.
+    pub names: [&'static str; 2],
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum QkNormScope {
+    /// Each head by itself, and all with one weight.
+    Head,
+    /// Each head by itself, with its own row of the weight.
+    HeadWithOwnWeight,
+    /// Each head by itself, with its own module in `norms`.
+    HeadWithOwnModule,
+    AllHeads,
+}
+
+impl QkNorm {
+    pub fn new(config: NormConfig, scope: QkNormScope) -> Self {
+        Self {
+            config,
+            scope,
+            names: ["q_norm", "k_norm"],
+        }
+    }
+
+    pub fn per_head(config: NormConfig) -> Option<Self> {
+        Some(Self::new(config, QkNormScope::Head))
+    }
+
+    pub fn named(config: NormConfig, names: [&'static str; 2]) -> Option<Self> {
+        Some(Self {
+            names,
+            ..Self::new(config, QkNormScope::Head)
+        })
+    }
+}
+
+/// Gated attention (Qiu et al., arXiv:2505.06708): a projection of the input multiplies the output.
+#[derive(Clone, Copy)]
+pub struct OutputGate {
+    pub name: &'static str,
+    pub activation: Activation,
+    /// Whether it has one number for each head, and not one for each dimension.
+    pub is_per_head: bool,
+}
+
+impl OutputGate {
+    pub fn sigmoid(name: &'static str, is_per_head: bool) -> Self {
+        Self {
+            name,
+            activation: Activation::Sigmoid,
+            is_per_head,
+        }
+    }
+
+    pub fn apply(
+        self,
+        b: &mut Builder,
+        module: &Module,
+        x: &Input,
+        num_heads: usize,
+        attended: Value,
+    ) -> Value {
+        let linear = module.linear(self.name);
+        if self.is_per_head {
+            let weight = linear.with_role(Role::Exact).weight(num_heads, x.width());
+            b.gate_heads(weight, self.activation, x, attended)
+        } else {
+            b.gate(
+                linear.weight(attended.width, x.width()),
+                self.activation,
+                x,
+                attended,
+            )
+        }
+    }
 }
 
 /// Attention with Llama's names, up to `o_proj`.
@@ -31,8 +123,7 @@ pub fn attention(
     x: &Input,
     config: &AttentionConfig,
 ) -> Result<Value> {
-    let qkv = Qkv::separate(module, x.width(), config).project(b, x);
-    b.attention(config.op(module), qkv)
+    config.attend(b, module, Qkv::separate(module, x.width(), config), x, None)
 }
 
 impl AttentionConfig {
@@ -44,15 +135,58 @@ impl AttentionConfig {
             sliding_window: None,
             soft_cap: None,
             rope: None,
+            rope_interleave: false,
             qkv_bias: false,
             qk_norm: None,
+            clip_qkv: None,
+            alibi: None,
+            output_gate: None,
+            options: AttentionOptions::default(),
         }
     }
 
+    /// Attention from these weights, up to `o_proj`.
+    pub fn attend(
+        &self,
+        b: &mut Builder,
+        module: &Module,
+        mut qkv: Qkv,
+        x: &Input,
+        selected: Option<SelectedKeys>,
+    ) -> Result<Value> {
+        check_heads(
+            self.heads,
+            "num_attention_heads",
+            "num_key_value_heads",
+            MAX_HEAD_DIM,
+        )?;
+        if let Some(source) = self.stored_index() {
+            qkv.q = qkv.q.gather(qkv.q.outputs, source);
+            qkv.k = qkv.k.gather(qkv.k.outputs, source);
+        }
+        let qkv = qkv.project(b, x);
+        let norms = self.column_norms(module);
+        if !norms.is_empty() {
+            // These read other ranks' heads too, so the builder adds an all-gather.
+            b.norm_columns(norms, qkv);
+        }
+        if let Some(limit) = self.clip_qkv {
+            b.rowwise(RowwiseOp::Clamp(limit), None, qkv);
+        }
+        let attended = b.sparse_attention(self.op(module), qkv, selected)?;
+        Ok(match self.output_gate {
+            Some(gate) => gate.apply(b, module, x, self.heads.query, attended),
+            None => attended,
+        })
+    }
+
+    /// The attention node alone.
     pub fn op(&self, module: &Module) -> Attention {
-        let head_norm = |name| {
-            self.qk_norm
-                .map(|norm| norm.at(module.at(name), self.heads.dim))
+        let head_norm = |index: usize| {
+            let norm = self
+                .qk_norm
+                .filter(|norm| norm.scope == QkNormScope::Head)?;
+            Some(self.reordered(norm.config.at(module.at(norm.names[index]), self.heads.dim)))
         };
         Attention {
             module: module.clone(),
@@ -62,12 +196,84 @@ impl AttentionConfig {
             soft_cap: self.soft_cap,
             rope: self.rope.clone(),
             kv_source: KvSource::Own,
-            q_norm: head_norm("q_norm"),
-            k_norm: head_norm("k_norm"),
+            q_norm: head_norm(0),
+            k_norm: head_norm(1),
             v_norm: None,
             sinks: None,
+            alibi_slopes: self
+                .alibi
+                .map(|factor| alibi_slopes(self.heads.query, factor)),
+            compressed_cache: None,
+            options: self.options,
         }
     }
+
+    /// Where the kernels' dimensions of queries and keys are stored, if not in the same order.
+    fn stored_index(&self) -> Option<impl Fn(usize) -> usize + Copy + use<>> {
+        let pairs = self
+            .rope
+            .as_ref()
+            .filter(|_| self.rope_interleave)?
+            .inv_freq
+            .len();
+        let head_dim = self.heads.dim;
+        Some(move |index| interleaved_index(index, head_dim, pairs))
+    }
+
+    fn reordered(&self, norm: Norm) -> Norm {
+        match self.stored_index() {
+            Some(source) => norm.reordered(source),
+            None => norm,
+        }
+    }
+
+    /// The QK-norms that the attention kernel cannot apply itself.
+    fn column_norms(&self, module: &Module) -> Vec<(Range<usize>, Norm)> {
+        let Some(QkNorm {
+            config,
+            scope,
+            names,
+        }) = self.qk_norm
+        else {
+            return Vec::new();
+        };
+        let Heads { query, kv, dim } = self.heads;
+        let mut norms = Vec::new();
+        let mut next_column = 0;
+        for (name, count) in names.into_iter().zip([query, kv]) {
+            let module = module.at(name);
+            let parts = match scope {
+                QkNormScope::Head => return Vec::new(),
+                QkNormScope::HeadWithOwnWeight => {
+                    let grouped = config.grouped(module.vector("weight", count * dim), count, dim);
+                    grouped.into_iter().map(|(_, norm)| norm).collect()
+                }
+                QkNormScope::HeadWithOwnModule => (0..count)
+                    .map(|head| config.at(module.at("norms").at(head), dim))
+                    .collect(),
+                QkNormScope::AllHeads => vec![config.at(module, count * dim)],
+            };
+            let width = count * dim / parts.len();
+            for norm in parts {
+                norms.push((next_column..next_column + width, self.reordered(norm)));
+                next_column += width;
+            }
+        }
+        norms
+    }
+}
+
+/// A geometric series for a power of two of heads. Any more heads take the slopes between those.
+fn alibi_slopes(num_heads: usize, factor: f32) -> Vector {
+    let power_of_two = 1 << num_heads.ilog2();
+    let slope = |head: usize| {
+        let step = match head.checked_sub(power_of_two) {
+            None => head as f32 + 1.0,
+            Some(extra) => extra as f32 + 0.5,
+        };
+        factor * (-8.0 * step / power_of_two as f32).exp2()
+    };
+    Vector::Computed((0..num_heads).map(slope).collect())
 }
 
 /// The weights of vLLM's `QKVParallelLinear`.
@@ -125,20 +331,20 @@ impl Qkv {
         }
     }
 
-    /// For a checkpoint whose RoPE rotates neighbouring dimensions, as GPT-J's does. The kernels
-    /// rotate `i` with `i + pairs`, so each head's rows are put in that order.
-    pub fn deinterleave_rope(&mut self, pairs: usize) {
-        let head_dim = self.heads.dim;
-        let source_row = move |row: usize| {
-            let index = row % head_dim;
-            if index < 2 * pairs {
-                row - index + index % pairs * 2 + index / pairs
-            } else {
-                row
-            }
-        };
-        self.q = self.q.gather(self.q.outputs, source_row);
-        self.k = self.k.gather(self.k.outputs, source_row);
+    /// From one module that has, for each KV head in turn, its queries, its key and its value.
+    pub fn fused_by_heads(module: Module, hidden_size: usize, config: &AttentionConfig) -> Self {
+        let heads = config.heads;
+        let fused = Linear::from(module)
+            .with_bias(config.qkv_bias)
+            .weight(heads.value_column(heads.kv), hidden_size);
+        let key = heads.queries_per_kv() * heads.dim;
+        let value = key + heads.dim;
+        Self {
+            heads,
+            q: fused.rows_of_groups(heads.kv, 0..key),
+            k: fused.rows_of_groups(heads.kv, key..value),
+            v: fused.rows_of_groups(heads.kv, value..value + heads.dim),
+        }
     }
 
     pub fn project(self, b: &mut Builder, x: &Input) -> Value {

@@ -6,16 +6,17 @@
 
 use std::sync::{Arc, OnceLock};
 
-use ops::{Epilogue, Float, Form, Heads, KvSource, MAX_HEAD_DIM, Result, Role, Rope, Stored};
+use ops::{
+    Epilogue, Float, Form, Heads, KvSource, MAX_HEAD_DIM, QueryScale, Result, Role, Rope, Stored,
+};
 
 use super::AttentionConfig;
 use crate::graph::{
-    Affine, Attention, Builder, Gemm, GemmWeights, HeadSplit, Input, Module, NormConfig, Opaque,
-    PerHead, Value, Weight, check_heads,
+    Affine, Attention, Builder, Gemm, GemmWeights, HeadSplit, Input, Linear, Module, NormConfig,
+    Opaque, PerHead, SelectedKeys, Value, Weight, check_heads,
 };
+use crate::rope::interleaved_index;
 
-/// Of `q_a_layernorm` and `kv_a_layernorm`, whatever the config says of the other norms.
-const EPSILON: f32 = 1e-6;
 const LOW_RANK: Role = Role::Sensitive { is_small: true };
 
 #[derive(Clone, Copy)]
@@ -30,6 +31,9 @@ pub struct MlaConfig {
     pub rope_interleave: bool,
     pub attention_bias: bool,
     pub scale: f32,
+    /// Of `q_a_layernorm` and `kv_a_layernorm`.
+    pub epsilon: f32,
+    pub query_scale: Option<QueryScale>,
 }
 
 /// Up to `o_proj`.
@@ -39,6 +43,20 @@ pub fn mla(
     x: &Input,
     config: MlaConfig,
     rope: Option<Arc<Rope>>,
+) -> Result<Value> {
+    let q_input = config.compress_queries(b, module, x);
+    sparse_mla(b, module, x, &q_input, config, rope, None)
+}
+
+/// The same, for a caller whose indexer also reads [`MlaConfig::compress_queries`].
+pub fn sparse_mla(
+    b: &mut Builder,
+    module: &Module,
+    x: &Input,
+    q_input: &Input,
+    config: MlaConfig,
+    rope: Option<Arc<Rope>>,
+    selected: Option<SelectedKeys>,
 ) -> Result<Value> {
     let MlaConfig {
         num_heads,
@@ -64,24 +82,13 @@ pub fn mla(
         MAX_HEAD_DIM,
     )?;
     let qk_head_dim = qk_nope_head_dim + qk_rope_head_dim;
-    let norm = NormConfig::rms(EPSILON);
-    let low_rank = |name| {
-        module
-            .linear(name)
-            .with_role(LOW_RANK)
-            .with_bias(config.attention_bias)
-    };
+    let norm = NormConfig::rms(config.epsilon);
 
-    let (q_proj, q_input) = match config.q_lora_rank {
-        Some(rank) => {
-            let compressed = b.linear(low_rank("q_a_proj"), x, rank);
-            (
-                module.linear("q_b_proj"),
-                norm.apply(module.at("q_a_layernorm"), compressed),
-            )
-        }
-        None => (module.linear("q_proj"), x.clone()),
-    };
+    let q_proj = module.linear(if config.q_lora_rank.is_some() {
+        "q_b_proj"
+    } else {
+        "q_proj"
+    });
     let q_proj = q_proj.weight(num_heads * qk_head_dim, q_input.width());
     let by_head = HeadSplit::Query {
         heads,
@@ -93,7 +100,9 @@ pub fn mla(
     let kv_b_proj = kv_b_proj.weight(num_heads * (qk_nope_head_dim + v_head_dim), kv_lora_rank);
     let qkv = b.gemm(config.absorb_keys(kv_b_proj.clone(), heads), q);
 
-    let kv_a_proj = low_rank("kv_a_proj_with_mqa").weight(heads.dim, x.width());
+    let kv_a_proj = config
+        .low_rank(module, "kv_a_proj_with_mqa")
+        .weight(heads.dim, x.width());
     let rope_first = kv_a_proj.gather(heads.dim, move |row| {
         match row.checked_sub(qk_rope_head_dim) {
             None => kv_lora_rank + config.stored_rope_index(row),
@@ -109,24 +118,40 @@ pub fn mla(
         qkv,
     );
 
-    let attention = Attention {
+    let mut attention = Attention {
         kv_source: KvSource::Mla,
         k_norm: Some(norm.at(module.at("kv_a_layernorm"), kv_lora_rank)),
         scale: config.scale,
         rope,
         ..AttentionConfig::new(heads).op(module)
     };
-    let latent = b.attention(attention, qkv)?;
+    attention.options.query_scale = config.query_scale;
+    let latent = b.sparse_attention(attention, qkv, selected)?;
     Ok(b.gemm(config.expand_values(kv_b_proj, heads), latent))
 }
 
 impl MlaConfig {
+    /// What the queries are projected from.
+    pub fn compress_queries(self, b: &mut Builder, module: &Module, x: &Input) -> Input {
+        let Some(rank) = self.q_lora_rank else {
+            return x.clone();
+        };
+        let compressed = b.linear(self.low_rank(module, "q_a_proj"), x, rank);
+        NormConfig::rms(self.epsilon).apply(module.at("q_a_layernorm"), compressed)
+    }
+
+    fn low_rank(self, module: &Module, name: &str) -> Linear {
+        module
+            .linear(name)
+            .with_role(LOW_RANK)
+            .with_bias(self.attention_bias)
+    }
+
     /// Where a RoPE dimension is stored, given its index with the two of a pair half the width
     /// apart.
     fn stored_rope_index(self, index: usize) -> usize {
-        let half = self.qk_rope_head_dim / 2;
         if self.rope_interleave {
-            index % half * 2 + index / half
+            interleaved_index(index, self.qk_rope_head_dim, self.qk_rope_head_dim / 2)
         } else {
             index
         }

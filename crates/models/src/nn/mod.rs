@@ -1,19 +1,28 @@
 //! The layers that families are made of. Each function records its nodes with a builder.
 
 mod attention;
+mod experts;
 mod gated_delta;
+mod hyper_connections;
+mod indexer;
+mod mamba;
 mod mamba2;
 mod mla;
 mod mlp;
 mod moe;
+mod ngram;
 mod short_conv;
 
-pub use attention::{AttentionConfig, Qkv, attention};
-pub use gated_delta::gated_delta_net;
-pub use mamba2::{Mamba2Config, mamba2};
-pub use mla::{MlaConfig, mla};
-pub use mlp::{MlpConfig, activated, gate_up, glu};
-pub use moe::{MoeConfig, MoeKeys};
+pub use attention::{AttentionConfig, OutputGate, QkNorm, QkNormScope, Qkv, attention};
+pub use gated_delta::{DeltaConfig, DeltaWeights, gated_delta_net, kimi_delta_attention};
+pub use hyper_connections::{GatedResidual, HyperConnections};
+pub use indexer::{LightningIndexer, index_queries};
+pub use mamba::{MambaConfig, mamba};
+pub use mamba2::{GatedNorm, Mamba2Config, mamba2};
+pub use mla::{MlaConfig, mla, sparse_mla};
+pub use mlp::{MlpConfig, MlpNames};
+pub use moe::{MoeConfig, MoeKeys, SharedExpert};
+pub use ngram::NgramConfig;
 pub use short_conv::short_conv;
 
 use ops::{Heads, MAX_CONV_KERNEL_SIZE, MAX_STATE_DIM, Result, bail};
@@ -29,13 +38,16 @@ fn conv1d_weight(conv1d: &Module, channels: usize, kernel_size: usize) -> Result
              {MAX_CONV_KERNEL_SIZE}"
         );
     }
-    Ok(conv1d
-        .vector("weight", channels * kernel_size)
-        .map(move |stored| {
-            let transposed =
-                |index: usize| stored[index % channels * kernel_size + index / channels];
-            (0..stored.len()).map(transposed).collect()
-        }))
+    Ok(transposed(
+        conv1d.vector("weight", channels * kernel_size),
+        channels,
+        kernel_size,
+    ))
+}
+
+/// A matrix that is stored as `[rows, columns]`, as `[columns, rows]`.
+fn transposed(matrix: Vector, rows: usize, columns: usize) -> Vector {
+    matrix.reordered(move |index| index % rows * columns + index / rows)
 }
 
 /// `exp(A_log)`.

@@ -41,5 +41,5 @@ pub fn short_conv(
         conv_weight: conv1d_weight(&conv, channels, conv_kernel_size)?,
         conv_bias: has_bias.then(|| conv.vector("bias", channels)),
     };
-    Ok(b.recurrent(mixer, projected, channels))
+    Ok(b.recurrent(mixer, &[projected], channels))
 }

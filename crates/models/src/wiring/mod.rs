@@ -6,7 +6,7 @@ mod recording;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use ops::{Activation, Epilogue, KvSource, NormKind, Origin, Result, Role, Source, Stored};
+use ops::{Epilogue, KvSource, NormKind, Origin, Result, Role, RowwiseOp, Source, Stored};
 
 use crate::Architecture;
 use crate::graph::{
@@ -242,6 +242,7 @@ impl Tracer<'_> {
         let reads = |node: &&Node| node.inputs.iter().any(|other| other.value == input.value);
         let is_gate = |node: &Node| match &node.op {
             Op::Linear(gemm) => matches!(gemm.epilogue, Epilogue::Scale(_)),
+            Op::Rowwise(op) => matches!(**op, RowwiseOp::GateHeads),
             _ => false,
         };
         let mut writers = self.nodes[..reader]
@@ -273,8 +274,12 @@ impl Tracer<'_> {
             .graph
             .nodes
             .iter()
-            .filter(|node| node.op.cache() == Some(cache));
-        if attention.kv_source != KvSource::Own || attention.v_norm.is_some() || users.count() > 1 {
+            .filter(|node| node.op.caches().any(|used| used == cache));
+        if attention.kv_source != KvSource::Own
+            || attention.v_norm.is_some()
+            || attention.options.v_head_dim.is_some()
+            || users.count() > 1
+        {
             return Ok(None);
         }
         let mut qkv = Vec::new();
@@ -318,8 +323,7 @@ impl Tracer<'_> {
 
 fn gate_producer(epilogue: Epilogue, parts: &[Affine]) -> Option<Producer> {
     match (epilogue, parts) {
-        // gpt-oss clamps `up` and adds 1 to it, so a scale does not pass through.
-        (Epilogue::Gate(Activation::SwigluOai { .. }), _) => None,
+        (Epilogue::Gate(activation), _) if activation.clamps_up() => None,
         (Epilogue::Gate(_), [_, up]) => Some(rows_of(&up.weight.origin, 0..up.weight.spec.outputs)),
         _ => None,
     }

@@ -1,18 +1,19 @@
 //! Loads nodes onto a device: this rank's shard of each weight, and the activation buffers.
 
+mod layers;
+
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use checkpoint::{Adapter, LowRank};
-use ops::{Device, Epilogue, KvScales, Mlp, Part, Projection, Result, Rope, Stored};
+use ops::{
+    Device, Indexer, MixWeights, NgramHash, Part, Projection, Result, Rope, Stored, StreamMix,
+};
 
 use super::buffers::BufferPlan;
 use super::lora::{LinearWithLora, LoraWidths, LoraWorkspace};
 use super::run::{Instruction, Kernel, Operand, Program, RopeCache};
-use super::{
-    Affine, Attention, Finder, Gemm, GemmWeights, Module, Moe, Node, Norm, NormWeights, Op,
-    Recurrent, Rows, Scoring, Value, Vector,
-};
+use super::{Affine, Finder, Gemm, GemmWeights, Node, Norm, NormWeights, Op, Rows, Value, Vector};
 use crate::StepSize;
 
 /// The values that a program's caller writes and reads.
@@ -154,6 +155,16 @@ impl<D: Device> Loader<'_, D> {
                 ids: *ids,
                 scale: *scale,
             },
+            Op::EmbedNgrams { table, hash } => Kernel::EmbedNgrams {
+                table: self.linear(table, max_rows, false)?,
+                hash: NgramHash {
+                    cache_layer: self.cache_layer(hash.cache_layer),
+                    ngram_size: hash.ngram_size,
+                    head_sizes: hash.head_sizes.clone(),
+                    multipliers: self.vector(&hash.multipliers)?,
+                    eos_token_id: hash.eos_token_id,
+                },
+            },
             Op::ScatterMmEmbeddings => Kernel::ScatterMmEmbeddings,
             Op::Linear(gemm) => Kernel::Linear(self.linear(gemm, max_rows, is_adaptable)?),
             Op::Norm { merge } => Kernel::Norm { merge: *merge },
@@ -166,6 +177,27 @@ impl<D: Device> Loader<'_, D> {
             }
             Op::Add => Kernel::Add,
             Op::Scale(factor) => Kernel::Scale(self.vector(factor)?),
+            Op::Rowwise(op) => Kernel::Rowwise(op.map(|vector| self.vector(vector))?),
+            Op::MixStreams(mix) => Kernel::MixStreams(StreamMix {
+                inputs: mix.inputs,
+                outputs: mix.outputs,
+                accumulates: mix.accumulates,
+                weights: match mix.weights {
+                    MixWeights::Constant(ref weights) => {
+                        MixWeights::Constant(self.vector(weights)?)
+                    }
+                    MixWeights::PerToken { first_column } => MixWeights::PerToken { first_column },
+                },
+            }),
+            Op::RotateHeads { rope, rotation } => Kernel::RotateHeads {
+                rope: self.rope(rope),
+                rotation: *rotation,
+            },
+            Op::Compress(compressor) => Kernel::Compress(self.compressor(compressor)?),
+            Op::SelectKeys(indexer) => Kernel::SelectKeys(Indexer {
+                cache_layer: self.cache_layer(indexer.cache_layer),
+                ..*indexer
+            }),
             Op::SelectRows => Kernel::SelectRows,
             Op::SelectColumns {
                 columns,
@@ -175,14 +207,17 @@ impl<D: Device> Loader<'_, D> {
                 selects_rows: *selects_rows,
             },
             Op::Attention { attention, cache } => Kernel::Attention {
-                attention: self.attention(attention, cache - self.options.first_cache)?,
+                attention: self.attention(attention, self.cache_layer(*cache))?,
                 rope: attention.rope.as_ref().map(|rope| self.rope(rope)),
             },
-            Op::Recurrent { mixer, cache } => {
-                self.recurrent(mixer, cache - self.options.first_cache)?
-            }
+            Op::Recurrent { mixer, cache } => self.recurrent(mixer, self.cache_layer(*cache))?,
             Op::Moe(moe) => Kernel::Moe(self.moe(moe, max_rows)?),
         })
+    }
+
+    /// The index of one of the graph's caches among those that the program is given.
+    fn cache_layer(&self, cache: usize) -> usize {
+        cache - self.options.first_cache
     }
 
     fn vector(&mut self, vector: &Vector) -> Result<D::Vector> {
@@ -293,6 +328,7 @@ impl<D: Device> Loader<'_, D> {
                 bias,
                 column: shard.column,
                 first_input,
+                scale: weight.linear.scale,
             });
             stored_outputs.push(weight.stored_outputs);
         }
@@ -319,156 +355,5 @@ impl<D: Device> Loader<'_, D> {
             down,
             up: up.rows(origin.first_row..origin.first_row + spec.outputs),
         }))
-    }
-
-    fn attention(
-        &mut self,
-        attention: &Attention,
-        cache_layer: usize,
-    ) -> Result<ops::Attention<D>> {
-        Ok(ops::Attention {
-            cache_layer,
-            heads: attention.heads,
-            scale: attention.scale,
-            soft_cap: attention.soft_cap,
-            kv_source: attention.kv_source,
-            q_norm: self.optional_norm(&attention.q_norm)?,
-            k_norm: self.optional_norm(&attention.k_norm)?,
-            v_norm: self.optional_norm(&attention.v_norm)?,
-            kv_scales: match attention.kv_source {
-                ops::KvSource::Mla => None,
-                _ => self.kv_scales(&attention.module)?,
-            },
-            sinks: self.optional_vector(&attention.sinks)?,
-        })
-    }
-
-    fn kv_scales(&mut self, module: &Module) -> Result<Option<KvScales<D>>> {
-        const SPELLINGS: [(&str, &str); 3] = [
-            ("k_scale", "v_scale"),
-            ("k_proj.k_scale", "v_proj.v_scale"),
-            ("kv_scale", "kv_scale"),
-        ];
-        for (k_name, v_name) in SPELLINGS {
-            if self.finder.contains(&module.at(k_name)) && self.finder.contains(&module.at(v_name))
-            {
-                return Ok(Some(KvScales {
-                    k_scale: self.vector(&module.vector(k_name, 1))?,
-                    v_scale: self.vector(&module.vector(v_name, 1))?,
-                }));
-            }
-        }
-        Ok(None)
-    }
-
-    fn recurrent(&mut self, mixer: &Recurrent, cache_layer: usize) -> Result<Kernel<D>> {
-        Ok(match mixer {
-            Recurrent::Mamba2 {
-                heads,
-                conv_weight,
-                conv_bias,
-                decay_rate,
-                dt_bias,
-                dt_limit,
-                skip,
-            } => Kernel::Mamba2(ops::Mamba2 {
-                cache_layer,
-                heads: *heads,
-                conv_weight: self.vector(conv_weight)?,
-                conv_bias: self.optional_vector(conv_bias)?,
-                decay_rate: self.vector(decay_rate)?,
-                dt_bias: self.vector(dt_bias)?,
-                dt_limit: dt_limit.clone(),
-                skip: self.vector(skip)?,
-            }),
-            Recurrent::ShortConv {
-                shape,
-                conv_weight,
-                conv_bias,
-            } => Kernel::ShortConv(ops::ShortConv {
-                cache_layer,
-                shape: *shape,
-                conv_weight: self.vector(conv_weight)?,
-                conv_bias: self.optional_vector(conv_bias)?,
-            }),
-            Recurrent::GatedDeltaNet {
-                heads,
-                conv_weight,
-                decay_rate,
-                dt_bias,
-                norm,
-            } => Kernel::GatedDeltaNet(ops::GatedDeltaNet {
-                cache_layer,
-                heads: *heads,
-                conv_weight: self.vector(conv_weight)?,
-                decay_rate: self.vector(decay_rate)?,
-                dt_bias: self.vector(dt_bias)?,
-                norm: self.norm(norm)?,
-            }),
-        })
-    }
-
-    fn moe(&mut self, moe: &Moe, max_rows: usize) -> Result<ops::Moe<D>> {
-        let router = vec![self.finder.weight(&moe.router)?];
-        let router = Self::column_parallel(self.device, router, Epilogue::Plain, max_rows)?;
-        let module = self.finder.name(&moe.experts.module);
-        let experts = self.device.load_experts(&module, max_rows, |device| {
-            let mut load =
-                |weights, epilogue| Self::column_parallel(device, weights, epilogue, max_rows);
-            let mut experts = Vec::new();
-            for expert in moe.experts.weights(self.finder)? {
-                experts.push(Mlp {
-                    up: load(expert.up, moe.experts.epilogue())?,
-                    down: load(vec![expert.down], Epilogue::Plain)?,
-                    intermediate_size: moe.experts.intermediate_size,
-                });
-            }
-            Ok(experts)
-        })?;
-        let scoring = match &moe.scoring {
-            Scoring::Softmax => ops::Scoring::Softmax,
-            Scoring::Sigmoid {
-                correction_bias,
-                n_group,
-                topk_group,
-            } => ops::Scoring::Sigmoid {
-                correction_bias: self.vector(correction_bias)?,
-                n_group: *n_group,
-                topk_group: *topk_group,
-            },
-        };
-        Ok(ops::Moe {
-            router,
-            scoring,
-            experts,
-            top_k: moe.top_k,
-            norm_topk_prob: moe.norm_topk_prob,
-            expert_scales: self.optional_vector(&moe.expert_scales)?,
-        })
-    }
-
-    fn column_parallel(
-        device: &mut D,
-        weights: Vec<Affine>,
-        epilogue: Epilogue,
-        max_rows: usize,
-    ) -> Result<D::Linear> {
-        let rows = device.rank().shard_outputs(weights[0].weight.spec.outputs);
-        let mut parts = Vec::new();
-        for affine in weights {
-            let Affine { weight, bias } = affine.rows(rows.clone());
-            parts.push(Part {
-                weight,
-                bias,
-                column: rows.start,
-                first_input: 0,
-            });
-        }
-        device.load_linear(Projection {
-            parts,
-            epilogue,
-            gather_output: true,
-            max_rows,
-        })
     }
 }

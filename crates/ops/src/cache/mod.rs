@@ -3,10 +3,12 @@
 //! All blocks have one size, so one pool serves every kind of layer, and a block that leaves a
 //! sliding window can go to any of them.
 
-use std::cmp::Reverse;
+mod grouping;
+
 use std::ops::Range;
 
 use crate::{BLOCK_TOKENS, Float, Heads, Rank, StateSpec};
+use grouping::{Grouping, StateLayout};
 
 /// The size of a block on a rank that caches nothing. The plan divides by it.
 const MIN_BLOCK_BYTES: usize = 64;
@@ -17,6 +19,18 @@ pub enum LayerCacheSpec {
     Attention(AttentionSpec),
     /// A state of one size, however long the sequence.
     State(StateSpec),
+    Entries(EntrySpec),
+}
+
+/// One row of numbers for each run of tokens, such as an indexer's keys or compressed KV. Every
+/// rank has them all.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct EntrySpec {
+    pub width: usize,
+    pub tokens_per_entry: usize,
+    /// How many positions back an entry is still read, its own included.
+    pub window: Option<usize>,
+    pub float: Float,
 }
 
 /// Keys and values for each position.
@@ -52,6 +66,7 @@ pub struct CacheSpec {
 enum LayerLayout {
     Pages(Pages),
     Cells(Cells),
+    Entries(Entries),
 }
 
 /// Where a layer's keys and values are. A block has a *page* for each of the rank's KV heads.
@@ -68,11 +83,47 @@ pub struct Pages {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Cells {
     pub spec: StateSpec,
-    /// The index of its first cell, counted through all the blocks of a state.
+    /// The index of its first cell among those of its size, through all the blocks of a state.
     pub first: usize,
     pub per_block: usize,
-    /// The bytes from one cell to the next. All are padded to the model's largest.
+    /// The byte offset within a block at which cells of its size begin.
+    pub offset: usize,
+    /// The bytes from one cell to the next.
     pub stride: usize,
+}
+
+/// Where a layer's entries are. Each lies in the block of its last token, so that a block depends
+/// on no later token.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Entries {
+    pub spec: EntrySpec,
+    pub group: usize,
+    /// The byte offset of the first entry within a block.
+    pub offset: usize,
+}
+
+impl EntrySpec {
+    /// Entries are padded to a multiple of 32 numbers, and so to whole cache lines.
+    pub fn entry_bytes(&self) -> usize {
+        self.width.next_multiple_of(32) * self.float.bytes()
+    }
+
+    fn layer_bytes(&self) -> usize {
+        BLOCK_TOKENS.div_ceil(self.tokens_per_entry) * self.entry_bytes()
+    }
+}
+
+impl Entries {
+    /// An entry's index in the group's block table, and its byte offset within that block.
+    #[inline]
+    pub fn locate(&self, entry: usize) -> (usize, usize) {
+        let last_position = (entry + 1) * self.spec.tokens_per_entry - 1;
+        let slot = last_position % BLOCK_TOKENS / self.spec.tokens_per_entry;
+        (
+            last_position / BLOCK_TOKENS,
+            self.offset + slot * self.spec.entry_bytes(),
+        )
+    }
 }
 
 impl AttentionSpec {
@@ -107,82 +158,23 @@ impl LayerCacheSpec {
             _ => None,
         }
     }
-}
 
-/// The attention layers that have one spec.
-struct UniformLayers {
-    spec: AttentionSpec,
-    indices: Vec<usize>,
-    /// What each takes of a block, unsharded.
-    layer_bytes: usize,
-}
-
-impl UniformLayers {
-    fn num_groups(&self, block_bytes: usize) -> usize {
-        self.indices.len().div_ceil(block_bytes / self.layer_bytes)
-    }
-}
-
-/// A model's attention layers, sorted into KV cache groups.
-struct Grouping {
-    windows: Vec<Option<usize>>,
-    group_of_layer: Vec<usize>,
-    /// The size of a block on a rank that has all layers and heads.
-    block_bytes: usize,
-}
-
-impl Grouping {
-    fn new(layers: &[LayerCacheSpec], float: Float) -> Self {
-        let mut kinds: Vec<UniformLayers> = Vec::new();
-        for (index, layer) in layers.iter().enumerate() {
-            let LayerCacheSpec::Attention(spec) = *layer else {
-                continue;
-            };
-            match kinds.iter_mut().find(|kind| kind.spec == spec) {
-                Some(kind) => kind.indices.push(index),
-                None => kinds.push(UniformLayers {
-                    spec,
-                    indices: vec![index],
-                    layer_bytes: spec.layer_bytes(float, Rank::ONLY),
-                }),
-            }
-        }
-        kinds.sort_by_key(|kind| kind.spec.window);
-        let block_bytes = best_block_bytes(&kinds);
-
-        let mut windows = Vec::new();
-        let mut group_of_layer = vec![0; layers.len()];
-        for kind in &kinds {
-            let num_groups = kind.num_groups(block_bytes);
-            // Round-robin, so that each pipeline stage has about as many layers in every group.
-            for (order, &layer) in kind.indices.iter().enumerate() {
-                group_of_layer[layer] = windows.len() + order % num_groups;
-            }
-            windows.resize(windows.len() + num_groups, kind.spec.window);
-        }
-        if windows.is_empty() {
-            windows.push(Some(1));
-        }
-        Self {
-            windows,
-            group_of_layer,
-            block_bytes,
+    fn window(&self) -> Option<usize> {
+        match self {
+            Self::Attention(spec) => spec.window,
+            Self::Entries(spec) => spec.window,
+            Self::State(_) => None,
         }
     }
-}
 
-/// The largest block among those that waste the least, or 0 without attention layers.
-fn best_block_bytes(kinds: &[UniformLayers]) -> usize {
-    let total_bytes = |block_bytes: usize| {
-        let num_groups: usize = kinds.iter().map(|kind| kind.num_groups(block_bytes)).sum();
-        num_groups * block_bytes
-    };
-    kinds
-        .iter()
-        .flat_map(|kind| (1..=kind.indices.len()).map(|count| count * kind.layer_bytes))
-        .filter(|&block_bytes| kinds.iter().all(|kind| kind.layer_bytes <= block_bytes))
-        .min_by_key(|&block_bytes| (total_bytes(block_bytes), Reverse(block_bytes)))
-        .unwrap_or(0)
+    /// What it takes of each block of its group. A state is in no group.
+    fn layer_bytes(&self, float: Float, rank: Rank) -> Option<usize> {
+        match self {
+            Self::Attention(spec) => Some(spec.layer_bytes(float, rank)),
+            Self::Entries(spec) => Some(spec.layer_bytes()),
+            Self::State(_) => None,
+        }
+    }
 }
 
 impl CacheSpec {
@@ -195,44 +187,28 @@ impl CacheSpec {
     /// them from 0.
     pub fn new(layers: &[LayerCacheSpec], local: Range<usize>, rank: Rank, float: Float) -> Self {
         let grouping = Grouping::new(layers, float);
-        let states = || layers.iter().filter_map(LayerCacheSpec::state);
-        let total_cells: usize = states().map(|spec| spec.cells()).sum();
-        let cell_stride = states().map(|spec| spec.cell_bytes()).fold(1, usize::max);
-        let state_blocks = total_cells.div_ceil((grouping.block_bytes / cell_stride).max(1));
-        let local_states = layers[local.clone()]
-            .iter()
-            .filter_map(LayerCacheSpec::state);
-        let local_cells: usize = local_states
-            .map(|spec| rank.shard(spec.cells()).len())
-            .sum();
-        let cells_per_block = local_cells.div_ceil(state_blocks.max(1));
+        let state_blocks = grouping::state_blocks(layers, grouping.block_bytes);
+        let mut states = StateLayout::new(&layers[local.clone()], rank, state_blocks);
 
         let mut group_bytes = vec![0; grouping.windows.len()];
-        let mut next_cell = 0;
         let mut layouts = Vec::new();
         for index in local.clone() {
+            let group = grouping.group_of_layer[index];
+            let offset = group_bytes[group];
+            group_bytes[group] += layers[index].layer_bytes(float, rank).unwrap_or(0);
             let layout = match layers[index] {
-                LayerCacheSpec::Attention(spec) => {
-                    let group = grouping.group_of_layer[index];
-                    let offset = group_bytes[group];
-                    group_bytes[group] += spec.layer_bytes(float, rank);
-                    LayerLayout::Pages(Pages {
-                        spec,
-                        group,
-                        offset,
-                        page_bytes: spec.page_bytes(float),
-                    })
-                }
-                LayerCacheSpec::State(spec) => {
-                    let first = next_cell;
-                    next_cell += rank.shard(spec.cells()).len();
-                    LayerLayout::Cells(Cells {
-                        spec,
-                        first,
-                        per_block: cells_per_block,
-                        stride: cell_stride,
-                    })
-                }
+                LayerCacheSpec::Attention(spec) => LayerLayout::Pages(Pages {
+                    spec,
+                    group,
+                    offset,
+                    page_bytes: spec.page_bytes(float),
+                }),
+                LayerCacheSpec::Entries(spec) => LayerLayout::Entries(Entries {
+                    spec,
+                    group,
+                    offset,
+                }),
+                LayerCacheSpec::State(spec) => LayerLayout::Cells(states.place(spec)),
             };
             layouts.push(layout);
         }
@@ -243,7 +219,7 @@ impl CacheSpec {
                 windows: grouping.windows,
                 state_blocks,
             },
-            block_bytes: page_bytes.max(cells_per_block * cell_stride),
+            block_bytes: page_bytes.max(states.block_bytes()),
             layers: layouts,
         }
     }
@@ -251,7 +227,7 @@ impl CacheSpec {
     pub fn pages(&self, layer: usize) -> Pages {
         match self.layers[layer] {
             LayerLayout::Pages(pages) => pages,
-            LayerLayout::Cells(_) => unreachable!("a recurrent layer does not attend"),
+            _ => unreachable!("only attention has pages"),
         }
     }
 
@@ -259,21 +235,40 @@ impl CacheSpec {
     pub fn cells(&self, layer: usize) -> Cells {
         match self.layers[layer] {
             LayerLayout::Cells(cells) => cells,
-            LayerLayout::Pages(_) => unreachable!("an attention layer has no state"),
+            _ => unreachable!("only a recurrent layer has a state"),
         }
+    }
+
+    pub fn entries(&self, layer: usize) -> Entries {
+        match self.layers[layer] {
+            LayerLayout::Entries(entries) => entries,
+            _ => unreachable!("the layer was not declared to have entries"),
+        }
+    }
+
+    pub fn has_entries(&self) -> bool {
+        self.layers
+            .iter()
+            .any(|layout| matches!(layout, LayerLayout::Entries(_)))
+    }
+
+    /// Whether a block may have held something other than keys and values, whose bits can then read
+    /// as NaN.
+    pub fn has_mixed_blocks(&self) -> bool {
+        self.groups.state_blocks > 0 || self.has_entries()
     }
 
     pub fn attention_specs(&self) -> impl Iterator<Item = AttentionSpec> {
         self.layers.iter().filter_map(|layout| match layout {
             LayerLayout::Pages(pages) => Some(pages.spec),
-            LayerLayout::Cells(_) => None,
+            _ => None,
         })
     }
 
     pub fn state_specs(&self) -> impl Iterator<Item = StateSpec> {
         self.layers.iter().filter_map(|layout| match layout {
             LayerLayout::Cells(cells) => Some(cells.spec),
-            LayerLayout::Pages(_) => None,
+            _ => None,
         })
     }
 }
@@ -336,6 +331,7 @@ mod tests {
             key_dim: 128,
             value_dim: 128,
             conv_kernel_size: 4,
+            decays_by_channel: false,
         };
         let state = LayerCacheSpec::State(StateSpec::GatedDeltaNet(heads));
         let layers = [
@@ -368,18 +364,49 @@ mod tests {
     }
 
     #[test]
-    fn cells_of_different_sizes_are_padded_to_the_largest() {
-        let [small, large] = [2, 5].map(|conv_kernel_size| {
+    fn cells_of_different_sizes_are_not_padded_and_do_not_overlap() {
+        let [small, large] = [2, 8].map(|conv_kernel_size| {
             StateSpec::ShortConv(ShortConvShape {
-                channels: 40,
+                channels: 4096,
                 conv_kernel_size,
             })
         });
-        let layers = [small, large].map(LayerCacheSpec::State);
+        let layers = [small, large, small, large].map(LayerCacheSpec::State);
         let spec = CacheSpec::whole(&layers, Float::Bf16);
-        assert_eq!(spec.cells(0).stride, large.cell_bytes());
-        assert_eq!(spec.cells(1).first, small.cells());
-        assert!(spec.groups.state_blocks * spec.block_bytes >= 6 * large.cell_bytes());
+        let mut places = Vec::new();
+        for layer in 0..layers.len() {
+            let cells = spec.cells(layer);
+            for index in cells.first..cells.first + cells.spec.cells() {
+                let offset = cells.offset + index % cells.per_block * cells.stride;
+                assert!(offset + cells.stride <= spec.block_bytes);
+                let start = index / cells.per_block * spec.block_bytes + offset;
+                places.push(start..start + cells.spec.cell_bytes());
+            }
+        }
+        places.sort_by_key(|place| place.start);
+        assert!(places.windows(2).all(|pair| pair[0].end <= pair[1].start));
+        let needed: usize = places.iter().map(Range::len).sum();
+        assert_eq!(spec.groups.state_blocks * spec.block_bytes, needed);
+    }
+
+    #[test]
+    fn small_layers_with_one_window_share_a_group() {
+        let entries = |width, tokens_per_entry, window| {
+            LayerCacheSpec::Entries(EntrySpec {
+                width,
+                tokens_per_entry,
+                window,
+                float: Float::F16,
+            })
+        };
+        let layers = [
+            entries(2048, 1, Some(8)),
+            entries(512, 4, None),
+            entries(128, 4, None),
+        ];
+        let spec = CacheSpec::whole(&layers, Float::Bf16);
+        assert_eq!(spec.groups.windows, [None, Some(8)]);
+        assert_eq!(spec.entries(2).offset, 8 * 512 * 2);
     }
 
     #[test]

@@ -1,13 +1,18 @@
 //! Records a family's forward pass.
 
+mod sparse;
+mod streams;
+
 use std::collections::HashMap;
 use std::ops::{Deref, Range};
 use std::sync::Arc;
 
 use ops::{
     Activation, AttentionSpec, Epilogue, Heads, KvSource, LayerCacheSpec, MAX_HEAD_DIM, Result,
-    Role, bail,
+    Role, RowwiseOp, bail,
 };
+pub use sparse::{Compression, SelectedKeys};
+pub use streams::Mix;
 
 use super::hazards::Hazards;
 use super::{
@@ -197,6 +202,32 @@ impl Builder {
         self.push(Node::new(Op::Scale(factor), Vec::new(), x))
     }
 
+    /// Changes `x` in place, for some operations with the help of `other`.
+    pub fn rowwise(&mut self, op: RowwiseOp<Vector>, other: Option<Value>, x: Value) -> Value {
+        let inputs = other.into_iter().map(Input::from).collect();
+        self.push(Node::new(Op::Rowwise(Arc::new(op)), inputs, x))
+    }
+
+    /// Multiplies each head of `x` by one number, `activation(weight · input)`. `weight` has a row
+    /// for each head.
+    pub fn gate_heads(
+        &mut self,
+        weight: Weight,
+        activation: Activation,
+        input: impl Into<Input>,
+        x: Value,
+    ) -> Value {
+        let gates = self.gemm(
+            Gemm::column_parallel(vec![weight], Epilogue::Activate(activation)),
+            input,
+        );
+        self.rowwise(RowwiseOp::GateHeads, Some(gates), x)
+    }
+
+    pub fn copy(&mut self, x: Value) -> Value {
+        self.select_columns(x, 0..x.width)
+    }
+
     pub fn select_columns(&mut self, x: Value, columns: Range<usize>) -> Value {
         let output = self.value(columns.len(), x.rows);
         let op = Op::SelectColumns {
@@ -208,10 +239,22 @@ impl Builder {
 
     /// Applies RoPE, writes keys and values to a cache of this layer's own, and attends.
     pub fn attention(&mut self, attention: Attention, qkv: Value) -> Result<Value> {
+        self.sparse_attention(attention, qkv, None)
+    }
+
+    /// The same, but only to the keys that an indexer has selected, if there is one.
+    pub fn sparse_attention(
+        &mut self,
+        mut attention: Attention,
+        qkv: Value,
+        selected: Option<SelectedKeys>,
+    ) -> Result<Value> {
+        attention.options.selection = selected.map(|selected| selected.shape);
+        let window = attention.sliding_window.or(attention.options.chunk_size);
         let spec = LayerCacheSpec::Attention(AttentionSpec {
             heads: attention.heads,
             // An encoder's windows are slices of its batch.
-            window: attention.sliding_window.filter(|_| !self.graph.is_encoder),
+            window: window.filter(|_| !self.graph.is_encoder),
             is_mla: attention.kv_source == KvSource::Mla,
         });
         // An encoder is done with one layer's keys and values before it writes the next one's.
@@ -221,7 +264,9 @@ impl Builder {
             .iter()
             .position(|cache| self.graph.is_encoder && *cache == spec);
         let cache = reusable.unwrap_or_else(|| self.cache(spec));
-        self.attend(attention, cache, qkv)
+        let mut inputs = vec![qkv];
+        inputs.extend(selected.map(|selected| selected.indices));
+        self.attend(attention, cache, &inputs)
     }
 
     /// KV sharing: attends to the keys and values of an earlier layer.
@@ -240,13 +285,13 @@ impl Builder {
                 attention.kv_source = KvSource::Shared;
                 // FP8 scales belong to the cache, and so to the layer that writes it.
                 attention.module = target.module.clone();
-                return self.attend(attention, *cache, q);
+                return self.attend(attention, *cache, &[q]);
             }
         }
         unreachable!("only an attention layer shares its KV cache");
     }
 
-    fn attend(&mut self, attention: Attention, cache: usize, qkv: Value) -> Result<Value> {
+    fn attend(&mut self, attention: Attention, cache: usize, inputs: &[Value]) -> Result<Value> {
         let heads = attention.heads;
         check_heads(
             heads,
@@ -254,23 +299,24 @@ impl Builder {
             "num_key_value_heads",
             MAX_HEAD_DIM,
         )?;
-        let output = self.value(heads.query * heads.dim, qkv.rows);
+        let v_head_dim = attention.options.v_head_dim.unwrap_or(heads.dim);
+        let output = self.value(heads.query * v_head_dim, inputs[0].rows);
         let op = Op::Attention {
             attention: Arc::new(attention),
             cache,
         };
-        Ok(self.push(Node::new(op, vec![qkv.into()], output)))
+        Ok(self.push(Node::new(op, plain(inputs), output)))
     }
 
     /// Advances this layer's recurrent state, and gives `width` outputs for each token.
-    pub fn recurrent(&mut self, mixer: Recurrent, projected: Value, width: usize) -> Value {
+    pub fn recurrent(&mut self, mixer: Recurrent, inputs: &[Value], width: usize) -> Value {
         let cache = self.cache(LayerCacheSpec::State(mixer.state()));
-        let output = self.value(width, projected.rows);
+        let output = self.value(width, inputs[0].rows);
         let op = Op::Recurrent {
             mixer: Arc::new(mixer),
             cache,
         };
-        self.push(Node::new(op, vec![projected.into()], output))
+        self.push(Node::new(op, plain(inputs), output))
     }
 
     /// The weighted sum of each token's routed experts.
@@ -347,6 +393,10 @@ impl Builder {
             Arc::make_mut(gemm).gather_output = true;
         }
     }
+}
+
+fn plain(values: &[Value]) -> Vec<Input> {
+    values.iter().map(|&value| value.into()).collect()
 }
 
 /// Refuses heads that the kernels do not take. The keys are the config's for the two counts.

@@ -1,0 +1,90 @@
+//! Tencent's Hunyuan (arXiv:2411.02265), whose QK-norm follows RoPE, and its successor Hy3.
+
+use checkpoint::Config;
+use ops::Result;
+use serde_json::json;
+
+use super::llama::{self, LlamaConfig};
+use crate::config_keys::{by_layer, count_or, factor, spelling};
+use crate::nn::{MoeConfig, MoeKeys, QkNorm, SharedExpert};
+use crate::{Architecture, rope};
+
+pub fn read_dense(config: &Config) -> Result<Architecture> {
+    read_config(config)?.build(llama::layer)
+}
+
+/// The settings of its experts may each be a list, with one for each layer.
+pub fn read_moe(config: &Config) -> Result<Architecture> {
+    let config =
+        &config.with_defaults(json!({"intermediate_size": 11008, "num_experts": 1, "moe_topk": 1}));
+    let mut c = read_config(config)?;
+    let size_key = spelling(config, &["moe_intermediate_size", "intermediate_size"]);
+    let mut lists = Vec::new();
+    for key in ["num_experts", "moe_topk", size_key, "num_shared_expert"] {
+        lists.extend(by_layer::<usize>(config, key, c.num_layers)?.map(|list| (key, list)));
+    }
+    for layer in 0..c.num_layers {
+        let mut config = config.clone();
+        for (key, list) in &lists {
+            config.set(key, json!(list[layer]));
+        }
+        let keys = MoeKeys {
+            num_experts: &["num_experts"],
+            top_k: &["moe_topk"],
+            intermediate_size: size_key,
+        };
+        let shared_size = count_or(&config, "num_shared_expert", 1)? * c.mlp.intermediate_size;
+        c.moes[layer] = Some(MoeConfig {
+            router: &["gate.wg"],
+            shared: SharedExpert::new(&["shared_mlp"], c.mlp, shared_size),
+            ..MoeConfig::read(&config, keys, c.mlp.activation)?
+        });
+    }
+    c.build(llama::layer)
+}
+
+pub fn read_hy_v3(config: &Config) -> Result<Architecture> {
+    let config = &config.with_defaults(json!({
+        "vocab_size": 120832, "intermediate_size": 13312, "num_hidden_layers": 80,
+        "num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 128,
+        "max_position_embeddings": 131072, "rms_norm_eps": 1e-5, "rope_theta": 11158840,
+        "num_experts": 192, "num_experts_per_tok": 8, "moe_intermediate_size": 1536,
+        "num_shared_experts": 1,
+    }));
+    let mut c = LlamaConfig::read(config)?;
+    c.attention.qk_norm = QkNorm::per_head(c.norm);
+    let mut moe = MoeConfig::read(config, MoeKeys::QWEN, c.mlp.activation)?
+        .with_sigmoid(&["expert_bias", "e_score_correction_bias"]);
+    moe.router = &["router.gate", "gate"];
+    moe.routed_scaling_factor = factor(config, "router_scaling_factor", 2.826)?;
+    moe.read_shared_experts(config, &["shared_mlp", "shared_experts"], c.mlp)?;
+    let num_dense = count_or(config, "first_k_dense_replace", 1)?;
+    c.read_sparse_layers(config, moe, |layer| layer >= num_dense)?;
+    c.build(llama::layer)
+}
+
+fn read_config(config: &Config) -> Result<LlamaConfig> {
+    config.expect("use_qk_norm", true)?;
+    config.expect("use_cla", false)?;
+    let config = config.with_defaults(json!({"vocab_size": 290943, "rms_norm_eps": 1e-5}));
+    let mut c = LlamaConfig::read(&config)?;
+    let parameters = rope::parameters(&config, "full_attention")?;
+    let is_dynamic = parameters
+        .raw(spelling(&parameters, &["rope_type", "type"]))
+        .is_some_and(|name| name == "dynamic");
+    // With `alpha`, the "dynamic" scaling is a fixed change of the base.
+    if let Some(alpha) = parameters.positive("alpha")?.filter(|_| is_dynamic) {
+        let theta = parameters
+            .positive("rope_theta")?
+            .or(config.positive("rope_theta")?);
+        let dim = c.attention.heads.dim as f64;
+        let theta = theta.unwrap_or(10_000.0) * alpha.powf(dim / (dim - 2.0).max(1.0));
+        c = LlamaConfig::read(&rope::with_parameters(
+            &config,
+            json!({"rope_theta": theta}),
+        ))?;
+    }
+    c.attention.qk_norm = QkNorm::named(c.norm, ["query_layernorm", "key_layernorm"]);
+    c.attention.options.norms_after_rope = true;
+    Ok(c)
+}
