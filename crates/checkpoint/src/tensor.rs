@@ -53,9 +53,8 @@ pub struct Tensor {
     pub dtype: Dtype,
     pub shape: Vec<usize>,
     pub file: Arc<File>,
-    /// What the container has added to every value, as GGUF adds 1 to Gemma's norms.
-    /// [`Self::floats`] subtracts it.
-    pub stored_bias: f32,
+    /// [`Self::floats`] undoes it.
+    pub stored_as: StoredAs,
     offset: u64,
     /// Present if the tensor is not contiguous.
     strided: Option<Box<[Dimension]>>,
@@ -63,6 +62,16 @@ pub struct Tensor {
     /// fills and frees its own.
     contiguous: OnceLock<Box<Result<Vec<u8>>>>,
     pub used: Mark,
+}
+
+/// What a container has done to every value.
+#[derive(Clone, Copy)]
+pub enum StoredAs {
+    Plain,
+    /// Gemma's norms in GGUF.
+    PlusOne,
+    /// Mamba's `A_log` in GGUF.
+    NegatedExp,
 }
 
 /// Whether a model has asked for a tensor. A clone starts unmarked.
@@ -105,7 +114,7 @@ impl Tensor {
             dtype,
             shape,
             file,
-            stored_bias: 0.0,
+            stored_as: StoredAs::Plain,
             offset,
             strided: None,
             contiguous: OnceLock::new(),
@@ -303,7 +312,11 @@ impl Tensor {
     pub fn floats(&self, elements: Range<usize>) -> Result<Vec<f32>> {
         let mut values = self.float()?.decode_all(&self.read(elements)?);
         for value in &mut values {
-            *value -= self.stored_bias;
+            *value = match self.stored_as {
+                StoredAs::Plain => *value,
+                StoredAs::PlusOne => *value - 1.0,
+                StoredAs::NegatedExp => (-*value).ln(),
+            };
         }
         if let Some(value) = values.iter().find(|value| !value.is_finite()) {
             bail!(

@@ -1,23 +1,13 @@
 //! A `config.json` from GGUF's metadata.
 
-use ops::{Error, Result, error};
+use ops::{Error, Result};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use super::families::GgufFamily;
 use super::{pooling, rope};
 use crate::Config;
 use crate::tensor::{Dtype, Tensor};
-
-/// GGUF's name for an architecture, and transformers'.
-const FAMILIES: [(&str, &str); 7] = [
-    ("llama", "llama"),
-    ("qwen2", "qwen2"),
-    ("qwen3", "qwen3"),
-    ("qwen3moe", "qwen3_moe"),
-    ("gemma2", "gemma2"),
-    ("gemma3", "gemma3_text"),
-    ("phi3", "phi3"),
-];
 
 /// GGUF's keys, after the architecture's prefix, and their names in transformers.
 const RENAMED_KEYS: [(&str, &str); 15] = [
@@ -61,7 +51,7 @@ impl ArchMetadata<'_> {
         self.metadata.get(&self.full_key(key))
     }
 
-    fn size(&self, key: &str) -> Result<usize> {
+    pub fn size(&self, key: &str) -> Result<usize> {
         self.metadata.require(&self.full_key(key))
     }
 
@@ -75,27 +65,7 @@ impl ArchMetadata<'_> {
     }
 }
 
-pub struct GgufFamily {
-    pub name: &'static str,
-    model_type: &'static str,
-}
-
 impl GgufFamily {
-    pub fn of(metadata: &Config) -> Result<Self> {
-        let architecture: String = metadata.require("general.architecture")?;
-        let known = FAMILIES.into_iter().find(|(name, _)| *name == architecture);
-        known
-            .map(|(name, model_type)| Self { name, model_type })
-            .ok_or_else(|| {
-                error!(
-                    "unknown-architecture",
-                    "the GGUF architecture {architecture:.80?} is not supported. Use the model's \
-                     safetensors version, or one of: {}",
-                    FAMILIES.map(|(name, _)| name).join(", ")
-                )
-            })
-    }
-
     pub fn config(&self, metadata: &Config, tensors: &[Tensor]) -> Result<Value> {
         let keys = ArchMetadata {
             metadata,
@@ -146,6 +116,7 @@ impl GgufFamily {
             head_dim
         }
         .into();
+        (self.add_to_config)(&mut config, &keys, tensors)?;
         rope::add_to_config(&mut config, &keys, tensors, head_dim)?;
         pooling::add_to_config(&mut config, &keys, tensor("cls.output.weight"))?;
         if tensors

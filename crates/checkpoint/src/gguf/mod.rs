@@ -2,6 +2,7 @@
 
 mod choice;
 mod config;
+mod families;
 mod header;
 mod pooling;
 mod rope;
@@ -43,7 +44,7 @@ impl Gguf {
                 "the number of its parts, which must keep their names",
             ));
         }
-        let family = config::GgufFamily::of(&metadata)?;
+        let family = families::GgufFamily::of(&metadata)?;
         let mut stored = Vec::new();
         for (file, header) in shards.iter().zip(headers) {
             for info in header.tensors {

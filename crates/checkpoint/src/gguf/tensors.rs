@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use ops::{Float, Result, bail};
 
-use super::config::GgufFamily;
+use super::families::GgufFamily;
 use super::header::{TensorInfo, damaged};
 use crate::Config;
 use crate::file::File;
 use crate::formats::BLOCK_TYPES;
-use crate::tensor::{Dtype, Tensor};
+use crate::tensor::{Dtype, StoredAs, Tensor};
 
 /// Counting each expert's separately.
 const MAX_TENSORS: usize = 1 << 18;
@@ -87,6 +87,9 @@ fn unsupported_type_name(ggml_type: u64) -> String {
 }
 
 fn hf_module_name(family: &GgufFamily, module: &str) -> Option<&'static str> {
+    if let Some((_, hf_name)) = family.layer_names.iter().find(|(name, _)| *name == module) {
+        return Some(hf_name);
+    }
     Some(match module {
         "attn_norm" => "input_layernorm",
         "attn_q" => "self_attn.q_proj",
@@ -97,11 +100,9 @@ fn hf_module_name(family: &GgufFamily, module: &str) -> Option<&'static str> {
         "attn_k_norm" => "self_attn.k_norm",
         "attn_output" => "self_attn.o_proj",
         "post_attention_norm" => "post_attention_layernorm",
-        "ffn_norm" if family.name.starts_with("gemma") => "pre_feedforward_layernorm",
         "ffn_norm" => "post_attention_layernorm",
         "post_ffw_norm" => "post_feedforward_layernorm",
         "ffn_gate" => "mlp.gate_proj",
-        "ffn_up" if family.name == "phi3" => "mlp.gate_up_proj",
         "ffn_up" => "mlp.up_proj",
         "ffn_down" => "mlp.down_proj",
         "ffn_gate_inp" => "mlp.gate",
@@ -112,17 +113,28 @@ fn hf_module_name(family: &GgufFamily, module: &str) -> Option<&'static str> {
     })
 }
 
+/// Some of transformers' parameters are no module's weight or bias, and are listed whole.
+fn hf_name_in_layer(family: &GgufFamily, name: &str) -> Option<String> {
+    if let Some(parameter) = hf_module_name(family, name) {
+        return Some(parameter.into());
+    }
+    let (module, part) = name.rsplit_once('.')?;
+    Some(format!("{}.{part}", hf_module_name(family, module)?))
+}
+
 fn hf_name(family: &GgufFamily, name: &str) -> Option<String> {
     Some(match name.split('.').collect::<Vec<_>>()[..] {
         ["token_embd", part] => format!("model.embed_tokens.{part}"),
-        ["output_norm", part] => format!("model.norm.{part}"),
+        [norm, part] if norm == family.final_norm.0 => {
+            format!("model.{}.{part}", family.final_norm.1)
+        }
         ["output", part] => format!("lm_head.{part}"),
         ["cls", "output", part] => format!("score.{part}"),
         // Ollama keeps a vision or audio tower in the same file.
         ["v" | "a" | "mm", ..] => name.into(),
-        ["blk", layer, module, part] => format!(
-            "model.layers.{layer}.{}.{part}",
-            hf_module_name(family, module)?
+        ["blk", layer, ref path @ ..] => format!(
+            "model.layers.{layer}.{}",
+            hf_name_in_layer(family, &path.join("."))?
         ),
         _ => return None,
     })
@@ -154,12 +166,14 @@ pub fn rename(
             // A head for one label may have lost its outer dimension.
             tensor.shape.insert(0, 1);
         }
-        if family.name == "llama" && (name.contains(".q_proj.") || name.contains(".k_proj.")) {
-            // llama.cpp's converter permutes these rows for interleaved RoPE.
+        if family.permutes_qk && (name.contains(".q_proj.") || name.contains(".k_proj.")) {
             tensor = tensor.deinterleave_rope(head_dim);
         }
         if family.name.starts_with("gemma") && name.ends_with("norm.weight") {
-            tensor.stored_bias = 1.0;
+            tensor.stored_as = StoredAs::PlusOne;
+        }
+        if name.ends_with(".A_log") {
+            tensor.stored_as = StoredAs::NegatedExp;
         }
         let is_stack = name.contains(".#.") && tensor.shape.len() == 3;
         let count = if is_stack { tensor.shape[0] } else { 1 };

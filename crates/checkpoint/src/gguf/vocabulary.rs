@@ -20,7 +20,9 @@ fn pre_tokenizer(name: &str) -> Option<Value> {
     Some(match name {
         "gpt-2" => pipeline::pre_tokenizers(vec![gpt2]),
         "smollm" => pipeline::pre_tokenizers(vec![digits, gpt2]),
-        "llama3" | "llama-v3" | "llama-bpe" => SplitPattern::Llama3.pre_tokenizer(false),
+        "llama3" | "llama-v3" | "llama-bpe" | "lfm2" | "dbrx" => {
+            SplitPattern::Llama3.pre_tokenizer(false)
+        }
         "qwen2" | "deepseek-r1-qwen" => SplitPattern::Qwen2.pre_tokenizer(false),
         "tekken" => SplitPattern::Tekken.pre_tokenizer(false),
         _ => return None,
@@ -38,7 +40,10 @@ pub fn tokenizer(metadata: &Config) -> Result<Value> {
         .rev()
         .map(|(id, token)| (&*token.text, id))
         .collect();
-    let is_llama3_like = matches!(&*pre, "llama3" | "llama-v3" | "llama-bpe" | "tekken");
+    let is_llama3_like = matches!(
+        &*pre,
+        "llama3" | "llama-v3" | "llama-bpe" | "lfm2" | "tekken"
+    );
     let model = metadata.require::<String>("tokenizer.ggml.model")?;
     let mut file = match &*model {
         "gpt2" => byte_level_bpe(metadata, &pre, is_llama3_like)?,

@@ -64,7 +64,12 @@ pub fn read_hybrid(config: &Config) -> Result<Architecture> {
         .then(|| read_experts(config, &c))
         .transpose()?;
     let shared_mlp = MlpConfig {
-        names: MlpNames::Fused(["input_linear", "output_linear"]),
+        // GGUF splits it.
+        names: if config.or("shared_mlp_is_fused", true)? {
+            MlpNames::Fused(["input_linear", "output_linear"])
+        } else {
+            MlpNames::LLAMA
+        },
         ..c.mlp
             .with_size(config.or("shared_intermediate_size", 1024)?)
     };
