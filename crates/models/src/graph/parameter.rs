@@ -75,6 +75,7 @@ impl Linear {
             inputs,
             small_from_layer_size: None,
             source_rows: SourceRows::From(0),
+            biased_rows: None,
         }
     }
 }
@@ -118,6 +119,14 @@ pub struct Weight {
     pub small_from_layer_size: Option<usize>,
     /// The module's row for each of its own.
     source_rows: SourceRows,
+    biased_rows: Option<BiasedRows>,
+}
+
+/// Only the first `count` of every `period` rows of a view keep their bias.
+#[derive(Clone, Copy, Debug)]
+struct BiasedRows {
+    count: usize,
+    period: usize,
 }
 
 impl Weight {
@@ -168,13 +177,32 @@ impl Weight {
         }
     }
 
+    /// Zeroes the bias in all but the first `count` of every `period` rows. Choose the rows first.
+    pub fn with_bias_only_in(self, count: usize, period: usize) -> Self {
+        Self {
+            biased_rows: Some(BiasedRows { count, period }),
+            ..self
+        }
+    }
+
     /// Its own rows of the whole module.
     pub fn view_of(&self, module: Affine) -> Affine {
-        match self.source_rows {
+        let mut view = match self.source_rows {
             SourceRows::From(0) if self.outputs == module.weight.spec.outputs => module,
             SourceRows::From(first) => module.rows(first..first + self.outputs),
             _ => module.gather((0..self.outputs).map(|row| self.source_rows.of(row))),
+        };
+        if let Some(BiasedRows { count, period }) = self.biased_rows {
+            view.bias = view.bias.map(|bias| {
+                bias.changed(move |mut values| {
+                    for run in values.chunks_exact_mut(period) {
+                        run[count..].fill(0.0);
+                    }
+                    values
+                })
+            });
         }
+        view
     }
 }
 

@@ -164,6 +164,9 @@ impl AttentionConfig {
             qkv.q = qkv.q.gather(qkv.q.outputs, source);
             qkv.k = qkv.k.gather(qkv.k.outputs, source);
         }
+        if let Some(rotary_dim) = self.biased_key_dims() {
+            qkv.k = qkv.k.with_bias_only_in(rotary_dim, self.heads.dim);
+        }
         let qkv = qkv.project(b, x);
         let norms = self.column_norms(module);
         if !norms.is_empty() {
@@ -206,6 +209,17 @@ impl AttentionConfig {
             compressed_cache: None,
             options: self.options,
         }
+    }
+
+    /// A key's bias in dimensions that do not rotate adds the same to all of a query's scores, so
+    /// it changes nothing. It is left out, as Pythia's is so large that a 16-bit cache would round
+    /// the rest of the key away.
+    fn biased_key_dims(&self) -> Option<usize> {
+        let rotary_dim = 2 * self.rope.as_ref()?.inv_freq.len();
+        let is_linear =
+            self.qk_norm.is_none() && self.clip_qkv.is_none() && self.soft_cap.is_none();
+        let leads = self.options.rope_style == ops::RopeStyle::Neox;
+        (is_linear && leads && rotary_dim < self.heads.dim).then_some(rotary_dim)
     }
 
     /// Where the kernels' dimensions of queries and keys are stored, if not in the same order.
