@@ -167,3 +167,15 @@ def test_check_lists_every_finding_at_once(tmp_path):
         "missing-tensor",
         "too-long",
     }
+
+
+@pytest.mark.parametrize(
+    ("model_type", "architecture", "nearest"),
+    [
+        ("granitemoeshared", "GraniteMoeSharedForCausalLM", "granitemoe"),
+        ("seed_oss2", "SeedOss2ForCausalLM", "seed_oss"),
+    ],
+)
+def test_an_unknown_family_is_told_the_nearest(tmp_path, model_type, architecture, nearest):
+    edit_config(tiny.write(tmp_path), architectures=[architecture], model_type=model_type)
+    assert f"The nearest name that runs is {nearest}" in refusal("plan", tmp_path)
