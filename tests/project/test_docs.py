@@ -2,7 +2,7 @@
 
 import re
 
-from helpers.harness import ROOT
+from helpers.harness import ROOT, run
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 
@@ -24,3 +24,9 @@ def test_every_link_leads_somewhere():
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles], (page, link)
+
+
+def test_the_table_of_families_is_the_registrys():
+    table = run("families").stdout.strip()
+    assert "| `llama` | Yes |" in table
+    assert f"\n\n{table}\n\n" in (ROOT / "docs/models.md").read_text()

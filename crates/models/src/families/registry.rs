@@ -111,23 +111,33 @@ pub const FAMILIES: &[Family] = &[
         ("minimax_m3_vl_text", "MiniMaxM3SparseForCausalLM"),
         ("minimax_m3", "MiniMaxM3ForCausalLM"),
     ]).text_only(),
-    family("Phi-1.5, Phi-2", phi::read, &[("phi", "PhiForCausalLM")]),
+    family("Phi-1.5, Phi-2", phi::read, &[
+        ("phi", "PhiForCausalLM"),
+    ]).run_on_released_weights(),
     family("Phi-3, Phi-4", phi3::read, &[("phi3", "Phi3ForCausalLM")]),
     family("Nemotron-4, Minitron", nemotron::read, &[("nemotron", "NemotronForCausalLM")]),
     family("Nemotron-H, Nemotron 3", nemotron_h::read, &[("nemotron_h", "NemotronHForCausalLM")]),
     family("LFM2", lfm2::read, &[("lfm2", "Lfm2ForCausalLM")]),
     family("LFM2-MoE", lfm2::read_moe, &[("lfm2_moe", "Lfm2MoeForCausalLM")]),
     family("LFM3", lfm2::read_lfm3, &[("lfm3", "Lfm3ForCausalLM")]),
-    family("Granite 3", granite::read, &[("granite", "GraniteForCausalLM")]),
-    family("Granite 3 MoE", granite::read_moe, &[("granitemoe", "GraniteMoeForCausalLM")]),
+    family("Granite 3", granite::read, &[
+        ("granite", "GraniteForCausalLM"),
+    ]).run_on_released_weights(),
+    family("Granite 3 MoE", granite::read_moe, &[
+        ("granitemoe", "GraniteMoeForCausalLM"),
+    ]).run_on_released_weights(),
     family("Granite 4", granite::read_hybrid, &[
         ("granitemoehybrid", "GraniteMoeHybridForCausalLM"),
-    ]),
-    family("OLMo 2", olmo::read_olmo2, &[("olmo2", "Olmo2ForCausalLM")]),
+    ]).run_on_released_weights(),
+    family("OLMo 2", olmo::read_olmo2, &[
+        ("olmo2", "Olmo2ForCausalLM"),
+    ]).run_on_released_weights(),
     family("Olmo 3", olmo::read_olmo3, &[("olmo3", "Olmo3ForCausalLM")]),
     family("OLMoE", olmo::read_olmoe, &[("olmoe", "OlmoeForCausalLM")]),
     family("Olmo Hybrid", olmo::read_hybrid, &[("olmo_hybrid", "OlmoHybridForCausalLM")]),
-    family("SmolLM3", smollm3::read, &[("smollm3", "SmolLM3ForCausalLM")]),
+    family("SmolLM3", smollm3::read, &[
+        ("smollm3", "SmolLM3ForCausalLM"),
+    ]).run_on_released_weights(),
     family("Command R, Aya", cohere::read, &[("cohere", "CohereForCausalLM")]),
     family("Command R7B, Command A", cohere::read_cohere2, &[("cohere2", "Cohere2ForCausalLM")]),
     family("North Mini Code", cohere::read_cohere2_moe, &[
@@ -181,7 +191,9 @@ pub const FAMILIES: &[Family] = &[
     family("Stable LM", stablelm::read, &[("stablelm", "StableLmForCausalLM")]),
     family("GPT-2", gpt2::read, &[("gpt2", "GPT2LMHeadModel")]).run_on_released_weights(),
     family("GPT-J", gptj::read, &[("gptj", "GPTJForCausalLM")]),
-    family("GPT-NeoX, Pythia", gpt_neox::read, &[("gpt_neox", "GPTNeoXForCausalLM")]),
+    family("GPT-NeoX, Pythia", gpt_neox::read, &[
+        ("gpt_neox", "GPTNeoXForCausalLM"),
+    ]).run_on_released_weights(),
     family("OPT", opt::read, &[("opt", "OPTForCausalLM")]),
     family("BLOOM", bloom::read, &[("bloom", "BloomForCausalLM")]),
     family("LLaVA 1.5", multimodal::read_llava, &[
