@@ -1,4 +1,4 @@
-//! Paged attention, with sliding windows, sinks, MLA and an FP8 cache.
+//! Paged attention, with sliding windows, chunks, ALiBi, sinks, MLA and an FP8 cache.
 
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use tokenmill_cpu::{Cpu, Level};
 
-use crate::{MAX_ROWS, assert_close, cases, cpu, dot, download, random_values, tensor, widen};
+use crate::{MAX_ROWS, assert_close, cases, cpu, dot, download, exact_values, tensor, widen};
 
 #[derive(Clone, Copy, Debug)]
 struct Case {
@@ -23,6 +23,10 @@ struct Case {
     is_encoder: bool,
     is_mla: bool,
     has_sinks: bool,
+    has_alibi: bool,
+    /// Whether `window` is the size of chunked attention's chunks.
+    is_chunked: bool,
+    v_head_dim: usize,
 }
 
 prop_compose! {
@@ -36,6 +40,7 @@ prop_compose! {
         float in select(vec![Float::Bf16, Float::E4m3]),
         seed: u64,
     ) -> Case {
+        let is_encoder = window.is_none() && seed.is_multiple_of(2);
         Case {
             heads: Heads { query: kv * group, kv, dim },
             len,
@@ -43,9 +48,12 @@ prop_compose! {
             soft_cap,
             float,
             seed,
-            is_encoder: window.is_none() && seed.is_multiple_of(2),
+            is_encoder,
             is_mla: seed.is_multiple_of(3),
             has_sinks: seed % 5 < 2,
+            has_alibi: !is_encoder && seed % 7 < 3,
+            is_chunked: seed % 11 < 4,
+            v_head_dim: if seed % 13 < 4 { dim / 2 } else { dim },
         }
     }
 }
@@ -59,22 +67,30 @@ impl Case {
         5.0 / (self.heads.dim as f32).sqrt()
     }
 
-    /// Multiples of 1/8, which the cache holds exactly.
     fn qkv(&self) -> Vec<f32> {
-        random_values(self.len * self.width(), self.seed)
-            .iter()
-            .map(|value| (value * 8.0).round() / 8.0)
-            .collect()
+        exact_values(self.len * self.width(), self.seed)
     }
 
     fn first_visible(&self, position: usize) -> usize {
-        self.window
-            .map_or(0, |window| (position + 1).saturating_sub(window))
+        match self.window {
+            None => 0,
+            Some(size) if self.is_chunked => position / size * size,
+            Some(size) => (position + 1).saturating_sub(size),
+        }
+    }
+
+    fn alibi_slope(&self, head: usize) -> Option<f32> {
+        self.has_alibi.then(|| 0.5f32.powi(head as i32 + 1))
     }
 
     fn attention(&self) -> Attention<Cpu> {
         let mut attention = Attention::new(1, self.heads, self.scale());
         attention.soft_cap = self.soft_cap;
+        attention.alibi_slopes = (0..self.heads.query)
+            .map(|head| self.alibi_slope(head))
+            .collect();
+        attention.options.chunk_size = self.window.filter(|_| self.is_chunked);
+        attention.options.v_head_dim = Some(self.v_head_dim);
         if self.is_mla {
             attention.kv_source = KvSource::Mla;
         } else {
@@ -176,7 +192,7 @@ impl Case {
             position + 1
         };
         let query = vector(position, head * dim);
-        let mut sums = vec![0.0; dim];
+        let mut sums = vec![0.0; self.v_head_dim];
         let mut row_sum = if self.has_sinks {
             (head as f64).exp()
         } else {
@@ -186,6 +202,9 @@ impl Case {
             let mut score = dot(query, vector(other, key_column)) * f64::from(self.scale());
             if let Some(cap) = self.soft_cap.map(f64::from) {
                 score = cap * (score / cap).tanh();
+            }
+            if let Some(slope) = self.alibi_slope(head) {
+                score -= f64::from(slope) * (position - other) as f64;
             }
             let weight = score.exp();
             for (sum, value) in sums.iter_mut().zip(vector(other, value_column)) {
@@ -198,7 +217,7 @@ impl Case {
 }
 
 proptest! {
-    #![proptest_config(cases(60))]
+    #![proptest_config(cases(80))]
 
     #[test]
     fn attention_matches_its_definition_and_chunks_change_no_bit(

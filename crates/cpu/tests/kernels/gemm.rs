@@ -10,7 +10,7 @@ use tokenmill_cpu::{Cpu, Level};
 
 use crate::{
     Linear, MAX_ROWS, assert_close, cases, cpu, dot, download, random_norm, random_values,
-    reference_norm, silu, tensor, widen,
+    reference_norm, sigmoid, silu, softplus, tensor, widen,
 };
 
 fn specs() -> impl Strategy<Value = WeightSpec> {
@@ -255,7 +255,9 @@ fn normal_cdf(x: f64) -> f64 {
 
 #[test]
 fn activations_match_their_definitions() {
-    let definitions: [(Epilogue, &dyn Fn(f64) -> f64); 6] = [
+    let definitions: [(Epilogue, &dyn Fn(f64) -> f64); 8] = [
+        (Epilogue::Activate(Activation::Sigmoid), &sigmoid),
+        (Epilogue::Activate(Activation::Softplus), &softplus),
         (Epilogue::Activate(Activation::Silu), &silu),
         (Epilogue::Activate(Activation::Gelu), &|x| x * normal_cdf(x)),
         (Epilogue::Activate(Activation::GeluTanh), &|x| {
@@ -279,6 +281,34 @@ fn activations_match_their_definitions() {
                 let error = (f64::from(got) - definition(x.into())).abs();
                 assert!(error < 1e-5, "{level:?} {epilogue:?} of {x} is {got}");
             }
+        }
+    }
+}
+
+#[test]
+fn clamped_gates_match_their_definitions() {
+    let limit = 1.5;
+    let up = |x: f64| x.clamp(-1.5, 1.5);
+    let definitions: [(Activation, &dyn Fn(f64) -> f64); 2] = [
+        (Activation::SiluClamped { limit }, &|x| {
+            silu(x.min(1.5)) * up(x)
+        }),
+        (Activation::SwigluStep { limit }, &|x| {
+            silu(x).min(1.5) * up(x)
+        }),
+    ];
+    let x: Vec<f32> = (-20..21).map(|step| step as f32 / 7.0).collect();
+    let identity = identity(x.len());
+    for level in Level::available() {
+        for (activation, definition) in definitions {
+            let got = gemm(
+                &mut cpu(level, 1),
+                &[&identity; 2],
+                Epilogue::Gate(activation),
+                &x,
+            );
+            let expected: Vec<f64> = widen(&x).into_iter().map(definition).collect();
+            assert_close(level, &got, &expected, 1e-5);
         }
     }
 }

@@ -3,11 +3,15 @@
 mod attention;
 mod gemm;
 mod moe;
+mod ngram;
 mod recurrent;
 mod rowwise;
 mod sampling;
+mod sequence;
+mod sparse;
+mod streams;
 
-use ops::{Device, Norm, NormKind};
+use ops::{Device, Norm, NormKind, Rope, RopeScaling, RopeStyle};
 use proptest::test_runner::{Config, RngSeed};
 use tokenmill_cpu::{Arena, Cpu, CpuSettings, Level, Peers};
 
@@ -56,6 +60,12 @@ fn random_values(count: usize, seed: u64) -> Vec<f32> {
     (0..count).map(|_| random.f32() * 2.0 - 1.0).collect()
 }
 
+/// Multiples of 1/8, which every type of cache holds exactly.
+fn exact_values(count: usize, seed: u64) -> Vec<f32> {
+    let values = random_values(count, seed).into_iter();
+    values.map(|value| (value * 8.0).round() / 8.0).collect()
+}
+
 fn random_norm(kind: NormKind, len: usize, seed: u64) -> Norm<Cpu> {
     Norm {
         kind,
@@ -79,6 +89,46 @@ fn sigmoid(x: f64) -> f64 {
 
 fn silu(x: f64) -> f64 {
     x * sigmoid(x)
+}
+
+fn softplus(x: f64) -> f64 {
+    x.exp().ln_1p()
+}
+
+fn softmax(logits: &[f64]) -> Vec<f64> {
+    let sum: f64 = logits.iter().map(|logit| logit.exp()).sum();
+    logits.iter().map(|logit| logit.exp() / sum).collect()
+}
+
+/// From the largest. Ties go to the lowest index.
+fn top_k(scores: &[f64], k: usize) -> Vec<usize> {
+    let mut order: Vec<usize> = (0..scores.len()).collect();
+    order.sort_by(|&a, &b| scores[b].partial_cmp(&scores[a]).unwrap());
+    order.truncate(k);
+    order
+}
+
+/// Rotates a head to `position`, with the frequencies of [`rope`].
+fn reference_rope(head: &mut [f64], pairs: usize, style: RopeStyle, position: f64) {
+    for (pair, inv_freq) in rope(pairs).inv_freq.into_iter().enumerate() {
+        let last = head.len() - 2 * (pairs - pair);
+        let (i, j) = match style {
+            RopeStyle::Neox => (pair, pairs + pair),
+            RopeStyle::TrailingInterleaved => (last, last + 1),
+        };
+        let (sin, cos) = (position * f64::from(inv_freq)).sin_cos();
+        (head[i], head[j]) = (head[i] * cos - head[j] * sin, head[j] * cos + head[i] * sin);
+    }
+}
+
+/// Its frequencies are powers of two, so its angles are exact.
+fn rope(pairs: usize) -> Rope {
+    Rope {
+        inv_freq: (0..pairs).map(|pair| 0.5f32.powi(pair as i32)).collect(),
+        axes: Vec::new(),
+        attention_factor: 1.0,
+        scaling: RopeScaling::Fixed,
+    }
 }
 
 fn reference_norm(norm: &Norm<Cpu>, x: &[f64]) -> Vec<f64> {

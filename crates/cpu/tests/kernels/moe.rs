@@ -7,17 +7,19 @@ use ops::{
     MoeWorkspace, NormKind, Routing, ScoringFunc, Stored, WeightSpec,
 };
 use proptest::prelude::*;
+use proptest::sample::select;
 use tokenmill_cpu::Level;
 
 use crate::gemm::load;
 use crate::{
     assert_close, cases, cpu, dot, download, random_norm, random_values, reference_norm, sigmoid,
-    tensor, widen,
+    softmax, softplus, tensor, top_k, widen,
 };
 
 const NUM_EXPERTS: usize = 9;
 const N_GROUP: usize = 3;
 const TOPK_GROUP: usize = 2;
+const VOCAB_SIZE: usize = 11;
 
 #[derive(Clone, Copy, Debug)]
 struct Case {
@@ -26,7 +28,12 @@ struct Case {
     latent_size: usize,
     intermediate_size: usize,
     top_k: usize,
-    is_grouped: bool,
+    scoring_func: ScoringFunc,
+    has_correction_bias: bool,
+    /// With groups, how many experts give each its score.
+    scored_experts: Option<usize>,
+    is_hashed: bool,
+    weights_input: bool,
     norm_topk_prob: bool,
     seed: u64,
 }
@@ -38,13 +45,21 @@ prop_compose! {
         latent_size in 1..50usize,
         intermediate_size in 1..70usize,
         top_k in 1..5usize,
-        is_grouped: bool,
+        scoring_func in select(vec![
+            ScoringFunc::Softmax, ScoringFunc::Sigmoid, ScoringFunc::SqrtSoftplus,
+        ]),
+        has_correction_bias: bool,
+        scored_experts in select(vec![None, None, Some(1), Some(2)]),
+        is_hashed in prop::bool::weighted(0.2),
+        weights_input in prop::bool::weighted(0.3),
         norm_topk_prob: bool,
         seed: u64,
     ) -> Case {
         Case {
-            rows, hidden_size, latent_size, intermediate_size, top_k, is_grouped, norm_topk_prob,
-            seed,
+            rows, hidden_size, latent_size, intermediate_size, top_k, scoring_func,
+            has_correction_bias, scored_experts, is_hashed, norm_topk_prob, seed,
+            // No family has both.
+            weights_input: weights_input && !is_hashed,
         }
     }
 }
@@ -54,11 +69,8 @@ fn matvec(weight: &Stored, x: &[f64]) -> Vec<f64> {
     values.chunks(x.len()).map(|row| dot(row, x)).collect()
 }
 
-fn top_k(scores: &[f64], k: usize) -> Vec<usize> {
-    let mut order: Vec<usize> = (0..scores.len()).collect();
-    order.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
-    order.truncate(k);
-    order
+fn token(row: usize) -> usize {
+    row * 7 % VOCAB_SIZE
 }
 
 impl Case {
@@ -96,6 +108,14 @@ impl Case {
             .collect()
     }
 
+    /// Some tokens name an expert twice.
+    fn hash_table(&self) -> Vec<f32> {
+        let mut random = fastrand::Rng::with_seed(self.seed ^ 5);
+        (0..VOCAB_SIZE * self.top_k)
+            .map(|_| random.usize(..NUM_EXPERTS) as f32)
+            .collect()
+    }
+
     fn expert_scales(&self) -> Vec<f32> {
         random_values(NUM_EXPERTS, self.seed ^ 4)
             .iter()
@@ -117,21 +137,16 @@ impl Case {
                 intermediate_size: self.intermediate_size,
             });
         }
-        let groups = ExpertGroups {
-            n_group: N_GROUP,
-            topk_group: TOPK_GROUP,
-            scored_experts: 2,
-        };
         let routing = Routing {
-            scoring_func: if self.is_grouped {
-                ScoringFunc::Sigmoid
-            } else {
-                ScoringFunc::Softmax
-            },
-            correction_bias: self.is_grouped.then(|| self.correction_bias()),
-            groups: self.is_grouped.then_some(groups),
-            hash_table: None,
-            weights_input: false,
+            scoring_func: self.scoring_func,
+            correction_bias: self.has_correction_bias.then(|| self.correction_bias()),
+            groups: self.scored_experts.map(|scored_experts| ExpertGroups {
+                n_group: N_GROUP,
+                topk_group: TOPK_GROUP,
+                scored_experts,
+            }),
+            hash_table: self.is_hashed.then(|| self.hash_table()),
+            weights_input: self.weights_input,
         };
         let moe = Moe {
             router: load(cpu, &[&self.router()], Epilogue::Plain),
@@ -160,41 +175,57 @@ impl Case {
             x: &latents,
             norm: None,
         };
-        cpu.moe(&moe, &[], router_input, expert_input, workspace, &mut out);
+        let tokens: Vec<u32> = rows.map(|row| token(row) as u32).collect();
+        cpu.moe(
+            &moe,
+            &tokens,
+            router_input,
+            expert_input,
+            workspace,
+            &mut out,
+        );
         download(cpu, &out)
     }
 
-    /// Each expert's weight, and the experts that are chosen.
-    fn route(&self, logits: &[f64]) -> (Vec<f64>, Vec<usize>) {
-        if !self.is_grouped {
-            let sum: f64 = logits.iter().map(|logit| logit.exp()).sum();
-            let weights = logits.iter().map(|logit| logit.exp() / sum).collect();
-            return (weights, top_k(logits, self.top_k));
+    fn weights(&self, logits: &[f64]) -> Vec<f64> {
+        match self.scoring_func {
+            ScoringFunc::Softmax => softmax(logits),
+            ScoringFunc::Sigmoid => logits.iter().copied().map(sigmoid).collect(),
+            ScoringFunc::SqrtSoftplus => logits.iter().map(|&x| softplus(x).sqrt()).collect(),
         }
-        let weights: Vec<f64> = logits.iter().copied().map(sigmoid).collect();
-        let biases = widen(&self.correction_bias());
-        let mut scores: Vec<f64> = weights
-            .iter()
-            .zip(biases)
-            .map(|(weight, bias)| weight + bias)
-            .collect();
-        let group_scores: Vec<f64> = scores
-            .chunks(NUM_EXPERTS / N_GROUP)
-            .map(|group| top_k(group, 2).iter().map(|&expert| group[expert]).sum())
-            .collect();
-        let groups = top_k(&group_scores, TOPK_GROUP);
-        for (index, group) in scores.chunks_mut(NUM_EXPERTS / N_GROUP).enumerate() {
-            if !groups.contains(&index) {
-                group.fill(f64::MIN);
+    }
+
+    fn choose(&self, row: usize, weights: &[f64]) -> Vec<usize> {
+        if self.is_hashed {
+            let ids = &self.hash_table()[token(row) * self.top_k..][..self.top_k];
+            return ids.iter().map(|&id| id as usize).collect();
+        }
+        let mut scores = weights.to_vec();
+        if self.has_correction_bias {
+            for (score, bias) in scores.iter_mut().zip(self.correction_bias()) {
+                *score += f64::from(bias);
             }
         }
-        (weights, top_k(&scores, self.top_k))
+        if let Some(count) = self.scored_experts {
+            let group_scores: Vec<f64> = scores
+                .chunks(NUM_EXPERTS / N_GROUP)
+                .map(|group| top_k(group, count).iter().map(|&id| group[id]).sum())
+                .collect();
+            let groups = top_k(&group_scores, TOPK_GROUP);
+            for (index, group) in scores.chunks_mut(NUM_EXPERTS / N_GROUP).enumerate() {
+                if !groups.contains(&index) {
+                    group.fill(f64::MIN);
+                }
+            }
+        }
+        top_k(&scores, self.top_k)
     }
 
     fn expected_row(&self, row: usize) -> Vec<f64> {
         let norm = random_norm(NormKind::GemmaRms, self.hidden_size, self.seed);
         let normed = reference_norm(&norm, &widen(&self.hidden_states(row..row + 1)));
-        let (weights, chosen) = self.route(&matvec(&self.router(), &normed));
+        let weights = self.weights(&matvec(&self.router(), &normed));
+        let chosen = self.choose(row, &weights);
         let sum = if self.norm_topk_prob {
             chosen.iter().map(|&expert| weights[expert]).sum()
         } else {
@@ -204,10 +235,16 @@ impl Case {
         let mut out = vec![0.0; self.latent_size];
         for expert in chosen {
             let weight = weights[expert] / sum * f64::from(self.expert_scales()[expert]);
-            let up = matvec(&self.up(expert), &latent);
+            let (before, after) = if self.weights_input {
+                (weight, 1.0)
+            } else {
+                (1.0, weight)
+            };
+            let input: Vec<f64> = latent.iter().map(|x| before * x).collect();
+            let up = matvec(&self.up(expert), &input);
             let activated: Vec<f64> = up.iter().map(|x| x.max(0.0).powi(2)).collect();
             for (out, value) in out.iter_mut().zip(matvec(&self.down(expert), &activated)) {
-                *out += weight * value;
+                *out += after * value;
             }
         }
         out
@@ -215,7 +252,7 @@ impl Case {
 }
 
 proptest! {
-    #![proptest_config(cases(24))]
+    #![proptest_config(cases(48))]
 
     #[test]
     fn moe_matches_its_definition_and_batches_change_no_bit(case in case()) {

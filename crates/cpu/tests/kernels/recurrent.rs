@@ -1,12 +1,13 @@
-//! Gated DeltaNet, Mamba2 and short convolutions.
+//! Gated DeltaNet, Kimi delta attention (KDA), Mamba, Mamba2 and convolutions.
 
 use std::ops::Range;
 use std::sync::{Arc, Barrier, Mutex};
 
 use ops::{
-    Backend, Batch, CacheSpec, Device, Error, Float, GatedDeltaHeads, GatedDeltaNet, Heads,
-    LayerCacheSpec, MAX_CONV_KERNEL_SIZE, Mamba2, Mamba2Heads, NormKind, ProcessGroup, Rank,
-    Result, ShortConv, ShortConvShape, Slice, State, StateSpec, States,
+    Activation, Backend, Batch, CacheSpec, CausalConv1d, Conv1dShape, DeltaGates, Device, Error,
+    Float, GatedDeltaHeads, GatedDeltaNet, Heads, LayerCacheSpec, MAX_CONV_KERNEL_SIZE, Mamba,
+    Mamba2, Mamba2Heads, MambaInputs, MambaShape, NormKind, ProcessGroup, Rank, Result, ShortConv,
+    ShortConvShape, Slice, State, StateSpec, States,
 };
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -14,19 +15,25 @@ use tokenmill_cpu::{Cpu, Level, Peers};
 
 use crate::{
     assert_close, cases, cpu, cpu_with_peers, dot, download, random_norm, random_values,
-    reference_norm, sigmoid, silu, tensor, widen,
+    reference_norm, sigmoid, silu, softplus, tensor, widen,
 };
 
 /// The layer under test follows one of another kind, so its cells begin within a block.
 const CACHE_LAYER: usize = 1;
 const NUM_STATES: usize = 4;
+/// The columns that come before Mamba's `B` and `C`, and are not read.
+const DT_RANK: usize = 3;
+
+fn channels() -> impl Strategy<Value = usize> {
+    prop_oneof![1..50usize, 250..600usize]
+}
 
 fn dims() -> impl Strategy<Value = usize> {
     select(vec![1, 6, 16, 40, 64, 90])
 }
 
 prop_compose! {
-    fn gated_delta_specs()(
+    fn gated_delta_specs(decays_by_channel: bool)(
         key in 1..3usize,
         group in 1..4usize,
         key_dim in dims(),
@@ -34,7 +41,9 @@ prop_compose! {
         conv_kernel_size in 1..=MAX_CONV_KERNEL_SIZE,
     ) -> StateSpec {
         let value = key * group;
-        let heads = GatedDeltaHeads { key, value, key_dim, value_dim, conv_kernel_size, decays_by_channel: false };
+        let heads = GatedDeltaHeads {
+            key, value, key_dim, value_dim, conv_kernel_size, decays_by_channel,
+        };
         StateSpec::GatedDeltaNet(heads)
     }
 }
@@ -54,8 +63,24 @@ prop_compose! {
 }
 
 prop_compose! {
+    fn mamba_specs()(channels in channels(), state_size in dims()) -> StateSpec {
+        StateSpec::Mamba(MambaShape { channels, state_size })
+    }
+}
+
+prop_compose! {
+    fn causal_conv1d_specs()(
+        channels in channels(),
+        kernel_size in 2..=MAX_CONV_KERNEL_SIZE,
+        dilation in select(vec![1, 3, 7]),
+    ) -> StateSpec {
+        StateSpec::CausalConv1d(Conv1dShape { channels, kernel_size, dilation })
+    }
+}
+
+prop_compose! {
     fn short_conv_specs()(
-        channels in prop_oneof![1..50usize, 250..600usize],
+        channels in channels(),
         conv_kernel_size in 2..=MAX_CONV_KERNEL_SIZE,
     ) -> StateSpec {
         StateSpec::ShortConv(ShortConvShape { channels, conv_kernel_size })
@@ -65,7 +90,9 @@ prop_compose! {
 enum Layer {
     GatedDeltaNet(GatedDeltaNet<Cpu>),
     Mamba2(Mamba2<Cpu>),
+    Mamba(Mamba<Cpu>),
     ShortConv(ShortConv<Cpu>),
+    CausalConv1d(CausalConv1d<Cpu>),
 }
 
 /// A layer, and the rows of one sequence.
@@ -95,9 +122,17 @@ impl Case {
                     heads,
                     conv_weight: vector(heads.conv_kernel_size * heads.columns().z, 1),
                     decay_rate: rates(heads.value),
-                    dt_bias: vector(heads.value, 3),
+                    dt_bias: vector(heads.value * heads.decays_per_head(), 3),
                     norm: random_norm(NormKind::Rms, heads.value_dim, seed ^ 5),
-                    gates: ops::DeltaGates::default(),
+                    gates: DeltaGates {
+                        output: if seed.is_multiple_of(2) {
+                            Activation::Silu
+                        } else {
+                            Activation::Sigmoid
+                        },
+                        max_beta: if seed.is_multiple_of(3) { 2.0 } else { 1.0 },
+                        lower_bound: (heads.decays_by_channel && seed % 5 < 2).then_some(-3.0),
+                    },
                 };
                 (
                     Layer::GatedDeltaNet(layer),
@@ -121,9 +156,29 @@ impl Case {
                         0.0..=f32::INFINITY
                     },
                     skip: vector(heads.num_heads, 5),
-                    is_gated: true,
+                    is_gated: seed % 5 < 3,
                 };
                 (Layer::Mamba2(layer), columns.width, columns.x)
+            }
+            StateSpec::Mamba(shape) => {
+                let layer = Mamba {
+                    cache_layer: CACHE_LAYER,
+                    shape,
+                    decay_rate: rates(shape.state_size * shape.channels),
+                    skip: vector(shape.channels, 5),
+                };
+                // A row is `x`, `dt` and `bc`.
+                let width = 2 * shape.channels + DT_RANK + 2 * shape.state_size;
+                (Layer::Mamba(layer), width, shape.channels)
+            }
+            StateSpec::CausalConv1d(shape) => {
+                let layer = CausalConv1d {
+                    cache_layer: CACHE_LAYER,
+                    shape,
+                    weight: vector(shape.kernel_size * shape.channels, 1),
+                    bias: bias(shape.channels),
+                };
+                (Layer::CausalConv1d(layer), shape.channels, shape.channels)
             }
             StateSpec::ShortConv(shape) => {
                 let layer = ShortConv {
@@ -151,7 +206,9 @@ impl Case {
         match &self.layer {
             Layer::GatedDeltaNet(layer) => reference_gated_delta_net(layer, &rows),
             Layer::Mamba2(layer) => reference_mamba2(layer, &rows),
+            Layer::Mamba(layer) => reference_mamba(layer, &rows),
             Layer::ShortConv(layer) => reference_short_conv(layer, &rows),
+            Layer::CausalConv1d(layer) => reference_causal_conv1d(layer, &rows),
         }
     }
 }
@@ -172,13 +229,27 @@ fn causal_conv1d(
     sums
 }
 
-fn softplus(x: f64) -> f64 {
-    x.exp().ln_1p()
-}
-
 fn l2_normalize(x: &[f64]) -> Vec<f64> {
     let length = (dot(x, x) + 1e-6).sqrt();
     x.iter().map(|x| x / length).collect()
+}
+
+/// What each of a head's key dimensions is multiplied by. `a` is the inputs of all heads' decays.
+fn decays(layer: &GatedDeltaNet<Cpu>, head: usize, a: &[f64]) -> Vec<f64> {
+    let rate = f64::from(layer.decay_rate[head]);
+    let decay = |index: usize| {
+        let x = a[index] + f64::from(layer.dt_bias[index]);
+        match layer.gates.lower_bound {
+            Some(bound) => (f64::from(bound) * sigmoid(rate * x)).exp(),
+            None => (-rate * softplus(x)).exp(),
+        }
+    };
+    let key_dim = layer.heads.key_dim;
+    if layer.heads.decays_by_channel {
+        (head * key_dim..(head + 1) * key_dim).map(decay).collect()
+    } else {
+        vec![decay(head); key_dim]
+    }
 }
 
 fn reference_gated_delta_net(layer: &GatedDeltaNet<Cpu>, rows: &[Vec<f64>]) -> Vec<f64> {
@@ -197,19 +268,26 @@ fn reference_gated_delta_net(layer: &GatedDeltaNet<Cpu>, rows: &[Vec<f64>]) -> V
             let k = l2_normalize(&qkv[columns.k + key_head * key_dim..][..key_dim]);
             let v = &qkv[columns.v + head * value_dim..][..value_dim];
             let z = &row[columns.z + head * value_dim..][..value_dim];
-            let beta = sigmoid(row[columns.b + head]);
-            let dt = softplus(row[columns.a + head] + f64::from(layer.dt_bias[head]));
-            let decay = (-f64::from(layer.decay_rate[head]) * dt).exp();
+            let beta = f64::from(layer.gates.max_beta) * sigmoid(row[columns.b + head]);
+            let decays = decays(layer, head, &row[columns.a..]);
             let mut output = Vec::new();
             for (column, v) in state.iter_mut().zip(v) {
-                let delta = beta * (v - decay * dot(column, &k));
+                for (entry, decay) in column.iter_mut().zip(&decays) {
+                    *entry *= decay;
+                }
+                let delta = beta * (v - dot(column, &k));
                 for (entry, k) in column.iter_mut().zip(&k) {
-                    *entry = decay * *entry + delta * k;
+                    *entry += delta * k;
                 }
                 output.push(dot(column, &q) / (key_dim as f64).sqrt());
             }
             let normed = reference_norm(&layer.norm, &output);
-            out.extend(normed.iter().zip(z).map(|(value, &z)| value * silu(z)));
+            let gate = if layer.gates.output == Activation::Silu {
+                silu
+            } else {
+                sigmoid
+            };
+            out.extend(normed.iter().zip(z).map(|(value, &z)| value * gate(z)));
         }
     }
     out
@@ -251,8 +329,50 @@ fn reference_mamba2(layer: &Mamba2<Cpu>, rows: &[Vec<f64>]) -> Vec<f64> {
             for (entry, b) in state.iter_mut().zip(b) {
                 *entry = decay * *entry + dt * b * x;
             }
-            out.push((dot(state, c) + f64::from(layer.skip[head]) * x) * silu(row[channel]));
+            let gate = if layer.is_gated {
+                silu(row[channel])
+            } else {
+                1.0
+            };
+            out.push((dot(state, c) + f64::from(layer.skip[head]) * x) * gate);
         }
+    }
+    out
+}
+
+fn reference_mamba(layer: &Mamba<Cpu>, rows: &[Vec<f64>]) -> Vec<f64> {
+    let MambaShape {
+        channels,
+        state_size,
+    } = layer.shape;
+    let mut states = vec![vec![0.0; state_size]; channels];
+    let mut out = Vec::new();
+    for row in rows {
+        let (b, c) = row[2 * channels + DT_RANK..].split_at(state_size);
+        for (channel, state) in states.iter_mut().enumerate() {
+            let x = row[channel];
+            let dt = softplus(row[channels + channel]);
+            for (index, entry) in state.iter_mut().enumerate() {
+                let rate = f64::from(layer.decay_rate[index * channels + channel]);
+                *entry = (-rate * dt).exp() * *entry + dt * x * b[index];
+            }
+            out.push(dot(state, c) + f64::from(layer.skip[channel]) * x);
+        }
+    }
+    out
+}
+
+fn reference_causal_conv1d(layer: &CausalConv1d<Cpu>, rows: &[Vec<f64>]) -> Vec<f64> {
+    let Conv1dShape {
+        channels, dilation, ..
+    } = layer.shape;
+    let mut dilated_rows = vec![Vec::new(); dilation];
+    let mut out = Vec::new();
+    for (position, row) in rows.iter().enumerate() {
+        let seen = &mut dilated_rows[position % dilation];
+        seen.push(row.clone());
+        let convolved = causal_conv1d(seen, 0..channels, &layer.weight, layer.bias.as_deref());
+        out.extend(convolved.into_iter().map(silu));
     }
     out
 }
@@ -388,6 +508,23 @@ impl<'a> Runner<'a> {
                 cpu.gated_delta_net(layer, &batch, &projected, cache, &mut out)
             }
             Layer::Mamba2(layer) => cpu.mamba2(layer, &batch, &projected, cache, &mut out),
+            Layer::Mamba(layer) => {
+                let channels = layer.shape.channels;
+                let parts = [
+                    0..channels,
+                    channels..2 * channels,
+                    2 * channels..case.input_width,
+                ];
+                let [x, dt, bc] = &parts.map(|columns| {
+                    let mut part = tensor(cpu, columns.len(), &[]);
+                    cpu.select_columns(&projected, None, columns, &mut part);
+                    part
+                });
+                cpu.mamba(layer, &batch, MambaInputs { x, dt, bc }, cache, &mut out)
+            }
+            Layer::CausalConv1d(layer) => {
+                cpu.causal_conv1d(layer, &batch, &projected, cache, &mut out)
+            }
             Layer::ShortConv(layer) => cpu.short_conv(layer, &batch, &projected, cache, &mut out),
         }
         download(cpu, &out)
@@ -525,7 +662,7 @@ proptest! {
 
     #[test]
     fn gated_delta_net_matches_its_definition_and_no_chunk_or_shard_changes_a_bit(
-        spec in gated_delta_specs(), len in 4..80usize, seed: u64,
+        spec in gated_delta_specs(false), len in 4..80usize, seed: u64,
     ) {
         check(spec, len, seed);
     }
@@ -533,6 +670,27 @@ proptest! {
     #[test]
     fn mamba2_matches_its_definition_and_no_chunk_or_shard_changes_a_bit(
         spec in mamba2_specs(), len in 4..80usize, seed: u64,
+    ) {
+        check(spec, len, seed);
+    }
+
+    #[test]
+    fn kda_matches_its_definition_and_no_chunk_or_shard_changes_a_bit(
+        spec in gated_delta_specs(true), len in 4..80usize, seed: u64,
+    ) {
+        check(spec, len, seed);
+    }
+
+    #[test]
+    fn mamba_matches_its_definition_and_no_chunk_or_shard_changes_a_bit(
+        spec in mamba_specs(), len in 4..80usize, seed: u64,
+    ) {
+        check(spec, len, seed);
+    }
+
+    #[test]
+    fn causal_conv1d_matches_its_definition_and_no_chunk_or_shard_changes_a_bit(
+        spec in causal_conv1d_specs(), len in 4..80usize, seed: u64,
     ) {
         check(spec, len, seed);
     }
