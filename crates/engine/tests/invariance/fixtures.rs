@@ -68,16 +68,21 @@ impl Source for AnyShape {
     }
 }
 
-/// An adapter on every projection of the layers, apart from routed experts.
+/// An adapter on every projection of the layers, apart from routed experts and DeepSeek-V4's
+/// grouped `wo_a`.
 pub fn adapter_folder(model: &Architecture) -> TempDir {
     let mut random = fastrand::Rng::with_seed(1);
     let mut matrices = Vec::new();
     for (entry, role) in TensorInventory::take(model, &AnyShape).matrices() {
         let is_in_layer = entry
             .name
-            .split('.')
+            .rsplit('.')
+            .skip(1)
             .any(|part| part.parse::<usize>().is_ok());
-        if !is_in_layer || role == Role::Exact || entry.name.contains(".experts.") {
+        let takes_no_adapter = matches!(role, Role::Exact | Role::Vocabulary)
+            || entry.name.contains(".experts.")
+            || entry.name.ends_with(".wo_a");
+        if !is_in_layer || takes_no_adapter {
             continue;
         }
         let WeightSpec {
