@@ -1,5 +1,7 @@
 //! Whatever a folder's JSON files say, a model that has started must answer.
 
+use std::collections::HashSet;
+
 use config::{Device, PoolingParams};
 use engine::{Engine, Images, Options, Params};
 use plan::Check;
@@ -66,6 +68,25 @@ fn runs(files: &Value, ranks: usize) -> bool {
         assert_eq!(error.code, "not-finite", "{error}");
     }
     true
+}
+
+/// Random mutations seldom reach a key that only one family has.
+#[test]
+fn no_size_panics_when_it_is_the_least_odd_or_the_most() {
+    let mut tried = HashSet::new();
+    for files in model::folders() {
+        for (key, value) in files["config.json"].as_object().unwrap() {
+            if !value.is_u64() || !tried.insert(key.clone()) {
+                continue;
+            }
+            for size in [1, 7, 1 << 24] {
+                let mut files = files.clone();
+                files["config.json"][key] = size.into();
+                let _shown = ShownOnPanic(&files);
+                runs(&files, 1);
+            }
+        }
+    }
 }
 
 #[test]
