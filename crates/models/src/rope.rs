@@ -184,19 +184,22 @@ impl RopeSettings {
             .get::<String>(type_key)?
             .filter(|name| name != "mrope")
             .unwrap_or("default".into());
-        let rotating_pairs =
-            (head_dim as f64 * number("partial_rotary_factor")?.unwrap_or(1.0)) as usize / 2;
+        let rotary_dim =
+            (head_dim as f64 * number("partial_rotary_factor")?.unwrap_or(1.0)) as usize;
+        let rotating_pairs = rotary_dim / 2;
         if !(1..=head_dim / 2).contains(&rotating_pairs) {
             return Err(invalid(
                 "partial_rotary_factor",
                 &format!("a share of the head's {head_dim} dimensions"),
             ));
         }
-        let pairs = if rope_type == "proportional" {
-            head_dim / 2
+        let dim = if rope_type == "proportional" || rotary_dim >= head_dim {
+            head_dim / 2 * 2
         } else {
-            rotating_pairs
+            rotary_dim
         };
+        // As in transformers, an odd width takes in one more dimension.
+        let pairs = dim.div_ceil(2);
         // GGUF stores what Llama 3's scaling does, and not its settings.
         let divisors = config.or("rope_frequency_divisors", vec![1.0; pairs])?;
         if divisors.len() != pairs || divisors.iter().any(|&divisor| divisor <= 0.0) {
@@ -206,7 +209,7 @@ impl RopeSettings {
             ));
         }
         let inv_freq = (0..pairs)
-            .map(|pair| theta.powf(-(pair as f64) / pairs as f64) / divisors[pair])
+            .map(|pair| theta.powf(-2.0 * pair as f64 / dim as f64) / divisors[pair])
             .collect();
 
         let max_positions: usize = config.require("max_position_embeddings")?;
