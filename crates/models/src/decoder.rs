@@ -69,6 +69,20 @@ fn lm_head(model: &Architecture, source: &dyn Source) -> Weight {
     )
 }
 
+/// Gives nothing if the embedding serves as it is.
+fn own_lm_head(model: &Architecture, source: &dyn Source) -> Option<Weight> {
+    let head = lm_head(model, source);
+    if !model.tie_word_embeddings {
+        return Some(head);
+    }
+    let module = head.linear.module;
+    model.finder(source).contains(&module.at("bias")).then(|| {
+        let mut tied = embed_tokens(model, source);
+        tied.linear.bias_module = Some(module);
+        tied
+    })
+}
+
 fn embed_tokens(model: &Architecture, source: &dyn Source) -> Weight {
     let module = Module::model().at_any(model.embedding);
     // Of a tied pair, some exports keep only the head.
@@ -147,15 +161,9 @@ impl<D: Device> Decoder<D> {
             interface.outputs = vec![hidden_states.value];
             let head = if model.task != Task::Generate {
                 pooling_nodes(&hidden_states, num_values)
-            } else if model.tie_word_embeddings {
-                logit_nodes(model, embedding, &hidden_states, num_values)
             } else {
-                logit_nodes(
-                    model,
-                    gemm(lm_head(model, source)),
-                    &hidden_states,
-                    num_values,
-                )
+                let table = own_lm_head(model, source).map_or(embedding, gemm);
+                logit_nodes(model, table, &hidden_states, num_values)
             };
             result = Some(head.last().map_or(hidden_states.value, |node| node.output));
             sections.head = append(&mut nodes, head);

@@ -73,7 +73,10 @@ impl<'a> Finder<'a> {
         let matrix = self
             .source
             .matrix(&name, weight.stored_outputs, weight.inputs, role)?;
-        let bias_name = format!("{name}.bias");
+        let bias_name = match &linear.bias_module {
+            Some(module) => self.name(&module.at("bias")),
+            None => format!("{name}.bias"),
+        };
         let mut bias = None;
         if linear.needs_bias || !linear.ignores_bias && self.source.contains(&bias_name) {
             bias = Some(

@@ -17,6 +17,8 @@ pub struct Linear {
     pub needs_bias: bool,
     /// Whether what is stored as its bias is something else.
     pub ignores_bias: bool,
+    /// The module that has its bias, if that is another: a tied LM head has only a bias.
+    pub bias_module: Option<Module>,
     /// Multiplies its outputs.
     pub scale: f32,
 }
@@ -28,6 +30,7 @@ impl From<Module> for Linear {
             role: Role::Projection,
             needs_bias: false,
             ignores_bias: false,
+            bias_module: None,
             scale: 1.0,
         }
     }
