@@ -120,6 +120,8 @@ impl Checkpoint {
         };
         self.tensors()
             .filter(|(name, tensor)| !tensor.used.is_set() && !is_leftover(name))
+            // transformers saves a shared expert even if its size is 0.
+            .filter(|(_, tensor)| !tensor.shape.contains(&0))
             .map(|(name, _)| name.as_str())
             .collect()
     }

@@ -23,10 +23,15 @@ pub fn read(config: &Config) -> Result<Architecture> {
         let end = count_or(config, "max_window_layers", 28)?;
         c.read_sliding_windows(config, |layer| layer % 2 == 0 && layer < end)?;
     }
-    qwen3_moe::read_experts(
-        config,
-        &mut c,
-        config.or("shared_expert_intermediate_size", 5632)?,
-    )?;
-    c.build(llama::layer)
+    let key = "shared_expert_intermediate_size";
+    let has_shared = config.raw(key).is_none_or(|size| size != 0);
+    let shared_size = if has_shared { config.or(key, 5632)? } else { 0 };
+    qwen3_moe::read_experts(config, &mut c, shared_size)?;
+
+    let mut model = c.build(llama::layer)?;
+    if !has_shared {
+        let gate = |layer| format!("layers.{layer}.mlp.shared_expert_gate.");
+        model.unused_tensors.extend((0..c.num_layers).map(gate));
+    }
+    Ok(model)
 }
