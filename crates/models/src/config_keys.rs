@@ -132,6 +132,28 @@ pub fn spelling<'a>(config: &Config, keys: &[&'a str]) -> &'a str {
     found.unwrap_or(&keys[keys.len() - 1])
 }
 
+/// The config with each pair's first key also under its second, which is the one that is read.
+pub fn with_aliases(config: &Config, aliases: &[(&str, &str)]) -> Config {
+    let mut config = config.clone();
+    for (alias, key) in aliases {
+        if let Some(value) = config.raw(alias).cloned() {
+            config.set(key, value);
+        }
+    }
+    config
+}
+
+/// The config with `false` for each of these keys that is null, as Python takes it.
+pub fn with_null_as_false(config: &Config, keys: &[&str]) -> Config {
+    let mut config = config.clone();
+    for key in keys {
+        if config.mentions(key) && config.raw(key).is_none() {
+            config.set(key, false.into());
+        }
+    }
+    config
+}
+
 /// A count that may be 0.
 pub fn count_or(config: &Config, key: &str, default: usize) -> Result<usize> {
     let count = config

@@ -2,15 +2,15 @@
 //! Command R7B, the layers with full attention have no positions (NoPE).
 
 use checkpoint::Config;
-use ops::{Result, ScoringFunc};
+use ops::{Activation, Result, ScoringFunc};
 use serde_json::json;
 
 use super::layers;
 use super::llama::LlamaConfig;
-use crate::Architecture;
-use crate::config_keys::{count_or, epsilon, factor};
+use crate::config_keys::{count_or, epsilon, expect_silu, factor, limit};
 use crate::graph::NormConfig;
 use crate::nn::{MoeConfig, MoeKeys, QkNorm, QkNormScope};
+use crate::{Architecture, Context};
 
 pub fn read(config: &Config) -> Result<Architecture> {
     let mut c = read_config(&config.with_defaults(json!({"rope_theta": 5e5})))?;
@@ -39,6 +39,10 @@ pub fn read_cohere2_moe(config: &Config) -> Result<Architecture> {
     if let Some(epsilon) = config.positive("rms_norm_eps")? {
         c.norm = NormConfig::rms(epsilon as f32);
     }
+    if let Some(limit) = limit(config, "swiglu_limit")? {
+        expect_silu(config, "hidden_act")?;
+        c.mlp.activation = Activation::SiluClamped { limit };
+    }
     let num_dense = count_or(config, "first_k_dense_replace", 0)?;
     c.read_sparse_layers(config, read_moe(config, &c)?, |layer| layer >= num_dense)?;
     c.mlp.intermediate_size =
@@ -61,16 +65,14 @@ pub fn read_cohere2_moe(config: &Config) -> Result<Architecture> {
 
 fn read_moe(config: &Config, c: &LlamaConfig) -> Result<MoeConfig> {
     let mut moe = MoeConfig::read(config, MoeKeys::MIXTRAL, c.mlp.activation)?;
-    match config
-        .or("expert_selection_fn", String::from("softmax"))?
-        .as_str()
-    {
+    let key = "expert_selection_fn";
+    match config.or(key, String::from("softmax"))?.as_str() {
         "softmax" => {}
         "sigmoid" => {
             moe.scoring_func = ScoringFunc::Sigmoid;
             moe.norm_topk_prob = config.or("norm_topk_prob", true)?;
         }
-        _ => return Err(config.invalid("expert_selection_fn", "softmax or sigmoid")),
+        _ => return Err(config.invalid(key, "softmax or sigmoid")),
     }
     moe.read_shared_experts(config, &["shared_experts"], c.mlp)?;
     if let Some(shared) = &mut moe.shared {
@@ -97,6 +99,10 @@ fn read_config(config: &Config) -> Result<LlamaConfig> {
     };
     c.attention.rope_interleave = true;
     c.mlp.has_bias = false;
+    // Command R gives its real context under this key, and vLLM heeds it.
+    if config.raw("model_max_length").is_some() {
+        c.context = Context::trained(config, "model_max_length", c.context.length)?;
+    }
     Ok(c)
 }
 

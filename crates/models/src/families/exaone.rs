@@ -2,12 +2,13 @@
 //! some layers have a sliding window, the others have no positions (NoPE).
 
 use checkpoint::Config;
-use ops::Result;
+use ops::{Activation, Result};
 use serde_json::json;
 
 use super::llama::{self, LlamaConfig};
 use super::{deepseek_v3, layers};
 use crate::Architecture;
+use crate::config_keys::{by_layer, expect_silu};
 use crate::nn::QkNorm;
 
 pub fn read_exaone4(config: &Config) -> Result<Architecture> {
@@ -25,7 +26,34 @@ pub fn read_moe(config: &Config) -> Result<Architecture> {
     for moe in c.moes.iter_mut().flatten() {
         moe.correction_bias = Some(&["e_score_correction_bias", "gate.e_score_correction_bias"]);
     }
-    c.build(llama::layer)
+    // vLLM reads the next two lists, which have a 0 for each layer that goes without.
+    if let Some(windows) = by_layer::<u32>(config, "sliding_windows", c.num_layers)? {
+        for (window, size) in c.sliding_windows.iter_mut().zip(windows) {
+            if window.is_some() != (size > 0) {
+                let expected = "above 0 for the layers with a sliding window, and 0 for the others";
+                return Err(config.invalid("sliding_windows", expected));
+            }
+            *window = window.and(Some(size as usize));
+        }
+    }
+    let mut mlps = vec![c.mlp; c.num_layers];
+    let limits = by_layer::<f64>(config, "swiglu_limits", c.num_layers)?.unwrap_or_default();
+    for (layer, &limit) in limits.iter().enumerate().filter(|&(_, &limit)| limit > 0.0) {
+        expect_silu(config, "hidden_act")?;
+        let limit = limit as f32;
+        let activation = Activation::SiluClamped { limit };
+        mlps[layer].activation = activation;
+        c.moes[layer] = c.moes[layer].map(|moe| moe.with_activation(activation));
+    }
+
+    c.build(|b, layer, x, c| {
+        llama::attention_block(b, layer, x, c, &c.attention_of(layer))?;
+        if c.moes[layer.index].is_some() {
+            return Ok(llama::mlp_block(b, layer, x, c));
+        }
+        let h = c.norm.apply(layer.at("post_attention_layernorm"), x);
+        Ok(mlps[layer.index].add(b, &layer.at("mlp"), &h, x))
+    })
 }
 
 fn read_config(config: &Config) -> Result<LlamaConfig> {

@@ -5,7 +5,7 @@ use ops::Result;
 use serde_json::json;
 
 use super::llama::{self, LlamaConfig};
-use crate::config_keys::{by_layer, count_or, factor, spelling};
+use crate::config_keys::{by_layer, count_or, factor, spelling, with_aliases};
 use crate::nn::{MoeConfig, MoeKeys, QkNorm, SharedExpert};
 use crate::{Architecture, rope};
 
@@ -15,8 +15,13 @@ pub fn read_dense(config: &Config) -> Result<Architecture> {
 
 /// The settings of its experts may each be a list, with one for each layer.
 pub fn read_moe(config: &Config) -> Result<Architecture> {
-    let config =
-        &config.with_defaults(json!({"intermediate_size": 11008, "num_experts": 1, "moe_topk": 1}));
+    let aliases = [
+        ("num_local_experts", "num_experts"),
+        ("num_experts_per_tok", "moe_topk"),
+    ];
+    let config = &with_aliases(config, &aliases)
+        .with_defaults(json!({"intermediate_size": 11008, "num_experts": 1, "moe_topk": 1}));
+    config.expect("use_mixed_mlp_moe", true)?;
     let mut c = read_config(config)?;
     let size_key = spelling(config, &["moe_intermediate_size", "intermediate_size"]);
     let mut lists = Vec::new();
@@ -48,14 +53,18 @@ pub fn read_hy_v3(config: &Config) -> Result<Architecture> {
         "vocab_size": 120832, "intermediate_size": 13312, "num_hidden_layers": 80,
         "num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 128,
         "max_position_embeddings": 131072, "rms_norm_eps": 1e-5, "rope_theta": 11158840,
-        "num_experts": 192, "num_experts_per_tok": 8, "moe_intermediate_size": 1536,
-        "num_shared_experts": 1,
+        "num_experts": 192, "num_experts_per_tok": 8, "num_shared_experts": 1,
+        "moe_intermediate_size": config.or("expert_hidden_dim", 1536usize)?,
     }));
     let mut c = LlamaConfig::read(config)?;
-    c.attention.qk_norm = QkNorm::per_head(c.norm);
+    if config.or("qk_norm", true)? {
+        c.attention.qk_norm = QkNorm::per_head(c.norm);
+    }
+    config.expect("moe_router_use_sigmoid", true)?;
     let mut moe = MoeConfig::read(config, MoeKeys::QWEN, c.mlp.activation)?
         .with_sigmoid(&["expert_bias", "e_score_correction_bias"]);
     moe.router = &["router.gate", "gate"];
+    moe.norm_topk_prob = config.or("route_norm", true)?;
     moe.routed_scaling_factor = factor(config, "router_scaling_factor", 2.826)?;
     moe.read_shared_experts(config, &["shared_mlp", "shared_experts"], c.mlp)?;
     let num_dense = count_or(config, "first_k_dense_replace", 1)?;
@@ -79,10 +88,8 @@ fn read_config(config: &Config) -> Result<LlamaConfig> {
             .or(config.positive("rope_theta")?);
         let dim = c.attention.heads.dim as f64;
         let theta = theta.unwrap_or(10_000.0) * alpha.powf(dim / (dim - 2.0).max(1.0));
-        c = LlamaConfig::read(&rope::with_parameters(
-            &config,
-            json!({"rope_theta": theta}),
-        ))?;
+        let fixed = rope::with_parameters(&config, json!({"rope_theta": theta}));
+        c = LlamaConfig::read(&fixed)?;
     }
     c.attention.qk_norm = QkNorm::named(c.norm, ["query_layernorm", "key_layernorm"]);
     c.attention.options.norms_after_rope = true;

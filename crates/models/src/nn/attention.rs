@@ -31,6 +31,8 @@ pub struct AttentionConfig {
     pub clip_qkv: Option<f32>,
     /// What ALiBi's usual slopes are multiplied by, if there is ALiBi.
     pub alibi: Option<f32>,
+    /// The name of the attention sinks, if it has them.
+    pub sinks: Option<&'static str>,
     pub output_gate: Option<OutputGate>,
     pub options: AttentionOptions,
 }
@@ -140,6 +142,7 @@ impl AttentionConfig {
             qk_norm: None,
             clip_qkv: None,
             alibi: None,
+            sinks: None,
             output_gate: None,
             options: AttentionOptions::default(),
         }
@@ -202,7 +205,7 @@ impl AttentionConfig {
             q_norm: head_norm(0),
             k_norm: head_norm(1),
             v_norm: None,
-            sinks: None,
+            sinks: self.sinks.map(|name| module.vector(name, self.heads.query)),
             alibi_slopes: self
                 .alibi
                 .map(|factor| alibi_slopes(self.heads.query, factor)),

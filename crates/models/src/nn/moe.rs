@@ -123,6 +123,15 @@ impl MoeConfig {
         }
     }
 
+    /// Of the routed experts and of the shared one.
+    pub fn with_activation(mut self, activation: Activation) -> Self {
+        self.activation = activation;
+        if let Some(shared) = &mut self.shared {
+            shared.mlp.activation = activation;
+        }
+        self
+    }
+
     /// The config counts them in experts, which run as one MLP.
     pub fn read_shared_experts(
         &mut self,
@@ -211,7 +220,7 @@ impl MoeConfig {
         let mlp = module.at_any(shared.module);
         let h = shared.mlp.up(b, &mlp, x);
         if shared.is_gated {
-            // The gate is applied to the intermediate values, so that `down_proj` can add to the sum.
+            // The gate goes on the intermediate values, so that `down_proj` can add to the sum.
             let gate = module.linear("shared_expert_gate").with_role(Role::Exact);
             b.gate_heads(gate.weight(1, x.width()), Activation::Sigmoid, x, h);
         }
