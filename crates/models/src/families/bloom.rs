@@ -50,20 +50,13 @@ pub fn read(config: &Config) -> Result<Architecture> {
     })?;
     let graph = b.finish(norm.apply(Module::model().at("ln_f"), x));
 
-    let context = Context::trained(
-        config,
-        spelling(config, &["max_position_embeddings", "seq_length"]),
-        2048,
-    )?;
+    let length_key = spelling(config, &["max_position_embeddings", "seq_length"]);
+    let context = Context::trained(config, length_key, 2048)?;
     let vocab_size = config.or("vocab_size", 250_880)?;
+    let is_tied = config.or("tie_word_embeddings", true)?;
     Ok(Architecture {
         prefixes: &["transformer.", ""],
         embedding: &["word_embeddings"],
-        ..Architecture::new(
-            graph,
-            vocab_size,
-            context,
-            config.or("tie_word_embeddings", true)?,
-        )
+        ..Architecture::new(graph, vocab_size, context, is_tied)
     })
 }

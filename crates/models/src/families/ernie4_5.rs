@@ -29,6 +29,10 @@ pub fn read_moe(config: &Config) -> Result<Architecture> {
         top_k: &["num_experts_per_tok", "moe_k"],
         ..MoeKeys::QWEN
     };
+    // The sum that the chosen experts' weights are divided by is not clamped here.
+    if config.or("moe_norm_min", 0.0)? > 1e-6 {
+        return Err(config.invalid("moe_norm_min", "at most 1e-6"));
+    }
     let mut moe = MoeConfig::read(config, keys, c.mlp.activation)?;
     moe.correction_bias = Some(&[
         "moe_statics.e_score_correction_bias",

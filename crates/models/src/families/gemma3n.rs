@@ -43,7 +43,13 @@ pub fn read(config: &Config) -> Result<Architecture> {
             self::layer(b, layer, x, per_layer_inputs, c)
         })?;
         let x = collapse(&mut b, x, c);
-        c.gemma4.finish(config, b, x)
+        let mut model = c.gemma4.finish(config, b, x)?;
+        if !c.scales_output {
+            let name = |layer| format!("layers.{layer}.altup.correct_output_scale");
+            let layers = 0..model.num_layers();
+            model.unused_tensors.extend(layers.map(name));
+        }
+        Ok(model)
     })
 }
 
@@ -52,11 +58,8 @@ fn expand(b: &mut Builder, c: &Gemma3nConfig) -> Value {
     let x = b.input();
     let streams = b.mix_streams(c.copy_to(|stream| stream == 0), x, c.width, c.streams);
     for index in 1..c.streams {
-        let h = b.linear(
-            Module::model().linear(&format!("altup_projections.{}", index - 1)),
-            x,
-            c.width,
-        );
+        let projection = Module::model().at("altup_projections").at(index - 1);
+        let h = b.linear(projection.into(), x, c.width);
         b.rowwise(RowwiseOp::MatchRms, Some(x), h);
         b.add_streams(c.copy_to(|stream| stream == index), h, c.width, streams);
     }
@@ -68,21 +71,16 @@ fn collapse(b: &mut Builder, streams: Value, c: &Gemma3nConfig) -> Value {
     let sum = b.copy(first);
     for index in 1..c.streams {
         let h = c.stream(b, streams, index);
-        let h = b.linear(
-            Module::model().linear(&format!("altup_unembed_projections.{}", index - 1)),
-            h,
-            c.width,
-        );
+        let projections = Module::model().at("altup_unembed_projections");
+        let h = b.linear(projections.at(index - 1).into(), h, c.width);
         b.rowwise(RowwiseOp::MatchRms, Some(first), h);
         b.add(h, sum);
     }
-    b.scale(
-        Vector::Constant {
-            len: 1,
-            value: (c.streams as f32).recip(),
-        },
-        sum,
-    )
+    scale(b, (c.streams as f32).recip(), sum)
+}
+
+fn scale(b: &mut Builder, value: f32, x: Value) -> Value {
+    b.scale(Vector::Constant { len: 1, value }, x)
 }
 
 /// Predicts all streams, computes the active one, and corrects all by its error.
@@ -108,11 +106,8 @@ fn layer(
 
     let corrected = c.stream(b, streams, c.active);
     if c.scales_output {
-        b.rowwise(
-            RowwiseOp::ScaleColumns(altup.vector("correct_output_scale", c.width)),
-            None,
-            corrected,
-        );
+        let scales = altup.vector("correct_output_scale", c.width);
+        b.rowwise(RowwiseOp::ScaleColumns(scales), None, corrected);
     }
     let h = gemma4::per_layer_update(b, layer, corrected, per_layer_inputs, &c.gemma4);
     let h = b.norm(h);
@@ -159,13 +154,7 @@ fn block(b: &mut Builder, layer: &Layer, x: Value, c: &Gemma3nConfig) -> Result<
     b.add(norm("laurel.post_laurel_norm", laurel), sum);
     b.add(norm("post_attention_layernorm", h), sum);
     b.add(x, sum);
-    b.scale(
-        Vector::Constant {
-            len: 1,
-            value: FRAC_1_SQRT_2,
-        },
-        sum,
-    );
+    scale(b, FRAC_1_SQRT_2, sum);
 
     let module = layer.at("mlp");
     let mlp = base.mlp.with_size(c.intermediate_sizes[layer.index]);
@@ -173,20 +162,13 @@ fn block(b: &mut Builder, layer: &Layer, x: Value, c: &Gemma3nConfig) -> Result<
     let sparsity = c.sparsities[layer.index];
     let h = if sparsity > 0.0 {
         let gate = b.linear(module.linear("gate_proj"), &input, mlp.intermediate_size);
-        b.rowwise(
-            RowwiseOp::GaussianTopk {
-                std_multiplier: normal_quantile(sparsity),
-                activation: mlp.activation,
-            },
-            None,
-            gate,
-        );
-        b.gate(
-            module.linear("up_proj").weight(gate.width, c.width),
-            Activation::Identity,
-            &input,
-            gate,
-        )
+        let sparsify = RowwiseOp::GaussianTopk {
+            std_multiplier: normal_quantile(sparsity),
+            activation: mlp.activation,
+        };
+        b.rowwise(sparsify, None, gate);
+        let up_proj = module.linear("up_proj").weight(gate.width, c.width);
+        b.gate(up_proj, Activation::Identity, &input, gate)
     } else {
         mlp.up(b, &module, &input)
     };

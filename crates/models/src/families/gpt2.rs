@@ -5,10 +5,18 @@ use checkpoint::Config;
 use ops::{Heads, Result, Role};
 use serde_json::json;
 
-use crate::config_keys::{activation, count, epsilon, even_heads};
+use crate::config_keys::{activation, count, epsilon, even_heads, with_aliases};
 use crate::graph::{Builder, Ids, Module, NormConfig};
 use crate::nn::{AttentionConfig, MlpConfig, Qkv};
 use crate::{Architecture, Context};
+
+/// The usual keys, which transformers takes for GPT-2's.
+pub const ALIASES: [(&str, &str); 4] = [
+    ("hidden_size", "n_embd"),
+    ("num_hidden_layers", "n_layer"),
+    ("num_attention_heads", "n_head"),
+    ("max_position_embeddings", "n_positions"),
+];
 
 #[derive(Clone, Copy, PartialEq)]
 enum Variant {
@@ -25,6 +33,7 @@ pub fn read_bigcode(config: &Config) -> Result<Architecture> {
 }
 
 fn build(config: &Config, variant: Variant) -> Result<Architecture> {
+    let config = with_aliases(config, &ALIASES);
     let config = &config.with_defaults(json!({"n_layer": 12, "n_embd": 768, "n_head": 12}));
     for key in ["rope_scaling", "rope_parameters"] {
         if config.raw(key).is_some() {
@@ -81,14 +90,10 @@ fn build(config: &Config, variant: Variant) -> Result<Architecture> {
 
     let context = Context::learned(num_positions, "n_positions");
     let vocab_size = config.or("vocab_size", 50257)?;
+    let is_tied = config.or("tie_word_embeddings", true)?;
     Ok(Architecture {
         prefixes: &["transformer.", ""],
         embedding: &["wte"],
-        ..Architecture::new(
-            graph,
-            vocab_size,
-            context,
-            config.or("tie_word_embeddings", true)?,
-        )
+        ..Architecture::new(graph, vocab_size, context, is_tied)
     })
 }

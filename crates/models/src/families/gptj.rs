@@ -4,23 +4,22 @@ use checkpoint::Config;
 use ops::Result;
 use serde_json::json;
 
-use crate::config_keys::{activation, count, epsilon, even_heads};
+use super::gpt2;
+use crate::config_keys::{activation, count, epsilon, even_heads, with_aliases};
 use crate::graph::{Builder, Module, NormConfig};
 use crate::nn::{self, AttentionConfig, MlpConfig};
 use crate::{Architecture, Context, rope};
 
 pub fn read(config: &Config) -> Result<Architecture> {
+    let config = with_aliases(config, &gpt2::ALIASES);
     let config = &config.with_defaults(json!({
         "n_embd": 4096, "n_layer": 28, "n_head": 16, "rotary_dim": 64,
         "max_position_embeddings": config.or("n_positions", 2048usize)?,
     }));
     let heads = even_heads(config, "n_head")?;
     let hidden_size = heads.query * heads.dim;
-    let (rope, context) = rope::read(
-        &rope::with_rotary_dim(config, heads.dim)?,
-        heads.dim,
-        "full_attention",
-    )?;
+    let rope_config = rope::with_rotary_dim(config, heads.dim)?;
+    let (rope, context) = rope::read(&rope_config, heads.dim, "full_attention")?;
     let attention = AttentionConfig {
         rope: Some(rope.into()),
         rope_interleave: true,
@@ -48,14 +47,10 @@ pub fn read(config: &Config) -> Result<Architecture> {
         ..context
     };
     let vocab_size = config.or("vocab_size", 50400)?;
+    let is_tied = config.or("tie_word_embeddings", false)?;
     Ok(Architecture {
         prefixes: &["transformer.", ""],
         embedding: &["wte"],
-        ..Architecture::new(
-            graph,
-            vocab_size,
-            context,
-            config.or("tie_word_embeddings", false)?,
-        )
+        ..Architecture::new(graph, vocab_size, context, is_tied)
     })
 }

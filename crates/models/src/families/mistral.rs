@@ -1,5 +1,5 @@
-//! Mistral (Jiang et al., arXiv:2310.06825): Llama with sliding-window attention. Ministral 3 scales
-//! its queries by position, and Mistral 4 is DeepSeek-V3 with that and a softmax router.
+//! Mistral (Jiang et al., arXiv:2310.06825): Llama with sliding-window attention. Ministral 3
+//! scales its queries by position, and Mistral 4 is DeepSeek-V3 with that and a softmax router.
 
 use checkpoint::Config;
 use ops::{Result, ScoringFunc};
@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::deepseek_v3;
 use super::llama::{self, LlamaConfig};
+use crate::config_keys::with_null_as_false;
 use crate::{Architecture, rope};
 
 pub fn read(config: &Config) -> Result<Architecture> {
@@ -18,10 +19,8 @@ pub fn read_ministral3(config: &Config) -> Result<Architecture> {
         "vocab_size": 131072, "num_hidden_layers": 34, "head_dim": 128,
         "max_position_embeddings": 262144, "rms_norm_eps": 1e-5, "sliding_window": null,
     }));
-    read(&rope::with_default_parameters(
-        &config,
-        yarn(1e6, 16, 16384),
-    ))
+    let config = rope::with_default_parameters(&config, yarn(1e6, 16, 16384));
+    read(&config)
 }
 
 pub fn read_mistral4(config: &Config) -> Result<Architecture> {
@@ -31,11 +30,10 @@ pub fn read_mistral4(config: &Config) -> Result<Architecture> {
         "qk_nope_head_dim": 64, "n_routed_experts": 128, "num_experts_per_tok": 4,
         "moe_intermediate_size": 2048, "n_shared_experts": 1,
     }));
+    let config = with_null_as_false(&config, &["norm_topk_prob", "rope_interleave"]);
     config.expect("scoring_func", "softmax")?;
-    let mut c = deepseek_v3::read_any_routing(&rope::with_default_parameters(
-        &config,
-        yarn(1e4, 128, 8192),
-    ))?;
+    let config = rope::with_default_parameters(&config, yarn(1e4, 128, 8192));
+    let mut c = deepseek_v3::read_any_routing(&config)?;
     for moe in c.base.moes.iter_mut().flatten() {
         moe.scoring_func = ScoringFunc::Softmax;
         moe.correction_bias = None;

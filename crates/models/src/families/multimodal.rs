@@ -50,36 +50,27 @@ fn chosen_text_part(config: &Config, choices: &[(&str, Read)]) -> Result<Archite
 }
 
 pub fn read_mistral3(config: &Config) -> Result<Architecture> {
-    chosen_text_part(
-        config,
-        &[
-            ("mistral", mistral::read),
-            ("ministral", mistral::read),
-            ("ministral3", mistral::read_ministral3),
-            ("mistral4", mistral::read_mistral4),
-        ],
-    )
+    let choices: [(&str, Read); 4] = [
+        ("mistral", mistral::read),
+        ("ministral", mistral::read),
+        ("ministral3", mistral::read_ministral3),
+        ("mistral4", mistral::read_mistral4),
+    ];
+    chosen_text_part(config, &choices)
 }
 
 pub fn read_llava(config: &Config) -> Result<Architecture> {
-    chosen_text_part(
-        config,
-        &[
-            ("llama", llama::read),
-            ("mistral", mistral::read),
-            ("qwen2", qwen2::read),
-        ],
-    )
+    let choices: [(&str, Read); 3] = [
+        ("llama", llama::read),
+        ("mistral", mistral::read),
+        ("qwen2", qwen2::read),
+    ];
+    chosen_text_part(config, &choices)
 }
 
 pub fn read_kimi_k25(config: &Config) -> Result<Architecture> {
-    chosen_text_part(
-        config,
-        &[
-            ("kimi_k2", deepseek_v3::read),
-            ("deepseek_v3", deepseek_v3::read),
-        ],
-    )
+    let read: Read = deepseek_v3::read;
+    chosen_text_part(config, &[("kimi_k2", read), ("deepseek_v3", read)])
 }
 
 /// On text, all three of M-RoPE's positions are the same, and it is RoPE.
@@ -91,14 +82,15 @@ pub fn read_qwen2_vl(config: &Config) -> Result<Architecture> {
 
 pub fn read_qwen3_vl(config: &Config) -> Result<Architecture> {
     text_part(config, |config| {
-        qwen3::read(
-            &config.with_defaults(json!({"max_position_embeddings": 128000, "rope_theta": 5e5})),
-        )
+        let defaults = json!({"max_position_embeddings": 128000, "rope_theta": 5e5});
+        qwen3::read(&config.with_defaults(defaults))
     })
 }
 
 pub fn read_qwen3_vl_moe(config: &Config) -> Result<Architecture> {
-    text_part(config, |config| {
+    // transformers saves an unused `true` under this key in `text_config`.
+    let is_tied = config.get("tie_word_embeddings")?;
+    let mut model = text_part(config, |config| {
         let mut config = config.with_defaults(json!({
             "intermediate_size": 5632, "num_attention_heads": 16, "num_key_value_heads": 16,
             "max_position_embeddings": 128000, "rope_theta": 5e5, "num_experts": 60,
@@ -107,5 +99,7 @@ pub fn read_qwen3_vl_moe(config: &Config) -> Result<Architecture> {
         // transformers does not read this key here.
         config.set("norm_topk_prob", json!(true));
         qwen3_moe::read(&config)
-    })
+    })?;
+    model.tie_word_embeddings = is_tied.unwrap_or(model.tie_word_embeddings);
+    Ok(model)
 }

@@ -16,7 +16,9 @@ pub fn read_olmo2(config: &Config) -> Result<Architecture> {
 }
 
 pub fn read_olmo3(config: &Config) -> Result<Architecture> {
-    let config = &config.with_defaults(json!({"rope_theta": 5e5, "sliding_window": 4096}));
+    let config = &config.with_defaults(json!({
+        "max_position_embeddings": 2048, "rope_theta": 5e5, "sliding_window": 4096,
+    }));
     let mut c = read_config(config)?;
     c.read_sliding_windows(config, |layer| (layer + 1) % 4 != 0)?;
     // As in transformers and vLLM, a top-level `rope_theta` is that of full attention alone.
@@ -106,9 +108,8 @@ fn read_delta(config: &Config, c: &LlamaConfig) -> Result<DeltaConfig> {
 }
 
 fn read_config(config: &Config) -> Result<LlamaConfig> {
-    let mut c = LlamaConfig::read(
-        &config.with_defaults(json!({"vocab_size": 50304, "rms_norm_eps": 1e-5})),
-    )?;
+    let config = config.with_defaults(json!({"vocab_size": 50304, "rms_norm_eps": 1e-5}));
+    let mut c = LlamaConfig::read(&config)?;
     c.attention.qk_norm = Some(QkNorm::new(c.norm, QkNormScope::AllHeads));
     c.mlp.has_bias = false;
     Ok(c)

@@ -10,7 +10,7 @@ use crate::nn::{self, AttentionConfig, MlpConfig};
 use crate::{Architecture, Context};
 
 /// The rows of the table of positions that come before the first.
-const FIRST_POSITION: usize = 2;
+const OFFSET: usize = 2;
 
 pub fn read(config: &Config) -> Result<Architecture> {
     let config = &config.with_defaults(
@@ -62,36 +62,22 @@ pub fn read(config: &Config) -> Result<Architecture> {
     let table = decoder
         .linear("embed_positions")
         .with_role(Role::Exact)
-        .weight(FIRST_POSITION + num_positions, hidden_size);
-    let positions = b.embed(
-        table,
-        Ids::Positions {
-            offset: FIRST_POSITION,
-        },
-        1.0,
-    );
+        .weight(OFFSET + num_positions, hidden_size);
+    let positions = b.embed(table, Ids::Positions { offset: OFFSET }, 1.0);
     b.add(positions, x);
-    let x = b.layers(
-        "layers",
-        count(config, "num_hidden_layers")?,
-        x,
-        |b, layer, x| {
-            let self_attn = layer.at("self_attn");
-            let attention_norm = layer.at("self_attn_layer_norm");
-            let h = nn::attention(
-                b,
-                &self_attn,
-                &before(attention_norm.clone(), x),
-                &attention,
-            )?;
-            b.linear_add(self_attn.linear("out_proj").with_bias(has_bias), h, x);
-            let x = after(b, attention_norm, x);
+    let num_layers = count(config, "num_hidden_layers")?;
+    let x = b.layers("layers", num_layers, x, |b, layer, x| {
+        let self_attn = layer.at("self_attn");
+        let attention_norm = layer.at("self_attn_layer_norm");
+        let h = before(attention_norm.clone(), x);
+        let h = nn::attention(b, &self_attn, &h, &attention)?;
+        b.linear_add(self_attn.linear("out_proj").with_bias(has_bias), h, x);
+        let x = after(b, attention_norm, x);
 
-            let mlp_norm = layer.at("final_layer_norm");
-            mlp.add(b, layer, &before(mlp_norm.clone(), x), x);
-            Ok(after(b, mlp_norm, x))
-        },
-    )?;
+        let mlp_norm = layer.at("final_layer_norm");
+        mlp.add(b, layer, &before(mlp_norm.clone(), x), x);
+        Ok(after(b, mlp_norm, x))
+    })?;
     let mut output: Input = x.into();
     if !config.or("_remove_final_layer_norm", false)? {
         output = before(decoder.at("final_layer_norm"), x);
@@ -103,14 +89,10 @@ pub fn read(config: &Config) -> Result<Architecture> {
     }
 
     let context = Context::learned(num_positions, "max_position_embeddings");
+    let vocab_size = config.or("vocab_size", 50272)?;
     let is_tied = config.or("tie_word_embeddings", true)?;
     Ok(Architecture {
         prefixes: &["model.decoder.", "decoder."],
-        ..Architecture::new(
-            b.finish(output),
-            config.or("vocab_size", 50272)?,
-            context,
-            is_tied,
-        )
+        ..Architecture::new(b.finish(output), vocab_size, context, is_tied)
     })
 }
