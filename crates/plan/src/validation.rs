@@ -66,7 +66,7 @@ fn check_parallelism(model: &Architecture, options: &Options, diagnostics: &mut 
     if !(1..=max_tp_size).contains(&tp_size) {
         refuse(&format!(
             "--tensor-parallel-size is {tp_size}, but must be from 1 to the model's {max_tp_size} \
-             attention heads"
+             attention heads, counted in the layer that has fewest"
         ));
     }
     if !(1..=num_layers).contains(&pp_size) {
