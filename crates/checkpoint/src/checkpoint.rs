@@ -119,9 +119,10 @@ impl Checkpoint {
                 .any(|suffix| name.ends_with(suffix))
         };
         self.tensors()
-            .filter(|(name, tensor)| !tensor.used.is_set() && !is_leftover(name))
-            // transformers saves a shared expert even if its size is 0.
-            .filter(|(_, tensor)| !tensor.shape.contains(&0))
+            // transformers saves empty tensors for a module of width 0.
+            .filter(|(name, tensor)| {
+                !tensor.used.is_set() && tensor.len() > 0 && !is_leftover(name)
+            })
             .map(|(name, _)| name.as_str())
             .collect()
     }
@@ -175,7 +176,8 @@ impl Checkpoint {
         if stored_len != len {
             bail!(
                 "misshapen-tensor",
-                "{} and its parts for keys and values have {stored_len} weights in all, but config.json calls for {len}; use the config that came with these weights",
+                "{} and its parts for keys and values have {stored_len} weights in all, but \
+                 config.json calls for {len}; use the config that came with these weights",
                 parts[0]
             );
         }

@@ -43,6 +43,8 @@ pub struct Declared {
     pub(crate) config: Arc<Config>,
     format: Option<&'static Format>,
     ignored: Arc<Patterns>,
+    /// MiMo's keys were quantized in this many tensor-parallel shards, and then joined.
+    key_shards: Option<usize>,
     /// By [`Format::variant`], since an MoE model has very many modules that are declared alike.
     schemes: Arc<Mutex<HashMap<usize, QuantScheme>>>,
 }
@@ -89,7 +91,15 @@ impl Declared {
             list.as_array()
                 .map_or(std::slice::from_ref(list), Vec::as_slice)
         });
+        let is_mimo = config
+            .or("model_type", String::new())?
+            .starts_with("mimo_v2");
         Ok(Self {
+            key_shards: if is_mimo {
+                config.get("num_key_value_heads")?
+            } else {
+                None
+            },
             ignored: Patterns::new(patterns.filter_map(Value::as_str)).into(),
             config: merged.into(),
             format: Some(format),
@@ -134,6 +144,12 @@ impl Declared {
         // one.
         self.ignored.matches(module)
             || module.starts_with("visual.") && self.ignored.matches(&format!("model.{module}"))
+    }
+
+    /// The number of shards that a module may have been quantized in.
+    pub(crate) fn shards(&self, module: &str) -> Option<usize> {
+        let has_keys = module.ends_with(".k_proj") || module.ends_with(".qkv_proj");
+        self.key_shards.filter(|_| has_keys)
     }
 
     pub(crate) fn is(&self, format: &Format) -> bool {
@@ -214,7 +230,13 @@ fn in_model_config(config: &Config) -> Result<Option<Config>> {
         if let Some(section) = parent.section(key)?
             && section.entries().values().any(settings::is_set)
         {
-            return normalize(section, implied_method).map(Some);
+            let mut section = normalize(section, implied_method)?;
+            // DeepSeek-V4 keeps this setting outside.
+            if formats::declared_format(&section).is_some_and(|format| format.name() == "fp8") {
+                section =
+                    section.with_defaults(json!({"expert_dtype": config.raw("expert_dtype")}));
+            }
+            return Ok(Some(section));
         }
     }
     // MLX keeps its settings here, and only sometimes copies them to `quantization_config`.
@@ -237,6 +259,15 @@ fn normalize(mut config: Config, method: Option<&str>) -> Result<Config> {
     let method = match config.get::<String>("quant_method")?.as_deref() {
         Some("intel/auto-round") => Some("auto-round"),
         Some("sparseml") => Some("compressed-tensors"),
+        Some("mxfp8") => {
+            config = config.with_defaults(json!({"weight_block_size": [1, 32]}));
+            Some("fp8")
+        }
+        // ModelOpt has quantized only the experts again. What it lists as ignored is still FP8.
+        Some("fp8") if config.raw("moe_quant_algo").is_some() => {
+            config.set("ignore", Value::Null);
+            None
+        }
         Some(_) => None,
         None if config.mentions("load_in_4bit") || config.mentions("load_in_8bit") => {
             Some("bitsandbytes")

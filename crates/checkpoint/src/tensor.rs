@@ -228,6 +228,18 @@ impl Tensor {
         let stored = self
             .file
             .read(self.offset, (last_element + 1) * element_size)?;
+        if let [rows, columns] = dimensions
+            && element_size == 1
+            && rows.stride == 1
+            && columns.stride == rows.size
+        {
+            return Ok(transpose::<1>(
+                &stored,
+                columns.size,
+                rows.size,
+                0..rows.size,
+            ));
+        }
         // How many consecutive elements can be copied at once.
         let run = match dimensions.last() {
             Some(&Dimension { size, stride: 1 }) => size,

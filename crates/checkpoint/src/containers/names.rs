@@ -38,6 +38,7 @@ pub fn unstack_experts(tensors: &mut Tensors) -> Result<()> {
             ("_bias", "bias"),
             ("_blocks", "blocks"),
             ("_scales", "scales"),
+            ("_scale_inv", "weight_scale_inv"),
         ] {
             let Some(stack) = tensors.remove(&format!("{mlp}.experts.{projection}{suffix}")) else {
                 continue;
@@ -53,7 +54,13 @@ pub fn unstack_experts(tensors: &mut Tensors) -> Result<()> {
                      tensors in all; save it again"
                 );
             }
+            // FP8's reader takes only the usual order.
+            let is_fp8 = stack.dtype == Dtype::Float(Float::E4m3) || suffix == "_scale_inv";
             for (expert, mut tensor) in stack.unstack().into_iter().enumerate() {
+                if is_fp8 && let [inputs, outputs] = tensor.shape[..] {
+                    tensor.shape = vec![outputs, inputs];
+                    tensor = tensor.with_strides(vec![1, outputs]);
+                }
                 tensor.name = format!("{mlp}.experts.{expert}.{projection}.{part}");
                 tensors.insert(tensor.name.clone(), tensor);
             }
@@ -62,7 +69,7 @@ pub fn unstack_experts(tensors: &mut Tensors) -> Result<()> {
     Ok(())
 }
 
-/// The modules whose dense stacks are `[experts, hidden, 2 * intermediate]` and
+/// The modules whose dense or FP8 stacks are `[experts, hidden, 2 * intermediate]` and
 /// `[experts, intermediate, hidden]`. No shapes fit both that and the usual order.
 fn transposed_stacks(tensors: &Tensors) -> impl Iterator<Item = &str> {
     tensors.iter().filter_map(|(name, gate_up)| {
@@ -77,6 +84,8 @@ fn transposed_stacks(tensors: &Tensors) -> impl Iterator<Item = &str> {
             gate_up.dtype,
             Dtype::Float(Float::F32 | Float::F16 | Float::Bf16)
         );
-        (is_dense && hidden == outputs && both == intermediate.saturating_mul(2)).then_some(mlp)
+        let has_block_scales = tensors.contains_key(&format!("{name}_scale_inv"));
+        let is_transposed = hidden == outputs && both == intermediate.saturating_mul(2);
+        ((is_dense || has_block_scales) && is_transposed).then_some(mlp)
     })
 }

@@ -97,7 +97,8 @@ fn dtype(file_dtype: FileDtype) -> Dtype {
         FileDtype::BF16 => Dtype::Float(Float::Bf16),
         FileDtype::F8_E4M3 => Dtype::Float(Float::E4m3),
         FileDtype::I8 => Dtype::I8,
-        FileDtype::U8 => Dtype::U8,
+        // Other exporters store the same exponents as plain bytes.
+        FileDtype::U8 | FileDtype::F8_E8M0 => Dtype::U8,
         FileDtype::I16 => Dtype::I16,
         FileDtype::I32 => Dtype::I32,
         FileDtype::I64 => Dtype::I64,

@@ -25,7 +25,7 @@ pub const FORMAT: Format = Format {
     variant: per_module::variant,
 };
 
-const SETTINGS: &[Setting] = &[
+pub const SETTINGS: &[Setting] = &[
     AllOf(LAYER),
     Sections("quantized_layers", LAYER),
     Sections("config_groups", compressed_tensors::GROUP),

@@ -104,6 +104,11 @@ impl<'a> ModuleTensors<'a> {
         Some(self.find("weight").or(self.bare)?.dtype)
     }
 
+    /// The same for any other tensor.
+    pub fn dtype(&self, suffix: &str) -> Option<Dtype> {
+        Some(self.find(suffix)?.dtype)
+    }
+
     /// How the config says that it is quantized, if it says so validly.
     pub fn declared(&self) -> Option<QuantScheme> {
         self.checkpoint.declared.scheme(self.name)?.ok()
@@ -160,6 +165,15 @@ impl<'a> ModuleTensors<'a> {
                 self.inputs
             )
         })
+    }
+
+    /// The rows of a shard, if the module is in shards whose blocks make `grid_rows` in all.
+    pub fn shard_height(&self, grid_rows: usize) -> Option<usize> {
+        let shards = self.checkpoint.declared.shards(self.name)?;
+        let block = *self.declared_sizes(WeightAxis::Outputs).first()?;
+        let height = self.outputs / shards;
+        let fits = height * shards == self.outputs && shards * height.div_ceil(block) == grid_rows;
+        fits.then_some(height)
     }
 
     /// Every group size and block size along `axis` in the quantization config.

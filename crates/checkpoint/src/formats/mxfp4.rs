@@ -1,13 +1,12 @@
-//! MXFP4, as gpt-oss stores its experts: FP4 codes in blocks of 32, each with a power of two for
-//! its scale.
+//! MXFP4: FP4 codes in blocks of 32, each with a power of two for its scale.
 
-use ops::{E2M1, Float, Form, Result, Stored, bail};
+use ops::{E2M1, Float, Form, Result, Stored};
 
-use super::quantized::{QuantizedReader, ScaleReader, packed_rows};
-use super::{Format, ModuleTensors, QuantScheme};
+use super::quantized::{QuantizedReader, ScaleGrid, ScaleReader, packed_rows};
+use super::{Format, ModuleTensors, QuantScheme, misshapen};
 use crate::Config;
 use crate::settings::Setting;
-use crate::tensor::Dtype;
+use crate::tensor::{Dtype, Tensor};
 
 pub const FORMAT: Format = Format {
     methods: &["mxfp4"],
@@ -18,43 +17,47 @@ pub const FORMAT: Format = Format {
 };
 
 const BLOCK: usize = 32;
+pub const SCHEME: QuantScheme = QuantScheme::new(Form::Codebook, Some(BLOCK), Float::Bf16);
 
 fn declared(_: &Config, module: &str) -> Result<QuantScheme> {
-    let form = if module.contains(".experts.") {
-        Form::Codebook
+    Ok(if module.contains(".experts.") {
+        SCHEME
     } else {
-        Form::Dense(Float::Bf16)
+        QuantScheme::DENSE
+    })
+}
+
+/// The codes as `[outputs, bytes]`, and the scales' exponents.
+fn find(module: &ModuleTensors) -> Result<Option<(Tensor, Tensor)>> {
+    let outputs = module.outputs;
+    if let Some(codes) = module.get("blocks") {
+        let blocks = module.inputs.div_ceil(BLOCK);
+        let mut codes = module.expect(codes, Dtype::U8, &[outputs, blocks, BLOCK / 2])?;
+        codes.shape = vec![outputs, blocks * BLOCK / 2];
+        return Ok(Some((codes, module.require("scales")?)));
+    }
+    // DeepSeek-V4's, Ling's and MiMo's have the names of FP8 weights.
+    if !matches!(module.weight_dtype(), Some(Dtype::U8 | Dtype::I8)) {
+        return Ok(None);
+    }
+    let mut suffixes = ["scale", "weight_scale", "weight_scale_inv"].into_iter();
+    let Some(suffix) = suffixes.find(|suffix| module.dtype(suffix) == Some(Dtype::U8)) else {
+        return Ok(None);
     };
-    Ok(QuantScheme::new(form, Some(BLOCK), Float::Bf16))
+    let codes = module.weight().ok_or_else(|| module.unknown())?;
+    let codes = codes.with_shape(&[outputs, module.inputs.div_ceil(2)])?;
+    Ok(Some((codes, module.require(suffix)?)))
 }
 
 fn read(module: &ModuleTensors) -> Result<Option<Stored>> {
-    let Some(codes) = module.get("blocks") else {
+    let Some((codes, exponents)) = find(module)? else {
         return Ok(None);
     };
-    let outputs = module.outputs;
-    let blocks = module.inputs.div_ceil(BLOCK);
-    let mut codes = module.expect(codes, Dtype::U8, &[outputs, blocks, BLOCK / 2])?;
-    codes.shape = vec![outputs, blocks * BLOCK / 2];
-    let exponents = module.expect(module.require("scales")?, Dtype::U8, &[outputs, blocks])?;
-    let read = move |rows: &_| {
-        let stored = exponents.rows(rows, blocks)?;
-        if stored.contains(&u8::MAX) {
-            bail!(
-                "not-finite",
-                "{exponents} has a scale that is not a number; download or quantize it again"
-            );
-        }
-        Ok(stored
-            .into_iter()
-            .map(|exponent| 2f64.powi(i32::from(exponent) - 127) as f32)
-            .collect())
-    };
-    let scales = ScaleReader {
-        group: BLOCK,
-        float: Float::Bf16,
-        read: Box::new(read),
-    };
+    let shape = [module.outputs, module.inputs.div_ceil(BLOCK)];
+    let exponents = module.expect(exponents, Dtype::U8, &shape)?;
+    let grid = ScaleGrid::of_blocks(module, &exponents, 1, BLOCK)
+        .ok_or_else(|| misshapen(&exponents, &shape))?;
+    let scales = ScaleReader::from_exponents(grid, exponents);
     let levels = || {
         Ok(std::array::from_fn(|code| {
             if code < 8 {

@@ -40,7 +40,8 @@ pub struct ScaleReader {
 #[derive(Clone, Copy)]
 pub struct ScaleGrid {
     rows_per_block: usize,
-    /// Rows of one matrix. In a stack of experts, blocks start again with each.
+    /// Rows of one matrix. Blocks start again with each expert of a stack, and with each shard
+    /// that was quantized by itself.
     height: usize,
     pub columns: usize,
     pub group: usize,
@@ -52,6 +53,7 @@ impl ScaleGrid {
             [experts, _, _] if experts > 0 && module.outputs.is_multiple_of(experts) => {
                 module.outputs / experts
             }
+            [grid_rows, _] => module.shard_height(grid_rows).unwrap_or(module.outputs),
             _ => module.outputs,
         }
     }
@@ -144,6 +146,26 @@ impl ScaleReader {
             float: tensor.float()?,
             read: grid.rows(move |cells| tensor.floats(cells)),
         })
+    }
+
+    /// From E8M0: a byte for each scale, which is the exponent of a power of two.
+    pub fn from_exponents(grid: ScaleGrid, tensor: Tensor) -> Self {
+        let read = move |cells| {
+            let exponents = tensor.read(cells)?;
+            if exponents.contains(&u8::MAX) {
+                bail!(
+                    "not-finite",
+                    "{tensor} has a scale that is not a number; download or quantize it again"
+                );
+            }
+            let scale = |exponent: u8| 2f64.powi(i32::from(exponent) - 127) as f32;
+            Ok(exponents.into_iter().map(scale).collect())
+        };
+        Self {
+            group: grid.group,
+            float: Float::Bf16,
+            read: grid.rows(read),
+        }
     }
 
     /// For a form without zero points. If an exporter has stored some anyway, they must be 0.
