@@ -184,3 +184,12 @@ pub fn expect_silu(config: &Config, key: &str) -> Result<()> {
     }
     Ok(())
 }
+
+/// The config without keys that shared code would read, and this family's reference code does not.
+pub fn without(config: &Config, keys: &[&str]) -> Config {
+    let mut config = config.clone();
+    for key in keys {
+        config.set(key, serde_json::Value::Null);
+    }
+    config
+}

@@ -5,11 +5,12 @@ use ops::Result;
 use serde_json::json;
 
 use super::deepseek_v3::{self, DeepseekConfig};
-use super::{kimi_linear, llama};
-use crate::Architecture;
-use crate::config_keys::{expect_silu, layer_types};
+use super::llama::{self, LlamaConfig};
+use super::{kimi_linear, step3};
+use crate::config_keys::{expect_silu, layer_types, spelling, without};
 use crate::graph::Linear;
-use crate::nn::{self, DeltaWeights, OutputGate};
+use crate::nn::{self, DeltaConfig, DeltaWeights, OutputGate};
+use crate::{Architecture, rope};
 
 pub fn read(config: &Config) -> Result<Architecture> {
     let config = &config.with_defaults(json!({
@@ -20,20 +21,12 @@ pub fn read(config: &Config) -> Result<Architecture> {
         "routed_scaling_factor": 2.5, "first_k_dense_replace": 2,
     }));
     expect_silu(config, "hidden_act")?;
-    let DeepseekConfig { base: mut c, mla } = deepseek_v3::read_config(config)?;
-    for moe in c.moes.iter_mut().flatten() {
-        moe.correction_bias = Some(&["gate.expert_bias", "gate.e_score_correction_bias"]);
-    }
-    let head_dim = config.or("linear_head_dim", config.or("head_dim", 128)?)?;
-    let conv_kernel_size = config.or("short_conv_kernel_size", 4)?;
-    let mut kda = kimi_linear::kda(mla.num_heads, head_dim, conv_kernel_size, c.norm.epsilon)?;
-    if config.or("kda_safe_gate", true)? {
-        kda.gates.lower_bound = Some(kimi_linear::lower_bound(config, "kda_lower_bound")?);
-    }
-    let period: usize = config.or("layer_group_size", 6)?;
-    let is_linear = layer_types(config, c.num_layers, "linear_attention", |layer| {
-        (layer + 1) % period != 0
-    })?;
+    config.expect("use_mla_nope", false)?;
+    config.expect("gated_attention_proj_granularity_type", "head_wise")?;
+    let DeepseekConfig { base: mut c, mla } = deepseek_v3::read_config(&with_full_rope(config)?)?;
+    read_experts(config, &mut c)?;
+    let kda = read_kda(config, &c)?;
+    let is_linear = read_linear_layers(config, c.num_layers)?;
 
     let model = c.build(|b, layer, x, c| {
         let attention = layer.at_any(&["attention", "self_attn"]);
@@ -51,5 +44,64 @@ pub fn read(config: &Config) -> Result<Architecture> {
     Ok(Architecture {
         embedding: &["word_embeddings", "embed_tokens"],
         ..model
+    })
+}
+
+/// All of `qk_rope_head_dim` rotates, whatever `partial_rotary_factor` says.
+fn with_full_rope(config: &Config) -> Result<Config> {
+    let mut parameters = rope::parameters(config, "full_attention")?;
+    parameters.set("partial_rotary_factor", json!(1.0));
+    let config = without(config, &["rope_interleave"]);
+    Ok(rope::with_parameters(&config, json!(parameters.entries())))
+}
+
+fn read_experts(config: &Config, c: &mut LlamaConfig) -> Result<()> {
+    let activations = |keys| step3::read_activations(config, spelling(config, keys), c.num_layers);
+    let routed = activations(&["swiglu_limits", "expert_swiglu_limit_list"])?;
+    let shared = activations(&["swiglu_limits_shared", "share_expert_swiglu_limit_list"])?;
+    let shared_size = config.get::<usize>("moe_shared_expert_intermediate_size")?;
+    for (layer, moe) in c.moes.iter_mut().enumerate() {
+        let Some(moe) = moe else { continue };
+        moe.correction_bias = Some(&["gate.expert_bias", "gate.e_score_correction_bias"]);
+        moe.activation = routed[layer];
+        if let Some(expert) = &mut moe.shared {
+            let count = expert.mlp.intermediate_size / moe.intermediate_size;
+            expert.mlp.intermediate_size = count * shared_size.unwrap_or(moe.intermediate_size);
+            expert.mlp.activation = shared[layer];
+        }
+    }
+    Ok(())
+}
+
+fn read_kda(config: &Config, c: &LlamaConfig) -> Result<DeltaConfig> {
+    config.expect("no_kda_lora", true)?;
+    // transformers saves RoPE's width as `head_dim`, and this one under a name of its own.
+    let config = &config.with_defaults(json!({
+        "linear_num_heads": c.attention.heads.query,
+        "linear_head_dim": config.or("head_dim", 128usize)?,
+        "linear_conv_kernel_dim": config.or("short_conv_kernel_size", 4usize)?,
+    }));
+    let mut kda = kimi_linear::read_kda(config, c.norm.epsilon)?;
+    if config.or("kda_safe_gate", true)? {
+        kda.gates.lower_bound = Some(kimi_linear::lower_bound(config, "kda_lower_bound")?);
+    }
+    Ok(kda)
+}
+
+/// Each group of layers ends with MLA. A last group that is not complete has only MLA in Ling's own
+/// class, and none in transformers'.
+fn read_linear_layers(config: &Config, num_layers: usize) -> Result<Vec<bool>> {
+    let period: usize = config.or("layer_group_size", 6)?;
+    let classes = config.one_or_many::<String>("architectures")?;
+    let is_lings = classes
+        .iter()
+        .any(|class| class.starts_with("BailingMoeV3"));
+    let end = if is_lings {
+        num_layers / period * period
+    } else {
+        num_layers
+    };
+    layer_types(config, num_layers, "linear_attention", |layer| {
+        layer < end && (layer + 1) % period != 0
     })
 }

@@ -6,9 +6,10 @@ use serde_json::json;
 
 use super::deepseek_v3;
 use crate::Architecture;
+use crate::config_keys::without;
 
 pub fn read(config: &Config) -> Result<Architecture> {
-    let mut config = config.with_defaults(json!({
+    let mut config = without(config, &["rope_interleave"]).with_defaults(json!({
         "vocab_size": 102400, "q_lora_rank": 1536, "n_routed_experts": 64, "n_shared_experts": 2,
         "moe_intermediate_size": 1407, "first_k_dense_replace": 0,
     }));
@@ -16,9 +17,7 @@ pub fn read(config: &Config) -> Result<Architecture> {
     // transformers ignores this key and DeepSeek's code does not, so only the default is safe.
     config.expect("norm_topk_prob", false)?;
     match config.or("topk_method", String::from("greedy"))?.as_str() {
-        "greedy" => ["n_group", "topk_group"]
-            .into_iter()
-            .for_each(|key| config.set(key, json!(1))),
+        "greedy" => config = without(&config, &["n_group", "topk_group"]),
         "group_limited_greedy" => {}
         _ => return Err(config.invalid("topk_method", "greedy or group_limited_greedy")),
     }

@@ -64,16 +64,11 @@ pub fn read_any_routing(config: &Config) -> Result<DeepseekConfig> {
     if mla.qk_rope_head_dim == 0 {
         base.attention.rope = None;
     }
-    if base
-        .attention
-        .rope
-        .as_ref()
-        .is_some_and(|rope| 2 * rope.inv_freq.len() != mla.qk_rope_head_dim)
+    if let Some(rope) = &base.attention.rope
+        && 2 * rope.inv_freq.len() != mla.qk_rope_head_dim
     {
-        return Err(config.invalid(
-            "qk_rope_head_dim",
-            "the width that partial_rotary_factor gives",
-        ));
+        let expected = "the width that partial_rotary_factor gives";
+        return Err(config.invalid("qk_rope_head_dim", expected));
     }
     read_experts(&config, &mut base)?;
     Ok(DeepseekConfig { base, mla })

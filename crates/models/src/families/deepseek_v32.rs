@@ -8,7 +8,7 @@ use serde_json::json;
 use super::deepseek_v3::{self, DeepseekConfig};
 use super::llama;
 use crate::Architecture;
-use crate::config_keys::{choose_by_layer, count_or};
+use crate::config_keys::{choose_by_layer, count_or, without};
 use crate::nn::{self, LightningIndexer};
 
 pub fn read(config: &Config) -> Result<Architecture> {
@@ -30,6 +30,7 @@ pub fn read_glm_moe_dsa(config: &Config) -> Result<Architecture> {
 }
 
 fn build(config: &Config) -> Result<Architecture> {
+    let config = &without(config, &["rope_interleave", "mlp_bias"]);
     let DeepseekConfig { base: c, mla } = deepseek_v3::read_config(config)?;
     let indexer = LightningIndexer {
         rope_interleave: config.or("indexer_rope_interleave", false)?,
@@ -47,15 +48,8 @@ fn build(config: &Config) -> Result<Architecture> {
             let cache = indexer.cache_keys(b, &module, &h)?;
             selected = Some(indexer.select(b, &module, &h, &q_input, cache)?);
         }
-        let h = nn::sparse_mla(
-            b,
-            &self_attn,
-            &h,
-            &q_input,
-            mla,
-            c.attention.rope.clone(),
-            selected,
-        )?;
+        let rope = c.attention.rope.clone();
+        let h = nn::sparse_mla(b, &self_attn, &h, &q_input, mla, rope, selected)?;
         b.linear_add(c.o_proj(&self_attn), h, x);
         Ok(llama::mlp_block(b, layer, x, c))
     })?;
@@ -83,10 +77,8 @@ pub fn read_indexer_layers(config: &Config, is_sparse: &[bool]) -> Result<Vec<bo
     })?;
     for layer in (0..is_sparse.len()).filter(|&layer| is_sparse[layer] && !has_indexer[layer]) {
         if layer == 0 || !is_sparse[layer - 1] {
-            return Err(config.invalid(
-                key,
-                &format!("full in layer {layer}, which has no indexer before it"),
-            ));
+            let expected = format!("full in layer {layer}, which has no indexer before it");
+            return Err(config.invalid(key, &expected));
         }
     }
     Ok(has_indexer)

@@ -84,59 +84,33 @@ fn attention(b: &mut Builder, layer: &Layer, x: &Input, c: &DeepseekV4Config) ->
     let mut compressed_cache = None;
     let mut selected = None;
     if layer_type != LayerType::Sliding {
-        compressed_cache = Some(compress(
-            b,
-            &attn.at("compressor"),
-            x,
-            heads.dim,
-            layer_type,
-            c,
-        )?);
+        let compressor = attn.at("compressor");
+        compressed_cache = Some(compress(b, &compressor, x, heads.dim, layer_type, c)?);
     }
     if layer_type == LayerType::CompressedSparse {
         let indexer = attn.at("indexer");
-        let cache = compress(
-            b,
-            &indexer.at("compressor"),
-            x,
-            c.indexer.head_dim,
-            layer_type,
-            c,
-        )?;
+        let compressor = indexer.at("compressor");
+        let cache = compress(b, &compressor, x, c.indexer.head_dim, layer_type, c)?;
         selected = Some(c.indexer.select(b, &indexer, x, &q_input, cache)?);
     }
 
     let wq_b = attn
         .linear("wq_b")
         .weight(heads.key_column(0), c.q_lora_rank);
-    let queries = Gemm::by_heads(
-        vec![(
-            wq_b,
-            HeadSplit::Query {
-                heads,
-                rows: heads.dim,
-            },
-        )],
-        0,
-    );
+    let rows = heads.dim;
+    let queries = Gemm::by_heads(vec![(wq_b, HeadSplit::Query { heads, rows })], 0);
     let qkv = b.gemm(queries.with_width(heads.key_column(1)), q_input);
     let wkv = attn
         .linear("wkv")
         .with_role(LOW_RANK)
         .weight(heads.dim, x.width());
-    b.gemm_into(
-        Gemm::by_heads(vec![(wkv, HeadSplit::Replicated)], heads.key_column(0)),
-        x,
-        qkv,
-    );
+    let keys = Gemm::by_heads(vec![(wkv, HeadSplit::Replicated)], heads.key_column(0));
+    b.gemm_into(keys, x, qkv);
 
-    let rope = c
-        .base
-        .attention
-        .rope
-        .as_ref()
-        .filter(|_| layer_type != LayerType::Sliding)
-        .unwrap_or(&c.sliding_rope);
+    let rope = match &c.base.attention.rope {
+        Some(rope) if layer_type != LayerType::Sliding => rope,
+        _ => &c.sliding_rope,
+    };
     let mut attention = Attention {
         sliding_window: Some(c.sliding_window),
         rope: Some(rope.clone()),
@@ -150,15 +124,12 @@ fn attention(b: &mut Builder, layer: &Layer, x: &Input, c: &DeepseekV4Config) ->
     attention.options.rope_style = ROPE_STYLE;
     let h = b.sparse_attention(attention, qkv, selected)?;
     // The values were rotated with the keys. This leaves only their distance from the query.
-    b.rotate_heads(
-        rope.clone(),
-        HeadRotation {
-            head_dim: heads.dim,
-            style: ROPE_STYLE,
-            is_inverse: true,
-        },
-        h,
-    );
+    let rotation = HeadRotation {
+        head_dim: heads.dim,
+        style: ROPE_STYLE,
+        is_inverse: true,
+    };
+    b.rotate_heads(rope.clone(), rotation, h);
     let h = b.gemm(grouped_output(&attn, h.width, c), h);
     Ok(b.linear(attn.linear("wo_b"), h, x.width()))
 }
@@ -178,13 +149,8 @@ fn compress(
         (c.heavy_rate, dim)
     };
     let weight = |name| {
-        (
-            module
-                .linear(name)
-                .with_role(LOW_RANK)
-                .weight(width, x.width()),
-            HeadSplit::Replicated,
-        )
+        let linear = module.linear(name).with_role(LOW_RANK);
+        (linear.weight(width, x.width()), HeadSplit::Replicated)
     };
     let rows = b.gemm(Gemm::by_heads(vec![weight("wkv"), weight("wgate")], 0), x);
     let compression = Compression {
@@ -257,18 +223,13 @@ impl DeepseekV4Config {
         let rates = config.section("compress_rates")?.unwrap_or_default();
         let num_hashed = count_or(config, "num_hash_layers", 3)?;
         let mlp_types = [("hash_moe", true), ("moe", false)];
+        let rate = |key, layer_type, default: usize| config.or(key, rates.or(layer_type, default)?);
         Ok(Self {
             sliding_rope: Arc::new(sliding_rope),
             sliding_window: config.or("sliding_window", 128)?,
             layer_types: read_layer_types(config, base.num_layers)?,
-            sparse_rate: config.or(
-                "compress_rate_csa",
-                rates.or("compressed_sparse_attention", 4)?,
-            )?,
-            heavy_rate: config.or(
-                "compress_rate_hca",
-                rates.or("heavily_compressed_attention", 128)?,
-            )?,
+            sparse_rate: rate("compress_rate_csa", "compressed_sparse_attention", 4)?,
+            heavy_rate: rate("compress_rate_hca", "heavily_compressed_attention", 128)?,
             indexer: LightningIndexer {
                 rope_style: ROPE_STYLE,
                 ..LightningIndexer::read(config, base.attention.rope.clone())?
@@ -294,6 +255,7 @@ impl DeepseekV4Config {
 fn rope_configs(config: &Config) -> Result<(Config, Config)> {
     let head_dim: usize = config.require("head_dim")?;
     let share = match config.get::<usize>("qk_rope_head_dim")? {
+        // The half keeps the product from being rounded down.
         Some(dim) => (dim as f64 + 0.5) / head_dim as f64,
         None => 0.125,
     };
@@ -330,24 +292,20 @@ fn read_layer_types(config: &Config, num_layers: usize) -> Result<Vec<LayerType>
         ("compressed_sparse_attention", CompressedSparse),
         ("heavily_compressed_attention", HeavilyCompressed),
     ];
-    choose_by_layer(
-        config,
-        "layer_types",
-        num_layers,
-        &choices,
-        |layer| match ratios.as_ref().map(|ratios| ratios[layer]) {
-            Some(0) => Sliding,
-            Some(4) => CompressedSparse,
-            None if layer > 2 && layer % 2 == 1 => CompressedSparse,
-            _ => HeavilyCompressed,
-        },
-    )
+    let by_default = |layer: usize| match ratios.as_ref().map(|ratios| ratios[layer]) {
+        Some(0) => Sliding,
+        Some(4) => CompressedSparse,
+        None if layer > 2 && layer % 2 == 1 => CompressedSparse,
+        _ => HeavilyCompressed,
+    };
+    choose_by_layer(config, "layer_types", num_layers, &choices, by_default)
 }
 
 fn read_moe(config: &Config) -> Result<MoeConfig> {
     expect_silu(config, "hidden_act")?;
     config.expect("n_shared_experts", 1)?;
     config.expect("norm_topk_prob", true)?;
+    config.expect("topk_method", "noaux_tc")?;
     let activation = Activation::SiluClamped {
         limit: factor(config, "swiglu_limit", 10.0)?,
     };
@@ -356,15 +314,13 @@ fn read_moe(config: &Config) -> Result<MoeConfig> {
         names: MlpNames::W1_W3_W2,
         ..MlpConfig::new(moe.intermediate_size, activation)
     };
+    let scoring_func = match config.get::<String>("scoring_func")?.as_deref() {
+        Some("sqrtsoftplus") | None => ScoringFunc::SqrtSoftplus,
+        Some("sigmoid") => ScoringFunc::Sigmoid,
+        Some(_) => return Err(config.invalid("scoring_func", "sqrtsoftplus or sigmoid")),
+    };
     Ok(MoeConfig {
-        scoring_func: match config
-            .or("scoring_func", String::from("sqrtsoftplus"))?
-            .as_str()
-        {
-            "sqrtsoftplus" => ScoringFunc::SqrtSoftplus,
-            "sigmoid" => ScoringFunc::Sigmoid,
-            _ => return Err(config.invalid("scoring_func", "sqrtsoftplus or sigmoid")),
-        },
+        scoring_func,
         correction_bias: Some(&["gate.bias", "gate.e_score_correction_bias"]),
         routed_scaling_factor: factor(config, "routed_scaling_factor", 1.5)?,
         shared: SharedExpert::new(&["shared_experts"], shared, moe.intermediate_size),

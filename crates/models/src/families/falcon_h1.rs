@@ -18,6 +18,7 @@ pub fn read(config: &Config) -> Result<Architecture> {
     }));
     expect_silu(config, "hidden_act")?;
     let mut c = LlamaConfig::read(config)?;
+    config.expect("attn_rotary_emb", c.attention.heads.dim)?;
     let multiplier = |name: &str| factor(config, &format!("{name}_multiplier"), 1.0);
     let [gate_multiplier, down_multiplier] = multipliers(config, "mlp_multipliers")?;
     c.mlp.scale = down_multiplier;
@@ -36,11 +37,8 @@ pub fn read(config: &Config) -> Result<Architecture> {
         let self_attn = layer.at("self_attn");
         let scanned = nn::mamba2(b, &mamba, &input(ssm_in), &mamba2)?;
         let attended = nn::attention(b, &self_attn, &input(attention_in), &c.attention)?;
-        b.linear_add(
-            mamba.linear("out_proj").with_bias(out_bias).scaled(ssm_out),
-            scanned,
-            x,
-        );
+        let out_proj = mamba.linear("out_proj").with_bias(out_bias);
+        b.linear_add(out_proj.scaled(ssm_out), scanned, x);
         b.linear_add(c.o_proj(&self_attn).scaled(attention_out), attended, x);
 
         let mlp = layer.at("feed_forward");
@@ -54,10 +52,8 @@ pub fn read(config: &Config) -> Result<Architecture> {
             weight("up_proj"),
         ];
         let h = c.norm.apply(layer.at("pre_ff_layernorm"), x);
-        let h = b.gemm(
-            Gemm::column_parallel(gate_up, Epilogue::Gate(c.mlp.activation)),
-            h,
-        );
+        let gated = Epilogue::Gate(c.mlp.activation);
+        let h = b.gemm(Gemm::column_parallel(gate_up, gated), h);
         Ok(b.linear_add(c.mlp.down_proj(&mlp), h, x))
     })?;
     Ok(Architecture {

@@ -8,6 +8,7 @@ use serde_json::json;
 use super::llama::{self, LlamaConfig};
 use super::{deepseek_v3, layers};
 use crate::Architecture;
+use crate::config_keys::without;
 use crate::nn::{MlpNames, QkNorm};
 
 const GLM4_NORMS: [&str; 4] = [
@@ -45,7 +46,7 @@ pub fn read_glm4_moe_lite(config: &Config) -> Result<Architecture> {
 }
 
 pub fn read_solar_open(config: &Config) -> Result<Architecture> {
-    read_with_experts(&config.with_defaults(json!({
+    read_with_experts(&without(config, &["first_k_dense_replace"]).with_defaults(json!({
         "vocab_size": 196608, "num_hidden_layers": 48, "num_attention_heads": 64, "head_dim": 128,
         "rope_theta": 1e6, "moe_intermediate_size": 1280,
     })))

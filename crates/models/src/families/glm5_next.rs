@@ -22,7 +22,7 @@ fn read_text(config: &Config) -> Result<Architecture> {
         "num_attention_heads": 64, "max_position_embeddings": 1048576, "rms_norm_eps": 1e-5,
         "q_lora_rank": 1536, "qk_nope_head_dim": 256, "qk_rope_head_dim": 0, "v_head_dim": 256,
         "n_routed_experts": 288, "num_experts_per_tok": 8, "moe_intermediate_size": 2048,
-        "n_shared_experts": 1, "routed_scaling_factor": 2.5, "first_k_dense_replace": 3,
+        "n_shared_experts": 1, "routed_scaling_factor": 2.5,
         "index_n_heads": 32, "index_topk": 2048, "linear_num_heads": 64, "linear_lower_bound": -5,
     }));
     let DeepseekConfig { base: c, mla } = &read_config(config)?;
@@ -68,19 +68,12 @@ fn read_text(config: &Config) -> Result<Architecture> {
             Ok(b.linear(c.o_proj(&self_attn), h, width))
         })?;
         connections.around(b, layer, "hc_ffn", x, |b, h| {
-            Ok(c.mlp(
-                b,
-                layer,
-                &c.norm.apply(layer.at("post_attention_layernorm"), h),
-            ))
+            let h = c.norm.apply(layer.at("post_attention_layernorm"), h);
+            Ok(c.mlp(b, layer, &h))
         })
     })?;
-    let mean = b.mix_streams(
-        Mix::Uniform((connections.streams as f32).recip()),
-        x,
-        width,
-        1,
-    );
+    let share = (connections.streams as f32).recip();
+    let mean = b.mix_streams(Mix::Uniform(share), x, width, 1);
     let mut model = c.finish(b, "norm", mean);
     model
         .unused_tensors
@@ -115,10 +108,13 @@ fn pool_keys(
 
 fn read_config(config: &Config) -> Result<DeepseekConfig> {
     expect_silu(config, "hidden_act")?;
-    let mut c = deepseek_v3::read_config(config)?;
+    // Only `mlp_layer_types` changes this.
+    let mut config = config.clone();
+    config.set("first_k_dense_replace", json!(3));
+    let mut c = deepseek_v3::read_config(&config)?;
     c.mla.epsilon = c.base.norm.epsilon;
     let activation = Activation::SiluClamped {
-        limit: factor(config, "swiglu_limit", 10.0)?,
+        limit: factor(&config, "swiglu_limit", 10.0)?,
     };
     c.base.mlp.activation = activation;
     for moe in c.base.moes.iter_mut().flatten() {

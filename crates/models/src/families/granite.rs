@@ -1,5 +1,5 @@
-//! IBM's Granite: Llama with μP's multipliers, with or without experts, and since 4.0 with Mamba2 in
-//! most layers.
+//! IBM's Granite: Llama with μP's multipliers, with or without experts, and since 4.0 with Mamba2
+//! in most layers.
 
 use checkpoint::Config;
 use ops::Result;
@@ -28,7 +28,8 @@ fn layer(b: &mut Builder, layer: &Layer, x: Value, c: &LlamaConfig) -> Result<Va
 }
 
 pub fn read_hybrid(config: &Config) -> Result<Architecture> {
-    let config = &config.with_defaults(json!({"num_local_experts": 8}));
+    let config =
+        &config.with_defaults(json!({"num_local_experts": 8, "shared_intermediate_size": 1024}));
     let mut c = read_config(config)?;
     let key = "position_embedding_type";
     match config.get::<String>(key)?.as_deref() {
@@ -42,13 +43,8 @@ pub fn read_hybrid(config: &Config) -> Result<Architecture> {
         ("attention", false),
         ("full_attention", false),
     ];
-    let is_mamba = choose_by_layer(
-        config,
-        spelling(config, &["layers_block_type", "layer_types"]),
-        c.num_layers,
-        &choices,
-        |_| true,
-    )?;
+    let key = spelling(config, &["layers_block_type", "layer_types"]);
+    let is_mamba = choose_by_layer(config, key, c.num_layers, &choices, |_| true)?;
     let mut mamba2 = None;
     if is_mamba.contains(&true) {
         expect_silu(config, "hidden_act")?;
@@ -63,40 +59,36 @@ pub fn read_hybrid(config: &Config) -> Result<Architecture> {
         .is_on("num_local_experts")
         .then(|| read_experts(config, &c))
         .transpose()?;
-    let shared_mlp = MlpConfig {
-        // GGUF splits it.
-        names: if config.or("shared_mlp_is_fused", true)? {
-            MlpNames::Fused(["input_linear", "output_linear"])
-        } else {
-            MlpNames::LLAMA
-        },
-        ..c.mlp
-            .with_size(config.or("shared_intermediate_size", 1024)?)
-    };
+    let mut shared_mlp = None;
+    if moe.is_none() || config.is_on("shared_intermediate_size") {
+        shared_mlp = Some(MlpConfig {
+            // GGUF splits it.
+            names: if config.or("shared_mlp_is_fused", true)? {
+                MlpNames::Fused(["input_linear", "output_linear"])
+            } else {
+                MlpNames::LLAMA
+            },
+            intermediate_size: config.require("shared_intermediate_size")?,
+            has_bias: false,
+            ..c.mlp
+        });
+    }
 
     let model = c.build(|b, layer, x, c| {
         if let Some(mamba2) = mamba2.as_ref().filter(|_| is_mamba[layer.index]) {
             let mamba = layer.at("mamba");
-            let h = nn::mamba2(
-                b,
-                &mamba,
-                &c.norm.apply(layer.at("input_layernorm"), x),
-                mamba2,
-            )?;
-            b.linear_add(
-                mamba
-                    .linear("out_proj")
-                    .with_bias(mamba2.use_bias)
-                    .scaled(residual_multiplier(c)),
-                h,
-                x,
-            );
+            let h = c.norm.apply(layer.at("input_layernorm"), x);
+            let h = nn::mamba2(b, &mamba, &h, mamba2)?;
+            let out_proj = mamba.linear("out_proj").with_bias(mamba2.use_bias);
+            b.linear_add(out_proj.scaled(residual_multiplier(c)), h, x);
         } else {
             attention_block(b, layer, x, c)?;
         }
         let h = c.norm.apply(layer.at("post_attention_layernorm"), x);
         let routed = moe.map(|moe| moe.forward(b, &layer.at("block_sparse_moe"), &h));
-        shared_mlp.add(b, &layer.at("shared_mlp"), &h, x);
+        if let Some(shared_mlp) = &shared_mlp {
+            shared_mlp.add(b, &layer.at("shared_mlp"), &h, x);
+        }
         Ok(routed.map_or(x, |routed| b.add(routed, x)))
     })?;
     finish(config, model)

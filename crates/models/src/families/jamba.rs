@@ -19,6 +19,7 @@ pub fn read(config: &Config) -> Result<Architecture> {
     expect_silu(config, "hidden_act")?;
     let mut c = LlamaConfig::read(config)?;
     c.attention.rope = None;
+    c.set_biases(false);
     c.mlp_module = &["feed_forward"];
     if config.require::<usize>("num_experts")? > 1 {
         let keys = MoeKeys {
@@ -50,17 +51,10 @@ pub fn read(config: &Config) -> Result<Architecture> {
             llama::attention_block(b, layer, x, c, &c.attention)?;
         } else {
             let mamba = layer.at("mamba");
-            let h = nn::mamba(
-                b,
-                &mamba,
-                &c.norm.apply(layer.at("input_layernorm"), x),
-                &mamba_config,
-            )?;
-            b.linear_add(
-                mamba.linear("out_proj").with_bias(mamba_config.use_bias),
-                h,
-                x,
-            );
+            let h = c.norm.apply(layer.at("input_layernorm"), x);
+            let h = nn::mamba(b, &mamba, &h, &mamba_config)?;
+            let out_proj = mamba.linear("out_proj").with_bias(mamba_config.use_bias);
+            b.linear_add(out_proj, h, x);
         }
         Ok(c.add_mlp(b, layer, &c.norm.apply(layer.at("pre_ff_layernorm"), x), x))
     })

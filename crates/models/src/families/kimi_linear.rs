@@ -22,20 +22,14 @@ pub fn read(config: &Config) -> Result<Architecture> {
     config.expect("mla_use_nope", true)?;
     let DeepseekConfig { base: c, mla } = deepseek_v3::read_config(config)?;
     let kda = read_kda(config, c.norm.epsilon)?;
+    let section = config.section("linear_attn_config")?.unwrap_or_default();
     // This list counts from 1.
-    let kda_layers = config
-        .section("linear_attn_config")?
-        .unwrap_or_default()
-        .get::<Vec<usize>>("kda_layers")?;
-    let is_linear = layer_types(
-        config,
-        c.num_layers,
-        "linear_attention",
-        |layer| match &kda_layers {
-            Some(layers) => layers.contains(&(layer + 1)),
-            None => layer == 0 || layer % 4 != 0,
-        },
-    )?;
+    let kda_layers = section.get::<Vec<usize>>("kda_layers")?;
+    let by_default = |layer: usize| match &kda_layers {
+        Some(layers) => layers.contains(&(layer + 1)),
+        None => layer == 0 || !layer.is_multiple_of(4),
+    };
+    let is_linear = layer_types(config, c.num_layers, "linear_attention", by_default)?;
 
     c.build(|b, layer, x, c| {
         let self_attn = layer.at("self_attn");
@@ -54,39 +48,22 @@ pub fn read(config: &Config) -> Result<Architecture> {
 /// From `linear_attn_config`, or else from the keys that begin with `linear_`.
 pub fn read_kda(config: &Config, epsilon: f32) -> Result<DeltaConfig> {
     let section = config.section("linear_attn_config")?.unwrap_or_default();
-    kda(
-        section.or("num_heads", config.or("linear_num_heads", 32)?)?,
-        section.or("head_dim", config.or("linear_head_dim", 128)?)?,
-        section.or(
-            "short_conv_kernel_size",
-            config.or("linear_conv_kernel_dim", 4)?,
-        )?,
-        epsilon,
-    )
-}
-
-pub fn kda(
-    num_heads: usize,
-    head_dim: usize,
-    conv_kernel_size: usize,
-    epsilon: f32,
-) -> Result<DeltaConfig> {
+    let size = |inner, outer, default: usize| section.or(inner, config.or(outer, default)?);
+    let num_heads = size("num_heads", "linear_num_heads", 32)?;
+    let head_dim = size("head_dim", "linear_head_dim", 128)?;
     let heads = GatedDeltaHeads {
         key: num_heads,
         value: num_heads,
         key_dim: head_dim,
         value_dim: head_dim,
-        conv_kernel_size,
+        conv_kernel_size: size("short_conv_kernel_size", "linear_conv_kernel_dim", 4)?,
         decays_by_channel: true,
     };
-    DeltaConfig::new(
-        heads,
-        DeltaGates {
-            output: Activation::Sigmoid,
-            ..DeltaGates::default()
-        },
-        epsilon,
-    )
+    let gates = DeltaGates {
+        output: Activation::Sigmoid,
+        ..DeltaGates::default()
+    };
+    DeltaConfig::new(heads, gates, epsilon)
 }
 
 /// The least that the logarithm of a decay may be.

@@ -6,10 +6,10 @@ use ops::{Activation, MAX_CONV_KERNEL_SIZE, Result, ScoringFunc};
 use serde_json::json;
 
 use super::llama::LlamaConfig;
-use crate::Architecture;
-use crate::config_keys::{choose_by_layer, count_or, epsilon, factor, layer_types};
+use crate::config_keys::{choose_by_layer, count_or, epsilon, factor, layer_types, spelling};
 use crate::graph::Linear;
 use crate::nn::{self, MlpConfig, MlpNames, MoeConfig, MoeKeys, OutputGate, QkNorm};
+use crate::{Architecture, rope};
 
 pub fn read(config: &Config) -> Result<Architecture> {
     let config = &config.with_defaults(json!({
@@ -41,19 +41,25 @@ pub fn read_moe(config: &Config) -> Result<Architecture> {
 }
 
 pub fn read_lfm3(config: &Config) -> Result<Architecture> {
-    let config = &config.with_defaults(json!({
+    let config = &with_lfm3_rope(config)?.with_defaults(json!({
         "vocab_size": 128000, "hidden_size": 2048, "intermediate_size": 7680,
         "num_hidden_layers": 24, "num_attention_heads": 16, "num_key_value_heads": 4,
-        "head_dim": 128, "conv_L_cache": 7, "sliding_window": 256,
+        "head_dim": 128, "max_position_embeddings": 128000, "conv_L_cache": 7,
+        "sliding_window": 256,
     }));
     let mut c = read_config(config)?;
+    c.norm.epsilon = epsilon(config, "rms_norm_eps", c.norm.epsilon.into())?;
     c.attention.qk_norm = QkNorm::per_head(c.norm);
     if config.or("use_attention_gate", true)? {
         c.attention.output_gate = Some(OutputGate::sigmoid("gate_proj", true));
     }
-    config.require::<Vec<String>>("layer_types")?;
     let choices = ["conv", "sliding_attention", "full_attention"].map(|name| (name, name));
-    let types = choose_by_layer(config, "layer_types", c.num_layers, &choices, |_| "conv")?;
+    let by_default = |layer: usize| match layer % 4 {
+        2 => "full_attention",
+        0 if layer > 0 => "sliding_attention",
+        _ => "conv",
+    };
+    let types = choose_by_layer(config, "layer_types", c.num_layers, &choices, by_default)?;
     let window = config.get("sliding_window")?;
     c.sliding_windows = types
         .iter()
@@ -62,6 +68,25 @@ pub fn read_lfm3(config: &Config) -> Result<Architecture> {
     c.read_sliding_rope(config, 1e6)?;
     let is_conv = Vec::from_iter(types.iter().map(|&name| name == "conv"));
     build(config, &c, &is_conv, config.or("use_sandwich_norm", true)?)
+}
+
+/// In LFM3, a partial RoPE is always of the proportional kind.
+fn with_lfm3_rope(config: &Config) -> Result<Config> {
+    let defaults = json!({
+        "sliding_attention": {"rope_theta": 1e4},
+        "full_attention": {"rope_theta": 1e6, "partial_rotary_factor": 0.5},
+    });
+    let config = rope::with_default_parameters(config, defaults);
+    let mut by_type = json!({});
+    for layer_type in ["sliding_attention", "full_attention"] {
+        let mut parameters = rope::parameters(&config, layer_type)?;
+        let rope_type = parameters.raw(spelling(&parameters, &["rope_type", "type"]));
+        if rope_type.is_none_or(|name| name == "default") {
+            parameters.set("rope_type", json!("proportional"));
+        }
+        by_type[layer_type] = json!(parameters.entries());
+    }
+    Ok(rope::with_parameters(&config, by_type))
 }
 
 fn read_config(config: &Config) -> Result<LlamaConfig> {

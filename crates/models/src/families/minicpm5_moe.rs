@@ -7,6 +7,7 @@ use serde_json::json;
 use super::llama::{self, LlamaConfig};
 use super::{deepseek_v3, qwen3_5};
 use crate::Architecture;
+use crate::graph::{Builder, Layer, Value};
 
 pub fn read(config: &Config) -> Result<Architecture> {
     let config = &config.with_defaults(json!({
@@ -19,14 +20,17 @@ pub fn read(config: &Config) -> Result<Architecture> {
     let mut c = LlamaConfig::read(config)?;
     // The router is DeepSeek-V3's whatever `topk_method` says. Released configs say "greedy".
     deepseek_v3::read_experts(config, &mut c)?;
-    if !config.or("use_gated_attention", true)? {
-        return c.build(llama::layer);
-    }
-    c.build(|b, layer, x, c| {
-        let self_attn = layer.at("self_attn");
-        let h = c.norm.apply(layer.at("input_layernorm"), x);
-        let h = qwen3_5::gated_attention(b, &self_attn, &h, c, None)?;
-        b.linear_add(c.o_proj(&self_attn), h, x);
-        Ok(llama::mlp_block(b, layer, x, c))
+    let is_gated = config.or("use_gated_attention", true)?;
+    Ok(Architecture {
+        logit_scale: config.positive("logit_scale")?.map(|scale| scale as f32),
+        ..c.build(if is_gated { gated_layer } else { llama::layer })?
     })
+}
+
+fn gated_layer(b: &mut Builder, layer: &Layer, x: Value, c: &LlamaConfig) -> Result<Value> {
+    let self_attn = layer.at("self_attn");
+    let h = c.norm.apply(layer.at("input_layernorm"), x);
+    let h = qwen3_5::gated_attention(b, &self_attn, &h, c, None)?;
+    b.linear_add(c.o_proj(&self_attn), h, x);
+    Ok(llama::mlp_block(b, layer, x, c))
 }

@@ -5,6 +5,7 @@ use ops::Result;
 use serde_json::json;
 
 use super::llama::{self, LlamaConfig};
+use crate::config_keys::flags_by_layer;
 use crate::nn::{MoeConfig, MoeKeys, QkNorm, QkNormScope};
 use crate::{Architecture, rope};
 
@@ -18,6 +19,11 @@ pub fn read(config: &Config) -> Result<Architecture> {
     let config = &rope::with_rotary_dim(&config, config.require("head_dim")?)?;
     config.expect("qk_norm_type", "per_layer")?;
     let mut c = LlamaConfig::read(config)?;
+    let is_softmax = flags_by_layer(config, "attn_type_list", c.num_layers)?;
+    if is_softmax.is_some_and(|flags| flags.contains(&false)) {
+        let expected = "1 for each layer: lightning attention is not supported";
+        return Err(config.invalid("attn_type_list", expected));
+    }
     c.attention.qk_norm = Some(QkNorm::new(c.norm, QkNormScope::AllHeads));
     c.mlp_module = &["block_sparse_moe", "mlp"];
     c.moes = vec![Some(read_moe(config, &c)?); c.num_layers];

@@ -7,10 +7,10 @@ use serde_json::json;
 
 use super::llama::{self, LlamaConfig};
 use super::{minimax_m2, text_part};
-use crate::config_keys::{count_or, factor, flags_by_layer, layer_types};
-use crate::graph::{Builder, Compression, Gemm, Input, Module, SelectedKeys};
-use crate::nn::{self, QkNorm, Qkv, SharedExpert};
-use crate::{Architecture, rope};
+use crate::Architecture;
+use crate::config_keys::{choose_by_layer, count_or, factor, flags_by_layer, without};
+use crate::graph::{Builder, Compression, Gemm, Input, Linear, Module, SelectedKeys};
+use crate::nn::{self, MlpNames, QkNorm, Qkv, SharedExpert};
 
 struct BlockIndexer {
     num_heads: usize,
@@ -20,16 +20,26 @@ struct BlockIndexer {
 }
 
 pub fn read(config: &Config) -> Result<Architecture> {
-    text_part(config, read_text)
+    // This class of transformers saves fused MLPs, where all others have the released names.
+    let classes = config.one_or_many::<String>("architectures")?;
+    if classes == ["MiniMaxM3VLForCausalLM"] {
+        return text_part(config, |config| read_text(config, MlpNames::GATE_UP));
+    }
+    text_part(config, |config| read_text(config, MlpNames::LLAMA))
 }
 
-fn read_text(config: &Config) -> Result<Architecture> {
-    let c = read_config(config)?;
+fn read_text(config: &Config, mlp_names: MlpNames) -> Result<Architecture> {
+    let c = read_config(config, mlp_names)?;
     let sparse = config
         .section("sparse_attention_config")?
         .unwrap_or_default();
     let frequency = flags_by_layer(&sparse, "sparse_attention_freq", c.num_layers)?;
-    let is_sparse = layer_types(config, c.num_layers, "minimax_m3_sparse", |layer| {
+    let choices = [
+        ("indexed_attention", true),
+        ("minimax_m3_sparse", true),
+        ("full_attention", false),
+    ];
+    let is_sparse = choose_by_layer(config, "layer_types", c.num_layers, &choices, |layer| {
         frequency.as_ref().is_some_and(|flags| flags[layer])
     })?;
     let indexer = is_sparse
@@ -51,8 +61,10 @@ fn read_text(config: &Config) -> Result<Architecture> {
     })
 }
 
-fn read_config(config: &Config) -> Result<LlamaConfig> {
-    let mut config = config.with_defaults(json!({
+fn read_config(config: &Config, mlp_names: MlpNames) -> Result<LlamaConfig> {
+    // The activation is always the same, and transformers saves another name for it. It also saves
+    // a `rotary_dim` that nothing follows.
+    let config = &without(config, &["hidden_act"]).with_defaults(json!({
         "vocab_size": 200064, "hidden_size": 6144, "intermediate_size": 3072,
         "num_hidden_layers": 60, "num_attention_heads": 64, "num_key_value_heads": 4,
         "head_dim": 128, "max_position_embeddings": 524288, "rope_theta": 5e6,
@@ -61,12 +73,10 @@ fn read_config(config: &Config) -> Result<LlamaConfig> {
     config.expect("qk_norm_type", "per_head")?;
     config.expect("use_gemma_norm", true)?;
     config.expect("attention_output_gate", false)?;
-    // The activation is always the same, and transformers saves another name for it.
-    config.set("hidden_act", json!(null));
-    let config = &rope::with_rotary_dim(&config, config.require("head_dim")?)?;
     let mut c = LlamaConfig::read(config)?;
     c.norm.kind = NormKind::GemmaRms;
     c.attention.qk_norm = QkNorm::per_head(c.norm);
+    c.mlp.names = mlp_names;
     c.mlp.activation = Activation::SwigluOai {
         alpha: factor(config, "swiglu_alpha", 1.702)?,
         limit: factor(config, "swiglu_limit", 7.0)?,
@@ -103,17 +113,14 @@ impl BlockIndexer {
                 &format!("a multiple of the indexer's {num_heads} heads"),
             ));
         }
+        let local_blocks = count_or(config, "index_local_blocks", 1)?;
         Ok(Self {
             num_heads,
             head_dim: size("sparse_index_dim", "index_head_dim", 128)?,
             top_k: size("sparse_topk_blocks", "index_topk_blocks", 16)?,
             scoring: IndexScoring::BlockMax {
                 block_size: size("sparse_block_size", "index_block_size", 128)?,
-                local_blocks: count_or(
-                    sparse,
-                    "sparse_local_block",
-                    count_or(config, "index_local_blocks", 1)?,
-                )?,
+                local_blocks: count_or(sparse, "sparse_local_block", local_blocks)?,
             },
         })
     }
@@ -127,32 +134,25 @@ impl BlockIndexer {
     ) -> Result<SelectedKeys> {
         let dim = self.head_dim;
         let rope = &c.attention.rope;
-        let norm = |name| c.norm.at(self_attn.at(name), dim);
+        let module =
+            |name| self_attn.at_any(&[&format!("index_{name}"), &format!("indexer.{name}")]);
+        let norm = |name| c.norm.at(module(name), dim);
         let weight = |name, outputs| {
-            self_attn
-                .linear(name)
+            Linear::from(module(name))
                 .with_role(Role::Sensitive { is_small: true })
                 .weight(outputs, x.width())
         };
-        let keys = b.gemm(
-            Gemm::column_parallel(vec![weight("index_k_proj", dim)], Epilogue::Plain),
-            x,
-        );
+        let k_proj = weight("k_proj", dim);
+        let keys = b.gemm(Gemm::column_parallel(vec![k_proj], Epilogue::Plain), x);
         let compression = Compression {
             tokens_per_entry: 1,
-            norm: Some(norm("index_k_norm")),
+            norm: Some(norm("k_norm")),
             rope: rope.clone(),
             ..Compression::default()
         };
         let cache = b.compress(compression, keys, dim)?;
-        let queries = nn::index_queries(
-            b,
-            weight("index_q_proj", self.num_heads * dim),
-            x,
-            dim,
-            norm("index_q_norm"),
-            rope.clone(),
-        );
+        let q_proj = weight("q_proj", self.num_heads * dim);
+        let queries = nn::index_queries(b, q_proj, x, dim, norm("q_norm"), rope.clone());
         b.select_keys(cache, self.top_k, self.scoring, &[queries])
     }
 }

@@ -5,7 +5,7 @@ use checkpoint::Config;
 use ops::{Heads, Mamba2Heads, Result};
 use serde_json::json;
 
-use crate::config_keys::{MAX_COUNT, activation, epsilon, expect_silu};
+use crate::config_keys::{MAX_COUNT, activation, epsilon, expect_silu, spelling};
 use crate::graph::{Builder, Input, Module, NormConfig, Value};
 use crate::nn::{
     self, AttentionConfig, GatedNorm, Mamba2Config, MlpConfig, MlpNames, MoeConfig, MoeKeys,
@@ -138,10 +138,11 @@ fn read_mixers(config: &Config) -> Result<Vec<Mixer>> {
 fn read_mamba2(config: &Config, epsilon: f32) -> Result<Mamba2Config> {
     expect_silu(config, "mamba_hidden_act")?;
     // transformers ignores this limit and NVIDIA's code applies it, so only the default is safe.
-    if let Some(limit) = config.raw("time_step_limit")
+    let key = spelling(config, &["mamba_dt_limit", "time_step_limit"]);
+    if let Some(limit) = config.raw(key)
         && (limit[0].as_f64() != Some(0.0) || limit[1].as_f64().is_some_and(|max| max < 1e30))
     {
-        return Err(config.invalid("time_step_limit", "[0, Infinity]"));
+        return Err(config.invalid(key, "[0, Infinity]"));
     }
     let n_groups = config.or("mamba_n_groups", config.or("n_groups", 8)?)?;
     Ok(Mamba2Config {

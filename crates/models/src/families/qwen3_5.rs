@@ -8,7 +8,7 @@ use serde_json::json;
 use super::llama::{self, LlamaConfig};
 use super::{qwen3_moe, text_part};
 use crate::Architecture;
-use crate::config_keys::layer_types;
+use crate::config_keys::{expect_silu, layer_types, without};
 use crate::graph::{Builder, Input, Module, SelectedKeys, Value};
 use crate::nn::{self, DeltaConfig, DeltaWeights, QkNorm, Qkv};
 
@@ -20,9 +20,10 @@ pub fn read(config: &Config) -> Result<Architecture> {
 
 pub fn read_moe(config: &Config) -> Result<Architecture> {
     text_part(config, |config| {
-        let mut config = config.with_defaults(json!({
-            "num_hidden_layers": 40, "num_experts": 256, "num_experts_per_tok": 8,
-        }));
+        let mut config = without(config, &["mlp_only_layers", "decoder_sparse_step"])
+            .with_defaults(json!({
+                "num_hidden_layers": 40, "num_experts": 256, "num_experts_per_tok": 8,
+            }));
         // transformers does not read this key here.
         config.set("norm_topk_prob", json!(true));
         build(&config, &read_moe_config(&config)?, DeltaWeights::fused)
@@ -46,6 +47,8 @@ pub fn read_config(config: &Config) -> Result<LlamaConfig> {
         "num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 32768,
         "partial_rotary_factor": 0.25,
     })))?;
+    config.expect("attn_output_gate", true)?;
+    config.expect("layer_scale", false)?;
     c.norm.kind = NormKind::GemmaRms;
     c.attention.qk_norm = QkNorm::per_head(c.norm);
     Ok(c)
@@ -57,11 +60,10 @@ pub fn read_moe_config(config: &Config) -> Result<LlamaConfig> {
         "num_experts_per_tok": 10, "moe_intermediate_size": 512, "norm_topk_prob": true,
     }));
     let mut c = read_config(config)?;
-    qwen3_moe::read_experts(
-        config,
-        &mut c,
-        config.or("shared_expert_intermediate_size", 512)?,
-    )?;
+    if config.is_on("num_experts") {
+        let shared_size = config.or("shared_expert_intermediate_size", 512)?;
+        qwen3_moe::read_experts(config, &mut c, shared_size)?;
+    }
     Ok(c)
 }
 
@@ -80,7 +82,21 @@ pub fn read_delta(config: &Config, c: &LlamaConfig) -> Result<DeltaConfig> {
             &format!("at most {MAX_CONV_KERNEL_SIZE}"),
         ));
     }
-    DeltaConfig::new(heads, DeltaGates::default(), c.norm.epsilon)
+    // It is the convolution's activation too.
+    expect_silu(config, "hidden_act")?;
+    let output = match config.get::<String>("output_gate_type")?.as_deref() {
+        Some("silu" | "swish") | None => Activation::Silu,
+        Some("sigmoid") => Activation::Sigmoid,
+        Some(_) => return Err(config.invalid("output_gate_type", "silu or sigmoid")),
+    };
+    DeltaConfig::new(
+        heads,
+        DeltaGates {
+            output,
+            ..DeltaGates::default()
+        },
+        c.norm.epsilon,
+    )
 }
 
 fn build(

@@ -1,14 +1,14 @@
-//! Qwen3.8-Flash-Next and Qwen4: Qwen3.5's blocks on several residual streams, with sparse attention
-//! to blocks of keys, and n-gram embeddings.
+//! Qwen3.8-Flash-Next and Qwen4: Qwen3.5's blocks on several residual streams, with sparse
+//! attention to blocks of keys, and n-gram embeddings.
 
 use checkpoint::Config;
-use ops::{Activation, Epilogue, IndexScoring, Result, Role};
+use ops::{Epilogue, IndexScoring, Result, Role};
 use serde_json::json;
 
 use super::llama::LlamaConfig;
 use super::{qwen3_5, text_part};
 use crate::Architecture;
-use crate::config_keys::{choose_by_layer, count, expect_silu};
+use crate::config_keys::{choose_by_layer, count};
 use crate::graph::{Builder, Compression, Gemm, Input, Mix, Module, SelectedKeys};
 use crate::nn::{self, DeltaWeights, GatedResidual, NgramConfig};
 
@@ -22,31 +22,43 @@ struct Indexer {
 
 pub fn read(config: &Config) -> Result<Architecture> {
     text_part(config, |config| {
+        let config = &with_indexer(config, 16);
         build(config, &qwen3_5::read_config(&with_defaults(config))?)
     })
 }
 
 pub fn read_moe(config: &Config) -> Result<Architecture> {
-    text_part(config, |config| {
-        build(config, &qwen3_5::read_moe_config(&with_defaults(config))?)
-    })
+    text_part(config, |config| read_with_experts(&with_indexer(config, 4)))
+}
+
+/// Qwen3.8-Flash-Next, which has no indexer by default.
+pub fn read_exp(config: &Config) -> Result<Architecture> {
+    text_part(config, read_with_experts)
+}
+
+fn read_with_experts(config: &Config) -> Result<Architecture> {
+    build(config, &qwen3_5::read_moe_config(&with_defaults(config))?)
+}
+
+fn with_indexer(config: &Config, num_heads: usize) -> Config {
+    config.with_defaults(json!({
+        "indexer_n_heads": num_heads, "indexer_head_dim": 256, "indexer_budget": 2048,
+        "indexer_compress_ratio": 4,
+    }))
 }
 
 fn with_defaults(config: &Config) -> Config {
-    config.with_defaults(json!({"num_hidden_layers": 40, "partial_rotary_factor": 1.0}))
+    config.with_defaults(json!({
+        "hidden_size": 2048, "num_hidden_layers": 40, "num_key_value_heads": 2,
+        "partial_rotary_factor": 1.0,
+    }))
 }
 
 fn build(config: &Config, c: &LlamaConfig) -> Result<Architecture> {
     let width = c.hidden_size;
     let residual = GatedResidual::read(config, c.norm)?;
     let ngrams = NgramConfig::read(config, width)?;
-    expect_silu(config, "hidden_act")?;
-    let mut delta = qwen3_5::read_delta(config, c)?;
-    delta.gates.output = match config.get::<String>("output_gate_type")?.as_deref() {
-        Some("silu" | "swish") | None => Activation::Silu,
-        Some("sigmoid") => Activation::Sigmoid,
-        Some(_) => return Err(config.invalid("output_gate_type", "silu or sigmoid")),
-    };
+    let delta = qwen3_5::read_delta(config, c)?;
     let interval: usize = config.or("full_attention_interval", 4)?;
     let choices = [
         ("linear_attention", true),
@@ -87,9 +99,9 @@ fn build(config: &Config, c: &LlamaConfig) -> Result<Architecture> {
     })?;
     let x = residual.head(&mut b, &Module::model().at("hyper_connection_mixer"), x);
     let mut model = c.architecture(b.finish(x));
-    model
-        .unused_tensors
-        .extend(ngrams.iter().flat_map(NgramConfig::unused_tensors));
+    let unused = &mut model.unused_tensors;
+    unused.extend(ngrams.iter().flat_map(NgramConfig::unused_tensors));
+    unused.push("hyper_connection_mixer.block_inject_weight".into());
     Ok(model)
 }
 
@@ -124,13 +136,8 @@ impl Indexer {
             .linear("index_qk_proj")
             .with_role(Role::Sensitive { is_small: true })
             .weight(first_key + dim, x.width());
-        let keys = b.gemm(
-            Gemm::column_parallel(
-                vec![qk_proj.rows(first_key..first_key + dim)],
-                Epilogue::Plain,
-            ),
-            x,
-        );
+        let k_proj = qk_proj.rows(first_key..first_key + dim);
+        let keys = b.gemm(Gemm::column_parallel(vec![k_proj], Epilogue::Plain), x);
         let compression = Compression {
             tokens_per_entry: self.block_size,
             norm: Some(norm("k_layernorm")),
@@ -138,19 +145,9 @@ impl Indexer {
             ..Compression::default()
         };
         let cache = b.compress(compression, keys, dim)?;
-        let queries = nn::index_queries(
-            b,
-            qk_proj.rows(0..first_key),
-            x,
-            dim,
-            norm("q_layernorm"),
-            rope.clone(),
-        );
-        b.select_keys(
-            cache,
-            self.top_k,
-            IndexScoring::Lightning { selects_tail: true },
-            &[queries],
-        )
+        let q_proj = qk_proj.rows(0..first_key);
+        let queries = nn::index_queries(b, q_proj, x, dim, norm("q_layernorm"), rope.clone());
+        let scoring = IndexScoring::Lightning { selects_tail: true };
+        b.select_keys(cache, self.top_k, scoring, &[queries])
     }
 }

@@ -26,7 +26,7 @@ pub const FAMILIES: &[Family] = &[
         ("qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration"),
         ("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM"),
     ]).text_only(),
-    family("Qwen3.8-Flash-Next", qwen4::read_moe, &[
+    family("Qwen3.8-Flash-Next", qwen4::read_exp, &[
         ("qwen4_exp", "Qwen4ExpForConditionalGeneration"),
         ("qwen4_exp_text", "Qwen4ExpForCausalLM"),
     ]).text_only(),
@@ -162,7 +162,10 @@ pub const FAMILIES: &[Family] = &[
         ("step3p7", "Step3p7ForConditionalGeneration"),
         ("step3p7", "Step3p7FlashForCausalLM"),
     ]).text_only(),
-    family("MiMo-V2-Flash", mimo_v2_flash::read, &[("mimo_v2_flash", "MiMoV2FlashForCausalLM")]),
+    family("MiMo-V2-Flash, MiMo-V2.5", mimo_v2_flash::read, &[
+        ("mimo_v2_flash", "MiMoV2FlashForCausalLM"),
+        ("mimo_v2", "MiMoV2ForCausalLM"),
+    ]).text_only(),
     family("Ling 3", bailing_hybrid::read, &[
         ("bailing_hybrid", "BailingHybridForCausalLM"),
         ("bailing_hybrid", "BailingMoeV3ForCausalLM"),

@@ -7,7 +7,9 @@ use serde_json::json;
 
 use super::llama::{self, LlamaConfig};
 use super::text_part;
-use crate::config_keys::{by_layer, count, factor, layer_types, sparse_layers, spelling};
+use crate::config_keys::{
+    by_layer, count, factor, flags_by_layer, layer_types, sparse_layers, spelling,
+};
 use crate::nn::{MlpConfig, MoeConfig, MoeKeys, OutputGate, QkNorm};
 use crate::{Architecture, rope};
 
@@ -16,9 +18,10 @@ pub fn read(config: &Config) -> Result<Architecture> {
 }
 
 fn read_text(config: &Config) -> Result<Architecture> {
+    let kv_heads: usize = config.or("num_attention_groups", 8)?;
     let config = config.with_defaults(json!({
         "vocab_size": 128815, "intermediate_size": 11264, "num_hidden_layers": 45,
-        "num_attention_heads": 64, "num_key_value_heads": config.or("num_attention_groups", 8usize)?,
+        "num_attention_heads": 64, "num_key_value_heads": kv_heads,
         "head_dim": 128, "max_position_embeddings": 128000, "rms_norm_eps": 1e-5,
         "n_routed_experts": 288, "num_experts_per_tok": 8, "moe_intermediate_size": 1280,
     }));
@@ -28,7 +31,14 @@ fn read_text(config: &Config) -> Result<Architecture> {
     c.read_sliding_rope(config, 10_000.0)?;
     c.norm.kind = NormKind::GemmaRms;
     c.attention.qk_norm = QkNorm::per_head(c.norm);
-    c.attention.output_gate = Some(OutputGate::sigmoid("g_proj", true));
+    if config.or("use_head_wise_attn_gate", true)? {
+        c.attention.output_gate = Some(OutputGate::sigmoid("g_proj", true));
+    }
+    if config.is_on("use_rope_layers")
+        && let Some(has_rope) = flags_by_layer(config, "use_rope_layers", c.num_layers)?
+    {
+        c.nope_layers = has_rope.into_iter().map(|has_rope| !has_rope).collect();
+    }
     if let Some(scalar) = config.positive("query_pre_attn_scalar")? {
         c.attention.scale = scalar.sqrt().recip() as f32;
     }
@@ -46,6 +56,9 @@ fn read_text(config: &Config) -> Result<Architecture> {
         ..MoeKeys::QWEN
     };
     let mut moe = MoeConfig::read(config, keys, Activation::Silu)?.with_sigmoid(&["router_bias"]);
+    config.expect("moe_router_activation", "sigmoid")?;
+    config.expect("use_moe_router_bias", true)?;
+    moe.norm_topk_prob = config.or("norm_expert_weight", true)?;
     moe.routed_scaling_factor = factor(config, "moe_router_scaling_factor", 1.0)?;
     let shared_size = config.or(
         spelling(config, &["share_expert_dims", "share_expert_dim"]),
@@ -88,6 +101,9 @@ fn with_rope_by_type(config: &Config) -> Result<Config> {
     if by_type.mentions("full_attention") || by_type.mentions("sliding_attention") {
         return Ok(config.clone());
     }
+    if config.is_on("yarn_only_types") && config.is_on("rope_scaling") {
+        config.expect("yarn_only_types", json!(["full_attention"]))?;
+    }
     let num_layers = count(config, "num_hidden_layers")?;
     let is_sliding = layer_types(config, num_layers, "sliding_attention", |_| false)?;
     let thetas = by_layer::<f64>(config, "rope_theta", num_layers)?;
@@ -116,29 +132,32 @@ fn read_sparse_layers(config: &Config, num_layers: usize) -> Result<Vec<bool>> {
     let key = "moe_layers_enum";
     let listed: Option<Vec<u32>> = match config.raw(key).and_then(|list| list.as_str()) {
         Some(text) => {
-            let numbers = text
+            let invalid = |_| config.invalid(key, "layers' numbers, with commas between");
+            let words = text
                 .split(',')
                 .map(str::trim)
-                .filter(|number| !number.is_empty());
-            let parsed: Option<_> = numbers.map(|number| number.parse().ok()).collect();
+                .filter(|word| !word.is_empty());
             Some(
-                parsed
-                    .ok_or_else(|| config.invalid(key, "layers' numbers, with commas between"))?,
+                words
+                    .map(str::parse)
+                    .collect::<std::result::Result<_, _>>()
+                    .map_err(invalid)?,
             )
         }
         None => config.get(key)?,
     };
-    sparse_layers(config, num_layers, |layer| {
-        listed
-            .as_ref()
-            .map_or(layer >= 3, |layers| layers.contains(&(layer as u32)))
+    let flags = flags_by_layer(config, "moe_layer_freq", num_layers)?;
+    sparse_layers(config, num_layers, |layer| match (&listed, &flags) {
+        (Some(layers), _) => layers.contains(&(layer as u32)),
+        (None, Some(flags)) => flags[layer],
+        (None, None) => layer >= 3,
     })
 }
 
-/// A limit of 0 or null is none.
-fn read_activations(config: &Config, key: &str, num_layers: usize) -> Result<Vec<Activation>> {
-    let limits =
-        by_layer::<Option<f64>>(config, key, num_layers)?.unwrap_or(vec![None; num_layers]);
+/// From a list of SwiGLU's limits. A layer has none if its limit is 0, null or left out.
+pub fn read_activations(config: &Config, key: &str, num_layers: usize) -> Result<Vec<Activation>> {
+    let mut limits: Vec<Option<f64>> = config.or(key, Vec::new())?;
+    limits.resize(num_layers, None);
     let activation = |limit: Option<f64>| match limit {
         Some(limit) if limit > 0.0 => Activation::SwigluStep {
             limit: limit as f32,

@@ -23,7 +23,8 @@ pub fn mamba(b: &mut Builder, module: &Module, x: &Input, config: &MambaConfig) 
     if state_size > MAX_STATE_DIM {
         bail!(
             "bad-config",
-            "config.json gives Mamba a state of size {state_size}; it may be at most {MAX_STATE_DIM}"
+            "config.json gives Mamba a state of size {state_size}; it may be at most \
+             {MAX_STATE_DIM}"
         );
     }
     let in_proj = module

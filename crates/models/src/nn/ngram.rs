@@ -43,7 +43,8 @@ impl NgramConfig {
         let embed_dim = config.or("ple_embed_dim", hidden_size)?;
         if !embed_dim.is_multiple_of(num_heads) || num_heads * layers.len() > MAX_HEADS {
             let expected = format!(
-                "such that a layer's heads divide ple_embed_dim, and all layers have at most {MAX_HEADS}"
+                "such that a layer's heads divide ple_embed_dim, and all layers have at most \
+                 {MAX_HEADS}"
             );
             return Err(config.invalid("heads_per_ngram", &expected));
         }
@@ -108,11 +109,12 @@ impl NgramConfig {
         Ok(())
     }
 
-    /// The tensors that only repeat what the config says.
+    /// The tensors that only repeat what the config says, or were left by training.
     pub fn unused_tensors(&self) -> impl Iterator<Item = String> {
-        self.layers
-            .iter()
-            .map(|layer| format!("layers.{layer}.ple.ple_embedding.ngram_heads_"))
+        self.layers.iter().flat_map(|layer| {
+            ["ngram_heads_", "hashstats_", "token_lookup"]
+                .map(|name| format!("layers.{layer}.ple.ple_embedding.{name}"))
+        })
     }
 
     fn embed(&self, b: &mut Builder, module: &Module, nth: usize) -> Value {
