@@ -12,7 +12,10 @@ SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 24, "m
 def randomized(model):
     torch.manual_seed(0)
     for name, values in model.state_dict().items():
-        if values.dim() > 1:
+        if name.endswith("tid2eid"):
+            # Each token's experts, which all differ.
+            values.copy_(torch.rand(len(values), model.config.n_routed_experts).argsort()[:, : values.shape[1]])
+        elif values.dim() > 1:
             values.copy_(torch.randn_like(values) * (0.5 if "conv1d" in name else 0.12))
         elif values.is_floating_point():
             is_scale = values.mean() > 0.5 and "A_log" not in name
