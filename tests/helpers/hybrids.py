@@ -60,6 +60,10 @@ FAMILIES = {
         | {"layer_types": 2 * ["indexed_attention"], "index_n_heads": 2, "index_head_dim": 24}
         | {"index_block_size": 5, "index_topk_blocks": 5},
     ),
+    "nemotron_h": (
+        "NemotronHForCausalLM",
+        {"hybrid_override_pattern": "M*", "mamba_num_heads": 8, "mamba_head_dim": 12, "ssm_state_size": 16},
+    ),
     "qwen3_next": ("Qwen3NextForCausalLM", DELTA | QWEN_EXPERTS),
     "qwen3_5_moe_text": ("Qwen3_5MoeForCausalLM", DELTA | QWEN_EXPERTS),
     "qwen4_text": ("Qwen4ForCausalLM", QWEN4),

@@ -31,6 +31,7 @@ VARIANTS = {
         {"rope_parameters": {"full_attention": YARN, "sliding_attention": {"rope_type": "default", "rope_theta": 99}}},
     ),
     "no rotary_dim": ("minimax_m3_vl_text", {"rotary_dim": 64, "index_topk_blocks": 16}),
+    "limited time steps": ("nemotron_h", {"time_step_limit": [0.1, 0.3]}),
     "no experts": ("qwen3_next", {"num_experts": 0}),
     "experts in every layer": ("qwen3_5_moe_text", {"mlp_only_layers": [0]}),
     "default indexer": ("qwen4_text", {}),

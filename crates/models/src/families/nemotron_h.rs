@@ -5,11 +5,9 @@ use checkpoint::Config;
 use ops::{Heads, Mamba2Heads, Result};
 use serde_json::json;
 
-use crate::config_keys::{MAX_COUNT, activation, epsilon, expect_silu, spelling};
+use crate::config_keys::{MAX_COUNT, activation, epsilon, expect_silu};
 use crate::graph::{Builder, Input, Module, NormConfig, Value};
-use crate::nn::{
-    self, AttentionConfig, GatedNorm, Mamba2Config, MlpConfig, MlpNames, MoeConfig, MoeKeys,
-};
+use crate::nn::{self, AttentionConfig, Mamba2Config, MlpConfig, MlpNames, MoeConfig, MoeKeys};
 use crate::{Architecture, Context};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -137,33 +135,17 @@ fn read_mixers(config: &Config) -> Result<Vec<Mixer>> {
 
 fn read_mamba2(config: &Config, epsilon: f32) -> Result<Mamba2Config> {
     expect_silu(config, "mamba_hidden_act")?;
-    // transformers ignores this limit and NVIDIA's code applies it, so only the default is safe.
-    let key = spelling(config, &["mamba_dt_limit", "time_step_limit"]);
-    if let Some(limit) = config.raw(key)
-        && (limit[0].as_f64() != Some(0.0) || limit[1].as_f64().is_some_and(|max| max < 1e30))
-    {
-        return Err(config.invalid(key, "[0, Infinity]"));
-    }
-    let n_groups = config.or("mamba_n_groups", config.or("n_groups", 8)?)?;
+    let heads = Mamba2Heads {
+        num_heads: config.or("mamba_num_heads", 128)?,
+        head_dim: config.or("mamba_head_dim", 64)?,
+        n_groups: config.or("mamba_n_groups", config.or("n_groups", 8)?)?,
+        state_size: config.or("ssm_state_size", 128)?,
+        conv_kernel_size: config.or("mamba_d_conv", config.or("conv_kernel", 4)?)?,
+    };
     Ok(Mamba2Config {
-        heads: Mamba2Heads {
-            num_heads: config.or("mamba_num_heads", 128)?,
-            head_dim: config.or("mamba_head_dim", 64)?,
-            n_groups,
-            state_size: config.or("ssm_state_size", 128)?,
-            conv_kernel_size: config.or("mamba_d_conv", config.or("conv_kernel", 4)?)?,
-        },
         use_bias: config.or("use_bias", false)?,
         use_conv_bias: config.or("mamba_conv_bias", config.or("use_conv_bias", true)?)?,
-        // transformers raises `dt` to `time_step_min` on prompts but not in decoding. A token must
-        // not depend on which it was part of, so this follows decoding.
-        dt_limit: 0.0..=f32::INFINITY,
-        norm: Some(GatedNorm {
-            epsilon,
-            groups: n_groups,
-            is_before_gate: false,
-        }),
-        multipliers: [1.0; 5],
+        ..Mamba2Config::new(config, heads, epsilon)?
     })
 }
 

@@ -6,6 +6,7 @@ use checkpoint::Config;
 use ops::{Activation, Epilogue, Mamba2Heads, Result, bail};
 
 use super::{check_state, conv1d_weight, decay_rate};
+use crate::config_keys::spelling;
 use crate::graph::{Builder, Gemm, HeadSplit, Input, Module, NormConfig, Recurrent};
 
 const MAX_GROUPS: usize = 128;
@@ -72,7 +73,7 @@ impl Mamba2Config {
 }
 
 fn read_dt_limit(config: &Config) -> Result<RangeInclusive<f32>> {
-    let key = "time_step_limit";
+    let key = spelling(config, &["mamba_dt_limit", "time_step_limit"]);
     let Some(limit) = config.raw(key) else {
         return Ok(0.0..=f32::INFINITY);
     };
