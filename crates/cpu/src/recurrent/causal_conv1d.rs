@@ -22,50 +22,109 @@ pub struct CausalConv1d<'a> {
 }
 
 impl CausalConv1d<'_> {
-    /// Convolves up to one vector of `channels`, and shifts `input` into their `line` of the state.
+    /// Convolves up to one vector of `channels` over some rows. `state` begins at that vector's
+    /// oldest position.
     #[inline(always)]
-    pub fn update<S: Simd>(
+    pub fn convolve<S: Simd>(
         &self,
         s: S,
-        input: S::V,
         channels: Range<usize>,
         state: &mut [Line],
-        line: usize,
-    ) -> S::V {
-        let mut sum = match self.bias {
+        rows: Range<usize>,
+        input: impl Fn(usize) -> S::V,
+        output: impl FnMut(usize, S::V),
+    ) {
+        // With a constant size, the weights and the state stay in registers.
+        match self.kernel_size {
+            3 => self
+                .with_kernel_size(3)
+                .slide(s, channels, state, rows, input, output),
+            4 => self
+                .with_kernel_size(4)
+                .slide(s, channels, state, rows, input, output),
+            _ => self.slide(s, channels, state, rows, input, output),
+        }
+    }
+
+    #[inline(always)]
+    fn with_kernel_size(&self, kernel_size: usize) -> Self {
+        Self {
+            kernel_size,
+            ..*self
+        }
+    }
+
+    #[inline(always)]
+    fn slide<S: Simd>(
+        &self,
+        s: S,
+        channels: Range<usize>,
+        state: &mut [Line],
+        rows: Range<usize>,
+        input: impl Fn(usize) -> S::V,
+        mut output: impl FnMut(usize, S::V),
+    ) {
+        let newest = self.kernel_size - 1;
+        let bias = match self.bias {
             Some(bias) => s.load_padded(&bias[channels.clone()]),
             None => s.splat(0.0),
         };
-        let mut input = input;
-        for tap in (0..self.kernel_size).rev() {
-            let weight = s.load_padded(&self.weight[tap * self.channels..][channels.clone()]);
-            sum = s.fma(input, weight, sum);
-            if tap > 0 {
-                let older = &mut state[(tap - 1) * self.state_lines + line];
-                input = cast(std::mem::replace(older, cast(input)));
+        let mut weights = [s.splat(0.0); MAX_CONV_KERNEL_SIZE];
+        let mut window = weights;
+        for tap in 0..self.kernel_size {
+            weights[tap] = s.load_padded(&self.weight[tap * self.channels..][channels.clone()]);
+        }
+        for tap in 0..newest {
+            window[tap] = s.load(&state[tap * self.state_lines].0);
+        }
+        for row in rows {
+            window[newest] = input(row);
+            let mut sum = bias;
+            for tap in (0..self.kernel_size).rev() {
+                sum = s.fma(window[tap], weights[tap], sum);
+            }
+            output(row, sum);
+            for tap in 0..newest {
+                window[tap] = window[tap + 1];
             }
         }
-        sum
+        for tap in 0..newest {
+            state[tap * self.state_lines] = cast(window[tap]);
+        }
     }
 
-    /// Convolves three ranges of a row's channels and applies SiLU. Each begins a new vector of
-    /// `out`, and is padded with zeros.
+    /// Convolves three ranges of a chunk's channels, which begin at `first_column`, and applies
+    /// SiLU. `tokens` has an equal part for each row. There each range begins a new vector, and is
+    /// padded with zeros.
     #[inline(always)]
-    pub fn update_with_silu<S: Simd>(
+    pub fn convolve_with_silu<S: Simd>(
         &self,
         s: S,
-        row: &[f32],
+        chunk: &TokenChunk,
+        first_column: usize,
         parts: [Range<usize>; 3],
         state: &mut [Line],
-        out: &mut [Line],
+        tokens: &mut [Line],
     ) {
+        let token_lines = tokens.len() / chunk.rows.len();
         let mut line = 0;
         for part in parts {
             for first in part.clone().step_by(LANES) {
                 let channels = first..part.end.min(first + LANES);
-                let input = s.load_padded(&row[channels.clone()]);
-                let sum = self.update(s, input, channels, state, line);
-                out[line] = cast(s.mul_sigmoid(sum, sum));
+                let columns = first_column + channels.start..first_column + channels.end;
+                self.convolve(
+                    s,
+                    channels,
+                    state.get_mut(line..).unwrap_or_default(),
+                    chunk.rows.clone(),
+                    #[inline(always)]
+                    |row| s.load_padded(&chunk.projected.row(row)[columns.clone()]),
+                    #[inline(always)]
+                    |row, sum| {
+                        let token = row - chunk.rows.start;
+                        tokens[token * token_lines + line] = cast(s.mul_sigmoid(sum, sum));
+                    },
+                );
                 line += 1;
             }
         }

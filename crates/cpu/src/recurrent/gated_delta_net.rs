@@ -52,10 +52,11 @@ impl Recurrent for GatedDeltaNet<Cpu> {
     fn scan<S: Simd>(&self, s: S, chunk: TokenChunk, cell: &mut [Line], scratch: &mut [Line]) {
         let TokenChunk {
             head,
-            rows,
             projected,
             out,
+            ..
         } = chunk;
+        let rows = chunk.rows.clone();
         let key_dim = self.heads.key_dim;
         let value_dim = self.heads.value_dim;
         let key_lines = key_dim.div_ceil(LANES);
@@ -65,11 +66,12 @@ impl Recurrent for GatedDeltaNet<Cpu> {
         let (mut matrix, conv_state) = cell.split_at_mut(key_dim * value_lines);
         let tokens = &mut scratch[..rows.len() * token_lines];
 
+        convolve_qkv(s, self, &chunk, conv_state, tokens);
         let mut gates = [Gates::default(); CHUNK_TOKENS];
         for (index, token) in tokens.chunks_exact_mut(token_lines).enumerate() {
             let row = projected.row(rows.start + index);
             let (qkv, decays) = token.split_at_mut(2 * key_lines + value_lines);
-            prepare_qkv(s, self, head, row, conv_state, qkv);
+            normalize_qk(s, key_dim, qkv);
             gates[index].beta = self.gates.max_beta / (1.0 + (-row[columns.b + head]).exp());
             if self.heads.decays_by_channel {
                 prepare_decays(s, self, head, &row[columns.a..], decays);
@@ -115,16 +117,16 @@ impl Recurrent for GatedDeltaNet<Cpu> {
     }
 }
 
-/// Fills `token` with a head's query, key and value, and shifts `row` into the convolution state.
+/// Fills `tokens` with each row's query, key and value, and moves the convolution state on.
 #[inline(always)]
-fn prepare_qkv<S: Simd>(
+fn convolve_qkv<S: Simd>(
     s: S,
     layer: &GatedDeltaNet<Cpu>,
-    head: usize,
-    row: &[f32],
+    chunk: &TokenChunk,
     conv_state: &mut [Line],
-    token: &mut [Line],
+    tokens: &mut [Line],
 ) {
+    let head = chunk.head;
     let heads = layer.heads;
     let columns = heads.columns();
     let conv = CausalConv1d {
@@ -132,7 +134,7 @@ fn prepare_qkv<S: Simd>(
         bias: None,
         channels: columns.z,
         kernel_size: heads.conv_kernel_size,
-        state_lines: token.len(),
+        state_lines: 2 * heads.key_dim.div_ceil(LANES) + heads.value_dim.div_ceil(LANES),
     };
     let query = head / heads.grouping().queries_per_kv() * heads.key_dim;
     let key = columns.k + query;
@@ -142,10 +144,14 @@ fn prepare_qkv<S: Simd>(
         key..key + heads.key_dim,
         value..value + heads.value_dim,
     ];
-    conv.update_with_silu(s, row, parts, conv_state, token);
+    conv.convolve_with_silu(s, chunk, 0, parts, conv_state, tokens);
+}
 
-    let query_scale = (heads.key_dim as f32).sqrt().recip();
-    let vectors = token.chunks_exact_mut(heads.key_dim.div_ceil(LANES));
+/// The L2 norm of a token's query and key. It also scales the query.
+#[inline(always)]
+fn normalize_qk<S: Simd>(s: S, key_dim: usize, token: &mut [Line]) {
+    let query_scale = (key_dim as f32).sqrt().recip();
+    let vectors = token.chunks_exact_mut(key_dim.div_ceil(LANES));
     for (vector, scale) in vectors.zip([query_scale, 1.0]) {
         let vector: &mut [f32] = cast_slice_mut(vector);
         let factor = scale / (moment(s, vector, 0.0, true) + L2_NORM_EPSILON).sqrt();

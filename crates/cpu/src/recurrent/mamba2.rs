@@ -11,8 +11,11 @@ use ops::{Activation, Mamba2, StateSpec};
 use super::causal_conv1d::CausalConv1d;
 use super::{BAND_LINES, CHUNK_TOKENS, Recurrent, TokenChunk, band_width, gate, softplus};
 use crate::Cpu;
-use crate::simd::{LANES, Simd};
+use crate::simd::{CacheLevel, LANES, Simd, prefetch};
 use crate::workers::Line;
+
+/// In decoding, each state comes from memory.
+const PREFETCH_BYTES: usize = 4096;
 
 /// One token's scalars, for one head.
 #[derive(Clone, Copy, Default)]
@@ -48,10 +51,11 @@ impl Recurrent for Mamba2<Cpu> {
     fn scan<S: Simd>(&self, s: S, chunk: TokenChunk, cell: &mut [Line], scratch: &mut [Line]) {
         let TokenChunk {
             head,
-            rows,
             projected,
             out,
+            ..
         } = chunk;
+        let rows = chunk.rows.clone();
         let state_size = self.heads.state_size;
         let head_dim = self.heads.head_dim;
         let state_lines = state_size.div_ceil(LANES);
@@ -61,14 +65,13 @@ impl Recurrent for Mamba2<Cpu> {
         let (mut ssm_state, conv_state) = cell.split_at_mut(state_size * head_lines);
         let tokens = &mut scratch[..rows.len() * token_lines];
 
+        prepare_bcx(s, self, &chunk, conv_state, tokens);
         let mut steps = [Discretization::default(); CHUNK_TOKENS];
-        for (index, token) in tokens.chunks_exact_mut(token_lines).enumerate() {
-            let row = projected.row(rows.start + index);
-            prepare_bcx(s, self, head, row, conv_state, token);
-            let dt = softplus(row[dt_column] + self.dt_bias[head]);
+        for (row, step) in rows.clone().zip(&mut steps) {
+            let dt = softplus(projected.row(row)[dt_column] + self.dt_bias[head]);
             // `clamp` would panic on limits that are the wrong way round.
             let dt = dt.max(*self.dt_limit.start()).min(*self.dt_limit.end());
-            steps[index] = Discretization {
+            *step = Discretization {
                 dt,
                 decay: (-self.decay_rate[head] * dt).exp(),
                 skip: self.skip[head],
@@ -106,16 +109,16 @@ impl Recurrent for Mamba2<Cpu> {
     }
 }
 
-/// Fills `token` with a head's `B`, `C` and `x`, and shifts `row` into the convolution state.
+/// Fills `tokens` with each row's `B`, `C` and `x`, and moves the convolution state on.
 #[inline(always)]
 fn prepare_bcx<S: Simd>(
     s: S,
     layer: &Mamba2<Cpu>,
-    head: usize,
-    row: &[f32],
+    chunk: &TokenChunk,
     conv_state: &mut [Line],
-    token: &mut [Line],
+    tokens: &mut [Line],
 ) {
+    let head = chunk.head;
     let heads = layer.heads;
     let columns = heads.columns();
     let conv = CausalConv1d {
@@ -123,7 +126,7 @@ fn prepare_bcx<S: Simd>(
         bias: layer.conv_bias.as_deref(),
         channels: columns.dt - columns.x,
         kernel_size: heads.conv_kernel_size,
-        state_lines: token.len(),
+        state_lines: layer.token_lines(),
     };
     // The convolution's channels count from `x`.
     let group = head / heads.grouping().queries_per_kv();
@@ -135,7 +138,7 @@ fn prepare_bcx<S: Simd>(
         c..c + heads.state_size,
         x..x + heads.head_dim,
     ];
-    conv.update_with_silu(s, &row[columns.x..], parts, conv_state, token);
+    conv.convolve_with_silu(s, chunk, columns.x, parts, conv_state, tokens);
 }
 
 /// One token over one band of `N` vectors. Its `x` is replaced by its output.
@@ -158,6 +161,10 @@ fn selective_state_update<S: Simd, const N: usize>(
     }
     for ((row, &b), &c) in band.iter_mut().zip(b).zip(c) {
         for n in 0..N {
+            prefetch(
+                row[n].0.as_ptr().wrapping_byte_add(PREFETCH_BYTES).cast(),
+                CacheLevel::L1,
+            );
             let updated = s.fma(dt_x[n], s.splat(b), s.mul(s.load(&row[n].0), decay));
             row[n] = cast(updated);
             y[n] = s.fma(updated, s.splat(c), y[n]);

@@ -46,15 +46,24 @@ impl Recurrent for ShortConv<Cpu> {
             state_lines: 1,
         };
         let channels = self.output_columns(chunk.head..chunk.head + 1);
-        for row in chunk.rows {
-            let bcx = chunk.projected.row(row);
-            let b = s.load_padded(&bcx[channels.clone()]);
-            let c = s.load_padded(&bcx[width..][channels.clone()]);
-            let x = s.load_padded(&bcx[2 * width..][channels.clone()]);
-            let convolved = conv.update(s, s.mul(b, x), channels.clone(), cell, 0);
-            // SAFETY: this head's columns of the chunk's rows belong to this task.
-            let out = unsafe { chunk.out.slice(row, channels.start, channels.len()) };
-            s.store_partial(s.mul(c, convolved), out);
-        }
+        conv.convolve(
+            s,
+            channels.clone(),
+            cell,
+            chunk.rows.clone(),
+            #[inline(always)]
+            |row| {
+                let bcx = chunk.projected.row(row);
+                let b = s.load_padded(&bcx[channels.clone()]);
+                s.mul(b, s.load_padded(&bcx[2 * width..][channels.clone()]))
+            },
+            #[inline(always)]
+            |row, convolved| {
+                let c = s.load_padded(&chunk.projected.row(row)[width..][channels.clone()]);
+                // SAFETY: this head's columns of the chunk's rows belong to this task.
+                let out = unsafe { chunk.out.slice(row, channels.start, channels.len()) };
+                s.store_partial(s.mul(c, convolved), out);
+            },
+        );
     }
 }
