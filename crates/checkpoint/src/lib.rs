@@ -20,6 +20,7 @@ mod mistral;
 mod on_load;
 mod patterns;
 mod redact;
+mod renames;
 mod settings;
 mod tensor;
 mod tokenizer;

@@ -175,6 +175,7 @@ impl<D: Device> Decoder<D> {
         let options = LoadOptions {
             step,
             first_cache: model.caches().start,
+            family: model.family,
             adapters: &model.adapters,
             adaptable: sections.all_rows.start..sections.all_rows.end.max(sections.wanted_rows.end),
         };

@@ -42,6 +42,7 @@ impl<D: Device> VisionTower<D> {
                 logit_rows: 0,
             },
             first_cache: 0,
+            family: "",
             adapters: &[],
             adaptable: 0..0,
         };

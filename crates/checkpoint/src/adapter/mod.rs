@@ -11,6 +11,7 @@ use ops::{Error, Float, Result, Stored, bail, error};
 
 use self::config::LoraConfig;
 use crate::file::File;
+use crate::renames::transformers_name;
 use crate::tensor::Tensor;
 use crate::{Folder, containers};
 
@@ -135,8 +136,37 @@ impl Adapter {
     }
 
     /// `module` is a path in the decoder from `layers` on, since libraries differ in what comes
-    /// before.
-    pub fn find(&self, module: &str, outputs: usize, inputs: usize) -> Result<Option<LowRank>> {
+    /// before. The adapter may spell it as the checkpoint does, or as transformers does.
+    pub fn find(
+        &self,
+        family: &str,
+        module: &str,
+        outputs: usize,
+        inputs: usize,
+    ) -> Result<Option<LowRank>> {
+        if let Some(found) = self.find_named(module, outputs, inputs)? {
+            return Ok(Some(found));
+        }
+        let renamed = transformers_name(family, module);
+        if renamed == module {
+            return Ok(None);
+        }
+        if !renamed.ends_with(".gate_up_proj") || module.ends_with(".gate_up_proj") {
+            return self.find_named(&renamed, outputs, inputs);
+        }
+        let first = if module.ends_with(".up_proj") {
+            outputs
+        } else {
+            0
+        };
+        let fused = self.find_named(&renamed, 2 * outputs, inputs)?;
+        Ok(fused.map(|LowRank { down, up }| LowRank {
+            down,
+            up: up.rows(first..first + outputs),
+        }))
+    }
+
+    fn find_named(&self, module: &str, outputs: usize, inputs: usize) -> Result<Option<LowRank>> {
         let is_wanted = |name: &str| {
             name.strip_suffix(module).is_some_and(|prefix| {
                 (prefix.is_empty() || prefix.ends_with('.')) && !prefix.contains("vis")
@@ -187,8 +217,8 @@ impl Adapter {
         for (module, weights) in &self.modules {
             if !weights.is_used.load(Ordering::Relaxed) {
                 let cause = format!(
-                    "it adapts {module}, which is no attention or MLP projection of this model's \
-                     decoder"
+                    "it adapts {module}, which is not among this model's projections that can \
+                     take an adapter"
                 );
                 return Err(with_adapter_name(&self.name, unsupported(cause)));
             }

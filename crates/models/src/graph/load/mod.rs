@@ -29,6 +29,7 @@ pub struct LoadOptions<'a> {
     pub step: StepSize,
     /// The graph's index for the first layer of the cache that the program is given.
     pub first_cache: usize,
+    pub family: &'a str,
     pub adapters: &'a [Arc<Adapter>],
     /// The nodes that adapters may apply to.
     pub adaptable: std::ops::Range<usize>,
@@ -344,8 +345,8 @@ impl<D: Device> Loader<'_, D> {
     ) -> Result<Option<LowRank>> {
         let Stored { origin, spec, .. } = base;
         let module = self.finder.without_prefix(&origin.name);
-        let Some(LowRank { down, mut up }) = adapter.find(module, stored_outputs, spec.inputs)?
-        else {
+        let found = adapter.find(self.options.family, module, stored_outputs, spec.inputs)?;
+        let Some(LowRank { down, mut up }) = found else {
             return Ok(None);
         };
         if let Some(rows) = &origin.gathered {
