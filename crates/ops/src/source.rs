@@ -16,7 +16,8 @@ pub enum Role {
     Transposed,
     /// A row for each token: the embedding or the LM head.
     Vocabulary,
-    /// Small and never quantized on load: routers, position tables, and convolutions over patches.
+    /// Small and never quantized here: routers, indexers, position tables, and convolutions over
+    /// patches.
     Exact,
 }
 

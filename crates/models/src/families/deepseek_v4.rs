@@ -149,7 +149,7 @@ fn compress(
         (c.heavy_rate, dim)
     };
     let weight = |name| {
-        let linear = module.linear(name).with_role(LOW_RANK);
+        let linear = module.linear(name).with_role(Role::Exact);
         (linear.weight(width, x.width()), HeadSplit::Replicated)
     };
     let rows = b.gemm(Gemm::by_heads(vec![weight("wkv"), weight("wgate")], 0), x);

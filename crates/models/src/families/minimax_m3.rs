@@ -139,7 +139,7 @@ impl BlockIndexer {
         let norm = |name| c.norm.at(module(name), dim);
         let weight = |name, outputs| {
             Linear::from(module(name))
-                .with_role(Role::Sensitive { is_small: true })
+                .with_role(Role::Exact)
                 .weight(outputs, x.width())
         };
         let k_proj = weight("k_proj", dim);

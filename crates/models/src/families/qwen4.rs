@@ -134,7 +134,7 @@ impl Indexer {
         let first_key = self.num_heads * dim;
         let qk_proj = module
             .linear("index_qk_proj")
-            .with_role(Role::Sensitive { is_small: true })
+            .with_role(Role::Exact)
             .weight(first_key + dim, x.width());
         let k_proj = qk_proj.rows(first_key..first_key + dim);
         let keys = b.gemm(Gemm::column_parallel(vec![k_proj], Epilogue::Plain), x);

@@ -139,11 +139,7 @@ impl GatedResidual {
     }
 
     fn gated_mean(&self, b: &mut Builder, module: &Module, normed: Value) -> Value {
-        let linear = |name| {
-            module
-                .linear(name)
-                .with_role(Role::Sensitive { is_small: true })
-        };
+        let linear = |name| module.linear(name).with_role(Role::Exact);
         let h = self.project(
             b,
             linear("input_mix_weight_down"),

@@ -41,7 +41,7 @@ impl LightningIndexer {
     pub fn key_weights(&self, module: &Module, hidden_size: usize) -> (Weight, Norm) {
         let wk = module
             .linear("wk")
-            .with_role(Role::Sensitive { is_small: true })
+            .with_role(Role::Exact)
             .weight(self.head_dim, hidden_size);
         let norm = NormConfig::layer_norm(1e-6).at(module.at("k_norm"), self.head_dim);
         match self.stored_index() {
@@ -73,9 +73,7 @@ impl LightningIndexer {
         q_input: &Input,
         cache: usize,
     ) -> Result<SelectedKeys> {
-        let wq_b = module
-            .linear("wq_b")
-            .with_role(Role::Sensitive { is_small: true });
+        let wq_b = module.linear("wq_b").with_role(Role::Exact);
         let mut wq_b = wq_b.weight(self.num_heads * self.head_dim, q_input.width());
         if let Some(source) = self.stored_index() {
             wq_b = wq_b.gather(wq_b.outputs, source);
