@@ -153,6 +153,23 @@ def test_a_start_that_fails_says_why_once(model, machine, flags, words):
     assert words in message and message.count("error:") == 1
 
 
+@pytest.mark.parametrize(
+    ("config", "missing"),
+    [
+        ({"model_type": "bloom"}, "ALiBi"),
+        ({"model_type": "olmoe", "clip_qkv": 8.0}, "clip_qkv"),
+        (
+            {"model_type": "gemma4_text", "vocab_size_per_layer_input": 100},
+            "embeddings for only part of the vocabulary",
+        ),
+    ],
+)
+def test_the_plan_names_what_has_no_kernel(tmp_path, config, missing):
+    (tmp_path / "config.json").write_text(json.dumps(config | {"dtype": "bfloat16", "vocab_size": 512}))
+    message = refusal("plan", tmp_path, "--load-format", "dummy", "--device", "cuda", "--device-memory", "80GiB")
+    assert f"has {missing}, for which there is no GPU kernel; use --device cpu" in message
+
+
 def test_what_is_missing_costs_only_speed(model):
     with Server(model, *SMALL, env=environment(without=["nvrtc"])) as server:
         assert "libnvrtc.so.13" in server.log() and "on cpu" in server.log()

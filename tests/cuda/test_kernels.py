@@ -14,7 +14,7 @@ def test_every_kernel_compiles_with_no_spills():
         return run("doctor", "--compile-for", architecture, env={"VIRTUAL_ENV": sys.prefix}).stdout
 
     with ThreadPoolExecutor(2) as pool:
-        assert all(said.count("ok  ") == 23 for said in pool.map(compiled, ["sm_80", "sm_86", "sm_89", "sm_90a"]))
+        assert all(said.count("ok  ") == 31 for said in pool.map(compiled, ["sm_80", "sm_86", "sm_89", "sm_90a"]))
 
 
 def test_every_kernel_is_right_under_the_sanitizers():
@@ -22,8 +22,9 @@ def test_every_kernel_is_right_under_the_sanitizers():
         flags = [f"--kernel={name}" for name in names]
         return run("doctor", "--no-bench", *flags, env=environment(1, sanitized=True)).stdout.count("ok  ")
 
+    groups = [["f16", "common", "fp8"], ["int", "codebook", "delta", "Mamba", "convolution", "indexer"]]
     with ThreadPoolExecutor(2) as pool:
-        assert sum(pool.map(checked, [["f16", "common", "fp8"], ["int", "codebook", "delta"]])) == 64
+        assert sum(pool.map(checked, groups)) == 73
 
 
 @pytest.mark.parametrize(
@@ -36,9 +37,19 @@ def test_every_kernel_is_right_under_the_sanitizers():
         ("int8 by row", "min_u32(output, matrix->outputs - 1)=>output", 1, "heap-buffer-overflow"),
         ("bf16 heads of 72", "position >= query.end=>position > query.end", 1, "FAIL  attention"),
         ("bf16 heads of 72", "i / CHUNKS % 32 < last.end=>i < 1000000", 1, "FAIL  attention"),
-        ("latents of 48", "IS_MLA ? 2 * pairs : 0=>IS_MLA ? 2 * pairs + 2 : 0", 1, "FAIL  attention"),
+        ("latents of 48", "params.mla_rope_dim : 0=>2 * pairs : 0", 1, "FAIL  attention"),
         ("bf16 heads of 72", "* LOG2_E - row_max) : 0=>- row_max) : 0", 1, "FAIL  attention"),
-        ("heads of 22", "state[i] * decay + delta=>state[i] + delta", 1, "FAIL  delta rule"),
+        ("bf16 heads of 72", "key / block_size] * block_size=>0] * block_size", 1, "FAIL  attention"),
+        ("rule, heads of 22", "state.matrix[i] *= decays=>decays", 1, "FAIL  delta rule"),
+        ("Kimi", "DECAYS_BY_CHANNEL ? 4 * i + lane : 0=>0", 1, "FAIL  Kimi delta attention"),
+        ("Mamba2, heads of 40", "convolved[done % 2]=>convolved[0]", 1, "FAIL  Mamba2"),
+        ("Mamba, states", "STATE_SIZE + 4 * i + lane=>4 * i + lane", 1, "FAIL  Mamba"),
+        ("causal convolution", "tap * DILATION=>tap", 1, "FAIL  causal convolution"),
+        ("short convolution", "window_after(begin)=>initial", 1, "FAIL  short convolution"),
+        ("keys of 22", "ties += sum.total >> 16;=>", 1, "FAIL  indexer"),
+        ("keys of 22", "-normed[i + pairs]=>normed[i + pairs]", 1, "FAIL  indexer"),
+        ("common", "params.accumulates ? load_value(params.out=>0 ? load_value(params.out", 1, "FAIL  head operations"),
+        ("common", "params.scored_experts > 1=>true", 1, "FAIL  latent MoE"),
         ("int8 by row", "if (params.topk_group == params.n_group)=>if (true)", 1, "FAIL  int8 by row"),
         ("common", "total_weight(logits) * row.top_p=>total_weight(logits)", 1, "FAIL  random sampling"),
         ("common", "params.from_rows[index]=>index", 1, "FAIL  column operations"),

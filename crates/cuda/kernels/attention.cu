@@ -29,6 +29,44 @@ DEVICE Query query_at(const AttentionParams& params, const QueryTile& query_tile
             query_tile.bidirectional_len ? query_tile.bidirectional_len : end, is_valid};
 }
 
+// The keys that one query sees, numbered from 0: with sparse attention, those of the blocks that it
+// has selected.
+struct VisibleKeys {
+    // Null if it sees every position from `begin` on.
+    const float* blocks;
+    u32 block_size;
+    u32 begin;
+    u32 count;
+
+    DEVICE u32 position(u32 key) const {
+        return blocks ? (u32)blocks[key / block_size] * block_size + key % block_size : begin + key;
+    }
+};
+
+DEVICE VisibleKeys visible_keys(const AttentionParams& params, const Query& query) {
+    const SelectionView& selection = params.selection;
+    if (!selection.blocks || query.end <= selection.first_sparse_position) {
+        return {nullptr, 1, query.begin, query.end - query.begin};
+    }
+    const float* blocks = selection.blocks + (u64)query.row * selection.stride +
+                          query.column / DIM / selection.heads_per_group * selection.len;
+    // The list ends in -1s, and its last block may be cut short by the token's own position.
+    u32 last = 0;
+    for (u32 end = selection.len; last + 1 < end;) {
+        u32 middle = (last + end) / 2;
+        last = blocks[middle] < 0 ? last : middle;
+        end = blocks[middle] < 0 ? middle : end;
+    }
+    u32 size = selection.block_size;
+    return {blocks, size, 0, last * size + min_u32(size, query.end - (u32)blocks[last] * size)};
+}
+
+DEVICE const u8* key_address(const AttentionParams& params, const QueryTile& query_tile,
+                             u32 position) {
+    u32 block = query_tile.block_table[position / 32 - query_tile.first_page];
+    return page_address(params.cache, block, blockIdx.y) + position % 32 * ROW_BYTES;
+}
+
 // The scaled and soft-capped score, times log2(e) for use with exp2.
 DEVICE float scaled_score(const AttentionParams& params, float product, float scale) {
     return params.soft_cap
@@ -53,7 +91,10 @@ DEVICE float* partial_state(const AttentionParams& params, u32 split, u32 query)
 
 // Each warp runs 16 * TILES queries over the pages with an online softmax, while the next page is
 // prefetched.
-template <u32 WARPS, u32 TILES>
+//
+// With IS_SPARSE, a tile's queries have one selection. Its keys are gathered into pages as they are
+// copied, and their numbers take the place of positions.
+template <u32 WARPS, u32 TILES, bool IS_SPARSE = false>
 DEVICE void flash_attention(const AttentionParams& params) {
     constexpr u32 THREADS = 32 * WARPS;
     constexpr u32 QUERIES = 16 * TILES * WARPS;
@@ -62,8 +103,14 @@ DEVICE void flash_attention(const AttentionParams& params) {
     const QueryTile query_tile = params.tiles[blockIdx.x];
     const u32 lane = threadIdx.x % 32;
     const u32 first_query = threadIdx.x / 32 * 16 * TILES;
-    const Query first = query_at(params, query_tile, 0);
-    const Query last = query_at(params, query_tile, QUERIES);
+    const VisibleKeys visible =
+        IS_SPARSE ? visible_keys(params, query_at(params, query_tile, 0)) : VisibleKeys{};
+    auto masked_query = [&](u32 index) {
+        Query query = query_at(params, query_tile, index);
+        return IS_SPARSE ? Query{query.row, query.column, 0, visible.count, query.is_valid} : query;
+    };
+    const Query first = masked_query(0);
+    const Query last = masked_query(QUERIES);
     const u32 all_pages = ceil_div(last.end, 32) - first.begin / 32;
     const u32 pages_per_split = ceil_div(all_pages, params.splits);
     const u32 begin = first.begin / 32 + min_u32(pages_per_split * blockIdx.z, all_pages);
@@ -72,17 +119,25 @@ DEVICE void flash_attention(const AttentionParams& params) {
     u8* stages = queries + QUERIES * PITCH;
     u8* widened = stages + 128 * STAGE_PITCH;
     auto block_at = [&](u32 page) {
-        return page < end ? query_tile.block_table[page - query_tile.first_page] : 0;
+        return !IS_SPARSE && page < end ? query_tile.block_table[page - query_tile.first_page] : 0;
     };
     auto prefetch = [&](u32 page, u32 block) {
         const u8* from = page_address(params.cache, block, blockIdx.y);
         u8* to = stages + page % 2 * 64 * STAGE_PITCH;
+        __shared__ const u8* gathered[32];
+        if constexpr (IS_SPARSE) {
+            u32 key = min_u32(32 * page + lane, visible.count - 1);
+            gathered[lane] = key_address(params, query_tile, visible.position(key));
+            __syncthreads();
+        }
 #pragma unroll 8
         for (u32 i = threadIdx.x; i < 64 * CHUNKS; i += THREADS) {
+            const u8* chunk = IS_SPARSE ? gathered[i / CHUNKS % 32] +
+                                              i / CHUNKS / 32 * VALUES_OFFSET + i % CHUNKS * 16
+                                        : from + 16 * (IS_MLA ? i % (32 * CHUNKS) : i);
             // Slots past the end may hold NaN, which a zero probability would not cancel, so they
             // are zero-filled.
-            cp_async(to + i / CHUNKS * STAGE_PITCH + i % CHUNKS * 16,
-                     from + 16 * (IS_MLA ? i % (32 * CHUNKS) : i),
+            cp_async(to + i / CHUNKS * STAGE_PITCH + i % CHUNKS * 16, chunk,
                      32 * page + i / CHUNKS % 32 < last.end);
         }
         cp_async_commit();
@@ -166,7 +221,7 @@ DEVICE void flash_attention(const AttentionParams& params) {
                     scaled_score(params, scores[row / 2][i / 2][row % 2 * 2 + i % 2], scale);
             }
             if (!is_unmasked) {
-                Query query = query_at(params, query_tile, index_at(row));
+                Query query = masked_query(index_at(row));
 #pragma unroll
                 for (u32 i = 0; i < 8; i++) {
                     u32 position = 32 * page + i / 2 * 8 + lane % 4 * 2 + i % 2;
@@ -248,6 +303,10 @@ KERNEL(attention_decode, AttentionParams, 32) {
     flash_attention<1, 1>(params);
 }
 
+KERNEL(attention_sparse, AttentionParams, 32) {
+    flash_attention<1, 1, true>(params);
+}
+
 KERNEL(attention_prefill, AttentionParams, 128) {
     flash_attention<4, PREFILL_QUERIES / 64>(params);
 }
@@ -302,11 +361,9 @@ KERNEL(attention_simple, AttentionParams, 32) {
     for (u32 i = 0; i < PER_LANE; i++) {
         q[i] = column(i) < DIM ? load_value(params.qkv, query.row, query.column + column(i)) : 0;
     }
-    for (u32 position = query.begin; position < query.end; position++) {
-        const u8* key = page_address(params.cache,
-                                     query_tile.block_table[position / 32 - query_tile.first_page],
-                                     blockIdx.y) +
-                        position % 32 * ROW_BYTES;
+    const VisibleKeys visible = visible_keys(params, query);
+    for (u32 index = 0; index < visible.count; index++) {
+        const u8* key = key_address(params, query_tile, visible.position(index));
         float product = 0;
 #pragma unroll
         for (u32 i = 0; i < PER_LANE; i++) {

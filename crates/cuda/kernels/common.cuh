@@ -18,6 +18,18 @@ DEVICE u32 ceil_div(u32 a, u32 b) {
     return (a + b - 1) / b;
 }
 
+DEVICE float sigmoid(float x) {
+    return 1 / (1 + expf(-x));
+}
+
+DEVICE float silu(float x) {
+    return x * sigmoid(x);
+}
+
+DEVICE float softplus(float x) {
+    return x > 20 ? x : log1pf(expf(x));
+}
+
 DEVICE float from_bf16(u32 bits) {
     return __uint_as_float(bits << 16);
 }
@@ -121,6 +133,15 @@ DEVICE u64 sort_key(float value, u32 index) {
 
 DEVICE u32 key_index(u64 key) {
     return ~(u32)key;
+}
+
+DEVICE float rope_angle(const RopeTable& rope, u32 row, u32 pair) {
+    const RopePosition& position = rope.positions[row];
+    float frequency = rope.frequencies[position.is_long * rope.pairs + pair];
+    if (position.stretch != 1) {
+        frequency *= powf(position.stretch, -(float)pair / (rope.pairs - 1));
+    }
+    return position.coordinates[rope.axes[pair]] * frequency;
 }
 
 // A range of one row's columns, normalized as they are read.

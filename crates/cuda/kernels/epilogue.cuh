@@ -57,6 +57,14 @@ DEVICE float activate(const EpilogueParams& epilogue, float x) {
         x = x > epilogue.limit ? epilogue.limit : x;
         return x / (1 + fast_exp2(-LOG2_E * epilogue.alpha * x));
     }
+    if (activation == ACTIVATION_SILU_CLAMPED) {
+        x = x > epilogue.limit ? epilogue.limit : x;
+        return x / (1 + fast_exp2(-LOG2_E * x));
+    }
+    if (activation == ACTIVATION_SWIGLU_STEP) {
+        x /= 1 + fast_exp2(-LOG2_E * x);
+        return x > epilogue.limit ? epilogue.limit : x;
+    }
     if (activation == ACTIVATION_SILU) {
         return x / (1 + fast_exp2(-LOG2_E * x));
     }
@@ -74,30 +82,31 @@ DEVICE float activate(const EpilogueParams& epilogue, float x) {
 
 // The factor that the up projection contributes to a gated activation.
 DEVICE float gate_operand(const EpilogueParams& epilogue, float x) {
-    if (epilogue.activation != ACTIVATION_SWIGLU_OAI) {
+    if (!epilogue.clamps_up) {
         return x;
     }
-    return 1 + (fabsf(x) > epilogue.limit ? copysignf(epilogue.limit, x) : x);
+    x = fabsf(x) > epilogue.limit ? copysignf(epilogue.limit, x) : x;
+    return epilogue.activation == ACTIVATION_SWIGLU_OAI ? x + 1 : x;
 }
 
-// Adds the bias and the LoRA addend, applies the epilogue and stores. `up` is the second matrix's
-// sum.
+// Adds the bias, scales, adds the LoRA addend, applies the epilogue and stores. `up` is the second
+// matrix's sum.
 DEVICE void apply_epilogue(const EpilogueParams& epilogue, const BlockTile& block, u32 token,
                            u32 output, float value, float up) {
     u32 column = block.first->column + output;
     u32 addend = epilogue.addend_rows ? epilogue.addend_rows[token] : NO_ROW;
-    auto bias_and_addend = [&](const WeightHeader* matrix, bool is_up) {
-        float bias = matrix->bias ? matrix->bias[output] : 0;
+    auto projected = [&](const WeightHeader* matrix, float sum, bool is_up) {
+        sum = (matrix->bias ? sum + matrix->bias[output] : sum) * matrix->multiplier;
         return addend == NO_ROW
-                   ? bias
-                   : bias + load_value(epilogue.addend, addend, column + is_up * epilogue.columns);
+                   ? sum
+                   : sum + load_value(epilogue.addend, addend, column + is_up * epilogue.columns);
     };
-    value += bias_and_addend(block.first, epilogue.kind == EPILOGUE_MULTIPLY);
+    value = projected(block.first, value, epilogue.kind == EPILOGUE_MULTIPLY);
     if (epilogue.kind == EPILOGUE_ACTIVATE || epilogue.kind == EPILOGUE_SCALE || block.is_gated) {
         value = activate(epilogue, value);
     }
     if (block.is_gated) {
-        value *= gate_operand(epilogue, up + bias_and_addend(block.second, true));
+        value *= gate_operand(epilogue, projected(block.second, up, true));
     }
     if (epilogue.kind == EPILOGUE_ADD) {
         value += load_value(epilogue.out, token, column);

@@ -33,7 +33,7 @@ KERNEL(rope_and_cache_kv, CacheKvParams, 128) {
     u32 slot = params.slot_mapping[row];
     u32 first = is_query ? (cache.first_query + index) * DIM
                          : (is_value ? params.value_column : params.key_column) + head * DIM;
-    u32 rope_dim = IS_MLA ? 2 * pairs : 0;
+    u32 rope_dim = IS_MLA && !is_query ? params.mla_rope_dim : 0;
     NormedRow rest = normed_row<32>(is_value   ? params.value_norm
                                     : is_query ? params.query_norm
                                                : params.key_norm,
@@ -43,10 +43,11 @@ KERNEL(rope_and_cache_kv, CacheKvParams, 128) {
     };
     u8* cached_kv = page_address(cache, slot / 32, head) + (32 * is_value + slot % 32) * ROW_BYTES;
     float scale = kv_scale(is_value ? cache.value_scale : cache.key_scale);
+    float query_scale = params.query_scales ? params.query_scales[row] : 1;
     auto store = [&](u32 i, float value) {
         if (is_query) {
             if (i < DIM) {
-                store_value(params.qkv, row, first + i, value);
+                store_value(params.qkv, row, first + i, value * query_scale);
             }
         } else if (CACHE == TYPE_FP8) {
             cached_kv[i] = to_fp8(value / scale);

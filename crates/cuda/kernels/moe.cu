@@ -1,19 +1,49 @@
 // MoE routing, sorting and reduction, around the grouped GEMMs. An assignment is one token's choice
 // of one expert, and its slot is its index once all assignments are sorted by expert.
 
-// The sigmoid of the router logit, or the logit itself for softmax scoring.
-DEVICE float expert_score(const MoeParams& params, u32 expert) {
-    float logit = load_value(params.logits, blockIdx.x, expert);
-    return params.correction_bias ? 1 / (1 + expf(-logit)) : logit;
+DEVICE float router_logit(const MoeParams& params, u32 expert) {
+    return load_value(params.logits, blockIdx.x, expert);
 }
 
-DEVICE float biased_score(const MoeParams& params, u32 expert) {
-    return expert_score(params, expert) +
-           (params.correction_bias ? params.correction_bias[expert] : 0);
-}
+// One token's routing, in a warp.
+struct Router {
+    const MoeParams& params;
+    // Of the softmax.
+    float max_logit = minus_infinity();
+    float denominator = 0;
+
+    DEVICE Router(const MoeParams& params) : params(params) {
+        if (params.scoring_func != SCORING_SOFTMAX) {
+            return;
+        }
+        for (u32 expert = threadIdx.x; expert < params.num_experts; expert += 32) {
+            max_logit = fmaxf(max_logit, router_logit(params, expert));
+        }
+        max_logit = reduce<Max, 32>(max_logit);
+        for (u32 expert = threadIdx.x; expert < params.num_experts; expert += 32) {
+            denominator += expf(router_logit(params, expert) - max_logit);
+        }
+        denominator = reduce<Sum, 32>(denominator);
+    }
+
+    DEVICE float weight(u32 expert) const {
+        float logit = router_logit(params, expert);
+        return params.scoring_func == SCORING_SOFTMAX   ? expf(logit - max_logit) / denominator
+               : params.scoring_func == SCORING_SIGMOID ? sigmoid(logit)
+                                                        : sqrtf(softplus(logit));
+    }
+
+    // What experts are chosen by. Weights that round to the same number have logits that differ.
+    DEVICE float score(u32 expert) const {
+        if (params.correction_bias) {
+            return weight(expert) + params.correction_bias[expert];
+        }
+        return params.n_group > 1 ? weight(expert) : router_logit(params, expert);
+    }
+};
 
 // Grouped top-k: a bit for each group that experts may be chosen from. One lane scores each group.
-DEVICE u32 select_groups(const MoeParams& params) {
+DEVICE u32 select_groups(const MoeParams& params, const Router& router) {
     if (params.topk_group == params.n_group) {
         return ~0u;
     }
@@ -22,12 +52,12 @@ DEVICE u32 select_groups(const MoeParams& params) {
     float best = minus_infinity();
     float second = best;
     for (u32 i = 0; i < size && threadIdx.x < params.n_group; i++) {
-        float score = biased_score(params, threadIdx.x * size + i);
+        float score = router.score(threadIdx.x * size + i);
         second = fmaxf(second, fminf(best, score));
         best = fmaxf(best, score);
     }
-    u64 key =
-        threadIdx.x < params.n_group ? sort_key(size > 1 ? best + second : best, threadIdx.x) : 0;
+    float group_score = size > 1 && params.scored_experts > 1 ? best + second : best;
+    u64 key = threadIdx.x < params.n_group ? sort_key(group_score, threadIdx.x) : 0;
     for (u32 k = 0; k < params.topk_group; k++) {
         selected |= 1u << key_index(reduce<Max, 32>(selected >> threadIdx.x & 1 ? 0 : key)) % 32;
     }
@@ -36,14 +66,14 @@ DEVICE u32 select_groups(const MoeParams& params) {
 
 KERNEL(moe_topk, MoeParams, 32) {
     const u32 first = blockIdx.x * params.top_k;
-    const u32 groups = select_groups(params);
+    const Router router(params);
+    const u32 groups = select_groups(params, router);
     u64 last = ~0ull;
-    float max_score = 0;
     float weight_sum = 1e-20f;
     for (u32 k = 0; k < params.top_k; k++) {
         u64 best = 0;
         for (u32 expert = threadIdx.x; expert < params.num_experts; expert += 32) {
-            u64 key = sort_key(biased_score(params, expert), expert);
+            u64 key = sort_key(router.score(expert), expert);
             if (key < last && groups >> expert / (params.num_experts / params.n_group) & 1) {
                 best = Max::apply(best, key);
             }
@@ -51,11 +81,7 @@ KERNEL(moe_topk, MoeParams, 32) {
         last = reduce<Max, 32>(best);
         // NaN logits select expert 0, with a NaN weight.
         u32 expert = last ? key_index(last) : 0;
-        float score = expert_score(params, expert);
-        if (k == 0) {
-            max_score = score;
-        }
-        float weight = params.correction_bias ? score : expf(score - max_score);
+        float weight = router.weight(expert);
         weight_sum += weight;
         if (threadIdx.x == 0) {
             params.topk_ids[first + k] = expert;
@@ -63,14 +89,7 @@ KERNEL(moe_topk, MoeParams, 32) {
                 params.expert_scales ? weight * params.expert_scales[expert] : weight;
         }
     }
-    if (!params.renormalize) {
-        weight_sum = 0;
-        for (u32 expert = threadIdx.x; expert < params.num_experts; expert += 32) {
-            weight_sum += expf(expert_score(params, expert) - max_score);
-        }
-        weight_sum = params.correction_bias ? 1 : reduce<Sum, 32>(weight_sum);
-    }
-    for (u32 k = 0; k < params.top_k && threadIdx.x == 0; k++) {
+    for (u32 k = 0; k < params.top_k && params.renormalize && threadIdx.x == 0; k++) {
         params.topk_weights[first + k] /= weight_sum;
     }
 }

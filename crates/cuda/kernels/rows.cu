@@ -70,15 +70,61 @@ KERNEL(prepare_input, PrepareInputParams, ROW_THREADS) {
 
 // The cosines and then the sines of each token's rotary angles.
 KERNEL(rope_cos_sin, RopeParams, 64) {
-    const RopePosition& position = params.positions[blockIdx.x];
-    for (u32 pair = threadIdx.x; pair < params.pairs; pair += 64) {
-        float frequency = params.frequencies[position.is_long * params.pairs + pair];
-        if (position.stretch != 1) {
-            frequency *= powf(position.stretch, -(float)pair / (params.pairs - 1));
+    const RopeTable& rope = params.rope;
+    for (u32 pair = threadIdx.x; pair < rope.pairs; pair += 64) {
+        float angle = rope_angle(rope, blockIdx.x, pair);
+        store_value(params.out, blockIdx.x, pair, cosf(angle) * rope.magnitude);
+        store_value(params.out, blockIdx.x, rope.pairs + pair, sinf(angle) * rope.magnitude);
+    }
+}
+
+// Applies RoPE to each head of a row, in place.
+KERNEL(rotate_heads, RotateHeadsParams, ROW_THREADS) {
+    const u32 row = blockIdx.x;
+    for (u32 i = threadIdx.x; i < params.heads * params.pairs; i += ROW_THREADS) {
+        u32 pair = i % params.pairs;
+        u32 column = i / params.pairs * params.head_dim + pair;
+        float first = load_value(params.x, row, column);
+        float second = load_value(params.x, row, column + params.pairs);
+        float cos = load_value(params.cos_sin, row, pair);
+        float sin = load_value(params.cos_sin, row, params.pairs + pair) * params.direction;
+        store_value(params.x, row, column, first * cos - second * sin);
+        store_value(params.x, row, column + params.pairs, second * cos + first * sin);
+    }
+}
+
+// Multiplies each head's columns by its gate, in place.
+KERNEL(gate_heads, GateHeadsParams, ROW_THREADS) {
+    const u32 row = blockIdx.x;
+    const u32 column = blockIdx.y * ROW_THREADS + threadIdx.x;
+    if (column < params.columns) {
+        float gate = load_value(params.gates, row, column / params.head_dim);
+        store_value(params.x, row, column, load_value(params.x, row, column) * gate);
+    }
+}
+
+// Mixes residual streams. A thread reads one column of each stream once, and writes it in all.
+KERNEL(mix_streams, MixStreamsParams, ROW_THREADS) {
+    const u32 row = blockIdx.x;
+    const u32 column = blockIdx.y * ROW_THREADS + threadIdx.x;
+    if (column >= params.width) {
+        return;
+    }
+    float streams[MAX_STREAMS];
+#pragma unroll
+    for (u32 i = 0; i < MAX_STREAMS; i++) {
+        streams[i] = i < params.inputs ? load_value(params.x, row, i * params.width + column) : 0;
+    }
+    for (u32 output = 0; output < params.outputs; output++) {
+        const u32 to = output * params.width + column;
+        float sum = params.accumulates ? load_value(params.out, row, to) : 0;
+#pragma unroll
+        for (u32 i = 0; i < MAX_STREAMS; i++) {
+            if (i < params.inputs) {
+                sum += streams[i] * load_value(params.weights, row, output * params.inputs + i);
+            }
         }
-        float angle = position.coordinates[params.axes[pair]] * frequency;
-        store_value(params.out, blockIdx.x, pair, cosf(angle) * params.magnitude);
-        store_value(params.out, blockIdx.x, params.pairs + pair, sinf(angle) * params.magnitude);
+        store_value(params.out, row, to, sum);
     }
 }
 

@@ -6,7 +6,7 @@ use std::ops::Range;
 use bytemuck::cast_slice;
 use ops::{
     Addend, Attention, Backend, Batch, CausalConv1d, ColumnNorm, Compressor, Device, Float,
-    GatedDeltaNet, HeadRotation, Indexer, LinearInput, Mamba, Mamba2, MambaInputs, Moe,
+    GatedDeltaNet, HeadRotation, Indexer, LinearInput, Mamba, Mamba2, MambaInputs, MixWeights, Moe,
     MoeWorkspace, NgramHash, Norm, PENDING, Result, Rope, RowwiseOp, SamplerOutput,
     SamplingMetadata, ShortConv, StreamMix, error,
 };
@@ -17,14 +17,18 @@ use crate::gemm::GemmInput;
 use crate::kv_cache::Cache;
 use crate::linear::Linear;
 use crate::memory::{Region, Tensor};
-use crate::params::{CopyRowsParams, EmbedParams, NormParams};
+use crate::params::{
+    CopyRowsParams, EmbedParams, GateHeadsParams, MixStreamsParams, NormParams, ROW_THREADS, View,
+};
 use crate::queue::{Command, Section};
+use crate::recurrent::Convolution;
 use crate::sample::parse_outputs;
 
 impl Cuda {
     fn flush(&mut self) {
         self.queue.flush();
         self.attention_metadata.clear();
+        self.token_contexts.clear();
     }
 
     /// Call this before an operation stages data, since it must not flush half way.
@@ -44,10 +48,11 @@ impl Cuda {
         });
     }
 
-    fn fail_without_kernel(&mut self, layer_kind: &str) {
+    /// For what the plan refuses.
+    fn fail_without_kernel(&mut self, operation: &str) {
         self.queue.fail(error!(
-            "unknown-architecture",
-            "the GPU back end has no kernel for {layer_kind} layers; use --device cpu"
+            "not-for-this-model",
+            "there is no GPU kernel for {operation}; use --device cpu"
         ));
     }
 
@@ -283,22 +288,14 @@ impl Backend for Cuda {
         attention: &Attention<Self>,
         batch: &Batch,
         qkv: &Tensor,
-        _selection: Option<&Tensor>,
+        selection: Option<&Tensor>,
         cache: &Cache,
         out: &mut Tensor,
     ) {
         let heads = attention.heads;
-        self.launch_attention(
-            attention,
-            batch,
-            qkv.view(),
-            cache,
-            out.reshape(qkv.rows, heads.query * heads.dim, true),
-        );
-        self.all_gather(out.view(), qkv.rows, |rank| {
-            let queries = heads.shard(rank).query;
-            queries.start * heads.dim..queries.end * heads.dim
-        });
+        let view = out.reshape(qkv.rows, heads.query * heads.dim, true);
+        self.launch_attention(attention, batch, qkv.view(), selection, cache, view);
+        self.all_gather_heads(out, heads.query);
     }
 
     fn gated_delta_net(
@@ -309,41 +306,76 @@ impl Backend for Cuda {
         cache: &mut Cache,
         out: &mut Tensor,
     ) {
-        let heads = layer.heads.value;
-        let dim = layer.heads.value_dim;
         self.flush_if_needed();
-        self.launch_gated_delta_net(
-            layer,
-            batch,
-            projected.view(),
-            cache,
-            out.reshape(projected.rows, heads * dim, true),
-        );
-        self.all_gather(out.view(), projected.rows, |rank| {
-            rank.shard(heads).start * dim..rank.shard(heads).end * dim
-        });
+        self.run_gated_delta_net(layer, batch, projected, cache, out);
     }
 
     fn mamba2(
         &mut self,
-        mamba2: &Mamba2<Self>,
-        _batch: &Batch,
+        layer: &Mamba2<Self>,
+        batch: &Batch,
         projected: &Tensor,
-        _cache: &mut Cache,
+        cache: &mut Cache,
         out: &mut Tensor,
     ) {
-        out.reshape(
-            projected.rows,
-            mamba2.heads.num_heads * mamba2.heads.head_dim,
-            true,
-        );
-        self.fail_without_kernel("Mamba2");
+        self.flush_if_needed();
+        self.run_mamba2(layer, batch, projected, cache, out);
+    }
+
+    fn mamba(
+        &mut self,
+        layer: &Mamba<Self>,
+        batch: &Batch,
+        inputs: MambaInputs<Tensor>,
+        cache: &mut Cache,
+        out: &mut Tensor,
+    ) {
+        self.flush_if_needed();
+        self.run_mamba(layer, batch, inputs, cache, out);
+    }
+
+    fn causal_conv1d(
+        &mut self,
+        layer: &CausalConv1d<Self>,
+        batch: &Batch,
+        x: &Tensor,
+        cache: &mut Cache,
+        out: &mut Tensor,
+    ) {
+        let conv = Convolution {
+            cache_layer: layer.cache_layer,
+            channels: layer.shape.channels,
+            history: layer.shape.history(),
+            weight: &layer.weight,
+            bias: layer.bias.as_ref(),
+        };
+        self.flush_if_needed();
+        self.run_conv1d(&conv, batch, x, cache, out);
+    }
+
+    fn short_conv(
+        &mut self,
+        layer: &ShortConv<Self>,
+        batch: &Batch,
+        projected: &Tensor,
+        cache: &mut Cache,
+        out: &mut Tensor,
+    ) {
+        let conv = Convolution {
+            cache_layer: layer.cache_layer,
+            channels: layer.shape.channels,
+            history: layer.shape.conv_kernel_size - 1,
+            weight: &layer.conv_weight,
+            bias: layer.conv_bias.as_ref(),
+        };
+        self.flush_if_needed();
+        self.run_conv1d(&conv, batch, projected, cache, out);
     }
 
     fn embed_ngrams(
         &mut self,
-        _table: &Self::Linear,
-        _hash: &NgramHash<Self::Vector>,
+        _table: &Linear,
+        _hash: &NgramHash<Region>,
         _batch: &Batch,
         _cache: &mut Cache,
         _out: &mut Tensor,
@@ -351,78 +383,79 @@ impl Backend for Cuda {
         self.fail_without_kernel("n-gram embeddings");
     }
 
-    fn rowwise(&mut self, _op: &RowwiseOp<Self::Vector>, _other: Option<&Tensor>, _x: &mut Tensor) {
-        self.fail_without_kernel("row-wise");
+    fn rowwise(&mut self, op: &RowwiseOp<Region>, other: Option<&Tensor>, x: &mut Tensor) {
+        let (RowwiseOp::GateHeads, Some(gates)) = (op, other) else {
+            self.fail_without_kernel("a row-wise operation of this model");
+            return;
+        };
+        let params = GateHeadsParams {
+            x: x.view(),
+            gates: gates.view(),
+            columns: x.columns as u32,
+            head_dim: (x.columns / gates.columns) as u32,
+        };
+        let grid = [x.rows, x.columns.div_ceil(ROW_THREADS as usize), 1];
+        self.queue.launch(self.kernels.gate_heads, grid, params);
     }
 
     fn mix_streams(
         &mut self,
-        _mix: &StreamMix<Self::Vector>,
-        _x: &Tensor,
-        _weights: Option<&Tensor>,
-        _out: &mut Tensor,
+        mix: &StreamMix<Region>,
+        x: &Tensor,
+        weights: Option<&Tensor>,
+        out: &mut Tensor,
     ) {
-        self.fail_without_kernel("residual streams");
+        let width = x.columns / mix.inputs;
+        let is_bf16 = mix.accumulates && out.view().is_bf16 == 1;
+        let weights = match &mix.weights {
+            MixWeights::Constant(weights) => View {
+                values: weights.address,
+                ..View::default()
+            },
+            MixWeights::PerToken { first_column } => {
+                let weights = weights.expect("each token's weights are given");
+                weights.view().skip_columns(*first_column)
+            }
+        };
+        let params = MixStreamsParams {
+            x: x.view(),
+            weights,
+            out: out.reshape(x.rows, width * mix.outputs, is_bf16),
+            width: width as u32,
+            inputs: mix.inputs as u32,
+            outputs: mix.outputs as u32,
+            accumulates: mix.accumulates.into(),
+        };
+        let grid = [x.rows, width.div_ceil(ROW_THREADS as usize), 1];
+        self.queue.launch(self.kernels.mix_streams, grid, params);
     }
 
-    fn rotate_heads(&mut self, _rotation: HeadRotation, _cos_sin: &Tensor, _x: &mut Tensor) {
-        self.fail_without_kernel("sparse attention");
+    fn rotate_heads(&mut self, rotation: HeadRotation, cos_sin: &Tensor, x: &mut Tensor) {
+        self.launch_rotate_heads(rotation, x.columns / rotation.head_dim, cos_sin, x);
     }
 
     fn compress(
         &mut self,
-        _compressor: &Compressor<Self>,
-        _batch: &Batch,
-        _x: &Tensor,
-        _cache: &mut Cache,
+        compressor: &Compressor<Self>,
+        batch: &Batch,
+        x: &Tensor,
+        cache: &mut Cache,
     ) {
-        self.fail_without_kernel("sparse attention");
+        self.flush_if_needed();
+        self.launch_compress(compressor, batch, x, cache);
     }
 
     fn select_keys(
         &mut self,
-        _indexer: &Indexer,
-        _batch: &Batch,
-        _queries: &Tensor,
-        _weights: Option<&Tensor>,
-        _cache: &Cache,
-        _out: &mut Tensor,
-    ) {
-        self.fail_without_kernel("sparse attention");
-    }
-
-    fn mamba(
-        &mut self,
-        _mamba: &Mamba<Self>,
-        _batch: &Batch,
-        _inputs: MambaInputs<Tensor>,
-        _cache: &mut Cache,
-        _out: &mut Tensor,
-    ) {
-        self.fail_without_kernel("Mamba");
-    }
-
-    fn causal_conv1d(
-        &mut self,
-        _conv: &CausalConv1d<Self>,
-        _batch: &Batch,
-        _x: &Tensor,
-        _cache: &mut Cache,
-        _out: &mut Tensor,
-    ) {
-        self.fail_without_kernel("causal convolution");
-    }
-
-    fn short_conv(
-        &mut self,
-        conv: &ShortConv<Self>,
-        _batch: &Batch,
-        projected: &Tensor,
-        _cache: &mut Cache,
+        indexer: &Indexer,
+        batch: &Batch,
+        queries: &Tensor,
+        weights: Option<&Tensor>,
+        cache: &Cache,
         out: &mut Tensor,
     ) {
-        out.reshape(projected.rows, conv.shape.channels, true);
-        self.fail_without_kernel("short convolution");
+        self.flush_if_needed();
+        self.launch_select_keys(indexer, batch, queries, weights, cache, out);
     }
 
     fn moe(

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytemuck::cast_slice;
 use ops::{CacheSpec, Device, Offload, Projection, Rank, Result, Stored};
 
-use crate::attention::AttentionMetadata;
+use crate::attention::{AttentionMetadata, BatchKey};
 use crate::fast_path::FastPath;
 use crate::ffi::blas::Blas;
 use crate::graphs::GraphCache;
@@ -16,6 +16,7 @@ use crate::layout::Format;
 use crate::linear::{GemmKernels, Linear};
 use crate::memory::{Memory, Region, Scratch, Tensor};
 use crate::offload::OffloadPrefetcher;
+use crate::params::Address;
 use crate::queue::Queue;
 use crate::sample::LogprobCounts;
 use crate::{Gpu, TensorParallelRank};
@@ -56,6 +57,8 @@ pub struct Cuda {
     pub(crate) mixer_programs: Vec<Program>,
     pub(crate) disabled: Vec<FastPath>,
     pub(crate) attention_metadata: Vec<AttentionMetadata>,
+    /// The indexer's staged tables, which last until the next flush.
+    pub(crate) token_contexts: Vec<(BatchKey, Address)>,
     /// Of the step that is being recorded.
     pub(crate) sampler_launches: Vec<LogprobCounts>,
     /// Submitted and not yet collected, oldest first.
@@ -99,6 +102,7 @@ impl Cuda {
             mixer_programs: Vec::new(),
             disabled: Vec::new(),
             attention_metadata: Vec::new(),
+            token_contexts: Vec::new(),
             sampler_launches: Vec::new(),
             steps: VecDeque::new(),
         })

@@ -34,6 +34,24 @@ pub enum Program {
         key_dim: usize,
         value_dim: usize,
         conv_kernel_size: usize,
+        decays_by_channel: bool,
+    },
+    Mamba2 {
+        head_dim: usize,
+        state_size: usize,
+        conv_kernel_size: usize,
+    },
+    Mamba {
+        state_size: usize,
+    },
+    Conv1d {
+        kernel_size: usize,
+        dilation: usize,
+        /// Whether it is LFM2's short convolution.
+        is_gated: bool,
+    },
+    Indexer {
+        dim: usize,
     },
 }
 
@@ -60,13 +78,47 @@ impl Program {
                 key_dim,
                 value_dim,
                 conv_kernel_size,
+                decays_by_channel,
             } => (
                 vec![
                     ("KEY_DIM", key_dim as u32),
                     ("VALUE_DIM", value_dim as u32),
                     ("CONV_KERNEL_SIZE", conv_kernel_size as u32),
+                    ("DECAYS_BY_CHANNEL", decays_by_channel.into()),
                 ],
-                sources!("gated_delta_net.cu"),
+                sources!("recurrent.cuh", "gated_delta_net.cu"),
+            ),
+            Self::Mamba2 {
+                head_dim,
+                state_size,
+                conv_kernel_size,
+            } => (
+                vec![
+                    ("HEAD_DIM", head_dim as u32),
+                    ("STATE_SIZE", state_size as u32),
+                    ("CONV_KERNEL_SIZE", conv_kernel_size as u32),
+                ],
+                sources!("recurrent.cuh", "mamba2.cu"),
+            ),
+            Self::Mamba { state_size } => (
+                vec![("STATE_SIZE", state_size as u32)],
+                sources!("recurrent.cuh", "mamba.cu"),
+            ),
+            Self::Conv1d {
+                kernel_size,
+                dilation,
+                is_gated,
+            } => (
+                vec![
+                    ("KERNEL_SIZE", kernel_size as u32),
+                    ("DILATION", dilation as u32),
+                    ("IS_GATED", is_gated.into()),
+                ],
+                sources!("recurrent.cuh", "causal_conv1d.cu"),
+            ),
+            Self::Indexer { dim } => (
+                vec![("DIM", dim as u32)],
+                sources!("compressor.cu", "indexer.cu"),
             ),
             Self::Attention { dim, cache, is_mla } => {
                 let prefill_queries = crate::attention::prefill_queries(dim) as u32;
@@ -174,6 +226,9 @@ pub struct CommonKernels {
     pub copy_rows: Kernel,
     pub prepare_input: Kernel,
     pub rope_cos_sin: Kernel,
+    pub rotate_heads: Kernel,
+    pub gate_heads: Kernel,
+    pub mix_streams: Kernel,
     pub all_gather_copy: Kernel,
     pub moe_topk: Kernel,
     pub moe_align_block_size: Kernel,
@@ -188,6 +243,9 @@ impl CommonKernels {
             copy_rows: module.kernel("copy_rows", ROW_THREADS, 0)?,
             prepare_input: module.kernel("prepare_input", ROW_THREADS, 0)?,
             rope_cos_sin: module.kernel("rope_cos_sin", 64, 0)?,
+            rotate_heads: module.kernel("rotate_heads", ROW_THREADS, 0)?,
+            gate_heads: module.kernel("gate_heads", ROW_THREADS, 0)?,
+            mix_streams: module.kernel("mix_streams", ROW_THREADS, 0)?,
             all_gather_copy: module.kernel("all_gather_copy", ROW_THREADS, 0)?,
             moe_topk: module.kernel("moe_topk", 32, 0)?,
             moe_align_block_size: module.kernel(
@@ -215,8 +273,33 @@ impl std::fmt::Display for Program {
                 )
             }
             Self::GatedDeltaNet {
-                key_dim, value_dim, ..
-            } => write!(f, "delta rule, heads of {key_dim} by {value_dim}"),
+                key_dim,
+                value_dim,
+                decays_by_channel,
+                ..
+            } => {
+                let rule = if *decays_by_channel {
+                    "Kimi delta attention"
+                } else {
+                    "delta rule"
+                };
+                write!(f, "{rule}, heads of {key_dim} by {value_dim}")
+            }
+            Self::Mamba2 {
+                head_dim,
+                state_size,
+                ..
+            } => write!(f, "Mamba2, heads of {state_size} by {head_dim}"),
+            Self::Mamba { state_size } => write!(f, "Mamba, states of {state_size}"),
+            Self::Conv1d {
+                kernel_size,
+                is_gated,
+                ..
+            } => {
+                let kind = if *is_gated { "short" } else { "causal" };
+                write!(f, "{kind} convolution of {kernel_size}")
+            }
+            Self::Indexer { dim } => write!(f, "indexer, keys of {dim}"),
         }
     }
 }

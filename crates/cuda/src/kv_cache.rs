@@ -1,18 +1,21 @@
 //! The paged KV cache, with the kernels that are compiled for its layers' shapes.
 
-use ops::{AttentionSpec, CacheSpec, Float, GatedDeltaHeads, Result, StateSpec};
+use ops::{AttentionSpec, CacheSpec, Float, Result, StateSpec};
 
 use crate::Cuda;
 use crate::attention::{DECODE_QUERIES, prefill_queries};
 use crate::kernels::{self, Kernel, LoadedProgram, Program};
 use crate::memory::Region;
-use crate::params::MAX_FLASH_HEAD_DIM;
+use crate::params::{INDEX_THREADS, MAX_FLASH_HEAD_DIM, ROW_THREADS};
+use crate::recurrent::RecurrentKernel;
 
 pub struct Cache {
     pub(crate) spec: CacheSpec,
     pub(crate) region: Region,
     attention_kernels: Vec<(AttentionSpec, AttentionKernels)>,
-    gated_delta_kernels: Vec<(GatedDeltaHeads, Kernel)>,
+    recurrent_kernels: Vec<(StateSpec, Kernel)>,
+    /// For each width of an entry.
+    indexer_kernels: Vec<(usize, IndexerKernels)>,
 }
 
 #[derive(Clone, Copy)]
@@ -28,26 +31,50 @@ pub struct AttentionKernels {
 pub struct FlashKernels {
     pub decode: Kernel,
     pub prefill: Kernel,
+    pub sparse: Kernel,
 }
+
+#[derive(Clone, Copy)]
+pub struct IndexerKernels {
+    pub keep_in_window: Kernel,
+    pub compress: Kernel,
+    pub lightning_scores: Kernel,
+    pub block_max_scores: Kernel,
+    pub select_blocks: Kernel,
+}
+
+fn find<K: PartialEq, V: Copy>(loaded: &[(K, V)], key: &K) -> Option<V> {
+    let found = loaded.iter().find(|(known, _)| known == key);
+    found.map(|&(_, kernels)| kernels)
+}
+
+/// Loads once for each distinct key.
+fn load_each<K: PartialEq + Copy, V: Copy>(
+    keys: impl Iterator<Item = K>,
+    mut load: impl FnMut(K) -> Result<V>,
+) -> Result<Vec<(K, V)>> {
+    let mut loaded = Vec::new();
+    for key in keys {
+        if find(&loaded, &key).is_none() {
+            loaded.push((key, load(key)?));
+        }
+    }
+    Ok(loaded)
+}
+
+const LOADED: &str = "each layer's kernels are loaded with the cache";
 
 impl Cache {
     pub(crate) fn attention_kernels(&self, layer: usize) -> AttentionKernels {
-        let spec = self.spec.pages(layer).spec;
-        let found = self
-            .attention_kernels
-            .iter()
-            .find(|(known, _)| *known == spec);
-        let (_, kernels) = found.expect("each attention spec has its kernels");
-        *kernels
+        find(&self.attention_kernels, &self.spec.pages(layer).spec).expect(LOADED)
     }
 
-    pub(crate) fn gated_delta_kernel(&self, heads: GatedDeltaHeads) -> Kernel {
-        let found = self
-            .gated_delta_kernels
-            .iter()
-            .find(|(known, _)| *known == heads);
-        let (_, kernel) = found.expect("each state spec has its kernel");
-        *kernel
+    pub(crate) fn recurrent_kernel(&self, layer: usize) -> Kernel {
+        find(&self.recurrent_kernels, &self.spec.cells(layer).spec).expect(LOADED)
+    }
+
+    pub(crate) fn indexer_kernels(&self, layer: usize) -> IndexerKernels {
+        find(&self.indexer_kernels, &self.spec.entries(layer).spec.width).expect(LOADED)
     }
 }
 
@@ -65,44 +92,47 @@ fn flash_shared_bytes(queries: usize, dim: usize, cache: Float) -> u32 {
 
 impl Cuda {
     pub(crate) fn new_cache(&mut self, spec: &CacheSpec, blocks: usize) -> Result<Cache> {
-        let mut attention_kernels = Vec::new();
-        for attention in spec.attention_specs() {
-            if attention_kernels
-                .iter()
-                .all(|(known, _)| *known != attention)
-            {
-                let kernels = self.load_attention_kernels(attention, spec.float)?;
-                attention_kernels.push((attention, kernels));
-            }
-        }
-        let mut gated_delta_kernels = Vec::new();
-        for state in spec.state_specs() {
-            if let StateSpec::GatedDeltaNet(heads) = state
-                && gated_delta_kernels.iter().all(|(known, _)| *known != heads)
-            {
-                let module = self.load_mixer(Program::GatedDeltaNet {
-                    key_dim: heads.key_dim,
-                    value_dim: heads.value_dim,
-                    conv_kernel_size: heads.conv_kernel_size,
-                })?;
-                let threads = 4 * heads.value_dim.next_multiple_of(16) as u32;
-                gated_delta_kernels.push((heads, module.kernel("gated_delta_net", threads, 0)?));
-            }
-        }
+        // The other entries are the rows that wait to be pooled.
+        let index_keys = spec
+            .entry_specs()
+            .filter(|entries| entries.window.is_none());
         Ok(Cache {
+            attention_kernels: load_each(spec.attention_specs(), |attention| {
+                self.load_attention_kernels(attention, spec.float)
+            })?,
+            recurrent_kernels: load_each(spec.state_specs(), |state| {
+                let RecurrentKernel {
+                    program,
+                    name,
+                    threads,
+                } = RecurrentKernel::of(state);
+                self.load_mixer(program)?.kernel(name, threads, 0)
+            })?,
+            indexer_kernels: load_each(index_keys.map(|entries| entries.width), |dim| {
+                self.load_indexer_kernels(dim)
+            })?,
             spec: spec.clone(),
             region: self.memory.allocate(blocks * spec.block_bytes)?,
-            attention_kernels,
-            gated_delta_kernels,
         })
     }
 
-    /// Loads an attention or recurrent program, and lists it for the self-test.
+    /// Loads the program of a layer of the cache, and lists it for the self-test.
     fn load_mixer(&mut self, program: Program) -> Result<LoadedProgram> {
         if !self.mixer_programs.contains(&program) {
             self.mixer_programs.push(program);
         }
         kernels::load(self.gpu, program, self.settings.kernel_cache.as_deref())
+    }
+
+    fn load_indexer_kernels(&mut self, dim: usize) -> Result<IndexerKernels> {
+        let module = self.load_mixer(Program::Indexer { dim })?;
+        Ok(IndexerKernels {
+            keep_in_window: module.kernel("keep_in_window", INDEX_THREADS, 0)?,
+            compress: module.kernel("compress", INDEX_THREADS, 0)?,
+            lightning_scores: module.kernel("lightning_scores", INDEX_THREADS, 0)?,
+            block_max_scores: module.kernel("block_max_scores", INDEX_THREADS, 0)?,
+            select_blocks: module.kernel("select_blocks", ROW_THREADS, 0)?,
+        })
     }
 
     fn load_attention_kernels(
@@ -128,6 +158,7 @@ impl Cuda {
             kernels.flash = Some(FlashKernels {
                 decode: module.kernel("attention_decode", 32, decode_bytes)?,
                 prefill: module.kernel("attention_prefill", 128, prefill_bytes)?,
+                sparse: module.kernel("attention_sparse", 32, decode_bytes)?,
             });
         }
         Ok(kernels)

@@ -137,6 +137,7 @@ impl Layout {
             inputs: spec.inputs as u32,
             row_bytes: row_bytes as u32,
             groups: spec.groups() as u32,
+            multiplier: 1.0,
             ..WeightHeader::default()
         };
         Self {

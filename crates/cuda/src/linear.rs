@@ -35,7 +35,8 @@ pub struct Part {
     pub outputs: usize,
     /// Its first column in the output.
     pub column: usize,
-    pub has_bias: bool,
+    /// Whether it has no bias and no multiplier.
+    pub is_plain: bool,
 }
 
 /// Parts that share a launch, because they have one format and read the same prepared inputs.
@@ -79,13 +80,17 @@ impl Linear {
             | Epilogue::Gate(activation)
             | Epilogue::Scale(activation) => {
                 params.activation = activation_code(activation);
+                params.clamps_up = activation.clamps_up().into();
+                (params.alpha, params.limit) = match activation {
+                    Activation::SwigluOai { alpha, limit } => (alpha, limit),
+                    Activation::SiluClamped { limit } | Activation::SwigluStep { limit } => {
+                        (1.0, limit)
+                    }
+                    _ => (1.0, 0.0),
+                };
             }
             Epilogue::SoftCap(cap) => params.limit = cap,
             Epilogue::Plain | Epilogue::Add => {}
-        }
-        if let Epilogue::Gate(Activation::SwigluOai { alpha, limit }) = self.epilogue {
-            params.alpha = alpha;
-            params.limit = limit;
         }
         params
     }
@@ -93,14 +98,13 @@ impl Linear {
 
 fn activation_code(activation: Activation) -> u32 {
     match activation {
-        Activation::Identity
-        | Activation::Softplus
-        | Activation::SiluClamped { .. }
-        | Activation::SwigluStep { .. } => {
+        Activation::Identity | Activation::Softplus => {
             unreachable!("the plan refuses the GPU for {activation:?}")
         }
         Activation::Sigmoid => params::ACTIVATION_SIGMOID,
         Activation::SwigluOai { .. } => params::ACTIVATION_SWIGLU_OAI,
+        Activation::SiluClamped { .. } => params::ACTIVATION_SILU_CLAMPED,
+        Activation::SwigluStep { .. } => params::ACTIVATION_SWIGLU_STEP,
         Activation::Silu => params::ACTIVATION_SILU,
         Activation::Gelu => params::ACTIVATION_GELU,
         Activation::GeluTanh => params::ACTIVATION_GELU_TANH,
@@ -183,6 +187,7 @@ impl Cuda {
                 layout.header.bias = bias.address;
                 regions.push(bias);
             }
+            layout.header.multiplier = part.scale;
             layout.header.column = part.column as u32;
             let write = |start, bytes: &[u8]| storage.write(context, offset + start, bytes);
             let common = layout.pack(&part.weight, self.settings.threads, &write)?;
@@ -211,7 +216,7 @@ impl Cuda {
                 offset: offset as u64,
                 outputs: spec.outputs,
                 column: part.column,
-                has_bias: part.bias.is_some(),
+                is_plain: part.bias.is_none() && part.scale == 1.0,
             });
             offset += layout.bytes;
             previous = common;

@@ -25,6 +25,11 @@ pub struct Region {
     _buffer: Arc<Buffer>,
 }
 
+/// Null for a vector that is absent.
+pub fn address_of(vector: Option<&Region>) -> Address {
+    vector.map_or(0, |vector| vector.address)
+}
+
 /// One allocation for all that the plan counts, since the driver rounds each up to 2 MiB.
 struct Arena {
     buffer: Arc<Buffer>,
@@ -40,9 +45,11 @@ pub struct Memory {
 
 impl Memory {
     pub fn new(context: Context, planned_bytes: Option<u64>) -> Result<Self> {
+        // The plan counts the cache exactly, and blocks of states may end anywhere.
+        let planned_bytes = planned_bytes.map(|bytes| aligned(bytes as usize));
         let mut arena = None;
         if let Some(bytes) = planned_bytes {
-            let buffer = context.allocate(bytes as usize)?;
+            let buffer = context.allocate(bytes)?;
             arena = Some(Arena {
                 next: buffer.address,
                 buffer: Arc::new(buffer),
@@ -51,7 +58,7 @@ impl Memory {
         Ok(Self {
             context,
             arena,
-            unused: planned_bytes.unwrap_or(0) as usize,
+            unused: planned_bytes.unwrap_or(0),
         })
     }
 
@@ -191,8 +198,36 @@ impl Footprint for GpuFootprint {
         Scratch::overhead_bytes(largest_tensor) as u64
     }
 
-    fn supports(&self, _feature: Feature) -> bool {
-        false
+    fn supports(&self, feature: Feature) -> bool {
+        match feature {
+            Feature::CausalConv1d
+            | Feature::ClampedSwiglu
+            | Feature::DeltaNetOptions
+            | Feature::HeadGates
+            | Feature::KimiDeltaAttention
+            | Feature::Mamba
+            | Feature::Mamba2
+            | Feature::NormsAfterRope
+            | Feature::QueryScale
+            | Feature::RoutingOptions
+            | Feature::ScaledProjections
+            | Feature::ShortConv
+            | Feature::SparseAttention
+            | Feature::StreamMix => true,
+            Feature::Alibi
+            | Feature::AltUp
+            | Feature::ChunkedAttention
+            | Feature::ClipQkv
+            | Feature::CompressedKv
+            | Feature::HashRouting
+            | Feature::HyperConnections
+            | Feature::NarrowValues
+            | Feature::NgramEmbeddings
+            | Feature::PartialEmbeddings
+            | Feature::RouterWeightOnInput
+            | Feature::SoftplusGates
+            | Feature::Xielu => false,
+        }
     }
 
     /// The LM head's weights are read once per this many rows.

@@ -1,15 +1,15 @@
 //! Mixture of experts (MoE). Tokens are routed and sorted on the GPU, and one grouped GEMM runs all
 //! experts that share a format.
 
-use ops::{LinearInput, Moe, MoeWorkspace, error};
+use ops::{LinearInput, Moe, MoeWorkspace, ScoringFunc, error};
 
 use crate::Cuda;
 use crate::gemm::{GemmInput, TokenTiles};
 use crate::linear::{GemmPass, Linear};
-use crate::memory::Tensor;
+use crate::memory::{Tensor, address_of};
 use crate::params::{
-    Address, EpilogueParams, ExpertTile, GemmParams, MoeParams, NormParams, PrepareInputParams,
-    ROW_THREADS, SKINNY_M,
+    self, Address, EpilogueParams, ExpertTile, GemmParams, MoeParams, NormParams,
+    PrepareInputParams, ROW_THREADS, SKINNY_M,
 };
 use crate::queue::Section;
 
@@ -143,20 +143,21 @@ impl Cuda {
             tile_rows: tile_rows as u32,
             max_tiles: assignments.min(num_experts + assignments / tile_rows) as u32,
             renormalize: moe.norm_topk_prob.into(),
-            expert_scales: moe
-                .expert_scales
-                .as_ref()
-                .map_or(0, |scales| scales.address),
+            scoring_func: match moe.routing.scoring_func {
+                ScoringFunc::Softmax => params::SCORING_SOFTMAX,
+                ScoringFunc::Sigmoid => params::SCORING_SIGMOID,
+                ScoringFunc::SqrtSoftplus => params::SCORING_SQRT_SOFTPLUS,
+            },
+            correction_bias: address_of(moe.routing.correction_bias.as_ref()),
+            expert_scales: address_of(moe.expert_scales.as_ref()),
             n_group: 1,
             topk_group: 1,
             ..MoeParams::default()
         };
-        if let Some(bias) = &moe.routing.correction_bias {
-            params.correction_bias = bias.address;
-        }
         if let Some(groups) = moe.routing.groups {
             params.n_group = groups.n_group as u32;
             params.topk_group = groups.topk_group as u32;
+            params.scored_experts = groups.scored_experts as u32;
         }
         params
     }

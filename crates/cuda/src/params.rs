@@ -73,6 +73,11 @@ constants! {
     ACTIVATION_SIGMOID = 4;
     ACTIVATION_SWIGLU_OAI = 5;
     ACTIVATION_RELU_SQUARED = 6;
+    ACTIVATION_SILU_CLAMPED = 7;
+    ACTIVATION_SWIGLU_STEP = 8;
+    SCORING_SOFTMAX = 0;
+    SCORING_SIGMOID = 1;
+    SCORING_SQRT_SOFTPLUS = 2;
     EPILOGUE_PLAIN = 0;
     EPILOGUE_ADD = 1;
     EPILOGUE_ACTIVATE = 2;
@@ -97,6 +102,14 @@ constants! {
     TILE_M = 64;
     REDUCE_BLOCK_OUTPUTS = 1024;
     MAX_FLASH_HEAD_DIM = 256;
+    MAX_STREAMS = ops::MAX_STREAMS as u32;
+    /// The channels in one cell of Mamba's or a convolution's state.
+    CELL_CHANNELS = 16;
+    MAMBA_THREADS = 4 * CELL_CHANNELS;
+    CONV_THREADS = 128;
+    INDEX_THREADS = 128;
+    /// The entries that one warp of the lightning indexer scores.
+    WARP_ENTRIES = 64;
 }
 
 structures! {
@@ -128,6 +141,9 @@ structures! {
         row_bytes: u32,
         groups: u32,
         lead: u32,
+        /// Of its outputs, with their bias.
+        multiplier: f32,
+        padding: u32,
         levels: [f32; 16] = "float @[16]",
     }
     CopyRowsParams {
@@ -161,10 +177,10 @@ structures! {
         columns: u32,
         kind: u32,
         activation: u32,
-        /// The soft cap, or the clamp of gpt-oss's SwiGLU.
+        /// The soft cap, or the limit of a clamped SwiGLU.
         limit: f32,
         alpha: f32,
-        padding: u32,
+        clamps_up: u32,
     }
     /// Consecutive slots of one expert.
     ExpertTile {
@@ -201,14 +217,43 @@ structures! {
         stretch: f32,
         is_long: u32,
     }
-    RopeParams {
-        out: View,
+    /// What gives each row its rotary angles.
+    RopeTable {
         positions: Address = "const RopePosition* @",
         /// The default frequencies, and then LongRoPE's long ones if there are any.
         frequencies: Address = "const float* @",
         axes: Address = "const u32* @",
         pairs: u32,
         magnitude: f32,
+    }
+    RopeParams {
+        out: View,
+        rope: RopeTable,
+    }
+    RotateHeadsParams {
+        x: View,
+        cos_sin: View,
+        heads: u32,
+        head_dim: u32,
+        pairs: u32,
+        /// -1 to undo a rotation, and otherwise 1.
+        direction: f32,
+    }
+    GateHeadsParams {
+        x: View,
+        gates: View,
+        columns: u32,
+        head_dim: u32,
+    }
+    MixStreamsParams {
+        x: View,
+        /// Its stride is 0 if all tokens have the same.
+        weights: View,
+        out: View,
+        width: u32,
+        inputs: u32,
+        outputs: u32,
+        accumulates: u32,
     }
     AllGatherParams {
         tensor: View,
@@ -233,12 +278,14 @@ structures! {
         top_k: u32,
         tile_rows: u32,
         max_tiles: u32,
-        renormalize: u64,
-        /// If not null, scoring is by sigmoid, with grouped top-k.
+        renormalize: u32,
+        scoring_func: u32,
         correction_bias: Address = "const float* @",
         expert_scales: Address = "const float* @",
         n_group: u32,
         topk_group: u32,
+        scored_experts: u32,
+        padding: u32,
     }
     /// One layer's pages in the KV cache, and this rank's heads.
     KvCacheView {
@@ -259,11 +306,16 @@ structures! {
         key_norm: NormParams,
         value_norm: NormParams,
         slot_mapping: Address = "const u32* @",
+        /// What each row's queries are multiplied by, if anything.
+        query_scales: Address = "const float* @",
         key_column: u32,
         value_column: u32,
         pairs: u32,
         /// 2 to cache keys and values, 1 for MLA's latent, and 0 if the layer shares another's KV.
         kv_parts: u32,
+        /// The dimensions of MLA's key that come before those that are normed.
+        mla_rope_dim: u32,
+        padding: u32,
     }
     /// The queries of one attention block.
     QueryTile {
@@ -277,10 +329,21 @@ structures! {
         first_query: u32,
         queries: u32,
     }
+    /// An indexer's choice of keys. See [`ops::Selection`].
+    SelectionView {
+        /// Null for dense attention.
+        blocks: Address = "const float* @",
+        stride: u32,
+        len: u32,
+        block_size: u32,
+        heads_per_group: u32,
+        first_sparse_position: u64,
+    }
     AttentionParams {
         qkv: View,
         out: View,
         cache: KvCacheView,
+        selection: SelectionView,
         tiles: Address = "const QueryTile* @",
         partials: Address = "float* @",
         sinks: Address = "const float* @",
@@ -291,6 +354,48 @@ structures! {
         scale: f32,
         soft_cap: f32,
     }
+    TokenContext {
+        /// From `first_page` on.
+        block_table: Address = "const u32* @",
+        first_page: u32,
+        position: u32,
+    }
+    /// One layer's entries in the cache, and each row's place among them.
+    EntriesView {
+        tokens: Address = "const TokenContext* @",
+        base: Address = "u8* @",
+        block_bytes: u64,
+        entry_bytes: u32,
+        tokens_per_entry: u32,
+    }
+    CompressParams {
+        x: View,
+        entries: EntriesView,
+        /// Its `base` is null if each token is an entry.
+        window: EntriesView,
+        norm: NormParams,
+        rope: RopeTable,
+        position_bias: Address = "const float* @",
+        columns: u32,
+        padding: u32,
+    }
+    IndexerParams {
+        queries: View,
+        /// Null if all heads count alike.
+        weights: View,
+        out: View,
+        entries: EntriesView,
+        /// `[rows, groups, score_stride]`.
+        scores: Address = "float* @",
+        score_stride: u32,
+        num_heads: u32,
+        groups: u32,
+        top_k: u32,
+        block_entries: u32,
+        local_blocks: u32,
+        selects_tail: u32,
+        padding: u32,
+    }
     /// One slice of a recurrent layer's batch. A state is the list of blocks that hold this layer's
     /// cells.
     RecurrentSlice {
@@ -299,16 +404,13 @@ structures! {
         checkpoints: Address = "const u32* @",
         checkpoint_count: u32,
         row: u32,
+        tokens: u32,
+        padding: u32,
     }
-    GatedDeltaNetParams {
-        projected: View,
-        out: View,
-        norm: NormParams,
-        conv_weight: Address = "const float* @",
-        decay_rate: Address = "const float* @",
-        dt_bias: Address = "const float* @",
+    /// One layer's cells in the cache, and each slice's states.
+    StateView {
         slices: Address = "const RecurrentSlice* @",
-        cache: Address = "u8* @",
+        base: Address = "u8* @",
         cell_stride: u64,
         block_bytes: u64,
         /// This rank's first cell, within the first of a state's blocks.
@@ -316,8 +418,59 @@ structures! {
         cells_per_block: u32,
         state_blocks: u32,
         first_head: u32,
+    }
+    GatedDeltaNetParams {
+        projected: View,
+        out: View,
+        states: StateView,
+        norm: NormParams,
+        conv_weight: Address = "const float* @",
+        decay_rate: Address = "const float* @",
+        dt_bias: Address = "const float* @",
         key_heads: u32,
         value_heads: u32,
+        has_sigmoid_gate: u32,
+        max_beta: f32,
+        has_lower_bound: u32,
+        lower_bound: f32,
+    }
+    Mamba2Params {
+        projected: View,
+        out: View,
+        states: StateView,
+        conv_weight: Address = "const float* @",
+        conv_bias: Address = "const float* @",
+        decay_rate: Address = "const float* @",
+        dt_bias: Address = "const float* @",
+        skip: Address = "const float* @",
+        num_heads: u32,
+        n_groups: u32,
+        min_dt: f32,
+        max_dt: f32,
+        is_gated: u64,
+    }
+    MambaParams {
+        x: View,
+        dt: View,
+        bc: View,
+        out: View,
+        states: StateView,
+        decay_rate: Address = "const float* @",
+        skip: Address = "const float* @",
+        channels: u32,
+        padding: u32,
+    }
+    Conv1dParams {
+        x: View,
+        out: View,
+        states: StateView,
+        weight: Address = "const float* @",
+        bias: Address = "const float* @",
+        channels: u32,
+        /// The end of this rank's.
+        end_channel: u32,
+        chunk_tokens: u32,
+        padding: u32,
     }
     /// A token's logit bias and penalties.
     LogitEdit {

@@ -8,6 +8,7 @@ use bytemuck::{Pod, Zeroable, bytes_of, pod_read_unaligned};
 use ops::{Device, ProcessGroup, Rank, Result};
 
 use crate::ffi::nccl::{Collective, Communicator};
+use crate::memory::Tensor;
 use crate::params::{AllGatherParams, View};
 use crate::queue::{Command, Section};
 use crate::{Cuda, Gpu};
@@ -57,6 +58,15 @@ impl TensorParallelRank {
 }
 
 impl Cuda {
+    /// Completes a tensor of `heads` equal heads, of which each rank has computed its share.
+    pub(crate) fn all_gather_heads(&mut self, tensor: &Tensor, heads: usize) {
+        let dim = tensor.columns / heads;
+        self.all_gather(tensor.view(), tensor.rows, |rank| {
+            let local = rank.shard(heads);
+            local.start * dim..local.end * dim
+        });
+    }
+
     /// Completes `tensor` on every rank, each of which has computed its `shard` of the columns.
     pub(crate) fn all_gather(
         &mut self,

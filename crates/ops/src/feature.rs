@@ -20,6 +20,8 @@ pub enum Feature {
     NarrowValues,
     NgramEmbeddings,
     NormsAfterRope,
+    /// A table with fewer rows than the vocabulary, whose first row stands for the rest.
+    PartialEmbeddings,
     QueryScale,
     /// Any but a plain softmax, or sigmoids with a correction bias.
     RoutingOptions,
@@ -53,6 +55,7 @@ impl Feature {
             Self::NarrowValues => "values narrower than keys",
             Self::NgramEmbeddings => "n-gram embeddings",
             Self::NormsAfterRope => "QK-norm after RoPE",
+            Self::PartialEmbeddings => "embeddings for only part of the vocabulary",
             Self::QueryScale => "queries scaled by position",
             Self::RoutingOptions => "a variant of expert routing",
             Self::RouterWeightOnInput => "router weights on the experts' input",

@@ -1,6 +1,6 @@
 //! The self-test's cases. Each is written once, and runs on both the GPU and the reference.
 
-use ops::{Backend, Float, GatedDeltaHeads, Result};
+use ops::{Backend, Float, Result, StateSpec};
 
 use super::harness::Harness;
 use crate::layout::Format;
@@ -17,9 +17,13 @@ pub enum Case {
         cache: Float,
         is_mla: bool,
     },
-    GatedDeltaNet(GatedDeltaHeads),
+    Recurrent(StateSpec),
+    Indexer {
+        dim: usize,
+    },
     Rows,
     Columns,
+    Streams,
     LatentMoe,
     GreedySampling,
     RandomSampling,
@@ -41,11 +45,16 @@ impl Case {
                 }
             }
             Self::Attention { .. }
-            | Self::GatedDeltaNet(_)
+            | Self::Recurrent(StateSpec::GatedDeltaNet(_))
             | Self::LatentMoe
             | Self::RepeatedSteps
             | Self::Offload => 0.05,
-            Self::Rows | Self::Columns | Self::GreedySampling => 0.001,
+            Self::Recurrent(_)
+            | Self::Indexer { .. }
+            | Self::Rows
+            | Self::Columns
+            | Self::Streams
+            | Self::GreedySampling => 0.001,
             // Back ends order tokens differently, which can move one sample.
             Self::RandomSampling => 0.2,
         }
@@ -56,9 +65,11 @@ impl Case {
         match self {
             Self::Gemm { format, rows } => harness.gemm(format, rows, is_reference),
             Self::Attention { dim, cache, is_mla } => harness.attention(dim, cache, is_mla),
-            Self::GatedDeltaNet(heads) => harness.gated_delta_net(heads),
+            Self::Recurrent(spec) => harness.recurrent(spec),
+            Self::Indexer { dim } => harness.indexer(dim),
             Self::Rows => harness.row_operations(),
             Self::Columns => harness.column_operations(),
+            Self::Streams => harness.heads_and_streams(),
             Self::LatentMoe => harness.latent_moe(),
             Self::GreedySampling => harness.greedy_sampling(),
             Self::RandomSampling => harness.random_sampling(),

@@ -138,10 +138,25 @@ impl<B: Backend> Harness<'_, B> {
         parts[1].bias = Some(Stored::dense([16, 1], Float::F32, |rows| {
             Ok(random_values(16, 1)[rows].into())
         }));
+        parts[1].scale = 0.5;
         let linear = self.linear(parts, Epilogue::Plain)?;
         self.backend
             .linear_with_addend(&x, Some(&norm), &linear, addend(0), 96, out);
         self.record(out);
+
+        let narrow = self.random(rows, short)?;
+        for activation in [
+            Activation::SiluClamped { limit: 0.3 },
+            Activation::SwigluStep { limit: 0.3 },
+        ] {
+            let parts = [1.5, 0.7].map(|scale| Part {
+                scale,
+                ..weights.part([8, short], 0, false)
+            });
+            let linear = self.linear(parts, Epilogue::Gate(activation))?;
+            self.backend.linear(&narrow, None, &linear, 8, out);
+            self.record(out);
+        }
 
         for (activation, is_permuted) in [
             (Activation::GeluTanh, true),

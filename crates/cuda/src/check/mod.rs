@@ -1,19 +1,24 @@
 //! The startup self-test. It compares kernels with a reference back end on small cases. A kernel
 //! that fails is replaced by a simpler one, and if there is none, startup fails.
 
+mod attention;
 mod cases;
 mod gemm;
 mod harness;
-mod mixers;
+mod indexer;
 mod moe;
 mod programs;
+mod recurrent;
 mod result;
 mod rows;
 mod sampler;
 mod steps;
 
 use cases::Case;
-use ops::{Backend, Form, GatedDeltaHeads, Offload, Result, bail};
+use ops::{
+    Backend, Conv1dShape, Form, GatedDeltaHeads, Mamba2Heads, MambaShape, Offload, Result,
+    ShortConvShape, StateSpec, bail,
+};
 pub use programs::representative_programs;
 pub use result::CheckResult;
 use result::max_error;
@@ -142,6 +147,7 @@ impl<'a, R: Backend> SelfTest<'a, R> {
         for (name, case) in [
             ("row operations and RoPE", Case::Rows),
             ("column operations", Case::Columns),
+            ("head operations and residual streams", Case::Streams),
             ("greedy sampling and logprobs", Case::GreedySampling),
             ("random sampling", Case::RandomSampling),
         ] {
@@ -201,7 +207,13 @@ impl<'a, R: Backend> SelfTest<'a, R> {
         )
     }
 
+    fn recurrent(&mut self, program: Program, spec: StateSpec) -> Result<()> {
+        self.run_case(program.to_string(), Case::Recurrent(spec), &[], &[])
+    }
+
     fn program(&mut self, program: Program, with_simple: bool) -> Result<()> {
+        // More than a block of a convolution has threads, and not whole cells.
+        let channels = 137;
         match program {
             Program::Common => self.common()?,
             Program::Gemm(format) => self.gemm(format, with_simple)?,
@@ -209,6 +221,7 @@ impl<'a, R: Backend> SelfTest<'a, R> {
                 key_dim,
                 value_dim,
                 conv_kernel_size,
+                decays_by_channel,
             } => {
                 let heads = GatedDeltaHeads {
                     key: 2,
@@ -216,9 +229,52 @@ impl<'a, R: Backend> SelfTest<'a, R> {
                     key_dim,
                     value_dim,
                     conv_kernel_size,
-                    decays_by_channel: false,
+                    decays_by_channel,
                 };
-                self.run_case(program.to_string(), Case::GatedDeltaNet(heads), &[], &[])?;
+                self.recurrent(program, StateSpec::GatedDeltaNet(heads))?;
+            }
+            Program::Mamba2 {
+                head_dim,
+                state_size,
+                conv_kernel_size,
+            } => {
+                let heads = Mamba2Heads {
+                    num_heads: 4,
+                    head_dim,
+                    n_groups: 2,
+                    state_size,
+                    conv_kernel_size,
+                };
+                self.recurrent(program, StateSpec::Mamba2(heads))?;
+            }
+            Program::Mamba { state_size } => {
+                let shape = MambaShape {
+                    channels,
+                    state_size,
+                };
+                self.recurrent(program, StateSpec::Mamba(shape))?;
+            }
+            Program::Conv1d {
+                kernel_size,
+                dilation,
+                is_gated,
+            } => {
+                let spec = if is_gated {
+                    StateSpec::ShortConv(ShortConvShape {
+                        channels,
+                        conv_kernel_size: kernel_size,
+                    })
+                } else {
+                    StateSpec::CausalConv1d(Conv1dShape {
+                        channels,
+                        kernel_size,
+                        dilation,
+                    })
+                };
+                self.recurrent(program, spec)?;
+            }
+            Program::Indexer { dim } => {
+                self.run_case(program.to_string(), Case::Indexer { dim }, &[], &[])?;
             }
             Program::Attention { dim, cache, is_mla } => {
                 let name = program.to_string();

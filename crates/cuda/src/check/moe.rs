@@ -36,7 +36,7 @@ impl<B: Backend> Harness<'_, B> {
     }
 
     /// A latent MoE, as in Nemotron-H: the router reads a wider tensor than the experts, which have
-    /// ReLU² and no gate.
+    /// ReLU² and no gate. It runs with each kind of routing.
     pub fn latent_moe(&mut self) -> Result<()> {
         let rows = 7;
         let hidden_size = 75;
@@ -59,7 +59,7 @@ impl<B: Backend> Harness<'_, B> {
                 intermediate_size,
             });
         }
-        let moe = Moe {
+        let mut moe = Moe {
             router: self.identity_router(hidden_size)?,
             routing: Routing::new(ScoringFunc::Softmax),
             experts,
@@ -69,21 +69,44 @@ impl<B: Backend> Harness<'_, B> {
         };
         let hidden = self.tensor_from(hidden_size, &router_inputs(rows, hidden_size))?;
         let latent = self.random(rows, latent_size)?;
-        let workspace = MoeWorkspace {
-            intermediate: &mut self.backend.alloc_tensor(rows, intermediate_size)?,
-            expert_outputs: &mut self.backend.alloc_tensor(rows, latent_size)?,
-        };
+        let mut intermediate = self.backend.alloc_tensor(rows, intermediate_size)?;
+        let mut expert_outputs = self.backend.alloc_tensor(rows, latent_size)?;
         let mut out = self.backend.alloc_tensor(rows, latent_size)?;
         let input = |x| LinearInput { x, norm: None };
-        self.backend.moe(
-            &moe,
-            &[],
-            input(&hidden),
-            input(&latent),
-            workspace,
-            &mut out,
-        );
-        self.record(&out);
+        let bias = dense_weight([NUM_EXPERTS, 1], vec![0.0, 0.0, 0.25, 0.0]);
+        let biased_softmax = Routing {
+            correction_bias: Some(self.backend.load_vector(&bias)?),
+            ..Routing::new(ScoringFunc::Softmax)
+        };
+        let by_best_expert = Routing {
+            groups: Some(ExpertGroups {
+                n_group: 2,
+                topk_group: 1,
+                scored_experts: 1,
+            }),
+            ..Routing::new(ScoringFunc::Sigmoid)
+        };
+        for (routing, norm_topk_prob) in [
+            (biased_softmax, false),
+            (by_best_expert, false),
+            (Routing::new(ScoringFunc::SqrtSoftplus), true),
+        ] {
+            moe.routing = routing;
+            moe.norm_topk_prob = norm_topk_prob;
+            let workspace = MoeWorkspace {
+                intermediate: &mut intermediate,
+                expert_outputs: &mut expert_outputs,
+            };
+            self.backend.moe(
+                &moe,
+                &[],
+                input(&hidden),
+                input(&latent),
+                workspace,
+                &mut out,
+            );
+            self.record(&out);
+        }
         Ok(())
     }
 

@@ -66,13 +66,32 @@ pub fn representative_programs() -> Vec<Program> {
             is_mla: true,
         });
     }
-    for (key_dim, value_dim) in [(128, 128), (22, 40)] {
+    for (key_dim, value_dim, decays_by_channel) in
+        [(128, 128, false), (22, 40, false), (40, 22, true)]
+    {
         programs.push(Program::GatedDeltaNet {
             key_dim,
             value_dim,
             conv_kernel_size: 4,
+            decays_by_channel,
         });
     }
+    for (head_dim, state_size) in [(64, 128), (22, 40)] {
+        programs.push(Program::Mamba2 {
+            head_dim,
+            state_size,
+            conv_kernel_size: 4,
+        });
+    }
+    programs.push(Program::Mamba { state_size: 14 });
+    for (kernel_size, dilation, is_gated) in [(3, 1, true), (4, 3, false)] {
+        programs.push(Program::Conv1d {
+            kernel_size,
+            dilation,
+            is_gated,
+        });
+    }
+    programs.extend([128, 22].map(|dim| Program::Indexer { dim }));
     programs.push(Program::Common);
     programs
 }

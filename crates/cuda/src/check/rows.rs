@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use ops::{Backend, Batch, ColumnNorm, NormKind, Result, Rope, RopeScaling, Slice};
+use ops::{
+    Backend, Batch, ColumnNorm, HeadRotation, MixWeights, NormKind, Result, Rope, RopeScaling,
+    RopeStyle, RowwiseOp, Slice, StreamMix,
+};
 
 use super::harness::{Harness, random_values, rope};
 
@@ -53,6 +56,40 @@ impl<B: Backend> Harness<'_, B> {
             },
         ];
         self.backend.norm_columns(&mut out, &norms);
+        self.record(&out);
+        Ok(())
+    }
+
+    pub fn heads_and_streams(&mut self) -> Result<()> {
+        let width = 270;
+        let mut x = self.random(2, 3 * width)?;
+        let gates = self.random(2, 9)?;
+        self.backend
+            .rowwise(&RowwiseOp::GateHeads, Some(&gates), &mut x);
+        let cos_sin = self.random(2, 60)?;
+        let rotation = HeadRotation {
+            head_dim: 81,
+            style: RopeStyle::Neox,
+            is_inverse: true,
+        };
+        self.backend.rotate_heads(rotation, &cos_sin, &mut x);
+        self.record(&x);
+
+        let mut out = self.backend.alloc_tensor(2, 2 * width)?;
+        let constant = StreamMix {
+            inputs: 3,
+            outputs: 2,
+            accumulates: false,
+            weights: MixWeights::Constant(self.vector(6, 0.0)?),
+        };
+        self.backend.mix_streams(&constant, &x, None, &mut out);
+        let per_token = StreamMix {
+            accumulates: true,
+            weights: MixWeights::PerToken { first_column: 3 },
+            ..constant
+        };
+        self.backend
+            .mix_streams(&per_token, &x, Some(&gates), &mut out);
         self.record(&out);
         Ok(())
     }

@@ -65,11 +65,12 @@ impl Cuda {
         let out = gemm.epilogue.out;
         let input_type = self.cublas_input_type(pass)?;
         let is_direct = !is_quantized(input_type)
+            && out.is_bf16 == 0
             && gemm.epilogue.addend_rows == 0
             && matches!(pass.epilogue, params::EPILOGUE_ADD | params::EPILOGUE_PLAIN)
             && parts
                 .iter()
-                .all(|part| !part.has_bias && (4 * part.column).is_multiple_of(ALIGNMENT as usize));
+                .all(|part| part.is_plain && (4 * part.column).is_multiple_of(ALIGNMENT as usize));
         let result_type = match input_type {
             params::TYPE_I8 => params::TYPE_I32,
             params::TYPE_BF16 | params::TYPE_FP8 if out.is_bf16 == 1 => params::TYPE_BF16,

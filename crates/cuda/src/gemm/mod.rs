@@ -63,8 +63,8 @@ impl Cuda {
         out: &mut Tensor,
     ) {
         let is_bf16 = match linear.epilogue {
-            Epilogue::Scale(_) => out.view().is_bf16 == 1,
-            // Only another GEMM reads these outputs.
+            Epilogue::Add | Epilogue::Scale(_) => out.view().is_bf16 == 1,
+            // These are inputs of another GEMM, or gates.
             Epilogue::Gate(_) | Epilogue::Activate(_) => true,
             _ => false,
         };

@@ -180,11 +180,12 @@ pub fn embed_per_layer(b: &mut Builder, c: &Gemma4Config) -> Value {
         .with_role(Role::Vocabulary);
     let count = c.per_layer_vocab_size;
     let scale = (size as f32).sqrt() * FRAC_1_SQRT_2;
-    let inputs = b.embed(
-        table.weight(count, width),
-        Ids::TokensBelow { count },
-        scale,
-    );
+    let ids = if count < c.base.vocab_size {
+        Ids::TokensBelow { count }
+    } else {
+        Ids::Tokens
+    };
+    let inputs = b.embed(table.weight(count, width), ids, scale);
 
     let projection = model
         .linear("per_layer_model_projection")

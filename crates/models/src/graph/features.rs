@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use ops::{Activation, DeltaGates, Epilogue, Feature, RopeStyle, RowwiseOp, ScoringFunc};
 
-use super::{Attention, Graph, Moe, Op, Recurrent};
+use super::{Attention, Compressor, Graph, Ids, Moe, Op, Recurrent};
 
 impl Graph {
     pub fn features(&self) -> BTreeSet<Feature> {
@@ -18,6 +18,10 @@ impl Graph {
 
 fn of_op(op: &Op) -> Vec<Option<Feature>> {
     match op {
+        Op::Embed {
+            ids: Ids::TokensBelow { .. },
+            ..
+        } => vec![Some(Feature::PartialEmbeddings)],
         Op::EmbedNgrams { .. } => vec![Some(Feature::NgramEmbeddings)],
         Op::Linear(gemm) => {
             let mut scales = gemm
@@ -42,12 +46,14 @@ fn of_op(op: &Op) -> Vec<Option<Feature>> {
             RowwiseOp::StreamAgreement { .. } => Feature::NgramEmbeddings,
         })],
         Op::MixStreams(_) => vec![Some(Feature::StreamMix)],
-        Op::RotateHeads { rotation, .. } if rotation.style != RopeStyle::Neox => {
-            vec![Some(Feature::CompressedKv)]
+        Op::RotateHeads { rotation, .. } => {
+            vec![
+                Some(Feature::SparseAttention),
+                of_rope_style(rotation.style),
+            ]
         }
-        Op::RotateHeads { .. } | Op::Compress(_) | Op::SelectKeys(_) => {
-            vec![Some(Feature::SparseAttention)]
-        }
+        Op::Compress(compressor) => of_compressor(compressor),
+        Op::SelectKeys(_) => vec![Some(Feature::SparseAttention)],
         Op::Attention { attention, .. } => of_attention(attention),
         Op::Recurrent { mixer, .. } => vec![of_recurrent(mixer)],
         Op::Moe(moe) => of_moe(moe),
@@ -78,6 +84,25 @@ fn of_epilogue(epilogue: Epilogue) -> Option<Feature> {
     }
 }
 
+fn of_rope_style(style: RopeStyle) -> Option<Feature> {
+    match style {
+        RopeStyle::Neox => None,
+        RopeStyle::TrailingInterleaved => Some(Feature::CompressedKv),
+    }
+}
+
+fn of_compressor(compressor: &Compressor) -> Vec<Option<Feature>> {
+    let overlaps = compressor
+        .pooling
+        .as_ref()
+        .is_some_and(|pooling| pooling.overlaps);
+    vec![
+        Some(Feature::SparseAttention),
+        overlaps.then_some(Feature::CompressedKv),
+        of_rope_style(compressor.rope_style),
+    ]
+}
+
 fn of_attention(attention: &Attention) -> Vec<Option<Feature>> {
     let options = &attention.options;
     vec![
@@ -86,6 +111,7 @@ fn of_attention(attention: &Attention) -> Vec<Option<Feature>> {
         options.chunk_size.map(|_| Feature::ChunkedAttention),
         options.query_scale.map(|_| Feature::QueryScale),
         options.norms_after_rope.then_some(Feature::NormsAfterRope),
+        of_rope_style(options.rope_style),
         options.v_head_dim.map(|_| Feature::NarrowValues),
         options.selection.map(|_| Feature::SparseAttention),
     ]

@@ -246,10 +246,15 @@ impl CacheSpec {
         }
     }
 
+    pub fn entry_specs(&self) -> impl Iterator<Item = EntrySpec> {
+        self.layers.iter().filter_map(|layout| match layout {
+            LayerLayout::Entries(entries) => Some(entries.spec),
+            _ => None,
+        })
+    }
+
     pub fn has_entries(&self) -> bool {
-        self.layers
-            .iter()
-            .any(|layout| matches!(layout, LayerLayout::Entries(_)))
+        self.entry_specs().next().is_some()
     }
 
     /// Whether a block may have held something other than keys and values, whose bits can then read

@@ -1,10 +1,10 @@
-//! The cases for attention and for recurrent layers.
+//! The cases for attention.
 
 use std::sync::Arc;
 
 use ops::{
-    Attention, AttentionSpec, Backend, Batch, CacheSpec, Float, GatedDeltaHeads, GatedDeltaNet,
-    Heads, KvScales, KvSource, LayerCacheSpec, NormKind, Result, Slice, State, StateSpec, States,
+    Attention, AttentionOptions, AttentionSpec, Backend, Batch, CacheSpec, Float, Heads, KvScales,
+    KvSource, LayerCacheSpec, NormKind, QueryScale, Result, Selection, Slice,
 };
 
 use super::harness::{Harness, rope};
@@ -114,74 +114,83 @@ impl<B: Backend> Harness<'_, B> {
                 self.record(&out);
             }
         }
-        Ok(())
+        self.attention_options(dim, float, is_mla)
     }
 
-    pub fn gated_delta_net(&mut self, heads: GatedDeltaHeads) -> Result<()> {
-        // Another pipeline stage's pages make a block hold three cells, so that a layer starts in
-        // the middle of a block.
-        let kv = (3 * heads.cell_bytes()).div_ceil(2048);
-        let layers = [
-            LayerCacheSpec::State(StateSpec::GatedDeltaNet(heads)),
-            LayerCacheSpec::State(StateSpec::GatedDeltaNet(heads)),
-            LayerCacheSpec::attention(
-                Heads {
-                    query: kv,
-                    kv,
-                    dim: 16,
-                },
-                None,
-            ),
-        ];
-        let spec = CacheSpec::new(&layers, 0..2, self.backend.rank(), Float::Bf16);
-        let blocks = spec.groups.state_blocks;
-        let columns = heads.columns();
-        let mut cache = self.backend.alloc_cache(&spec, 4 * blocks)?;
-        let delta = GatedDeltaNet {
-            cache_layer: 1,
+    /// Sparse attention, scaled queries, and norms after RoPE or MLA without RoPE.
+    fn attention_options(&mut self, dim: usize, float: Float, is_mla: bool) -> Result<()> {
+        let heads = Heads {
+            query: 4,
+            kv: 1,
+            dim,
+        };
+        let layer = LayerCacheSpec::Attention(AttentionSpec {
             heads,
-            conv_weight: self.vector(heads.conv_kernel_size * columns.z, 0.3)?,
-            decay_rate: self.vector(heads.value, 0.4)?,
-            dt_bias: self.vector(heads.value, 0.0)?,
-            norm: self.norm(NormKind::Rms, heads.value_dim)?,
-            gates: ops::DeltaGates::default(),
-        };
-        let state = |index: usize| {
-            State::from_iter(
-                (index * blocks..(index + 1) * blocks)
-                    .rev()
-                    .map(|block| block as u32),
-            )
-        };
-        let slice = |before: Option<usize>, after: &[(usize, usize)]| Slice {
-            states: States {
-                before: before.map(state),
-                after: after
-                    .iter()
-                    .map(|&(count, index)| (count, state(index)))
-                    .collect(),
-            },
-            ..Slice::causal(0, after[after.len() - 1].0, Arc::default())
-        };
-        // Two prefills, one of which saves a state checkpoint. Then one continues, and a third
-        // starts from the checkpoint.
-        let steps = [
-            vec![slice(None, &[(5, 1), (9, 0)]), slice(None, &[(2, 2)])],
-            vec![slice(Some(2), &[(1, 2)]), slice(Some(1), &[(3, 3)])],
-        ];
-        let mut out = self
+            window: None,
+            is_mla,
+        });
+        let mut cache = self
             .backend
-            .alloc_tensor(16, heads.value * heads.value_dim)?;
-        for slices in steps {
-            let batch = Batch {
-                slices,
-                ..Batch::default()
-            };
-            let projected = self.random(batch.row_count(), columns.width)?;
-            self.backend
-                .gated_delta_net(&delta, &batch, &projected, &mut cache, &mut out);
-            self.record(&out);
+            .alloc_cache(&CacheSpec::whole(&[layer], float), 2)?;
+        let selection = Selection {
+            groups: 2,
+            len: 12,
+            block_size: 3,
+        };
+        let mut attention = Attention {
+            options: AttentionOptions {
+                query_scale: Some(QueryScale {
+                    beta: 0.7,
+                    period: 20,
+                    offset: 1,
+                }),
+                norms_after_rope: !is_mla,
+                selection: Some(selection),
+                ..AttentionOptions::default()
+            },
+            ..Attention::new(0, heads, 1.0 / (dim as f32).sqrt())
+        };
+        if is_mla {
+            attention.kv_source = KvSource::Mla;
+            attention.k_norm = Some(self.norm(NormKind::Rms, dim - dim / 4)?);
+        } else {
+            attention.k_norm = Some(self.norm(NormKind::Rms, dim)?);
         }
+
+        let block_tables = Arc::new(vec![vec![1, 0]]);
+        let batch = |slices: &[(usize, usize)]| Batch {
+            slices: slices
+                .iter()
+                .map(|&(start, len)| Slice::causal(start, len, Arc::clone(&block_tables)))
+                .collect(),
+            ..Batch::default()
+        };
+        let mut cos_sin = self.backend.alloc_tensor(64, dim)?;
+        let mut cache_kv = |harness: &mut Self, batch: &Batch| {
+            let mut qkv = harness.random(batch.row_count(), heads.value_column(heads.kv))?;
+            let backend = &mut *harness.backend;
+            backend.rope_cos_sin(&rope((dim / 2).max(1)), batch, &mut cos_sin);
+            let cos_sin = (!is_mla && dim > 1).then_some(&cos_sin);
+            backend.rope_and_cache_kv(&attention, batch, cos_sin, &mut qkv, &mut cache);
+            ops::Result::<_>::Ok(qkv)
+        };
+        let _context = cache_kv(self, &batch(&[(0, 55)]))?;
+        // The first token is dense. The others' last blocks are cut short by their positions.
+        let batch = batch(&[(7, 1), (55, 2)]);
+        let qkv = cache_kv(self, &batch)?;
+        let mut blocks = Vec::new();
+        for list in 0..3 * selection.groups {
+            // Lists of 12 blocks fill more than one page, and the others end in -1.
+            let len = selection.len - list % 2 * 7;
+            let earlier = (0..18).filter(|block| (block + list) % 3 > 0).take(len - 1);
+            blocks.extend(earlier.chain([18]).map(|block| block as f32));
+            blocks.resize((list + 1) * selection.len, -1.0);
+        }
+        let selected = self.tensor_from(selection.width(), &blocks)?;
+        let mut out = self.backend.alloc_tensor(3, heads.query * dim)?;
+        self.backend
+            .attention(&attention, &batch, &qkv, Some(&selected), &cache, &mut out);
+        self.record(&out);
         Ok(())
     }
 }
