@@ -5,9 +5,17 @@ use std::collections::BTreeSet;
 use serde_json::Value;
 
 use super::shards::OutputTensor;
+use crate::renames::transformers_name;
+
+/// How the name of a stack of experts' last projections may end.
+const DOWN_STACKS: [&str; 3] = [
+    ".experts.down_proj",
+    ".output_linear.weight",
+    ".down_proj.weight",
+];
 
 /// The patterns match under any prefix, since libraries rename the outer modules of a model.
-pub fn ignore_patterns(tensors: &[OutputTensor]) -> Value {
+pub fn ignore_patterns(family: &str, tensors: &[OutputTensor]) -> Value {
     let quantized: BTreeSet<&str> = tensors
         .iter()
         .filter_map(|tensor| tensor.name.strip_suffix(".weight_scale"))
@@ -18,7 +26,10 @@ pub fn ignore_patterns(tensors: &[OutputTensor]) -> Value {
         .collect();
     let mut patterns = BTreeSet::new();
     for tensor in tensors {
-        if let Some(mlp) = tensor.name.strip_suffix(".experts.down_proj") {
+        let mlp = DOWN_STACKS
+            .iter()
+            .find_map(|suffix| tensor.name.strip_suffix(suffix));
+        if let Some(mlp) = mlp.filter(|_| tensor.shape.len() == 3) {
             // vLLM looks a stack up by the names of single experts.
             patterns.insert(format!(r"re:.*{}\.experts(\..*)?$", in_one_layer(mlp)));
         }
@@ -28,11 +39,14 @@ pub fn ignore_patterns(tensors: &[OutputTensor]) -> Value {
         if tensor.shape.len() != 2 || quantized.contains(module) || module == "lm_head" {
             continue;
         }
-        let mut pattern = in_any_layer(module);
-        if quantized_patterns.contains(&pattern) {
-            pattern = in_one_layer(module);
+        let pattern = if quantized_patterns.contains(&in_any_layer(module)) {
+            in_one_layer
+        } else {
+            in_any_layer
+        };
+        for name in [module, &transformers_name(family, module)] {
+            patterns.insert(format!("re:.*{}$", pattern(name)));
         }
-        patterns.insert(format!("re:.*{pattern}$"));
     }
     ["lm_head".into()].into_iter().chain(patterns).collect()
 }
@@ -58,8 +72,10 @@ fn in_any_layer(module: &str) -> String {
 /// transformers may load decoder layers from under any of these prefixes into `model.layers`.
 fn without_prefix(module: &str) -> &str {
     let module = module.trim_start_matches("model.");
-    match module.split_once('.') {
-        Some(("language_model" | "backbone", rest)) if rest.starts_with("layers.") => rest,
-        _ => module,
-    }
+    let inner = ["language_model.model.", "language_model.", "backbone."]
+        .into_iter()
+        .find_map(|prefix| module.strip_prefix(prefix));
+    inner
+        .filter(|rest| rest.starts_with("layers."))
+        .unwrap_or(module)
 }

@@ -156,6 +156,14 @@ impl<'a> Export<'a> {
             .map_err(|cause| unwritable(&self.folder, cause))
     }
 
+    /// The name of a module's unquantized weight, which may be a bare parameter.
+    pub fn weight_name(&self, module: &str) -> String {
+        match self.source.tensor(module) {
+            Some(_) => module.into(),
+            None => format!("{module}.weight"),
+        }
+    }
+
     /// Copies a tensor, if the source has it and it is not in the output yet.
     pub fn copy(&mut self, name: &str) -> Result<()> {
         let Some(tensor) = self.source.tensor(name) else {
@@ -217,7 +225,7 @@ impl<'a> Export<'a> {
     }
 
     /// Copies the rest of the source's tensors, and writes all files.
-    pub fn finish(mut self, config: &Config, companions: &Companions) -> Result<()> {
+    pub fn finish(mut self, family: &str, config: &Config, companions: &Companions) -> Result<()> {
         for (name, _) in self.source.tensors() {
             if !LEFTOVERS.iter().any(|suffix| name.ends_with(suffix)) {
                 self.copy(name)?;
@@ -248,7 +256,7 @@ impl<'a> Export<'a> {
         config.insert(
             "quantization_config".into(),
             self.scheme
-                .config(self.expert_scheme, &ignore_patterns(&tensors)),
+                .config(self.expert_scheme, &ignore_patterns(family, &tensors)),
         );
         write(
             &self.folder.join("config.json"),
@@ -268,12 +276,12 @@ fn write(path: &Path, bytes: &[u8]) -> Result<()> {
         .map_err(|cause| unwritable(path, cause))
 }
 
-/// Puts gpt-oss's experts back into the stacks that the loader took apart, which are the only
+/// Puts unquantized experts back into the stacks that the loader took apart, which are the only
 /// layout that transformers reads.
 fn restack_experts(tensors: Vec<Tensor>) -> Vec<OutputTensor> {
     let stacked_mlps: BTreeSet<String> = tensors
         .iter()
-        .filter_map(|tensor| tensor.name.strip_suffix(".experts.0.gate_up_proj.bias"))
+        .filter_map(|tensor| tensor.name.strip_suffix(".experts.0.gate_up_proj.weight"))
         .map(String::from)
         .collect();
     let find_stack = |name: &str| {

@@ -4,9 +4,22 @@
 use checkpoint::Scheme;
 use models::Architecture;
 
-/// transformers reads the experts of gpt-oss and Gemma 4 only as dense stacks.
+/// The families whose experts transformers reads only as dense stacks. `mistral3` wraps Mistral 4.
+const ONLY_STACKED: &[&str] = &[
+    "gemma4",
+    "gemma4_text",
+    "gpt_oss",
+    "granitemoe",
+    "granitemoehybrid",
+    "mistral3",
+    "mistral4",
+    "qwen3_vl_moe",
+    "step3p5",
+    "step3p7",
+];
+
 pub fn are_quantized(model: &Architecture) -> bool {
-    !matches!(model.family, "gpt_oss" | "gemma4" | "gemma4_text")
+    !ONLY_STACKED.contains(&model.family)
 }
 
 /// The scheme for the experts of a model whose other projections have `linear`. `widths` are the
@@ -16,6 +29,8 @@ pub fn scheme(model: &Architecture, linear: Scheme, widths: &[usize]) -> Scheme 
         // Their output matches earlier releases', although transformers loads it only in W8A16
         // and FP8.
         "mixtral" | "qwen3_moe" => linear,
+        // transformers gives each of their experts `Linear` modules.
+        "llama4" | "llama4_text" => linear,
         _ => dequantizable(linear, widths),
     }
 }

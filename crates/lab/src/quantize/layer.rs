@@ -301,7 +301,7 @@ impl QuantizedLayer {
                 export.add_quantized(module, weight, matrix.scheme)?;
                 continue;
             }
-            let name = format!("{module}.weight");
+            let name = export.weight_name(module);
             // This also refuses a damaged matrix that would only be copied.
             let values = matrix.values()?;
             if matrix.is_smoothed() {

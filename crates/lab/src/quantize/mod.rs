@@ -116,7 +116,7 @@ impl Quantize {
         let mut export = Export::new(&staging.staged(), checkpoint, targets.schemes.linear)?;
         let fingerprints =
             self.quantize_layers(model, targets.schemes, &samples, &mut export, progress)?;
-        export.finish(config, &companions)?;
+        export.finish(model.architecture().family, config, &companions)?;
         manifest::write(&staging.staged())?;
 
         let written = Options {
@@ -194,6 +194,7 @@ impl Quantize {
         let mut widths = Vec::new();
         let mut num_weights = 0;
         let mut ignored = BTreeSet::new();
+        let mut has_dense_experts = false;
         for index in 0..architecture.num_layers() {
             let wiring = model.with_source(|source| wiring(model, index, source))?;
             for module in wiring.targets() {
@@ -201,13 +202,15 @@ impl Quantize {
                 widths.push(spec.inputs);
                 num_weights += spec.inputs * spec.outputs;
             }
+            ignored.extend(wiring.block_diagonal.iter().map(|name| name.to_string()));
             if !quantizes_experts {
+                has_dense_experts |= !wiring.experts.is_empty();
                 let experts = wiring.experts.iter().chain(&wiring.expert_stacks);
                 ignored.extend(experts.map(|name| name.to_string()));
             }
         }
         let linear = self.recipe.scheme(self.tuning.group_size, &widths)?;
-        if !ignored.is_empty() {
+        if has_dense_experts {
             tracing::warn!(
                 "the experts stay unquantized, since transformers cannot load this architecture's \
                  in compressed-tensors; to quantize them too, serve {} with --quantization",

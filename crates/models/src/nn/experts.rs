@@ -81,8 +81,14 @@ fn find_transposed(finder: &Finder, experts: &Experts, expert: &Module) -> Resul
         )
     };
     let gate_up = find("gate_up_proj", 2 * size, hidden_size)?;
+    // Each half takes the name that it has in quantized checkpoints.
+    let half = |name, rows| {
+        let Affine { weight, bias } = gate_up.rows(rows);
+        let weight = weight.named(&finder.name(&expert.at(name)));
+        Affine { weight, bias }
+    };
     Ok(ExpertWeights {
-        up: vec![gate_up.rows(0..size), gate_up.rows(size..2 * size)],
+        up: vec![half("gate_proj", 0..size), half("up_proj", size..2 * size)],
         down: find("down_proj", hidden_size, size)?,
     })
 }

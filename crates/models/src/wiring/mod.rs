@@ -10,7 +10,7 @@ use ops::{Epilogue, KvSource, NormKind, Origin, Result, Role, RowwiseOp, Source,
 
 use crate::Architecture;
 use crate::graph::{
-    Affine, Attention, Finder, Gemm, Input, Moe, Node, Norm, NormWeights, Op, Vector,
+    Affine, Attention, Finder, Gemm, GemmWeights, Input, Moe, Node, Norm, NormWeights, Op, Vector,
 };
 
 #[derive(Default)]
@@ -23,6 +23,8 @@ pub struct Wiring {
     pub experts: BTreeSet<Arc<str>>,
     /// The checkpoint's tensors that hold several experts each.
     pub expert_stacks: BTreeSet<Arc<str>>,
+    /// The matrices with a block for each head, which are in no group.
+    pub block_diagonal: BTreeSet<Arc<str>>,
 }
 
 impl Wiring {
@@ -120,6 +122,10 @@ struct Activations {
 
 impl Tracer<'_> {
     fn trace_linear(&mut self, node: usize, gemm: &Gemm) -> Result<()> {
+        if let GemmWeights::PerHead(per_head) = &gemm.weights {
+            let name = self.finder.name(&per_head.weight.linear.module);
+            self.wiring.block_diagonal.insert(name.into());
+        }
         let group = self.group(node, &self.nodes[node].inputs[0])?;
         let mut quantized = Vec::new();
         for segment in gemm.segments() {
