@@ -25,8 +25,8 @@ def randomized(model):
     return model.eval()
 
 
-def load_quantized(folder, rounds_activations=True):
-    model, info = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="auto", output_loading_info=True)
+def load_quantized(folder, rounds_activations=True, model_class=transformers.AutoModelForCausalLM):
+    model, info = model_class.from_pretrained(folder, dtype="auto", output_loading_info=True)
     assert not any(info.values()), info
     with torch.no_grad():
         # The first call unpacks the weights.

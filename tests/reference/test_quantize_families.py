@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 from helpers import texts, tiny
 from helpers.harness import RECIPES, Server, evaluate, run, served_scores
+from helpers.hf_layouts import save_layout
 from helpers.hf_models import SHAPE, hf_scores, load_quantized, randomized
 
 GATED_DELTA_NET = {
@@ -106,6 +107,31 @@ def test_smoothing_keeps_the_function(family, tmp_path):
     quantize(tmp_path, "smoothquant_int8", "--alpha", 0.8)
     assert json.loads(run("check", tmp_path / "out", "--json").stdout)["findings"] == []
     assert tiny.error(hf_scores(load_quantized(tmp_path / "out", rounds_activations=False)), before) < 0.04
+
+
+@pytest.mark.parametrize(
+    ("family", "recipe"),
+    [(family, "smoothquant_int8") for family in ["gpt_neox", "falcon_h1", "jamba", "granitemoe", "llama4_text"]]
+    + [(family, "int8_rowwise_weight_only") for family in ["deepseek_v4", "kimi_k25", "qwen3_vl_moe"]]
+    + [("minimax_m3_vl", "int8_rowwise"), ("glm5_next", "float8_rowwise")],
+)
+def test_transformers_loads_modules_that_it_renames_or_stacks(family, recipe, tmp_path):
+    model = save_layout(family, tmp_path / "source")
+    quantize(tmp_path, recipe)
+    loaded = load_quantized(tmp_path / "out", rounds_activations=False, model_class=type(model))
+    assert tiny.error(hf_scores(loaded), hf_scores(model)) < 0.04
+    assert tiny.error(served_scores(tmp_path / "out"), hf_scores(loaded)) < 0.04
+
+
+def test_an_indexer_is_smoothed_and_not_quantized(tmp_path):
+    before = hf_scores(save_layout("glm5_next", tmp_path / "source"))
+    quantize(tmp_path, "smoothquant_int8")
+    source, out = (load_file(tmp_path / name / "model.safetensors") for name in ["source", "out"])
+    indexer = {name: source[name].dtype for name in source if ".indexer." in name}
+    assert indexer == {name: out[name].dtype for name in out if ".indexer." in name}
+    [gate] = [name for name in indexer if name.endswith("compress_gate")]
+    assert not source[gate].equal(out[gate])
+    assert tiny.error(served_scores(tmp_path / "out"), before) < 0.04
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "gemma4_moe"])
