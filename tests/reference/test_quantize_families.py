@@ -113,13 +113,20 @@ def test_smoothing_keeps_the_function(family, tmp_path):
     ("family", "recipe"),
     [(family, "smoothquant_int8") for family in ["gpt_neox", "falcon_h1", "jamba", "granitemoe", "llama4_text"]]
     + [(family, "int8_rowwise_weight_only") for family in ["deepseek_v4", "kimi_k25", "qwen3_vl_moe"]]
-    + [("minimax_m3_vl", "int8_rowwise"), ("glm5_next", "float8_rowwise")],
+    + [("minimax_m3_vl", "int8_rowwise")],
 )
 def test_transformers_loads_modules_that_it_renames_or_stacks(family, recipe, tmp_path):
     model = save_layout(family, tmp_path / "source")
     quantize(tmp_path, recipe)
     loaded = load_quantized(tmp_path / "out", rounds_activations=False, model_class=type(model))
     assert tiny.error(hf_scores(loaded), hf_scores(model)) < 0.04
+    assert tiny.error(served_scores(tmp_path / "out"), hf_scores(loaded)) < 0.04
+
+
+def test_transformers_joins_a_split_convolution_beside_fp8(tmp_path):
+    model = save_layout("glm5_next", tmp_path / "source")
+    quantize(tmp_path, "float8_rowwise")
+    loaded = load_quantized(tmp_path / "out", rounds_activations=False, model_class=type(model))
     assert tiny.error(served_scores(tmp_path / "out"), hf_scores(loaded)) < 0.04
 
 

@@ -41,8 +41,6 @@ fn renames(family: &str) -> Renames {
         "step3p5" | "step3p7" => &[(".share_expert.", ".mlp.shared_experts.")],
         _ if family.starts_with("minimax_m3") => &[
             (".block_sparse_moe.", ".mlp."),
-            (".vision_model.encoder.", "."),
-            ("patch_merge_mlp.linear_", "merge_linear_"),
             (".index_q_proj.", ".indexer.q_proj."),
             (".index_k_proj.", ".indexer.k_proj."),
             (".gate_proj.", ".gate_up_proj."),

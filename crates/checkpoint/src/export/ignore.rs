@@ -14,6 +14,9 @@ const DOWN_STACKS: [&str; 3] = [
     ".down_proj.weight",
 ];
 
+/// These are ignored whole, since libraries rename and split the modules within them.
+const ENCODERS: [&str; 3] = ["vision_tower", "mm_projector", "multi_modal_projector"];
+
 /// The patterns match under any prefix, since libraries rename the outer modules of a model.
 pub fn ignore_patterns(family: &str, tensors: &[OutputTensor]) -> Value {
     let quantized: BTreeSet<&str> = tensors
@@ -38,6 +41,9 @@ pub fn ignore_patterns(family: &str, tensors: &[OutputTensor]) -> Value {
         };
         if tensor.shape.len() != 2 || quantized.contains(module) || module == "lm_head" {
             continue;
+        }
+        if let Some(encoder) = module.split('.').find(|part| ENCODERS.contains(part)) {
+            patterns.insert(format!(r"re:.*{encoder}\..*"));
         }
         let pattern = if quantized_patterns.contains(&in_any_layer(module)) {
             in_one_layer

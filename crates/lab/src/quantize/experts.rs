@@ -14,8 +14,6 @@ const ONLY_STACKED: &[&str] = &[
     "mistral3",
     "mistral4",
     "qwen3_vl_moe",
-    "step3p5",
-    "step3p7",
 ];
 
 pub fn are_quantized(model: &Architecture) -> bool {
@@ -31,6 +29,8 @@ pub fn scheme(model: &Architecture, linear: Scheme, widths: &[usize]) -> Scheme 
         "mixtral" | "qwen3_moe" => linear,
         // transformers gives each of their experts `Linear` modules.
         "llama4" | "llama4_text" => linear,
+        // transformers joins their stacks, which fails beside packed weights even if they are dense.
+        "step3p5" | "step3p7" => linear,
         _ => dequantizable(linear, widths),
     }
 }
