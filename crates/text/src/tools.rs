@@ -67,12 +67,13 @@ impl CallFormat {
             Some(Self::Gemma)
         } else if has("<parameter=") && has("<tool_call>") {
             Some(Self::QwenXml)
-        } else if has("<function=") || has("<arg_key>") {
+        } else if has("<function=") || has("<arg_key>") || has("<invoke name=") {
             // Other XML formats, which must not be taken for Hermes.
             None
         } else if has("<tool_call>") {
             Some(Self::Hermes)
-        } else if has("<|python_tag|>") || has("ipython") {
+        } else if has("<|python_tag|>") || has("ipython") && has("\"parameters\"") {
+            // Pythonic templates have Llama's `ipython` role too, but not its JSON.
             Some(Self::Llama3)
         } else {
             None
@@ -178,4 +179,28 @@ pub fn join_text_parts(parts: &[Value]) -> String {
         .filter_map(|part| part["text"].as_str())
         .collect();
     texts.join("\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::CallFormat;
+
+    #[test]
+    fn a_template_is_not_taken_for_another_format_that_shares_a_marker() {
+        let cases = [
+            (
+                r#"<tool_call>{"name": "{{ name }}"}"#,
+                Some(CallFormat::Hermes),
+            ),
+            (r#"<tool_call><invoke name="{{ name }}">"#, None),
+            (
+                r#"ipython {"name": "{{ name }}", "parameters": {}}"#,
+                Some(CallFormat::Llama3),
+            ),
+            ("ipython [{{ name }}({{ key }}={{ value }})]", None),
+        ];
+        for (source, format) in cases {
+            assert_eq!(CallFormat::of_template(source), format, "{source}");
+        }
+    }
 }

@@ -223,8 +223,8 @@ fn call_format(context: &RequestContext, must_call: bool) -> Result<CallFormat> 
         (None, None) if must_call => Ok(CallFormat::Hermes),
         (None, None) => Err(ApiError::bad_field(
             "tool_choice",
-            "this model's format for tool calls is not known; start the server with \
-             --tool-call-parser, or set tool_choice to required or none",
+            "this model's format for tool calls is not known; set tool_choice to required or none, \
+             or start the server with --tool-call-parser if one of its values fits this model",
         )),
     }
 }
