@@ -74,7 +74,7 @@ impl Context {
             Some(length) => (length, key.into()),
             None => (
                 default,
-                format!("the default, since the config has no {key}"),
+                format!("assumed, as the config has no {key}"),
             ),
         };
         Ok(Self {
@@ -271,6 +271,10 @@ impl Architecture {
     }
 
     /// Whether RoPE places an image's tokens by their height and width (M-RoPE).
+    pub fn uses_rope(&self) -> bool {
+        self.graph.ropes().next().is_some()
+    }
+
     pub fn uses_mrope(&self) -> bool {
         self.graph.ropes().any(|rope| !rope.axes.is_empty())
     }

@@ -43,19 +43,19 @@ impl fmt::Display for Architecture {
         }
         let windows = Vec::from_iter(
             graph
-                .attentions()
+                .attentions().filter(|attention| attention.options.chunk_size.is_none())
                 .filter_map(|attention| attention.sliding_window),
         );
         if let Some(window) = windows.first() {
-            write!(f, ", a window of {window} in {} layers", windows.len())?;
+            write!(f, ", a window of {window} in {}", layers(windows.len()))?;
         }
-        let selections = Vec::from_iter(
-            graph
-                .attentions()
-                .filter_map(|attention| attention.options.selection),
-        );
-        if !selections.is_empty() {
-            write!(f, ", sparse attention in {} layers", selections.len())?;
+        let chunk_sizes = Vec::from_iter(graph.attentions().filter_map(|attention| attention.options.chunk_size));
+        if let Some(size) = chunk_sizes.first() {
+            write!(f, ", chunks of {size} in {}", layers(chunk_sizes.len()))?;
+        }
+        let sparse = graph.attentions().filter(|attention| attention.options.selection.is_some()).count();
+        if sparse > 0 {
+            write!(f, ", sparse attention in {}", layers(sparse))?;
         }
         if let Some(vision) = &self.vision {
             let layers = vision.graph.layers.len();
@@ -67,4 +67,8 @@ impl fmt::Display for Architecture {
         }
         Ok(())
     }
+}
+
+fn layers(count: usize) -> String {
+    format!("{count} {}", if count == 1 { "layer" } else { "layers" })
 }

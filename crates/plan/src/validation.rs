@@ -39,10 +39,15 @@ fn check_max_model_len(model: &Architecture, options: &Options, diagnostics: &mu
             Severity::Warning,
             "Answers past that length are likely to be poor",
         )
-    } else {
+    } else if model.uses_rope() {
         (
             Severity::Error,
             "Lower it, add --rope-scaling, or set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 to try anyway",
+        )
+    } else {
+        (
+            Severity::Error,
+            "Lower it, or set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 to try anyway",
         )
     };
     let too_long = error!(
@@ -121,7 +126,7 @@ fn check_gpu_support(model: &Architecture, options: &Options, diagnostics: &mut 
             "not-for-this-model",
             "{} has {}, for which there is no GPU kernel; use --device cpu",
             model.family,
-            names.join(" and ")
+            names.join(", ")
         ));
     }
 }
