@@ -173,6 +173,7 @@ def test_check_lists_every_finding_at_once(tmp_path):
     ("model_type", "architecture", "nearest"),
     [
         ("granitemoeshared", "GraniteMoeSharedForCausalLM", "granitemoe"),
+        ("chatglm", "ChatGLMModel", "glm"),
         ("seed_oss2", "SeedOss2ForCausalLM", "seed_oss"),
     ],
 )

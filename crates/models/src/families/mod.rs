@@ -158,8 +158,11 @@ fn unknown_family(classes: &[String], model_type: &str) -> Error {
     let given_class = stem(&short(classes.first().map_or("", String::as_str)));
     let given_type = short(model_type);
     let likeness = |entry: &Entry| {
+        // A name that holds a known one, as `chatglm` does, is most likely its relative.
+        let holds_name = given_type.contains(entry.model_type);
         strsim::jaro_winkler(&given_type, entry.model_type)
             + strsim::jaro_winkler(&given_class, &stem(entry.class))
+            + f64::from(holds_name)
     };
     let nearest = entries()
         .min_by(|a, b| likeness(b).total_cmp(&likeness(a)))
