@@ -31,8 +31,12 @@ fn read_text(config: &Config) -> Result<Architecture> {
     })?;
     let chunk_size = config.get("attention_chunk_size")?;
     let has_qk_norm = config.or("use_qk_norm", true)?;
+    let attn_scale = config.or("attn_scale", 0.1f64)? as f32;
+    if !attn_scale.is_finite() {
+        return Err(config.invalid("attn_scale", "a number that float32 holds"));
+    }
     let temperature = QueryScale {
-        beta: config.or("attn_scale", 0.1)? as f32,
+        beta: attn_scale,
         period: config.or("floor_scale", 8192)?,
         offset: 1,
     };

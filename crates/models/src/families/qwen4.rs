@@ -57,7 +57,7 @@ fn with_defaults(config: &Config) -> Config {
 fn build(config: &Config, c: &LlamaConfig) -> Result<Architecture> {
     let width = c.hidden_size;
     let residual = GatedResidual::read(config, c.norm)?;
-    let ngrams = NgramConfig::read(config, width)?;
+    let ngrams = NgramConfig::read(config, width, c.num_layers)?;
     let delta = qwen3_5::read_delta(config, c)?;
     let interval: usize = config.or("full_attention_interval", 4)?;
     let choices = [

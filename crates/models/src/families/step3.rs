@@ -94,8 +94,7 @@ fn read_text(config: &Config) -> Result<Architecture> {
     })
 }
 
-/// The released configs list RoPE's settings layer by layer. Each type takes its first layer's, and
-/// only full attention is scaled.
+/// The released configs list RoPE's settings layer by layer. Only full attention is scaled.
 fn with_rope_by_type(config: &Config) -> Result<Config> {
     let by_type = config.section("rope_parameters")?.unwrap_or_default();
     if by_type.mentions("full_attention") || by_type.mentions("sliding_attention") {
@@ -108,11 +107,16 @@ fn with_rope_by_type(config: &Config) -> Result<Config> {
     let is_sliding = layer_types(config, num_layers, "sliding_attention", |_| false)?;
     let thetas = by_layer::<f64>(config, "rope_theta", num_layers)?;
     let shares = by_layer::<f64>(config, "partial_rotary_factors", num_layers)?;
+    let first_of_type = |sliding: bool| is_sliding.iter().position(|&other| other == sliding).unwrap_or(0);
+    for (key, values) in [("rope_theta", &thetas), ("partial_rotary_factors", &shares)] {
+        if let Some(values) = values
+            && (0..num_layers).any(|layer| values[layer] != values[first_of_type(is_sliding[layer])])
+        {
+            return Err(config.invalid(key, "the same for all layers of one type"));
+        }
+    }
     let settings = |sliding: bool| {
-        let layer = is_sliding
-            .iter()
-            .position(|&other| other == sliding)
-            .unwrap_or(0);
+        let layer = first_of_type(sliding);
         json!({
             "rope_theta": thetas.as_ref().map(|thetas| thetas[layer]),
             "partial_rotary_factor": shares.as_ref().map(|shares| shares[layer]),

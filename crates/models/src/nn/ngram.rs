@@ -28,12 +28,15 @@ pub struct NgramConfig {
 
 impl NgramConfig {
     /// Gives nothing if no layer has them.
-    pub fn read(config: &Config, hidden_size: usize) -> Result<Option<Self>> {
+    pub fn read(config: &Config, hidden_size: usize, num_layers: usize) -> Result<Option<Self>> {
         let mut layers: Vec<usize> = config.one_or_many("ple_layer_ids")?;
         layers.sort_unstable();
         layers.dedup();
         if layers.is_empty() {
             return Ok(None);
+        }
+        if layers.iter().any(|&layer| layer > num_layers) {
+            return Err(config.invalid("ple_layer_ids", &format!("layers from 1 to {num_layers}")));
         }
         let ngram_size = config.or("ngram_size", 3)?;
         if !(2..=MAX_NGRAM_SIZE).contains(&ngram_size) {

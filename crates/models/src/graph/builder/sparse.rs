@@ -47,7 +47,9 @@ impl Builder {
         if !(rotary_dim..=MAX_HEAD_DIM).contains(&width) || tokens_per_entry > MAX_SELECTED {
             bail!(
                 "bad-config",
-                "config.json gives an indexer or a compressor keys of width {width}, one for {tokens_per_entry} tokens; the width must be from RoPE's {rotary_dim} to {MAX_HEAD_DIM}, and the tokens at most {MAX_SELECTED}"
+                "config.json gives an indexer or a compressor a head size of {width} and a \
+                 compression ratio of {tokens_per_entry}. The size (such as index_head_dim) must be \
+                 from RoPE's {rotary_dim} to {MAX_HEAD_DIM}, and the ratio at most {MAX_SELECTED}"
             );
         }
         let pooling = (tokens_per_entry > 1 || position_bias.is_some()).then(|| {
