@@ -26,6 +26,7 @@ mod routing;
 mod rowwise;
 mod rowwise_ops;
 mod sampler;
+mod scalar;
 mod simd;
 mod sparse;
 mod streams;

@@ -2,7 +2,7 @@
 
 use ops::{ExpertGroups, Moe, ScoringFunc};
 
-use crate::recurrent::softplus;
+use crate::scalar::{sigmoid, softplus};
 use crate::tensor::CpuTensor;
 use crate::{Cpu, rowwise};
 
@@ -71,7 +71,7 @@ fn score(scoring_func: ScoringFunc, logits: &[f32]) -> Vec<f32> {
             }
             weights
         }
-        ScoringFunc::Sigmoid => logits.map(|logit| 1.0 / (1.0 + (-logit).exp())).collect(),
+        ScoringFunc::Sigmoid => logits.map(sigmoid).collect(),
         ScoringFunc::SqrtSoftplus => logits.map(|logit| softplus(logit).sqrt()).collect(),
     }
 }

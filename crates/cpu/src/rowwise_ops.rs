@@ -3,8 +3,8 @@
 use ops::{Activation, MAX_STREAMS, RowwiseOp};
 
 use crate::activation::{activate, exp};
-use crate::recurrent::softplus;
 use crate::rowwise::moment;
+use crate::scalar::{sigmoid, softplus};
 use crate::simd::{LANES, Simd};
 
 /// The least mean square that [`RowwiseOp::MatchRms`] divides by.
@@ -82,11 +82,6 @@ fn scale(values: &mut [f32], factor: f32) {
     for value in values {
         *value *= factor;
     }
-}
-
-#[inline(always)]
-fn sigmoid(x: f32) -> f32 {
-    1.0 / (1.0 + (-x).exp())
 }
 
 #[inline(always)]

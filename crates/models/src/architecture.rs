@@ -72,10 +72,7 @@ impl Context {
     pub(crate) fn trained(config: &Config, key: &str, default: usize) -> Result<Self> {
         let (length, source) = match config.get(key)? {
             Some(length) => (length, key.into()),
-            None => (
-                default,
-                format!("assumed, as the config has no {key}"),
-            ),
+            None => (default, format!("assumed, as the config has no {key}")),
         };
         Ok(Self {
             length,

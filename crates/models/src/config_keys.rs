@@ -193,3 +193,16 @@ pub fn without(config: &Config, keys: &[&str]) -> Config {
     }
     config
 }
+
+/// Despite its name, `no_rope_layers` has a 1 for each layer that has RoPE.
+pub fn nope_layers(config: &Config, num_layers: usize) -> Result<Vec<bool>> {
+    if config.is_on("no_rope_layers")
+        && let Some(has_rope) = flags_by_layer(config, "no_rope_layers", num_layers)?
+    {
+        return Ok(has_rope.into_iter().map(|has_rope| !has_rope).collect());
+    }
+    let interval: usize = config.or("no_rope_layer_interval", 4)?;
+    Ok((1..=num_layers)
+        .map(|number| number % interval == 0)
+        .collect())
+}

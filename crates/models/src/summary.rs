@@ -43,17 +43,25 @@ impl fmt::Display for Architecture {
         }
         let windows = Vec::from_iter(
             graph
-                .attentions().filter(|attention| attention.options.chunk_size.is_none())
+                .attentions()
+                .filter(|attention| attention.options.chunk_size.is_none())
                 .filter_map(|attention| attention.sliding_window),
         );
         if let Some(window) = windows.first() {
             write!(f, ", a window of {window} in {}", layers(windows.len()))?;
         }
-        let chunk_sizes = Vec::from_iter(graph.attentions().filter_map(|attention| attention.options.chunk_size));
+        let chunk_sizes = Vec::from_iter(
+            graph
+                .attentions()
+                .filter_map(|attention| attention.options.chunk_size),
+        );
         if let Some(size) = chunk_sizes.first() {
             write!(f, ", chunks of {size} in {}", layers(chunk_sizes.len()))?;
         }
-        let sparse = graph.attentions().filter(|attention| attention.options.selection.is_some()).count();
+        let sparse = graph
+            .attentions()
+            .filter(|attention| attention.options.selection.is_some())
+            .count();
         if sparse > 0 {
             write!(f, ", sparse attention in {}", layers(sparse))?;
         }

@@ -10,8 +10,9 @@ use bytemuck::{cast, cast_slice, cast_slice_mut};
 use ops::{GatedDeltaNet, StateSpec};
 
 use super::causal_conv1d::CausalConv1d;
-use super::{BAND_LINES, CHUNK_TOKENS, Recurrent, TokenChunk, band_width, gate, softplus};
+use super::{BAND_LINES, CHUNK_TOKENS, Recurrent, TokenChunk, band_width, gate};
 use crate::rowwise::{moment, normalize};
+use crate::scalar::softplus;
 use crate::simd::{LANES, Simd};
 use crate::workers::Line;
 use crate::{Cpu, activation};

@@ -9,8 +9,9 @@ use bytemuck::{cast, cast_slice};
 use ops::{Activation, Mamba2, StateSpec};
 
 use super::causal_conv1d::CausalConv1d;
-use super::{BAND_LINES, CHUNK_TOKENS, Recurrent, TokenChunk, band_width, gate, softplus};
+use super::{BAND_LINES, CHUNK_TOKENS, Recurrent, TokenChunk, band_width, gate};
 use crate::Cpu;
+use crate::scalar::softplus;
 use crate::simd::{CacheLevel, LANES, Simd, prefetch};
 use crate::workers::Line;
 

@@ -182,12 +182,6 @@ fn band_width(first: usize, lines: usize) -> usize {
     }
 }
 
-/// `ln(1 + e^x)`, with PyTorch's threshold.
-#[inline(always)]
-pub fn softplus(x: f32) -> f32 {
-    if x > 20.0 { x } else { x.exp().ln_1p() }
-}
-
 /// `out = values * activation(gates)`.
 #[inline(always)]
 fn gate<S: Simd>(s: S, activation: Activation, values: &[f32], gates: &[f32], out: &mut [f32]) {

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::llama::{self, LlamaConfig};
 use super::text_part;
 use crate::Architecture;
-use crate::config_keys::{flags_by_layer, layer_types};
+use crate::config_keys::{layer_types, nope_layers};
 use crate::nn::{MoeConfig, MoeKeys, QkNorm, SharedExpert};
 
 pub fn read(config: &Config) -> Result<Architecture> {
@@ -24,7 +24,7 @@ fn read_text(config: &Config) -> Result<Architecture> {
         "num_experts_per_tok": 1, "attn_temperature_tuning": true,
     }));
     let mut c = LlamaConfig::read(config)?;
-    c.nope_layers = read_nope_layers(config, c.num_layers)?;
+    c.nope_layers = nope_layers(config, c.num_layers)?;
     c.attention.rope_interleave = true;
     let is_chunked = layer_types(config, c.num_layers, "chunked_attention", |layer| {
         !c.nope_layers[layer]
@@ -68,19 +68,6 @@ fn read_text(config: &Config) -> Result<Architecture> {
         moe.add_shared(b, &module, &h, x);
         Ok(b.add(routed, x))
     })
-}
-
-/// Despite its name, `no_rope_layers` has a 1 for each layer that has RoPE.
-pub fn read_nope_layers(config: &Config, num_layers: usize) -> Result<Vec<bool>> {
-    if config.is_on("no_rope_layers")
-        && let Some(has_rope) = flags_by_layer(config, "no_rope_layers", num_layers)?
-    {
-        return Ok(has_rope.into_iter().map(|has_rope| !has_rope).collect());
-    }
-    let interval: usize = config.or("no_rope_layer_interval", 4)?;
-    Ok((1..=num_layers)
-        .map(|number| number % interval == 0)
-        .collect())
 }
 
 fn read_experts(config: &Config, c: &mut LlamaConfig) -> Result<()> {

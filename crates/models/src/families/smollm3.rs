@@ -5,8 +5,8 @@ use ops::Result;
 use serde_json::json;
 
 use super::llama::{self, LlamaConfig};
-use super::llama4;
-use crate::Architecture;
+
+use crate::{Architecture, config_keys};
 
 pub fn read(config: &Config) -> Result<Architecture> {
     let config = &config.with_defaults(json!({
@@ -15,7 +15,7 @@ pub fn read(config: &Config) -> Result<Architecture> {
         "rope_theta": 2e6, "tie_word_embeddings": true,
     }));
     let mut c = LlamaConfig::read(config)?;
-    let nope_layers = llama4::read_nope_layers(config, c.num_layers)?;
+    let nope_layers = config_keys::nope_layers(config, c.num_layers)?;
     let has_windows = config.or("use_sliding_window", false)?;
     c.read_sliding_windows(config, |layer| has_windows && nope_layers[layer])?;
     c.nope_layers = nope_layers;

@@ -107,10 +107,16 @@ fn with_rope_by_type(config: &Config) -> Result<Config> {
     let is_sliding = layer_types(config, num_layers, "sliding_attention", |_| false)?;
     let thetas = by_layer::<f64>(config, "rope_theta", num_layers)?;
     let shares = by_layer::<f64>(config, "partial_rotary_factors", num_layers)?;
-    let first_of_type = |sliding: bool| is_sliding.iter().position(|&other| other == sliding).unwrap_or(0);
+    let first_of_type = |sliding: bool| {
+        is_sliding
+            .iter()
+            .position(|&other| other == sliding)
+            .unwrap_or(0)
+    };
     for (key, values) in [("rope_theta", &thetas), ("partial_rotary_factors", &shares)] {
         if let Some(values) = values
-            && (0..num_layers).any(|layer| values[layer] != values[first_of_type(is_sliding[layer])])
+            && (0..num_layers)
+                .any(|layer| values[layer] != values[first_of_type(is_sliding[layer])])
         {
             return Err(config.invalid(key, "the same for all layers of one type"));
         }
