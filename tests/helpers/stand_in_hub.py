@@ -49,7 +49,11 @@ class Handler(BaseHTTPRequestHandler):
         part = body[int(first) : int(last) + 1 if last else None]
         if hub.damaged and not last and name == "model.safetensors":
             part = part[:-1] + bytes([part[-1] ^ 1])
-        hub.sent += self.reply(206 if self.headers["Range"] else 200, part, max(hub.allowance - hub.sent, 0))
+        allowed = max(hub.allowance - hub.sent, 0)
+        # Counted first, as a test may reset the count as soon as its client has exited.
+        if self.command == "GET":
+            hub.sent += min(len(part), allowed)
+        return self.reply(206 if self.headers["Range"] else 200, part, allowed)
 
     do_HEAD = do_GET
 
