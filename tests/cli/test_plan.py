@@ -69,14 +69,14 @@ def test_any_number_of_ranks_up_to_the_heads(model, server):
 @pytest.mark.parametrize(
     ("config", "layer"),
     [
-        ({"model_type": "lfm2", "full_attn_idxs": [1]}, "short convolution"),
-        ({"model_type": "nemotron_h", "hybrid_override_pattern": "M*"}, "Mamba2"),
+        ({"model_type": "apertus", "hidden_act": "xielu"}, "xIELU"),
+        ({"model_type": "olmoe", "num_experts": 4, "num_experts_per_tok": 2, "clip_qkv": 8.0}, "clip_qkv"),
     ],
 )
 def test_a_layer_with_no_gpu_kernel_is_refused_by_name(config, layer, tmp_path):
     model = [tiny.write(tmp_path, tiny.CONFIG | config | {"architectures": []}, {}), "--load-format", "dummy"]
     assert plan(*model, "--device", "cpu")["fits"]
-    assert f"has {layer} layers" in refusal("plan", *model, "--device", "cuda", "--device-memory", "8GiB")
+    assert layer in refusal("plan", *model, "--device", "cuda", "--device-memory", "8GiB")
 
 
 def test_offload(medium):
