@@ -133,14 +133,15 @@ fn a_model_that_drafts_for_itself_is_right() {
         quantization: Some("int8".into()),
         ..options(&folder)
     };
-    // The first decode step has no draft, the second has one token, and that leaves none to draft.
-    let params = Params {
-        temperature: Some(0.0),
-        max_tokens: Some(4),
-        logprobs: Some(1),
-        ..Params::default()
-    };
-    for prompt in [7..8, 0..50] {
+    // The first step of one token has no draft, and the next has room for one draft token only.
+    // With more room, measured time would decide how many there are.
+    for (prompt, max_tokens) in [(7..8, 3), (0..50, 4)] {
+        let params = Params {
+            temperature: Some(0.0),
+            max_tokens: Some(max_tokens),
+            logprobs: Some(1),
+            ..Params::default()
+        };
         let engine = Engine::start(Options {
             speculation: speculation(Some(&folder)),
             ..options.clone()
