@@ -110,6 +110,7 @@ SENTENCEPIECE = {
     "code llama": (llama_like, "llama", {"tokenizer_config": {"tokenizer_class": "CodeLlamaTokenizer"}}),
     "gemma": (llama_like, "gemma2", {"tokenizer_config": {"add_bos_token": True}}),
     "class ignored": (llama_like, "phi3", {"tokenizer_config": LLAMA | ADDED}),
+    "class ignored, not legacy": (llama_like, "phi3", {"tokenizer_config": LLAMA | {"legacy": False}}),
     "unigram": (lambda: trained("unigram", byte_fallback=True), "llama", {"tokenizer_config": {}}),
     "xlm-roberta": (lambda: trained("unigram"), "xlm-roberta", {}),
 }

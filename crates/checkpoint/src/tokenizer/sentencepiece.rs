@@ -127,16 +127,11 @@ impl<'a> Converter<'a> {
         Ok(file)
     }
 
-    /// Unlike SentencePiece, this class puts no space before a text.
-    fn generic(mut self, settings: &mut Settings) -> Result<Value> {
-        self.set_default_roles(settings);
-        let unknown = self.model.unknown().map(String::from);
-        let byte_fallback = self.model.has_byte_fallback();
-        let mut file = self.as_in_transformers(settings, unknown, byte_fallback)?;
-        let steps = self.charsmap().into_iter().chain(escape_spaces(false));
-        file["normalizer"] = pipeline::normalizers(steps.collect());
-        file["decoder"] = sentencepiece_decoder(false);
-        Ok(file)
+    /// It encodes as SentencePiece does, but `legacy: false` puts no space after an added token.
+    fn generic(self, settings: &mut Settings) -> Result<Value> {
+        let is_legacy = settings.config.or("legacy", true)?;
+        let adds_control_pieces = !settings.lists_extra_tokens;
+        self.like_sentencepiece(settings, is_legacy, adds_control_pieces)
     }
 
     /// The model, the added tokens and the post-processor. transformers ranks merges by id.
@@ -153,10 +148,12 @@ impl<'a> Converter<'a> {
         settings.add_tokens(vocab);
         // transformers puts these in the same list, and the config's takes their place.
         if !settings.lists_extra_tokens {
-            for piece_type in [CONTROL, USER_DEFINED] {
-                for piece in model.of_type(piece_type) {
-                    add_piece(vocab, &piece.text, piece_type == CONTROL);
-                }
+            for piece in model.of_type(CONTROL) {
+                add_piece(vocab, &piece.text, true);
+            }
+            // Unigram keeps them whole by itself.
+            for piece in model.of_type(USER_DEFINED).filter(|_| !model.is_unigram()) {
+                add_piece(vocab, &piece.text, false);
             }
         }
         let options = json!({"unk_token": unknown, "byte_fallback": byte_fallback});
@@ -164,7 +161,16 @@ impl<'a> Converter<'a> {
     }
 
     /// As SentencePiece encodes each text between control tokens.
-    fn native(mut self, settings: &mut Settings) -> Result<Value> {
+    fn native(self, settings: &mut Settings) -> Result<Value> {
+        self.like_sentencepiece(settings, true, true)
+    }
+
+    fn like_sentencepiece(
+        mut self,
+        settings: &mut Settings,
+        is_legacy: bool,
+        adds_control_pieces: bool,
+    ) -> Result<Value> {
         self.set_default_roles(settings);
         let spec = &self.model.normalizer;
         let mut steps = Vec::from_iter(self.charsmap());
@@ -173,14 +179,16 @@ impl<'a> Converter<'a> {
             steps.push(json!({"type": "Replace", "pattern": extra, "content": ""}));
         }
         let has_prefix = spec.add_dummy_prefix();
-        steps.extend(escape_spaces(has_prefix));
+        steps.extend(escape_spaces(has_prefix && is_legacy));
+        let mut splits =
+            Vec::from_iter((has_prefix && !is_legacy).then(|| metaspace("first", false)));
 
         let Self { name, model, vocab } = &mut self;
         let normal = model.of_type(NORMAL).filter(|_| !model.is_unigram());
         let scored = normal.map(|piece| (&*piece.text, f64::from(piece.score)));
         let merges = merges::by_score(scored, |text| vocab.contains(text));
         settings.add_tokens(vocab);
-        for piece in model.of_type(CONTROL) {
+        for piece in model.of_type(CONTROL).filter(|_| adds_control_pieces) {
             add_piece(vocab, &piece.text, true);
         }
         // As added tokens, they would have a space put after them.
@@ -194,7 +202,16 @@ impl<'a> Converter<'a> {
         let mut file = file(name, model, vocab, merges, options, settings)?;
         if !whole.is_empty() {
             let regex = Vec::from_iter(whole.into_iter().map(regex_lite::escape)).join("|");
-            file["pre_tokenizer"] = pipeline::isolate(&regex);
+            splits.push(pipeline::isolate(&regex));
+        }
+        if !splits.is_empty() {
+            file["pre_tokenizer"] = pipeline::pre_tokenizers(splits);
+        }
+        if has_prefix {
+            // Normalized, a token would match only after a space.
+            for token in file["added_tokens"].as_array_mut().into_iter().flatten() {
+                token["normalized"] = false.into();
+            }
         }
         file["normalizer"] = pipeline::normalizers(steps);
         file["decoder"] = sentencepiece_decoder(has_prefix);
