@@ -255,8 +255,17 @@ impl Vector {
             let origin = stored.origin.clone();
             let mut checked = Stored::dense([stored.spec.outputs, 1], Float::F32, move |rows| {
                 let indices = stored.rows(rows).values()?;
-                if let Some(index) = indices.iter().find(|index| !(0.0..count as f32).contains(index)) {
-                    bail!("bad-tensor", "{} holds {index}, but config.json calls for numbers from 0 to {}; use the config that came with these weights", stored.origin.name, count - 1);
+                if let Some(index) = indices
+                    .iter()
+                    .find(|index| !(0.0..count as f32).contains(index))
+                {
+                    bail!(
+                        "bad-tensor",
+                        "{} holds {index}, but config.json calls for numbers from 0 to {}; use the \
+                         config that came with these weights",
+                        stored.origin.name,
+                        count - 1
+                    );
                 }
                 Ok(indices)
             });

@@ -92,7 +92,8 @@ impl Builder {
         if num_heads > MAX_INDEX_HEADS || !(1..=MAX_SELECTED).contains(&top_k) {
             bail!(
                 "bad-config",
-                "config.json gives an indexer {num_heads} heads that select {top_k} keys; there may be {MAX_INDEX_HEADS} heads, and from 1 to {MAX_SELECTED} keys"
+                "config.json gives an indexer {num_heads} heads that select {top_k} keys; there may \
+                 be {MAX_INDEX_HEADS} heads, and from 1 to {MAX_SELECTED} keys"
             );
         }
         let indexer = Indexer {
