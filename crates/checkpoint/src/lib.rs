@@ -40,4 +40,7 @@ pub use json::{count_json_values, parse_counted_json, parse_json};
 pub use mistral::Layout;
 pub use on_load::{OnLoad, Quantization};
 pub use redact::redact;
-pub use tokenizer::{MistralChat, TokenizerMode, TokenizerSource, is_vocabulary_file};
+pub use tokenizer::{
+    EXTRA_TOKEN_KEYS, MistralChat, SPECIAL_TOKEN_KEYS, TokenizerMode, TokenizerSource,
+    is_vocabulary_file,
+};

@@ -1,6 +1,6 @@
 //! Applies `tokenizer_config.json` to a `tokenizer.json`, as transformers and so vLLM do.
 
-use checkpoint::{Config, Folder};
+use checkpoint::{Config, EXTRA_TOKEN_KEYS, Folder, SPECIAL_TOKEN_KEYS};
 use serde_json::{Map, Value};
 use tokenizers::normalizers::BertNormalizer;
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
@@ -9,7 +9,6 @@ use tokenizers::{AddedToken, NormalizerWrapper, PreTokenizerWrapper, Result, Tok
 /// For these model types, transformers uses `tokenizer.json` as it is and ignores
 /// `tokenizer_class`.
 const CLASS_IS_IGNORED: [&str; 3] = ["mistral", "mixtral", "phi3"];
-const EXTRA_TOKENS: [&str; 2] = ["extra_special_tokens", "additional_special_tokens"];
 
 pub fn apply(tokenizer: &mut Tokenizer, config: &Config, folder: &Folder) -> Result<()> {
     // A config that cannot be read is reported with the model.
@@ -127,7 +126,7 @@ fn add_listed_tokens(tokenizer: &mut Tokenizer, config: &Config) -> Result<()> {
 /// Adds the special tokens that the config names, so that they are never split.
 fn add_special_tokens(tokenizer: &mut Tokenizer, config: &Config) -> Result<()> {
     let named = special_tokens(config);
-    let extra = EXTRA_TOKENS
+    let extra = EXTRA_TOKEN_KEYS
         .iter()
         .find(|key| config.is_on(key))
         .and_then(|key| config.raw(key)?.as_array());
@@ -151,15 +150,6 @@ pub fn token_text(token: &Value) -> Option<&str> {
 
 /// The text of each token with a role, such as `eos_token` or a model's own `image_token`.
 pub fn special_tokens(config: &Config) -> Map<String, Value> {
-    let standard = [
-        "bos_token",
-        "eos_token",
-        "unk_token",
-        "sep_token",
-        "pad_token",
-        "cls_token",
-        "mask_token",
-    ];
     let custom = config
         .entries()
         .iter()
@@ -171,7 +161,7 @@ pub fn special_tokens(config: &Config) -> Map<String, Value> {
         .flatten();
     // Tokens without an id get one in this order.
     let mut tokens = Vec::from_iter(
-        standard
+        SPECIAL_TOKEN_KEYS
             .into_iter()
             .filter_map(|role| Some((role, config.raw(role)?))),
     );

@@ -24,6 +24,7 @@ pub(crate) use self::files::default_tokenizer_files;
 pub use self::files::{TokenizerMode, is_vocabulary_file};
 use self::sentencepiece_model::SentencePieceModel;
 use self::settings::Settings;
+pub use self::settings::{EXTRA_TOKEN_KEYS, SPECIAL_TOKEN_KEYS};
 use crate::{Config, Folder};
 
 const FIX: &str = "name a folder that has tokenizer.json with --tokenizer";

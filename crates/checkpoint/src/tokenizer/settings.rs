@@ -11,7 +11,7 @@ use super::vocab::{AddedToken, MAX_TOKENS, Vocab};
 use crate::{Config, Folder};
 
 /// Tokens without an id get one in this order.
-const ROLES: [&str; 7] = [
+pub const SPECIAL_TOKEN_KEYS: [&str; 7] = [
     "bos_token",
     "eos_token",
     "unk_token",
@@ -20,7 +20,7 @@ const ROLES: [&str; 7] = [
     "cls_token",
     "mask_token",
 ];
-const EXTRA_TOKENS: [&str; 2] = ["extra_special_tokens", "additional_special_tokens"];
+pub const EXTRA_TOKEN_KEYS: [&str; 2] = ["extra_special_tokens", "additional_special_tokens"];
 const DECODER: &str = "added_tokens_decoder";
 
 #[derive(Default)]
@@ -48,8 +48,8 @@ impl Settings {
         let has_own_code = config
             .raw("auto_map")
             .is_some_and(|map| map.is_array() || !map["AutoTokenizer"].is_null());
-        let lists_extra_tokens = config.mentions(EXTRA_TOKENS[1])
-            || config.raw(EXTRA_TOKENS[0]).is_some_and(Value::is_array);
+        let lists_extra_tokens = config.mentions(EXTRA_TOKEN_KEYS[1])
+            || config.raw(EXTRA_TOKEN_KEYS[0]).is_some_and(Value::is_array);
         let map = folder
             .config("special_tokens_map.json")?
             .unwrap_or_default();
@@ -149,10 +149,12 @@ fn read_token(token: &Value, is_special: bool) -> Option<AddedToken> {
 
 /// The tokens with a role: a standard one, or a model's own such as `image_token`.
 fn named_tokens(config: &Config) -> impl Iterator<Item = AddedToken> {
-    let standard = ROLES.into_iter().filter_map(|role| config.raw(role));
+    let standard = SPECIAL_TOKEN_KEYS
+        .into_iter()
+        .filter_map(|role| config.raw(role));
     let entries = config.entries().iter();
     let custom = entries.filter_map(|(role, token)| role.ends_with("_token").then_some(token));
-    let extra = config.raw(EXTRA_TOKENS[0]).and_then(Value::as_object);
+    let extra = config.raw(EXTRA_TOKEN_KEYS[0]).and_then(Value::as_object);
     standard
         .chain(custom)
         .chain(extra.into_iter().flat_map(|tokens| tokens.values()))
@@ -160,7 +162,7 @@ fn named_tokens(config: &Config) -> impl Iterator<Item = AddedToken> {
 }
 
 fn extra_tokens(config: &Config) -> impl Iterator<Item = AddedToken> {
-    let mut lists = EXTRA_TOKENS
+    let mut lists = EXTRA_TOKEN_KEYS
         .into_iter()
         .filter_map(|key| config.raw(key)?.as_array());
     let list = lists.find(|list| !list.is_empty());
