@@ -95,6 +95,12 @@ pub fn interleaved_index(index: usize, head_dim: usize, pairs: usize) -> usize {
     }
 }
 
+/// [`interleaved_index`] for the heads that `rope` rotates.
+pub fn interleaved_order(rope: &Rope, head_dim: usize) -> impl Fn(usize) -> usize + Copy + use<> {
+    let pairs = rope.inv_freq.len();
+    move |index| interleaved_index(index, head_dim, pairs)
+}
+
 /// M-RoPE: gives runs of pairs to time, height and width in turn.
 pub fn read_mrope_section(config: &Config, rope: &mut Rope) -> Result<()> {
     let key = "mrope_section";

@@ -11,7 +11,7 @@ use crate::graph::{
     Attention, Builder, Gemm, HeadSplit, Input, Linear, Module, Norm, NormConfig, SelectedKeys,
     Value, Vector, Weight, check_heads,
 };
-use crate::rope::interleaved_index;
+use crate::rope::interleaved_order;
 
 /// `v_proj`, and then `k_proj`, count as small while they are at most a fifteenth of their layer.
 /// At 8 bits, with the rest at 4.25, that keeps the layer within 4.5 bits a weight.
@@ -227,14 +227,8 @@ impl AttentionConfig {
 
     /// Where the kernels' dimensions of queries and keys are stored, if not in the same order.
     fn stored_index(&self) -> Option<impl Fn(usize) -> usize + Copy + use<>> {
-        let pairs = self
-            .rope
-            .as_ref()
-            .filter(|_| self.rope_interleave)?
-            .inv_freq
-            .len();
-        let head_dim = self.heads.dim;
-        Some(move |index| interleaved_index(index, head_dim, pairs))
+        let rope = self.rope.as_ref().filter(|_| self.rope_interleave)?;
+        Some(interleaved_order(rope, self.heads.dim))
     }
 
     fn reordered(&self, norm: Norm) -> Norm {

@@ -9,7 +9,7 @@ use crate::config_keys::count;
 use crate::graph::{
     Builder, Compression, Gemm, Input, Module, Norm, NormConfig, SelectedKeys, Value, Weight,
 };
-use crate::rope::interleaved_index;
+use crate::rope::interleaved_order;
 
 #[derive(Clone)]
 pub struct LightningIndexer {
@@ -99,14 +99,8 @@ impl LightningIndexer {
     }
 
     fn stored_index(&self) -> Option<impl Fn(usize) -> usize + Copy + use<>> {
-        let pairs = self
-            .rope
-            .as_ref()
-            .filter(|_| self.rope_interleave)?
-            .inv_freq
-            .len();
-        let head_dim = self.head_dim;
-        Some(move |index| interleaved_index(index, head_dim, pairs))
+        let rope = self.rope.as_ref().filter(|_| self.rope_interleave)?;
+        Some(interleaved_order(rope, self.head_dim))
     }
 }
 
