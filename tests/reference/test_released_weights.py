@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from helpers.harness import Server
-from helpers.hf_models import hf_logprobs, hf_scores
+from helpers.hf_models import gather_logprobs, hf_logprobs, hf_scores
 
 MODELS = os.environ.get("RELEASED_MODELS", "EleutherAI/pythia-160m").split()
 TEXT = (
@@ -34,7 +34,7 @@ def test_logprobs_are_as_near_to_float32_as_transformers_own_bfloat16(name):
 
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     exact = hf_scores(model, tokens)
-    rounded = hf_logprobs(model.bfloat16(), tokens).float()[range(len(tokens) - 1), tokens[1:]].numpy()
+    rounded = gather_logprobs(hf_logprobs(model.bfloat16(), tokens).float(), tokens)
     our_error = np.abs(ours - exact)
     their_error = np.abs(rounded - exact)
     print(f"{name}: mean {our_error.mean():.4f}, max {our_error.max():.4f}; bfloat16 mean {their_error.mean():.4f}")
