@@ -13,7 +13,9 @@ use serde_json::Value;
 use crate::app::{AppState, random_id};
 use crate::blocking::{DropInBackground, Workload, run_blocking};
 use crate::error::{ApiError, Result, quote};
-use crate::footprint::{MAX_JSON_VALUES, PROCESSING_COPIES, parsed_bytes, value_bytes};
+use crate::footprint::{
+    MAX_JSON_VALUES, PROCESSING_COPIES, parsed_bytes, processing_bytes, value_bytes,
+};
 use crate::http::access::RequestId;
 use crate::http::auth::Tenant;
 use crate::http::receive::{BodyPermit, ReceivedBody, SMALL_BODY_BYTES, receive};
@@ -89,14 +91,17 @@ async fn admit(
     let body = receive(app, request, &client.0).await?;
     let queue_slot = app.acquire_queue_slot()?;
 
-    let queue = if body.bytes.len() > SMALL_BODY_BYTES {
-        &app.work_queues.large_bodies
+    let (queue, memory_share) = if body.bytes.len() > SMALL_BODY_BYTES {
+        // Bodies that would not fit side by side take turns. Otherwise each could wait for memory
+        // that another holds, and one would be refused.
+        let share = processing_bytes(body.bytes.len()) as f64 / (app.memory.capacity() / 2) as f64;
+        (&app.work_queues.large_bodies, share)
     } else {
-        &app.work_queues.small_bodies
+        (&app.work_queues.small_bodies, 0.0)
     };
     let is_costly = queue.is_costly;
     // A permit is held until the work ends, even if its client has gone.
-    let permit = queue.acquire().await?;
+    let permit = queue.acquire_share(memory_share).await?;
     let thread_app = app.clone();
     let budget = client.0.clone();
     let parse_body = move || {

@@ -31,6 +31,7 @@ pub struct WorkQueue {
     permits: Arc<Semaphore>,
     /// Whether its work may run at a lower priority than the engine.
     pub is_costly: bool,
+    concurrency: usize,
 }
 
 /// What a request needs beyond tokenizing.
@@ -52,6 +53,7 @@ impl WorkQueues {
         let queue = |concurrency, is_costly| WorkQueue {
             permits: Arc::new(Semaphore::new(concurrency)),
             is_costly,
+            concurrency,
         };
         Self {
             small_bodies: queue(8, false),
@@ -74,7 +76,14 @@ impl WorkQueues {
 
 impl WorkQueue {
     pub async fn acquire(&self) -> Result<OwnedSemaphorePermit> {
-        let permit = self.permits.clone().acquire_owned().await;
+        self.acquire_share(0.0).await
+    }
+
+    /// Takes at least one of the queue's places, and at least this share of them.
+    pub async fn acquire_share(&self, share: f64) -> Result<OwnedSemaphorePermit> {
+        let places = (share * self.concurrency as f64).ceil() as usize;
+        let places = places.clamp(1, self.concurrency) as u32;
+        let permit = self.permits.clone().acquire_many_owned(places).await;
         permit.map_err(|_| {
             ApiError::new(
                 StatusCode::SERVICE_UNAVAILABLE,

@@ -13,6 +13,9 @@ pub const MAX_JSON_VALUES: usize = 2_000_000;
 /// this many exist at once.
 pub const PROCESSING_COPIES: usize = 4;
 
+/// What rendering a template takes beside its text, and later a window of the tokenizer.
+const WORKSPACE_BYTES: usize = 2 << 20;
+
 /// A value in a list, and its share of the list's spare room.
 const ITEM_BYTES: usize = size_of::<Value>() * 4 / 3;
 /// An object's key and its place in the index.
@@ -31,6 +34,11 @@ pub const NUMBER_BYTES: usize = 32;
 /// A logprob without its token, and each byte of that token, in each of two copies.
 const LOGPROB_BYTES: usize = 128;
 const LOGPROB_BYTES_PER_TOKEN_BYTE: usize = 12;
+
+/// The peak of processing a body that is mostly text.
+pub fn processing_bytes(body_bytes: usize) -> usize {
+    PROCESSING_COPIES * body_bytes + WORKSPACE_BYTES
+}
 
 /// What this text would take as a `Value`.
 pub fn parsed_bytes(json: &[u8]) -> usize {
