@@ -46,9 +46,8 @@ pub struct Params {
     pub constraint: Option<(String, Constraint)>,
     /// Set for a reasoning model. The constraint then applies only after the reasoning.
     pub thinking: Option<Thinking>,
-    /// Whether the tokens that mark reasoning and tool calls are shown, even where they are
-    /// special.
-    pub keep_markers: bool,
+    /// The text that marks reasoning and tool calls. Its tokens are shown even if they are special.
+    pub markers: String,
     /// The name of a LoRA adapter.
     pub adapter: Option<String>,
     /// Lower values are scheduled first.

@@ -8,7 +8,7 @@ use axum::http::StatusCode;
 use budget::MemoryPool;
 use engine::Engine;
 use serde_json::{Map, Value};
-use text::CallFormat;
+use text::{ChatTemplate, Formats};
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 
@@ -24,10 +24,9 @@ pub struct Settings {
     /// A request must have one of these, unless there are none.
     pub api_keys: Vec<String>,
     pub chat_template_kwargs: Map<String, Value>,
-    /// The tool call parser. By default, it is derived from the chat template.
-    pub call_format: Option<CallFormat>,
-    /// Whether reasoning is parsed out of the text. By default, if the chat template has it.
-    pub splits_reasoning: Option<bool>,
+    /// vLLM's names for formats. By default, they are derived from the chat template.
+    pub tool_call_parser: Option<String>,
+    pub reasoning_parser: Option<String>,
     /// Whether a request's `priority` has an effect.
     pub has_priorities: bool,
     /// Waiting and running together.
@@ -53,8 +52,8 @@ impl Settings {
             served_model_names: names,
             api_keys: Vec::new(),
             chat_template_kwargs: Map::new(),
-            call_format: None,
-            splits_reasoning: None,
+            tool_call_parser: None,
+            reasoning_parser: None,
             has_priorities: true,
             max_requests: Self::MAX_REQUESTS,
             max_body_bytes: Self::MAX_BODY_BYTES,
@@ -69,6 +68,7 @@ impl Settings {
 pub struct AppState {
     pub engine: Engine,
     pub settings: Settings,
+    pub formats: Formats,
     pub start_time: u64,
     pub metrics: Metrics,
     pub work_queues: WorkQueues,
@@ -87,6 +87,19 @@ impl Drop for NotifyOnDrop {
     }
 }
 
+/// The chat template's formats, as the parser flags amend them.
+fn formats(engine: &Engine, settings: &Settings) -> Formats {
+    let derived = engine.chat_template().map(ChatTemplate::formats);
+    let mut formats = derived.cloned().unwrap_or_default();
+    if let Some(name) = &settings.tool_call_parser {
+        formats = formats.with_tool_call_parser(name);
+    }
+    if let Some(name) = &settings.reasoning_parser {
+        formats = formats.with_reasoning_parser(name);
+    }
+    formats
+}
+
 impl AppState {
     pub fn new(engine: Engine, settings: Settings) -> Self {
         let metrics = Metrics::new(&settings.served_model_names[0], &engine);
@@ -100,6 +113,7 @@ impl AppState {
         }));
         let pool_bytes = engine.plan().request_bytes() as usize;
         Self {
+            formats: formats(&engine, &settings),
             start_time: unix_time(),
             work_queues: WorkQueues::new(),
             memory: MemoryPool::new(pool_bytes),

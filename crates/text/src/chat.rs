@@ -6,7 +6,7 @@ use ops::{Result, bail, error};
 use serde_json::{Map, Value, json};
 
 use crate::renderer::Renderer;
-use crate::{CallFormat, Reasoning, Tokenizer, mistral_chat, tools};
+use crate::{Formats, Tokenizer, format, mistral_chat, tools};
 
 /// Text that no template or user writes, so that it can be found in a rendered prompt.
 const MARKER: &str = "TOKENMILL7MARK4E1F";
@@ -35,6 +35,7 @@ pub struct ChatTemplate {
     supports_parts: bool,
     supports_developer: bool,
     supports_tools: bool,
+    formats: Formats,
     /// The template named `tool_use`, which transformers uses for a chat with tools. If it is
     /// broken, only those chats fail.
     tool_use: Option<Box<Result<Self>>>,
@@ -113,9 +114,16 @@ impl ChatTemplate {
             supports_parts: false,
             supports_developer: false,
             supports_tools: false,
+            formats: Formats::default(),
             tool_use: None,
         };
         template.probe_capabilities();
+        template.formats = format::derive(
+            &|chat| template.render(chat, &Budget::default()).ok(),
+            source,
+            template.supports_tools,
+            &|text| tokenizer.token_id(text).is_some(),
+        );
         Ok(template)
     }
 
@@ -144,8 +152,10 @@ impl ChatTemplate {
         };
         let messages = vec![self.adapt_message(user("a".into()))];
         let rendered = self.render_messages(messages, &chat, &Budget::default());
-        self.supports_tools = rendered.is_ok_and(|text| text.contains(MARKER))
-            || CallFormat::of_template(&self.source).is_some();
+        self.supports_tools = match rendered {
+            Ok(text) => text.contains(MARKER),
+            Err(_) => self.source.contains("tools"),
+        };
     }
 
     /// Whether the marker comes out as text, and not quoted within a printed list or dict.
@@ -162,20 +172,12 @@ impl ChatTemplate {
         &self.source
     }
 
-    /// The model's tool call format. `None` if its template uses one that is not known.
-    pub fn call_format(&self) -> Option<CallFormat> {
-        if let Some(Ok(template)) = self.tool_use.as_deref() {
-            return template.call_format();
+    /// How the model writes reasoning and tool calls.
+    pub fn formats(&self) -> &Formats {
+        match self.tool_use.as_deref() {
+            Some(Ok(template)) => &template.formats,
+            _ => &self.formats,
         }
-        if self.supports_tools {
-            CallFormat::of_template(&self.source)
-        } else {
-            Some(CallFormat::Hermes)
-        }
-    }
-
-    pub fn reasoning(&self) -> Option<Reasoning> {
-        Reasoning::of_template(&self.source)
     }
 
     pub fn render(&self, chat: &Chat, budget: &Budget) -> Result<String> {
@@ -254,7 +256,7 @@ impl ChatTemplate {
         // content.
         if message["reasoning_content"].is_string()
             && message["content"].as_str().is_none_or(str::is_empty)
-            && self.reasoning() == Some(Reasoning::Harmony)
+            && self.source.contains("<|channel|>")
         {
             message["thinking"] = message["reasoning_content"].clone();
         }
@@ -285,7 +287,7 @@ impl ChatTemplate {
         let mut context = self.special_tokens.clone();
         context.extend(["tools", "documents"].map(|name| (name.into(), Value::Null)));
         context.extend(chat.variables.clone());
-        if self.reasoning() == Some(Reasoning::Harmony) {
+        if self.source.contains("<|channel|>") {
             // Harmony's template fails on a tool without a description.
             for tool in context["tools"].as_array_mut().into_iter().flatten() {
                 if let Some(Value::Object(function)) = tool.get_mut("function") {

@@ -7,7 +7,7 @@ use std::task::Poll;
 use ops::Result;
 
 use crate::grammar::{Mask, Matcher};
-use crate::{Grammar, MaskUpdate, Reasoning, Thinking, Tokenizer};
+use crate::{Grammar, MaskUpdate, Thinking, Tokenizer};
 
 /// Each sequence starts from a clone of its request's guide.
 #[derive(Clone)]
@@ -38,7 +38,8 @@ enum GuidePhase {
 
 struct ControlTokens {
     vocab_size: usize,
-    style: Reasoning,
+    start_tag: String,
+    end_tag: String,
     reasoning_start: Vec<u32>,
     reasoning_end: Vec<u32>,
     answer_prefix: Vec<u32>,
@@ -66,35 +67,46 @@ impl ControlTokens {
 impl Guide {
     pub fn new(
         grammar: Option<Arc<Grammar>>,
-        thinking: Option<Thinking>,
+        thinking: Option<&Thinking>,
         (tokenizer, vocab_size, eos_token_ids): (&Tokenizer, usize, &[u32]),
     ) -> Result<Self> {
-        let style = thinking.map_or(Reasoning::Think, |thinking| thinking.style);
+        let start_tag = thinking.map(Thinking::start_tag).unwrap_or_default();
+        let end_tag = thinking.map(Thinking::end_tag).unwrap_or_default();
+        let answer_prefix = thinking.map(|thinking| thinking.format.answer_prefix());
+        let answer_prefix = answer_prefix.unwrap_or_default();
         // A grammar with tool calls includes the prefix.
         let needs_prefix = grammar.as_ref().is_some_and(|grammar| !grammar.has_calls);
-        let answer_prefix = if needs_prefix {
-            style.answer_prefix()
-        } else {
-            ""
-        };
         let tokens = ControlTokens {
             vocab_size,
-            style,
-            reasoning_start: tokenizer.encode_within(style.start_tag())?,
-            reasoning_end: tokenizer.encode_within(style.end_tag())?,
-            answer_prefix: tokenizer.encode_within(answer_prefix)?,
+            reasoning_start: tokenizer.encode_within(&start_tag)?,
+            reasoning_end: tokenizer.encode_within(&end_tag)?,
+            answer_prefix: tokenizer.encode_within(if needs_prefix {
+                &answer_prefix
+            } else {
+                ""
+            })?,
+            start_tag,
+            end_tag,
             eos: eos_token_ids.into(),
         };
         let can_reason = tokens.allow_reasoning();
-        // Harmony's answer and reasoning begin alike, so under a grammar it must reason first.
-        let must_reason = can_reason && style == Reasoning::Harmony && grammar.is_some();
-        let phase = match thinking {
-            None => GuidePhase::Answer,
-            Some(_) if !can_reason => GuidePhase::Answer,
-            Some(thinking) if thinking.is_open || must_reason => GuidePhase::Reasoning,
-            // The first token of a longer tag could begin any text, and so escape the grammar.
-            Some(_) if grammar.is_some() && tokens.reasoning_start.len() > 1 => GuidePhase::Answer,
-            Some(_) => GuidePhase::Undecided,
+        let is_open = thinking.is_some_and(|thinking| thinking.is_open);
+        // An answer with a header may begin as reasoning does, so under a grammar the model must
+        // reason first.
+        let must_reason = can_reason && !is_open && !answer_prefix.is_empty() && grammar.is_some();
+        // Any other token could begin an answer, and so escape the grammar.
+        let starts_with_tag = tokens
+            .reasoning_start
+            .first()
+            .is_some_and(|&first| tokens.reasoning_start.len() == 1 || tokenizer.is_special(first));
+        let phase = if !can_reason {
+            GuidePhase::Answer
+        } else if is_open || must_reason {
+            GuidePhase::Reasoning
+        } else if grammar.is_some() && !starts_with_tag {
+            GuidePhase::Answer
+        } else {
+            GuidePhase::Undecided
         };
         let mut guide = Self {
             grammar,
@@ -135,7 +147,7 @@ impl Guide {
         bytes: &[u8],
         callback: impl FnOnce(MaskUpdate) + Send + 'static,
     ) -> Poll<()> {
-        let start_tag = self.tokens.style.start_tag().as_bytes();
+        let start_tag = self.tokens.start_tag.trim_start().as_bytes();
         let was_forced = self.forced.pop().is_some();
         if self.phase != GuidePhase::Answer {
             self.tail.extend(bytes);
@@ -148,6 +160,10 @@ impl Guide {
             (GuidePhase::AnswerPrefix, _) => {}
             (GuidePhase::Undecided, _) if self.tail.trim_ascii_start().starts_with(start_tag) => {
                 self.phase = GuidePhase::Reasoning
+            }
+            (GuidePhase::Undecided, Some(_)) if token == self.tokens.reasoning_start[0] => {
+                self.forced = as_stack(&self.tokens.reasoning_start[1..]);
+                self.phase = GuidePhase::Reasoning;
             }
             (GuidePhase::Undecided, None)
                 if start_tag.starts_with(self.tail.trim_ascii_start()) => {}
@@ -166,7 +182,7 @@ impl Guide {
     }
 
     fn accept_reasoning(&mut self, was_forced: bool) {
-        let end_tag = self.tokens.style.end_tag().as_bytes();
+        let end_tag = self.tokens.end_tag.as_bytes();
         if self.tail.windows(end_tag.len()).any(|text| text == end_tag) {
             self.forced = as_stack(&self.tokens.answer_prefix);
             self.phase = if self.forced.is_empty() {

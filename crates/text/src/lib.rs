@@ -3,14 +3,15 @@
 
 mod chat;
 mod detokenizer;
+mod format;
 mod grammar;
 mod guide;
 mod jinja;
 mod mistral_chat;
 mod passage;
-mod reasoning;
 mod renderer;
 mod reply;
+mod schema_types;
 mod tokenizer;
 mod tokenizer_config;
 mod tools;
@@ -18,13 +19,15 @@ mod windows;
 
 pub use chat::{Chat, ChatTemplate};
 pub use detokenizer::Detokenizer;
+pub use format::{
+    CallFormat, Formats, REASONING_PARSERS, ReplyFormat, TOOL_CALL_PARSERS, Thinking,
+};
 pub use grammar::{Constraint, Grammar, GrammarCompiler, JsonStyle, MaskUpdate};
 pub use guide::Guide;
 pub use passage::{EncodeOptions, Passage, Truncation};
-pub use reasoning::{Reasoning, Thinking};
 pub use reply::{ReplyDelta, ReplyParser, is_json};
 pub use tokenizer::Tokenizer;
-pub use tools::{CallFormat, Tool, Tools};
+pub use tools::{Tool, Tools};
 use worker::Service;
 pub use worker::set_program as set_worker_program;
 

@@ -169,6 +169,14 @@ impl Tokenizer {
             .filter(|&id| self.is_special(id))
     }
 
+    /// The special tokens whose text occurs in this one.
+    pub fn special_ids_within(&self, text: &str) -> Vec<u32> {
+        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
+        let specials = added.iter().filter(|(_, token)| token.special);
+        let within = specials.filter(|(_, token)| text.contains(&token.content));
+        within.map(|(&id, _)| id).collect()
+    }
+
     pub(crate) fn special_ids(&self) -> SpecialIds {
         let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
         added

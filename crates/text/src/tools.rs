@@ -1,29 +1,12 @@
-//! Tools that a model may call, and the formats in which models write their calls.
+//! The tools that a model may call, and their description for a template that has none.
 
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum CallFormat {
-    /// `<tool_call>{"name": …, "arguments": …}</tool_call>`, as Qwen writes too.
-    Hermes,
-    /// `{"name": …, "parameters": …}` as the whole reply.
-    Llama3,
-    /// `[TOOL_CALLS][{"name": …, "arguments": …}]`.
-    Mistral,
-    /// `[TOOL_CALLS]name[ARGS]{…}`.
-    MistralNamed,
-    /// `<tool_call><function=name><parameter=key>…`, as Qwen3.5 and Qwen3-Coder write. A grammar
-    /// has them write as Hermes does.
-    QwenXml,
-    /// `<|tool_call>call:name{key:<|"|>…<|"|>}<tool_call|>`. A grammar has it write the arguments
-    /// as JSON.
-    Gemma,
-    /// A message `to=functions.name`, which ends the reply.
-    Harmony,
-}
+use crate::CallFormat;
+use crate::reply::CallSyntax;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Tool {
@@ -36,70 +19,51 @@ pub struct Tool {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Tools {
     pub list: Arc<[Tool]>,
-    pub format: CallFormat,
+    /// Never empty. The first is the one that a grammar has the model write.
+    formats: Arc<[CallFormat]>,
     pub parallel: bool,
+    /// Whether a grammar holds the calls to their format and schemas.
+    pub is_constrained: bool,
+    /// What an answer without calls begins with.
+    pub answer_prefix: String,
 }
 
-impl CallFormat {
-    /// Tool call markers, which the parser needs even if special tokens are skipped.
-    pub const MARKERS: [&str; 9] = [
-        "<tool_call>",
-        "</tool_call>",
-        "<|python_tag|>",
-        "[TOOL_CALLS]",
-        "[ARGS]",
-        "[CALL_ID]",
-        "<|tool_call>",
-        "<tool_call|>",
-        "<|\"|>",
-    ];
-
-    /// The format that a chat template writes calls in.
-    pub(crate) fn of_template(source: &str) -> Option<Self> {
-        let has = |marker: &str| source.contains(marker);
-        if has("[TOOL_CALLS]") && has("[ARGS]") {
-            Some(Self::MistralNamed)
-        } else if has("[TOOL_CALLS]") {
-            Some(Self::Mistral)
-        } else if has("<|channel|>") {
-            Some(Self::Harmony)
-        } else if has("<|tool_call>") {
-            Some(Self::Gemma)
-        } else if has("<parameter=") && has("<tool_call>") {
-            Some(Self::QwenXml)
-        } else if has("<function=") || has("<arg_key>") || has("<invoke name=") {
-            // Other XML formats, which must not be taken for Hermes.
-            None
-        } else if has("<tool_call>") {
-            Some(Self::Hermes)
-        } else if has("<|python_tag|>") || has("ipython") && has("\"parameters\"") {
-            // Pythonic templates have Llama's `ipython` role too, but not its JSON.
-            Some(Self::Llama3)
-        } else {
-            None
+impl Tools {
+    /// Without any format, Hermes' is used.
+    pub fn new(list: Arc<[Tool]>, formats: Arc<[CallFormat]>) -> Self {
+        Self {
+            list,
+            formats: if formats.is_empty() {
+                [CallFormat::hermes()].into()
+            } else {
+                formats
+            },
+            parallel: true,
+            is_constrained: false,
+            answer_prefix: String::new(),
         }
     }
 
-    pub(crate) fn is_mistral(self) -> bool {
-        matches!(self, Self::Mistral | Self::MistralNamed)
+    pub fn format(&self) -> &CallFormat {
+        &self.formats[0]
     }
 
-    pub(crate) fn end_marker(self) -> &'static str {
-        if self == Self::Gemma {
-            "<tool_call|>"
-        } else {
-            "</tool_call>"
-        }
+    /// A text with every marker. The parser needs those even if special tokens are skipped.
+    pub fn markers(&self) -> String {
+        self.formats.iter().map(CallFormat::markers).collect()
     }
 
-    pub(crate) fn start_marker(self) -> &'static str {
-        match self {
-            Self::Hermes | Self::QwenXml => "<tool_call>",
-            Self::Gemma => "<|tool_call>",
-            Self::Harmony => "<|channel|>",
-            Self::Llama3 => "<|python_tag|>",
-            Self::Mistral | Self::MistralNamed => "[TOOL_CALLS]",
-        }
+    pub(crate) fn find(&self, name: &str) -> Option<&Tool> {
+        self.list.iter().find(|tool| tool.name == name)
+    }
+
+    /// The formats that the parser reads.
+    pub(crate) fn syntaxes(&self) -> Vec<CallSyntax> {
+        let count = if self.is_constrained { 1 } else { usize::MAX };
+        let formats = self.formats.iter().take(count);
+        formats
+            .map(|format| CallSyntax::new(format, !self.is_constrained))
+            .collect()
     }
 }
 
@@ -179,28 +143,4 @@ pub fn join_text_parts(parts: &[Value]) -> String {
         .filter_map(|part| part["text"].as_str())
         .collect();
     texts.join("\n")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::CallFormat;
-
-    #[test]
-    fn a_template_is_not_taken_for_another_format_that_shares_a_marker() {
-        let cases = [
-            (
-                r#"<tool_call>{"name": "{{ name }}"}"#,
-                Some(CallFormat::Hermes),
-            ),
-            (r#"<tool_call><invoke name="{{ name }}">"#, None),
-            (
-                r#"ipython {"name": "{{ name }}", "parameters": {}}"#,
-                Some(CallFormat::Llama3),
-            ),
-            ("ipython [{{ name }}({{ key }}={{ value }})]", None),
-        ];
-        for (source, format) in cases {
-            assert_eq!(CallFormat::of_template(source), format, "{source}");
-        }
-    }
 }

@@ -1,7 +1,7 @@
 //! Validates sampling parameters, and merges them with the model's defaults.
 
 use config::{Invalid, MAX_STOP_BYTES, MAX_STOPS, Params, within};
-use text::{CallFormat, Guide, Reasoning};
+use text::Guide;
 
 use super::InputProcessor;
 use super::limits::validate_count;
@@ -122,11 +122,9 @@ impl InputProcessor {
 
     fn marker_token_ids(&self, params: &Params) -> Vec<u32> {
         match &self.tokenizer {
-            Some(tokenizer) if params.keep_markers => CallFormat::MARKERS
-                .into_iter()
-                .chain(Reasoning::MARKERS)
-                .filter_map(|marker| tokenizer.special_id(marker))
-                .collect(),
+            Some(tokenizer) if !params.markers.is_empty() => {
+                tokenizer.special_ids_within(&params.markers)
+            }
             _ => Vec::new(),
         }
     }
@@ -157,6 +155,7 @@ impl InputProcessor {
     fn compile_guide(&self, params: &Params) -> Result<Option<Guide>, Invalid> {
         let has_thinking_budget = params
             .thinking
+            .as_ref()
             .is_some_and(|thinking| thinking.budget.is_some());
         let field = match &params.constraint {
             Some((field, _)) => field,
@@ -193,7 +192,7 @@ impl InputProcessor {
         let eos_token_ids = &self.defaults.eos_token_ids;
         let guide = Guide::new(
             grammar,
-            params.thinking,
+            params.thinking.as_ref(),
             (tokenizer, self.vocab_size, eos_token_ids),
         );
         Ok(Some(guide.map_err(unenforceable)?))

@@ -3,7 +3,7 @@
 use budget::{Budget, Lease};
 use engine::Engine;
 use serde_json::Value;
-use text::EncodeOptions;
+use text::{EncodeOptions, Formats};
 
 use super::body::IgnoredFields;
 use crate::app::{AppState, Settings};
@@ -14,6 +14,7 @@ use crate::http::auth::Tenant;
 pub struct RequestContext<'a> {
     pub engine: &'a Engine,
     pub settings: &'a Settings,
+    pub formats: &'a Formats,
     pub budget: Budget,
     pub tenant: Tenant,
     pub ignored: IgnoredFields,
@@ -24,6 +25,7 @@ impl<'a> RequestContext<'a> {
         Self {
             engine: &app.engine,
             settings: &app.settings,
+            formats: &app.formats,
             budget,
             tenant,
             ignored,

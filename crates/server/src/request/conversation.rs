@@ -75,7 +75,7 @@ impl Conversation {
         let has_grammar = match self.tool_choice {
             ToolChoice::None => false,
             ToolChoice::Auto => self.tools.iter().any(ToolDefinition::is_strict),
-            ToolChoice::Required | ToolChoice::Function { .. } => true,
+            _ => true,
         };
         has_grammar.then_some(Workload::Grammar)
     }
@@ -92,6 +92,12 @@ impl Conversation {
         )?;
         let parallel = template.parallel_tool_calls.unwrap_or(true);
         CallableTools::new(context, &self.tools, &self.tool_choice, parallel)
+    }
+
+    pub fn num_tool_calls(&self) -> usize {
+        let messages = self.messages.iter();
+        let calls = messages.filter_map(|message| message.extra.get("tool_calls")?.as_array());
+        calls.map(Vec::len).sum()
     }
 
     /// The text of the last message, if it is the assistant's.

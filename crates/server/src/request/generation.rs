@@ -5,7 +5,7 @@ use config::{Invalid, Params};
 use engine::{Images, MAX_SEQUENCES, Prompt};
 use serde::Deserialize;
 use serde_json::Value;
-use text::{ChatTemplate, Reasoning, ReplyParser, Thinking, Truncation};
+use text::{ReplyParser, Thinking, Tools, Truncation};
 use utoipa::ToSchema;
 
 use super::base::{BaseParams, TruncationSide, truncate};
@@ -18,7 +18,7 @@ use super::submission::Submission;
 use crate::blocking::Workload;
 use crate::error::{ApiError, Result, reject_unless};
 use crate::footprint::{NUMBER_BYTES, text_bytes};
-use crate::response::blocks::ContentBlocks;
+use crate::response::blocks::{CallIds, ContentBlocks};
 
 const MAX_ECHO_BYTES: usize = 64 << 20;
 
@@ -266,7 +266,8 @@ impl Preprocessor<'_, '_> {
             is_text,
             "only text is generated",
         )?;
-        let callable = conversation.callable_tools(self.context)?;
+        let mut callable = conversation.callable_tools(self.context)?;
+        let num_earlier_calls = conversation.num_tool_calls();
         let prefill = conversation.assistant_prefill();
         if self.options.echo {
             self.echoes.push(prefill.clone());
@@ -275,18 +276,9 @@ impl Preprocessor<'_, '_> {
         let rendered = conversation.render(self.context, callable.is_some())?;
         let prompt = rendered.tokenize(self.context, self.truncation.is_none())?;
 
-        let style = self
-            .context
-            .engine
-            .chat_template()
-            .and_then(ChatTemplate::reasoning);
+        let format = &self.context.formats.reply;
         let budget_field = self.options.field_names.thinking_token_budget;
-        if self
-            .context
-            .settings
-            .splits_reasoning
-            .unwrap_or(style.is_some())
-        {
+        if format.has_reasoning() {
             let mut budget = thinking_budget(budget_field, output.thinking_token_budget)?;
             // This also turns reasoning off for a template that has no switch for it.
             if rendered.disables_thinking {
@@ -297,22 +289,28 @@ impl Preprocessor<'_, '_> {
             } else {
                 ""
             };
-            let style = style.unwrap_or(Reasoning::Think);
-            self.params.thinking = Thinking::after(style, &rendered.text, prefill, budget);
+            self.params.thinking = Thinking::after(format, &rendered.text, prefill, budget);
         } else if output.thinking_token_budget.is_some() {
             self.context.ignored.push(budget_field);
         }
-        if let Some(callable) = &callable {
+        if let Some(callable) = &mut callable {
             self.constraint =
                 callable.constrain(self.constraint.take(), &mut self.context.ignored)?;
         }
-        self.params.keep_markers = callable.is_some() || self.params.thinking.is_some();
 
         let tools = callable.map(|callable| callable.tools);
-        let call_format = tools.as_ref().map(|tools| tools.format);
-        let parser = ReplyParser::new(self.params.thinking, tools, self.params.stream);
+        self.params.markers = format.markers();
+        self.params
+            .markers
+            .extend(tools.as_ref().map(Tools::markers));
+        let call_ids = tools.as_ref().map(|tools| CallIds {
+            tools: tools.clone(),
+            num_earlier_calls,
+        });
+        let thinking = self.params.thinking.as_ref();
+        let parser = ReplyParser::new(format.clone(), thinking, tools, self.params.stream);
         let include_reasoning = output.include_reasoning.unwrap_or(true);
-        self.blocks = ContentBlocks::new(parser, call_format, include_reasoning);
+        self.blocks = ContentBlocks::new(parser, call_ids, include_reasoning);
         self.prompt_text = Some(rendered.text);
         self.add_truncated(prompt)
     }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use text::{CallFormat, ChatTemplate, Constraint, Tool, Tools};
+use text::{Constraint, Tool, Tools};
 use utoipa::ToSchema;
 
 use super::body::{IgnoredFields, JsonObject, from_field};
@@ -14,6 +14,8 @@ use crate::error::{ApiError, Result, quote};
 
 const MAX_TOOLS: usize = 1024;
 const MAX_NAME_BYTES: usize = 128;
+const UNKNOWN_FORMAT: &str = "this model's chat template does not show how it writes tool calls; \
+    set tool_choice to required or none, or name the format with --tool-call-parser";
 
 /// A tool in the chat completions format. Templates print it, so its keys keep the client's order.
 pub struct ToolDefinition {
@@ -54,6 +56,11 @@ pub enum ToolChoice {
     Function {
         name: String,
     },
+    /// The prompt still lists all tools, so that its prefix stays cached.
+    AllowedTools {
+        names: Vec<String>,
+        is_required: bool,
+    },
 }
 
 /// The tools that the model may call.
@@ -70,11 +77,55 @@ impl ToolChoice {
             (Some("none"), _) => Ok(Self::None),
             (Some("auto"), _) => Ok(Self::Auto),
             (Some("required"), _) => Ok(Self::Required),
+            _ if choice["type"] == "allowed_tools" => Self::parse_allowed_tools(choice),
             (_, Some(name)) => Ok(Self::Function { name: name.into() }),
             _ => {
-                let expected = "none, auto, required or a named function";
+                let expected = "none, auto, required, a named function or allowed_tools";
                 Err(ApiError::bad_value("tool_choice", expected, quote(choice)))
             }
+        }
+    }
+
+    /// Chat completions nest the list and each tool's name, and the Responses API does not.
+    fn parse_allowed_tools(choice: &Value) -> Result<Self> {
+        let allowed = choice.get("allowed_tools").unwrap_or(choice);
+        let is_required = match allowed["mode"].as_str() {
+            Some("required") => true,
+            Some("auto") => false,
+            None if allowed["mode"].is_null() => false,
+            _ => {
+                let mode = quote(&allowed["mode"]);
+                return Err(ApiError::bad_value(
+                    "tool_choice.mode",
+                    "auto or required",
+                    mode,
+                ));
+            }
+        };
+        let name = |tool: &Value| {
+            Some(
+                tool.get("function").unwrap_or(tool)["name"]
+                    .as_str()?
+                    .into(),
+            )
+        };
+        let tools = allowed["tools"].as_array();
+        let Some(names) = tools.and_then(|tools| tools.iter().map(name).collect()) else {
+            let expected = "a list of functions with their names";
+            return Err(ApiError::bad_value(
+                "tool_choice.tools",
+                expected,
+                quote(&allowed["tools"]),
+            ));
+        };
+        Ok(Self::AllowedTools { names, is_required })
+    }
+
+    fn must_call(&self) -> bool {
+        match self {
+            Self::None | Self::Auto => false,
+            Self::Required | Self::Function { .. } => true,
+            Self::AllowedTools { is_required, .. } => *is_required,
         }
     }
 }
@@ -170,26 +221,47 @@ impl CallableTools {
                 list.retain(|tool| tool.name == *name);
                 parallel = false;
             }
+            ToolChoice::AllowedTools { names: allowed, .. } => {
+                if let Some(unknown) = allowed.iter().find(|name| !names.contains(*name)) {
+                    let expected = "functions that are among the tools";
+                    return Err(ApiError::bad_value(
+                        "tool_choice.tools",
+                        expected,
+                        quote(unknown),
+                    ));
+                }
+                let allowed: HashSet<&String> = allowed.iter().collect();
+                list.retain(|tool| allowed.contains(&tool.name));
+                if list.is_empty() && !choice.must_call() {
+                    return Ok(None);
+                }
+            }
         }
         if list.is_empty() {
             let expected = "one that some of the tools can meet";
             return Err(ApiError::bad_value("tool_choice", expected, quote(choice)));
         }
-        let must_call = !matches!(choice, ToolChoice::Auto);
-        let tools = Tools {
-            list: list.into(),
-            format: call_format(context, must_call)?,
-            parallel,
-        };
+        let must_call = choice.must_call();
+        // A grammar can make the model write a format that it was not trained on.
+        if context.formats.calls.is_empty() && !must_call {
+            return Err(ApiError::bad_field("tool_choice", UNKNOWN_FORMAT));
+        }
+        let is_subset = list.len() < definitions.len();
+        let has_strict = list.iter().any(|tool| tool.is_strict);
+        let mut tools = Tools::new(list.into(), context.formats.calls.clone());
+        tools.parallel = parallel;
+        tools.is_constrained = must_call || is_subset || has_strict;
+        tools.answer_prefix = context.formats.reply.answer_prefix();
         Ok(Some(Self { tools, must_call }))
     }
 
     /// Combines the tools' grammar with the request's other constraint.
     pub fn constrain(
-        &self,
+        &mut self,
         other: Option<NamedConstraint>,
         ignored: &mut IgnoredFields,
     ) -> Result<Option<NamedConstraint>> {
+        self.tools.is_constrained |= other.is_some();
         let tools = self.tools.clone();
         let named = |field: String, constraint| Ok(Some(NamedConstraint { field, constraint }));
         if self.must_call {
@@ -199,7 +271,7 @@ impl CallableTools {
             return named("tools".into(), Constraint::Calls(tools));
         }
         let Some(NamedConstraint { field, constraint }) = other else {
-            if tools.list.iter().any(|tool| tool.is_strict) {
+            if tools.is_constrained {
                 return named("tools".into(), Constraint::CallsOr(tools, None));
             }
             return Ok(None);
@@ -210,21 +282,5 @@ impl CallableTools {
         };
         let constraint = Constraint::CallsOr(tools, Some((schema, style)));
         named(format!("{field} with tools"), constraint)
-    }
-}
-
-fn call_format(context: &RequestContext, must_call: bool) -> Result<CallFormat> {
-    let template = context.engine.chat_template();
-    let detected = template.map_or(Some(CallFormat::Hermes), ChatTemplate::call_format);
-    match (context.settings.call_format, detected) {
-        (Some(CallFormat::Mistral), Some(CallFormat::MistralNamed)) => Ok(CallFormat::MistralNamed),
-        (Some(format), _) | (None, Some(format)) => Ok(format),
-        // A grammar can make the model write a format that it was not trained on.
-        (None, None) if must_call => Ok(CallFormat::Hermes),
-        (None, None) => Err(ApiError::bad_field(
-            "tool_choice",
-            "this model's format for tool calls is not known; set tool_choice to required or none, \
-             or start the server with --tool-call-parser if one of its values fits this model",
-        )),
     }
 }

@@ -1,16 +1,26 @@
 //! One sequence's output as content blocks of reasoning, text and tool calls. Every chat protocol
 //! is written from these.
 
+use std::sync::Arc;
+
 use engine::{Finish, Output};
-use text::{CallFormat, ReplyDelta, ReplyParser, is_json};
+use text::{ReplyDelta, ReplyParser, Tools, is_json};
 
 #[derive(Clone)]
 pub struct ContentBlocks {
     parser: ReplyParser,
-    call_format: Option<CallFormat>,
+    call_ids: Option<CallIds>,
     include_reasoning: bool,
     pub list: Vec<ContentBlock>,
     pub finish: Option<Finish>,
+}
+
+/// Makes ids in the form that the model expects to see again.
+#[derive(Clone)]
+pub struct CallIds {
+    pub tools: Tools,
+    /// In the conversation before this reply.
+    pub num_earlier_calls: usize,
 }
 
 #[derive(Clone)]
@@ -52,19 +62,19 @@ impl ContentBlock {
 impl Default for ContentBlocks {
     /// For output that is only text.
     fn default() -> Self {
-        Self::new(ReplyParser::new(None, None, false), None, true)
+        Self::new(
+            ReplyParser::new(Arc::default(), None, None, false),
+            None,
+            true,
+        )
     }
 }
 
 impl ContentBlocks {
-    pub fn new(
-        parser: ReplyParser,
-        call_format: Option<CallFormat>,
-        include_reasoning: bool,
-    ) -> Self {
+    pub fn new(parser: ReplyParser, call_ids: Option<CallIds>, include_reasoning: bool) -> Self {
         Self {
             parser,
-            call_format,
+            call_ids,
             include_reasoning,
             list: Vec::new(),
             finish: None,
@@ -85,8 +95,9 @@ impl ContentBlocks {
                     self.append(text, &mut events);
                 }
                 ReplyDelta::Call(name) => {
-                    let id = self.new_call_id();
                     let index = self.num_tool_calls();
+                    let id = self.call_ids.as_ref().map(|ids| ids.next(&name, index));
+                    let id = id.unwrap_or_default();
                     self.enter(BlockKind::ToolCall { id, name, index }, &mut events);
                 }
                 ReplyDelta::Arguments(text) => self.append(text, &mut events),
@@ -146,17 +157,12 @@ impl ContentBlocks {
             .is_some_and(|finish| *finish != Finish::Length);
         has_stopped && self.num_tool_calls() > 0 && !self.has_incomplete_call()
     }
+}
 
-    fn new_call_id(&self) -> String {
-        let random = |len| {
-            (0..len)
-                .map(|_| fastrand::alphanumeric())
-                .collect::<String>()
-        };
-        match self.call_format {
-            // Mistral's templates reject any other form.
-            Some(CallFormat::Mistral | CallFormat::MistralNamed) => random(9),
-            _ => format!("call_{}", random(24)),
-        }
+impl CallIds {
+    fn next(&self, name: &str, index: usize) -> String {
+        let random = |len| (0..len).map(|_| fastrand::alphanumeric()).collect();
+        let index = self.num_earlier_calls + index;
+        self.tools.format().call_id(name, index, random)
     }
 }

@@ -2,8 +2,10 @@
 
 mod compiled;
 mod gbnf;
+mod markup;
 mod schema;
 mod service;
+mod tool_arguments;
 mod tool_calls;
 
 use std::collections::HashMap;

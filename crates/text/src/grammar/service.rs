@@ -16,7 +16,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use worker::Service;
 
-use super::{Constraint, JsonStyle, Mask, SpecialIds, gbnf, literal, schema, tool_calls};
+use super::tool_calls::CallRules;
+use super::{Constraint, JsonStyle, Mask, SpecialIds, gbnf, literal, schema};
 use crate::Tokenizer;
 
 const MAX_GRAMMAR_BYTES: usize = 1 << 20;
@@ -47,6 +48,7 @@ pub enum GrammarRequest {
 pub struct GrammarService {
     factory: ParserFactory,
     special_ids: SpecialIds,
+    eos_token_ids: Vec<u32>,
     start: Option<Matcher>,
     sequences: HashMap<u64, Matcher>,
 }
@@ -124,6 +126,7 @@ impl Service for GrammarService {
         Ok(Self {
             factory,
             special_ids,
+            eos_token_ids,
             start: None,
             sequences: HashMap::new(),
         })
@@ -183,7 +186,7 @@ impl GrammarService {
 
     fn to_lark(&self, constraint: &Constraint, closes_objects: bool) -> Result<String> {
         let json = |schema: &Value, style: &JsonStyle| schema::rule(schema, style, closes_objects);
-        let call_rules = |tools| tool_calls::rules(tools, &self.special_ids, &json);
+        let call_rules = |tools| CallRules::new(tools, &self.special_ids, &self.eos_token_ids);
         Ok(match constraint {
             Constraint::Json(schema, style) => format!("start: {}", json(schema, style)?),
             Constraint::Regex(regex) if regex.is_empty() => "start: \"\"".into(),
@@ -202,17 +205,20 @@ impl GrammarService {
                 gbnf::to_lark(text)?
             }
             Constraint::Grammar(text) => text.clone(),
-            Constraint::Calls(tools) => format!("start: calls\n{}", call_rules(tools)?),
+            Constraint::Calls(tools) => {
+                format!("start: calls\n{}", call_rules(tools).rules(&json)?)
+            }
             Constraint::CallsOr(tools, None) => {
-                let start = tool_calls::auto_start_rule(tools, &self.special_ids);
-                format!("{start}\n{}", call_rules(tools)?)
+                let calls = call_rules(tools);
+                format!("{}\n{}", calls.auto_start_rule(), calls.rules(&json)?)
             }
             Constraint::CallsOr(tools, Some((schema, style))) => {
-                let prefix = tool_calls::answer_prefix(tools, &self.special_ids);
+                let calls = call_rules(tools);
+                let prefix = calls.answer_prefix();
                 let answer = json(schema, style)?;
                 format!(
                     "start: calls | {prefix} other\nother: {answer}\n{}",
-                    call_rules(tools)?
+                    calls.rules(&json)?
                 )
             }
         })

@@ -1,138 +1,111 @@
-//! Lark rules for tool calls, in each model's own format.
+//! Lark rules for tool calls, in the model's own format.
 
 use ops::Result;
 use serde_json::Value;
 
+use super::markup::{ANY_TEXT, Markup};
+use super::tool_arguments::ArgumentRules;
 use super::{JsonStyle, SpecialIds, literal};
-use crate::{CallFormat, Tools};
+use crate::Tools;
+use crate::format::CallFormat;
+use crate::format::pattern::{Pattern, Piece, trim_end, trim_start};
 
-const ANY_TEXT: &str = r"/(?s:.*)/";
+/// What a model puts between its reasoning and its calls.
+const LEADING_SPACE: &str = r"/[ \n]{1,4}/?";
 
-/// A special token is referred to by id, since no text produces it.
-fn marker(special_ids: &SpecialIds, name: &str) -> String {
-    special_ids
-        .get(name)
-        .map_or_else(|| literal(name), |id| format!("<[{id}]>"))
+pub struct CallRules<'a> {
+    tools: &'a Tools,
+    format: &'a CallFormat,
+    markup: Markup<'a>,
 }
 
-/// Defines the rules `calls`, and `opened` for what follows a format's start marker.
-pub fn rules(
-    tools: &Tools,
-    special_ids: &SpecialIds,
-    json: &dyn Fn(&Value, &JsonStyle) -> Result<String>,
-) -> Result<String> {
-    let mut argument_rules = String::new();
-    let mut alternatives = Vec::new();
-    for (index, tool) in tools.list.iter().enumerate() {
-        let arguments = format!("arguments_{index}");
-        let style = JsonStyle {
-            whitespace: Some(String::new()),
-            is_lenient: !tool.is_strict,
+impl<'a> CallRules<'a> {
+    pub fn new(tools: &'a Tools, special_ids: &'a SpecialIds, eos_token_ids: &'a [u32]) -> Self {
+        let format = tools.format();
+        let markers = format.markers() + &tools.answer_prefix;
+        Self {
+            tools,
+            format,
+            markup: Markup::new(&markers, special_ids, eos_token_ids),
+        }
+    }
+
+    /// Defines the rule `calls`, and `opened` for what follows the format's marker.
+    pub fn rules(&self, json: &dyn Fn(&Value, &JsonStyle) -> Result<String>) -> Result<String> {
+        let format = self.format;
+        let opener = format.opener();
+        let marker_len = self.marker_len();
+        let mut rules = String::new();
+        let mut firsts = Vec::new();
+        let mut laters = Vec::new();
+        for (index, tool) in self.tools.list.iter().enumerate() {
+            let name = format!("arguments_{index}");
+            rules +=
+                &ArgumentRules::new(&name, tool, &self.markup, json).define(&format.arguments)?;
+            let end = self.markup.lark(&format.call_end, &tool.name);
+            let call =
+                |start: &[Piece]| format!("{} {name} {end}", self.markup.lark(start, &tool.name));
+            firsts.push(call(&opener[marker_len..]));
+            laters.push(call(&format.call_start));
+        }
+        let more = match &format.separator {
+            Some(separator) if self.tools.parallel => {
+                rules += &format!("later: {}\n", laters.join(" | "));
+                format!("({} later)*", self.markup.lark(separator, ""))
+            }
+            _ => String::new(),
         };
-        argument_rules += &format!("{arguments}: {}\n", json(&tool.parameters, &style)?);
-        alternatives.push(call_rule(tools.format, special_ids, &tool.name, &arguments));
+        let marker = self.markup.lark(&opener[..marker_len], "");
+        let section_end = self.markup.lark(trim_end(&format.section_end), "");
+        Ok(format!(
+            "calls: {LEADING_SPACE} {marker} opened\nopened: first {more} {section_end}\n\
+             first: {}\n{rules}",
+            firsts.join(" | ")
+        ))
     }
-    Ok(format!(
-        "calls: {}\nopened: {}\ncall: {}\n{argument_rules}",
-        calls_rule(tools, special_ids),
-        opened_rule(tools, special_ids),
-        alternatives.join(" | ")
-    ))
-}
 
-/// One tool's name and arguments. `arguments` is the name of their rule.
-fn call_rule(format: CallFormat, special_ids: &SpecialIds, name: &str, arguments: &str) -> String {
-    match format {
-        CallFormat::MistralNamed => format!(
-            "{} {} {arguments}",
-            literal(name),
-            marker(special_ids, "[ARGS]")
-        ),
-        CallFormat::Gemma => format!("{} {arguments}", literal(&format!("call:{name}"))),
-        CallFormat::Harmony => {
-            let header = literal(&format!("commentary to=functions.{name} "));
-            let constrain = marker(special_ids, "<|constrain|>");
-            let message = marker(special_ids, "<|message|>");
-            format!(r#"{header} {constrain} "json" {message} {arguments}"#)
-        }
-        CallFormat::Hermes | CallFormat::Llama3 | CallFormat::Mistral | CallFormat::QwenXml => {
-            let key = if format == CallFormat::Llama3 {
-                "parameters"
-            } else {
-                "arguments"
-            };
-            let prefix = literal(&format!(r#"{{"name": {}, "{key}": "#, literal(name)));
-            format!(r#"{prefix} {arguments} "}}""#)
-        }
+    /// How many pieces of the opener make its marker: up to the first tag, or else all fixed text
+    /// if that has a word.
+    fn marker_len(&self) -> usize {
+        let opener = self.format.opener();
+        let fixed = opener.iter().take_while(|piece| !piece.is_placeholder());
+        let fixed = Pattern(fixed.cloned().collect());
+        let first_word = || {
+            let mut before_object = fixed.iter().take_while(|piece| !piece.is("{"));
+            before_object.position(Piece::is_word)
+        };
+        let last = fixed.iter().position(Piece::is_tag).or_else(first_word);
+        self.markup
+            .whole_tokens_len(&fixed, last.map_or(0, |index| index + 1))
     }
-}
 
-/// Repeats `rule` any number of times, if parallel calls are allowed.
-fn more_calls(tools: &Tools, rule: &str) -> String {
-    if tools.parallel {
-        format!("({rule})*")
-    } else {
-        String::new()
+    /// What an answer without calls begins with.
+    pub fn answer_prefix(&self) -> String {
+        self.markup
+            .lark(&Pattern::new(&self.tools.answer_prefix), "")
     }
-}
 
-fn opened_rule(tools: &Tools, special_ids: &SpecialIds) -> String {
-    let end = marker(special_ids, tools.format.end_marker());
-    match tools.format {
-        CallFormat::Harmony | CallFormat::MistralNamed => "call".into(),
-        CallFormat::Gemma => format!("call {end}"),
-        CallFormat::Hermes | CallFormat::QwenXml => format!(r#""\n" call "\n" {end}"#),
-        CallFormat::Llama3 => format!("call {}", more_calls(tools, r#""; " call"#)),
-        CallFormat::Mistral => {
-            format!(r#"" "? "[" call {} "]""#, more_calls(tools, r#"", " call"#))
+    /// The start rule for `tool_choice: auto`: any text, in which a marker must begin valid calls.
+    pub fn auto_start_rule(&self) -> String {
+        if !self.tools.answer_prefix.is_empty() {
+            return format!("start: calls | {} {ANY_TEXT}", self.answer_prefix());
         }
-    }
-}
-
-fn calls_rule(tools: &Tools, special_ids: &SpecialIds) -> String {
-    let one = format!(
-        "{} opened",
-        marker(special_ids, tools.format.start_marker())
-    );
-    match tools.format {
-        CallFormat::Llama3 => "opened".into(),
-        CallFormat::Harmony | CallFormat::Mistral => one,
-        CallFormat::Gemma | CallFormat::MistralNamed => {
-            format!("{one} {}", more_calls(tools, &one))
+        let opener = self.format.opener();
+        let marker = Pattern::from(&opener[..self.marker_len()]).to_string();
+        if marker.is_empty() {
+            let first = trim_start(&opener).first().and_then(Piece::text);
+            let first = literal(first.unwrap_or("{"));
+            return format!(
+                "start: calls | TEXT\nTEXT: /(?s:.+)/ & ~(/\\s*/ ({first} {ANY_TEXT})?)"
+            );
         }
-        CallFormat::Hermes | CallFormat::QwenXml => {
-            format!("{one} {}", more_calls(tools, &format!(r#""\n" {one}"#)))
+        let lead = self.markup.text_through("lead", &marker);
+        // Text that follows calls could not be told from the separator before another.
+        let has_section = !self.format.section_start.is_empty();
+        if self.tools.parallel && !has_section {
+            format!("start: (lead first)* {ANY_TEXT}\n{lead}")
+        } else {
+            format!("start: lead opened | {ANY_TEXT}\n{lead}")
         }
-    }
-}
-
-/// What an answer without calls begins with.
-pub fn answer_prefix(tools: &Tools, special_ids: &SpecialIds) -> String {
-    if tools.format != CallFormat::Harmony {
-        return String::new();
-    }
-    let channel = marker(special_ids, "<|channel|>");
-    let message = marker(special_ids, "<|message|>");
-    format!(r#"{channel} "final" {message}"#)
-}
-
-/// The start rule for `tool_choice: auto`: any text, in which a start marker must begin a valid
-/// call.
-pub fn auto_start_rule(tools: &Tools, special_ids: &SpecialIds) -> String {
-    let start_marker = tools.format.start_marker();
-    let lead_rule = match special_ids.get(start_marker) {
-        Some(id) => format!("\nlead: {ANY_TEXT} <[{id}]>"),
-        None => format!("\nlead[lazy]: /(?s:.*){}/", regex::escape(start_marker)),
-    };
-    match (tools.format, tools.parallel) {
-        (CallFormat::Harmony, _) => format!(
-            "start: calls | {} {ANY_TEXT}",
-            answer_prefix(tools, special_ids)
-        ),
-        (CallFormat::Llama3, _) => {
-            format!(r"start: calls | /\s*[^{{\s](?s:.*)/ | lead opened{lead_rule}")
-        }
-        (_, true) => format!("start: (lead opened)* {ANY_TEXT}{lead_rule}"),
-        (_, false) => format!("start: lead opened | {ANY_TEXT}{lead_rule}"),
     }
 }

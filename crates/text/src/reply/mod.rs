@@ -1,13 +1,24 @@
-//! The streaming reasoning parser and tool call parser. They split a reply into reasoning, text and
-//! tool calls, with the same result however the text is chunked.
+//! The streaming reasoning parser and tool call parser. It splits a reply into reasoning, text and
+//! tool calls by the model's formats, with the same result however the text is chunked.
 
 mod call;
-mod harmony;
-mod non_json;
+mod input;
+mod literal;
+mod markers;
+mod tagged;
+mod wrapper;
 
-use self::call::PendingCall;
-use self::harmony::HarmonyParser;
-use crate::{CallFormat, Reasoning, Thinking, Tools};
+use std::sync::Arc;
+
+pub(crate) use self::call::CallSyntax;
+use self::call::{Call, Place};
+use self::input::{Input, Progress};
+use self::markers::{Found, Markers, ends_within, match_any};
+use crate::format::pattern::{Match, Pattern, Piece, match_optional, match_space};
+use crate::{ReplyFormat, Thinking, Tools};
+
+/// What models add after a call by mistake.
+const STRAY_PUNCTUATION: [char; 3] = ['}', ',', ';'];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ReplyDelta {
@@ -19,78 +30,65 @@ pub enum ReplyDelta {
     Arguments(String),
 }
 
-impl ReplyDelta {
-    fn is_empty(&self) -> bool {
-        let (Self::Reasoning(text) | Self::Text(text) | Self::Call(text) | Self::Arguments(text)) =
-            self;
-        text.is_empty()
-    }
-}
-
 #[derive(Clone)]
 pub struct ReplyParser {
-    style: Reasoning,
-    /// Replaces the state machine below for the Harmony format.
-    harmony: Option<HarmonyParser>,
-    tools: Option<Tools>,
-    /// Whether a call is emitted as it is generated. Otherwise it must first prove to be valid
-    /// JSON.
+    markers: Arc<Markers>,
+    /// Whether a call is emitted as it is generated. Otherwise it must first prove to be whole.
     streams_calls: bool,
-    state: ParserState,
+    state: State,
+    /// The text that has not been read, after any that may have to be read again.
     buffer: String,
-    /// Whether whitespace at the start of the buffer is dropped, as it is after a tag.
-    strips_whitespace: bool,
+    position: usize,
+    may_reason: bool,
+    draft: Option<Draft>,
     num_calls: usize,
-    /// Whether the reply ended within a call, which was then emitted as text.
+    /// Whether a call was begun and could not be read to its end.
     has_cut_call: bool,
+    deltas: Vec<ReplyDelta>,
 }
 
 #[derive(Clone)]
-enum ParserState {
-    /// The reply may begin with the tag that starts reasoning.
-    Start {
-        is_reasoning: bool,
-    },
-    Reasoning,
-    /// The start of the answer, where Llama 3 may write a call without a marker.
-    Answer,
-    Text,
-    Call(PendingCall),
-    Arguments {
-        scanner: JsonScanner,
-        /// Whether they are inside an object with the name.
-        is_wrapped: bool,
-    },
-    /// The rest of the object around the arguments.
-    WrapperEnd(JsonScanner),
-    AfterCall,
+enum State {
+    Boundary(Boundary),
+    /// The flag is whether whitespace is still being dropped, as it is after a tag.
+    Reasoning(bool),
+    Text(bool),
+    Call(OpenCall),
 }
 
-/// Finds the end of a JSON object without reading any byte twice.
-#[derive(Clone, Copy, Default)]
-struct JsonScanner {
-    position: usize,
-    depth: usize,
-    in_string: bool,
-    escaped: bool,
-    end: Option<usize>,
+/// Where no part of the reply is open: at its start, or after a closing tag or a call.
+#[derive(Clone)]
+struct Boundary {
+    /// The closing text that may still come, and is dropped.
+    trailer: Pattern,
+    after: After,
 }
 
-impl JsonScanner {
-    fn find_end(&mut self, text: &str) -> Option<usize> {
-        while let (None, Some(&byte)) = (self.end, text.as_bytes().get(self.position)) {
-            self.position += 1;
-            self.in_string ^= byte == b'"' && !self.escaped;
-            self.escaped = self.in_string && byte == b'\\' && !self.escaped;
-            match byte {
-                b'{' if !self.in_string => self.depth += 1,
-                b'}' if !self.in_string && self.depth <= 1 => self.end = Some(self.position),
-                b'}' if !self.in_string => self.depth -= 1,
-                _ => {}
-            }
-        }
-        self.end
-    }
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum After {
+    Prompt,
+    /// A prompt that has opened the reasoning. A model may open it once more.
+    OpenReasoning,
+    Section,
+    /// With the index of its format.
+    Call(usize),
+}
+
+#[derive(Clone)]
+struct OpenCall {
+    call: Box<Call>,
+    /// Where its text starts in the buffer.
+    start: usize,
+    is_streamed: bool,
+}
+
+/// Calls within reasoning. They count if the reply ends with them, and are a part of the reasoning
+/// if anything else follows.
+#[derive(Clone)]
+struct Draft {
+    start: usize,
+    num_earlier_calls: usize,
+    deltas: Vec<ReplyDelta>,
 }
 
 /// Whether a call's arguments are complete.
@@ -98,249 +96,356 @@ pub fn is_json(text: &str) -> bool {
     serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok()
 }
 
-/// How many of a text's last bytes could be the start of a marker.
-fn partial_marker_len(text: &str, marker: &str) -> usize {
-    (1..marker.len())
-        .rev()
-        .find(|&len| text.ends_with(&marker[..len]))
-        .unwrap_or(0)
+impl OpenCall {
+    /// Takes the `len` bytes before a call's arguments.
+    fn after(call: Box<Call>, start: usize, len: usize, input: &mut Input) -> State {
+        input.take(len);
+        State::Call(Self {
+            call,
+            start,
+            is_streamed: false,
+        })
+    }
 }
 
 impl ReplyParser {
-    pub fn new(thinking: Option<Thinking>, tools: Option<Tools>, streams_calls: bool) -> Self {
-        let state = thinking.map_or(ParserState::Answer, |thinking| ParserState::Start {
-            is_reasoning: thinking.is_open,
-        });
-        let style = thinking.map_or(Reasoning::Think, |thinking| thinking.style);
-        let is_harmony = style == Reasoning::Harmony
-            || tools
-                .as_ref()
-                .is_some_and(|tools| tools.format == CallFormat::Harmony);
-        let harmony = is_harmony.then(|| {
-            HarmonyParser::new(style == Reasoning::Harmony, tools.is_some(), streams_calls)
-        });
+    /// `thinking` is `None` if the reply cannot have reasoning.
+    pub fn new(
+        format: Arc<ReplyFormat>,
+        thinking: Option<&Thinking>,
+        tools: Option<Tools>,
+        streams_calls: bool,
+    ) -> Self {
+        // Some models end reasoning that they have not begun.
+        let reasoning_end = format.reasoning.as_ref().map(|section| &section.ends[0]);
+        let boundary = match thinking {
+            Some(thinking) if thinking.is_open => Boundary {
+                trailer: Pattern::default(),
+                after: After::OpenReasoning,
+            },
+            _ => Boundary {
+                trailer: reasoning_end
+                    .filter(|end| end.len() == 1)
+                    .cloned()
+                    .unwrap_or_default(),
+                after: After::Prompt,
+            },
+        };
         Self {
-            style,
-            harmony,
-            tools,
+            markers: Arc::new(Markers::new(format, tools)),
             streams_calls,
-            state,
+            state: State::Boundary(boundary),
             buffer: String::new(),
-            strips_whitespace: false,
+            position: 0,
+            may_reason: thinking.is_some(),
+            draft: None,
             num_calls: 0,
             has_cut_call: false,
+            deltas: Vec::new(),
         }
     }
 
     pub fn has_cut_call(&self) -> bool {
         self.has_cut_call
-            || self
-                .harmony
-                .as_ref()
-                .is_some_and(|harmony| harmony.has_cut_call)
     }
 
     /// Returns the pieces that are ready, or all that remain if `is_last`.
     pub fn push(&mut self, text: &str, is_last: bool) -> Vec<ReplyDelta> {
-        let mut pieces = Vec::new();
-        match &mut self.harmony {
-            Some(harmony) => harmony.push(text, is_last, &mut pieces),
-            None => self.buffer.push_str(text),
-        }
-        while let Some(next) = self.advance(is_last, &mut pieces) {
-            self.state = next;
-        }
-        pieces.retain(|piece| !piece.is_empty());
-        pieces
-    }
-
-    fn take(&mut self, len: usize) -> String {
-        self.buffer.drain(..len).collect()
-    }
-
-    fn take_whitespace(&mut self) -> String {
-        self.take(self.buffer.len() - self.buffer.trim_start().len())
-    }
-
-    /// Takes the text before a marker, and says whether the marker is there. Whitespace and a
-    /// partial marker at the end are held back.
-    fn take_until(&mut self, marker: &str, is_last: bool) -> (String, bool) {
-        let found = self.buffer.find(marker);
-        if is_last && found.is_none() {
-            return (self.take(self.buffer.len()), false);
-        }
-        let end = found.unwrap_or(self.buffer.len() - partial_marker_len(&self.buffer, marker));
-        let len = self.buffer[..end].trim_end().len();
-        (self.take(len), found.is_some())
-    }
-
-    /// Drops a marker, and the whitespace around it.
-    fn skip_marker(&mut self, marker: &str) {
-        self.take_whitespace();
-        self.take(marker.len());
-        self.strips_whitespace = true;
-    }
-
-    /// Whether more text could make the buffer begin with this marker.
-    fn may_become(&self, marker: &str, is_last: bool) -> bool {
-        let start = self.buffer.trim_start();
-        !is_last && start.len() < marker.len() && marker.starts_with(start)
-    }
-
-    fn call_format(&self) -> Option<CallFormat> {
-        self.tools.as_ref().map(|tools| tools.format)
-    }
-
-    /// Drops all calls after the first, unless parallel calls are allowed.
-    fn emit_call_piece(&mut self, piece: ReplyDelta, pieces: &mut Vec<ReplyDelta>) {
-        if matches!(piece, ReplyDelta::Call(_)) {
-            self.num_calls += 1;
-        }
-        if self.num_calls <= 1 || self.tools.as_ref().is_some_and(|tools| tools.parallel) {
-            pieces.push(piece);
-        }
-    }
-
-    /// Returns the next state, or `None` while more text is needed. So do the methods for each
-    /// state.
-    fn advance(&mut self, is_last: bool, pieces: &mut Vec<ReplyDelta>) -> Option<ParserState> {
-        if self.strips_whitespace {
-            self.take_whitespace();
-            self.strips_whitespace = self.buffer.is_empty();
-        }
-        match self.state.clone() {
-            ParserState::Start { is_reasoning } => self.parse_start(is_reasoning, is_last),
-            ParserState::Reasoning => self.parse_reasoning(is_last, pieces),
-            ParserState::Answer => self.parse_answer(is_last),
-            ParserState::Text => self.parse_text(is_last, pieces),
-            ParserState::Call(call) => self.parse_call(call, is_last, pieces),
-            ParserState::Arguments {
-                scanner,
-                is_wrapped,
-            } => self.parse_arguments(scanner, is_wrapped, pieces),
-            ParserState::WrapperEnd(scanner) => self.parse_wrapper_end(scanner),
-            ParserState::AfterCall => self.parse_after_call(is_last),
-        }
-    }
-
-    fn parse_start(&mut self, is_reasoning: bool, is_last: bool) -> Option<ParserState> {
-        let prefix = self.style.reasoning_prefix();
-        if self.may_become(prefix, is_last) {
-            return None;
-        }
-        if self.buffer.trim_start().starts_with(prefix) {
-            self.skip_marker(prefix);
-            return Some(ParserState::Reasoning);
-        }
-        self.strips_whitespace = is_reasoning;
-        Some(if is_reasoning {
-            ParserState::Reasoning
-        } else {
-            ParserState::Answer
-        })
-    }
-
-    fn parse_reasoning(
-        &mut self,
-        is_last: bool,
-        pieces: &mut Vec<ReplyDelta>,
-    ) -> Option<ParserState> {
-        let end_tag = self.style.end_tag();
-        let (text, has_ended) = self.take_until(end_tag, is_last);
-        pieces.push(ReplyDelta::Reasoning(text));
-        if !has_ended {
-            return None;
-        }
-        self.skip_marker(end_tag);
-        Some(ParserState::Answer)
-    }
-
-    fn parse_answer(&mut self, is_last: bool) -> Option<ParserState> {
-        if self.call_format() == Some(CallFormat::Llama3) {
-            if self.may_become("{", is_last) {
-                return None;
-            }
-            if self.buffer.trim_start().starts_with('{') {
-                return Some(ParserState::Call(PendingCall::after(
-                    self.take_whitespace(),
-                )));
-            }
-        }
-        Some(ParserState::Text)
-    }
-
-    fn parse_text(&mut self, is_last: bool, pieces: &mut Vec<ReplyDelta>) -> Option<ParserState> {
-        let Some(marker) = self.call_format().map(CallFormat::start_marker) else {
-            pieces.push(ReplyDelta::Text(self.take(self.buffer.len())));
-            return None;
+        let mut buffer = std::mem::take(&mut self.buffer);
+        buffer.push_str(text);
+        let mut input = Input {
+            text: &buffer,
+            position: self.position,
+            is_last,
         };
-        let (text, has_marker) = self.take_until(marker, is_last);
-        pieces.push(ReplyDelta::Text(text));
-        if !has_marker {
-            return None;
+        while self.advance(&mut input) {}
+        self.position = input.position;
+        if is_last && let Some(draft) = self.draft.take() {
+            self.deltas.extend(draft.deltas);
         }
-        let prefix = self.take_whitespace() + &self.take(marker.len());
-        Some(ParserState::Call(PendingCall::after(prefix)))
+        if self.draft.is_none() && !matches!(self.state, State::Call(_)) {
+            buffer.drain(..std::mem::take(&mut self.position));
+        }
+        self.buffer = buffer;
+        std::mem::take(&mut self.deltas)
     }
 
-    fn parse_arguments(
-        &mut self,
-        mut scanner: JsonScanner,
-        is_wrapped: bool,
-        pieces: &mut Vec<ReplyDelta>,
-    ) -> Option<ParserState> {
-        let end = scanner.find_end(&self.buffer);
-        let arguments = self.take(scanner.position);
-        self.emit_call_piece(ReplyDelta::Arguments(arguments), pieces);
-        if end.is_none() {
-            scanner.position = 0;
-            self.state = ParserState::Arguments {
-                scanner,
-                is_wrapped,
+    fn emit(&mut self, delta: fn(String) -> ReplyDelta, text: &str) {
+        if !text.is_empty() {
+            let deltas = self.draft.as_mut().map(|draft| &mut draft.deltas);
+            deltas.unwrap_or(&mut self.deltas).push(delta(text.into()));
+        }
+    }
+
+    /// Returns whether it can go on without more text. So do the methods for each state.
+    fn advance(&mut self, input: &mut Input) -> bool {
+        match std::mem::replace(&mut self.state, State::Text(false)) {
+            State::Boundary(boundary) => match self.leave_boundary(&boundary, input) {
+                Some(state) => {
+                    self.state = state;
+                    true
+                }
+                None => {
+                    self.state = State::Boundary(boundary);
+                    false
+                }
+            },
+            State::Reasoning(strips) => self.read_section(true, strips, input),
+            State::Text(strips) => self.read_section(false, strips, input),
+            State::Call(call) => self.read_call(call, input),
+        }
+    }
+
+    /// Reads one marker, and returns the state after it. `None` if more text is needed.
+    fn leave_boundary(&mut self, boundary: &Boundary, input: &mut Input) -> Option<State> {
+        let is_first = matches!(boundary.after, After::Prompt);
+        if !is_first {
+            input.take_whitespace();
+        }
+        let space = match match_space(input.rest()) {
+            Match::Yes(len) => len,
+            Match::Partial if !(input.is_last && is_first) => return None,
+            _ => return Some(State::Text(false)),
+        };
+        let start = input.position;
+        let mut marker = Input {
+            position: start + space,
+            ..*input
+        };
+        let found = self
+            .match_start(boundary.after, start, &mut marker)
+            .or_else(|| self.match_trailer(boundary, &mut marker));
+        match found {
+            Match::Yes(state) => {
+                input.position = marker.position;
+                Some(state)
+            }
+            Match::Partial => None,
+            Match::No if boundary.after == After::OpenReasoning => Some(State::Reasoning(true)),
+            Match::No if self.draft.is_some() => Some(self.reject_draft(input)),
+            Match::No => {
+                self.may_reason &= self.markers.format.content.is_some();
+                Some(State::Text(false))
+            }
+        }
+    }
+
+    /// Takes the start of a call, of reasoning or of content.
+    fn match_start(&self, after: After, start: usize, input: &mut Input) -> Match<State> {
+        let markers = &self.markers;
+        let format = &markers.format;
+        let places: &[Place] = match after {
+            After::OpenReasoning => &[],
+            After::Prompt | After::Section => &[Place::Anywhere, Place::Boundary],
+            After::Call(_) => &[Place::Anywhere, Place::Boundary, Place::AfterCall],
+        };
+        match markers.match_call(input, places) {
+            Match::No => {}
+            found => {
+                return found.map(|(call, len)| OpenCall::after(Box::new(call), start, len, input));
+            }
+        }
+        let reasoning = format.reasoning.as_ref().filter(|_| self.may_reason);
+        let content = format
+            .content
+            .as_ref()
+            .filter(|_| after != After::OpenReasoning);
+        for (section, is_reasoning) in [(reasoning, true), (content, false)] {
+            let Some(section) = section.filter(|_| self.draft.is_none()) else {
+                continue;
             };
-            None
-        } else if is_wrapped {
-            Some(ParserState::WrapperEnd(JsonScanner {
-                depth: 1,
-                ..JsonScanner::default()
-            }))
-        } else {
-            Some(ParserState::AfterCall)
+            let (pattern, len) = match match_any(&section.starts, input) {
+                Match::Yes(found) => found,
+                Match::Partial => return Match::Partial,
+                Match::No if ends_within(&section.starts, input) => {
+                    (&section.starts[0], input.rest().len())
+                }
+                Match::No => continue,
+            };
+            input.take(len);
+            return Match::Yes(match is_reasoning {
+                true => State::Reasoning(true),
+                false => State::Text(pattern.last().is_some_and(Piece::is_space)),
+            });
         }
+        Match::No
     }
 
-    fn parse_wrapper_end(&mut self, mut scanner: JsonScanner) -> Option<ParserState> {
-        let next = self.buffer.trim_start().chars().next()?;
-        // Models sometimes forget the last brace.
-        if !matches!(next, '}' | ',') {
-            return Some(ParserState::AfterCall);
-        }
-        let Some(end) = scanner.find_end(&self.buffer) else {
-            self.state = ParserState::WrapperEnd(scanner);
-            return None;
+    /// Takes one piece of the text that closes the last part.
+    fn match_trailer(&self, boundary: &Boundary, input: &mut Input) -> Match<State> {
+        let rest = input.rest();
+        let follows_call = matches!(boundary.after, After::Call(_));
+        let member = match boundary.after {
+            After::Call(index) if self.markers.calls[index].is_wrapped() => {
+                wrapper::match_further_member(rest).map(|len| (0, len))
+            }
+            _ => Match::No,
         };
-        self.take(end);
-        Some(ParserState::AfterCall)
+        let found = member
+            .or_else(|| {
+                match_optional(&boundary.trailer, rest).map(|(index, len)| (index + 1, len))
+            })
+            .or_else(
+                || match follows_call && rest.starts_with(STRAY_PUNCTUATION) {
+                    true => Match::Yes((0, 1)),
+                    false => Match::No,
+                },
+            );
+        let (num_pieces, len) = match found {
+            Match::Yes(found) => found,
+            Match::Partial if !input.is_last => return Match::Partial,
+            Match::Partial if boundary.after != After::Prompt => (0, rest.len()),
+            _ => return Match::No,
+        };
+        input.take(len);
+        Match::Yes(State::Boundary(Boundary {
+            trailer: boundary.trailer[num_pieces..].into(),
+            after: match boundary.after {
+                After::Prompt => After::Section,
+                after => after,
+            },
+        }))
     }
 
-    fn parse_after_call(&mut self, is_last: bool) -> Option<ParserState> {
-        let format = self.call_format()?;
-        let start = self.buffer.trim_start();
-        if start.is_empty() || self.may_become(format.end_marker(), is_last) {
-            return None;
+    /// Emits reasoning or text up to the next marker. Whitespace before a marker is dropped.
+    fn read_section(&mut self, is_reasoning: bool, strips: bool, input: &mut Input) -> bool {
+        let state = if is_reasoning {
+            State::Reasoning
+        } else {
+            State::Text
+        };
+        let delta = if is_reasoning {
+            ReplyDelta::Reasoning
+        } else {
+            ReplyDelta::Text
+        };
+        if strips {
+            input.take_whitespace();
         }
-        let separators = [format.end_marker(), ",", ";", "]"];
-        if let Some(separator) = separators.into_iter().find(|text| start.starts_with(text)) {
-            self.skip_marker(separator);
-            return Some(ParserState::AfterCall);
+        self.state = state(strips && input.rest().is_empty());
+
+        let (end, found) = self.find_marker(is_reasoning, input);
+        let text = &input.text[input.position..end];
+        let is_final = input.is_last && found.is_none();
+        let text = input.take(if is_final {
+            text.len()
+        } else {
+            text.trim_end().len()
+        });
+        self.emit(delta, text);
+        let start = input.position;
+        match found {
+            None => return false,
+            Some(Found::End(trailer)) => {
+                input.position = end;
+                self.may_reason &= self.markers.format.content.is_some();
+                self.state = State::Boundary(Boundary {
+                    trailer,
+                    after: After::Section,
+                });
+            }
+            Some(Found::Call(call, len)) => {
+                if is_reasoning {
+                    self.draft = Some(Draft {
+                        start,
+                        num_earlier_calls: self.num_calls,
+                        deltas: Vec::new(),
+                    });
+                }
+                input.position = end;
+                self.state = OpenCall::after(call, start, len, input);
+            }
         }
-        if start.starts_with('{') && (format == CallFormat::Llama3 || format.is_mistral()) {
-            return Some(ParserState::Call(PendingCall::after(
-                self.take_whitespace(),
-            )));
+        true
+    }
+
+    /// The next marker and where it is, or else up to where there is none.
+    fn find_marker(&mut self, is_reasoning: bool, input: &Input) -> (usize, Option<Found>) {
+        let markers = &self.markers;
+        let section = match is_reasoning {
+            true => markers.format.reasoning.as_ref(),
+            false => markers.format.content.as_ref(),
+        };
+        // A grammar does not reach into reasoning.
+        let is_constrained = markers
+            .tools
+            .as_ref()
+            .is_some_and(|tools| tools.is_constrained);
+        let finds_calls = !(is_reasoning && is_constrained);
+        let mut from = input.position;
+        while let Some(position) = markers.next_candidate(input.text, from) {
+            let candidate = Input { position, ..*input };
+            match markers.match_within(section, &candidate, finds_calls) {
+                Match::Yes(found) => return (position, Some(found)),
+                Match::Partial => return (position, None),
+                Match::No => from = position + 1,
+            }
+            self.has_cut_call |= !is_reasoning && markers.ends_within_call(&candidate);
         }
-        self.skip_marker("");
-        Some(ParserState::Text)
+        (input.text.len(), None)
+    }
+
+    fn read_call(&mut self, mut open: OpenCall, input: &mut Input) -> bool {
+        let markers = self.markers.clone();
+        let Some(tools) = &markers.tools else {
+            return false;
+        };
+        let index = open.call.syntax;
+        let syntax = &markers.calls[index];
+        let progress = match syntax.read(&mut open.call, input, tools) {
+            Progress::Pending if input.is_last => {
+                input.position = input.text.len();
+                Progress::Broken
+            }
+            progress => progress,
+        };
+        let is_wanted = tools.parallel || self.num_calls == 0;
+        let streams = self.streams_calls
+            && self.draft.is_none()
+            && syntax.streams(input.position - open.start);
+        if is_wanted && (streams || progress == Progress::Done) {
+            if !open.is_streamed {
+                self.emit(ReplyDelta::Call, &open.call.name);
+            }
+            self.emit(ReplyDelta::Arguments, &open.call.arguments);
+            open.call.arguments.clear();
+            open.is_streamed = true;
+        }
+        self.state = match progress {
+            Progress::Pending => State::Call(open),
+            Progress::Done => {
+                self.num_calls += 1;
+                self.may_reason &= markers.format.content.is_some();
+                State::Boundary(Boundary {
+                    trailer: syntax.trailer.clone(),
+                    after: After::Call(index),
+                })
+            }
+            Progress::Broken if self.draft.is_some() => self.reject_draft(input),
+            Progress::Broken => {
+                self.has_cut_call = true;
+                if !open.is_streamed {
+                    self.emit(ReplyDelta::Text, &input.text[open.start..input.position]);
+                }
+                State::Text(false)
+            }
+        };
+        progress != Progress::Pending
+    }
+
+    /// Goes back to read the draft as reasoning, from just after the start of its first marker.
+    fn reject_draft(&mut self, input: &mut Input) -> State {
+        if let Some(draft) = self.draft.take() {
+            self.num_calls = draft.num_earlier_calls;
+            input.position = draft.start;
+            input.take_whitespace();
+            input.take_character();
+            self.emit(
+                ReplyDelta::Reasoning,
+                &input.text[draft.start..input.position],
+            );
+        }
+        State::Reasoning(false)
     }
 }
 

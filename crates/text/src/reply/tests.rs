@@ -1,38 +1,32 @@
-use super::*;
-use crate::Tool;
+use serde_json::json;
 
-const FORMATS: [CallFormat; 6] = [
-    CallFormat::Hermes,
-    CallFormat::Llama3,
-    CallFormat::Mistral,
-    CallFormat::QwenXml,
-    CallFormat::Gemma,
-    CallFormat::Harmony,
-];
+use super::*;
+use crate::{Formats, Tool};
 
 /// Reasoning is shown in `«»`, and each call as `⟨name⟩arguments`.
-fn parsed(format: CallFormat, text: &str, chunk_size: usize, streams_calls: bool) -> String {
-    let list = vec![Tool {
+fn parsed(parser: &str, text: &str, chunk_size: usize, streams_calls: bool) -> String {
+    let properties = json!({
+        "s": {"type": "string"},
+        "t": {"anyOf": [{"$ref": "#/$defs/Code"}, {"type": "null"}]},
+        "n": {"type": "integer"},
+        "l": {"type": "array", "items": {"type": "integer"}},
+    });
+    let tool = Tool {
         name: "f".into(),
-        parameters: serde_json::json!({"properties": {"s": {"type": "string"}}}),
+        parameters: json!({"properties": properties, "$defs": {"Code": {"enum": ["1", "2"]}}}),
         is_strict: false,
-    }];
-    let style = match format {
-        CallFormat::Harmony => Reasoning::Harmony,
-        CallFormat::Gemma => Reasoning::Gemma,
-        _ => Reasoning::Think,
     };
-    let thinking = Thinking {
-        style,
-        is_open: false,
-        budget: None,
+    let reasoning_parser = if parser == "openai" {
+        "openai_gptoss"
+    } else {
+        parser
     };
-    let tools = Tools {
-        list: list.into(),
-        format,
-        parallel: true,
-    };
-    let mut parser = ReplyParser::new(Some(thinking), Some(tools), streams_calls);
+    let formats = Formats::default()
+        .with_tool_call_parser(parser)
+        .with_reasoning_parser(reasoning_parser);
+    let thinking = Thinking::after(&formats.reply, "", "", None);
+    let tools = Tools::new([tool].into(), formats.calls);
+    let mut parser = ReplyParser::new(formats.reply, thinking.as_ref(), Some(tools), streams_calls);
     let characters = Vec::from_iter(text.chars());
     let mut pieces: Vec<ReplyDelta> = characters
         .chunks(chunk_size)
@@ -47,137 +41,208 @@ fn parsed(format: CallFormat, text: &str, chunk_size: usize, streams_calls: bool
     shown.collect::<String>().replace("»«", "")
 }
 
-#[test]
-fn each_format_gives_its_calls_however_it_is_cut() {
-    let [hermes, llama, mistral, xml, gemma, harmony] = FORMATS;
-    let cases = [
-        (
-            xml,
-            "Hm\n\n<tool_call>\n<function=f>\n<parameter=s>\n12\n</parameter>\n<parameter=n>\n12\n\
-             </parameter>\n<parameter=b>\nTrue\n</parameter>\n</function>\n</tool_call>",
-            r#"Hm⟨f⟩{"s":"12","n":12,"b":true}"#,
-        ),
-        (
-            xml,
-            r#"<tool_call>{"name": "f", "arguments": {}}</tool_call><tool_call> no</tool_call>"#,
-            "⟨f⟩{}<tool_call> no</tool_call>",
-        ),
-        (
-            gemma,
-            "<|channel>thought\nhm<channel|><|tool_call>call:f{a:[1,<|\"|>x, y: \"z\"<|\"|>],b \
-             c:{d:true}}<tool_call|>",
-            r#"«hm»⟨f⟩{"a":[1,"x, y: \"z\""],"b c":{"d":true}}"#,
-        ),
-        (
-            gemma,
-            r#"<|tool_call>call:f{"a": "b,c:"}<tool_call|>"#,
-            r#"⟨f⟩{"a":"b,c:"}"#,
-        ),
-        (
-            harmony,
-            "<|channel|>analysis<|message|>a \
-             <|<|end|><|start|>assistant<|channel|>final<|message|>b <think>",
-            "«a <|»b <think>",
-        ),
-        (
-            harmony,
-            "<|channel|>commentary<|message|>So<|end|><|start|>assistant<|channel|>commentary \
-             to=functions.f <|constrain|>json<|message|>{}",
-            "So⟨f⟩{}",
-        ),
-        (
-            harmony,
-            " to=functions.f<|channel|>commentary json<|message|>{}<|call|>",
-            "⟨f⟩{}",
-        ),
-        (
-            harmony,
-            "<|channel|>analysis to=python<|message|>1<|end|><|start|>assist",
-            "«1»",
-        ),
-        (harmony, "no format", "no format"),
-        (
-            hermes,
-            "<think>\nhm <b> \n</think>\n\nOK é\n<tool_call>\n{\"name\": \"f\", \"arguments\": \
-             {\"a\": \"}</tool_call>\\\"\"}}\n</tool_call>\n",
-            "«hm <b>»OK é⟨f⟩{\"a\": \"}</tool_call>\\\"\"}",
-        ),
-        (
-            hermes,
-            r#"<tool_call>{"arguments": {"a": 1}, "name": "g"}</tool_call> <tool_call>{"name": "f"}</tool_call> Done"#,
-            r#"⟨g⟩{"a":1}⟨f⟩{}Done"#,
-        ),
-        (
-            hermes,
-            " a <tool_call> is <think> <tool_",
-            " a <tool_call> is <think> <tool_",
-        ),
-        (
-            llama,
-            r#"{"name": "f", "parameters": {"a": [{}]}}; {"name": "f", "parameters": {}}"#,
-            r#"⟨f⟩{"a": [{}]}⟨f⟩{}"#,
-        ),
-        (
-            llama,
-            r#"<|python_tag|>{"type": "function", "name": "g", "parameters": "{\"a\": 1}"}"#,
-            r#"⟨g⟩{"a":1}"#,
-        ),
-        (
-            llama,
-            r#" {"name": "Ann", "parameters": {}} "#,
-            r#" {"name": "Ann", "parameters": {}} "#,
-        ),
-        (
-            mistral,
-            r#"[TOOL_CALLS] [{"name": "f", "arguments": {}, "id": "}"}, {"name": "g", "arguments": {"a": 1}}]"#,
-            r#"⟨f⟩{}⟨g⟩{"a": 1}"#,
-        ),
-        (
-            mistral,
-            r#"So[TOOL_CALLS]f[ARGS]{"a": 1}[TOOL_CALLS]g{}"#,
-            r#"So⟨f⟩{"a": 1}⟨g⟩{}"#,
-        ),
-    ];
-    for (format, text, expected) in cases {
-        for (chunk_size, streams_calls) in [
+/// Each line is a reply, `=>`, and what it gives. `⏎` is a line break, and `=` is the reply itself.
+#[track_caller]
+fn check(parser: &str, lines: &str) {
+    let mut failures = Vec::new();
+    for line in lines.lines().map(str::trim).filter(|line| !line.is_empty()) {
+        let line = line.replace('⏎', "\n").replace('␣', " ");
+        let (text, expected) = line.rsplit_once(" => ").unwrap();
+        let expected = if expected == "=" { text } else { expected };
+        let ways = [
             (1, true),
             (3, true),
             (1000, true),
             (1, false),
             (1000, false),
-        ] {
-            assert_eq!(
-                parsed(format, text, chunk_size, streams_calls),
-                expected,
-                "{chunk_size} {streams_calls}"
-            );
+        ];
+        let mut results = ways
+            .iter()
+            .map(|&(size, streams)| (size, streams, parsed(parser, text, size, streams)));
+        if let Some(wrong) = results.find(|(.., got)| got != expected) {
+            failures.push(format!("{text:?} gave {wrong:?}"));
         }
     }
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
 }
 
 #[test]
-fn a_broken_call_stays_text_unless_it_has_been_streamed() {
-    let text = r#"<tool_call>{"name": "f", "arguments": {"a": "#;
-    assert_eq!(parsed(CallFormat::Hermes, text, 1000, false), text);
-    assert_eq!(parsed(CallFormat::Hermes, text, 1, true), r#"⟨f⟩{"a": "#);
-    let text = r#"<|channel|>commentary to=functions.f<|message|>{"a": "#;
-    assert_eq!(parsed(CallFormat::Harmony, text, 1, false), r#"{"a": "#);
-    assert_eq!(parsed(CallFormat::Harmony, text, 1, true), r#"⟨f⟩{"a": "#);
+fn json_objects() {
+    check(
+        "hermes",
+        r#"
+        <think>⏎hm <b> ⏎</think>⏎⏎OK é⏎<tool_call>⏎{"name": "f", "arguments": {"a": "}</tool_call>\""}}⏎</tool_call>⏎ => «hm <b>»OK é⟨f⟩{"a": "}</tool_call>\""}
+        <tool_call>{"arguments": {"a": 1}, "name": "g"}</tool_call> <tool_call>{"name": "f"}</tool_call> Done => ⟨g⟩{"a": 1}⟨f⟩{}Done
+        <tool_call>{"name": "f", "arguments": {}}</tool_call><tool_call> no</tool_call> => ⟨f⟩{}<tool_call> no</tool_call>
+        ␣a <tool_call> is <think> <tool_ => =
+        {"name": "f", "arguments": {}} => =
+    "#,
+    );
+    check(
+        "llama3_json",
+        r#"
+        {"name": "f", "parameters": {"a": [{}]}}; {"name": "f", "parameters": {}} => ⟨f⟩{"a": [{}]}⟨f⟩{}
+        <|python_tag|>{"type": "function", "name": "g", "parameters": "{\"a\": 1}"} => ⟨g⟩{"a": 1}
+        ␣{"name": "Ann", "parameters": {}}␣ => =
+        {"name": "f", "age": 3} => =
+    "#,
+    );
+    check(
+        "mistral",
+        r#"
+        [TOOL_CALLS] [{"name": "f", "arguments": {}, "id": "}"}, {"name": "g", "arguments": {"a": 1}}] => ⟨f⟩{}⟨g⟩{"a": 1}
+        [THINK]hm[/THINK]So[TOOL_CALLS]f[ARGS]{"a": 1}[TOOL_CALLS]g{} => «hm»So⟨f⟩{"a": 1}⟨g⟩{}
+        [TOOL_CALLS]f[CALL_ID]abc[ARGS]{} => ⟨f⟩{}
+    "#,
+    );
+    check(
+        "kimi_k2",
+        r#"
+        <|tool_calls_section_begin|><|tool_call_begin|>functions.f:12<|tool_call_argument_begin|>{}<|tool_call_end|><|tool_calls_section_end|> => ⟨f⟩{}
+    "#,
+    );
 }
 
 #[test]
-fn a_call_that_is_cut_within_a_value_is_no_call() {
-    let cases = [
-        (
-            CallFormat::QwenXml,
-            "<tool_call>\n<function=f>\n<parameter=s>\nIt ends with </function>",
-        ),
-        (
-            CallFormat::Gemma,
-            r#"<|tool_call>call:f{s:<|"|>It ends with }"#,
-        ),
+fn slips_in_json() {
+    check(
+        "hermes",
+        r#"
+        <tool_call>{"name": "f", "arguments": {"s": "one⏎two"}}</tool_call> => ⟨f⟩{"s": "one\ntwo"}
+        <tool_call>{'name': 'f', 'arguments': {'s': 'it\'s "x"', 'b': True, 'l': [1, 2,],}}</tool_call> => ⟨f⟩{"s": "it's \"x\"", "b": true, "l": [1, 2]}
+        <tool_call>{"name": "f", "arguments": {"s": "\d+ \u00e9"}</tool_call> => ⟨f⟩{"s": "\\d+ \u00e9"}
+        <tool_call>{"name": "f", "arguments": {"s": "print("a", "b")"}}}</tool_call> => ⟨f⟩{"s": "print(\"a\", \"b\")"}
+        <tool_call>{"name": "f", "arguments": {"s": "a" "n": 1</tool_call> => ⟨f⟩{"s": "a" ,"n": 1}
+        <tool_call>{"name": "f", "arguments": {"s": 1.10, "t": 2, "n": "3", "l": "['4']"}}</tool_call> => ⟨f⟩{"s": "1.10", "t": "2", "n": 3, "l": [4]}
+        <tool_call>{"name": "f", "arguments": {"n": "many", "s": null}}</tool_call> => ⟨f⟩{"n": "many", "s": null}
+    "#,
+    );
+}
+
+#[test]
+fn tagged_arguments() {
+    check(
+        "qwen3_xml",
+        r#"
+        Hm⏎⏎<tool_call>⏎<function=f>⏎<parameter=s>⏎12⏎</parameter>⏎<parameter=x>⏎12⏎</parameter>⏎<parameter=b>⏎True⏎</parameter>⏎</function>⏎</tool_call> => Hm⟨f⟩{"s":"12","x":12,"b":true}
+        <tool_call>⏎<function=f>⏎<parameter=t>⏎1⏎</parameter>⏎<parameter=l>⏎['1', 2]⏎</parameter>⏎</function>⏎</tool_call> => ⟨f⟩{"t":"1","l":[1, 2]}
+        <tool_call><function=f><parameter=t>None</parameter></function></tool_call>Done => ⟨f⟩{"t":null}Done
+        <tool_call>⏎<function=f>⏎<parameter=s>⏎⏎  indented⏎⏎</parameter>⏎</function>⏎</tool_call> => ⟨f⟩{"s":"\n  indented\n"}
+        <tool_call>⏎<function=f>⏎</function>⏎</tool_call>⏎<tool_call>⏎<function=g>⏎</function> => ⟨f⟩{}⟨g⟩{}
+        <tool_call>{"name": "f", "arguments": {}}</tool_call> => ⟨f⟩{}
+        So.⏎⏎<function=f>⏎<parameter=s>⏎a⏎</parameter>⏎</function>⏎</tool_call> => So.⟨f⟩{"s":"a"}
+        <function=other>⏎</function> => =
+        <tool_call>⏎<function=f>⏎<parameter=s>⏎a⏎<parameter=n>⏎1⏎</tool_call> => ⟨f⟩{"s":"a","n":1}
+    "#,
+    );
+    check(
+        "glm45",
+        r#"
+        <tool_call>f⏎<arg_key>s</arg_key>⏎<arg_value> a </arg_value>⏎</tool_call><tool_call>f</tool_call>So => ⟨f⟩{"s":" a "}⟨f⟩{}So
+    "#,
+    );
+    check(
+        "deepseek_v32",
+        r#"
+        <｜DSML｜function_calls><｜DSML｜invoke name="f"><｜DSML｜parameter name="x" string="true">1</｜DSML｜parameter><｜DSML｜parameter name="y" string="false">1</｜DSML｜parameter></｜DSML｜invoke></｜DSML｜function_calls> => ⟨f⟩{"x":"1","y":1}
+    "#,
+    );
+}
+
+#[test]
+fn markers_within_a_value_stay_text() {
+    let values = [
+        "end with </parameter> here",
+        "end with </tool_call> here",
+        "use <parameter=n> here",
+        "a</parameter></function></tool_call> b",
+        "a\n</parameter>\n</function>\nb",
+        "a\n</parameter>\n<parameter=s>\nb",
+        "a\n</tool_call>",
+        "</think><tool_call>\n<function=f>",
     ];
-    for (format, text) in cases {
-        assert_eq!(parsed(format, text, 1, true), text);
+    for value in values {
+        let text = format!(
+            "<tool_call>\n<function=f>\n<parameter=s>\n{value}\n</parameter>\n</function>\n</tool_call>"
+        );
+        let line = format!("{text} => ⟨f⟩{}", json!({"s": value}));
+        check("qwen3_xml", &line.replace('\n', "⏎"));
     }
+}
+
+#[test]
+fn gemma_and_python() {
+    check(
+        "gemma4",
+        r#"
+        <|channel>thought⏎hm<channel|><|tool_call>call:f{a:[1,<|"|>x, y: "z\"<|"|>],b c:{d:true}}<tool_call|> => «hm»⟨f⟩{"a":[1,"x, y: \"z\\\""],"b c":{"d":true}}
+        <|tool_call>call:f{"a": "b,c:"}<tool_call|> => ⟨f⟩{"a": "b,c:"}
+        <|tool_call>call:f{s="a, b: c",n:<|"|>1<|"|>}<tool_call|> => ⟨f⟩{"s":"a, b: c","n":1}
+        <|tool_call>call:f{s:<|"|>a <tool_call|> b<|"|>}<tool_call|> => ⟨f⟩{"s":"a <tool_call|> b"}
+    "#,
+    );
+    check(
+        "pythonic",
+        r#"
+        [f(s='it's', l=(1, 2), x={'a': None}), f()] => ⟨f⟩{"s":"it's", "l":[1, 2], "x":{"a": null}}⟨f⟩{}
+        [f(s=Paris (a, b), France, n=2)] => ⟨f⟩{"s":"Paris (a, b), France", "n":2}
+        [f(s="a"n=2t="1")] => ⟨f⟩{"s":"a","n":2,"t":"1"}
+        [f(s="""a "b"⏎c""")] => ⟨f⟩{"s":"a \"b\"\nc"}
+        [print(a=1)] => =
+        [1, 2] => =
+    "#,
+    );
+}
+
+#[test]
+fn harmony() {
+    check(
+        "openai",
+        r#"
+        <|channel|>analysis<|message|>a <|<|end|><|start|>assistant<|channel|>final<|message|>b <think> => «a <|»b <think>
+        <|channel|>commentary<|message|>So<|end|><|start|>assistant<|channel|>commentary to=functions.f <|constrain|>json<|message|>{} => So⟨f⟩{}
+        <|channel|>analysis<|message|>a<|channel|>analysis to=functions.f code<|message|>{} => «a»⟨f⟩{}
+        ␣to=functions.f<|channel|>commentary json<|message|>{}<|call|> => ⟨f⟩{}
+        <|channel|>analysis to=python<|message|>1<|end|><|start|>assist => «1»
+        <|channel|>analysis<|message|>1<|end|><|start|>assistant<|channel|>fin => «1»
+        no format => =
+    "#,
+    );
+}
+
+#[test]
+fn a_call_within_reasoning_counts_only_if_the_reply_ends_with_it() {
+    check(
+        "hermes",
+        r#"
+        <think>So.⏎<tool_call>{"name": "f", "arguments": {}}</tool_call>⏎ => «So.»⟨f⟩{}
+        <think>So <tool_call>{"name": "f", "arguments": {}}</tool_call> or not</think>No => «So <tool_call>{"name": "f", "arguments": {}}</tool_call> or not»No
+        <think><tool_call>{"name": "f", "arguments": {}}</tool_call></think>No => «<tool_call>{"name": "f", "arguments": {}}</tool_call>»No
+        <think>So <tool_call>{"name": "f", "arguments": {"s": "a</think>No => «So <tool_call>{"name": "f", "arguments": {"s": "a»No
+    "#,
+    );
+}
+
+#[test]
+fn a_call_that_is_cut_stays_text_unless_it_has_been_streamed() {
+    let text = r#"<tool_call>{"name": "f", "arguments": {"a": "#;
+    assert_eq!(parsed("hermes", text, 1000, false), text);
+    assert_eq!(parsed("hermes", text, 1, true), r#"⟨f⟩{"a": "#);
+
+    let start = "<tool_call>\n<function=f>\n<parameter=s>\n";
+    let long = "a".repeat(1000);
+    let text = format!("{start}{long}");
+    assert_eq!(parsed("qwen3_xml", &text, 1, false), text);
+    assert_eq!(
+        parsed("qwen3_xml", &text, 1, true),
+        format!(r#"⟨f⟩{{"s":"{long}"#)
+    );
+    check(
+        "qwen3_xml",
+        r#"
+        <tool_call>⏎<function=f>⏎<parameter=s>⏎It ends with </function> => =
+        <tool_call>⏎<function=f>⏎<parameter=s>⏎a⏎</parameter> => =
+    "#,
+    );
+    check("gemma4", r#"<|tool_call>call:f{s:<|"|>It ends with } => ="#);
 }

@@ -83,8 +83,8 @@ fn fingerprint(options: &Options, settings: &Settings) -> String {
         &options.seed,
         &settings.served_model_names,
         &settings.chat_template_kwargs,
-        &settings.call_format,
-        &settings.splits_reasoning,
+        &settings.tool_call_parser,
+        &settings.reasoning_parser,
         &settings.max_body_bytes,
     ];
     format!("{parts:?}")

@@ -112,13 +112,16 @@ impl ChatSession {
         let text = engine.render(chat, &Budget::default())?;
         let (prompt, _) =
             engine.prompt("messages", &text, &self.images, &EncodeOptions::default())?;
-        let style = engine.chat_template().and_then(ChatTemplate::reasoning);
-        let thinking = style.and_then(|style| Thinking::after(style, &text, "", None));
+        let formats = engine.chat_template().map(ChatTemplate::formats);
+        let format = formats
+            .map(|formats| formats.reply.clone())
+            .unwrap_or_default();
+        let thinking = Thinking::after(&format, &text, "", None);
         let params = Params {
-            keep_markers: thinking.is_some(),
+            markers: format.markers(),
             ..self.params.clone()
         };
-        let mut parser = ReplyParser::new(thinking, None, true);
+        let mut parser = ReplyParser::new(format, thinking.as_ref(), None, true);
         let mut reply = String::new();
         let mut in_reasoning = false;
         engine.run(engine.requests(vec![prompt], &params)?, |output| {

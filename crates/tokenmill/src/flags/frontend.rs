@@ -2,33 +2,12 @@
 
 use checkpoint::Config;
 use clap::Args;
+use clap::builder::PossibleValuesParser;
 use engine::Options;
 use server::Settings;
-use text::CallFormat;
+use text::{REASONING_PARSERS, TOOL_CALL_PARSERS};
 
 use super::values::{count, json_object};
-
-const TOOL_CALL_PARSERS: [&str; 10] = [
-    "hermes",
-    "llama3_json",
-    "llama4_json",
-    "mistral",
-    "qwen3_coder",
-    "qwen3_xml",
-    "gemma4",
-    "openai",
-    "deepseek_v3",
-    "deepseek_v31",
-];
-const REASONING_PARSERS: [&str; 7] = [
-    "qwen3",
-    "deepseek_r1",
-    "deepseek_v3",
-    "glm45",
-    "gemma4",
-    "openai_gptoss",
-    "none",
-];
 
 #[derive(Args)]
 #[command(next_help_heading = "Requests")]
@@ -39,12 +18,13 @@ pub struct FrontendFlags {
     /// Default variables for the chat template, which a request may override
     #[arg(long, value_name = "JSON", value_parser = json_object)]
     default_chat_template_kwargs: Option<Config>,
-    /// The format of the model's tool calls. By default it is detected from the chat template
-    #[arg(long, value_name = "FORMAT", value_parser = TOOL_CALL_PARSERS)]
+    /// The format of the model's tool calls. It takes any of vLLM's names. By default it is
+    /// derived from the chat template
+    #[arg(long, value_name = "FORMAT", value_parser = PossibleValuesParser::new(TOOL_CALL_PARSERS))]
     tool_call_parser: Option<String>,
-    /// none leaves reasoning in the content, and any other value separates it. By default it is
+    /// none leaves reasoning in the content, and any of vLLM's names separates it. By default it is
     /// separated if the chat template has reasoning
-    #[arg(long, value_name = "FORMAT", value_parser = REASONING_PARSERS)]
+    #[arg(long, value_name = "FORMAT", value_parser = PossibleValuesParser::new(REASONING_PARSERS))]
     reasoning_parser: Option<String>,
     /// fcfs schedules in order of arrival. priority schedules by each request's priority, the
     /// lowest value first
@@ -60,24 +40,6 @@ pub struct FrontendFlags {
     /// The format of the log
     #[arg(long, value_name = "FORMAT", default_value = "text", value_parser = ["text", "json"])]
     log_format: String,
-}
-
-fn tool_call_format(parser: &str) -> Option<CallFormat> {
-    match parser {
-        "hermes" => Some(CallFormat::Hermes),
-        "llama3_json" | "llama4_json" => Some(CallFormat::Llama3),
-        "mistral" => Some(CallFormat::Mistral),
-        "qwen3_coder" | "qwen3_xml" => Some(CallFormat::QwenXml),
-        "gemma4" => Some(CallFormat::Gemma),
-        "openai" => Some(CallFormat::Harmony),
-        _ => {
-            tracing::info!(
-                "notice: --tool-call-parser {parser} has no effect: the model is asked for calls \
-                 in Hermes' format"
-            );
-            None
-        }
-    }
 }
 
 impl FrontendFlags {
@@ -97,8 +59,8 @@ impl FrontendFlags {
         let chat_template_kwargs = self.default_chat_template_kwargs.unwrap_or_default();
         Ok(Settings {
             chat_template_kwargs: chat_template_kwargs.entries().clone(),
-            call_format: self.tool_call_parser.as_deref().and_then(tool_call_format),
-            splits_reasoning: self.reasoning_parser.map(|name| name != "none"),
+            tool_call_parser: self.tool_call_parser,
+            reasoning_parser: self.reasoning_parser,
             has_priorities: self.scheduling_policy == "priority",
             max_body_bytes: self.max_body_size,
             log_requests: self.enable_log_requests,

@@ -1,49 +1,64 @@
-//! Replies with reasoning and calls give the same pieces however they are cut.
+//! Replies with reasoning and calls give the same pieces however they are cut, streamed or not.
 
-use text::CallFormat::{Gemma, Harmony, Hermes, Llama3, Mistral, MistralNamed, QwenXml};
-use text::{Reasoning, ReplyDelta, ReplyParser, Thinking, Tool, Tools};
+use text::{Formats, ReplyDelta, ReplyParser, Thinking, Tool, Tools, is_json};
 
 use crate::json::NthRandom;
 use crate::{ShownOnPanic, fuzz};
 
 /// Each is cut into parts at `¦`.
-const REPLIES: [(text::CallFormat, &str); 7] = [
+const REPLIES: [(&str, &str); 10] = [
     (
-        Hermes,
+        "hermes",
         "<think>¦hm¦</think>¦\n¦<tool_call>¦{¦\"name\": ¦\"f\"¦,¦\"arguments\":¦ ¦{¦\"s\": \
          ¦\"¦é¦\\\"¦\"¦}¦}¦</tool_call>",
     ),
     (
-        Llama3,
+        "llama3_json",
         "<|python_tag|>¦{¦\"name\": \"f\"¦, \"parameters\": ¦{}¦}¦;¦ ¦{\"name\": \"f\"}",
     ),
     (
-        Mistral,
+        "mistral",
         "[TOOL_CALLS]¦[¦{\"name\": \"f\", \"arguments\": ¦\"{}\"¦}¦,¦{\"name\": \"g\"}¦]",
     ),
     (
-        MistralNamed,
+        "mistral",
         "So¦[TOOL_CALLS]¦f¦[CALL_ID]¦x¦[ARGS]¦{¦\"a\": 1¦}",
     ),
     (
-        QwenXml,
+        "qwen3_xml",
         "<tool_call>¦\n¦<function=¦f¦>¦<parameter=¦s¦>¦\n¦True¦</parameter>¦</function>¦</\
          tool_call>",
     ),
     (
-        Gemma,
+        "gemma4",
         "<|channel>¦thought\n¦hm¦<channel|>¦<|tool_call>¦call:¦f¦{¦a¦:¦[¦1¦,¦<|\"|>¦x¦<|\"\
          |>¦]¦}¦<tool_call|>",
     ),
     (
-        Harmony,
+        "openai",
         "<|channel|>¦analysis¦<|message|>¦hm¦<|end|>¦<|start|>¦assistant¦<|channel|>¦commentary¦ \
          to=¦functions.¦f¦<|message|>¦{}¦<|call|>",
     ),
+    (
+        "pythonic",
+        "[¦f¦(¦s¦=¦'¦a¦\\x4¦1¦'¦,¦ ¦n=¦[¦1¦,¦]¦)¦, ¦f¦(¦s=¦a b¦)¦]",
+    ),
+    (
+        "glm45",
+        "<think>¦hm¦<tool_call>¦f¦\n¦<arg_key>¦n¦</arg_key>¦<arg_value>¦{¦'a'¦: 1¦}¦</arg_value>¦</tool_call>",
+    ),
+    (
+        "minimax_m2",
+        "<minimax:tool_call>¦<invoke name=\"f\">¦<parameter name=\"s\">¦some text¦</parameter>¦\n¦</invoke>¦</minimax:tool_call>",
+    ),
 ];
 
-/// Parses in chunks, and joins adjacent pieces of the same type.
-fn pieces(mut parser: ReplyParser, characters: &[char], chunk_size: usize) -> Vec<ReplyDelta> {
+/// Parses in chunks, and joins adjacent pieces of the same type. Also says whether a call was cut.
+fn pieces(
+    mut parser: ReplyParser,
+    characters: &[char],
+    chunk_size: usize,
+) -> (Vec<ReplyDelta>, bool) {
     let mut pieces: Vec<_> = characters
         .chunks(chunk_size)
         .flat_map(|chunk| parser.push(&String::from_iter(chunk), false))
@@ -58,7 +73,7 @@ fn pieces(mut parser: ReplyParser, characters: &[char], chunk_size: usize) -> Ve
         }
         _ => false,
     });
-    pieces
+    (pieces, parser.has_cut_call())
 }
 
 #[test]
@@ -89,33 +104,50 @@ fn no_cut_changes_the_pieces() {
             }
         }
         let _shown = ShownOnPanic(format!("{:?}", parts.concat()));
-        let style = match format {
-            Harmony => Reasoning::Harmony,
-            Gemma => Reasoning::Gemma,
-            _ => Reasoning::Think,
+        let reasoning_parser = if format == "openai" {
+            "openai_gptoss"
+        } else {
+            format
         };
-        let thinking = (random.u8(..8) > 0).then(|| Thinking {
-            style,
-            is_open: random.u8(..8) == 0,
-            budget: None,
-        });
-        let list = vec![Tool {
+        let formats = Formats::default()
+            .with_tool_call_parser(format)
+            .with_reasoning_parser(reasoning_parser);
+        let mut thinking =
+            Thinking::after(&formats.reply, "", "", None).filter(|_| random.u8(..8) > 0);
+        if let Some(thinking) = &mut thinking {
+            thinking.is_open = random.u8(..8) == 0;
+        }
+        let tool = Tool {
             name: "f".into(),
-            parameters: serde_json::json!({}),
+            parameters: serde_json::json!({"properties": {"s": {"type": "string"}, "n": {"type": "array"}}}),
             is_strict: false,
-        }];
-        let parser = ReplyParser::new(
-            thinking,
-            Some(Tools {
-                list: list.into(),
-                format,
-                parallel: random.bool(),
-            }),
-            random.bool(),
-        );
+        };
+        let mut tools = Tools::new([tool].into(), formats.calls);
+        tools.parallel = random.bool();
+        let parser = |streams| {
+            ReplyParser::new(
+                formats.reply.clone(),
+                thinking.as_ref(),
+                Some(tools.clone()),
+                streams,
+            )
+        };
         let characters: Vec<_> = parts.concat().chars().collect();
-        let whole = pieces(parser.clone(), &characters, usize::MAX);
-        assert_eq!(pieces(parser, &characters, random.usize(1..9)), whole);
+        let [(whole, is_cut), (streamed, is_stream_cut)] = [false, true].map(|streams| {
+            let at_once = pieces(parser(streams), &characters, usize::MAX);
+            assert_eq!(
+                pieces(parser(streams), &characters, random.usize(1..9)),
+                at_once
+            );
+            at_once
+        });
+        assert_eq!(is_cut, is_stream_cut);
+        assert!(is_cut || whole == streamed, "{whole:?} is not {streamed:?}");
+        for piece in &whole {
+            if let ReplyDelta::Arguments(json) = piece {
+                assert!(json.starts_with('{') && is_json(json), "{json}");
+            }
+        }
         whole
             .iter()
             .any(|piece| matches!(piece, ReplyDelta::Call(_)))

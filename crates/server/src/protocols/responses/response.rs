@@ -4,7 +4,6 @@ use axum::response::sse::Event;
 use engine::{Finish, Output};
 use serde::Serialize;
 use serde_json::Value;
-use text::{ChatTemplate, Reasoning};
 use utoipa::ToSchema;
 
 use crate::error::ApiError;
@@ -283,12 +282,8 @@ impl ResponseOutput {
         let (Some(tokenizer), Some(BlockKind::Reasoning)) = (state.tokenizer(), first_kind) else {
             return 0;
         };
-        let style = state
-            .app
-            .engine
-            .chat_template()
-            .and_then(ChatTemplate::reasoning);
-        let end_tag = style.unwrap_or(Reasoning::Think).end_tag();
+        let thinking = text::Thinking::after(&state.app.formats.reply, "", "", None);
+        let end_tag = thinking.map_or("</think>".into(), |thinking| thinking.end_tag());
         let mut text = Vec::new();
         for (index, &token) in self.token_ids.iter().enumerate() {
             let search_start = text.len().saturating_sub(end_tag.len());
