@@ -58,6 +58,11 @@ impl Renderer {
         Ok(text)
     }
 
+    /// For a conversation of a few words. `None` if the template refuses it.
+    pub fn probe(&self, context: &Map<String, Value>) -> Option<String> {
+        render(&self.quick, context).ok()
+    }
+
     fn render_in_worker(&self, context: &Map<String, Value>, budget: &Budget) -> Result<String> {
         let json = serde_json::to_string(context).map_err(|cause| error!("bad-chat", "{cause}"))?;
         // Once as JSON, and once as the encoded message.
@@ -99,7 +104,7 @@ impl Service for TemplateService {
 
 fn compile(source: &str) -> std::result::Result<Environment<'static>, minijinja::Error> {
     let mut environment = jinja::environment(FUEL)?;
-    environment.add_template_owned(TEMPLATE_NAME, jinja::prepare(source))?;
+    environment.add_template_owned(TEMPLATE_NAME, jinja::prepare(source)?)?;
     Ok(environment)
 }
 
