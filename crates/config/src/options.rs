@@ -22,6 +22,8 @@ pub struct Options {
     pub formats: Formats,
     /// The source of a Jinja template.
     pub chat_template: Option<String>,
+    /// `None` detects it.
+    pub chat_template_content_format: Option<text::ContentFormat>,
     pub generation_config: GenerationConfig,
     pub override_generation_config: Config,
     pub hf_overrides: Config,
@@ -161,6 +163,7 @@ impl Options {
             hub: HubSettings::from_env(),
             formats: Formats::default(),
             chat_template: None,
+            chat_template_content_format: None,
             generation_config: GenerationConfig::Model,
             override_generation_config: Config::default(),
             hf_overrides: Config::default(),

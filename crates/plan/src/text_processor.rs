@@ -30,14 +30,16 @@ impl TextProcessor {
             });
         }
         let tokenizer = diagnostics.attempt(Tokenizer::load(folder))?;
-        let template = match &options.chat_template {
+        let mut template = match &options.chat_template {
             Some(source) => Ok(Some(
                 diagnostics.attempt(ChatTemplate::new(source, &tokenizer))?,
             )),
             None => ChatTemplate::load(folder, &tokenizer),
         };
-        if let Err(error) = &template {
-            diagnostics.warning(error.clone());
+        match &mut template {
+            Ok(Some(template)) => set_content_format(template, options, diagnostics),
+            Ok(None) => {}
+            Err(error) => diagnostics.warning(error.clone()),
         }
         Some(Self {
             tokenizer: Some(Arc::new(tokenizer)),
@@ -58,5 +60,21 @@ impl TextProcessor {
                  prompts with the others will be refused; check that it is this model's tokenizer"
             ));
         }
+    }
+}
+
+fn set_content_format(
+    template: &mut ChatTemplate,
+    options: &Options,
+    diagnostics: &mut Diagnostics,
+) {
+    template.set_content_format(options.chat_template_content_format);
+    if let Some(format) = template.better_content_format() {
+        let format = format!("{format:?}").to_lowercase();
+        diagnostics.warning(error!(
+            "wrong-content-format",
+            "the chat template leaves out users' messages in the content format that vLLM \
+             detects for it; pass --chat-template-content-format {format}"
+        ));
     }
 }

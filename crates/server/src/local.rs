@@ -63,6 +63,8 @@ shared_fields!(LocalPromptRequest {
 #[derive(Deserialize, ToSchema)]
 struct LocalChatRequest {
     logprobs: Option<i64>,
+    #[schema(value_type = Option<String>)]
+    chat_template_content_format: Option<text::ContentFormat>,
     #[serde(skip)]
     chat: ChatMessages,
     #[serde(skip)]
@@ -146,7 +148,8 @@ impl LocalPromptRequest {
 }
 
 impl LocalChatRequest {
-    fn translate(self, ignored: &mut IgnoredFields) -> Result<GenerationRequest> {
+    fn translate(mut self, ignored: &mut IgnoredFields) -> Result<GenerationRequest> {
+        self.template.content_format = self.chat_template_content_format;
         let conversation = self.chat.translate(self.template, ignored)?;
         Ok(GenerationRequest {
             base: self.base,

@@ -5,6 +5,7 @@ use checkpoint::Folder;
 use ops::{Result, bail, error};
 use serde_json::{Map, Value, json};
 
+use crate::messages::{ContentFormat, MessageSupport, fill_gaps};
 use crate::renderer::Renderer;
 use crate::{Formats, Tokenizer, format, mistral_chat, tools};
 
@@ -24,16 +25,18 @@ pub struct Chat {
     pub may_call_tools: bool,
     /// `chat_template_kwargs`, such as `tools` and `enable_thinking`.
     pub variables: Map<String, Value>,
+    /// Overrides the template's.
+    pub content_format: Option<ContentFormat>,
+    /// Whether to keep every message, and the prefix of the last turn's prompt, even where vLLM's
+    /// chat completions would not.
+    pub is_agent: bool,
 }
 
 pub struct ChatTemplate {
     renderer: Renderer,
     source: String,
     special_tokens: Map<String, Value>,
-    /// The content formats that the template supports: vLLM's `string` and `openai`.
-    supports_strings: bool,
-    supports_parts: bool,
-    supports_developer: bool,
+    messages: MessageSupport,
     supports_tools: bool,
     formats: Formats,
     /// The template named `tool_use`, which transformers uses for a chat with tools. If it is
@@ -106,13 +109,12 @@ impl ChatTemplate {
             )
         };
         let special_tokens = tokenizer.special_tokens();
+        let renderer = Renderer::new(source).map_err(broken)?;
         let mut template = Self {
-            renderer: Renderer::new(source).map_err(broken)?,
+            messages: MessageSupport::probe(source, &renderer, &special_tokens),
+            renderer,
             source: source.into(),
             special_tokens,
-            supports_strings: true,
-            supports_parts: false,
-            supports_developer: false,
             supports_tools: false,
             formats: Formats::default(),
             tool_use: None,
@@ -130,16 +132,6 @@ impl ChatTemplate {
     /// Renders test conversations to find out what the template supports.
     fn probe_capabilities(&mut self) {
         let user = |content: Value| json!({"role": "user", "content": content});
-        self.supports_strings = self.renders_marker(vec![user(MARKER.into())]);
-        self.supports_parts =
-            self.renders_marker(vec![user(json!([{"type": "text", "text": MARKER}]))]);
-
-        let names_developer =
-            self.source.contains("'developer'") || self.source.contains("\"developer\"");
-        let developer = json!({"role": "developer", "content": MARKER});
-        self.supports_developer =
-            names_developer && self.renders_marker(vec![developer, user("a".into())]);
-
         let function = json!({
             "name": MARKER,
             "description": "a",
@@ -150,7 +142,7 @@ impl ChatTemplate {
             variables: Map::from_iter([("tools".into(), tools)]),
             ..Chat::default()
         };
-        let messages = vec![self.adapt_message(user("a".into()))];
+        let messages = self.messages.adapt(vec![user("a".into())], &chat);
         let rendered = self.render_messages(messages, &chat, &Budget::default());
         self.supports_tools = match rendered {
             Ok(text) => text.contains(MARKER),
@@ -158,14 +150,17 @@ impl ChatTemplate {
         };
     }
 
-    /// Whether the marker comes out as text, and not quoted within a printed list or dict.
-    fn renders_marker(&self, messages: Vec<Value>) -> bool {
-        let rendered = self.render_messages(messages, &Chat::default(), &Budget::default());
-        rendered.is_ok_and(|text| {
-            text.contains(MARKER)
-                && !text.contains(&format!("{MARKER}'"))
-                && !text.contains(&format!("{MARKER}\""))
-        })
+    /// `--chat-template-content-format`, which is `None` for `auto`.
+    pub fn set_content_format(&mut self, format: Option<ContentFormat>) {
+        self.messages.given_format = format;
+        if let Some(Ok(template)) = self.tool_use.as_deref_mut() {
+            template.set_content_format(format);
+        }
+    }
+
+    /// The content format to ask for, if the template drops the user's words in the detected one.
+    pub fn better_content_format(&self) -> Option<ContentFormat> {
+        self.messages.better_format()
     }
 
     pub fn source(&self) -> &str {
@@ -195,10 +190,7 @@ impl ChatTemplate {
             }
             _ => chat.messages.clone(),
         };
-        let messages: Vec<Value> = messages
-            .into_iter()
-            .map(|message| self.adapt_message(message))
-            .collect();
+        let messages = self.messages.adapt(messages, chat);
         if chat.continue_final_message {
             self.render_continuation(messages, chat, budget)
         } else {
@@ -217,7 +209,9 @@ impl ChatTemplate {
             messages
                 .last_mut()
                 .and_then(|message| match message.get_mut("content")? {
-                    Value::Array(parts) => parts.last_mut()?.get_mut("text"),
+                    Value::Array(parts) => {
+                        parts.iter_mut().rev().find_map(|part| part.get_mut("text"))
+                    }
                     text => Some(text),
                 });
         if let Some(Value::String(text)) = last_text {
@@ -241,43 +235,6 @@ impl ChatTemplate {
         Ok(prompt)
     }
 
-    /// Rewrites an OpenAI message into the form that this template expects.
-    fn adapt_message(&self, mut message: Value) -> Value {
-        if message["role"] == "developer" && !self.supports_developer {
-            message["role"] = "system".into();
-        }
-        if let Some(fields) = message.as_object_mut() {
-            // Templates assume that there is a call if the key is present.
-            fields.retain(|key, calls| {
-                key != "tool_calls" || calls.as_array().is_some_and(|calls| !calls.is_empty())
-            });
-        }
-        // Harmony's template calls reasoning `thinking`, and refuses a message that has both it and
-        // content.
-        if message["reasoning_content"].is_string()
-            && message["content"].as_str().is_none_or(str::is_empty)
-            && self.source.contains("<|channel|>")
-        {
-            message["thinking"] = message["reasoning_content"].clone();
-        }
-        // Many templates accept content parts only in user messages.
-        let has_image = message["content"]
-            .as_array()
-            .is_some_and(|parts| parts.iter().any(|part| part["type"] == "image"));
-        let keeps_parts = self.supports_parts
-            && (message["role"] == "user" || !self.supports_strings || has_image);
-        if let Some(content) = message.get_mut("content") {
-            *content = match content.take() {
-                Value::Array(parts) if !keeps_parts => tools::join_text_parts(&parts).into(),
-                Value::String(text) if self.supports_parts && !self.supports_strings => {
-                    json!([{"type": "text", "text": text}])
-                }
-                content => content,
-            };
-        }
-        message
-    }
-
     fn render_messages(
         &self,
         messages: Vec<Value>,
@@ -287,19 +244,17 @@ impl ChatTemplate {
         let mut context = self.special_tokens.clone();
         context.extend(["tools", "documents"].map(|name| (name.into(), Value::Null)));
         context.extend(chat.variables.clone());
-        if self.source.contains("<|channel|>") {
-            // Harmony's template fails on a tool without a description.
-            for tool in context["tools"].as_array_mut().into_iter().flatten() {
-                if let Some(Value::Object(function)) = tool.get_mut("function") {
-                    function.entry("description").or_insert("".into());
-                }
-            }
-        }
         context.insert("messages".into(), messages.into());
         context.insert(
             "add_generation_prompt".into(),
             chat.add_generation_prompt.into(),
         );
-        self.renderer.render(&context, budget)
+        let rendered = self.renderer.render(&context, budget);
+        match rendered {
+            Err(error) if error.code != "over-budget" && fill_gaps(&mut context) => {
+                self.renderer.render(&context, budget).map_err(|_| error)
+            }
+            rendered => rendered,
+        }
     }
 }

@@ -7,6 +7,7 @@ mod format;
 mod grammar;
 mod guide;
 mod jinja;
+mod messages;
 mod mistral_chat;
 mod passage;
 mod renderer;
@@ -24,6 +25,7 @@ pub use format::{
 };
 pub use grammar::{Constraint, Grammar, GrammarCompiler, JsonStyle, MaskUpdate};
 pub use guide::Guide;
+pub use messages::ContentFormat;
 pub use passage::{EncodeOptions, Passage, Truncation};
 pub use reply::{ReplyDelta, ReplyParser, is_json};
 pub use tokenizer::Tokenizer;

@@ -4,15 +4,18 @@ use checkpoint::Config;
 use engine::{Images, Prompt};
 use serde::Deserialize;
 use serde_json::Value;
-use text::{Chat, EncodeOptions};
+use text::{Chat, ContentFormat, EncodeOptions};
 use utoipa::ToSchema;
 
 use super::body::JsonObject;
 use super::context::RequestContext;
-use super::messages::{ConversationMessage, TemplateMessages};
+use super::messages::{ConversationMessage, TemplateMessages, template_tool};
 use super::tools::{CallableTools, ToolChoice, ToolDefinition};
 use crate::blocking::Workload;
 use crate::error::{ApiError, Result, is_empty_list, reject, reject_unless};
+
+/// Each check searches the whole prompt.
+const MAX_CHECKED_INSTRUCTIONS: usize = 8;
 
 #[derive(Default, Deserialize, ToSchema)]
 pub struct ChatTemplateParams {
@@ -27,6 +30,12 @@ pub struct ChatTemplateParams {
     documents: Option<Vec<JsonObject>>,
     pub reasoning_effort: Option<String>,
     pub parallel_tool_calls: Option<bool>,
+    /// Only Python's `chat` sets it.
+    #[serde(skip)]
+    pub content_format: Option<ContentFormat>,
+    /// The Responses and Messages APIs set it. See [`Chat::is_agent`].
+    #[serde(skip)]
+    pub is_agent: bool,
 
     // These are not supported.
     #[schema(ignore)]
@@ -148,9 +157,14 @@ impl Conversation {
             continue_final_message,
             may_call_tools,
             variables,
+            content_format: template.content_format,
+            is_agent: template.is_agent,
         };
         let text = context.engine.render(&chat, &context.budget);
         let text = text.map_err(|invalid| ApiError::bad_field(field, invalid.message))?;
+        if !chat.is_agent {
+            report_dropped_instructions(context, &chat.messages, &text);
+        }
         // The text takes the place of the copies that rendering has dropped.
         context.budget.refund(text.len());
         Ok(RenderedChat {
@@ -161,6 +175,26 @@ impl Conversation {
             images: images(messages.image_urls, template.mm_processor_kwargs),
             add_special_tokens: template.add_special_tokens.unwrap_or(false),
         })
+    }
+}
+
+/// Chat completions give vLLM's prompt even where the template leaves out an opening instruction.
+fn report_dropped_instructions(context: &mut RequestContext, messages: &[Value], prompt: &str) {
+    let is_instruction =
+        |message: &&Value| message["role"] == "system" || message["role"] == "developer";
+    let opening = messages
+        .iter()
+        .take(MAX_CHECKED_INSTRUCTIONS)
+        .take_while(is_instruction);
+    for (index, message) in opening.enumerate() {
+        let content = &message["content"];
+        let text = content.as_str().or(content[0]["text"].as_str());
+        // Templates trim and escape, but leave plain words as they are.
+        let is_plain = |character: char| character.is_alphanumeric() || character == ' ';
+        let words = text.and_then(|text| text.split(|character| !is_plain(character)).next());
+        if words.is_some_and(|words| !prompt.contains(words.trim())) {
+            context.ignored.push(format!("messages[{index}]"));
+        }
     }
 }
 
@@ -181,19 +215,27 @@ impl ChatTemplateParams {
         if !tools.is_empty() {
             given.insert(
                 "tools".into(),
-                tools.into_iter().map(|tool| tool.json).collect(),
+                tools
+                    .into_iter()
+                    .map(|tool| template_tool(tool.json))
+                    .collect(),
             );
         }
         if let Some(documents) = self.documents.take().filter(|list| !list.is_empty()) {
             given.insert("documents".into(), documents.into());
         }
-        if let Some(effort) = self.reasoning_effort.take() {
-            given.insert("reasoning_effort".into(), effort.into());
+        if given.contains_key("documents") && is_unused("documents") {
+            context.ignored.push("documents");
         }
-        for key in ["documents", "reasoning_effort"] {
-            if given.contains_key(key) && is_unused(key) {
-                context.ignored.push(key);
+        if let Some(effort) = self.reasoning_effort.take() {
+            // An effort of `none` turns reasoning off whatever the template reads.
+            if effort != "none" && is_unused("reasoning_effort") {
+                context.ignored.push("reasoning_effort");
             }
+            given
+                .entry("enable_thinking")
+                .or_insert((effort != "none").into());
+            given.insert("reasoning_effort".into(), effort.into());
         }
         let mut variables = context.settings.chat_template_kwargs.clone();
         variables.extend(given);

@@ -3,7 +3,7 @@
 
 use checkpoint::count_json_values;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 use utoipa::ToSchema;
 
 use super::body::{IgnoredFields, JsonObject};
@@ -103,8 +103,14 @@ impl ChatCompletionMessage {
         ignored: &mut IgnoredFields,
     ) -> Result<ConversationMessage> {
         let role = required(self.role, field, "role", "a string")?;
-        let content =
+        let mut content =
             Content::translate(&format!("{field}.content"), &role, self.content, ignored)?;
+        if let Some(Value::String(refusal)) = self.extra.get("refusal")
+            && role == "assistant"
+            && content.text().is_empty()
+        {
+            content = Content::Text(refusal.clone());
+        }
         self.extra.retain(|_, value| !value.is_null());
         Ok(ConversationMessage {
             role,
@@ -199,7 +205,7 @@ impl Content {
                 }
                 Ok(Self::Parts(parts))
             }
-            None if role == "assistant" || role == "tool" => Ok(Self::Text(String::new())),
+            None if role == "assistant" || role == "tool" => Ok(Self::Parts(Vec::new())),
             None => Err(ApiError::bad_value(
                 field,
                 "a string or a list of parts",
@@ -275,6 +281,39 @@ impl ConversationMessage {
     }
 }
 
+/// A tool as vLLM gives it to a template, which may print it: these keys, in this order.
+pub fn template_tool(mut tool: JsonObject) -> Value {
+    let mut given = match tool.remove("function") {
+        Some(Value::Object(function)) => function,
+        _ => return tool.into(),
+    };
+    let defers = tool
+        .remove("defer_loading")
+        .filter(|value| !value.is_null());
+    if let Some(defers) = &defers {
+        given.entry("defer_loading").or_insert(defers.clone());
+    }
+    let mut function = JsonObject::new();
+    for key in [
+        "name",
+        "description",
+        "parameters",
+        "strict",
+        "defer_loading",
+    ] {
+        let value = given.remove(key).unwrap_or_default();
+        if !value.is_null() || matches!(key, "description" | "parameters") {
+            function.insert(key.into(), value);
+        }
+    }
+    let mut tool = json!({"type": "function"});
+    tool["function"] = function.into();
+    if let Some(defers) = defers {
+        tool["defer_loading"] = defers;
+    }
+    tool
+}
+
 /// Writes messages as a template reads them, and collects their images.
 pub struct TemplateMessages {
     /// The field that holds the messages.
@@ -297,24 +336,24 @@ impl TemplateMessages {
     }
 
     pub fn push(&mut self, context: &RequestContext, message: ConversationMessage) -> Result<()> {
-        let mut json = message.extra;
-        if let Some(Value::Array(calls)) = json.get_mut("tool_calls") {
-            for call in calls {
-                if let Some(arguments) = call.pointer_mut("/function/arguments") {
-                    self.parse_arguments(context, arguments)?;
-                }
-            }
-        }
-        // Templates read the older name.
-        if let Some(reasoning) = json.get("reasoning").cloned() {
-            json.entry("reasoning_content").or_insert(reasoning);
-        }
         let content = match message.content {
             Content::Text(text) => text.into(),
             Content::Parts(parts) => parts.into_iter().map(|part| self.part(part)).collect(),
         };
+        let mut json = JsonObject::new();
         json.insert("role".into(), message.role.into());
         json.insert("content".into(), content);
+        json.extend(message.extra);
+        if let Some(Value::Array(calls)) = json.get_mut("tool_calls") {
+            for call in calls {
+                if let Some(Value::Object(function)) = call.get_mut("function") {
+                    self.parse_arguments(
+                        context,
+                        function.entry("arguments").or_insert(Value::Null),
+                    )?;
+                }
+            }
+        }
         self.messages.push(json.into());
         Ok(())
     }
@@ -327,11 +366,13 @@ impl TemplateMessages {
         json
     }
 
-    /// Clients send arguments as text, and templates expect an object.
+    /// Clients send arguments as text, and templates expect an object. Anything else becomes an
+    /// empty one, as in vLLM: an error would repeat on every later turn.
     fn parse_arguments(&mut self, context: &RequestContext, arguments: &mut Value) -> Result<()> {
-        let Some(text) = arguments.as_str() else {
+        if arguments.is_object() {
             return Ok(());
-        };
+        }
+        let text = arguments.as_str().unwrap_or_default();
         self.argument_values += count_json_values(text.as_bytes());
         if self.argument_values > MAX_JSON_VALUES {
             let expected = format_args!("tool calls with at most {MAX_JSON_VALUES} JSON values");
@@ -341,9 +382,10 @@ impl TemplateMessages {
                 self.argument_values,
             ));
         }
-        if let Some(parsed @ Value::Object(_)) = context.parse_json(self.field, text)? {
-            *arguments = parsed;
-        }
+        let parsed = context
+            .parse_json(self.field, text)?
+            .filter(Value::is_object);
+        *arguments = parsed.unwrap_or_else(|| json!({}));
         Ok(())
     }
 }

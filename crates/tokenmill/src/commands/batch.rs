@@ -67,6 +67,7 @@ fn fingerprint(options: &Options, settings: &Settings) -> String {
         &options.tokenizer_revision,
         &options.skip_tokenizer_init,
         &options.chat_template,
+        &options.chat_template_content_format,
         &options.generation_config,
         options.override_generation_config.entries(),
         options.hf_overrides.entries(),

@@ -9,6 +9,7 @@ use config::{GenerationConfig, SpeculativeConfig};
 use engine::{Error, Options, Result};
 use ops::Float;
 use serde_json::json;
+use text::ContentFormat;
 
 use super::hub::HubFlags;
 use super::lora::LoraFlags;
@@ -29,6 +30,7 @@ const LOAD_FORMATS: [&str; 9] = [
     "gguf",
     "mistral",
 ];
+const CONTENT_FORMATS: [&str; 3] = ["auto", "string", "openai"];
 const CONFIG_FORMATS: [&str; 3] = ["auto", "hf", "mistral"];
 const TOKENIZER_MODES: [&str; 4] = ["auto", "hf", "slow", "mistral"];
 
@@ -82,6 +84,10 @@ struct ModelFlags {
     /// A Jinja template, as a file or as text, that overrides the model's chat template
     #[arg(long, value_name = "FILE", value_parser = chat_template)]
     chat_template: Option<String>,
+    /// Whether the chat template gets each message's content as a string, or as a list of parts
+    /// (openai). auto detects it from the template
+    #[arg(long, value_name = "FORMAT", default_value = "auto", value_parser = CONTENT_FORMATS)]
+    chat_template_content_format: String,
     /// Where sampling defaults come from: auto (the model's generation_config.json), vllm (vLLM's
     /// defaults) or a folder
     #[arg(long, value_name = "SOURCE", default_value = "auto")]
@@ -243,6 +249,11 @@ impl ModelFlags {
             tokenizer_revision: self.tokenizer_revision,
             skip_tokenizer_init: self.skip_tokenizer_init,
             chat_template: self.chat_template,
+            chat_template_content_format: match &*self.chat_template_content_format {
+                "string" => Some(ContentFormat::String),
+                "openai" => Some(ContentFormat::OpenAi),
+                _ => None,
+            },
             generation_config: match self.generation_config.as_str() {
                 "auto" => GenerationConfig::Model,
                 "vllm" => GenerationConfig::Neutral,

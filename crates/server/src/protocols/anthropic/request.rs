@@ -303,6 +303,7 @@ impl AnthropicConversation {
         // A final message of the assistant's is a prefill.
         let has_prefill = messages.last().is_some_and(|last| last.role == "assistant");
         template.continue_final_message = Some(has_prefill);
+        template.is_agent = true;
 
         let mut tools = Vec::new();
         for (index, tool) in self.tools.into_iter().flatten().enumerate() {

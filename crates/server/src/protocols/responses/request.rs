@@ -157,6 +157,7 @@ impl Endpoint for ResponsesRequest {
             let reasoning: ResponseReasoningConfig = from_field("reasoning", reasoning, ignored)?;
             self.template.reasoning_effort = reasoning.effort.or(self.template.reasoning_effort);
         }
+        self.template.is_agent = true;
         let conversation = Conversation {
             field: "input",
             messages: translate_input(self.instructions, self.input, ignored)?,

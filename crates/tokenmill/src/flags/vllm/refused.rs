@@ -57,10 +57,9 @@ pub const REFUSED_FLAGS: &[FlagGroup] = &[
         ],
     },
     FlagGroup {
-        reason: "only the server sets the chat template, and its content format is detected; \
-                 use --chat-template and --default-chat-template-kwargs",
+        reason: "only the server sets the chat template; use --chat-template and \
+                 --default-chat-template-kwargs",
         flags: &[
-            value("chat-template-content-format").unless(&["auto"]),
             switch("trust-request-chat-template"),
             value("reasoning-effort-map"),
             switch("exclude-tools-when-tool-choice-none"),
