@@ -17,6 +17,7 @@ class StructuredOutputsParams:
     disable_any_whitespace: bool = False
     disable_additional_properties: bool = False
     whitespace_pattern: str | None = None
+    structural_tag: str | None = None
 
 
 GuidedDecodingParams = StructuredOutputsParams

@@ -23,7 +23,7 @@ pub use detokenizer::Detokenizer;
 pub use format::{
     CallFormat, Formats, REASONING_PARSERS, ReplyFormat, TOOL_CALL_PARSERS, Thinking,
 };
-pub use grammar::{Constraint, Grammar, GrammarCompiler, JsonStyle, MaskUpdate};
+pub use grammar::{Constraint, Grammar, GrammarCompiler, JsonStyle, MaskUpdate, TagFormat};
 pub use guide::Guide;
 pub use messages::ContentFormat;
 pub use passage::{EncodeOptions, Passage, Truncation};

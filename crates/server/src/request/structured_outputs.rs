@@ -2,11 +2,11 @@
 
 use serde::Deserialize;
 use serde_json::{Value, json};
-use text::{Constraint, JsonStyle};
+use text::{Constraint, JsonStyle, TagFormat};
 use utoipa::ToSchema;
 
 use super::context::RequestContext;
-use crate::error::{ApiError, Result, quote, reject};
+use crate::error::{ApiError, Result, quote};
 
 /// Of a schema that is given as a string.
 const MAX_SCHEMA_BYTES: usize = 1 << 20;
@@ -22,7 +22,7 @@ pub struct GuidedDecodingParams {
     guided_choice: Option<Vec<String>>,
     guided_grammar: Option<String>,
     guided_whitespace_pattern: Option<String>,
-    #[schema(ignore)]
+    /// A structural tag, or the text of one.
     structural_tag: Option<Value>,
     /// Another protocol's field for `response_format`, which it overrides.
     #[serde(skip)]
@@ -43,16 +43,33 @@ struct StructuredOutputsParams {
     /// Always in effect for an object that lists its properties.
     #[serde(rename = "disable_additional_properties")]
     _disable_additional_properties: Option<bool>,
-    #[schema(ignore)]
+    /// A structural tag, or the text of one.
     structural_tag: Option<Value>,
 }
 
 #[derive(Deserialize, ToSchema)]
 struct ResponseFormat {
-    r#type: ResponseFormatType,
+    r#type: ChatResponseFormatType,
     /// For `json_object`.
     schema: Option<Value>,
     json_schema: Option<JsonSchemaResponseFormat>,
+    /// For `structural_tag`.
+    #[schema(value_type = Option<Object>)]
+    format: Option<Value>,
+    /// With `triggers`, the older form of `format`.
+    #[schema(value_type = Option<Vec<Object>>)]
+    structures: Option<Value>,
+    #[schema(value_type = Option<Vec<String>>)]
+    triggers: Option<Value>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+enum ChatResponseFormatType {
+    Text,
+    JsonObject,
+    JsonSchema,
+    StructuralTag,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize, ToSchema)]
@@ -92,18 +109,38 @@ pub fn any_object_schema() -> Value {
 }
 
 impl ResponseFormat {
+    fn take_structural_tag(&mut self, context: &mut RequestContext) -> Option<Value> {
+        let fields = [
+            ("format", self.format.take()),
+            ("structures", self.structures.take()),
+            ("triggers", self.triggers.take()),
+        ];
+        let given = fields
+            .into_iter()
+            .filter_map(|(key, value)| Some((key, value?)));
+        if self.r#type == ChatResponseFormatType::StructuralTag {
+            return Some(given.collect());
+        }
+        for (key, _) in given {
+            context.ignored.push(format!("response_format.{key}"));
+        }
+        None
+    }
+
     fn into_output_format(self, context: &mut RequestContext) -> OutputFormat {
-        if self.schema.is_some() && self.r#type != ResponseFormatType::JsonObject {
+        if self.schema.is_some() && self.r#type != ChatResponseFormatType::JsonObject {
             context.ignored.push("response_format.schema");
         }
-        if self.json_schema.is_some() && self.r#type != ResponseFormatType::JsonSchema {
+        if self.json_schema.is_some() && self.r#type != ChatResponseFormatType::JsonSchema {
             context.ignored.push("response_format.json_schema");
         }
         let mut schema_field = "response_format.schema";
         let schema = match self.r#type {
-            ResponseFormatType::Text => None,
-            ResponseFormatType::JsonObject => Some(self.schema.unwrap_or_else(any_object_schema)),
-            ResponseFormatType::JsonSchema => {
+            ChatResponseFormatType::Text | ChatResponseFormatType::StructuralTag => None,
+            ChatResponseFormatType::JsonObject => {
+                Some(self.schema.unwrap_or_else(any_object_schema))
+            }
+            ChatResponseFormatType::JsonSchema => {
                 schema_field = "response_format.json_schema.schema";
                 let schema = self.json_schema.and_then(|format| format.schema);
                 Some(schema.unwrap_or_default())
@@ -119,7 +156,7 @@ impl ResponseFormat {
 
 impl GuidedDecodingParams {
     pub fn may_compile_grammar(&self) -> bool {
-        let is_json = |format: &ResponseFormat| format.r#type != ResponseFormatType::Text;
+        let is_json = |format: &ResponseFormat| format.r#type != ChatResponseFormatType::Text;
         let has_schema = |format: &OutputFormat| format.schema.is_some();
         self.response_format.as_ref().is_some_and(is_json)
             || self.output_format.as_ref().is_some_and(has_schema)
@@ -128,17 +165,14 @@ impl GuidedDecodingParams {
             || self.guided_regex.is_some()
             || self.guided_choice.is_some()
             || self.guided_grammar.is_some()
+            || self.structural_tag.is_some()
     }
 
-    pub fn into_constraint(self, context: &mut RequestContext) -> Result<Option<NamedConstraint>> {
+    pub fn into_constraint(
+        mut self,
+        context: &mut RequestContext,
+    ) -> Result<Option<NamedConstraint>> {
         let structured = self.structured_outputs.unwrap_or_default();
-        let advice = "use a grammar";
-        reject(
-            "structured_outputs.structural_tag",
-            &structured.structural_tag,
-            advice,
-        )?;
-        reject("structural_tag", &self.structural_tag, advice)?;
         let whitespace = if structured.disable_any_whitespace == Some(true) {
             Some(String::new())
         } else {
@@ -187,6 +221,26 @@ impl GuidedDecodingParams {
             "guided_grammar",
             self.guided_grammar.map(Constraint::Grammar),
         );
+        let response_format = self.response_format.as_mut();
+        for (field, tag) in [
+            (
+                "structured_outputs.structural_tag",
+                structured.structural_tag,
+            ),
+            ("structural_tag", self.structural_tag),
+            (
+                "response_format",
+                response_format.and_then(|format| format.take_structural_tag(context)),
+            ),
+        ] {
+            if let Some(tag) = tag {
+                let format = parse_structural_tag(context, field, tag)?;
+                add(
+                    field,
+                    Some(Constraint::StructuralTag(format, style.clone())),
+                );
+            }
+        }
 
         let format = self
             .output_format
@@ -230,4 +284,36 @@ fn parse_schema(context: &RequestContext, field: &str, value: Value) -> Result<V
         return Ok(schema);
     }
     Err(ApiError::bad_value(field, "a JSON schema", quote(&value)))
+}
+
+/// Takes a structural tag in either form, or the text of one.
+fn parse_structural_tag(context: &RequestContext, field: &str, value: Value) -> Result<TagFormat> {
+    let parsed = match value.as_str() {
+        Some(text) if text.len() <= MAX_SCHEMA_BYTES => context.parse_json(field, text)?,
+        _ => None,
+    };
+    let tag = parsed.as_ref().unwrap_or(&value);
+    let format = match (tag.get("format"), &tag["structures"]) {
+        (Some(format), Value::Null) => format,
+        (None, Value::Array(structures)) => {
+            let tags = structures.iter().map(|structure| {
+                let schema = structure.get("schema").filter(|schema| !schema.is_null());
+                let content =
+                    json!({"type": "json_schema", "json_schema": schema.unwrap_or(&true.into())});
+                json!({"begin": structure["begin"], "content": content, "end": structure["end"]})
+            });
+            &json!({"type": "triggered_tags", "triggers": tag["triggers"], "tags": Value::from_iter(tags)})
+        }
+        _ => {
+            let expected = "a structural tag with either format, or structures and triggers";
+            return Err(ApiError::bad_value(field, expected, quote(tag)));
+        }
+    };
+    TagFormat::deserialize(format).map_err(|cause| {
+        let cause = cause.to_string();
+        ApiError::bad_field(
+            field,
+            format!("{field} is not a supported structural tag: {cause:.400}"),
+        )
+    })
 }

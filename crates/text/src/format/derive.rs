@@ -81,6 +81,7 @@ impl Prober<'_> {
         let mut chat = Chat {
             messages: vec![json!({"role": "user", "content": QUESTION})],
             add_generation_prompt: reply.is_none(),
+            is_agent: true,
             variables: Map::from_iter([
                 ("tools".into(), tools.into()),
                 ("enable_thinking".into(), true.into()),

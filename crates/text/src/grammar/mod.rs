@@ -1,10 +1,12 @@
 //! Structured outputs (guided decoding): constraints, and the token bitmasks that enforce them.
 
 mod compiled;
+mod digits;
 mod gbnf;
 mod markup;
 mod schema;
 mod service;
+mod structural_tag;
 mod tool_arguments;
 mod tool_calls;
 
@@ -15,6 +17,7 @@ pub use schema::JsonStyle;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 pub use service::GrammarService;
+pub use structural_tag::TagFormat;
 
 use crate::Tools;
 
@@ -31,10 +34,17 @@ pub enum Constraint {
     Choice(Vec<String>),
     /// GBNF or Lark.
     Grammar(String),
+    StructuralTag(TagFormat, JsonStyle),
     /// At least one call.
     Calls(Tools),
     /// Tool calls, or else an answer: any text, or JSON that matches this schema.
     CallsOr(Tools, Option<(Value, JsonStyle)>),
+}
+
+impl Constraint {
+    fn has_schema(&self) -> bool {
+        !matches!(self, Self::Regex(_) | Self::Choice(_) | Self::Grammar(_))
+    }
 }
 
 /// A Lark string literal, which has JSON's syntax.

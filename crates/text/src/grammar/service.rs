@@ -16,6 +16,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use worker::Service;
 
+use super::digits::{DigitTokens, Tail};
+use super::structural_tag;
 use super::tool_calls::CallRules;
 use super::{Constraint, JsonStyle, Mask, SpecialIds, gbnf, literal, schema};
 use crate::Tokenizer;
@@ -50,7 +52,10 @@ pub struct GrammarService {
     special_ids: SpecialIds,
     eos_token_ids: Vec<u32>,
     start: Option<Matcher>,
-    sequences: HashMap<u64, Matcher>,
+    sequences: HashMap<u64, (Matcher, Tail)>,
+    digits: DigitTokens,
+    /// Whether the grammar has JSON, whose numbers are bounded.
+    has_schema: bool,
 }
 
 impl Vocabulary {
@@ -129,6 +134,8 @@ impl Service for GrammarService {
             eos_token_ids,
             start: None,
             sequences: HashMap::new(),
+            digits: DigitTokens::new(environment.tok_trie()),
+            has_schema: false,
         })
     }
 
@@ -147,9 +154,10 @@ impl Service for GrammarService {
 
 impl GrammarService {
     fn load(&mut self, json: &str) -> Result<Mask> {
-        let constraint = serde_json::from_str(json).map_err(grammar_error)?;
+        let constraint: Constraint = serde_json::from_str(json).map_err(grammar_error)?;
         let (matcher, mask) = self.compile(&constraint)?;
         self.start = Some(matcher);
+        self.has_schema = constraint.has_schema();
         Ok(mask)
     }
 
@@ -158,25 +166,30 @@ impl GrammarService {
             .start
             .as_ref()
             .ok_or_else(|| grammar_error("no grammar has been compiled"))?;
-        let matcher = self
+        let (matcher, tail) = self
             .sequences
             .entry(sequence)
-            .or_insert_with(|| start.clone());
+            .or_insert_with(|| (start.clone(), Tail::default()));
         matcher.consume_token(token).map_err(grammar_error)?;
         if matcher.is_stopped() {
             return Ok(None);
         }
-        compute_mask(matcher).map(Some)
+        let mut mask = matcher.compute_mask_or_eos().map_err(grammar_error)?;
+        if self.has_schema {
+            tail.push(self.factory.tok_env().tok_trie().token(token));
+            self.digits.limit(&mut mask, tail, |digit| {
+                let mut ahead = matcher.clone();
+                ahead.consume_token(digit).ok()?;
+                ahead.compute_mask_or_eos().ok()
+            });
+        }
+        Ok(Some(mask.as_slice().into()))
     }
 
     fn compile(&self, constraint: &Constraint) -> Result<(Matcher, Mask)> {
         // Closing a schema's objects can make it unsatisfiable, so the original is tried next.
-        let has_schema = matches!(
-            constraint,
-            Constraint::Json(..) | Constraint::Calls(_) | Constraint::CallsOr(..)
-        );
         self.matcher(constraint, true).or_else(|error| {
-            if has_schema {
+            if constraint.has_schema() {
                 self.matcher(constraint, false)
             } else {
                 Err(error)
@@ -189,6 +202,9 @@ impl GrammarService {
         let call_rules = |tools| CallRules::new(tools, &self.special_ids, &self.eos_token_ids);
         Ok(match constraint {
             Constraint::Json(schema, style) => format!("start: {}", json(schema, style)?),
+            Constraint::StructuralTag(format, style) => {
+                structural_tag::to_lark(format, style, &self.special_ids, &json)?
+            }
             Constraint::Regex(regex) if regex.is_empty() => "start: \"\"".into(),
             // Users expect `\d` and `\w` to match only ASCII.
             Constraint::Regex(regex) => {
@@ -276,7 +292,7 @@ fn grammar_error(cause: impl std::fmt::Display) -> Error {
         .replace_all(&lines.join(" "), "")
         .replace("NoExtensionBias", "nothing can match it");
     let message = if text.contains("coerce_one_of") {
-        "oneOf is not supported; use anyOf"
+        "oneOf cannot be enforced where its alternatives may overlap; use anyOf"
     } else {
         text.trim()
     };
