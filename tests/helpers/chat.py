@@ -32,4 +32,4 @@ def chat_and_stream(server, **fields):
 
 
 def calls(choice):
-    return [(call.function.name, call.function.arguments) for call in choice.message.tool_calls]
+    return [(call.function.name, call.function.arguments) for call in choice.message.tool_calls or []]

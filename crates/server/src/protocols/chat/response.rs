@@ -48,6 +48,8 @@ struct ChatMessage {
     reasoning: Option<String>,
     /// vLLM's older name for `reasoning`.
     reasoning_content: Option<String>,
+    /// Absent without calls, since an empty list is true in JavaScript.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     tool_calls: Vec<ToolCall>,
 }
 
