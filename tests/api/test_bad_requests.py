@@ -14,6 +14,8 @@ HELLO = [{"role": "user", "content": "Hello"}]
     [
         ("temperature", -1, "from 0 to 2, got -1"),
         ("temperature", "hot", 'a number, got "hot"'),
+        ("temperature", "nan", 'a number, got "nan"'),
+        ("ignore_eos", 2, "true or false, got 2"),
         ("top_p", 0, "above 0 and at most 1, got 0"),
         ("top_k", -2, "got -2"),
         ("min_p", 1.5, "from 0 to 1, got 1.5"),
@@ -21,6 +23,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
         ("repetition_penalty", 0, "above 0"),
         ("n", 10**9, "from 1 to 16384, got 1000000000"),
         ("n", 1.5, "integer"),
+        ("n", "1.5", "integer"),
         ("seed", 10**30, "64-bit"),
         ("max_tokens", -1, "at least 0, got -1"),
         ("max_tokens", 2**63 - 1, "maximum context length is 512"),
@@ -60,7 +63,7 @@ def test_a_bad_field_is_named_before_any_stream_starts(server, field, value, wor
         ({"max_completion_tokens": 999}, "max_completion_tokens"),
         ({"chat_template": "{{ 1 }}"}, "chat_template"),
         ({"tools": [{"type": "function"}]}, "tools[0]"),
-        ({"stream": True, "stream_options": {"include_usage": "yes"}}, "stream_options.include_usage"),
+        ({"stream": True, "stream_options": {"include_usage": "maybe"}}, "stream_options.include_usage"),
     ],
 )
 def test_bad_chats(server, fields, param):

@@ -1,5 +1,5 @@
-//! The serde `Deserializer` for requests. Unlike serde_json's, it reads `null` as absent and `2.0`
-//! as an integer, and its errors are data from which a message in the API's terms is written.
+//! The serde `Deserializer` for requests. Unlike serde_json's, it reads `null` as absent and
+//! coerces scalars, and its errors are data from which a message in the API's terms is written.
 //!
 //! Two of serde's attributes buffer their input, and so lose an error's path. Use `StringOr` in
 //! place of `untagged`, and `shared_fields!` in place of `flatten`.
@@ -12,10 +12,8 @@ use serde::{Deserialize, Deserializer, forward_to_deserialize_any};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
+use super::coerce::{as_bool, as_integer, as_number};
 use crate::error::quote;
-
-/// Up to about here, an f64 holds every integer.
-const MAX_EXACT_INTEGER: f64 = 9e15;
 
 /// A field that is either a string or a `T`, chosen by its JSON type.
 #[derive(ToSchema)]
@@ -178,9 +176,9 @@ impl<'de> Deserializer<'de> for ValueDeserializer {
     }
 
     fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mismatch> {
-        match self.value {
-            Value::Bool(flag) => visitor.visit_bool(flag),
-            _ => Err(self.mismatch("true or false")),
+        match as_bool(&self.value) {
+            Some(flag) => visitor.visit_bool(flag),
+            None => Err(self.mismatch("true or false")),
         }
     }
 
@@ -192,7 +190,7 @@ impl<'de> Deserializer<'de> for ValueDeserializer {
     }
 
     fn deserialize_f64<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mismatch> {
-        match self.value.as_f64() {
+        match as_number(&self.value) {
             Some(number) => visitor.visit_f64(number),
             None => Err(self.mismatch("a number")),
         }
@@ -263,13 +261,4 @@ impl<'de> Deserializer<'de> for ValueDeserializer {
         i8 i16 i32 u8 u16 u32 u64 f32 char str bytes byte_buf unit unit_struct newtype_struct tuple
         tuple_struct identifier
     }
-}
-
-/// Some clients write every number with a fraction.
-pub fn as_integer(value: &Value) -> Option<i64> {
-    if let Some(integer) = value.as_i64() {
-        return Some(integer);
-    }
-    let number = value.as_f64()?;
-    (number.fract() == 0.0 && number.abs() < MAX_EXACT_INTEGER).then_some(number as i64)
 }

@@ -3,6 +3,7 @@
 
 pub mod base;
 pub mod body;
+pub mod coerce;
 pub mod context;
 pub mod conversation;
 pub mod deserialize;

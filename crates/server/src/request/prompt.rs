@@ -4,7 +4,8 @@ use serde::Deserialize;
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::deserialize::{Mismatch, as_integer};
+use super::coerce::as_integer;
+use super::deserialize::Mismatch;
 
 const EXPECTED: &str = "a string, a list of token ids, or a list of either";
 

@@ -6,6 +6,7 @@ use serde_json::Value;
 use utoipa::ToSchema;
 
 use super::body::{IgnoredFields, JsonObject};
+use super::coerce::{as_bool, as_integer, as_number};
 use super::context::RequestContext;
 use super::deserialize::StringOr;
 use crate::error::{ApiError, Result, is_empty_list, quote, reject, reject_unless};
@@ -171,14 +172,14 @@ impl SamplingParams {
     }
 
     fn reject_unsupported(&self) -> Result<()> {
-        let is_false = |value: &Value| *value == false;
+        let is_false = |value: &Value| as_bool(value) == Some(false);
         reject_unless(
             "use_beam_search",
             &self.use_beam_search,
             is_false,
             "sample with n",
         )?;
-        let is_n = |value: &Value| *value == self.n.unwrap_or(1) as f64;
+        let is_n = |value: &Value| as_integer(value) == Some(self.n.unwrap_or(1));
         let advice = "sample with n and logprobs, and choose";
         reject_unless("best_of", &self.best_of, is_n, advice)?;
         let advice = "ban tokens with logit_bias";
@@ -207,7 +208,7 @@ impl SamplingParams {
 fn parse_logit_bias(biases: JsonObject) -> Result<Vec<(i64, f64)>> {
     let mut parsed = Vec::new();
     for (key, value) in biases {
-        let (Ok(token_id), Some(bias)) = (key.parse(), value.as_f64()) else {
+        let (Ok(token_id), Some(bias)) = (key.parse(), as_number(&value)) else {
             let entry = quote(JsonObject::from_iter([(key, value)]));
             let expected = "a map from token ids to numbers";
             return Err(ApiError::bad_value("logit_bias", expected, entry));
