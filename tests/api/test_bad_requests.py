@@ -71,7 +71,7 @@ def test_bad_chats(server, fields, param):
 
 
 def test_bad_bodies_and_routes(server):
-    for body in [b"", b"{", b"[]", b"\xff", b'{"prompt": "\\ud800"}', b"[" * 100_000]:
+    for body in [b"", b"{", b"[]", b"\xff", b'{"prompt": "\\ud80', b"[" * 100_000]:
         server.refused("/v1/completions", body)
     assert "33554432 bytes" in server.refused("/v1/completions", b" " * (33 << 20), 413)["message"]
     assert "2000000 JSON values" in server.refused("/detokenize", {"tokens": [0] * 2_000_001}, 413)["message"]

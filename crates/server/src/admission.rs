@@ -23,6 +23,7 @@ use crate::job::{Admission, Job};
 use crate::protocols::{Endpoint, PendingJob};
 use crate::request::body::{IgnoredFields, JsonObject, has_field};
 use crate::request::context::RequestContext;
+use crate::request::surrogates::replace_lone_surrogates;
 
 pub const IGNORED_FIELDS_HEADER: &str = "x-tokenmill-ignored-fields";
 const MAX_IGNORED_NAMES: usize = 16;
@@ -198,6 +199,7 @@ fn parse_object(bytes: Vec<u8>, budget: &Budget) -> Result<(JsonObject, Lease)> 
     let decoding_memory = lease(budget, bytes.len() * 3 / 2)?;
     let text = decode_text("the body", bytes).map_err(|error| malformed(error.message))?;
     drop(decoding_memory);
+    let text = replace_lone_surrogates(text);
 
     let num_values = count_json_values(text.as_bytes());
     if num_values > MAX_JSON_VALUES {

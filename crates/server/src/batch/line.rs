@@ -20,6 +20,7 @@ use crate::error::quote;
 use crate::footprint::MAX_JSON_VALUES;
 use crate::http::access::REQUEST_ID_HEADER;
 use crate::request::body::{IgnoredFields, take_struct};
+use crate::request::surrogates::replace_lone_surrogates;
 use crate::response::json::to_json;
 
 const URLS: [&str; 8] = [
@@ -107,7 +108,7 @@ impl BatchRequestInput {
                 "it has over {MAX_JSON_VALUES} JSON values; send fewer prompts in a line"
             ));
         }
-        match checkpoint::parse_counted_json(text) {
+        match checkpoint::parse_counted_json(&replace_lone_surrogates(text.into())) {
             Ok(Value::Object(mut object)) => {
                 take_struct(&mut object, &mut IgnoredFields::default())
                     .map_err(|error| error.message)

@@ -6,6 +6,7 @@ use serde_json::Value;
 use text::{EncodeOptions, Formats};
 
 use super::body::IgnoredFields;
+use super::surrogates::replace_lone_surrogates;
 use crate::app::{AppState, Settings};
 use crate::error::{ApiError, Result};
 use crate::footprint::{PROCESSING_COPIES, decoding_bytes, parsed_bytes};
@@ -47,7 +48,7 @@ impl<'a> RequestContext<'a> {
     /// Parses JSON that a field holds as a string. Gives `None` if it is not valid.
     pub fn parse_json(&self, field: &str, text: &str) -> Result<Option<Value>> {
         self.charge(field, PROCESSING_COPIES * parsed_bytes(text.as_bytes()))?;
-        Ok(checkpoint::parse_counted_json(text).ok())
+        Ok(checkpoint::parse_counted_json(&replace_lone_surrogates(text.into())).ok())
     }
 
     pub fn decode(&self, field: &str, tokens: &[u32]) -> Result<String> {

@@ -14,4 +14,5 @@ pub mod prompt;
 pub mod sampling;
 pub mod structured_outputs;
 pub mod submission;
+pub mod surrogates;
 pub mod tools;
