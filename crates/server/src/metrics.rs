@@ -1,5 +1,7 @@
 //! Prometheus metrics, under vLLM's names.
 
+mod http;
+
 use std::borrow::Cow;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -13,6 +15,8 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::{Metric, Registry};
 
+use self::http::HttpMetrics;
+pub use self::http::record_request;
 use crate::app::unix_time;
 
 const FINISH_REASONS: [&str; 4] = ["stop", "length", "abort", "error"];
@@ -22,6 +26,7 @@ type Label = (Cow<'static, str>, Cow<'static, str>);
 pub struct Metrics {
     registry: Registry,
     pub requests: Arc<RequestMetrics>,
+    http: HttpMetrics,
     // These are set at each scrape.
     num_running: Gauge,
     num_waiting: Gauge,
@@ -71,7 +76,7 @@ impl Registrar<'_> {
     }
 
     fn seconds(&mut self, names: &[&str], help: &str) -> Histogram {
-        self.add(names, help, histogram(-3, 2000.0))
+        self.add(names, help, seconds_histogram())
     }
 
     fn counts(&mut self, names: &[&str], help: &str, max: usize) -> Histogram {
@@ -85,6 +90,10 @@ impl Registrar<'_> {
 
 fn label(name: &'static str, value: impl ToString) -> Label {
     (name.into(), value.to_string().into())
+}
+
+fn seconds_histogram() -> Histogram {
+    histogram(-3, 2000.0)
 }
 
 /// Buckets at 1, 2 and 5 times each power of ten from `10^min_exponent`, until they cover `max`.
@@ -253,8 +262,9 @@ impl RequestMetrics {
 impl Metrics {
     pub fn new(model_name: &str, engine: &Engine) -> Self {
         let labels = [label("engine", 0), label("model_name", model_name)];
-        let mut registry = Registry::with_labels(labels.into_iter());
-        let registrar = &mut Registrar(&mut registry);
+        let mut registry = Registry::default();
+        let http = HttpMetrics::new(&mut registry);
+        let registrar = &mut Registrar(registry.sub_registry_with_labels(labels.into_iter()));
         register_cache_config(registrar, engine);
         Self {
             lora_info: register_lora_info(registrar, engine.adapters()),
@@ -273,6 +283,7 @@ impl Metrics {
                 &["spec_decode_num_accepted_tokens"],
                 "Draft tokens that were accepted",
             ),
+            http,
             registry,
         }
     }

@@ -10,6 +10,7 @@ use axum::routing::{MethodRouter, get};
 use crate::app::AppState;
 use crate::error::ApiError;
 use crate::http::{access, auth};
+use crate::metrics::record_request;
 use crate::openapi::ApiRouter;
 use crate::protocols::anthropic::{self, AnthropicCountTokensRequest, AnthropicMessagesRequest};
 use crate::protocols::chat::ChatCompletionRequest;
@@ -48,6 +49,7 @@ pub fn router(app: Arc<AppState>) -> Router {
         .layer(from_fn_with_state(app.clone(), auth::authenticate))
         .layer(from_fn(anthropic::rewrite_errors))
         .layer(from_fn_with_state(app.clone(), access::log_access))
+        .layer(from_fn_with_state(app.clone(), record_request))
         .with_state(app)
 }
 

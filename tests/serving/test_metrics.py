@@ -1,0 +1,37 @@
+"""The HTTP and speculation metrics of vLLM's dashboards."""
+
+import http.client
+import json
+
+from helpers.harness import Server, until
+
+
+def series(server, name, *labels):
+    samples = [sample for sample in server.samples() if sample.name == name]
+    return {tuple(sample.labels[label] for label in labels): sample.value for sample in samples}
+
+
+def test_http_requests_are_counted_by_route_and_streams_to_their_end(model):
+    body = {"prompt": "a", "max_tokens": 100, "ignore_eos": True, "stream": True}
+    with Server(model) as server:
+        streamed = server.send("/v1/completions", body).read()
+        until(lambda: series(server, "http_requests_total"))
+        assert series(server, "http_response_size_bytes_sum", "handler") == {("/v1/completions",): len(streamed)}
+        assert series(server, "http_request_size_bytes_sum", "handler") == {("/v1/completions",): len(json.dumps(body))}
+        seconds = series(server, "http_request_duration_seconds_sum", "handler", "method")["/v1/completions", "POST"]
+        assert seconds >= server.metric("e2e_request_latency_seconds_sum")
+
+        assert server.send("/v1/completions", {"n": 0}).getheader("content-length")
+        for path in ["/health", "/one", "/two", "/v1/models/one", "/v1/models/two"]:
+            server.send(path).read()
+        connection = http.client.HTTPConnection("127.0.0.1", server.port)
+        connection.request("BREW", "/tokenize")
+        assert connection.getresponse().status == 405
+        assert series(server, "http_requests_total", "handler", "method", "status") == {
+            ("/v1/completions", "POST", "2xx"): 1,
+            ("/v1/completions", "POST", "4xx"): 1,
+            ("/v1/models/{*name}", "GET", "4xx"): 2,
+            ("/tokenize", "other", "4xx"): 1,
+            ("none", "GET", "4xx"): 2,
+        }
+        assert series(server, "http_request_duration_highr_seconds_count") == {(): 7}
