@@ -3,6 +3,7 @@
 import http.client
 import json
 
+from helpers import tiny
 from helpers.harness import Server, until
 
 
@@ -35,3 +36,24 @@ def test_http_requests_are_counted_by_route_and_streams_to_their_end(model):
             ("none", "GET", "4xx"): 2,
         }
         assert series(server, "http_request_duration_highr_seconds_count") == {(): 7}
+
+
+def test_drafts_are_counted_by_position(model):
+    def counts():
+        return [
+            server.metric(f"spec_decode_num_{name}_total") for name in ["drafts", "draft_tokens", "accepted_tokens"]
+        ]
+
+    def per_position(kind):
+        name = f"spec_decode_num_{kind}_tokens_per_pos_total"
+        return [server.metric(name, position=str(position)) for position in range(3)]
+
+    only_a = {"allowed_token_ids": [tiny.tokenizer().token_to_id("a")], "max_tokens": 30}
+    with Server(model, "--speculative-config", '{"method": "ngram", "num_speculative_tokens": 3}') as server:
+        assert counts() == per_position("accepted") == [0, 0, 0]
+        # The prompt makes the first draft wrong, and the output then makes the others right.
+        server.post("/v1/completions", prompt="xyabcd xy", **only_a)
+        drafts, drafted, accepted = counts()
+        assert 0 < accepted < drafted and 1 + drafts + accepted <= 30
+        assert (sum(per_position("verified")), sum(per_position("accepted"))) == (drafted, accepted)
+        assert per_position("verified")[0] == drafts > per_position("accepted")[0] >= per_position("accepted")[2]

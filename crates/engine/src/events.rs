@@ -23,6 +23,11 @@ pub enum Event<'a> {
     NextToken {
         gap: Duration,
     },
+    /// One request's draft was verified.
+    Draft {
+        tokens: usize,
+        accepted: usize,
+    },
     Finished {
         /// Absent if it was aborted.
         finish: Option<&'a Finish>,

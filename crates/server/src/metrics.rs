@@ -1,6 +1,7 @@
 //! Prometheus metrics, under vLLM's names.
 
 mod http;
+mod spec_decode;
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -17,6 +18,7 @@ use prometheus_client::registry::{Metric, Registry};
 
 use self::http::HttpMetrics;
 pub use self::http::record_request;
+use self::spec_decode::SpecDecodeMetrics;
 use crate::app::unix_time;
 
 const FINISH_REASONS: [&str; 4] = ["stop", "length", "abort", "error"];
@@ -32,7 +34,6 @@ pub struct Metrics {
     num_waiting: Gauge,
     kv_cache_usage: Gauge<f64, AtomicU64>,
     num_preemptions: Counter,
-    num_accepted_tokens: Counter,
     lora_info: Gauge,
 }
 
@@ -56,6 +57,7 @@ pub struct RequestMetrics {
     inference_time: Histogram,
     e2e_latency: Histogram,
     time_per_output_token: Histogram,
+    spec_decode: SpecDecodeMetrics,
 }
 
 /// Registers a metric under each of the names that vLLM has had for it.
@@ -106,8 +108,12 @@ fn histogram(min_exponent: i32, max: f64) -> Histogram {
 }
 
 impl RequestMetrics {
-    fn new(registrar: &mut Registrar, max_model_len: usize) -> Self {
+    fn new(registrar: &mut Registrar, engine: &Engine) -> Self {
+        let max_model_len = engine.max_model_len();
+        let speculation = engine.plan().options().speculation.as_ref();
+        let num_speculative_tokens = speculation.map_or(0, |config| config.num_speculative_tokens);
         let metrics = Self {
+            spec_decode: SpecDecodeMetrics::new(registrar, num_speculative_tokens),
             prompt_tokens: registrar.zero(
                 &["prompt_tokens", "prefix_cache_queries"],
                 "Prompt tokens read",
@@ -213,6 +219,7 @@ impl RequestMetrics {
                 self.inter_token_latency.observe(gap.as_secs_f64());
                 self.generation_tokens.inc();
             }
+            Event::Draft { tokens, accepted } => self.spec_decode.observe(tokens, accepted),
             Event::Finished {
                 finish,
                 prompt_tokens,
@@ -268,7 +275,7 @@ impl Metrics {
         register_cache_config(registrar, engine);
         Self {
             lora_info: register_lora_info(registrar, engine.adapters()),
-            requests: Arc::new(RequestMetrics::new(registrar, engine.max_model_len())),
+            requests: Arc::new(RequestMetrics::new(registrar, engine)),
             num_running: registrar.zero(&["num_requests_running"], "Sequences that hold KV blocks"),
             num_waiting: registrar.zero(
                 &["num_requests_waiting"],
@@ -279,10 +286,6 @@ impl Metrics {
                 "The share of KV blocks in use, from 0 to 1",
             ),
             num_preemptions: registrar.zero(&["num_preemptions"], "Sequences that were preempted"),
-            num_accepted_tokens: registrar.zero(
-                &["spec_decode_num_accepted_tokens"],
-                "Draft tokens that were accepted",
-            ),
             http,
             registry,
         }
@@ -298,9 +301,6 @@ impl Metrics {
         self.num_preemptions
             .inner()
             .store(stats.preemptions, Ordering::Relaxed);
-        self.num_accepted_tokens
-            .inner()
-            .store(stats.num_accepted_tokens, Ordering::Relaxed);
         self.lora_info.set(unix_time() as i64);
         let mut text = String::new();
         prometheus_client::encoding::text::encode(&mut text, &self.registry).ok();

@@ -8,6 +8,7 @@ use scheduler::ScheduledRequest;
 
 use super::{EngineCore, InFlightStep};
 use crate::command::Command;
+use crate::events::Event;
 use crate::output::Finish;
 use crate::request_state::{RequestState, RequestStatus};
 use crate::spec_decode::DraftResult;
@@ -65,6 +66,12 @@ impl EngineCore {
         for (request, &num_outputs) in step.requests.iter().zip(&step.num_outputs) {
             let request_outputs = outputs.by_ref().take(num_outputs).collect();
             let update = self.update_request(request, request_outputs, step_time);
+            if !request.draft_tokens.is_empty() {
+                (self.observer)(Event::Draft {
+                    tokens: request.draft_tokens.len(),
+                    accepted: update.num_accepted,
+                });
+            }
             if let Some(finish) = update.finish {
                 self.finish_request(request.id, finish);
             }
