@@ -53,3 +53,10 @@ def test_a_named_tool_is_called(format_server):
     ((name, arguments),) = calls(choice)
     jsonschema.validate(json.loads(arguments), PARAMETERS)
     assert (name, choice.finish_reason, choice.message.content) == ("weather", "tool_calls", None)
+
+
+def test_reasoning_tokens_are_those_that_the_budget_counts(format_server):
+    letter = {str(tiny.tokenizer().token_to_id("a")): 100}
+    fields = REQUEST | {"max_tokens": 60, "logit_bias": letter, "response_format": {"type": "json_object"}}
+    usage = format_server.openai().chat.completions.create(model="tiny", **fields).usage
+    assert usage.completion_tokens_details.reasoning_tokens == 9

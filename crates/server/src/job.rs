@@ -13,7 +13,7 @@ use axum::response::{IntoResponse, Response};
 use budget::{Budget, CancelOnDrop};
 use engine::{Finish, Output, Ticket};
 use futures_util::{TryStreamExt, stream};
-use text::Tokenizer;
+use text::{ReasoningCounter, Tokenizer};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
@@ -75,6 +75,8 @@ pub struct JobState {
     pub prompt_token_ids: Vec<Vec<u32>>,
     /// For each sequence. `None` before its first output.
     pub num_output_tokens: Vec<Option<usize>>,
+    /// For each sequence, if the model may reason.
+    reasoning_counters: Vec<ReasoningCounter>,
     /// For each prompt.
     num_cached_tokens: Vec<usize>,
     sequences_per_prompt: usize,
@@ -84,6 +86,8 @@ pub struct JobState {
 pub struct TokenUsage {
     pub prompt: usize,
     pub output: usize,
+    /// Among the output's.
+    pub reasoning: usize,
     pub cached: usize,
 }
 
@@ -156,12 +160,29 @@ impl JobState {
         TokenUsage {
             prompt: self.prompt_token_ids.iter().map(Vec::len).sum(),
             output: self.num_output_tokens.iter().flatten().sum(),
+            reasoning: self
+                .reasoning_counters
+                .iter()
+                .map(ReasoningCounter::count)
+                .sum(),
             cached: self.num_cached_tokens.iter().sum(),
         }
     }
 
+    /// Of the output's sequence, so far.
+    pub fn num_reasoning_tokens(&self, output: &Output) -> usize {
+        let counter = self.reasoning_counters.get(output.index);
+        counter.map_or(0, ReasoningCounter::count)
+    }
+
     fn count(&mut self, output: &Output) {
         *self.num_output_tokens[output.index].get_or_insert(0) += output.tokens.len();
+        if let Some(counter) = self.reasoning_counters.get_mut(output.index)
+            && let Ok(tokenizer) = self.app.engine.tokenizer("")
+        {
+            let tokens = output.tokens.iter().map(|&token| tokenizer.bytes(token));
+            counter.push(tokens, output.finish.is_some());
+        }
         if output.index.is_multiple_of(self.sequences_per_prompt) {
             let prompt_index = self.prompt_index(output);
             self.num_cached_tokens[prompt_index] = output.cached_tokens;
@@ -221,6 +242,9 @@ impl RunningJob {
             created: unix_time(),
             options: submission.output_options,
             num_output_tokens: vec![None; num_sequences],
+            reasoning_counters: submission
+                .reasoning_counter
+                .map_or_else(Vec::new, |counter| vec![counter; num_sequences]),
             num_cached_tokens: vec![0; submission.prompt_token_ids.len()],
             prompt_token_ids: submission.prompt_token_ids,
             sequences_per_prompt,

@@ -10,6 +10,7 @@ mod jinja;
 mod messages;
 mod mistral_chat;
 mod passage;
+mod reasoning_counter;
 mod renderer;
 mod reply;
 mod schema_types;
@@ -27,6 +28,7 @@ pub use grammar::{Constraint, Grammar, GrammarCompiler, JsonStyle, MaskUpdate, T
 pub use guide::Guide;
 pub use messages::ContentFormat;
 pub use passage::{EncodeOptions, Passage, Truncation};
+pub use reasoning_counter::ReasoningCounter;
 pub use reply::{ReplyDelta, ReplyParser, is_json};
 pub use tokenizer::Tokenizer;
 pub use tools::{Tool, Tools};

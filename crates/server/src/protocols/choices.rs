@@ -24,11 +24,17 @@ pub struct UsageInfo {
     completion_tokens: usize,
     total_tokens: usize,
     prompt_tokens_details: PromptTokenUsageInfo,
+    completion_tokens_details: CompletionTokenUsageInfo,
 }
 
 #[derive(Serialize, ToSchema)]
 struct PromptTokenUsageInfo {
     cached_tokens: usize,
+}
+
+#[derive(Serialize, ToSchema)]
+struct CompletionTokenUsageInfo {
+    reasoning_tokens: usize,
 }
 
 /// The fields that every choice with an output has.
@@ -72,6 +78,9 @@ impl From<TokenUsage> for UsageInfo {
             prompt_tokens_details: PromptTokenUsageInfo {
                 cached_tokens: usage.cached,
             },
+            completion_tokens_details: CompletionTokenUsageInfo {
+                reasoning_tokens: usage.reasoning,
+            },
         }
     }
 }
@@ -96,6 +105,7 @@ pub fn continuous_usage(
     let usage = TokenUsage {
         prompt: state.prompt(output).len(),
         output: num_output_tokens,
+        reasoning: state.num_reasoning_tokens(output).min(num_output_tokens),
         cached: output.cached_tokens,
     };
     state.options.continuous_usage_stats.then(|| usage.into())

@@ -5,7 +5,7 @@ use config::{Invalid, Params};
 use engine::{Images, MAX_SEQUENCES, Prompt};
 use serde::Deserialize;
 use serde_json::Value;
-use text::{ReplyParser, Thinking, Tools, Truncation};
+use text::{ReasoningCounter, ReplyParser, Thinking, Tools, Truncation};
 use utoipa::ToSchema;
 
 use super::base::{BaseParams, TruncationSide, truncate};
@@ -181,6 +181,7 @@ impl GenerationRequest {
         let mut submission = state.submission(output_options.return_token_ids)?;
         submission.request_id = base.request_id;
         submission.output_options = output_options;
+        submission.reasoning_counter = state.params.thinking.as_ref().map(ReasoningCounter::new);
         Ok(ProcessedGeneration {
             submission,
             prompt_text: state.prompt_text,

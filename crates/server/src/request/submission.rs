@@ -1,6 +1,7 @@
 //! What processing a request gives, whatever its protocol.
 
 use engine::Request;
+use text::ReasoningCounter;
 
 use super::sampling::OutputOptions;
 
@@ -12,6 +13,8 @@ pub struct Submission {
     pub request_id: Option<String>,
     pub output_options: OutputOptions,
     pub lora_name: Option<String>,
+    /// What each sequence starts from, if it may reason.
+    pub reasoning_counter: Option<ReasoningCounter>,
 }
 
 impl Submission {
@@ -26,6 +29,7 @@ impl Submission {
             request_id: None,
             output_options: OutputOptions::default(),
             lora_name,
+            reasoning_counter: None,
         }
     }
 

@@ -185,7 +185,6 @@ pub struct ResponsesWriter {
 struct ResponseOutput {
     params: EchoedParams,
     blocks: ContentBlocks,
-    token_ids: Vec<u32>,
 }
 
 impl<'a> ResponseContentPart<'a> {
@@ -219,7 +218,6 @@ impl EventSequence {
 
 impl ResponseOutput {
     fn push(&mut self, output: &Output) -> Vec<BlockEvent> {
-        self.token_ids.extend(&output.tokens);
         self.blocks.push(output)
     }
 
@@ -276,28 +274,6 @@ impl ResponseOutput {
         ResponseOutputItem { body, id, status }
     }
 
-    /// The tokens up to the end of the tag that closes the reasoning.
-    fn num_reasoning_tokens(&self, state: &JobState) -> usize {
-        let first_kind = self.blocks.list.first().map(|block| &block.kind);
-        let (Some(tokenizer), Some(BlockKind::Reasoning)) = (state.tokenizer(), first_kind) else {
-            return 0;
-        };
-        let thinking = text::Thinking::after(&state.app.formats.reply, "", "", None);
-        let end_tag = thinking.map_or("</think>".into(), |thinking| thinking.end_tag());
-        let mut text = Vec::new();
-        for (index, &token) in self.token_ids.iter().enumerate() {
-            let search_start = text.len().saturating_sub(end_tag.len());
-            text.extend(tokenizer.bytes(token));
-            if text[search_start..]
-                .windows(end_tag.len())
-                .any(|window| window == end_tag.as_bytes())
-            {
-                return index + 1;
-            }
-        }
-        self.token_ids.len()
-    }
-
     fn usage(&self, state: &JobState) -> ResponseUsage {
         let usage = state.usage();
         ResponseUsage {
@@ -308,7 +284,7 @@ impl ResponseOutput {
             },
             output_tokens: usage.output,
             output_tokens_details: OutputTokensDetails {
-                reasoning_tokens: self.num_reasoning_tokens(state),
+                reasoning_tokens: usage.reasoning,
             },
             total_tokens: usage.prompt + usage.output,
         }
@@ -424,11 +400,7 @@ impl ResponseOutput {
 impl ResponsesWriter {
     pub fn new(params: EchoedParams, blocks: ContentBlocks) -> Self {
         Self {
-            output: ResponseOutput {
-                params,
-                blocks,
-                token_ids: Vec::new(),
-            },
+            output: ResponseOutput { params, blocks },
             sequence: EventSequence::default(),
         }
     }
