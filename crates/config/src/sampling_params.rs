@@ -29,6 +29,8 @@ pub struct Params {
     pub presence_penalty: Option<f64>,
     pub logit_bias: Vec<(i64, f64)>,
     pub allowed_token_ids: Option<Vec<i64>>,
+    /// Words that the output must not have.
+    pub bad_words: Vec<String>,
     pub seed: Option<u64>,
     pub stop: Vec<String>,
     pub stop_token_ids: Vec<i64>,

@@ -1,5 +1,5 @@
 //! A generation config's `suppress_tokens`, `begin_suppress_tokens`, `bad_words_ids` and minimum
-//! lengths, applied to one request.
+//! lengths, and a request's own `bad_words`, applied to that request.
 
 use std::sync::Arc;
 
@@ -22,7 +22,7 @@ pub struct SuppressedTokens {
 }
 
 impl SuppressedTokens {
-    /// Gives nothing for a model that suppresses nothing.
+    /// Gives nothing where nothing is suppressed.
     pub fn new(params: &Arc<ValidatedParams>, prompt: &[u32]) -> Option<Self> {
         let config = params.suppression.clone()?;
         let prefix_lens = config.bad_words.iter().map(|word| word.start.len());
@@ -69,7 +69,8 @@ impl SuppressedTokens {
             tokens.extend(&self.params.all_stop_token_ids);
         }
         for word in &config.bad_words {
-            if self.recent_tokens.ends_with(&word.start) {
+            let has_room = word.may_start_in_prompt || word.start.len() <= self.num_output_tokens;
+            if has_room && self.recent_tokens.ends_with(&word.start) {
                 tokens.push(word.last);
             }
         }

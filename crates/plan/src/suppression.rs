@@ -9,6 +9,7 @@ use crate::generation_config::token_ids;
 /// Each is compared with the end of a reply at every token.
 const MAX_BAD_WORDS: usize = 4096;
 
+#[derive(Clone, Default)]
 pub struct Suppression {
     /// Sorted.
     pub always: Vec<u32>,
@@ -22,9 +23,12 @@ pub struct Suppression {
 }
 
 /// A banned token sequence: `last` may not follow `start`.
+#[derive(Clone)]
 pub struct BadWord {
     pub start: Vec<u32>,
     pub last: u32,
+    /// transformers' words may, and vLLM's may not.
+    pub may_start_in_prompt: bool,
 }
 
 impl Suppression {
@@ -41,7 +45,11 @@ impl Suppression {
                 continue;
             };
             if !start.is_empty() {
-                bad_words.push(BadWord { start, last });
+                bad_words.push(BadWord {
+                    start,
+                    last,
+                    may_start_in_prompt: true,
+                });
             } else if !end_of_sequence.contains(&last) {
                 always.push(last);
             }

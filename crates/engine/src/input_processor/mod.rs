@@ -3,6 +3,7 @@
 //!
 //! Throughout, `field` is the request's field that an error names.
 
+mod bad_words;
 mod generate;
 mod limits;
 mod multimodal;

@@ -41,6 +41,9 @@ pub struct SamplingParams {
     #[schema(value_type = Option<std::collections::HashMap<String, f64>>)]
     logit_bias: Option<JsonObject>,
     allowed_token_ids: Option<Vec<i64>>,
+    /// Words that the output must not have.
+    #[schema(max_items = 1024)]
+    bad_words: Option<Vec<String>>,
     /// -1 is no seed.
     seed: Option<i64>,
     #[schema(inline)]
@@ -62,8 +65,6 @@ pub struct SamplingParams {
     use_beam_search: Option<Value>,
     #[schema(ignore)]
     best_of: Option<Value>,
-    #[schema(ignore)]
-    bad_words: Option<Value>,
     #[schema(ignore)]
     logprob_token_ids: Option<Value>,
     #[schema(ignore)]
@@ -144,6 +145,7 @@ impl SamplingParams {
             presence_penalty: self.presence_penalty,
             logit_bias: parse_logit_bias(self.logit_bias.unwrap_or_default())?,
             allowed_token_ids: self.allowed_token_ids,
+            bad_words: self.bad_words.unwrap_or_default(),
             seed: self.seed.filter(|&seed| seed != -1).map(|seed| seed as u64),
             stop,
             stop_token_ids: self.stop_token_ids.unwrap_or_default(),
@@ -182,8 +184,6 @@ impl SamplingParams {
         let is_n = |value: &Value| as_integer(value) == Some(self.n.unwrap_or(1));
         let advice = "sample with n and logprobs, and choose";
         reject_unless("best_of", &self.best_of, is_n, advice)?;
-        let advice = "ban tokens with logit_bias";
-        reject_unless("bad_words", &self.bad_words, is_empty_list, advice)?;
         let advice = "use allowed_token_ids or more logprobs";
         reject_unless(
             "logprob_token_ids",
