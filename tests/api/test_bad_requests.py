@@ -47,7 +47,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
         pytest.param("prompt", "a" * 3_000_000, "got 3000000", id="huge"),
         ("guided_regex", "(", "guided_regex"),
         ("best_of", 3, "not supported"),
-        ("suffix", "end", "not supported"),
+        ("suffix", "end", "this model has none"),
     ],
 )
 def test_a_bad_field_is_named_before_any_stream_starts(server, field, value, words):

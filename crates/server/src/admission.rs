@@ -30,7 +30,7 @@ const MAX_IGNORED_NAMES: usize = 16;
 const MAX_IGNORED_NAME_CHARS: usize = 64;
 /// Processing turns these fields into tokens. The others may be kept until the request ends, and
 /// repeated in its response.
-const TOKENIZED_FIELDS: [&str; 5] = ["prompt", "messages", "input", "system", "tokens"];
+const TOKENIZED_FIELDS: [&str; 6] = ["prompt", "suffix", "messages", "input", "system", "tokens"];
 
 struct ProcessedRequest {
     job: Job,

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use ops::Result;
 
-use crate::Config;
+use crate::{Config, FimToken};
 
 pub const TOKENS: &str = "tokenizer.ggml.tokens";
 pub const NORMAL: i64 = 1;
@@ -40,79 +40,6 @@ const EOG_TEXTS: &[&str] = &[
     "[EOT]",
     "[e~[",
     "_<EOT>",
-];
-
-/// A fill-in-the-middle token. It is found by its text if the file does not give its id.
-struct FimToken {
-    roles: &'static [&'static str],
-    texts: &'static [&'static str],
-    is_eog: bool,
-}
-
-const FIM_TOKENS: [FimToken; 6] = [
-    FimToken {
-        roles: &["fim_pre", "prefix"],
-        texts: &[
-            "<|fim_prefix|>",
-            "<fim-prefix>",
-            "<fim_prefix>",
-            "<｜fim▁begin｜>",
-            "<PRE>",
-            "▁<PRE>",
-            "<|code_prefix|>",
-            "<|prefix|>",
-        ],
-        is_eog: false,
-    },
-    FimToken {
-        roles: &["fim_suf", "suffix"],
-        texts: &[
-            "<|fim_suffix|>",
-            "<fim-suffix>",
-            "<fim_suffix>",
-            "<｜fim▁hole｜>",
-            "<SUF>",
-            "▁<SUF>",
-            "<|code_suffix|>",
-            "<|suffix|>",
-        ],
-        is_eog: false,
-    },
-    FimToken {
-        roles: &["fim_mid", "middle"],
-        texts: &[
-            "<|fim_middle|>",
-            "<fim-middle>",
-            "<fim_middle>",
-            "<｜fim▁end｜>",
-            "<MID>",
-            "▁<MID>",
-            "<|code_middle|>",
-            "<|middle|>",
-        ],
-        is_eog: false,
-    },
-    FimToken {
-        roles: &["fim_pad"],
-        texts: &["<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"],
-        is_eog: true,
-    },
-    FimToken {
-        roles: &["fim_rep"],
-        texts: &[
-            "<|fim_repo|>",
-            "<|repo_name|>",
-            "<fim-repo>",
-            "<REPO>",
-            "<reponame>",
-        ],
-        is_eog: true,
-    },
-    FimToken {
-        roles: &["fim_sep"],
-        texts: &["<|file_sep|>", "<|plamo:file_separator|>"],
-        is_eog: true,
-    },
 ];
 
 pub struct GgufToken {
@@ -187,7 +114,7 @@ impl<'a> GgufVocab<'a> {
             roles,
             texts,
             is_eog,
-        } in FIM_TOKENS
+        } in FimToken::ALL
         {
             let mut id = roles.iter().find_map(|role| self.id(role));
             if id.is_none()

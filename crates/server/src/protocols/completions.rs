@@ -6,12 +6,11 @@ use std::iter::once;
 use axum::response::sse::Event;
 use engine::Output;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 use utoipa::ToSchema;
 
 use super::choices::{ChoiceInfo, ResponseHeader, UsageInfo, choice_event, final_events};
 use super::{Endpoint, PendingJob};
-use crate::error::{ApiError, Result, reject_unless};
+use crate::error::{ApiError, Result};
 use crate::job::{Job, JobState, ResponseWriter};
 use crate::request::base::BaseParams;
 use crate::request::body::{IgnoredFields, shared_fields};
@@ -33,8 +32,8 @@ pub struct CompletionRequest {
     logprobs: Option<i64>,
     echo: Option<bool>,
     add_special_tokens: Option<bool>,
-    #[schema(ignore)]
-    suffix: Option<Value>,
+    /// The text after the completion, for a model that can fill in the middle.
+    suffix: Option<String>,
     #[serde(skip)]
     base: BaseParams,
     #[serde(skip)]
@@ -85,21 +84,28 @@ impl Endpoint for CompletionRequest {
     const CAN_STREAM: bool = true;
 
     fn translate(self, _ignored: &mut IgnoredFields) -> Result<PendingJob> {
-        let advice = "write the model's fill-in-the-middle tokens into the prompt";
-        reject_unless("suffix", &self.suffix, |suffix| suffix == "", advice)?;
         let mut prompts = self.prompt.into_vec();
         if prompts.is_empty() {
             // `[]` is one prompt without tokens, which the engine rejects.
             prompts.push(PromptInput::TokenIds(Vec::new()));
         }
+        let add_special_tokens = self.add_special_tokens.unwrap_or(true);
+        let input = match self.suffix.filter(|suffix| !suffix.is_empty()) {
+            Some(suffix) => GenerationInput::FillInMiddle {
+                prompts,
+                suffix,
+                add_special_tokens,
+            },
+            None => GenerationInput::Prompts {
+                prompts,
+                add_special_tokens,
+            },
+        };
         let request = GenerationRequest {
             base: self.base,
             sampling: self.sampling,
             guided: self.guided,
-            input: GenerationInput::Prompts {
-                prompts,
-                add_special_tokens: self.add_special_tokens.unwrap_or(true),
-            },
+            input,
             options: GenerationOptions {
                 logprobs: self.logprobs,
                 echo: self.echo.unwrap_or(false),

@@ -11,6 +11,7 @@ use utoipa::ToSchema;
 use super::base::{BaseParams, TruncationSide, truncate};
 use super::context::RequestContext;
 use super::conversation::{Conversation, tokenize_with_images};
+use super::fim::FimFormat;
 use super::prompt::PromptInput;
 use super::sampling::SamplingParams;
 use super::structured_outputs::{GuidedDecodingParams, NamedConstraint};
@@ -33,6 +34,12 @@ pub struct GenerationRequest {
 pub enum GenerationInput {
     Prompts {
         prompts: Vec<PromptInput>,
+        add_special_tokens: bool,
+    },
+    /// The model writes what goes between each prompt and the suffix.
+    FillInMiddle {
+        prompts: Vec<PromptInput>,
+        suffix: String,
         add_special_tokens: bool,
     },
     /// A text with a placeholder for each image.
@@ -201,6 +208,11 @@ impl Preprocessor<'_, '_> {
                 prompts,
                 add_special_tokens,
             } => self.add_prompts(prompts, add_special_tokens),
+            GenerationInput::FillInMiddle {
+                prompts,
+                suffix,
+                add_special_tokens,
+            } => self.add_fim_prompts(prompts, &suffix, add_special_tokens),
             GenerationInput::Multimodal {
                 text,
                 images,
@@ -217,10 +229,7 @@ impl Preprocessor<'_, '_> {
     }
 
     fn add_prompts(&mut self, prompts: Vec<PromptInput>, add_special_tokens: bool) -> Result<()> {
-        if prompts.len() > MAX_SEQUENCES {
-            let expected = format_args!("at most {MAX_SEQUENCES} prompts");
-            return Err(ApiError::bad_value("prompt", expected, prompts.len()));
-        }
+        check_prompt_count(prompts.len())?;
         if self.options.echo {
             // The echoed tokens have logprobs too.
             self.params.prompt_logprobs = self.params.prompt_logprobs.max(self.params.logprobs);
@@ -257,6 +266,38 @@ impl Preprocessor<'_, '_> {
             }
         }
         self.charge_echoes()
+    }
+
+    fn add_fim_prompts(
+        &mut self,
+        prompts: Vec<PromptInput>,
+        suffix: &str,
+        add_special_tokens: bool,
+    ) -> Result<()> {
+        check_prompt_count(prompts.len())?;
+        let conflict = |other| {
+            let message = format!("suffix cannot be combined with {other}; leave one out");
+            Err(ApiError::bad_field("suffix", message))
+        };
+        if self.options.echo {
+            return conflict("echo");
+        }
+        if self.truncation.is_some() {
+            return conflict("truncate_prompt_tokens");
+        }
+        let format = FimFormat::new(self.context, suffix, add_special_tokens)?;
+        if !self.params.ignore_eos {
+            self.params.stop_token_ids.extend(&format.stop_token_ids);
+        }
+        for prompt in prompts {
+            let tokens = format.tokenize(self.context, prompt)?;
+            let is_too_long = tokens.len() > self.context.engine.max_model_len();
+            self.prompts.push(tokens.into());
+            if is_too_long {
+                break;
+            }
+        }
+        Ok(())
     }
 
     fn add_chat(&mut self, conversation: Conversation, output: ChatOutputParams) -> Result<()> {
@@ -366,6 +407,14 @@ impl Preprocessor<'_, '_> {
         )?;
         Ok(submission)
     }
+}
+
+fn check_prompt_count(count: usize) -> Result<()> {
+    if count > MAX_SEQUENCES {
+        let expected = format_args!("at most {MAX_SEQUENCES} prompts");
+        return Err(ApiError::bad_value("prompt", expected, count));
+    }
+    Ok(())
 }
 
 fn thinking_budget(field: &str, budget: Option<i64>) -> Result<Option<usize>> {

@@ -7,6 +7,7 @@ pub mod coerce;
 pub mod context;
 pub mod conversation;
 pub mod deserialize;
+mod fim;
 pub mod generation;
 pub mod messages;
 pub mod pooling;
