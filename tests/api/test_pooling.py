@@ -46,6 +46,17 @@ def test_an_embedder_ranks_by_cosine(embedder):
     assert [entry["document"]["text"] for entry in ranked] == [TEXTS[index] for index in np.argsort(-cosines)[:2]]
 
 
+def test_queries_and_documents_are_cut_between_characters(embedder):
+    def scores(query, documents, **limits):
+        return [entry["score"] for entry in embedder.post("/score", text_1=query, text_2=documents, **limits)["data"]]
+
+    documents = ["green tea " * 2000, "abcd€", "tea"]
+    cut = scores("two words", documents, max_tokens_per_query=3, max_tokens_per_doc=5)
+    assert cut == scores("two", ["green", "abcd", "tea"], max_tokens_per_query=0, max_tokens_per_doc=4096)
+    results = embedder.post("/v1/rerank", query="a", documents=documents[:1], max_tokens_per_doc=5)["results"]
+    assert results[0]["document"]["text"] == documents[0]
+
+
 @pytest.mark.parametrize(
     ("path", "body", "words"),
     [
@@ -58,6 +69,7 @@ def test_an_embedder_ranks_by_cosine(embedder):
         ("/v1/embeddings", {"input": "a", "encoding_format": "hex"}, "float or base64"),
         ("/score", {"text_1": ["a", "b"], "text_2": ["c"]}, "one for each query"),
         ("/v1/rerank", {"query": "a", "documents": []}, "from 1 to"),
+        ("/v1/rerank", {"query": "a", "documents": "b", "max_tokens_per_doc": -1}, "at least 0"),
         ("/classify", {"input": "a"}, "no classifier"),
         ("/v1/completions", {"prompt": "a"}, "does not generate"),
         ("/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}]}, "does not generate"),

@@ -51,6 +51,9 @@ def test_a_language_model_ranks_by_two_tokens_through_a_template(model):
         assert score(server, instruction="Rate") == probability_of_yes("Rate:cup/tea?!")
         assert score(server, instruction="Rate", chat_template_kwargs={"instruction": "Judge"}) == score(server)
         assert score(server, "teapots", truncate_prompt_tokens=16) == score(server)
+        limits = {"max_tokens_per_query": 3, "max_tokens_per_doc": 3, "instruction": "Rate"}
+        (result,) = server.post("/v2/rerank", query="cupboard", documents=["teapots"], **limits)["results"]
+        assert result["relevance_score"] == score(server, instruction="Rate")
 
 
 def test_without_a_template_the_pair_is_one_text(model):

@@ -72,6 +72,16 @@ impl Tokenizer {
         )
     }
 
+    /// The start of a text that has at most `max_tokens`, not counting special ones.
+    pub fn truncate_text<'a>(
+        &self,
+        text: &'a str,
+        max_tokens: usize,
+        budget: &Budget,
+    ) -> Result<&'a str> {
+        windows::truncate(&self.inner, text, max_tokens, budget)
+    }
+
     /// The special tokens, and where each text goes among them.
     fn template(&self, num_texts: usize, add_special_tokens: bool) -> Result<Encoding> {
         let placeholder = |index: usize| {

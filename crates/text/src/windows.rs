@@ -44,16 +44,40 @@ pub fn tokenize(
     max_tokens: Option<usize>,
     budget: &Budget,
 ) -> Result<Vec<u32>> {
-    let mut encoder = WindowedEncoder {
-        tokenizer,
-        text,
-        budget,
-        cpu: CpuMeter::start(budget),
-    };
+    let mut encoder = WindowedEncoder::new(tokenizer, text, budget);
     if text.len() <= WINDOW_BYTES || budget.is_unlimited() && max_tokens.is_none() {
         return encoder.whole();
     }
-    encoder.in_windows(max_tokens.unwrap_or(usize::MAX))
+    let max_tokens = max_tokens.unwrap_or(usize::MAX);
+    let (ids, is_whole) = encoder.in_windows(max_tokens, |token| token.id)?;
+    if !is_whole {
+        bail!(
+            "too-many-tokens",
+            "the text has more than {max_tokens} tokens"
+        );
+    }
+    Ok(ids)
+}
+
+/// The start of a text, cut between tokens, that has at most `max_tokens`.
+pub fn truncate<'a>(
+    tokenizer: &Tokenizer,
+    mut text: &'a str,
+    max_tokens: usize,
+    budget: &Budget,
+) -> Result<&'a str> {
+    // A shorter text may tokenize differently, so it is counted again.
+    while !text.is_empty() {
+        let mut encoder = WindowedEncoder::new(tokenizer, text, budget);
+        let past_the_edge = max_tokens.saturating_add(MARGIN_BYTES);
+        let (spans, _) = encoder.in_windows(past_the_edge, |token| token.start..token.end)?;
+        let Some(first_cut) = spans.get(max_tokens) else {
+            break;
+        };
+        let kept_end = spans[..max_tokens].last().map_or(0, |span| span.end);
+        text = &text[..encoder.char_start(kept_end.min(first_cut.start).min(text.len() - 1))];
+    }
+    Ok(text)
 }
 
 struct WindowedEncoder<'a> {
@@ -63,7 +87,16 @@ struct WindowedEncoder<'a> {
     cpu: CpuMeter<'a>,
 }
 
-impl WindowedEncoder<'_> {
+impl<'a> WindowedEncoder<'a> {
+    fn new(tokenizer: &'a Tokenizer, text: &'a str, budget: &'a Budget) -> Self {
+        Self {
+            tokenizer,
+            text,
+            budget,
+            cpu: CpuMeter::start(budget),
+        }
+    }
+
     fn whole(&mut self) -> Result<Vec<u32>> {
         let _memory = self.budget.lease(self.text.len() * MEMORY_PER_BYTE)?;
         let encoding = self
@@ -74,8 +107,14 @@ impl WindowedEncoder<'_> {
         Ok(encoding.get_ids().into())
     }
 
-    fn in_windows(&mut self, max_tokens: usize) -> Result<Vec<u32>> {
-        let mut ids = Vec::new();
+    /// What `keep` takes of each token, and whether those are all of the text's. It stops in the
+    /// window that passes `max_tokens`, whose last tokens may be wrong.
+    fn in_windows<T>(
+        &mut self,
+        max_tokens: usize,
+        keep: fn(&SpannedToken) -> T,
+    ) -> Result<(Vec<T>, bool)> {
+        let mut kept = Vec::new();
         let mut memory = self.budget.empty_lease();
         let mut window = self.window(0, WINDOW_BYTES)?;
         // The window's tokens before this byte belong to the window before it.
@@ -83,23 +122,18 @@ impl WindowedEncoder<'_> {
         loop {
             let first = window.tokens.partition_point(|token| token.start < seam);
             let unsettled = &window.tokens[first..];
-            memory.resize(2 * size_of::<u32>() * ids.len() + size_of_val(&*window.tokens))?;
-            if window.bytes.end == self.text.len() {
-                ids.extend(unsettled.iter().map(|token| token.id));
-                return Ok(ids);
-            }
-            if ids.len() + unsettled.len() > max_tokens {
-                bail!(
-                    "too-many-tokens",
-                    "the text has more than {max_tokens} tokens"
-                );
+            memory.resize(2 * size_of::<T>() * kept.len() + size_of_val(&*window.tokens))?;
+            let is_whole = window.bytes.end == self.text.len();
+            if is_whole || kept.len() + unsettled.len() > max_tokens {
+                kept.extend(unsettled.iter().map(keep));
+                return Ok((kept, is_whole));
             }
             let next = self.window(self.overlap_start(&window), WINDOW_BYTES)?;
             if let Some(index) = self
                 .find_seam(&window, &next)
                 .filter(|&index| index >= first)
             {
-                ids.extend(window.tokens[first..index].iter().map(|token| token.id));
+                kept.extend(window.tokens[first..index].iter().map(keep));
                 seam = window.tokens[index].start;
                 window = next;
             } else {

@@ -9,7 +9,7 @@ use utoipa::ToSchema;
 
 use super::embeddings::PoolingResponseHeader;
 use super::{Endpoint, PendingJob};
-use crate::error::{ApiError, Result, reject};
+use crate::error::{ApiError, Result};
 use crate::job::{Job, JobState, ResponseWriter};
 use crate::request::base::BaseParams;
 use crate::request::body::{IgnoredFields, shared_fields};
@@ -33,12 +33,15 @@ pub struct ScoreRequest {
     items: Option<ScoreTexts>,
     data_2: Option<ScoreTexts>,
     #[serde(skip)]
+    limits: TokenLimits,
+    #[serde(skip)]
     base: BaseParams,
     #[serde(skip)]
     pooling: PoolingFields,
 }
 
 shared_fields!(ScoreRequest {
+    limits: TokenLimits,
     base: BaseParams,
     pooling: PoolingFields
 });
@@ -51,8 +54,8 @@ pub struct RerankRequest {
     #[schema(minimum = 0)]
     top_n: Option<i64>,
     return_documents: Option<bool>,
-    #[schema(ignore)]
-    max_tokens_per_doc: Option<Value>,
+    #[serde(skip)]
+    limits: TokenLimits,
     #[serde(skip)]
     base: BaseParams,
     #[serde(skip)]
@@ -60,9 +63,19 @@ pub struct RerankRequest {
 }
 
 shared_fields!(RerankRequest {
+    limits: TokenLimits,
     base: BaseParams,
     pooling: PoolingFields
 });
+
+/// Longer texts lose their ends, before they are paired. 0 is no limit.
+#[derive(Default, Deserialize, ToSchema)]
+struct TokenLimits {
+    #[schema(minimum = 0)]
+    max_tokens_per_query: Option<i64>,
+    #[schema(minimum = 0)]
+    max_tokens_per_doc: Option<i64>,
+}
 
 /// A text may also be given as an object with a `text`.
 #[derive(Deserialize, ToSchema)]
@@ -193,7 +206,7 @@ impl Endpoint for ScoreRequest {
             field,
         };
         Ok(PendingJob::new(None, move |context| {
-            let (submission, scorer) = process(context, request, num_queries)?;
+            let (submission, scorer) = process(context, request, &self.limits, num_queries)?;
             Ok(Job::run(submission, scorer))
         }))
     }
@@ -204,11 +217,6 @@ impl Endpoint for RerankRequest {
 
     fn translate(self, _ignored: &mut IgnoredFields) -> Result<PendingJob> {
         let documents = self.documents.into_vec("documents")?;
-        reject(
-            "max_tokens_per_doc",
-            &self.max_tokens_per_doc,
-            "use truncate_prompt_tokens",
-        )?;
         let top_n = match self.top_n.unwrap_or(0) {
             0 => usize::MAX,
             count @ 1.. => count as usize,
@@ -228,7 +236,7 @@ impl Endpoint for RerankRequest {
             field: "documents",
         };
         Ok(PendingJob::new(None, move |context| {
-            let (submission, scorer) = process(context, request, 1)?;
+            let (submission, scorer) = process(context, request, &self.limits, 1)?;
             let writer = RerankWriter {
                 scorer,
                 documents: returned,
@@ -241,16 +249,54 @@ impl Endpoint for RerankRequest {
 
 fn process(
     context: &mut RequestContext,
-    request: PoolingRequest,
+    mut request: PoolingRequest,
+    limits: &TokenLimits,
     num_queries: usize,
 ) -> Result<(Submission, Scorer)> {
+    let task = context.engine.pooler()?.task;
+    if let PoolingInput::Score { queries, documents } = &mut request.input {
+        truncate(
+            context,
+            "max_tokens_per_query",
+            limits.max_tokens_per_query,
+            queries,
+        )?;
+        truncate(
+            context,
+            "max_tokens_per_doc",
+            limits.max_tokens_per_doc,
+            documents,
+        )?;
+    }
     let submission = request.process(context)?;
-    let scorer = if context.engine.pooler()?.task == Task::Embed {
+    let scorer = if task == Task::Embed {
         Scorer::Cosine { num_queries }
     } else {
         Scorer::CrossEncoder
     };
     Ok((submission, scorer))
+}
+
+fn truncate(
+    context: &RequestContext,
+    field: &str,
+    limit: Option<i64>,
+    texts: &mut [String],
+) -> Result<()> {
+    let max_tokens = match limit.unwrap_or(0) {
+        0 => return Ok(()),
+        count @ 1.. => count as usize,
+        count => return Err(ApiError::bad_value(field, "at least 0", count)),
+    };
+    let tokenizer = context.engine.tokenizer(field)?;
+    for text in texts {
+        let kept = tokenizer.truncate_text(text, max_tokens, &context.budget);
+        let len = kept
+            .map_err(|error| ApiError::bad_field(field, error.message))?
+            .len();
+        text.truncate(len);
+    }
+    Ok(())
 }
 
 impl Scorer {
