@@ -57,6 +57,12 @@ def test_queries_and_documents_are_cut_between_characters(embedder):
     assert results[0]["document"]["text"] == documents[0]
 
 
+def test_a_ranking_has_cohere_s_meta(embedder):
+    reply = embedder.post("/v2/rerank", query="a", documents=["b"] * 101, top_n=1, return_documents=False)
+    assert reply["meta"] == {"billed_units": {"search_units": 2}, "tokens": {"input_tokens": 204, "output_tokens": 0}}
+    assert set(reply["results"][0]) == {"index", "relevance_score"}
+
+
 @pytest.mark.parametrize(
     ("path", "body", "words"),
     [

@@ -20,6 +20,7 @@ use crate::request::submission::Submission;
 use crate::response::json::to_json;
 
 const EXPECTED_TEXTS: &str = "a string or a list of strings";
+const DOCUMENTS_PER_SEARCH_UNIT: usize = 100;
 
 /// It needs queries and documents, under any of their names.
 #[derive(Deserialize, ToSchema)]
@@ -104,11 +105,31 @@ pub struct RerankResponse<'a> {
     #[serde(flatten)]
     header: PoolingResponseHeader<'a>,
     results: Vec<RerankResult<'a>>,
+    meta: RerankMeta,
+}
+
+/// The usage, as Cohere's clients read it.
+#[derive(Serialize, ToSchema)]
+struct RerankMeta {
+    billed_units: BilledUnits,
+    tokens: MetaTokens,
+}
+
+#[derive(Serialize, ToSchema)]
+struct BilledUnits {
+    search_units: usize,
+}
+
+#[derive(Serialize, ToSchema)]
+struct MetaTokens {
+    input_tokens: usize,
+    output_tokens: usize,
 }
 
 #[derive(Serialize, ToSchema)]
 struct RerankResult<'a> {
     index: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
     document: Option<RerankDocument<'a>>,
     relevance_score: f64,
 }
@@ -356,11 +377,21 @@ impl ResponseWriter for RerankWriter {
                 relevance_score,
             });
         }
+        let meta = RerankMeta {
+            billed_units: BilledUnits {
+                search_units: results.len().div_ceil(DOCUMENTS_PER_SEARCH_UNIT),
+            },
+            tokens: MetaTokens {
+                input_tokens: state.usage().prompt,
+                output_tokens: 0,
+            },
+        };
         results.sort_by(|a, b| b.relevance_score.total_cmp(&a.relevance_score));
         results.truncate(self.top_n);
         to_json(&RerankResponse {
             header: PoolingResponseHeader::new(state),
             results,
+            meta,
         })
     }
 }
