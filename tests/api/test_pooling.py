@@ -67,6 +67,8 @@ def test_a_ranking_has_cohere_s_meta(embedder):
     ("path", "body", "words"),
     [
         ("/v1/embeddings", {}, "input must be"),
+        ("/v1/embeddings", {"messages": []}, "at least 1 message"),
+        ("/v1/embeddings", {"messages": [{"role": "user", "content": "a" * 200}]}, "input 0 has 208"),
         ("/v1/embeddings", {"input": []}, "from 1 to 16384 inputs"),
         ("/v1/embeddings", {"input": ["a", "b" * 200]}, "input 1 has 201"),
         ("/v1/embeddings", {"input": [259]}, "from 0 to 258"),
@@ -122,3 +124,18 @@ def test_a_reply_of_too_many_numbers_is_refused(tmp_path):
 
 def test_a_decoder_that_looks_both_ways_is_refused(model):
     assert "is_causal" in refusal("plan", model, "--runner", "pooling", "--hf-overrides", '{"is_causal": false}')
+
+
+def test_conversations_are_embedded_through_the_chat_template(embedder):
+    def embedded(**fields):
+        return [entry["embedding"] for entry in embedder.post("/v1/embeddings", **fields)["data"]]
+
+    tea, cup = ([{"role": "user", "content": content}] for content in ["tea", [{"type": "text", "text": "cup"}]])
+    texts = embedded(input=["[user]tea<|end|>", "[user]cup<|end|>", "[user]tea<|end|>[assistant]?", "[user]"])
+    assert embedded(messages=tea) == embedded(input=tea) == texts[:1]
+    assert embedded(messages=[tea, cup]) == embedded(input=[tea, cup]) == texts[:2]
+    assert embedded(messages=tea, add_generation_prompt=True, chat_template_kwargs={"opener": "?"}) == texts[2:3]
+    assert embedded(messages=tea, truncate_prompt_tokens=7) == texts[3:]
+    reply = embedder.send("/v1/embeddings", {"messages": [tea, cup], "chat_template_kwargs": {"unread": 1}})
+    assert reply.getheader("x-tokenmill-ignored-fields") == "chat_template_kwargs.unread"
+    assert embedder.refused("/v1/embeddings", {"input": [tea, [{"content": "a"}]]})["param"] == "input[1][0].role"

@@ -17,12 +17,14 @@ const MIN_EXCESS_TOKENS: usize = 4096;
 
 impl InputProcessor {
     pub fn apply_chat_template(&self, chat: &Chat, budget: &Budget) -> Result<String, Invalid> {
-        self.expect_generating()?;
         let invalid = |message: &str| Invalid::new("messages", message);
         match &self.chat_template {
             Ok(Some(template)) => template
                 .render(chat, budget)
                 .map_err(|error| invalid(&error.message)),
+            Ok(None) if self.pooler.is_some() => Err(invalid(
+                "this model has no chat template; give one with --chat-template, or send text",
+            )),
             Ok(None) => Err(invalid(
                 "this model has no chat template; give one with --chat-template, or use \
                  completions",

@@ -106,13 +106,6 @@ impl PoolerFiles {
                 .truncate_dim
                 .filter(|&width| width < files.pooler.width);
         }
-        if options.chat_template.is_some() && !files.scores_pairs() {
-            let notice = error!(
-                "no-effect",
-                "--chat-template has no effect: this model does not score pairs of texts"
-            );
-            diagnostics.notice(notice);
-        }
         files.apply_pooler_config(&options.pooler_config, diagnostics)?;
         Ok(Some(files))
     }

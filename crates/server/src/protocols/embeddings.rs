@@ -9,23 +9,24 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
+use super::pooling_prompts::PoolingPrompts;
 use super::{Endpoint, PendingJob};
 use crate::error::{Result, reject_unless};
 use crate::job::{Job, JobState, ResponseWriter};
 use crate::request::base::BaseParams;
 use crate::request::body::{IgnoredFields, shared_fields};
-use crate::request::pooling::{PoolingFields, PoolingInput, PoolingRequest};
-use crate::request::prompt::PromptBatch;
+use crate::request::pooling::PoolingFields;
 use crate::response::json::{LazyList, to_json};
 
 #[derive(Deserialize, ToSchema)]
 pub struct EmbeddingRequest {
-    input: PromptBatch,
     encoding_format: Option<EncodingFormat>,
     #[schema(ignore)]
     embed_dtype: Option<Value>,
     #[schema(ignore)]
     endianness: Option<Value>,
+    #[serde(skip)]
+    prompts: PoolingPrompts,
     #[serde(skip)]
     base: BaseParams,
     #[serde(skip)]
@@ -33,6 +34,7 @@ pub struct EmbeddingRequest {
 }
 
 shared_fields!(EmbeddingRequest {
+    prompts: PoolingPrompts,
     base: BaseParams,
     pooling: PoolingFields
 });
@@ -46,7 +48,8 @@ enum EncodingFormat {
 
 #[derive(Deserialize, ToSchema)]
 pub struct ClassificationRequest {
-    input: PromptBatch,
+    #[serde(skip)]
+    prompts: PoolingPrompts,
     #[serde(skip)]
     base: BaseParams,
     #[serde(skip)]
@@ -54,6 +57,7 @@ pub struct ClassificationRequest {
 }
 
 shared_fields!(ClassificationRequest {
+    prompts: PoolingPrompts,
     base: BaseParams,
     pooling: PoolingFields
 });
@@ -124,7 +128,7 @@ struct ClassificationWriter {
 impl Endpoint for EmbeddingRequest {
     type Response = EmbeddingResponse<'static>;
 
-    fn translate(self, _ignored: &mut IgnoredFields) -> Result<PendingJob> {
+    fn translate(self, ignored: &mut IgnoredFields) -> Result<PendingJob> {
         let advice = "leave it out";
         reject_unless(
             "embed_dtype",
@@ -135,15 +139,9 @@ impl Endpoint for EmbeddingRequest {
         let is_little = |order: &Value| order == "little" || order == "native";
         reject_unless("endianness", &self.endianness, is_little, advice)?;
         let format = self.encoding_format.unwrap_or(EncodingFormat::Float);
-        let request = PoolingRequest {
-            base: self.base,
-            fields: self.pooling,
-            input: PoolingInput::Prompts {
-                task: Task::Embed,
-                prompts: self.input.into_vec(),
-            },
-            field: "input",
-        };
+        let request = self
+            .prompts
+            .translate(Task::Embed, self.base, self.pooling, ignored)?;
         Ok(PendingJob::new(None, move |context| {
             Ok(Job::run(
                 request.process(context)?,
@@ -156,16 +154,10 @@ impl Endpoint for EmbeddingRequest {
 impl Endpoint for ClassificationRequest {
     type Response = ClassificationResponse<'static>;
 
-    fn translate(self, _ignored: &mut IgnoredFields) -> Result<PendingJob> {
-        let request = PoolingRequest {
-            base: self.base,
-            fields: self.pooling,
-            input: PoolingInput::Prompts {
-                task: Task::Classify,
-                prompts: self.input.into_vec(),
-            },
-            field: "input",
-        };
+    fn translate(self, ignored: &mut IgnoredFields) -> Result<PendingJob> {
+        let request = self
+            .prompts
+            .translate(Task::Classify, self.base, self.pooling, ignored)?;
         Ok(PendingJob::new(None, |context| {
             let submission = request.process(context)?;
             let labels = context.engine.pooler()?.labels.clone();

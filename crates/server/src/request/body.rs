@@ -50,11 +50,10 @@ macro_rules! shared_fields {
                 object: &mut $crate::request::body::JsonObject,
                 ignored: &mut $crate::request::body::IgnoredFields,
             ) -> $crate::error::Result<Self> {
-                let own: Self = $crate::request::body::take_struct(object, ignored)?;
-                Ok(Self {
-                    $($member: $crate::request::body::take_struct(object, ignored)?,)*
-                    ..own
-                })
+                #[allow(unused_mut, reason = "a request may share no fields")]
+                let mut request: Self = $crate::request::body::take_struct(object, ignored)?;
+                $(request.$member = $crate::request::body::take_struct(object, ignored)?;)*
+                Ok(request)
             }
 
             fn body_schema(

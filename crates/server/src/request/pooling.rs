@@ -5,16 +5,18 @@ use engine::MAX_SEQUENCES;
 use models::Task;
 use plan::pooling::{InputOptions, Pooler};
 use serde::Deserialize;
-use serde_json::Value;
 use text::{EncodeOptions, Passage};
 use utoipa::ToSchema;
 
 use super::base::{BaseParams, TruncationSide, truncate};
-use super::body::JsonObject;
+use super::body::{JsonObject, take_struct};
 use super::context::RequestContext;
+use super::conversation::Conversation;
+use super::messages::ConversationMessage;
 use super::prompt::PromptInput;
 use super::submission::Submission;
-use crate::error::{ApiError, Result, quote, reject};
+use super::tools::ToolChoice;
+use crate::error::{ApiError, Result};
 
 #[derive(Default, Deserialize, ToSchema)]
 pub struct PoolingFields {
@@ -27,13 +29,11 @@ pub struct PoolingFields {
     activation: Option<bool>,
     /// An older name of `use_activation`.
     normalize: Option<bool>,
-    add_special_tokens: Option<bool>,
+    pub add_special_tokens: Option<bool>,
     /// Short for the score template's variable of this name.
     instruction: Option<String>,
     #[schema(value_type = Option<Object>)]
-    chat_template_kwargs: Option<JsonObject>,
-    #[schema(ignore)]
-    messages: Option<Value>,
+    pub chat_template_kwargs: Option<JsonObject>,
 }
 
 pub struct PoolingRequest {
@@ -48,6 +48,12 @@ pub enum PoolingInput {
     Prompts {
         task: Task,
         prompts: Vec<PromptInput>,
+    },
+    Chats {
+        task: Task,
+        conversations: Vec<Vec<ConversationMessage>>,
+        /// The fields of the `ChatTemplateParams` that they share.
+        template: JsonObject,
     },
     /// Two texts that are read as one input.
     Pair {
@@ -64,8 +70,8 @@ pub enum PoolingInput {
 }
 
 /// Tokenizes a request's inputs.
-struct PassageList<'a> {
-    context: &'a RequestContext<'a>,
+struct PassageList<'a, 'b> {
+    context: &'a mut RequestContext<'b>,
     pooler: &'a Pooler,
     field: &'static str,
     options: InputOptions,
@@ -77,15 +83,12 @@ impl PoolingRequest {
         let engine = context.engine;
         let pooler = engine.pooler()?;
         let task = match self.input {
-            PoolingInput::Prompts { task, .. } | PoolingInput::Pair { task, .. } => Some(task),
+            PoolingInput::Prompts { task, .. }
+            | PoolingInput::Chats { task, .. }
+            | PoolingInput::Pair { task, .. } => Some(task),
             PoolingInput::Score { .. } => None,
         };
         check_task(pooler, task)?;
-        reject(
-            "messages",
-            &self.fields.messages,
-            "send text, in the model's own format",
-        )?;
         let default_side = match pooler.truncation_side {
             "left" => TruncationSide::Left,
             _ => TruncationSide::Right,
@@ -128,6 +131,11 @@ impl PoolingRequest {
         };
         match self.input {
             PoolingInput::Prompts { prompts, .. } => list.add_prompts(prompts)?,
+            PoolingInput::Chats {
+                conversations,
+                template,
+                ..
+            } => list.add_chats(conversations, &template)?,
             PoolingInput::Pair { first, second, .. } => list.add_text(&first, Some(&second))?,
             PoolingInput::Score { queries, documents } => list.add_scored(&queries, &documents)?,
         }
@@ -190,25 +198,68 @@ impl PoolingFields {
     }
 }
 
-impl PassageList<'_> {
+impl PassageList<'_, '_> {
+    /// The engine will then reject the request, so the rest need no tokenizing.
+    fn has_too_long_passage(&self) -> bool {
+        let max_model_len = self.context.engine.max_model_len();
+        self.passages
+            .last()
+            .is_some_and(|passage| passage.tokens.len() > max_model_len)
+    }
+
     fn add_text(&mut self, text: &str, second: Option<&str>) -> Result<()> {
-        let engine = self.context.engine;
-        let is_too_long = |passage: &Passage| passage.tokens.len() > engine.max_model_len();
-        // The engine will reject the request, so the rest need no tokenizing.
-        if self.passages.last().is_some_and(is_too_long) {
+        if self.has_too_long_passage() {
             return Ok(());
         }
+        let engine = self.context.engine;
         let passage = engine.pooling_input(self.field, text, second, &self.options)?;
         self.passages.push(passage);
         Ok(())
     }
 
     fn add_token_ids(&mut self, ids: Vec<i64>) -> Result<()> {
+        self.expect_whole_pooling("token ids")?;
+        let tokens = self.context.engine.token_ids(self.field, ids)?;
+        self.add_tokens(tokens)
+    }
+
+    fn add_chats(
+        &mut self,
+        conversations: Vec<Vec<ConversationMessage>>,
+        template: &JsonObject,
+    ) -> Result<()> {
+        self.expect_whole_pooling("messages")?;
+        let mut num_ignored = None;
+        for messages in conversations {
+            let conversation = Conversation {
+                field: self.field,
+                messages,
+                tools: Vec::new(),
+                tool_choice: ToolChoice::None,
+                template: take_struct(&mut template.clone(), &mut self.context.ignored)?,
+            };
+            let tokens = conversation.tokenize(self.context)?;
+            self.add_tokens(tokens)?;
+            // Each conversation reports the same unused variables.
+            let ignored = &mut self.context.ignored.0;
+            ignored.truncate(*num_ignored.get_or_insert(ignored.len()));
+            if self.has_too_long_passage() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Only a text gets the prompt that some models leave out of the pooling.
+    fn expect_whole_pooling(&self, found: &str) -> Result<()> {
         if self.pooler.first_pooled > 0 {
             let expected = "text for a model that does not pool its prompt";
-            return Err(ApiError::bad_value(self.field, expected, quote(ids)));
+            return Err(ApiError::bad_value(self.field, expected, found));
         }
-        let mut tokens = self.context.engine.token_ids(self.field, ids)?;
+        Ok(())
+    }
+
+    fn add_tokens(&mut self, mut tokens: Vec<u32>) -> Result<()> {
         if let Some(truncated) = self
             .options
             .encoding
