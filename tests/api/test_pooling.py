@@ -1,5 +1,6 @@
 """Embeddings, scores and rankings."""
 
+import base64
 import json
 
 import numpy as np
@@ -78,6 +79,9 @@ def test_a_ranking_has_cohere_s_meta(embedder):
         ("/score", {"text_1": ["a", "b"], "text_2": ["c"]}, "one for each query"),
         ("/v1/rerank", {"query": "a", "documents": []}, "from 1 to"),
         ("/v1/rerank", {"query": "a", "documents": "b", "max_tokens_per_doc": -1}, "at least 0"),
+        ("/pooling", {"input": "a", "task": "token_classify"}, "embed or token_embed for this model"),
+        ("/pooling", {"input": "a", "task": "plugin"}, "task must be embed, classify,"),
+        ("/pooling", {"input": ["a" * 199] * 900, "task": "token_embed"}, "at most 174762 tokens"),
         ("/classify", {"input": "a"}, "no classifier"),
         ("/v1/completions", {"prompt": "a"}, "does not generate"),
         ("/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}]}, "does not generate"),
@@ -139,3 +143,36 @@ def test_conversations_are_embedded_through_the_chat_template(embedder):
     reply = embedder.send("/v1/embeddings", {"messages": [tea, cup], "chat_template_kwargs": {"unread": 1}})
     assert reply.getheader("x-tokenmill-ignored-fields") == "chat_template_kwargs.unread"
     assert embedder.refused("/v1/embeddings", {"input": [tea, [{"content": "a"}]]})["param"] == "input[1][0].role"
+
+
+def pooled(server, texts=TEXTS, **fields):
+    return [np.array(entry["data"], np.float32) for entry in server.post("/pooling", input=texts, **fields)["data"]]
+
+
+def test_the_tokens_vectors_are_those_that_are_pooled(embedder):
+    assert (np.array(pooled(embedder)) == vectors(embedder)).all()
+    raw = pooled(embedder, task="token_embed", use_activation=False)
+    assert [rows.shape for rows in raw] == [(len(text) + 1, 48) for text in TEXTS]
+    means = np.array([rows.mean(axis=0) for rows in raw])
+    assert means == pytest.approx(vectors(embedder, use_activation=False), abs=1e-5)
+    (cut,) = pooled(embedder, "one", task="token_embed", dimensions=8)
+    assert cut == pytest.approx(raw[0][:, :8] / np.linalg.norm(raw[0][:, :8], axis=1, keepdims=True), abs=1e-6)
+    reply = embedder.post("/pooling", input="one", task="token_embed", dimensions=8, encoding_format="base64")
+    assert base64.b64decode(reply["data"][0]["data"]) == cut.tobytes()
+
+
+def test_a_decoder_gives_every_token_despite_chunks_and_cached_prefixes(model):
+    flags = ["--runner", "pooling", "--max-num-batched-tokens", 7, "--pooler-config", '{"task": "token_embed"}']
+    with Server(model, *flags) as server:
+        last_tokens = vectors(server, [tiny.TOKENS[:length] for length in (1, 40, 70)])
+        (rows,) = pooled(server, tiny.TOKENS)
+        assert len(rows) == 70 and (rows[[0, 39, 69]] == last_tokens).all()
+
+
+def test_a_classifier_labels_each_token(tmp_path):
+    with Server(*encoder(tmp_path, architectures=["BertForSequenceClassification"], num_labels=3)) as server:
+        (probs,) = pooled(server, "one")
+        (rows,) = pooled(server, "one", task="token_classify")
+        assert rows.shape == (4, 3) and (rows[0] == probs).all() and (rows[1] != probs).any()
+        reply = server.post("/classify", messages=[{"role": "user", "content": "a"}])
+        assert reply["data"][0]["probs"] == pooled(server, "[user]a<|end|>")[0].tolist()

@@ -7,4 +7,6 @@ pub struct PoolingParams {
     pub dimensions: Option<i64>,
     /// Whether an embedding is normalized, or scores become probabilities.
     pub use_activation: Option<bool>,
+    /// Whether each token gets a vector, in place of one for the prompt.
+    pub per_token: bool,
 }

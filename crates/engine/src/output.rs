@@ -20,7 +20,8 @@ pub struct Output {
     pub logprobs: Vec<Logprobs>,
     /// In the first output, if asked for: one for each prompt token but the first.
     pub prompt_logprobs: Vec<Logprobs>,
-    /// From a pooling model: the embedding, or the labels' scores.
+    /// From a pooling model: the embedding, or the labels' scores. For a token-level task, those
+    /// of each token in turn.
     pub vector: Vec<f32>,
     /// Prompt tokens that came from the prefix cache.
     pub cached_tokens: usize,

@@ -100,16 +100,29 @@ impl OutputProcessor {
         states: impl Iterator<Item = &'a [f32]>,
         num_prompt_tokens: usize,
     ) -> Option<Finish> {
+        let rules = self.params.pooling?;
         let vector = &mut self.unsent.vector;
-        let needed = positions.clone().filter(|&position| pooler.needs(position));
+        let needed = positions
+            .clone()
+            .filter(|&position| pooler.needs(position, rules));
         for (position, state) in needed.zip(states) {
-            pooler.add(vector, state, position, num_prompt_tokens);
+            if rules.per_token {
+                vector.extend(pooler.finish(state.to_vec(), rules));
+            } else {
+                pooler.add(vector, state, position, num_prompt_tokens);
+            }
         }
         if positions.end != num_prompt_tokens {
-            return None;
+            // Only a vector for each token grows with the prompt.
+            return if rules.per_token {
+                self.charge(0).err()
+            } else {
+                None
+            };
         }
-        let pooling = self.params.pooling?;
-        *vector = pooler.finish(std::mem::take(vector), pooling);
+        if !rules.per_token {
+            *vector = pooler.finish(std::mem::take(vector), rules);
+        }
         if !vector.iter().all(|value| value.is_finite()) {
             return Some(Finish::NotFinite);
         }

@@ -16,6 +16,7 @@ use crate::protocols::anthropic::{self, AnthropicCountTokensRequest, AnthropicMe
 use crate::protocols::chat::ChatCompletionRequest;
 use crate::protocols::completions::CompletionRequest;
 use crate::protocols::embeddings::{ClassificationRequest, EmbeddingRequest};
+use crate::protocols::pooling::PoolingApiRequest;
 use crate::protocols::responses::ResponsesRequest;
 use crate::protocols::score::{RerankRequest, ScoreRequest};
 use crate::protocols::status::{
@@ -64,6 +65,7 @@ fn api() -> ApiRouter {
         .post::<AnthropicCountTokensRequest>(&["/v1/messages/count_tokens"], "Count tokens")
         .post::<EmbeddingRequest>(&["/v1/embeddings"], "Embed texts")
         .post::<ClassificationRequest>(&["/classify"], "Classify texts")
+        .post::<PoolingApiRequest>(&["/pooling"], "Pool texts, or give each token a vector")
         .post::<ScoreRequest>(&["/score", "/v1/score"], "Score pairs of texts")
         .post::<RerankRequest>(&["/rerank", "/v1/rerank", "/v2/rerank"], "Rank documents")
         .post::<TokenizeRequest>(&["/tokenize"], "Tokenize a prompt or a conversation")

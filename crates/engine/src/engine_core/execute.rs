@@ -65,8 +65,12 @@ impl EngineCore {
     ) -> Result<()> {
         let mut rows = Vec::new();
         for request in &scheduled.requests {
+            let rules = self
+                .requests
+                .get(&request.id)
+                .and_then(|state| state.params.pooling);
             for position in request.logit_positions.clone() {
-                if pooler.needs(position) {
+                if rules.is_some_and(|rules| pooler.needs(position, rules)) {
                     rows.push(request.row(position));
                 }
             }

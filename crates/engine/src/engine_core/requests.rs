@@ -51,8 +51,10 @@ impl EngineCore {
     /// The first position whose logits or hidden state the request needs, if it needs any.
     fn logits_start(&self, request: &Request) -> Option<usize> {
         let num_prompt_tokens = request.prompt.tokens.len();
-        if let Some(pooler) = &self.pooler {
-            Some(pooler.first_needed_position(num_prompt_tokens))
+        if let Some(pooler) = &self.pooler
+            && let Some(rules) = request.params.pooling
+        {
+            Some(pooler.first_needed_position(num_prompt_tokens, rules))
         } else if request.params.prompt_logprobs.is_some() {
             Some(0)
         } else if request.max_tokens > 0 {

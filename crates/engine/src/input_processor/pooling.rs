@@ -124,11 +124,16 @@ impl InputProcessor {
             num_tokens: passages.iter().map(|passage| passage.tokens.len()).sum(),
         };
         size.validate(field)?;
-        if passages.len() * pooling.width > MAX_NUMBERS {
-            let max_inputs = MAX_NUMBERS / pooling.width;
+        let (num_vectors, unit) = if pooling.per_token {
+            (size.num_tokens, "tokens")
+        } else {
+            (size.num_sequences, "inputs")
+        };
+        let max_vectors = MAX_NUMBERS / pooling.width;
+        if num_vectors > max_vectors {
             let expected =
-                format!("at most {max_inputs} inputs, for a reply of {MAX_NUMBERS} numbers");
-            return Err(Invalid::value(field, expected, passages.len()));
+                format!("at most {max_vectors} {unit}, for a reply of {MAX_NUMBERS} numbers");
+            return Err(Invalid::value(field, expected, num_vectors));
         }
         let validated = Arc::new(ValidatedParams {
             pooling: Some(pooling),

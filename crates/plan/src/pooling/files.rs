@@ -136,6 +136,7 @@ impl PoolerFiles {
             activation: PoolerActivation::Normalize,
             use_activation: true,
             lowercases: st_config.do_lower_case,
+            per_token: false,
         };
         Self {
             pooler,
@@ -213,6 +214,19 @@ impl PoolerFiles {
         }
         for key in ["normalize", "activation", "use_activation"] {
             self.pooler.use_activation = flag.or(key, self.pooler.use_activation)?;
+        }
+        let (task, token_task) = match self.pooler.task {
+            Task::Classify => ("classify", "token_classify"),
+            _ => ("embed", "token_embed"),
+        };
+        match flag.get::<String>("task")? {
+            Some(name) if name == token_task => self.pooler.per_token = true,
+            Some(name) if name != task => diagnostics.notice(error!(
+                "no-effect",
+                "the task {name:.80?} in --pooler-config has no effect: this model's are {task} \
+                 and {token_task}"
+            )),
+            _ => {}
         }
         if self.pooler.task == Task::Classify {
             self.pooler.logit_mean = flag.or("logit_mean", 0.0f64)? as f32;

@@ -112,6 +112,8 @@ pub struct Pooler {
     /// The default for requests.
     use_activation: bool,
     pub lowercases: bool,
+    /// Whether `--pooler-config` chose a token-level task, for requests that may choose and do not.
+    pub per_token: bool,
 }
 
 /// A request's pooling parameters, validated and with the defaults filled in.
@@ -122,12 +124,14 @@ pub struct PoolingRules {
     /// The dimensions that are returned.
     final_width: usize,
     use_activation: bool,
+    /// Whether each hidden state is finished by itself, and none are pooled.
+    pub per_token: bool,
 }
 
 impl Pooler {
     /// The first position whose state is needed. All before it may come from the prefix cache.
-    pub fn first_needed_position(&self, len: usize) -> usize {
-        if self.modes == [PoolingType::Last] {
+    pub fn first_needed_position(&self, len: usize, rules: PoolingRules) -> usize {
+        if self.modes == [PoolingType::Last] && !rules.per_token {
             len - 1
         } else {
             0
@@ -135,8 +139,8 @@ impl Pooler {
     }
 
     /// Whether the hidden state at `position` may affect the result.
-    pub fn needs(&self, position: usize) -> bool {
-        position <= self.first_pooled || self.modes != [PoolingType::Cls]
+    pub fn needs(&self, position: usize, rules: PoolingRules) -> bool {
+        rules.per_token || position <= self.first_pooled || self.modes != [PoolingType::Cls]
     }
 
     /// Adds the state at `position`, of a prompt of `len` tokens, to `pooled`, which starts out
@@ -173,6 +177,11 @@ impl Pooler {
 
     /// Validates a request's parameters, and fills in the model's defaults.
     pub fn rules(&self, params: PoolingParams) -> Result<PoolingRules, Invalid> {
+        if params.per_token && self.modes.len() > 1 {
+            let message = "this model joins several kinds of pooling, so it has no vector for a \
+                           token; use the task embed or classify";
+            return Err(Invalid::new("task", message));
+        }
         let dimensions = match params.dimensions {
             None => self.dimensions,
             Some(count) if self.task == Task::Embed => {
@@ -196,6 +205,7 @@ impl Pooler {
             },
             final_width,
             use_activation: params.use_activation.unwrap_or(self.use_activation),
+            per_token: params.per_token,
         })
     }
 
@@ -205,6 +215,7 @@ impl Pooler {
             width,
             final_width,
             use_activation,
+            ..
         } = rules;
         let mut vector = self
             .dense

@@ -23,7 +23,7 @@ use crate::request::body::{IgnoredFields, take_struct};
 use crate::request::surrogates::replace_lone_surrogates;
 use crate::response::json::to_json;
 
-const URLS: [&str; 8] = [
+const URLS: [&str; 9] = [
     "/v1/chat/completions",
     "/v1/completions",
     "/v1/responses",
@@ -32,6 +32,7 @@ const URLS: [&str; 8] = [
     "/score",
     "/rerank",
     "/classify",
+    "/pooling",
 ];
 /// The shortest wait of a line that finds the memory taken by others.
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);

@@ -20,11 +20,8 @@ use crate::response::json::{LazyList, to_json};
 
 #[derive(Deserialize, ToSchema)]
 pub struct EmbeddingRequest {
-    encoding_format: Option<EncodingFormat>,
-    #[schema(ignore)]
-    embed_dtype: Option<Value>,
-    #[schema(ignore)]
-    endianness: Option<Value>,
+    #[serde(skip)]
+    encoding: EncodingParams,
     #[serde(skip)]
     prompts: PoolingPrompts,
     #[serde(skip)]
@@ -34,14 +31,24 @@ pub struct EmbeddingRequest {
 }
 
 shared_fields!(EmbeddingRequest {
+    encoding: EncodingParams,
     prompts: PoolingPrompts,
     base: BaseParams,
     pooling: PoolingFields
 });
 
+#[derive(Default, Deserialize, ToSchema)]
+pub struct EncodingParams {
+    encoding_format: Option<EncodingFormat>,
+    #[schema(ignore)]
+    embed_dtype: Option<Value>,
+    #[schema(ignore)]
+    endianness: Option<Value>,
+}
+
 #[derive(Clone, Copy, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
-enum EncodingFormat {
+pub enum EncodingFormat {
     Float,
     Base64,
 }
@@ -129,16 +136,7 @@ impl Endpoint for EmbeddingRequest {
     type Response = EmbeddingResponse<'static>;
 
     fn translate(self, ignored: &mut IgnoredFields) -> Result<PendingJob> {
-        let advice = "leave it out";
-        reject_unless(
-            "embed_dtype",
-            &self.embed_dtype,
-            |dtype| dtype == "float32",
-            advice,
-        )?;
-        let is_little = |order: &Value| order == "little" || order == "native";
-        reject_unless("endianness", &self.endianness, is_little, advice)?;
-        let format = self.encoding_format.unwrap_or(EncodingFormat::Float);
+        let format = self.encoding.format()?;
         let request = self
             .prompts
             .translate(Task::Embed, self.base, self.pooling, ignored)?;
@@ -183,13 +181,30 @@ impl<'a> PoolingResponseHeader<'a> {
     }
 }
 
+impl EncodingParams {
+    pub fn format(&self) -> Result<EncodingFormat> {
+        let advice = "leave it out";
+        reject_unless(
+            "embed_dtype",
+            &self.embed_dtype,
+            |dtype| dtype == "float32",
+            advice,
+        )?;
+        let is_little = |order: &Value| order == "little" || order == "native";
+        reject_unless("endianness", &self.endianness, is_little, advice)?;
+        Ok(self.encoding_format.unwrap_or(EncodingFormat::Float))
+    }
+}
+
+pub fn to_base64(vector: &[f32]) -> String {
+    BASE64_STANDARD.encode(Float::F32.encode_all(vector))
+}
+
 impl EncodingFormat {
     fn encode(self, vector: &[f32]) -> Embedding<'_> {
         match self {
             Self::Float => Embedding::Float(vector),
-            Self::Base64 => {
-                Embedding::Base64(BASE64_STANDARD.encode(Float::F32.encode_all(vector)))
-            }
+            Self::Base64 => Embedding::Base64(to_base64(vector)),
         }
     }
 }

@@ -34,6 +34,9 @@ pub struct PoolingFields {
     instruction: Option<String>,
     #[schema(value_type = Option<Object>)]
     pub chat_template_kwargs: Option<JsonObject>,
+    /// Set for a token-level task.
+    #[serde(skip)]
+    pub per_token: bool,
 }
 
 pub struct PoolingRequest {
@@ -116,6 +119,7 @@ impl PoolingRequest {
                 .use_activation
                 .or(fields.activation)
                 .or(fields.normalize),
+            per_token: fields.per_token,
         };
         if task.is_none() && pooler.task == Task::Embed {
             // The score is the cosine, so the embeddings must be normalized.
