@@ -124,7 +124,7 @@ def test_truncation_happens_only_on_request(server):
 
 def test_the_key_guards_every_route_but_health(model):
     with Server(model, "--api-key", "one", "two") as server:
-        for path, body in [("/v1/models", None), ("/version", None), ("/tokenize", {}), ("/nothing", None)]:
+        for path, body in [("/v1/models", None), ("/version", None), ("/invocations", {}), ("/nothing", None)]:
             server.refused(path, body, 401)
             assert server.send(path, body, {"Authorization": "Bearer on"}).status == 401
             assert server.send(path, body, {"Authorization": "Bearer two"}).status != 401

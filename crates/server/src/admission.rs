@@ -84,6 +84,7 @@ async fn admit(
     client: CancelOnDrop,
 ) -> Result<(ProcessedRequest, Admission)> {
     let data_parallel_rank = data_parallel_rank(request.headers());
+    let adapter = sagemaker_adapter(request.headers());
     let tenant = request
         .extensions()
         .get::<Tenant>()
@@ -116,6 +117,9 @@ async fn admit(
         drop(memory);
         if let Some(rank) = data_parallel_rank {
             object.insert("data_parallel_rank".into(), rank);
+        }
+        if let Some(name) = adapter {
+            object.insert("model".into(), name);
         }
         check_model(&thread_app, &object)?;
         let copy_bytes = num_copies(&object) * parsed_memory.bytes();
@@ -190,6 +194,12 @@ fn lease(budget: &Budget, bytes: usize) -> Result<Lease> {
 fn data_parallel_rank(headers: &HeaderMap) -> Option<Value> {
     let text = headers.get("x-data-parallel-rank")?.to_str().ok()?;
     Some(text.parse::<i64>().map_or(text.into(), Value::from))
+}
+
+/// SageMaker names a LoRA adapter in a header.
+fn sagemaker_adapter(headers: &HeaderMap) -> Option<Value> {
+    let name = headers.get("x-amzn-sagemaker-adapter-identifier")?;
+    Some(String::from_utf8_lossy(name.as_bytes()).into())
 }
 
 /// Also gives the memory that the object is charged.

@@ -107,6 +107,19 @@ impl ApiRouter {
         self.route(HttpMethod::Get, path, get(handler), operation)
     }
 
+    /// Adds a POST route whose request and response have no body.
+    pub fn post_empty<T: 'static>(
+        self,
+        path: &str,
+        summary: &str,
+        handler: impl Handler<T, Arc<AppState>>,
+    ) -> Self {
+        let operation = OperationBuilder::new()
+            .summary(Some(summary))
+            .response("200", ResponseBuilder::new().description("The response"));
+        self.route(HttpMethod::Post, path, post(handler), operation)
+    }
+
     fn json_response<R: ToSchema>(&mut self, description: &str) -> ResponseBuilder {
         let content = Content::new(Some(component::<R>(&mut self.components)));
         ResponseBuilder::new()

@@ -16,6 +16,7 @@ use crate::protocols::anthropic::{self, AnthropicCountTokensRequest, AnthropicMe
 use crate::protocols::chat::ChatCompletionRequest;
 use crate::protocols::completions::CompletionRequest;
 use crate::protocols::embeddings::{ClassificationRequest, EmbeddingRequest};
+use crate::protocols::invocations;
 use crate::protocols::pooling::PoolingApiRequest;
 use crate::protocols::responses::ResponsesRequest;
 use crate::protocols::score::{RerankRequest, ScoreRequest};
@@ -31,7 +32,7 @@ const CONTENT_SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; st
     connect-src 'self'; img-src data:; frame-ancestors 'none'";
 
 pub fn router(app: Arc<AppState>) -> Router {
-    api()
+    invocations::add_route(api(), &app.engine)
         .with_document("/openapi.json")
         .route(
             "/",
@@ -82,6 +83,7 @@ fn api() -> ApiRouter {
         .get_json::<StatsResponse, _>("/stats", "The memory plan and the load", status::stats)
         .get("/health", health, None, status::health)
         .get("/ping", health, None, status::health)
+        .post_empty("/ping", health, status::health)
         .get(
             "/metrics",
             "Prometheus metrics",

@@ -6,6 +6,7 @@ pub mod chat;
 mod choices;
 pub mod completions;
 pub mod embeddings;
+pub mod invocations;
 pub mod pooling;
 mod pooling_prompts;
 pub mod responses;
