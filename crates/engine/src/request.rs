@@ -6,6 +6,7 @@ use budget::Budget;
 use ops::{Penalties, Sampling};
 use plan::Suppression;
 use plan::pooling::PoolingRules;
+use scheduler::ActiveAdapter;
 use text::Guide;
 
 use crate::prompt::Prompt;
@@ -48,7 +49,7 @@ pub(crate) struct ValidatedParams {
 
     /// Includes the tenant.
     pub cache_salt: Arc<str>,
-    pub adapter: Option<usize>,
+    pub adapter: Option<ActiveAdapter>,
     pub priority: i64,
     pub data_parallel_rank: Option<usize>,
     pub budget: Budget,

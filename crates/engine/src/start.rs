@@ -126,6 +126,7 @@ impl Engine {
         let grammar_compiler = tokenizer.clone().map(|tokenizer| {
             GrammarCompiler::new(tokenizer, model.vocab_size, defaults.eos_token_ids.clone())
         });
+        let adapter_hashes = model.adapters.iter().map(|adapter| adapter.content_hash());
         let input = InputProcessor {
             tokenizer,
             chat_template: template,
@@ -134,6 +135,7 @@ impl Engine {
             pooler,
             defaults,
             adapters: options.adapters.into_iter().map(|(name, _)| name).collect(),
+            adapter_hashes: adapter_hashes.collect::<Result<_>>()?,
             vocab_size: model.vocab_size,
             max_model_len: report.plan.max_model_len,
             max_logprobs: options.max_logprobs,

@@ -25,5 +25,5 @@ pub use config::SchedulerConfig;
 pub use hooks::SchedulerHooks;
 pub use multimodal::{ImageSpan, mrope_position};
 pub use output::{NewRequest, ScheduledRequest, SchedulerOutput, Stats};
-pub use request::{RequestId, SchedulerRequest};
+pub use request::{ActiveAdapter, RequestId, SchedulerRequest};
 pub use scheduler::Scheduler;

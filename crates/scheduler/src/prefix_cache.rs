@@ -6,15 +6,20 @@ use crate::block_pool::{BlockHash, BlockKey, BlockPool};
 use crate::block_table::{SlidingWindows, visible_blocks};
 use crate::multimodal::{ImageSpan, overlapping};
 use crate::recurrent_state::get_cached_state;
+use crate::request::ActiveAdapter;
 
 /// The parent of a sequence's first block. It covers what, besides tokens and images, shapes the
 /// keys and values, or must keep requests apart.
-pub fn root_hash(rope_length: usize, adapter: Option<usize>, cache_salt: &str) -> BlockHash {
-    let adapter = adapter.map_or(u64::MAX, |index| index as u64);
+pub fn root_hash(
+    rope_length: usize,
+    adapter: Option<ActiveAdapter>,
+    cache_salt: &str,
+) -> BlockHash {
+    let adapter = adapter.map_or([0; 32], |adapter| adapter.hash);
     // Keyed, so that no salt can make it equal to a block's hash.
     blake3::Hasher::new_keyed(&[0; 32])
         .update(&(rope_length as u64).to_le_bytes())
-        .update(&adapter.to_le_bytes())
+        .update(&adapter)
         .update(cache_salt.as_bytes())
         .finalize()
         .into()

@@ -12,6 +12,7 @@ use crate::hooks::SchedulerHooks;
 use crate::multimodal::{ImageSpan, overlapping};
 use crate::prefix_cache::{CacheHit, find_longest_cache_hit, hash_block, root_hash};
 use crate::recurrent_state::RecurrentState;
+use crate::request::ActiveAdapter;
 use crate::waiting_queue::{GroupId, StartedRequest};
 
 /// Blocks between the regular state checkpoints of a long sequence.
@@ -23,7 +24,7 @@ pub struct Sequence {
     pub uses_structured_output: bool,
     pub cache_salt: Arc<str>,
     pub images: Arc<[ImageSpan]>,
-    adapter: Option<usize>,
+    adapter: Option<ActiveAdapter>,
     second_text: Option<usize>,
 
     /// The known tokens: the prompt, and then the output.
@@ -235,7 +236,7 @@ impl Sequence {
             rope_length: self.rope_length,
             block_tables: self.blocks.tables(),
             bidirectional_len: config.is_bidirectional.then_some(len),
-            adapter: self.adapter,
+            adapter: self.adapter.map(|adapter| adapter.index),
             second_text: self.second_text,
             states: self
                 .recurrent_state

@@ -122,6 +122,22 @@ impl Adapter {
         ))
     }
 
+    /// A hash of all that it adds to a model, whatever its name and path. It reads every matrix.
+    pub fn content_hash(&self) -> Result<[u8; 32]> {
+        let mut hasher = blake3::Hasher::new();
+        for (module, LoraWeights { lora_a, lora_b, .. }) in &self.modules {
+            let rank = lora_a.shape.first().copied().unwrap_or(0);
+            let scaling = self.config.scaling(module, rank)?;
+            hasher.update(format!("{module:?} {scaling}").as_bytes());
+            for matrix in [lora_a, lora_b] {
+                hasher.update(format!(" {} {:?}", matrix.dtype, matrix.shape).as_bytes());
+                // A clone frees what it has read.
+                hasher.update(&matrix.clone().read(0..matrix.len())?);
+            }
+        }
+        Ok(hasher.finalize().into())
+    }
+
     /// For the modules that `alpha_pattern` does not match.
     pub fn alpha(&self) -> Result<f64> {
         Ok(self.config.alpha())

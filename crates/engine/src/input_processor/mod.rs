@@ -30,6 +30,7 @@ pub struct InputProcessor {
     pub defaults: GenerationDefaults,
     /// The names of the LoRA adapters.
     pub adapters: Vec<String>,
+    pub adapter_hashes: Vec<[u8; 32]>,
     pub vocab_size: usize,
     pub max_model_len: usize,
     pub max_logprobs: usize,

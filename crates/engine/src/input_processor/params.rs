@@ -1,6 +1,7 @@
 //! Validates sampling parameters, and merges them with the model's defaults.
 
 use config::{Invalid, MAX_STOP_BYTES, MAX_STOPS, Params, within};
+use scheduler::ActiveAdapter;
 use text::Guide;
 
 use super::InputProcessor;
@@ -73,7 +74,7 @@ impl InputProcessor {
             marker_token_ids: self.marker_token_ids(params),
             stream: params.stream,
             cache_salt: format!("{} {}", params.tenant, params.cache_salt).into(),
-            adapter: self.adapter_index(params)?,
+            adapter: self.adapter(params)?,
             priority: params.priority,
             data_parallel_rank: self.data_parallel_rank(params)?,
             guide: self.compile_guide(params)?,
@@ -129,7 +130,7 @@ impl InputProcessor {
         }
     }
 
-    fn adapter_index(&self, params: &Params) -> Result<Option<usize>, Invalid> {
+    fn adapter(&self, params: &Params) -> Result<Option<ActiveAdapter>, Invalid> {
         let Some(name) = &params.adapter else {
             return Ok(None);
         };
@@ -137,7 +138,8 @@ impl InputProcessor {
             let expected = format!("one of the adapters {:?}", self.adapters);
             return Err(Invalid::value("model", expected, format!("{name:?}")));
         };
-        Ok(Some(index))
+        let hash = self.adapter_hashes[index];
+        Ok(Some(ActiveAdapter { index, hash }))
     }
 
     fn data_parallel_rank(&self, params: &Params) -> Result<Option<usize>, Invalid> {

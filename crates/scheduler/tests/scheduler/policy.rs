@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use ops::{Image, PENDING};
 use tokenmill_scheduler::{
-    ImageSpan, RequestId, Scheduler, SchedulerConfig, SchedulerOutput, SchedulerRequest,
+    ActiveAdapter, ImageSpan, RequestId, Scheduler, SchedulerConfig, SchedulerOutput,
+    SchedulerRequest,
 };
 
 use crate::{FIRST_CACHE_ROW, TestHooks, config, request, rope_switch};
@@ -107,16 +108,25 @@ fn samples_of_one_prompt_share_it_within_one_step() {
 }
 
 #[test]
-fn an_adapter_has_its_own_prefixes() {
+fn prefixes_are_keyed_by_an_adapters_content() {
     let mut scheduler = Scheduler::new(full_attention());
-    let adapted = SchedulerRequest {
-        adapter: Some(0),
-        ..request(1, 100)
+    let adapted = |id, index, content| SchedulerRequest {
+        adapter: Some(ActiveAdapter {
+            index,
+            hash: [content; 32],
+        }),
+        ..request(id, 100)
     };
-    scheduler.add_requests(vec![request(0, 100), adapted], 0);
+    let requests = vec![
+        request(0, 100),
+        adapted(1, 0, 1),
+        adapted(2, 0, 2),
+        adapted(3, 1, 1),
+    ];
+    scheduler.add_requests(requests, 0);
     let output = step(&mut scheduler);
-    assert_eq!(slice_lens(&output), [100, 100]);
-    assert_eq!(output.batch.slices[1].adapter, Some(0));
+    assert_eq!(slice_lens(&output), [100, 100, 100, 4]);
+    assert_eq!(output.batch.slices[3].adapter, Some(1));
 }
 
 #[test]
