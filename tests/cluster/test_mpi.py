@@ -123,6 +123,13 @@ def test_adapters_and_a_length_that_was_asked_for_must_agree(model, tmp_path):
         assert words in error
 
 
+def test_an_adapter_that_rank_0_loads_reaches_the_others(model, tmp_path):
+    merged = adapters.write(tmp_path / "a", 1)
+    with mpi_server(*[[model, "-pp", 2, "--enable-lora"]] * 2, env=adapters.UPDATING) as ranks:
+        adapters.load(ranks, "a", tmp_path / "a")
+        assert tiny.error(ranks.scores(tiny.TOKENS, model="a"), tiny.scores(merged)) < 0.02
+
+
 def test_a_rank_whose_work_is_stuck_ends_all(model):
     libc = ctypes.CDLL(None)
     seize = 0x4206

@@ -75,6 +75,27 @@ def test_adapters_grammars_and_a_draft(model, tmp_path):
         assert server.metric("spec_decode_num_accepted_tokens_total") > 0 and "warning" not in server.log()
 
 
+@pytest.mark.parametrize("flags", [["-tp", 2], ["-pp", 2, "--cpu-offload-gb", 0.0001]])
+def test_adapters_take_turns_in_a_planned_slot_and_keep_their_bits(model, tmp_path, flags):
+    adapters.write(tmp_path / "a", 1, 16)
+    adapters.write(tmp_path / "b", 2, 3, ("k_proj", "up_proj"))
+    fields = {"prompt": tiny.TOKENS[:9], "max_tokens": 6, "ignore_eos": True, "temperature": 0, "logprobs": 1}
+
+    def answers(server):
+        return [server.post("/v1/completions", model=name, **fields)["choices"] for name in "aba"]
+
+    modules = [f"{name}={tmp_path / name}" for name in "ab"]
+    with Server(model, *SMALL, *flags, "--lora-modules", *modules, env=environment()) as server:
+        expected = answers(server)
+    env = environment(trace=tmp_path / "trace") | adapters.UPDATING
+    with Server(model, *SMALL, *flags, "--enable-lora", env=env) as server:
+        allocations = traced(tmp_path / "trace", "allocate")
+        for name in "ab":
+            adapters.load(server, name, tmp_path / name)
+        assert answers(server) == expected and expected[0] != expected[1]
+    assert traced(tmp_path / "trace", "allocate") == allocations and "warning" not in server.log()
+
+
 def test_each_replica_has_its_gpu(model, tmp_path):
     with Server(model, *SMALL, "-dp", 3, env=environment(trace=tmp_path / "trace")) as server:
         assert all(

@@ -6,6 +6,10 @@ import numpy as np
 
 from helpers import tiny
 
+UPDATING = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "True"}
+LOAD = "/v1/load_lora_adapter"
+UNLOAD = "/v1/unload_lora_adapter"
+
 
 def write(folder, seed, rank=4, targets=("_proj",), config=tiny.CONFIG, **settings):
     """Returns the weights that the model has once the adapter is merged in."""
@@ -27,3 +31,8 @@ def write(folder, seed, rank=4, targets=("_proj",), config=tiny.CONFIG, **settin
     )
     tiny.save(tensors, folder / "adapter_model.safetensors")
     return merged
+
+
+def load(server, name, folder, **fields):
+    reply = server.send(LOAD, {"lora_name": name, "lora_path": str(folder), **fields})
+    assert reply.status == 200, reply.read()

@@ -32,6 +32,9 @@ pub struct Options {
     pub images: ImageOptions,
     /// Each LoRA adapter's name, and its folder or Hub name.
     pub adapters: Vec<(String, String)>,
+    /// The number of slots for adapters that are loaded at run time. The default is none.
+    pub max_loras: usize,
+    pub max_lora_rank: usize,
     pub dummy_weights: bool,
     /// Whether a folder with no tokenizer is accepted. Prompts must then be token ids.
     pub tokenizer_optional: bool,
@@ -128,6 +131,7 @@ impl Options {
     pub const MAX_NUM_SEQS: usize = 256;
     pub const CPU_STEP_TOKENS: usize = 576;
     pub const MAX_LOGPROBS: usize = 20;
+    pub const MAX_LORA_RANK: usize = 16;
 
     pub fn model_folder(&self) -> Result<Folder> {
         Ok(Folder::open(&self.model, &self.hub)?.with_formats(self.formats))
@@ -171,6 +175,8 @@ impl Options {
             pooler_config: Config::default(),
             images: ImageOptions::default(),
             adapters: Vec::new(),
+            max_loras: 0,
+            max_lora_rank: Self::MAX_LORA_RANK,
             dummy_weights: false,
             tokenizer_optional: false,
             skip_tokenizer_init: false,

@@ -146,6 +146,6 @@ impl Device for Cuda {
     }
 
     fn load_linear(&mut self, projection: Projection) -> Result<Linear> {
-        self.load_projection(projection)
+        self.load_projection(projection, None)
     }
 }

@@ -24,6 +24,7 @@ mod queue;
 mod recurrent;
 mod rope;
 mod sample;
+mod slot;
 mod tensor_parallel;
 
 pub use bench::{Timing, time_kernels};
@@ -33,4 +34,5 @@ pub use gpu::{Gpu, Library};
 pub use graphs::GRAPH_BYTES;
 pub use kernels::{KernelCache, Program};
 pub use memory::{GpuFootprint, MAX_ROWS};
+pub use slot::WeightSlot;
 pub use tensor_parallel::TensorParallelRank;

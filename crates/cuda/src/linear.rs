@@ -5,12 +5,12 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use ops::{Activation, Common, Device, Epilogue, Projection, Result};
 
-use crate::Cuda;
 use crate::ffi::driver::{Context, Pinned};
 use crate::kernels::{self, Kernel, Program};
 use crate::layout::{Format, Layout};
 use crate::memory::Region;
 use crate::params::{self, Address, EpilogueParams, ROW_THREADS, SKINNY_THREADS, TILE_N, View};
+use crate::{Cuda, WeightSlot};
 
 /// Enough for a fused QKV projection.
 pub const MAX_PASS_PARTS: usize = 3;
@@ -162,7 +162,12 @@ impl Cuda {
         Ok(kernels)
     }
 
-    pub(crate) fn load_projection(&mut self, projection: Projection) -> Result<Linear> {
+    /// Loads into `slot`, or else into memory of its own.
+    pub(crate) fn load_projection(
+        &mut self,
+        projection: Projection,
+        slot: Option<&mut WeightSlot>,
+    ) -> Result<Linear> {
         let context = self.gpu.context;
         let layouts: Vec<_> = projection
             .parts
@@ -170,7 +175,9 @@ impl Cuda {
             .map(|part| Layout::new(&part.weight.spec))
             .collect();
         let bytes: usize = layouts.iter().map(|layout| layout.bytes).sum();
-        let storage = if self.offload.should_offload(bytes as u64) {
+        let storage = if let Some(slot) = slot {
+            Storage::Gpu(slot.take(bytes)?)
+        } else if self.offload.should_offload(bytes as u64) {
             Storage::Host(Mutex::new(context.alloc_pinned(bytes)?))
         } else {
             Storage::Gpu(self.memory.allocate(bytes)?)

@@ -25,6 +25,17 @@ pub struct Region {
     _buffer: Arc<Buffer>,
 }
 
+impl Region {
+    /// `None` if it does not reach that far.
+    pub(crate) fn part(&self, offset: usize, bytes: usize) -> Option<Self> {
+        (offset + bytes <= self.bytes).then(|| Self {
+            address: self.address + offset as u64,
+            bytes,
+            _buffer: self._buffer.clone(),
+        })
+    }
+}
+
 /// Null for a vector that is absent.
 pub fn address_of(vector: Option<&Region>) -> Address {
     vector.map_or(0, |vector| vector.address)

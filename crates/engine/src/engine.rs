@@ -16,6 +16,7 @@ use text::{Chat, ChatTemplate, EncodeOptions, Passage, Tokenizer};
 use crate::command::{Command, CommandSender, EngineCoreRequest, OutputRoute};
 use crate::events::Observer;
 use crate::input_processor::InputProcessor;
+use crate::lora::AdapterRegistry;
 use crate::output::{Output, OutputSink};
 use crate::prompt::{Images, Prompt};
 use crate::replicas::Replicas;
@@ -174,8 +175,8 @@ impl Engine {
         &self.input.defaults.params
     }
 
-    /// The names of the LoRA adapters.
-    pub fn adapters(&self) -> &[String] {
+    /// The LoRA adapters, which can be loaded and unloaded if `Options::max_loras` gives slots.
+    pub fn adapters(&self) -> &AdapterRegistry {
         &self.input.adapters
     }
 

@@ -27,6 +27,7 @@ mod engine;
 mod engine_core;
 mod events;
 mod input_processor;
+mod lora;
 mod output;
 mod output_processor;
 mod prompt;
@@ -51,6 +52,7 @@ pub use request::Request;
 pub use {
     events::{Event, Observer},
     input_processor::MAX_SEQUENCES,
+    lora::{AdapterInfo, AdapterRegistry},
     prompt::{Images, Prompt},
     start::follow,
 };

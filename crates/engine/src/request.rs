@@ -6,9 +6,9 @@ use budget::Budget;
 use ops::{Penalties, Sampling};
 use plan::Suppression;
 use plan::pooling::PoolingRules;
-use scheduler::ActiveAdapter;
 use text::Guide;
 
+use crate::lora::LoraAdapter;
 use crate::prompt::Prompt;
 
 /// One sequence to generate, known to be valid for the engine that made it.
@@ -49,7 +49,7 @@ pub(crate) struct ValidatedParams {
 
     /// Includes the tenant.
     pub cache_salt: Arc<str>,
-    pub adapter: Option<ActiveAdapter>,
+    pub adapter: Option<Arc<LoraAdapter>>,
     pub priority: i64,
     pub data_parallel_rank: Option<usize>,
     pub budget: Budget,

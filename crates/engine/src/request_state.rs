@@ -8,6 +8,7 @@ use text::{MaskUpdate, Tokenizer};
 
 use crate::command::{LoadToken, OutputRoute};
 use crate::events::Event;
+use crate::lora::SlotToken;
 use crate::output::Finish;
 use crate::output_processor::{OutputProcessor, TokenText};
 use crate::request::ValidatedParams;
@@ -19,6 +20,7 @@ pub struct QueuedRequest {
     pub max_tokens: usize,
     pub seed: u64,
     pub route: OutputRoute,
+    pub lora_slot: Option<SlotToken>,
 }
 
 pub struct RequestState {
@@ -33,6 +35,7 @@ pub struct RequestState {
     first_token_time: Option<Instant>,
     last_token_time: Option<Instant>,
     _load: LoadToken,
+    _lora_slot: Option<SlotToken>,
 }
 
 /// Where a request stands after a token.
@@ -59,6 +62,7 @@ impl RequestState {
             first_token_time: None,
             last_token_time: None,
             _load: route.load,
+            _lora_slot: request.lora_slot,
         }
     }
 

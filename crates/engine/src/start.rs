@@ -15,6 +15,7 @@ use crate::encoder_cache::EncoderCache;
 use crate::engine::Engine;
 use crate::engine_core::EngineCoreParts;
 use crate::input_processor::InputProcessor;
+use crate::lora::{AdapterRegistry, LoraSlots};
 use crate::replicas::Replicas;
 use crate::spec_decode::{DraftModelConfig, DraftModelProposer, NgramProposer, Proposer};
 
@@ -118,6 +119,7 @@ impl Engine {
                 executor,
                 proposer: proposer(&options, &planner, draft_executor.take()),
                 encoder_cache: model.vision.clone().map(EncoderCache::new),
+                lora_slots: LoraSlots::new(model.lora_slots.count, model.adapters.len()),
                 pooler: pooler.clone(),
                 tokenizer: tokenizer.clone(),
                 seed: options.seed.map(|seed| seed.wrapping_add(rank)),
@@ -126,7 +128,6 @@ impl Engine {
         let grammar_compiler = tokenizer.clone().map(|tokenizer| {
             GrammarCompiler::new(tokenizer, model.vocab_size, defaults.eos_token_ids.clone())
         });
-        let adapter_hashes = model.adapters.iter().map(|adapter| adapter.content_hash());
         let input = InputProcessor {
             tokenizer,
             chat_template: template,
@@ -134,8 +135,7 @@ impl Engine {
             mm_processor: planner.model.mm_processor.clone(),
             pooler,
             defaults,
-            adapters: options.adapters.into_iter().map(|(name, _)| name).collect(),
-            adapter_hashes: adapter_hashes.collect::<Result<_>>()?,
+            adapters: AdapterRegistry::new(&planner.model, &options)?,
             vocab_size: model.vocab_size,
             max_model_len: report.plan.max_model_len,
             max_logprobs: options.max_logprobs,

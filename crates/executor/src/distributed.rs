@@ -11,7 +11,7 @@ use ops::{Backend, Batch, Error, Result, SamplerOutput, SamplingMetadata, error}
 use crate::messages::{Work, decode, encode};
 use crate::model_runner::ModelRunner;
 use crate::parallel_state::ParallelState;
-use crate::{Executor, Overlap};
+use crate::{AdapterFile, Executor, Overlap};
 
 /// The fields are dropped in this order, so that no rank waits for one that has gone.
 pub struct DistributedExecutor<B: Backend> {
@@ -187,6 +187,26 @@ impl<B: Backend + Send + 'static> Executor for DistributedExecutor<B> {
         self.dispatch(work, self.driver.parallel.tp_size, &[])?;
         self.collect_driver()?;
         Ok(())
+    }
+
+    fn load_lora(&mut self, slot: usize, adapter: &AdapterFile, layer: usize) -> Result<()> {
+        let is_first = layer == 0;
+        self.with_watchdog(|driver| {
+            let bytes = adapter.read_layer(layer)?;
+            let transport = driver.parallel.transport.clone();
+            let mut workers = 1..driver.parallel.world_size();
+            for rank in workers.clone() {
+                transport.send(
+                    rank,
+                    Channel::Work,
+                    encode(&Work::LoadLora { slot, is_first }),
+                );
+                transport.send(rank, Channel::Work, bytes.clone());
+            }
+            driver.load_lora_layer(slot, is_first, &bytes)?;
+            // Otherwise layers would pile up in the channels.
+            workers.try_for_each(|rank| transport.receive(rank, Channel::Sampling).map(drop))
+        })
     }
 
     fn run_worker_loop(&mut self) -> Result<()> {

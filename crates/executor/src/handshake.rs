@@ -106,6 +106,7 @@ fn adapters_hash(model: &Model) -> Result<String> {
 fn shared_settings(model: &Model, options: &Options) -> Result<Vec<(&'static str, String)>> {
     let checkpoint = checkpoint_hash(model)?;
     let adapters = adapters_hash(model)?;
+    let slots = model.architecture.lora_slots;
     let architecture = blake3::hash(format!("{:?}", model.architecture).as_bytes());
     let device = if options.device == Device::Cpu {
         "cpu"
@@ -116,6 +117,10 @@ fn shared_settings(model: &Model, options: &Options) -> Result<Vec<(&'static str
         ("version", env!("CARGO_PKG_VERSION").into()),
         ("device", device.into()),
         ("set of --lora-modules", adapters),
+        (
+            "plan for VLLM_ALLOW_RUNTIME_LORA_UPDATING",
+            format!("{} slots of rank {}", slots.count, slots.max_rank),
+        ),
         (
             "config.json, with the flags that change it or concern images,",
             short_hex(architecture),

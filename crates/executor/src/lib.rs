@@ -3,6 +3,7 @@
 mod distributed;
 pub mod handshake;
 mod load;
+mod lora;
 mod messages;
 mod model_runner;
 mod parallel_state;
@@ -10,6 +11,7 @@ mod parallel_state;
 use std::sync::Arc;
 
 pub use load::{Loaded, gpu_settings, load, reference};
+pub use lora::AdapterFile;
 use models::{EncoderStage, Patches};
 use ops::{Batch, Result, SamplerOutput, SamplingMetadata};
 
@@ -43,6 +45,10 @@ pub trait Executor: Send {
 
     /// Runs one of the vision encoder's stages on an image. No step may be in flight.
     fn encode_image(&mut self, patches: Arc<Patches>, stage: EncoderStage) -> Result<()>;
+
+    /// Loads one of an adapter's layers into a slot. They must all load, in order, before a batch
+    /// uses the slot. No step may be in flight.
+    fn load_lora(&mut self, slot: usize, adapter: &AdapterFile, layer: usize) -> Result<()>;
 
     /// Runs the worker loop, in an MPI process other than rank 0.
     fn run_worker_loop(&mut self) -> Result<()>;

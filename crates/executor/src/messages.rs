@@ -18,6 +18,8 @@ pub enum Work {
         patches: Option<Arc<Patches>>,
         stage: EncoderStage,
     },
+    /// The next message has one layer of an adapter. This is no step, and nothing is collected.
+    LoadLora { slot: usize, is_first: bool },
 }
 
 /// A deserialized [`SamplingMetadata`]. The format is positional, so this type and its parts must
@@ -73,6 +75,10 @@ pub fn encode(value: &(impl Serialize + ?Sized)) -> Vec<u8> {
 }
 
 pub fn decode<T: for<'a> Deserialize<'a>>(bytes: &[u8]) -> Result<T> {
+    decode_borrowed(bytes)
+}
+
+pub fn decode_borrowed<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T> {
     postcard::from_bytes(bytes).map_err(|cause| {
         error!(
             "ranks-differ",

@@ -7,6 +7,7 @@ use cluster::Channel;
 use models::{EncoderStage, Network, Patches};
 use ops::{Backend, Batch, Float, Result, SamplingMetadata};
 
+use crate::lora::LoraSlot;
 use crate::messages::{OwnedSamplingMetadata, Work, decode, encode};
 use crate::parallel_state::ParallelState;
 
@@ -17,6 +18,7 @@ pub struct ModelRunner<B: Backend> {
     pub backend: B,
     pub network: Network<B>,
     pub kv_cache: B::Cache,
+    pub lora_slots: Vec<Box<dyn LoraSlot<B>>>,
     pub parallel: ParallelState,
     /// The rows whose logits are computed at a time.
     pub max_logit_rows: usize,
@@ -36,6 +38,7 @@ impl<B: Backend> ModelRunner<B> {
             Work::EncodeImage { patches, stage } => {
                 return self.encode_image(patches.as_ref(), *stage);
             }
+            &Work::LoadLora { slot, is_first } => return self.receive_lora_layer(slot, is_first),
         };
         self.forward(batch, rows)?;
         if !self.parallel.is_last_stage() {
@@ -123,13 +126,18 @@ impl<B: Backend> ModelRunner<B> {
             };
             let message = transport.receive_timeout(0, Channel::Work, timeout)?;
             if let Some(message) = &message {
+                let work = decode(message)?;
+                if let Work::LoadLora { .. } = work {
+                    self.execute_model(&work, &[])?;
+                    continue;
+                }
                 let owned: Vec<OwnedSamplingMetadata> = if is_output_rank {
                     decode(&transport.receive(0, Channel::Sampling)?)?
                 } else {
                     Vec::new()
                 };
                 let sampling: Vec<_> = owned.iter().map(OwnedSamplingMetadata::borrowed).collect();
-                self.execute_model(&decode(message)?, &sampling)?;
+                self.execute_model(&work, &sampling)?;
                 in_flight += 1;
             }
             let max_in_flight = if message.is_none() || is_output_rank {

@@ -10,7 +10,7 @@ use ops::{
     bail,
 };
 
-use crate::graph::{Finder, Graph};
+use crate::graph::{Finder, Graph, LoraSlots};
 use crate::{Vision, families};
 
 #[derive(Clone, Debug)]
@@ -31,7 +31,9 @@ pub struct Architecture {
     pub(crate) logit_scale: Option<f32>,
     pub tie_word_embeddings: bool,
     pub vision: Option<Vision>,
+    /// Those that were given at the start.
     pub adapters: Vec<Arc<Adapter>>,
+    pub lora_slots: LoraSlots,
     pub task: Task,
     /// A classifier's linear layers on the pooled state, with a tanh between them.
     pub classifier: &'static [&'static str],
@@ -121,6 +123,7 @@ impl Architecture {
             tie_word_embeddings,
             vision: None,
             adapters: Vec::new(),
+            lora_slots: LoraSlots::default(),
             task: Task::Generate,
             classifier: &["score"],
             unused_tensors: Vec::new(),

@@ -95,7 +95,7 @@ fn embed_tokens(model: &Architecture, source: &dyn Source) -> Weight {
 }
 
 pub struct Decoder<D: Device> {
-    program: Program<D>,
+    pub program: Program<D>,
     sections: Sections,
     interface: Interface,
     /// The logits or, in a pooling model, the hidden states after the final norm.
@@ -177,6 +177,7 @@ impl<D: Device> Decoder<D> {
             first_cache: model.caches().start,
             family: model.family,
             adapters: &model.adapters,
+            lora_slots: model.lora_slots,
             adaptable: sections.all_rows.start..sections.all_rows.end.max(sections.wanted_rows.end),
         };
         let program = Program::load(device, &model.finder(source), &nodes, &interface, &options)?;

@@ -21,6 +21,7 @@ mod wiring;
 pub use architecture::{Architecture, Context, Task};
 pub use decoder::{embedding_table, head_table, stored_head};
 pub use families::families_table;
+pub use graph::{LoraModule, LoraSlots};
 pub use network::{Network, StepSize};
 pub use patches::{EncoderStage, Patches};
 pub use vision::Vision;

@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
-use ops::{Backend, Batch, Device, Result, Source};
+use ops::{Backend, Batch, Device, Result, Source, WeightSpec};
 
 use crate::decoder::Decoder;
+use crate::graph::{FindLora, LoadLinear, LoraModule};
 use crate::tower::VisionTower;
 use crate::{Architecture, EncoderStage, Patches};
 
@@ -34,6 +35,34 @@ impl<D: Device> Network<D> {
             tower = Some(VisionTower::load(device, source, vision)?);
         }
         Ok(Self { decoder, tower })
+    }
+}
+
+/// Adapters that arrive while it runs.
+impl<D: Device> Network<D> {
+    /// The modules that can take an adapter, if it has adapters or slots. Some may repeat.
+    pub fn lora_modules(&self) -> impl Iterator<Item = &LoraModule> {
+        self.decoder.program.lora_modules()
+    }
+
+    /// The weights of the largest adapter of this rank, which a slot must have room for.
+    pub fn lora_specs(&self, rank: usize) -> Result<Vec<WeightSpec>> {
+        self.decoder.program.lora_specs(rank)
+    }
+
+    /// Drops a slot's weights, so that its memory can be used again.
+    pub fn clear_lora_slot(&mut self, slot: usize) {
+        self.decoder.program.clear_lora_slot(slot);
+    }
+
+    /// Adds the modules that `find` has to a slot, whose memory `load` loads into.
+    pub fn fill_lora_slot(
+        &mut self,
+        slot: usize,
+        find: &FindLora,
+        load: &mut LoadLinear<D>,
+    ) -> Result<()> {
+        self.decoder.program.fill_lora_slot(slot, find, load)
     }
 }
 

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use ops::{BLOCK_TOKENS, Backend, Batch, CacheSpec, Device, Float, Result, Source};
 
-use crate::graph::{Finder, ForwardContext, Graph, Interface, LoadOptions, Program, Value};
+use crate::graph::{
+    Finder, ForwardContext, Graph, Interface, LoadOptions, LoraSlots, Program, Value,
+};
 use crate::patches::Work;
 use crate::{EncoderStage, Patches, StepSize, Vision};
 
@@ -44,6 +46,7 @@ impl<D: Device> VisionTower<D> {
             first_cache: 0,
             family: "",
             adapters: &[],
+            lora_slots: LoraSlots::default(),
             adaptable: 0..0,
         };
         let program = Program::load(device, &finder, &graph.nodes, &interface, &options)?;

@@ -1,10 +1,10 @@
 //! The tensors that a model reads from its checkpoint, and every error in them, not just the first.
 
-use std::collections::HashSet;
 use std::collections::hash_map::Entry;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use models::{Architecture, Network, StepSize};
+use models::{Architecture, LoraModule, Network, StepSize};
 use ops::{Error, Float, Form, Result, Role, Source, Stored, WeightSpec, error};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -24,6 +24,8 @@ pub struct TensorInventory {
     pub errors: Vec<Error>,
     /// For [`crate::MemoryProfile::new`].
     pub shapes: Shapes,
+    /// Empty unless the model has adapters or slots.
+    pub lora_modules: BTreeSet<LoraModule>,
     /// The format of the first quantized matrix.
     pub(crate) quantized_format: Option<&'static str>,
     indices: FxHashMap<String, usize>,
@@ -57,10 +59,15 @@ impl TensorInventory {
             rows: 1,
             logit_rows: 1,
         };
-        let error = Network::load(&mut device, &recorder, model, step).err();
+        let network = Network::load(&mut device, &recorder, model, step);
         let mut inventory = std::mem::take(&mut recorder.lock().inventory);
         inventory.shapes = device.shapes;
-        inventory.errors.extend(error);
+        match network {
+            Ok(network) => inventory
+                .lora_modules
+                .extend(network.lora_modules().cloned()),
+            Err(error) => inventory.errors.push(error),
+        }
         inventory
     }
 

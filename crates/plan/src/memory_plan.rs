@@ -70,6 +70,9 @@ pub struct RankPlan {
     pub scratch_bytes: u64,
     /// The part of the scratch that is the kernels' workspace.
     pub workspace: u64,
+    /// The size of each slot for an adapter. They are part of the scratch, since replicas do not
+    /// share them.
+    pub lora_slot_bytes: u64,
     /// Sizes the all-gather's buffers.
     pub largest_tensor: u64,
     /// Sizes the two buffers that offloaded weights are prefetched into.
@@ -92,6 +95,7 @@ impl RankPlan {
             tensors,
             largest_tensor,
             workspace,
+            lora_slot: lora_slot_bytes,
             ..
         } = profile;
         let mut scratch_bytes =
@@ -119,6 +123,7 @@ impl RankPlan {
         }
         // One offloaded weight is in use while the next is prefetched.
         scratch_bytes += 2 * largest_offloaded;
+        scratch_bytes += model.lora_slots.count as u64 * lora_slot_bytes;
         let weights_bytes = packed_bytes + vectors - offloaded_bytes;
         let block_bytes = cache.block_bytes as u64;
         Ok(Self {
@@ -127,6 +132,7 @@ impl RankPlan {
             packed_bytes,
             scratch_bytes,
             workspace,
+            lora_slot_bytes,
             largest_tensor,
             largest_offloaded,
             cache,

@@ -7,7 +7,7 @@ use checkpoint::{
     Quantization,
 };
 use config::Options;
-use models::Architecture;
+use models::{Architecture, LoraSlots};
 use ops::{Float, Form, Result, Role, Source, Stored, WeightSpec, error};
 
 use crate::diagnostics::{Diagnostics, Severity};
@@ -69,6 +69,12 @@ impl Model {
             None => MultimodalProcessor::open(&folder, &mut architecture, options, diagnostics),
         };
         architecture.adapters = open_adapters(options, diagnostics);
+        if options.max_loras > 0 {
+            architecture.lora_slots = LoraSlots {
+                count: options.max_loras,
+                max_rank: options.max_lora_rank,
+            };
+        }
         if mm_processor.is_none() {
             drop_vision_encoder(&mut architecture, source);
         }

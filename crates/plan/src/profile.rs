@@ -34,6 +34,8 @@ pub struct RankProfile {
     pub tensors: u64,
     pub largest_tensor: u64,
     pub workspace: u64,
+    /// The size of one slot for an adapter.
+    pub lora_slot: u64,
 }
 
 impl MemoryProfile {
@@ -68,7 +70,11 @@ impl MemoryProfile {
                             rank: tp_rank,
                             profile: RankProfile::default(),
                         };
-                        Network::load(&mut device, source, &model.stage(pp_rank), step)?;
+                        let network =
+                            Network::load(&mut device, source, &model.stage(pp_rank), step)?;
+                        for spec in network.lora_specs(model.lora_slots.max_rank)? {
+                            device.profile.lora_slot += footprint.weight(&spec);
+                        }
                         Rc::clone(entry.insert(Rc::new(device.profile)))
                     }
                 };

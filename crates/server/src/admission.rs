@@ -235,10 +235,11 @@ fn check_model(app: &AppState, object: &JsonObject) -> Result<()> {
         .get("model")
         .and_then(Value::as_str)
         .unwrap_or_default();
-    if name.is_empty() || app.model_names().any(|known| known == name) {
+    let known = app.model_names();
+    if name.is_empty() || known.iter().any(|known| known == name) {
         return Ok(());
     }
-    let known = app.model_names().collect::<Vec<_>>().join(", ");
+    let known = known.join(", ");
     let message = format!(
         "The model {} does not exist. This server has: {known}",
         quote(name)

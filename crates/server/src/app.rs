@@ -29,6 +29,8 @@ pub struct Settings {
     pub reasoning_parser: Option<String>,
     /// Whether a request's `priority` has an effect.
     pub has_priorities: bool,
+    /// Whether clients may load and unload LoRA adapters.
+    pub allows_lora_updating: bool,
     /// Waiting and running together.
     pub max_requests: usize,
     pub max_body_bytes: usize,
@@ -55,6 +57,7 @@ impl Settings {
             tool_call_parser: None,
             reasoning_parser: None,
             has_priorities: true,
+            allows_lora_updating: false,
             max_requests: Self::MAX_REQUESTS,
             max_body_bytes: Self::MAX_BODY_BYTES,
             client_timeout: Duration::from_secs(Self::CLIENT_SECONDS),
@@ -165,13 +168,10 @@ impl AppState {
     }
 
     /// The served model names, and then those of the LoRA adapters.
-    pub fn model_names(&self) -> impl Iterator<Item = &str> {
-        let names = self
-            .settings
-            .served_model_names
-            .iter()
-            .chain(self.engine.adapters());
-        names.map(String::as_str)
+    pub fn model_names(&self) -> Vec<String> {
+        let mut names = self.settings.served_model_names.clone();
+        names.extend(self.engine.adapters().names());
+        names
     }
 }
 

@@ -24,6 +24,7 @@ pub struct WorkQueues {
     grammars: WorkQueue,
     images: WorkQueue,
     downloads: WorkQueue,
+    adapters: WorkQueue,
 }
 
 /// Limits how many requests are processed at once.
@@ -40,6 +41,7 @@ pub enum Workload {
     Grammar,
     Image,
     Download,
+    Adapter,
 }
 
 /// A value that may be slow to free. If its client left, the listener's thread would have to.
@@ -62,6 +64,7 @@ impl WorkQueues {
             grammars: queue(32, false),
             images: queue(4, true),
             downloads: queue(16, true),
+            adapters: queue(2, true),
         }
     }
 
@@ -70,6 +73,7 @@ impl WorkQueues {
             Workload::Grammar => &self.grammars,
             Workload::Image => &self.images,
             Workload::Download => &self.downloads,
+            Workload::Adapter => &self.adapters,
         }
     }
 }

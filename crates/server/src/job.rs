@@ -62,6 +62,8 @@ pub struct Admission {
 pub enum Job {
     /// The JSON of a response that did not need the model.
     Done(String),
+    /// Likewise, in plain text.
+    Text(String),
     Run(Submission, Box<dyn ResponseWriter>),
 }
 
@@ -124,6 +126,7 @@ impl Job {
     ) -> Result<Response> {
         let (submission, writer) = match self {
             Self::Done(json) => return Ok(json_response(json, admission.client.0.clone())),
+            Self::Text(text) => return Ok(text.into_response()),
             Self::Run(submission, writer) => (submission, writer),
         };
         let job = RunningJob::start(app, submission, writer, admission, default_id);

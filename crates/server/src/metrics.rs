@@ -34,7 +34,7 @@ pub struct Metrics {
     num_waiting: Gauge,
     kv_cache_usage: Gauge<f64, AtomicU64>,
     num_preemptions: Counter,
-    lora_info: Gauge,
+    lora_info: Family<[Label; 3], Gauge>,
 }
 
 /// These are updated as requests run.
@@ -274,7 +274,7 @@ impl Metrics {
         let registrar = &mut Registrar(registry.sub_registry_with_labels(labels.into_iter()));
         register_cache_config(registrar, engine);
         Self {
-            lora_info: register_lora_info(registrar, engine.adapters()),
+            lora_info: register_lora_info(registrar, engine),
             requests: Arc::new(RequestMetrics::new(registrar, engine)),
             num_running: registrar.zero(&["num_requests_running"], "Sequences that hold KV blocks"),
             num_waiting: registrar.zero(
@@ -301,7 +301,7 @@ impl Metrics {
         self.num_preemptions
             .inner()
             .store(stats.preemptions, Ordering::Relaxed);
-        self.lora_info.set(unix_time() as i64);
+        set_lora_info(&self.lora_info, engine);
         let mut text = String::new();
         prometheus_client::encoding::text::encode(&mut text, &self.registry).ok();
         text
@@ -326,15 +326,27 @@ fn register_cache_config(registrar: &mut Registrar, engine: &Engine) {
     info.set(1);
 }
 
-fn register_lora_info(registrar: &mut Registrar, adapters: &[String]) -> Gauge {
-    if adapters.is_empty() {
-        return Gauge::default();
+/// How many adapters a batch can mix.
+fn max_loras(engine: &Engine) -> usize {
+    let options = engine.plan().options();
+    options.adapters.len() + options.max_loras
+}
+
+fn register_lora_info(registrar: &mut Registrar, engine: &Engine) -> Family<[Label; 3], Gauge> {
+    if max_loras(engine) == 0 {
+        return Family::default();
     }
-    // Every adapter is always loaded, and so counts as running.
-    let mut registrar = registrar.with_labels([
-        label("max_lora", adapters.len()),
-        label("running_lora_adapters", adapters.join(",")),
+    registrar.zero(&["lora_requests_info"], "The adapters, and the time")
+}
+
+/// Every adapter that a request can name counts as running.
+fn set_lora_info(info: &Family<[Label; 3], Gauge>, engine: &Engine) {
+    let names = engine.adapters().names().join(",");
+    let labels = [
+        label("max_lora", max_loras(engine)),
+        label("running_lora_adapters", names),
         label("waiting_lora_adapters", ""),
-    ]);
-    registrar.zero(&["lora_requests_info"], "When these adapters were loaded")
+    ];
+    info.clear();
+    info.get_or_create(&labels).set(unix_time() as i64);
 }

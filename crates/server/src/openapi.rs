@@ -54,7 +54,13 @@ impl ApiRouter {
                 JSON,
                 Content::new(Some(E::body_schema(&mut self.components))),
             );
-        let mut response = self.json_response::<E::Response>("The response");
+        let mut response = if E::IS_PLAIN_TEXT {
+            ResponseBuilder::new()
+                .description("A confirmation")
+                .content("text/plain", Content::default())
+        } else {
+            self.json_response::<E::Response>("The response")
+        };
         if E::CAN_STREAM {
             response = response.content("text/event-stream", Content::default());
         }

@@ -18,6 +18,7 @@ use crate::protocols::completions::CompletionRequest;
 use crate::protocols::embeddings::{ClassificationRequest, EmbeddingRequest};
 use crate::protocols::invocations;
 use crate::protocols::pooling::PoolingApiRequest;
+use crate::protocols::lora::{LoadLoraAdapterRequest, UnloadLoraAdapterRequest};
 use crate::protocols::responses::ResponsesRequest;
 use crate::protocols::score::{RerankRequest, ScoreRequest};
 use crate::protocols::status::{
@@ -71,6 +72,8 @@ fn api() -> ApiRouter {
         .post::<RerankRequest>(&["/rerank", "/v1/rerank", "/v2/rerank"], "Rank documents")
         .post::<TokenizeRequest>(&["/tokenize"], "Tokenize a prompt or a conversation")
         .post::<DetokenizeRequest>(&["/detokenize"], "Turn tokens into text")
+        .post::<LoadLoraAdapterRequest>(&["/v1/load_lora_adapter"], "Load an adapter")
+        .post::<UnloadLoraAdapterRequest>(&["/v1/unload_lora_adapter"], "Unload an adapter")
         .get_json::<TokenizerInfoResponse, _>("/tokenizer_info", "Tokenizer config", tokenizer_info)
         .get_json::<ModelList, _>(
             "/v1/models",

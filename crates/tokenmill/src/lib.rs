@@ -167,8 +167,11 @@ struct LlmArgs {
 pub fn embed(flags: Vec<String>) -> Result<server::OfflineEngine, String> {
     log::start();
     let args = ["LLM".into()].into_iter().chain(flags).map(OsString::from);
-    let LlmArgs { engine, frontend } =
-        flags::parse(LlmArgs::command(), args).map_err(|error| flags::error_message(&*error))?;
+    let LlmArgs {
+        mut engine,
+        frontend,
+    } = flags::parse(LlmArgs::command(), args).map_err(|error| flags::error_message(&*error))?;
+    engine.lora.is_in_process = true;
     let options = engine.options().map_err(|error| error.message)?;
     let settings = frontend.settings(&options)?;
     let engine = engine::Engine::start(options).map_err(|error| error.message)?;

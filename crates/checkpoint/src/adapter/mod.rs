@@ -16,7 +16,6 @@ use crate::tensor::Tensor;
 use crate::{Folder, containers};
 
 const CONFIG: &str = "adapter_config.json";
-const MAX_RANK: usize = 1024;
 /// Tensors that VeLoRA and MonteCLoRA use only in training.
 const TRAINING_STATE: [&str; 2] = [".lora_velora_embed", ".lora_monteclora_sampler."];
 
@@ -34,6 +33,12 @@ struct LoraWeights {
     is_used: AtomicBool,
 }
 
+impl LoraWeights {
+    fn rank(&self) -> usize {
+        self.lora_a.shape.first().copied().unwrap_or(0)
+    }
+}
+
 /// A module's weight is adapted by `up × down`: PEFT's `lora_B`, with the scaling, and `lora_A`.
 #[derive(Clone)]
 pub struct LowRank {
@@ -42,6 +47,8 @@ pub struct LowRank {
 }
 
 impl Adapter {
+    pub const MAX_RANK: usize = 1024;
+
     pub fn open(name: &str, folder: &Folder) -> Result<Self> {
         Self::read(name, folder).map_err(|error| with_adapter_name(name, error))
     }
@@ -125,17 +132,24 @@ impl Adapter {
     /// A hash of all that it adds to a model, whatever its name and path. It reads every matrix.
     pub fn content_hash(&self) -> Result<[u8; 32]> {
         let mut hasher = blake3::Hasher::new();
-        for (module, LoraWeights { lora_a, lora_b, .. }) in &self.modules {
-            let rank = lora_a.shape.first().copied().unwrap_or(0);
-            let scaling = self.config.scaling(module, rank)?;
+        for (module, weights) in &self.modules {
+            let scaling = self.config.scaling(module, weights.rank())?;
             hasher.update(format!("{module:?} {scaling}").as_bytes());
-            for matrix in [lora_a, lora_b] {
+            for matrix in [&weights.lora_a, &weights.lora_b] {
                 hasher.update(format!(" {} {:?}", matrix.dtype, matrix.shape).as_bytes());
                 // A clone frees what it has read.
                 hasher.update(&matrix.clone().read(0..matrix.len())?);
             }
         }
         Ok(hasher.finalize().into())
+    }
+
+    /// The highest rank among its modules.
+    pub fn rank(&self) -> usize {
+        self.modules
+            .values()
+            .map(LoraWeights::rank)
+            .fold(0, usize::max)
     }
 
     /// For the modules that `alpha_pattern` does not match.
@@ -205,18 +219,18 @@ impl Adapter {
         inputs: usize,
     ) -> Result<LowRank> {
         let LoraWeights { lora_a, lora_b, .. } = weights;
-        let rank = lora_a.shape.first().copied().unwrap_or(0);
+        let rank = weights.rank();
         if lora_a.shape != [rank, inputs]
             || lora_b.shape != [outputs, rank]
-            || !(1..=MAX_RANK).contains(&rank)
+            || !(1..=Self::MAX_RANK).contains(&rank)
         {
             bail!(
                 "misshapen-tensor",
                 "{module} has the shapes {:?} and {:?}, which do not fit a projection from \
-                 {inputs} to {outputs} at a rank of up to {MAX_RANK}; use the model that it was \
-                 trained on",
+                 {inputs} to {outputs} at a rank of up to {}; use the model that it was trained on",
                 lora_a.shape,
-                lora_b.shape
+                lora_b.shape,
+                Self::MAX_RANK
             );
         }
         let scaling = self.config.scaling(module, rank)?;

@@ -96,6 +96,18 @@ impl EngineCore {
         Ok(())
     }
 
+    /// Loads adapters into their slots, for as long as the step took, so that streams keep half of
+    /// their speed. Returns whether there was anything to load.
+    pub(super) fn load_adapters(&mut self, step_started: Instant) -> Result<bool> {
+        if !self.lora_slots.can_load() || !self.in_flight.is_empty() {
+            return Ok(false);
+        }
+        self.lora_slots
+            .load(&mut *self.executor, step_started.elapsed())?;
+        self.queue_ready_calls();
+        Ok(true)
+    }
+
     /// Gives the vision encoder its time slice, for an image that a request has stopped before.
     pub(super) fn run_vision_encoder(&mut self, step_started: Instant) -> Result<()> {
         match &mut self.encoder_cache {

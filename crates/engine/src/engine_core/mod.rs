@@ -22,6 +22,7 @@ use crate::chunked_prefill::ChunkedPrefillBudget;
 use crate::command::CommandSender;
 use crate::encoder_cache::EncoderCache;
 use crate::events::Observer;
+use crate::lora::LoraSlots;
 use crate::request_state::{QueuedRequest, RequestState};
 use crate::spec_decode::Proposer;
 use crate::status::{CoreStatus, SharedStatus};
@@ -33,6 +34,7 @@ pub struct EngineCoreParts {
     pub executor: Box<dyn Executor>,
     pub proposer: Option<Box<dyn Proposer>>,
     pub encoder_cache: Option<EncoderCache>,
+    pub lora_slots: LoraSlots,
     pub pooler: Option<Arc<Pooler>>,
     pub tokenizer: Option<Arc<Tokenizer>>,
     pub seed: Option<u64>,
@@ -49,6 +51,7 @@ pub struct EngineCore {
     pending_masks: PendingMasks,
     proposer: Option<Box<dyn Proposer>>,
     encoder_cache: Option<EncoderCache>,
+    lora_slots: LoraSlots,
     pooler: Option<Arc<Pooler>>,
     tokenizer: Option<Arc<Tokenizer>>,
     /// Seeds the requests that have no seed.
@@ -78,6 +81,7 @@ impl EngineCore {
             pending_masks: PendingMasks::default(),
             proposer: parts.proposer,
             encoder_cache: parts.encoder_cache,
+            lora_slots: parts.lora_slots,
             pooler: parts.pooler,
             tokenizer: parts.tokenizer,
             seeds: parts
@@ -100,7 +104,8 @@ impl EngineCore {
         }
         self.update(has_batch)?;
         self.run_vision_encoder(started)?;
-        Ok(made_progress)
+        let has_loaded = self.load_adapters(started)?;
+        Ok(made_progress || has_loaded)
     }
 
     /// Called once, on the thread that will step.
@@ -109,7 +114,9 @@ impl EngineCore {
     }
 
     pub fn has_work(&self) -> bool {
-        self.scheduler.has_unfinished_requests() || !self.in_flight.is_empty()
+        self.scheduler.has_unfinished_requests()
+            || !self.in_flight.is_empty()
+            || self.lora_slots.has_waiting()
     }
 
     /// How long the next step should wait for grammars' masks.
@@ -118,8 +125,10 @@ impl EngineCore {
     }
 
     pub fn publish_status(&self) {
+        let mut stats = self.scheduler.stats();
+        stats.waiting += self.lora_slots.num_waiting_requests();
         self.status.set(CoreStatus {
-            stats: self.scheduler.stats(),
+            stats,
             busy_since: self.has_work().then(Instant::now),
         });
     }

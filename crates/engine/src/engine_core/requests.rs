@@ -7,13 +7,33 @@ use text::MaskUpdate;
 
 use super::EngineCore;
 use crate::command::EngineCoreRequest;
+use crate::lora::ReadyCall;
 use crate::output::{Finish, Output};
 use crate::request::Request;
 use crate::request_state::{QueuedRequest, RequestState};
 
 impl EngineCore {
-    /// Queues the requests of one call, at the priority of the first.
+    /// Takes the requests of one call. Those whose adapter is in no slot wait for one.
     pub fn add_requests(&mut self, requests: Vec<EngineCoreRequest>) {
+        self.lora_slots.add(requests);
+        self.queue_ready_calls();
+    }
+
+    pub(super) fn queue_ready_calls(&mut self) {
+        for call in self.lora_slots.take_ready() {
+            self.queue_call(call);
+        }
+    }
+
+    /// Gives a call to the scheduler, at the priority of its first request.
+    fn queue_call(
+        &mut self,
+        ReadyCall {
+            requests,
+            adapter,
+            slot,
+        }: ReadyCall,
+    ) {
         let Some(first) = requests.first() else {
             return;
         };
@@ -34,7 +54,7 @@ impl EngineCore {
                 images: request.prompt.images,
                 logits_start,
                 cache_salt: request.params.cache_salt.clone(),
-                adapter: request.params.adapter,
+                adapter,
                 second_text: request.second_text,
                 uses_structured_output: request.params.guide.is_some(),
                 payload: QueuedRequest {
@@ -42,6 +62,7 @@ impl EngineCore {
                     max_tokens: request.max_tokens,
                     seed,
                     route,
+                    lora_slot: slot.clone(),
                 },
             });
         }
@@ -80,6 +101,8 @@ impl EngineCore {
     }
 
     pub fn abort_requests(&mut self, ids: Range<RequestId>) {
+        self.lora_slots.abort(&ids);
+        self.queue_ready_calls();
         self.scheduler.remove_unstarted(&ids);
         for id in ids {
             self.remove_request(id, None);

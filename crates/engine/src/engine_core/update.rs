@@ -33,8 +33,8 @@ impl EngineCore {
     }
 
     fn max_in_flight(&self, has_submitted: bool) -> usize {
-        // A proposer needs the sampled tokens, and the vision encoder an idle device.
-        if self.proposer.is_some() || self.has_encoder_work() {
+        // A proposer needs the sampled tokens, and the vision encoder and a slot an idle device.
+        if self.proposer.is_some() || self.has_encoder_work() || self.lora_slots.can_load() {
             return 0;
         }
         let can_sample_ahead = || self.requests.values().all(RequestState::can_sample_ahead);

@@ -19,6 +19,8 @@ use plan::pooling::Pooler;
 use plan::{GenerationDefaults, MultimodalProcessor};
 use text::{ChatTemplate, GrammarCompiler, Tokenizer};
 
+use crate::lora::AdapterRegistry;
+
 pub struct InputProcessor {
     pub tokenizer: Option<Arc<Tokenizer>>,
     /// A broken template does not stop a model from serving completions.
@@ -28,9 +30,7 @@ pub struct InputProcessor {
     pub mm_processor: Option<MultimodalProcessor>,
     pub pooler: Option<Arc<Pooler>>,
     pub defaults: GenerationDefaults,
-    /// The names of the LoRA adapters.
-    pub adapters: Vec<String>,
-    pub adapter_hashes: Vec<[u8; 32]>,
+    pub adapters: AdapterRegistry,
     pub vocab_size: usize,
     pub max_model_len: usize,
     pub max_logprobs: usize,

@@ -1,11 +1,13 @@
 //! Validates sampling parameters, and merges them with the model's defaults.
 
+use std::sync::Arc;
+
 use config::{Invalid, MAX_STOP_BYTES, MAX_STOPS, Params, within};
-use scheduler::ActiveAdapter;
 use text::Guide;
 
 use super::InputProcessor;
 use super::limits::validate_count;
+use crate::lora::LoraAdapter;
 use crate::request::ValidatedParams;
 
 fn sorted_set(mut ids: Vec<u32>) -> Vec<u32> {
@@ -130,16 +132,9 @@ impl InputProcessor {
         }
     }
 
-    fn adapter(&self, params: &Params) -> Result<Option<ActiveAdapter>, Invalid> {
-        let Some(name) = &params.adapter else {
-            return Ok(None);
-        };
-        let Some(index) = self.adapters.iter().position(|known| known == name) else {
-            let expected = format!("one of the adapters {:?}", self.adapters);
-            return Err(Invalid::value("model", expected, format!("{name:?}")));
-        };
-        let hash = self.adapter_hashes[index];
-        Ok(Some(ActiveAdapter { index, hash }))
+    fn adapter(&self, params: &Params) -> Result<Option<Arc<LoraAdapter>>, Invalid> {
+        let name = params.adapter.as_deref();
+        name.map(|name| self.adapters.get(name)).transpose()
     }
 
     fn data_parallel_rank(&self, params: &Params) -> Result<Option<usize>, Invalid> {

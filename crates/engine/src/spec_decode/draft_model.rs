@@ -269,6 +269,10 @@ mod tests {
             Ok(())
         }
 
+        fn load_lora(&mut self, _: usize, _: &executor::AdapterFile, _: usize) -> ops::Result<()> {
+            unreachable!("a draft model has no adapters")
+        }
+
         fn overlap(&self) -> executor::Overlap {
             executor::Overlap::None
         }

@@ -242,12 +242,17 @@ fn every_model_gives_the_same_bits_with_stages_ranks_and_an_adapter() {
         let expected = run_alone(&plain, &jobs);
         assert_ne!(expected[0].logprobs, expected[1].logprobs, "{model}");
 
+        // Here the adapter comes at run time, into a slot.
         let parallel = Options {
             tensor_parallel_size: 2,
             pipeline_parallel_size: 2,
-            ..plain
+            max_loras: 1,
+            ..options(&folder)
         };
-        let outputs = run(&Engine::start(parallel).unwrap(), &jobs);
+        let engine = Engine::start(parallel).unwrap();
+        let (name, path) = &plain.adapters[0];
+        engine.adapters().load(name, path, false).unwrap();
+        let outputs = run(&engine, &jobs);
         assert!(results(outputs) == expected, "{model}");
     }
 }

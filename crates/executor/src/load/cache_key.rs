@@ -17,6 +17,7 @@ pub fn label(model: &Model, options: &Options, config: &ResolvedConfig, rank: Ra
     config.dtype.hash(&mut hasher);
     options.hf_overrides.entries().hash(&mut hasher);
     options.adapters.hash(&mut hasher);
+    model.architecture.lora_slots.hash(&mut hasher);
     model.pooler.is_some().hash(&mut hasher);
     let hash = hasher.finish() as u16;
     let name = &options.model;
@@ -44,6 +45,7 @@ pub fn identity(model: &Model, config: &ResolvedConfig) -> Option<String> {
         config.dtype,
         model.mm_processor.is_some(),
         model.architecture.task,
+        model.architecture.lora_slots,
     );
     let hf_config = model.config.entries();
     let files = model.checkpoint.as_ref()?.identity()?;

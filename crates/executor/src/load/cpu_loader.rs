@@ -9,6 +9,7 @@ use plan::{Model, PlanReport};
 
 use super::cache_key;
 use crate::distributed::{DistributedExecutor, load_runners};
+use crate::lora::cpu_slots;
 use crate::model_runner::ModelRunner;
 use crate::parallel_state::ParallelState;
 
@@ -82,7 +83,16 @@ impl CpuLoader<'_> {
                 Some(arena) => self.load_into(arena.share(), settings, parallel)?,
                 None => self.load_through_cache(settings, parallel)?,
             };
-            Ok(ModelRunner { cpus, ..runner })
+            let lora_slots = cpu_slots(
+                config.cpu_level,
+                self.model.architecture.lora_slots.count,
+                self.report.plan.ranks[parallel.rank()].lora_slot_bytes,
+            )?;
+            Ok(ModelRunner {
+                cpus,
+                lora_slots,
+                ..runner
+            })
         })
     }
 

@@ -9,6 +9,7 @@ use plan::{Model, PlanReport, device};
 use weight_cache::WeightCache;
 
 use crate::distributed::{DistributedExecutor, load_runners};
+use crate::lora::gpu_slots;
 use crate::model_runner::ModelRunner;
 use crate::parallel_state::ParallelState;
 
@@ -75,8 +76,11 @@ fn load_rank(
         Some(group) => Some(Arc::new(TensorParallelRank::join(gpu, group)?)),
         None => None,
     };
-    let backend = Cuda::new(gpu, settings, sizes, member)?;
+    let mut backend = Cuda::new(gpu, settings, sizes, member)?;
+    let num_slots = model.architecture.lora_slots.count;
+    let lora_slots = gpu_slots(&mut backend, num_slots, rank.lora_slot_bytes)?;
     let mut runner = super::load_runner(backend, parallel, model, report)?;
+    runner.lora_slots = lora_slots;
     if runner.backend.unused_bytes() > 0 {
         tracing::warn!(
             "{} of the plan for GPU {} is unused; please report this",

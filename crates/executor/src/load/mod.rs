@@ -136,6 +136,7 @@ fn load_runner<B: Backend>(
         backend,
         network,
         kv_cache,
+        lora_slots: Vec::new(),
         parallel: parallel.clone(),
         max_logit_rows: plan.step.logit_rows,
         cpus: Vec::new(),

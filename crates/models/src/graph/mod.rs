@@ -26,6 +26,7 @@ use std::sync::Arc;
 pub use builder::{Builder, Compression, Layer, Mix, SelectedKeys, check_heads};
 pub use finder::{Affine, Finder};
 pub use load::{Interface, LoadOptions};
+pub use lora::{FindLora, LoadLinear, LoraModule, LoraSlots};
 pub use module::Module;
 pub use op::*;
 use ops::{LayerCacheSpec, Role, Rope};

@@ -19,6 +19,8 @@ pub struct Program<D: Device> {
     pub(super) buffers: Vec<Option<D::Tensor>>,
     pub(super) buffer_of: HashMap<Value, usize>,
     pub(super) lora_workspace: Option<LoraWorkspace<D>>,
+    /// The index by which a batch names the first slot.
+    pub(super) first_lora_slot: usize,
 }
 
 /// A loaded [`super::Node`], which refers to the program's lists by index.

@@ -9,6 +9,7 @@ pub mod embeddings;
 pub mod invocations;
 pub mod pooling;
 mod pooling_prompts;
+pub mod lora;
 pub mod responses;
 pub mod score;
 pub mod status;
@@ -27,6 +28,8 @@ pub trait Endpoint: RequestBody + 'static {
     /// For the OpenAPI document.
     type Response: ToSchema;
     const CAN_STREAM: bool = false;
+    /// Whether it answers with a sentence instead of JSON.
+    const IS_PLAIN_TEXT: bool = false;
 
     /// Does only cheap work, and leaves the rest to the `PendingJob`.
     fn translate(self, ignored: &mut IgnoredFields) -> Result<PendingJob>;

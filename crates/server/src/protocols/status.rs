@@ -94,7 +94,7 @@ pub async fn stats(State(app): State<Arc<AppState>>) -> Json<StatsResponse> {
     let stats = app.engine.stats();
     let metrics = &app.metrics.requests;
     let mut models = vec![app.served_model_name().to_owned()];
-    models.extend_from_slice(app.engine.adapters());
+    models.extend(app.engine.adapters().names());
     Json(StatsResponse {
         models,
         summary: plan.summary().map(String::from).into(),
@@ -118,10 +118,7 @@ pub async fn version() -> Json<VersionResponse> {
 pub async fn models(State(app): State<Arc<AppState>>) -> Json<ModelList> {
     Json(ModelList {
         object: "list",
-        data: app
-            .model_names()
-            .map(|name| model_card(&app, name))
-            .collect(),
+        data: model_cards(&app),
     })
 }
 
@@ -129,28 +126,38 @@ pub async fn model(
     State(app): State<Arc<AppState>>,
     name: Result<Path<String>, PathRejection>,
 ) -> Result<Json<ModelCard>> {
-    match name {
-        Ok(Path(name)) if app.model_names().any(|known| known == name) => {
-            Ok(Json(model_card(&app, &name)))
-        }
-        _ => Err(ApiError::new(
+    let name = name.map(|Path(name)| name).unwrap_or_default();
+    let card = model_cards(&app).into_iter().find(|card| card.id == name);
+    card.map(Json).ok_or_else(|| {
+        ApiError::new(
             StatusCode::NOT_FOUND,
             "that model does not exist; see /v1/models",
-        )),
-    }
+        )
+    })
 }
 
-fn model_card(app: &AppState, name: &str) -> ModelCard {
-    let options = app.engine.plan().options();
-    let adapter = options.adapters.iter().find(|(known, _)| known == name);
-    ModelCard {
-        id: name.into(),
+/// The served model names, and then the LoRA adapters.
+fn model_cards(app: &AppState) -> Vec<ModelCard> {
+    let card = |id: &str, root: &str, parent: Option<&str>| ModelCard {
+        id: id.into(),
         object: "model",
         created: app.start_time,
         owned_by: "tokenmill",
-        root: adapter.map_or(&options.model, |(_, folder)| folder).clone(),
-        parent: adapter.map(|_| app.served_model_name().into()),
+        root: root.into(),
+        parent: parent.map(String::from),
         max_model_len: app.engine.max_model_len(),
         permission: Vec::new(),
+    };
+    let mut cards = Vec::new();
+    for name in &app.settings.served_model_names {
+        cards.push(card(name, &app.engine.plan().options().model, None));
     }
+    for adapter in app.engine.adapters().list() {
+        cards.push(card(
+            &adapter.name,
+            &adapter.path,
+            Some(app.served_model_name()),
+        ));
+    }
+    cards
 }

@@ -67,11 +67,13 @@ impl BaseParams {
             return Err(ApiError::bad_value("request_id", expected, id.len()));
         }
         let truncation = self.truncation(context, default_side)?;
-        let adapters = context.engine.adapters();
+        // An adapter that was unloaded since admission must fail, and not become the base model.
+        let base_names = &context.settings.served_model_names;
+        let is_adapter = |name: &String| !name.is_empty() && !base_names.contains(name);
         let params = Params {
             cache_salt: self.cache_salt.unwrap_or_default(),
             replica: self.data_parallel_rank,
-            adapter: self.model.filter(|name| adapters.contains(name)),
+            adapter: self.model.filter(is_adapter),
             priority,
             tenant: context.tenant.0,
             budget: context.budget.clone(),

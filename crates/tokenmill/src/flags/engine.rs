@@ -52,7 +52,7 @@ pub struct EngineFlags {
     #[command(flatten)]
     multimodal: MultimodalFlags,
     #[command(flatten)]
-    lora: LoraFlags,
+    pub lora: LoraFlags,
     #[command(flatten)]
     pooling: PoolingFlags,
 }
@@ -170,6 +170,7 @@ impl EngineFlags {
         let options = self.model.options(self.model_tag)?;
         let options = self.memory.apply(options)?;
         let options = self.pooling.apply(options)?;
+        let options = self.lora.apply(options)?;
         Ok(Options {
             max_num_seqs: scheduling.max_num_seqs,
             max_num_batched_tokens: scheduling.max_num_batched_tokens,
@@ -178,7 +179,6 @@ impl EngineFlags {
             seed: scheduling.seed,
             speculation,
             images: self.multimodal.options()?,
-            adapters: self.lora.adapters()?,
             ..options
         })
     }

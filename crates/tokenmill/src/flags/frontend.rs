@@ -7,6 +7,7 @@ use engine::Options;
 use server::Settings;
 use text::{REASONING_PARSERS, TOOL_CALL_PARSERS};
 
+use super::lora::allows_lora_updating;
 use super::values::{count, json_object};
 
 #[derive(Args)]
@@ -62,6 +63,7 @@ impl FrontendFlags {
             tool_call_parser: self.tool_call_parser,
             reasoning_parser: self.reasoning_parser,
             has_priorities: self.scheduling_policy == "priority",
+            allows_lora_updating: allows_lora_updating(),
             max_body_bytes: self.max_body_size,
             log_requests: self.enable_log_requests,
             ..Settings::new(names)

@@ -63,7 +63,7 @@ pub struct MemoryFlags {
 }
 
 /// Whether a boolean environment variable is on.
-fn env_flag(name: &str) -> bool {
+pub fn env_flag(name: &str) -> bool {
     let value = std::env::var(name).unwrap_or_default();
     matches!(value.trim().to_lowercase().as_str(), "1" | "true")
 }

@@ -5,13 +5,13 @@ mod layers;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use checkpoint::{Adapter, LowRank};
-use ops::{
-    Device, Indexer, MixWeights, NgramHash, Part, Projection, Result, Rope, Stored, StreamMix,
-};
+use checkpoint::Adapter;
+use ops::{Device, Indexer, MixWeights, NgramHash, Part, Projection, Result, Rope, StreamMix};
 
 use super::buffers::BufferPlan;
-use super::lora::{LinearWithLora, LoraWidths, LoraWorkspace};
+use super::lora::{
+    LinearWithLora, LoraSlots, LoraTarget, LoraWidths, LoraWorkspace, reserve_kernels,
+};
 use super::run::{Instruction, Kernel, Operand, Program, RopeCache};
 use super::{Affine, Finder, Gemm, GemmWeights, Node, Norm, NormWeights, Op, Rows, Value, Vector};
 use crate::StepSize;
@@ -31,6 +31,7 @@ pub struct LoadOptions<'a> {
     pub first_cache: usize,
     pub family: &'a str,
     pub adapters: &'a [Arc<Adapter>],
+    pub lora_slots: LoraSlots,
     /// The nodes that adapters may apply to.
     pub adaptable: std::ops::Range<usize>,
 }
@@ -113,6 +114,9 @@ impl<D: Device> Program<D> {
             ..
         } = loader;
         let step = options.step;
+        if options.lora_slots.count > 0 {
+            reserve_kernels(device, step.rows, lora_widths)?;
+        }
         let mut buffers = Vec::new();
         for buffer in &plan.buffers {
             let rows = step.max_rows(buffer.rows);
@@ -139,6 +143,7 @@ impl<D: Device> Program<D> {
             buffers,
             buffer_of: plan.buffer_of,
             lora_workspace: LoraWorkspace::new(device, step.rows, lora_widths)?,
+            first_lora_slot: options.adapters.len(),
         })
     }
 }
@@ -271,26 +276,21 @@ impl<D: Device> Loader<'_, D> {
             return Ok(index);
         }
         let (parts, stored_outputs) = self.parts(gemm)?;
-        let mut adapters = Vec::new();
-        if is_adaptable && !gemm.segments().is_empty() {
-            for adapter in self.options.adapters {
-                let pairs = parts.iter().zip(&stored_outputs);
-                let pairs =
-                    pairs.map(|(part, &outputs)| self.lora_pair(adapter, &part.weight, outputs));
-                adapters.push(pairs.collect::<Result<_>>()?);
-            }
-        }
         let projection = Projection {
             parts,
             epilogue: gemm.epilogue,
             gather_output: gemm.gather_output,
             max_rows,
         };
+        let uses_lora = !self.options.adapters.is_empty() || self.options.lora_slots.count > 0;
+        let target = (uses_lora && is_adaptable && !gemm.segments().is_empty())
+            .then(|| LoraTarget::new(&projection, gemm.width, &stored_outputs, self.finder));
         let linear = LinearWithLora::load(
             self.device,
             projection,
             gemm.width,
-            adapters,
+            target,
+            self.options,
             &mut self.lora_widths,
         )?;
         self.linear_indices
@@ -334,27 +334,5 @@ impl<D: Device> Loader<'_, D> {
             stored_outputs.push(weight.stored_outputs);
         }
         Ok((parts, stored_outputs))
-    }
-
-    /// An adapter's matrices for the rows that `base` has of its module.
-    fn lora_pair(
-        &self,
-        adapter: &Adapter,
-        base: &Stored,
-        stored_outputs: usize,
-    ) -> Result<Option<LowRank>> {
-        let Stored { origin, spec, .. } = base;
-        let module = self.finder.without_prefix(&origin.name);
-        let found = adapter.find(self.options.family, module, stored_outputs, spec.inputs)?;
-        let Some(LowRank { down, mut up }) = found else {
-            return Ok(None);
-        };
-        if let Some(rows) = &origin.gathered {
-            up = up.gather(rows.iter().copied());
-        }
-        Ok(Some(LowRank {
-            down,
-            up: up.rows(origin.first_row..origin.first_row + spec.outputs),
-        }))
     }
 }

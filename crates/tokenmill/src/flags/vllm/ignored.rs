@@ -278,16 +278,18 @@ pub const IGNORED_FLAGS: &[FlagGroup] = &[
         ],
     },
     FlagGroup {
-        reason: "all adapters in --lora-modules are loaded at startup, whatever their LoRA \
-                 rank, and any mix of them can share a batch",
+        reason: "any number of adapters can be loaded; those that are in no slot wait in \
+                 temporary files, which the system caches",
+        flags: &[value("max-cpu-loras")],
+    },
+    FlagGroup {
+        reason: "adapters run on the same kernels as the model, and only on the projections of \
+                 its layers",
         flags: &[
-            value("max-loras"),
-            value("max-lora-rank"),
             value("max-expert-lora-rank"),
             value("lora-split-k-reduction"),
             value("lora-dtype"),
             value("lora-extra-vocab-size"),
-            value("max-cpu-loras"),
             switch("fully-sharded-loras"),
             switch("enable-lora-embedding-modules"),
             switch("enable-tower-connector-lora"),

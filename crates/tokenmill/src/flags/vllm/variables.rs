@@ -21,6 +21,10 @@ pub const SUPPORTED_VARIABLES: &[SupportedVariable] = &[
         effect: "Lets `--max-model-len` exceed the model's context length",
     },
     SupportedVariable {
+        name: "VLLM_ALLOW_RUNTIME_LORA_UPDATING",
+        effect: "Lets clients load and unload adapters, with `--enable-lora`",
+    },
+    SupportedVariable {
         name: "VLLM_CPU_KVCACHE_SPACE",
         effect: "The default of `--kv-cache-memory-bytes`, in GiB",
     },
@@ -45,9 +49,8 @@ pub const REFUSED_VARIABLES: &[VariableGroup] = &[
         names: &["VLLM_SKIP_MODEL_NAME_VALIDATION"],
     },
     VariableGroup {
-        reason: "LoRA adapters are loaded at startup; use --lora-modules",
+        reason: "adapters are not looked up by name; use --lora-modules or /v1/load_lora_adapter",
         names: &[
-            "VLLM_ALLOW_RUNTIME_LORA_UPDATING",
             "VLLM_LORA_RESOLVER_CACHE_DIR",
             "VLLM_LORA_RESOLVER_HF_REPO_LIST",
         ],

@@ -1,17 +1,25 @@
 //! LoRA (Hu et al., arXiv:2106.09685). Each row of a batch may have its own adapter, or none.
 
-use checkpoint::LowRank;
-use ops::{
-    Addend, Backend, Device, Epilogue, Float, LinearInput, Part, Projection, Result, Stored,
-};
+mod slots;
+mod target;
+
+use ops::{Addend, Backend, Device, LinearInput, Projection, Result};
+pub use slots::{LoraSlots, reserve_kernels};
+pub use target::{FindLora, LoraModule, LoraTarget};
+
+use super::LoadOptions;
+
+/// Loads a projection onto a device.
+pub type LoadLinear<'a, D> = dyn FnMut(Projection) -> Result<<D as Device>::Linear> + 'a;
 
 pub struct LinearWithLora<D: Device> {
     pub base: D::Linear,
-    /// One for each of the model's adapters, of which some may leave this layer alone.
+    /// `None` if it can have no adapter.
+    target: Option<LoraTarget>,
+    /// One for each of the model's adapters, and then one for each slot. Some may leave this layer
+    /// alone.
     adapters: Vec<Option<LoraWeights<D>>>,
     width: usize,
-    /// A gate has an addend for each of its two halves.
-    addend_width: usize,
 }
 
 /// One adapter's matrices for all parts of a projection, stacked.
@@ -19,6 +27,8 @@ struct LoraWeights<D: Device> {
     lora_a: D::Linear,
     lora_b: D::Linear,
     rank: usize,
+    /// A gate has an addend for each of its two halves.
+    addend_width: usize,
 }
 
 /// The buffers that all layers' adapters share.
@@ -51,116 +61,59 @@ impl<D: Device> LoraWorkspace<D> {
 }
 
 impl<D: Device> LinearWithLora<D> {
-    /// `adapters` has each adapter's matrices for each part, with only the part's rows of `lora_B`.
+    /// Loads the projection, with its part of the adapters that were given at the start.
     pub fn load(
         device: &mut D,
         projection: Projection,
         width: usize,
-        adapters: Vec<Vec<Option<LowRank>>>,
+        target: Option<LoraTarget>,
+        options: &LoadOptions,
         widths: &mut LoraWidths,
     ) -> Result<Self> {
-        let is_gate = matches!(projection.epilogue, Epilogue::Gate(_));
-        let part_offset = if is_gate { width } else { 0 };
-        let addend_width = width + part_offset;
-        let mut loaded = Vec::new();
-        for matrices in adapters {
-            let weights = LoraWeights::load(device, &projection, part_offset, matrices)?;
-            let inputs = projection.parts[0].weight.spec.inputs;
-            widths.columns = widths.columns.max(addend_width).max(inputs);
-            widths.rank = widths
-                .rank
-                .max(weights.as_ref().map_or(0, |weights| weights.rank));
-            loaded.push(weights);
+        let mut adapters = Vec::new();
+        if let Some(target) = &target {
+            for adapter in options.adapters {
+                let find = |module: &LoraModule| module.find_in(adapter, options.family);
+                let load = &mut |projection| device.load_linear(projection);
+                let weights = LoraWeights::load(target, &find, load)?;
+                widths.rank = widths
+                    .rank
+                    .max(weights.as_ref().map_or(0, |weights| weights.rank));
+                adapters.push(weights);
+            }
+            let slots = options.lora_slots;
+            if slots.count > 0 {
+                adapters.extend((0..slots.count).map(|_| None));
+                widths.rank = widths.rank.max(target.modules().count() * slots.max_rank);
+            }
+            widths.columns = widths.columns.max(target.columns());
         }
         Ok(Self {
             base: device.load_linear(projection)?,
-            adapters: loaded,
+            target,
+            adapters,
             width,
-            addend_width,
         })
     }
 }
 
 impl<D: Device> LoraWeights<D> {
+    /// Gives nothing if the adapter leaves the projection alone.
     fn load(
-        device: &mut D,
-        base: &Projection,
-        part_offset: usize,
-        matrices: Vec<Option<LowRank>>,
+        target: &LoraTarget,
+        find: &FindLora,
+        load: &mut LoadLinear<D>,
     ) -> Result<Option<Self>> {
-        let rank: usize = matrices
-            .iter()
-            .flatten()
-            .map(|pair| pair.down.spec.outputs)
-            .sum();
-        if rank == 0 {
+        let Some([lora_a, lora_b]) = target.projections(find)? else {
             return Ok(None);
-        }
-        let part = |weight, column, scale| Part {
-            weight,
-            bias: None,
-            column,
-            first_input: 0,
-            scale,
-        };
-        let mut a_parts = Vec::new();
-        let mut b_parts = Vec::new();
-        let mut first_rank = 0;
-        for (index, (base_part, pair)) in base.parts.iter().zip(matrices).enumerate() {
-            let outputs = base_part.weight.spec.outputs;
-            let lora_b = pad_columns(
-                pair.as_ref().map(|pair| pair.up.clone()),
-                outputs,
-                first_rank,
-                rank,
-            );
-            b_parts.push(part(
-                lora_b,
-                base_part.column + index * part_offset,
-                base_part.scale,
-            ));
-            if let Some(LowRank { down, .. }) = pair {
-                let next_rank = first_rank + down.spec.outputs;
-                a_parts.push(part(down, first_rank, 1.0));
-                first_rank = next_rank;
-            }
-        }
-        let mut load = |parts| {
-            device.load_linear(Projection {
-                parts,
-                epilogue: Epilogue::Plain,
-                gather_output: false,
-                max_rows: base.max_rows,
-            })
         };
         Ok(Some(Self {
-            lora_a: load(a_parts)?,
-            lora_b: load(b_parts)?,
-            rank,
+            rank: lora_b.parts[0].weight.spec.inputs,
+            addend_width: target.addend_width,
+            lora_a: load(lora_a)?,
+            lora_b: load(lora_b)?,
         }))
     }
-}
-
-/// A matrix of `width` columns that holds `matrix` from `first_column` on, and zeros elsewhere.
-fn pad_columns(
-    matrix: Option<Stored>,
-    outputs: usize,
-    first_column: usize,
-    width: usize,
-) -> Stored {
-    Stored::dense([outputs, width], Float::F32, move |rows| {
-        let mut padded = vec![0.0; rows.len() * width];
-        if let Some(matrix) = &matrix {
-            let values = matrix.rows(rows).values()?;
-            for (padded, row) in padded
-                .chunks_mut(width)
-                .zip(values.chunks(matrix.spec.inputs))
-            {
-                padded[first_column..][..row.len()].copy_from_slice(row);
-            }
-        }
-        Ok(padded)
-    })
 }
 
 impl<B: Backend> LinearWithLora<B> {
@@ -196,7 +149,7 @@ impl<B: Backend> LinearWithLora<B> {
             }
             backend.select_rows(x, &adapted, rows);
             backend.linear(rows, norm, &weights.lora_a, weights.rank, shrunk);
-            backend.linear(shrunk, None, &weights.lora_b, self.addend_width, rows);
+            backend.linear(shrunk, None, &weights.lora_b, weights.addend_width, rows);
             let mut moves = Vec::new();
             for (product_row, row) in (0..).zip(adapted) {
                 moves.push((product_row, num_addends));
