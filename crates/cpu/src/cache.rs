@@ -29,6 +29,16 @@ impl CpuCache {
         })
     }
 
+    pub(crate) fn block(&self, block: u32) -> &[u8] {
+        let len = self.spec.block_bytes;
+        &self.memory.bytes()[block as usize * len..][..len]
+    }
+
+    pub(crate) fn block_mut(&mut self, block: u32) -> &mut [u8] {
+        let len = self.spec.block_bytes;
+        &mut self.memory.bytes_mut()[block as usize * len..][..len]
+    }
+
     #[inline]
     fn address(&self, block: u32, offset: usize, bytes: usize) -> *mut u8 {
         let start = block as usize * self.spec.block_bytes + offset;

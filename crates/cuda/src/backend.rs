@@ -41,6 +41,11 @@ impl Cuda {
     /// Runs `work` once the GPU has finished all recorded commands.
     fn when_idle(&mut self, work: impl FnOnce() -> Result<()>) {
         self.flush();
+        self.after_submissions(work);
+    }
+
+    /// Runs `work` once the GPU has finished all flushed commands.
+    fn after_submissions(&mut self, work: impl FnOnce() -> Result<()>) {
         self.queue.attempt(|queue| {
             queue
                 .wait_for_submissions(queue.submitted)
@@ -473,6 +478,30 @@ impl Backend for Cuda {
     fn sample(&mut self, logits: &mut Tensor, metadata: &[SamplingMetadata]) {
         self.flush();
         self.launch_sampler(logits, metadata);
+    }
+
+    fn read_blocks(&mut self, cache: &Cache, blocks: &[u32]) -> Result<Vec<u8>> {
+        let context = self.gpu.context;
+        let block_bytes = cache.spec.block_bytes;
+        let mut bytes = vec![0; blocks.len() * block_bytes];
+        self.after_submissions(|| {
+            for (&block, bytes) in blocks.iter().zip(bytes.chunks_mut(block_bytes)) {
+                context.read(cache.block_address(block), bytes)?;
+            }
+            Ok(())
+        });
+        self.queue.status().map(|()| bytes)
+    }
+
+    fn write_blocks(&mut self, cache: &mut Cache, blocks: &[u32], bytes: &[u8]) -> Result<()> {
+        let context = self.gpu.context;
+        self.after_submissions(|| {
+            for (&block, bytes) in blocks.iter().zip(bytes.chunks(cache.spec.block_bytes)) {
+                context.write(cache.block_address(block), bytes)?;
+            }
+            Ok(())
+        });
+        self.queue.status()
     }
 
     fn submit(&mut self) -> Result<()> {

@@ -6,7 +6,7 @@ use crate::Cuda;
 use crate::attention::{DECODE_QUERIES, prefill_queries};
 use crate::kernels::{self, Kernel, LoadedProgram, Program};
 use crate::memory::Region;
-use crate::params::{INDEX_THREADS, MAX_FLASH_HEAD_DIM, ROW_THREADS};
+use crate::params::{Address, INDEX_THREADS, MAX_FLASH_HEAD_DIM, ROW_THREADS};
 use crate::recurrent::RecurrentKernel;
 
 pub struct Cache {
@@ -65,6 +65,12 @@ fn load_each<K: PartialEq + Copy, V: Copy>(
 const LOADED: &str = "each layer's kernels are loaded with the cache";
 
 impl Cache {
+    pub(crate) fn block_address(&self, block: u32) -> Address {
+        let offset = block as usize * self.spec.block_bytes;
+        assert!(offset < self.region.bytes);
+        self.region.address + offset as u64
+    }
+
     pub(crate) fn attention_kernels(&self, layer: usize) -> AttentionKernels {
         find(&self.attention_kernels, &self.spec.pages(layer).spec).expect(LOADED)
     }

@@ -223,6 +223,13 @@ pub trait Backend: Device {
     /// `metadata`.
     fn sample(&mut self, logits: &mut Self::Tensor, metadata: &[SamplingMetadata]);
 
+    /// Between steps: the bytes of these blocks, as all submitted steps leave them.
+    fn read_blocks(&mut self, cache: &Self::Cache, blocks: &[u32]) -> Result<Vec<u8>>;
+
+    /// Between steps: fills blocks with what `read_blocks` gave, after all submitted steps.
+    fn write_blocks(&mut self, cache: &mut Self::Cache, blocks: &[u32], bytes: &[u8])
+    -> Result<()>;
+
     /// Ends a step.
     fn submit(&mut self) -> Result<()>;
 

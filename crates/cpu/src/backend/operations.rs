@@ -363,6 +363,18 @@ impl Backend for Cpu {
         }
     }
 
+    fn read_blocks(&mut self, cache: &CpuCache, blocks: &[u32]) -> Result<Vec<u8>> {
+        let blocks: Vec<_> = blocks.iter().map(|&block| cache.block(block)).collect();
+        Ok(blocks.concat())
+    }
+
+    fn write_blocks(&mut self, cache: &mut CpuCache, blocks: &[u32], bytes: &[u8]) -> Result<()> {
+        for (&block, bytes) in blocks.iter().zip(bytes.chunks(cache.spec.block_bytes)) {
+            cache.block_mut(block).copy_from_slice(bytes);
+        }
+        Ok(())
+    }
+
     fn submit(&mut self) -> Result<()> {
         match &self.settings.peers {
             Some(peers) => peers.group.check(),
