@@ -25,8 +25,8 @@ pub const OPEN_PATHS: [&str; 7] = [
     "/openapi.json",
 ];
 
-/// The index of the key that a request came with, or 0 where it needed none. Every request's
-/// extensions have one.
+/// A hash of the key that a request came with, or 0 where it needed none. Every request's
+/// extensions have one. Prefixes on disk outlast the list of keys, so a key's index would not do.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Tenant(pub usize);
 
@@ -58,8 +58,9 @@ fn find_tenant(keys: &[String], headers: &HeaderMap) -> Option<Tenant> {
     let key_header = headers.get("x-api-key").map(|key| key.as_bytes());
     for given in [bearer_token(headers), key_header].into_iter().flatten() {
         let is_match = |key: &String| key.as_bytes().ct_eq(given).into();
-        if let Some(index) = keys.iter().position(is_match) {
-            return Some(Tenant(index));
+        if keys.iter().any(is_match) {
+            let hash = blake3::derive_key("tokenmill tenant", given);
+            return Some(Tenant(usize::from_le_bytes(*hash.first_chunk()?)));
         }
     }
     None
