@@ -127,6 +127,15 @@ def test_a_report_on_a_mounted_file_and_a_full_disk(mounting, scoring, tmp_path)
     assert (tmp_path / "left").read_text().split() == ["report", "rest"]
 
 
+def test_prefixes_on_a_full_disk_cost_one_warning(mounting, model, tmp_path):
+    batch(tmp_path / "in", 2, prompt="a" * 300)
+    result = mounting(
+        'mkdir disk; mount -t tmpfs -o size=16k none disk; cat /dev/zero > disk/rest || true; "$@"',
+        ["run-batch", model, "-i", "in", "-o", "out", "--kv-cache-dir", "disk"],
+    )
+    assert result.stderr.count("prefixes cannot be saved") == 1 and answered(tmp_path / "out") == [0, 1]
+
+
 def test_a_batch_keeps_others_out_of_its_output(model, tmp_path):
     args = ["run-batch", model, "-o", tmp_path / "out", "-i"]
     with subprocess.Popen([BINARY, *args, "/dev/stdin"], stdin=subprocess.PIPE, text=True) as first:

@@ -51,6 +51,17 @@ def test_the_bits_are_those_of_one_process_and_a_drain_ends_all(model, server, c
         assert ranks.process.wait(10) == 0 and ranks.log().count("loaded ") == 1
 
 
+def test_prefixes_come_back_from_disk(model, server, tmp_path):
+    fields = {"prompt": tiny.TOKENS, "max_tokens": 4, "temperature": 0, "logprobs": 2}
+    expected = server.post("/v1/completions", **fields)["choices"]
+    for num_restored in [0, 64]:
+        with mpi_server(*[[model, "-pp", 2, "--kv-cache-dir", tmp_path]] * 2) as ranks:
+            assert ranks.post("/v1/completions", **fields)["choices"] == expected
+            assert ranks.metric("external_prefix_cache_hits_total") == num_restored
+            os.kill(pids(ranks)[0], signal.SIGTERM)
+            assert ranks.process.wait(10) == 0
+
+
 def test_images(vision_model, vision_server):
     image = tiny_vision.random_image(90, 60)
     with mpi_server(*[[vision_model, "-tp", 2]] * 2) as ranks:

@@ -96,6 +96,22 @@ def test_adapters_take_turns_in_a_planned_slot_and_keep_their_bits(model, tmp_pa
     assert traced(tmp_path / "trace", "allocate") == allocations and "warning" not in server.log()
 
 
+@pytest.mark.parametrize("flags", [["-tp", 2], ["-pp", 2]])
+def test_prefixes_come_back_from_disk_with_the_same_bits(model, tmp_path, flags):
+    # The second block fills during the decode.
+    fields = {"max_tokens": 30, "temperature": 0, "ignore_eos": True, "logprobs": 2, "return_token_ids": True}
+    env = environment() | {"VLLM_SERVER_DEV_MODE": "1"}
+    with Server(model, *SMALL, *flags, "--kv-cache-dir", tmp_path, env=env) as server:
+        [choice] = server.post("/v1/completions", prompt=tiny.TOKENS[:40], **fields)["choices"]
+        fields |= {"prompt": tiny.TOKENS[:40] + choice["token_ids"], "max_tokens": 3}
+        from_memory = server.post("/v1/completions", **fields)["choices"]
+        assert server.post("/reset_prefix_cache")["success"]
+        # Other keys overwrite the blocks.
+        server.scores(tiny.TOKENS[::-1] * 2)
+        assert server.post("/v1/completions", **fields)["choices"] == from_memory
+        assert server.metric("external_prefix_cache_hits_total") == 64
+
+
 def test_each_replica_has_its_gpu(model, tmp_path):
     with Server(model, *SMALL, "-dp", 3, env=environment(trace=tmp_path / "trace")) as server:
         assert all(

@@ -27,6 +27,8 @@ pub enum Channel {
     /// Sampling metadata to the rank that samples, and its outputs back.
     Sampling,
     AllGather,
+    /// The contents of KV cache blocks, to and from rank 0, which keeps them on disk.
+    Blocks,
 }
 
 pub trait Transport: Send + Sync {

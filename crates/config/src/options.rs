@@ -1,5 +1,7 @@
 //! The engine's arguments, as vLLM's `EngineArgs`.
 
+use std::path::PathBuf;
+
 use checkpoint::{Config, Declared, Folder, Formats, HubSettings, Quantization};
 use cpu::Level;
 use images::MediaAccess;
@@ -61,6 +63,9 @@ pub struct Options {
     /// `engine::follow`.
     pub cluster: Option<cluster::Cluster>,
     pub kv_cache_memory_bytes: Option<u64>,
+    /// Where cached prefixes are also kept on disk.
+    pub kv_cache_dir: Option<PathBuf>,
+    pub kv_cache_dir_size: u64,
     pub device: Device,
     pub memory_limit: Option<u64>,
     pub memory_utilization: Option<f64>,
@@ -130,6 +135,7 @@ pub enum GenerationConfig {
 impl Options {
     pub const MAX_NUM_SEQS: usize = 256;
     pub const CPU_STEP_TOKENS: usize = 576;
+    pub const KV_CACHE_DIR_SIZE: u64 = 16 << 30;
     pub const MAX_LOGPROBS: usize = 20;
     pub const MAX_LORA_RANK: usize = 16;
 
@@ -195,6 +201,8 @@ impl Options {
             data_parallel_size: 1,
             cluster: None,
             kv_cache_memory_bytes: None,
+            kv_cache_dir: None,
+            kv_cache_dir_size: Self::KV_CACHE_DIR_SIZE,
             tokenizer_revision: None,
             allow_long_max_model_len: false,
             device: Device::Auto,

@@ -19,7 +19,20 @@ pub enum Command {
     /// A structured output's next token mask, from its grammar's worker.
     Mask(RequestId, MaskUpdate),
     Observe(Observer),
+    /// A read or a write of `--kv-cache-dir` has ended. It only wakes the thread.
+    DiskReady,
+    /// The sender is dropped once the prefixes are on disk.
+    FlushPrefixes(mpsc::Sender<()>),
+    /// Replies whether it has succeeded.
+    ResetPrefixCache(ResetScope, mpsc::Sender<bool>),
     Stop,
+}
+
+/// What a reset covers besides the unused prefixes in memory.
+#[derive(Clone, Copy)]
+pub struct ResetScope {
+    pub running_requests: bool,
+    pub external: bool,
 }
 
 pub struct EngineCoreRequest {

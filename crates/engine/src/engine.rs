@@ -13,7 +13,7 @@ use plan::pooling::{InputOptions, Pooler};
 use scheduler::{RequestId, Stats};
 use text::{Chat, ChatTemplate, EncodeOptions, Passage, Tokenizer};
 
-use crate::command::{Command, CommandSender, EngineCoreRequest, OutputRoute};
+use crate::command::{Command, CommandSender, EngineCoreRequest, OutputRoute, ResetScope};
 use crate::events::Observer;
 use crate::input_processor::InputProcessor;
 use crate::lora::AdapterRegistry;
@@ -123,6 +123,40 @@ impl Engine {
         self.run(requests, |output| outputs.push(output))?;
         outputs.sort_by_key(|output| output.index);
         Ok(outputs)
+    }
+}
+
+/// The prefix cache.
+impl Engine {
+    /// Forgets the prefixes in memory, and with `reset_external` this model's on disk too. Returns
+    /// whether it has.
+    ///
+    /// It fails while requests run, unless `reset_running_requests` has them preempted.
+    pub fn reset_prefix_cache(&self, reset_running_requests: bool, reset_external: bool) -> bool {
+        let scope = ResetScope {
+            running_requests: reset_running_requests,
+            external: reset_external,
+        };
+        let replies = self.ask_replicas(|reply| Command::ResetPrefixCache(scope, reply));
+        replies.len() == self.replicas.senders.len() && !replies.contains(&false)
+    }
+
+    /// Waits until the prefixes computed so far are in `kv_cache_dir`. Dropping the engine does so
+    /// too.
+    pub fn flush_prefixes(&self) {
+        if self.plan.config.cache.has_disk_cache {
+            self.ask_replicas(Command::FlushPrefixes);
+        }
+    }
+
+    /// Waits until each replica has handled a command, or has stopped.
+    fn ask_replicas<T>(&self, command: impl Fn(mpsc::Sender<T>) -> Command) -> Vec<T> {
+        let (reply, replies) = mpsc::channel();
+        for sender in self.replicas.senders.iter() {
+            sender.send(command(reply.clone()));
+        }
+        drop(reply);
+        replies.iter().collect()
     }
 }
 

@@ -22,6 +22,7 @@
 
 mod chunked_prefill;
 mod command;
+mod disk_cache;
 mod encoder_cache;
 mod engine;
 mod engine_core;

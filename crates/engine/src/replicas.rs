@@ -52,7 +52,7 @@ impl Replica {
         stop_all: StopAllOnDrop,
     ) -> Result<Self> {
         let status = SharedStatus::default();
-        let core = EngineCore::new(parts, sender, status.clone());
+        let core = EngineCore::new(parts, sender, status.clone())?;
         let run = move || {
             // Locals drop in reverse order, so the core ends before the other replicas are stopped.
             let _stop_all = stop_all;

@@ -1,6 +1,7 @@
 //! An engine core's busy loop: it handles all waiting commands, and then runs a step.
 
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::Duration;
 
 use ops::Result;
 
@@ -17,6 +18,7 @@ pub fn run_busy_loop(core: &mut EngineCore, commands: &Receiver<Command>) -> Res
         let command = if core.has_work() {
             commands.recv_timeout(core.step_delay(is_stalled))
         } else {
+            core.transfer_blocks(Duration::ZERO)?;
             commands.recv().map_err(RecvTimeoutError::from)
         };
         is_stalled = false;
@@ -25,7 +27,14 @@ pub fn run_busy_loop(core: &mut EngineCore, commands: &Receiver<Command>) -> Res
             Ok(Command::Abort(ids)) => core.abort_requests(ids),
             Ok(Command::Mask(id, advance)) => core.resume_with_mask(id, advance),
             Ok(Command::Observe(observer)) => core.observer = observer,
-            Ok(Command::Stop) | Err(RecvTimeoutError::Disconnected) => return Ok(()),
+            Ok(Command::DiskReady) => {}
+            Ok(Command::FlushPrefixes(_done)) => core.flush_prefixes()?,
+            Ok(Command::ResetPrefixCache(scope, reply)) => {
+                _ = reply.send(core.reset_prefix_cache(scope)?);
+            }
+            Ok(Command::Stop) | Err(RecvTimeoutError::Disconnected) => {
+                return core.flush_prefixes();
+            }
             Err(RecvTimeoutError::Timeout) => is_stalled = !core.step()?,
         }
     }

@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 use config::{Options, SpeculativeMethod};
 use executor::{Executor, handshake, load};
 use models::Architecture;
-use ops::{Bytes, Result};
+use ops::{Bytes, Result, bail};
 use plan::{Diagnostics, GenerationDefaults, Plan, PlanReport, Planner, TextProcessor, device};
 use scheduler::SchedulerConfig;
 use text::GrammarCompiler;
 
+use crate::disk_cache::{EntrySizes, Folder, Store};
 use crate::encoder_cache::EncoderCache;
 use crate::engine::Engine;
 use crate::engine_core::EngineCoreParts;
@@ -103,6 +104,8 @@ impl Engine {
             None => None,
         };
 
+        let prefix_folder = open_prefix_folder(&options, &report.plan)?;
+
         let loaded = load(&planner, &options, &report)?;
         wait_for_all_ranks(&options)?;
         log_loaded(&options, &report, loaded.was_cached, started.elapsed());
@@ -110,6 +113,8 @@ impl Engine {
             Some(unread) => Some(Arc::new(unread.read()?)),
             None => None,
         };
+
+        let prefix_store = prefix_store(prefix_folder, loaded.kv_identity, &options)?;
 
         let mut draft_executor = loaded.draft;
         let mut cores = Vec::new();
@@ -120,6 +125,7 @@ impl Engine {
                 proposer: proposer(&options, &planner, draft_executor.take()),
                 encoder_cache: model.vision.clone().map(EncoderCache::new),
                 lora_slots: LoraSlots::new(model.lora_slots.count, model.adapters.len()),
+                prefix_store: prefix_store.clone(),
                 pooler: pooler.clone(),
                 tokenizer: tokenizer.clone(),
                 seed: options.seed.map(|seed| seed.wrapping_add(rank)),
@@ -157,6 +163,39 @@ fn load_text_processor(
     diagnostics.into_result(processor)
 }
 
+/// Before the weights are loaded, so that a wrong flag fails at once.
+fn open_prefix_folder(options: &Options, plan: &Plan) -> Result<Option<(Folder, EntrySizes)>> {
+    let Some(path) = &options.kv_cache_dir else {
+        return Ok(None);
+    };
+    let sizes = EntrySizes::new(plan, options.kv_cache_dir_size)?;
+    Ok(Some((Folder::open(path)?, sizes)))
+}
+
+fn prefix_store(
+    folder: Option<(Folder, EntrySizes)>,
+    identity: Option<[u8; 32]>,
+    options: &Options,
+) -> Result<Option<Arc<Store>>> {
+    let Some((folder, sizes)) = folder else {
+        return Ok(None);
+    };
+    let Some(identity) = identity else {
+        bail!(
+            "bad-flag",
+            "the model's files changed while they were read, so --kv-cache-dir cannot tell which \
+             prefixes are theirs; start again"
+        );
+    };
+    let limit = options.kv_cache_dir_size;
+    tracing::info!(
+        "keeping up to {} of prefixes in {}",
+        Bytes(limit),
+        folder.path.display()
+    );
+    Ok(Some(Arc::new(Store::new(folder, identity, sizes, limit))))
+}
+
 fn log_loaded(options: &Options, report: &PlanReport, was_cached: bool, elapsed: Duration) {
     let plan = &report.plan;
     let mut weights_bytes = 0;
@@ -184,6 +223,7 @@ fn scheduler_config(options: &Options, model: &Architecture, plan: &Plan) -> Sch
         num_blocks: plan.num_blocks,
         groups: plan.ranks[0].cache.groups.clone(),
         enable_prefix_caching: options.enable_prefix_caching && !model.is_encoder(),
+        has_disk_cache: options.kv_cache_dir.is_some(),
         is_bidirectional: model.is_encoder(),
         rope_rule: model.rope_scaling(),
         is_multimodal: model.vision.is_some(),

@@ -12,7 +12,7 @@ const MIN_WAIT: Duration = Duration::from_micros(500);
 /// The next step is delayed by at most the last one's time over this.
 const STEP_TIME_DIVISOR: u32 = 8;
 /// Between attempts to schedule, while nothing else can run.
-const STALLED_WAIT: Duration = Duration::from_millis(5);
+pub const STALLED_WAIT: Duration = Duration::from_millis(5);
 
 #[derive(Default)]
 pub struct PendingMasks(HashMap<RequestId, PendingMask>);

@@ -1,8 +1,10 @@
 //! The distributed executor. The driver (rank 0) runs on the engine's thread, and sends each step
 //! to the workers, which are threads or other processes.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use cluster::{Channel, ENDED, Transport};
 use models::{EncoderStage, Patches};
@@ -11,13 +13,15 @@ use ops::{Backend, Batch, Error, Result, SamplerOutput, SamplingMetadata, error}
 use crate::messages::{Work, decode, encode};
 use crate::model_runner::ModelRunner;
 use crate::parallel_state::ParallelState;
-use crate::{AdapterFile, Executor, Overlap};
+use crate::{AdapterFile, BlockShards, Executor, Overlap};
 
 /// The fields are dropped in this order, so that no rank waits for one that has gone.
 pub struct DistributedExecutor<B: Backend> {
     _guard: ShutdownOnDrop,
     pub driver: ModelRunner<B>,
     workers: Vec<JoinOnDrop>,
+    /// The copies that `read_blocks` has started, each with the shards that have arrived.
+    block_copies: VecDeque<BlockShards>,
 }
 
 struct ShutdownOnDrop(Arc<dyn Transport>);
@@ -74,6 +78,7 @@ impl<B: Backend + Send + 'static> DistributedExecutor<B> {
             _guard: ShutdownOnDrop(driver.parallel.transport.clone()),
             driver,
             workers: Vec::new(),
+            block_copies: VecDeque::new(),
         };
         for mut runner in runners {
             let rank = runner.parallel.rank();
@@ -99,14 +104,41 @@ impl<B: Backend + Send + 'static> DistributedExecutor<B> {
         num_ranks: usize,
         sampling: &[SamplingMetadata],
     ) -> Result<()> {
+        self.send_to_workers(&work, num_ranks);
+        self.with_watchdog(|driver| driver.execute_model(&work, sampling))
+    }
+
+    fn send_to_workers(&self, work: &Work, num_ranks: usize) {
         if num_ranks > 1 {
-            let message = encode(&work);
+            let message = encode(work);
             let transport = &self.driver.parallel.transport;
             for rank in 1..num_ranks {
                 transport.send(rank, Channel::Work, message.clone());
             }
         }
-        self.with_watchdog(|driver| driver.execute_model(&work, sampling))
+    }
+
+    /// Receives the workers' shards of the copy at `index`. Returns whether it has them all.
+    fn receive_shards(&mut self, index: usize, should_wait: bool) -> Result<bool> {
+        let Some(shards) = self.block_copies.get_mut(index) else {
+            return Ok(false);
+        };
+        let parallel = &self.driver.parallel;
+        let timeout = if should_wait {
+            Duration::MAX
+        } else {
+            Duration::ZERO
+        };
+        for rank in shards.len()..parallel.world_size() {
+            match parallel
+                .transport
+                .receive_timeout(rank, Channel::Blocks, timeout)?
+            {
+                Some(shard) => shards.push(shard),
+                None => return Ok(false),
+            }
+        }
+        Ok(true)
     }
 
     /// Runs `work` under the stall timeout. Its failure ends all ranks.
@@ -207,6 +239,45 @@ impl<B: Backend + Send + 'static> Executor for DistributedExecutor<B> {
             // Otherwise layers would pile up in the channels.
             workers.try_for_each(|rank| transport.receive(rank, Channel::Sampling).map(drop))
         })
+    }
+
+    fn read_blocks(&mut self, blocks: Vec<u32>) -> Result<()> {
+        let world_size = self.driver.parallel.world_size();
+        self.send_to_workers(&Work::ReadBlocks(blocks.clone()), world_size);
+        let shard =
+            self.with_watchdog(|driver| driver.backend.read_blocks(&driver.kv_cache, &blocks))?;
+        self.block_copies.push_back(vec![shard]);
+        Ok(())
+    }
+
+    fn collect_blocks(&mut self, should_wait: bool) -> Result<Option<BlockShards>> {
+        if self.receive_shards(0, should_wait)? {
+            Ok(self.block_copies.pop_front())
+        } else {
+            Ok(None)
+        }
+    }
+
+    fn write_blocks(&mut self, blocks: Vec<u32>, mut shards: BlockShards) -> Result<()> {
+        let transport = self.driver.parallel.transport.clone();
+        let world_size = shards.len();
+        self.send_to_workers(&Work::WriteBlocks(blocks.clone()), world_size);
+        for (shard, rank) in shards.drain(1..).zip(1..) {
+            transport.send(rank, Channel::Blocks, shard);
+        }
+        self.with_watchdog(|driver| {
+            let cache = &mut driver.kv_cache;
+            driver.backend.write_blocks(cache, &blocks, &shards[0])
+        })?;
+        // Waiting for the replies keeps shards from piling up at a busy worker. Those to earlier
+        // reads come first.
+        for index in 0..self.block_copies.len() {
+            self.receive_shards(index, true)?;
+        }
+        for rank in 1..world_size {
+            transport.receive(rank, Channel::Blocks)?;
+        }
+        Ok(())
     }
 
     fn run_worker_loop(&mut self) -> Result<()> {

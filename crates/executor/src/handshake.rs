@@ -9,7 +9,7 @@ use plan::{Model, Plan, device};
 
 use crate::messages::{decode, encode};
 
-fn all_gather<T: serde::Serialize + for<'a> serde::Deserialize<'a>>(
+pub(crate) fn all_gather<T: serde::Serialize + for<'a> serde::Deserialize<'a>>(
     cluster: &Cluster,
     value: T,
 ) -> Result<Vec<T>> {

@@ -26,6 +26,9 @@ pub enum Overlap {
     Pipeline(usize),
 }
 
+/// The contents of some KV cache blocks, on each rank.
+pub type BlockShards = Vec<Vec<u8>>;
+
 pub trait Executor: Send {
     /// Called once, on the thread that will execute.
     fn pin_thread(&self);
@@ -49,6 +52,15 @@ pub trait Executor: Send {
     /// Loads one of an adapter's layers into a slot. They must all load, in order, before a batch
     /// uses the slot. No step may be in flight.
     fn load_lora(&mut self, slot: usize, adapter: &AdapterFile, layer: usize) -> Result<()>;
+
+    /// Starts to copy blocks out, as the submitted steps leave them.
+    fn read_blocks(&mut self, blocks: Vec<u32>) -> Result<()>;
+
+    /// The oldest copy that `read_blocks` has started, if all ranks have sent their shards.
+    fn collect_blocks(&mut self, should_wait: bool) -> Result<Option<BlockShards>>;
+
+    /// Fills blocks, after the submitted steps.
+    fn write_blocks(&mut self, blocks: Vec<u32>, shards: BlockShards) -> Result<()>;
 
     /// Runs the worker loop, in an MPI process other than rank 0.
     fn run_worker_loop(&mut self) -> Result<()>;

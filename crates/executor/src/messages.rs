@@ -20,6 +20,10 @@ pub enum Work {
     },
     /// The next message has one layer of an adapter. This is no step, and nothing is collected.
     LoadLora { slot: usize, is_first: bool },
+    /// Replies with the contents of these blocks.
+    ReadBlocks(Vec<u32>),
+    /// Their contents follow. An empty reply says that they have been written.
+    WriteBlocks(Vec<u32>),
 }
 
 /// A deserialized [`SamplingMetadata`]. The format is positional, so this type and its parts must

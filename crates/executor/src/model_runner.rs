@@ -39,6 +39,8 @@ impl<B: Backend> ModelRunner<B> {
                 return self.encode_image(patches.as_ref(), *stage);
             }
             &Work::LoadLora { slot, is_first } => return self.receive_lora_layer(slot, is_first),
+            Work::ReadBlocks(blocks) => return self.send_blocks(blocks),
+            Work::WriteBlocks(blocks) => return self.receive_blocks(blocks),
         };
         self.forward(batch, rows)?;
         if !self.parallel.is_last_stage() {
@@ -66,6 +68,21 @@ impl<B: Backend> ModelRunner<B> {
             self.network.encode_image(&mut self.backend, patches, stage);
         }
         self.backend.submit()
+    }
+
+    fn send_blocks(&mut self, blocks: &[u32]) -> Result<()> {
+        let bytes = self.backend.read_blocks(&self.kv_cache, blocks)?;
+        self.parallel.transport.send(0, Channel::Blocks, bytes);
+        Ok(())
+    }
+
+    fn receive_blocks(&mut self, blocks: &[u32]) -> Result<()> {
+        let transport = &self.parallel.transport;
+        let bytes = transport.receive(0, Channel::Blocks)?;
+        self.backend
+            .write_blocks(&mut self.kv_cache, blocks, &bytes)?;
+        transport.send(0, Channel::Blocks, Vec::new());
+        Ok(())
     }
 
     fn forward(&mut self, batch: &Batch, rows: &[u32]) -> Result<()> {
@@ -127,7 +144,8 @@ impl<B: Backend> ModelRunner<B> {
             let message = transport.receive_timeout(0, Channel::Work, timeout)?;
             if let Some(message) = &message {
                 let work = decode(message)?;
-                if let Work::LoadLora { .. } = work {
+                // These are not steps, and leave nothing in flight.
+                if let Work::LoadLora { .. } | Work::ReadBlocks(_) | Work::WriteBlocks(_) = work {
                     self.execute_model(&work, &[])?;
                     continue;
                 }

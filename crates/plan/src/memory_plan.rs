@@ -11,6 +11,8 @@ const BLOCK_RECORD_BYTES: u64 = 256;
 /// In a dedicated budget, the KV cache by default leaves a quarter of the spare memory to requests,
 /// up to this.
 const MAX_REQUEST_RESERVE: u64 = 512 << 20;
+/// The buffers for blocks on their way to disk and from it, each.
+const DISK_BUFFER_BYTES: u64 = 32 << 20;
 
 pub struct Hardware {
     pub footprint: Box<dyn Footprint>,
@@ -55,6 +57,9 @@ pub struct Plan {
     /// How many blocks the tightest rank has memory for.
     pub max_num_blocks: usize,
     pub ranks: Vec<RankPlan>,
+    /// The host memory that each replica has for saving prefixes to disk, and as much again for
+    /// restoring them.
+    pub disk_buffer_bytes: u64,
     /// Of the process, or of the fullest GPU.
     pub peak_bytes: u64,
     pub memory: Memory,
@@ -143,6 +148,11 @@ impl RankPlan {
     /// The size of a request's recurrent state, which does not depend on its length.
     pub fn state_bytes(&self) -> u64 {
         self.block_bytes * self.cache.groups.state_blocks as u64
+    }
+
+    /// Its share of the largest file in `--kv-cache-dir`: a state, or else a block.
+    fn largest_entry_bytes(&self) -> u64 {
+        self.state_bytes().max(self.block_bytes)
     }
 
     /// Over all layers, while the token is within every sliding window.
@@ -240,7 +250,21 @@ impl Plan {
             let cache = model.stage_cache(rank.pp_rank, rank.tp_rank, cache_config.cache_dtype);
             ranks.push(RankPlan::new(model, &rank.profile, cache, hardware)?);
         }
-        let memory = hardware.memory.clone();
+        let disk_buffer_bytes = if cache_config.has_disk_cache {
+            // A recurrent state is saved whole.
+            DISK_BUFFER_BYTES.max(ranks.iter().map(RankPlan::largest_entry_bytes).sum())
+        } else {
+            0
+        };
+        let mut memory = hardware.memory.clone();
+        if let Memory::Process {
+            allowance,
+            replicas,
+            ..
+        } = &mut memory
+        {
+            *allowance += *replicas as u64 * 2 * disk_buffer_bytes;
+        }
         let pools = memory.pools(&ranks);
         let max_num_blocks = pools
             .iter()
@@ -283,6 +307,7 @@ impl Plan {
             blocks_per_request,
             max_num_blocks,
             ranks,
+            disk_buffer_bytes,
             peak_bytes: peak_bytes.unwrap_or(0),
             memory,
         })

@@ -40,6 +40,8 @@ pub struct CacheConfig {
     pub cache_dtype: Float,
     /// For each rank.
     pub kv_cache_memory_bytes: Option<u64>,
+    /// Whether prefixes are also kept on disk.
+    pub has_disk_cache: bool,
 }
 
 impl ResolvedConfig {
@@ -63,6 +65,7 @@ impl ResolvedConfig {
                 max_num_seqs: options.max_num_seqs,
                 cache_dtype: options.kv_cache_dtype,
                 kv_cache_memory_bytes: options.kv_cache_memory_bytes,
+                has_disk_cache: options.kv_cache_dir.is_some(),
             },
             quantization: model.online_quantization(options.quantization.as_deref())?,
             dtype: options.dtype,

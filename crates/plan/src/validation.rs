@@ -20,6 +20,7 @@ pub fn check(model: &Architecture, options: &Options, diagnostics: &mut Diagnost
     check_max_model_len(model, options, diagnostics);
     check_parallelism(model, options, diagnostics);
     check_scheduler_limits(options, diagnostics);
+    check_kv_cache_dir(model, options, diagnostics);
     if let Device::Cuda { .. } = options.device {
         check_gpu_support(model, options, diagnostics);
     }
@@ -106,6 +107,24 @@ fn check_scheduler_limits(options: &Options, diagnostics: &mut Diagnostics) {
         diagnostics.error(error!(
             "bad-flag",
             "--max-num-seqs, --max-num-batched-tokens and --max-model-len must be at least 1"
+        ));
+    }
+}
+
+fn check_kv_cache_dir(model: &Architecture, options: &Options, diagnostics: &mut Diagnostics) {
+    if options.kv_cache_dir.is_none() {
+        return;
+    }
+    if model.is_encoder() {
+        diagnostics.error(error!(
+            "not-for-this-model",
+            "an encoder reads each prompt whole, and has no prefixes to keep; leave out \
+             --kv-cache-dir"
+        ));
+    } else if !options.enable_prefix_caching {
+        diagnostics.error(error!(
+            "bad-flag",
+            "--kv-cache-dir needs prefix caching; leave out it or --no-enable-prefix-caching"
         ));
     }
 }

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, HashMap};
 pub type BlockHash = [u8; 32];
 
 /// What the prefix cache finds a block by.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct BlockKey {
     pub hash: BlockHash,
     pub cache_group: u32,
@@ -32,10 +32,12 @@ pub struct BlockPool {
     evictable: BTreeMap<u64, u32>,
     cached: HashMap<BlockKey, u32>,
     clock: u64,
+    /// The keys of newly computed blocks, if they are to be saved on disk.
+    unsaved: Option<Vec<BlockKey>>,
 }
 
 impl BlockPool {
-    pub fn new(capacity: usize) -> Self {
+    pub fn new(capacity: usize, saves_to_disk: bool) -> Self {
         Self {
             capacity,
             blocks: Vec::new(),
@@ -43,6 +45,7 @@ impl BlockPool {
             evictable: BTreeMap::new(),
             cached: HashMap::new(),
             clock: 0,
+            unsaved: saves_to_disk.then(Vec::new),
         }
     }
 
@@ -89,12 +92,49 @@ impl BlockPool {
         state.ref_count += 1;
     }
 
-    /// Puts a full block in the prefix cache, unless another has the same key.
+    /// Puts a newly computed, full block in the prefix cache, unless another has the same key.
     pub fn cache_block(&mut self, block: u32, key: BlockKey) {
-        if let Entry::Vacant(entry) = self.cached.entry(key) {
-            entry.insert(block);
-            self.blocks[block as usize].key = Some(key);
+        if self.set_key(block, key)
+            && let Some(unsaved) = &mut self.unsaved
+        {
+            unsaved.push(key);
         }
+    }
+
+    /// Returns false if another block has the key.
+    fn set_key(&mut self, block: u32, key: BlockKey) -> bool {
+        let Entry::Vacant(entry) = self.cached.entry(key) else {
+            return false;
+        };
+        entry.insert(block);
+        self.blocks[block as usize].key = Some(key);
+        true
+    }
+
+    /// Caches a free block under each key, for the caller to fill. There must be enough of them.
+    pub fn cache_restored(&mut self, keys: &[BlockKey]) -> Vec<u32> {
+        let blocks: Vec<_> = keys.iter().map(|_| self.allocate()).collect();
+        for (&block, &key) in blocks.iter().zip(keys) {
+            self.set_key(block, key);
+            self.free(block);
+        }
+        blocks
+    }
+
+    pub fn take_unsaved(&mut self) -> Vec<BlockKey> {
+        self.unsaved
+            .as_mut()
+            .map(std::mem::take)
+            .unwrap_or_default()
+    }
+
+    /// Empties the prefix cache. No block may be in use.
+    pub fn reset_prefix_cache(&mut self) {
+        for (_, block) in self.cached.drain() {
+            self.blocks[block as usize].key = None;
+        }
+        self.empty
+            .extend(std::mem::take(&mut self.evictable).into_values());
     }
 
     /// Drops one reference.

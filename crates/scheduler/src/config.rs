@@ -10,6 +10,8 @@ pub struct SchedulerConfig {
     pub num_blocks: usize,
     pub groups: CacheGroups,
     pub enable_prefix_caching: bool,
+    /// Whether cached blocks are also saved to disk, and restored from it.
+    pub has_disk_cache: bool,
     /// For an encoder, whose attention is bidirectional. It turns chunked prefill off, so each
     /// prompt must fit `max_num_batched_tokens`.
     pub is_bidirectional: bool,

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::block_pool::BlockKey;
 use crate::multimodal::ImageSpan;
 use crate::request::RequestId;
 
@@ -16,4 +17,7 @@ pub trait SchedulerHooks {
 
     /// For each token of an image that was ready in this step, its row in the encoder cache.
     fn encoder_cache_rows(&self, image: &ImageSpan, cache_salt: &Arc<str>) -> Arc<[u32]>;
+
+    /// Whether the disk seems to have an entry. Restoring it may still fail.
+    fn is_on_disk(&self, key: &BlockKey) -> bool;
 }

@@ -11,6 +11,7 @@
 mod block_pool;
 mod block_table;
 mod config;
+mod disk_tier;
 mod hooks;
 mod multimodal;
 mod output;
@@ -21,7 +22,9 @@ mod scheduler;
 mod sequence;
 mod waiting_queue;
 
+pub use block_pool::BlockKey;
 pub use config::SchedulerConfig;
+pub use disk_tier::DiskWrite;
 pub use hooks::SchedulerHooks;
 pub use multimodal::{ImageSpan, mrope_position};
 pub use output::{NewRequest, ScheduledRequest, SchedulerOutput, Stats};

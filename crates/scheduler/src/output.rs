@@ -4,6 +4,7 @@ use std::ops::{Add, Range};
 
 use ops::Batch;
 
+use crate::block_pool::BlockKey;
 use crate::request::RequestId;
 
 /// All that one step needs.
@@ -13,6 +14,9 @@ pub struct SchedulerOutput<T> {
     pub requests: Vec<ScheduledRequest>,
     /// The requests that started in this step. Some may have no tokens in it yet.
     pub new_requests: Vec<NewRequest<T>>,
+    /// The entries on disk that requests now wait for. Each must get its
+    /// [`crate::Scheduler::finish_restore`].
+    pub restores: Vec<BlockKey>,
 }
 
 pub struct NewRequest<T> {
@@ -54,6 +58,10 @@ pub struct Stats {
     pub waiting: usize,
     pub used_blocks: usize,
     pub preemptions: u64,
+    /// Prompt tokens that were looked for on disk, since memory did not have them.
+    pub num_disk_queries: u64,
+    /// Those of them that were restored.
+    pub num_disk_hits: u64,
     /// Draft tokens that were accepted.
     pub num_accepted_tokens: u64,
 }
@@ -67,6 +75,8 @@ impl Add for Stats {
             waiting: self.waiting + other.waiting,
             used_blocks: self.used_blocks + other.used_blocks,
             preemptions: self.preemptions + other.preemptions,
+            num_disk_queries: self.num_disk_queries + other.num_disk_queries,
+            num_disk_hits: self.num_disk_hits + other.num_disk_hits,
             num_accepted_tokens: self.num_accepted_tokens + other.num_accepted_tokens,
         }
     }

@@ -5,7 +5,7 @@ use ops::{BLOCK_TOKENS, CacheGroups, State};
 use crate::block_pool::{BlockHash, BlockKey, BlockPool};
 use crate::block_table::{SlidingWindows, visible_blocks};
 use crate::multimodal::{ImageSpan, overlapping};
-use crate::recurrent_state::get_cached_state;
+use crate::recurrent_state::{get_cached_state, state_key};
 use crate::request::ActiveAdapter;
 
 /// The parent of a sequence's first block. It covers what, besides tokens and images, shapes the
@@ -70,6 +70,15 @@ impl CacheHit {
     }
 }
 
+/// The blocks of an *entry*: one block of a cache group, or all those of a state checkpoint.
+pub fn get_cached_entry(pool: &BlockPool, groups: &CacheGroups, key: &BlockKey) -> Option<State> {
+    if key.is_state() {
+        get_cached_state(pool, key.hash, groups.state_blocks)
+    } else {
+        pool.get_cached_block(key).map(|block| [block].into())
+    }
+}
+
 /// The longest prefix of `hashes` for which every cache group has its visible blocks, and recurrent
 /// layers have a state checkpoint.
 pub fn find_longest_cache_hit(
@@ -77,16 +86,14 @@ pub fn find_longest_cache_hit(
     groups: &CacheGroups,
     hashes: &[BlockHash],
 ) -> CacheHit {
-    let state_after = |num_blocks: usize| {
-        let hash = hashes[..num_blocks].last()?;
-        get_cached_state(pool, *hash, groups.state_blocks)
-    };
-    let num_kv_blocks = longest_kv_hit(pool, &groups.windows, hashes);
-    let mut num_blocks = num_kv_blocks;
-    while num_blocks > 0 && state_after(num_blocks).is_none() {
-        let checkpoint = (1..num_blocks).rfind(|&shorter| state_after(shorter).is_some());
-        num_blocks = longest_kv_hit(pool, &groups.windows, &hashes[..checkpoint.unwrap_or(0)]);
-    }
+    let state_after = |hash: &BlockHash| get_cached_state(pool, *hash, groups.state_blocks);
+    let HitLength {
+        num_blocks,
+        num_kv_blocks,
+    } = longest_hit(groups, hashes, &mut |key| match key.is_state() {
+        true => state_after(&key.hash).is_some(),
+        false => pool.get_cached_block(key).is_some(),
+    });
     let mut blocks = Vec::new();
     for (&window, cache_group) in groups.windows.iter().zip(0..) {
         let cached = hashes[visible_blocks(window, num_blocks)]
@@ -98,30 +105,66 @@ pub fn find_longest_cache_hit(
         num_blocks,
         num_kv_blocks,
         blocks,
-        state: state_after(num_blocks),
+        state: hashes[..num_blocks].last().and_then(state_after),
     }
 }
 
-fn longest_kv_hit(pool: &BlockPool, windows: &SlidingWindows, hashes: &[BlockHash]) -> usize {
+/// As in [`CacheHit`].
+pub struct HitLength {
+    pub num_blocks: usize,
+    pub num_kv_blocks: usize,
+}
+
+/// How long a hit would be in a cache that has the entries for which `has_entry` holds.
+pub fn longest_hit(
+    groups: &CacheGroups,
+    hashes: &[BlockHash],
+    has_entry: &mut impl FnMut(&BlockKey) -> bool,
+) -> HitLength {
+    let num_kv_blocks = longest_kv_hit(&groups.windows, hashes, has_entry);
+    let mut num_blocks = num_kv_blocks;
+    while groups.state_blocks > 0 && num_blocks > 0 {
+        let checkpoint = (1..=num_blocks)
+            .rfind(|&len| has_entry(&state_key(hashes[len - 1], 0)))
+            .unwrap_or(0);
+        if checkpoint == num_blocks {
+            break;
+        }
+        num_blocks = longest_kv_hit(&groups.windows, &hashes[..checkpoint], has_entry);
+    }
+    HitLength {
+        num_blocks,
+        num_kv_blocks,
+    }
+}
+
+fn longest_kv_hit(
+    windows: &SlidingWindows,
+    hashes: &[BlockHash],
+    has_entry: &mut impl FnMut(&BlockKey) -> bool,
+) -> usize {
     let mut num_blocks = hashes.len();
     // A shorter prefix moves the sliding windows back, so all groups are checked again.
-    while let Some(miss) = first_miss(pool, windows, &hashes[..num_blocks]) {
+    while let Some((miss, _)) =
+        visible_keys(windows, &hashes[..num_blocks]).find(|(_, key)| !has_entry(key))
+    {
         num_blocks = miss;
     }
     num_blocks
 }
 
-fn first_miss(pool: &BlockPool, windows: &SlidingWindows, hashes: &[BlockHash]) -> Option<usize> {
-    for (&window, cache_group) in windows.iter().zip(0..) {
-        for index in visible_blocks(window, hashes.len()) {
-            let key = BlockKey {
-                hash: hashes[index],
-                cache_group,
-            };
-            if pool.get_cached_block(&key).is_none() {
-                return Some(index);
-            }
-        }
-    }
-    None
+/// The index and key of each block that the token after a prefix attends to.
+pub fn visible_keys(
+    windows: &SlidingWindows,
+    hashes: &[BlockHash],
+) -> impl Iterator<Item = (usize, BlockKey)> {
+    windows
+        .iter()
+        .zip(0..)
+        .flat_map(move |(&window, cache_group)| {
+            visible_blocks(window, hashes.len()).map(move |index| {
+                let hash = hashes[index];
+                (index, BlockKey { hash, cache_group })
+            })
+        })
 }

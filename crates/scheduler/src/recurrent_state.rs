@@ -29,8 +29,15 @@ struct RetiredState {
     cache_as: Option<BlockHash>,
 }
 
+impl BlockKey {
+    /// Whether it is the key of a state's first block, which on disk stands for the whole state.
+    pub fn is_state(&self) -> bool {
+        *self == state_key(self.hash, 0)
+    }
+}
+
 /// A state's blocks count as cache groups down from `u32::MAX`, clear of the attention groups.
-fn state_key(hash: BlockHash, index: usize) -> BlockKey {
+pub fn state_key(hash: BlockHash, index: usize) -> BlockKey {
     BlockKey {
         hash,
         cache_group: u32::MAX - index as u32,

@@ -5,8 +5,9 @@ use std::ops::Range;
 
 use ops::Batch;
 
-use crate::block_pool::BlockPool;
+use crate::block_pool::{BlockKey, BlockPool};
 use crate::config::SchedulerConfig;
+use crate::disk_tier::{DiskTier, DiskWrite};
 use crate::hooks::SchedulerHooks;
 use crate::multimodal::{mrope_position, overlapping};
 use crate::output::{NewRequest, ScheduledRequest, SchedulerOutput, Stats};
@@ -21,6 +22,7 @@ use crate::waiting_queue::{RequestGroup, Waiter, WaitingQueue};
 pub struct Scheduler<T> {
     config: SchedulerConfig,
     pool: BlockPool,
+    disk: Option<DiskTier>,
     /// All started requests.
     sequences: HashMap<RequestId, Sequence>,
     /// By priority, and then in order of admission.
@@ -35,12 +37,22 @@ struct StepBuilder<T> {
     output: SchedulerOutput<T>,
     /// The tokens that it still has room for.
     token_budget: usize,
+    /// The blocks that are kept free for requests whose prefixes are being restored.
+    num_restoring_blocks: usize,
+}
+
+enum Admission {
+    Admitted,
+    /// It waits for the disk, and lets others pass.
+    Restoring,
+    NoRoom,
 }
 
 impl<T> Scheduler<T> {
     pub fn new(config: SchedulerConfig) -> Self {
         Self {
-            pool: BlockPool::new(config.num_blocks),
+            pool: BlockPool::new(config.num_blocks, config.has_disk_cache),
+            disk: config.has_disk_cache.then(|| DiskTier::new(&config)),
             config,
             sequences: HashMap::new(),
             running: Vec::new(),
@@ -73,6 +85,9 @@ impl<T> Scheduler<T> {
             return;
         };
         sequence.free_blocks(&mut self.pool);
+        if let Some(disk) = &mut self.disk {
+            disk.queue_touch(&mut self.pool, sequence.into_block_hashes());
+        }
         match self.running.iter().position(|&other| other == id) {
             Some(index) => _ = self.running.remove(index),
             None => self.waiting.remove_started(id),
@@ -124,14 +139,32 @@ impl<T> Scheduler<T> {
             waiting: self.waiting.num_requests(),
             used_blocks: self.config.num_blocks - self.pool.num_free_blocks(),
             preemptions: self.num_preemptions,
+            num_disk_queries: self.disk.as_ref().map_or(0, |disk| disk.num_queries),
+            num_disk_hits: self.disk.as_ref().map_or(0, |disk| disk.num_hits),
             num_accepted_tokens: self.num_accepted_tokens,
+        }
+    }
+
+    /// Preempts all running requests.
+    pub fn preempt_all(&mut self) {
+        while !self.running.is_empty() {
+            self.preempt_last();
+        }
+    }
+
+    /// Empties the prefix cache in memory. No request may be running.
+    pub fn reset_prefix_cache(&mut self) {
+        self.pool.reset_prefix_cache();
+        if let Some(disk) = &mut self.disk {
+            disk.cancel_restores();
         }
     }
 
     /// The next step, whose tokens then count as computed. It has at most `token_budget` tokens,
     /// which must be at least 1.
     ///
-    /// It is empty only if all known tokens are computed, or the first request waits for an image.
+    /// It is empty only if all known tokens are computed, or the first request waits for an image
+    /// or for the disk.
     pub fn schedule(
         &mut self,
         token_budget: usize,
@@ -142,8 +175,10 @@ impl<T> Scheduler<T> {
                 batch: Batch::default(),
                 requests: Vec::new(),
                 new_requests: Vec::new(),
+                restores: Vec::new(),
             },
             token_budget: token_budget.min(self.config.max_num_batched_tokens),
+            num_restoring_blocks: 0,
         };
         for &id in &self.running {
             started(&mut self.sequences, id)
@@ -215,12 +250,14 @@ impl<T> Scheduler<T> {
                 Some(Waiter::Group(group)) if self.may_start(group) => self.start(index, step),
                 Some(Waiter::Group(_)) => index += 1,
                 Some(&Waiter::Started(id)) if self.waits_for_prefix(id) => index += 1,
-                Some(&Waiter::Started(id)) => {
-                    if !self.try_admit(id, step, hooks) {
-                        break;
+                Some(&Waiter::Started(id)) => match self.try_admit(id, step, hooks) {
+                    Admission::Admitted => self.waiting.remove(index),
+                    Admission::Restoring => {
+                        step.num_restoring_blocks += self.peak_blocks(&self.sequences[&id]);
+                        index += 1;
                     }
-                    self.waiting.remove(index);
-                }
+                    Admission::NoRoom => break,
+                },
             }
         }
     }
@@ -274,15 +311,36 @@ impl<T> Scheduler<T> {
         id: RequestId,
         step: &mut StepBuilder<T>,
         hooks: &mut impl SchedulerHooks,
-    ) -> bool {
-        let num_blocks = self.peak_blocks(&self.sequences[&id]) + self.num_reserved_blocks();
+    ) -> Admission {
+        let num_blocks = self.peak_blocks(&self.sequences[&id])
+            + self.num_reserved_blocks()
+            + step.num_restoring_blocks;
         let sequence = started(&mut self.sequences, id);
+        if let (Some(disk), Some(lookup)) = (&self.disk, &sequence.disk_lookup)
+            && disk.is_restoring(lookup)
+        {
+            return Admission::Restoring;
+        }
         let hit = sequence.find_cache_hit(&self.pool, &self.config);
         if num_blocks > self.pool.num_free_blocks() + hit.num_blocks_in_use(&self.pool) {
-            return false;
+            return Admission::NoRoom;
         }
         if self.config.is_bidirectional && sequence.num_uncomputed_tokens() > step.token_budget {
-            return false;
+            return Admission::NoRoom;
+        }
+        if let Some(disk) = &mut self.disk {
+            let lookup = sequence.disk_lookup.take().unwrap_or_else(|| {
+                let hashes = sequence.reusable_hashes(&self.config);
+                let restores = &mut step.output.restores;
+                disk.look_up(&mut self.pool, hashes, hit.num_blocks, hooks, restores)
+            });
+            let lookup = sequence.disk_lookup.insert(lookup);
+            if disk.is_restoring(lookup) {
+                return Admission::Restoring;
+            }
+            if sequence.num_cached_tokens.is_none() {
+                disk.record_admission(lookup, sequence.tokens.len(), hit.num_blocks);
+            }
         }
         sequence.apply_cache_hit(&mut self.pool, hit);
         let num_tokens = sequence.num_uncomputed_tokens().min(step.token_budget);
@@ -294,7 +352,7 @@ impl<T> Scheduler<T> {
             .partition_point(|other| self.sequences[other].priority <= priority);
         self.running.insert(index, id);
         self.add_to_step(id, num_tokens, Vec::new(), step);
-        true
+        Admission::Admitted
     }
 
     /// The most blocks that a sequence holds at once while its known tokens are computed.
@@ -389,6 +447,40 @@ impl<T> Scheduler<T> {
 
     fn running_sequences(&self) -> impl Iterator<Item = &Sequence> {
         self.running.iter().map(|id| &self.sequences[id])
+    }
+}
+
+/// Prefixes on disk. These are called between steps.
+impl<T> Scheduler<T> {
+    /// How many saves and touches wait for [`Self::next_disk_write`].
+    pub fn disk_backlog(&mut self) -> usize {
+        self.disk.as_mut().map_or(0, |disk| {
+            disk.queue_saves(self.pool.take_unsaved());
+            disk.backlog_len()
+        })
+    }
+
+    /// The oldest write, unless it saves more than `max_blocks`. Its blocks must be read before
+    /// they are used for anything else.
+    pub fn next_disk_write(&mut self, max_blocks: usize) -> Option<DiskWrite> {
+        let disk = self.disk.as_mut()?;
+        disk.queue_saves(self.pool.take_unsaved());
+        disk.next_write(&self.pool, max_blocks)
+    }
+
+    /// Saves the entries that the disk turns out to lack, if memory still has them.
+    pub fn save_again(&mut self, keys: Vec<BlockKey>) {
+        if let Some(disk) = &mut self.disk {
+            // The last first, since the disk evicts the oldest.
+            disk.queue_saves(keys.into_iter().rev());
+        }
+    }
+
+    /// Ends the wait for an entry. If that gives blocks, the caller must fill them with it before
+    /// anything else.
+    pub fn finish_restore(&mut self, key: &BlockKey, is_intact: bool) -> Option<Vec<u32>> {
+        let disk = self.disk.as_mut()?;
+        disk.finish_restore(&mut self.pool, key, is_intact)
     }
 }
 

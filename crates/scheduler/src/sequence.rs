@@ -8,6 +8,7 @@ use ops::{BLOCK_TOKENS, PENDING, Slice};
 use crate::block_pool::{BlockHash, BlockPool};
 use crate::block_table::{SequenceBlocks, SlidingWindows};
 use crate::config::SchedulerConfig;
+use crate::disk_tier::DiskLookup;
 use crate::hooks::SchedulerHooks;
 use crate::multimodal::{ImageSpan, overlapping};
 use crate::prefix_cache::{CacheHit, find_longest_cache_hit, hash_block, root_hash};
@@ -45,6 +46,8 @@ pub struct Sequence {
     recurrent_state: RecurrentState,
     /// The length, in blocks, of the prefix that it shares with earlier requests.
     num_shared_blocks: usize,
+    /// Set from the time that it would fit until it is admitted.
+    pub disk_lookup: Option<DiskLookup>,
 }
 
 impl Sequence {
@@ -77,6 +80,7 @@ impl Sequence {
             block_hashes: Vec::new(),
             recurrent_state: RecurrentState::new(config.groups.state_blocks),
             num_shared_blocks: 0,
+            disk_lookup: None,
         };
         (sequence, request.payload)
     }
@@ -163,13 +167,22 @@ impl Sequence {
     }
 
     pub fn find_cache_hit(&mut self, pool: &BlockPool, config: &SchedulerConfig) -> CacheHit {
+        find_longest_cache_hit(pool, &config.groups, self.reusable_hashes(config))
+    }
+
+    /// The hashes of the blocks that a hit may cover.
+    pub fn reusable_hashes(&mut self, config: &SchedulerConfig) -> &[BlockHash] {
         let max_blocks = if config.enable_prefix_caching {
             self.logits_start / BLOCK_TOKENS
         } else {
             0
         };
         self.hash_blocks(max_blocks);
-        find_longest_cache_hit(pool, &config.groups, &self.block_hashes[..max_blocks])
+        &self.block_hashes[..max_blocks]
+    }
+
+    pub fn into_block_hashes(self) -> Vec<BlockHash> {
+        self.block_hashes
     }
 
     /// Counts the hit's tokens as computed. The sequence must hold no blocks.
@@ -178,7 +191,8 @@ impl Sequence {
         self.num_settled_tokens = self.num_computed_tokens;
         self.num_cached_tokens
             .get_or_insert(self.num_computed_tokens);
-        self.num_shared_blocks = hit.num_kv_blocks;
+        let num_disk_blocks = self.disk_lookup.take().map(|lookup| lookup.num_kv_blocks);
+        self.num_shared_blocks = hit.num_kv_blocks.max(num_disk_blocks.unwrap_or(0));
         if let Some(state) = hit.state {
             self.recurrent_state.share_cached(pool, state);
         }

@@ -41,6 +41,8 @@ pub struct Settings {
     pub stall_timeout: Duration,
     pub log_requests: bool,
     pub log_access: bool,
+    /// Whether `/reset_prefix_cache` is served, as with vLLM's `VLLM_SERVER_DEV_MODE`.
+    pub is_dev_mode: bool,
 }
 
 impl Settings {
@@ -64,6 +66,7 @@ impl Settings {
             stall_timeout: Duration::from_secs(Self::STALL_SECONDS),
             log_requests: false,
             log_access: false,
+            is_dev_mode: false,
         }
     }
 }

@@ -33,6 +33,8 @@ pub struct Metrics {
     num_running: Gauge,
     num_waiting: Gauge,
     kv_cache_usage: Gauge<f64, AtomicU64>,
+    external_queries: Counter,
+    external_hits: Counter,
     num_preemptions: Counter,
     lora_info: Family<[Label; 3], Gauge>,
 }
@@ -285,6 +287,14 @@ impl Metrics {
                 &["kv_cache_usage_perc", "gpu_cache_usage_perc"],
                 "The share of KV blocks in use, from 0 to 1",
             ),
+            external_queries: registrar.zero(
+                &["external_prefix_cache_queries"],
+                "Prompt tokens looked for in --kv-cache-dir",
+            ),
+            external_hits: registrar.zero(
+                &["external_prefix_cache_hits"],
+                "Prompt tokens restored from --kv-cache-dir",
+            ),
             num_preemptions: registrar.zero(&["num_preemptions"], "Sequences that were preempted"),
             http,
             registry,
@@ -298,6 +308,12 @@ impl Metrics {
         self.num_waiting.set(stats.waiting as i64);
         self.kv_cache_usage
             .set(stats.used_blocks as f64 / engine.plan().blocks() as f64);
+        self.external_queries
+            .inner()
+            .store(stats.num_disk_queries, Ordering::Relaxed);
+        self.external_hits
+            .inner()
+            .store(stats.num_disk_hits, Ordering::Relaxed);
         self.num_preemptions
             .inner()
             .store(stats.preemptions, Ordering::Relaxed);

@@ -81,6 +81,29 @@ impl ApiRouter {
         self
     }
 
+    /// Adds a POST route that takes boolean query parameters and no body, and returns an `R`.
+    pub fn post_query<R: ToSchema, T: 'static>(
+        mut self,
+        path: &str,
+        summary: &str,
+        parameters: &[&str],
+        handler: impl Handler<T, Arc<AppState>>,
+    ) -> Self {
+        let response = self.json_response::<R>("The response");
+        let mut operation = OperationBuilder::new()
+            .summary(Some(summary))
+            .response("200", response);
+        for &name in parameters {
+            let parameter = ParameterBuilder::new()
+                .name(name)
+                .parameter_in(ParameterIn::Query)
+                .required(Required::False)
+                .schema(Some(Object::with_type(Type::Boolean)));
+            operation = operation.parameter(parameter);
+        }
+        self.route(HttpMethod::Post, path, post(handler), operation)
+    }
+
     /// Adds a GET route whose handler returns an `R` as JSON.
     pub fn get_json<R: ToSchema, T: 'static>(
         mut self,

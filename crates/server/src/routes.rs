@@ -19,6 +19,7 @@ use crate::protocols::embeddings::{ClassificationRequest, EmbeddingRequest};
 use crate::protocols::invocations;
 use crate::protocols::pooling::PoolingApiRequest;
 use crate::protocols::lora::{LoadLoraAdapterRequest, UnloadLoraAdapterRequest};
+use crate::protocols::prefix_cache::{self, RESET_PARAMETERS, ResetPrefixCacheResponse};
 use crate::protocols::responses::ResponsesRequest;
 use crate::protocols::score::{RerankRequest, ScoreRequest};
 use crate::protocols::status::{
@@ -84,6 +85,12 @@ fn api() -> ApiRouter {
         .get_json::<VersionResponse, _>("/version", "The version", status::version)
         .get_json::<LoadResponse, _>("/load", "The number of open requests", status::load)
         .get_json::<StatsResponse, _>("/stats", "The memory plan and the load", status::stats)
+        .post_query::<ResetPrefixCacheResponse, _>(
+            "/reset_prefix_cache",
+            "Forget cached prefixes, with VLLM_SERVER_DEV_MODE=1",
+            &RESET_PARAMETERS,
+            prefix_cache::reset,
+        )
         .get("/health", health, None, status::health)
         .get("/ping", health, None, status::health)
         .post_empty("/ping", health, status::health)

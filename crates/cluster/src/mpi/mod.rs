@@ -16,16 +16,17 @@ use crate::local::Inbox;
 use crate::{Channel, Cluster, ENDED, REPORTED, Transport};
 
 /// A channel's tag is its index here. The other tags follow.
-const CHANNELS: [Channel; 4] = [
+const CHANNELS: [Channel; 5] = [
     Channel::Work,
     Channel::IntermediateTensors,
     Channel::Sampling,
     Channel::AllGather,
+    Channel::Blocks,
 ];
-const HEARTBEAT: i32 = 4;
+const HEARTBEAT: i32 = 5;
 /// Its payload is the cause, as text.
-const FAILED: i32 = 5;
-const BYE: i32 = 6;
+const FAILED: i32 = 6;
+const BYE: i32 = 7;
 
 /// After a failure, for open requests to get their errors.
 const GRACE: Duration = Duration::from_secs(1);

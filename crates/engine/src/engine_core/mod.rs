@@ -4,6 +4,7 @@
 //! GPU (async scheduling), and between pipeline stages.
 
 mod execute;
+mod prefixes;
 mod requests;
 mod schedule;
 mod update;
@@ -20,13 +21,14 @@ use text::Tokenizer;
 
 use crate::chunked_prefill::ChunkedPrefillBudget;
 use crate::command::CommandSender;
+use crate::disk_cache::{DiskCache, Store};
 use crate::encoder_cache::EncoderCache;
 use crate::events::Observer;
 use crate::lora::LoraSlots;
 use crate::request_state::{QueuedRequest, RequestState};
 use crate::spec_decode::Proposer;
 use crate::status::{CoreStatus, SharedStatus};
-use crate::structured_output::PendingMasks;
+use crate::structured_output::{PendingMasks, STALLED_WAIT};
 
 /// What an engine core is built from.
 pub struct EngineCoreParts {
@@ -35,6 +37,7 @@ pub struct EngineCoreParts {
     pub proposer: Option<Box<dyn Proposer>>,
     pub encoder_cache: Option<EncoderCache>,
     pub lora_slots: LoraSlots,
+    pub prefix_store: Option<Arc<Store>>,
     pub pooler: Option<Arc<Pooler>>,
     pub tokenizer: Option<Arc<Tokenizer>>,
     pub seed: Option<u64>,
@@ -52,6 +55,7 @@ pub struct EngineCore {
     proposer: Option<Box<dyn Proposer>>,
     encoder_cache: Option<EncoderCache>,
     lora_slots: LoraSlots,
+    disk_cache: Option<DiskCache>,
     pooler: Option<Arc<Pooler>>,
     tokenizer: Option<Arc<Tokenizer>>,
     /// Seeds the requests that have no seed.
@@ -71,8 +75,15 @@ struct InFlightStep {
 }
 
 impl EngineCore {
-    pub fn new(parts: EngineCoreParts, commands: CommandSender, status: SharedStatus) -> Self {
-        Self {
+    pub fn new(
+        parts: EngineCoreParts,
+        commands: CommandSender,
+        status: SharedStatus,
+    ) -> Result<Self> {
+        let disk_cache = parts
+            .prefix_store
+            .map(|store| DiskCache::new(store, &commands));
+        Ok(Self {
             scheduler: Scheduler::new(parts.scheduler_config),
             executor: parts.executor,
             requests: HashMap::new(),
@@ -82,6 +93,7 @@ impl EngineCore {
             proposer: parts.proposer,
             encoder_cache: parts.encoder_cache,
             lora_slots: parts.lora_slots,
+            disk_cache: disk_cache.transpose()?,
             pooler: parts.pooler,
             tokenizer: parts.tokenizer,
             seeds: parts
@@ -90,7 +102,7 @@ impl EngineCore {
             commands,
             observer: Arc::new(|_| {}),
             status,
-        }
+        })
     }
 
     /// Returns whether it found anything to do.
@@ -105,7 +117,8 @@ impl EngineCore {
         self.update(has_batch)?;
         self.run_vision_encoder(started)?;
         let has_loaded = self.load_adapters(started)?;
-        Ok(made_progress || has_loaded)
+        let has_restored = self.transfer_blocks(started.elapsed())?;
+        Ok(made_progress || has_loaded || has_restored)
     }
 
     /// Called once, on the thread that will step.
@@ -119,8 +132,16 @@ impl EngineCore {
             || self.lora_slots.has_waiting()
     }
 
-    /// How long the next step should wait for grammars' masks.
+    /// How long the next step should wait for grammars' masks, or for the disk.
     pub fn step_delay(&self, is_stalled: bool) -> Duration {
+        if is_stalled
+            && self
+                .disk_cache
+                .as_ref()
+                .is_some_and(DiskCache::is_restoring)
+        {
+            return STALLED_WAIT;
+        }
         self.pending_masks.step_delay(is_stalled)
     }
 

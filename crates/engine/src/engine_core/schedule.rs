@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use executor::Overlap;
 use ops::PENDING;
-use scheduler::{ImageSpan, RequestId, SchedulerHooks, SchedulerOutput};
+use scheduler::{BlockKey, ImageSpan, RequestId, SchedulerHooks, SchedulerOutput};
 
 use super::EngineCore;
+use crate::disk_cache::DiskCache;
 use crate::encoder_cache::EncoderCache;
 use crate::request_state::{QueuedRequest, RequestState};
 use crate::spec_decode::DraftRequest;
@@ -15,6 +16,7 @@ use crate::spec_decode::DraftRequest;
 struct StepHooks<'a> {
     draft_tokens: HashMap<RequestId, Vec<u32>>,
     encoder_cache: Option<&'a mut EncoderCache>,
+    disk_cache: Option<&'a DiskCache>,
 }
 
 impl SchedulerHooks for StepHooks<'_> {
@@ -35,6 +37,10 @@ impl SchedulerHooks for StepHooks<'_> {
             None => Arc::default(),
         }
     }
+
+    fn is_on_disk(&self, key: &BlockKey) -> bool {
+        self.disk_cache.is_some_and(|disk| disk.store.contains(key))
+    }
 }
 
 impl EngineCore {
@@ -50,8 +56,12 @@ impl EngineCore {
         let mut hooks = StepHooks {
             draft_tokens,
             encoder_cache: self.encoder_cache.as_mut(),
+            disk_cache: self.disk_cache.as_ref(),
         };
         let mut scheduled = self.scheduler.schedule(token_budget, &mut hooks);
+        if let Some(disk) = &mut self.disk_cache {
+            disk.restore(std::mem::take(&mut scheduled.restores));
+        }
         for new in scheduled.new_requests.drain(..) {
             let state = RequestState::new(new.payload, self.scheduler.tokens(new.id));
             self.requests.insert(new.id, state);
@@ -127,7 +137,7 @@ impl EngineCore {
     }
 
     /// Whether every request that could be in the next step has sampled its first token.
-    fn are_all_decoding(&self) -> bool {
+    pub(super) fn are_all_decoding(&self) -> bool {
         self.requests.values().all(RequestState::is_decoding)
             && !self.scheduler.has_startable_request()
     }

@@ -3,6 +3,7 @@
 //! `families` tries that at random. The tests here show that its conditions do preempt requests,
 //! hit the prefix cache and accept draft tokens.
 
+mod disk;
 mod families;
 mod fixtures;
 mod jobs;

@@ -29,12 +29,7 @@ pub fn label(model: &Model, options: &Options, config: &ResolvedConfig, rank: Ra
 
 /// All that affects the ranks' packed weights. `None` for dummy weights.
 pub fn identity(model: &Model, config: &ResolvedConfig) -> Option<String> {
-    // Two builds of one version may pack differently.
-    let program = program_file().and_then(|path| path.metadata().ok());
-    let build = (
-        env!("CARGO_PKG_VERSION"),
-        program.map(|file| (file.len(), file.mtime(), file.mtime_nsec())),
-    );
+    let build = build();
     let level = config.cpu_level;
     let parallelism = (
         config.parallel.tensor_parallel_size,
@@ -54,8 +49,15 @@ pub fn identity(model: &Model, config: &ResolvedConfig) -> Option<String> {
         adapters.push(adapter.identity()?);
     }
     Some(format!(
-        "{build:?} {level:?} {parallelism:?} {flags:?} {hf_config:?} {files} {adapters:?}"
+        "{build} {level:?} {parallelism:?} {flags:?} {hf_config:?} {files} {adapters:?}"
     ))
+}
+
+/// Two builds of one version may pack or compute differently.
+pub fn build() -> String {
+    let program = program_file().and_then(|path| path.metadata().ok());
+    let stamp = program.map(|file| (file.len(), file.mtime(), file.mtime_nsec()));
+    format!("{} {stamp:?}", env!("CARGO_PKG_VERSION"))
 }
 
 /// The file that holds this code, which under Python is not the process's executable.

@@ -3,6 +3,7 @@
 mod cache_key;
 mod cpu_loader;
 mod gpu_loader;
+mod kv_key;
 
 use config::{Device, Options, ParallelConfig};
 pub use gpu_loader::{gpu_settings, reference};
@@ -21,6 +22,9 @@ pub struct Loaded {
     pub draft: Option<Box<dyn Executor>>,
     /// Whether the packed weights came from the weight cache.
     pub was_cached: bool,
+    /// Keys the model's prefixes on disk. `None` without those, or if its files changed while they
+    /// were read.
+    pub kv_identity: Option<[u8; 32]>,
 }
 
 /// Loads the model and any draft model. All settings come from the report's resolved config;
@@ -32,11 +36,16 @@ pub fn load(planner: &Planner, options: &Options, report: &PlanReport) -> Result
     if let Some(draft) = draft {
         fetch(&draft.planner.model).map_err(DraftPlan::blame)?;
     }
-    if report.config.device == Device::Cpu {
-        load_on_cpu(model, options, report, draft)
+    let identity_before = kv_key::kv_identity(model, report)?;
+    let mut loaded = if report.config.device == Device::Cpu {
+        load_on_cpu(model, options, report, draft)?
     } else {
-        load_on_gpus(model, report, draft)
+        load_on_gpus(model, report, draft)?
+    };
+    if kv_key::kv_identity(model, report)? == identity_before {
+        loaded.kv_identity = identity_before;
     }
+    Ok(loaded)
 }
 
 fn load_on_cpu(
@@ -58,6 +67,7 @@ fn load_on_cpu(
     }
     Ok(Loaded {
         was_cached: target.weights().is_packed(),
+        kv_identity: None,
         replicas: boxed(replicas),
         draft: boxed(drafts).pop(),
     })
@@ -75,6 +85,7 @@ fn load_on_gpus(model: &Model, report: &PlanReport, draft: Option<&DraftPlan>) -
         replicas: boxed(replicas),
         draft: boxed(drafts).pop(),
         was_cached: false,
+        kv_identity: None,
     })
 }
 

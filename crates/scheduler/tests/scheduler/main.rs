@@ -1,13 +1,16 @@
 //! The scheduler's tests, and what they share.
 
+mod disk;
 mod policy;
 mod properties;
 
+use std::collections::HashMap;
+use std::rc::Rc;
 use std::sync::Arc;
 
-use ops::{CacheGroups, RopeScaling};
+use ops::{BLOCK_TOKENS, CacheGroups, RopeScaling};
 use tokenmill_scheduler::{
-    ImageSpan, RequestId, SchedulerConfig, SchedulerHooks, SchedulerRequest,
+    BlockKey, ImageSpan, RequestId, SchedulerConfig, SchedulerHooks, SchedulerRequest,
 };
 
 fn config(windows: &[Option<usize>], max_num_batched_tokens: usize) -> SchedulerConfig {
@@ -20,6 +23,7 @@ fn config(windows: &[Option<usize>], max_num_batched_tokens: usize) -> Scheduler
             state_blocks: 0,
         },
         enable_prefix_caching: true,
+        has_disk_cache: false,
         is_bidirectional: false,
         rope_rule: RopeScaling::Fixed,
         is_multimodal: true,
@@ -48,11 +52,15 @@ fn request(id: RequestId, len: u32) -> SchedulerRequest<()> {
     }
 }
 
+/// Each entry's blocks, with a number for each slot.
+type Disk = HashMap<BlockKey, Vec<[u64; BLOCK_TOKENS]>>;
+
 /// By default all images are ready, and there are no draft tokens.
 #[derive(Default)]
 struct TestHooks {
     is_encoder_busy: bool,
-    draft_tokens: std::collections::HashMap<RequestId, Vec<u32>>,
+    draft_tokens: HashMap<RequestId, Vec<u32>>,
+    disk: Rc<Disk>,
 }
 
 /// Where every image's rows begin in the encoder cache.
@@ -69,5 +77,9 @@ impl SchedulerHooks for TestHooks {
 
     fn encoder_cache_rows(&self, image: &ImageSpan, _: &Arc<str>) -> Arc<[u32]> {
         (FIRST_CACHE_ROW..).take(image.positions.len()).collect()
+    }
+
+    fn is_on_disk(&self, key: &BlockKey) -> bool {
+        self.disk.contains_key(key)
     }
 }

@@ -1,17 +1,19 @@
 //! Drives the scheduler against a mock KV cache that remembers what was written where.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::rc::Rc;
 
 use ops::{BLOCK_TOKENS, CacheGroups, PENDING, Slice};
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 use tokenmill_scheduler::{
-    RequestId, ScheduledRequest, Scheduler, SchedulerConfig, SchedulerOutput, SchedulerRequest,
+    BlockKey, DiskWrite, RequestId, ScheduledRequest, Scheduler, SchedulerConfig, SchedulerOutput,
+    SchedulerRequest,
 };
 
-use crate::{TestHooks, config, request, rope_switch};
+use crate::{Disk, TestHooks, config, request, rope_switch};
 
 /// The mock model samples each position's own number, so this draft token is always rejected.
 const WRONG_TOKEN: u32 = 7777;
@@ -43,6 +45,8 @@ struct Scenario {
     num_draft_tokens: usize,
     has_priorities: bool,
     is_async: bool,
+    /// The entries that the disk saves and restores in a step, or 0 without a disk.
+    disk_speed: usize,
 }
 
 prop_compose! {
@@ -88,6 +92,7 @@ prop_compose! {
         num_draft_tokens in select(vec![0, 0, 2, 40]),
         has_priorities in any::<bool>(),
         is_async in any::<bool>(),
+        disk_speed in select(vec![0, 0, 1, 100]),
     ) -> Scenario {
         Scenario {
             requests,
@@ -101,6 +106,7 @@ prop_compose! {
             num_draft_tokens,
             has_priorities,
             is_async: is_async && num_draft_tokens == 0,
+            disk_speed: if enable_prefix_caching { disk_speed } else { 0 },
         }
     }
 }
@@ -123,6 +129,8 @@ struct Simulation {
     next_logit: HashMap<RequestId, usize>,
     /// The tokens that replace the last step's placeholders.
     deferred_tokens: Vec<(RequestId, u32)>,
+    disk: Rc<Disk>,
+    restores: VecDeque<BlockKey>,
 }
 
 impl Simulation {
@@ -139,6 +147,7 @@ impl Simulation {
             num_blocks,
             groups,
             enable_prefix_caching: scenario.enable_prefix_caching,
+            has_disk_cache: scenario.disk_speed > 0,
             rope_rule: rope_switch(scenario.rope_switch),
             ..config(&[], scenario.max_num_batched_tokens)
         });
@@ -150,6 +159,8 @@ impl Simulation {
             started: Vec::new(),
             next_logit: HashMap::new(),
             deferred_tokens: Vec::new(),
+            disk: Rc::default(),
+            restores: VecDeque::new(),
         }
     }
 
@@ -165,8 +176,33 @@ impl Simulation {
             for request in &output.requests {
                 self.update(request);
             }
+            self.transfer_blocks(now);
         }
         panic!("a request starves");
+    }
+
+    /// Now and then an entry is damaged.
+    fn transfer_blocks(&mut self, now: usize) {
+        for turn in 0..self.scenario.disk_speed {
+            match self.scheduler.next_disk_write(usize::MAX) {
+                Some(DiskWrite::Save { key, blocks }) => {
+                    let contents = blocks.iter().map(|&block| self.cache[block as usize]);
+                    Rc::make_mut(&mut self.disk).insert(key, contents.collect());
+                }
+                Some(DiskWrite::Touch(mut keys)) => {
+                    keys.retain(|key| !self.disk.contains_key(key));
+                    self.scheduler.save_again(keys);
+                }
+                None => {}
+            }
+            if let Some(key) = self.restores.pop_front() {
+                let is_intact = !(now + turn).is_multiple_of(13);
+                let blocks = self.scheduler.finish_restore(&key, is_intact);
+                for (block, &contents) in blocks.into_iter().flatten().zip(&self.disk[&key]) {
+                    self.cache[block as usize] = contents;
+                }
+            }
+        }
     }
 
     fn arrive_and_abort(&mut self, now: usize) {
@@ -208,7 +244,10 @@ impl Simulation {
 
     /// Every third draft token is wrong.
     fn propose(&self, now: usize) -> TestHooks {
-        let mut hooks = TestHooks::default();
+        let mut hooks = TestHooks {
+            disk: self.disk.clone(),
+            ..TestHooks::default()
+        };
         for &id in &self.started {
             let len = self.scheduler.tokens(id).len();
             let remaining = self.scenario.requests[id as usize].max_len() - 1 - len;
@@ -232,14 +271,20 @@ impl Simulation {
         self.started
             .extend(output.new_requests.iter().map(|new| new.id));
 
-        assert_eq!(
-            output.requests.is_empty(),
-            self.unfinished.is_empty(),
-            "some request must run"
-        );
-        // A request that waits a step for another's state checkpoint lets later ones pass.
-        let may_be_passed =
-            scenario.has_priorities || scenario.state_blocks > 0 && scenario.enable_prefix_caching;
+        self.restores.extend(&output.restores);
+
+        if self.restores.is_empty() {
+            assert_eq!(
+                output.requests.is_empty(),
+                self.unfinished.is_empty(),
+                "some request must run"
+            );
+        }
+        // A request that waits a step for another's state checkpoint, or for the disk, lets later
+        // ones pass.
+        let may_be_passed = scenario.has_priorities
+            || scenario.disk_speed > 0
+            || scenario.state_blocks > 0 && scenario.enable_prefix_caching;
         if !may_be_passed {
             let first = output.requests.first().map(|request| &request.id);
             assert_eq!(first, self.unfinished.first(), "the oldest must run");
@@ -376,8 +421,12 @@ proptest! {
 
     #[test]
     fn every_request_reads_its_own_keys_none_starves_and_no_block_leaks(scenario in scenario()) {
-        let mut simulation = Simulation::new(scenario);
+        let mut simulation = Simulation::new(scenario.clone());
         simulation.run();
+        if scenario.disk_speed > 0 {
+            simulation = Simulation { disk: simulation.disk, ..Simulation::new(scenario) };
+            simulation.run();
+        }
         let stats = simulation.scheduler.stats();
         prop_assert_eq!((stats.used_blocks, stats.running, stats.waiting), (0, 0, 0));
     }

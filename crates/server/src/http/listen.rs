@@ -51,8 +51,10 @@ impl HttpServer {
         setrlimit(Resource::Nofile, limit).ok();
         let app = Arc::new(AppState::new(engine, settings));
         let runtime = app::runtime()?;
-        let outcome = runtime.block_on(self.run(app));
+        let outcome = runtime.block_on(self.run(app.clone()));
         runtime.shutdown_timeout(Duration::from_secs(1));
+        // A task that is still running would keep the engine from being dropped.
+        app.engine.flush_prefixes();
         outcome
     }
 

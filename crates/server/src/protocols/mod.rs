@@ -10,6 +10,7 @@ pub mod invocations;
 pub mod pooling;
 mod pooling_prompts;
 pub mod lora;
+pub mod prefix_cache;
 pub mod responses;
 pub mod score;
 pub mod status;

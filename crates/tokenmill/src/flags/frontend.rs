@@ -66,6 +66,7 @@ impl FrontendFlags {
             allows_lora_updating: allows_lora_updating(),
             max_body_bytes: self.max_body_size,
             log_requests: self.enable_log_requests,
+            is_dev_mode: super::memory::env_flag("VLLM_SERVER_DEV_MODE"),
             ..Settings::new(names)
         })
     }

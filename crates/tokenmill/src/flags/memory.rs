@@ -1,5 +1,7 @@
 //! Flags for memory, devices and parallelism.
 
+use std::path::PathBuf;
+
 use clap::Args;
 use config::Device;
 use engine::{Error, Options};
@@ -28,6 +30,12 @@ pub struct MemoryFlags {
     /// The size of each rank's KV cache, such as 4GiB
     #[arg(long, value_name = "SIZE", value_parser = size)]
     kv_cache_memory_bytes: Option<u64>,
+    /// Also keep cached prefixes in this folder, so that they outlast evictions and restarts
+    #[arg(long, value_name = "DIR")]
+    kv_cache_dir: Option<PathBuf>,
+    /// The most that prefixes may take in --kv-cache-dir. The default is 16GiB
+    #[arg(long, value_name = "SIZE", value_parser = size, requires = "kv_cache_dir")]
+    kv_cache_dir_size: Option<u64>,
     /// The data type of the KV cache. auto is bfloat16
     #[arg(long, value_name = "TYPE", default_value = "auto", value_parser = KV_CACHE_DTYPES)]
     kv_cache_dtype: String,
@@ -120,6 +128,8 @@ impl MemoryFlags {
             memory_limit: self.memory_limit,
             memory_utilization: self.gpu_memory_utilization,
             kv_cache_memory_bytes: self.kv_cache_memory_bytes.or(cache_space),
+            kv_cache_dir: self.kv_cache_dir,
+            kv_cache_dir_size: self.kv_cache_dir_size.unwrap_or(Options::KV_CACHE_DIR_SIZE),
             kv_cache_dtype: if self.kv_cache_dtype.starts_with("fp8") {
                 Float::E4m3
             } else {
