@@ -19,7 +19,9 @@ use crate::protocols::embeddings::{ClassificationRequest, EmbeddingRequest};
 use crate::protocols::invocations;
 use crate::protocols::pooling::PoolingApiRequest;
 use crate::protocols::lora::{LoadLoraAdapterRequest, UnloadLoraAdapterRequest};
-use crate::protocols::prefix_cache::{self, RESET_PARAMETERS, ResetPrefixCacheResponse};
+use crate::protocols::prefix_cache::{
+    self, RESET_PARAMETERS, RESET_PATH, ResetPrefixCacheResponse,
+};
 use crate::protocols::responses::ResponsesRequest;
 use crate::protocols::score::{RerankRequest, ScoreRequest};
 use crate::protocols::status::{
@@ -34,8 +36,16 @@ const CONTENT_SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; st
     connect-src 'self'; img-src data:; frame-ancestors 'none'";
 
 pub fn router(app: Arc<AppState>) -> Router {
-    invocations::add_route(api(), &app.engine)
-        .with_document("/openapi.json")
+    let mut api = invocations::add_route(api(), &app.engine);
+    if app.settings.is_dev_mode {
+        api = api.post_query::<ResetPrefixCacheResponse, _>(
+            RESET_PATH,
+            "Forget cached prefixes",
+            &RESET_PARAMETERS,
+            prefix_cache::reset,
+        );
+    }
+    api.with_document("/openapi.json")
         .route(
             "/",
             page_file("text/html", include_str!("../page/index.html")),
@@ -85,12 +95,6 @@ fn api() -> ApiRouter {
         .get_json::<VersionResponse, _>("/version", "The version", status::version)
         .get_json::<LoadResponse, _>("/load", "The number of open requests", status::load)
         .get_json::<StatsResponse, _>("/stats", "The memory plan and the load", status::stats)
-        .post_query::<ResetPrefixCacheResponse, _>(
-            "/reset_prefix_cache",
-            "Forget cached prefixes, with VLLM_SERVER_DEV_MODE=1",
-            &RESET_PARAMETERS,
-            prefix_cache::reset,
-        )
         .get("/health", health, None, status::health)
         .get("/ping", health, None, status::health)
         .post_empty("/ping", health, status::health)
@@ -115,10 +119,11 @@ fn page_file(media_type: &str, text: &'static str) -> MethodRouter<Arc<AppState>
 }
 
 async fn not_found(uri: Uri) -> ApiError {
-    ApiError::new(
-        StatusCode::NOT_FOUND,
-        format!("there is no route {}", uri.path()),
-    )
+    let message = match uri.path() {
+        RESET_PATH => format!("{RESET_PATH} is off; start the server with VLLM_SERVER_DEV_MODE=1"),
+        path => format!("there is no route {path}"),
+    };
+    ApiError::new(StatusCode::NOT_FOUND, message)
 }
 
 async fn method_not_allowed(method: Method, uri: Uri) -> ApiError {

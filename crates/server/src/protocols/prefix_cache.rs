@@ -12,6 +12,7 @@ use crate::app::AppState;
 use crate::blocking::run_blocking;
 use crate::error::{ApiError, Result};
 
+pub const RESET_PATH: &str = "/reset_prefix_cache";
 /// The query's parameters, which are false by default.
 pub const RESET_PARAMETERS: [&str; 2] = ["reset_running_requests", "reset_external"];
 
@@ -25,10 +26,6 @@ pub async fn reset(
     State(app): State<Arc<AppState>>,
     uri: Uri,
 ) -> Result<Json<ResetPrefixCacheResponse>> {
-    if !app.settings.is_dev_mode {
-        let message = "/reset_prefix_cache is off; start the server with VLLM_SERVER_DEV_MODE=1";
-        return Err(ApiError::new(StatusCode::NOT_FOUND, message));
-    }
     let [running_requests, external] = parse_query(uri.query().unwrap_or_default())?;
     let slot = app.acquire_queue_slot()?;
     let reset = move || {

@@ -36,6 +36,10 @@ pub const SUPPORTED_VARIABLES: &[SupportedVariable] = &[
         name: "VLLM_LOGGING_LEVEL",
         effect: "`WARNING` or `ERROR` hides less severe log lines",
     },
+    SupportedVariable {
+        name: "VLLM_SERVER_DEV_MODE",
+        effect: "Turns on `POST /reset_prefix_cache`, and no other development route",
+    },
 ];
 
 /// Refused unless they are empty, `0` or `false`.
