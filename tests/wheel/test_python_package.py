@@ -182,3 +182,14 @@ def test_vllms_older_entry_point_serves(model):
     server.argv[:2] = [sys.executable, "-m", "tokenmill.entrypoints.openai.api_server"]
     with server:
         assert server.send("/health").status == 200
+
+
+def test_prefixes_outlast_an_interpreter_that_never_drops_its_llm(model, tmp_path):
+    script = f"""if True:
+        import ctypes, tokenmill
+        llm = tokenmill.LLM({str(model)!r}, kv_cache_dir={str(tmp_path)!r})
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(llm))
+        [result] = llm.generate("a" * 490, tokenmill.SamplingParams(max_tokens=1), use_tqdm=False)
+        print(result.num_cached_tokens)"""
+    outputs = [subprocess.check_output([sys.executable, "-c", script], text=True) for _ in range(2)]
+    assert outputs == ["0\n", "480\n"]

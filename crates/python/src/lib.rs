@@ -1,6 +1,7 @@
 //! `tokenmill._native`, the extension module behind `LLM`. Every wait releases the GIL and checks
 //! for signals.
 
+mod at_exit;
 mod outputs;
 mod request;
 
@@ -77,7 +78,7 @@ impl LLMEngine {
     #[new]
     fn new(python: Python, flags: Vec<String>) -> PyResult<Self> {
         let local = run_interruptibly(python, || tokenmill::embed(flags))?;
-        Ok(Self(local.into()))
+        Ok(Self(at_exit::track(local)))
     }
 
     /// Without a `pooling_task`, the requests generate. If one is rejected, none runs.
@@ -203,6 +204,7 @@ fn worker_program(python: Python) -> PyResult<Vec<OsString>> {
 #[pymodule]
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     text::set_worker_program(worker_program(module.py())?);
+    at_exit::register(module)?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<LLMEngine>()?;
     module.add_class::<RunningRequests>()?;
