@@ -8,7 +8,7 @@ import stat
 
 import pytest
 
-from helpers import tiny, tiny_vision
+from helpers import adapters, tiny, tiny_vision
 from helpers.harness import Server, plan, refusal, run, until
 
 DEV_MODE = {"VLLM_SERVER_DEV_MODE": "1"}
@@ -127,6 +127,19 @@ def test_servers_share_a_folder_and_prefixes_follow_their_keys(model, tmp_path):
         until(lambda: len(list(tmp_path.rglob("*.kv"))) == 10)
         assert complete(second, key="c") == (0, expected)
         assert complete(second, key="a") == (320, expected)
+
+
+def test_an_adapter_that_loads_later_finds_the_prefixes_of_its_content(model, tmp_path):
+    for seed, name in enumerate("ab"):
+        adapters.write(tmp_path / name, seed)
+    flags = [model, "--kv-cache-dir", tmp_path, "-tp", 2]
+    with Server(*flags, "--lora-modules", f"a={tmp_path / 'a'}") as server:
+        expected = complete(server, model="a")[1]
+    with Server(*flags, "--enable-lora", env=adapters.UPDATING) as server:
+        adapters.load(server, "a", tmp_path / "b")
+        adapters.load(server, "b", tmp_path / "a")
+        assert complete(server, model="a")[0] == complete(server)[0] == 0
+        assert complete(server, model="b") == (320, expected)
 
 
 def test_images_are_part_of_the_key(vision_model, tmp_path):
