@@ -144,3 +144,18 @@ def test_sigterm_waits_for_a_slow_reader_and_for_no_idle_client(model):
         assert server.process.poll() is None and server.send("/health").status == 503
         assert len(json.load(reply)["data"]) == 2048
         assert server.process.wait(20) == 0
+
+
+@pytest.mark.serial
+def test_sigterm_answers_the_first_request_of_a_connection_that_it_has_accepted(model):
+    with Server(model) as server:
+        new, used = (http.client.HTTPConnection("127.0.0.1", server.port, timeout=20) for _ in range(2))
+        # Connections are accepted in order, so the reply on the second shows that the first has been.
+        new.connect()
+        used.request("GET", "/health")
+        used.getresponse().read()
+        server.process.terminate()
+        assert used.sock.recv(1) == b""
+        new.request("GET", "/health")
+        assert new.getresponse().status == 503
+        assert server.process.wait(20) == 0

@@ -16,8 +16,8 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use rustix::net::sockopt::set_socket_linger;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
-use tokio::sync::watch;
-use tokio::time::timeout;
+use tokio::sync::{Notify, watch};
+use tokio::time::{sleep, timeout};
 use tokio_io_timeout::TimeoutWriter;
 use tower::ServiceExt;
 
@@ -27,7 +27,8 @@ use crate::app::AppState;
 
 /// For a request's headers, and for a response that waits for a slow reader.
 const MAX_BUFFER_BYTES: usize = 64 << 10;
-/// How long a server that is shutting down waits for a response that has not begun.
+/// How long a server that is shutting down waits for a connection's first request, and for a
+/// response that has not begun.
 pub const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
 
 pub struct Connection {
@@ -48,9 +49,13 @@ impl Connection {
         let is_clean = match tls {
             None => self.serve_http(timed, &state).await,
             Some(Tls(acceptor)) => {
+                let gives_up = async {
+                    self.until_closing().await;
+                    sleep(SHUTDOWN_GRACE).await;
+                };
                 let handshake = tokio::select! {
                     handshake = timeout(client_timeout, acceptor.accept(timed)) => handshake,
-                    () = self.until_closing() => return,
+                    () = gives_up => return,
                 };
                 let Ok(Ok(encrypted)) = handshake else {
                     return;
@@ -78,8 +83,10 @@ impl Connection {
     ) -> bool {
         let router = self.router.clone();
         let has_response = &AtomicBool::new(false);
+        let request_began = &Notify::new();
         let pool = &self.app.memory.clone();
         let service = service_fn(move |request| {
+            request_began.notify_one();
             has_response.store(false, Ordering::Relaxed);
             state.is_in_request.store(true, Ordering::Relaxed);
             let response = router.clone().oneshot(request);
@@ -103,9 +110,15 @@ impl Connection {
             .max_buf_size(MAX_BUFFER_BYTES);
         builder.header_read_timeout(self.app.settings.client_timeout);
         let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
+        // hyper closes a connection whose first request it has not read yet. Clients retry only on
+        // a connection that they have used before, so that request would be lost.
+        let may_close = async {
+            self.until_closing().await;
+            timeout(SHUTDOWN_GRACE, request_began.notified()).await.ok();
+        };
         tokio::select! {
             outcome = &mut connection => return outcome.is_ok(),
-            () = self.until_closing() => connection.as_mut().graceful_shutdown(),
+            () = may_close => connection.as_mut().graceful_shutdown(),
         }
         match timeout(SHUTDOWN_GRACE, &mut connection).await {
             Ok(outcome) => outcome.is_ok(),
