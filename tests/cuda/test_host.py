@@ -54,6 +54,15 @@ def test_async_scheduling_and_cuda_graphs_change_no_token(model, tmp_path, ranks
     assert not traced(tmp_path / "waiting", "replay")
 
 
+@pytest.mark.parametrize(("without", "notice"), [((), "as -tp 2 -dp 1"), (["nccl"], "without NCCL")])
+def test_expert_parallelism_serves_each_data_parallel_rank(tmp_path, without, notice):
+    flags = [tiny.write(tmp_path, tiny.MOE, {}), "--load-format", "dummy", *SMALL, "-dp", 2, "-ep"]
+    with Server(*flags, env=environment(without=without)) as server:
+        assert server.scores(tiny.TOKENS[:8], data_parallel_rank=1) == server.scores(tiny.TOKENS[:8])
+        server.refused("/v1/completions", {"prompt": "a", "data_parallel_rank": 2})
+    assert notice in server.log()
+
+
 def test_a_batch_with_preemption_gets_the_reference_logprobs(model):
     prompts = [tiny.TOKENS[: 20 + 3 * index] for index in range(8)]
     with Server(model, "--kv-cache-memory-bytes", "96KiB", env=environment()) as server:

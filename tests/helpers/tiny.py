@@ -27,6 +27,9 @@ CONFIG = {
     "rope_theta": 500.0,
     "eos_token_id": EOS,
 }
+#: For dummy weights.
+MOE = CONFIG | {"model_type": "qwen3_moe", "architectures": [], "num_experts": 4, "num_experts_per_tok": 2}
+MOE |= {"moe_intermediate_size": 64}
 TOKENS = np.random.default_rng(0).integers(0, 259, 70).tolist()
 
 

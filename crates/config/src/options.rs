@@ -59,6 +59,7 @@ pub struct Options {
     pub tensor_parallel_size: usize,
     pub pipeline_parallel_size: usize,
     pub data_parallel_size: usize,
+    pub enable_expert_parallel: bool,
     /// Present under `mpirun`. Every rank but rank 0 must call
     /// `engine::follow`.
     pub cluster: Option<cluster::Cluster>,
@@ -199,6 +200,7 @@ impl Options {
             tensor_parallel_size: 1,
             pipeline_parallel_size: 1,
             data_parallel_size: 1,
+            enable_expert_parallel: false,
             cluster: None,
             kv_cache_memory_bytes: None,
             kv_cache_dir: None,

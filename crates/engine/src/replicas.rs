@@ -116,7 +116,8 @@ impl Replicas {
     /// The data-parallel rank for a request, and the token that counts it in that rank's load.
     pub fn assign(&self, request: &Request) -> (usize, LoadToken) {
         let rank = match request.params.data_parallel_rank {
-            Some(rank) => rank,
+            // Expert parallelism may have merged the replicas that the client counts.
+            Some(rank) => rank % self.replicas.len(),
             None => self.balance(&request.prompt.tokens),
         };
         (rank, self.replicas[rank].load.clone())

@@ -31,8 +31,8 @@ fn plan_startup(mut options: Options, diagnostics: &mut Diagnostics) -> Result<S
     if let Some(cluster) = options.cluster.clone() {
         options = handshake::share_machine(options, &cluster)?;
     }
-    let (options, device_reason) = device::choose(options, true)?;
-    let planner = Planner::open(&options, true, diagnostics);
+    let (mut options, device_reason) = device::choose(options, true)?;
+    let planner = Planner::open(&mut options, true, diagnostics);
     if let Some(planner) = &planner
         && !TextProcessor::is_skipped(planner.tokenizer_folder(), &options)
     {
@@ -82,6 +82,8 @@ pub fn follow(mut options: Options) -> Result<()> {
 impl Engine {
     pub fn start(options: Options) -> Result<Self> {
         let started = Instant::now();
+        // Requests may name any of these replicas, even if expert parallelism merges them.
+        let data_parallel_size = options.data_parallel_size;
         let mut diagnostics = Diagnostics::default();
         let StartupPlan {
             options,
@@ -145,7 +147,7 @@ impl Engine {
             vocab_size: model.vocab_size,
             max_model_len: report.plan.max_model_len,
             max_logprobs: options.max_logprobs,
-            data_parallel_size: cores.len(),
+            data_parallel_size,
         };
         Ok(Self::new(Replicas::spawn(cores)?, input, report))
     }

@@ -10,7 +10,7 @@ use ops::{
     bail,
 };
 
-use crate::graph::{Finder, Graph, LoraSlots};
+use crate::graph::{Finder, Graph, LoraSlots, Op};
 use crate::{Vision, families};
 
 #[derive(Clone, Debug)]
@@ -253,6 +253,11 @@ impl Architecture {
     /// Of the whole model.
     pub fn num_layers(&self) -> usize {
         self.graph.layers.len()
+    }
+
+    pub fn has_experts(&self) -> bool {
+        let mut nodes = self.graph.nodes.iter();
+        nodes.any(|node| matches!(node.op, Op::Moe(_)))
     }
 
     /// Each rank needs a head of each layer.

@@ -8,11 +8,14 @@ use crate::diagnostics::{Diagnostics, Severity};
 
 /// An encoder has no chunked prefill, so its step must hold a whole prompt.
 pub(crate) fn max_num_batched_tokens(model: &Architecture, options: &Options) -> usize {
+    let budget = match options.device {
+        Device::Cuda { .. } => options.token_budget().min(cuda::MAX_ROWS),
+        _ => options.token_budget(),
+    };
     if model.is_encoder() {
-        let max_model_len = options.max_model_len.unwrap_or(model.context.length);
-        options.token_budget().max(max_model_len)
+        budget.max(options.max_model_len.unwrap_or(model.context.length))
     } else {
-        options.token_budget()
+        budget
     }
 }
 
@@ -133,7 +136,7 @@ fn check_gpu_support(model: &Architecture, options: &Options, diagnostics: &mut 
     if max_num_batched_tokens(model, options) > cuda::MAX_ROWS {
         diagnostics.error(error!(
             "bad-flag",
-            "--max-num-batched-tokens may be at most {} on a GPU",
+            "an encoder's --max-model-len may be at most {} on a GPU",
             cuda::MAX_ROWS
         ));
     }
@@ -162,6 +165,12 @@ fn report_ignored_flags(model: &Architecture, options: &Options, diagnostics: &m
             "--max-num-batched-tokens has no effect below the context: an encoder reads a prompt \
              whole",
         );
+    }
+    if options.token_budget() > max_num_batched_tokens(model, options) {
+        notice(&format!(
+            "--max-num-batched-tokens has no effect above {} on a GPU",
+            cuda::MAX_ROWS
+        ));
     }
     if options.device == Device::Cpu && options.enforce_eager {
         notice("--enforce-eager has no effect: a CPU has no graphs");

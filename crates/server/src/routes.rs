@@ -17,8 +17,8 @@ use crate::protocols::chat::ChatCompletionRequest;
 use crate::protocols::completions::CompletionRequest;
 use crate::protocols::embeddings::{ClassificationRequest, EmbeddingRequest};
 use crate::protocols::invocations;
-use crate::protocols::pooling::PoolingApiRequest;
 use crate::protocols::lora::{LoadLoraAdapterRequest, UnloadLoraAdapterRequest};
+use crate::protocols::pooling::PoolingApiRequest;
 use crate::protocols::prefix_cache::{
     self, RESET_PARAMETERS, RESET_PATH, ResetPrefixCacheResponse,
 };

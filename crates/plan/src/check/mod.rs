@@ -17,7 +17,7 @@ use crate::diagnostics::{Diagnostics, Severity};
 use crate::generation_config::GenerationDefaults;
 use crate::model::{Model, tokenizer_folder};
 use crate::text_processor::TextProcessor;
-use crate::validation;
+use crate::{expert_parallel, validation};
 
 #[derive(Default)]
 pub struct Check {
@@ -63,7 +63,9 @@ impl Check {
             let folder = tokenizer_folder.as_ref().unwrap_or(&model.folder);
             pooler = diagnostics.attempt(files.for_tokenizer(tokenizer, folder, options));
         }
-        validation::check(&model.architecture, options, diagnostics);
+        let mut options = options.clone();
+        expert_parallel::merge_replicas(&model.architecture, &mut options, diagnostics);
+        validation::check(&model.architecture, &options, diagnostics);
 
         if deep && let Some(checkpoint) = &model.checkpoint {
             diagnostics.attempt(checkpoint.fetch())?;

@@ -35,7 +35,7 @@ impl DraftPlan {
         needs_weights: bool,
     ) -> Result<Self> {
         let mut diagnostics = Diagnostics::default();
-        let planner = Planner::open(&options, needs_weights, &mut diagnostics);
+        let planner = Planner::open(&mut options, needs_weights, &mut diagnostics);
         let planner = diagnostics.into_result(planner)?;
         let model = &planner.model;
         let draft_vocab = model.architecture.vocab_size;

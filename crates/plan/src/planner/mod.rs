@@ -19,7 +19,7 @@ use weight_cache::WeightCache;
 
 use crate::diagnostics::Diagnostics;
 use crate::model::{Model, tokenizer_folder};
-use crate::{MemoryProfile, Plan, ResolvedConfig, validation};
+use crate::{MemoryProfile, Plan, ResolvedConfig, expert_parallel, validation};
 
 /// The settings that a remedy may change and that a memory profile depends on.
 #[derive(PartialEq)]
@@ -41,14 +41,16 @@ pub struct Planner {
 }
 
 impl Planner {
+    /// Resolves expert parallelism in `options`, since that depends on the model.
     pub fn open(
-        options: &Options,
+        options: &mut Options,
         needs_weights: bool,
         diagnostics: &mut Diagnostics,
     ) -> Option<Self> {
         let folder = diagnostics.attempt(options.model_folder())?;
         let model = Model::open(folder, options, needs_weights, diagnostics)?;
         let architecture = &model.architecture;
+        expert_parallel::merge_replicas(architecture, options, diagnostics);
         validation::check(architecture, options, diagnostics);
         let tokenizer_folder = diagnostics.attempt(tokenizer_folder(options))?;
         let tokenizer = tokenizer_folder.as_ref().unwrap_or(&model.folder);
@@ -199,9 +201,9 @@ pub fn plan_before_exit(options: &Options) -> Result<PlanReport> {
 }
 
 fn plan_with_planner(options: &Options) -> Result<(PlanReport, Planner)> {
-    let (options, device_reason) = crate::device::choose(options.clone(), false)?;
+    let (mut options, device_reason) = crate::device::choose(options.clone(), false)?;
     let mut diagnostics = Diagnostics::default();
-    let planner = Planner::open(&options, false, &mut diagnostics);
+    let planner = Planner::open(&mut options, false, &mut diagnostics);
     let planner = diagnostics.into_result(planner)?;
     let mut report = planner.report(&options, &mut diagnostics)?;
     report.device += &device_reason;

@@ -72,13 +72,18 @@ impl Change {
             }
             Self::TensorParallelSize(tp_size) => {
                 options.tensor_parallel_size = tp_size;
+                let mut flags = format!("--tensor-parallel-size {tp_size}");
+                // The command line's replicas have been merged, and would multiply the size again.
+                if options.enable_expert_parallel {
+                    flags += &format!(" --data-parallel-size {}", options.data_parallel_size);
+                }
                 match &mut options.device {
                     Device::Cuda { memory, .. } if (2..tp_size).contains(&memory.len()) => {
                         let mebibytes = memory.iter().min().map_or(0, |smallest| smallest >> 20);
                         *memory = vec![mebibytes << 20];
-                        format!("--tensor-parallel-size {tp_size} --device-memory {mebibytes}MiB")
+                        format!("{flags} --device-memory {mebibytes}MiB")
                     }
-                    _ => format!("--tensor-parallel-size {tp_size}"),
+                    _ => flags,
                 }
             }
         }
