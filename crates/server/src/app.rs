@@ -43,6 +43,12 @@ pub struct Settings {
     pub log_access: bool,
     /// Whether `/reset_prefix_cache` is served, as with vLLM's `VLLM_SERVER_DEV_MODE`.
     pub is_dev_mode: bool,
+    /// A prefix under which the routes are served too. Empty, or as in `/llm`.
+    pub root_path: String,
+    /// Whether every chunk of a stream has `usage`, whatever the request says.
+    pub force_include_usage: bool,
+    /// The default of the request field of that name.
+    pub return_tokens_as_token_ids: bool,
 }
 
 impl Settings {
@@ -67,6 +73,9 @@ impl Settings {
             log_requests: false,
             log_access: false,
             is_dev_mode: false,
+            root_path: String::new(),
+            force_include_usage: false,
+            return_tokens_as_token_ids: false,
         }
     }
 }

@@ -28,5 +28,6 @@ pub use http::auth::Tenant;
 pub use http::cors::Cors;
 pub use http::listen::HttpServer;
 pub use http::sites::Sites;
+pub use http::socket::Listener;
 pub use http::tls::Tls;
 pub use local::{OfflineEngine, Submitted};

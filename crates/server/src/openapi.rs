@@ -14,7 +14,7 @@ use utoipa::openapi::request_body::RequestBodyBuilder;
 use utoipa::openapi::security::{ApiKey, ApiKeyValue, Http, HttpAuthScheme, SecurityScheme};
 use utoipa::openapi::{
     ComponentsBuilder, Content, HttpMethod, InfoBuilder, Object, OpenApiBuilder, Paths, Ref, RefOr,
-    Required, ResponseBuilder, Schema, SecurityRequirement, Type,
+    Required, ResponseBuilder, Schema, SecurityRequirement, Server, Type,
 };
 
 use crate::admission;
@@ -191,7 +191,7 @@ impl ApiRouter {
     }
 
     /// The routes, and their document at `path`.
-    pub fn with_document(self, path: &str) -> Router<Arc<AppState>> {
+    pub fn with_document(self, path: &str, root_path: &str) -> Router<Arc<AppState>> {
         let info = InfoBuilder::new()
             .title("tokenmill")
             .version(env!("CARGO_PKG_VERSION"))
@@ -213,6 +213,7 @@ impl ApiRouter {
         ];
         let document = OpenApiBuilder::new()
             .info(info)
+            .servers((!root_path.is_empty()).then(|| [Server::new(root_path)]))
             .paths(self.paths)
             .components(Some(components.build()))
             .security(Some(security))

@@ -45,7 +45,7 @@ pub fn router(app: Arc<AppState>) -> Router {
             prefix_cache::reset,
         );
     }
-    api.with_document("/openapi.json")
+    api.with_document("/openapi.json", &app.settings.root_path)
         .route(
             "/",
             page_file("text/html", include_str!("../page/index.html")),

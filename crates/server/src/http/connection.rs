@@ -15,13 +15,13 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use rustix::net::sockopt::set_socket_linger;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpStream;
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 use tokio_io_timeout::TimeoutWriter;
 use tower::ServiceExt;
 
 use super::metered::{ConnectionState, MeteredStream};
+use super::socket::Stream;
 use super::tls::Tls;
 use crate::app::AppState;
 
@@ -39,8 +39,12 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub async fn serve(mut self, mut stream: TcpStream, tls: Option<Tls>, memory: Lease) {
-        stream.set_nodelay(true).ok();
+    pub(super) async fn serve(
+        mut self,
+        mut stream: Box<dyn Stream>,
+        tls: Option<Tls>,
+        memory: Lease,
+    ) {
         let client_timeout = self.app.settings.client_timeout;
         let state = ConnectionState::default();
         let metered = MeteredStream::new(&mut stream, memory, &state);
@@ -130,9 +134,7 @@ impl Connection {
 
 /// Waits until the client has what the kernel still holds, since a container's network ends with
 /// its process.
-async fn linger(stream: TcpStream, client_timeout: Duration) {
-    if let Ok(stream) = stream.into_std() {
-        set_socket_linger(&stream, Some(client_timeout)).ok();
-        tokio::task::spawn_blocking(move || drop(stream)).await.ok();
-    }
+async fn linger(stream: Box<dyn Stream>, client_timeout: Duration) {
+    set_socket_linger(&stream, Some(client_timeout)).ok();
+    tokio::task::spawn_blocking(move || drop(stream)).await.ok();
 }

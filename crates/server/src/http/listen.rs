@@ -8,7 +8,6 @@ use axum::{Extension, Router};
 use budget::Budget;
 use engine::Engine;
 use rustix::process::{Resource, getrlimit, setrlimit};
-use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
@@ -16,15 +15,15 @@ use tokio::time::{sleep, timeout};
 use super::connection::{Connection, SHUTDOWN_GRACE};
 use super::cors::Cors;
 use super::metered::reserve_connection;
+use super::root_path;
 use super::sites::Sites;
+use super::socket::{AsyncListener, Listener};
 use super::tls::Tls;
 use crate::app::{self, AppState, Settings};
 use crate::routes;
 
-const BACKLOG: i32 = 4096;
-
 pub struct HttpServer {
-    pub listener: std::net::TcpListener,
+    pub listener: Listener,
     pub tls: Option<Tls>,
     pub cors: Option<Cors>,
     pub sites: Sites,
@@ -34,7 +33,7 @@ pub struct HttpServer {
 
 struct Acceptor {
     app: Arc<AppState>,
-    listener: TcpListener,
+    listener: AsyncListener,
     router: Router,
     tls: Option<Tls>,
     /// Tells the connections to close. Each holds a receiver until it has.
@@ -61,13 +60,13 @@ impl HttpServer {
     async fn run(self, app: Arc<AppState>) -> io::Result<()> {
         let mut interrupt = signal(SignalKind::interrupt())?;
         let mut terminate = signal(SignalKind::terminate())?;
-        self.listener.set_nonblocking(true)?;
-        let listener = TcpListener::from_std(self.listener)?;
-        // Listening again replaces the short backlog of the standard library.
-        rustix::net::listen(&listener, BACKLOG).ok();
+        let listener = self.listener.into_async()?;
         let scheme = if self.tls.is_some() { "https" } else { "http" };
-        tracing::info!("serving at {scheme}://{}/v1", listener.local_addr()?);
-        let mut router = routes::router(app.clone()).layer(Extension(Arc::new(self.sites)));
+        let root = &app.settings.root_path;
+        let address = listener.describe(scheme, &format!("{root}/v1"))?;
+        tracing::info!("serving at {address}");
+        let mut router = root_path::mount(routes::router(app.clone()), root)
+            .layer(Extension(Arc::new(self.sites)));
         if let Some(Cors(layer)) = self.cors {
             router = router.layer(layer);
         }
@@ -113,7 +112,7 @@ impl Acceptor {
         loop {
             let memory = reserve_connection(&budget, self.tls.is_some()).await;
             match self.listener.accept().await {
-                Ok((stream, _)) => {
+                Ok(stream) => {
                     // Those that come during shutdown are only rejected, so nothing waits for them.
                     let is_closing = *self.closing.borrow();
                     let connection = Connection {

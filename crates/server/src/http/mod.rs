@@ -7,5 +7,7 @@ pub mod cors;
 pub mod listen;
 mod metered;
 pub mod receive;
+mod root_path;
 pub mod sites;
+pub mod socket;
 pub mod tls;

@@ -157,7 +157,7 @@ impl GenerationRequest {
         let engine = context.engine;
         engine.expect_generating()?;
         let base = self.base.validate(context, TruncationSide::Left)?;
-        let output_options = self.sampling.output_options(&mut context.ignored);
+        let output_options = self.sampling.output_options(context);
         let constraint = self.guided.into_constraint(context)?;
         let mut params = self.sampling.into_params(context, base.params)?;
         params.logprobs = self.options.logprobs;

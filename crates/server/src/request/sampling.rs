@@ -5,7 +5,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::body::{IgnoredFields, JsonObject};
+use super::body::JsonObject;
 use super::coerce::{as_bool, as_integer, as_number};
 use super::context::RequestContext;
 use super::deserialize::StringOr;
@@ -96,10 +96,13 @@ pub struct OutputOptions {
 }
 
 impl SamplingParams {
-    pub fn output_options(&self, ignored: &mut IgnoredFields) -> OutputOptions {
+    pub fn output_options(&self, context: &mut RequestContext) -> OutputOptions {
+        let settings = context.settings;
+        let ignored = &mut context.ignored;
         let stream = self.stream.unwrap_or(false);
         let options = self.stream_options.unwrap_or_default();
-        let include_usage = stream && options.include_usage == Some(true);
+        let is_on = |option: Option<bool>| settings.force_include_usage || option == Some(true);
+        let include_usage = stream && is_on(options.include_usage);
         if !stream && options.include_usage.is_some() {
             ignored.push("stream_options.include_usage");
         }
@@ -109,9 +112,11 @@ impl SamplingParams {
         OutputOptions {
             stream,
             include_usage,
-            continuous_usage_stats: include_usage && options.continuous_usage_stats == Some(true),
+            continuous_usage_stats: include_usage && is_on(options.continuous_usage_stats),
             return_token_ids: self.return_token_ids.unwrap_or(false),
-            return_tokens_as_token_ids: self.return_tokens_as_token_ids.unwrap_or(false),
+            return_tokens_as_token_ids: self
+                .return_tokens_as_token_ids
+                .unwrap_or(settings.return_tokens_as_token_ids),
         }
     }
 

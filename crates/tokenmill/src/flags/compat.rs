@@ -85,6 +85,16 @@ fn check_refused_flag(flag: &VllmFlag, reason: &str, matches: &ArgMatches) -> Re
     let Some(values) = given_values(flag, matches) else {
         return Ok(());
     };
+    if let Some(condition) = flag.condition
+        && values.iter().all(|value| (condition.holds)(value, matches))
+    {
+        tracing::info!(
+            "notice: --{} has no effect: {}",
+            flag.name,
+            condition.reason
+        );
+        return Ok(());
+    }
     let accepted = flag.accepted_values;
     if accepted.is_empty() || values.iter().any(|value| !accepted.contains(value)) {
         return Err(format!("--{} is not supported: {reason}", flag.name));

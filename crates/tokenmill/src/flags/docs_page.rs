@@ -2,6 +2,7 @@
 
 use clap::Command;
 
+use super::vllm::substitutes::SUBSTITUTES;
 use super::vllm::{
     FlagGroup, IGNORED_FLAGS, REFUSED_FLAGS, REFUSED_VARIABLES, SUPPORTED_VARIABLES, VllmFlag,
 };
@@ -9,8 +10,8 @@ use super::vllm::{
 const INTRODUCTION: &str = "\
 # vLLM's flags and variables
 
-`tokenmill flags` writes this page from the code. It covers `vllm serve` 0.35 and some older
-spellings.
+`tokenmill flags` writes this page from the code. It covers `vllm serve` 0.36 and the flags of
+older releases.
 
 A flag may be written with dashes or underscores, or shortened to any unambiguous prefix.
 `--config FILE.yaml` reads flags from a file, and the command line overrides it. A JSON flag can
@@ -21,6 +22,7 @@ pub fn docs_page(serve: &Command) -> String {
     [
         INTRODUCTION.to_owned(),
         supported_flags(serve),
+        substitutes(),
         flag_groups("Flags that get a notice and have no effect", IGNORED_FLAGS),
         flag_groups("Flags that are refused", REFUSED_FLAGS),
         variables(),
@@ -40,6 +42,7 @@ fn supported_flags(serve: &Command) -> String {
         let choices: Vec<_> = argument
             .get_possible_values()
             .iter()
+            .filter(|value| !value.is_hide_set())
             .map(|value| format!("`{}`", value.get_name()))
             .collect();
         section += &format!("| `--{name}` | {help}");
@@ -47,6 +50,25 @@ fn supported_flags(serve: &Command) -> String {
             section += &format!(". Values: {}", choices.join(", "));
         }
         section += " |\n";
+    }
+    section
+}
+
+fn substitutes() -> String {
+    let mut section = String::from(
+        "## Values that run as another, with a notice\n\n\
+         | Flag | Values | Runs as | Why |\n|---|---|---|---|\n",
+    );
+    for substitutes in SUBSTITUTES {
+        for group in substitutes.groups {
+            section += &format!(
+                "| `--{}` | `{}` | `{}` | {} |\n",
+                substitutes.flag,
+                group.values.join("`, `"),
+                group.runs_as,
+                group.reason
+            );
+        }
     }
     section
 }
@@ -61,6 +83,9 @@ fn flag_groups(title: &str, groups: &[FlagGroup]) -> String {
 }
 
 fn describe_flag(flag: &VllmFlag) -> String {
+    if let Some(condition) = flag.condition {
+        return format!("`--{}` (unless {})", flag.name, condition.description);
+    }
     match flag.accepted_values {
         [] => format!("`--{}`", flag.name),
         values => format!("`--{}` (unless {})", flag.name, values.join(" or ")),

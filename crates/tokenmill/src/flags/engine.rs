@@ -17,6 +17,7 @@ use super::memory::MemoryFlags;
 use super::multimodal::MultimodalFlags;
 use super::pooling::PoolingFlags;
 use super::values::{chat_template, count, json_object};
+use super::vllm::substitutes::{LOAD_FORMAT, QUANTIZATION, TOKENIZER_MODE};
 
 const DTYPES: [&str; 6] = ["auto", "bfloat16", "float16", "half", "float32", "float"];
 const LOAD_FORMATS: [&str; 9] = [
@@ -76,7 +77,8 @@ struct ModelFlags {
     tokenizer_revision: Option<String>,
     /// mistral uses tekken.json or Mistral's tokenizer.model, with Mistral's chat format. hf and
     /// slow use transformers' files. auto prefers tokenizer.json
-    #[arg(long, value_name = "MODE", default_value = "auto", value_parser = TOKENIZER_MODES)]
+    #[arg(long, value_name = "MODE", default_value = "auto")]
+    #[arg(value_parser = TOKENIZER_MODE.parser(TOKENIZER_MODES))]
     tokenizer_mode: String,
     /// Load no tokenizer, so that prompts and replies are token ids
     #[arg(long)]
@@ -117,7 +119,8 @@ struct ModelFlags {
     quantization: Option<String>,
     /// dummy uses random weights. mistral reads consolidated*.safetensors, and hf prefers
     /// transformers' files to those. With any other value, the format is detected from the files
-    #[arg(long, value_name = "FORMAT", default_value = "auto", value_parser = LOAD_FORMATS)]
+    #[arg(long, value_name = "FORMAT", default_value = "auto")]
+    #[arg(value_parser = LOAD_FORMAT.parser(LOAD_FORMATS))]
     load_format: String,
 }
 
@@ -152,7 +155,7 @@ struct SchedulingFlags {
 }
 
 fn quantization_methods() -> PossibleValuesParser {
-    PossibleValuesParser::new(config::quantization_methods().chain(["none", "None"]))
+    QUANTIZATION.parser(config::quantization_methods().chain(["none", "None"]))
 }
 
 impl EngineFlags {
@@ -216,7 +219,7 @@ impl ModelFlags {
         Formats {
             config: layout(&self.config_format),
             load: layout(&self.load_format),
-            tokenizer: match self.tokenizer_mode.as_str() {
+            tokenizer: match TOKENIZER_MODE.resolve(&self.tokenizer_mode).as_str() {
                 "mistral" => TokenizerMode::Mistral,
                 "hf" | "slow" => TokenizerMode::Hf,
                 _ => TokenizerMode::Auto,
@@ -227,7 +230,7 @@ impl ModelFlags {
     fn options(self, positional: Option<String>) -> Result<Options> {
         let model = self.model_name(positional)?;
         if !matches!(
-            self.load_format.as_str(),
+            LOAD_FORMAT.resolve(&self.load_format).as_str(),
             "auto" | "dummy" | "hf" | "mistral"
         ) {
             tracing::info!(
@@ -271,6 +274,7 @@ impl ModelFlags {
             },
             quantization: self
                 .quantization
+                .map(|method| QUANTIZATION.resolve(&method))
                 .filter(|method| !method.eq_ignore_ascii_case("none")),
             ..self.hub.options(model)
         })

@@ -35,6 +35,12 @@ pub struct FrontendFlags {
     #[arg(long, value_name = "SIZE", default_value_t = Settings::MAX_BODY_BYTES)]
     #[arg(value_parser = count::<{ 1 << 30 }>)]
     max_body_size: usize,
+    /// Put usage in every chunk of a streamed completion, whatever its stream_options say
+    #[arg(long)]
+    enable_force_include_usage: bool,
+    /// Write the tokens in logprobs as token_id:N, unless the request says otherwise
+    #[arg(long)]
+    return_tokens_as_token_ids: bool,
     /// Log each request's id and size
     #[arg(long)]
     enable_log_requests: bool,
@@ -67,6 +73,8 @@ impl FrontendFlags {
             max_body_bytes: self.max_body_size,
             log_requests: self.enable_log_requests,
             is_dev_mode: super::memory::env_flag("VLLM_SERVER_DEV_MODE"),
+            force_include_usage: self.enable_force_include_usage,
+            return_tokens_as_token_ids: self.return_tokens_as_token_ids,
             ..Settings::new(names)
         })
     }

@@ -9,6 +9,7 @@ use ops::Float;
 use weight_cache::WeightCache;
 
 use super::values::{count, fraction, gibibytes, max_model_len, size};
+use super::vllm::substitutes::KV_CACHE_DTYPE;
 
 const KV_CACHE_DTYPES: [&str; 5] = ["auto", "bfloat16", "float16", "fp8", "fp8_e4m3"];
 
@@ -37,7 +38,8 @@ pub struct MemoryFlags {
     #[arg(long, value_name = "SIZE", value_parser = size, requires = "kv_cache_dir")]
     kv_cache_dir_size: Option<u64>,
     /// The data type of the KV cache. auto is bfloat16
-    #[arg(long, value_name = "TYPE", default_value = "auto", value_parser = KV_CACHE_DTYPES)]
+    #[arg(long, value_name = "TYPE", default_value = "auto")]
+    #[arg(value_parser = KV_CACHE_DTYPE.parser(KV_CACHE_DTYPES))]
     kv_cache_dtype: String,
     /// The number of tensor-parallel ranks, at most the number of attention heads (also -tp)
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = count::<1024>)]
@@ -49,6 +51,10 @@ pub struct MemoryFlags {
     /// (also -dp)
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = count::<1024>)]
     data_parallel_size: usize,
+    /// On GPUs, hold one copy of a MoE model over all replicas, which then run as tensor-parallel
+    /// ranks (also -ep)
+    #[arg(long)]
+    enable_expert_parallel: bool,
     /// Where the model runs. auto is cuda if a working GPU is found, and otherwise cpu
     #[arg(long, default_value = "auto", value_parser = ["auto", "cpu", "cuda"])]
     device: String,
@@ -130,7 +136,10 @@ impl MemoryFlags {
             kv_cache_memory_bytes: self.kv_cache_memory_bytes.or(cache_space),
             kv_cache_dir: self.kv_cache_dir,
             kv_cache_dir_size: self.kv_cache_dir_size.unwrap_or(Options::KV_CACHE_DIR_SIZE),
-            kv_cache_dtype: if self.kv_cache_dtype.starts_with("fp8") {
+            kv_cache_dtype: if KV_CACHE_DTYPE
+                .resolve(&self.kv_cache_dtype)
+                .starts_with("fp8")
+            {
                 Float::E4m3
             } else {
                 Float::Bf16
@@ -138,6 +147,7 @@ impl MemoryFlags {
             tensor_parallel_size: self.tensor_parallel_size,
             pipeline_parallel_size: self.pipeline_parallel_size,
             data_parallel_size: self.data_parallel_size,
+            enable_expert_parallel: self.enable_expert_parallel,
             device,
             cpu_offload_bytes: self.cpu_offload_gb.unwrap_or(0),
             enforce_eager: self.enforce_eager,

@@ -1,25 +1,32 @@
 //! Flags for the HTTP server: its address, authentication, timeouts, CORS and TLS.
 
-use std::io::ErrorKind;
-use std::net::TcpListener;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::Args;
-use server::{Cors, HttpServer, Settings, Sites, Tls};
+use server::{Cors, HttpServer, Listener, Settings, Sites, Tls};
 
 use super::secrets::ApiKeyParser;
 use super::values::count;
+
+const DEFAULT_HOST: &str = "127.0.0.1";
+const DEFAULT_PORT: u16 = 8000;
 
 #[derive(Args)]
 #[command(next_help_heading = "Server")]
 pub struct NetworkFlags {
     /// The address to listen on. 0.0.0.0 opens the server to the network
-    #[arg(long, default_value = "127.0.0.1")]
+    #[arg(long, default_value = DEFAULT_HOST)]
     host: String,
     /// The port to listen on. 0 picks a free one
-    #[arg(long, default_value_t = 8000)]
+    #[arg(long, default_value_t = DEFAULT_PORT)]
     port: u16,
+    /// Listen on this Unix domain socket, instead of --host and --port
+    #[arg(long, value_name = "FILE")]
+    uds: Option<PathBuf>,
+    /// Also serve every route under this prefix, for a proxy that routes by path
+    #[arg(long, value_name = "PATH", value_parser = root_path)]
+    root_path: Option<String>,
     /// Require one of these keys on every route except /health, /metrics, the web page and the
     /// OpenAPI schema
     #[arg(long, value_name = "KEY", num_args = 1.., env = "VLLM_API_KEY", hide_env_values = true)]
@@ -88,6 +95,30 @@ fn positive_seconds(text: &str) -> Result<f64, &'static str> {
     }
 }
 
+/// With a slash at its start and none at its end, or empty for `/`.
+fn root_path(text: &str) -> Result<String, &'static str> {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-._~%:@+=,".contains(c);
+    let mut path = String::new();
+    for segment in text.split('/').filter(|segment| !segment.is_empty()) {
+        if text.contains("://") || matches!(segment, "." | "..") || !segment.chars().all(is_plain) {
+            return Err("expected the path of a URL, such as /llm");
+        }
+        path += "/";
+        path += segment;
+    }
+    Ok(path)
+}
+
+/// Docker and Podman each leave a file. Kubernetes, LXC and systemd-nspawn set a variable.
+fn is_in_container() -> bool {
+    let has_file = |path: &str| Path::new(path).exists();
+    let has_variable = |name: &str| std::env::var_os(name).is_some();
+    has_file("/.dockerenv")
+        || has_file("/run/.containerenv")
+        || has_variable("KUBERNETES_SERVICE_HOST")
+        || has_variable("container")
+}
+
 fn list(text: &str) -> Result<Vec<String>, &'static str> {
     if text.trim_start().starts_with('[') {
         serde_json::from_str(text)
@@ -116,23 +147,8 @@ impl NetworkFlags {
     pub fn listen(self, settings: Settings) -> Result<(HttpServer, Settings), String> {
         let tls = self.tls()?;
         let cors = self.cors()?;
-        let host = self.host.trim_matches(['[', ']']);
-        let port = self.port;
-        let listener = TcpListener::bind((host, port)).map_err(|cause| match cause.kind() {
-            ErrorKind::AddrInUse => {
-                format!(
-                    "port {port} on {host} is already in use; stop what listens there, or choose \
-                     another --port"
-                )
-            }
-            _ => {
-                format!("cannot listen on {host:?}, port {port} ({cause}); check --host and --port")
-            }
-        })?;
-        let is_loopback = listener
-            .local_addr()
-            .is_ok_and(|address| address.ip().to_canonical().is_loopback());
-        let sites = self.sites(is_loopback)?;
+        let listener = self.bind()?;
+        let sites = self.sites(listener.is_loopback())?;
         let drain_timeout = Duration::from_secs_f64(self.shutdown_timeout);
         let settings = Settings {
             stall_timeout: self.stall_timeout(),
@@ -140,6 +156,7 @@ impl NetworkFlags {
             max_requests: self.max_num_queued_reqs,
             client_timeout: Duration::from_secs_f64(self.client_timeout),
             log_access: !self.disable_uvicorn_access_log,
+            root_path: self.root_path.unwrap_or_default(),
             ..settings
         };
         let listening = HttpServer {
@@ -150,6 +167,23 @@ impl NetworkFlags {
             drain_timeout,
         };
         Ok((listening, settings))
+    }
+
+    fn bind(&self) -> Result<Listener, String> {
+        if let Some(path) = &self.uds {
+            if self.host != DEFAULT_HOST || self.port != DEFAULT_PORT {
+                tracing::info!("notice: --host and --port have no effect with --uds");
+            }
+            return Listener::bind_unix(path);
+        }
+        let listener = Listener::bind_tcp(&self.host, self.port)?;
+        if listener.is_loopback() && is_in_container() {
+            tracing::info!(
+                "listening on loopback, which cannot be reached from outside this container; \
+                 --host 0.0.0.0 opens the server to the network"
+            );
+        }
+        Ok(listener)
     }
 
     fn sites(&self, is_loopback: bool) -> Result<Sites, String> {

@@ -8,10 +8,11 @@ use super::config_file::read_config;
 use super::vllm;
 
 /// The short spellings of supported flags that have several letters.
-const SHORT_FLAGS: [(&str, &str); 4] = [
+const SHORT_FLAGS: [(&str, &str); 5] = [
     ("-tp", "tensor-parallel-size"),
     ("-pp", "pipeline-parallel-size"),
     ("-dp", "data-parallel-size"),
+    ("-ep", "enable-expert-parallel"),
     ("-sc", "speculative-config"),
 ];
 /// Past this depth, the rest of a dotted path is one key.

@@ -1,10 +1,13 @@
 //! Tables of the vLLM flags and environment variables that tokenmill recognizes but does not
 //! implement. `docs/vllm-flags.md` is generated from them.
 
+mod conditions;
 mod ignored;
 mod refused;
+pub mod substitutes;
 mod variables;
 
+use conditions::Condition;
 pub use ignored::IGNORED_FLAGS;
 pub use refused::REFUSED_FLAGS;
 pub use variables::{REFUSED_VARIABLES, SUPPORTED_VARIABLES};
@@ -24,6 +27,8 @@ pub struct VllmFlag {
     pub arity: Arity,
     /// Values with which a refused flag is still accepted, because they ask for the default.
     pub accepted_values: &'static [&'static str],
+    /// A refused flag is accepted too if this holds.
+    pub condition: Option<&'static Condition>,
 }
 
 #[derive(Clone, Copy)]
@@ -67,6 +72,7 @@ impl VllmFlag {
             short: None,
             arity,
             accepted_values: &[],
+            condition: None,
         }
     }
 
@@ -77,6 +83,11 @@ impl VllmFlag {
 
     const fn unless(mut self, accepted_values: &'static [&'static str]) -> Self {
         self.accepted_values = accepted_values;
+        self
+    }
+
+    const fn accepted_if(mut self, condition: &'static Condition) -> Self {
+        self.condition = Some(condition);
         self
     }
 

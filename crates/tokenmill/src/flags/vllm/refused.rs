@@ -1,5 +1,6 @@
 //! vLLM's flags that are refused, because ignoring them would change what the user gets.
 
+use super::conditions::{ALL_REPLICAS_ARE_LOCAL, NO_CUSTOM_MARKERS, ONLY_OFFLOADS};
 use super::{FlagGroup, list, switch, value};
 
 pub const REFUSED_FLAGS: &[FlagGroup] = &[
@@ -9,7 +10,6 @@ pub const REFUSED_FLAGS: &[FlagGroup] = &[
         flags: &[
             switch("mm-encoder-only"),
             value("diffusion-config").short("-dc"),
-            value("engram-config"),
             switch("enable-prompt-embeds"),
             switch("tokens-only"),
         ],
@@ -24,10 +24,6 @@ pub const REFUSED_FLAGS: &[FlagGroup] = &[
         ],
     },
     FlagGroup {
-        reason: "sliding window attention works at any context length; leave it out",
-        flags: &[switch("disable-sliding-window")],
-    },
-    FlagGroup {
         reason: "there is no sleep mode; stop the server and restart it, which is quick",
         flags: &[switch("enable-sleep-mode")],
     },
@@ -37,17 +33,16 @@ pub const REFUSED_FLAGS: &[FlagGroup] = &[
         flags: &[
             switch("calculate-kv-scales"),
             list("kv-cache-dtype-skip-layers"),
+            value("quantization-param-path"),
         ],
     },
     FlagGroup {
-        reason: "replies have raw logprobs and vLLM's default shape; set logit_bias, \
-                 stream_options or return_tokens_as_token_ids in the request",
+        reason: "replies have raw logprobs and vLLM's default shape; leave it out, and mask \
+                 tokens with logit_bias in the request",
         flags: &[
             value("logprobs-mode").unless(&["raw_logprobs"]),
             list("masked-token-ids"),
             value("response-role").unless(&["assistant"]),
-            switch("return-tokens-as-token-ids"),
-            switch("enable-force-include-usage"),
             switch("enable-return-routed-experts"),
             switch("return-sampling-mask"),
             switch("enable-trace-replay"),
@@ -66,13 +61,13 @@ pub const REFUSED_FLAGS: &[FlagGroup] = &[
         ],
     },
     FlagGroup {
-        reason: "only the built-in tool call and reasoning parsers exist; use \
-                 --tool-call-parser and --reasoning-parser",
+        reason: "tool call and reasoning formats are derived from the chat template, and the \
+                 client runs the tools; leave it out",
         flags: &[
             value("tool-parser-plugin"),
             value("tool-server"),
             value("reasoning-parser-plugin"),
-            value("reasoning-config"),
+            value("reasoning-config").accepted_if(&NO_CUSTOM_MARKERS),
         ],
     },
     FlagGroup {
@@ -89,27 +84,19 @@ pub const REFUSED_FLAGS: &[FlagGroup] = &[
                  --pipeline-parallel-size; for data parallelism across nodes, start several \
                  servers behind a router",
         flags: &[
-            value("nnodes").unless(&["1"]),
-            value("node-rank").unless(&["0"]),
-            value("decode-context-parallel-size")
-                .short("-dcp")
-                .unless(&["1"]),
-            value("prefill-context-parallel-size")
-                .short("-pcp")
-                .unless(&["1"]),
+            value("nnodes").short("-n").unless(&["1"]),
+            value("node-rank").short("-r").unless(&["0"]),
             value("data-parallel-rank").short("-dpn"),
-            value("data-parallel-start-rank").short("-dpr"),
+            value("data-parallel-start-rank")
+                .short("-dpr")
+                .unless(&["0"]),
             value("data-parallel-size-local")
                 .short("-dpl")
-                .unless(&["1"]),
-            value("data-parallel-address").short("-dpa"),
-            value("data-parallel-rpc-port").short("-dpp"),
-            value("data-parallel-backend").short("-dpb"),
+                .accepted_if(&ALL_REPLICAS_ARE_LOCAL),
             switch("data-parallel-hybrid-lb").short("-dph"),
             switch("data-parallel-external-lb").short("-dpe"),
             switch("data-parallel-multi-port-external-lb").short("-dpm"),
             value("data-parallel-supervisor-port"),
-            value("data-parallel-coordinator-startup-timeout-seconds"),
             value("dp-supervisor-probe-interval-s"),
             value("dp-supervisor-probe-timeout-s"),
             value("dp-supervisor-probe-failure-threshold"),
@@ -119,31 +106,49 @@ pub const REFUSED_FLAGS: &[FlagGroup] = &[
             value("fault-tolerance-config"),
             switch("headless"),
             value("headless-client-handshake-address"),
+        ],
+    },
+    FlagGroup {
+        reason: "one server runs each request whole, with no disaggregated prefill and no \
+                 transfer of caches or weights; leave it out, and put replicas behind a router",
+        flags: &[
             switch("enable-scale-out"),
-            value("kv-transfer-config"),
-            value("kv-events-config"),
-            value("ec-events-config"),
+            switch("enable-prompt-token-ids"),
+            value("kv-transfer-config").accepted_if(&ONLY_OFFLOADS),
             value("ec-transfer-config"),
             value("ec-manager-config"),
             value("weight-transfer-config"),
         ],
     },
     FlagGroup {
-        reason: "the server listens on one TCP socket, and reads its certificate at startup; \
+        reason: "the server speaks only HTTP, and reads its certificate at startup; \
                  put a reverse proxy in front of it",
         flags: &[
             switch("enable-ssl-refresh"),
             value("ssl-ciphers"),
-            value("uds"),
-            value("root-path"),
             switch("grpc"),
-            value("grpc-port"),
+            value("grpc-port").unless(&["0"]),
         ],
     },
     FlagGroup {
         reason: "requests are limited by count and body size; use --max-num-queued-reqs and \
                  --max-body-size",
         flags: &[value("max-num-queued-tokens"), value("max-tokenize-tokens")],
+    },
+    FlagGroup {
+        reason: "a request's schema is enforced as it is written; change the schema",
+        flags: &[
+            switch("guided-decoding-disable-any-whitespace"),
+            switch("guided-decoding-disable-additional-properties"),
+        ],
+    },
+    FlagGroup {
+        reason: "the only adapters are LoRA adapters; use --lora-modules",
+        flags: &[
+            list("prompt-adapters"),
+            value("qlora-adapter-name-or-path"),
+            list("long-lora-scaling-factors"),
+        ],
     },
     FlagGroup {
         reason: "Python plug-ins cannot be loaded; leave it out",
@@ -154,7 +159,7 @@ pub const REFUSED_FLAGS: &[FlagGroup] = &[
             value("worker-extension-cls"),
             value("scheduler-cls"),
             value("middleware"),
-            value("additional-config"),
+            value("logits-processor-pattern"),
         ],
     },
 ];
