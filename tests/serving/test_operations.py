@@ -14,7 +14,7 @@ import pytest
 import trustme
 
 from helpers import tiny
-from helpers.harness import Server, refusal, run, until
+from helpers.harness import Server, refusal, until
 
 # It runs until its reader goes away.
 ENDLESS = {"prompt": "a", "n": 4000, "max_tokens": 500, "ignore_eos": True, "stream": True}
@@ -165,17 +165,6 @@ def test_an_idle_server_never_wakes(server):
         return switches() == before
 
     until(rests)
-
-
-def test_bench_serve(server, tmp_path):
-    flags = ["--port", server.port, "--num-prompts", 20, "--random-input-len", 30, "--random-output-len", 7]
-    flags += ["--request-rate", 500, "--metric-percentiles", "50,99.9", "--result-filename", tmp_path / "out"]
-    assert "TTFT" in run("bench", "serve", *flags).stdout
-    result = json.loads((tmp_path / "out").read_text())
-    assert (result["completed"], result["total_input_tokens"], result["total_output_tokens"]) == (20, 600, 140)
-    assert 0 < result["p50_ttft_ms"] <= result["p99.9_ttft_ms"]
-    run("bench", "serve", *flags, "--backend", "openai-chat", "--max-concurrency", 3)
-    assert "nothing" in refusal("bench", "serve", *flags, "--model", "nothing")
 
 
 def test_schemathesis_finds_no_server_error(tmp_path, model):

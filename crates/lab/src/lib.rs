@@ -14,7 +14,8 @@ pub use bench::kernels::{KernelBench, KernelReport};
 pub use bench::offline::{LatencyReport, ThroughputReport};
 pub use bench::race::{Race, RaceReport, ServerCommand};
 pub use bench::serve::{
-    BenchClient, Dataset, GoodputSlo, LatencyMetric, ServeBench, ServeMetrics, ServeReport,
+    Api, Arrivals, BenchClient, Dataset, DatasetFile, GoodputSlo, LatencyMetric, PromptPattern,
+    RequestRate, ServeBench, ServeMetrics, ServeReport, SyntheticDataset,
 };
 pub use bench::workload::{BatchShape, Workload};
 pub use compare::{Candidate, Compare, Comparison};

@@ -24,20 +24,25 @@ pub struct Workload {
 impl Workload {
     /// The maximum of prompt plus output tokens in one request.
     pub fn max_request_len(&self) -> usize {
-        let max_input_len = self.input_len + self.spread(self.input_len);
-        let max_output_len = self.output_len + self.spread(self.output_len);
+        let max_input_len = self.input_len + spread(self.input_len, self.range_ratio);
+        let max_output_len = self.output_len + spread(self.output_len, self.range_ratio);
         self.prefix_len + max_input_len + max_output_len
-    }
-
-    fn spread(&self, len: usize) -> usize {
-        (len as f64 * self.range_ratio) as usize
     }
 
     /// Draws a length around `len`.
     pub(super) fn sample_len(&self, len: usize, rng: &mut Rng) -> usize {
-        let spread = self.spread(len);
-        rng.usize(len - spread..=len + spread)
+        sample_len(len, self.range_ratio, rng)
     }
+}
+
+fn spread(len: usize, range_ratio: f64) -> usize {
+    (len as f64 * range_ratio) as usize
+}
+
+/// Draws uniformly from `len * (1 ± range_ratio)`.
+pub(super) fn sample_len(len: usize, range_ratio: f64, rng: &mut Rng) -> usize {
+    let spread = spread(len, range_ratio);
+    rng.usize(len - spread..=len + spread)
 }
 
 pub fn random_tokens(len: usize, vocab_size: u32, rng: &mut Rng) -> Vec<u32> {

@@ -1,54 +1,66 @@
-//! The HTTP client of `bench serve`: it sends a streaming request, and records when each token
+//! The HTTP client of `bench serve`: it sends a request, and records when each token
 //! arrives.
 
 use std::io::{BufRead, BufReader};
 use std::time::{Duration, Instant};
 
 use ops::{Error, Result, bail, error};
-use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
+use ureq::tls::TlsConfig;
 use ureq::{Agent, Body, RequestBuilder};
 
+use super::api::{self, Api};
+use super::dataset::SampleRequest;
+
+const READY_CHECK_INTERVAL: Duration = Duration::from_millis(200);
+
 pub struct BenchClient {
-    base_url: String,
-    endpoint: String,
-    headers: Vec<(String, String)>,
+    pub base_url: String,
+    pub endpoint: String,
+    pub api: Api,
+    pub headers: Vec<(String, String)>,
+    /// Starts each request's `X-Request-Id`.
+    pub request_id_prefix: String,
     /// Sent with every request. Without a `model`, the server's first is used.
-    pub(super) fields: Map<String, Value>,
-    agent: Agent,
+    pub fields: Map<String, Value>,
+    /// From [`Self::agent`].
+    pub agent: Agent,
 }
 
 pub struct RequestTiming {
+    pub start: Instant,
+    pub num_inputs: usize,
     pub prompt_tokens: usize,
     pub output_tokens: usize,
-    /// Seconds from the request to each chunk that has a token. Never empty.
+    /// Seconds from the request to each chunk that has a token, or to the end of a reply that is
+    /// not streamed. Never empty.
     pub token_times: Vec<f64>,
+    pub text: String,
+}
+
+impl RequestTiming {
+    pub fn latency(&self) -> f64 {
+        self.token_times[self.token_times.len() - 1]
+    }
+
+    pub fn inter_token_latencies(&self) -> Vec<f64> {
+        let pairs = self.token_times.windows(2);
+        pairs.map(|pair| pair[1] - pair[0]).collect()
+    }
 }
 
 impl BenchClient {
-    pub fn new(
-        base_url: &str,
-        endpoint: String,
-        headers: Vec<(String, String)>,
-        fields: Map<String, Value>,
-    ) -> Self {
-        let agent = checkpoint::http_client()
+    /// With `is_insecure`, the server's certificate is not verified.
+    pub fn agent(is_insecure: bool) -> Agent {
+        let mut config = checkpoint::http_client()
             .proxy(None)
             .timeout_connect(Some(Duration::from_secs(30)))
             .input_buffer_size(16 << 10)
             .output_buffer_size(16 << 10);
-        let base_url = base_url.trim_end_matches('/').trim_end_matches("/v1");
-        Self {
-            base_url: base_url.into(),
-            endpoint,
-            headers,
-            fields,
-            agent: agent.build().into(),
+        if is_insecure {
+            config = config.tls_config(TlsConfig::builder().disable_verification(true).build());
         }
-    }
-
-    pub(super) fn is_chat(&self) -> bool {
-        self.endpoint.ends_with("chat/completions")
+        config.build().into()
     }
 
     fn request_error(&self, route: &str, cause: impl std::fmt::Display) -> Error {
@@ -60,14 +72,14 @@ impl BenchClient {
         )
     }
 
-    fn send(&self, route: &str, body: Option<Value>) -> Result<Body> {
+    fn send(&self, route: &str, body: Option<Value>, id: &str) -> Result<Body> {
         let url = format!("{}{route}", self.base_url);
         let reply = match body {
             Some(body) => self
-                .with_headers(self.agent.post(url))
+                .with_headers(self.agent.post(url), id)
                 .content_type("application/json")
                 .send(body.to_string()),
-            None => self.with_headers(self.agent.get(url)).call(),
+            None => self.with_headers(self.agent.get(url), id).call(),
         };
         let mut reply = reply.map_err(|cause| self.request_error(route, cause))?;
         if reply.status() != 200 {
@@ -89,7 +101,12 @@ impl BenchClient {
         Ok(reply.into_body())
     }
 
-    fn with_headers<B>(&self, mut request: RequestBuilder<B>) -> RequestBuilder<B> {
+    fn with_headers<B>(&self, mut request: RequestBuilder<B>, id: &str) -> RequestBuilder<B> {
+        const ID_HEADER: &str = "x-request-id";
+        let mut names = self.headers.iter().map(|(name, _)| name);
+        if !names.any(|name| name.eq_ignore_ascii_case(ID_HEADER)) {
+            request = request.header(ID_HEADER, format!("{}{id}", self.request_id_prefix));
+        }
         for (name, value) in &self.headers {
             request = request.header(name, value);
         }
@@ -97,8 +114,27 @@ impl BenchClient {
     }
 
     pub(super) fn fetch_json(&self, route: &str, body: Option<Value>) -> Result<Value> {
-        let reply = BufReader::new(self.send(route, body)?.into_reader());
+        let reply = BufReader::new(self.send(route, body, "setup")?.into_reader());
         serde_json::from_reader(reply).map_err(|cause| self.request_error(route, cause))
+    }
+
+    /// Polls until the server answers with anything but a server error. Zero checks nothing.
+    pub(super) fn wait_until_ready(&self, timeout: Duration) -> Result<()> {
+        const ROUTE: &str = "/v1/models";
+        if timeout.is_zero() {
+            return Ok(());
+        }
+        let start = Instant::now();
+        while let Some(time_left) = timeout.checked_sub(start.elapsed()) {
+            let request = self.agent.get(format!("{}{ROUTE}", self.base_url));
+            let request = request.config().timeout_global(Some(time_left)).build();
+            let reply = self.with_headers(request, "setup").call();
+            if reply.is_ok_and(|reply| !reply.status().is_server_error()) {
+                return Ok(());
+            }
+            std::thread::sleep(READY_CHECK_INTERVAL);
+        }
+        Err(self.request_error(ROUTE, "not ready within --ready-check-timeout-sec"))
     }
 
     /// Asks the server for its first model, unless one was given.
@@ -110,61 +146,83 @@ impl BenchClient {
         Ok(())
     }
 
-    pub(super) fn time(&self, request: &Value) -> Result<RequestTiming> {
-        let mut body = request.clone();
-        body["stream"] = true.into();
-        body["stream_options"] = json!({"include_usage": true});
+    pub(super) fn time(&self, request: &SampleRequest, id: &str) -> Result<RequestTiming> {
+        let mut body = self.api.body(request);
         for (key, value) in &self.fields {
             body[key] = value.clone();
         }
-        let start = Instant::now();
-        let mut token_times = Vec::new();
-        let mut usage = Value::Null;
-        let stream = BufReader::new(self.send(&self.endpoint, Some(body))?.into_reader());
-        for line in stream.lines() {
+        if let Some(adapter) = &request.adapter {
+            body["model"] = adapter.as_str().into();
+        }
+        let mut timing = RequestTiming {
+            start: Instant::now(),
+            num_inputs: self.api.num_inputs(request),
+            prompt_tokens: 0,
+            output_tokens: 0,
+            token_times: Vec::new(),
+            text: String::new(),
+        };
+        let reply = BufReader::new(self.send(&self.endpoint, Some(body), id)?.into_reader());
+        let counts = if self.api.generates() {
+            self.read_stream(reply, &mut timing)?
+        } else {
+            self.read_whole(reply, &mut timing)?
+        };
+        let Some(counts) = counts.filter(|_| !timing.token_times.is_empty()) else {
+            bail!(
+                "bench-failed",
+                "a reply ended without tokens or without their count; check --backend and \
+                 --endpoint"
+            );
+        };
+        [timing.prompt_tokens, timing.output_tokens] = counts;
+        Ok(timing)
+    }
+
+    /// Returns the last counts of prompt and output tokens.
+    fn read_stream(
+        &self,
+        reply: impl BufRead,
+        timing: &mut RequestTiming,
+    ) -> Result<Option<[usize; 2]>> {
+        let mut counts = None;
+        for line in reply.lines() {
             let line = line.map_err(|cause| self.request_error(&self.endpoint, cause))?;
             let Some(Ok(chunk)) = line.strip_prefix("data:").map(str::parse::<Value>) else {
                 continue;
             };
-            if let Some(error) = chunk.get("error") {
+            if let Some(error) = api::stream_error(&chunk) {
                 bail!(
                     "bench-failed",
                     "a stream ended with {:.400}",
                     error.to_string()
                 );
             }
-            if has_token(&chunk["choices"][0]) {
-                token_times.push(start.elapsed().as_secs_f64());
+            if let Some(text) = self.api.token_text(&chunk) {
+                timing
+                    .token_times
+                    .push(timing.start.elapsed().as_secs_f64());
+                timing.text += text;
             }
-            if chunk["usage"].is_object() {
-                usage = chunk["usage"].clone();
-            }
+            counts = api::token_counts(&chunk).or(counts);
         }
-        match serde_json::from_value::<TokenCounts>(usage) {
-            Ok(counts) if !token_times.is_empty() => Ok(RequestTiming {
-                prompt_tokens: counts.prompt_tokens,
-                output_tokens: counts.completion_tokens,
-                token_times,
-            }),
-            _ => bail!(
-                "bench-failed",
-                "a stream ended without tokens or without their count; check --endpoint"
-            ),
-        }
+        Ok(counts)
     }
-}
 
-/// The `usage` of a reply.
-#[derive(Deserialize)]
-struct TokenCounts {
-    prompt_tokens: usize,
-    completion_tokens: usize,
-}
-
-/// False for a chunk with no choice, and for a chat's first chunk, which only names the role.
-fn has_token(choice: &Value) -> bool {
-    let delta = &choice["delta"];
-    let is_role_only =
-        delta["role"].is_string() && delta["content"].as_str().is_none_or(str::is_empty);
-    choice.is_object() && !is_role_only
+    /// Stops the clock before it parses the reply, which may hold many vectors.
+    fn read_whole(
+        &self,
+        mut reply: impl BufRead,
+        timing: &mut RequestTiming,
+    ) -> Result<Option<[usize; 2]>> {
+        let mut bytes = Vec::new();
+        reply
+            .read_to_end(&mut bytes)
+            .map_err(|cause| self.request_error(&self.endpoint, cause))?;
+        timing
+            .token_times
+            .push(timing.start.elapsed().as_secs_f64());
+        let reply = serde_json::from_slice(&bytes).unwrap_or_default();
+        Ok(api::token_counts(&reply))
+    }
 }

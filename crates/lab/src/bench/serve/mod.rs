@@ -1,19 +1,25 @@
-//! `bench serve`: sends requests to a running server at a given rate, and times each stream.
+//! `bench serve`: sends requests to a running server at a given rate, and times each reply.
 
+mod api;
+mod arrivals;
 mod client;
 mod dataset;
 mod report;
+mod synthetic;
 
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
+pub use api::Api;
+pub use arrivals::{Arrivals, RequestRate};
 pub use client::BenchClient;
 use client::RequestTiming;
-pub use dataset::Dataset;
+use dataset::SampleRequest;
+pub use dataset::{Dataset, DatasetFile};
 use fastrand::Rng;
 use ops::{Result, error};
 pub use report::{GoodputSlo, LatencyMetric, ServeMetrics, ServeReport};
-use serde_json::Value;
+pub use synthetic::{PromptPattern, SyntheticDataset};
 
 use crate::Progress;
 
@@ -24,11 +30,14 @@ const THREAD_STACK_BYTES: usize = 256 << 10;
 pub struct ServeBench {
     pub client: BenchClient,
     pub dataset: Dataset,
+    /// Each request names one of these in place of the model, if there are any.
+    pub adapters: Vec<String>,
+    /// Whether requests take the adapters in turn, or else at random.
+    pub adapters_take_turns: bool,
+    /// How long to wait for the server to start.
+    pub ready_timeout: Duration,
     pub num_warmups: usize,
-    /// Requests per second, which may be infinite.
-    pub request_rate: f64,
-    /// The shape of the gamma distribution of request intervals. 1 is a Poisson process.
-    pub burstiness: f64,
+    pub arrivals: Arrivals,
     pub max_concurrency: Option<usize>,
     pub seed: u64,
     pub metrics: ServeMetrics,
@@ -36,24 +45,42 @@ pub struct ServeBench {
 
 impl ServeBench {
     pub fn run(mut self, progress: Progress) -> Result<ServeReport> {
+        self.client.wait_until_ready(self.ready_timeout)?;
         self.client.resolve_model()?;
         let mut rng = Rng::with_seed(self.seed);
-        let requests = self
+        let mut sample = self
             .dataset
             .sample(&self.client, self.num_warmups, &mut rng)?;
-        let (warmups, requests) = requests.split_at(self.num_warmups);
-        for request in warmups {
-            self.client.time(request)?;
+        self.assign_adapters(&mut sample.timed, &mut rng);
+        self.assign_adapters(&mut sample.warmups, &mut rng);
+
+        let at_once = vec![Duration::ZERO; sample.warmups.len()];
+        for result in self.send_all("warmup", &sample.warmups, &at_once, &|_, _, _| {})? {
+            result?;
         }
+        let times = self.arrivals.times(sample.timed.len(), &mut rng);
         let start = Instant::now();
-        let results = self.send_all(requests, &mut rng, progress)?;
-        ServeReport::new(self, results, start.elapsed().as_secs_f64())
+        let results = self.send_all("", &sample.timed, &times, progress)?;
+        ServeReport::new(self, results, start)
     }
 
+    fn assign_adapters(&self, requests: &mut [SampleRequest], rng: &mut Rng) {
+        let mut turns = self.adapters.iter().cycle();
+        for request in requests {
+            request.adapter = if self.adapters_take_turns {
+                turns.next().cloned()
+            } else {
+                rng.choice(&self.adapters).cloned()
+            };
+        }
+    }
+
+    /// Gives the results in the order of the requests. A request's id is `phase` and its index.
     fn send_all(
         &self,
-        requests: &[Value],
-        rng: &mut Rng,
+        phase: &str,
+        requests: &[SampleRequest],
+        times: &[Duration],
         progress: Progress,
     ) -> Result<Vec<Result<RequestTiming>>> {
         let max_concurrency = self.max_concurrency.unwrap_or(MAX_CONCURRENCY);
@@ -66,19 +93,16 @@ impl ServeBench {
             }
         };
         let start = Instant::now();
-        let mut arrival_seconds = 0.0;
         std::thread::scope(|scope| {
-            for (index, request) in requests.iter().enumerate() {
+            for (index, (request, time)) in requests.iter().zip(times).enumerate() {
                 if index >= max_concurrency {
                     wait_for_one();
                 }
-                let arrival = Duration::from_secs_f64(arrival_seconds);
-                std::thread::sleep(arrival.saturating_sub(start.elapsed()));
-                arrival_seconds +=
-                    sample_gamma(self.burstiness, rng) / (self.burstiness * self.request_rate);
+                std::thread::sleep(time.saturating_sub(start.elapsed()));
                 let sender = sender.clone();
                 let send = move || {
-                    sender.send(self.client.time(request)).ok();
+                    let timing = self.client.time(request, &format!("{phase}{index}"));
+                    sender.send((index, timing)).ok();
                 };
                 std::thread::Builder::new()
                     .stack_size(THREAD_STACK_BYTES)
@@ -95,47 +119,7 @@ impl ServeBench {
             }
             Ok(())
         })?;
-        Ok(results)
-    }
-}
-
-/// Samples Gamma(`shape`, 1) by Marsaglia and Tsang's method (2000).
-fn sample_gamma(shape: f64, rng: &mut Rng) -> f64 {
-    // The method needs a shape of at least 1.
-    if shape < 1.0 {
-        let factor = rng.f64().powf(shape.recip());
-        return sample_gamma(shape + 1.0, rng) * factor;
-    }
-    let d = shape - 1.0 / 3.0;
-    loop {
-        let x = sample_normal(rng);
-        let v = (1.0 + x / (9.0 * d).sqrt()).powi(3);
-        if v > 0.0 && rng.f64().ln() < x * x / 2.0 + d * (1.0 - v + v.ln()) {
-            return d * v;
-        }
-    }
-}
-
-/// The Box-Muller transform.
-fn sample_normal(rng: &mut Rng) -> f64 {
-    let radius = (-2.0 * (1.0 - rng.f64()).ln()).sqrt();
-    let angle = std::f64::consts::TAU * rng.f64();
-    radius * angle.cos()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::bench::stats::{mean, std_dev};
-
-    #[test]
-    fn gamma_samples_have_the_mean_and_variance_of_their_shape() {
-        for shape in [0.3, 1.0, 4.0] {
-            let mut rng = Rng::with_seed(1);
-            let samples: Vec<f64> = (0..40_000).map(|_| sample_gamma(shape, &mut rng)).collect();
-            let variance = std_dev(&samples).powi(2);
-            assert!((mean(&samples) / shape - 1.0).abs() < 0.03, "{shape}");
-            assert!((variance / shape - 1.0).abs() < 0.08, "{shape}");
-        }
+        results.sort_by_key(|(index, _)| *index);
+        Ok(results.into_iter().map(|(_, result)| result).collect())
     }
 }

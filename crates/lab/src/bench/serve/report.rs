@@ -1,12 +1,15 @@
 //! The results of `bench serve`, with vLLM's labels and JSON keys.
 
+use std::collections::HashMap;
 use std::fmt;
+use std::time::Instant;
 
 use ops::{Result, bail};
 use serde_json::{Value, json};
 
-use super::ServeBench;
+use super::arrivals::MAX_BURSTINESS;
 use super::client::RequestTiming;
+use super::{RequestRate, ServeBench};
 use crate::bench::stats::{mean, median, percentile, std_dev};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -29,13 +32,15 @@ pub struct ServeMetrics {
     pub latencies: Vec<LatencyMetric>,
     pub percentiles: Vec<f64>,
     pub goodput_slos: Vec<GoodputSlo>,
+    /// Whether the JSON lists each request.
+    pub is_detailed: bool,
 }
 
 pub struct ServeReport {
     bench: ServeBench,
-    /// Of the requests that succeeded.
-    timings: Vec<RequestTiming>,
-    num_failed: usize,
+    /// In the order of the requests.
+    results: Vec<Result<RequestTiming>>,
+    start: Instant,
     seconds: f64,
 }
 
@@ -83,14 +88,13 @@ impl LatencyMetric {
 
     /// One request's values of this metric.
     fn milliseconds(self, timing: &RequestTiming) -> Vec<f64> {
-        let times = &timing.token_times;
-        let first = times[0];
-        let last = times[times.len() - 1];
+        let first = timing.token_times[0];
+        let last = timing.latency();
         let seconds = match self {
             Self::Ttft => vec![first],
             Self::Tpot if timing.output_tokens <= 1 => Vec::new(),
             Self::Tpot => vec![(last - first) / (timing.output_tokens - 1) as f64],
-            Self::Itl => times.windows(2).map(|pair| pair[1] - pair[0]).collect(),
+            Self::Itl => timing.inter_token_latencies(),
             Self::E2el => vec![last],
         };
         seconds.into_iter().map(|seconds| seconds * 1e3).collect()
@@ -108,81 +112,170 @@ impl ServeReport {
     pub(super) fn new(
         bench: ServeBench,
         results: Vec<Result<RequestTiming>>,
-        seconds: f64,
+        start: Instant,
     ) -> Result<Self> {
-        let mut timings = Vec::new();
-        let mut errors = Vec::new();
-        for result in results {
-            match result {
-                Ok(timing) => timings.push(timing),
-                Err(error) => errors.push(error),
-            }
-        }
-        let num_failed = errors.len();
+        let seconds = start.elapsed().as_secs_f64();
+        let errors = Vec::from_iter(results.iter().filter_map(|result| result.as_ref().err()));
         if let Some(first) = errors.first() {
-            if timings.is_empty() {
+            if errors.len() == results.len() {
                 bail!("bench-failed", "every request failed: {first}");
             }
-            tracing::warn!("{num_failed} requests failed, the first because {first}");
+            tracing::warn!(
+                "{} requests failed, the first because {first}",
+                errors.len()
+            );
         }
         Ok(Self {
             bench,
-            timings,
-            num_failed,
+            results,
+            start,
             seconds,
         })
     }
 
+    /// Of the requests that succeeded.
+    fn timings(&self) -> impl Iterator<Item = &RequestTiming> {
+        self.results.iter().flatten()
+    }
+
+    /// Seconds into the run.
+    fn start_time(&self, timing: &RequestTiming) -> f64 {
+        timing.start.duration_since(self.start).as_secs_f64()
+    }
+
+    /// The most output tokens in one second of the run. A chunk may hold several.
+    fn peak_output_tokens(&self) -> f64 {
+        let mut tokens_by_second = HashMap::<u64, f64>::new();
+        for timing in self.timings() {
+            let tokens_per_chunk = timing.output_tokens as f64 / timing.token_times.len() as f64;
+            for time in &timing.token_times {
+                let second = (self.start_time(timing) + time) as u64;
+                *tokens_by_second.entry(second).or_default() += tokens_per_chunk;
+            }
+        }
+        tokens_by_second.into_values().fold(0.0, f64::max)
+    }
+
+    /// The most requests that were open at one moment.
+    fn peak_concurrency(&self) -> i64 {
+        let mut changes = Vec::new();
+        for timing in self.timings() {
+            let start = self.start_time(timing);
+            changes.extend([(start, 1), (start + timing.latency(), -1)]);
+        }
+        changes.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let mut num_open = 0;
+        let mut peak = 0;
+        for (_, change) in changes {
+            num_open += change;
+            peak = peak.max(num_open);
+        }
+        peak
+    }
+
     fn totals(&self) -> Vec<Statistic> {
-        let completed = self.timings.len();
-        let input: usize = self.timings.iter().map(|timing| timing.prompt_tokens).sum();
-        let output: usize = self.timings.iter().map(|timing| timing.output_tokens).sum();
-        let rate = |count: usize| count as f64 / self.seconds;
+        let completed = self.timings().count();
+        let failed = self.results.len() - completed;
+        let input: usize = self.timings().map(|timing| timing.prompt_tokens).sum();
+        let output: usize = self.timings().map(|timing| timing.output_tokens).sum();
+        let num_inputs: usize = self.timings().map(|timing| timing.num_inputs).sum();
+        let generates = self.bench.client.api.generates();
+        let rate = |count: usize| Value::from(count as f64 / self.seconds);
         let mut totals = Vec::new();
         let mut add = |label, key, value: Value| totals.push(Statistic::new(label, key, value));
         add("Successful requests", "completed", completed.into());
-        add("Failed requests", "failed", self.num_failed.into());
+        add("Failed requests", "failed", failed.into());
         add("Benchmark duration (s)", "duration", self.seconds.into());
         add("Total input tokens", "total_input_tokens", input.into());
-        add(
-            "Total generated tokens",
-            "total_output_tokens",
-            output.into(),
-        );
+        if generates {
+            add(
+                "Total generated tokens",
+                "total_output_tokens",
+                output.into(),
+            );
+        } else {
+            add("Total inputs", "total_input_sequences", num_inputs.into());
+        }
         add(
             "Request throughput (req/s)",
             "request_throughput",
-            rate(completed).into(),
+            rate(completed),
         );
         let slos = &self.bench.metrics.goodput_slos;
         if !slos.is_empty() {
             let meets_slos = |timing: &&RequestTiming| slos.iter().all(|slo| slo.is_met_by(timing));
-            let num_good = self.timings.iter().filter(meets_slos).count();
+            let num_good = self.timings().filter(meets_slos).count();
+            add("Request goodput (req/s)", "request_goodput", rate(num_good));
+        }
+        if generates {
             add(
-                "Request goodput (req/s)",
-                "request_goodput",
-                rate(num_good).into(),
+                "Output token throughput (tok/s)",
+                "output_throughput",
+                rate(output),
+            );
+            add(
+                "Peak output token throughput (tok/s)",
+                "max_output_tokens_per_s",
+                self.peak_output_tokens().into(),
+            );
+        } else {
+            add(
+                "Input throughput (inputs/s)",
+                "input_sequence_throughput",
+                rate(num_inputs),
             );
         }
         add(
-            "Output token throughput (tok/s)",
-            "output_throughput",
-            rate(output).into(),
+            "Peak concurrent requests",
+            "max_concurrent_requests",
+            self.peak_concurrency().into(),
         );
         add(
             "Total token throughput (tok/s)",
             "total_token_throughput",
-            rate(input + output).into(),
+            rate(input + output),
         );
         totals
+    }
+
+    /// A list for each key, with an entry for each request. Times are in seconds.
+    fn add_details(&self, json: &mut Value) {
+        let mut add = |key: &str, if_failed: Value, value: &dyn Fn(&RequestTiming) -> Value| {
+            let results = self.results.iter();
+            json[key] = results
+                .map(|result| result.as_ref().map_or(if_failed.clone(), value))
+                .collect();
+        };
+        add("input_lens", json!(0), &|timing| {
+            timing.prompt_tokens.into()
+        });
+        add("start_times", json!(0.0), &|timing| {
+            self.start_time(timing).into()
+        });
+        add("latencies", json!(0.0), &|timing| timing.latency().into());
+        if self.bench.client.api.generates() {
+            add("output_lens", json!(0), &|timing| {
+                timing.output_tokens.into()
+            });
+            add("ttfts", json!(0.0), &|timing| timing.token_times[0].into());
+            add("itls", json!([]), &|timing| {
+                timing.inter_token_latencies().into()
+            });
+            add("generated_texts", json!(""), &|timing| {
+                timing.text.as_str().into()
+            });
+        }
+        let errors = self.results.iter().map(|result| result.as_ref().err());
+        json["errors"] = errors
+            .map(|error| error.map_or("", |error| &error.message))
+            .collect();
     }
 
     /// Empty if the metric was not asked for, or has no values.
     fn latency_statistics(&self, metric: LatencyMetric) -> Vec<Statistic> {
         let wanted = &self.bench.metrics;
         let values: Vec<f64> = self
-            .timings
-            .iter()
+            .timings()
             .flat_map(|timing| metric.milliseconds(timing))
             .collect();
         if !wanted.latencies.contains(&metric) || values.is_empty() {
@@ -209,16 +302,15 @@ impl ServeReport {
 
     pub fn json(&self) -> Value {
         let bench = &self.bench;
-        let request_rate = if bench.request_rate.is_finite() {
-            json!(bench.request_rate)
-        } else {
-            json!("inf")
+        let request_rate = match bench.arrivals.rate {
+            RequestRate::Constant(rate) if rate.is_finite() => json!(rate),
+            _ => json!("inf"),
         };
         let mut json = json!({
             "model_id": bench.client.fields["model"],
-            "num_prompts": self.timings.len() + self.num_failed,
+            "num_prompts": self.results.len(),
             "request_rate": request_rate,
-            "burstiness": bench.burstiness,
+            "burstiness": bench.arrivals.burstiness.min(MAX_BURSTINESS),
             "max_concurrency": bench.max_concurrency,
         });
         let mut statistics = self.totals();
@@ -227,6 +319,9 @@ impl ServeReport {
         }
         for statistic in statistics {
             json[statistic.key] = statistic.value;
+        }
+        if bench.metrics.is_detailed {
+            self.add_details(&mut json);
         }
         json
     }
