@@ -7,16 +7,19 @@ from helpers.harness import ROOT
 KINDS = {bool: "boolean", int: "number", float: "number", str: "string", type(None): "null"}
 
 
+def promised(name):
+    return set((ROOT / "tests/promised" / f"{name}.txt").read_text().splitlines())
+
+
 def assert_promised(name, lines):
     """Compares the lines with the snapshot tests/promised/NAME.txt."""
     path = ROOT / "tests/promised" / f"{name}.txt"
     lines = set(lines)
-    promised = set(path.read_text().splitlines())
-    assert not promised - lines, f"this breaks a promise in {path}"
+    assert not promised(name) - lines, f"this breaks a promise in {path}"
     if os.environ.get("ADD_PROMISES"):
         path.write_text("".join(f"{line}\n" for line in sorted(lines)))
     else:
-        assert not lines - promised, "these are new: if they are to last, run this again with ADD_PROMISES=1"
+        assert not lines - promised(name), "these are new: if they are to last, run this again with ADD_PROMISES=1"
 
 
 def shape(path, value):

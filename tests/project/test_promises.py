@@ -6,7 +6,7 @@ import re
 from helpers import tiny
 from helpers.harness import Server, run
 from helpers.pooling import encoder
-from helpers.snapshots import assert_promised, shape
+from helpers.snapshots import assert_promised, promised, shape
 
 MESSAGES = [{"role": "user", "content": "Hi"}]
 
@@ -29,6 +29,8 @@ def test_flags():
     accepted = run("flags").stdout.split("have no effect")[1].split("## Flags that are refused")[0]
     lines = {*flags(), *(f"serve {flag}" for flag in re.findall(r"`(--[\w-]+)`", accepted))}
     # Most commands share most of their flags.
+    # A flag that had no effect is promised for serve, also once all commands share it.
+    promised_for_serve = lines & {line for line in promised("flags") if line.startswith("serve ")}
     commands = {}
     for line in lines:
         command, _, flag = line.partition(" -")
@@ -37,7 +39,7 @@ def test_flags():
     for command, command_flags in commands.items():
         if shared <= command_flags:
             lines = lines - {f"{command} {flag}" for flag in shared} | {f"{command} (the model's flags)"}
-    assert_promised("flags", lines | {f"(the model's flags) {flag}" for flag in shared})
+    assert_promised("flags", lines | promised_for_serve | {f"(the model's flags) {flag}" for flag in shared})
 
 
 def test_routes_and_metrics(server):
