@@ -5,7 +5,7 @@ import json
 import pytest
 
 from helpers import tiny
-from helpers.harness import ROOT, plan, refusal, run
+from helpers.harness import ROOT, Server, plan, refusal, run
 
 
 def test_the_docs_have_the_table_that_the_code_gives():
@@ -143,3 +143,13 @@ def test_a_bad_config_file(model, tmp_path):
     for text, words in [("- a", "maps flags to values"), ("prot: 1", '"prot"'), ("a: " + "[" * 9999, "YAML")]:
         path.write_text(text)
         assert words in refusal("plan", model, "--config", path)
+
+
+def test_tools_are_left_out_of_the_prompt_if_none_may_be_called(model):
+    template = "{{ tools | length if tools else 'No' }} tools <tool_call>"
+    body = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1, "return_token_ids": True}
+    body["tools"] = [{"type": "function", "function": {"name": "f"}}]
+    with Server(model, "--chat-template", template, "--exclude-tools-when-tool-choice-none") as server:
+        for choice, start in [("auto", "1 tools"), ("none", "No tools")]:
+            tokens = server.post("/v1/chat/completions", tool_choice=choice, **body)["prompt_token_ids"]
+            assert start in tiny.tokenizer().decode(tokens)

@@ -49,6 +49,7 @@ pub struct Settings {
     pub force_include_usage: bool,
     /// The default of the request field of that name.
     pub return_tokens_as_token_ids: bool,
+    pub exclude_tools_when_tool_choice_none: bool,
 }
 
 impl Settings {
@@ -76,6 +77,7 @@ impl Settings {
             root_path: String::new(),
             force_include_usage: false,
             return_tokens_as_token_ids: false,
+            exclude_tools_when_tool_choice_none: false,
         }
     }
 }

@@ -125,10 +125,15 @@ impl Conversation {
     }
 
     pub fn render(
-        self,
+        mut self,
         context: &mut RequestContext,
         may_call_tools: bool,
     ) -> Result<RenderedChat> {
+        if context.settings.exclude_tools_when_tool_choice_none
+            && matches!(self.tool_choice, ToolChoice::None)
+        {
+            self.tools.clear();
+        }
         let field = self.field;
         let mut template = self.template;
         if self.messages.is_empty() {

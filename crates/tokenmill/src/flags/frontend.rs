@@ -41,6 +41,9 @@ pub struct FrontendFlags {
     /// Write the tokens in logprobs as token_id:N, unless the request says otherwise
     #[arg(long)]
     return_tokens_as_token_ids: bool,
+    /// Leave the tools out of the prompt of a request whose tool_choice is none
+    #[arg(long)]
+    exclude_tools_when_tool_choice_none: bool,
     /// Log each request's id and size
     #[arg(long)]
     enable_log_requests: bool,
@@ -75,6 +78,7 @@ impl FrontendFlags {
             is_dev_mode: super::memory::env_flag("VLLM_SERVER_DEV_MODE"),
             force_include_usage: self.enable_force_include_usage,
             return_tokens_as_token_ids: self.return_tokens_as_token_ids,
+            exclude_tools_when_tool_choice_none: self.exclude_tools_when_tool_choice_none,
             ..Settings::new(names)
         })
     }

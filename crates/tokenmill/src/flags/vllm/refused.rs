@@ -17,11 +17,11 @@ pub const REFUSED_FLAGS: &[FlagGroup] = &[
     FlagGroup {
         reason: "the config and tokenizer come with the model or its GGUF file; change \
                  them with --tokenizer and --hf-overrides",
-        flags: &[
-            value("hf-config-path"),
-            value("quantization-config"),
-            value("model-class-overrides"),
-        ],
+        flags: &[value("hf-config-path"), value("model-class-overrides")],
+    },
+    FlagGroup {
+        reason: "quantizing on load applies one method to the whole model; use --quantization",
+        flags: &[value("quantization-config")],
     },
     FlagGroup {
         reason: "there is no sleep mode; stop the server and restart it, which is quick",
@@ -57,7 +57,6 @@ pub const REFUSED_FLAGS: &[FlagGroup] = &[
         flags: &[
             switch("trust-request-chat-template"),
             value("reasoning-effort-map"),
-            switch("exclude-tools-when-tool-choice-none"),
         ],
     },
     FlagGroup {
