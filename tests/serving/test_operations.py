@@ -14,7 +14,7 @@ import pytest
 import trustme
 
 from helpers import tiny
-from helpers.harness import Server, refusal, until
+from helpers.harness import Server, refusal, run, until
 
 # It runs until its reader goes away.
 ENDLESS = {"prompt": "a", "n": 4000, "max_tokens": 500, "ignore_eos": True, "stream": True}
@@ -146,6 +146,10 @@ def test_tls(model, tmp_path):
     flags = ["--ssl-certfile", tmp_path / "cert", "--ssl-keyfile", tmp_path / "key"]
     with Server(model, *flags) as server:
         assert health(server, context) == 200
+        bench = ["bench", "serve", "--base-url", f"https://127.0.0.1:{server.port}", "--num-prompts", 1]
+        bench += ["--input-len", 2, "--output-len", 1]
+        assert "certificate" in refusal(*bench)
+        run(*bench, "--insecure")
     with Server(model, *flags, "--ssl-ca-certs", tmp_path / "ca", "--ssl-cert-reqs", 2) as server:
         with pytest.raises(OSError):
             health(server, context)
