@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 
 from helpers import adapters, tiny
 from helpers.adapters import LOAD, UNLOAD, UPDATING, load
-from helpers.harness import Server, run, until
+from helpers.harness import Server, refusal, run, until
 
 FLAGS = ["--served-model-name", "base", "--enable-lora"]
 GREEDY = {"prompt": tiny.TOKENS, "max_tokens": 8, "ignore_eos": True, "temperature": 0, "logprobs": 1}
@@ -192,3 +192,5 @@ def test_a_slot_is_planned_at_the_size_of_the_largest_adapter(model, folder):
     one, three = (planned("--enable-lora", "--max-loras", count)["scratch_bytes"] for count in [1, 3])
     assert three - one == 2 * adapter_bytes > 0
     assert planned("--enable-lora", env={})["scratch_bytes"] == plain["scratch_bytes"]
+    too_many = ["--enable-lora", "--max-loras", 1000, "--max-lora-rank", 512, "--memory-limit", "1GiB"]
+    assert "--max-loras 1000 --max-lora-rank 512" in refusal("serve", model, *too_many, env=UPDATING)

@@ -8,13 +8,27 @@ use crate::{Memory, RankPlan};
 
 impl PlanReport {
     pub fn refusal(&self) -> Error {
+        let slots = self.describe_lora_slots();
         let message = format!(
-            "the model does not fit. {}{}{}",
+            "the model does not fit. {}{}{}{}",
             self.describe_kv_cache_need(),
             self.describe_memory_use(),
+            slots.map_or(String::new(), |slots| format!("\n  The {slots}.")),
             self.describe_remedies()
         );
         Error::new("does-not-fit", message)
+    }
+
+    pub(super) fn describe_lora_slots(&self) -> Option<String> {
+        let options = self.options();
+        let count = options.max_loras as u64;
+        (count > 0).then(|| {
+            format!(
+                "scratch includes {} over all ranks for --max-loras {count} --max-lora-rank {}",
+                self.total(|rank| count * rank.lora_slot_bytes),
+                options.max_lora_rank
+            )
+        })
     }
 
     fn is_single_process(&self) -> bool {

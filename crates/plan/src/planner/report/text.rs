@@ -96,6 +96,9 @@ impl PlanReport {
                  up to {tokens} tokens"
             )?;
         }
+        if let Some(slots) = self.describe_lora_slots() {
+            writeln!(f, "adapters {slots}")?;
+        }
         if self.plan.ranks[0].cache.groups.state_blocks > 0 {
             writeln!(
                 f,
