@@ -2,22 +2,21 @@ import itertools
 import os
 import sys
 import threading
-import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
-from typing import Any, Literal, TypeVar, cast
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast
 
 from . import _native
-from ._flags import to_flags
-from ._requests import Fields, parse_messages, parse_prompts, sampling_fields, tokenization_fields
+from ._engine import Engine
+from ._requests import Fields, parse_messages, parse_prompts, pooling_fields, sampling_fields, tokenization_fields
+from ._results import Generation, encoded, pooling_result, warn_of_ignored_fields
 from ._tokenizer import Tokenizer
 from .inputs import PromptType
 from .lora.request import LoRARequest
 from .outputs import (
     ClassificationOutput,
-    CompletionOutput,
     EmbeddingOutput,
-    Logprob,
+    PoolingOutput,
     PoolingRequestOutput,
     RequestOutput,
     ScoringOutput,
@@ -27,9 +26,9 @@ from .sampling_params import SamplingParams
 
 T = TypeVar("T")
 Message = Mapping[str, Any]
-PoolingTask = Literal["embed", "classify"]
-# How many LoRA adapters of earlier calls stay loaded when a new one reloads the model.
-MAX_RETAINED_LORAS = 7
+# These bound the slots that a model gets when a call's adapters make it reload.
+MAX_IMPLIED_LORAS = 8
+MIN_IMPLIED_LORA_RANK = 16
 
 
 @dataclass
@@ -47,14 +46,10 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
-        # Adapters arrive with requests, so there is nothing to enable.
-        settings.pop("enable_lora", None)
-        self._flags = to_flags({"model": os.fspath(model), "scheduling_policy": "priority"} | settings)
-        self._lora_paths: list[str] = []
-        self._engine: _native.LLMEngine | None = _native.LLMEngine(self._flags)
+        self._settings = {key: value for key, value in settings.items() if value is not None} | {"model": model}
+        self._engine: Engine | None = Engine(self._settings)
         self._lock = threading.Lock()
         self._request_counter = itertools.count()
-        self._pid = os.getpid()
 
     def generate(
         self,
@@ -106,6 +101,25 @@ class LLM:
         requests = [shared | {"messages": parse_messages(conversation)} for conversation in conversations]
         return self._generate(requests, sampling_params, lora_request, priority, use_tqdm)
 
+    def encode(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
+        pooling_task: str | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[PoolingRequestOutput[PoolingOutput]]:
+        """Gives a pooling model's output for each prompt. The default task is the model's own."""
+        requests = parse_prompts(prompts)
+        all_params = _broadcast("pooling_params", pooling_params or PoolingParams(), len(requests))
+        task = self._engine_for([]).pooling_task(pooling_task or next((params.task for params in all_params), None))
+        shared = tokenization_fields(truncate_prompt_tokens, tokenization_kwargs)
+        pooled = self._pool(task, requests, shared, all_params, lora_request, use_tqdm)
+        return [encoded(result, task) for result in pooled]
+
     def embed(
         self,
         prompts: PromptType | Sequence[PromptType],
@@ -155,7 +169,7 @@ class LLM:
             raise ValueError(
                 f"there are {len(queries)} queries for {len(documents)} documents; give one, or one for each"
             )
-        num_labels = self._model_info()["num_labels"]
+        num_labels = self._engine_for([]).info["num_labels"]
         if num_labels not in (None, 1):
             raise ValueError(f"this model has {num_labels} labels, and scoring needs one; use classify()")
         shared = tokenization_fields(truncate_prompt_tokens, tokenization_kwargs)
@@ -169,31 +183,26 @@ class LLM:
 
     def get_default_sampling_params(self) -> SamplingParams:
         """Those of the model's generation_config.json."""
-        defaults = self._model_info()["sampling_defaults"]
+        defaults = self._engine_for([]).info["sampling_defaults"]
         return SamplingParams(**{key: value for key, value in defaults.items() if value is not None})
 
     def get_tokenizer(self) -> Tokenizer:
-        engine, _ = self._engine_with_loras([])
-        return Tokenizer(engine)
+        return Tokenizer(self._engine_for([]).native)
 
-    def _model_info(self) -> "_native.ModelInfo":
-        engine, _ = self._engine_with_loras([])
-        return engine.model_info()
-
-    def _engine_with_loras(self, paths: list[str]) -> tuple[_native.LLMEngine, dict[str, str]]:
-        """Also returns the adapters' names by path. A new adapter changes the memory plan, so it reloads the model."""
-        if os.getpid() != self._pid:
-            raise RuntimeError("an LLM's threads do not survive a fork; make the LLM in the process that uses it")
+    def _engine_for(self, loras: list[LoRARequest | None]) -> Engine:
+        """Slots are part of the memory plan, so it reloads the model if it has none that these adapters fit."""
         with self._lock:
-            if self._engine is None or not set(paths) <= set(self._lora_paths):
-                paths = list(dict.fromkeys(paths + self._lora_paths[:MAX_RETAINED_LORAS]))
+            if self._engine is None:
+                self._engine = Engine(self._settings)
+            rank = self._engine.new_lora_rank(loras)
+            max_rank = self._engine.info["max_lora_rank"] or 0
+            if rank > max_rank and not (max_rank and "max_lora_rank" in self._settings):
+                num_slots = min(len(set(loras) - {None}), MAX_IMPLIED_LORAS)
+                slots = {"max_loras": num_slots, "max_lora_rank": max(rank, MIN_IMPLIED_LORA_RANK)}
                 # The old engine frees its memory first.
                 self._engine = None
-                self._lora_paths = []
-                modules = [f"--lora-modules={name}={path}" for path, name in _lora_names(paths).items()]
-                self._engine = _native.LLMEngine(self._flags + modules)
-                self._lora_paths = paths
-            return self._engine, _lora_names(self._lora_paths)
+                self._engine = Engine(slots | self._settings | {"enable_lora": True})
+            return self._engine
 
     def _generate(
         self,
@@ -219,34 +228,30 @@ class LLM:
 
     def _pool(
         self,
-        task: PoolingTask,
+        task: str,
         requests: list[Fields],
         shared: Fields,
         pooling_params: PoolingParams | Sequence[PoolingParams] | None,
-        lora_request: LoRARequest | None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None,
         use_tqdm: bool,
     ) -> list[PoolingRequestOutput[list[float]]]:
         all_params = _broadcast("pooling_params", pooling_params or PoolingParams(), len(requests))
-        requests = [asdict(params) | shared | fields for fields, params in zip(requests, all_params)]
+        loras: list[LoRARequest | None] = _broadcast("lora_request", lora_request, len(requests))
+        requests = [pooling_fields(params, task) | shared | fields for fields, params in zip(requests, all_params)]
         return [
-            PoolingRequestOutput(
-                request_id=str(next(self._request_counter)),
-                outputs=result.outputs[0]["pooled"],
-                prompt_token_ids=result.info["prompt_token_ids"],
-                num_cached_tokens=result.outputs[0]["num_cached_tokens"],
-            )
-            for result in self._run_engine(requests, task, [lora_request] * len(requests), use_tqdm)
+            pooling_result(str(next(self._request_counter)), result.info, result.outputs[0])
+            for result in self._run_engine(requests, task, loras, use_tqdm)
         ]
 
     def _run_engine(
-        self, requests: list[Fields], task: PoolingTask | None, loras: list[LoRARequest | None], use_tqdm: bool
+        self, requests: list[Fields], task: str | None, loras: list[LoRARequest | None], use_tqdm: bool
     ) -> list[_Result]:
-        engine, lora_names = self._engine_with_loras([os.fspath(lora.lora_path) for lora in loras if lora])
-        names = [lora_names[os.fspath(lora.lora_path)] if lora else None for lora in loras]
-        prompts, running = engine.submit([fields | {"model": name} for fields, name in zip(requests, names)], task)
+        engine = self._engine_for(loras)
+        with engine.loaded(loras) as names:
+            requests = [fields | {"model": name} for fields, name in zip(requests, names)]
+            prompts, running = engine.native.submit(requests, task)
         try:
-            if ignored := sorted({name for prompt in prompts for name in prompt["ignored_fields"]}):
-                warnings.warn(f"these have no effect: {', '.join(ignored)}", stacklevel=4)
+            warn_of_ignored_fields(prompts, stacklevel=4)
             results = [_Result(prompt) for prompt in prompts]
             num_sequences = sum(prompt["num_sequences"] for prompt in prompts)
             for num_finished in range(1, num_sequences + 1):
@@ -263,10 +268,6 @@ def _show_progress(num_finished: int, total: int) -> None:
     if sys.stderr is not None and sys.stderr.isatty():
         end = "\n" if num_finished == total else ""
         print(f"\rFinished {num_finished} of {total}", end=end, file=sys.stderr)
-
-
-def _lora_names(paths: list[str]) -> dict[str, str]:
-    return {path: f"adapter {number}" for number, path in enumerate(paths, start=1)}
 
 
 def _broadcast(name: str, given: T | Sequence[T], count: int) -> list[T]:
@@ -294,40 +295,7 @@ def _cosine_score(
 def _request_output(
     request_id: str, result: _Result, params: SamplingParams, lora: LoRARequest | None
 ) -> RequestOutput:
-    outputs = sorted(result.outputs, key=lambda output: output["index"])
-    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
-    if params.prompt_logprobs is not None:
-        prompt_logprobs = [None, *map(_logprobs_by_token, outputs[0]["prompt_logprobs"])]
-    return RequestOutput(
-        request_id=request_id,
-        prompt=result.info["prompt"],
-        prompt_token_ids=result.info["prompt_token_ids"],
-        prompt_logprobs=prompt_logprobs,
-        outputs=[_completion_output(output, params, lora) for output in outputs],
-        lora_request=lora,
-        num_cached_tokens=outputs[0]["num_cached_tokens"],
-    )
-
-
-def _completion_output(
-    output: "_native.SequenceOutput", params: SamplingParams, lora: LoRARequest | None
-) -> CompletionOutput:
-    cumulative_logprob = None
-    logprobs = None
-    if params.logprobs is not None:
-        cumulative_logprob = sum(sampled["logprob"] for sampled, *_ in output["logprobs"])
-        logprobs = [_logprobs_by_token(position) for position in output["logprobs"]]
-    return CompletionOutput(
-        index=output["index"],
-        text=output["text"] if params.detokenize else "",
-        token_ids=output["token_ids"],
-        cumulative_logprob=cumulative_logprob,
-        logprobs=logprobs,
-        finish_reason=output["finish_reason"],
-        stop_reason=output["stop_reason"],
-        lora_request=lora,
-    )
-
-
-def _logprobs_by_token(entries: "list[_native.TokenLogprob]") -> dict[int, Logprob]:
-    return {entry["token_id"]: Logprob(entry["logprob"], entry["rank"], entry["decoded_token"]) for entry in entries}
+    generation = Generation(request_id, result.info, params, lora)
+    for output in sorted(result.outputs, key=lambda output: output["index"]):
+        generation.add(output)
+    return generation.cumulative()

@@ -1,4 +1,4 @@
-"""Turns `LLM`'s arguments into the fields of a request. The server's request types define and check them."""
+"""Turns a call's arguments into the fields of a request. The server's request types define and check them."""
 
 import base64
 import dataclasses
@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .inputs import PromptType
+from .pooling_params import PoolingParams
 from .sampling_params import SamplingParams
 
 Fields = dict[str, Any]
@@ -15,11 +16,18 @@ Fields = dict[str, Any]
 
 def sampling_fields(params: SamplingParams) -> Fields:
     fields = dataclasses.asdict(params)
-    del fields["detokenize"]
+    del fields["detokenize"], fields["output_kind"]
     if guided_decoding := fields.pop("guided_decoding"):
         if fields["structured_outputs"]:
             raise ValueError("guided_decoding is the older name of structured_outputs; give one")
         fields["structured_outputs"] = guided_decoding
+    return fields
+
+
+def pooling_fields(params: PoolingParams, task: str) -> Fields:
+    fields = dataclasses.asdict(params)
+    if fields.pop("task") not in (None, task):
+        raise ValueError(f"pooling_params has the task {params.task}, and this call is for {task}; leave it out")
     return fields
 
 
@@ -35,10 +43,10 @@ def parse_prompts(prompts: PromptType | Sequence[PromptType]) -> list[Fields]:
     batch: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
     if batch and isinstance(batch[0], int):
         batch = [batch]
-    return [_prompt_fields(prompt) for prompt in batch]
+    return [prompt_fields(prompt) for prompt in batch]
 
 
-def _prompt_fields(prompt: PromptType) -> Fields:
+def prompt_fields(prompt: PromptType) -> Fields:
     if not isinstance(prompt, Mapping):
         return {"prompt": prompt}
     fields: Fields = dict(prompt)

@@ -1,7 +1,7 @@
-"""What `LLM`'s methods return."""
+"""What the methods of `LLM` and `AsyncLLM` return."""
 
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from .lora.request import LoRARequest
 
@@ -45,6 +45,16 @@ class RequestOutput:
     metrics: None = None
     lora_request: LoRARequest | None = None
     num_cached_tokens: int | None = None
+
+
+@dataclass(eq=False)
+class PoolingOutput:
+    """A vector, or for a token-level task one for each token.
+
+    It is a tensor if the program has imported torch, or else an array if NumPy is installed, or else a list.
+    """
+
+    data: Any
 
 
 @dataclass

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 
 @dataclass
 class PoolingParams:
-    """For `LLM.embed`, `LLM.classify` and `LLM.score`. What is None takes the model's default."""
+    """For `embed`, `classify`, `score` and `encode`. What is None takes the model's default."""
 
     # Truncates a Matryoshka embedding to this many dimensions, before it is normalized.
     dimensions: int | None = None
@@ -13,3 +13,5 @@ class PoolingParams:
     normalize: bool | None = None
     # -1 truncates a long prompt to the model's context.
     truncate_prompt_tokens: int | None = None
+    # For `encode`: embed, classify, token_embed or token_classify.
+    task: str | None = None

@@ -2,7 +2,16 @@
 
 import copy
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any
+
+
+class RequestOutputKind(Enum):
+    """What each result of `AsyncLLM.generate` holds: all so far, what is new, or all at the end."""
+
+    CUMULATIVE = 0
+    DELTA = 1
+    FINAL_ONLY = 2
 
 
 @dataclass
@@ -55,6 +64,7 @@ class SamplingParams:
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
     thinking_token_budget: int | None = None
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
     def clone(self) -> "SamplingParams":
         return copy.deepcopy(self)

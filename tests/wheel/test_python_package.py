@@ -1,9 +1,13 @@
 """The wheel, installed. `scripts/test-wheel` builds it and runs this."""
 
+import argparse
+import dataclasses
+import enum
 import importlib
 import inspect
 import json
 import pkgutil
+import shutil
 import signal
 import subprocess
 import sys
@@ -17,7 +21,7 @@ import pytest
 
 from helpers import adapters, harness, scripted, tiny, tiny_vision
 from helpers.snapshots import assert_promised
-from tokenmill import LLM, PoolingParams, SamplingParams, TokensPrompt
+from tokenmill import LLM, EngineArgs, PoolingParams, SamplingParams, TokensPrompt
 from tokenmill.lora.request import LoRARequest
 from tokenmill.sampling_params import StructuredOutputsParams
 
@@ -100,6 +104,57 @@ def test_adapters(model, tmp_path):
         assert tiny.error(scores, tiny.scores(weights)) < 0.02
 
 
+def adapted_logprobs(llm, loras):
+    params = SamplingParams(max_tokens=4, temperature=0, logprobs=0, ignore_eos=True)
+    results = llm.generate([{"prompt_token_ids": tiny.TOKENS}] * len(loras), params, lora_request=loras)
+    return [result.outputs[0].cumulative_logprob for result in results]
+
+
+def test_adapters_load_without_the_model_and_again_when_asked(model, tmp_path):
+    for seed in [1, 2, 3]:
+        adapters.write(tmp_path / str(seed), seed)
+    loras = [LoRARequest("same name", seed, str(tmp_path / str(seed))) for seed in [1, 2, 3]]
+    copy = shutil.copytree(model, tmp_path / "model")
+    llm = LLM(copy, enable_lora=True, max_cpu_loras=2)
+    shutil.rmtree(copy)
+    one, two, three, again = adapted_logprobs(llm, [*loras, loras[0]])
+    assert len({one, two, three}) == 3 and again == one
+
+    for folder in ["1", "3"]:
+        shutil.copytree(tmp_path / "2", tmp_path / folder, dirs_exist_ok=True)
+    # The least recently used has left, and is read again.
+    assert adapted_logprobs(llm, [loras[2], loras[0]]) == [three, two]
+    assert adapted_logprobs(llm, [dataclasses.replace(loras[2], lora_int_id=4), loras[2]]) == [two, three]
+    assert adapted_logprobs(llm, [dataclasses.replace(loras[2], load_inplace=True)]) == [two]
+
+
+def test_the_model_reloads_for_an_adapter_that_fits_no_slot_unless_the_rank_is_set(model, tmp_path):
+    loras = [LoRARequest(str(rank), rank, str(tmp_path / str(rank))) for rank in [4, 20]]
+    for lora in loras:
+        adapters.write(Path(lora.lora_path), 1, lora.lora_int_id)
+    llm = LLM(model)
+    [low] = adapted_logprobs(llm, loras[:1])
+    assert adapted_logprobs(llm, loras)[0] == low != adapted_logprobs(llm, [None])[0]
+    with pytest.raises(ValueError, match="greater than max_lora_rank 8"):
+        adapted_logprobs(LLM(model, enable_lora=True, max_lora_rank=8), loras)
+
+
+def test_engine_args_are_the_keywords_of_llm(model):
+    args = EngineArgs(str(model), max_model_len=20, enable_prefix_caching=False, hf_token="secret", swap_space=4)
+    args.seed = 1
+    assert "secret" not in repr(args) and "seed=1" in repr(args)
+    parser = EngineArgs.add_cli_args(argparse.ArgumentParser())
+    parser.add_argument("--mine")
+    parsed = parser.parse_args(["--model", str(model), "--max-model-len", "20", "--no-enable-prefix-caching"])
+    assert "--max-model-len" in parser.format_help() and parsed.enable_prefix_caching is False
+    for each in [args, EngineArgs.from_cli_args(parsed)]:
+        llm = LLM(**dataclasses.asdict(each))
+        [result] = llm.generate([5, 6], SamplingParams(max_tokens=None, ignore_eos=True), priority=1)
+        assert len(result.outputs[0].token_ids) == 18
+    with pytest.raises(TypeError, match="max_model_length"):
+        EngineArgs(model=model, max_model_length=1)
+
+
 def test_mistakes_are_value_errors(llm, model):
     with pytest.raises(ValueError, match="prompt 1.*temperature"):
         llm.generate(["a", "b"], [GREEDY, SamplingParams(temperature=-1)])
@@ -154,10 +209,30 @@ def test_embed_and_score(model):
         llm.generate("one")
 
 
+def test_encode(llm, model):
+    pooling = LLM(model, runner="pooling")
+    embedding = pooling.embed("one")[0].outputs.embedding
+    for task in ["embed", None]:
+        assert pooling.encode("one", pooling_task=task)[0].outputs.data.tolist() == embedding
+    with pytest.raises(ValueError, match="pooling task must be"):
+        pooling.encode("one", pooling_task="plugin")
+    with pytest.raises(ValueError, match="this call is for embed"):
+        pooling.embed("one", pooling_params=PoolingParams(task="classify"))
+    with pytest.raises(ValueError, match="--runner pooling"):
+        llm.encode("one")
+
+
 def signatures(name, thing):
     members = [(key, member) for key, member in inspect.getmembers(thing) if not key.startswith("_")]
     if inspect.isclass(thing) and issubclass(thing, dict):
         yield from (f"{name}[{key!r}]" for key in thing.__annotations__)
+    elif inspect.isclass(thing) and issubclass(thing, enum.Enum):
+        yield from (f"{name}.{key}" for key in thing.__members__)
+    elif inspect.isclass(thing) and issubclass(thing, Exception):
+        yield name
+    elif inspect.isclass(thing) and issubclass(thing, EngineArgs):
+        # Its fields are the flags, which are promised already.
+        yield from (f"{name}.{key}" for key, member in members if member is not None)
     elif inspect.isclass(thing) or inspect.isfunction(thing):
         for index, parameter in enumerate(inspect.signature(thing).parameters.values()):
             place = "*" if parameter.kind >= parameter.KEYWORD_ONLY else index

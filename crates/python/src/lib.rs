@@ -1,9 +1,11 @@
-//! `tokenmill._native`, the extension module behind `LLM`. Every wait releases the GIL and checks
-//! for signals.
+//! `tokenmill._native`, the extension module behind `LLM` and `AsyncLLM`. Every wait releases the
+//! GIL, and those of the main thread check for signals.
 
 mod at_exit;
+mod flags;
 mod outputs;
 mod request;
+mod stream;
 
 use std::ffi::OsString;
 use std::fmt::Display;
@@ -12,18 +14,18 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use engine::{Output, Ticket};
-use models::Task;
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use server::OfflineEngine;
 
 use outputs::{ModelInfo, PromptInfo, SequenceOutput};
-use request::request_fields;
+use request::{PoolingTask, request_fields, submit};
 
 const SIGNAL_CHECK_INTERVAL: Duration = Duration::from_millis(50);
 /// Enough for the most deeply nested requests and templates that are allowed.
 const STACK_BYTES: usize = 8 << 20;
+const ENGINE_STOPPED: &str = "the engine stopped; please report the message above";
 
 #[pyclass(frozen)]
 struct LLMEngine(Arc<OfflineEngine>);
@@ -64,7 +66,7 @@ fn run_interruptibly<T: Send + 'static>(
 }
 
 fn engine_stopped() -> PyErr {
-    PyRuntimeError::new_err("the engine stopped; please report the message above")
+    PyRuntimeError::new_err(ENGINE_STOPPED)
 }
 
 fn value_error(error: impl Display) -> PyErr {
@@ -88,12 +90,7 @@ impl LLMEngine {
         requests: Vec<Bound<PyDict>>,
         pooling_task: Option<&str>,
     ) -> PyResult<(Vec<PromptInfo>, RunningRequests)> {
-        let task = match pooling_task {
-            None => None,
-            Some("embed") => Some(Task::Embed),
-            Some("classify") => Some(Task::Classify),
-            Some(other) => return Err(value_error(format!("there is no pooling task {other}"))),
-        };
+        let task = pooling_task.map(PoolingTask::parse).transpose()?;
         let requests = requests
             .iter()
             .map(request_fields)
@@ -105,25 +102,13 @@ impl LLMEngine {
             for (index, fields) in requests.into_iter().enumerate() {
                 let sender = sender.clone();
                 let sink = move |output| drop(sender.send((index, output)));
-                let submitted = match task {
-                    None => local.generate(fields, sink),
-                    Some(task) => local.pool(task, fields, sink),
-                };
+                let submitted = submit(&local, task, fields, sink);
                 all.push(submitted.map_err(|error| format!("prompt {index}: {error}"))?);
             }
             Ok(all)
         };
-        let mut prompts = Vec::new();
-        let mut tickets = Vec::new();
-        for submitted in run_interruptibly(python, submit_all)? {
-            tickets.push(submitted.ticket);
-            prompts.push(PromptInfo {
-                prompt: submitted.prompt,
-                prompt_token_ids: submitted.prompt_token_ids,
-                num_sequences: submitted.num_sequences,
-                ignored_fields: submitted.ignored_fields,
-            });
-        }
+        let (prompts, tickets): (_, Vec<_>) =
+            run_interruptibly(python, submit_all)?.into_iter().unzip();
         let running = RunningRequests {
             local: self.0.clone(),
             tickets: tickets.into(),
@@ -155,6 +140,31 @@ impl LLMEngine {
 
     fn model_info(&self) -> ModelInfo {
         ModelInfo::new(self.0.engine())
+    }
+
+    fn is_running(&self) -> bool {
+        self.0.engine().is_running()
+    }
+
+    fn lora_rank(&self, python: Python, name: String, path: String) -> PyResult<usize> {
+        let local = self.0.clone();
+        run_interruptibly(python, move || {
+            let rank = local.engine().adapters().rank_of(&name, &path);
+            rank.map_err(|error| error.message)
+        })
+    }
+
+    /// It replaces any adapter of that name.
+    fn load_lora(&self, python: Python, name: String, path: String) -> PyResult<()> {
+        let local = self.0.clone();
+        run_interruptibly(python, move || {
+            let loaded = local.engine().adapters().load(&name, &path, true);
+            loaded.map_err(|error| error.message)
+        })
+    }
+
+    fn unload_lora(&self, name: &str) {
+        self.0.engine().adapters().unload(name);
     }
 }
 
@@ -208,5 +218,8 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<LLMEngine>()?;
     module.add_class::<RunningRequests>()?;
+    module.add_class::<stream::OutputQueue>()?;
+    module.add_class::<stream::Ticket>()?;
+    module.add_function(wrap_pyfunction!(flags::engine_flags, module)?)?;
     module.add_function(wrap_pyfunction!(run, module)?)
 }

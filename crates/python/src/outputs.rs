@@ -53,6 +53,10 @@ pub struct ModelInfo {
     sampling_defaults: SamplingDefaults,
     /// Only for a classifier.
     num_labels: Option<usize>,
+    /// `None` for a generative model.
+    pooling_task: Option<&'static str>,
+    /// `None` without slots.
+    max_lora_rank: Option<usize>,
     /// By keys such as `eos_token`. `None` without a tokenizer.
     special_tokens: Option<HashMap<String, String>>,
 }
@@ -118,6 +122,11 @@ impl ModelInfo {
                 max_tokens: defaults.default_max_tokens,
             },
             num_labels: classifier.map(|pooler| pooler.width),
+            pooling_task: engine.pooler().ok().map(|pooler| match pooler.task {
+                Task::Classify => "classify",
+                _ => "embed",
+            }),
+            max_lora_rank: engine.adapters().max_rank(),
             special_tokens: engine.tokenizer("").ok().map(special_tokens),
         }
     }

@@ -1,15 +1,60 @@
-//! Copies a request out of Python's objects, so that it can be deserialized without the GIL.
+//! Copies a request out of Python's objects, so that it can be submitted without the GIL.
 //!
 //! pythonize does not suit: it takes no NumPy arrays, reads NaN as absent, and overflows the stack
 //! on a list that contains itself.
 
+use engine::{Output, Ticket};
+use models::Task;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 use serde_json::{Map, Number, Value};
+use server::OfflineEngine;
+
+use crate::outputs::PromptInfo;
 
 /// As for a request over HTTP.
 const MAX_DEPTH: usize = 128;
+
+#[derive(Clone, Copy)]
+pub struct PoolingTask {
+    task: Task,
+}
+
+impl PoolingTask {
+    pub fn parse(name: &str) -> PyResult<Self> {
+        let task = match name {
+            "embed" => Task::Embed,
+            "classify" => Task::Classify,
+            _ => {
+                let message = format!("the pooling task must be embed or classify, got {name:?}");
+                return Err(PyValueError::new_err(message));
+            }
+        };
+        Ok(Self { task })
+    }
+}
+
+/// Without a `pooling` task, the request generates.
+pub fn submit(
+    local: &OfflineEngine,
+    pooling: Option<PoolingTask>,
+    fields: Map<String, Value>,
+    sink: impl Fn(Output) + Send + Sync + 'static,
+) -> Result<(PromptInfo, Ticket), String> {
+    let submitted = match pooling {
+        None => local.generate(fields, sink),
+        Some(PoolingTask { task }) => local.pool(task, fields, sink),
+    };
+    let submitted = submitted.map_err(|error| error.message)?;
+    let prompt = PromptInfo {
+        prompt: submitted.prompt,
+        prompt_token_ids: submitted.prompt_token_ids,
+        num_sequences: submitted.num_sequences,
+        ignored_fields: submitted.ignored_fields,
+    };
+    Ok((prompt, submitted.ticket))
+}
 
 pub fn request_fields(request: &Bound<PyDict>) -> PyResult<Map<String, Value>> {
     to_map(request, 1)

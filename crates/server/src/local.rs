@@ -24,7 +24,7 @@ use crate::request::sampling::SamplingParams;
 use crate::request::structured_outputs::GuidedDecodingParams;
 use crate::request::submission::Submission;
 
-/// What Python's `LLM` calls.
+/// What Python's `LLM` and `AsyncLLM` call.
 pub struct OfflineEngine(AppState);
 
 pub struct Submitted {
@@ -46,6 +46,7 @@ struct LocalPromptRequest {
     mm_processor_kwargs: Option<JsonObject>,
     add_special_tokens: Option<bool>,
     logprobs: Option<i64>,
+    prompt_logprobs: Option<i64>,
     #[serde(skip)]
     base: BaseParams,
     #[serde(skip)]
@@ -141,6 +142,7 @@ impl LocalPromptRequest {
             input,
             options: GenerationOptions {
                 logprobs: self.logprobs,
+                prompt_logprobs: self.prompt_logprobs,
                 ..GenerationOptions::default()
             },
         }

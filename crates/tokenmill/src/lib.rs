@@ -177,3 +177,11 @@ pub fn embed(flags: Vec<String>) -> Result<server::OfflineEngine, String> {
     let engine = engine::Engine::start(options).map_err(|error| error.message)?;
     Ok(server::OfflineEngine::new(engine, settings))
 }
+
+/// The parser of [`embed`]'s flags, with those of vLLM's that it ignores or refuses.
+#[doc(hidden)]
+pub fn embed_command() -> clap::Command {
+    let mut command = flags::with_vllm_flags(LlmArgs::command());
+    command.build();
+    command
+}

@@ -55,6 +55,8 @@ pub enum GenerationInput {
 #[derive(Default)]
 pub struct GenerationOptions {
     pub logprobs: Option<i64>,
+    /// For a caller that can take them in a stream, which no protocol can.
+    pub prompt_logprobs: Option<i64>,
     pub echo: bool,
     /// Used without `max_tokens`, and lowered to what fits in the context.
     pub default_max_tokens: Option<usize>,
@@ -161,6 +163,7 @@ impl GenerationRequest {
         let constraint = self.guided.into_constraint(context)?;
         let mut params = self.sampling.into_params(context, base.params)?;
         params.logprobs = self.options.logprobs;
+        params.prompt_logprobs = params.prompt_logprobs.or(self.options.prompt_logprobs);
         params.default_max_tokens = self.options.default_max_tokens;
         let logprobs = engine.logprob_count("logprobs", params.logprobs)?;
         let prompt_logprobs = engine.logprob_count("prompt_logprobs", params.prompt_logprobs)?;

@@ -98,7 +98,7 @@ fn has_engine_flags(command: &Command) -> bool {
         .any(|argument| argument.get_id() == "model_tag")
 }
 
-fn with_vllm_flags(command: Command) -> Command {
+pub fn with_vllm_flags(command: Command) -> Command {
     let command = command.mut_subcommands(with_vllm_flags);
     if has_engine_flags(&command) {
         command.args(compat::arguments())

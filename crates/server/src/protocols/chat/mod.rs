@@ -114,6 +114,7 @@ impl Endpoint for ChatCompletionRequest {
             input: GenerationInput::Chat(conversation.into(), self.output),
             options: GenerationOptions {
                 logprobs: has_logprobs.then_some(top_logprobs),
+                prompt_logprobs: None,
                 echo: self.echo.unwrap_or(false),
                 default_max_tokens: None,
                 reserves_default_max_tokens: false,
