@@ -80,6 +80,12 @@ def test_structured_output(llm):
     assert "city" in json.loads(llm.generate("a", params)[0].outputs[0].text)
 
 
+def test_bad_words(llm):
+    params = dataclasses.replace(GREEDY, logit_bias=dict.fromkeys(llm.get_tokenizer().encode("x", False), 100))
+    assert "x" in llm.generate("a", params)[0].outputs[0].text
+    assert "x" not in llm.generate("a", dataclasses.replace(params, bad_words=["x"]))[0].outputs[0].text
+
+
 def test_images(vision_model):
     llm = LLM(vision_model)
     image = tiny_vision.encoded(tiny_vision.random_image(60, 40))
@@ -214,6 +220,9 @@ def test_encode(llm, model):
     embedding = pooling.embed("one")[0].outputs.embedding
     for task in ["embed", None]:
         assert pooling.encode("one", pooling_task=task)[0].outputs.data.tolist() == embedding
+    [tokens] = pooling.encode("one", PoolingParams(task="token_embed"))
+    assert tokens.outputs.data.shape == (len(tokens.prompt_token_ids), 96)
+    assert tokens.outputs.data[-1] == pytest.approx(embedding) and tokens.outputs.data[0] != pytest.approx(embedding)
     with pytest.raises(ValueError, match="pooling task must be"):
         pooling.encode("one", pooling_task="plugin")
     with pytest.raises(ValueError, match="this call is for embed"):

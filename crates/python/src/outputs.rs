@@ -122,9 +122,13 @@ impl ModelInfo {
                 max_tokens: defaults.default_max_tokens,
             },
             num_labels: classifier.map(|pooler| pooler.width),
-            pooling_task: engine.pooler().ok().map(|pooler| match pooler.task {
-                Task::Classify => "classify",
-                _ => "embed",
+            pooling_task: engine.pooler().ok().map(|pooler| {
+                match (pooler.task, pooler.per_token) {
+                    (Task::Classify, false) => "classify",
+                    (Task::Classify, true) => "token_classify",
+                    (_, false) => "embed",
+                    (_, true) => "token_embed",
+                }
             }),
             max_lora_rank: engine.adapters().max_rank(),
             special_tokens: engine.tokenizer("").ok().map(special_tokens),

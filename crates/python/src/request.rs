@@ -19,19 +19,24 @@ const MAX_DEPTH: usize = 128;
 #[derive(Clone, Copy)]
 pub struct PoolingTask {
     task: Task,
+    per_token: bool,
 }
 
 impl PoolingTask {
     pub fn parse(name: &str) -> PyResult<Self> {
-        let task = match name {
-            "embed" => Task::Embed,
-            "classify" => Task::Classify,
+        let (task, per_token) = match name {
+            "embed" => (Task::Embed, false),
+            "classify" => (Task::Classify, false),
+            "token_embed" => (Task::Embed, true),
+            "token_classify" => (Task::Classify, true),
             _ => {
-                let message = format!("the pooling task must be embed or classify, got {name:?}");
-                return Err(PyValueError::new_err(message));
+                return Err(PyValueError::new_err(format!(
+                    "the pooling task must be embed, classify, token_embed or token_classify, got \
+                     {name:?}"
+                )));
             }
         };
-        Ok(Self { task })
+        Ok(Self { task, per_token })
     }
 }
 
@@ -44,7 +49,7 @@ pub fn submit(
 ) -> Result<(PromptInfo, Ticket), String> {
     let submitted = match pooling {
         None => local.generate(fields, sink),
-        Some(PoolingTask { task }) => local.pool(task, fields, sink),
+        Some(PoolingTask { task, per_token }) => local.pool(task, per_token, fields, sink),
     };
     let submitted = submitted.map_err(|error| error.message)?;
     let prompt = PromptInfo {

@@ -239,10 +239,12 @@ impl OfflineEngine {
     pub fn pool(
         &self,
         task: Task,
+        per_token: bool,
         fields: JsonObject,
         sink: impl Fn(Output) + Send + Sync + 'static,
     ) -> Result<Submitted> {
-        let (request, ignored) = LocalPoolingRequest::from_object(fields)?;
+        let (mut request, ignored) = LocalPoolingRequest::from_object(fields)?;
+        request.pooling.per_token = per_token;
         let prompt = match &request.prompt {
             PromptInput::Text(text) => Some(text.clone()),
             PromptInput::TokenIds(_) => None,
