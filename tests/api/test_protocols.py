@@ -46,8 +46,6 @@ def test_responses_call_tools(scripted_server):
     assert (
         response(scripted_server, input=asking("h") + output + results, tools=FUNCTIONS).output_text == "It is sunny."
     )
-    with pytest.raises(openai.BadRequestError, match="nothing is stored"):
-        scripted_server.openai().responses.create(model="tiny", input="a", previous_response_id="resp_1")
 
 
 def messages(server, key="unused"):

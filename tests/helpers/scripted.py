@@ -34,14 +34,14 @@ WEATHER = {"name": "weather", "description": "The forecast", "parameters": PARAM
 TOOLS = [{"type": "function", "function": WEATHER}, {"type": "function", "function": {"name": "clock"}}]
 
 
-def write(folder, mark="<tool_call>"):
+def write(folder, mark="<tool_call>", *, scripts=SCRIPTS, template=TEMPLATE, settings=None):
     """`mark` goes into the chat template, from which the server detects the tool call format."""
     described = json.loads(tiny.tokenizer().to_str())
     vocabulary = described["model"]["vocab"]
     successors = {}
     vocabulary["[TOOL_CALLS]"] = len(vocabulary)
     spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str
-    for cue, script in SCRIPTS.items():
+    for cue, script in scripts.items():
         last = vocabulary[cue]
         rest = spell(script.removeprefix("[TOOL_CALLS]"))[0][0]
         if script.startswith("[TOOL_CALLS]"):
@@ -53,22 +53,23 @@ def write(folder, mark="<tool_call>"):
                 (size for size in range(4, len(rest) - 8) if rest[:size] not in vocabulary),
                 len(rest),
             )
-            assert rest[:size] not in vocabulary
-            token = len(vocabulary)
-            vocabulary[rest[:size]] = token
+            token = vocabulary.setdefault(rest[:size], len(vocabulary))
+            # Scripts may share only their last piece.
+            assert token not in successors
             successors[last] = token
             last = token
             rest = rest[size:]
     config = tiny.CONFIG | {"vocab_size": len(vocabulary), "hidden_size": WIDTH, "num_attention_heads": 8}
+    config |= settings or {}
     tensors = {name: np.full_like(tensor, "norm" in name) for name, tensor in tiny.weights(config).items()}
-    tensors["model.embed_tokens.weight"] = np.eye(len(vocabulary), WIDTH, dtype=bfloat16)
+    tensors["model.embed_tokens.weight"] = np.eye(len(vocabulary), config["hidden_size"], dtype=bfloat16)
     for token in range(len(vocabulary)):
         tensors["lm_head.weight"][successors.get(token, tiny.EOS), token] = 2
     tiny.write(folder, config, tensors)
     tokenizer = Tokenizer.from_str(json.dumps(described))
     tokenizer.add_special_tokens(["[TOOL_CALLS]"])
     tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "chat_template.jinja").write_text(TEMPLATE.replace("MARK", mark))
+    (folder / "chat_template.jinja").write_text(template.replace("MARK", mark))
     return folder
 
 

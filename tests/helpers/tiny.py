@@ -48,12 +48,15 @@ def weights(config=CONFIG, dtype=bfloat16):
     rng = np.random.default_rng(1)
     hidden = config["hidden_size"]
     intermediate = config["intermediate_size"]
-    kv_size = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
+    head_dim = config.get("head_dim", hidden // config["num_attention_heads"])
+    q_size = head_dim * config["num_attention_heads"]
+    kv_size = head_dim * config["num_key_value_heads"]
     shapes = {"model.embed_tokens": (config["vocab_size"], hidden), "model.norm": (hidden,)}
     for layer in range(config["num_hidden_layers"]):
         layer_shapes = {"input_layernorm": (hidden,), "post_attention_layernorm": (hidden,)}
-        layer_shapes |= {f"self_attn.{x}_proj": (kv_size if x in "kv" else hidden, hidden) for x in "qkvo"}
+        layer_shapes |= {f"self_attn.{x}_proj": (kv_size if x in "kv" else q_size, hidden) for x in "qkv"}
         layer_shapes |= {
+            "self_attn.o_proj": (hidden, q_size),
             "mlp.gate_proj": (intermediate, hidden),
             "mlp.up_proj": (intermediate, hidden),
             "mlp.down_proj": (hidden, intermediate),

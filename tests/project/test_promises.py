@@ -48,7 +48,8 @@ def test_routes_and_metrics(server):
     routes = [(method, path) for path, methods in paths.items() for method in methods]
     for method, path in routes:
         reply = server.send(re.sub(r"\{.*\}", "tiny", path), {} if method == "post" else None)
-        assert reply.status in (200, 400), path
+        # The route is there, but no stored response has that id.
+        assert reply.status in (200, 400) or json.load(reply)["error"]["param"] == "response_id", path
     metrics = {sample.name for sample in server.samples()}
     assert_promised(
         "routes", {f"{method.upper()} {path}" for method, path in routes} | {f"metric {name}" for name in metrics}

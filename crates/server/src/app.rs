@@ -16,6 +16,7 @@ use crate::blocking::{STACK_BYTES, WorkQueues};
 use crate::error::ApiError;
 use crate::http::receive::BodyLimiter;
 use crate::metrics::Metrics;
+use crate::protocols::responses::ResponseStore;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -31,6 +32,8 @@ pub struct Settings {
     pub has_priorities: bool,
     /// Whether clients may load and unload LoRA adapters.
     pub allows_lora_updating: bool,
+    /// Whether later requests can refer to a response of the Responses API.
+    pub stores_responses: bool,
     /// Waiting and running together.
     pub max_requests: usize,
     pub max_body_bytes: usize,
@@ -67,6 +70,7 @@ impl Settings {
             reasoning_parser: None,
             has_priorities: true,
             allows_lora_updating: false,
+            stores_responses: true,
             max_requests: Self::MAX_REQUESTS,
             max_body_bytes: Self::MAX_BODY_BYTES,
             client_timeout: Duration::from_secs(Self::CLIENT_SECONDS),
@@ -90,6 +94,7 @@ pub struct AppState {
     pub metrics: Metrics,
     pub work_queues: WorkQueues,
     pub memory: Arc<MemoryPool>,
+    pub responses: Arc<ResponseStore>,
     pub body_limiter: BodyLimiter,
     pub engine_stopped: Arc<Notify>,
     queue_slots: Arc<Semaphore>,
@@ -129,11 +134,13 @@ impl AppState {
             requests.observe(event);
         }));
         let pool_bytes = engine.plan().request_bytes() as usize;
+        let memory = MemoryPool::new(pool_bytes);
         Self {
             formats: formats(&engine, &settings),
             start_time: unix_time(),
             work_queues: WorkQueues::new(),
-            memory: MemoryPool::new(pool_bytes),
+            responses: ResponseStore::new(&memory).into(),
+            memory,
             body_limiter: BodyLimiter::new(pool_bytes),
             queue_slots: Arc::new(Semaphore::new(settings.max_requests)),
             is_draining: false.into(),
@@ -206,6 +213,9 @@ pub fn unix_time() -> u64 {
         .map_or(0, |time| time.as_secs())
 }
 
+/// It cannot be guessed, since it may give access to a stored response.
 pub fn random_id() -> String {
-    format!("{:032x}", fastrand::u128(..))
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes).expect("the operating system has random numbers");
+    format!("{:032x}", u128::from_le_bytes(bytes))
 }

@@ -80,6 +80,7 @@ impl BatchFile {
         let max_bytes = MAX_BYTES_IN_FLIGHT.min(pool_bytes / IN_FLIGHT_DIVISOR);
         let settings = Settings {
             max_requests: MAX_LINES_IN_FLIGHT,
+            stores_responses: false,
             ..settings
         };
         let router = routes::router(Arc::new(AppState::new(engine, settings)));

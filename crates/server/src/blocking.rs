@@ -25,6 +25,7 @@ pub struct WorkQueues {
     images: WorkQueue,
     downloads: WorkQueue,
     adapters: WorkQueue,
+    histories: WorkQueue,
 }
 
 /// Limits how many requests are processed at once.
@@ -42,6 +43,8 @@ pub enum Workload {
     Image,
     Download,
     Adapter,
+    /// Stored items, which may be large and need any of the others.
+    History,
 }
 
 /// A value that may be slow to free. If its client left, the listener's thread would have to.
@@ -65,6 +68,7 @@ impl WorkQueues {
             images: queue(4, true),
             downloads: queue(16, true),
             adapters: queue(2, true),
+            histories: queue(16, true),
         }
     }
 
@@ -74,6 +78,7 @@ impl WorkQueues {
             Workload::Image => &self.images,
             Workload::Download => &self.downloads,
             Workload::Adapter => &self.adapters,
+            Workload::History => &self.histories,
         }
     }
 }

@@ -4,6 +4,7 @@
 use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::body::Body;
 use axum::http::StatusCode;
@@ -16,6 +17,7 @@ use futures_util::{TryStreamExt, stream};
 use text::{ReasoningCounter, Tokenizer};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+use tokio::time::{Instant, timeout_at};
 
 use crate::app::{AppState, unix_time};
 use crate::blocking::run_blocking;
@@ -28,6 +30,8 @@ use crate::response::logprobs::LogprobFormatter;
 
 /// Writing a response that takes more memory than this is slow enough to stall other streams.
 const LARGE_RESPONSE_BYTES: usize = 256 << 10;
+/// After this long, or after a shorter `--client-timeout`, a silent stream shows that it is alive.
+const MAX_SILENCE: Duration = Duration::from_secs(15);
 
 /// Turns the engine's outputs into one protocol's response.
 pub trait ResponseWriter: Send + 'static {
@@ -43,6 +47,11 @@ pub trait ResponseWriter: Send + 'static {
         _output: &Output,
         _is_first: bool,
     ) -> Vec<Event> {
+        Vec::new()
+    }
+
+    /// The events that show a client that a silent stream is alive, as during a long prefill.
+    fn stream_idle(&mut self, _state: &JobState) -> Vec<Event> {
         Vec::new()
     }
 
@@ -377,10 +386,17 @@ fn write_large_response(
 
 impl EventStream {
     async fn next(&mut self) -> Option<Event> {
+        let mut silent_since = Instant::now();
         while self.pending.is_empty() {
             let job = self.job.as_mut()?;
             job.client.0.refund(std::mem::take(&mut self.charged_bytes));
-            let error = match job.next_events().await {
+            let deadline = silent_since + MAX_SILENCE.min(job.state.app.settings.client_timeout);
+            let Ok(events) = timeout_at(deadline, job.next_events()).await else {
+                self.pending.extend(job.writer.stream_idle(&job.state));
+                silent_since = Instant::now();
+                continue;
+            };
+            let error = match events {
                 Ok((events, bytes)) => {
                     self.pending.extend(events);
                     self.charged_bytes = bytes;

@@ -7,7 +7,7 @@ use axum::body::Bytes;
 use axum::extract::{Request, State};
 use axum::handler::Handler;
 use axum::http::header::CONTENT_TYPE;
-use axum::routing::{MethodRouter, get, post};
+use axum::routing::{MethodRouter, delete, get, post};
 use utoipa::ToSchema;
 use utoipa::openapi::path::{OperationBuilder, ParameterBuilder, ParameterIn};
 use utoipa::openapi::request_body::RequestBodyBuilder;
@@ -118,6 +118,20 @@ impl ApiRouter {
         self.route(HttpMethod::Get, path, get(handler), operation)
     }
 
+    /// Adds a DELETE route whose handler returns an `R` as JSON.
+    pub fn delete_json<R: ToSchema, T: 'static>(
+        mut self,
+        path: &str,
+        summary: &str,
+        handler: impl Handler<T, Arc<AppState>>,
+    ) -> Self {
+        let response = self.json_response::<R>("The response");
+        let operation = OperationBuilder::new()
+            .summary(Some(summary))
+            .response("200", response);
+        self.route(HttpMethod::Delete, path, delete(handler), operation)
+    }
+
     /// Adds a GET route whose response has another content type, or no body.
     pub fn get<T: 'static>(
         self,
@@ -174,11 +188,10 @@ impl ApiRouter {
             operation = operation.securities(Some([]));
         }
         // OpenAPI has no syntax for axum's wildcard.
-        let mut documented_path = path.to_owned();
-        if let Some((prefix, wildcard)) = path.split_once("{*") {
-            documented_path = format!("{prefix}{{{wildcard}");
+        let documented_path = path.replace("{*", "{");
+        if let Some(name) = documented_path.split(['{', '}']).nth(1) {
             let parameter = ParameterBuilder::new()
-                .name(wildcard.trim_end_matches('}'))
+                .name(name)
                 .parameter_in(ParameterIn::Path)
                 .required(Required::True)
                 .schema(Some(Object::with_type(Type::String)));

@@ -16,13 +16,12 @@ use crate::protocols::anthropic::{self, AnthropicCountTokensRequest, AnthropicMe
 use crate::protocols::chat::ChatCompletionRequest;
 use crate::protocols::completions::CompletionRequest;
 use crate::protocols::embeddings::{ClassificationRequest, EmbeddingRequest};
-use crate::protocols::invocations;
+use crate::protocols::{invocations};
 use crate::protocols::lora::{LoadLoraAdapterRequest, UnloadLoraAdapterRequest};
-use crate::protocols::pooling::PoolingApiRequest;
-use crate::protocols::prefix_cache::{
-    self, RESET_PARAMETERS, RESET_PATH, ResetPrefixCacheResponse,
-};
-use crate::protocols::responses::ResponsesRequest;
+use crate::protocols::pooling::{PoolingApiRequest};
+use crate::protocols::prefix_cache::{self, RESET_PARAMETERS, RESET_PATH, ResetPrefixCacheResponse};
+use crate::protocols::responses::{ResponsesRequest, ResponsesResponse};
+use crate::protocols::responses::stored::{self, DeletedResponse, ResponseItemList};
 use crate::protocols::score::{RerankRequest, ScoreRequest};
 use crate::protocols::status::{
     self, LoadResponse, ModelCard, ModelList, StatsResponse, VersionResponse,
@@ -73,7 +72,14 @@ fn api() -> ApiRouter {
     ApiRouter::default()
         .post::<CompletionRequest>(&["/v1/completions"], "Continue prompts")
         .post::<ChatCompletionRequest>(&["/v1/chat/completions"], "Answer a conversation")
-        .post::<ResponsesRequest>(&["/v1/responses"], "Create a response, and store nothing")
+        .post::<ResponsesRequest>(&["/v1/responses"], "Create a response")
+        .get_json::<ResponsesResponse, _>("/v1/responses/{id}", "Read a response", stored::retrieve)
+        .delete_json::<DeletedResponse, _>("/v1/responses/{id}", "Delete it", stored::delete)
+        .get_json::<ResponseItemList, _>(
+            "/v1/responses/{id}/input_items",
+            "List a response's input",
+            stored::input_items,
+        )
         .post::<AnthropicMessagesRequest>(&["/v1/messages"], "Create a message")
         .post::<AnthropicCountTokensRequest>(&["/v1/messages/count_tokens"], "Count tokens")
         .post::<EmbeddingRequest>(&["/v1/embeddings"], "Embed texts")

@@ -15,6 +15,7 @@ pub mod responses;
 pub mod score;
 pub mod status;
 pub mod tokenize;
+mod tool_images;
 
 use utoipa::ToSchema;
 

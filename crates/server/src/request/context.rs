@@ -1,5 +1,7 @@
 //! What one request is validated against, and charged to.
 
+use std::sync::Arc;
+
 use budget::{Budget, Lease};
 use engine::Engine;
 use serde_json::Value;
@@ -11,11 +13,13 @@ use crate::app::{AppState, Settings};
 use crate::error::{ApiError, Result};
 use crate::footprint::{PROCESSING_COPIES, decoding_bytes, parsed_bytes};
 use crate::http::auth::Tenant;
+use crate::protocols::responses::ResponseStore;
 
 pub struct RequestContext<'a> {
     pub engine: &'a Engine,
     pub settings: &'a Settings,
     pub formats: &'a Formats,
+    pub responses: &'a Arc<ResponseStore>,
     pub budget: Budget,
     pub tenant: Tenant,
     pub ignored: IgnoredFields,
@@ -27,6 +31,7 @@ impl<'a> RequestContext<'a> {
             engine: &app.engine,
             settings: &app.settings,
             formats: &app.formats,
+            responses: &app.responses,
             budget,
             tenant,
             ignored,

@@ -73,6 +73,7 @@ impl FrontendFlags {
             reasoning_parser: self.reasoning_parser,
             has_priorities: self.scheduling_policy == "priority",
             allows_lora_updating: allows_lora_updating(),
+            stores_responses: stores_responses()?,
             max_body_bytes: self.max_body_size,
             log_requests: self.enable_log_requests,
             is_dev_mode: super::memory::env_flag("VLLM_SERVER_DEV_MODE"),
@@ -81,5 +82,16 @@ impl FrontendFlags {
             exclude_tools_when_tool_choice_none: self.exclude_tools_when_tool_choice_none,
             ..Settings::new(names)
         })
+    }
+}
+
+/// Unlike vLLM's, the store is bounded, and so it is on by default.
+fn stores_responses() -> Result<bool, String> {
+    let name = "VLLM_ENABLE_RESPONSES_API_STORE";
+    let value = std::env::var(name).unwrap_or_default();
+    match value.trim().to_lowercase().as_str() {
+        "" | "1" | "true" => Ok(true),
+        "0" | "false" => Ok(false),
+        _ => Err(format!("{name} must be 0 or 1, got {value:?}")),
     }
 }

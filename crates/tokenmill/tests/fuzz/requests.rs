@@ -186,11 +186,17 @@ fn responses_request() -> Value {
     json!({
         "max_output_tokens": 4, "stream": true, "instructions": "a", "reasoning": {"effort": "low"},
         "text": {"format": {"type": "json_schema", "name": "n", "schema": schema()}},
-        "tools": [{"type": "function", "name": "f"}],
+        "tools": [
+            {"type": "namespace", "name": "n", "tools": [{"type": "function", "name": "f"}]},
+            {"type": "custom", "name": "c", "format": {"syntax": "regex", "definition": "a"}},
+            {"type": "shell"},
+        ],
         "input": [
             {"role": "user", "content": [{"type": "input_text", "text": "a"}]},
             {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
             {"type": "function_call_output", "call_id": "1", "output": "2"},
+            {"type": "shell_call", "call_id": "2", "action": {"commands": ["a"]}},
+            {"type": "shell_call_output", "call_id": "2", "output": [{"outcome": {}}]},
         ],
     })
 }

@@ -4,10 +4,15 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 
-use super::response::{EchoedParams, ResponsesResponse, ResponsesWriter};
-use crate::error::{ApiError, Result, reject, reject_unless, required};
+use super::history::{History, Recorder, is_reference, resolve_references};
+use super::input::{ResponseInputItem, Transcript};
+use super::response::{EchoedParams, ResponseOutput, ResponsesResponse};
+use super::tools::{ResponseTool, ToolSource};
+use super::writer::ResponsesWriter;
+use crate::blocking::Workload;
+use crate::error::{ApiError, Result, reject, reject_unless};
 use crate::job::Job;
-use crate::protocols::{Endpoint, PendingJob};
+use crate::protocols::{Endpoint, PendingJob, tool_images};
 use crate::request::base::BaseParams;
 use crate::request::body::{IgnoredFields, JsonObject, from_field, shared_fields};
 use crate::request::conversation::{ChatTemplateParams, Conversation};
@@ -15,21 +20,23 @@ use crate::request::deserialize::StringOr;
 use crate::request::generation::{
     ChatOutputParams, FieldNames, GenerationInput, GenerationOptions, GenerationRequest,
 };
-use crate::request::messages::{Content, ContentPartParam, ConversationMessage};
+use crate::request::messages::{Content, ConversationMessage};
 use crate::request::sampling::SamplingParams;
 use crate::request::structured_outputs::{
     GuidedDecodingParams, OutputFormat, ResponseFormatType, any_object_schema,
 };
-use crate::request::tools::{FunctionDefinition, ToolChoice, ToolDefinition};
+use crate::response::json::to_json;
 
 #[derive(Deserialize, ToSchema)]
 pub struct ResponsesRequest {
-    #[schema(inline)]
-    input: StringOr<Vec<ResponseInputItem>>,
+    #[schema(inline, value_type = StringOr<Vec<ResponseInputItem>>)]
+    input: Option<StringOr<Vec<JsonObject>>>,
     instructions: Option<String>,
     #[schema(minimum = 0)]
     max_output_tokens: Option<i64>,
-    /// Nothing is stored, so `true` has no effect.
+    /// A stored response, whose input and output go before `input`.
+    previous_response_id: Option<String>,
+    /// Whether later requests can refer to the response and its items. By default, they can.
     store: Option<bool>,
 
     // The response repeats these as they were written.
@@ -39,7 +46,7 @@ pub struct ResponsesRequest {
     reasoning: Option<Value>,
     #[schema(value_type = Option<ResponseTextConfig>)]
     text: Option<Value>,
-    #[schema(value_type = Option<Vec<FunctionDefinition>>)]
+    #[schema(value_type = Option<Vec<ResponseTool>>)]
     tools: Option<Vec<JsonObject>>,
     /// `none`, `auto`, `required`, or `{"type": "function", "name": …}`.
     #[schema(examples("auto", "required"))]
@@ -72,8 +79,6 @@ shared_fields!(ResponsesRequest {
 #[derive(Default, Deserialize, ToSchema)]
 struct UnsupportedResponsesParams {
     #[schema(ignore)]
-    previous_response_id: Option<Value>,
-    #[schema(ignore)]
     conversation: Option<Value>,
     #[schema(ignore)]
     prompt: Option<Value>,
@@ -91,34 +96,9 @@ struct UnsupportedResponsesParams {
     messages: Option<Value>,
 }
 
-/// Which fields an item needs depends on its type.
 #[derive(Deserialize, ToSchema)]
-struct ResponseInputItem {
-    r#type: Option<ResponseInputItemType>,
-    #[schema(examples("user"))]
-    role: Option<String>,
-    #[schema(inline)]
-    content: Option<StringOr<Vec<ContentPartParam>>>,
-    summary: Option<Vec<ContentPartParam>>,
-    call_id: Option<String>,
-    name: Option<String>,
-    arguments: Option<String>,
-    #[schema(inline)]
-    output: Option<StringOr<Vec<ContentPartParam>>>,
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(rename_all = "snake_case")]
-enum ResponseInputItemType {
-    Message,
-    Reasoning,
-    FunctionCall,
-    FunctionCallOutput,
-}
-
-#[derive(Deserialize, ToSchema)]
-struct ResponseReasoningConfig {
-    effort: Option<String>,
+pub struct ResponseReasoningConfig {
+    pub effort: Option<String>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -144,9 +124,42 @@ impl Endpoint for ResponsesRequest {
     fn translate(mut self, ignored: &mut IgnoredFields) -> Result<PendingJob> {
         self.unsupported.reject()?;
         self.sampling.expect_single_sequence()?;
+        let mut input = match self.input.take() {
+            Some(StringOr::String(text)) => vec![user_message(text)],
+            Some(StringOr::Other(items)) => items,
+            None if self.previous_response_id.is_some() => Vec::new(),
+            None => {
+                return Err(ApiError::bad_value(
+                    "input",
+                    "a string or a list",
+                    "nothing",
+                ));
+            }
+        };
+        if self.previous_response_id.is_none() && !input.iter().any(is_reference) {
+            return self.into_job(History::default(), input, ignored);
+        }
+        Ok(PendingJob::new(Some(Workload::History), move |context| {
+            let history = History::load(context, self.previous_response_id.as_deref())?;
+            resolve_references(context, &mut input)?;
+            let job = self.into_job(history, input, &mut context.ignored)?;
+            job.process(context)
+        }))
+    }
+}
+
+impl ResponsesRequest {
+    fn into_job(
+        mut self,
+        history: History,
+        input: Vec<JsonObject>,
+        ignored: &mut IgnoredFields,
+    ) -> Result<PendingJob> {
         let echoed = self.echoed_params();
-        if self.store == Some(true) {
-            ignored.push("store");
+        let store = self.store;
+        let mut to_store = (store != Some(false)).then_some(history.stored);
+        if let Some(items) = &mut to_store {
+            items.extend(input.iter().map(|item| to_json(item).into()));
         }
         self.sampling.max_tokens = self.max_output_tokens.or(self.sampling.max_tokens);
         if let Some(text) = self.text {
@@ -158,11 +171,26 @@ impl Endpoint for ResponsesRequest {
             self.template.reasoning_effort = reasoning.effort.or(self.template.reasoning_effort);
         }
         self.template.is_agent = true;
+
+        let mut transcript = Transcript::default();
+        let tools = self.tools.unwrap_or_default();
+        transcript
+            .tools
+            .add("tools", tools, ToolSource::Request, ignored)?;
+        if let Some(text) = self.instructions {
+            transcript.push(ConversationMessage::new("system", Content::Text(text)));
+        }
+        transcript.add_items("previous_response_id", history.items, ignored)?;
+        transcript.add_items("input", input, ignored)?;
+        let effort = transcript.reasoning_effort;
+        self.template.reasoning_effort = effort.or(self.template.reasoning_effort);
+        let choice = self.tool_choice.unwrap_or_default();
+        let (tools, tool_choice, identities) = transcript.tools.finish(&choice)?;
         let conversation = Conversation {
             field: "input",
-            messages: translate_input(self.instructions, self.input, ignored)?,
-            tools: translate_tools(self.tools.unwrap_or_default())?,
-            tool_choice: translate_tool_choice(&self.tool_choice.unwrap_or_default())?,
+            messages: transcript.messages,
+            tools,
+            tool_choice,
             template: self.template,
         };
         let field_names = FieldNames {
@@ -170,7 +198,7 @@ impl Endpoint for ResponsesRequest {
             max_tokens: "max_output_tokens",
             ..FieldNames::default()
         };
-        let request = GenerationRequest {
+        let mut request = GenerationRequest {
             base: self.base,
             sampling: self.sampling,
             guided: self.guided,
@@ -180,15 +208,29 @@ impl Endpoint for ResponsesRequest {
                 ..GenerationOptions::default()
             },
         };
-        Ok(PendingJob::new(request.workload(), |context| {
+        Ok(PendingJob::new(request.workload(), move |context| {
+            let recorder = match to_store {
+                Some(input) => Recorder::new(context, input)?,
+                None => None,
+            };
+            let is_stored = recorder.as_ref().is_some_and(Recorder::keeps_response);
+            if store == Some(true) && !is_stored {
+                context.ignored.push("store");
+            }
+            if let GenerationInput::Chat(conversation, _) = &mut request.input {
+                tool_images::replace_unreadable(conversation, context);
+            }
             let processed = request.process(context)?;
-            let writer = ResponsesWriter::new(echoed, processed.blocks);
+            // Whoever knows a response's id can read it, so no client may choose one.
+            if processed.submission.request_id.is_some() {
+                context.ignored.push("request_id");
+            }
+            let output = ResponseOutput::new(echoed, identities, processed.blocks, is_stored);
+            let writer = ResponsesWriter::new(output, recorder);
             Ok(Job::run(processed.submission, writer))
         }))
     }
-}
 
-impl ResponsesRequest {
     fn echoed_params(&mut self) -> EchoedParams {
         let default_text = || json!({"format": {"type": "text"}});
         EchoedParams {
@@ -196,6 +238,7 @@ impl ResponsesRequest {
             max_output_tokens: self.max_output_tokens,
             metadata: self.metadata.take().unwrap_or_default(),
             parallel_tool_calls: self.template.parallel_tool_calls.unwrap_or(true),
+            previous_response_id: self.previous_response_id.clone(),
             reasoning: self.reasoning.clone(),
             temperature: self.sampling.temperature,
             text: self.text.clone().unwrap_or_else(default_text),
@@ -208,8 +251,7 @@ impl ResponsesRequest {
 
 impl UnsupportedResponsesParams {
     fn reject(&self) -> Result<()> {
-        let advice = "nothing is stored, so send the whole conversation as input";
-        reject("previous_response_id", &self.previous_response_id, advice)?;
+        let advice = "use previous_response_id, or send the whole conversation as input";
         reject("conversation", &self.conversation, advice)?;
         reject("prompt", &self.prompt, advice)?;
         let advice = "wait for the reply, or stream it";
@@ -254,156 +296,9 @@ impl ResponseTextFormat {
     }
 }
 
-fn translate_tools(tools: Vec<JsonObject>) -> Result<Vec<ToolDefinition>> {
-    let mut definitions = Vec::new();
-    for (index, mut function) in tools.into_iter().enumerate() {
-        function.retain(|_, value| !value.is_null());
-        let kind = function.shift_remove("type");
-        let field = format!("tools[{index}].type");
-        reject_unless(
-            &field,
-            &kind,
-            |kind| kind == "function",
-            "only functions can be tools",
-        )?;
-        definitions.push(ToolDefinition::from_function(index, function));
-    }
-    Ok(definitions)
-}
-
-fn translate_tool_choice(choice: &Value) -> Result<ToolChoice> {
-    let function = if choice["type"] == "function" {
-        choice
-    } else {
-        &choice["function"]
-    };
-    ToolChoice::parse(choice, function["name"].as_str())
-}
-
-fn translate_input(
-    instructions: Option<String>,
-    input: StringOr<Vec<ResponseInputItem>>,
-    ignored: &mut IgnoredFields,
-) -> Result<Vec<ConversationMessage>> {
-    let mut builder = MessageBuilder::default();
-    if let Some(text) = instructions {
-        builder.push(ConversationMessage::new("system", Content::Text(text)));
-    }
-    match input {
-        StringOr::String(text) => {
-            builder.push(ConversationMessage::new("user", Content::Text(text)))
-        }
-        StringOr::Other(items) => {
-            for (index, item) in items.into_iter().enumerate() {
-                builder.add_item(&format!("input[{index}]"), item, ignored)?;
-            }
-        }
-    }
-    Ok(builder.messages)
-}
-
-/// Merges consecutive items of reasoning, text and function calls into one assistant message.
-#[derive(Default)]
-struct MessageBuilder {
-    messages: Vec<ConversationMessage>,
-    /// Whether an item has given the last message its content.
-    last_has_content: bool,
-}
-
-impl MessageBuilder {
-    fn push(&mut self, message: ConversationMessage) {
-        self.messages.push(message);
-        self.last_has_content = true;
-    }
-
-    /// The last message, if it is the assistant's and `can_merge`, or else a new one.
-    fn assistant_message(&mut self, can_merge: bool) -> &mut ConversationMessage {
-        let is_assistant = self
-            .messages
-            .last()
-            .is_some_and(|last| last.role == "assistant");
-        if !is_assistant || !can_merge {
-            self.push(ConversationMessage::new(
-                "assistant",
-                Content::Text(String::new()),
-            ));
-            self.last_has_content = false;
-        }
-        let last = self.messages.len() - 1;
-        &mut self.messages[last]
-    }
-
-    fn add_item(
-        &mut self,
-        field: &str,
-        item: ResponseInputItem,
-        ignored: &mut IgnoredFields,
-    ) -> Result<()> {
-        match item.r#type.unwrap_or(ResponseInputItemType::Message) {
-            ResponseInputItemType::Message => {
-                let role = required(item.role, field, "role", "a string")?;
-                let is_assistant_text = role == "assistant" && item.content.is_some();
-                let content =
-                    Content::translate(&format!("{field}.content"), &role, item.content, ignored)?;
-                if is_assistant_text {
-                    self.assistant_message(!self.last_has_content).content = content;
-                    self.last_has_content = true;
-                } else {
-                    self.push(ConversationMessage::new(role, content));
-                }
-            }
-            ResponseInputItemType::Reasoning => {
-                let text = reasoning_text(field, item.content, item.summary)?;
-                let has_reasoning = self
-                    .messages
-                    .last()
-                    .is_some_and(ConversationMessage::has_reasoning);
-                self.assistant_message(!self.last_has_content && !has_reasoning)
-                    .set_reasoning(text);
-            }
-            ResponseInputItemType::FunctionCall => {
-                let name = required(item.name, field, "name", "a string")?;
-                let arguments = required(item.arguments, field, "arguments", "a string")?;
-                let id = required(item.call_id, field, "call_id", "a string")?;
-                self.assistant_message(true)
-                    .add_tool_call(id, name, arguments.into());
-            }
-            ResponseInputItemType::FunctionCallOutput => {
-                let id = required(item.call_id, field, "call_id", "a string")?;
-                let content =
-                    Content::translate(&format!("{field}.output"), "tool", item.output, ignored)?;
-                self.push(ConversationMessage::tool_result(id, content));
-            }
-        }
-        Ok(())
-    }
-}
-
-/// The parts of a reasoning item's content, or else of its summary, one a line.
-fn reasoning_text(
-    field: &str,
-    content: Option<StringOr<Vec<ContentPartParam>>>,
-    summary: Option<Vec<ContentPartParam>>,
-) -> Result<String> {
-    let (field, parts) = match content {
-        None => (format!("{field}.summary"), summary.unwrap_or_default()),
-        Some(StringOr::Other(parts)) => (format!("{field}.content"), parts),
-        Some(StringOr::String(_)) => {
-            return Err(ApiError::bad_value(
-                &format!("{field}.content"),
-                "a list",
-                "a string",
-            ));
-        }
-    };
-    let mut texts = Vec::new();
-    for (index, part) in parts.into_iter().enumerate() {
-        texts.push(required(
-            part.into_text(),
-            &format!("{field}[{index}]"),
-            "text",
-            "a string",
-        )?);
-    }
-    Ok(texts.join("\n"))
+fn user_message(text: String) -> JsonObject {
+    JsonObject::from_iter([
+        ("role".into(), "user".into()),
+        ("content".into(), text.into()),
+    ])
 }

@@ -33,6 +33,10 @@ pub const SUPPORTED_VARIABLES: &[SupportedVariable] = &[
         effect: "The same as `--no-cache`",
     },
     SupportedVariable {
+        name: "VLLM_ENABLE_RESPONSES_API_STORE",
+        effect: "`0` turns off the store of responses, which is on by default",
+    },
+    SupportedVariable {
         name: "VLLM_LOGGING_LEVEL",
         effect: "`WARNING` or `ERROR` hides less severe log lines",
     },
