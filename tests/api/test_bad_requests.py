@@ -106,7 +106,7 @@ def test_truncating_a_message_leaves_room_for_max_tokens(server):
 
 
 def test_an_unsupported_block_is_refused_for_its_type(server):
-    block = {"type": "search_result", "source": "https://example.com"}
+    block = {"type": "container_upload", "source": "https://example.com"}
     reply = server.send("/v1/messages", {"max_tokens": 1, "messages": [{"role": "user", "content": [block]}]})
     assert reply.status == 400 and "content[0].type must be" in reply.read().decode()
 

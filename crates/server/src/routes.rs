@@ -16,12 +16,14 @@ use crate::protocols::anthropic::{self, AnthropicCountTokensRequest, AnthropicMe
 use crate::protocols::chat::ChatCompletionRequest;
 use crate::protocols::completions::CompletionRequest;
 use crate::protocols::embeddings::{ClassificationRequest, EmbeddingRequest};
-use crate::protocols::{invocations};
+use crate::protocols::invocations;
 use crate::protocols::lora::{LoadLoraAdapterRequest, UnloadLoraAdapterRequest};
-use crate::protocols::pooling::{PoolingApiRequest};
-use crate::protocols::prefix_cache::{self, RESET_PARAMETERS, RESET_PATH, ResetPrefixCacheResponse};
-use crate::protocols::responses::{ResponsesRequest, ResponsesResponse};
+use crate::protocols::pooling::PoolingApiRequest;
+use crate::protocols::prefix_cache::{
+    self, RESET_PARAMETERS, RESET_PATH, ResetPrefixCacheResponse,
+};
 use crate::protocols::responses::stored::{self, DeletedResponse, ResponseItemList};
+use crate::protocols::responses::{ResponsesRequest, ResponsesResponse};
 use crate::protocols::score::{RerankRequest, ScoreRequest};
 use crate::protocols::status::{
     self, LoadResponse, ModelCard, ModelList, StatsResponse, VersionResponse,
@@ -60,7 +62,7 @@ pub fn router(app: Arc<AppState>) -> Router {
         .fallback(not_found)
         .method_not_allowed_fallback(method_not_allowed)
         .layer(from_fn_with_state(app.clone(), auth::authenticate))
-        .layer(from_fn(anthropic::rewrite_errors))
+        .layer(from_fn(anthropic::adapt_response))
         .layer(from_fn_with_state(app.clone(), access::log_access))
         .layer(from_fn_with_state(app.clone(), record_request))
         .with_state(app)
@@ -95,15 +97,21 @@ fn api() -> ApiRouter {
         .get_json::<ModelList, _>(
             "/v1/models",
             "List the model and its adapters",
-            status::models,
+            anthropic::models::list,
         )
-        .get_json::<ModelCard, _>("/v1/models/{*name}", "Describe a model", status::model)
+        .get_json::<ModelCard, _>(
+            "/v1/models/{*name}",
+            "Describe a model",
+            anthropic::models::describe,
+        )
         .get_json::<VersionResponse, _>("/version", "The version", status::version)
         .get_json::<LoadResponse, _>("/load", "The number of open requests", status::load)
         .get_json::<StatsResponse, _>("/stats", "The memory plan and the load", status::stats)
         .get("/health", health, None, status::health)
         .get("/ping", health, None, status::health)
         .post_empty("/ping", health, status::health)
+        // Claude Code opens its connection with this, and sends no key.
+        .get("/api/hello", health, None, status::health)
         .get(
             "/metrics",
             "Prometheus metrics",

@@ -15,9 +15,10 @@ use crate::error::ApiError;
 
 /// Probes and scrapers carry no key, and the web page and the OpenAPI document are the same on
 /// every server.
-pub const OPEN_PATHS: [&str; 7] = [
+pub const OPEN_PATHS: [&str; 8] = [
     "/health",
     "/ping",
+    "/api/hello",
     "/metrics",
     "/",
     "/page.js",

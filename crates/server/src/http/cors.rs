@@ -7,6 +7,7 @@ use tower_http::cors::{AllowHeaders, AllowMethods, AllowOrigin, CorsLayer};
 
 use super::access::REQUEST_ID_HEADER;
 use crate::admission::IGNORED_FIELDS_HEADER;
+use crate::protocols::anthropic;
 
 pub struct Cors(pub(super) CorsLayer);
 
@@ -24,7 +25,12 @@ impl Cors {
         };
         let methods = parse_list::<Method>("--allowed-methods", methods)?;
         let headers = parse_list::<HeaderName>("--allowed-headers", headers)?;
-        let exposed = [REQUEST_ID_HEADER, IGNORED_FIELDS_HEADER, "retry-after"];
+        let exposed = [
+            REQUEST_ID_HEADER,
+            anthropic::REQUEST_ID_HEADER,
+            IGNORED_FIELDS_HEADER,
+            "retry-after",
+        ];
         let layer = CorsLayer::new()
             .allow_origin(origins)
             .allow_methods(methods.map_or(AllowMethods::mirror_request(), AllowMethods::list))

@@ -18,20 +18,20 @@ use crate::error::{ApiError, Result};
 #[derive(Serialize, ToSchema)]
 pub struct ModelList {
     object: &'static str,
-    data: Vec<ModelCard>,
+    pub data: Vec<ModelCard>,
 }
 
 #[derive(Serialize, ToSchema)]
 pub struct ModelCard {
-    id: String,
+    pub id: String,
     object: &'static str,
-    created: u64,
+    pub created: u64,
     owned_by: &'static str,
     /// The model's folder or repository.
     root: String,
     /// For a LoRA adapter, its base model.
     parent: Option<String>,
-    max_model_len: usize,
+    pub max_model_len: usize,
     permission: Vec<Value>,
 }
 

@@ -1,16 +1,12 @@
-//! The responses, stream events and errors of the Messages API.
+//! The responses and stream events of the Messages API.
 
-use axum::body::Body;
-use axum::extract::Request;
-use axum::http::header::CONTENT_LENGTH;
-use axum::middleware::Next;
-use axum::response::Response;
 use axum::response::sse::Event;
 use engine::{Finish, Output};
 use serde::Serialize;
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
+use super::errors::AnthropicError;
 use crate::error::ApiError;
 use crate::job::{JobState, ResponseWriter, TokenUsage};
 use crate::response::blocks::{BlockEvent, BlockKind, ContentBlocks};
@@ -82,6 +78,7 @@ enum AnthropicStreamEvent<'a> {
         usage: AnthropicUsage,
     },
     MessageStop {},
+    Ping {},
     Error {
         error: AnthropicError<'a>,
     },
@@ -98,57 +95,8 @@ enum AnthropicDelta {
     InputJson { partial_json: String },
 }
 
-#[derive(Serialize, ToSchema)]
-pub struct AnthropicErrorResponse<'a> {
-    r#type: &'static str,
-    error: AnthropicError<'a>,
-}
-
-#[derive(Serialize, ToSchema)]
-struct AnthropicError<'a> {
-    r#type: &'static str,
-    message: &'a str,
-}
-
 pub struct MessagesWriter {
     pub blocks: ContentBlocks,
-}
-
-impl<'a> From<&'a ApiError> for AnthropicError<'a> {
-    fn from(error: &'a ApiError) -> Self {
-        let r#type = match error.status.as_u16() {
-            401 => "authentication_error",
-            404 => "not_found_error",
-            413 => "request_too_large",
-            429 => "rate_limit_error",
-            503 => "overloaded_error",
-            500.. => "api_error",
-            _ => "invalid_request_error",
-        };
-        Self {
-            r#type,
-            message: &error.message,
-        }
-    }
-}
-
-pub fn is_anthropic_path(path: &str) -> bool {
-    path.starts_with("/v1/messages")
-}
-
-/// Middleware that gives this API's errors its own format, wherever they arose.
-pub async fn rewrite_errors(request: Request, next: Next) -> Response {
-    let is_anthropic = is_anthropic_path(request.uri().path());
-    let mut response = next.run(request).await;
-    if is_anthropic && let Some(error) = response.extensions().get::<ApiError>() {
-        let json = to_json(&AnthropicErrorResponse {
-            r#type: "error",
-            error: error.into(),
-        });
-        response.headers_mut().remove(CONTENT_LENGTH);
-        *response.body_mut() = Body::from(json);
-    }
-    response
 }
 
 impl<'a> AnthropicOutputBlock<'a> {
@@ -187,6 +135,7 @@ impl From<AnthropicStreamEvent<'_>> for Event {
             AnthropicStreamEvent::ContentBlockStop { .. } => "content_block_stop",
             AnthropicStreamEvent::MessageDelta { .. } => "message_delta",
             AnthropicStreamEvent::MessageStop {} => "message_stop",
+            AnthropicStreamEvent::Ping {} => "ping",
             AnthropicStreamEvent::Error { .. } => "error",
         };
         typed_event(name, event)
@@ -270,6 +219,10 @@ impl ResponseWriter for MessagesWriter {
             events.push(self.block_event(event).into());
         }
         events
+    }
+
+    fn stream_idle(&mut self, _state: &JobState) -> Vec<Event> {
+        vec![AnthropicStreamEvent::Ping {}.into()]
     }
 
     fn stream_end(&mut self, state: &JobState, error: Option<ApiError>) -> Vec<Event> {
