@@ -67,7 +67,7 @@ class ClaudeCode:
 
     def script(self, server):
         start = documented("sh", "ANTHROPIC_BASE_URL", server).rstrip()
-        return f"{start} --allowedTools Bash --permission-mode acceptEdits --print '{TASK}'"
+        return f"{start} --allowedTools Bash Edit --print '{TASK}'"
 
 
 def finish_task(agent, server, folder):

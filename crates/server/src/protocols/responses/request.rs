@@ -185,7 +185,7 @@ impl ResponsesRequest {
         let effort = transcript.reasoning_effort;
         self.template.reasoning_effort = effort.or(self.template.reasoning_effort);
         let choice = self.tool_choice.unwrap_or_default();
-        let (tools, tool_choice, identities) = transcript.tools.finish(&choice)?;
+        let (tools, tool_choice, identities) = transcript.tools.finish(choice)?;
         let conversation = Conversation {
             field: "input",
             messages: transcript.messages,

@@ -1,7 +1,7 @@
 //! The tools of the Responses API. A chat template knows only functions, so each tool that the
 //! client runs is shown to the model as one.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -151,22 +151,24 @@ impl Toolbox {
     /// The tools that the model is shown, and what `tool_choice` asks of it.
     pub fn finish(
         self,
-        choice: &Value,
+        mut choice: Value,
     ) -> Result<(Vec<ToolDefinition>, ToolChoice, ToolIdentities)> {
-        let chosen = chosen_name(choice);
+        let chosen = chosen_name(&choice);
+        let allowed = rename_allowed_tools(&mut choice);
         let is_search = |tool: &Tool| tool.identity.kind == ToolKind::ToolSearch;
         let can_search = self.tools.iter().any(is_search);
         let mut definitions = Vec::new();
         let mut identities = HashMap::new();
         for tool in self.tools {
-            let is_chosen = chosen.as_ref() == Some(&tool.function_name);
+            let name = &tool.function_name;
+            let is_chosen = chosen.as_ref() == Some(name) || allowed.contains(name);
             // Without a search, nothing could load a deferred tool.
             if !tool.is_deferred || !can_search || is_chosen {
                 definitions.push(tool.definition);
                 identities.insert(tool.function_name, tool.identity);
             }
         }
-        let choice = ToolChoice::parse(choice, chosen.as_deref())?;
+        let choice = ToolChoice::parse(&choice, chosen.as_deref())?;
         Ok((definitions, choice, identities))
     }
 }
@@ -185,6 +187,25 @@ fn chosen_name(choice: &Value) -> Option<String> {
     Some(function_name(choice["namespace"].as_str(), name.as_str()?))
 }
 
+/// Makes `allowed_tools` list the functions that stand for its tools, and gives their names.
+fn rename_allowed_tools(choice: &mut Value) -> HashSet<String> {
+    let mut names = HashSet::new();
+    if let Some(Value::Array(tools)) = choice.get_mut("tools") {
+        tools.retain(|tool| !tool["type"].as_str().is_some_and(is_hosted_type));
+        for tool in tools {
+            if let Some(name) = chosen_name(tool) {
+                *tool = json!({"name": name});
+                names.insert(name);
+            }
+        }
+    }
+    names
+}
+
+fn is_hosted_type(kind: &str) -> bool {
+    HOSTED_TYPES.iter().any(|hosted| kind.starts_with(hosted))
+}
+
 fn is_hosted(json: &JsonObject) -> bool {
     let field = |key| json.get(key).unwrap_or(&Value::Null);
     match field("type").as_str() {
@@ -193,7 +214,7 @@ fn is_hosted(json: &JsonObject) -> bool {
             let environment = field("environment")["type"].as_str();
             environment.is_some_and(|kind| kind != "local")
         }
-        Some(kind) => HOSTED_TYPES.iter().any(|hosted| kind.starts_with(hosted)),
+        Some(kind) => is_hosted_type(kind),
         None => false,
     }
 }
