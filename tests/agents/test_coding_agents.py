@@ -34,7 +34,9 @@ class Codex:
         return {".codex/config.toml": documented("toml", "model_providers", server)}
 
     def script(self, server):
-        return f"codex exec --model {self.name} --skip-git-repo-check --sandbox workspace-write '{TASK}'"
+        # It would wait five seconds to send its analytics.
+        flags = "--config analytics.enabled=false --skip-git-repo-check --sandbox workspace-write"
+        return f"codex exec --model {self.name} {flags} '{TASK}'"
 
 
 class CodexWithAllTools(Codex):

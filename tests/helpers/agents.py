@@ -4,11 +4,14 @@ import os
 import re
 import shutil
 import subprocess
+import time
 from pathlib import Path
 
 from helpers.harness import ROOT
 
 FOLDER = ROOT / "tests/agents"
+# Prompts hold the date, so the clients run where it is noon.
+TIME_ZONE = f"Etc/GMT{time.gmtime().tm_hour - 12:+d}"
 
 
 def documented(language, mark, server):
@@ -30,7 +33,7 @@ def empty_folder(path, files):
 def run_client(script, home, cwd):
     """Runs a shell script to its end, and returns its stdout."""
     folders = [FOLDER / "node_modules/.bin", Path(shutil.which("node")).parent, os.defpath]
-    env = {"HOME": str(home), "PATH": os.pathsep.join(map(str, folders))}
+    env = {"HOME": str(home), "PATH": os.pathsep.join(map(str, folders)), "TZ": TIME_ZONE}
     result = subprocess.run(
         ["sh", "-ec", script], cwd=cwd, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=300
     )
