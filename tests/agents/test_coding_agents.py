@@ -91,8 +91,11 @@ def finish_task(agent, server, folder):
 
 
 @pytest.mark.parametrize("agent", [Codex(), CodexWithAllTools(), ClaudeCode()], ids=lambda agent: type(agent).__name__)
-def test_an_agent_finishes_a_task_and_its_next_run_is_cached(agent, tmp_path):
+def test_an_agent_finishes_a_task_and_its_next_runs_are_cached(agent, tmp_path):
     model = playbook.write(tmp_path / "model", agent.steps(tmp_path / "project"))
-    with Server(model, "--served-model-name", agent.name) as server:
+    flags = ["--served-model-name", agent.name, "--kv-cache-dir", tmp_path / "prefixes"]
+    with Server(model, *flags) as server:
         assert finish_task(agent, server, tmp_path) > 0.9
         assert finish_task(agent, server, tmp_path) < 0.1
+    with Server(model, *flags) as restarted:
+        assert finish_task(agent, restarted, tmp_path) < 0.1
