@@ -273,6 +273,18 @@ mod tests {
             unreachable!("a draft model has no adapters")
         }
 
+        fn read_blocks(&mut self, _: Vec<u32>) -> ops::Result<()> {
+            unreachable!("a draft model's blocks are not saved")
+        }
+
+        fn collect_blocks(&mut self, _: bool) -> ops::Result<Option<executor::BlockShards>> {
+            unreachable!("a draft model's blocks are not saved")
+        }
+
+        fn write_blocks(&mut self, _: Vec<u32>, _: executor::BlockShards) -> ops::Result<()> {
+            unreachable!("a draft model's blocks are not saved")
+        }
+
         fn overlap(&self) -> executor::Overlap {
             executor::Overlap::None
         }
