@@ -81,3 +81,14 @@ def test_what_a_template_drops_is_reported(model):
         reply = server.send("/tokenize", {"messages": [{"role": "system", "content": "Be kind."}, *HELLO]})
         assert reply.headers["x-tokenmill-ignored-fields"] == "messages[0]"
         assert "--chat-template-content-format string" in server.log()
+
+
+def test_a_users_words_are_kept_where_the_detected_content_format_drops_them(model):
+    # The loop makes vLLM send every message as parts, and this prints only strings.
+    template = (
+        "{% for m in messages %}{% if m.role == 'tool' %}{% for part in m.content %}{{ part.text }}{% endfor %}"
+        "{% elif m.content is string %}[{{ m.content }}]{% endif %}{% endfor %}"
+    )
+    with Server(model, "--chat-template", template) as server:
+        tokens = server.post("/tokenize", messages=[{"role": "user", "content": "Why?"}])["tokens"]
+        assert server.post("/detokenize", tokens=tokens)["prompt"] == "[Why?]"

@@ -37,7 +37,7 @@ impl TextProcessor {
             None => ChatTemplate::load(folder, &tokenizer),
         };
         match &mut template {
-            Ok(Some(template)) => set_content_format(template, options, diagnostics),
+            Ok(Some(template)) => template.set_content_format(options.chat_template_content_format),
             Ok(None) => {}
             Err(error) => diagnostics.warning(error.clone()),
         }
@@ -60,21 +60,5 @@ impl TextProcessor {
                  prompts with the others will be refused; check that it is this model's tokenizer"
             ));
         }
-    }
-}
-
-fn set_content_format(
-    template: &mut ChatTemplate,
-    options: &Options,
-    diagnostics: &mut Diagnostics,
-) {
-    template.set_content_format(options.chat_template_content_format);
-    if let Some(format) = template.better_content_format() {
-        let format = format!("{format:?}").to_lowercase();
-        diagnostics.warning(error!(
-            "wrong-content-format",
-            "the chat template leaves out users' messages in the content format that vLLM \
-             detects for it; pass --chat-template-content-format {format}"
-        ));
     }
 }

@@ -158,11 +158,6 @@ impl ChatTemplate {
         }
     }
 
-    /// The content format to ask for, if the template drops the user's words in the detected one.
-    pub fn better_content_format(&self) -> Option<ContentFormat> {
-        self.messages.better_format()
-    }
-
     pub fn source(&self) -> &str {
         &self.source
     }

@@ -47,7 +47,7 @@ impl MessageSupport {
             _ => ContentFormat::String,
         };
         let outcome = self.outcome(role, usual);
-        let keeps_vllm_prompt = !is_agent && (is_merged || role == "user");
+        let keeps_vllm_prompt = !is_agent && is_merged;
         let stays = outcome == Outcome::Shown
             || outcome == Outcome::Dropped && keeps_vllm_prompt
             || self.outcome(role, usual.other()) != Outcome::Shown;

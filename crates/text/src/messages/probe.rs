@@ -186,12 +186,6 @@ impl MessageSupport {
     pub(super) fn first_system(&self) -> Outcome {
         self.contents[0][0].min(self.contents[0][1])
     }
-
-    /// The format to ask for, if the template leaves out the user's words in the detected one.
-    pub fn better_format(&self) -> Option<ContentFormat> {
-        let drops_user = self.outcome("user", self.detected_format) == Outcome::Dropped;
-        (drops_user && self.given_format.is_none()).then(|| self.detected_format.other())
-    }
 }
 
 impl Prober<'_> {
