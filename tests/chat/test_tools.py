@@ -117,3 +117,27 @@ def test_what_the_template_does_not_read_is_reported(server):
 )
 def test_refusals(scripted_server, fields, param):
     assert scripted_server.refused("/v1/chat/completions", {"messages": asking("h")} | fields)["param"] == param
+
+
+def allowed(mode, *tools):
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
+
+
+def test_allowed_tools_limit_the_calls_and_not_the_prompt(scripted_server):
+    fields = {"messages": asking("h"), "tools": TOOLS, "parallel_tool_calls": False, "max_tokens": 99}
+    for mode in ["auto", "required"]:
+        choice = chat_and_stream(scripted_server, tool_choice=allowed(mode, TOOLS[1]), **fields)
+        assert calls(choice) == [("clock", "{}")]
+    limited = scripted_server.post("/tokenize", tool_choice=allowed("auto", TOOLS[1]), **fields)
+    assert limited["tokens"] == scripted_server.post("/tokenize", **fields)["tokens"]
+    plain = chat_and_stream(scripted_server, messages=asking("s"), tools=TOOLS, tool_choice=allowed("auto", TOOLS[1]))
+    assert plain.message.content == scripted.SCRIPTS["s"]
+    unknown = {"messages": asking("h"), "tools": TOOLS[:1], "tool_choice": allowed("auto", TOOLS[1])}
+    assert scripted_server.refused("/v1/chat/completions", unknown)["param"] == "tool_choice.tools"
+
+
+def test_kimi_gets_the_call_ids_that_its_template_prints(tmp_path):
+    with Server(scripted.write(tmp_path), "--served-model-name", "tiny", "--tool-call-parser", "kimi_k2") as server:
+        first = chat_and_stream(server, messages=asking("h"), tools=TOOLS).message
+        second = chat_and_stream(server, messages=[*asking("h"), first, *asking("h")], tools=TOOLS).message
+    assert [call.id for call in first.tool_calls + second.tool_calls] == [f"functions.weather:{n}" for n in range(4)]
