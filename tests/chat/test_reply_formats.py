@@ -29,7 +29,8 @@ FORMATS = {
         '{"tool": "clock", "input": {}}]',
     ),
     "tagged": (
-        PONDER + "{% if calls %}\n<acts>{% for c in calls %}<act id={{ c.id }} of={{ c.function.name }}>"
+        PONDER
+        + "{% if calls %}\n<acts>{% for c in calls %}<act id={{ c.id }} of={{ c.function.name }}>"
         + EACH_ARGUMENT
         + "<set {{ key }}>{{ value }}</set>{% endfor %}</act>{% endfor %}</acts>{% endif %}",
         ["<acts>", "</acts>"],
@@ -37,21 +38,24 @@ FORMATS = {
         "<act id=b of=clock></act></acts>",
     ),
     "nested tags": (
-        PONDER + "{% for c in calls %}<|do|>{{ c.function.name }}"
+        PONDER
+        + "{% for c in calls %}<|do|>{{ c.function.name }}"
         + EACH_ARGUMENT
         + "|~|<{{ key }}>{{ value }}|~|</{{ key }}>{% endfor %}<|done|>{% endfor %}",
         ["<|do|>", "|~|", "<|done|>"],
         "<ponder>Hm</ponder>So<|do|>weather|~|<city>12|~|</city>|~|<days>2|~|</days><|done|><|do|>clock<|done|>",
     ),
     "own quotes": (
-        PONDER + "{% for c in calls %}<|do|>run:{{ c.function.name }}{ "
+        PONDER
+        + "{% for c in calls %}<|do|>run:{{ c.function.name }}{ "
         + EACH_ARGUMENT
         + "{{ key }}:<q>{{ value }}<q>{{ '' if loop.last else ',' }}{% endfor %}}<|done|>{% endfor %}",
         ["<ponder>", "</ponder>", "<|do|>", "<q>", "<|done|>"],
         "<ponder>Hm</ponder>So<|do|>run:weather{city:<q>12<q>,days:2}<|done|><|do|>run:clock{}<|done|>",
     ),
     "python": (
-        PONDER + "{% if calls %}[{% for c in calls %}{{ c.function.name }}("
+        PONDER
+        + "{% if calls %}[{% for c in calls %}{{ c.function.name }}("
         + EACH_ARGUMENT
         + "{{ key }}={{ value | tojson }}{{ '' if loop.last else ', ' }}{% endfor %})"
         "{{ '' if loop.last else ', ' }}{% endfor %}]{% endif %}",

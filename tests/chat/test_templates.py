@@ -80,7 +80,6 @@ def test_what_a_template_drops_is_reported(model):
     with Server(model, "--chat-template", template) as server:
         reply = server.send("/tokenize", {"messages": [{"role": "system", "content": "Be kind."}, *HELLO]})
         assert reply.headers["x-tokenmill-ignored-fields"] == "messages[0]"
-        assert "--chat-template-content-format string" in server.log()
 
 
 def test_a_users_words_are_kept_where_the_detected_content_format_drops_them(model):

@@ -43,7 +43,8 @@ struct ControlTokens {
     reasoning_start: Vec<u32>,
     reasoning_end: Vec<u32>,
     answer_prefix: Vec<u32>,
-    eos: Vec<u32>,
+    /// Under a grammar, reasoning must end with its end tag, and be followed by an answer.
+    not_in_reasoning: Vec<u32>,
 }
 
 impl ControlTokens {
@@ -76,18 +77,24 @@ impl Guide {
         let answer_prefix = answer_prefix.unwrap_or_default();
         // A grammar with tool calls includes the prefix.
         let needs_prefix = grammar.as_ref().is_some_and(|grammar| !grammar.has_calls);
+        let mut after_reasoning = thinking.map(Thinking::trailer).unwrap_or_default();
+        if needs_prefix {
+            after_reasoning += &answer_prefix;
+        }
+        let reasoning_end = tokenizer.encode_within(&end_tag)?;
+        let markers = thinking.map(|thinking| thinking.format.markers());
+        let mut not_in_reasoning = tokenizer.special_ids_within(&markers.unwrap_or_default());
+        not_in_reasoning.retain(|token| !reasoning_end.contains(token));
+        not_in_reasoning.extend(eos_token_ids);
+        not_in_reasoning.retain(|&token| (token as usize) < vocab_size);
         let tokens = ControlTokens {
             vocab_size,
             reasoning_start: tokenizer.encode_within(&start_tag)?,
-            reasoning_end: tokenizer.encode_within(&end_tag)?,
-            answer_prefix: tokenizer.encode_within(if needs_prefix {
-                &answer_prefix
-            } else {
-                ""
-            })?,
+            reasoning_end,
+            answer_prefix: tokenizer.encode_within(&after_reasoning)?,
             start_tag,
             end_tag,
-            eos: eos_token_ids.into(),
+            not_in_reasoning,
         };
         let can_reason = tokens.allow_reasoning();
         let is_open = thinking.is_some_and(|thinking| thinking.is_open);
@@ -225,10 +232,9 @@ impl Guide {
             return;
         };
         if self.phase == GuidePhase::Reasoning {
-            // The sequence must not end before it has answered.
             mask.resize(tokens.mask_words(), !0);
-            for &eos in &tokens.eos {
-                forbid(mask, eos);
+            for &token in &tokens.not_in_reasoning {
+                forbid(mask, token);
             }
         } else {
             mask.extend(&grammar.first_mask);

@@ -157,7 +157,8 @@ impl Prober<'_> {
         let content = format.content.as_mut()?;
         if start.iter().any(Piece::is_tag) && Pattern::new(after).starts_with(&end) {
             content.starts.push(without_tag_space(start));
-            content.ends.push(end);
+            // It may begin as the end of an answer does, so it is tried first.
+            content.ends.insert(0, end);
         }
         Some(())
     }

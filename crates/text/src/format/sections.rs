@@ -12,7 +12,8 @@ pub struct ReplyFormat {
     pub(crate) content: Option<Section>,
 }
 
-/// The text around a part of a reply. The first start and the first end are the template's own.
+/// The text around a part of a reply. The first start and the first end are those that
+/// a grammar or a thinking budget has the model write.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Section {
     pub starts: Vec<Pattern>,
@@ -110,8 +111,14 @@ impl Thinking {
         start.trim_end().into()
     }
 
-    pub fn end_tag(&self) -> String {
+    pub(crate) fn end_tag(&self) -> String {
         let reasoning = self.format.reasoning.as_ref();
-        reasoning.map(Section::end_text).unwrap_or_default()
+        reasoning.map_or_else(String::new, |section| section.ends[0].to_string())
+    }
+
+    /// What follows the end tag, whatever comes next.
+    pub(crate) fn trailer(&self) -> String {
+        let reasoning = self.format.reasoning.as_ref();
+        reasoning.map_or_else(String::new, |section| section.trailer.to_string())
     }
 }
