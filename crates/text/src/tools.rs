@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::CallFormat;
+use crate::messages::text_of;
 use crate::reply::CallSyntax;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -75,10 +76,7 @@ pub fn inline_tools(messages: &[Value], tools: &[Value]) -> Vec<Value> {
     for message in messages {
         let is_result = message["role"] == "tool";
         if is_result {
-            let result = format!(
-                "<tool_response>\n{}\n</tool_response>",
-                message_text(message)
-            );
+            let result = format!("<tool_response>\n{}\n</tool_response>", text_of(message));
             if follows_result
                 && let Some(previous) = inlined.last_mut()
                 && let Value::String(results) = &mut previous["content"]
@@ -110,7 +108,7 @@ fn inline_calls(message: &Value) -> Value {
         Value::Array(calls) if !calls.is_empty() => calls,
         _ => return message.clone(),
     };
-    let mut text = message_text(message);
+    let mut text = text_of(message);
     for call in calls {
         let function = &call["function"];
         let call = json!({"name": function["name"], "arguments": function["arguments"]});
@@ -128,19 +126,4 @@ fn tool_prompt(tools: &[Value]) -> String {
         "You can call these tools:\n{list}To call one, write <tool_call>{{\"name\": NAME, \
          \"arguments\": OBJECT}}</tool_call>.\n\n"
     )
-}
-
-fn message_text(message: &Value) -> String {
-    match &message["content"] {
-        Value::Array(parts) => join_text_parts(parts),
-        content => content.as_str().unwrap_or_default().into(),
-    }
-}
-
-pub fn join_text_parts(parts: &[Value]) -> String {
-    let texts: Vec<&str> = parts
-        .iter()
-        .filter_map(|part| part["text"].as_str())
-        .collect();
-    texts.join("\n")
 }

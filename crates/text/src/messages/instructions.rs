@@ -3,11 +3,10 @@
 use serde_json::{Value, json};
 
 use super::probe::{LaterInstructions, Outcome};
-use super::{MessageSupport, text_of, text_part};
+use super::{MessageSupport, SEPARATOR, append, has_image, parts, text_of};
 
 /// A key that marks a merged message until its content format is chosen.
 pub const MERGED: &str = "tokenmill_merged";
-const SEPARATOR: &str = "\n\n";
 
 pub fn place(mut messages: Vec<Value>, support: &MessageSupport, is_agent: bool) -> Vec<Value> {
     let opens_with_system = messages
@@ -144,33 +143,4 @@ fn fold(messages: Vec<Value>, is_chosen: impl Fn(usize, &Value) -> bool) -> Vec<
         folded.push(message);
     }
     folded
-}
-
-fn append(message: &mut Value, content: Value) {
-    let added = json!({"content": content});
-    let has_image = has_image(&added);
-    match &mut message["content"] {
-        Value::String(text) if !has_image => text.extend([SEPARATOR, &text_of(&added)]),
-        Value::Array(own) if !has_image => {
-            let text = format!("{SEPARATOR}{}", text_of(&added));
-            // Some templates read only one text part.
-            match own.last_mut().and_then(|part| part.get_mut("text")) {
-                Some(Value::String(last)) => last.push_str(&text),
-                _ => own.push(text_part(&text)),
-            }
-        }
-        Value::Array(own) => own.extend(parts(&added).cloned()),
-        own => {
-            let text = text_part(own.as_str().unwrap_or_default());
-            *own = [text].into_iter().chain(parts(&added).cloned()).collect();
-        }
-    }
-}
-
-fn parts(message: &Value) -> impl Iterator<Item = &Value> {
-    message["content"].as_array().into_iter().flatten()
-}
-
-fn has_image(message: &Value) -> bool {
-    parts(message).any(|part| part["type"] != "text")
 }

@@ -6,6 +6,7 @@ mod instructions;
 mod probe;
 #[cfg(test)]
 mod tests;
+mod turns;
 
 pub use content_format::ContentFormat;
 pub use probe::MessageSupport;
@@ -14,10 +15,15 @@ use serde_json::{Map, Value, json};
 
 use crate::Chat;
 
+/// Between the texts of messages that are joined.
+const SEPARATOR: &str = "\n\n";
+
 impl MessageSupport {
     pub fn adapt(&self, messages: Vec<Value>, chat: &Chat) -> Vec<Value> {
         let given_format = chat.content_format.or(self.given_format);
-        let mut messages = instructions::place(messages, self, chat.is_agent);
+        let messages = instructions::place(messages, self, chat.is_agent);
+        let messages = turns::alternate(messages, self);
+        let mut messages = turns::split_calls(messages, self, chat.is_agent);
         for message in &mut messages {
             let format = given_format.unwrap_or_else(|| self.format_of(message, chat.is_agent));
             self.adapt_fields(message, chat.is_agent);
@@ -158,7 +164,7 @@ fn text_part(text: &str) -> Value {
     json!({"type": "text", "text": text})
 }
 
-fn text_of(message: &Value) -> String {
+pub fn text_of(message: &Value) -> String {
     match &message["content"] {
         Value::Array(parts) => join_text_parts(parts),
         content => content.as_str().unwrap_or_default().into(),
@@ -171,4 +177,36 @@ fn join_text_parts(parts: &[Value]) -> String {
         .filter(|text| !text.is_empty())
         .collect::<Vec<_>>()
         .join("\n")
+}
+
+fn append(message: &mut Value, content: Value) {
+    let added = json!({"content": content});
+    let has_image = has_image(&added);
+    if !has_image && text_of(&added).is_empty() {
+        return;
+    }
+    match &mut message["content"] {
+        Value::String(text) if !has_image => text.extend([SEPARATOR, &text_of(&added)]),
+        Value::Array(own) if !has_image => {
+            let text = format!("{SEPARATOR}{}", text_of(&added));
+            // Some templates read only one text part.
+            match own.last_mut().and_then(|part| part.get_mut("text")) {
+                Some(Value::String(last)) => last.push_str(&text),
+                _ => own.push(text_part(&text)),
+            }
+        }
+        Value::Array(own) => own.extend(parts(&added).cloned()),
+        own => {
+            let text = text_part(own.as_str().unwrap_or_default());
+            *own = [text].into_iter().chain(parts(&added).cloned()).collect();
+        }
+    }
+}
+
+fn parts(message: &Value) -> impl Iterator<Item = &Value> {
+    message["content"].as_array().into_iter().flatten()
+}
+
+fn has_image(message: &Value) -> bool {
+    parts(message).any(|part| part["type"] != "text")
 }

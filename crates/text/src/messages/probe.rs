@@ -9,6 +9,8 @@ use crate::renderer::Renderer;
 const ROLES: [&str; 4] = ["system", "user", "assistant", "tool"];
 /// Texts that no template writes, one for each message of a probe.
 const MARKERS: [&str; 5] = ["Q7probeA", "Q7probeB", "Q7probeC", "Q7probeD", "Q7probeE"];
+/// Mistral's templates want nine letters or digits.
+const CALL_ID: &str = "abcdefghi";
 
 /// What a template does with a probe's messages, from the best to the worst.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -50,6 +52,10 @@ pub struct MessageSupport {
     pub(super) is_harmony: bool,
     /// Beside tool calls, as gpt-oss's template does.
     pub(super) refuses_thinking_with_text: bool,
+    pub(super) refuses_repeated_role: bool,
+    pub(super) refuses_user_after_result: bool,
+    /// For two calls in one message, if one is shown.
+    pub(super) parallel_calls: Outcome,
 }
 
 struct Prober<'a> {
@@ -74,6 +80,9 @@ impl MessageSupport {
             reads_thinking: is_quoted("thinking") || source.contains(".thinking"),
             is_harmony: source.contains("<|channel|>"),
             refuses_thinking_with_text: false,
+            refuses_repeated_role: false,
+            refuses_user_after_result: false,
+            parallel_calls: Outcome::Shown,
         };
         let mut prober = Prober {
             renderer,
@@ -92,6 +101,7 @@ impl MessageSupport {
             if user.contains(&Outcome::Shown) {
                 support.contents[1] = user;
                 support.probe_roles(&prober);
+                support.probe_turns(&prober);
                 break;
             }
         }
@@ -154,6 +164,23 @@ impl MessageSupport {
         }
     }
 
+    fn probe_turns(&mut self, prober: &Prober) {
+        let is_refused = |roles: &[&str]| prober.render(self.conversation(roles)).is_none();
+        let refuses_repeated_role = is_refused(&["user", "user"]);
+        self.refuses_user_after_result = !is_refused(&["user", "assistant", "tool"])
+            && is_refused(&["user", "assistant", "tool", "user"]);
+        self.refuses_repeated_role = refuses_repeated_role;
+
+        let with_calls = |values: &[&str]| {
+            let mut messages = self.conversation(&["user", "assistant", "tool"]);
+            messages[1]["tool_calls"] = values.iter().copied().map(call).collect();
+            prober.outcome(messages)
+        };
+        if with_calls(&MARKERS[3..4]) == Outcome::Shown {
+            self.parallel_calls = with_calls(&MARKERS[3..]);
+        }
+    }
+
     /// Messages with these roles, each in a format that is known to work. Before a tool's result,
     /// the assistant calls it.
     fn conversation(&self, roles: &[&str]) -> Vec<Value> {
@@ -162,12 +189,10 @@ impl MessageSupport {
             let format = self.format_of(&json!({"role": role}), true);
             let mut next = message(role, index, format);
             if let ("tool", Some(caller)) = (role, messages.last_mut()) {
-                let function = json!({"name": "f", "arguments": {"x": "y"}});
-                caller["tool_calls"] =
-                    json!([{"id": "abcdefghi", "type": "function", "function": function}]);
+                caller["tool_calls"] = json!([call("y")]);
                 caller["content"] = "".into();
                 convert_content(caller, self.format_of(caller, true));
-                next["tool_call_id"] = "abcdefghi".into();
+                next["tool_call_id"] = CALL_ID.into();
             }
             messages.push(next);
         }
@@ -231,6 +256,11 @@ fn message(role: &str, index: usize, format: ContentFormat) -> Value {
     let mut message = json!({"role": role, "content": MARKERS[index]});
     convert_content(&mut message, format);
     message
+}
+
+fn call(argument: &str) -> Value {
+    let function = json!({"name": "f", "arguments": {"x": argument}});
+    json!({"id": CALL_ID, "type": "function", "function": function})
 }
 
 fn probe_tools() -> Value {

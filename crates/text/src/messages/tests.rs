@@ -139,3 +139,51 @@ fn reasoning_is_given_under_the_key_that_the_template_reads() {
         assert_eq!(render_messages(&source, vec![message], true), "ab");
     }
 }
+
+#[test]
+fn turns_are_joined_only_for_a_template_whose_roles_must_alternate() {
+    let strict = "{% for m in messages if m.role != 'tool' and not m.tool_calls %}\
+        {{ raise_exception('no') if (m.role == 'user') != loop.index is odd }}{% endfor %}";
+    let source = format!("{strict}{}", looped(EACH));
+    for is_agent in [false, true] {
+        assert_eq!(
+            render(&source, "uuaau", is_agent),
+            "[user]0+1[assistant]2+3[user]4"
+        );
+        assert_eq!(
+            render_messages(&source, tool_loop(), is_agent),
+            "[user]Go[assistant]So[tool]B[tool]A\n\nStop"
+        );
+    }
+    assert_eq!(render(&looped(EACH), "uu", true), "[user]0[user]1");
+}
+
+/// Two calls, their results in the other order, and an interruption.
+fn tool_loop() -> Vec<Value> {
+    let call = |id| json!({"id": id, "function": {"name": "f", "arguments": {"x": id}}});
+    vec![
+        json!({"role": "user", "content": "Go"}),
+        json!({"role": "assistant", "content": "So", "tool_calls": [call("a"), call("b")]}),
+        json!({"role": "tool", "content": "B", "tool_call_id": "b"}),
+        json!({"role": "tool", "content": "A", "tool_call_id": "a"}),
+        json!({"role": "user", "content": "Stop"}),
+    ]
+}
+
+#[test]
+fn parallel_calls_are_split_for_a_template_that_takes_one() {
+    let render = |calls: &str, is_agent| {
+        let each =
+            format!("{{% for c in {calls} %}}({{{{ c.function.arguments.x }}}}){{% endfor %}}");
+        let source = looped(&format!(
+            "{{{{ m.content }}}}{{% set calls = m.tool_calls or [] %}}{each}"
+        ));
+        render_messages(&source, tool_loop(), is_agent)
+    };
+    let split = "GoSo(b)B(a)AStop";
+    let refusing = "(raise_exception('no') if calls[1:] else calls)";
+    assert_eq!(render(refusing, false), split);
+    assert_eq!(render("calls[:1]", true), split);
+    assert_eq!(render("calls[:1]", false), "GoSo(a)BAStop");
+    assert_eq!(render("calls", true), "GoSo(a)(b)BAStop");
+}
