@@ -116,7 +116,11 @@ impl ChatTemplate {
             source: source.into(),
             special_tokens,
             supports_tools: false,
-            formats: Formats::default(),
+            // A format would be written into the probes, and then be derived from them.
+            formats: Formats {
+                calls: [].into(),
+                ..Formats::default()
+            },
             tool_use: None,
         };
         template.probe_capabilities();
@@ -142,7 +146,7 @@ impl ChatTemplate {
             variables: Map::from_iter([("tools".into(), tools)]),
             ..Chat::default()
         };
-        let messages = self.messages.adapt(vec![user("a".into())], &chat);
+        let messages = self.messages.adapt(vec![user("a".into())], &chat, None);
         let rendered = self.render_messages(messages, &chat, &Budget::default());
         self.supports_tools = match rendered {
             Ok(text) => text.contains(MARKER),
@@ -185,7 +189,9 @@ impl ChatTemplate {
             }
             _ => chat.messages.clone(),
         };
-        let messages = self.messages.adapt(messages, chat);
+        let messages = self
+            .messages
+            .adapt(messages, chat, self.formats.calls.first());
         if chat.continue_final_message {
             self.render_continuation(messages, chat, budget)
         } else {

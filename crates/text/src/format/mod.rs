@@ -7,6 +7,7 @@ mod example;
 mod known;
 pub(crate) mod pattern;
 mod sections;
+mod write;
 
 pub use call::CallFormat;
 pub(crate) use call::{Arguments, TaggedArguments, Wrapper};

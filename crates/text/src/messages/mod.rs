@@ -13,17 +13,26 @@ pub use probe::MessageSupport;
 use probe::Outcome;
 use serde_json::{Map, Value, json};
 
-use crate::Chat;
+use crate::{CallFormat, Chat};
 
 /// Between the texts of messages that are joined.
 const SEPARATOR: &str = "\n\n";
 
 impl MessageSupport {
-    pub fn adapt(&self, messages: Vec<Value>, chat: &Chat) -> Vec<Value> {
+    /// `call_format` is the one that the model writes, if it is known.
+    pub fn adapt(
+        &self,
+        messages: Vec<Value>,
+        chat: &Chat,
+        call_format: Option<&CallFormat>,
+    ) -> Vec<Value> {
         let given_format = chat.content_format.or(self.given_format);
         let messages = instructions::place(messages, self, chat.is_agent);
         let messages = turns::alternate(messages, self);
         let mut messages = turns::split_calls(messages, self, chat.is_agent);
+        if let Some(format) = call_format.filter(|_| chat.is_agent) {
+            turns::write_dropped_calls(&mut messages, self, format);
+        }
         for message in &mut messages {
             let format = given_format.unwrap_or_else(|| self.format_of(message, chat.is_agent));
             self.adapt_fields(message, chat.is_agent);
@@ -185,7 +194,10 @@ fn append(message: &mut Value, content: Value) {
     if !has_image && text_of(&added).is_empty() {
         return;
     }
+    let is_empty =
+        parts(message).next().is_none() && message["content"].as_str().is_none_or(str::is_empty);
     match &mut message["content"] {
+        own if is_empty => *own = added["content"].clone(),
         Value::String(text) if !has_image => text.extend([SEPARATOR, &text_of(&added)]),
         Value::Array(own) if !has_image => {
             let text = format!("{SEPARATOR}{}", text_of(&added));

@@ -54,6 +54,8 @@ pub struct MessageSupport {
     pub(super) refuses_thinking_with_text: bool,
     pub(super) refuses_repeated_role: bool,
     pub(super) refuses_user_after_result: bool,
+    pub(super) drops_calls: bool,
+    pub(super) drops_calls_beside_text: bool,
     /// For two calls in one message, if one is shown.
     pub(super) parallel_calls: Outcome,
 }
@@ -82,6 +84,8 @@ impl MessageSupport {
             refuses_thinking_with_text: false,
             refuses_repeated_role: false,
             refuses_user_after_result: false,
+            drops_calls: false,
+            drops_calls_beside_text: false,
             parallel_calls: Outcome::Shown,
         };
         let mut prober = Prober {
@@ -179,6 +183,17 @@ impl MessageSupport {
         if with_calls(&MARKERS[3..4]) == Outcome::Shown {
             self.parallel_calls = with_calls(&MARKERS[3..]);
         }
+
+        let drops_call = |text: &str| {
+            let format = self.format_of(&json!({"role": "assistant"}), true);
+            let mut messages = self.conversation(&["user", "assistant", "tool"]);
+            messages[1]["tool_calls"] = json!([call(MARKERS[3])]);
+            messages[1]["content"] = text.into();
+            convert_content(&mut messages[1], format);
+            let prompt = prober.render(messages);
+            prompt.is_some_and(|prompt| !prompt.contains(MARKERS[3]))
+        };
+        (self.drops_calls, self.drops_calls_beside_text) = (drops_call(""), drops_call("a"));
     }
 
     /// Messages with these roles, each in a format that is known to work. Before a tool's result,

@@ -1,6 +1,6 @@
 use super::*;
-use crate::jinja;
 use crate::renderer::Renderer;
+use crate::{Formats, jinja};
 
 const EACH: &str = "[{{ m.role }}]{{ m.content }}";
 
@@ -14,7 +14,9 @@ fn render_messages(source: &str, messages: Vec<Value>, is_agent: bool) -> String
         is_agent,
         ..Chat::default()
     };
-    let messages = MessageSupport::probe(source, &renderer, &Map::new()).adapt(messages, &chat);
+    let formats = Formats::default().with_tool_call_parser("pythonic");
+    let support = MessageSupport::probe(source, &renderer, &Map::new());
+    let messages = support.adapt(messages, &chat, formats.calls.first());
     renderer
         .probe(&Map::from_iter([("messages".into(), messages.into())]))
         .unwrap()
@@ -150,10 +152,8 @@ fn turns_are_joined_only_for_a_template_whose_roles_must_alternate() {
             render(&source, "uuaau", is_agent),
             "[user]0+1[assistant]2+3[user]4"
         );
-        assert_eq!(
-            render_messages(&source, tool_loop(), is_agent),
-            "[user]Go[assistant]So[tool]B[tool]A\n\nStop"
-        );
+        let prompt = render_messages(&source, tool_loop(), is_agent);
+        assert!(prompt.ends_with("[tool]B[tool]A\n\nStop"), "{prompt}");
     }
     assert_eq!(render(&looped(EACH), "uu", true), "[user]0[user]1");
 }
@@ -186,4 +186,15 @@ fn parallel_calls_are_split_for_a_template_that_takes_one() {
     assert_eq!(render("calls[:1]", true), split);
     assert_eq!(render("calls[:1]", false), "GoSo(a)BAStop");
     assert_eq!(render("calls", true), "GoSo(a)(b)BAStop");
+}
+
+#[test]
+fn an_agents_calls_become_text_for_a_template_that_drops_them() {
+    let never = looped("{{ m.content }}");
+    let only_alone = looped("{{ m.content or m.tool_calls }}");
+    for source in [never, only_alone] {
+        let render = |is_agent| render_messages(&source, tool_loop(), is_agent);
+        assert_eq!(render(true), "GoSo\n\n[f(x=\"a\"), f(x=\"b\")]BAStop");
+        assert_eq!(render(false), "GoSoBAStop");
+    }
 }

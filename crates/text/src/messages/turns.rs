@@ -1,11 +1,12 @@
-//! Regroups turns for a template that is strict about their order, or takes only one call in each.
+//! Regroups turns for a template that is strict about their order, or does not show every call.
 
 use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
 use super::probe::Outcome;
-use super::{MessageSupport, append};
+use super::{MessageSupport, append, text_of};
+use crate::CallFormat;
 
 /// Joins each message to the one before it, where the template would refuse the two. Codex starts
 /// with two messages of the user's, and any user may interrupt a tool loop.
@@ -63,6 +64,20 @@ pub fn split_calls(messages: Vec<Value>, support: &MessageSupport, is_agent: boo
         split.extend(results);
     }
     split
+}
+
+/// Moves calls into their message's text, where the template would drop them. The model would
+/// otherwise get results without knowing what it had asked for.
+pub fn write_dropped_calls(messages: &mut [Value], support: &MessageSupport, format: &CallFormat) {
+    for message in messages {
+        let is_dropped =
+            support.drops_calls || support.drops_calls_beside_text && !text_of(message).is_empty();
+        if is_dropped && !calls_of(message).is_empty() {
+            let text = format.write(calls_of(message));
+            message["tool_calls"].take();
+            append(message, text.into());
+        }
+    }
 }
 
 fn calls_of(message: &Value) -> &[Value] {

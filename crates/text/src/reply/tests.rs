@@ -246,3 +246,17 @@ fn a_call_that_is_cut_stays_text_unless_it_has_been_streamed() {
     );
     check("gemma4", r#"<|tool_call>call:f{s:<|"|>It ends with } => ="#);
 }
+
+#[test]
+fn calls_are_read_as_they_were_written_in_each_known_format() {
+    let arguments = json!({"s": "a \"b\"\n", "n": 1, "l": [2]});
+    let call = json!({"function": {"name": "f", "arguments": arguments}});
+    for parser in crate::TOOL_CALL_PARSERS {
+        let formats = Formats::default().with_tool_call_parser(parser);
+        let text = formats.calls[0].write(&[call.clone(), call.clone()]);
+        let read = parsed(parser, &text, 1, true);
+        let calls = read.split("⟨f⟩").skip(1).map(|json| json.parse().ok());
+        let expected = vec![Some(arguments.clone()); 2];
+        assert_eq!(Vec::from_iter(calls), expected, "{parser}: {text}");
+    }
+}
