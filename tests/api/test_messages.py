@@ -5,7 +5,7 @@ import json
 import anthropic
 import pytest
 
-from helpers import playbook
+from helpers import playbook, scripted
 from helpers.harness import Server
 
 FIND = {"name": "find", "input_schema": {"type": "object"}}
@@ -117,3 +117,10 @@ def test_anthropics_client_gets_its_form_of_models_and_a_request_id(server):
     assert missing.value.body["error"]["type"] == "not_found_error" and missing.value.request_id
     assert client.messages.create(model="tiny", max_tokens=1, messages=[HELLO])._request_id
     assert "type" not in json.load(server.send("/v1/models"))["data"][0]
+
+
+def test_thinking_sets_a_switch_of_the_same_name(tmp_path):
+    template = "{{ messages[0].content }}{{ ' Think hard.' if thinking }}"
+    with Server(scripted.write(tmp_path / "model", template=template)) as server:
+        on, off = (count(server, thinking={"type": kind}) for kind in ["adaptive", "disabled"])
+        assert on > off == count(server)

@@ -244,6 +244,13 @@ impl ChatTemplate {
     ) -> Result<String> {
         let mut context = self.special_tokens.clone();
         context.extend(["tools", "documents"].map(|name| (name.into(), Value::Null)));
+        // Some templates have another name for this switch, as DeepSeek-V3.1's does.
+        if let Some(switch) = chat.variables.get("enable_thinking")
+            && chat.is_agent
+            && !self.source.contains("enable_thinking")
+        {
+            context.insert("thinking".into(), switch.clone());
+        }
         context.extend(chat.variables.clone());
         context.insert("messages".into(), messages.into());
         context.insert(
