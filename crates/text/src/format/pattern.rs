@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 /// The most bytes that one placeholder or one run of whitespace matches. This bounds how far the
 /// parser looks ahead.
-const MAX_PIECE_BYTES: usize = 256;
+pub const MAX_PIECE_BYTES: usize = 256;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Piece {

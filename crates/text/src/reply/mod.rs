@@ -14,7 +14,7 @@ pub(crate) use self::call::CallSyntax;
 use self::call::{Call, Place};
 use self::input::{Input, Progress};
 use self::markers::{Found, Markers, ends_within, match_any};
-use crate::format::pattern::{Match, Pattern, Piece, match_optional, match_space};
+use crate::format::pattern::{MAX_PIECE_BYTES, Match, Pattern, Piece, match_optional, match_space};
 use crate::{ReplyFormat, Thinking, Tools};
 
 /// What models add after a call by mistake.
@@ -41,6 +41,9 @@ pub struct ReplyParser {
     position: usize,
     may_reason: bool,
     draft: Option<Draft>,
+    /// Where in the buffer the last rejected draft ended. No other starts before that, or else
+    /// a long run of calls would be read again from each of them.
+    rejected_end: usize,
     num_calls: usize,
     /// Whether a call was begun and could not be read to its end.
     has_cut_call: bool,
@@ -96,6 +99,18 @@ pub fn is_json(text: &str) -> bool {
     serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok()
 }
 
+/// The length without trailing whitespace. Only so much of that counts, since it is held back and
+/// read again, and a model may write it without end.
+fn len_before_space(text: &str) -> usize {
+    let held = text
+        .char_indices()
+        .rev()
+        .take_while(|&(offset, character)| {
+            character.is_whitespace() && text.len() - offset <= MAX_PIECE_BYTES
+        });
+    held.last().map_or(text.len(), |(offset, _)| offset)
+}
+
 impl OpenCall {
     /// Takes the `len` bytes before a call's arguments.
     fn after(call: Box<Call>, start: usize, len: usize, input: &mut Input) -> State {
@@ -139,6 +154,7 @@ impl ReplyParser {
             position: 0,
             may_reason: thinking.is_some(),
             draft: None,
+            rejected_end: 0,
             num_calls: 0,
             has_cut_call: false,
             deltas: Vec::new(),
@@ -164,6 +180,7 @@ impl ReplyParser {
             self.deltas.extend(draft.deltas);
         }
         if self.draft.is_none() && !matches!(self.state, State::Call(_)) {
+            self.rejected_end = self.rejected_end.saturating_sub(self.position);
             buffer.drain(..std::mem::take(&mut self.position));
         }
         self.buffer = buffer;
@@ -330,7 +347,7 @@ impl ReplyParser {
         let text = input.take(if is_final {
             text.len()
         } else {
-            text.trim_end().len()
+            len_before_space(text)
         });
         self.emit(delta, text);
         let start = input.position;
@@ -371,10 +388,10 @@ impl ReplyParser {
             .tools
             .as_ref()
             .is_some_and(|tools| tools.is_constrained);
-        let finds_calls = !(is_reasoning && is_constrained);
         let mut from = input.position;
         while let Some(position) = markers.next_candidate(input.text, from) {
             let candidate = Input { position, ..*input };
+            let finds_calls = !(is_reasoning && (is_constrained || position < self.rejected_end));
             match markers.match_within(section, &candidate, finds_calls) {
                 Match::Yes(found) => return (position, Some(found)),
                 Match::Partial => return (position, None),
@@ -437,7 +454,7 @@ impl ReplyParser {
     fn reject_draft(&mut self, input: &mut Input) -> State {
         if let Some(draft) = self.draft.take() {
             self.num_calls = draft.num_earlier_calls;
-            input.position = draft.start;
+            self.rejected_end = std::mem::replace(&mut input.position, draft.start);
             input.take_whitespace();
             input.take_character();
             self.emit(

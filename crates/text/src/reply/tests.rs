@@ -260,3 +260,21 @@ fn calls_are_read_as_they_were_written_in_each_known_format() {
         assert_eq!(Vec::from_iter(calls), expected, "{parser}: {text}");
     }
 }
+
+#[test]
+fn a_reply_that_loops_is_not_read_again_and_again() {
+    // Read again from each call, these would take many minutes.
+    let open = "<tool_call><function=f><parameter=s>";
+    for call in [open, &format!("{open}a</parameter></function></tool_call>")] {
+        let reasoning = call.repeat(4000) + "hm";
+        let read = parsed("qwen3_xml", &format!("<think>{reasoning}"), 64, true);
+        assert!(read == format!("«{reasoning}»"));
+    }
+
+    let mut parser = ReplyParser::new(Arc::default(), None, None, true);
+    parser.push("a", false);
+    for _ in 0..1000 {
+        parser.push("\n\u{2003}", false);
+    }
+    assert!(parser.buffer.len() <= MAX_PIECE_BYTES);
+}
