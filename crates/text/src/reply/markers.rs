@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::call::{Call, CallSyntax, Place};
 use super::input::Input;
 use crate::Tools;
-use crate::format::pattern::{Match, Pattern, Piece, match_pieces, trim};
+use crate::format::pattern::{Match, Pattern, Piece, match_pieces, match_space, trim};
 use crate::format::{ReplyFormat, Section};
 
 /// What all sequences of a request share.
@@ -81,6 +81,32 @@ impl Markers {
                     Match::Partial
                 )
         })
+    }
+
+    fn reasoning_ends(&self) -> &[Pattern] {
+        let reasoning = self.format.reasoning.as_ref();
+        reasoning.map_or(&[], |section| &section.ends)
+    }
+
+    /// Whether a text has the end of reasoning, and the start of a call after that.
+    pub fn has_call_after_reasoning(&self, text: &str) -> bool {
+        let end = self.reasoning_ends().first();
+        let Some((_, text)) = end.and_then(|end| text.split_once(&end.to_string())) else {
+            return false;
+        };
+        text.char_indices().any(|(start, _)| {
+            let found = self.match_call(&Input::new(&text[start..], true), &[Place::Anywhere]);
+            matches!(found, Match::Yes(_))
+        })
+    }
+
+    /// Whether the rest of the reply so far is the end of reasoning, or the start of that.
+    pub fn may_be_only_reasoning_end(&self, input: &Input) -> bool {
+        match match_any(self.reasoning_ends(), input) {
+            Match::Yes((_, len)) => match_space(&input.rest()[len..]) == Match::Partial,
+            Match::Partial => true,
+            Match::No => false,
+        }
     }
 
     /// The first offset from `from` on at which a marker may start.

@@ -85,8 +85,8 @@ struct OpenCall {
     is_streamed: bool,
 }
 
-/// Calls within reasoning. They count if the reply ends with them, and are a part of the reasoning
-/// if anything else follows.
+/// Calls within reasoning. They count if the reply ends with them, or with the end tag after them.
+/// If anything else follows, they are a part of the reasoning.
 #[derive(Clone)]
 struct Draft {
     start: usize,
@@ -239,7 +239,10 @@ impl ReplyParser {
             }
             Match::Partial => None,
             Match::No if boundary.after == After::OpenReasoning => Some(State::Reasoning(true)),
-            Match::No if self.draft.is_some() => Some(self.reject_draft(input)),
+            Match::No if self.draft.is_some() => {
+                let may_count = self.markers.may_be_only_reasoning_end(&marker);
+                (!may_count).then(|| self.reject_draft(input))
+            }
             Match::No => {
                 self.may_reason &= self.markers.format.content.is_some();
                 Some(State::Text(false))
@@ -412,6 +415,14 @@ impl ReplyParser {
         let progress = match syntax.read(&mut open.call, input, tools) {
             Progress::Pending if input.is_last => {
                 input.position = input.text.len();
+                Progress::Broken
+            }
+            // A draft that was left open would swallow the call after the reasoning.
+            Progress::Done
+                if self.draft.is_some()
+                    && markers
+                        .has_call_after_reasoning(&input.text[open.start..input.position]) =>
+            {
                 Progress::Broken
             }
             progress => progress,

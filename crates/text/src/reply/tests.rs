@@ -219,6 +219,15 @@ fn a_call_within_reasoning_counts_only_if_the_reply_ends_with_it() {
         <think>So <tool_call>{"name": "f", "arguments": {}}</tool_call> or not</think>No => «So <tool_call>{"name": "f", "arguments": {}}</tool_call> or not»No
         <think><tool_call>{"name": "f", "arguments": {}}</tool_call></think>No => «<tool_call>{"name": "f", "arguments": {}}</tool_call>»No
         <think>So <tool_call>{"name": "f", "arguments": {"s": "a</think>No => «So <tool_call>{"name": "f", "arguments": {"s": "a»No
+        <think>So.<tool_call>{"name": "f"}</tool_call>⏎</think>⏎⏎ => «So.»⟨f⟩{}
+        <think><tool_call>{"name": "f"}</tool_call></think><tool_call>{"name": "g"}</tool_call> => «<tool_call>{"name": "f"}</tool_call>»⟨g⟩{}
+    "#,
+    );
+    check(
+        "qwen3_xml",
+        r#"
+        <think><function=f><parameter=s>…</think><function=f><parameter=s>a</parameter></function> => «<function=f><parameter=s>…»⟨f⟩{"s":"a"}
+        <think><function=f><parameter=s>a</think>b</parameter></function> => ⟨f⟩{"s":"a</think>b"}
     "#,
     );
 }
