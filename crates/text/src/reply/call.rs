@@ -127,6 +127,13 @@ impl CallSyntax {
             place: Place::AfterCall,
             ..Opener::new(call_start, is_next_marked)
         });
+        if wrapper.is_some() && allows_slips {
+            // A further object may share the first one's tags.
+            openers.push(Opener {
+                place: Place::AfterCall,
+                ..Opener::new(&[], false)
+            });
+        }
         let tags = match &format.arguments {
             Arguments::Tagged(tagged) => Some(Tags::new(format, tagged, allows_slips)),
             _ => None,

@@ -119,8 +119,8 @@ pub fn parse(text: &str, schema: &Subschema) -> Option<String> {
 /// The JSON for a number, or for a constant of JSON's or Python's.
 fn scalar(text: &str) -> Option<&str> {
     match text {
-        "true" | "True" => Some("true"),
-        "false" | "False" => Some("false"),
+        "true" | "True" | "TRUE" => Some("true"),
+        "false" | "False" | "FALSE" => Some("false"),
         "null" | "None" => Some("null"),
         _ if text.starts_with(|first: char| first == '-' || first.is_ascii_digit()) => {
             is_json(text).then_some(text)

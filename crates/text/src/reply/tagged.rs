@@ -4,6 +4,7 @@
 
 use super::input::{Input, Progress, push_escaped, quoted};
 use super::literal;
+use super::markers::match_any;
 use crate::format::pattern::{
     Captures, Match, Pattern, Piece, match_literal, match_optional, match_pieces, match_space,
     matched, trim, trim_start,
@@ -24,8 +25,8 @@ pub struct Tags {
     closers: Pattern,
     /// The index in `closers` of the last tag.
     last_closer: Option<usize>,
-    /// The start of another call, up to its first tag.
-    next_call: Pattern,
+    /// The start of another call up to its first tag, and then each later tag before its name.
+    next_calls: Vec<Pattern>,
     /// Whether a value's end tag may be missing.
     allows_slips: bool,
 }
@@ -60,11 +61,19 @@ impl Tags {
         let closers = Pattern::join(&[&format.call_end, &format.section_end]);
         let call_start = trim_start(&format.call_start);
         let first_tag = call_start.iter().position(Piece::is_tag);
+        let (first, rest) =
+            call_start.split_at(first_tag.map_or(call_start.len(), |index| index + 1));
+        let mut next_calls = vec![Pattern::from(first)];
+        if allows_slips && !first.contains(&Piece::Name) {
+            let fixed = rest.iter().take_while(|piece| !piece.is_placeholder());
+            let tags = fixed.filter(|piece| piece.is_tag());
+            next_calls.extend(tags.map(|tag| Pattern(vec![tag.clone()])));
+        }
         Self {
             arguments: arguments.clone(),
             last_closer: closers.iter().rposition(Piece::is_tag),
             closers: Pattern::join(&[&closers, &format.turn_end]),
-            next_call: call_start[..first_tag.map_or(call_start.len(), |index| index + 1)].into(),
+            next_calls,
             allows_slips,
         }
     }
@@ -103,7 +112,9 @@ impl Tags {
         loop {
             if has_closed {
                 let next_call = match match_space(text) {
-                    Match::Yes(len) => match_pieces(&self.next_call, &text[len..]).map(drop),
+                    Match::Yes(len) => {
+                        match_any(&self.next_calls, &Input::new(&text[len..], false)).map(drop)
+                    }
                     other => other.map(drop),
                 };
                 match next_call {

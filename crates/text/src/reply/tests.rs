@@ -115,6 +115,11 @@ fn slips_in_json() {
         <tool_call>{"name": "f", "arguments": {"s": "a" "n": 1</tool_call> => ⟨f⟩{"s": "a" ,"n": 1}
         <tool_call>{"name": "f", "arguments": {"s": 1.10, "t": 2, "n": "3", "l": "['4']"}}</tool_call> => ⟨f⟩{"s": "1.10", "t": "2", "n": 3, "l": [4]}
         <tool_call>{"name": "f", "arguments": {"n": "many", "s": null}}</tool_call> => ⟨f⟩{"n": "many", "s": null}
+        <tool_call>{"name": "f", "args": {"s": "a"}}</tool_call> => ⟨f⟩{"s": "a"}
+        <tool_call>{"name": "f", "s": "a", "n": -1, "id": "x"}</tool_call> => ⟨f⟩{"s": "a", "n": -1}
+        <tool_call>⏎{{"name": "f", "arguments": {"s": "a"}}}⏎</tool_call> => ⟨f⟩{"s": "a"}
+        <tool_call>{"name": "f", "arguments": {}}⏎{"name": "f", "arguments": {"n": 1}}</tool_call> => ⟨f⟩{}⟨f⟩{"n": 1}
+        <tool_call>{"name": "f"}</tool_call>{"name": "Ann"} => ⟨f⟩{}{"name": "Ann"}
     "#,
     );
 }
@@ -133,6 +138,7 @@ fn tagged_arguments() {
         So.⏎⏎<function=f>⏎<parameter=s>⏎a⏎</parameter>⏎</function>⏎</tool_call> => So.⟨f⟩{"s":"a"}
         <function=other>⏎</function> => =
         <tool_call>⏎<function=f>⏎<parameter=s>⏎a⏎<parameter=n>⏎1⏎</tool_call> => ⟨f⟩{"s":"a","n":1}
+        <tool_call>⏎<function=f>⏎<parameter=s>⏎a⏎</parameter>⏎</function>⏎<function=f>⏎<parameter=b>⏎TRUE⏎</parameter>⏎</function>⏎</tool_call> => ⟨f⟩{"s":"a"}⟨f⟩{"b":true}
     "#,
     );
     check(

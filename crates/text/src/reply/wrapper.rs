@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::input::{Input, Progress};
+use super::input::{Input, Progress, quoted};
 use super::literal::{LiteralReader, Syntax};
 use crate::format::Wrapper;
 use crate::format::pattern::{Match, match_literal, match_run, match_space, matched};
@@ -12,6 +12,8 @@ use crate::schema_types::Subschema;
 const MAX_HEAD_BYTES: usize = 32 << 10;
 /// Keys that a call's object may have beside its name and arguments.
 const OTHER_KEYS: [&str; 4] = ["id", "type", "tool_call_id", "index"];
+/// What models call the arguments, whatever their format does.
+const ARGUMENTS_KEYS: [&str; 3] = ["arguments", "parameters", "args"];
 
 pub struct Head {
     pub name: String,
@@ -30,13 +32,20 @@ pub fn match_head(text: &str, wrapper: &Wrapper, is_marked: bool) -> Match<Head>
     }
     let mut input = Input::new(text, false);
     matched!(take(&mut input, "{"));
+    // Qwen2.5's first template showed its example with doubled braces.
+    if is_marked && input.peek() == Some('{') {
+        input.take(1);
+    }
     let mut name = None;
     let mut arguments = None;
+    // They are the arguments, if no key holds those.
+    let mut unknown_members = Vec::new();
     loop {
         let key = matched!(take_key(&mut input));
         let is_name = key == wrapper.name_key || key == "name";
-        let is_arguments = [&wrapper.arguments_key, "arguments", "parameters"].contains(&key);
-        if !is_name && !is_arguments && !is_marked && !OTHER_KEYS.contains(&key) {
+        let is_arguments = key == wrapper.arguments_key || ARGUMENTS_KEYS.contains(&key);
+        let is_unknown = !is_name && !is_arguments && !OTHER_KEYS.contains(&key);
+        if is_unknown && !is_marked {
             return Match::No;
         }
         if is_arguments
@@ -55,6 +64,8 @@ pub fn match_head(text: &str, wrapper: &Wrapper, is_marked: bool) -> Match<Head>
             name = text.filter(|name| !name.is_empty());
         } else if is_arguments {
             arguments = Some(text.unwrap_or(value));
+        } else if is_unknown {
+            unknown_members.push(format!("{}: {value}", quoted(key)));
         }
         let len = input.position;
         let has_more = match take(&mut input, ",") {
@@ -65,11 +76,12 @@ pub fn match_head(text: &str, wrapper: &Wrapper, is_marked: bool) -> Match<Head>
             continue;
         }
         let arguments = arguments.filter(|text| !["", "null"].contains(&text.trim()));
+        let flattened = || format!("{{{}}}", unknown_members.join(", "));
         return name.map_or(Match::No, |name| {
             Match::Yes(Head {
                 name,
                 len,
-                arguments: Some(arguments.unwrap_or_else(|| "{}".into())),
+                arguments: Some(arguments.unwrap_or_else(flattened)),
             })
         });
     }
@@ -119,7 +131,8 @@ fn take_value(input: &mut Input) -> Match<String> {
         return take_string(input, quote);
     }
     if !rest.starts_with(['{', '[']) {
-        let len = matched!(match_run(rest, |next| next.is_ascii_alphanumeric()));
+        let belongs = |next: char| next.is_ascii_alphanumeric() || "+-.".contains(next);
+        let len = matched!(match_run(rest, belongs));
         return Match::Yes(input.take(len).into());
     }
     let mut json = String::new();
