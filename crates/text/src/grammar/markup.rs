@@ -1,4 +1,4 @@
-//! Writes a format's fixed text as Lark. A special token is referred to by id, since no text
+//! Writes fixed text as Lark. A special token is referred to by id, since no text
 //! produces it.
 
 use super::{SpecialIds, literal};
@@ -7,7 +7,7 @@ use crate::format::pattern::{Pattern, Piece};
 pub const ANY_TEXT: &str = r"/(?s:.*)/";
 
 pub struct Markup<'a> {
-    /// The special tokens that the format has.
+    /// The special tokens that the text may have.
     specials: Vec<(&'a str, u32)>,
     eos_token_ids: &'a [u32],
 }
@@ -20,12 +20,21 @@ struct Split<'a> {
 }
 
 impl<'a> Markup<'a> {
-    pub fn new(markers: &str, special_ids: &'a SpecialIds, eos_token_ids: &'a [u32]) -> Self {
+    /// For any text. A stop token is written like any other.
+    pub fn new(special_ids: &'a SpecialIds) -> Self {
         let specials = special_ids.iter().map(|(text, &id)| (text.as_str(), id));
-        let specials = specials.filter(|(text, _)| !text.is_empty() && markers.contains(text));
         Self {
-            specials: specials.collect(),
+            specials: specials.filter(|(text, _)| !text.is_empty()).collect(),
+            eos_token_ids: &[],
+        }
+    }
+
+    /// For the text of a format with these markers, which ends at a stop token.
+    pub fn for_format(mut self, markers: &str, eos_token_ids: &'a [u32]) -> Self {
+        self.specials.retain(|(text, _)| markers.contains(text));
+        Self {
             eos_token_ids,
+            ..self
         }
     }
 
@@ -35,6 +44,21 @@ impl<'a> Markup<'a> {
             Some(Split { before, id, after })
         });
         splits.min_by_key(|split| (split.before.len(), split.after.len()))
+    }
+
+    /// Cuts a text before its first special token.
+    pub fn split_plain<'t>(&self, text: &'t str) -> (&'t str, &'t str) {
+        text.split_at(
+            self.split(text)
+                .map_or(text.len(), |split| split.before.len()),
+        )
+    }
+
+    /// A rule's body for exactly this text.
+    pub fn fixed(&self, text: &str) -> String {
+        let mut items = vec![literal("")];
+        self.push_text(text, &mut items);
+        items.join(" ")
     }
 
     /// The first count of pieces, from `len` on, that does not end within a special token.
@@ -103,17 +127,28 @@ impl<'a> Markup<'a> {
     pub fn closed_text(&self, rule: &str, body: &str, padding: &str, end: &str) -> String {
         let terminal = rule.to_uppercase();
         // One lexeme takes the text and the plain start of its end, which it could otherwise eat.
-        let plain = self.split(end).map_or(end, |split| split.before);
+        let (plain, rest) = self.split_plain(end);
         let mut items = vec![terminal.clone()];
-        self.push_text(&end[plain.len()..], &mut items);
-        let closing = match format!("{padding}{plain}") {
-            closing if closing.is_empty() => closing,
-            closing => literal(&closing),
-        };
+        self.push_text(rest, &mut items);
+        let closing = literal_or_nothing(&format!("{padding}{plain}"));
         format!(
-            "{rule}: {}\n{terminal}: (({body}) & ~({ANY_TEXT} {} {ANY_TEXT})) {closing}\n",
+            "{rule}: {}\n{terminal}: (({body}) & {}) {closing}\n",
             items.join(" "),
-            literal(end),
+            lacking(end),
         )
+    }
+}
+
+/// A terminal's body for any text that does not contain `excluded`.
+pub fn lacking(excluded: &str) -> String {
+    format!("~({ANY_TEXT} {} {ANY_TEXT})", literal(excluded))
+}
+
+/// For the end of a terminal.
+pub fn literal_or_nothing(text: &str) -> String {
+    if text.is_empty() {
+        String::new()
+    } else {
+        literal(text)
     }
 }

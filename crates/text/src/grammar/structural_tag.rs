@@ -4,9 +4,8 @@ use ops::{Result, bail};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::markup::{ANY_TEXT, Markup, lacking, literal_or_nothing};
 use super::{JsonStyle, SpecialIds, gbnf, literal};
-
-const ANY_TEXT: &str = r"/(?s:.*)/";
 
 /// The `format` of a structural tag.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -108,7 +107,7 @@ enum Next<'a> {
 }
 
 struct Writer<'a> {
-    special_ids: &'a SpecialIds,
+    markup: Markup<'a>,
     style: &'a JsonStyle,
     json: &'a dyn Fn(&Value, &JsonStyle) -> Result<String>,
     definitions: Vec<String>,
@@ -121,7 +120,7 @@ pub fn to_lark(
     json: &dyn Fn(&Value, &JsonStyle) -> Result<String>,
 ) -> Result<String> {
     let mut writer = Writer {
-        special_ids,
+        markup: Markup::new(special_ids),
         style,
         json,
         definitions: Vec::new(),
@@ -147,7 +146,7 @@ impl Writer<'_> {
 
     fn format(&mut self, format: &TagFormat, next: Next) -> Result<String> {
         let own = match format {
-            TagFormat::ConstString { value } => self.fixed(value),
+            TagFormat::ConstString { value } => self.markup.fixed(value),
             TagFormat::JsonSchema {
                 json_schema,
                 style,
@@ -218,7 +217,7 @@ impl Writer<'_> {
                 let more = if list.stop_after_first {
                     String::new()
                 } else {
-                    format!("({} {tag})*", self.fixed(separator))
+                    format!("({} {tag})*", self.markup.fixed(separator))
                 };
                 format!("({tag} {more}){}", if list.at_least_one { "" } else { "?" })
             }
@@ -274,7 +273,7 @@ impl Writer<'_> {
             Ends::One(end) => std::slice::from_ref(end),
             Ends::Any(ends) => ends,
         };
-        let begin = self.fixed(begin);
+        let begin = self.markup.fixed(begin);
         if ends.iter().all(String::is_empty) {
             return Ok(format!("{begin} {}", self.format(&tag.content, next)?));
         }
@@ -315,7 +314,7 @@ impl Writer<'_> {
             let rest = self.define("rule", "", &rest);
             let lead = leads[index].get_or_insert_with(|| self.text_through(&text, trigger));
             after_text.push(format!("{lead} {rest}"));
-            direct.push(format!("{} {rest}", self.fixed(trigger)));
+            direct.push(format!("{} {rest}", self.markup.fixed(trigger)));
         }
         let direct = self.any_of(&direct)?;
         let after_text = self.any_of(&after_text)?;
@@ -353,66 +352,30 @@ impl Writer<'_> {
 
     /// `text`, up to and with the first `marker`.
     fn text_through(&mut self, text: &str, marker: &str) -> String {
-        let plain = self
-            .first_special(marker)
-            .map_or(marker, |(before, ..)| before);
-        let ending = if plain.is_empty() {
-            String::new()
-        } else {
-            literal(plain)
-        };
+        let (plain, rest) = self.markup.split_plain(marker);
+        let ending = literal_or_nothing(plain);
         let terminal = self.define("TERMINAL", "", &format!("({text}) {ending}"));
-        if plain == marker {
+        if rest.is_empty() {
             return self.define("rule", "[lazy]", &terminal);
         }
-        format!("{terminal} {}", self.fixed(&marker[plain.len()..]))
+        format!("{terminal} {}", self.markup.fixed(rest))
     }
 
     fn marker(&mut self, next: Next) -> Result<String> {
         let Next::Marker(markers) = next else {
             return Ok(literal(""));
         };
-        let alternatives: Vec<_> = markers.iter().map(|marker| self.fixed(marker)).collect();
-        self.any_of(&alternatives)
-    }
-
-    /// Each character is a lexeme, since the lexer would not go back from a longer literal to a
-    /// shorter one. No text gives a special token, so that goes by its id.
-    fn fixed(&self, mut text: &str) -> String {
-        let mut items = vec![literal("")];
-        loop {
-            let special = self.first_special(text);
-            let plain = special.map_or(text, |(before, ..)| before);
-            items.extend(
-                plain
-                    .chars()
-                    .map(|character| literal(&character.to_string())),
-            );
-            let Some((_, id, after)) = special else {
-                return items.join(" ");
-            };
-            items.push(format!("<[{id}]>"));
-            text = after;
-        }
-    }
-
-    fn first_special<'t>(&self, text: &'t str) -> Option<(&'t str, u32, &'t str)> {
-        let specials = self
-            .special_ids
+        let alternatives: Vec<_> = markers
             .iter()
-            .filter(|(special, _)| !special.is_empty());
-        let cuts = specials.filter_map(|(special, &id)| {
-            let (before, after) = text.split_once(special)?;
-            Some((before, id, after))
-        });
-        cuts.min_by_key(|(before, _, after)| (before.len(), after.len()))
+            .map(|marker| self.markup.fixed(marker))
+            .collect();
+        self.any_of(&alternatives)
     }
 }
 
 fn without(text: &str, excludes: &[String]) -> String {
     let excludes = excludes.iter().filter(|excluded| !excluded.is_empty());
-    let conditions =
-        excludes.map(|excluded| format!(" & ~({ANY_TEXT} {} {ANY_TEXT})", literal(excluded)));
+    let conditions = excludes.map(|excluded| format!(" & {}", lacking(excluded)));
     format!("{text}{}", conditions.collect::<String>())
 }
 

@@ -26,7 +26,7 @@ impl<'a> CallRules<'a> {
         Self {
             tools,
             format,
-            markup: Markup::new(&markers, special_ids, eos_token_ids),
+            markup: Markup::new(special_ids).for_format(&markers, eos_token_ids),
         }
     }
 
