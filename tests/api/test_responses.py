@@ -247,3 +247,11 @@ def test_a_waiting_stream_shows_that_it_is_alive(model):
             server.send("/v1/messages", body | {"messages": [user("a")]}) as message,
         ):
             assert [response.readline(), message.readline()] == [b"event: response.created\n", b"event: ping\n"]
+
+
+def test_text_between_calls_does_not_part_them_from_their_results(server):
+    calls = [{"type": "function_call", "name": "find", "arguments": "{}", "call_id": id} for id in "12"]
+    results = [{"type": "function_call_output", "output": "fine", "call_id": id} for id in "12"]
+    first, second, both = ({"role": "assistant", "content": text} for text in ["One", "Two", "One\nTwo"])
+    interleaved = input_tokens(server, input=[user("a"), first, calls[0], second, calls[1], *results])
+    assert interleaved == input_tokens(server, input=[user("a"), both, *calls, *results])

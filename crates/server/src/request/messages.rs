@@ -184,6 +184,20 @@ fn report_image_options(field: &str, options: JsonObject, ignored: &mut IgnoredF
 }
 
 impl Content {
+    pub fn append(&mut self, more: Self) {
+        if matches!(self, Self::Text(text) if text.is_empty()) {
+            *self = more;
+            return;
+        }
+        let into_parts = |content| match content {
+            Self::Text(text) => vec![ContentPart::Text { text }],
+            Self::Parts(parts) => parts,
+        };
+        let mut parts = into_parts(std::mem::replace(self, Self::Parts(Vec::new())));
+        parts.extend(into_parts(more));
+        *self = Self::Parts(parts);
+    }
+
     /// From OpenAI's format, in which only the assistant and tools may leave it out.
     pub fn translate(
         field: &str,
@@ -249,8 +263,15 @@ impl ConversationMessage {
         self.extra.contains_key("reasoning")
     }
 
-    pub fn set_reasoning(&mut self, reasoning: String) {
-        self.extra.insert("reasoning".into(), reasoning.into());
+    pub fn has_tool_calls(&self) -> bool {
+        self.extra.contains_key("tool_calls")
+    }
+
+    pub fn add_reasoning(&mut self, text: String) {
+        match self.extra.get_mut("reasoning") {
+            Some(Value::String(earlier)) => earlier.extend(["\n", &text]),
+            _ => drop(self.extra.insert("reasoning".into(), text.into())),
+        }
     }
 
     /// `arguments` is an object, or the text of one.

@@ -146,8 +146,8 @@ impl<'a> Transcript<'a> {
             return Ok(());
         }
         let mut message = ConversationMessage::new(role, Content::Parts(parts));
-        if !thoughts.is_empty() {
-            message.set_reasoning(thoughts.join("\n"));
+        for thought in thoughts {
+            message.add_reasoning(thought);
         }
         // Templates may print a message's keys, so the calls always follow the reasoning.
         for (field, block) in tool_calls {

@@ -244,13 +244,13 @@ impl Transcript {
         }
     }
 
-    /// The last message, if it is the assistant's and `can_merge`, or else a new one.
+    /// The last message, if it is the assistant's and `can_merge`, or else a new one. One with calls
+    /// always merges, since their results must come right after it.
     fn assistant_message(&mut self, can_merge: bool) -> &mut ConversationMessage {
-        let is_assistant = self
-            .messages
-            .last()
-            .is_some_and(|last| last.role == "assistant");
-        if !is_assistant || !can_merge {
+        let merges = |last: &ConversationMessage| {
+            last.role == "assistant" && (can_merge || last.has_tool_calls())
+        };
+        if !self.messages.last().is_some_and(merges) {
             self.push(ConversationMessage::new(
                 "assistant",
                 Content::Text(String::new()),
@@ -272,7 +272,8 @@ impl Transcript {
         let content = typed(field, "content", item.content)?;
         let content = Content::translate(&format!("{field}.content"), &role, content, ignored)?;
         if is_assistant_text {
-            self.assistant_message(!self.last_has_content).content = content;
+            let message = self.assistant_message(!self.last_has_content);
+            message.content.append(content);
             self.last_has_content = true;
         } else {
             self.push(ConversationMessage::new(role, content));
@@ -297,7 +298,7 @@ impl Transcript {
             .last()
             .is_some_and(ConversationMessage::has_reasoning);
         self.assistant_message(!self.last_has_content && !has_reasoning)
-            .set_reasoning(texts.join("\n"));
+            .add_reasoning(texts.join("\n"));
         Ok(())
     }
 
