@@ -141,3 +141,10 @@ def test_kimi_gets_the_call_ids_that_its_template_prints(tmp_path):
         first = chat_and_stream(server, messages=asking("h"), tools=TOOLS).message
         second = chat_and_stream(server, messages=[*asking("h"), first, *asking("h")], tools=TOOLS).message
     assert [call.id for call in first.tool_calls + second.tool_calls] == [f"functions.weather:{n}" for n in range(4)]
+
+
+def test_texts_around_a_call_do_not_run_together(tmp_path):
+    script = 'First this.\n<tool_call>{"name": "clock"}</tool_call>\nThen that.'
+    with Server(scripted.write(tmp_path / "model", scripts={"h": script}), "--served-model-name", "tiny") as server:
+        choice = chat_and_stream(server, messages=asking("h"), tools=TOOLS)
+    assert (choice.message.content, calls(choice)) == ("First this.\nThen that.", [("clock", "{}")])

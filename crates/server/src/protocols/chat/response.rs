@@ -130,7 +130,15 @@ impl DeltaMessage {
                 BlockEvent::Stop(_) => continue,
             };
             match &blocks.list[block_index].kind {
-                BlockKind::Text => delta.content.get_or_insert_default().push_str(&text),
+                BlockKind::Text => {
+                    let content = delta.content.get_or_insert_default();
+                    // The whitespace around a call is dropped, so two texts would run together.
+                    let mut earlier = blocks.list[..block_index].iter().rev();
+                    if is_start && earlier.any(|block| block.kind == BlockKind::Text) {
+                        content.push('\n');
+                    }
+                    content.push_str(&text);
+                }
                 BlockKind::Reasoning => delta.reasoning.get_or_insert_default().push_str(&text),
                 BlockKind::ToolCall { id, name, index } => {
                     let mut call = match delta.tool_calls.pop_if(|_| !is_start) {
