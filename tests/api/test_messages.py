@@ -124,3 +124,12 @@ def test_thinking_sets_a_switch_of_the_same_name(tmp_path):
     with Server(scripted.write(tmp_path / "model", template=template)) as server:
         on, off = (count(server, thinking={"type": kind}) for kind in ["adaptive", "disabled"])
         assert on > off == count(server)
+
+
+def test_streamed_reasoning_ends_with_its_signature(tmp_path):
+    with Server(scripted.write(tmp_path / "model", "<think>")) as server:
+        reply = server.send("/v1/messages", {"messages": scripted.asking("t"), "max_tokens": 50, "stream": True})
+        events = [json.loads(line[6:]) for line in reply.read().splitlines() if line.startswith(b"data: ")]
+    kinds = [event.get("delta", event).get("type") for event in events]
+    assert kinds.count("signature_delta") == 1
+    assert kinds[kinds.index("content_block_stop") - 1] == "signature_delta"

@@ -12,6 +12,9 @@ use crate::job::{JobState, ResponseWriter, TokenUsage};
 use crate::response::blocks::{BlockEvent, BlockKind, ContentBlocks};
 use crate::response::json::{to_json, typed_event};
 
+/// Nothing is signed, but some clients send back only reasoning that came with a signature.
+const SIGNATURE: &str = "";
+
 #[derive(Serialize, ToSchema)]
 pub struct AnthropicMessagesResponse<'a> {
     id: &'a str,
@@ -89,6 +92,8 @@ enum AnthropicStreamEvent<'a> {
 enum AnthropicDelta {
     #[serde(rename = "thinking_delta")]
     Thinking { thinking: String },
+    #[serde(rename = "signature_delta")]
+    Signature { signature: &'static str },
     #[serde(rename = "text_delta")]
     Text { text: String },
     #[serde(rename = "input_json_delta")]
@@ -104,7 +109,7 @@ impl<'a> AnthropicOutputBlock<'a> {
         match kind {
             BlockKind::Reasoning => Self::Thinking {
                 thinking: text,
-                signature: "",
+                signature: SIGNATURE,
             },
             BlockKind::Text => Self::Text { text },
             BlockKind::ToolCall { id, name, .. } => {
@@ -216,6 +221,14 @@ impl ResponseWriter for MessagesWriter {
             events.push(AnthropicStreamEvent::MessageStart { message }.into());
         }
         for event in self.blocks.push(output) {
+            if let BlockEvent::Stop(index) = event
+                && self.blocks.list[index].kind == BlockKind::Reasoning
+            {
+                let delta = AnthropicDelta::Signature {
+                    signature: SIGNATURE,
+                };
+                events.push(AnthropicStreamEvent::ContentBlockDelta { index, delta }.into());
+            }
             events.push(self.block_event(event).into());
         }
         events
