@@ -105,6 +105,8 @@ impl MessageSupport {
             if user.contains(&Outcome::Shown) {
                 support.contents[1] = user;
                 support.probe_roles(&prober);
+                // Some templates show calls only if there are tools.
+                prober.context.insert("tools".into(), probe_tools());
                 support.probe_turns(&prober);
                 break;
             }
@@ -170,7 +172,7 @@ impl MessageSupport {
 
     fn probe_turns(&mut self, prober: &Prober) {
         let is_refused = |roles: &[&str]| prober.render(self.conversation(roles)).is_none();
-        let refuses_repeated_role = is_refused(&["user", "user"]);
+        let refuses_repeated_role = !is_refused(&["user"]) && is_refused(&["user", "user"]);
         self.refuses_user_after_result = !is_refused(&["user", "assistant", "tool"])
             && is_refused(&["user", "assistant", "tool", "user"]);
         self.refuses_repeated_role = refuses_repeated_role;
