@@ -1,5 +1,6 @@
 //! Presents a folder's tokenizer, in whichever files it comes, as a `tokenizer.json`.
 
+pub(crate) mod charsmap;
 mod class;
 mod files;
 pub(crate) mod merges;

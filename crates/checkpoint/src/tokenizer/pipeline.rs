@@ -2,11 +2,11 @@
 
 use serde_json::{Map, Value, json};
 
-const LEAD: &str = r"[^\r\n\p{L}\p{N}]?";
-const CONTRACTION: &str = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
-const UPPER: &str = r"\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}";
-const LOWER: &str = r"\p{Ll}\p{Lm}\p{Lo}\p{M}";
-const SPACES: &str = r"\s*[\r\n]+|\s+(?!\S)|\s+";
+pub const LEAD: &str = r"[^\r\n\p{L}\p{N}]?";
+pub const CONTRACTION: &str = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
+pub const UPPER: &str = r"\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}";
+pub const LOWER: &str = r"\p{Ll}\p{Lm}\p{Lo}\p{M}";
+pub const SPACES: &str = r"\s*[\r\n]+|\s+(?!\S)|\s+";
 
 /// A regular expression that cuts a text into the words that byte-level BPE works within.
 #[derive(Clone, Copy)]
@@ -19,7 +19,7 @@ pub enum SplitPattern {
 }
 
 impl SplitPattern {
-    fn regex(self) -> String {
+    pub fn regex(self) -> String {
         let cased = |upper: &str, lower: &str, end: &str| {
             format!("{LEAD}[{upper}]*[{lower}]+{end}|{LEAD}[{upper}]+[{lower}]*{end}")
         };
@@ -101,6 +101,31 @@ pub fn byte_level_name(bytes: &[u8]) -> String {
 
 pub fn replace(old: &str, new: &str) -> Value {
     json!({"type": "Replace", "pattern": {"String": old}, "content": new})
+}
+
+pub fn replace_regex(regex: &str, new: &str) -> Value {
+    json!({"type": "Replace", "pattern": {"Regex": regex}, "content": new})
+}
+
+/// SentencePiece's `remove_extra_whitespaces`.
+pub fn remove_extra_spaces() -> Value {
+    replace_regex(r"\A +| +\z|(?<= ) +", "")
+}
+
+pub fn metaspace(prepend_scheme: &str, split: bool) -> Value {
+    json!({
+        "type": "Metaspace", "replacement": "▁", "prepend_scheme": prepend_scheme, "split": split,
+    })
+}
+
+/// BERT's model, without its vocabulary.
+pub fn wordpiece(unknown: Option<&str>) -> Value {
+    json!({
+        "type": "WordPiece",
+        "unk_token": unknown,
+        "continuing_subword_prefix": "##",
+        "max_input_chars_per_word": 100,
+    })
 }
 
 /// SentencePiece's `▁` for each space, and with `add_prefix` before each text between added tokens.

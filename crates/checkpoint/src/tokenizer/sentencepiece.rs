@@ -2,17 +2,15 @@
 
 use std::cmp::Reverse;
 
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
 use ops::{Result, bail};
 use serde_json::{Value, json};
 
 use super::class::GENERIC;
-use super::pipeline::{self, escape_spaces, replace, sentencepiece_decoder};
+use super::pipeline::{self, escape_spaces, metaspace, replace, sentencepiece_decoder};
 use super::sentencepiece_model::{CONTROL, NORMAL, Piece, SentencePieceModel, USER_DEFINED};
 use super::settings::Settings;
 use super::vocab::{AddedToken, Vocab};
-use super::{FIX, MistralChat, files, merges};
+use super::{FIX, MistralChat, charsmap, files, merges};
 
 const KNOWN_CLASSES: &str = "LlamaTokenizer, CodeLlamaTokenizer, GemmaTokenizer, \
                              XLMRobertaTokenizer and PreTrainedTokenizerFast";
@@ -118,7 +116,7 @@ impl<'a> Converter<'a> {
         let add_prefix_space = settings.config.or("add_prefix_space", true)?;
         let metaspace = metaspace(if add_prefix_space { "always" } else { "never" }, true);
         let mut file = self.as_in_transformers(settings, Some("<unk>".into()), false)?;
-        file["normalizer"] = self.charsmap().into();
+        file["normalizer"] = self.charsmap()?.into();
         file["pre_tokenizer"] =
             pipeline::pre_tokenizers(vec![json!({"type": "WhitespaceSplit"}), metaspace.clone()]);
         file["decoder"] = metaspace;
@@ -173,10 +171,9 @@ impl<'a> Converter<'a> {
     ) -> Result<Value> {
         self.set_default_roles(settings);
         let spec = &self.model.normalizer;
-        let mut steps = Vec::from_iter(self.charsmap());
+        let mut steps = Vec::from_iter(self.charsmap()?);
         if spec.remove_extra_whitespaces() {
-            let extra = json!({"Regex": r"\A +| +\z|(?<= ) +"});
-            steps.push(json!({"type": "Replace", "pattern": extra, "content": ""}));
+            steps.push(pipeline::remove_extra_spaces());
         }
         let has_prefix = spec.add_dummy_prefix();
         steps.extend(escape_spaces(has_prefix && is_legacy));
@@ -225,10 +222,8 @@ impl<'a> Converter<'a> {
         }));
     }
 
-    fn charsmap(&self) -> Option<Value> {
-        let bytes = &self.model.normalizer.precompiled_charsmap;
-        let encoded = (!bytes.is_empty()).then(|| BASE64_STANDARD.encode(bytes))?;
-        Some(json!({"type": "Precompiled", "precompiled_charsmap": encoded}))
+    fn charsmap(&self) -> Result<Option<Value>> {
+        charsmap::normalizer(self.name, &self.model.normalizer.precompiled_charsmap)
     }
 }
 
@@ -237,12 +232,6 @@ fn add_piece(vocab: &mut Vocab, text: &str, is_special: bool) {
     if vocab.contains(text) {
         vocab.add(AddedToken::exact(text, is_special));
     }
-}
-
-fn metaspace(prepend_scheme: &str, split: bool) -> Value {
-    json!({
-        "type": "Metaspace", "replacement": "▁", "prepend_scheme": prepend_scheme, "split": split,
-    })
 }
 
 /// `options` has the keys of a BPE model, which say enough for a Unigram model too.

@@ -4,7 +4,7 @@ use ops::Result;
 use serde_json::{Value, json};
 
 use super::files::WORDPIECE;
-use super::pipeline::Template;
+use super::pipeline::{self, Template};
 use super::settings::Settings;
 use super::vocab::Vocab;
 
@@ -24,6 +24,8 @@ pub fn convert(text: &str, settings: &mut Settings) -> Result<Value> {
         before_second: Vec::new(),
         second_type_id: 1,
     };
+    let mut model = pipeline::wordpiece(settings.role("unk_token", &vocab).map(|(_, name)| name));
+    model["vocab"] = vocab.to_json();
     let config = &settings.config;
     Ok(json!({
         "added_tokens": vocab.added_tokens(),
@@ -37,12 +39,6 @@ pub fn convert(text: &str, settings: &mut Settings) -> Result<Value> {
         "pre_tokenizer": {"type": "BertPreTokenizer"},
         "post_processor": template.post_processor(),
         "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": true},
-        "model": {
-            "type": "WordPiece",
-            "vocab": vocab.to_json(),
-            "unk_token": settings.role("unk_token", &vocab).map(|(_, name)| name),
-            "continuing_subword_prefix": "##",
-            "max_input_chars_per_word": 100,
-        },
+        "model": model,
     }))
 }
