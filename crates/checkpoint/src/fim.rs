@@ -2,6 +2,8 @@
 
 #[derive(Clone, Copy)]
 pub struct FimToken {
+    /// Where `tokenizer_config.json` names it. Otherwise it is found by its text.
+    pub key: &'static str,
     /// GGUF's names for it. It is found by its text if a file does not give its id.
     pub(crate) roles: &'static [&'static str],
     pub texts: &'static [&'static str],
@@ -11,6 +13,7 @@ pub struct FimToken {
 
 impl FimToken {
     pub const PREFIX: Self = Self {
+        key: "fim_prefix_token",
         roles: &["fim_pre", "prefix"],
         texts: &[
             "<|fim_prefix|>",
@@ -26,6 +29,7 @@ impl FimToken {
         is_eog: false,
     };
     pub const SUFFIX: Self = Self {
+        key: "fim_suffix_token",
         roles: &["fim_suf", "suffix"],
         texts: &[
             "<|fim_suffix|>",
@@ -41,6 +45,7 @@ impl FimToken {
         is_eog: false,
     };
     pub const MIDDLE: Self = Self {
+        key: "fim_middle_token",
         roles: &["fim_mid", "middle"],
         texts: &[
             "<|fim_middle|>",
@@ -56,11 +61,13 @@ impl FimToken {
         is_eog: false,
     };
     pub const PAD: Self = Self {
+        key: "fim_pad_token",
         roles: &["fim_pad"],
         texts: &["<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"],
         is_eog: true,
     };
     pub const REPO: Self = Self {
+        key: "fim_repo_token",
         roles: &["fim_rep"],
         texts: &[
             "<|fim_repo|>",
@@ -72,6 +79,7 @@ impl FimToken {
         is_eog: true,
     };
     pub const FILE_SEPARATOR: Self = Self {
+        key: "fim_separator_token",
         roles: &["fim_sep"],
         texts: &["<|file_sep|>", "<|plamo:file_separator|>"],
         is_eog: true,

@@ -76,6 +76,12 @@ impl Gguf {
         }
     }
 
+    pub fn has_unigram_tokenizer(&self) -> bool {
+        self.metadata
+            .raw(tokens::MODEL)
+            .is_some_and(|model| model == "t5")
+    }
+
     /// Generates one of the files that [`Self::has`] lists.
     pub fn text(&self, name: &str) -> Result<String> {
         let json = match name {

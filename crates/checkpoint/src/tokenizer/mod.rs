@@ -63,9 +63,11 @@ impl Folder {
     /// Does not build the tokenizer, so a plan can ask. An unreadable file is left for
     /// [`Self::tokenizer`] to report.
     pub fn has_unigram_tokenizer(&self) -> bool {
+        if let Some(gguf) = &self.gguf {
+            return gguf.has_unigram_tokenizer();
+        }
         match TokenizerFile::find(self) {
-            // A GGUF tokenizer is always BPE.
-            Ok(TokenizerFile::Json) if !self.is_gguf() => self
+            Ok(TokenizerFile::Json) => self
                 .text(files::JSON)
                 .is_ok_and(|text| is_unigram(&text.unwrap_or_default())),
             Ok(TokenizerFile::Model(name)) => self
