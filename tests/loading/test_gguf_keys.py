@@ -70,6 +70,14 @@ def test_tokens_get_their_roles_by_their_text_and_the_models_name(tmp_path):
         assert server.post("/tokenize", prompt="<|end|>\n<|eot_id|>")["tokens"] == [tiny.BOS, tiny.END, 5]
 
 
+def test_a_suffix_is_framed_by_the_tokens_that_the_file_names(tmp_path):
+    keys = {f"tokenizer.ggml.{role}_token_id": token for role, token in [("fim_pre", 5), ("suffix", 6), ("fim_mid", 7)]}
+    keys["tokenizer.ggml.suppress_tokens"] = [-1, 100_000]
+    with Server(write(tmp_path, keys, renamed={5: "<a>", 6: "<b>", 7: "<c>", 8: "<|fim_prefix|>"})) as server:
+        [choice] = server.post("/v1/completions", prompt="x", suffix="y", return_token_ids=True)["choices"]
+    assert choice["prompt_token_ids"] == [tiny.BOS, 5, TOKENS.index("x"), 6, TOKENS.index("y"), 7]
+
+
 def test_an_older_files_rope_factor_is_linear(tmp_path):
     scaled = CONFIG | {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}
     expected = served_scores(tiny.write(tmp_path / "plain", scaled, WEIGHTS))

@@ -100,7 +100,7 @@ impl Tokenizer {
     }
 
     /// The text of a token that the config names, such as `eos_token`.
-    fn special(&self, role: &str) -> Option<&str> {
+    pub fn special(&self, role: &str) -> Option<&str> {
         tokenizer_config::token_text(self.config.raw(role)?)
     }
 

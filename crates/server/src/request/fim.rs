@@ -21,14 +21,16 @@ impl FimFormat {
     pub fn new(context: &RequestContext, suffix: &str, add_special_tokens: bool) -> Result<Self> {
         let engine = context.engine;
         let tokenizer = engine.tokenizer(FIELD)?;
-        let id = |text: &&str| {
+        let id = |text: &str| {
             let id = tokenizer.token_id(text)?;
             ((id as usize) < engine.vocabulary()).then_some(id)
         };
+        let find = |marker: FimToken| {
+            let named = tokenizer.special(marker.key).into_iter();
+            named.chain(marker.texts.iter().copied()).find_map(id)
+        };
         let markers = [FimToken::PREFIX, FimToken::SUFFIX, FimToken::MIDDLE];
-        let [Some(prefix_id), Some(suffix_id), Some(middle_id)] =
-            markers.map(|marker| marker.texts.iter().find_map(id))
-        else {
+        let [Some(prefix_id), Some(suffix_id), Some(middle_id)] = markers.map(find) else {
             let message = "suffix needs fill-in-the-middle tokens, such as <|fim_prefix|>, and \
                            this model has none; leave it out, or serve a code model";
             return Err(ApiError::bad_field(FIELD, message));
@@ -42,7 +44,7 @@ impl FimFormat {
         let suffix = engine.tokenize(FIELD, suffix, &context.encode_options(false, true))?;
 
         let ends = FimToken::ALL.into_iter().filter(|token| token.is_eog);
-        let end_texts = ends.flat_map(|token| token.texts).chain(&END_TEXTS);
+        let end_texts = ends.flat_map(|token| token.texts).copied().chain(END_TEXTS);
         Ok(Self {
             before,
             after: [&[suffix_id], &*suffix, &[middle_id]].concat(),
