@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 const CHAT_TEMPLATE: &str = "\
     {% for m in messages %}{{ m.content }}{{ m.tool_calls }}{% endfor %}\
-    {{ tools | length if tools }}{# <think><tool_call> #}";
+    {% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}{# <think><tool_call> #}";
 const SPECIAL_TOKENS: [&str; 4] = ["</s>", "<think>", "</think>", "<|image_pad|>"];
 
 /// One object for each model, which maps file names to their contents. The first is a Llama.
