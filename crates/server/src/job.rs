@@ -73,7 +73,7 @@ pub enum Job {
     Done(String),
     /// Likewise, in plain text.
     Text(String),
-    Run(Submission, Box<dyn ResponseWriter>),
+    Run(Box<Submission>, Box<dyn ResponseWriter>),
 }
 
 /// What a writer knows of the request that it answers.
@@ -123,7 +123,7 @@ struct EventStream {
 
 impl Job {
     pub fn run(submission: Submission, writer: impl ResponseWriter) -> Self {
-        Self::Run(submission, Box::new(writer))
+        Self::Run(Box::new(submission), Box::new(writer))
     }
 
     /// `default_id` is used unless the body has a `request_id`.
@@ -136,7 +136,7 @@ impl Job {
         let (submission, writer) = match self {
             Self::Done(json) => return Ok(json_response(json, admission.client.0.clone())),
             Self::Text(text) => return Ok(text.into_response()),
-            Self::Run(submission, writer) => (submission, writer),
+            Self::Run(submission, writer) => (*submission, writer),
         };
         let job = RunningJob::start(app, submission, writer, admission, default_id);
         if job.state.options.stream {
