@@ -76,7 +76,7 @@ def finish_task(agent, server, folder):
     """Returns the prompt tokens that the whole run computed, as a share of one request's."""
 
     def counts():
-        names = ["prefix_cache_queries_total", "prefix_cache_hits_total"]
+        names = ["prompt_tokens_total", "prompt_tokens_cached_total"]
         return [*map(server.metric, names), [path for path, _ in answered(server)].count(agent.route)]
 
     project = empty_folder(folder / "project", {"sum.sh": BROKEN})

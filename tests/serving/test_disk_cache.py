@@ -48,7 +48,8 @@ def test_a_restart_restores_the_same_bits_from_private_files(model, server, tmp_
     with Server(model, "--kv-cache-dir", cache) as second:
         assert complete(second) == complete(second) == (320, expected)
         assert second.metric("external_prefix_cache_queries_total") == 330 + 10
-        assert second.metric("external_prefix_cache_hits_total") == 320
+        assert second.metric("external_prefix_cache_hits_total") == second.metric("prefix_cache_hits_total") == 320
+        assert second.metric("prompt_tokens_cached_total") == 2 * 320
     assert "warning" not in first.log() + second.log()
 
 

@@ -57,3 +57,11 @@ def test_drafts_are_counted_by_position(model):
         assert 0 < accepted < drafted and 1 + drafts + accepted <= 30
         assert (sum(per_position("verified")), sum(per_position("accepted"))) == (drafted, accepted)
         assert per_position("verified")[0] == drafts > per_position("accepted")[0] >= per_position("accepted")[2]
+
+
+def test_the_cache_hits_of_embeddings_are_counted(model):
+    with Server(model, "--runner", "pooling") as server:
+        for _ in range(2):
+            server.post("/v1/embeddings", input=tiny.TOKENS)
+        names = ["prefix_cache_queries", "prefix_cache_hits", "external_prefix_cache_queries"]
+        assert [server.metric(f"{name}_total") for name in names] == [140, 64, 0]

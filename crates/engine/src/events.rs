@@ -13,6 +13,14 @@ pub enum Event<'a> {
     Step {
         tokens: usize,
     },
+    /// A sequence is in its first step.
+    Started {
+        prompt_tokens: usize,
+        /// Those that the prefix cache had, in memory or on disk.
+        cached_tokens: usize,
+        /// Those that came from disk.
+        restored_tokens: usize,
+    },
     /// Gives the time to first token (TTFT).
     FirstToken {
         since_arrival: Duration,

@@ -167,11 +167,14 @@ impl RequestState {
         (self.num_output_tokens == self.max_tokens).then_some(Finish::Length)
     }
 
-    pub fn record_scheduled(&mut self, now: Instant) {
-        if self.first_scheduled_time.is_none() {
+    /// Returns whether this is its first step.
+    pub fn record_scheduled(&mut self, now: Instant) -> bool {
+        let is_first = self.first_scheduled_time.is_none();
+        if is_first {
             self.first_scheduled_time = Some(now);
             self.params.budget.mark_running();
         }
+        is_first
     }
 
     pub fn record_token(&mut self, now: Instant, num_cached_tokens: usize) -> Event<'static> {

@@ -6,7 +6,7 @@
 
 use std::collections::{HashMap, HashSet, VecDeque};
 
-use ops::{BLOCK_TOKENS, CacheGroups};
+use ops::CacheGroups;
 
 use crate::block_pool::{BlockHash, BlockKey, BlockPool};
 use crate::config::SchedulerConfig;
@@ -50,6 +50,16 @@ pub struct DiskLookup {
     awaited: Vec<BlockKey>,
 }
 
+impl DiskLookup {
+    /// How many blocks of the request's final hit it owes to the disk.
+    pub fn num_restored_blocks(&self, num_hit_blocks: usize) -> usize {
+        if self.awaited.is_empty() {
+            return 0;
+        }
+        num_hit_blocks.saturating_sub(self.num_local_blocks)
+    }
+}
+
 pub struct DiskTier {
     groups: CacheGroups,
     backlog: VecDeque<Queued>,
@@ -58,9 +68,6 @@ pub struct DiskTier {
     /// The keys of the backlog's saves.
     queued_saves: HashSet<BlockKey>,
     restoring: HashSet<BlockKey>,
-    /// In tokens.
-    pub num_queries: u64,
-    pub num_hits: u64,
 }
 
 impl DiskTier {
@@ -72,8 +79,6 @@ impl DiskTier {
             max_backlog_blocks: config.num_blocks + BACKLOG_MARGIN,
             queued_saves: HashSet::new(),
             restoring: HashSet::new(),
-            num_queries: 0,
-            num_hits: 0,
         }
     }
 
@@ -229,21 +234,5 @@ impl DiskTier {
 
     pub fn cancel_restores(&mut self) {
         self.restoring.clear();
-    }
-
-    /// Counts a prompt of `num_tokens` that is admitted with a hit of `num_hit_blocks`.
-    pub fn record_admission(
-        &mut self,
-        lookup: &DiskLookup,
-        num_tokens: usize,
-        num_hit_blocks: usize,
-    ) {
-        let num_local_blocks = if lookup.awaited.is_empty() {
-            num_hit_blocks
-        } else {
-            lookup.num_local_blocks.min(num_hit_blocks)
-        };
-        self.num_queries += (num_tokens - num_local_blocks * BLOCK_TOKENS) as u64;
-        self.num_hits += ((num_hit_blocks - num_local_blocks) * BLOCK_TOKENS) as u64;
     }
 }

@@ -58,10 +58,6 @@ pub struct Stats {
     pub waiting: usize,
     pub used_blocks: usize,
     pub preemptions: u64,
-    /// Prompt tokens that were looked for on disk, since memory did not have them.
-    pub num_disk_queries: u64,
-    /// Those of them that were restored.
-    pub num_disk_hits: u64,
     /// Draft tokens that were accepted.
     pub num_accepted_tokens: u64,
 }
@@ -75,8 +71,6 @@ impl Add for Stats {
             waiting: self.waiting + other.waiting,
             used_blocks: self.used_blocks + other.used_blocks,
             preemptions: self.preemptions + other.preemptions,
-            num_disk_queries: self.num_disk_queries + other.num_disk_queries,
-            num_disk_hits: self.num_disk_hits + other.num_disk_hits,
             num_accepted_tokens: self.num_accepted_tokens + other.num_accepted_tokens,
         }
     }

@@ -114,6 +114,11 @@ impl<T> Scheduler<T> {
         self.sequences[&id].num_cached_tokens.unwrap_or(0)
     }
 
+    /// Those of them that were restored from disk.
+    pub fn num_restored_tokens(&self, id: RequestId) -> usize {
+        self.sequences[&id].num_restored_tokens
+    }
+
     pub fn has_unfinished_requests(&self) -> bool {
         !self.running.is_empty() || self.waiting.num_requests() > 0
     }
@@ -139,8 +144,6 @@ impl<T> Scheduler<T> {
             waiting: self.waiting.num_requests(),
             used_blocks: self.config.num_blocks - self.pool.num_free_blocks(),
             preemptions: self.num_preemptions,
-            num_disk_queries: self.disk.as_ref().map_or(0, |disk| disk.num_queries),
-            num_disk_hits: self.disk.as_ref().map_or(0, |disk| disk.num_hits),
             num_accepted_tokens: self.num_accepted_tokens,
         }
     }
@@ -337,9 +340,6 @@ impl<T> Scheduler<T> {
             let lookup = sequence.disk_lookup.insert(lookup);
             if disk.is_restoring(lookup) {
                 return Admission::Restoring;
-            }
-            if sequence.num_cached_tokens.is_none() {
-                disk.record_admission(lookup, sequence.tokens.len(), hit.num_blocks);
             }
         }
         sequence.apply_cache_hit(&mut self.pool, hit);

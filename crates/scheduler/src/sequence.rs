@@ -37,6 +37,8 @@ pub struct Sequence {
     num_settled_tokens: usize,
     /// Prompt tokens that the prefix cache had at the first admission.
     pub num_cached_tokens: Option<usize>,
+    /// Those of them that came from disk.
+    pub num_restored_tokens: usize,
     /// The first position whose logits are still needed. A prefix cache hit must not pass it.
     logits_start: usize,
     rope_length: usize,
@@ -72,6 +74,7 @@ impl Sequence {
             num_computed_tokens: 0,
             num_settled_tokens: 0,
             num_cached_tokens: None,
+            num_restored_tokens: 0,
             logits_start: request.logits_start,
             rope_length: config
                 .rope_rule
@@ -189,9 +192,15 @@ impl Sequence {
     pub fn apply_cache_hit(&mut self, pool: &mut BlockPool, hit: CacheHit) {
         self.num_computed_tokens = hit.num_blocks * BLOCK_TOKENS;
         self.num_settled_tokens = self.num_computed_tokens;
-        self.num_cached_tokens
-            .get_or_insert(self.num_computed_tokens);
-        let num_disk_blocks = self.disk_lookup.take().map(|lookup| lookup.num_kv_blocks);
+        let lookup = self.disk_lookup.take();
+        if self.num_cached_tokens.is_none() {
+            self.num_cached_tokens = Some(self.num_computed_tokens);
+            if let Some(lookup) = &lookup {
+                self.num_restored_tokens =
+                    lookup.num_restored_blocks(hit.num_blocks) * BLOCK_TOKENS;
+            }
+        }
+        let num_disk_blocks = lookup.map(|lookup| lookup.num_kv_blocks);
         self.num_shared_blocks = hit.num_kv_blocks.max(num_disk_blocks.unwrap_or(0));
         if let Some(state) = hit.state {
             self.recurrent_state.share_cached(pool, state);

@@ -1,6 +1,7 @@
 //! Prometheus metrics, under vLLM's names.
 
 mod http;
+mod prefix_cache;
 mod spec_decode;
 
 use std::borrow::Cow;
@@ -18,6 +19,7 @@ use prometheus_client::registry::{Metric, Registry};
 
 use self::http::HttpMetrics;
 pub use self::http::record_request;
+use self::prefix_cache::PrefixCacheMetrics;
 use self::spec_decode::SpecDecodeMetrics;
 use crate::app::unix_time;
 
@@ -33,8 +35,6 @@ pub struct Metrics {
     num_running: Gauge,
     num_waiting: Gauge,
     kv_cache_usage: Gauge<f64, AtomicU64>,
-    external_queries: Counter,
-    external_hits: Counter,
     num_preemptions: Counter,
     lora_info: Family<[Label; 3], Gauge>,
 }
@@ -59,6 +59,7 @@ pub struct RequestMetrics {
     inference_time: Histogram,
     e2e_latency: Histogram,
     time_per_output_token: Histogram,
+    prefix_cache: PrefixCacheMetrics,
     spec_decode: SpecDecodeMetrics,
 }
 
@@ -112,16 +113,15 @@ fn histogram(min_exponent: i32, max: f64) -> Histogram {
 impl RequestMetrics {
     fn new(registrar: &mut Registrar, engine: &Engine) -> Self {
         let max_model_len = engine.max_model_len();
+        let has_disk_cache = engine.plan().options().kv_cache_dir.is_some();
         let speculation = engine.plan().options().speculation.as_ref();
         let num_speculative_tokens = speculation.map_or(0, |config| config.num_speculative_tokens);
         let metrics = Self {
+            prefix_cache: PrefixCacheMetrics::new(registrar, has_disk_cache),
             spec_decode: SpecDecodeMetrics::new(registrar, num_speculative_tokens),
-            prompt_tokens: registrar.zero(
-                &["prompt_tokens", "prefix_cache_queries"],
-                "Prompt tokens read",
-            ),
+            prompt_tokens: registrar.zero(&["prompt_tokens"], "Prompt tokens read"),
             cached_tokens: registrar.zero(
-                &["prompt_tokens_cached", "prefix_cache_hits"],
+                &["prompt_tokens_cached"],
                 "Prompt tokens from the prefix cache",
             ),
             generation_tokens: registrar.zero(&["generation_tokens"], "Tokens generated"),
@@ -206,6 +206,13 @@ impl RequestMetrics {
     pub fn observe(&self, event: Event) {
         match event {
             Event::Step { tokens } => self.iteration_tokens.observe(tokens as f64),
+            Event::Started {
+                prompt_tokens,
+                cached_tokens,
+                restored_tokens,
+            } => self
+                .prefix_cache
+                .observe(prompt_tokens, cached_tokens, restored_tokens),
             Event::FirstToken {
                 since_arrival,
                 prompt_tokens,
@@ -287,14 +294,6 @@ impl Metrics {
                 &["kv_cache_usage_perc", "gpu_cache_usage_perc"],
                 "The share of KV blocks in use, from 0 to 1",
             ),
-            external_queries: registrar.zero(
-                &["external_prefix_cache_queries"],
-                "Prompt tokens looked for in --kv-cache-dir",
-            ),
-            external_hits: registrar.zero(
-                &["external_prefix_cache_hits"],
-                "Prompt tokens restored from --kv-cache-dir",
-            ),
             num_preemptions: registrar.zero(&["num_preemptions"], "Sequences that were preempted"),
             http,
             registry,
@@ -308,12 +307,6 @@ impl Metrics {
         self.num_waiting.set(stats.waiting as i64);
         self.kv_cache_usage
             .set(stats.used_blocks as f64 / engine.plan().blocks() as f64);
-        self.external_queries
-            .inner()
-            .store(stats.num_disk_queries, Ordering::Relaxed);
-        self.external_hits
-            .inner()
-            .store(stats.num_disk_hits, Ordering::Relaxed);
         self.num_preemptions
             .inner()
             .store(stats.preemptions, Ordering::Relaxed);

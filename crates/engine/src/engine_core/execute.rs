@@ -15,8 +15,14 @@ impl EngineCore {
         self.publish_status();
         let now = Instant::now();
         for request in &scheduled.requests {
-            if let Some(state) = self.requests.get_mut(&request.id) {
-                state.record_scheduled(now);
+            if let Some(state) = self.requests.get_mut(&request.id)
+                && state.record_scheduled(now)
+            {
+                (self.observer)(Event::Started {
+                    prompt_tokens: state.num_prompt_tokens,
+                    cached_tokens: self.scheduler.num_cached_tokens(request.id),
+                    restored_tokens: self.scheduler.num_restored_tokens(request.id),
+                });
             }
         }
         (self.observer)(Event::Step {

@@ -1,5 +1,6 @@
 //! Prefixes on disk give the same bits, and only to the model that computed them.
 
+use std::sync::Arc;
 use std::sync::mpsc::channel;
 use std::time::Duration;
 
@@ -8,7 +9,7 @@ use cpu::Level;
 use ops::Float;
 use serde_json::json;
 use tempfile::{TempDir, tempdir};
-use tokenmill_engine::{Engine, Options, Params};
+use tokenmill_engine::{Engine, Event, Options, Params};
 
 use crate::fixtures::{adapter_folder, architecture, decoders, model_folder};
 use crate::jobs::{
@@ -75,9 +76,18 @@ fn evicted_prefixes_come_back_also_under_speculation() {
             assert_eq!(cached_tokens(&engine, job), 0);
         }
         engine.flush_prefixes();
+        let (sender, restored) = channel();
+        engine.observe(Arc::new(move |event| {
+            if let Event::Started {
+                restored_tokens, ..
+            } = event
+            {
+                _ = sender.send(restored_tokens);
+            }
+        }));
         let outputs = run(&engine, &jobs[..1]);
         assert_eq!(outputs[0].cached_tokens, 288);
-        assert!(engine.stats().num_disk_hits > 0);
+        assert!(restored.recv().unwrap() > 0);
         assert!(results(outputs) == expected[..1]);
     }
 }

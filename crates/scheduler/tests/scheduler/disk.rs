@@ -52,8 +52,7 @@ fn a_shared_prefix_is_restored_once_and_only_within_its_windows() {
 
     let output = scheduler.schedule(1000, &mut hooks);
     assert_eq!(output.batch.tokens.len(), 10 + 5);
-    let stats = scheduler.stats();
-    assert_eq!((stats.num_disk_queries, stats.num_disk_hits), (655, 640));
+    assert_eq!([0, 1].map(|id| scheduler.num_restored_tokens(id)), [320; 2]);
 }
 
 #[test]
