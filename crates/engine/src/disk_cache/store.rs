@@ -224,6 +224,8 @@ impl Store {
         for shard in shards {
             file.as_file_mut().write_all(shard)?;
         }
+        // The kernel's own time lags, and could rank this file below one that was touched earlier.
+        file.as_file().set_modified(SystemTime::now())?;
         file.persist(path)?;
         Ok(())
     }
