@@ -169,6 +169,12 @@ def test_a_reset_needs_dev_mode_and_the_key(model, server, tmp_path):
         assert complete(guarded, key="k")[0] == 0
 
 
+def test_a_tilde_that_no_shell_has_seen_is_the_home(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with Server(model, "--kv-cache-dir", "~/cache", env={"HOME": str(tmp_path / "home")}):
+        assert os.listdir() == ["home"] and os.listdir("home/cache") == ["tokenmill-kv"]
+
+
 def test_the_plan_counts_the_buffers_and_bad_flags_are_refused(model, tmp_path):
     flags = [model, "--kv-cache-dir", tmp_path / "cache"]
     assert plan(*flags)["peak_bytes"] - plan(model)["peak_bytes"] == 64 << 20

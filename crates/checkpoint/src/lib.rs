@@ -37,7 +37,7 @@ pub use export::{Companions, Export, Scheme};
 pub use fim::FimToken;
 pub use folder::{Folder, Formats, is_part_folder};
 pub use http::{HttpOrigin, HttpUrl, http_client, proxy_for};
-pub use hub::{HubSettings, Progress, dataset_files};
+pub use hub::{HubSettings, Progress, dataset_files, expand_home};
 pub use json::{count_json_values, parse_counted_json, parse_json};
 pub use mistral::Layout;
 pub use on_load::{OnLoad, Quantization};

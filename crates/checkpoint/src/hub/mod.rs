@@ -21,7 +21,7 @@ use self::client::HubClient;
 pub use self::dataset::dataset_files;
 pub use self::repo::Repo;
 use self::retry::with_retries;
-pub use self::settings::{HubSettings, Progress};
+pub use self::settings::{HubSettings, Progress, expand_home};
 use self::snapshot::Snapshot;
 pub use self::snapshot::has_all_shards;
 

@@ -73,9 +73,15 @@ fn env_path(name: &str) -> Option<PathBuf> {
             .ok()?
             .replace_all(&given, value_of),
     );
-    Some(path.strip_prefix("~").map_or(path.clone(), |rest| {
-        std::env::home_dir().unwrap_or_default().join(rest)
-    }))
+    Some(expand_home(path))
+}
+
+/// Replaces a leading `~`, for a path that no shell has seen.
+pub fn expand_home(path: PathBuf) -> PathBuf {
+    match path.strip_prefix("~") {
+        Ok(rest) => std::env::home_dir().unwrap_or_default().join(rest),
+        Err(_) => path,
+    }
 }
 
 fn home() -> PathBuf {

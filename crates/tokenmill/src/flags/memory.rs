@@ -134,7 +134,7 @@ impl MemoryFlags {
             memory_limit: self.memory_limit,
             memory_utilization: self.gpu_memory_utilization,
             kv_cache_memory_bytes: self.kv_cache_memory_bytes.or(cache_space),
-            kv_cache_dir: self.kv_cache_dir,
+            kv_cache_dir: self.kv_cache_dir.map(checkpoint::expand_home),
             kv_cache_dir_size: self.kv_cache_dir_size.unwrap_or(Options::KV_CACHE_DIR_SIZE),
             kv_cache_dtype: if KV_CACHE_DTYPE
                 .resolve(&self.kv_cache_dtype)
