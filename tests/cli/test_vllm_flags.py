@@ -42,7 +42,8 @@ def test_kv_offload_gets_a_notice_and_disaggregated_prefill_is_refused(model):
     lmcache = kv_transfer("LMCacheConnectorV1")
     nixl = kv_transfer("NixlConnector")
     for config in [lmcache, kv_transfer("MultiConnector", "kv_both", lmcache)]:
-        assert "has no effect" in run("plan", model, "--kv-transfer-config", json.dumps(config)).stderr
+        assert "--kv-cache-dir" in run("plan", model, "--kv-transfer-config", json.dumps(config)).stderr
+    assert "--kv-cache-dir" in run("plan", model, "--kv-offloading-size", 4).stderr
     producer = kv_transfer("LMCacheConnectorV1", "kv_producer")
     for config in [nixl, producer, kv_transfer("MultiConnector", "kv_both", lmcache, nixl), "no object"]:
         assert "disaggregated" in refusal("plan", model, "--kv-transfer-config", json.dumps(config))

@@ -14,7 +14,7 @@ pub struct Condition {
 
 pub const ONLY_OFFLOADS: Condition = Condition {
     description: "it only offloads the KV cache, as to LMCache",
-    reason: "the KV cache is not offloaded to a connector, and an evicted prefix is recomputed",
+    reason: "there are no KV connectors; --kv-cache-dir keeps evicted prefixes on disk",
     holds: |text, _| serde_json::from_str(text).is_ok_and(|config| only_offloads(&config)),
 };
 

@@ -86,12 +86,15 @@ pub const IGNORED_FLAGS: &[FlagGroup] = &[
         ],
     },
     FlagGroup {
+        reason: "the KV cache is not offloaded to host memory; --kv-cache-dir keeps evicted \
+                 prefixes on disk",
+        flags: &[value("kv-offloading-size"), value("kv-offloading-backend")],
+    },
+    FlagGroup {
         reason: "a preempted request is recomputed, and nothing is swapped out",
         flags: &[
             value("swap-space"),
             value("preemption-mode"),
-            value("kv-offloading-size"),
-            value("kv-offloading-backend"),
             value("offload-backend"),
             list("cpu-offload-params"),
             value("offload-group-size"),
