@@ -189,6 +189,10 @@ class LLM:
     def get_tokenizer(self) -> Tokenizer:
         return Tokenizer(self._engine_for([]).native)
 
+    def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
+        """Forgets the prefixes in memory, and with `reset_connector` those on disk. Returns whether it has."""
+        return self._engine_for([]).native.reset_prefix_cache(reset_running_requests, reset_connector)
+
     def _engine_for(self, loras: list[LoRARequest | None]) -> Engine:
         """Slots are part of the memory plan, so it reloads the model if it has none that these adapters fit."""
         with self._lock:

@@ -119,6 +119,15 @@ def test_a_mistake_fails_only_its_request(engine):
     assert engine.get_num_unfinished_requests() == 0 and run(answer(engine))
 
 
+def test_reset_prefix_cache(engine):
+    async def main():
+        await answer(engine)
+        assert await engine.reset_prefix_cache(reset_running_requests=True)
+        return await collect(engine.generate(PROMPT, SHORT, "again"))
+
+    assert run(main())[-1].num_cached_tokens == 0
+
+
 def test_adapters(engine, llm, tmp_path):
     loras = [LoRARequest(str(seed), seed, str(tmp_path / str(seed))) for seed in [1, 2]]
     for lora in loras:

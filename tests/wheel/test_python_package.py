@@ -86,6 +86,17 @@ def test_bad_words(llm):
     assert "x" not in llm.generate("a", dataclasses.replace(params, bad_words=["x"]))[0].outputs[0].text
 
 
+def test_reset_prefix_cache(model, tmp_path):
+    llm = LLM(model, kv_cache_dir=tmp_path)
+
+    def cached_tokens():
+        return llm.generate(tiny.TOKENS, GREEDY)[0].num_cached_tokens
+
+    assert cached_tokens() == 0
+    assert llm.reset_prefix_cache() and cached_tokens() == 64
+    assert llm.reset_prefix_cache(reset_connector=True) and cached_tokens() == 0
+
+
 def test_images(vision_model):
     llm = LLM(vision_model)
     image = tiny_vision.encoded(tiny_vision.random_image(60, 40))

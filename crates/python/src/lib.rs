@@ -146,6 +146,20 @@ impl LLMEngine {
         self.0.engine().is_running()
     }
 
+    fn reset_prefix_cache(
+        &self,
+        python: Python,
+        running_requests: bool,
+        external: bool,
+    ) -> PyResult<bool> {
+        let local = self.0.clone();
+        run_interruptibly(python, move || {
+            Ok(local
+                .engine()
+                .reset_prefix_cache(running_requests, external))
+        })
+    }
+
     fn lora_rank(&self, python: Python, name: String, path: String) -> PyResult<usize> {
         let local = self.0.clone();
         run_interruptibly(python, move || {

@@ -109,6 +109,10 @@ class AsyncLLM:
     async def list_loras(self) -> set[int]:
         return self._engine.lora_ids()
 
+    async def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
+        """As `LLM`'s. It fails while requests run, unless `reset_running_requests` has them preempted."""
+        return await asyncio.to_thread(self._engine.native.reset_prefix_cache, reset_running_requests, reset_connector)
+
     async def check_health(self) -> None:
         if not self._engine.native.is_running():
             raise EngineDeadError("the engine has stopped")
