@@ -11,6 +11,7 @@ from ._engine import Engine
 from ._requests import Fields, parse_messages, parse_prompts, pooling_fields, sampling_fields, tokenization_fields
 from ._results import Generation, encoded, pooling_result, warn_of_ignored_fields
 from ._tokenizer import Tokenizer
+from .engine.arg_utils import EngineArgs
 from .inputs import PromptType
 from .lora.request import LoRARequest
 from .outputs import (
@@ -50,6 +51,10 @@ class LLM:
         self._engine: Engine | None = Engine(self._settings)
         self._lock = threading.Lock()
         self._request_counter = itertools.count()
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> "LLM":
+        return cls(**vars(engine_args))
 
     def generate(
         self,

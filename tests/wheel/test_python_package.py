@@ -164,8 +164,7 @@ def test_engine_args_are_the_keywords_of_llm(model):
     parser.add_argument("--mine")
     parsed = parser.parse_args(["--model", str(model), "--max-model-len", "20", "--no-enable-prefix-caching"])
     assert "--max-model-len" in parser.format_help() and parsed.enable_prefix_caching is False
-    for each in [args, EngineArgs.from_cli_args(parsed)]:
-        llm = LLM(**dataclasses.asdict(each))
+    for llm in [LLM(**dataclasses.asdict(args)), LLM.from_engine_args(EngineArgs.from_cli_args(parsed))]:
         [result] = llm.generate([5, 6], SamplingParams(max_tokens=None, ignore_eos=True), priority=1)
         assert len(result.outputs[0].token_ids) == 18
     with pytest.raises(TypeError, match="max_model_length"):
