@@ -127,7 +127,7 @@ fn check_kv_cache_dir(model: &Architecture, options: &Options, diagnostics: &mut
     } else if !options.enable_prefix_caching {
         diagnostics.error(error!(
             "bad-flag",
-            "--kv-cache-dir needs prefix caching; leave out it or --no-enable-prefix-caching"
+            "--kv-cache-dir needs prefix caching; leave out --no-enable-prefix-caching"
         ));
     }
 }
