@@ -23,7 +23,10 @@ pub fn read(config: &Config, head_dim: usize, layer_type: &str) -> Result<(Rope,
     let settings = RopeSettings::read(config, parameters(config, layer_type)?, head_dim)?;
     let mut rope = settings.rope()?;
     // GGUF has a factor of its own on cosines and sines.
-    rope.attention_factor *= config.positive("rope_magnitude")?.unwrap_or(1.0) as f32;
+    let magnitude = settings.parameters.positive("rope_magnitude")?;
+    rope.attention_factor *= magnitude
+        .or(config.positive("rope_magnitude")?)
+        .unwrap_or(1.0) as f32;
     Ok((rope, settings.context()))
 }
 
@@ -207,12 +210,10 @@ impl RopeSettings {
         // As in transformers, an odd width takes in one more dimension.
         let pairs = dim.div_ceil(2);
         // GGUF stores what Llama 3's scaling does, and not its settings.
-        let divisors = config.or("rope_frequency_divisors", vec![1.0; pairs])?;
+        let key = "rope_frequency_divisors";
+        let divisors = parameters.or(key, config.or(key, vec![1.0; pairs])?)?;
         if divisors.len() != pairs || divisors.iter().any(|&divisor| divisor <= 0.0) {
-            return Err(config.invalid(
-                "rope_frequency_divisors",
-                &format!("a list of {pairs} numbers above 0"),
-            ));
+            return Err(config.invalid(key, &format!("a list of {pairs} numbers above 0")));
         }
         let inv_freq = (0..pairs)
             .map(|pair| theta.powf(-2.0 * pair as f64 / dim as f64) / divisors[pair])

@@ -5,7 +5,8 @@ use ops::{Result, RowwiseOp};
 use serde_json::json;
 
 use super::llama::LlamaConfig;
-use crate::graph::{Builder, Input, Module, Value};
+use crate::config_keys::by_layer;
+use crate::graph::{Builder, Input, Layer, Value, Vector};
 use crate::nn::{self, MlpNames, QkNorm};
 use crate::{Architecture, rope};
 
@@ -36,7 +37,7 @@ pub fn read(config: &Config) -> Result<Architecture> {
         let mlp = layer.at("mlp");
         let h = c.norm.apply(layer.at("feedforward_layernorm"), x);
         let h = if is_xielu {
-            xielu(b, &mlp, &h, c)
+            xielu(b, &config, layer, &h, c)?
         } else {
             c.mlp.up(b, &mlp, &h)
         };
@@ -44,14 +45,28 @@ pub fn read(config: &Config) -> Result<Architecture> {
     })
 }
 
-fn xielu(b: &mut Builder, mlp: &Module, x: &Input, c: &LlamaConfig) -> Value {
-    let h = b.linear(c.mlp.linear(mlp, "up_proj"), x, c.mlp.intermediate_size);
-    let parameter = |name| mlp.at("act_fn").vector(name, 1);
-    let op = RowwiseOp::Xielu {
-        alpha_p: parameter("alpha_p"),
-        alpha_n: parameter("alpha_n"),
-        beta: parameter("beta"),
-        eps: parameter("eps"),
+fn xielu(
+    b: &mut Builder,
+    config: &Config,
+    layer: &Layer,
+    x: &Input,
+    c: &LlamaConfig,
+) -> Result<Value> {
+    let mlp = layer.at("mlp");
+    let h = b.linear(c.mlp.linear(&mlp, "up_proj"), x, c.mlp.intermediate_size);
+    let parameter = |name| -> Result<_> {
+        // GGUF has them in keys, not in tensors.
+        let by_key = by_layer::<f64>(config, &format!("xielu_{name}"), c.num_layers)?;
+        Ok(match by_key {
+            Some(values) => Vector::Computed(vec![values[layer.index] as f32]),
+            None => mlp.at("act_fn").vector(name, 1),
+        })
     };
-    b.rowwise(op, None, h)
+    let op = RowwiseOp::Xielu {
+        alpha_p: parameter("alpha_p")?,
+        alpha_n: parameter("alpha_n")?,
+        beta: parameter("beta")?,
+        eps: parameter("eps")?,
+    };
+    Ok(b.rowwise(op, None, h))
 }

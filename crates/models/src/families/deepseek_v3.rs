@@ -125,6 +125,7 @@ fn read_mla(config: &Config) -> Result<MlaConfig> {
         v_head_dim: config.or("v_head_dim", 128)?,
         rope_interleave: config.or("rope_interleave", true)?,
         attention_bias: config.or("attention_bias", false)?,
+        kv_b_proj_is_split: config.or("kv_b_proj_is_split", false)?,
         scale: (mscale.powi(2) / ((qk_nope_head_dim + qk_rope_head_dim) as f64).sqrt()) as f32,
         // Whatever the config says of the other norms.
         epsilon: 1e-6,

@@ -63,7 +63,8 @@ fn build(config: &Config, variant: Variant) -> Result<Architecture> {
     );
 
     let mut b = Builder::decoder(hidden_size);
-    if variant == Variant::Gpt2 {
+    // GGUF has them as any other model's.
+    if variant == Variant::Gpt2 && config.or("weights_are_transposed", true)? {
         b = b.with_projection_role(Role::Transposed);
     }
     let wpe = Module::model()

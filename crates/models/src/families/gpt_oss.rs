@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::llama::LlamaConfig;
 use crate::graph::{Attention, Builder, ExpertWeights, Experts, Finder, Layer, Opaque, Value};
-use crate::nn::{MoeConfig, MoeKeys, Qkv};
+use crate::nn::{self, MoeConfig, MoeKeys, Qkv};
 use crate::{Architecture, rope};
 
 pub fn read(config: &Config) -> Result<Architecture> {
@@ -65,6 +65,10 @@ fn layer(
 
 /// They have biases, and the rows of `gate_up_proj` alternate between gate and up.
 fn find_experts(finder: &Finder, experts: &Experts) -> Result<Vec<ExpertWeights>> {
+    // GGUF has them as any other model's.
+    if finder.contains(&experts.module.at("experts.0.gate_proj")) {
+        return nn::find_experts(finder, experts);
+    }
     let Experts {
         hidden_size,
         intermediate_size,

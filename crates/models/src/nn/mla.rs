@@ -30,6 +30,8 @@ pub struct MlaConfig {
     /// Whether the two dimensions of each RoPE pair are stored side by side.
     pub rope_interleave: bool,
     pub attention_bias: bool,
+    /// GGUF has `k_b_proj`, with each head's matrix transposed, and `v_b_proj`.
+    pub kv_b_proj_is_split: bool,
     pub scale: f32,
     /// Of `q_a_layernorm` and `kv_a_layernorm`.
     pub epsilon: f32,
@@ -96,9 +98,8 @@ pub fn sparse_mla(
     };
     let q = b.gemm(Gemm::by_heads(vec![(q_proj, by_head)], 0), q_input);
 
-    let kv_b_proj = module.linear("kv_b_proj").with_role(Role::Exact);
-    let kv_b_proj = kv_b_proj.weight(num_heads * (qk_nope_head_dim + v_head_dim), kv_lora_rank);
-    let qkv = b.gemm(config.absorb_keys(kv_b_proj.clone(), heads), q);
+    let (k_b_proj, v_b_proj) = config.up_projections(module);
+    let qkv = b.gemm(config.absorb_keys(k_b_proj, heads), q);
 
     let kv_a_proj = config
         .low_rank(module, "kv_a_proj_with_mqa")
@@ -127,7 +128,7 @@ pub fn sparse_mla(
     };
     attention.options.query_scale = config.query_scale;
     let latent = b.sparse_attention(attention, qkv, selected)?;
-    Ok(b.gemm(config.expand_values(kv_b_proj, heads), latent))
+    Ok(b.gemm(config.expand_values(v_b_proj, heads), latent))
 }
 
 impl MlaConfig {
@@ -157,11 +158,33 @@ impl MlaConfig {
         }
     }
 
+    /// The modules that expand the compressed KV into keys and into values.
+    fn up_projections(self, module: &Module) -> (Weight, Weight) {
+        let weight = |name, rows: usize, inputs| {
+            let linear = module.linear(name).with_role(Role::Exact);
+            linear.weight(self.num_heads * rows, inputs)
+        };
+        let rank = self.kv_lora_rank;
+        if self.kv_b_proj_is_split {
+            return (
+                weight("k_b_proj", rank, self.qk_nope_head_dim),
+                weight("v_b_proj", self.v_head_dim, rank),
+            );
+        }
+        let both = weight("kv_b_proj", self.qk_nope_head_dim + self.v_head_dim, rank);
+        (both.clone(), both)
+    }
+
     /// Turns each head's query into one for the cached vector. The output has room for that vector.
     fn absorb_keys(self, kv_b_proj: Weight, heads: Heads) -> Gemm {
+        let stride = kv_b_proj.outputs / self.num_heads;
+        let rows = if self.kv_b_proj_is_split {
+            self.kv_lora_rank
+        } else {
+            self.qk_nope_head_dim
+        };
         let block = move |kv_b_proj: &Affine, head: usize| {
-            let first = head * (self.qk_nope_head_dim + self.v_head_dim);
-            let w_uk = kv_b_proj.weight.rows(first..first + self.qk_nope_head_dim);
+            let w_uk = kv_b_proj.weight.rows(head * stride..head * stride + rows);
             Affine {
                 weight: self.absorbed(w_uk),
                 bias: None,
@@ -196,6 +219,11 @@ impl MlaConfig {
             Form::Dense(float) => float,
             _ => Float::Bf16,
         };
+        let (input_stride, column_stride) = if self.kv_b_proj_is_split {
+            (1, qk_nope_head_dim)
+        } else {
+            (kv_lora_rank, 1)
+        };
         let values = OnceLock::new();
         Stored::dense(
             [qk_rope_head_dim + kv_lora_rank, inputs],
@@ -207,7 +235,9 @@ impl MlaConfig {
                     .map_err(Clone::clone)?;
                 let value = |row: usize, input: usize| match row.checked_sub(qk_rope_head_dim) {
                     None if input == qk_nope_head_dim + self.stored_rope_index(row) => 1.0,
-                    Some(column) if input < qk_nope_head_dim => w_uk[input * kv_lora_rank + column],
+                    Some(column) if input < qk_nope_head_dim => {
+                        w_uk[input * input_stride + column * column_stride]
+                    }
                     _ => 0.0,
                 };
                 Ok(rows
@@ -219,8 +249,9 @@ impl MlaConfig {
 
     /// Turns each head's weighted sum of compressed KVs into its output.
     fn expand_values(self, kv_b_proj: Weight, heads: Heads) -> Gemm {
+        let stride = kv_b_proj.outputs / self.num_heads;
         let block = move |kv_b_proj: &Affine, head: usize| {
-            let end = (head + 1) * (self.qk_nope_head_dim + self.v_head_dim);
+            let end = (head + 1) * stride;
             kv_b_proj.rows(end - self.v_head_dim..end)
         };
         Gemm {

@@ -14,6 +14,7 @@ mod ngram;
 mod short_conv;
 
 pub use attention::{AttentionConfig, OutputGate, QkNorm, QkNormScope, Qkv, attention};
+pub use experts::find_experts;
 pub use gated_delta::{DeltaConfig, DeltaWeights, gated_delta_net, kimi_delta_attention};
 pub use hyper_connections::{GatedResidual, HyperConnections};
 pub use indexer::{LightningIndexer, index_queries};
