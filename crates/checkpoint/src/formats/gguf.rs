@@ -257,14 +257,16 @@ fn read(module: &ModuleTensors) -> Result<Option<Stored>> {
         width / block_type.bytes * block_type.weights,
     ];
     logical.with_shape(&[module.outputs, module.inputs])?;
-    let spec = WeightSpec::quantized(
+    let mut spec = WeightSpec::quantized(
         module.outputs,
         module.inputs,
         block_type.form,
         block_type.group,
         block_type.scale,
     );
+    spec.permuted = tensor.input_order.is_some();
     let common = Arc::new(Common {
+        order: tensor.input_order.as_deref().map(Vec::from),
         levels: block_type.levels.map(f32::from),
         ..Common::default()
     });

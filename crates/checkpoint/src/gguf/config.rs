@@ -1,124 +1,70 @@
 //! A `config.json` from GGUF's metadata.
 
-use ops::{Error, Result};
-use serde::de::DeserializeOwned;
+use ops::Result;
 use serde_json::{Value, json};
 
 use super::families::GgufFamily;
-use super::{pooling, rope};
+use super::metadata::ArchMetadata;
+use super::{names, pooling, rope};
 use crate::Config;
 use crate::tensor::{Dtype, Tensor};
 
 /// GGUF's keys, after the architecture's prefix, and their names in transformers.
-const RENAMED_KEYS: [(&str, &str); 15] = [
+const RENAMED_KEYS: [(&str, &str); 10] = [
     ("context_length", "max_position_embeddings"),
     ("embedding_length", "hidden_size"),
-    ("block_count", "num_hidden_layers"),
-    ("feed_forward_length", "intermediate_size"),
-    ("attention.head_count", "num_attention_heads"),
-    ("attention.head_count_kv", "num_key_value_heads"),
     ("attention.layer_norm_rms_epsilon", "rms_norm_eps"),
+    ("attention.layer_norm_epsilon", "layer_norm_eps"),
     ("attention.sliding_window", "sliding_window"),
     ("attn_logit_softcapping", "attn_logit_softcapping"),
     ("final_logit_softcapping", "final_logit_softcapping"),
     ("expert_count", "num_local_experts"),
     ("expert_used_count", "num_experts_per_tok"),
-    ("expert_feed_forward_length", "moe_intermediate_size"),
     ("rope.freq_base", "rope_theta"),
-    ("rope.freq_base_swa", "rope_local_base_freq"),
 ];
 
-/// Keys that enable features which are not supported.
-const REFUSED_KEYS: [&str; 2] = ["nextn_predict_layers", "classifier_free_guidance"];
+/// These may be lists with a size for each layer. The largest is taken, and the shapes of the
+/// tensors show if a layer has another.
+const SIZES_BY_LAYER: [(&str, &str); 3] = [
+    ("feed_forward_length", "intermediate_size"),
+    ("attention.head_count_kv", "num_key_value_heads"),
+    ("expert_feed_forward_length", "moe_intermediate_size"),
+];
+
 const MAX_LAYERS: usize = 1024;
 
-/// The metadata under an architecture's prefix, such as `llama.`.
-pub struct ArchMetadata<'a> {
-    pub metadata: &'a Config,
-    pub architecture: &'static str,
-}
-
-impl ArchMetadata<'_> {
-    fn full_key(&self, key: &str) -> String {
-        format!("{}.{key}", self.architecture)
-    }
-
-    pub fn raw(&self, key: &str) -> Option<&Value> {
-        self.metadata.raw(&self.full_key(key))
-    }
-
-    pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
-        self.metadata.get(&self.full_key(key))
-    }
-
-    pub fn size(&self, key: &str) -> Result<usize> {
-        self.metadata.require(&self.full_key(key))
-    }
-
-    /// Reads 0 as absent.
-    pub fn nonzero(&self, key: &str) -> Result<Option<f64>> {
-        Ok(self.get::<f64>(key)?.filter(|&number| number != 0.0))
-    }
-
-    pub fn invalid(&self, key: &str, expected: &str) -> Error {
-        self.metadata.invalid(&self.full_key(key), expected)
-    }
-}
-
 impl GgufFamily {
-    pub fn config(&self, metadata: &Config, tensors: &[Tensor]) -> Result<Value> {
-        let keys = ArchMetadata {
-            metadata,
-            architecture: self.name,
-        };
+    /// Also removes the tensors of the layers for multi-token prediction (MTP), which come last.
+    pub fn config(&self, metadata: &Config, tensors: &mut Vec<Tensor>) -> Result<Value> {
+        let (num_layers, num_blocks) = self.count_layers(metadata)?;
+        let mtp_layers = num_layers..num_blocks;
+        tensors.retain(|tensor| {
+            names::split_layer(&tensor.name).is_none_or(|(layer, _)| !mtp_layers.contains(&layer))
+        });
+        let keys = &ArchMetadata::new(metadata, self.name, tensors, num_layers);
         let hidden_size = keys.size("embedding_length")?;
-        let num_heads = keys.size("attention.head_count")?;
-        let num_layers = keys.size("block_count")?;
+        let num_heads = most_heads(keys)?;
         let head_dim = keys
             .get("attention.key_length")?
             .unwrap_or(hidden_size / num_heads);
-        let tensor = |name: &str| tensors.iter().find(|tensor| tensor.name == name);
-        refuse_unsupported_keys(&keys, hidden_size, head_dim)?;
 
-        let mut config = json!({"num_key_value_heads": num_heads});
-        for (key, hf_key) in RENAMED_KEYS {
-            // A size of 0 means that there is none.
-            if let Some(value) = keys.raw(key).filter(|value| value.as_f64() != Some(0.0)) {
-                config[hf_key] = value.clone();
-            }
-        }
-        let is_mixtral = self.name == "llama" && config.get("num_local_experts").is_some();
-        let model_type = if is_mixtral {
-            "mixtral"
-        } else {
-            self.model_type
-        };
-        config["model_type"] = model_type.into();
-        config["vocab_size"] = tensor("token_embd.weight")
-            .map(|table| table.shape[0])
-            .into();
-        config["tie_word_embeddings"] = tensor("output.weight").is_none().into();
-        config["head_dim"] = head_dim.into();
-        if self.name == "gemma3" && config.get("sliding_window").is_none() {
-            // In GGUF an absent window means none, not transformers' default.
-            config["sliding_window"] = Value::Null;
-        }
-        if self.name.starts_with("gemma") {
-            config["layer_types"] = layer_types(&keys, num_layers)?.into();
-        }
-        config["norm_topk_prob"] = true.into();
-        // GGUF has no key for this. It differs from the head size only in the 27B models, which are
-        // recognized by their depth.
-        let is_27b = matches!((self.name, num_layers), ("gemma2", 46) | ("gemma3", 62));
-        config["query_pre_attn_scalar"] = if is_27b {
-            hidden_size / num_heads
-        } else {
-            head_dim
-        }
-        .into();
-        (self.add_to_config)(&mut config, &keys, tensors)?;
-        rope::add_to_config(&mut config, &keys, tensors, head_dim)?;
-        pooling::add_to_config(&mut config, &keys, tensor("cls.output.weight"))?;
+        let mut config = json!({
+            "model_type": self.model_type,
+            "num_hidden_layers": num_layers,
+            "num_attention_heads": num_heads,
+            "num_key_value_heads": num_heads,
+            "head_dim": head_dim,
+            "vocab_size": keys.rows("token_embd.weight"),
+            "tie_word_embeddings": !keys.has("output.weight"),
+            // A bias that is stored is used all the same.
+            "attention_bias": false,
+            "norm_topk_prob": true,
+        });
+        add_renamed_keys(&mut config, keys);
+        rope::add_to_config(&mut config, keys, head_dim)?;
+        (self.add_to_config)(&mut config, keys)?;
+        pooling::add_to_config(&mut config, keys)?;
+        refuse_unsupported_keys(keys, hidden_size, head_dim)?;
         if tensors
             .iter()
             .any(|tensor| matches!(tensor.dtype, Dtype::Other(_)))
@@ -127,73 +73,82 @@ impl GgufFamily {
         }
         Ok(config)
     }
+
+    /// Without the MTP layers, and with them.
+    fn count_layers(&self, metadata: &Config) -> Result<(usize, usize)> {
+        let key = format!("{}.block_count", self.name);
+        let num_blocks: usize = metadata.require(&key)?;
+        if num_blocks > MAX_LAYERS {
+            return Err(metadata.invalid(&key, &format!("at most {MAX_LAYERS}")));
+        }
+        let key = format!("{}.nextn_predict_layers", self.name);
+        let num_mtp = metadata.or(&key, 0u32)? as usize;
+        if num_mtp >= num_blocks {
+            return Err(metadata.invalid(&key, "below block_count"));
+        }
+        Ok((num_blocks - num_mtp, num_blocks))
+    }
 }
 
-/// llama.cpp reads these keys for every architecture.
+fn most_heads(keys: &ArchMetadata) -> Result<usize> {
+    let key = "attention.head_count";
+    if !keys.raw(key).is_some_and(Value::is_array) {
+        return keys.size(key);
+    }
+    let counts = keys.get::<Vec<u32>>(key)?.unwrap_or_default();
+    Ok(counts.into_iter().fold(1, u32::max) as usize)
+}
+
+/// A size of 0 means that there is none.
+fn add_renamed_keys(config: &mut Value, keys: &ArchMetadata) {
+    let mut add = |hf_key: &str, value: Option<&Value>| {
+        if let Some(value) = value.filter(|value| value.as_f64() != Some(0.0)) {
+            config[hf_key] = value.clone();
+        }
+    };
+    for (key, hf_key) in RENAMED_KEYS {
+        add(hf_key, keys.raw(key));
+    }
+    for (key, hf_key) in SIZES_BY_LAYER {
+        let size = match keys.raw(key) {
+            Some(Value::Array(sizes)) => {
+                let sizes = sizes.iter().take(keys.num_layers);
+                sizes.max_by_key(|size| size.as_u64())
+            }
+            size => size,
+        };
+        add(hf_key, size);
+    }
+}
+
+/// A key that the family has not read may only have its usual value.
 fn refuse_unsupported_keys(keys: &ArchMetadata, hidden_size: usize, head_dim: usize) -> Result<()> {
-    if keys.get("attention.causal")? == Some(false) {
+    let key = "attention.causal";
+    if !keys.was_read(key) && keys.get(key)? == Some(false) {
         let expected = "true: a decoder with attention in both directions is not supported";
-        return Err(keys.invalid("attention.causal", expected));
+        return Err(keys.invalid(key, expected));
     }
     let rotary_dim = keys.get("rope.dimension_count")?.unwrap_or(head_dim);
-    let sizes = [
-        ("attention.value_length", head_dim),
-        ("attention.key_length_swa", head_dim),
-        ("attention.value_length_swa", head_dim),
-        ("rope.dimension_count_swa", rotary_dim),
-        ("embedding_length_out", hidden_size),
-        ("expert_group_count", 1),
+    let usual_values = [
+        ("attention.value_length", head_dim as f64),
+        ("attention.key_length_swa", head_dim as f64),
+        ("attention.value_length_swa", head_dim as f64),
+        ("rope.dimension_count_swa", rotary_dim as f64),
+        ("rope.freq_base_swa", rope::base(keys)?),
+        ("rope.scaling.yarn_ext_factor", 1.0),
+        ("embedding_length_out", hidden_size as f64),
+        ("expert_group_count", 1.0),
+        ("expert_weights_scale", 1.0),
     ];
-    for (key, supported) in sizes {
-        if keys
-            .nonzero(key)?
-            .is_some_and(|size| size != supported as f64)
-        {
-            return Err(keys.invalid(
-                key,
-                &format!("{supported}: no other is supported for this architecture"),
-            ));
+    for (key, usual) in usual_values {
+        if !keys.was_read(key) {
+            keys.expect(key, usual)?;
         }
     }
-    let mut refused = Vec::from(REFUSED_KEYS.map(|key| keys.full_key(key)));
-    refused.push("prism.hadamard.version".into());
-    match refused.iter().find(|key| keys.metadata.is_on(key)) {
-        Some(key) => Err(keys.metadata.invalid(
-            key,
-            "absent: it is not supported. Use another file of this model",
-        )),
-        None => Ok(()),
+    let key = "prism.hadamard.version";
+    if keys.metadata.is_on(key) {
+        let expected = "absent: it is not supported. Use another file of this model";
+        return Err(keys.metadata.invalid(key, expected));
     }
-}
-
-/// The pattern is a flag for each layer, or a period whose last layer has full attention.
-fn layer_types(keys: &ArchMetadata, num_layers: usize) -> Result<Option<Vec<&'static str>>> {
-    let key = "attention.sliding_window_pattern";
-    if num_layers > MAX_LAYERS {
-        return Err(keys.invalid("block_count", &format!("at most {MAX_LAYERS}")));
-    }
-    let is_sliding: Vec<bool> = match keys.raw(key) {
-        None => return Ok(None),
-        Some(Value::Array(flags)) if flags.len() == num_layers => flags
-            .iter()
-            .map(|flag| *flag != false && *flag != 0)
-            .collect(),
-        Some(Value::Array(_)) => {
-            return Err(keys.invalid(key, "a number, or a flag for each layer"));
-        }
-        Some(_) => {
-            let period = keys.get::<u32>(key)?.unwrap_or(0) as usize;
-            (1..=num_layers)
-                .map(|depth| period == 0 || depth % period != 0)
-                .collect()
-        }
-    };
-    let layer_type = |is_sliding| {
-        if is_sliding {
-            "sliding_attention"
-        } else {
-            "full_attention"
-        }
-    };
-    Ok(Some(is_sliding.into_iter().map(layer_type).collect()))
+    keys.refuse_unread()
 }

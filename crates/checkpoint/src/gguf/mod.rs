@@ -4,6 +4,8 @@ mod choice;
 mod config;
 mod families;
 mod header;
+mod metadata;
+mod names;
 mod pooling;
 mod rope;
 mod tensors;
@@ -51,9 +53,9 @@ impl Gguf {
                 stored.push(tensors::locate(file, info)?);
             }
         }
-        let config = family.config(&metadata, &stored)?;
+        let config = family.config(&metadata, &mut stored)?;
         let tensors = tensors::rename(
-            &family,
+            family,
             &Config::new(&shards[0].name, config.clone())?,
             stored,
         )?;

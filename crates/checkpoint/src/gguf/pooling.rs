@@ -3,8 +3,7 @@
 use ops::Result;
 use serde_json::{Map, Value};
 
-use super::config::ArchMetadata;
-use crate::tensor::Tensor;
+use super::metadata::ArchMetadata;
 
 /// llama.cpp's pooling types, by their numbers.
 const POOLING_TYPES: [&str; 5] = ["NONE", "MEAN", "CLS", "LAST", "RANK"];
@@ -18,18 +17,21 @@ fn pooling_type(keys: &ArchMetadata, key: &str) -> Result<Option<&'static str>> 
     }
 }
 
-pub fn add_to_config(config: &mut Value, keys: &ArchMetadata, head: Option<&Tensor>) -> Result<()> {
-    let pooling = pooling_type(keys, "pooling_type")?;
+pub fn add_to_config(config: &mut Value, keys: &ArchMetadata) -> Result<()> {
+    let head = keys.tensor("cls.output.weight");
+    let is_bert = keys.architecture == "bert";
+    // The converter gives no pooling type to a BERT that ranks.
+    let pooling = pooling_type(keys, "pooling_type")?.or(head.filter(|_| is_bert).map(|_| "RANK"));
     config["pooling_type"] = pooling.into();
     if pooling != Some("RANK") {
         return Ok(());
     }
-    let Some(head) = head.filter(|_| keys.architecture == "qwen3") else {
-        let expected =
-            "from 0 to 3: only a qwen3 file with the tensor cls.output can rank. Convert it again";
+    let Some(head) = head.filter(|_| is_bert || keys.architecture == "qwen3") else {
+        let expected = "from 0 to 3: only a bert or qwen3 file with the tensor cls.output can rank. Convert it again";
         return Err(keys.invalid("pooling_type", expected));
     };
     config["classifier_pooling_type"] = match pooling_type(keys, "classifier.pooling_type")? {
+        None | Some("CLS") if is_bert => "CLS".into(),
         None | Some("LAST") => "LAST".into(),
         Some("MEAN") => "MEAN".into(),
         Some(_) => {
@@ -44,6 +46,10 @@ pub fn add_to_config(config: &mut Value, keys: &ArchMetadata, head: Option<&Tens
     } else {
         head.shape[0]
     };
+    if is_bert && num_labels != 1 {
+        let expected = "one label: a BERT with more must be in safetensors";
+        return Err(keys.invalid("classifier.output_labels", expected));
+    }
     config["num_labels"] = num_labels.into();
     let labels = keys
         .get::<Vec<String>>("classifier.output_labels")?

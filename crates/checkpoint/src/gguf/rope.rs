@@ -3,7 +3,8 @@
 use ops::Result;
 use serde_json::{Value, json};
 
-use super::config::ArchMetadata;
+use super::metadata::ArchMetadata;
+use super::tensors::misfit;
 use crate::tensor::Tensor;
 
 /// GGUF's keys after `rope.scaling.`, and their names in transformers.
@@ -18,37 +19,101 @@ const SCALING_KEYS: [(&str, &str); 5] = [
     ("yarn_truncate", "truncate"),
 ];
 const DEFAULT_BASE: f64 = 10_000.0;
+/// The converter stops a pair from rotating by dividing its frequency by 1e30.
+const STOPPED: f64 = 1e29;
 const MAX_FACTORS: usize = 4096;
 
-pub fn add_to_config(
-    config: &mut Value,
-    keys: &ArchMetadata,
-    tensors: &[Tensor],
-    head_dim: usize,
-) -> Result<()> {
-    let base = keys.nonzero("rope.freq_base")?.unwrap_or(DEFAULT_BASE);
+pub fn base(keys: &ArchMetadata) -> Result<f64> {
+    Ok(keys.nonzero("rope.freq_base")?.unwrap_or(DEFAULT_BASE))
+}
+
+pub fn add_to_config(config: &mut Value, keys: &ArchMetadata, head_dim: usize) -> Result<()> {
+    let tensors = keys.tensors;
+    let base = base(keys)?;
     // Ollama's Gemma 3 files omit the key, and mean that family's default.
     if keys.architecture != "gemma3" {
         config["rope_theta"] = base.into();
     }
-    if keys.architecture == "gemma2"
-        && keys
-            .nonzero("rope.freq_base_swa")?
-            .is_some_and(|local| local != base)
-    {
-        return Err(keys.invalid(
-            "rope.freq_base_swa",
-            &format!("{base}: Gemma 2 has one rope for all layers"),
-        ));
-    }
     let rotary_dim: usize = keys.get("rope.dimension_count")?.unwrap_or(head_dim);
     if rotary_dim != head_dim {
-        // The 0.5 keeps `factor * head_dim` from rounding down to `rotary_dim - 1`.
-        config["partial_rotary_factor"] = ((rotary_dim as f64 + 0.5) / head_dim as f64).into();
+        config["partial_rotary_factor"] = partial_rotary_factor(rotary_dim, head_dim).into();
     }
     config["rope_frequency_divisors"] = read_factors(tensors, "rope_freqs.weight")?.into();
 
     add_scaling(config, keys, tensors)
+}
+
+/// For a family whose layers with a sliding window have a RoPE of their own, with no scaling.
+pub fn add_sliding(config: &mut Value, keys: &ArchMetadata) -> Result<()> {
+    let base = keys.nonzero("rope.freq_base_swa")?.unwrap_or(base(keys)?);
+    config["rope_parameters"]["sliding_attention"] =
+        json!({"rope_theta": base, "rope_magnitude": 1});
+    Ok(())
+}
+
+/// The settings in which transformers looks for more than the base.
+pub fn parameters(config: &mut Value) -> &mut Value {
+    let is_scaled = config.get("rope_scaling").is_some();
+    &mut config[if is_scaled {
+        "rope_scaling"
+    } else {
+        "rope_parameters"
+    }]
+}
+
+/// Mistral's scale on queries, which grows with each original context.
+pub fn add_query_scale(config: &mut Value, keys: &ArchMetadata) -> Result<()> {
+    let Some(beta) = keys.nonzero("attention.temperature_scale")? else {
+        return Ok(());
+    };
+    let original = keys.nonzero("rope.scaling.original_context_length")?;
+    let period = original.unwrap_or(keys.size("context_length")? as f64);
+    keys.expect("attention.temperature_length", period)?;
+    let parameters = parameters(config);
+    parameters["llama_4_scaling_beta"] = beta.into();
+    parameters["original_max_position_embeddings"] = (period as u64).into();
+    Ok(())
+}
+
+/// For a family whose full attention rotates only its first pairs, and whose sliding windows have a
+/// RoPE of their own.
+pub fn add_proportional(config: &mut Value, keys: &ArchMetadata) -> Result<()> {
+    keys.expect(
+        "rope.dimension_count",
+        keys.size("attention.key_length")? as f64,
+    )?;
+    let divisors = config["rope_frequency_divisors"].take();
+    let divisors = divisors.as_array().map_or(&[][..], Vec::as_slice);
+    let rotating = divisors
+        .iter()
+        .take_while(|&divisor| *divisor == 1.0)
+        .count();
+    let is_stopped = |divisor: &Value| divisor.as_f64() > Some(STOPPED);
+    if let Some(tensor) = keys.tensor("rope_freqs.weight")
+        && !divisors[rotating..].iter().all(is_stopped)
+    {
+        return Err(misfit(tensor));
+    }
+    // The 0.25 keeps the product from rounding down.
+    let share = match divisors.len() {
+        0 => 1.0,
+        pairs => ((rotating as f64 + 0.25) / pairs as f64).min(1.0),
+    };
+    config["rope_parameters"] = json!({
+        "sliding_attention": {"rope_theta": keys.nonzero("rope.freq_base_swa")?.unwrap_or(DEFAULT_BASE)},
+        "full_attention": {"rope_type": "proportional", "partial_rotary_factor": share},
+    });
+    Ok(())
+}
+
+/// For a family in which transformers scales RoPE unless the config has settings for it.
+pub fn drop_default_scaling(config: &mut Value) {
+    config["rope_parameters"] = json!({});
+}
+
+pub fn partial_rotary_factor(rotary_dim: usize, head_dim: usize) -> f64 {
+    // The 0.5 keeps `factor * head_dim` from rounding down to `rotary_dim - 1`.
+    (rotary_dim as f64 + 0.5) / head_dim as f64
 }
 
 fn read_factors(tensors: &[Tensor], name: &str) -> Result<Option<Vec<f32>>> {

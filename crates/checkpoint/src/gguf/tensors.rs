@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use ops::{Float, Result, bail};
+use ops::{Error, Float, Result, bail};
 
 use super::families::GgufFamily;
 use super::header::{TensorInfo, damaged};
+use super::names;
 use crate::Config;
 use crate::file::File;
 use crate::formats::BLOCK_TYPES;
@@ -14,6 +15,7 @@ use crate::tensor::{Dtype, StoredAs, Tensor};
 
 /// Counting each expert's separately.
 const MAX_TENSORS: usize = 1 << 18;
+const MAX_REORDERED_INPUTS: usize = 1 << 16;
 
 const GGML_F32: u64 = 0;
 const GGML_F16: u64 = 1;
@@ -86,117 +88,152 @@ fn unsupported_type_name(ggml_type: u64) -> String {
     }
 }
 
-fn hf_module_name(family: &GgufFamily, module: &str) -> Option<&'static str> {
-    if let Some((_, hf_name)) = family.layer_names.iter().find(|(name, _)| *name == module) {
-        return Some(hf_name);
-    }
-    Some(match module {
-        "attn_norm" => "input_layernorm",
-        "attn_q" => "self_attn.q_proj",
-        "attn_k" => "self_attn.k_proj",
-        "attn_v" => "self_attn.v_proj",
-        "attn_qkv" => "self_attn.qkv_proj",
-        "attn_q_norm" => "self_attn.q_norm",
-        "attn_k_norm" => "self_attn.k_norm",
-        "attn_output" => "self_attn.o_proj",
-        "post_attention_norm" => "post_attention_layernorm",
-        "ffn_norm" => "post_attention_layernorm",
-        "post_ffw_norm" => "post_feedforward_layernorm",
-        "ffn_gate" => "mlp.gate_proj",
-        "ffn_up" => "mlp.up_proj",
-        "ffn_down" => "mlp.down_proj",
-        "ffn_gate_inp" => "mlp.gate",
-        "ffn_gate_exps" => "mlp.experts.#.gate_proj",
-        "ffn_up_exps" => "mlp.experts.#.up_proj",
-        "ffn_down_exps" => "mlp.experts.#.down_proj",
-        _ => return None,
-    })
-}
-
-/// Some of transformers' parameters are no module's weight or bias, and are listed whole.
-fn hf_name_in_layer(family: &GgufFamily, name: &str) -> Option<String> {
-    if let Some(parameter) = hf_module_name(family, name) {
-        return Some(parameter.into());
-    }
-    let (module, part) = name.rsplit_once('.')?;
-    Some(format!("{}.{part}", hf_module_name(family, module)?))
-}
-
-fn hf_name(family: &GgufFamily, name: &str) -> Option<String> {
-    Some(match name.split('.').collect::<Vec<_>>()[..] {
-        ["token_embd", part] => format!("model.embed_tokens.{part}"),
-        [norm, part] if norm == family.final_norm.0 => {
-            format!("model.{}.{part}", family.final_norm.1)
-        }
-        ["output", part] => format!("lm_head.{part}"),
-        ["cls", "output", part] => format!("score.{part}"),
-        // Ollama keeps a vision or audio tower in the same file.
-        ["v" | "a" | "mm", ..] => name.into(),
-        ["blk", layer, ref path @ ..] => format!(
-            "model.layers.{layer}.{}",
-            hf_name_in_layer(family, &path.join("."))?
-        ),
-        _ => return None,
-    })
-}
-
 pub fn rename(
     family: &GgufFamily,
     config: &Config,
     stored: Vec<Tensor>,
 ) -> Result<BTreeMap<String, Tensor>> {
-    let head_dim = config.require("head_dim")?;
     let mut tensors = BTreeMap::new();
     // RoPE's factors are already in the config.
-    for mut tensor in stored
+    for tensor in stored
         .into_iter()
         .filter(|tensor| !tensor.name.starts_with("rope_f"))
     {
-        let Some(name) = hf_name(family, &tensor.name) else {
-            bail!(
-                "unknown-format",
-                "{} has the tensor {:.80?}, which is not supported in a {} model; use the model's \
-                 safetensors version",
-                tensor.file.name,
-                tensor.name,
-                family.name
-            );
-        };
-        if name == "score.weight" && tensor.shape.len() == 1 {
-            // A head for one label may have lost its outer dimension.
-            tensor.shape.insert(0, 1);
-        }
-        if family.permutes_qk && (name.contains(".q_proj.") || name.contains(".k_proj.")) {
-            tensor = tensor.deinterleave_rope(head_dim);
-        }
-        if family.name.starts_with("gemma") && name.ends_with("norm.weight") {
-            tensor.stored_as = StoredAs::PlusOne;
-        }
-        if name.ends_with(".A_log") {
-            tensor.stored_as = StoredAs::NegatedExp;
-        }
-        let is_stack = name.contains(".#.") && tensor.shape.len() == 3;
-        let count = if is_stack { tensor.shape[0] } else { 1 };
-        if tensors.len() + count > MAX_TENSORS {
+        let count = stack_size(family, &tensor);
+        if tensors.len() + count.unwrap_or(1) > MAX_TENSORS {
             return Err(damaged(
                 &tensor.file,
                 format_args!("with its experts it has over {MAX_TENSORS} tensors"),
             ));
         }
-        let pieces = if is_stack {
-            tensor.unstack()
-        } else {
-            vec![tensor]
+        let pieces = match count {
+            Some(_) => tensor.unstack(),
+            None => vec![tensor],
         };
-        for (expert, mut piece) in pieces.into_iter().enumerate() {
-            piece.name = name.replace('#', &expert.to_string());
-            if let Some(first) = tensors.insert(piece.name.clone(), piece) {
-                bail!(
-                    "duplicate-tensor",
-                    "{first} is there twice; download or convert it again"
-                );
+        for (expert, piece) in pieces.into_iter().enumerate() {
+            for part in split_fused(family, config, piece)? {
+                for tensor in (family.restore)(config, part)? {
+                    let mut tensor = as_in_transformers(family, config, tensor)?;
+                    tensor.name = tensor.name.replace('#', &expert.to_string());
+                    if let Some(first) = tensors.insert(tensor.name.clone(), tensor) {
+                        bail!(
+                            "duplicate-tensor",
+                            "{first} is there twice; download or convert it again"
+                        );
+                    }
+                }
             }
         }
     }
     Ok(tensors)
+}
+
+/// How many matrices or biases it holds, if it is a stack with one for each expert or the like.
+fn stack_size(family: &GgufFamily, tensor: &Tensor) -> Option<usize> {
+    let rank = if tensor.name.ends_with(".bias") { 2 } else { 3 };
+    let is_numbered = |name: String| name.contains(".#.");
+    let is_stack = names::module(&tensor.name) == "ffn_gate_up_exps"
+        || names::hf_name(family, &tensor.name).is_some_and(is_numbered);
+    (is_stack && tensor.shape.len() == rank).then_some(tensor.shape[0])
+}
+
+/// The converter fuses these on request, in any architecture.
+fn split_fused(family: &GgufFamily, config: &Config, tensor: Tensor) -> Result<Vec<Tensor>> {
+    let rows = tensor.shape[0];
+    match names::module(&tensor.name) {
+        "ffn_gate_up_exps" => split_rows(&tensor, &[("ffn_gate_exps", rows / 2)], "ffn_up_exps"),
+        "attn_qkv" if names::in_layer(family, "attn_qkv").is_none() => {
+            let kv_heads: usize = config.require("num_key_value_heads")?;
+            let kv = kv_heads.saturating_mul(config.require("head_dim")?);
+            let q = rows.saturating_sub(kv.saturating_mul(2));
+            split_rows(&tensor, &[("attn_q", q), ("attn_k", kv)], "attn_v")
+        }
+        _ => Ok(vec![tensor]),
+    }
+}
+
+/// Gives each module its number of rows, and the `last` what is left.
+pub fn split_rows(tensor: &Tensor, modules: &[(&str, usize)], last: &str) -> Result<Vec<Tensor>> {
+    let mut parts = Vec::new();
+    let mut start = 0usize;
+    for &(module, rows) in modules {
+        let end = start.saturating_add(rows);
+        parts.push(view_as(tensor, module, tensor.row_range(start..end))?);
+        start = end;
+    }
+    let rest = tensor.row_range(start..tensor.shape[0]);
+    parts.push(view_as(tensor, last, rest)?);
+    Ok(parts)
+}
+
+/// A view of a tensor, as that of another module in its layer.
+pub fn view_as(tensor: &Tensor, module: &str, view: Option<Tensor>) -> Result<Tensor> {
+    let mut view = view.ok_or_else(|| misfit(tensor))?;
+    view.name = tensor.name.replacen(names::module(&tensor.name), module, 1);
+    Ok(view)
+}
+
+pub fn misfit(tensor: &Tensor) -> Error {
+    damaged(
+        &tensor.file,
+        format_args!("the shape of {:.80?} does not fit its keys", tensor.name),
+    )
+}
+
+/// Takes a matrix's inputs as `outer` runs of `inner` heads, and makes them `inner` runs of `outer`.
+pub fn transpose_input_heads(mut tensor: Tensor, outer: usize, inner: usize) -> Result<Tensor> {
+    let block = BLOCK_TYPES
+        .into_iter()
+        .find(|(_, block)| tensor.dtype == Dtype::Other(block.name));
+    let (weights, bytes) = block.map_or((1, 1), |(_, block)| (block.weights, block.bytes));
+    let blocks = tensor.shape[tensor.shape.len() - 1] / bytes;
+    let heads = outer.saturating_mul(inner);
+    if blocks.is_multiple_of(heads) {
+        let view = tensor.transpose_column_heads(outer, inner);
+        return view.ok_or_else(|| misfit(&tensor));
+    }
+    // Heads share blocks, so the columns stay and the activations are reordered.
+    let inputs = blocks * weights;
+    if !inputs.is_multiple_of(heads) || inputs > MAX_REORDERED_INPUTS {
+        return Err(misfit(&tensor));
+    }
+    let size = inputs / heads;
+    let input = |column: usize| {
+        let head = column / size;
+        ((head % inner * outer + head / inner) * size + column % size) as u32
+    };
+    tensor.input_order = Some((0..inputs).map(input).collect());
+    Ok(tensor)
+}
+
+fn as_in_transformers(family: &GgufFamily, config: &Config, mut tensor: Tensor) -> Result<Tensor> {
+    let Some(name) = names::hf_name(family, &tensor.name) else {
+        bail!(
+            "unknown-format",
+            "{} has the tensor {:.80?}, which is not supported in a {} model; use the model's \
+             safetensors version",
+            tensor.file.name,
+            tensor.name,
+            family.name
+        );
+    };
+    let is_matrix = ["cls.output.weight", "token_types.weight"].contains(&tensor.name.as_str());
+    if is_matrix && tensor.shape.len() == 1 {
+        // A matrix of one row may have lost its outer dimension.
+        tensor.shape.insert(0, 1);
+    }
+    if family.permutes_qk && (name.contains(".q_proj.") || name.contains(".k_proj.")) {
+        tensor = tensor.deinterleave_rope(config.require("head_dim")?);
+    }
+    if family.adds_one_to_norms
+        && name.ends_with("norm.weight")
+        && names::module(&tensor.name) != "ssm_norm"
+    {
+        tensor.stored_as = StoredAs::PlusOne;
+    }
+    if name.ends_with(".A_log") {
+        tensor.stored_as = StoredAs::NegatedExp;
+    }
+    tensor.name = name;
+    Ok(tensor)
 }

@@ -1,52 +1,140 @@
 //! GGUF's architectures, and what llama.cpp's converter does to each.
 
-mod granite_hybrid;
+mod afmoe;
+mod apertus;
+mod bert;
+mod cohere;
+mod deepseek2;
+mod deepseek32;
+mod ernie4_5;
+mod exaone;
+mod falcon_h1;
+mod gemma;
+mod gemma3n;
+mod gemma4;
+mod glm;
+mod gpt2;
+mod gpt_neox;
+mod gpt_oss;
+mod granite;
+mod hunyuan;
+mod kimi_linear;
+mod laguna;
 mod lfm2;
+mod llama;
+mod llama4;
+mod mellum;
+mod mimo2;
+mod minimax;
+mod mistral3;
+mod muse_glimmer;
+mod nemotron;
+mod nemotron_h;
+mod olmo;
+mod phi;
+mod qwen;
+mod qwen3_5;
+mod shared;
+mod stablelm;
+mod starcoder2;
+mod step3;
 
 use ops::{Result, error};
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::config::ArchMetadata;
+use super::metadata::ArchMetadata;
+use super::names::Names;
 use crate::Config;
 use crate::tensor::Tensor;
 
 pub struct GgufFamily {
     pub name: &'static str,
     pub model_type: &'static str,
-    /// GGUF's names within a layer and transformers', where they differ from Llama's.
-    pub layer_names: &'static [(&'static str, &'static str)],
-    /// The final norm, likewise.
-    pub final_norm: (&'static str, &'static str),
+    /// The names outside the layers, where they differ from Llama's.
+    pub names: Names,
+    /// transformers' list of layers.
+    pub layers: &'static str,
+    /// The names within a layer, where they differ from Llama's and DeepSeek-V3's.
+    pub layer_names: &'static [Names],
     /// Whether the rows of q and k are reordered for interleaved RoPE.
     pub permutes_qk: bool,
-    /// Adds the keys that only this architecture has.
-    pub add_to_config: fn(&mut Value, &ArchMetadata, &[Tensor]) -> Result<()>,
+    /// Whether the norms hold the 1 that transformers adds to them.
+    pub adds_one_to_norms: bool,
+    /// Adds the keys that only this architecture has. A key that nothing reads is refused.
+    pub add_to_config: fn(&mut Value, &ArchMetadata) -> Result<()>,
+    /// Undoes any other change to a tensor, given the finished config. Names are GGUF's.
+    pub restore: fn(&Config, Tensor) -> Result<Vec<Tensor>>,
 }
 
-const GEMMA_NAMES: &[(&str, &str)] = &[("ffn_norm", "pre_feedforward_layernorm")];
-
-const FAMILIES: [GgufFamily; 9] = [
-    GgufFamily {
-        permutes_qk: true,
-        ..GgufFamily::new("llama", "llama")
-    },
-    GgufFamily::new("qwen2", "qwen2"),
-    GgufFamily::new("qwen3", "qwen3"),
-    GgufFamily::new("qwen3moe", "qwen3_moe"),
-    GgufFamily {
-        layer_names: GEMMA_NAMES,
-        ..GgufFamily::new("gemma2", "gemma2")
-    },
-    GgufFamily {
-        layer_names: GEMMA_NAMES,
-        ..GgufFamily::new("gemma3", "gemma3_text")
-    },
-    GgufFamily {
-        layer_names: &[("ffn_up", "mlp.gate_up_proj")],
-        ..GgufFamily::new("phi3", "phi3")
-    },
-    granite_hybrid::FAMILY,
-    lfm2::FAMILY,
+const FAMILIES: &[GgufFamily] = &[
+    afmoe::AFMOE,
+    apertus::APERTUS,
+    bert::BERT,
+    cohere::COMMAND_R,
+    cohere::COHERE2,
+    cohere::COHERE2_MOE,
+    deepseek2::DEEPSEEK2,
+    deepseek2::MISTRAL4,
+    deepseek32::DEEPSEEK32,
+    deepseek32::GLM_DSA,
+    ernie4_5::ERNIE4_5,
+    ernie4_5::ERNIE4_5_MOE,
+    exaone::EXAONE4,
+    exaone::EXAONE_MOE,
+    falcon_h1::FALCON_H1,
+    gemma::GEMMA,
+    gemma::GEMMA2,
+    gemma::GEMMA3,
+    gemma3n::GEMMA3N,
+    gemma4::GEMMA4,
+    glm::GLM4,
+    glm::GLM4_MOE,
+    gpt2::GPT2,
+    gpt2::STARCODER,
+    gpt_neox::GPT_NEOX,
+    gpt_oss::GPT_OSS,
+    granite::GRANITE,
+    granite::GRANITE_MOE,
+    granite::GRANITE_HYBRID,
+    hunyuan::HUNYUAN_DENSE,
+    hunyuan::HUNYUAN_MOE,
+    hunyuan::HY_V3,
+    kimi_linear::KIMI_LINEAR,
+    laguna::LAGUNA,
+    lfm2::LFM2,
+    lfm2::LFM2_MOE,
+    lfm2::LFM3,
+    llama::LLAMA,
+    llama::ARCEE,
+    llama::SEED_OSS,
+    llama::SMOLLM3,
+    llama4::LLAMA4,
+    mellum::MELLUM,
+    mimo2::MIMO2,
+    minimax::MINIMAX_M2,
+    minimax::MINIMAX_M3,
+    mistral3::MISTRAL3,
+    muse_glimmer::MUSE_GLIMMER,
+    nemotron::NEMOTRON,
+    nemotron_h::NEMOTRON_H,
+    nemotron_h::NEMOTRON_H_MOE,
+    olmo::OLMO2,
+    olmo::OLMOE,
+    phi::PHI2,
+    phi::PHI3,
+    qwen::QWEN2,
+    qwen::QWEN3,
+    qwen::QWEN2_MOE,
+    qwen::QWEN3_MOE,
+    qwen::QWEN2_VL,
+    qwen::QWEN3_VL,
+    qwen::QWEN3_VL_MOE,
+    qwen3_5::QWEN3_5,
+    qwen3_5::QWEN3_5_MOE,
+    qwen3_5::QWEN3_NEXT,
+    stablelm::STABLELM,
+    starcoder2::STARCODER2,
+    step3::STEP35,
 ];
 
 impl GgufFamily {
@@ -54,48 +142,28 @@ impl GgufFamily {
         Self {
             name,
             model_type,
+            names: &[],
+            layers: "model.layers",
             layer_names: &[],
-            final_norm: ("output_norm", "norm"),
             permutes_qk: false,
-            add_to_config: |_, _, _| Ok(()),
+            adds_one_to_norms: false,
+            add_to_config: |_, _| Ok(()),
+            restore: |_, tensor| Ok(vec![tensor]),
         }
     }
 
-    pub fn of(metadata: &Config) -> Result<Self> {
+    pub fn of(metadata: &Config) -> Result<&'static Self> {
         let architecture: String = metadata.require("general.architecture")?;
-        let known = FAMILIES
-            .into_iter()
-            .find(|family| family.name == architecture);
+        let known = FAMILIES.iter().find(|family| family.name == architecture);
         known.ok_or_else(|| {
+            let mut names = Vec::from_iter(FAMILIES.iter().map(|family| family.name));
+            names.sort_unstable();
             error!(
                 "unknown-architecture",
                 "the GGUF architecture {architecture:.80?} is not supported. Use the model's \
                  safetensors version, or one of: {}",
-                FAMILIES.map(|family| family.name).join(", ")
+                names.join(", ")
             )
         })
     }
-}
-
-/// A hybrid model gives each layer's KV heads, and 0 for a recurrent layer.
-fn add_layer_types(config: &mut Value, keys: &ArchMetadata, recurrent: &str) -> Result<()> {
-    let key = "attention.head_count_kv";
-    let invalid = || keys.invalid(key, "a count for each layer, the same for all that attend");
-    let counts: Vec<u32> = keys.get(key)?.ok_or_else(invalid)?;
-    let kv_heads = counts.iter().copied().max().unwrap_or(0);
-    if counts.len() != keys.size("block_count")?
-        || counts.iter().any(|&count| count != 0 && count != kv_heads)
-    {
-        return Err(invalid());
-    }
-    let layer_type = |&count: &u32| {
-        if count == 0 {
-            recurrent
-        } else {
-            "full_attention"
-        }
-    };
-    config["layer_types"] = counts.iter().map(layer_type).collect();
-    config["num_key_value_heads"] = json!(kv_heads.max(1));
-    Ok(())
 }

@@ -1,5 +1,7 @@
 //! A tensor in a weight file, whose elements are read on demand.
 
+mod views;
+
 use std::fmt;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -55,7 +57,11 @@ pub struct Tensor {
     pub file: Arc<File>,
     /// [`Self::floats`] undoes it.
     pub stored_as: StoredAs,
+    /// Column `k` of a quantized matrix multiplies input `input_order[k]`.
+    pub input_order: Option<Arc<[u32]>>,
     offset: u64,
+    /// Present if the tensor is two views, one after the other.
+    halves: Option<Box<[Self; 2]>>,
     /// Present if the tensor is not contiguous.
     strided: Option<Box<[Dimension]>>,
     /// All elements in row-major order, for reads that cannot take a few rows alone. Each clone
@@ -68,7 +74,7 @@ pub struct Tensor {
 #[derive(Clone, Copy)]
 pub enum StoredAs {
     Plain,
-    /// Gemma's norms in GGUF.
+    /// Gemma's and Qwen3.5's norms in GGUF.
     PlusOne,
     /// Mamba's `A_log` in GGUF.
     NegatedExp,
@@ -115,7 +121,9 @@ impl Tensor {
             shape,
             file,
             stored_as: StoredAs::Plain,
+            input_order: None,
             offset,
+            halves: None,
             strided: None,
             contiguous: OnceLock::new(),
             used: Mark::default(),
@@ -152,7 +160,7 @@ impl Tensor {
     }
 
     pub fn is_strided(&self) -> bool {
-        self.strided.is_some()
+        self.strided.is_some() || self.halves.is_some()
     }
 
     /// Splits a contiguous tensor along its first dimension.
@@ -186,6 +194,9 @@ impl Tensor {
     /// The bytes of a range of elements, in row-major order.
     pub fn read(&self, elements: Range<usize>) -> Result<Vec<u8>> {
         assert!(elements.end <= self.len());
+        if let Some(halves) = &self.halves {
+            return views::read_halves(halves, elements);
+        }
         let bytes = elements.start * self.dtype.bytes()..elements.end * self.dtype.bytes();
         match self.strided {
             Some(_) => Ok(self.contiguous()?[bytes].to_vec()),
