@@ -69,7 +69,8 @@ def test_samples_and_logprobs(llm):
 def test_chat(llm, server, tmp_path):
     expected = server.post("/v1/chat/completions", messages=scripted.asking("a"), **FIELDS)["choices"][0]["message"]
     assert llm.chat(scripted.asking("a"), GREEDY)[0].outputs[0].text == expected["content"]
-    results = LLM(scripted.write(tmp_path)).chat(
+    # The markers of the template's format stay in the text, even where they are special tokens.
+    results = LLM(scripted.write(tmp_path, "[TOOL_CALLS]")).chat(
         [scripted.asking(cue) for cue in "htm"], SamplingParams(max_tokens=None), tools=scripted.TOOLS
     )
     assert [result.outputs[0].text for result in results] == [scripted.SCRIPTS[cue] for cue in "htm"]
