@@ -95,8 +95,7 @@ def test_a_template_that_multiplies_its_input_is_stopped(model, tmp_path):
 
 @pytest.mark.parametrize("path", [COMPLETIONS, CHAT])
 def test_texts_that_cannot_fit_wait_their_turn_and_are_not_tokenized_whole(limited_server, path):
-    # No two of these can be processed at once.
-    text = costly.words(1_500_000)
+    text = costly.words(1_000_000)
     body = {"prompt": text} if path == COMPLETIONS else chat_body(text)
     assert statuses(limited_server, path, [body] * 24) == {400}
     message = limited_server.refused(path, body)["message"]

@@ -26,6 +26,7 @@ pub(crate) struct Claim {
     pub bytes: usize,
     pub already_held: usize,
     pub is_running: bool,
+    pub has_waited: bool,
 }
 
 /// Memory that is taken out of the pool's capacity until this is dropped.
@@ -44,6 +45,9 @@ impl PoolUsage {
     /// A request must leave as much free as it holds, up to a quarter of the pool, so that smaller
     /// ones always fit. One that is not running yet must leave a sixteenth more, so that new
     /// arrivals cannot starve a running one.
+    ///
+    /// One that has waited need leave only half as much. Otherwise the requests that are queued
+    /// behind it, and hold their bodies, could block it for good.
     fn check(&self, claim: Claim) -> Result<(), Shortage> {
         let held = claim.already_held.saturating_add(claim.bytes);
         let reserved = if claim.is_running {
@@ -51,16 +55,18 @@ impl PoolUsage {
         } else {
             self.capacity / 16
         };
-        let usable = self.capacity - held.min(self.capacity / 4) - reserved;
+        let headroom = held.min(self.capacity / 4);
+        let usable = self.capacity - headroom - reserved;
         // Connections always hold a little. Without this margin, a request that needs nearly all
         // would be told to retry for ever.
         let limit = usable - self.capacity / 16;
+        let lent = if claim.has_waited { headroom / 2 } else { 0 };
         if held > limit {
             Err(Shortage::TooLarge {
                 needed: held,
                 limit,
             })
-        } else if self.used + claim.bytes > usable {
+        } else if self.used + claim.bytes > usable + lent {
             Err(Shortage::Busy)
         } else {
             Ok(())

@@ -79,7 +79,7 @@ impl Budget {
     pub fn charge(&self, bytes: usize) -> Result<()> {
         match &self.0 {
             Some(account) => account
-                .take(bytes)
+                .take(bytes, false)
                 .map_err(|shortage| account.deny(shortage)),
             None => Ok(()),
         }
@@ -98,7 +98,7 @@ impl Budget {
     /// not call it.
     pub fn lease(&self, bytes: usize) -> Result<Lease> {
         if let Some(account) = &self.0 {
-            self.retry(account, || account.take(bytes))?;
+            self.retry(account, |has_waited| account.take(bytes, has_waited))?;
             if Priority::is_lowered() {
                 account.pool.trim_early();
             }
@@ -109,16 +109,16 @@ impl Budget {
         })
     }
 
-    /// Tries again while other requests hold the memory.
+    /// Tries again while other requests hold the memory. `attempt` is told whether it has waited.
     fn retry<T>(
         &self,
         account: &Account,
-        attempt: impl Fn() -> std::result::Result<T, Shortage>,
+        attempt: impl Fn(bool) -> std::result::Result<T, Shortage>,
     ) -> Result<T> {
         let deadline = Instant::now() + LEASE_TIMEOUT;
         let mut waiter = None;
         loop {
-            match attempt() {
+            match attempt(waiter.is_some()) {
                 Ok(granted) => return Ok(granted),
                 Err(Shortage::Busy) if Instant::now() < deadline => {}
                 Err(shortage) => return Err(account.deny(shortage)),
@@ -146,7 +146,7 @@ impl Budget {
         let Some(account) = &self.0 else {
             return Ok(None);
         };
-        self.retry(account, || account.pool.set_aside(bytes))
+        self.retry(account, |_| account.pool.set_aside(bytes))
             .map(Some)
     }
 
@@ -203,13 +203,14 @@ impl Account {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn take(&self, bytes: usize) -> std::result::Result<(), Shortage> {
+    fn take(&self, bytes: usize, has_waited: bool) -> std::result::Result<(), Shortage> {
         let mut state = self.state();
         if bytes > 0 {
             self.pool.take(Claim {
                 bytes,
                 already_held: state.held,
                 is_running: state.is_running,
+                has_waited,
             })?;
             state.held += bytes;
         }
@@ -338,6 +339,17 @@ mod tests {
         drop(other);
         let grew = budgets.map(grow).map(|thread| thread.join().unwrap());
         assert!(grew[0] != grew[1]);
+    }
+
+    #[test]
+    fn requests_that_are_queued_behind_a_lease_do_not_block_it() {
+        let pool = MemoryPool::new(16_000);
+        let queued = Budget::new(&pool);
+        queued.charge(4000).unwrap();
+        let first = Budget::new(&pool);
+        assert!(first.charge(8000).is_err());
+        let _lease = first.lease(8000).unwrap();
+        Budget::new(&pool).charge(1000).unwrap();
     }
 
     #[test]

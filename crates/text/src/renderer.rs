@@ -54,7 +54,7 @@ impl Renderer {
             Err(cause) if is_out_of_fuel(&cause) => self.render_in_worker(context, budget)?,
             rendered => rendered.map_err(render_error)?,
         };
-        budget.charge(text.len())?;
+        budget.lease(text.len())?.keep();
         Ok(text)
     }
 
