@@ -89,10 +89,7 @@ impl ApiRouter {
         parameters: &[&str],
         handler: impl Handler<T, Arc<AppState>>,
     ) -> Self {
-        let response = self.json_response::<R>("The response");
-        let mut operation = OperationBuilder::new()
-            .summary(Some(summary))
-            .response("200", response);
+        let mut operation = self.json_operation::<R>(summary);
         for &name in parameters {
             let parameter = ParameterBuilder::new()
                 .name(name)
@@ -104,6 +101,14 @@ impl ApiRouter {
         self.route(HttpMethod::Post, path, post(handler), operation)
     }
 
+    /// Describes an operation that answers with an `R` as JSON.
+    fn json_operation<R: ToSchema>(&mut self, summary: &str) -> OperationBuilder {
+        let response = self.json_response::<R>("The response");
+        OperationBuilder::new()
+            .summary(Some(summary))
+            .response("200", response)
+    }
+
     /// Adds a GET route whose handler returns an `R` as JSON.
     pub fn get_json<R: ToSchema, T: 'static>(
         mut self,
@@ -111,10 +116,7 @@ impl ApiRouter {
         summary: &str,
         handler: impl Handler<T, Arc<AppState>>,
     ) -> Self {
-        let response = self.json_response::<R>("The response");
-        let operation = OperationBuilder::new()
-            .summary(Some(summary))
-            .response("200", response);
+        let operation = self.json_operation::<R>(summary);
         self.route(HttpMethod::Get, path, get(handler), operation)
     }
 
@@ -125,10 +127,7 @@ impl ApiRouter {
         summary: &str,
         handler: impl Handler<T, Arc<AppState>>,
     ) -> Self {
-        let response = self.json_response::<R>("The response");
-        let operation = OperationBuilder::new()
-            .summary(Some(summary))
-            .response("200", response);
+        let operation = self.json_operation::<R>(summary);
         self.route(HttpMethod::Delete, path, delete(handler), operation)
     }
 
