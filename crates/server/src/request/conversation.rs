@@ -84,7 +84,9 @@ impl Conversation {
         let has_grammar = match self.tool_choice {
             ToolChoice::None => false,
             ToolChoice::Auto => self.tools.iter().any(ToolDefinition::is_strict),
-            _ => true,
+            ToolChoice::Required
+            | ToolChoice::Function { .. }
+            | ToolChoice::AllowedTools { .. } => true,
         };
         has_grammar.then_some(Workload::Grammar)
     }

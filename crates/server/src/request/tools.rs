@@ -103,11 +103,8 @@ impl ToolChoice {
             }
         };
         let name = |tool: &Value| {
-            Some(
-                tool.get("function").unwrap_or(tool)["name"]
-                    .as_str()?
-                    .into(),
-            )
+            let function = tool.get("function").unwrap_or(tool);
+            function["name"].as_str().map(String::from)
         };
         let tools = allowed["tools"].as_array();
         let Some(names) = tools.and_then(|tools| tools.iter().map(name).collect()) else {
@@ -242,7 +239,7 @@ impl CallableTools {
             return Err(ApiError::bad_value("tool_choice", expected, quote(choice)));
         }
         let must_call = choice.must_call();
-        // A grammar can make the model write a format that it was not trained on.
+        // A required call needs no known format: its grammar has the model write Hermes'.
         if context.formats.calls.is_empty() && !must_call {
             return Err(ApiError::bad_field("tool_choice", UNKNOWN_FORMAT));
         }

@@ -96,7 +96,7 @@ impl ContentBlocks {
                 }
                 ReplyDelta::Call(name) => {
                     let index = self.num_tool_calls();
-                    let id = self.call_ids.as_ref().map(|ids| ids.next(&name, index));
+                    let id = self.call_ids.as_ref().map(|ids| ids.generate(&name, index));
                     let id = id.unwrap_or_default();
                     self.enter(BlockKind::ToolCall { id, name, index }, &mut events);
                 }
@@ -160,7 +160,7 @@ impl ContentBlocks {
 }
 
 impl CallIds {
-    fn next(&self, name: &str, index: usize) -> String {
+    fn generate(&self, name: &str, index: usize) -> String {
         let random = |len| (0..len).map(|_| fastrand::alphanumeric()).collect();
         let index = self.num_earlier_calls + index;
         self.tools.format().call_id(name, index, random)
