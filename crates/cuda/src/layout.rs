@@ -86,7 +86,7 @@ impl Format {
                 zero: ZeroPoint::Fixed(zero),
                 ..
             } => (params::FORM_AFFINE, zero.into()),
-            Form::Affine { .. } => (params::FORM_AFFINE, params::ZERO_PER_GROUP),
+            Form::Affine { .. } | Form::Binary => (params::FORM_AFFINE, params::ZERO_PER_GROUP),
             Form::Codebook => (params::FORM_CODEBOOK, 0),
             Form::Fp8 => (params::FORM_FP8, 0),
         };
@@ -238,7 +238,9 @@ impl Layout {
                 }
                 // Kernels unpack integers in pairs, one from each half of a word, and codebook
                 // indices in order.
-                Form::Affine { .. } => pack_nibbles(codes, [0, 16, 4, 20, 8, 24, 12, 28], packed),
+                Form::Affine { .. } | Form::Binary => {
+                    pack_nibbles(codes, [0, 16, 4, 20, 8, 24, 12, 28], packed)
+                }
                 Form::Codebook => pack_nibbles(codes, [0, 4, 8, 12, 16, 20, 24, 28], packed),
             }
         }
@@ -279,6 +281,7 @@ impl std::fmt::Display for Format {
         match self.form {
             Form::Dense(float) => return f.write_str(float.name()),
             Form::Affine { bits, .. } => write!(f, "int{bits}"),
+            Form::Binary => write!(f, "binary"),
             Form::Codebook => write!(f, "codebook"),
             Form::Fp8 => write!(f, "fp8"),
         }?;

@@ -538,7 +538,7 @@ pub fn dtype_of(float: Float) -> u32 {
         Float::F32 => TYPE_F32,
         Float::F16 => TYPE_F16,
         Float::Bf16 => TYPE_BF16,
-        Float::E4m3 => TYPE_FP8,
+        Float::E4m3 | Float::E8m0 => TYPE_FP8,
     }
 }
 

@@ -10,6 +10,8 @@ pub enum Float {
     Bf16,
     /// FP8 with four exponent bits, no infinities and a largest value of 448.
     E4m3,
+    /// A power of two, as the scales of the MX formats are.
+    E8m0,
 }
 
 impl Float {
@@ -17,7 +19,7 @@ impl Float {
         match self {
             Self::F32 => 4,
             Self::F16 | Self::Bf16 => 2,
-            Self::E4m3 => 1,
+            Self::E4m3 | Self::E8m0 => 1,
         }
     }
 
@@ -27,6 +29,7 @@ impl Float {
             Self::F16 => "f16",
             Self::Bf16 => "bf16",
             Self::E4m3 => "fp8",
+            Self::E8m0 => "e8m0",
         }
     }
 
@@ -45,6 +48,11 @@ impl Float {
                 };
                 f32::from_bits(magnitude.to_bits() | (bits & 0x80) << 24)
             }
+            Self::E8m0 => match bits & 0xff {
+                0 => f32::MIN_POSITIVE / 2.0,
+                0xff => f32::NAN,
+                exponent => f32::from_bits(exponent << 23),
+            },
         }
     }
 
@@ -68,6 +76,7 @@ impl Float {
                 };
                 code | (bits >> 24 & 0x80)
             }
+            Self::E8m0 => ((value.abs().to_bits() + 0x3f_ffff) >> 23).min(0xfe),
         }
     }
 
@@ -94,6 +103,7 @@ impl Float {
             Self::F16 => convert::<2>(Self::F16, bytes, values),
             Self::Bf16 => convert::<2>(Self::Bf16, bytes, values),
             Self::E4m3 => convert::<1>(Self::E4m3, bytes, values),
+            Self::E8m0 => convert::<1>(Self::E8m0, bytes, values),
         }
     }
 
@@ -111,6 +121,7 @@ impl Float {
             Self::F16 => convert::<2>(Self::F16, values, bytes),
             Self::Bf16 => convert::<2>(Self::Bf16, values, bytes),
             Self::E4m3 => convert::<1>(Self::E4m3, values, bytes),
+            Self::E8m0 => convert::<1>(Self::E8m0, values, bytes),
         }
     }
 
@@ -148,6 +159,15 @@ mod tests {
             assert_eq!(fp8.encode(middle.next_up()), code + 1);
         }
         assert_eq!(fp8.round(1e9), 448.0);
+    }
+
+    #[test]
+    fn e8m0_holds_every_power_of_two() {
+        for code in 0..0xff {
+            let power = 2f64.powi(code as i32 - 127) as f32;
+            assert_eq!(Float::E8m0.decode(code), power);
+            assert_eq!(Float::E8m0.encode(power), code);
+        }
     }
 
     #[test]

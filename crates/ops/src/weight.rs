@@ -18,7 +18,7 @@ pub struct Common {
 /// Rows of a projection with all their quantization state, on the way from a checkpoint to a
 /// device.
 ///
-/// It is read a few rows at a time and dropped once packed, so it favours ease over size: a 4-bit
+/// It is read a few rows at a time and dropped once packed, so it favours ease over size: a narrow
 /// code takes a byte and scales are `f32`. Devices keep both at the widths in `spec`, which lose
 /// nothing.
 #[derive(Clone, Debug)]
@@ -30,6 +30,10 @@ pub struct Weight {
     pub scales: Vec<f32>,
     pub zeros: Vec<u8>,
     pub offsets: Vec<f32>,
+    /// `[outputs, superblocks]`, where scales have two levels. These multiply `scales` and
+    /// `offsets`, which are then small integers.
+    pub super_scales: Vec<f32>,
+    pub super_offsets: Vec<f32>,
     /// Where groups run on, how many inputs of the first row's first group belong to earlier rows.
     pub lead: usize,
     pub common: Arc<Common>,
@@ -43,6 +47,8 @@ impl Weight {
             scales,
             zeros: Vec::new(),
             offsets: Vec::new(),
+            super_scales: Vec::new(),
+            super_offsets: Vec::new(),
             lead: 0,
             common: Arc::default(),
         }
@@ -69,10 +75,41 @@ impl Weight {
             scales: select(&self.scales, outputs, rows.clone()),
             zeros: select(&self.zeros, outputs, rows.clone()),
             offsets: select(&self.offsets, outputs, rows.clone()),
+            super_scales: select(&self.super_scales, outputs, rows.clone()),
+            super_offsets: select(&self.super_offsets, outputs, rows.clone()),
             lead: self
                 .spec
                 .lead_after(self.lead, rows.clone().next().unwrap_or(0)),
             common: self.common.clone(),
+        }
+    }
+
+    /// The scale and offset of a group, counted over all rows, with both levels multiplied out.
+    fn scale_and_offset(&self, group: usize) -> (f32, f32) {
+        let scale = self.scales[group];
+        let offset = self.offsets.get(group).copied().unwrap_or(0.0);
+        let Some(superblock) = self.spec.superblock else {
+            return (scale, offset);
+        };
+        let index = group / superblock.groups();
+        let super_offset = self.super_offsets.get(index).copied().unwrap_or(0.0);
+        (self.super_scales[index] * scale, super_offset * offset)
+    }
+
+    /// The same values, as [`WeightSpec::with_one_level`] has them.
+    pub fn with_one_level(mut self) -> Self {
+        for group in 0..self.scales.len() {
+            let (scale, offset) = self.scale_and_offset(group);
+            self.scales[group] = scale;
+            if self.spec.form.has_offsets() {
+                self.offsets[group] = offset;
+            }
+        }
+        Self {
+            spec: self.spec.with_one_level(),
+            super_scales: Vec::new(),
+            super_offsets: Vec::new(),
+            ..self
         }
     }
 
@@ -93,8 +130,7 @@ impl Weight {
             let inputs = group_start(group)..group_start(group + 1);
             let codes = &codes[inputs.clone()];
             let values = &mut values[inputs];
-            let scale = self.scales[index];
-            let offset = self.offsets.get(index).copied().unwrap_or(0.0);
+            let (scale, offset) = self.scale_and_offset(index);
             let zero = match spec.form {
                 Form::Affine {
                     zero: ZeroPoint::Fixed(zero),
@@ -105,6 +141,7 @@ impl Weight {
             for (value, &code) in values.iter_mut().zip(codes) {
                 *value = match spec.form {
                     Form::Codebook => self.common.levels[usize::from(code & 15)] * scale,
+                    Form::Binary => (2.0 * f32::from(code) - 1.0) * scale,
                     Form::Fp8 => Float::E4m3.decode(code.into()) * scale,
                     _ => (f32::from(code) - f32::from(zero)) * scale + offset,
                 };

@@ -1,18 +1,20 @@
 //! The shape of a weight and its quantization scheme, whatever format it was stored in.
 
-use crate::Float;
+use crate::{Float, Superblock};
 
 /// How codes become numbers. Every stored format maps onto one of these; kernels know nothing else.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Form {
     Dense(Float),
-    /// `(code - zero) * scale`, plus a float offset a group if `offset`. Codes are unsigned, of 4
-    /// or 8 bits.
+    /// `(code - zero) * scale`, plus a float offset a group if `offset`. Codes are unsigned, of 2
+    /// to 6 bits or of 8.
     Affine {
         bits: u8,
         zero: ZeroPoint,
         offset: bool,
     },
+    /// `scale` for a set bit, and `-scale` for a clear one.
+    Binary,
     /// `levels[code] * scale`, with 4-bit codes.
     Codebook,
     /// `e4m3(code) * scale`.
@@ -45,10 +47,20 @@ impl Form {
         }
     }
 
+    /// Unsigned integers, with a float offset for each group.
+    pub const fn with_offsets(bits: u8) -> Self {
+        Self::Affine {
+            bits,
+            zero: ZeroPoint::Fixed(0),
+            offset: true,
+        }
+    }
+
     pub const fn bits(self) -> usize {
         match self {
             Self::Dense(float) => float.bytes() * 8,
             Self::Affine { bits, .. } => bits as usize,
+            Self::Binary => 1,
             Self::Codebook => 4,
             Self::Fp8 => 8,
         }
@@ -79,6 +91,9 @@ pub struct WeightSpec {
     pub group: usize,
     /// The dtype of scales and offsets.
     pub scale: Float,
+    /// If scales have two levels, the type that sets the form, the group size and the storage.
+    /// `scale` is then the dtype of the upper level.
+    pub superblock: Option<Superblock>,
     /// Whether groups run on from one row into the next, as bitsandbytes' blocks do, so that a row
     /// may begin within one. Only for a codebook in groups of 64.
     pub runs_on: bool,
@@ -108,11 +123,41 @@ impl WeightSpec {
             form,
             group: group.min(inputs),
             scale,
+            superblock: None,
             runs_on: false,
             precise: false,
             permuted: false,
             input_scaled: false,
         }
+    }
+
+    /// `inputs` must be a multiple of [`Superblock::INPUTS`].
+    pub fn in_superblocks(outputs: usize, inputs: usize, superblock: Superblock) -> Self {
+        assert!(inputs.is_multiple_of(Superblock::INPUTS));
+        let form = superblock.form();
+        Self {
+            superblock: Some(superblock),
+            ..Self::quantized(outputs, inputs, form, superblock.group(), Float::F16)
+        }
+    }
+
+    /// The same with two levels of scales multiplied out, which takes f32 to be exact.
+    pub fn with_one_level(self) -> Self {
+        match self.superblock {
+            Some(_) => Self {
+                superblock: None,
+                scale: Float::F32,
+                ..self
+            },
+            None => self,
+        }
+    }
+
+    /// Superblocks in one output's row.
+    #[inline]
+    pub fn superblocks(&self) -> usize {
+        self.superblock
+            .map_or(0, |_| self.inputs / Superblock::INPUTS)
     }
 
     /// Scales in one output's row.
@@ -149,7 +194,11 @@ impl WeightSpec {
     /// The size with no padding, which is the least that any device needs.
     pub fn bytes(&self) -> u64 {
         let code_bytes = (self.inputs * self.form.bits()).div_ceil(8);
-        let mut bytes = self.outputs * (code_bytes + self.groups() * self.group_bytes());
+        let row_bytes = match self.superblock {
+            Some(superblock) => self.superblocks() * superblock.bytes(),
+            None => code_bytes + self.groups() * self.group_bytes(),
+        };
+        let mut bytes = self.outputs * row_bytes;
         if self.permuted {
             bytes += self.inputs * size_of::<u32>();
         }

@@ -76,6 +76,7 @@ impl View for LazyView<'_> {
             Dtype::Float(Float::F32) => Stored::F32,
             Dtype::Float(Float::F16) => Stored::F16,
             Dtype::Float(Float::Bf16) => Stored::BF16,
+            Dtype::Float(Float::E8m0) => safetensors::Dtype::F8_E8M0,
             Dtype::Float(Float::E4m3) => Stored::F8_E4M3,
             Dtype::I8 => Stored::I8,
             Dtype::U8 | Dtype::Other(_) => Stored::U8,

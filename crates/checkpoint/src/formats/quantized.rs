@@ -361,6 +361,8 @@ impl QuantizedReader {
                 .as_ref()
                 .map_or(Ok(Vec::new()), |read| read(&rows))?;
             Ok(Weight {
+                super_scales: Vec::new(),
+                super_offsets: Vec::new(),
                 spec,
                 codes,
                 scales: (self.scales.read)(&rows)?,

@@ -21,24 +21,8 @@ const GGML_F32: u64 = 0;
 const GGML_F16: u64 = 1;
 const GGML_BF16: u64 = 30;
 
-const UNSUPPORTED_TYPES: [(u64, &str); 16] = [
-    (9, "Q8_1"),
-    (10, "Q2_K"),
-    (11, "Q3_K"),
-    (15, "Q8_K"),
-    (16, "IQ2_XXS"),
-    (17, "IQ2_XS"),
-    (18, "IQ3_XXS"),
-    (19, "IQ1_S"),
-    (21, "IQ3_S"),
-    (22, "IQ2_S"),
-    (29, "IQ1_M"),
-    (34, "TQ1_0"),
-    (35, "TQ2_0"),
-    (40, "NVFP4"),
-    (41, "Q1_0"),
-    (42, "Q2_0"),
-];
+/// llama.cpp has these for activations, and its quantizer writes neither.
+const UNSUPPORTED_TYPES: [(u64, &str); 2] = [(9, "Q8_1"), (15, "Q8_K")];
 
 /// A quantized tensor's last dimension becomes a number of bytes.
 pub fn locate(file: &Arc<File>, info: TensorInfo) -> Result<Tensor> {
@@ -56,8 +40,8 @@ pub fn locate(file: &Arc<File>, info: TensorInfo) -> Result<Tensor> {
             let Some((_, block)) = BLOCK_TYPES.into_iter().find(|(id, _)| *id == ggml_type) else {
                 bail!(
                     "unknown-format",
-                    "{name:.80?} in {} is {}, which is not supported; use a file of 4 bits or \
-                     more, such as Q4_K_M",
+                    "{name:.80?} in {} is {}, which is not supported; use a file that \
+                     llama.cpp's quantizer wrote, such as Q4_K_M",
                     file.name,
                     unsupported_type_name(ggml_type)
                 );

@@ -335,6 +335,7 @@ pub unsafe fn load_floats<S: Simd, const C: usize>(
                 Float::F32 => read(address),
                 Float::F16 => s.widen_f16(read(address)),
                 Float::Bf16 => s.shift_left(s.widen_halves(read(address)), 16),
+                Float::E8m0 => s.shift_left(s.widen_bytes(read(address)), 23),
                 Float::E4m3 => s.mul(s.widen_fp8(read(address)), s.splat(256.0)),
             }
         };

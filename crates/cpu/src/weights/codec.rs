@@ -39,6 +39,7 @@ impl Codec {
             Float::Bf16 => Self::Bf16AsF32,
             Float::E4m3 if has_bf16 => Self::Fp8AsBf16,
             Float::E4m3 => Self::Fp8AsF32,
+            Float::E8m0 => unreachable!("only scales are powers of two"),
         }
     }
 

@@ -70,11 +70,12 @@ pub struct PackedLayout {
 
 impl PackedLayout {
     pub fn new(spec: &WeightSpec, level: Level) -> Self {
+        let spec = &spec.with_one_level();
         let codec = match spec.form {
             Form::Dense(float) => Codec::for_float(float, level),
             Form::Fp8 => Codec::for_float(Float::E4m3, level),
             Form::Codebook if spec.precise && !spec.runs_on => Codec::Int4AsInt16,
-            _ if spec.form.bits() == 8 => Codec::Int8,
+            _ if spec.form.bits() > 4 => Codec::Int8,
             _ => Codec::Int4,
         };
         let group = if spec.groups() > 1 {

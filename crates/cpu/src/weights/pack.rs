@@ -32,7 +32,7 @@ pub fn pack(
             return;
         }
         let weight = match stored.read(strip * LANES..outputs.min((strip + 1) * LANES)) {
-            Ok(weight) => weight,
+            Ok(weight) => weight.with_one_level(),
             Err(error) => {
                 failure.get_or_init(|| error);
                 return;
@@ -73,7 +73,7 @@ fn pack_codes(layout: &PackedLayout, weight: &Weight, strip: &mut [u8]) {
             layout.chunks.pad(row, code_bytes, &mut padded);
             row = &padded;
         }
-        if layout.spec.form.bits() == 4 {
+        if layout.spec.form.bits() <= 4 {
             nibbles.clear();
             nibbles.extend(row.as_chunks::<8>().0.iter().map(|codes| {
                 let codes = u64::from_le_bytes(*codes) & 0x0f0f_0f0f_0f0f_0f0f;

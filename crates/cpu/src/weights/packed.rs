@@ -62,6 +62,10 @@ impl PackedWeight {
                 ..
             } => packed.zero = Some(zero),
             Form::Affine { .. } => packed.zero = packed.uniform_zero(),
+            Form::Binary => {
+                packed.zero = Some(1);
+                packed.table = packed.table.map(|code| 2 * code);
+            }
             Form::Codebook => packed.load_codebook(),
             Form::Dense(_) | Form::Fp8 => {}
         }

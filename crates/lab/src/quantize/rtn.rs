@@ -99,7 +99,7 @@ impl Int4Params {
 fn storable(scale: f32, float: Float) -> f32 {
     float.round(scale.max(match float {
         Float::F16 => 6e-8,
-        Float::E4m3 => 1.0 / 512.0,
+        Float::E4m3 | Float::E8m0 => 1.0 / 512.0,
         Float::F32 | Float::Bf16 => 1e-30,
     }))
 }

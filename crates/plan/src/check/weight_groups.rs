@@ -136,6 +136,7 @@ pub fn describe(format: &str, spec: &WeightSpec) -> String {
     let form = match spec.form {
         Form::Dense(_) => return format.into(),
         Form::Affine { bits, .. } => format!("int{bits}"),
+        Form::Binary => "binary".into(),
         Form::Codebook => "4-bit codebook".into(),
         Form::Fp8 => "e4m3".into(),
     };
