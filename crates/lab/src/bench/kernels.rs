@@ -262,7 +262,7 @@ impl KernelReport {
             Form::Dense(_) => ceilings.f32,
             Form::Affine { bits: 4, .. } => ceilings.int7.max(ceilings.int8),
             Form::Codebook if spec.precise && !lacks_vnni => ceilings.int8 / 2.0,
-            Form::Affine { .. } | Form::Codebook => ceilings.int8,
+            Form::Affine { .. } | Form::Binary | Form::Codebook => ceilings.int8,
         }
     }
 }
