@@ -44,7 +44,7 @@ struct Blocking {
 impl Blocking {
     fn new<S: Simd>(layout: &PackedLayout, rows: usize, is_wide: bool) -> Self {
         let is_integer = layout.codec.is_integer();
-        let is_narrow = layout.codec.operands_per_line() > 1;
+        let is_narrow = layout.codec != layout.codec.operand();
         let max_fused_rows = if is_integer { 2 * NARROW_ROWS } else { ROWS };
         let unpacks_first = layout.spec.runs_on || is_narrow && rows > max_fused_rows;
         // With few rows memory is the bound, so the fewest passes over the codes are best.
@@ -54,7 +54,9 @@ impl Blocking {
             S::WIDE_ROWS
         };
         let has_few_rows = !unpacks_first && max_height > 1 && rows <= 2 * max_height;
-        let usual_height = if is_integer {
+        let usual_height = if is_integer && is_narrow && !unpacks_first {
+            S::INTEGER_ROWS.min(NARROW_ROWS)
+        } else if is_integer {
             S::INTEGER_ROWS
         } else {
             S::FLOAT_ROWS
@@ -120,7 +122,7 @@ impl GemmTask<'_> {
 
     #[inline(always)]
     pub fn codes(&self, strip: usize, chunks: &Range<usize>) -> &[u8] {
-        let bytes = self.weight.layout.lines_per_chunk() * LINE;
+        let bytes = self.weight.layout.chunk_bytes();
         &self.weight.codes(strip)[chunks.start * bytes..chunks.end * bytes]
     }
 
@@ -143,7 +145,7 @@ impl GemmTask<'_> {
         }
         let prefetch_shift = (blocking.num_tiles / self.strips.len()).clamp(1, 4).ilog2();
         let line_bytes = if blocking.unpacks_first {
-            LINE / layout.codec.operands_per_line()
+            layout.chunk_bytes() / layout.operands_per_chunk()
         } else {
             LINE
         };
@@ -200,8 +202,19 @@ impl GemmTask<'_> {
         with_codec!(
             S,
             weight.layout.codec,
-            [F16AsF32, Int4, Int4AsInt16],
-            [Bf16AsF32, Fp8AsF32],
+            [F16AsF32],
+            [
+                Bf16AsF32,
+                Fp8AsF32,
+                Binary,
+                Int2,
+                Int3,
+                Int4,
+                Int5,
+                Int6,
+                Int4AsInt8,
+                Int4AsInt16
+            ],
             |CODEC| {
                 s.enter(
                     #[inline(always)]
@@ -218,7 +231,6 @@ impl GemmTask<'_> {
         }
     }
 
-    /// Runs the taller tiles, and then those that have one row less.
     #[inline]
     fn multiply<S: Simd>(
         &self,
@@ -234,19 +246,7 @@ impl GemmTask<'_> {
         } else {
             layout.codec
         };
-        let height = self.rows / blocking.num_tiles;
-        let num_taller = self.rows % blocking.num_tiles;
-        let taller = RowTiles {
-            indices: 0..num_taller,
-            height: height + 1,
-            first_row: 0,
-        };
-        let shorter = RowTiles {
-            indices: num_taller..blocking.num_tiles,
-            height,
-            first_row: num_taller * (height + 1),
-        };
-        for tiles in [taller, shorter] {
+        for tiles in RowTiles::even(self.rows, blocking.num_tiles) {
             let RowTiles {
                 indices,
                 height,
@@ -265,10 +265,26 @@ impl GemmTask<'_> {
             with_codec!(
                 S,
                 codec,
-                [F32, F16AsF32, Int8, Int4, Int16, Int4AsInt16],
-                [Bf16AsF32, Fp8AsF32],
+                [F32, F16AsF32],
+                [
+                    Bf16AsF32,
+                    Fp8AsF32,
+                    Int8,
+                    Binary,
+                    Int2,
+                    Int3,
+                    Int4,
+                    Int5,
+                    Int6,
+                    Int4AsInt8,
+                    Int16,
+                    Int4AsInt16
+                ],
                 |CODEC| {
                     with_shape!(S, height, self.strips.len() == STRIPS, |R, C| {
+                        if const { R > NARROW_ROWS && CODEC.is_integer() && CODEC.bits() < 8 } {
+                            unreachable!()
+                        }
                         // SAFETY: every pointer comes from a slice that covers these rows, strips
                         // and chunks.
                         s.enter(

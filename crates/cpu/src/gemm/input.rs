@@ -4,8 +4,9 @@
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
-use ops::{Float, Norm};
+use ops::{Float, Norm, Superblock};
 
+use super::superblock::QuantizedInputs;
 use crate::disjoint::Disjoint;
 use crate::level::with_simd;
 use crate::rowwise::normalize;
@@ -91,7 +92,9 @@ pub fn codes_bytes(layout: &PackedLayout) -> usize {
 
 /// The distance between prepared rows: an odd number of lines.
 pub fn row_bytes(layout: &PackedLayout) -> usize {
-    let scales = if layout.codec.is_integer() {
+    let scales = if layout.spec.superblock.is_some() {
+        layout.chunks.count * (size_of::<QuantizedInputs>() - Superblock::INPUTS)
+    } else if layout.codec.is_integer() {
         layout.chunks.count * size_of::<ChunkScale>()
     } else {
         0
@@ -187,13 +190,22 @@ fn prepare_row<S: Simd>(
 
 #[inline(always)]
 fn encode(layout: &PackedLayout, values: &[f32], out: &mut [u8]) {
+    if layout.spec.superblock.is_some() {
+        let bytes = layout.chunks.count * size_of::<QuantizedInputs>();
+        let out: &mut [QuantizedInputs] = cast_slice_mut(&mut out[..bytes]);
+        for (out, values) in out.iter_mut().zip(values.as_chunks().0) {
+            out.quantize(values);
+        }
+        return;
+    }
     let (codes, scales) = out.split_at_mut(codes_bytes(layout));
     match (layout.codec.operand(), layout.chunks.len) {
         (Codec::F32, _) => Float::F32.encode_into(values, codes),
         (Codec::Bf16, _) => Float::Bf16.encode_into(values, codes),
         (Codec::Int16, len) => quantize_int16(values, len, codes, scales),
-        // The usual length is a constant, so that its loops unroll.
+        // The usual lengths are constants, so that their loops unroll.
         (_, 64) => quantize_int8(values, 64, codes, scales),
+        (_, 32) => quantize_int8(values, 32, codes, scales),
         (_, len) => quantize_int8(values, len, codes, scales),
     }
 }

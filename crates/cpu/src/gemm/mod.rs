@@ -1,7 +1,7 @@
 //! Matrix multiplication (GEMM), for every form of weight and any number of rows.
 //!
 //! `input` norms and quantizes the activations, and `schedule` cuts the output into tasks. A task
-//! sums in `blocking` and `tile`, or in `panel`, and `epilogue` writes its result. No choice on the
+//! sums in `blocking` and `tile`, in `panel` or in `superblock`, and `epilogue` writes its result. No choice on the
 //! way changes the order in which an output's terms are added, so a row gets the same bits in any
 //! batch.
 
@@ -11,6 +11,7 @@ pub mod input;
 mod linear;
 mod panel;
 mod schedule;
+mod superblock;
 pub mod tile;
 
 use std::ops::Range;

@@ -1,5 +1,5 @@
-//! The INT8 GEMM for many rows, for the shape that nearly all weights have: chunks of 64 codes that
-//! fit a byte around one zero point.
+//! The INT8 GEMM for many rows, for the shapes that nearly all weights with one level of scales
+//! have: chunks of 16, 32 or 64 codes that fit a byte around one zero point.
 //!
 //! A *panel* is a few chunks of a task's strips, small enough for the L1 cache. The first
 //! tile of rows unpacks it there as it multiplies, which removes all differences between forms,
@@ -14,40 +14,50 @@ use bytemuck::cast;
 use super::blocking::GemmTask;
 use super::input::{self, ChunkScale};
 use super::tile::{
-    RowTiles, STRIPS, for_each_accumulator, load_floats, read, split_evenly, unpack, with_shape,
+    RowTiles, STRIPS, for_each_accumulator, load_floats, split_evenly, unpack, with_codec,
+    with_shape,
 };
-use crate::simd::{CacheLevel, LANES, LINE, Simd, prefetch};
+use crate::simd::{CacheLevel, LANES, LINE, Simd, prefetch, read, repeat};
+use crate::weights::bit_fields::UNIT_OPERANDS;
 use crate::weights::{Codec, PackedWeight};
 use crate::workers::Line;
 
-const CHUNK: usize = 64;
-const CHUNK_LINES: usize = CHUNK / 4;
-/// Chunks in a panel, over all its strips.
-const PANEL_CHUNKS: usize = 20;
+/// Unpacked lines in a panel, over all its strips.
+const PANEL_LINES: usize = 320;
+const MAX_CHUNKS: usize = PANEL_LINES / 4;
 /// Fewer rows cannot prefetch a whole panel in their time.
 const MIN_ROWS: usize = 9;
-/// The unpacked codes, and then a vector of scales and one of shifts for each chunk.
-pub const SCRATCH_LINES: usize = PANEL_CHUNKS * (CHUNK_LINES + 2);
+/// The unpacked codes, and then each chunk's vectors of scales, shifts and offsets.
+pub const SCRATCH_LINES: usize = PANEL_LINES + 3 * MAX_CHUNKS;
+/// Without VNNI, four products of codes around this zero point can be added in 16 bits.
+const SMALL_ZERO_POINT: u8 = 16;
 
 pub fn suits(weight: &PackedWeight, rows: usize) -> bool {
     let layout = &weight.layout;
-    let spec = &layout.spec;
-    let fits_int8 = weight.fits_8_bits || layout.codec == Codec::Int8 && weight.zero == Some(128);
-    rows >= MIN_ROWS
-        && fits_int8
-        && layout.chunks.len == CHUNK
-        && !spec.runs_on
-        && !spec.form.has_offsets()
+    let fits_int8 = match layout.codec {
+        Codec::Int8 => {
+            weight.zero == Some(128) || weight.zero.is_some() && layout.spec.form.has_offsets()
+        }
+        _ => weight.max_distance <= 127,
+    };
+    let has_usual_chunks = match layout.chunks.len {
+        16 | 32 => layout.has_group_scales(),
+        len => len == 64,
+    };
+    rows >= MIN_ROWS && fits_int8 && has_usual_chunks && !layout.spec.runs_on
 }
 
-/// `C` strips, whose unpacked codes have `ZERO_POINT` for their zero point.
+/// `C` strips in chunks of `CHUNK_LINES` lines, whose unpacked codes have `ZERO_POINT` for their
+/// zero point.
 #[derive(Clone, Copy)]
-struct Panel<const C: usize, const ZERO_POINT: u8> {
+struct Panel<const C: usize, const CHUNK_LINES: usize, const ZERO_POINT: u8> {
     packed: [*const u8; C],
     table: [u8; LINE],
     scratch: *mut Line,
     chunks: usize,
     is_first: bool,
+    /// If the weight has offsets, how far its codes' zero point lies above `ZERO_POINT`.
+    offsets: Option<i32>,
     /// The first row's codes and scales for the first chunk, and the distance between rows.
     inputs: *const u8,
     input_scales: *const u8,
@@ -60,21 +70,51 @@ struct Panel<const C: usize, const ZERO_POINT: u8> {
 
 /// Fills `totals` with [`STRIPS`] vectors a row.
 pub fn sum<S: Simd>(s: S, task: &GemmTask, totals: &mut [Line], scratch: &mut [Line]) {
-    match (task.strips.len(), task.weight.layout.has_group_scales()) {
-        (STRIPS, true) if const { S::CODE_BIAS != 0 } && task.weight.fits_7_bits => {
-            sum_strips::<S, STRIPS, true, 64>(s, task, totals, scratch)
-        }
-        (STRIPS, true) => sum_strips::<S, STRIPS, true, 128>(s, task, totals, scratch),
-        (STRIPS, false) => sum_strips::<S, STRIPS, false, 128>(s, task, totals, scratch),
-        (_, true) if const { S::CODE_BIAS != 0 } && task.weight.fits_7_bits => {
-            sum_strips::<S, 1, true, 64>(s, task, totals, scratch)
-        }
-        (_, true) => sum_strips::<S, 1, true, 128>(s, task, totals, scratch),
-        (_, false) => sum_strips::<S, 1, false, 128>(s, task, totals, scratch),
+    let weight = task.weight;
+    macro_rules! with_width {
+        ($($rest:tt),+) => {
+            if const { S::WIDE_ROWS >= S::INTEGER_ROWS } && task.strips.len() == STRIPS {
+                sum_strips::<S, STRIPS, $($rest),+>(s, task, totals, scratch)
+            } else {
+                sum_strips::<S, 1, $($rest),+>(s, task, totals, scratch)
+            }
+        };
+    }
+    macro_rules! with_zero_point {
+        ($chunk_lines:literal) => {
+            if const { S::ADDS_IN_16_BITS } && weight.max_distance <= SMALL_ZERO_POINT {
+                with_width!(true, $chunk_lines, SMALL_ZERO_POINT)
+            } else if const { S::ADDS_IN_16_BITS } && weight.max_distance <= 64 {
+                with_width!(true, $chunk_lines, 64)
+            } else {
+                with_width!(true, $chunk_lines, 128)
+            }
+        };
+    }
+    match weight.layout.chunks.len {
+        16 => with_zero_point!(4),
+        32 => with_zero_point!(8),
+        _ if weight.layout.has_group_scales() => with_zero_point!(16),
+        _ => with_width!(false, 16, 128),
     }
 }
 
-fn sum_strips<S: Simd, const C: usize, const SCALED: bool, const ZERO_POINT: u8>(
+/// The most rows in a tile. Sums in 16 bits take registers of their own.
+const fn max_height<S: Simd>(zero_point: u8) -> usize {
+    if zero_point == SMALL_ZERO_POINT {
+        S::SUPERBLOCK_ROWS[1]
+    } else {
+        S::INTEGER_ROWS
+    }
+}
+
+fn sum_strips<
+    S: Simd,
+    const C: usize,
+    const SCALED: bool,
+    const CHUNK_LINES: usize,
+    const ZERO_POINT: u8,
+>(
     s: S,
     task: &GemmTask,
     totals: &mut [Line],
@@ -83,22 +123,25 @@ fn sum_strips<S: Simd, const C: usize, const SCALED: bool, const ZERO_POINT: u8>
     assert!(
         totals.len() >= task.rows * STRIPS
             && scratch.len() >= SCRATCH_LINES
-            && (C == 1 || S::WIDE_ROWS >= S::INTEGER_ROWS)
+            && task.strips.len() == C
     );
     let layout = &task.weight.layout;
-    let tiles = task.rows.div_ceil(S::INTEGER_ROWS);
+    let tiles = task.rows.div_ceil(max_height::<S>(ZERO_POINT));
     let height = task.rows / tiles;
     let num_taller = task.rows % tiles;
     let first_height = task.rows.div_ceil(tiles);
-    for chunks in split_evenly(0..layout.chunks.count, PANEL_CHUNKS / C) {
+    for chunks in split_evenly(0..layout.chunks.count, PANEL_LINES / CHUNK_LINES / C) {
         let panel = s.enter(
             #[inline(always)]
-            || Panel::<C, ZERO_POINT>::new(s, task, chunks, totals, scratch),
+            || Panel::<C, CHUNK_LINES, ZERO_POINT>::new(s, task, chunks.clone(), totals, scratch),
         );
         macro_rules! multiply {
             ($packed:expr, $height:expr, $tiles:expr, $first_row:expr) => {
                 with_shape!(S, $height, false, |R, _NARROW| {
-                    if const { R <= S::INTEGER_ROWS && (C == 1 || R <= S::WIDE_ROWS) } {
+                    if const {
+                        let most = max_height::<S>(ZERO_POINT);
+                        R <= most && 2 * R >= most && (C == 1 || R <= S::WIDE_ROWS)
+                    } {
                         s.enter(
                             #[inline(always)]
                             // SAFETY: the panel is this task's, whose rows these tiles share out,
@@ -114,8 +157,21 @@ fn sum_strips<S: Simd, const C: usize, const SCALED: bool, const ZERO_POINT: u8>
             };
         }
         match layout.codec {
-            Codec::Int4 => multiply!(Some(Codec::Int4), first_height, 0..1, 0),
-            _ => multiply!(Some(Codec::Int8), first_height, 0..1, 0),
+            Codec::Int4 | Codec::Int4AsInt8 => {
+                multiply!(Some(Codec::Int4AsInt8), first_height, 0..1, 0)
+            }
+            Codec::Int8 if const { ZERO_POINT == 128 } => {
+                multiply!(Some(Codec::Int8), first_height, 0..1, 0)
+            }
+            codec => {
+                with_codec!(S, codec, [Binary, Int2, Int3, Int5, Int6], [], |CODEC| s
+                    .enter(
+                        #[inline(always)]
+                        // SAFETY: the panel is this task's, and has this codec.
+                        || unsafe { panel.unpack_units(s, CODEC) }
+                    ));
+                multiply!(None, first_height, 0..1, 0)
+            }
         }
         let taller = RowTiles {
             indices: 1..num_taller,
@@ -135,10 +191,13 @@ fn sum_strips<S: Simd, const C: usize, const SCALED: bool, const ZERO_POINT: u8>
     }
 }
 
-impl<const C: usize, const ZERO_POINT: u8> Panel<C, ZERO_POINT> {
-    const SCALES: usize = PANEL_CHUNKS * CHUNK_LINES;
-    /// What is added to each byte of 4-bit codes, to move their zero point to `ZERO_POINT`.
-    const SHIFTS: usize = Self::SCALES + PANEL_CHUNKS;
+impl<const C: usize, const CHUNK_LINES: usize, const ZERO_POINT: u8>
+    Panel<C, CHUNK_LINES, ZERO_POINT>
+{
+    const SCALES: usize = PANEL_LINES;
+    /// What is added to each byte of narrow codes, to move their zero point to `ZERO_POINT`.
+    const SHIFTS: usize = Self::SCALES + PANEL_LINES / CHUNK_LINES;
+    const OFFSETS: usize = Self::SHIFTS + PANEL_LINES / CHUNK_LINES;
 
     #[inline(always)]
     fn new<S: Simd>(
@@ -150,8 +209,8 @@ impl<const C: usize, const ZERO_POINT: u8> Panel<C, ZERO_POINT> {
     ) -> Self {
         let weight = task.weight;
         let layout = &weight.layout;
-        let tiles = task.rows.div_ceil(S::INTEGER_ROWS);
-        let bytes = layout.lines_per_chunk() * LINE;
+        let tiles = task.rows.div_ceil(max_height::<S>(ZERO_POINT));
+        let bytes = layout.chunk_bytes();
         let group_bytes = layout.group_bytes();
         let first_group = chunks.start / layout.chunks_per_group;
         let chunk_in_group = chunks.start % layout.chunks_per_group;
@@ -178,7 +237,14 @@ impl<const C: usize, const ZERO_POINT: u8> Panel<C, ZERO_POINT> {
                         unsafe { load_floats(s, layout.spec.scale, [bytes.as_ptr()], 0) };
                     scratch[Self::SCALES + index] = cast(scales);
                 }
-                if layout.codec == Codec::Int4 {
+                if layout.spec.form.has_offsets() {
+                    let bytes = &group[layout.offsets_start()..layout.zeros_start()];
+                    // SAFETY: the slice has sixteen offsets.
+                    let [offsets] =
+                        unsafe { load_floats(s, layout.spec.scale, [bytes.as_ptr()], 0) };
+                    scratch[Self::OFFSETS + index] = cast(offsets);
+                }
+                if layout.codec != Codec::Int8 {
                     let shift = |zero: u8| {
                         (i32::from(ZERO_POINT) - i32::from(zero)).wrapping_mul(0x0101_0101)
                     };
@@ -199,7 +265,7 @@ impl<const C: usize, const ZERO_POINT: u8> Panel<C, ZERO_POINT> {
         let next_bytes = if chunks.end < layout.chunks.count {
             bytes
         } else {
-            task.next.layout.lines_per_chunk() * LINE
+            task.next.layout.chunk_bytes()
         };
         let scales_start = input::codes_bytes(layout) + chunks.start * size_of::<ChunkScale>();
         Self {
@@ -209,7 +275,18 @@ impl<const C: usize, const ZERO_POINT: u8> Panel<C, ZERO_POINT> {
             scratch: scratch.as_mut_ptr(),
             chunks: chunks.len(),
             is_first: chunks.start == 0,
-            inputs: task.inputs.as_ptr().wrapping_add(chunks.start * CHUNK),
+            offsets: layout
+                .spec
+                .form
+                .has_offsets()
+                .then(|| match (layout.codec, weight.zero) {
+                    (Codec::Int8, Some(zero)) => i32::from(zero) - 128,
+                    _ => 0,
+                }),
+            inputs: task
+                .inputs
+                .as_ptr()
+                .wrapping_add(chunks.start * 4 * CHUNK_LINES),
             input_scales: task.inputs.as_ptr().wrapping_add(scales_start),
             stride: task.inputs.len() / task.rows,
             totals: totals.as_mut_ptr(),
@@ -220,13 +297,37 @@ impl<const C: usize, const ZERO_POINT: u8> Panel<C, ZERO_POINT> {
         }
     }
 
+    /// Unpacks bit fields whose lines do not unpack one by one.
+    ///
+    /// # Safety
+    ///
+    /// The panel's task must be alive and have this codec.
+    #[inline(always)]
+    unsafe fn unpack_units<S: Simd>(self, s: S, codec: Codec) {
+        let scratch = self.scratch.cast::<S::V>();
+        for unit in 0..self.chunks * CHUNK_LINES / UNIT_OPERANDS {
+            let first_line = unit * UNIT_OPERANDS;
+            for c in 0..C {
+                // SAFETY: every access is to the panel's chunks and scratch.
+                unsafe {
+                    let source = self.packed[c].add(unit * codec.bits() * LINE);
+                    let shift = *scratch.add(Self::SHIFTS + first_line / CHUNK_LINES * C + c);
+                    repeat!(index in [0, 1, 2, 3, 4, 5, 6, 7] {
+                        let codes = unpack(s, codec, source, index, shift);
+                        *scratch.add((first_line + index) * C + c) = s.add_integers(codes, shift);
+                    });
+                }
+            }
+        }
+    }
+
     /// Tiles of `R` rows from `first_row` on. Given the `packed` codec, a tile unpacks the panel as
     /// it goes.
     ///
     /// # Safety
     ///
-    /// The panel's task must be alive and have these rows, and without `packed` an earlier
-    /// tile must have had it.
+    /// The panel's task must be alive and have these rows, and without `packed` the panel must be
+    /// unpacked.
     #[inline(always)]
     unsafe fn multiply<S: Simd, const R: usize>(
         self,
@@ -242,7 +343,7 @@ impl<const C: usize, const ZERO_POINT: u8> Panel<C, ZERO_POINT> {
         let table: S::V = cast(self.table);
         let scratch = scratch.cast::<S::V>();
         // Where there are registers for the totals too, rescaling touches no memory.
-        let in_registers = C == STRIPS && packed.is_none();
+        let in_registers = C == STRIPS && packed.is_none() && ZERO_POINT != SMALL_ZERO_POINT;
         let mut prefetch_offset =
             tiles.start * self.chunks * (CHUNK_LINES / 4) * self.prefetch_step;
         // SAFETY: every access is to those rows, and to the panel's chunks and scratch.
@@ -278,6 +379,7 @@ impl<const C: usize, const ZERO_POINT: u8> Panel<C, ZERO_POINT> {
                             prefetch(self.next[c].wrapping_add(prefetch_offset), CacheLevel::L2);
                         }
                         prefetch_offset += self.prefetch_step;
+                        let mut pairs = [[s.splat_bits(0); C]; R];
                         for line in 0..4 {
                             // Otherwise the compiler loads many lines ahead, and runs out of
                             // registers.
@@ -290,7 +392,7 @@ impl<const C: usize, const ZERO_POINT: u8> Panel<C, ZERO_POINT> {
                                     let per_line = codec.operands_per_line();
                                     let source = self.packed[c].add(index / per_line * LINE);
                                     operands[c] = unpack(s, codec, source, line % per_line, table);
-                                    if codec == Codec::Int4 {
+                                    if codec != Codec::Int8 {
                                         let shift = *scratch.add(Self::SHIFTS + chunk * C + c);
                                         operands[c] = s.add_integers(operands[c], shift);
                                     }
@@ -302,30 +404,75 @@ impl<const C: usize, const ZERO_POINT: u8> Panel<C, ZERO_POINT> {
                             for r in 0..R {
                                 let input = s.splat(read(inputs.add(r * stride + line * 4)));
                                 for c in 0..C {
-                                    sums[r][c] = match ZERO_POINT {
-                                        64 => s.dot_small_bytes(sums[r][c], operands[c], input),
-                                        _ => s.dot_bytes(sums[r][c], operands[c], input),
-                                    };
+                                    match ZERO_POINT {
+                                        SMALL_ZERO_POINT => {
+                                            let products =
+                                                s.dot_small_byte_pairs(operands[c], input);
+                                            pairs[r][c] =
+                                                s.in_register(s.add_halves(pairs[r][c], products));
+                                        }
+                                        64 => {
+                                            sums[r][c] =
+                                                s.dot_small_bytes(sums[r][c], operands[c], input)
+                                        }
+                                        _ => {
+                                            sums[r][c] = s.dot_bytes(sums[r][c], operands[c], input)
+                                        }
+                                    }
                                 }
                             }
+                        }
+                        if ZERO_POINT == SMALL_ZERO_POINT {
+                            for_each_accumulator!(R, C, |r, c| sums[r][c] =
+                                s.in_register(s.add_pairs(sums[r][c], pairs[r][c])));
                         }
                         lines = lines.add(4 * C);
                         inputs = inputs.add(16);
                     }
+                    macro_rules! input {
+                        ($r:expr) => {
+                            read::<ChunkScale>(input_scales.add($r * stride))
+                        };
+                    }
+                    macro_rules! add_to_total {
+                        ($r:expr, $c:expr, $a:expr, $b:expr) => {{
+                            let total = if in_registers {
+                                &raw mut register_totals[$r][$c]
+                            } else {
+                                totals.add($r * STRIPS + $c)
+                            };
+                            *total = s.fma($a, $b, *total);
+                        }};
+                    }
+                    if is_scaled
+                        && ZERO_POINT == 128
+                        && let Some(distance) = self.offsets
+                        && distance != 0
+                    {
+                        let distance = s.splat_bits(distance as u32);
+                        for_each_accumulator!(R, C, |r, c| {
+                            sums[r][c] = s.dot_words(
+                                sums[r][c],
+                                distance,
+                                s.splat(cast(input!(r).negated_sum)),
+                            )
+                        });
+                    }
                     for_each_accumulator!(R, C, |r, c| {
-                        let input = s.splat(read::<ChunkScale>(input_scales.add(r * stride)).scale);
+                        let input = s.splat(input!(r).scale);
                         let scale = if is_scaled {
                             s.mul(*scratch.add(Self::SCALES + chunk * C + c), input)
                         } else {
                             input
                         };
-                        let total = if in_registers {
-                            &raw mut register_totals[r][c]
-                        } else {
-                            totals.add(r * STRIPS + c)
-                        };
-                        *total = s.fma(s.integers_to_floats(sums[r][c]), scale, *total);
+                        add_to_total!(r, c, s.integers_to_floats(sums[r][c]), scale)
                     });
+                    if is_scaled && self.offsets.is_some() {
+                        for_each_accumulator!(R, C, |r, c| {
+                            let offset = *scratch.add(Self::OFFSETS + chunk * C + c);
+                            add_to_total!(r, c, offset, s.splat(input!(r).sum))
+                        });
+                    }
                     input_scales = input_scales.add(size_of::<ChunkScale>());
                 }
                 if in_registers {

@@ -11,7 +11,7 @@ use super::blocking::{BLOCK_LINES, GemmTask};
 use super::epilogue::{Output, TileEpilogue, Totals};
 use super::linear::PackedPart;
 use super::tile::{self, STRIPS, split_evenly};
-use super::{input, panel};
+use super::{input, panel, superblock};
 use crate::simd::{CacheLevel, Simd, prefetch};
 use crate::tensor::{CpuTensor, SharedRows};
 use crate::workers::{Line, Workers};
@@ -26,6 +26,7 @@ const MANY_ROWS: usize = 24;
 /// The totals of a gate's two parts, and a block of unpacked codes.
 pub const SCRATCH_LINES: usize = (2 * MAX_TASK_ROWS + BLOCK_LINES) * STRIPS;
 const _: () = assert!(panel::SCRATCH_LINES <= BLOCK_LINES * STRIPS);
+const _: () = assert!(superblock::SCRATCH_LINES <= BLOCK_LINES * STRIPS);
 
 /// One group's tasks, over parts that share their prepared input.
 pub struct GroupTasks<'a> {
@@ -124,7 +125,12 @@ impl<'a> GroupTasks<'a> {
         let row_blocks = rows.div_ceil(self.max_task_rows);
         let has_enough_tiles = strips * row_blocks >= 2 * STRIPS * threads;
         let has_registers = rows <= S::WIDE_ROWS || S::WIDE_ROWS == tile::ROWS;
-        if has_enough_tiles && has_registers {
+        // A panel of superblocks serves narrow tiles too, which then share their inputs.
+        let in_superblocks = self
+            .parts
+            .iter()
+            .all(|part| part.weight.layout.spec.superblock.is_some());
+        if has_enough_tiles && (has_registers || in_superblocks) {
             self.strips_per_tile = STRIPS;
         }
         self.num_tiles = parts.iter().map(|part| self.tiles_in(part)).sum();
@@ -191,8 +197,12 @@ impl<'a> GroupTasks<'a> {
                 next: &next.part.weight,
                 next_strips: next.strips,
             };
-            if panel::suits(weight, task.rows) {
-                panel::sum(s, &task, totals, unpacked)
+            if let Some(kind) = weight.layout.spec.superblock {
+                superblock::sum(s.for_integers(), kind, &task, totals, unpacked)
+            } else if panel::suits(weight, task.rows) {
+                panel::sum(s.for_integers(), &task, totals, unpacked)
+            } else if weight.layout.codec.is_integer() {
+                task.sum(s.for_integers(), totals, unpacked)
             } else {
                 task.sum(s, totals, unpacked)
             }

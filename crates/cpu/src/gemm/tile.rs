@@ -6,8 +6,9 @@ use bytemuck::cast;
 use ops::Float;
 
 use super::input::ChunkScale;
-use crate::simd::{CacheLevel, LANES, LINE, Simd, prefetch};
+use crate::simd::{CacheLevel, LANES, LINE, Simd, prefetch, read, repeat};
 use crate::weights::Codec;
+use crate::weights::bit_fields::{self, UNIT_OPERANDS};
 use crate::workers::Line;
 
 /// The most strips in a tile.
@@ -43,6 +44,26 @@ pub struct RowTiles {
     pub indices: Range<usize>,
     pub height: usize,
     pub first_row: usize,
+}
+
+impl RowTiles {
+    /// The taller tiles, and then those that have one row less.
+    #[inline]
+    pub fn even(rows: usize, num_tiles: usize) -> [Self; 2] {
+        let height = rows / num_tiles;
+        let num_taller = rows % num_tiles;
+        let taller = Self {
+            indices: 0..num_taller,
+            height: height + 1,
+            first_row: 0,
+        };
+        let shorter = Self {
+            indices: num_taller..num_tiles,
+            height,
+            first_row: num_taller * (height + 1),
+        };
+        [taller, shorter]
+    }
 }
 
 /// Evaluates `$body` with the tile's shape as constants. Shapes that `$simd` has no registers for
@@ -84,7 +105,8 @@ macro_rules! for_each_accumulator {
 pub(crate) use for_each_accumulator;
 
 /// Evaluates `$body` with `$codec` as a constant. It must be in the first list, or else in the
-/// second at a level without bf16 products, or a bf16 codec at a level with them.
+/// second at a level without bf16 products, or a bf16 codec at a level with them. That level
+/// leaves integers to [`Simd::Integers`].
 macro_rules! with_codec {
     ($simd:ty, $codec:expr, [$($any:ident),*], [$($plain:ident),*], |$name:ident| $body:expr) => {
         match $codec {
@@ -107,20 +129,11 @@ macro_rules! with_codec {
 }
 pub(crate) use with_codec;
 
-/// # Safety
-///
-/// `address` must be readable for a `T`.
-#[inline(always)]
-pub unsafe fn read<T>(address: *const u8) -> T {
-    // SAFETY: the caller's promise.
-    unsafe { address.cast::<T>().read_unaligned() }
-}
-
-/// One of the vectors that a line unpacks into.
+/// One of the vectors that a line unpacks into, or a unit of bit fields.
 ///
 /// # Safety
 ///
-/// `line` must be readable for a whole line.
+/// `line` must be readable for a whole line or unit.
 #[inline(always)]
 pub unsafe fn unpack<S: Simd>(
     s: S,
@@ -129,7 +142,7 @@ pub unsafe fn unpack<S: Simd>(
     index: usize,
     table: S::V,
 ) -> S::V {
-    // SAFETY: every read lies within the line.
+    // SAFETY: every read lies within it.
     unsafe {
         match codec {
             Codec::F32 | Codec::Bf16 | Codec::Int8 | Codec::Int16 => read(line),
@@ -141,7 +154,12 @@ pub unsafe fn unpack<S: Simd>(
             Codec::Bf16AsF32 if index == 0 => s.shift_left(read(line), 16),
             Codec::Bf16AsF32 => s.and(read(line), s.splat_bits(0xffff_0000)),
             Codec::Fp8AsBf16 => s.fp8_to_bf16(read(line), index == 1),
-            Codec::Int4 => {
+            Codec::Binary => s.shift_left(bit_fields::unpack(s, 1, line, index), 1),
+            Codec::Int2 | Codec::Int3 | Codec::Int4 | Codec::Int5 | Codec::Int6 => {
+                bit_fields::unpack(s, codec.bits(), line, index)
+            }
+            Codec::Superblock(_) => unreachable!(),
+            Codec::Int4AsInt8 => {
                 let shifted = s.shift_right(read(line), 4 * index as u32);
                 s.look_up(table, s.and(shifted, s.splat_bits(0x0f0f_0f0f)))
             }
@@ -159,6 +177,16 @@ pub fn unpack_lines<S: Simd>(
     out: &mut [Line],
 ) {
     let table: S::V = cast(table);
+    if codec.has_bit_fields() {
+        let units = lines.chunks_exact(codec.bits() * LINE);
+        for (unit, out) in units.zip(out.as_chunks_mut::<UNIT_OPERANDS>().0) {
+            repeat!(index in [0, 1, 2, 3, 4, 5, 6, 7] {
+                // SAFETY: `unit` is a whole unit.
+                out[index] = cast(unsafe { unpack(s, codec, unit.as_ptr(), index, table) });
+            });
+        }
+        return;
+    }
     let lines = lines.as_chunks::<LINE>().0;
     for (line, out) in lines
         .iter()
@@ -210,6 +238,37 @@ pub enum Prefetch {
     Page(usize),
 }
 
+impl<const C: usize> Streams<C> {
+    /// What goes with one line of a tile of `R` rows.
+    #[inline(always)]
+    fn prefetch<const R: usize>(&mut self, l1_distance: usize) {
+        match &mut self.prefetcher {
+            Prefetch::Weights {
+                into_l1,
+                next_block,
+                second_stream,
+                step,
+            } => {
+                if *into_l1 {
+                    for c in 0..C {
+                        prefetch(self.codes[c].wrapping_add(l1_distance), CacheLevel::L1);
+                    }
+                }
+                if *into_l1 && R > 1 {
+                    prefetch(next_block.wrapping_add(*second_stream), CacheLevel::L2);
+                }
+                prefetch(*next_block, CacheLevel::L2);
+                *next_block = next_block.wrapping_add(*step);
+            }
+            Prefetch::Page(distance) => {
+                for c in 0..C {
+                    prefetch(self.codes[c].wrapping_add(*distance), CacheLevel::L2);
+                }
+            }
+        }
+    }
+}
+
 /// Adds the products of `lines` lines to `sums`.
 ///
 /// # Safety
@@ -225,6 +284,10 @@ pub unsafe fn accumulate<S: Simd, const R: usize, const C: usize>(
     lines: usize,
     sums: &mut [[S::V; C]; R],
 ) {
+    if codec.has_bit_fields() {
+        // SAFETY: the caller's promise.
+        return unsafe { accumulate_units(s, codec, streams, lines / codec.bits(), sums) };
+    }
     let has_few_registers = S::WIDE_ROWS < ROWS;
     let l1_distance = if R == 1 && codec == Codec::Int8 && has_few_registers {
         SHORT_L1_PREFETCH_BYTES
@@ -232,30 +295,7 @@ pub unsafe fn accumulate<S: Simd, const R: usize, const C: usize>(
         L1_PREFETCH_BYTES
     };
     for _ in 0..lines {
-        match &mut streams.prefetcher {
-            Prefetch::Weights {
-                into_l1,
-                next_block,
-                second_stream,
-                step,
-            } => {
-                if *into_l1 {
-                    for c in 0..C {
-                        prefetch(streams.codes[c].wrapping_add(l1_distance), CacheLevel::L1);
-                    }
-                }
-                if *into_l1 && R > 1 {
-                    prefetch(next_block.wrapping_add(*second_stream), CacheLevel::L2);
-                }
-                prefetch(*next_block, CacheLevel::L2);
-                *next_block = next_block.wrapping_add(*step);
-            }
-            Prefetch::Page(distance) => {
-                for c in 0..C {
-                    prefetch(streams.codes[c].wrapping_add(*distance), CacheLevel::L2);
-                }
-            }
-        }
+        streams.prefetch::<R>(l1_distance);
         for index in 0..codec.operands_per_line() {
             let mut operands = [table; C];
             for c in 0..C {
@@ -279,6 +319,51 @@ pub unsafe fn accumulate<S: Simd, const R: usize, const C: usize>(
         for c in 0..C {
             streams.codes[c] = streams.codes[c].wrapping_add(LINE);
         }
+    }
+}
+
+/// The same for bit fields, whose codes are small enough to need no [`Simd::CODE_BIAS`].
+///
+/// # Safety
+///
+/// As for [`accumulate`], with the lines of `units` units.
+#[inline(always)]
+unsafe fn accumulate_units<S: Simd, const R: usize, const C: usize>(
+    s: S,
+    codec: Codec,
+    streams: &mut Streams<C>,
+    units: usize,
+    sums: &mut [[S::V; C]; R],
+) {
+    // As many products as fit 16 bits.
+    let run = UNIT_OPERANDS.min(128 >> codec.bits());
+    for _ in 0..units {
+        for line in 0..codec.bits() {
+            streams.prefetch::<R>(L1_PREFETCH_BYTES + line * LINE);
+        }
+        for c in 0..C {
+            let mut pairs = [s.splat_bits(0); R];
+            repeat!(index in [0, 1, 2, 3, 4, 5, 6, 7] {
+                // SAFETY: the caller's promise.
+                let operand = unsafe { unpack(s, codec, streams.codes[c], index, pairs[0]) };
+                for r in 0..R {
+                    // SAFETY: the caller's promise.
+                    let input = unsafe { read(streams.inputs.add(r * streams.input_stride + 4 * index)) };
+                    if !S::ADDS_IN_16_BITS {
+                        sums[r][c] = s.dot_bytes(sums[r][c], operand, s.splat(input));
+                        continue;
+                    }
+                    let products = s.dot_small_byte_pairs(operand, s.splat(input));
+                    pairs[r] = s.in_register(s.add_halves(pairs[r], products));
+                    if (index + 1).is_multiple_of(run) {
+                        sums[r][c] = s.add_pairs(sums[r][c], pairs[r]);
+                        pairs[r] = s.splat_bits(0);
+                    }
+                }
+            });
+            streams.codes[c] = streams.codes[c].wrapping_add(codec.bits() * LINE);
+        }
+        streams.inputs = streams.inputs.wrapping_add(4 * UNIT_OPERANDS);
     }
 }
 
@@ -396,6 +481,11 @@ impl MicroKernel {
     ) {
         let table: S::V = cast(self.table);
         let is_integer = codec.is_integer();
+        let bias = if codec.has_bit_fields() {
+            0
+        } else {
+            S::CODE_BIAS
+        };
         let codes = std::array::from_fn(|c| self.codes[c]);
         let inputs = self.inputs.wrapping_add(row * self.input_stride);
         let mut streams = Streams::<C> {
@@ -457,14 +547,14 @@ impl MicroKernel {
                 if codec.operand() != Codec::Int8 {
                     sums = [[s.splat(0.0); C]; R];
                 } else if let Some(zero) = self.zero {
-                    let zero = s.splat_bits((i32::from(zero) - S::CODE_BIAS) as u32);
+                    let zero = s.splat_bits((i32::from(zero) - bias) as u32);
                     for_each_accumulator!(R, C, |r, c| {
                         sums[r][c] = s.dot_halves(zero, s.splat(cast(input!(r).negated_sum)))
                     });
                 } else {
                     for c in 0..C {
                         let zeros = s.widen_bytes(read(groups[c].add(self.zeros_start)));
-                        let zeros = s.add_integers(zeros, s.splat_bits(-S::CODE_BIAS as u32));
+                        let zeros = s.add_integers(zeros, s.splat_bits(-bias as u32));
                         for r in 0..R {
                             sums[r][c] = s.dot_halves(zeros, s.splat(cast(input!(r).negated_sum)));
                         }

@@ -1,10 +1,11 @@
 //! AVX2, with or without AVX-VNNI. A vector is two registers.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::{Simd, intrinsics};
+use super::{LargeTable, Simd, intrinsics};
 use crate::Level;
 
 #[derive(Clone, Copy)]
@@ -31,6 +32,14 @@ fn with_vnni<T>(kernel: impl FnOnce() -> T) -> T {
     kernel()
 }
 
+#[inline]
+#[target_feature(enable = "avx2")]
+fn opaque(mut v: __m256) -> __m256 {
+    // SAFETY: no instruction at all.
+    unsafe { asm!("/* {0} */", inout(ymm_reg) v, options(nomem, nostack, preserves_flags)) };
+    v
+}
+
 /// Applies an intrinsic to each half of its operands.
 macro_rules! halves {
     ($operation:ident($($operand:expr),+)) => {
@@ -40,11 +49,17 @@ macro_rules! halves {
 
 impl<const VNNI: bool> Simd for Avx2<VNNI> {
     type V = Pair;
+    type Integers = Self;
 
     const FLOAT_ROWS: usize = 6;
     const INTEGER_ROWS: usize = if VNNI { 6 } else { 4 };
+    const SUPERBLOCK_ROWS: [usize; 2] = if VNNI { [6, 6] } else { [4, 3] };
     const WIDE_ROWS: usize = 1;
     const CODE_BIAS: i32 = if VNNI { 0 } else { 128 };
+
+    fn for_integers(self) -> Self {
+        self
+    }
 
     #[inline(always)]
     fn enter<T>(self, kernel: impl FnOnce() -> T) -> T {
@@ -58,7 +73,15 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         }
     }
 
+    #[inline(always)]
+    fn look_up_large(self, table: &LargeTable, indices: Pair) -> Pair {
+        let indices = self.bit_field(indices, 0, table.index_mask() as u32 * 0x0001_0001);
+        // SAFETY: the indices are masked.
+        cast(unsafe { table.load_each(cast(indices)) })
+    }
+
     intrinsics! {
+        fn in_register(v: Pair) -> Pair { halves!(opaque(v)) }
         fn splat(value: f32) -> Pair { [_mm256_set1_ps(value); 2] }
         fn add(a: Pair, b: Pair) -> Pair { halves!(_mm256_add_ps(a, b)) }
         fn sub(a: Pair, b: Pair) -> Pair { halves!(_mm256_sub_ps(a, b)) }
@@ -80,9 +103,17 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
 
         fn add_integers(a: Pair, b: Pair) -> Pair { halves!(_mm256_add_epi32(a, b)) }
         fn and(a: Pair, b: Pair) -> Pair { halves!(_mm256_and_ps(a, b)) }
+        fn or(a: Pair, b: Pair) -> Pair { halves!(_mm256_or_si256(a, b)) }
+        fn xor(a: Pair, b: Pair) -> Pair { halves!(_mm256_xor_si256(a, b)) }
         fn shift_left(a: Pair, bits: u32) -> Pair { halves!(_mm256_sllv_epi32(a, [[bits; 8]; 2])) }
         fn shift_right(a: Pair, bits: u32) -> Pair { halves!(_mm256_srlv_epi32(a, [[bits; 8]; 2])) }
+        fn shift_right_signed(a: Pair, bits: u32) -> Pair {
+            halves!(_mm256_srav_epi32(a, [[bits; 8]; 2]))
+        }
         fn integers_to_floats(a: Pair) -> Pair { halves!(_mm256_cvtepi32_ps(a)) }
+        fn add_halves(a: Pair, b: Pair) -> Pair { halves!(_mm256_add_epi16(a, b)) }
+        fn mul_halves_low(a: Pair, b: Pair) -> Pair { halves!(_mm256_mullo_epi16(a, b)) }
+        fn mul_halves_high(a: Pair, b: Pair) -> Pair { halves!(_mm256_mulhi_epu16(a, b)) }
         fn look_up(table: Pair, indices: Pair) -> Pair {
             halves!(_mm256_shuffle_epi8([table[0]; 2], indices))
         }
@@ -121,17 +152,26 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             if VNNI {
                 return halves!(_mm256_dpbusd_avx_epi32(sums, codes, inputs));
             }
+            let pairs = Self(()).dot_byte_pairs(codes, inputs);
+            Self(()).add_pairs(sums, pairs)
+        }
+        fn dot_small_bytes(sums: Pair, codes: Pair, inputs: Pair) -> Pair {
+            if VNNI {
+                return halves!(_mm256_dpbusd_avx_epi32(sums, codes, inputs));
+            }
+            let pairs = Self(()).dot_small_byte_pairs(codes, inputs);
+            Self(()).add_pairs(sums, pairs)
+        }
+        fn dot_byte_pairs(codes: Pair, inputs: Pair) -> Pair {
             // Pairs of full-range products overflow 16 bits, so move each weight's sign onto
             // its input.
             let weights: Pair = halves!(_mm256_xor_si256(codes, [[0x80u8; 32]; 2]));
             let magnitudes: Pair = halves!(_mm256_abs_epi8(weights));
             let signed: Pair = halves!(_mm256_sign_epi8(inputs, weights));
-            Avx2::<false>(()).dot_small_bytes(sums, magnitudes, signed)
+            halves!(_mm256_maddubs_epi16(magnitudes, signed))
         }
-        fn dot_small_bytes(sums: Pair, codes: Pair, inputs: Pair) -> Pair {
-            let pairs: Pair = halves!(_mm256_maddubs_epi16(codes, inputs));
-            let quads: Pair = halves!(_mm256_madd_epi16(pairs, [[1i16; 16]; 2]));
-            halves!(_mm256_add_epi32(sums, quads))
+        fn dot_small_byte_pairs(codes: Pair, inputs: Pair) -> Pair {
+            halves!(_mm256_maddubs_epi16(codes, inputs))
         }
         fn dot_halves(a: Pair, b: Pair) -> Pair { halves!(_mm256_madd_epi16(a, b)) }
     }

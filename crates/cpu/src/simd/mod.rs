@@ -23,6 +23,8 @@ pub const ROUNDER: f32 = 12_582_912.0;
 pub trait Simd: Copy + Send + Sync {
     /// Floats or integers, as each method says.
     type V: Pod;
+    /// The lowest level with the same integer instructions, whose kernels serve this one too.
+    type Integers: Simd;
 
     /// Whether `dot_bf16` and its helpers exist.
     const BF16: bool = false;
@@ -30,13 +32,26 @@ pub trait Simd: Copy + Send + Sync {
     /// case.
     const FLOAT_ROWS: usize;
     const INTEGER_ROWS: usize;
+    /// The same for superblocks: usually, and for runs so short that sums must stay in registers.
+    const SUPERBLOCK_ROWS: [usize; 2] = [Self::INTEGER_ROWS; 2];
     /// The most rows for which four strips fit. More rows take one strip at a time.
     const WIDE_ROWS: usize;
     /// What `dot_bytes` subtracts from each code. It is 128 without VNNI.
     const CODE_BIAS: i32 = 0;
+    /// Whether small codes multiply faster if their products are first added in 16 bits.
+    const ADDS_IN_16_BITS: bool = Self::CODE_BIAS != 0;
+
+    fn for_integers(self) -> Self::Integers;
 
     /// Runs `kernel` in a function that is compiled for this instruction set.
     fn enter<T>(self, kernel: impl FnOnce() -> T) -> T;
+
+    /// Keeps the compiler from moving the step of a sum that gives `v`. Left alone, it computes
+    /// many terms ahead, and spills them.
+    #[inline(always)]
+    fn in_register(self, v: Self::V) -> Self::V {
+        v
+    }
 
     fn splat(self, value: f32) -> Self::V;
     fn add(self, a: Self::V, b: Self::V) -> Self::V;
@@ -51,14 +66,24 @@ pub trait Simd: Copy + Send + Sync {
 
     fn add_integers(self, a: Self::V, b: Self::V) -> Self::V;
     fn and(self, a: Self::V, b: Self::V) -> Self::V;
+    fn or(self, a: Self::V, b: Self::V) -> Self::V;
+    fn xor(self, a: Self::V, b: Self::V) -> Self::V;
     fn shift_left(self, a: Self::V, bits: u32) -> Self::V;
     fn shift_right(self, a: Self::V, bits: u32) -> Self::V;
+    fn shift_right_signed(self, a: Self::V, bits: u32) -> Self::V;
     fn integers_to_floats(self, a: Self::V) -> Self::V;
+    /// These three work on each 16-bit half. The products are unsigned.
+    fn add_halves(self, a: Self::V, b: Self::V) -> Self::V;
+    fn mul_halves_low(self, a: Self::V, b: Self::V) -> Self::V;
+    fn mul_halves_high(self, a: Self::V, b: Self::V) -> Self::V;
     /// Replaces each byte, which is below 16, by that entry of a table repeated four times.
     fn look_up(self, table: Self::V, indices: Self::V) -> Self::V;
     /// Replaces each 16-bit half by the entry that its low four bits name, in a table repeated
     /// twice.
     fn look_up_words(self, table: Self::V, indices: Self::V) -> Self::V;
+
+    /// The same in a large table. Only the bits that its length needs count.
+    fn look_up_large(self, table: &LargeTable, indices: Self::V) -> Self::V;
 
     fn widen_bytes(self, bytes: [u8; 16]) -> Self::V;
     fn widen_halves(self, halves: [u16; 16]) -> Self::V;
@@ -75,6 +100,17 @@ pub trait Simd: Copy + Send + Sync {
         self.dot_bytes(sums, codes, inputs)
     }
 
+    /// Each 16-bit half's sum of two such products, which is the first step of `dot_bytes` without
+    /// VNNI.
+    fn dot_byte_pairs(self, _codes: Self::V, _inputs: Self::V) -> Self::V {
+        unreachable!("only a level with a bias adds in 16 bits")
+    }
+
+    /// The same for `dot_small_bytes`.
+    fn dot_small_byte_pairs(self, _codes: Self::V, _inputs: Self::V) -> Self::V {
+        unreachable!("only a level with a bias adds in 16 bits")
+    }
+
     /// Each lane's sum of two products of signed 16-bit integers.
     fn dot_halves(self, a: Self::V, b: Self::V) -> Self::V;
 
@@ -82,6 +118,12 @@ pub trait Simd: Copy + Send + Sync {
     #[inline(always)]
     fn dot_words(self, sums: Self::V, a: Self::V, b: Self::V) -> Self::V {
         self.add_integers(sums, self.dot_halves(a, b))
+    }
+
+    /// Adds each lane's two signed halves to `sums`.
+    #[inline(always)]
+    fn add_pairs(self, sums: Self::V, pairs: Self::V) -> Self::V {
+        self.dot_words(sums, pairs, self.splat_bits(0x0001_0001))
     }
 
     /// Adds each lane's two products of bf16 values.
@@ -136,6 +178,17 @@ pub trait Simd: Copy + Send + Sync {
         self.splat(f32::from_bits(bits))
     }
 
+    /// The bits that `mask` has, after a shift to the right, or to the left if it is negative.
+    #[inline(always)]
+    fn bit_field(self, a: Self::V, shift: i32, mask: u32) -> Self::V {
+        let shifted = if shift < 0 {
+            self.shift_left(a, shift.unsigned_abs())
+        } else {
+            self.shift_right(a, shift.unsigned_abs())
+        };
+        self.and(shifted, self.splat_bits(mask))
+    }
+
     /// `2^x` for `x` up to 127, and exactly 0 from -127 down. Degree 6 is as exact as an f32; 4 is
     /// enough for bf16.
     #[inline(always)]
@@ -179,6 +232,44 @@ pub trait Simd: Copy + Send + Sync {
     }
 }
 
+/// For [`Simd::look_up_large`].
+#[repr(C, align(64))]
+pub struct LargeTable {
+    pub entries: [u16; Self::MAX_LEN],
+    /// A power of two, from 64 on.
+    pub len: usize,
+}
+
+impl LargeTable {
+    pub const MAX_LEN: usize = 2048;
+
+    #[inline(always)]
+    const fn index_mask(&self) -> usize {
+        (self.len - 1) % Self::MAX_LEN
+    }
+
+    /// Plain loads beat a gather on Zen, and by far on Intel's CPUs that have the microcode against
+    /// Downfall.
+    ///
+    /// # Safety
+    ///
+    /// The indices must be below `MAX_LEN`.
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    unsafe fn load_each(&self, indices: [u16; 2 * LANES]) -> [u16; 2 * LANES] {
+        let mut found = [0; 2 * LANES];
+        for index in 0..2 * LANES {
+            // SAFETY: the caller's promise. From memory, an index costs less than from a vector.
+            found[index] = unsafe {
+                *self
+                    .entries
+                    .get_unchecked(usize::from((&raw const indices[index]).read_volatile()))
+            };
+        }
+        found
+    }
+}
+
 #[derive(Clone, Copy)]
 pub enum CacheLevel {
     L1,
@@ -199,6 +290,24 @@ pub fn prefetch(address: *const u8, level: CacheLevel) {
         }
     }
 }
+
+/// # Safety
+///
+/// `address` must be readable for a `T`.
+#[inline(always)]
+pub unsafe fn read<T>(address: *const u8) -> T {
+    // SAFETY: the caller's promise.
+    unsafe { address.cast::<T>().read_unaligned() }
+}
+
+/// A loop that is unrolled however long its body is, so that the index is a constant.
+macro_rules! repeat {
+    ($index:ident in [$($value:literal),+] $body:block) => {$({
+        let $index: usize = $value;
+        $body
+    })+};
+}
+pub(crate) use repeat;
 
 /// Defines methods of [`Simd`] whose bodies are intrinsics.
 #[cfg(target_arch = "x86_64")]

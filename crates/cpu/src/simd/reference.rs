@@ -5,7 +5,7 @@ use std::array::from_fn;
 use bytemuck::cast;
 use ops::Float;
 
-use super::{LANES, Simd};
+use super::{LANES, LargeTable, Simd};
 
 #[derive(Clone, Copy)]
 pub struct Reference;
@@ -14,20 +14,31 @@ type Lanes = [f32; LANES];
 
 /// Defines methods by what they do to lane `$i`.
 macro_rules! lanewise {
-    ($i:ident; $(fn $name:ident($($argument:ident: $kind:ty),*) $lane:block)+) => {$(
-        #[inline]
+    (#[$inline:meta] $i:ident; $(fn $name:ident($($argument:ident: $kind:ty),*) $lane:block)+) => {$(
+        #[$inline]
         fn $name(self, $($argument: $kind),*) -> Lanes {
             cast(from_fn::<_, LANES, _>(|$i| $lane))
         }
     )+};
 }
 
+fn each_half(a: f32, b: f32, operation: impl Fn(u32, u32) -> u32) -> [u16; 2] {
+    let a: [u16; 2] = cast(a);
+    let b: [u16; 2] = cast(b);
+    from_fn(|half| operation(a[half].into(), b[half].into()) as u16)
+}
+
 impl Simd for Reference {
     type V = Lanes;
+    type Integers = Self;
 
     const FLOAT_ROWS: usize = 2;
     const INTEGER_ROWS: usize = 2;
     const WIDE_ROWS: usize = 0;
+
+    fn for_integers(self) -> Self {
+        self
+    }
 
     #[inline(never)]
     fn enter<T>(self, kernel: impl FnOnce() -> T) -> T {
@@ -46,7 +57,7 @@ impl Simd for Reference {
         v.into_iter().fold(f32::NEG_INFINITY, f32::max)
     }
 
-    lanewise! { i;
+    lanewise! { #[inline] i;
         fn add(a: Lanes, b: Lanes) { a[i] + b[i] }
         fn sub(a: Lanes, b: Lanes) { a[i] - b[i] }
         fn mul(a: Lanes, b: Lanes) { a[i] * b[i] }
@@ -54,12 +65,24 @@ impl Simd for Reference {
         fn fma(a: Lanes, b: Lanes, c: Lanes) { a[i] * b[i] + c[i] }
         fn max(a: Lanes, b: Lanes) { if a[i] > b[i] { a[i] } else { b[i] } }
         fn min(a: Lanes, b: Lanes) { if a[i] < b[i] { a[i] } else { b[i] } }
+    }
 
+    // Unpacking has so many of these that inlining them would double the time to compile.
+    lanewise! { #[inline(never)] i;
+        fn bit_field(a: Lanes, shift: i32, mask: u32) {
+            (u64::from(a[i].to_bits()) << 32 >> (32 + shift)) as u32 & mask
+        }
         fn add_integers(a: Lanes, b: Lanes) { a[i].to_bits().wrapping_add(b[i].to_bits()) }
         fn and(a: Lanes, b: Lanes) { a[i].to_bits() & b[i].to_bits() }
+        fn or(a: Lanes, b: Lanes) { a[i].to_bits() | b[i].to_bits() }
+        fn xor(a: Lanes, b: Lanes) { a[i].to_bits() ^ b[i].to_bits() }
         fn shift_left(a: Lanes, bits: u32) { a[i].to_bits() << bits }
         fn shift_right(a: Lanes, bits: u32) { a[i].to_bits() >> bits }
+        fn shift_right_signed(a: Lanes, bits: u32) { a[i].to_bits() as i32 >> bits }
         fn integers_to_floats(a: Lanes) { a[i].to_bits() as i32 as f32 }
+        fn add_halves(a: Lanes, b: Lanes) { each_half(a[i], b[i], |a, b| a + b) }
+        fn mul_halves_low(a: Lanes, b: Lanes) { each_half(a[i], b[i], |a, b| a * b) }
+        fn mul_halves_high(a: Lanes, b: Lanes) { each_half(a[i], b[i], |a, b| (a * b) >> 16) }
         fn look_up(table: Lanes, indices: Lanes) {
             let table: &[u8] = bytemuck::bytes_of(&table);
             indices[i].to_le_bytes().map(|index| table[usize::from(index & 15)])
@@ -67,6 +90,10 @@ impl Simd for Reference {
         fn look_up_words(table: Lanes, indices: Lanes) {
             let table: &[u16] = bytemuck::cast_slice(&table);
             cast::<_, [u16; 2]>(indices[i]).map(|index| table[usize::from(index & 15)])
+        }
+        fn look_up_large(table: &LargeTable, indices: Lanes) {
+            let indices: [u16; 2] = cast(indices[i]);
+            indices.map(|index| table.entries[usize::from(index) & table.index_mask()])
         }
 
         fn widen_bytes(bytes: [u8; 16]) { u32::from(bytes[i]) }

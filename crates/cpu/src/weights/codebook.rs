@@ -21,7 +21,7 @@ pub struct LookupTable {
 impl LookupTable {
     /// Exact for E2M1, and within 0.4% of the largest level for NF4.
     pub fn int8(levels: &[f32]) -> Self {
-        let scale = best_scale(levels, 32..=127);
+        let scale = best_scale(levels, 1..=127);
         let entry = |code: usize| (levels[code % 16] / scale).round() + f32::from(INT8_ZERO_POINT);
         Self {
             entries: from_fn(|code| entry(code) as u8),

@@ -1,6 +1,6 @@
 //! How codes lie within a line, and which instruction multiplies them.
 
-use ops::Float;
+use ops::{Float, Superblock};
 
 use crate::Level;
 use crate::simd::{LANES, LINE};
@@ -15,12 +15,22 @@ pub enum Codec {
     Bf16,
     Fp8AsBf16,
     Int8,
-    /// The low nibbles are four inputs' codes, and the high nibbles the next four's.
+    /// These six are [`super::bit_fields`]. `Binary`'s operands are twice its codes.
+    Binary,
+    Int2,
+    Int3,
     Int4,
+    Int5,
+    Int6,
+    /// Stored as `Int4` is, where a line's low nibbles are four inputs' codes and its high nibbles
+    /// the next four's. A table gives the operands, and a chunk may have any number of lines.
+    Int4AsInt8,
     Int16,
     /// Stored as `Int4` is. Each four bits of a 16-bit half make one operand, which has its inputs
     /// in [`INT16_INPUT_ORDER`].
     Int4AsInt16,
+    /// See [`super::superblock`].
+    Superblock(Superblock),
 }
 
 /// The order in which [`Codec::Int4AsInt16`] multiplies each eight inputs.
@@ -50,8 +60,8 @@ impl Codec {
         match self {
             Self::F32 | Self::F16AsF32 | Self::Bf16AsF32 | Self::Fp8AsF32 => Self::F32,
             Self::Bf16 | Self::Fp8AsBf16 => Self::Bf16,
-            Self::Int8 | Self::Int4 => Self::Int8,
             Self::Int16 | Self::Int4AsInt16 => Self::Int16,
+            _ => Self::Int8,
         }
     }
 
@@ -60,14 +70,35 @@ impl Codec {
         matches!(self.operand(), Self::Int8 | Self::Int16)
     }
 
+    /// The width of a stored code. A superblock has no single one.
+    #[inline(always)]
+    pub const fn bits(self) -> usize {
+        match self {
+            Self::F32 => 32,
+            Self::F16AsF32 | Self::Bf16AsF32 | Self::Bf16 | Self::Int16 => 16,
+            Self::Fp8AsF32 | Self::Fp8AsBf16 | Self::Int8 => 8,
+            Self::Binary => 1,
+            Self::Int2 => 2,
+            Self::Int3 => 3,
+            Self::Int4 | Self::Int4AsInt8 | Self::Int4AsInt16 => 4,
+            Self::Int5 => 5,
+            Self::Int6 => 6,
+            Self::Superblock(_) => unreachable!(),
+        }
+    }
+
+    #[inline(always)]
+    pub const fn has_bit_fields(self) -> bool {
+        matches!(
+            self,
+            Self::Binary | Self::Int2 | Self::Int3 | Self::Int4 | Self::Int5 | Self::Int6
+        )
+    }
+
+    /// This and `operands_per_line` are for widths that divide 32.
     #[inline(always)]
     pub const fn inputs_per_line(self) -> usize {
-        match self {
-            Self::F32 => 1,
-            Self::F16AsF32 | Self::Bf16AsF32 | Self::Bf16 | Self::Int16 => 2,
-            Self::Fp8AsF32 | Self::Fp8AsBf16 | Self::Int8 => 4,
-            Self::Int4 | Self::Int4AsInt16 => 8,
-        }
+        32 / self.bits()
     }
 
     #[inline(always)]
@@ -77,10 +108,10 @@ impl Codec {
 
     /// What products must be multiplied by, to undo a shortcut in unpacking.
     pub const fn unpack_scale(self) -> f32 {
-        if matches!(self, Self::Fp8AsF32) {
-            256.0
-        } else {
-            1.0
+        match self {
+            Self::Fp8AsF32 => 256.0,
+            Self::Superblock(superblock) => superblock.step(),
+            _ => 1.0,
         }
     }
 

@@ -4,9 +4,11 @@
 //! which hold the inputs' codes in sequence, four bytes to a lane. So a product needs no horizontal
 //! sum, and adds its terms in one order whatever the batch. The KV cache uses the same lines.
 
-use ops::{Float, Form, WeightSpec};
+use ops::{Float, Form, Superblock, WeightSpec};
 
 use super::Codec;
+use super::bit_fields::UNIT_INPUTS;
+use super::superblock::record_bytes;
 use crate::Level;
 use crate::simd::{LANES, LINE};
 
@@ -70,23 +72,35 @@ pub struct PackedLayout {
 
 impl PackedLayout {
     pub fn new(spec: &WeightSpec, level: Level) -> Self {
-        let spec = &spec.with_one_level();
-        let codec = match spec.form {
-            Form::Dense(float) => Codec::for_float(float, level),
-            Form::Fp8 => Codec::for_float(Float::E4m3, level),
-            Form::Codebook if spec.precise && !spec.runs_on => Codec::Int4AsInt16,
-            _ if spec.form.bits() > 4 => Codec::Int8,
-            _ => Codec::Int4,
-        };
+        if let Some(superblock) = spec.superblock {
+            return Self::in_superblocks(spec, superblock);
+        }
         let group = if spec.groups() > 1 {
             spec.group
         } else {
             spec.inputs
         };
+        let fills_units = spec.groups() == 1 || group.is_multiple_of(UNIT_INPUTS);
+        let codec = match (spec.form, spec.form.bits()) {
+            (Form::Dense(float), _) => Codec::for_float(float, level),
+            (Form::Fp8, _) => Codec::for_float(Float::E4m3, level),
+            (Form::Codebook, _) if spec.precise && !spec.runs_on => Codec::Int4AsInt16,
+            (Form::Codebook, _) => Codec::Int4AsInt8,
+            (Form::Binary, _) => Codec::Binary,
+            (_, 2) if fills_units => Codec::Int2,
+            (_, 3) if fills_units => Codec::Int3,
+            (_, 4) if fills_units => Codec::Int4,
+            (_, 5) if fills_units => Codec::Int5,
+            (_, 6) if fills_units => Codec::Int6,
+            (_, ..=4) => Codec::Int4AsInt8,
+            _ => Codec::Int8,
+        };
         let even_len = |max_len: usize| group.div_ceil(group.div_ceil(max_len)).next_multiple_of(8);
         let len = match codec.operand() {
             // Activations get a scale for each chunk: longer ones lose accuracy to outliers,
             // shorter ones lose speed.
+            _ if codec.has_bit_fields() && group.div_ceil(UNIT_INPUTS) % 2 == 1 => UNIT_INPUTS,
+            _ if codec.has_bit_fields() => 64,
             Codec::Int8 | Codec::Int16 => even_len(64),
             _ if spec.groups() > 1 => even_len(128),
             _ => codec.inputs_per_line(),
@@ -113,19 +127,43 @@ impl PackedLayout {
         }
     }
 
+    fn in_superblocks(spec: &WeightSpec, superblock: Superblock) -> Self {
+        Self {
+            spec: *spec,
+            codec: Codec::Superblock(superblock),
+            chunks: InputChunks {
+                len: Superblock::INPUTS,
+                count: spec.superblocks(),
+                run: spec.inputs,
+                padded_run: spec.inputs,
+            },
+            chunks_per_group: 1,
+            strips: spec.outputs.div_ceil(LANES),
+        }
+    }
+
+    /// What one chunk of a strip takes.
+    #[inline]
+    pub fn chunk_bytes(&self) -> usize {
+        match self.codec {
+            Codec::Superblock(superblock) => record_bytes(superblock),
+            codec => LANES * self.chunks.len * codec.bits() / 8,
+        }
+    }
+
     #[inline]
     pub fn lines_per_chunk(&self) -> usize {
-        self.chunks.len / self.codec.inputs_per_line()
+        self.chunk_bytes() / LINE
     }
 
     #[inline]
     pub fn operands_per_chunk(&self) -> usize {
-        self.lines_per_chunk() * self.codec.operands_per_line()
+        self.chunks.len / self.codec.operand().inputs_per_line()
     }
 
     #[inline]
     pub fn strip_bytes(&self) -> usize {
-        self.chunks.count * self.lines_per_chunk() * LINE
+        self.chunks.count * self.chunk_bytes()
     }
 
     /// Whether scales change along a row. If not, the epilogue applies the row's one scale.
@@ -162,7 +200,10 @@ impl PackedLayout {
 
     #[inline]
     pub fn strip_groups_bytes(&self) -> usize {
-        self.spec.groups() * self.group_bytes()
+        match self.codec {
+            Codec::Superblock(_) => 0,
+            _ => self.spec.groups() * self.group_bytes(),
+        }
     }
 
     pub fn section_sizes(&self) -> SectionSizes {
@@ -170,8 +211,10 @@ impl PackedLayout {
         let mut output_scales = 0;
         let mut common = 0;
         if spec.groups() > 0 {
-            output_scales = self.strips * LINE;
             common += LINE;
+            if !self.has_group_scales() && spec.superblock.is_none() {
+                output_scales = self.strips * LINE;
+            }
         }
         if spec.permuted {
             common += spec.inputs * size_of::<u32>();
@@ -183,7 +226,7 @@ impl PackedLayout {
             common += 1;
         }
         SectionSizes {
-            codes: self.strips * self.strip_bytes(),
+            codes: (self.strips * self.strip_bytes()).next_multiple_of(LINE),
             groups: (self.strips * self.strip_groups_bytes()).next_multiple_of(LINE),
             output_scales,
             common: common.next_multiple_of(LINE),

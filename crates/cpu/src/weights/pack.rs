@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use bytemuck::{cast_slice, cast_slice_mut};
 use ops::{Common, Result, Stored, Weight};
 
-use super::PackedLayout;
+use super::{Codec, PackedLayout, bit_fields, superblock};
 use crate::disjoint::Disjoint;
 use crate::simd::LANES;
 use crate::workers::Workers;
@@ -32,7 +32,7 @@ pub fn pack(
             return;
         }
         let weight = match stored.read(strip * LANES..outputs.min((strip + 1) * LANES)) {
-            Ok(weight) => weight.with_one_level(),
+            Ok(weight) => weight,
             Err(error) => {
                 failure.get_or_init(|| error);
                 return;
@@ -42,10 +42,17 @@ pub fn pack(
         let group_bytes = layout.strip_groups_bytes();
         let scale_bytes = sizes.output_scales / layout.strips;
         // SAFETY: each task takes its own strip of each section.
-        unsafe {
-            pack_codes(layout, &weight, codes.slice(strip * code_bytes, code_bytes));
-            let groups = groups.slice(strip * group_bytes, group_bytes);
-            let output_scales = output_scales.slice(strip * scale_bytes, scale_bytes);
+        let (codes, groups, output_scales) = unsafe {
+            (
+                codes.slice(strip * code_bytes, code_bytes),
+                groups.slice(strip * group_bytes, group_bytes),
+                output_scales.slice(strip * scale_bytes, scale_bytes),
+            )
+        };
+        if let Codec::Superblock(kind) = layout.codec {
+            superblock::pack_strip(kind, &weight, codes);
+        } else {
+            pack_codes(layout, &weight, codes);
             pack_scales(layout, &weight, groups, cast_slice_mut(output_scales));
         }
         if strip == 0 {
@@ -64,22 +71,29 @@ pub fn pack(
 }
 
 fn pack_codes(layout: &PackedLayout, weight: &Weight, strip: &mut [u8]) {
-    let code_bytes = layout.spec.form.bits().div_ceil(8);
+    let bits = layout.codec.bits();
+    let code_bytes = bits.div_ceil(8);
+    let mut operands = Vec::new();
+    let mut words = Vec::new();
+    if bits < 8 {
+        let units = layout
+            .chunks
+            .padded_inputs()
+            .div_ceil(bit_fields::UNIT_INPUTS);
+        operands.resize(units * bit_fields::UNIT_OPERANDS, 0u32);
+        words.resize(units * bits, 0u32);
+    }
     let mut padded = vec![0; layout.chunks.padded_inputs() * code_bytes];
-    let mut nibbles = Vec::new();
     for lane in 0..weight.spec.outputs {
         let mut row = weight.row_codes(lane);
         if row.len() != padded.len() {
             layout.chunks.pad(row, code_bytes, &mut padded);
             row = &padded;
         }
-        if layout.spec.form.bits() <= 4 {
-            nibbles.clear();
-            nibbles.extend(row.as_chunks::<8>().0.iter().map(|codes| {
-                let codes = u64::from_le_bytes(*codes) & 0x0f0f_0f0f_0f0f_0f0f;
-                (codes | codes >> 28) as u32
-            }));
-            row = cast_slice(&nibbles);
+        if bits < 8 {
+            cast_slice_mut(&mut operands)[..row.len()].copy_from_slice(row);
+            bit_fields::pack(bits, &operands, &mut words);
+            row = cast_slice(&words);
         }
         layout.codec.write_lane(strip, lane, row);
     }

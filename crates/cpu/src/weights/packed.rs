@@ -8,7 +8,9 @@ use ops::{ActivationQuant, Common, Form, Result, Stored, Weight, WeightSpec, Zer
 use super::arena::{Arena, ArenaSlice};
 use super::codebook::{INT8_ZERO_POINT, LookupTable};
 use super::pack::pack;
-use super::{Codec, PackedLayout};
+use super::{Codec, PackedLayout, bit_fields, superblock};
+use crate::Level;
+use crate::level::match_level;
 use crate::simd::{LANES, LINE};
 use crate::workers::Workers;
 
@@ -26,10 +28,9 @@ pub struct PackedWeight {
     pub global_scale: f32,
     /// The zero point of every group, if they all have the same.
     pub zero: Option<u8>,
-    /// Whether it has 4-bit codes within 127 of their zero points, as all but very odd files do.
-    pub fits_8_bits: bool,
-    /// Whether they are within 64.
-    pub fits_7_bits: bool,
+    /// How far a narrow code's operand can lie from its zero point.
+    pub max_distance: u8,
+    level: Level,
     /// Whether it has an order of inputs that moves any of them.
     reorders_inputs: bool,
 }
@@ -51,28 +52,24 @@ impl PackedWeight {
             table: std::array::from_fn(|code| code as u8 % 16),
             global_scale: layout.codec.unpack_scale(),
             zero: None,
-            fits_8_bits: false,
-            fits_7_bits: false,
+            max_distance: u8::MAX,
+            level: workers.level,
             reorders_inputs: layout.spec.permuted,
         };
         packed.reorders_inputs = packed.order().is_some_and(|order| !order.is_sorted());
         match layout.spec.form {
+            _ if layout.spec.superblock.is_some() => return Ok(packed),
             Form::Affine {
                 zero: ZeroPoint::Fixed(zero),
                 ..
             } => packed.zero = Some(zero),
             Form::Affine { .. } => packed.zero = packed.uniform_zero(),
-            Form::Binary => {
-                packed.zero = Some(1);
-                packed.table = packed.table.map(|code| 2 * code);
-            }
+            Form::Binary => packed.zero = Some(1),
             Form::Codebook => packed.load_codebook(),
             Form::Dense(_) | Form::Fp8 => {}
         }
-        if layout.codec == Codec::Int4 {
-            let max_distance = packed.max_distance_from_zero();
-            packed.fits_8_bits = max_distance <= 127;
-            packed.fits_7_bits = max_distance <= 64;
+        if layout.codec.has_bit_fields() || layout.codec == Codec::Int4AsInt8 {
+            packed.max_distance = packed.max_distance_from_zero();
         }
         Ok(packed)
     }
@@ -88,7 +85,6 @@ impl PackedWeight {
         self.global_scale = table.scale;
     }
 
-    /// How far a 4-bit code can lie from its zero point, wherever that is more than 15.
     fn max_distance_from_zero(&self) -> u8 {
         if self.layout.spec.form == Form::Codebook {
             let distances = self
@@ -97,7 +93,11 @@ impl PackedWeight {
                 .map(|level| level.abs_diff(INT8_ZERO_POINT));
             return distances.fold(0, u8::max);
         }
-        self.zero.unwrap_or_else(|| self.zeros().fold(0, u8::max))
+        let max_code = u8::MAX >> (8 - self.layout.spec.form.bits());
+        match self.zero {
+            Some(zero) => zero.max(max_code.saturating_sub(zero)),
+            None => self.zeros().fold(max_code, u8::max),
+        }
     }
 
     #[inline(always)]
@@ -171,6 +171,13 @@ impl PackedWeight {
         let spec = layout.spec;
         let strip = output / LANES;
         let lane = output % LANES;
+        if let Some(kind) = spec.superblock {
+            let codes = self.codes(strip);
+            return Weight {
+                common: self.common(),
+                ..match_level!(self.level, |s| superblock::unpack_row(s, kind, codes, lane))
+            };
+        }
         let codes = self.unpack_codes(strip, lane);
         let mut row = Weight::new(WeightSpec { outputs: 1, ..spec }, codes, Vec::new());
         row.lead = self.lead(output);
@@ -195,16 +202,20 @@ impl PackedWeight {
             }
         }
         if spec.groups() > 0 {
-            row.common = Arc::new(Common {
-                levels: std::array::from_fn(|code| self.levels()[code]),
-                order: self.order().map(Vec::from),
-                input_scale: self.input_scale().map(Vec::from),
-            });
+            row.common = self.common();
         }
         row
     }
 
-    /// One lane's codes, without padding, and with a byte for each 4-bit code.
+    fn common(&self) -> Arc<Common> {
+        Arc::new(Common {
+            levels: std::array::from_fn(|code| self.levels()[code]),
+            order: self.order().map(Vec::from),
+            input_scale: self.input_scale().map(Vec::from),
+        })
+    }
+
+    /// One lane's codes, without padding, and with a byte for each narrow code.
     fn unpack_codes(&self, strip: usize, lane: usize) -> Vec<u8> {
         let PackedLayout {
             spec,
@@ -216,7 +227,14 @@ impl PackedWeight {
         let lines = self.codes(strip).as_chunks::<LINE>().0;
         let words = lines.iter().map(|line| offsets.map(|offset| line[offset]));
         let padded: Vec<u8> = match codec {
-            Codec::Int4 | Codec::Int4AsInt16 => words
+            _ if codec.has_bit_fields() => {
+                let words = Vec::from_iter(words.map(u32::from_le_bytes));
+                let units = words.chunks(codec.bits());
+                units
+                    .flat_map(|unit| bit_fields::unpack_lane(codec.bits(), unit))
+                    .collect()
+            }
+            Codec::Int4AsInt8 | Codec::Int4AsInt16 => words
                 .flat_map(|word| [word.map(|byte| byte & 15), word.map(|byte| byte >> 4)])
                 .flatten()
                 .collect(),

@@ -1,12 +1,12 @@
 //! Linear layers: every form of weight, and every epilogue.
 
 use ops::{
-    Activation, Backend, Device, Epilogue, Float, Form, Norm, NormKind, Part, Projection, Stored,
-    WeightSpec, ZeroPoint,
+    Activation, Backend, Device, Epilogue, Float, Footprint, Form, Norm, NormKind, Part,
+    Projection, Stored, Superblock, WeightSpec, ZeroPoint,
 };
 use proptest::prelude::*;
 use proptest::sample::select;
-use tokenmill_cpu::{Cpu, Level};
+use tokenmill_cpu::{Cpu, CpuFootprint, Level};
 
 use crate::{
     Linear, MAX_ROWS, assert_close, cases, cpu, dot, download, random_norm, random_values,
@@ -14,9 +14,21 @@ use crate::{
 };
 
 fn specs() -> impl Strategy<Value = WeightSpec> {
+    prop_oneof![2 => one_level_specs(), 1 => superblock_specs()]
+}
+
+fn superblock_specs() -> impl Strategy<Value = WeightSpec> {
+    let kinds = select(Superblock::ALL.to_vec());
+    (1..300usize, 1..4usize, kinds, 0..8u8).prop_map(|(outputs, count, kind, extras)| WeightSpec {
+        permuted: extras == 0,
+        ..WeightSpec::in_superblocks(outputs, count * Superblock::INPUTS, kind)
+    })
+}
+
+fn one_level_specs() -> impl Strategy<Value = WeightSpec> {
     let wide = || select(vec![Float::F32, Float::F16, Float::Bf16]);
     let affine = (
-        select(vec![4u8, 8]),
+        select(vec![2u8, 3, 4, 4, 5, 6, 8, 8]),
         select(vec![
             ZeroPoint::PerGroup,
             ZeroPoint::Fixed(8),
@@ -26,7 +38,8 @@ fn specs() -> impl Strategy<Value = WeightSpec> {
     );
     let form = prop_oneof![
         2 => wide().prop_map(Form::Dense),
-        3 => affine.prop_map(|(bits, zero, offset)| Form::Affine { bits, zero, offset }),
+        1 => Just(Form::Binary),
+        5 => affine.prop_map(|(bits, zero, offset)| Form::Affine { bits, zero, offset }),
         1 => Just(Form::symmetric(8)),
         2 => Just(Form::Codebook),
         1 => Just(Form::Fp8),
@@ -42,7 +55,11 @@ fn specs() -> impl Strategy<Value = WeightSpec> {
             },
             _ => {
                 let has_fp8_scales = form == Form::Codebook && extras > 4;
-                let scale = if has_fp8_scales { Float::E4m3 } else { scale };
+                let scale = match extras {
+                    _ if has_fp8_scales => Float::E4m3,
+                    4 => Float::E8m0,
+                    _ => scale,
+                };
                 WeightSpec {
                     precise: outputs % 2 == 0,
                     permuted: extras == 0,
@@ -66,10 +83,18 @@ fn panel_specs() -> impl Strategy<Value = WeightSpec> {
         Form::symmetric(4),
         Form::with_zeros(4),
         Form::Codebook,
+        Form::Binary,
+        Form::with_zeros(2),
+        Form::symmetric(3),
+        Form::symmetric(5),
+        Form::with_zeros(6),
+        Form::with_offsets(4),
+        Form::with_offsets(5),
+        Form::with_offsets(8),
         far_zero,
     ]);
     let inputs = select(vec![64, 120, 448, 1408]);
-    let group = select(vec![64, 128, 192, usize::MAX]);
+    let group = select(vec![16, 32, 64, 128, 192, usize::MAX]);
     (1..300usize, inputs, form, group).prop_map(|(outputs, inputs, form, group)| {
         WeightSpec::quantized(outputs, inputs, form, group, Float::F16)
     })
@@ -232,6 +257,7 @@ proptest! {
             outputs: gate.outputs,
             inputs: gate.inputs,
             group: up.group.min(gate.inputs),
+            superblock: up.superblock.filter(|_| gate.inputs % Superblock::INPUTS == 0),
             runs_on: false,
             ..up
         };
@@ -243,6 +269,73 @@ proptest! {
         let ups = gemm(cpu, &[&up], Epilogue::Plain, &x);
         let expected: Vec<f32> = gates.iter().zip(ups).map(|(gate, up)| gate * up).collect();
         prop_assert_eq!(gemm(cpu, &[&gate, &up], Epilogue::Gate(Activation::Silu), &x), expected);
+    }
+}
+
+/// Random codes and inputs are far from the limits of sums in 16 bits.
+#[test]
+fn the_largest_products_do_not_overflow() {
+    let forms = [2, 3, 4, 5, 6, 8]
+        .map(Form::with_offsets)
+        .into_iter()
+        .chain([4, 5, 6].map(Form::symmetric));
+    let one_level = forms.map(|form| WeightSpec::quantized(64, 256, form, 64, Float::F16));
+    let two_levels = Superblock::ALL.map(|kind| WeightSpec::in_superblocks(64, 256, kind));
+    for spec in one_level.chain(two_levels) {
+        let random = Stored::random("test", spec, 1);
+        let stored = Stored::new("test", spec, move |rows, _| {
+            let mut weight = random.read(rows)?;
+            match spec.superblock.and_then(Superblock::grid) {
+                Some((grid, _)) => {
+                    let sum = |&index: &usize| {
+                        (0..grid.inputs)
+                            .map(|input| grid.code(index, input))
+                            .sum::<u8>()
+                    };
+                    let largest = (0..grid.points.len()).max_by_key(sum).unwrap();
+                    for (input, code) in weight.codes.iter_mut().enumerate() {
+                        *code = grid.code(largest, input % grid.inputs);
+                    }
+                }
+                None if spec.superblock == Some(Superblock::Tq1) => weight.codes.fill(2),
+                None => weight.codes.fill(u8::MAX >> (8 - spec.form.bits())),
+            }
+            Ok(weight)
+        });
+        let weights = widen(&stored.values().unwrap());
+        let sums = Vec::from_iter(weights.chunks(256).map(|row| row.iter().sum::<f64>()));
+        for level in Level::available() {
+            for rows in [1, 3, 12] {
+                let got = gemm(
+                    &mut cpu(level, 1),
+                    &[&stored],
+                    Epilogue::Plain,
+                    &vec![1.0; rows * 256],
+                );
+                assert_close(level, &got, &sums.repeat(rows), 3e-5);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_weight_keeps_its_stored_size() {
+    let forms = [2, 3, 4, 5, 6, 8]
+        .map(Form::symmetric)
+        .into_iter()
+        .chain([Form::Binary, Form::Codebook]);
+    let one_level = forms.map(|form| WeightSpec::quantized(64, 256, form, 32, Float::F16));
+    let two_levels = Superblock::ALL.map(|kind| WeightSpec::in_superblocks(64, 256, kind));
+    for spec in one_level.chain(two_levels) {
+        for level in Level::available() {
+            let footprint = CpuFootprint {
+                level,
+                threads: 1,
+                ranks: 1,
+            };
+            let levels = 16 * size_of::<f32>() as u64;
+            assert_eq!(footprint.weight(&spec), spec.bytes() + levels, "{spec:?}");
+        }
     }
 }
 
