@@ -122,7 +122,7 @@ impl GemmTask<'_> {
 
     #[inline(always)]
     pub fn codes(&self, strip: usize, chunks: &Range<usize>) -> &[u8] {
-        let bytes = self.weight.layout.chunk_bytes();
+        let bytes = self.weight.layout.chunk_bytes;
         &self.weight.codes(strip)[chunks.start * bytes..chunks.end * bytes]
     }
 
@@ -145,7 +145,7 @@ impl GemmTask<'_> {
         }
         let prefetch_shift = (blocking.num_tiles / self.strips.len()).clamp(1, 4).ilog2();
         let line_bytes = if blocking.unpacks_first {
-            layout.chunk_bytes() / layout.operands_per_chunk()
+            layout.chunk_bytes / layout.operands_per_chunk()
         } else {
             LINE
         };

@@ -210,7 +210,7 @@ impl<const C: usize, const CHUNK_LINES: usize, const ZERO_POINT: u8>
         let weight = task.weight;
         let layout = &weight.layout;
         let tiles = task.rows.div_ceil(max_height::<S>(ZERO_POINT));
-        let bytes = layout.chunk_bytes();
+        let bytes = layout.chunk_bytes;
         let group_bytes = layout.group_bytes();
         let first_group = chunks.start / layout.chunks_per_group;
         let chunk_in_group = chunks.start % layout.chunks_per_group;
@@ -265,7 +265,7 @@ impl<const C: usize, const CHUNK_LINES: usize, const ZERO_POINT: u8>
         let next_bytes = if chunks.end < layout.chunks.count {
             bytes
         } else {
-            task.next.layout.chunk_bytes()
+            task.next.layout.chunk_bytes
         };
         let scales_start = input::codes_bytes(layout) + chunks.start * size_of::<ChunkScale>();
         Self {

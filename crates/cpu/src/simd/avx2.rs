@@ -40,6 +40,39 @@ fn opaque(mut v: __m256) -> __m256 {
     v
 }
 
+/// For indices below 256. A shuffle gives zero for a negative index, so each index gets the
+/// differences up to its own sixteen entries.
+///
+/// # Safety
+///
+/// The CPU must have AVX2.
+#[inline(always)]
+unsafe fn look_up_by_shuffles(table: &LargeTable, indices: Pair) -> Pair {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let indices = _mm256_packus_epi16(cast(indices[0]), cast(indices[1]));
+        let mut rest = _mm256_and_si256(indices, _mm256_set1_epi8(127));
+        let mut found = [[_mm256_setzero_si256(); 2]; 2];
+        for step in 0..8 {
+            for half in 0..2 {
+                for byte in 0..2 {
+                    let differences = cast([table.differences[half * 8 + step][byte]; 2]);
+                    let sum =
+                        _mm256_xor_si256(found[half][byte], _mm256_shuffle_epi8(differences, rest));
+                    found[half][byte] = cast(opaque(cast(sum)));
+                }
+            }
+            rest = _mm256_sub_epi8(rest, _mm256_set1_epi8(16));
+        }
+        let low = _mm256_blendv_epi8(found[0][0], found[1][0], indices);
+        let high = _mm256_blendv_epi8(found[0][1], found[1][1], indices);
+        cast([
+            _mm256_unpacklo_epi8(low, high),
+            _mm256_unpackhi_epi8(low, high),
+        ])
+    }
+}
+
 /// Applies an intrinsic to each half of its operands.
 macro_rules! halves {
     ($operation:ident($($operand:expr),+)) => {
@@ -76,8 +109,20 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     #[inline(always)]
     fn look_up_large(self, table: &LargeTable, indices: Pair) -> Pair {
         let indices = self.bit_field(indices, 0, table.index_mask() as u32 * 0x0001_0001);
-        // SAFETY: the indices are masked.
-        cast(unsafe { table.load_each(cast(indices)) })
+        if table.index_mask() == 255 {
+            // SAFETY: `self` proves AVX2.
+            return unsafe { look_up_by_shuffles(table, indices) };
+        }
+        // Plain loads match a gather on Zen, and beat it by far on Intel's CPUs with the microcode
+        // against Downfall. From memory, an index costs less than from a vector.
+        let indices: [u16; 32] = cast(indices);
+        let indices = std::hint::black_box(&indices);
+        let mut found = [0u16; 32];
+        for half in 0..32 {
+            // SAFETY: the indices are masked.
+            found[half] = unsafe { *table.entries.get_unchecked(usize::from(indices[half])) };
+        }
+        cast(found)
     }
 
     intrinsics! {

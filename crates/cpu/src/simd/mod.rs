@@ -4,9 +4,11 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod large_table;
 mod reference;
 
 use bytemuck::{Pod, cast};
+pub use large_table::LargeTable;
 pub use reference::Reference;
 #[cfg(target_arch = "x86_64")]
 pub use {avx2::Avx2, avx512::Avx512};
@@ -229,44 +231,6 @@ pub trait Simd: Copy + Send + Sync {
             self.mul_sigmoid(self.splat(2.0 * cap), doubled),
             self.splat(cap),
         )
-    }
-}
-
-/// For [`Simd::look_up_large`].
-#[repr(C, align(64))]
-pub struct LargeTable {
-    pub entries: [u16; Self::MAX_LEN],
-    /// A power of two, from 64 on.
-    pub len: usize,
-}
-
-impl LargeTable {
-    pub const MAX_LEN: usize = 2048;
-
-    #[inline(always)]
-    const fn index_mask(&self) -> usize {
-        (self.len - 1) % Self::MAX_LEN
-    }
-
-    /// Plain loads beat a gather on Zen, and by far on Intel's CPUs that have the microcode against
-    /// Downfall.
-    ///
-    /// # Safety
-    ///
-    /// The indices must be below `MAX_LEN`.
-    #[cfg(target_arch = "x86_64")]
-    #[inline(always)]
-    unsafe fn load_each(&self, indices: [u16; 2 * LANES]) -> [u16; 2 * LANES] {
-        let mut found = [0; 2 * LANES];
-        for index in 0..2 * LANES {
-            // SAFETY: the caller's promise. From memory, an index costs less than from a vector.
-            found[index] = unsafe {
-                *self
-                    .entries
-                    .get_unchecked(usize::from((&raw const indices[index]).read_volatile()))
-            };
-        }
-        found
     }
 }
 

@@ -66,6 +66,8 @@ pub struct PackedLayout {
     pub spec: WeightSpec,
     pub codec: Codec,
     pub chunks: InputChunks,
+    /// What one chunk of a strip takes.
+    pub chunk_bytes: usize,
     pub chunks_per_group: usize,
     pub strips: usize,
 }
@@ -122,6 +124,7 @@ impl PackedLayout {
             spec: *spec,
             codec,
             chunks,
+            chunk_bytes: LANES * len * codec.bits() / 8,
             chunks_per_group,
             strips: spec.outputs.div_ceil(LANES),
         }
@@ -137,23 +140,15 @@ impl PackedLayout {
                 run: spec.inputs,
                 padded_run: spec.inputs,
             },
+            chunk_bytes: record_bytes(superblock),
             chunks_per_group: 1,
             strips: spec.outputs.div_ceil(LANES),
         }
     }
 
-    /// What one chunk of a strip takes.
-    #[inline]
-    pub fn chunk_bytes(&self) -> usize {
-        match self.codec {
-            Codec::Superblock(superblock) => record_bytes(superblock),
-            codec => LANES * self.chunks.len * codec.bits() / 8,
-        }
-    }
-
     #[inline]
     pub fn lines_per_chunk(&self) -> usize {
-        self.chunk_bytes() / LINE
+        self.chunk_bytes / LINE
     }
 
     #[inline]
@@ -163,7 +158,7 @@ impl PackedLayout {
 
     #[inline]
     pub fn strip_bytes(&self) -> usize {
-        self.chunks.count * self.chunk_bytes()
+        self.chunks.count * self.chunk_bytes
     }
 
     /// Whether scales change along a row. If not, the epilogue applies the row's one scale.

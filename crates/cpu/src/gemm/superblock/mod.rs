@@ -1,7 +1,7 @@
 //! The GEMM for weights with scales in two levels.
 
+mod fused;
 mod input;
-mod one_row;
 mod panel;
 mod sums;
 
@@ -23,11 +23,20 @@ pub fn sum<S: Simd>(
     totals: &mut [Line],
     scratch: &mut [Line],
 ) {
-    if task.rows == 1 {
-        return with_superblock!(superblock, |C| s.enter(
-            #[inline(always)]
-            || one_row::sum::<S, C>(s, task, totals)
-        ));
+    macro_rules! fused {
+        ($rows:literal) => {
+            with_superblock!(superblock, |C| s.enter(
+                #[inline(always)]
+                || fused::sum::<S, C, $rows>(s, task, totals)
+            ))
+        };
+    }
+    match task.rows {
+        1 => return fused!(1),
+        2 if const { S::WIDE_ROWS >= 1 } => return fused!(2),
+        3 if const { S::WIDE_ROWS >= 3 } => return fused!(3),
+        4 if const { S::WIDE_ROWS >= 4 } => return fused!(4),
+        _ => {}
     }
     let (shape, unpack): (_, Unpack<S>) =
         with_superblock!(superblock, |C| (Shape::of::<S, C>(), unpack::<S, C>));

@@ -64,7 +64,7 @@ pub fn sum<S: Simd>(
     let num_tiles = task.rows.div_ceil(max_height::<S>(shape.run));
     let tiles = RowTiles::even(task.rows, num_tiles);
     // Unpacking takes about as long as a tile, and prefetches what the tiles leave.
-    let bytes = layout.chunk_bytes();
+    let bytes = layout.chunk_bytes;
     let prefetch_step = (bytes / ((num_tiles + 1) * UNITS * PREFETCHES)).clamp(1, LINE);
     let first_bytes = bytes.saturating_sub(num_tiles * UNITS * PREFETCHES * prefetch_step);
     for index in 0..layout.chunks.count {
@@ -131,6 +131,19 @@ impl<V: Pod> Panel<'_, V> {
     ) {
         for tile in tiles.indices.clone() {
             let row = tiles.first_row + (tile - tiles.indices.start) * R;
+            let next_inputs = if row + R < self.rows {
+                self.inputs.wrapping_add((row + R) * self.stride)
+            } else {
+                self.inputs.wrapping_add(size_of::<QuantizedInputs>())
+            };
+            for r in 0..R {
+                for line in 0..size_of::<QuantizedInputs>() / LINE {
+                    prefetch(
+                        next_inputs.wrapping_add(r * self.stride + line * LINE),
+                        CacheLevel::L1,
+                    );
+                }
+            }
             // A wide tile takes all strips at once.
             for first_strip in 0..if C == 1 { self.strips.len() } else { 1 } {
                 // SAFETY: the panel has these rows and strips.
@@ -175,11 +188,6 @@ impl<V: Pod> Panel<'_, V> {
             for r in 0..R {
                 inputs[r] = &*first_input.add(r * stride).cast();
             }
-            let next_inputs = if row + R < self.rows {
-                first_input.wrapping_add(R * stride)
-            } else {
-                self.inputs.wrapping_add(size_of::<QuantizedInputs>())
-            };
             let mut next = [self.next[0]; C];
             for c in 0..C {
                 next[c] = self.next[(first_strip + c) % STRIPS];
@@ -197,10 +205,6 @@ impl<V: Pod> Panel<'_, V> {
                         prefetch(next[c].wrapping_add(prefetch_offset), CacheLevel::L2);
                     }
                     prefetch_offset += prefetch_step;
-                }
-                for r in 0..R {
-                    let offset = r * stride + unit * size_of::<QuantizedInputs>() / UNITS;
-                    prefetch(next_inputs.wrapping_add(offset), CacheLevel::L1);
                 }
                 let mut products = zeros;
                 repeat!(index in [0, 1, 2, 3, 4, 5, 6, 7] {

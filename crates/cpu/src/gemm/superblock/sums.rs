@@ -1,4 +1,4 @@
-//! The arithmetic that one row and many rows share, so that both give the same bits.
+//! The arithmetic that the fused kernel and the panel share, so that both give the same bits.
 //!
 //! A *run* is the operands whose products are added before their group's scale is applied. With
 //! VNNI that is a whole group, added in 32 bits and scaled as a float. Without, it is as many as

@@ -54,10 +54,7 @@ impl<const TYPE: usize> Grid<TYPE> {
             entries[index / grid.inputs] |= (grid.code(index / grid.inputs, input) as u16) << shift;
             index += 1;
         }
-        LargeTable {
-            entries,
-            len: grid.points.len(),
-        }
+        LargeTable::new(entries, grid.points.len())
     };
 
     /// The index of each point, by its codes.
