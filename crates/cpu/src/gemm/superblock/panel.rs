@@ -202,7 +202,7 @@ impl<V: Pod> Panel<'_, V> {
             for unit in 0..UNITS {
                 for _ in 0..PREFETCHES {
                     for c in 0..C {
-                        prefetch(next[c].wrapping_add(prefetch_offset), CacheLevel::L2);
+                        prefetch(next[c].wrapping_add(prefetch_offset), CacheLevel::L1);
                     }
                     prefetch_offset += prefetch_step;
                 }

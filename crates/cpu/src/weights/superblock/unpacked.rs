@@ -48,7 +48,7 @@ pub fn unpack<S: Simd, C: SuperblockCodec>(
                 for index in 0..prefetches {
                     prefetch(
                         next.wrapping_add((unit * prefetches + index) * step),
-                        CacheLevel::L2,
+                        CacheLevel::L1,
                     );
                 }
                 C::unpack(
