@@ -1,30 +1,18 @@
 """GGUF files that llama.cpp's own package writes, against what it says that they hold."""
 
+import itertools
+
 import gguf
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from helpers import tiny
+from helpers import gguf_types, tiny
 from helpers.harness import Server, evaluate, refusal, run
 
-Kind = gguf.GGMLQuantizationType
 CONFIG = tiny.CONFIG | {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4}
 NAMES = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2)
 BYTES = [tiny.tokenizer().id_to_token(token) for token in range(259)]
-# The package cannot quantize to these, so their blocks are random, with these f16 factors at these bytes.
-FACTORS = {"Q4_K": {0: 2e-4, 2: 15e-4}, "Q5_K": {0: 1e-4, 2: 15e-4}, "Q6_K": {208: 6e-5}}
-FACTORS |= {"IQ4_NL": {0: 1e-3}, "IQ4_XS": {0: 6e-5}, "Q2_K": {80: 1e-3, 82: 1e-3}}
-
-
-def quantized(values, kind, rng):
-    if kind.name not in FACTORS:
-        return gguf.quantize(values, kind)
-    weights, size = gguf.GGML_QUANT_SIZES[kind]
-    blocks = rng.integers(0, 256, (values.size // weights, size), np.uint8)
-    for index, factor in FACTORS[kind.name].items():
-        blocks[:, index : index + 2] = np.float16([factor]).view(np.uint8)
-    return blocks.reshape(len(values), -1)
 
 
 def byte_level(writer):
@@ -34,8 +22,9 @@ def byte_level(writer):
     writer.add_token_types([3] * 3 + [1] * 256)
 
 
-def write(path, kind="Q8_0", architecture="llama", vocabulary=byte_level, **splitting):
-    """Returns the weights that the file stands for."""
+def write(path, kinds="Q8_0", architecture="llama", vocabulary=byte_level, scaled=("F8_E4M3", "NVFP4"), **splitting):
+    """The matrices take the `kinds` in turn. Returns the weights that the file stands for."""
+    kinds = itertools.cycle(kinds.split())
     writer = gguf.GGUFWriter(path, architecture, **splitting)
     rng = np.random.default_rng(2)
     weights = {}
@@ -52,12 +41,18 @@ def write(path, kind="Q8_0", architecture="llama", vocabulary=byte_level, **spli
     writer.add_chat_template(tiny.TEMPLATE)
     vocabulary(writer)
     for name, values in tiny.weights(CONFIG, np.float32).items():
-        stored_kind = Kind.F32 if values.ndim == 1 else Kind[kind]
-        stored = quantized(values, stored_kind, rng)
-        weights[name] = gguf.dequantize(stored, stored_kind)
+        stored_name = NAMES.get_name(name, [".weight"])
+        stored_kind = gguf_types.KINDS["F32" if values.ndim == 1 else next(kinds)]
+        stored = gguf_types.quantize(values, stored_kind, rng)
+        weights[name] = gguf_types.dequantize(stored, stored_kind)
+        if stored_kind.name in scaled:
+            scale = np.float32([rng.choice([0.5, 2.0])])
+            weights[name] = weights[name] * scale
+            writer.add_tensor(stored_name.replace(".weight", ".scale"), scale)
+            writer.add_tensor(stored_name.replace(".weight", ".input_scale"), np.float32([7]))
         if "q_proj" in name or "k_proj" in name:
             stored = stored.reshape(-1, 2, 32, stored.shape[1]).swapaxes(1, 2).reshape(stored.shape)
-        writer.add_tensor(NAMES.get_name(name, [".weight"]), stored, raw_dtype=stored_kind)
+        writer.add_tensor(stored_name, stored, raw_dtype=stored_kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -69,13 +64,22 @@ def is_right(server, weights):
     return tiny.error(server.scores(tiny.TOKENS), tiny.scores(weights, CONFIG)) < 0.05
 
 
-@pytest.mark.parametrize("kind", "F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4".split())
-def test_each_type(tmp_path, kind):
-    weights = write(tmp_path / "a.gguf", kind)
+@pytest.mark.parametrize(
+    "kinds",
+    [
+        "F16",
+        "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q1_0 Q2_0",
+        "Q2_K Q3_K Q4_K Q5_K Q6_K TQ1_0 TQ2_0",
+        "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S",
+        "IQ4_XS IQ4_NL MXFP4 BF16 NVFP4 F8_E4M3",
+    ],
+)
+def test_each_type(tmp_path, kinds):
+    weights = write(tmp_path / "a.gguf", kinds)
     with Server(tmp_path / "a.gguf", "-tp", 2) as server:
         assert is_right(server, weights) and "warning" not in server.log()
     # eval widens each weight to bf16, so one that is read wrongly changes the score's bits.
-    dtype = np.float16 if kind == "F16" else bfloat16
+    dtype = np.float16 if kinds == "F16" else bfloat16
     widened = {name: values.astype(dtype) if values.ndim == 2 else values for name, values in weights.items()}
     (tmp_path / "page.txt").write_text("The wheel turns and the stones grind the grain.")
     actual, plain = (
@@ -113,6 +117,7 @@ def test_parts_and_choosing_among_files(tmp_path):
     (tmp_path / "Q4_0").mkdir()
     weights = write(tmp_path / "Q4_0/tiny-Q4_0.gguf", "Q4_0", split_max_tensors=8)
     write(tmp_path / "tiny-Q8_0.gguf")
+    (tmp_path / "mtp-tiny-Q8_0.gguf").touch()
     for name in [f"{tmp_path}:q4_0", tmp_path / "Q4_0/tiny-Q4_0-00002-of-00003.gguf"]:
         with Server(name) as server:
             assert is_right(server, weights)
@@ -130,10 +135,12 @@ def test_a_file_with_any_name(tmp_path):
 def test_refusals(tmp_path):
     path = tmp_path / "a.gguf"
     assert "no file" in refusal("plan", path)
-    write(path, "Q2_K")
-    assert "is Q2_K" in refusal("plan", path)
-    write(path, architecture="mamba")
-    assert '"mamba" is not supported' in refusal("plan", path)
+    write(path, "Q4_0_4_4")
+    assert "is Q4_0_4_4" in refusal("plan", path)
+    write(path, "Q8_0", scaled=["Q8_0"])
+    assert "q_proj.scale" in refusal("plan", path)
+    write(path, architecture="rwkv7")
+    assert '"rwkv7" is not supported' in refusal("plan", path)
     write(path, "F16")
     assert "is GGUF" in refusal("quantize", path, "--recipe", "int8_rowwise", "--output", tmp_path / "out")
     path.write_bytes(path.read_bytes()[:-99])

@@ -20,7 +20,7 @@ mod torchao;
 
 pub use bitsandbytes::NF4;
 pub use compressed_tensors::{NumberType, QuantizationArgs, config_group};
-pub use gguf::BLOCK_TYPES;
+pub use gguf::{BLOCK_TYPES, BlockType};
 pub use modelopt::algorithm as modelopt_algorithm;
 pub use module::{ModuleTensors, misshapen};
 use ops::{Float, Form, Result, Stored};

@@ -21,13 +21,20 @@ fn stem(file: &str) -> &str {
     parse_shard_name(file).map_or(file.trim_end_matches(".gguf"), |(stem, _)| stem)
 }
 
+/// The converter writes a vision encoder, and the layers for multi-token prediction, to files of
+/// their own, which end in a type as the model's does.
+fn is_model(path: &str) -> bool {
+    let file = path.rsplit('/').next().unwrap_or(path);
+    file.ends_with(".gguf") && !path.contains("mmproj") && !file.starts_with("mtp-")
+}
+
 /// The shards of the model whose file name is `tag` or ends in it. Without a tag, the folder must
 /// have only one model.
 pub fn choose(folder: &str, files: &BTreeSet<String>, tag: Option<&str>) -> Result<Vec<String>> {
     let models: Vec<&str> = files
         .iter()
         .map(String::as_str)
-        .filter(|file| file.ends_with(".gguf") && !file.contains("mmproj"))
+        .filter(|file| is_model(file))
         .collect();
     let matching: Vec<&str> = match tag {
         None => models.clone(),

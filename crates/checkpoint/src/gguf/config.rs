@@ -5,9 +5,9 @@ use serde_json::{Value, json};
 
 use super::families::GgufFamily;
 use super::metadata::ArchMetadata;
-use super::{names, pooling, rope};
+use super::{names, pooling, rope, types};
 use crate::Config;
-use crate::tensor::{Dtype, Tensor};
+use crate::tensor::Tensor;
 
 /// GGUF's keys, after the architecture's prefix, and their names in transformers.
 const RENAMED_KEYS: [(&str, &str); 10] = [
@@ -65,10 +65,7 @@ impl GgufFamily {
         (self.add_to_config)(&mut config, keys)?;
         pooling::add_to_config(&mut config, keys)?;
         refuse_unsupported_keys(keys, hidden_size, head_dim)?;
-        if tensors
-            .iter()
-            .any(|tensor| matches!(tensor.dtype, Dtype::Other(_)))
-        {
+        if tensors.iter().any(types::is_quantized) {
             config["quantization_config"] = json!({"quant_method": "gguf"});
         }
         Ok(config)

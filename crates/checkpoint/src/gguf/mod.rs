@@ -8,8 +8,10 @@ mod metadata;
 mod names;
 mod pooling;
 mod rope;
+mod scales;
 mod tensors;
 mod tokens;
+mod types;
 mod vocabulary;
 
 use std::sync::Arc;
@@ -50,7 +52,7 @@ impl Gguf {
         let mut stored = Vec::new();
         for (file, header) in shards.iter().zip(headers) {
             for info in header.tensors {
-                stored.push(tensors::locate(file, info)?);
+                stored.push(types::locate(file, info)?);
             }
         }
         let config = family.config(&metadata, &mut stored)?;

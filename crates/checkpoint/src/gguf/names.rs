@@ -53,6 +53,12 @@ pub fn in_layer(family: &GgufFamily, name: &str) -> Option<String> {
     translate(own.chain(LAYER_NAMES), name)
 }
 
+/// Whether the family has a layer's tensor as a parameter that is no part of a module.
+pub fn is_parameter(family: &GgufFamily, name: &str) -> bool {
+    let mut own = family.layer_names.iter().copied().flatten();
+    split_layer(name).is_some_and(|(_, rest)| own.any(|&(known, _)| known == rest))
+}
+
 pub fn hf_name(family: &GgufFamily, name: &str) -> Option<String> {
     if let Some((layer, rest)) = split_layer(name) {
         let rest = in_layer(family, rest)?;

@@ -1,82 +1,27 @@
 //! Gives GGUF's tensors their names in transformers, and undoes the converter's changes to them.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
-use ops::{Error, Float, Result, bail};
+use ops::{Error, Result, bail};
 
 use super::families::GgufFamily;
-use super::header::{TensorInfo, damaged};
+use super::header::damaged;
 use super::names;
+use super::scales::Scales;
 use crate::Config;
-use crate::file::File;
-use crate::formats::BLOCK_TYPES;
-use crate::tensor::{Dtype, StoredAs, Tensor};
+use crate::formats::BlockType;
+use crate::tensor::{StoredAs, Tensor};
 
 /// Counting each expert's separately.
 const MAX_TENSORS: usize = 1 << 18;
 const MAX_REORDERED_INPUTS: usize = 1 << 16;
 
-const GGML_F32: u64 = 0;
-const GGML_F16: u64 = 1;
-const GGML_BF16: u64 = 30;
-
-/// llama.cpp has these for activations, and its quantizer writes neither.
-const UNSUPPORTED_TYPES: [(u64, &str); 2] = [(9, "Q8_1"), (15, "Q8_K")];
-
-/// A quantized tensor's last dimension becomes a number of bytes.
-pub fn locate(file: &Arc<File>, info: TensorInfo) -> Result<Tensor> {
-    let TensorInfo {
-        name,
-        mut shape,
-        ggml_type,
-        offset,
-    } = info;
-    let dtype = match ggml_type {
-        GGML_F32 => Dtype::Float(Float::F32),
-        GGML_F16 => Dtype::Float(Float::F16),
-        GGML_BF16 => Dtype::Float(Float::Bf16),
-        _ => {
-            let Some((_, block)) = BLOCK_TYPES.into_iter().find(|(id, _)| *id == ggml_type) else {
-                bail!(
-                    "unknown-format",
-                    "{name:.80?} in {} is {}, which is not supported; use a file that \
-                     llama.cpp's quantizer wrote, such as Q4_K_M",
-                    file.name,
-                    unsupported_type_name(ggml_type)
-                );
-            };
-            let last = shape.len() - 1;
-            if !shape[last].is_multiple_of(block.weights) {
-                return Err(damaged(
-                    file,
-                    format_args!("the rows of {name:.80?} end within a block"),
-                ));
-            }
-            shape[last] = shape[last] / block.weights * block.bytes;
-            Dtype::Other(block.name)
-        }
-    };
-    let tensor = Tensor::new(name, dtype, shape, file.clone(), offset);
-    file.expect_len(offset.saturating_add((tensor.len() * dtype.bytes()) as u64))?;
-    Ok(tensor)
-}
-
-fn unsupported_type_name(ggml_type: u64) -> String {
-    match UNSUPPORTED_TYPES
-        .into_iter()
-        .find(|(id, _)| *id == ggml_type)
-    {
-        Some((_, name)) => name.into(),
-        None => format!("of type {ggml_type}"),
-    }
-}
-
 pub fn rename(
     family: &GgufFamily,
     config: &Config,
-    stored: Vec<Tensor>,
+    mut stored: Vec<Tensor>,
 ) -> Result<BTreeMap<String, Tensor>> {
+    let scales = Scales::take_from(family, &mut stored);
     let mut tensors = BTreeMap::new();
     // RoPE's factors are already in the config.
     for tensor in stored
@@ -90,26 +35,44 @@ pub fn rename(
                 format_args!("with its experts it has over {MAX_TENSORS} tensors"),
             ));
         }
+        let scales = scales.of(&tensor, count.unwrap_or(1))?;
         let pieces = match count {
             Some(_) => tensor.unstack(),
             None => vec![tensor],
         };
         for (expert, piece) in pieces.into_iter().enumerate() {
-            for part in split_fused(family, config, piece)? {
-                for tensor in (family.restore)(config, part)? {
-                    let mut tensor = as_in_transformers(family, config, tensor)?;
-                    tensor.name = tensor.name.replace('#', &expert.to_string());
-                    if let Some(first) = tensors.insert(tensor.name.clone(), tensor) {
-                        bail!(
-                            "duplicate-tensor",
-                            "{first} is there twice; download or convert it again"
-                        );
-                    }
+            for mut part in restore(family, config, piece)? {
+                part.name = part.name.replace('#', &expert.to_string());
+                if let Some(mut scale) = scales.get(expert).cloned() {
+                    scale.name = format!("{}.scale", part.name.trim_end_matches(".weight"));
+                    insert(&mut tensors, scale)?;
                 }
+                insert(&mut tensors, part)?;
             }
         }
     }
     Ok(tensors)
+}
+
+fn insert(tensors: &mut BTreeMap<String, Tensor>, tensor: Tensor) -> Result<()> {
+    if let Some(first) = tensors.insert(tensor.name.clone(), tensor) {
+        bail!(
+            "duplicate-tensor",
+            "{first} is there twice; download or convert it again"
+        );
+    }
+    Ok(())
+}
+
+/// The tensors that transformers has for one matrix or vector.
+pub fn restore(family: &GgufFamily, config: &Config, tensor: Tensor) -> Result<Vec<Tensor>> {
+    let mut restored = Vec::new();
+    for part in split_fused(family, config, tensor)? {
+        for tensor in (family.restore)(config, part)? {
+            restored.push(as_in_transformers(family, config, tensor)?);
+        }
+    }
+    Ok(restored)
 }
 
 /// How many matrices or biases it holds, if it is a stack with one for each expert or the like.
@@ -166,10 +129,8 @@ pub fn misfit(tensor: &Tensor) -> Error {
 
 /// Takes a matrix's inputs as `outer` runs of `inner` heads, and makes them `inner` runs of `outer`.
 pub fn transpose_input_heads(mut tensor: Tensor, outer: usize, inner: usize) -> Result<Tensor> {
-    let block = BLOCK_TYPES
-        .into_iter()
-        .find(|(_, block)| tensor.dtype == Dtype::Other(block.name));
-    let (weights, bytes) = block.map_or((1, 1), |(_, block)| (block.weights, block.bytes));
+    let block = BlockType::of(tensor.dtype);
+    let (weights, bytes) = block.map_or((1, 1), |block| (block.weights, block.bytes));
     let blocks = tensor.shape[tensor.shape.len() - 1] / bytes;
     let heads = outer.saturating_mul(inner);
     if blocks.is_multiple_of(heads) {

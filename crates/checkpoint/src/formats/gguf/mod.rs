@@ -1,5 +1,5 @@
-//! GGUF's block quantization types. Such a tensor has a row of bytes for each output, and the
-//! type's name as its dtype.
+//! GGUF's quantization types. A tensor of blocks has a row of bytes for each output, and the type's
+//! name as its dtype.
 
 mod fields;
 mod i_quants;
@@ -7,13 +7,14 @@ mod k_quants;
 mod simple;
 mod ternary;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use ops::{Common, Float, Form, Result, Stored, Superblock, Weight, WeightSpec, bail};
 
-use super::{Format, ModuleTensors, QuantScheme};
+use super::quantized::{QuantizedReader, ScaleReader};
+use super::{Format, ModuleTensors, QuantScheme, fp8};
 use crate::Config;
-use crate::tensor::Dtype;
+use crate::tensor::{Dtype, Tensor};
 
 pub const FORMAT: Format = Format {
     methods: &["gguf"],
@@ -72,6 +73,11 @@ pub const BLOCK_TYPES: [(u64, BlockType); 25] = [
 ];
 
 impl BlockType {
+    pub fn of(dtype: Dtype) -> Option<Self> {
+        let mut types = BLOCK_TYPES.into_iter().map(|(_, block_type)| block_type);
+        types.find(|block_type| dtype == Dtype::Other(block_type.name))
+    }
+
     const fn two_levels(
         name: &'static str,
         superblock: Superblock,
@@ -103,6 +109,50 @@ impl BlockType {
             Scales::TwoLevels(superblock) => superblock.levels(),
         }
     }
+
+    /// A tensor of this type, with stacked matrices as one of all their rows. `scale` multiplies a
+    /// codebook's levels.
+    pub fn matrix(self, tensor: Tensor, scale: Option<Tensor>) -> Stored {
+        let width = tensor.shape[tensor.shape.len() - 1];
+        let mut spec = self.spec(tensor.len() / width, width / self.bytes * self.weights);
+        spec.permuted = tensor.input_order.is_some();
+        let common = OnceLock::new();
+        Stored::new(self.name, spec, move |rows, spec| {
+            let common = common.get_or_init(|| self.common(&tensor, scale.as_ref()));
+            let codes = Vec::with_capacity(rows.len() * spec.inputs);
+            let mut weight = Weight {
+                common: common.clone()?,
+                ..Weight::new(spec, codes, Vec::new())
+            };
+            for block in tensor.rows(&rows, width)?.chunks_exact(self.bytes) {
+                (self.unpack)(block, &mut weight);
+            }
+            let is_finite = weight
+                .scales
+                .iter()
+                .chain(&weight.offsets)
+                .chain(&weight.super_scales)
+                .chain(&weight.super_offsets)
+                .chain(&weight.common.levels)
+                .all(|value| value.is_finite());
+            if !is_finite {
+                bail!(
+                    "not-finite",
+                    "{tensor} has a scale that is not a number; download or quantize it again"
+                );
+            }
+            Ok(weight)
+        })
+    }
+
+    fn common(&self, tensor: &Tensor, scale: Option<&Tensor>) -> Result<Arc<Common>> {
+        let factor = read_scale(scale)?;
+        Ok(Arc::new(Common {
+            order: tensor.input_order.as_deref().map(Vec::from),
+            levels: self.levels().map(|level| level * factor),
+            ..Common::default()
+        }))
+    }
 }
 
 fn declared(_: &Config, _module: &str) -> Result<QuantScheme> {
@@ -115,53 +165,44 @@ fn declared(_: &Config, _module: &str) -> Result<QuantScheme> {
 
 fn read(module: &ModuleTensors) -> Result<Option<Stored>> {
     let dtype = module.weight_dtype();
-    let Some((_, block_type)) = BLOCK_TYPES
-        .into_iter()
-        .find(|(_, block_type)| dtype == Some(Dtype::Other(block_type.name)))
-    else {
+    if dtype == Some(Dtype::Float(Float::E4m3))
+        && FORMAT.is_declared(&module.checkpoint.declared.config)
+    {
+        return read_fp8(module);
+    }
+    let Some(block_type) = dtype.and_then(BlockType::of) else {
         return Ok(None);
     };
-    let tensor = module.require("weight")?;
-    let width = tensor.shape[tensor.shape.len() - 1];
-    let mut logical = tensor.clone();
-    logical.shape = vec![
-        tensor.len() / width,
-        width / block_type.bytes * block_type.weights,
-    ];
-    logical.with_shape(&[module.outputs, module.inputs])?;
-    let mut spec = block_type.spec(module.outputs, module.inputs);
-    spec.permuted = tensor.input_order.is_some();
-    let common = Arc::new(Common {
-        order: tensor.input_order.as_deref().map(Vec::from),
-        levels: block_type.levels(),
-        ..Common::default()
-    });
-    Ok(Some(Stored::new(
-        block_type.name,
-        spec,
-        move |rows, spec| {
-            let codes = Vec::with_capacity(rows.len() * spec.inputs);
-            let mut weight = Weight {
-                common: common.clone(),
-                ..Weight::new(spec, codes, Vec::new())
-            };
-            for block in tensor.rows(&rows, width)?.chunks_exact(block_type.bytes) {
-                (block_type.unpack)(block, &mut weight);
-            }
-            let is_finite = weight
-                .scales
-                .iter()
-                .chain(&weight.offsets)
-                .chain(&weight.super_scales)
-                .chain(&weight.super_offsets)
-                .all(|value| value.is_finite());
-            if !is_finite {
-                bail!(
-                    "not-finite",
-                    "{tensor} has a scale that is not a number; download or quantize it again"
-                );
-            }
-            Ok(weight)
-        },
-    )))
+    let mut tensor = module.weight().ok_or_else(|| module.unknown())?;
+    // Any other type's stays unread, and so is refused.
+    let scale = if block_type.name == simple::NVFP4.name {
+        find_scale(module)?
+    } else {
+        None
+    };
+    let stored = block_type.matrix(tensor.clone(), scale);
+    tensor.shape = vec![stored.spec.outputs, stored.spec.inputs];
+    tensor.with_shape(&[module.outputs, module.inputs])?;
+    Ok(Some(stored))
+}
+
+fn read_fp8(module: &ModuleTensors) -> Result<Option<Stored>> {
+    let codes = fp8::codes(module, module.weight().ok_or_else(|| module.unknown())?)?;
+    let scale = find_scale(module)?;
+    let scales = ScaleReader {
+        group: module.inputs,
+        float: Float::F32,
+        read: Box::new(move |rows| Ok(vec![read_scale(scale.as_ref())?; rows.len()])),
+    };
+    QuantizedReader::new(Form::Fp8, codes, scales).into_stored(module, "gguf F8_E4M3")
+}
+
+fn find_scale(module: &ModuleTensors) -> Result<Option<Tensor>> {
+    let scale = module.get("scale");
+    scale.map(|scale| scale.with_shape(&[1])).transpose()
+}
+
+/// The converter leaves out a scale of 1.
+fn read_scale(scale: Option<&Tensor>) -> Result<f32> {
+    scale.map_or(Ok(1.0), |scale| Ok(scale.floats(0..1)?[0]))
 }

@@ -152,10 +152,12 @@ pub const NVFP4: BlockType = BlockType {
     bytes: 36,
     scales: fp4(16, Float::E4m3),
     unpack: |block, out| {
-        // The scales are unsigned.
-        let scales = block[..4].iter().map(|scale| u32::from(scale & 0x7f));
-        out.scales
-            .extend(scales.map(|scale| Float::E4m3.decode(scale)));
+        // The scales are unsigned, and llama.cpp reads NaN as 0.
+        let decode = |&scale: &u8| match scale {
+            0x7f => 0.0,
+            _ => Float::E4m3.decode((scale & 0x7f).into()),
+        };
+        out.scales.extend(block[..4].iter().map(decode));
         out.codes.extend(fields::<64, 4, 8>(&block[4..]));
     },
 };
