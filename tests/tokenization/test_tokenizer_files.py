@@ -80,3 +80,15 @@ BAD = {
 def test_a_bad_file_is_refused_with_the_cause(tmp_path, words):
     report = json.loads(run("check", write(tmp_path, *BAD[words]), "--json", status=1).stdout)
     assert [words in finding["message"] for finding in report["findings"]] == [True]
+
+
+def test_an_added_letter_is_not_taken_for_a_byte(tmp_path):
+    """As in DeepSeek-Coder. `ä` also stands for a byte that begins 中."""
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(["ö", "ä", "café"])
+    tokenizer.save(str(tiny.write(tmp_path, tiny.CONFIG | {"vocab_size": 260}) / "tokenizer.json"))
+    with Server(tmp_path) as server:
+        tokens = server.post("/tokenize", prompt="schön 中 café", add_special_tokens=False)["tokens"]
+        assert server.post("/detokenize", tokens=tokens)["prompt"] == "schön 中 café"
+        bias = {tokenizer.token_to_id("ö"): 100}
+        assert server.post("/v1/completions", prompt="a", max_tokens=2, logit_bias=bias)["choices"][0]["text"] == "öö"

@@ -1,5 +1,7 @@
 //! A Hugging Face tokenizer, and the bytes that each of its tokens stands for.
 
+use std::collections::BTreeSet;
+
 use checkpoint::{Config, Folder, MistralChat};
 use ops::{Result, error};
 use serde_json::{Map, Value};
@@ -14,6 +16,8 @@ pub struct Tokenizer {
     pub(crate) config: Config,
     pub(crate) mistral_chat: Option<MistralChat>,
     byte_encoding: ByteEncoding,
+    /// See [`literal_ids`].
+    literal_ids: BTreeSet<u32>,
     longest_token: usize,
     id_limit: usize,
 }
@@ -79,8 +83,14 @@ impl Tokenizer {
                 longest_token = longest_token.max(token.len());
             }
         }
+        let byte_encoding = ByteEncoding::of(&inner);
+        let literal_ids = match byte_encoding {
+            ByteEncoding::ByteLevel => literal_ids(&inner),
+            _ => BTreeSet::new(),
+        };
         Ok(Self {
-            byte_encoding: ByteEncoding::of(&inner),
+            byte_encoding,
+            literal_ids,
             inner,
             config,
             mistral_chat: source.mistral,
@@ -149,6 +159,10 @@ impl Tokenizer {
 
     /// Ids that the tokenizer lacks, as in a padded vocabulary, give no text.
     pub fn decode(&self, ids: &[u32]) -> String {
+        if ids.iter().any(|id| self.literal_ids.contains(id)) {
+            let bytes = Vec::from_iter(ids.iter().flat_map(|&id| self.bytes(id)));
+            return String::from_utf8_lossy(&bytes).into_owned();
+        }
         self.inner.decode(ids, false).unwrap_or_default()
     }
 
@@ -200,12 +214,8 @@ impl Tokenizer {
             return Vec::new();
         };
         match (&self.byte_encoding, fallback_byte(&name)) {
-            _ if self.is_special(id) => name.into(),
-            (ByteEncoding::ByteLevel, _) => name
-                .chars()
-                .map(byte_level_byte)
-                .collect::<Option<_>>()
-                .unwrap_or_else(|| name.into()),
+            _ if self.is_special(id) || self.literal_ids.contains(&id) => name.into(),
+            (ByteEncoding::ByteLevel, _) => byte_level_bytes(&name).unwrap_or_else(|| name.into()),
             (ByteEncoding::ByteFallback, Some(byte)) => vec![byte],
             _ => {
                 // Decoders strip a space from the start of a text, so decode the token after
@@ -223,6 +233,23 @@ impl Tokenizer {
     pub fn text(&self, id: u32) -> String {
         String::from_utf8_lossy(&self.bytes(id)).into_owned()
     }
+}
+
+/// The added tokens that are text as they stand, such as DeepSeek-Coder's `ö`, and that a byte-level
+/// decoder would take for invalid UTF-8.
+fn literal_ids(tokenizer: &tokenizers::Tokenizer) -> BTreeSet<u32> {
+    let is_literal = |name: &str| match byte_level_bytes(name).as_deref() {
+        // The model needs these to spell other characters, even if they were added too.
+        Some([0x80..=0xbf | 0xc2..=0xf4]) => tokenizer.get_model().token_to_id(name).is_none(),
+        bytes => bytes.is_some_and(|bytes| str::from_utf8(bytes).is_err()),
+    };
+    let added = tokenizer.get_added_vocabulary().get_vocab();
+    let literal = added.iter().filter(|(name, _)| is_literal(name));
+    literal.map(|(_, &id)| id).collect()
+}
+
+fn byte_level_bytes(name: &str) -> Option<Vec<u8>> {
+    name.chars().map(byte_level_byte).collect()
 }
 
 /// Parses a byte-fallback token such as `<0xE2>`.
