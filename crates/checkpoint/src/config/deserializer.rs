@@ -82,6 +82,10 @@ pub fn object_deserializer(map: &Map<String, Value>) -> impl Deserializer<'_, Er
 
 impl ValueDeserializer<'_> {
     fn whole_number(&self) -> Option<i64> {
+        // An f64 would round a large one.
+        if let Some(number) = self.0.as_i64() {
+            return Some(number);
+        }
         let number = self.0.as_f64()?;
         (number.fract() == 0.0).then_some(number as i64)
     }
