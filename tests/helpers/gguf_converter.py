@@ -68,7 +68,7 @@ def usual_tensors(name, values):
     return {f"{name}.weight" if name.endswith(("_proj", "sinks", "layer_scalar")) else name: values}
 
 
-def gguf_tensors(model, names_of, renames):
+def gguf_tensors(model, names_of, renames, prefix=""):
     """`renames` has GGUF's names for those in a layer that the map of the architecture `names_of` lacks."""
     names = gguf.get_tensor_name_map(ARCHITECTURES[names_of], 8)
     tensors = {}
@@ -81,7 +81,7 @@ def gguf_tensors(model, names_of, renames):
             continue
         for name, values in usual_tensors(hf_name, hf_values.numpy()).items():
             # Nemotron-H's checkpoints have another prefix than its modules.
-            spellings = [name, name.replace("model.", "backbone.")]
+            spellings = [name.removeprefix(prefix), name.replace("model.", "backbone.")]
             found = [names.get_name(spelling, [".weight", ".bias"]) for spelling in spellings]
             stored_name = name if name.startswith("blk.") else found[0] or found[1]
             assert stored_name, name
@@ -89,17 +89,62 @@ def gguf_tensors(model, names_of, renames):
     return tensors
 
 
+def each(pattern, change):
+    """Changes the tensors whose names match. `change` gives new values, or those of several modules."""
+
+    def apply(tensors):
+        for name in [name for name in tensors if re.search(pattern, name)]:
+            changed = change(tensors.pop(name))
+            if not isinstance(changed, dict):
+                tensors[name] = changed
+                continue
+            tensors |= {re.sub(pattern, module, name): values for module, values in changed.items()}
+
+    return apply
+
+
+def fuse(fused, *modules, axis=0):
+    def apply(tensors):
+        for name in [name for name in tensors if f".{modules[0]}." in name]:
+            parts = [tensors.pop(name.replace(modules[0], module)) for module in modules]
+            tensors[name.replace(modules[0], fused)] = np.concatenate(parts, axis)
+
+    return apply
+
+
+def swap(values, outer, inner):
+    """Takes the rows as `outer` runs of `inner` heads, and makes them `inner` runs of `outer`."""
+    return values.reshape(outer, inner, -1).swapaxes(0, 1).reshape(values.shape)
+
+
 def write(path, architecture, keys, tensors):
     """A tensor may be a pair of quantized blocks and their type."""
     writer = gguf.GGUFWriter(path, architecture)
     for key, value in keys.items():
-        if value is not None:
+        if isinstance(value, np.ndarray):
+            types = gguf.GGUFValueType
+            writer.add_key_value(f"{architecture}.{key}", value.tolist(), types.ARRAY, types.UINT64)
+        elif value is not None:
             writer.add_key_value(f"{architecture}.{key}", value, gguf.GGUFValueType.get_type(value))
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("llama-bpe")
     writer.add_token_list([tiny.tokenizer().id_to_token(token) for token in range(259)])
     writer.add_token_types([3] * 3 + [1] * 256)
     writer.add_bos_token_id(tiny.BOS)
+    return finish(writer, path, tensors)
+
+
+def write_adapter(path, architecture, alpha, pairs, **keys):
+    """`pairs` has `lora_A` and `lora_B` by the name of their weight."""
+    writer = gguf.GGUFWriter(path, architecture)
+    keys |= {"general.type": "adapter", "adapter.type": "lora", "adapter.lora.alpha": float(alpha)}
+    for key, value in keys.items():
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    tensors = {f"{name}.lora_{x}": matrix for name, pair in pairs.items() for x, matrix in zip("ab", pair)}
+    return finish(writer, path, tensors)
+
+
+def finish(writer, path, tensors):
     for name, values in tensors.items():
         values, kind = values if isinstance(values, tuple) else (values, None)
         writer.add_tensor(name, np.ascontiguousarray(values), raw_dtype=kind)

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use ops::{Bytes, Result, bail, error};
 
 use crate::file::File;
-use crate::gguf::{self, Gguf};
+use crate::gguf::{self, Gguf, GgufAdapter};
 use crate::hub::{self, HubSettings, Resolved};
 use crate::{Config, Layout, TokenizerMode, containers, decode_text, mistral, redact};
 
@@ -60,6 +60,10 @@ pub(crate) fn is_in_part_folder(path: &str) -> bool {
         .is_some_and(|(folder, name)| is_part_folder(folder) && !name.contains('/'))
 }
 
+fn is_peft_weights(name: &str) -> bool {
+    name.starts_with("adapter_model.") && !name.ends_with(".gguf")
+}
+
 impl Folder {
     /// `name` may also be a GGUF file, or `FOLDER:TAG` or `REPOSITORY:TAG` with a tag such as
     /// `Q4_K_M`.
@@ -77,7 +81,9 @@ impl Folder {
         }
         let (mut folder, tag) = Self::find_with_tag(name, hub)?;
         let has_only_gguf = folder.names().any(|name| name.ends_with(".gguf"))
-            && !folder.names().any(containers::is_weights);
+            && !folder
+                .names()
+                .any(|name| containers::is_weights(name) || is_peft_weights(name));
         if tag.is_some() || has_only_gguf {
             let mut shards = Vec::new();
             for shard in gguf::choose(&folder.name, &folder.with_subfolders(), tag)? {
@@ -151,6 +157,10 @@ impl Folder {
 
     pub fn is_gguf(&self) -> bool {
         self.gguf.is_some()
+    }
+
+    pub(crate) fn gguf_adapter(&self) -> Option<&GgufAdapter> {
+        self.gguf.as_ref()?.adapter.as_ref()
     }
 
     fn find(name: &str, tag: Option<&str>, hub: &HubSettings) -> Result<Self> {
@@ -319,6 +329,13 @@ impl Folder {
             bail!(
                 "missing-file",
                 "{name} has Mistral's params.json and no config.json; leave out --config-format hf"
+            );
+        }
+        if self.gguf_adapter().is_some() {
+            bail!(
+                "adapter-as-model",
+                "{name} is a LoRA adapter, not a model. Serve its base with --enable-lora \
+                 --lora-modules NAME={name}"
             );
         }
         if let Some(adapter) = self.config("adapter_config.json")? {

@@ -68,7 +68,7 @@ impl Model {
             Some(_) => None,
             None => MultimodalProcessor::open(&folder, &mut architecture, options, diagnostics),
         };
-        architecture.adapters = open_adapters(options, diagnostics);
+        architecture.adapters = open_adapters(&config, options, diagnostics);
         if options.max_loras > 0 {
             architecture.lora_slots = LoraSlots {
                 count: options.max_loras,
@@ -219,11 +219,15 @@ fn open_folder(name: &str, revision: &str, options: &Options) -> Result<Folder> 
     Folder::open(name, &hub)
 }
 
-fn open_adapters(options: &Options, diagnostics: &mut Diagnostics) -> Vec<Arc<Adapter>> {
+fn open_adapters(
+    config: &Config,
+    options: &Options,
+    diagnostics: &mut Diagnostics,
+) -> Vec<Arc<Adapter>> {
     let mut adapters = Vec::new();
     for (name, path) in &options.adapters {
-        let adapter =
-            open_folder(path, "main", options).and_then(|folder| Adapter::open(name, &folder));
+        let adapter = open_folder(path, "main", options)
+            .and_then(|folder| Adapter::open(name, &folder, config));
         if let Some(adapter) = diagnostics.attempt(adapter) {
             adapters.push(Arc::new(adapter));
         }

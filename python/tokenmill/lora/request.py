@@ -3,7 +3,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class LoRARequest:
-    """An adapter, which is known by its id and its path together. The path is a PEFT folder or a Hub name."""
+    """An adapter, which is known by its id and its path together. The path is a PEFT folder, a GGUF file or a
+    Hub name."""
 
     lora_name: str
     lora_int_id: int

@@ -48,6 +48,8 @@ const SETTINGS: &[Setting] = &[
 pub struct LoraConfig {
     pub json: Config,
     defaults: Hyperparameters,
+    /// Whether the matrices count as they are, whatever their rank.
+    is_unscaled: bool,
 }
 
 /// For the modules that `rank_pattern` and `alpha_pattern` do not match.
@@ -78,8 +80,16 @@ impl LoraConfig {
         check(&json, SETTINGS).map_err(unsupported)?;
         Ok(Self {
             defaults: json.deserialize()?,
+            is_unscaled: false,
             json,
         })
+    }
+
+    /// llama.cpp takes an alpha of 0 for none.
+    pub fn of_gguf(json: Config) -> Result<Self> {
+        let mut config = Self::new(json)?;
+        config.is_unscaled = config.alpha() == 0.0;
+        Ok(config)
     }
 
     /// For the modules that `alpha_pattern` does not match.
@@ -89,6 +99,9 @@ impl LoraConfig {
 
     /// The factor on a module's `lora_B × lora_A`: alpha over the rank, or over its root in rsLoRA.
     pub fn scaling(&self, module: &str, rank: usize) -> Result<f64> {
+        if self.is_unscaled {
+            return Ok(1.0);
+        }
         let declared = self
             .pattern_value("rank_pattern", module)?
             .or(self.defaults.r);

@@ -1,4 +1,4 @@
-//! LoRA adapters (arXiv:2106.09685), as PEFT saves them.
+//! LoRA adapters (arXiv:2106.09685), as PEFT saves them or as llama.cpp converts them.
 
 mod config;
 
@@ -11,9 +11,10 @@ use ops::{Error, Float, Result, Stored, bail, error};
 
 use self::config::LoraConfig;
 use crate::file::File;
+use crate::formats::BlockType;
 use crate::renames::transformers_name;
 use crate::tensor::Tensor;
-use crate::{Folder, containers};
+use crate::{Config, Folder, containers};
 
 const CONFIG: &str = "adapter_config.json";
 /// Tensors that VeLoRA and MonteCLoRA use only in training.
@@ -49,11 +50,24 @@ pub struct LowRank {
 impl Adapter {
     pub const MAX_RANK: usize = 1024;
 
-    pub fn open(name: &str, folder: &Folder) -> Result<Self> {
-        Self::read(name, folder).map_err(|error| with_adapter_name(name, error))
+    /// `base` is the config of the model that it adapts.
+    pub fn open(name: &str, folder: &Folder, base: &Config) -> Result<Self> {
+        Self::read(name, folder, base).map_err(|error| with_adapter_name(name, error))
     }
 
-    fn read(name: &str, folder: &Folder) -> Result<Self> {
+    fn read(name: &str, folder: &Folder, base: &Config) -> Result<Self> {
+        expect_same_multipliers(folder, base)?;
+        if let Some(gguf) = folder.gguf_adapter() {
+            let config = LoraConfig::of_gguf(gguf.config()?)?;
+            return Self::new(name, config, gguf.file.clone(), &gguf.tensors(base)?);
+        }
+        if folder.is_gguf() {
+            bail!(
+                "unsupported-adapter",
+                "{} is a model, not an adapter; give a file that convert_lora_to_gguf.py wrote",
+                folder.name
+            );
+        }
         let missing_file = |file: &str| {
             error!(
                 "missing-file",
@@ -64,8 +78,17 @@ impl Adapter {
         let config = LoraConfig::new(folder.config(CONFIG)?.ok_or_else(|| missing_file(CONFIG))?)?;
         let (file, tensors) = containers::read_adapter(folder)?
             .ok_or_else(|| missing_file("adapter_model.safetensors"))?;
+        Self::new(name, config, file, &tensors)
+    }
+
+    fn new(
+        name: &str,
+        config: LoraConfig,
+        file: Arc<File>,
+        tensors: &BTreeMap<String, Tensor>,
+    ) -> Result<Self> {
         let mut modules = BTreeMap::<String, LoraWeights>::new();
-        for (name, tensor) in &tensors {
+        for (name, tensor) in tensors {
             if TRAINING_STATE.iter().any(|part| name.contains(part)) {
                 continue;
             }
@@ -220,25 +243,24 @@ impl Adapter {
     ) -> Result<LowRank> {
         let LoraWeights { lora_a, lora_b, .. } = weights;
         let rank = weights.rank();
-        if lora_a.shape != [rank, inputs]
-            || lora_b.shape != [outputs, rank]
+        let a_shape = shape(lora_a);
+        let b_shape = shape(lora_b);
+        if a_shape != [rank, inputs]
+            || b_shape != [outputs, rank]
             || !(1..=Self::MAX_RANK).contains(&rank)
         {
             bail!(
                 "misshapen-tensor",
-                "{module} has the shapes {:?} and {:?}, which do not fit a projection from \
-                 {inputs} to {outputs} at a rank of up to {}; use the model that it was trained on",
-                lora_a.shape,
-                lora_b.shape,
+                "{module} has the shapes {a_shape:?} and {b_shape:?}, which do not fit a \
+                 projection from {inputs} to {outputs} at a rank of up to {}; use the model that \
+                 it was trained on",
                 Self::MAX_RANK
             );
         }
         let scaling = self.config.scaling(module, rank)?;
-        lora_a.float()?;
-        lora_b.float()?;
         Ok(LowRank {
-            down: scaled(lora_a, 1.0),
-            up: scaled(lora_b, scaling as f32),
+            down: scaled(lora_a, 1.0)?,
+            up: scaled(lora_b, scaling as f32)?,
         })
     }
 
@@ -257,13 +279,47 @@ impl Adapter {
     }
 }
 
-fn scaled(matrix: &Tensor, scale: f32) -> Stored {
+/// In weights, where a quantized tensor counts bytes.
+fn shape(matrix: &Tensor) -> Vec<usize> {
+    let mut shape = matrix.shape.clone();
+    if let Some(block) = BlockType::of(matrix.dtype)
+        && let Some(width) = shape.last_mut()
+    {
+        *width = *width / block.bytes * block.weights;
+    }
+    shape
+}
+
+fn scaled(matrix: &Tensor, scale: f32) -> Result<Stored> {
     let matrix = matrix.clone();
-    let width = matrix.shape[1];
-    Stored::dense([matrix.shape[0], width], Float::F32, move |rows| {
-        let values = matrix.floats(rows.start * width..rows.end * width)?;
+    let width = shape(&matrix)[1];
+    let quantized = BlockType::of(matrix.dtype).map(|block| block.matrix(matrix.clone(), None));
+    if quantized.is_none() {
+        matrix.float()?;
+    }
+    let rows = matrix.shape[0];
+    Ok(Stored::dense([rows, width], Float::F32, move |rows| {
+        let values = match &quantized {
+            Some(quantized) => quantized.read(rows)?.dequantize(),
+            None => matrix.floats(rows.start * width..rows.end * width)?,
+        };
         Ok(values.into_iter().map(|value| value * scale).collect())
-    })
+    }))
+}
+
+/// llama.cpp's converter puts Falcon-H1's multipliers into a model's weights, and into an
+/// adapter's.
+fn expect_same_multipliers(adapter: &Folder, base: &Config) -> Result<()> {
+    let in_base = base.is_on("multipliers_are_in_weights");
+    let in_adapter = adapter
+        .gguf_adapter()
+        .is_some_and(|gguf| gguf.model_type() == "falcon_h1");
+    if in_base != in_adapter {
+        return Err(unsupported(
+            "a Falcon-H1 model and its adapter must both be in GGUF, or neither",
+        ));
+    }
+    Ok(())
 }
 
 fn unsupported(cause: impl fmt::Display) -> Error {

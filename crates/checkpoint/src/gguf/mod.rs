@@ -1,5 +1,6 @@
-//! Presents a GGUF model as the Hugging Face folder that it was converted from.
+//! Presents a GGUF model or adapter as the Hugging Face folder that it was converted from.
 
+mod adapter;
 mod choice;
 mod config;
 mod families;
@@ -16,6 +17,7 @@ mod vocabulary;
 
 use std::sync::Arc;
 
+pub use adapter::GgufAdapter;
 pub use choice::choose;
 use ops::Result;
 use serde_json::Value;
@@ -29,6 +31,8 @@ pub struct Gguf {
     metadata: Config,
     config: Value,
     pub contents: Contents,
+    /// Present if the file is one. It then has no config and no contents.
+    pub adapter: Option<GgufAdapter>,
 }
 
 impl Gguf {
@@ -55,6 +59,17 @@ impl Gguf {
                 stored.push(types::locate(file, info)?);
             }
         }
+        if metadata
+            .raw("general.type")
+            .is_some_and(|kind| kind == "adapter")
+        {
+            return Ok(Self {
+                adapter: Some(GgufAdapter::new(metadata.clone(), &shards, stored)?),
+                metadata,
+                config: Value::Null,
+                contents: Contents::default(),
+            });
+        }
         let config = family.config(&metadata, &mut stored)?;
         let tensors = tensors::rename(
             family,
@@ -64,6 +79,7 @@ impl Gguf {
         Ok(Self {
             metadata,
             config,
+            adapter: None,
             contents: Contents {
                 tensors,
                 files: shards,
@@ -74,7 +90,7 @@ impl Gguf {
 
     pub fn has(&self, name: &str) -> bool {
         match name {
-            "config.json" | "generation_config.json" => true,
+            "config.json" | "generation_config.json" => self.adapter.is_none(),
             "tokenizer.json" | "tokenizer_config.json" => self.metadata.mentions(tokens::TOKENS),
             _ => false,
         }

@@ -54,7 +54,7 @@ pub fn rename(
     Ok(tensors)
 }
 
-fn insert(tensors: &mut BTreeMap<String, Tensor>, tensor: Tensor) -> Result<()> {
+pub fn insert(tensors: &mut BTreeMap<String, Tensor>, tensor: Tensor) -> Result<()> {
     if let Some(first) = tensors.insert(tensor.name.clone(), tensor) {
         bail!(
             "duplicate-tensor",
@@ -89,14 +89,16 @@ fn split_fused(family: &GgufFamily, config: &Config, tensor: Tensor) -> Result<V
     let rows = tensor.shape[0];
     match names::module(&tensor.name) {
         "ffn_gate_up_exps" => split_rows(&tensor, &[("ffn_gate_exps", rows / 2)], "ffn_up_exps"),
-        "attn_qkv" if names::in_layer(family, "attn_qkv").is_none() => {
-            let kv_heads: usize = config.require("num_key_value_heads")?;
-            let kv = kv_heads.saturating_mul(config.require("head_dim")?);
-            let q = rows.saturating_sub(kv.saturating_mul(2));
-            split_rows(&tensor, &[("attn_q", q), ("attn_k", kv)], "attn_v")
-        }
+        "attn_qkv" if names::in_layer(family, "attn_qkv").is_none() => split_qkv(config, &tensor),
         _ => Ok(vec![tensor]),
     }
+}
+
+pub fn split_qkv(config: &Config, tensor: &Tensor) -> Result<Vec<Tensor>> {
+    let kv_heads: usize = config.require("num_key_value_heads")?;
+    let kv = kv_heads.saturating_mul(config.require("head_dim")?);
+    let q = tensor.shape[0].saturating_sub(kv.saturating_mul(2));
+    split_rows(tensor, &[("attn_q", q), ("attn_k", kv)], "attn_v")
 }
 
 /// Gives each module its number of rows, and the `last` what is left.
@@ -176,7 +178,7 @@ fn as_in_transformers(family: &GgufFamily, config: &Config, mut tensor: Tensor) 
     {
         tensor.stored_as = StoredAs::PlusOne;
     }
-    if name.ends_with(".A_log") {
+    if name.ends_with(".A_log") && matches!(tensor.stored_as, StoredAs::Plain) {
         tensor.stored_as = StoredAs::NegatedExp;
     }
     tensor.name = name;

@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use checkpoint::{Adapter, Folder, HubSettings};
+use checkpoint::{Adapter, Config, Folder, HubSettings};
 use config::{Invalid, Options};
 use executor::AdapterFile;
 use models::LoraModule;
@@ -24,6 +24,7 @@ pub struct AdapterInfo {
 pub struct AdapterRegistry {
     entries: Mutex<Vec<Entry>>,
     family: &'static str,
+    config: Config,
     modules: BTreeSet<LoraModule>,
     /// `None` without slots.
     max_rank: Option<usize>,
@@ -52,6 +53,7 @@ impl AdapterRegistry {
         Ok(Self {
             entries: entries.into(),
             family: model.architecture.family,
+            config: model.config.clone(),
             modules: model.inventory.lora_modules.clone(),
             max_rank: (options.max_loras > 0).then_some(options.max_lora_rank),
             hub: HubSettings {
@@ -93,9 +95,13 @@ impl AdapterRegistry {
         self.max_rank
     }
 
-    /// The rank that the adapter in a PEFT folder or Hub repository needs.
+    /// The rank that the adapter in a PEFT folder, GGUF file or Hub repository needs.
     pub fn rank_of(&self, name: &str, path: &str) -> Result<usize> {
-        Ok(Adapter::open(name, &Folder::open(path, &self.hub)?)?.rank())
+        Ok(self.open(name, path)?.rank())
+    }
+
+    fn open(&self, name: &str, path: &str) -> Result<Adapter> {
+        Adapter::open(name, &Folder::open(path, &self.hub)?, &self.config)
     }
 
     /// Reads and checks an adapter, and then gives it the name. After an error nothing has changed.
@@ -131,7 +137,7 @@ impl AdapterRegistry {
                 "there is no slot for an adapter; start with --enable-lora"
             );
         };
-        let adapter = Adapter::open(name, &Folder::open(path, &self.hub)?)?;
+        let adapter = self.open(name, path)?;
         let rank = adapter.rank();
         if rank > max_rank {
             bail!(

@@ -17,7 +17,7 @@ const MAX_TEXT_BYTES: usize = 4096;
 pub struct LoadLoraAdapterRequest {
     /// What requests give as their `model`.
     lora_name: String,
-    /// A PEFT folder on the server, or a Hub name.
+    /// A PEFT folder or GGUF file on the server, or a Hub name.
     lora_path: String,
     /// Whether it may replace an adapter of the same name.
     load_inplace: Option<bool>,

@@ -15,8 +15,8 @@ pub struct LoraFlags {
     /// VLLM_ALLOW_RUNTIME_LORA_UPDATING=1. --lora-modules implies it
     #[arg(long)]
     enable_lora: bool,
-    /// LoRA adapters, as PEFT folders or Hub names. A request selects one by giving NAME as its
-    /// model
+    /// LoRA adapters, as PEFT folders, GGUF files or Hub names. A request selects one by giving
+    /// NAME as its model
     #[arg(long, value_name = "NAME=DIR", num_args = 1.., value_parser = lora_module)]
     lora_modules: Vec<LoraModulePath>,
     /// The number of slots, and so of adapters loaded at run time that can share a batch. Others

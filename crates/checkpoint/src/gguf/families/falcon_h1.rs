@@ -28,5 +28,6 @@ fn add_to_config(config: &mut Value, keys: &ArchMetadata) -> Result<()> {
     config["mamba_conv_bias"] = keys.has("ssm_conv1d.bias").into();
     config["mamba_rms_norm"] = keys.has("ssm_norm.weight").into();
     config["mamba_norm_before_gate"] = false.into();
+    config["multipliers_are_in_weights"] = true.into();
     Ok(())
 }
