@@ -1,5 +1,6 @@
 """Families in GGUF, stored as llama.cpp's converter stores them, against transformers."""
 
+import itertools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -10,41 +11,13 @@ import pytest
 import torch
 import transformers
 
-from helpers import tiny
-from helpers.gguf_converter import gguf_tensors, usual_keys, write
-from helpers.harness import Server, refusal
+from helpers import gguf_types, tiny
+from helpers.gguf_converter import each, fuse, gguf_tensors, swap, usual_keys, write, write_adapter
+from helpers.harness import Server, refusal, served_scores
 from helpers.hf_models import SHAPE, hf_scores, randomized
 from helpers.pooling import vectors
 
 Q8_0 = gguf.GGMLQuantizationType.Q8_0
-
-
-def each(pattern, change):
-    """Changes the tensors whose names match. `change` gives new values, or those of several modules."""
-
-    def apply(tensors):
-        for name in [name for name in tensors if re.search(pattern, name)]:
-            changed = change(tensors.pop(name))
-            if not isinstance(changed, dict):
-                tensors[name] = changed
-                continue
-            tensors |= {re.sub(pattern, module, name): values for module, values in changed.items()}
-
-    return apply
-
-
-def fuse(fused, *modules, axis=0):
-    def apply(tensors):
-        for name in [name for name in tensors if f".{modules[0]}." in name]:
-            parts = [tensors.pop(name.replace(modules[0], module)) for module in modules]
-            tensors[name.replace(modules[0], fused)] = np.concatenate(parts, axis)
-
-    return apply
-
-
-def swap(values, outer, inner):
-    """Takes the rows as `outer` runs of `inner` heads, and makes them `inner` runs of `outer`."""
-    return values.reshape(outer, inner, -1).swapaxes(0, 1).reshape(values.shape)
 
 
 def tile(values):
@@ -64,6 +37,12 @@ def split_qkvz(values):
 def split_interleaved(values):
     values = values.swapaxes(1, -1)
     return {"ffn_gate_exps": values[:, ::2], "ffn_up_exps": values[:, 1::2]}
+
+
+def group_heads(values):
+    """From two KV heads' queries, key and value in turn."""
+    parts = np.split(values.reshape(2, 4, -1), [2, 3], axis=1)
+    return np.concatenate(parts, axis=None).reshape(values.shape)
 
 
 def add_mtp_layer(tensors):
@@ -95,6 +74,8 @@ class Case:
     renames: dict = field(default_factory=dict)
     # For an architecture that the gguf package does not know.
     names_of: str = ""
+    # Of transformers' names, if the converter drops it.
+    prefix: str = ""
 
 
 YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 32}
@@ -116,6 +97,11 @@ DELTA |= {"linear_num_value_heads": 6, "linear_key_head_dim": 16, "linear_value_
 DELTA_KEYS = {"ssm.conv_kernel": 4, "ssm.state_size": 16, "ssm.group_count": 2, "ssm.time_step_rank": 6}
 DELTA_KEYS |= {"ssm.inner_size": 96, "full_attention_interval": 2}
 GEMMA4_KEYS = {"attention.key_length": 48, "attention.key_length_swa": 24, "rope.dimension_count": 48}
+MAMBA = {"state_size": 16, "num_attention_heads": 0, "num_key_value_heads": 0, "intermediate_size": 128}
+MAMBA_KEYS = {"ssm.conv_kernel": 4, "ssm.state_size": 16, "ssm.inner_size": 128, "ssm.time_step_rank": 4}
+NO_HEADS = {"attention.head_count": 0, "attention.key_length": None, "attention.layer_norm_rms_epsilon": 1e-5}
+FUSE_QKV = fuse("attn_qkv", "attn_q", "attn_k", "attn_v")
+FUSE_DELTA = [fuse("attn_qkv_gate", "attn_qkv", "attn_gate"), fuse("ssm_beta_alpha", "ssm_beta", "ssm_alpha")]
 EVEN = {"head_dim": 16}
 
 CASES = {
@@ -124,12 +110,7 @@ CASES = {
         "qwen3_5_text",
         DELTA,
         DELTA_KEYS | {"rope.dimension_sections": [2, 1, 1, 0]},
-        [
-            PLUS_ONE,
-            *TILE_VALUE_HEADS,
-            fuse("attn_qkv_gate", "attn_qkv", "attn_gate"),
-            fuse("ssm_beta_alpha", "ssm_beta", "ssm_alpha"),
-        ],
+        [PLUS_ONE, *TILE_VALUE_HEADS, *FUSE_DELTA, FUSE_QKV],
     ),
     "qwen35moe": Case(
         "qwen35moe",
@@ -145,12 +126,19 @@ CASES = {
         DELTA_KEYS,
         [PLUS_ONE, each("ssm_in", split_qkvz)],
     ),
+    "qwen3next, as first stored": Case(
+        "qwen3next",
+        "qwen3_next",
+        DELTA | MOE | {"shared_expert_intermediate_size": 24},
+        DELTA_KEYS,
+        [PLUS_ONE, FUSE_QKV],
+    ),
     "qwen2moe": Case(
         "qwen2moe",
         "qwen2_moe",
         MOE | {"shared_expert_intermediate_size": 24},
         {"expert_feed_forward_length": None},
-        [fuse("attn_qkv", "attn_q", "attn_k", "attn_v")],
+        [FUSE_QKV],
     ),
     "gpt-oss": Case(
         "gpt-oss",
@@ -199,6 +187,7 @@ CASES = {
         | {"experts.gate_up_proj": "ffn_gate_up_exps.weight"},
     ),
     "gemma": Case("gemma", "gemma", changes=[PLUS_ONE]),
+    "chatglm": Case("chatglm", "glm", changes=[FUSE_QKV]),
     "glm4": Case("glm4", "glm4"),
     "glm4moe": Case("glm4moe", "glm4_moe", GROUPED | {"use_qk_norm": True}, GROUPED_KEYS),
     "glm-dsa": Case(
@@ -265,7 +254,7 @@ CASES = {
         "ministral3",
         EVEN | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.5, "llama_4_scaling_beta": 0.3}},
         {"rope.scaling.yarn_log_multiplier": 0.5, "attention.temperature_scale": 0.3},
-        [PERMUTE, fuse("attn_qkv", "attn_q", "attn_k", "attn_v")],
+        [PERMUTE, FUSE_QKV],
     ),
     "cohere2": Case("cohere2", "cohere2", EVEN | WINDOW | {"logit_scale": 0.5}, {"logit_scale": 0.5}),
     "mellum": Case("mellum", "mellum", WINDOW | MOE, names_of="qwen3moe"),
@@ -290,20 +279,51 @@ CASES = {
         {"use_parallel_residual": False},
         [each("attn_qkv", lambda values: swap(values, 4, 3))],
     ),
+    "bloom": Case(
+        "bloom",
+        "bloom",
+        {"head_dim": 16, "num_key_value_heads": 4},
+        changes=[each("attn_qkv", lambda values: swap(values, 4, 3))],
+        prefix="transformer.",
+    ),
+    "falcon": Case(
+        "falcon",
+        "falcon",
+        {"head_dim": None, "new_decoder_architecture": True, "num_kv_heads": 2},
+        changes=[each("attn_qkv", group_heads)],
+    ),
+    "falcon, with one norm": Case("falcon", "falcon", {"head_dim": None, "num_key_value_heads": 1}),
+    "mamba": Case("mamba", "falcon_mamba", MAMBA, MAMBA_KEYS | NO_HEADS | {"ssm.dt_b_c_rms": True}),
+    "mamba2": Case(
+        "mamba2",
+        "mamba2",
+        MAMBA | {"num_heads": 4, "head_dim": 32, "n_groups": 1},
+        MAMBA_KEYS | NO_HEADS | {"ssm.group_count": 1},
+    ),
+    "jamba": Case(
+        "jamba",
+        "jamba",
+        EVEN | {"num_hidden_layers": 4, "attn_layer_period": 4, "attn_layer_offset": 3, "num_experts": 4},
+        MAMBA_KEYS | {"attention.head_count_kv": [0, 0, 0, 2]},
+    ),
 }
 
 
 def random_model(case, model_class=transformers.AutoModelForCausalLM):
-    return randomized(
-        model_class.from_config(transformers.AutoConfig.for_model(case.model_type, **SHAPE | case.settings))
-    )
+    settings = {key: value for key, value in (SHAPE | case.settings).items() if value is not None}
+    return randomized(model_class.from_config(transformers.AutoConfig.for_model(case.model_type, **settings)))
+
+
+def converted(case, model):
+    """The architecture, keys and tensors of its file."""
+    tensors = gguf_tensors(model, case.names_of or case.architecture, case.renames, case.prefix)
+    for change in case.changes:
+        change(tensors)
+    return case.architecture, usual_keys(model.config) | case.keys, tensors
 
 
 def convert(case, model, folder):
-    tensors = gguf_tensors(model, case.names_of or case.architecture, case.renames)
-    for change in case.changes:
-        change(tensors)
-    return write(folder / "a.gguf", case.architecture, usual_keys(model.config) | case.keys, tensors)
+    return write(folder / "a.gguf", *converted(case, model))
 
 
 def assert_serves(path, model, *flags, tolerance=0.01):
@@ -336,6 +356,79 @@ def test_value_heads_are_put_back_in_order_in_quantized_weights(head_dim, tmp_pa
             values[:, ::16] = 127 / 1024
     # Integer weights get int8 activations.
     assert_serves(convert(case, model, tmp_path), model, "-tp", 2, tolerance=0.05)
+
+
+def widened(name, settings=None, keys=None, changes=()):
+    """A case whose rows are whole superblocks. Its file has the converter's shapes, but not its order."""
+    case = CASES[name]
+    settings = case.settings | {"hidden_size": 256} | (settings or {})
+    return replace(case, settings=settings, keys=case.keys | (keys or {}), changes=list(changes))
+
+
+def split_wide_kv_b(values):
+    keys, values = np.split(values.reshape(2, -1, 256), [256], axis=1)
+    return {"attn_k_b": keys.swapaxes(1, 2), "attn_v_b": values}
+
+
+# Every token goes to every expert, so that rounding cannot change the routing.
+WIDE = {
+    "qwen35": widened(
+        "qwen35",
+        {"linear_num_value_heads": 8, "linear_value_head_dim": 32},
+        {"ssm.time_step_rank": 8, "ssm.inner_size": 256},
+        [*FUSE_DELTA, FUSE_QKV],
+    ),
+    "deepseek2": widened(
+        "deepseek2",
+        {"num_attention_heads": 2, "num_key_value_heads": 2, "kv_lora_rank": 256, "qk_nope_head_dim": 256}
+        | {"n_routed_experts": 2, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "moe_intermediate_size": 256}
+        | {"n_shared_experts": 1},
+        {"attention.kv_lora_rank": 256, "attention.key_length_mla": 264, "expert_group_count": 1},
+        [each("attn_kv_b", split_wide_kv_b), fuse("ffn_gate_up_exps", "ffn_gate_exps", "ffn_up_exps", axis=1)],
+    ),
+    "falcon": widened("falcon", {"ffn_hidden_size": 256}),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "kinds"),
+    [("qwen35", "Q4_K"), ("deepseek2", "Q2_K IQ3_XXS Q6_K"), ("falcon", "IQ2_S Q5_K"), ("deepseek2", "NVFP4 F8_E4M3")],
+)
+def test_quantized_rows_survive_each_view(name, kinds, tmp_path):
+    architecture, keys, plain = converted(WIDE[name], random_model(WIDE[name]))
+    kinds = itertools.cycle(kinds.split())
+    rng = np.random.default_rng(0)
+    quantized = dict(plain)
+    for tensor, values in plain.items():
+        if values.ndim > 1 and values.shape[-1] % 256 == 0 and "gate_inp" not in tensor:
+            kind = gguf_types.KINDS[next(kinds)]
+            blocks = gguf_types.quantize(values / 3, kind, rng)
+            quantized[tensor] = blocks, kind
+            plain[tensor] = gguf_types.dequantize(blocks, kind)
+            if kind.name in ["NVFP4", "F8_E4M3"]:
+                scales = np.float32([0.6, 1.5] if "exps" in tensor else [0.8])
+                quantized[tensor.replace(".weight", ".scale")] = scales
+                plain[tensor] = plain[tensor] * (scales[:, None, None] if "exps" in tensor else scales)
+    actual = served_scores(write(tmp_path / "quantized.gguf", architecture, keys, quantized), "-tp", 2)
+    # Integer weights get int8 activations.
+    assert tiny.error(actual, served_scores(write(tmp_path / "plain.gguf", architecture, keys, plain))) < 0.05
+
+
+@pytest.mark.parametrize("name", ["qwen35", "falcon"])
+def test_an_adapter_is_reordered_as_its_weights_are(name, tmp_path):
+    case = replace(CASES[name], changes=[])
+    architecture, keys, tensors = converted(case, random_model(case))
+    base = write(tmp_path / "base.gguf", architecture, keys, tensors)
+    rng = np.random.default_rng(0)
+    pairs = {}
+    for tensor in [tensor for tensor in tensors if re.search(r"(attn_qkv|attn_gate|ssm_out)\.weight", tensor)]:
+        outputs, inputs = tensors[tensor].shape
+        down, up = pairs[tensor] = [np.float32(rng.normal(0, 0.15, shape)) for shape in [(4, inputs), (outputs, 4)]]
+        tensors[tensor] = tensors[tensor] + up @ down
+    adapter = write_adapter(tmp_path / "adapter.gguf", architecture, 4, pairs)
+    merged = served_scores(write(tmp_path / "merged.gguf", architecture, keys, tensors))
+    with Server(base, "--lora-modules", f"tuned={adapter}") as server:
+        assert tiny.error(server.scores(tiny.TOKENS, model="tuned"), merged) < 0.01
 
 
 def test_a_key_or_a_tensor_that_is_not_understood_is_refused(tmp_path):

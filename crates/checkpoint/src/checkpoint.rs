@@ -6,7 +6,7 @@ use std::ops::Bound;
 use ops::{Error, Float, Result, Role, Source, Stored, Weight, WeightSpec, bail, error};
 
 use crate::containers::{self, Contents};
-use crate::formats::{self, ModuleTensors};
+use crate::formats::{self, BlockType, ModuleTensors};
 use crate::tensor::{Dtype, Tensor};
 use crate::{Declared, Folder};
 
@@ -229,6 +229,9 @@ impl Source for Checkpoint {
             && INTEGER_TENSORS.iter().any(|suffix| name.ends_with(suffix))
         {
             return integer_vector(tensor, len);
+        }
+        if let Some(block_type) = BlockType::of(tensor.dtype) {
+            return block_type.vector(tensor, len);
         }
         if tensor.len() != len {
             return Err(formats::misshapen(&tensor, &[len]));

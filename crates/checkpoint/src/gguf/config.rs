@@ -89,6 +89,10 @@ impl GgufFamily {
 
 fn most_heads(keys: &ArchMetadata) -> Result<usize> {
     let key = "attention.head_count";
+    // Mamba has none.
+    if keys.has("ssm_in.weight") && keys.raw(key).is_some_and(|count| *count == 0) {
+        return Ok(1);
+    }
     if !keys.raw(key).is_some_and(Value::is_array) {
         return keys.size(key);
     }
@@ -125,7 +129,7 @@ fn refuse_unsupported_keys(keys: &ArchMetadata, hidden_size: usize, head_dim: us
         let expected = "true: a decoder with attention in both directions is not supported";
         return Err(keys.invalid(key, expected));
     }
-    let rotary_dim = keys.get("rope.dimension_count")?.unwrap_or(head_dim);
+    let rotary_dim = rope::rotary_dim(keys, head_dim)?;
     let usual_values = [
         ("attention.value_length", head_dim as f64),
         ("attention.key_length_swa", head_dim as f64),

@@ -78,6 +78,25 @@ impl<'a> ArchMetadata<'a> {
         self.metadata.require(&self.full_key(key))
     }
 
+    /// As a size, but it may be 0.
+    pub fn count(&self, key: &str) -> Result<usize> {
+        match self.raw(key) {
+            Some(value) if *value == 0 => Ok(0),
+            _ => self.size(key),
+        }
+    }
+
+    /// A value for each layer, from one for all or from a list, which may go on into the MTP layers.
+    pub fn by_layer(&self, key: &str) -> Result<Option<Vec<Value>>> {
+        match self.raw(key) {
+            Some(Value::Array(values)) => match values.get(..self.num_layers) {
+                Some(values) => Ok(Some(values.into())),
+                None => Err(self.invalid(key, "a value for each layer")),
+            },
+            value => Ok(value.map(|value| vec![value.clone(); self.num_layers])),
+        }
+    }
+
     /// Reads 0 as absent.
     pub fn nonzero(&self, key: &str) -> Result<Option<f64>> {
         Ok(self.get::<f64>(key)?.filter(|&number| number != 0.0))

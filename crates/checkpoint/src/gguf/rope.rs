@@ -27,6 +27,12 @@ pub fn base(keys: &ArchMetadata) -> Result<f64> {
     Ok(keys.nonzero("rope.freq_base")?.unwrap_or(DEFAULT_BASE))
 }
 
+/// It is 0 in a model without positions.
+pub fn rotary_dim(keys: &ArchMetadata, head_dim: usize) -> Result<usize> {
+    let key = "rope.dimension_count";
+    keys.raw(key).map_or(Ok(head_dim), |_| keys.count(key))
+}
+
 pub fn add_to_config(config: &mut Value, keys: &ArchMetadata, head_dim: usize) -> Result<()> {
     let tensors = keys.tensors;
     let base = base(keys)?;
@@ -34,7 +40,7 @@ pub fn add_to_config(config: &mut Value, keys: &ArchMetadata, head_dim: usize) -
     if keys.architecture != "gemma3" {
         config["rope_theta"] = base.into();
     }
-    let rotary_dim: usize = keys.get("rope.dimension_count")?.unwrap_or(head_dim);
+    let rotary_dim = rotary_dim(keys, head_dim)?;
     if rotary_dim != head_dim {
         config["partial_rotary_factor"] = partial_rotary_factor(rotary_dim, head_dim).into();
     }

@@ -78,6 +78,8 @@ pub enum StoredAs {
     PlusOne,
     /// Mamba's `A_log` in GGUF.
     NegatedExp,
+    /// Ling 3's `A_log` in GGUF.
+    Exp,
 }
 
 /// Whether a model has asked for a tensor. A clone starts unmarked.
@@ -339,6 +341,7 @@ impl Tensor {
                 StoredAs::Plain => *value,
                 StoredAs::PlusOne => *value - 1.0,
                 StoredAs::NegatedExp => (-*value).ln(),
+                StoredAs::Exp => value.ln(),
             };
         }
         if let Some(value) = values.iter().find(|value| !value.is_finite()) {

@@ -52,6 +52,15 @@ impl Tensor {
         joined
     }
 
+    /// The same for one or more views.
+    pub fn concatenate(mut parts: Vec<Self>) -> Self {
+        if parts.len() == 1 {
+            return parts.remove(0);
+        }
+        let rest = parts.split_off(parts.len() / 2);
+        Self::concatenate(parts).followed_by(Self::concatenate(rest))
+    }
+
     fn viewed(&self, sizes: &[usize], strides: Vec<usize>) -> Self {
         let mut view = self.clone();
         view.shape = sizes.into();

@@ -18,6 +18,8 @@ struct Indexer {
     head_dim: usize,
     block_size: usize,
     top_k: usize,
+    /// GGUF has a projection each for queries and keys.
+    is_split: bool,
 }
 
 pub fn read(config: &Config) -> Result<Architecture> {
@@ -118,6 +120,7 @@ impl Indexer {
             head_dim: config.require("indexer_head_dim")?,
             block_size,
             top_k: config.require::<usize>("indexer_budget")? / block_size,
+            is_split: config.or("index_qk_proj_is_split", false)?,
         }))
     }
 
@@ -132,11 +135,22 @@ impl Indexer {
         let rope = &c.attention.rope;
         let norm = |name| c.norm.at(module.at(name), dim);
         let first_key = self.num_heads * dim;
-        let qk_proj = module
-            .linear("index_qk_proj")
-            .with_role(Role::Exact)
-            .weight(first_key + dim, x.width());
-        let k_proj = qk_proj.rows(first_key..first_key + dim);
+        let weight = |name, outputs| {
+            let linear = module.linear(name).with_role(Role::Exact);
+            linear.weight(outputs, x.width())
+        };
+        let (q_proj, k_proj) = if self.is_split {
+            (
+                weight("index_q_proj", first_key),
+                weight("index_k_proj", dim),
+            )
+        } else {
+            let both = weight("index_qk_proj", first_key + dim);
+            (
+                both.rows(0..first_key),
+                both.rows(first_key..first_key + dim),
+            )
+        };
         let keys = b.gemm(Gemm::column_parallel(vec![k_proj], Epilogue::Plain), x);
         let compression = Compression {
             tokens_per_entry: self.block_size,
@@ -145,7 +159,6 @@ impl Indexer {
             ..Compression::default()
         };
         let cache = b.compress(compression, keys, dim)?;
-        let q_proj = qk_proj.rows(0..first_key);
         let queries = nn::index_queries(b, q_proj, x, dim, norm("q_layernorm"), rope.clone());
         let scoring = IndexScoring::Lightning { selects_tail: true };
         b.select_keys(cache, self.top_k, scoring, &[queries])

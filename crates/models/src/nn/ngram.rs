@@ -6,7 +6,7 @@ use ops::{Conv1dShape, Result, Role, RowwiseOp};
 
 use super::{GatedResidual, conv1d_weight};
 use crate::config_keys::count_or;
-use crate::graph::{Builder, Mix, Module, Recurrent, Value};
+use crate::graph::{Builder, Mix, Module, Recurrent, Value, Vector};
 
 const MAX_NGRAM_SIZE: usize = 8;
 /// Of all layers together.
@@ -19,6 +19,7 @@ pub struct NgramConfig {
     ngram_size: usize,
     /// The rows of each head of each layer, which all are different primes.
     head_sizes: Vec<u32>,
+    multipliers: Option<Vec<i64>>,
     head_dim: usize,
     row_multiple: usize,
     num_shards: usize,
@@ -59,15 +60,26 @@ impl NgramConfig {
         let Some(&eos_token_id) = config.one_or_many("eos_token_id")?.first() else {
             return Err(config.invalid("eos_token_id", "given, since it ends n-grams"));
         };
+        let primes = (base..).filter(|&size| is_prime(size));
+        let head_sizes = Vec::from_iter(primes.take(num_heads * layers.len()));
+        // GGUF has these two in keys, not in tensors.
+        config.expect("ngram_heads_vocab_sizes", head_sizes.clone())?;
+        let multipliers = config.get::<Vec<i64>>("layer_multipliers")?;
+        if multipliers
+            .as_ref()
+            .is_some_and(|all| all.len() != ngram_size)
+        {
+            return Err(config.invalid("layer_multipliers", "one for each token of an n-gram"));
+        }
+        // From GGUF it is the whole table's size.
+        let row_multiple = config.or("make_ngram_vocab_size_divisible_by", 128u32)?;
         Ok(Some(Self {
             ngram_size,
-            head_sizes: (base..)
-                .filter(|&size| is_prime(size))
-                .take(num_heads * layers.len())
-                .collect(),
+            head_sizes,
+            multipliers,
             layers: layers.into_iter().map(|id| id - 1).collect(),
             head_dim: embed_dim / num_heads,
-            row_multiple: config.or("make_ngram_vocab_size_divisible_by", 128)?,
+            row_multiple: row_multiple.max(1) as usize,
             num_shards: count_or(config, "split_ngram_parts", 512)?.max(1),
             conv_kernel_size: config.or("ple_conv_kernel_size", 4)?,
             eos_token_id,
@@ -135,7 +147,10 @@ impl NgramConfig {
                     .with_role(Role::Vocabulary)
                     .weight(shard_rows.min(rows - first), self.head_dim)
             });
-        let multipliers = module.vector("layer_multipliers", 4 * self.ngram_size);
+        let multipliers = match &self.multipliers {
+            Some(numbers) => Vector::Computed(numbers.iter().flat_map(in_words).collect()),
+            None => module.vector("layer_multipliers", 4 * self.ngram_size),
+        };
         b.embed_ngrams(
             shards.collect(),
             self.ngram_size,
@@ -144,6 +159,11 @@ impl NgramConfig {
             self.eos_token_id,
         )
     }
+}
+
+/// As a checkpoint gives a vector of 64-bit integers.
+fn in_words(number: &i64) -> [f32; 4] {
+    std::array::from_fn(|word| f32::from((number >> (16 * word)) as u16))
 }
 
 fn is_prime(number: u32) -> bool {

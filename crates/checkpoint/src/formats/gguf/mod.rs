@@ -12,9 +12,9 @@ use std::sync::{Arc, OnceLock};
 use ops::{Common, Float, Form, Result, Stored, Superblock, Weight, WeightSpec, bail};
 
 use super::quantized::{QuantizedReader, ScaleReader};
-use super::{Format, ModuleTensors, QuantScheme, fp8};
+use super::{Format, ModuleTensors, QuantScheme, fp8, misshapen};
 use crate::Config;
-use crate::tensor::{Dtype, Tensor};
+use crate::tensor::{Dtype, StoredAs, Tensor};
 
 pub const FORMAT: Format = Format {
     methods: &["gguf"],
@@ -143,6 +143,18 @@ impl BlockType {
             }
             Ok(weight)
         })
+    }
+
+    /// llama.cpp's quantizer takes some tables for matrices, such as DeepSeek-V4's position biases.
+    pub fn vector(self, tensor: Tensor, len: usize) -> Result<Stored> {
+        let matrix = self.matrix(tensor.clone(), None);
+        let is_plain = matches!(tensor.stored_as, StoredAs::Plain);
+        if !is_plain || matrix.spec.outputs * matrix.spec.inputs != len {
+            return Err(misshapen(&tensor, &[len]));
+        }
+        Ok(Stored::dense([len, 1], Float::F32, move |rows| {
+            Ok(matrix.values()?[rows].into())
+        }))
     }
 
     fn common(&self, tensor: &Tensor, scale: Option<&Tensor>) -> Result<Arc<Common>> {

@@ -64,7 +64,7 @@ pub fn add_mla(config: &mut Value, keys: &ArchMetadata) -> Result<()> {
             Ok(plain)
         }
     };
-    let rope_dim = keys.size("rope.dimension_count")?;
+    let rope_dim = keys.count("rope.dimension_count")?;
     config["qk_rope_head_dim"] = rope_dim.into();
     config["qk_nope_head_dim"] = size("attention.key_length")?
         .saturating_sub(rope_dim)

@@ -7,7 +7,7 @@ use super::{GgufFamily, deepseek2, shared};
 use crate::gguf::metadata::ArchMetadata;
 use crate::gguf::names::Names;
 
-const INDEXER: Names = &[
+pub const INDEXER: Names = &[
     ("indexer.attn_q_b", "self_attn.indexer.wq_b"),
     ("indexer.attn_k", "self_attn.indexer.wk"),
     ("indexer.k_norm", "self_attn.indexer.k_norm"),
@@ -27,7 +27,7 @@ pub const GLM_DSA: GgufFamily = GgufFamily {
     ..DEEPSEEK32
 };
 
-const SIZES: [(&str, &str); 3] = [
+pub const INDEXER_SIZES: [(&str, &str); 3] = [
     ("attention.indexer.head_count", "index_n_heads"),
     ("attention.indexer.key_length", "index_head_dim"),
     ("attention.indexer.top_k", "index_topk"),
@@ -36,7 +36,7 @@ const SIZES: [(&str, &str); 3] = [
 const CONTEXT_OF_GLM_5_2: usize = 1 << 20;
 
 fn add_to_config(config: &mut Value, keys: &ArchMetadata) -> Result<()> {
-    shared::add_sizes(config, keys, &SIZES)?;
+    shared::add_sizes(config, keys, &INDEXER_SIZES)?;
     deepseek2::add_mla(config, keys)?;
     keys.expect("expert_gating_func", shared::SIGMOID)?;
     shared::add_grouped_experts(config, keys)

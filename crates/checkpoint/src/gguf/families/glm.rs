@@ -1,4 +1,4 @@
-//! GLM-4-0414, GLM-4.5 to 4.7 and Solar Open in GGUF.
+//! ChatGLM, GLM-4, GLM-4.5 to 4.7 and Solar Open in GGUF.
 
 use super::{GgufFamily, shared};
 
@@ -13,6 +13,13 @@ pub const GLM4: GgufFamily = GgufFamily {
         Ok(())
     },
     ..GgufFamily::new("glm4", "glm4")
+};
+
+pub const CHATGLM: GgufFamily = GgufFamily {
+    name: "chatglm",
+    model_type: "glm",
+    layer_names: &[&[("ffn_up", "mlp.gate_up_proj")]],
+    ..GLM4
 };
 
 pub const GLM4_MOE: GgufFamily = GgufFamily {

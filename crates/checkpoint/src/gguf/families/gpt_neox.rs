@@ -30,7 +30,7 @@ pub const GPT_NEOX: GgufFamily = GgufFamily {
 };
 
 /// GGUF has all queries, then all keys and then all values, and transformers has them by head.
-fn restore(config: &Config, tensor: Tensor) -> Result<Vec<Tensor>> {
+pub fn restore(config: &Config, tensor: Tensor) -> Result<Vec<Tensor>> {
     if names::module(&tensor.name) != "attn_qkv" {
         return Ok(vec![tensor]);
     }

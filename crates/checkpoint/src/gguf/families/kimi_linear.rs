@@ -7,7 +7,7 @@ use super::{GgufFamily, deepseek2, shared};
 use crate::gguf::metadata::ArchMetadata;
 use crate::gguf::names::Names;
 
-const DELTA_ATTENTION: Names = &[
+pub const DELTA_ATTENTION: Names = &[
     ("ssm_conv1d_q", "self_attn.q_conv1d"),
     ("ssm_conv1d_k", "self_attn.k_conv1d"),
     ("ssm_conv1d_v", "self_attn.v_conv1d"),
@@ -34,11 +34,16 @@ const SIZES: [(&str, &str); 3] = [
 ];
 
 fn add_to_config(config: &mut Value, keys: &ArchMetadata) -> Result<()> {
+    add_hybrid(config, keys)?;
+    config["norm_topk_prob"] = true.into();
+    Ok(())
+}
+
+/// Delta attention in some layers and MLA in the others, with DeepSeek-V3's experts.
+pub fn add_hybrid(config: &mut Value, keys: &ArchMetadata) -> Result<()> {
     shared::add_sizes(config, keys, &SIZES)?;
     shared::add_recurrent_layers(config, keys, "linear_attention")?;
     deepseek2::add_mla(config, keys)?;
     keys.expect("expert_gating_func", shared::SIGMOID)?;
-    shared::add_grouped_experts(config, keys)?;
-    config["norm_topk_prob"] = true.into();
-    Ok(())
+    shared::add_grouped_experts(config, keys)
 }

@@ -2,27 +2,34 @@
 
 mod afmoe;
 mod apertus;
+mod bailing;
 mod bert;
+mod bloom;
 mod cohere;
 mod deepseek2;
 mod deepseek32;
+mod deepseek4;
 mod ernie4_5;
 mod exaone;
+mod falcon;
 mod falcon_h1;
 mod gemma;
 mod gemma3n;
 mod gemma4;
 mod glm;
+mod glm5_next;
 mod gpt2;
 mod gpt_neox;
 mod gpt_oss;
 mod granite;
 mod hunyuan;
+mod jamba;
 mod kimi_linear;
 mod laguna;
 mod lfm2;
 mod llama;
 mod llama4;
+mod mamba;
 mod mellum;
 mod mimo2;
 mod minimax;
@@ -34,6 +41,7 @@ mod olmo;
 mod phi;
 mod qwen;
 mod qwen3_5;
+mod qwen4;
 mod shared;
 mod stablelm;
 mod starcoder2;
@@ -69,7 +77,9 @@ pub struct GgufFamily {
 const FAMILIES: &[GgufFamily] = &[
     afmoe::AFMOE,
     apertus::APERTUS,
+    bailing::BAILING_MOE3,
     bert::BERT,
+    bloom::BLOOM,
     cohere::COMMAND_R,
     cohere::COHERE2,
     cohere::COHERE2_MOE,
@@ -77,18 +87,22 @@ const FAMILIES: &[GgufFamily] = &[
     deepseek2::MISTRAL4,
     deepseek32::DEEPSEEK32,
     deepseek32::GLM_DSA,
+    deepseek4::DEEPSEEK4,
     ernie4_5::ERNIE4_5,
     ernie4_5::ERNIE4_5_MOE,
     exaone::EXAONE4,
     exaone::EXAONE_MOE,
+    falcon::FALCON,
     falcon_h1::FALCON_H1,
     gemma::GEMMA,
     gemma::GEMMA2,
     gemma::GEMMA3,
     gemma3n::GEMMA3N,
     gemma4::GEMMA4,
+    glm::CHATGLM,
     glm::GLM4,
     glm::GLM4_MOE,
+    glm5_next::GLM5_NEXT,
     gpt2::GPT2,
     gpt2::STARCODER,
     gpt_neox::GPT_NEOX,
@@ -99,6 +113,7 @@ const FAMILIES: &[GgufFamily] = &[
     hunyuan::HUNYUAN_DENSE,
     hunyuan::HUNYUAN_MOE,
     hunyuan::HY_V3,
+    jamba::JAMBA,
     kimi_linear::KIMI_LINEAR,
     laguna::LAGUNA,
     lfm2::LFM2,
@@ -109,6 +124,8 @@ const FAMILIES: &[GgufFamily] = &[
     llama::SEED_OSS,
     llama::SMOLLM3,
     llama4::LLAMA4,
+    mamba::MAMBA,
+    mamba::MAMBA2,
     mellum::MELLUM,
     mimo2::MIMO2,
     minimax::MINIMAX_M2,
@@ -132,6 +149,7 @@ const FAMILIES: &[GgufFamily] = &[
     qwen3_5::QWEN3_5,
     qwen3_5::QWEN3_5_MOE,
     qwen3_5::QWEN3_NEXT,
+    qwen4::QWEN4_EXP,
     stablelm::STABLELM,
     starcoder2::STARCODER2,
     step3::STEP35,

@@ -10,7 +10,7 @@ use crate::gguf::names::Names;
 use crate::gguf::{names, tensors};
 use crate::tensor::Tensor;
 
-const LINEAR_ATTENTION: Names = &[
+pub const LINEAR_ATTENTION: Names = &[
     ("attn_qkv", "linear_attn.in_proj_qkv"),
     ("attn_gate", "linear_attn.in_proj_z"),
     ("ssm_beta", "linear_attn.in_proj_b"),
@@ -49,7 +49,7 @@ const SIZES: [(&str, &str); 4] = [
     ("ssm.time_step_rank", "linear_num_value_heads"),
 ];
 
-fn add_to_config(config: &mut Value, keys: &ArchMetadata) -> Result<()> {
+pub fn add_to_config(config: &mut Value, keys: &ArchMetadata) -> Result<()> {
     shared::add_sizes(config, keys, &SIZES)?;
     let value_heads = keys.size("ssm.time_step_rank")?;
     if !value_heads.is_multiple_of(keys.size("ssm.group_count")?) {
@@ -106,12 +106,36 @@ impl Heads {
         };
         grouped.ok_or_else(|| tensors::misfit(&tensor))
     }
+
+    /// The projections in a tensor that has `sizes` rows of them for each key head in turn.
+    fn ungroup<const N: usize>(&self, tensor: &Tensor, sizes: [usize; N]) -> Result<[Tensor; N]> {
+        let mut start = 0;
+        let parts = sizes.into_iter().map_while(|size| {
+            start += size;
+            tensor.rows_of_groups(self.key, start - size..start)
+        });
+        let parts = <[Tensor; N]>::try_from(Vec::from_iter(parts)).ok();
+        parts
+            .filter(|_| start * self.key == tensor.shape[0])
+            .ok_or_else(|| tensors::misfit(tensor))
+    }
 }
 
-fn restore(config: &Config, tensor: Tensor) -> Result<Vec<Tensor>> {
+/// Whether the tensor's layer has linear attention. `attn_qkv` may be in either kind.
+fn is_linear(config: &Config, tensor: &Tensor) -> Result<bool> {
+    let layer = names::split_layer(&tensor.name).map_or(0, |(layer, _)| layer);
+    if let Some(types) = config.raw("layer_types") {
+        return Ok(types[layer] == "linear_attention");
+    }
+    let interval: usize = config.or("full_attention_interval", 4)?;
+    Ok(layer % interval != interval - 1)
+}
+
+pub fn restore(config: &Config, tensor: Tensor) -> Result<Vec<Tensor>> {
     let heads = Heads::read(config)?;
     let qkv_rows = heads.qk_rows.saturating_add(heads.value_rows);
     let parts = match names::module(&tensor.name) {
+        "attn_qkv" if !is_linear(config, &tensor)? => tensors::split_qkv(config, &tensor)?,
         "attn_qkv_gate" => tensors::split_rows(&tensor, &[("attn_qkv", qkv_rows)], "attn_gate")?,
         "ssm_beta_alpha" => {
             tensors::split_rows(&tensor, &[("ssm_beta", tensor.shape[0] / 2)], "ssm_alpha")?
@@ -127,20 +151,29 @@ fn restore(config: &Config, tensor: Tensor) -> Result<Vec<Tensor>> {
         .collect()
 }
 
-/// Qwen3-Next keeps its order of heads, and `ssm_ba` has each key head's rows together.
+/// Qwen3-Next keeps its order of heads. `ssm_ba` has each key head's rows together, as has `ssm_in`
+/// in older files.
 fn restore_next(config: &Config, tensor: Tensor) -> Result<Vec<Tensor>> {
-    if names::module(&tensor.name) != "ssm_ba" {
-        return Ok(vec![tensor]);
-    }
     let heads = Heads::read(config)?;
-    let count = heads.values_per_key;
-    if tensor.shape[0] != 2 * count * heads.key {
-        return Err(tensors::misfit(&tensor));
+    match names::module(&tensor.name) {
+        "attn_qkv" if !is_linear(config, &tensor)? => tensors::split_qkv(config, &tensor),
+        "ssm_ba" => {
+            let [beta, alpha] = heads.ungroup(&tensor, [heads.values_per_key; 2])?;
+            Ok(vec![
+                tensors::view_as(&tensor, "ssm_beta", Some(beta))?,
+                tensors::view_as(&tensor, "ssm_alpha", Some(alpha))?,
+            ])
+        }
+        "ssm_in" => {
+            let key = heads.qk_rows / 2 / heads.key;
+            let value = heads.value_rows / heads.key;
+            let [q, k, v, z] = heads.ungroup(&tensor, [key, key, value, value])?;
+            let qkv = Tensor::concatenate(vec![q, k, v]);
+            Ok(vec![
+                tensors::view_as(&tensor, "attn_qkv", Some(qkv))?,
+                tensors::view_as(&tensor, "attn_gate", Some(z))?,
+            ])
+        }
+        _ => Ok(vec![tensor]),
     }
-    let part =
-        |module, rows| tensors::view_as(&tensor, module, tensor.rows_of_groups(heads.key, rows));
-    Ok(vec![
-        part("ssm_beta", 0..count)?,
-        part("ssm_alpha", count..2 * count)?,
-    ])
 }

@@ -78,7 +78,9 @@ pub fn add_recurrent_layers(
 ) -> Result<()> {
     let key = "attention.head_count_kv";
     let invalid = || keys.invalid(key, "a count for each layer, the same for all that attend");
-    let counts: Vec<u32> = keys.get(key)?.ok_or_else(invalid)?;
+    let mut counts: Vec<u32> = keys.get(key)?.ok_or_else(invalid)?;
+    // It may go on into the MTP layers.
+    counts.truncate(keys.num_layers);
     let kv_heads = counts.iter().copied().max().unwrap_or(0);
     if counts.len() != keys.num_layers
         || counts.iter().any(|&count| count != 0 && count != kv_heads)
