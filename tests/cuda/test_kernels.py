@@ -14,7 +14,7 @@ def test_every_kernel_compiles_with_no_spills():
         return run("doctor", "--compile-for", architecture, env={"VIRTUAL_ENV": sys.prefix}).stdout
 
     with ThreadPoolExecutor(2) as pool:
-        assert all(said.count("ok  ") == 31 for said in pool.map(compiled, ["sm_80", "sm_86", "sm_89", "sm_90a"]))
+        assert all(said.count("ok  ") == 37 for said in pool.map(compiled, ["sm_80", "sm_86", "sm_89", "sm_90a"]))
 
 
 def test_every_kernel_is_right_under_the_sanitizers():
@@ -22,9 +22,12 @@ def test_every_kernel_is_right_under_the_sanitizers():
         flags = [f"--kernel={name}" for name in names]
         return run("doctor", "--no-bench", *flags, env=environment(1, sanitized=True)).stdout.count("ok  ")
 
-    groups = [["f16", "common", "fp8"], ["int", "codebook", "delta", "Mamba", "convolution", "indexer"]]
+    groups = [
+        ["f16", "common", "fp8", "Q2_K", "Q3_K", "Q4_K"],
+        ["int", "codebook", "binary", "Q6_K", "IQ4_XS", "delta", "Mamba", "convolution", "indexer"],
+    ]
     with ThreadPoolExecutor(2) as pool:
-        assert sum(pool.map(checked, groups)) == 73
+        assert sum(pool.map(checked, groups)) == 91
 
 
 @pytest.mark.parametrize(
@@ -32,6 +35,8 @@ def test_every_kernel_is_right_under_the_sanitizers():
     [
         ("int4 by 128", "0xc300c300=>0xc301c300", 1, "FAIL  int4 by 128 zeros, skinny GEMM"),
         ("codebook by 16", "0x7362 : 0x5140=>0x5140 : 0x7362", 1, "FAIL  codebook by 16, skinny GEMM"),
+        ("Q3_K", "<HIGH_WORDS, LOW_WORDS>=><HIGH_WORDS, 0>", 1, "FAIL  Q3_K, skinny GEMM"),
+        ("Q2_K", "field * INTEGER_BITS=>0", 1, "FAIL  Q2_K, skinny GEMM"),
         ("int8 by row", "cp_async_wait<STAGES - 2>=>cp_async_wait<STAGES - 1>", 70, "never awaited"),
         ("int8 by row", "__syncthreads();\n        prefetch(=>prefetch(", 1, "FAIL  int8 by row, tiled GEMM"),
         ("int8 by row", "min_u32(output, matrix->outputs - 1)=>output", 1, "heap-buffer-overflow"),

@@ -8,7 +8,8 @@ constexpr int UNROLLED_FRAGMENTS = ALIGNED ? FRAGMENTS : 1;
 // registers, and its warps split K.
 KERNEL(gemm_skinny, GemmParams, SKINNY_THREADS) {
     constexpr u32 WARPS = SKINNY_THREADS / 32;
-    constexpr u32 PREFETCH_DEPTH = !ALIGNED ? 1 : BITS == 4 ? 2 : 4;
+    // As many K tiles as leave two blocks room in the registers.
+    constexpr u32 PREFETCH_DEPTH = !ALIGNED ? 1 : BITS >= 3 && BITS < 8 ? 2 : 4;
     __shared__ float totals[WARPS][SKINNY_M][17];
     const BlockTile block = block_tile(params, blockIdx.z, blockIdx.y, SKINNY_M);
     const u32 first_n = 16 * blockIdx.x;
@@ -20,7 +21,7 @@ KERNEL(gemm_skinny, GemmParams, SKINNY_THREADS) {
     }
     const WeightRow rows[2] = {block.row(first_n + quad), block.row(first_n + quad + 8)};
     const Codebook codebooks[2] = {block.first, block.second};
-    const u32 k_tiles = block.first->row_bytes / 64;
+    const u32 k_tiles = params.stride / TILE_K;
     auto inputs = [&](u32 token) {
         return params.inputs +
                (u64)(block.first_token + min_u32(token, block.tokens - 1)) * params.stride;
@@ -28,7 +29,7 @@ KERNEL(gemm_skinny, GemmParams, SKINNY_THREADS) {
     const u16* tokens[2] = {inputs(quad), inputs(quad + 8)};
     float acc[2][4] = {};
     for (u32 first_k_tile = warp; first_k_tile < k_tiles; first_k_tile += WARPS * PREFETCH_DEPTH) {
-        Vec128 codes[PREFETCH_DEPTH][2];
+        Chunk codes[PREFETCH_DEPTH][2];
         ChunkQuantParams quant[PREFETCH_DEPTH][2];
 #pragma unroll
         for (u32 i = 0; i < 2 * PREFETCH_DEPTH; i++) {
@@ -36,8 +37,8 @@ KERNEL(gemm_skinny, GemmParams, SKINNY_THREADS) {
             if (k_tile >= k_tiles) {
                 continue;
             }
-            codes[i / 2][i % 2] = load_streaming(rows[i % 2].codes + 64 * k_tile + 16 * chunk);
-            quant[i / 2][i % 2].load(rows[i % 2], TILE_K * k_tile + CHUNK_K * chunk);
+            codes[i / 2][i % 2].load(rows[i % 2].codes, 4 * k_tile + chunk);
+            quant[i / 2][i % 2].load(rows[i % 2].scales, TILE_K * k_tile + CHUNK_K * chunk);
         }
 #pragma unroll
         for (u32 i = 0; i < PREFETCH_DEPTH; i++) {
@@ -78,7 +79,7 @@ KERNEL(gemm_skinny, GemmParams, SKINNY_THREADS) {
 // A pipeline stage holds one K tile of each weight row, then a plane of inputs for each fragment.
 // The padding avoids bank conflicts.
 constexpr u32 PLANE_BYTES = TILE_M * 64 + 128 / FRAGMENTS;
-constexpr u32 STAGE_BYTES = TILE_N * 64 + FRAGMENTS * PLANE_BYTES;
+constexpr u32 STAGE_BYTES = STAGED_CODE_BYTES + FRAGMENTS * PLANE_BYTES;
 static_assert(STAGES * STAGE_BYTES <= TILE_SHARED && TILE_M * (TILE_N + 4) * 4 <= TILE_SHARED, "");
 
 // For many tokens, which is compute-bound. Each warp multiplies 32 weight rows by all of the
@@ -95,7 +96,7 @@ KERNEL(gemm_tiled, GemmParams, TILE_N) {
     }
     const u32 chunk = threadIdx.x % 4;
     const u32 n = threadIdx.x / 32 * 32 + threadIdx.x % 32 / 4;
-    const u32 k_tiles = block.first->row_bytes / 64;
+    const u32 k_tiles = params.stride / TILE_K;
     const u32 begin = k_tiles * split / params.splits;
     const u32 end = k_tiles * (split + 1) / params.splits;
     auto thread_row = [&](u32 i) { return block.row(first_n + n + 8 * i); };
@@ -107,8 +108,7 @@ KERNEL(gemm_tiled, GemmParams, TILE_N) {
         if (k_tile < end) {
 #pragma unroll
             for (u32 i = 0; i < 4; i++) {
-                cp_async(stage + 64 * (n + 8 * i) + 16 * chunk,
-                         rows[i].codes + 64 * k_tile + 16 * chunk);
+                stage_codes(stage, n + 8 * i, rows[i].codes, k_tile, chunk);
             }
 #pragma unroll
             for (u32 step = 0; step < TILE_M * 4 * FRAGMENTS / THREADS; step++) {
@@ -118,7 +118,7 @@ KERNEL(gemm_tiled, GemmParams, TILE_N) {
                 const u16* from =
                     params.inputs +
                     (u64)(block.first_token + min_u32(token, block.tokens - 1)) * params.stride;
-                u8* to = stage + TILE_N * 64 + piece % FRAGMENTS * PLANE_BYTES + 64 * token +
+                u8* to = stage + STAGED_CODE_BYTES + piece % FRAGMENTS * PLANE_BYTES + 64 * token +
                          piece / FRAGMENTS * 16;
                 cp_async(to, (const u8*)(from + TILE_K * k_tile + 8 * piece), token < block.tokens);
             }
@@ -130,7 +130,7 @@ KERNEL(gemm_tiled, GemmParams, TILE_N) {
     ChunkQuantParams next[4];
 #pragma unroll
     for (u32 i = 0; i < 4; i++) {
-        next[i].load(rows[i], TILE_K * begin + CHUNK_K * chunk);
+        next[i].load(rows[i].scales, TILE_K * begin + CHUNK_K * chunk);
     }
     for (u32 stage = 0; stage < STAGES - 1; stage++) {
         prefetch(begin + stage);
@@ -141,12 +141,12 @@ KERNEL(gemm_tiled, GemmParams, TILE_N) {
         prefetch(k_tile + STAGES - 1);
         const u8* stage = shared + (k_tile - begin) % STAGES * STAGE_BYTES;
         const u32 input = TILE_K * k_tile + CHUNK_K * chunk;
-        Vec128 codes[4];
+        Chunk codes[4];
 #pragma unroll
         for (u32 i = 0; i < 4; i++) {
-            codes[i] = *(const Vec128*)(stage + 64 * (n + 8 * i) + 16 * chunk);
+            codes[i].read_staged(stage, 4 * (n + 8 * i) + chunk);
             quant[i] = next[i];
-            next[i].load(rows[i], input + TILE_K);
+            next[i].load(rows[i].scales, input + TILE_K);
         }
 #pragma unroll UNROLLED_FRAGMENTS
         for (u32 fragment = 0; fragment < FRAGMENTS; fragment++) {
@@ -161,8 +161,9 @@ KERNEL(gemm_tiled, GemmParams, TILE_N) {
                 if (column >= COLUMNS / 2 && block.tokens <= TILE_M / 2) {
                     continue;
                 }
-                Vec128 inputs = *(const Vec128*)(stage + TILE_N * 64 + fragment * PLANE_BYTES +
-                                                 512 * column + threadIdx.x % 32 * 16);
+                Vec128 inputs =
+                    *(const Vec128*)(stage + STAGED_CODE_BYTES + fragment * PLANE_BYTES +
+                                     512 * column + threadIdx.x % 32 * 16);
                 mma_fragment(acc[0][column], weights[0], weights[1], inputs);
                 mma_fragment(acc[1][column], weights[2], weights[3], inputs);
             }

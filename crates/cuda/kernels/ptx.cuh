@@ -36,6 +36,12 @@ DEVICE Vec128 load_streaming(const u8* from) {
     return w;
 }
 
+DEVICE u64 load_streaming_u64(const u8* from) {
+    u64 w;
+    asm("ld.global.nc.L1::no_allocate.u64 %0, [%1];" : "=l"(w) : "l"(from));
+    return w;
+}
+
 // Starts a 16-byte copy to shared memory. Writes zeros unless `is_valid`.
 DEVICE void cp_async(u8* to, const u8* from, bool is_valid = true) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
@@ -87,6 +93,15 @@ DEVICE void mma_bf16(float (&c)[4], const Vec128& a, u32 b0, u32 b1) {
 
 DEVICE void mma_f16(float (&c)[4], const Vec128& a, u32 b0, u32 b1) {
     MMA("f16");
+}
+
+// (a & mask) ^ b. With two constants, the compiler would make two instructions of it.
+DEVICE u32 and_xor(u32 a, u32 mask, u32 b) {
+    u32 bits;
+    asm("lop3.b32 %0, %1, %2, %3, %4;"
+        : "=r"(bits)
+        : "r"(a), "r"(mask), "r"(b), "n"((0xf0 & 0xcc) ^ 0xaa));
+    return bits;
 }
 
 DEVICE u32 pack_bf16(float low, float high) {

@@ -1,102 +1,37 @@
-// Weight dequantization, for the format that FORM, BITS, INPUT, GROUP, SCALE, ZERO, OFFSET, RUNS_ON
-// and ALIGNED describe.
-//
-// Weights are row-major and not swizzled. A dot product may add its terms in any order, so each
-// lane reads a chunk of 16 consecutive bytes of a row, and the matching inputs of each token. Four
-// chunks make a K tile. A fragment is eight weights, which feed two MMA instructions.
-
-constexpr u32 CHUNK_K = 128 / BITS;
-constexpr u32 TILE_K = 4 * CHUNK_K;
-constexpr u32 FRAGMENTS = CHUNK_K / 8;
-// Per-channel scales are applied once to the accumulator, not to each weight.
-constexpr bool SCALES_ACCUMULATOR = FORM != FORM_DENSE && GROUP == 0 && !OFFSET;
-constexpr u32 FRAGMENTS_PER_SCALE = RUNS_ON                ? 1
-                                    : GROUP % CHUNK_K == 0 ? FRAGMENTS
-                                    : GROUP % 16 == 0      ? 2
-                                                           : 1;
-
-// A group's raw bits. They are converted on use, so that the load's latency stays hidden.
-struct QuantParams {
-    u32 scale;
-    u32 zero;
-    u32 offset;
-};
-
-DEVICE u32 scale_bits(const u8* scales, u32 i) {
-    return SCALE == TYPE_F32   ? ((const u32*)scales)[i]
-           : SCALE == TYPE_FP8 ? scales[i]
-                               : ((const u16*)scales)[i];
-}
-
-DEVICE float scale_value(u32 bits) {
-    return SCALE == TYPE_F32    ? __uint_as_float(bits)
-           : SCALE == TYPE_F16  ? from_f16(bits)
-           : SCALE == TYPE_BF16 ? from_bf16(bits)
-                                : from_fp8(bits);
-}
+// Weight dequantization, to the 16-bit floats that INPUT names.
 
 struct WeightRow {
     const WeightHeader* matrix;
-    const u8* codes;
-    const u8* scales;
-    const u8* zeros;
-    const u8* offsets;
-    u32 lead;
-    u32 last_group;
+    RowCodes codes;
+    RowScales scales;
 
     // An output beyond the last is clamped to it.
-    DEVICE WeightRow(const WeightHeader* matrix, u32 output) : matrix(matrix) {
-        u64 row = min_u32(output, matrix->outputs - 1);
-        u64 groups = row * matrix->groups;
-        u32 width = SCALE == TYPE_F32 ? 4 : SCALE == TYPE_FP8 ? 1 : 2;
-        codes = section<u8>(matrix, HEADER_BYTES + row * matrix->row_bytes);
-        scales = section<u8>(matrix, matrix->scales + groups * width);
-        offsets = section<u8>(matrix, matrix->offsets + groups * width);
-        zeros = section<u8>(matrix, matrix->zeros + groups);
-        lead = RUNS_ON ? (matrix->lead + row * matrix->inputs) % (GROUP + !GROUP) : 0;
-        last_group = matrix->groups - 1;
+    static DEVICE u64 clamped(const WeightHeader* matrix, u32 output) {
+        return min_u32(output, matrix->outputs - 1);
     }
 
-    DEVICE QuantParams quant_params(u32 input) const {
-        if (FORM == FORM_DENSE) {
-            return {};
-        }
-        u32 group = GROUP ? min_u32((input + lead) / (GROUP + !GROUP), last_group) : 0;
-        return {scale_bits(scales, group), ZERO == ZERO_PER_GROUP ? zeros[group] : (u32)ZERO,
-                OFFSET ? scale_bits(offsets, group) : 0};
-    }
+    DEVICE WeightRow(const WeightHeader* matrix, u32 output)
+        : matrix(matrix),
+          codes{section<u8>(matrix, HEADER_BYTES + clamped(matrix, output) * matrix->row_bytes),
+                matrix->high_plane},
+          scales(matrix, clamped(matrix, output)) {}
 
     DEVICE float channel_scale() const {
-        return SCALES_ACCUMULATOR ? scale_value(scale_bits(scales, 0)) : 1;
+        return SCALES_ACCUMULATOR ? scales.at(0).scale(0) : 1;
     }
 
     // One dequantized weight, without `channel_scale`.
     DEVICE float operator[](u32 input) const {
+        u32 code = codes[input];
         if (FORM == FORM_DENSE) {
-            return INPUT == TYPE_F16 ? from_f16(((const u16*)codes)[input])
-                                     : from_bf16(((const u16*)codes)[input]);
+            return INPUT == TYPE_F16 ? from_f16(code) : from_bf16(code);
         }
-        QuantParams group_quant = quant_params(input);
-        u32 nibble = FORM == FORM_CODEBOOK ? input % 8 : input % 8 / 2 + input % 2 * 4;
-        u32 code = BITS == 8 ? codes[input] : ((const u32*)codes)[input / 8] >> 4 * nibble & 15;
-        float value = FORM == FORM_FP8 ? from_fp8(code)
-                      : FORM == FORM_CODEBOOK
-                          ? matrix->levels[code % 16]
-                          : (float)(BITS == 8 ? code ^ 0x80 : code) - group_quant.zero;
-        return SCALES_ACCUMULATOR ? value
-                                  : value * scale_value(group_quant.scale) +
-                                        (OFFSET ? scale_value(group_quant.offset) : 0);
-    }
-};
-
-struct ChunkQuantParams {
-    QuantParams groups[FRAGMENTS / FRAGMENTS_PER_SCALE];
-
-    DEVICE void load(const WeightRow& row, u32 first_input) {
-#pragma unroll
-        for (u32 i = 0; i < FRAGMENTS / FRAGMENTS_PER_SCALE; i++) {
-            groups[i] = row.quant_params(first_input + 8 * FRAGMENTS_PER_SCALE * i);
-        }
+        QuantParams quant = scales.at(input);
+        float value = FORM == FORM_FP8        ? from_fp8(code)
+                      : FORM == FORM_CODEBOOK ? matrix->levels[code % 16]
+                      : FORM == FORM_BINARY ? 2.0f * code - 1
+                                            : (float)(BITS == 8 ? code ^ 0x80 : code) - quant.zero;
+        return SCALES_ACCUMULATOR ? value : value * quant.scale(input) + quant.offset(input);
     }
 };
 
@@ -123,19 +58,20 @@ struct Codebook {
 };
 
 // Dequantizes one fragment of a chunk to four pairs of 16-bit floats.
-DEVICE Vec128 dequantize(const WeightRow& row, const Codebook& codebook, const Vec128& chunk,
+DEVICE Vec128 dequantize(const WeightRow& row, const Codebook& codebook, const Chunk& chunk,
                          const ChunkQuantParams& quant, u32 first_input, u32 fragment) {
-    if (FORM == FORM_DENSE) {
-        return chunk;
-    }
     Vec128 pairs;
-    const QuantParams& group_quant = quant.groups[fragment / FRAGMENTS_PER_SCALE];
-    float scale = scale_value(group_quant.scale);
-    float offset = OFFSET ? scale_value(group_quant.offset) : 0;
+    const QuantParams& group_quant = quant.of(fragment);
+    float scale = group_quant.scale(8 * fragment);
+    float offset = group_quant.offset(8 * fragment);
 #pragma unroll
     for (u32 i = 0; i < 4; i++) {
         u32& pair = pairs.word[i];
-        u32 codes = chunk.word[(BITS == 8 ? 2 * fragment + i / 2 : fragment) % 4];
+        u32 codes = chunk.word[(4 * fragment + i) * 2 * BITS / 32];
+        if (FORM == FORM_DENSE) {
+            pair = codes;
+            continue;
+        }
         if (!ALIGNED) {
             // A group may end within the fragment.
             pair = pack_bf16(row[first_input + 8 * fragment + 2 * i],
@@ -148,9 +84,12 @@ DEVICE Vec128 dequantize(const WeightRow& row, const Codebook& codebook, const V
             u32 four = codes >> 16 * (i / 2);
             pair = __byte_perm(codebook.look_up(0, four), codebook.look_up(1, four),
                                i % 2 ? 0x7362 : 0x5140);
-        } else if (BITS == 4) {
+        } else if (FORM == FORM_BINARY) {
+            // A set bit clears the sign of -1.
+            pair = insert_pair<1, 15>(chunk.word, 4 * fragment + i, 0xbf80bf80);
+        } else if (BITS < 8) {
             // In bf16 these bits are 128 + code, 1, and -(128 + zero).
-            pair = fma_bf16((codes >> 4 * i & 0x000f000f) | 0x43004300, 0x3f803f80,
+            pair = fma_bf16(chunk.pair(4 * fragment + i, 0x43004300), 0x3f803f80,
                             group_quant.zero * 0x10001 + 0xc300c300);
         } else {
             // The same in f32, next to 2^23. The difference has at most eight bits, so its high

@@ -5,10 +5,10 @@ use std::time::Instant;
 
 use ops::{
     Attention, BLOCK_TOKENS, Backend, Batch, CacheSpec, Device, Epilogue, Float, Form, Heads,
-    LayerCacheSpec, Part, Projection, Result, Slice, Stored, WeightSpec,
+    LayerCacheSpec, Part, Projection, Result, Slice, Stored, Superblock, WeightSpec,
 };
 
-use crate::layout::Format;
+use crate::format::Format;
 use crate::memory::Tensor;
 use crate::{Cuda, Gpu, PlannedSizes, Settings};
 
@@ -96,8 +96,14 @@ impl Bench {
             (Form::with_zeros(4), 128),
             (Form::Codebook, 64),
         ];
-        for (form, group) in forms {
-            let spec = WeightSpec::quantized(outputs, width, form, group, Float::F16);
+        let one_level = forms
+            .map(|(form, group)| WeightSpec::quantized(outputs, width, form, group, Float::F16));
+        // The two types of a Q4_K_M file, which only models of such a width have.
+        let two_levels = [Superblock::Q4K, Superblock::Q6K]
+            .into_iter()
+            .filter(|_| width.is_multiple_of(Superblock::INPUTS))
+            .map(|superblock| WeightSpec::in_superblocks(outputs, width, superblock));
+        for spec in one_level.into_iter().chain(two_levels) {
             let mut load = |seed| {
                 let parts = vec![Part {
                     weight: Stored::random("bench", spec, seed as u64),

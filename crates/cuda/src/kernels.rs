@@ -9,7 +9,7 @@ use ops::{Float, Result};
 use crate::Gpu;
 use crate::ffi::driver::{Context, Function, Module};
 use crate::ffi::nvrtc;
-use crate::layout::Format;
+use crate::format::Format;
 use crate::params::{self, ROW_THREADS, SAMPLE_THREADS};
 
 /// Stores compiled kernels between runs. A damaged entry must count as a miss.
@@ -72,7 +72,14 @@ impl Program {
             Self::Common => (Vec::new(), sources!("rows.cu", "moe.cu", "sample.cu")),
             Self::Gemm(format) => (
                 format.defines(),
-                sources!("weights.cuh", "epilogue.cuh", "gemm.cu", "embed.cu"),
+                sources!(
+                    "codes.cuh",
+                    "scales.cuh",
+                    "weights.cuh",
+                    "epilogue.cuh",
+                    "gemm.cu",
+                    "embed.cu"
+                ),
             ),
             Self::GatedDeltaNet {
                 key_dim,

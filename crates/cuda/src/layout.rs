@@ -5,106 +5,15 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use bytemuck::{bytes_of, cast_slice};
-use ops::{Common, Float, Form, Result, Stored, Weight, WeightSpec, ZeroPoint};
+use ops::{Common, Float, Form, Result, Stored, Weight, WeightSpec};
 
-use crate::params::{self, HEADER_BYTES, TILE_M, TILE_N, WeightHeader};
+use crate::format::Format;
+use crate::params::{HEADER_BYTES, WeightHeader};
 
 /// The number of weights that a thread packs and uploads at once.
 const CHUNK_WEIGHTS: usize = 2 << 20;
-
-/// Everything that the GEMM kernels are specialized for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Format {
-    pub(crate) form: Form,
-    /// The quantization group size, or zero for per-channel scales.
-    pub(crate) group: usize,
-    pub(crate) scale: Float,
-    pub(crate) runs_on: bool,
-    /// Whether every group begins at a multiple of eight inputs.
-    pub(crate) is_aligned: bool,
-}
-
-impl Format {
-    pub fn of(spec: &WeightSpec) -> Self {
-        // f32 weights are stored as bf16, for the tensor cores.
-        let form = if matches!(spec.form, Form::Dense(float) if float != Float::F16) {
-            Form::Dense(Float::Bf16)
-        } else {
-            spec.form
-        };
-        let group = if spec.groups() > 1 { spec.group } else { 0 };
-        let is_aligned =
-            group.is_multiple_of(8) && (!spec.runs_on || spec.inputs.is_multiple_of(8));
-        Self {
-            form,
-            group,
-            scale: spec.scale,
-            runs_on: spec.runs_on,
-            is_aligned,
-        }
-    }
-
-    /// The activation type that this crate's GEMM kernels use with it.
-    pub(crate) fn input_type(self) -> u32 {
-        if self.form == Form::Dense(Float::F16) {
-            params::TYPE_F16
-        } else {
-            params::TYPE_BF16
-        }
-    }
-
-    /// The activation type for a W8A8 GEMM in cuBLASLt, which needs per-channel scales.
-    pub(crate) fn quantized_input_type(self) -> Option<u32> {
-        if self.group != 0 {
-            None
-        } else if self.form == Form::Fp8 {
-            Some(params::TYPE_FP8)
-        } else if self.form == Form::symmetric(8) {
-            Some(params::TYPE_I8)
-        } else {
-            None
-        }
-    }
-
-    /// `inputs`, rounded up to whole K tiles.
-    pub(crate) fn padded(self, inputs: usize) -> usize {
-        inputs.next_multiple_of(512 / self.form.bits())
-    }
-
-    fn stages(self) -> u32 {
-        if self.form.bits() == 4 { 3 } else { 4 }
-    }
-
-    pub(crate) fn tile_shared_bytes(self) -> u32 {
-        self.stages() * (64 * TILE_N + 16 / self.form.bits() as u32 * 64 * TILE_M + 128)
-    }
-
-    pub(crate) fn defines(self) -> Vec<(&'static str, u32)> {
-        let (form, zero) = match self.form {
-            Form::Dense(_) => (params::FORM_DENSE, 0),
-            Form::Affine {
-                zero: ZeroPoint::Fixed(zero),
-                ..
-            } => (params::FORM_AFFINE, zero.into()),
-            Form::Affine { .. } | Form::Binary => (params::FORM_AFFINE, params::ZERO_PER_GROUP),
-            Form::Codebook => (params::FORM_CODEBOOK, 0),
-            Form::Fp8 => (params::FORM_FP8, 0),
-        };
-        vec![
-            ("FORM", form),
-            ("BITS", self.form.bits() as u32),
-            ("INPUT", self.input_type()),
-            ("GROUP", self.group as u32),
-            ("SCALE", params::dtype_of(self.scale)),
-            ("ZERO", zero),
-            ("OFFSET", self.form.has_offsets().into()),
-            ("RUNS_ON", self.runs_on.into()),
-            ("ALIGNED", self.is_aligned.into()),
-            ("STAGES", self.stages()),
-            ("TILE_SHARED", self.tile_shared_bytes()),
-        ]
-    }
-}
+/// The size of a piece of a row that the kernels copy at once.
+const PIECE_BYTES: usize = 16;
 
 pub struct Layout {
     pub format: Format,
@@ -117,8 +26,23 @@ impl Layout {
     pub fn new(spec: &WeightSpec) -> Self {
         let format = Format::of(spec);
         let groups = spec.outputs * spec.groups();
-        let row_bytes = format.padded(spec.inputs) * format.form.bits() / 8;
+        let [low_bytes, high_bytes] = plane_bytes(format, spec.inputs);
+        let row_bytes = low_bytes + high_bytes;
         let mut end = HEADER_BYTES as usize + spec.outputs * row_bytes;
+        // Kernels read whole K tiles, which may reach past the last row.
+        let read_end = if format.form.bits() < 8 {
+            end + 3 * PIECE_BYTES
+        } else {
+            end
+        };
+        let floats = 1 + usize::from(spec.form.has_offsets());
+        let (scales, integer_bytes) = match format.integer_bits() {
+            Some(bits) => (
+                spec.outputs * spec.superblocks() * floats,
+                groups * floats * bits / 8,
+            ),
+            None => (groups, 0),
+        };
         let mut section = |is_present: bool, bytes: usize| {
             if !is_present {
                 return 0;
@@ -128,14 +52,19 @@ impl Layout {
             start
         };
         let header = WeightHeader {
-            scales: section(groups > 0, groups * spec.scale.bytes()),
-            offsets: section(spec.form.has_offsets(), groups * spec.scale.bytes()),
+            scales: section(groups > 0, scales * spec.scale.bytes()),
+            offsets: section(
+                spec.form.has_offsets() && format.integer_bits().is_none(),
+                groups * spec.scale.bytes(),
+            ),
+            integers: section(integer_bytes > 0, integer_bytes),
             zeros: section(spec.form.has_zeros(), groups),
             order: section(spec.permuted, 4 * spec.inputs),
             input_scale: section(spec.input_scaled, 4 * spec.inputs),
             outputs: spec.outputs as u32,
             inputs: spec.inputs as u32,
             row_bytes: row_bytes as u32,
+            high_plane: low_bytes as u32,
             groups: spec.groups() as u32,
             multiplier: 1.0,
             ..WeightHeader::default()
@@ -143,7 +72,7 @@ impl Layout {
         Self {
             format,
             header,
-            bytes: end.next_multiple_of(256),
+            bytes: end.max(read_end).next_multiple_of(256),
         }
     }
 
@@ -219,7 +148,9 @@ impl Layout {
             scales,
             offsets,
             zeros,
+            integers,
             row_bytes,
+            high_plane,
             ..
         } = self.header;
         let mut packed = vec![0; rows.len() * row_bytes as usize];
@@ -236,21 +167,25 @@ impl Layout {
                         *byte = code ^ 0x80;
                     }
                 }
-                // Kernels unpack integers in pairs, one from each half of a word, and codebook
-                // indices in order.
                 Form::Affine { .. } | Form::Binary => {
-                    pack_nibbles(codes, [0, 16, 4, 20, 8, 24, 12, 28], packed)
+                    let [low_bits, high_bits] = self.format.plane_bits();
+                    let (low, high) = packed.split_at_mut(high_plane as usize);
+                    pack_plane(codes, 0, low_bits, low);
+                    pack_plane(codes, low_bits, high_bits, high);
                 }
-                Form::Codebook => pack_nibbles(codes, [0, 4, 8, 12, 16, 20, 24, 28], packed),
+                // Kernels look up codebook indices in order.
+                Form::Codebook => pack_words::<8>(codes, 0, |input| 4 * input, packed),
             }
         }
         write(
             HEADER_BYTES as usize + rows.start * row_bytes as usize,
             &packed,
         )?;
+        let (scale_values, integer_bytes) = self.scale_levels(weight);
         let sections = [
-            (scales, spec.scale.encode_all(&weight.scales)),
+            (scales, spec.scale.encode_all(&scale_values)),
             (offsets, spec.scale.encode_all(&weight.offsets)),
+            (integers, integer_bytes),
             (zeros, weight.zeros.clone()),
         ];
         for (offset, bytes) in sections {
@@ -261,46 +196,81 @@ impl Layout {
         }
         Ok(())
     }
+
+    /// The values of the `scales` section, and the bytes of the `integers` section.
+    fn scale_levels(&self, weight: &Weight) -> (Vec<f32>, Vec<u8>) {
+        if self.format.superblock.is_none() {
+            return (weight.scales.clone(), Vec::new());
+        }
+        let floats = interleave(&weight.super_scales, &weight.super_offsets);
+        let integers = interleave(&weight.scales, &weight.offsets);
+        let byte = |integer: f32| integer as i8 as u8;
+        let bytes = match self.format.integer_bits() {
+            None => Vec::new(),
+            Some(4) => integers
+                .chunks(2)
+                .map(|pair| byte(pair[0]) | byte(pair[1]) << 4)
+                .collect(),
+            Some(_) => integers.into_iter().map(byte).collect(),
+        };
+        (floats, bytes)
+    }
 }
 
+/// The size of a row's low plane, and of its high plane.
+fn plane_bytes(format: Format, inputs: usize) -> [usize; 2] {
+    // cuBLASLt may read wider codes, as rows of whole K tiles. Narrow ones have K tiles so long
+    // that padding would add a tenth to a small model.
+    let inputs = if format.form.bits() < 8 {
+        inputs
+    } else {
+        format.padded(inputs)
+    };
+    format
+        .plane_bits()
+        .map(|bits| (inputs * bits).div_ceil(8).next_multiple_of(PIECE_BYTES))
+}
+
+/// Each scale with its offset after it, if there are offsets.
+fn interleave(scales: &[f32], offsets: &[f32]) -> Vec<f32> {
+    if offsets.is_empty() {
+        return scales.to_vec();
+    }
+    let pairs = scales.iter().zip(offsets);
+    pairs
+        .flat_map(|(&scale, &offset)| [scale, offset])
+        .collect()
+}
+
+/// Packs `bits` of each code, from `first_bit` on. Kernels unpack integers in pairs, one from each
+/// half of a word.
+fn pack_plane(codes: &[u8], first_bit: usize, bits: usize, plane: &mut [u8]) {
+    let shift = |input: usize| bits * (input / 2) + 16 * (input % 2);
+    match bits {
+        0 => {}
+        1 => pack_words::<32>(codes, first_bit, shift, plane),
+        2 => pack_words::<16>(codes, first_bit, shift, plane),
+        _ => pack_words::<8>(codes, first_bit, shift, plane),
+    }
+}
+
+/// Fills each word with `CODES` codes, whose places `shift` gives.
 #[inline(always)]
-fn pack_nibbles(codes: &[u8], shifts: [u32; 8], packed: &mut [u8]) {
-    for (word, codes) in packed.as_chunks_mut().0.iter_mut().zip(codes.chunks(8)) {
+fn pack_words<const CODES: usize>(
+    codes: &[u8],
+    first_bit: usize,
+    shift: impl Fn(usize) -> usize,
+    packed: &mut [u8],
+) {
+    let mask = (1 << (32 / CODES)) - 1;
+    let shifts: [usize; CODES] = std::array::from_fn(shift);
+    for (word, codes) in packed.as_chunks_mut().0.iter_mut().zip(codes.chunks(CODES)) {
         *word = codes
             .iter()
             .zip(shifts)
             .fold(0u32, |word, (&code, shift)| {
-                word | u32::from(code & 15) << shift
+                word | (u32::from(code) >> first_bit & mask) << shift
             })
             .to_le_bytes();
-    }
-}
-
-impl std::fmt::Display for Format {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self.form {
-            Form::Dense(float) => return f.write_str(float.name()),
-            Form::Affine { bits, .. } => write!(f, "int{bits}"),
-            Form::Binary => write!(f, "binary"),
-            Form::Codebook => write!(f, "codebook"),
-            Form::Fp8 => write!(f, "fp8"),
-        }?;
-        if self.group == 0 {
-            write!(f, " by row")
-        } else {
-            write!(f, " by {}", self.group)
-        }?;
-        let extras = [
-            (self.form.has_zeros(), "zeros"),
-            (self.form.has_offsets(), "offsets"),
-            (self.runs_on, "run-on"),
-            (!self.is_aligned, "ragged"),
-        ];
-        for (is_present, extra) in extras {
-            if is_present {
-                write!(f, " {extra}")?;
-            }
-        }
-        Ok(())
     }
 }

@@ -8,6 +8,7 @@ mod check;
 mod device;
 mod fast_path;
 mod ffi;
+mod format;
 mod gemm;
 mod gpu;
 mod graphs;

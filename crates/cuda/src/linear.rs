@@ -6,8 +6,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 use ops::{Activation, Common, Device, Epilogue, Projection, Result};
 
 use crate::ffi::driver::{Context, Pinned};
+use crate::format::Format;
 use crate::kernels::{self, Kernel, Program};
-use crate::layout::{Format, Layout};
+use crate::layout::Layout;
 use crate::memory::Region;
 use crate::params::{self, Address, EpilogueParams, ROW_THREADS, SKINNY_THREADS, TILE_N, View};
 use crate::{Cuda, WeightSlot};

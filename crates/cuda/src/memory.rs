@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use ops::{CacheSpec, Feature, Footprint, Result, WeightSpec, bail};
+use ops::{CacheSpec, Feature, Footprint, Result, Superblock, WeightSpec, bail};
 
 use crate::ffi::blas;
 use crate::ffi::driver::{Buffer, Context};
-use crate::layout::{Format, Layout};
+use crate::format::Format;
+use crate::layout::Layout;
 use crate::params::{Address, View};
 use crate::{moe, queue};
 
@@ -188,6 +189,22 @@ impl Scratch {
 /// Sizes are the same on every GPU, so planning needs none.
 pub struct GpuFootprint;
 
+impl GpuFootprint {
+    /// Whether a GPU keeps weights of this type in over 5% more bytes than they are stored in.
+    pub fn widens(spec: &WeightSpec) -> bool {
+        // So large that headers and padding do not count.
+        let inputs = 256 * Superblock::INPUTS;
+        let is_per_channel = spec.group == spec.inputs && spec.superblock.is_none();
+        let large = WeightSpec {
+            outputs: 1024,
+            inputs,
+            group: if is_per_channel { inputs } else { spec.group },
+            ..*spec
+        };
+        100 * Self.weight(&large) > 105 * large.bytes()
+    }
+}
+
 impl Footprint for GpuFootprint {
     fn weight(&self, spec: &WeightSpec) -> u64 {
         Layout::new(spec).bytes as u64
@@ -244,5 +261,37 @@ impl Footprint for GpuFootprint {
     /// The LM head's weights are read once per this many rows.
     fn logit_rows(&self) -> usize {
         128
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ops::{Float, Form};
+
+    use super::*;
+
+    fn is_at_stored_width(spec: &WeightSpec) -> bool {
+        100 * GpuFootprint.weight(spec) <= 105 * spec.bytes()
+    }
+
+    #[test]
+    fn only_the_grid_types_and_tq1_are_widened() {
+        for superblock in Superblock::ALL {
+            let spec = WeightSpec::in_superblocks(512, 768, superblock);
+            let is_widened = superblock.grid().is_some() || superblock == Superblock::Tq1;
+            assert_eq!(GpuFootprint::widens(&spec), is_widened, "{superblock:?}");
+            assert_eq!(is_at_stored_width(&spec), !is_widened, "{superblock:?}");
+            // No more than 4-bit codes, a byte for each 16, and an f16.
+            assert!(!is_widened || GpuFootprint.weight(&spec) <= 512 * 3 * 146 + 256);
+        }
+    }
+
+    #[test]
+    fn rows_that_end_within_a_k_tile_keep_their_stored_width() {
+        for bits in [2, 3, 4, 5, 6, 8] {
+            let spec = WeightSpec::quantized(576, 576, Form::symmetric(bits), 32, Float::F16);
+            assert!(is_at_stored_width(&spec), "{bits} bits");
+            assert!(!GpuFootprint::widens(&spec));
+        }
     }
 }

@@ -58,10 +58,12 @@ constants! {
     TYPE_FP8 = 3;
     TYPE_I8 = 4;
     TYPE_I32 = 5;
+    TYPE_E8M0 = 6;
     FORM_DENSE = 0;
     FORM_AFFINE = 1;
     FORM_CODEBOOK = 2;
     FORM_FP8 = 3;
+    FORM_BINARY = 4;
     NORM_NONE = 0;
     NORM_RMS = 1;
     NORM_GEMMA_RMS = 2;
@@ -87,6 +89,7 @@ constants! {
     EPILOGUE_MULTIPLY = 5;
     EPILOGUE_SCALE = 6;
     ZERO_PER_GROUP = 256;
+    SUPERBLOCK_INPUTS = ops::Superblock::INPUTS as u32;
     NO_ROW = u32::MAX;
     NO_TOKEN = u32::MAX;
     PENDING = ops::PENDING;
@@ -132,6 +135,8 @@ structures! {
         scales: u64,
         offsets: u64,
         zeros: u64,
+        /// The lower level, where scales have two.
+        integers: u64,
         order: u64,
         input_scale: u64,
         bias: Address = "const float* @",
@@ -143,7 +148,8 @@ structures! {
         lead: u32,
         /// Of its outputs, with their bias.
         multiplier: f32,
-        padding: u32,
+        /// Where the high bits of the codes begin in a row.
+        high_plane: u32,
         levels: [f32; 16] = "float @[16]",
     }
     CopyRowsParams {
@@ -538,7 +544,8 @@ pub fn dtype_of(float: Float) -> u32 {
         Float::F32 => TYPE_F32,
         Float::F16 => TYPE_F16,
         Float::Bf16 => TYPE_BF16,
-        Float::E4m3 | Float::E8m0 => TYPE_FP8,
+        Float::E4m3 => TYPE_FP8,
+        Float::E8m0 => TYPE_E8M0,
     }
 }
 

@@ -82,6 +82,10 @@ DEVICE Vec128 load_streaming(const u8* from) {
     return *(const Vec128*)from;
 }
 
+DEVICE u64 load_streaming_u64(const u8* from) {
+    return *(const u64*)from;
+}
+
 DEVICE void cp_async(u8* to, const u8* from, bool is_valid = true) {
     Vec128 words = is_valid ? *(const Vec128*)from : Vec128{};
     *(Vec128*)to = {{~0u, ~0u, ~0u, ~0u}};
@@ -177,6 +181,10 @@ DEVICE void mma_bf16(float (&c)[4], const Vec128& a, u32 b0, u32 b1) {
 DEVICE void mma_f16(float (&c)[4], const Vec128& a, u32 b0, u32 b1) {
     MmaLane self = {c, a, {b0, b1}};
     twin_warp_collective(&self, mma_of_warp<true>);
+}
+
+DEVICE u32 and_xor(u32 a, u32 mask, u32 b) {
+    return (a & mask) ^ b;
 }
 
 DEVICE u32 pack_bf16(float low, float high) {

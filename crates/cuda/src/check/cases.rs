@@ -3,7 +3,7 @@
 use ops::{Backend, Float, Result, StateSpec};
 
 use super::harness::Harness;
-use crate::layout::Format;
+use crate::format::Format;
 use crate::params::{TYPE_FP8, TYPE_I8};
 
 #[derive(Clone, Copy)]

@@ -1,11 +1,12 @@
 //! The GEMM case for one weight format: every way that models use a linear layer, on odd shapes.
 
 use ops::{
-    Activation, Addend, Backend, Epilogue, Float, Mlp, NormKind, Part, Result, Stored, WeightSpec,
+    Activation, Addend, Backend, Epilogue, Float, Mlp, NormKind, Part, Result, Stored, Superblock,
+    WeightSpec,
 };
 
 use super::harness::{Harness, random_values};
-use crate::layout::Format;
+use crate::format::Format;
 
 const SWIGLU_OAI: Activation = Activation::SwigluOai {
     alpha: 1.7,
@@ -27,10 +28,13 @@ impl Weights {
             group,
             runs_on,
             is_aligned,
+            superblock,
             ..
         } = self.format;
         let width = min_inputs.max((2 * group).next_multiple_of(128));
-        if runs_on {
+        if superblock.is_some() {
+            width.next_multiple_of(Superblock::INPUTS)
+        } else if runs_on {
             width.next_multiple_of(8) + usize::from(!is_aligned) * 3
         } else {
             width
@@ -42,6 +46,7 @@ impl Weights {
             form,
             group,
             scale,
+            superblock,
             runs_on,
             ..
         } = self.format;
@@ -57,6 +62,7 @@ impl Weights {
         let stored = Stored::random(
             "check",
             WeightSpec {
+                superblock,
                 runs_on,
                 permuted: is_permuted,
                 input_scaled: is_permuted,

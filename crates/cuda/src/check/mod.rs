@@ -24,9 +24,9 @@ pub use result::CheckResult;
 use result::max_error;
 
 use crate::fast_path::FastPath;
+use crate::format::Format;
 use crate::graphs::GraphCache;
 use crate::kernels::Program;
-use crate::layout::Format;
 use crate::tensor_parallel::Vote;
 use crate::{Cuda, Gpu, PlannedSizes, Settings};
 

@@ -1,9 +1,9 @@
 //! The programs that `tokenmill doctor` checks.
 
-use ops::{Float, Form, ZeroPoint};
+use ops::{Float, Form, Superblock, WeightSpec, ZeroPoint};
 
+use crate::format::Format;
 use crate::kernels::Program;
-use crate::layout::Format;
 
 /// Together they cover every path through the kernel sources.
 pub fn representative_programs() -> Vec<Program> {
@@ -11,8 +11,16 @@ pub fn representative_programs() -> Vec<Program> {
         form,
         group,
         scale,
+        superblock: None,
         runs_on: false,
         is_aligned: group.is_multiple_of(8),
+    };
+    let in_superblocks = |superblock| {
+        Format::of(&WeightSpec::in_superblocks(
+            1,
+            Superblock::INPUTS,
+            superblock,
+        ))
     };
     let formats = [
         format(Form::Dense(Float::Bf16), 0, Float::F32),
@@ -24,8 +32,8 @@ pub fn representative_programs() -> Vec<Program> {
         format(Form::with_zeros(4), 128, Float::F16),
         format(
             Form::Affine {
-                bits: 4,
-                zero: ZeroPoint::Fixed(8),
+                bits: 5,
+                zero: ZeroPoint::Fixed(16),
                 offset: true,
             },
             24,
@@ -41,6 +49,12 @@ pub fn representative_programs() -> Vec<Program> {
             is_aligned: false,
             ..format(Form::Codebook, 64, Float::F32)
         },
+        format(Form::Binary, 128, Float::E8m0),
+        in_superblocks(Superblock::Q2K),
+        in_superblocks(Superblock::Q3K),
+        in_superblocks(Superblock::Q4K),
+        in_superblocks(Superblock::Q6K),
+        in_superblocks(Superblock::Iq4Xs),
     ];
     let heads = [
         (128, Float::Bf16),

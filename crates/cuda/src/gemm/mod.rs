@@ -213,7 +213,7 @@ impl Cuda {
     /// holds their partial sums.
     fn split_k(&self, pass: &GemmPass, gemm: &GemmParams, blocks: usize) -> usize {
         let to_fill_gpu = 2 * self.gpu.multiprocessors / blocks;
-        let k_tiles = gemm.stride as usize * pass.format.form.bits() / 512;
+        let k_tiles = gemm.stride as usize / pass.format.tile_inputs();
         let split_bytes = 4 * gemm.rows as usize * (gemm.part_count * gemm.partial_stride) as usize;
         to_fill_gpu
             .min(k_tiles / MIN_K_TILES_PER_SPLIT)
