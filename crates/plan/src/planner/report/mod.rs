@@ -2,11 +2,15 @@
 
 mod refusal;
 mod text;
+mod widening;
+
+use std::collections::BTreeMap;
 
 use config::{Device, Options};
 use models::Context;
 use ops::{Bytes, error};
 use serde_json::{Value, json};
+use widening::{Widened, widened_on_gpu};
 
 use super::Planner;
 use crate::diagnostics::{Diagnostics, Severity};
@@ -24,6 +28,7 @@ pub struct PlanReport {
     context: Context,
     /// Of the largest image, if the model takes images.
     image_tokens: Option<usize>,
+    widened: BTreeMap<&'static str, Widened>,
     options: Options,
     available_bytes: u64,
     draft_bytes: u64,
@@ -47,6 +52,10 @@ impl PlanReport {
             model: describe_model(model, options, &config),
             context: model.architecture.context.clone(),
             image_tokens: vision.map(|vision| vision.max_image_tokens),
+            widened: match config.device {
+                Device::Cpu => BTreeMap::new(),
+                _ => widened_on_gpu(&model.inventory),
+            },
             options: options.clone(),
             available_bytes: host.memory.available,
             draft_bytes: planner.draft_bytes(&config),
@@ -191,6 +200,13 @@ impl PlanReport {
                 "offloaded_bytes": rank.offloaded_bytes,
             })
         };
+        let widened = self.widened.iter().map(|(format, widened)| {
+            json!({
+                "format": format,
+                "stored_bytes": widened.stored_bytes,
+                "loaded_bytes": widened.loaded_bytes,
+            })
+        });
         let (budgets, reserve) = self.budgets();
         json!({
             "fits": plan.fits,
@@ -205,6 +221,7 @@ impl PlanReport {
             "reserve_bytes": reserve,
             "request_bytes": self.request_bytes,
             "ranks": plan.ranks.iter().map(rank).collect::<Value>(),
+            "widened": widened.collect::<Value>(),
             "remedies": self.remedies,
         })
     }

@@ -14,6 +14,7 @@ impl fmt::Display for PlanReport {
         writeln!(f, "model    {}\ndevice   {}\n", self.model, self.device)?;
         self.write_rank_table(f)?;
         self.write_memory_bars(f)?;
+        self.write_widened(f)?;
         self.write_context(f)?;
         if self.plan.fits {
             self.write_capacity(f)
@@ -84,6 +85,19 @@ impl PlanReport {
             Bytes(reserve),
             self.draft_note()
         )
+    }
+
+    fn write_widened(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        for (format, widened) in &self.widened {
+            writeln!(
+                f,
+                "widened  {format} takes {} on a GPU, {:.2} times its {} in the checkpoint",
+                Bytes(widened.loaded_bytes),
+                widened.loaded_bytes as f64 / widened.stored_bytes as f64,
+                Bytes(widened.stored_bytes)
+            )?;
+        }
+        Ok(())
     }
 
     fn write_context(&self, f: &mut Formatter<'_>) -> fmt::Result {
