@@ -1,9 +1,13 @@
 //! A fork-join thread pool with work stealing, which runs one parallel loop at a time.
+//!
+//! Threads form *teams*, each with cache lines of its own. So no line is written by all threads,
+//! a thief skips a finished team with one read, and a small loop wakes only the threads it needs.
 
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU64, AtomicUsize, fence};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -12,6 +16,8 @@ use ops::{Result, error};
 /// How long idle workers spin. Long enough to bridge the gap between two steps, and short enough
 /// that an idle server takes no CPU.
 const SPIN_TIME: Duration = Duration::from_millis(2);
+/// A set of a team's members fits a byte.
+const TEAM_SIZE: usize = u8::BITS as usize;
 
 /// Keeps a value on cache lines of its own.
 #[repr(align(128))]
@@ -37,82 +43,173 @@ impl Backoff {
     }
 }
 
-struct ParallelLoop<'a> {
+/// How a loop's tasks are dealt out. Each thread starts on a run of neighbouring tasks, which lets
+/// it prefetch, and then steals from the front of the others' runs.
+#[derive(Clone, Copy)]
+pub struct Shares {
     tasks: usize,
+    /// The threads that take part.
+    pub threads: usize,
+}
+
+impl Shares {
+    pub fn new(tasks: usize, threads: usize) -> Self {
+        Self {
+            tasks,
+            threads: threads.min(tasks),
+        }
+    }
+
+    pub fn of(self, owner: usize) -> Range<usize> {
+        self.tasks * owner / self.threads..self.tasks * (owner + 1) / self.threads
+    }
+
+    /// The owners of the shares that `thread` takes from, in order.
+    pub fn steal_order(self, thread: usize) -> impl Iterator<Item = usize> {
+        self.teams_from(thread)
+            .flat_map(move |team| self.members_from(team, thread))
+    }
+
+    fn num_teams(self) -> usize {
+        self.threads.div_ceil(TEAM_SIZE)
+    }
+
+    fn members(self, team: usize) -> Range<usize> {
+        team * TEAM_SIZE..self.threads.min((team + 1) * TEAM_SIZE)
+    }
+
+    fn teams_from(self, thread: usize) -> impl Iterator<Item = usize> {
+        rotated(0..self.num_teams(), thread / TEAM_SIZE)
+    }
+
+    /// Thieves start at different members, so that they do not all meet at one.
+    fn members_from(self, team: usize, thread: usize) -> impl Iterator<Item = usize> {
+        rotated(self.members(team), thread % TEAM_SIZE)
+    }
+}
+
+fn rotated(range: Range<usize>, offset: usize) -> impl Iterator<Item = usize> {
+    let first = range.end.min(range.start + offset);
+    (first..range.end).chain(range.start..first)
+}
+
+struct ParallelLoop<'a> {
+    shares: Shares,
+    /// Tasks are numbered across loops, so that no cursor has to be reset.
+    first_ticket: u64,
     run: &'a (dyn Fn(usize, usize) + Sync),
 }
 
+/// What a team's idle members spin on.
 #[derive(Default)]
-struct PoolControl {
-    /// Rises with each job.
-    generation: AtomicUsize,
-    /// Null unless a job is open.
+struct Invitation {
+    /// The number of the team's latest loop, over a byte with a bit for each member that it needs.
+    signal: AtomicU64,
+    /// Null unless a loop is open.
     job: AtomicPtr<()>,
-    /// Workers that may be looking at the job.
-    active_workers: AtomicUsize,
-    sleepers: AtomicUsize,
-    panicked: AtomicBool,
-    stop: AtomicBool,
+    /// A bit for each member that may be parked.
+    sleepers: AtomicU8,
+}
+
+#[derive(Default)]
+struct Team {
+    invitation: CachePadded<Invitation>,
+    /// Members that may be looking at the loop.
+    active: CachePadded<AtomicUsize>,
+    /// The first ticket of the last loop in which all of the members' tasks were taken.
+    drained: CachePadded<AtomicU64>,
 }
 
 struct PoolState {
-    control: CachePadded<PoolControl>,
-    /// The next task in each thread's share. Neighbouring tasks stay on one thread, which lets it
-    /// prefetch.
-    cursors: Vec<CachePadded<AtomicUsize>>,
+    teams: Vec<Team>,
+    /// For each thread's share, the ticket after the last that was taken.
+    cursors: Vec<CachePadded<AtomicU64>>,
+    panicked: AtomicBool,
+    stop: AtomicBool,
 }
 
 pub struct ThreadPool {
     shared: Arc<PoolState>,
     workers: Vec<JoinHandle<()>>,
+    num_loops: u64,
+    next_ticket: u64,
 }
 
 impl PoolState {
-    /// Runs this thread's share, and then steals what is left of the others'.
+    /// Runs this thread's share, and then steals. Every task has been taken when it returns.
     fn work(&self, job: &ParallelLoop, thread: usize) {
-        let threads = self.cursors.len();
+        let shares = job.shares;
         let drain = || {
-            for owner in (thread..threads).chain(0..thread) {
-                let cursor = &self.cursors[owner].0;
-                let end = job.tasks * (owner + 1) / threads;
-                while cursor.load(Relaxed) < end {
-                    let task = cursor.fetch_add(1, Relaxed);
-                    if task < end {
-                        (job.run)(task, thread);
-                    }
+            for team in shares.teams_from(thread) {
+                let drained = &self.teams[team].drained.0;
+                let has_other_teams = shares.num_teams() > 1;
+                if has_other_teams && drained.load(SeqCst) == job.first_ticket {
+                    continue;
+                }
+                for owner in shares.members_from(team, thread) {
+                    self.drain_share(job, owner, thread);
+                }
+                if has_other_teams && drained.load(Relaxed) != job.first_ticket {
+                    drained.store(job.first_ticket, Release);
                 }
             }
         };
         if catch_unwind(AssertUnwindSafe(drain)).is_err() {
-            self.control.0.panicked.store(true, SeqCst);
+            self.panicked.store(true, SeqCst);
+        }
+    }
+
+    fn drain_share(&self, job: &ParallelLoop, owner: usize, thread: usize) {
+        let share = job.shares.of(owner);
+        let start = job.first_ticket + share.start as u64;
+        let end = job.first_ticket + share.end as u64;
+        let advance = |cursor: u64| (cursor < end).then_some(cursor.max(start) + 1);
+        while let Ok(cursor) = self.cursors[owner].0.fetch_update(SeqCst, SeqCst, advance) {
+            (job.run)((cursor.max(start) - job.first_ticket) as usize, thread);
         }
     }
 
     fn worker_loop(&self, thread: usize) {
-        let control = &self.control.0;
-        let mut last_generation = 0;
-        while !control.stop.load(SeqCst) {
-            let mut backoff = Backoff::default();
-            let mut idle_since = None;
-            while control.generation.load(SeqCst) == last_generation {
-                if backoff.wait()
-                    && idle_since.get_or_insert_with(Instant::now).elapsed() > SPIN_TIME
-                {
-                    control.sleepers.fetch_add(1, SeqCst);
-                    if control.generation.load(SeqCst) == last_generation {
-                        std::thread::park();
-                    }
-                    control.sleepers.fetch_sub(1, SeqCst);
-                }
-            }
-            last_generation = control.generation.load(SeqCst);
-            control.active_workers.fetch_add(1, SeqCst);
-            // SAFETY: `for_each` clears the pointer and then waits until no worker is active, so
-            // the job outlives this.
-            if let Some(job) = unsafe { control.job.load(SeqCst).cast::<ParallelLoop>().as_ref() } {
+        let team = &self.teams[thread / TEAM_SIZE];
+        let invitation = &team.invitation.0;
+        let mut signal = 0;
+        while !self.stop.load(SeqCst) {
+            signal = invitation.wait(thread % TEAM_SIZE, signal);
+            team.active.0.fetch_add(1, SeqCst);
+            let job = invitation.job.load(SeqCst).cast::<ParallelLoop>();
+            // SAFETY: `for_each` clears the team's pointer and then waits until no member is
+            // active, so the loop outlives this.
+            if let Some(job) = unsafe { job.as_ref() } {
                 self.work(job, thread);
             }
-            control.active_workers.fetch_sub(1, SeqCst);
+            team.active.0.fetch_sub(1, SeqCst);
+        }
+    }
+}
+
+impl Invitation {
+    /// Returns the first signal after `last_signal` that names this member.
+    fn wait(&self, member: usize, last_signal: u64) -> u64 {
+        let bit = 1u8 << member;
+        let poll = || {
+            let signal = self.signal.load(SeqCst);
+            (signal != last_signal && signal as u8 & bit != 0).then_some(signal)
+        };
+        let mut backoff = Backoff::default();
+        let mut idle_since = None;
+        loop {
+            if let Some(signal) = poll() {
+                return signal;
+            }
+            if backoff.wait() && idle_since.get_or_insert_with(Instant::now).elapsed() > SPIN_TIME {
+                self.sleepers.fetch_or(bit, SeqCst);
+                if poll().is_none() {
+                    std::thread::park();
+                }
+                self.sleepers.fetch_and(!bit, SeqCst);
+                // The loop that woke it may be over, but more are likely to follow.
+                idle_since = None;
+            }
         }
     }
 }
@@ -120,13 +217,17 @@ impl PoolState {
 impl ThreadPool {
     /// The calling thread counts as one of `threads`.
     pub fn new(threads: usize) -> Result<Self> {
-        let cursors = (0..threads).map(|_| CachePadded::default()).collect();
+        let teams = (0..threads.div_ceil(TEAM_SIZE)).map(|_| Team::default());
         let mut pool = Self {
             shared: Arc::new(PoolState {
-                control: CachePadded::default(),
-                cursors,
+                teams: teams.collect(),
+                cursors: (0..threads).map(|_| CachePadded::default()).collect(),
+                panicked: AtomicBool::new(false),
+                stop: AtomicBool::new(false),
             }),
             workers: Vec::new(),
+            num_loops: 0,
+            next_ticket: 1,
         };
         for thread in 1..threads {
             let shared = pool.shared.clone();
@@ -151,31 +252,47 @@ impl ThreadPool {
             }
             return;
         }
-        let control = &self.shared.control.0;
-        let cursors = &self.shared.cursors;
-        for (thread, cursor) in cursors.iter().enumerate() {
-            cursor.0.store(tasks * thread / cursors.len(), Relaxed);
-        }
-        let job = ParallelLoop { tasks, run };
-        control
-            .job
-            .store((&raw const job).cast_mut().cast(), SeqCst);
-        self.wake();
+        let job = ParallelLoop {
+            shares: Shares::new(tasks, self.workers.len() + 1),
+            first_ticket: self.next_ticket,
+            run,
+        };
+        self.next_ticket += tasks as u64;
+        self.invite(job.shares, (&raw const job).cast_mut().cast());
         self.shared.work(&job, 0);
-        control.job.store(std::ptr::null_mut(), SeqCst);
-        let mut backoff = Backoff::default();
-        while control.active_workers.load(SeqCst) > 0 {
-            backoff.wait();
+        let teams = &self.shared.teams[..job.shares.num_teams()];
+        for team in teams {
+            team.invitation.0.job.store(std::ptr::null_mut(), Release);
         }
-        assert!(!control.panicked.load(SeqCst), "a kernel panicked");
+        fence(SeqCst);
+        let mut backoff = Backoff::default();
+        for team in teams {
+            while team.active.0.load(SeqCst) > 0 {
+                backoff.wait();
+            }
+        }
+        assert!(!self.shared.panicked.load(SeqCst), "a kernel panicked");
     }
 
-    fn wake(&self) {
-        let control = &self.shared.control.0;
-        control.generation.fetch_add(1, SeqCst);
-        if control.sleepers.load(SeqCst) > 0 {
-            for worker in &self.workers {
-                worker.thread().unpark();
+    fn invite(&mut self, shares: Shares, job: *mut ()) {
+        self.num_loops += 1;
+        let teams = &self.shared.teams[..shares.num_teams()];
+        for (index, team) in teams.iter().enumerate() {
+            let members = (1 << shares.members(index).len()) - 1;
+            let invitation = &team.invitation.0;
+            invitation.job.store(job, Release);
+            invitation
+                .signal
+                .store(self.num_loops << TEAM_SIZE | members, Release);
+        }
+        // One fence for all teams, so that their stores overlap.
+        fence(SeqCst);
+        for (index, team) in teams.iter().enumerate() {
+            let sleepers = team.invitation.0.sleepers.load(SeqCst);
+            for thread in shares.members(index) {
+                if sleepers & (1 << (thread % TEAM_SIZE)) != 0 {
+                    self.workers[thread - 1].thread().unpark();
+                }
             }
         }
     }
@@ -183,8 +300,9 @@ impl ThreadPool {
 
 impl Drop for ThreadPool {
     fn drop(&mut self) {
-        self.shared.control.0.stop.store(true, SeqCst);
-        self.wake();
+        self.shared.stop.store(true, SeqCst);
+        let threads = self.workers.len() + 1;
+        self.invite(Shares::new(threads, threads), std::ptr::null_mut());
         for worker in self.workers.drain(..) {
             worker.join().ok();
         }
@@ -197,14 +315,31 @@ mod tests {
 
     #[test]
     fn every_task_runs_once_whether_workers_spin_or_sleep() {
-        let mut pool = ThreadPool::new(4).unwrap();
-        for tasks in 0..300 {
-            if tasks % 50 == 0 {
-                std::thread::sleep(SPIN_TIME * 3);
+        for threads in [4, 2 * TEAM_SIZE + 3] {
+            let mut pool = ThreadPool::new(threads).unwrap();
+            for round in 0..300 {
+                if round % 50 == 0 {
+                    std::thread::sleep(SPIN_TIME * 3);
+                }
+                // Small loops follow large ones, so that late workers meet loops of fewer teams.
+                let tasks = round * 37 % 61;
+                let runs: Vec<_> = (0..tasks).map(|_| AtomicUsize::new(0)).collect();
+                pool.for_each(tasks, &|task, _| _ = runs[task].fetch_add(1, Relaxed));
+                assert!(runs.iter().all(|count| count.load(Relaxed) == 1));
             }
-            let runs: Vec<_> = (0..tasks).map(|_| AtomicUsize::new(0)).collect();
-            pool.for_each(tasks, &|task, _| _ = runs[task].fetch_add(1, Relaxed));
-            assert!(runs.iter().all(|count| count.load(Relaxed) == 1));
+        }
+    }
+
+    #[test]
+    fn a_loop_wakes_a_thread_for_each_task_and_no_other() {
+        let mut pool = ThreadPool::new(2 * TEAM_SIZE + 3).unwrap();
+        for tasks in [2, TEAM_SIZE + 1, 2 * TEAM_SIZE + 3] {
+            std::thread::sleep(SPIN_TIME * 3);
+            let barrier = std::sync::Barrier::new(tasks);
+            pool.for_each(tasks, &|_, thread| {
+                barrier.wait();
+                assert!(thread < tasks);
+            });
         }
     }
 
