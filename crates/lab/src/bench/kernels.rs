@@ -177,8 +177,8 @@ impl KernelBench {
         let mut out = cpu.alloc_tensor(max_rows, self.outputs)?;
 
         for _ in 0..self.rounds {
-            probe.measure(&mut ceilings);
             for (index, &rows) in self.rows.iter().enumerate() {
+                probe.measure(&mut ceilings);
                 let values: Vec<_> = (0..rows * self.inputs)
                     .map(|_| fastrand::f32() - 0.5)
                     .collect();
@@ -255,14 +255,13 @@ impl KernelReport {
     /// The peak operations per second of the instructions that a weight's kernel uses.
     fn peak_compute(&self, spec: &WeightSpec) -> f64 {
         let ceilings = &self.ceilings;
-        // Without VNNI, 16-bit integer products are as fast as 8-bit ones.
-        let lacks_vnni = matches!(self.level, Level::Avx2 | Level::Avx512Bw);
         match spec.form {
             Form::Dense(Float::Bf16) | Form::Fp8 => ceilings.bf16,
             Form::Dense(_) => ceilings.f32,
-            Form::Affine { bits: 4, .. } => ceilings.int7.max(ceilings.int8),
-            Form::Codebook if spec.precise && !lacks_vnni => ceilings.int8 / 2.0,
-            Form::Affine { .. } | Form::Binary | Form::Codebook => ceilings.int8,
+            Form::Codebook if spec.precise => ceilings.int16,
+            Form::Affine { bits: 8, .. } | Form::Codebook => ceilings.int8,
+            // Without VNNI, products of 5- and 6-bit codes can share 16 bits too, though fewer.
+            _ => ceilings.int4,
         }
     }
 }
@@ -273,11 +272,12 @@ impl fmt::Display for KernelReport {
         writeln!(f, "{}, {} threads", self.level.name(), self.threads)?;
         writeln!(
             f,
-            "Roofline: {:.1} GB/s read; {:.0} f32, {:.0} bf16 and {:.0} int8 GOP/s",
+            "Roofline: {:.1} GB/s read; {:.0} f32, {:.0} bf16, {:.0} int8 and {:.0} int4 GOP/s",
             ceilings.read / 1e9,
             ceilings.f32 / 1e9,
             ceilings.bf16 / 1e9,
-            ceilings.int8 / 1e9
+            ceilings.int8 / 1e9,
+            ceilings.int4 / 1e9
         )?;
         writeln!(
             f,
