@@ -2,16 +2,19 @@
 
 use std::path::Path;
 
+use cpu::Topology;
 use ops::{Result, error};
 use sysinfo::System;
 
 const MAX_THREADS: usize = 1024;
 
-/// `TOKENMILL_THREADS`, or the cores that the affinity mask and the cgroup's quota allow.
+/// `TOKENMILL_THREADS`, or the performance cores that the affinity mask and the cgroup's quota allow.
 pub fn threads() -> Result<usize> {
     let text = std::env::var("TOKENMILL_THREADS").unwrap_or_default();
     if text.is_empty() {
-        return Ok(std::thread::available_parallelism().map_or(1, usize::from));
+        let allowed = std::thread::available_parallelism().map_or(1, usize::from);
+        let useful = Topology::of_this_thread().useful_threads();
+        return Ok(allowed.min(useful.unwrap_or(allowed)));
     }
     match text.parse() {
         Ok(count) if (1..=MAX_THREADS).contains(&count) => Ok(count),

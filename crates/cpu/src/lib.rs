@@ -31,13 +31,15 @@ mod simd;
 mod sparse;
 mod streams;
 mod tensor;
+mod topology;
 mod weights;
 mod workers;
 
-pub use affinity::{numa_nodes, pin_thread};
+pub use affinity::{has_memory_policy, interleave_memory, pin_thread};
 pub use all_gather::{AllGatherBuffers, Peers};
 pub use backend::{Cpu, CpuSettings, ForwardHook};
 pub use footprint::CpuFootprint;
 pub use level::Level;
 pub use roofline::{Probe, Roofline};
+pub use topology::{NumaNode, Topology};
 pub use weights::Arena;

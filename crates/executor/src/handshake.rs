@@ -40,7 +40,9 @@ pub fn share_machine(mut options: Options, cluster: &Cluster) -> Result<Options>
         );
     }
     let host = &cluster.hosts[cluster.transport.rank().index];
-    let placement = (host.clone(), cpu::numa_nodes());
+    let nodes = cpu::Topology::of_this_thread().numa_nodes();
+    let cpus: Vec<_> = nodes.into_iter().flat_map(|node| node.cpus).collect();
+    let placement = (host.clone(), cpus);
     let placements = all_gather(cluster, placement.clone())?;
     let ranks_on_cores = placements
         .iter()

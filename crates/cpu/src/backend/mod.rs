@@ -78,6 +78,12 @@ impl Cpu {
         self.workers.use_threads_of(&other.workers);
     }
 
+    /// Replaces its threads by new ones, which inherit the calling thread's memory policy.
+    pub fn restart_threads(&mut self) -> Result<()> {
+        self.workers = Workers::new(self.settings.level, self.settings.threads)?;
+        Ok(())
+    }
+
     /// `local_columns` gives the columns of a row that this rank has computed.
     fn all_gather(
         &mut self,

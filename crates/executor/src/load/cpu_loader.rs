@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use config::Options;
-use cpu::{AllGatherBuffers, Arena, Cpu, CpuSettings, Peers};
+use cpu::{AllGatherBuffers, Arena, Cpu, CpuSettings, NumaNode, Peers, Topology};
 use ops::{Rank, Result};
 use plan::{Model, PlanReport};
 
 use super::cache_key;
+use super::placement::Placement;
 use crate::distributed::{DistributedExecutor, load_runners};
 use crate::lora::cpu_slots;
 use crate::model_runner::ModelRunner;
@@ -30,7 +31,7 @@ pub fn load(
         options,
         report,
     };
-    let numa_nodes = cpu::numa_nodes();
+    let numa_nodes = Topology::of_this_thread().numa_nodes();
     let mut replicas = Vec::new();
     let mut weights = Vec::new();
     for dp_rank in 0..report.config.parallel.data_parallel_size {
@@ -49,7 +50,7 @@ impl CpuLoader<'_> {
     fn load_replica(
         &self,
         dp_rank: usize,
-        numa_nodes: &[Vec<usize>],
+        numa_nodes: &[NumaNode],
         weights: &[Arena],
     ) -> Result<Vec<ModelRunner<Cpu>>> {
         let config = &self.report.config;
@@ -68,8 +69,8 @@ impl CpuLoader<'_> {
                     - parallel_states[0].rank(),
                 count: config.parallel.num_local_ranks(),
             };
-            let cpus = cpus_for(local_rank, numa_nodes);
-            cpu::pin_thread(&cpus);
+            let placement = Placement::new(local_rank, parallel_states.len(), numa_nodes);
+            placement.before_load();
             let peers = parallel.tp_group().map(|link| Peers {
                 group: link,
                 buffers: tables.get(parallel.pp_rank().index).cloned(),
@@ -79,17 +80,18 @@ impl CpuLoader<'_> {
                 threads: config.threads_per_rank,
                 peers,
             };
-            let runner = match weights.get(parallel.rank()) {
+            let mut runner = match weights.get(parallel.rank()) {
                 Some(arena) => self.load_into(arena.share(), settings, parallel)?,
                 None => self.load_through_cache(settings, parallel)?,
             };
+            placement.after_load(&mut runner.backend)?;
             let lora_slots = cpu_slots(
                 config.cpu_level,
                 self.model.architecture.lora_slots.count,
                 self.report.plan.ranks[parallel.rank()].lora_slot_bytes,
             )?;
             Ok(ModelRunner {
-                cpus,
+                cpus: placement.cpus,
                 lora_slots,
                 ..runner
             })
@@ -150,34 +152,5 @@ impl CpuLoader<'_> {
             return Ok(runner);
         }
         self.load_into(Arena::new(sizes[rank.index])?, settings, parallel)
-    }
-}
-
-/// The CPUs that a rank is pinned to: its share of the NUMA nodes, or one node that it shares with
-/// other ranks. Empty if there is only one node or one rank.
-fn cpus_for(rank: Rank, nodes: &[Vec<usize>]) -> Vec<usize> {
-    let share = rank.shard(nodes.len());
-    if nodes.len() > 1 && rank.count > 1 {
-        nodes[share.start..share.end.max(share.start + 1)].concat()
-    } else {
-        Vec::new()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn ranks_share_out_the_nodes() {
-        let cpus = |ranks, nodes| {
-            Rank::all(ranks)
-                .map(|rank| cpus_for(rank, &Vec::from_iter((0..nodes).map(|node| vec![node]))))
-                .collect::<Vec<_>>()
-        };
-        assert_eq!(cpus(2, 4), [[0, 1], [2, 3]]);
-        assert_eq!(cpus(4, 2), [[0], [0], [1], [1]]);
-        assert_eq!(cpus(3, 2), [[0], [0], [1]]);
-        assert!(cpus(2, 1).concat().is_empty() && cpus(1, 2).concat().is_empty());
     }
 }

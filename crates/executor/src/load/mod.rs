@@ -4,6 +4,7 @@ mod cache_key;
 mod cpu_loader;
 mod gpu_loader;
 mod kv_key;
+mod placement;
 
 use config::{Device, Options, ParallelConfig};
 pub use gpu_loader::{gpu_settings, reference};
