@@ -11,6 +11,7 @@ use ops::{ProcessGroup, Result};
 use crate::mapping::Mapping;
 use crate::pool::{Backoff, CachePadded};
 use crate::tensor::CpuTensor;
+use crate::workers::Workers;
 
 /// In a message, each row is the start and the end of the rank's columns, and then their values.
 const ROW_HEADER_BYTES: usize = size_of::<[u32; 2]>();
@@ -55,31 +56,33 @@ impl Peers {
     /// computed the same element.
     pub(crate) unsafe fn all_gather(
         &self,
+        workers: &mut Workers,
         round: usize,
         tensor: &mut CpuTensor,
-        local_columns: impl Fn(usize) -> Range<usize>,
+        local_columns: impl Fn(usize) -> Range<usize> + Sync,
     ) {
         let Some(AllGatherBuffers { buffers, arrivals }) = self.buffers.as_deref() else {
             return self.all_gather_by_messages(tensor, local_columns);
         };
         let buffer = &buffers[round % 2];
+        let rows = tensor.rows;
         let columns = tensor.columns;
         let world_size = self.group.rank().count;
-        assert!(tensor.rows * columns * size_of::<f32>() <= buffer.len());
-        let buffer = buffer.pointer().cast::<f32>();
+        assert!(rows * columns * size_of::<f32>() <= buffer.len());
+        let shared_row = |row: usize| buffer.pointer().cast::<f32>().wrapping_add(row * columns);
         if self.has_failed() {
             return;
         }
-        for row in 0..tensor.rows {
+        workers.for_each_row(rows, 0, |row, _| {
             let local = local_columns(row);
             let values = &tensor.row(row)[local.clone()];
-            // SAFETY: in bounds and this rank's alone. All ranks finished reading this buffer
+            // SAFETY: in bounds and this task's alone. All ranks finished reading this buffer
             // before the last barrier.
             unsafe {
-                let target = buffer.add(row * columns + local.start);
+                let target = shared_row(row).add(local.start);
                 target.copy_from_nonoverlapping(values.as_ptr(), values.len());
             }
-        }
+        });
         arrivals.0.fetch_add(1, SeqCst);
         let mut backoff = Backoff::default();
         while arrivals.0.load(SeqCst) < (round + 1) * world_size {
@@ -87,12 +90,16 @@ impl Peers {
                 return;
             }
         }
-        for row in 0..tensor.rows {
+        let tensor = tensor.shared_rows();
+        workers.for_each_row(rows, 0, |row, _| {
             // SAFETY: in bounds, and nobody writes to this buffer until after the next barrier.
-            let gathered =
-                unsafe { std::slice::from_raw_parts(buffer.add(row * columns), columns) };
-            tensor.row_mut(row).copy_from_slice(gathered);
-        }
+            let gathered = unsafe { std::slice::from_raw_parts(shared_row(row), columns) };
+            // SAFETY: each row is given to one task.
+            let values = unsafe { tensor.slice(row, 0, columns) };
+            let local = local_columns(row);
+            values[..local.start].copy_from_slice(&gathered[..local.start]);
+            values[local.end..].copy_from_slice(&gathered[local.end..]);
+        });
     }
 
     fn all_gather_by_messages(

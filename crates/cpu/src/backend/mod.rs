@@ -88,12 +88,13 @@ impl Cpu {
     fn all_gather(
         &mut self,
         tensor: &mut CpuTensor,
-        local_columns: impl Fn(usize) -> Range<usize>,
+        local_columns: impl Fn(usize) -> Range<usize> + Sync,
     ) {
         if let Some(peers) = &self.settings.peers {
+            let round = self.num_all_gathers;
             // SAFETY: all ranks run the same operations, and `Rank` gives them outputs and heads
             // that do not overlap.
-            unsafe { peers.all_gather(self.num_all_gathers, tensor, local_columns) };
+            unsafe { peers.all_gather(&mut self.workers, round, tensor, local_columns) };
             self.num_all_gathers += 1;
         }
     }
