@@ -32,6 +32,7 @@ mod sparse;
 mod streams;
 mod tensor;
 mod topology;
+pub mod trace;
 mod weights;
 mod workers;
 

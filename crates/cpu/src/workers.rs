@@ -8,6 +8,7 @@ use ops::Result;
 use crate::Level;
 use crate::pool::{CachePadded, ThreadPool};
 use crate::simd::LANES;
+use crate::trace;
 
 /// One aligned vector, which fills a cache line.
 #[repr(C, align(64))]
@@ -32,11 +33,12 @@ impl Workers {
     pub fn use_threads_of(&mut self, other: &Self) {
         self.pool = other.pool.clone();
         self.scratch
-            .resize_with(other.threads(), CachePadded::default);
+            .resize_with(other.scratch.len(), CachePadded::default);
     }
 
+    /// The threads to cut work for.
     pub fn threads(&self) -> usize {
-        self.scratch.len()
+        trace::simulated_threads().unwrap_or(self.scratch.len())
     }
 
     /// Calls `run` with each task and `scratch_lines` vectors of scratch, which hold whatever an
@@ -48,8 +50,7 @@ impl Workers {
         run: impl Fn(usize, &mut [Line]) + Sync,
     ) {
         let scratch = &self.scratch;
-        let mut pool = self.pool.lock().unwrap_or_else(PoisonError::into_inner);
-        pool.for_each(tasks, &|task, thread| {
+        let run = |task: usize, thread: usize| {
             let mut scratch = scratch[thread]
                 .0
                 .lock()
@@ -58,7 +59,12 @@ impl Workers {
                 *scratch = vec![Line::zeroed(); scratch_lines];
             }
             run(task, &mut scratch[..scratch_lines]);
-        });
+        };
+        if trace::simulated_threads().is_some() {
+            return trace::record_loop(tasks, &run);
+        }
+        let mut pool = self.pool.lock().unwrap_or_else(PoisonError::into_inner);
+        pool.for_each(tasks, &run);
     }
 
     /// Calls `run` with each row, in tasks long enough to be worth another core's time.
@@ -68,15 +74,17 @@ impl Workers {
         scratch_lines: usize,
         run: impl Fn(usize, &mut [Line]) + Sync,
     ) {
-        const ROWS_PER_TASK: usize = 4;
-        self.for_each(
-            rows.div_ceil(ROWS_PER_TASK),
-            scratch_lines,
-            |task, scratch| {
-                for row in task * ROWS_PER_TASK..rows.min((task + 1) * ROWS_PER_TASK) {
-                    run(row, scratch);
-                }
-            },
-        );
+        const MAX_TASK_ROWS: usize = 4;
+        const TASKS_PER_THREAD: usize = 4;
+        let task_rows = if rows <= MAX_TASK_ROWS {
+            MAX_TASK_ROWS
+        } else {
+            (rows / (TASKS_PER_THREAD * self.threads())).clamp(1, MAX_TASK_ROWS)
+        };
+        self.for_each(rows.div_ceil(task_rows), scratch_lines, |task, scratch| {
+            for row in task * task_rows..rows.min((task + 1) * task_rows) {
+                run(row, scratch);
+            }
+        });
     }
 }

@@ -18,7 +18,7 @@ use crate::recurrent::{self, Recurrent};
 use crate::routing::RoutedTokens;
 use crate::tensor::CpuTensor;
 use crate::workers::Workers;
-use crate::{Arena, Level, Peers};
+use crate::{Arena, Level, Peers, trace};
 
 pub struct CpuSettings {
     pub level: Level,
@@ -135,6 +135,16 @@ impl Cpu {
         }
     }
 
+    /// A recording splits attention for more threads than the plan has made room for.
+    fn reserve_simulated_partials(&mut self) {
+        if let Some(threads) = trace::simulated_threads()
+            && partial_bytes(threads) > self.attention_partials.len()
+            && let Ok(partials) = Mapping::new(partial_bytes(threads))
+        {
+            self.attention_partials = partials;
+        }
+    }
+
     fn recurrent(
         &mut self,
         layer: &impl Recurrent,
@@ -146,6 +156,7 @@ impl Cpu {
         let rank = self.rank();
         let columns =
             recurrent::forward(&mut self.workers, layer, rank, batch, projected, cache, out);
+        trace::describe_rowwise(projected.rows * projected.columns);
         self.all_gather(out, |_| columns.clone());
     }
 
@@ -165,5 +176,6 @@ impl Cpu {
                 let values = unsafe { out.slice(row, 0, columns) };
                 run(row, values, cast_slice_mut(scratch));
             });
+        trace::describe_rowwise(rows * columns);
     }
 }

@@ -18,7 +18,7 @@ use crate::level::with_simd;
 use crate::recurrent::MambaScan;
 use crate::simd::LANES;
 use crate::tensor::CpuTensor;
-use crate::{ngram, rowwise, rowwise_ops, sampler, sparse, streams};
+use crate::{ngram, rowwise, rowwise_ops, sampler, sparse, streams, trace};
 
 impl Backend for Cpu {
     fn upload(&mut self, values: &[f32], columns: usize, out: &mut CpuTensor) {
@@ -256,6 +256,7 @@ impl Backend for Cpu {
     ) {
         let layer = PagedAttention::new(attention, cache, self.rank());
         layer.rope_and_cache_kv(&mut self.workers, batch, cos_sin, qkv);
+        trace::describe_rowwise(qkv.rows * qkv.columns);
     }
 
     fn attention(
@@ -269,8 +270,10 @@ impl Backend for Cpu {
     ) {
         out.reshape(qkv.rows, attention.heads.query * attention.v_head_dim());
         let layer = PagedAttention::new(attention, cache, self.rank());
+        self.reserve_simulated_partials();
         let partials = &mut self.attention_partials;
         let columns = layer.attend(&mut self.workers, batch, qkv, selection, partials, out);
+        trace::describe_attention(attention, batch, qkv, cache);
         self.all_gather(out, |_| columns.clone());
     }
 
@@ -358,6 +361,7 @@ impl Backend for Cpu {
                 let output = with_simd!(level, |s| sampler::sample(s, row, metadata, scratch));
                 outputs[index].get_or_init(|| output);
             });
+        trace::describe_rowwise(metadata.len() * vocab_size);
         for output in outputs {
             self.sampler_outputs.push(output.into_inner().flatten());
         }

@@ -25,6 +25,7 @@ pub use schedule::SCRATCH_LINES;
 
 use crate::level::match_level;
 use crate::tensor::CpuTensor;
+use crate::trace;
 use crate::workers::Workers;
 
 /// Rows that share their weights. The groups of a GEMM follow each other from row 0.
@@ -62,6 +63,7 @@ pub fn gemm(
             weight_of_row,
             prepared,
         );
+        trace::describe_rowwise(input.rows() * parts[0].weight.layout.spec.inputs);
         let epilogue = TileEpilogue::new(linear.epilogue, pass, parts.len());
         let mut tasks = Vec::with_capacity(groups.len());
         for group in groups {
