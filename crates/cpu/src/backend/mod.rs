@@ -38,8 +38,8 @@ pub struct Cpu {
     prepared_input: Mapping,
     /// The partial results of split-KV attention.
     attention_partials: Mapping,
-    /// For each expert. It is kept only for its allocations.
-    routed_tokens: Vec<RoutedTokens>,
+    /// Kept only for its allocations.
+    routed_tokens: RoutedTokens,
     num_all_gathers: usize,
     sampler_outputs: Vec<Option<SamplerOutput>>,
     watcher: Option<ForwardHook>,
@@ -52,7 +52,7 @@ impl Cpu {
             weights,
             prepared_input: Mapping::new(0)?,
             attention_partials: Mapping::new(partial_bytes(settings.threads))?,
-            routed_tokens: Vec::new(),
+            routed_tokens: RoutedTokens::default(),
             num_all_gathers: 0,
             sampler_outputs: Vec::new(),
             watcher: None,

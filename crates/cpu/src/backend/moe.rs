@@ -6,16 +6,18 @@ use ops::{Backend, LinearInput, Mlp, Moe, MoeWorkspace};
 
 use super::Cpu;
 use crate::gemm::{GemmGroup, GemmInput};
-use crate::routing::{RoutedTokens, route};
-use crate::rowwise;
+use crate::level::with_simd;
+use crate::routing::RoutedTokens;
 use crate::tensor::CpuTensor;
+use crate::{rowwise, trace};
 
-/// One expert's part of a grouped GEMM.
-struct ExpertGroup<'a> {
-    expert: &'a Mlp<Cpu>,
-    tokens: &'a RoutedTokens,
-    /// Its rows in the workspace.
-    rows: Range<usize>,
+/// Neighbouring experts that share two grouped GEMMs.
+struct ExpertBatch<'a> {
+    /// The slots of their assignments, which are the workspace's rows.
+    slots: Range<usize>,
+    intermediate_size: usize,
+    ups: Vec<GemmGroup<'a>>,
+    downs: Vec<GemmGroup<'a>>,
 }
 
 impl Cpu {
@@ -28,7 +30,7 @@ impl Cpu {
         mut workspace: MoeWorkspace<CpuTensor>,
         out: &mut CpuTensor,
     ) {
-        let mut routed_tokens = std::mem::take(&mut self.routed_tokens);
+        let mut routed = std::mem::take(&mut self.routed_tokens);
         let router_logits = &mut *workspace.intermediate;
         self.linear(
             router_input.x,
@@ -37,11 +39,10 @@ impl Cpu {
             moe.experts.len(),
             router_logits,
         );
-        route(router_logits, tokens, moe, &mut routed_tokens);
+        routed.route(&mut self.workers, router_logits, tokens, moe);
 
         let hidden_size = expert_input.x.columns;
         out.reshape(expert_input.x.rows, hidden_size);
-        self.for_each_row(out, 0, |_, values, _| values.fill(0.0));
         let max_rows = |expert: &Mlp<Self>| {
             let intermediate_rows = workspace
                 .intermediate
@@ -49,102 +50,116 @@ impl Cpu {
             let output_rows = workspace.expert_outputs.row_capacity(hidden_size);
             expert.up.max_rows.min(intermediate_rows).min(output_rows)
         };
-        for groups in batch_experts(moe, &routed_tokens, max_rows) {
-            let weights_input = moe.routing.weights_input;
-            self.add_experts(&groups, weights_input, &expert_input, &mut workspace, out);
+        let weights_input = moe.routing.weights_input;
+        for batch in batch_experts(moe, &routed, max_rows) {
+            let slots = batch.slots.clone();
+            let input = GemmInput {
+                tensor: expert_input.x,
+                selected_rows: Some(&routed.sorted_rows[slots.clone()]),
+                norm: expert_input.norm,
+                row_scales: weights_input.then_some(&routed.sorted_weights[slots.clone()]),
+            };
+            self.run_experts(&batch, input, &mut workspace);
+            self.add_experts(&routed, slots, weights_input, workspace.expert_outputs, out);
         }
-        self.routed_tokens = routed_tokens;
+        self.routed_tokens = routed;
     }
 
-    /// Runs some experts as two grouped GEMMs, and adds their weighted outputs to `out`.
-    fn add_experts(
+    fn run_experts(
         &mut self,
-        groups: &[ExpertGroup],
-        weights_input: bool,
-        input: &LinearInput<Self>,
+        batch: &ExpertBatch,
+        input: GemmInput,
         workspace: &mut MoeWorkspace<CpuTensor>,
-        out: &mut CpuTensor,
     ) {
         let MoeWorkspace {
             intermediate,
             expert_outputs,
         } = workspace;
-        let mut sorted_rows = Vec::new();
-        let mut sorted_weights = Vec::new();
-        let mut ups = Vec::with_capacity(groups.len());
-        let mut downs = Vec::with_capacity(groups.len());
-        for ExpertGroup {
-            expert,
-            tokens,
-            rows,
-        } in groups
-        {
-            sorted_rows.extend(&tokens.rows);
-            sorted_weights.extend(&tokens.weights);
-            ups.push(GemmGroup {
-                linear: &expert.up,
-                rows: rows.clone(),
-            });
-            downs.push(GemmGroup {
-                linear: &expert.down,
-                rows: rows.clone(),
-            });
-        }
-        let up_input = GemmInput {
-            tensor: input.x,
-            selected_rows: Some(&sorted_rows),
-            norm: input.norm,
-            row_scales: weights_input.then_some(&sorted_weights),
-        };
-        let intermediate_size = groups[0].expert.intermediate_size;
-        self.grouped_linear(up_input, &ups, None, intermediate_size, intermediate);
+        let hidden_size = input.tensor.columns;
+        let width = batch.intermediate_size;
+        self.grouped_linear(input, &batch.ups, None, width, intermediate);
         let down_input = GemmInput::all_rows(intermediate, None);
-        self.grouped_linear(down_input, &downs, None, input.x.columns, expert_outputs);
-        // Each row adds its experts in the order of their indices, whatever the other rows chose.
+        self.grouped_linear(down_input, &batch.downs, None, hidden_size, expert_outputs);
+    }
+
+    /// Adds the weighted outputs of these slots to `out`, which the first batch clears. Each row
+    /// adds its experts in the order of their indices, whatever the other rows chose.
+    fn add_experts(
+        &mut self,
+        routed: &RoutedTokens,
+        slots: Range<usize>,
+        is_weighted: bool,
+        expert_outputs: &CpuTensor,
+        out: &mut CpuTensor,
+    ) {
+        let level = self.settings.level;
         self.for_each_row(out, 0, |row, values, _| {
-            for group in groups {
-                if let Ok(index) = group.tokens.rows.binary_search(&(row as u32)) {
-                    let output = expert_outputs.row(group.rows.start + index);
-                    let weight = if weights_input {
-                        1.0
-                    } else {
-                        group.tokens.weights[index]
-                    };
-                    rowwise::add(values, output, weight);
+            if slots.start == 0 {
+                values.fill(0.0);
+            }
+            for assignment in routed.of_row(row) {
+                let slot = assignment.slot as usize;
+                if slots.contains(&slot) {
+                    let output = expert_outputs.row(slot - slots.start);
+                    let weight = if is_weighted { 1.0 } else { assignment.weight };
+                    with_simd!(level, |_s| rowwise::add(values, output, weight));
                 }
             }
         });
+        trace::describe_rowwise(2 * slots.len() * out.columns);
     }
 }
 
-/// The experts that have tokens, in order, in batches that each fit `max_rows` and can share a
-/// grouped GEMM.
+/// The experts that have tokens, in order, in batches that each fit `max_rows`.
 fn batch_experts<'a>(
     moe: &'a Moe<Cpu>,
-    routed_tokens: &'a [RoutedTokens],
+    routed: &RoutedTokens,
     max_rows: impl Fn(&Mlp<Cpu>) -> usize,
-) -> Vec<Vec<ExpertGroup<'a>>> {
-    let mut batches: Vec<Vec<ExpertGroup>> = Vec::new();
-    for (expert, tokens) in moe.experts.iter().zip(routed_tokens) {
-        let count = tokens.rows.len();
-        if count == 0 {
+) -> Vec<ExpertBatch<'a>> {
+    let mut batches: Vec<ExpertBatch> = Vec::new();
+    for (expert, slots) in moe.experts.iter().zip(&routed.expert_slots) {
+        if slots.is_empty() {
             continue;
         }
-        let group_at = |start: usize| ExpertGroup {
-            expert,
-            tokens,
-            rows: start..start + count,
-        };
-        if let Some(batch) = batches.last_mut()
-            && let Some(last) = batch.last()
-            && last.rows.end + count <= max_rows(expert)
-            && last.expert.up.can_group_with(&expert.up)
-            && last.expert.down.can_group_with(&expert.down)
-        {
-            batch.push(group_at(last.rows.end));
-        } else {
-            batches.push(vec![group_at(0)]);
+        match batches.last_mut() {
+            Some(batch)
+                if slots.end - batch.slots.start <= max_rows(expert)
+                    && batch.can_group_with(expert) =>
+            {
+                batch.push(expert, slots.len())
+            }
+            _ => {
+                let max_experts = moe.experts.len().min(routed.sorted_rows.len());
+                let mut batch = ExpertBatch {
+                    slots: slots.start..slots.start,
+                    intermediate_size: expert.intermediate_size,
+                    ups: Vec::with_capacity(max_experts),
+                    downs: Vec::with_capacity(max_experts),
+                };
+                batch.push(expert, slots.len());
+                batches.push(batch);
+            }
         }
     }
     batches
+}
+
+impl<'a> ExpertBatch<'a> {
+    fn can_group_with(&self, expert: &Mlp<Cpu>) -> bool {
+        self.ups[0].linear.can_group_with(&expert.up)
+            && self.downs[0].linear.can_group_with(&expert.down)
+    }
+
+    fn push(&mut self, expert: &'a Mlp<Cpu>, num_rows: usize) {
+        let rows = self.slots.len()..self.slots.len() + num_rows;
+        self.slots.end += num_rows;
+        self.ups.push(GemmGroup {
+            linear: &expert.up,
+            rows: rows.clone(),
+        });
+        self.downs.push(GemmGroup {
+            linear: &expert.down,
+            rows,
+        });
+    }
 }
