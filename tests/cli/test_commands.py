@@ -50,6 +50,19 @@ def test_bench_gaps_and_kernels(model):
     assert re.search(r"\(AWQ\) +\d+ +\d+% +\d+ +\d+%\n$", printed)
 
 
+def test_bench_scaling(model):
+    flags = ["bench", "scaling", model, "--workloads", "2x40:2", "--cores", "1,64", "--rounds", 1]
+    # A second for each barrier, against which all else is nothing.
+    lines = run(*flags, "--barrier-us", 1e6).stdout.splitlines()
+    assert lines[0].startswith("Simulated")
+    one_core, many_cores, against_real = [line.split() for line in lines if line.startswith("2x40:2")]
+    assert one_core[-2] == "0.0%" and float(one_core[4].rstrip("%")) > 0
+    assert many_cores[1] == "64" and float(many_cores[2]) > 10_000
+    assert float(against_real[1]) > 0 and float(against_real[2]) > 0
+    assert "one rank" in refusal(*flags, "-tp", 2)
+    assert "the context is 512" in refusal("bench", "scaling", model)
+
+
 def test_bench_race(model, tmp_path):
     serve = f"'{BINARY}' serve '{model}' --port {{port}}"
     flags = ["--workloads", "2x9:3,1x4:2", "--rounds", 1, "--vocabulary", 200, "--output-json", tmp_path / "out.json"]

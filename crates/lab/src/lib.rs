@@ -13,6 +13,7 @@ pub use bench::gaps::{GapBench, GapReport};
 pub use bench::kernels::{KernelBench, KernelReport};
 pub use bench::offline::{LatencyReport, ThroughputReport};
 pub use bench::race::{Race, RaceReport, ServerCommand};
+pub use bench::scaling::{ScalingBench, ScalingReport};
 pub use bench::serve::{
     Api, Arrivals, BenchClient, Dataset, DatasetFile, GoodputSlo, LatencyMetric, PromptPattern,
     RequestRate, ServeBench, ServeMetrics, ServeReport, SyntheticDataset,

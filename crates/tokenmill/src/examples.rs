@@ -23,6 +23,7 @@ const EXAMPLES: &[&str] = &[
     "bench serve --port 8000 --num-prompts 100 --request-rate 2",
     "bench gaps ./model --streams 4",
     "bench kernels --rows 1,32 --forms int8",
+    "bench scaling ./model --cores 16,64 --workloads 1x512:1",
     "bench race 'int8=tokenmill serve ./model -q int8 --port {port}' 'bf16=tokenmill serve \
      ./model --port {port}'",
     "doctor",

@@ -4,13 +4,13 @@ use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
 use engine::{Engine, Options};
-use lab::{BatchShape, GapBench, KernelBench, Race, ServerCommand, Workload};
+use lab::{BatchShape, GapBench, KernelBench, Race, ScalingBench, ServerCommand, Workload};
 use output::Inputs;
 use serde::Serialize;
 
 use super::bench_serve::BenchServeArgs;
 use crate::flags::EngineFlags;
-use crate::flags::values::{count, range_ratio};
+use crate::flags::values::{count, positive, range_ratio};
 use crate::result_file::ResultFile;
 use crate::{CommandResult, terminal};
 
@@ -29,6 +29,8 @@ pub enum BenchCommand {
     Gaps(GapsArgs),
     /// The GEMM kernel of each weight format, against this CPU's roofline
     Kernels(KernelsArgs),
+    /// Simulate a CPU with many cores, by replaying tasks recorded on this one
+    Scaling(ScalingArgs),
     /// Compare OpenAI-compatible servers on the same workloads
     Race(RaceArgs),
 }
@@ -157,6 +159,41 @@ pub struct KernelsArgs {
 }
 
 #[derive(Args)]
+pub struct ScalingArgs {
+    #[command(flatten)]
+    engine: EngineFlags,
+    /// The workloads, each N concurrent requests with IN prompt tokens and OUT output tokens
+    #[arg(
+        long,
+        value_name = "NxIN:OUT,…",
+        value_delimiter = ',',
+        default_value = "1x512:1,16x1:4,1x1:8"
+    )]
+    workloads: Vec<BatchShape>,
+    /// The numbers of cores to simulate
+    #[arg(
+        long,
+        value_name = "N,…",
+        value_delimiter = ',',
+        default_value = "16,64,192"
+    )]
+    #[arg(value_parser = count::<1024>)]
+    cores: Vec<usize>,
+    /// The simulated memory bandwidth per core, in GB/s. All cores share the total
+    #[arg(long, value_name = "GB/S", default_value_t = 5.0, value_parser = positive)]
+    memory_bandwidth: f64,
+    /// How fast a simulated core reads what other cores have written, in GB/s
+    #[arg(long, value_name = "GB/S", default_value_t = 20.0, value_parser = positive)]
+    cache_bandwidth: f64,
+    /// The simulated cost of starting and joining one parallel loop, in microseconds
+    #[arg(long, value_name = "MICROSECONDS", default_value_t = 4.0, value_parser = positive)]
+    barrier_us: f64,
+    /// How often each workload is recorded. Each task's median time is replayed
+    #[arg(long, value_name = "N", default_value_t = 3, value_parser = count::<1000>)]
+    rounds: usize,
+}
+
+#[derive(Args)]
 pub struct RaceArgs {
     /// Each server, as in 'ours=tokenmill serve MODEL --port {port}'. The reported ratio is the
     /// first server's throughput over the best of the others
@@ -189,6 +226,7 @@ impl BenchCommand {
             Self::Serve(args) => args.run(),
             Self::Gaps(args) => args.run(),
             Self::Kernels(args) => args.run(),
+            Self::Scaling(args) => args.run(),
             Self::Race(args) => args.run(),
         }
     }
@@ -258,6 +296,25 @@ impl KernelsArgs {
             rounds: self.rounds,
         };
         terminal::print(bench.run()?);
+        Ok(())
+    }
+}
+
+impl ScalingArgs {
+    fn run(self) -> CommandResult {
+        let options = Options {
+            tokenizer_optional: true,
+            ..self.engine.options()?
+        };
+        let bench = ScalingBench {
+            workloads: self.workloads,
+            cores: self.cores,
+            memory_bandwidth: self.memory_bandwidth * 1e9,
+            cache_bandwidth: self.cache_bandwidth * 1e9,
+            barrier_seconds: self.barrier_us / 1e6,
+            rounds: self.rounds,
+        };
+        terminal::print(bench.run(options)?);
         Ok(())
     }
 }

@@ -63,6 +63,13 @@ pub fn fraction(text: &str) -> Result<f64, String> {
     }
 }
 
+pub fn positive(text: &str) -> Result<f64, String> {
+    match text.parse() {
+        Ok(number) if (1e-3..=1e6).contains(&number) => Ok(number),
+        _ => Err("expected a number from 0.001 to 1000000".into()),
+    }
+}
+
 /// The value of `--random-range-ratio`.
 pub fn range_ratio(text: &str) -> Result<f64, String> {
     match text.parse() {
