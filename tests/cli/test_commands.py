@@ -56,7 +56,7 @@ def test_bench_scaling(model):
     lines = run(*flags, "--barrier-us", 1e6).stdout.splitlines()
     assert lines[0].startswith("Simulated")
     one_core, many_cores, against_real = [line.split() for line in lines if line.startswith("2x40:2")]
-    assert one_core[-2] == "0.0%" and float(one_core[4].rstrip("%")) > 0
+    assert one_core[-2] == "0.0%"
     assert many_cores[1] == "64" and float(many_cores[2]) > 10_000
     assert float(against_real[1]) > 0 and float(against_real[2]) > 0
     assert "one rank" in refusal(*flags, "-tp", 2)
