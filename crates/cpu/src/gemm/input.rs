@@ -160,7 +160,7 @@ fn prepare_row<S: Simd>(
     let is_plain =
         weight.rounding.is_none() && weight.input_scale().is_none() && weight.order().is_none();
     if input.norm.is_none() && input.row_scales.is_none() && is_plain && padded == inputs {
-        return encode(layout, row, out);
+        return encode(s, layout, row, out);
     }
     values[..inputs].copy_from_slice(row);
     input.transform(s, index, &mut values[..inputs]);
@@ -185,16 +185,16 @@ fn prepare_row<S: Simd>(
             .pad(&values[..inputs], 1, &mut spare[..padded]);
         values = spare;
     }
-    encode(layout, &values[..padded], out);
+    encode(s, layout, &values[..padded], out);
 }
 
 #[inline(always)]
-fn encode(layout: &PackedLayout, values: &[f32], out: &mut [u8]) {
+fn encode<S: Simd>(s: S, layout: &PackedLayout, values: &[f32], out: &mut [u8]) {
     if layout.spec.superblock.is_some() {
         let bytes = layout.chunks.count * size_of::<QuantizedInputs>();
         let out: &mut [QuantizedInputs] = cast_slice_mut(&mut out[..bytes]);
         for (out, values) in out.iter_mut().zip(values.as_chunks().0) {
-            out.quantize(values);
+            out.quantize(s, values);
         }
         return;
     }

@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable, cast};
 use ops::Superblock;
 
-use crate::simd::ROUNDER;
+use crate::simd::{ROUNDER, Simd};
 use crate::weights::superblock::{OPERANDS, in_input_order};
 
 #[repr(C)]
@@ -18,7 +18,7 @@ pub struct QuantizedInputs {
 
 impl QuantizedInputs {
     #[inline(always)]
-    pub fn quantize(&mut self, values: &[f32; Superblock::INPUTS]) {
+    pub fn quantize<S: Simd>(&mut self, s: S, values: &[f32; Superblock::INPUTS]) {
         // Magnitudes order as their bits do, and integer reductions vectorize.
         let mut absmax = 1e-30f32.to_bits();
         for value in values {
@@ -26,19 +26,21 @@ impl QuantizedInputs {
         }
         self.scale = f32::from_bits(absmax) * (1.0 / 127.0);
         let inverse_scale = self.scale.recip();
-        let mut codes = [0; Superblock::INPUTS];
+        let mut codes = [0u8; Superblock::INPUTS];
         for (code, value) in codes.iter_mut().zip(values) {
             *code = (value * inverse_scale + ROUNDER).to_bits() as u8;
         }
         self.codes = in_input_order(&codes);
-        let mut sums = [0; 24];
-        for (sum, codes) in sums.iter_mut().zip(codes.as_chunks::<16>().0) {
-            // Unsigned bytes have an instruction for their sum.
-            let mut biased = 0u32;
-            for code in codes {
-                biased = biased.wrapping_add(u32::from(code ^ 128));
+        let mut sums = [0i16; 24];
+        let vectors: [S::V; 4] = cast(codes);
+        for index in 0..4 {
+            let quads =
+                s.dot_small_bytes(s.splat_bits(0), s.splat_bits(0x0101_0101), vectors[index]);
+            let quads: [[i32; 4]; 4] = cast(quads);
+            for group in 0..4 {
+                let [a, b, c, d] = quads[group];
+                sums[4 * index + group] = a.wrapping_add(b).wrapping_add(c.wrapping_add(d)) as i16;
             }
-            *sum = (biased as i16).wrapping_sub(16 * 128);
         }
         for group in 0..8 {
             sums[16 + group] = sums[2 * group].wrapping_add(sums[2 * group + 1]);
