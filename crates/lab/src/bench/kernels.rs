@@ -6,7 +6,7 @@ use std::time::Instant;
 use cpu::{Arena, Cpu, CpuFootprint, CpuSettings, Level, Probe, Roofline};
 use ops::{
     Backend, Device, Epilogue, Float, Footprint, Form, Part, Projection, Result, Stored,
-    WeightSpec, bail,
+    Superblock, WeightSpec, bail,
 };
 
 /// Each format cycles through this many bytes of weights, so that none is still in the CPU's
@@ -14,110 +14,73 @@ use ops::{
 const COLD_BYTES: u64 = 192 << 20;
 /// One timing stops after about this many multiply-adds, or when it has used every weight.
 const MAX_MULTIPLY_ADDS: usize = 1 << 34;
-const WHOLE_ROW: usize = usize::MAX;
 
-struct WeightFormat {
-    name: &'static str,
-    form: Form,
-    group_size: usize,
-    scale_dtype: Float,
-    /// See [`WeightSpec::precise`].
-    precise: bool,
-}
-
-const FORMATS: &[WeightFormat] = &[
-    WeightFormat {
-        name: "bf16",
-        form: Form::Dense(Float::Bf16),
-        group_size: WHOLE_ROW,
-        scale_dtype: Float::F32,
-        precise: false,
-    },
-    WeightFormat {
-        name: "f16",
-        form: Form::Dense(Float::F16),
-        group_size: WHOLE_ROW,
-        scale_dtype: Float::F32,
-        precise: false,
-    },
-    WeightFormat {
-        name: "int8 by row (on load, W8A8)",
-        form: Form::symmetric(8),
-        group_size: WHOLE_ROW,
-        scale_dtype: Float::F32,
-        precise: false,
-    },
-    WeightFormat {
-        name: "int8 by 128 (GPTQ)",
-        form: Form::symmetric(8),
-        group_size: 128,
-        scale_dtype: Float::F16,
-        precise: false,
-    },
-    WeightFormat {
-        name: "fp8 by row",
-        form: Form::Fp8,
-        group_size: WHOLE_ROW,
-        scale_dtype: Float::F32,
-        precise: false,
-    },
-    WeightFormat {
-        name: "fp8 by 128 (block)",
-        form: Form::Fp8,
-        group_size: 128,
-        scale_dtype: Float::F32,
-        precise: false,
-    },
-    WeightFormat {
-        name: "codebook by 64 (on load)",
-        form: Form::Codebook,
-        group_size: 64,
-        scale_dtype: Float::F16,
-        precise: false,
-    },
-    WeightFormat {
-        name: "codebook by 64 (nf4)",
-        form: Form::Codebook,
-        group_size: 64,
-        scale_dtype: Float::F32,
-        precise: false,
-    },
-    WeightFormat {
-        name: "codebook by 64 (nf4's q, k, v)",
-        form: Form::Codebook,
-        group_size: 64,
-        scale_dtype: Float::F32,
-        precise: true,
-    },
-    WeightFormat {
-        name: "codebook by 16 (NVFP4)",
-        form: Form::Codebook,
-        group_size: 16,
-        scale_dtype: Float::E4m3,
-        precise: false,
-    },
-    WeightFormat {
-        name: "int4 by 128 (GPTQ, W4A16)",
-        form: Form::symmetric(4),
-        group_size: 128,
-        scale_dtype: Float::F16,
-        precise: false,
-    },
-    WeightFormat {
-        name: "int4 by 128, zeros (AWQ)",
-        form: Form::with_zeros(4),
-        group_size: 128,
-        scale_dtype: Float::F16,
-        precise: false,
-    },
+/// The others are timed only by name, since each format takes [`COLD_BYTES`] of memory.
+const COMMON_SUPERBLOCKS: [Superblock; 5] = [
+    Superblock::Q2K,
+    Superblock::Q4K,
+    Superblock::Q6K,
+    Superblock::Iq4Xs,
+    Superblock::Iq3Xxs,
 ];
+
+/// Each format's name, and a weight in it. Those in superblocks need a width that they divide.
+fn formats(outputs: usize, inputs: usize) -> Vec<(&'static str, WeightSpec)> {
+    use Float::{Bf16, E4m3, F16, F32};
+    let dense = |float| WeightSpec::dense(outputs, inputs, float);
+    let spec =
+        |form, group_size, scale| WeightSpec::quantized(outputs, inputs, form, group_size, scale);
+    let nf4 = spec(Form::Codebook, 64, F32);
+    let mut formats = vec![
+        ("bf16", dense(Bf16)),
+        ("f16", dense(F16)),
+        (
+            "int8 by row (on load, W8A8)",
+            spec(Form::symmetric(8), inputs, F32),
+        ),
+        ("int8 by 128 (GPTQ)", spec(Form::symmetric(8), 128, F16)),
+        ("fp8 by row", spec(Form::Fp8, inputs, F32)),
+        ("fp8 by 128 (block)", spec(Form::Fp8, 128, F32)),
+        ("codebook by 64 (on load)", spec(Form::Codebook, 64, F16)),
+        ("codebook by 64 (nf4)", nf4),
+        (
+            "codebook by 64 (nf4's q, k, v)",
+            WeightSpec {
+                precise: true,
+                ..nf4
+            },
+        ),
+        ("codebook by 16 (NVFP4)", spec(Form::Codebook, 16, E4m3)),
+        (
+            "int4 by 128 (GPTQ, W4A16)",
+            spec(Form::symmetric(4), 128, F16),
+        ),
+        (
+            "int4 by 128, zeros (AWQ)",
+            spec(Form::with_zeros(4), 128, F16),
+        ),
+        (
+            "int4 by 64, offsets (MLX)",
+            spec(Form::with_offsets(4), 64, Bf16),
+        ),
+        ("int3 by 128 (GPTQ)", spec(Form::symmetric(3), 128, F16)),
+        ("Q8_0", spec(Form::symmetric(8), 32, F16)),
+        ("Q5_0", spec(Form::symmetric(5), 32, F16)),
+        ("Q4_0", spec(Form::symmetric(4), 32, F16)),
+    ];
+    if inputs.is_multiple_of(Superblock::INPUTS) {
+        let spec = |kind| WeightSpec::in_superblocks(outputs, inputs, kind);
+        formats.extend(Superblock::ALL.map(|kind| (kind.name(), spec(kind))));
+    }
+    formats
+}
 
 pub struct KernelBench {
     /// The batch sizes, in tokens.
     pub rows: Vec<usize>,
     pub outputs: usize,
     pub inputs: usize,
-    /// Only formats whose names contain one of these are timed. Empty means all.
+    /// Only formats whose names contain one of these are timed. Empty means the common ones.
     pub forms: Vec<String>,
     pub rounds: usize,
 }
@@ -205,30 +168,25 @@ impl KernelBench {
     }
 
     fn selected_formats(&self) -> Result<Vec<FormatTiming>> {
+        let formats = formats(self.outputs, self.inputs);
         let mut timings = Vec::new();
-        for format in FORMATS {
-            let is_named = self.forms.iter().any(|part| format.name.contains(part));
-            if !self.forms.is_empty() && !is_named {
-                continue;
+        for &(name, spec) in &formats {
+            let is_selected = match self.forms.as_slice() {
+                [] => spec
+                    .superblock
+                    .is_none_or(|kind| COMMON_SUPERBLOCKS.contains(&kind)),
+                forms => forms.iter().any(|part| name.contains(part)),
+            };
+            if is_selected {
+                timings.push(FormatTiming {
+                    name,
+                    spec,
+                    seconds: vec![f64::MAX; self.rows.len()],
+                });
             }
-            let spec = WeightSpec::quantized(
-                self.outputs,
-                self.inputs,
-                format.form,
-                format.group_size,
-                format.scale_dtype,
-            );
-            timings.push(FormatTiming {
-                name: format.name,
-                spec: WeightSpec {
-                    precise: format.precise,
-                    ..spec
-                },
-                seconds: vec![f64::MAX; self.rows.len()],
-            });
         }
         if timings.is_empty() {
-            let names: Vec<_> = FORMATS.iter().map(|format| format.name).collect();
+            let names: Vec<_> = formats.iter().map(|(name, _)| *name).collect();
             bail!("bad-flag", "--forms matches none of: {}", names.join("; "));
         }
         Ok(timings)
@@ -259,6 +217,7 @@ impl KernelReport {
             Form::Dense(Float::Bf16) | Form::Fp8 => ceilings.bf16,
             Form::Dense(_) => ceilings.f32,
             Form::Codebook if spec.precise => ceilings.int16,
+            _ if spec.superblock.and_then(Superblock::grid).is_some() => ceilings.int4,
             Form::Affine { bits: 8, .. } | Form::Codebook => ceilings.int8,
             // Without VNNI, products of 5- and 6-bit codes can share 16 bits too, though fewer.
             _ => ceilings.int4,

@@ -150,7 +150,8 @@ pub struct KernelsArgs {
     /// The input features of each weight
     #[arg(long, value_name = "N", default_value_t = 2048, value_parser = count::<65536>)]
     inputs: usize,
-    /// Only the weight formats whose names contain one of these
+    /// Only the weight formats whose names contain one of these. The rarer GGUF types, such as IQ1_S,
+    /// are timed only if they are named
     #[arg(long, value_name = "TEXT,…", value_delimiter = ',')]
     forms: Vec<String>,
     /// How often each measurement is repeated. The best time is reported
