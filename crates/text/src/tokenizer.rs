@@ -5,7 +5,11 @@ use std::collections::BTreeSet;
 use checkpoint::{Config, Folder, MistralChat};
 use ops::{Result, error};
 use serde_json::{Map, Value};
-use tokenizers::{Decoder, DecoderWrapper, Model};
+use tokenizers::models::bpe::BPE;
+use tokenizers::{
+    Decoder, DecoderWrapper, Model, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper,
+    TokenizerImpl,
+};
 
 use crate::grammar::SpecialIds;
 use crate::{EncodeOptions, tokenizer_config};
@@ -59,7 +63,7 @@ impl Tokenizer {
         };
         let text = source.json;
         // The library panics on some malformed files.
-        let parsed = std::panic::catch_unwind(|| text.parse::<tokenizers::Tokenizer>());
+        let parsed = std::panic::catch_unwind(|| parse(&text));
         let mut inner = parsed
             .unwrap_or_else(|_| Err("it is malformed".into()))
             .map_err(damaged)?;
@@ -250,6 +254,22 @@ fn literal_ids(tokenizer: &tokenizers::Tokenizer) -> BTreeSet<u32> {
 
 fn byte_level_bytes(name: &str) -> Option<Vec<u8>> {
     name.chars().map(byte_level_byte).collect()
+}
+
+/// To find out which kind a model is, the library copies its vocabulary and merges several times.
+/// Nearly all are BPE, so that is tried first.
+fn parse(json: &str) -> tokenizers::Result<tokenizers::Tokenizer> {
+    type Bpe = TokenizerImpl<
+        BPE,
+        NormalizerWrapper,
+        PreTokenizerWrapper,
+        PostProcessorWrapper,
+        DecoderWrapper,
+    >;
+    match serde_json::from_str::<Bpe>(json) {
+        Ok(tokenizer) => Ok(tokenizer.into()),
+        Err(_) => json.parse(),
+    }
 }
 
 /// Parses a byte-fallback token such as `<0xE2>`.
