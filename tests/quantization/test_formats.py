@@ -71,6 +71,15 @@ def test_quantizing_on_load(model, method, max_error):
     assert 0.02 < tiny.error(served_scores(model, "--quantization", method), tiny.scores(tiny.weights())) < max_error
 
 
+@pytest.mark.parametrize(("hidden", "intermediate"), [(96, 200), (256, 256)], ids=["groups", "superblocks"])
+def test_each_bit_on_load_brings_the_answers_closer(hidden, intermediate, tmp_path):
+    config = tiny.CONFIG | {"hidden_size": hidden, "intermediate_size": intermediate, "num_attention_heads": 4}
+    folder = tiny.write(tmp_path, config)
+    expected = tiny.scores(tiny.weights(config), config)
+    errors = [tiny.error(served_scores(folder, "-q", f"int{bits}"), expected) for bits in (6, 5, 3, 2)]
+    assert errors == sorted(errors) and errors[0] < 0.12 and errors[-1] < 16 * errors[0]
+
+
 def test_an_fp8_cache_takes_the_checkpoints_scales(tmp_path):
     tensors = tiny.weights(dtype=np.float32)
     layers = [f"model.layers.{layer}.self_attn" for layer in range(2)]

@@ -7,6 +7,8 @@ use crate::{Result, Stored};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     Projection,
+    /// An MLP's last projection, whose inputs have the largest outliers.
+    Down,
     /// A projection whose errors cost the most: those that feed attention, and a vision encoder's.
     Sensitive {
         /// Whether keeping it at 8 bits adds little to the model.

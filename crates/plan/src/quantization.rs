@@ -53,7 +53,8 @@ impl Model {
             (None, None) if !is_declared => bail!(
                 "flag-contradicts",
                 "--quantization {method} contradicts the checkpoint, which is not quantized; \
-                 leave the flag out, or quantize on load with int8, int4, fp8 or bitsandbytes"
+                 leave the flag out, or quantize on load with one of {}",
+                Vec::from_iter(Quantization::names()).join(", ")
             ),
             (None, on_load) => Ok(on_load),
         }

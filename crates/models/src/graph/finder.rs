@@ -64,7 +64,7 @@ impl<'a> Finder<'a> {
     pub fn module(&self, weight: &Weight) -> Result<Affine> {
         let linear = &weight.linear;
         let role = match linear.role {
-            Role::Projection | Role::Sensitive { .. } => {
+            Role::Projection | Role::Down | Role::Sensitive { .. } => {
                 self.projection_role.unwrap_or(linear.role)
             }
             role => role,

@@ -1,6 +1,6 @@
 //! Dense MLPs.
 
-use ops::{Activation, Epilogue};
+use ops::{Activation, Epilogue, Role};
 
 use crate::graph::{Builder, Gemm, Input, Linear, Module, Value};
 
@@ -71,7 +71,9 @@ impl MlpConfig {
     pub fn down_proj(&self, mlp: &Module) -> Linear {
         let (MlpNames::Gated([.., name]) | MlpNames::Fused([_, name]) | MlpNames::Plain([_, name])) =
             self.names;
-        self.linear(mlp, name).scaled(self.scale)
+        self.linear(mlp, name)
+            .with_role(Role::Down)
+            .scaled(self.scale)
     }
 
     /// All but the last projection.

@@ -113,8 +113,8 @@ struct ModelFlags {
     /// The data type of unquantized weights. auto keeps the checkpoint's type
     #[arg(long, default_value = "auto", value_parser = DTYPES)]
     dtype: String,
-    /// The first four methods quantize on load. The others name the method of a checkpoint that is
-    /// already quantized
+    /// The methods from int8 to bitsandbytes quantize on load. The others name the method of a
+    /// checkpoint that is already quantized
     #[arg(long, short, value_name = "METHOD", value_parser = quantization_methods())]
     quantization: Option<String>,
     /// dummy uses random weights. mistral reads consolidated*.safetensors, and hf prefers
