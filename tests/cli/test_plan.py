@@ -59,6 +59,17 @@ def test_rope_scaling_from_flags_lengthens_the_context(model):
         assert report["max_model_len"] == 2048 and "yarn" in report["max_model_len_source"]
 
 
+@pytest.mark.parametrize("method", ["int8", "int6", "int5", "int4", "int3", "int2"])
+def test_the_widest_quantization_that_fits_is_offered(medium, method):
+    flags = [*medium, "--max-model-len", 64, "--kv-cache-memory-bytes", "4MiB"]
+    limit = plan(*flags, "-q", method, "--memory-limit", "1GiB")["peak_bytes"] + (1 << 18)
+    flags += ["--memory-limit", limit]
+    assert [remedy for remedy in plan(*flags)["remedies"] if remedy.count("--") == 1 and "int" in remedy] == [
+        f"--quantization {method}"
+    ]
+    assert ("loses much" in refusal("serve", *flags, "--port", 0)) == (method in ("int3", "int2"))
+
+
 def test_any_number_of_ranks_up_to_the_heads(model, server):
     for ranks in range(2, 7):
         with Server(model, "-tp", ranks) as shared:

@@ -11,6 +11,11 @@ use crate::{Memory, Plan};
 /// The context length that remedies aim for, without `--max-model-len`.
 pub const REMEDY_MAX_MODEL_LEN: usize = 4096;
 
+/// Methods of quantizing on load, widest first.
+const METHODS: [&str; 6] = ["int8", "int6", "int5", "int4", "int3", "int2"];
+/// Those that cost much quality, and so are the last resort.
+pub const LOSSY_METHODS: [&str; 2] = ["int3", "int2"];
+
 #[derive(Clone, Copy)]
 enum Change {
     MaxModelLen(usize),
@@ -127,29 +132,38 @@ impl RemedySearch<'_> {
         is_usable.then_some(Change::TensorParallelSize(count))
     }
 
+    /// Quantizing on load with `method`, if that could make the weights smaller.
+    fn narrow_to(&self, method: &'static str) -> Option<Change> {
+        let position = |method: &str| METHODS.iter().position(|known| *known == method);
+        let is_narrower =
+            position(method) > self.options.quantization.as_deref().and_then(position);
+        let is_unquantized = self.planner.model.stored_quantization().is_none();
+        (is_unquantized && is_narrower).then_some(Change::Quantization(method))
+    }
+
     /// Remedies that quantize the KV cache or the weights: one at a time, or else combined.
     fn quantization_remedies(&self) -> Vec<String> {
-        let is_unquantized = self.planner.model.stored_quantization().is_none();
-        let mut singles = vec![Change::Fp8KvCache];
-        if is_unquantized {
-            singles.extend(["int8", "int4"].map(Change::Quantization));
-        }
-        let remedies: Vec<_> = singles
-            .iter()
-            .filter_map(|&change| self.verify(&[change]))
-            .collect();
+        // int4 stands for all wider methods, since `prune` widens it.
+        let int4 = self.narrow_to("int4");
+        let singles = [Change::Fp8KvCache].into_iter().chain(int4);
+        let remedies: Vec<_> = singles.filter_map(|one| self.prune(vec![one])).collect();
         if !remedies.is_empty() {
             return remedies;
         }
-        // Listed GPUs cost nothing, so they come first. int4 stands for both methods.
+        // Listed GPUs cost nothing, so they come first.
         let mut changes = Vec::from_iter(self.use_listed_gpus());
         if self.options.kv_cache_dtype != Float::E4m3 {
             changes.push(Change::Fp8KvCache);
         }
-        if is_unquantized && self.options.quantization.as_deref() != Some("int4") {
-            changes.push(Change::Quantization("int4"));
+        let with = |method: Option<Change>| [&changes, method.as_slice()].concat();
+        let mut remedies = self.combine(&with(int4));
+        if self.verify(&with(int4)).is_none() {
+            let mut lossy = LOSSY_METHODS
+                .iter()
+                .filter_map(|method| self.narrow_to(method));
+            remedies.extend(lossy.find_map(|method| self.prune(with(Some(method)))));
         }
-        self.combine(&changes)
+        remedies
     }
 
     /// Ways to give a plan the memory that it lacks. Of each list, the first that fits is offered.
@@ -246,12 +260,31 @@ impl RemedySearch<'_> {
             .collect()
     }
 
-    /// Drops the changes that the others make unnecessary, and verifies the rest.
+    /// Widens the weights as far as they fit.
+    fn widen(&self, changes: &mut [Change]) {
+        for index in 0..changes.len() {
+            let Change::Quantization(method) = changes[index] else {
+                continue;
+            };
+            let wider = METHODS.into_iter().take_while(|wider| *wider != method);
+            let widest = wider.map(Change::Quantization).find(|&change| {
+                let mut widened = changes.to_vec();
+                widened[index] = change;
+                self.verify(&widened).is_some()
+            });
+            changes[index] = widest.unwrap_or(changes[index]);
+        }
+    }
+
+    /// If the changes are enough: their flags, with the widest weights that fit, and without the
+    /// changes that the others make unnecessary.
     fn prune(&self, mut changes: Vec<Change>) -> Option<String> {
+        self.verify(&changes)?;
+        self.widen(&mut changes);
         for index in (0..changes.len()).rev() {
             let mut without = changes.clone();
             without.remove(index);
-            if self.verify(&without).is_some() {
+            if !without.is_empty() && self.verify(&without).is_some() {
                 changes = without;
             }
         }

@@ -3,7 +3,7 @@
 use ops::{Bytes, Error};
 
 use super::PlanReport;
-use crate::planner::remedies::REMEDY_MAX_MODEL_LEN;
+use crate::planner::remedies::{LOSSY_METHODS, REMEDY_MAX_MODEL_LEN};
 use crate::{Memory, RankPlan};
 
 impl PlanReport {
@@ -120,6 +120,14 @@ impl PlanReport {
         };
         for flags in &self.remedies {
             text += &format!("\n  {flags}");
+        }
+        for method in LOSSY_METHODS {
+            if self.remedies.iter().any(|flags| flags.contains(method)) {
+                text += &format!(
+                    "\n{method} loses much of a model's quality. A smaller model at int4, or a \
+                     calibrated checkpoint of this size, usually answers better."
+                );
+            }
         }
         text
     }
