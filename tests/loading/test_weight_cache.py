@@ -1,12 +1,13 @@
 """Whatever is wrong with the cache costs a rebuild, and never an error or another answer."""
 
 import os
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from helpers import tiny
-from helpers.harness import Server, cpu_levels, killed_while_writing, run
+from helpers.harness import BINARY, Server, cpu_levels, run
 
 
 @pytest.fixture
@@ -57,13 +58,40 @@ def test_a_damaged_entry_is_rebuilt(model, cache, damage):
     assert [start(model), start(model)] == [(False, expected), (True, expected)]
 
 
-def test_a_writer_that_is_killed_half_way_leaves_nothing_in_the_way(model, cache, tmp_path):
-    killed_while_writing(100_000, "complete", model, "a", "-q", "int4", cwd=tmp_path)
-    [partial] = cache.iterdir()
-    assert partial.stat().st_size == 100_000
-    _, expected = start(model, "--no-cache")
+def test_a_writer_that_is_killed_half_way_leaves_nothing_in_the_way(model, cache):
+    _, expected = start(model)
+    [entry] = cache.iterdir()
+    partial = entry.rename(entry.with_suffix(".draft"))
+    os.truncate(partial, 100_000)
     os.utime(partial, (0, 0))
     assert [start(model), start(model)] == [(False, expected), (True, expected)] and not partial.exists()
+
+
+def test_a_limit_on_file_sizes_costs_only_the_entry(model, cache):
+    command = ["sh", "-c", 'ulimit -f 100 && exec "$@"', "sh", BINARY, "complete", model, "a", "-q", "int4"]
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    assert result.returncode == 0 and "ulimit -f" in result.stderr and not list(cache.glob("*"))
+
+
+@pytest.fixture(scope="module")
+def large_enough(tmp_path_factory):
+    """Smaller weights are cached only if they are quantized on load."""
+    config = tiny.CONFIG | {"hidden_size": 384, "intermediate_size": 4096}
+    return tiny.write(tmp_path_factory.mktemp("large_enough"), config)
+
+
+@pytest.mark.parametrize("mode", ["wb", "r+b"], ids=["truncated", "overwritten"])
+def test_weights_as_stored_are_cached_and_outlive_their_entry(large_enough, cache, mode):
+    tokens = tiny.TOKENS[:8]
+    with Server(large_enough) as server:
+        expected = server.scores(tokens)
+    [entry] = cache.iterdir()
+    with Server(large_enough, "--no-enable-prefix-caching") as server, ThreadPoolExecutor(1) as pool:
+        assert "from the cache" in server.log()
+        answers = pool.map(server.scores, [tokens] * 5)
+        with entry.open(mode) as file:
+            file.write(b"x" * (1 << 20))
+        assert [*answers, server.scores(tokens)] == [expected] * 6
 
 
 def test_a_cache_that_cannot_be_written(model, cache):

@@ -16,6 +16,8 @@ mod cache;
 mod disjoint;
 mod footprint;
 mod gemm;
+#[cfg_attr(not(target_os = "linux"), path = "no_lease.rs")]
+mod lease;
 mod level;
 mod mapping;
 mod ngram;

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 
 use memmap2::{MmapOptions, MmapRaw};
 use ops::{Bytes, Result, error};
@@ -27,15 +28,33 @@ impl Mapping {
                     Bytes(len as u64)
                 )
             })?;
-        // Huge pages read a quarter faster. Where the system has none, small ones work too.
-        #[cfg(target_os = "linux")]
-        if len >= HUGE_PAGE {
-            map.advise(memmap2::Advice::HugePage).ok();
-        }
-        Ok(Self {
+        let mapping = Self {
             map: map.into(),
             len,
-        })
+        };
+        mapping.prefer_huge_pages();
+        Ok(mapping)
+    }
+
+    /// Huge pages read a quarter faster. Where the system has none, small ones work too.
+    pub fn prefer_huge_pages(&self) {
+        #[cfg(target_os = "linux")]
+        if self.len >= HUGE_PAGE {
+            self.map.advise(memmap2::Advice::HugePage).ok();
+        }
+    }
+
+    /// Reads a file's pages, and gives an error where touching them would end the process.
+    #[cfg_attr(not(target_os = "linux"), allow(unused_variables))]
+    pub fn page_in(&self, range: Range<usize>) -> io::Result<()> {
+        #[cfg(target_os = "linux")]
+        if let Err(cause) = self.map.advise_range(memmap2::Advice::PopulateRead, range.start, range.len())
+            // Linux before 5.14 does not know this advice.
+            && cause.kind() != io::ErrorKind::InvalidInput
+        {
+            return Err(cause);
+        }
+        Ok(())
     }
 
     /// Part of a file, whose pages the system may drop and read again.

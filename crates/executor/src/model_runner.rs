@@ -28,6 +28,8 @@ pub struct ModelRunner<B: Backend> {
     pub image: Option<Arc<Patches>>,
     /// The last step's output, in a pooling model.
     pub hidden_states: Vec<f32>,
+    /// Writes the packed weights to the weight cache.
+    pub cache_writer: Option<weight_cache::Writer>,
 }
 
 impl<B: Backend> ModelRunner<B> {

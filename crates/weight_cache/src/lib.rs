@@ -1,12 +1,13 @@
 //! An LRU cache on disk of packed weights and compiled kernels. The cache is only ever a speed-up:
 //! whatever is wrong with an entry costs a rebuild.
 //!
-//! An entry is one file, named by its key. Its header holds [`MAGIC`], the key, the hash of the
+//! An entry is one file, named by its key. Its header holds [`MAGIC`], the key, the digest of the
 //! weights and a label, and the weights follow. It is written under another name and renamed, and
-//! its hash is checked on every use.
+//! its digest is checked on every use.
 
 mod digest;
 mod slot;
+mod writer;
 
 use std::fs::{self, File};
 use std::io;
@@ -15,10 +16,11 @@ use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use ops::{Result, error};
-pub use slot::Slot;
+pub use slot::{Access, Slot};
+pub use writer::Writer;
 
 /// Ends in the version of this layout.
-const MAGIC: &[u8; 16] = b"tokenmill-pack-2";
+const MAGIC: &[u8; 16] = b"tokenmill-pack-3";
 /// A multiple of every page size, so that the weights can be mapped.
 const HEADER_BYTES: u64 = 1 << 16;
 const HASH_OFFSET: usize = 48;
@@ -38,6 +40,11 @@ pub struct CacheEntry {
     pub bytes: u64,
     pub used: SystemTime,
     path: PathBuf,
+}
+
+struct Disk {
+    free: u64,
+    total: u64,
 }
 
 impl WeightCache {
@@ -139,17 +146,19 @@ impl WeightCache {
         }
     }
 
-    /// The free space on the folder's disk, if the folder can be written.
-    fn free_bytes(&self) -> Option<u64> {
+    /// The folder's disk, if the folder can be written.
+    fn disk(&self) -> Option<Disk> {
         let folder = std::path::absolute(&self.folder).ok()?;
         let existing = folder
             .ancestors()
             .find(|path| path.exists())
             .filter(|path| path.is_dir())?;
         rustix::fs::access(existing, rustix::fs::Access::WRITE_OK).ok()?;
-        rustix::fs::statvfs(existing)
-            .ok()
-            .map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize))
+        let disk = rustix::fs::statvfs(existing).ok()?;
+        Some(Disk {
+            free: disk.f_bavail.saturating_mul(disk.f_frsize),
+            total: disk.f_blocks.saturating_mul(disk.f_frsize),
+        })
     }
 
     /// Whether its disk could hold this much, once old entries and temporary files are gone.
@@ -158,8 +167,8 @@ impl WeightCache {
             .into_iter()
             .flat_map(|suffix| self.files(suffix))
             .filter_map(|path| path.metadata().ok());
-        self.free_bytes().is_some_and(|free| {
-            sizes.fold(free, |free, file| free.saturating_add(file.len())) >= bytes
+        self.disk().is_some_and(|disk| {
+            sizes.fold(disk.free, |free, file| free.saturating_add(file.len())) >= bytes
         })
     }
 }
@@ -172,7 +181,7 @@ impl cuda::KernelCache for WeightCache {
             return None;
         }
         let slot = self.slot(identity, String::new(), &[bytes], 0);
-        Some(slot.restore(false, 1)?.bytes().into())
+        Some(slot.restore(Access::Copied, 1)?.bytes().into())
     }
 
     fn keep(&self, identity: &str, label: String, code: &[u8]) {

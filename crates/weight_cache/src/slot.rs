@@ -3,24 +3,37 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use cpu::Arena;
 use ops::{Bytes, Result, error};
+use rustix::process::{Resource, getrlimit};
 use tempfile::NamedTempFile;
 
-use crate::digest::{digest, read_and_digest};
+use crate::digest::{digest, page_in_and_digest, read_and_digest};
 use crate::{
-    CacheEntry, ENTRY_SUFFIX, HASH_OFFSET, HEADER_BYTES, LABEL_OFFSET, MAGIC, TEMP_SUFFIX,
+    CacheEntry, Disk, ENTRY_SUFFIX, HASH_OFFSET, HEADER_BYTES, LABEL_OFFSET, MAGIC, TEMP_SUFFIX,
     WeightCache, read_header,
 };
 
 const MAX_LABEL_BYTES: usize = 400;
+/// An entry that the model can do without leaves this much of the disk free, or a tenth of it.
+const MAX_DISK_RESERVE: u64 = 4 << 30;
+
+/// How an entry's weights get into memory.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    Copied,
+    /// Mapped under a lease, which is as safe as a copy. Copied if there is no lease to be had.
+    Leased,
+    /// Mapped, for weights that memory cannot hold.
+    Mapped,
+}
 
 /// The place of one rank's weights in the cache.
-pub struct Slot<'a> {
-    cache: &'a WeightCache,
+pub struct Slot {
+    cache: WeightCache,
     key: blake3::Hash,
     /// The start of the file names of all the model's ranks, which are admitted together.
     model_prefix: String,
@@ -33,10 +46,10 @@ pub struct Slot<'a> {
 
 impl WeightCache {
     /// `identity` must cover all that affects the packed weights. `sizes` has each rank's bytes.
-    pub fn slot(&self, identity: &str, label: String, sizes: &[u64], rank: usize) -> Slot<'_> {
+    pub fn slot(&self, identity: &str, label: String, sizes: &[u64], rank: usize) -> Slot {
         let model_prefix = blake3::hash(identity.as_bytes()).to_hex()[..32].to_owned();
         Slot {
-            cache: self,
+            cache: self.clone(),
             key: blake3::hash(format!("{rank} {identity}").as_bytes()),
             name: format!("{model_prefix}-{rank}"),
             model_prefix,
@@ -48,15 +61,16 @@ impl WeightCache {
     }
 }
 
-impl Slot<'_> {
+impl Slot {
     pub(crate) fn path(&self) -> PathBuf {
         self.cache
             .folder
             .join(format!("{}{ENTRY_SUFFIX}", self.name))
     }
 
-    /// Deletes the entries that this one supersedes, and the least recently used.
-    fn evict(&self) {
+    /// Deletes the entries that this one supersedes, and the least recently used. Returns whether
+    /// it then fits on the disk, with `reserve` bytes to spare.
+    fn evict(&self, reserve: u64) -> bool {
         self.cache
             .remove_abandoned_temp_files(Duration::from_millis(100));
         let is_sibling = |entry: &CacheEntry| {
@@ -72,14 +86,16 @@ impl Slot<'_> {
             .filter(|entry| !is_sibling(entry))
             .collect();
         let disk_bytes = others.iter().fold(
-            self.cache.free_bytes().unwrap_or(u64::MAX),
+            self.cache.disk().map_or(u64::MAX, |disk| disk.free),
             |room, entry| room.saturating_add(entry.bytes),
         );
+        let disk_bytes = disk_bytes.saturating_sub(reserve);
+        let fits = disk_bytes >= self.bytes;
         // If even an empty cache would leave too little disk space, evicting for space is useless.
-        let limit = if disk_bytes < self.bytes {
-            self.cache.limit
-        } else {
+        let limit = if fits {
             self.cache.limit.min(disk_bytes)
+        } else {
+            self.cache.limit
         };
         let mut total = self.all_ranks_bytes;
         for entry in others {
@@ -89,16 +105,17 @@ impl Slot<'_> {
                 fs::remove_file(entry.path).ok();
             }
         }
+        fits
     }
 
     /// The weights, if the entry exists and is intact.
-    pub fn restore(&self, mapped: bool, threads: usize) -> Option<Arena> {
+    pub fn restore(&self, access: Access, threads: usize) -> Option<Arena> {
         let path = self.path();
         if !path.is_file() {
             return None;
         }
         let file = File::open(&path).ok()?;
-        let Some(arena) = self.read_verified(&file, mapped, threads) else {
+        let Some(arena) = self.read_verified(&file, access, threads) else {
             tracing::warn!("{} is damaged, so it is built again", path.display());
             return None;
         };
@@ -107,7 +124,7 @@ impl Slot<'_> {
         Some(arena)
     }
 
-    fn read_verified(&self, file: &File, mapped: bool, threads: usize) -> Option<Arena> {
+    fn read_verified(&self, file: &File, access: Access, threads: usize) -> Option<Arena> {
         let header = read_header(file).ok()?;
         if header[..HASH_OFFSET] != [&MAGIC[..], self.key.as_bytes()].concat()
             || file.metadata().ok()?.len() != HEADER_BYTES + self.bytes
@@ -115,19 +132,32 @@ impl Slot<'_> {
             return None;
         }
         let is_intact = |hash: blake3::Hash| hash == header[HASH_OFFSET..LABEL_OFFSET];
-        if mapped {
-            let arena = Arena::in_file(file, HEADER_BYTES, self.bytes, true).ok()?;
-            return is_intact(digest(arena.bytes())).then_some(arena);
+        let mapped = match access {
+            Access::Copied => None,
+            Access::Leased => Arena::leased(file, HEADER_BYTES, self.bytes).ok(),
+            Access::Mapped => Some(Arena::in_file(file, HEADER_BYTES, self.bytes, true).ok()?),
+        };
+        if let Some(arena) = mapped {
+            page_in_and_digest(&arena, threads).filter(|&hash| is_intact(hash))?;
+            arena.begin_use();
+            return Some(arena);
         }
         Arena::restore(self.bytes, |bytes| {
             read_and_digest(file, HEADER_BYTES, bytes, threads).is_some_and(is_intact)
         })
     }
 
-    fn create_temp_file(&self) -> io::Result<NamedTempFile> {
+    fn create_temp_file(&self, reserve: u64) -> io::Result<NamedTempFile> {
+        // A write past this limit would end the process.
+        let max_bytes = getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX);
+        if HEADER_BYTES + self.bytes > max_bytes {
+            return Err(io::Error::other("they are over `ulimit -f`"));
+        }
         fs::create_dir_all(&self.cache.folder)?;
         fs::remove_file(self.path()).ok();
-        self.evict();
+        if !self.evict(reserve) {
+            return Err(io::Error::other("its disk has too little free space"));
+        }
         let temp_file = tempfile::Builder::new()
             .prefix(&self.name)
             .suffix(TEMP_SUFFIX)
@@ -138,7 +168,7 @@ impl Slot<'_> {
 
     /// An arena that packs straight into a new entry, for weights that memory cannot hold.
     pub fn map_new(&mut self) -> Result<Arena> {
-        let arena = self.create_temp_file().and_then(|temp_file| {
+        let arena = self.create_temp_file(0).and_then(|temp_file| {
             Arena::in_file(
                 self.temp_file.insert(temp_file).as_file(),
                 HEADER_BYTES,
@@ -158,12 +188,11 @@ impl Slot<'_> {
     }
 
     pub fn store(mut self, bytes: &[u8]) {
-        let folder: &Path = &self.cache.folder;
         if let Err(cause) = self.write(bytes) {
             tracing::info!(
                 "notice: the packed weights are not cached in {} ({cause}), so the next start \
                  packs them again",
-                folder.display()
+                self.cache.folder.display()
             );
         }
     }
@@ -178,7 +207,7 @@ impl Slot<'_> {
                 )));
             }
             None => {
-                let temp_file = self.create_temp_file()?;
+                let temp_file = self.create_temp_file(self.cache.disk().map_or(0, reserve))?;
                 temp_file.as_file().write_all_at(bytes, HEADER_BYTES)?;
                 temp_file
             }
@@ -190,4 +219,8 @@ impl Slot<'_> {
         temp_file.persist(self.path())?;
         Ok(())
     }
+}
+
+fn reserve(disk: Disk) -> u64 {
+    MAX_DISK_RESERVE.min(disk.total / 10)
 }

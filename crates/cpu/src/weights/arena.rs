@@ -1,11 +1,13 @@
 //! The arena that holds packed weights: fresh memory, a copy of an earlier packing, or a file.
 
 use std::fs::File;
+use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
 use ops::{Result, bail};
 
+use crate::lease::Lease;
 use crate::mapping::Mapping;
 
 /// One mapping for all of a rank's packed weights, handed out in the order in which they load.
@@ -14,6 +16,7 @@ pub struct Arena {
     used: usize,
     /// Whether it already holds the weights, so that none is read or packed.
     is_packed: bool,
+    lease: Option<Arc<Lease>>,
 }
 
 /// One weight's bytes in an [`Arena`].
@@ -28,6 +31,7 @@ impl Arena {
             memory: Arc::new(Mapping::new(bytes as usize)?),
             used: 0,
             is_packed: false,
+            lease: None,
         })
     }
 
@@ -39,17 +43,43 @@ impl Arena {
             memory: Arc::new(memory),
             used: 0,
             is_packed: true,
+            lease: None,
         })
     }
 
     /// Keeps the weights in a file from `offset` on. If they are not there yet, its space is
     /// claimed and they are packed into it. Nobody else may write to the file or shorten it.
-    pub fn in_file(file: &File, offset: u64, bytes: u64, is_packed: bool) -> std::io::Result<Self> {
+    pub fn in_file(file: &File, offset: u64, bytes: u64, is_packed: bool) -> io::Result<Self> {
         Ok(Self {
             memory: Arc::new(Mapping::of_file(file, offset, bytes as usize, !is_packed)?),
             used: 0,
             is_packed,
+            lease: None,
         })
+    }
+
+    /// Maps the weights that a file has from `offset` on, if it can be leased. They then stay as
+    /// they are, whatever is done to the file. Check them, and call [`Self::begin_use`].
+    pub fn leased(file: &File, offset: u64, bytes: u64) -> io::Result<Self> {
+        let arena = Self::in_file(file, offset, bytes, true)?;
+        arena.memory.prefer_huge_pages();
+        let lease = Lease::take(file.try_clone()?, offset, arena.memory.clone())?;
+        Ok(Self {
+            lease: Some(Arc::new(lease)),
+            ..arena
+        })
+    }
+
+    /// Reads part of a mapped file. Unlike a page fault, it survives a failing disk.
+    pub fn page_in(&self, range: Range<usize>) -> io::Result<()> {
+        self.memory.page_in(range)
+    }
+
+    /// Lets leased weights move into faster memory, if there is any.
+    pub fn begin_use(&self) {
+        if let Some(lease) = &self.lease {
+            lease.begin_use();
+        }
     }
 
     /// The same weights, for a replica. They must all have been packed.
@@ -58,6 +88,7 @@ impl Arena {
             memory: self.memory.clone(),
             used: 0,
             is_packed: true,
+            lease: self.lease.clone(),
         }
     }
 

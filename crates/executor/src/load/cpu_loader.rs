@@ -6,6 +6,7 @@ use config::Options;
 use cpu::{AllGatherBuffers, Arena, Cpu, CpuSettings, NumaNode, Peers, Topology};
 use ops::{Rank, Result};
 use plan::{Model, PlanReport};
+use weight_cache::Access;
 
 use super::cache_key;
 use super::placement::Placement;
@@ -13,6 +14,9 @@ use crate::distributed::{DistributedExecutor, load_runners};
 use crate::lora::cpu_slots;
 use crate::model_runner::ModelRunner;
 use crate::parallel_state::ParallelState;
+
+/// Less than this packs in a few milliseconds, unless it is quantized on load.
+const MIN_CACHED_BYTES: u64 = 16 << 20;
 
 struct CpuLoader<'a> {
     model: &'a Model,
@@ -131,23 +135,33 @@ impl CpuLoader<'_> {
             .map(|rank| rank.packed_bytes)
             .collect();
         let is_mapped = report.is_mapped();
-        // Other weights pack about as fast as a cached copy reads.
-        if (config.quantization.is_some() || is_mapped)
+        let is_costly = config.quantization.is_some() || is_mapped;
+        if (is_costly || sizes.iter().sum::<u64>() >= MIN_CACHED_BYTES)
             && let Some(cache) = &config.weight_cache
             && let Some(identity) = cache_key::identity(model, config)
         {
             let label = cache_key::label(model, options, config, rank);
             let mut slot = cache.slot(&identity, label, &sizes, rank.index);
-            let arena = match slot.restore(is_mapped, config.threads_per_rank) {
+            let access = if is_mapped {
+                Access::Mapped
+            } else {
+                Access::Leased
+            };
+            let arena = match slot.restore(access, config.threads_per_rank) {
                 Some(arena) => arena,
                 None if is_mapped => slot.map_new()?,
                 None => Arena::new(sizes[rank.index])?,
             };
-            let runner = self.load_into(arena, settings, parallel)?;
+            let mut runner = self.load_into(arena, settings, parallel)?;
             let weights = runner.backend.weights();
             // A checkpoint that changed while it was read must not be cached.
             if !weights.is_packed() && cache_key::identity(model, config) == Some(identity) {
-                slot.store(weights.bytes());
+                if is_costly {
+                    slot.store(weights.bytes());
+                } else {
+                    // Writing takes longer than packing did, and a container may never start again.
+                    runner.cache_writer = Some(slot.store_in_background(weights.share()));
+                }
             }
             return Ok(runner);
         }

@@ -154,5 +154,6 @@ fn load_runner<B: Backend>(
         cpus: Vec::new(),
         image: None,
         hidden_states: Vec::new(),
+        cache_writer: None,
     })
 }
