@@ -60,7 +60,6 @@ pub fn convert(metadata: &Config, vocab: &GgufVocab) -> Result<Pipeline> {
             .collect(),
         model: json!({
             "type": "BPE",
-            "merges": merges(metadata, vocab)?,
             "ignore_merges": LIKE_LLAMA3.contains(&pre) || IGNORE_MERGES.contains(&pre),
         }),
         nfc: NFC.contains(&pre),
@@ -69,6 +68,8 @@ pub fn convert(metadata: &Config, vocab: &GgufVocab) -> Result<Pipeline> {
         always_adds_bos: LIKE_GEMMA4.contains(&pre),
         ..Pipeline::default()
     };
+    // `json!` would copy them.
+    converted.model["merges"] = merges(metadata, vocab)?;
     if LIKE_GEMMA4.contains(&pre) || METASPACE.contains(&pre) {
         use_metaspace(&mut converted, metadata, pre)?;
         return Ok(converted);
