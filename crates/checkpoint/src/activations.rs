@@ -2,13 +2,16 @@
 
 use std::sync::Arc;
 
-use ops::{ActivationQuant, Float, Form, Levels, Result, Role, Scaling, Source, Stored, bail};
+use ops::{
+    ActivationQuant, Error, Float, Form, Levels, Result, Role, Scaling, Source, Stored, bail, error,
+};
 use serde_json::Value;
 
 use crate::formats::{
     Format, ModuleSettings, ModuleTensors, NumberType, QuantizationArgs, config_group,
-    declared_format, modelopt_algorithm,
+    declared_format, modelopt_algorithm, quark_layer_config,
 };
+use crate::tensor::Dtype;
 use crate::{Checkpoint, Config};
 
 /// A checkpoint as other engines run it: weights dequantized to bf16, and activations quantized as
@@ -53,7 +56,11 @@ fn rounding(module: &ModuleTensors) -> Result<Option<ActivationQuant>> {
                 None => Ok(None),
             }
         }
-        Some("fp8") => fp8(module, config).map(Some),
+        Some("w4afp8") if module.weight_dtype() == Some(Dtype::I8) => {
+            Ok(Some(ActivationQuant::per_token(Levels::Fp8)))
+        }
+        Some("fp8" | "w4afp8") => fp8(module, config).map(Some),
+        Some("quark") => quark(module, &quark_layer_config(config, module.name)?),
         Some("bitsandbytes") if config.or("load_in_8bit", false)? => {
             let threshold = config.or("llm_int8_threshold", 6.0f64)? as f32;
             Ok(Some(ActivationQuant {
@@ -66,14 +73,31 @@ fn rounding(module: &ModuleTensors) -> Result<Option<ActivationQuant>> {
         Some("auto-round")
             if ModuleSettings::of(config, module.name)?.or("act_bits", 16usize)? < 16 =>
         {
-            bail!(
-                "unknown-format",
-                "config.json has AutoRound's act_bits, and that rounding is not simulated; pass \
-                 --activations served"
-            )
+            Err(not_simulated("AutoRound's act_bits"))
         }
         _ => Ok(None),
     }
+}
+
+fn not_simulated(setting: &str) -> Error {
+    error!(
+        "unknown-format",
+        "config.json has {setting}, and that rounding is not simulated; pass --activations served"
+    )
+}
+
+fn quark(module: &ModuleTensors, layer: &Config) -> Result<Option<ActivationQuant>> {
+    let Some(inputs) = layer.raw("input_tensors") else {
+        return Ok(None);
+    };
+    if inputs["dtype"] != "fp8_e4m3" || inputs["qscheme"] == "per_group" {
+        return Err(not_simulated("activations in groups, or not in FP8"));
+    }
+    let mut rounding = ActivationQuant::per_token(Levels::Fp8);
+    if inputs["is_dynamic"] != true {
+        rounding.scaling = static_scaling(module, &["input_scale"], "input_zero_point")?;
+    }
+    Ok(Some(rounding))
 }
 
 fn fp8(module: &ModuleTensors, config: &Config) -> Result<ActivationQuant> {
@@ -99,7 +123,10 @@ fn modelopt(module: &ModuleTensors, algorithm: &str) -> Result<Option<Activation
         })
     };
     Ok(match algorithm {
-        "FP8" | "W4A8_NVFP4_FP8" => Some(with_static_scale(Levels::Fp8)?),
+        "FP8" | "W4A8_AWQ" | "W4A8_MXFP4_FP8" | "W4A8_NVFP4_FP8" => {
+            Some(with_static_scale(Levels::Fp8)?)
+        }
+        "MXFP4" | "MXFP8" => return Err(not_simulated("MX activations")),
         "W8A8_SQ_PER_CHANNEL" => Some(with_static_scale(Levels::INT8)?),
         "FP8_PER_CHANNEL_PER_TOKEN" => Some(ActivationQuant::per_token(Levels::Fp8)),
         "NVFP4" | "NVFP4_AWQ" => {
@@ -116,6 +143,9 @@ fn modelopt(module: &ModuleTensors, algorithm: &str) -> Result<Option<Activation
 
 fn compressed_tensors(module: &ModuleTensors, inputs: &Config) -> Result<ActivationQuant> {
     let args: QuantizationArgs = inputs.deserialize()?;
+    if args.is_mx() {
+        return Err(not_simulated("MX activations"));
+    }
     let levels = match (args.num_bits, args.number_type()) {
         (8, NumberType::Float) => Levels::Fp8,
         (4, NumberType::Float) => Levels::Fp4,

@@ -43,7 +43,13 @@ pub fn read(file: &Arc<File>) -> Result<Contents> {
         let (start, _) = info.data_offsets;
         let offset = data_start + start as u64;
         let dtype = dtype(info.dtype);
-        let tensor = Tensor::new(name.clone(), dtype, info.shape, file.clone(), offset);
+        let mut shape = info.shape;
+        if info.dtype == FileDtype::F4
+            && let Some(width) = shape.last_mut()
+        {
+            *width /= 2;
+        }
+        let tensor = Tensor::new(name.clone(), dtype, shape, file.clone(), offset);
         (name, tensor)
     });
     Ok(Contents {
@@ -97,10 +103,11 @@ fn dtype(file_dtype: FileDtype) -> Dtype {
         FileDtype::BF16 => Dtype::Float(Float::Bf16),
         FileDtype::F8_E4M3 => Dtype::Float(Float::E4m3),
         FileDtype::I8 => Dtype::I8,
-        // Other exporters store the same exponents as plain bytes.
-        FileDtype::U8 | FileDtype::F8_E8M0 => Dtype::U8,
+        // Other exporters store the same exponents, and pairs of FP4 codes, as plain bytes.
+        FileDtype::U8 | FileDtype::F8_E8M0 | FileDtype::F4 => Dtype::U8,
         FileDtype::I16 => Dtype::I16,
-        FileDtype::I32 => Dtype::I32,
+        // Unsigned words only hold packed codes.
+        FileDtype::I32 | FileDtype::U32 => Dtype::I32,
         FileDtype::I64 => Dtype::I64,
         FileDtype::F64 => Dtype::Other("f64"),
         FileDtype::F8_E5M2 => Dtype::Other("fp8 e5m2"),

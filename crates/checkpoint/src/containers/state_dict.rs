@@ -29,6 +29,7 @@ const TORCHAO_GLOBALS: &str = "
     Float8Tensor Int4CPUAQTTensorImpl Int4CPULayout Int4OpaqueTensor QDQTensorImpl Int4Tensor
     Int4TilePackedTo4dTensor Int8Tensor IntxUnpackedToInt8Tensor
     IntxUnpackedToInt8TensorActivationQuantization KernelPreference LinearActivationQuantizedTensor
+    MXTensor NVFP4Tensor QuantizeTensorToMXKwargs QuantizeTensorToNVFP4Kwargs ScaleCalculationMode
     MappingType PerAxis PerBlock PerGroup PerRow PerTensor PerToken PlainAQTTensorImpl PlainLayout
     QDQLayout QuantizeTensorToFloat8Kwargs QuantizeTensorToInt8Kwargs TensorCoreTiledAQTTensorImpl
     TensorCoreTiledLayout WeightTensorWithLinearActivationQuantizationMetadata
@@ -56,6 +57,7 @@ fn element_type(global: &str) -> Option<(Dtype, usize)> {
         "float8_e4m3fn" => Dtype::Float(Float::E4m3),
         "int8" | "CharStorage" => Dtype::I8,
         "uint8" | "ByteStorage" | "storage.UntypedStorage" => Dtype::U8,
+        "float8_e8m0fnu" | "float4_e2m1fn_x2" => Dtype::U8,
         "int16" | "ShortStorage" => Dtype::I16,
         "int32" | "IntStorage" => Dtype::I32,
         "int64" | "LongStorage" => Dtype::I64,

@@ -5,7 +5,7 @@ use ops::{Float, Form, Result, bail};
 use serde_json::Value;
 
 use super::per_module::{self, ModuleSettings};
-use super::{Format, QuantScheme, awq, gptq};
+use super::{Format, QuantScheme, awq, fp8, gptq, mxfp4, nvfp4};
 use crate::Config;
 use crate::patterns::short_name;
 use crate::settings::Setting::{self, AllOf, Any, OneOf, Sections, Unsupported};
@@ -23,7 +23,8 @@ const SETTINGS: &[Setting] = &[
         "packing_format",
         "auto auto_round auto_round:auto_gptq auto_round:gptq auto_round:gptqmodel \
          auto_round:auto_awq auto_round:awq auto_round:fp8 auto_round:fp8_static \
-         auto_round:fp8_block auto_round:llm_compressor auto_round:fake",
+         auto_round:fp8_block auto_round:llm_compressor auto_round:fake \
+         auto_round:mx_fp auto_round:nv_fp",
     ),
     OneOf("fmt", "e4m3"),
     OneOf("activation_scheme", "dynamic static"),
@@ -53,7 +54,8 @@ const SCHEME: &[Setting] = &[
     ),
     OneOf(
         "data_type",
-        "int int_sym int_asym fp fp8 nv_fp nv_fp4 float fp32 float32 fp16 float16 bf16 bfloat16",
+        "int int_sym int_asym fp fp8 nv_fp nv_fp4 mx_fp mx_fp4 mx_fp8 mx_fp4e2m1 mx_fp8e4m3 \
+         mx_fp_rceil float fp32 float32 fp16 float16 bf16 bfloat16",
     ),
     Unsupported(
         "rotation_config rotation_configs spinquant_config hadamard_config",
@@ -96,7 +98,14 @@ fn declared(config: &Config, module: &str) -> Result<QuantScheme> {
         return Ok(QuantScheme::DENSE);
     }
     match settings.or("data_type", String::new())?.as_str() {
-        "nv_fp" | "nv_fp4" => Ok(QuantScheme::new(Form::Codebook, Some(16), Float::E4m3)),
+        "nv_fp" | "nv_fp4" => Ok(nvfp4::SCHEME),
+        name if name.starts_with("mx_fp") => match settings.or("bits", 4usize)? {
+            4 => Ok(mxfp4::SCHEME),
+            8 => Ok(fp8::MXFP8),
+            _ => Err(settings
+                .config_for("bits")
+                .invalid("bits", "4 or 8, for an MX type")),
+        },
         "fp" | "fp8" => {
             let block = config
                 .raw("weight_block_size")

@@ -1,14 +1,16 @@
-//! compressed-tensors, as llm-compressor writes it: plain int8, packed integers and NVFP4.
+//! compressed-tensors, as llm-compressor writes it: plain and packed integers, and NVFP4. The
+//! readers of FP8 and MXFP4 take its other tensors.
 
 use ops::{Float, Form, Result, Stored};
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::packing::{Packing, WordLayout};
 use super::quantized::{
-    QuantizedReader, RowReader, ScaleGrid, ScaleReader, gather, packed_rows, shifted,
-    unpacked_integers, words,
+    QuantizedReader, RowReader, ScaleGrid, ScaleReader, integer_form, nibbles, packed_rows,
+    reordered, shifted, unpacked_integers,
 };
-use super::{Format, ModuleTensors, QuantScheme, nvfp4, positive_size};
+use super::{Format, ModuleTensors, QuantScheme, fp8, mxfp4, nvfp4, positive_size};
 use crate::Config;
 use crate::patterns::matches_module;
 use crate::settings::Setting::{self, AllOf, Any, OneOf, Section, Sections, Unsupported};
@@ -52,16 +54,17 @@ const SETTINGS: &[Setting] = &[
 const LAYOUT: Setting = OneOf(
     "format",
     "dense fakequant int-quantized float-quantized naive-quantized pack-quantized \
-     nvfp4-pack-quantized mixed-precision",
+     nvfp4-pack-quantized mxfp4-pack-quantized mxfp8-quantized mixed-precision",
 );
 
 /// An entry of `config_groups`.
 pub const GROUP: &[Setting] = &[
     LAYOUT,
-    Any("targets"),
+    // ModelOpt repeats some of its own settings here.
+    Any("targets quant_algo"),
     Section(
         "weights",
-        &[OneOf("num_bits", "4 8"), AllOf(QUANTIZATION_ARGS)],
+        &[OneOf("num_bits", "2 3 4 5 6 8"), AllOf(QUANTIZATION_ARGS)],
     ),
     Section("input_activations output_activations", QUANTIZATION_ARGS),
 ];
@@ -89,6 +92,7 @@ pub struct QuantizationArgs {
     r#type: String,
     pub symmetric: bool,
     group_size: i64,
+    scale_dtype: String,
 }
 
 pub enum NumberType {
@@ -103,6 +107,7 @@ impl Default for QuantizationArgs {
             r#type: "int".into(),
             symmetric: true,
             group_size: -1,
+            scale_dtype: String::new(),
         }
     }
 }
@@ -118,6 +123,13 @@ impl QuantizationArgs {
 
     pub fn group_size(&self) -> Option<usize> {
         positive_size(self.group_size)
+    }
+
+    /// Whether it is MXFP4 or MXFP8, whose scales are powers of two.
+    pub fn is_mx(&self) -> bool {
+        self.r#type == "float"
+            && self.group_size() == Some(mxfp4::BLOCK)
+            && (self.num_bits == 4 || self.scale_dtype.ends_with("uint8"))
     }
 }
 
@@ -154,6 +166,13 @@ fn group_position(config: &Config, module: &str) -> Option<usize> {
     chosen
 }
 
+/// Whether a group names the module itself, and not only its class.
+pub fn names(config: &Config, module: &str) -> Result<bool> {
+    let group = config_group(config, module)?.unwrap_or_default();
+    let targets = group.one_or_many::<String>("targets")?;
+    Ok(targets.iter().any(|target| matches_module(target, module)))
+}
+
 fn variant(config: &Config, module: &str) -> Option<usize> {
     Some(group_position(config, module).map_or(0, |position| position + 1))
 }
@@ -173,11 +192,12 @@ fn declared(config: &Config, module: &str) -> Result<QuantScheme> {
     let args: QuantizationArgs = weights.deserialize()?;
     let group = args.group_size().or(block);
     let form = match (args.num_bits, args.number_type()) {
+        (4, _) if args.is_mx() => return Ok(mxfp4::SCHEME),
+        (8, _) if args.is_mx() => return Ok(fp8::MXFP8),
         (4, NumberType::Float) => return Ok(QuantScheme::new(Form::Codebook, group, Float::E4m3)),
         (8, NumberType::Float) => Form::Fp8,
-        (bits @ (4 | 8), NumberType::Int) if args.symmetric => Form::symmetric(bits as u8),
-        (bits @ (4 | 8), NumberType::Int) => Form::with_zeros(bits as u8),
-        _ => return Err(weights.invalid("num_bits", "4 or 8")),
+        (bits @ (2..=6 | 8), NumberType::Int) => integer_form(bits as u8, !args.symmetric),
+        _ => return Err(weights.invalid("num_bits", "4 or 8 for floats")),
     };
     let permuted = weights
         .raw("actorder")
@@ -211,23 +231,16 @@ fn read(module: &ModuleTensors) -> Result<Option<Stored>> {
         module.require("weight_g_idx")?;
     }
     let quantized = match codes.dtype {
-        Dtype::I8 => unpacked_integers(
-            grid,
-            codes.with_shape(&[module.outputs, module.inputs])?,
-            scales,
-            zeros,
-            128,
-            8,
-        )?,
+        Dtype::I8 => {
+            let codes = codes.with_shape(&[module.outputs, module.inputs])?;
+            let bits = unpacked_bits(module, declared)?;
+            unpacked_integers(grid, codes, scales, zeros, 1 << (bits - 1), bits)?
+        }
         Dtype::I32 => packed_integers(module, grid, codes, scales, zeros, declared)?,
         Dtype::U8 if scales.dtype == Dtype::Float(Float::E4m3) => {
             let global = nvfp4::GlobalScale::Divisor(module.require("weight_global_scale")?);
-            let quantized = nvfp4::quantized(
-                module,
-                codes,
-                ScaleReader::on(grid, scales)?.without_zeros(zeros),
-                global,
-            )?;
+            let scales = ScaleReader::on(grid, scales)?.without_zeros(zeros);
+            let quantized = nvfp4::quantized(nibbles(module, codes)?, scales, Some(global))?;
             return QuantizedReader { g_idx, ..quantized }
                 .into_stored(module, "compressed-tensors nvfp4");
         }
@@ -236,20 +249,28 @@ fn read(module: &ModuleTensors) -> Result<Option<Stored>> {
     QuantizedReader { g_idx, ..quantized }.into_stored(module, "compressed-tensors")
 }
 
+/// W4A8 has a byte for each 4-bit code, so only the config tells their width.
+fn unpacked_bits(module: &ModuleTensors, declared: Option<QuantScheme>) -> Result<u8> {
+    let Some(Form::Affine {
+        bits: bits @ ..8, ..
+    }) = declared.map(|scheme| scheme.form)
+    else {
+        return Ok(8);
+    };
+    let config = &module.checkpoint.declared.config;
+    let group = config_group(config, module.name)?.unwrap_or_default();
+    let format = group.raw("format").or(config.raw("format"));
+    // A config that calls for packed codes did not come with these.
+    let is_foreign = !module.checkpoint.declared.is(&FORMAT)
+        || format.is_some_and(|format| format == "pack-quantized");
+    Ok(if is_foreign { 8 } else { bits })
+}
+
 /// Zero points that are packed along the outputs.
-fn packed_zeros(zeros: Tensor, num_groups: usize, bits: u8) -> RowReader<u8> {
-    let pack_factor = 32 / usize::from(bits);
-    let mask = (1 << bits) - 1;
-    Box::new(move |rows| {
-        let first = rows.start / pack_factor;
-        let end = rows.end.div_ceil(pack_factor);
-        let packed = zeros.integers(first * num_groups..end * num_groups)?;
-        Ok(gather(rows, num_groups, |row, group| {
-            let word = packed[(row / pack_factor - first) * num_groups + group];
-            let shift = row % pack_factor * usize::from(bits);
-            (word >> shift & mask) as u8
-        }))
-    })
+fn packed_zeros(zeros: Tensor, outputs: usize, packing: Packing) -> RowReader<u8> {
+    let groups = zeros.shape[1];
+    let read = move || Ok(packing.unpack(zeros.columns(0..groups)?, zeros.shape[0] * 4, outputs));
+    reordered(read, groups, move |row, group| group * outputs + row)
 }
 
 fn packed_integers(
@@ -260,22 +281,23 @@ fn packed_integers(
     zeros: Option<Tensor>,
     declared: Option<QuantScheme>,
 ) -> Result<QuantizedReader> {
-    let fits = |bits: &u8| codes.shape.last() == Some(&words(module.inputs, *bits));
-    let bits = match [4, 8].into_iter().find(fits) {
-        Some(bits) => bits,
-        None if declared.is_none() => return Err(module.unknown()),
-        // The shape check below then reports the mismatch.
-        None => 4,
-    };
-    let codes = packed_rows(
-        codes.with_shape(&[module.outputs, words(module.inputs, bits)])?,
-        bits,
-        module.inputs,
-    );
+    let declared_bits = declared.map(|scheme| scheme.form.bits().min(8) as u8);
+    let mut packings = declared_bits
+        .into_iter()
+        .chain([4, 8, 2, 3, 5, 6])
+        .flat_map(|bits| {
+            [WordLayout::Stream, WordLayout::Padded].map(|layout| Packing { bits, layout })
+        });
+    let fits = |packing: &Packing| codes.shape.last() == Some(&packing.words(module.inputs));
+    // If none fits, the shape check reports it.
+    let packing = packings.find(fits).or(declared_bits.map(Packing::stream));
+    let packing = packing.ok_or_else(|| module.unknown())?;
+    let bits = packing.bits;
+    let codes = codes.with_shape(&[module.outputs, packing.words(module.inputs)])?;
     let zeros = match zeros {
         Some(zeros) if zeros.dtype == Dtype::I32 => {
-            let zeros = zeros.with_shape(&[words(module.outputs, bits), grid.columns])?;
-            Some(packed_zeros(zeros, grid.columns, bits))
+            let zeros = zeros.with_shape(&[packing.words(module.outputs), grid.columns])?;
+            Some(packed_zeros(zeros, module.outputs, packing))
         }
         Some(zeros) => {
             let zeros = zeros.with_shape(&scales.shape)?;
@@ -285,7 +307,7 @@ fn packed_integers(
     };
     Ok(QuantizedReader::integers(
         bits,
-        codes,
+        packed_rows(codes, packing, module.inputs),
         ScaleReader::on(grid, scales)?,
         zeros,
     ))

@@ -49,7 +49,7 @@ pub fn read(module: &ModuleTensors) -> Result<Option<Stored>> {
         && tensor.shape[0] == outputs
         && tensor.len() == outputs * inputs
     {
-        // MLX and TensorFlow put the channels last.
+        // TensorFlow puts the channels last.
         if tensor.shape[1] != 3 && tensor.shape[1] != inputs {
             bail!(
                 "unknown-format",

@@ -3,8 +3,8 @@
 
 use ops::{Float, Form, Result, Stored, bail};
 
-use super::quantized::{QuantizedReader, RowReader, ScaleGrid, ScaleReader};
-use super::{Format, ModuleTensors, QuantScheme, auto_round, modelopt, mxfp4};
+use super::quantized::{QuantizedReader, RowReader, ScaleReader};
+use super::{Format, ModuleTensors, QuantScheme, auto_round, modelopt, mxfp4, nvfp4};
 use crate::Config;
 use crate::settings::Setting::{self, AllOf, Any, OneOf, Unsupported};
 use crate::tensor::{Dtype, Tensor};
@@ -17,7 +17,7 @@ pub const FORMAT: Format = Format {
     variant: |_, module| Some(is_expert(module).into()),
 };
 
-const SETTINGS: &[Setting] = &[
+pub const SETTINGS: &[Setting] = &[
     Unsupported(
         "weight_scale_semantics",
         "asks for GPTQModel's scales, which divide",
@@ -37,16 +37,18 @@ const SETTINGS: &[Setting] = &[
     AllOf(modelopt::SETTINGS),
 ];
 
+pub const MXFP8: QuantScheme = QuantScheme::new(Form::Fp8, Some(mxfp4::BLOCK), Float::E8m0);
+
 const E4M3_NAN: u8 = 0x7f;
 
-fn is_expert(module: &str) -> bool {
+pub fn is_expert(module: &str) -> bool {
     module.contains(".experts.")
 }
 
 fn declared(config: &Config, module: &str) -> Result<QuantScheme> {
     if is_expert(module) {
         if config.is_on("moe_quant_algo") {
-            return Ok(QuantScheme::new(Form::Codebook, Some(16), Float::E4m3));
+            return Ok(nvfp4::SCHEME);
         }
         for key in ["expert_dtype", "store_dtype", "routed_experts_quant_method"] {
             if config
@@ -58,11 +60,12 @@ fn declared(config: &Config, module: &str) -> Result<QuantScheme> {
             }
         }
     }
-    Ok(QuantScheme::new(
-        Form::Fp8,
-        config.one_or_many("weight_block_size")?.last().copied(),
-        Float::F32,
-    ))
+    let block = config.one_or_many("weight_block_size")?.last().copied();
+    // With larger blocks, most checkpoints store these powers of two as f32.
+    if block == MXFP8.group && config.or("scale_fmt", String::new())? == "ue8m0" {
+        return Ok(MXFP8);
+    }
+    Ok(QuantScheme::new(Form::Fp8, block, Float::F32))
 }
 
 fn read(module: &ModuleTensors) -> Result<Option<Stored>> {
@@ -70,12 +73,7 @@ fn read(module: &ModuleTensors) -> Result<Option<Stored>> {
         return Ok(None);
     }
     let codes = module.weight().ok_or_else(|| module.unknown())?;
-    let scales = scales(module, &codes)?;
-    let grid = ScaleGrid::of(module, &scales)?;
-    let scales = match scales.dtype {
-        Dtype::U8 => ScaleReader::from_exponents(grid, scales),
-        _ => ScaleReader::on(grid, scales)?,
-    };
+    let scales = ScaleReader::grid(module, scales(module, &codes)?)?;
     let scales = scales.without_zeros(module.get("weight_zero_point"));
     QuantizedReader::new(Form::Fp8, self::codes(module, codes)?, scales).into_stored(module, "fp8")
 }
@@ -105,9 +103,13 @@ pub fn codes(module: &ModuleTensors, tensor: Tensor) -> Result<RowReader<u8>> {
         Dtype::Float(Float::E4m3),
         &[module.outputs, module.inputs],
     )?;
-    let inputs = module.inputs;
-    Ok(Box::new(move |rows| {
-        let codes = tensor.rows(rows, inputs)?;
+    Ok(checked_rows(tensor))
+}
+
+/// The bytes of a matrix's rows, none of which may be NaN.
+pub fn checked_rows(tensor: Tensor) -> RowReader<u8> {
+    Box::new(move |rows| {
+        let codes = tensor.rows(rows, tensor.shape[1])?;
         // A maximum vectorizes, where a search would not.
         let max_magnitude = codes.iter().fold(0, |max, code| max.max(code & 0x7f));
         if max_magnitude == E4M3_NAN {
@@ -118,5 +120,5 @@ pub fn codes(module: &ModuleTensors, tensor: Tensor) -> Result<RowReader<u8>> {
             );
         }
         Ok(codes)
-    }))
+    })
 }

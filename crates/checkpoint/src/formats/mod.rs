@@ -9,14 +9,18 @@ mod dense;
 mod fp8;
 mod gguf;
 mod gptq;
+mod mlx;
 mod modelopt;
 mod module;
 mod mxfp4;
 mod nvfp4;
+mod packing;
 mod per_module;
 mod quantized;
+mod quark;
 mod torch_cpu_int4;
 mod torchao;
+mod w4afp8;
 
 pub use bitsandbytes::NF4;
 pub use compressed_tensors::{NumberType, QuantizationArgs, config_group};
@@ -25,6 +29,7 @@ pub use modelopt::algorithm as modelopt_algorithm;
 pub use module::{ModuleTensors, misshapen};
 use ops::{Float, Form, Result, Stored};
 pub use per_module::{ModuleSettings, index as index_module_settings};
+pub use quark::{layer_config as quark_layer_config, normalize as normalize_quark};
 
 use crate::Config;
 use crate::settings::Setting;
@@ -47,6 +52,18 @@ pub struct Format {
 impl Format {
     pub fn name(&self) -> &'static str {
         self.methods[0]
+    }
+
+    /// Whether the config quantizes an embedding or an LM head, which most libraries do only when
+    /// they are told to.
+    pub fn covers_vocabulary(&self, config: &Config, module: &str) -> Result<bool> {
+        let is_head = module.ends_with("lm_head");
+        Ok(match self.name() {
+            "mlx" => true,
+            "compressed-tensors" => compressed_tensors::names(config, module)?,
+            "gptq" => is_head && config.is_on("lm_head"),
+            _ => is_head && ModuleSettings::of(config, module)?.has_overrides(),
+        })
     }
 
     fn is_declared(&self, config: &Config) -> bool {
@@ -83,14 +100,17 @@ impl QuantScheme {
 const FORMATS: &[Format] = &[
     gguf::FORMAT,
     mxfp4::FORMAT,
+    mlx::FORMAT,
     awq::FORMAT,
     gptq::FORMAT,
     bitsandbytes::FORMAT,
     torchao::FORMAT,
     modelopt::FORMAT,
     fp8::FORMAT,
+    w4afp8::FORMAT,
     compressed_tensors::FORMAT,
     auto_round::FORMAT,
+    quark::FORMAT,
 ];
 
 pub fn by_method(method: &str) -> Option<&'static Format> {

@@ -1,9 +1,10 @@
 //! MXFP4: FP4 codes in blocks of 32, each with a power of two for its scale.
 
-use ops::{E2M1, Float, Form, Result, Stored};
+use ops::{Float, Form, Result, Stored};
 
-use super::quantized::{QuantizedReader, ScaleGrid, ScaleReader, packed_rows};
-use super::{Format, ModuleTensors, QuantScheme, misshapen};
+use super::packing::Packing;
+use super::quantized::{ScaleGrid, ScaleReader, packed_rows};
+use super::{Format, ModuleTensors, QuantScheme, misshapen, nvfp4};
 use crate::Config;
 use crate::settings::Setting;
 use crate::tensor::{Dtype, Tensor};
@@ -16,8 +17,8 @@ pub const FORMAT: Format = Format {
     variant: |_, _| None,
 };
 
-const BLOCK: usize = 32;
-pub const SCHEME: QuantScheme = QuantScheme::new(Form::Codebook, Some(BLOCK), Float::Bf16);
+pub const BLOCK: usize = 32;
+pub const SCHEME: QuantScheme = QuantScheme::new(Form::Codebook, Some(BLOCK), Float::E8m0);
 
 fn declared(_: &Config, module: &str) -> Result<QuantScheme> {
     Ok(if module.contains(".experts.") {
@@ -36,15 +37,18 @@ fn find(module: &ModuleTensors) -> Result<Option<(Tensor, Tensor)>> {
         codes.shape = vec![outputs, blocks * BLOCK / 2];
         return Ok(Some((codes, module.require("scales")?)));
     }
-    // DeepSeek-V4's, Ling's and MiMo's have the names of FP8 weights.
-    if !matches!(module.weight_dtype(), Some(Dtype::U8 | Dtype::I8)) {
+    // compressed-tensors' have the names of packed integers, and others those of FP8 weights.
+    let is_packed = module.dtype("weight_packed") == Some(Dtype::U8);
+    if !is_packed && !matches!(module.weight_dtype(), Some(Dtype::U8 | Dtype::I8)) {
         return Ok(None);
     }
     let mut suffixes = ["scale", "weight_scale", "weight_scale_inv"].into_iter();
     let Some(suffix) = suffixes.find(|suffix| module.dtype(suffix) == Some(Dtype::U8)) else {
         return Ok(None);
     };
-    let codes = module.weight().ok_or_else(|| module.unknown())?;
+    module.skip(&["weight_shape"]);
+    let codes = module.get("weight_packed").or_else(|| module.weight());
+    let codes = codes.ok_or_else(|| module.unknown())?;
     let codes = codes.with_shape(&[outputs, module.inputs.div_ceil(2)])?;
     Ok(Some((codes, module.require(suffix)?)))
 }
@@ -57,19 +61,7 @@ fn read(module: &ModuleTensors) -> Result<Option<Stored>> {
     let exponents = module.expect(exponents, Dtype::U8, &shape)?;
     let grid = ScaleGrid::of_blocks(module, &exponents, 1, BLOCK)
         .ok_or_else(|| misshapen(&exponents, &shape))?;
-    let scales = ScaleReader::from_exponents(grid, exponents);
-    let levels = || {
-        Ok(std::array::from_fn(|code| {
-            if code < 8 {
-                E2M1[code]
-            } else {
-                -E2M1[code - 8]
-            }
-        }))
-    };
-    QuantizedReader {
-        levels: Some(Box::new(levels)),
-        ..QuantizedReader::new(Form::Codebook, packed_rows(codes, 4, module.inputs), scales)
-    }
-    .into_stored(module, "mxfp4")
+    let scales = ScaleReader::on(grid, exponents)?.without_zeros(module.get("weight_zero_point"));
+    let codes = packed_rows(codes, Packing::stream(4), module.inputs);
+    nvfp4::quantized(codes, scales, None)?.into_stored(module, "mxfp4")
 }

@@ -1,5 +1,5 @@
 //! Per-module overrides of a quantization config: GPTQModel's `dynamic`, AutoRound's `extra_config`
-//! and ModelOpt's `quantized_layers`.
+//! and ModelOpt's `quantized_layers`, where MLX's are put too.
 
 use std::collections::HashMap;
 
@@ -107,6 +107,10 @@ impl<'a> ModuleSettings<'a> {
         self.overrides.is_some()
     }
 
+    pub fn overrides(&self) -> Option<&Config> {
+        self.overrides.as_ref()
+    }
+
     /// The overrides if they have the key, or else the model's config.
     pub fn config_for(&self, key: &str) -> &Config {
         self.overrides
@@ -125,13 +129,17 @@ fn position(config: &Config, module: &str) -> Option<usize> {
     Some(position.as_u64()? as usize)
 }
 
-/// An entry may also name a module's parent, such as all of a layer's experts.
+/// An entry may also name a module's parent, such as all of a layer's experts, or their stack.
 fn by_name<'a>(config: &'a Config, module: &str) -> Option<&'a Value> {
     let names = config.entries().get(BY_NAME)?;
     let mut paths = std::iter::successors(Some(short_name(module)), |path| {
         Some(path.rsplit_once('.')?.0)
     });
-    paths.find_map(|path| names.get(path))
+    paths.find_map(|path| names.get(path)).or_else(|| {
+        let (mlp, expert) = short_name(module).split_once(".experts.")?;
+        let (_, projection) = expert.split_once('.')?;
+        names.get(format!("{mlp}.experts.{projection}"))
+    })
 }
 
 fn by_pattern<'a>(config: &'a Config, module: &str) -> Option<&'a Value> {

@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock};
 use ops::{Common, Float, Form, Result, Stored, Weight, WeightSpec, ZeroPoint, bail, error};
 
 use super::module::WeightAxis;
+use super::packing::Packing;
 use super::{ModuleTensors, misshapen};
 use crate::tensor::{Dtype, Tensor};
 
@@ -140,32 +141,16 @@ impl ScaleReader {
         Self::on(ScaleGrid::of(module, &tensor)?, tensor)
     }
 
-    pub fn on(grid: ScaleGrid, tensor: Tensor) -> Result<Self> {
+    /// Plain bytes are E8M0: each is the exponent of a power of two.
+    pub fn on(grid: ScaleGrid, mut tensor: Tensor) -> Result<Self> {
+        if tensor.dtype == Dtype::U8 {
+            tensor.dtype = Dtype::Float(Float::E8m0);
+        }
         Ok(Self {
             group: grid.group,
             float: tensor.float()?,
             read: grid.rows(move |cells| tensor.floats(cells)),
         })
-    }
-
-    /// From E8M0: a byte for each scale, which is the exponent of a power of two.
-    pub fn from_exponents(grid: ScaleGrid, tensor: Tensor) -> Self {
-        let read = move |cells| {
-            let exponents = tensor.read(cells)?;
-            if exponents.contains(&u8::MAX) {
-                bail!(
-                    "not-finite",
-                    "{tensor} has a scale that is not a number; download or quantize it again"
-                );
-            }
-            let scale = |exponent: u8| 2f64.powi(i32::from(exponent) - 127) as f32;
-            Ok(exponents.into_iter().map(scale).collect())
-        };
-        Self {
-            group: grid.group,
-            float: Float::Bf16,
-            read: grid.rows(read),
-        }
     }
 
     /// For a form without zero points. If an exporter has stored some anyway, they must be 0.
@@ -217,15 +202,22 @@ pub fn columns(
     stride: usize,
     column_of: impl Fn(usize) -> usize + Send + Sync + 'static,
 ) -> RowReader<f32> {
+    let read = move || tensor.floats(0..tensor.len());
+    reordered(read, groups, move |row, group| {
+        group * stride + column_of(row)
+    })
+}
+
+/// Reads a value for each group once and whole. `index` takes a row and a group.
+pub fn reordered<T: Copy + Default + Send + Sync + 'static>(
+    read: impl Fn() -> Result<Vec<T>> + Send + Sync + 'static,
+    groups: usize,
+    index: impl Fn(usize, usize) -> usize + Send + Sync + 'static,
+) -> RowReader<T> {
     let whole = OnceLock::new();
     Box::new(move |rows| {
-        let whole = whole
-            .get_or_init(|| tensor.floats(0..tensor.len()))
-            .as_ref()
-            .map_err(Clone::clone)?;
-        Ok(gather(rows, groups, |row, group| {
-            whole[group * stride + column_of(row)]
-        }))
+        let whole = whole.get_or_init(&read).as_ref().map_err(Clone::clone)?;
+        Ok(gather(rows, groups, |row, group| whole[index(row, group)]))
     })
 }
 
@@ -244,48 +236,50 @@ pub fn gather<T: Copy + Default>(
     values
 }
 
-/// How many 32-bit words hold `count` codes of `bits` bits.
-pub fn words(count: usize, bits: u8) -> usize {
-    (count * usize::from(bits)).div_ceil(32)
-}
-
-/// Splits bytes into codes of `bits` bits, the lowest first.
-pub fn unpack(bytes: Vec<u8>, bits: u8) -> Vec<u8> {
-    if bits == 8 {
-        bytes
-    } else {
-        bytes
-            .iter()
-            .map(|byte| [byte & 15, byte >> 4])
-            .collect::<Vec<_>>()
-            .into_flattened()
-    }
-}
-
-/// Drops each row's padding, from `stored` codes down to `inputs`.
-pub fn trim(codes: Vec<u8>, stored: usize, inputs: usize) -> Vec<u8> {
-    if stored == inputs {
-        codes
-    } else {
-        codes
-            .chunks(stored)
-            .flat_map(|row| &row[..inputs])
-            .copied()
-            .collect()
-    }
-}
-
-/// Codes from a tensor whose rows are packed into whole elements, lowest bits first.
-pub fn packed_rows(tensor: Tensor, bits: u8, inputs: usize) -> RowReader<u8> {
+/// Codes from a tensor whose rows are packed into whole elements.
+pub fn packed_rows(tensor: Tensor, packing: Packing, inputs: usize) -> RowReader<u8> {
     let width = tensor.shape[tensor.shape.len() - 1];
-    let stored = width * tensor.dtype.bytes() * 8 / usize::from(bits);
-    Box::new(move |rows| {
-        Ok(trim(
-            unpack(tensor.rows(rows, width)?, bits),
-            stored,
-            inputs,
-        ))
-    })
+    let row_bytes = width * tensor.dtype.bytes();
+    Box::new(move |rows| Ok(packing.unpack(tensor.rows(rows, width)?, row_bytes, inputs)))
+}
+
+/// Codes from a tensor that has two in each byte.
+pub fn nibbles(module: &ModuleTensors, tensor: Tensor) -> Result<RowReader<u8>> {
+    if tensor.dtype.bytes() != 1 {
+        return Err(module.unknown());
+    }
+    let tensor = tensor.with_shape(&[module.outputs, module.inputs.div_ceil(2)])?;
+    Ok(packed_rows(tensor, Packing::stream(4), module.inputs))
+}
+
+/// Unsigned codes from two signed ones in each byte.
+pub fn signed_nibbles(module: &ModuleTensors, tensor: Tensor) -> Result<RowReader<u8>> {
+    let signed = nibbles(module, tensor)?;
+    Ok(Box::new(move |rows| {
+        Ok(signed(rows)?.into_iter().map(|code| code ^ 8).collect())
+    }))
+}
+
+/// The narrowest width that kernels have for codes of `bits` bits.
+pub const fn kernel_bits(bits: u8) -> u8 {
+    match bits {
+        1 => 2,
+        7 => 8,
+        _ => bits,
+    }
+}
+
+/// Unsigned codes. Without zero points they are symmetric around their midpoint.
+pub const fn integer_form(bits: u8, has_zeros: bool) -> Form {
+    Form::Affine {
+        bits: kernel_bits(bits),
+        zero: if has_zeros {
+            ZeroPoint::PerGroup
+        } else {
+            ZeroPoint::Fixed(1 << (bits - 1))
+        },
+        offset: false,
+    }
 }
 
 impl QuantizedReader {
@@ -303,18 +297,14 @@ impl QuantizedReader {
         }
     }
 
-    /// Unsigned codes. Without `zeros` they are symmetric around their midpoint.
+    /// See [`integer_form`].
     pub fn integers(
         bits: u8,
         codes: RowReader<u8>,
         scales: ScaleReader,
         zeros: Option<RowReader<u8>>,
     ) -> Self {
-        let form = if zeros.is_some() {
-            Form::with_zeros(bits)
-        } else {
-            Form::symmetric(bits)
-        };
+        let form = integer_form(bits, zeros.is_some());
         Self {
             zeros,
             ..Self::new(form, codes, scales)
@@ -468,7 +458,7 @@ pub fn unpacked_integers(
         zeros,
         ..QuantizedReader::new(
             Form::Affine {
-                bits,
+                bits: kernel_bits(bits),
                 zero,
                 offset: false,
             },

@@ -4,11 +4,12 @@
 use ops::{Float, Form, Result, Stored, ZeroPoint, bail};
 use serde_json::Value;
 
+use super::nvfp4::{self, GlobalScale};
 use super::quantized::{
-    QuantizedReader, RowReader, ScaleGrid, ScaleReader, columns, gather, packed_rows,
-    unpacked_integers,
+    QuantizedReader, RowReader, ScaleGrid, ScaleReader, columns, gather, integer_form, kernel_bits,
+    nibbles, reordered, signed_nibbles, unpacked_integers,
 };
-use super::{Format, ModuleTensors, QuantScheme, fp8, misshapen, torch_cpu_int4};
+use super::{Format, ModuleTensors, QuantScheme, fp8, misshapen, mxfp4, torch_cpu_int4};
 use crate::Config;
 use crate::settings::Setting;
 use crate::tensor::{Dtype, Tensor};
@@ -45,17 +46,29 @@ fn declared(config: &Config, _module: &str) -> Result<QuantScheme> {
     let group = digits
         .and_then(|digits| digits.parse().ok())
         .filter(|&size| size > 0);
-    let is_narrow = ["int2", "int3", "int4"]
-        .iter()
-        .any(|dtype| recipe.contains(dtype));
-    let scheme = if is_narrow {
-        QuantScheme::new(TINYGEMM, group.or(Some(128)), Float::Bf16)
+    let narrow_bits = (1..8).find(|bits| recipe.contains(&format!("int{bits}")));
+    let scheme = if recipe.contains("nvfp4") {
+        nvfp4::SCHEME
+    } else if recipe.contains("mxweight") || recipe.contains("mxfpinference") {
+        let weights = recipe.split("\"weight_dtype\"").nth(1).unwrap_or_default();
+        let weights = weights.split('}').next().unwrap_or_default();
+        if weights.contains("float4") {
+            mxfp4::SCHEME
+        } else {
+            fp8::MXFP8
+        }
+    } else if let Some(bits) = narrow_bits {
+        if recipe.contains("intx") {
+            QuantScheme::new(integer_form(bits, true), group, Float::Bf16)
+        } else {
+            QuantScheme::new(TINYGEMM, group.or(Some(128)), Float::Bf16)
+        }
     } else if recipe.contains("float8") {
         QuantScheme::new(Form::Fp8, None, Float::F32)
     } else if recipe.contains("int8") {
         QuantScheme::new(Form::symmetric(8), group, Float::Bf16)
     } else {
-        return Err(config.invalid("quant_type", "an int8, int4 or float8 recipe"));
+        return Err(config.invalid("quant_type", "a recipe for integers, float8, MX or NVFP4"));
     };
     Ok(QuantScheme {
         input_scaled: recipe.contains("smoothquant") || recipe.contains("awq"),
@@ -98,7 +111,11 @@ fn read(module: &ModuleTensors) -> Result<Option<Stored>> {
         subclass.skip(&["scale", "zero_point"]);
         subclass = subclass.inner("original_weight_tensor");
     }
-    subclass.skip(&["act_quant_scale", "act_quant_zero_point"]);
+    subclass.skip(&[
+        "act_quant_scale",
+        "act_quant_zero_point",
+        "act_per_tensor_scale",
+    ]);
     let mut quantized = subclass.weight()?;
     let factor = subclass.get("act_pre_scale");
     let divides = divisor.is_some();
@@ -198,6 +215,15 @@ impl<'a> Subclass<'a> {
         })
     }
 
+    /// A tensor that is required only if the description lists it.
+    fn optional(&self, name: &str) -> Result<Option<Tensor>> {
+        let names = self.description["_tensor_data_names"].as_array();
+        if names.is_some_and(|names| names.contains(&name.into())) {
+            return self.require(name).map(Some);
+        }
+        Ok(self.get(name))
+    }
+
     fn skip(&self, names: &[&str]) {
         for name in names {
             self.get(name);
@@ -229,12 +255,12 @@ impl<'a> Subclass<'a> {
         let storage = self.inner("tensor_impl");
         match (self.class(), storage.class()) {
             ("Int8Tensor" | "IntxUnpackedToInt8Tensor", _) => {
-                let is_narrow = matches!(
-                    self.attribute("target_dtype")["_data"].as_str(),
-                    Some("int1" | "int2" | "int3" | "int4")
-                );
-                self.integers(self, "qdata", if is_narrow { 4 } else { 8 }, true)
+                let dtype = &self.attribute("target_dtype")["_data"];
+                let bits = (1..8).find(|bits| *dtype == format!("int{bits}"));
+                self.integers(self, "qdata", bits.unwrap_or(8), true)
             }
+            ("MXTensor", _) => self.mx(),
+            ("NVFP4Tensor", _) => self.nvfp4(),
             ("Float8Tensor", _) => self.float8(self, "qdata"),
             ("Int4Tensor", _) => self.int4_plain(),
             ("Int4TilePackedTo4dTensor", _) => {
@@ -289,6 +315,70 @@ impl<'a> Subclass<'a> {
         ))
     }
 
+    fn mx(&self) -> Result<QuantizedReader> {
+        let codes = self.require("qdata")?;
+        let scales = self.block_scales(Dtype::U8)?;
+        let dtype = self.attribute("elem_dtype");
+        match dtype["_data"].as_str().or(dtype.as_str()) {
+            Some("float4_e2m1fn_x2") => {
+                nvfp4::quantized(nibbles(self.module, codes)?, scales, None)
+            }
+            Some("float8_e4m3fn") => {
+                let codes = fp8::codes(self.module, codes)?;
+                Ok(QuantizedReader::new(Form::Fp8, codes, scales))
+            }
+            other => Err(self.module.unsupported(format_args!(
+                "torchao's MXTensor of {:.80}",
+                other.unwrap_or("no type")
+            ))),
+        }
+    }
+
+    fn nvfp4(&self) -> Result<QuantizedReader> {
+        let codes = nibbles(self.module, self.require("qdata")?)?;
+        let scales = self.block_scales(Dtype::Float(Float::E4m3))?;
+        let global = self.optional("per_tensor_scale")?;
+        nvfp4::quantized(codes, scales, global.map(GlobalScale::Factor))
+    }
+
+    /// The scales of MX and NVFP4 tensors. Swizzled ones lie in tiles of 128 rows by 4 groups, as
+    /// Blackwell's tensor cores read them.
+    fn block_scales(&self, dtype: Dtype) -> Result<ScaleReader> {
+        let module = self.module;
+        let mut scales = self.require("scale")?;
+        let group = self
+            .attribute("block_size")
+            .as_u64()
+            .filter(|&size| size > 0);
+        let Some(group) = group.filter(|_| scales.dtype == dtype) else {
+            return Err(module.unknown());
+        };
+        let group = group as usize;
+        let groups = module.inputs.div_ceil(group);
+        if self.attribute("is_swizzled_scales") != true {
+            let grid = ScaleGrid::of_blocks(module, &scales, 1, group);
+            let grid = grid.ok_or_else(|| misshapen(&scales, &[module.outputs, groups]))?;
+            return ScaleReader::on(grid, scales);
+        }
+        let tiles_in_row = groups.div_ceil(4);
+        let shape = [module.outputs.div_ceil(128) * 32, tiles_in_row * 16];
+        if scales.len() != shape[0] * shape[1] {
+            return Err(misshapen(&scales, &shape));
+        }
+        if dtype == Dtype::U8 {
+            scales.dtype = Dtype::Float(Float::E8m0);
+        }
+        let index = move |row: usize, group: usize| {
+            let tile = row / 128 * tiles_in_row + group / 4;
+            tile * 512 + row % 32 * 16 + row % 128 / 32 * 4 + group % 4
+        };
+        Ok(ScaleReader {
+            group,
+            float: scales.float()?,
+            read: reordered(move || scales.floats(0..scales.len()), groups, index),
+        })
+    }
+
     fn integers(
         &self,
         storage: &Self,
@@ -305,14 +395,7 @@ impl<'a> Subclass<'a> {
         if matches!(codes.dtype, Dtype::Float(_) | Dtype::Other(_)) {
             return Err(self.module.unknown());
         }
-        let is_listed = self.description["_tensor_data_names"]
-            .as_array()
-            .is_some_and(|names| names.contains(&"zero_point".into()));
-        let zeros = if is_listed {
-            Some(storage.require("zero_point")?)
-        } else {
-            storage.get("zero_point")
-        };
+        let zeros = storage.optional("zero_point")?;
         let shift = if is_signed { middle } else { 0 };
         // ZeroPointDomain.FLOAT: the "zero" is added after scaling.
         let has_float_zeros = self.attribute("zero_point_domain")["_data"][0] == 2;
@@ -324,7 +407,7 @@ impl<'a> Subclass<'a> {
             return Err(misshapen(&offsets, &scales.shape));
         }
         let form = Form::Affine {
-            bits,
+            bits: kernel_bits(bits),
             zero: ZeroPoint::Fixed(middle as u8),
             offset: true,
         };
@@ -337,22 +420,11 @@ impl<'a> Subclass<'a> {
 
     /// Two signed codes a byte, with scales and offsets `[groups, outputs]`.
     fn int4_plain(&self) -> Result<QuantizedReader> {
-        let ModuleTensors {
-            outputs, inputs, ..
-        } = *self.module;
-        let codes = self
-            .require("qdata")?
-            .with_shape(&[outputs, inputs.div_ceil(2)])?;
+        let codes = signed_nibbles(self.module, self.require("qdata")?)?;
         let scales = self.require("scale")?;
         let offsets =
             self.module
                 .expect(self.require("zero_point")?, scales.dtype, &scales.shape)?;
-        if codes.dtype.bytes() != 1 {
-            return Err(self.module.unknown());
-        }
-        let signed = packed_rows(codes, 4, inputs);
-        let codes: RowReader<u8> =
-            Box::new(move |rows| Ok(signed(rows)?.into_iter().map(|code| code ^ 8).collect()));
         let offsets = Some(ScaleReader::by_column(self.module, offsets)?.read);
         Ok(QuantizedReader {
             offsets,
