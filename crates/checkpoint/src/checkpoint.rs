@@ -8,7 +8,7 @@ use ops::{Error, Float, Result, Role, Source, Stored, Weight, WeightSpec, bail, 
 use crate::containers::{self, Contents};
 use crate::formats::{self, BlockType, ModuleTensors};
 use crate::tensor::{Dtype, Tensor};
-use crate::{Declared, Folder};
+use crate::{Config, Declared, Folder, mlx};
 
 /// Name suffixes of tensors that checkpoints often have and no model needs.
 pub const LEFTOVERS: &[&str] = &[
@@ -63,6 +63,14 @@ impl Checkpoint {
         warnings: &mut Vec<Error>,
     ) -> std::result::Result<Option<Self>, Vec<Error>> {
         Ok(containers::read(folder, warnings)?.map(|contents| Self { contents, declared }))
+    }
+
+    /// If MLX wrote it, undoes its changes to the tensors, and returns the config that they need.
+    pub fn undo_mlx(&mut self, config: &Config) -> Result<Option<Config>> {
+        if self.declared.method() != Some("mlx") && !mlx::has_written(&self.contents) {
+            return Ok(None);
+        }
+        mlx::restore(&mut self.contents, config).map(Some)
     }
 
     /// The weights of one of sentence-transformers' modules.
@@ -235,17 +243,6 @@ impl Source for Checkpoint {
         }
         if tensor.len() != len {
             return Err(formats::misshapen(&tensor, &[len]));
-        }
-        if name.ends_with("conv1d.weight")
-            && matches!(tensor.shape[..], [_, kernel_size, _] if kernel_size > 1)
-        {
-            bail!(
-                "unknown-format",
-                "{tensor} has the shape {:?}, where PyTorch has [channels, 1, taps]. MLX saves it \
-                 with the taps second, and changes the norms too; use the checkpoint as it was \
-                 before it was converted",
-                tensor.shape
-            );
         }
         let is_kv_scale = name.ends_with("k_scale") || name.ends_with("v_scale");
         Ok(Stored::new(

@@ -9,10 +9,11 @@ use serde_json::{Value, json};
 
 use crate::formats::{self, Format, QuantScheme};
 use crate::patterns::Patterns;
-use crate::{Config, Folder, settings};
+use crate::{Config, Folder, mlx, settings};
 
 /// The keys under which libraries list the modules that they do not quantize.
-const IGNORE_KEYS: [&str; 5] = [
+const IGNORE_KEYS: [&str; 6] = [
+    "exclude",
     "ignore",
     "ignored_layers",
     "modules_to_not_convert",
@@ -179,12 +180,25 @@ impl Declared {
         inputs: usize,
         role: Role,
     ) -> Result<Option<(&'static str, WeightSpec)>> {
-        if matches!(role, Role::Vocabulary | Role::Exact) || self.ignores(module) {
-            return Ok(None);
-        }
-        let Some((format, scheme)) = self.format.zip(self.scheme(module).transpose()?) else {
+        let Some(format) = self.format.filter(|_| role != Role::Exact) else {
             return Ok(None);
         };
+        if self.ignores(module)
+            || role == Role::Vocabulary && !format.covers_vocabulary(&self.config, module)?
+        {
+            return Ok(None);
+        }
+        let Some(scheme) = self.scheme(module).transpose()? else {
+            return Ok(None);
+        };
+        // MLX leaves a module as it is unless its groups are whole.
+        if format.name() == "mlx"
+            && scheme
+                .group
+                .is_some_and(|size| !inputs.is_multiple_of(size))
+        {
+            return Ok(None);
+        }
         let spec = WeightSpec::quantized(
             outputs,
             inputs,
@@ -220,6 +234,10 @@ fn find_sources(folder: &Folder, model_config: &Config) -> Result<Vec<Config>> {
 }
 
 fn in_model_config(config: &Config) -> Result<Option<Config>> {
+    // Beside MLX's settings, any others are left over from the model that it converted.
+    if let Some(settings) = mlx::quantization_config(config)? {
+        return Ok(Some(settings));
+    }
     let text_config = config.section("text_config")?.unwrap_or_default();
     let locations = [
         (config, "quantization_config", None),
@@ -239,11 +257,7 @@ fn in_model_config(config: &Config) -> Result<Option<Config>> {
             return Ok(Some(section));
         }
     }
-    // MLX keeps its settings here, and only sometimes copies them to `quantization_config`.
-    match config.raw("quantization") {
-        Some(mlx) if mlx.get("bits").is_some() => config.section("quantization"),
-        _ => Ok(None),
-    }
+    Ok(None)
 }
 
 /// Rewrites legacy and library-specific spellings. `method` is the one that the config's location
@@ -260,8 +274,13 @@ fn normalize(mut config: Config, method: Option<&str>) -> Result<Config> {
         Some("intel/auto-round") => Some("auto-round"),
         Some("sparseml") => Some("compressed-tensors"),
         Some("mxfp8") => {
-            config = config.with_defaults(json!({"weight_block_size": [1, 32]}));
+            config =
+                config.with_defaults(json!({"weight_block_size": [1, 32], "scale_fmt": "ue8m0"}));
             Some("fp8")
+        }
+        Some("quark") => {
+            formats::normalize_quark(&mut config);
+            None
         }
         // ModelOpt has quantized only the experts again. What it lists as ignored is still FP8.
         Some("fp8") if config.raw("moe_quant_algo").is_some() => {
@@ -310,9 +329,6 @@ fn check(source: &Config, format: &Format, earlier: Option<&Config>) -> Result<(
 }
 
 fn missing_method(config: &Config) -> Error {
-    let cause = config.invalid(
-        "quant_method",
-        "given; MLX's quantization, which has none, is not supported",
-    );
+    let cause = config.invalid("quant_method", "given");
     error!("unknown-format", "{cause}. {FIX}")
 }

@@ -18,6 +18,7 @@ mod http;
 mod hub;
 mod json;
 mod mistral;
+mod mlx;
 mod on_load;
 mod patterns;
 mod redact;

@@ -40,15 +40,21 @@ impl Model {
         needs_weights: bool,
         diagnostics: &mut Diagnostics,
     ) -> Option<Self> {
-        let config = diagnostics.attempt(read_config(&folder, options))?;
+        let mut config = diagnostics.attempt(read_config(&folder, options))?;
         let architecture = diagnostics.attempt(Architecture::from_config(&config));
         let declared = diagnostics.attempt(Declared::read(&folder, &config))?;
-        let checkpoint = if options.dummy_weights {
+        let mut checkpoint = if options.dummy_weights {
             None
         } else {
             open_checkpoint(&folder, &declared, needs_weights, diagnostics).ok()?
         };
         let mut architecture = architecture?;
+        if let Some(checkpoint) = &mut checkpoint
+            && let Some(restored) = diagnostics.attempt(checkpoint.undo_mlx(&config))?
+        {
+            config = restored;
+            architecture = diagnostics.attempt(Architecture::from_config(&config))?;
+        }
         let dummy = Dummy {
             float: config_dtype(&config),
             declared,

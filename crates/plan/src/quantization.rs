@@ -132,7 +132,7 @@ fn spec_difference(
     // Other methods' configs do not state their group size.
     let declares_groups = matches!(
         method,
-        "awq" | "gptq" | "fp8" | "compressed-tensors" | "modelopt" | "auto-round"
+        "awq" | "gptq" | "fp8" | "compressed-tensors" | "modelopt" | "auto-round" | "mlx"
     );
     if declares_groups && expected.groups() != stored.groups() {
         return Some(format!(

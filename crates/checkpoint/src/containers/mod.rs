@@ -177,13 +177,14 @@ impl Container {
             if files.iter().any(|file| folder.has(file)) {
                 return Ok(index);
             }
-            if !folder.has(self.default_name) {
+            // mlx-vlm copies the index of the model that it converts, and shards it anew.
+            let is_shard = |name: &str| self.holds_weights(name) && name.starts_with("model-");
+            if !(folder.has(self.default_name) || any_name && folder.names().any(is_shard)) {
                 return Err(self.missing(folder, files.first().map_or("any file", String::as_str)));
             }
             warnings.push(error!(
                 "stale-index",
-                "none of the files in {index_name} is there, so {} is used; delete the index",
-                self.default_name
+                "none of the files in {index_name} is there, so the folder's own are used; delete the index"
             ));
         }
         let is_weights = |name: &&str| {

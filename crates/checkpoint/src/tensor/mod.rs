@@ -74,7 +74,7 @@ pub struct Tensor {
 #[derive(Clone, Copy)]
 pub enum StoredAs {
     Plain,
-    /// Gemma's and Qwen3.5's norms in GGUF.
+    /// Gemma's and Qwen3.5's norms in GGUF, and some in MLX.
     PlusOne,
     /// Mamba's `A_log` in GGUF.
     NegatedExp,

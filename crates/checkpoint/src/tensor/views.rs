@@ -44,7 +44,7 @@ impl Tensor {
         ))
     }
 
-    /// Its rows and then those of `next`, which is a view of the same tensor.
+    /// Its rows and then those of `next`, which has the same type and width.
     pub fn followed_by(self, next: Self) -> Self {
         let mut joined = self.clone();
         joined.shape[0] += next.shape[0];

@@ -34,7 +34,8 @@ pub fn read_moe(config: &Config) -> Result<Architecture> {
         return Err(config.invalid("moe_norm_min", "at most 1e-6"));
     }
     let mut moe = MoeConfig::read(config, keys, c.mlp.activation)?;
-    moe.correction_bias = Some(&[
+    // MLX drops the bias.
+    moe.correction_bias = config.or("use_expert_bias", true)?.then_some(&[
         "moe_statics.e_score_correction_bias",
         "gate.moe_statics.e_score_correction_bias",
     ]);

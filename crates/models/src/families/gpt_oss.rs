@@ -65,8 +65,11 @@ fn layer(
 
 /// They have biases, and the rows of `gate_up_proj` alternate between gate and up.
 fn find_experts(finder: &Finder, experts: &Experts) -> Result<Vec<ExpertWeights>> {
-    // GGUF has them as any other model's.
-    if finder.contains(&experts.module.at("experts.0.gate_proj")) {
+    // GGUF and MLX have them as any other model's.
+    let gate_proj = experts
+        .module
+        .at_any(&["experts.0.gate_proj", "experts.gate_proj"]);
+    if finder.contains(&gate_proj) {
         return nn::find_experts(finder, experts);
     }
     let Experts {
