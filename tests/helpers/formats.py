@@ -18,12 +18,22 @@ def reseed():
     random = np.random.default_rng(2)
 
 
-def pack(codes, bits):
-    """Along the last axis, lowest bits first."""
-    per_word = 32 // bits
-    codes = np.pad(codes, [(0, 0), (0, -codes.shape[1] % per_word)]).astype(np.uint32)
-    words = codes.reshape(len(codes), -1, per_word) << (bits * np.arange(per_word, dtype=np.uint32))
-    return words.sum(-1, dtype=np.uint32).view(np.int32)
+def pack(codes, bits, layout="stream"):
+    """Into words along the last axis, lowest bits first."""
+    digits = (codes[..., None] >> np.arange(bits) & 1).astype(np.uint8)
+
+    def in_runs(size):
+        return np.pad(digits, [(0, 0), (0, -codes.shape[1] % size), (0, 0)]).reshape(len(codes), -1, size, bits)
+
+    if layout == "padded":
+        words = in_runs(32 // bits).reshape(len(codes), -1, 32 // bits * bits)
+        digits = np.pad(words, [(0, 0), (0, 0), (0, 32 % bits)])
+    elif layout == "planar":
+        planes = np.split(in_runs(32), np.cumsum([width for width in (4, 2, 1) if bits & width])[:-1], -1)
+        digits = np.concatenate([plane.reshape(*plane.shape[:2], -1) for plane in planes], -1)
+    digits = digits.reshape(len(codes), -1)
+    digits = np.pad(digits, [(0, 0), (0, -digits.shape[1] % 32)])
+    return np.ascontiguousarray(np.packbits(digits, -1, "little")).view(np.int32)
 
 
 def scales(shape, inputs, absmax, dtype):
@@ -54,16 +64,45 @@ def awq(shape, group=64):
     return {"qweight": pack_columns(codes), "qzeros": pack_columns(zeros), "scales": scale.T}, weight
 
 
-def gptq(shape, bits=4, group=64, version=1, shuffled=False):
+def gptq(shape, bits=4, group=64, version=1, shuffled=False, layout="stream"):
     codes, zeros, scale, index, weight = affine(shape, bits, group, np.float16, shuffled=shuffled)
-    stored_zeros = pack(zeros.T - (version == 1), bits)
-    return {"qweight": pack(codes, bits).T, "qzeros": stored_zeros, "scales": scale.T, "g_idx": index}, weight
+    stored_zeros = pack(zeros.T - (version == 1), bits, layout)
+    return {"qweight": pack(codes, bits, layout).T, "qzeros": stored_zeros, "scales": scale.T, "g_idx": index}, weight
 
 
-def packed(shape, bits=4, group=64, symmetric=False):
+def gptq_in_whole_words(shape, bits, offsets):
+    """GPTQModel's first version, which subtracts `offsets` from the packed zero points."""
+    tensors, weight = gptq(shape, bits, version=2)
+    words = tensors["qzeros"].view(np.uint32)
+    return tensors | {"qzeros": (words - np.resize(np.uint32(offsets), words.shape[1])).view(np.int32)}, weight
+
+
+def packed(shape, bits=4, group=64, symmetric=False, layout="stream"):
     codes, zeros, scale, index, weight = affine(shape, bits, group, bfloat16, symmetric, not symmetric)
-    tensors = {"weight_packed": pack(codes, bits), "weight_scale": scale, "weight_shape": np.array(shape)}
-    return tensors | ({} if symmetric else {"weight_zero_point": pack(zeros.T, bits).T, "weight_g_idx": index}), weight
+    tensors = {"weight_packed": pack(codes, bits, layout), "weight_scale": scale, "weight_shape": np.array(shape)}
+    if not symmetric:
+        tensors |= {"weight_zero_point": pack(zeros.T, bits, layout).T, "weight_g_idx": index}
+    return tensors, weight
+
+
+def w4a8(shape):
+    codes, _, scale, _, weight = affine(shape, 4, 64, bfloat16, symmetric=True)
+    return {"weight": (codes - 8).astype(np.int8), "weight_scale": scale}, weight
+
+
+def signed_pairs(low, high):
+    return ((low ^ 8) | (high ^ 8) << 4).astype(np.uint8)
+
+
+def w4afp8(shape):
+    codes, _, scale, _, weight = affine(shape, 4, 64, bfloat16, symmetric=True)
+    return {"weight": signed_pairs(codes[:, ::2], codes[:, 1::2]).view(np.int8), "weight_scale_inv": scale}, weight
+
+
+def modelopt_int4(shape):
+    codes, _, scale, _, weight = affine(shape, 4, 8, np.float32, symmetric=True)
+    pairs = signed_pairs(codes[::2], codes[1::2])
+    return {"weight": pairs, "weight_scale": scale, "weight_scale_2": np.float32(0.3)}, weight
 
 
 def w8a8(shape):
@@ -87,6 +126,38 @@ def nvfp4(shape):
     weight = np.concatenate([levels, -levels])[codes] * expand_blocks(scale, shape, (1, 16)) / divisor
     codes = (codes[:, ::2] | codes[:, 1::2] << 4).astype(np.uint8)
     return {"weight_packed": codes, "weight_scale": scale, "weight_global_scale": divisor}, weight
+
+
+def mx(shape, bits, name="weight"):
+    if bits == 4:
+        codes = random.integers(0, 16, shape)
+        values = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes % 8] * (1 - codes // 8 * 2)
+        codes = (codes[:, ::2] | codes[:, 1::2] << 4).astype(np.uint8)
+    else:
+        codes = random.uniform(-6, 6, shape).astype(float8_e4m3fn)
+        values = codes.astype("f8")
+    exponents = random.integers(-6, -3, (shape[0], -(-shape[1] // 32)))
+    weight = values * expand_blocks(2.0**exponents, shape, (1, 32))
+    return {name: codes, "weight_scale": (exponents + 127).astype(np.uint8)}, weight
+
+
+def mlx(shape, bits=4, group=8):
+    """As in MLX's own, scales have either sign."""
+    codes = random.integers(0, 2**bits, shape)
+    cells = (shape[0], shape[1] // group)
+    scale = scales(cells, shape[1], 2 ** (bits - 1), "f8") * random.choice([-1, 1], cells)
+    bias = scale * (0.5 - 2 ** (bits - 1)) * random.uniform(0.9, 1.1, cells)
+    scale, bias = scale.astype(bfloat16), bias.astype(bfloat16)
+    weight = codes * expand_blocks(scale, shape, (1, group)) + expand_blocks(bias, shape, (1, group))
+    return {"weight": pack(codes, bits).view(np.uint32), "scales": scale, "biases": bias}, weight
+
+
+def mlx_float(shape, mode):
+    tensors, weight = nvfp4(shape) if mode == "nvfp4" else mx(shape, int(mode[-1]), "weight_packed")
+    stored = {"weight": tensors["weight_packed"].view(np.uint32), "scales": tensors["weight_scale"].view(np.uint8)}
+    if mode == "nvfp4":
+        stored["global_scale"] = 6 * 448 / tensors["weight_global_scale"][0]
+    return stored, weight
 
 
 def modelopt_nvfp4(shape):
@@ -141,12 +212,27 @@ def torchao(kind, block, weight, data=None, **tensors):
     return tensors, weight * factor.astype("f8")
 
 
-def torchao_intx(shape):
-    codes, zeros, scale, _, weight = affine(shape, 4, 8, bfloat16)
-    signed = {"qdata": (codes - 8).astype(np.int8), "zero_point": (zeros - 8).astype(np.int8)}
-    return torchao(
-        "IntxUnpackedToInt8Tensor", [1, 8], weight, {"target_dtype": {"_data": "int4"}}, scale=scale, **signed
-    )
+def torchao_intx(shape, bits=4):
+    codes, zeros, scale, _, weight = affine(shape, bits, 8, bfloat16)
+    midpoint = 2 ** (bits - 1)
+    signed = {"qdata": (codes - midpoint).astype(np.int8), "zero_point": (zeros - midpoint).astype(np.int8)}
+    data = {"target_dtype": {"_data": f"int{bits}"}}
+    return torchao("IntxUnpackedToInt8Tensor", [1, 8], weight, data, scale=scale, **signed)
+
+
+def torchao_float(shape, dtype, swizzled=False):
+    is_mx = dtype != "nvfp4"
+    tensors, weight = mx(shape, int(dtype[5]), "weight_packed") if is_mx else nvfp4(shape)
+    scale = tensors["weight_scale"]
+    if swizzled:
+        padded = np.pad(scale, [(0, -len(scale) % 128), (0, -scale.shape[1] % 4)])
+        # Axes: tile, quarter, row, tile of groups, group.
+        scale = padded.reshape(-1, 4, 32, padded.shape[1] // 4, 4).transpose(0, 3, 2, 1, 4).reshape(-1, 16)
+    data = {"is_swizzled_scales": swizzled, "elem_dtype": {"_data": dtype}}
+    stored = {"qdata": tensors["weight_packed"], "scale": scale}
+    if is_mx:
+        return torchao("MXTensor", 32, weight, data, **stored)
+    return torchao("NVFP4Tensor", 16, weight, data, per_tensor_scale=1 / tensors["weight_global_scale"][0], **stored)
 
 
 def torchao_int4(shape, tiled=False):

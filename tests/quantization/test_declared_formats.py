@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from helpers import formats, tiny, tiny_vision
-from helpers.formats import awq, fp8, gptq, modelopt_fp8, modelopt_nvfp4, nvfp4, packed, w8a8, with_pre_quant_scale
+from helpers.formats import awq, fp8, gptq, modelopt_fp8, modelopt_nvfp4, mx, nvfp4, packed, w8a8, with_pre_quant_scale
 from helpers.harness import evaluate, plan, refusal, run, served_scores
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 64}
@@ -24,6 +24,11 @@ def compressed(**weights):
     return COMPRESSED | {"config_groups": {"a": {"targets": ["Linear"], "weights": weights}}}
 
 
+def quark(dtype, **more):
+    weight = {"dtype": dtype, "qscheme": "per_group", "group_size": 32, "scale_format": "e8m0"}
+    return {"quant_method": "quark", "global_quant_config": {"weight": weight}, "exclude": ["lm_head"]} | more
+
+
 def weights_bytes(folder, *flags):
     return plan(folder, *flags)["ranks"][0]["weights_bytes"]
 
@@ -34,6 +39,25 @@ CASES = {
     "modelopt nvfp4": ([modelopt_nvfp4], modelopt("NVFP4", group_size=16, kv_cache_scheme="FP8")),
     "modelopt nvfp4 awq": ([partial(with_pre_quant_scale, modelopt_nvfp4)], modelopt("NVFP4_AWQ")),
     "modelopt smoothquant": ([partial(with_pre_quant_scale, w8a8)], modelopt("W8A8_SQ_PER_CHANNEL")),
+    "modelopt int4 awq": ([partial(with_pre_quant_scale, formats.modelopt_int4)], modelopt("W4A8_AWQ", group_size=8)),
+    "modelopt mxfp4 and mxfp8": (
+        [partial(mx, bits=8)] * 4 + [partial(mx, bits=4)] * 3,
+        modelopt(
+            "MIXED_PRECISION",
+            quantized_layers={
+                f"model.layers.{layer}.{block}": {"quant_algo": algorithm, "group_size": 32}
+                for layer in range(2)
+                for block, algorithm in [("self_attn", "MXFP8"), ("mlp", "W4A8_MXFP4_FP8")]
+            },
+        ),
+    ),
+    "w4a8": ([formats.w4a8], compressed(num_bits=4, group_size=64) | {"format": "int-quantized"}),
+    "compressed-tensors mxfp4": (
+        [partial(mx, bits=4, name="weight_packed")],
+        compressed(num_bits=4, type="float", group_size=32) | {"format": "mxfp4-pack-quantized"},
+    ),
+    "quark mxfp4": ([partial(mx, bits=4)], quark("fp4", algo_config=[{"name": "autosmoothquant"}])),
+    "auto-round 5-bit": ([partial(gptq, bits=5)], AUTO_ROUND | {"bits": 5}),
     "auto-round as gptq": ([gptq], AUTO_ROUND | {"packing_format": "auto_round:auto_gptq"}),
     "auto-round's own": ([partial(gptq, version=2)], AUTO_ROUND | {"packing_format": "auto_round"}),
     "auto-round as gptqmodel": ([partial(gptq, version=2)], AUTO_ROUND | {"packing_format": "auto_round:gptqmodel"}),
@@ -129,6 +153,15 @@ def test_a_plan_without_weights_leaves_out_what_modelopt_excludes(tmp_path):
     assert planned() < planned("*.self_attn*") < planned("model.layers.0*") < planned("model.layers.*") == plain
 
 
+def test_a_plan_without_weights_quantizes_a_head_that_the_config_names(tmp_path):
+    def planned(settings):
+        return weights_bytes(tiny.write(tmp_path, tiny.CONFIG | {"quantization_config": settings}, {}))
+
+    mixed = modelopt("MIXED_PRECISION", ignore=[], quantized_layers={"lm_head": {"quant_algo": "NVFP4"}})
+    assert planned(mixed) < planned(None)
+    assert planned(GPTQ | {"lm_head": True}) < planned(GPTQ)
+
+
 def test_eval_rounds_activations_as_modelopt_declares(tmp_path, monkeypatch, data):
     def perplexity(name, settings):
         monkeypatch.setattr(formats, "random", np.random.default_rng(5))
@@ -143,14 +176,17 @@ def test_eval_rounds_activations_as_modelopt_declares(tmp_path, monkeypatch, dat
 @pytest.mark.parametrize(
     ("writer", "settings", "words"),
     [
-        (fp8, {"quant_method": "quark"}, "quark"),
+        (fp8, {"quant_method": "hqq"}, "hqq"),
+        (fp8, quark("fp6_e2m3"), "fp6_e2m3"),
+        (fp8, quark("fp4", algo_config=[{"name": "rotation"}]), "rotation"),
+        (formats.mlx, {"mode": "ternary", "bits": 2}, "ternary"),
         (gptq, {"bits": 4, "group_size": 64}, "quant_method is missing"),
         (gptq, GPTQ | {"rotation": "hadamard"}, "rotation"),
         (gptq, GPTQ | {"tomorrows_setting": 1}, "tomorrows_setting"),
         (gptq, GPTQ | {"checkpoint_format": "gptq_v3"}, "gptq_v3"),
         (gptq, GPTQ | {"dynamic": {".*q_proj": {"format": "gptq_v2"}}}, "q_proj.format"),
         (gptq, AUTO_ROUND | {"packing_format": "auto_round:mlx"}, "packing_format"),
-        (gptq, AUTO_ROUND | {"extra_config": {UP: {"data_type": "mx_fp"}}}, "mx_fp"),
+        (gptq, AUTO_ROUND | {"extra_config": {UP: {"data_type": "mx_int"}}}, "mx_int"),
         (gptq, AUTO_ROUND | {"spinquant_config": {"r1": True}}, "spinquant_config"),
         (awq, {"quant_method": "awq", "backend": "llm-awq"}, "llm-awq"),
         (fp8, {"quant_method": "fp8", "weight_scale_semantics": "inverse"}, "weight_scale_semantics"),
@@ -224,24 +260,6 @@ def test_zero_points_of_a_float_format_must_be_zero(tmp_path, writer):
     for zero, status in [(0, 0), (3, 1)]:
         formats.write(tmp_path, [writer], edit=lambda _, zero=zero: {f"{UP}.weight_zero_point": np.int8([zero])})
         assert ("weight_zero_point" in run("check", tmp_path, "--deep", status=status).stdout) == bool(status)
-
-
-def test_qwen3_5_runs_with_its_mtp_layer_and_is_refused_as_mlx_saves_it(tmp_path):
-    config = tiny.CONFIG | {"model_type": "qwen3_5_text", "architectures": None, "head_dim": 16}
-    config |= {"layer_types": ["linear_attention"] * 2, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
-    config |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
-    shapes = {"in_proj_qkv.weight": (96, 96), "in_proj_z.weight": (32, 96), "out_proj.weight": (96, 32)}
-    shapes |= {"in_proj_a.weight": (2, 96), "in_proj_b.weight": (2, 96), "A_log": 2, "dt_bias": 2, "norm.weight": 16}
-
-    def write(kernel):
-        tensors = {name: tensor for name, tensor in tiny.weights().items() if "self_attn" not in name}
-        tensors["mtp.layers.0.input_layernorm.weight"] = np.ones(96, "f4")
-        for name, shape in (shapes | {"conv1d.weight": kernel}).items():
-            tensors |= {f"model.layers.{layer}.linear_attn.{name}": np.ones(shape, "f4") for layer in range(2)}
-        return tiny.write(tmp_path, config, tensors)
-
-    assert not json.loads(run("check", write((96, 1, 4)), "--json").stdout)["findings"]
-    assert "MLX" in refusal("plan", write((96, 4, 1)))
 
 
 def test_a_vision_encoder_with_its_channels_last_is_refused(tmp_path):

@@ -7,16 +7,52 @@ import numpy as np
 import pytest
 
 from helpers import formats, tiny
-from helpers.formats import awq, bnb4, bnb8, fp8, gptq, nvfp4, packed, torchao_int4, torchao_intx, w8a8
+from helpers.formats import awq, bnb4, bnb8, fp8, gptq, mlx, mx, nvfp4, packed, torchao_int4, torchao_intx, w8a8
 from helpers.harness import plan, refusal, run, served_scores
 
 GPTQ = {"quant_method": "gptq", "group_size": 64}
 GROUPS = {"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": {"group_size": 64}}}}
+W4AFP8 = {"quant_method": "w4afp8", "group_size": 64, "weight_block_size": [64, 64]}
 CASES = {
     "awq": ([awq], {"quant_method": "awq", "group_size": 64}),
     "gptq act-order": ([partial(gptq, shuffled=True)], GPTQ | {"desc_act": True}),
     "gptq 8-bit v2": ([partial(gptq, bits=8, version=2)], GPTQ | {"bits": 8, "checkpoint_format": "gptq_v2"}),
     "gptq whole rows": ([partial(gptq, group=999)], GPTQ | {"group_size": -1}),
+    "gptq of other widths": ([partial(gptq, bits=bits, version=2) for bits in (2, 3)], GPTQ | {"format": "gptq_v2"}),
+    "gptq planar 3-bit": ([partial(gptq, bits=3, version=2, layout="planar")], GPTQ | {"bits": 3, "format": "gptq_p"}),
+    "gptqmodel's zeros": (
+        [
+            partial(gptq, bits=7, layout="planar"),
+            partial(gptq, bits=3),
+            partial(formats.gptq_in_whole_words, bits=3, offsets=[0x24924924, 0x92492492, 0x49249249]),
+            partial(formats.gptq_in_whole_words, bits=2, offsets=[0x55555555]),
+        ],
+        GPTQ | {"bits": 7, "meta": {"quantizer": ["gptqmodel:4.0.0"]}},
+    ),
+    "compressed-tensors of other widths": (
+        [*(partial(packed, bits=bits) for bits in (2, 3, 5, 6)), partial(packed, bits=3, layout="padded")],
+        GROUPS,
+    ),
+    "w4afp8": ([formats.w4afp8, partial(fp8, block=(64, 64), name="weight_scale_inv")], W4AFP8),
+    "mx": ([partial(mx, bits=4), partial(mx, bits=4, name="weight_packed"), partial(mx, bits=8)], GROUPS),
+    "mlx": (
+        [
+            *(partial(mlx, bits=bits) for bits in (1, 2, 3, 4, 5, 6, 8)),
+            *(partial(formats.mlx_float, mode=mode) for mode in ("mxfp4", "mxfp8", "nvfp4")),
+        ],
+        {"mode": "affine", "bits": 4, "group_size": 16, "model.layers.1.self_attn.q_proj": {"mode": "mxfp4"}},
+    ),
+    "torchao's narrow types": (
+        [
+            *(partial(torchao_intx, bits=bits) for bits in (2, 3, 5, 6, 7)),
+            *(
+                partial(formats.torchao_float, dtype=dtype, swizzled=swizzled)
+                for dtype in ("float4_e2m1fn_x2", "float8_e4m3fn", "nvfp4")
+                for swizzled in (False, True)
+            ),
+        ],
+        {"quant_method": "torchao"},
+    ),
     "w4a16": ([packed, partial(packed, symmetric=True)], GROUPS),
     "w8a16": ([partial(packed, bits=8)], GROUPS),
     "w8a8": ([w8a8], GROUPS),
@@ -113,7 +149,7 @@ def test_a_scale_that_is_not_finite_is_refused(tmp_path):
     ("writer", "quantization", "words"),
     [
         (lambda shape: ({"trellis": np.zeros(3, np.int16)}, np.zeros(shape)), {"quant_method": "exl3"}, "exl3"),
-        (partial(gptq, bits=2), GPTQ | {"bits": 2}, "2-bit GPTQ"),
+        (gptq, GPTQ | {"pack_dtype": "int16"}, "pack_dtype"),
         (awq, {"quant_method": "awq", "version": "gemv"}, "gemv"),
         (w8a8, GROUPS | {"transform_config": {"config_groups": {}}}, "transform_config"),
     ],
