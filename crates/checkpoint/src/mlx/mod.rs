@@ -64,7 +64,8 @@ pub fn has_written(contents: &Contents) -> bool {
 /// what cannot be undone.
 pub fn restore(contents: &mut Contents, config: &Config) -> Result<Config> {
     let model_type = config.or("model_type", String::new())?;
-    let changes = tensors::restore(&model_type, &mut contents.tensors)?;
+    let is_text_only = !config.mentions("text_config");
+    let changes = tensors::restore(&model_type, is_text_only, &mut contents.tensors)?;
     let has = |part: &str| contents.tensors.keys().any(|name| name.contains(part));
     let mut config = config.clone();
     if has(".k_b_proj.") {

@@ -14,7 +14,6 @@ const OWN: Renames = &[
 ];
 
 const DEEPSEEK_V4: Renames = &[
-    ("language_model.", ""),
     (".attn_hc.", ".hc_attn_"),
     (".ffn_hc.", ".hc_ffn_"),
     (".hc_head.", ".hc_head_"),
@@ -47,14 +46,21 @@ fn renames(model_type: &str) -> Renames {
             (".q_conv.conv.", ".q_conv1d."),
             (".k_conv.conv.", ".k_conv1d."),
             (".v_conv.conv.", ".v_conv1d."),
+            (
+                ".mlp.e_score_correction_bias",
+                ".mlp.gate.e_score_correction_bias",
+            ),
         ],
-        "laguna" => &[("language_model.", ""), (".gate.proj.", ".gate.")],
+        "laguna" => &[(".gate.proj.", ".gate.")],
         "lfm2_moe" => &[
             (".feed_forward.gate_proj.", ".feed_forward.w1."),
             (".feed_forward.down_proj.", ".feed_forward.w2."),
             (".feed_forward.up_proj.", ".feed_forward.w3."),
         ],
         "qwen2_5_vl" => &[("vision_tower.", "visual.")],
+        _ if model_type.starts_with("qwen4") => {
+            &[(".ngram_embedding.shards.", ".ngram_embedding.shard_")]
+        }
         "step3p5" | "step3p7" => &[
             (".mlp.experts.", ".moe.experts."),
             (".mlp.gate.gate.", ".moe.gate."),

@@ -44,7 +44,8 @@ pub fn has_taps_second(name: &str, tensor: &Tensor) -> bool {
         && (name.ends_with("conv1d.weight") || name.ends_with("conv.weight"))
 }
 
-pub fn restore(model_type: &str, tensors: &mut Tensors) -> Result<Changes> {
+/// mlx-vlm wraps every model as a multimodal one's `language_model`, also if it `is_text_only`.
+pub fn restore(model_type: &str, is_text_only: bool, tensors: &mut Tensors) -> Result<Changes> {
     let changes = Changes {
         turned_convolutions: tensors
             .iter()
@@ -56,7 +57,10 @@ pub fn restore(model_type: &str, tensors: &mut Tensors) -> Result<Changes> {
             name.ends_with(".c_attn.weight") && tensor.shape.first() > tensor.shape.last()
         });
     for (stored_name, mut tensor) in std::mem::take(tensors) {
-        let name = names::original(model_type, &stored_name);
+        let unwrapped = stored_name
+            .strip_prefix("language_model.")
+            .filter(|_| is_text_only);
+        let name = names::original(model_type, unwrapped.unwrap_or(&stored_name));
         if has_taps_second(&name, &tensor) {
             tensor.shape.swap(1, 2);
         } else if changes.added_one(model_type, &name) {
