@@ -1,8 +1,9 @@
 //! A sequence's token bitmask: the grammar applies once reasoning has ended, and a reasoning budget
 //! forces that end.
 
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::task::Poll;
+use std::time::Duration;
 
 use ops::Result;
 
@@ -34,6 +35,14 @@ enum GuidePhase {
     /// Forcing the fixed tokens that begin an answer.
     AnswerPrefix,
     Answer,
+}
+
+/// Why a guide cannot follow a draft token.
+#[derive(Debug, PartialEq, Eq)]
+pub enum NoBranch {
+    /// The token is not allowed, or ends the grammar.
+    Stopped,
+    TimedOut,
 }
 
 struct ControlTokens {
@@ -154,6 +163,45 @@ impl Guide {
         bytes: &[u8],
         callback: impl FnOnce(MaskUpdate) + Send + 'static,
     ) -> Poll<()> {
+        let Some(grammar) = self.advance(token, bytes) else {
+            return Poll::Ready(());
+        };
+        let matcher = self
+            .matcher
+            .get_or_insert_with(|| Arc::new(grammar.matcher()));
+        matcher.consume(token, Box::new(callback));
+        Poll::Pending
+    }
+
+    /// For speculative decoding: the guide as it would be after a draft token, with its mask.
+    pub fn branch(
+        &self,
+        token: u32,
+        bytes: &[u8],
+        timeout: Duration,
+    ) -> std::result::Result<Self, NoBranch> {
+        let word = self.mask.get(token as usize / 32);
+        if word.is_some_and(|bits| bits >> (token % 32) & 1 == 0) {
+            return Err(NoBranch::Stopped);
+        }
+        let mut next = self.clone();
+        let Some(grammar) = next.advance(token, bytes) else {
+            return Ok(next);
+        };
+        let (sender, reply) = mpsc::channel();
+        let matcher = grammar.matcher();
+        let callback = Box::new(move |update| drop(sender.send(update)));
+        matcher.branch(self.matcher.as_deref(), token, callback);
+        let update = reply
+            .recv_timeout(timeout)
+            .map_err(|_| NoBranch::TimedOut)?;
+        next.set_mask(update.ok().flatten().ok_or(NoBranch::Stopped)?);
+        next.matcher = Some(Arc::new(matcher));
+        Ok(next)
+    }
+
+    /// Gives the grammar if that must take the token, and compute the next mask.
+    fn advance(&mut self, token: u32, bytes: &[u8]) -> Option<Arc<Grammar>> {
         let start_tag = self.tokens.start_tag.trim_start().as_bytes();
         let was_forced = self.forced.pop().is_some();
         if self.phase != GuidePhase::Answer {
@@ -177,15 +225,11 @@ impl Guide {
             (_, None) => self.phase = GuidePhase::Answer,
             (_, Some(grammar)) => {
                 self.phase = GuidePhase::Answer;
-                let matcher = self
-                    .matcher
-                    .get_or_insert_with(|| Arc::new(grammar.matcher()));
-                matcher.consume(token, Box::new(callback));
-                return Poll::Pending;
+                return Some(grammar.clone());
             }
         }
         self.update_mask();
-        Poll::Ready(())
+        None
     }
 
     fn accept_reasoning(&mut self, was_forced: bool) {

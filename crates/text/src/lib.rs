@@ -25,7 +25,7 @@ pub use format::{
     CallFormat, Formats, REASONING_PARSERS, ReplyFormat, TOOL_CALL_PARSERS, Thinking,
 };
 pub use grammar::{Constraint, Grammar, GrammarCompiler, JsonStyle, MaskUpdate, TagFormat};
-pub use guide::Guide;
+pub use guide::{Guide, NoBranch};
 pub use messages::ContentFormat;
 pub use passage::{EncodeOptions, Passage, Truncation};
 pub use reasoning_counter::ReasoningCounter;

@@ -173,6 +173,18 @@ fn relay(
 }
 
 impl Matcher {
+    /// For a new matcher: takes the state of `parent`, and then a draft token.
+    pub(crate) fn branch(&self, parent: Option<&Self>, token: u32, callback: Callback) {
+        self.grammar.submit(GrammarJob {
+            request: GrammarRequest::Branch {
+                parent: parent.map(|parent| parent.sequence),
+                sequence: self.sequence,
+                token,
+            },
+            callback,
+        });
+    }
+
     pub(crate) fn consume(&self, token: u32, callback: Callback) {
         self.grammar.submit(GrammarJob {
             request: GrammarRequest::Consume {

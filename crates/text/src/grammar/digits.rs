@@ -27,7 +27,7 @@ pub struct DigitTokens {
 }
 
 /// The end of a sequence's text, as far as it could be a number or a word.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Tail(String);
 
 impl Tail {

@@ -41,6 +41,13 @@ pub enum GrammarRequest {
         sequence: u64,
         token: u32,
     },
+    /// As `Consume`, for a new `sequence` that is a copy of `parent`, or else at the start. The
+    /// token is only a draft, so the reply is also `None` if it fails.
+    Branch {
+        parent: Option<u64>,
+        sequence: u64,
+        token: u32,
+    },
     Release {
         sequence: u64,
     },
@@ -143,6 +150,16 @@ impl Service for GrammarService {
         let reply = match request {
             GrammarRequest::Compile(json) => self.load(&json).map(Some),
             GrammarRequest::Consume { sequence, token } => self.consume(sequence, token),
+            GrammarRequest::Branch {
+                parent,
+                sequence,
+                token,
+            } => {
+                if let Some(state) = parent.and_then(|parent| self.sequences.get(&parent)) {
+                    self.sequences.insert(sequence, state.clone());
+                }
+                Ok(self.consume(sequence, token).unwrap_or_default())
+            }
             GrammarRequest::Release { sequence } => {
                 self.sequences.remove(&sequence);
                 Ok(None)
