@@ -46,7 +46,7 @@ const ACTIVATION_SCALES: &[&str] = &[
 ];
 
 /// Name suffixes of the parameters that are whole numbers.
-const INTEGER_TENSORS: &[&str] = &[".tid2eid", ".layer_multipliers"];
+const INTEGER_TENSORS: &[&str] = &[".tid2eid", ".layer_multipliers", "d2t"];
 
 /// The headers of a model's weight files. Nothing more is read until a [`Stored`] is.
 pub struct Checkpoint {

@@ -34,13 +34,22 @@ const SIZES_BY_LAYER: [(&str, &str); 3] = [
 const MAX_LAYERS: usize = 1024;
 
 impl GgufFamily {
-    /// Also removes the tensors of the layers for multi-token prediction (MTP), which come last.
-    pub fn config(&self, metadata: &Config, tensors: &mut Vec<Tensor>) -> Result<Value> {
+    /// Removes the tensors of the layers for multi-token prediction (MTP), which come last.
+    pub fn take_mtp_tensors(
+        &self,
+        metadata: &Config,
+        tensors: &mut Vec<Tensor>,
+    ) -> Result<Vec<Tensor>> {
         let (num_layers, num_blocks) = self.count_layers(metadata)?;
         let mtp_layers = num_layers..num_blocks;
-        tensors.retain(|tensor| {
-            names::split_layer(&tensor.name).is_none_or(|(layer, _)| !mtp_layers.contains(&layer))
-        });
+        let is_mtp = |tensor: &mut Tensor| {
+            names::split_layer(&tensor.name).is_some_and(|(layer, _)| mtp_layers.contains(&layer))
+        };
+        Ok(tensors.extract_if(.., is_mtp).collect())
+    }
+
+    pub fn config(&self, metadata: &Config, tensors: &[Tensor]) -> Result<Value> {
+        let (num_layers, num_blocks) = self.count_layers(metadata)?;
         let keys = &ArchMetadata::new(metadata, self.name, tensors, num_layers);
         let hidden_size = keys.size("embedding_length")?;
         let num_heads = most_heads(keys)?;
@@ -60,6 +69,9 @@ impl GgufFamily {
             "attention_bias": false,
             "norm_topk_prob": true,
         });
+        if num_blocks > num_layers {
+            config["num_nextn_predict_layers"] = (num_blocks - num_layers).into();
+        }
         add_renamed_keys(&mut config, keys);
         rope::add_to_config(&mut config, keys, head_dim)?;
         (self.add_to_config)(&mut config, keys)?;

@@ -70,12 +70,12 @@ impl Gguf {
                 contents: Contents::default(),
             });
         }
-        let config = family.config(&metadata, &mut stored)?;
-        let tensors = tensors::rename(
-            family,
-            &Config::new(&shards[0].name, config.clone())?,
-            stored,
-        )?;
+        let mtp = family.take_mtp_tensors(&metadata, &mut stored)?;
+        let config = family.config(&metadata, &stored)?;
+        let hf_config = Config::new(&shards[0].name, config.clone())?;
+        let mut tensors = tensors::rename(family, &hf_config, stored)?;
+        // The model is sound without a head that is not understood.
+        tensors.extend(tensors::rename(family, &hf_config, mtp).unwrap_or_default());
         Ok(Self {
             metadata,
             config,
