@@ -11,7 +11,7 @@ use ops::{
 };
 
 use crate::graph::{Finder, Graph, LoraSlots, Op};
-use crate::{Vision, families};
+use crate::{DraftHead, Vision, families};
 
 #[derive(Clone, Debug)]
 pub struct Architecture {
@@ -41,6 +41,10 @@ pub struct Architecture {
     pub unused_tensors: Vec<String>,
     /// Whether it is the language model of a multimodal one.
     pub is_text_part: bool,
+    /// The head for multi-token prediction that its family's checkpoints may have.
+    pub mtp_head: Option<Arc<DraftHead>>,
+    /// The head that is loaded with it, for speculative decoding. It needs the whole model.
+    pub draft_head: Option<Arc<DraftHead>>,
     pub(crate) part: ModelPart,
 }
 
@@ -128,6 +132,8 @@ impl Architecture {
             classifier: &["score"],
             unused_tensors: Vec::new(),
             is_text_part: false,
+            mtp_head: None,
+            draft_head: None,
         }
     }
 
@@ -150,7 +156,8 @@ impl Architecture {
         Finder::new(source, &self.graph, self.prefixes)
     }
 
-    /// Some of the whole model's layers, as a model of its own. It has no vision tower.
+    /// Some of the whole model's layers, as a model of its own. It has no vision tower and no
+    /// draft head.
     pub fn part(&self, has_embedding: bool, layers: Range<usize>, has_head: bool) -> Self {
         Self {
             part: ModelPart {
@@ -159,6 +166,7 @@ impl Architecture {
                 has_head,
             },
             vision: None,
+            draft_head: None,
             ..self.clone()
         }
     }
@@ -210,20 +218,57 @@ impl Architecture {
         start.copied().unwrap_or(0)..end.copied().unwrap_or(layers.end)
     }
 
-    /// The graph's caches that this part is run with.
+    /// Whether a checkpoint has the tensors of a head.
+    pub fn is_stored(&self, head: &DraftHead, source: &dyn Source) -> bool {
+        self.finder(source).contains(&head.marker)
+    }
+
+    /// Unlike a model with hyper-connections or AltUp.
+    pub fn has_one_residual_stream(&self) -> bool {
+        let mut states = self.graph.layer_inputs.iter();
+        states.all(|states| states.width == self.hidden_size())
+    }
+
+    /// The number of logits that its draft head gives.
+    pub fn draft_vocab_size(&self) -> usize {
+        let lm_head = self
+            .draft_head
+            .as_ref()
+            .and_then(|head| head.lm_head.as_ref());
+        lm_head.map_or(self.vocab_size, |weight| weight.outputs)
+    }
+
+    /// Its own graph, and then any draft head's.
+    fn graphs(&self) -> impl Iterator<Item = &Graph> {
+        let head = self.draft_head.as_ref().map(|head| &head.graph);
+        std::iter::once(&*self.graph).chain(head)
+    }
+
+    /// Those of the whole model, and then any draft head's.
+    fn all_caches(&self) -> &[LayerCacheSpec] {
+        match &self.draft_head {
+            Some(head) => &head.graph.caches,
+            None => &self.graph.caches,
+        }
+    }
+
+    /// The caches that this part is run with.
     pub(crate) fn caches(&self) -> Range<usize> {
+        if self.draft_head.is_some() {
+            return 0..self.all_caches().len();
+        }
         self.graph
             .caches_of(self.cache_sharing_layers(self.part.layers.clone()))
     }
 
     /// A stage's cache. Its groups are the whole model's, so that one scheduler serves all stages.
     pub fn stage_cache(&self, stage: Rank, rank: Rank, float: Float) -> CacheSpec {
-        CacheSpec::new(&self.graph.caches, self.stage(stage).caches(), rank, float)
+        CacheSpec::new(self.all_caches(), self.stage(stage).caches(), rank, float)
     }
 
     /// The cache of a part that runs by itself, on one rank.
     pub fn part_cache(&self, float: Float) -> CacheSpec {
-        CacheSpec::whole(&self.graph.caches[self.caches()], float)
+        CacheSpec::whole(&self.all_caches()[self.caches()], float)
     }
 
     pub fn recurrent_states(&self) -> impl Iterator<Item = &StateSpec> {
@@ -262,13 +307,15 @@ impl Architecture {
 
     /// Each rank needs a head of each layer.
     pub fn max_tensor_parallel_size(&self) -> usize {
-        let heads = self.graph.nodes.iter().filter_map(|node| node.op.heads());
+        let nodes = self.graphs().flat_map(|graph| &graph.nodes);
+        let heads = nodes.filter_map(|node| node.op.heads());
         heads.map(|heads| heads.query).min().unwrap_or(1)
     }
 
     /// Equal for ranks whose shards of the linear layers take the same memory.
     pub fn shard_signature(&self, rank: Rank) -> Vec<usize> {
-        let mut signature = self.graph.shard_signature(rank);
+        let mut signature =
+            Vec::from_iter(self.graphs().flat_map(|graph| graph.shard_signature(rank)));
         if let Some(vision) = &self.vision {
             signature.extend(vision.graph.shard_signature(rank));
         }

@@ -3,11 +3,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use ops::{Backend, Batch, Device, Epilogue, Float, Result, Role, Source, Stored, bail};
+use ops::{Backend, Batch, Device, Epilogue, Float, Result, Source, Stored, bail};
 
+use crate::draft_head::{DraftPass, DraftSections};
 use crate::graph::{
-    ForwardContext, Gemm, Ids, Input, Interface, Linear, LoadOptions, Module, Node, Op, Program,
-    Rows, Value, Vector, Weight, prune,
+    ForwardContext, Gemm, Ids, Input, Interface, LoadOptions, Module, Node, Op, Program, Rows,
+    Value, Vector, Weight, prune,
 };
 use crate::{Architecture, StepSize, Task};
 
@@ -57,9 +58,7 @@ pub fn embedding_table(model: &Architecture, source: &dyn Source) -> Result<Stor
 }
 
 fn table(model: &Architecture, module: Module) -> Weight {
-    Linear::from(module)
-        .with_role(Role::Vocabulary)
-        .weight(model.vocab_size, model.hidden_size())
+    module.table(model.vocab_size, model.hidden_size())
 }
 
 fn lm_head(model: &Architecture, source: &dyn Source) -> Weight {
@@ -97,6 +96,7 @@ fn embed_tokens(model: &Architecture, source: &dyn Source) -> Weight {
 pub struct Decoder<D: Device> {
     pub program: Program<D>,
     sections: Sections,
+    draft_sections: Option<DraftSections>,
     interface: Interface,
     /// The logits or, in a pooling model, the hidden states after the final norm.
     result: Option<Value>,
@@ -114,7 +114,10 @@ struct Sections {
 }
 
 /// Adds a section's nodes, and gives their indices.
-fn append(nodes: &mut Vec<Node>, section: impl IntoIterator<Item = Node>) -> Range<usize> {
+pub(crate) fn append(
+    nodes: &mut Vec<Node>,
+    section: impl IntoIterator<Item = Node>,
+) -> Range<usize> {
     let start = nodes.len();
     nodes.extend(section);
     start..nodes.len()
@@ -129,7 +132,8 @@ impl<D: Device> Decoder<D> {
     ) -> Result<Self> {
         let graph = &*model.graph;
         let part = &model.part;
-        let mut num_values = graph.num_values;
+        let draft_head = model.draft_head.as_deref();
+        let mut num_values = draft_head.map_or(graph, |head| &head.graph).num_values;
         // The cap is applied first, in the GEMM, so it is divided by the scale that follows.
         let cap = model
             .logit_cap
@@ -148,27 +152,46 @@ impl<D: Device> Decoder<D> {
             interface.inputs.clone_from(&inputs);
         }
 
-        let layers = graph.layer_nodes(part.layers.clone());
+        let (layers, num_tapped) = match draft_head {
+            Some(head) => head.tap(graph),
+            None => (graph.layer_nodes(part.layers.clone()).to_vec(), 0),
+        };
         let mut result = None;
+        let mut draft_sections = None;
         if part.has_head {
             let mut hidden_states = graph.output.clone();
             if !layers.is_empty() {
-                let pruned = prune(layers, &inputs, hidden_states.value, &mut num_values);
+                let pruned = prune(
+                    &layers,
+                    &inputs,
+                    hidden_states.value,
+                    num_tapped,
+                    &mut num_values,
+                );
                 sections.all_rows = append(&mut nodes, pruned.all_rows);
                 sections.wanted_rows = append(&mut nodes, pruned.wanted_rows);
                 hidden_states.value = pruned.output;
             }
             interface.outputs = vec![hidden_states.value];
+            let mut lm_head = None;
             let head = if model.task != Task::Generate {
                 pooling_nodes(&hidden_states, num_values)
             } else {
-                let table = own_lm_head(model, source).map_or(embedding, gemm);
-                logit_nodes(model, table, &hidden_states, num_values)
+                let table = own_lm_head(model, source).map_or(embedding.clone(), gemm);
+                lm_head = Some(table.clone());
+                let nodes = logit_nodes(table, &hidden_states, &mut num_values);
+                scale_logits(nodes, model.logit_scale)
             };
             result = Some(head.last().map_or(hidden_states.value, |node| node.output));
             sections.head = append(&mut nodes, head);
+            if let (Some(head), Some(lm_head)) = (draft_head, lm_head) {
+                // A head may read them again after any of its passes.
+                interface.outputs.push(head.tapped);
+                draft_sections =
+                    Some(head.append_to(&mut nodes, embedding, lm_head, &mut num_values));
+            }
         } else {
-            sections.all_rows = append(&mut nodes, layers.iter().cloned());
+            sections.all_rows = append(&mut nodes, layers);
             interface.outputs = graph.live_values(part.layers.end);
         }
 
@@ -184,6 +207,7 @@ impl<D: Device> Decoder<D> {
         Ok(Self {
             program,
             sections,
+            draft_sections,
             interface,
             result,
             has_rows: true,
@@ -206,30 +230,35 @@ fn embed_nodes(model: &Architecture, table: Arc<Gemm>) -> Vec<Node> {
     nodes
 }
 
-fn logit_nodes(
-    model: &Architecture,
+pub(crate) fn logit_nodes(
     lm_head: Arc<Gemm>,
     hidden_states: &Input,
-    first_id: usize,
+    num_values: &mut usize,
 ) -> Vec<Node> {
+    let first_id = *num_values;
+    *num_values += 2;
     let selected = Value {
         id: first_id,
         ..hidden_states.value
     };
     let logits = Value {
         id: first_id + 1,
-        width: model.vocab_size,
+        width: lm_head.width,
         rows: Rows::Logits,
     };
     let normed = Input {
         value: selected,
         norm: hidden_states.norm.clone(),
     };
-    let mut nodes = vec![
+    vec![
         Node::new(Op::SelectRows, vec![hidden_states.value.into()], selected),
         Node::new(Op::Linear(lm_head), vec![normed], logits),
-    ];
-    if let Some(value) = model.logit_scale {
+    ]
+}
+
+fn scale_logits(mut nodes: Vec<Node>, scale: Option<f32>) -> Vec<Node> {
+    if let Some(value) = scale {
+        let logits = nodes[1].output;
         nodes.push(Node::new(
             Op::Scale(Vector::Constant { len: 1, value }),
             Vec::new(),
@@ -297,6 +326,16 @@ impl<B: Backend> Decoder<B> {
             .run(backend, self.sections.head.clone(), context);
         self.program
             .tensor(self.result.expect("only the last stage has the head"))
+    }
+
+    pub fn draft(
+        &mut self,
+        backend: &mut B,
+        pass: &DraftPass,
+        cache: &mut B::Cache,
+    ) -> Option<&mut B::Tensor> {
+        let sections = self.draft_sections.as_ref()?;
+        sections.run(&mut self.program, backend, pass, cache)
     }
 
     pub fn download_final_states(&mut self, backend: &mut B, values: &mut Vec<f32>) {

@@ -6,6 +6,7 @@
 mod architecture;
 mod config_keys;
 mod decoder;
+mod draft_head;
 mod encoders;
 mod families;
 mod graph;
@@ -20,7 +21,8 @@ mod wiring;
 
 pub use architecture::{Architecture, Context, Task};
 pub use decoder::{embedding_table, head_table, stored_head};
-pub use families::families_table;
+pub use draft_head::{DraftHead, DraftPass};
+pub use families::{Eagle3Config, families_table};
 pub use graph::{LoraModule, LoraSlots};
 pub use network::{Network, StepSize};
 pub use patches::{EncoderStage, Patches};

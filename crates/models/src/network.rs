@@ -7,7 +7,7 @@ use ops::{Backend, Batch, Device, Result, Source, WeightSpec};
 use crate::decoder::Decoder;
 use crate::graph::{FindLora, LoadLinear, LoraModule};
 use crate::tower::VisionTower;
-use crate::{Architecture, EncoderStage, Patches};
+use crate::{Architecture, DraftPass, EncoderStage, Patches};
 
 /// The most rows that a step has, and that the LM head is given at once.
 #[derive(Clone, Copy, Debug)]
@@ -98,6 +98,16 @@ impl<B: Backend> Network<B> {
     /// For a pooling model: appends the rows that came out of the layers, after the final norm.
     pub fn download_final_states(&mut self, backend: &mut B, values: &mut Vec<f32>) {
         self.decoder.download_final_states(backend, values);
+    }
+
+    /// Runs the draft head, and gives its logits if the pass asks for any.
+    pub fn draft(
+        &mut self,
+        backend: &mut B,
+        pass: &DraftPass,
+        cache: &mut B::Cache,
+    ) -> Option<&mut B::Tensor> {
+        self.decoder.draft(backend, pass, cache)
     }
 
     /// The logits of some of the rows that came out of the layers.

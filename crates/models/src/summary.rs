@@ -73,6 +73,9 @@ impl fmt::Display for Architecture {
                 vision.hidden_size()
             )?;
         }
+        if self.draft_head.is_some() {
+            write!(f, ", a draft head")?;
+        }
         Ok(())
     }
 }

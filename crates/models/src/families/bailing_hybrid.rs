@@ -6,9 +6,10 @@ use serde_json::json;
 
 use super::deepseek_v3::{self, DeepseekConfig};
 use super::llama::{self, LlamaConfig};
+use super::mtp::Mtp;
 use super::{kimi_linear, step3};
 use crate::config_keys::{expect_silu, layer_types, spelling, without};
-use crate::graph::Linear;
+use crate::graph::{Builder, Layer, Linear, Value};
 use crate::nn::{self, DeltaConfig, DeltaWeights, OutputGate};
 use crate::{Architecture, rope};
 
@@ -28,10 +29,10 @@ pub fn read(config: &Config) -> Result<Architecture> {
     let kda = read_kda(config, &c)?;
     let is_linear = read_linear_layers(config, c.num_layers)?;
 
-    let model = c.build(|b, layer, x, c| {
+    let record = |b: &mut Builder, layer: &Layer, x: Value, is_linear: bool| {
         let attention = layer.at_any(&["attention", "self_attn"]);
         let h = c.norm.apply(layer.at("input_layernorm"), x);
-        let h = if is_linear[layer.index] {
+        let h = if is_linear {
             let weights = DeltaWeights::separate(&attention, x.width, kda.heads, "f_proj");
             nn::gated_delta_net(b, &attention, &h, weights, &kda)?
         } else {
@@ -39,11 +40,15 @@ pub fn read(config: &Config) -> Result<Architecture> {
             OutputGate::sigmoid("g_proj", true).apply(b, &attention, &h, mla.num_heads, attended)
         };
         b.linear_add(Linear::from(attention.at_any(&["dense", "o_proj"])), h, x);
-        Ok(llama::mlp_block(b, layer, x, c))
-    })?;
-    Ok(Architecture {
+        Ok(llama::mlp_block(b, layer, x, &c))
+    };
+    let model = Architecture {
         embedding: &["word_embeddings", "embed_tokens"],
-        ..model
+        ..c.build(|b, layer, x, _| record(b, layer, x, is_linear[layer.index]))?
+    };
+    let mtp = Mtp::after_layers(c.num_layers, "final_layernorm");
+    mtp.add_to(model, config, c.norm, c.num_layers - 1, |b, layer, x| {
+        record(b, layer, x, false)
     })
 }
 

@@ -5,7 +5,9 @@ use ops::Result;
 use serde_json::json;
 
 use super::llama::{self, LlamaConfig};
+use super::mtp::Mtp;
 use crate::config_keys::{count_or, spelling};
+use crate::graph::{Builder, Layer, Value};
 use crate::nn::{self, MlaConfig, MoeConfig, MoeKeys};
 use crate::{Architecture, rope};
 
@@ -17,7 +19,15 @@ pub struct DeepseekConfig {
 }
 
 pub fn read(config: &Config) -> Result<Architecture> {
-    read_config(&with_defaults(config))?.build()
+    let c = read_config(&with_defaults(config))?;
+    let num_layers = c.base.num_layers;
+    Mtp::deepseek(num_layers).add_to(
+        c.build()?,
+        config,
+        c.base.norm,
+        num_layers - 1,
+        |b, layer, x| c.layer(b, layer, x),
+    )
 }
 
 pub fn with_defaults(config: &Config) -> Config {
@@ -95,13 +105,16 @@ pub fn read_experts(config: &Config, c: &mut LlamaConfig) -> Result<()> {
 
 impl DeepseekConfig {
     pub fn build(&self) -> Result<Architecture> {
-        self.base.build(|b, layer, x, c| {
-            let self_attn = layer.at("self_attn");
-            let h = c.norm.apply(layer.at("input_layernorm"), x);
-            let h = nn::mla(b, &self_attn, &h, self.mla, c.attention.rope.clone())?;
-            b.linear_add(c.o_proj(&self_attn), h, x);
-            Ok(llama::mlp_block(b, layer, x, c))
-        })
+        self.base.build(|b, layer, x, _| self.layer(b, layer, x))
+    }
+
+    fn layer(&self, b: &mut Builder, layer: &Layer, x: Value) -> Result<Value> {
+        let c = &self.base;
+        let self_attn = layer.at("self_attn");
+        let h = c.norm.apply(layer.at("input_layernorm"), x);
+        let h = nn::mla(b, &self_attn, &h, self.mla, c.attention.rope.clone())?;
+        b.linear_add(c.o_proj(&self_attn), h, x);
+        Ok(llama::mlp_block(b, layer, x, c))
     }
 }
 

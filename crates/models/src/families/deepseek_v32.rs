@@ -7,8 +7,10 @@ use serde_json::json;
 
 use super::deepseek_v3::{self, DeepseekConfig};
 use super::llama;
+use super::mtp::Mtp;
 use crate::Architecture;
 use crate::config_keys::{choose_by_layer, count_or, without};
+use crate::graph::{Builder, Layer, Value};
 use crate::nn::{self, LightningIndexer};
 
 pub fn read(config: &Config) -> Result<Architecture> {
@@ -39,11 +41,11 @@ fn build(config: &Config) -> Result<Architecture> {
     let has_indexer = read_indexer_layers(config, &vec![true; c.num_layers])?;
 
     let mut selected = None;
-    let mut model = c.build(|b, layer, x, c| {
+    let mut record = |b: &mut Builder, layer: &Layer, x: Value, runs_indexer: bool| {
         let self_attn = layer.at("self_attn");
         let h = c.norm.apply(layer.at("input_layernorm"), x);
         let q_input = mla.compress_queries(b, &self_attn, &h);
-        if has_indexer[layer.index] {
+        if runs_indexer {
             let module = self_attn.at("indexer");
             let cache = indexer.cache_keys(b, &module, &h)?;
             selected = Some(indexer.select(b, &module, &h, &q_input, cache)?);
@@ -51,10 +53,13 @@ fn build(config: &Config) -> Result<Architecture> {
         let rope = c.attention.rope.clone();
         let h = nn::sparse_mla(b, &self_attn, &h, &q_input, mla, rope, selected)?;
         b.linear_add(c.o_proj(&self_attn), h, x);
-        Ok(llama::mlp_block(b, layer, x, c))
-    })?;
+        Ok(llama::mlp_block(b, layer, x, &c))
+    };
+    let mut model = c.build(|b, layer, x, _| record(b, layer, x, has_indexer[layer.index]))?;
     model.unused_tensors.extend(unused_indexers(&has_indexer));
-    Ok(model)
+    Mtp::deepseek(c.num_layers).add_to(model, config, c.norm, c.num_layers - 1, |b, layer, x| {
+        record(b, layer, x, true)
+    })
 }
 
 /// For each layer, whether it runs an indexer. `is_sparse` says which have sparse attention.

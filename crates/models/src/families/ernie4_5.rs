@@ -5,8 +5,10 @@ use ops::Result;
 use serde_json::json;
 
 use super::llama::{self, LlamaConfig};
+use super::mtp::Mtp;
 use crate::Architecture;
 use crate::config_keys::count_or;
+use crate::graph::Module;
 use crate::nn::{MoeConfig, MoeKeys};
 
 pub fn read(config: &Config) -> Result<Architecture> {
@@ -46,7 +48,31 @@ pub fn read_moe(config: &Config) -> Result<Architecture> {
     c.read_sparse_layers(config, moe, |layer| {
         (first..=last).contains(&layer) && (layer + 1) % interval == 0
     })?;
-    c.build(llama::layer)
+    add_mtp(c.build(llama::layer)?, config, &c)
+}
+
+/// Its layer has no experts.
+fn add_mtp(model: Architecture, config: &Config, c: &LlamaConfig) -> Result<Architecture> {
+    let first = |list: &str| Module::model().at(list).at(0);
+    let mtp = Mtp {
+        enorm: first("mtp_emb_norm"),
+        hnorm: first("mtp_hidden_norm"),
+        eh_proj: first("mtp_linear_proj"),
+        layer: first("mtp_block"),
+        final_norm: None,
+        recycles_normed: false,
+        lm_head: None,
+    };
+    mtp.add_to(model, config, c.norm, 0, |b, layer, x| {
+        llama::attention_block(b, layer, x, c, &c.attention)?;
+        Ok(llama::dense_mlp_block(
+            b,
+            layer,
+            x,
+            c,
+            "post_attention_layernorm",
+        ))
+    })
 }
 
 fn read_config(config: &Config) -> Result<LlamaConfig> {

@@ -6,10 +6,11 @@ use ops::{Activation, Result};
 use serde_json::json;
 
 use super::llama::{self, LlamaConfig};
+use super::mtp::Mtp;
 use super::{deepseek_v3, layers};
 use crate::Architecture;
 use crate::config_keys::{by_layer, expect_silu};
-use crate::nn::QkNorm;
+use crate::nn::{AttentionConfig, QkNorm};
 
 pub fn read_exaone4(config: &Config) -> Result<Architecture> {
     read_config(config)?.build(layers::post_norm)
@@ -46,13 +47,31 @@ pub fn read_moe(config: &Config) -> Result<Architecture> {
         c.moes[layer] = c.moes[layer].map(|moe| moe.with_activation(activation));
     }
 
-    c.build(|b, layer, x, c| {
+    let model = c.build(|b, layer, x, c| {
         llama::attention_block(b, layer, x, c, &c.attention_of(layer))?;
         if c.moes[layer.index].is_some() {
             return Ok(llama::mlp_block(b, layer, x, c));
         }
         let h = c.norm.apply(layer.at("post_attention_layernorm"), x);
         Ok(mlps[layer.index].add(b, &layer.at("mlp"), &h, x))
+    })?;
+    let mtp_windows: Vec<u32> = config.or("mtp_sliding_windows", Vec::new())?;
+    let attention = AttentionConfig {
+        sliding_window: match mtp_windows.first() {
+            Some(&size) => (size > 0).then_some(size as usize),
+            None => c.sliding_windows[0],
+        },
+        ..c.attention.clone()
+    };
+    Mtp::qwen(c.num_layers).add_to(model, config, c.norm, 0, |b, layer, x| {
+        llama::attention_block(b, layer, x, &c, &attention)?;
+        Ok(llama::dense_mlp_block(
+            b,
+            layer,
+            x,
+            &c,
+            "post_attention_layernorm",
+        ))
     })
 }
 

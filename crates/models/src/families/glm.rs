@@ -6,6 +6,7 @@ use ops::Result;
 use serde_json::json;
 
 use super::llama::{self, LlamaConfig};
+use super::mtp::Mtp;
 use super::{deepseek_v3, layers};
 use crate::Architecture;
 use crate::config_keys::without;
@@ -27,11 +28,15 @@ pub fn read_glm4(config: &Config) -> Result<Architecture> {
 }
 
 pub fn read_glm4_moe(config: &Config) -> Result<Architecture> {
-    read_with_experts(&config.with_defaults(json!({
+    let c = read_with_experts(&config.with_defaults(json!({
         "vocab_size": 151552, "intermediate_size": 10944, "num_hidden_layers": 46,
         "num_attention_heads": 96, "partial_rotary_factor": 0.5, "moe_intermediate_size": 1408,
         "first_k_dense_replace": 1,
-    })))
+    })))?;
+    let model = c.build(llama::layer)?;
+    Mtp::deepseek(c.num_layers).add_to(model, config, c.norm, c.num_layers - 1, |b, layer, x| {
+        llama::layer(b, layer, x, &c)
+    })
 }
 
 /// GLM-4.7-Flash, which has DeepSeek-V3's MLA too.
@@ -49,7 +54,7 @@ pub fn read_solar_open(config: &Config) -> Result<Architecture> {
     read_with_experts(&without(config, &["first_k_dense_replace"]).with_defaults(json!({
         "vocab_size": 196608, "num_hidden_layers": 48, "num_attention_heads": 64, "head_dim": 128,
         "rope_theta": 1e6, "moe_intermediate_size": 1280,
-    })))
+    })))?.build(llama::layer)
 }
 
 fn read_dense(config: &Config) -> Result<LlamaConfig> {
@@ -65,7 +70,7 @@ fn read_dense(config: &Config) -> Result<LlamaConfig> {
 }
 
 /// GQA with DeepSeek-V3's experts.
-fn read_with_experts(config: &Config) -> Result<Architecture> {
+fn read_with_experts(config: &Config) -> Result<LlamaConfig> {
     let config = &config.with_defaults(json!({
         "num_key_value_heads": 8, "max_position_embeddings": 131072, "rms_norm_eps": 1e-5,
         "n_routed_experts": 128, "num_experts_per_tok": 8, "n_shared_experts": 1,
@@ -77,5 +82,5 @@ fn read_with_experts(config: &Config) -> Result<Architecture> {
     }
     deepseek_v3::expect_routing(config)?;
     deepseek_v3::read_experts(config, &mut c)?;
-    c.build(llama::layer)
+    Ok(c)
 }

@@ -6,7 +6,8 @@ use ops::{Activation, Result, Role};
 use serde_json::json;
 
 use super::deepseek_v3::{self, DeepseekConfig};
-use super::{deepseek_v32, kimi_linear, text_part};
+use super::mtp::Mtp;
+use super::{deepseek_v32, kimi_linear, llama, text_part};
 use crate::Architecture;
 use crate::config_keys::{choose_by_layer, expect_silu, factor};
 use crate::graph::{Builder, Compression, Gemm, HeadSplit, Input, Mix, Module};
@@ -49,6 +50,17 @@ fn read_text(config: &Config) -> Result<Architecture> {
     let width = c.hidden_size;
     let mut b = Builder::decoder(width);
     let mut selected = None;
+    // Up to `o_proj`.
+    let mut sparse_attention =
+        |b: &mut Builder, self_attn: &Module, h: &Input, runs_indexer: bool| {
+            let q_input = mla.compress_queries(b, self_attn, h);
+            if runs_indexer {
+                let module = self_attn.at("indexer");
+                let cache = pool_keys(b, &module, h, &indexer, pool_size)?;
+                selected = Some(indexer.select(b, &module, h, &q_input, cache)?);
+            }
+            nn::sparse_mla(b, self_attn, h, &q_input, *mla, None, selected)
+        };
     let x = b.mix_streams(Mix::Uniform(1.0), b.input(), width, connections.streams);
     let x = b.layers("layers", c.num_layers, x, |b, layer, x| {
         let x = connections.around(b, layer, "hc_attn", x, |b, h| {
@@ -58,13 +70,7 @@ fn read_text(config: &Config) -> Result<Architecture> {
                 let h = nn::kimi_delta_attention(b, &self_attn, &h, &kda)?;
                 return Ok(b.linear(self_attn.linear("o_proj"), h, width));
             }
-            let q_input = mla.compress_queries(b, &self_attn, &h);
-            if has_indexer[layer.index] {
-                let module = self_attn.at("indexer");
-                let cache = pool_keys(b, &module, &h, &indexer, pool_size)?;
-                selected = Some(indexer.select(b, &module, &h, &q_input, cache)?);
-            }
-            let h = nn::sparse_mla(b, &self_attn, &h, &q_input, *mla, None, selected)?;
+            let h = sparse_attention(b, &self_attn, &h, has_indexer[layer.index])?;
             Ok(b.linear(c.o_proj(&self_attn), h, width))
         })?;
         connections.around(b, layer, "hc_ffn", x, |b, h| {
@@ -78,7 +84,14 @@ fn read_text(config: &Config) -> Result<Architecture> {
     model
         .unused_tensors
         .extend(deepseek_v32::unused_indexers(&has_indexer));
-    Ok(model)
+    // The head has no hyper-connections.
+    Mtp::deepseek(c.num_layers).add_to(model, config, c.norm, c.num_layers - 1, |b, layer, x| {
+        let self_attn = layer.at("self_attn");
+        let h = c.norm.apply(layer.at("input_layernorm"), x);
+        let h = sparse_attention(b, &self_attn, &h, true)?;
+        b.linear_add(c.o_proj(&self_attn), h, x);
+        Ok(llama::mlp_block(b, layer, x, c))
+    })
 }
 
 /// Caches a weighted mean of each pool's normed keys.

@@ -5,6 +5,7 @@ use ops::Result;
 use serde_json::json;
 
 use super::llama::{self, LlamaConfig};
+use super::mtp::Mtp;
 use crate::config_keys::{by_layer, count_or, factor, spelling, with_aliases};
 use crate::nn::{MoeConfig, MoeKeys, QkNorm, SharedExpert};
 use crate::{Architecture, rope};
@@ -69,7 +70,14 @@ pub fn read_hy_v3(config: &Config) -> Result<Architecture> {
     moe.read_shared_experts(config, &["shared_mlp", "shared_experts"], c.mlp)?;
     let num_dense = count_or(config, "first_k_dense_replace", 1)?;
     c.read_sparse_layers(config, moe, |layer| layer >= num_dense)?;
-    c.build(llama::layer)
+    let model = c.build(llama::layer)?;
+    Mtp::after_layers(c.num_layers, "final_layernorm").add_to(
+        model,
+        config,
+        c.norm,
+        c.num_layers - 1,
+        |b, layer, x| llama::layer(b, layer, x, &c),
+    )
 }
 
 fn read_config(config: &Config) -> Result<LlamaConfig> {

@@ -41,6 +41,18 @@ pub fn mlp_block(b: &mut Builder, layer: &Layer, x: Value, c: &LlamaConfig) -> V
     c.add_mlp(b, layer, &h, x)
 }
 
+/// `x += mlp(norm(x))`, with no experts whatever the model's own layers have.
+pub fn dense_mlp_block(
+    b: &mut Builder,
+    layer: &Layer,
+    x: Value,
+    c: &LlamaConfig,
+    norm: &str,
+) -> Value {
+    let h = c.norm.apply(layer.at(norm), x);
+    c.mlp.add(b, &layer.at("mlp"), &h, x)
+}
+
 pub struct LlamaConfig {
     pub vocab_size: usize,
     pub hidden_size: usize,

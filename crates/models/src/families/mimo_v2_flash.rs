@@ -6,6 +6,7 @@ use ops::Result;
 use serde_json::json;
 
 use super::llama::{self, LlamaConfig};
+use super::mtp::Mtp;
 use super::{deepseek_v3, text_part};
 use crate::Architecture;
 use crate::config_keys::{epsilon, factor, flags_by_layer, spelling, without};
@@ -66,9 +67,17 @@ fn read_text(config: &Config) -> Result<Architecture> {
     })?;
 
     let attention = MimoAttention::read(config, &c)?;
-    c.build(|b, layer, x, c| {
+    let model = c.build(|b, layer, x, c| {
         attention_block(b, layer, x, c, &attention)?;
         Ok(llama::mlp_block(b, layer, x, c))
+    })?;
+    let Some(sliding_layer) = c.sliding_windows.iter().position(Option::is_some) else {
+        return Ok(model);
+    };
+    let mtp = Mtp::within(Module::model().at("mtp.layers.0"), "final_layernorm");
+    mtp.add_to(model, config, c.norm, sliding_layer, |b, layer, x| {
+        attention_block(b, layer, x, &c, &attention)?;
+        Ok(llama::dense_mlp_block(b, layer, x, &c, "pre_mlp_layernorm"))
     })
 }
 

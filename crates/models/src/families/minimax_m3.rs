@@ -6,10 +6,11 @@ use ops::{Activation, Epilogue, IndexScoring, NormKind, Result, Role};
 use serde_json::json;
 
 use super::llama::{self, LlamaConfig};
+use super::mtp::Mtp;
 use super::{minimax_m2, text_part};
 use crate::Architecture;
 use crate::config_keys::{choose_by_layer, count_or, factor, flags_by_layer, without};
-use crate::graph::{Builder, Compression, Gemm, Input, Linear, Module, SelectedKeys};
+use crate::graph::{Builder, Compression, Gemm, Input, Layer, Linear, Module, SelectedKeys, Value};
 use crate::nn::{self, MlpNames, QkNorm, Qkv, SharedExpert};
 
 struct BlockIndexer {
@@ -29,7 +30,7 @@ pub fn read(config: &Config) -> Result<Architecture> {
 }
 
 fn read_text(config: &Config, mlp_names: MlpNames) -> Result<Architecture> {
-    let c = read_config(config, mlp_names)?;
+    let c = &read_config(config, mlp_names)?;
     let sparse = config
         .section("sparse_attention_config")?
         .unwrap_or_default();
@@ -44,13 +45,13 @@ fn read_text(config: &Config, mlp_names: MlpNames) -> Result<Architecture> {
     })?;
     let indexer = is_sparse
         .contains(&true)
-        .then(|| BlockIndexer::read(config, &sparse, &c))
+        .then(|| BlockIndexer::read(config, &sparse, c))
         .transpose()?;
 
-    c.build(|b, layer, x, c| {
+    let record = |b: &mut Builder, layer: &Layer, x: Value, is_sparse: bool| {
         let self_attn = layer.at("self_attn");
         let h = c.norm.apply(layer.at("input_layernorm"), x);
-        let indexer = indexer.as_ref().filter(|_| is_sparse[layer.index]);
+        let indexer = indexer.as_ref().filter(|_| is_sparse);
         let selected = indexer
             .map(|indexer| indexer.select(b, &self_attn, &h, c))
             .transpose()?;
@@ -58,6 +59,13 @@ fn read_text(config: &Config, mlp_names: MlpNames) -> Result<Architecture> {
         let h = c.attention.attend(b, &self_attn, qkv, &h, selected)?;
         b.linear_add(c.o_proj(&self_attn), h, x);
         Ok(llama::mlp_block(b, layer, x, c))
+    };
+    let model = c.build(|b, layer, x, _| record(b, layer, x, is_sparse[layer.index]))?;
+    let mut mtp = Mtp::within(Module::model().at("mtp.layers.0"), "final_layernorm");
+    mtp.layer = mtp.layer.at("transformer_layer");
+    mtp.recycles_normed = false;
+    mtp.add_to(model, config, c.norm, c.num_layers - 1, |b, layer, x| {
+        record(b, layer, x, true)
     })
 }
 

@@ -5,6 +5,7 @@ use checkpoint::Config;
 use ops::{Heads, Mamba2Heads, Result};
 use serde_json::json;
 
+use super::mtp::Mtp;
 use crate::config_keys::{MAX_COUNT, activation, epsilon, expect_silu};
 use crate::graph::{Builder, Input, Module, NormConfig, Value};
 use crate::nn::{self, AttentionConfig, Mamba2Config, MlpConfig, MlpNames, MoeConfig, MoeKeys};
@@ -53,11 +54,10 @@ pub fn read(config: &Config) -> Result<Architecture> {
         )
     };
 
-    let mut b = Builder::decoder(config.or("hidden_size", 4096)?);
-    let x = b.layers("layers", mixers.len(), b.input(), |b, layer, x| {
+    let record = |b: &mut Builder, layer: &Module, x: Value, kind: Mixer| {
         let mixer = layer.at("mixer");
         let h = norm.apply(layer.at("norm"), x);
-        Ok(match mixers[layer.index] {
+        Ok(match kind {
             Mixer::Mamba2 => {
                 let h = nn::mamba2(b, &mixer, &h, &mamba2)?;
                 b.linear_add(mixer.linear("out_proj").with_bias(mamba2.use_bias), h, x)
@@ -69,12 +69,16 @@ pub fn read(config: &Config) -> Result<Architecture> {
             Mixer::Mlp => mlp_config.add(b, &mixer, &h, x),
             Mixer::Moe => add_moe(b, &mixer, &h, x, &read_moe(config, mlp_config)?),
         })
+    };
+    let mut b = Builder::decoder(config.or("hidden_size", 4096)?);
+    let x = b.layers("layers", mixers.len(), b.input(), |b, layer, x| {
+        record(b, layer, x, mixers[layer.index])
     })?;
     let graph = b.finish(norm.apply(Module::model().at("norm_f"), x));
 
     let context = Context::trained(config, "max_position_embeddings", 4096)?;
     let vocab_size = config.or("vocab_size", 131_072)?;
-    Ok(Architecture {
+    let model = Architecture {
         prefixes: &["backbone.", "model.", ""],
         embedding: &["embeddings", "embedding"],
         ..Architecture::new(
@@ -83,7 +87,32 @@ pub fn read(config: &Config) -> Result<Architecture> {
             context,
             config.or("tie_word_embeddings", false)?,
         )
+    };
+    if !has_mtp_layers(config) {
+        return Ok(model);
+    }
+    let layers = Module::root().at("mtp.layers");
+    let mtp = Mtp {
+        final_norm: Some(layers.at("1.final_layernorm")),
+        ..Mtp::within(layers.at(0), "")
+    };
+    mtp.add_to(model, config, norm, 0, |b, layer, x| {
+        record(b, layer, x, Mixer::Attention)?;
+        record(b, &layers.at(1), x, Mixer::Moe)
     })
+}
+
+/// Whether the config describes the MTP head that released models have: attention, then experts.
+fn has_mtp_layers(config: &Config) -> bool {
+    config.is_on("num_nextn_predict_layers")
+        && match config.raw("mtp_layers_block_type") {
+            Some(types) => {
+                *types == json!(["attention", "moe"]) || *types == json!(["full_attention", "moe"])
+            }
+            None => config
+                .raw("mtp_hybrid_override_pattern")
+                .is_some_and(|pattern| pattern == "*E"),
+        }
 }
 
 /// The router and the shared expert read the full hidden states, and the routed experts the latent.

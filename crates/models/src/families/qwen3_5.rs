@@ -6,10 +6,11 @@ use ops::{Activation, DeltaGates, GatedDeltaHeads, MAX_CONV_KERNEL_SIZE, NormKin
 use serde_json::json;
 
 use super::llama::{self, LlamaConfig};
+use super::mtp::Mtp;
 use super::{qwen3_moe, text_part};
 use crate::Architecture;
 use crate::config_keys::{expect_silu, layer_types, without};
-use crate::graph::{Builder, Input, Module, SelectedKeys, Value};
+use crate::graph::{Builder, Input, Layer, Module, SelectedKeys, Value};
 use crate::nn::{self, DeltaConfig, DeltaWeights, QkNorm, Qkv};
 
 pub fn read(config: &Config) -> Result<Architecture> {
@@ -110,9 +111,9 @@ fn build(
         (layer + 1) % interval != 0
     })?;
 
-    c.build(|b, layer, x, c| {
+    let record = |b: &mut Builder, layer: &Layer, x: Value, is_linear: bool| {
         let h = c.norm.apply(layer.at("input_layernorm"), x);
-        if is_linear[layer.index] {
+        if is_linear {
             let linear_attn = layer.at("linear_attn");
             let weights = delta_weights(&linear_attn, x.width, delta.heads);
             let h = nn::gated_delta_net(b, &linear_attn, &h, weights, &delta)?;
@@ -123,6 +124,10 @@ fn build(
             b.linear_add(c.o_proj(&self_attn), h, x);
         }
         Ok(llama::mlp_block(b, layer, x, c))
+    };
+    let model = c.build(|b, layer, x, _| record(b, layer, x, is_linear[layer.index]))?;
+    Mtp::qwen(c.num_layers).add_to(model, config, c.norm, 0, |b, layer, x| {
+        record(b, layer, x, false)
     })
 }
 

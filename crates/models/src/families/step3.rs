@@ -6,10 +6,12 @@ use ops::{Activation, NormKind, Result};
 use serde_json::json;
 
 use super::llama::{self, LlamaConfig};
+use super::mtp::Mtp;
 use super::text_part;
 use crate::config_keys::{
     by_layer, count, factor, flags_by_layer, layer_types, sparse_layers, spelling,
 };
+use crate::graph::{Builder, Layer, Value};
 use crate::nn::{MlpConfig, MoeConfig, MoeKeys, OutputGate, QkNorm};
 use crate::{Architecture, rope};
 
@@ -68,12 +70,15 @@ fn read_text(config: &Config) -> Result<Architecture> {
     let routed_activations = read_activations(config, "swiglu_limits", c.num_layers)?;
     let dense_activations = read_activations(config, "swiglu_limits_shared", c.num_layers)?;
 
-    c.build(|b, layer, x, c| {
+    let attention_block = |b: &mut Builder, layer: &Layer, x: Value| {
         let mut attention = c.attention_of(layer);
         if attention.sliding_window.is_some() {
             attention.heads.query = sliding_heads;
         }
-        llama::attention_block(b, layer, x, c, &attention)?;
+        llama::attention_block(b, layer, x, &c, &attention)
+    };
+    let model = c.build(|b, layer, x, c| {
+        attention_block(b, layer, x)?;
 
         let h = c.norm.apply(layer.at("post_attention_layernorm"), x);
         let mlp = MlpConfig {
@@ -91,6 +96,29 @@ fn read_text(config: &Config) -> Result<Architecture> {
         mlp.with_size(shared_size)
             .add(b, &layer.at("share_expert"), &h, x);
         Ok(b.add(routed, x))
+    })?;
+
+    // The list goes on into the MTP layers.
+    let mtp_type = config
+        .raw("layer_types")
+        .and_then(|types| types.get(c.num_layers));
+    let is_sliding = mtp_type.is_some_and(|name| name == "sliding_attention");
+    let mut windows = c.sliding_windows.iter();
+    let Some(like_layer) = windows.position(|window| window.is_some() == is_sliding) else {
+        return Ok(model);
+    };
+    let mut mtp = Mtp::after_layers(c.num_layers, "transformer.shared_head.norm");
+    mtp.lm_head = Some(mtp.layer.at("transformer.shared_head.output"));
+    mtp.recycles_normed = false;
+    mtp.add_to(model, config, c.norm, like_layer, |b, layer, x| {
+        attention_block(b, layer, x)?;
+        Ok(llama::dense_mlp_block(
+            b,
+            layer,
+            x,
+            &c,
+            "post_attention_layernorm",
+        ))
     })
 }
 

@@ -44,6 +44,8 @@ pub struct Graph {
     pub output: Input,
     /// Each layer's nodes. Those before the first layer prepare its input.
     pub layers: Vec<Range<usize>>,
+    /// The hidden states that each layer takes, and then those that the last gives.
+    pub layer_inputs: Vec<Value>,
     /// What the layers keep between steps. Operations refer to these by index.
     pub caches: Vec<LayerCacheSpec>,
     /// Whether attention is bidirectional, so that no step reads what another has cached.

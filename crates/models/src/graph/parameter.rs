@@ -41,6 +41,13 @@ impl Module {
         self.at(name).into()
     }
 
+    /// This module as an embedding or an LM head.
+    pub fn table(self, vocab_size: usize, width: usize) -> Weight {
+        Linear::from(self)
+            .with_role(Role::Vocabulary)
+            .weight(vocab_size, width)
+    }
+
     pub fn vector(&self, name: &str, len: usize) -> Vector {
         self.at(name).into_vector(len)
     }

@@ -12,10 +12,17 @@ pub struct Pruned {
     pub output: Value,
 }
 
-/// `inputs` are the values that `nodes` begin with. New values take ids from `num_values` on.
-pub fn prune(nodes: &[Node], inputs: &[Value], output: Value, num_values: &mut usize) -> Pruned {
+/// `inputs` are the values that `nodes` begin with, and the first `num_kept` nodes need every row in
+/// any case. New values take ids from `num_values` on.
+pub fn prune(
+    nodes: &[Node],
+    inputs: &[Value],
+    output: Value,
+    num_kept: usize,
+    num_values: &mut usize,
+) -> Pruned {
     let last_write = nodes.iter().rposition(|node| node.op.writes_cache());
-    let (before, after) = nodes.split_at(last_write.map_or(0, |index| index + 1));
+    let (before, after) = nodes.split_at(last_write.map_or(0, |index| index + 1).max(num_kept));
     let mut earlier: BTreeSet<Value> = before.iter().map(|node| node.output).collect();
     earlier.extend(inputs);
 

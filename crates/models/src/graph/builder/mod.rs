@@ -1,5 +1,6 @@
 //! Records a family's forward pass.
 
+mod draft;
 mod sparse;
 mod streams;
 
@@ -35,6 +36,13 @@ pub struct Layer {
     pub index: usize,
 }
 
+impl Layer {
+    /// One outside the model's list of layers, with the settings of the layer at `index`.
+    pub fn new(module: Module, index: usize) -> Self {
+        Self { module, index }
+    }
+}
+
 impl Deref for Layer {
     type Target = Module;
 
@@ -56,6 +64,7 @@ impl Builder {
             nodes: Vec::new(),
             output: input.into(),
             layers: Vec::new(),
+            layer_inputs: Vec::new(),
             caches: Vec::new(),
             is_encoder: false,
             layers_name: "",
@@ -99,6 +108,7 @@ impl Builder {
         for index in 0..count {
             let start = self.graph.nodes.len();
             self.hazards = Hazards::default();
+            self.graph.layer_inputs.push(x);
             x = record(
                 self,
                 &Layer {
@@ -110,6 +120,7 @@ impl Builder {
             mark_small_weights(&mut self.graph.nodes[start..]);
             self.graph.layers.push(start..self.graph.nodes.len());
         }
+        self.graph.layer_inputs.push(x);
         Ok(x)
     }
 
