@@ -14,6 +14,8 @@ pub const CHEAP_ROWS: usize = 8;
 pub struct SpeculativeConfig {
     pub num_speculative_tokens: usize,
     pub method: SpeculativeMethod,
+    /// Whether drafts get shorter, or pause, while they do not pay.
+    pub back_off: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -24,6 +26,16 @@ pub enum SpeculativeMethod {
         revision: Option<String>,
         quantization: Option<String>,
         max_model_len: Option<usize>,
+    },
+    /// The model's own head for multi-token prediction.
+    Mtp {
+        /// vLLM takes the model's own name here.
+        model: Option<String>,
+    },
+    Eagle3 {
+        model: String,
+        revision: Option<String>,
+        quantization: Option<String>,
     },
 }
 
@@ -41,15 +53,31 @@ impl SpeculativeConfig {
                 SpeculativeMethod::draft(config)?,
                 &["revision", "quantization", "max_model_len"][..],
             ),
+            // vLLM also has a name for each family's.
+            (Some(method), _) if method == "mtp" || method.ends_with("_mtp") => (
+                SpeculativeMethod::Mtp {
+                    model: model.clone(),
+                },
+                &[][..],
+            ),
+            (Some("eagle3"), Some(_)) => (
+                SpeculativeMethod::draft(config)?.into_eagle3(),
+                &["revision", "quantization"][..],
+            ),
+            (Some("eagle3"), None) => return Err(config.invalid("model", "an EAGLE-3 head")),
             (Some(_), _) => {
                 tracing::info!(
-                    "notice: --speculative-config has no effect: only the methods \"ngram\" and \
-                     \"draft_model\" are supported"
+                    "notice: --speculative-config has no effect: only the methods \"mtp\", \
+                     \"eagle3\", \"ngram\" and \"draft_model\" are supported"
                 );
                 return Ok(None);
             }
         };
-        let known = [keys, &["method", "model", "num_speculative_tokens"]].concat();
+        let known = [
+            keys,
+            &["method", "model", "num_speculative_tokens", "back_off"],
+        ]
+        .concat();
         for key in config.entries().keys() {
             if !known.contains(&key.as_str()) {
                 tracing::info!("notice: {key:?} in --speculative-config has no effect");
@@ -63,6 +91,7 @@ impl SpeculativeConfig {
         Ok(Some(Self {
             num_speculative_tokens,
             method,
+            back_off: config.or("back_off", true)?,
         }))
     }
 
@@ -109,10 +138,30 @@ impl SpeculativeConfig {
 }
 
 impl SpeculativeMethod {
+    /// For a draft model that turns out to be an EAGLE-3 head.
+    pub fn into_eagle3(self) -> Self {
+        match self {
+            Self::Draft {
+                model,
+                revision,
+                quantization,
+                ..
+            } => Self::Eagle3 {
+                model,
+                revision,
+                quantization,
+            },
+            other => other,
+        }
+    }
+
     fn draft(config: &Config) -> Result<Self> {
-        let model = config
-            .get("model")?
-            .ok_or_else(|| config.invalid("model", "a draft model, unless method is \"ngram\""))?;
+        let model = config.get("model")?.ok_or_else(|| {
+            config.invalid(
+                "model",
+                "a draft model, unless method is \"ngram\" or \"mtp\"",
+            )
+        })?;
         let quantization = config.get::<String>("quantization")?;
         if quantization
             .as_ref()

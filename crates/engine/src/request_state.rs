@@ -1,10 +1,11 @@
 //! The engine core's state for a started request. The scheduler has its tokens and its blocks.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
-use ops::{Choice, SamplerOutput, SamplingMetadata};
-use text::{MaskUpdate, Tokenizer};
+use ops::{Choice, SamplerOutput, SamplingInputs, SamplingMetadata};
+use text::{MaskUpdate, NoBranch, Tokenizer};
 
 use crate::command::{LoadToken, OutputRoute};
 use crate::events::Event;
@@ -13,6 +14,9 @@ use crate::output::Finish;
 use crate::output_processor::{OutputProcessor, TokenText};
 use crate::request::ValidatedParams;
 use crate::sampling_state::SamplingState;
+
+/// After its grammar was too slow for a draft, a request gets none for this many tokens.
+const SLOW_GRAMMAR_PAUSE: usize = 16;
 
 /// The little that is kept of a request until it starts.
 pub struct QueuedRequest {
@@ -29,6 +33,10 @@ pub struct RequestState {
     pub num_output_tokens: usize,
     max_tokens: usize,
     sampling: SamplingState,
+    /// Unless it can sample ahead: each of its draft tokens, with the state after it.
+    draft_states: VecDeque<(u32, SamplingState)>,
+    /// It gets no draft until it has this many output tokens.
+    drafts_resume_at: usize,
     pub output: OutputProcessor,
     arrival_time: Instant,
     first_scheduled_time: Option<Instant>,
@@ -55,6 +63,8 @@ impl RequestState {
             num_output_tokens: 0,
             max_tokens: request.max_tokens,
             sampling: SamplingState::new(params.clone(), request.seed, prompt),
+            draft_states: VecDeque::new(),
+            drafts_resume_at: 0,
             output: OutputProcessor::new(params.clone(), route.index, route.sink),
             params,
             arrival_time: route.arrival,
@@ -90,10 +100,51 @@ impl RequestState {
 
     /// The most draft tokens that its next step could verify.
     pub fn max_draft_tokens(&self) -> usize {
+        if self.num_output_tokens < self.drafts_resume_at {
+            return 0;
+        }
+        (self.max_tokens - self.num_output_tokens).saturating_sub(1)
+    }
+
+    /// Finds the masks and penalties that would follow each draft token, and cuts the draft short
+    /// where its grammar refuses it or misses the deadline.
+    pub fn prepare_draft(
+        &mut self,
+        draft: &mut Vec<u32>,
+        tokenizer: Option<&Tokenizer>,
+        deadline: Instant,
+    ) {
+        self.draft_states.clear();
         if self.can_sample_ahead() {
-            self.max_tokens - self.num_output_tokens - 1
-        } else {
-            0
+            return;
+        }
+        for &token in &*draft {
+            let last = self
+                .draft_states
+                .back()
+                .map_or(&self.sampling, |(_, state)| state);
+            let timeout = deadline.saturating_duration_since(Instant::now());
+            match last.branch(token, &TokenText::new(token, tokenizer).bytes, timeout) {
+                Ok(state) => self.draft_states.push_back((token, state)),
+                Err(cause) => {
+                    if cause == NoBranch::TimedOut && self.draft_states.is_empty() {
+                        self.drafts_resume_at = self.num_output_tokens + SLOW_GRAMMAR_PAUSE;
+                    }
+                    break;
+                }
+            }
+        }
+        draft.truncate(self.draft_states.len());
+    }
+
+    /// How to sample the token that follows its output and then `num_ahead` more.
+    pub fn sampling_inputs(&self, num_ahead: usize) -> SamplingInputs<'_> {
+        match num_ahead
+            .checked_sub(1)
+            .and_then(|index| self.draft_states.get(index))
+        {
+            Some((_, state)) => state.draw(self.num_output_tokens + num_ahead, 0),
+            None => self.sampling.draw(self.num_output_tokens, num_ahead),
         }
     }
 
@@ -114,7 +165,7 @@ impl RequestState {
         }
         let num_ahead = position + 1 - self.num_prompt_tokens - self.num_output_tokens;
         Some(SamplingMetadata {
-            choice: Choice::Sample(self.sampling.draw(self.num_output_tokens, num_ahead)),
+            choice: Choice::Sample(self.sampling_inputs(num_ahead)),
             logprobs: self.params.logprobs,
         })
     }
@@ -129,7 +180,6 @@ impl RequestState {
     ) -> RequestStatus {
         let token = sampled.token;
         self.num_output_tokens += 1;
-        self.sampling.append_token(token);
         let text = TokenText::new(token, tokenizer);
         if let Some(finish) = self
             .output
@@ -137,10 +187,17 @@ impl RequestState {
         {
             return RequestStatus::Finished(finish);
         }
-        if let Some(guide) = &mut self.sampling.guide
-            && guide.accept(token, &text.bytes, on_mask).is_pending()
-        {
-            return RequestStatus::WaitingForMask;
+        match self.draft_states.pop_front() {
+            Some((drafted, state)) if drafted == token => self.sampling = state,
+            _ => {
+                self.draft_states.clear();
+                self.sampling.append_token(token);
+                if let Some(guide) = &mut self.sampling.guide
+                    && guide.accept(token, &text.bytes, on_mask).is_pending()
+                {
+                    return RequestStatus::WaitingForMask;
+                }
+            }
         }
         match self.check_length() {
             Some(finish) => RequestStatus::Finished(finish),

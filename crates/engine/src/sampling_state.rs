@@ -2,9 +2,10 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ops::{Penalties, SamplingInputs};
-use text::Guide;
+use text::{Guide, NoBranch};
 
 use crate::request::ValidatedParams;
 use crate::suppression::SuppressedTokens;
@@ -35,8 +36,8 @@ impl SamplingState {
         }
     }
 
-    /// Whether a token can be sampled before the previous one is known, as async scheduling and
-    /// speculative decoding need. Penalties and masks depend on the previous token.
+    /// Whether a token can be sampled before the previous one is known, as async scheduling needs.
+    /// Penalties and masks depend on the previous token.
     pub fn can_sample_ahead(&self) -> bool {
         self.params.penalties == Penalties::NONE
             && self.guide.is_none()
@@ -71,6 +72,23 @@ impl SamplingState {
             suppressed.apply(&mut draw);
         }
         draw
+    }
+
+    /// The state as it would be after a draft token. It waits up to `timeout` for a grammar.
+    pub fn branch(&self, token: u32, bytes: &[u8], timeout: Duration) -> Result<Self, NoBranch> {
+        let guide = self
+            .guide
+            .as_ref()
+            .map(|guide| guide.branch(token, bytes, timeout));
+        let mut next = Self {
+            guide: guide.transpose()?,
+            params: self.params.clone(),
+            generator: self.generator.clone(),
+            token_counts: self.token_counts.clone(),
+            suppressed: self.suppressed.clone(),
+        };
+        next.append_token(token);
+        Ok(next)
     }
 
     pub fn append_token(&mut self, token: u32) {

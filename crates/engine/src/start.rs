@@ -18,7 +18,9 @@ use crate::engine_core::EngineCoreParts;
 use crate::input_processor::InputProcessor;
 use crate::lora::{AdapterRegistry, LoraSlots};
 use crate::replicas::Replicas;
-use crate::spec_decode::{DraftModelConfig, DraftModelProposer, NgramProposer, Proposer};
+use crate::spec_decode::{
+    DraftHeadProposer, DraftModelConfig, DraftModelProposer, DraftVocab, NgramProposer, Proposer,
+};
 
 /// All that is decided before a weight is read.
 struct StartupPlan {
@@ -119,12 +121,18 @@ impl Engine {
         let prefix_store = prefix_store(prefix_folder, loaded.kv_identity, &options)?;
 
         let mut draft_executor = loaded.draft;
+        let draft_tokens = planner.model.read_draft_tokens()?;
         let mut cores = Vec::new();
         for (executor, rank) in loaded.replicas.into_iter().zip(0..) {
             cores.push(EngineCoreParts {
                 scheduler_config: scheduler_config(&options, model, &report.plan),
                 executor,
-                proposer: proposer(&options, &planner, draft_executor.take()),
+                proposer: proposer(
+                    &options,
+                    &planner,
+                    draft_executor.take(),
+                    draft_tokens.clone(),
+                ),
                 encoder_cache: model.vision.clone().map(EncoderCache::new),
                 lora_slots: LoraSlots::new(model.lora_slots.count, model.adapters.len()),
                 prefix_store: prefix_store.clone(),
@@ -226,6 +234,7 @@ fn scheduler_config(options: &Options, model: &Architecture, plan: &Plan) -> Sch
         groups: plan.ranks[0].cache.groups.clone(),
         enable_prefix_caching: options.enable_prefix_caching && !model.is_encoder(),
         has_disk_cache: options.kv_cache_dir.is_some(),
+        has_draft_head: model.draft_head.is_some(),
         is_bidirectional: model.is_encoder(),
         rope_rule: model.rope_scaling(),
         is_multimodal: model.vision.is_some(),
@@ -237,12 +246,21 @@ fn proposer(
     options: &Options,
     planner: &Planner,
     draft_executor: Option<Box<dyn Executor>>,
+    draft_tokens: Option<Vec<u32>>,
 ) -> Option<Box<dyn Proposer>> {
     let speculation = options.speculation.as_ref()?;
     let num_speculative_tokens = speculation.num_speculative_tokens;
     match speculation.method {
-        SpeculativeMethod::Ngram(config) => {
-            Some(Box::new(NgramProposer::new(config, num_speculative_tokens)))
+        SpeculativeMethod::Ngram(config) => Some(Box::new(NgramProposer::new(
+            config,
+            num_speculative_tokens,
+            speculation.back_off,
+        ))),
+        SpeculativeMethod::Mtp { .. } | SpeculativeMethod::Eagle3 { .. } => {
+            let model = &planner.model.architecture;
+            let shared = DraftVocab::Shared(model.vocab_size.min(model.draft_vocab_size()) as u32);
+            let vocab = draft_tokens.map_or(shared, DraftVocab::mapped);
+            Some(Box::new(DraftHeadProposer::new(speculation, vocab)))
         }
         SpeculativeMethod::Draft { .. } => {
             let draft = planner.draft.as_ref()?;
@@ -251,6 +269,7 @@ fn proposer(
             let draft_vocab_size = draft.planner.model.architecture.vocab_size;
             let config = DraftModelConfig {
                 num_speculative_tokens,
+                back_off: speculation.back_off,
                 max_model_len: plan.max_model_len,
                 max_num_batched_tokens: plan.step.rows,
                 num_cache_groups: plan.ranks[0].cache.groups.windows.len(),

@@ -14,6 +14,16 @@ const STEP_TIME_DIVISOR: u32 = 8;
 /// Between attempts to schedule, while nothing else can run.
 pub const STALLED_WAIT: Duration = Duration::from_millis(5);
 
+/// When to stop waiting for the masks of draft tokens. A request by itself delays no other.
+pub fn draft_deadline(step_time: Duration, num_requests: usize) -> Instant {
+    let min_wait = if num_requests == 1 {
+        STALLED_WAIT
+    } else {
+        MIN_WAIT
+    };
+    Instant::now() + min_wait.max(step_time / STEP_TIME_DIVISOR)
+}
+
 #[derive(Default)]
 pub struct PendingMasks(HashMap<RequestId, PendingMask>);
 
@@ -32,6 +42,11 @@ impl PendingMasks {
     /// Returns the token that was held back.
     pub fn remove(&mut self, id: RequestId) -> Option<u32> {
         self.0.remove(&id).map(|pending| pending.token)
+    }
+
+    /// The token that is held back.
+    pub fn token(&self, id: RequestId) -> Option<u32> {
+        self.0.get(&id).map(|pending| pending.token)
     }
 
     pub fn contains(&self, id: RequestId) -> bool {

@@ -9,6 +9,7 @@ use plan::Suppression;
 use crate::request::ValidatedParams;
 
 /// The tokens that one request must not sample next.
+#[derive(Clone)]
 pub struct SuppressedTokens {
     config: Arc<Suppression>,
     params: Arc<ValidatedParams>,

@@ -7,7 +7,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use cluster::{Channel, ENDED, Transport};
-use models::{EncoderStage, Patches};
+use models::{DraftPass, EncoderStage, Patches};
 use ops::{Backend, Batch, Error, Result, SamplerOutput, SamplingMetadata, error};
 
 use crate::messages::{Work, decode, encode};
@@ -207,6 +207,15 @@ impl<B: Backend + Send + 'static> Executor for DistributedExecutor<B> {
         )?;
         self.collect_driver()?;
         Ok(std::mem::take(&mut self.driver.hidden_states))
+    }
+
+    fn draft(
+        &mut self,
+        pass: DraftPass,
+        sampling: &[SamplingMetadata],
+    ) -> Result<Vec<Option<SamplerOutput>>> {
+        self.dispatch(Work::Draft(pass), self.driver.parallel.tp_size, sampling)?;
+        self.collect_driver()
     }
 
     fn encode_image(&mut self, patches: Arc<Patches>, stage: EncoderStage) -> Result<()> {

@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 pub use load::{Loaded, gpu_settings, load, reference};
 pub use lora::AdapterFile;
-use models::{EncoderStage, Patches};
+use models::{DraftPass, EncoderStage, Patches};
 use ops::{Batch, Result, SamplerOutput, SamplingMetadata};
 
 /// How steps may overlap.
@@ -45,6 +45,14 @@ pub trait Executor: Send {
     /// Runs a batch on a pooling model, and returns the hidden states of `rows`. No step may be in
     /// flight.
     fn hidden_states(&mut self, batch: Batch, rows: Vec<u32>) -> Result<Vec<f32>>;
+
+    /// Runs the draft head, and samples from the logits of each of the pass's `logit_rows`. No step
+    /// may be in flight.
+    fn draft(
+        &mut self,
+        pass: DraftPass,
+        sampling: &[SamplingMetadata],
+    ) -> Result<Vec<Option<SamplerOutput>>>;
 
     /// Runs one of the vision encoder's stages on an image. No step may be in flight.
     fn encode_image(&mut self, patches: Arc<Patches>, stage: EncoderStage) -> Result<()>;

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use models::{EncoderStage, Patches};
+use models::{DraftPass, EncoderStage, Patches};
 use ops::{Batch, Choice, Penalties, Result, Sampling, SamplingInputs, SamplingMetadata, error};
 use serde::{Deserialize, Serialize};
 
@@ -13,6 +13,8 @@ pub enum Work {
     Generate { batch: Batch, rows: Vec<u32> },
     /// Returns the hidden states of `rows`.
     Pool { batch: Batch, rows: Vec<u32> },
+    /// Runs the draft head, and samples from any logits.
+    Draft(DraftPass),
     /// The patches are sent only with an image's first stage.
     EncodeImage {
         patches: Option<Arc<Patches>>,

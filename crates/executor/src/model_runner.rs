@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cluster::Channel;
-use models::{EncoderStage, Network, Patches};
+use models::{DraftPass, EncoderStage, Network, Patches};
 use ops::{Backend, Batch, Float, Result, SamplingMetadata};
 
 use crate::lora::LoraSlot;
@@ -37,6 +37,7 @@ impl<B: Backend> ModelRunner<B> {
     pub fn execute_model(&mut self, work: &Work, sampling: &[SamplingMetadata]) -> Result<()> {
         let (batch, rows) = match work {
             Work::Generate { batch, rows } | Work::Pool { batch, rows } => (batch, rows),
+            Work::Draft(pass) => return self.draft(pass, sampling),
             Work::EncodeImage { patches, stage } => {
                 return self.encode_image(patches.as_ref(), *stage);
             }
@@ -54,6 +55,16 @@ impl<B: Backend> ModelRunner<B> {
                 .download_final_states(&mut self.backend, &mut self.hidden_states);
         } else {
             self.sample(rows.len(), sampling);
+        }
+        self.backend.submit()
+    }
+
+    fn draft(&mut self, pass: &DraftPass, sampling: &[SamplingMetadata]) -> Result<()> {
+        if let Some(logits) = self
+            .network
+            .draft(&mut self.backend, pass, &mut self.kv_cache)
+        {
+            self.backend.sample(logits, sampling);
         }
         self.backend.submit()
     }

@@ -4,6 +4,7 @@
 mod check;
 pub mod device;
 mod diagnostics;
+mod draft_head;
 mod expert_parallel;
 mod generation_config;
 mod inventory;

@@ -11,6 +11,7 @@ use models::{Architecture, LoraSlots};
 use ops::{Float, Form, Result, Role, Source, Stored, WeightSpec, error};
 
 use crate::diagnostics::{Diagnostics, Severity};
+use crate::draft_head::HeadCheckpoint;
 use crate::multimodal::MultimodalProcessor;
 use crate::overrides::{read_config, unread_overrides};
 use crate::pooling::PoolerFiles;
@@ -22,6 +23,7 @@ pub struct Model {
     pub architecture: Architecture,
     /// `None` with dummy weights, or if there is only a config.
     pub checkpoint: Option<Checkpoint>,
+    pub head_checkpoint: Option<HeadCheckpoint>,
     pub inventory: TensorInventory,
     /// What `--quantization` does to the weights as they load.
     pub on_load: Option<Quantization>,
@@ -90,6 +92,7 @@ impl Model {
             config,
             architecture,
             checkpoint,
+            head_checkpoint: None,
             on_load: None,
             mm_processor,
             pooler,
@@ -150,6 +153,11 @@ impl Model {
 
     /// The weights as they are stored, or dummy ones.
     pub fn weights(&self) -> &dyn Source {
+        self
+    }
+
+    /// Without those of an EAGLE-3 head.
+    pub(crate) fn own_weights(&self) -> &dyn Source {
         match &self.checkpoint {
             Some(checkpoint) => checkpoint,
             None => &self.dummy,
@@ -217,7 +225,7 @@ fn config_dtype(config: &Config) -> Float {
     }
 }
 
-fn open_folder(name: &str, revision: &str, options: &Options) -> Result<Folder> {
+pub(crate) fn open_folder(name: &str, revision: &str, options: &Options) -> Result<Folder> {
     let hub = HubSettings {
         revision: revision.into(),
         ..options.hub.clone()

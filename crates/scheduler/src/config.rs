@@ -12,6 +12,9 @@ pub struct SchedulerConfig {
     pub enable_prefix_caching: bool,
     /// Whether cached blocks are also saved to disk, and restored from it.
     pub has_disk_cache: bool,
+    /// Whether blocks also hold a draft head's keys and values. Those of a position depend on the
+    /// next token, so a block's hash then covers the token after it.
+    pub has_draft_head: bool,
     /// For an encoder, whose attention is bidirectional. It turns chunked prefill off, so each
     /// prompt must fit `max_num_batched_tokens`.
     pub is_bidirectional: bool,

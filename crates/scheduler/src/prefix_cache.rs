@@ -25,15 +25,17 @@ pub fn root_hash(
         .into()
 }
 
-/// The hash of a sequence's block at `index`, which must be full.
+/// The hash of a sequence's block at `index`, which must be full. It also covers the next
+/// `num_lookahead_tokens`.
 pub fn hash_block(
     parent: &BlockHash,
     tokens: &[u32],
     images: &[ImageSpan],
     index: usize,
+    num_lookahead_tokens: usize,
 ) -> BlockHash {
     let positions = index * BLOCK_TOKENS..(index + 1) * BLOCK_TOKENS;
-    let token_bytes: Vec<u8> = tokens[positions.clone()]
+    let token_bytes: Vec<u8> = tokens[positions.start..positions.end + num_lookahead_tokens]
         .iter()
         .flat_map(|token| token.to_le_bytes())
         .collect();

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use ops::Batch;
+use ops::{Batch, Slice};
 
 use crate::block_pool::{BlockKey, BlockPool};
 use crate::config::SchedulerConfig;
@@ -103,6 +103,14 @@ impl<T> Scheduler<T> {
     pub fn accept_draft_token(&mut self, id: RequestId) {
         self.num_accepted_tokens += 1;
         started(&mut self.sequences, id).accept_draft_token(&mut self.pool, &self.config);
+    }
+
+    /// For a draft head, which writes keys and values before its tokens are scheduled: up to `len`
+    /// positions of a decoding request, from its last computed one on.
+    pub fn allocate_lookahead(&mut self, id: RequestId, len: usize) -> Option<Slice> {
+        let num_reserved = self.running.len() * self.config.groups.windows.len();
+        let max_blocks = self.pool.num_free_blocks().saturating_sub(num_reserved);
+        started(&mut self.sequences, id).allocate_lookahead(&mut self.pool, len, max_blocks)
     }
 
     pub fn tokens(&self, id: RequestId) -> &[u32] {

@@ -45,6 +45,8 @@ pub struct Sequence {
 
     blocks: SequenceBlocks,
     block_hashes: Vec<BlockHash>,
+    /// How many tokens after a block its hash covers.
+    num_lookahead_tokens: usize,
     recurrent_state: RecurrentState,
     /// The length, in blocks, of the prefix that it shares with earlier requests.
     num_shared_blocks: usize,
@@ -81,6 +83,7 @@ impl Sequence {
                 .rope_length(num_prompt_tokens, num_prompt_tokens),
             blocks: SequenceBlocks::new(config.groups.windows.len()),
             block_hashes: Vec::new(),
+            num_lookahead_tokens: usize::from(config.has_draft_head),
             recurrent_state: RecurrentState::new(config.groups.state_blocks),
             num_shared_blocks: 0,
             disk_lookup: None,
@@ -214,7 +217,13 @@ impl Sequence {
                 Some(hash) => *hash,
                 None => root_hash(self.rope_length, self.adapter, &self.cache_salt),
             };
-            let hash = hash_block(&parent, &self.tokens, &self.images, index);
+            let hash = hash_block(
+                &parent,
+                &self.tokens,
+                &self.images,
+                index,
+                self.num_lookahead_tokens,
+            );
             self.block_hashes.push(hash);
         }
     }
@@ -267,6 +276,26 @@ impl Sequence {
         }
     }
 
+    /// See [`crate::Scheduler::allocate_lookahead`]. It takes at most `max_blocks`.
+    pub fn allocate_lookahead(
+        &mut self,
+        pool: &mut BlockPool,
+        len: usize,
+        max_blocks: usize,
+    ) -> Option<Slice> {
+        let start = self
+            .num_computed_tokens
+            .checked_sub(1)
+            .filter(|_| self.is_decoding())?;
+        let len =
+            (1..=len).rfind(|len| self.blocks.num_blocks_to_allocate(start + len) <= max_blocks)?;
+        self.blocks.allocate_slots(pool, start + len);
+        Some(Slice {
+            rope_length: self.rope_length,
+            ..Slice::causal(start, len, self.blocks.tables())
+        })
+    }
+
     /// Blocks that this fills are cached at once. A step writes a layer's keys and values before it
     /// reads any, so even a request in the same step can share them.
     fn mark_computed(&mut self, pool: &mut BlockPool, num_tokens: usize, config: &SchedulerConfig) {
@@ -278,10 +307,11 @@ impl Sequence {
         }
     }
 
-    /// Caches the blocks that end within `positions`. One that ends in a placeholder has no hash
-    /// yet.
+    /// Caches the blocks that end within `positions`. One has no hash yet if it ends in a
+    /// placeholder, or its lookahead token is unknown.
     fn cache_full_blocks(&mut self, pool: &mut BlockPool, positions: Range<usize>) {
-        let end_block = positions.end.min(self.num_sampled_tokens()) / BLOCK_TOKENS;
+        let num_hashable = self.num_sampled_tokens() - self.num_lookahead_tokens;
+        let end_block = positions.end.min(num_hashable) / BLOCK_TOKENS;
         self.hash_blocks(end_block);
         for index in positions.start / BLOCK_TOKENS..end_block {
             self.blocks
@@ -301,9 +331,10 @@ impl Sequence {
         self.tokens.truncate(self.num_sampled_tokens());
         self.tokens.push(token);
         let len = self.tokens.len();
-        // The token replaced a placeholder that is already computed.
-        if config.enable_prefix_caching && self.num_computed_tokens == len {
-            self.cache_full_blocks(pool, len - 1..len);
+        // The token replaced a placeholder that is already computed, or is a block's lookahead.
+        let end = len - self.num_lookahead_tokens;
+        if config.enable_prefix_caching && self.num_computed_tokens == end {
+            self.cache_full_blocks(pool, end - 1..end);
         }
         let rope_length = self.rope_length_at(len, config);
         if rope_length != self.rope_length {

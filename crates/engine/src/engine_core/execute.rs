@@ -52,12 +52,17 @@ impl EngineCore {
             }
             num_outputs.push(sampling.len() - first_output);
         }
+        let slices = match self.proposer {
+            Some(_) => scheduled.batch.slices.clone(),
+            None => Vec::new(),
+        };
         let started = Instant::now();
         self.executor
             .submit(scheduled.batch, logit_rows, &sampling)?;
         self.in_flight.push_back(InFlightStep {
             requests: scheduled.requests,
             num_outputs,
+            slices,
             started,
         });
         Ok(())

@@ -7,6 +7,7 @@ mod execute;
 mod prefixes;
 mod requests;
 mod schedule;
+mod speculate;
 mod update;
 
 use std::collections::{HashMap, VecDeque};
@@ -14,7 +15,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use executor::Executor;
-use ops::Result;
+use ops::{Result, Slice};
 use plan::pooling::Pooler;
 use scheduler::{RequestId, ScheduledRequest, Scheduler, SchedulerConfig};
 use text::Tokenizer;
@@ -53,6 +54,7 @@ pub struct EngineCore {
     prefill_budget: ChunkedPrefillBudget,
     pending_masks: PendingMasks,
     proposer: Option<Box<dyn Proposer>>,
+    last_step_time: Duration,
     encoder_cache: Option<EncoderCache>,
     lora_slots: LoraSlots,
     disk_cache: Option<DiskCache>,
@@ -71,6 +73,8 @@ struct InFlightStep {
     requests: Vec<ScheduledRequest>,
     /// For each request, how many sampler outputs it gets.
     num_outputs: Vec<usize>,
+    /// For each request, if there is a proposer.
+    slices: Vec<Slice>,
     started: Instant,
 }
 
@@ -91,6 +95,7 @@ impl EngineCore {
             prefill_budget: ChunkedPrefillBudget::default(),
             pending_masks: PendingMasks::default(),
             proposer: parts.proposer,
+            last_step_time: Duration::ZERO,
             encoder_cache: parts.encoder_cache,
             lora_slots: parts.lora_slots,
             disk_cache: disk_cache.transpose()?,
@@ -108,7 +113,7 @@ impl EngineCore {
     /// Returns whether it found anything to do.
     pub fn step(&mut self) -> Result<bool> {
         let started = Instant::now();
-        let scheduled = self.schedule();
+        let scheduled = self.schedule()?;
         let has_batch = !scheduled.requests.is_empty();
         let made_progress = has_batch || !self.in_flight.is_empty() || self.has_encoder_work();
         if has_batch {

@@ -4,14 +4,13 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use executor::Overlap;
-use ops::PENDING;
+use ops::{PENDING, Result};
 use scheduler::{BlockKey, ImageSpan, RequestId, SchedulerHooks, SchedulerOutput};
 
 use super::EngineCore;
 use crate::disk_cache::DiskCache;
 use crate::encoder_cache::EncoderCache;
 use crate::request_state::{QueuedRequest, RequestState};
-use crate::spec_decode::DraftRequest;
 
 struct StepHooks<'a> {
     draft_tokens: HashMap<RequestId, Vec<u32>>,
@@ -44,12 +43,12 @@ impl SchedulerHooks for StepHooks<'_> {
 }
 
 impl EngineCore {
-    pub(super) fn schedule(&mut self) -> SchedulerOutput<QueuedRequest> {
+    pub(super) fn schedule(&mut self) -> Result<SchedulerOutput<QueuedRequest>> {
         if self.executor.overlap() == Overlap::Async {
             self.append_placeholders();
         }
         let token_budget = self.token_budget();
-        let draft_tokens = self.propose_draft_tokens();
+        let draft_tokens = self.propose_draft_tokens()?;
         if let Some(cache) = &mut self.encoder_cache {
             cache.begin_step();
         }
@@ -66,7 +65,7 @@ impl EngineCore {
             let state = RequestState::new(new.payload, self.scheduler.tokens(new.id));
             self.requests.insert(new.id, state);
         }
-        scheduled
+        Ok(scheduled)
     }
 
     /// Async scheduling: gives each request a placeholder for the token that the step in flight
@@ -111,29 +110,6 @@ impl EngineCore {
             .filter(|state| state.is_decoding())
             .count();
         num_decoding.saturating_add(self.prefill_budget.max_prefill_tokens())
-    }
-
-    /// Speculative decoding pays only in a step without prefill, where extra rows are nearly free.
-    fn propose_draft_tokens(&mut self) -> HashMap<RequestId, Vec<u32>> {
-        let may_speculate = self.proposer.is_some() && self.are_all_decoding();
-        let Some(proposer) = self.proposer.as_mut().filter(|_| may_speculate) else {
-            return HashMap::new();
-        };
-        let mut requests = Vec::new();
-        for (&id, state) in &self.requests {
-            if !self.pending_masks.contains(id) {
-                requests.push(DraftRequest {
-                    id,
-                    tokens: self.scheduler.tokens(id),
-                    num_output_tokens: state.num_output_tokens,
-                    max_draft_tokens: state.max_draft_tokens(),
-                    cache_salt: &state.params.cache_salt,
-                    allowed_token_ids: &state.params.allowed_token_ids,
-                    logit_bias: &state.params.logit_bias,
-                });
-            }
-        }
-        proposer.propose(&requests)
     }
 
     /// Whether every request that could be in the next step has sampled its first token.

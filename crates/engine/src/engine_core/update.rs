@@ -61,7 +61,10 @@ impl EngineCore {
             .sum();
         self.prefill_budget
             .record_step(num_prefill_tokens, step_time);
+        self.last_step_time = step_time;
 
+        let mut slices = step.slices.into_iter();
+        let mut computed_rows = Vec::new();
         let mut draft_results = Vec::new();
         for (request, &num_outputs) in step.requests.iter().zip(&step.num_outputs) {
             let request_outputs = outputs.by_ref().take(num_outputs).collect();
@@ -72,6 +75,9 @@ impl EngineCore {
                     accepted: update.num_accepted,
                 });
             }
+            if let Some(slice) = slices.next() {
+                computed_rows.push(self.computed_rows(request, slice, update.num_accepted));
+            }
             if let Some(finish) = update.finish {
                 self.finish_request(request.id, finish);
             }
@@ -81,10 +87,16 @@ impl EngineCore {
                 num_accepted: update.num_accepted,
             });
         }
-        if let Some(proposer) = &mut self.proposer
-            && num_prefill_tokens == 0
-        {
+        let Some(proposer) = &mut self.proposer else {
+            return Ok(());
+        };
+        if num_prefill_tokens == 0 {
             proposer.record_step(step_time.as_secs_f64(), &draft_results);
+        }
+        proposer.record_rows(computed_rows);
+        // Blocks go to and from the disk before the next proposal.
+        if self.disk_cache.is_some() {
+            proposer.catch_up(&mut *self.executor)?;
         }
         Ok(())
     }

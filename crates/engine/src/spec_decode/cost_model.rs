@@ -1,4 +1,4 @@
-//! Decides whether a draft model pays. Its credit is the time that drafting has saved, less the
+//! Decides whether a draft model or head pays. Its credit is the time that drafting has saved, less the
 //! time that it has cost, in *baseline steps*: decode steps without draft tokens.
 
 /// What each baseline step earns for another try. Drafting that never pays loses no more than this
@@ -11,7 +11,13 @@ const INITIAL_CREDIT: f64 = 2.0;
 /// The baseline is measured again after this many steps with draft tokens.
 const MAX_BASELINE_AGE: usize = 64;
 
+/// How often a draft token is accepted when nothing more is known.
+pub const PRIOR_ACCEPTANCE_RATE: f64 = 0.65;
+/// What one more row adds to a step of the target model, as a share of it.
+pub const ROW_COST: f64 = 0.05;
+
 pub struct DraftCostModel {
+    backs_off: bool,
     credit: f64,
     baseline: Option<BaselineStep>,
     baseline_age: usize,
@@ -23,20 +29,25 @@ struct BaselineStep {
     seconds: f64,
 }
 
-impl Default for DraftCostModel {
-    fn default() -> Self {
+impl DraftCostModel {
+    pub fn new(backs_off: bool) -> Self {
         Self {
+            backs_off,
             credit: INITIAL_CREDIT,
             baseline: None,
             baseline_age: 0,
         }
     }
-}
 
-impl DraftCostModel {
+    pub fn backs_off(&self) -> bool {
+        self.backs_off
+    }
+
     /// A baseline step's seconds, if the next step may have draft tokens.
     pub fn allow_drafting(&self, batch_size: usize) -> Option<f64> {
-        if self.credit > 0.0 && self.baseline_age < MAX_BASELINE_AGE {
+        if !self.backs_off {
+            Some(f64::INFINITY)
+        } else if self.credit > 0.0 && self.baseline_age < MAX_BASELINE_AGE {
             self.baseline_seconds(batch_size)
         } else {
             None
@@ -104,7 +115,7 @@ mod tests {
 
     #[test]
     fn it_backs_off_while_drafts_are_rejected_and_resumes_when_they_are_accepted() {
-        let model = &mut DraftCostModel::default();
+        let model = &mut DraftCostModel::new(true);
         assert!(speed(model, 2) > 1.95);
         assert!(speed(model, 0) > 0.97);
         assert!(speed(model, 2) > 1.75);

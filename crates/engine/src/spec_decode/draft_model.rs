@@ -6,30 +6,21 @@ use std::time::Instant;
 
 use config::CHEAP_ROWS;
 use executor::Executor;
-use ops::{Batch, Choice, Penalties, SamplerOutput, Sampling, SamplingInputs, SamplingMetadata};
+use ops::{Batch, Result, SamplerOutput, SamplingMetadata};
 use scheduler::RequestId;
 
-use super::cost_model::DraftCostModel;
+use super::cost_model::{DraftCostModel, PRIOR_ACCEPTANCE_RATE, ROW_COST};
 use super::draft_cache::DraftKvCache;
+use super::draft_sampling::{DraftSampling, DraftVocab};
 use super::proposer::{DraftRequest, DraftResult, Proposer};
 
 /// A request's draft prefill may have cost `1 + num_output_tokens² / PREFILL_RAMP` baseline steps.
 /// A short reply to a long prompt then loses little, and a long one soon gets its first draft.
 const PREFILL_RAMP: f64 = 128.0;
-/// How often a draft token is accepted when nothing more is known.
-const PRIOR_ACCEPTANCE_RATE: f64 = 0.65;
-/// What one more row adds to a step of the target model, as a share of it.
-const ROW_COST: f64 = 0.05;
-
-const GREEDY: Sampling = Sampling {
-    temperature: 0.0,
-    min_p: 0.0,
-    top_k: 0,
-    top_p: 1.0,
-};
 
 pub struct DraftModelConfig {
     pub num_speculative_tokens: usize,
+    pub back_off: bool,
     pub max_model_len: usize,
     pub max_num_batched_tokens: usize,
     pub num_cache_groups: usize,
@@ -51,6 +42,7 @@ pub struct DraftModelProposer {
 struct PartialDraft<'a> {
     request: &'a DraftRequest<'a>,
     max_len: usize,
+    sampling: DraftSampling,
     tokens: Vec<u32>,
     /// The estimated chance that all of them are accepted.
     confidence: f64,
@@ -59,28 +51,39 @@ struct PartialDraft<'a> {
 impl PartialDraft<'_> {
     /// Adds the draft model's token, and returns whether one more is worth `cost`, in baseline
     /// steps.
-    fn push(&mut self, output: Option<SamplerOutput>, vocab_size: u32, cost: f64) -> bool {
+    fn push(
+        &mut self,
+        output: Option<SamplerOutput>,
+        config: &DraftModelConfig,
+        cost: f64,
+    ) -> bool {
         let Some(logprobs) = output.and_then(|output| output.logprobs) else {
             return false;
         };
-        if logprobs.chosen.token >= vocab_size {
+        if logprobs.chosen.token >= config.vocab_size {
             return false;
         }
         self.tokens.push(logprobs.chosen.token);
+        self.sampling.append_token(logprobs.chosen.token);
         // The square root: two models agree on the likeliest token more often than either would
         // sample it.
         self.confidence *= f64::from(logprobs.chosen.logprob / 2.0).exp();
-        self.tokens.len() < self.max_len
-            && self.confidence * PRIOR_ACCEPTANCE_RATE > cost + ROW_COST
+        let pays = self.confidence * PRIOR_ACCEPTANCE_RATE > cost + ROW_COST;
+        self.tokens.len() < self.max_len && (pays || !config.back_off)
     }
 }
 
 impl Proposer for DraftModelProposer {
-    fn propose(&mut self, requests: &[DraftRequest]) -> HashMap<RequestId, Vec<u32>> {
+    fn propose(
+        &mut self,
+        requests: &[DraftRequest],
+        _target: &mut dyn Executor,
+    ) -> Result<HashMap<RequestId, Vec<u32>>> {
         let mut finished = HashMap::new();
         let Some(baseline_seconds) = self.cost_model.allow_drafting(requests.len()) else {
-            return finished;
+            return Ok(finished);
         };
+        let vocab = DraftVocab::Shared(self.config.vocab_size);
         let mut drafts = Vec::new();
         for request in requests {
             let max_len = request.draft_limit(self.config.num_speculative_tokens, requests.len());
@@ -88,6 +91,7 @@ impl Proposer for DraftModelProposer {
                 drafts.push(PartialDraft {
                     request,
                     max_len,
+                    sampling: DraftSampling::new(&request.sampling, &vocab),
                     tokens: Vec::new(),
                     confidence: 1.0,
                 });
@@ -99,14 +103,14 @@ impl Proposer for DraftModelProposer {
             let cost = started.elapsed().as_secs_f64() / baseline_seconds;
             self.cost_model.spend(cost);
             for (mut draft, output) in std::mem::take(&mut drafts).into_iter().zip(outputs) {
-                if draft.push(output, self.config.vocab_size, cost) {
+                if draft.push(output, &self.config, cost) {
                     drafts.push(draft);
                 } else {
                     finished.insert(draft.request.id, draft.tokens);
                 }
             }
         }
-        finished
+        Ok(finished)
     }
 
     fn record_step(&mut self, seconds: f64, results: &[DraftResult]) {
@@ -135,8 +139,8 @@ impl DraftModelProposer {
         Self {
             executor,
             kv_cache: DraftKvCache::new(config.max_model_len, config.num_cache_groups),
+            cost_model: DraftCostModel::new(config.back_off),
             config,
-            cost_model: DraftCostModel::default(),
             prefill_debts: HashMap::new(),
         }
     }
@@ -179,7 +183,6 @@ impl DraftModelProposer {
         let mut batch = Batch::default();
         let mut logit_rows = Vec::new();
         let mut sampling = Vec::new();
-        let no_token_counts = HashMap::new();
         for draft in drafts {
             let request = draft.request;
             let sequence = self.kv_cache.get_mut(request.id);
@@ -189,28 +192,7 @@ impl DraftModelProposer {
             };
             sequence.append(tokens, vocab_size, &mut batch);
             logit_rows.push(batch.tokens.len() as u32 - 1);
-
-            let num_allowed = request
-                .allowed_token_ids
-                .partition_point(|&token| token < vocab_size);
-            let can_bias = request
-                .logit_bias
-                .iter()
-                .all(|&(token, _)| token < vocab_size);
-            let draw = SamplingInputs {
-                sampling: GREEDY,
-                uniform: 0.0,
-                allowed: &request.allowed_token_ids[..num_allowed],
-                mask: &[],
-                banned: &[],
-                bias: if can_bias { request.logit_bias } else { &[] },
-                penalties: Penalties::NONE,
-                seen: &no_token_counts,
-            };
-            sampling.push(SamplingMetadata {
-                choice: Choice::Sample(draw),
-                logprobs: Some(0),
-            });
+            sampling.push(draft.sampling.metadata(true));
         }
         execute(&mut *self.executor, batch, logit_rows, &sampling)
     }
@@ -245,6 +227,7 @@ mod tests {
     }
 
     /// A model that is certain of a token that depends on all that its last cache group holds.
+    #[derive(Default)]
     struct HashingModel {
         kv_cache: Vec<u32>,
         outputs: Vec<Option<SamplerOutput>>,
@@ -259,6 +242,14 @@ mod tests {
 
         fn hidden_states(&mut self, _: Batch, _: Vec<u32>) -> ops::Result<Vec<f32>> {
             unreachable!("a draft model does not pool")
+        }
+
+        fn draft(
+            &mut self,
+            _: models::DraftPass,
+            _: &[SamplingMetadata],
+        ) -> ops::Result<Vec<Option<SamplerOutput>>> {
+            unreachable!("a draft model has no head")
         }
 
         fn encode_image(
@@ -336,6 +327,7 @@ mod tests {
         };
         let config = DraftModelConfig {
             num_speculative_tokens: 3,
+            back_off: true,
             max_model_len: MAX_MODEL_LEN,
             max_num_batched_tokens: 16,
             num_cache_groups: 2,
@@ -360,16 +352,11 @@ mod tests {
             }
             // Baseline steps that take an hour make all drafting worthwhile.
             proposer.cost_model.record_step(2, 3600.0, 0, 0);
-            let requests = active.map(|index| DraftRequest {
-                id: ids[index],
-                tokens: &conversations[index],
-                num_output_tokens: 9,
-                max_draft_tokens: 9,
-                cache_salt: "",
-                allowed_token_ids: &[],
-                logit_bias: &[],
-            });
-            let mut drafts = proposer.propose(&requests);
+            let requests = active
+                .map(|index| DraftRequest::unconstrained(ids[index], &conversations[index], 9));
+            let mut drafts = proposer
+                .propose(&requests, &mut HashingModel::default())
+                .unwrap();
             for index in active {
                 let tokens = &mut conversations[index];
                 let accepted_len = tokens.len() + random.usize(..4);

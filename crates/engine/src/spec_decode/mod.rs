@@ -6,10 +6,14 @@
 
 mod cost_model;
 mod draft_cache;
+mod draft_head;
 mod draft_model;
+mod draft_sampling;
 mod ngram;
 mod proposer;
 
+pub use draft_head::DraftHeadProposer;
 pub use draft_model::{DraftModelConfig, DraftModelProposer};
+pub use draft_sampling::DraftVocab;
 pub use ngram::NgramProposer;
-pub use proposer::{DraftRequest, DraftResult, Proposer};
+pub use proposer::{ComputedRows, DraftRequest, DraftResult, Proposer, spare_rows};

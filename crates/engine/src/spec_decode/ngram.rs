@@ -4,6 +4,8 @@
 use std::collections::HashMap;
 
 use config::NgramConfig;
+use executor::Executor;
+use ops::Result;
 use scheduler::RequestId;
 
 use super::proposer::{DraftRequest, DraftResult, Proposer};
@@ -16,6 +18,7 @@ const MAX_BACKOFF_STEPS: u32 = 32;
 pub struct NgramProposer {
     config: NgramConfig,
     num_speculative_tokens: usize,
+    back_off: bool,
     histories: HashMap<RequestId, AcceptanceHistory>,
 }
 
@@ -57,29 +60,37 @@ impl AcceptanceHistory {
 }
 
 impl NgramProposer {
-    pub fn new(config: NgramConfig, num_speculative_tokens: usize) -> Self {
+    pub fn new(config: NgramConfig, num_speculative_tokens: usize, back_off: bool) -> Self {
         Self {
             config,
             num_speculative_tokens,
+            back_off,
             histories: HashMap::new(),
         }
+    }
+
+    fn draft(&mut self, request: &DraftRequest, batch_size: usize) -> Vec<u32> {
+        let mut limit = request.draft_limit(self.num_speculative_tokens, batch_size);
+        if limit > 0 && self.back_off {
+            limit = limit.min(self.histories.entry(request.id).or_default().next_limit());
+        }
+        if limit == 0 {
+            return Vec::new();
+        }
+        lookup(&self.config, request.tokens, limit)
     }
 }
 
 impl Proposer for NgramProposer {
-    fn propose(&mut self, requests: &[DraftRequest]) -> HashMap<RequestId, Vec<u32>> {
-        let mut drafts = HashMap::new();
-        for request in requests {
-            let limit = request.draft_limit(self.num_speculative_tokens, requests.len());
-            if limit == 0 {
-                continue;
-            }
-            let limit = limit.min(self.histories.entry(request.id).or_default().next_limit());
-            if limit > 0 {
-                drafts.insert(request.id, lookup(&self.config, request.tokens, limit));
-            }
-        }
-        drafts
+    fn propose(
+        &mut self,
+        requests: &[DraftRequest],
+        _target: &mut dyn Executor,
+    ) -> Result<HashMap<RequestId, Vec<u32>>> {
+        let drafts = requests
+            .iter()
+            .map(|request| (request.id, self.draft(request, requests.len())));
+        Ok(drafts.collect())
     }
 
     fn record_step(&mut self, _seconds: f64, results: &[DraftResult]) {
@@ -119,16 +130,7 @@ mod tests {
     use super::*;
 
     fn propose(proposer: &mut NgramProposer, tokens: &[u32], max_draft_tokens: usize) -> Vec<u32> {
-        let request = DraftRequest {
-            id: 0,
-            tokens,
-            num_output_tokens: 1,
-            max_draft_tokens,
-            cache_salt: "",
-            allowed_token_ids: &[],
-            logit_bias: &[],
-        };
-        proposer.propose(&[request]).remove(&0).unwrap_or_default()
+        proposer.draft(&DraftRequest::unconstrained(0, tokens, max_draft_tokens), 1)
     }
 
     fn accept_of_two(proposer: &mut NgramProposer, num_accepted: usize) {
@@ -146,7 +148,7 @@ mod tests {
             prompt_lookup_min: 2,
             prompt_lookup_max: 3,
         };
-        let proposer = &mut NgramProposer::new(config, 9);
+        let proposer = &mut NgramProposer::new(config, 9, true);
         let tokens = [1, 2, 3, 4, 5, 6, 7, 8, 2, 3, 9, 1, 2, 3];
         assert!(propose(proposer, &tokens[..9], 9).is_empty());
         assert_eq!(propose(proposer, &tokens, 9), [4, 5]);

@@ -8,9 +8,10 @@ use proptest::test_runner::{RngSeed, TestCaseResult, TestRunner};
 use serde_json::{Value, json};
 use tokenmill_engine::{Engine, Options, Params};
 
-use crate::fixtures::{adapter_folder, architecture, decoders, model_folder};
+use crate::fixtures::{adapter_folder, architecture, decoders, eagle3_folder, model_folder};
 use crate::jobs::{
-    Job, job, options, results, run, run_alone, speculation, start_with_smallest_cache,
+    Job, head_speculation, job, options, results, run, run_alone, speculation,
+    start_with_smallest_cache,
 };
 
 const CASES_PER_MODEL: u32 = 10;
@@ -20,6 +21,8 @@ const ADAPTER: &str = "adapter";
 enum Proposer {
     Ngram,
     DraftModel,
+    /// The model's MTP head, or else an EAGLE-3 head.
+    DraftHead,
 }
 
 /// Settings that may change the answer.
@@ -60,7 +63,13 @@ prop_compose! {
         max_num_batched_tokens in select(vec![1, 13, 64, 512]),
         threads in 1..4usize,
         has_smallest_cache: bool,
-        proposer in select(vec![None, None, Some(Proposer::Ngram), Some(Proposer::DraftModel)]),
+        proposer in select(vec![
+            None,
+            None,
+            Some(Proposer::Ngram),
+            Some(Proposer::DraftModel),
+            Some(Proposer::DraftHead),
+        ]),
         has_stream: bool,
     ) -> Scheduling {
         Scheduling {
@@ -132,7 +141,9 @@ fn check(
         "max_position_embeddings": 300,
     }));
     let has_draft = scheduling.proposer == Some(Proposer::DraftModel);
-    let max_stages = if has_draft {
+    let eagle3 = eagle3_folder(&architecture);
+    let has_head = scheduling.proposer == Some(Proposer::DraftHead);
+    let max_stages = if has_draft || has_head {
         1
     } else {
         architecture.max_pipeline_parallel_size()
@@ -143,9 +154,11 @@ fn check(
         pipeline_parallel_size: scheduling.pipeline_parallel_size.min(max_stages),
         max_num_batched_tokens: Some(scheduling.max_num_batched_tokens),
         threads: Some(scheduling.threads),
-        speculation: scheduling
-            .proposer
-            .and_then(|_| speculation(has_draft.then_some(&draft))),
+        speculation: match scheduling.proposer {
+            Some(Proposer::DraftHead) => head_speculation(&architecture, &eagle3),
+            Some(_) => speculation(has_draft.then_some(&draft)),
+            None => None,
+        },
         ..plain
     };
     let engine = if scheduling.has_smallest_cache {

@@ -47,6 +47,13 @@ pub fn model_folder(overrides: &Value) -> TempDir {
     folder
 }
 
+pub fn eagle3_folder(model: &Architecture) -> TempDir {
+    model_folder(&json!({
+        "architectures": ["LlamaForCausalLMEagle3"], "num_hidden_layers": 1,
+        "hidden_size": model.hidden_size(), "draft_vocab_size": 100,
+    }))
+}
+
 /// A checkpoint that has whatever is asked for.
 struct AnyShape;
 

@@ -2,6 +2,7 @@
 
 use checkpoint::Config;
 use config::SpeculativeConfig;
+use models::Architecture;
 use serde_json::json;
 use tempfile::TempDir;
 use tokenmill_engine::{Engine, Options, Output, Params};
@@ -36,6 +37,15 @@ pub fn speculation(draft: Option<&TempDir>) -> Option<SpeculativeConfig> {
     let settings = match draft {
         Some(folder) => json!({"model": folder.path()}),
         None => json!({"method": "ngram"}),
+    };
+    SpeculativeConfig::from_config(&Config::new("test", settings).unwrap()).unwrap()
+}
+
+/// With the model's MTP head, or else with the EAGLE-3 head.
+pub fn head_speculation(model: &Architecture, eagle3: &TempDir) -> Option<SpeculativeConfig> {
+    let settings = match model.mtp_head {
+        Some(_) => json!({"method": "mtp", "back_off": false}),
+        None => json!({"model": eagle3.path(), "back_off": false}),
     };
     SpeculativeConfig::from_config(&Config::new("test", settings).unwrap()).unwrap()
 }

@@ -19,6 +19,7 @@ pub fn label(model: &Model, options: &Options, config: &ResolvedConfig, rank: Ra
     options.adapters.hash(&mut hasher);
     model.architecture.lora_slots.hash(&mut hasher);
     model.pooler.is_some().hash(&mut hasher);
+    model.architecture.draft_head.is_some().hash(&mut hasher);
     let hash = hasher.finish() as u16;
     let name = &options.model;
     let method = options.quantization.as_deref().unwrap_or("as stored");
@@ -48,9 +49,24 @@ pub fn identity(model: &Model, config: &ResolvedConfig) -> Option<String> {
     for adapter in &model.architecture.adapters {
         adapters.push(adapter.identity()?);
     }
+    let head = draft_head(model)?;
     Some(format!(
-        "{build} {level:?} {parallelism:?} {flags:?} {hf_config:?} {files} {adapters:?}"
+        "{build} {level:?} {parallelism:?} {flags:?} {hf_config:?} {files} {adapters:?} {head}"
     ))
+}
+
+/// All that a draft head adds to the model. `None` if its files cannot be identified.
+pub fn draft_head(model: &Model) -> Option<String> {
+    let graph = format!("{:?}", model.architecture.draft_head);
+    let graph = blake3::hash(graph.as_bytes());
+    Some(match &model.head_checkpoint {
+        Some(head) => format!(
+            "{graph} {:?} {}",
+            head.quantization,
+            head.checkpoint.identity()?
+        ),
+        None => graph.to_string(),
+    })
 }
 
 /// Two builds of one version may pack or compute differently.

@@ -40,7 +40,7 @@ fn local_identity(model: &Model, report: &PlanReport) -> Result<Option<[u8; 32]>
             )
         }
     };
-    let Some(weights) = weights else {
+    let Some(weights) = weights.zip(cache_key::draft_head(model)) else {
         return Ok(None);
     };
     let layouts: Vec<_> = report.plan.ranks.iter().map(|rank| &rank.cache).collect();

@@ -119,6 +119,9 @@ fn fetch(model: &Model) -> Result<()> {
     if let Some(checkpoint) = &model.checkpoint {
         checkpoint.fetch()?;
     }
+    if let Some(head) = &model.head_checkpoint {
+        head.fetch().map_err(DraftPlan::blame)?;
+    }
     for adapter in &model.architecture.adapters {
         adapter.fetch()?;
     }

@@ -19,7 +19,7 @@ use weight_cache::WeightCache;
 
 use crate::diagnostics::Diagnostics;
 use crate::model::{Model, tokenizer_folder};
-use crate::{MemoryProfile, Plan, ResolvedConfig, expert_parallel, validation};
+use crate::{MemoryProfile, Plan, ResolvedConfig, draft_head, expert_parallel, validation};
 
 /// The settings that a remedy may change and that a memory profile depends on.
 #[derive(PartialEq)]
@@ -41,14 +41,16 @@ pub struct Planner {
 }
 
 impl Planner {
-    /// Resolves expert parallelism in `options`, since that depends on the model.
+    /// Resolves expert parallelism and the speculative method in `options`, since they depend on the
+    /// model.
     pub fn open(
         options: &mut Options,
         needs_weights: bool,
         diagnostics: &mut Diagnostics,
     ) -> Option<Self> {
         let folder = diagnostics.attempt(options.model_folder())?;
-        let model = Model::open(folder, options, needs_weights, diagnostics)?;
+        let mut model = Model::open(folder, options, needs_weights, diagnostics)?;
+        draft_head::attach(&mut model, options, diagnostics);
         let architecture = &model.architecture;
         expert_parallel::merge_replicas(architecture, options, diagnostics);
         validation::check(architecture, options, diagnostics);

@@ -24,6 +24,7 @@ fn config(windows: &[Option<usize>], max_num_batched_tokens: usize) -> Scheduler
         },
         enable_prefix_caching: true,
         has_disk_cache: false,
+        has_draft_head: false,
         is_bidirectional: false,
         rope_rule: RopeScaling::Fixed,
         is_multimodal: true,

@@ -145,10 +145,19 @@ struct SchedulingFlags {
     #[arg(long, value_name = "N", default_value_t = Options::MAX_LOGPROBS as i32)]
     #[arg(value_parser = clap::value_parser!(i32).range(-1..), allow_negative_numbers = true)]
     max_logprobs: i32,
-    /// Speculative decoding, by n-gram prompt lookup with {"method": "ngram"}, or by a draft model
-    /// with {"model": "NAME"}
+    /// Speculative decoding, by the model's own MTP head with {"method": "mtp"}, by an EAGLE-3 head
+    /// or a draft model with {"model": "NAME"}, or by n-gram prompt lookup with {"method": "ngram"}
     #[arg(long, value_name = "JSON", value_parser = json_object)]
     speculative_config: Option<Config>,
+    /// Sets "method" in --speculative-config
+    #[arg(long, value_name = "METHOD")]
+    spec_method: Option<String>,
+    /// Sets "model" in --speculative-config
+    #[arg(long, value_name = "MODEL")]
+    spec_model: Option<String>,
+    /// Sets "num_speculative_tokens" in --speculative-config
+    #[arg(long, value_name = "N")]
+    spec_tokens: Option<usize>,
     /// The random seed for requests that set none
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
@@ -166,10 +175,7 @@ impl EngineFlags {
 
     pub fn options(self) -> Result<Options> {
         let scheduling = self.scheduling;
-        let speculation = match &scheduling.speculative_config {
-            Some(config) => SpeculativeConfig::from_config(config)?,
-            None => None,
-        };
+        let speculation = scheduling.speculation()?;
         let options = self.model.options(self.model_tag)?;
         let options = self.memory.apply(options)?;
         let options = self.pooling.apply(options)?;
@@ -184,6 +190,37 @@ impl EngineFlags {
             images: self.multimodal.options()?,
             ..options
         })
+    }
+}
+
+impl SchedulingFlags {
+    fn speculation(&self) -> Result<Option<SpeculativeConfig>> {
+        let mut config = match &self.speculative_config {
+            Some(config) => config.clone(),
+            None => Config::new("--speculative-config", json!({}))?,
+        };
+        let shorthands = [
+            ("--spec-method", "method", json!(self.spec_method)),
+            ("--spec-model", "model", json!(self.spec_model)),
+            (
+                "--spec-tokens",
+                "num_speculative_tokens",
+                json!(self.spec_tokens),
+            ),
+        ];
+        for (flag, key, value) in shorthands {
+            if value.is_null() {
+                continue;
+            }
+            if config.mentions(key) {
+                return Err(config.invalid(key, &format!("left out, since {flag} is given")));
+            }
+            config.set(key, value);
+        }
+        if self.speculative_config.is_none() && config.entries().is_empty() {
+            return Ok(None);
+        }
+        SpeculativeConfig::from_config(&config)
     }
 }
 

@@ -11,9 +11,12 @@ use checkpoint::redact;
 use serde_json::{Value, json};
 use tracing::field::{Field, Visit};
 use tracing::{Event, Level, Subscriber};
+use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
+use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::registry::LookupSpan;
+use tracing_subscriber::util::SubscriberInitExt;
 
 /// The log starts before the flags are read, since reading them may log.
 static IS_JSON: AtomicBool = AtomicBool::new(false);
@@ -53,6 +56,7 @@ where
         let level = match *event.metadata().level() {
             Level::ERROR => "error",
             Level::WARN => "warning",
+            Level::DEBUG => "debug",
             _ => "info",
         };
         if IS_JSON.load(Ordering::Relaxed) {
@@ -80,11 +84,18 @@ pub fn start() {
         _ if cluster::is_follower() => Level::ERROR,
         _ => Level::INFO,
     };
+    // The libraries' own debugging is of no use here.
+    let mut filter = Targets::new().with_default(level);
+    if requested.eq_ignore_ascii_case("DEBUG") {
+        filter = filter.with_target("tokenmill_engine", Level::DEBUG);
+    }
     tracing_subscriber::fmt()
-        .with_max_level(level)
+        .with_max_level(Level::DEBUG)
         .with_writer(|| queue::LogWriter)
         .log_internal_errors(false)
         .event_format(LineFormatter)
+        .finish()
+        .with(filter)
         .try_init()
         .ok();
 }

@@ -377,9 +377,6 @@ pub const IGNORED_FLAGS: &[FlagGroup] = &[
     FlagGroup {
         reason: "speculative decoding changes only the speed; use --speculative-config",
         flags: &[
-            value("spec-method"),
-            value("spec-model"),
-            value("spec-tokens"),
             value("speculative-model"),
             value("num-speculative-tokens"),
             value("speculative-model-quantization"),

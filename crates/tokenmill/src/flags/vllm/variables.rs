@@ -38,7 +38,7 @@ pub const SUPPORTED_VARIABLES: &[SupportedVariable] = &[
     },
     SupportedVariable {
         name: "VLLM_LOGGING_LEVEL",
-        effect: "`WARNING` or `ERROR` hides less severe log lines",
+        effect: "`WARNING` or `ERROR` hides less severe log lines, and `DEBUG` adds a draft head's tokens",
     },
     SupportedVariable {
         name: "VLLM_SERVER_DEV_MODE",
