@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+import sys
 
 import pytest
 
@@ -74,6 +75,41 @@ def test_bench_race(model, tmp_path):
     assert "neither a folder" in refusal("bench", "race", f"lost='{BINARY}' serve ./nowhere --port {{port}}")
     assert "maximum context length" in refusal("bench", "race", f"short={serve} --max-model-len 8", *flags)
     assert "{port}" in run("bench", "race", "nameless", status=2).stderr
+
+
+LOGGING_SERVER = """
+import http.server, json, sys, time
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self, reply={"data": [{"id": "mock"}]}):
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps(reply).encode())
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        with open(sys.argv[2], "a") as log:
+            print(json.dumps(body), file=log)
+        time.sleep(0.1 if len(body["prompt"]) > 5000 else 0)
+        self.do_GET({"usage": {"total_tokens": len(body["prompt"]) + body["max_tokens"]}})
+
+http.server.HTTPServer(("127.0.0.1", int(sys.argv[1])), Handler).serve_forever()
+"""
+
+
+def test_bench_race_sends_prefixes_first_and_does_not_count_them(tmp_path):
+    script, log, out = (tmp_path / name for name in ["server.py", "log.jsonl", "out.json"])
+    script.write_text(LOGGING_SERVER)
+    server = f"mock='{sys.executable}' '{script}' {{port}} '{log}'"
+    run("bench", "race", server, "--workloads", "2x5000+7:3", "--rounds", 1, "--output-json", out)
+    requests = [json.loads(line) for line in log.read_text().splitlines()][-4:]
+    assert [(len(body["prompt"]), body["max_tokens"]) for body in requests] == [(5000, 1)] * 2 + [(5007, 3)] * 2
+    prefixes = [tuple(body["prompt"][:5000]) for body in requests]
+    assert prefixes[0] != prefixes[1] and set(prefixes[:2]) == set(prefixes[2:])
+    result = json.loads(out.read_text())["workloads"][0]
+    assert result["workload"] == "2x5000+7:3"
+    assert result["servers"][0]["tokens_per_second"] < 2 * (7 + 3) / 0.2
+    assert "PREFIX+INPUT" in run("bench", "race", server, "--workloads", "1x+7:3", status=2).stderr
 
 
 def test_speculation_changes_no_text(model):

@@ -12,7 +12,7 @@ mod quantize;
 pub use bench::gaps::{GapBench, GapReport};
 pub use bench::kernels::{KernelBench, KernelReport};
 pub use bench::offline::{LatencyReport, ThroughputReport};
-pub use bench::race::{Race, RaceReport, ServerCommand};
+pub use bench::race::{Race, RaceReport, RaceWorkload, ServerCommand};
 pub use bench::scaling::{ScalingBench, ScalingReport};
 pub use bench::serve::{
     Api, Arrivals, BenchClient, Dataset, DatasetFile, GoodputSlo, LatencyMetric, PromptPattern,

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
 use engine::{Engine, Options};
-use lab::{BatchShape, GapBench, KernelBench, Race, ScalingBench, ServerCommand, Workload};
+use lab::{BatchShape, GapBench, KernelBench, Race, RaceWorkload, ScalingBench, ServerCommand, Workload};
 use output::Inputs;
 use serde::Serialize;
 
@@ -200,14 +200,15 @@ pub struct RaceArgs {
     /// first server's throughput over the best of the others
     #[arg(value_name = "NAME=COMMAND", required = true)]
     servers: Vec<ServerCommand>,
-    /// The workloads, each N concurrent requests with IN prompt tokens and OUT output tokens
+    /// The workloads, each N concurrent requests with IN prompt tokens and OUT output tokens. In
+    /// NxPREFIX+IN:OUT, each prompt follows a prefix that is sent before the clock starts
     #[arg(
         long,
         value_name = "NxIN:OUT,…",
         value_delimiter = ',',
         default_value = "8x1024:32,32x32:512,1x8:256"
     )]
-    workloads: Vec<BatchShape>,
+    workloads: Vec<RaceWorkload>,
     /// How often each server runs each workload. The median is reported
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = count::<1000>)]
     rounds: usize,

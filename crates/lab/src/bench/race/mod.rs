@@ -2,6 +2,7 @@
 //! a drift in machine speed affects them equally.
 
 mod server;
+mod workload;
 
 use std::fmt;
 use std::time::Instant;
@@ -10,16 +11,17 @@ use fastrand::Rng;
 use ops::{Bytes, Result};
 use serde::Serialize;
 pub use server::ServerCommand;
+pub use workload::RaceWorkload;
 
 use super::stats::median;
-use super::workload::{BatchShape, random_tokens};
+use super::workload::random_tokens;
 
 const REPORT_VERSION: u32 = 1;
 
 pub struct Race {
     /// The first is compared with the others.
     pub servers: Vec<ServerCommand>,
-    pub workloads: Vec<BatchShape>,
+    pub workloads: Vec<RaceWorkload>,
     pub rounds: usize,
     /// Prompts are drawn from the token ids below this.
     pub vocab_size: u32,
@@ -33,7 +35,7 @@ pub struct RaceReport {
 
 #[derive(Serialize)]
 struct WorkloadResult {
-    workload: BatchShape,
+    workload: RaceWorkload,
     /// The first server's throughput over the best of the others.
     ratio: Option<f64>,
     /// The medians over all rounds.
@@ -52,8 +54,8 @@ struct ServerResult {
 impl Race {
     pub fn run(self) -> Result<RaceReport> {
         let mut workloads = Vec::new();
-        for &shape in &self.workloads {
-            workloads.push(self.run_workload(shape)?);
+        for &workload in &self.workloads {
+            workloads.push(self.run_workload(workload)?);
         }
         Ok(RaceReport {
             version: REPORT_VERSION,
@@ -61,16 +63,16 @@ impl Race {
         })
     }
 
-    fn run_workload(&self, shape: BatchShape) -> Result<WorkloadResult> {
+    fn run_workload(&self, workload: RaceWorkload) -> Result<WorkloadResult> {
         let num_servers = self.servers.len();
         let mut results = vec![Vec::new(); num_servers];
         for round in 0..self.rounds {
             for turn in 0..num_servers {
                 // Each round starts with a different server.
                 let index = (turn + round) % num_servers;
-                let result = self.measure(&self.servers[index], shape, round as u64)?;
+                let result = self.measure(&self.servers[index], workload, round as u64)?;
                 tracing::info!(
-                    "{shape}, round {}: {} {:.1} tokens/s",
+                    "{workload}, round {}: {} {:.1} tokens/s",
                     round + 1,
                     result.name,
                     result.tokens_per_second
@@ -83,19 +85,21 @@ impl Race {
             .map(|rounds| ServerResult::median(rounds))
             .collect();
         Ok(WorkloadResult {
-            workload: shape,
+            workload,
             ratio: throughput_ratio(&servers),
             servers,
         })
     }
 
-    /// Starts a server, warms it up, times one batch, and stops it.
+    /// Starts a server, warms it up, times one batch, and stops it. Prefixes are neither timed nor
+    /// counted.
     fn measure(
         &self,
         command: &ServerCommand,
-        shape: BatchShape,
+        workload: RaceWorkload,
         seed: u64,
     ) -> Result<ServerResult> {
+        let shape = workload.shape;
         let mut rng = Rng::with_seed(seed);
         let mut prompt = |len| random_tokens(len, self.vocab_size, &mut rng);
         let start = Instant::now();
@@ -103,22 +107,17 @@ impl Race {
         let first_token_seconds = start.elapsed().as_secs_f64();
         server.complete(&prompt(shape.input_len.min(64)), shape.output_len.min(4))?;
 
-        let prompts: Vec<_> = (0..shape.num_requests)
-            .map(|_| prompt(shape.input_len))
+        let mut prompts: Vec<_> = (0..shape.num_requests)
+            .map(|_| prompt(workload.prefix_len))
             .collect();
+        if workload.prefix_len > 0 {
+            server.complete_all(&prompts, 1)?;
+        }
+        for tokens in &mut prompts {
+            tokens.extend(prompt(shape.input_len));
+        }
         let start = Instant::now();
-        std::thread::scope(|scope| -> Result<()> {
-            let mut clients = Vec::new();
-            for prompt in &prompts {
-                clients.push(scope.spawn(|| server.complete(prompt, shape.output_len)));
-            }
-            for client in clients {
-                client
-                    .join()
-                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
-            }
-            Ok(())
-        })?;
+        server.complete_all(&prompts, shape.output_len)?;
         let num_tokens = shape.num_requests * (shape.input_len + shape.output_len);
         Ok(ServerResult {
             name: command.name.clone(),
@@ -165,7 +164,7 @@ impl fmt::Display for RaceReport {
             .fold("server".len(), usize::max);
         writeln!(
             f,
-            "{:16}{:width$}  tokens/s  first token  peak memory  ratio",
+            "{:18}{:width$}  tokens/s  first token  peak memory  ratio",
             "workload", "server"
         )?;
         for result in &self.workloads {
@@ -176,7 +175,7 @@ impl fmt::Display for RaceReport {
                 };
                 write!(
                     f,
-                    "{:16}{:width$}{:10.1}{:11.2} s{peak:>13}",
+                    "{:18}{:width$}{:10.1}{:11.2} s{peak:>13}",
                     result.workload,
                     server.name,
                     server.tokens_per_second,

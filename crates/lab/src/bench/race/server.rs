@@ -189,6 +189,22 @@ impl ServerProcess<'_> {
         Ok(())
     }
 
+    /// Sends all prompts at once.
+    pub fn complete_all(&self, prompts: &[Vec<u32>], max_tokens: usize) -> Result<()> {
+        std::thread::scope(|scope| {
+            let mut clients = Vec::new();
+            for prompt in prompts {
+                clients.push(scope.spawn(|| self.complete(prompt, max_tokens)));
+            }
+            for client in clients {
+                client
+                    .join()
+                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+            }
+            Ok(())
+        })
+    }
+
     /// The peak resident memory of the process, without its children, if `/proc` reports it.
     pub fn peak_bytes(&self) -> Option<u64> {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).ok()?;
