@@ -7,7 +7,7 @@ use crate::mapping::HUGE_PAGE;
 use crate::simd::LINE;
 use crate::tensor::CpuTensor;
 use crate::weights::PackedLayout;
-use crate::{Level, attention, sampler};
+use crate::{Level, attention, recurrent, sampler};
 
 /// Stack, allocator arena and the rows in flight while a thread packs weights.
 const THREAD_BYTES: usize = 2 << 20;
@@ -36,7 +36,9 @@ impl Footprint for CpuFootprint {
     }
 
     fn overhead(&self, cache: &CacheSpec, vocab_size: usize, largest_tensor: u64) -> u64 {
-        let mut scratch_lines = gemm::SCRATCH_LINES.max(sampler::scratch_lines(vocab_size));
+        let mut scratch_lines = gemm::SCRATCH_LINES
+            .max(recurrent::SCRATCH_LINES)
+            .max(sampler::scratch_lines(vocab_size));
         for spec in cache.attention_specs() {
             scratch_lines = scratch_lines.max(attention::scratch_lines(spec, cache.has_entries()));
         }

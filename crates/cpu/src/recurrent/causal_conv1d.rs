@@ -5,9 +5,9 @@ use std::ops::Range;
 use bytemuck::cast;
 use ops::{Conv1dShape, MAX_CONV_KERNEL_SIZE, StateSpec};
 
-use super::{MAX_HEADS_PER_TASK, Recurrent, TokenChunk, channels_of};
+use super::{CHUNK_TOKENS, MAX_HEADS_PER_TASK, Recurrent, TokenChunk, channels_of};
 use crate::Cpu;
-use crate::simd::{LANES, Simd};
+use crate::simd::{CacheLevel, LANES, Simd, prefetch};
 use crate::workers::Line;
 
 /// A head's convolution state is its last `kernel_size - 1` inputs, from the oldest.
@@ -95,36 +95,64 @@ impl CausalConv1d<'_> {
 
     /// Convolves three ranges of a chunk's channels, which begin at `first_column`, and applies
     /// SiLU. `tokens` has an equal part for each row. There each range begins a new vector, and is
-    /// padded with zeros.
+    /// padded with zeros. With `has_shared`, the first two are there already, and only their state
+    /// moves on.
     #[inline(always)]
+    #[allow(clippy::too_many_arguments)]
     pub fn convolve_with_silu<S: Simd>(
         &self,
         s: S,
         chunk: &TokenChunk,
         first_column: usize,
         parts: [Range<usize>; 3],
+        has_shared: bool,
         state: &mut [Line],
         tokens: &mut [Line],
     ) {
-        let token_lines = tokens.len() / chunk.rows.len();
+        let len = chunk.rows.len();
+        let token_lines = tokens.len() / len;
+        let mut inputs = [&[][..]; CHUNK_TOKENS];
+        for (input, row) in inputs.iter_mut().zip(chunk.rows.clone()) {
+            *input = &chunk.projected.row(row)[first_column..];
+        }
         let mut line = 0;
-        for part in parts {
+        for (index, part) in parts.into_iter().enumerate() {
             for first in part.clone().step_by(LANES) {
                 let channels = first..part.end.min(first + LANES);
-                let columns = first_column + channels.start..first_column + channels.end;
-                self.convolve(
-                    s,
-                    channels,
-                    state.get_mut(line..).unwrap_or_default(),
-                    chunk.rows.clone(),
-                    #[inline(always)]
-                    |row| s.load_padded(&chunk.projected.row(row)[columns.clone()]),
-                    #[inline(always)]
-                    |row, sum| {
-                        let token = row - chunk.rows.start;
-                        tokens[token * token_lines + line] = cast(s.mul_sigmoid(sum, sum));
-                    },
-                );
+                let state = state.get_mut(line..).unwrap_or_default();
+                if has_shared && index < 2 {
+                    let history = self.kernel_size - 1;
+                    for tap in 0..history {
+                        state[tap * self.state_lines] = match (len + tap).checked_sub(history) {
+                            Some(token) => cast(s.load_padded(&inputs[token][channels.clone()])),
+                            None => state[(len + tap) * self.state_lines],
+                        };
+                    }
+                } else {
+                    self.convolve(
+                        s,
+                        channels.clone(),
+                        state,
+                        0..len,
+                        #[inline(always)]
+                        |token| {
+                            let input = &inputs[token][channels.clone()];
+                            // The rows lie too far apart for the hardware prefetcher.
+                            prefetch(
+                                input.as_ptr().wrapping_add(2 * LANES).cast(),
+                                CacheLevel::L2,
+                            );
+                            s.load_padded(input)
+                        },
+                        #[inline(always)]
+                        |token, sum| tokens[token * token_lines + line] = cast(sum),
+                    );
+                    // A loop of its own has registers for the sigmoid's constants.
+                    for token in 0..len {
+                        let sum = &mut tokens[token * token_lines + line];
+                        *sum = cast(s.mul_sigmoid(cast(*sum), cast(*sum)));
+                    }
+                }
                 line += 1;
             }
         }
@@ -153,7 +181,7 @@ impl Recurrent for ops::CausalConv1d<Cpu> {
     /// Its input, and its share of the state that comes before the chunk.
     #[inline(always)]
     fn token_lines(&self) -> usize {
-        1 + self.shape.history().div_ceil(super::CHUNK_TOKENS)
+        1 + self.shape.history().div_ceil(CHUNK_TOKENS)
     }
 
     #[inline(always)]

@@ -10,10 +10,10 @@ use bytemuck::{cast, cast_slice, cast_slice_mut};
 use ops::{GatedDeltaNet, StateSpec};
 
 use super::causal_conv1d::CausalConv1d;
-use super::{BAND_LINES, CHUNK_TOKENS, Recurrent, TokenChunk, band_width, gate};
+use super::{BAND_LINES, CHUNK_TOKENS, PREFETCH_BYTES, Recurrent, TokenChunk, band_width, gate};
 use crate::rowwise::{moment, normalize};
 use crate::scalar::softplus;
-use crate::simd::{LANES, Simd};
+use crate::simd::{CacheLevel, LANES, Simd, prefetch};
 use crate::workers::Line;
 use crate::{Cpu, activation};
 
@@ -22,6 +22,7 @@ const L2_NORM_EPSILON: f32 = 1e-6;
 /// One token's gates, for one head.
 #[derive(Clone, Copy, Default)]
 struct Gates {
+    /// Not for KDA.
     decay: f32,
     beta: f32,
 }
@@ -42,11 +43,13 @@ impl Recurrent for GatedDeltaNet<Cpu> {
         heads.start * self.heads.value_dim..heads.end * self.heads.value_dim
     }
 
-    /// Its query, key and value, and for KDA its decays.
+    /// Its query, key and value, its key times its decays, and for KDA those decays. An odd number
+    /// spreads the tokens over the cache's sets.
     #[inline(always)]
     fn token_lines(&self) -> usize {
-        let key_vectors = if self.heads.decays_by_channel { 3 } else { 2 };
-        key_vectors * self.heads.key_dim.div_ceil(LANES) + self.heads.value_dim.div_ceil(LANES)
+        let key_vectors = if self.heads.decays_by_channel { 4 } else { 3 };
+        (key_vectors * self.heads.key_dim.div_ceil(LANES) + self.heads.value_dim.div_ceil(LANES))
+            | 1
     }
 
     #[inline(always)]
@@ -67,41 +70,54 @@ impl Recurrent for GatedDeltaNet<Cpu> {
         let (mut matrix, conv_state) = cell.split_at_mut(key_dim * value_lines);
         let tokens = &mut scratch[..rows.len() * token_lines];
 
-        convolve_qkv(s, self, &chunk, conv_state, tokens);
+        let has_shared = chunk.has_shared_inputs(self.heads.grouping());
+        convolve_qkv(s, self, &chunk, has_shared, conv_state, tokens);
         let mut gates = [Gates::default(); CHUNK_TOKENS];
         for (index, token) in tokens.chunks_exact_mut(token_lines).enumerate() {
             let row = projected.row(rows.start + index);
-            let (qkv, decays) = token.split_at_mut(2 * key_lines + value_lines);
-            normalize_qk(s, key_dim, qkv);
-            gates[index].beta = self.gates.max_beta / (1.0 + (-row[columns.b + head]).exp());
+            let (qkv, rest) = token.split_at_mut(2 * key_lines + value_lines);
+            let (decayed_key, decays) = rest.split_at_mut(key_lines);
+            if !has_shared {
+                normalize_qk(s, key_dim, qkv);
+            }
+            let gates = &mut gates[index];
+            gates.beta = self.gates.max_beta / (1.0 + (-row[columns.b + head]).exp());
             if self.heads.decays_by_channel {
                 prepare_decays(s, self, head, &row[columns.a..], decays);
             } else {
                 let dt = softplus(row[columns.a + head] + self.dt_bias[head]);
-                gates[index].decay = (-self.decay_rate[head] * dt).exp();
+                gates.decay = (-self.decay_rate[head] * dt).exp();
+            }
+            for line in 0..key_lines {
+                let decay = if self.heads.decays_by_channel {
+                    cast(decays[line])
+                } else {
+                    s.splat(gates.decay)
+                };
+                decayed_key[line] = cast(s.mul(cast(qkv[key_lines + line]), decay));
+            }
+            // The output gate is read after the scan, and its rows lie far apart.
+            for z in row[columns.z + head * value_dim..][..value_dim].chunks(LANES) {
+                prefetch(z.as_ptr().cast(), CacheLevel::L2);
             }
         }
 
         let mut first = 0;
         while first < value_lines {
-            let width = band_width(first, value_lines);
+            let width = band_width::<S>(first, value_lines);
             let (band, rest) = std::mem::take(&mut matrix).split_at_mut(key_dim * width);
-            for (token, &gates) in tokens.chunks_exact_mut(token_lines).zip(&gates) {
-                let (query_and_key, rest) = token.split_at_mut(2 * key_lines);
-                let (value, decays) = rest.split_at_mut(value_lines);
-                let (query, key) = cast_slice::<_, f32>(query_and_key).split_at(key_lines * LANES);
-                let value = &mut value[first..];
-                let decays = cast_slice(decays);
-                match (width, self.heads.decays_by_channel) {
-                    (BAND_LINES, false) => {
-                        delta_rule::<S, BAND_LINES>(s, band, query, key, gates, value)
-                    }
-                    (_, false) => delta_rule::<S, 1>(s, band, query, key, gates, value),
-                    (BAND_LINES, true) => {
-                        kda_rule::<S, BAND_LINES>(s, band, query, key, decays, gates.beta, value)
-                    }
-                    (_, true) => kda_rule::<S, 1>(s, band, query, key, decays, gates.beta, value),
-                }
+            let rule = DeltaRule {
+                tokens,
+                gates: &gates[..rows.len()],
+                key_lines,
+                value_line: 2 * key_lines + first,
+                decayed_key_line: 2 * key_lines + value_lines,
+            };
+            match (width, self.heads.decays_by_channel) {
+                (BAND_LINES, false) => rule.run::<S, BAND_LINES, false>(s, band),
+                (BAND_LINES, true) => rule.run::<S, BAND_LINES, true>(s, band),
+                (_, false) => rule.run::<S, 1, false>(s, band),
+                (_, true) => rule.run::<S, 1, true>(s, band),
             }
             first += width;
             matrix = rest;
@@ -124,6 +140,7 @@ fn convolve_qkv<S: Simd>(
     s: S,
     layer: &GatedDeltaNet<Cpu>,
     chunk: &TokenChunk,
+    has_shared: bool,
     conv_state: &mut [Line],
     tokens: &mut [Line],
 ) {
@@ -145,7 +162,7 @@ fn convolve_qkv<S: Simd>(
         key..key + heads.key_dim,
         value..value + heads.value_dim,
     ];
-    conv.convolve_with_silu(s, chunk, 0, parts, conv_state, tokens);
+    conv.convolve_with_silu(s, chunk, 0, parts, has_shared, conv_state, tokens);
 }
 
 /// The L2 norm of a token's query and key. It also scales the query.
@@ -185,73 +202,71 @@ fn prepare_decays<S: Simd>(
     }
 }
 
-/// One token over one band of `C` vectors. Its value is replaced by its output.
-#[inline(always)]
-fn delta_rule<S: Simd, const C: usize>(
-    s: S,
-    band: &mut [Line],
-    query: &[f32],
-    key: &[f32],
-    gates: Gates,
-    value: &mut [Line],
-) {
-    let band = band.as_chunks_mut::<C>().0;
-    let decay = s.splat(gates.decay);
-    let zero = s.splat(0.0);
-    let mut delta = [zero; C];
-    let mut output = [zero; C];
-    for (row, &key) in band.iter().zip(key) {
-        for c in 0..C {
-            delta[c] = s.fma(s.load(&row[c].0), s.splat(key), delta[c]);
-        }
-    }
-    for c in 0..C {
-        let error = s.sub(s.load(&value[c].0), s.mul(delta[c], decay));
-        delta[c] = s.mul(error, s.splat(gates.beta));
-    }
-    for ((row, &key), &query) in band.iter_mut().zip(key).zip(query) {
-        for c in 0..C {
-            let updated = s.fma(delta[c], s.splat(key), s.mul(s.load(&row[c].0), decay));
-            row[c] = cast(updated);
-            output[c] = s.fma(updated, s.splat(query), output[c]);
-        }
-    }
-    for c in 0..C {
-        value[c] = cast(output[c]);
-    }
+/// A chunk's tokens over one band.
+struct DeltaRule<'a> {
+    tokens: &'a mut [Line],
+    gates: &'a [Gates],
+    key_lines: usize,
+    /// Where the band's part of a token's value begins. It is replaced by the output.
+    value_line: usize,
+    decayed_key_line: usize,
 }
 
-/// The same, where each row of the band has its own decay.
-#[inline(always)]
-fn kda_rule<S: Simd, const C: usize>(
-    s: S,
-    band: &mut [Line],
-    query: &[f32],
-    key: &[f32],
-    decays: &[f32],
-    beta: f32,
-    value: &mut [Line],
-) {
-    let band = band.as_chunks_mut::<C>().0;
-    let mut delta = [s.splat(0.0); C];
-    let mut output = [s.splat(0.0); C];
-    for ((row, &key), &decay) in band.iter().zip(key).zip(decays) {
-        for c in 0..C {
-            delta[c] = s.fma(s.load(&row[c].0), s.splat(key * decay), delta[c]);
+impl DeltaRule<'_> {
+    /// For a band of `C` vectors. The pass that updates it for one token also reads it with the next
+    /// token's key.
+    #[inline(always)]
+    fn run<S: Simd, const C: usize, const IS_KDA: bool>(self, s: S, band: &mut [Line]) {
+        let band = band.as_chunks_mut::<C>().0;
+        let key_dim = band.len();
+        let token_lines = self.tokens.len() / self.gates.len();
+        let zeros = [s.splat(0.0); C];
+        // What the band predicts for a token's value.
+        let mut predicted = zeros;
+        for (row, &key) in band
+            .iter()
+            .zip(cast_slice(&self.tokens[self.decayed_key_line..]))
+        {
+            for c in 0..C {
+                prefetch(
+                    row[c].0.as_ptr().wrapping_byte_add(PREFETCH_BYTES).cast(),
+                    CacheLevel::L1,
+                );
+                predicted[c] = s.fma(cast(row[c]), s.splat(key), predicted[c]);
+            }
         }
-    }
-    for c in 0..C {
-        delta[c] = s.mul(s.sub(s.load(&value[c].0), delta[c]), s.splat(beta));
-    }
-    for (((row, &key), &query), &decay) in band.iter_mut().zip(key).zip(query).zip(decays) {
-        for c in 0..C {
-            let decayed = s.mul(s.load(&row[c].0), s.splat(decay));
-            let updated = s.fma(delta[c], s.splat(key), decayed);
-            row[c] = cast(updated);
-            output[c] = s.fma(updated, s.splat(query), output[c]);
+        for (index, gates) in self.gates.iter().enumerate() {
+            let token = index * token_lines;
+            let next_token = (index + 1).min(self.gates.len() - 1) * token_lines;
+            let vector = |line: usize| &cast_slice::<_, f32>(&self.tokens[line..])[..key_dim];
+            let query = vector(token);
+            let key = vector(token + self.key_lines);
+            let next_key = vector(next_token + self.decayed_key_line);
+            let decays = if IS_KDA {
+                vector(token + self.decayed_key_line + self.key_lines)
+            } else {
+                key
+            };
+            let mut delta = zeros;
+            for c in 0..C {
+                let value = cast(self.tokens[token + self.value_line + c]);
+                delta[c] = s.mul(s.sub(value, predicted[c]), s.splat(gates.beta));
+            }
+            let mut output = zeros;
+            predicted = zeros;
+            for row in 0..key_dim {
+                let decay = s.splat(if IS_KDA { decays[row] } else { gates.decay });
+                for c in 0..C {
+                    let decayed = s.mul(cast(band[row][c]), decay);
+                    let updated = s.fma(delta[c], s.splat(key[row]), decayed);
+                    band[row][c] = cast(updated);
+                    output[c] = s.fma(updated, s.splat(query[row]), output[c]);
+                    predicted[c] = s.fma(updated, s.splat(next_key[row]), predicted[c]);
+                }
+            }
+            for c in 0..C {
+                self.tokens[token + self.value_line + c] = cast(output[c]);
+            }
         }
-    }
-    for c in 0..C {
-        value[c] = cast(output[c]);
     }
 }

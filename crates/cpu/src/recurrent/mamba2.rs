@@ -9,14 +9,11 @@ use bytemuck::{cast, cast_slice};
 use ops::{Activation, Mamba2, StateSpec};
 
 use super::causal_conv1d::CausalConv1d;
-use super::{BAND_LINES, CHUNK_TOKENS, Recurrent, TokenChunk, band_width, gate};
+use super::{BAND_LINES, CHUNK_TOKENS, PREFETCH_BYTES, Recurrent, TokenChunk, band_width, gate};
 use crate::Cpu;
 use crate::scalar::softplus;
 use crate::simd::{CacheLevel, LANES, Simd, prefetch};
 use crate::workers::Line;
-
-/// In decoding, each state comes from memory.
-const PREFETCH_BYTES: usize = 4096;
 
 /// One token's scalars, for one head.
 #[derive(Clone, Copy, Default)]
@@ -81,16 +78,23 @@ impl Recurrent for Mamba2<Cpu> {
 
         let mut first = 0;
         while first < head_lines {
-            let width = band_width(first, head_lines);
+            let width = band_width::<S>(first, head_lines);
             let (band, rest) = std::mem::take(&mut ssm_state).split_at_mut(state_size * width);
-            for (token, &step) in tokens.chunks_exact_mut(token_lines).zip(&steps) {
-                let (b_and_c, x) = token.split_at_mut(2 * state_lines);
-                let (b, c) = cast_slice::<_, f32>(b_and_c).split_at(state_lines * LANES);
-                if width == BAND_LINES {
-                    selective_state_update::<S, BAND_LINES>(s, band, b, c, step, &mut x[first..]);
-                } else {
-                    selective_state_update::<S, 1>(s, band, b, c, step, &mut x[first..]);
-                }
+            let mut done = 0;
+            while done < rows.len() {
+                let pass = Pass {
+                    tokens: &mut tokens[done * token_lines..],
+                    token_lines,
+                    state_lines,
+                    x_line: 2 * state_lines + first,
+                    steps: &steps[done..],
+                };
+                done += match (width, rows.len() - done) {
+                    (BAND_LINES, 4..) => pass.run::<S, BAND_LINES, 4>(s, band),
+                    (BAND_LINES, _) => pass.run::<S, BAND_LINES, 1>(s, band),
+                    (_, 2..) => pass.run::<S, 1, 2>(s, band),
+                    _ => pass.run::<S, 1, 1>(s, band),
+                };
             }
             first += width;
             ssm_state = rest;
@@ -139,39 +143,64 @@ fn prepare_bcx<S: Simd>(
         c..c + heads.state_size,
         x..x + heads.head_dim,
     ];
-    conv.convolve_with_silu(s, chunk, columns.x, parts, conv_state, tokens);
+    let has_shared = chunk.has_shared_inputs(heads.grouping());
+    conv.convolve_with_silu(s, chunk, columns.x, parts, has_shared, conv_state, tokens);
 }
 
-/// One token over one band of `N` vectors. Its `x` is replaced by its output.
-#[inline(always)]
-fn selective_state_update<S: Simd, const N: usize>(
-    s: S,
-    band: &mut [Line],
-    b: &[f32],
-    c: &[f32],
-    step: Discretization,
-    x: &mut [Line],
-) {
-    let band = band.as_chunks_mut::<N>().0;
-    let decay = s.splat(step.decay);
-    let mut dt_x = [s.splat(0.0); N];
-    let mut y = [s.splat(0.0); N];
-    for n in 0..N {
-        dt_x[n] = s.mul(s.load(&x[n].0), s.splat(step.dt));
-        y[n] = s.mul(s.load(&x[n].0), s.splat(step.skip));
-    }
-    for ((row, &b), &c) in band.iter_mut().zip(b).zip(c) {
-        for n in 0..N {
-            prefetch(
-                row[n].0.as_ptr().wrapping_byte_add(PREFETCH_BYTES).cast(),
-                CacheLevel::L1,
-            );
-            let updated = s.fma(dt_x[n], s.splat(b), s.mul(s.load(&row[n].0), decay));
-            row[n] = cast(updated);
-            y[n] = s.fma(updated, s.splat(c), y[n]);
+/// A few tokens over one band, so that each of its rows is loaded and stored once for them all.
+struct Pass<'a> {
+    tokens: &'a mut [Line],
+    token_lines: usize,
+    state_lines: usize,
+    /// Where the band's part of `x` begins in a token. It is replaced by the output.
+    x_line: usize,
+    steps: &'a [Discretization],
+}
+
+impl Pass<'_> {
+    /// For a band of `N` vectors. Returns `T`, the number of tokens, which changes no bit.
+    #[inline(always)]
+    fn run<S: Simd, const N: usize, const T: usize>(self, s: S, band: &mut [Line]) -> usize {
+        let band = band.as_chunks_mut::<N>().0;
+        let mut decays = [s.splat(0.0); T];
+        let mut dt_x = [[s.splat(0.0); N]; T];
+        let mut y = dt_x;
+        let mut b: [&[f32]; T] = [&[]; T];
+        let mut c = b;
+        for t in 0..T {
+            let token = &self.tokens[t * self.token_lines..];
+            let step = self.steps[t];
+            decays[t] = s.splat(step.decay);
+            b[t] = &cast_slice(token)[..band.len()];
+            c[t] = &cast_slice(&token[self.state_lines..])[..band.len()];
+            for n in 0..N {
+                let x = cast(token[self.x_line + n]);
+                dt_x[t][n] = s.mul(x, s.splat(step.dt));
+                y[t][n] = s.mul(x, s.splat(step.skip));
+            }
         }
-    }
-    for n in 0..N {
-        x[n] = cast(y[n]);
+        for row in 0..band.len() {
+            for n in 0..N {
+                let line = &mut band[row][n];
+                if T == 1 {
+                    prefetch(
+                        line.0.as_ptr().wrapping_byte_add(PREFETCH_BYTES).cast(),
+                        CacheLevel::L1,
+                    );
+                }
+                let mut state = cast(*line);
+                for t in 0..T {
+                    state = s.fma(dt_x[t][n], s.splat(b[t][row]), s.mul(state, decays[t]));
+                    y[t][n] = s.fma(state, s.splat(c[t][row]), y[t][n]);
+                }
+                *line = cast(state);
+            }
+        }
+        for t in 0..T {
+            for n in 0..N {
+                self.tokens[t * self.token_lines + self.x_line + n] = cast(y[t][n]);
+            }
+        }
+        T
     }
 }

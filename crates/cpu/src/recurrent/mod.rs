@@ -12,7 +12,7 @@ mod short_conv;
 use std::ops::Range;
 
 pub use mamba::MambaScan;
-use ops::{Activation, Batch, Rank, Slice, State, StateSpec};
+use ops::{Activation, Batch, Heads, MAX_STATE_DIM, Rank, Slice, State, StateSpec};
 
 use crate::activation::activate;
 use crate::cache::CpuCache;
@@ -23,14 +23,20 @@ use crate::workers::{Line, Workers};
 
 /// Tokens that pass over a part of a state while it is in the L1 cache.
 const CHUNK_TOKENS: usize = 32;
-/// A state matrix is stored in bands this many vectors wide, and then in bands of one. A band fits
-/// the L1 cache, and does not depend on the others.
-const BAND_LINES: usize = 4;
+/// A state matrix is stored in bands this many vectors wide, if there are registers for that, and
+/// then in bands of one. A band fits the L1 cache, and does not depend on the others.
+const BAND_LINES: usize = 2;
+/// In decoding, each state comes from memory.
+const PREFETCH_BYTES: usize = 4096;
 const MAX_HEADS_PER_TASK: usize = 16;
+/// With this many tasks for each thread, their differences even out.
+const TASKS_PER_THREAD: usize = 4;
+/// The most that a scan takes, which is KDA's.
+pub const SCRATCH_LINES: usize = CHUNK_TOKENS * (5 * MAX_STATE_DIM / LANES + 1);
 
 /// A kind of recurrent layer.
 pub trait Recurrent: Sync {
-    /// At most [`MAX_HEADS_PER_TASK`].
+    /// The fewest, and at most [`MAX_HEADS_PER_TASK`]. A task takes more if there are many.
     const HEADS_PER_TASK: usize = 1;
 
     fn cache_layer(&self) -> usize;
@@ -51,9 +57,19 @@ pub trait Recurrent: Sync {
 /// only one to write that head's columns of these rows of `out`.
 pub struct TokenChunk<'a> {
     head: usize,
+    /// Whether the scratch is as the scan of the head before left it, for the same rows.
+    follows_head: bool,
     rows: Range<usize>,
     projected: &'a CpuTensor,
     out: &'a SharedRows<'a>,
+}
+
+impl TokenChunk<'_> {
+    /// Whether the scratch already has what this head shares with the rest of its group.
+    #[inline(always)]
+    fn has_shared_inputs(&self, grouping: Heads) -> bool {
+        self.follows_head && !self.head.is_multiple_of(grouping.queries_per_kv())
+    }
 }
 
 struct ScanTask<'a, L> {
@@ -91,17 +107,22 @@ pub fn forward<L: Recurrent>(
         first_rows.push(next_row);
         next_row += slice.len;
     }
-    let tasks_per_slice = local_heads.len().div_ceil(L::HEADS_PER_TASK);
+    let heads_per_task = (batch.slices.len() * local_heads.len()
+        / (TASKS_PER_THREAD * workers.threads()))
+    .clamp(L::HEADS_PER_TASK, MAX_HEADS_PER_TASK);
+    // Heads share their inputs in groups of a power of two, as a rule.
+    let heads_per_task = 1 << heads_per_task.ilog2();
+    let tasks_per_slice = local_heads.len().div_ceil(heads_per_task);
     let num_tasks = batch.slices.len() * tasks_per_slice;
     let scratch_lines = CHUNK_TOKENS * layer.token_lines();
     workers.for_each(num_tasks, scratch_lines, |index, scratch| {
-        let first_head = local_heads.start + index % tasks_per_slice * L::HEADS_PER_TASK;
+        let first_head = local_heads.start + index % tasks_per_slice * heads_per_task;
         let task = ScanTask {
             layer,
             cache,
             slice: &batch.slices[index / tasks_per_slice],
             first_row: first_rows[index / tasks_per_slice],
-            heads: first_head..local_heads.end.min(first_head + L::HEADS_PER_TASK),
+            heads: first_head..local_heads.end.min(first_head + heads_per_task),
             first_local_head: local_heads.start,
             projected,
             out: &out,
@@ -151,6 +172,7 @@ impl<L: Recurrent> ScanTask<'_, L> {
                 for (head, &cell) in self.heads.clone().zip(&cells) {
                     let chunk = TokenChunk {
                         head,
+                        follows_head: head > self.heads.start,
                         rows: first..end.min(first + CHUNK_TOKENS),
                         projected: self.projected,
                         out: self.out,
@@ -174,8 +196,8 @@ impl<L: Recurrent> ScanTask<'_, L> {
 
 /// The width in vectors of the band that begins at `first`, in a matrix `lines` wide.
 #[inline(always)]
-fn band_width(first: usize, lines: usize) -> usize {
-    if first + BAND_LINES <= lines {
+fn band_width<S: Simd>(first: usize, lines: usize) -> usize {
+    if S::WIDE_ROWS > 1 && first + BAND_LINES <= lines {
         BAND_LINES
     } else {
         1
