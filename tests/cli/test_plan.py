@@ -90,6 +90,24 @@ def test_a_layer_with_no_gpu_kernel_is_refused_by_name(config, layer, tmp_path):
     assert layer in refusal("plan", *model, "--device", "cuda", "--device-memory", "8GiB")
 
 
+def test_an_int8_cache_is_counted_with_its_scales(medium):
+    def block_bytes(dtype):
+        return plan(*medium, "--kv-cache-dtype", dtype)["ranks"][0]["block_bytes"]
+
+    keys_and_values = 2 * 32 * 8 * 4
+    assert block_bytes("auto") == block_bytes("bfloat16") == keys_and_values * 64 * 2
+    assert block_bytes("int8_per_token_head") == keys_and_values * (64 + 4)
+
+
+def test_an_int8_cache_is_refused_on_a_gpu_and_for_mla(medium, tmp_path):
+    int8 = ["--kv-cache-dtype", "int8_per_token_head"]
+    assert "no GPU kernel" in refusal("plan", *medium, *int8, "--device", "cuda", "--device-memory", "8GiB")
+    mla = {"model_type": "deepseek_v3", "architectures": [], "num_key_value_heads": 6, "first_k_dense_replace": 2}
+    (tmp_path / "mla").mkdir()
+    model = [tiny.write(tmp_path / "mla", tiny.CONFIG | mla, {}), "--load-format", "dummy"]
+    assert "has MLA" in refusal("plan", *model, *int8)
+
+
 def test_offload(medium):
     gpus = ["--device", "cuda", "--device-memory", "2GiB"]
     [whole], [part] = (plan(*medium, *gpus, "--cpu-offload-gb", size)["ranks"] for size in (0, 0.05))

@@ -136,6 +136,17 @@ def test_an_fp8_cache_takes_the_checkpoints_scales(tmp_path):
     assert tiny.error(served_scores(tiny.write(tmp_path, tensors=tensors), "--kv-cache-dtype", "fp8"), expected) < 0.15
 
 
+def test_an_int8_cache_needs_no_scales_from_the_checkpoint(tmp_path):
+    tensors = tiny.weights(dtype=np.float32)
+    expected = tiny.scores(tensors)
+    for layer in range(2):
+        tensors[f"model.layers.{layer}.self_attn.v_proj.weight"] *= 4096
+        tensors[f"model.layers.{layer}.self_attn.o_proj.weight"] /= 4096
+    model = tiny.write(tmp_path, tensors=tensors)
+    error = tiny.error(served_scores(model, "--kv-cache-dtype", "int8_per_token_head"), expected)
+    assert tiny.error(served_scores(model), expected) < error < 0.04
+
+
 def test_a_scale_that_is_not_finite_is_refused(tmp_path):
     name = "model.layers.1.mlp.up_proj.scales"
     formats.write(tmp_path, *CASES["awq"], edit=lambda tensors: {name: tensors[name] * np.inf})

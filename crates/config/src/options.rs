@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use checkpoint::{Config, Declared, Folder, Formats, HubSettings, Quantization};
 use cpu::Level;
 use images::MediaAccess;
-use ops::{Float, Result};
+use ops::{Float, KvCacheDtype, Result};
 use weight_cache::WeightCache;
 
 use crate::{HostMemory, ParallelConfig, SpeculativeConfig};
@@ -45,7 +45,7 @@ pub struct Options {
     pub dtype: Option<Float>,
     /// One of [`quantization_methods`].
     pub quantization: Option<String>,
-    pub kv_cache_dtype: Float,
+    pub kv_cache_dtype: KvCacheDtype,
     pub max_model_len: Option<usize>,
     pub allow_long_max_model_len: bool,
     pub max_num_seqs: usize,
@@ -189,7 +189,7 @@ impl Options {
             skip_tokenizer_init: false,
             dtype: None,
             quantization: None,
-            kv_cache_dtype: Float::Bf16,
+            kv_cache_dtype: KvCacheDtype::Auto,
             max_model_len: None,
             max_num_seqs: Self::MAX_NUM_SEQS,
             max_num_batched_tokens: None,

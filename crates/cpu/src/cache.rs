@@ -1,21 +1,13 @@
 //! The paged KV cache, whose blocks hold recurrent states too.
-//!
-//! A block holds a *page* for each of its layers and KV heads: keys, then values, both in the
-//! weights' layout. Keys have positions across the lanes and values have dimensions across them, so
-//! both of attention's products run on the GEMM's tiles. An MLA page has only keys, which are
-//! transposed into values as they are read.
 
-use bytemuck::{cast, cast_slice, cast_slice_mut};
-use ops::{BLOCK_TOKENS, CacheSpec, Entries, Float, MAX_HEAD_DIM, Pages, Result, Slice};
+use ops::{CacheSpec, Entries, Pages, Result, Slice};
 
 use crate::Level;
 use crate::mapping::Mapping;
-use crate::simd::{LANES, LINE};
-use crate::weights::Codec;
 
 pub struct CpuCache {
     pub(crate) spec: CacheSpec,
-    pub(crate) codec: Codec,
+    pub(crate) level: Level,
     memory: Mapping,
 }
 
@@ -24,7 +16,7 @@ impl CpuCache {
         let memory = Mapping::new(blocks * spec.block_bytes)?;
         Ok(Self {
             spec: spec.clone(),
-            codec: Codec::for_float(spec.float, level),
+            level,
             memory,
         })
     }
@@ -77,129 +69,5 @@ impl CpuCache {
             offset,
             entries.spec.entry_bytes(),
         )
-    }
-
-    /// Writes one position's key, which it first divides by `scale`.
-    #[inline(always)]
-    pub(crate) fn write_key(&self, keys: &mut [u8], position: usize, key: &mut [f32], scale: f32) {
-        let mut bytes = [0; MAX_HEAD_DIM * 2];
-        let bytes = &mut bytes[..keys.len() / BLOCK_TOKENS];
-        self.encode(key, scale, bytes);
-        self.write_key_bytes(keys, position % BLOCK_TOKENS, bytes);
-    }
-
-    /// Likewise for its value.
-    #[inline(always)]
-    pub(crate) fn write_value(
-        &self,
-        values: &mut [u8],
-        position: usize,
-        value: &mut [f32],
-        scale: f32,
-    ) {
-        let mut bytes = [0; MAX_HEAD_DIM * 2];
-        let bytes = &mut bytes[..values.len() / BLOCK_TOKENS];
-        self.encode(value, scale, bytes);
-        self.write_value_bytes(values, position % BLOCK_TOKENS, bytes);
-    }
-
-    /// Lays a page's keys out as values.
-    #[inline(always)]
-    pub(crate) fn transpose_keys(&self, keys: &[u8], values: &mut [u8]) {
-        let mut bytes = [0; MAX_HEAD_DIM * 2];
-        let bytes = &mut bytes[..keys.len() / BLOCK_TOKENS];
-        for slot in 0..BLOCK_TOKENS {
-            self.read_key_bytes(keys, slot, bytes);
-            self.write_value_bytes(values, slot, bytes);
-        }
-    }
-
-    #[inline(always)]
-    pub(crate) fn read_key_bytes(&self, keys: &[u8], slot: usize, bytes: &mut [u8]) {
-        let strip = &keys[slot / LANES * LANES * bytes.len()..];
-        self.codec.read_lane(strip, slot % LANES, bytes);
-    }
-
-    #[inline(always)]
-    pub(crate) fn write_key_bytes(&self, keys: &mut [u8], slot: usize, bytes: &[u8]) {
-        let strip = &mut keys[slot / LANES * LANES * bytes.len()..];
-        self.codec.write_lane(strip, slot % LANES, bytes);
-    }
-
-    #[inline(always)]
-    pub(crate) fn read_value_bytes(&self, values: &[u8], slot: usize, bytes: &mut [u8]) {
-        match self.spec.float {
-            Float::E4m3 => read_fp8_value(self.codec, values, slot, bytes),
-            _ => read_bf16_value(values, slot, bytes),
-        }
-    }
-
-    #[inline(always)]
-    pub(crate) fn write_value_bytes(&self, values: &mut [u8], slot: usize, bytes: &[u8]) {
-        match self.spec.float {
-            Float::E4m3 => write_fp8_value(self.codec, values, slot, bytes),
-            _ => write_bf16_value(values, slot, bytes),
-        }
-    }
-
-    #[inline(always)]
-    fn encode(&self, values: &mut [f32], scale: f32, bytes: &mut [u8]) {
-        if scale != 1.0 {
-            for value in values.iter_mut() {
-                *value /= scale;
-            }
-        }
-        self.spec.float.encode_into(values, bytes);
-    }
-}
-
-/// Writes one position's FP8 values, a lane each in one line of every strip.
-#[inline(always)]
-fn write_fp8_value(codec: Codec, values: &mut [u8], position: usize, bytes: &[u8]) {
-    for (strip, bytes) in values
-        .chunks_exact_mut(BLOCK_TOKENS * LANES)
-        .zip(bytes.chunks_exact(LANES))
-    {
-        let line = &mut strip[position / 4 * LINE..][..LINE];
-        for lane in 0..LANES {
-            line[codec.byte_offset(lane, position % 4)] = bytes[lane];
-        }
-    }
-}
-
-/// The same for bf16. Whole lanes are rewritten, which takes one instruction a line.
-#[inline(always)]
-fn write_bf16_value(values: &mut [u8], position: usize, bytes: &[u8]) {
-    let shift = position as u32 % 2 * 16;
-    let lines = cast_slice_mut::<_, [u32; LANES]>(values);
-    for (strip, bytes) in lines
-        .chunks_exact_mut(BLOCK_TOKENS / 2)
-        .zip(bytes.as_chunks::<{ 2 * LANES }>().0)
-    {
-        let line = &mut strip[position / 2];
-        let halves = cast::<_, [u16; LANES]>(*bytes);
-        *line = std::array::from_fn(|lane| {
-            line[lane] & 0xffff_0000u32.rotate_left(shift) | u32::from(halves[lane]) << shift
-        });
-    }
-}
-
-#[inline(always)]
-fn read_fp8_value(codec: Codec, values: &[u8], position: usize, bytes: &mut [u8]) {
-    let strips = values.chunks_exact(BLOCK_TOKENS * LANES);
-    for (strip, bytes) in strips.zip(bytes.chunks_exact_mut(LANES)) {
-        let line = &strip[position / 4 * LINE..][..LINE];
-        for lane in 0..LANES {
-            bytes[lane] = line[codec.byte_offset(lane, position % 4)];
-        }
-    }
-}
-
-#[inline(always)]
-fn read_bf16_value(values: &[u8], position: usize, bytes: &mut [u8]) {
-    let shift = position as u32 % 2 * 16;
-    let strips = cast_slice::<_, [u32; LANES]>(values).chunks_exact(BLOCK_TOKENS / 2);
-    for (strip, bytes) in strips.zip(bytes.as_chunks_mut::<{ 2 * LANES }>().0) {
-        *bytes = cast(strip[position / 2].map(|pair| (pair >> shift) as u16));
     }
 }

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use ops::{
     Attention, BLOCK_TOKENS, Backend, Batch, CacheSpec, Device, Epilogue, Float, Form, Heads,
-    LayerCacheSpec, Part, Projection, Result, Slice, Stored, Superblock, WeightSpec,
+    KvCacheDtype, LayerCacheSpec, Part, Projection, Result, Slice, Stored, Superblock, WeightSpec,
 };
 
 use crate::format::Format;
@@ -168,7 +168,10 @@ impl Bench {
         let streams = 32;
         let blocks = max_tokens / BLOCK_TOKENS;
         let columns = heads.value_column(heads.kv);
-        let spec = CacheSpec::whole(&[LayerCacheSpec::attention(heads, None)], Float::Bf16);
+        let spec = CacheSpec::whole(
+            &[LayerCacheSpec::attention(heads, None)],
+            KvCacheDtype::Bf16,
+        );
         let attention = Attention::new(0, heads, 0.1);
         let slice = |stream: usize, len| {
             Slice::causal(

@@ -4,7 +4,7 @@
 use std::collections::hash_map::Entry;
 use std::sync::PoisonError;
 
-use ops::{Float, Result};
+use ops::{Float, KvCacheDtype, Result};
 
 use crate::Gpu;
 use crate::ffi::driver::{Context, Function, Module};
@@ -27,7 +27,7 @@ pub enum Program {
     Gemm(Format),
     Attention {
         dim: usize,
-        cache: Float,
+        cache: KvCacheDtype,
         is_mla: bool,
     },
     GatedDeltaNet {
@@ -128,11 +128,15 @@ impl Program {
                 sources!("compressor.cu", "indexer.cu"),
             ),
             Self::Attention { dim, cache, is_mla } => {
+                let float = match cache {
+                    KvCacheDtype::Fp8 => Float::E4m3,
+                    _ => Float::Bf16,
+                };
                 let prefill_queries = crate::attention::prefill_queries(dim) as u32;
                 (
                     vec![
                         ("DIM", dim as u32),
-                        ("CACHE", params::dtype_of(cache)),
+                        ("CACHE", params::dtype_of(float)),
                         ("PREFILL_QUERIES", prefill_queries),
                         ("IS_MLA", is_mla.into()),
                     ],

@@ -1,6 +1,6 @@
 //! The paged KV cache, with the kernels that are compiled for its layers' shapes.
 
-use ops::{AttentionSpec, CacheSpec, Float, Result, StateSpec};
+use ops::{AttentionSpec, CacheSpec, KvCacheDtype, Result, StateSpec};
 
 use crate::Cuda;
 use crate::attention::{DECODE_QUERIES, prefill_queries};
@@ -85,10 +85,10 @@ impl Cache {
 }
 
 /// The queries and two pages. FP8 pages are half the size, and need one more page in bf16.
-fn flash_shared_bytes(queries: usize, dim: usize, cache: Float) -> u32 {
+fn flash_shared_bytes(queries: usize, dim: usize, cache: KvCacheDtype) -> u32 {
     let padded_dim = dim.next_multiple_of(16);
     let pitch = 2 * padded_dim + 16;
-    let page_bytes = if cache == Float::E4m3 {
+    let page_bytes = if cache == KvCacheDtype::Fp8 {
         128 * padded_dim + 64 * pitch
     } else {
         128 * pitch
@@ -98,13 +98,18 @@ fn flash_shared_bytes(queries: usize, dim: usize, cache: Float) -> u32 {
 
 impl Cuda {
     pub(crate) fn new_cache(&mut self, spec: &CacheSpec, blocks: usize) -> Result<Cache> {
+        // The self-test compares with the CPU, whose `Auto` may be integers.
+        let dtype = match spec.dtype {
+            KvCacheDtype::Auto => KvCacheDtype::Bf16,
+            dtype => dtype,
+        };
         // The other entries are the rows that wait to be pooled.
         let index_keys = spec
             .entry_specs()
             .filter(|entries| entries.window.is_none());
         Ok(Cache {
             attention_kernels: load_each(spec.attention_specs(), |attention| {
-                self.load_attention_kernels(attention, spec.float)
+                self.load_attention_kernels(attention, dtype)
             })?,
             recurrent_kernels: load_each(spec.state_specs(), |state| {
                 let RecurrentKernel {
@@ -144,7 +149,7 @@ impl Cuda {
     fn load_attention_kernels(
         &mut self,
         spec: AttentionSpec,
-        cache: Float,
+        cache: KvCacheDtype,
     ) -> Result<AttentionKernels> {
         let dim = spec.heads.dim;
         let module = self.load_mixer(Program::Attention {

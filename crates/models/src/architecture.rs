@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use checkpoint::{Adapter, Config};
 use ops::{
-    CacheSpec, Feature, Float, LayerCacheSpec, Rank, Result, Role, RopeScaling, Source, StateSpec,
-    bail,
+    CacheSpec, Feature, KvCacheDtype, LayerCacheSpec, Rank, Result, Role, RopeScaling, Source,
+    StateSpec, bail,
 };
 
 use crate::graph::{Finder, Graph, LoraSlots, Op};
@@ -262,13 +262,17 @@ impl Architecture {
     }
 
     /// A stage's cache. Its groups are the whole model's, so that one scheduler serves all stages.
-    pub fn stage_cache(&self, stage: Rank, rank: Rank, float: Float) -> CacheSpec {
-        CacheSpec::new(self.all_caches(), self.stage(stage).caches(), rank, float)
+    pub fn stage_cache(&self, stage: Rank, rank: Rank, dtype: KvCacheDtype) -> CacheSpec {
+        CacheSpec::new(self.all_caches(), self.stage(stage).caches(), rank, dtype)
     }
 
     /// The cache of a part that runs by itself, on one rank.
-    pub fn part_cache(&self, float: Float) -> CacheSpec {
-        CacheSpec::whole(&self.all_caches()[self.caches()], float)
+    pub fn part_cache(&self, dtype: KvCacheDtype) -> CacheSpec {
+        CacheSpec::whole(&self.all_caches()[self.caches()], dtype)
+    }
+
+    pub fn has_mla(&self) -> bool {
+        self.all_caches().iter().any(LayerCacheSpec::is_mla)
     }
 
     pub fn recurrent_states(&self) -> impl Iterator<Item = &StateSpec> {

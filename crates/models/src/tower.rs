@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use ops::{BLOCK_TOKENS, Backend, Batch, CacheSpec, Device, Float, Result, Source};
+use ops::{BLOCK_TOKENS, Backend, Batch, CacheSpec, Device, KvCacheDtype, Result, Source};
 
 use crate::graph::{
     Finder, ForwardContext, Graph, Interface, LoadOptions, LoraSlots, Program, Value,
@@ -61,7 +61,7 @@ impl<D: Device> VisionTower<D> {
             &graph.caches,
             0..graph.caches.len(),
             device.rank(),
-            Float::Bf16,
+            KvCacheDtype::Auto,
         );
         let saved_rows = if image_rows > chunk_rows {
             image_rows

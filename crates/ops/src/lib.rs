@@ -39,7 +39,8 @@ pub use attention::{
 pub use backend::Backend;
 pub use batch::{BLOCK_TOKENS, Batch, BlockTables, PENDING, Slice, State, States};
 pub use cache::{
-    AttentionSpec, CacheGroups, CacheSpec, Cells, Entries, EntrySpec, LayerCacheSpec, Pages,
+    AttentionSpec, CacheGroups, CacheSpec, Cells, Entries, EntrySpec, KvCacheDtype, LayerCacheSpec,
+    Pages,
 };
 pub use device::Device;
 pub use error::{Bytes, Error, Result};

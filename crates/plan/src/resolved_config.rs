@@ -4,7 +4,7 @@
 use checkpoint::{OnLoad, Quantization};
 use config::{Device, Options, ParallelConfig};
 use cpu::Level;
-use ops::{Float, Result, Source};
+use ops::{Float, KvCacheDtype, Result, Source};
 use weight_cache::WeightCache;
 
 use crate::{Host, Model, validation};
@@ -37,7 +37,7 @@ pub struct CacheConfig {
     /// `None` for the model's context length, or the longest that fits.
     pub max_model_len: Option<usize>,
     pub max_num_seqs: usize,
-    pub cache_dtype: Float,
+    pub cache_dtype: KvCacheDtype,
     /// For each rank.
     pub kv_cache_memory_bytes: Option<u64>,
     /// Whether prefixes are also kept on disk.

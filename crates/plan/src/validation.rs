@@ -2,7 +2,7 @@
 
 use config::{Device, Options, SpeculativeConfig};
 use models::{Architecture, Task};
-use ops::{Feature, Float, Footprint, error};
+use ops::{Feature, Float, Footprint, KvCacheDtype, error};
 
 use crate::diagnostics::{Diagnostics, Severity};
 
@@ -23,6 +23,7 @@ pub fn check(model: &Architecture, options: &Options, diagnostics: &mut Diagnost
     check_max_model_len(model, options, diagnostics);
     check_parallelism(model, options, diagnostics);
     check_scheduler_limits(options, diagnostics);
+    check_kv_cache_dtype(model, options, diagnostics);
     check_kv_cache_dir(model, options, diagnostics);
     if let Device::Cuda { .. } = options.device {
         check_gpu_support(model, options, diagnostics);
@@ -110,6 +111,25 @@ fn check_scheduler_limits(options: &Options, diagnostics: &mut Diagnostics) {
         diagnostics.error(error!(
             "bad-flag",
             "--max-num-seqs, --max-num-batched-tokens and --max-model-len must be at least 1"
+        ));
+    }
+}
+
+fn check_kv_cache_dtype(model: &Architecture, options: &Options, diagnostics: &mut Diagnostics) {
+    if options.kv_cache_dtype != KvCacheDtype::Int8 {
+        return;
+    }
+    if let Device::Cuda { .. } = options.device {
+        diagnostics.error(error!(
+            "bad-flag",
+            "--kv-cache-dtype int8_per_token_head has no GPU kernel; use --kv-cache-dtype fp8"
+        ));
+    } else if model.has_mla() {
+        diagnostics.error(error!(
+            "not-for-this-model",
+            "{} has MLA, whose RoPE dimensions cannot share an int8 scale with the others; use \
+             --kv-cache-dtype fp8",
+            model.family
         ));
     }
 }

@@ -7,7 +7,7 @@ use std::slice::from_raw_parts;
 use ops::{BLOCK_TOKENS, Entries, MAX_HEAD_DIM, Slice};
 
 use super::partition::Partition;
-use super::{AttentionTask, PARTITION_BLOCKS, PARTITION_SIZE, PagedAttention};
+use super::{AttentionTask, PARTITION_SIZE, PagedAttention};
 use crate::simd::{LANES, Simd};
 use crate::sparse::read_entry;
 use crate::tensor::CpuTensor;
@@ -153,21 +153,13 @@ impl PagedAttention<'_> {
         s: S,
         task: &AttentionTask,
         keys: &SparseKeys,
-        index: usize,
+        partition: &mut Partition,
         staged: &mut [u8],
-    ) -> Partition {
-        let start = index * PARTITION_SIZE;
-        let mut partition = Partition {
-            start,
-            keys: [std::ptr::null(); PARTITION_BLOCKS],
-            values: [std::ptr::null(); PARTITION_BLOCKS],
-            next: [std::ptr::null(); PARTITION_BLOCKS],
-        };
+    ) {
+        let start = partition.start;
+        let page_bytes = self.layout.values_offset + self.layout.key_bytes;
         let firsts = (start..keys.len.min(start + PARTITION_SIZE)).step_by(BLOCK_TOKENS);
-        for (block, (first, page)) in firsts
-            .zip(staged.chunks_exact_mut(2 * self.half_page))
-            .enumerate()
-        {
+        for (block, (first, page)) in firsts.zip(staged.chunks_exact_mut(page_bytes)).enumerate() {
             let page = match keys.key(first) {
                 Key::Position(position) if keys.are_whole_pages() && !self.pages.spec.is_mla => {
                     self.page(task, position / BLOCK_TOKENS).cast_const()
@@ -184,9 +176,8 @@ impl PagedAttention<'_> {
                 }
             };
             partition.keys[block] = page;
-            partition.values[block] = page.wrapping_add(self.half_page);
+            partition.values[block] = page.wrapping_add(self.layout.values_offset);
         }
-        partition
     }
 
     #[inline(always)]
@@ -202,10 +193,10 @@ impl PagedAttention<'_> {
             // Unwritten values are multiplied by zero, so they must not read as NaN.
             page.fill(0);
         }
-        let cache = self.cache;
-        let (key_page, value_page) = page.split_at_mut(self.half_page);
-        let mut bytes = [0; 2 * MAX_HEAD_DIM];
-        let bytes = &mut bytes[..self.half_page / BLOCK_TOKENS];
+        let layout = &self.layout;
+        let (key_page, value_page) = page.split_at_mut(layout.values_offset);
+        let mut buffer = [0; _];
+        let bytes = layout.position_bytes(&mut buffer);
         let mut floats = [0.0; MAX_HEAD_DIM];
         let floats = &mut floats[..self.attention.heads.dim.next_multiple_of(LANES)];
         for (slot, index) in indices.enumerate() {
@@ -215,20 +206,21 @@ impl PagedAttention<'_> {
                     // SAFETY: the page is in bounds, and nothing writes to the cache while rows
                     // attend.
                     let source = unsafe { from_raw_parts(source, self.pages.page_bytes) };
-                    let (source_keys, source_values) = source.split_at(self.half_page);
-                    cache.read_key_bytes(source_keys, position % BLOCK_TOKENS, bytes);
-                    cache.write_key_bytes(key_page, slot, bytes);
+                    let (source_keys, source_values) = source.split_at(layout.values_offset);
+                    layout.read_key(source_keys, position % BLOCK_TOKENS, bytes);
+                    layout.write_key(key_page, slot, bytes);
+                    layout.copy_scales(source_keys, position % BLOCK_TOKENS, key_page, slot);
                     if !self.pages.spec.is_mla {
-                        cache.read_value_bytes(source_values, position % BLOCK_TOKENS, bytes);
+                        layout.read_value(source_values, position % BLOCK_TOKENS, bytes);
                     }
                 }
                 Key::Entry(entries, entry) => {
-                    read_entry(s, cache, entries, task.slice, entry, floats);
-                    cache.spec.float.encode_into(floats, bytes);
-                    cache.write_key_bytes(key_page, slot, bytes);
+                    read_entry(s, self.cache, entries, task.slice, entry, floats);
+                    layout.encode(floats, 1.0, bytes);
+                    layout.write_key(key_page, slot, bytes);
                 }
             }
-            cache.write_value_bytes(value_page, slot, bytes);
+            layout.write_value(value_page, slot, bytes);
         }
     }
 }

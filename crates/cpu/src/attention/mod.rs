@@ -5,8 +5,12 @@
 //! queries share a tile or a step, nor on which thread takes a partition.
 
 mod gather;
+mod page;
 mod partition;
+mod products;
+mod quantize;
 mod queries;
+mod softmax;
 mod split_kv;
 mod store;
 
@@ -14,7 +18,8 @@ use std::iter;
 use std::ops::Range;
 
 use gather::SparseKeys;
-use ops::{Attention, BLOCK_TOKENS, Batch, Float, HeadShard, Pages, Rank, Slice};
+use ops::{Attention, BLOCK_TOKENS, Batch, HeadShard, KvCacheDtype, Pages, Rank, Slice};
+use page::PageLayout;
 pub use queries::scratch_lines;
 use queries::{QueryBlock, TASK_ROWS};
 use split_kv::SplitKv;
@@ -37,8 +42,7 @@ pub struct PagedAttention<'a> {
     cache: &'a CpuCache,
     local_heads: HeadShard,
     pages: Pages,
-    /// The size of a page's keys, and of its values.
-    half_page: usize,
+    layout: PageLayout,
     window: usize,
     k_scale: f32,
     v_scale: f32,
@@ -63,17 +67,13 @@ impl<'a> PagedAttention<'a> {
         let kv_scales = attention
             .kv_scales
             .as_ref()
-            .filter(|_| cache.spec.float == Float::E4m3);
+            .filter(|_| cache.spec.dtype == KvCacheDtype::Fp8);
         Self {
             attention,
             cache,
             local_heads: attention.heads.shard(rank),
             pages,
-            half_page: if pages.spec.is_mla {
-                pages.page_bytes
-            } else {
-                pages.page_bytes / 2
-            },
+            layout: PageLayout::new(cache.spec.dtype, cache.level, attention.heads.dim),
             window: pages.spec.window.unwrap_or(usize::MAX),
             k_scale: kv_scales.map_or(1.0, |scales| scales.k_scale[0]),
             v_scale: kv_scales.map_or(1.0, |scales| scales.v_scale[0]),

@@ -5,16 +5,19 @@ use std::f32::consts::LOG2_E;
 use bytemuck::{Zeroable, cast, cast_slice_mut};
 use ops::{AttentionSpec, Float};
 
-use super::partition::{Partition, SCORE_LINES, SoftmaxState};
-use super::{AttentionTask, PARTITION_BLOCKS, PARTITION_SIZE, PagedAttention};
-use crate::gemm::tile::{ROWS, split_evenly, with_codec, with_shape};
+use super::partition::{Partition, SCORE_LINES, ScoreRow};
+use super::products::{Products, QUERY_LINES, QueryRow};
+use super::softmax::SoftmaxState;
+use super::{AttentionTask, PARTITION_SIZE, PagedAttention};
+use crate::gemm::tile::split_evenly;
 use crate::simd::{LANES, LINE, Simd};
 use crate::tensor::{CpuTensor, SharedRows};
-use crate::weights::Codec;
 use crate::workers::Line;
 
 /// Query rows that pass over a partition while it is in the cache.
 pub const TASK_ROWS: usize = 96;
+/// Those of them whose scores are held at once.
+const GROUP_ROWS: usize = 24;
 
 /// `gathers` says whether attention may be sparse.
 pub fn scratch_lines(spec: AttentionSpec, gathers: bool) -> usize {
@@ -27,7 +30,7 @@ pub fn scratch_lines(spec: AttentionSpec, gathers: bool) -> usize {
     } else {
         0
     };
-    2 * TASK_ROWS * lines + 2 * ROWS * SCORE_LINES + staged
+    TASK_ROWS * (QUERY_LINES + lines) + GROUP_ROWS * SCORE_LINES + staged
 }
 
 pub(super) struct QueryBlock<'a> {
@@ -36,9 +39,10 @@ pub(super) struct QueryBlock<'a> {
     /// Vectors in a head.
     lines: usize,
     rows: [SoftmaxState; TASK_ROWS],
-    queries: &'a [Line],
+    queries: &'a [QueryRow],
     outputs: &'a mut [Line],
-    scores: &'a mut [Line],
+    scores: &'a mut [ScoreRow],
+    partition: Partition,
     /// Room for a partition that is not in the cache as the tiles read it.
     staged: &'a mut [Line],
 }
@@ -55,44 +59,12 @@ impl PagedAttention<'_> {
             (row, head)
         })
     }
-
-    /// An MLA cache has only keys, which are transposed into `staged` to serve as values.
-    #[inline(always)]
-    fn cached_partition(
-        &self,
-        task: &AttentionTask,
-        index: usize,
-        next: [*const u8; PARTITION_BLOCKS],
-        staged: &mut [u8],
-    ) -> Partition {
-        let keys = self.pages(task, index);
-        let mut values = keys.map(|keys| keys.wrapping_add(self.half_page));
-        if self.pages.spec.is_mla {
-            let pages = staged.chunks_exact_mut(self.half_page);
-            for (block, value_page) in pages.enumerate().take(keys.len()) {
-                if block > 0 && keys[block] == keys[block - 1] {
-                    values[block] = values[block - 1];
-                    continue;
-                }
-                // SAFETY: the page is in bounds, and nothing writes to the cache while rows attend.
-                let key_page = unsafe { std::slice::from_raw_parts(keys[block], self.half_page) };
-                self.cache.transpose_keys(key_page, value_page);
-                values[block] = value_page.as_ptr();
-            }
-        }
-        Partition {
-            start: index * PARTITION_SIZE,
-            keys,
-            values,
-            next,
-        }
-    }
 }
 
 impl<'a> QueryBlock<'a> {
     #[inline(always)]
     pub fn new<S: Simd>(
-        _: S,
+        s: S,
         layer: &'a PagedAttention,
         task: &'a AttentionTask,
         qkv: &CpuTensor,
@@ -101,24 +73,35 @@ impl<'a> QueryBlock<'a> {
         let dim = layer.attention.heads.dim;
         let lines = dim.div_ceil(LANES);
         let float = if S::BF16 { Float::Bf16 } else { Float::F32 };
-        let (queries, scratch) = scratch.split_at_mut(task.range.len() * lines);
-        let (outputs, scratch) = scratch.split_at_mut(queries.len());
-        let (scores, staged) = scratch.split_at_mut(2 * ROWS * SCORE_LINES);
-        queries.fill(Line::zeroed());
+        let (queries, scratch) = scratch.split_at_mut(task.range.len() * QUERY_LINES);
+        let queries: &mut [QueryRow] = queries.as_chunks_mut().0;
+        let (outputs, scratch) = scratch.split_at_mut(queries.len() * lines);
+        let (scores, staged) = scratch.split_at_mut(GROUP_ROWS * SCORE_LINES);
         outputs.fill(Line::zeroed());
-        for ((row, head), query) in layer.query_heads(task).zip(queries.chunks_exact_mut(lines)) {
-            float.encode_into(&qkv.row(row)[head * dim..][..dim], cast_slice_mut(query));
-        }
-        let mut rows = [SoftmaxState::new(0..0, 0.0); TASK_ROWS];
+        let codec = layer.layout.codec;
         let slopes = layer.attention.alibi_slopes.as_ref();
-        for ((pair, (_, head)), row) in task
-            .range
-            .clone()
-            .zip(layer.query_heads(task))
-            .zip(&mut rows)
-        {
+        let mut rows = [SoftmaxState::default(); TASK_ROWS];
+        for (index, (row, head)) in layer.query_heads(task).enumerate() {
+            let values = &qkv.row(row)[head * dim..][..dim];
+            let query = &mut queries[index][..lines];
+            query.fill(Line::zeroed());
+            let mut scale = layer.attention.scale * layer.k_scale * codec.unpack_scale();
+            if codec.is_integer() {
+                cast_slice_mut(query)[..dim].copy_from_slice(values);
+                scale *= layer.layout.quantize_query(s, query);
+            } else {
+                float.encode_into(values, cast_slice_mut(query));
+            }
+            let pair = task.range.start + index;
             let visible = layer.visible_positions(task, pair..pair + 1);
-            *row = SoftmaxState::new(visible, slopes.map_or(0.0, |slopes| slopes[head]));
+            rows[index] = SoftmaxState {
+                start: visible.start,
+                end: visible.end,
+                scale,
+                alibi_slope: slopes.map_or(0.0, |slopes| slopes[head]),
+                ..SoftmaxState::default()
+            };
+            rows[index].clear();
         }
         Self {
             layer,
@@ -127,7 +110,8 @@ impl<'a> QueryBlock<'a> {
             rows,
             queries,
             outputs,
-            scores,
+            scores: scores.as_chunks_mut().0,
+            partition: Partition::empty(),
             staged,
         }
     }
@@ -138,34 +122,47 @@ impl<'a> QueryBlock<'a> {
         let Self {
             layer, task, lines, ..
         } = *self;
-        let next = if index + 1 < layer.partitions(task).end {
+        let partition = &mut self.partition;
+        partition.start = index * PARTITION_SIZE;
+        partition.next = if index + 1 < layer.partitions(task).end {
             layer.pages(task, index + 1)
         } else {
             layer.pages(next_task, layer.partitions(next_task).start)
         };
         let staged = cast_slice_mut(self.staged);
-        let partition = match &task.sparse_keys {
-            Some(keys) => layer.gather(s, task, keys, index, staged),
-            None => layer.cached_partition(task, index, next, staged),
-        };
-        for tile in split_evenly(0..task.range.len(), S::FLOAT_ROWS) {
-            let vectors = tile.start * lines..tile.end * lines;
-            let scores = &mut *self.scores;
-            let queries = &self.queries[vectors.clone()];
-            let outputs = &mut self.outputs[vectors];
-            let rows = &mut self.rows[tile];
-            with_codec!(S, layer.cache.codec, [], [Bf16AsF32, Fp8AsF32], |CODEC| {
-                with_shape!(S, rows.len(), rows.len() <= S::WIDE_ROWS, |R, C| {
-                    s.enter(
-                        #[inline(always)]
-                        || {
-                            layer.attend_partition::<S, R, C>(
-                                s, CODEC, &partition, queries, rows, outputs, scores,
-                            )
-                        },
-                    )
-                })
-            });
+        match &task.sparse_keys {
+            Some(keys) => layer.gather(s, task, keys, partition, staged),
+            None => layer.find_pages(task, partition, staged),
+        }
+        let rows = &mut self.rows[..task.range.len()];
+        let codec = layer.layout.codec;
+        if codec.is_integer() {
+            layer.read_scales(s, partition.blocks_seen_by(rows), partition);
+        }
+        let partition = &*partition;
+        for group in split_evenly(0..rows.len(), GROUP_ROWS) {
+            let rows = &mut rows[group.clone()];
+            let queries = &self.queries[group.clone()];
+            let scores = &mut self.scores[..group.len()];
+            let outputs = &mut self.outputs[group.start * lines..group.end * lines];
+            Products {
+                codec,
+                partition,
+                lines,
+                rows,
+            }
+            .multiply_keys(s, queries, scores);
+            s.enter(
+                #[inline(always)]
+                || layer.softmax(s, partition, rows, scores),
+            );
+            Products {
+                codec,
+                partition,
+                lines,
+                rows,
+            }
+            .multiply_values(s, scores, outputs);
         }
     }
 
@@ -179,7 +176,7 @@ impl<'a> QueryBlock<'a> {
             partial[0].0[..2].copy_from_slice(&[row.row_max, row.row_sum]);
             partial[1..].copy_from_slice(output);
             output.fill(Line::zeroed());
-            *row = SoftmaxState::new(row.start..row.end, row.alibi_slope);
+            row.clear();
         }
     }
 
@@ -211,7 +208,7 @@ impl<'a> QueryBlock<'a> {
             if let Some(sinks) = &layer.attention.sinks {
                 row_sum += (sinks[head] * LOG2_E - row.row_max).exp2();
             }
-            let factor = s.splat(layer.v_scale * layer.cache.codec.unpack_scale() / row_sum);
+            let factor = s.splat(layer.v_scale * layer.layout.codec.unpack_scale() / row_sum);
             // SAFETY: each (token, query head) pair belongs to one task, which is written once.
             let out = unsafe { out.slice(batch_row, head * dim, dim) };
             for (out, line) in out.chunks_mut(LANES).zip(output) {

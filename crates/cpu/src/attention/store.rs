@@ -87,32 +87,54 @@ impl PagedAttention<'_> {
                     *value *= factor;
                 }
             }
-            let mut was_non_finite = false;
-            if has_keys {
-                // SAFETY: as above.
-                let key = unsafe { qkv.slice(row, heads.key_column(task.kv_head), heads.dim) };
-                self.norm_and_rope(s, key, attention.k_norm.as_ref(), cos_sin, qkv.stride);
-                was_non_finite |= clear_non_finite(key);
-                // SAFETY: the page is in bounds. One sequence writes to a block, and one task to
-                // each head's page in it.
-                let keys = unsafe { from_raw_parts_mut(page, self.half_page) };
-                self.cache.write_key(keys, position, key, self.k_scale);
+            if !has_keys {
+                continue;
             }
+            // SAFETY: as above.
+            let key = unsafe { qkv.slice(row, heads.key_column(task.kv_head), heads.dim) };
+            self.norm_and_rope(s, key, attention.k_norm.as_ref(), cos_sin, qkv.stride);
+            let mut was_non_finite = clear_non_finite(key);
+            let mut value = None;
             if has_values {
                 // SAFETY: as for the key.
-                let value = unsafe { qkv.slice(row, heads.value_column(task.kv_head), heads.dim) };
-                self.norm_and_rope(s, value, attention.v_norm.as_ref(), None, qkv.stride);
-                was_non_finite |= clear_non_finite(value);
-                // SAFETY: as for the keys.
-                let values =
-                    unsafe { from_raw_parts_mut(page.add(self.half_page), self.half_page) };
-                self.cache
-                    .write_value(values, position, value, self.v_scale);
+                let own = unsafe { qkv.slice(row, heads.value_column(task.kv_head), heads.dim) };
+                self.norm_and_rope(s, own, attention.v_norm.as_ref(), None, qkv.stride);
+                was_non_finite |= clear_non_finite(own);
+                value = Some(own);
             }
+            // SAFETY: the page is in bounds. One sequence writes to a block, and one task to each
+            // head's page in it.
+            let page = unsafe { from_raw_parts_mut(page, self.pages.page_bytes) };
+            self.write_position(s, page, position % BLOCK_TOKENS, key, value);
             // The cache has been kept clean, so the token's own query must show the overflow.
             if was_non_finite {
                 queries.fill(f32::NAN);
             }
+        }
+    }
+
+    /// With MLA there is no value.
+    #[inline(always)]
+    fn write_position<S: Simd>(
+        &self,
+        s: S,
+        page: &mut [u8],
+        slot: usize,
+        key: &mut [f32],
+        value: Option<&mut [f32]>,
+    ) {
+        let layout = &self.layout;
+        if layout.codec.is_integer() {
+            let value = value.expect("the plan gives MLA a cache of floats");
+            return layout.write_quantized(s, page, slot, key, value);
+        }
+        let mut buffer = [0; _];
+        let bytes = layout.position_bytes(&mut buffer);
+        layout.encode(key, self.k_scale, bytes);
+        layout.write_key(page, slot, bytes);
+        if let Some(value) = value {
+            layout.encode(value, self.v_scale, bytes);
+            layout.write_value(&mut page[layout.values_offset..], slot, bytes);
         }
     }
 

@@ -181,6 +181,9 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             let [low, high]: [u64; 2] = cast(bytes);
             halves!(_mm256_cvtepu8_epi32([[low, 0], [high, 0]]))
         }
+        fn bytes_to_words(bytes: [i8; 32]) -> Pair {
+            halves!(_mm256_cvtepi8_epi16(cast::<_, [__m128i; 2]>(bytes)))
+        }
         fn widen_halves(values: [u16; 16]) -> Pair {
             halves!(_mm256_cvtepu16_epi32(cast::<_, [__m128i; 2]>(values)))
         }

@@ -166,6 +166,7 @@ impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
         }
 
         fn widen_bytes(bytes: [u8; 16]) -> __m512 { cast(_mm512_cvtepu8_epi32(cast(bytes))) }
+        fn bytes_to_words(bytes: [i8; 32]) -> __m512 { cast(_mm512_cvtepi8_epi16(cast(bytes))) }
         fn widen_halves(halves: [u16; 16]) -> __m512 { cast(_mm512_cvtepu16_epi32(cast(halves))) }
         fn widen_f16(halves: [u16; 16]) -> __m512 { _mm512_cvtph_ps(cast(halves)) }
         fn widen_fp8(bytes: [u8; 16]) -> __m512 {

@@ -88,6 +88,8 @@ pub trait Simd: Copy + Send + Sync {
     fn look_up_large(self, table: &LargeTable, indices: Self::V) -> Self::V;
 
     fn widen_bytes(self, bytes: [u8; 16]) -> Self::V;
+    /// Signed bytes as signed 16-bit halves.
+    fn bytes_to_words(self, bytes: [i8; 32]) -> Self::V;
     fn widen_halves(self, halves: [u16; 16]) -> Self::V;
     fn widen_f16(self, halves: [u16; 16]) -> Self::V;
     /// FP8 values, divided by 256.

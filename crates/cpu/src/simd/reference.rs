@@ -97,6 +97,7 @@ impl Simd for Reference {
         }
 
         fn widen_bytes(bytes: [u8; 16]) { u32::from(bytes[i]) }
+        fn bytes_to_words(bytes: [i8; 32]) { [i16::from(bytes[2 * i]), i16::from(bytes[2 * i + 1])] }
         fn widen_halves(halves: [u16; 16]) { u32::from(halves[i]) }
         fn widen_f16(halves: [u16; 16]) { Float::F16.decode(halves[i].into()) }
         fn widen_fp8(bytes: [u8; 16]) { Float::E4m3.decode(bytes[i].into()) / 256.0 }

@@ -1,16 +1,58 @@
-//! Paged attention, with sliding windows, chunks, ALiBi, sinks, MLA and an FP8 cache.
+//! Paged attention, with sliding windows, chunks, ALiBi, sinks, MLA and each type of cache.
 
 use std::sync::Arc;
 
 use ops::{
-    Attention, AttentionSpec, BLOCK_TOKENS, Backend, Batch, CacheSpec, Device, Float, Heads,
-    KvScales, KvSource, LayerCacheSpec, Slice,
+    Attention, AttentionSpec, BLOCK_TOKENS, Backend, Batch, CacheSpec, Device, Heads, KvCacheDtype,
+    KvScales, KvSource, LayerCacheSpec, MAX_HEAD_DIM, Slice,
 };
 use proptest::prelude::*;
 use proptest::sample::select;
 use tokenmill_cpu::{Cpu, Level};
 
-use crate::{MAX_ROWS, assert_close, cases, cpu, dot, download, exact_values, tensor, widen};
+use crate::{
+    MAX_ROWS, assert_close, cases, cpu, dot, download, exact_values, random_values, tensor, widen,
+};
+
+pub fn kv_cache_dtypes() -> impl Strategy<Value = KvCacheDtype> {
+    use KvCacheDtype::{Auto, Bf16, Fp8, Int8};
+    select(vec![Auto, Bf16, Fp8, Int8])
+}
+
+/// MLA's caches hold only floats.
+pub fn for_mla(dtype: KvCacheDtype) -> KvCacheDtype {
+    match dtype {
+        KvCacheDtype::Fp8 => dtype,
+        _ => KvCacheDtype::Bf16,
+    }
+}
+
+/// For a cache with scales, positions differ in size, so that a misplaced scale shows.
+pub fn qkv_values(len: usize, heads: Heads, dtype: KvCacheDtype, seed: u64) -> Vec<f32> {
+    let width = heads.value_column(heads.kv);
+    let mut values = exact_values(len * width, seed);
+    if matches!(dtype, KvCacheDtype::Auto | KvCacheDtype::Int8) {
+        let mut random = fastrand::Rng::with_seed(seed);
+        for row in values.chunks_mut(width) {
+            for head in row[heads.key_column(0)..].chunks_mut(heads.dim) {
+                let factor = 0.5f32.powi(random.i32(0..3));
+                head.iter_mut().for_each(|value| *value *= factor);
+            }
+        }
+    }
+    values
+}
+
+/// Caches of floats hold the tests' values exactly, and those of integers round them.
+pub fn tolerance(level: Level, dtype: KvCacheDtype) -> f64 {
+    match (dtype, level) {
+        (KvCacheDtype::Int8, _) => 1.0 / 64.0,
+        // This level rounds the softmax's weights to 8 bits.
+        (_, Level::Avx512Bf16) => 1.0 / 256.0,
+        (KvCacheDtype::Auto, _) => 1.0 / 2048.0,
+        _ => 1e-4,
+    }
+}
 
 #[derive(Clone, Copy, Debug)]
 struct Case {
@@ -18,7 +60,7 @@ struct Case {
     len: usize,
     window: Option<usize>,
     soft_cap: Option<f32>,
-    float: Float,
+    dtype: KvCacheDtype,
     seed: u64,
     is_encoder: bool,
     is_mla: bool,
@@ -33,23 +75,24 @@ prop_compose! {
     fn case()(
         kv in 1..3usize,
         group in select(vec![1, 2, 3, 7]),
-        dim in select(vec![6, 16, 40, 64, 80]),
+        dim in select(vec![6, 16, 40, 64, 80, 96]),
         len in prop_oneof![2 => 1..100usize, 1 => 250..800usize],
         window in select(vec![None, None, Some(1), Some(31), Some(64), Some(270)]),
         soft_cap in select(vec![None, Some(2.0)]),
-        float in select(vec![Float::Bf16, Float::E4m3]),
+        dtype in kv_cache_dtypes(),
         seed: u64,
     ) -> Case {
         let is_encoder = window.is_none() && seed.is_multiple_of(2);
+        let is_mla = seed.is_multiple_of(3);
         Case {
             heads: Heads { query: kv * group, kv, dim },
             len,
             window,
             soft_cap,
-            float,
+            dtype: if is_mla { for_mla(dtype) } else { dtype },
             seed,
             is_encoder,
-            is_mla: seed.is_multiple_of(3),
+            is_mla,
             has_sinks: seed % 5 < 2,
             has_alibi: !is_encoder && seed % 7 < 3,
             is_chunked: seed % 11 < 4,
@@ -68,7 +111,7 @@ impl Case {
     }
 
     fn qkv(&self) -> Vec<f32> {
-        exact_values(self.len * self.width(), self.seed)
+        qkv_values(self.len, self.heads, self.dtype, self.seed)
     }
 
     fn first_visible(&self, position: usize) -> usize {
@@ -105,7 +148,7 @@ impl Case {
         attention
     }
 
-    fn run(&self, level: Level, threads: usize, chunk_size: usize) -> Vec<f32> {
+    fn run(&self, inputs: &[f32], level: Level, threads: usize, chunk_size: usize) -> Vec<f32> {
         let cpu = &mut cpu(level, threads);
         let blocks = self.len.div_ceil(BLOCK_TOKENS);
         let layer = LayerCacheSpec::Attention(AttentionSpec {
@@ -114,7 +157,7 @@ impl Case {
             is_mla: self.is_mla,
         });
         let cache = &mut cpu
-            .alloc_cache(&CacheSpec::whole(&[layer; 2], self.float), blocks)
+            .alloc_cache(&CacheSpec::whole(&[layer; 2], self.dtype), blocks)
             .unwrap();
         let attention = self.attention();
         let mut table: Vec<u32> = (0..blocks as u32).collect();
@@ -150,7 +193,7 @@ impl Case {
         }
         let mut pass = |bidirectional_len| {
             let mut out = Vec::new();
-            for (index, values) in self.qkv().chunks(chunk_size * self.width()).enumerate() {
+            for (index, values) in inputs.chunks(chunk_size * self.width()).enumerate() {
                 out.extend(attend(index * chunk_size, values, bidirectional_len));
             }
             out
@@ -164,8 +207,8 @@ impl Case {
         }
     }
 
-    fn expected(&self) -> Vec<f64> {
-        let qkv = widen(&self.qkv());
+    fn expected(&self, inputs: &[f32]) -> Vec<f64> {
+        let qkv = widen(inputs);
         let mut out = Vec::new();
         for position in 0..self.len {
             for head in 0..self.heads.query {
@@ -216,20 +259,103 @@ impl Case {
     }
 }
 
+impl Case {
+    fn plain(dim: usize, len: usize, dtype: KvCacheDtype) -> Self {
+        Self {
+            heads: Heads {
+                query: 2,
+                kv: 1,
+                dim,
+            },
+            len,
+            window: None,
+            soft_cap: None,
+            dtype,
+            seed: 1,
+            is_encoder: false,
+            is_mla: false,
+            has_sinks: false,
+            has_alibi: false,
+            is_chunked: false,
+            v_head_dim: dim,
+        }
+    }
+}
+
+#[test]
+fn integers_lose_less_than_floats_of_their_size_even_with_outliers() {
+    let case = Case::plain(128, 300, KvCacheDtype::Auto);
+    for outlier in [1.0, 20.0] {
+        let mut qkv = random_values(case.len * case.width(), 1);
+        for row in qkv.chunks_mut(case.width()) {
+            row[case.heads.key_column(0) + 77] += outlier;
+            row[case.heads.value_column(0) + 5] *= outlier;
+        }
+        let expected = case.expected(&qkv);
+        for level in Level::available() {
+            let error = |dtype| {
+                let out = widen(&Case { dtype, ..case }.run(&qkv, level, 1, MAX_ROWS));
+                let squares = out.iter().zip(&expected).map(|(a, b)| (a - b).powi(2));
+                squares.sum::<f64>().sqrt()
+            };
+            assert!(
+                error(KvCacheDtype::Auto) <= error(KvCacheDtype::Bf16),
+                "{level:?}"
+            );
+            assert!(
+                error(KvCacheDtype::Int8) < error(KvCacheDtype::Fp8),
+                "{level:?}"
+            );
+        }
+    }
+}
+
+/// Every query and key is the same, so scores are the largest that their norms allow, and every
+/// weight is the largest too.
+#[test]
+fn integer_sums_do_not_overflow() {
+    for dtype in [KvCacheDtype::Auto, KvCacheDtype::Int8] {
+        for dim in [16, MAX_HEAD_DIM] {
+            let case = Case::plain(dim, 260, dtype);
+            let mut qkv = vec![-0.998; case.len * case.width()];
+            // A score that wrapped around would lose to this position's.
+            qkv[case.heads.key_column(0)..case.width()].fill(0.0);
+            let expected = case.expected(&qkv);
+            for level in Level::available() {
+                let out = case.run(&qkv, level, 1, MAX_ROWS);
+                assert_close(level, &out, &expected, tolerance(level, dtype));
+            }
+        }
+    }
+}
+
+#[test]
+fn a_number_that_is_not_finite_shows_in_its_own_token_only() {
+    for dtype in [KvCacheDtype::Auto, KvCacheDtype::Int8] {
+        let case = Case::plain(16, 3, dtype);
+        for level in Level::available() {
+            let mut qkv = case.qkv();
+            qkv[case.width() + case.heads.value_column(0)] = f32::INFINITY;
+            let out = case.run(&qkv, level, 1, MAX_ROWS);
+            let is_nan = out.chunks(2 * 16).map(|token| token[0].is_nan());
+            assert_eq!(Vec::from_iter(is_nan), [false, true, false], "{level:?}");
+        }
+    }
+}
+
 proptest! {
-    #![proptest_config(cases(80))]
+    #![proptest_config(cases(140))]
 
     #[test]
     fn attention_matches_its_definition_and_chunks_change_no_bit(
         case in case(), chunk_size in select(vec![1, 2, 7, 33]), threads in 1..5usize,
     ) {
-        let expected = case.expected();
+        let qkv = case.qkv();
+        let expected = case.expected(&qkv);
         for level in Level::available() {
-            let whole = case.run(level, 1, MAX_ROWS);
-            // The bf16 level rounds the softmax's weights to 8 bits.
-            let tolerance = if level == Level::Avx512Bf16 { 1.0 / 256.0 } else { 1e-4 };
-            assert_close(level, &whole, &expected, tolerance);
-            prop_assert!(case.run(level, threads, chunk_size) == whole, "{level:?}");
+            let whole = case.run(&qkv, level, 1, MAX_ROWS);
+            assert_close(level, &whole, &expected, tolerance(level, case.dtype));
+            prop_assert!(case.run(&qkv, level, threads, chunk_size) == whole, "{level:?}");
         }
     }
 }

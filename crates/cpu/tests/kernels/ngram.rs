@@ -1,6 +1,6 @@
 //! Hashed n-gram embeddings.
 
-use ops::{Backend, Epilogue, Float, NgramHash, Stored, WeightSpec};
+use ops::{Backend, Epilogue, Float, KvCacheDtype, NgramHash, Stored, WeightSpec};
 use proptest::prelude::*;
 use proptest::sample::select;
 use tokenmill_cpu::Level;
@@ -57,7 +57,7 @@ fn check(tokens: &[u32], multipliers: &[i64], dim: usize, chunk_size: usize) {
         let cpu = &mut cpu(level, 2);
         let table = load(cpu, &[&stored], Epilogue::Plain);
         let layers = [window_layer(1, ngram_size); 2];
-        let mut sequence = Sequence::new(cpu, &layers, Float::Bf16, tokens.len());
+        let mut sequence = Sequence::new(cpu, &layers, KvCacheDtype::Bf16, tokens.len());
         let mut out = tensor(cpu, head_sizes.len() * dim, &[]);
         let mut got = Vec::new();
         for (positions, mut batch) in sequence.chunks(chunk_size) {

@@ -5,9 +5,9 @@ use std::sync::{Arc, Barrier, Mutex};
 
 use ops::{
     Activation, Backend, Batch, CacheSpec, CausalConv1d, Conv1dShape, DeltaGates, Device, Error,
-    Float, GatedDeltaHeads, GatedDeltaNet, Heads, LayerCacheSpec, MAX_CONV_KERNEL_SIZE, Mamba,
-    Mamba2, Mamba2Heads, MambaInputs, MambaShape, NormKind, ProcessGroup, Rank, Result, ShortConv,
-    ShortConvShape, Slice, State, StateSpec, States,
+    GatedDeltaHeads, GatedDeltaNet, Heads, KvCacheDtype, LayerCacheSpec, MAX_CONV_KERNEL_SIZE,
+    Mamba, Mamba2, Mamba2Heads, MambaInputs, MambaShape, NormKind, ProcessGroup, Rank, Result,
+    ShortConv, ShortConvShape, Slice, State, StateSpec, States,
 };
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -449,7 +449,7 @@ impl<'a> Runner<'a> {
                 None,
             ),
         ];
-        let spec = CacheSpec::new(&layers, 0..2, cpu.rank(), Float::Bf16);
+        let spec = CacheSpec::new(&layers, 0..2, cpu.rank(), KvCacheDtype::Bf16);
         let state_blocks = spec.groups.state_blocks;
         let cache = cpu.alloc_cache(&spec, NUM_STATES * state_blocks).unwrap();
         let mut runner = Self {

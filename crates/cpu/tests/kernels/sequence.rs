@@ -3,7 +3,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use ops::{BLOCK_TOKENS, Batch, CacheSpec, Device, EntrySpec, Float, LayerCacheSpec, Slice};
+use ops::{
+    BLOCK_TOKENS, Batch, CacheSpec, Device, EntrySpec, Float, KvCacheDtype, LayerCacheSpec, Slice,
+};
 use tokenmill_cpu::Cpu;
 
 pub struct Sequence {
@@ -14,8 +16,8 @@ pub struct Sequence {
 }
 
 impl Sequence {
-    pub fn new(cpu: &mut Cpu, layers: &[LayerCacheSpec], float: Float, len: usize) -> Self {
-        let spec = CacheSpec::whole(layers, float);
+    pub fn new(cpu: &mut Cpu, layers: &[LayerCacheSpec], dtype: KvCacheDtype, len: usize) -> Self {
+        let spec = CacheSpec::whole(layers, dtype);
         let blocks_per_group = len.div_ceil(BLOCK_TOKENS);
         let num_blocks = spec.groups.windows.len() * blocks_per_group;
         let mut blocks: Vec<u32> = (0..num_blocks as u32).collect();

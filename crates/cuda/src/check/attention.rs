@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use ops::{
-    Attention, AttentionOptions, AttentionSpec, Backend, Batch, CacheSpec, Float, Heads, KvScales,
-    KvSource, LayerCacheSpec, NormKind, QueryScale, Result, Selection, Slice,
+    Attention, AttentionOptions, AttentionSpec, Backend, Batch, CacheSpec, Heads, KvCacheDtype,
+    KvScales, KvSource, LayerCacheSpec, NormKind, QueryScale, Result, Selection, Slice,
 };
 
 use super::harness::{Harness, rope};
 
 impl<B: Backend> Harness<'_, B> {
-    pub fn attention(&mut self, dim: usize, float: Float, is_mla: bool) -> Result<()> {
+    pub fn attention(&mut self, dim: usize, dtype: KvCacheDtype, is_mla: bool) -> Result<()> {
         let heads = Heads {
             query: 6,
             kv: 2,
@@ -25,7 +25,7 @@ impl<B: Backend> Harness<'_, B> {
             })
         });
         let mut cache = self.backend.alloc_cache(
-            &CacheSpec::whole(&[full, sliding, full, sliding], float),
+            &CacheSpec::whole(&[full, sliding, full, sliding], dtype),
             16,
         )?;
         let scale = 2.0 / (dim as f32).sqrt();
@@ -114,11 +114,11 @@ impl<B: Backend> Harness<'_, B> {
                 self.record(&out);
             }
         }
-        self.attention_options(dim, float, is_mla)
+        self.attention_options(dim, dtype, is_mla)
     }
 
     /// Sparse attention, scaled queries, and norms after RoPE or MLA without RoPE.
-    fn attention_options(&mut self, dim: usize, float: Float, is_mla: bool) -> Result<()> {
+    fn attention_options(&mut self, dim: usize, dtype: KvCacheDtype, is_mla: bool) -> Result<()> {
         let heads = Heads {
             query: 4,
             kv: 1,
@@ -131,7 +131,7 @@ impl<B: Backend> Harness<'_, B> {
         });
         let mut cache = self
             .backend
-            .alloc_cache(&CacheSpec::whole(&[layer], float), 2)?;
+            .alloc_cache(&CacheSpec::whole(&[layer], dtype), 2)?;
         let selection = Selection {
             groups: 2,
             len: 12,

@@ -1,6 +1,6 @@
 //! The self-test's cases. Each is written once, and runs on both the GPU and the reference.
 
-use ops::{Backend, Float, Result, StateSpec};
+use ops::{Backend, KvCacheDtype, Result, StateSpec};
 
 use super::harness::Harness;
 use crate::format::Format;
@@ -14,7 +14,7 @@ pub enum Case {
     },
     Attention {
         dim: usize,
-        cache: Float,
+        cache: KvCacheDtype,
         is_mla: bool,
     },
     Recurrent(StateSpec),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ops::{
     Backend, Batch, CacheSpec, Compressor, EntrySpec, Float, IndexScoring, Indexer, KeyPooling,
-    LayerCacheSpec, NormKind, Result, RopeStyle, Slice,
+    KvCacheDtype, LayerCacheSpec, NormKind, Result, RopeStyle, Slice,
 };
 
 use super::harness::{Harness, random_values, rope};
@@ -41,7 +41,7 @@ impl<B: Backend> Harness<'_, B> {
             entries(2 * dim, 1, Some(RUN), Float::F32),
             entries(dim, RUN, None, Float::F16),
         ];
-        let spec = CacheSpec::whole(&layers, Float::Bf16);
+        let spec = CacheSpec::whole(&layers, KvCacheDtype::Bf16);
         let pages = CONTEXT.div_ceil(ops::BLOCK_TOKENS) + 1;
         let groups = spec.groups.windows.len();
         let mut cache = self.backend.alloc_cache(&spec, groups * pages)?;

@@ -1,6 +1,6 @@
 //! The programs that `tokenmill doctor` checks.
 
-use ops::{Float, Form, Superblock, WeightSpec, ZeroPoint};
+use ops::{Float, Form, KvCacheDtype, Superblock, WeightSpec, ZeroPoint};
 
 use crate::format::Format;
 use crate::kernels::Program;
@@ -57,13 +57,13 @@ pub fn representative_programs() -> Vec<Program> {
         in_superblocks(Superblock::Iq4Xs),
     ];
     let heads = [
-        (128, Float::Bf16),
-        (128, Float::E4m3),
-        (64, Float::Bf16),
-        (72, Float::Bf16),
-        (256, Float::Bf16),
-        (256, Float::E4m3),
-        (512, Float::Bf16),
+        (128, KvCacheDtype::Bf16),
+        (128, KvCacheDtype::Fp8),
+        (64, KvCacheDtype::Bf16),
+        (72, KvCacheDtype::Bf16),
+        (256, KvCacheDtype::Bf16),
+        (256, KvCacheDtype::Fp8),
+        (512, KvCacheDtype::Bf16),
     ];
     let mut programs = formats.map(Program::Gemm).to_vec();
     for (dim, cache) in heads {
@@ -76,7 +76,7 @@ pub fn representative_programs() -> Vec<Program> {
     for dim in [48, 576] {
         programs.push(Program::Attention {
             dim,
-            cache: Float::Bf16,
+            cache: KvCacheDtype::Bf16,
             is_mla: true,
         });
     }

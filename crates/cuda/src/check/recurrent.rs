@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use ops::{
-    Activation, Backend, Batch, CacheSpec, CausalConv1d, Conv1dShape, DeltaGates, Float,
-    GatedDeltaHeads, GatedDeltaNet, Heads, LayerCacheSpec, Mamba, Mamba2, Mamba2Heads, MambaInputs,
+    Activation, Backend, Batch, CacheSpec, CausalConv1d, Conv1dShape, DeltaGates, GatedDeltaHeads,
+    GatedDeltaNet, Heads, KvCacheDtype, LayerCacheSpec, Mamba, Mamba2, Mamba2Heads, MambaInputs,
     MambaShape, NormKind, Result, ShortConv, ShortConvShape, Slice, State, StateSpec, States,
 };
 
@@ -48,7 +48,12 @@ impl<B: Backend> Harness<'_, B> {
             dim: 16,
         };
         layers.push(LayerCacheSpec::attention(heads, None));
-        let spec = CacheSpec::new(&layers, 0..LAYER + 1, self.backend.rank(), Float::Bf16);
+        let spec = CacheSpec::new(
+            &layers,
+            0..LAYER + 1,
+            self.backend.rank(),
+            KvCacheDtype::Bf16,
+        );
         let blocks = spec.groups.state_blocks;
         let mut cache = self.backend.alloc_cache(&spec, 4 * blocks)?;
         let state = |index: usize| {

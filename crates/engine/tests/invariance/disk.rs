@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use checkpoint::Config;
 use cpu::Level;
-use ops::Float;
+use ops::{Float, KvCacheDtype};
 use serde_json::json;
 use tempfile::{TempDir, tempdir};
 use tokenmill_engine::{Engine, Event, Options, Params};
@@ -121,10 +121,11 @@ fn whatever_shapes_the_keys_keeps_prefixes_apart() {
     let plain = job(0..70, &greedy());
     assert_eq!(cached_at_start(&base, &plain), 0);
 
-    let changes: [fn(&mut Options); 5] = [
+    let changes: [fn(&mut Options); 6] = [
         |options| options.quantization = Some("int8".into()),
         |options| options.dtype = Some(Float::F16),
-        |options| options.kv_cache_dtype = Float::E4m3,
+        |options| options.kv_cache_dtype = KvCacheDtype::Fp8,
+        |options| options.kv_cache_dtype = KvCacheDtype::Int8,
         |options| options.tensor_parallel_size = 2,
         |options| options.hf_overrides = Config::new("test", json!({"rope_theta": 77.0})).unwrap(),
     ];

@@ -1,7 +1,7 @@
 //! Every family gets its own seeded cases, in which every setting is drawn at random.
 
 use cpu::Level;
-use ops::Float;
+use ops::KvCacheDtype;
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{RngSeed, TestCaseResult, TestRunner};
@@ -30,7 +30,7 @@ enum Proposer {
 struct Arithmetic {
     level: Level,
     quantization: Option<&'static str>,
-    kv_cache_dtype: Float,
+    kv_cache_dtype: KvCacheDtype,
 }
 
 /// Settings that may not.
@@ -50,7 +50,7 @@ prop_compose! {
     fn any_arithmetic()(
         level in select(Level::available()),
         quantization in select(vec![None, None, Some("int8"), Some("int4")]),
-        kv_cache_dtype in select(vec![Float::Bf16, Float::E4m3]),
+        kv_cache_dtype in select(vec![KvCacheDtype::Auto, KvCacheDtype::Fp8, KvCacheDtype::Int8]),
     ) -> Arithmetic {
         Arithmetic { level, quantization, kv_cache_dtype }
     }
@@ -129,7 +129,10 @@ fn check(
             .quantization
             .filter(|_| !is_quantized)
             .map(String::from),
-        kv_cache_dtype: arithmetic.kv_cache_dtype,
+        kv_cache_dtype: match arithmetic.kv_cache_dtype {
+            KvCacheDtype::Int8 if architecture.has_mla() => KvCacheDtype::Bf16,
+            dtype => dtype,
+        },
         adapters: vec![(ADAPTER.into(), adapter.path().display().to_string())],
         ..options(&folder)
     };

@@ -12,7 +12,7 @@ use config::{Options, machine};
 use cpu::{Arena, Cpu, CpuFootprint, CpuSettings, Level};
 pub use matmul::Matmul;
 use models::{Architecture, Network, StepSize};
-use ops::{Float, Result, Source, error};
+use ops::{KvCacheDtype, Result, Source, error};
 pub use pass::{HiddenStates, LmHead, TokenScore};
 use plan::{Diagnostics, MemoryProfile, Model, Severity, tokenizer_folder, validation};
 pub use storage::Storage;
@@ -63,8 +63,11 @@ impl Layerwise {
         } else {
             activations
         };
-        if activations == Activations::Declared && model.declared().has_fp8_cache() {
-            options.kv_cache_dtype = Float::E4m3;
+        if options.kv_cache_dtype == KvCacheDtype::Auto
+            && activations == Activations::Declared
+            && model.declared().has_fp8_cache()
+        {
+            options.kv_cache_dtype = KvCacheDtype::Fp8;
             diagnostics.add(
                 Severity::Notice,
                 [error!(

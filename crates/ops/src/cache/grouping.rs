@@ -3,8 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use super::{Cells, LayerCacheSpec};
-use crate::{Float, Rank, StateSpec};
+use super::{Cells, KvCacheDtype, LayerCacheSpec};
+use crate::{Rank, StateSpec};
 
 /// The blocks of a state, in a model with no attention to set their size.
 const STATE_BLOCKS: usize = 256;
@@ -32,10 +32,10 @@ pub struct Grouping {
 }
 
 impl Grouping {
-    pub fn new(layers: &[LayerCacheSpec], float: Float) -> Self {
+    pub fn new(layers: &[LayerCacheSpec], dtype: KvCacheDtype) -> Self {
         let mut kinds: Vec<UniformLayers> = Vec::new();
         for (index, &spec) in layers.iter().enumerate() {
-            let Some(layer_bytes) = spec.layer_bytes(float, Rank::ONLY) else {
+            let Some(layer_bytes) = spec.layer_bytes(dtype, Rank::ONLY) else {
                 continue;
             };
             match kinds.iter_mut().find(|kind| kind.spec == spec) {

@@ -3,11 +3,13 @@
 //! All blocks have one size, so one pool serves every kind of layer, and a block that leaves a
 //! sliding window can go to any of them.
 
+mod dtype;
 mod grouping;
 
 use std::ops::Range;
 
 use crate::{BLOCK_TOKENS, Float, Heads, Rank, StateSpec};
+pub use dtype::KvCacheDtype;
 use grouping::{Grouping, StateLayout};
 
 /// The size of a block on a rank that caches nothing. The plan divides by it.
@@ -56,7 +58,7 @@ pub struct CacheGroups {
 /// One rank's cache.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CacheSpec {
-    pub float: Float,
+    pub dtype: KvCacheDtype,
     pub groups: CacheGroups,
     pub block_bytes: usize,
     layers: Vec<LayerLayout>,
@@ -128,18 +130,15 @@ impl Entries {
 
 impl AttentionSpec {
     /// Heads are padded to a multiple of 16 dimensions.
-    fn page_bytes(&self, float: Float) -> usize {
-        let key_bytes = BLOCK_TOKENS * self.heads.dim.next_multiple_of(16) * float.bytes();
-        if self.is_mla {
-            key_bytes
-        } else {
-            2 * key_bytes
-        }
+    fn page_bytes(&self, dtype: KvCacheDtype) -> usize {
+        let key_bytes = BLOCK_TOKENS * self.heads.dim.next_multiple_of(16) * dtype.bytes();
+        let value_bytes = if self.is_mla { 0 } else { key_bytes };
+        key_bytes + dtype.scale_bytes() + value_bytes
     }
 
     /// What one layer takes of a block.
-    fn layer_bytes(&self, float: Float, rank: Rank) -> usize {
-        self.heads.shard(rank).kv.len() * self.page_bytes(float)
+    fn layer_bytes(&self, dtype: KvCacheDtype, rank: Rank) -> usize {
+        self.heads.shard(rank).kv.len() * self.page_bytes(dtype)
     }
 }
 
@@ -150,6 +149,10 @@ impl LayerCacheSpec {
             window,
             is_mla: false,
         })
+    }
+
+    pub fn is_mla(&self) -> bool {
+        matches!(self, Self::Attention(spec) if spec.is_mla)
     }
 
     fn state(&self) -> Option<StateSpec> {
@@ -168,9 +171,9 @@ impl LayerCacheSpec {
     }
 
     /// What it takes of each block of its group. A state is in no group.
-    fn layer_bytes(&self, float: Float, rank: Rank) -> Option<usize> {
+    fn layer_bytes(&self, dtype: KvCacheDtype, rank: Rank) -> Option<usize> {
         match self {
-            Self::Attention(spec) => Some(spec.layer_bytes(float, rank)),
+            Self::Attention(spec) => Some(spec.layer_bytes(dtype, rank)),
             Self::Entries(spec) => Some(spec.layer_bytes()),
             Self::State(_) => None,
         }
@@ -179,14 +182,24 @@ impl LayerCacheSpec {
 
 impl CacheSpec {
     /// For a rank that has all layers and heads.
-    pub fn whole(layers: &[LayerCacheSpec], float: Float) -> Self {
-        Self::new(layers, 0..layers.len(), Rank::ONLY, float)
+    pub fn whole(layers: &[LayerCacheSpec], dtype: KvCacheDtype) -> Self {
+        Self::new(layers, 0..layers.len(), Rank::ONLY, dtype)
     }
 
     /// For a rank that has its shard of the `local` layers, which may be none. The result numbers
     /// them from 0.
-    pub fn new(layers: &[LayerCacheSpec], local: Range<usize>, rank: Rank, float: Float) -> Self {
-        let grouping = Grouping::new(layers, float);
+    pub fn new(
+        layers: &[LayerCacheSpec],
+        local: Range<usize>,
+        rank: Rank,
+        dtype: KvCacheDtype,
+    ) -> Self {
+        // MLA's RoPE dimensions can dwarf the others, so they cannot share a scale.
+        let dtype = match dtype {
+            KvCacheDtype::Auto if layers.iter().any(LayerCacheSpec::is_mla) => KvCacheDtype::Bf16,
+            _ => dtype,
+        };
+        let grouping = Grouping::new(layers, dtype);
         let state_blocks = grouping::state_blocks(layers, grouping.block_bytes);
         let mut states = StateLayout::new(&layers[local.clone()], rank, state_blocks);
 
@@ -195,13 +208,13 @@ impl CacheSpec {
         for index in local.clone() {
             let group = grouping.group_of_layer[index];
             let offset = group_bytes[group];
-            group_bytes[group] += layers[index].layer_bytes(float, rank).unwrap_or(0);
+            group_bytes[group] += layers[index].layer_bytes(dtype, rank).unwrap_or(0);
             let layout = match layers[index] {
                 LayerCacheSpec::Attention(spec) => LayerLayout::Pages(Pages {
                     spec,
                     group,
                     offset,
-                    page_bytes: spec.page_bytes(float),
+                    page_bytes: spec.page_bytes(dtype),
                 }),
                 LayerCacheSpec::Entries(spec) => LayerLayout::Entries(Entries {
                     spec,
@@ -214,7 +227,7 @@ impl CacheSpec {
         }
         let page_bytes = group_bytes.into_iter().fold(MIN_BLOCK_BYTES, usize::max);
         Self {
-            float,
+            dtype,
             groups: CacheGroups {
                 windows: grouping.windows,
                 state_blocks,
@@ -319,7 +332,7 @@ mod tests {
         );
         let spec = CacheSpec::whole(
             &[[local; 5].as_slice(), &[global]].concat().repeat(10),
-            Float::Bf16,
+            KvCacheDtype::Bf16,
         );
         assert_eq!(
             spec.groups.windows,
@@ -353,10 +366,10 @@ mod tests {
             ),
         ]
         .repeat(8);
-        let whole = CacheSpec::whole(&layers, Float::Bf16);
+        let whole = CacheSpec::whole(&layers, KvCacheDtype::Bf16);
         for local in [0..3, 3..32] {
             for rank in Rank::all(7) {
-                let spec = CacheSpec::new(&layers, local.clone(), rank, Float::Bf16);
+                let spec = CacheSpec::new(&layers, local.clone(), rank, KvCacheDtype::Bf16);
                 let cells = spec.cells(local.len() - 2);
                 assert_eq!(spec.groups, whole.groups);
                 assert!(
@@ -377,7 +390,7 @@ mod tests {
             })
         });
         let layers = [small, large, small, large].map(LayerCacheSpec::State);
-        let spec = CacheSpec::whole(&layers, Float::Bf16);
+        let spec = CacheSpec::whole(&layers, KvCacheDtype::Bf16);
         let mut places = Vec::new();
         for layer in 0..layers.len() {
             let cells = spec.cells(layer);
@@ -409,7 +422,7 @@ mod tests {
             entries(512, 4, None),
             entries(128, 4, None),
         ];
-        let spec = CacheSpec::whole(&layers, Float::Bf16);
+        let spec = CacheSpec::whole(&layers, KvCacheDtype::Bf16);
         assert_eq!(spec.groups.windows, [None, Some(8)]);
         assert_eq!(spec.entries(2).offset, 8 * 512 * 2);
     }
@@ -424,9 +437,12 @@ mod tests {
             },
             None,
         )];
-        let spec = CacheSpec::new(&layers, 1..1, Rank::ONLY, Float::Bf16);
-        assert_eq!(spec.groups, CacheSpec::whole(&layers, Float::Bf16).groups);
+        let spec = CacheSpec::new(&layers, 1..1, Rank::ONLY, KvCacheDtype::Bf16);
+        assert_eq!(
+            spec.groups,
+            CacheSpec::whole(&layers, KvCacheDtype::Bf16).groups
+        );
         assert!(spec.block_bytes > 0);
-        assert!(CacheSpec::whole(&[], Float::Bf16).block_bytes > 0);
+        assert!(CacheSpec::whole(&[], KvCacheDtype::Bf16).block_bytes > 0);
     }
 }

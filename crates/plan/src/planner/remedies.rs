@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use config::{Device, Options};
-use ops::Float;
+use ops::KvCacheDtype;
 
 use super::Planner;
 use crate::{Memory, Plan};
@@ -40,7 +40,7 @@ impl Change {
                 format!("--max-model-len {length}")
             }
             Self::Fp8KvCache => {
-                options.kv_cache_dtype = Float::E4m3;
+                options.kv_cache_dtype = KvCacheDtype::Fp8;
                 "--kv-cache-dtype fp8".into()
             }
             Self::Quantization(method) => {
@@ -152,7 +152,7 @@ impl RemedySearch<'_> {
         }
         // Listed GPUs cost nothing, so they come first.
         let mut changes = Vec::from_iter(self.use_listed_gpus());
-        if self.options.kv_cache_dtype != Float::E4m3 {
+        if self.options.kv_cache_dtype.bytes() > 1 {
             changes.push(Change::Fp8KvCache);
         }
         let with = |method: Option<Change>| [&changes, method.as_slice()].concat();

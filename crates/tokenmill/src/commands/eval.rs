@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use clap::Args;
 use clap::builder::PossibleValuesParser;
 use engine::Options;
-use ops::Float;
 
+use crate::flags::kv_cache_dtype;
 use crate::flags::{SourceFlags, TaskFlags};
 use crate::result_file::ResultFile;
 use crate::{CommandResult, terminal};
@@ -20,9 +20,9 @@ pub struct EvalArgs {
     #[arg(long, short, value_name = "METHOD")]
     #[arg(value_parser = PossibleValuesParser::new(config::quantization_methods()))]
     quantization: Option<String>,
-    /// The data type of the KV cache. auto is what the checkpoint declares, or else bfloat16
+    /// The data type of the KV cache. auto is what the checkpoint declares, or else 16 bits
     #[arg(long, value_name = "TYPE", default_value = "auto")]
-    #[arg(value_parser = ["auto", "fp8", "fp8_e4m3"])]
+    #[arg(value_parser = ["auto", "bfloat16", "fp8", "fp8_e4m3", "int8_per_token_head"])]
     kv_cache_dtype: String,
     /// A folder or Hub name to load the tokenizer from
     #[arg(long, value_name = "MODEL")]
@@ -53,14 +53,9 @@ impl EvalArgs {
             ..self.source.options()
         };
         let baseline = self.baseline.map(|name| baseline_options(name, &shared));
-        let kv_cache_dtype = if self.kv_cache_dtype == "auto" {
-            Float::Bf16
-        } else {
-            Float::E4m3
-        };
         let model = Options {
             quantization: self.quantization,
-            kv_cache_dtype,
+            kv_cache_dtype: kv_cache_dtype(&self.kv_cache_dtype),
             ..shared
         };
         let eval = self.tasks.eval()?;

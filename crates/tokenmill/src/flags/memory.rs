@@ -5,13 +5,30 @@ use std::path::PathBuf;
 use clap::Args;
 use config::Device;
 use engine::{Error, Options};
-use ops::Float;
+use ops::KvCacheDtype;
 use weight_cache::WeightCache;
 
 use super::values::{count, fraction, gibibytes, max_model_len, size};
 use super::vllm::substitutes::KV_CACHE_DTYPE;
 
-const KV_CACHE_DTYPES: [&str; 5] = ["auto", "bfloat16", "float16", "fp8", "fp8_e4m3"];
+const KV_CACHE_DTYPES: [&str; 6] = [
+    "auto",
+    "bfloat16",
+    "float16",
+    "fp8",
+    "fp8_e4m3",
+    "int8_per_token_head",
+];
+
+/// For one of [`KV_CACHE_DTYPES`].
+pub fn kv_cache_dtype(name: &str) -> KvCacheDtype {
+    match name {
+        "bfloat16" => KvCacheDtype::Bf16,
+        "fp8" | "fp8_e4m3" => KvCacheDtype::Fp8,
+        "int8_per_token_head" => KvCacheDtype::Int8,
+        _ => KvCacheDtype::Auto,
+    }
+}
 
 #[derive(Args)]
 #[command(next_help_heading = "Memory and devices")]
@@ -37,7 +54,8 @@ pub struct MemoryFlags {
     /// The most that prefixes may take in --kv-cache-dir. The default is 16GiB
     #[arg(long, value_name = "SIZE", value_parser = size, requires = "kv_cache_dir")]
     kv_cache_dir_size: Option<u64>,
-    /// The data type of the KV cache. auto is bfloat16
+    /// The data type of the KV cache. auto is 16 bits: bfloat16, or scaled integers on a CPU that
+    /// multiplies those faster
     #[arg(long, value_name = "TYPE", default_value = "auto")]
     #[arg(value_parser = KV_CACHE_DTYPE.parser(KV_CACHE_DTYPES))]
     kv_cache_dtype: String,
@@ -123,7 +141,7 @@ impl MemoryFlags {
         let device = self.device()?;
         if self.kv_cache_dtype == "float16" {
             tracing::info!(
-                "notice: --kv-cache-dtype float16 has no effect: the 16-bit cache is bfloat16"
+                "notice: --kv-cache-dtype float16 has no effect: the default cache has 16 bits"
             );
         }
         let cache_space = env_bytes("VLLM_CPU_KVCACHE_SPACE", gibibytes)?
@@ -136,14 +154,7 @@ impl MemoryFlags {
             kv_cache_memory_bytes: self.kv_cache_memory_bytes.or(cache_space),
             kv_cache_dir: self.kv_cache_dir.map(checkpoint::expand_home),
             kv_cache_dir_size: self.kv_cache_dir_size.unwrap_or(Options::KV_CACHE_DIR_SIZE),
-            kv_cache_dtype: if KV_CACHE_DTYPE
-                .resolve(&self.kv_cache_dtype)
-                .starts_with("fp8")
-            {
-                Float::E4m3
-            } else {
-                Float::Bf16
-            },
+            kv_cache_dtype: kv_cache_dtype(KV_CACHE_DTYPE.resolve(&self.kv_cache_dtype)),
             tensor_parallel_size: self.tensor_parallel_size,
             pipeline_parallel_size: self.pipeline_parallel_size,
             data_parallel_size: self.data_parallel_size,

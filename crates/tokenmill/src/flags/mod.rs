@@ -27,7 +27,7 @@ pub use docs_page::docs_page;
 pub use engine::EngineFlags;
 pub use frontend::FrontendFlags;
 pub use lab::{SourceFlags, TaskFlags, TuningFlags};
-pub use memory::weight_cache;
+pub use memory::{kv_cache_dtype, weight_cache};
 pub use network::NetworkFlags;
 pub use sampling::SamplingFlags;
 

@@ -1,15 +1,16 @@
 //! Attention to selected blocks of positions, or to a sliding window and compressed entries.
 
-use ops::{Attention, AttentionSpec, Backend, Float, Heads, KvSource, LayerCacheSpec, Selection};
+use ops::{
+    Attention, AttentionSpec, Backend, Heads, KvCacheDtype, KvSource, LayerCacheSpec, Selection,
+};
 use proptest::prelude::*;
 use proptest::sample::select;
 use tokenmill_cpu::{Cpu, Level};
 
 use super::{ATTENTION_LAYER, ENTRY_LAYER, KnownEntries, chunk_sizes, dims, rows};
+use crate::attention::{for_mla, kv_cache_dtypes, qkv_values, tolerance};
 use crate::sequence::Sequence;
-use crate::{
-    MAX_ROWS, assert_close, cases, cpu, dot, download, exact_values, softmax, tensor, widen,
-};
+use crate::{MAX_ROWS, assert_close, cases, cpu, dot, download, softmax, tensor, widen};
 
 #[derive(Clone, Copy, Debug)]
 struct Case {
@@ -20,7 +21,7 @@ struct Case {
     block_size: usize,
     selection: Option<Selection>,
     is_mla: bool,
-    float: Float,
+    dtype: KvCacheDtype,
     seed: u64,
 }
 
@@ -34,20 +35,21 @@ prop_compose! {
         block_size in select(vec![1, 1, 3, 4, 32, 64]),
         // The most make more than one partition.
         selected_keys in select(vec![2usize, 20, 70, 280]),
-        float in select(vec![Float::Bf16, Float::E4m3]),
+        dtype in kv_cache_dtypes(),
         seed: u64,
     ) -> Case {
         let heads = Heads { query: kv * queries_per_kv, kv, dim };
         let groups = [1, kv, heads.query][seed as usize % 3];
         let selection = Selection { groups, len: selected_keys.div_ceil(block_size), block_size };
+        let is_mla = window.is_some() || seed % 7 < 2;
         Case {
             heads,
             len,
             window,
             block_size,
             selection: (window.is_none() || seed % 5 < 3).then_some(selection),
-            is_mla: window.is_some() || seed % 7 < 2,
-            float,
+            is_mla,
+            dtype: if is_mla { for_mla(dtype) } else { dtype },
             seed,
         }
     }
@@ -63,7 +65,7 @@ impl Case {
     }
 
     fn qkv(&self) -> Vec<f32> {
-        exact_values(self.len * self.width(), self.seed)
+        qkv_values(self.len, self.heads, self.dtype, self.seed)
     }
 
     fn entries(&self) -> KnownEntries {
@@ -121,7 +123,7 @@ impl Case {
             is_mla: self.is_mla,
         }));
         let cpu = &mut cpu(level, threads);
-        let mut sequence = Sequence::new(cpu, &layers, self.float, self.len);
+        let mut sequence = Sequence::new(cpu, &layers, self.dtype, self.len);
         let mut out = tensor(cpu, self.heads.query * self.heads.dim, &[]);
         let mut outputs = Vec::new();
         for (positions, batch) in sequence.chunks(chunk_size) {
@@ -211,7 +213,7 @@ impl Case {
 }
 
 proptest! {
-    #![proptest_config(cases(50))]
+    #![proptest_config(cases(70))]
 
     #[test]
     fn sparse_attention_matches_its_definition_and_chunks_change_no_bit(
@@ -221,9 +223,7 @@ proptest! {
         let selected = case.selection.map_or_else(Vec::new, |selection| case.selected(selection));
         for level in Level::available() {
             let whole = case.run(&selected, level, 1, MAX_ROWS);
-            // The bf16 level rounds the softmax's weights to 8 bits.
-            let tolerance = if level == Level::Avx512Bf16 { 1.0 / 256.0 } else { 1e-4 };
-            assert_close(level, &whole, &expected, tolerance);
+            assert_close(level, &whole, &expected, tolerance(level, case.dtype));
             prop_assert!(case.run(&selected, level, threads, chunk_size) == whole, "{level:?}");
         }
     }

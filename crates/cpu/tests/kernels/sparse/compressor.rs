@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use ops::{
-    Attention, AttentionSpec, Backend, Compressor, Float, Heads, KeyPooling, KvSource,
+    Attention, AttentionSpec, Backend, Compressor, Heads, KeyPooling, KvCacheDtype, KvSource,
     LayerCacheSpec, NormKind, RopeStyle, Selection,
 };
 use proptest::prelude::*;
@@ -123,7 +123,7 @@ impl Case {
             .collect();
 
         let cpu = &mut cpu(level, threads);
-        let mut sequence = Sequence::new(cpu, &layers, Float::Bf16, self.len);
+        let mut sequence = Sequence::new(cpu, &layers, KvCacheDtype::Bf16, self.len);
         let mut out = tensor(cpu, dim, &[]);
         let mut halves = Vec::new();
         for (positions, batch) in sequence.chunks(chunk_size) {

@@ -1,6 +1,6 @@
 //! The inputs are multiples of 1/8, so scores are exact, and many tie.
 
-use ops::{Backend, Float, IndexScoring, Indexer};
+use ops::{Backend, IndexScoring, Indexer, KvCacheDtype};
 use proptest::prelude::*;
 use proptest::sample::select;
 use tokenmill_cpu::Level;
@@ -34,7 +34,7 @@ impl Case {
             indexer, entries, ..
         } = self;
         let cpu = &mut cpu(level, threads);
-        let mut sequence = Sequence::new(cpu, &entries.layers(), Float::Bf16, self.len);
+        let mut sequence = Sequence::new(cpu, &entries.layers(), KvCacheDtype::Bf16, self.len);
         let mut out = tensor(cpu, indexer.selection(entries.run_len).width(), &[]);
         let mut selected = Vec::new();
         for (positions, batch) in sequence.chunks(chunk_size) {

@@ -92,7 +92,7 @@ pub const KV_CACHE_DTYPE: Substitutes = Substitutes {
     groups: &[ValueGroup {
         values: &["fp8_e5m2", "fp8_inc", "fp8_ds_mla"],
         runs_as: "fp8",
-        reason: "the 8-bit cache is always E4M3",
+        reason: "an FP8 cache is always E4M3",
     }],
 };
 
