@@ -221,6 +221,12 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn dot_small_byte_pairs(codes: Pair, inputs: Pair) -> Pair {
             halves!(_mm256_maddubs_epi16(codes, inputs))
         }
+        fn dot_words(sums: Pair, a: Pair, b: Pair) -> Pair {
+            if VNNI {
+                return halves!(_mm256_dpwssd_avx_epi32(sums, a, b));
+            }
+            halves!(_mm256_add_epi32(sums, Self(()).dot_halves(a, b)))
+        }
         fn dot_halves(a: Pair, b: Pair) -> Pair { halves!(_mm256_madd_epi16(a, b)) }
     }
 }
