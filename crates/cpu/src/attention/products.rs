@@ -13,8 +13,8 @@ use ops::{BLOCK_TOKENS, MAX_HEAD_DIM};
 use super::page::KvCodec;
 use super::partition::{Partition, SCORE_LINES, ScoreRow};
 use super::softmax::SoftmaxState;
-use crate::gemm::tile::{read, with_shape};
-use crate::simd::{CacheLevel, LANES, LINE, Simd, prefetch};
+use crate::gemm::tile::with_shape;
+use crate::simd::{CacheLevel, LANES, LINE, Simd, prefetch, read};
 use crate::weights::Codec;
 use crate::workers::Line;
 
