@@ -6,8 +6,7 @@ use clap::Args;
 use clap::builder::PossibleValuesParser;
 use engine::Options;
 
-use crate::flags::kv_cache_dtype;
-use crate::flags::{SourceFlags, TaskFlags};
+use crate::flags::{SourceFlags, TaskFlags, kv_cache_dtype};
 use crate::result_file::ResultFile;
 use crate::{CommandResult, terminal};
 

@@ -154,7 +154,7 @@ impl MemoryFlags {
             kv_cache_memory_bytes: self.kv_cache_memory_bytes.or(cache_space),
             kv_cache_dir: self.kv_cache_dir.map(checkpoint::expand_home),
             kv_cache_dir_size: self.kv_cache_dir_size.unwrap_or(Options::KV_CACHE_DIR_SIZE),
-            kv_cache_dtype: kv_cache_dtype(KV_CACHE_DTYPE.resolve(&self.kv_cache_dtype)),
+            kv_cache_dtype: kv_cache_dtype(&KV_CACHE_DTYPE.resolve(&self.kv_cache_dtype)),
             tensor_parallel_size: self.tensor_parallel_size,
             pipeline_parallel_size: self.pipeline_parallel_size,
             data_parallel_size: self.data_parallel_size,
