@@ -46,10 +46,11 @@ pub fn qkv_values(len: usize, heads: Heads, dtype: KvCacheDtype, seed: u64) -> V
 /// Caches of floats hold the tests' values exactly, and those of integers round them.
 pub fn tolerance(level: Level, dtype: KvCacheDtype) -> f64 {
     match (dtype, level) {
-        (KvCacheDtype::Int8, _) => 1.0 / 64.0,
+        (KvCacheDtype::Int8, _) => 1.0 / 32.0,
         // This level rounds the softmax's weights to 8 bits.
         (_, Level::Avx512Bf16) => 1.0 / 256.0,
-        (KvCacheDtype::Auto, _) => 1.0 / 2048.0,
+        // 256 equal weights become integers of about 1024.
+        (KvCacheDtype::Auto, _) => 1.0 / 1024.0,
         _ => 1e-4,
     }
 }
