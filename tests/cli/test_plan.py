@@ -91,12 +91,12 @@ def test_a_layer_with_no_gpu_kernel_is_refused_by_name(config, layer, tmp_path):
 
 
 def test_an_int8_cache_is_counted_with_its_scales(medium):
-    def block_bytes(dtype):
-        return plan(*medium, "--kv-cache-dtype", dtype)["ranks"][0]["block_bytes"]
+    def token_bytes(dtype):
+        return plan(*medium, "--kv-cache-dtype", dtype)["ranks"][0]["kv_bytes_per_token"]
 
-    keys_and_values = 2 * 32 * 8 * 4
-    assert block_bytes("auto") == block_bytes("bfloat16") == keys_and_values * 64 * 2
-    assert block_bytes("int8_per_token_head") == keys_and_values * (64 + 4)
+    keys_and_values = 2 * 8 * 4
+    assert token_bytes("auto") == token_bytes("bfloat16") == keys_and_values * 64 * 2
+    assert token_bytes("int8_per_token_head") == keys_and_values * (64 + 4)
 
 
 def test_an_int8_cache_is_refused_on_a_gpu_and_for_mla(medium, tmp_path):

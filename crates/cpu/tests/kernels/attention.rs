@@ -318,7 +318,7 @@ fn integer_sums_do_not_overflow() {
     for dtype in [KvCacheDtype::Auto, KvCacheDtype::Int8] {
         for dim in [16, MAX_HEAD_DIM] {
             let case = Case::plain(dim, 260, dtype);
-            let mut qkv = vec![-0.998; case.len * case.width()];
+            let mut qkv = vec![-255.0 / 256.0; case.len * case.width()];
             // A score that wrapped around would lose to this position's.
             qkv[case.heads.key_column(0)..case.width()].fill(0.0);
             let expected = case.expected(&qkv);
