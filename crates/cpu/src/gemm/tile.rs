@@ -234,8 +234,6 @@ pub enum Prefetch {
         second_stream: usize,
         step: usize,
     },
-    /// The line this many bytes on, with wrapping, from every line multiplied.
-    Page(usize),
 }
 
 impl<const C: usize> Streams<C> {
@@ -259,11 +257,6 @@ impl<const C: usize> Streams<C> {
                 }
                 prefetch(*next_block, CacheLevel::L2);
                 *next_block = next_block.wrapping_add(*step);
-            }
-            Prefetch::Page(distance) => {
-                for c in 0..C {
-                    prefetch(self.codes[c].wrapping_add(*distance), CacheLevel::L2);
-                }
             }
         }
     }

@@ -4,7 +4,9 @@ use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
 use engine::{Engine, Options};
-use lab::{BatchShape, GapBench, KernelBench, Race, RaceWorkload, ScalingBench, ServerCommand, Workload};
+use lab::{
+    BatchShape, GapBench, KernelBench, Race, RaceWorkload, ScalingBench, ServerCommand, Workload,
+};
 use output::Inputs;
 use serde::Serialize;
 
