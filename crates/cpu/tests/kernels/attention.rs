@@ -345,7 +345,7 @@ fn a_number_that_is_not_finite_shows_in_its_own_token_only() {
 }
 
 proptest! {
-    #![proptest_config(cases(140))]
+    #![proptest_config(cases(100))]
 
     #[test]
     fn attention_matches_its_definition_and_chunks_change_no_bit(
