@@ -142,7 +142,9 @@ impl Keeper {
         let huge_bytes = bytes_in_huge_pages(&smaps, self.memory.pointer() as usize);
         // The two ends are never whole huge pages.
         let lacks_huge_pages = huge_bytes.unwrap_or(0) + 2 * HUGE_PAGE < self.memory.len() / 10 * 9;
-        has_huge_pages && lacks_huge_pages || crate::numa_nodes().len() > 1
+        // The machine's nodes count, since a rank's threads may be pinned to one.
+        let has_several_nodes = fs::exists("/sys/devices/system/node/node1").unwrap_or(false);
+        has_huge_pages && lacks_huge_pages || has_several_nodes
     }
 
     /// Ranges of the mapping that meet only between huge pages.
