@@ -6,9 +6,9 @@ use std::ops::Range;
 use bytemuck::Zeroable;
 
 use super::input::{self, ChunkScale};
-use super::tile::{
-    self, MicroKernel, ROWS, RowTiles, STRIPS, split_evenly, with_codec, with_shape,
-};
+use super::micro_kernel::MicroKernel;
+use super::tile::{ROWS, RowTiles, STRIPS, split_evenly, with_codec, with_shape};
+use super::unpack::{keep_side, unpack_lines};
 use crate::simd::{LANES, LINE, Simd};
 use crate::weights::{Codec, PackedLayout, PackedWeight};
 use crate::workers::Line;
@@ -218,7 +218,7 @@ impl GemmTask<'_> {
             |CODEC| {
                 s.enter(
                     #[inline(always)]
-                    || tile::unpack_lines(s, CODEC, codes, weight.table, out),
+                    || unpack_lines(s, CODEC, codes, weight.table, out),
                 )
             }
         );
@@ -226,7 +226,7 @@ impl GemmTask<'_> {
             let leads = std::array::from_fn(|lane| weight.lead(strip * LANES + lane));
             s.enter(
                 #[inline(always)]
-                || tile::keep_side(out, leads, side),
+                || keep_side(out, leads, side),
             );
         }
     }

@@ -1,18 +1,21 @@
 //! Matrix multiplication (GEMM), for every form of weight and any number of rows.
 //!
 //! `input` norms and quantizes the activations, and `schedule` cuts the output into tasks. A task
-//! sums in `blocking` and `tile`, in `panel` or in `superblock`, and `epilogue` writes its result. No choice on the
-//! way changes the order in which an output's terms are added, so a row gets the same bits in any
-//! batch.
+//! sums in `blocking` and `micro_kernel`, in `panel` or in `superblock`, and `epilogue` writes its
+//! result. No choice on the way changes the order in which an output's terms are added, so a row
+//! gets the same bits in any batch.
 
+mod accumulate;
 mod blocking;
 mod epilogue;
 pub mod input;
 mod linear;
+mod micro_kernel;
 mod panel;
 mod schedule;
 mod superblock;
 pub mod tile;
+mod unpack;
 
 use std::ops::Range;
 

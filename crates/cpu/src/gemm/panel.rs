@@ -4,7 +4,7 @@
 //! A *panel* is a few chunks of a task's strips, small enough for the L1 cache. The first
 //! tile of rows unpacks it there as it multiplies, which removes all differences between forms,
 //! so the other tiles have no branches. They add the same terms in the same order as those in
-//! `tile.rs`.
+//! `micro_kernel.rs`.
 
 use std::ops::Range;
 use std::sync::atomic::{Ordering, compiler_fence};
@@ -13,10 +13,8 @@ use bytemuck::cast;
 
 use super::blocking::GemmTask;
 use super::input::{self, ChunkScale};
-use super::tile::{
-    RowTiles, STRIPS, for_each_accumulator, load_floats, split_evenly, unpack, with_codec,
-    with_shape,
-};
+use super::tile::{RowTiles, STRIPS, for_each_accumulator, split_evenly, with_codec, with_shape};
+use super::unpack::{load_floats, unpack};
 use crate::simd::{CacheLevel, LANES, LINE, Simd, prefetch, read, repeat};
 use crate::weights::bit_fields::UNIT_OPERANDS;
 use crate::weights::{Codec, PackedWeight};
@@ -102,7 +100,7 @@ pub fn sum<S: Simd>(s: S, task: &GemmTask, totals: &mut [Line], scratch: &mut [L
 /// The most rows in a tile. Sums in 16 bits take registers of their own.
 const fn max_height<S: Simd>(zero_point: u8) -> usize {
     if zero_point == SMALL_ZERO_POINT {
-        S::SUPERBLOCK_ROWS[1]
+        S::SHORT_RUN_ROWS
     } else {
         S::INTEGER_ROWS
     }

@@ -86,7 +86,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
 
     const FLOAT_ROWS: usize = 6;
     const INTEGER_ROWS: usize = if VNNI { 6 } else { 4 };
-    const SUPERBLOCK_ROWS: [usize; 2] = if VNNI { [6, 6] } else { [4, 3] };
+    const SHORT_RUN_ROWS: usize = if VNNI { 6 } else { 3 };
     const WIDE_ROWS: usize = 1;
     const CODE_BIAS: i32 = if VNNI { 0 } else { 128 };
 

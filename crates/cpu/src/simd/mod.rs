@@ -34,8 +34,8 @@ pub trait Simd: Copy + Send + Sync {
     /// case.
     const FLOAT_ROWS: usize;
     const INTEGER_ROWS: usize;
-    /// The same for superblocks: usually, and for runs so short that sums must stay in registers.
-    const SUPERBLOCK_ROWS: [usize; 2] = [Self::INTEGER_ROWS; 2];
+    /// The same where products are added in short runs, which need registers of their own.
+    const SHORT_RUN_ROWS: usize = Self::INTEGER_ROWS;
     /// The most rows for which four strips fit. More rows take one strip at a time.
     const WIDE_ROWS: usize;
     /// What `dot_bytes` subtracts from each code. It is 128 without VNNI.

@@ -39,9 +39,9 @@ struct Panel<'a, V> {
 /// The rows in a tile.
 const fn max_height<S: Simd>(run: usize) -> usize {
     if run == 4 || run == 2 {
-        S::SUPERBLOCK_ROWS[1]
+        S::SHORT_RUN_ROWS
     } else {
-        S::SUPERBLOCK_ROWS[0]
+        S::INTEGER_ROWS
     }
 }
 

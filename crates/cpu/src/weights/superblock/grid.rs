@@ -216,7 +216,7 @@ impl<const TYPE: usize> SuperblockCodec for Grid<TYPE> {
             repeat!(word in [0, 1, 2, 3] {
                 let words_per_lookup = Self::GRID.inputs / 4;
                 let lookup = word / words_per_lookup;
-                if word % words_per_lookup == 0 {
+                if word.is_multiple_of(words_per_lookup) {
                     let low_bytes = read(record.add((first / 2 + lookup / 2) * LINE));
                     let mut indices = s.bit_field(low_bytes, lookup as i32 % 2 * 8, 0xff * HALVES);
                     for bit in 0..Self::HIGH_BITS {
