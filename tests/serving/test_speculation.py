@@ -120,13 +120,27 @@ def test_what_cannot_draft_gets_a_notice(predictable, model, tmp_path):
         (tiny.write(tmp_path / "b", draft_heads.CONFIG, broken), ["mtp"], "hnorm"),
         (predictable, ["mtp", "-pp", 2], "pipeline stages"),
         (model, ["eagle3", "--spec-model", model], "is not an EAGLE-3 head"),
+        (model, ["eagle3", "--spec-model", tmp_path / "missing"], "missing"),
+        (model, ["eagle3"], "needs a head"),
+        (predictable, ["mtp", "--runner", "pooling"], "models that generate"),
         (model, ["dflash"], "only the methods"),
     ]:
         notices = run("plan", folder, "--spec-method", *flags).stderr
         assert "has no effect" in notices and cause in notices
 
 
-def test_a_head_for_another_model_is_refused(predictable, tmp_path):
+def test_a_head_that_does_not_fit_is_left_out(predictable):
+    flags = [predictable, "--max-model-len", 512]
+    [rank] = plan(*flags)["ranks"]
+    flags += ["--kv-cache-memory-bytes", 560 * rank["kv_bytes_per_token"]]
+    with Server(*flags, "--spec-method", "mtp") as server:
+        assert "the draft head does not fit" in server.log()
+        assert complete(server)
+    assert plan(*flags, "--spec-method", "mtp")["ranks"] == plan(*flags)["ranks"]
+
+
+def test_a_head_for_another_model_is_left_out(predictable, tmp_path):
+    [plain] = plan(predictable)["ranks"]
     head = draft_heads.write_eagle3(tmp_path / "head", "specforge")
     config = json.loads((head / "config.json").read_text())
     for change, cause in [
@@ -135,8 +149,13 @@ def test_a_head_for_another_model_is_refused(predictable, tmp_path):
         ({"draft_vocab_size": 100}, "lm_head"),
     ]:
         (head / "config.json").write_text(json.dumps(config | change))
-        assert cause in refusal("serve", predictable, "--spec-model", head)
-    (head / "config.json").write_text(json.dumps(config))
+        result = run("plan", predictable, "--spec-model", head, "--json")
+        assert "has no effect" in result.stderr and cause in result.stderr
+        assert json.loads(result.stdout)["ranks"][0]["weights_bytes"] == plain["weights_bytes"]
+
+
+def test_a_damaged_vocabulary_map_is_refused(predictable, tmp_path):
+    head = draft_heads.write_eagle3(tmp_path / "head", "specforge")
     tensors = load_file(head / "model.safetensors")
     tiny.save(tensors | {"d2t": tensors["d2t"] + 9}, head / "model.safetensors")
     assert "its d2t names the token" in refusal("serve", predictable, "--spec-model", head)

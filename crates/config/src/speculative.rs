@@ -64,7 +64,13 @@ impl SpeculativeConfig {
                 SpeculativeMethod::draft(config)?.into_eagle3(),
                 &["revision", "quantization"][..],
             ),
-            (Some("eagle3"), None) => return Err(config.invalid("model", "an EAGLE-3 head")),
+            (Some("eagle3"), None) => {
+                tracing::info!(
+                    "notice: --speculative-config has no effect: the method \"eagle3\" needs a \
+                     head as its \"model\""
+                );
+                return Ok(None);
+            }
             (Some(_), _) => {
                 tracing::info!(
                     "notice: --speculative-config has no effect: only the methods \"mtp\", \

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use checkpoint::{Checkpoint, Declared, Folder, OnLoad, Quantization};
 use config::{Device, Options, SpeculativeConfig, SpeculativeMethod};
-use models::{DraftHead, Eagle3Config, Task};
-use ops::{Result, Role, Source, Stored, bail, error};
+use models::{Architecture, DraftHead, Eagle3Config, Task};
+use ops::{Error, Result, Role, Source, Stored, bail, error};
 
 use crate::diagnostics::Diagnostics;
 use crate::model::{Model, open_folder};
@@ -31,10 +31,17 @@ impl HeadCheckpoint {
 /// Why speculation is off, although nothing is wrong with the flags.
 type Obstacle = String;
 
-/// Afterwards `options` has the method that runs, or none, with a notice.
+/// What a model gives up with its draft head.
+pub(crate) struct DetachedHead {
+    head: Option<Arc<DraftHead>>,
+    checkpoint: Option<HeadCheckpoint>,
+    inventory: TensorInventory,
+}
+
+/// Afterwards `options` has the method that runs, or none, with a notice. A head changes only the
+/// speed, so one that cannot run never keeps the model from starting.
 pub fn attach(model: &mut Model, options: &mut Options, diagnostics: &mut Diagnostics) {
-    // Validation refuses speculation for a pooling model.
-    if model.architecture.task != Task::Generate || !model.inventory.errors.is_empty() {
+    if !model.inventory.errors.is_empty() {
         return;
     }
     let Some(speculation) = &options.speculation else {
@@ -46,6 +53,9 @@ pub fn attach(model: &mut Model, options: &mut Options, diagnostics: &mut Diagno
     }
     let outcome = match &method {
         SpeculativeMethod::Ngram(_) | SpeculativeMethod::Draft { .. } => return,
+        _ if model.architecture.task != Task::Generate => {
+            Ok(Some("a draft head is for models that generate".into()))
+        }
         _ if options.device != Device::Cpu => Ok(Some("draft heads run only on a CPU".into())),
         _ if options.pipeline_parallel_size > 1 => {
             Ok(Some("a draft head cannot run with pipeline stages".into()))
@@ -78,9 +88,16 @@ pub fn attach(model: &mut Model, options: &mut Options, diagnostics: &mut Diagno
         Ok(Some(obstacle)) => diagnostics.notice(error!(
             "no-effect",
             "--speculative-config has no effect: {obstacle}. The method \"ngram\" works with any \
-             model"
+             model that generates"
         )),
-        Err(error) => diagnostics.error(DraftPlan::blame(error)),
+        Err(cause) => {
+            model.head_checkpoint = None;
+            let message = format!(
+                "--speculative-config has no effect, since its EAGLE-3 head cannot be loaded: {}",
+                cause.message
+            );
+            diagnostics.warning(Error::new(cause.code, message));
+        }
     }
 }
 
@@ -150,7 +167,6 @@ fn attach_eagle3(
     }
     let head = eagle3.build(&model.architecture, model.weights())?;
     model.set_draft_head(Arc::new(head))?;
-    model.draft_to_target()?;
     Ok(None)
 }
 
@@ -163,6 +179,7 @@ impl Model {
         if !inventory.errors.is_empty() {
             return Err(inventory.errors.swap_remove(0));
         }
+        self.draft_to_target(&architecture)?;
         // A head's format is not the model's.
         inventory.quantized_format = self.inventory.quantized_format;
         self.architecture = architecture;
@@ -170,9 +187,26 @@ impl Model {
         Ok(())
     }
 
+    pub(crate) fn detach_draft_head(&mut self) -> DetachedHead {
+        let head = self.architecture.draft_head.take();
+        let checkpoint = self.head_checkpoint.take();
+        let inventory = TensorInventory::take(&self.architecture, self.weights());
+        DetachedHead {
+            head,
+            checkpoint,
+            inventory: std::mem::replace(&mut self.inventory, inventory),
+        }
+    }
+
+    pub(crate) fn restore_draft_head(&mut self, detached: DetachedHead) {
+        self.architecture.draft_head = detached.head;
+        self.head_checkpoint = detached.checkpoint;
+        self.inventory = detached.inventory;
+    }
+
     /// EAGLE-3's `d2t`: what to add to each of the head's tokens to get the model's.
-    fn draft_to_target(&self) -> Result<Option<Stored>> {
-        let vocab_size = self.architecture.draft_vocab_size();
+    fn draft_to_target(&self, architecture: &Architecture) -> Result<Option<Stored>> {
+        let vocab_size = architecture.draft_vocab_size();
         match &self.head_checkpoint {
             Some(head) if head.checkpoint.contains("d2t") => {
                 head.checkpoint.vector("d2t", vocab_size).map(Some)
@@ -183,7 +217,7 @@ impl Model {
 
     /// The model's token for each of its draft head's, unless they are the same.
     pub fn read_draft_tokens(&self) -> Result<Option<Vec<u32>>> {
-        let Some(d2t) = self.draft_to_target()? else {
+        let Some(d2t) = self.draft_to_target(&self.architecture)? else {
             return Ok(None);
         };
         let vocab_size = self.architecture.vocab_size;

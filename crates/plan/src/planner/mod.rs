@@ -2,6 +2,7 @@
 
 mod draft;
 mod hardware;
+mod head_room;
 mod remedies;
 mod report;
 
@@ -68,13 +69,15 @@ impl Planner {
                 diagnostics.attempt(plan.map_err(DraftPlan::blame))?,
             ));
         }
-        Some(Self {
+        let mut planner = Self {
             model,
             tokenizer_folder,
             host,
             draft,
             profiles: RefCell::default(),
-        })
+        };
+        planner.drop_head_if_crowded(options, diagnostics);
+        Some(planner)
     }
 
     pub fn tokenizer_folder(&self) -> &Folder {
