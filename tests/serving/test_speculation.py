@@ -110,6 +110,15 @@ def test_a_head_is_in_the_plan(predictable, tmp_path):
         assert rank["kv_bytes_per_token"] > plain["kv_bytes_per_token"]
 
 
+@pytest.mark.parametrize("method", [{}, {"method": "eagle3"}])
+def test_numbers_may_be_in_quotes(predictable, tmp_path, method):
+    head = draft_heads.write_eagle3(tmp_path / "head", "specforge")
+    settings = method | {"model": str(head), "num_speculative_tokens": "9", "max_model_len": "65536"}
+    notices = run("plan", predictable, "--speculative-config", json.dumps(settings)).stderr
+    assert "num_speculative_tokens has no effect above 7" in notices
+    assert '"max_model_len" in --speculative-config has no effect' in notices
+
+
 def test_what_cannot_draft_gets_a_notice(predictable, model, tmp_path):
     tensors = load_file(predictable / "model.safetensors")
     without = {name: values for name, values in tensors.items() if "layers.4." not in name}

@@ -90,7 +90,7 @@ impl SpeculativeConfig {
             }
         }
         let max_tokens = CHEAP_ROWS - 1;
-        let num_speculative_tokens = config.or("num_speculative_tokens", max_tokens)?;
+        let num_speculative_tokens = count(config, "num_speculative_tokens")?.unwrap_or(max_tokens);
         if num_speculative_tokens > max_tokens {
             tracing::info!("notice: num_speculative_tokens has no effect above {max_tokens}");
         }
@@ -179,9 +179,20 @@ impl SpeculativeMethod {
             model,
             quantization,
             revision: config.get("revision")?,
-            max_model_len: config.get("max_model_len")?,
+            max_model_len: count(config, "max_model_len")?,
         })
     }
+}
+
+/// vLLM also takes a number in quotes, and published command lines have some.
+fn count(config: &Config, key: &str) -> Result<Option<usize>> {
+    let quoted = config.get::<String>(key).ok().flatten();
+    let Some(number) = quoted.and_then(|text| text.parse::<u64>().ok()) else {
+        return config.get(key);
+    };
+    let mut unquoted = config.clone();
+    unquoted.set(key, number.into());
+    unquoted.get(key)
 }
 
 /// The lengths of the n-grams that prompt lookup matches.

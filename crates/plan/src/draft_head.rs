@@ -49,6 +49,17 @@ pub fn attach(model: &mut Model, options: &mut Options, diagnostics: &mut Diagno
     };
     let mut method = speculation.method.clone();
     if is_eagle3_head(&method, options) {
+        if let SpeculativeMethod::Draft {
+            max_model_len: Some(_),
+            ..
+        } = method
+        {
+            diagnostics.notice(error!(
+                "no-effect",
+                "\"max_model_len\" in --speculative-config has no effect: a head has the model's \
+                 context"
+            ));
+        }
         method = method.into_eagle3();
     }
     let outcome = match &method {
