@@ -51,6 +51,11 @@ def test_bench_gaps_and_kernels(model):
     assert re.search(r"\(AWQ\) +\d+ +\d+% +\d+ +\d+%\n$", printed)
 
 
+def test_bench_kernels_drops_no_format_silently():
+    assert "multiple of 256" in refusal("bench", "kernels", "--forms", "AWQ,Q4_K", "--inputs", 128)
+    assert '"Q9" in --forms has no effect' in refusal("bench", "kernels", "--forms", "Q9")
+
+
 def test_bench_scaling(model):
     flags = ["bench", "scaling", model, "--workloads", "2x40:2", "--cores", "1,64", "--rounds", 1]
     # A second for each barrier, against which all else is nothing.

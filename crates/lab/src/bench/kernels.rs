@@ -169,6 +169,23 @@ impl KernelBench {
 
     fn selected_formats(&self) -> Result<Vec<FormatTiming>> {
         let formats = formats(self.outputs, self.inputs);
+        let names: Vec<_> = formats.iter().map(|(name, _)| *name).collect();
+        for part in &self.forms {
+            if names.iter().any(|name| name.contains(part)) {
+                continue;
+            }
+            if Superblock::ALL
+                .iter()
+                .any(|kind| kind.name().contains(part))
+            {
+                bail!(
+                    "bad-flag",
+                    "{part} needs --inputs to be a multiple of {}",
+                    Superblock::INPUTS
+                );
+            }
+            tracing::info!("notice: {part:?} in --forms has no effect: no format has that name");
+        }
         let mut timings = Vec::new();
         for &(name, spec) in &formats {
             let is_selected = match self.forms.as_slice() {
@@ -186,7 +203,6 @@ impl KernelBench {
             }
         }
         if timings.is_empty() {
-            let names: Vec<_> = formats.iter().map(|(name, _)| *name).collect();
             bail!("bad-flag", "--forms matches none of: {}", names.join("; "));
         }
         Ok(timings)
