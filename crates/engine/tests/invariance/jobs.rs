@@ -78,7 +78,8 @@ pub fn run_alone(options: &Options, jobs: &[Job]) -> Vec<Output> {
     results(jobs.chunks(1).flat_map(|job| run(&engine, job)).collect())
 }
 
-/// With the smallest KV cache that the engine accepts, to the nearest 4 KiB.
+/// With the smallest KV cache that the engine accepts and keeps any draft head in, to the nearest
+/// 4 KiB.
 pub fn start_with_smallest_cache(options: &Options) -> Engine {
     let start = |pages: u64| {
         Engine::start(Options {
@@ -88,9 +89,11 @@ pub fn start_with_smallest_cache(options: &Options) -> Engine {
     };
     let mut too_small = 0;
     let mut enough = 1024;
+    let speculates = |engine: Engine| engine.plan().options().speculation.is_some();
+    let should_speculate = options.speculation.is_some() && start(enough).is_ok_and(speculates);
     while enough - too_small > 1 {
         let middle = (too_small + enough) / 2;
-        if start(middle).is_ok() {
+        if start(middle).is_ok_and(|engine| speculates(engine) == should_speculate) {
             enough = middle;
         } else {
             too_small = middle;
