@@ -219,6 +219,7 @@ impl<'a> GroupTasks<'a> {
             .parts
             .iter()
             .all(|part| part.weight.layout.spec.superblock.is_some());
+        self.is_adjacent |= in_superblocks && rows <= superblock::MAX_FUSED_ROWS;
         let wide_tiles = (has_registers || in_superblocks).then_some(wide_tiles);
         let shape = TaskShape::choose(rows, strips.sum(), wide_tiles, threads);
         self.max_task_rows = shape.max_rows;

@@ -13,7 +13,10 @@ use crate::weights::bit_fields::UNIT_OPERANDS;
 use crate::weights::superblock::{Scales, SuperblockCodec, UNITS, record_bytes};
 use crate::workers::Line;
 
-/// The strips take turns, so that memory is read in several streams.
+/// On Zen 5, one stream that is prefetched this far ahead reads a quarter faster than four.
+const PREFETCH_BYTES: usize = 7 << 10;
+
+/// Neighbouring strips are read as one stream.
 #[inline(always)]
 pub fn sum<S: Simd, C: SuperblockCodec, const R: usize>(
     s: S,
@@ -27,29 +30,27 @@ pub fn sum<S: Simd, C: SuperblockCodec, const R: usize>(
     });
     let totals = &mut totals.as_chunks_mut::<STRIPS>().0[..R];
     totals.fill([cast(s.splat(0.0)); STRIPS]);
-    let mut strips = [&[][..]; STRIPS];
-    for (codes, &strip) in strips.iter_mut().zip(task.strips) {
-        *codes = task.weight.codes(strip);
-    }
-    for index in 0..count {
-        let mut inputs = [&rows[0][index]; R];
-        for r in 1..R {
-            inputs[r] = &rows[r][index];
-        }
-        for c in 0..task.strips.len() {
-            let record = &strips[c][index * record_bytes(C::TYPE)..][..record_bytes(C::TYPE)];
-            let next = if index + 1 < count {
-                record.as_ptr_range().end
-            } else {
-                task.next.codes(task.next_strips[c]).as_ptr()
-            };
+    let last_strip = task.strips.iter().copied().fold(0, usize::max);
+    let end = task.weight.codes(last_strip).as_ptr_range().end;
+    let next_tile = task.next.codes(task.next_strips[0]).as_ptr();
+    for (c, &strip) in task.strips.iter().enumerate() {
+        let records = task.weight.codes(strip).chunks_exact(record_bytes(C::TYPE));
+        for (index, record) in records.enumerate() {
+            let mut inputs = [&rows[0][index]; R];
+            for r in 1..R {
+                inputs[r] = &rows[r][index];
+            }
+            let mut ahead = record.as_ptr().wrapping_add(PREFETCH_BYTES);
+            if ahead >= end {
+                ahead = next_tile.wrapping_add(ahead.addr() - end.addr());
+            }
             // SAFETY: the slice is a whole record.
-            unsafe { multiply::<S, C, R>(s, record.as_ptr(), inputs, next, totals, c) };
+            unsafe { multiply::<S, C, R>(s, record.as_ptr(), inputs, ahead, totals, c) };
         }
     }
 }
 
-/// Adds to column `c` of `totals`, and prefetches a record from `next` on.
+/// Adds to column `c` of `totals`, and prefetches a record's length from `next` on.
 ///
 /// # Safety
 ///
@@ -70,7 +71,8 @@ unsafe fn multiply<S: Simd, C: SuperblockCodec, const R: usize>(
     let scales = scales.as_mut_ptr();
     // SAFETY: the caller's promise. Only the scales that `unpack` writes are read.
     unsafe {
-        let shared = C::shared(s, record);
+        let codes = record.add(C::CODES_START);
+        let shared = C::shared(s, codes);
         Scales::unpack::<S, C>(s, record, shared, scales);
         let mut sums = zeros;
         for unit in 0..UNITS {
@@ -83,7 +85,7 @@ unsafe fn multiply<S: Simd, C: SuperblockCodec, const R: usize>(
             let mut products = zeros;
             C::unpack(
                 s,
-                record,
+                codes,
                 shared,
                 unit,
                 #[inline(always)]

@@ -16,6 +16,9 @@ use crate::simd::Simd;
 use crate::weights::superblock::{Unpack, unpack, with_superblock};
 use crate::workers::Line;
 
+/// The most rows that the fused kernel takes, at any level.
+pub const MAX_FUSED_ROWS: usize = 8;
+
 /// Fills `totals` with [`STRIPS`] vectors a row.
 pub fn sum<S: Simd>(
     s: S,

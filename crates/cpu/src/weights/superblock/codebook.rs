@@ -33,17 +33,17 @@ impl<const TYPE: usize> SuperblockCodec for Codebook<TYPE> {
     #[inline(always)]
     unsafe fn unpack<S: Simd>(
         s: S,
-        record: *const u8,
+        codes: *const u8,
         _: S::V,
         unit: usize,
         mut take: impl FnMut(usize, S::V),
     ) {
         let table = cast(const { operands(Self::TYPE, Self::ZERO) });
-        let lines = record.wrapping_add(unit * 4 * LINE);
+        let lines = codes.wrapping_add(unit * 4 * LINE);
         repeat!(index in [0, 1, 2, 3, 4, 5, 6, 7] {
-            // SAFETY: the unit's lines are within the record.
-            let codes = unsafe { bit_fields::unpack(s, 4, lines, index) };
-            take(index, s.look_up(table, codes));
+            // SAFETY: the unit's lines are within the codes.
+            let indices = unsafe { bit_fields::unpack(s, 4, lines, index) };
+            take(index, s.look_up(table, indices));
         });
     }
 }

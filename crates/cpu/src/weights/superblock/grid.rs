@@ -1,7 +1,7 @@
 //! The IQ types below four bits, which store signs and the indices of a grid's points.
 //!
 //! A *lookup* takes two indices a lane, of points that are eight inputs apart. With the signs, it
-//! gives *nibble words*, which have the 4-bit codes of two operands. A record has these lines:
+//! gives *nibble words*, which have the 4-bit codes of two operands. A record's codes have these lines:
 //!
 //! - The indices' low bytes, for two lookups a line.
 //! - For each higher bit of the indices, lines with that bit for sixteen lookups.
@@ -99,14 +99,14 @@ impl<const TYPE: usize> Grid<TYPE> {
     ///
     /// As for `unpack`.
     #[inline(always)]
-    unsafe fn signs<S: Simd>(s: S, record: *const u8, unit: usize) -> S::V {
+    unsafe fn signs<S: Simd>(s: S, codes: *const u8, unit: usize) -> S::V {
         let line = if let Signs::Shared(_) = Self::SIGNS {
             0
         } else {
             unit
         };
-        // SAFETY: the line is within the record.
-        let stored = unsafe { read(record.add((Self::SIGNS_START + line) * LINE)) };
+        // SAFETY: the line is within the codes.
+        let stored = unsafe { read(codes.add((Self::SIGNS_START + line) * LINE)) };
         match Self::SIGNS {
             Signs::Free => stored,
             Signs::Even => {
@@ -175,15 +175,15 @@ impl<const TYPE: usize> SuperblockCodec for Grid<TYPE> {
     }
 
     #[inline(always)]
-    unsafe fn shared<S: Simd>(s: S, record: *const u8) -> S::V {
-        let signs = record.wrapping_add(Self::SIGNS_START * LINE);
+    unsafe fn shared<S: Simd>(s: S, codes: *const u8) -> S::V {
+        let signs = codes.wrapping_add(Self::SIGNS_START * LINE);
         if !Self::HAS_SPARE_BITS {
-            // SAFETY: the line is within the record.
+            // SAFETY: the line is within the codes.
             return s.bit_field(unsafe { read(signs) }, 0, !SIGN_BITS);
         }
         let mut spare = s.splat_bits(0);
         for unit in 0..UNITS {
-            // SAFETY: the line is within the record.
+            // SAFETY: the line is within the codes.
             let line = unsafe { read(signs.add(unit * LINE)) };
             let shift = SPARE_SHIFTS[unit];
             spare = s.or(spare, s.bit_field(line, shift, SPARE_BITS >> shift));
@@ -194,21 +194,21 @@ impl<const TYPE: usize> SuperblockCodec for Grid<TYPE> {
     #[inline(always)]
     unsafe fn unpack<S: Simd>(
         s: S,
-        record: *const u8,
+        codes: *const u8,
         shared: S::V,
         unit: usize,
         mut take: impl FnMut(usize, S::V),
     ) {
         let levels = cast(const { codebook::operands(Self::TYPE, Self::ZERO) });
         let first = unit * Self::UNIT_LOOKUPS;
-        // SAFETY: every line is within the record.
+        // SAFETY: every line is within the codes.
         unsafe {
-            let signs = Self::signs(s, record, unit);
+            let signs = Self::signs(s, codes, unit);
             let mut high_bits = [shared; 3];
             for bit in 0..Self::HIGH_BITS {
                 if !Self::HAS_SPARE_BITS {
                     let line = Self::HIGH_START + bit * Self::LOOKUPS / 16 + first / 16;
-                    high_bits[bit] = read(record.add(line * LINE));
+                    high_bits[bit] = read(codes.add(line * LINE));
                 }
                 high_bits[bit] = s.shift_right(high_bits[bit], (first % 16) as u32);
             }
@@ -217,7 +217,7 @@ impl<const TYPE: usize> SuperblockCodec for Grid<TYPE> {
                 let words_per_lookup = Self::GRID.inputs / 4;
                 let lookup = word / words_per_lookup;
                 if word.is_multiple_of(words_per_lookup) {
-                    let low_bytes = read(record.add((first / 2 + lookup / 2) * LINE));
+                    let low_bytes = read(codes.add((first / 2 + lookup / 2) * LINE));
                     let mut indices = s.bit_field(low_bytes, lookup as i32 % 2 * 8, 0xff * HALVES);
                     for bit in 0..Self::HIGH_BITS {
                         let shift = lookup as i32 - 8 - bit as i32;

@@ -32,14 +32,14 @@ impl<const TYPE: usize> SuperblockCodec for Integers<TYPE> {
     #[inline(always)]
     unsafe fn unpack<S: Simd>(
         s: S,
-        record: *const u8,
+        codes: *const u8,
         _: S::V,
         unit: usize,
         mut take: impl FnMut(usize, S::V),
     ) {
-        let lines = record.wrapping_add(unit * Self::BITS * LINE);
+        let lines = codes.wrapping_add(unit * Self::BITS * LINE);
         repeat!(index in [0, 1, 2, 3, 4, 5, 6, 7] {
-            // SAFETY: the unit's lines are within the record.
+            // SAFETY: the unit's lines are within the codes.
             take(index, unsafe { bit_fields::unpack(s, Self::BITS, lines, index) });
         });
     }

@@ -1,8 +1,9 @@
 //! Weights with scales in two levels, at the size that they have in a file.
 //!
-//! A *record* is one superblock of a strip. It has lines of codes, then lines of the groups'
-//! scales, and last the superblock's scale and offset in f16. A [`SuperblockCodec`] says how its
-//! codes become operands, and the kernels do the rest alike for all types.
+//! A *record* is one superblock of a strip. It has lines of the groups' scales, the superblock's
+//! offset and scale in f16, and then lines of codes. That is the order in which they are read, which
+//! the hardware's prefetcher needs. A [`SuperblockCodec`] says how codes become operands, and the
+//! kernels do the rest alike for all types.
 
 mod codebook;
 mod grid;
@@ -30,7 +31,7 @@ pub const OPERANDS: usize = Superblock::INPUTS / 4;
 /// into halves of a lane, stay where they are.
 pub const INPUT_ORDER: [usize; 16] = [0, 1, 8, 9, 2, 3, 10, 11, 4, 5, 12, 13, 6, 7, 14, 15];
 
-/// A lane's part of a record's lines. No type has more.
+/// A lane's part of a record's codes. No type has more.
 type Words = [u32; OPERANDS];
 
 pub trait SuperblockCodec {
@@ -38,9 +39,9 @@ pub trait SuperblockCodec {
     /// The operand that stands for zero, and the largest.
     const ZERO: u8;
     const MAX: u8;
-    /// The lines before the scales.
     const CODE_LINES: usize;
-    /// Whether the scales lie among those lines instead.
+    const CODES_START: usize = record_bytes(Self::TYPE) - Self::CODE_LINES * LINE;
+    /// Whether the groups' scales lie among the codes.
     const HIDES_SCALES: bool = false;
 
     /// `scales` is the first word of the packed scales.
@@ -50,10 +51,10 @@ pub trait SuperblockCodec {
     ///
     /// # Safety
     ///
-    /// `record` must be readable for a record of this type, and `unit` below [`UNITS`].
+    /// `codes` must be readable for [`Self::CODE_LINES`], and `unit` below [`UNITS`].
     unsafe fn unpack<S: Simd>(
         s: S,
-        record: *const u8,
+        codes: *const u8,
         shared: S::V,
         unit: usize,
         take: impl FnMut(usize, S::V),
@@ -65,7 +66,7 @@ pub trait SuperblockCodec {
     ///
     /// As for `unpack`.
     #[inline(always)]
-    unsafe fn shared<S: Simd>(s: S, _record: *const u8) -> S::V {
+    unsafe fn shared<S: Simd>(s: S, _codes: *const u8) -> S::V {
         s.splat_bits(0)
     }
 }
@@ -123,7 +124,7 @@ fn pack_records<C: SuperblockCodec>(weight: &Weight, strip: &mut [u8]) {
             let index = lane * weight.spec.superblocks() + column;
             let first_scales = scales::pack::<C>(weight, index, lane, record);
             C::pack(&weight.codes.as_chunks().0[index], first_scales, &mut words);
-            for (line, word) in record.chunks_exact_mut(LINE).zip(&words[..C::CODE_LINES]) {
+            for (line, word) in record[C::CODES_START..].chunks_exact_mut(LINE).zip(words) {
                 line.as_chunks_mut().0[lane] = word.to_le_bytes();
             }
         }

@@ -5,9 +5,9 @@
 //! that ends half-way through a line, the line takes a byte for each half.
 
 use bytemuck::{Pod, Zeroable};
-use ops::{Float, Superblock, Weight};
+use ops::{Float, Weight};
 
-use super::{SuperblockCodec, record_bytes};
+use super::SuperblockCodec;
 use crate::simd::{LANES, LINE, Simd, read, repeat};
 
 const MAX_GROUPS: usize = 16;
@@ -54,8 +54,8 @@ impl Fields {
 }
 
 /// Where the superblock's scales lie. Its offsets, if it has any, come just before.
-const fn super_scales_start(superblock: Superblock) -> usize {
-    record_bytes(superblock) - HALF_LINE
+const fn super_scales_start<C: SuperblockCodec>() -> usize {
+    C::CODES_START - HALF_LINE
 }
 
 /// Writes one lane's scales, from superblock `index` of a weight. Returns their first word.
@@ -77,14 +77,14 @@ pub fn pack<C: SuperblockCodec>(
     if !C::HIDES_SCALES {
         for start in (0..fields.bytes).step_by(2) {
             let width = (fields.bytes - start).min(2);
-            let line = &mut record[(C::CODE_LINES + start / 2) * LINE..];
+            let line = &mut record[start / 2 * LINE..];
             for (half, stream) in streams.iter().enumerate() {
                 line[(2 * lane + half) * width..][..width]
                     .copy_from_slice(&stream[start..][..width]);
             }
         }
     }
-    let start = super_scales_start(C::TYPE) + 2 * lane;
+    let start = super_scales_start::<C>() + 2 * lane;
     Float::F16.encode_into(&[weight.super_scales[index]], &mut record[start..]);
     if let Some(&offset) = weight.super_offsets.get(index) {
         Float::F16.encode_into(&[offset], &mut record[start - HALF_LINE..]);
@@ -130,20 +130,19 @@ impl<V: Pod> Scales<V> {
         unsafe {
             let mut lines = [shared; 4];
             if !C::HIDES_SCALES {
-                let first = record.add(C::CODE_LINES * LINE);
                 for line in 0..fields.bytes / 2 {
-                    lines[line] = read(first.add(line * LINE));
+                    lines[line] = read(record.add(line * LINE));
                 }
                 if fields.bytes % 2 == 1 {
                     let bytes =
-                        s.widen_halves(read::<[u16; LANES]>(first.add(fields.bytes / 2 * LINE)));
+                        s.widen_halves(read::<[u16; LANES]>(record.add(fields.bytes / 2 * LINE)));
                     lines[fields.bytes / 2] = s.or(
                         s.bit_field(bytes, 0, 0xff),
                         s.bit_field(bytes, -8, 0xff << 16),
                     );
                 }
             }
-            let super_scales = record.add(super_scales_start(C::TYPE));
+            let super_scales = record.add(super_scales_start::<C>());
             let scale = s.widen_f16(read(super_scales));
             (*out).scale = scale;
             (*out).offset = if has_offsets {

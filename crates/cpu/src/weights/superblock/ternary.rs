@@ -44,7 +44,7 @@ impl<const TYPE: usize> SuperblockCodec for Base3<TYPE> {
     #[inline(always)]
     unsafe fn unpack<S: Simd>(
         s: S,
-        record: *const u8,
+        codes: *const u8,
         _: S::V,
         unit: usize,
         mut take: impl FnMut(usize, S::V),
@@ -52,8 +52,8 @@ impl<const TYPE: usize> SuperblockCodec for Base3<TYPE> {
         let three = s.splat_bits(0x0003_0003);
         repeat!(index in [0, 1, 2, 3, 4, 5, 6, 7] {
             let (line, power) = PLACES[(unit * UNIT_OPERANDS + index) % OPERANDS];
-            // SAFETY: the line is within the record.
-            let line = unsafe { read(record.add(line * LINE)) };
+            // SAFETY: the line is within the codes.
+            let line = unsafe { read(codes.add(line * LINE)) };
             let even = s.mul_halves_low(line, s.splat_bits(power << 8));
             let odd = s.mul_halves_low(s.bit_field(line, 0, 0xff00_ff00), s.splat_bits(power));
             let odd_digits = s.shift_left(s.mul_halves_high(odd, three), 8);

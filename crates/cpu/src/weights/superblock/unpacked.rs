@@ -37,7 +37,9 @@ pub fn unpack<S: Simd, C: SuperblockCodec>(
         #[inline(always)]
         // SAFETY: `record` is a whole one, and there are that many units.
         move || unsafe {
-            let shared = C::shared(s, record);
+            let codes = record.add(C::CODES_START);
+            let shared = C::shared(s, codes);
+            Scales::unpack::<S, C>(s, record, shared, &raw mut out.scales);
             for (unit, operands) in out
                 .operands
                 .as_chunks_mut::<UNIT_OPERANDS>()
@@ -53,14 +55,13 @@ pub fn unpack<S: Simd, C: SuperblockCodec>(
                 }
                 C::unpack(
                     s,
-                    record,
+                    codes,
                     shared,
                     unit,
                     #[inline(always)]
                     |index, operand| operands[index] = operand,
                 );
             }
-            Scales::unpack::<S, C>(s, record, shared, &raw mut out.scales);
         },
     )
 }
