@@ -15,20 +15,23 @@ mod tokens;
 mod types;
 mod vocabulary;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 pub use adapter::GgufAdapter;
 pub use choice::choose;
 use ops::Result;
 use serde_json::Value;
 
+use self::tokens::GgufVocab;
 use crate::Config;
 use crate::containers::Contents;
 use crate::file::File;
 
 pub struct Gguf {
     /// From the first shard.
-    metadata: Config,
+    metadata: Arc<Config>,
+    /// Three of the generated files need it.
+    vocab: OnceLock<Result<GgufVocab>>,
     config: Value,
     pub contents: Contents,
     /// Present if the file is one. It then has no config and no contents.
@@ -65,7 +68,8 @@ impl Gguf {
         {
             return Ok(Self {
                 adapter: Some(GgufAdapter::new(metadata.clone(), &shards, stored)?),
-                metadata,
+                metadata: metadata.into(),
+                vocab: OnceLock::new(),
                 config: Value::Null,
                 contents: Contents::default(),
             });
@@ -77,7 +81,8 @@ impl Gguf {
         // The model is sound without a head that is not understood.
         tensors.extend(tensors::rename(family, &hf_config, mtp).unwrap_or_default());
         Ok(Self {
-            metadata,
+            metadata: metadata.into(),
+            vocab: OnceLock::new(),
             config,
             adapter: None,
             contents: Contents {
@@ -102,12 +107,17 @@ impl Gguf {
             .is_some_and(|model| model == "t5")
     }
 
+    fn vocab(&self) -> Result<&GgufVocab> {
+        let vocab = self.vocab.get_or_init(|| GgufVocab::read(&self.metadata));
+        vocab.as_ref().map_err(Clone::clone)
+    }
+
     /// Generates one of the files that [`Self::has`] lists.
     pub fn text(&self, name: &str) -> Result<String> {
         let json = match name {
-            "tokenizer.json" => vocabulary::tokenizer(&self.metadata)?,
-            "tokenizer_config.json" => vocabulary::tokenizer_config(&self.metadata)?,
-            "generation_config.json" => vocabulary::generation_config(&self.metadata)?,
+            "tokenizer.json" => return vocabulary::tokenizer(self.vocab()?),
+            "tokenizer_config.json" => vocabulary::tokenizer_config(self.vocab()?),
+            "generation_config.json" => vocabulary::generation_config(self.vocab()?)?,
             _ => self.config.clone(),
         };
         Ok(json.to_string())

@@ -2,6 +2,7 @@
 //! the model's name.
 
 use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
 
 use ops::Result;
 
@@ -62,8 +63,8 @@ impl GgufToken {
     }
 }
 
-pub struct GgufVocab<'a> {
-    metadata: &'a Config,
+pub struct GgufVocab {
+    pub metadata: Arc<Config>,
     /// The kind of tokenizer, such as `gpt2`. Empty if the file has none.
     pub model: String,
     /// The name of a BPE tokenizer's pre-tokenizer.
@@ -79,8 +80,8 @@ pub struct GgufVocab<'a> {
     name: String,
 }
 
-impl<'a> GgufVocab<'a> {
-    pub fn read(metadata: &'a Config) -> Result<Self> {
+impl GgufVocab {
+    pub fn read(metadata: &Arc<Config>) -> Result<Self> {
         let model = metadata.or(MODEL, String::new())?;
         let pre = match metadata.or(PRE, String::new())? {
             _ if model == "gemma4" || model == "whitespace" => model.clone(),
@@ -109,7 +110,7 @@ impl<'a> GgufVocab<'a> {
         }
         let ids = tokens.iter().enumerate().rev();
         let mut vocab = Self {
-            metadata,
+            metadata: metadata.clone(),
             model,
             pre,
             ids: ids.map(|(id, token)| (token.text.clone(), id)).collect(),

@@ -1,13 +1,15 @@
 //! The tokenizer models that list their merges: `gpt2`, `gemma4` and `whitespace`.
 
 use ops::Result;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{FIX, Pipeline, splits};
 use crate::Config;
 use crate::gguf::tokens::{GgufVocab, PRE};
+use crate::tokenizer::merges::Merge;
 use crate::tokenizer::pipeline;
 
+const MERGES: &str = "tokenizer.ggml.merges";
 const PREPEND_SCHEME: &str = "tokenizer.ggml.metaspace.prepend_scheme";
 
 /// These add BOS unless the file says otherwise.
@@ -41,7 +43,7 @@ const METASPACE: &[&str] = &["domyn-small", "mmbert", "sarvam-moe"];
 /// Older files do not record these tokenizers' normalizer.
 const NFC: &[&str] = &["deepseek-r1-qwen", "qwen2"];
 
-pub fn convert(metadata: &Config, vocab: &GgufVocab) -> Result<Pipeline> {
+pub fn convert<'a>(metadata: &'a Config, vocab: &GgufVocab) -> Result<Pipeline<'a>> {
     let pre = vocab.pre.as_str();
     let Some(regexes) = splits::regexes(pre) else {
         let expected = format!("one that llama.cpp knows, such as llama-bpe or qwen2{FIX}");
@@ -62,14 +64,13 @@ pub fn convert(metadata: &Config, vocab: &GgufVocab) -> Result<Pipeline> {
             "type": "BPE",
             "ignore_merges": LIKE_LLAMA3.contains(&pre) || IGNORE_MERGES.contains(&pre),
         }),
+        merges: Some(merges(metadata, vocab)?),
         nfc: NFC.contains(&pre),
         add_bos: LIKE_LLAMA3.contains(&pre) || pre == "chameleon",
         add_sep: LIKE_ROBERTA.contains(&pre),
         always_adds_bos: LIKE_GEMMA4.contains(&pre),
         ..Pipeline::default()
     };
-    // `json!` would copy them.
-    converted.model["merges"] = merges(metadata, vocab)?;
     if LIKE_GEMMA4.contains(&pre) || METASPACE.contains(&pre) {
         use_metaspace(&mut converted, metadata, pre)?;
         return Ok(converted);
@@ -116,14 +117,25 @@ fn use_metaspace(converted: &mut Pipeline, metadata: &Config, pre: &str) -> Resu
 }
 
 /// The library refuses a merge that is not of two tokens into a third. llama.cpp loads such files.
-fn merges(metadata: &Config, vocab: &GgufVocab) -> Result<Value> {
-    let lines: Vec<String> = metadata.or("tokenizer.ggml.merges", Vec::new())?;
-    let pairs = lines.iter().filter_map(|line| {
+fn merges<'a>(metadata: &'a Config, vocab: &GgufVocab) -> Result<Vec<Merge<'a>>> {
+    let Some(lines) = metadata.raw(MERGES) else {
+        return Ok(Vec::new());
+    };
+    let invalid = || metadata.invalid(MERGES, "a list of strings");
+    let mut merges = Vec::new();
+    let mut joined = String::new();
+    for line in lines.as_array().ok_or_else(invalid)? {
+        let line = line.as_str().ok_or_else(invalid)?;
         // The left token may be a space itself.
-        let (space, _) = line.char_indices().skip(1).find(|&(_, c)| c == ' ')?;
+        let Some((space, _)) = line.char_indices().skip(1).find(|&(_, c)| c == ' ') else {
+            continue;
+        };
         let pair = [&line[..space], &line[space + 1..]];
-        let is_whole = pair.iter().all(|text| vocab.has(text)) && vocab.has(&pair.concat());
-        is_whole.then(|| Value::from(&pair[..]))
-    });
-    Ok(pairs.collect())
+        joined.clear();
+        joined.extend(pair);
+        if pair.iter().all(|text| vocab.has(text)) && vocab.has(&joined) {
+            merges.push(pair);
+        }
+    }
+    Ok(merges)
 }

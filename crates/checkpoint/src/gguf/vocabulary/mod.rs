@@ -2,6 +2,7 @@
 //! metadata.
 
 mod bpe;
+mod json;
 mod sentencepiece;
 mod splits;
 #[cfg(test)]
@@ -13,6 +14,7 @@ use serde_json::{Value, json};
 
 use super::tokens::{GgufVocab, MODEL, UNKNOWN, USER_DEFINED};
 use crate::Config;
+use crate::tokenizer::merges::Merge;
 use crate::tokenizer::pipeline::{self, Template};
 
 const FIX: &str = "; otherwise name a folder that has tokenizer.json with --tokenizer";
@@ -21,11 +23,13 @@ const STRIP_ACCENTS: &str = "tokenizer.ggml.normalizer.strip_accents";
 
 /// What follows from a tokenizer's model. The flags are defaults for keys that a file leaves out.
 #[derive(Default)]
-struct Pipeline {
+struct Pipeline<'a> {
     normalizers: Vec<Value>,
     pre_tokenizers: Vec<Value>,
     /// Without a `vocab`, it gets each token's id.
     model: Value,
+    /// Present for BPE.
+    merges: Option<Vec<Merge<'a>>>,
     decoder: Value,
     /// Present if no key changes it.
     post_processor: Option<Value>,
@@ -38,13 +42,13 @@ struct Pipeline {
     always_adds_bos: bool,
 }
 
-pub fn tokenizer(metadata: &Config) -> Result<Value> {
-    let vocab = GgufVocab::read(metadata)?;
+pub fn tokenizer(vocab: &GgufVocab) -> Result<String> {
+    let metadata = &*vocab.metadata;
     let mut converted = match &*vocab.model {
-        "gpt2" | "gemma4" | "whitespace" => bpe::convert(metadata, &vocab)?,
-        "llama" => sentencepiece::bpe(metadata, &vocab)?,
-        "t5" => sentencepiece::unigram(metadata, &vocab)?,
-        "bert" => wordpiece::convert(metadata, &vocab)?,
+        "gpt2" | "gemma4" | "whitespace" => bpe::convert(metadata, vocab)?,
+        "llama" => sentencepiece::bpe(metadata, vocab)?,
+        "t5" => sentencepiece::unigram(metadata, vocab)?,
+        "bert" => wordpiece::convert(metadata, vocab)?,
         _ => {
             let expected = format!("gpt2, llama, gemma4, bert, t5 or whitespace{FIX}");
             return Err(metadata.invalid(MODEL, &expected));
@@ -52,23 +56,19 @@ pub fn tokenizer(metadata: &Config) -> Result<Value> {
     };
     let post_processor = match converted.post_processor.take() {
         Some(fixed) => fixed,
-        None => post_processor(metadata, &vocab, &converted)?,
+        None => post_processor(metadata, vocab, &converted)?,
     };
-    let mut normalizers = unicode_normalizers(metadata, &vocab, &converted)?;
+    let mut normalizers = unicode_normalizers(metadata, vocab, &converted)?;
     normalizers.extend(converted.normalizers);
     let pre_tokenizers = Some(converted.pre_tokenizers).filter(|steps| !steps.is_empty());
-    let mut file = json!({
+    let mut steps = json!({
         "normalizer": (!normalizers.is_empty()).then(|| pipeline::normalizers(normalizers)),
         "pre_tokenizer": pre_tokenizers.map(pipeline::pre_tokenizers),
         "post_processor": post_processor,
         "decoder": converted.decoder,
     });
-    file["added_tokens"] = added_tokens(&vocab);
-    file["model"] = converted.model;
-    if file["model"]["vocab"].is_null() {
-        file["model"]["vocab"] = json!(vocab.ids);
-    }
-    Ok(file)
+    steps["added_tokens"] = added_tokens(vocab);
+    json::write(&steps, &converted.model, vocab, converted.merges.as_deref())
 }
 
 /// The converter records these steps of the model's own tokenizer.
@@ -136,14 +136,13 @@ fn post_processor(metadata: &Config, vocab: &GgufVocab, defaults: &Pipeline) -> 
     Ok(template.post_processor())
 }
 
-pub fn tokenizer_config(metadata: &Config) -> Result<Value> {
-    let vocab = GgufVocab::read(metadata)?;
+pub fn tokenizer_config(vocab: &GgufVocab) -> Value {
     let mut config = json!({
         "bos_token": vocab.text("bos"),
         "eos_token": vocab.text("eos"),
         "unk_token": vocab.text("unknown"),
         "pad_token": vocab.text("padding"),
-        "chat_template": chat_templates(metadata),
+        "chat_template": chat_templates(&vocab.metadata),
     });
     let others = [
         ("sep_token", "seperator"),
@@ -155,7 +154,7 @@ pub fn tokenizer_config(metadata: &Config) -> Result<Value> {
     for (key, id) in others.chain(vocab.fim_ids.iter().copied()) {
         config[key] = vocab.tokens[id].text.as_str().into();
     }
-    Ok(config)
+    config
 }
 
 /// One template, or a list of named ones. As in llama.cpp, `tool_use` stands in for a missing
@@ -177,7 +176,7 @@ fn chat_templates(metadata: &Config) -> Option<Value> {
     })
 }
 
-pub fn generation_config(metadata: &Config) -> Result<Value> {
+pub fn generation_config(vocab: &GgufVocab) -> Result<Value> {
     let keys = [
         ("temp", "temperature"),
         ("top_k", "top_k"),
@@ -187,7 +186,7 @@ pub fn generation_config(metadata: &Config) -> Result<Value> {
         ("mirostat", "mirostat"),
         ("xtc_probability", "xtc_probability"),
     ];
-    let vocab = GgufVocab::read(metadata)?;
+    let metadata = &vocab.metadata;
     let mut suppressed = metadata.get::<Vec<i64>>("tokenizer.ggml.suppress_tokens")?;
     if let Some(ids) = &mut suppressed {
         ids.retain(|id| (0..vocab.tokens.len() as i64).contains(id));

@@ -23,7 +23,7 @@ fn scores(metadata: &Config, vocab: &GgufVocab) -> Result<Vec<f64>> {
     Ok(scores)
 }
 
-pub fn bpe(metadata: &Config, vocab: &GgufVocab) -> Result<Pipeline> {
+pub fn bpe<'a>(metadata: &Config, vocab: &'a GgufVocab) -> Result<Pipeline<'a>> {
     let has_prefix = metadata.or(ADD_SPACE_PREFIX, true)?;
     let tokens = vocab.tokens.iter().zip(scores(metadata, vocab)?);
     let normal = tokens.filter(|(token, _)| token.token_type == NORMAL);
@@ -32,18 +32,18 @@ pub fn bpe(metadata: &Config, vocab: &GgufVocab) -> Result<Pipeline> {
         normalizers: pipeline::escape_spaces(has_prefix),
         model: json!({
             "type": "BPE",
-            "merges": merges::by_score(scored, |text| vocab.has(text)),
             "byte_fallback": true,
             "unk_token": vocab.text("unknown"),
             "fuse_unk": true,
         }),
+        merges: Some(merges::by_score(scored, |text| vocab.has(text))),
         decoder: pipeline::sentencepiece_decoder(has_prefix),
         add_bos: true,
         ..Pipeline::default()
     })
 }
 
-pub fn unigram(metadata: &Config, vocab: &GgufVocab) -> Result<Pipeline> {
+pub fn unigram(metadata: &Config, vocab: &GgufVocab) -> Result<Pipeline<'static>> {
     let has_prefix = metadata.or(ADD_SPACE_PREFIX, false)?;
     let mut normalizers = Vec::from_iter(precompiled(metadata)?);
     if metadata.or("tokenizer.ggml.remove_extra_whitespaces", false)? {

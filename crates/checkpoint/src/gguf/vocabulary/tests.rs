@@ -2,22 +2,24 @@ use serde_json::{Value, json};
 use tokenizers::Tokenizer;
 
 use crate::Config;
+use crate::gguf::tokens::GgufVocab;
 use crate::tokenizer::pipeline::byte_level_name;
 
 /// `keys` follow `tokenizer.ggml.`.
-fn metadata(keys: &Value) -> Config {
+fn vocab(keys: &Value) -> GgufVocab {
     let entries = keys.as_object().unwrap().iter();
     let entries = entries.map(|(key, value)| (format!("tokenizer.ggml.{key}"), value.clone()));
-    Config::new("a.gguf", Value::Object(entries.collect())).unwrap()
+    let metadata = Config::new("a.gguf", Value::Object(entries.collect()));
+    GgufVocab::read(&metadata.unwrap().into()).unwrap()
 }
 
 fn load(keys: &Value) -> Tokenizer {
-    let file = super::tokenizer(&metadata(keys)).unwrap();
-    file.to_string().parse().unwrap()
+    let file = super::tokenizer(&vocab(keys)).unwrap();
+    file.parse().unwrap()
 }
 
 fn refusal(keys: &Value) -> String {
-    super::tokenizer(&metadata(keys)).unwrap_err().to_string()
+    super::tokenizer(&vocab(keys)).unwrap_err().to_string()
 }
 
 fn tokens(keys: &Value, text: &str) -> String {
@@ -226,9 +228,24 @@ fn what_is_not_understood_is_refused_by_name() {
 #[test]
 fn a_tool_use_template_stands_in_for_the_default() {
     let keys = json!({"tokenizer.chat_template.tool_use": "T", "tokenizer.chat_template.rag": "R"});
-    let config = super::tokenizer_config(&Config::new("a.gguf", keys).unwrap()).unwrap();
+    let metadata = Config::new("a.gguf", keys).unwrap();
+    let config = super::tokenizer_config(&GgufVocab::read(&metadata.into()).unwrap());
     let templates = config["chat_template"].as_array().unwrap();
     for (name, template) in [("default", "T"), ("tool_use", "T"), ("rag", "R")] {
         assert!(templates.contains(&json!({"name": name, "template": template})));
     }
+}
+
+#[test]
+fn tokens_are_written_once_and_in_order() {
+    let keys = json!({
+        "model": "gpt2",
+        "pre": "gpt-2",
+        "tokens": ["b", "a", "\"", "a", "ab", "c"],
+        "merges": ["a b", "a c", "ab"],
+    });
+    let file = super::tokenizer(&vocab(&keys)).unwrap();
+    let tables = r#""vocab":{"b":0,"a":1,"\"":2,"ab":4,"c":5},"merges":[["a","b"]]"#;
+    assert!(file.contains(tables), "{file}");
+    assert!(refusal(&with(&keys, "merges", [1])).contains("a list of strings"));
 }

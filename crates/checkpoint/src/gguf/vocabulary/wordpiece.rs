@@ -8,7 +8,7 @@ use crate::Config;
 use crate::gguf::tokens::GgufVocab;
 use crate::tokenizer::pipeline::{self, Template};
 
-pub fn convert(metadata: &Config, vocab: &GgufVocab) -> Result<Pipeline> {
+pub fn convert(metadata: &Config, vocab: &GgufVocab) -> Result<Pipeline<'static>> {
     let lowercase = metadata.or(LOWERCASE, true)?;
     let token = |role: &str| -> Result<_> {
         let id = vocab.require_id(role)?;
