@@ -94,6 +94,16 @@ def test_weights_as_stored_are_cached_and_outlive_their_entry(large_enough, cach
         assert [*answers, server.scores(tokens)] == [expected] * 6
 
 
+def test_a_bad_tokenizer_is_named_whether_or_not_the_weights_are_cached(tmp_path, cache):
+    folder = tiny.write(tmp_path / "model")
+    start(folder)
+    (folder / "tokenizer.json").write_text("{}")
+    for flags in [[], ["--no-cache"]]:
+        command = [BINARY, "complete", folder, "a", "-q", "int4", *flags]
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        assert result.returncode != 0 and "tokenizer.json cannot be read" in result.stderr
+
+
 def test_a_cache_that_cannot_be_written(model, cache):
     cache.write_text("a file, where a folder should be")
     assert start(model) == start(model) == start(model, "--no-cache")

@@ -1,13 +1,17 @@
 //! Start-up: plan from headers, and only then load the weights and start the engine cores.
 
+use std::panic::resume_unwind;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use config::{Options, SpeculativeMethod};
-use executor::{Executor, handshake, load};
+use executor::{Executor, handshake, is_cached, load};
 use models::Architecture;
 use ops::{Bytes, Result, bail};
-use plan::{Diagnostics, GenerationDefaults, Plan, PlanReport, Planner, TextProcessor, device};
+use plan::pooling::UnloadedPooler;
+use plan::{
+    Diagnostics, GenerationDefaults, Model, Plan, PlanReport, Planner, TextProcessor, device,
+};
 use scheduler::SchedulerConfig;
 use text::GrammarCompiler;
 
@@ -21,6 +25,9 @@ use crate::replicas::Replicas;
 use crate::spec_decode::{
     DraftHeadProposer, DraftModelConfig, DraftModelProposer, DraftVocab, NgramProposer, Proposer,
 };
+
+/// Templates recurse, and must load on any thread as they do on the main one.
+const MAIN_STACK_BYTES: usize = 8 << 20;
 
 /// All that is decided before a weight is read.
 struct StartupPlan {
@@ -94,23 +101,26 @@ impl Engine {
         } = plan_startup(options, &mut diagnostics)?;
         let model = &planner.model.architecture;
 
-        let TextProcessor {
-            tokenizer,
-            template,
-        } = load_text_processor(&planner, &options, &mut diagnostics)?;
-        let defaults = GenerationDefaults::read(&planner.model, tokenizer.as_deref(), &options)?;
-        let unread_pooler = match &planner.model.pooler {
-            Some(files) => Some(files.for_tokenizer(
-                tokenizer.as_deref(),
-                planner.tokenizer_folder(),
-                &options,
-            )?),
-            None => None,
-        };
-
         let prefix_folder = open_prefix_folder(&options, &report.plan)?;
 
-        let loaded = load(&planner, &options, &report)?;
+        let folder = planner.tokenizer_folder();
+        let load_text = || TextSide::load(&planner.model, folder, &options, diagnostics.clone());
+        let load_weights = || load(&planner, &options, &report);
+        let (text, loaded) = if is_cached(&planner.model, &report) {
+            side_by_side(load_text, load_weights)?
+        } else {
+            // A bad tokenizer or template must not wait for a download.
+            (load_text()?, load_weights()?)
+        };
+        let TextSide {
+            processor:
+                TextProcessor {
+                    tokenizer,
+                    template,
+                },
+            defaults,
+            unread_pooler,
+        } = text;
         wait_for_all_ranks(&options)?;
         log_loaded(&options, &report, loaded.was_cached, started.elapsed());
         let pooler = match unread_pooler {
@@ -161,16 +171,54 @@ impl Engine {
     }
 }
 
-fn load_text_processor(
-    planner: &Planner,
-    options: &Options,
-    diagnostics: &mut Diagnostics,
-) -> Result<TextProcessor> {
-    let processor = TextProcessor::load(planner.tokenizer_folder(), options, diagnostics);
-    if let Some(processor) = &processor {
-        processor.check_vocab_size(planner.model.architecture.vocab_size, diagnostics);
+/// What the engine takes from the tokenizer's files.
+struct TextSide {
+    processor: TextProcessor,
+    defaults: GenerationDefaults,
+    unread_pooler: Option<UnloadedPooler>,
+}
+
+impl TextSide {
+    fn load(
+        model: &Model,
+        folder: &checkpoint::Folder,
+        options: &Options,
+        mut diagnostics: Diagnostics,
+    ) -> Result<Self> {
+        let processor = TextProcessor::load(folder, options, &mut diagnostics);
+        if let Some(processor) = &processor {
+            processor.check_vocab_size(model.architecture.vocab_size, &mut diagnostics);
+        }
+        let processor = diagnostics.into_result(processor)?;
+        let tokenizer = processor.tokenizer.as_deref();
+        let defaults = GenerationDefaults::read(model, tokenizer, options)?;
+        let unread_pooler = match &model.pooler {
+            Some(files) => Some(files.for_tokenizer(tokenizer, folder, options)?),
+            None => None,
+        };
+        Ok(Self {
+            processor,
+            defaults,
+            unread_pooler,
+        })
     }
-    diagnostics.into_result(processor)
+}
+
+/// Runs `first` on a thread of its own, if one is to be had. Its error wins.
+fn side_by_side<A: Send, B>(
+    first: impl Fn() -> Result<A> + Sync,
+    second: impl FnOnce() -> Result<B>,
+) -> Result<(A, B)> {
+    std::thread::scope(|scope| {
+        let builder = std::thread::Builder::new().stack_size(MAIN_STACK_BYTES);
+        let thread = builder.spawn_scoped(scope, &first);
+        let second = second();
+        let first = match thread {
+            Ok(thread) => thread.join().unwrap_or_else(|panic| resume_unwind(panic)),
+            Err(_) => first(),
+        };
+        Ok((first?, second?))
+    })
 }
 
 /// Before the weights are loaded, so that a wrong flag fails at once.

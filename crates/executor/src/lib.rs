@@ -10,7 +10,7 @@ mod parallel_state;
 
 use std::sync::Arc;
 
-pub use load::{Loaded, gpu_settings, load, reference};
+pub use load::{Loaded, gpu_settings, is_cached, load, reference};
 pub use lora::AdapterFile;
 use models::{DraftPass, EncoderStage, Patches};
 use ops::{Batch, Result, SamplerOutput, SamplingMetadata};

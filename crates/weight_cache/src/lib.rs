@@ -91,6 +91,11 @@ impl WeightCache {
             .collect()
     }
 
+    /// Whether the first rank has an entry, which may yet prove damaged.
+    pub fn has(&self, identity: &str) -> bool {
+        self.slot(identity, String::new(), &[0], 0).path().is_file()
+    }
+
     /// The most recently used first.
     pub fn entries(&self) -> Vec<CacheEntry> {
         let describe = |path: PathBuf| {

@@ -49,6 +49,16 @@ pub fn load(planner: &Planner, options: &Options, report: &PlanReport) -> Result
     Ok(loaded)
 }
 
+/// Whether [`load`] should be quick, since the weight cache has the model and memory holds it.
+pub fn is_cached(model: &Model, report: &PlanReport) -> bool {
+    let config = &report.config;
+    config.device == Device::Cpu
+        && !report.is_mapped()
+        && config.weight_cache.as_ref().is_some_and(|cache| {
+            cache_key::identity(model, config).is_some_and(|identity| cache.has(&identity))
+        })
+}
+
 fn load_on_cpu(
     model: &Model,
     options: &Options,

@@ -10,7 +10,7 @@ mod task;
 mod token_head;
 
 use config::{Invalid, PoolingParams};
-pub use files::PoolerFiles;
+pub use files::{PoolerFiles, UnloadedPooler};
 pub use format::{DOCUMENT_MARK, InputFormat, InputOptions, Layout};
 use matryoshka::Matryoshka;
 use models::Task;
