@@ -159,7 +159,10 @@ def test_shutdown_fails_open_requests_and_frees_the_engine(model):
     def threads():
         return {path.name for path in Path("/proc/self/task").iterdir()}
 
+    # A listing can skip a thread while another exits, as those of an earlier test's engine may.
     before = threads()
+    while (again := threads()) != before:
+        before = again
     engine = AsyncLLM.from_engine_args(AsyncEngineArgs(model=model))
     started = threads() - before
 
