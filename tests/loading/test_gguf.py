@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from helpers import gguf_types, tiny
+from helpers import gguf_converter, gguf_types, tiny
 from helpers.harness import Server, evaluate, refusal, run
 
 CONFIG = tiny.CONFIG | {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4}
@@ -95,6 +95,20 @@ def test_the_tokenizer_and_template_are_the_files_own(tmp_path, server):
         for body in [{"prompt": "It's 12345 é</s>"}, {"messages": [{"role": "user", "content": "Hi"}]}]:
             assert actual.post("/tokenize", **body)["tokens"] == server.post("/tokenize", **body)["tokens"]
         assert actual.post("/v1/completions", prompt="a", logit_bias={tiny.END: 100})["usage"]["completion_tokens"] == 1
+
+
+def test_a_vocabulary_of_any_architecture_serves_as_a_tokenizer(tmp_path, model):
+    pieces = [*tiny.SPECIAL, "▁", "a", "b", "ab"]
+    writer = gguf.GGUFWriter(tmp_path / "vocab.gguf", "mpt")
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(pieces)
+    writer.add_token_types([3] * 3 + [1] * 4)
+    writer.add_token_scores([0.0] * len(pieces))
+    gguf_converter.finish(writer, tmp_path / "vocab.gguf", {})
+    with Server(model, "--tokenizer", tmp_path / "vocab.gguf") as server:
+        tokens = server.post("/tokenize", prompt="aab", add_special_tokens=False)["tokens"]
+        assert [pieces[token] for token in tokens] == ["▁", "a", "ab"]
+    assert 'architecture "mpt" is not supported' in refusal("serve", tmp_path / "vocab.gguf")
 
 
 def test_sentencepiece_joins_the_best_pair_first(tmp_path):

@@ -32,7 +32,8 @@ pub struct Gguf {
     metadata: Arc<Config>,
     /// Three of the generated files need it.
     vocab: OnceLock<Result<GgufVocab>>,
-    config: Value,
+    /// A file with only a vocabulary serves as a tokenizer, whatever its architecture.
+    config: Result<Value>,
     pub contents: Contents,
     /// Present if the file is one. It then has no config and no contents.
     pub adapter: Option<GgufAdapter>,
@@ -55,7 +56,18 @@ impl Gguf {
                 "the number of its parts, which must keep their names",
             ));
         }
-        let family = families::GgufFamily::of(&metadata)?;
+        let family = match families::GgufFamily::of(&metadata) {
+            Err(error) if headers.iter().all(|header| header.tensors.is_empty()) => {
+                return Ok(Self {
+                    metadata: metadata.into(),
+                    vocab: OnceLock::new(),
+                    config: Err(error),
+                    contents: Contents::default(),
+                    adapter: None,
+                });
+            }
+            family => family?,
+        };
         let mut stored = Vec::new();
         for (file, header) in shards.iter().zip(headers) {
             for info in header.tensors {
@@ -70,7 +82,7 @@ impl Gguf {
                 adapter: Some(GgufAdapter::new(metadata.clone(), &shards, stored)?),
                 metadata: metadata.into(),
                 vocab: OnceLock::new(),
-                config: Value::Null,
+                config: Ok(Value::Null),
                 contents: Contents::default(),
             });
         }
@@ -83,7 +95,7 @@ impl Gguf {
         Ok(Self {
             metadata: metadata.into(),
             vocab: OnceLock::new(),
-            config,
+            config: Ok(config),
             adapter: None,
             contents: Contents {
                 tensors,
@@ -118,7 +130,7 @@ impl Gguf {
             "tokenizer.json" => return vocabulary::tokenizer(self.vocab()?),
             "tokenizer_config.json" => vocabulary::tokenizer_config(self.vocab()?),
             "generation_config.json" => vocabulary::generation_config(self.vocab()?)?,
-            _ => self.config.clone(),
+            _ => self.config.clone()?,
         };
         Ok(json.to_string())
     }
