@@ -96,23 +96,6 @@ impl Weight {
         (self.super_scales[index] * scale, super_offset * offset)
     }
 
-    /// The same values, as [`WeightSpec::with_one_level`] has them.
-    pub fn with_one_level(mut self) -> Self {
-        for group in 0..self.scales.len() {
-            let (scale, offset) = self.scale_and_offset(group);
-            self.scales[group] = scale;
-            if self.spec.form.has_offsets() {
-                self.offsets[group] = offset;
-            }
-        }
-        Self {
-            spec: self.spec.with_one_level(),
-            super_scales: Vec::new(),
-            super_offsets: Vec::new(),
-            ..self
-        }
-    }
-
     /// Writes the numbers that multiply each input in one row. This defines what every form means.
     pub fn dequantize_row(&self, row: usize, values: &mut [f32]) {
         let spec = &self.spec;

@@ -141,18 +141,6 @@ impl WeightSpec {
         }
     }
 
-    /// The same with two levels of scales multiplied out, which takes f32 to be exact.
-    pub fn with_one_level(self) -> Self {
-        match self.superblock {
-            Some(_) => Self {
-                superblock: None,
-                scale: Float::F32,
-                ..self
-            },
-            None => self,
-        }
-    }
-
     /// Superblocks in one output's row.
     #[inline]
     pub fn superblocks(&self) -> usize {
