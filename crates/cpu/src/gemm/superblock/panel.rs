@@ -208,31 +208,44 @@ impl<V: Pod> Panel<'_, V> {
                 }
                 let mut products = zeros;
                 repeat!(index in [0, 1, 2, 3, 4, 5, 6, 7] {
-                                    // Otherwise the compiler loads many lines ahead, and runs out of registers.
+                    // Otherwise the compiler loads many lines ahead, and runs out of registers.
                     compiler_fence(Ordering::SeqCst);
-                if index > 0 && ends_run(RUN, index.wrapping_sub(1)) { products = zeros; }
-                                    let operand = unit * UNIT_OPERANDS + index;
-                                    for r in 0..R {
-                                        let input = s.splat_bits(inputs[r].codes[operand]);
-                                        for c in 0..C {
-                                            products[r][c] = s.in_register(add_product(s, RUN, products[r][c], strips[c].operands[operand], input));
-                                        }
-                                    }
-                                    if ends_run(RUN, index) {
-                                        let group = operand >> group_shift;
-                                        for c in 0..C {
-                                            let scale = *strips[c].scales.groups.get_unchecked(group);
-                                            for r in 0..R {
-                                                let sum = &raw mut sums[r][c];
-                                                if sums_in_memory {
-                                                    sum.write_volatile(add_run(s, sum.read_volatile(), products[r][c], scale));
-                                                } else {
-                                                    *sum = s.in_register(add_run(s, *sum, products[r][c], scale));
-                                                }
-                                            }
-                                        }
-                                    }
-                                });
+                    if index > 0 && ends_run(RUN, index.wrapping_sub(1)) {
+                        products = zeros;
+                    }
+                    let operand = unit * UNIT_OPERANDS + index;
+                    for r in 0..R {
+                        let input = s.splat_bits(inputs[r].codes[operand]);
+                        for c in 0..C {
+                            products[r][c] = s.in_register(add_product(
+                                s,
+                                RUN,
+                                products[r][c],
+                                strips[c].operands[operand],
+                                input
+                            ));
+                        }
+                    }
+                    if ends_run(RUN, index) {
+                        let group = operand >> group_shift;
+                        for c in 0..C {
+                            let scale = *strips[c].scales.groups.get_unchecked(group);
+                            for r in 0..R {
+                                let sum = &raw mut sums[r][c];
+                                if sums_in_memory {
+                                    sum.write_volatile(add_run(
+                                        s,
+                                        sum.read_volatile(),
+                                        products[r][c],
+                                        scale
+                                    ));
+                                } else {
+                                    *sum = s.in_register(add_run(s, *sum, products[r][c], scale));
+                                }
+                            }
+                        }
+                    }
+                });
             }
             let mut offsets = zeros;
             for (pair, index) in self.shape.sums.clone().enumerate() {
